@@ -1,0 +1,131 @@
+package journal
+
+import (
+	"encoding/binary"
+	"hash/crc32"
+)
+
+// The journal is a stream of 4 KiB blocks. A record is cut into fragments so that none crosses a
+// block, and so any range can be verified by reading only the blocks that it touches.
+//
+//	0         4         8        10       11        12
+//	+---------+---------+--------+--------+---------+---------+
+//	| CRC-32C | epoch   | length | flags  | version | payload |
+//	+---------+---------+--------+--------+---------+---------+
+//
+// The checksum covers the rest of the fragment, and is seeded with the journal's ID and the
+// fragment's place, so bytes that were misplaced or left by an earlier use never verify.
+//
+// Addresses skip the header that opens each block. That makes a record's payload one unbroken
+// range of addresses, however many fragments hold it.
+const (
+	blockSize     = 4096
+	headerSize    = 12
+	blockCapacity = blockSize - headerSize
+	frameVersion  = 1
+
+	flagFirst = 0x80
+	flagLast  = 0x40
+	kindMask  = 0x0f
+)
+
+// Kind says what a record holds.
+type Kind uint8
+
+const (
+	// Data is bytes that something else refers to by address. Recovery skips it.
+	Data Kind = iota + 1
+	// Op is an operation to replay. Ops are numbered, so a lost one is always noticed.
+	Op
+	// Commit sums up the ops before some position. Losing one costs only time.
+	Commit
+	// mark says how far the journal had been synced when it was written.
+	mark
+)
+
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// offsetOf converts a payload byte's place in the files to its address offset.
+func offsetOf(place int64) int64 {
+	return place/blockSize*blockCapacity + place%blockSize - headerSize
+}
+
+// placeOf is the inverse of offsetOf.
+func placeOf(offset int64) int64 {
+	return offset/blockCapacity*blockSize + offset%blockCapacity + headerSize
+}
+
+// Blocks cuts a range where it crosses blocks, so that each part verifies or fails by itself.
+func (r Range) Blocks() (parts []Range) {
+	for r.Len > 0 {
+		n := min(r.Len, blockCapacity-r.Offset%blockCapacity)
+		parts, r = append(parts, r.Slice(0, n)), r.Slice(n, r.Len-n)
+	}
+	return parts
+}
+
+// padding is the gap to leave at place when its block has no room for another fragment.
+func padding(place int64) int64 {
+	if left := blockSize - place%blockSize; left <= headerSize {
+		return left
+	}
+	return 0
+}
+
+// framedSize bounds the bytes that a payload of n bytes takes in the files.
+func framedSize(n int) int64 {
+	return int64(n + (n/blockCapacity+3)*headerSize)
+}
+
+func checksum(id ID, place int64, body []byte) uint32 {
+	return crc32.Update(uint32(id)^uint32(place)^uint32(place>>32)*0x9e3779b1, castagnoli, body)
+}
+
+// appendRecord frames payload onto buf, whose end lies at place. It also returns the payload's range.
+func appendRecord(buf []byte, place int64, epoch Epoch, kind Kind, payload []byte) ([]byte, Range) {
+	pad := padding(place)
+	buf, place = append(buf, make([]byte, pad)...), place+pad
+	stored := Range{Addr{epoch, offsetOf(place + headerSize)}, int64(len(payload))}
+
+	for flags := byte(kind) | flagFirst; flags&flagLast == 0; flags &^= flagFirst {
+		n := min(len(payload), int(blockCapacity-place%blockSize))
+		if n == len(payload) {
+			flags |= flagLast
+		}
+		start := len(buf)
+		buf = binary.LittleEndian.AppendUint32(buf, 0)
+		buf = binary.LittleEndian.AppendUint32(buf, epoch.number())
+		buf = binary.LittleEndian.AppendUint16(buf, uint16(n))
+		buf = append(buf, flags, frameVersion)
+		buf = append(buf, payload[:n]...)
+		binary.LittleEndian.PutUint32(buf[start:], checksum(epoch.id(), place, buf[start+4:]))
+		payload, place = payload[n:], place+int64(headerSize+n)
+	}
+	return buf, stored
+}
+
+// fragment is a header and its payload, not yet verified.
+type fragment []byte
+
+// cutFragment returns the fragment that opens rest, or nil if its length is impossible.
+func cutFragment(rest []byte) fragment {
+	if len(rest) <= headerSize {
+		return nil
+	}
+	size := headerSize + int(binary.LittleEndian.Uint16(rest[8:]))
+	if size == headerSize || size > len(rest) {
+		return nil
+	}
+	return rest[:size]
+}
+
+func (f fragment) epoch(id ID) Epoch { return makeEpoch(id, binary.LittleEndian.Uint32(f[4:])) }
+func (f fragment) kind() Kind        { return Kind(f[10] & kindMask) }
+func (f fragment) first() bool       { return f[10]&flagFirst != 0 }
+func (f fragment) last() bool        { return f[10]&flagLast != 0 }
+func (f fragment) version() uint64   { return uint64(f[11]) }
+func (f fragment) payload() []byte   { return f[headerSize:] }
+
+func (f fragment) intact(id ID, place int64) bool {
+	return binary.LittleEndian.Uint32(f) == checksum(id, place, f[4:])
+}

@@ -1,0 +1,72 @@
+package journal
+
+import (
+	"sync"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+)
+
+// readBuffer is small enough to stay in the CPU's cache between the checksum and the copy.
+type readBuffer [32 * blockSize]byte
+
+var readBuffers = sync.Pool{New: func() any { return new(readBuffer) }}
+
+// ReadAt fills p with the bytes at addr, verified.
+func (j *Journal) ReadAt(p []byte, addr Addr) error {
+	if len(p) == 0 {
+		return nil
+	}
+	if addr.Offset < 0 || addr.Epoch.id() != j.opts.ID {
+		return errs.New(errs.Damaged, "address %v is not in this journal", addr)
+	}
+	end := placeOf(addr.Offset+int64(len(p))-1) + 1
+	if err := j.awaitWritten(end); err != nil {
+		return err
+	}
+
+	buf := readBuffers.Get().(*readBuffer)
+	defer readBuffers.Put(buf)
+	for len(p) > 0 {
+		start := placeOf(addr.Offset) / blockSize * blockSize
+		blocks := buf[:min(int64(len(buf)), (end-start+blockSize-1)/blockSize*blockSize)]
+		if err := j.files.readAt(blocks, start); err != nil {
+			return errs.New(errs.Failed, "read the journal: %w", err)
+		}
+		for ; len(blocks) > 0; blocks, start = blocks[blockSize:], start+blockSize {
+			payload, ok := j.payloadAt(blocks[:blockSize], start, addr)
+			n := copy(p, payload)
+			if !ok || n < len(p) && (addr.Offset+int64(n))%blockCapacity != 0 {
+				return errs.New(errs.Damaged, "bad checksum near %s", j.files.describe(placeOf(addr.Offset)))
+			}
+			p, addr.Offset = p[n:], addr.Offset+int64(n)
+		}
+	}
+	return nil
+}
+
+// payloadAt returns the bytes from addr to the end of its fragment, if that fragment verifies.
+func (j *Journal) payloadAt(block []byte, start int64, addr Addr) ([]byte, bool) {
+	want := int(placeOf(addr.Offset) - start)
+	for at := 0; at+headerSize <= want; {
+		f := cutFragment(block[at:])
+		if f == nil {
+			break
+		}
+		if want < at+len(f) {
+			return f[want-at:], f.epoch(j.opts.ID) == addr.Epoch && f.intact(j.opts.ID, start+int64(at))
+		}
+		at += len(f)
+	}
+	return nil, false
+}
+
+// awaitWritten makes sure that the files hold everything appended before end.
+func (j *Journal) awaitWritten(end int64) error {
+	if end <= j.written.Load() {
+		return nil
+	}
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.writeOut()
+	return j.failure
+}

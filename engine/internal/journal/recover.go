@@ -1,0 +1,138 @@
+package journal
+
+import (
+	"encoding/binary"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+)
+
+// Replayer receives the records that recovery finds.
+type Replayer interface {
+	// Op is given an op and the number of ops before it.
+	Op(number uint64, payload []byte) error
+	// Commit is given a commit record and the position after it.
+	Commit(payload []byte, end Position) error
+}
+
+// Open recovers the journal in opts.Dir, which must exist, and starts a new epoch. It passes every
+// op and commit after from to replay. The caller vouches that the journal was durable up to known.
+//
+// Bytes that do not verify are a torn tail, and are cut, unless a later mark says that they had
+// been synced. Then they are damage, and stay in place: damaged data fails when it is read, and a
+// damaged op shows as a number that replay never hears.
+func Open(opts Options, from, known Position, replay Replayer) (*Journal, error) {
+	j := &Journal{opts: opts, files: newSegments(opts.FS, opts.Dir, opts.SegmentSize)}
+	j.syncDone.L = &j.mu
+	r := recovery{j: j, replay: replay, tail: from.Byte, ops: from.Ops, durable: known.Byte}
+	latest, err := r.scan(from, known)
+	if err == nil {
+		err = j.startEpoch(latest+1, min(r.durable, r.tail), r.tail, r.ops)
+	}
+	if err != nil {
+		j.files.close()
+		return nil, err
+	}
+	return j, nil
+}
+
+// recovery decides which of the scanned records count.
+type recovery struct {
+	j      *Journal
+	replay Replayer
+
+	durable int64   // everything before this had been synced
+	waiting []found // a gap that may yet prove to be damage, and what follows it
+	tail    int64   // the end of the last accepted record
+	ops     uint64
+}
+
+// scan returns the latest epoch that wrote anything.
+func (r *recovery) scan(from, known Position) (Epoch, error) {
+	files := r.j.files
+	end, err := files.end()
+	if err != nil {
+		return 0, errs.New(errs.Failed, "list the journal: %w", err)
+	}
+	if end < known.Byte {
+		return 0, errs.New(errs.Damaged, "the journal ends before %s, which had been synced; restore the missing files",
+			files.describe(known.Byte))
+	}
+	s := scanner{files: files, id: r.j.opts.ID, emit: r.consider, epoch: from.Epoch}
+	if err := s.run(from.Byte, end); err != nil {
+		return 0, err
+	}
+	r.tail, r.ops = max(r.tail, known.Byte), max(r.ops, known.Ops)
+	return max(s.epoch, known.Epoch, makeEpoch(r.j.opts.ID, 0)), nil
+}
+
+func (r *recovery) consider(f found) error {
+	if f.kind == mark {
+		_, rest := cutUvarint(f.payload)
+		synced, _ := cutUvarint(rest)
+		r.durable = max(r.durable, int64(synced))
+	}
+	r.waiting = append(r.waiting, f)
+	for len(r.waiting) > 0 {
+		next := r.waiting[0]
+		if next.kind == 0 && next.end > r.durable {
+			break
+		}
+		r.waiting = r.waiting[1:]
+		if err := r.accept(next); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (r *recovery) accept(f found) error {
+	var err error
+	switch f.kind {
+	case Op:
+		number, payload := cutUvarint(f.payload)
+		r.ops, err = number+1, r.replay.Op(number, payload)
+	case mark:
+		r.ops, _ = cutUvarint(f.payload)
+	case Commit:
+		err = r.replay.Commit(f.payload, Position{f.epoch, f.end, r.ops})
+	case Data:
+	default:
+		return nil
+	}
+	r.tail = f.end
+	return err
+}
+
+func cutUvarint(b []byte) (uint64, []byte) {
+	v, n := binary.Uvarint(b)
+	return v, b[max(n, 0):]
+}
+
+// startEpoch makes the recovered tail durable, then opens the epoch with a mark that is synced
+// before any address is handed out. So an epoch that left a trace is never used again.
+func (j *Journal) startEpoch(epoch Epoch, durable, tail int64, ops uint64) error {
+	// The bytes after durable may be in the host's cache alone. After a failed fdatasync they are
+	// even marked clean there, so only writing them again makes the next one cover them.
+	chunk := make([]byte, scanChunk)
+	for place := durable; place < tail; place += scanChunk {
+		part := chunk[:min(scanChunk, tail-place)]
+		if err := j.files.readAt(part, place); err != nil {
+			return errs.New(errs.Failed, "read the journal: %w", err)
+		}
+		if err := j.files.writeAt(part, place); err != nil {
+			return errs.New(errs.Failed, "rewrite the journal's tail: %w", err)
+		}
+	}
+	if err := j.files.syncer(tail)(); err != nil {
+		return errs.New(errs.Failed, "sync the journal: %w", err)
+	}
+
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.epoch, j.ops, j.allocated = epoch, ops, tail
+	j.written.Store(tail)
+	j.synced.Store(tail)
+	j.appendMark()
+	j.leadSync()
+	return j.failure
+}

@@ -1,0 +1,90 @@
+package journal
+
+import "github.com/coppicefs/coppice/engine/internal/errs"
+
+const scanChunk = 256 * blockSize
+
+// found is a whole record, or a gap where bytes did not verify.
+type found struct {
+	kind    Kind // zero for a gap
+	payload []byte
+	end     int64
+	epoch   Epoch
+}
+
+// scanner reads records in order, and steps over whatever does not verify.
+type scanner struct {
+	files *segments
+	id    ID
+	emit  func(found) error
+
+	epoch   Epoch // the latest seen; fragments of earlier ones are left over from a cut tail
+	partial *found
+}
+
+// run scans from place, which is a boundary between records, to end.
+func (s *scanner) run(place, end int64) error {
+	chunk := make([]byte, scanChunk)
+	for place < end {
+		start := place - place%blockSize
+		if err := s.files.readAt(chunk, start); err != nil {
+			return errs.New(errs.Failed, "read the journal: %w", err)
+		}
+		for place < min(end, start+scanChunk) {
+			blockEnd := place - place%blockSize + blockSize
+			if err := s.scanBlock(chunk[place-start:blockEnd-start], place); err != nil {
+				return err
+			}
+			place = blockEnd
+		}
+	}
+	return nil
+}
+
+func (s *scanner) scanBlock(rest []byte, place int64) error {
+	for len(rest) > headerSize {
+		f := cutFragment(rest)
+		if f == nil {
+			return s.gap(place)
+		}
+		var err error
+		if f.epoch(s.id) >= s.epoch && f.intact(s.id, place) {
+			err = s.take(f, place)
+		} else {
+			err = s.gap(place) // its length may still be right, and the next checksum will tell
+		}
+		if err != nil {
+			return err
+		}
+		rest, place = rest[len(f):], place+int64(len(f))
+	}
+	return nil
+}
+
+func (s *scanner) gap(place int64) error {
+	s.partial = nil
+	return s.emit(found{end: place + 1})
+}
+
+func (s *scanner) take(f fragment, place int64) error {
+	if err := errs.Version("a journal record", f.version(), frameVersion); err != nil {
+		return err
+	}
+	s.epoch = f.epoch(s.id)
+	if f.first() {
+		s.partial = &found{kind: f.kind(), epoch: s.epoch}
+	}
+	record := s.partial
+	if record == nil || record.epoch != s.epoch {
+		return s.gap(place)
+	}
+	if record.kind != Data {
+		record.payload = append(record.payload, f.payload()...)
+	}
+	if !f.last() {
+		return nil
+	}
+	record.end = place + int64(len(f))
+	s.partial = nil
+	return s.emit(*record)
+}

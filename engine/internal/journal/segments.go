@@ -1,0 +1,228 @@
+package journal
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+)
+
+const (
+	segmentSuffix = ".seg"
+	maxOpenReads  = 256 // segment files kept open for reading
+)
+
+// segments presents files of one size, each named for its first byte, as one stream.
+type segments struct {
+	fs   vfs.FS
+	dir  string
+	size int64
+
+	// The writing side belongs to whoever holds the journal's lock.
+	writing map[int64]vfs.File // by first byte: from the synced point to the allocated end
+	created bool               // a file was opened since the directory was last synced
+
+	mu      sync.Mutex
+	reading *simplelru.LRU[int64, *sharedFile]
+}
+
+// sharedFile stays open until the cache and every reader have let go of it.
+type sharedFile struct {
+	vfs.File
+	holders atomic.Int32
+}
+
+func (f *sharedFile) release() {
+	if f.holders.Add(-1) == 0 {
+		_ = f.Close() // read-only: nothing to lose
+	}
+}
+
+func newSegments(fsys vfs.FS, dir string, size int64) *segments {
+	reading, _ := simplelru.NewLRU(maxOpenReads, func(_ int64, f *sharedFile) { f.release() })
+	return &segments{fs: fsys, dir: dir, size: size, writing: map[int64]vfs.File{}, reading: reading}
+}
+
+func (s *segments) path(start int64) string {
+	return s.fs.PathJoin(s.dir, fmt.Sprintf("%016x%s", start, segmentSuffix))
+}
+
+// describe names a place in the stream as a person would look for it.
+func (s *segments) describe(place int64) string {
+	return fmt.Sprintf("byte %d of %s", place%s.size, s.path(place-place%s.size))
+}
+
+// each calls visit for every segment's part of the n bytes at place. The part starts at offset
+// within the segment, and is the bytes from lo to hi of the n.
+func (s *segments) each(place, n int64, visit func(start, offset, lo, hi int64) error) error {
+	for lo := int64(0); lo < n; {
+		offset := (place + lo) % s.size
+		hi := min(n, lo+s.size-offset)
+		if err := visit(place+lo-offset, offset, lo, hi); err != nil {
+			return err
+		}
+		lo = hi
+	}
+	return nil
+}
+
+// end returns the place past the last byte that any segment holds.
+func (s *segments) end() (int64, error) {
+	names, err := s.fs.List(s.dir)
+	if err != nil {
+		return 0, err
+	}
+	var end int64
+	for _, name := range names {
+		start, err := strconv.ParseInt(strings.TrimSuffix(name, segmentSuffix), 16, 64)
+		if err != nil {
+			continue // not ours
+		}
+		info, err := s.fs.Stat(s.path(start))
+		if err != nil {
+			return 0, err
+		}
+		if info.Size() > 0 {
+			end = max(end, start+info.Size())
+		}
+	}
+	return end, nil
+}
+
+// readAt fills p. Bytes that no file holds read as zeros, which never verify.
+func (s *segments) readAt(p []byte, place int64) error {
+	return s.each(place, int64(len(p)), func(start, offset, lo, hi int64) error {
+		f, err := s.reader(start)
+		if errors.Is(err, fs.ErrNotExist) {
+			clear(p[lo:hi])
+			return nil
+		} else if err != nil {
+			return err
+		}
+		defer f.release()
+		n, err := f.ReadAt(p[lo:hi], offset)
+		if errors.Is(err, io.EOF) {
+			clear(p[lo+int64(n) : hi])
+			return nil
+		}
+		return err
+	})
+}
+
+func (s *segments) reader(start int64) (*sharedFile, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	f, ok := s.reading.Get(start)
+	if !ok {
+		file, err := s.fs.Open(s.path(start))
+		if err != nil {
+			return nil, err
+		}
+		f = &sharedFile{File: file}
+		f.holders.Store(1)
+		s.reading.Add(start, f)
+	}
+	f.holders.Add(1)
+	return f, nil
+}
+
+func (s *segments) writer(start int64) (vfs.File, error) {
+	if f, ok := s.writing[start]; ok {
+		return f, nil
+	}
+	f, err := s.fs.OpenReadWrite(s.path(start), vfs.WriteCategoryUnspecified)
+	if err != nil {
+		return nil, err
+	}
+	s.writing[start], s.created = f, true
+	return f, nil
+}
+
+func (s *segments) writeAt(p []byte, place int64) error {
+	return s.each(place, int64(len(p)), func(start, offset, lo, hi int64) error {
+		f, err := s.writer(start)
+		if err == nil {
+			_, err = f.WriteAt(p[lo:hi], offset)
+		}
+		return err
+	})
+}
+
+// allocate has the host set aside n bytes at place, where its file system can.
+func (s *segments) allocate(place, n int64) error {
+	return s.each(place, n, func(start, offset, lo, hi int64) error {
+		f, err := s.writer(start)
+		if err != nil {
+			return err
+		}
+		err = f.Preallocate(offset, hi-lo)
+		for errors.Is(err, syscall.EINTR) {
+			err = f.Preallocate(offset, hi-lo)
+		}
+		if errors.Is(err, errors.ErrUnsupported) {
+			return nil
+		}
+		return err
+	})
+}
+
+// syncer returns a function that makes everything before end durable. The function runs without
+// the journal's lock, and only one may be outstanding.
+func (s *segments) syncer(end int64) func() error {
+	var files []vfs.File
+	for start, f := range s.writing {
+		if start < end {
+			files = append(files, f)
+		}
+	}
+	created := s.created
+	s.created = false
+	return func() error {
+		for _, f := range files {
+			if err := f.SyncData(); err != nil {
+				return err
+			}
+		}
+		if created {
+			return SyncDir(s.fs, s.dir)
+		}
+		return nil
+	}
+}
+
+// retire closes the segments that lie wholly before synced.
+func (s *segments) retire(synced int64) {
+	for start, f := range s.writing {
+		if start+s.size <= synced {
+			_ = f.Close() // already durable
+			delete(s.writing, start)
+		}
+	}
+}
+
+func (s *segments) close() {
+	for start, f := range s.writing {
+		_ = f.Close() // what matters was synced, or its failure reported
+		delete(s.writing, start)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.reading.Purge()
+}
+
+// SyncDir makes the names in a directory durable.
+func SyncDir(fsys vfs.FS, dir string) error {
+	d, err := fsys.OpenDir(dir)
+	if err != nil {
+		return err
+	}
+	return errors.Join(d.Sync(), d.Close())
+}
