@@ -1,0 +1,253 @@
+package tree
+
+import (
+	"bytes"
+	"slices"
+	"sort"
+	"sync/atomic"
+	"unsafe"
+
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+// Nodes are small because a random write dirties a whole leaf: a full leaf of extents is stored in
+// under 2 KiB, less than half of the 4 KiB write that changed it.
+const (
+	maxSlots = 128
+	maxBytes = 8 << 10 // of keys and values
+
+	// MaxKey is the longest key.
+	MaxKey = 320
+	// MaxValue is the longest value. Anything longer belongs in the journal, as an item's Data.
+	MaxValue = 1024
+)
+
+// Item is one entry of a tree.
+type Item struct {
+	Key   []byte
+	Value []byte
+	Data  journal.Range // bytes that the item keeps alive, if any
+}
+
+// Ref points to a subtree. The zero Ref is an empty tree.
+type Ref struct {
+	stored journal.Range
+	draft  *draft
+	mapped int64
+}
+
+// draft is a node that may not be in the journal yet. Writing it sets stored and then clears node,
+// so every tree that shares the draft lets go of the memory without being visited or locked.
+type draft struct {
+	node   atomic.Pointer[node]
+	stored journal.Range
+}
+
+// StoredRef points to a subtree in the journal.
+func StoredRef(stored journal.Range, mapped int64) Ref { return Ref{stored: stored, mapped: mapped} }
+
+// Mapped is the total length of the Data of the subtree's items.
+func (r Ref) Mapped() int64 { return r.mapped }
+
+// Stored is the place of a subtree that has been written.
+func (r Ref) Stored() journal.Range {
+	_, stored := r.resolve()
+	return stored
+}
+
+// Same reports whether two frozen Refs point to one subtree.
+func (r Ref) Same(o Ref) bool {
+	n, stored := r.resolve()
+	m, other := o.resolve()
+	return r.draft != nil && r.draft == o.draft || n == nil && m == nil && stored == other
+}
+
+func (r Ref) empty() bool { return r.draft == nil && r.stored.Len == 0 }
+
+// resolve returns the node if it is unwritten, and otherwise its place.
+func (r Ref) resolve() (*node, journal.Range) {
+	if r.draft == nil {
+		return nil, r.stored
+	}
+	if n := r.draft.node.Load(); n != nil {
+		return n, journal.Range{}
+	}
+	return nil, r.draft.stored
+}
+
+func draftRef(n *node) Ref {
+	r := Ref{draft: &draft{}, mapped: n.mapped()}
+	r.draft.node.Store(n)
+	return r
+}
+
+// node is a leaf of items or an interior node of children. A leaf holds no pointers but its two
+// slices, so a large cache costs the garbage collector little.
+//
+// In an interior node, slot i's key is the least that child i may hold, and slot 0's key is empty.
+type node struct {
+	level int    // 0 for a leaf
+	owner uint64 // the one Tree.owner that may change the node in place
+	slots []slot
+	kids  []Ref
+	heap  []byte // keys and values, with gaps where they were replaced
+	used  int    // bytes of heap that slots refer to
+}
+
+type slot struct {
+	at               uint32
+	keyLen, valueLen uint16
+	data             journal.Range
+}
+
+func (s slot) size() int { return int(s.keyLen) + int(s.valueLen) }
+
+func (n *node) leaf() bool { return n.level == 0 }
+
+func (n *node) key(i int) []byte {
+	s := &n.slots[i]
+	return n.heap[s.at : s.at+uint32(s.keyLen)]
+}
+
+func (n *node) item(i int) Item {
+	s := n.slots[i]
+	b := n.heap[s.at:][:s.size():s.size()]
+	return Item{Key: b[:s.keyLen:s.keyLen], Value: b[s.keyLen:], Data: s.data}
+}
+
+// search returns the first slot whose key is not less than key, and whether it is equal.
+func (n *node) search(key []byte) (int, bool) {
+	return sort.Find(len(n.slots), func(i int) int { return bytes.Compare(key, n.key(i)) })
+}
+
+// route returns the child that holds key.
+func (n *node) route(key []byte) int {
+	i, exact := n.search(key)
+	if exact {
+		return i
+	}
+	return i - 1
+}
+
+func (n *node) mapped() (total int64) {
+	for i := range n.slots {
+		total += n.slots[i].data.Len
+	}
+	for i := range n.kids {
+		total += n.kids[i].mapped
+	}
+	return total
+}
+
+func (n *node) memory() int64 {
+	const overhead = 256 // the node itself, and its place in the cache
+	return int64(overhead + cap(n.heap) +
+		cap(n.slots)*int(unsafe.Sizeof(slot{})) + cap(n.kids)*int(unsafe.Sizeof(Ref{})))
+}
+
+func (n *node) overfull() bool  { return len(n.slots) > maxSlots || n.used > maxBytes }
+func (n *node) underfull() bool { return len(n.slots) < maxSlots/4 && n.used < maxBytes/4 }
+
+// fitsWith leaves slack, so that a merged node does not split again at once.
+func (n *node) fitsWith(o *node) bool {
+	return len(n.slots)+len(o.slots) <= maxSlots*3/4 && n.used+o.used <= maxBytes*3/4
+}
+
+func (n *node) insert(i int, item Item) {
+	if len(n.heap) > 2*n.used+MaxValue {
+		n.compact()
+	}
+	s := slot{uint32(len(n.heap)), uint16(len(item.Key)), uint16(len(item.Value)), item.Data}
+	n.heap = append(append(n.heap, item.Key...), item.Value...)
+	n.slots = slices.Insert(n.slots, i, s)
+	n.used += s.size()
+}
+
+func (n *node) replace(i int, item Item) {
+	if old := n.item(i); len(old.Value) == len(item.Value) {
+		copy(old.Value, item.Value)
+		n.slots[i].data = item.Data
+		return
+	}
+	n.remove(i, i+1)
+	n.insert(i, item)
+}
+
+func (n *node) insertChild(i int, least []byte, kid Ref) {
+	n.insert(i, Item{Key: least})
+	n.kids = slices.Insert(n.kids, i, kid)
+}
+
+func (n *node) remove(from, to int) {
+	for _, s := range n.slots[from:to] {
+		n.used -= s.size()
+	}
+	n.slots = slices.Delete(n.slots, from, to)
+	if !n.leaf() {
+		n.kids = slices.Delete(n.kids, from, to)
+		n.clearFirstKey()
+	}
+}
+
+func (n *node) clearFirstKey() {
+	if len(n.slots) > 0 {
+		n.used -= n.slots[0].size()
+		n.slots[0] = slot{}
+	}
+}
+
+func (n *node) compact() {
+	heap := make([]byte, 0, n.used+n.used/8+32)
+	for i := range n.slots {
+		s := &n.slots[i]
+		at := len(heap)
+		heap = append(heap, n.heap[s.at:][:s.size()]...)
+		s.at = uint32(at)
+	}
+	n.heap = heap
+}
+
+// copyFrom returns a node for owner that holds the slots from the given one on.
+func (n *node) copyFrom(from int, owner uint64) *node {
+	c := &node{level: n.level, owner: owner, heap: n.heap}
+	c.slots = append(make([]slot, 0, len(n.slots)-from+2), n.slots[from:]...)
+	for _, s := range c.slots {
+		c.used += s.size()
+	}
+	if !n.leaf() {
+		c.kids = slices.Clone(n.kids[from:])
+		c.clearFirstKey()
+	}
+	c.compact()
+	return c
+}
+
+// splitPoint halves the node, unless slot i was added at its end. Keys that arrive in order would
+// otherwise leave every node half empty.
+func (n *node) splitPoint(i int) int {
+	if i == len(n.slots)-1 {
+		return i
+	}
+	if len(n.slots) > maxSlots {
+		return len(n.slots) / 2
+	}
+	at := 0
+	for left := 0; left < n.used/2; at++ {
+		left += n.slots[at].size()
+	}
+	return at
+}
+
+// absorb appends the slots of next, the following sibling, whose least key is given.
+func (n *node) absorb(next *node, least []byte) {
+	for i := range next.slots {
+		switch {
+		case n.leaf():
+			n.insert(len(n.slots), next.item(i))
+		case i == 0:
+			n.insertChild(len(n.slots), least, next.kids[0])
+		default:
+			n.insertChild(len(n.slots), next.key(i), next.kids[i])
+		}
+	}
+}

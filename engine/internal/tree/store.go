@@ -1,0 +1,142 @@
+package tree
+
+import (
+	"fmt"
+	"math"
+	"sync"
+	"sync/atomic"
+
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+// Source holds stored nodes.
+type Source interface {
+	ReadAt(p []byte, addr journal.Addr) error
+}
+
+// Store is what all trees share: the source of their nodes, and one bounded cache of them.
+type Store struct {
+	source Source
+	owners atomic.Uint64
+	dirty  atomic.Int64
+
+	mu     sync.Mutex
+	cache  *simplelru.LRU[journal.Addr, *node]
+	cached int64
+	limit  int64
+}
+
+// NewStore returns a Store whose cache takes at most cacheBytes.
+func NewStore(source Source, cacheBytes int64) *Store {
+	s := &Store{source: source, limit: cacheBytes}
+	s.cache, _ = simplelru.NewLRU(math.MaxInt, func(_ journal.Addr, n *node) { s.cached -= n.memory() })
+	return s
+}
+
+// Dirtied is the memory that changes to trees have taken since the Store was made.
+func (s *Store) Dirtied() int64 { return s.dirty.Load() }
+
+// Trim evicts nodes until the cache takes at most the given bytes.
+func (s *Store) Trim(bytes int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.trim(bytes)
+}
+
+func (s *Store) trim(bytes int64) {
+	for s.cached > bytes {
+		s.cache.RemoveOldest()
+	}
+}
+
+func (s *Store) remember(addr journal.Addr, n *node) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.cache.Contains(addr) {
+		s.cache.Add(addr, n)
+		s.cached += n.memory()
+		s.trim(s.limit)
+	}
+}
+
+// Forget drops a node that nothing refers to any more.
+func (s *Store) Forget(addr journal.Addr) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.cache.Remove(addr)
+}
+
+var emptyLeaf = &node{}
+
+func (s *Store) load(ref Ref) (*node, error) {
+	n, stored := ref.resolve()
+	if n != nil {
+		return n, nil
+	} else if stored.Len == 0 {
+		return emptyLeaf, nil
+	}
+	s.mu.Lock()
+	n, ok := s.cache.Get(stored.Addr)
+	s.mu.Unlock()
+	if ok {
+		return n, nil
+	}
+
+	b := make([]byte, stored.Len)
+	err := s.source.ReadAt(b, stored.Addr)
+	if err == nil {
+		n, err = decodeNode(b)
+	}
+	if err != nil {
+		return nil, fmt.Errorf("load a tree node: %w", err)
+	}
+	s.remember(stored.Addr, n)
+	return n, nil
+}
+
+// Write passes each unwritten node of a frozen tree to put, children first. After a failure it can
+// be called again, and goes on where it stopped. Only one Write may run at a time.
+func (s *Store) Write(root Ref, put func([]byte) (journal.Range, error)) error {
+	var buf []byte
+	var write func(Ref) error
+	write = func(ref Ref) error {
+		n, _ := ref.resolve()
+		if n == nil {
+			return nil
+		}
+		for _, kid := range n.kids {
+			if err := write(kid); err != nil {
+				return err
+			}
+		}
+		buf = n.encode(buf[:0])
+		stored, err := put(buf)
+		if err != nil {
+			return err
+		}
+		s.remember(stored.Addr, n)
+		ref.draft.stored = stored
+		ref.draft.node.Store(nil)
+		return nil
+	}
+	return write(root)
+}
+
+// Refs passes on what a stored node refers to: an interior node's children, or a leaf's data.
+func (s *Store) Refs(stored journal.Range, child, data func(journal.Range)) error {
+	n, err := s.load(Ref{stored: stored})
+	if err != nil {
+		return err
+	}
+	for _, kid := range n.kids {
+		child(kid.Stored())
+	}
+	for i := range n.slots {
+		if r := n.slots[i].data; r.Len > 0 {
+			data(r)
+		}
+	}
+	return nil
+}

@@ -1,0 +1,208 @@
+// Package tree is the copy-on-write B+tree that holds a disk. Keys and values are bytes, and an
+// item may also point to data in the journal.
+//
+// What must hold:
+//   - A node changes in place only while one Tree owns it. Freeze ends that ownership for all of a
+//     tree's nodes at once, which is why a checkpoint costs the same for any tree.
+//   - Prepare may fail but changes nothing that a reader can see. Apply cannot fail. So a change
+//     is journalled between the two, and never half happens.
+//
+// A Tree's caller keeps changes apart from reads and from Freeze. A Store, and any frozen Ref, are
+// safe for concurrent use.
+package tree
+
+import (
+	"bytes"
+	"slices"
+)
+
+// Tree is a root that can be changed.
+type Tree struct {
+	store *Store
+	root  Ref
+	owner uint64
+}
+
+// Open returns a tree that starts as the frozen root.
+func (s *Store) Open(root Ref) Tree { return Tree{store: s, root: root, owner: s.owners.Add(1)} }
+
+// Freeze returns the present state, which later changes leave alone. Reads may run meanwhile.
+func (t *Tree) Freeze() Ref {
+	t.owner = t.store.owners.Add(1)
+	return t.root
+}
+
+// Mapped is the total length of the Data of the tree's items.
+func (t *Tree) Mapped() int64 { return t.root.mapped }
+
+// Get returns the item with the given key. Its bytes are valid until the tree next changes.
+func (t *Tree) Get(key []byte) (Item, bool, error) {
+	n, err := t.store.load(t.root)
+	for err == nil && !n.leaf() {
+		n, err = t.store.load(n.kids[n.route(key)])
+	}
+	if err != nil {
+		return Item{}, false, err
+	}
+	if i, ok := n.search(key); ok {
+		return n.item(i), true, nil
+	}
+	return Item{}, false, nil
+}
+
+// Scan visits, in order, the items whose key is at least from and less than to, until visit
+// returns false.
+func (t *Tree) Scan(from, to []byte, visit func(Item) bool) error {
+	_, err := t.scan(t.root, from, to, visit)
+	return err
+}
+
+func (t *Tree) scan(ref Ref, from, to []byte, visit func(Item) bool) (more bool, err error) {
+	n, err := t.store.load(ref)
+	if err != nil {
+		return false, err
+	}
+	if n.leaf() {
+		for i, _ := n.search(from); i < len(n.slots); i++ {
+			if item := n.item(i); bytes.Compare(item.Key, to) >= 0 || !visit(item) {
+				return false, nil
+			}
+		}
+		return true, nil
+	}
+	for i := n.route(from); i < len(n.kids); i++ {
+		if bytes.Compare(n.key(i), to) >= 0 {
+			return false, nil
+		}
+		if more, err := t.scan(n.kids[i], from, to, visit); !more {
+			return false, err
+		}
+	}
+	return true, nil
+}
+
+// Prepare takes ownership of every node that the batch will touch.
+func (t *Tree) Prepare(b Batch) error {
+	for e := range b.Edits() {
+		if err := t.ownPath(e.Key); err != nil {
+			return err
+		}
+		if e.Until != nil {
+			if err := t.ownPath(e.Until); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// Apply makes the edits of a batch that was just prepared. Nodes are removed and merged only at
+// the end, so until then every key leads down a prepared path.
+func (t *Tree) Apply(b Batch) {
+	deleted := false
+	for e := range b.Edits() {
+		if e.Until != nil {
+			t.deleteRange(&t.root, e.Key, e.Until)
+			deleted = true
+		} else if least, right := t.put(&t.root, e.Item); !right.empty() {
+			root := &node{level: t.owned(t.root).level + 1, owner: t.owner}
+			root.insertChild(0, nil, t.root)
+			root.insertChild(1, least, right)
+			t.root = draftRef(root)
+		}
+	}
+	t.store.dirty.Add(2 * int64(len(b)))
+	if deleted {
+		t.shrink(b)
+	}
+}
+
+// owned returns the node if this tree may change it in place.
+func (t *Tree) owned(ref Ref) *node {
+	if n, _ := ref.resolve(); n != nil && n.owner == t.owner {
+		return n
+	}
+	return nil
+}
+
+func (t *Tree) own(ref *Ref) (*node, error) {
+	if n := t.owned(*ref); n != nil {
+		return n, nil
+	}
+	shared, err := t.store.load(*ref)
+	if err != nil {
+		return nil, err
+	}
+	n := shared.copyFrom(0, t.owner)
+	*ref = draftRef(n)
+	t.store.dirty.Add(n.memory())
+	return n, nil
+}
+
+func (t *Tree) ownPath(key []byte) error {
+	n, err := t.own(&t.root)
+	for err == nil && !n.leaf() {
+		n, err = t.own(&n.kids[n.route(key)])
+	}
+	return err
+}
+
+// put adds an item below ref. If that splits the node, it returns the new right sibling.
+func (t *Tree) put(ref *Ref, item Item) (least []byte, right Ref) {
+	n := t.owned(*ref)
+	i, exact := n.search(item.Key)
+	switch {
+	case !n.leaf():
+		i = n.route(item.Key)
+		before := n.kids[i].mapped
+		least, right = t.put(&n.kids[i], item)
+		ref.mapped += n.kids[i].mapped + right.mapped - before
+		if i++; !right.empty() {
+			n.insertChild(i, least, right)
+		}
+	case exact:
+		ref.mapped += item.Data.Len - n.slots[i].data.Len
+		n.replace(i, item)
+	default:
+		ref.mapped += item.Data.Len
+		n.insert(i, item)
+	}
+	if !n.overfull() {
+		return nil, Ref{}
+	}
+
+	at := n.splitPoint(i)
+	sibling := n.copyFrom(at, t.owner)
+	least, right = slices.Clone(n.key(at)), draftRef(sibling)
+	n.remove(at, len(n.slots))
+	ref.mapped -= right.mapped
+	t.store.dirty.Add(sibling.memory())
+	return least, right
+}
+
+// deleteRange drops whole subtrees without loading them; the next commit releases what they hold.
+// A nil bound lies outside the subtree.
+func (t *Tree) deleteRange(ref *Ref, from, to []byte) {
+	n := t.owned(*ref)
+	first, end := 0, len(n.slots) // the slots to drop whole
+	switch {
+	case n.leaf():
+		if first, _ = n.search(from); to != nil {
+			end, _ = n.search(to)
+		}
+	case from != nil && to != nil && n.route(from) == n.route(to):
+		t.deleteRange(&n.kids[n.route(from)], from, to)
+		end = 0
+	default:
+		if from != nil {
+			first = n.route(from) + 1
+			t.deleteRange(&n.kids[first-1], from, nil)
+		}
+		if to != nil {
+			end = n.route(to)
+			t.deleteRange(&n.kids[end], nil, to)
+		}
+	}
+	n.remove(first, end)
+	ref.mapped = n.mapped()
+}
