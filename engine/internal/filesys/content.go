@@ -1,0 +1,163 @@
+package filesys
+
+import (
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+// maxExtentsAtOnce bounds the record of one copy or allocation. The caller goes on from where it stops.
+const maxExtentsAtOnce = 1024
+
+// Content changes the bytes of one file.
+type Content struct {
+	t *Txn
+	n *inode
+	// fixed is set for a block disk's image, whose size is a limit and whose inode is not kept up,
+	// so that a write dirties only the leaf of its extent.
+	fixed bool
+}
+
+// EditFile starts a change to a regular file, which sets its times and drops its privileges.
+func (t *Txn) EditFile(ino Ino, dropSetID bool) (Content, error) {
+	n, err := t.edit(ino)
+	if err != nil {
+		return Content{}, err
+	} else if err := RequireFile(n.Attr); err != nil {
+		return Content{}, err
+	}
+	n.Modified = t.Now
+	if dropSetID {
+		n.dropSetID()
+	}
+	return Content{t: t, n: n}, t.dropCapabilities(n)
+}
+
+// EditImage starts a change to a block disk's image.
+func (t *Txn) EditImage(ino Ino, size int64) Content {
+	return Content{t: t, n: &inode{Attr: Attr{Ino: ino, Size: size}}, fixed: true}
+}
+
+// ResizeImage sets the size of a block disk's image.
+func (t *Txn) ResizeImage(ino Ino, size int64) error {
+	n, err := t.edit(ino)
+	if err != nil {
+		return err
+	}
+	n.Size = size
+	return t.EditImage(ino, size).Punch(size, MaxFileSize)
+}
+
+// Size is the file's size, with the changes so far.
+func (c Content) Size() int64 { return c.n.Size }
+
+// Extend makes the file at least size bytes long.
+func (c Content) Extend(size int64) error {
+	if c.fixed && size > c.n.Size {
+		return errs.New(errs.NoSpace, "past the end of the block disk")
+	}
+	c.n.Size = max(c.n.Size, size)
+	return CheckSpan(size, 0)
+}
+
+// Write places data that is already in the journal at offset.
+func (c Content) Write(offset int64, data []journal.Range) error {
+	extents := make([]Extent, len(data))
+	end := offset
+	for i, r := range data {
+		extents[i] = Extent{end, end + r.Len, r}
+		end += r.Len
+	}
+	if err := c.Extend(end); err != nil {
+		return err
+	}
+	return c.t.splice(c.n, offset, end, extents)
+}
+
+// Punch makes a span a hole.
+func (c Content) Punch(from, to int64) error { return c.t.splice(c.n, from, to, nil) }
+
+// Allocate turns a span's holes, or all of it, into allocated zeros, which take no space. It
+// returns the offset that it got to.
+func (c Content) Allocate(from, to int64, all bool) (int64, error) {
+	if all {
+		return to, c.t.splice(c.n, from, to, []Extent{{From: from, To: to}})
+	}
+	holes := 0
+	fill := func(until int64) {
+		if from < until {
+			c.t.putExtent(c.n.Ino, Extent{From: from, To: until})
+			c.n.Allocated += until - from
+			holes++
+		}
+	}
+	err := c.t.Extents(c.n.Ino, from, to, func(e Extent) bool {
+		fill(e.From)
+		from = e.To
+		return holes < maxExtentsAtOnce
+	})
+	if holes >= maxExtentsAtOnce {
+		return min(from, to), err
+	}
+	fill(to)
+	return to, err
+}
+
+// Copy makes up to n bytes at offset share the extents of another span, and returns how many it did.
+func (c Content) Copy(offset int64, source Ino, from, n int64) (int64, error) {
+	var extents []Extent
+	err := c.t.Extents(source, from, from+n, func(e Extent) bool {
+		if len(extents) == maxExtentsAtOnce {
+			n = e.From - from
+			return false
+		}
+		e = e.Clip(from, from+n)
+		extents = append(extents, Extent{e.From - from + offset, e.To - from + offset, e.Data})
+		return true
+	})
+	if err == nil {
+		err = c.Extend(offset + n)
+	}
+	if err != nil {
+		return 0, err
+	}
+	return n, c.t.splice(c.n, offset, offset+n, extents)
+}
+
+// A log written a line at a time would stay an extent a line for ever. So when a small write
+// finishes a chunk that is in many pieces, the chunk is written again as one.
+const (
+	smallWrite     = 4 << 10
+	chunkSize      = 32 << 10
+	maxChunkPieces = chunkSize/smallWrite + 1
+)
+
+// FinishedChunk returns the end of the chunk that a write of n bytes finished, if it was small.
+func FinishedChunk(offset, n int64) (int64, bool) {
+	end := (offset + n) / chunkSize * chunkSize
+	return end, n < smallWrite && end > offset
+}
+
+// Coalesce joins the chunk that ends at end, if it is in many pieces and has no holes. No reader
+// can tell.
+func (t *Txn) Coalesce(ino Ino, end int64) error {
+	from := end - chunkSize
+	var pieces []Extent
+	var held int64
+	err := t.Extents(ino, from, end, func(e Extent) bool {
+		pieces = append(pieces, e)
+		held += e.Clip(from, end).Data.Len
+		return true
+	})
+	if err != nil || len(pieces) <= maxChunkPieces || held < chunkSize {
+		return err
+	}
+	chunk := make([]byte, chunkSize)
+	if err := ReadExtents(t.Data, chunk, from, pieces); err != nil {
+		return err
+	}
+	stored, err := t.Data.Put(chunk)
+	if err != nil {
+		return err
+	}
+	return t.splice(&inode{Attr: Attr{Ino: ino}}, from, end, []Extent{{from, end, stored}})
+}

@@ -1,0 +1,141 @@
+package filesys
+
+import (
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/engine/internal/wire"
+)
+
+// Extent is an allocated part of a file. Extents never overlap, and each is keyed by its end, so
+// the one that covers an offset is the first after it.
+type Extent struct {
+	From, To int64
+	Data     journal.Range // empty for zeros that were allocated but not written
+}
+
+// Clip returns the part of e between two offsets, which must overlap it.
+func (e Extent) Clip(from, to int64) Extent {
+	from, to = max(from, e.From), min(to, e.To)
+	if e.Data.Len > 0 {
+		e.Data = e.Data.Slice(from-e.From, to-from)
+	}
+	return Extent{from, to, e.Data}
+}
+
+func decodeExtent(item tree.Item) (Extent, error) {
+	in := wire.NewReader(item.Value)
+	end, _ := ExtentEnd(item.Key)
+	length := item.Data.Len
+	if length == 0 {
+		length = in.Size(MaxFileSize)
+	}
+	in.Require(0 < length && length <= end && end <= MaxFileSize)
+	return Extent{end - length, end, item.Data}, in.Finish("an extent")
+}
+
+func (t *Txn) putExtent(ino Ino, e Extent) {
+	item := tree.Item{Key: extentKey(ino, e.To), Data: e.Data}
+	if e.Data.Len == 0 {
+		item.Value = wire.AppendSize(nil, e.To-e.From)
+	}
+	t.batch.Put(item)
+}
+
+// Extents visits, whole and in order, a file's extents that overlap a span, until visit returns false.
+func (v View) Extents(ino Ino, from, to int64, visit func(Extent) bool) error {
+	var broken error
+	err := v.Tree.Scan(extentKey(ino, from+1), key(ino, kindExtent+1), func(item tree.Item) bool {
+		var e Extent
+		e, broken = decodeExtent(item)
+		return broken == nil && e.From < to && visit(e) && e.To < to
+	})
+	if err != nil {
+		return err
+	}
+	return broken
+}
+
+// splice replaces a span of a file with the given extents, which lie in order inside it.
+func (t *Txn) splice(n *inode, from, to int64, extents []Extent) error {
+	var first, last Extent
+	var stale bool // a key in the span will not be overwritten
+	var growth int64
+	err := t.Extents(n.Ino, from, to, func(e Extent) bool {
+		if first.To == 0 {
+			first = e
+		}
+		last = e
+		stale = stale || e.To <= to && (len(extents) == 0 || e.To != extents[len(extents)-1].To)
+		cut := e.Clip(from, to)
+		n.Allocated -= cut.To - cut.From
+		growth -= cut.Data.Len
+		return true
+	})
+	if err != nil {
+		return err
+	}
+
+	if stale {
+		t.batch.DeleteRange(extentKey(n.Ino, from+1), extentKey(n.Ino, to+1))
+	}
+	if first.To != 0 && first.From < from {
+		t.putExtent(n.Ino, first.Clip(0, from))
+	}
+	for _, e := range extents {
+		t.putExtent(n.Ino, e)
+		n.Allocated += e.To - e.From
+		growth += e.Data.Len
+	}
+	if last.To > to {
+		t.putExtent(n.Ino, last.Clip(to, last.To))
+	}
+	if t.Limit > 0 && growth > 0 && t.Tree.Mapped()+growth > t.Limit {
+		return errs.New(errs.NoSpace, "the disk is full; resize it or delete files")
+	}
+	return nil
+}
+
+// ReadExtents fills p, which starts at offset, from the extents that overlap it.
+func ReadExtents(data Data, p []byte, offset int64, extents []Extent) error {
+	var filled int64
+	for _, e := range extents {
+		if e = e.Clip(offset, offset+int64(len(p))); e.Data.Len == 0 {
+			continue
+		}
+		clear(p[filled : e.From-offset])
+		filled = e.To - offset
+		if err := data.ReadAt(p[e.From-offset:filled], e.Data.Addr); err != nil {
+			return err
+		}
+	}
+	clear(p[filled:])
+	return nil
+}
+
+// SeekData returns the first offset from the given one on that holds data.
+func (v View) SeekData(ino Ino, offset, size int64) (int64, error) {
+	found := size
+	err := v.Extents(ino, offset, size, func(e Extent) bool {
+		if e.Data.Len > 0 {
+			found = max(offset, e.From)
+		}
+		return e.Data.Len == 0
+	})
+	if err == nil && found == size {
+		return 0, errs.NoData
+	}
+	return found, err
+}
+
+// SeekHole returns the first offset from the given one on that holds no data.
+func (v View) SeekHole(ino Ino, offset, size int64) (int64, error) {
+	err := v.Extents(ino, offset, size, func(e Extent) bool {
+		if e.From > offset || e.Data.Len == 0 {
+			return false
+		}
+		offset = e.To
+		return true
+	})
+	return min(offset, size), err
+}

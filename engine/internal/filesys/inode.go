@@ -1,0 +1,91 @@
+package filesys
+
+import (
+	"encoding/binary"
+	"math"
+	"syscall"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/wire"
+)
+
+// Ino is an inode number. A disk never uses one twice, even across rollbacks.
+type Ino uint64
+
+// Root is a disk's top directory.
+const Root Ino = 1
+
+// Attr is what stat reports.
+type Attr struct {
+	Ino       Ino
+	Mode      uint32 // type and permission bits, as in stat(2)
+	UID, GID  uint32
+	Links     uint32
+	Device    uint32
+	Size      int64
+	Allocated int64 // bytes that are not holes
+
+	Accessed, Modified, Changed, Born time.Time
+}
+
+// Type returns the mode's type bits.
+func (a *Attr) Type() uint32 { return a.Mode & syscall.S_IFMT }
+
+// IsDir reports whether the inode is a directory.
+func (a *Attr) IsDir() bool { return a.Type() == syscall.S_IFDIR }
+
+// inode is stored as varints, in this order:
+//
+//	version mode uid gid links device size allocated changes cookies xattrBytes
+//	accessed modified changed born          each as signed seconds, then nanoseconds
+type inode struct {
+	Attr
+	changes    uint64 // rises with every change, whatever the clock does
+	cookies    Cookie // the last that a directory handed out
+	xattrBytes int64  // the length of the list of xattr names
+}
+
+const inodeVersion = 1
+
+func (n *inode) times() [4]*time.Time {
+	return [...]*time.Time{&n.Accessed, &n.Modified, &n.Changed, &n.Born}
+}
+
+func (n *inode) encode(buf []byte) []byte {
+	for _, v := range [...]uint64{
+		inodeVersion, uint64(n.Mode), uint64(n.UID), uint64(n.GID), uint64(n.Links), uint64(n.Device),
+		uint64(n.Size), uint64(n.Allocated), n.changes, uint64(n.cookies), uint64(n.xattrBytes),
+	} {
+		buf = binary.AppendUvarint(buf, v)
+	}
+	for _, t := range n.times() {
+		buf = wire.AppendSize(binary.AppendVarint(buf, t.Unix()), t.Nanosecond())
+	}
+	return buf
+}
+
+func (n *inode) decode(ino Ino, b []byte) error {
+	in := wire.NewReader(b)
+	if err := errs.Version("an inode", in.Uint(), inodeVersion); err != nil {
+		return err
+	}
+	n.Ino, n.Mode, n.UID, n.GID, n.Links, n.Device = ino, in.Uint32(), in.Uint32(), in.Uint32(), in.Uint32(), in.Uint32()
+	n.Size, n.Allocated = in.Size(MaxFileSize), in.Size(math.MaxInt64)
+	n.changes, n.cookies, n.xattrBytes = in.Uint(), Cookie(in.Uint()), in.Size(maxXattrList)
+	for _, t := range n.times() {
+		*t = time.Unix(in.Int(), in.Size(int64(time.Second-1)))
+	}
+	return in.Finish("an inode")
+}
+
+// RequireFile refuses anything but a regular file.
+func RequireFile(a Attr) error {
+	switch a.Type() {
+	case syscall.S_IFREG:
+		return nil
+	case syscall.S_IFDIR:
+		return errs.IsDir
+	}
+	return errs.New(errs.Invalid, "not a regular file")
+}

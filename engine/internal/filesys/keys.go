@@ -1,0 +1,64 @@
+package filesys
+
+import "encoding/binary"
+
+// A key is an inode number, a kind, and a suffix, so all of an inode is one range of keys. Numbers
+// are big-endian.
+const (
+	kindInode   = 1 + iota //                  -> attributes
+	kindParent             // directory cookie -> nothing; one for each of the inode's names
+	kindTarget             //                  -> a symbolic link's target
+	kindXattr              // name             -> value
+	kindName               // name             -> inode, type, cookie
+	kindListing            // ^cookie          -> inode, type, name; newest first
+	kindExtent             // end offset       -> data, or the length of a run of zeros
+	kindOrphan             // inode            -> nothing; under inode 0
+
+	prefixLen = 9
+)
+
+func key(ino Ino, kind byte, numbers ...uint64) []byte {
+	k := append(binary.BigEndian.AppendUint64(make([]byte, 0, 32), uint64(ino)), kind)
+	for _, n := range numbers {
+		k = binary.BigEndian.AppendUint64(k, n)
+	}
+	return k
+}
+
+func namedKey(ino Ino, kind byte, name string) []byte { return append(key(ino, kind), name...) }
+
+func extentKey(ino Ino, end int64) []byte { return key(ino, kindExtent, uint64(end)) }
+
+// Owner returns the inode that a key belongs to, or zero.
+func Owner(k []byte) Ino {
+	if len(k) < prefixLen {
+		return 0
+	}
+	return Ino(binary.BigEndian.Uint64(k))
+}
+
+// Name returns the directory entry that a key stands for, if it stands for one.
+func Name(k []byte) (string, bool) {
+	if kindOf(k) != kindName {
+		return "", false
+	}
+	return string(k[prefixLen:]), true
+}
+
+// ExtentEnd returns the offset at which a key's extent ends, if it is an extent's key.
+func ExtentEnd(k []byte) (int64, bool) { return int64(number(k, 0)), kindOf(k) == kindExtent }
+
+func kindOf(k []byte) byte {
+	if len(k) < prefixLen {
+		return 0
+	}
+	return k[prefixLen-1]
+}
+
+// number returns the i-th number of a key's suffix, or zero.
+func number(k []byte, i int) uint64 {
+	if at := prefixLen + 8*i; at+8 <= len(k) {
+		return binary.BigEndian.Uint64(k[at:])
+	}
+	return 0
+}

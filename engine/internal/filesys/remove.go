@@ -1,0 +1,78 @@
+package filesys
+
+import (
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+// Remove takes a name away: a directory's if isDir is set, and otherwise anything else's.
+func (t *Txn) Remove(dirIno Ino, name string, isDir bool) error {
+	dir, e, err := t.editEntry(dirIno, name)
+	if err != nil {
+		return err
+	} else if e.Ino == 0 {
+		return errs.NotFound
+	}
+	return t.unlink(dir, e, isDir)
+}
+
+// editEntry returns a directory to change, and its entry with the name if it has one.
+func (t *Txn) editEntry(dirIno Ino, name string) (*inode, DirEntry, error) {
+	e, err := t.find(dirIno, name)
+	if err != nil {
+		return nil, e, err
+	}
+	dir, err := t.editDir(dirIno)
+	return dir, e, err
+}
+
+func (t *Txn) unlink(dir *inode, e DirEntry, isDir bool) error {
+	n, err := t.edit(e.Ino)
+	switch {
+	case err != nil:
+		return err
+	case isDir && !n.IsDir():
+		return errs.NotDir
+	case !isDir && n.IsDir():
+		return errs.IsDir
+	case isDir && n.Size > 0:
+		return errs.NotEmpty
+	case isDir:
+		n.Links = 0
+	default:
+		n.Links--
+	}
+	t.deleteEntry(dir, e)
+	switch {
+	case n.Links > 0:
+	case t.InUse(n.Ino):
+		t.orphan(n.Ino)
+	default:
+		t.destroy(n)
+	}
+	return nil
+}
+
+// Reap destroys an inode if it has no name and is no longer in use.
+func (t *Txn) Reap(ino Ino) error {
+	_, orphaned, err := t.Tree.Get(key(0, kindOrphan, uint64(ino)))
+	if orphaned && !t.InUse(ino) {
+		t.unorphan(ino)
+		t.destroy(&inode{Attr: Attr{Ino: ino}})
+	}
+	return err
+}
+
+// ReapSome reaps up to limit inodes, such as those that were open in a crash. It reports whether
+// there may be more.
+func (t *Txn) ReapSome(limit int) (more bool, err error) {
+	err = t.scanKind(0, kindOrphan, func(item tree.Item) bool {
+		if ino := Ino(number(item.Key, 0)); !t.InUse(ino) {
+			t.unorphan(ino)
+			t.destroy(&inode{Attr: Attr{Ino: ino}})
+			limit--
+		}
+		return limit > 0
+	})
+	return limit == 0, err
+}

@@ -1,0 +1,147 @@
+// Package filesys lays a POSIX file system out in a tree. It owns the keys and values, and the
+// rules of each operation. A block disk is the same layout holding one file.
+//
+// An operation only reads the tree, and lists its edits in a Txn; the caller journals and applies
+// them. So an operation that fails changes nothing, and replay needs none of this package.
+//
+// Checking permissions is left to the caller's kernel. The package takes no locks.
+package filesys
+
+import (
+	"bytes"
+	"slices"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+// Limits.
+const (
+	MaxName     = 255
+	MaxTarget   = 4095
+	MaxXattr    = 64 << 10
+	MaxFileSize = 1 << 60
+
+	maxXattrList = 64 << 10
+	maxLinks     = 1 << 31
+	maxInline    = 512 // a longer target or xattr is stored as data
+)
+
+// Data keeps bytes outside the tree.
+type Data interface {
+	ReadAt(p []byte, addr journal.Addr) error
+	Put(p []byte) (journal.Range, error)
+}
+
+// View reads one file system.
+type View struct {
+	Tree *tree.Tree
+	Data Data
+}
+
+// Totals are the counters that travel with a tree.
+type Totals struct {
+	NextIno Ino
+	Inodes  int64
+	Orphans int64 // inodes with no name that were still in use
+}
+
+// Txn gathers one operation's edits. Its reads see the tree as it was before them.
+type Txn struct {
+	View
+	Totals Totals
+	Now    time.Time
+	// Limit is the most data that the tree may hold, or zero.
+	Limit int64
+	// InUse says whether an inode must outlive its last name.
+	InUse func(Ino) bool
+	// Orphaned is set to an inode that the operation left in use but with no name.
+	Orphaned Ino
+
+	batch  tree.Batch
+	edited []*inode
+}
+
+// Finish returns the edits, which are empty if nothing changed.
+func (t *Txn) Finish() tree.Batch {
+	var buf [128]byte
+	for _, n := range t.edited {
+		t.batch.Put(tree.Item{Key: key(n.Ino, kindInode), Value: n.encode(buf[:0])})
+	}
+	t.edited = nil
+	return t.batch
+}
+
+// Stat returns an inode's attributes.
+func (v View) Stat(ino Ino) (Attr, error) {
+	var n inode
+	err := v.load(ino, &n)
+	return n.Attr, err
+}
+
+// Same reports whether an inode is unchanged between two file systems of one lineage.
+func (v View) Same(other View, ino Ino) bool {
+	a, inA, _ := v.Tree.Get(key(ino, kindInode))
+	b, inB, _ := other.Tree.Get(key(ino, kindInode))
+	return inA && inB && bytes.Equal(a.Value, b.Value)
+}
+
+func (v View) load(ino Ino, n *inode) error {
+	item, ok, err := v.Tree.Get(key(ino, kindInode))
+	if err != nil {
+		return err
+	} else if !ok {
+		return errs.New(errs.Stale, "inode %d is gone", ino)
+	}
+	return n.decode(ino, item.Value)
+}
+
+// scanKind visits an inode's items of one kind.
+func (v View) scanKind(ino Ino, kind byte, visit func(tree.Item) bool) error {
+	return v.Tree.Scan(key(ino, kind), key(ino, kind+1), visit)
+}
+
+// edit returns an inode that Finish will store, with its change time set.
+func (t *Txn) edit(ino Ino) (*inode, error) {
+	for _, n := range t.edited {
+		if n.Ino == ino {
+			return n, nil
+		}
+	}
+	n := &inode{}
+	if err := t.load(ino, n); err != nil {
+		return nil, err
+	}
+	n.Changed = t.Now
+	n.changes++
+	t.edited = append(t.edited, n)
+	return n, nil
+}
+
+// destroy removes an inode and everything under its number.
+func (t *Txn) destroy(n *inode) {
+	t.edited = slices.DeleteFunc(t.edited, func(o *inode) bool { return o == n })
+	t.batch.DeleteRange(key(n.Ino, 0), key(n.Ino+1, 0))
+	t.Totals.Inodes--
+}
+
+func (t *Txn) putBlob(k, value []byte) error {
+	if len(value) <= maxInline {
+		t.batch.Put(tree.Item{Key: k, Value: value})
+		return nil
+	}
+	stored, err := t.Data.Put(value)
+	t.batch.Put(tree.Item{Key: k, Data: stored})
+	return err
+}
+
+func (v View) getBlob(k []byte) ([]byte, bool, error) {
+	item, ok, err := v.Tree.Get(k)
+	if item.Data.Len == 0 {
+		return slices.Clone(item.Value), ok, err
+	}
+	value := make([]byte, item.Data.Len)
+	return value, true, v.Data.ReadAt(value, item.Data.Addr)
+}

@@ -1,0 +1,103 @@
+package filesys
+
+import (
+	"errors"
+	"strings"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+// XattrMode says whether an extended attribute may or must exist already.
+type XattrMode int
+
+// The modes of setxattr(2).
+const (
+	XattrAny XattrMode = iota
+	XattrCreate
+	XattrReplace
+)
+
+func xattrKey(ino Ino, name string) ([]byte, error) {
+	if name == "" || len(name) > MaxName || strings.Contains(name, "\x00") {
+		return nil, errs.New(errs.Invalid, "an attribute's name is 1 to %d bytes, none of them zero", MaxName)
+	}
+	return namedKey(ino, kindXattr, name), nil
+}
+
+// Xattr returns an extended attribute's value.
+func (v View) Xattr(ino Ino, name string) ([]byte, error) {
+	k, err := xattrKey(ino, name)
+	if err != nil {
+		return nil, err
+	}
+	value, ok, err := v.getBlob(k)
+	if err == nil && !ok {
+		return nil, errs.NoXattr
+	}
+	return value, err
+}
+
+// Xattrs returns the names of an inode's extended attributes, sorted.
+func (v View) Xattrs(ino Ino) (names []string, err error) {
+	err = v.scanKind(ino, kindXattr, func(item tree.Item) bool {
+		names = append(names, string(item.Key[prefixLen:]))
+		return true
+	})
+	return names, err
+}
+
+// findXattr returns an inode to change, and the key of an attribute that it may have.
+func (t *Txn) findXattr(ino Ino, name string) (n *inode, k []byte, exists bool, err error) {
+	if k, err = xattrKey(ino, name); err == nil {
+		n, err = t.edit(ino)
+	}
+	if err == nil && n.xattrBytes > 0 {
+		_, exists, err = t.Tree.Get(k)
+	}
+	return n, k, exists, err
+}
+
+// SetXattr sets an extended attribute.
+func (t *Txn) SetXattr(ino Ino, name string, value []byte, mode XattrMode) error {
+	n, k, exists, err := t.findXattr(ino, name)
+	switch {
+	case err != nil:
+		return err
+	case len(value) > MaxXattr:
+		return errs.New(errs.TooLarge, "an attribute's value is at most 64 KiB")
+	case exists && mode == XattrCreate:
+		return errs.Exists
+	case !exists && mode == XattrReplace:
+		return errs.NoXattr
+	case !exists:
+		if n.xattrBytes += int64(len(name) + 1); n.xattrBytes > maxXattrList {
+			return errs.New(errs.NoSpace, "the names of a file's attributes take at most 64 KiB")
+		}
+	}
+	return t.putBlob(k, value)
+}
+
+// RemoveXattr removes an extended attribute.
+func (t *Txn) RemoveXattr(ino Ino, name string) error {
+	n, k, exists, err := t.findXattr(ino, name)
+	if err != nil {
+		return err
+	} else if !exists {
+		return errs.NoXattr
+	}
+	n.xattrBytes -= int64(len(name) + 1)
+	t.batch.Delete(k)
+	return nil
+}
+
+// dropCapabilities takes file capabilities from a program whose content or owner changes.
+func (t *Txn) dropCapabilities(n *inode) error {
+	if n.xattrBytes == 0 {
+		return nil
+	}
+	if err := t.RemoveXattr(n.Ino, "security.capability"); !errors.Is(err, errs.NoXattr) {
+		return err
+	}
+	return nil
+}

@@ -1,0 +1,122 @@
+package index
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2"
+	"github.com/cockroachdb/pebble/v2/bloom"
+	"github.com/cockroachdb/pebble/v2/vfs"
+)
+
+// retryPause slows Pebble, which retries a failed flush or compaction in a tight loop.
+const retryPause = 100 * time.Millisecond
+
+// database is a Pebble whose faults come back as errors. Left alone, Pebble ends the process on
+// some and waits for ever on others, and disks must stay readable through both.
+type database struct {
+	db       *pebble.DB
+	log      *slog.Logger
+	dead     context.Context // cancelled, with the cause, by a fault that Pebble cannot survive
+	die      context.CancelCauseFunc
+	troubles chan error // the latest failure of background work
+	flushed  <-chan struct{}
+}
+
+func openDatabase(opts Options) (*database, error) {
+	d := &database{log: opts.Log, troubles: make(chan error, 1)}
+	d.dead, d.die = context.WithCancelCause(context.Background())
+	config := &pebble.Options{
+		FS:                 vfs.OnDiskFull(opts.FS, opts.Ballast.release),
+		FormatMajorVersion: pebble.FormatTableFormatV6,
+		DisableWAL:         true,
+		CacheSize:          opts.CacheBytes,
+		MemTableSize:       4 << 20,
+		LBaseMaxBytes:      8 << 20, // small, since every commit makes a table to merge into it
+		// Apply waits for each flush and reports its failure; a stall inside Pebble would hide that.
+		MemTableStopWritesThreshold: 1 << 10,
+		L0StopWritesThreshold:       1 << 20,
+		Logger:                      d,
+		EventListener: &pebble.EventListener{
+			BackgroundError: d.backgroundError,
+			DataCorruption:  func(pebble.DataCorruptionInfo) {}, // the read that met it fails
+		},
+	}
+	config.Levels[0].FilterPolicy = bloom.FilterPolicy(10)
+	return d, d.guard(func() (err error) {
+		d.db, err = pebble.Open(opts.Dir, config)
+		return explain(err)
+	})
+}
+
+// guard runs work, but stops waiting for it if Pebble dies meanwhile.
+func (d *database) guard(work func() error) error {
+	if err := context.Cause(d.dead); err != nil {
+		return err
+	}
+	done := make(chan error, 1)
+	go func() { done <- work() }()
+	select {
+	case err := <-done:
+		return err
+	case <-d.dead.Done():
+		return context.Cause(d.dead)
+	}
+}
+
+// startFlush begins to make everything applied so far durable.
+func (d *database) startFlush() error {
+	select {
+	case <-d.troubles:
+	default:
+	}
+	var err error
+	d.flushed, err = d.db.AsyncFlush()
+	return explain(err)
+}
+
+// awaitFlush waits until the last flush ends, or fails an attempt.
+func (d *database) awaitFlush() error {
+	if d.flushed == nil {
+		return nil
+	}
+	select {
+	case <-d.flushed:
+		d.flushed = nil
+		return nil
+	case err := <-d.troubles:
+		return explain(err)
+	}
+}
+
+// Close closes the index. Anything unflushed is in the journal.
+func (d *database) Close() error {
+	return d.guard(func() error { return explain(d.db.Close()) })
+}
+
+func (d *database) backgroundError(err error) {
+	if errors.Is(err, pebble.ErrClosed) {
+		return
+	}
+	select {
+	case d.troubles <- err:
+		d.log.Warn("background work on the index failed, and will be retried", "error", err)
+	default:
+	}
+	time.Sleep(retryPause)
+}
+
+// Infof is part of pebble.Logger.
+func (d *database) Infof(format string, args ...any) { d.log.Debug(fmt.Sprintf(format, args...)) }
+
+// Errorf is part of pebble.Logger.
+func (d *database) Errorf(format string, args ...any) { d.log.Warn(fmt.Sprintf(format, args...)) }
+
+// Fatalf is part of pebble.Logger. It must not return, or Pebble carries on as if all were well.
+func (d *database) Fatalf(format string, args ...any) {
+	d.die(explain(fmt.Errorf(format+"; restart to recover", args...)))
+	select {}
+}

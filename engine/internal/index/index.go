@@ -1,0 +1,145 @@
+// Package index keeps, in Pebble, what the journal's commits add up to: the catalog, and a count
+// of references to every stored byte. It is off the sync path and holds the only copy of nothing,
+// so it runs without a write-ahead log and can be rebuilt from the journal.
+//
+// What must hold:
+//   - A byte's count is the number of catalog roots, counted nodes and queued releases that point
+//     to it. So a node's children are counted exactly while the node itself is.
+//   - Each commit is one Pebble batch, applied only once the journal has made it durable.
+//
+// The caller runs one Plan, Apply or Drain at a time. Nothing here takes an engine lock.
+package index
+
+import (
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"log/slog"
+	"sync/atomic"
+
+	"github.com/cockroachdb/pebble/v2"
+	"github.com/cockroachdb/pebble/v2/vfs"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// Keys start with one of these, and their numbers are big-endian.
+const (
+	appliedPrefix = 'a' //                      -> record.Applied
+	statePrefix   = 's' // id                   -> record.State
+	windowPrefix  = 'w' // epoch offset         -> runs
+	queuePrefix   = 'q' // epoch offset length  -> references to release
+)
+
+var appliedKey = []byte{appliedPrefix}
+
+func stateKey(id uint64) []byte { return binary.BigEndian.AppendUint64([]byte{statePrefix}, id) }
+
+func addrKey(prefix byte, a journal.Addr) []byte {
+	key := binary.BigEndian.AppendUint64(append(make([]byte, 0, 25), prefix), uint64(a.Epoch))
+	return binary.BigEndian.AppendUint64(key, uint64(a.Offset))
+}
+
+func keyAddr(key []byte) journal.Addr {
+	return journal.Addr{
+		Epoch:  journal.Epoch(binary.BigEndian.Uint64(key[1:])),
+		Offset: int64(binary.BigEndian.Uint64(key[9:])),
+	}
+}
+
+// Options say where an index lives and how it is bounded.
+type Options struct {
+	FS         vfs.FS
+	Dir        string
+	CacheBytes int64
+	Ballast    *Ballast
+	Log        *slog.Logger
+}
+
+// Nodes reads the trees whose references are counted.
+type Nodes interface {
+	Refs(node journal.Range, child, data func(journal.Range)) error
+	Forget(node journal.Addr)
+}
+
+// Index is an open index.
+type Index struct {
+	*database
+	applied atomic.Pointer[record.Applied]
+	queued  bool // releases may be waiting
+}
+
+// Open opens or creates the index.
+func Open(opts Options) (*Index, error) {
+	db, err := openDatabase(opts)
+	if err != nil {
+		return nil, err
+	}
+	x := &Index{database: db, queued: true}
+	x.applied.Store(&record.Applied{})
+	if err := get(x.db, appliedKey, func(b []byte) error { return record.Decode(b, x.Applied()) }); err != nil {
+		return nil, errors.Join(err, x.Close())
+	}
+	return x, nil
+}
+
+// Applied describes the last commit that the index holds. It is empty for a new index.
+func (x *Index) Applied() *record.Applied { return x.applied.Load() }
+
+// Queued reports whether Drain may have work.
+func (x *Index) Queued() bool { return x.queued }
+
+// States visits the catalog in order of id.
+func (x *Index) States(visit func(*record.State) error) error { return states(x.db, visit) }
+
+func states(db pebble.Reader, visit func(*record.State) error) error {
+	return each(db, statePrefix, func(_, value []byte) error {
+		state := &record.State{}
+		if err := record.Decode(value, state); err != nil {
+			return err
+		}
+		return visit(state)
+	})
+}
+
+// get passes the key's value, if it has one, to use.
+func get(db pebble.Reader, key []byte, use func([]byte) error) error {
+	value, closer, err := db.Get(key)
+	if errors.Is(err, pebble.ErrNotFound) {
+		return nil
+	} else if err != nil {
+		return explain(err)
+	}
+	return errors.Join(use(value), closer.Close())
+}
+
+var errEnough = errors.New("enough") // ends an each early
+
+func each(db pebble.Reader, prefix byte, visit func(key, value []byte) error) error {
+	it, err := db.NewIter(&pebble.IterOptions{LowerBound: []byte{prefix}, UpperBound: []byte{prefix + 1}})
+	if err != nil {
+		return explain(err)
+	}
+	for it.First(); it.Valid() && err == nil; it.Next() {
+		err = visit(it.Key(), it.Value())
+	}
+	if errors.Is(err, errEnough) {
+		err = nil
+	}
+	return errors.Join(err, explain(it.Close()))
+}
+
+// ErrCorrupt marks damage to the index itself, which a rebuild cures.
+var ErrCorrupt = errs.New(errs.Damaged, "the index is damaged")
+
+func explain(err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case pebble.IsCorruptionError(err):
+		return fmt.Errorf("%w: %w", ErrCorrupt, err)
+	}
+	return errs.New(errs.Failed, "the index failed: %w", err)
+}

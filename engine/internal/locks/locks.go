@@ -1,0 +1,213 @@
+// Package locks keeps one disk's advisory locks, for fcntl and for flock. They live in the engine,
+// not in a kernel, so that they hold between mounts. They end with the process, as a kernel's do.
+//
+// A Table's mutex is taken last, and nothing is called while it is held.
+package locks
+
+import (
+	"context"
+	"math"
+	"slices"
+	"sync"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+)
+
+// Mode is what a lock request asks for.
+type Mode int
+
+// The modes.
+const (
+	Unlock Mode = iota
+	Shared
+	Exclusive
+)
+
+// End is the Last of a lock that runs to the end of the file, however it grows.
+const End = math.MaxInt64
+
+// Lock is a request, or a lock that is held.
+type Lock struct {
+	Mode        Mode
+	First, Last int64  // bytes, both included
+	Owner       uint64 // an owner's own locks never conflict; they are replaced
+	Flock       bool   // flock locks and fcntl locks ignore each other
+	PID         uint32 // only reported
+}
+
+// Claim is a Lock and where it came from.
+type Claim struct {
+	Lock
+	File    uint64
+	Session any // owners of different sessions are different
+	Handle  any // the open file that took it
+}
+
+type owner struct {
+	session any
+	id      uint64
+}
+
+func (c *Claim) owner() owner { return owner{c.Session, c.Owner} }
+
+func (c *Claim) overlaps(o *Claim) bool {
+	return c.Flock == o.Flock && c.First <= o.Last && o.First <= c.Last
+}
+
+// Table is ready to use when zero.
+type Table struct {
+	mu      sync.Mutex
+	held    map[uint64][]Claim
+	waiting map[*Claim]chan struct{} // closed when the file's locks change
+}
+
+// Test returns a lock that stands in the claim's way, if there is one.
+func (t *Table) Test(c Claim) (Lock, bool) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if b := t.blocker(&c); b != nil {
+		return b.Lock, true
+	}
+	return Lock{}, false
+}
+
+// Holds reports whether anyone has a lock on a file.
+func (t *Table) Holds(file uint64) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return len(t.held[file]) > 0
+}
+
+// Try grants a claim at once, or returns errs.Locked.
+func (t *Table) Try(c Claim) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if !t.grant(&c) {
+		return errs.Locked
+	}
+	return nil
+}
+
+// Wait grants a claim once nothing stands in its way.
+func (t *Table) Wait(ctx context.Context, c Claim) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for !t.grant(&c) {
+		if !c.Flock && t.waitsFor(&c, c.owner(), len(t.waiting)) {
+			return errs.Deadlock
+		}
+		changed := make(chan struct{})
+		if t.waiting == nil {
+			t.waiting = map[*Claim]chan struct{}{}
+		}
+		t.waiting[&c] = changed
+		t.mu.Unlock()
+		select {
+		case <-changed:
+		case <-ctx.Done():
+		}
+		t.mu.Lock()
+		delete(t.waiting, &c)
+		if ctx.Err() != nil {
+			return context.Cause(ctx)
+		}
+	}
+	return nil
+}
+
+// Release drops every lock on a file that was taken through the handle.
+func (t *Table) Release(file uint64, handle any) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if held := t.held[file]; len(held) > 0 {
+		t.store(file, slices.DeleteFunc(held, func(c Claim) bool { return c.Handle == handle }))
+	}
+}
+
+func (t *Table) blocker(c *Claim) *Claim {
+	held := t.held[c.File]
+	for i := range held {
+		h := &held[i]
+		if c.Mode != Unlock && h.owner() != c.owner() && h.overlaps(c) && (h.Mode == Exclusive || c.Mode == Exclusive) {
+			return h
+		}
+	}
+	return nil
+}
+
+// waitsFor reports whether a chain of at most depth waiters leads from the claim to an owner.
+func (t *Table) waitsFor(c *Claim, target owner, depth int) bool {
+	for ; c != nil && depth >= 0; depth-- {
+		b := t.blocker(c)
+		if b == nil || b.owner() == target {
+			return b != nil
+		}
+		c = nil
+		for w := range t.waiting {
+			if !w.Flock && w.owner() == b.owner() {
+				c = w
+			}
+		}
+	}
+	return false
+}
+
+func (t *Table) grant(c *Claim) bool {
+	if t.blocker(c) == nil {
+		t.replace(*c)
+		return true
+	}
+	if c.Flock { // flock lets go before it waits, or two readers could never both upgrade
+		release := *c
+		release.Mode = Unlock
+		t.replace(release)
+	}
+	return false
+}
+
+// replace sets the owner's lock on a span, keeping what it holds outside and joining like with like.
+func (t *Table) replace(c Claim) {
+	var kept []Claim
+	changed := c.Mode != Unlock
+	span := c
+	for _, h := range t.held[c.File] {
+		own := h.owner() == c.owner() && h.Flock == c.Flock
+		switch {
+		case own && h.Mode == c.Mode && h.First-1 <= span.Last && span.First-1 <= h.Last:
+			c.First, c.Last = min(c.First, h.First), max(c.Last, h.Last)
+		case own && h.overlaps(&span):
+			changed = true
+			if before := h; h.First < span.First {
+				before.Last = span.First - 1
+				kept = append(kept, before)
+			}
+			if after := h; h.Last > span.Last {
+				after.First = span.Last + 1
+				kept = append(kept, after)
+			}
+		default:
+			kept = append(kept, h)
+		}
+	}
+	if c.Mode != Unlock {
+		kept = append(kept, c)
+	}
+	if changed {
+		t.store(c.File, kept)
+	}
+}
+
+func (t *Table) store(file uint64, claims []Claim) {
+	if t.held == nil {
+		t.held = map[uint64][]Claim{}
+	}
+	if t.held[file] = claims; len(claims) == 0 {
+		delete(t.held, file)
+	}
+	for w, changed := range t.waiting {
+		if w.File == file {
+			close(changed)
+			delete(t.waiting, w)
+		}
+	}
+}

@@ -1,0 +1,50 @@
+// Package record defines what the journal's op and commit records and the index's catalog hold.
+// They are protocol buffers, so a later release can add fields; it raises Version when an older
+// release must not ignore them.
+package record
+
+import (
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+// Version is the format version of every message here that has one.
+const Version = 1
+
+// Versioned is a message that is stored by itself.
+type Versioned interface {
+	proto.Message
+	GetVersion() uint32
+}
+
+// Decode fills m from b, and refuses a newer version.
+func Decode(b []byte, m Versioned) error {
+	what := "a stored " + string(m.ProtoReflect().Descriptor().Name()) + " record"
+	if err := proto.Unmarshal(b, m); err != nil {
+		return errs.New(errs.Damaged, "%s is malformed: %w", what, err)
+	}
+	return errs.Version(what, uint64(m.GetVersion()), Version)
+}
+
+// NewRange converts a journal range.
+func NewRange(r journal.Range) *Range {
+	return &Range{Epoch: uint64(r.Epoch), Offset: r.Offset, Length: r.Len}
+}
+
+// Journal is the inverse of NewRange.
+func (r *Range) Journal() journal.Range {
+	addr := journal.Addr{Epoch: journal.Epoch(r.GetEpoch()), Offset: r.GetOffset()}
+	return journal.Range{Addr: addr, Len: r.GetLength()}
+}
+
+// NewPosition converts a journal position.
+func NewPosition(p journal.Position) *Position {
+	return &Position{Epoch: uint64(p.Epoch), Byte: p.Byte, Ops: p.Ops}
+}
+
+// Journal is the inverse of NewPosition.
+func (p *Position) Journal() journal.Position {
+	return journal.Position{Epoch: journal.Epoch(p.GetEpoch()), Byte: p.GetByte(), Ops: p.GetOps()}
+}
