@@ -1,0 +1,134 @@
+package engine
+
+import (
+	"errors"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+const (
+	syncInterval   = 500 * time.Millisecond
+	commitInterval = 5 * time.Second
+	retryPause     = 200 * time.Millisecond
+	idleCacheBytes = 8 << 20
+	sweepBatch     = 1024
+)
+
+// syncInBackground makes writes durable that nobody syncs.
+func (e *Engine) syncInBackground() {
+	tick := time.NewTicker(syncInterval)
+	defer tick.Stop()
+	for e.await(tick.C, e.backlog.wantSync) {
+		if err := e.journal.SyncAll(); err != nil {
+			e.opts.Log.Error("writes have stopped", "error", err)
+			return
+		}
+	}
+}
+
+func (e *Engine) commitInBackground() {
+	tick := time.NewTicker(commitInterval)
+	defer tick.Stop()
+	var seen uint64
+	var failing, rested bool
+	for {
+		err := e.maintain()
+		if err != nil && !failing && !errors.Is(err, ErrClosed) {
+			e.opts.Log.Error("background work failed, and will be retried", "error", err)
+		}
+		if failing = err != nil; failing {
+			e.await(time.After(retryPause), nil)
+		}
+		if !e.awaitCommit(tick.C) {
+			return
+		}
+
+		activity := e.activity.Load()
+		idle := activity == seen
+		if idle && !rested {
+			e.rest()
+		}
+		seen, rested = activity, idle
+	}
+}
+
+// awaitCommit ignores wake-ups that the last commit already answered.
+func (e *Engine) awaitCommit(tick <-chan time.Time) bool {
+	for {
+		select {
+		case <-tick:
+			return true
+		case <-e.backlog.wantCommit:
+			if e.commitsDue() > 0 {
+				return true
+			}
+		case <-e.closing.Done():
+			return false
+		}
+	}
+}
+
+// await returns false once the engine is closing.
+func (e *Engine) await(tick <-chan time.Time, signal <-chan struct{}) bool {
+	select {
+	case <-tick:
+	case <-signal:
+	case <-e.closing.Done():
+		return false
+	}
+	return true
+}
+
+// maintain commits, then releases what was deleted for as long as no other commit is due.
+func (e *Engine) maintain() error {
+	err := errors.Join(e.sweep(), e.commit())
+	for more := true; more && err == nil && e.closing.Err() == nil; {
+		more, err = e.drain()
+		more = more && e.commitsDue() == 0
+	}
+	return err
+}
+
+func (e *Engine) rest() {
+	e.trees.Trim(idleCacheBytes)
+	if e.opts.OnIdle != nil {
+		e.opts.OnIdle()
+	}
+}
+
+// sweep destroys nameless inodes that nobody holds: those that were open in a crash, or when the
+// checkpoint that a disk now starts from was made.
+func (e *Engine) sweep() (err error) {
+	e.catalog.changesMu.Lock()
+	disks := slices.Collect(maps.Keys(e.catalog.unswept))
+	clear(e.catalog.unswept)
+	e.catalog.changesMu.Unlock()
+	for _, d := range disks {
+		err = errors.Join(err, e.sweepDisk(d))
+	}
+	return err
+}
+
+func (e *Engine) sweepDisk(d *entry) error {
+	for more := true; more; {
+		d.mu.Lock()
+		err := e.editTree(d, nil, journal.Freeing, func(t *filesys.Txn) (err error) {
+			more, err = t.ReapSome(sweepBatch)
+			return err
+		})
+		if errors.Is(err, errRemoved) {
+			more, err = false, nil
+		} else if err != nil {
+			e.catalog.markUnswept(d)
+		}
+		d.mu.Unlock()
+		if err != nil {
+			return err
+		}
+	}
+	return nil
+}

@@ -1,0 +1,55 @@
+package engine
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+// running is a fixture whose background work follows the test's fake clock.
+func running(t *testing.T) *fixture {
+	f := newFixture(t)
+	require.NoError(t, f.Close())
+	opts := f.options()
+	opts.manual = false
+	f.Engine = must(Open("data", opts))
+	return f
+}
+
+func TestWritesThatNobodySyncsAreDurableWithinASecond(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := running(t)
+		put(f.create("a"), "file", "unsynced")
+		time.Sleep(time.Second)
+		f.crash()
+		require.Equal(t, "unsynced", get(f.files("a"), "file"))
+	})
+}
+
+func TestAnIdleEngineWritesNothing(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := running(t)
+		put(f.create("a"), "file", "content")
+		time.Sleep(2 * commitInterval)
+		before := f.journal.Position()
+		require.Equal(t, before.Ops, f.index.Applied().GetPosition().GetOps())
+		time.Sleep(time.Minute)
+		require.Equal(t, before, f.journal.Position())
+	})
+}
+
+func TestWritersWaitWhileCommitsAreBehind(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t)
+		file := put(f.create("a"), "file", "")
+		f.backlog.add(2*commitOps, 0)
+		written := make(chan error, 1)
+		go func() { written <- second(file.WriteAt([]byte("x"), 0)) }()
+		synctest.Wait()
+		require.Empty(t, written)
+		require.NoError(t, f.commit())
+		require.NoError(t, <-written)
+	})
+}

@@ -1,0 +1,114 @@
+package engine
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+// These bound what a crash leaves to replay. A commit starts at any of them, and writers wait for
+// it at twice that.
+const (
+	commitOps   = 50_000
+	commitBytes = 256 << 20
+	// editBytesPerOp weighs an op by its edits, since replaying it takes that much longer.
+	editBytesPerOp = 256
+)
+
+// These bound what one sync may have to write.
+const (
+	eagerSyncBytes = 8 << 20
+	maxUnsynced    = 64 << 20
+)
+
+// work is a running total of what commits must cover.
+type work struct{ ops, bytes, dirty int64 }
+
+// backlog measures the work since the last commit, and wakes the background goroutines.
+type backlog struct {
+	ops, bytes atomic.Int64
+	committed  atomic.Pointer[work]
+
+	wantCommit, wantSync chan struct{}
+
+	mu        sync.Mutex
+	attempted chan struct{} // closed, and replaced, when a commit ends
+	failure   error         // the last commit's
+}
+
+func (b *backlog) init() {
+	b.committed.Store(&work{})
+	b.wantCommit, b.wantSync, b.attempted = make(chan struct{}, 1), make(chan struct{}, 1), make(chan struct{})
+}
+
+func (b *backlog) add(ops, bytes int) {
+	b.ops.Add(int64(ops))
+	b.bytes.Add(int64(bytes))
+}
+
+// finish records the end of a commit that covered the given work.
+func (b *backlog) finish(covered work, err error) {
+	if err == nil {
+		b.committed.Store(&covered)
+	}
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	close(b.attempted)
+	b.attempted, b.failure = make(chan struct{}), err
+}
+
+func (b *backlog) lastAttempt() (next <-chan struct{}, failure error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.attempted, b.failure
+}
+
+func wake(signal chan struct{}) {
+	select {
+	case signal <- struct{}{}:
+	default:
+	}
+}
+
+func (e *Engine) workSoFar() work {
+	return work{e.backlog.ops.Load(), e.backlog.bytes.Load(), e.trees.Dirtied()}
+}
+
+// commitsDue is how many commits' worth of work has built up.
+func (e *Engine) commitsDue() int64 {
+	base, now := e.backlog.committed.Load(), e.workSoFar()
+	return max((now.ops-base.ops)/commitOps, (now.bytes-base.bytes)/commitBytes, (now.dirty-base.dirty)/e.opts.dirtyBytes())
+}
+
+// admit holds a writer back while syncs or commits are behind. The caller holds no lock.
+func (e *Engine) admit(priority journal.Priority) error {
+	e.activity.Add(1)
+	if unsynced := e.journal.Unsynced(); unsynced > maxUnsynced {
+		if err := e.journal.SyncAll(); err != nil {
+			return err
+		}
+	} else if unsynced > eagerSyncBytes {
+		wake(e.backlog.wantSync)
+	}
+	if e.commitsDue() == 0 {
+		return nil
+	}
+
+	for {
+		attempted, failure := e.backlog.lastAttempt()
+		wake(e.backlog.wantCommit)
+		switch due := e.commitsDue(); {
+		case due < 2 || failure != nil && priority == journal.Freeing && due < 4:
+			return nil
+		case failure != nil:
+			return failure
+		}
+		select {
+		case <-attempted:
+		case <-e.closing.Done():
+			return context.Cause(e.closing)
+		}
+	}
+}

@@ -1,0 +1,163 @@
+package engine
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+// Cache is something, such as a kernel, that remembers a session's answers. The engine calls it
+// from one goroutine, holding no lock.
+type Cache interface {
+	// InvalidateInode says that an inode's attributes or content changed.
+	InvalidateInode(ino Ino)
+	// InvalidateName says that a name in a directory came, went or changed.
+	InvalidateName(dir Ino, name string)
+}
+
+const (
+	// maxNotices is how many invalidations may wait before writers slow down.
+	maxNotices = 4096
+	// cachePatience bounds a wait for a cache. A kernel may need a lock that the waiter's own
+	// request holds, or that a stuck process does.
+	cachePatience = 2 * time.Second
+)
+
+// notice is an inode, or with a name an entry in it.
+type notice struct {
+	ino  Ino
+	name string
+}
+
+// cacheFeed queues invalidations for one Cache.
+type cacheFeed struct {
+	ended context.Context
+	wake  chan struct{}
+
+	mu        sync.Mutex
+	queued    map[notice]struct{}
+	delivered chan struct{} // closed once everything queued so far has been; nil if it has
+	next      chan struct{} // delivered, if the feed has not yet taken the queue
+}
+
+func startCacheFeed(ended context.Context, cache Cache) *cacheFeed {
+	f := &cacheFeed{ended: ended, wake: make(chan struct{}, 1)}
+	go func() {
+		for {
+			select {
+			case <-f.wake:
+				f.deliver(cache)
+			case <-ended.Done():
+				return
+			}
+		}
+	}()
+	return f
+}
+
+// add queues what a change to a key makes out of date.
+func (f *cacheFeed) add(key []byte) {
+	n := notice{ino: filesys.Owner(key)}
+	if n.name, _ = filesys.Name(key); n.ino == 0 {
+		return
+	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if f.next == nil {
+		f.queued, f.next = map[notice]struct{}{}, make(chan struct{})
+		f.delivered = f.next
+		wake(f.wake)
+	}
+	f.queued[n] = struct{}{}
+}
+
+func (f *cacheFeed) deliver(cache Cache) {
+	f.mu.Lock()
+	queued, done := f.queued, f.next
+	f.queued, f.next = nil, nil
+	f.mu.Unlock()
+
+	for n := range queued {
+		if n.name == "" {
+			cache.InvalidateInode(n.ino)
+		} else {
+			cache.InvalidateName(n.ino, n.name)
+		}
+	}
+
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	if close(done); f.delivered == done {
+		f.delivered = nil
+	}
+}
+
+// await waits for the queue to be delivered, if it holds at least the given number of notices.
+func (f *cacheFeed) await(least int) {
+	f.mu.Lock()
+	delivered, queued := f.delivered, len(f.queued)
+	f.mu.Unlock()
+	if delivered == nil || queued < least {
+		return
+	}
+	select {
+	case <-delivered:
+	case <-f.ended.Done():
+	case <-time.After(cachePatience):
+	}
+}
+
+// invalidate tells the caches of a disk's sessions, but one, of edits. It needs Engine.mu.
+func (d *entry) invalidate(batch tree.Batch, except *Files) {
+	for _, s := range d.sessions {
+		if s.cache != nil && s != except {
+			for edit := range batch.Edits() {
+				s.cache.add(edit.Key)
+			}
+		}
+	}
+}
+
+// feeds returns the cache feeds of a disk's sessions, but one.
+func (e *Engine) feeds(d *entry, except *Files) (feeds []*cacheFeed) {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	for _, s := range d.sessions {
+		if s.cache != nil && s != except {
+			feeds = append(feeds, s.cache)
+		}
+	}
+	return feeds
+}
+
+// awaitCaches returns once the other sessions' caches have dropped everything out of date.
+func (e *Engine) awaitCaches(d *entry, except *Files) {
+	for _, f := range e.feeds(d, except) {
+		f.await(0)
+	}
+}
+
+// paceCaches holds a writer back while another session's cache is far behind.
+func (e *Engine) paceCaches(d *entry, except *Files) {
+	for _, f := range e.feeds(d, except) {
+		f.await(maxNotices)
+	}
+}
+
+// invalidateDiff tells every cache what differs between two states of a disk.
+func (e *Engine) invalidateDiff(d *entry, before, after tree.Ref) error {
+	feeds := e.feeds(d, nil)
+	if len(feeds) == 0 {
+		return nil
+	}
+	defer e.awaitCaches(d, nil)
+	return e.trees.Diff(before, after, func(key []byte) {
+		for _, f := range feeds {
+			f.add(key)
+			f.await(maxNotices)
+		}
+	})
+}

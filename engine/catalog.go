@@ -1,0 +1,208 @@
+package engine
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/locks"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+// entry is a disk or a checkpoint.
+type entry struct {
+	info      atomic.Pointer[record.Entry] // replaced, never changed
+	lastWrite atomic.Int64                 // how far the journal must be synced to hold its changes
+
+	// Guarded by Engine.mu.
+	checkpoints map[string]*entry
+	sessions    []*Files
+	removed     bool
+
+	// Changing the tree or the totals takes mu and Engine.mu. Reading them takes mu, or Engine.mu
+	// held for writing.
+	mu       sync.RWMutex
+	tree     tree.Tree
+	totals   filesys.Totals
+	open     map[Ino][]*File
+	unlinked map[Ino]*Files // nameless inodes that a session's cache may still ask about
+
+	locks locks.Table
+}
+
+func (d *entry) id() uint64    { return d.info.Load().GetId() }
+func (d *entry) isBlock() bool { return d.info.Load().GetKind() == record.Kind_KIND_BLOCK }
+
+// copyInfo returns a description to change and put back.
+func (d *entry) copyInfo() *record.Entry { return proto.CloneOf(d.info.Load()) }
+
+// catalog is every entry. Engine.mu guards it.
+type catalog struct {
+	trees  *tree.Store
+	byID   map[uint64]*entry
+	disks  map[string]*entry
+	lastID uint64
+
+	// Writers of different disks share Engine.mu, so these have a lock of their own.
+	changesMu sync.Mutex
+	changed   map[uint64]struct{} // since the last commit
+	unswept   map[*entry]struct{} // disks that may have orphans which nobody holds
+}
+
+func newCatalog() catalog {
+	return catalog{
+		byID: map[uint64]*entry{}, disks: map[string]*entry{},
+		changed: map[uint64]struct{}{}, unswept: map[*entry]struct{}{},
+	}
+}
+
+func (c *catalog) find(ref Ref) (*entry, error) {
+	d := c.disks[ref.Disk]
+	switch {
+	case d == nil:
+		return nil, errs.New(ErrNotFound, "there is no disk %q", ref.Disk)
+	case ref.Checkpoint == "":
+		return d, nil
+	case d.checkpoints[ref.Checkpoint] == nil:
+		return nil, errs.New(ErrNotFound, "disk %q has no checkpoint %q", ref.Disk, ref.Checkpoint)
+	}
+	return d.checkpoints[ref.Checkpoint], nil
+}
+
+// refOf names an entry. It is zero if the entry has no name or was removed.
+func (c *catalog) refOf(id uint64) Ref {
+	d := c.byID[id]
+	if d == nil {
+		return Ref{}
+	}
+	info := d.info.Load()
+	if disk := c.byID[info.GetDisk()]; disk != nil {
+		return Ref{disk.info.Load().GetName(), info.GetName()}
+	}
+	return Ref{Disk: info.GetName()}
+}
+
+func (c *catalog) markChanged(id uint64) {
+	c.changesMu.Lock()
+	defer c.changesMu.Unlock()
+	c.changed[id] = struct{}{}
+}
+
+func (c *catalog) markUnswept(d *entry) {
+	if d.totals.Orphans > 0 && d.info.Load().GetDisk() == 0 && d.info.Load().GetName() != "" {
+		c.changesMu.Lock()
+		defer c.changesMu.Unlock()
+		c.unswept[d] = struct{}{}
+	}
+}
+
+// set adds an entry with an empty tree, or replaces an entry's description.
+func (c *catalog) set(info *record.Entry) (*entry, error) {
+	disk := c.byID[info.GetDisk()]
+	if info.GetId() == 0 || disk == nil && info.GetDisk() != 0 {
+		return nil, missingEntry(info.GetDisk())
+	}
+	d := c.byID[info.GetId()]
+	if d == nil {
+		d = &entry{tree: c.trees.Open(tree.Ref{})}
+		c.byID[info.GetId()], c.lastID = d, max(c.lastID, info.GetId())
+	}
+	d.info.Store(info)
+	switch {
+	case info.GetName() == "":
+	case disk == nil:
+		c.disks[info.GetName()] = d
+	case disk.checkpoints == nil:
+		disk.checkpoints = map[string]*entry{info.GetName(): d}
+	default:
+		disk.checkpoints[info.GetName()] = d
+	}
+	return d, nil
+}
+
+func (c *catalog) remove(d *entry) {
+	for _, checkpoint := range d.checkpoints {
+		c.remove(checkpoint)
+	}
+	info := d.info.Load()
+	if disk := c.byID[info.GetDisk()]; disk != nil {
+		delete(disk.checkpoints, info.GetName())
+	} else {
+		delete(c.disks, info.GetName())
+	}
+	delete(c.byID, info.GetId())
+	d.removed = true
+	c.markChanged(info.GetId())
+}
+
+// apply makes the change that an op describes, in normal running and in replay alike. It fails
+// only on an op that was not checked and prepared first.
+func (c *catalog) apply(op *record.Op) error {
+	for _, put := range op.GetPuts() {
+		if err := c.put(put); err != nil {
+			return err
+		}
+	}
+	for _, id := range op.GetRemoves() {
+		if d := c.byID[id]; d != nil {
+			c.remove(d)
+		}
+	}
+	edit := op.GetEdit()
+	if edit == nil {
+		return nil
+	}
+	d, batch := c.byID[edit.GetDisk()], tree.Batch(edit.GetBatch())
+	if d == nil {
+		return missingEntry(edit.GetDisk())
+	} else if err := batch.Check(); err != nil {
+		return err
+	} else if err := d.tree.Prepare(batch); err != nil {
+		return err
+	}
+	d.applyEdit(edit)
+	c.markChanged(d.id())
+	return nil
+}
+
+func (c *catalog) put(put *record.Put) error {
+	source := c.byID[put.GetCopyOf()]
+	if source == nil && put.GetCopyOf() != 0 {
+		return missingEntry(put.GetCopyOf())
+	}
+	d, err := c.set(put.GetEntry())
+	if err != nil {
+		return err
+	}
+	if source != nil {
+		next := max(d.totals.NextIno, source.totals.NextIno) // inode numbers never rewind
+		d.tree, d.totals = c.trees.Open(source.tree.Freeze()), source.totals
+		d.totals.NextIno = next
+		c.markUnswept(d)
+	}
+	c.markChanged(d.id())
+	return nil
+}
+
+func (d *entry) applyEdit(edit *record.Edit) {
+	d.tree.Apply(edit.GetBatch())
+	if edit.GetTotals() != nil {
+		d.totals = decodeTotals(edit.GetTotals())
+	}
+}
+
+func missingEntry(id uint64) error {
+	return errs.New(ErrDamaged, "a record refers to catalog entry %d, which does not exist", id)
+}
+
+func encodeTotals(t filesys.Totals) *record.Totals {
+	return &record.Totals{NextInode: uint64(t.NextIno), Inodes: t.Inodes, Orphans: t.Orphans}
+}
+
+func decodeTotals(t *record.Totals) filesys.Totals {
+	return filesys.Totals{NextIno: Ino(t.GetNextInode()), Inodes: t.GetInodes(), Orphans: t.GetOrphans()}
+}

@@ -1,0 +1,178 @@
+package engine
+
+import (
+	"context"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+// This file holds the two ways in which anything changes: changeCatalog and editTree.
+
+// catalogChange builds one op while Engine.mu is held for writing.
+type catalogChange struct {
+	*catalog
+	op     record.Op
+	now    int64
+	lastID uint64
+	// after runs once the op has been applied, still under the lock.
+	after func()
+}
+
+// add returns the description of a new entry that the op will put, holding source's tree.
+func (c *catalogChange) add(name string, source *record.Entry) *record.Entry {
+	c.lastID++
+	info := &record.Entry{Id: c.lastID, Name: name, CreatedUnixNano: c.now, Kind: source.GetKind(), Size: source.GetSize()}
+	c.put(info, source.GetId())
+	return info
+}
+
+func (c *catalogChange) put(info *record.Entry, copyOf uint64) {
+	c.op.Puts = append(c.op.Puts, &record.Put{Entry: info, CopyOf: copyOf})
+}
+
+// edit adds a change to one tree, which must be empty or prepared.
+func (c *catalogChange) edit(id uint64, t *filesys.Txn) tree.Batch {
+	c.op.Edit = &record.Edit{Disk: id, Batch: t.Finish(), Totals: encodeTotals(t.Totals)}
+	return c.op.GetEdit().GetBatch()
+}
+
+// changeCatalog journals and applies the op that build makes, and returns once it is durable. If
+// the op replaces or edits the tree of an existing disk, that disk must be given, and is locked.
+func (e *Engine) changeCatalog(
+	ctx context.Context, priority journal.Priority, disk *entry, build func(*catalogChange) error,
+) error {
+	if err := e.admit(priority); err != nil {
+		return err
+	}
+	end, err := e.submit(ctx, priority, disk, build)
+	if err != nil {
+		return err
+	}
+	return e.journal.Sync(end)
+}
+
+func (e *Engine) submit(
+	ctx context.Context, priority journal.Priority, disk *entry, build func(*catalogChange) error,
+) (journal.Position, error) {
+	if disk != nil {
+		disk.mu.Lock()
+		defer disk.mu.Unlock()
+	}
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err := e.usable(ctx); err != nil {
+		return journal.Position{}, err
+	} else if disk != nil && disk.removed {
+		return journal.Position{}, errs.New(ErrNotFound, "disk %q was just removed", disk.info.Load().GetName())
+	}
+
+	c := &catalogChange{catalog: &e.catalog, now: e.opts.now().UnixNano(), lastID: e.catalog.lastID}
+	if err := build(c); err != nil {
+		return journal.Position{}, err
+	}
+	if added := int(c.lastID - e.catalog.lastID); added > 0 && len(c.byID)+added > e.opts.maxEntries() {
+		return journal.Position{}, errs.New(ErrTooLarge,
+			"this memory budget holds at most %d disks and checkpoints; remove some, or raise it", e.opts.maxEntries())
+	}
+	end, err := e.appendOp(&c.op, priority)
+	if err == nil {
+		err = c.apply(&c.op)
+	}
+	if err != nil {
+		return end, err
+	}
+	for _, put := range c.op.GetPuts() {
+		c.byID[put.GetEntry().GetId()].lastWrite.Store(end.Byte)
+	}
+	if c.after != nil {
+		c.after()
+	}
+	return end, nil
+}
+
+func (e *Engine) appendOp(op *record.Op, priority journal.Priority) (journal.Position, error) {
+	op.Version = record.Version
+	payload, err := proto.Marshal(op)
+	if err != nil {
+		return journal.Position{}, errs.New(ErrInvalid, "encode the change: %w", err)
+	}
+	_, end, err := e.journal.Append(journal.Op, priority, payload)
+	if err == nil {
+		e.backlog.add(1+len(op.GetPuts())+len(op.GetEdit().GetBatch())/editBytesPerOp, len(payload))
+	}
+	return end, err
+}
+
+// editTree runs one file system operation on a disk whose mu the caller holds for writing. The
+// session is nil for the engine's own upkeep.
+func (e *Engine) editTree(d *entry, by *Files, priority journal.Priority, operate func(*filesys.Txn) error) error {
+	t := e.newTxn(d)
+	if by != nil && by.cache != nil {
+		t.InUse = func(Ino) bool { return true } // until the cache forgets it
+	}
+	if err := operate(t); err != nil {
+		return err
+	}
+	edit := &record.Edit{Disk: d.id(), Batch: t.Finish()}
+	if len(edit.GetBatch()) == 0 {
+		return nil
+	}
+	if t.Totals != d.totals {
+		edit.Totals = encodeTotals(t.Totals)
+	}
+
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	if err := e.usable(context.Background()); err != nil {
+		return err
+	} else if d.removed {
+		return errRemoved
+	}
+	e.catalog.markChanged(d.id()) // even if the rest fails, a commit must take what Prepare copied
+	if err := d.tree.Prepare(edit.GetBatch()); err != nil {
+		return err
+	}
+	end, err := e.appendOp(&record.Op{Edit: edit}, priority)
+	if err != nil {
+		return err
+	}
+	d.applyEdit(edit)
+	d.lastWrite.Store(end.Byte)
+	if by != nil {
+		by.edited(edit.GetBatch(), t.Orphaned)
+	}
+	return nil
+}
+
+var errRemoved = errs.New(ErrStale, "the disk or checkpoint was removed")
+
+func (e *Engine) newTxn(d *entry) *filesys.Txn {
+	t := &filesys.Txn{View: e.view(&d.tree), Totals: d.totals, Now: e.opts.now(), InUse: d.inUse}
+	if !d.isBlock() {
+		t.Limit = d.info.Load().GetSize()
+	}
+	return t
+}
+
+func (e *Engine) view(t *tree.Tree) filesys.View { return filesys.View{Tree: t, Data: (*dataLog)(e)} }
+
+// dataLog is the journal as a place for bytes that trees point to.
+type dataLog Engine
+
+func (l *dataLog) ReadAt(p []byte, addr journal.Addr) error { return l.journal.ReadAt(p, addr) }
+
+func (l *dataLog) Put(p []byte) (journal.Range, error) { return l.put(p, journal.Ordinary) }
+
+func (l *dataLog) put(p []byte, priority journal.Priority) (journal.Range, error) {
+	stored, _, err := l.journal.Append(journal.Data, priority, p)
+	if err == nil && priority == journal.Ordinary {
+		l.backlog.add(0, len(p))
+	}
+	return stored, err
+}

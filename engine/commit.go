@@ -1,0 +1,105 @@
+package engine
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+// cut is everything that changed since the last commit, frozen at one place in the journal.
+type cut struct {
+	commit  *record.Commit
+	roots   []tree.Ref // one for each of the commit's states
+	ids     []uint64
+	covered work
+}
+
+// commit writes the changed trees to the journal and brings the index up to date. Writers go on
+// meanwhile. A failure loses nothing, since the ops are in the journal.
+func (e *Engine) commit() error {
+	e.commitMu.Lock()
+	defer e.commitMu.Unlock()
+	c := e.freeze()
+	err := e.writeCommit(c)
+	if err != nil {
+		err = fmt.Errorf("commit: %w", err)
+		for _, id := range c.ids {
+			e.catalog.markChanged(id)
+		}
+	}
+	e.backlog.finish(c.covered, err)
+	return err
+}
+
+func (e *Engine) freeze() cut {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	c := cut{covered: e.workSoFar(), commit: &record.Commit{
+		Version:  record.Version,
+		Base:     e.index.Applied().GetPosition(),
+		Position: record.NewPosition(e.journal.Position()),
+		LastId:   e.catalog.lastID,
+	}}
+	e.catalog.changesMu.Lock()
+	c.ids = slices.Sorted(maps.Keys(e.catalog.changed))
+	clear(e.catalog.changed)
+	e.catalog.changesMu.Unlock()
+
+	for _, id := range c.ids {
+		d := e.catalog.byID[id]
+		if d == nil {
+			c.commit.Removed = append(c.commit.Removed, id)
+			continue
+		}
+		state := &record.State{Version: record.Version, Entry: d.info.Load(), Totals: encodeTotals(d.totals)}
+		c.commit.States, c.roots = append(c.commit.States, state), append(c.roots, d.tree.Freeze())
+	}
+	return c
+}
+
+func (e *Engine) writeCommit(c cut) error {
+	if len(c.ids) == 0 && c.commit.GetPosition().GetOps() == c.commit.GetBase().GetOps() &&
+		c.covered.bytes == e.backlog.committed.Load().bytes {
+		return nil
+	}
+	putNode := func(node []byte) (journal.Range, error) { return (*dataLog)(e).put(node, journal.Upkeep) }
+	for i, state := range c.commit.GetStates() {
+		root := c.roots[i]
+		if err := e.trees.Write(root, putNode); err != nil {
+			return err
+		}
+		state.Root, state.Mapped = record.NewRange(root.Stored()), root.Mapped()
+	}
+	update, err := e.index.Plan(c.commit, e.trees)
+	if err != nil {
+		return err
+	}
+	payload, err := proto.Marshal(c.commit)
+	if err != nil {
+		return err
+	}
+	_, end, err := e.journal.Append(journal.Commit, journal.Upkeep, payload)
+	if err != nil {
+		return err
+	}
+	if err := e.journal.SyncAll(); err != nil {
+		return err
+	}
+	return update.Apply(end)
+}
+
+// drain does one share of the releases that large deletes left queued, and reports whether there is more.
+func (e *Engine) drain() (more bool, err error) {
+	e.commitMu.Lock()
+	defer e.commitMu.Unlock()
+	if e.index.Queued() {
+		err = e.index.Drain(e.trees)
+	}
+	return e.index.Queued(), err
+}

@@ -1,0 +1,201 @@
+package engine
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+	"github.com/stretchr/testify/require"
+)
+
+// rewrite passes each file of a directory to change, which edits it in place.
+func (f *fixture) rewrite(dir string, change func(name string, content []byte)) {
+	for _, name := range must(f.mem.List(dir)) {
+		if must(f.mem.Stat(dir + "/" + name)).IsDir() {
+			continue
+		}
+		file := must(f.mem.OpenReadWrite(dir+"/"+name, vfs.WriteCategoryUnspecified))
+		content := must(io.ReadAll(file))
+		change(name, content)
+		must(file.WriteAt(content, 0))
+		require.NoError(f.t, file.Close())
+	}
+}
+
+// flip damages the last place in each segment where the text appears.
+func (f *fixture) flip(text string) {
+	f.rewrite("data/journal", func(_ string, content []byte) {
+		if at := bytes.LastIndex(content, []byte(text)); at >= 0 {
+			content[at] ^= 1
+		}
+	})
+}
+
+func TestAFlippedBitFailsItsReadAndCheckNamesTheFile(t *testing.T) {
+	f := newFixture(t)
+	s := f.create("a")
+	must(s.Make(Root, "dir", Spec{Mode: syscall.S_IFDIR}))
+	hit := put(s, "dir/hit", strings.Repeat("x", 20_000)+"needle"+strings.Repeat("x", 20_000))
+	put(s, "spared", "fine")
+	f.checkpoint("a@c")
+	f.flip("needle")
+
+	require.ErrorIs(t, second(readAll(hit)), ErrDamaged)
+	must(hit.ReadAt(make([]byte, 10_000), 0))
+	require.Equal(t, "fine", get(s, "spared"))
+	damage := f.damage()
+	require.Len(t, damage, 2)
+	for i, ref := range []Ref{{Disk: "a"}, {"a", "c"}} {
+		require.Equal(t, ref, damage[i].Ref)
+		require.Equal(t, "dir/hit", damage[i].Path)
+		require.True(t, damage[i].Offset <= 20_000 && 20_000 < damage[i].Offset+damage[i].Length && damage[i].Length <= 4096)
+	}
+
+	require.NoError(t, s.Unlink(must(s.Resolve("dir")).Ino, "hit"))
+	require.NoError(t, hit.Close())
+	require.NoError(t, f.Remove(t.Context(), Ref{"a", "c"}, RemoveOptions{}))
+	require.Empty(t, f.damage())
+}
+
+func TestDamagedDataInTheReplayedTailCostsOnlyThatData(t *testing.T) {
+	f := newFixture(t)
+	s := f.create("a")
+	put(s, "hit", "needle")
+	require.NoError(t, put(s, "later", "fine").Sync())
+	f.halt(100)
+	f.flip("needle")
+	f.start()
+	require.Equal(t, "fine", get(f.files("a"), "later"))
+	require.Equal(t, "hit", f.damage()[0].Path)
+}
+
+func TestADamagedOpIsRefusedUntilSalvaged(t *testing.T) {
+	f := newFixture(t)
+	s := f.create("a")
+	put(s, "earlier", "fine")
+	put(s, "needle", "")
+	require.NoError(t, put(s, "later", "dropped").Sync())
+	f.halt(100)
+	f.flip("needle")
+	for range 2 {
+		_, err := Open("data", f.options())
+		require.ErrorIs(t, err, ErrDamaged)
+		require.ErrorContains(t, err, "drop the last 3 changes")
+	}
+
+	opts := f.options()
+	opts.Salvage = true
+	f.Engine = must(Open("data", opts))
+	f.crash()
+	require.Equal(t, "fine", get(f.files("a"), "earlier"))
+	require.Len(t, must(f.files("a").ReadDir(Root, 0, 10)), 1)
+	require.Empty(t, f.damage())
+}
+
+func TestADamagedNodeSparesOtherDisksAndCanBeRemoved(t *testing.T) {
+	f := newFixture(t)
+	put(f.create("a"), "needle", "lost")
+	put(f.create("b"), "file", "fine")
+	f.restart()
+	f.flip("needle")
+	require.ErrorIs(t, second(f.files("a").Resolve("needle")), ErrDamaged)
+	require.Equal(t, "fine", get(f.files("b"), "file"))
+	require.Equal(t, Ref{Disk: "a"}, f.damage()[0].Ref)
+
+	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true}))
+	require.Contains(t, f.damage()[0].Problem, "remove data/index")
+	require.NoError(t, f.Close())
+	require.NoError(t, f.mem.RemoveAll("data/index"))
+	f.start()
+	require.Empty(t, f.damage())
+}
+
+func TestADamagedIndexIsRebuilt(t *testing.T) {
+	for _, kind := range []string{".sst", "MANIFEST", "OPTIONS"} {
+		f := newFixture(t)
+		put(f.create("a"), "file", "fine")
+		f.checkpoint("a@c")
+		require.NoError(t, f.Close())
+		f.rewrite("data/index", func(name string, content []byte) {
+			for i := 10; i < len(content) && strings.Contains(name, kind); i += 50 {
+				content[i] ^= 1
+			}
+		})
+		f.start()
+		require.Equal(t, "fine", get(f.files("a@c"), "file"), kind)
+		require.Empty(t, f.damage())
+	}
+}
+
+func TestANewerOrMissingStoreIsRefusedByName(t *testing.T) {
+	f := newFixture(t)
+	f.create("a")
+	require.NoError(t, f.Close())
+	setVersion := func(from, to int) {
+		f.rewrite("data", func(_ string, content []byte) {
+			copy(content, bytes.Replace(content, fmt.Appendf(nil, `"version":%d`, from), fmt.Appendf(nil, `"version":%d`, to), 1))
+		})
+	}
+	setVersion(1, 2)
+	require.ErrorContains(t, second(Open("data", f.options())), "data/store.json has format version 2")
+	setVersion(2, 1)
+	require.NoError(t, f.mem.Rename("data/journal", "elsewhere"))
+	require.ErrorContains(t, second(Open("data", f.options())), "the journal ends before")
+}
+
+// forgetfulFile does what Linux does after a failed fsync: it still reads back what was written,
+// but never stores it unless it is written again.
+type forgetfulFile struct {
+	vfs.File // the page cache
+	platter  *[]byte
+	dirty    *[][2]int64
+	failing  *atomic.Bool
+}
+
+func (f forgetfulFile) WriteAt(p []byte, offset int64) (int, error) {
+	*f.dirty = append(*f.dirty, [2]int64{offset, offset + int64(len(p))})
+	return f.File.WriteAt(p, offset)
+}
+
+func (f forgetfulFile) SyncData() error {
+	defer func() { *f.dirty = nil }()
+	if f.failing.Swap(false) {
+		return syscall.EIO
+	}
+	for _, span := range *f.dirty {
+		must(f.ReadAt((*f.platter)[span[0]:span[1]], span[0]))
+	}
+	return nil
+}
+
+func TestARestartDoesNotTrustWhatAFailedSyncLeftInTheCache(t *testing.T) {
+	const segmentSize = 4 << 20
+	var failing atomic.Bool
+	var dirty [][2]int64
+	platter := make([]byte, segmentSize)
+	f := &fixture{t: t, mem: smallHost(vfs.NewMem())}
+	start := func() {
+		opts := simulated(hookFS{f.mem, func(file vfs.File) vfs.File { return forgetfulFile{file, &platter, &dirty, &failing} }})
+		opts.segmentSize = segmentSize
+		f.Engine = must(Open("data", opts))
+	}
+	start()
+	file := put(f.create("a"), "file", "at risk")
+	failing.Store(true)
+	require.ErrorIs(t, file.Sync(), ErrFailed)
+	require.ErrorIs(t, file.Sync(), ErrFailed)
+	require.ErrorIs(t, f.Close(), ErrFailed)
+
+	start()
+	require.Equal(t, "at risk", get(f.files("a"), "file"))
+	require.NoError(t, f.Close())
+	f.rewrite("data/journal", func(_ string, content []byte) { copy(content, platter) })
+	start()
+	require.Equal(t, "at risk", get(f.files("a"), "file"))
+	require.NoError(t, f.Close())
+}

@@ -1,0 +1,214 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"maps"
+	"os"
+	"slices"
+	"syscall"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+const (
+	// MaxDiskSize is the size of the largest block disk, and of the largest file.
+	MaxDiskSize = filesys.MaxFileSize
+	// ImageName is the one file that a block disk shows through OpenFiles.
+	ImageName = "disk.img"
+
+	imageIno = Root + 1
+)
+
+// CreateOptions describe a new disk.
+type CreateOptions struct {
+	// Kind defaults to KindFiles.
+	Kind Kind
+	// Size is a block disk's size, or the most data that a files disk may hold.
+	Size int64
+	// Fill, if set, writes the disk's first content. The disk appears only once it has succeeded.
+	Fill func(*Files) error
+}
+
+// Create makes a disk. Its root directory belongs to the user that runs the engine.
+func (e *Engine) Create(ctx context.Context, name string, opts CreateOptions) (Disk, error) {
+	template := &record.Entry{Kind: record.Kind_KIND_FILES, Size: opts.Size}
+	switch opts.Kind {
+	case "", KindFiles:
+	case KindBlock:
+		template.Kind = record.Kind_KIND_BLOCK
+	default:
+		return Disk{}, errs.New(ErrInvalid, "%q is not a kind of disk", opts.Kind)
+	}
+	if err := checkSize(template); err != nil {
+		return Disk{}, err
+	}
+
+	var d *entry
+	err := e.changeCatalog(ctx, journal.Ordinary, nil, func(c *catalogChange) error {
+		if err := c.checkFree(name); err != nil {
+			return err
+		}
+		info := c.add(name, template)
+		if opts.Fill != nil {
+			info.Name = ""
+		}
+		c.after = func() { d = c.byID[info.GetId()] }
+		return e.format(c, info)
+	})
+	if err == nil && opts.Fill != nil {
+		err = e.fill(ctx, d, name, opts.Fill)
+	}
+	if err != nil {
+		return Disk{}, err
+	}
+	return e.describe(d), nil
+}
+
+func checkSize(info *record.Entry) error {
+	switch size := info.GetSize(); {
+	case size > MaxDiskSize:
+		return errs.New(ErrTooLarge, "a disk is at most 1 EiB")
+	case size < 0 || size == 0 && kindOf(info) == KindBlock:
+		return errs.New(ErrInvalid, "the size must be more than zero")
+	}
+	return nil
+}
+
+func (c *catalog) checkFree(name string) error {
+	if c.disks[name] != nil {
+		return errs.New(ErrExists, "disk %q already exists", name)
+	}
+	return CheckName(name)
+}
+
+func (e *Engine) format(c *catalogChange, info *record.Entry) error {
+	empty := e.trees.Open(tree.Ref{})
+	t := &filesys.Txn{View: e.view(&empty), Now: e.opts.now()}
+	uid, gid := uint32(os.Geteuid()), uint32(os.Getegid())
+	t.Format(uid, gid)
+	if kindOf(info) == KindBlock {
+		if _, err := t.Make(Root, ImageName, Spec{Mode: syscall.S_IFREG | 0o600, UID: uid, GID: gid}); err != nil {
+			return err
+		}
+		if err := t.ResizeImage(imageIno, info.GetSize()); err != nil {
+			return err
+		}
+	}
+	c.edit(info.GetId(), t)
+	return nil
+}
+
+// fill runs the caller's import on a disk that has no name yet, then names or removes it.
+func (e *Engine) fill(ctx context.Context, d *entry, name string, fill func(*Files) error) error {
+	e.mu.Lock()
+	files := e.newSession(d, OpenOptions{Holder: "an import"})
+	e.mu.Unlock()
+	err := errors.Join(fill(files), files.Close())
+	if err == nil {
+		err = e.changeCatalog(ctx, journal.Ordinary, nil, func(c *catalogChange) error {
+			info := d.copyInfo()
+			info.Name = name
+			c.put(info, 0)
+			return c.checkFree(name)
+		})
+	}
+	if err != nil {
+		e.dropNameless(d)
+	}
+	return err
+}
+
+// dropNameless needs no record, since a restart would remove the entry too.
+func (e *Engine) dropNameless(d *entry) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if d.info.Load().GetName() == "" && !d.removed {
+		e.catalog.remove(d)
+	}
+}
+
+// RemoveOptions adjust Remove.
+type RemoveOptions struct {
+	// Force removes it even if it is open. Its handles fail with ErrStale from then on.
+	Force bool
+}
+
+// Remove deletes a checkpoint, or a disk with its checkpoints. Branches made from them stay whole.
+func (e *Engine) Remove(ctx context.Context, ref Ref, opts RemoveOptions) error {
+	return e.changeCatalog(ctx, journal.Freeing, nil, func(c *catalogChange) error {
+		d, err := c.find(ref)
+		if err != nil {
+			return err
+		}
+		var sessions []*Files
+		for _, part := range append(slices.Collect(maps.Values(d.checkpoints)), d) {
+			if len(part.sessions) > 0 && !opts.Force {
+				return errs.New(ErrBusy, "%s is in use by %s", c.refOf(part.id()), part.sessions[0].holder)
+			}
+			sessions = append(sessions, part.sessions...)
+		}
+		c.op.Removes = []uint64{d.id()}
+		c.after = func() {
+			for _, s := range sessions {
+				s.end(errRemoved)
+			}
+		}
+		return nil
+	})
+}
+
+// ResizeOptions adjust Resize.
+type ResizeOptions struct {
+	// Shrink allows a block disk to get smaller, which discards what lies past its new end.
+	Shrink bool
+}
+
+// Resize sets a block disk's size, or the most data that a files disk may hold (zero for no limit).
+func (e *Engine) Resize(ctx context.Context, name string, size int64, opts ResizeOptions) (Disk, error) {
+	d, err := e.find(ctx, Ref{Disk: name})
+	if err != nil {
+		return Disk{}, err
+	}
+	err = e.changeCatalog(ctx, journal.Upkeep, d, func(c *catalogChange) error {
+		info := d.copyInfo()
+		info.Size = size
+		c.put(info, 0)
+		if err := checkSize(info); err != nil {
+			return err
+		} else if d.isBlock() {
+			return e.resizeImage(c, d, size, opts)
+		} else if size > 0 && size < d.tree.Mapped() {
+			return errs.New(ErrInvalid, "disk %q already holds %d bytes, which is more than that", name, d.tree.Mapped())
+		}
+		return nil
+	})
+	if err != nil {
+		return Disk{}, err
+	}
+	e.awaitCaches(d, nil)
+	return e.describe(d), nil
+}
+
+func (e *Engine) resizeImage(c *catalogChange, d *entry, size int64, opts ResizeOptions) error {
+	if info := d.info.Load(); size < info.GetSize() {
+		if !opts.Shrink {
+			return errs.New(ErrInvalid, "shrinking %q from %d bytes would discard what lies past its new end; "+
+				"if that is what you want, ask to shrink it", info.GetName(), info.GetSize())
+		}
+		if writer := d.writer(); writer != nil {
+			return errs.New(ErrBusy, "%s is being written by %s, so it cannot shrink", info.GetName(), writer.holder)
+		}
+	}
+	t := e.newTxn(d)
+	if err := t.ResizeImage(imageIno, size); err != nil {
+		return err
+	}
+	batch := c.edit(d.id(), t)
+	c.after = func() { d.invalidate(batch, nil) }
+	return d.tree.Prepare(batch)
+}

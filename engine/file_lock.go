@@ -1,0 +1,65 @@
+package engine
+
+import (
+	"context"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/locks"
+)
+
+type (
+	// Lock is an advisory lock in some Mode on the bytes First to Last, held by an Owner within
+	// one session. Flock marks it as flock's, not fcntl's; PID is only reported.
+	Lock = locks.Lock
+	// LockMode is what a Lock asks for.
+	LockMode = locks.Mode
+)
+
+// The modes of a Lock, and the Last of one that runs to the end of the file.
+const (
+	LockNone      = locks.Unlock
+	LockShared    = locks.Shared
+	LockExclusive = locks.Exclusive
+
+	LockToEnd = locks.End
+)
+
+func (f *File) claim(l Lock) locks.Claim {
+	return locks.Claim{Lock: l, File: uint64(f.ino), Session: f.s, Handle: f}
+}
+
+// TestLock returns a lock that stands in the way of the given one, if there is any.
+func (f *File) TestLock(l Lock) (Lock, bool) { return f.s.d.locks.Test(f.claim(l)) }
+
+// TryLock takes, changes or drops a lock at once, or returns ErrLocked.
+func (f *File) TryLock(l Lock) error {
+	if l.Mode == LockNone && !f.s.d.locks.Holds(uint64(f.ino)) {
+		return nil
+	}
+	return f.lock(l, f.s.d.locks.Try)
+}
+
+// Lock is TryLock, but waits until it can. It returns ErrDeadlock if it never could.
+func (f *File) Lock(ctx context.Context, l Lock) error {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(f.ended, func() { cancel(context.Cause(f.ended)) })()
+	return f.lock(l, func(c locks.Claim) error { return f.s.d.locks.Wait(ctx, c) })
+}
+
+func (f *File) lock(l Lock, set func(locks.Claim) error) error {
+	if l.First < 0 || l.Last < l.First {
+		return errs.New(ErrInvalid, "a lock's range is empty")
+	}
+	if l.Mode != LockExclusive { // whoever is let in must see what was written under the lock
+		f.s.e.awaitCaches(f.s.d, f.s)
+	}
+	if err := set(f.claim(l)); err != nil || l.Mode == LockNone {
+		return err
+	}
+	err := causeOf(f.ended)
+	if err != nil {
+		f.s.d.locks.Release(uint64(f.ino), f)
+	}
+	return err
+}

@@ -1,0 +1,167 @@
+package engine
+
+import (
+	"slices"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+const (
+	// MaxWrite is the largest write that a crash keeps or loses whole.
+	MaxWrite = 32 << 20
+	// maxDataRecord bounds how long one write keeps others out of the journal.
+	maxDataRecord = 1 << 20
+)
+
+// WriteOptions adjust Write.
+type WriteOptions struct {
+	// Append writes at the end of the file, wherever that is by then.
+	Append bool
+	// DropSetID clears the setuid and setgid bits, as a write by an unprivileged user must.
+	DropSetID bool
+}
+
+// WriteAt is io.WriterAt's. A block disk does not grow: past its end, it returns ErrNoSpace.
+func (f *File) WriteAt(p []byte, offset int64) (n int, err error) {
+	for part := range slices.Chunk(p, MaxWrite) {
+		if err := f.Write(part, offset+int64(n), WriteOptions{}); err != nil {
+			return n, err
+		}
+		n += len(part)
+	}
+	return n, nil
+}
+
+// Write writes up to MaxWrite bytes, all or none.
+func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
+	if len(p) > MaxWrite {
+		return errs.New(ErrTooLarge, "one write is at most %d MiB", MaxWrite>>20)
+	}
+	if err := f.admit(journal.Ordinary, offset, int64(len(p))); err != nil || len(p) == 0 {
+		return err
+	}
+	// The data goes first, with no lock held. It means nothing until an op points to it.
+	data := make([]journal.Range, 0, 1)
+	for part := range slices.Chunk(p, maxDataRecord) {
+		stored, err := (*dataLog)(f.s.e).Put(part)
+		if err != nil {
+			return err
+		}
+		data = append(data, stored)
+	}
+	err := f.edit(journal.Ordinary, opts.DropSetID, func(c filesys.Content) error {
+		if opts.Append {
+			offset = c.Size()
+		}
+		return c.Write(offset, data)
+	})
+	if end, ok := filesys.FinishedChunk(offset, int64(len(p))); ok && err == nil {
+		f.coalesce(end)
+	}
+	return err
+}
+
+// coalesce only makes later reads faster, so its failure is nobody's concern.
+func (f *File) coalesce(end int64) {
+	d := f.s.d
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	_ = f.s.e.editTree(d, nil, journal.Ordinary, func(t *filesys.Txn) error { return t.Coalesce(f.ino, end) })
+}
+
+func (f *File) admit(priority journal.Priority, offset, n int64) error {
+	if !f.writable {
+		return ErrReadOnly
+	} else if err := filesys.CheckSpan(offset, n); err != nil {
+		return err
+	}
+	return f.s.admit(f.ended, priority)
+}
+
+// edit runs an admitted change to the file's bytes.
+func (f *File) edit(priority journal.Priority, dropSetID bool, change func(filesys.Content) error) error {
+	return f.s.changeAdmitted(f.ended, priority, func(t *filesys.Txn) error {
+		if d := f.s.d; d.isBlock() {
+			return change(t.EditImage(f.ino, d.info.Load().GetSize()))
+		}
+		content, err := t.EditFile(f.ino, dropSetID)
+		if err != nil {
+			return err
+		}
+		return change(content)
+	})
+}
+
+// SetAttr is the session's SetAttr, but fails if a rollback has changed this file.
+func (f *File) SetAttr(c AttrChange) (attr Attr, err error) {
+	err = f.s.change(f.ended, attrPriority(c), f.s.setAttr(f.ino, c, &attr))
+	return attr, err
+}
+
+// Punch turns n bytes at offset into a hole. The file's size stays.
+func (f *File) Punch(offset, n int64) error {
+	if err := f.admit(journal.Freeing, offset, n); err != nil || n == 0 {
+		return err
+	}
+	return f.edit(journal.Freeing, false, func(c filesys.Content) error { return c.Punch(offset, offset+n) })
+}
+
+// AllocateOptions adjust Allocate.
+type AllocateOptions struct {
+	// KeepSize leaves the file's size alone when the span reaches past its end.
+	KeepSize bool
+	// Zero replaces the span's data with zeros too.
+	Zero bool
+}
+
+// Allocate turns the holes in n bytes at offset into zeros that count as allocated. It sets no
+// host space aside, since every write goes to a new place.
+func (f *File) Allocate(offset, n int64, opts AllocateOptions) error {
+	for end := offset + n; ; {
+		if err := f.admit(journal.Ordinary, offset, end-offset); err != nil || offset == end {
+			return err
+		}
+		err := f.edit(journal.Ordinary, false, func(c filesys.Content) (err error) {
+			if !opts.KeepSize {
+				err = c.Extend(end)
+			}
+			if err == nil {
+				offset, err = c.Allocate(offset, end, opts.Zero)
+			}
+			return err
+		})
+		if err != nil {
+			return err
+		}
+	}
+}
+
+// CopyFrom makes up to n bytes at offset share the data of another file in the same session, and
+// returns how many it did. That is zero only at the end of the source.
+func (f *File) CopyFrom(source *File, from, offset, n int64) (copied int64, err error) {
+	if source.s != f.s {
+		return 0, errs.New(ErrInvalid, "the files belong to different sessions")
+	}
+	attr, err := source.Stat()
+	if n = min(n, max(0, attr.Size-from)); err == nil {
+		err = filesys.CheckSpan(from, n)
+	}
+	if err == nil {
+		err = f.admit(journal.Ordinary, offset, n)
+	}
+	if err != nil || n == 0 {
+		return 0, err
+	} else if source.ino == f.ino && from < offset+n && offset < from+n {
+		return 0, errs.New(ErrInvalid, "the spans overlap")
+	}
+	err = f.edit(journal.Ordinary, false, func(c filesys.Content) error {
+		copied, err = c.Copy(offset, source.ino, from, n)
+		return err
+	})
+	if err != nil {
+		return 0, err
+	}
+	return copied, nil
+}

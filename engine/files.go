@@ -1,0 +1,203 @@
+package engine
+
+import (
+	"strings"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+type (
+	// Ino is an inode number. A disk never uses one twice, even across rollbacks.
+	Ino = filesys.Ino
+	// Attr is what stat reports: Ino, Mode, UID, GID, Links, Device, Size and Allocated, and the
+	// times Accessed, Modified, Changed and Born.
+	Attr = filesys.Attr
+	// AttrChange points to the attributes to set: Mode, UID, GID, Size, Accessed and Modified.
+	// DropSetID clears the setuid and setgid bits.
+	AttrChange = filesys.AttrChange
+	// Spec describes an inode to make: Mode (type and permission bits), UID, GID, and a Device
+	// number or a link's Target.
+	Spec = filesys.Spec
+	// DirEntry is a Name in a directory, with its Ino, Type and Cookie.
+	DirEntry = filesys.DirEntry
+	// Cookie is an entry's place in a listing. Zero is the start, and 1 and 2 are never used.
+	Cookie = filesys.Cookie
+	// RenameMode says what Rename does when the new name is taken.
+	RenameMode = filesys.RenameMode
+	// XattrMode says whether an extended attribute may or must exist already.
+	XattrMode = filesys.XattrMode
+)
+
+// Root is a disk's top directory.
+const Root = filesys.Root
+
+// The modes of renameat2(2) and setxattr(2).
+const (
+	RenameReplace   = filesys.Replace
+	RenameNoReplace = filesys.NoReplace
+	RenameExchange  = filesys.Exchange
+
+	XattrAny     = filesys.XattrAny
+	XattrCreate  = filesys.XattrCreate
+	XattrReplace = filesys.XattrReplace
+)
+
+// MaxFileName is the most bytes in a file's name.
+const MaxFileName = filesys.MaxName
+
+// Usage is what statfs reports.
+type Usage struct {
+	Used, Free int64 // bytes
+	Inodes     int64
+}
+
+// Usage returns what the disk holds, and what more it can take.
+func (s *Files) Usage() (Usage, error) {
+	free := s.e.hostFreeBytes()
+	return read(s.ended, s, func(v filesys.View) (Usage, error) {
+		u := Usage{Used: v.Tree.Mapped(), Free: free, Inodes: s.d.totals.Inodes}
+		if size := s.d.info.Load().GetSize(); size > 0 {
+			u.Free = max(0, min(free, size-u.Used))
+		}
+		return u, nil
+	})
+}
+
+// Stat returns an inode's attributes.
+func (s *Files) Stat(ino Ino) (Attr, error) {
+	return read(s.ended, s, func(v filesys.View) (Attr, error) { return s.complete(v.Stat(ino)) })
+}
+
+// Lookup returns the attributes of a name in a directory.
+func (s *Files) Lookup(dir Ino, name string) (Attr, error) {
+	return read(s.ended, s, func(v filesys.View) (Attr, error) { return s.complete(v.Lookup(dir, name)) })
+}
+
+// complete fills in what a block disk's image does not keep in its inode.
+func (s *Files) complete(attr Attr, err error) (Attr, error) {
+	if attr.Ino == imageIno && s.d.isBlock() {
+		attr.Allocated = s.d.tree.Mapped()
+	}
+	return attr, err
+}
+
+// Resolve looks up each name of a slash-separated path from the root. It follows no symbolic link.
+func (s *Files) Resolve(path string) (Attr, error) {
+	return read(s.ended, s, func(v filesys.View) (Attr, error) {
+		attr, err := v.Stat(Root)
+		for name := range strings.SplitSeq(path, "/") {
+			if err == nil && name != "" && name != "." {
+				attr, err = v.Lookup(attr.Ino, name)
+			}
+		}
+		return s.complete(attr, err)
+	})
+}
+
+// ReadDir returns up to limit entries that follow the one with the given cookie, newest first, and
+// none at the end. A name that exists throughout a listing is returned exactly once.
+func (s *Files) ReadDir(dir Ino, after Cookie, limit int) ([]DirEntry, error) {
+	return read(s.ended, s, func(v filesys.View) ([]DirEntry, error) { return v.ReadDir(dir, after, limit) })
+}
+
+// Parent returns the directory above a directory. The root is its own.
+func (s *Files) Parent(dir Ino) (Ino, error) {
+	return read(s.ended, s, func(v filesys.View) (Ino, error) { return v.Parent(dir) })
+}
+
+// Readlink returns a symbolic link's target.
+func (s *Files) Readlink(ino Ino) (string, error) {
+	return read(s.ended, s, func(v filesys.View) (string, error) { return v.Readlink(ino) })
+}
+
+// Xattr returns an extended attribute's value.
+func (s *Files) Xattr(ino Ino, name string) ([]byte, error) {
+	return read(s.ended, s, func(v filesys.View) ([]byte, error) { return v.Xattr(ino, name) })
+}
+
+// Xattrs returns the names of an inode's extended attributes, sorted.
+func (s *Files) Xattrs(ino Ino) ([]string, error) {
+	return read(s.ended, s, func(v filesys.View) ([]string, error) { return v.Xattrs(ino) })
+}
+
+var errFixedImage = errs.New(ErrNotPermitted, "a block disk holds only "+ImageName+", whose size is the disk's")
+
+// changeNames runs an operation that adds, removes or moves a name.
+func (s *Files) changeNames(priority journal.Priority, operate func(*filesys.Txn) error) error {
+	if s.d.isBlock() && !s.readOnly {
+		return errFixedImage
+	}
+	return s.change(s.ended, priority, operate)
+}
+
+// Make adds a file, directory, symbolic link, device node, FIFO or socket.
+func (s *Files) Make(dir Ino, name string, spec Spec) (attr Attr, err error) {
+	err = s.changeNames(journal.Ordinary, func(t *filesys.Txn) error {
+		attr, err = t.Make(dir, name, spec)
+		return err
+	})
+	return attr, err
+}
+
+// Link gives an inode another name.
+func (s *Files) Link(ino, dir Ino, name string) (attr Attr, err error) {
+	err = s.changeNames(journal.Ordinary, func(t *filesys.Txn) error {
+		attr, err = t.Link(ino, dir, name)
+		return err
+	})
+	return attr, err
+}
+
+// Unlink removes a name that is not a directory's. An open file lives on until it is closed.
+func (s *Files) Unlink(dir Ino, name string) error {
+	return s.changeNames(journal.Freeing, func(t *filesys.Txn) error { return t.Remove(dir, name, false) })
+}
+
+// Rmdir removes an empty directory.
+func (s *Files) Rmdir(dir Ino, name string) error {
+	return s.changeNames(journal.Freeing, func(t *filesys.Txn) error { return t.Remove(dir, name, true) })
+}
+
+// Rename moves a name in one step.
+func (s *Files) Rename(fromDir Ino, from string, toDir Ino, to string, mode RenameMode) error {
+	return s.changeNames(journal.Upkeep, func(t *filesys.Txn) error { return t.Rename(fromDir, from, toDir, to, mode) })
+}
+
+// SetAttr changes an inode's attributes.
+func (s *Files) SetAttr(ino Ino, c AttrChange) (attr Attr, err error) {
+	err = s.change(s.ended, attrPriority(c), s.setAttr(ino, c, &attr))
+	return attr, err
+}
+
+// attrPriority lets a file be truncated, or made removable, on a full host disk.
+func attrPriority(c AttrChange) journal.Priority {
+	if c.Size != nil {
+		return journal.Freeing
+	}
+	return journal.Upkeep
+}
+
+func (s *Files) setAttr(ino Ino, c AttrChange, attr *Attr) func(*filesys.Txn) error {
+	return func(t *filesys.Txn) (err error) {
+		if c.Size != nil && s.d.isBlock() {
+			if *c.Size != s.d.info.Load().GetSize() {
+				return errFixedImage
+			}
+			c.Size = nil
+		}
+		*attr, err = s.complete(t.SetAttr(ino, c))
+		return err
+	}
+}
+
+// SetXattr sets an extended attribute. Its value is at most 64 KiB.
+func (s *Files) SetXattr(ino Ino, name string, value []byte, mode XattrMode) error {
+	return s.change(s.ended, journal.Ordinary, func(t *filesys.Txn) error { return t.SetXattr(ino, name, value, mode) })
+}
+
+// RemoveXattr removes an extended attribute.
+func (s *Files) RemoveXattr(ino Ino, name string) error {
+	return s.change(s.ended, journal.Freeing, func(t *filesys.Txn) error { return t.RemoveXattr(ino, name) })
+}

@@ -1,0 +1,128 @@
+package engine
+
+import (
+	"io"
+	"math/rand/v2"
+	"path"
+	"strings"
+	"testing"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+	"github.com/stretchr/testify/require"
+)
+
+// simulated returns options for an engine on fs that does nothing in the background.
+func simulated(fs vfs.FS) Options { return Options{fs: fs, segmentSize: 128 << 10, manual: true} }
+
+// smallHost makes the engine keep a small reserve, which memory can afford.
+func smallHost(mem *vfs.MemFS) *vfs.MemFS {
+	mem.TestingSetDiskUsage(vfs.DiskUsage{TotalBytes: 2 << 20, AvailBytes: 1 << 30})
+	return mem
+}
+
+// hookFS wraps the journal's segment files as they are opened for writing.
+type hookFS struct {
+	vfs.FS
+	wrap func(vfs.File) vfs.File
+}
+
+func (h hookFS) OpenReadWrite(name string, category vfs.DiskWriteCategory, opts ...vfs.OpenOption) (vfs.File, error) {
+	f, err := h.FS.OpenReadWrite(name, category, opts...)
+	if err == nil && strings.HasSuffix(name, ".seg") {
+		f = h.wrap(f)
+	}
+	return f, err
+}
+
+// fixture is an engine on a simulated disk, with shorthands that fail the test on any error.
+type fixture struct {
+	*Engine
+	t    *testing.T
+	mem  *vfs.MemFS
+	wrap func(vfs.File) vfs.File
+}
+
+func newFixture(t *testing.T) *fixture {
+	f := &fixture{t: t, mem: smallHost(vfs.NewCrashableMem()), wrap: func(f vfs.File) vfs.File { return f }}
+	f.start()
+	t.Cleanup(func() {
+		if f.Engine != nil {
+			_ = f.Close()
+		}
+	})
+	return f
+}
+
+func (f *fixture) options() Options { return simulated(hookFS{f.mem, f.wrap}) }
+
+func (f *fixture) start() { f.Engine = must(Open("data", f.options())) }
+
+func (f *fixture) restart() {
+	require.NoError(f.t, f.Close())
+	f.start()
+}
+
+// halt stops the engine at once, and keeps the given share of what it had not synced.
+func (f *fixture) halt(unsyncedPercent int) {
+	survivor := f.mem.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: unsyncedPercent, RNG: testRand()})
+	_ = f.Close()
+	f.mem = smallHost(survivor)
+}
+
+func (f *fixture) crash() {
+	f.halt(0)
+	f.start()
+}
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+func (f *fixture) files(ref string) *Files {
+	return must(f.OpenFiles(f.t.Context(), must(ParseRef(ref)), OpenOptions{}))
+}
+
+func (f *fixture) create(name string) *Files {
+	must(f.Create(f.t.Context(), name, CreateOptions{}))
+	return f.files(name)
+}
+
+func (f *fixture) createBlock(name string, size int64) *File {
+	must(f.Create(f.t.Context(), name, CreateOptions{Kind: KindBlock, Size: size}))
+	return must(f.OpenBlock(f.t.Context(), Ref{Disk: name}, OpenOptions{}))
+}
+
+func (f *fixture) checkpoint(ref string) {
+	r := must(ParseRef(ref))
+	must(f.Checkpoint(f.t.Context(), r.Disk, CheckpointOptions{Name: r.Checkpoint}))
+}
+
+func (f *fixture) damage() []Damage { return must(f.Check(f.t.Context(), CheckOptions{})).Damage }
+
+func (f *fixture) liveBytes() int64 {
+	require.Empty(f.t, f.damage())
+	return must(f.Status(f.t.Context())).LiveBytes
+}
+
+// put writes a file, making it if need be, and returns it open.
+func put(s *Files, name, content string) *File {
+	attr, err := s.Resolve(name)
+	if err != nil {
+		attr = must(s.Make(must(s.Resolve(path.Dir(name))).Ino, path.Base(name), Spec{Mode: 0o644}))
+	}
+	f := must(s.Open(attr.Ino, true))
+	must(f.WriteAt([]byte(content), 0))
+	return f
+}
+
+func get(s *Files, name string) string { return must(readWhole(s, must(s.Resolve(name)))) }
+
+func readAll(f *File) (string, error) {
+	b, err := io.ReadAll(io.NewSectionReader(f, 0, MaxDiskSize))
+	return string(b), err
+}
+
+func testRand() *rand.Rand { return rand.New(rand.NewPCG(1, 0)) }

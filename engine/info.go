@@ -1,0 +1,189 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// Kind is what a disk holds.
+type Kind string
+
+// The kinds of disk.
+const (
+	KindFiles Kind = "files" // a POSIX tree
+	KindBlock Kind = "block" // one sparse device
+)
+
+// Disk describes a disk.
+type Disk struct {
+	Name    string
+	Kind    Kind
+	Created time.Time
+	// Size is a block disk's size, or the most data that a files disk may hold. Zero is no limit.
+	Size int64
+	// Used is the data that the disk holds, whether or not others share it.
+	Used int64
+	// Inodes counts the files, directories and other inodes of a files disk.
+	Inodes int64
+	// Origin is the checkpoint that a branch began as, while that exists.
+	Origin      Ref
+	Checkpoints int
+	// LastGood is the newest checkpoint marked good, if any.
+	LastGood string
+	// Holders describes each open session.
+	Holders []string
+}
+
+// Checkpoint describes a checkpoint.
+type Checkpoint struct {
+	Ref     Ref
+	Created time.Time
+	Message string
+	Good    bool
+	// Automatic is set when a branch or a rollback made it.
+	Automatic bool
+	// Parent is the checkpoint that this state grew from, while that exists.
+	Parent Ref
+	Used   int64
+}
+
+// Status describes the whole store.
+type Status struct {
+	Disks, Checkpoints int
+	// JournalBytes is everything ever stored. LiveBytes is the part that disks and checkpoints
+	// still used at the last commit, with shared data counted once. The rest is dead.
+	JournalBytes, LiveBytes int64
+	// HostFreeBytes is what the host's disk has left for writes.
+	HostFreeBytes int64
+	// Fault is why writes are refused, or soon will be.
+	Fault error
+}
+
+// Status describes the whole store.
+func (e *Engine) Status(ctx context.Context) (Status, error) {
+	if err := e.usable(ctx); err != nil {
+		return Status{}, err
+	}
+	_, commitFailure := e.backlog.lastAttempt()
+	s := Status{
+		LiveBytes:     e.index.Applied().GetLiveBytes(),
+		JournalBytes:  e.journal.Position().Byte,
+		HostFreeBytes: e.hostFreeBytes(),
+		Fault:         cmp.Or(e.journal.Err(), commitFailure),
+	}
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	for _, d := range e.catalog.disks {
+		s.Disks++
+		s.Checkpoints += len(d.checkpoints)
+	}
+	return s, nil
+}
+
+func (e *Engine) hostFreeBytes() int64 {
+	usage, _ := e.opts.fs.GetDiskUsage(e.dir.root) // a host that cannot say has nothing to promise
+	return int64(usage.AvailBytes)
+}
+
+// Disks lists every disk, sorted by name.
+func (e *Engine) Disks(ctx context.Context) ([]Disk, error) {
+	e.mu.RLock()
+	entries := slices.Collect(maps.Values(e.catalog.disks))
+	e.mu.RUnlock()
+	disks := make([]Disk, len(entries))
+	for i, d := range entries {
+		disks[i] = e.describe(d)
+	}
+	slices.SortFunc(disks, func(a, b Disk) int { return cmp.Compare(a.Name, b.Name) })
+	return disks, e.usable(ctx)
+}
+
+// Disk describes one disk.
+func (e *Engine) Disk(ctx context.Context, name string) (Disk, error) {
+	d, err := e.find(ctx, Ref{Disk: name})
+	if err != nil {
+		return Disk{}, err
+	}
+	return e.describe(d), nil
+}
+
+// Checkpoints lists a disk's checkpoints, oldest first.
+func (e *Engine) Checkpoints(ctx context.Context, disk string) ([]Checkpoint, error) {
+	d, err := e.find(ctx, Ref{Disk: disk})
+	if err != nil {
+		return nil, err
+	}
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	byAge := func(a, b *entry) int { return cmp.Compare(a.id(), b.id()) }
+	var checkpoints []Checkpoint
+	for _, c := range slices.SortedFunc(maps.Values(d.checkpoints), byAge) {
+		checkpoints = append(checkpoints, e.catalog.describeCheckpoint(c))
+	}
+	return checkpoints, nil
+}
+
+func (e *Engine) find(ctx context.Context, ref Ref) (*entry, error) {
+	if err := e.usable(ctx); err != nil {
+		return nil, err
+	}
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return e.catalog.find(ref)
+}
+
+func (e *Engine) describe(d *entry) Disk {
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return e.catalog.describe(d)
+}
+
+func (c *catalog) describe(d *entry) Disk {
+	info := d.info.Load()
+	disk := Disk{
+		Name: info.GetName(), Kind: kindOf(info), Created: time.Unix(0, info.GetCreatedUnixNano()),
+		Size: info.GetSize(), Used: d.tree.Mapped(), Origin: c.refOf(info.GetOrigin()), Checkpoints: len(d.checkpoints),
+	}
+	if !d.isBlock() {
+		disk.Inodes = d.totals.Inodes
+	}
+	if good := d.lastGood(); good != nil {
+		disk.LastGood = good.info.Load().GetName()
+	}
+	for _, s := range d.sessions {
+		disk.Holders = append(disk.Holders, s.holder)
+	}
+	return disk
+}
+
+// describeCheckpoint needs no entry lock, since a checkpoint's tree never changes.
+func (c *catalog) describeCheckpoint(d *entry) Checkpoint {
+	info := d.info.Load()
+	return Checkpoint{
+		Ref: c.refOf(info.GetId()), Created: time.Unix(0, info.GetCreatedUnixNano()), Message: info.GetMessage(),
+		Good: info.GetGood(), Automatic: info.GetAutomatic(), Parent: c.refOf(info.GetParent()), Used: d.tree.Mapped(),
+	}
+}
+
+func (d *entry) lastGood() (last *entry) {
+	for _, c := range d.checkpoints {
+		if c.info.Load().GetGood() && (last == nil || c.id() > last.id()) {
+			last = c
+		}
+	}
+	return last
+}
+
+func kindOf(info *record.Entry) Kind {
+	if info.GetKind() == record.Kind_KIND_BLOCK {
+		return KindBlock
+	}
+	return KindFiles
+}

@@ -1,0 +1,92 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+// RollbackOptions adjust Rollback.
+type RollbackOptions struct {
+	// Force rolls a block disk back under its writers, whose handles then fail with ErrStale.
+	Force bool
+}
+
+// Rollback is the outcome of a rollback.
+type Rollback struct {
+	// To is the checkpoint that the disk now matches.
+	To Checkpoint
+	// Saved holds the state that was replaced. Rolling back to it undoes the rollback.
+	Saved Checkpoint
+}
+
+var errRolledBack = errs.New(ErrStale, "the disk was rolled back")
+
+// Rollback returns a disk to one of its checkpoints, or to its last good one if ref names none.
+// Sessions go on, and open files that changed fail with ErrStale. A block disk that is being
+// written is refused, since its writer's cache would corrupt the older image.
+func (e *Engine) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (done Rollback, err error) {
+	d, err := e.find(ctx, Ref{Disk: ref.Disk})
+	if err != nil {
+		return done, err
+	}
+	var before, after tree.Ref
+	// Upkeep, because returning to a good state must work on a full host disk.
+	err = e.changeCatalog(ctx, journal.Upkeep, d, func(c *catalogChange) error {
+		target, err := c.rollbackTarget(d, ref)
+		if err != nil {
+			return err
+		}
+		if writer := d.writer(); writer != nil && d.isBlock() && !opts.Force {
+			return errs.New(ErrBusy, "%s is being written by %s", ref.Disk, writer.holder)
+		}
+		to := target.info.Load()
+		saved := c.checkpoint(d, "before-rollback-")
+		saved.Automatic, saved.Message = true, "before the rollback to "+to.GetName()
+		info := d.copyInfo()
+		if info.Parent = to.GetId(); d.isBlock() {
+			info.Size = to.GetSize()
+		}
+		c.put(info, to.GetId())
+
+		before, after = d.tree.Freeze(), target.tree.Freeze()
+		c.after = func() {
+			done = Rollback{To: c.describeCheckpoint(target), Saved: c.describeCheckpoint(c.byID[saved.GetId()])}
+			e.expireFiles(d, before, after)
+		}
+		return nil
+	})
+	if err != nil {
+		return done, err
+	}
+	if err := e.invalidateDiff(d, before, after); err != nil {
+		return done, fmt.Errorf("the rollback is done, but mounts may show old files until they are mounted again: %w", err)
+	}
+	return done, nil
+}
+
+func (c *catalog) rollbackTarget(d *entry, ref Ref) (*entry, error) {
+	if ref.Checkpoint != "" {
+		return c.find(ref)
+	}
+	if good := d.lastGood(); good != nil {
+		return good, nil
+	}
+	return nil, errs.New(ErrNotFound, "disk %q has no checkpoint marked good; name one, as in %s@NAME", ref.Disk, ref.Disk)
+}
+
+// expireFiles makes stale the open files that a rollback changed.
+func (e *Engine) expireFiles(d *entry, before, after tree.Ref) {
+	was := e.trees.Open(before)
+	for ino, files := range d.open {
+		same := !d.isBlock() && e.view(&was).Same(e.view(&d.tree), ino)
+		for _, f := range files {
+			if !same && (!d.isBlock() || f.writable || !before.Same(after)) {
+				f.end(errRolledBack)
+			}
+		}
+	}
+}

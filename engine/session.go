@@ -1,0 +1,241 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+// OpenOptions describe a session.
+type OpenOptions struct {
+	// ReadOnly refuses writes. A checkpoint is always read-only.
+	ReadOnly bool
+	// Frozen reads the disk as it is now, whatever happens to it later. It implies ReadOnly.
+	Frozen bool
+	// Exclusive makes this the only session that can write the disk.
+	Exclusive bool
+	// Holder says who has the session, in messages such as "a is in use by the mount at /work".
+	Holder string
+	// Cache is told what other sessions change. With one, an inode whose last name this session
+	// removes stays until Forget, since the cache may still hand it out.
+	Cache Cache
+}
+
+// Files is a session on a disk or a checkpoint, seen as a POSIX file system. It does not check
+// permissions. A block disk shows as one file, ImageName, which cannot be renamed or removed.
+type Files struct {
+	e         *Engine
+	d         *entry
+	holder    string
+	readOnly  bool
+	exclusive bool
+	frozen    bool
+	cache     *cacheFeed
+
+	ended context.Context // cancelled, with the reason, when the session can no longer be used
+	end   context.CancelCauseFunc
+}
+
+// OpenFiles starts a session on a disk or a checkpoint of either kind.
+func (e *Engine) OpenFiles(ctx context.Context, ref Ref, opts OpenOptions) (*Files, error) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	if err := e.usable(ctx); err != nil {
+		return nil, err
+	}
+	d, err := e.catalog.find(ref)
+	if err != nil {
+		return nil, err
+	}
+	opts.ReadOnly = opts.ReadOnly || opts.Frozen || ref.Checkpoint != ""
+	if opts.Exclusive && opts.ReadOnly {
+		return nil, errs.New(ErrInvalid, "only a session that writes can be exclusive, and this one on %s is read-only", ref)
+	}
+	for _, other := range d.sessions {
+		if !opts.ReadOnly && !other.readOnly && (opts.Exclusive || other.exclusive) {
+			return nil, errs.New(ErrBusy, "%s is in use by %s, and exclusive use allows one writer", ref, other.holder)
+		}
+	}
+	if opts.Frozen {
+		if d, err = e.pin(d); err != nil {
+			return nil, err
+		}
+	}
+	return e.newSession(d, opts), nil
+}
+
+// pin copies an entry to one with no name, which commits count like any other.
+func (e *Engine) pin(d *entry) (*entry, error) {
+	source := d.info.Load()
+	info := &record.Entry{Id: e.catalog.lastID + 1, Kind: source.GetKind(), Size: source.GetSize()}
+	err := e.catalog.put(&record.Put{Entry: info, CopyOf: source.GetId()})
+	return e.catalog.byID[info.GetId()], err
+}
+
+// OpenBlock starts a session on a block disk or one of its checkpoints. Closing the File ends it.
+func (e *Engine) OpenBlock(ctx context.Context, ref Ref, opts OpenOptions) (*File, error) {
+	s, err := e.OpenFiles(ctx, ref, opts)
+	if err != nil {
+		return nil, err
+	}
+	if !s.d.isBlock() {
+		return nil, errors.Join(errs.New(ErrInvalid, "%s is a files disk, not a block disk", ref), s.Close())
+	}
+	f, err := s.Open(imageIno, !s.readOnly)
+	if err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	f.ownsSession = true
+	return f, nil
+}
+
+// newSession needs Engine.mu held for writing.
+func (e *Engine) newSession(d *entry, opts OpenOptions) *Files {
+	s := &Files{
+		e: e, d: d, holder: cmp.Or(opts.Holder, "a program"),
+		readOnly: opts.ReadOnly, exclusive: opts.Exclusive, frozen: opts.Frozen,
+	}
+	s.ended, s.end = context.WithCancelCause(e.closing)
+	if opts.Cache != nil {
+		s.cache = startCacheFeed(s.ended, opts.Cache)
+	}
+	d.sessions = append(slices.Clone(d.sessions), s)
+	return s
+}
+
+// Kind is the kind of the session's disk.
+func (s *Files) Kind() Kind { return kindOf(s.d.info.Load()) }
+
+// ReadOnly reports whether the session refuses writes.
+func (s *Files) ReadOnly() bool { return s.readOnly }
+
+// Sync returns once every write to the disk so far is durable, and shows in every other session.
+func (s *Files) Sync() error {
+	if err := s.err(); err != nil || s.readOnly {
+		return err
+	}
+	if err := s.e.journal.Sync(journal.Position{Byte: s.d.lastWrite.Load()}); err != nil {
+		return err
+	}
+	s.e.awaitCaches(s.d, s)
+	return nil
+}
+
+// Close ends the session and closes its files. It does not sync.
+func (s *Files) Close() error {
+	s.end(errs.New(ErrClosed, "the session is closed"))
+	e, d := s.e, s.d
+	d.mu.Lock()
+	for ino, files := range d.open {
+		for _, f := range slices.Clone(files) {
+			if f.s == s {
+				d.closeFile(ino, f)
+			}
+		}
+	}
+	for ino, holder := range d.unlinked {
+		if holder == s {
+			delete(d.unlinked, ino)
+		}
+	}
+	e.catalog.markUnswept(d)
+	d.mu.Unlock()
+
+	e.mu.Lock()
+	d.sessions = slices.DeleteFunc(slices.Clone(d.sessions), func(o *Files) bool { return o == s })
+	e.mu.Unlock()
+	if s.frozen {
+		e.dropNameless(d)
+	}
+	return nil
+}
+
+// Forget says that the session's Cache no longer knows an inode.
+func (s *Files) Forget(ino Ino) {
+	s.d.mu.Lock()
+	defer s.d.mu.Unlock()
+	if s.d.unlinked[ino] == s {
+		delete(s.d.unlinked, ino)
+		s.reap(ino)
+	}
+}
+
+// reap destroys an inode that has lost its last name and its last user. It needs entry.mu.
+func (s *Files) reap(ino Ino) {
+	d := s.d
+	if d.totals.Orphans == 0 || s.frozen || d.info.Load().GetDisk() != 0 {
+		return
+	}
+	if err := s.e.editTree(d, nil, journal.Freeing, func(t *filesys.Txn) error { return t.Reap(ino) }); err != nil {
+		s.e.catalog.markUnswept(d)
+	}
+}
+
+func (d *entry) inUse(ino Ino) bool { return len(d.open[ino]) > 0 || d.unlinked[ino] != nil }
+
+// edited follows each of the session's changes, under entry.mu and Engine.mu.
+func (s *Files) edited(batch tree.Batch, orphaned Ino) {
+	if orphaned != 0 && s.cache != nil {
+		if s.d.unlinked == nil {
+			s.d.unlinked = map[Ino]*Files{}
+		}
+		s.d.unlinked[orphaned] = s
+	}
+	s.d.invalidate(batch, s)
+}
+
+func (s *Files) err() error { return causeOf(s.ended) }
+
+// causeOf is context.Cause without its lock, for a context that is rarely done.
+func causeOf(ctx context.Context) error {
+	if ctx.Err() == nil {
+		return nil
+	}
+	return context.Cause(ctx)
+}
+
+// read runs a read of the file system, for as long as alive is.
+func read[T any](alive context.Context, s *Files, get func(filesys.View) (T, error)) (result T, err error) {
+	s.e.activity.Add(1)
+	s.d.mu.RLock()
+	defer s.d.mu.RUnlock()
+	if err := causeOf(alive); err != nil {
+		return result, err
+	}
+	return get(s.e.view(&s.d.tree))
+}
+
+// admit lets a change through, once there is room for it.
+func (s *Files) admit(alive context.Context, priority journal.Priority) error {
+	if err := causeOf(alive); err != nil {
+		return err
+	} else if s.readOnly {
+		return ErrReadOnly
+	}
+	s.e.paceCaches(s.d, s)
+	return s.e.admit(priority)
+}
+
+// change runs one operation on the file system, if alive still is.
+func (s *Files) change(alive context.Context, priority journal.Priority, operate func(*filesys.Txn) error) error {
+	if err := s.admit(alive, priority); err != nil {
+		return err
+	}
+	return s.changeAdmitted(alive, priority, operate)
+}
+
+func (s *Files) changeAdmitted(alive context.Context, priority journal.Priority, operate func(*filesys.Txn) error) error {
+	s.d.mu.Lock()
+	defer s.d.mu.Unlock()
+	if err := causeOf(alive); err != nil {
+		return err
+	}
+	return s.e.editTree(s.d, s, priority, operate)
+}
