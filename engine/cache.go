@@ -58,12 +58,15 @@ func startCacheFeed(ended context.Context, cache Cache) *cacheFeed {
 	return f
 }
 
-// add queues what a change to a key makes out of date.
-func (f *cacheFeed) add(key []byte) {
-	n := notice{ino: filesys.Owner(key)}
-	if n.name, _ = filesys.Name(key); n.ino == 0 {
-		return
+// addKey queues what a change to a key makes out of date.
+func (f *cacheFeed) addKey(key []byte) {
+	if ino := filesys.Owner(key); ino != 0 {
+		name, _ := filesys.Name(key)
+		f.add(notice{ino, name})
 	}
+}
+
+func (f *cacheFeed) add(n notice) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.next == nil {
@@ -115,7 +118,7 @@ func (d *entry) invalidate(batch tree.Batch, except *Files) {
 	for _, s := range d.sessions {
 		if s.cache != nil && s != except {
 			for edit := range batch.Edits() {
-				s.cache.add(edit.Key)
+				s.cache.addKey(edit.Key)
 			}
 		}
 	}
@@ -156,7 +159,7 @@ func (e *Engine) invalidateDiff(d *entry, before, after tree.Ref) error {
 	defer e.awaitCaches(d, nil)
 	return e.trees.Diff(before, after, func(key []byte) {
 		for _, f := range feeds {
-			f.add(key)
+			f.addKey(key)
 			f.await(maxNotices)
 		}
 	})

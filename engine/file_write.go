@@ -51,12 +51,16 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 		}
 		data = append(data, stored)
 	}
+	expected := offset
 	err := f.edit(journal.Ordinary, opts.DropSetID, func(c filesys.Content) error {
 		if opts.Append {
 			offset = c.Size()
 		}
 		return c.Write(offset, data)
 	})
+	if offset != expected && f.s.cache != nil {
+		f.s.cache.add(notice{ino: f.ino}) // it has these bytes in the wrong place
+	}
 	if end, ok := filesys.FinishedChunk(offset, int64(len(p))); ok && err == nil {
 		f.coalesce(end)
 	}

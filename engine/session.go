@@ -116,6 +116,13 @@ func (s *Files) Kind() Kind { return kindOf(s.d.info.Load()) }
 // ReadOnly reports whether the session refuses writes.
 func (s *Files) ReadOnly() bool { return s.readOnly }
 
+// Shared reports whether another session can write the disk.
+func (s *Files) Shared() bool {
+	s.e.mu.RLock()
+	defer s.e.mu.RUnlock()
+	return slices.ContainsFunc(s.d.sessions, func(o *Files) bool { return o != s && !o.readOnly })
+}
+
 // Sync returns once every write to the disk so far is durable, and shows in every other session.
 func (s *Files) Sync() error {
 	if err := s.err(); err != nil || s.readOnly {
@@ -147,6 +154,9 @@ func (s *Files) Close() error {
 	}
 	e.catalog.markUnswept(d)
 	d.mu.Unlock()
+	if !s.readOnly {
+		e.awaitCaches(d, s)
+	}
 
 	e.mu.Lock()
 	d.sessions = slices.DeleteFunc(slices.Clone(d.sessions), func(o *Files) bool { return o == s })

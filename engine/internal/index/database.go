@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"syscall"
 	"time"
 
 	"github.com/cockroachdb/pebble/v2"
@@ -48,6 +49,10 @@ func openDatabase(opts Options) (*database, error) {
 	config.Levels[0].FilterPolicy = bloom.FilterPolicy(10)
 	return d, d.guard(func() (err error) {
 		d.db, err = pebble.Open(opts.Dir, config)
+		// Only the host's own errors may pass. Anything else, a missing file included, would stay.
+		if errno, ok := errors.AsType[syscall.Errno](err); err != nil && (!ok || errno == syscall.ENOENT) {
+			return fmt.Errorf("%w: %w", ErrCorrupt, err)
+		}
 		return explain(err)
 	})
 }
