@@ -1,0 +1,132 @@
+package fuse
+
+import (
+	"errors"
+	"io"
+	"math"
+	"syscall"
+
+	gofuse "github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+func (h *handler) Open(_ <-chan struct{}, in *gofuse.OpenIn, out *gofuse.OpenOut) gofuse.Status {
+	ino := node(&in.InHeader)
+	f, err := h.fs.Open(ino, in.Flags&syscall.O_ACCMODE != syscall.O_RDONLY)
+	if err != nil {
+		return h.status(err)
+	}
+	if in.Flags&syscall.O_TRUNC != 0 {
+		dropSetID := in.Mode&gofuse.OPEN_KILL_SUIDGID != 0 // the field holds the open's flags
+		if _, err := f.SetAttr(engine.AttrChange{Size: new(int64(0)), DropSetID: dropSetID}); err != nil {
+			return h.status(errors.Join(err, f.Close()))
+		}
+	}
+	out.Fh, out.OpenFlags = h.files.add(f, ino), gofuse.FOPEN_KEEP_CACHE
+	return gofuse.OK
+}
+
+func (h *handler) Create(_ <-chan struct{}, in *gofuse.CreateIn, name string, out *gofuse.CreateOut) gofuse.Status {
+	f, attr, err := h.fs.Create(node(&in.InHeader), name, engine.Spec{Mode: in.Mode, UID: in.Uid, GID: in.Gid})
+	if errors.Is(err, engine.ErrExists) && in.Flags&syscall.O_EXCL == 0 {
+		// Another mount has just made it. ESTALE has the kernel look again, check permission, and open it.
+		return gofuse.Status(syscall.ESTALE)
+	} else if err != nil {
+		return h.status(err)
+	}
+	fillEntry(&out.EntryOut, attr)
+	out.Fh, out.OpenFlags = h.files.add(f, attr.Ino), gofuse.FOPEN_KEEP_CACHE
+	return gofuse.OK
+}
+
+func (h *handler) Tmpfile(cancel <-chan struct{}, in *gofuse.CreateIn, out *gofuse.CreateOut) gofuse.Status {
+	status := h.Create(cancel, in, "", out)
+	out.Nlink = 1 // the kernel takes one away
+	return status
+}
+
+func (h *handler) Release(_ <-chan struct{}, in *gofuse.ReleaseIn) {
+	h.with(in.Fh, func(f *openFile) error { return f.Close() })
+	h.files.remove(in.Fh)
+}
+
+func (h *handler) with(fh uint64, use func(*openFile) error) gofuse.Status {
+	f := h.files.get(fh)
+	if f == nil {
+		return gofuse.EBADF
+	}
+	return h.status(use(f))
+}
+
+func (h *handler) Read(_ <-chan struct{}, in *gofuse.ReadIn, buf []byte) (gofuse.ReadResult, gofuse.Status) {
+	var n int
+	status := h.with(in.Fh, func(f *openFile) (err error) {
+		if n, err = f.ReadAt(buf[:in.Size], int64(in.Offset)); errors.Is(err, io.EOF) {
+			return nil
+		}
+		return err
+	})
+	return gofuse.ReadResultData(buf[:n]), status
+}
+
+func (h *handler) Write(_ <-chan struct{}, in *gofuse.WriteIn, data []byte) (uint32, gofuse.Status) {
+	opts := engine.WriteOptions{
+		// The kernel knows where the end is unless another session moves it. It also sets O_APPEND on
+		// writes that asked not to append, so its offset is preferred.
+		Append:    in.Flags&syscall.O_APPEND != 0 && h.fs.Shared(),
+		DropSetID: in.WriteFlags&gofuse.WRITE_KILL_SUIDGID != 0,
+	}
+	return uint32(len(data)), h.with(in.Fh, func(f *openFile) error {
+		err := f.Write(data, int64(in.Offset), opts)
+		if err == nil && in.Flags&syscall.O_DSYNC != 0 { // asynchronous direct writes get no fsync after them
+			err = f.Sync()
+		}
+		return err
+	})
+}
+
+func (h *handler) Fsync(_ <-chan struct{}, in *gofuse.FsyncIn) gofuse.Status {
+	return h.with(in.Fh, func(f *openFile) error { return f.Sync() })
+}
+
+func (h *handler) Fallocate(_ <-chan struct{}, in *gofuse.FallocateIn) gofuse.Status {
+	if in.Mode&^(unix.FALLOC_FL_KEEP_SIZE|unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_ZERO_RANGE) != 0 {
+		return gofuse.ENOTSUP
+	}
+	return h.with(in.Fh, func(f *openFile) error {
+		if in.Mode&unix.FALLOC_FL_PUNCH_HOLE != 0 {
+			return f.Punch(int64(in.Offset), int64(in.Length))
+		}
+		return f.Allocate(int64(in.Offset), int64(in.Length), engine.AllocateOptions{
+			KeepSize: in.Mode&unix.FALLOC_FL_KEEP_SIZE != 0, Zero: in.Mode&unix.FALLOC_FL_ZERO_RANGE != 0,
+		})
+	})
+}
+
+func (h *handler) Lseek(_ <-chan struct{}, in *gofuse.LseekIn, out *gofuse.LseekOut) gofuse.Status {
+	return h.with(in.Fh, func(f *openFile) error {
+		seek := f.SeekData
+		if in.Whence == unix.SEEK_HOLE {
+			seek = f.SeekHole
+		}
+		offset, err := seek(int64(in.Offset))
+		out.Offset = uint64(offset)
+		return err
+	})
+}
+
+func (h *handler) CopyFileRange(_ <-chan struct{}, in *gofuse.CopyFileRangeIn) (uint32, gofuse.Status) {
+	source := h.files.get(in.FhIn)
+	if source == nil {
+		return 0, gofuse.EBADF
+	}
+	var copied int64
+	status := h.with(in.FhOut, func(f *openFile) (err error) {
+		n := int64(min(in.Len, math.MaxInt32&^(blockSize-1)))
+		copied, err = h.fs.Copy(f.File, int64(in.OffOut), source.File, int64(in.OffIn), n)
+		return err
+	})
+	return uint32(copied), status
+}

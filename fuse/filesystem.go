@@ -1,0 +1,90 @@
+// Package fuse serves a disk to the kernel. It translates requests and holds no storage logic.
+//
+// A mount writes through, so a checkpoint needs nothing from the kernel. The kernel caches reads,
+// attributes and missing names until the engine says that they changed, and checks permissions.
+// Node ids are inode numbers, so a mount keeps no table of them and its memory does not grow with
+// the files that the kernel knows.
+//
+// The only lock, that of the table of open files, is never held across a call.
+package fuse
+
+import (
+	"context"
+	"io"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// FileSystem is a session on a disk. Its methods are those of engine.Files.
+type FileSystem interface {
+	ReadOnly() bool
+	Shared() bool
+	Usage() (engine.Usage, error)
+	Sync() error
+	Close() error
+
+	Stat(ino engine.Ino) (engine.Attr, error)
+	SetAttr(ino engine.Ino, c engine.AttrChange) (engine.Attr, error)
+	Readlink(ino engine.Ino) (string, error)
+	Forget(ino engine.Ino)
+
+	Lookup(dir engine.Ino, name string) (engine.Attr, error)
+	ReadDir(dir engine.Ino, after engine.Cookie, limit int) ([]engine.DirEntry, error)
+	Parent(dir engine.Ino) (engine.Ino, error)
+	Make(dir engine.Ino, name string, spec engine.Spec) (engine.Attr, error)
+	Link(ino, dir engine.Ino, name string) (engine.Attr, error)
+	Unlink(dir engine.Ino, name string) error
+	Rmdir(dir engine.Ino, name string) error
+	Rename(fromDir engine.Ino, from string, toDir engine.Ino, to string, mode engine.RenameMode) error
+
+	Xattr(ino engine.Ino, name string) ([]byte, error)
+	Xattrs(ino engine.Ino) ([]string, error)
+	SetXattr(ino engine.Ino, name string, value []byte, mode engine.XattrMode) error
+	RemoveXattr(ino engine.Ino, name string) error
+
+	Open(ino engine.Ino, writable bool) (File, error)
+	Create(dir engine.Ino, name string, spec engine.Spec) (File, engine.Attr, error)
+	Copy(to File, offset int64, source File, from, n int64) (int64, error)
+}
+
+// File is an open file. Its methods are those of engine.File.
+type File interface {
+	io.ReaderAt
+	io.Closer
+	Stat() (engine.Attr, error)
+	SetAttr(c engine.AttrChange) (engine.Attr, error)
+	Write(p []byte, offset int64, opts engine.WriteOptions) error
+	Punch(offset, n int64) error
+	Allocate(offset, n int64, opts engine.AllocateOptions) error
+	SeekData(offset int64) (int64, error)
+	SeekHole(offset int64) (int64, error)
+	Sync() error
+
+	TestLock(l engine.Lock) (engine.Lock, bool)
+	TryLock(l engine.Lock) error
+	Lock(ctx context.Context, l engine.Lock) error
+}
+
+// Opener starts the session for a mount, which must tell the cache what others change.
+type Opener func(cache engine.Cache) (FileSystem, error)
+
+// Local opens a session on an engine in this process.
+func Local(ctx context.Context, e *engine.Engine, ref engine.Ref, opts engine.OpenOptions) Opener {
+	return func(cache engine.Cache) (FileSystem, error) {
+		opts.Cache = cache
+		files, err := e.OpenFiles(ctx, ref, opts)
+		return local{files}, err
+	}
+}
+
+type local struct{ *engine.Files }
+
+func (l local) Open(ino engine.Ino, writable bool) (File, error) { return l.Files.Open(ino, writable) }
+
+func (l local) Create(dir engine.Ino, name string, spec engine.Spec) (File, engine.Attr, error) {
+	return l.Files.Create(dir, name, spec)
+}
+
+func (l local) Copy(to File, offset int64, source File, from, n int64) (int64, error) {
+	return to.(*engine.File).CopyFrom(source.(*engine.File), from, offset, n)
+}

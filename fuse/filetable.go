@@ -1,0 +1,64 @@
+package fuse
+
+import (
+	"sync"
+	"sync/atomic"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+type openFile struct {
+	File
+	ino    engine.Ino
+	locked atomic.Bool // a lock was taken through it
+}
+
+// fileTable maps the kernel's file handles to open files.
+type fileTable struct {
+	mu   sync.RWMutex
+	last uint64
+	open map[uint64]*openFile
+	// closing holds the files that may have locks, and whose release may be on its way.
+	closing map[*openFile]struct{}
+}
+
+func (t *fileTable) add(f File, ino engine.Ino) uint64 {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if t.open == nil {
+		t.open, t.closing = map[uint64]*openFile{}, map[*openFile]struct{}{}
+	}
+	t.last++
+	t.open[t.last] = &openFile{File: f, ino: ino}
+	return t.last
+}
+
+func (t *fileTable) get(fh uint64) *openFile {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	return t.open[fh]
+}
+
+func (t *fileTable) remove(fh uint64) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	delete(t.closing, t.open[fh])
+	delete(t.open, fh)
+}
+
+func (t *fileTable) markClosing(f *openFile) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.closing[f] = struct{}{}
+}
+
+func (t *fileTable) isClosing(ino engine.Ino) bool {
+	t.mu.RLock()
+	defer t.mu.RUnlock()
+	for f := range t.closing {
+		if f.ino == ino {
+			return true
+		}
+	}
+	return false
+}

@@ -1,0 +1,116 @@
+package fuse
+
+import (
+	"log/slog"
+	"math"
+	"time"
+
+	gofuse "github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/time/rate"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+const (
+	// cacheTime is only a safety net, since changes are pushed.
+	cacheTime = time.Minute
+	blockSize = 4096
+	// ioSize is what stat tells programs to read and write at a time. Each write is a round trip.
+	ioSize = 128 << 10
+)
+
+// handler answers the kernel's requests.
+type handler struct {
+	gofuse.RawFileSystem // ENOSYS for the rest, which the kernel then stops sending
+	fs                   FileSystem
+	files                fileTable
+	log                  *slog.Logger
+	logged               rate.Sometimes
+}
+
+func newHandler(fs FileSystem, log *slog.Logger) *handler {
+	return &handler{
+		RawFileSystem: gofuse.NewDefaultRawFileSystem(), fs: fs, log: log, logged: rate.Sometimes{Interval: time.Second},
+	}
+}
+
+func node(in *gofuse.InHeader) engine.Ino { return engine.Ino(in.NodeId) }
+
+func fillAttr(out *gofuse.Attr, a engine.Attr) {
+	*out = gofuse.Attr{
+		Ino: uint64(a.Ino), Mode: a.Mode, Nlink: a.Links, Rdev: a.Device, Owner: gofuse.Owner{Uid: a.UID, Gid: a.GID},
+		Size: uint64(a.Size), Blocks: uint64(a.Allocated+511) / 512, Blksize: ioSize,
+	}
+	out.SetTimes(&a.Accessed, &a.Modified, &a.Changed)
+}
+
+func fillEntry(out *gofuse.EntryOut, a engine.Attr) {
+	out.NodeId = uint64(a.Ino)
+	out.SetEntryTimeout(cacheTime)
+	out.SetAttrTimeout(cacheTime)
+	fillAttr(&out.Attr, a)
+}
+
+func (h *handler) replyAttr(out *gofuse.AttrOut, a engine.Attr, err error) gofuse.Status {
+	out.SetTimeout(cacheTime)
+	fillAttr(&out.Attr, a)
+	return h.status(err)
+}
+
+func (h *handler) Forget(id, _ uint64) { h.fs.Forget(engine.Ino(id)) }
+
+func (h *handler) GetAttr(_ <-chan struct{}, in *gofuse.GetAttrIn, out *gofuse.AttrOut) gofuse.Status {
+	if in.Flags()&gofuse.FUSE_GETATTR_FH != 0 {
+		if f := h.files.get(in.Fh()); f != nil {
+			attr, err := f.Stat()
+			return h.replyAttr(out, attr, err)
+		}
+	}
+	attr, err := h.fs.Stat(node(&in.InHeader))
+	return h.replyAttr(out, attr, err)
+}
+
+func (h *handler) SetAttr(_ <-chan struct{}, in *gofuse.SetAttrIn, out *gofuse.AttrOut) gofuse.Status {
+	change := engine.AttrChange{
+		Mode: optional(in.GetMode()), UID: optional(in.GetUID()), GID: optional(in.GetGID()),
+		Accessed: optional(in.GetATime()), Modified: optional(in.GetMTime()),
+		DropSetID: in.Valid&gofuse.FATTR_KILL_SUIDGID != 0,
+	}
+	if size, ok := in.GetSize(); ok {
+		change.Size = new(int64(size))
+	}
+	if in.Valid&gofuse.FATTR_MTIME_NOW != 0 && change.Size != nil {
+		change.Modified = nil // truncating sets it, to the same instant as the change time
+	}
+	if fh, ok := in.GetFh(); ok {
+		if f := h.files.get(fh); f != nil {
+			attr, err := f.SetAttr(change)
+			return h.replyAttr(out, attr, err)
+		}
+	}
+	attr, err := h.fs.SetAttr(node(&in.InHeader), change)
+	return h.replyAttr(out, attr, err)
+}
+
+func optional[T any](value T, set bool) *T {
+	if !set {
+		return nil
+	}
+	return &value
+}
+
+func (h *handler) Readlink(_ <-chan struct{}, in *gofuse.InHeader) ([]byte, gofuse.Status) {
+	target, err := h.fs.Readlink(node(in))
+	return []byte(target), h.status(err)
+}
+
+func (h *handler) StatFs(_ <-chan struct{}, _ *gofuse.InHeader, out *gofuse.StatfsOut) gofuse.Status {
+	const freeInodes = math.MaxInt32 // there is no limit, and 32-bit programs must be able to read it
+	u, err := h.fs.Usage()
+	used, free := uint64(u.Used+blockSize-1)/blockSize, uint64(u.Free)/blockSize
+	*out = gofuse.StatfsOut{
+		Bsize: blockSize, Frsize: blockSize, Blocks: used + free, Bfree: free, Bavail: free,
+		Files: uint64(u.Inodes) + freeInodes, Ffree: freeInodes, NameLen: engine.MaxFileName,
+	}
+	return h.status(err)
+}

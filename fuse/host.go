@@ -1,0 +1,169 @@
+package fuse
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+	"time"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+const (
+	device  = "/dev/fuse"
+	helper  = "fusermount3"
+	subtype = "coppice"
+)
+
+// hostError is a plain message about the host that matches one of the engine's errors.
+type hostError struct {
+	error
+	kind error
+}
+
+func (e hostError) Is(target error) bool { return target == e.kind }
+
+func failure(kind error, format string, args ...any) error {
+	return hostError{fmt.Errorf(format, args...), kind}
+}
+
+// checkHost says what is missing, if this process cannot mount.
+func checkHost(opts Options) error {
+	f, err := os.OpenFile(device, os.O_RDWR, 0)
+	if errors.Is(err, fs.ErrNotExist) {
+		return failure(engine.ErrNotPermitted,
+			"%s is missing; load the fuse module, or give the container the device with --device %[1]s", device)
+	} else if err != nil {
+		return failure(engine.ErrNotPermitted, "this user cannot use FUSE: %w", err)
+	}
+	_ = f.Close() // nothing was written
+	if os.Geteuid() == 0 {
+		return nil
+	}
+	if opts.Privileged {
+		return failure(engine.ErrNotPermitted, "only a server run by root can honour setuid bits and device nodes")
+	}
+	if _, err := exec.LookPath(helper); err != nil {
+		return failure(engine.ErrNotPermitted, "mounting without root needs %s; install the fuse3 package", helper)
+	}
+	return nil
+}
+
+// Canonical returns the name that the kernel gives a mount point. It works on a dead mount, and
+// on a directory that does not exist yet.
+func Canonical(dir string) (string, error) {
+	dir, err := filepath.Abs(dir)
+	if err != nil || dir == "/" {
+		return dir, err
+	}
+	if resolved, err := filepath.EvalSymlinks(dir); err == nil {
+		return resolved, nil
+	}
+	parent, err := Canonical(filepath.Dir(dir))
+	if err != nil {
+		return "", err
+	}
+	dir = filepath.Join(parent, filepath.Base(dir))
+	if target, err := os.Readlink(dir); err == nil { // it leads to a dead mount, or to nothing yet
+		if !filepath.IsAbs(target) {
+			target = filepath.Join(parent, target)
+		}
+		return filepath.Clean(target), nil
+	}
+	return dir, nil
+}
+
+// mountedAt returns the type of the topmost mount at dir, or nothing.
+func mountedAt(dir string) (string, error) {
+	mounts, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return m.Mountpoint != dir, false })
+	if len(mounts) == 0 {
+		return "", err
+	}
+	return mounts[len(mounts)-1].FSType, nil
+}
+
+// ClearDead removes a mount that a Coppice server left at dir when it died, and reports whether
+// there was one. It leaves every other mount alone.
+func ClearDead(dir string) (bool, error) {
+	kind, err := mountedAt(dir)
+	// The kernel answers stat from its cache, but always passes statfs on.
+	if kind != "fuse."+subtype || !errors.Is(unix.Statfs(dir, &unix.Statfs_t{}), syscall.ENOTCONN) {
+		return false, err
+	}
+	return true, unmount(dir, true)
+}
+
+func prepareMountPoint(dir string, overFiles bool) error {
+	if _, err := ClearDead(dir); err != nil {
+		return err
+	}
+	if kind, err := mountedAt(dir); err != nil {
+		return err
+	} else if kind != "" {
+		return failure(engine.ErrBusy, "%s is busy: a %s file system is already mounted there", dir, kind)
+	}
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return failure(engine.ErrInvalid, "%s cannot be a mount point: %w", dir, err)
+	}
+	d, err := os.Open(dir)
+	if err != nil {
+		return failure(engine.ErrInvalid, "%s cannot be a mount point: %w", dir, err)
+	}
+	defer d.Close()
+	if _, err := d.Readdirnames(1); !errors.Is(err, io.EOF) && !overFiles {
+		return failure(engine.ErrBusy, "%s is not empty, and a mount would hide its files; choose an empty directory", dir)
+	}
+	return nil
+}
+
+// writeBack has the kernel hand over what was written through mmap, as far as it can.
+func writeBack(dir string) {
+	if fd, err := unix.Open(dir, unix.O_DIRECTORY|unix.O_CLOEXEC, 0); err == nil {
+		_, _ = unix.Syncfs(fd), unix.Close(fd)
+	}
+}
+
+// unmount takes a mount out of the tree: at once if lazy, and otherwise only if nothing uses it.
+func unmount(dir string, lazy bool) (err error) {
+	// The kernel closes files in the background, so a mount may look busy for a moment after its last use.
+	for pause := 5 * time.Millisecond; pause < 200*time.Millisecond; pause *= 2 {
+		if err = unmountOnce(dir, lazy); !errors.Is(err, syscall.EBUSY) {
+			return err
+		}
+		time.Sleep(pause)
+	}
+	return failure(engine.ErrBusy, "%s is busy: a process has a file open or is working there", dir)
+}
+
+func unmountOnce(dir string, lazy bool) error {
+	if os.Geteuid() == 0 {
+		flags := 0
+		if lazy {
+			flags = unix.MNT_DETACH
+		}
+		if err := unix.Unmount(dir, flags); err != nil {
+			return fmt.Errorf("unmount %s: %w", dir, err)
+		}
+		return nil
+	}
+	option := "-u"
+	if lazy {
+		option = "-uz"
+	}
+	output, err := exec.Command(helper, option, "--", dir).CombinedOutput()
+	if bytes.Contains(output, []byte("busy")) {
+		return syscall.EBUSY
+	} else if err != nil {
+		return fmt.Errorf("unmount %s: %w: %s", dir, err, bytes.TrimSpace(output))
+	}
+	return nil
+}

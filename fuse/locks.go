@@ -1,0 +1,74 @@
+package fuse
+
+import (
+	"context"
+	"errors"
+	"syscall"
+	"time"
+
+	gofuse "github.com/hanwen/go-fuse/v2/fuse"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// releaseGrace is how long a lock that must not wait does wait for a holder that has been closed.
+// The kernel reports a file's last close only after close(2) has returned.
+const releaseGrace = 20 * time.Millisecond
+
+var (
+	lockModes = map[uint32]engine.LockMode{
+		syscall.F_UNLCK: engine.LockNone, syscall.F_RDLCK: engine.LockShared, syscall.F_WRLCK: engine.LockExclusive,
+	}
+	lockTypes = map[engine.LockMode]uint32{
+		engine.LockNone: syscall.F_UNLCK, engine.LockShared: syscall.F_RDLCK, engine.LockExclusive: syscall.F_WRLCK,
+	}
+)
+
+func lockOf(in *gofuse.LkIn) engine.Lock {
+	return engine.Lock{
+		Mode: lockModes[in.Lk.Typ], First: int64(in.Lk.Start), Last: int64(in.Lk.End),
+		Owner: in.Owner, Flock: in.LkFlags&gofuse.FUSE_LK_FLOCK != 0, PID: in.Lk.Pid,
+	}
+}
+
+func (h *handler) GetLk(_ <-chan struct{}, in *gofuse.LkIn, out *gofuse.LkOut) gofuse.Status {
+	return h.with(in.Fh, func(f *openFile) error {
+		l, _ := f.TestLock(lockOf(in))
+		out.Lk = gofuse.FileLock{Typ: lockTypes[l.Mode], Start: uint64(l.First), End: uint64(l.Last), Pid: l.PID}
+		return nil
+	})
+}
+
+func (h *handler) SetLk(_ <-chan struct{}, in *gofuse.LkIn) gofuse.Status {
+	return h.with(in.Fh, func(f *openFile) error {
+		f.locked.Store(true)
+		closing := h.files.isClosing(f.ino)
+		err := f.TryLock(lockOf(in))
+		if !errors.Is(err, engine.ErrLocked) || !closing {
+			return err
+		}
+		grace, cancel := context.WithTimeout(context.Background(), releaseGrace)
+		defer cancel()
+		if f.Lock(grace, lockOf(in)) == nil {
+			return nil
+		}
+		return err
+	})
+}
+
+func (h *handler) SetLkw(cancel <-chan struct{}, in *gofuse.LkIn) gofuse.Status {
+	return h.with(in.Fh, func(f *openFile) error {
+		f.locked.Store(true)
+		return f.Lock(&gofuse.Context{Cancel: cancel}, lockOf(in))
+	})
+}
+
+// Flush comes with every close(2), which drops all of the process's fcntl locks on the file.
+func (h *handler) Flush(_ <-chan struct{}, in *gofuse.FlushIn) gofuse.Status {
+	return h.with(in.Fh, func(f *openFile) error {
+		if f.locked.Load() {
+			h.files.markClosing(f)
+		}
+		return f.TryLock(engine.Lock{Mode: engine.LockNone, Last: engine.LockToEnd, Owner: in.LockOwner})
+	})
+}

@@ -1,0 +1,154 @@
+package fuse
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	gofuse "github.com/hanwen/go-fuse/v2/fuse"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+const (
+	maxRequest = 1 << 20
+	// maxInflight bounds a mount's buffers, read-ahead included, however many files are being read.
+	maxInflight = 16 << 20
+	// drainTime bounds the wait for the kernel to let go of a mount that is out of the tree.
+	drainTime = time.Second
+)
+
+// Options adjust a mount.
+type Options struct {
+	// Source names the mount in /proc/mounts.
+	Source string
+	// Privileged honours setuid bits and device nodes, which only root can ask for.
+	Privileged bool
+	// OverFiles allows a mount point that is not empty.
+	OverFiles bool
+	Log       *slog.Logger
+}
+
+// Mount is a mounted file system.
+type Mount struct {
+	dir    string
+	fs     FileSystem
+	server atomic.Pointer[gofuse.Server]
+
+	released chan struct{} // closed when the kernel lets go
+	finish   func() error
+	done     chan struct{}
+}
+
+// New mounts a session at dir, which it creates if need be, and returns once the mount is usable.
+// Root's mounts are open to all users, under the usual permissions; anyone else's only to them.
+func New(dir string, open Opener, opts Options) (*Mount, error) {
+	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
+	if err := checkHost(opts); err != nil {
+		return nil, err
+	}
+	m := &Mount{dir: dir, released: make(chan struct{}), done: make(chan struct{})}
+	m.finish = sync.OnceValue(m.endSession)
+	var err error
+	if m.fs, err = open((*kernelCache)(m)); err != nil {
+		return nil, err
+	}
+	if err := prepareMountPoint(dir, opts.OverFiles); err != nil {
+		return nil, errors.Join(err, m.fs.Close())
+	}
+	server, err := gofuse.NewServer(newHandler(m.fs, opts.Log), dir, mountOptions(opts, m.fs.ReadOnly()))
+	if err != nil {
+		return nil, errors.Join(fmt.Errorf("mount %s: %w", dir, err), m.fs.Close())
+	}
+	m.server.Store(server)
+	go func() {
+		server.Serve()
+		close(m.released)
+		if err := m.finish(); err != nil {
+			opts.Log.Error("the last writes to a mount are not durable", "dir", dir, "error", err)
+		}
+	}()
+	if err := server.WaitMount(); err != nil {
+		return nil, errors.Join(fmt.Errorf("mount %s: %w", dir, err), m.Unmount(true))
+	}
+	return m, nil
+}
+
+func mountOptions(opts Options, readOnly bool) *gofuse.MountOptions {
+	root := os.Geteuid() == 0
+	m := &gofuse.MountOptions{
+		Name: subtype, FsName: opts.Source, Options: []string{"default_permissions"},
+		AllowOther: root, DirectMountStrict: root, DirectMountFlags: syscall.MS_NOATIME | syscall.MS_NOSUID | syscall.MS_NODEV,
+		MaxWrite: maxRequest, MaxBackground: 64, MaxInflightRequestBytes: maxInflight,
+		EnableLocks: true, EnableSymlinkCaching: true, ExplicitDataCacheControl: true, DisableSplice: true,
+		// Each of the first two saves round trips; the last lets a loop device keep several requests going.
+		ExtraCapabilities: gofuse.CAP_HANDLE_KILLPRIV_V2 | gofuse.CAP_ATOMIC_O_TRUNC | gofuse.CAP_ASYNC_DIO,
+		Logger:            slog.NewLogLogger(opts.Log.Handler(), slog.LevelDebug),
+		// After a panic the trees in memory cannot be trusted, and the journal can.
+		PanicHandler: func(cause any) gofuse.Status { panic(cause) },
+	}
+	if !root {
+		m.Options = append(m.Options, "noatime")
+	}
+	if readOnly {
+		m.Options = append(m.Options, "ro")
+	}
+	if opts.Privileged {
+		m.Options = append(m.Options, "suid", "dev")
+	}
+	return m
+}
+
+// Done is closed once the mount is gone, whoever unmounted it.
+func (m *Mount) Done() <-chan struct{} { return m.done }
+
+// Unmount removes the mount and makes everything written to it durable. It fails with
+// engine.ErrBusy while a process is using the mount, unless forced; that process then gets errors.
+func (m *Mount) Unmount(force bool) error {
+	err := unmount(m.dir, false)
+	if errors.Is(err, engine.ErrBusy) && force {
+		writeBack(m.dir)
+		if err := unmount(m.dir, true); err != nil {
+			return err
+		}
+		return m.finish()
+	} else if err != nil {
+		return err
+	}
+	select {
+	case <-m.released:
+	case <-time.After(drainTime): // a copy lives on in another mount namespace
+	}
+	return m.finish()
+}
+
+// endSession runs once, when the mount has left the tree.
+func (m *Mount) endSession() error {
+	defer close(m.done)
+	err := m.fs.Sync()
+	if errors.Is(err, engine.ErrStale) {
+		err = nil // the disk was removed
+	}
+	return errors.Join(err, m.fs.Close())
+}
+
+// kernelCache passes the engine's invalidations on. They fail only for what the kernel does not hold.
+type kernelCache Mount
+
+func (k *kernelCache) InvalidateInode(ino engine.Ino) {
+	if server := k.server.Load(); server != nil {
+		server.InodeNotify(uint64(ino), 0, 0)
+	}
+}
+
+func (k *kernelCache) InvalidateName(dir engine.Ino, name string) {
+	if server := k.server.Load(); server != nil {
+		server.EntryNotify(uint64(dir), name)
+	}
+}

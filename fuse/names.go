@@ -1,0 +1,129 @@
+package fuse
+
+import (
+	"errors"
+	"syscall"
+
+	gofuse "github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sys/unix"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+func (h *handler) Lookup(_ <-chan struct{}, in *gofuse.InHeader, name string, out *gofuse.EntryOut) gofuse.Status {
+	attr, err := h.fs.Lookup(node(in), name)
+	if errors.Is(err, engine.ErrNotFound) {
+		*out = gofuse.EntryOut{}
+		out.SetEntryTimeout(cacheTime) // an entry with no node is a missing name that the kernel may cache
+		return gofuse.OK
+	}
+	fillEntry(out, attr)
+	return h.status(err)
+}
+
+func (h *handler) make(in *gofuse.InHeader, name string, spec engine.Spec, out *gofuse.EntryOut) gofuse.Status {
+	spec.UID, spec.GID = in.Uid, in.Gid
+	attr, err := h.fs.Make(node(in), name, spec)
+	fillEntry(out, attr)
+	return h.status(err)
+}
+
+func (h *handler) Mknod(_ <-chan struct{}, in *gofuse.MknodIn, name string, out *gofuse.EntryOut) gofuse.Status {
+	return h.make(&in.InHeader, name, engine.Spec{Mode: in.Mode, Device: in.Rdev}, out)
+}
+
+func (h *handler) Mkdir(_ <-chan struct{}, in *gofuse.MkdirIn, name string, out *gofuse.EntryOut) gofuse.Status {
+	return h.make(&in.InHeader, name, engine.Spec{Mode: syscall.S_IFDIR | in.Mode}, out)
+}
+
+func (h *handler) Symlink(_ <-chan struct{}, in *gofuse.InHeader, target, name string, out *gofuse.EntryOut) gofuse.Status {
+	return h.make(in, name, engine.Spec{Mode: syscall.S_IFLNK | 0o777, Target: target}, out)
+}
+
+func (h *handler) Link(_ <-chan struct{}, in *gofuse.LinkIn, name string, out *gofuse.EntryOut) gofuse.Status {
+	attr, err := h.fs.Link(engine.Ino(in.Oldnodeid), node(&in.InHeader), name)
+	fillEntry(out, attr)
+	return h.status(err)
+}
+
+func (h *handler) Unlink(_ <-chan struct{}, in *gofuse.InHeader, name string) gofuse.Status {
+	return h.status(h.fs.Unlink(node(in), name))
+}
+
+func (h *handler) Rmdir(_ <-chan struct{}, in *gofuse.InHeader, name string) gofuse.Status {
+	return h.status(h.fs.Rmdir(node(in), name))
+}
+
+var renameModes = map[uint32]engine.RenameMode{
+	0:                     engine.RenameReplace,
+	unix.RENAME_NOREPLACE: engine.RenameNoReplace,
+	unix.RENAME_EXCHANGE:  engine.RenameExchange,
+}
+
+func (h *handler) Rename(_ <-chan struct{}, in *gofuse.RenameIn, from, to string) gofuse.Status {
+	mode, ok := renameModes[in.Flags]
+	if !ok {
+		return gofuse.EINVAL
+	}
+	return h.status(h.fs.Rename(node(&in.InHeader), from, engine.Ino(in.Newdir), to, mode))
+}
+
+// OpenDir's refusal has the kernel open directories by itself, and cache their listings. Cookies
+// need no state here.
+func (h *handler) OpenDir(<-chan struct{}, *gofuse.OpenIn, *gofuse.OpenOut) gofuse.Status {
+	return gofuse.ENOSYS
+}
+
+func (h *handler) FsyncDir(<-chan struct{}, *gofuse.FsyncIn) gofuse.Status {
+	return h.status(h.fs.Sync())
+}
+
+func (h *handler) ReadDir(_ <-chan struct{}, in *gofuse.ReadIn, out *gofuse.DirEntryList) gofuse.Status {
+	const smallestEntry = 32
+	entries, err := h.list(in, smallestEntry)
+	for _, e := range entries {
+		if !out.AddDirEntry(dirEntry(e)) {
+			break
+		}
+	}
+	return h.status(err)
+}
+
+func (h *handler) ReadDirPlus(_ <-chan struct{}, in *gofuse.ReadIn, out *gofuse.DirEntryList) gofuse.Status {
+	const smallestEntry = 160
+	entries, err := h.list(in, smallestEntry)
+	for _, e := range entries {
+		entry := out.AddDirLookupEntry(dirEntry(e))
+		if entry == nil {
+			break
+		}
+		*entry = gofuse.EntryOut{} // with no node, the kernel looks the name up when it needs to
+		if e.Cookie > dotDotCookie {
+			if attr, err := h.fs.Stat(e.Ino); err == nil {
+				fillEntry(entry, attr)
+			}
+		}
+	}
+	return h.status(err)
+}
+
+const dotCookie, dotDotCookie = 1, 2
+
+// list returns at least as many entries as fit the reply, unless the directory ends first.
+func (h *handler) list(in *gofuse.ReadIn, smallestEntry uint32) ([]engine.DirEntry, error) {
+	dir, after := node(&in.InHeader), engine.Cookie(in.Offset)
+	entries, err := h.fs.ReadDir(dir, after, int(in.Size/smallestEntry)+1)
+	if err != nil || after >= dotDotCookie {
+		return entries, err
+	}
+	parent, err := h.fs.Parent(dir)
+	dots := []engine.DirEntry{
+		{Name: ".", Ino: dir, Type: syscall.S_IFDIR, Cookie: dotCookie},
+		{Name: "..", Ino: parent, Type: syscall.S_IFDIR, Cookie: dotDotCookie},
+	}
+	return append(dots[after:], entries...), err
+}
+
+func dirEntry(e engine.DirEntry) gofuse.DirEntry {
+	return gofuse.DirEntry{Name: e.Name, Ino: uint64(e.Ino), Mode: e.Type, Off: uint64(e.Cookie)}
+}
