@@ -1,0 +1,120 @@
+package nbd
+
+import (
+	"context"
+	"fmt"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// maxSpans bounds one block status reply. The client asks again from where it stops.
+const maxSpans = 1024
+
+// check refuses a request with unknown flags, or that reaches past the end of the disk.
+func (c *connection) check(r request, pastEnd error) error {
+	if r.flags&^cmdFlagsKnown != 0 {
+		return fmt.Errorf("%w: unknown flags %#x", engine.ErrInvalid, r.flags)
+	} else if size := uint64(c.size); r.offset > size || uint64(r.length) > size-r.offset {
+		return fmt.Errorf("%w: past the end of the disk", pastEnd)
+	}
+	return nil
+}
+
+// change carries out any command that returns no data, but for its sync.
+func (c *connection) change(r request, payload []byte) error {
+	pastEnd := engine.ErrInvalid
+	if r.command == cmdWrite || r.command == cmdWriteZeroes {
+		pastEnd = engine.ErrNoSpace
+	}
+	if err := c.check(r, pastEnd); err != nil {
+		return err
+	}
+	switch offset, n := int64(r.offset), int64(r.length); {
+	case r.command == cmdFlush:
+		return nil
+	case r.command == cmdWrite:
+		return c.disk.Write(payload, offset, engine.WriteOptions{})
+	case r.command == cmdWriteZeroes && r.flags&cmdFlagNoHole != 0:
+		return c.disk.Allocate(offset, n, engine.AllocateOptions{Zero: true})
+	case r.command == cmdWriteZeroes || r.command == cmdTrim:
+		return c.disk.Punch(offset, n)
+	}
+	return fmt.Errorf("%w: unknown command %d", engine.ErrInvalid, r.command)
+}
+
+func (c *connection) read(ctx context.Context, r request) error {
+	err := c.check(r, engine.ErrInvalid)
+	if r.length > MaxRequest {
+		err = fmt.Errorf("%w: a read is at most %d bytes", engine.ErrInvalid, MaxRequest)
+	}
+	if err != nil || r.length == 0 {
+		c.out = c.appendStatus(c.out, r, err)
+		return nil
+	}
+
+	n := int(r.length)
+	if maxReplyHead+n > bufferSize {
+		return c.server.buffers.borrow(ctx, n, func(data []byte) error {
+			if _, err := c.disk.ReadAt(data, int64(r.offset)); err != nil {
+				c.out = c.appendStatus(c.out, r, err)
+				return nil
+			}
+			c.out = c.appendReadHead(c.out, r)
+			return c.promptly(func() error { return c.flush(data) })
+		})
+	}
+	if len(c.out)+maxReplyHead+n > bufferSize {
+		if err := c.flush(nil); err != nil {
+			return err
+		}
+	}
+	withHead := c.appendReadHead(c.out, r)
+	withData := withHead[:len(withHead)+n]
+	if _, err := c.disk.ReadAt(withData[len(withHead):], int64(r.offset)); err != nil {
+		withData = c.appendStatus(c.out, r, err)
+	}
+	c.out = withData
+	return nil
+}
+
+func (c *connection) blockStatus(r request) {
+	err := c.check(r, engine.ErrInvalid)
+	if !c.allocation || r.length == 0 {
+		err = fmt.Errorf("%w: block status needs a length, and the %s context", engine.ErrInvalid, allocationContext)
+	}
+	offset, end := int64(r.offset), int64(r.offset)+int64(r.length)
+	limit := maxSpans
+	if r.flags&cmdFlagReqOne != 0 {
+		limit = 2 // so that the first is whole
+	}
+	var spans []engine.Span
+	if err == nil {
+		spans, err = c.disk.Spans(offset, end-offset, limit)
+	}
+	if err != nil {
+		c.out = c.appendStatus(c.out, r, err)
+		return
+	}
+
+	list := be.AppendUint32(nil, allocationContextID)
+	describe := func(until int64, state uint32) {
+		if offset < until {
+			list, offset = be.AppendUint32(be.AppendUint32(list, uint32(until-offset)), state), until
+		}
+	}
+	for _, span := range spans {
+		describe(span.Offset, stateHole|stateZero)
+		if span.Zero {
+			describe(span.Offset+span.Length, stateZero)
+		} else {
+			describe(span.Offset+span.Length, 0)
+		}
+	}
+	if len(spans) < limit {
+		describe(end, stateHole|stateZero)
+	}
+	if r.flags&cmdFlagReqOne != 0 {
+		list = list[:4+8]
+	}
+	c.out = append(appendChunkHead(c.out, r, replyBlockStatus, len(list)), list...)
+}

@@ -1,0 +1,166 @@
+package nbd
+
+import (
+	"bufio"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+)
+
+const (
+	// bufferSize holds a queue of 32 requests of 4 KiB, or their replies.
+	bufferSize = 132 << 10
+	// maxSyncs is the most syncs that one connection may have waiting.
+	maxSyncs = 64
+)
+
+// connection is the transmission phase with one client.
+type connection struct {
+	agreement
+	server *Server
+	socket net.Conn
+	in     *bufio.Reader
+	out    []byte // replies not yet sent
+	syncs  errgroup.Group
+
+	sending sync.Mutex // keeps the replies of syncs from splitting others
+}
+
+func newConnection(s *Server, socket net.Conn, a agreement) *connection {
+	c := &connection{agreement: a, server: s, socket: socket, out: make([]byte, 0, bufferSize)}
+	c.in = bufio.NewReaderSize(c, bufferSize)
+	c.syncs.SetLimit(maxSyncs)
+	return c
+}
+
+// Read feeds c.in. It sends the waiting replies first, since the client may be waiting for them.
+func (c *connection) Read(p []byte) (int, error) {
+	if err := c.flush(nil); err != nil {
+		return 0, err
+	}
+	return c.socket.Read(p)
+}
+
+// flush sends the waiting replies, then a payload too large to be copied in with them.
+func (c *connection) flush(payload []byte) error {
+	if len(c.out) == 0 {
+		return nil
+	}
+	c.sending.Lock()
+	defer c.sending.Unlock()
+	_, err := c.socket.Write(c.out)
+	if c.out = c.out[:0]; err == nil && len(payload) > 0 {
+		_, err = c.socket.Write(payload)
+	}
+	return err
+}
+
+func (c *connection) run(ctx context.Context) error {
+	for {
+		more, err := c.serveNext(ctx)
+		if err == nil && !more {
+			err = c.flush(nil)
+		}
+		if err != nil {
+			_ = c.socket.Close() // so that no sync waits to reply
+		}
+		if err != nil || !more {
+			return errors.Join(err, c.syncs.Wait())
+		}
+	}
+}
+
+func (c *connection) serveNext(ctx context.Context) (more bool, err error) {
+	head, err := c.take(requestSize)
+	if err != nil {
+		return false, err
+	}
+	r, ok := parseRequest(head)
+	if !ok {
+		return false, errors.New("a request has the wrong magic number")
+	}
+	if len(c.out)+maxReplyHead > bufferSize {
+		if err := c.flush(nil); err != nil {
+			return false, err
+		}
+	}
+	switch r.command {
+	case cmdDisconnect:
+		return false, nil
+	case cmdRead:
+		return true, c.read(ctx, r)
+	case cmdWrite:
+		return true, c.receive(ctx, r)
+	case cmdBlockStatus:
+		c.blockStatus(r)
+	default:
+		c.finish(r, c.change(r, nil))
+	}
+	return true, nil
+}
+
+// take consumes n bytes, which are valid until the next read.
+func (c *connection) take(n int) ([]byte, error) {
+	b, err := c.in.Peek(n)
+	if err == nil {
+		_, err = c.in.Discard(n)
+	}
+	return b, err
+}
+
+// receive reads all of a write's payload before it changes anything.
+func (c *connection) receive(ctx context.Context, r request) error {
+	switch n := int(r.length); {
+	case n > MaxRequest:
+		return fmt.Errorf("a write of %d bytes is larger than the limit of %d", n, MaxRequest)
+	case n <= bufferSize:
+		payload, err := c.take(n)
+		if err == nil {
+			c.finish(r, c.change(r, payload))
+		}
+		return err
+	default:
+		return c.server.buffers.borrow(ctx, n, func(payload []byte) error {
+			err := c.promptly(func() error {
+				_, err := io.ReadFull(c.in, payload)
+				return err
+			})
+			if err == nil {
+				c.finish(r, c.change(r, payload))
+			}
+			return err
+		})
+	}
+}
+
+// promptly ends a transfer that stalls while it holds memory that others may be waiting for.
+func (c *connection) promptly(transfer func() error) error {
+	if err := c.socket.SetDeadline(time.Now().Add(patience)); err != nil {
+		return err
+	}
+	return errors.Join(transfer(), c.socket.SetDeadline(time.Time{}))
+}
+
+// finish replies to a request that returns no data, after a sync if it asked for one.
+func (c *connection) finish(r request, err error) {
+	switch {
+	case err != nil || r.command != cmdFlush && r.flags&cmdFlagFUA == 0:
+		c.out = c.appendStatus(c.out, r, err)
+	case c.in.Buffered() == 0 && len(c.out) == 0:
+		c.out = c.appendStatus(c.out, r, c.disk.Sync())
+	default:
+		c.syncs.Go(func() error {
+			reply := c.appendStatus(nil, r, c.disk.Sync())
+			c.sending.Lock()
+			defer c.sending.Unlock()
+			_, err := c.socket.Write(reply)
+			return err
+		})
+	}
+}

@@ -1,0 +1,108 @@
+// Package nbd serves block disks over the Network Block Device protocol. An export's name is a
+// disk, or DISK@CHECKPOINT, which is read-only. The package translates and holds no storage logic.
+//
+// Each connection is one goroutine, which answers requests in order from a buffered socket and
+// sends its replies only when no request is waiting. That costs one read and one write for a whole
+// queue of small requests. Only a sync with requests behind it is handed to another goroutine.
+//
+// A flush covers every connection to the disk. A connection that breaks the protocol is closed,
+// and nothing else is affected.
+package nbd
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"log/slog"
+	"net"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+	"golang.org/x/time/rate"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+const (
+	// MaxRequest is the most bytes that one read or write may carry.
+	MaxRequest = engine.MaxWrite
+	// MaxConnections is the most clients at once. Any more are disconnected.
+	MaxConnections = 1024
+
+	// largeBuffers bounds the memory that all requests too large for a connection's own buffers take.
+	largeBuffers = 2 * MaxRequest
+	// patience bounds a handshake, and a transfer that holds some of that memory.
+	patience    = 30 * time.Second
+	acceptPause = 100 * time.Millisecond
+)
+
+// Server serves an engine's block disks.
+type Server struct {
+	engine  *engine.Engine
+	log     *slog.Logger
+	logged  rate.Sometimes
+	slots   *semaphore.Weighted
+	buffers *bufferPool
+}
+
+// NewServer returns a server. A nil log discards.
+func NewServer(e *engine.Engine, log *slog.Logger) *Server {
+	return &Server{
+		engine: e, log: cmp.Or(log, slog.New(slog.DiscardHandler)), logged: rate.Sometimes{Interval: time.Second},
+		slots: semaphore.NewWeighted(MaxConnections), buffers: &bufferPool{budget: semaphore.NewWeighted(largeBuffers)},
+	}
+}
+
+// Serve accepts connections until ctx ends or the listener is closed. It closes the listener, and
+// returns once its connections have ended.
+func (s *Server) Serve(ctx context.Context, l net.Listener) {
+	var connections sync.WaitGroup
+	defer connections.Wait()
+	defer context.AfterFunc(ctx, func() { _ = l.Close() })()
+	for {
+		socket, err := l.Accept()
+		if errors.Is(err, net.ErrClosed) {
+			return
+		} else if err != nil {
+			s.log.Warn("cannot accept an NBD client", "error", err)
+			time.Sleep(acceptPause)
+			continue
+		}
+		connections.Go(func() { s.ServeConn(ctx, socket) })
+	}
+}
+
+// ServeConn serves one client until it leaves or ctx ends, and closes the socket.
+func (s *Server) ServeConn(ctx context.Context, socket net.Conn) {
+	defer socket.Close()
+	if !s.slots.TryAcquire(1) {
+		s.log.Warn("refused an NBD client, since there are too many", "limit", MaxConnections)
+		return
+	}
+	defer s.slots.Release(1)
+	defer context.AfterFunc(ctx, func() { _ = socket.Close() })()
+
+	if err := s.serve(ctx, socket); err != nil && !errors.Is(err, io.EOF) && ctx.Err() == nil {
+		s.log.Warn("an NBD connection ended", "error", err)
+	}
+}
+
+func (s *Server) serve(ctx context.Context, socket net.Conn) error {
+	h := handshake{engine: s.engine, socket: socket}
+	if err := socket.SetDeadline(time.Now().Add(patience)); err != nil {
+		return err
+	}
+	err := h.run(ctx)
+	if h.disk == nil {
+		return err
+	}
+	if err == nil {
+		err = socket.SetDeadline(time.Time{})
+	}
+	if err == nil {
+		err = newConnection(s, socket, h.agreement).run(ctx)
+	}
+	return errors.Join(err, h.disk.Close())
+}
