@@ -197,8 +197,8 @@ func (e *Engine) Resize(ctx context.Context, name string, size int64, opts Resiz
 func (e *Engine) resizeImage(c *catalogChange, d *entry, size int64, opts ResizeOptions) error {
 	if info := d.info.Load(); size < info.GetSize() {
 		if !opts.Shrink {
-			return errs.New(ErrInvalid, "shrinking %q from %d bytes would discard what lies past its new end; "+
-				"if that is what you want, ask to shrink it", info.GetName(), info.GetSize())
+			return errs.New(ErrWouldLose, "shrinking %q from %d bytes would discard what lies past its new end",
+				info.GetName(), info.GetSize())
 		}
 		if writer := d.writer(); writer != nil {
 			return errs.New(ErrBusy, "%s is being written by %s, so it cannot shrink", info.GetName(), writer.holder)

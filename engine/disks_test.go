@@ -116,7 +116,7 @@ func TestABlockDiskWithAWriterIsProtected(t *testing.T) {
 	must(disk.WriteAt([]byte("end"), 64<<40-3))
 	require.ErrorIs(t, second(disk.WriteAt([]byte("past"), 64<<40-3)), ErrNoSpace)
 	require.ErrorIs(t, second(f.Rollback(t.Context(), Ref{"b", "empty"}, RollbackOptions{})), ErrBusy)
-	require.ErrorIs(t, second(f.Resize(t.Context(), "b", 1<<20, ResizeOptions{})), ErrInvalid)
+	require.ErrorIs(t, second(f.Resize(t.Context(), "b", 1<<20, ResizeOptions{})), ErrWouldLose)
 	require.ErrorIs(t, second(f.Resize(t.Context(), "b", 1<<20, ResizeOptions{Shrink: true})), ErrBusy)
 	require.ErrorIs(t, f.Remove(t.Context(), Ref{Disk: "b"}, RemoveOptions{}), ErrBusy)
 	require.ErrorIs(t, f.files("b").Unlink(Root, ImageName), ErrNotPermitted)

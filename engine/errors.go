@@ -20,6 +20,8 @@ var (
 	ErrNoSpace = errs.NoSpace
 	// ErrTooLarge means that the request is past a stated limit.
 	ErrTooLarge = errs.TooLarge
+	// ErrWouldLose means that the request would discard data, and did not say that it may.
+	ErrWouldLose = errs.WouldLose
 	// ErrDamaged means that stored bytes did not verify.
 	ErrDamaged = errs.Damaged
 	// ErrFailed means that the host's storage returned an error.

@@ -112,20 +112,25 @@ func (e *Engine) Disk(ctx context.Context, name string) (Disk, error) {
 	return e.describe(d), nil
 }
 
-// Checkpoints lists a disk's checkpoints, oldest first.
-func (e *Engine) Checkpoints(ctx context.Context, disk string) ([]Checkpoint, error) {
-	d, err := e.find(ctx, Ref{Disk: disk})
-	if err != nil {
-		return nil, err
-	}
+// Checkpoints lists a disk's checkpoints, oldest first. With no name it lists every disk's in turn.
+func (e *Engine) Checkpoints(ctx context.Context, disk string) (checkpoints []Checkpoint, err error) {
 	e.mu.RLock()
 	defer e.mu.RUnlock()
-	byAge := func(a, b *entry) int { return cmp.Compare(a.id(), b.id()) }
-	var checkpoints []Checkpoint
-	for _, c := range slices.SortedFunc(maps.Values(d.checkpoints), byAge) {
-		checkpoints = append(checkpoints, e.catalog.describeCheckpoint(c))
+	names := []string{disk}
+	if disk == "" {
+		names = slices.Sorted(maps.Keys(e.catalog.disks))
 	}
-	return checkpoints, nil
+	byAge := func(a, b *entry) int { return cmp.Compare(a.id(), b.id()) }
+	for _, name := range names {
+		d, err := e.catalog.find(Ref{Disk: name})
+		if err != nil {
+			return nil, err
+		}
+		for _, c := range slices.SortedFunc(maps.Values(d.checkpoints), byAge) {
+			checkpoints = append(checkpoints, e.catalog.describeCheckpoint(c))
+		}
+	}
+	return checkpoints, e.usable(ctx)
 }
 
 func (e *Engine) find(ctx context.Context, ref Ref) (*entry, error) {

@@ -135,7 +135,7 @@ func (e *Engine) replay(found *tail) error {
 	}
 	if !e.opts.Salvage {
 		return fmt.Errorf("a synced change cannot be replayed, because %w. Copy the data directory, then "+
-			"start with salvage on to drop the last %d changes", cause, total-next)
+			"start with --salvage to drop the last %d changes", cause, total-next)
 	}
 	e.opts.Log.Warn("salvage dropped the last changes", "count", total-next, "cause", cause)
 	return e.commit() // moves the start of replay past the damage

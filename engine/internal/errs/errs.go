@@ -17,6 +17,7 @@ var (
 	Stale       = errors.New("the handle is stale")
 	NoSpace     = errors.New("no space left")
 	TooLarge    = errors.New("too large")
+	WouldLose   = errors.New("it would discard data")
 	Damaged     = errors.New("stored data is damaged")
 	Failed      = errors.New("the host's storage failed")
 	NewerFormat = errors.New("stored in a newer format")

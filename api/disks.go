@@ -1,0 +1,109 @@
+package api
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+)
+
+type diskService struct {
+	engine *engine.Engine
+	node   Node
+}
+
+func createOptions(r *coppicev1.CreateDiskRequest) engine.CreateOptions {
+	return engine.CreateOptions{Kind: engine.Kind(r.GetKind()), Size: r.GetSize()}
+}
+
+func (s diskService) CreateDisk(ctx context.Context, r *coppicev1.CreateDiskRequest) (*coppicev1.CreateDiskResponse, error) {
+	disk, err := s.engine.Create(ctx, r.GetName(), createOptions(r))
+	return &coppicev1.CreateDiskResponse{Disk: diskMessage(disk)}, err
+}
+
+func (s diskService) ListDisks(ctx context.Context, _ *coppicev1.ListDisksRequest) (*coppicev1.ListDisksResponse, error) {
+	disks, err := s.engine.Disks(ctx)
+	return &coppicev1.ListDisksResponse{Disks: messages(disks, diskMessage)}, err
+}
+
+func (s diskService) GetDisk(ctx context.Context, r *coppicev1.GetDiskRequest) (*coppicev1.GetDiskResponse, error) {
+	disk, err := s.engine.Disk(ctx, r.GetName())
+	return &coppicev1.GetDiskResponse{Disk: diskMessage(disk)}, err
+}
+
+func (s diskService) ResizeDisk(ctx context.Context, r *coppicev1.ResizeDiskRequest) (*coppicev1.ResizeDiskResponse, error) {
+	var disk engine.Disk
+	err := whenFree(func() (err error) {
+		disk, err = s.engine.Resize(ctx, r.GetName(), r.GetSize(), engine.ResizeOptions{Shrink: r.GetShrink()})
+		return err
+	})
+	return &coppicev1.ResizeDiskResponse{Disk: diskMessage(disk)}, err
+}
+
+func (s diskService) Remove(ctx context.Context, r *coppicev1.RemoveRequest) (*coppicev1.RemoveResponse, error) {
+	ref, err := engine.ParseRef(r.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	return &coppicev1.RemoveResponse{}, whenFree(func() error { return s.node.Remove(ctx, ref, r.GetForce()) })
+}
+
+// whenFree retries briefly while a disk is busy. A client that has just exited may be noticed only
+// after the command that follows it in a script.
+func whenFree(attempt func() error) error {
+	err := attempt()
+	for pause := time.Millisecond; pause < 200*time.Millisecond && errors.Is(err, engine.ErrBusy); pause *= 2 {
+		time.Sleep(pause)
+		err = attempt()
+	}
+	return err
+}
+
+func (s diskService) CreateCheckpoint(
+	ctx context.Context, r *coppicev1.CreateCheckpointRequest,
+) (*coppicev1.CreateCheckpointResponse, error) {
+	opts := engine.CheckpointOptions{Name: r.GetName(), Message: r.GetMessage(), Good: r.GetGood()}
+	checkpoint, err := s.engine.Checkpoint(ctx, r.GetDisk(), opts)
+	return &coppicev1.CreateCheckpointResponse{Checkpoint: checkpointMessage(checkpoint)}, err
+}
+
+func (s diskService) ListCheckpoints(
+	ctx context.Context, r *coppicev1.ListCheckpointsRequest,
+) (*coppicev1.ListCheckpointsResponse, error) {
+	checkpoints, err := s.engine.Checkpoints(ctx, r.GetDisk())
+	return &coppicev1.ListCheckpointsResponse{Checkpoints: messages(checkpoints, checkpointMessage)}, err
+}
+
+func (s diskService) CreateBranch(ctx context.Context, r *coppicev1.CreateBranchRequest) (*coppicev1.CreateBranchResponse, error) {
+	source, err := engine.ParseRef(r.GetSource())
+	if err != nil {
+		return nil, err
+	}
+	names := []string{r.GetName()}
+	if count := r.GetCount(); count < 0 || count > engine.MaxBranches {
+		return nil, fmt.Errorf("%w: one call makes 1 to %d branches", engine.ErrInvalid, engine.MaxBranches)
+	} else if count > 0 {
+		names = make([]string, count)
+		for i := range names {
+			names[i] = fmt.Sprintf("%s-%d", r.GetName(), i+1)
+		}
+	}
+	disks, err := s.engine.Branch(ctx, source, names...)
+	return &coppicev1.CreateBranchResponse{Disks: messages(disks, diskMessage)}, err
+}
+
+func (s diskService) Rollback(ctx context.Context, r *coppicev1.RollbackRequest) (*coppicev1.RollbackResponse, error) {
+	ref, err := engine.ParseRef(r.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	var done engine.Rollback
+	err = whenFree(func() (err error) {
+		done, err = s.engine.Rollback(ctx, ref, engine.RollbackOptions{Force: r.GetForce()})
+		return err
+	})
+	return &coppicev1.RollbackResponse{To: checkpointMessage(done.To), Saved: checkpointMessage(done.Saved)}, err
+}

@@ -1,0 +1,68 @@
+package node
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/google/renameio/v2"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+)
+
+const (
+	mountFile        = "mounts.json"
+	mountFileVersion = 1
+)
+
+type storedMounts struct {
+	Version int           `json:"version"`
+	Mounts  []storedMount `json:"mounts"`
+}
+
+type storedMount struct {
+	Ref        string `json:"ref"`
+	Dir        string `json:"dir"`
+	ReadOnly   bool   `json:"read_only,omitempty"`
+	Exclusive  bool   `json:"exclusive,omitempty"`
+	Privileged bool   `json:"privileged,omitempty"`
+}
+
+func loadMounts(dataDir string) (specs []*coppicev1.Mount, err error) {
+	path := filepath.Join(dataDir, mountFile)
+	b, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	var stored storedMounts
+	if err := json.Unmarshal(b, &stored); err != nil {
+		return nil, fmt.Errorf("%s is damaged (%w); it only lists mounts, so remove it and mount them again", path, err)
+	} else if stored.Version > mountFileVersion {
+		return nil, fmt.Errorf("%s has format version %d, and this release reads up to %d; upgrade Coppice",
+			path, stored.Version, mountFileVersion)
+	}
+	for _, m := range stored.Mounts {
+		specs = append(specs, &coppicev1.Mount{
+			Ref: m.Ref, Dir: m.Dir, ReadOnly: m.ReadOnly, Exclusive: m.Exclusive, Privileged: m.Privileged,
+		})
+	}
+	return specs, nil
+}
+
+func saveMounts(dataDir string, specs []*coppicev1.Mount) error {
+	stored := storedMounts{Version: mountFileVersion, Mounts: []storedMount{}}
+	for _, m := range specs {
+		stored.Mounts = append(stored.Mounts,
+			storedMount{m.GetRef(), m.GetDir(), m.GetReadOnly(), m.GetExclusive(), m.GetPrivileged()})
+	}
+	b, err := json.MarshalIndent(stored, "", "  ")
+	if err != nil {
+		return err
+	}
+	return renameio.WriteFile(filepath.Join(dataDir, mountFile), append(b, '\n'), 0o600, renameio.WithTempDir(dataDir))
+}

@@ -1,0 +1,78 @@
+// Package socket opens the Unix sockets in a data directory.
+package socket
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"syscall"
+)
+
+// The sockets' names.
+const (
+	Control = "control.sock"
+	NBD     = "nbd.sock"
+)
+
+// through calls use with a short name for a socket. An address holds only 107 bytes, and a data
+// directory's path may be longer.
+func through(dir, name string, use func(address string) error) error {
+	d, err := os.Open(dir)
+	if err != nil {
+		return err
+	}
+	defer d.Close()
+	err = use(fmt.Sprintf("/proc/self/fd/%d/%s", d.Fd(), name))
+	if errno, ok := errors.AsType[syscall.Errno](err); ok {
+		return &fs.PathError{Op: "use the socket", Path: filepath.Join(dir, name), Err: errno}
+	}
+	return err
+}
+
+// Listen replaces the socket, which only its owner may use. The caller must hold the data directory.
+func Listen(ctx context.Context, dir, name string) (net.Listener, error) {
+	path := filepath.Join(dir, name)
+	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return nil, err
+	}
+	// The file takes its mode from the unbound socket, so it is never open to others.
+	config := net.ListenConfig{Control: func(_, _ string, raw syscall.RawConn) (err error) {
+		controlErr := raw.Control(func(fd uintptr) { err = syscall.Fchmod(int(fd), 0o600) })
+		return errors.Join(controlErr, err)
+	}}
+	var l net.Listener
+	err := through(dir, name, func(address string) (err error) {
+		l, err = config.Listen(ctx, "unix", address)
+		return err
+	})
+	if err != nil {
+		return nil, err
+	}
+	l.(*net.UnixListener).SetUnlinkOnClose(false)
+	return listener{l, path}, nil
+}
+
+type listener struct {
+	net.Listener
+	path string
+}
+
+func (l listener) Close() error {
+	if err := l.Listener.Close(); err != nil {
+		return err
+	}
+	return os.Remove(l.path)
+}
+
+// Dial connects to the socket.
+func Dial(ctx context.Context, dir, name string) (conn net.Conn, err error) {
+	err = through(dir, name, func(address string) (err error) {
+		conn, err = new(net.Dialer).DialContext(ctx, "unix", address)
+		return err
+	})
+	return conn, err
+}

@@ -1,0 +1,76 @@
+package transfer
+
+import (
+	"bufio"
+	"bytes"
+	"compress/bzip2"
+	"compress/gzip"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"strings"
+
+	"github.com/gabriel-vasile/mimetype"
+	"github.com/klauspost/compress/zstd"
+	"github.com/ulikunitz/xz"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// Input is something to import.
+type Input struct {
+	Source Source
+	Kind   engine.Kind
+	Size   int64 // of a raw image
+}
+
+const (
+	sniffSize  = 3072
+	qcow2Magic = "QFI\xfb"
+)
+
+var decompressors = map[string]func(io.Reader) (io.Reader, error){
+	"application/gzip":    func(r io.Reader) (io.Reader, error) { return gzip.NewReader(r) },
+	"application/zstd":    func(r io.Reader) (io.Reader, error) { return zstd.NewReader(r, zstd.WithDecoderConcurrency(1)) },
+	"application/x-xz":    func(r io.Reader) (io.Reader, error) { return xz.NewReader(r) },
+	"application/x-bzip2": func(r io.Reader) (io.Reader, error) { return bzip2.NewReader(r), nil },
+}
+
+// Identify tells a folder, a tar archive (compressed or not) and a raw image apart. If raw is set,
+// a file is an image whatever it holds.
+func Identify(f *os.File, raw bool) (Input, error) {
+	info, err := f.Stat()
+	switch {
+	case err != nil:
+		return Input{}, err
+	case info.IsDir() && raw:
+		return Input{}, fmt.Errorf("%s is a folder, which makes a files disk; a block disk needs a raw image", f.Name())
+	case info.IsDir():
+		return Input{Source: FromFolder(f.Name()), Kind: engine.KindFiles}, nil
+	}
+	content := bufio.NewReaderSize(f, pieceSize)
+	head, err := content.Peek(sniffSize)
+	if err != nil && !errors.Is(err, io.EOF) {
+		return Input{}, err
+	} else if len(head) == 0 {
+		return Input{}, fmt.Errorf("%s is empty", f.Name())
+	}
+	switch kind := mimetype.Detect(head); {
+	case bytes.HasPrefix(head, []byte(qcow2Magic)):
+		return Input{}, fmt.Errorf("%s is a qcow2 image; make it raw first, with qemu-img convert -O raw", f.Name())
+	case raw:
+	case kind.Is("application/x-tar") || strings.HasSuffix(f.Name(), ".tar") && decompressors[kind.String()] == nil:
+		return Input{Source: FromTar(content), Kind: engine.KindFiles}, nil
+	case decompressors[kind.String()] != nil:
+		archive, err := decompressors[kind.String()](content)
+		return Input{Source: FromTar(archive), Kind: engine.KindFiles}, err
+	case kind.Is("application/zip"):
+		return Input{}, fmt.Errorf("%s is a zip archive; unpack it, and import the folder", f.Name())
+	}
+	size, err := f.Seek(0, io.SeekEnd)
+	if err != nil {
+		return Input{}, fmt.Errorf("%s is not a tar archive, and a raw image must be a file or a device", f.Name())
+	}
+	return Input{Source: FromImage(f, size), Kind: engine.KindBlock, Size: size}, nil
+}

@@ -1,0 +1,89 @@
+package transfer
+
+import (
+	"bufio"
+	"compress/gzip"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"strings"
+
+	"github.com/google/renameio/v2"
+	"github.com/klauspost/compress/zstd"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+type nopCloser struct{ io.Writer }
+
+func (nopCloser) Close() error { return nil }
+
+func gzipWriter(w io.Writer) (io.WriteCloser, error) { return gzip.NewWriter(w), nil }
+
+// compressors has each ending that names a tar archive.
+var compressors = map[string]func(io.Writer) (io.WriteCloser, error){
+	".tar":     func(w io.Writer) (io.WriteCloser, error) { return nopCloser{w}, nil },
+	".tar.gz":  gzipWriter,
+	".tgz":     gzipWriter,
+	".tar.zst": func(w io.Writer) (io.WriteCloser, error) { return zstd.NewWriter(w) },
+}
+
+// Save writes a source to a new path: as a raw image, a tar archive or a folder, by the disk's kind
+// and the path's ending. What the form cannot hold is passed to skipped.
+func Save(path string, kind engine.Kind, source Source, skipped func(error)) error {
+	if kind == engine.KindBlock {
+		return saveFile(path, func(f *os.File) error { return ToImage(f, source) })
+	}
+	for ending, compress := range compressors {
+		if !strings.HasSuffix(strings.ToLower(path), ending) {
+			continue
+		}
+		return saveFile(path, func(f *os.File) error {
+			buffered := bufio.NewWriterSize(f, pieceSize)
+			w, err := compress(buffered)
+			if err != nil {
+				return err
+			} else if err := ToTar(w, source, skipped); err != nil {
+				return err
+			}
+			return errors.Join(w.Close(), buffered.Flush())
+		})
+	}
+	return saveFolder(path, source, skipped)
+}
+
+// saveFile makes the file appear whole and durable, or not at all.
+func saveFile(path string, write func(*os.File) error) error {
+	if _, err := os.Lstat(path); err == nil {
+		return fmt.Errorf("%s already exists; remove it, or choose another path", path)
+	} else if _, err := os.Stat(filepath.Dir(path)); err != nil {
+		return err
+	}
+	f, err := renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithPermissions(0o666))
+	if err != nil {
+		return err
+	}
+	defer func() { _ = f.Cleanup() }()
+	if err := write(f.File); err != nil {
+		return err
+	}
+	return f.CloseAtomicallyReplace()
+}
+
+func saveFolder(path string, source Source, skipped func(error)) error {
+	if entries, err := os.ReadDir(path); len(entries) > 0 {
+		return fmt.Errorf("%s is not empty; choose a new or empty folder", path)
+	} else if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err := os.MkdirAll(path, 0o777); err != nil {
+		return err
+	}
+	if err := ToFolder(path, source, skipped); err != nil {
+		return fmt.Errorf("%w; what is in %s is incomplete", err, path)
+	}
+	return nil
+}

@@ -1,0 +1,141 @@
+package transfer
+
+import (
+	"archive/tar"
+	"cmp"
+	"errors"
+	"fmt"
+	"io"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+)
+
+const xattrRecord = "SCHILY.xattr."
+
+var (
+	tarTypes = map[uint32]byte{
+		syscall.S_IFREG: tar.TypeReg, syscall.S_IFDIR: tar.TypeDir, syscall.S_IFLNK: tar.TypeSymlink,
+		syscall.S_IFCHR: tar.TypeChar, syscall.S_IFBLK: tar.TypeBlock, syscall.S_IFIFO: tar.TypeFifo,
+	}
+	fileTypes = map[byte]uint32{
+		tar.TypeReg: syscall.S_IFREG, tar.TypeDir: syscall.S_IFDIR, tar.TypeSymlink: syscall.S_IFLNK,
+		tar.TypeChar: syscall.S_IFCHR, tar.TypeBlock: syscall.S_IFBLK, tar.TypeFifo: syscall.S_IFIFO,
+		tar.TypeLink: syscall.S_IFREG, tar.TypeCont: syscall.S_IFREG, tar.TypeGNUSparse: syscall.S_IFREG,
+	}
+)
+
+// FromTar reads a tar archive, and then the rest of r, so that a decompressor checks its checksum.
+func FromTar(r io.Reader) Source {
+	return func(put Sink) error {
+		err := send(put, func(s *sender) error {
+			archive := tar.NewReader(r)
+			for {
+				header, err := archive.Next()
+				if errors.Is(err, io.EOF) {
+					_, err = io.Copy(io.Discard, r)
+					return err
+				} else if err != nil {
+					return err
+				}
+				if err := s.tarEntry(header, archive); err != nil {
+					return err
+				}
+			}
+		})
+		if errors.Is(err, io.ErrUnexpectedEOF) {
+			return errors.New("the archive is cut short")
+		} else if errors.Is(err, tar.ErrHeader) {
+			return errors.New("it is not a tar archive, or is a damaged one; a raw image must not be compressed")
+		}
+		return err
+	}
+}
+
+func (s *sender) tarEntry(h *tar.Header, content io.Reader) error {
+	kind, ok := fileTypes[h.Typeflag]
+	if h.Typeflag == tar.TypeXGlobalHeader {
+		return nil
+	} else if !ok {
+		return fmt.Errorf("%q has the unsupported tar type %q", h.Name, h.Typeflag)
+	}
+	e := &coppicev1.Entry{
+		Path: []byte(h.Name), Mode: kind | uint32(h.Mode&0o7777), Uid: uint32(h.Uid), Gid: uint32(h.Gid),
+		Modified: timestamppb.New(h.ModTime), Device: uint32(unix.Mkdev(uint32(h.Devmajor), uint32(h.Devminor))),
+	}
+	switch {
+	case h.Typeflag == tar.TypeLink:
+		e.LinkTo = []byte(cmp.Or(h.Linkname, "."))
+	case kind == syscall.S_IFLNK:
+		e.Target = []byte(h.Linkname)
+	case kind == syscall.S_IFREG:
+		e.Size = h.Size
+	}
+	for key, value := range h.PAXRecords {
+		if name, ok := strings.CutPrefix(key, xattrRecord); ok {
+			e.Xattrs = append(e.Xattrs, &coppicev1.Xattr{Name: []byte(name), Value: []byte(value)})
+		}
+	}
+	if err := s.entry(e); err != nil {
+		return err
+	}
+	return s.data(content, 0, e.GetSize())
+}
+
+// ToTar writes a source as a tar archive. It cannot hold sockets, which are passed to skipped, and
+// it spells holes out as zeros.
+func ToTar(w io.Writer, source Source, skipped func(error)) error {
+	archive := tar.NewWriter(w)
+	if err := receive(source, &tarWriter{archive: archive, skipped: skipped}); err != nil {
+		return err
+	}
+	return archive.Close()
+}
+
+type tarWriter struct {
+	archive *tar.Writer
+	skipped func(error)
+	written int64
+}
+
+func (w *tarWriter) start(name string, e *coppicev1.Entry) error {
+	w.written = 0
+	kind, ok := tarTypes[fileType(e)]
+	if !ok {
+		w.skipped(fmt.Errorf("%q is a socket, which a tar archive cannot hold", name))
+		return nil
+	}
+	h := &tar.Header{
+		Format: tar.FormatPAX, Typeflag: kind, Name: name, Linkname: string(e.GetTarget()), Size: e.GetSize(),
+		Mode: int64(e.GetMode() &^ syscall.S_IFMT), Uid: int(e.GetUid()), Gid: int(e.GetGid()), ModTime: e.GetModified().AsTime(),
+		Devmajor: int64(unix.Major(uint64(e.GetDevice()))), Devminor: int64(unix.Minor(uint64(e.GetDevice()))),
+		PAXRecords: map[string]string{},
+	}
+	if kind == tar.TypeDir {
+		h.Name += "/"
+	} else if e.GetLinkTo() != nil {
+		h.Typeflag, h.Linkname = tar.TypeLink, string(e.GetLinkTo())
+	}
+	for _, x := range e.GetXattrs() {
+		h.PAXRecords[xattrRecord+string(x.GetName())] = string(x.GetValue())
+	}
+	return w.archive.WriteHeader(h)
+}
+
+func (w *tarWriter) write(offset int64, data []byte) error {
+	for w.written < offset {
+		n, err := w.archive.Write(zeros[:min(offset-w.written, pieceSize)])
+		if w.written += int64(n); err != nil {
+			return err
+		}
+	}
+	n, err := w.archive.Write(data)
+	w.written += int64(n)
+	return err
+}
+
+func (w *tarWriter) finish(_ string, e *coppicev1.Entry) error { return w.write(e.GetSize(), nil) }

@@ -1,0 +1,166 @@
+package transfer
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path"
+	"syscall"
+	"time"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+)
+
+// ToDisk writes a source into a new disk. As with tar, missing directories are made, a later entry
+// replaces an earlier one, and owners are kept only if the server runs as root.
+func ToDisk(files *engine.Files, source Source) error {
+	w := &diskWriter{files: files, dirTimes: map[engine.Ino]time.Time{}}
+	if err := receive(source, w); err != nil {
+		return err
+	}
+	for dir, modified := range w.dirTimes {
+		_, err := files.SetAttr(dir, engine.AttrChange{Modified: &modified})
+		if err != nil && !errors.Is(err, engine.ErrStale) { // a later entry replaced it
+			return err
+		}
+	}
+	return nil
+}
+
+type diskWriter struct {
+	files    *engine.Files
+	dirTimes map[engine.Ino]time.Time // set last, since adding entries changes them
+
+	ino  engine.Ino // the last entry's
+	file *engine.File
+
+	lastDir    string // most entries follow a sibling
+	lastDirIno engine.Ino
+}
+
+func owner(uid, gid uint32) (uint32, uint32) {
+	if os.Geteuid() == 0 {
+		return uid, gid
+	}
+	return uint32(os.Geteuid()), uint32(os.Getegid())
+}
+
+// directory returns a directory's inode, making it if need be. It follows no symbolic link.
+func (w *diskWriter) directory(name string) (engine.Ino, error) {
+	if name == "." {
+		return engine.Root, nil
+	} else if name == w.lastDir {
+		return w.lastDirIno, nil
+	}
+	parent, err := w.directory(path.Dir(name))
+	if err != nil {
+		return 0, err
+	}
+	attr, err := w.files.Lookup(parent, path.Base(name))
+	if errors.Is(err, engine.ErrNotFound) {
+		uid, gid := owner(0, 0)
+		attr, err = w.files.Make(parent, path.Base(name), engine.Spec{Mode: syscall.S_IFDIR | 0o755, UID: uid, GID: gid})
+	}
+	if err != nil {
+		return 0, err
+	} else if attr.Type() == syscall.S_IFLNK {
+		return 0, fmt.Errorf("%w: its path goes through the symbolic link %q, which could lead outside the disk",
+			engine.ErrInvalid, name)
+	} else if !attr.IsDir() {
+		return 0, fmt.Errorf("%q is %w", name, engine.ErrNotDir)
+	}
+	w.lastDir, w.lastDirIno = name, attr.Ino
+	return attr.Ino, nil
+}
+
+func (w *diskWriter) start(name string, e *coppicev1.Entry) (err error) {
+	var attr engine.Attr
+	switch {
+	case w.files.Kind() == engine.KindBlock || name == "." && fileType(e) == syscall.S_IFDIR:
+		attr, err = w.files.Resolve(name)
+	case e.GetLinkTo() != nil:
+		return w.link(name, e.GetLinkTo())
+	default:
+		spec := engine.Spec{Mode: e.GetMode(), Device: e.GetDevice(), Target: string(e.GetTarget())}
+		attr, err = w.place(name, fileType(e) == syscall.S_IFDIR, func(dir engine.Ino, base string) (engine.Attr, error) {
+			return w.files.Make(dir, base, spec)
+		})
+	}
+	if w.ino = attr.Ino; err == nil && hasData(e) {
+		w.file, err = w.files.Open(attr.Ino, true)
+	}
+	return err
+}
+
+func (w *diskWriter) link(name string, rawTarget []byte) error {
+	target, err := cleanPath(rawTarget)
+	if err != nil {
+		return err
+	}
+	attr, err := w.files.Resolve(target)
+	if err != nil {
+		return fmt.Errorf("%w: it is a hard link to %q, which does not come before it", engine.ErrInvalid, target)
+	} else if target == name {
+		return nil // tar writes a file that is listed twice as a link to itself
+	}
+	_, err = w.place(name, false, func(dir engine.Ino, base string) (engine.Attr, error) {
+		return w.files.Link(attr.Ino, dir, base)
+	})
+	return err
+}
+
+// place adds a name, replacing what has it unless both are directories.
+func (w *diskWriter) place(name string, isDir bool, add func(engine.Ino, string) (engine.Attr, error)) (engine.Attr, error) {
+	dir, err := w.directory(path.Dir(name))
+	if err != nil {
+		return engine.Attr{}, err
+	}
+	base := path.Base(name)
+	attr, err := add(dir, base)
+	if !errors.Is(err, engine.ErrExists) {
+		return attr, err
+	}
+	switch attr, err = w.files.Lookup(dir, base); {
+	case err != nil || attr.IsDir() && isDir:
+		return attr, err
+	case attr.IsDir():
+		w.lastDir, err = "", w.files.Rmdir(dir, base)
+	default:
+		err = w.files.Unlink(dir, base)
+	}
+	if err != nil {
+		return attr, err
+	}
+	return add(dir, base)
+}
+
+func (w *diskWriter) write(offset int64, data []byte) error {
+	_, err := w.file.WriteAt(data, offset)
+	return err
+}
+
+func (w *diskWriter) finish(_ string, e *coppicev1.Entry) error {
+	if hasData(e) {
+		defer w.file.Close()
+	}
+	if e.GetLinkTo() != nil || w.files.Kind() == engine.KindBlock {
+		return nil
+	}
+	uid, gid := owner(e.GetUid(), e.GetGid())
+	modified := e.GetModified().AsTime()
+	change := engine.AttrChange{UID: &uid, GID: &gid, Accessed: &modified, Modified: &modified}
+	switch fileType(e) {
+	case syscall.S_IFREG:
+		change.Size = new(e.GetSize())
+	case syscall.S_IFDIR:
+		change.Mode, w.dirTimes[w.ino] = new(e.GetMode()), modified
+	}
+	_, err := w.files.SetAttr(w.ino, change)
+	for _, xattr := range e.GetXattrs() { // last, since a write or a new owner drops capabilities
+		if name := string(xattr.GetName()); err == nil && keepsXattr(name) {
+			err = w.files.SetXattr(w.ino, name, xattr.GetValue(), engine.XattrAny)
+		}
+	}
+	return err
+}

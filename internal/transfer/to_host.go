@@ -1,0 +1,133 @@
+package transfer
+
+import (
+	"errors"
+	"io/fs"
+	"os"
+	"path"
+	"path/filepath"
+	"slices"
+	"syscall"
+
+	"github.com/pkg/xattr"
+	"golang.org/x/sys/unix"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+)
+
+// ToImage writes a block disk into an empty file, with holes.
+func ToImage(image *os.File, source Source) error { return receive(source, imageWriter{image}) }
+
+type imageWriter struct{ file *os.File }
+
+func (w imageWriter) start(_ string, e *coppicev1.Entry) error { return w.file.Truncate(e.GetSize()) }
+func (w imageWriter) finish(string, *coppicev1.Entry) error    { return nil }
+
+func (w imageWriter) write(offset int64, data []byte) error {
+	_, err := w.file.WriteAt(data, offset)
+	return err
+}
+
+// ToFolder writes a source into an empty directory, and makes it durable. Owners are kept only by
+// root. Device nodes and xattrs that the host refuses are passed to skipped.
+func ToFolder(dir string, source Source, skipped func(error)) error {
+	root, err := os.OpenRoot(dir)
+	if err != nil {
+		return err
+	}
+	defer root.Close()
+	top, err := root.Open(".")
+	if err != nil {
+		return err
+	}
+	defer top.Close()
+
+	w := &folderWriter{root: root, skipped: skipped}
+	if err := receive(source, w); err != nil {
+		return err
+	}
+	for _, e := range slices.Backward(w.dirs) {
+		if err := w.setAttrs(string(e.GetPath()), e); err != nil {
+			return err
+		}
+	}
+	return unix.Syncfs(int(top.Fd()))
+}
+
+type folderWriter struct {
+	imageWriter // the last entry, if it is a regular file
+	root        *os.Root
+	skipped     func(error)
+	dirs        []*coppicev1.Entry // their modes and times are set last
+	missing     bool               // the last entry was skipped
+}
+
+func (w *folderWriter) start(name string, e *coppicev1.Entry) (err error) {
+	w.missing = false
+	switch {
+	case e.GetLinkTo() != nil:
+		return w.root.Link(string(e.GetLinkTo()), name)
+	case fileType(e) == syscall.S_IFDIR:
+		w.dirs = append(w.dirs, e)
+		return w.root.MkdirAll(name, 0o700)
+	case fileType(e) == syscall.S_IFLNK:
+		return w.root.Symlink(string(e.GetTarget()), name)
+	case fileType(e) != syscall.S_IFREG:
+		return w.makeNode(name, e)
+	}
+	if w.file, err = w.root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err != nil {
+		return err
+	}
+	return w.imageWriter.start(name, e)
+}
+
+func (w *folderWriter) makeNode(name string, e *coppicev1.Entry) error {
+	dir, err := w.root.Open(path.Dir(name))
+	if err != nil {
+		return err
+	}
+	defer dir.Close()
+	err = unix.Mknodat(int(dir.Fd()), path.Base(name), fileType(e)|0o600, int(e.GetDevice()))
+	if w.missing = errors.Is(err, syscall.EPERM); w.missing {
+		w.skipped(&fs.PathError{Op: "mknod", Path: name, Err: err})
+		return nil
+	}
+	return err
+}
+
+func (w *folderWriter) finish(name string, e *coppicev1.Entry) error {
+	if hasData(e) {
+		if err := w.file.Close(); err != nil {
+			return err
+		}
+	}
+	if w.missing || e.GetLinkTo() != nil || fileType(e) == syscall.S_IFDIR {
+		return nil
+	}
+	return w.setAttrs(name, e)
+}
+
+// setAttrs can go by path, since the root has already made the name.
+func (w *folderWriter) setAttrs(name string, e *coppicev1.Entry) error {
+	path := filepath.Join(w.root.Name(), name)
+	if os.Geteuid() == 0 {
+		if err := os.Lchown(path, int(e.GetUid()), int(e.GetGid())); err != nil {
+			return err
+		}
+	}
+	for _, x := range e.GetXattrs() {
+		err := xattr.LSet(path, string(x.GetName()), x.GetValue())
+		if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, fs.ErrPermission) {
+			w.skipped(err)
+		} else if err != nil {
+			return err
+		}
+	}
+	if fileType(e) != syscall.S_IFLNK {
+		if err := unix.Chmod(path, e.GetMode()&^syscall.S_IFMT); err != nil {
+			return err
+		}
+	}
+	modified := unix.Timespec{Sec: e.GetModified().GetSeconds(), Nsec: int64(e.GetModified().GetNanos())}
+	return unix.UtimesNanoAt(unix.AT_FDCWD, path, []unix.Timespec{modified, modified}, unix.AT_SYMLINK_NOFOLLOW)
+}
