@@ -1,0 +1,45 @@
+GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
+BUF := github.com/bufbuild/buf/cmd/buf@v1.75.0
+SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+SEEDS ?= 10000
+FUZZTIME ?= 30s
+
+.PHONY: build run test lint e2e e2e-deps soak fuzz bench generate clean
+
+build: ## Write bin/coppice.
+	CGO_ENABLED=0 go build -trimpath -o bin/coppice ./cmd/coppice
+
+run: build ## Serve a disk mounted at ./work.
+	@bin/coppice serve --mount work:./work
+
+test: ## Run the tests that need neither root nor outside programs.
+	go test -race -tags fuzz ./...
+
+lint:
+	go vet -tags e2e,fuzz ./...
+	go run $(GOLANGCI_LINT) run
+
+e2e: ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
+	go test -tags e2e -count=1 -timeout 20m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH):/usr/sbin:/sbin"') ./e2e $(ARGS)
+
+e2e-deps: ## Install those programs, on Debian or Ubuntu.
+	$(SUDO) apt-get update
+	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
+		e2fsprogs fio fuse3 git libnbd-bin mount python3-venv qemu-utils sqlite3 util-linux \
+		$(if $(shell command -v npm),,npm)
+
+soak: ## Run the model test on many seeds.
+	go test -timeout 0 -run TestRandomHistories ./engine -seeds $(SEEDS)
+
+fuzz: ## Fuzz each decoder in turn.
+	set -e; for target in $$(go test -tags fuzz -list '^Fuzz' ./fuzz | grep '^Fuzz'); do \
+		go test -tags fuzz -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) ./fuzz; done
+
+bench: build ## Measure the figures of docs/performance.md.
+	go run ./bench $(ARGS)
+
+generate: ## Regenerate code from the .proto files.
+	go run $(BUF) generate
+
+clean:
+	rm -rf bin

@@ -1,0 +1,122 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"regexp"
+	"strings"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+)
+
+// arg is a kind of positional argument.
+type arg struct {
+	check    func(string) error
+	complete func(*app, *cobra.Command, string) ([]string, cobra.ShellCompDirective)
+}
+
+var (
+	newNameArg = arg{check: engine.CheckName}
+	diskArg    = arg{check: engine.CheckName, complete: completeDisk}
+	refArg     = arg{check: func(s string) error { _, err := engine.ParseRef(s); return err }, complete: completeRef}
+	sizeArg    = arg{check: new(size).Set}
+	pathArg    = arg{check: checkPath, complete: completePath}
+)
+
+// takes gives a command its arguments, which cmd.Use names: "[NAME]" is optional, "REF..." repeats.
+func (a *app) takes(cmd *cobra.Command, kinds ...arg) *cobra.Command {
+	names := strings.Fields(cmd.Use)[1:]
+	kindAt := func(i int) (arg, bool) {
+		if last := len(kinds) - 1; last >= 0 && (i <= last || strings.HasSuffix(names[last], "...")) {
+			return kinds[min(i, last)], true
+		}
+		return arg{}, false
+	}
+	cmd.Args = func(_ *cobra.Command, args []string) error {
+		if len(args) < len(names) && !strings.HasPrefix(names[len(args)], "[") {
+			return fmt.Errorf("%s is missing: the command is 'coppice %s'", strings.TrimSuffix(names[len(args)], "..."), cmd.Use)
+		}
+		for i, value := range args {
+			if kind, ok := kindAt(i); !ok {
+				return fmt.Errorf("%q is one argument too many: the command is 'coppice %s'", value, cmd.Use)
+			} else if err := kind.check(value); err != nil {
+				return err
+			}
+		}
+		return nil
+	}
+	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+		if kind, _ := kindAt(len(args)); kind.complete != nil && a.configure(cmd) == nil {
+			return kind.complete(a, cmd, typed)
+		}
+		return nil, cobra.ShellCompDirectiveNoFileComp
+	}
+	return cmd
+}
+
+func checkPath(path string) error {
+	if path == "" {
+		return errors.New("the path is empty")
+	}
+	return nil
+}
+
+func completePath(*app, *cobra.Command, string) ([]string, cobra.ShellCompDirective) {
+	return nil, cobra.ShellCompDirectiveDefault
+}
+
+// Completions are empty when no server answers.
+func completeDisk(a *app, cmd *cobra.Command, _ string) (names []string, _ cobra.ShellCompDirective) {
+	list, _ := a.client().ListDisks(cmd.Context(), &coppicev1.ListDisksRequest{})
+	for _, disk := range list.GetDisks() {
+		names = append(names, disk.GetName())
+	}
+	return names, cobra.ShellCompDirectiveNoFileComp
+}
+
+func completeRef(a *app, cmd *cobra.Command, typed string) (names []string, _ cobra.ShellCompDirective) {
+	disk, _, ok := strings.Cut(typed, "@")
+	if !ok {
+		return completeDisk(a, cmd, typed)
+	}
+	list, _ := a.client().ListCheckpoints(cmd.Context(), &coppicev1.ListCheckpointsRequest{Disk: disk})
+	for _, c := range list.GetCheckpoints() {
+		names = append(names, checkpointOf(c).Ref)
+	}
+	return names, cobra.ShellCompDirectiveNoFileComp
+}
+
+// size is a number of bytes as people type it. Every unit is a power of 1024, as in qemu-img and
+// truncate, so 20G, 20 gb and 20GiB are the same.
+type size int64
+
+var sizePattern = regexp.MustCompile(`(?i)^\s*(\d+\.?\d*|\.\d+)[\s\pZ]*(?:([kmgtpe])i?)?b?\s*$`)
+
+func (s *size) Set(text string) error {
+	parts := sizePattern.FindStringSubmatch(text)
+	if parts == nil {
+		return fmt.Errorf("%q is not a size: write it like 512MiB, 20G or 1.5t", text)
+	}
+	if parts[2] != "" {
+		parts[2] += "iB"
+	}
+	n, err := humanize.ParseBytes(parts[1] + parts[2])
+	if err != nil || n > engine.MaxDiskSize {
+		return fmt.Errorf("%q is too large: the limit is 1 EiB", text)
+	}
+	*s = size(n)
+	return nil
+}
+
+func (s size) String() string {
+	if s == 0 {
+		return "0" // which help leaves out as a default
+	}
+	return humanize.IBytes(uint64(s))
+}
+
+func (*size) Type() string { return "size" }

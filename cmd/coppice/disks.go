@@ -1,0 +1,147 @@
+package main
+
+import (
+	"fmt"
+
+	"connectrpc.com/connect"
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+)
+
+func (a *app) create() *cobra.Command {
+	var blockSize size
+	var from string
+	cmd := &cobra.Command{
+		Use:   "create DISK",
+		Short: "Make a files disk or a block disk",
+		Long: `Makes a files disk, or with --block a thin block disk.
+
+--from fills it first. A folder or a tar archive (plain, gzip, zstd, xz or bzip2; '-' reads stdin)
+makes a files disk. A raw image makes a block disk, of the image's size unless --block gives a
+larger one. If the import fails, no disk is made.`,
+		Example: `  coppice create work
+  coppice create repo --from ./project
+  coppice create vm --block 20GiB --from rootfs.img`,
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			request := &coppicev1.CreateDiskRequest{Name: args[0]}
+			if cmd.Flags().Changed("block") {
+				if request.Kind, request.Size = string(engine.KindBlock), int64(blockSize); blockSize == 0 {
+					return usagef("a block disk's size must be more than zero")
+				}
+			}
+			var made interface{ GetDisk() *coppicev1.Disk }
+			switch {
+			case !cmd.Flags().Changed("from"):
+				made, err = a.client().CreateDisk(cmd.Context(), request)
+			case from == "":
+				return usagef("--from needs a path")
+			default:
+				made, err = a.importDisk(cmd.Context(), request, from)
+			}
+			if err != nil {
+				return err
+			}
+			d := diskOf(made.GetDisk())
+			return a.print(d, func(p page) { p.linef("Created %s, a %s.", d.Name, d.summary()) })
+		},
+	}
+	cmd.Flags().Var(&blockSize, "block", "make a block disk of this size, such as 20GiB")
+	cmd.Flags().StringVar(&from, "from", "", "import this folder, tar archive or raw image `path`")
+	return a.takes(cmd, newNameArg)
+}
+
+func (d disk) summary() string {
+	switch {
+	case d.Kind == string(engine.KindBlock):
+		return "block disk of " + bytesText(d.Size)
+	case d.Size > 0:
+		return "files disk of at most " + bytesText(d.Size)
+	}
+	return "files disk"
+}
+
+func (a *app) ls() *cobra.Command {
+	return a.takes(&cobra.Command{
+		Use:     "ls",
+		Aliases: []string{"list"},
+		Short:   "List disks",
+		Example: "  coppice ls\n  coppice ls --json",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			response, err := a.client().ListDisks(cmd.Context(), &coppicev1.ListDisksRequest{})
+			if err != nil {
+				return err
+			}
+			list := diskList{listOf(response.GetDisks(), diskOf)}
+			return a.print(list, func(p page) {
+				p.row("NAME", "KIND", "SIZE", "USED", "CHECKPOINTS", "ORIGIN", "CREATED")
+				for _, d := range list.Disks {
+					limit := "-"
+					if d.Size > 0 {
+						limit = bytesText(d.Size)
+					}
+					p.row(d.Name, d.Kind, limit, bytesText(d.Used), d.Checkpoints, orDash(d.Origin), humanize.Time(d.Created))
+				}
+			})
+		},
+	})
+}
+
+func (a *app) rm() *cobra.Command {
+	var force bool
+	cmd := &cobra.Command{
+		Use:     "rm REF...",
+		Aliases: []string{"remove"},
+		Short:   "Delete disks or checkpoints",
+		Long: `Deletes a checkpoint, or a disk with all its checkpoints. Branches made from them stay whole.
+This cannot be undone. It stops at the first REF that it cannot delete.`,
+		Example: "  coppice rm work@c7\n  coppice rm attempt-1 attempt-2",
+		RunE: func(cmd *cobra.Command, refs []string) error {
+			client := a.client()
+			for i, ref := range refs {
+				_, err := client.Remove(cmd.Context(), &coppicev1.RemoveRequest{Ref: ref, Force: force})
+				err = advise(err, connect.CodeFailedPrecondition, "unmount or disconnect it first, or pass --force")
+				if err != nil && i > 0 {
+					return fmt.Errorf("%w (those before %s were deleted)", err, ref)
+				} else if err != nil {
+					return err
+				}
+			}
+			return a.print(map[string]any{"removed": refs}, func(p page) {
+				for _, ref := range refs {
+					p.linef("Deleted %s.", ref)
+				}
+			})
+		},
+	}
+	cmd.Flags().BoolVarP(&force, "force", "f", false, "delete it even if it is mounted or connected")
+	return a.takes(cmd, refArg)
+}
+
+func (a *app) resize() *cobra.Command {
+	var shrink bool
+	cmd := &cobra.Command{
+		Use:   "resize DISK SIZE",
+		Short: "Change a disk's size",
+		Long: `Sets a block disk's size. NBD clients see it when they next connect.
+For a files disk, it sets the most data that the disk may hold; 0 removes the limit.`,
+		Example: "  coppice resize vm 40GiB\n  coppice resize work 5G",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			var to size
+			if err := to.Set(args[1]); err != nil {
+				return err
+			}
+			request := &coppicev1.ResizeDiskRequest{Name: args[0], Size: int64(to), Shrink: shrink}
+			response, err := a.client().ResizeDisk(cmd.Context(), request)
+			if err != nil {
+				return advise(err, connect.CodeOutOfRange, "pass --shrink if that is what you want")
+			}
+			d := diskOf(response.GetDisk())
+			return a.print(d, func(p page) { p.linef("%s is now a %s.", d.Name, d.summary()) })
+		},
+	}
+	cmd.Flags().BoolVar(&shrink, "shrink", false, "allow a block disk to get smaller, discarding what lies past its new end")
+	return a.takes(cmd, diskArg, sizeArg)
+}

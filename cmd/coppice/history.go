@@ -1,0 +1,119 @@
+package main
+
+import (
+	"strings"
+	"time"
+
+	"connectrpc.com/connect"
+	"github.com/spf13/cobra"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+)
+
+// optionalArg returns the i-th argument, or nothing.
+func optionalArg(args []string, i int) string {
+	if i < len(args) {
+		return args[i]
+	}
+	return ""
+}
+
+func (a *app) checkpoint() *cobra.Command {
+	request := &coppicev1.CreateCheckpointRequest{}
+	cmd := &cobra.Command{
+		Use:   "checkpoint DISK [NAME]",
+		Short: "Save a disk's present state",
+		Long: `Saves a disk's present state, durably, and prints the checkpoint's REF. It holds every write that
+has returned, and does not pause writers. With no NAME, one is made up.`,
+		Example: "  coppice checkpoint work\n  coppice checkpoint work tests-pass --good -m 'before the upgrade'",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			request.Disk, request.Name = args[0], optionalArg(args, 1)
+			request.Message = strings.ToValidUTF8(request.GetMessage(), "\uFFFD")
+			response, err := a.client().CreateCheckpoint(cmd.Context(), request)
+			if err != nil {
+				return err
+			}
+			c := checkpointOf(response.GetCheckpoint())
+			return a.print(c, func(p page) { p.row(c.Ref) })
+		},
+	}
+	cmd.Flags().BoolVar(&request.Good, "good", false, "mark it known good, so that a plain rollback returns to it")
+	cmd.Flags().StringVarP(&request.Message, "message", "m", "", "a note to keep with it")
+	return a.takes(cmd, diskArg, newNameArg)
+}
+
+func (a *app) branch() *cobra.Command {
+	request := &coppicev1.CreateBranchRequest{}
+	cmd := &cobra.Command{
+		Use:   "branch REF NEW",
+		Short: "Make a disk that starts as a checkpoint",
+		Long: `Makes a disk that starts as a checkpoint, and prints its name. If REF is a disk, it is
+checkpointed first. A branch is a full disk, and outlives whatever it came from.`,
+		Example: "  coppice branch work@tests-pass retry\n  coppice branch work attempt --count 8",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if n := request.GetCount(); cmd.Flags().Changed("count") && (n < 1 || n > engine.MaxBranches) {
+				return usagef("--count must be from 1 to %d", engine.MaxBranches)
+			}
+			request.Source, request.Name = args[0], args[1]
+			response, err := a.client().CreateBranch(cmd.Context(), request)
+			if err != nil {
+				return err
+			}
+			list := diskList{listOf(response.GetDisks(), diskOf)}
+			return a.print(list, func(p page) {
+				for _, d := range list.Disks {
+					p.row(d.Name)
+				}
+			})
+		},
+	}
+	cmd.Flags().Int32Var(&request.Count, "count", 0, "make NEW-1 to NEW-`N`, all or none")
+	return a.takes(cmd, refArg, newNameArg)
+}
+
+func (a *app) rollback() *cobra.Command {
+	request := &coppicev1.RollbackRequest{}
+	cmd := &cobra.Command{
+		Use:   "rollback DISK[@CHECKPOINT]",
+		Short: "Return a disk to a checkpoint",
+		Long: `Returns a disk to a checkpoint, by default its last good one. The present state is saved as a
+checkpoint first, so this can be undone. Mounts stay up, and open files that changed get ESTALE.`,
+		Example: "  coppice rollback work\n  coppice rollback work@c7",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			request.Ref = args[0]
+			response, err := a.client().Rollback(cmd.Context(), request)
+			if err != nil {
+				return advise(err, connect.CodeFailedPrecondition, "disconnect it first, or pass --force to cut it off")
+			}
+			to, saved := checkpointOf(response.GetTo()), checkpointOf(response.GetSaved())
+			return a.print(map[string]any{"to": to, "saved": saved}, func(p page) {
+				p.linef("Rolled back to %s. To undo: coppice rollback %s", to.Ref, saved.Ref)
+			})
+		},
+	}
+	cmd.Flags().BoolVarP(&request.Force, "force", "f", false, "roll a block disk back under its writer, which gets errors from then on")
+	return a.takes(cmd, refArg)
+}
+
+func (a *app) log() *cobra.Command {
+	return a.takes(&cobra.Command{
+		Use:     "log [DISK]",
+		Short:   "List checkpoints, oldest first",
+		Example: "  coppice log\n  coppice log work --json",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			response, err := a.client().ListCheckpoints(cmd.Context(), &coppicev1.ListCheckpointsRequest{Disk: optionalArg(args, 0)})
+			if err != nil {
+				return err
+			}
+			list := listOf(response.GetCheckpoints(), checkpointOf)
+			return a.print(map[string]any{"checkpoints": list}, func(p page) {
+				p.row("CHECKPOINT", "CREATED", "USED", "PARENT", "GOOD", "MESSAGE")
+				for _, c := range list {
+					good := map[bool]string{true: "good", false: "-"}[c.Good]
+					p.row(c.Ref, c.Created.Local().Format(time.DateTime), bytesText(c.Used), orDash(c.Parent), good, orDash(c.Message))
+				}
+			})
+		},
+	}, diskArg)
+}

@@ -1,0 +1,64 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/transfer"
+)
+
+func (a *app) importDisk(
+	ctx context.Context, request *coppicev1.CreateDiskRequest, path string,
+) (response *coppicev1.ImportDiskResponse, err error) {
+	f := os.Stdin
+	if path != "-" {
+		if f, err = os.Open(path); err != nil {
+			return nil, err
+		}
+		defer f.Close()
+	}
+	input, err := transfer.Identify(f, request.GetKind() != "")
+	if err != nil {
+		return nil, err
+	} else if request.GetSize() > 0 && request.GetSize() < input.Size {
+		return nil, fmt.Errorf("%s has %d bytes, which is more than --block allows", path, input.Size)
+	}
+	request.Kind, request.Size = string(input.Kind), max(request.GetSize(), input.Size)
+
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := a.client().ImportDisk(ctx)
+	if err != nil {
+		return nil, err
+	}
+	var sendErr error
+	send := func(step *coppicev1.ImportDiskRequest) error {
+		sendErr = stream.Send(step)
+		return sendErr
+	}
+	bar := progress("importing", -1)
+	defer bar.Close()
+
+	if send(&coppicev1.ImportDiskRequest{Step: &coppicev1.ImportDiskRequest_Disk{Disk: request}}) == nil {
+		err = input.Source(func(piece *coppicev1.Piece) error {
+			_ = bar.Add(len(piece.GetData()))
+			return send(&coppicev1.ImportDiskRequest{Step: &coppicev1.ImportDiskRequest_Piece{Piece: piece}})
+		})
+	}
+	if sendErr == nil && err != nil {
+		return nil, fmt.Errorf("cannot import %s: %w", path, err)
+	} else if sendErr == nil {
+		_ = send(&coppicev1.ImportDiskRequest{Step: &coppicev1.ImportDiskRequest_End{End: true}})
+	}
+	if sendErr != nil && !errors.Is(sendErr, io.EOF) { // EOF means that the server has answered early
+		return nil, sendErr
+	}
+	if response, err = stream.CloseAndReceive(); err != nil {
+		return nil, fmt.Errorf("cannot import %s: %w", path, err)
+	}
+	return response, nil
+}

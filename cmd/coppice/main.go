@@ -1,0 +1,71 @@
+// Coppice serves and manages disks that checkpoint and branch in constant time.
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/signal"
+	"strings"
+	"syscall"
+
+	"connectrpc.com/connect"
+
+	"github.com/coppicefs/coppice/internal/socket"
+)
+
+const (
+	exitFailure = 1
+	exitUsage   = 2
+)
+
+func main() {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop) // a second signal ends the process at once
+	a := &app{}
+	cmd, err := a.root().ExecuteContextC(ctx)
+	if err == nil {
+		return
+	}
+	fmt.Fprintln(os.Stderr, "coppice:", printable(a.explain(err)))
+	if _, usage := errors.AsType[usageError](err); usage || !a.started {
+		fmt.Fprintf(os.Stderr, "Run '%s --help' for usage.\n", cmd.CommandPath())
+		os.Exit(exitUsage)
+	}
+	os.Exit(exitFailure)
+}
+
+// usageError is a mistake in the command line that shows only once a command has started.
+type usageError struct{ error }
+
+func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
+
+// explain words an error for a person.
+func (a *app) explain(err error) string {
+	if dial, ok := errors.AsType[socket.DialError](err); ok {
+		if errors.Is(dial, fs.ErrNotExist) || errors.Is(dial, syscall.ECONNREFUSED) {
+			return fmt.Sprintf("no server is running on %s; start one with 'coppice serve', or pass its --data", a.dataDir)
+		}
+		return fmt.Sprintf("cannot reach the server: %v", dial)
+	}
+	if errors.Is(err, context.Canceled) {
+		return "interrupted"
+	}
+	if remote, ok := errors.AsType[*connect.Error](err); ok {
+		if !connect.IsWireError(remote) {
+			return fmt.Sprintf("lost the connection to the server (%s); 'coppice status' shows whether it is running", remote.Message())
+		}
+		return strings.Replace(err.Error(), remote.Error(), remote.Message(), 1)
+	}
+	return err.Error()
+}
+
+// advise adds what to do next to a server's error that has the given code.
+func advise(err error, code connect.Code, advice string) error {
+	if err != nil && connect.CodeOf(err) == code {
+		return fmt.Errorf("%w; %s", err, advice)
+	}
+	return err
+}

@@ -1,0 +1,102 @@
+package main
+
+import (
+	"bufio"
+	"encoding/json"
+	"fmt"
+	"os"
+	"strconv"
+	"strings"
+	"text/tabwriter"
+	"time"
+	"unicode"
+	"unicode/utf8"
+
+	"github.com/dustin/go-humanize"
+	"github.com/schollz/progressbar/v3"
+	"golang.org/x/term"
+)
+
+// page is a result for people. Cells line up in columns.
+type page struct{ w *tabwriter.Writer }
+
+func (p page) row(cells ...any) {
+	text := make([]string, len(cells))
+	for i, cell := range cells {
+		text[i] = oneLine(fmt.Sprint(cell))
+	}
+	_, _ = fmt.Fprintln(p.w, strings.TrimRight(strings.Join(text, "\t"), "\t")) // Flush reports it
+}
+
+func (p page) linef(format string, args ...any) { p.row(fmt.Sprintf(format, args...)) }
+
+// print writes a result to stdout, as JSON or for people.
+func (a *app) print(result any, forPeople func(page)) error {
+	if a.json {
+		out := json.NewEncoder(os.Stdout)
+		out.SetIndent("", "  ")
+		out.SetEscapeHTML(false)
+		return out.Encode(result)
+	}
+	out := bufio.NewWriter(os.Stdout)
+	p := page{tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)}
+	forPeople(p)
+	if err := p.w.Flush(); err != nil {
+		return err
+	}
+	return out.Flush()
+}
+
+// oneLine escapes whatever in users' text would move a terminal's cursor or break a table.
+func oneLine(text string) string {
+	var b strings.Builder
+	for len(text) > 0 {
+		r, n := utf8.DecodeRuneInString(text)
+		if unicode.IsControl(r) || unicode.Is(unicode.Bidi_Control, r) || r == utf8.RuneError && n == 1 {
+			b.WriteString(strings.Trim(strconv.Quote(text[:n]), `"`))
+		} else {
+			b.WriteString(text[:n])
+		}
+		text = text[n:]
+	}
+	return b.String()
+}
+
+// printable is oneLine for a message that may have several lines.
+func printable(text string) string {
+	lines := strings.Split(strings.TrimSpace(text), "\n")
+	for i, line := range lines {
+		lines[i] = oneLine(strings.ReplaceAll(line, "\t", "  "))
+	}
+	return strings.Join(lines, "\n")
+}
+
+func bytesText(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
+
+func count(n int32, noun string) string {
+	if n != 1 {
+		noun += "s"
+	}
+	return fmt.Sprint(n, " ", noun)
+}
+
+func orDash(text string) string {
+	if text == "" {
+		return "-"
+	}
+	return text
+}
+
+// progress returns a bar for bytes, which shows on a terminal. The total is -1 if it is not known.
+func progress(doing string, total int64) *progressbar.ProgressBar {
+	if total == 0 {
+		total = -1
+	}
+	return progressbar.NewOptions64(total,
+		progressbar.OptionSetDescription(doing), progressbar.OptionSetWriter(os.Stderr),
+		progressbar.OptionSetVisibility(term.IsTerminal(int(os.Stderr.Fd()))),
+		progressbar.OptionShowBytes(true), progressbar.OptionUseIECUnits(true), progressbar.OptionShowCount(),
+		progressbar.OptionThrottle(100*time.Millisecond), progressbar.OptionClearOnFinish())
+}
+
+func warn(err error) { fmt.Fprintln(os.Stderr, "coppice: skipped:", printable(err.Error())) }

@@ -1,0 +1,120 @@
+package main
+
+import (
+	"time"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+)
+
+// These are what --json prints. Unlike the API's JSON, every field is always there, and numbers
+// are numbers.
+
+type disk struct {
+	Name        string    `json:"name"`
+	Kind        string    `json:"kind"`
+	Created     time.Time `json:"created"`
+	Size        int64     `json:"size"`
+	Used        int64     `json:"used"`
+	Inodes      int64     `json:"inodes"`
+	Origin      string    `json:"origin"`
+	Checkpoints int32     `json:"checkpoints"`
+	LastGood    string    `json:"last_good"`
+	Holders     []string  `json:"holders"`
+}
+
+type diskList struct {
+	Disks []disk `json:"disks"`
+}
+
+func diskOf(d *coppicev1.Disk) disk {
+	return disk{
+		d.GetName(), d.GetKind(), d.GetCreated().AsTime(), d.GetSize(), d.GetUsed(), d.GetInodes(),
+		d.GetOrigin(), d.GetCheckpoints(), d.GetLastGood(), append([]string{}, d.GetHolders()...),
+	}
+}
+
+type checkpoint struct {
+	Ref       string    `json:"ref"`
+	Disk      string    `json:"disk"`
+	Name      string    `json:"name"`
+	Created   time.Time `json:"created"`
+	Message   string    `json:"message"`
+	Good      bool      `json:"good"`
+	Automatic bool      `json:"automatic"`
+	Parent    string    `json:"parent"`
+	Used      int64     `json:"used"`
+}
+
+func checkpointOf(c *coppicev1.Checkpoint) checkpoint {
+	return checkpoint{
+		c.GetDisk() + "@" + c.GetName(), c.GetDisk(), c.GetName(), c.GetCreated().AsTime(), c.GetMessage(),
+		c.GetGood(), c.GetAutomatic(), c.GetParent(), c.GetUsed(),
+	}
+}
+
+type mount struct {
+	Ref        string `json:"ref"`
+	Dir        string `json:"dir"`
+	ReadOnly   bool   `json:"read_only"`
+	Exclusive  bool   `json:"exclusive"`
+	Privileged bool   `json:"privileged"`
+	Error      string `json:"error"`
+}
+
+func mountOf(m *coppicev1.Mount) mount {
+	return mount{m.GetRef(), m.GetDir(), m.GetReadOnly(), m.GetExclusive(), m.GetPrivileged(), m.GetError()}
+}
+
+type serverStatus struct {
+	Version       string  `json:"version"`
+	PID           int32   `json:"pid"`
+	DataDir       string  `json:"data_dir"`
+	NBDSocket     string  `json:"nbd_socket"`
+	Disks         int32   `json:"disks"`
+	Checkpoints   int32   `json:"checkpoints"`
+	JournalBytes  int64   `json:"journal_bytes"`
+	LiveBytes     int64   `json:"live_bytes"`
+	DeadBytes     int64   `json:"dead_bytes"`
+	HostFreeBytes int64   `json:"host_free_bytes"`
+	Mounts        []mount `json:"mounts"`
+	Fault         string  `json:"fault"`
+}
+
+func statusOf(s *coppicev1.GetStatusResponse) serverStatus {
+	return serverStatus{
+		s.GetVersion(), s.GetPid(), s.GetDataDir(), s.GetNbdSocket(), s.GetDisks(), s.GetCheckpoints(),
+		s.GetJournalBytes(), s.GetLiveBytes(), s.GetJournalBytes() - s.GetLiveBytes(), s.GetHostFreeBytes(),
+		listOf(s.GetMounts(), mountOf), s.GetFault(),
+	}
+}
+
+type report struct {
+	OK          bool     `json:"ok"`
+	Disks       int32    `json:"disks"`
+	Checkpoints int32    `json:"checkpoints"`
+	Bytes       int64    `json:"bytes"`
+	Damage      []damage `json:"damage"`
+}
+
+type damage struct {
+	Ref     string `json:"ref"`
+	Path    string `json:"path"`
+	Offset  int64  `json:"offset"`
+	Length  int64  `json:"length"`
+	Problem string `json:"problem"`
+}
+
+func reportOf(r *coppicev1.CheckResponse_Report) report {
+	found := listOf(r.GetDamage(), func(d *coppicev1.Damage) damage {
+		return damage{d.GetRef(), string(d.GetPath()), d.GetOffset(), d.GetLength(), d.GetProblem()}
+	})
+	return report{len(found) == 0, r.GetDisks(), r.GetCheckpoints(), r.GetBytes(), found}
+}
+
+func listOf[M, R any](messages []M, convert func(M) R) []R {
+	list := []R{}
+	for _, m := range messages {
+		list = append(list, convert(m))
+	}
+	return list
+}

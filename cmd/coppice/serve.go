@@ -1,0 +1,116 @@
+package main
+
+import (
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"runtime/debug"
+	"strings"
+
+	"github.com/kballard/go-shellquote"
+	"github.com/spf13/cobra"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/node"
+)
+
+func (a *app) serve() *cobra.Command {
+	var mounts mountFlag
+	var level slog.Level
+	var salvage bool
+	memory := size(engine.DefaultMemory)
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the server",
+		Long: `Runs the server in the foreground until SIGTERM or Ctrl-C, which unmounts everything and makes
+every write durable. It listens on control.sock and nbd.sock in the data directory, and mounts
+again whatever was mounted when it last ran.`,
+		Example: `  coppice serve --mount work:./work
+  coppice serve --data /var/lib/coppice --memory 4GiB`,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if memory < engine.MinMemory {
+				return usagef("--memory must be at least %v", size(engine.MinMemory))
+			}
+			limitMemory(int64(memory))
+			log := a.logger(level)
+			err := node.Run(cmd.Context(), node.Config{
+				DataDir: a.dataDir, Memory: int64(memory), Salvage: salvage, Mounts: mounts, Version: version(), Log: log,
+				Ready: func() {
+					log.Info("ready", "data", a.dataDir, "pid", os.Getpid())
+					a.suggest(mounts)
+				},
+			})
+			if err == nil {
+				log.Info("stopped")
+			}
+			return err
+		},
+	}
+	flags := cmd.Flags()
+	flags.Var(&mounts, "mount", "mount a disk, creating it if need be; may be repeated")
+	flags.Var(&memory, "memory", "the most memory to use")
+	flags.TextVar(&level, "log-level", level, "the least `level` to log: debug, info, warn or error")
+	flags.BoolVar(&salvage, "salvage", false, "start even if a synced change is damaged, dropping it and all later ones")
+	fromEnvironment(flags)
+	return a.takes(cmd)
+}
+
+// limitMemory keeps the process within the budget, and lets the heap grow freely below it.
+func limitMemory(budget int64) {
+	const outsideTheHeap = 40 << 20 // the program's own pages
+	debug.SetMemoryLimit(budget*9/10 - outsideTheHeap)
+	debug.SetGCPercent(200)
+}
+
+func (a *app) logger(level slog.Level) *slog.Logger {
+	opts := &slog.HandlerOptions{Level: level}
+	if a.json {
+		return slog.New(slog.NewJSONHandler(os.Stderr, opts))
+	}
+	return slog.New(slog.NewTextHandler(os.Stderr, opts))
+}
+
+// suggest prints what to try next on the first mounted disk.
+func (a *app) suggest(mounts mountFlag) {
+	if a.json || len(mounts) == 0 || mounts[0].GetReadOnly() {
+		return
+	}
+	command := []string{os.Args[0]}
+	if a.dataDir != defaultDataDir() {
+		command = append(command, "--data", a.dataDir)
+	}
+	fmt.Fprintf(os.Stderr, `
+Disk %[2]s is mounted at %[3]s. In another terminal, try:
+
+  echo hello > %[3]s/notes.txt
+  %[1]s checkpoint %[2]s --good
+  rm %[3]s/notes.txt
+  %[1]s rollback %[2]s && cat %[3]s/notes.txt
+  %[1]s branch %[2]s attempt --count 3
+  %[1]s ls
+
+Ctrl-C stops the server.
+
+`, oneLine(shellquote.Join(command...)), mounts[0].GetRef(), oneLine(shellquote.Join(mounts[0].GetDir())))
+}
+
+// mountFlag collects DISK:DIR values.
+type mountFlag []*coppicev1.Mount
+
+func (m *mountFlag) Set(value string) error {
+	ref, dir, _ := strings.Cut(value, ":")
+	if dir == "" {
+		return errors.New("write it as DISK:DIR, as in work:./work")
+	}
+	if _, err := engine.ParseRef(ref); err != nil {
+		return err
+	}
+	dir, err := absolute(dir)
+	*m = append(*m, &coppicev1.Mount{Ref: ref, Dir: dir})
+	return err
+}
+
+func (*mountFlag) String() string { return "" }
+func (*mountFlag) Type() string   { return "DISK:DIR" }
