@@ -46,6 +46,9 @@ func openDatabase(opts Options) (*database, error) {
 			DataCorruption:  func(pebble.DataCorruptionInfo) {}, // the read that met it fails
 		},
 	}
+	// The default scheduler's timer outlives an Open that fails, and then panics. It is there for
+	// limits that change, and ours does not.
+	config.Experimental.CompactionScheduler = pebble.NewConcurrencyLimitSchedulerWithNoPeriodicGrantingForTest()
 	config.Levels[0].FilterPolicy = bloom.FilterPolicy(10)
 	return d, d.guard(func() (err error) {
 		d.db, err = pebble.Open(opts.Dir, config)
