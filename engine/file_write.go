@@ -143,7 +143,7 @@ func (f *File) Allocate(offset, n int64, opts AllocateOptions) error {
 }
 
 // CopyFrom makes up to n bytes at offset share the data of another file in the same session, and
-// returns how many it did. That is zero only at the end of the source.
+// returns how many it did. Without an error, that is fewer only at the end of the source.
 func (f *File) CopyFrom(source *File, from, offset, n int64) (copied int64, err error) {
 	if source.s != f.s {
 		return 0, errs.New(ErrInvalid, "the files belong to different sessions")
@@ -160,12 +160,19 @@ func (f *File) CopyFrom(source *File, from, offset, n int64) (copied int64, err 
 	} else if source.ino == f.ino && from < offset+n && offset < from+n {
 		return 0, errs.New(ErrInvalid, "the spans overlap")
 	}
-	err = f.edit(journal.Ordinary, false, func(c filesys.Content) error {
-		copied, err = c.Copy(offset, source.ino, from, n)
-		return err
-	})
-	if err != nil {
-		return 0, err
+	for copied < n {
+		var step int64
+		err = f.s.admit(f.ended, journal.Ordinary)
+		if err == nil {
+			err = f.edit(journal.Ordinary, false, func(c filesys.Content) (err error) {
+				step, err = c.Copy(offset+copied, source.ino, from+copied, n-copied)
+				return err
+			})
+		}
+		if err != nil {
+			return copied, err
+		}
+		copied += step
 	}
 	return copied, nil
 }

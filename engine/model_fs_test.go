@@ -42,6 +42,10 @@ func (m *modelFS) clone() *modelFS {
 	return &modelFS{m.block, maps.Clone(m.paths), maps.Clone(m.nodes)}
 }
 
+func (m *modelFS) equal(o *modelFS) bool {
+	return maps.Equal(m.paths, o.paths) && maps.Equal(m.nodes, o.nodes)
+}
+
 func (m *modelFS) node(path string) modelNode { return m.nodes[m.paths[path]] }
 
 func (m *modelFS) exists(path string) bool {

@@ -13,11 +13,10 @@ import (
 
 // A step changes the model and returns what the engine should say, then is tried on the engine.
 type step struct {
-	name    string
-	disk    string // the disk whose sync makes it durable; empty if it is durable by itself
-	want    error
-	run     func() error
-	durable bool
+	name string
+	disk string // the disk whose sync makes it durable; empty if it is durable by itself
+	want error
+	run  func() error
 }
 
 func pick[T any](h *history, from []T) T { return from[h.rng.IntN(len(from))] }
@@ -51,12 +50,12 @@ func (h *history) catalogStep() step {
 	if len(disks) == 0 || len(disks) < 3 && h.rng.IntN(4) == 0 {
 		opts := pick(h, []CreateOptions{{}, {}, {Kind: KindBlock, Size: 100_000}})
 		h.model[Ref{Disk: name}] = newModelFS(int(opts.Size))
-		return step{name: "create", durable: true, run: func() error { return second(e.Create(ctx, name, opts)) }}
+		return step{name: "create", run: func() error { return second(e.Create(ctx, name, opts)) }}
 	}
 	disk, ref := pick(h, disks), pick(h, h.refs(func(Ref) bool { return true }))
 	// An automatic checkpoint is named for its id, which is the next one.
 	automatic := func(prefix string) Ref { return Ref{ref.Disk, fmt.Sprint(prefix, e.catalog.lastID+1)} }
-	s := step{durable: true}
+	var s step
 	switch choice := h.rng.IntN(8); {
 	case len(h.model) > 8 || choice == 0:
 		maps.DeleteFunc(h.model, func(r Ref, _ *modelFS) bool { return r == ref || isDisk(ref) && r.Disk == ref.Disk })

@@ -25,7 +25,8 @@ var (
 
 // A history is random work on an engine and on a plain model, with power cuts, host errors and
 // restarts at any point. After each, the store must be a state that the model passed through, no
-// older than the last acknowledged sync, and Check must find nothing.
+// older than the last acknowledged sync, and Check must find nothing. A seed fixes the work; which
+// unsynced pages survive, and when Pebble compacts, vary from run to run.
 func TestRandomHistoriesMatchTheModel(t *testing.T) {
 	const shards = 4
 	for shard := range uint64(shards) {
@@ -212,8 +213,10 @@ func (h *history) take(next func() step) error {
 		return fmt.Errorf("%s returned %q, and the model says %q", s.name, fmt.Sprint(err), fmt.Sprint(s.want))
 	default:
 		h.states = append(h.states, h.model)
-		if h.lastWrite[s.disk] = len(h.states) - 1; s.durable && !h.host.lostPower() {
+		if disk := (Ref{Disk: s.disk}); s.disk == "" && !h.host.lostPower() {
 			h.floor = len(h.states) - 1
+		} else if s.disk != "" && !before[disk].equal(h.model[disk]) { // a sync owes nothing to a no-op
+			h.lastWrite[s.disk] = len(h.states) - 1
 		}
 	}
 	return nil

@@ -18,12 +18,6 @@ func (h *handler) Open(_ <-chan struct{}, in *gofuse.OpenIn, out *gofuse.OpenOut
 	if err != nil {
 		return h.status(err)
 	}
-	if in.Flags&syscall.O_TRUNC != 0 {
-		dropSetID := in.Mode&gofuse.OPEN_KILL_SUIDGID != 0 // the field holds the open's flags
-		if _, err := f.SetAttr(engine.AttrChange{Size: new(int64(0)), DropSetID: dropSetID}); err != nil {
-			return h.status(errors.Join(err, f.Close()))
-		}
-	}
 	out.Fh, out.OpenFlags = h.files.add(f, ino), gofuse.FOPEN_KEEP_CACHE
 	return gofuse.OK
 }
@@ -68,7 +62,10 @@ func (h *handler) Read(_ <-chan struct{}, in *gofuse.ReadIn, buf []byte) (gofuse
 		}
 		return err
 	})
-	return gofuse.ReadResultData(buf[:n]), status
+	if !status.Ok() {
+		return nil, status // given a result, the library would report success
+	}
+	return gofuse.ReadResultData(buf[:n]), gofuse.OK
 }
 
 func (h *handler) Write(_ <-chan struct{}, in *gofuse.WriteIn, data []byte) (uint32, gofuse.Status) {
@@ -126,6 +123,9 @@ func (h *handler) CopyFileRange(_ <-chan struct{}, in *gofuse.CopyFileRangeIn) (
 	status := h.with(in.FhOut, func(f *openFile) (err error) {
 		n := int64(min(in.Len, math.MaxInt32&^(blockSize-1)))
 		copied, err = h.fs.Copy(f.File, int64(in.OffOut), source.File, int64(in.OffIn), n)
+		if copied > 0 {
+			return nil // the next call meets the error again
+		}
 		return err
 	})
 	return uint32(copied), status

@@ -74,7 +74,8 @@ func (h *handler) SetAttr(_ <-chan struct{}, in *gofuse.SetAttrIn, out *gofuse.A
 	change := engine.AttrChange{
 		Mode: optional(in.GetMode()), UID: optional(in.GetUID()), GID: optional(in.GetGID()),
 		Accessed: optional(in.GetATime()), Modified: optional(in.GetMTime()),
-		DropSetID: in.Valid&gofuse.FATTR_KILL_SUIDGID != 0,
+		// Before it lets a setuid file be written, the kernel sends a request that sets nothing.
+		DropSetID: in.Valid&gofuse.FATTR_KILL_SUIDGID != 0 || in.Valid&^(gofuse.FATTR_FH|gofuse.FATTR_CTIME) == 0,
 	}
 	if size, ok := in.GetSize(); ok {
 		change.Size = new(int64(size))

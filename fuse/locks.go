@@ -11,7 +11,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// releaseGrace is how long a lock that must not wait does wait for a holder that has been closed.
+// releaseGrace is how long a lock that must not wait does wait, if the holder may have been closed.
 // The kernel reports a file's last close only after close(2) has returned.
 const releaseGrace = 20 * time.Millisecond
 
@@ -42,7 +42,7 @@ func (h *handler) GetLk(_ <-chan struct{}, in *gofuse.LkIn, out *gofuse.LkOut) g
 func (h *handler) SetLk(_ <-chan struct{}, in *gofuse.LkIn) gofuse.Status {
 	return h.with(in.Fh, func(f *openFile) error {
 		f.locked.Store(true)
-		closing := h.files.isClosing(f.ino)
+		closing := h.files.isClosing(f.ino) || h.fs.Shared() // another mount does not say
 		err := f.TryLock(lockOf(in))
 		if !errors.Is(err, engine.ErrLocked) || !closing {
 			return err

@@ -87,8 +87,8 @@ func mountOptions(opts Options, readOnly bool) *gofuse.MountOptions {
 		AllowOther: root, DirectMountStrict: root, DirectMountFlags: syscall.MS_NOATIME | syscall.MS_NOSUID | syscall.MS_NODEV,
 		MaxWrite: maxRequest, MaxBackground: 64, MaxInflightRequestBytes: maxInflight,
 		EnableLocks: true, EnableSymlinkCaching: true, ExplicitDataCacheControl: true, DisableSplice: true,
-		// Each of the first two saves round trips; the last lets a loop device keep several requests going.
-		ExtraCapabilities: gofuse.CAP_HANDLE_KILLPRIV_V2 | gofuse.CAP_ATOMIC_O_TRUNC | gofuse.CAP_ASYNC_DIO,
+		// The first saves a round trip before each write; the second lets a loop device queue requests.
+		ExtraCapabilities: gofuse.CAP_HANDLE_KILLPRIV_V2 | gofuse.CAP_ASYNC_DIO,
 		Logger:            slog.NewLogLogger(opts.Log.Handler(), slog.LevelDebug),
 		// After a panic the trees in memory cannot be trusted, and the journal can.
 		PanicHandler: func(cause any) gofuse.Status { panic(cause) },

@@ -31,7 +31,7 @@ func (t *Txn) SetAttr(ino Ino, c AttrChange) (Attr, error) {
 	if err == nil && (c.Size != nil || c.UID != nil || c.GID != nil) && !n.IsDir() {
 		err = t.dropCapabilities(n)
 	}
-	if c.DropSetID {
+	if c.DropSetID && !n.IsDir() {
 		n.dropSetID()
 	}
 	if c.Mode != nil {

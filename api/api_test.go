@@ -1,0 +1,69 @@
+package api_test
+
+import (
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+
+	"connectrpc.com/connect"
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/api"
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+)
+
+func serve(t *testing.T) *httptest.Server {
+	e, err := engine.Open(t.TempDir(), engine.Options{})
+	require.NoError(t, err)
+	server := httptest.NewServer(api.Handler(e, nil))
+	t.Cleanup(func() {
+		server.Close()
+		require.NoError(t, e.Close())
+	})
+	return server
+}
+
+func TestPlainJSONWorksAsFromCurl(t *testing.T) {
+	server := serve(t)
+	for _, call := range []struct {
+		method, body string
+		status       int
+		answer       string
+	}{
+		{"CreateDisk", `{"name": "a"}`, http.StatusOK, `"files"`},
+		{"CreateCheckpoint", `{"disk": "a", "name": "c1"}`, http.StatusOK, `"c1"`},
+		{"CreateBranch", `{"source": "a@c1", "name": "b"}`, http.StatusOK, `"a@c1"`},
+		{"CreateBranch", `{"source": "a@c1", "name": "b"}`, http.StatusConflict, "already_exists"},
+		{"CreateBranch", `{"source": "a@", "name": "c"}`, http.StatusBadRequest, "names no checkpoint"},
+		{"CreateBranch", `{"source": "a", "name": "c", "count": 2000000000}`, http.StatusBadRequest, "1 to 10000"},
+		{"CreateCheckpoint", `{"disk": "absent"}`, http.StatusNotFound, "not_found"},
+		{"CreateDisk", `{"name": "c", "kind": "tape"}`, http.StatusBadRequest, "not a kind of disk"},
+		{"CreateDisk", `{"name": "` + strings.Repeat("x", api.MaxMessage) + `"}`, http.StatusTooManyRequests, "larger than"},
+	} {
+		response, err := server.Client().Post(server.URL+"/coppice.v1.DiskService/"+call.method, "application/json", strings.NewReader(call.body))
+		require.NoError(t, err)
+		answer, err := io.ReadAll(response.Body)
+		require.NoError(t, err)
+		require.NoError(t, response.Body.Close())
+		require.Contains(t, string(answer), call.answer)
+		require.Equal(t, call.status, response.StatusCode)
+	}
+}
+
+func TestAnImportThatStopsEarlyMakesNoDisk(t *testing.T) {
+	server := serve(t)
+	client := coppicev1.NewDiskServiceClient(server.Client(), server.URL)
+	stream, err := client.ImportDisk(t.Context())
+	require.NoError(t, err)
+	require.NoError(t, stream.Send(&coppicev1.ImportDiskRequest{
+		Step: &coppicev1.ImportDiskRequest_Disk{Disk: &coppicev1.CreateDiskRequest{Name: "a"}},
+	}))
+	_, err = stream.CloseAndReceive()
+	require.Equal(t, connect.CodeInvalidArgument, connect.CodeOf(err))
+	list, err := client.ListDisks(t.Context(), &coppicev1.ListDisksRequest{})
+	require.NoError(t, err)
+	require.Empty(t, list.GetDisks())
+}

@@ -1,0 +1,85 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"os"
+	"syscall"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func TestTwoMountsSeeEachOthersSyncedChanges(t *testing.T) {
+	s := serving(t)
+	s.sh("coppice mount work other; echo one > work/file; sync work/file; cat other/file; ls other; test ! -e other/new")
+	require.Equal(t, "longer\nfile new", s.sh("echo longer > work/file; touch work/new; sync work; cat other/file; echo $(ls other)"))
+
+	require.Equal(t, "400\n400", s.sh(`echo 0 > work/counter; touch work/log; sync work
+		for m in work other; do
+			for i in $(seq 200); do
+				flock $m/counter sh -c "echo \$((\$(cat $m/counter) + 1)) > $m/counter"; echo $m$i >> $m/log
+			done &
+		done; wait; sync work other; cat work/counter; cmp work/log other/log; sort -u other/log | wc -l`))
+}
+
+func TestRollbackShowsAtOnceInAMount(t *testing.T) {
+	s := serving(t)
+	s.sh(`cd work; mkdir dir; echo old > dir/changed; echo same > same; echo back > deleted; coppice checkpoint work --good
+		echo newer > dir/changed; rm deleted; mv dir moved; touch added; ls -lR; cat moved/changed; test ! -e dir`)
+	same, changed := s.open("work/same", os.O_RDWR), s.open("work/moved/changed", os.O_RDWR)
+	require.Equal(t, "deleted dir same\nold\nback", s.sh("coppice rollback work >/dev/null; cd work; echo $(ls); cat dir/changed deleted"))
+	must(same.WriteString("SAME"))
+	_, err := changed.WriteString("late")
+	require.ErrorIs(t, err, syscall.ESTALE)
+	require.ErrorIs(t, changed.Sync(), syscall.ESTALE)
+}
+
+func TestMountsRefuseClearly(t *testing.T) {
+	s := serving(t)
+	s.sh("coppice create other; mkdir full; touch full/file plain")
+	s.fails("coppice mount other work", "in use: work is mounted there")
+	s.fails("coppice mount other full", "is not empty")
+	s.fails("coppice mount other plain", "cannot be a mount point")
+	s.fails("coppice mount other data", "hide the server's own data")
+	s.fails("coppice mount absent new", `there is no disk "absent"`)
+	s.fails("coppice mount work second --exclusive", "in use by the mount at")
+	s.fails("coppice rm work", "in use by the mount at")
+	s.fails("coppice unmount full", "not found")
+	s.fails("cd work; coppice unmount .", "is busy")
+	s.sh("test ! -e new; cd work; echo kept > file; coppice unmount --force .")
+	require.Equal(t, "kept", s.sh("coppice mount work work --read-only >/dev/null; cat work/file"))
+	s.fails("touch work/file", "Read-only file system")
+}
+
+func TestStoppingTheServerKeepsUnsyncedWritesOfABusyMount(t *testing.T) {
+	s := serving(t)
+	must(s.open("work/file", os.O_WRONLY|os.O_CREATE).WriteString("unsynced"))
+	s.stop()
+	require.Empty(t, s.sh("ls work"))
+	s.start()
+	require.Equal(t, "unsynced", s.sh("cat work/file"))
+}
+
+// The next two run in a mount namespace of their own, with their own /dev/fuse.
+
+func TestAUserWhoIsNotRootCanMount(t *testing.T) {
+	need(t, "fusermount3", "unshare", "setpriv")
+	s := newSite(t)
+	require.NoError(t, os.WriteFile(s.path("user.sh"), []byte(`set -eu
+		ready() { for i in $(seq 500); do coppice status >/dev/null 2>&1 && return; sleep 0.02; done; false; }
+		coppice serve --mount work:work 2>>log & ready
+		echo mine > work/file; coppice checkpoint work c >/dev/null
+		kill -9 $!; wait $! 2>/dev/null || true
+		coppice serve 2>>log & trap "kill $!; wait; grep -c $PWD /proc/mounts || true" EXIT; ready
+		coppice mount work@c old >/dev/null; cat work/file old/file; stat -c %u work
+		touch old/file 2>/dev/null || coppice unmount old >/dev/null`), 0o644))
+	require.Equal(t, "mine\nmine\n65534\n0", s.sh(`mkdir dev home; chown 65534 home; unshare --mount sh -ec '
+		mount -t tmpfs none dev; mknod -m 666 dev/fuse c 10 229; mount --bind dev/fuse /dev/fuse
+		cd home; COPPICE_DATA=data %s bash ../user.sh'`, asNobody))
+}
+
+func TestAMissingFUSEDeviceIsExplained(t *testing.T) {
+	need(t, "unshare")
+	newSite(t).fails("unshare --mount sh -ec 'mount -t tmpfs none /dev; coppice serve --mount work:work'", "/dev/fuse is missing")
+}

@@ -1,0 +1,93 @@
+//go:build fuzz
+
+package fuzz
+
+import (
+	"bytes"
+	"encoding/binary"
+	"errors"
+	"hash/crc32"
+	"slices"
+	"testing"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// decoder fuzzes one of the engine's decoders, which must accept each seed, never panic, and call
+// whatever it refuses damaged or newer.
+func decoder(f *testing.F, name string, seeds ...string) {
+	for _, seed := range seeds {
+		if err := engine.Decoders[name]([]byte(seed)); err != nil {
+			f.Fatalf("the seed %q is refused: %v", seed, err)
+		}
+		f.Add([]byte(seed))
+	}
+	f.Fuzz(func(t *testing.T, b []byte) { requireKnown(t, engine.Decoders[name](b)) })
+}
+
+func requireKnown(t *testing.T, err error) {
+	if err != nil && !errors.Is(err, engine.ErrDamaged) && !errors.Is(err, engine.ErrNewerFormat) {
+		t.Fatalf("an unexpected kind of error: %v", err)
+	}
+}
+
+const (
+	rootKey = "\x00\x00\x00\x00\x00\x00\x00\x01"
+	// putRoot is an edit that adds an empty root directory.
+	putRoot = "\x01\x09" + rootKey + "\x01" + "\x15\x01\xed\x83\x01\x00\x00\x02\x00\x00\x00\x00\x00\x00" +
+		"\x00\x00\x00\x00\x00\x00\x00\x00" + "\x00"
+)
+
+func FuzzStoreFile(f *testing.F) {
+	decoder(f, "store", `{"version":1,"journal":7,"segment_size":4096,"checksum":2707046210}`)
+}
+
+func FuzzTreeNode(f *testing.F) {
+	decoder(f, "node",
+		"\x01\x00\x02"+"\x00\x02ab\x01v\x00"+"\x01\x01c\x00\x09\x07\x10",  // a leaf
+		"\x01\x01\x02"+"\x00\x00\x05\x09\x07\x10"+"\x00\x01m\x00\x08\x00") // an interior node
+}
+
+func FuzzCounts(f *testing.F) { decoder(f, "counts", "\x00\x10\x01\x04\x80\x20\x03") }
+
+func FuzzCommitRecord(f *testing.F) {
+	decoder(f, "commit", "\x08\x01\x1a\x02\x18\x05\x2a\x06\x08\x01\x12\x02\x08\x01\x32\x01\x02")
+}
+
+func FuzzOpRecord(f *testing.F) {
+	decoder(f, "op",
+		"\x08\x01\x12\x0b\x0a\x07\x08\x02\x12\x01c\x18\x01\x10\x01\x1a\x01\x01", // a checkpoint, then a remove
+		"\x08\x01\x22\x26\x08\x01\x12\x22"+putRoot)
+}
+
+// FuzzItems covers lists of edits, and the inodes, directory entries and extents in them.
+func FuzzItems(f *testing.F) {
+	f.Add([]byte(putRoot + "\x01\x0a" + rootKey + "\x05a\x03\x02\x08\x03\x00"))
+	f.Add([]byte(putRoot + "\x01\x11" + rootKey + "\x06" + rootKey + "\x04\x02\x08\x01a\x00"))
+	f.Add([]byte(putRoot + "\x01\x11" + rootKey + "\x07" + rootKey + "\x00\x03\x01\x00"))
+	decoder(f, "items", putRoot, putRoot+"\x02\x01a\x01z")
+}
+
+// FuzzJournal corrects the checksums of what it is given, or nothing would get past them.
+func FuzzJournal(f *testing.F) {
+	fragment := func(flags byte, payload string) string {
+		return "\x00\x00\x00\x00\x01\x00\x00\x00" + string([]byte{byte(len(payload)), 0, flags, 1}) + payload
+	}
+	f.Add([]byte(fragment(0xc1, "data")+fragment(0x82, "\x00o")+fragment(0x42, "p")+fragment(0xc4, "\x01\x2b")), uint(99))
+	f.Fuzz(func(t *testing.T, b []byte, spare uint) {
+		b = bytes.Clone(b[:min(len(b), 1<<16)])
+		place, index := 0, uint(0)
+		for block := range slices.Chunk(b, 4096) {
+			for at := 0; at+12 < len(block); index++ {
+				end := min(len(block), at+12+int(binary.LittleEndian.Uint16(block[at+8:])))
+				if index != spare {
+					sum := crc32.Update(uint32(place+at), crc32.MakeTable(crc32.Castagnoli), block[at+4:end])
+					binary.LittleEndian.PutUint32(block[at:], sum)
+				}
+				at = end
+			}
+			place += len(block)
+		}
+		requireKnown(t, engine.Decoders["journal"](b))
+	})
+}

@@ -1,0 +1,110 @@
+// Package launch runs a server as a child process, for the end-to-end tests and the benchmarks.
+package launch
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/socket"
+)
+
+const patience = time.Minute
+
+// Server is a running `coppice serve`.
+type Server struct {
+	socket.Client
+	DataDir string
+	// Startup is how long it took to answer.
+	Startup time.Duration
+
+	cmd    *exec.Cmd
+	exited chan struct{}
+	result error
+}
+
+// Start runs a server on dataDir, with its log appended to logFile, and waits until it answers.
+func Start(binary, dataDir, logFile string, flags ...string) (*Server, error) {
+	log, err := os.OpenFile(logFile, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return nil, err
+	}
+	defer log.Close()
+	s := &Server{Client: socket.NewClient(dataDir), DataDir: dataDir, exited: make(chan struct{})}
+	s.cmd = exec.Command(binary, append([]string{"serve", "--data", dataDir}, flags...)...)
+	s.cmd.Stderr, s.cmd.SysProcAttr = log, &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
+	began := time.Now()
+	if err := s.cmd.Start(); err != nil {
+		return nil, err
+	}
+	go func() {
+		s.result = s.cmd.Wait()
+		close(s.exited)
+	}()
+
+	for s.Startup < patience {
+		_, err := s.GetStatus(context.Background(), &coppicev1.GetStatusRequest{})
+		if s.Startup = time.Since(began); err == nil {
+			return s, nil
+		}
+		select {
+		case <-s.exited:
+			text, _ := os.ReadFile(logFile)
+			return nil, fmt.Errorf("the server exited (%w): %s", s.result, text)
+		case <-time.After(2 * time.Millisecond):
+		}
+	}
+	s.Kill()
+	return nil, errors.New("the server never answered")
+}
+
+// Stop sends SIGTERM, and fails unless the server then exits cleanly.
+func (s *Server) Stop() error {
+	_ = s.cmd.Process.Signal(syscall.SIGTERM) // if it has gone already, the result says how
+	select {
+	case <-s.exited:
+		return s.result
+	case <-time.After(patience):
+		s.Kill()
+		return errors.New("the server did not stop")
+	}
+}
+
+// Kill ends the server at once, as a crash would. Its mounts stay behind, dead.
+func (s *Server) Kill() {
+	_ = s.cmd.Process.Kill()
+	<-s.exited
+}
+
+// NBD returns the URI of an export.
+func (s *Server) NBD(ref string) string {
+	return "nbd+unix:///" + ref + "?socket=" + filepath.Join(s.DataDir, socket.NBD)
+}
+
+// PeakMemory is the most that the server has had resident.
+func (s *Server) PeakMemory() (int64, error) { return s.counter("status", "VmHWM:", 1<<10) }
+
+// Memory is what the server has resident.
+func (s *Server) Memory() (int64, error) { return s.counter("status", "VmRSS:", 1<<10) }
+
+// BytesWritten is what the server has caused to be written to the host's disk.
+func (s *Server) BytesWritten() (int64, error) { return s.counter("io", "write_bytes:", 1) }
+
+func (s *Server) counter(file, name string, unit int64) (int64, error) {
+	text, err := os.ReadFile(fmt.Sprintf("/proc/%d/%s", s.cmd.Process.Pid, file))
+	for line := range strings.Lines(string(text)) {
+		if fields := strings.Fields(line); len(fields) > 1 && fields[0] == name {
+			n, err := strconv.ParseInt(fields[1], 10, 64)
+			return n * unit, err
+		}
+	}
+	return 0, errors.Join(err, fmt.Errorf("the kernel does not report %s", name))
+}

@@ -1,0 +1,180 @@
+package nbd
+
+import (
+	"bytes"
+	"context"
+	"io"
+	"net"
+	"path/filepath"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// These tests send what real clients never would. The e2e tests use real clients.
+
+const diskSize = 64 << 20
+
+func serve(t *testing.T) (address string) {
+	dir := t.TempDir()
+	e, err := engine.Open(dir, engine.Options{})
+	require.NoError(t, err)
+	_, err = e.Create(t.Context(), "a", engine.CreateOptions{Kind: engine.KindBlock, Size: diskSize})
+	require.NoError(t, err)
+	_, err = e.Checkpoint(t.Context(), "a", engine.CheckpointOptions{Name: "c"})
+	require.NoError(t, err)
+	_, err = e.Create(t.Context(), "files", engine.CreateOptions{})
+	require.NoError(t, err)
+
+	l, err := net.Listen("unix", filepath.Join(dir, "s"))
+	require.NoError(t, err)
+	ctx, stop := context.WithCancel(context.Background())
+	var server sync.WaitGroup
+	server.Go(func() { NewServer(e, nil).Serve(ctx, l) })
+	t.Cleanup(func() {
+		stop()
+		server.Wait()
+		require.NoError(t, e.Close())
+	})
+	return l.Addr().String()
+}
+
+type client struct {
+	*net.UnixConn
+	t *testing.T
+}
+
+func dial(t *testing.T, address string) client {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: address})
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = conn.Close() })
+	c := client{conn, t}
+	c.receive(18)
+	c.send(be.AppendUint32(nil, flagFixedNewstyle|flagNoZeroes))
+	return c
+}
+
+func connect(t *testing.T, address, export string) client {
+	c := dial(t, address)
+	c.send(appendOption(optExportName, []byte(export)))
+	require.EqualValues(t, diskSize, be.Uint64(c.receive(10)))
+	return c
+}
+
+func (c client) send(b []byte) {
+	_, err := c.Write(b)
+	require.NoError(c.t, err)
+}
+
+func (c client) receive(n int) []byte {
+	b := make([]byte, n)
+	_, err := io.ReadFull(c, b)
+	require.NoError(c.t, err)
+	return b
+}
+
+func appendOption(option uint32, data []byte) []byte {
+	return appendCounted(be.AppendUint32(be.AppendUint64(nil, magicOption), option), data)
+}
+
+func (c client) option(option uint32, data []byte) (kind uint32, text string) {
+	c.send(appendOption(option, data))
+	head := c.receive(20)
+	return be.Uint32(head[12:]), string(c.receive(int(be.Uint32(head[16:]))))
+}
+
+func (r request) bytes() []byte {
+	b := be.AppendUint16(be.AppendUint16(be.AppendUint32(nil, magicRequest), r.flags), r.command)
+	return be.AppendUint32(be.AppendUint64(be.AppendUint64(b, r.cookie), r.offset), r.length)
+}
+
+func (c client) do(r request, payload []byte) (code uint32) {
+	c.send(append(r.bytes(), payload...))
+	return be.Uint32(c.receive(16)[4:])
+}
+
+func (c client) read(offset uint64, n int) []byte {
+	require.Zero(c.t, c.do(request{command: cmdRead, offset: offset, length: uint32(n)}, nil))
+	return c.receive(n)
+}
+
+func TestRefusedOptionsKeepTheHandshakeGoing(t *testing.T) {
+	c := dial(t, serve(t))
+	choose := func(name string) []byte { return append(appendCounted(nil, []byte(name)), 0, 0) }
+	for _, test := range []struct {
+		option uint32
+		data   []byte
+		kind   uint32
+		text   string
+	}{
+		{9999, []byte("anything"), repErrUnsup, "unsupported"},
+		{optList, []byte("x"), repErrInvalid, "no data"},
+		{optGo, []byte{0xff, 0xff, 0xff, 0xff}, repErrInvalid, "malformed"},
+		{optGo, choose("absent"), repErrUnknown, `no disk "absent"`},
+		{optGo, choose("a@"), repErrUnknown, "names no checkpoint"},
+		{optInfo, choose("files"), repErrUnknown, "not a block disk"},
+		{optSetMetaContext, append(choose("a"), 0, 0), repErrInvalid, "structured replies first"},
+		{optGo, choose("a"), repInfo, ""},
+	} {
+		kind, text := c.option(test.option, test.data)
+		require.Equal(t, test.kind, kind, text)
+		require.Contains(t, text, test.text)
+	}
+}
+
+func TestBadRequestsGetErrorsAndTheConnectionGoesOn(t *testing.T) {
+	address := serve(t)
+	c, readOnly := connect(t, address, "a"), connect(t, address, "a@c")
+	require.EqualValues(t, errInvalid, c.do(request{command: cmdRead, offset: diskSize - 1, length: 2}, nil))
+	require.EqualValues(t, errInvalid, c.do(request{command: cmdRead, offset: 1<<64 - 1, length: 2}, nil))
+	require.EqualValues(t, errInvalid, c.do(request{command: cmdRead, length: MaxRequest + 1}, nil))
+	require.EqualValues(t, errNoSpace, c.do(request{command: cmdWrite, offset: diskSize - 1, length: 2}, []byte("no")))
+	require.EqualValues(t, errInvalid, c.do(request{command: cmdWrite, flags: 1 << 15, length: 2}, []byte("no")))
+	require.EqualValues(t, errInvalid, c.do(request{command: cmdBlockStatus, length: 1}, nil))
+	require.EqualValues(t, errInvalid, c.do(request{command: 99}, nil))
+	require.EqualValues(t, errPerm, readOnly.do(request{command: cmdWrite, length: 2}, []byte("no")))
+	require.EqualValues(t, errPerm, readOnly.do(request{command: cmdTrim, length: 2}, nil))
+
+	largest := bytes.Repeat([]byte("01234567"), MaxRequest/8)
+	require.Zero(t, c.do(request{command: cmdWrite, flags: cmdFlagFUA, offset: 3, length: MaxRequest}, largest))
+	require.True(t, bytes.Equal(largest, c.read(3, MaxRequest)))
+	require.Equal(t, "\x00\x000", string(c.read(1, 3)))
+}
+
+func TestMalformedTrafficEndsOnlyItsConnectionAndChangesNothing(t *testing.T) {
+	address := serve(t)
+	bystander := connect(t, address, "a")
+	for name, traffic := range map[string][]byte{
+		"wrong magic":     make([]byte, requestSize),
+		"oversized write": request{command: cmdWrite, length: MaxRequest + 1}.bytes(),
+		"cut small write": append(request{command: cmdWrite, length: 100}.bytes(), "part"...),
+		"cut large write": append(request{command: cmdWrite, length: 1 << 20}.bytes(), bytes.Repeat([]byte("x"), 1<<19)...),
+	} {
+		c := connect(t, address, "a")
+		c.send(traffic)
+		require.NoError(t, c.CloseWrite())
+		reply, _ := io.ReadAll(c)
+		require.Empty(t, reply, name)
+		require.Equal(t, make([]byte, 4), bystander.read(0, 4), name)
+	}
+}
+
+func TestEveryRequestOfAQueueIsAnsweredBeforeADisconnect(t *testing.T) {
+	const requests = 300
+	c := connect(t, serve(t), "a")
+	var queue []byte
+	for i := range uint64(requests) {
+		queue = append(append(queue, request{command: cmdWrite, flags: uint16(i % 2), cookie: i, length: 1}.bytes()...), 'x')
+	}
+	c.send(append(queue, request{command: cmdDisconnect}.bytes()...))
+	answered := map[uint64]bool{}
+	for range requests {
+		reply := c.receive(16)
+		require.Zero(t, be.Uint32(reply[4:]))
+		answered[be.Uint64(reply[8:])] = true
+	}
+	require.Len(t, answered, requests)
+}
