@@ -27,10 +27,10 @@ func (f *fixture) rewrite(dir string, change func(name string, content []byte)) 
 	}
 }
 
-// flip damages the last place in each segment where the text appears.
-func (f *fixture) flip(text string) {
+// flipNeedle damages the last place in each segment where "needle" appears.
+func (f *fixture) flipNeedle() {
 	f.rewrite("data/journal", func(_ string, content []byte) {
-		if at := bytes.LastIndex(content, []byte(text)); at >= 0 {
+		if at := bytes.LastIndex(content, []byte("needle")); at >= 0 {
 			content[at] ^= 1
 		}
 	})
@@ -43,7 +43,7 @@ func TestAFlippedBitFailsItsReadAndCheckNamesTheFile(t *testing.T) {
 	hit := put(s, "dir/hit", strings.Repeat("x", 20_000)+"needle"+strings.Repeat("x", 20_000))
 	put(s, "spared", "fine")
 	f.checkpoint("a@c")
-	f.flip("needle")
+	f.flipNeedle()
 
 	require.ErrorIs(t, second(readAll(hit)), ErrDamaged)
 	must(hit.ReadAt(make([]byte, 10_000), 0))
@@ -68,7 +68,7 @@ func TestDamagedDataInTheReplayedTailCostsOnlyThatData(t *testing.T) {
 	put(s, "hit", "needle")
 	require.NoError(t, put(s, "later", "fine").Sync())
 	f.halt(100)
-	f.flip("needle")
+	f.flipNeedle()
 	f.start()
 	require.Equal(t, "fine", get(f.files("a"), "later"))
 	require.Equal(t, "hit", f.damage()[0].Path)
@@ -81,7 +81,7 @@ func TestADamagedOpIsRefusedUntilSalvaged(t *testing.T) {
 	put(s, "needle", "")
 	require.NoError(t, put(s, "later", "dropped").Sync())
 	f.halt(100)
-	f.flip("needle")
+	f.flipNeedle()
 	for range 2 {
 		_, err := Open("data", f.options())
 		require.ErrorIs(t, err, ErrDamaged)
@@ -102,7 +102,7 @@ func TestADamagedNodeSparesOtherDisksAndCanBeRemoved(t *testing.T) {
 	put(f.create("a"), "needle", "lost")
 	put(f.create("b"), "file", "fine")
 	f.restart()
-	f.flip("needle")
+	f.flipNeedle()
 	require.ErrorIs(t, second(f.files("a").Resolve("needle")), ErrDamaged)
 	require.Equal(t, "fine", get(f.files("b"), "file"))
 	require.Equal(t, Ref{Disk: "a"}, f.damage()[0].Ref)

@@ -101,7 +101,9 @@ func (n *node) serveControl(ctx context.Context, l net.Listener) error {
 	if server.Shutdown(grace) != nil {
 		_ = server.Close() // cuts off imports, exports and checks, none of which leaves anything half done
 	}
-	<-failed
+	if err := <-failed; !errors.Is(err, http.ErrServerClosed) {
+		return err
+	}
 	return nil
 }
 

@@ -48,9 +48,10 @@ func owner(uid, gid uint32) (uint32, uint32) {
 
 // directory returns a directory's inode, making it if need be. It follows no symbolic link.
 func (w *diskWriter) directory(name string) (engine.Ino, error) {
-	if name == "." {
+	switch name {
+	case ".":
 		return engine.Root, nil
-	} else if name == w.lastDir {
+	case w.lastDir:
 		return w.lastDirIno, nil
 	}
 	parent, err := w.directory(path.Dir(name))

@@ -9,29 +9,29 @@ import (
 
 // The kinds of failure. Test for them with errors.Is.
 var (
-	NotFound    = errors.New("not found")
-	Exists      = errors.New("already exists")
-	Invalid     = errors.New("invalid argument")
-	Busy        = errors.New("in use")
-	ReadOnly    = errors.New("read-only")
-	Stale       = errors.New("the handle is stale")
-	NoSpace     = errors.New("no space left")
-	TooLarge    = errors.New("too large")
-	WouldLose   = errors.New("it would discard data")
-	Damaged     = errors.New("stored data is damaged")
-	Failed      = errors.New("the host's storage failed")
-	NewerFormat = errors.New("stored in a newer format")
-	Closed      = errors.New("the engine is closed")
+	ErrNotFound    = errors.New("not found")
+	ErrExists      = errors.New("already exists")
+	ErrInvalid     = errors.New("invalid argument")
+	ErrBusy        = errors.New("in use")
+	ErrReadOnly    = errors.New("read-only")
+	ErrStale       = errors.New("the handle is stale")
+	ErrNoSpace     = errors.New("no space left")
+	ErrTooLarge    = errors.New("too large")
+	ErrWouldLose   = errors.New("it would discard data")
+	ErrDamaged     = errors.New("stored data is damaged")
+	ErrFailed      = errors.New("the host's storage failed")
+	ErrNewerFormat = errors.New("stored in a newer format")
+	ErrClosed      = errors.New("the engine is closed")
 
-	NotDir       = errors.New("not a directory")
-	IsDir        = errors.New("is a directory")
-	NotEmpty     = errors.New("directory not empty")
-	NameTooLong  = errors.New("name too long")
-	NotPermitted = errors.New("operation not permitted")
-	NoXattr      = errors.New("no such attribute")
-	NoData       = errors.New("no data past this offset")
-	Locked       = errors.New("locked by another owner")
-	Deadlock     = errors.New("waiting for the lock would deadlock")
+	ErrNotDir       = errors.New("not a directory")
+	ErrIsDir        = errors.New("is a directory")
+	ErrNotEmpty     = errors.New("directory not empty")
+	ErrNameTooLong  = errors.New("name too long")
+	ErrNotPermitted = errors.New("operation not permitted")
+	ErrNoXattr      = errors.New("no such attribute")
+	ErrNoData       = errors.New("no data past this offset")
+	ErrLocked       = errors.New("locked by another owner")
+	ErrDeadlock     = errors.New("waiting for the lock would deadlock")
 )
 
 // New returns an error of the given kind whose text is only the formatted message.
@@ -43,9 +43,9 @@ func New(kind error, format string, args ...any) error {
 func Version(what string, stored, known uint64) error {
 	switch {
 	case stored == 0:
-		return New(Damaged, "%s has no format version", what)
+		return New(ErrDamaged, "%s has no format version", what)
 	case stored > known:
-		return New(NewerFormat, "%s has format version %d, and this release reads up to %d; upgrade Coppice",
+		return New(ErrNewerFormat, "%s has format version %d, and this release reads up to %d; upgrade Coppice",
 			what, stored, known)
 	}
 	return nil

@@ -79,9 +79,9 @@ func (t *Txn) truncate(n *inode, size int64) error {
 func CheckSpan(offset, n int64) error {
 	switch {
 	case offset < 0 || n < 0:
-		return errs.New(errs.Invalid, "a negative offset or length")
+		return errs.New(errs.ErrInvalid, "a negative offset or length")
 	case offset > MaxFileSize-n:
-		return errs.New(errs.TooLarge, "a file holds at most 1 EiB")
+		return errs.New(errs.ErrTooLarge, "a file holds at most 1 EiB")
 	}
 	return nil
 }

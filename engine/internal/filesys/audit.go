@@ -41,7 +41,7 @@ func (a *Audit) count(by int, f fact) {
 
 func (a *Audit) require(ok bool, ino Ino, what string) {
 	if !ok && a.fault == nil {
-		a.fault = errs.New(errs.Damaged, "inode %d %s", ino, what)
+		a.fault = errs.New(errs.ErrDamaged, "inode %d %s", ino, what)
 	}
 }
 
@@ -124,9 +124,9 @@ func (a *Audit) Finish(totals Totals) error {
 	case a.fault != nil:
 		return a.fault
 	case a.balance != 0:
-		return errs.New(errs.Damaged, "directory entries and inodes disagree")
+		return errs.New(errs.ErrDamaged, "directory entries and inodes disagree")
 	case a.found.Inodes != totals.Inodes || a.found.Orphans != totals.Orphans || a.found.NextIno > totals.NextIno:
-		return errs.New(errs.Damaged, "the catalog's counts of inodes are wrong")
+		return errs.New(errs.ErrDamaged, "the catalog's counts of inodes are wrong")
 	}
 	return nil
 }

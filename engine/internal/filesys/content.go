@@ -53,7 +53,7 @@ func (c Content) Size() int64 { return c.n.Size }
 // Extend makes the file at least size bytes long.
 func (c Content) Extend(size int64) error {
 	if c.fixed && size > c.n.Size {
-		return errs.New(errs.NoSpace, "past the end of the block disk")
+		return errs.New(errs.ErrNoSpace, "past the end of the block disk")
 	}
 	c.n.Size = max(c.n.Size, size)
 	return CheckSpan(size, 0)

@@ -40,9 +40,9 @@ func (t *Txn) editDir(ino Ino) (*inode, error) {
 	case err != nil:
 		return nil, err
 	case !dir.IsDir():
-		return nil, errs.NotDir
+		return nil, errs.ErrNotDir
 	case dir.Links == 0:
-		return nil, errs.NotFound
+		return nil, errs.ErrNotFound
 	}
 	return dir, nil
 }
@@ -52,7 +52,7 @@ func (t *Txn) editDirWithout(ino Ino, name string) (*inode, error) {
 	if e, err := t.find(ino, name); err != nil {
 		return nil, err
 	} else if e.Ino != 0 {
-		return nil, errs.Exists
+		return nil, errs.ErrExists
 	}
 	return t.editDir(ino)
 }
@@ -81,7 +81,7 @@ func (t *Txn) MakeUnnamed(dirIno Ino, spec Spec) (Attr, error) {
 	if err != nil {
 		return Attr{}, err
 	} else if !dir.IsDir() {
-		return Attr{}, errs.NotDir
+		return Attr{}, errs.ErrNotDir
 	}
 	n, err := t.newInode(&dir, spec)
 	if err != nil {
@@ -109,14 +109,14 @@ func (t *Txn) newInode(dir *Attr, spec Spec) (*inode, error) {
 	case syscall.S_IFREG, syscall.S_IFDIR, syscall.S_IFCHR, syscall.S_IFBLK, syscall.S_IFIFO, syscall.S_IFSOCK:
 		return n, nil
 	}
-	return nil, errs.New(errs.Invalid, "mode %#o has no known file type", spec.Mode)
+	return nil, errs.New(errs.ErrInvalid, "mode %#o has no known file type", spec.Mode)
 }
 
 func (t *Txn) setTarget(n *inode, target string) error {
 	if len(target) > MaxTarget {
-		return errs.New(errs.NameTooLong, "a link target of %d bytes is longer than the limit of %d", len(target), MaxTarget)
+		return errs.New(errs.ErrNameTooLong, "a link target of %d bytes is longer than the limit of %d", len(target), MaxTarget)
 	} else if target == "" || strings.Contains(target, "\x00") {
-		return errs.New(errs.Invalid, "%q cannot be a link target", target)
+		return errs.New(errs.ErrInvalid, "%q cannot be a link target", target)
 	}
 	n.Size = int64(len(target))
 	return t.putBlob(key(n.Ino, kindTarget), []byte(target))
@@ -127,7 +127,7 @@ func (v View) Readlink(ino Ino) (string, error) {
 	target, ok, err := v.getBlob(key(ino, kindTarget))
 	if err == nil && !ok {
 		if _, err = v.Stat(ino); err == nil {
-			err = errs.New(errs.Invalid, "not a symbolic link")
+			err = errs.New(errs.ErrInvalid, "not a symbolic link")
 		}
 	}
 	return string(target), err
@@ -144,9 +144,9 @@ func (t *Txn) Link(ino, dirIno Ino, name string) (Attr, error) {
 	case err != nil:
 		return Attr{}, err
 	case n.IsDir():
-		return Attr{}, errs.New(errs.NotPermitted, "a directory cannot have hard links")
+		return Attr{}, errs.New(errs.ErrNotPermitted, "a directory cannot have hard links")
 	case n.Links >= maxLinks:
-		return Attr{}, errs.New(errs.TooLarge, "too many links")
+		return Attr{}, errs.New(errs.ErrTooLarge, "too many links")
 	case n.Links == 0:
 		t.unorphan(ino)
 	}

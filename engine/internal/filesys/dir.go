@@ -77,9 +77,9 @@ func (e DirEntry) isDir() bool { return (&Attr{Mode: e.Type}).IsDir() }
 func checkName(name string) error {
 	switch {
 	case len(name) > MaxName:
-		return errs.New(errs.NameTooLong, "a name of %d bytes is longer than the limit of %d", len(name), MaxName)
+		return errs.New(errs.ErrNameTooLong, "a name of %d bytes is longer than the limit of %d", len(name), MaxName)
 	case name == "" || name == "." || name == ".." || strings.ContainsAny(name, "/\x00"):
-		return errs.New(errs.Invalid, "%q cannot be a file name", name)
+		return errs.New(errs.ErrInvalid, "%q cannot be a file name", name)
 	}
 	return nil
 }
@@ -107,13 +107,13 @@ func (v View) Lookup(dir Ino, name string) (Attr, error) {
 	if err := v.requireDir(dir); err != nil {
 		return Attr{}, err
 	}
-	return Attr{}, errs.NotFound
+	return Attr{}, errs.ErrNotFound
 }
 
 func (v View) requireDir(ino Ino) error {
 	attr, err := v.Stat(ino)
 	if err == nil && !attr.IsDir() {
-		return errs.NotDir
+		return errs.ErrNotDir
 	}
 	return err
 }
@@ -173,7 +173,7 @@ func (v View) Path(ino Ino) (string, error) {
 		if err != nil {
 			return "", err
 		} else if !ok {
-			return "", errs.NotFound
+			return "", errs.ErrNotFound
 		}
 		e, err := decodeEntry(item)
 		if err != nil {

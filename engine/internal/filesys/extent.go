@@ -91,7 +91,7 @@ func (t *Txn) splice(n *inode, from, to int64, extents []Extent) error {
 		t.putExtent(n.Ino, last.Clip(to, last.To))
 	}
 	if t.Limit > 0 && growth > 0 && t.Tree.Mapped()+growth > t.Limit {
-		return errs.New(errs.NoSpace, "the disk is full; resize it or delete files")
+		return errs.New(errs.ErrNoSpace, "the disk is full; resize it or delete files")
 	}
 	return nil
 }
@@ -123,7 +123,7 @@ func (v View) SeekData(ino Ino, offset, size int64) (int64, error) {
 		return e.Data.Len == 0
 	})
 	if err == nil && found == size {
-		return 0, errs.NoData
+		return 0, errs.ErrNoData
 	}
 	return found, err
 }

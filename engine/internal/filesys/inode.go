@@ -85,7 +85,7 @@ func RequireFile(a Attr) error {
 	case syscall.S_IFREG:
 		return nil
 	case syscall.S_IFDIR:
-		return errs.IsDir
+		return errs.ErrIsDir
 	}
-	return errs.New(errs.Invalid, "not a regular file")
+	return errs.New(errs.ErrInvalid, "not a regular file")
 }

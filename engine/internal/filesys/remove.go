@@ -11,7 +11,7 @@ func (t *Txn) Remove(dirIno Ino, name string, isDir bool) error {
 	if err != nil {
 		return err
 	} else if e.Ino == 0 {
-		return errs.NotFound
+		return errs.ErrNotFound
 	}
 	return t.unlink(dir, e, isDir)
 }
@@ -32,11 +32,11 @@ func (t *Txn) unlink(dir *inode, e DirEntry, isDir bool) error {
 	case err != nil:
 		return err
 	case isDir && !n.IsDir():
-		return errs.NotDir
+		return errs.ErrNotDir
 	case !isDir && n.IsDir():
-		return errs.IsDir
+		return errs.ErrIsDir
 	case isDir && n.Size > 0:
-		return errs.NotEmpty
+		return errs.ErrNotEmpty
 	case isDir:
 		n.Links = 0
 	default:

@@ -23,9 +23,9 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 	case err != nil:
 		return err
 	case from.Ino == 0 || mode == Exchange && to.Ino == 0:
-		return errs.NotFound
+		return errs.ErrNotFound
 	case mode == NoReplace && to.Ino != 0:
-		return errs.Exists
+		return errs.ErrExists
 	case from.Ino == to.Ino:
 		t.edited = nil
 		return nil
@@ -63,7 +63,7 @@ func (t *Txn) checkMove(e DirEntry, from, to Ino) error {
 	}
 	for ; err == nil && to != 0; to, _, err = t.parent(to) {
 		if to == e.Ino {
-			return errs.New(errs.Invalid, "a directory cannot move below itself")
+			return errs.New(errs.ErrInvalid, "a directory cannot move below itself")
 		}
 	}
 	return err

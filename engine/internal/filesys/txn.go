@@ -93,7 +93,7 @@ func (v View) load(ino Ino, n *inode) error {
 	if err != nil {
 		return err
 	} else if !ok {
-		return errs.New(errs.Stale, "inode %d is gone", ino)
+		return errs.New(errs.ErrStale, "inode %d is gone", ino)
 	}
 	return n.decode(ino, item.Value)
 }

@@ -20,7 +20,7 @@ const (
 
 func xattrKey(ino Ino, name string) ([]byte, error) {
 	if name == "" || len(name) > MaxName || strings.Contains(name, "\x00") {
-		return nil, errs.New(errs.Invalid, "an attribute's name is 1 to %d bytes, none of them zero", MaxName)
+		return nil, errs.New(errs.ErrInvalid, "an attribute's name is 1 to %d bytes, none of them zero", MaxName)
 	}
 	return namedKey(ino, kindXattr, name), nil
 }
@@ -33,7 +33,7 @@ func (v View) Xattr(ino Ino, name string) ([]byte, error) {
 	}
 	value, ok, err := v.getBlob(k)
 	if err == nil && !ok {
-		return nil, errs.NoXattr
+		return nil, errs.ErrNoXattr
 	}
 	return value, err
 }
@@ -65,14 +65,14 @@ func (t *Txn) SetXattr(ino Ino, name string, value []byte, mode XattrMode) error
 	case err != nil:
 		return err
 	case len(value) > MaxXattr:
-		return errs.New(errs.TooLarge, "an attribute's value is at most 64 KiB")
+		return errs.New(errs.ErrTooLarge, "an attribute's value is at most 64 KiB")
 	case exists && mode == XattrCreate:
-		return errs.Exists
+		return errs.ErrExists
 	case !exists && mode == XattrReplace:
-		return errs.NoXattr
+		return errs.ErrNoXattr
 	case !exists:
 		if n.xattrBytes += int64(len(name) + 1); n.xattrBytes > maxXattrList {
-			return errs.New(errs.NoSpace, "the names of a file's attributes take at most 64 KiB")
+			return errs.New(errs.ErrNoSpace, "the names of a file's attributes take at most 64 KiB")
 		}
 	}
 	return t.putBlob(k, value)
@@ -84,7 +84,7 @@ func (t *Txn) RemoveXattr(ino Ino, name string) error {
 	if err != nil {
 		return err
 	} else if !exists {
-		return errs.NoXattr
+		return errs.ErrNoXattr
 	}
 	n.xattrBytes -= int64(len(name) + 1)
 	t.batch.Delete(k)
@@ -96,7 +96,7 @@ func (t *Txn) dropCapabilities(n *inode) error {
 	if n.xattrBytes == 0 {
 		return nil
 	}
-	if err := t.RemoveXattr(n.Ino, "security.capability"); !errors.Is(err, errs.NoXattr) {
+	if err := t.RemoveXattr(n.Ino, "security.capability"); !errors.Is(err, errs.ErrNoXattr) {
 		return err
 	}
 	return nil

@@ -30,7 +30,7 @@ func (b *Ballast) Hold() error {
 	// Failing to allocate would, for a moment, take what the index was just given.
 	if _, err := b.FS.Stat(b.Path); err != nil {
 		if usage, err := b.FS.GetDiskUsage(b.FS.PathDir(b.Path)); err == nil && usage.AvailBytes < 2*uint64(b.Size) {
-			return errs.New(errs.NoSpace, "the host disk that holds %s is full", b.FS.PathDir(b.Path))
+			return errs.New(errs.ErrNoSpace, "the host disk that holds %s is full", b.FS.PathDir(b.Path))
 		}
 	}
 	f, err := b.FS.OpenReadWrite(b.Path, vfs.WriteCategoryUnspecified)
@@ -38,7 +38,7 @@ func (b *Ballast) Hold() error {
 		err = errors.Join(f.Preallocate(0, b.Size), f.Close())
 	}
 	if err != nil && !errors.Is(err, errors.ErrUnsupported) {
-		return errs.New(errs.NoSpace, "set aside host space: %w", err)
+		return errs.New(errs.ErrNoSpace, "set aside host space: %w", err)
 	}
 	b.held = true
 	return nil

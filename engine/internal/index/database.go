@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -46,18 +47,41 @@ func openDatabase(opts Options) (*database, error) {
 			DataCorruption:  func(pebble.DataCorruptionInfo) {}, // the read that met it fails
 		},
 	}
-	// The default scheduler's timer outlives an Open that fails, and then panics. It is there for
-	// limits that change, and ours does not.
-	config.Experimental.CompactionScheduler = pebble.NewConcurrencyLimitSchedulerWithNoPeriodicGrantingForTest()
+	compactions := &gate{CompactionScheduler: pebble.NewConcurrencyLimitSchedulerWithNoPeriodicGrantingForTest()}
+	config.Experimental.CompactionScheduler = compactions
 	config.Levels[0].FilterPolicy = bloom.FilterPolicy(10)
 	return d, d.guard(func() (err error) {
-		d.db, err = pebble.Open(opts.Dir, config)
+		if d.db, err = pebble.Open(opts.Dir, config); err == nil {
+			compactions.open(d.db)
+		}
 		// Only the host's own errors may pass. Anything else, a missing file included, would stay.
-		if errno, ok := errors.AsType[syscall.Errno](err); err != nil && (!ok || errno == syscall.ENOENT) {
+		var errno syscall.Errno
+		if err != nil && (!errors.As(err, &errno) || errno == syscall.ENOENT) {
 			return fmt.Errorf("%w: %w", ErrCorrupt, err)
 		}
 		return explain(err)
 	})
+}
+
+// gate holds compactions back until Open has succeeded. One that outlives a failed Open panics.
+// The scheduler inside needs no timer, since its limit never changes.
+type gate struct {
+	pebble.CompactionScheduler
+	opened atomic.Bool
+}
+
+func (g *gate) TrySchedule() (bool, pebble.CompactionGrantHandle) {
+	if !g.opened.Load() {
+		return false, nil
+	}
+	return g.CompactionScheduler.TrySchedule()
+}
+
+func (g *gate) open(db *pebble.DB) {
+	g.opened.Store(true)
+	if ok, grant := g.TrySchedule(); ok && !db.Schedule(grant) {
+		grant.Done()
+	}
 }
 
 // guard runs work, but stops waiting for it if Pebble dies meanwhile.

@@ -132,7 +132,7 @@ func each(db pebble.Reader, prefix byte, visit func(key, value []byte) error) er
 }
 
 // ErrCorrupt marks damage to the index itself, which a rebuild cures.
-var ErrCorrupt = errs.New(errs.Damaged, "the index is damaged")
+var ErrCorrupt = errs.New(errs.ErrDamaged, "the index is damaged")
 
 func explain(err error) error {
 	switch {
@@ -141,5 +141,5 @@ func explain(err error) error {
 	case pebble.IsCorruptionError(err):
 		return fmt.Errorf("%w: %w", ErrCorrupt, err)
 	}
-	return errs.New(errs.Failed, "the index failed: %w", err)
+	return errs.New(errs.ErrFailed, "the index failed: %w", err)
 }

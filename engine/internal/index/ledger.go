@@ -63,7 +63,7 @@ func (l *ledger) refs(node journal.Range, by int64) (children []journal.Range, e
 	err = l.nodes.Refs(node,
 		func(child journal.Range) { children = append(children, child) },
 		func(data journal.Range) { l.add(data, by) })
-	if errors.Is(err, errs.Damaged) {
+	if errors.Is(err, errs.ErrDamaged) {
 		l.log.Error("references held by a damaged tree node are not counted", "error", err)
 		return nil, nil
 	}

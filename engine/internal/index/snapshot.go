@@ -105,7 +105,7 @@ func (r *recount) visit(node journal.Range) error {
 	err = r.nodes.Refs(node,
 		func(child journal.Range) { children = append(children, child) },
 		func(data journal.Range) { r.add(data, 1) })
-	if errors.Is(err, errs.Damaged) {
+	if errors.Is(err, errs.ErrDamaged) {
 		return nil // reading the live bytes reports it
 	}
 	for i := 0; i < len(children) && err == nil; i++ {

@@ -123,7 +123,7 @@ func (j *Journal) Close() error {
 	for j.syncing {
 		j.syncDone.Wait()
 	}
-	j.failure = errs.Closed
+	j.failure = errs.ErrClosed
 	j.files.close()
 	return err
 }
@@ -148,9 +148,9 @@ func (j *Journal) makeRoom(n int64, priority Priority) error {
 		n := step - j.allocated%step
 		err := j.files.allocate(j.allocated, n)
 		if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
-			return errs.New(errs.NoSpace, "the host disk that holds %s is full", j.opts.Dir)
+			return errs.New(errs.ErrNoSpace, "the host disk that holds %s is full", j.opts.Dir)
 		} else if err != nil {
-			return errs.New(errs.Failed, "extend the journal: %w", err)
+			return errs.New(errs.ErrFailed, "extend the journal: %w", err)
 		}
 		j.allocated += n
 	}
@@ -172,7 +172,7 @@ func (j *Journal) writeOut() {
 
 func (j *Journal) fail(cause error) {
 	if j.failure == nil {
-		j.failure = errs.New(errs.Failed,
+		j.failure = errs.New(errs.ErrFailed,
 			"the journal takes no more writes, because the host failed one (%w); fix the host disk and restart", cause)
 	}
 }

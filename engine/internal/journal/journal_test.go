@@ -109,7 +109,7 @@ func TestEveryFlippedBitIsCaught(t *testing.T) {
 	got := make([]byte, r.Len)
 	for place := start; place < end.Byte; place++ {
 		flip(t, j, place)
-		require.ErrorIs(t, j.ReadAt(got, r.Addr), errs.Damaged, "byte %d", place)
+		require.ErrorIs(t, j.ReadAt(got, r.Addr), errs.ErrDamaged, "byte %d", place)
 		flip(t, j, place)
 	}
 	require.NoError(t, j.ReadAt(got, r.Addr))
@@ -129,7 +129,7 @@ func TestDamageBeforeTheSyncedPointIsNotATornTail(t *testing.T) {
 	j, ops := open(t, fs)
 	require.Equal(t, replayed{0: "first", 2: "third"}, ops)
 	require.EqualValues(t, 3, j.Position().Ops)
-	require.ErrorIs(t, j.ReadAt(make([]byte, 1), data.Addr), errs.Damaged)
+	require.ErrorIs(t, j.ReadAt(make([]byte, 1), data.Addr), errs.ErrDamaged)
 }
 
 func TestAnAddressInACutTailIsNeverReused(t *testing.T) {
@@ -139,7 +139,7 @@ func TestAnAddressInACutTailIsNeverReused(t *testing.T) {
 	j, _ = open(t, fs.CrashClone(vfs.CrashCloneCfg{}))
 	kept, _ := add(t, j, Data, strings.Repeat("b", 2000))
 	require.Greater(t, kept.Epoch, lost.Epoch)
-	require.ErrorIs(t, j.ReadAt(make([]byte, 1), lost.Slice(500, 1).Addr), errs.Damaged)
+	require.ErrorIs(t, j.ReadAt(make([]byte, 1), lost.Slice(500, 1).Addr), errs.ErrDamaged)
 }
 
 func TestAFailedSyncIsFinal(t *testing.T) {
@@ -152,10 +152,10 @@ func TestAFailedSyncIsFinal(t *testing.T) {
 	})))
 	_, end := add(t, j, Op, "op")
 	failing.Store(true)
-	require.ErrorIs(t, j.Sync(end), errs.Failed)
-	require.ErrorIs(t, j.Sync(end), errs.Failed, "the host would now say yes")
+	require.ErrorIs(t, j.Sync(end), errs.ErrFailed)
+	require.ErrorIs(t, j.Sync(end), errs.ErrFailed, "the host would now say yes")
 	_, _, err := j.Append(Op, Freeing, []byte("later"))
-	require.ErrorIs(t, err, errs.Failed)
+	require.ErrorIs(t, err, errs.ErrFailed)
 }
 
 func TestWaitersShareOneSync(t *testing.T) {

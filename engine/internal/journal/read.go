@@ -17,7 +17,7 @@ func (j *Journal) ReadAt(p []byte, addr Addr) error {
 		return nil
 	}
 	if addr.Offset < 0 || addr.Epoch.id() != j.opts.ID {
-		return errs.New(errs.Damaged, "address %v is not in this journal", addr)
+		return errs.New(errs.ErrDamaged, "address %v is not in this journal", addr)
 	}
 	end := placeOf(addr.Offset+int64(len(p))-1) + 1
 	if err := j.awaitWritten(end); err != nil {
@@ -30,13 +30,13 @@ func (j *Journal) ReadAt(p []byte, addr Addr) error {
 		start := placeOf(addr.Offset) / blockSize * blockSize
 		blocks := buf[:min(int64(len(buf)), (end-start+blockSize-1)/blockSize*blockSize)]
 		if err := j.files.readAt(blocks, start); err != nil {
-			return errs.New(errs.Failed, "read the journal: %w", err)
+			return errs.New(errs.ErrFailed, "read the journal: %w", err)
 		}
 		for ; len(blocks) > 0; blocks, start = blocks[blockSize:], start+blockSize {
 			payload, ok := j.payloadAt(blocks[:blockSize], start, addr)
 			n := copy(p, payload)
 			if !ok || n < len(p) && (addr.Offset+int64(n))%blockCapacity != 0 {
-				return errs.New(errs.Damaged, "bad checksum near %s", j.files.describe(placeOf(addr.Offset)))
+				return errs.New(errs.ErrDamaged, "bad checksum near %s", j.files.describe(placeOf(addr.Offset)))
 			}
 			p, addr.Offset = p[n:], addr.Offset+int64(n)
 		}

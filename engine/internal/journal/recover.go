@@ -51,10 +51,10 @@ func (r *recovery) scan(from, known Position) (Epoch, error) {
 	files := r.j.files
 	end, err := files.end()
 	if err != nil {
-		return 0, errs.New(errs.Failed, "list the journal: %w", err)
+		return 0, errs.New(errs.ErrFailed, "list the journal: %w", err)
 	}
 	if end < known.Byte {
-		return 0, errs.New(errs.Damaged, "the journal ends before %s, which had been synced; restore the missing files",
+		return 0, errs.New(errs.ErrDamaged, "the journal ends before %s, which had been synced; restore the missing files",
 			files.describe(known.Byte))
 	}
 	s := scanner{files: files, id: r.j.opts.ID, emit: r.consider, epoch: from.Epoch}
@@ -117,14 +117,14 @@ func (j *Journal) startEpoch(epoch Epoch, durable, tail int64, ops uint64) error
 	for place := durable; place < tail; place += scanChunk {
 		part := chunk[:min(scanChunk, tail-place)]
 		if err := j.files.readAt(part, place); err != nil {
-			return errs.New(errs.Failed, "read the journal: %w", err)
+			return errs.New(errs.ErrFailed, "read the journal: %w", err)
 		}
 		if err := j.files.writeAt(part, place); err != nil {
-			return errs.New(errs.Failed, "rewrite the journal's tail: %w", err)
+			return errs.New(errs.ErrFailed, "rewrite the journal's tail: %w", err)
 		}
 	}
 	if err := j.files.syncer(tail)(); err != nil {
-		return errs.New(errs.Failed, "sync the journal: %w", err)
+		return errs.New(errs.ErrFailed, "sync the journal: %w", err)
 	}
 
 	j.mu.Lock()

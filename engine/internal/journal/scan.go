@@ -28,7 +28,7 @@ func (s *scanner) run(place, end int64) error {
 	for place < end {
 		start := place - place%blockSize
 		if err := s.files.readAt(chunk, start); err != nil {
-			return errs.New(errs.Failed, "read the journal: %w", err)
+			return errs.New(errs.ErrFailed, "read the journal: %w", err)
 		}
 		for place < min(end, start+scanChunk) {
 			blockEnd := place - place%blockSize + blockSize

@@ -78,12 +78,12 @@ func (t *Table) Holds(file uint64) bool {
 	return len(t.held[file]) > 0
 }
 
-// Try grants a claim at once, or returns errs.Locked.
+// Try grants a claim at once, or returns errs.ErrLocked.
 func (t *Table) Try(c Claim) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if !t.grant(&c) {
-		return errs.Locked
+		return errs.ErrLocked
 	}
 	return nil
 }
@@ -94,7 +94,7 @@ func (t *Table) Wait(ctx context.Context, c Claim) error {
 	defer t.mu.Unlock()
 	for !t.grant(&c) {
 		if !c.Flock && t.waitsFor(&c, c.owner(), len(t.waiting)) {
-			return errs.Deadlock
+			return errs.ErrDeadlock
 		}
 		changed := make(chan struct{})
 		if t.waiting == nil {

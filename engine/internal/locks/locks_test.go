@@ -43,7 +43,7 @@ func TestAWaiterGetsTheLockAndACycleIsRefused(t *testing.T) {
 		granted := make(chan error)
 		go func() { granted <- table.Wait(t.Context(), claim(1, Exclusive, 1, 1)) }()
 		synctest.Wait()
-		require.ErrorIs(t, table.Wait(t.Context(), claim(2, Exclusive, 0, 0)), errs.Deadlock)
+		require.ErrorIs(t, table.Wait(t.Context(), claim(2, Exclusive, 0, 0)), errs.ErrDeadlock)
 		table.Release(1, uint64(2))
 		require.NoError(t, <-granted)
 
@@ -60,5 +60,5 @@ func TestFlockAndFcntlIgnoreEachOther(t *testing.T) {
 	require.NoError(t, table.Try(flock))
 	require.NoError(t, table.Try(claim(2, Exclusive, 0, End)))
 	flock.Session = "another mount"
-	require.ErrorIs(t, table.Try(flock), errs.Locked)
+	require.ErrorIs(t, table.Try(flock), errs.ErrLocked)
 }

@@ -23,7 +23,7 @@ type Versioned interface {
 func Decode(b []byte, m Versioned) error {
 	what := "a stored " + string(m.ProtoReflect().Descriptor().Name()) + " record"
 	if err := proto.Unmarshal(b, m); err != nil {
-		return errs.New(errs.Damaged, "%s is malformed: %w", what, err)
+		return errs.New(errs.ErrDamaged, "%s is malformed: %w", what, err)
 	}
 	return errs.Version(what, uint64(m.GetVersion()), Version)
 }

@@ -24,7 +24,7 @@ type memory struct {
 
 func (m *memory) ReadAt(p []byte, addr journal.Addr) error {
 	if m.reads++; m.broken {
-		return errs.Failed
+		return errs.ErrFailed
 	}
 	copy(p, m.bytes[addr.Offset:])
 	return nil
@@ -174,7 +174,7 @@ func TestAFailedPrepareOrWriteChangesNothing(t *testing.T) {
 	b.Delete(testKey(7))
 	b.Delete(testKey(40_000))
 	source.broken = true
-	require.ErrorIs(t, tree.Prepare(b), errs.Failed)
+	require.ErrorIs(t, tree.Prepare(b), errs.ErrFailed)
 	source.broken = false
 	require.Len(t, contents(t, &tree), 50_000)
 
@@ -193,6 +193,6 @@ func TestAFailedPrepareOrWriteChangesNothing(t *testing.T) {
 
 func TestANewerNodeIsRefusedByName(t *testing.T) {
 	err := CheckNode([]byte{nodeVersion + 1, 0, 0})
-	require.ErrorIs(t, err, errs.NewerFormat)
+	require.ErrorIs(t, err, errs.ErrNewerFormat)
 	require.ErrorContains(t, err, "a tree node has format version 2")
 }

@@ -82,7 +82,7 @@ func (r *Reader) Bytes(limit int64) []byte {
 // Finish reports a fault, or bytes left over, as damage to what.
 func (r *Reader) Finish(what string) error {
 	if !r.Require(!r.More()) {
-		return errs.New(errs.Damaged, "%s is malformed", what)
+		return errs.New(errs.ErrDamaged, "%s is malformed", what)
 	}
 	return nil
 }

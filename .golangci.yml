@@ -1,0 +1,22 @@
+version: "2"
+run:
+  build-tags: [e2e, fuzz]
+linters:
+  default: standard
+  enable: [errorlint, misspell, nilerr, unconvert, unparam]
+  settings:
+    errcheck:
+      # Deferred closes of what was only read, or whose outcome a sync has already reported.
+      exclude-functions:
+        - (io.Closer).Close
+        - (net.Conn).Close
+        - (*os.File).Close
+        - (*os.Root).Close
+        - os.RemoveAll
+        - (*connectrpc.com/connect.ServerStreamForClient[Res]).Close
+        - (*github.com/schollz/progressbar/v3.ProgressBar).Close
+        - (*github.com/coppicefs/coppice/engine.Engine).Close
+        - (*github.com/coppicefs/coppice/engine.File).Close
+        - (*github.com/coppicefs/coppice/engine.Files).Close
+formatters:
+  enable: [gofmt, goimports]

@@ -1,0 +1,119 @@
+package main
+
+import (
+	"fmt"
+	"math/rand/v2"
+	"os"
+	"syscall"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+)
+
+const (
+	block       = 4 << 10
+	million     = 1_000_000
+	ancestors   = 1000
+	filesPerDir = 1000
+	calls       = 501
+)
+
+// history times checkpoints and branches through the API, on an empty disk and on large ones.
+func history(r *run) {
+	r.prepare(func(e *engine.Engine) {
+		must(e.Create(r.ctx, "empty", engine.CreateOptions{}))
+		r.fragment(e, "fragmented")
+		must(e.Create(r.ctx, "files", engine.CreateOptions{Fill: makeFiles}))
+		r.descend(e, 1<<20)
+	})
+	disks := []struct{ name, what string }{
+		{"empty", "an empty disk"},
+		{"fragmented", "16 TiB in a million extents"},
+		{"files", "a million files"},
+		{generation(ancestors), "1,000 ancestors"},
+	}
+	r.timeCalls("Checkpoint", disks, func(disk string, round int) {
+		must(r.CreateCheckpoint(r.ctx, &coppicev1.CreateCheckpointRequest{Disk: disk, Name: fmt.Sprint("r", round)}))
+	})
+	r.timeCalls("Branch", disks, func(disk string, round int) {
+		must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{Source: disk + "@r0", Name: fmt.Sprint(disk, "-", round)}))
+	})
+
+	many := inTurn(*rounds*3, func(round int) float64 {
+		request := &coppicev1.CreateBranchRequest{Source: "files@r0", Name: fmt.Sprint("many", round), Count: 1000}
+		return seconds(func() { must(r.CreateBranch(r.ctx, request)) })
+	})
+	figure{name: "1,000 branches in one call", unit: ms, ours: many[0]}.atMost(0.1)
+}
+
+func (r *run) timeCalls(verb string, disks []struct{ name, what string }, call func(disk string, round int)) {
+	floor := must(os.Create(r.path("floor")))
+	defer floor.Close()
+	page := make([]byte, block)
+	contestants := []func(int) float64{func(int) float64 {
+		return seconds(func() {
+			must(floor.WriteAt(page, 0))
+			check(syscall.Fdatasync(int(floor.Fd())))
+		})
+	}}
+	for _, disk := range disks {
+		contestants = append(contestants, func(round int) float64 { return seconds(func() { call(disk.name, round) }) })
+	}
+	settle()
+	took := inTurn(calls, contestants...)
+	figure{verb + " of " + disks[0].what, ms, took[1], "one fdatasync", took[0]}.excessAtMost(0.001)
+	for i, disk := range disks[1:] {
+		figure{verb + ", " + disk.what, ms, took[i+2], disks[0].what, took[1]}.ratioAtMost(1.3)
+	}
+}
+
+// fragment makes a 16 TiB block disk with a million scattered extents.
+func (r *run) fragment(e *engine.Engine, name string) {
+	const size = 16 << 40
+	must(e.Create(r.ctx, name, engine.CreateOptions{Kind: engine.KindBlock, Size: size}))
+	disk := must(e.OpenBlock(r.ctx, engine.Ref{Disk: name}, engine.OpenOptions{}))
+	defer disk.Close()
+	sector, rng := make([]byte, 512), rand.New(rand.NewPCG(1, 0))
+	for range million {
+		must(disk.WriteAt(sector, rng.Int64N(size/block)*block))
+	}
+}
+
+func makeFiles(files *engine.Files) error {
+	for i := range million / filesPerDir {
+		dir := must(files.Make(engine.Root, fmt.Sprint("dir", i), engine.Spec{Mode: syscall.S_IFDIR | 0o755}))
+		for j := range filesPerDir {
+			must(files.Make(dir.Ino, fmt.Sprint("file", j), engine.Spec{Mode: 0o644}))
+		}
+	}
+	return nil
+}
+
+func generation(n int) string { return fmt.Sprint("g", n) }
+
+// descend makes a full block disk, and a line of branches below it that each change one block.
+func (r *run) descend(e *engine.Engine, size int64) {
+	must(e.Create(r.ctx, generation(0), engine.CreateOptions{Kind: engine.KindBlock, Size: size}))
+	data, rng := make([]byte, size), rand.New(rand.NewPCG(1, 0))
+	for n := range ancestors {
+		ref := engine.Ref{Disk: generation(n)}
+		disk := must(e.OpenBlock(r.ctx, ref, engine.OpenOptions{}))
+		if n == 0 {
+			must(disk.WriteAt(data, 0))
+		}
+		must(disk.WriteAt(data[:block], rng.Int64N(size/block)*block))
+		check(disk.Close())
+		must(e.Branch(r.ctx, ref, generation(n+1)))
+	}
+}
+
+// depth compares reads of a first branch and of its thousandth descendant.
+func depth(r *run) {
+	r.prepare(func(e *engine.Engine) { r.descend(e, diskSize) })
+	at := func(n int) func(int) float64 {
+		return func(int) float64 { return r.fio(r.NBD(generation(n)), randomRead).Read.IOPS }
+	}
+	rates := inTurn(*rounds*3, at(ancestors), at(1))
+	microseconds := func(s float64) string { return fmt.Sprintf("%.2f µs", s*1e6) }
+	figure{"Time per random read, 1,000 branches deep", microseconds, 1 / rates[0], "1 deep", 1 / rates[1]}.ratioAtMost(1.1)
+}

@@ -1,0 +1,65 @@
+// Bench measures Coppice's figures. Each is taken beside its reference in one run, with the
+// contestants in turn, and is the median of several rounds. See docs/performance.md.
+package main
+
+import (
+	"context"
+	"flag"
+	"fmt"
+	"log"
+	"os"
+	"os/signal"
+	"path/filepath"
+	"regexp"
+	"syscall"
+)
+
+var (
+	binary    = flag.String("coppice", "bin/coppice", "the program to measure")
+	parent    = flag.String("dir", os.TempDir(), "where to put data; it needs about 30 GiB")
+	only      = flag.String("only", "", "run only the suites that match this pattern")
+	rounds    = flag.Int("rounds", 3, "rounds of each long measurement")
+	manyFiles = flag.Int("files", 10_000_000, "files in the memory suite")
+)
+
+var suites = []struct {
+	name string
+	run  func(*run)
+}{
+	{"history", history},
+	{"depth", depth},
+	{"nbd", nbdJobs},
+	{"amplification", amplification},
+	{"files", fileWorkloads},
+	{"appends", appends},
+	{"memory", memory},
+}
+
+func main() {
+	log.SetFlags(0)
+	flag.Parse()
+	if err := runSuites(); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func runSuites() error {
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
+	defer stop()
+	wanted, err := regexp.Compile(*only)
+	if err != nil {
+		return err
+	}
+	if *binary, err = filepath.Abs(*binary); err != nil {
+		return err
+	}
+	fmt.Println("| Figure | Coppice | Reference | Result | Target | Met |\n|---|---|---|---|---|---|")
+	for _, suite := range suites {
+		if wanted.MatchString(suite.name) {
+			if err := inScratch(ctx, suite.run); err != nil {
+				return fmt.Errorf("%s: %w", suite.name, err)
+			}
+		}
+	}
+	return nil
+}

@@ -1,0 +1,124 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"syscall"
+	"time"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/launch"
+)
+
+// run is one suite's scratch directory and server. Any error ends the suite, through check.
+type run struct {
+	*launch.Server
+	ctx context.Context
+	dir string
+}
+
+type failure struct{ error }
+
+func check(err error) {
+	if err != nil {
+		panic(failure{err})
+	}
+}
+
+func must[T any](value T, err error) T {
+	check(err)
+	return value
+}
+
+func inScratch(ctx context.Context, suite func(*run)) (err error) {
+	r := &run{ctx: ctx}
+	if r.dir, err = os.MkdirTemp(*parent, "coppice-bench"); err != nil {
+		return err
+	}
+	defer func() {
+		cause := recover()
+		if r.Server != nil {
+			err = r.Stop()
+		}
+		err = errors.Join(err, os.RemoveAll(r.dir))
+		if failed, ok := cause.(failure); ok {
+			err = errors.Join(failed.error, err)
+		} else if cause != nil {
+			panic(cause)
+		}
+	}()
+	suite(r)
+	return nil
+}
+
+func (r *run) path(name string) string { return filepath.Join(r.dir, name) }
+
+func (r *run) start() { r.Server = must(launch.Start(*binary, r.path("data"), r.path("server.log"))) }
+
+// prepare fills the store through the library, which is the quickest way, then starts the server.
+func (r *run) prepare(fill func(*engine.Engine)) {
+	e := must(engine.Open(r.path("data"), engine.Options{}))
+	fill(e)
+	check(e.Close())
+	r.start()
+}
+
+func (r *run) createBlock(name string, size int64) {
+	must(r.CreateDisk(r.ctx, &coppicev1.CreateDiskRequest{Name: name, Kind: string(engine.KindBlock), Size: size}))
+}
+
+// mountNew makes a files disk and returns where it is mounted.
+func (r *run) mountNew(name string) string {
+	must(r.CreateDisk(r.ctx, &coppicev1.CreateDiskRequest{Name: name}))
+	return r.mount(name)
+}
+
+func (r *run) mount(name string) string {
+	must(r.Mount(r.ctx, &coppicev1.MountRequest{Mount: &coppicev1.Mount{Ref: name, Dir: r.path(name)}}))
+	return r.path(name)
+}
+
+func (r *run) unmount(dir string) { must(r.Unmount(r.ctx, &coppicev1.UnmountRequest{Dir: dir})) }
+
+func (r *run) exec(program string, args ...string) []byte {
+	cmd := exec.CommandContext(r.ctx, program, args...)
+	cmd.Stderr = os.Stderr
+	output, err := cmd.Output()
+	if err != nil {
+		check(fmt.Errorf("%s: %w", program, err))
+	}
+	return output
+}
+
+func seconds(work func()) float64 {
+	began := time.Now()
+	work()
+	return time.Since(began).Seconds()
+}
+
+func median(samples []float64) float64 { return slices.Sorted(slices.Values(samples))[len(samples)/2] }
+
+// inTurn runs each contestant once a round, and returns the median of each.
+func inTurn(rounds int, contestants ...func(round int) float64) []float64 {
+	samples := make([][]float64, len(contestants))
+	for round := range rounds {
+		for i := range contestants {
+			next := (i + round) % len(contestants) // nobody always goes first
+			samples[next] = append(samples[next], contestants[next](round))
+		}
+	}
+	medians := make([]float64, len(contestants))
+	for i := range medians {
+		medians[i] = median(samples[i])
+	}
+	return medians
+}
+
+// settle has the host write back what the last contestant left.
+func settle() { syscall.Sync() }
