@@ -13,7 +13,6 @@ linters:
         - (*os.File).Close
         - (*os.Root).Close
         - os.RemoveAll
-        - (*connectrpc.com/connect.ServerStreamForClient[Res]).Close
         - (*github.com/schollz/progressbar/v3.ProgressBar).Close
         - (*github.com/coppicefs/coppice/engine.Engine).Close
         - (*github.com/coppicefs/coppice/engine.File).Close

@@ -32,7 +32,7 @@ stdout; otherwise a folder. Nothing is overwritten: PATH must be new, or an empt
 			if err != nil {
 				return err
 			}
-			defer stream.Close()
+			defer func() { _ = stream.Close() }()
 			if !stream.Receive() {
 				return cmp.Or(stream.Err(), io.ErrUnexpectedEOF)
 			}

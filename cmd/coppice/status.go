@@ -114,7 +114,7 @@ func (a *app) runCheck(ctx context.Context) (report, error) {
 	if err != nil {
 		return report{}, err
 	}
-	defer stream.Close()
+	defer func() { _ = stream.Close() }()
 	bar := progress("checking", -1)
 	defer bar.Close()
 	for stream.Receive() {

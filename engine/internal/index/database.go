@@ -24,12 +24,14 @@ type database struct {
 	log      *slog.Logger
 	dead     context.Context // cancelled, with the cause, by a fault that Pebble cannot survive
 	die      context.CancelCauseFunc
-	troubles chan error // the latest failure of background work
+	troubles chan trouble // the latest failure of background work
 	flushed  <-chan struct{}
 }
 
+type trouble struct{ cause error }
+
 func openDatabase(opts Options) (*database, error) {
-	d := &database{log: opts.Log, troubles: make(chan error, 1)}
+	d := &database{log: opts.Log, troubles: make(chan trouble, 1)}
 	d.dead, d.die = context.WithCancelCause(context.Background())
 	config := &pebble.Options{
 		FS:                 vfs.OnDiskFull(opts.FS, opts.Ballast.release),
@@ -119,8 +121,8 @@ func (d *database) awaitFlush() error {
 	case <-d.flushed:
 		d.flushed = nil
 		return nil
-	case err := <-d.troubles:
-		return explain(err)
+	case t := <-d.troubles:
+		return explain(t.cause)
 	}
 }
 
@@ -134,7 +136,7 @@ func (d *database) backgroundError(err error) {
 		return
 	}
 	select {
-	case d.troubles <- err:
+	case d.troubles <- trouble{err}:
 		d.log.Warn("background work on the index failed, and will be retried", "error", err)
 	default:
 	}
