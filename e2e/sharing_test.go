@@ -23,6 +23,15 @@ func TestTwoMountsSeeEachOthersSyncedChanges(t *testing.T) {
 		done; wait; sync work other; cat work/counter; cmp work/log other/log; sort -u other/log | wc -l`))
 }
 
+func TestAnAppendFollowsWhatAFormerMountAppended(t *testing.T) {
+	s := serving(t)
+	log := s.open("work/log", os.O_WRONLY|os.O_CREATE|os.O_APPEND)
+	must(log.WriteString("first\n"))
+	s.sh("coppice mount work other; echo second >> other/log; coppice unmount other")
+	must(log.WriteString("third\n"))
+	require.Equal(t, "first\nsecond\nthird", s.sh("coppice mount work other >/dev/null; cat other/log"))
+}
+
 func TestRollbackShowsAtOnceInAMount(t *testing.T) {
 	s := serving(t)
 	s.sh(`cd work; mkdir dir; echo old > dir/changed; echo same > same; echo back > deleted; coppice checkpoint work --good

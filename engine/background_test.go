@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"fmt"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -51,5 +52,28 @@ func TestWritersWaitWhileCommitsAreBehind(t *testing.T) {
 		require.Empty(t, written)
 		require.NoError(t, f.commit())
 		require.NoError(t, <-written)
+	})
+}
+
+// stuckCache takes no invalidation until it is closed.
+type stuckCache chan struct{}
+
+func (c stuckCache) InvalidateInode(Ino)        { <-c }
+func (c stuckCache) InvalidateName(Ino, string) { <-c }
+
+func TestAStuckCacheDelaysOthersOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t)
+		s, cache := f.create("a"), make(stuckCache)
+		defer close(cache)
+		f.checkpoint("a@empty")
+		must(f.OpenFiles(t.Context(), Ref{Disk: "a"}, OpenOptions{Cache: cache}))
+		began := time.Now()
+		for i := range maxNotices {
+			must(s.Make(Root, fmt.Sprint(i), Spec{}))
+		}
+		require.NoError(t, s.Sync())
+		must(f.Rollback(t.Context(), Ref{"a", "empty"}, RollbackOptions{}))
+		require.Equal(t, cachePatience, time.Since(began))
 	})
 }

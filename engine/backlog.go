@@ -8,11 +8,14 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/journal"
 )
 
-// These bound what a crash leaves to replay. A commit starts at any of them, and writers wait for
-// it at twice that.
+// These bound what a crash leaves to replay. A commit starts at any of them.
 const (
 	commitOps   = 50_000
 	commitBytes = 256 << 20
+	// stallAt is the multiple of them at which writers wait for the commit, or fail if it did.
+	stallAt = 2
+	// refuseDeletesAt is further out, since deletes may be what lets commits work again.
+	refuseDeletesAt = 4
 	// editBytesPerOp weighs an op by its edits, since replaying it takes that much longer.
 	editBytesPerOp = 256
 )
@@ -100,7 +103,7 @@ func (e *Engine) admit(priority journal.Priority) error {
 		attempted, failure := e.backlog.lastAttempt()
 		wake(e.backlog.wantCommit)
 		switch due := e.commitsDue(); {
-		case due < 2 || failure != nil && priority == journal.Freeing && due < 4:
+		case due < stallAt || failure != nil && priority == journal.Freeing && due < refuseDeletesAt:
 			return nil
 		case failure != nil:
 			return failure

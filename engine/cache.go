@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
@@ -21,6 +22,8 @@ type Cache interface {
 const (
 	// maxNotices is how many invalidations may wait before writers slow down.
 	maxNotices = 4096
+	// mostNotices is how many may wait for a cache that is stuck, before its session is ended.
+	mostNotices = 1 << 18
 	// cachePatience bounds a wait for a cache. A kernel may need a lock that the waiter's own
 	// request holds, or that a stuck process does.
 	cachePatience = 2 * time.Second
@@ -35,16 +38,18 @@ type notice struct {
 // cacheFeed queues invalidations for one Cache.
 type cacheFeed struct {
 	ended context.Context
+	end   context.CancelCauseFunc
 	wake  chan struct{}
 
 	mu        sync.Mutex
 	queued    map[notice]struct{}
 	delivered chan struct{} // closed once everything queued so far has been; nil if it has
 	next      chan struct{} // delivered, if the feed has not yet taken the queue
+	stuck     bool          // nobody waits for it until it moves again
 }
 
-func startCacheFeed(ended context.Context, cache Cache) *cacheFeed {
-	f := &cacheFeed{ended: ended, wake: make(chan struct{}, 1)}
+func startCacheFeed(ended context.Context, end context.CancelCauseFunc, cache Cache) *cacheFeed {
+	f := &cacheFeed{ended: ended, end: end, wake: make(chan struct{}, 1)}
 	go func() {
 		for {
 			select {
@@ -74,7 +79,11 @@ func (f *cacheFeed) add(n notice) {
 		f.delivered = f.next
 		wake(f.wake)
 	}
-	f.queued[n] = struct{}{}
+	if len(f.queued) < mostNotices {
+		f.queued[n] = struct{}{}
+	} else {
+		f.end(errs.New(ErrStale, "the session's cache fell too far behind the disk"))
+	}
 }
 
 func (f *cacheFeed) deliver(cache Cache) {
@@ -93,6 +102,7 @@ func (f *cacheFeed) deliver(cache Cache) {
 
 	f.mu.Lock()
 	defer f.mu.Unlock()
+	f.stuck = false
 	if close(done); f.delivered == done {
 		f.delivered = nil
 	}
@@ -101,15 +111,18 @@ func (f *cacheFeed) deliver(cache Cache) {
 // await waits for the queue to be delivered, if it holds at least the given number of notices.
 func (f *cacheFeed) await(least int) {
 	f.mu.Lock()
-	delivered, queued := f.delivered, len(f.queued)
+	delivered, queued, stuck := f.delivered, len(f.queued), f.stuck
 	f.mu.Unlock()
-	if delivered == nil || queued < least {
+	if delivered == nil || queued < least || stuck {
 		return
 	}
 	select {
 	case <-delivered:
 	case <-f.ended.Done():
 	case <-time.After(cachePatience):
+		f.mu.Lock()
+		f.stuck = f.delivered != nil
+		f.mu.Unlock()
 	}
 }
 

@@ -156,12 +156,10 @@ func (c *catalog) apply(op *record.Op) error {
 	if edit == nil {
 		return nil
 	}
-	d, batch := c.byID[edit.GetDisk()], tree.Batch(edit.GetBatch())
+	d := c.byID[edit.GetDisk()]
 	if d == nil {
 		return missingEntry(edit.GetDisk())
-	} else if err := batch.Check(); err != nil {
-		return err
-	} else if err := d.tree.Prepare(batch); err != nil {
+	} else if err := d.prepare(edit); err != nil {
 		return err
 	}
 	d.applyEdit(edit)
@@ -186,6 +184,13 @@ func (c *catalog) put(put *record.Put) error {
 	}
 	c.markChanged(d.id())
 	return nil
+}
+
+func (d *entry) prepare(edit *record.Edit) error {
+	if err := tree.Batch(edit.GetBatch()).Check(); err != nil {
+		return err
+	}
+	return d.tree.Prepare(edit.GetBatch())
 }
 
 func (d *entry) applyEdit(edit *record.Edit) {

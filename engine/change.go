@@ -17,17 +17,17 @@ import (
 // catalogChange builds one op while Engine.mu is held for writing.
 type catalogChange struct {
 	*catalog
-	op     record.Op
-	now    int64
-	lastID uint64
+	op       record.Op
+	now      int64
+	newestID uint64 // the catalog's lastID, once the op is applied
 	// after runs once the op has been applied, still under the lock.
 	after func()
 }
 
 // add returns the description of a new entry that the op will put, holding source's tree.
 func (c *catalogChange) add(name string, source *record.Entry) *record.Entry {
-	c.lastID++
-	info := &record.Entry{Id: c.lastID, Name: name, CreatedUnixNano: c.now, Kind: source.GetKind(), Size: source.GetSize()}
+	c.newestID++
+	info := &record.Entry{Id: c.newestID, Name: name, CreatedUnixNano: c.now, Kind: source.GetKind(), Size: source.GetSize()}
 	c.put(info, source.GetId())
 	return info
 }
@@ -72,11 +72,11 @@ func (e *Engine) submit(
 		return journal.Position{}, errs.New(ErrNotFound, "disk %q was just removed", disk.info.Load().GetName())
 	}
 
-	c := &catalogChange{catalog: &e.catalog, now: e.opts.now().UnixNano(), lastID: e.catalog.lastID}
+	c := &catalogChange{catalog: &e.catalog, now: e.opts.now().UnixNano(), newestID: e.catalog.lastID}
 	if err := build(c); err != nil {
 		return journal.Position{}, err
 	}
-	if added := int(c.lastID - e.catalog.lastID); added > 0 && len(c.byID)+added > e.opts.maxEntries() {
+	if added := int(c.newestID - e.catalog.lastID); added > 0 && len(c.byID)+added > e.opts.maxEntries() {
 		return journal.Position{}, errs.New(ErrTooLarge,
 			"this memory budget holds at most %d disks and checkpoints; remove some, or raise it", e.opts.maxEntries())
 	}

@@ -60,7 +60,7 @@ func (e *Engine) Check(ctx context.Context, opts CheckOptions) (Report, error) {
 	}
 	err = c.run(snapshot)
 	if errors.Is(err, index.ErrCorrupt) {
-		c.add(Damage{Problem: fmt.Sprintf("%v. No data is lost: stop the server and remove %s, and the next start rebuilds it",
+		c.add(Damage{Problem: fmt.Sprintf("%v. Stop the server and move %s aside, and the next start rebuilds it",
 			err, e.dir.path(indexDir))})
 		err = nil
 	}

@@ -56,9 +56,9 @@ func (e *Engine) Checkpoint(ctx context.Context, disk string, opts CheckpointOpt
 
 // checkpoint adds a checkpoint of a disk, named by the prefix and its id.
 func (c *catalogChange) checkpoint(d *entry, prefix string) *record.Entry {
-	name := func() string { return prefix + strconv.FormatUint(c.lastID+1, 10) }
+	name := func() string { return prefix + strconv.FormatUint(c.newestID+1, 10) }
 	for d.checkpoints[name()] != nil {
-		c.lastID++
+		c.newestID++
 	}
 	disk := d.copyInfo()
 	info := c.add(name(), disk)

@@ -17,6 +17,7 @@ type cut struct {
 	commit  *record.Commit
 	roots   []tree.Ref // one for each of the commit's states
 	ids     []uint64
+	entries int // in the whole catalog
 	covered work
 }
 
@@ -40,7 +41,7 @@ func (e *Engine) commit() error {
 func (e *Engine) freeze() cut {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	c := cut{covered: e.workSoFar(), commit: &record.Commit{
+	c := cut{covered: e.workSoFar(), entries: len(e.catalog.byID), commit: &record.Commit{
 		Version:  record.Version,
 		Base:     e.index.Applied().GetPosition(),
 		Position: record.NewPosition(e.journal.Position()),
@@ -64,8 +65,10 @@ func (e *Engine) freeze() cut {
 }
 
 func (e *Engine) writeCommit(c cut) error {
-	if len(c.ids) == 0 && c.commit.GetPosition().GetOps() == c.commit.GetBase().GetOps() &&
-		c.covered.bytes == e.backlog.committed.Load().bytes {
+	unchanged := len(c.ids) == 0 && c.commit.GetPosition().GetOps() == c.commit.GetBase().GetOps() &&
+		c.covered.bytes == e.backlog.committed.Load().bytes
+	last := e.closing.Err() != nil
+	if unchanged && (!last || e.partial == 0) {
 		return nil
 	}
 	putNode := func(node []byte) (journal.Range, error) { return (*dataLog)(e).put(node, journal.Upkeep) }
@@ -80,6 +83,11 @@ func (e *Engine) writeCommit(c cut) error {
 	if err != nil {
 		return err
 	}
+	if last || e.partial >= c.entries/entriesPerCommit {
+		if err := e.addUnchanged(c); err != nil {
+			return err
+		}
+	}
 	payload, err := proto.Marshal(c.commit)
 	if err != nil {
 		return err
@@ -91,7 +99,24 @@ func (e *Engine) writeCommit(c cut) error {
 	if err := e.journal.SyncAll(); err != nil {
 		return err
 	}
+	if e.partial++; c.commit.GetWhole() {
+		e.partial = 0
+	}
 	return update.Apply(end)
+}
+
+// Now and then, and at a shutdown, a commit repeats the whole catalog, so that rebuilding the index
+// does not depend on every commit ever made. This is what that may cost each commit on average.
+const entriesPerCommit = 16
+
+func (e *Engine) addUnchanged(c cut) error {
+	c.commit.Whole = true
+	return e.index.States(func(state *record.State) error {
+		if _, changed := slices.BinarySearch(c.ids, state.GetEntry().GetId()); !changed {
+			c.commit.Unchanged = append(c.commit.Unchanged, state)
+		}
+		return nil
+	})
 }
 
 // drain does one share of the releases that large deletes left queued, and reports whether there is more.

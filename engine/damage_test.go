@@ -2,6 +2,7 @@ package engine
 
 import (
 	"bytes"
+	"errors"
 	"fmt"
 	"io"
 	"strings"
@@ -108,7 +109,7 @@ func TestADamagedNodeSparesOtherDisksAndCanBeRemoved(t *testing.T) {
 	require.Equal(t, Ref{Disk: "a"}, f.damage()[0].Ref)
 
 	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true}))
-	require.Contains(t, f.damage()[0].Problem, "remove data/index")
+	require.Contains(t, f.damage()[0].Problem, "move data/index aside")
 	require.NoError(t, f.Close())
 	require.NoError(t, f.mem.RemoveAll("data/index"))
 	f.start()
@@ -198,4 +199,79 @@ func TestARestartDoesNotTrustWhatAFailedSyncLeftInTheCache(t *testing.T) {
 	start()
 	require.Equal(t, "at risk", get(f.files("a"), "file"))
 	require.NoError(t, f.Close())
+}
+
+// Whichever byte is hit, the store is refused, or each file is right or says that it is damaged.
+func TestNoFlippedBitInTheJournalGoesUnnoticed(t *testing.T) {
+	f := newFixture(t)
+	s := f.create("a")
+	put(s, "committed", "first")
+	require.NoError(t, f.commit())
+	require.NoError(t, put(s, "synced", "second").Sync())
+	f.checkpoint("a@c")
+	end := f.journal.Position().Byte
+	f.halt(100)
+	sound := f.mem
+
+	for at := range end {
+		f.mem = smallHost(sound.CrashClone(vfs.CrashCloneCfg{}))
+		f.rewrite("data/journal", func(name string, content []byte) {
+			if name == "0000000000000000.seg" {
+				content[at] ^= 1 << (at % 8)
+			}
+		})
+		e, err := Open("data", f.options())
+		if errors.Is(err, ErrDamaged) {
+			continue
+		}
+		require.NoError(t, err)
+		files := must(e.OpenFiles(t.Context(), Ref{"a", "c"}, OpenOptions{}))
+		for name, want := range map[string]string{"committed": "first", "synced": "second"} {
+			got, err := readWhole(files, must(files.Resolve(name)))
+			require.True(t, errors.Is(err, ErrDamaged) || err == nil && got == want, "byte %d: %s is %q, %v", at, name, got, err)
+		}
+		require.NoError(t, e.Close())
+	}
+}
+
+func TestARebuildStepsOverADamagedCommit(t *testing.T) {
+	f := newFixture(t)
+	f.create("a")
+	names := []string{"needle"}
+	for i := range 4 * entriesPerCommit { // so that most commits are partial
+		names = append(names, fmt.Sprint("b", i))
+	}
+	must(f.Branch(t.Context(), Ref{Disk: "a"}, names...))
+	require.NoError(t, f.commit())
+	f.rewrite("data/journal", func(_ string, content []byte) {
+		copy(content, bytes.ReplaceAll(content, []byte("needle"), []byte("noodle")))
+	})
+	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "b0"}, RemoveOptions{}))
+	require.NoError(t, f.commit())
+	put(f.files("needle"), "file", "later")
+	require.NoError(t, f.Close())
+
+	require.NoError(t, f.mem.RemoveAll("data/index"))
+	f.start()
+	require.Equal(t, "later", get(f.files("needle"), "file"))
+	require.Len(t, must(f.Disks(t.Context())), len(names))
+	require.Empty(t, f.damage())
+}
+
+func TestSalvageOfADamagedMapSparesOtherDisks(t *testing.T) {
+	f := newFixture(t)
+	a, b := f.create("a"), f.create("b")
+	put(a, "needle", "")
+	require.NoError(t, f.commit())
+	put(a, "later", "needs the damaged node")
+	require.NoError(t, put(b, "file", "precious").Sync())
+	f.halt(100)
+	f.flipNeedle()
+	require.ErrorContains(t, second(Open("data", f.options())), `the last changes to disk "a"`)
+
+	opts := f.options()
+	opts.Salvage = true
+	f.Engine = must(Open("data", opts))
+	f.crash()
+	require.Equal(t, "precious", get(f.files("b"), "file"))
 }

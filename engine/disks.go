@@ -174,7 +174,7 @@ func (e *Engine) Resize(ctx context.Context, name string, size int64, opts Resiz
 	if err != nil {
 		return Disk{}, err
 	}
-	err = e.changeCatalog(ctx, journal.Upkeep, d, func(c *catalogChange) error {
+	err = e.changeCatalog(ctx, journal.Adjusting, d, func(c *catalogChange) error {
 		info := d.copyInfo()
 		info.Size = size
 		c.put(info, 0)

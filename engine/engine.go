@@ -70,6 +70,7 @@ type Engine struct {
 	catalog catalog
 
 	commitMu sync.Mutex
+	partial  int // commits since one held the whole catalog; guarded by commitMu
 	backlog  backlog
 	activity atomic.Uint64 // reads and writes so far
 

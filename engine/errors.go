@@ -42,5 +42,6 @@ var (
 	ErrNoXattr      = errs.ErrNoXattr      // ENODATA
 	ErrNoData       = errs.ErrNoData       // ENXIO, from a seek
 	ErrLocked       = errs.ErrLocked       // EAGAIN
+	ErrNoLocks      = errs.ErrNoLocks      // ENOLCK
 	ErrDeadlock     = errs.ErrDeadlock     // EDEADLK
 )

@@ -42,6 +42,9 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	if err := f.admit(journal.Ordinary, offset, int64(len(p))); err != nil || len(p) == 0 {
 		return err
 	}
+	if err := f.checkFits(offset, int64(len(p)), opts); err != nil {
+		return err
+	}
 	// The data goes first, with no lock held. It means nothing until an op points to it.
 	data := make([]journal.Range, 0, 1)
 	for part := range slices.Chunk(p, maxDataRecord) {
@@ -67,6 +70,23 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	return err
 }
 
+// checkFits rehearses a write that the disk's size may refuse, so that a refusal takes no space.
+func (f *File) checkFits(offset, n int64, opts WriteOptions) error {
+	d := f.s.d
+	if size := d.info.Load().GetSize(); size == 0 || d.isBlock() && offset+n <= size && !opts.Append {
+		return nil
+	}
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	c, err := f.content(f.s.e.newTxn(d), false)
+	if err != nil {
+		return err
+	} else if opts.Append {
+		offset = c.Size()
+	}
+	return c.Write(offset, []journal.Range{{Len: n}})
+}
+
 // coalesce only makes later reads faster, so its failure is nobody's concern.
 func (f *File) coalesce(end int64) {
 	d := f.s.d
@@ -87,29 +107,33 @@ func (f *File) admit(priority journal.Priority, offset, n int64) error {
 // edit runs an admitted change to the file's bytes.
 func (f *File) edit(priority journal.Priority, dropSetID bool, change func(filesys.Content) error) error {
 	return f.s.changeAdmitted(f.ended, priority, func(t *filesys.Txn) error {
-		if d := f.s.d; d.isBlock() {
-			return change(t.EditImage(f.ino, d.info.Load().GetSize()))
-		}
-		content, err := t.EditFile(f.ino, dropSetID)
+		c, err := f.content(t, dropSetID)
 		if err != nil {
 			return err
 		}
-		return change(content)
+		return change(c)
 	})
+}
+
+func (f *File) content(t *filesys.Txn, dropSetID bool) (filesys.Content, error) {
+	if d := f.s.d; d.isBlock() {
+		return t.EditImage(f.ino, d.info.Load().GetSize()), nil
+	}
+	return t.EditFile(f.ino, dropSetID)
 }
 
 // SetAttr is the session's SetAttr, but fails if a rollback has changed this file.
 func (f *File) SetAttr(c AttrChange) (attr Attr, err error) {
-	err = f.s.change(f.ended, attrPriority(c), f.s.setAttr(f.ino, c, &attr))
+	err = f.s.change(f.ended, f.s.attrPriority(f.ino, c), f.s.setAttr(f.ino, c, &attr))
 	return attr, err
 }
 
 // Punch turns n bytes at offset into a hole. The file's size stays.
 func (f *File) Punch(offset, n int64) error {
-	if err := f.admit(journal.Freeing, offset, n); err != nil || n == 0 {
+	if err := f.admit(journal.Adjusting, offset, n); err != nil || n == 0 {
 		return err
 	}
-	return f.edit(journal.Freeing, false, func(c filesys.Content) error { return c.Punch(offset, offset+n) })
+	return f.edit(journal.Adjusting, false, func(c filesys.Content) error { return c.Punch(offset, offset+n) })
 }
 
 // AllocateOptions adjust Allocate.

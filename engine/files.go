@@ -75,10 +75,10 @@ func (s *Files) Lookup(dir Ino, name string) (Attr, error) {
 	return read(s.ended, s, func(v filesys.View) (Attr, error) { return s.complete(v.Lookup(dir, name)) })
 }
 
-// complete fills in what a block disk's image does not keep in its inode.
+// complete fills in what the catalog and the tree know best about a block disk's image.
 func (s *Files) complete(attr Attr, err error) (Attr, error) {
 	if attr.Ino == imageIno && s.d.isBlock() {
-		attr.Allocated = s.d.tree.Mapped()
+		attr.Size, attr.Allocated = s.d.info.Load().GetSize(), s.d.tree.Mapped()
 	}
 	return attr, err
 }
@@ -162,21 +162,23 @@ func (s *Files) Rmdir(dir Ino, name string) error {
 
 // Rename moves a name in one step.
 func (s *Files) Rename(fromDir Ino, from string, toDir Ino, to string, mode RenameMode) error {
-	return s.changeNames(journal.Upkeep, func(t *filesys.Txn) error { return t.Rename(fromDir, from, toDir, to, mode) })
+	return s.changeNames(journal.Adjusting, func(t *filesys.Txn) error { return t.Rename(fromDir, from, toDir, to, mode) })
 }
 
 // SetAttr changes an inode's attributes.
 func (s *Files) SetAttr(ino Ino, c AttrChange) (attr Attr, err error) {
-	err = s.change(s.ended, attrPriority(c), s.setAttr(ino, c, &attr))
+	err = s.change(s.ended, s.attrPriority(ino, c), s.setAttr(ino, c, &attr))
 	return attr, err
 }
 
-// attrPriority lets a file be truncated, or made removable, on a full host disk.
-func attrPriority(c AttrChange) journal.Priority {
-	if c.Size != nil {
-		return journal.Freeing
+// attrPriority counts emptying a file as a delete.
+func (s *Files) attrPriority(ino Ino, c AttrChange) journal.Priority {
+	if c.Size != nil && *c.Size == 0 && !s.d.isBlock() {
+		if attr, err := s.Stat(ino); err == nil && attr.Size > 0 {
+			return journal.Freeing
+		}
 	}
-	return journal.Upkeep
+	return journal.Adjusting
 }
 
 func (s *Files) setAttr(ino Ino, c AttrChange, attr *Attr) func(*filesys.Txn) error {
@@ -199,5 +201,5 @@ func (s *Files) SetXattr(ino Ino, name string, value []byte, mode XattrMode) err
 
 // RemoveXattr removes an extended attribute.
 func (s *Files) RemoveXattr(ino Ino, name string) error {
-	return s.change(s.ended, journal.Freeing, func(t *filesys.Txn) error { return t.RemoveXattr(ino, name) })
+	return s.change(s.ended, journal.Adjusting, func(t *filesys.Txn) error { return t.RemoveXattr(ino, name) })
 }

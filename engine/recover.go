@@ -1,10 +1,8 @@
 package engine
 
 import (
+	"cmp"
 	"errors"
-	"fmt"
-	"maps"
-	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/index"
@@ -62,20 +60,28 @@ func (e *Engine) catchUp() (found *tail, states []*record.State, err error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	if found.end.Byte > 0 {
-		update, err := e.index.Plan(found.commit(), e.trees)
-		if err == nil {
-			err = update.Apply(found.end)
-		}
-		if err != nil {
-			return nil, nil, err
-		}
+	if states, err = e.indexedStates(); err != nil || found.end.Byte == 0 {
+		return found, states, err
 	}
-	err = e.index.States(func(state *record.State) error {
+	update, err := e.index.Plan(found.commit(states), e.trees)
+	if err == nil {
+		err = update.Apply(found.end)
+	}
+	if err == nil {
+		states, err = e.indexedStates()
+	}
+	return found, states, err
+}
+
+func (e *Engine) indexedStates() ([]*record.State, error) {
+	var states []*record.State
+	if err := e.index.States(func(state *record.State) error {
 		states = append(states, state)
 		return nil
-	})
-	return found, states, err
+	}); err != nil {
+		return nil, err
+	}
+	return states, nil
 }
 
 func (e *Engine) discardIndex() error {
@@ -86,8 +92,9 @@ func (e *Engine) discardIndex() error {
 		_ = e.index.Close()
 	}
 	e.journal, e.index = nil, nil
-	if err := e.opts.fs.RemoveAll(e.dir.path(indexDir)); err != nil {
-		return errs.New(ErrFailed, "remove the damaged index: %w", err)
+	aside := e.dir.path(indexDir + ".damaged")
+	if err := cmp.Or(e.opts.fs.RemoveAll(aside), e.opts.fs.Rename(e.dir.path(indexDir), aside)); err != nil {
+		return errs.New(ErrFailed, "move the damaged index aside: %w", err)
 	}
 	return nil
 }
@@ -106,89 +113,4 @@ func (e *Engine) load(states []*record.State) error {
 
 func storedRoot(state *record.State) tree.Ref {
 	return tree.StoredRef(state.GetRoot().Journal(), state.GetMapped())
-}
-
-// replay applies the ops after the last commit. Each builds on those before it, so one that is
-// damaged cannot be stepped over.
-func (e *Engine) replay(found *tail) error {
-	next, total := found.position.Ops, e.journal.Position().Ops
-	cause := errs.New(ErrDamaged, "its record in %s does not verify", e.dir.path(journalDir))
-	for _, stored := range found.ops {
-		if stored.number != next {
-			break
-		}
-		op := &record.Op{}
-		err := record.Decode(stored.payload, op)
-		if err == nil {
-			err = e.catalog.apply(op)
-		}
-		if errors.Is(err, ErrDamaged) {
-			cause = err
-			break
-		} else if err != nil {
-			return err
-		}
-		next++
-	}
-	if next >= total {
-		return nil
-	}
-	if !e.opts.Salvage {
-		return fmt.Errorf("a synced change cannot be replayed, because %w. Copy the data directory, then "+
-			"start with --salvage to drop the last %d changes", cause, total-next)
-	}
-	e.opts.Log.Warn("salvage dropped the last changes", "count", total-next, "cause", cause)
-	return e.commit() // moves the start of replay past the damage
-}
-
-// tail is what the journal holds beyond the index.
-type tail struct {
-	position journal.Position // of the last commit
-	end      journal.Position // of that commit's record, if the index lacks it
-	lastID   uint64
-	states   map[uint64]*record.State // all those commits in one; nil for a removed entry
-	ops      []storedOp               // after position
-}
-
-type storedOp struct {
-	number  uint64
-	payload []byte
-}
-
-// Op is part of journal.Replayer.
-func (t *tail) Op(number uint64, payload []byte) error {
-	t.ops = append(t.ops, storedOp{number, payload})
-	return nil
-}
-
-// Commit is part of journal.Replayer.
-func (t *tail) Commit(payload []byte, end journal.Position) error {
-	commit := &record.Commit{}
-	if err := record.Decode(payload, commit); err != nil {
-		return err
-	}
-	if commit.GetBase().Journal() != t.position {
-		return nil // the index has it, or it follows a damaged one, whose ops are replayed instead
-	}
-	t.position, t.end, t.lastID = commit.GetPosition().Journal(), end, commit.GetLastId()
-	for _, state := range commit.GetStates() {
-		t.states[state.GetEntry().GetId()] = state
-	}
-	for _, id := range commit.GetRemoved() {
-		t.states[id] = nil
-	}
-	t.ops = slices.DeleteFunc(t.ops, func(op storedOp) bool { return op.number < t.position.Ops })
-	return nil
-}
-
-func (t *tail) commit() *record.Commit {
-	commit := &record.Commit{Position: record.NewPosition(t.position), LastId: t.lastID}
-	for _, id := range slices.Sorted(maps.Keys(t.states)) {
-		if state := t.states[id]; state != nil {
-			commit.States = append(commit.States, state)
-		} else {
-			commit.Removed = append(commit.Removed, id)
-		}
-	}
-	return commit
 }

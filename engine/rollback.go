@@ -34,8 +34,8 @@ func (e *Engine) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (d
 		return done, err
 	}
 	var before, after tree.Ref
-	// Upkeep, because returning to a good state must work on a full host disk.
-	err = e.changeCatalog(ctx, journal.Upkeep, d, func(c *catalogChange) error {
+	// Not Ordinary, because returning to a good state must work on a full host disk.
+	err = e.changeCatalog(ctx, journal.Adjusting, d, func(c *catalogChange) error {
 		target, err := c.rollbackTarget(d, ref)
 		if err != nil {
 			return err

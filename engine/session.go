@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
@@ -37,6 +38,7 @@ type Files struct {
 	readOnly  bool
 	exclusive bool
 	frozen    bool
+	shared    atomic.Bool
 	cache     *cacheFeed
 
 	ended context.Context // cancelled, with the reason, when the session can no longer be used
@@ -104,7 +106,11 @@ func (e *Engine) newSession(d *entry, opts OpenOptions) *Files {
 	}
 	s.ended, s.end = context.WithCancelCause(e.closing)
 	if opts.Cache != nil {
-		s.cache = startCacheFeed(s.ended, opts.Cache)
+		s.cache = startCacheFeed(s.ended, s.end, opts.Cache)
+	}
+	for _, other := range d.sessions {
+		other.shared.CompareAndSwap(false, !s.readOnly)
+		s.shared.CompareAndSwap(false, !other.readOnly)
 	}
 	d.sessions = append(slices.Clone(d.sessions), s)
 	return s
@@ -116,12 +122,8 @@ func (s *Files) Kind() Kind { return kindOf(s.d.info.Load()) }
 // ReadOnly reports whether the session refuses writes.
 func (s *Files) ReadOnly() bool { return s.readOnly }
 
-// Shared reports whether another session can write the disk.
-func (s *Files) Shared() bool {
-	s.e.mu.RLock()
-	defer s.e.mu.RUnlock()
-	return slices.ContainsFunc(s.d.sessions, func(o *Files) bool { return o != s && !o.readOnly })
-}
+// Shared reports whether another session has been able to write the disk since this one began.
+func (s *Files) Shared() bool { return s.shared.Load() }
 
 // Sync returns once every write to the disk so far is durable, and shows in every other session.
 func (s *Files) Sync() error {

@@ -75,7 +75,9 @@ func TestAFilesDiskKeepsToItsSize(t *testing.T) {
 	file := put(f.create("a"), "file", strings.Repeat("x", 1000))
 	require.ErrorIs(t, second(f.Resize(t.Context(), "a", 999, ResizeOptions{})), ErrInvalid)
 	must(f.Resize(t.Context(), "a", 1500, ResizeOptions{}))
+	before := f.journal.Position()
 	require.ErrorIs(t, second(file.WriteAt(make([]byte, 501), 1000)), ErrNoSpace)
+	require.Equal(t, before, f.journal.Position(), "a refused write takes no space")
 	must(file.WriteAt(make([]byte, 1500), 0))
 }
 
@@ -106,6 +108,10 @@ func TestAFullHostRefusesWritesButNotDeletes(t *testing.T) {
 	var err error
 	for err == nil {
 		_, err = file.WriteAt(make([]byte, 10_000), 6)
+	}
+	require.ErrorIs(t, err, ErrNoSpace)
+	for err = nil; err == nil; { // changes that free nothing must not use up what deletes need
+		_, err = file.SetAttr(AttrChange{Size: new(int64(mebibyte))})
 	}
 	require.ErrorIs(t, err, ErrNoSpace)
 	require.NoError(t, s.Unlink(Root, "junk"))

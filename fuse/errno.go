@@ -31,6 +31,7 @@ var errnos = []struct {
 	{engine.ErrNotPermitted, syscall.EPERM},
 	{engine.ErrNoData, syscall.ENXIO},
 	{engine.ErrLocked, syscall.EAGAIN},
+	{engine.ErrNoLocks, syscall.ENOLCK},
 	{engine.ErrDeadlock, syscall.EDEADLK},
 	{context.Canceled, syscall.EINTR},
 }

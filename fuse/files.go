@@ -70,7 +70,7 @@ func (h *handler) Read(_ <-chan struct{}, in *gofuse.ReadIn, buf []byte) (gofuse
 
 func (h *handler) Write(_ <-chan struct{}, in *gofuse.WriteIn, data []byte) (uint32, gofuse.Status) {
 	opts := engine.WriteOptions{
-		// The kernel knows where the end is unless another session moves it. It also sets O_APPEND on
+		// The kernel knows where the end is unless another session has moved it. It also sets O_APPEND on
 		// writes that asked not to append, so its offset is preferred.
 		Append:    in.Flags&syscall.O_APPEND != 0 && h.fs.Shared(),
 		DropSetID: in.WriteFlags&gofuse.WRITE_KILL_SUIDGID != 0,

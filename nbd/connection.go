@@ -125,18 +125,22 @@ func (c *connection) receive(ctx context.Context, r request) error {
 			c.finish(r, c.change(r, payload))
 		}
 		return err
-	default:
-		return c.server.buffers.borrow(ctx, n, func(payload []byte) error {
-			err := c.promptly(func() error {
-				_, err := io.ReadFull(c.in, payload)
-				return err
-			})
-			if err == nil {
-				c.finish(r, c.change(r, payload))
-			}
+	}
+	var outcome error
+	err := c.server.buffers.borrow(ctx, int(r.length), func(payload []byte) error {
+		err := c.promptly(func() error {
+			_, err := io.ReadFull(c.in, payload)
 			return err
 		})
+		if err == nil {
+			outcome = c.change(r, payload)
+		}
+		return err
+	})
+	if err == nil {
+		c.finish(r, outcome) // with the buffer returned, since this may wait for the client
 	}
+	return err
 }
 
 // promptly ends a transfer that stalls while it holds memory that others may be waiting for.

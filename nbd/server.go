@@ -2,7 +2,8 @@
 // disk, or DISK@CHECKPOINT, which is read-only. The package translates and holds no storage logic.
 //
 // Each connection is one goroutine, which answers requests in order from a buffered socket and
-// sends its replies only when no request is waiting. That costs one read and one write for a whole
+// holds its replies until no request is waiting, or they fill a buffer.
+// That costs one read and one write for a whole
 // queue of small requests. Only a sync with requests behind it is handed to another goroutine.
 //
 // A flush covers every connection to the disk. A connection that breaks the protocol is closed,

@@ -31,6 +31,7 @@ var (
 	ErrNoXattr      = errors.New("no such attribute")
 	ErrNoData       = errors.New("no data past this offset")
 	ErrLocked       = errors.New("locked by another owner")
+	ErrNoLocks      = errors.New("too many locks on one file")
 	ErrDeadlock     = errors.New("waiting for the lock would deadlock")
 )
 

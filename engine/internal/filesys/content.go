@@ -44,7 +44,9 @@ func (t *Txn) ResizeImage(ino Ino, size int64) error {
 		return err
 	}
 	n.Size = size
-	return t.EditImage(ino, size).Punch(size, MaxFileSize)
+	err = t.EditImage(ino, size).Punch(size, size+1) // splits the extent there; the rest go unread
+	t.batch.DeleteRange(extentKey(ino, size+1), key(ino, kindExtent+1))
+	return err
 }
 
 // Size is the file's size, with the changes so far.

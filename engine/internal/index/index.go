@@ -92,7 +92,9 @@ func (x *Index) Applied() *record.Applied { return x.applied.Load() }
 func (x *Index) Queued() bool { return x.queued }
 
 // States visits the catalog in order of id.
-func (x *Index) States(visit func(*record.State) error) error { return states(x.db, visit) }
+func (x *Index) States(visit func(*record.State) error) error {
+	return x.guard(func() error { return states(x.db, visit) })
+}
 
 func states(db pebble.Reader, visit func(*record.State) error) error {
 	return each(db, statePrefix, func(_, value []byte) error {

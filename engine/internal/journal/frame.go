@@ -129,3 +129,14 @@ func (f fragment) payload() []byte   { return f[headerSize:] }
 func (f fragment) intact(id ID, place int64) bool {
 	return binary.LittleEndian.Uint32(f) == checksum(id, place, f[4:])
 }
+
+// nextIntact returns the first fragment that verifies in the rest of a block, which lies at place,
+// and how far in it starts. It tries every byte, since a damaged length leads nowhere.
+func nextIntact(id ID, rest []byte, place int64) (fragment, int) {
+	for at := range rest {
+		if f := cutFragment(rest[at:]); f != nil && (at == 0 || f.version() == frameVersion) && f.intact(id, place+int64(at)) {
+			return f, at
+		}
+	}
+	return nil, 0
+}

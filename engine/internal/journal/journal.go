@@ -46,6 +46,8 @@ type Priority uint8
 const (
 	// Ordinary appends are users' writes, which leave the whole reserve.
 	Ordinary Priority = iota
+	// Adjusting appends change what is there, such as a name or a mode, and leave half.
+	Adjusting
 	// Upkeep appends are commits, which leave a quarter of it.
 	Upkeep
 	// Freeing appends are deletes, which leave only room for marks.
@@ -134,8 +136,8 @@ func (j *Journal) position() Position { return Position{j.epoch, j.tail(), j.ops
 
 // makeRoom allocates host space for n more bytes, and for the reserve that priority must leave.
 func (j *Journal) makeRoom(n int64, priority Priority) error {
-	leave := [...]int64{Ordinary: j.opts.Reserve, Upkeep: j.opts.Reserve / 4, Freeing: j.opts.Reserve / 64}
-	need := j.tail() + n + leave[priority]
+	fraction := [...]int64{Ordinary: 1, Adjusting: 2, Upkeep: 4, Freeing: 64}
+	need := j.tail() + n + j.opts.Reserve/fraction[priority]
 	if need > j.allocated && priority == Ordinary && j.opts.MayGrow != nil {
 		if err := j.opts.MayGrow(); err != nil {
 			return err

@@ -47,15 +47,22 @@ func (j *Journal) ReadAt(p []byte, addr Addr) error {
 // payloadAt returns the bytes from addr to the end of its fragment, if that fragment verifies.
 func (j *Journal) payloadAt(block []byte, start int64, addr Addr) ([]byte, bool) {
 	want := int(placeOf(addr.Offset) - start)
-	for at := 0; at+headerSize <= want; {
-		f := cutFragment(block[at:])
-		if f == nil {
-			break
+	// The first pass trusts the lengths of the fragments before it. The second does not, so that
+	// damage to a neighbour costs nothing here.
+	for _, careful := range [...]bool{false, true} {
+		for at := 0; at+headerSize <= want; {
+			f, skipped := cutFragment(block[at:]), 0
+			if careful {
+				f, skipped = nextIntact(j.opts.ID, block[at:], start+int64(at))
+			}
+			if at += skipped; f == nil || at+headerSize > want {
+				break
+			}
+			if want < at+len(f) && f.epoch(j.opts.ID) == addr.Epoch && f.intact(j.opts.ID, start+int64(at)) {
+				return f[want-at:], true
+			}
+			at += len(f)
 		}
-		if want < at+len(f) {
-			return f[want-at:], f.epoch(j.opts.ID) == addr.Epoch && f.intact(j.opts.ID, start+int64(at))
-		}
-		at += len(f)
 	}
 	return nil, false
 }

@@ -74,7 +74,7 @@ func (r *recovery) consider(f found) error {
 	r.waiting = append(r.waiting, f)
 	for len(r.waiting) > 0 {
 		next := r.waiting[0]
-		if next.kind == 0 && next.end > r.durable {
+		if next.kind == gap && next.end > r.durable {
 			break
 		}
 		r.waiting = r.waiting[1:]

@@ -4,9 +4,12 @@ import "github.com/coppicefs/coppice/engine/internal/errs"
 
 const scanChunk = 256 * blockSize
 
+// gap is the kind of what does not verify. It is never stored.
+const gap Kind = 0xff
+
 // found is a whole record, or a gap where bytes did not verify.
 type found struct {
-	kind    Kind // zero for a gap
+	kind    Kind
 	payload []byte
 	end     int64
 	epoch   Epoch
@@ -43,32 +46,32 @@ func (s *scanner) run(place, end int64) error {
 
 func (s *scanner) scanBlock(rest []byte, place int64) error {
 	for len(rest) > headerSize {
-		f := cutFragment(rest)
-		if f == nil {
-			return s.gap(place)
+		f, skipped := nextIntact(s.id, rest, place)
+		if f == nil || skipped > 0 {
+			if err := s.gap(place); err != nil || f == nil {
+				return err
+			}
 		}
-		var err error
-		if f.epoch(s.id) >= s.epoch && f.intact(s.id, place) {
-			err = s.take(f, place)
-		} else {
-			err = s.gap(place) // its length may still be right, and the next checksum will tell
-		}
-		if err != nil {
+		place += int64(skipped)
+		if err := s.take(f, place); err != nil {
 			return err
 		}
-		rest, place = rest[len(f):], place+int64(len(f))
+		rest, place = rest[skipped+len(f):], place+int64(len(f))
 	}
 	return nil
 }
 
 func (s *scanner) gap(place int64) error {
 	s.partial = nil
-	return s.emit(found{end: place + 1})
+	return s.emit(found{kind: gap, end: place + 1})
 }
 
 func (s *scanner) take(f fragment, place int64) error {
 	if err := errs.Version("a journal record", f.version(), frameVersion); err != nil {
 		return err
+	}
+	if f.epoch(s.id) < s.epoch {
+		return s.gap(place)
 	}
 	s.epoch = f.epoch(s.id)
 	if f.first() {

@@ -26,6 +26,9 @@ const (
 // End is the Last of a lock that runs to the end of the file, however it grows.
 const End = math.MaxInt64
 
+// maxPerFile bounds the table, and the scan that each request makes.
+const maxPerFile = 16_384
+
 // Lock is a request, or a lock that is held.
 type Lock struct {
 	Mode        Mode
@@ -82,7 +85,9 @@ func (t *Table) Holds(file uint64) bool {
 func (t *Table) Try(c Claim) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if !t.grant(&c) {
+	if t.full(&c) {
+		return errs.ErrNoLocks
+	} else if !t.grant(&c) {
 		return errs.ErrLocked
 	}
 	return nil
@@ -92,6 +97,9 @@ func (t *Table) Try(c Claim) error {
 func (t *Table) Wait(ctx context.Context, c Claim) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	if t.full(&c) {
+		return errs.ErrNoLocks
+	}
 	for !t.grant(&c) {
 		if !c.Flock && t.waitsFor(&c, c.owner(), len(t.waiting)) {
 			return errs.ErrDeadlock
@@ -123,6 +131,8 @@ func (t *Table) Release(file uint64, handle any) {
 		t.store(file, slices.DeleteFunc(held, func(c Claim) bool { return c.Handle == handle }))
 	}
 }
+
+func (t *Table) full(c *Claim) bool { return c.Mode != Unlock && len(t.held[c.File]) >= maxPerFile }
 
 func (t *Table) blocker(c *Claim) *Claim {
 	held := t.held[c.File]

@@ -652,13 +652,17 @@ func (x *State) GetMapped() int64 {
 
 // Commit is the payload of a journal commit record: the effect of the ops from base to position.
 type Commit struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Version       uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
-	Base          *Position              `protobuf:"bytes,2,opt,name=base,proto3" json:"base,omitempty"`
-	Position      *Position              `protobuf:"bytes,3,opt,name=position,proto3" json:"position,omitempty"`
-	LastId        uint64                 `protobuf:"varint,4,opt,name=last_id,json=lastId,proto3" json:"last_id,omitempty"`
-	States        []*State               `protobuf:"bytes,5,rep,name=states,proto3" json:"states,omitempty"`
-	Removed       []uint64               `protobuf:"varint,6,rep,packed,name=removed,proto3" json:"removed,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Version  uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	Base     *Position              `protobuf:"bytes,2,opt,name=base,proto3" json:"base,omitempty"`
+	Position *Position              `protobuf:"bytes,3,opt,name=position,proto3" json:"position,omitempty"`
+	LastId   uint64                 `protobuf:"varint,4,opt,name=last_id,json=lastId,proto3" json:"last_id,omitempty"`
+	States   []*State               `protobuf:"bytes,5,rep,name=states,proto3" json:"states,omitempty"`
+	Removed  []uint64               `protobuf:"varint,6,rep,packed,name=removed,proto3" json:"removed,omitempty"`
+	// Set if states and unchanged together are the whole catalog, so that a reader who has lost an
+	// earlier commit can go on from this one.
+	Whole         bool     `protobuf:"varint,7,opt,name=whole,proto3" json:"whole,omitempty"`
+	Unchanged     []*State `protobuf:"bytes,8,rep,name=unchanged,proto3" json:"unchanged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -731,6 +735,20 @@ func (x *Commit) GetStates() []*State {
 func (x *Commit) GetRemoved() []uint64 {
 	if x != nil {
 		return x.Removed
+	}
+	return nil
+}
+
+func (x *Commit) GetWhole() bool {
+	if x != nil {
+		return x.Whole
+	}
+	return false
+}
+
+func (x *Commit) GetUnchanged() []*State {
+	if x != nil {
+		return x.Unchanged
 	}
 	return nil
 }
@@ -861,14 +879,16 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x05entry\x18\x02 \x01(\v2\x15.coppice.record.EntryR\x05entry\x12.\n" +
 	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\x12)\n" +
 	"\x04root\x18\x04 \x01(\v2\x15.coppice.record.RangeR\x04root\x12\x16\n" +
-	"\x06mapped\x18\x05 \x01(\x03R\x06mapped\"\xe8\x01\n" +
+	"\x06mapped\x18\x05 \x01(\x03R\x06mapped\"\xb3\x02\n" +
 	"\x06Commit\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12,\n" +
 	"\x04base\x18\x02 \x01(\v2\x18.coppice.record.PositionR\x04base\x124\n" +
 	"\bposition\x18\x03 \x01(\v2\x18.coppice.record.PositionR\bposition\x12\x17\n" +
 	"\alast_id\x18\x04 \x01(\x04R\x06lastId\x12-\n" +
 	"\x06states\x18\x05 \x03(\v2\x15.coppice.record.StateR\x06states\x12\x18\n" +
-	"\aremoved\x18\x06 \x03(\x04R\aremoved\"\xbd\x01\n" +
+	"\aremoved\x18\x06 \x03(\x04R\aremoved\x12\x14\n" +
+	"\x05whole\x18\a \x01(\bR\x05whole\x123\n" +
+	"\tunchanged\x18\b \x03(\v2\x15.coppice.record.StateR\tunchanged\"\xbd\x01\n" +
 	"\aApplied\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x124\n" +
 	"\bposition\x18\x02 \x01(\v2\x18.coppice.record.PositionR\bposition\x12*\n" +
@@ -922,13 +942,14 @@ var file_engine_internal_record_record_proto_depIdxs = []int32{
 	7,  // 8: coppice.record.Commit.base:type_name -> coppice.record.Position
 	7,  // 9: coppice.record.Commit.position:type_name -> coppice.record.Position
 	8,  // 10: coppice.record.Commit.states:type_name -> coppice.record.State
-	7,  // 11: coppice.record.Applied.position:type_name -> coppice.record.Position
-	7,  // 12: coppice.record.Applied.end:type_name -> coppice.record.Position
-	13, // [13:13] is the sub-list for method output_type
-	13, // [13:13] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	8,  // 11: coppice.record.Commit.unchanged:type_name -> coppice.record.State
+	7,  // 12: coppice.record.Applied.position:type_name -> coppice.record.Position
+	7,  // 13: coppice.record.Applied.end:type_name -> coppice.record.Position
+	14, // [14:14] is the sub-list for method output_type
+	14, // [14:14] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_record_proto_init() }

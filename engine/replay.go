@@ -1,0 +1,74 @@
+package engine
+
+import (
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// replay applies the ops after the last commit. If damage keeps any from applying, it refuses, or
+// under Options.Salvage drops them and whatever builds on them.
+func (e *Engine) replay(found *tail) error {
+	r := replayer{catalog: &e.catalog, next: found.position.Ops, halted: map[uint64]bool{}}
+	for _, stored := range found.ops {
+		if stored.number != r.next {
+			break
+		}
+		if err := r.apply(stored.payload); errors.Is(err, ErrDamaged) {
+			break
+		} else if err != nil {
+			return err
+		}
+		r.next++
+	}
+	// An op that cannot be read might have changed any disk.
+	if total := e.journal.Position().Ops; r.next < total {
+		r.losses = append(r.losses, fmt.Sprintf("the last %d changes to the store, since the first of them does not verify in %s",
+			total-r.next, e.dir.path(journalDir)))
+	}
+	if len(r.losses) == 0 {
+		return nil
+	}
+	losses := strings.Join(r.losses, "; and ")
+	if !e.opts.Salvage {
+		return errs.New(ErrDamaged, "synced changes cannot be replayed. Copy the data directory, then start with --salvage to drop %s", losses)
+	}
+	e.opts.Log.Warn("salvage dropped " + losses)
+	return e.commit() // moves the start of replay past the damage
+}
+
+type replayer struct {
+	*catalog
+	next   uint64
+	halted map[uint64]bool // entries whose tree lacks an edit, so that later ones would be wrong
+	losses []string
+}
+
+func (r *replayer) apply(payload []byte) error {
+	op := &record.Op{}
+	if err := record.Decode(payload, op); err != nil {
+		return err
+	}
+	if d := r.byID[op.GetEdit().GetDisk()]; d != nil {
+		if r.halted[d.id()] {
+			return nil
+		}
+		if err := d.prepare(op.GetEdit()); errors.Is(err, ErrDamaged) {
+			r.halted[d.id()] = true
+			r.losses = append(r.losses, fmt.Sprintf("the last changes to disk %q, and to what was made from it since (%v)",
+				d.info.Load().GetName(), err))
+			return nil
+		} else if err != nil {
+			return err
+		}
+	}
+	for _, put := range op.GetPuts() {
+		if put.GetCopyOf() != 0 {
+			r.halted[put.GetEntry().GetId()] = r.halted[put.GetCopyOf()]
+		}
+	}
+	return r.catalog.apply(op)
+}
