@@ -2,10 +2,12 @@ package engine
 
 import (
 	"fmt"
+	"sync/atomic"
 	"testing"
 	"testing/synctest"
 	"time"
 
+	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
 )
 
@@ -75,5 +77,20 @@ func TestAStuckCacheDelaysOthersOnce(t *testing.T) {
 		require.NoError(t, s.Sync())
 		must(f.Rollback(t.Context(), Ref{"a", "empty"}, RollbackOptions{}))
 		require.Equal(t, cachePatience, time.Since(began))
+	})
+}
+
+func TestTheEngineRestsAfterEachSpellOfWork(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var rests atomic.Int32
+		opts := simulated(smallHost(vfs.NewMem()))
+		opts.manual, opts.OnIdle = false, func() { rests.Add(1) }
+		f := &fixture{t: t, Engine: must(Open("data", opts))}
+		defer f.Close()
+		for i, work := range []func(){func() { f.create("a") }, func() { f.damage() }, func() { must(f.files("a").Stat(Root)) }} {
+			work()
+			time.Sleep(time.Minute)
+			require.EqualValues(t, i+1, rests.Load())
+		}
 	})
 }

@@ -53,7 +53,10 @@ func (e *Engine) Check(ctx context.Context, opts CheckOptions) (Report, error) {
 	if err := e.usable(ctx); err != nil {
 		return Report{}, err
 	}
-	c := &check{e: e, stop: func() error { return e.usable(ctx) }, progress: opts.Progress}
+	c := &check{e: e, progress: opts.Progress, stop: func() error {
+		e.activity.Add(1) // so that the caches it fills are let go of afterwards
+		return e.usable(ctx)
+	}}
 	snapshot, err := c.snapshot()
 	if err != nil {
 		return Report{}, err
