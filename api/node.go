@@ -20,7 +20,7 @@ func (s nodeService) GetStatus(ctx context.Context, _ *coppicev1.GetStatusReques
 	store, err := s.engine.Status(ctx)
 	status := &coppicev1.GetStatusResponse{
 		Disks: int32(store.Disks), Checkpoints: int32(store.Checkpoints),
-		JournalBytes: store.JournalBytes, LiveBytes: store.LiveBytes, HostFreeBytes: store.HostFreeBytes,
+		JournalBytes: store.JournalBytes, LiveBytes: store.LiveBytes, DeadBytes: store.DeadBytes, HostFreeBytes: store.HostFreeBytes,
 	}
 	if store.Fault != nil {
 		status.Fault = store.Fault.Error()

@@ -37,7 +37,11 @@ func TestAFullHostDiskRefusesWritesButDeletesAndRestartsWork(t *testing.T) {
 			host.fails("cat /dev/zero > small/rest", "No space left on device")
 
 			s.sh("rm -r work/junk work/many; coppice rm spare; sync work; coppice check")
-			s.crash()
+			for range 3 { // something else takes whatever the server frees
+				s.Kill()
+				host.fails("cat /dev/zero >> small/rest", "No space left on device")
+				s.start()
+			}
 			require.Equal(t, "kept", s.sh("cmp kept work/kept; ls work; coppice check >/dev/null"))
 			host.sh("rm small/other small/rest")
 			s.sh("head -c 2M /dev/urandom > work/more; sync work/more")

@@ -89,12 +89,12 @@ func TestEveryKindOfInodeAndAttributeSurvivesARestart(t *testing.T) {
 func TestPermissionsAndSpecialBits(t *testing.T) {
 	s := serving(t)
 	s.sh(`cd work; echo secret > private; chmod 600 private; mkdir -m 1777 sticky; touch sticky/roots
-		mkdir group; chgrp 77 group; chmod 2777 group; for f in written emptied; do echo > $f; chmod 6777 $f; done`)
+		mkdir group; chgrp 77 group; chmod 2777 group; for f in appended written emptied; do echo > $f; chmod 6777 $f; done`)
 	s.fails(asNobody+" cat work/private", "Permission denied")
 	s.fails(asNobody+" rm -f work/sticky/roots", "Operation not permitted")
-	require.Equal(t, "65534 77 2755\n0 0 777\n0 0 777", s.sh(`cd work
-		%s sh -c 'umask 22; mkdir group/sub; echo >> written; : > emptied'
-		stat -c '%%u %%g %%a' group/sub written emptied`, asNobody))
+	require.Equal(t, "65534 77 2755\n0 0 777\n0 0 777\n0 0 777", s.sh(`cd work
+		%s sh -c 'umask 22; mkdir group/sub; echo >> appended; echo 1<> written; : > emptied; sync appended'
+		stat -c '%%u %%g %%a' group/sub appended written emptied`, asNobody))
 }
 
 func TestSharedMappingsReachTheDisk(t *testing.T) {

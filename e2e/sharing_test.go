@@ -23,6 +23,25 @@ func TestTwoMountsSeeEachOthersSyncedChanges(t *testing.T) {
 		done; wait; sync work other; cat work/counter; cmp work/log other/log; sort -u other/log | wc -l`))
 }
 
+func TestAppendsFromTwoMountsStayWhole(t *testing.T) {
+	s := serving(t)
+	s.sh("coppice mount work other")
+	require.Equal(t, "6000 2", s.sh(`for m in work other; do
+			yes $(printf %%99s | tr ' ' ${m:0:1}) | dd bs=100 count=3000 iflag=fullblock status=none >> $m/log &
+		done; wait; sync work other; echo $(wc -l < work/log) $(sort -u work/log | wc -l)`))
+}
+
+func TestUnmountFindsItsOwnMountAndNoOther(t *testing.T) {
+	s := serving(t)
+	s.sh("mkdir work/inner; mount -t tmpfs none work/inner")
+	s.fails("coppice unmount work", "a tmpfs file system is mounted at "+s.path("work/inner"))
+	s.sh("umount work/inner; mount -t tmpfs none work; echo precious > work/file")
+	s.fails("coppice unmount work", "a tmpfs file system is mounted at "+s.path("work"))
+	s.sh(`grep precious work/file; umount work; coppice unmount work
+		coppice mount work old/work; mv old new; coppice unmount new/work
+		coppice mount work work; cd work; umount --lazy .; coppice unmount %s; coppice rm work`, s.path("work"))
+}
+
 func TestAnAppendFollowsWhatAFormerMountAppended(t *testing.T) {
 	s := serving(t)
 	log := s.open("work/log", os.O_WRONLY|os.O_CREATE|os.O_APPEND)

@@ -21,11 +21,11 @@ import (
 
 // What the engine keeps in a data directory.
 const (
-	lockFile    = "lock"
-	storeFile   = "store.json"
-	ballastFile = "ballast"
-	journalDir  = "journal"
-	indexDir    = "index"
+	lockFile   = "lock"
+	storeFile  = "store.json"
+	ballastDir = "ballast"
+	journalDir = "journal"
+	indexDir   = "index"
 
 	storeVersion = 1
 	maxReserve   = 64 << 20
@@ -72,7 +72,7 @@ func openDataDir(root string, opts *Options) (*dataDir, error) {
 	if usage, err := d.fs.GetDiskUsage(root); err == nil && usage.TotalBytes > 0 {
 		d.reserve = min(d.reserve, int64(usage.TotalBytes/8))
 	}
-	d.ballast = &index.Ballast{FS: d.fs, Path: d.path(ballastFile), Size: d.reserve / 2}
+	d.ballast = &index.Ballast{FS: d.fs, Dir: d.path(ballastDir), Size: d.reserve / 2}
 	return d, nil
 }
 

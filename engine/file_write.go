@@ -54,15 +54,15 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 		}
 		data = append(data, stored)
 	}
-	expected := offset
+	var surprise bool // the session's cache cannot know what this write did
 	err := f.edit(journal.Ordinary, opts.DropSetID, func(c filesys.Content) error {
-		if opts.Append {
-			offset = c.Size()
+		if surprise = c.DroppedSetID; opts.Append && offset != c.Size() {
+			offset, surprise = c.Size(), true
 		}
 		return c.Write(offset, data)
 	})
-	if offset != expected && f.s.cache != nil {
-		f.s.cache.add(notice{ino: f.ino}) // it has these bytes in the wrong place
+	if surprise && f.s.cache != nil {
+		f.s.cache.add(notice{ino: f.ino})
 	}
 	if end, ok := filesys.FinishedChunk(offset, int64(len(p))); ok && err == nil {
 		f.coalesce(end)

@@ -55,9 +55,9 @@ type Checkpoint struct {
 // Status describes the whole store.
 type Status struct {
 	Disks, Checkpoints int
-	// JournalBytes is everything ever stored. LiveBytes is the part that disks and checkpoints
-	// still used at the last commit, with shared data counted once. The rest is dead.
-	JournalBytes, LiveBytes int64
+	// JournalBytes is everything ever stored. At the last commit, a few seconds ago, disks and
+	// checkpoints used LiveBytes of it, with shared data counted once, and no longer used DeadBytes.
+	JournalBytes, LiveBytes, DeadBytes int64
 	// HostFreeBytes is what the host's disk has left for writes.
 	HostFreeBytes int64
 	// Fault is why writes are refused, or soon will be.
@@ -70,8 +70,10 @@ func (e *Engine) Status(ctx context.Context) (Status, error) {
 		return Status{}, err
 	}
 	_, commitFailure := e.backlog.lastAttempt()
+	applied := e.index.Applied()
 	s := Status{
-		LiveBytes:     e.index.Applied().GetLiveBytes(),
+		LiveBytes:     applied.GetLiveBytes(),
+		DeadBytes:     applied.GetEnd().GetByte() - applied.GetLiveBytes(),
 		JournalBytes:  e.journal.Position().Byte,
 		HostFreeBytes: e.hostFreeBytes(),
 		Fault:         cmp.Or(e.journal.Err(), commitFailure),

@@ -18,8 +18,17 @@ func (h *handler) Open(_ <-chan struct{}, in *gofuse.OpenIn, out *gofuse.OpenOut
 	if err != nil {
 		return h.status(err)
 	}
-	out.Fh, out.OpenFlags = h.files.add(f, ino), gofuse.FOPEN_KEEP_CACHE
+	out.Fh, out.OpenFlags = h.files.add(f, ino), h.caching(in.Flags)
 	return gofuse.OK
+}
+
+// caching has appends bypass the page cache, which would cut one at a page's edge and let another
+// mount's land in between. A file that is also read keeps the cache unless the disk is shared.
+func (h *handler) caching(openFlags uint32) uint32 {
+	if openFlags&syscall.O_APPEND != 0 && (openFlags&syscall.O_ACCMODE == syscall.O_WRONLY || h.fs.Shared()) {
+		return gofuse.FOPEN_KEEP_CACHE | gofuse.FOPEN_DIRECT_IO
+	}
+	return gofuse.FOPEN_KEEP_CACHE
 }
 
 func (h *handler) Create(_ <-chan struct{}, in *gofuse.CreateIn, name string, out *gofuse.CreateOut) gofuse.Status {
@@ -31,7 +40,7 @@ func (h *handler) Create(_ <-chan struct{}, in *gofuse.CreateIn, name string, ou
 		return h.status(err)
 	}
 	fillEntry(&out.EntryOut, attr)
-	out.Fh, out.OpenFlags = h.files.add(f, attr.Ino), gofuse.FOPEN_KEEP_CACHE
+	out.Fh, out.OpenFlags = h.files.add(f, attr.Ino), h.caching(in.Flags)
 	return gofuse.OK
 }
 

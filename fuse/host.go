@@ -82,34 +82,50 @@ func Canonical(dir string) (string, error) {
 	return dir, nil
 }
 
-// mountedAt returns the type of the topmost mount at dir, or nothing.
-func mountedAt(dir string) (string, error) {
+// topMount returns the mount that dir leads to, if dir is a mount point.
+func topMount(dir string) (*mountinfo.Info, error) {
 	mounts, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return m.Mountpoint != dir, false })
 	if len(mounts) == 0 {
-		return "", err
+		return nil, err
 	}
-	return mounts[len(mounts)-1].FSType, nil
+	return mounts[len(mounts)-1], nil
+}
+
+// locate finds a mount in the tree as it is now, and one that covers it or else lies inside it.
+func locate(was *mountinfo.Info) (own, above *mountinfo.Info, err error) {
+	mounts, err := mountinfo.GetMounts(nil)
+	for _, m := range mounts {
+		if m.ID == was.ID && m.Major == was.Major && m.Minor == was.Minor && m.Source == was.Source {
+			own = m
+		}
+	}
+	for _, m := range mounts {
+		if own != nil && m.Parent == own.ID && (above == nil || m.Mountpoint == own.Mountpoint) {
+			above = m
+		}
+	}
+	return own, above, err
 }
 
 // ClearDead removes a mount that a Coppice server left at dir when it died, and reports whether
 // there was one. It leaves every other mount alone.
 func ClearDead(dir string) (bool, error) {
-	kind, err := mountedAt(dir)
+	top, err := topMount(dir)
 	// The kernel answers stat from its cache, but always passes statfs on.
-	if kind != "fuse."+subtype || !errors.Is(unix.Statfs(dir, &unix.Statfs_t{}), syscall.ENOTCONN) {
+	if top == nil || top.FSType != "fuse."+subtype || !errors.Is(unix.Statfs(dir, &unix.Statfs_t{}), syscall.ENOTCONN) {
 		return false, err
 	}
 	return true, unmount(dir, true)
 }
 
-func prepareMountPoint(dir string, overFiles bool) error {
+func prepareMountPoint(dir string, opts Options) error {
 	if _, err := ClearDead(dir); err != nil {
 		return err
 	}
-	if kind, err := mountedAt(dir); err != nil {
+	if top, err := topMount(dir); err != nil {
 		return err
-	} else if kind != "" {
-		return failure(engine.ErrBusy, "%s is busy: a %s file system is already mounted there", dir, kind)
+	} else if top != nil {
+		return failure(engine.ErrBusy, "%s is busy: a %s file system is already mounted there", dir, top.FSType)
 	}
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return failure(engine.ErrInvalid, "%s cannot be a mount point: %w", dir, err)
@@ -119,9 +135,12 @@ func prepareMountPoint(dir string, overFiles bool) error {
 		return failure(engine.ErrInvalid, "%s cannot be a mount point: %w", dir, err)
 	}
 	defer d.Close()
-	if _, err := d.Readdirnames(1); !errors.Is(err, io.EOF) && !overFiles {
+	if _, err := d.Readdirnames(1); errors.Is(err, io.EOF) {
+		return nil
+	} else if !opts.OverFiles {
 		return failure(engine.ErrBusy, "%s is not empty, and a mount would hide its files; choose an empty directory", dir)
 	}
+	opts.Log.Warn("the mount hides files that were written there while it was down; unmount it to see them")
 	return nil
 }
 

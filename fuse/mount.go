@@ -12,6 +12,7 @@ import (
 	"time"
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
+	"github.com/moby/sys/mountinfo"
 
 	"github.com/coppicefs/coppice/engine"
 )
@@ -37,7 +38,7 @@ type Options struct {
 
 // Mount is a mounted file system.
 type Mount struct {
-	dir    string
+	entry  *mountinfo.Info // as it was mounted
 	fs     FileSystem
 	server atomic.Pointer[gofuse.Server]
 
@@ -53,13 +54,13 @@ func New(dir string, open Opener, opts Options) (*Mount, error) {
 	if err := checkHost(opts); err != nil {
 		return nil, err
 	}
-	m := &Mount{dir: dir, released: make(chan struct{}), done: make(chan struct{})}
+	m := &Mount{released: make(chan struct{}), done: make(chan struct{})}
 	m.finish = sync.OnceValue(m.endSession)
 	var err error
 	if m.fs, err = open((*kernelCache)(m)); err != nil {
 		return nil, err
 	}
-	if err := prepareMountPoint(dir, opts.OverFiles); err != nil {
+	if err := prepareMountPoint(dir, opts); err != nil {
 		return nil, errors.Join(err, m.fs.Close())
 	}
 	server, err := gofuse.NewServer(newHandler(m.fs, opts.Log), dir, mountOptions(opts, m.fs.ReadOnly()))
@@ -74,8 +75,11 @@ func New(dir string, open Opener, opts Options) (*Mount, error) {
 			opts.Log.Error("the last writes to a mount are not durable", "dir", dir, "error", err)
 		}
 	}()
-	if err := server.WaitMount(); err != nil {
-		return nil, errors.Join(fmt.Errorf("mount %s: %w", dir, err), m.Unmount(true))
+	if err = server.WaitMount(); err == nil {
+		m.entry, err = topMount(dir)
+	}
+	if err != nil || m.entry == nil {
+		return nil, errors.Join(fmt.Errorf("the mount at %s did not come up", dir), err, unmount(dir, true), m.finish())
 	}
 	return m, nil
 }
@@ -87,9 +91,10 @@ func mountOptions(opts Options, readOnly bool) *gofuse.MountOptions {
 		AllowOther: root, DirectMountStrict: root, DirectMountFlags: syscall.MS_NOATIME | syscall.MS_NOSUID | syscall.MS_NODEV,
 		MaxWrite: maxRequest, MaxBackground: 64, MaxInflightRequestBytes: maxInflight,
 		EnableLocks: true, EnableSymlinkCaching: true, ExplicitDataCacheControl: true, DisableSplice: true,
-		// The first saves a round trip before each write; the second lets a loop device queue requests.
-		ExtraCapabilities: gofuse.CAP_HANDLE_KILLPRIV_V2 | gofuse.CAP_ASYNC_DIO,
-		Logger:            slog.NewLogLogger(opts.Log.Handler(), slog.LevelDebug),
+		ExtraCapabilities: gofuse.CAP_HANDLE_KILLPRIV_V2 | // saves a round trip before each write
+			gofuse.CAP_ASYNC_DIO | // lets a loop device queue requests
+			gofuse.CAP_DIRECT_IO_ALLOW_MMAP,
+		Logger: slog.NewLogLogger(opts.Log.Handler(), slog.LevelDebug),
 		// After a panic the trees in memory cannot be trusted, and the journal can.
 		PanicHandler: func(cause any) gofuse.Status { panic(cause) },
 	}
@@ -108,13 +113,31 @@ func mountOptions(opts Options, readOnly bool) *gofuse.MountOptions {
 // Done is closed once the mount is gone, whoever unmounted it.
 func (m *Mount) Done() <-chan struct{} { return m.done }
 
+// Dir returns where the mount is now, since a directory above it may have been renamed. It is empty
+// once the mount has left the tree.
+func (m *Mount) Dir() string {
+	if own, _, _ := locate(m.entry); own != nil {
+		return own.Mountpoint
+	}
+	return ""
+}
+
 // Unmount removes the mount and makes everything written to it durable. It fails with
-// engine.ErrBusy while a process is using the mount, unless forced; that process then gets errors.
+// engine.ErrBusy while a process or another mount is using it, unless forced; they then get errors.
 func (m *Mount) Unmount(force bool) error {
-	err := unmount(m.dir, false)
+	own, above, err := locate(m.entry)
+	switch {
+	case err != nil:
+		return err
+	case above != nil && !force:
+		return failure(engine.ErrBusy, "%s is busy: a %s file system is mounted at %s", own.Mountpoint, above.FSType, above.Mountpoint)
+	case own == nil, above != nil && above.Mountpoint == own.Mountpoint: // unmounting by name would hit that one
+		return m.finish()
+	}
+	err = unmount(own.Mountpoint, false)
 	if errors.Is(err, engine.ErrBusy) && force {
-		writeBack(m.dir)
-		if err := unmount(m.dir, true); err != nil {
+		writeBack(own.Mountpoint)
+		if err := unmount(own.Mountpoint, true); err != nil {
 			return err
 		}
 		return m.finish()

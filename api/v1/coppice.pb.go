@@ -1957,12 +1957,14 @@ type GetStatusResponse struct {
 	Checkpoints int32                  `protobuf:"varint,6,opt,name=checkpoints,proto3" json:"checkpoints,omitempty"`
 	// Everything ever stored.
 	JournalBytes int64 `protobuf:"varint,7,opt,name=journal_bytes,json=journalBytes,proto3" json:"journal_bytes,omitempty"`
-	// The part still in use at the last commit, with shared data counted once. The rest is dead.
+	// The part in use at the last commit, a few seconds ago, with shared data counted once.
 	LiveBytes     int64    `protobuf:"varint,8,opt,name=live_bytes,json=liveBytes,proto3" json:"live_bytes,omitempty"`
 	HostFreeBytes int64    `protobuf:"varint,9,opt,name=host_free_bytes,json=hostFreeBytes,proto3" json:"host_free_bytes,omitempty"`
 	Mounts        []*Mount `protobuf:"bytes,10,rep,name=mounts,proto3" json:"mounts,omitempty"`
 	// Why writes are refused, or soon will be.
-	Fault         string `protobuf:"bytes,11,opt,name=fault,proto3" json:"fault,omitempty"`
+	Fault string `protobuf:"bytes,11,opt,name=fault,proto3" json:"fault,omitempty"`
+	// The part no longer in use at the last commit.
+	DeadBytes     int64 `protobuf:"varint,12,opt,name=dead_bytes,json=deadBytes,proto3" json:"dead_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2072,6 +2074,13 @@ func (x *GetStatusResponse) GetFault() string {
 		return x.Fault
 	}
 	return ""
+}
+
+func (x *GetStatusResponse) GetDeadBytes() int64 {
+	if x != nil {
+		return x.DeadBytes
+	}
+	return 0
 }
 
 type CheckRequest struct {
@@ -2572,7 +2581,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05force\x18\x02 \x01(\bR\x05force\":\n" +
 	"\x0fUnmountResponse\x12'\n" +
 	"\x05mount\x18\x01 \x01(\v2\x11.coppice.v1.MountR\x05mount\"\x12\n" +
-	"\x10GetStatusRequest\"\xde\x02\n" +
+	"\x10GetStatusRequest\"\xfd\x02\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12\x19\n" +
@@ -2587,7 +2596,9 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x0fhost_free_bytes\x18\t \x01(\x03R\rhostFreeBytes\x12)\n" +
 	"\x06mounts\x18\n" +
 	" \x03(\v2\x11.coppice.v1.MountR\x06mounts\x12\x14\n" +
-	"\x05fault\x18\v \x01(\tR\x05fault\"\x0e\n" +
+	"\x05fault\x18\v \x01(\tR\x05fault\x12\x1d\n" +
+	"\n" +
+	"dead_bytes\x18\f \x01(\x03R\tdeadBytes\"\x0e\n" +
 	"\fCheckRequest\"\xd0\x02\n" +
 	"\rCheckResponse\x12@\n" +
 	"\bprogress\x18\x01 \x01(\v2\".coppice.v1.CheckResponse.ProgressH\x00R\bprogress\x12:\n" +

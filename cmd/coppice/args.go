@@ -21,7 +21,7 @@ type arg struct {
 
 var (
 	newNameArg = arg{check: engine.CheckName}
-	diskArg    = arg{check: engine.CheckName, complete: completeDisk}
+	diskArg    = arg{check: checkDisk, complete: completeDisk}
 	refArg     = arg{check: func(s string) error { _, err := engine.ParseRef(s); return err }, complete: completeRef}
 	sizeArg    = arg{check: new(size).Set}
 	pathArg    = arg{check: checkPath, complete: completePath}
@@ -56,6 +56,13 @@ func (a *app) takes(cmd *cobra.Command, kinds ...arg) *cobra.Command {
 		return nil, cobra.ShellCompDirectiveNoFileComp
 	}
 	return cmd
+}
+
+func checkDisk(name string) error {
+	if ref, err := engine.ParseRef(name); err != nil || ref.Checkpoint == "" {
+		return err
+	}
+	return fmt.Errorf("%q is a checkpoint, and this command takes a disk", name)
 }
 
 func checkPath(path string) error {

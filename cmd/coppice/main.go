@@ -22,10 +22,8 @@ const (
 )
 
 func main() {
-	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGINT, syscall.SIGTERM)
-	context.AfterFunc(ctx, stop) // a second signal ends the process at once
 	a := &app{}
-	cmd, err := a.root().ExecuteContextC(ctx)
+	cmd, err := a.root().ExecuteContextC(context.Background())
 	if err == nil {
 		return
 	}
@@ -35,6 +33,14 @@ func main() {
 		os.Exit(exitUsage)
 	}
 	os.Exit(exitFailure)
+}
+
+// untilSignal is for the commands that have something to tidy. A second signal ends the process at
+// once, as the first does for every other command.
+func untilSignal(ctx context.Context) context.Context {
+	ctx, stop := signal.NotifyContext(ctx, syscall.SIGINT, syscall.SIGTERM)
+	context.AfterFunc(ctx, stop)
+	return ctx
 }
 
 // usageError is a mistake in the command line that shows only once a command has started.

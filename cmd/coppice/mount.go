@@ -62,7 +62,7 @@ func (a *app) unmount() *cobra.Command {
 			}
 			response, err := a.client().Unmount(cmd.Context(), request)
 			if err != nil {
-				return advise(err, connect.CodeFailedPrecondition, "stop it, or pass --force")
+				return advise(err, connect.CodeFailedPrecondition, "end that first, or pass --force")
 			}
 			m := mountOf(response.GetMount())
 			return a.print(m, func(p page) { p.linef("Unmounted %s from %s.", m.Ref, m.Dir) })

@@ -83,7 +83,7 @@ type serverStatus struct {
 func statusOf(s *coppicev1.GetStatusResponse) serverStatus {
 	return serverStatus{
 		s.GetVersion(), s.GetPid(), s.GetDataDir(), s.GetNbdSocket(), s.GetDisks(), s.GetCheckpoints(),
-		s.GetJournalBytes(), s.GetLiveBytes(), s.GetJournalBytes() - s.GetLiveBytes(), s.GetHostFreeBytes(),
+		s.GetJournalBytes(), s.GetLiveBytes(), s.GetDeadBytes(), s.GetHostFreeBytes(),
 		listOf(s.GetMounts(), mountOf), s.GetFault(),
 	}
 }

@@ -35,7 +35,7 @@ again whatever was mounted when it last ran.`,
 			}
 			limitMemory(int64(memory))
 			log := a.logger(level)
-			err := node.Run(cmd.Context(), node.Config{
+			err := node.Run(untilSignal(cmd.Context()), node.Config{
 				DataDir: a.dataDir, Memory: int64(memory), Salvage: salvage, Mounts: mounts, Version: version(), Log: log,
 				Ready: func() {
 					log.Info("ready", "data", a.dataDir, "pid", os.Getpid())

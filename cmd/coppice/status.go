@@ -32,8 +32,8 @@ func (a *app) status() *cobra.Command {
 				p.row("Server", fmt.Sprintf("pid %d, version %s", server.PID, server.Version))
 				p.row("Data", server.DataDir)
 				p.row("Holds", count(server.Disks, "disk")+", "+count(server.Checkpoints, "checkpoint"))
-				p.row("Space", fmt.Sprintf("%s live, %s dead, %s free on the host",
-					bytesText(server.LiveBytes), bytesText(server.DeadBytes), bytesText(server.HostFreeBytes)))
+				p.row("Space", fmt.Sprintf("%s stored (%s live and %s dead at the last commit), %s free on the host",
+					bytesText(server.JournalBytes), bytesText(server.LiveBytes), bytesText(server.DeadBytes), bytesText(server.HostFreeBytes)))
 				for _, m := range server.Mounts {
 					p.row("Mount", m.summary())
 				}

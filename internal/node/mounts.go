@@ -167,6 +167,11 @@ func (t *mountTable) Unmount(dir string, force bool) (*coppicev1.Mount, error) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	m := t.mounts[dir]
+	for _, moved := range t.mounts {
+		if m == nil && moved.live != nil && moved.live.Dir() == dir {
+			m = moved
+		}
+	}
 	if m == nil {
 		return nil, fmt.Errorf("a mount of this server at %s was %w", dir, engine.ErrNotFound)
 	}

@@ -25,10 +25,12 @@ type Input struct {
 	Size   int64 // of a raw image
 }
 
-const (
-	sniffSize  = 3072
-	qcow2Magic = "QFI\xfb"
-)
+const sniffSize = 3072
+
+// imageFormats are how images that are not raw begin.
+var imageFormats = map[string]string{
+	"qcow2": "QFI\xfb", "VMDK": "KDMV", "VHD": "conectix", "VHDX": "vhdxfile", "VDI": "<<< ",
+}
 
 var decompressors = map[string]func(io.Reader) (io.Reader, error){
 	"application/gzip":    func(r io.Reader) (io.Reader, error) { return gzip.NewReader(r) },
@@ -38,7 +40,7 @@ var decompressors = map[string]func(io.Reader) (io.Reader, error){
 }
 
 // Identify tells a folder, a tar archive (compressed or not) and a raw image apart. If raw is set,
-// a file is an image whatever it holds.
+// a tar archive is taken for an image too.
 func Identify(f *os.File, raw bool) (Input, error) {
 	info, err := f.Stat()
 	switch {
@@ -56,9 +58,14 @@ func Identify(f *os.File, raw bool) (Input, error) {
 	} else if len(head) == 0 {
 		return Input{}, fmt.Errorf("%s is empty", f.Name())
 	}
+	for format, magic := range imageFormats {
+		if bytes.HasPrefix(head, []byte(magic)) {
+			return Input{}, fmt.Errorf("%s is a %s image; make it raw first, with qemu-img convert -O raw", f.Name(), format)
+		}
+	}
 	switch kind := mimetype.Detect(head); {
-	case bytes.HasPrefix(head, []byte(qcow2Magic)):
-		return Input{}, fmt.Errorf("%s is a qcow2 image; make it raw first, with qemu-img convert -O raw", f.Name())
+	case raw && decompressors[kind.String()] != nil:
+		return Input{}, fmt.Errorf("%s is compressed; decompress a raw image first", f.Name())
 	case raw:
 	case kind.Is("application/x-tar") || strings.HasSuffix(f.Name(), ".tar") && decompressors[kind.String()] == nil:
 		return Input{Source: FromTar(content), Kind: engine.KindFiles}, nil

@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 
 	"github.com/google/renameio/v2"
@@ -34,12 +35,11 @@ var compressors = map[string]func(io.Writer) (io.WriteCloser, error){
 // Save writes a source to a new path: as a raw image, a tar archive or a folder, by the disk's kind
 // and the path's ending. What the form cannot hold is passed to skipped.
 func Save(path string, kind engine.Kind, source Source, skipped func(error)) error {
-	if kind == engine.KindBlock {
-		return saveFile(path, func(f *os.File) error { return ToImage(f, source) })
-	}
 	for ending, compress := range compressors {
 		if !strings.HasSuffix(strings.ToLower(path), ending) {
 			continue
+		} else if kind == engine.KindBlock {
+			return fmt.Errorf("a block disk becomes a raw image, so its name must not end in %s", ending)
 		}
 		return saveFile(path, func(f *os.File) error {
 			buffered := bufio.NewWriterSize(f, pieceSize)
@@ -51,6 +51,11 @@ func Save(path string, kind engine.Kind, source Source, skipped func(error)) err
 			}
 			return errors.Join(w.Close(), buffered.Flush())
 		})
+	}
+	if ending := strings.ToLower(filepath.Ext(path)); slices.Contains([]string{".gz", ".xz", ".bz2", ".zst", ".zip", ".qcow2"}, ending) {
+		return fmt.Errorf("a name that ends in %s promises a form that cannot be written; see the help for those that can", ending)
+	} else if kind == engine.KindBlock {
+		return saveFile(path, func(f *os.File) error { return ToImage(f, source) })
 	}
 	return saveFolder(path, source, skipped)
 }
@@ -74,15 +79,17 @@ func saveFile(path string, write func(*os.File) error) error {
 }
 
 func saveFolder(path string, source Source, skipped func(error)) error {
-	if entries, err := os.ReadDir(path); len(entries) > 0 {
+	entries, err := os.ReadDir(path)
+	isNew := errors.Is(err, fs.ErrNotExist)
+	if len(entries) > 0 {
 		return fmt.Errorf("%s is not empty; choose a new or empty folder", path)
-	} else if err != nil && !errors.Is(err, fs.ErrNotExist) {
+	} else if err != nil && !isNew {
 		return err
 	}
 	if err := os.MkdirAll(path, 0o777); err != nil {
 		return err
 	}
-	if err := ToFolder(path, source, skipped); err != nil {
+	if err := ToFolder(path, isNew, source, skipped); err != nil {
 		return fmt.Errorf("%w; what is in %s is incomplete", err, path)
 	}
 	return nil

@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"archive/tar"
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -15,7 +16,11 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 )
 
-const xattrRecord = "SCHILY.xattr."
+const (
+	xattrRecord    = "SCHILY.xattr."
+	gnuVolumeLabel = 'V'
+	gnuDumpDir     = 'D'
+)
 
 var (
 	tarTypes = map[uint32]byte{
@@ -26,10 +31,11 @@ var (
 		tar.TypeReg: syscall.S_IFREG, tar.TypeDir: syscall.S_IFDIR, tar.TypeSymlink: syscall.S_IFLNK,
 		tar.TypeChar: syscall.S_IFCHR, tar.TypeBlock: syscall.S_IFBLK, tar.TypeFifo: syscall.S_IFIFO,
 		tar.TypeLink: syscall.S_IFREG, tar.TypeCont: syscall.S_IFREG, tar.TypeGNUSparse: syscall.S_IFREG,
+		gnuDumpDir: syscall.S_IFDIR,
 	}
 )
 
-// FromTar reads a tar archive, and then the rest of r, so that a decompressor checks its checksum.
+// FromTar reads a tar archive, and then the rest of r, which must be padding.
 func FromTar(r io.Reader) Source {
 	return func(put Sink) error {
 		err := send(put, func(s *sender) error {
@@ -37,8 +43,7 @@ func FromTar(r io.Reader) Source {
 			for {
 				header, err := archive.Next()
 				if errors.Is(err, io.EOF) {
-					_, err = io.Copy(io.Discard, r)
-					return err
+					return s.requireZeros(r)
 				} else if err != nil {
 					return err
 				}
@@ -50,15 +55,30 @@ func FromTar(r io.Reader) Source {
 		if errors.Is(err, io.ErrUnexpectedEOF) {
 			return errors.New("the archive is cut short")
 		} else if errors.Is(err, tar.ErrHeader) {
-			return errors.New("it is not a tar archive, or is a damaged one; a raw image must not be compressed")
+			return errors.New("it is not one tar archive, or is a damaged one; a raw image must not be compressed")
 		}
 		return err
 	}
 }
 
+// requireZeros also has a decompressor check its checksum. A disk image that starts with zeros looks
+// like an empty archive until here.
+func (s *sender) requireZeros(r io.Reader) error {
+	for {
+		n, err := r.Read(s.buf)
+		if !bytes.Equal(s.buf[:n], zeros[:n]) {
+			return tar.ErrHeader
+		} else if errors.Is(err, io.EOF) {
+			return nil
+		} else if err != nil {
+			return err
+		}
+	}
+}
+
 func (s *sender) tarEntry(h *tar.Header, content io.Reader) error {
 	kind, ok := fileTypes[h.Typeflag]
-	if h.Typeflag == tar.TypeXGlobalHeader {
+	if h.Typeflag == tar.TypeXGlobalHeader || h.Typeflag == gnuVolumeLabel {
 		return nil
 	} else if !ok {
 		return fmt.Errorf("%q has the unsupported tar type %q", h.Name, h.Typeflag)
@@ -121,7 +141,11 @@ func (w *tarWriter) start(name string, e *coppicev1.Entry) error {
 		h.Typeflag, h.Linkname = tar.TypeLink, string(e.GetLinkTo())
 	}
 	for _, x := range e.GetXattrs() {
-		h.PAXRecords[xattrRecord+string(x.GetName())] = string(x.GetValue())
+		if bytes.ContainsRune(x.GetName(), '=') {
+			w.skipped(fmt.Errorf("%q has the attribute %q, whose name a tar archive cannot hold", name, x.GetName()))
+		} else {
+			h.PAXRecords[xattrRecord+string(x.GetName())] = string(x.GetValue())
+		}
 	}
 	return w.archive.WriteHeader(h)
 }

@@ -29,8 +29,9 @@ func (w imageWriter) write(offset int64, data []byte) error {
 }
 
 // ToFolder writes a source into an empty directory, and makes it durable. Owners are kept only by
-// root. Device nodes and xattrs that the host refuses are passed to skipped.
-func ToFolder(dir string, source Source, skipped func(error)) error {
+// root. The directory takes the attributes of the disk's root only if it is new. Device nodes and xattrs
+// that the host refuses are passed to skipped.
+func ToFolder(dir string, isNew bool, source Source, skipped func(error)) error {
 	root, err := os.OpenRoot(dir)
 	if err != nil {
 		return err
@@ -47,6 +48,9 @@ func ToFolder(dir string, source Source, skipped func(error)) error {
 		return err
 	}
 	for _, e := range slices.Backward(w.dirs) {
+		if string(e.GetPath()) == "." && !isNew {
+			continue
+		}
 		if err := w.setAttrs(string(e.GetPath()), e); err != nil {
 			return err
 		}
@@ -117,7 +121,7 @@ func (w *folderWriter) setAttrs(name string, e *coppicev1.Entry) error {
 	}
 	for _, x := range e.GetXattrs() {
 		err := xattr.LSet(path, string(x.GetName()), x.GetValue())
-		if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, fs.ErrPermission) {
+		if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.ENOSPC) { // too large
 			w.skipped(err)
 		} else if err != nil {
 			return err

@@ -100,10 +100,11 @@ func TestBadArchivesAreRefusedByName(t *testing.T) {
 		`"../host" leads outside`:      archive(t, tar.Header{Name: "h", Typeflag: tar.TypeLink, Linkname: "../host"}),
 		`through the symbolic link "l"`: archive(t,
 			tar.Header{Name: "l", Typeflag: tar.TypeSymlink, Linkname: "/etc"}, tar.Header{Name: "l/evil"}),
-		"does not come before it":      archive(t, tar.Header{Name: "h", Typeflag: tar.TypeLink, Linkname: "later"}),
-		"longer than the limit of 255": archive(t, tar.Header{Name: strings.Repeat("n", 256)}),
-		"cut short":                    archive(t, tar.Header{Name: "f", Size: 5000})[:2000],
-		"not a tar archive":            bytes.Repeat([]byte("junk"), 500),
+		"does not come before it":            archive(t, tar.Header{Name: "h", Typeflag: tar.TypeLink, Linkname: "later"}),
+		"longer than the limit of 255":       archive(t, tar.Header{Name: strings.Repeat("n", 256)}),
+		"cut short":                          archive(t, tar.Header{Name: "f", Size: 5000})[:2000],
+		"a raw image must not be compressed": append(make([]byte, 1024), "a superblock"...),
+		"not one tar archive":                bytes.Repeat([]byte("junk"), 500),
 	} {
 		_, err := toDisk(t, FromTar(bytes.NewReader(content)))
 		require.ErrorContains(t, err, message)
@@ -121,4 +122,30 @@ func TestLaterEntriesReplaceEarlierOnesAndParentsAreImplied(t *testing.T) {
 	dir, err := files.Resolve("a")
 	require.NoError(t, err)
 	require.EqualValues(t, syscall.S_IFDIR|0o700, dir.Mode)
+}
+
+func TestAnExportKeepsAPrivateFolderPrivateAndRefusesMisleadingNames(t *testing.T) {
+	files, err := toDisk(t, FromTar(bytes.NewReader(archive(t, tar.Header{Name: "file"}))))
+	require.NoError(t, err)
+	dir := t.TempDir()
+	require.NoError(t, os.Chmod(dir, 0o700))
+	require.NoError(t, Save(dir, engine.KindFiles, FromDisk(files), nil))
+	info, err := os.Stat(dir)
+	require.NoError(t, err)
+	require.EqualValues(t, 0o700, info.Mode().Perm())
+
+	require.ErrorContains(t, Save(dir+"/x.tar.xz", engine.KindFiles, nil, nil), "ends in .xz")
+	require.ErrorContains(t, Save(dir+"/x.tgz", engine.KindBlock, nil, nil), "raw image")
+}
+
+func TestImagesThatAreNotRawAreRefused(t *testing.T) {
+	for message, content := range map[string]string{"qcow2": "QFI\xfb\x00", "VMDK": "KDMV\x01", "compressed": "\x1f\x8b\x08\x00"} {
+		path := filepath.Join(t.TempDir(), "image")
+		require.NoError(t, os.WriteFile(path, []byte(content), 0o600))
+		f, err := os.Open(path)
+		require.NoError(t, err)
+		_, err = Identify(f, true)
+		require.ErrorContains(t, err, message)
+		require.NoError(t, f.Close())
+	}
 }

@@ -15,6 +15,8 @@ type Content struct {
 	// fixed is set for a block disk's image, whose size is a limit and whose inode is not kept up,
 	// so that a write dirties only the leaf of its extent.
 	fixed bool
+	// DroppedSetID is set if the change cleared a setuid or setgid bit.
+	DroppedSetID bool
 }
 
 // EditFile starts a change to a regular file, which sets its times and drops its privileges.
@@ -26,10 +28,11 @@ func (t *Txn) EditFile(ino Ino, dropSetID bool) (Content, error) {
 		return Content{}, err
 	}
 	n.Modified = t.Now
+	mode := n.Mode
 	if dropSetID {
 		n.dropSetID()
 	}
-	return Content{t: t, n: n}, t.dropCapabilities(n)
+	return Content{t: t, n: n, DroppedSetID: n.Mode != mode}, t.dropCapabilities(n)
 }
 
 // EditImage starts a change to a block disk's image.

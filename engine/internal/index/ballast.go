@@ -2,6 +2,7 @@ package index
 
 import (
 	"errors"
+	"strconv"
 	"sync"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
@@ -9,44 +10,69 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/errs"
 )
 
-// Ballast is a file that holds host space for the index. It is deleted when the index finds the
+// Whatever filled the host disk may also take what the ballast frees. So it goes a piece at a time,
+// and a running index must leave some pieces for later starts.
+const (
+	pieces      = 16
+	startPieces = 8
+)
+
+// Ballast is files that hold host space for the index. They are deleted when the index finds the
 // host disk full, so that commits and restarts still work there.
 type Ballast struct {
 	FS   vfs.FS
-	Path string
+	Dir  string
 	Size int64
 
-	mu   sync.Mutex
-	held bool
+	mu    sync.Mutex
+	whole bool
 }
+
+func (b *Ballast) piece(i int) string { return b.FS.PathJoin(b.Dir, strconv.Itoa(i)) }
 
 // Hold takes the space if it is not held. Users' writes must not grow the journal until this succeeds.
 func (b *Ballast) Hold() error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.held {
+	if b.whole {
 		return nil
 	}
 	// Failing to allocate would, for a moment, take what the index was just given.
-	if _, err := b.FS.Stat(b.Path); err != nil {
-		if usage, err := b.FS.GetDiskUsage(b.FS.PathDir(b.Path)); err == nil && usage.AvailBytes < 2*uint64(b.Size) {
-			return errs.New(errs.ErrNoSpace, "the host disk that holds %s is full", b.FS.PathDir(b.Path))
-		}
+	held, _ := b.FS.List(b.Dir)
+	missing := int64(pieces - len(held))
+	usage, err := b.FS.GetDiskUsage(b.FS.PathDir(b.Dir))
+	if err == nil && missing > 0 && int64(usage.AvailBytes) < (missing+1)*b.Size/pieces {
+		return errs.New(errs.ErrNoSpace, "the host disk that holds %s is full", b.FS.PathDir(b.Dir))
 	}
-	f, err := b.FS.OpenReadWrite(b.Path, vfs.WriteCategoryUnspecified)
-	if err == nil {
-		err = errors.Join(f.Preallocate(0, b.Size), f.Close())
+	err = b.FS.MkdirAll(b.Dir, 0o700)
+	for i := 0; i < pieces && err == nil; i++ {
+		err = b.allocate(i)
 	}
-	if err != nil && !errors.Is(err, errors.ErrUnsupported) {
+	if b.whole = err == nil; !b.whole {
 		return errs.New(errs.ErrNoSpace, "set aside host space: %w", err)
 	}
-	b.held = true
 	return nil
 }
 
-func (b *Ballast) release() {
+func (b *Ballast) allocate(i int) error {
+	f, err := b.FS.OpenReadWrite(b.piece(i), vfs.WriteCategoryUnspecified)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(f.Preallocate(0, b.Size/pieces), f.Close()); !errors.Is(err, errors.ErrUnsupported) {
+		return err
+	}
+	return nil
+}
+
+// release frees one piece, if that leaves at least keep. Otherwise the write that needed room fails.
+func (b *Ballast) release(keep int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	b.held = false
-	_ = b.FS.Remove(b.Path) // if it stays, the write that needed room fails and says so
+	b.whole = false
+	for i := pieces - 1; i >= keep; i-- {
+		if b.FS.Remove(b.piece(i)) == nil {
+			return
+		}
+	}
 }

@@ -33,8 +33,16 @@ type trouble struct{ cause error }
 func openDatabase(opts Options) (*database, error) {
 	d := &database{log: opts.Log, troubles: make(chan trouble, 1)}
 	d.dead, d.die = context.WithCancelCause(context.Background())
+	compactions := &gate{CompactionScheduler: pebble.NewConcurrencyLimitSchedulerWithNoPeriodicGrantingForTest()}
+	makeRoom := func() {
+		if compactions.opened.Load() {
+			opts.Ballast.release(startPieces)
+		} else {
+			opts.Ballast.release(0)
+		}
+	}
 	config := &pebble.Options{
-		FS:                 vfs.OnDiskFull(opts.FS, opts.Ballast.release),
+		FS:                 vfs.OnDiskFull(opts.FS, makeRoom),
 		FormatMajorVersion: pebble.FormatTableFormatV6,
 		DisableWAL:         true,
 		CacheSize:          opts.CacheBytes,
@@ -49,7 +57,6 @@ func openDatabase(opts Options) (*database, error) {
 			DataCorruption:  func(pebble.DataCorruptionInfo) {}, // the read that met it fails
 		},
 	}
-	compactions := &gate{CompactionScheduler: pebble.NewConcurrencyLimitSchedulerWithNoPeriodicGrantingForTest()}
 	config.Experimental.CompactionScheduler = compactions
 	config.Levels[0].FilterPolicy = bloom.FilterPolicy(10)
 	return d, d.guard(func() (err error) {
@@ -151,6 +158,6 @@ func (d *database) Errorf(format string, args ...any) { d.log.Warn(fmt.Sprintf(f
 
 // Fatalf is part of pebble.Logger. It must not return, or Pebble carries on as if all were well.
 func (d *database) Fatalf(format string, args ...any) {
-	d.die(explain(fmt.Errorf(format+"; restart to recover", args...)))
+	d.die(explain(fmt.Errorf(format+"; fix the host disk or free space on it, then restart", args...)))
 	select {}
 }

@@ -36,7 +36,7 @@ func (j *Journal) ReadAt(p []byte, addr Addr) error {
 			payload, ok := j.payloadAt(blocks[:blockSize], start, addr)
 			n := copy(p, payload)
 			if !ok || n < len(p) && (addr.Offset+int64(n))%blockCapacity != 0 {
-				return errs.New(errs.ErrDamaged, "bad checksum near %s", j.files.describe(placeOf(addr.Offset)))
+				return j.files.damageAt(placeOf(addr.Offset))
 			}
 			p, addr.Offset = p[n:], addr.Offset+int64(n)
 		}

@@ -13,6 +13,8 @@ import (
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/hashicorp/golang-lru/v2/simplelru"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
 )
 
 const (
@@ -58,6 +60,15 @@ func (s *segments) path(start int64) string {
 // describe names a place in the stream as a person would look for it.
 func (s *segments) describe(place int64) string {
 	return fmt.Sprintf("byte %d of %s", place%s.size, s.path(place-place%s.size))
+}
+
+// damageAt explains bytes that do not verify.
+func (s *segments) damageAt(place int64) error {
+	path := s.path(place - place%s.size)
+	if _, err := s.fs.Stat(path); errors.Is(err, fs.ErrNotExist) {
+		return errs.New(errs.ErrDamaged, "%s is missing", path)
+	}
+	return errs.New(errs.ErrDamaged, "bad checksum near %s", s.describe(place))
 }
 
 // each calls visit for every segment's part of the n bytes at place. The part starts at offset
