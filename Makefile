@@ -1,6 +1,8 @@
 GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 BUF := github.com/bufbuild/buf/cmd/buf@v1.75.0
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+TOOLS := $(CURDIR)/bin/tools
+export PATH := $(PATH):/usr/sbin:/sbin:$(TOOLS)/minio/bin:$(TOOLS)/azurite/node_modules/.bin
 SEEDS ?= 10000
 FUZZTIME ?= 30s
 
@@ -20,13 +22,15 @@ lint:
 	go run $(GOLANGCI_LINT) run
 
 e2e: ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
-	go test -tags e2e -count=1 -timeout 20m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH):/usr/sbin:/sbin"') ./e2e $(ARGS)
+	go test -tags e2e -count=1 -timeout 20m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
 
-e2e-deps: ## Install those programs, on Debian or Ubuntu.
+e2e-deps: ## Install those programs, on Debian or Ubuntu. MinIO needs micromamba.
 	$(SUDO) apt-get update
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
 		e2fsprogs fio fuse3 git libnbd-bin mount python3-venv qemu-utils sqlite3 util-linux \
 		$(if $(shell command -v npm),,npm)
+	test -x "$(TOOLS)/minio/bin/minio" || micromamba create -y -q -p "$(TOOLS)/minio" -c conda-forge minio-server
+	npm install --prefix "$(TOOLS)/azurite" --no-audit --no-fund azurite@3.35.0
 
 soak: ## Run the model test on many seeds.
 	go test -timeout 0 -run TestRandomHistories ./engine -seeds $(SEEDS)

@@ -1,0 +1,99 @@
+// Package backends is the one interface to object stores, and what is built once on top of it:
+// retries, timeouts and metrics in Reliable, and the check at start in Probe. Each provider has a
+// package below this one, and bucketurl opens any of them from a URL.
+//
+// A provider makes one attempt at each request, with its SDK's own retries off, and sorts failures
+// into the errors below. Whatever matches none of them is taken to be passing.
+package backends
+
+import (
+	"context"
+	"errors"
+	"io"
+	"time"
+)
+
+// Bucket is the objects under one prefix of an object store. Keys are relative to that prefix. It is
+// safe for concurrent use.
+type Bucket interface {
+	// Get reads from offset into p, as far as the object goes, and describes the whole object. With
+	// an empty p it only describes.
+	Get(ctx context.Context, key string, offset int64, p []byte) (Object, error)
+	// Put stores body, whole or not at all, if the condition holds. It reads body by offset only, and
+	// holds little of it in memory.
+	Put(ctx context.Context, key string, body *io.SectionReader, when Condition) (Version, error)
+	// List returns a page of the objects whose keys start with prefix, in order of key. A page may be
+	// short or even empty before the last.
+	List(ctx context.Context, prefix string, from Token, limit int) (Page, error)
+	// Delete removes an object. One that is already gone is no error.
+	Delete(ctx context.Context, key string) error
+	io.Closer
+}
+
+// Version names one content of one object. Only its provider can read it.
+type Version string
+
+// Object describes an object.
+type Object struct {
+	Key      string
+	Size     int64
+	Modified time.Time
+	// Version is set by Get. A listing leaves it empty.
+	Version Version
+}
+
+// Filled is how many bytes a Get of this object put in a buffer of n, from offset.
+func (o Object) Filled(offset int64, n int) int { return int(max(0, min(int64(n), o.Size-offset))) }
+
+// Condition guards a Put. The zero Condition always holds.
+type Condition struct {
+	// Absent requires that the key has no object.
+	Absent bool
+	// Version, if set, requires that the key holds that version.
+	Version Version
+}
+
+// Token continues a listing. The empty Token is its start, and its end.
+type Token string
+
+// Page is part of a listing.
+type Page struct {
+	Objects []Object
+	Next    Token
+}
+
+// These failures would only happen again.
+var (
+	ErrNotFound  = errors.New("no such object")
+	ErrNoBucket  = errors.New("no such bucket")
+	ErrCondition = errors.New("the object has changed")
+	ErrDenied    = errors.New("access denied")
+	ErrRefused   = errors.New("the request was refused")
+)
+
+// ErrThrottled is a passing failure that asks for a longer pause.
+var ErrThrottled = errors.New("the store asks to slow down")
+
+// Permanent reports whether trying again cannot help.
+func Permanent(err error) bool {
+	for _, kind := range []error{ErrNotFound, ErrNoBucket, ErrCondition, ErrDenied, ErrRefused} {
+		if errors.Is(err, kind) {
+			return true
+		}
+	}
+	return false
+}
+
+// Each visits every object whose key starts with prefix.
+func Each(ctx context.Context, b Bucket, prefix string, visit func(Object) error) error {
+	const pageSize = 1000
+	for from := Token(""); ; {
+		page, err := b.List(ctx, prefix, from, pageSize)
+		for i := 0; i < len(page.Objects) && err == nil; i++ {
+			err = visit(page.Objects[i])
+		}
+		if from = page.Next; err != nil || from == "" {
+			return err
+		}
+	}
+}

@@ -1,0 +1,113 @@
+// Package bucketurl opens a bucket of any provider from its URL:
+//
+//	file:///path
+//	s3://bucket/prefix?region=&endpoint=&kms_key=
+//	r2://bucket/prefix?account=&endpoint=
+//	gs://bucket/prefix?endpoint=&kms_key=
+//	azblob://container/prefix?endpoint=&kms_key=
+//
+// A URL holds no secret, and an error never repeats a part of one that might.
+package bucketurl
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"regexp"
+	"slices"
+	"strings"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/backends/azure"
+	"github.com/coppicefs/coppice/backends/dir"
+	"github.com/coppicefs/coppice/backends/gcs"
+	"github.com/coppicefs/coppice/backends/s3"
+)
+
+// options lists what each scheme takes after the question mark.
+var options = map[string][]string{
+	"file":   nil,
+	"s3":     {"region", "endpoint", "kms_key"},
+	"r2":     {"account", "endpoint"},
+	"gs":     {"endpoint", "kms_key"},
+	"azblob": {"endpoint", "kms_key"},
+}
+
+var (
+	errShape  = errors.New("a bucket's URL is file:///path, or s3://, r2://, gs:// or azblob:// and then bucket/prefix")
+	errSecret = errors.New("a bucket's URL must not hold credentials; put them in the provider's environment variables")
+	plainName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]*$`)
+)
+
+// Open returns the bucket, wrapped once for retries. It makes no request; backends.Probe does.
+func Open(ctx context.Context, text string, policy backends.Policy) (*backends.Reliable, error) {
+	u, query, err := parse(strings.TrimSpace(text))
+	if err != nil {
+		return nil, err
+	}
+	b, err := open(ctx, u, query)
+	if err != nil {
+		return nil, err
+	}
+	return backends.NewReliable(b, policy), nil
+}
+
+func parse(text string) (*url.URL, url.Values, error) {
+	u, err := url.Parse(text)
+	if err != nil {
+		return nil, nil, errShape
+	}
+	allowed, known := options[u.Scheme]
+	query, err := url.ParseQuery(u.RawQuery)
+	switch {
+	case u.User != nil:
+		return nil, nil, errSecret
+	case !known || err != nil || u.Fragment != "":
+		return nil, nil, errShape
+	case u.Scheme == "file" && (u.Host != "" || u.Path == ""), u.Scheme != "file" && !plainName.MatchString(u.Host):
+		return nil, nil, errShape
+	}
+	for name := range query {
+		if !slices.Contains(allowed, name) {
+			return nil, nil, fmt.Errorf("%s:// has no option %.40q; it takes %s", u.Scheme, name, cmp.Or(strings.Join(allowed, ", "), "none"))
+		}
+	}
+	return u, query, checkEndpoint(query.Get("endpoint"))
+}
+
+func checkEndpoint(text string) error {
+	u, err := url.Parse(text)
+	switch {
+	case text == "":
+		return nil
+	case err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https":
+		return errors.New("an endpoint is a URL that starts with https:// or http://")
+	case u.User != nil || u.RawQuery != "":
+		return errSecret
+	}
+	return nil
+}
+
+func open(ctx context.Context, u *url.URL, query url.Values) (backends.Bucket, error) {
+	prefix, endpoint, key := strings.Trim(u.Path, "/"), query.Get("endpoint"), query.Get("kms_key")
+	if prefix != "" {
+		prefix += "/"
+	}
+	switch u.Scheme {
+	case "file":
+		return dir.Open(u.Path)
+	case "gs":
+		return gcs.Open(ctx, gcs.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, KMSKey: key})
+	case "azblob":
+		return azure.Open(azure.Config{Container: u.Host, Prefix: prefix, Endpoint: endpoint, EncryptionScope: key})
+	case "s3":
+		return s3.Open(ctx, s3.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, Region: query.Get("region"), KMSKey: key})
+	}
+	if endpoint == "" && !plainName.MatchString(query.Get("account")) {
+		return nil, errors.New("an r2:// URL needs ?account=ID")
+	}
+	endpoint = cmp.Or(endpoint, "https://"+query.Get("account")+".r2.cloudflarestorage.com")
+	return s3.Open(ctx, s3.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, Region: "auto"})
+}

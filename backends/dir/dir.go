@@ -1,0 +1,242 @@
+// Package dir is a bucket in a local folder. A key is a file's path, so a key cannot also be
+// another's folder. Several processes may share one.
+package dir
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/coppicefs/coppice/backends"
+)
+
+const (
+	// draftPrefix starts the name of a file that is still being written. It is never listed.
+	draftPrefix = ".coppice-draft-"
+	// abandoned is how old a draft must be for a listing to take it for a crash's, and remove it.
+	abandoned = 24 * time.Hour
+)
+
+// Bucket is a folder.
+type Bucket struct{ root *os.Root }
+
+// Open opens a folder, which must exist. One that does not may be a disk that is not mounted.
+func Open(folder string) (*Bucket, error) {
+	root, err := os.OpenRoot(folder)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, fmt.Errorf("%w: the folder %s does not exist", backends.ErrNoBucket, folder)
+	}
+	return &Bucket{root}, sorted(err)
+}
+
+// Close is part of backends.Bucket.
+func (b *Bucket) Close() error { return b.root.Close() }
+
+func sorted(err error) error {
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return backends.ErrNotFound
+	case errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EROFS):
+		return fmt.Errorf("%w: %w", backends.ErrDenied, err)
+	case errors.Is(err, syscall.ENOTDIR) || errors.Is(err, syscall.EISDIR) || errors.Is(err, syscall.ENAMETOOLONG):
+		return fmt.Errorf("%w: %w", backends.ErrRefused, err)
+	}
+	return err
+}
+
+func checkKey(key string) error {
+	if !fs.ValidPath(key) || key == "." || strings.HasPrefix(path.Base(key), draftPrefix) {
+		return fmt.Errorf("%w: %q cannot be a file's path", backends.ErrRefused, key)
+	}
+	return nil
+}
+
+// describe takes a version from the inode and the time. Every put makes a new file, and gives it a
+// later time than the one that it replaces, since the host may use an inode number again.
+func describe(key string, info fs.FileInfo) backends.Object {
+	version := fmt.Sprintf("%x-%x", info.Sys().(*syscall.Stat_t).Ino, info.ModTime().UnixNano())
+	return backends.Object{Key: key, Size: info.Size(), Modified: info.ModTime(), Version: backends.Version(version)}
+}
+
+// Get is part of backends.Bucket.
+func (b *Bucket) Get(_ context.Context, key string, offset int64, p []byte) (backends.Object, error) {
+	if err := checkKey(key); err != nil {
+		return backends.Object{}, err
+	}
+	f, err := b.root.Open(key)
+	if err != nil {
+		return backends.Object{}, sorted(err)
+	}
+	defer f.Close()
+	info, err := f.Stat()
+	if err != nil {
+		return backends.Object{}, err
+	} else if info.IsDir() {
+		return backends.Object{}, backends.ErrNotFound
+	}
+	o := describe(key, info)
+	_, err = f.ReadAt(p[:o.Filled(offset, len(p))], offset)
+	return o, err
+}
+
+// Put is part of backends.Bucket. The object is durable when it returns.
+func (b *Bucket) Put(_ context.Context, key string, body *io.SectionReader, when backends.Condition) (backends.Version, error) {
+	if err := checkKey(key); err != nil {
+		return "", err
+	} else if err := b.makeFolder(path.Dir(key)); err != nil {
+		return "", sorted(err)
+	}
+	draft := path.Join(path.Dir(key), draftPrefix+rand.Text())
+	f, err := b.root.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
+	if err != nil {
+		return "", sorted(err)
+	}
+	defer func() { _, _ = f.Close(), b.root.Remove(draft) }() // it has gone, unless the put failed
+	if _, err := io.Copy(f, io.NewSectionReader(body, 0, body.Size())); err != nil {
+		return "", err
+	}
+	if err := b.publish(f, draft, key, when); err != nil {
+		return "", sorted(err)
+	}
+	info, err := f.Stat()
+	if err != nil {
+		return "", err
+	}
+	return describe(key, info).Version, nil
+}
+
+func (b *Bucket) publish(f *os.File, draft, key string, when backends.Condition) error {
+	if err := f.Sync(); err != nil {
+		return err
+	}
+	return b.changeFolder(path.Dir(key), func() error {
+		var current backends.Object
+		if info, err := b.root.Stat(key); err == nil {
+			current = describe(key, info)
+		} else if !errors.Is(err, fs.ErrNotExist) {
+			return err
+		}
+		if when.Absent && current.Version != "" || when.Version != "" && when.Version != current.Version {
+			return backends.ErrCondition
+		}
+		if info, err := f.Stat(); err != nil {
+			return err
+		} else if later := current.Modified.Add(time.Microsecond); info.ModTime().Before(later) {
+			if err := b.root.Chtimes(draft, later, later); err != nil {
+				return err
+			}
+		}
+		return b.root.Rename(draft, key)
+	})
+}
+
+// changeFolder runs change with the folder locked against other writers, and makes it durable.
+func (b *Bucket) changeFolder(name string, change func() error) error {
+	folder, err := b.root.Open(name)
+	if err != nil {
+		return err
+	}
+	defer folder.Close()
+	if err := syscall.Flock(int(folder.Fd()), syscall.LOCK_EX); err != nil {
+		return err
+	} else if err := change(); err != nil {
+		return err
+	}
+	return folder.Sync()
+}
+
+func (b *Bucket) makeFolder(name string) error {
+	if _, err := b.root.Stat(name); name == "." || !errors.Is(err, fs.ErrNotExist) {
+		return err
+	} else if err := b.makeFolder(path.Dir(name)); err != nil {
+		return err
+	}
+	return b.changeFolder(path.Dir(name), func() error { return b.root.MkdirAll(name, 0o700) })
+}
+
+// Delete is part of backends.Bucket.
+func (b *Bucket) Delete(_ context.Context, key string) error {
+	if err := checkKey(key); err != nil {
+		return err
+	}
+	err := b.changeFolder(path.Dir(key), func() error {
+		if info, err := b.root.Lstat(key); err != nil || info.IsDir() {
+			return err
+		}
+		return b.root.Remove(key)
+	})
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return sorted(err)
+}
+
+// List is part of backends.Bucket.
+func (b *Bucket) List(_ context.Context, prefix string, from backends.Token, limit int) (backends.Page, error) {
+	l := listing{root: b.root, prefix: prefix, after: string(from), limit: limit}
+	if err := l.walk(""); err != nil {
+		return backends.Page{}, sorted(err)
+	}
+	return l.page, nil
+}
+
+type listing struct {
+	root          *os.Root
+	prefix, after string
+	limit         int
+	page          backends.Page
+}
+
+// walk lists a folder, whose name is empty or ends in a slash.
+func (l *listing) walk(folder string) error {
+	entries, err := fs.ReadDir(l.root.FS(), path.Clean(folder))
+	if err != nil {
+		return err
+	}
+	keyOf := func(e fs.DirEntry) string {
+		if e.IsDir() {
+			return folder + e.Name() + "/"
+		}
+		return folder + e.Name()
+	}
+	slices.SortFunc(entries, func(a, b fs.DirEntry) int { return strings.Compare(keyOf(a), keyOf(b)) })
+	for i := 0; i < len(entries) && l.page.Next == "" && err == nil; i++ {
+		key := keyOf(entries[i])
+		leadsTo := func(other string) bool { return entries[i].IsDir() && strings.HasPrefix(other, key) }
+		switch {
+		case !strings.HasPrefix(key, l.prefix) && !leadsTo(l.prefix), key <= l.after && !leadsTo(l.after):
+		case entries[i].IsDir():
+			err = l.walk(key)
+		default:
+			err = l.add(key)
+		}
+	}
+	return err
+}
+
+func (l *listing) add(key string) error {
+	info, err := l.root.Lstat(key)
+	switch {
+	case errors.Is(err, fs.ErrNotExist):
+		return nil
+	case err != nil:
+		return err
+	case !strings.HasPrefix(info.Name(), draftPrefix):
+		l.page.Objects = append(l.page.Objects, backends.Object{Key: key, Size: info.Size(), Modified: info.ModTime()})
+		if len(l.page.Objects) == l.limit {
+			l.page.Next = backends.Token(key)
+		}
+	case time.Since(info.ModTime()) > abandoned:
+		_ = l.root.Remove(key) // a reader may not be allowed to
+	}
+	return nil
+}

@@ -1,0 +1,190 @@
+package backends
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"math/rand/v2"
+	"sync"
+	"time"
+)
+
+// Policy says how long Reliable tries. The zero value is ready to use.
+type Policy struct {
+	// Attempts is the most tries of one call. The default is 6.
+	Attempts int
+	// Timeout bounds the first try, beyond the time that its bytes take at 256 KiB/s. It doubles after
+	// each try that runs out, so a stall is cut short and a slow store still gets through. The default is 15 s.
+	Timeout time.Duration
+}
+
+const (
+	slowestRate = 256 << 10
+	firstPause  = 100 * time.Millisecond
+	// throttledPause is the least after ErrThrottled. R2 and GCS take one write to a key a second.
+	throttledPause = time.Second
+	longestPause   = 10 * time.Second
+)
+
+// Counts are the totals for one kind of request. Every try counts.
+type Counts struct {
+	Requests, Failures, Bytes int64
+	Time                      time.Duration
+}
+
+// Metrics are the totals since a Reliable was made.
+type Metrics struct{ Get, Put, List, Delete Counts }
+
+// Reliable is a Bucket that retries, times out and counts another's requests.
+type Reliable struct {
+	bucket Bucket
+	policy Policy
+
+	mu      sync.Mutex
+	metrics Metrics
+}
+
+// NewReliable wraps a provider's bucket.
+func NewReliable(b Bucket, p Policy) *Reliable {
+	return &Reliable{bucket: b, policy: Policy{cmp.Or(p.Attempts, 6), cmp.Or(p.Timeout, 15*time.Second)}}
+}
+
+// Metrics returns the totals so far.
+func (r *Reliable) Metrics() Metrics {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.metrics
+}
+
+// Close closes the provider's bucket.
+func (r *Reliable) Close() error { return r.bucket.Close() }
+
+// call is one request that may be tried several times. A try returns the bytes that it moved.
+type call struct {
+	verb, key string
+	counts    *Counts
+	size      int64
+	try       func(context.Context) (int64, error)
+}
+
+func (r *Reliable) do(ctx context.Context, c call) error {
+	timeout, pause := r.policy.Timeout+time.Duration(c.size/slowestRate)*time.Second, firstPause
+	for attempt := 1; ; attempt++ {
+		err := r.once(ctx, c, timeout)
+		switch {
+		case err == nil:
+			return nil
+		case ctx.Err() != nil:
+			return ctx.Err()
+		case Permanent(err):
+			return fmt.Errorf("%s %q: %w", c.verb, c.key, err)
+		case attempt >= r.policy.Attempts:
+			return fmt.Errorf("%s %q: after %d tries: %w", c.verb, c.key, attempt, err)
+		case errors.Is(err, errTimedOut):
+			timeout *= 2
+		case errors.Is(err, ErrThrottled):
+			pause = max(pause, throttledPause)
+		}
+		select {
+		case <-time.After(pause + rand.N(pause)):
+			pause = min(2*pause, longestPause)
+		case <-ctx.Done():
+			return ctx.Err()
+		}
+	}
+}
+
+var errTimedOut = errors.New("the store did not answer in time")
+
+func (r *Reliable) once(ctx context.Context, c call, timeout time.Duration) error {
+	ctx, cancel := context.WithTimeoutCause(ctx, timeout, errTimedOut)
+	defer cancel()
+	began := time.Now()
+	moved, err := c.try(ctx)
+	if err != nil && ctx.Err() != nil {
+		err = context.Cause(ctx)
+	}
+
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	c.counts.Requests++
+	c.counts.Time += time.Since(began)
+	if err == nil {
+		c.counts.Bytes += moved
+	} else if !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrCondition) { // those are answers
+		c.counts.Failures++
+	}
+	return err
+}
+
+// Get is part of Bucket.
+func (r *Reliable) Get(ctx context.Context, key string, offset int64, p []byte) (o Object, err error) {
+	err = r.do(ctx, call{"get", key, &r.metrics.Get, int64(len(p)), func(ctx context.Context) (_ int64, err error) {
+		o, err = r.bucket.Get(ctx, key, offset, p)
+		return int64(o.Filled(offset, len(p))), err
+	}})
+	return o, err
+}
+
+// Put is part of Bucket. A try whose reply was lost makes the next one's condition fail, so after a
+// retry, finding the same bytes there counts as success. Writers that race for a key must therefore
+// never write the same bytes.
+func (r *Reliable) Put(ctx context.Context, key string, body *io.SectionReader, when Condition) (v Version, err error) {
+	tries := 0
+	err = r.do(ctx, call{"put", key, &r.metrics.Put, body.Size(), func(ctx context.Context) (_ int64, err error) {
+		tries++
+		v, err = r.bucket.Put(ctx, key, body, when)
+		return body.Size(), err
+	}})
+	if tries == 1 || !errors.Is(err, ErrCondition) {
+		return v, err
+	}
+	found, checkErr := r.holds(ctx, key, body)
+	if checkErr != nil {
+		return "", fmt.Errorf("put %q may or may not have happened: %s", key, checkErr.Error())
+	} else if found == "" {
+		return "", err
+	}
+	return found, nil
+}
+
+// holds returns the key's version if its content is body.
+func (r *Reliable) holds(ctx context.Context, key string, body *io.SectionReader) (version Version, err error) {
+	const chunk = 4 << 20
+	got, want := make([]byte, min(chunk, body.Size())), make([]byte, min(chunk, body.Size()))
+	for offset := int64(0); offset == 0 || offset < body.Size(); offset += chunk {
+		o, err := r.Get(ctx, key, offset, got)
+		if errors.Is(err, ErrNotFound) {
+			return "", nil
+		} else if err != nil {
+			return "", err
+		}
+		n, err := body.ReadAt(want, offset)
+		if err != nil && !errors.Is(err, io.EOF) {
+			return "", err
+		}
+		if version = cmp.Or(version, o.Version); o.Version != version || o.Size != body.Size() || !bytes.Equal(got[:n], want[:n]) {
+			return "", nil
+		}
+	}
+	return version, nil
+}
+
+// List is part of Bucket.
+func (r *Reliable) List(ctx context.Context, prefix string, from Token, limit int) (page Page, err error) {
+	err = r.do(ctx, call{"list", prefix, &r.metrics.List, 0, func(ctx context.Context) (_ int64, err error) {
+		page, err = r.bucket.List(ctx, prefix, from, limit)
+		return 0, err
+	}})
+	return page, err
+}
+
+// Delete is part of Bucket.
+func (r *Reliable) Delete(ctx context.Context, key string) error {
+	return r.do(ctx, call{"delete", key, &r.metrics.Delete, 0, func(ctx context.Context) (int64, error) {
+		return 0, r.bucket.Delete(ctx, key)
+	}})
+}

@@ -1,0 +1,156 @@
+// Package s3 is a bucket on Amazon S3, Cloudflare R2, or another store that speaks S3.
+package s3
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/http"
+	"strings"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
+	"github.com/aws/aws-sdk-go-v2/config"
+	"github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/aws/smithy-go"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/backends/internal/rest"
+)
+
+// Config describes a bucket. Credentials come from the SDK's usual sources.
+type Config struct {
+	Bucket string
+	Prefix string // empty, or ending in a slash
+	// Endpoint is set for any store but Amazon's.
+	Endpoint string
+	Region   string
+	// KMSKey names the key to encrypt with. Without one, the bucket's own settings apply.
+	KMSKey string
+}
+
+// Bucket is a prefix of an S3 bucket.
+type Bucket struct {
+	client *s3.Client
+	config Config
+}
+
+// Open makes no request.
+func Open(ctx context.Context, c Config) (*Bucket, error) {
+	transport := awshttp.NewBuildableClient().WithTransportOptions(func(t *http.Transport) { t.MaxIdleConnsPerHost = 64 })
+	shared, err := config.LoadDefaultConfig(ctx, config.WithRegion(c.Region), config.WithHTTPClient(transport))
+	if err != nil {
+		return nil, fmt.Errorf("read the AWS settings: %w", err)
+	}
+	client := s3.NewFromConfig(shared, func(o *s3.Options) {
+		o.Region, o.Retryer = cmp.Or(o.Region, "us-east-1"), aws.NopRetryer{}
+		// The SDK's own checksums break other stores. Content-MD5 does the same job everywhere.
+		o.RequestChecksumCalculation = aws.RequestChecksumCalculationWhenRequired
+		o.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired
+		if c.Endpoint != "" {
+			o.BaseEndpoint = &c.Endpoint
+		}
+		o.UsePathStyle = o.BaseEndpoint != nil
+	})
+	return &Bucket{client, c}, nil
+}
+
+// Close is part of backends.Bucket.
+func (*Bucket) Close() error { return nil }
+
+func (b *Bucket) key(key string) *string { return aws.String(b.config.Prefix + key) }
+
+func optional[T ~string](s T) *string {
+	if s == "" {
+		return nil
+	}
+	return aws.String(string(s))
+}
+
+func statusOf(err error) int {
+	if response, ok := errors.AsType[*awshttp.ResponseError](err); ok {
+		return response.HTTPStatusCode()
+	}
+	return 0
+}
+
+func sorted(err error) error {
+	answer, ok := errors.AsType[smithy.APIError](err)
+	if !ok || statusOf(err) == 0 {
+		return rest.WithoutURL(err)
+	}
+	switch code := answer.ErrorCode(); code {
+	case "NoSuchBucket":
+		return backends.ErrNoBucket
+	case "ExpiredToken", "InvalidToken":
+		return fmt.Errorf("%w (%s)", backends.ErrDenied, code)
+	case "RequestTimeout", "BadDigest", "IncompleteBody", "InternalError", "NoSuchUpload":
+		return fmt.Errorf("the store failed (%s)", code) // whatever the status, another try may work
+	case "PermanentRedirect", "MovedPermanently", "AuthorizationHeaderMalformed":
+		return fmt.Errorf("%w (%s): the bucket is in another region; give it with ?region=", backends.ErrRefused, code)
+	default:
+		return rest.StatusError(statusOf(err), code+": "+answer.ErrorMessage())
+	}
+}
+
+// Get is part of backends.Bucket.
+func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (backends.Object, error) {
+	if len(p) == 0 {
+		return b.head(ctx, key)
+	}
+	out, err := b.client.GetObject(ctx, &s3.GetObjectInput{
+		Bucket: &b.config.Bucket, Key: b.key(key), Range: aws.String(fmt.Sprintf("bytes=%d-%d", offset, offset+int64(len(p))-1)),
+	})
+	if statusOf(err) == http.StatusRequestedRangeNotSatisfiable {
+		o, err := b.head(ctx, key)
+		return o, cmp.Or(err, rest.PastEnd(o, offset))
+	} else if err != nil {
+		return backends.Object{}, sorted(err)
+	}
+	o := backends.Object{Key: key, Modified: aws.ToTime(out.LastModified), Version: backends.Version(aws.ToString(out.ETag))}
+	if o.Size, err = rest.WholeSize(aws.ToString(out.ContentRange), aws.ToInt64(out.ContentLength), offset); err != nil {
+		return o, errors.Join(err, out.Body.Close())
+	}
+	return o, rest.Fill(p[:o.Filled(offset, len(p))], out.Body)
+}
+
+func (b *Bucket) head(ctx context.Context, key string) (backends.Object, error) {
+	out, err := b.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: &b.config.Bucket, Key: b.key(key)})
+	if err != nil {
+		return backends.Object{}, sorted(err)
+	}
+	return backends.Object{
+		Key: key, Size: aws.ToInt64(out.ContentLength), Modified: aws.ToTime(out.LastModified),
+		Version: backends.Version(aws.ToString(out.ETag)),
+	}, nil
+}
+
+// List is part of backends.Bucket.
+func (b *Bucket) List(ctx context.Context, prefix string, from backends.Token, limit int) (page backends.Page, err error) {
+	out, err := b.client.ListObjectsV2(ctx, &s3.ListObjectsV2Input{
+		Bucket: &b.config.Bucket, Prefix: b.key(prefix), ContinuationToken: optional(from), MaxKeys: aws.Int32(int32(limit)),
+	})
+	if err != nil {
+		return page, sorted(err)
+	}
+	for _, o := range out.Contents {
+		key := strings.TrimPrefix(aws.ToString(o.Key), b.config.Prefix)
+		page.Objects = append(page.Objects, backends.Object{Key: key, Size: aws.ToInt64(o.Size), Modified: aws.ToTime(o.LastModified)})
+	}
+	if aws.ToBool(out.IsTruncated) {
+		if page.Next = backends.Token(aws.ToString(out.NextContinuationToken)); page.Next == "" {
+			return page, fmt.Errorf("%w: the store cut a listing short and gave no way to go on", backends.ErrRefused)
+		}
+	}
+	return page, nil
+}
+
+// Delete is part of backends.Bucket.
+func (b *Bucket) Delete(ctx context.Context, key string) error {
+	_, err := b.client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: &b.config.Bucket, Key: b.key(key)})
+	if err = sorted(err); errors.Is(err, backends.ErrNotFound) {
+		return nil
+	}
+	return err
+}
