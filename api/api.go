@@ -43,6 +43,8 @@ var codes = []struct {
 }{
 	{engine.ErrDamaged, connect.CodeDataLoss},
 	{engine.ErrNoSpace, connect.CodeResourceExhausted},
+	{engine.ErrFenced, connect.CodeFailedPrecondition},
+	{engine.ErrBucket, connect.CodeUnavailable},
 	{engine.ErrTooLarge, connect.CodeResourceExhausted},
 	{engine.ErrInvalid, connect.CodeInvalidArgument},
 	{engine.ErrNameTooLong, connect.CodeInvalidArgument},

@@ -65,8 +65,17 @@ func whenFree(attempt func() error) error {
 func (s diskService) CreateCheckpoint(
 	ctx context.Context, r *coppicev1.CreateCheckpointRequest,
 ) (*coppicev1.CreateCheckpointResponse, error) {
+	if wait := r.GetWait(); wait != "" && wait != "local" && wait != "bucket" {
+		return nil, fmt.Errorf(`%w: wait is "local" or "bucket"`, engine.ErrInvalid)
+	}
 	opts := engine.CheckpointOptions{Name: r.GetName(), Message: r.GetMessage(), Good: r.GetGood()}
 	checkpoint, err := s.engine.Checkpoint(ctx, r.GetDisk(), opts)
+	if err == nil && r.GetWait() == "bucket" {
+		if err = s.engine.Flush(ctx); err != nil {
+			return nil, fmt.Errorf("checkpoint %s was made, but may not be in the bucket: %w", checkpoint.Ref, err)
+		}
+		checkpoint.InBucket = true
+	}
 	return &coppicev1.CreateCheckpointResponse{Checkpoint: checkpointMessage(checkpoint)}, err
 }
 

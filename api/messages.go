@@ -1,6 +1,8 @@
 package api
 
 import (
+	"strings"
+
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -10,15 +12,32 @@ import (
 func diskMessage(d engine.Disk) *coppicev1.Disk {
 	return &coppicev1.Disk{
 		Name: d.Name, Kind: string(d.Kind), Created: timestamppb.New(d.Created), Size: d.Size, Used: d.Used, Inodes: d.Inodes,
-		Origin: d.Origin.String(), Checkpoints: int32(d.Checkpoints), LastGood: d.LastGood, Holders: d.Holders,
+		Origin: d.Origin.String(), Checkpoints: int32(d.Checkpoints), LastGood: d.LastGood, Holders: d.Holders, InBucket: d.InBucket,
 	}
 }
 
 func checkpointMessage(c engine.Checkpoint) *coppicev1.Checkpoint {
 	return &coppicev1.Checkpoint{
 		Disk: c.Ref.Disk, Name: c.Ref.Checkpoint, Created: timestamppb.New(c.Created), Message: c.Message,
-		Good: c.Good, Automatic: c.Automatic, Parent: c.Parent.String(), Used: c.Used,
+		Good: c.Good, Automatic: c.Automatic, Parent: c.Parent.String(), Used: c.Used, InBucket: c.InBucket,
 	}
+}
+
+func statusMessage(s engine.Status) *coppicev1.GetStatusResponse {
+	m := &coppicev1.GetStatusResponse{
+		Disks: int32(s.Disks), Checkpoints: int32(s.Checkpoints),
+		Bucket: strings.ToValidUTF8(s.Bucket, "?"), Encrypted: s.Encrypted, ReadOnly: s.ReadOnly,
+		LogicalBytes: s.LogicalBytes, LiveBytes: s.LiveBytes, Counting: s.Counting, DeadBytes: s.DeadBytes,
+		StoredBytes: s.StoredBytes, GarbageBytes: s.GarbageBytes, LocalBytes: s.LocalBytes, JournalLimit: s.JournalLimit,
+		CacheBytes: s.CacheBytes, CacheLimit: s.CacheLimit, HostFreeBytes: s.HostFreeBytes,
+	}
+	if !s.Flushed.IsZero() {
+		m.Flushed = timestamppb.New(s.Flushed)
+	}
+	if s.Fault != nil {
+		m.Fault = strings.ToValidUTF8(s.Fault.Error(), "?")
+	}
+	return m
 }
 
 func damageMessage(d engine.Damage) *coppicev1.Damage {

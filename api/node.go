@@ -6,6 +6,7 @@ import (
 
 	"connectrpc.com/connect"
 	"golang.org/x/time/rate"
+	"google.golang.org/protobuf/types/known/timestamppb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
@@ -18,13 +19,7 @@ type nodeService struct {
 
 func (s nodeService) GetStatus(ctx context.Context, _ *coppicev1.GetStatusRequest) (*coppicev1.GetStatusResponse, error) {
 	store, err := s.engine.Status(ctx)
-	status := &coppicev1.GetStatusResponse{
-		Disks: int32(store.Disks), Checkpoints: int32(store.Checkpoints),
-		JournalBytes: store.JournalBytes, LiveBytes: store.LiveBytes, DeadBytes: store.DeadBytes, HostFreeBytes: store.HostFreeBytes,
-	}
-	if store.Fault != nil {
-		status.Fault = store.Fault.Error()
-	}
+	status := statusMessage(store)
 	s.node.Describe(status)
 	return status, err
 }
@@ -43,11 +38,30 @@ func (s nodeService) Unmount(_ context.Context, r *coppicev1.UnmountRequest) (*c
 	return &coppicev1.UnmountResponse{Mount: mount}, err
 }
 
+func (s nodeService) Flush(ctx context.Context, r *coppicev1.FlushRequest) (*coppicev1.FlushResponse, error) {
+	if r.GetDisk() != "" {
+		if _, err := s.engine.Disk(ctx, r.GetDisk()); err != nil {
+			return nil, err
+		}
+	}
+	began := timestamppb.Now()
+	return &coppicev1.FlushResponse{Flushed: began}, s.engine.Flush(ctx)
+}
+
+func (s nodeService) CollectGarbage(ctx context.Context, r *coppicev1.CollectGarbageRequest) (*coppicev1.CollectGarbageResponse, error) {
+	var opts engine.GCOptions
+	if r.GetGrace() != nil {
+		opts.Grace = new(r.GetGrace().AsDuration())
+	}
+	c, err := s.engine.GC(ctx, opts)
+	return &coppicev1.CollectGarbageResponse{RewrittenBytes: c.Rewritten, DeletedBytes: c.Deleted, WaitingBytes: c.Waiting}, err
+}
+
 func (s nodeService) Check(
-	ctx context.Context, _ *coppicev1.CheckRequest, stream *connect.ServerStream[coppicev1.CheckResponse],
+	ctx context.Context, r *coppicev1.CheckRequest, stream *connect.ServerStream[coppicev1.CheckResponse],
 ) error {
 	sometimes := rate.Sometimes{Interval: 100 * time.Millisecond}
-	found, err := s.engine.Check(ctx, engine.CheckOptions{Progress: func(done, total int64) {
+	found, err := s.engine.Check(ctx, engine.CheckOptions{Deep: r.GetDeep(), Progress: func(done, total int64) {
 		sometimes.Do(func() {
 			progress := &coppicev1.CheckResponse_Progress{Done: done, Total: total}
 			// If the client has gone, ctx ends the check.

@@ -9,8 +9,12 @@ import (
 	"strings"
 )
 
-// ProbePrefix starts the key that Probe writes. A crash may leave one behind.
-const ProbePrefix = "probe/"
+const probePrefix = "coppice-probe-"
+
+// IsProbe reports whether a key is one that Probe writes. A crash may leave one behind.
+func IsProbe(key string) bool {
+	return strings.HasPrefix(key, probePrefix) && !strings.Contains(key, "/")
+}
 
 // Text returns a body for Put.
 func Text(s string) *io.SectionReader {
@@ -20,10 +24,10 @@ func Text(s string) *io.SectionReader {
 // Probe proves that a bucket can be listed, written, read and deleted from, and that it honours
 // conditions. A store that ignores them would let two owners overwrite each other.
 func Probe(ctx context.Context, b Bucket) (err error) {
-	if _, err := b.List(ctx, ProbePrefix, "", 1); err != nil {
+	if _, err := b.List(ctx, probePrefix, "", 1); err != nil {
 		return fmt.Errorf("the bucket cannot be listed: %w", err)
 	}
-	key := ProbePrefix + rand.Text()
+	key := probePrefix + rand.Text()
 	first, err := b.Put(ctx, key, Text("first"), Condition{Absent: true})
 	if err != nil {
 		return fmt.Errorf("the bucket cannot be written: %w", err)

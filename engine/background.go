@@ -24,7 +24,9 @@ func (e *Engine) syncInBackground() {
 	defer tick.Stop()
 	for e.await(tick.C, e.backlog.wantSync) {
 		if err := e.journal.SyncAll(); err != nil {
-			e.opts.Log.Error("writes have stopped", "error", err)
+			if !errors.Is(err, ErrFenced) { // which has been logged
+				e.opts.Log.Error("writes have stopped", "error", err)
+			}
 			return
 		}
 	}
@@ -37,7 +39,7 @@ func (e *Engine) commitInBackground() {
 	var failing, rested bool
 	for {
 		err := e.maintain()
-		if err != nil && !failing && !errors.Is(err, ErrClosed) {
+		if err != nil && !failing && !errors.Is(err, ErrClosed) && !errors.Is(err, ErrFenced) {
 			e.opts.Log.Error("background work failed, and will be retried", "error", err)
 		}
 		if failing = err != nil; failing {
@@ -83,40 +85,47 @@ func (e *Engine) await(tick <-chan time.Time, signal <-chan struct{}) bool {
 	return true
 }
 
-// maintain commits, then releases what was deleted for as long as no other commit is due.
+// maintain does the upkeep that needs nothing from the bucket.
 func (e *Engine) maintain() error {
-	err := errors.Join(e.sweep(), e.commit())
-	for more := true; more && err == nil && e.closing.Err() == nil; {
-		more, err = e.drain()
-		more = more && e.commitsDue() == 0
+	if err := errors.Join(e.sweep(false), e.commit()); err != nil {
+		return err
 	}
-	return err
+	return e.drainLocal()
 }
 
 func (e *Engine) rest() {
 	e.trees.Trim(idleCacheBytes)
+	e.packs.Rest()
 	if e.opts.OnIdle != nil {
 		e.opts.OnIdle()
 	}
 }
 
 // sweep destroys nameless inodes that nobody holds: those that were open in a crash, or when the
-// checkpoint that a disk now starts from was made.
-func (e *Engine) sweep() (err error) {
+// checkpoint that a disk now starts from was made. Unless it may fetch nodes, it leaves the disks
+// that need some for later.
+func (e *Engine) sweep(fetch bool) (err error) {
+	if e.opts.ReadOnly {
+		return nil
+	}
 	e.catalog.changesMu.Lock()
 	disks := slices.Collect(maps.Keys(e.catalog.unswept))
 	clear(e.catalog.unswept)
 	e.catalog.changesMu.Unlock()
 	for _, d := range disks {
-		err = errors.Join(err, e.sweepDisk(d))
+		if fetch {
+			err = errors.Join(err, e.warming(func(wait bool) error { return e.sweepDisk(d, wait) }))
+		} else if failure := e.sweepDisk(d, false); !errors.Is(failure, ErrCold) {
+			err = errors.Join(err, failure)
+		}
 	}
 	return err
 }
 
-func (e *Engine) sweepDisk(d *entry) error {
+func (e *Engine) sweepDisk(d *entry, wait bool) error {
 	for more := true; more; {
 		d.mu.Lock()
-		err := e.editTree(d, nil, journal.Freeing, func(t *filesys.Txn) (err error) {
+		err := e.editTree(e.newTxn(d, wait), d, nil, journal.Freeing, func(t *filesys.Txn) (err error) {
 			more, err = t.ReapSome(sweepBatch)
 			return err
 		})

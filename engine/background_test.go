@@ -7,23 +7,12 @@ import (
 	"testing/synctest"
 	"time"
 
-	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
 )
 
-// running is a fixture whose background work follows the test's fake clock.
-func running(t *testing.T) *fixture {
-	f := newFixture(t)
-	require.NoError(t, f.Close())
-	opts := f.options()
-	opts.manual = false
-	f.Engine = must(Open("data", opts))
-	return f
-}
-
 func TestWritesThatNobodySyncsAreDurableWithinASecond(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := running(t)
+		f := newFixture(t, inBackground)
 		put(f.create("a"), "file", "unsynced")
 		time.Sleep(time.Second)
 		f.crash()
@@ -33,7 +22,7 @@ func TestWritesThatNobodySyncsAreDurableWithinASecond(t *testing.T) {
 
 func TestAnIdleEngineWritesNothing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := running(t)
+		f := newFixture(t, inBackground)
 		put(f.create("a"), "file", "content")
 		time.Sleep(2 * commitInterval)
 		before := f.journal.Position()
@@ -83,10 +72,7 @@ func TestAStuckCacheDelaysOthersOnce(t *testing.T) {
 func TestTheEngineRestsAfterEachSpellOfWork(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var rests atomic.Int32
-		opts := simulated(smallHost(vfs.NewMem()))
-		opts.manual, opts.OnIdle = false, func() { rests.Add(1) }
-		f := &fixture{t: t, Engine: must(Open("data", opts))}
-		defer f.Close()
+		f := newFixture(t, inBackground, func(o *Options) { o.OnIdle = func() { rests.Add(1) } })
 		for i, work := range []func(){func() { f.create("a") }, func() { f.damage() }, func() { must(f.files("a").Stat(Root)) }} {
 			work()
 			time.Sleep(time.Minute)

@@ -85,9 +85,14 @@ func (e *Engine) commitsDue() int64 {
 	return max((now.ops-base.ops)/commitOps, (now.bytes-base.bytes)/commitBytes, (now.dirty-base.dirty)/e.opts.dirtyBytes())
 }
 
-// admit holds a writer back while syncs or commits are behind. The caller holds no lock.
+// admit holds a writer back while syncs, commits or flushes are behind. The caller holds no lock.
 func (e *Engine) admit(priority journal.Priority) error {
 	e.activity.Add(1)
+	if e.opts.ReadOnly {
+		return errReadOnlyEngine
+	} else if err := e.awaitRoom(priority); err != nil {
+		return err
+	}
 	if unsynced := e.journal.Unsynced(); unsynced > maxUnsynced {
 		if err := e.journal.SyncAll(); err != nil {
 			return err

@@ -16,7 +16,7 @@ import (
 // entry is a disk or a checkpoint.
 type entry struct {
 	info      atomic.Pointer[record.Entry] // replaced, never changed
-	lastWrite atomic.Int64                 // how far the journal must be synced to hold its changes
+	lastWrite atomic.Int64                 // how far the journal must be synced, or flushed, to hold its changes
 
 	// Guarded by Engine.mu.
 	checkpoints map[string]*entry
@@ -42,10 +42,11 @@ func (d *entry) copyInfo() *record.Entry { return proto.CloneOf(d.info.Load()) }
 
 // catalog is every entry. Engine.mu guards it.
 type catalog struct {
-	trees  *tree.Store
-	byID   map[uint64]*entry
-	disks  map[string]*entry
-	lastID uint64
+	trees   *tree.Store
+	flushed func() int64 // how far the bucket holds the journal
+	byID    map[uint64]*entry
+	disks   map[string]*entry
+	lastID  uint64
 
 	// Writers of different disks share Engine.mu, so these have a lock of their own.
 	changesMu sync.Mutex

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"errors"
 
 	"google.golang.org/protobuf/proto"
 
@@ -50,8 +51,11 @@ func (e *Engine) changeCatalog(
 	if err := e.admit(priority); err != nil {
 		return err
 	}
-	end, err := e.submit(ctx, priority, disk, build)
-	if err != nil {
+	var end journal.Position
+	if err := e.warming(func(bool) (err error) {
+		end, err = e.submit(ctx, priority, disk, build)
+		return err
+	}); err != nil {
 		return err
 	}
 	return e.journal.Sync(end)
@@ -111,8 +115,7 @@ func (e *Engine) appendOp(op *record.Op, priority journal.Priority) (journal.Pos
 
 // editTree runs one file system operation on a disk whose mu the caller holds for writing. The
 // session is nil for the engine's own upkeep.
-func (e *Engine) editTree(d *entry, by *Files, priority journal.Priority, operate func(*filesys.Txn) error) error {
-	t := e.newTxn(d)
+func (e *Engine) editTree(t *filesys.Txn, d *entry, by *Files, priority journal.Priority, operate func(*filesys.Txn) error) error {
 	if by != nil && by.cache != nil {
 		t.InUse = func(Ino) bool { return true } // until the cache forgets it
 	}
@@ -133,6 +136,8 @@ func (e *Engine) editTree(d *entry, by *Files, priority journal.Priority, operat
 		return err
 	} else if d.removed {
 		return errRemoved
+	} else if t.Fresh.Len > 0 && t.Fresh.Compare(e.lastCut) < 0 {
+		return errOvertaken
 	}
 	e.catalog.markChanged(d.id()) // even if the rest fails, a commit must take what Prepare copied
 	if err := d.tree.Prepare(edit.GetBatch()); err != nil {
@@ -152,27 +157,32 @@ func (e *Engine) editTree(d *entry, by *Files, priority journal.Priority, operat
 
 var errRemoved = errs.New(ErrStale, "the disk or checkpoint was removed")
 
-func (e *Engine) newTxn(d *entry) *filesys.Txn {
-	t := &filesys.Txn{View: e.view(&d.tree), Totals: d.totals, Now: e.opts.now(), InUse: d.inUse}
+func (e *Engine) newTxn(d *entry, wait bool) *filesys.Txn {
+	t := &filesys.Txn{View: e.view(&d.tree, wait), Totals: d.totals, Now: e.opts.now(), InUse: d.inUse}
 	if !d.isBlock() {
 		t.Limit = d.info.Load().GetSize()
 	}
 	return t
 }
 
-func (e *Engine) view(t *tree.Tree) filesys.View { return filesys.View{Tree: t, Data: (*dataLog)(e)} }
-
-// dataLog is the journal as a place for bytes that trees point to.
-type dataLog Engine
-
-func (l *dataLog) ReadAt(p []byte, addr journal.Addr) error { return l.journal.ReadAt(p, addr) }
-
-func (l *dataLog) Put(p []byte) (journal.Range, error) { return l.put(p, journal.Ordinary) }
-
-func (l *dataLog) put(p []byte, priority journal.Priority) (journal.Range, error) {
-	stored, _, err := l.journal.Append(journal.Data, priority, p)
-	if err == nil && priority == journal.Ordinary {
-		l.backlog.add(0, len(p))
+// view reads a tree. Unless it may wait for the bucket, a node that is only there fails with tree.Cold.
+func (e *Engine) view(t *tree.Tree, wait bool) filesys.View {
+	if wait {
+		t = t.Waiting()
 	}
-	return stored, err
+	return filesys.View{Tree: t, Data: (*dataLog)(e)}
+}
+
+// errOvertaken is for an edit whose new data is older than the last commit. That commit found the data
+// dead, so its flush leaves it out, and it must not come to life again.
+var errOvertaken = errors.New("a commit overtook the write")
+
+// betweenCuts runs a change that adds data, and if a commit overtakes it, once more with commits held off.
+func (e *Engine) betweenCuts(change func() error) error {
+	if err := change(); err == nil || !errors.Is(err, errOvertaken) {
+		return err
+	}
+	e.cutMu.RLock()
+	defer e.cutMu.RUnlock()
+	return change()
 }

@@ -5,22 +5,23 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"slices"
 
+	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
 
-const (
-	maxDamage       = 1000
-	maxDamagedSpans = 1 << 20
-)
+const maxDamage = 1000
 
 // CheckOptions adjust Check.
 type CheckOptions struct {
+	// Deep reads every pack from the bucket, and not only its footer and the trees. The folder in the
+	// data directory is always read.
+	Deep bool
 	// Progress, if set, is told how many of the live bytes have been read.
 	Progress func(done, total int64)
 }
@@ -28,7 +29,7 @@ type CheckOptions struct {
 // Report is what Check found.
 type Report struct {
 	Disks, Checkpoints int
-	// Bytes is the live data that was read and verified.
+	// Bytes is the live data that was found sound, or without Deep found in a pack.
 	Bytes int64
 	// Damage holds the first thousand faults, and is empty for a sound store.
 	Damage []Damage
@@ -45,37 +46,45 @@ type Damage struct {
 	Problem        string
 }
 
-// Check reads and verifies every live byte, recounts every reference, and audits each disk's file
-// system. Writers go on meanwhile. Damage is reported, not returned as an error.
+// Check flushes, verifies that every live byte is stored, recounts every reference, and audits each
+// disk's file system. Writers go on meanwhile. Damage is reported, not returned as an error.
 func (e *Engine) Check(ctx context.Context, opts CheckOptions) (Report, error) {
-	e.checks.RLock()
-	defer e.checks.RUnlock()
-	if err := e.usable(ctx); err != nil {
-		return Report{}, err
-	}
-	c := &check{e: e, progress: opts.Progress, stop: func() error {
-		e.activity.Add(1) // so that the caches it fills are let go of afterwards
-		return e.usable(ctx)
-	}}
-	snapshot, err := c.snapshot()
+	ctx, done, err := e.beginLongCall(ctx)
 	if err != nil {
 		return Report{}, err
 	}
-	err = c.run(snapshot)
+	defer done()
+	if e.deposed {
+		return Report{}, errs.New(ErrFenced, "another server has taken the store over; check it there")
+	} else if err := e.cleaner.turn.Acquire(ctx, 1); err != nil {
+		return Report{}, e.usable(ctx)
+	}
+	defer e.cleaner.turn.Release(1)
+
+	c := &check{e: e, ctx: ctx, opts: opts, flaws: map[string]bool{}}
+	err = c.withSnapshot(c.run)
 	if errors.Is(err, index.ErrCorrupt) {
 		c.add(Damage{Problem: fmt.Sprintf("%v. Stop the server and move %s aside, and the next start rebuilds it",
 			err, e.dir.path(indexDir))})
 		err = nil
 	}
-	return c.report, errors.Join(err, snapshot.Close())
+	return c.report, cmp.Or(e.usable(ctx), err)
 }
 
 type check struct {
-	e        *Engine
-	stop     func() error
-	progress func(done, total int64)
-	report   Report
-	damaged  []journal.Range // in order
+	e       *Engine
+	ctx     context.Context
+	opts    CheckOptions
+	report  Report
+	total   int64
+	failure error // of the bucket, which says nothing about damage
+	damaged []damagedSpan
+	flaws   map[string]bool
+}
+
+func (c *check) stop() error {
+	c.e.activity.Add(1) // so that the caches it fills are let go of afterwards
+	return cmp.Or(c.e.usable(c.ctx), c.failure)
 }
 
 func (c *check) add(d Damage) {
@@ -84,20 +93,42 @@ func (c *check) add(d Damage) {
 	}
 }
 
-// snapshot commits, finishes the pending deletes, and returns the index as it then stands.
-func (c *check) snapshot() (*index.Snapshot, error) {
-	if err := c.e.maintain(); err != nil {
+// withSnapshot brings the index and the bucket up to date as far as it can. Then it passes on the
+// last commit, and what the bucket holds of it. All that the commit needs stays until use returns.
+func (c *check) withSnapshot(use func(*index.Snapshot, packs.Contents) error) error {
+	e := c.e
+	if err := errors.Join(e.sweep(true), e.commit()); errors.Is(err, ErrBucket) {
+		return err
+	} else if err != nil {
 		c.add(Damage{Problem: fmt.Sprintf("recent changes were not checked: %v", err)})
 	}
-	c.e.commitMu.Lock()
-	defer c.e.commitMu.Unlock()
-	return c.e.index.Snapshot()
-}
-
-func (c *check) run(snapshot *index.Snapshot) error {
-	if err := c.readLive(snapshot); err != nil {
+	if err := e.finishCounting(c.ctx); errors.Is(err, ErrDamaged) && !errors.Is(err, index.ErrCorrupt) {
+		defer c.add(Damage{Problem: err.Error()})
+	} else if err != nil {
 		return err
 	}
+
+	var held packs.Contents
+	commit, err := e.flush(c.ctx)
+	if err == nil {
+		held.Position, held.End = commit.Applied.GetPosition().Journal(), commit.Applied.GetEnd().Journal()
+	} else {
+		e.room.holds.Add(1)
+		defer e.room.holds.Add(-1)
+		held = e.flushed()
+		if commit, _, err = e.snapshot(); err != nil {
+			return err
+		}
+	}
+	return errors.Join(use(commit, held), commit.Close())
+}
+
+func (c *check) run(snapshot *index.Snapshot, held packs.Contents) error {
+	if err := c.verifyBytes(snapshot, held); err != nil {
+		return err
+	}
+	unnamed := len(c.report.Damage)
+	suspect := len(c.damaged) > 0 || snapshot.Applied.GetUncounted().Journal() != journal.Addr{}
 	names := map[uint64]string{}
 	audited := map[journal.Range]bool{}
 	err := snapshot.States(func(state *record.State) error {
@@ -114,7 +145,7 @@ func (c *check) run(snapshot *index.Snapshot) error {
 			c.report.Checkpoints++
 		}
 		// Walking every checkpoint costs their number times their size, so it is kept for naming damage.
-		if len(c.damaged) > 0 && len(c.report.Damage) < maxDamage || ref.Checkpoint == "" && !audited[root] {
+		if suspect && len(c.report.Damage) < maxDamage || ref.Checkpoint == "" && !audited[root] {
 			audited[root] = true
 			c.walk(ref, state)
 		}
@@ -123,56 +154,13 @@ func (c *check) run(snapshot *index.Snapshot) error {
 	if err != nil {
 		return err
 	}
-	if len(c.damaged) > 0 && len(c.report.Damage) == 0 {
-		c.add(Damage{Problem: fmt.Sprintf("the data at %v does not verify; only an import, an export or a pending delete holds it",
-			c.damaged[0].Addr)})
+	if len(c.damaged) > 0 && len(c.report.Damage) == unnamed {
+		c.add(Damage{Problem: fmt.Sprintf("%v; only an import, an export or a pending delete holds that data", c.damaged[0].cause)})
 	}
 	if err = snapshot.Recount(c.e.trees, c.stop); errors.Is(err, index.ErrCorrupt) && len(c.damaged) > 0 {
 		return nil // an unreadable node explains it
 	}
 	return err
-}
-
-// readLive reads every counted byte once, in the journal's order.
-func (c *check) readLive(snapshot *index.Snapshot) error {
-	var buf []byte
-	return snapshot.Live(func(r journal.Range, _ int64) error {
-		buf = slices.Grow(buf[:0], int(r.Len))[:r.Len]
-		if c.e.journal.ReadAt(buf, r.Addr) != nil {
-			c.narrow(r, buf)
-		}
-		c.report.Bytes += r.Len
-		if c.progress != nil {
-			c.progress(c.report.Bytes, snapshot.LiveBytes)
-		}
-		return c.stop()
-	})
-}
-
-// narrow finds which parts of a range cannot be read.
-func (c *check) narrow(r journal.Range, buf []byte) {
-	for _, part := range r.Blocks() {
-		if c.e.journal.ReadAt(buf[:part.Len], part.Addr) == nil {
-			continue
-		}
-		if last := len(c.damaged) - 1; last >= 0 && c.damaged[last].Epoch == part.Epoch && c.damaged[last].End() == part.Offset {
-			c.damaged[last].Len += part.Len
-		} else if len(c.damaged) < maxDamagedSpans {
-			c.damaged = append(c.damaged, part)
-		}
-	}
-}
-
-// hit returns the first damaged part of a range.
-func (c *check) hit(r journal.Range) (journal.Range, bool) {
-	i, _ := slices.BinarySearchFunc(c.damaged, r, func(d, r journal.Range) int {
-		return cmp.Or(cmp.Compare(d.Epoch, r.Epoch), cmp.Compare(d.End()-1, r.Offset))
-	})
-	if r.Len == 0 || i == len(c.damaged) || !c.damaged[i].Overlaps(r) {
-		return journal.Range{}, false
-	}
-	from := max(r.Offset, c.damaged[i].Offset)
-	return r.Slice(from-r.Offset, min(r.End(), c.damaged[i].End())-from), true
 }
 
 // walk audits one tree, and names what the damaged bytes belong to.
@@ -181,20 +169,23 @@ func (c *check) walk(ref Ref, state *record.State) {
 	audit := filesys.Audit{Fixed: kindOf(state.GetEntry()) == KindBlock}
 	blame := func(key []byte, d Damage) {
 		if d.Ref = ref; !audit.Fixed {
-			d.Path, _ = c.e.view(&t).Path(max(Root, filesys.Owner(key))) // the path may be what is damaged
+			d.Path, _ = c.e.view(&t, true).Path(max(Root, filesys.Owner(key))) // the path may be what is damaged
 		}
 		c.add(d)
 	}
 	whole := true
 	unreadable := func(least []byte, err error) {
-		whole = false
+		if whole = false; errors.Is(err, ErrBucket) {
+			c.failure = err
+			return
+		}
 		blame(least, Damage{Problem: fmt.Sprintf("part of the disk's map cannot be read, from here on: %v", err)})
 	}
 	c.e.trees.Walk(storedRoot(state), tree.Walker{
 		Unreadable: unreadable,
 		Enter: func(node journal.Range, least []byte) bool {
-			if _, ok := c.hit(node); ok { // the cache may hold it still
-				unreadable(least, c.e.journal.ReadAt(make([]byte, node.Len), node.Addr))
+			if bad, ok := c.hit(node); ok { // the cache may hold it still
+				unreadable(least, bad.cause)
 				return false
 			}
 			return c.stop() == nil
@@ -205,7 +196,7 @@ func (c *check) walk(ref Ref, state *record.State) {
 			if !ok {
 				return
 			}
-			d := Damage{Problem: fmt.Sprint(c.e.journal.ReadAt(make([]byte, bad.Len), bad.Addr))}
+			d := Damage{Problem: bad.cause.Error()}
 			if end, isExtent := filesys.ExtentEnd(item.Key); isExtent {
 				d.Offset, d.Length = end-(item.Data.End()-bad.Offset), bad.Len
 			}

@@ -26,9 +26,12 @@ type cut struct {
 func (e *Engine) commit() error {
 	e.commitMu.Lock()
 	defer e.commitMu.Unlock()
+	began := e.opts.now()
 	c := e.freeze()
 	err := e.writeCommit(c)
-	if err != nil {
+	if err == nil {
+		e.committedAt = began
+	} else {
 		err = fmt.Errorf("commit: %w", err)
 		for _, id := range c.ids {
 			e.catalog.markChanged(id)
@@ -39,6 +42,8 @@ func (e *Engine) commit() error {
 }
 
 func (e *Engine) freeze() cut {
+	e.cutMu.Lock()
+	defer e.cutMu.Unlock()
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	c := cut{covered: e.workSoFar(), entries: len(e.catalog.byID), commit: &record.Commit{
@@ -47,6 +52,7 @@ func (e *Engine) freeze() cut {
 		Position: record.NewPosition(e.journal.Position()),
 		LastId:   e.catalog.lastID,
 	}}
+	e.lastCut = c.commit.GetPosition().Journal().Addr()
 	e.catalog.changesMu.Lock()
 	c.ids = slices.Sorted(maps.Keys(e.catalog.changed))
 	clear(e.catalog.changed)
@@ -117,14 +123,4 @@ func (e *Engine) addUnchanged(c cut) error {
 		}
 		return nil
 	})
-}
-
-// drain does one share of the releases that large deletes left queued, and reports whether there is more.
-func (e *Engine) drain() (more bool, err error) {
-	e.commitMu.Lock()
-	defer e.commitMu.Unlock()
-	if e.index.Queued() {
-		err = e.index.Drain(e.trees)
-	}
-	return e.index.Queued(), err
 }

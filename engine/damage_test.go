@@ -179,9 +179,9 @@ func TestARestartDoesNotTrustWhatAFailedSyncLeftInTheCache(t *testing.T) {
 	var failing atomic.Bool
 	var dirty [][2]int64
 	platter := make([]byte, segmentSize)
-	f := &fixture{t: t, mem: smallHost(vfs.NewMem())}
+	f := &fixture{t: t, mem: smallHost(vfs.NewMem()), link: &link{memoryBucket: newMemoryBucket()}}
 	start := func() {
-		opts := simulated(hookFS{f.mem, func(file vfs.File) vfs.File { return forgetfulFile{file, &platter, &dirty, &failing} }})
+		opts := simulated(hookFS{f.mem, func(file vfs.File) vfs.File { return forgetfulFile{file, &platter, &dirty, &failing} }}, f.link)
 		opts.segmentSize = segmentSize
 		f.Engine = must(Open("data", opts))
 	}

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
@@ -23,9 +24,13 @@ import (
 const (
 	lockFile   = "lock"
 	storeFile  = "store.json"
+	ownerFile  = "owner"
 	ballastDir = "ballast"
 	journalDir = "journal"
 	indexDir   = "index"
+	bucketDir  = "bucket"
+	cacheDir   = "cache"
+	scratchDir = "scratch"
 
 	storeVersion = 1
 	maxReserve   = 64 << 20
@@ -36,27 +41,31 @@ type identity struct {
 	Version     uint64     `json:"version"`
 	Journal     journal.ID `json:"journal"`
 	SegmentSize int64      `json:"segment_size"`
+	Start       int64      `json:"start"`
 	Checksum    uint32     `json:"checksum"`
 }
 
 func (id identity) checksum() uint32 {
-	return crc32.ChecksumIEEE(fmt.Appendf(nil, "%d %d %d", id.Version, id.Journal, id.SegmentSize))
+	return crc32.ChecksumIEEE(fmt.Appendf(nil, "%d %d %d %d", id.Version, id.Journal, id.SegmentSize, id.Start))
 }
 
 // dataDir is a data directory that this process has locked.
 type dataDir struct {
 	fs      vfs.FS
 	root    string
+	home    string // of the journal and the index: root, or its scratch folder
 	lock    io.Closer
 	id      identity
+	used    bool // its journal has begun
+	owner   *owner
 	reserve int64 // host space that users' writes must leave
 	ballast *index.Ballast
 }
 
-func (d *dataDir) path(name string) string { return d.fs.PathJoin(d.root, name) }
+func (d *dataDir) path(name string) string { return d.fs.PathJoin(d.home, name) }
 
 func openDataDir(root string, opts *Options) (*dataDir, error) {
-	d := &dataDir{fs: opts.fs, root: root, reserve: maxReserve}
+	d := &dataDir{fs: opts.fs, root: root, home: root, reserve: maxReserve}
 	if err := d.makeDirs(d.path(journalDir)); err != nil {
 		return nil, errs.New(ErrFailed, "create the data directory: %w", err)
 	}
@@ -66,13 +75,19 @@ func openDataDir(root string, opts *Options) (*dataDir, error) {
 	} else if err != nil {
 		return nil, errs.New(ErrFailed, "lock the data directory: %w", err)
 	}
-	if d.id, err = d.identify(opts); err != nil {
-		return nil, errors.Join(err, d.lock.Close())
-	}
 	if usage, err := d.fs.GetDiskUsage(root); err == nil && usage.TotalBytes > 0 {
 		d.reserve = min(d.reserve, int64(usage.TotalBytes/8))
 	}
 	d.ballast = &index.Ballast{FS: d.fs, Dir: d.path(ballastDir), Size: d.reserve / 2}
+	// Space goes back a segment at a time, so they are small on a small host.
+	d.id = identity{Version: storeVersion, SegmentSize: cmp.Or(opts.segmentSize, max(1, d.reserve/4>>20)<<20)}
+	if err = d.identify(); err == nil {
+		d.owner, err = readOwner(d.fs, d.path(ownerFile))
+	}
+	if err != nil {
+		return nil, errors.Join(err, d.lock.Close())
+	}
+	_ = d.fs.RemoveAll(d.path(scratchDir)) // useScratch tries again if it matters
 	return d, nil
 }
 
@@ -96,18 +111,28 @@ func (d *dataDir) makeDirs(path string) error {
 	return journal.SyncDir(d.fs, parent)
 }
 
-func (d *dataDir) identify(opts *Options) (identity, error) {
+func (d *dataDir) identify() error {
+	segments, err := d.fs.List(d.path(journalDir))
+	if err != nil {
+		return errs.New(ErrFailed, "open the store: %w", err)
+	}
+	d.used = len(segments) > 0
 	f, err := d.fs.Open(d.path(storeFile))
-	if errors.Is(err, fs.ErrNotExist) {
-		return d.createIdentity(opts)
-	} else if err != nil {
-		return identity{}, errs.New(ErrFailed, "open the store: %w", err)
+	switch {
+	case errors.Is(err, fs.ErrNotExist) && d.used:
+		return errs.New(ErrDamaged, "%s is missing, but %s is not empty; restore it, or choose another data directory",
+			d.path(storeFile), d.path(journalDir))
+	case errors.Is(err, fs.ErrNotExist):
+		return nil
+	case err != nil:
+		return errs.New(ErrFailed, "open the store: %w", err)
 	}
 	b, err := io.ReadAll(f)
 	if err = errors.Join(err, f.Close(), journal.SyncDir(d.fs, d.root)); err != nil {
-		return identity{}, errs.New(ErrFailed, "open the store: %w", err)
+		return errs.New(ErrFailed, "open the store: %w", err)
 	}
-	return decodeIdentity(d.path(storeFile), b)
+	d.id, err = decodeIdentity(d.path(storeFile), b)
+	return err
 }
 
 func decodeIdentity(path string, b []byte) (id identity, err error) {
@@ -117,30 +142,49 @@ func decodeIdentity(path string, b []byte) (id identity, err error) {
 	if err := errs.Version(path, id.Version, storeVersion); err != nil {
 		return id, err
 	}
-	if id.Checksum != id.checksum() || id.SegmentSize <= 0 {
+	if id.Checksum != id.checksum() || id.SegmentSize <= 0 || id.Start < 0 {
 		return id, errs.New(ErrDamaged, "%s is damaged: its checksum is wrong", path)
 	}
 	return id, nil
 }
 
-func (d *dataDir) createIdentity(opts *Options) (identity, error) {
-	id := identity{Version: storeVersion, SegmentSize: opts.segmentSize}
-	segments, err := d.fs.List(d.path(journalDir))
-	if len(segments) > 0 {
-		return id, errs.New(ErrDamaged, "%s is missing, but %s is not empty; restore it, or choose another data directory",
-			d.path(storeFile), d.path(journalDir))
+// create gives an unused directory a new store.
+func (d *dataDir) create(random io.Reader) error {
+	for d.id.Journal, d.id.Start = 0, 0; d.id.Journal == 0; {
+		if err := binary.Read(random, binary.LittleEndian, &d.id.Journal); err != nil {
+			return errs.New(ErrFailed, "create the store: %w", err)
+		}
 	}
-	if err == nil {
-		err = binary.Read(opts.random, binary.LittleEndian, &id.Journal)
+	return d.save()
+}
+
+// follow makes an unused directory's journal go on from the end of another's.
+func (d *dataDir) follow(id journal.ID, end journal.Position) {
+	size := d.id.SegmentSize
+	d.id.Journal, d.id.Start = id, (end.Byte+size-1)/size*size
+}
+
+// useScratch moves the journal and the index to a folder that the next start deletes.
+func (d *dataDir) useScratch() error {
+	d.home = d.path(scratchDir)
+	d.ballast.Dir, d.ballast.Size = d.path(ballastDir), 0
+	if err := cmp.Or(d.fs.RemoveAll(d.home), d.makeDirs(d.path(journalDir))); err != nil {
+		return errs.New(ErrFailed, "create a scratch folder: %w", err)
 	}
+	return nil
+}
+
+// save writes the store file. An index that an earlier use left would not suit it.
+func (d *dataDir) save() error {
+	d.id.Checksum = d.id.checksum()
+	err := d.fs.RemoveAll(d.path(indexDir))
 	if err == nil {
-		id.Checksum = id.checksum()
-		err = d.writeIdentity(id)
+		err = d.writeIdentity(d.id)
 	}
 	if err != nil {
-		return id, errs.New(ErrFailed, "create the store: %w", err)
+		return errs.New(ErrFailed, "create the store: %w", err)
 	}
-	return id, nil
+	return nil
 }
 
 func (d *dataDir) writeIdentity(id identity) error {

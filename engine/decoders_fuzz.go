@@ -3,11 +3,14 @@
 package engine
 
 import (
+	"maps"
+
 	"github.com/cockroachdb/pebble/v2/vfs"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
@@ -19,12 +22,16 @@ import (
 var Decoders = map[string]func([]byte) error{
 	"store":   func(b []byte) error { _, err := decodeIdentity(storeFile, b); return err },
 	"node":    tree.CheckNode,
+	"owner":   func(b []byte) error { return new(owner).decode(b) },
 	"counts":  index.CheckRuns,
+	"count":   index.CheckNode,
 	"commit":  func(b []byte) error { return (&tail{states: map[uint64]*record.State{}}).Commit(b, journal.Position{}) },
 	"op":      decodeOp,
 	"items":   decodeItems,
 	"journal": decodeSegment,
 }
+
+func init() { maps.Copy(Decoders, packs.Decoders) }
 
 // decodeOp applies an op to a catalog that has one disk.
 func decodeOp(b []byte) error {

@@ -88,7 +88,7 @@ func (c *catalog) checkFree(name string) error {
 
 func (e *Engine) format(c *catalogChange, info *record.Entry) error {
 	empty := e.trees.Open(tree.Ref{})
-	t := &filesys.Txn{View: e.view(&empty), Now: e.opts.now()}
+	t := &filesys.Txn{View: e.view(&empty, false), Now: e.opts.now()}
 	uid, gid := uint32(os.Geteuid()), uint32(os.Getegid())
 	t.Format(uid, gid)
 	if kindOf(info) == KindBlock {
@@ -204,7 +204,7 @@ func (e *Engine) resizeImage(c *catalogChange, d *entry, size int64, opts Resize
 			return errs.New(ErrBusy, "%s is being written by %s, so it cannot shrink", info.GetName(), writer.holder)
 		}
 	}
-	t := e.newTxn(d)
+	t := e.newTxn(d, false)
 	if err := t.ResizeImage(imageIno, size); err != nil {
 		return err
 	}

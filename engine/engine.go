@@ -7,53 +7,29 @@
 //
 // Every change is one journal record, applied to trees in memory. A commit, in the background,
 // writes the changed trees and updates the index, so that recovery replays only what followed it.
+// A flush copies what a commit needs to the bucket, and then the journal can let go of it.
 //
-// Lock order: Engine.commitMu, one entry.mu, Engine.mu, then any mutex of a smaller part.
+// Lock order: room.mu, the cleaner's turn, the flusher's turn, Engine.commitMu, Engine.cutMu, one
+// entry.mu, Engine.mu, then any mutex of a smaller part.
 package engine
 
 import (
 	"cmp"
 	"context"
-	"crypto/rand"
 	"errors"
-	"io"
-	"log/slog"
 	"sync"
 	"sync/atomic"
 	"time"
 
-	"github.com/cockroachdb/pebble/v2/vfs"
+	"golang.org/x/sync/semaphore"
 
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/cache"
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/tree"
-)
-
-// Options adjust an Engine. The zero value is ready to use.
-type Options struct {
-	// Memory is the budget that caches and buffers are sized from. The default is DefaultMemory.
-	Memory int64
-	// Log receives what goes wrong in the background. The default discards it.
-	Log *slog.Logger
-	// Salvage lets Open go on when a synced change is damaged and cannot be replayed. That change
-	// and all later ones are dropped.
-	Salvage bool
-	// OnIdle is called when the engine has been idle for a while and has let go of its caches.
-	OnIdle func()
-
-	// Tests replace these.
-	fs          vfs.FS
-	now         func() time.Time
-	random      io.Reader
-	segmentSize int64
-	manual      bool // no background work
-}
-
-// Bounds on Options.Memory.
-const (
-	DefaultMemory = 1 << 30
-	MinMemory     = 128 << 20
 )
 
 // Engine is an open data directory.
@@ -63,26 +39,38 @@ type Engine struct {
 	journal *journal.Journal
 	trees   *tree.Store
 	index   *index.Index
+	packs   *packs.Store
+	cache   *cache.Cache    // nil if the bucket is the folder
+	folder  backends.Bucket // the one in the data directory, if it was opened
+	deposed bool            // the bucket has moved on without this data directory
 
 	// mu is held for reading while a disk's change is journalled and applied, and for writing while
 	// the catalog changes or a commit freezes the trees. So both see whole changes only.
 	mu      sync.RWMutex
 	catalog catalog
+	lastCut journal.Addr // where a commit last froze the trees
+	cutMu   sync.RWMutex // held for reading to put off the next
 
-	commitMu sync.Mutex
-	partial  int // commits since one held the whole catalog; guarded by commitMu
+	commitMu    sync.Mutex
+	partial     int       // commits since one held the whole catalog; guarded by commitMu
+	committedAt time.Time // likewise
+
 	backlog  backlog
-	activity atomic.Uint64 // reads and writes so far
+	flusher  flusher
+	cleaner  cleaner
+	room     room
+	streams  *semaphore.Weighted // files that are looking ahead
+	activity atomic.Uint64       // reads and writes so far
 
 	closing    context.Context
 	startClose context.CancelCauseFunc
 	background sync.WaitGroup
-	checks     sync.RWMutex // held for reading by each running Check
+	longCalls  sync.WaitGroup
 	closeOnce  func() error
 }
 
 // Open opens the data directory, creating it if need be, and recovers from any crash. It fails
-// with ErrBusy while another Engine has it open.
+// with ErrBusy while another Engine has it open, and with ErrFenced if another owns the bucket.
 func Open(dir string, opts Options) (*Engine, error) {
 	if err := opts.fillDefaults(); err != nil {
 		return nil, err
@@ -91,42 +79,30 @@ func Open(dir string, opts Options) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	e := &Engine{opts: opts, dir: data, catalog: newCatalog()}
+	opts.fitTo(data)
+	e := &Engine{opts: opts, dir: data, catalog: newCatalog(), streams: semaphore.NewWeighted(maxStreams)}
+	e.backlog.init()
+	e.flusher.init()
+	e.cleaner.init()
 	e.closing, e.startClose = context.WithCancelCause(context.Background())
 	e.closeOnce = sync.OnceValue(e.shutDown)
-	if err := e.recover(); err != nil {
+	if err := e.attach(); err != nil {
+		e.startClose(ErrClosed)
 		return nil, errors.Join(err, e.release())
 	}
 	if !opts.manual {
 		e.background.Go(e.syncInBackground)
 		e.background.Go(e.commitInBackground)
 	}
+	if !opts.manual && !opts.ReadOnly {
+		e.background.Go(e.flushInBackground)
+		e.background.Go(e.cleanInBackground)
+	}
 	return e, nil
 }
 
-func (o *Options) fillDefaults() error {
-	o.Memory = cmp.Or(o.Memory, DefaultMemory)
-	if o.Memory < MinMemory {
-		return errs.New(ErrInvalid, "the memory budget must be at least %d MiB", MinMemory>>20)
-	}
-	o.Log = cmp.Or(o.Log, slog.New(slog.DiscardHandler))
-	o.fs = cmp.Or(o.fs, vfs.Default)
-	o.random = cmp.Or(o.random, rand.Reader)
-	o.segmentSize = cmp.Or(o.segmentSize, 64<<20)
-	if o.now == nil {
-		o.now = time.Now
-	}
-	return nil
-}
-
-// Shares of the memory budget. Together they are under half, and the garbage collector has the rest.
-func (o *Options) nodeCacheBytes() int64  { return o.Memory / 6 }
-func (o *Options) indexCacheBytes() int64 { return min(o.Memory/64, 16<<20) }
-func (o *Options) dirtyBytes() int64      { return min(o.Memory/20, 64<<20) }
-func (o *Options) maxEntries() int        { return int(o.Memory / (4 << 10)) }
-
-// Close makes every write durable and releases the data directory. Open handles fail with
-// ErrClosed from then on.
+// Close makes every write durable, spends up to 20 seconds on a last flush, and releases the data
+// directory. Open handles fail with ErrClosed from then on.
 func (e *Engine) Close() error { return e.closeOnce() }
 
 func (e *Engine) shutDown() error {
@@ -134,12 +110,14 @@ func (e *Engine) shutDown() error {
 	e.startClose(ErrClosed)
 	e.mu.Unlock()
 	e.background.Wait()
-	e.checks.Lock()
-	defer e.checks.Unlock()
+	e.longCalls.Wait()
+	_ = e.streams.Acquire(context.Background(), maxStreams) // it cannot fail
+	e.packs.Close()
 
 	if err := e.commit(); err != nil {
 		e.opts.Log.Warn("the last commit failed, so the next start replays the journal", "error", err)
 	}
+	e.lastFlush()
 	return e.release()
 }
 
@@ -153,6 +131,12 @@ func (e *Engine) release() (err error) {
 			e.opts.Log.Warn("the index did not close cleanly; it holds the only copy of nothing", "error", err)
 		}
 	}
+	if e.folder != nil {
+		err = errors.Join(err, e.folder.Close())
+	}
+	if e.cache != nil {
+		e.cache.Close()
+	}
 	return errors.Join(err, e.dir.lock.Close())
 }
 
@@ -160,3 +144,22 @@ func (e *Engine) release() (err error) {
 func (e *Engine) usable(ctx context.Context) error {
 	return cmp.Or(causeOf(e.closing), ctx.Err())
 }
+
+// beginLongCall returns a context that also ends when the engine closes, which then waits for done.
+func (e *Engine) beginLongCall(ctx context.Context) (_ context.Context, done func(), err error) {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	if err := e.usable(ctx); err != nil {
+		return nil, nil, err
+	}
+	e.longCalls.Add(1)
+	ctx, cancel := context.WithCancel(ctx)
+	stop := context.AfterFunc(e.closing, cancel)
+	return ctx, func() {
+		stop()
+		cancel()
+		e.longCalls.Done()
+	}, nil
+}
+
+var errReadOnlyEngine = errs.New(ErrReadOnly, "this server was started read-only")

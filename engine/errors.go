@@ -26,6 +26,14 @@ var (
 	ErrDamaged = errs.ErrDamaged
 	// ErrFailed means that the host's storage returned an error.
 	ErrFailed = errs.ErrFailed
+	// ErrBucket means that the bucket failed, refused, or did not answer.
+	ErrBucket = errs.ErrBucket
+	// ErrFenced means that another server owns the bucket.
+	ErrFenced = errs.ErrFenced
+	// ErrWrongKey means that the key, or having none, does not suit the bucket.
+	ErrWrongKey = errs.ErrWrongKey
+	// ErrCold means that TryReadAt would have had to wait for the bucket.
+	ErrCold = errs.ErrCold
 	// ErrNewerFormat means that a later release wrote the data.
 	ErrNewerFormat = errs.ErrNewerFormat
 	// ErrClosed means that the engine or the handle was closed.

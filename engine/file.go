@@ -2,7 +2,6 @@ package engine
 
 import (
 	"context"
-	"io"
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
@@ -16,33 +15,42 @@ type File struct {
 	ino         Ino
 	writable    bool
 	ownsSession bool
+	ahead       readAhead
 
 	ended context.Context // cancelled, with the reason, when the file can no longer be used
 	end   context.CancelCauseFunc
 }
 
 // Open opens a regular file.
-func (s *Files) Open(ino Ino, writable bool) (*File, error) {
+func (s *Files) Open(ino Ino, writable bool) (f *File, err error) {
 	if writable && s.readOnly {
 		return nil, ErrReadOnly
 	}
-	s.d.mu.Lock()
-	defer s.d.mu.Unlock()
-	if err := s.err(); err != nil {
-		return nil, err
-	}
-	if attr, err := s.e.view(&s.d.tree).Stat(ino); err != nil {
-		return nil, err
-	} else if err := filesys.RequireFile(attr); err != nil {
-		return nil, err
-	}
-	return s.openFile(ino, writable), nil
+	err = s.e.warming(func(wait bool) error {
+		s.d.mu.Lock()
+		defer s.d.mu.Unlock()
+		if err := s.err(); err != nil {
+			return err
+		}
+		if attr, err := s.e.view(&s.d.tree, wait).Stat(ino); err != nil {
+			return err
+		} else if err := filesys.RequireFile(attr); err != nil {
+			return err
+		}
+		f = s.openFile(ino, writable)
+		return nil
+	})
+	return f, err
 }
 
 // Create makes a regular file and opens it for writing. With an empty name the file has none, and
 // goes when it is closed unless it was linked first.
 func (s *Files) Create(dir Ino, name string, spec Spec) (f *File, attr Attr, err error) {
 	err = s.changeNames(journal.Ordinary, func(t *filesys.Txn) error {
+		if f != nil { // an earlier try got this far
+			s.d.closeFile(f.ino, f)
+			f = nil
+		}
 		if name == "" {
 			attr, err = t.MakeUnnamed(dir, spec)
 		} else {
@@ -135,79 +143,4 @@ func (f *File) size(v filesys.View) (int64, error) {
 	}
 	attr, err := v.Stat(f.ino)
 	return attr.Size, err
-}
-
-// ReadAt is io.ReaderAt's. Holes read as zeros.
-func (f *File) ReadAt(p []byte, offset int64) (int, error) {
-	if offset < 0 {
-		return 0, filesys.CheckSpan(offset, 0)
-	}
-	var n int64
-	extents, err := read(f.ended, f.s, func(v filesys.View) (extents []filesys.Extent, err error) {
-		size, err := f.size(v)
-		if n = max(0, min(int64(len(p)), size-offset)); err != nil || n == 0 {
-			return nil, err
-		}
-		err = v.Extents(f.ino, offset, offset+n, func(e filesys.Extent) bool {
-			extents = append(extents, e)
-			return true
-		})
-		return extents, err
-	})
-	if err == nil { // addresses never change, so the bytes are read with no lock held
-		err = filesys.ReadExtents((*dataLog)(f.s.e), p[:n], offset, extents)
-	}
-	switch {
-	case err != nil:
-		return 0, err
-	case n < int64(len(p)):
-		return int(n), io.EOF
-	}
-	return int(n), nil
-}
-
-// Span is an allocated part of a file.
-type Span struct {
-	Offset, Length int64
-	// Zero is set where space was allocated but holds no data.
-	Zero bool
-}
-
-// Spans returns, in order, up to limit allocated parts of n bytes at offset. What lies between
-// them is holes, and so is what follows if there are fewer than limit.
-func (f *File) Spans(offset, n int64, limit int) ([]Span, error) {
-	if err := filesys.CheckSpan(offset, n); err != nil || n == 0 {
-		return nil, err
-	}
-	return read(f.ended, f.s, func(v filesys.View) (spans []Span, err error) {
-		err = v.Extents(f.ino, offset, offset+n, func(e filesys.Extent) bool {
-			e = e.Clip(offset, offset+n)
-			next := Span{e.From, e.To - e.From, e.Data.Len == 0}
-			if i := len(spans) - 1; i >= 0 && spans[i].Offset+spans[i].Length == next.Offset && spans[i].Zero == next.Zero {
-				spans[i].Length += next.Length
-			} else {
-				spans = append(spans, next)
-			}
-			return len(spans) < limit
-		})
-		return spans, err
-	})
-}
-
-// SeekData returns the first offset from the given one on that holds data, or ErrNoData.
-func (f *File) SeekData(offset int64) (int64, error) { return f.seek(offset, filesys.View.SeekData) }
-
-// SeekHole returns the first offset from the given one on that holds none. The file's end counts.
-func (f *File) SeekHole(offset int64) (int64, error) { return f.seek(offset, filesys.View.SeekHole) }
-
-func (f *File) seek(offset int64, find func(v filesys.View, ino Ino, offset, size int64) (int64, error)) (int64, error) {
-	return read(f.ended, f.s, func(v filesys.View) (int64, error) {
-		size, err := f.size(v)
-		if err != nil {
-			return 0, err
-		} else if offset < 0 || offset >= size {
-			return 0, ErrNoData
-		}
-		return find(v, f.ino, offset, size)
-	})
 }

@@ -45,21 +45,23 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	if err := f.checkFits(offset, int64(len(p)), opts); err != nil {
 		return err
 	}
-	// The data goes first, with no lock held. It means nothing until an op points to it.
-	data := make([]journal.Range, 0, 1)
-	for part := range slices.Chunk(p, maxDataRecord) {
-		stored, err := (*dataLog)(f.s.e).Put(part)
-		if err != nil {
-			return err
-		}
-		data = append(data, stored)
-	}
 	var surprise bool // the session's cache cannot know what this write did
-	err := f.edit(journal.Ordinary, opts.DropSetID, func(c filesys.Content) error {
-		if surprise = c.DroppedSetID; opts.Append && offset != c.Size() {
-			offset, surprise = c.Size(), true
+	err := f.s.e.betweenCuts(func() error {
+		// The data goes first, with no lock held. It means nothing until an op points to it.
+		data := make([]journal.Range, 0, 1)
+		for part := range slices.Chunk(p, maxDataRecord) {
+			stored, err := (*dataLog)(f.s.e).Put(part)
+			if err != nil {
+				return err
+			}
+			data = append(data, stored)
 		}
-		return c.Write(offset, data)
+		return f.edit(journal.Ordinary, opts.DropSetID, func(c filesys.Content) error {
+			if surprise = surprise || c.DroppedSetID; opts.Append && offset != c.Size() {
+				offset, surprise = c.Size(), true
+			}
+			return c.Write(offset, data)
+		})
 	})
 	if surprise && f.s.cache != nil {
 		f.s.cache.add(notice{ino: f.ino})
@@ -76,15 +78,17 @@ func (f *File) checkFits(offset, n int64, opts WriteOptions) error {
 	if size := d.info.Load().GetSize(); size == 0 || d.isBlock() && offset+n <= size && !opts.Append {
 		return nil
 	}
-	d.mu.RLock()
-	defer d.mu.RUnlock()
-	c, err := f.content(f.s.e.newTxn(d), false)
-	if err != nil {
-		return err
-	} else if opts.Append {
-		offset = c.Size()
-	}
-	return c.Write(offset, []journal.Range{{Len: n}})
+	return f.s.e.warming(func(wait bool) error {
+		d.mu.RLock()
+		defer d.mu.RUnlock()
+		c, err := f.content(f.s.e.newTxn(d, wait), false)
+		if err != nil {
+			return err
+		} else if opts.Append {
+			offset = c.Size()
+		}
+		return c.Write(offset, []journal.Range{{Len: n}})
+	})
 }
 
 // coalesce only makes later reads faster, so its failure is nobody's concern.
@@ -92,7 +96,7 @@ func (f *File) coalesce(end int64) {
 	d := f.s.d
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	_ = f.s.e.editTree(d, nil, journal.Ordinary, func(t *filesys.Txn) error { return t.Coalesce(f.ino, end) })
+	_ = f.s.e.editTree(f.s.e.newTxn(d, false), d, nil, journal.Ordinary, func(t *filesys.Txn) error { return t.Coalesce(f.ino, end) })
 }
 
 func (f *File) admit(priority journal.Priority, offset, n int64) error {
@@ -151,12 +155,13 @@ func (f *File) Allocate(offset, n int64, opts AllocateOptions) error {
 		if err := f.admit(journal.Ordinary, offset, end-offset); err != nil || offset == end {
 			return err
 		}
+		from := offset
 		err := f.edit(journal.Ordinary, false, func(c filesys.Content) (err error) {
 			if !opts.KeepSize {
 				err = c.Extend(end)
 			}
 			if err == nil {
-				offset, err = c.Allocate(offset, end, opts.Zero)
+				offset, err = c.Allocate(from, end, opts.Zero)
 			}
 			return err
 		})

@@ -53,9 +53,15 @@ type Usage struct {
 	Inodes     int64
 }
 
+// bucketRoom is reported as free when there is a real bucket, whose size nobody knows.
+const bucketRoom = 1 << 50
+
 // Usage returns what the disk holds, and what more it can take.
 func (s *Files) Usage() (Usage, error) {
-	free := s.e.hostFreeBytes()
+	free, _ := s.e.hostFreeBytes() // a host that cannot say has nothing to promise
+	if !s.e.inFolder() {
+		free = bucketRoom
+	}
 	return read(s.ended, s, func(v filesys.View) (Usage, error) {
 		u := Usage{Used: v.Tree.Mapped(), Free: free, Inodes: s.d.totals.Inodes}
 		if size := s.d.info.Load().GetSize(); size > 0 {
@@ -109,12 +115,24 @@ func (s *Files) Parent(dir Ino) (Ino, error) {
 
 // Readlink returns a symbolic link's target.
 func (s *Files) Readlink(ino Ino) (string, error) {
-	return read(s.ended, s, func(v filesys.View) (string, error) { return v.Readlink(ino) })
+	target, err := s.readBlob(func(v filesys.View) (filesys.Blob, error) { return v.Readlink(ino) })
+	return string(target), err
 }
 
 // Xattr returns an extended attribute's value.
 func (s *Files) Xattr(ino Ino, name string) ([]byte, error) {
-	return read(s.ended, s, func(v filesys.View) ([]byte, error) { return v.Xattr(ino, name) })
+	return s.readBlob(func(v filesys.View) (filesys.Blob, error) { return v.Xattr(ino, name) })
+}
+
+func (s *Files) readBlob(find func(filesys.View) (filesys.Blob, error)) (value []byte, err error) {
+	err = rereading(func() error {
+		blob, err := read(s.ended, s, find)
+		if err == nil {
+			value, err = blob.Read((*waitingLog)(s.e))
+		}
+		return err
+	})
+	return value, err
 }
 
 // Xattrs returns the names of an inode's extended attributes, sorted.

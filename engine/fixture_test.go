@@ -9,10 +9,21 @@ import (
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/frame"
 )
 
+// The compressor is shared, and makes its channels at first use. That must not be under a fake clock.
+func init() {
+	codec := frame.NewCodec("", nil)
+	must(codec.Open(codec.Append(nil, make([]byte, 1000)), 0))
+}
+
 // simulated returns options for an engine on fs that does nothing in the background.
-func simulated(fs vfs.FS) Options { return Options{fs: fs, segmentSize: 128 << 10, manual: true} }
+func simulated(fs vfs.FS, folder backends.Bucket) Options {
+	return Options{fs: fs, folder: folder, segmentSize: 128 << 10, manual: true}
+}
 
 // smallHost makes the engine keep a small reserve, which memory can afford.
 func smallHost(mem *vfs.MemFS) *vfs.MemFS {
@@ -37,14 +48,25 @@ func (h hookFS) OpenReadWrite(name string, category vfs.DiskWriteCategory, opts 
 // fixture is an engine on a simulated disk, with shorthands that fail the test on any error.
 type fixture struct {
 	*Engine
-	t    *testing.T
-	mem  *vfs.MemFS
-	wrap func(vfs.File) vfs.File
+	t      *testing.T
+	mem    *vfs.MemFS
+	wrap   func(vfs.File) vfs.File
+	link   *link
+	adjust []func(*Options)
 }
 
-func newFixture(t *testing.T) *fixture {
-	f := &fixture{t: t, mem: smallHost(vfs.NewCrashableMem()), wrap: func(f vfs.File) vfs.File { return f }}
+func newFixture(t *testing.T, adjust ...func(*Options)) *fixture {
+	f := newHost(t, newMemoryBucket(), adjust...)
 	f.start()
+	return f
+}
+
+// newHost is a fixture that has not started, with a link of its own to a bucket.
+func newHost(t *testing.T, b *memoryBucket, adjust ...func(*Options)) *fixture {
+	f := &fixture{
+		t: t, mem: smallHost(vfs.NewCrashableMem()), wrap: func(f vfs.File) vfs.File { return f },
+		link: &link{memoryBucket: b}, adjust: adjust,
+	}
 	t.Cleanup(func() {
 		if f.Engine != nil {
 			_ = f.Close()
@@ -53,7 +75,18 @@ func newFixture(t *testing.T) *fixture {
 	return f
 }
 
-func (f *fixture) options() Options { return simulated(hookFS{f.mem, f.wrap}) }
+// remote puts the bucket outside the data directory.
+func remote(o *Options) { o.Bucket, o.folder, o.packBytes = o.folder, nil, 256<<10 }
+
+func inBackground(o *Options) { o.manual = false }
+
+func (f *fixture) options() Options {
+	opts := simulated(hookFS{f.mem, f.wrap}, f.link)
+	for _, adjust := range f.adjust {
+		adjust(&opts)
+	}
+	return opts
+}
 
 func (f *fixture) start() { f.Engine = must(Open("data", f.options())) }
 
@@ -65,8 +98,9 @@ func (f *fixture) restart() {
 // halt stops the engine at once, and keeps the given share of what it had not synced.
 func (f *fixture) halt(unsyncedPercent int) {
 	survivor := f.mem.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: unsyncedPercent, RNG: testRand()})
+	f.link.fail(errUnplugged)
 	_ = f.Close()
-	f.mem = smallHost(survivor)
+	f.mem, f.link = smallHost(survivor), &link{memoryBucket: f.link.memoryBucket}
 }
 
 func (f *fixture) crash() {

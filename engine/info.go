@@ -37,6 +37,8 @@ type Disk struct {
 	LastGood string
 	// Holders describes each open session.
 	Holders []string
+	// InBucket is set while the bucket has every write to it.
+	InBucket bool
 }
 
 // Checkpoint describes a checkpoint.
@@ -50,46 +52,8 @@ type Checkpoint struct {
 	// Parent is the checkpoint that this state grew from, while that exists.
 	Parent Ref
 	Used   int64
-}
-
-// Status describes the whole store.
-type Status struct {
-	Disks, Checkpoints int
-	// JournalBytes is everything ever stored. At the last commit, a few seconds ago, disks and
-	// checkpoints used LiveBytes of it, with shared data counted once, and no longer used DeadBytes.
-	JournalBytes, LiveBytes, DeadBytes int64
-	// HostFreeBytes is what the host's disk has left for writes.
-	HostFreeBytes int64
-	// Fault is why writes are refused, or soon will be.
-	Fault error
-}
-
-// Status describes the whole store.
-func (e *Engine) Status(ctx context.Context) (Status, error) {
-	if err := e.usable(ctx); err != nil {
-		return Status{}, err
-	}
-	_, commitFailure := e.backlog.lastAttempt()
-	applied := e.index.Applied()
-	s := Status{
-		LiveBytes:     applied.GetLiveBytes(),
-		DeadBytes:     applied.GetEnd().GetByte() - applied.GetLiveBytes(),
-		JournalBytes:  e.journal.Position().Byte,
-		HostFreeBytes: e.hostFreeBytes(),
-		Fault:         cmp.Or(e.journal.Err(), commitFailure),
-	}
-	e.mu.RLock()
-	defer e.mu.RUnlock()
-	for _, d := range e.catalog.disks {
-		s.Disks++
-		s.Checkpoints += len(d.checkpoints)
-	}
-	return s, nil
-}
-
-func (e *Engine) hostFreeBytes() int64 {
-	usage, _ := e.opts.fs.GetDiskUsage(e.dir.root) // a host that cannot say has nothing to promise
-	return int64(usage.AvailBytes)
+	// InBucket is set once the bucket has it.
+	InBucket bool
 }
 
 // Disks lists every disk, sorted by name.
@@ -157,6 +121,7 @@ func (c *catalog) describe(d *entry) Disk {
 	disk := Disk{
 		Name: info.GetName(), Kind: kindOf(info), Created: time.Unix(0, info.GetCreatedUnixNano()),
 		Size: info.GetSize(), Used: d.tree.Mapped(), Origin: c.refOf(info.GetOrigin()), Checkpoints: len(d.checkpoints),
+		InBucket: d.lastWrite.Load() <= c.flushed(),
 	}
 	if !d.isBlock() {
 		disk.Inodes = d.totals.Inodes
@@ -176,6 +141,7 @@ func (c *catalog) describeCheckpoint(d *entry) Checkpoint {
 	return Checkpoint{
 		Ref: c.refOf(info.GetId()), Created: time.Unix(0, info.GetCreatedUnixNano()), Message: info.GetMessage(),
 		Good: info.GetGood(), Automatic: info.GetAutomatic(), Parent: c.refOf(info.GetParent()), Used: d.tree.Mapped(),
+		InBucket: d.lastWrite.Load() <= c.flushed(),
 	}
 }
 

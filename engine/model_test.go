@@ -9,12 +9,9 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
-	"sync"
-	"syscall"
 	"testing"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
-	"github.com/cockroachdb/pebble/v2/vfs/errorfs"
 	"github.com/stretchr/testify/require"
 )
 
@@ -23,9 +20,11 @@ var (
 	firstSeed = flag.Uint64("first-seed", 0, "the model test's first seed")
 )
 
-// A history is random work on an engine and on a plain model, with power cuts, host errors and
-// restarts at any point. After each, the store must be a state that the model passed through, no
-// older than the last acknowledged sync, and Check must find nothing. A seed fixes the work; which
+// A history is random work on an engine and on a plain model, with power cuts, host errors,
+// bucket errors, restarts and take-overs at any point. After each, the store must be a state that the
+// model passed through, no older than the last acknowledged sync, or after a take-over flush. Check
+// must find nothing.
+// A seed fixes the work; which
 // unsynced pages survive, and when Pebble compacts, vary from run to run.
 func TestRandomHistoriesMatchTheModel(t *testing.T) {
 	const shards = 4
@@ -59,53 +58,86 @@ func (m modelStore) describe() (lines []string) {
 }
 
 type history struct {
-	rng  *rand.Rand
-	host *faultyHost
-	e    *Engine
+	rng         *rand.Rand
+	host        *faultyHost
+	e           *Engine
+	net         *network
+	folder      bool // the bucket is in the data directory
+	key, oldKey []byte
+	moved       bool // the data directory is new
 
-	model     modelStore
-	states    []modelStore   // every state since the last start
-	floor     int            // the oldest of them that a crash may leave
-	lastWrite map[string]int // by disk, an index of states
-	names     int
-	cursor    int
-	trail     []string
+	model      modelStore
+	states     []modelStore   // every state since the last start
+	floor      int            // the oldest of them that a crash may leave
+	flushable  []modelStore   // those that the bucket may hold, from earlier starts
+	flushFloor int            // the oldest of states that it may hold
+	lastWrite  map[string]int // by disk, an index of states
+	names      int
+	cursor     int
+	trail      []string
 }
 
 func runHistory(seed uint64, ignoreSyncs bool) error {
-	h := &history{rng: rand.New(rand.NewPCG(seed, 0)), states: []modelStore{{}}}
+	h := &history{rng: rand.New(rand.NewPCG(seed, 0)), states: []modelStore{{}}, folder: seed%5 == 4}
+	h.net = &network{bucket: newMemoryBucket(), slow: !h.folder}
 	h.host = newFaultyHost(vfs.NewCrashableMem(), seed, ignoreSyncs)
 	for range 5 {
 		err := h.start()
 		if err == nil {
 			err = h.work()
 		}
+		if err == nil {
+			err = h.stop()
+		}
 		if err != nil {
 			return fmt.Errorf("%w\nafter: %s", err, strings.Join(h.trail[max(0, len(h.trail)-30):], ", "))
 		}
-		h.stop()
 	}
 	if err := h.start(); err != nil {
 		return err
 	}
-	return h.e.Close()
+	return errors.Join(h.requireNoLeftovers(), h.e.Close())
 }
 
 // start opens the engine, sometimes through a failed or interrupted recovery first, and finds which
 // state survived.
 func (h *history) start() (err error) {
-	open := func() (*Engine, error) { return Open("data", simulated(h.host.fs())) }
+	if h.e != nil && h.e.closing.Err() == nil { // it has just taken over
+		return h.findState()
+	} else if h.rng.IntN(6) == 0 && !h.moved && h.oldKey == nil {
+		h.key, h.oldKey = []byte(h.text(MinKey+9)), h.key
+	}
 	if h.rng.IntN(3) == 0 {
 		h.trail = append(h.trail, "troubled start")
 		h.host.planTrouble(h.rng.IntN(40), h.rng.IntN(2) == 0)
-		if h.e, err = open(); err == nil {
+		h.host.planBucketTrouble(h.rng.IntN(20), h.rng.IntN(2) == 0, nil)
+		if h.e, err = h.open(h.host); err == nil {
 			_ = h.e.Close()
 		}
 		h.host = h.host.reboot(h.rng.IntN(2) == 0)
 	}
-	if h.e, err = open(); err != nil {
+	if h.e, err = h.open(h.host); err != nil {
 		return fmt.Errorf("open: %w", err)
 	}
+	return h.findState()
+}
+
+func (h *history) open(host *faultyHost) (*Engine, error) {
+	opts := simulated(host.fs(), host.link(h.net))
+	if !h.folder {
+		remote(&opts)
+	}
+	opts.segmentSize, opts.packBytes, opts.CacheSize, opts.Grace = 32<<10, 96<<10, MinCacheSize, -1
+	opts.Key, opts.OldKey, opts.TakeOver = h.key, h.oldKey, h.moved
+	return Open("data", opts)
+}
+
+func (h *history) findState() error {
+	h.flushable, h.flushFloor = append(h.flushable, h.states[h.flushFloor:]...), 0
+	if h.moved {
+		h.states, h.floor = h.flushable, 0
+	}
+	h.moved, h.oldKey = false, nil
 	got, err := h.describeEngine()
 	if err != nil {
 		return err
@@ -122,9 +154,16 @@ func (h *history) start() (err error) {
 	return fmt.Errorf("the store is in no state since the last sync: %q", difference(got, h.states[h.floor].describe()))
 }
 
-func (h *history) stop() {
-	switch h.rng.IntN(4) {
-	case 0:
+func (h *history) stop() error {
+	switch choice := h.rng.IntN(6); {
+	case choice == 5 && !h.folder:
+		return h.takeOver()
+	case choice == 4 && !h.folder:
+		h.trail = append(h.trail, "lose the data directory")
+		h.host.cutPower()
+		_ = h.e.Close()
+		h.host, h.moved = h.emptyHost(), true
+	case choice == 0:
 		h.trail = append(h.trail, "shut down")
 		if h.e.Close() == nil && !h.host.lostPower() {
 			h.floor = len(h.states) - 1
@@ -139,6 +178,7 @@ func (h *history) stop() {
 		_ = h.e.Close()
 	}
 	h.host = h.host.reboot(true)
+	return nil
 }
 
 // work takes steps until the power fails or the journal does.
@@ -166,7 +206,7 @@ func (h *history) work() error {
 
 func (h *history) act() (err error) {
 	disks := h.refs(isDisk)
-	choice := h.rng.IntN(40)
+	choice := h.rng.IntN(47)
 	if len(disks) == 0 || choice < 5 {
 		return h.take(h.catalogStep)
 	}
@@ -187,12 +227,14 @@ func (h *history) act() (err error) {
 			err = h.take(func() step { return h.contentStep(disk, true) })
 		}
 		return err
+	case choice >= 40:
+		err = h.bucketStep()
 	case choice < 26 && !h.model[disk].block:
 		return h.take(func() step { return h.nameStep(disk) })
 	default:
 		return h.take(func() step { return h.contentStep(disk, false) })
 	}
-	if h.host.injected() {
+	if h.host.injected() && !errors.Is(err, ErrDamaged) && !errors.Is(err, ErrFenced) || h.host.lostPower() {
 		return nil
 	}
 	return err
@@ -204,7 +246,10 @@ func (h *history) take(next func() step) error {
 	s := next()
 	h.trail = append(h.trail, s.name)
 	err := s.run()
-	switch hostFault := h.host.injected() && (errors.Is(err, ErrFailed) || errors.Is(err, ErrNoSpace)); {
+	if errors.Is(err, ErrBucket) && h.host.lostPower() {
+		return nil
+	}
+	switch hostFault := h.host.injected() && (errors.Is(err, ErrFailed) || errors.Is(err, ErrNoSpace) || errors.Is(err, ErrBucket)); {
 	case hostFault && h.e.journal.Err() != nil: // it may or may not have reached the journal
 		h.states = append(h.states, h.model)
 	case hostFault || s.want != nil && errors.Is(err, s.want):
@@ -232,7 +277,7 @@ func (h *history) requireLoud() error {
 }
 
 func (h *history) check() error {
-	report, err := h.e.Check(context.Background(), CheckOptions{})
+	report, err := h.e.Check(context.Background(), CheckOptions{Deep: h.rng.IntN(2) == 0})
 	if err == nil && len(report.Damage) > 0 {
 		err = fmt.Errorf("check found %v", report.Damage)
 	}
@@ -265,84 +310,4 @@ func difference(got, want []string) (lines []string) {
 		}
 	}
 	return lines
-}
-
-// faultyHost is a disk in memory that can fail one call, or lose power just before one.
-type faultyHost struct {
-	mem         *vfs.MemFS
-	ignoreSyncs bool
-
-	mu        sync.Mutex
-	rng       *rand.Rand
-	countdown int // calls until the trouble, plus one
-	powerCut  bool
-	failed    bool
-	survivor  *vfs.MemFS // what the disk held when the power went
-}
-
-func newFaultyHost(mem *vfs.MemFS, seed uint64, ignoreSyncs bool) *faultyHost {
-	return &faultyHost{mem: smallHost(mem), rng: rand.New(rand.NewPCG(seed, 1)), ignoreSyncs: ignoreSyncs}
-}
-
-func (f *faultyHost) fs() vfs.FS {
-	var fs vfs.FS = f.mem
-	if f.ignoreSyncs {
-		fs = hookFS{fs, func(file vfs.File) vfs.File { return unsyncedFile{file} }}
-	}
-	return errorfs.Wrap(fs, errorfs.InjectorFunc(f.inject))
-}
-
-type unsyncedFile struct{ vfs.File }
-
-func (unsyncedFile) SyncData() error { return nil }
-
-func (f *faultyHost) inject(op errorfs.Op) error {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	// Pebble ends the process, by design, if it cannot sync its own directory.
-	if op.Path == "data/index" || op.Kind == errorfs.OpFileClose || f.countdown == 0 {
-		return nil
-	}
-	if f.countdown--; f.countdown > 0 {
-		return nil
-	} else if f.powerCut {
-		f.cut()
-		return nil
-	}
-	f.failed = true
-	return []error{syscall.EIO, syscall.ENOSPC}[f.rng.IntN(2)]
-}
-
-func (f *faultyHost) cut() {
-	if f.survivor == nil {
-		f.survivor = f.mem.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: []int{0, 50, 95, 100}[f.rng.IntN(4)], RNG: f.rng})
-	}
-}
-
-func (f *faultyHost) locked(do func()) {
-	f.mu.Lock()
-	defer f.mu.Unlock()
-	do()
-}
-
-func (f *faultyHost) planTrouble(afterCalls int, powerCut bool) {
-	f.locked(func() { f.countdown, f.powerCut = afterCalls+1, powerCut })
-}
-
-func (f *faultyHost) cancelTrouble()        { f.planTrouble(-1, false) }
-func (f *faultyHost) cutPower()             { f.locked(f.cut) }
-func (f *faultyHost) lostPower() (yes bool) { f.locked(func() { yes = f.survivor != nil }); return yes }
-func (f *faultyHost) injected() (yes bool)  { f.locked(func() { yes = f.failed }); return yes }
-
-// reboot returns the host for the next run. Unless the power goes, it keeps everything written.
-func (f *faultyHost) reboot(losePower bool) (next *faultyHost) {
-	f.locked(func() {
-		if f.countdown = 0; losePower {
-			f.cut()
-		} else if f.survivor == nil {
-			f.survivor = f.mem.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: 100, RNG: f.rng})
-		}
-		next = newFaultyHost(f.survivor, f.rng.Uint64(), f.ignoreSyncs)
-	})
-	return next
 }

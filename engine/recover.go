@@ -3,6 +3,9 @@ package engine
 import (
 	"cmp"
 	"errors"
+	"fmt"
+
+	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/index"
@@ -13,14 +16,14 @@ import (
 
 // recover loads the last commit and replays the ops after it.
 func (e *Engine) recover() error {
-	e.backlog.init()
 	e.trees = tree.NewStore((*dataLog)(e), e.opts.nodeCacheBytes())
-	e.catalog.trees = e.trees
+	e.catalog.trees, e.catalog.flushed = e.trees, func() int64 { return e.flushed().Position.Byte }
+	e.committedAt = e.flushed().Time
 	_ = e.dir.ballast.Hold() // a full host disk must not stop a start; writes will ask again
 
 	found, states, err := e.catchUp()
 	if errors.Is(err, index.ErrCorrupt) {
-		e.opts.Log.Warn("rebuilding the index from the journal", "cause", err)
+		e.opts.Log.Warn("rebuilding the index from the bucket and the journal", "cause", err)
 		if err = e.discardIndex(); err == nil {
 			found, states, err = e.catchUp()
 		}
@@ -40,6 +43,12 @@ func (e *Engine) recover() error {
 		}
 		e.catalog.markUnswept(d)
 	}
+	for id := range e.catalog.changed {
+		if d := e.catalog.byID[id]; d != nil {
+			d.lastWrite.Store(e.journal.Position().Byte)
+		}
+	}
+	e.fitHost(true)
 	return nil
 }
 
@@ -51,26 +60,61 @@ func (e *Engine) catchUp() (found *tail, states []*record.State, err error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	applied := e.index.Applied()
-	found = &tail{position: applied.GetPosition().Journal(), states: map[uint64]*record.State{}}
-	e.journal, err = journal.Open(journal.Options{
-		FS: e.opts.fs, Dir: e.dir.path(journalDir), ID: e.dir.id.Journal, SegmentSize: e.dir.id.SegmentSize,
-		Reserve: e.dir.reserve, MayGrow: e.dir.ballast.Hold,
-	}, found.position, applied.GetEnd().Journal(), found)
+	found, known, err := e.startOfTail()
 	if err != nil {
 		return nil, nil, err
+	}
+	e.journal, err = journal.Open(journal.Options{
+		FS: e.opts.fs, Dir: e.dir.path(journalDir), ID: e.dir.id.Journal, SegmentSize: e.dir.id.SegmentSize,
+		Start: e.dir.id.Start, Reserve: e.dir.reserve, MayGrow: e.dir.ballast.Hold,
+	}, found.position, known, found)
+	if err != nil {
+		return nil, nil, err
+	}
+	if floor := e.journal.Floor(); !e.deposed && floor > max(e.flushed().Position.Byte, e.dir.id.Start) {
+		return nil, nil, errs.New(ErrDamaged, "%s starts later than %s ends; restore the missing journal files, or the bucket's latest objects",
+			e.dir.path(journalDir), e.opts.BucketName)
 	}
 	if states, err = e.indexedStates(); err != nil || found.end.Byte == 0 {
 		return found, states, err
 	}
-	update, err := e.index.Plan(found.commit(states), e.trees)
-	if err == nil {
-		err = update.Apply(found.end)
+	if err := e.applyTail(found.commit(states), found.end); err != nil {
+		return nil, nil, err
 	}
-	if err == nil {
-		states, err = e.indexedStates()
-	}
+	states, err = e.indexedStates()
 	return found, states, err
+}
+
+// startOfTail returns the commit to read the journal from, and how far that was surely durable. It is
+// the index's, or for an empty index the bucket's.
+func (e *Engine) startOfTail() (*tail, journal.Position, error) {
+	applied, flushed := e.index.Applied(), e.flushed()
+	t := &tail{position: applied.GetPosition().Journal(), states: map[uint64]*record.State{}}
+	if applied.GetPosition() != nil {
+		if t.position.Byte < flushed.Position.Byte { // it lost a write, and the journal may no longer reach back to it
+			return nil, t.end, fmt.Errorf("%w: it is older than the bucket", index.ErrCorrupt)
+		}
+		return t, applied.GetEnd().Journal(), nil
+	}
+	t.position, t.end, t.lastID = flushed.Position, flushed.End, flushed.LastID
+	for id, encoded := range flushed.States {
+		t.states[id] = &record.State{}
+		if err := record.Decode([]byte(encoded), t.states[id]); err != nil {
+			return nil, t.end, err
+		}
+	}
+	return t, t.end, nil
+}
+
+func (e *Engine) applyTail(commit *record.Commit, end journal.Position) error {
+	if e.index.Applied().GetPosition() == nil {
+		return e.index.Seed(commit, end)
+	}
+	update, err := e.index.Plan(commit, e.trees)
+	if err != nil {
+		return err
+	}
+	return update.Apply(end)
 }
 
 func (e *Engine) indexedStates() ([]*record.State, error) {
@@ -100,15 +144,24 @@ func (e *Engine) discardIndex() error {
 }
 
 func (e *Engine) load(states []*record.State) error {
+	flushed, applied := e.flushed(), e.index.Applied().GetPosition().GetByte()
 	for _, state := range states {
 		d, err := e.catalog.set(state.GetEntry())
 		if err != nil {
 			return err
 		}
 		d.tree, d.totals = e.trees.Open(storedRoot(state)), decodeTotals(state.GetTotals())
+		if applied > flushed.Position.Byte && !encodes(flushed.States[d.id()], state) {
+			d.lastWrite.Store(applied)
+		}
 	}
 	e.catalog.lastID = max(e.catalog.lastID, e.index.Applied().GetLastId())
 	return nil
+}
+
+func encodes(encoded string, state *record.State) bool {
+	decoded := &record.State{}
+	return record.Decode([]byte(encoded), decoded) == nil && proto.Equal(decoded, state)
 }
 
 func storedRoot(state *record.State) tree.Ref {

@@ -17,7 +17,7 @@ func (e *Engine) replay(found *tail) error {
 		if stored.number != r.next {
 			break
 		}
-		if err := r.apply(stored.payload); errors.Is(err, ErrDamaged) {
+		if err := e.warming(func(bool) error { return r.apply(stored.payload) }); errors.Is(err, ErrDamaged) {
 			break
 		} else if err != nil {
 			return err

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
@@ -53,11 +54,14 @@ func (e *Engine) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (d
 		c.put(info, to.GetId())
 
 		before, after = d.tree.Freeze(), target.tree.Freeze()
+		changed, err := e.changedFiles(d, before, after)
 		c.after = func() {
 			done = Rollback{To: c.describeCheckpoint(target), Saved: c.describeCheckpoint(c.byID[saved.GetId()])}
-			e.expireFiles(d, before, after)
+			for _, f := range changed {
+				f.end(errRolledBack)
+			}
 		}
-		return nil
+		return err
 	})
 	if err != nil {
 		return done, err
@@ -78,15 +82,21 @@ func (c *catalog) rollbackTarget(d *entry, ref Ref) (*entry, error) {
 	return nil, errs.New(ErrNotFound, "disk %q has no checkpoint marked good; name one, as in %s@NAME", ref.Disk, ref.Disk)
 }
 
-// expireFiles makes stale the open files that a rollback changed.
-func (e *Engine) expireFiles(d *entry, before, after tree.Ref) {
-	was := e.trees.Open(before)
+// changedFiles returns the open files that a rollback makes stale.
+func (e *Engine) changedFiles(d *entry, before, after tree.Ref) (changed []*File, err error) {
+	was, is := e.trees.Open(before), e.trees.Open(after)
 	for ino, files := range d.open {
-		same := !d.isBlock() && e.view(&was).Same(e.view(&d.tree), ino)
+		same := false
+		if !d.isBlock() {
+			if same, err = e.view(&was, false).Same(e.view(&is, false), ino); errors.Is(err, ErrCold) {
+				return nil, err
+			}
+		}
 		for _, f := range files {
 			if !same && (!d.isBlock() || f.writable || !before.Same(after)) {
-				f.end(errRolledBack)
+				changed = append(changed, f)
 			}
 		}
 	}
+	return changed, nil
 }

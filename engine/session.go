@@ -56,7 +56,7 @@ func (e *Engine) OpenFiles(ctx context.Context, ref Ref, opts OpenOptions) (*Fil
 	if err != nil {
 		return nil, err
 	}
-	opts.ReadOnly = opts.ReadOnly || opts.Frozen || ref.Checkpoint != ""
+	opts.ReadOnly = opts.ReadOnly || opts.Frozen || ref.Checkpoint != "" || e.opts.ReadOnly
 	if opts.Exclusive && opts.ReadOnly {
 		return nil, errs.New(ErrInvalid, "only a session that writes can be exclusive, and this one on %s is read-only", ref)
 	}
@@ -182,10 +182,10 @@ func (s *Files) Forget(ino Ino) {
 // reap destroys an inode that has lost its last name and its last user. It needs entry.mu.
 func (s *Files) reap(ino Ino) {
 	d := s.d
-	if d.totals.Orphans == 0 || s.frozen || d.info.Load().GetDisk() != 0 {
+	if d.totals.Orphans == 0 || s.frozen || s.e.opts.ReadOnly || d.info.Load().GetDisk() != 0 {
 		return
 	}
-	if err := s.e.editTree(d, nil, journal.Freeing, func(t *filesys.Txn) error { return t.Reap(ino) }); err != nil {
+	if s.e.editTree(s.e.newTxn(d, false), d, nil, journal.Freeing, func(t *filesys.Txn) error { return t.Reap(ino) }) != nil {
 		s.e.catalog.markUnswept(d)
 	}
 }
@@ -215,13 +215,21 @@ func causeOf(ctx context.Context) error {
 
 // read runs a read of the file system, for as long as alive is.
 func read[T any](alive context.Context, s *Files, get func(filesys.View) (T, error)) (result T, err error) {
+	err = s.e.warming(func(wait bool) (err error) {
+		result, err = readOnce(alive, s, wait, get)
+		return err
+	})
+	return result, err
+}
+
+func readOnce[T any](alive context.Context, s *Files, wait bool, get func(filesys.View) (T, error)) (result T, err error) {
 	s.e.activity.Add(1)
 	s.d.mu.RLock()
 	defer s.d.mu.RUnlock()
 	if err := causeOf(alive); err != nil {
 		return result, err
 	}
-	return get(s.e.view(&s.d.tree))
+	return get(s.e.view(&s.d.tree, wait))
 }
 
 // admit lets a change through, once there is room for it.
@@ -235,19 +243,21 @@ func (s *Files) admit(alive context.Context, priority journal.Priority) error {
 	return s.e.admit(priority)
 }
 
-// change runs one operation on the file system, if alive still is.
+// change runs one operation on the file system, if alive still is. It may be run more than once.
 func (s *Files) change(alive context.Context, priority journal.Priority, operate func(*filesys.Txn) error) error {
 	if err := s.admit(alive, priority); err != nil {
 		return err
 	}
-	return s.changeAdmitted(alive, priority, operate)
+	return s.e.betweenCuts(func() error { return s.changeAdmitted(alive, priority, operate) })
 }
 
 func (s *Files) changeAdmitted(alive context.Context, priority journal.Priority, operate func(*filesys.Txn) error) error {
-	s.d.mu.Lock()
-	defer s.d.mu.Unlock()
-	if err := causeOf(alive); err != nil {
-		return err
-	}
-	return s.e.editTree(s.d, s, priority, operate)
+	return s.e.warming(func(wait bool) error {
+		s.d.mu.Lock()
+		defer s.d.mu.Unlock()
+		if err := causeOf(alive); err != nil {
+			return err
+		}
+		return s.e.editTree(s.e.newTxn(s.d, wait), s.d, s, priority, operate)
+	})
 }

@@ -65,7 +65,7 @@ func TestSmallAppendsAreCoalesced(t *testing.T) {
 		require.NoError(t, log.Write([]byte(line), 0, WriteOptions{Append: true}))
 	}
 	extents := 0
-	require.NoError(t, f.view(&s.d.tree).Extents(log.ino, 0, MaxDiskSize, func(filesys.Extent) bool { extents++; return true }))
+	require.NoError(t, f.view(&s.d.tree, true).Extents(log.ino, 0, MaxDiskSize, func(filesys.Extent) bool { extents++; return true }))
 	require.Equal(t, 11, extents)
 	require.Equal(t, strings.Repeat(line, 3277), get(s, "log"))
 }

@@ -2,6 +2,7 @@ package nbd
 
 import (
 	"context"
+	"errors"
 	"fmt"
 
 	"github.com/coppicefs/coppice/engine"
@@ -52,12 +53,36 @@ func (c *connection) read(ctx context.Context, r request) error {
 		return nil
 	}
 
+	if err := c.readAtOnce(ctx, r); !errors.Is(err, engine.ErrCold) {
+		return err
+	}
+	err = c.flush(nil) // since there may be a wait for a turn
+	c.waiting.Go(func() error {
+		return c.server.coldBuffers.borrow(ctx, int(r.length), func(data []byte) error {
+			if _, err := c.disk.ReadAt(data, int64(r.offset)); err != nil {
+				return c.send(c.appendStatus(nil, r, err))
+			}
+			return c.send(c.appendReadHead(nil, r), data)
+		})
+	})
+	return err
+}
+
+// readAtOnce answers a read, unless it fails with ErrCold. Then the bucket must not hold up the
+// requests that follow it.
+func (c *connection) readAtOnce(ctx context.Context, r request) error {
+	refuse := func(err error) error {
+		if errors.Is(err, engine.ErrCold) {
+			return err
+		}
+		c.out = c.appendStatus(c.out, r, err)
+		return nil
+	}
 	n := int(r.length)
 	if maxReplyHead+n > bufferSize {
 		return c.server.buffers.borrow(ctx, n, func(data []byte) error {
-			if _, err := c.disk.ReadAt(data, int64(r.offset)); err != nil {
-				c.out = c.appendStatus(c.out, r, err)
-				return nil
+			if _, err := c.disk.TryReadAt(data, int64(r.offset)); err != nil {
+				return refuse(err)
 			}
 			c.out = c.appendReadHead(c.out, r)
 			return c.promptly(func() error { return c.flush(data) })
@@ -70,8 +95,8 @@ func (c *connection) read(ctx context.Context, r request) error {
 	}
 	withHead := c.appendReadHead(c.out, r)
 	withData := withHead[:len(withHead)+n]
-	if _, err := c.disk.ReadAt(withData[len(withHead):], int64(r.offset)); err != nil {
-		withData = c.appendStatus(c.out, r, err)
+	if _, err := c.disk.TryReadAt(withData[len(withHead):], int64(r.offset)); err != nil {
+		return refuse(err)
 	}
 	c.out = withData
 	return nil

@@ -16,26 +16,26 @@ import (
 const (
 	// bufferSize holds a queue of 32 requests of 4 KiB, or their replies.
 	bufferSize = 132 << 10
-	// maxSyncs is the most syncs that one connection may have waiting.
-	maxSyncs = 64
+	// maxWaiting is the most syncs, and reads from the bucket, that one connection may have waiting.
+	maxWaiting = 64
 )
 
 // connection is the transmission phase with one client.
 type connection struct {
 	agreement
-	server *Server
-	socket net.Conn
-	in     *bufio.Reader
-	out    []byte // replies not yet sent
-	syncs  errgroup.Group
+	server  *Server
+	socket  net.Conn
+	in      *bufio.Reader
+	out     []byte // replies not yet sent
+	waiting errgroup.Group
 
-	sending sync.Mutex // keeps the replies of syncs from splitting others
+	sending sync.Mutex // keeps the replies of waiting requests from splitting others
 }
 
 func newConnection(s *Server, socket net.Conn, a agreement) *connection {
 	c := &connection{agreement: a, server: s, socket: socket, out: make([]byte, 0, bufferSize)}
 	c.in = bufio.NewReaderSize(c, bufferSize)
-	c.syncs.SetLimit(maxSyncs)
+	c.waiting.SetLimit(maxWaiting)
 	return c
 }
 
@@ -68,10 +68,10 @@ func (c *connection) run(ctx context.Context) error {
 			err = c.flush(nil)
 		}
 		if err != nil {
-			_ = c.socket.Close() // so that no sync waits to reply
+			_ = c.socket.Close() // so that no waiting request blocks on its reply
 		}
 		if err != nil || !more {
-			return errors.Join(err, c.syncs.Wait())
+			return errors.Join(err, c.waiting.Wait())
 		}
 	}
 }
@@ -159,12 +159,16 @@ func (c *connection) finish(r request, err error) {
 	case c.in.Buffered() == 0 && len(c.out) == 0:
 		c.out = c.appendStatus(c.out, r, c.disk.Sync())
 	default:
-		c.syncs.Go(func() error {
-			reply := c.appendStatus(nil, r, c.disk.Sync())
-			c.sending.Lock()
-			defer c.sending.Unlock()
-			_, err := c.socket.Write(reply)
-			return err
-		})
+		c.waiting.Go(func() error { return c.send(c.appendStatus(nil, r, c.disk.Sync())) })
 	}
+}
+
+// send sends the reply of a request that waited. If that fails or stalls, it ends the connection.
+func (c *connection) send(parts ...[]byte) error {
+	c.sending.Lock()
+	defer c.sending.Unlock()
+	stalled := time.AfterFunc(patience, func() { _ = c.socket.Close() })
+	defer stalled.Stop()
+	_, err := (*net.Buffers)(&parts).WriteTo(c.socket)
+	return err
 }

@@ -41,11 +41,12 @@ const (
 
 // Server serves an engine's block disks.
 type Server struct {
-	engine  *engine.Engine
-	log     *slog.Logger
-	logged  rate.Sometimes
-	slots   *semaphore.Weighted
-	buffers *bufferPool
+	engine *engine.Engine
+	log    *slog.Logger
+	logged rate.Sometimes
+	slots  *semaphore.Weighted
+	// Reads that wait for the bucket have their own, so that they hold up no others.
+	buffers, coldBuffers *bufferPool
 }
 
 // NewServer returns a server. A nil log discards.
@@ -53,6 +54,7 @@ func NewServer(e *engine.Engine, log *slog.Logger) *Server {
 	return &Server{
 		engine: e, log: cmp.Or(log, slog.New(slog.DiscardHandler)), logged: rate.Sometimes{Interval: time.Second},
 		slots: semaphore.NewWeighted(MaxConnections), buffers: &bufferPool{budget: semaphore.NewWeighted(largeBuffers)},
+		coldBuffers: &bufferPool{budget: semaphore.NewWeighted(MaxRequest)},
 	}
 }
 

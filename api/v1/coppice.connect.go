@@ -66,6 +66,11 @@ const (
 	NodeServiceMountProcedure = "/coppice.v1.NodeService/Mount"
 	// NodeServiceUnmountProcedure is the fully-qualified name of the NodeService's Unmount RPC.
 	NodeServiceUnmountProcedure = "/coppice.v1.NodeService/Unmount"
+	// NodeServiceFlushProcedure is the fully-qualified name of the NodeService's Flush RPC.
+	NodeServiceFlushProcedure = "/coppice.v1.NodeService/Flush"
+	// NodeServiceCollectGarbageProcedure is the fully-qualified name of the NodeService's
+	// CollectGarbage RPC.
+	NodeServiceCollectGarbageProcedure = "/coppice.v1.NodeService/CollectGarbage"
 	// NodeServiceCheckProcedure is the fully-qualified name of the NodeService's Check RPC.
 	NodeServiceCheckProcedure = "/coppice.v1.NodeService/Check"
 )
@@ -448,6 +453,10 @@ type NodeServiceClient interface {
 	// Mount mounts a disk or a checkpoint on the server's machine, now and after each restart.
 	Mount(context.Context, *MountRequest) (*MountResponse, error)
 	Unmount(context.Context, *UnmountRequest) (*UnmountResponse, error)
+	// Flush returns once the bucket has every write that returned before the call.
+	Flush(context.Context, *FlushRequest) (*FlushResponse, error)
+	// CollectGarbage flushes, then gives back all the space that it can.
+	CollectGarbage(context.Context, *CollectGarbageRequest) (*CollectGarbageResponse, error)
 	// Check verifies everything stored. It streams its progress, and last its report.
 	Check(context.Context, *CheckRequest) (*connect.ServerStreamForClient[CheckResponse], error)
 }
@@ -481,6 +490,18 @@ func NewNodeServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			connect.WithSchema(nodeServiceMethods.ByName("Unmount")),
 			connect.WithClientOptions(opts...),
 		),
+		flush: connect.NewClient[FlushRequest, FlushResponse](
+			httpClient,
+			baseURL+NodeServiceFlushProcedure,
+			connect.WithSchema(nodeServiceMethods.ByName("Flush")),
+			connect.WithClientOptions(opts...),
+		),
+		collectGarbage: connect.NewClient[CollectGarbageRequest, CollectGarbageResponse](
+			httpClient,
+			baseURL+NodeServiceCollectGarbageProcedure,
+			connect.WithSchema(nodeServiceMethods.ByName("CollectGarbage")),
+			connect.WithClientOptions(opts...),
+		),
 		check: connect.NewClient[CheckRequest, CheckResponse](
 			httpClient,
 			baseURL+NodeServiceCheckProcedure,
@@ -492,10 +513,12 @@ func NewNodeServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 
 // nodeServiceClient implements NodeServiceClient.
 type nodeServiceClient struct {
-	getStatus *connect.Client[GetStatusRequest, GetStatusResponse]
-	mount     *connect.Client[MountRequest, MountResponse]
-	unmount   *connect.Client[UnmountRequest, UnmountResponse]
-	check     *connect.Client[CheckRequest, CheckResponse]
+	getStatus      *connect.Client[GetStatusRequest, GetStatusResponse]
+	mount          *connect.Client[MountRequest, MountResponse]
+	unmount        *connect.Client[UnmountRequest, UnmountResponse]
+	flush          *connect.Client[FlushRequest, FlushResponse]
+	collectGarbage *connect.Client[CollectGarbageRequest, CollectGarbageResponse]
+	check          *connect.Client[CheckRequest, CheckResponse]
 }
 
 // GetStatus calls coppice.v1.NodeService.GetStatus.
@@ -525,6 +548,24 @@ func (c *nodeServiceClient) Unmount(ctx context.Context, req *UnmountRequest) (*
 	return nil, err
 }
 
+// Flush calls coppice.v1.NodeService.Flush.
+func (c *nodeServiceClient) Flush(ctx context.Context, req *FlushRequest) (*FlushResponse, error) {
+	response, err := c.flush.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// CollectGarbage calls coppice.v1.NodeService.CollectGarbage.
+func (c *nodeServiceClient) CollectGarbage(ctx context.Context, req *CollectGarbageRequest) (*CollectGarbageResponse, error) {
+	response, err := c.collectGarbage.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // Check calls coppice.v1.NodeService.Check.
 func (c *nodeServiceClient) Check(ctx context.Context, req *CheckRequest) (*connect.ServerStreamForClient[CheckResponse], error) {
 	return c.check.CallServerStream(ctx, connect.NewRequest(req))
@@ -536,6 +577,10 @@ type NodeServiceHandler interface {
 	// Mount mounts a disk or a checkpoint on the server's machine, now and after each restart.
 	Mount(context.Context, *MountRequest) (*MountResponse, error)
 	Unmount(context.Context, *UnmountRequest) (*UnmountResponse, error)
+	// Flush returns once the bucket has every write that returned before the call.
+	Flush(context.Context, *FlushRequest) (*FlushResponse, error)
+	// CollectGarbage flushes, then gives back all the space that it can.
+	CollectGarbage(context.Context, *CollectGarbageRequest) (*CollectGarbageResponse, error)
 	// Check verifies everything stored. It streams its progress, and last its report.
 	Check(context.Context, *CheckRequest, *connect.ServerStream[CheckResponse]) error
 }
@@ -565,6 +610,18 @@ func NewNodeServiceHandler(svc NodeServiceHandler, opts ...connect.HandlerOption
 		connect.WithSchema(nodeServiceMethods.ByName("Unmount")),
 		connect.WithHandlerOptions(opts...),
 	)
+	nodeServiceFlushHandler := connect.NewUnaryHandlerSimple(
+		NodeServiceFlushProcedure,
+		svc.Flush,
+		connect.WithSchema(nodeServiceMethods.ByName("Flush")),
+		connect.WithHandlerOptions(opts...),
+	)
+	nodeServiceCollectGarbageHandler := connect.NewUnaryHandlerSimple(
+		NodeServiceCollectGarbageProcedure,
+		svc.CollectGarbage,
+		connect.WithSchema(nodeServiceMethods.ByName("CollectGarbage")),
+		connect.WithHandlerOptions(opts...),
+	)
 	nodeServiceCheckHandler := connect.NewServerStreamHandlerSimple(
 		NodeServiceCheckProcedure,
 		svc.Check,
@@ -579,6 +636,10 @@ func NewNodeServiceHandler(svc NodeServiceHandler, opts ...connect.HandlerOption
 			nodeServiceMountHandler.ServeHTTP(w, r)
 		case NodeServiceUnmountProcedure:
 			nodeServiceUnmountHandler.ServeHTTP(w, r)
+		case NodeServiceFlushProcedure:
+			nodeServiceFlushHandler.ServeHTTP(w, r)
+		case NodeServiceCollectGarbageProcedure:
+			nodeServiceCollectGarbageHandler.ServeHTTP(w, r)
 		case NodeServiceCheckProcedure:
 			nodeServiceCheckHandler.ServeHTTP(w, r)
 		default:
@@ -600,6 +661,14 @@ func (UnimplementedNodeServiceHandler) Mount(context.Context, *MountRequest) (*M
 
 func (UnimplementedNodeServiceHandler) Unmount(context.Context, *UnmountRequest) (*UnmountResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.NodeService.Unmount is not implemented"))
+}
+
+func (UnimplementedNodeServiceHandler) Flush(context.Context, *FlushRequest) (*FlushResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.NodeService.Flush is not implemented"))
+}
+
+func (UnimplementedNodeServiceHandler) CollectGarbage(context.Context, *CollectGarbageRequest) (*CollectGarbageResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.NodeService.CollectGarbage is not implemented"))
 }
 
 func (UnimplementedNodeServiceHandler) Check(context.Context, *CheckRequest, *connect.ServerStream[CheckResponse]) error {

@@ -11,6 +11,7 @@ package coppicev1
 import (
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+	durationpb "google.golang.org/protobuf/types/known/durationpb"
 	timestamppb "google.golang.org/protobuf/types/known/timestamppb"
 	reflect "reflect"
 	sync "sync"
@@ -41,7 +42,9 @@ type Disk struct {
 	// The name of the newest checkpoint marked good.
 	LastGood string `protobuf:"bytes,9,opt,name=last_good,json=lastGood,proto3" json:"last_good,omitempty"`
 	// Who has the disk open, in words.
-	Holders       []string `protobuf:"bytes,10,rep,name=holders,proto3" json:"holders,omitempty"`
+	Holders []string `protobuf:"bytes,10,rep,name=holders,proto3" json:"holders,omitempty"`
+	// The bucket has every write to it.
+	InBucket      bool `protobuf:"varint,11,opt,name=in_bucket,json=inBucket,proto3" json:"in_bucket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -146,6 +149,13 @@ func (x *Disk) GetHolders() []string {
 	return nil
 }
 
+func (x *Disk) GetInBucket() bool {
+	if x != nil {
+		return x.InBucket
+	}
+	return false
+}
+
 type Checkpoint struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Disk    string                 `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
@@ -158,6 +168,7 @@ type Checkpoint struct {
 	// The checkpoint that this state grew from, while that exists.
 	Parent        string `protobuf:"bytes,7,opt,name=parent,proto3" json:"parent,omitempty"`
 	Used          int64  `protobuf:"varint,8,opt,name=used,proto3" json:"used,omitempty"`
+	InBucket      bool   `protobuf:"varint,9,opt,name=in_bucket,json=inBucket,proto3" json:"in_bucket,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -246,6 +257,13 @@ func (x *Checkpoint) GetUsed() int64 {
 		return x.Used
 	}
 	return 0
+}
+
+func (x *Checkpoint) GetInBucket() bool {
+	if x != nil {
+		return x.InBucket
+	}
+	return false
 }
 
 type CreateDiskRequest struct {
@@ -1226,9 +1244,11 @@ type CreateCheckpointRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Disk  string                 `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
 	// Defaults to a name that the store has never used.
-	Name          string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
-	Message       string `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
-	Good          bool   `protobuf:"varint,4,opt,name=good,proto3" json:"good,omitempty"`
+	Name    string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	Message string `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
+	Good    bool   `protobuf:"varint,4,opt,name=good,proto3" json:"good,omitempty"`
+	// "bucket" returns once the bucket has it. The default, "local", returns once it is durable.
+	Wait          string `protobuf:"bytes,5,opt,name=wait,proto3" json:"wait,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1289,6 +1309,13 @@ func (x *CreateCheckpointRequest) GetGood() bool {
 		return x.Good
 	}
 	return false
+}
+
+func (x *CreateCheckpointRequest) GetWait() string {
+	if x != nil {
+		return x.Wait
+	}
+	return ""
 }
 
 type CreateCheckpointResponse struct {
@@ -1955,16 +1982,33 @@ type GetStatusResponse struct {
 	NbdSocket   string                 `protobuf:"bytes,4,opt,name=nbd_socket,json=nbdSocket,proto3" json:"nbd_socket,omitempty"`
 	Disks       int32                  `protobuf:"varint,5,opt,name=disks,proto3" json:"disks,omitempty"`
 	Checkpoints int32                  `protobuf:"varint,6,opt,name=checkpoints,proto3" json:"checkpoints,omitempty"`
-	// Everything ever stored.
-	JournalBytes int64 `protobuf:"varint,7,opt,name=journal_bytes,json=journalBytes,proto3" json:"journal_bytes,omitempty"`
-	// The part in use at the last commit, a few seconds ago, with shared data counted once.
-	LiveBytes     int64    `protobuf:"varint,8,opt,name=live_bytes,json=liveBytes,proto3" json:"live_bytes,omitempty"`
-	HostFreeBytes int64    `protobuf:"varint,9,opt,name=host_free_bytes,json=hostFreeBytes,proto3" json:"host_free_bytes,omitempty"`
-	Mounts        []*Mount `protobuf:"bytes,10,rep,name=mounts,proto3" json:"mounts,omitempty"`
-	// Why writes are refused, or soon will be.
-	Fault string `protobuf:"bytes,11,opt,name=fault,proto3" json:"fault,omitempty"`
-	// The part no longer in use at the last commit.
-	DeadBytes     int64 `protobuf:"varint,12,opt,name=dead_bytes,json=deadBytes,proto3" json:"dead_bytes,omitempty"`
+	Mounts      []*Mount               `protobuf:"bytes,7,rep,name=mounts,proto3" json:"mounts,omitempty"`
+	// Why writes are refused or are not reaching the bucket, or why space is not coming back.
+	Fault string `protobuf:"bytes,8,opt,name=fault,proto3" json:"fault,omitempty"`
+	// The bucket's URL without its options, or the folder in the data directory.
+	Bucket    string `protobuf:"bytes,9,opt,name=bucket,proto3" json:"bucket,omitempty"`
+	Encrypted bool   `protobuf:"varint,10,opt,name=encrypted,proto3" json:"encrypted,omitempty"`
+	ReadOnly  bool   `protobuf:"varint,11,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	// The bucket has every write before this time. Unset before the first flush.
+	Flushed *timestamppb.Timestamp `protobuf:"bytes,12,opt,name=flushed,proto3" json:"flushed,omitempty"`
+	// What the disks hold, with shared data counted for each.
+	LogicalBytes int64 `protobuf:"varint,13,opt,name=logical_bytes,json=logicalBytes,proto3" json:"logical_bytes,omitempty"`
+	// What disks and checkpoints needed at the last commit, with shared data counted once.
+	LiveBytes int64 `protobuf:"varint,14,opt,name=live_bytes,json=liveBytes,proto3" json:"live_bytes,omitempty"`
+	// Set after a take-over or a rebuild, for as long as live_bytes is too low.
+	Counting bool `protobuf:"varint,15,opt,name=counting,proto3" json:"counting,omitempty"`
+	// What packs hold, before compression, that is no longer needed.
+	DeadBytes int64 `protobuf:"varint,16,opt,name=dead_bytes,json=deadBytes,proto3" json:"dead_bytes,omitempty"`
+	// What the bucket holds, and the part of it that only waits out its grace period.
+	StoredBytes  int64 `protobuf:"varint,17,opt,name=stored_bytes,json=storedBytes,proto3" json:"stored_bytes,omitempty"`
+	GarbageBytes int64 `protobuf:"varint,18,opt,name=garbage_bytes,json=garbageBytes,proto3" json:"garbage_bytes,omitempty"`
+	// The part of the journal that the bucket lacks, and its limit.
+	LocalBytes   int64 `protobuf:"varint,19,opt,name=local_bytes,json=localBytes,proto3" json:"local_bytes,omitempty"`
+	JournalLimit int64 `protobuf:"varint,20,opt,name=journal_limit,json=journalLimit,proto3" json:"journal_limit,omitempty"`
+	// The host space for data that the bucket holds too, and its limit.
+	CacheBytes    int64 `protobuf:"varint,21,opt,name=cache_bytes,json=cacheBytes,proto3" json:"cache_bytes,omitempty"`
+	CacheLimit    int64 `protobuf:"varint,22,opt,name=cache_limit,json=cacheLimit,proto3" json:"cache_limit,omitempty"`
+	HostFreeBytes int64 `protobuf:"varint,23,opt,name=host_free_bytes,json=hostFreeBytes,proto3" json:"host_free_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2041,27 +2085,6 @@ func (x *GetStatusResponse) GetCheckpoints() int32 {
 	return 0
 }
 
-func (x *GetStatusResponse) GetJournalBytes() int64 {
-	if x != nil {
-		return x.JournalBytes
-	}
-	return 0
-}
-
-func (x *GetStatusResponse) GetLiveBytes() int64 {
-	if x != nil {
-		return x.LiveBytes
-	}
-	return 0
-}
-
-func (x *GetStatusResponse) GetHostFreeBytes() int64 {
-	if x != nil {
-		return x.HostFreeBytes
-	}
-	return 0
-}
-
 func (x *GetStatusResponse) GetMounts() []*Mount {
 	if x != nil {
 		return x.Mounts
@@ -2076,6 +2099,55 @@ func (x *GetStatusResponse) GetFault() string {
 	return ""
 }
 
+func (x *GetStatusResponse) GetBucket() string {
+	if x != nil {
+		return x.Bucket
+	}
+	return ""
+}
+
+func (x *GetStatusResponse) GetEncrypted() bool {
+	if x != nil {
+		return x.Encrypted
+	}
+	return false
+}
+
+func (x *GetStatusResponse) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *GetStatusResponse) GetFlushed() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Flushed
+	}
+	return nil
+}
+
+func (x *GetStatusResponse) GetLogicalBytes() int64 {
+	if x != nil {
+		return x.LogicalBytes
+	}
+	return 0
+}
+
+func (x *GetStatusResponse) GetLiveBytes() int64 {
+	if x != nil {
+		return x.LiveBytes
+	}
+	return 0
+}
+
+func (x *GetStatusResponse) GetCounting() bool {
+	if x != nil {
+		return x.Counting
+	}
+	return false
+}
+
 func (x *GetStatusResponse) GetDeadBytes() int64 {
 	if x != nil {
 		return x.DeadBytes
@@ -2083,15 +2155,263 @@ func (x *GetStatusResponse) GetDeadBytes() int64 {
 	return 0
 }
 
+func (x *GetStatusResponse) GetStoredBytes() int64 {
+	if x != nil {
+		return x.StoredBytes
+	}
+	return 0
+}
+
+func (x *GetStatusResponse) GetGarbageBytes() int64 {
+	if x != nil {
+		return x.GarbageBytes
+	}
+	return 0
+}
+
+func (x *GetStatusResponse) GetLocalBytes() int64 {
+	if x != nil {
+		return x.LocalBytes
+	}
+	return 0
+}
+
+func (x *GetStatusResponse) GetJournalLimit() int64 {
+	if x != nil {
+		return x.JournalLimit
+	}
+	return 0
+}
+
+func (x *GetStatusResponse) GetCacheBytes() int64 {
+	if x != nil {
+		return x.CacheBytes
+	}
+	return 0
+}
+
+func (x *GetStatusResponse) GetCacheLimit() int64 {
+	if x != nil {
+		return x.CacheLimit
+	}
+	return 0
+}
+
+func (x *GetStatusResponse) GetHostFreeBytes() int64 {
+	if x != nil {
+		return x.HostFreeBytes
+	}
+	return 0
+}
+
+type FlushRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// If set, it must exist. A flush always covers every disk.
+	Disk          string `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FlushRequest) Reset() {
+	*x = FlushRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FlushRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FlushRequest) ProtoMessage() {}
+
+func (x *FlushRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FlushRequest.ProtoReflect.Descriptor instead.
+func (*FlushRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{34}
+}
+
+func (x *FlushRequest) GetDisk() string {
+	if x != nil {
+		return x.Disk
+	}
+	return ""
+}
+
+type FlushResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The bucket has every write before this time.
+	Flushed       *timestamppb.Timestamp `protobuf:"bytes,1,opt,name=flushed,proto3" json:"flushed,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FlushResponse) Reset() {
+	*x = FlushResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FlushResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FlushResponse) ProtoMessage() {}
+
+func (x *FlushResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FlushResponse.ProtoReflect.Descriptor instead.
+func (*FlushResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35}
+}
+
+func (x *FlushResponse) GetFlushed() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Flushed
+	}
+	return nil
+}
+
+type CollectGarbageRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// How long an object stays after its last use. The default is the server's.
+	Grace         *durationpb.Duration `protobuf:"bytes,1,opt,name=grace,proto3" json:"grace,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CollectGarbageRequest) Reset() {
+	*x = CollectGarbageRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CollectGarbageRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CollectGarbageRequest) ProtoMessage() {}
+
+func (x *CollectGarbageRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CollectGarbageRequest.ProtoReflect.Descriptor instead.
+func (*CollectGarbageRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{36}
+}
+
+func (x *CollectGarbageRequest) GetGrace() *durationpb.Duration {
+	if x != nil {
+		return x.Grace
+	}
+	return nil
+}
+
+type CollectGarbageResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The new packs that replaced sparse ones.
+	RewrittenBytes int64 `protobuf:"varint,1,opt,name=rewritten_bytes,json=rewrittenBytes,proto3" json:"rewritten_bytes,omitempty"`
+	DeletedBytes   int64 `protobuf:"varint,2,opt,name=deleted_bytes,json=deletedBytes,proto3" json:"deleted_bytes,omitempty"`
+	// No longer used, and deleted once its grace period is over.
+	WaitingBytes  int64 `protobuf:"varint,3,opt,name=waiting_bytes,json=waitingBytes,proto3" json:"waiting_bytes,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CollectGarbageResponse) Reset() {
+	*x = CollectGarbageResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CollectGarbageResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CollectGarbageResponse) ProtoMessage() {}
+
+func (x *CollectGarbageResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CollectGarbageResponse.ProtoReflect.Descriptor instead.
+func (*CollectGarbageResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{37}
+}
+
+func (x *CollectGarbageResponse) GetRewrittenBytes() int64 {
+	if x != nil {
+		return x.RewrittenBytes
+	}
+	return 0
+}
+
+func (x *CollectGarbageResponse) GetDeletedBytes() int64 {
+	if x != nil {
+		return x.DeletedBytes
+	}
+	return 0
+}
+
+func (x *CollectGarbageResponse) GetWaitingBytes() int64 {
+	if x != nil {
+		return x.WaitingBytes
+	}
+	return 0
+}
+
 type CheckRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Reads every pack from the bucket, and not only its footer and the trees.
+	Deep          bool `protobuf:"varint,1,opt,name=deep,proto3" json:"deep,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CheckRequest) Reset() {
 	*x = CheckRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	mi := &file_api_v1_coppice_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2103,7 +2423,7 @@ func (x *CheckRequest) String() string {
 func (*CheckRequest) ProtoMessage() {}
 
 func (x *CheckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	mi := &file_api_v1_coppice_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2116,7 +2436,14 @@ func (x *CheckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckRequest.ProtoReflect.Descriptor instead.
 func (*CheckRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{34}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{38}
+}
+
+func (x *CheckRequest) GetDeep() bool {
+	if x != nil {
+		return x.Deep
+	}
+	return false
 }
 
 type CheckResponse struct {
@@ -2132,7 +2459,7 @@ type CheckResponse struct {
 
 func (x *CheckResponse) Reset() {
 	*x = CheckResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2144,7 +2471,7 @@ func (x *CheckResponse) String() string {
 func (*CheckResponse) ProtoMessage() {}
 
 func (x *CheckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2157,7 +2484,7 @@ func (x *CheckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse.ProtoReflect.Descriptor instead.
 func (*CheckResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *CheckResponse) GetStep() isCheckResponse_Step {
@@ -2216,7 +2543,7 @@ type Damage struct {
 
 func (x *Damage) Reset() {
 	*x = Damage{}
-	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2228,7 +2555,7 @@ func (x *Damage) String() string {
 func (*Damage) ProtoMessage() {}
 
 func (x *Damage) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2241,7 +2568,7 @@ func (x *Damage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Damage.ProtoReflect.Descriptor instead.
 func (*Damage) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{36}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *Damage) GetRef() string {
@@ -2289,7 +2616,7 @@ type ExportResponse_Start struct {
 
 func (x *ExportResponse_Start) Reset() {
 	*x = ExportResponse_Start{}
-	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2301,7 +2628,7 @@ func (x *ExportResponse_Start) String() string {
 func (*ExportResponse_Start) ProtoMessage() {}
 
 func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2341,7 +2668,7 @@ type CheckResponse_Progress struct {
 
 func (x *CheckResponse_Progress) Reset() {
 	*x = CheckResponse_Progress{}
-	mi := &file_api_v1_coppice_proto_msgTypes[38]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2353,7 +2680,7 @@ func (x *CheckResponse_Progress) String() string {
 func (*CheckResponse_Progress) ProtoMessage() {}
 
 func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[38]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2366,7 +2693,7 @@ func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Progress.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Progress) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35, 0}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39, 0}
 }
 
 func (x *CheckResponse_Progress) GetDone() int64 {
@@ -2396,7 +2723,7 @@ type CheckResponse_Report struct {
 
 func (x *CheckResponse_Report) Reset() {
 	*x = CheckResponse_Report{}
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2408,7 +2735,7 @@ func (x *CheckResponse_Report) String() string {
 func (*CheckResponse_Report) ProtoMessage() {}
 
 func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2421,7 +2748,7 @@ func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Report.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Report) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35, 1}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39, 1}
 }
 
 func (x *CheckResponse_Report) GetDisks() int32 {
@@ -2457,7 +2784,7 @@ var File_api_v1_coppice_proto protoreflect.FileDescriptor
 const file_api_v1_coppice_proto_rawDesc = "" +
 	"\n" +
 	"\x14api/v1/coppice.proto\x12\n" +
-	"coppice.v1\x1a\x1fgoogle/protobuf/timestamp.proto\"\x95\x02\n" +
+	"coppice.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb2\x02\n" +
 	"\x04Disk\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x124\n" +
@@ -2469,7 +2796,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\vcheckpoints\x18\b \x01(\x05R\vcheckpoints\x12\x1b\n" +
 	"\tlast_good\x18\t \x01(\tR\blastGood\x12\x18\n" +
 	"\aholders\x18\n" +
-	" \x03(\tR\aholders\"\xe2\x01\n" +
+	" \x03(\tR\aholders\x12\x1b\n" +
+	"\tin_bucket\x18\v \x01(\bR\binBucket\"\xff\x01\n" +
 	"\n" +
 	"Checkpoint\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x12\n" +
@@ -2479,7 +2807,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x04good\x18\x05 \x01(\bR\x04good\x12\x1c\n" +
 	"\tautomatic\x18\x06 \x01(\bR\tautomatic\x12\x16\n" +
 	"\x06parent\x18\a \x01(\tR\x06parent\x12\x12\n" +
-	"\x04used\x18\b \x01(\x03R\x04used\"O\n" +
+	"\x04used\x18\b \x01(\x03R\x04used\x12\x1b\n" +
+	"\tin_bucket\x18\t \x01(\bR\binBucket\"O\n" +
 	"\x11CreateDiskRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
@@ -2537,12 +2866,13 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05Start\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x12\n" +
 	"\x04used\x18\x02 \x01(\x03R\x04usedB\x06\n" +
-	"\x04step\"o\n" +
+	"\x04step\"\x83\x01\n" +
 	"\x17CreateCheckpointRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
 	"\amessage\x18\x03 \x01(\tR\amessage\x12\x12\n" +
-	"\x04good\x18\x04 \x01(\bR\x04good\"R\n" +
+	"\x04good\x18\x04 \x01(\bR\x04good\x12\x12\n" +
+	"\x04wait\x18\x05 \x01(\tR\x04wait\"R\n" +
 	"\x18CreateCheckpointResponse\x126\n" +
 	"\n" +
 	"checkpoint\x18\x01 \x01(\v2\x16.coppice.v1.CheckpointR\n" +
@@ -2581,7 +2911,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05force\x18\x02 \x01(\bR\x05force\":\n" +
 	"\x0fUnmountResponse\x12'\n" +
 	"\x05mount\x18\x01 \x01(\v2\x11.coppice.v1.MountR\x05mount\"\x12\n" +
-	"\x10GetStatusRequest\"\xfd\x02\n" +
+	"\x10GetStatusRequest\"\xf2\x05\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12\x19\n" +
@@ -2589,17 +2919,42 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\n" +
 	"nbd_socket\x18\x04 \x01(\tR\tnbdSocket\x12\x14\n" +
 	"\x05disks\x18\x05 \x01(\x05R\x05disks\x12 \n" +
-	"\vcheckpoints\x18\x06 \x01(\x05R\vcheckpoints\x12#\n" +
-	"\rjournal_bytes\x18\a \x01(\x03R\fjournalBytes\x12\x1d\n" +
+	"\vcheckpoints\x18\x06 \x01(\x05R\vcheckpoints\x12)\n" +
+	"\x06mounts\x18\a \x03(\v2\x11.coppice.v1.MountR\x06mounts\x12\x14\n" +
+	"\x05fault\x18\b \x01(\tR\x05fault\x12\x16\n" +
+	"\x06bucket\x18\t \x01(\tR\x06bucket\x12\x1c\n" +
+	"\tencrypted\x18\n" +
+	" \x01(\bR\tencrypted\x12\x1b\n" +
+	"\tread_only\x18\v \x01(\bR\breadOnly\x124\n" +
+	"\aflushed\x18\f \x01(\v2\x1a.google.protobuf.TimestampR\aflushed\x12#\n" +
+	"\rlogical_bytes\x18\r \x01(\x03R\flogicalBytes\x12\x1d\n" +
 	"\n" +
-	"live_bytes\x18\b \x01(\x03R\tliveBytes\x12&\n" +
-	"\x0fhost_free_bytes\x18\t \x01(\x03R\rhostFreeBytes\x12)\n" +
-	"\x06mounts\x18\n" +
-	" \x03(\v2\x11.coppice.v1.MountR\x06mounts\x12\x14\n" +
-	"\x05fault\x18\v \x01(\tR\x05fault\x12\x1d\n" +
+	"live_bytes\x18\x0e \x01(\x03R\tliveBytes\x12\x1a\n" +
+	"\bcounting\x18\x0f \x01(\bR\bcounting\x12\x1d\n" +
 	"\n" +
-	"dead_bytes\x18\f \x01(\x03R\tdeadBytes\"\x0e\n" +
-	"\fCheckRequest\"\xd0\x02\n" +
+	"dead_bytes\x18\x10 \x01(\x03R\tdeadBytes\x12!\n" +
+	"\fstored_bytes\x18\x11 \x01(\x03R\vstoredBytes\x12#\n" +
+	"\rgarbage_bytes\x18\x12 \x01(\x03R\fgarbageBytes\x12\x1f\n" +
+	"\vlocal_bytes\x18\x13 \x01(\x03R\n" +
+	"localBytes\x12#\n" +
+	"\rjournal_limit\x18\x14 \x01(\x03R\fjournalLimit\x12\x1f\n" +
+	"\vcache_bytes\x18\x15 \x01(\x03R\n" +
+	"cacheBytes\x12\x1f\n" +
+	"\vcache_limit\x18\x16 \x01(\x03R\n" +
+	"cacheLimit\x12&\n" +
+	"\x0fhost_free_bytes\x18\x17 \x01(\x03R\rhostFreeBytes\"\"\n" +
+	"\fFlushRequest\x12\x12\n" +
+	"\x04disk\x18\x01 \x01(\tR\x04disk\"E\n" +
+	"\rFlushResponse\x124\n" +
+	"\aflushed\x18\x01 \x01(\v2\x1a.google.protobuf.TimestampR\aflushed\"H\n" +
+	"\x15CollectGarbageRequest\x12/\n" +
+	"\x05grace\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05grace\"\x8b\x01\n" +
+	"\x16CollectGarbageResponse\x12'\n" +
+	"\x0frewritten_bytes\x18\x01 \x01(\x03R\x0erewrittenBytes\x12#\n" +
+	"\rdeleted_bytes\x18\x02 \x01(\x03R\fdeletedBytes\x12#\n" +
+	"\rwaiting_bytes\x18\x03 \x01(\x03R\fwaitingBytes\"\"\n" +
+	"\fCheckRequest\x12\x12\n" +
+	"\x04deep\x18\x01 \x01(\bR\x04deep\"\xd0\x02\n" +
 	"\rCheckResponse\x12@\n" +
 	"\bprogress\x18\x01 \x01(\v2\".coppice.v1.CheckResponse.ProgressH\x00R\bprogress\x12:\n" +
 	"\x06report\x18\x02 \x01(\v2 .coppice.v1.CheckResponse.ReportH\x00R\x06report\x1a4\n" +
@@ -2632,11 +2987,13 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x10CreateCheckpoint\x12#.coppice.v1.CreateCheckpointRequest\x1a$.coppice.v1.CreateCheckpointResponse\x12Z\n" +
 	"\x0fListCheckpoints\x12\".coppice.v1.ListCheckpointsRequest\x1a#.coppice.v1.ListCheckpointsResponse\x12Q\n" +
 	"\fCreateBranch\x12\x1f.coppice.v1.CreateBranchRequest\x1a .coppice.v1.CreateBranchResponse\x12E\n" +
-	"\bRollback\x12\x1b.coppice.v1.RollbackRequest\x1a\x1c.coppice.v1.RollbackResponse2\x99\x02\n" +
+	"\bRollback\x12\x1b.coppice.v1.RollbackRequest\x1a\x1c.coppice.v1.RollbackResponse2\xb0\x03\n" +
 	"\vNodeService\x12H\n" +
 	"\tGetStatus\x12\x1c.coppice.v1.GetStatusRequest\x1a\x1d.coppice.v1.GetStatusResponse\x12<\n" +
 	"\x05Mount\x12\x18.coppice.v1.MountRequest\x1a\x19.coppice.v1.MountResponse\x12B\n" +
-	"\aUnmount\x12\x1a.coppice.v1.UnmountRequest\x1a\x1b.coppice.v1.UnmountResponse\x12>\n" +
+	"\aUnmount\x12\x1a.coppice.v1.UnmountRequest\x1a\x1b.coppice.v1.UnmountResponse\x12<\n" +
+	"\x05Flush\x12\x18.coppice.v1.FlushRequest\x1a\x19.coppice.v1.FlushResponse\x12W\n" +
+	"\x0eCollectGarbage\x12!.coppice.v1.CollectGarbageRequest\x1a\".coppice.v1.CollectGarbageResponse\x12>\n" +
 	"\x05Check\x12\x18.coppice.v1.CheckRequest\x1a\x19.coppice.v1.CheckResponse0\x01B/Z-github.com/coppicefs/coppice/api/v1;coppicev1b\x06proto3"
 
 var (
@@ -2651,7 +3008,7 @@ func file_api_v1_coppice_proto_rawDescGZIP() []byte {
 	return file_api_v1_coppice_proto_rawDescData
 }
 
-var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 40)
+var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
 var file_api_v1_coppice_proto_goTypes = []any{
 	(*Disk)(nil),                     // 0: coppice.v1.Disk
 	(*Checkpoint)(nil),               // 1: coppice.v1.Checkpoint
@@ -2687,20 +3044,25 @@ var file_api_v1_coppice_proto_goTypes = []any{
 	(*UnmountResponse)(nil),          // 31: coppice.v1.UnmountResponse
 	(*GetStatusRequest)(nil),         // 32: coppice.v1.GetStatusRequest
 	(*GetStatusResponse)(nil),        // 33: coppice.v1.GetStatusResponse
-	(*CheckRequest)(nil),             // 34: coppice.v1.CheckRequest
-	(*CheckResponse)(nil),            // 35: coppice.v1.CheckResponse
-	(*Damage)(nil),                   // 36: coppice.v1.Damage
-	(*ExportResponse_Start)(nil),     // 37: coppice.v1.ExportResponse.Start
-	(*CheckResponse_Progress)(nil),   // 38: coppice.v1.CheckResponse.Progress
-	(*CheckResponse_Report)(nil),     // 39: coppice.v1.CheckResponse.Report
-	(*timestamppb.Timestamp)(nil),    // 40: google.protobuf.Timestamp
+	(*FlushRequest)(nil),             // 34: coppice.v1.FlushRequest
+	(*FlushResponse)(nil),            // 35: coppice.v1.FlushResponse
+	(*CollectGarbageRequest)(nil),    // 36: coppice.v1.CollectGarbageRequest
+	(*CollectGarbageResponse)(nil),   // 37: coppice.v1.CollectGarbageResponse
+	(*CheckRequest)(nil),             // 38: coppice.v1.CheckRequest
+	(*CheckResponse)(nil),            // 39: coppice.v1.CheckResponse
+	(*Damage)(nil),                   // 40: coppice.v1.Damage
+	(*ExportResponse_Start)(nil),     // 41: coppice.v1.ExportResponse.Start
+	(*CheckResponse_Progress)(nil),   // 42: coppice.v1.CheckResponse.Progress
+	(*CheckResponse_Report)(nil),     // 43: coppice.v1.CheckResponse.Report
+	(*timestamppb.Timestamp)(nil),    // 44: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 45: google.protobuf.Duration
 }
 var file_api_v1_coppice_proto_depIdxs = []int32{
-	40, // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
-	40, // 1: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
+	44, // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
+	44, // 1: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
 	0,  // 2: coppice.v1.CreateDiskResponse.disk:type_name -> coppice.v1.Disk
 	5,  // 3: coppice.v1.Piece.entry:type_name -> coppice.v1.Entry
-	40, // 4: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
+	44, // 4: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
 	6,  // 5: coppice.v1.Entry.xattrs:type_name -> coppice.v1.Xattr
 	2,  // 6: coppice.v1.ImportDiskRequest.disk:type_name -> coppice.v1.CreateDiskRequest
 	4,  // 7: coppice.v1.ImportDiskRequest.piece:type_name -> coppice.v1.Piece
@@ -2708,7 +3070,7 @@ var file_api_v1_coppice_proto_depIdxs = []int32{
 	0,  // 9: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
 	0,  // 10: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
 	0,  // 11: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
-	37, // 12: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
+	41, // 12: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
 	4,  // 13: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
 	1,  // 14: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
 	1,  // 15: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
@@ -2719,44 +3081,51 @@ var file_api_v1_coppice_proto_depIdxs = []int32{
 	27, // 20: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
 	27, // 21: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
 	27, // 22: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
-	38, // 23: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
-	39, // 24: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
-	36, // 25: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
-	2,  // 26: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
-	7,  // 27: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
-	9,  // 28: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
-	11, // 29: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
-	13, // 30: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
-	15, // 31: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
-	17, // 32: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
-	19, // 33: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
-	21, // 34: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
-	23, // 35: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
-	25, // 36: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
-	32, // 37: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
-	28, // 38: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
-	30, // 39: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
-	34, // 40: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
-	3,  // 41: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
-	8,  // 42: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
-	10, // 43: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
-	12, // 44: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
-	14, // 45: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
-	16, // 46: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
-	18, // 47: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
-	20, // 48: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
-	22, // 49: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
-	24, // 50: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
-	26, // 51: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
-	33, // 52: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
-	29, // 53: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
-	31, // 54: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
-	35, // 55: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
-	41, // [41:56] is the sub-list for method output_type
-	26, // [26:41] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	44, // 23: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
+	44, // 24: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
+	45, // 25: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
+	42, // 26: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
+	43, // 27: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
+	40, // 28: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
+	2,  // 29: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
+	7,  // 30: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
+	9,  // 31: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
+	11, // 32: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
+	13, // 33: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
+	15, // 34: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
+	17, // 35: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
+	19, // 36: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
+	21, // 37: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
+	23, // 38: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
+	25, // 39: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
+	32, // 40: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
+	28, // 41: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
+	30, // 42: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
+	34, // 43: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
+	36, // 44: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
+	38, // 45: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
+	3,  // 46: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
+	8,  // 47: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
+	10, // 48: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
+	12, // 49: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
+	14, // 50: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
+	16, // 51: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
+	18, // 52: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
+	20, // 53: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
+	22, // 54: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
+	24, // 55: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
+	26, // 56: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
+	33, // 57: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
+	29, // 58: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
+	31, // 59: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
+	35, // 60: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
+	37, // 61: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
+	39, // 62: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
+	46, // [46:63] is the sub-list for method output_type
+	29, // [29:46] is the sub-list for method input_type
+	29, // [29:29] is the sub-list for extension type_name
+	29, // [29:29] is the sub-list for extension extendee
+	0,  // [0:29] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_coppice_proto_init() }
@@ -2773,7 +3142,7 @@ func file_api_v1_coppice_proto_init() {
 		(*ExportResponse_Start_)(nil),
 		(*ExportResponse_Piece)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[35].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[39].OneofWrappers = []any{
 		(*CheckResponse_Progress_)(nil),
 		(*CheckResponse_Report_)(nil),
 	}
@@ -2783,7 +3152,7 @@ func file_api_v1_coppice_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_coppice_proto_rawDesc), len(file_api_v1_coppice_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   40,
+			NumMessages:   44,
 			NumExtensions: 0,
 			NumServices:   2,
 		},

@@ -54,6 +54,12 @@ func Open(ctx context.Context, text string, policy backends.Policy) (*backends.R
 	return backends.NewReliable(b, policy), nil
 }
 
+// Name returns a valid URL without its options, to stand for the bucket in messages.
+func Name(text string) string {
+	name, _, _ := strings.Cut(strings.TrimSpace(text), "?")
+	return name
+}
+
 func parse(text string) (*url.URL, url.Values, error) {
 	u, err := url.Parse(text)
 	if err != nil {

@@ -20,10 +20,11 @@ import (
 )
 
 const (
-	// draftPrefix starts the name of a file that is still being written. It is never listed.
+	// draftPrefix starts the name of a file that is still being written. Its writer holds a lock on
+	// it. It is never listed, and a listing removes one that a crash has left.
 	draftPrefix = ".coppice-draft-"
-	// abandoned is how old a draft must be for a listing to take it for a crash's, and remove it.
-	abandoned = 24 * time.Hour
+	// lockWithin is how soon a writer locks the empty draft that it has made.
+	lockWithin = time.Minute
 )
 
 // Bucket is a folder.
@@ -101,7 +102,9 @@ func (b *Bucket) Put(_ context.Context, key string, body *io.SectionReader, when
 		return "", sorted(err)
 	}
 	defer func() { _, _ = f.Close(), b.root.Remove(draft) }() // it has gone, unless the put failed
-	if _, err := io.Copy(f, io.NewSectionReader(body, 0, body.Size())); err != nil {
+	if err := syscall.Flock(int(f.Fd()), syscall.LOCK_EX); err != nil {
+		return "", err
+	} else if _, err := io.Copy(f, io.NewSectionReader(body, 0, body.Size())); err != nil {
 		return "", err
 	}
 	if err := b.publish(f, draft, key, when); err != nil {
@@ -235,8 +238,20 @@ func (l *listing) add(key string) error {
 		if len(l.page.Objects) == l.limit {
 			l.page.Next = backends.Token(key)
 		}
-	case time.Since(info.ModTime()) > abandoned:
-		_ = l.root.Remove(key) // a reader may not be allowed to
+	case info.Size() > 0 || time.Since(info.ModTime()) > lockWithin:
+		l.removeIfAbandoned(key)
 	}
 	return nil
+}
+
+// removeIfAbandoned removes a draft whose writer has died. A reader may not be allowed to.
+func (l *listing) removeIfAbandoned(draft string) {
+	f, err := l.root.Open(draft)
+	if err != nil {
+		return
+	}
+	defer f.Close()
+	if syscall.Flock(int(f.Fd()), syscall.LOCK_SH|syscall.LOCK_NB) == nil {
+		_ = l.root.Remove(draft)
+	}
 }

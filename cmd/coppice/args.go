@@ -3,10 +3,8 @@ package main
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"strings"
 
-	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -96,34 +94,3 @@ func completeRef(a *app, cmd *cobra.Command, typed string) (names []string, _ co
 	}
 	return names, cobra.ShellCompDirectiveNoFileComp
 }
-
-// size is a number of bytes as people type it. Every unit is a power of 1024, as in qemu-img and
-// truncate, so 20G, 20 gb and 20GiB are the same.
-type size int64
-
-var sizePattern = regexp.MustCompile(`(?i)^\s*(\d+\.?\d*|\.\d+)[\s\pZ]*(?:([kmgtpe])i?)?b?\s*$`)
-
-func (s *size) Set(text string) error {
-	parts := sizePattern.FindStringSubmatch(text)
-	if parts == nil {
-		return fmt.Errorf("%q is not a size: write it like 512MiB, 20G or 1.5t", text)
-	}
-	if parts[2] != "" {
-		parts[2] += "iB"
-	}
-	n, err := humanize.ParseBytes(parts[1] + parts[2])
-	if err != nil || n > engine.MaxDiskSize {
-		return fmt.Errorf("%q is too large: the limit is 1 EiB", text)
-	}
-	*s = size(n)
-	return nil
-}
-
-func (s size) String() string {
-	if s == 0 {
-		return "0" // which help leaves out as a default
-	}
-	return humanize.IBytes(uint64(s))
-}
-
-func (*size) Type() string { return "size" }

@@ -28,6 +28,9 @@ func (a *app) checkpoint() *cobra.Command {
 has returned, and does not pause writers. With no NAME, one is made up.`,
 		Example: "  coppice checkpoint work\n  coppice checkpoint work tests-pass --good -m 'before the upgrade'",
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if wait := request.GetWait(); wait != "local" && wait != "bucket" {
+				return usagef("--wait is local or bucket")
+			}
 			request.Disk, request.Name = args[0], optionalArg(args, 1)
 			request.Message = strings.ToValidUTF8(request.GetMessage(), "\uFFFD")
 			response, err := a.client().CreateCheckpoint(cmd.Context(), request)
@@ -40,6 +43,7 @@ has returned, and does not pause writers. With no NAME, one is made up.`,
 	}
 	cmd.Flags().BoolVar(&request.Good, "good", false, "mark it known good, so that a plain rollback returns to it")
 	cmd.Flags().StringVarP(&request.Message, "message", "m", "", "a note to keep with it")
+	cmd.Flags().StringVar(&request.Wait, "wait", "local", "return once it is durable in this `place`: local or bucket")
 	return a.takes(cmd, diskArg, newNameArg)
 }
 
@@ -108,10 +112,11 @@ func (a *app) log() *cobra.Command {
 			}
 			list := listOf(response.GetCheckpoints(), checkpointOf)
 			return a.print(map[string]any{"checkpoints": list}, func(p page) {
-				p.row("CHECKPOINT", "CREATED", "USED", "PARENT", "GOOD", "MESSAGE")
+				p.row("CHECKPOINT", "CREATED", "USED", "STORED", "PARENT", "GOOD", "MESSAGE")
 				for _, c := range list {
 					good := map[bool]string{true: "good", false: "-"}[c.Good]
-					p.row(c.Ref, c.Created.Local().Format(time.DateTime), bytesText(c.Used), orDash(c.Parent), good, orDash(c.Message))
+					p.row(c.Ref, c.Created.Local().Format(time.DateTime), bytesText(c.Used), placeText(c.InBucket),
+						orDash(c.Parent), good, orDash(c.Message))
 				}
 			})
 		},

@@ -80,6 +80,14 @@ func count(n int32, noun string) string {
 	return fmt.Sprint(n, " ", noun)
 }
 
+// placeText says how far a disk or a checkpoint has got.
+func placeText(inBucket bool) string {
+	if inBucket {
+		return "bucket"
+	}
+	return "local"
+}
+
 func orDash(text string) string {
 	if text == "" {
 		return "-"
@@ -97,6 +105,15 @@ func progress(doing string, total int64) *progressbar.ProgressBar {
 		progressbar.OptionSetVisibility(term.IsTerminal(int(os.Stderr.Fd()))),
 		progressbar.OptionShowBytes(true), progressbar.OptionUseIECUnits(true), progressbar.OptionShowCount(),
 		progressbar.OptionThrottle(100*time.Millisecond), progressbar.OptionClearOnFinish())
+}
+
+// spin shows on a terminal that work is going on, until stop is called.
+func spin(doing string) (stop func()) {
+	spinner := progressbar.NewOptions(-1,
+		progressbar.OptionSetDescription(doing), progressbar.OptionSetWriter(os.Stderr),
+		progressbar.OptionSetVisibility(term.IsTerminal(int(os.Stderr.Fd()))), progressbar.OptionClearOnFinish())
+	_ = spinner.RenderBlank()
+	return func() { _ = spinner.Finish() }
 }
 
 func warn(err error) { fmt.Fprintln(os.Stderr, "coppice: skipped:", printable(err.Error())) }

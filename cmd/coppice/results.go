@@ -20,6 +20,7 @@ type disk struct {
 	Checkpoints int32     `json:"checkpoints"`
 	LastGood    string    `json:"last_good"`
 	Holders     []string  `json:"holders"`
+	InBucket    bool      `json:"in_bucket"`
 }
 
 type diskList struct {
@@ -29,7 +30,7 @@ type diskList struct {
 func diskOf(d *coppicev1.Disk) disk {
 	return disk{
 		d.GetName(), d.GetKind(), d.GetCreated().AsTime(), d.GetSize(), d.GetUsed(), d.GetInodes(),
-		d.GetOrigin(), d.GetCheckpoints(), d.GetLastGood(), append([]string{}, d.GetHolders()...),
+		d.GetOrigin(), d.GetCheckpoints(), d.GetLastGood(), append([]string{}, d.GetHolders()...), d.GetInBucket(),
 	}
 }
 
@@ -43,12 +44,13 @@ type checkpoint struct {
 	Automatic bool      `json:"automatic"`
 	Parent    string    `json:"parent"`
 	Used      int64     `json:"used"`
+	InBucket  bool      `json:"in_bucket"`
 }
 
 func checkpointOf(c *coppicev1.Checkpoint) checkpoint {
 	return checkpoint{
 		c.GetDisk() + "@" + c.GetName(), c.GetDisk(), c.GetName(), c.GetCreated().AsTime(), c.GetMessage(),
-		c.GetGood(), c.GetAutomatic(), c.GetParent(), c.GetUsed(),
+		c.GetGood(), c.GetAutomatic(), c.GetParent(), c.GetUsed(), c.GetInBucket(),
 	}
 }
 
@@ -66,26 +68,50 @@ func mountOf(m *coppicev1.Mount) mount {
 }
 
 type serverStatus struct {
-	Version       string  `json:"version"`
-	PID           int32   `json:"pid"`
-	DataDir       string  `json:"data_dir"`
-	NBDSocket     string  `json:"nbd_socket"`
-	Disks         int32   `json:"disks"`
-	Checkpoints   int32   `json:"checkpoints"`
-	JournalBytes  int64   `json:"journal_bytes"`
-	LiveBytes     int64   `json:"live_bytes"`
-	DeadBytes     int64   `json:"dead_bytes"`
-	HostFreeBytes int64   `json:"host_free_bytes"`
-	Mounts        []mount `json:"mounts"`
-	Fault         string  `json:"fault"`
+	Version     string  `json:"version"`
+	PID         int32   `json:"pid"`
+	DataDir     string  `json:"data_dir"`
+	NBDSocket   string  `json:"nbd_socket"`
+	Disks       int32   `json:"disks"`
+	Checkpoints int32   `json:"checkpoints"`
+	Mounts      []mount `json:"mounts"`
+	Fault       string  `json:"fault"`
+
+	Bucket    string     `json:"bucket"`
+	Encrypted bool       `json:"encrypted"`
+	ReadOnly  bool       `json:"read_only"`
+	Flushed   *time.Time `json:"flushed"`
+
+	LogicalBytes  int64 `json:"logical_bytes"`
+	LiveBytes     int64 `json:"live_bytes"`
+	Counting      bool  `json:"counting"`
+	DeadBytes     int64 `json:"dead_bytes"`
+	StoredBytes   int64 `json:"stored_bytes"`
+	GarbageBytes  int64 `json:"garbage_bytes"`
+	LocalBytes    int64 `json:"local_bytes"`
+	JournalLimit  int64 `json:"journal_limit"`
+	CacheBytes    int64 `json:"cache_bytes"`
+	CacheLimit    int64 `json:"cache_limit"`
+	HostFreeBytes int64 `json:"host_free_bytes"`
 }
 
 func statusOf(s *coppicev1.GetStatusResponse) serverStatus {
+	var flushed *time.Time
+	if s.GetFlushed() != nil {
+		flushed = new(s.GetFlushed().AsTime())
+	}
 	return serverStatus{
 		s.GetVersion(), s.GetPid(), s.GetDataDir(), s.GetNbdSocket(), s.GetDisks(), s.GetCheckpoints(),
-		s.GetJournalBytes(), s.GetLiveBytes(), s.GetDeadBytes(), s.GetHostFreeBytes(),
-		listOf(s.GetMounts(), mountOf), s.GetFault(),
+		listOf(s.GetMounts(), mountOf), s.GetFault(), s.GetBucket(), s.GetEncrypted(), s.GetReadOnly(), flushed,
+		s.GetLogicalBytes(), s.GetLiveBytes(), s.GetCounting(), s.GetDeadBytes(), s.GetStoredBytes(), s.GetGarbageBytes(),
+		s.GetLocalBytes(), s.GetJournalLimit(), s.GetCacheBytes(), s.GetCacheLimit(), s.GetHostFreeBytes(),
 	}
+}
+
+type collected struct {
+	RewrittenBytes int64 `json:"rewritten_bytes"`
+	DeletedBytes   int64 `json:"deleted_bytes"`
+	WaitingBytes   int64 `json:"waiting_bytes"`
 }
 
 type report struct {

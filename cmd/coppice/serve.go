@@ -19,27 +19,34 @@ import (
 func (a *app) serve() *cobra.Command {
 	var mounts mountFlag
 	var level slog.Level
-	var salvage bool
-	memory := size(engine.DefaultMemory)
+	store := newStoreFlags()
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the server",
-		Long: `Runs the server in the foreground until SIGTERM or Ctrl-C, which unmounts everything and makes
-every write durable. It listens on control.sock and nbd.sock in the data directory, and mounts
-again whatever was mounted when it last ran.`,
+		Long: `Runs the server in the foreground until SIGTERM or Ctrl-C, which unmounts everything, makes every
+write durable and flushes. It listens on control.sock and nbd.sock in the data directory, and mounts
+again whatever was mounted when it last ran.
+
+Writes reach the bucket within seconds. Its URL is file:///path, s3://bucket/prefix,
+r2://bucket/prefix?account=ID, gs://bucket/prefix or azblob://container/prefix, and credentials come
+from the provider's usual variables and files. With no --bucket, a folder in the data directory is used.`,
 		Example: `  coppice serve --mount work:./work
-  coppice serve --data /var/lib/coppice --memory 4GiB`,
+  coppice serve --data /var/lib/coppice --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key
+  coppice serve --data /var/lib/restored --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key --take-over`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if memory < engine.MinMemory {
-				return usagef("--memory must be at least %v", size(engine.MinMemory))
+			opts, err := store.options()
+			if err != nil {
+				return err
 			}
-			limitMemory(int64(memory))
+			limitMemory(opts.Memory)
 			log := a.logger(level)
-			err := node.Run(untilSignal(cmd.Context()), node.Config{
-				DataDir: a.dataDir, Memory: int64(memory), Salvage: salvage, Mounts: mounts, Version: version(), Log: log,
+			err = node.Run(untilSignal(cmd.Context()), node.Config{
+				DataDir: a.dataDir, BucketURL: store.bucket, Engine: opts, Mounts: mounts, Version: version(), Log: log,
 				Ready: func() {
 					log.Info("ready", "data", a.dataDir, "pid", os.Getpid())
-					a.suggest(mounts)
+					if !opts.ReadOnly {
+						a.suggest(mounts)
+					}
 				},
 			})
 			if err == nil {
@@ -49,10 +56,10 @@ again whatever was mounted when it last ran.`,
 		},
 	}
 	flags := cmd.Flags()
+	flags.SortFlags = false
 	flags.Var(&mounts, "mount", "mount a disk, creating it if need be; may be repeated")
-	flags.Var(&memory, "memory", "the most memory to use")
+	store.addTo(flags)
 	flags.TextVar(&level, "log-level", level, "the least `level` to log: debug, info, warn or error")
-	flags.BoolVar(&salvage, "salvage", false, "start even if a synced change is damaged, dropping it and all later ones")
 	fromEnvironment(flags)
 	return a.takes(cmd)
 }

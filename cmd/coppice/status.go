@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"net/url"
 	"strings"
@@ -32,8 +31,7 @@ func (a *app) status() *cobra.Command {
 				p.row("Server", fmt.Sprintf("pid %d, version %s", server.PID, server.Version))
 				p.row("Data", server.DataDir)
 				p.row("Holds", count(server.Disks, "disk")+", "+count(server.Checkpoints, "checkpoint"))
-				p.row("Space", fmt.Sprintf("%s stored (%s live and %s dead at the last commit), %s free on the host",
-					bytesText(server.JournalBytes), bytesText(server.LiveBytes), bytesText(server.DeadBytes), bytesText(server.HostFreeBytes)))
+				server.printStorage(p)
 				for _, m := range server.Mounts {
 					p.row("Mount", m.summary())
 				}
@@ -41,6 +39,35 @@ func (a *app) status() *cobra.Command {
 			})
 		},
 	}, diskArg)
+}
+
+func (s serverStatus) printStorage(p page) {
+	bucket, live := s.Bucket, bytesText(s.LiveBytes)+" live"
+	if s.Encrypted {
+		bucket += ", encrypted"
+	}
+	if s.ReadOnly {
+		bucket += ", read-only"
+	}
+	if s.Counting {
+		live = "live bytes still being counted"
+	}
+	p.row("Bucket", bucket)
+	p.row("Flushed", s.flushSummary(s.LocalBytes == 0))
+	p.row("Space", fmt.Sprintf("%s logical, %s, %s stored", bytesText(s.LogicalBytes), live, bytesText(s.StoredBytes)))
+	p.row("To clean", fmt.Sprintf("%s dead in packs, %s waiting to be deleted", bytesText(s.DeadBytes), bytesText(s.GarbageBytes)))
+	p.row("Host", fmt.Sprintf("%s only local (limit %s), %s cached (limit %s), %s free", bytesText(s.LocalBytes),
+		bytesText(s.JournalLimit), bytesText(s.CacheBytes), bytesText(s.CacheLimit), bytesText(s.HostFreeBytes)))
+}
+
+func (s serverStatus) flushSummary(inBucket bool) string {
+	switch {
+	case inBucket:
+		return "everything is in the bucket"
+	case s.Flushed == nil:
+		return "nothing yet; all writes are only local"
+	}
+	return "up to " + s.Flushed.Local().Format(time.DateTime) + "; later writes are only local"
 }
 
 func (s serverStatus) printFault(p page) {
@@ -67,6 +94,7 @@ func (a *app) diskStatus(ctx context.Context, name string, server serverStatus) 
 		p.row("Disk", d.Name+", a "+d.summary())
 		p.row("Created", d.Created.Local().Format(time.DateTime))
 		p.row("Used", bytesText(d.Used))
+		p.row("Flushed", server.flushSummary(d.InBucket))
 		p.row("Origin", orDash(d.Origin))
 		p.row("Checkpoints", d.Checkpoints)
 		p.row("Last good", orDash(d.LastGood))
@@ -78,65 +106,4 @@ func (a *app) diskStatus(ctx context.Context, name string, server serverStatus) 
 		}
 		server.printFault(p)
 	})
-}
-
-func (a *app) check() *cobra.Command {
-	return a.takes(&cobra.Command{
-		Use:   "check",
-		Short: "Verify everything stored",
-		Long: `Reads and verifies every live byte, recounts every reference, and audits each disk's file system,
-while the server goes on. It names what any damage hit, and then exits 1.`,
-		Example: "  coppice check",
-		RunE: func(cmd *cobra.Command, _ []string) error {
-			r, err := a.runCheck(cmd.Context())
-			if err != nil {
-				return err
-			}
-			err = a.print(r, func(p page) {
-				for _, d := range r.Damage {
-					p.row(d.summary())
-				}
-				if r.OK {
-					p.linef("No damage in %s and %s (%s read).",
-						count(r.Disks, "disk"), count(r.Checkpoints, "checkpoint"), bytesText(r.Bytes))
-				}
-			})
-			if err == nil && !r.OK {
-				return errors.New("the store is damaged; replace or delete what is named, or roll back to a checkpoint that is not")
-			}
-			return err
-		},
-	})
-}
-
-func (a *app) runCheck(ctx context.Context) (report, error) {
-	stream, err := a.client().Check(ctx, &coppicev1.CheckRequest{})
-	if err != nil {
-		return report{}, err
-	}
-	defer func() { _ = stream.Close() }()
-	bar := progress("checking", -1)
-	defer bar.Close()
-	for stream.Receive() {
-		if found := stream.Msg().GetReport(); found != nil {
-			return reportOf(found), nil
-		}
-		bar.ChangeMax64(stream.Msg().GetProgress().GetTotal())
-		_ = bar.Set64(stream.Msg().GetProgress().GetDone())
-	}
-	return report{}, stream.Err()
-}
-
-func (d damage) summary() string {
-	where := d.Ref
-	if where == "" {
-		where = "the store"
-	}
-	if d.Path != "" {
-		where += ", " + d.Path
-	}
-	if d.Length > 0 {
-		where += fmt.Sprintf(", %d bytes at offset %d", d.Length, d.Offset)
-	}
-	return where + ": " + d.Problem
 }

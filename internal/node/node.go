@@ -19,6 +19,8 @@ import (
 
 	"github.com/coppicefs/coppice/api"
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/socket"
 	"github.com/coppicefs/coppice/nbd"
@@ -30,8 +32,10 @@ const requestGrace = 2 * time.Second
 // Config describes a node.
 type Config struct {
 	DataDir string // absolute
-	Memory  int64
-	Salvage bool
+	// BucketURL is empty for the folder in the data directory.
+	BucketURL string
+	// Engine lacks only its bucket and its log.
+	Engine engine.Options
 	// Mounts are made at the start, along with any disk that they name and that does not exist.
 	Mounts  []*coppicev1.Mount
 	Version string
@@ -47,9 +51,17 @@ type node struct {
 
 // Run serves until ctx ends, then makes every write durable.
 func Run(ctx context.Context, config Config) (err error) {
-	e, err := engine.Open(config.DataDir, engine.Options{
-		Memory: config.Memory, Salvage: config.Salvage, Log: config.Log, OnIdle: debug.FreeOSMemory,
-	})
+	opts := config.Engine
+	opts.Log, opts.OnIdle = config.Log, debug.FreeOSMemory
+	if config.BucketURL != "" {
+		// Not ctx, since the last flush needs credentials after that has ended.
+		if opts.Bucket, err = bucketurl.Open(context.WithoutCancel(ctx), config.BucketURL, backends.Policy{}); err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, opts.Bucket.Close()) }()
+		opts.BucketName = bucketurl.Name(config.BucketURL)
+	}
+	e, err := engine.Open(config.DataDir, opts)
 	if err != nil {
 		return err
 	}

@@ -20,6 +20,10 @@ var (
 	ErrWouldLose   = errors.New("it would discard data")
 	ErrDamaged     = errors.New("stored data is damaged")
 	ErrFailed      = errors.New("the host's storage failed")
+	ErrBucket      = errors.New("the bucket failed")
+	ErrFenced      = errors.New("another server owns the bucket")
+	ErrWrongKey    = errors.New("the key does not open the bucket")
+	ErrCold        = errors.New("the data is only in the bucket")
 	ErrNewerFormat = errors.New("stored in a newer format")
 	ErrClosed      = errors.New("the engine is closed")
 

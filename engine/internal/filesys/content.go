@@ -64,8 +64,9 @@ func (c Content) Extend(size int64) error {
 	return CheckSpan(size, 0)
 }
 
-// Write places data that is already in the journal at offset.
+// Write places data that was just added to the journal at offset.
 func (c Content) Write(offset int64, data []journal.Range) error {
+	c.t.Fresh = data[0]
 	extents := make([]Extent, len(data))
 	end := offset
 	for i, r := range data {
@@ -160,7 +161,7 @@ func (t *Txn) Coalesce(ino Ino, end int64) error {
 	if err := ReadExtents(t.Data, chunk, from, pieces); err != nil {
 		return err
 	}
-	stored, err := t.Data.Put(chunk)
+	stored, err := t.putData(chunk)
 	if err != nil {
 		return err
 	}

@@ -123,14 +123,14 @@ func (t *Txn) setTarget(n *inode, target string) error {
 }
 
 // Readlink returns a symbolic link's target.
-func (v View) Readlink(ino Ino) (string, error) {
+func (v View) Readlink(ino Ino) (Blob, error) {
 	target, ok, err := v.getBlob(key(ino, kindTarget))
 	if err == nil && !ok {
 		if _, err = v.Stat(ino); err == nil {
 			err = errs.New(errs.ErrInvalid, "not a symbolic link")
 		}
 	}
-	return string(target), err
+	return target, err
 }
 
 // Link gives an inode another name.

@@ -97,7 +97,7 @@ func (t *Txn) splice(n *inode, from, to int64, extents []Extent) error {
 }
 
 // ReadExtents fills p, which starts at offset, from the extents that overlap it.
-func ReadExtents(data Data, p []byte, offset int64, extents []Extent) error {
+func ReadExtents(data Reader, p []byte, offset int64, extents []Extent) error {
 	var filled int64
 	for _, e := range extents {
 		if e = e.Clip(offset, offset+int64(len(p))); e.Data.Len == 0 {

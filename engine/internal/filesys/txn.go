@@ -9,6 +9,7 @@ package filesys
 
 import (
 	"bytes"
+	"cmp"
 	"slices"
 	"time"
 
@@ -29,9 +30,14 @@ const (
 	maxInline    = 512 // a longer target or xattr is stored as data
 )
 
+// Reader reads bytes that a tree points to.
+type Reader interface {
+	ReadAt(p []byte, addr journal.Addr) error
+}
+
 // Data keeps bytes outside the tree.
 type Data interface {
-	ReadAt(p []byte, addr journal.Addr) error
+	Reader
 	Put(p []byte) (journal.Range, error)
 }
 
@@ -59,6 +65,8 @@ type Txn struct {
 	InUse func(Ino) bool
 	// Orphaned is set to an inode that the operation left in use but with no name.
 	Orphaned Ino
+	// Fresh is the first range that the operation added to the journal, and that no tree holds yet.
+	Fresh journal.Range
 
 	batch  tree.Batch
 	edited []*inode
@@ -82,10 +90,10 @@ func (v View) Stat(ino Ino) (Attr, error) {
 }
 
 // Same reports whether an inode is unchanged between two file systems of one lineage.
-func (v View) Same(other View, ino Ino) bool {
-	a, inA, _ := v.Tree.Get(key(ino, kindInode))
-	b, inB, _ := other.Tree.Get(key(ino, kindInode))
-	return inA && inB && bytes.Equal(a.Value, b.Value)
+func (v View) Same(other View, ino Ino) (bool, error) {
+	a, inA, errA := v.Tree.Get(key(ino, kindInode))
+	b, inB, errB := other.Tree.Get(key(ino, kindInode))
+	return inA && inB && bytes.Equal(a.Value, b.Value), cmp.Or(errA, errB)
 }
 
 func (v View) load(ino Ino, n *inode) error {
@@ -132,16 +140,33 @@ func (t *Txn) putBlob(k, value []byte) error {
 		t.batch.Put(tree.Item{Key: k, Value: value})
 		return nil
 	}
-	stored, err := t.Data.Put(value)
+	stored, err := t.putData(value)
 	t.batch.Put(tree.Item{Key: k, Data: stored})
 	return err
 }
 
-func (v View) getBlob(k []byte) ([]byte, bool, error) {
-	item, ok, err := v.Tree.Get(k)
-	if item.Data.Len == 0 {
-		return slices.Clone(item.Value), ok, err
+func (t *Txn) putData(p []byte) (journal.Range, error) {
+	stored, err := t.Data.Put(p)
+	t.Fresh = cmp.Or(t.Fresh, stored)
+	return stored, err
+}
+
+// Blob is a symbolic link's target or an extended attribute's value, not yet read.
+type Blob struct {
+	inline []byte
+	stored journal.Range
+}
+
+// Read returns the value. It does not use the tree.
+func (b Blob) Read(data Reader) ([]byte, error) {
+	if b.stored.Len == 0 {
+		return b.inline, nil
 	}
-	value := make([]byte, item.Data.Len)
-	return value, true, v.Data.ReadAt(value, item.Data.Addr)
+	value := make([]byte, b.stored.Len)
+	return value, data.ReadAt(value, b.stored.Addr)
+}
+
+func (v View) getBlob(k []byte) (Blob, bool, error) {
+	item, ok, err := v.Tree.Get(k)
+	return Blob{slices.Clone(item.Value), item.Data}, ok, err
 }

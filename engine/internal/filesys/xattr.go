@@ -26,14 +26,14 @@ func xattrKey(ino Ino, name string) ([]byte, error) {
 }
 
 // Xattr returns an extended attribute's value.
-func (v View) Xattr(ino Ino, name string) ([]byte, error) {
+func (v View) Xattr(ino Ino, name string) (Blob, error) {
 	k, err := xattrKey(ino, name)
 	if err != nil {
-		return nil, err
+		return Blob{}, err
 	}
 	value, ok, err := v.getBlob(k)
 	if err == nil && !ok {
-		return nil, errs.ErrNoXattr
+		return Blob{}, errs.ErrNoXattr
 	}
 	return value, err
 }

@@ -34,7 +34,7 @@ func (b *Ballast) piece(i int) string { return b.FS.PathJoin(b.Dir, strconv.Itoa
 func (b *Ballast) Hold() error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
-	if b.whole {
+	if b.whole || b.Size == 0 {
 		return nil
 	}
 	// Failing to allocate would, for a moment, take what the index was just given.
@@ -64,6 +64,9 @@ func (b *Ballast) allocate(i int) error {
 	}
 	return nil
 }
+
+// Spare frees one piece for some other use, and leaves what later starts need.
+func (b *Ballast) Spare() { b.release(startPieces) }
 
 // release frees one piece, if that leaves at least keep. Otherwise the write that needed room fails.
 func (b *Ballast) release(keep int) {

@@ -36,7 +36,7 @@ func openDatabase(opts Options) (*database, error) {
 	compactions := &gate{CompactionScheduler: pebble.NewConcurrencyLimitSchedulerWithNoPeriodicGrantingForTest()}
 	makeRoom := func() {
 		if compactions.opened.Load() {
-			opts.Ballast.release(startPieces)
+			opts.Ballast.Spare()
 		} else {
 			opts.Ballast.release(0)
 		}

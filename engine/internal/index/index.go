@@ -4,13 +4,15 @@
 //
 // What must hold:
 //   - A byte's count is the number of catalog roots, counted nodes and queued releases that point
-//     to it. So a node's children are counted exactly while the node itself is.
+//     to it. A node is counted while it has references, unless it lies before Applied.Uncounted.
 //   - Each commit is one Pebble batch, applied only once the journal has made it durable.
+//   - No update waits for the bucket. Work on a node that is only there is put off.
 //
-// The caller runs one Plan, Apply or Drain at a time. Nothing here takes an engine lock.
+// The caller runs one update at a time. Nothing here takes an engine lock.
 package index
 
 import (
+	"bytes"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -29,7 +31,8 @@ import (
 const (
 	appliedPrefix = 'a' //                      -> record.Applied
 	statePrefix   = 's' // id                   -> record.State
-	windowPrefix  = 'w' // epoch offset         -> runs
+	windowPrefix  = 'w' // epoch offset         -> runs of data
+	nodePrefix    = 'n' // epoch offset         -> a node's length and references
 	queuePrefix   = 'q' // epoch offset length  -> references to release
 )
 
@@ -60,7 +63,7 @@ type Options struct {
 
 // Nodes reads the trees whose references are counted.
 type Nodes interface {
-	Refs(node journal.Range, child, data func(journal.Range)) error
+	Refs(node journal.Range, wait bool, child, data func(journal.Range)) error
 	Forget(node journal.Addr)
 }
 
@@ -88,8 +91,8 @@ func Open(opts Options) (*Index, error) {
 // Applied describes the last commit that the index holds. It is empty for a new index.
 func (x *Index) Applied() *record.Applied { return x.applied.Load() }
 
-// Queued reports whether Drain may have work.
-func (x *Index) Queued() bool { return x.queued }
+// Uncounted is the address before which nodes have yet to be counted. It is zero when none has.
+func (x *Index) Uncounted() journal.Addr { return x.Applied().GetUncounted().Journal() }
 
 // States visits the catalog in order of id.
 func (x *Index) States(visit func(*record.State) error) error {
@@ -97,7 +100,7 @@ func (x *Index) States(visit func(*record.State) error) error {
 }
 
 func states(db pebble.Reader, visit func(*record.State) error) error {
-	return each(db, statePrefix, func(_, value []byte) error {
+	return each(db, all(statePrefix), func(_, value []byte) error {
 		state := &record.State{}
 		if err := record.Decode(value, state); err != nil {
 			return err
@@ -119,12 +122,33 @@ func get(db pebble.Reader, key []byte, use func([]byte) error) error {
 
 var errEnough = errors.New("enough") // ends an each early
 
-func each(db pebble.Reader, prefix byte, visit func(key, value []byte) error) error {
-	it, err := db.NewIter(&pebble.IterOptions{LowerBound: []byte{prefix}, UpperBound: []byte{prefix + 1}})
+// span is the keys from one up to another, in either direction.
+type span struct {
+	from, to  []byte
+	backwards bool
+}
+
+func all(prefix byte) span { return span{from: []byte{prefix}, to: []byte{prefix + 1}} }
+
+func between(prefix byte, from, to journal.Addr) span {
+	return span{from: addrKey(prefix, from), to: addrKey(prefix, to)}
+}
+
+func (s span) reversed() span { return span{s.from, s.to, true} }
+
+func each(db pebble.Reader, keys span, visit func(key, value []byte) error) error {
+	if bytes.Compare(keys.from, keys.to) >= 0 {
+		return nil
+	}
+	it, err := db.NewIter(&pebble.IterOptions{LowerBound: keys.from, UpperBound: keys.to})
 	if err != nil {
 		return explain(err)
 	}
-	for it.First(); it.Valid() && err == nil; it.Next() {
+	first, next := it.First, it.Next
+	if keys.backwards {
+		first, next = it.Last, it.Prev
+	}
+	for first(); it.Valid() && err == nil; next() {
 		err = visit(it.Key(), it.Value())
 	}
 	if errors.Is(err, errEnough) {

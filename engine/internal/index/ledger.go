@@ -1,10 +1,10 @@
 package index
 
 import (
-	"encoding/binary"
 	"errors"
 	"fmt"
 	"log/slog"
+	"slices"
 
 	"github.com/cockroachdb/pebble/v2"
 
@@ -18,51 +18,50 @@ type ledger struct {
 	nodes Nodes
 	log   *slog.Logger
 
-	changes map[journal.Range]int64
-	windows map[journal.Addr]runs // as stored
-	born    int                   // nodes whose count rose from zero
-	pending []journal.Range       // references still to release
-	live    int64                 // bytes with a count
+	uncounted journal.Addr // what nodes before this refer to has not been counted
+	unseen    journal.Addr // no node from here on has a stored count
+	live      int64        // bytes with a count
 
-	// spill, if set, is called when changes grows large, and empties it.
-	spill func() error
+	data    map[journal.Range]int64
+	counts  map[journal.Range]*nodeCount
+	born    int             // nodes whose count rose from zero
+	pending []journal.Range // references still to release
+	cold    []journal.Range // nodes that could not be read without the bucket
+	moved   bool
 }
 
-const spillSize = 1 << 18
+type nodeCount struct{ stored, now int64 }
 
-func (l *ledger) reset() {
-	l.changes, l.windows = map[journal.Range]int64{}, map[journal.Addr]runs{}
-}
-
-func (l *ledger) add(r journal.Range, by int64) {
-	if total := l.changes[r] + by; total != 0 {
-		l.changes[r] = total
-	} else {
-		delete(l.changes, r)
+func (l *ledger) count(node journal.Range) (c *nodeCount, err error) {
+	if c = l.counts[node]; c != nil {
+		return c, nil
 	}
-}
-
-func (l *ledger) window(start journal.Addr) (runs, error) {
-	if rs, ok := l.windows[start]; ok {
-		return rs, nil
+	c = &nodeCount{}
+	if node.Compare(l.unseen) < 0 {
+		c.stored, err = readNode(l.db, node.Addr)
 	}
-	return readWindow(l.db, start)
+	c.now, l.counts[node] = c.stored, c
+	return c, err
 }
 
-// count returns the references to a node. A node is only ever referred to whole.
-func (l *ledger) count(node journal.Range) (int64, error) {
-	start := windowOf(node.Addr)
-	rs, err := l.window(start)
-	l.windows[start] = rs
-	return rs.countAt(node.Addr) + l.changes[node], err
-}
-
-// refs counts a node's data by the given amount, and returns its children. A damaged node has
-// none that anything can reach, and must not stop commits for good.
+// refs counts a node's data by the given amount, and returns its children.
 func (l *ledger) refs(node journal.Range, by int64) (children []journal.Range, err error) {
-	err = l.nodes.Refs(node,
+	err = l.nodes.Refs(node, false,
 		func(child journal.Range) { children = append(children, child) },
-		func(data journal.Range) { l.add(data, by) })
+		func(data journal.Range) {
+			if l.data[data] += by; l.data[data] == 0 {
+				delete(l.data, data)
+			}
+		})
+	return children, err
+}
+
+// countedRefs is refs for a commit or a release. A damaged node must not stop those for good.
+func (l *ledger) countedRefs(node journal.Range, by int64) ([]journal.Range, error) {
+	if node.Compare(l.uncounted) < 0 {
+		return nil, nil
+	}
+	children, err := l.refs(node, by)
 	if errors.Is(err, errs.ErrDamaged) {
 		l.log.Error("references held by a damaged tree node are not counted", "error", err)
 		return nil, nil
@@ -72,17 +71,12 @@ func (l *ledger) refs(node journal.Range, by int64) (children []journal.Range, e
 
 // retain adds a reference to a node. Its first reference counts its children too.
 func (l *ledger) retain(node journal.Range) error {
-	if l.spill != nil && len(l.changes)+len(l.windows) > spillSize {
-		if err := l.spill(); err != nil {
-			return err
-		}
-	}
-	count, err := l.count(node)
-	if l.add(node, 1); err != nil || count > 0 {
+	c, err := l.count(node)
+	if c.now++; err != nil || c.now > 1 {
 		return err
 	}
 	l.born++
-	children, err := l.refs(node, 1)
+	children, err := l.countedRefs(node, 1)
 	for i := 0; i < len(children) && err == nil; i++ {
 		err = l.retain(children[i])
 	}
@@ -95,41 +89,107 @@ func (l *ledger) release(budget int) error {
 	for len(l.pending) > 0 && budget > 0 {
 		node := l.pending[len(l.pending)-1]
 		l.pending = l.pending[:len(l.pending)-1]
-		count, err := l.count(node)
+		c, err := l.count(node)
 		if err != nil {
 			return err
 		}
-		if l.add(node, -1); count > 1 {
-			continue
+		if c.now == 1 {
+			budget--
+			children, err := l.countedRefs(node, -1)
+			if errors.Is(err, errs.ErrCold) {
+				l.cold = append(l.cold, node)
+				continue
+			} else if err != nil {
+				return err
+			}
+			l.nodes.Forget(node.Addr)
+			l.pending = append(l.pending, children...)
 		}
-		children, err := l.refs(node, -1)
-		if err != nil {
-			return err
-		}
-		l.nodes.Forget(node.Addr)
-		l.pending = append(l.pending, children...)
-		budget--
+		c.now, l.moved = c.now-1, true
 	}
 	return nil
 }
 
+// countDown counts what up to budget of the last uncounted nodes refer to. A node is written after
+// its children, so by the time its turn comes, everything that refers to it has been counted, and it
+// has a count if it is live. Commits meanwhile need only leave uncounted nodes unread.
+func (l *ledger) countDown(downTo journal.Addr, budget int) error {
+	var due []journal.Range // every live node from least up, in order
+	least := downTo
+	err := eachNode(l.db, between(nodePrefix, downTo, l.uncounted).reversed(), func(node journal.Range, _ int64) error {
+		if due = append(due, node); len(due) == budget {
+			least = node.Addr
+			return errEnough
+		}
+		return nil
+	})
+	slices.Reverse(due)
+
+	for ; err == nil && len(due) > 0 && budget > 0; budget-- {
+		node := due[len(due)-1]
+		children, err := l.refs(node, 1)
+		if errors.Is(err, errs.ErrCold) {
+			l.cold = append(l.cold, node)
+			return nil
+		} else if err != nil {
+			return err
+		}
+		due, l.uncounted, l.moved = due[:len(due)-1], node.Addr, true
+		for _, child := range children {
+			c, err := l.count(child)
+			if c.now++; err != nil {
+				return err
+			} else if c.now == 1 && child.Compare(least) >= 0 {
+				at, _ := slices.BinarySearchFunc(due, child.Addr, journal.Range.Compare)
+				due = slices.Insert(due, at, child)
+			}
+		}
+	}
+	if err == nil && len(due) == 0 {
+		l.uncounted, l.moved = least, true
+	}
+	return err
+}
+
 // writeCounts puts the net changes into the batch.
 func (l *ledger) writeCounts(batch *pebble.Batch) error {
+	for node, c := range l.counts {
+		var err error
+		switch key := addrKey(nodePrefix, node.Addr); {
+		case c.now < 0:
+			err = belowZero(node.Addr)
+		case c.now == c.stored:
+		case c.now == 0:
+			l.live, err = l.live-node.Len, batch.Delete(key, nil)
+		case c.stored == 0:
+			l.live += node.Len
+			fallthrough
+		default:
+			err = batch.Set(key, encodeNode(node, c.now), nil)
+		}
+		if err != nil {
+			return err
+		}
+	}
+	return l.writeWindows(batch)
+}
+
+func (l *ledger) writeWindows(batch *pebble.Batch) error {
 	byWindow := map[journal.Addr]runs{}
-	for r, by := range l.changes {
+	for r, by := range l.data {
 		for start := windowOf(r.Addr); start.Offset < r.End(); start.Offset += windowSize {
 			from, to := max(r.Offset-start.Offset, 0), min(r.End()-start.Offset, windowSize)
 			byWindow[start] = append(byWindow[start], run{from, to, by})
 		}
 	}
 	for start, changes := range byWindow {
-		before, err := l.window(start)
+		before, err := readWindow(l.db, start)
 		if err != nil {
 			return err
 		}
 		after, ok := sum(append(changes, before...))
 		if !ok {
-			return fmt.Errorf("%w: a count near %v fell below zero", ErrCorrupt, start)
+			return belowZero(start)
 		}
 		l.live += after.liveBytes() - before.liveBytes()
 		if key := addrKey(windowPrefix, start); len(after) > 0 {
@@ -144,46 +204,6 @@ func (l *ledger) writeCounts(batch *pebble.Batch) error {
 	return nil
 }
 
-func queueKey(node journal.Range) []byte {
-	return binary.BigEndian.AppendUint64(addrKey(queuePrefix, node.Addr), uint64(node.Len))
-}
-
-// queue visits the stored releases, each with the number of references that it holds.
-func queue(db pebble.Reader, visit func(node journal.Range, references uint64) error) error {
-	return each(db, queuePrefix, func(key, value []byte) error {
-		references, _ := binary.Uvarint(value)
-		return visit(journal.Range{Addr: keyAddr(key), Len: int64(binary.BigEndian.Uint64(key[17:]))}, references)
-	})
-}
-
-// takeQueue moves about limit stored releases to pending, and reports whether it left any.
-func (l *ledger) takeQueue(batch *pebble.Batch, limit int) (more bool, err error) {
-	err = queue(l.db, func(node journal.Range, references uint64) error {
-		if more = len(l.pending) >= limit; more {
-			return errEnough
-		}
-		for range references {
-			l.pending = append(l.pending, node)
-		}
-		return batch.Delete(queueKey(node), nil)
-	})
-	return more, err
-}
-
-// writeQueue stores the releases that the budget did not reach. The batch must be indexed.
-func (l *ledger) writeQueue(batch *pebble.Batch) error {
-	for _, node := range l.pending {
-		var references uint64
-		err := get(batch, queueKey(node), func(b []byte) error {
-			references, _ = binary.Uvarint(b)
-			return nil
-		})
-		if err == nil {
-			err = batch.Set(queueKey(node), binary.AppendUvarint(nil, references+1), nil)
-		}
-		if err != nil {
-			return err
-		}
-	}
-	return nil
+func belowZero(near journal.Addr) error {
+	return fmt.Errorf("%w: a count near %v fell below zero", ErrCorrupt, near)
 }

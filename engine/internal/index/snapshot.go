@@ -1,6 +1,7 @@
 package index
 
 import (
+	"encoding/binary"
 	"errors"
 	"fmt"
 	"hash/maphash"
@@ -14,14 +15,14 @@ import (
 
 // Snapshot is the index as of one commit. Later commits go on beside it.
 type Snapshot struct {
-	x         *Index
-	db        *pebble.Snapshot
-	LiveBytes int64
+	x       *Index
+	db      *pebble.Snapshot
+	Applied *record.Applied
 }
 
-// Snapshot must not run beside an Apply or a Drain.
+// Snapshot must not run beside an update.
 func (x *Index) Snapshot() (*Snapshot, error) {
-	s := &Snapshot{x: x, LiveBytes: x.Applied().GetLiveBytes()}
+	s := &Snapshot{x: x, Applied: x.Applied()}
 	return s, x.guard(func() error {
 		s.db = x.db.NewSnapshot()
 		return nil
@@ -34,13 +35,31 @@ func (s *Snapshot) Close() error { return s.x.guard(s.db.Close) }
 // States visits the catalog in order of id.
 func (s *Snapshot) States(visit func(*record.State) error) error { return states(s.db, visit) }
 
-// Live visits every counted range in order of address.
-func (s *Snapshot) Live(visit func(r journal.Range, count int64) error) error {
-	return each(s.db, windowPrefix, func(key, value []byte) error {
+// EncodedStates is States without the decoding. The bytes are valid until visit returns.
+func (s *Snapshot) EncodedStates(visit func(id uint64, state []byte)) error {
+	return each(s.db, all(statePrefix), func(key, value []byte) error {
+		visit(binary.BigEndian.Uint64(key[1:]), value)
+		return nil
+	})
+}
+
+// Live visits, in order, the ranges of a lane that have references, from one address up to another.
+// Neither address may lie inside a node.
+func (s *Snapshot) Live(lane record.Lane, from, to journal.Addr, visit func(journal.Range) error) error {
+	return s.counts(lane, from, to, func(r journal.Range, _ int64) error { return visit(r) })
+}
+
+func (s *Snapshot) counts(lane record.Lane, from, to journal.Addr, visit func(journal.Range, int64) error) error {
+	if lane == record.Nodes {
+		return eachNode(s.db, between(nodePrefix, from, to), visit)
+	}
+	return each(s.db, between(windowPrefix, windowOf(from), to), func(key, value []byte) error {
 		window := journal.Range{Addr: keyAddr(key)}
 		rs, err := decodeRuns(value)
 		for i := 0; i < len(rs) && err == nil; i++ {
-			err = visit(window.Slice(rs[i].from, rs[i].to-rs[i].from), rs[i].count)
+			if r := window.Slice(rs[i].from, rs[i].to-rs[i].from).Clip(from, to); r.Len > 0 {
+				err = visit(r, rs[i].count)
+			}
 		}
 		return err
 	})
@@ -52,7 +71,7 @@ func (s *Snapshot) Live(visit func(r journal.Range, count int64) error) error {
 // adds a hash of its range's end and takes away a hash of its start. However the ranges are cut,
 // the sum is the same for the same counts, so taking away the stored runs must leave zero.
 func (s *Snapshot) Recount(nodes Nodes, stop func() error) error {
-	r := recount{db: s.db, nodes: nodes, stop: stop, seed: maphash.MakeSeed(), shared: map[journal.Addr]bool{}}
+	r := recount{Snapshot: s, nodes: nodes, stop: stop, seed: maphash.MakeSeed(), shared: map[journal.Addr]bool{}}
 	err := s.States(func(state *record.State) error { return r.visit(state.GetRoot().Journal()) })
 	if err != nil {
 		return err
@@ -65,19 +84,23 @@ func (s *Snapshot) Recount(nodes Nodes, stop func() error) error {
 		return err
 	}
 	var live int64
-	err = s.Live(func(stored journal.Range, count int64) error {
-		r.add(stored, -count)
-		live += stored.Len
-		return stop()
-	})
-	if err == nil && (r.sum != 0 || live != s.LiveBytes) {
-		err = fmt.Errorf("%w: its reference counts differ from what the trees hold", ErrCorrupt)
+	for _, lane := range record.Lanes {
+		if err := s.counts(lane, journal.Addr{}, journal.Last, func(stored journal.Range, count int64) error {
+			r.add(stored, -count)
+			live += stored.Len
+			return stop()
+		}); err != nil {
+			return err
+		}
 	}
-	return err
+	if r.sum != 0 || live != s.Applied.GetLiveBytes() {
+		return fmt.Errorf("%w: its reference counts differ from what the trees hold", ErrCorrupt)
+	}
+	return nil
 }
 
 type recount struct {
-	db     pebble.Reader
+	*Snapshot
 	nodes  Nodes
 	stop   func() error
 	seed   maphash.Seed
@@ -86,23 +109,22 @@ type recount struct {
 }
 
 func (r *recount) add(stored journal.Range, count int64) {
-	end := journal.Addr{Epoch: stored.Epoch, Offset: stored.End()}
-	r.sum += uint64(count) * (maphash.Comparable(r.seed, end) - maphash.Comparable(r.seed, stored.Addr))
+	r.sum += uint64(count) * (maphash.Comparable(r.seed, stored.Next()) - maphash.Comparable(r.seed, stored.Addr))
 }
 
 func (r *recount) visit(node journal.Range) error {
-	if r.add(node, 1); node.Len == 0 || r.shared[node.Addr] {
+	if r.add(node, 1); node.Len == 0 || r.shared[node.Addr] || node.Compare(r.Applied.GetUncounted().Journal()) < 0 {
 		return nil
 	}
-	window, err := readWindow(r.db, windowOf(node.Addr))
+	references, err := readNode(r.db, node.Addr)
 	if err = errors.Join(err, r.stop()); err != nil {
 		return err
 	}
-	if window.countAt(node.Addr) > 1 {
+	if references > 1 {
 		r.shared[node.Addr] = true
 	}
 	var children []journal.Range
-	err = r.nodes.Refs(node,
+	err = r.nodes.Refs(node, true,
 		func(child journal.Range) { children = append(children, child) },
 		func(data journal.Range) { r.add(data, 1) })
 	if errors.Is(err, errs.ErrDamaged) {

@@ -10,9 +10,9 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// releaseBudget is the nodes that one update frees beyond those that it replaces. The rest of a
-// large delete waits in the queue.
-const releaseBudget = 1024
+// nodeBudget is the nodes that one update frees beyond those that it replaces, or that it counts.
+// The rest of a large delete waits in the queue.
+const nodeBudget = 1024
 
 // Update is a change to the index that has been worked out but not made.
 type Update struct {
@@ -26,16 +26,25 @@ type Update struct {
 // Plan does all the reading that a commit needs, so that what is left for Apply cannot fail by
 // itself. The nodes that the commit's roots reach must be readable.
 func (x *Index) Plan(commit *record.Commit, nodes Nodes) (*Update, error) {
-	u := x.newUpdate(nodes)
+	return x.newUpdate(nodes).plan(commit)
+}
+
+// Seed gives an empty index a commit that holds the whole catalog, and whose record ends at end. It
+// reads no node, so it takes the same time for any store, and leaves the counting to Count.
+func (x *Index) Seed(commit *record.Commit, end journal.Position) error {
+	u := x.newUpdate(nil)
+	u.ledger.uncounted = end.Addr()
+	if _, err := u.plan(commit); err != nil {
+		return err
+	}
+	return u.Apply(end)
+}
+
+func (u *Update) plan(commit *record.Commit) (*Update, error) {
 	u.applied.Position, u.applied.LastId = commit.GetPosition(), commit.GetLastId()
-	return u, x.guard(func() error {
-		if err := x.awaitFlush(); err != nil {
+	return u, u.x.guard(func() error {
+		if err := u.x.awaitFlush(); err != nil {
 			return err
-		}
-		if x.Applied().GetPosition() == nil {
-			if err := u.startRebuild(); err != nil {
-				return err
-			}
 		}
 		for _, state := range commit.GetStates() {
 			if err := u.replace(state.GetEntry().GetId(), state); err != nil {
@@ -57,48 +66,67 @@ func (u *Update) Apply(end journal.Position) error {
 	return u.x.guard(u.apply)
 }
 
+// Progress is the outcome of one share of background work.
+type Progress struct {
+	// Moved is set if anything was done.
+	Moved bool
+	// Cold lists nodes that work waits for, and that must be fetched from the bucket.
+	Cold []journal.Range
+}
+
 // Drain does a bounded share of the queued releases.
-func (x *Index) Drain(nodes Nodes) error {
+func (x *Index) Drain(nodes Nodes) (Progress, error) {
+	if !x.queued {
+		return Progress{}, nil
+	}
+	return x.share(nodes, func(u *Update) (err error) {
+		if u.queued, err = u.ledger.takeQueue(u.batch, nodeBudget); err != nil {
+			return err
+		}
+		x.queued = len(u.ledger.pending) > 0
+		return u.finish()
+	})
+}
+
+// Count counts a bounded share of the uncounted nodes, down to an address. It fails on a damaged one,
+// since what that refers to would be taken for dead.
+func (x *Index) Count(nodes Nodes, downTo journal.Addr) (Progress, error) {
+	if x.Uncounted().Compare(downTo) <= 0 {
+		return Progress{}, nil
+	}
+	return x.share(nodes, func(u *Update) error {
+		if err := u.ledger.countDown(downTo, nodeBudget); err != nil {
+			return err
+		}
+		return u.ledger.writeCounts(u.batch)
+	})
+}
+
+func (x *Index) share(nodes Nodes, work func(*Update) error) (Progress, error) {
 	u := x.newUpdate(nodes)
-	return x.guard(func() (err error) {
+	err := x.guard(func() error {
 		if err := x.awaitFlush(); err != nil {
 			return err
-		}
-		if u.queued, err = u.ledger.takeQueue(u.batch, releaseBudget); err != nil {
-			return err
-		}
-		if len(u.ledger.pending) == 0 {
-			x.queued = false
-			return nil
-		}
-		if err := u.finish(); err != nil {
+		} else if err := work(u); err != nil || !u.ledger.moved {
 			return err
 		}
 		return u.apply()
 	})
+	if err != nil {
+		return Progress{}, err
+	}
+	return Progress{u.ledger.moved, u.ledger.cold}, nil
 }
 
 func (x *Index) newUpdate(nodes Nodes) *Update {
-	u := &Update{x: x, batch: x.db.NewIndexedBatch(), applied: proto.CloneOf(x.Applied()), queued: x.queued}
-	u.ledger = ledger{db: x.db, nodes: nodes, log: x.log, live: x.Applied().GetLiveBytes()}
-	u.ledger.reset()
-	return u
-}
-
-// startRebuild lets the first commit, which may cover a whole store, be counted in bounded memory.
-// Until it is applied the index means nothing, so parts can be stored early, and are wiped here if
-// an earlier try left some.
-func (u *Update) startRebuild() error {
-	db := u.x.db
-	u.ledger.spill = func() error {
-		part := db.NewBatch()
-		if err := u.ledger.writeCounts(part); err != nil {
-			return err
-		}
-		u.ledger.reset()
-		return explain(part.Commit(pebble.NoSync))
+	return &Update{
+		x: x, batch: x.db.NewIndexedBatch(), applied: proto.CloneOf(x.Applied()), queued: x.queued,
+		ledger: ledger{
+			db: x.db, nodes: nodes, log: x.log, live: x.Applied().GetLiveBytes(),
+			uncounted: x.Uncounted(), unseen: x.Applied().GetEnd().Journal().Addr(),
+			data: map[journal.Range]int64{}, counts: map[journal.Range]*nodeCount{},
+		},
 	}
-	return explain(db.DeleteRange([]byte{windowPrefix}, []byte{windowPrefix + 1}, pebble.NoSync))
 }
 
 // replace sets or, given nil, removes a catalog entry, and moves its reference to the new root.
@@ -122,9 +150,10 @@ func (u *Update) replace(id uint64, state *record.State) error {
 }
 
 func (u *Update) finish() error {
-	if err := u.ledger.release(releaseBudget + 2*u.ledger.born); err != nil {
+	if err := u.ledger.release(nodeBudget + 2*u.ledger.born); err != nil {
 		return err
 	}
+	u.ledger.pending = append(u.ledger.pending, u.ledger.cold...)
 	u.queued = u.queued || len(u.ledger.pending) > 0
 	return errors.Join(u.ledger.writeCounts(u.batch), u.ledger.writeQueue(u.batch))
 }
@@ -138,7 +167,7 @@ func (u *Update) set(key []byte, m proto.Message) error {
 }
 
 func (u *Update) apply() error {
-	u.applied.Version, u.applied.LiveBytes = record.Version, u.ledger.live
+	u.applied.Version, u.applied.LiveBytes, u.applied.Uncounted = record.Version, u.ledger.live, record.NewAddr(u.ledger.uncounted)
 	if err := u.set(appliedKey, u.applied); err != nil {
 		return err
 	}

@@ -12,7 +12,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/wire"
 )
 
-// Counts are kept for ranges, since a branch may overwrite 4 KiB of a shared megabyte. The address
+// Counts of data are kept for ranges, since a branch may overwrite 4 KiB of a shared megabyte. The address
 // space is cut into windows, so that one lookup finds a byte's count and one small write changes
 // it. A window with no counted bytes has no key. Otherwise its value is varints:
 //
@@ -69,16 +69,6 @@ func readWindow(db pebble.Reader, start journal.Addr) (rs runs, err error) {
 		return err
 	})
 	return rs, err
-}
-
-func (rs runs) countAt(a journal.Addr) int64 {
-	offset := a.Offset % windowSize
-	for _, r := range rs {
-		if r.from <= offset && offset < r.to {
-			return r.count
-		}
-	}
-	return 0
 }
 
 func (rs runs) liveBytes() (total int64) {

@@ -3,9 +3,11 @@ package journal
 import (
 	"cmp"
 	"fmt"
+	"math"
 )
 
-// ID tells one journal from every other. It is drawn at random when a store is created.
+// ID tells one store's journal from every other. It is drawn at random when the store is created,
+// and a take-over keeps it, so a store's addresses only ever rise.
 type ID uint32
 
 // Epoch names one run of one journal: the ID in the high half, and in the low half a number that
@@ -22,6 +24,9 @@ type Addr struct {
 	Epoch  Epoch
 	Offset int64
 }
+
+// Last is past every address.
+var Last = Addr{math.MaxUint64, math.MaxInt64}
 
 // Compare orders addresses by epoch, then by offset.
 func (a Addr) Compare(b Addr) int {
@@ -41,6 +46,24 @@ type Range struct {
 // End is the offset just past the range.
 func (r Range) End() int64 { return r.Offset + r.Len }
 
+// Next is the address just past the range.
+func (r Range) Next() Addr { return Addr{r.Epoch, r.End()} }
+
+// Clip returns the part of r from one address up to another. Its Len is zero if there is none.
+func (r Range) Clip(from, to Addr) Range {
+	if r.Next().Compare(from) <= 0 || r.Compare(to) >= 0 {
+		return Range{}
+	}
+	start, end := r.Offset, r.End()
+	if from.Epoch == r.Epoch {
+		start = max(start, from.Offset)
+	}
+	if to.Epoch == r.Epoch {
+		end = min(end, to.Offset)
+	}
+	return r.Slice(start-r.Offset, max(0, end-start))
+}
+
 // Slice returns the n bytes that start skip bytes into r.
 func (r Range) Slice(skip, n int64) Range {
 	return Range{Addr{r.Epoch, r.Offset + skip}, n}
@@ -56,4 +79,9 @@ type Position struct {
 	Epoch Epoch
 	Byte  int64  // bytes before it in the segment files, framing included
 	Ops   uint64 // operation records before it
+}
+
+// Addr is past every record before the position, and not past any after it.
+func (p Position) Addr() Addr {
+	return Addr{p.Epoch, offsetOf(max(p.Byte, p.Byte-p.Byte%blockSize+headerSize))}
 }

@@ -8,10 +8,11 @@
 //     fdatasync could succeed over bytes that are gone.
 //   - A read returns verified bytes or an error.
 //
-// Lock order: Journal.mu, then segments.mu. An fdatasync runs with neither held.
+// Lock order: Journal.mu or Journal.trimMu, then segments.mu. An fdatasync runs with neither held.
 package journal
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"sync"
@@ -34,6 +35,9 @@ type Options struct {
 	Dir         string
 	ID          ID
 	SegmentSize int64 // a multiple of 4 KiB, fixed for the journal's life
+	// Start is the place at which this directory's part of the journal begins. It is a multiple of
+	// SegmentSize, and zero unless the store was taken over.
+	Start int64
 	// Reserve is the host space held past the tail and closed to Ordinary appends.
 	Reserve int64
 	// MayGrow is asked before an Ordinary append takes more host space.
@@ -60,6 +64,8 @@ type Journal struct {
 	files *segments
 	epoch Epoch
 
+	floor   atomic.Int64 // the files before this are gone
+	trimMu  sync.Mutex
 	written atomic.Int64 // the files hold everything before this
 	synced  atomic.Int64 // and everything before this is durable
 
@@ -115,6 +121,18 @@ func (j *Journal) Err() error {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	return j.failure
+}
+
+// Written is about where the next record will go, and takes no lock.
+func (j *Journal) Written() int64 { return j.written.Load() }
+
+// Stop makes what was appended durable, then fails every later append and sync with the reason.
+func (j *Journal) Stop(reason error) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.syncTo(j.recorded)
+	j.writeOut()
+	j.failure = cmp.Or(j.failure, reason)
 }
 
 // Close syncs the journal and closes its files.

@@ -19,6 +19,9 @@ func (j *Journal) ReadAt(p []byte, addr Addr) error {
 	if addr.Offset < 0 || addr.Epoch.id() != j.opts.ID {
 		return errs.New(errs.ErrDamaged, "address %v is not in this journal", addr)
 	}
+	if !j.Holds(addr) {
+		return ErrTrimmed
+	}
 	end := placeOf(addr.Offset+int64(len(p))-1) + 1
 	if err := j.awaitWritten(end); err != nil {
 		return err
@@ -36,12 +39,19 @@ func (j *Journal) ReadAt(p []byte, addr Addr) error {
 			payload, ok := j.payloadAt(blocks[:blockSize], start, addr)
 			n := copy(p, payload)
 			if !ok || n < len(p) && (addr.Offset+int64(n))%blockCapacity != 0 {
-				return j.files.damageAt(placeOf(addr.Offset))
+				return j.unreadable(addr)
 			}
 			p, addr.Offset = p[n:], addr.Offset+int64(n)
 		}
 	}
 	return nil
+}
+
+func (j *Journal) unreadable(addr Addr) error {
+	if !j.Holds(addr) {
+		return ErrTrimmed
+	}
+	return j.files.damageAt(placeOf(addr.Offset))
 }
 
 // payloadAt returns the bytes from addr to the end of its fragment, if that fragment verifies.
@@ -74,6 +84,8 @@ func (j *Journal) awaitWritten(end int64) error {
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.writeOut()
+	if j.writeOut(); end <= j.written.Load() {
+		return nil
+	}
 	return j.failure
 }

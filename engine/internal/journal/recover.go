@@ -23,6 +23,10 @@ type Replayer interface {
 func Open(opts Options, from, known Position, replay Replayer) (*Journal, error) {
 	j := &Journal{opts: opts, files: newSegments(opts.FS, opts.Dir, opts.SegmentSize)}
 	j.syncDone.L = &j.mu
+	if from.Byte < opts.Start { // what the last owner wrote after its last flush stayed with it
+		from = Position{max(from.Epoch, known.Epoch), opts.Start, from.Ops}
+		known = from
+	}
 	r := recovery{j: j, replay: replay, tail: from.Byte, ops: from.Ops, durable: known.Byte}
 	latest, err := r.scan(from, known)
 	if err == nil {
@@ -49,14 +53,15 @@ type recovery struct {
 // scan returns the latest epoch that wrote anything.
 func (r *recovery) scan(from, known Position) (Epoch, error) {
 	files := r.j.files
-	end, err := files.end()
-	if err != nil {
+	floor, end, err := files.extent(r.j.opts.Start)
+	switch {
+	case err != nil:
 		return 0, errs.New(errs.ErrFailed, "list the journal: %w", err)
-	}
-	if end < known.Byte {
+	case end < known.Byte:
 		return 0, errs.New(errs.ErrDamaged, "the journal ends before %s, which had been synced; restore the missing files",
 			files.describe(known.Byte))
 	}
+	r.j.floor.Store(floor)
 	s := scanner{files: files, id: r.j.opts.ID, emit: r.consider, epoch: from.Epoch}
 	if err := s.run(from.Byte, end); err != nil {
 		return 0, err

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"math"
 	"strconv"
 	"strings"
 	"sync"
@@ -85,13 +86,14 @@ func (s *segments) each(place, n int64, visit func(start, offset, lo, hi int64) 
 	return nil
 }
 
-// end returns the place past the last byte that any segment holds.
-func (s *segments) end() (int64, error) {
+// extent returns the first place that a segment holds, and the place past the last. Both are empty
+// if there is no segment.
+func (s *segments) extent(empty int64) (first, end int64, err error) {
 	names, err := s.fs.List(s.dir)
 	if err != nil {
-		return 0, err
+		return 0, 0, err
 	}
-	var end int64
+	first, end = math.MaxInt64, empty
 	for _, name := range names {
 		start, err := strconv.ParseInt(strings.TrimSuffix(name, segmentSuffix), 16, 64)
 		if err != nil {
@@ -99,13 +101,13 @@ func (s *segments) end() (int64, error) {
 		}
 		info, err := s.fs.Stat(s.path(start))
 		if err != nil {
-			return 0, err
+			return 0, 0, err
 		}
 		if info.Size() > 0 {
-			end = max(end, start+info.Size())
+			first, end = min(first, start), max(end, start+info.Size())
 		}
 	}
-	return end, nil
+	return min(first, end), end, nil
 }
 
 // readAt fills p. Bytes that no file holds read as zeros, which never verify.
@@ -217,6 +219,17 @@ func (s *segments) retire(synced int64) {
 			delete(s.writing, start)
 		}
 	}
+}
+
+// remove deletes a retired segment. Readers that have it open finish first.
+func (s *segments) remove(start int64) error {
+	err := s.fs.Remove(s.path(start))
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.reading.Remove(start); errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	return err
 }
 
 func (s *segments) close() {

@@ -1,4 +1,5 @@
-// Package record defines what the journal's op and commit records and the index's catalog hold.
+// Package record defines what the journal's op and commit records, the index's catalog and the
+// bucket's manifests hold.
 // They are protocol buffers, so a later release can add fields; it raises Version when an older
 // release must not ignore them.
 package record
@@ -38,6 +39,23 @@ func (r *Range) Journal() journal.Range {
 	addr := journal.Addr{Epoch: journal.Epoch(r.GetEpoch()), Offset: r.GetOffset()}
 	return journal.Range{Addr: addr, Len: r.GetLength()}
 }
+
+// NewAddr converts a journal address.
+func NewAddr(a journal.Addr) *Addr { return &Addr{Epoch: uint64(a.Epoch), Offset: a.Offset} }
+
+// Journal is the inverse of NewAddr.
+func (a *Addr) Journal() journal.Addr {
+	return journal.Addr{Epoch: journal.Epoch(a.GetEpoch()), Offset: a.GetOffset()}
+}
+
+// The lanes, for short.
+const (
+	Data  = Lane_LANE_DATA
+	Nodes = Lane_LANE_NODES
+)
+
+// Lanes lists them.
+var Lanes = [...]Lane{Data, Nodes}
 
 // NewPosition converts a journal position.
 func NewPosition(p journal.Position) *Position {

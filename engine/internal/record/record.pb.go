@@ -70,6 +70,55 @@ func (Kind) EnumDescriptor() ([]byte, []int) {
 	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{0}
 }
 
+// Lane is what a range holds. Each lane has its own counts and its own packs.
+type Lane int32
+
+const (
+	// File data, or a long value.
+	Lane_LANE_DATA Lane = 0
+	// Tree nodes.
+	Lane_LANE_NODES Lane = 1
+)
+
+// Enum value maps for Lane.
+var (
+	Lane_name = map[int32]string{
+		0: "LANE_DATA",
+		1: "LANE_NODES",
+	}
+	Lane_value = map[string]int32{
+		"LANE_DATA":  0,
+		"LANE_NODES": 1,
+	}
+)
+
+func (x Lane) Enum() *Lane {
+	p := new(Lane)
+	*p = x
+	return p
+}
+
+func (x Lane) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Lane) Descriptor() protoreflect.EnumDescriptor {
+	return file_engine_internal_record_record_proto_enumTypes[1].Descriptor()
+}
+
+func (Lane) Type() protoreflect.EnumType {
+	return &file_engine_internal_record_record_proto_enumTypes[1]
+}
+
+func (x Lane) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Lane.Descriptor instead.
+func (Lane) EnumDescriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{1}
+}
+
 // Op is the payload of a journal op record: one atomic change. Its parts apply in field order.
 type Op struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -511,6 +560,59 @@ func (x *Range) GetLength() int64 {
 	return 0
 }
 
+// Addr is one byte of a journal.
+type Addr struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Epoch         uint64                 `protobuf:"fixed64,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	Offset        int64                  `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Addr) Reset() {
+	*x = Addr{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Addr) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Addr) ProtoMessage() {}
+
+func (x *Addr) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Addr.ProtoReflect.Descriptor instead.
+func (*Addr) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Addr) GetEpoch() uint64 {
+	if x != nil {
+		return x.Epoch
+	}
+	return 0
+}
+
+func (x *Addr) GetOffset() int64 {
+	if x != nil {
+		return x.Offset
+	}
+	return 0
+}
+
 // Position is a boundary between journal records.
 type Position struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -523,7 +625,7 @@ type Position struct {
 
 func (x *Position) Reset() {
 	*x = Position{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	mi := &file_engine_internal_record_record_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -535,7 +637,7 @@ func (x *Position) String() string {
 func (*Position) ProtoMessage() {}
 
 func (x *Position) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	mi := &file_engine_internal_record_record_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -548,7 +650,7 @@ func (x *Position) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Position.ProtoReflect.Descriptor instead.
 func (*Position) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{6}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Position) GetEpoch() uint64 {
@@ -587,7 +689,7 @@ type State struct {
 
 func (x *State) Reset() {
 	*x = State{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[7]
+	mi := &file_engine_internal_record_record_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -599,7 +701,7 @@ func (x *State) String() string {
 func (*State) ProtoMessage() {}
 
 func (x *State) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[7]
+	mi := &file_engine_internal_record_record_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -612,7 +714,7 @@ func (x *State) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use State.ProtoReflect.Descriptor instead.
 func (*State) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{7}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *State) GetVersion() uint32 {
@@ -669,7 +771,7 @@ type Commit struct {
 
 func (x *Commit) Reset() {
 	*x = Commit{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[8]
+	mi := &file_engine_internal_record_record_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -681,7 +783,7 @@ func (x *Commit) String() string {
 func (*Commit) ProtoMessage() {}
 
 func (x *Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[8]
+	mi := &file_engine_internal_record_record_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -694,7 +796,7 @@ func (x *Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Commit.ProtoReflect.Descriptor instead.
 func (*Commit) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{8}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Commit) GetVersion() uint32 {
@@ -759,16 +861,18 @@ type Applied struct {
 	Version  uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
 	Position *Position              `protobuf:"bytes,2,opt,name=position,proto3" json:"position,omitempty"`
 	// The end of the commit record. The journal is durable this far.
-	End           *Position `protobuf:"bytes,3,opt,name=end,proto3" json:"end,omitempty"`
-	LastId        uint64    `protobuf:"varint,4,opt,name=last_id,json=lastId,proto3" json:"last_id,omitempty"`
-	LiveBytes     int64     `protobuf:"varint,5,opt,name=live_bytes,json=liveBytes,proto3" json:"live_bytes,omitempty"`
+	End       *Position `protobuf:"bytes,3,opt,name=end,proto3" json:"end,omitempty"`
+	LastId    uint64    `protobuf:"varint,4,opt,name=last_id,json=lastId,proto3" json:"last_id,omitempty"`
+	LiveBytes int64     `protobuf:"varint,5,opt,name=live_bytes,json=liveBytes,proto3" json:"live_bytes,omitempty"`
+	// What the nodes before this address refer to has not been counted yet.
+	Uncounted     *Addr `protobuf:"bytes,6,opt,name=uncounted,proto3" json:"uncounted,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Applied) Reset() {
 	*x = Applied{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[9]
+	mi := &file_engine_internal_record_record_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -780,7 +884,7 @@ func (x *Applied) String() string {
 func (*Applied) ProtoMessage() {}
 
 func (x *Applied) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[9]
+	mi := &file_engine_internal_record_record_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -793,7 +897,7 @@ func (x *Applied) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Applied.ProtoReflect.Descriptor instead.
 func (*Applied) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{9}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Applied) GetVersion() uint32 {
@@ -829,6 +933,13 @@ func (x *Applied) GetLiveBytes() int64 {
 		return x.LiveBytes
 	}
 	return 0
+}
+
+func (x *Applied) GetUncounted() *Addr {
+	if x != nil {
+		return x.Uncounted
+	}
+	return nil
 }
 
 var File_engine_internal_record_record_proto protoreflect.FileDescriptor
@@ -869,7 +980,10 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x05Range\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x03R\x06offset\x12\x16\n" +
-	"\x06length\x18\x03 \x01(\x03R\x06length\"F\n" +
+	"\x06length\x18\x03 \x01(\x03R\x06length\"4\n" +
+	"\x04Addr\x12\x14\n" +
+	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x16\n" +
+	"\x06offset\x18\x02 \x01(\x03R\x06offset\"F\n" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x12\n" +
 	"\x04byte\x18\x02 \x01(\x03R\x04byte\x12\x10\n" +
@@ -888,20 +1002,25 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x06states\x18\x05 \x03(\v2\x15.coppice.record.StateR\x06states\x12\x18\n" +
 	"\aremoved\x18\x06 \x03(\x04R\aremoved\x12\x14\n" +
 	"\x05whole\x18\a \x01(\bR\x05whole\x123\n" +
-	"\tunchanged\x18\b \x03(\v2\x15.coppice.record.StateR\tunchanged\"\xbd\x01\n" +
+	"\tunchanged\x18\b \x03(\v2\x15.coppice.record.StateR\tunchanged\"\xf1\x01\n" +
 	"\aApplied\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x124\n" +
 	"\bposition\x18\x02 \x01(\v2\x18.coppice.record.PositionR\bposition\x12*\n" +
 	"\x03end\x18\x03 \x01(\v2\x18.coppice.record.PositionR\x03end\x12\x17\n" +
 	"\alast_id\x18\x04 \x01(\x04R\x06lastId\x12\x1d\n" +
 	"\n" +
-	"live_bytes\x18\x05 \x01(\x03R\tliveBytes*<\n" +
+	"live_bytes\x18\x05 \x01(\x03R\tliveBytes\x122\n" +
+	"\tuncounted\x18\x06 \x01(\v2\x14.coppice.record.AddrR\tuncounted*<\n" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\x0e\n" +
 	"\n" +
 	"KIND_FILES\x10\x01\x12\x0e\n" +
 	"\n" +
-	"KIND_BLOCK\x10\x02B5Z3github.com/coppicefs/coppice/engine/internal/recordb\x06proto3"
+	"KIND_BLOCK\x10\x02*%\n" +
+	"\x04Lane\x12\r\n" +
+	"\tLANE_DATA\x10\x00\x12\x0e\n" +
+	"\n" +
+	"LANE_NODES\x10\x01B5Z3github.com/coppicefs/coppice/engine/internal/recordb\x06proto3"
 
 var (
 	file_engine_internal_record_record_proto_rawDescOnce sync.Once
@@ -915,41 +1034,44 @@ func file_engine_internal_record_record_proto_rawDescGZIP() []byte {
 	return file_engine_internal_record_record_proto_rawDescData
 }
 
-var file_engine_internal_record_record_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_engine_internal_record_record_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
+var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
 var file_engine_internal_record_record_proto_goTypes = []any{
 	(Kind)(0),        // 0: coppice.record.Kind
-	(*Op)(nil),       // 1: coppice.record.Op
-	(*Put)(nil),      // 2: coppice.record.Put
-	(*Edit)(nil),     // 3: coppice.record.Edit
-	(*Entry)(nil),    // 4: coppice.record.Entry
-	(*Totals)(nil),   // 5: coppice.record.Totals
-	(*Range)(nil),    // 6: coppice.record.Range
-	(*Position)(nil), // 7: coppice.record.Position
-	(*State)(nil),    // 8: coppice.record.State
-	(*Commit)(nil),   // 9: coppice.record.Commit
-	(*Applied)(nil),  // 10: coppice.record.Applied
+	(Lane)(0),        // 1: coppice.record.Lane
+	(*Op)(nil),       // 2: coppice.record.Op
+	(*Put)(nil),      // 3: coppice.record.Put
+	(*Edit)(nil),     // 4: coppice.record.Edit
+	(*Entry)(nil),    // 5: coppice.record.Entry
+	(*Totals)(nil),   // 6: coppice.record.Totals
+	(*Range)(nil),    // 7: coppice.record.Range
+	(*Addr)(nil),     // 8: coppice.record.Addr
+	(*Position)(nil), // 9: coppice.record.Position
+	(*State)(nil),    // 10: coppice.record.State
+	(*Commit)(nil),   // 11: coppice.record.Commit
+	(*Applied)(nil),  // 12: coppice.record.Applied
 }
 var file_engine_internal_record_record_proto_depIdxs = []int32{
-	2,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
-	3,  // 1: coppice.record.Op.edit:type_name -> coppice.record.Edit
-	4,  // 2: coppice.record.Put.entry:type_name -> coppice.record.Entry
-	5,  // 3: coppice.record.Edit.totals:type_name -> coppice.record.Totals
+	3,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
+	4,  // 1: coppice.record.Op.edit:type_name -> coppice.record.Edit
+	5,  // 2: coppice.record.Put.entry:type_name -> coppice.record.Entry
+	6,  // 3: coppice.record.Edit.totals:type_name -> coppice.record.Totals
 	0,  // 4: coppice.record.Entry.kind:type_name -> coppice.record.Kind
-	4,  // 5: coppice.record.State.entry:type_name -> coppice.record.Entry
-	5,  // 6: coppice.record.State.totals:type_name -> coppice.record.Totals
-	6,  // 7: coppice.record.State.root:type_name -> coppice.record.Range
-	7,  // 8: coppice.record.Commit.base:type_name -> coppice.record.Position
-	7,  // 9: coppice.record.Commit.position:type_name -> coppice.record.Position
-	8,  // 10: coppice.record.Commit.states:type_name -> coppice.record.State
-	8,  // 11: coppice.record.Commit.unchanged:type_name -> coppice.record.State
-	7,  // 12: coppice.record.Applied.position:type_name -> coppice.record.Position
-	7,  // 13: coppice.record.Applied.end:type_name -> coppice.record.Position
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	5,  // 5: coppice.record.State.entry:type_name -> coppice.record.Entry
+	6,  // 6: coppice.record.State.totals:type_name -> coppice.record.Totals
+	7,  // 7: coppice.record.State.root:type_name -> coppice.record.Range
+	9,  // 8: coppice.record.Commit.base:type_name -> coppice.record.Position
+	9,  // 9: coppice.record.Commit.position:type_name -> coppice.record.Position
+	10, // 10: coppice.record.Commit.states:type_name -> coppice.record.State
+	10, // 11: coppice.record.Commit.unchanged:type_name -> coppice.record.State
+	9,  // 12: coppice.record.Applied.position:type_name -> coppice.record.Position
+	9,  // 13: coppice.record.Applied.end:type_name -> coppice.record.Position
+	8,  // 14: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_record_proto_init() }
@@ -962,8 +1084,8 @@ func file_engine_internal_record_record_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_record_proto_rawDesc), len(file_engine_internal_record_record_proto_rawDesc)),
-			NumEnums:      1,
-			NumMessages:   10,
+			NumEnums:      2,
+			NumMessages:   11,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

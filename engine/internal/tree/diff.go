@@ -58,7 +58,7 @@ func (f *frontier) pop() unvisited {
 }
 
 func (f *frontier) expand(s *Store) error {
-	n, err := s.load(f.pop().ref)
+	n, err := s.load(f.pop().ref, true)
 	if err != nil {
 		return err
 	}

@@ -42,11 +42,11 @@ func (t *Tree) shrinkPath(ref Ref, key []byte) {
 
 // merge joins children i and i+1 of n, if they fit in one node.
 func (t *Tree) merge(n *node, i int) bool {
-	left, err := t.store.load(n.kids[i])
+	left, err := t.load(n.kids[i])
 	if err != nil {
 		return false
 	}
-	right, err := t.store.load(n.kids[i+1])
+	right, err := t.load(n.kids[i+1])
 	if err != nil || !left.fitsWith(right) {
 		return false
 	}

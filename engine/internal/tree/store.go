@@ -1,6 +1,7 @@
 package tree
 
 import (
+	"errors"
 	"fmt"
 	"math"
 	"sync"
@@ -8,13 +9,22 @@ import (
 
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
+	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 )
 
 // Source holds stored nodes.
 type Source interface {
-	ReadAt(p []byte, addr journal.Addr) error
+	// ReadNode fails with errs.ErrCold if it would have to wait for the bucket, and may not.
+	ReadNode(p []byte, addr journal.Addr, wait bool) error
 }
+
+// Cold is the error for a node that is only in the bucket. The caller lets go of its locks, passes
+// the node to Fetch, and tries again.
+type Cold struct{ Node journal.Range }
+
+func (Cold) Error() string { return errs.ErrCold.Error() }
+func (Cold) Unwrap() error { return errs.ErrCold }
 
 // Store is what all trees share: the source of their nodes, and one bounded cache of them.
 type Store struct {
@@ -70,7 +80,13 @@ func (s *Store) Forget(addr journal.Addr) {
 
 var emptyLeaf = &node{}
 
-func (s *Store) load(ref Ref) (*node, error) {
+// Fetch brings a node into the cache, waiting for the bucket if need be.
+func (s *Store) Fetch(stored journal.Range) error {
+	_, err := s.load(Ref{stored: stored}, true)
+	return err
+}
+
+func (s *Store) load(ref Ref, wait bool) (*node, error) {
 	n, stored := ref.resolve()
 	if n != nil {
 		return n, nil
@@ -85,8 +101,10 @@ func (s *Store) load(ref Ref) (*node, error) {
 	}
 
 	b := make([]byte, stored.Len)
-	err := s.source.ReadAt(b, stored.Addr)
-	if err == nil {
+	err := s.source.ReadNode(b, stored.Addr, wait)
+	if errors.Is(err, errs.ErrCold) {
+		return nil, Cold{stored}
+	} else if err == nil {
 		n, err = decodeNode(b)
 	}
 	if err != nil {
@@ -125,8 +143,8 @@ func (s *Store) Write(root Ref, put func([]byte) (journal.Range, error)) error {
 }
 
 // Refs passes on what a stored node refers to: an interior node's children, or a leaf's data.
-func (s *Store) Refs(stored journal.Range, child, data func(journal.Range)) error {
-	n, err := s.load(Ref{stored: stored})
+func (s *Store) Refs(stored journal.Range, wait bool, child, data func(journal.Range)) error {
+	n, err := s.load(Ref{stored: stored}, wait)
 	if err != nil {
 		return err
 	}

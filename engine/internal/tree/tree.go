@@ -21,7 +21,13 @@ type Tree struct {
 	store *Store
 	root  Ref
 	owner uint64
+	waits bool
 }
+
+// Waiting returns a copy to read, which waits for the bucket where the tree would fail with Cold.
+func (t *Tree) Waiting() *Tree { return &Tree{store: t.store, root: t.root, waits: true} }
+
+func (t *Tree) load(ref Ref) (*node, error) { return t.store.load(ref, t.waits) }
 
 // Open returns a tree that starts as the frozen root.
 func (s *Store) Open(root Ref) Tree { return Tree{store: s, root: root, owner: s.owners.Add(1)} }
@@ -37,9 +43,9 @@ func (t *Tree) Mapped() int64 { return t.root.mapped }
 
 // Get returns the item with the given key. Its bytes are valid until the tree next changes.
 func (t *Tree) Get(key []byte) (Item, bool, error) {
-	n, err := t.store.load(t.root)
+	n, err := t.load(t.root)
 	for err == nil && !n.leaf() {
-		n, err = t.store.load(n.kids[n.route(key)])
+		n, err = t.load(n.kids[n.route(key)])
 	}
 	if err != nil {
 		return Item{}, false, err
@@ -58,7 +64,7 @@ func (t *Tree) Scan(from, to []byte, visit func(Item) bool) error {
 }
 
 func (t *Tree) scan(ref Ref, from, to []byte, visit func(Item) bool) (more bool, err error) {
-	n, err := t.store.load(ref)
+	n, err := t.load(ref)
 	if err != nil {
 		return false, err
 	}
@@ -129,7 +135,7 @@ func (t *Tree) own(ref *Ref) (*node, error) {
 	if n := t.owned(*ref); n != nil {
 		return n, nil
 	}
-	shared, err := t.store.load(*ref)
+	shared, err := t.load(*ref)
 	if err != nil {
 		return nil, err
 	}

@@ -22,7 +22,7 @@ type memory struct {
 	broken bool
 }
 
-func (m *memory) ReadAt(p []byte, addr journal.Addr) error {
+func (m *memory) ReadNode(p []byte, addr journal.Addr, _ bool) error {
 	if m.reads++; m.broken {
 		return errs.ErrFailed
 	}

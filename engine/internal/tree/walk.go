@@ -19,7 +19,7 @@ func (s *Store) walk(ref Ref, least []byte, w Walker) {
 	if ref.empty() || !w.Enter(ref.Stored(), least) {
 		return
 	}
-	n, err := s.load(ref)
+	n, err := s.load(ref, true)
 	if err != nil {
 		w.Unreadable(least, err)
 		return

@@ -1,0 +1,61 @@
+package main
+
+import (
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+)
+
+func (a *app) flush() *cobra.Command {
+	return a.takes(&cobra.Command{
+		Use:   "flush [DISK]",
+		Short: "Wait until the bucket has everything written so far",
+		Long: `Returns once the bucket has everything written so far, to every disk. That also happens by itself
+within seconds. Pages dirtied through mmap, or cached in a guest, have not been written yet.`,
+		Example: "  coppice flush\n  coppice flush work",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			stop := spin("flushing")
+			response, err := a.client().Flush(cmd.Context(), &coppicev1.FlushRequest{Disk: optionalArg(args, 0)})
+			if stop(); err != nil {
+				return err
+			}
+			return a.print(map[string]any{"flushed": response.GetFlushed().AsTime()}, func(p page) {
+				p.linef("The bucket has everything written so far.")
+			})
+		},
+	}, diskArg)
+}
+
+func (a *app) gc() *cobra.Command {
+	var grace duration
+	cmd := &cobra.Command{
+		Use:   "gc",
+		Short: "Give back the space of deleted and overwritten data",
+		Long: `Flushes, rewrites sparse packs, and deletes what is no longer used, including what a crashed upload
+left. Writers go on meanwhile. A lighter cleaning happens by itself.
+
+An object stays for a grace period after its last use, since a read-only server may want it.`,
+		Example: "  coppice gc\n  coppice gc --grace 0s",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			request := &coppicev1.CollectGarbageRequest{}
+			if grace.given {
+				request.Grace = durationpb.New(grace.Duration)
+			}
+			stop := spin("cleaning")
+			response, err := a.client().CollectGarbage(cmd.Context(), request)
+			if stop(); err != nil {
+				return err
+			}
+			c := collected{response.GetRewrittenBytes(), response.GetDeletedBytes(), response.GetWaitingBytes()}
+			return a.print(c, func(p page) {
+				p.linef("Deleted %s, and wrote %s of denser packs.", bytesText(c.DeletedBytes), bytesText(c.RewrittenBytes))
+				if c.WaitingBytes > 0 {
+					p.linef("%s more goes when its grace period is over, or now with --grace 0s.", bytesText(c.WaitingBytes))
+				}
+			})
+		},
+	}
+	cmd.Flags().Var(&grace, "grace", "how long an object stays after its last use; the default is the server's --gc-grace")
+	return a.takes(cmd)
+}

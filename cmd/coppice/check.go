@@ -1,0 +1,78 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/spf13/cobra"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+)
+
+func (a *app) check() *cobra.Command {
+	request := &coppicev1.CheckRequest{}
+	cmd := &cobra.Command{
+		Use:   "check",
+		Short: "Verify everything stored",
+		Long: `Flushes, verifies that every live byte is stored, recounts every reference, and audits each disk's
+file system, while the server goes on. It names what any damage hit, and then exits 1.
+
+From a bucket it reads each disk's map and each pack's footer, and with --deep every pack whole. With
+no --bucket, it always reads everything.`,
+		Example: "  coppice check\n  coppice check --deep",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			r, err := a.runCheck(cmd.Context(), request)
+			if err != nil {
+				return err
+			}
+			err = a.print(r, func(p page) {
+				for _, d := range r.Damage {
+					p.row(d.summary())
+				}
+				if r.OK {
+					p.linef("No damage in %s and %s (%s live).",
+						count(r.Disks, "disk"), count(r.Checkpoints, "checkpoint"), bytesText(r.Bytes))
+				}
+			})
+			if err == nil && !r.OK {
+				return errors.New("the store is damaged; replace or delete what is named, or roll back to a checkpoint that is not")
+			}
+			return err
+		},
+	}
+	cmd.Flags().BoolVar(&request.Deep, "deep", false, "read and verify every pack in the bucket")
+	return a.takes(cmd)
+}
+
+func (a *app) runCheck(ctx context.Context, request *coppicev1.CheckRequest) (report, error) {
+	stream, err := a.client().Check(ctx, request)
+	if err != nil {
+		return report{}, err
+	}
+	defer func() { _ = stream.Close() }()
+	bar := progress("checking", -1)
+	defer bar.Close()
+	for stream.Receive() {
+		if found := stream.Msg().GetReport(); found != nil {
+			return reportOf(found), nil
+		}
+		bar.ChangeMax64(stream.Msg().GetProgress().GetTotal())
+		_ = bar.Set64(stream.Msg().GetProgress().GetDone())
+	}
+	return report{}, stream.Err()
+}
+
+func (d damage) summary() string {
+	where := d.Ref
+	if where == "" {
+		where = "the store"
+	}
+	if d.Path != "" {
+		where += ", " + d.Path
+	}
+	if d.Length > 0 {
+		where += fmt.Sprintf(", %d bytes at offset %d", d.Length, d.Offset)
+	}
+	return where + ": " + d.Problem
+}

@@ -1,0 +1,98 @@
+package main
+
+import (
+	"bytes"
+	"cmp"
+	"fmt"
+	"io"
+	"os"
+	"time"
+
+	"github.com/spf13/pflag"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// storeFlags are the flags of serve that adjust the engine.
+type storeFlags struct {
+	bucket, keyFile, oldKeyFile    string
+	takeOver, readOnly, salvage    bool
+	memory, cacheSize, journalSize size
+	grace                          duration
+}
+
+func newStoreFlags() *storeFlags {
+	return &storeFlags{
+		memory: engine.DefaultMemory, cacheSize: engine.DefaultCacheSize, journalSize: engine.DefaultJournalSize,
+		grace: duration{Duration: engine.DefaultGrace},
+	}
+}
+
+func (s *storeFlags) addTo(flags *pflag.FlagSet) {
+	flags.StringVar(&s.bucket, "bucket", "", "the `URL` of the bucket to flush to")
+	flags.BoolVar(&s.takeOver, "take-over", false, "on an empty data directory, serve the bucket's disks and fence their last owner")
+	flags.BoolVar(&s.readOnly, "read-only", false, "change nothing; on an empty data directory, serve the bucket's last flush")
+	flags.StringVar(&s.keyFile, "key-file", "", "encrypt what goes to the bucket with the secret in this `file`")
+	flags.StringVar(&s.oldKeyFile, "old-key-file", "", "the `file` that --key-file replaces; needed for one start")
+	flags.Var(&s.cacheSize, "cache-size", "the most host space for data that the bucket holds too")
+	flags.Var(&s.journalSize, "journal-size", "the most that may wait for the bucket before writes are refused")
+	flags.Var(&s.grace, "gc-grace", "how long a bucket keeps an object after its last use")
+	flags.Var(&s.memory, "memory", "the most memory to use")
+	flags.BoolVar(&s.salvage, "salvage", false, "start even if a synced change is damaged, dropping it and all later ones")
+}
+
+func (s *storeFlags) options() (opts engine.Options, err error) {
+	switch {
+	case s.memory < engine.MinMemory:
+		return opts, usagef("--memory must be at least %v", size(engine.MinMemory))
+	case s.cacheSize < engine.MinCacheSize:
+		return opts, usagef("--cache-size must be at least %v", size(engine.MinCacheSize))
+	case s.journalSize < engine.MinJournalSize:
+		return opts, usagef("--journal-size must be at least %v", size(engine.MinJournalSize))
+	case s.takeOver && s.readOnly:
+		return opts, usagef("--take-over fences the bucket's owner and --read-only does not; pass one of them")
+	case s.takeOver && s.bucket == "":
+		return opts, usagef("--take-over needs the --bucket to take over")
+	case s.oldKeyFile != "" && s.keyFile == "":
+		return opts, usagef("--old-key-file needs the new --key-file too")
+	}
+	opts = engine.Options{
+		Memory: int64(s.memory), CacheSize: int64(s.cacheSize), JournalSize: int64(s.journalSize),
+		TakeOver: s.takeOver, ReadOnly: s.readOnly, Salvage: s.salvage,
+	}
+	if s.grace.given {
+		opts.Grace = cmp.Or(s.grace.Duration, -time.Second)
+	}
+	if opts.Key, err = readKey(s.keyFile); err == nil {
+		opts.OldKey, err = readKey(s.oldKeyFile)
+	}
+	return opts, err
+}
+
+const maxKeyFile = 64 << 10
+
+// readKey returns a file's content, less the space and the byte order mark that an editor may put
+// around it. With no file, there is no key.
+func readKey(path string) ([]byte, error) {
+	if path == "" {
+		return nil, nil
+	}
+	path, err := absolute(path)
+	if err != nil {
+		return nil, err
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, fmt.Errorf("read the key: %w", err)
+	}
+	defer f.Close()
+	content, err := io.ReadAll(io.LimitReader(f, maxKeyFile+1))
+	key := bytes.Trim(bytes.TrimPrefix(content, []byte("\uFEFF")), " \t\r\n")
+	if err != nil {
+		return nil, fmt.Errorf("read the key: %w", err)
+	} else if len(key) < engine.MinKey || len(content) > maxKeyFile {
+		return nil, fmt.Errorf("the key in %s must be from %d bytes to %v; make one with: openssl rand -hex 32",
+			path, engine.MinKey, size(maxKeyFile))
+	}
+	return key, nil
+}

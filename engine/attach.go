@@ -1,0 +1,264 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/backends/dir"
+	"github.com/coppicefs/coppice/engine/internal/cache"
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/packs"
+)
+
+// This file decides, at a start, what a data directory and a bucket are to each other.
+
+const (
+	// startPatience bounds each step of a start that waits for the bucket.
+	startPatience = 45 * time.Second
+	// claimTries allows for an owner that flushes while it is being taken over.
+	claimTries = 10
+)
+
+// attach opens the bucket and recovers the store.
+func (e *Engine) attach() error {
+	if err := e.openBucket(); err != nil {
+		return err
+	} else if err := patiently(e.packs.Load); err != nil {
+		return err
+	}
+	head, found := e.packs.Head()
+	ours := found && head.Journal == e.dir.id.Journal && (e.dir.owner.knows(head.Owner) || e.inFolder() && e.dir.owner.inFolder())
+	switch {
+	case found && !e.dir.used && e.opts.ReadOnly:
+		return e.follow(head)
+	case found && !e.dir.used && e.opts.TakeOver:
+		return e.takeOver(head)
+	case ours && e.opts.ReadOnly:
+		return e.recover()
+	case ours:
+		return e.resume()
+	case found && e.dir.used:
+		return e.refuseOrRescue(head)
+	case found:
+		return errs.New(ErrFenced, "%s holds a store that a server on %q owns; pass --take-over to replace that server, "+
+			"or --read-only to read beside it", e.opts.BucketName, head.Host)
+	case e.dir.used && e.dir.owner.bucket == bucketDir && !e.inFolder() && !e.opts.ReadOnly:
+		return e.moveToBucket()
+	case e.dir.used && e.dir.owner.bucket != "":
+		return errs.New(ErrNotFound, "%s holds no store, and this data directory's is in %s; pass that as --bucket, "+
+			"or copy all of it there first", e.opts.BucketName, e.dir.owner.where(e.dir))
+	case e.opts.TakeOver || e.opts.ReadOnly:
+		return errs.New(ErrNotFound, "%s holds no store; check its URL", e.opts.BucketName)
+	}
+	return e.createStore()
+}
+
+func patiently(step func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(context.Background(), startPatience)
+	defer cancel()
+	err := step(ctx)
+	if err != nil && ctx.Err() != nil {
+		return fmt.Errorf("no answer within %v: %w", startPatience, err)
+	}
+	return err
+}
+
+// inFolder reports whether the bucket is the folder in the data directory.
+func (e *Engine) inFolder() bool { return e.opts.Bucket == nil }
+
+func (e *Engine) openBucket() (err error) {
+	if !e.inFolder() {
+		e.cache = cache.Open(e.opts.fs, e.opts.fs.PathJoin(e.dir.root, cacheDir), e.opts.CacheSize)
+		e.packs = packs.New(e.closing, e.packOptions(e.opts.Bucket, e.opts.BucketName, e.cache))
+		return nil
+	}
+	e.opts.BucketName = e.dir.path(bucketDir)
+	e.packs, err = e.openFolder()
+	return err
+}
+
+func (e *Engine) openFolder() (*packs.Store, error) {
+	path := e.dir.path(bucketDir)
+	if e.folder = e.opts.folder; e.folder == nil {
+		if err := e.dir.makeDirs(path); err != nil {
+			return nil, errs.New(ErrFailed, "create the bucket's folder: %w", err)
+		}
+		folder, err := dir.Open(path)
+		if err != nil {
+			return nil, errs.New(ErrFailed, "open the bucket's folder: %w", err)
+		}
+		e.folder = folder
+	}
+	return packs.New(e.closing, e.packOptions(e.folder, path, nil)), nil
+}
+
+func (e *Engine) packOptions(b backends.Bucket, name string, c *cache.Cache) packs.Options {
+	opts := packs.Options{
+		Bucket: b, Name: name, Cache: c, PackBytes: e.opts.packBytes, Memory: e.opts.Memory,
+		Journal: e.readJournal, Fenced: e.fence, Now: e.opts.now,
+	}
+	for _, key := range [][]byte{e.opts.Key, e.opts.OldKey} {
+		if key != nil {
+			opts.Keys = append(opts.Keys, key)
+		}
+	}
+	return opts
+}
+
+func (e *Engine) fence(reason error) {
+	e.opts.Log.Error("writes have stopped; what had not been flushed stays in this data directory", "error", reason)
+	e.journal.Stop(reason)
+}
+
+func (e *Engine) probe(ctx context.Context) error {
+	if e.inFolder() {
+		return nil
+	} else if err := backends.Probe(ctx, e.opts.Bucket); err != nil {
+		return errs.New(ErrBucket, "%s: %w", e.opts.BucketName, err)
+	}
+	return nil
+}
+
+// prepareUnused proves that a bucket with no HEAD can be given this store.
+func (e *Engine) prepareUnused(ctx context.Context) error {
+	if err := e.packs.RequireUnused(ctx, e.dir.id.Journal); err != nil {
+		return err
+	}
+	return e.probe(ctx)
+}
+
+func (e *Engine) createStore() error {
+	if err := patiently(e.prepareUnused); err != nil {
+		return err
+	}
+	if !e.dir.used {
+		if err := e.dir.create(e.opts.random); err != nil {
+			return err
+		}
+	}
+	if err := e.recover(); err != nil {
+		return err
+	}
+	return patiently(e.claim)
+}
+
+// resume claims last, so that a copy of the data directory that cannot start fences nobody.
+func (e *Engine) resume() error {
+	if err := patiently(e.probe); err != nil {
+		return err
+	} else if err := e.recover(); err != nil {
+		return err
+	}
+	if e.inFolder() && e.dir.owner.bucket == bucketDir && !e.packs.NeedsNewKey() {
+		e.packs.Keep() // the data directory's lock keeps others out, and this works on a full host disk
+		return nil
+	}
+	return patiently(e.claim)
+}
+
+// claim swaps HEAD to a new token. That fences any other server, and any request that an earlier run
+// still has on its way. Either may get in first.
+func (e *Engine) claim(ctx context.Context) error {
+	for try := 1; ; try++ {
+		head, _ := e.packs.Head()
+		token, err := e.dir.owner.draw(head.Owner)
+		if err != nil {
+			return err
+		}
+		lost := e.packs.Claim(ctx, e.dir.id.Journal, token)
+		if lost == nil && e.inFolder() {
+			return e.dir.owner.confirm(token, bucketDir)
+		} else if lost == nil {
+			return e.dir.owner.confirm(token, e.opts.BucketName)
+		} else if !errors.Is(lost, ErrFenced) || try == claimTries {
+			return lost
+		} else if err := e.packs.Load(ctx); err != nil {
+			return err
+		}
+		takingOver := e.journal == nil
+		if head, _ = e.packs.Head(); head.Journal != e.dir.id.Journal || !takingOver && !e.dir.owner.knows(head.Owner) {
+			return lost
+		}
+	}
+}
+
+func (e *Engine) takeOver(head packs.Head) error {
+	if e.opts.Key != nil && !e.packs.Encrypted() { // or whoever can write the bucket could pass off a store as ours
+		return errs.New(ErrWrongKey, "%s is not encrypted; take it over with no key, and add one at the next start", e.opts.BucketName)
+	}
+	e.dir.id.Journal = head.Journal
+	err := patiently(func(ctx context.Context) error {
+		if err := e.probe(ctx); err != nil {
+			return err
+		}
+		return e.claim(ctx)
+	})
+	if err != nil {
+		return err
+	}
+	e.dir.follow(head.Journal, e.packs.Contents().End)
+	if err := e.dir.save(); err != nil {
+		return err
+	}
+	return e.recover()
+}
+
+// follow serves another's store from a scratch journal and index, and leaves the data directory unused.
+func (e *Engine) follow(head packs.Head) error {
+	if err := e.dir.useScratch(); err != nil {
+		return err
+	}
+	e.dir.follow(head.Journal, e.packs.Contents().End)
+	return e.recover()
+}
+
+// refuseOrRescue handles a data directory that does not own the bucket's store.
+func (e *Engine) refuseOrRescue(head packs.Head) error {
+	switch {
+	case head.Journal != e.dir.id.Journal:
+		return errs.New(ErrFenced, "%s holds another store than this data directory does, whose bucket is %s; "+
+			"to take it over or read it, use an empty data directory", e.opts.BucketName, e.dir.owner.where(e.dir))
+	case !e.opts.ReadOnly:
+		return errs.New(ErrFenced, "a server on %q has taken over %s; pass --read-only to copy out what this data directory "+
+			"had not flushed, or take the store back from an empty one", head.Host, e.opts.BucketName)
+	}
+	e.deposed = true
+	return e.recover()
+}
+
+// moveToBucket gives a real bucket to a store that has been using the folder.
+func (e *Engine) moveToBucket() error {
+	folder, err := e.openFolder()
+	if err == nil {
+		err = patiently(folder.Load)
+	}
+	if err == nil {
+		err = patiently(e.prepareUnused)
+	}
+	if err != nil {
+		return err
+	} else if _, found := folder.Head(); !found {
+		return errs.New(ErrDamaged, "%s has lost its HEAD, so it cannot be moved to a bucket", e.dir.path(bucketDir))
+	}
+	e.opts.Log.Info("moving the store to the bucket", "bytes", folder.StoredBytes())
+	if err := e.packs.CopyFrom(e.closing, folder); err != nil {
+		return err
+	} else if err := e.resume(); err != nil {
+		return err
+	}
+	if err := e.opts.fs.RemoveAll(e.dir.path(bucketDir)); err != nil {
+		e.opts.Log.Warn("the store has moved, and its old folder can be deleted", "error", err)
+	}
+	return nil
+}
+
+// flushed is what the bucket holds of this data directory's history.
+func (e *Engine) flushed() packs.Contents {
+	if e.deposed {
+		return packs.Contents{}
+	}
+	return e.packs.Contents()
+}

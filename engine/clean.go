@@ -1,0 +1,120 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/coppicefs/coppice/engine/internal/packs"
+)
+
+// cleanRetryPause is long, since cleaning is never urgent and may read a lot before it fails.
+const cleanRetryPause = 30 * time.Second
+
+// cleaner lets one cleaning or check run at a time.
+type cleaner struct {
+	turn    *semaphore.Weighted
+	wanted  chan struct{}
+	failure atomic.Pointer[error] // the last one's in the background
+}
+
+func (c *cleaner) init() {
+	c.turn, c.wanted = semaphore.NewWeighted(1), make(chan struct{}, 1)
+	c.failure.Store(new(error))
+}
+
+// GCOptions adjust GC.
+type GCOptions struct {
+	// Grace, if set, replaces Options.Grace for this call.
+	Grace *time.Duration
+}
+
+// Collected is the outcome of a GC, in bytes of the bucket.
+type Collected struct {
+	// Rewritten is the new packs that replaced sparse ones.
+	Rewritten int64
+	Deleted   int64
+	// Waiting is no longer used, and is deleted once its grace period is over.
+	Waiting int64
+}
+
+// GC flushes, then gives back all the space that it can, in the bucket and in the journal. Writers go
+// on meanwhile. A lighter cleaning happens by itself.
+func (e *Engine) GC(ctx context.Context, opts GCOptions) (Collected, error) {
+	ctx, done, err := e.beginLongCall(ctx)
+	if err != nil {
+		return Collected{}, err
+	}
+	defer done()
+	if e.opts.ReadOnly {
+		return Collected{}, errReadOnlyEngine
+	} else if err := e.cleaner.turn.Acquire(ctx, 1); err != nil {
+		return Collected{}, e.usable(ctx)
+	}
+	defer e.cleaner.turn.Release(1)
+	collected, err := e.clean(ctx, packs.Thorough, *cmp.Or(opts.Grace, &e.opts.Grace))
+	if err == nil {
+		e.fitHost(false)
+		e.cleaner.failure.Store(new(error))
+	}
+	return collected, cmp.Or(e.usable(ctx), err)
+}
+
+// clean needs the cleaner's turn. It stops at the first failure, before it has deleted anything more.
+func (e *Engine) clean(ctx context.Context, effort packs.Effort, grace time.Duration) (c Collected, err error) {
+	if err := e.sweep(true); err != nil {
+		return c, err
+	} else if effort != packs.Routine {
+		if err := e.commit(); err != nil {
+			return c, err
+		}
+	}
+	if err := e.finishCounting(ctx); err != nil {
+		return c, err
+	} else if err := e.packs.FindLeftovers(ctx, effort == packs.Thorough); err != nil {
+		return c, err
+	}
+	deleteGarbage := func() error {
+		deleted, err := e.packs.DeleteGarbage(ctx, grace)
+		c.Deleted, c.Waiting = c.Deleted+deleted, e.packs.GarbageBytes()
+		return err
+	}
+	if effort != packs.Routine || e.packs.WorthCleaning(e.flusher.state().live) {
+		if c.Rewritten, err = e.repack(ctx, effort, deleteGarbage); err != nil {
+			return c, err
+		}
+	}
+	err = deleteGarbage()
+	return c, err
+}
+
+func (e *Engine) repack(ctx context.Context, effort packs.Effort, deleteGarbage func() error) (int64, error) {
+	commit, err := e.flush(ctx)
+	if err != nil {
+		return 0, err
+	}
+	written, err := e.packs.Clean(ctx, commit, effort, func() error {
+		if e.inFolder() { // the next step may need the room
+			return deleteGarbage()
+		}
+		return nil
+	})
+	return written, errors.Join(err, commit.Close())
+}
+
+func (e *Engine) cleanInBackground() {
+	for e.await(nil, e.cleaner.wanted) && e.cleaner.turn.Acquire(e.closing, 1) == nil {
+		_, err := e.clean(e.closing, packs.Routine, e.opts.Grace)
+		e.cleaner.turn.Release(1)
+		if last := e.cleaner.failure.Swap(&err); err != nil && *last == nil && e.closing.Err() == nil {
+			e.opts.Log.Error("cleaning failed, and will be retried", "error", err)
+		}
+		if err != nil {
+			e.await(time.After(cleanRetryPause), nil)
+		}
+	}
+}

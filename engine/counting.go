@@ -1,0 +1,83 @@
+package engine
+
+import (
+	"context"
+	"errors"
+	"fmt"
+
+	"github.com/coppicefs/coppice/engine/internal/index"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+// This file does, a share at a time between commits, the counting that commits put off.
+
+func (e *Engine) updateIndex(share func() (index.Progress, error)) (index.Progress, error) {
+	e.commitMu.Lock()
+	defer e.commitMu.Unlock()
+	return share()
+}
+
+// drainLocal releases what was deleted, as far as it can without the bucket, until a commit is due.
+func (e *Engine) drainLocal() error {
+	for {
+		progress, err := e.updateIndex(func() (index.Progress, error) { return e.index.Drain(e.trees) })
+		if err != nil || !progress.Moved || e.commitsDue() > 0 || e.closing.Err() != nil {
+			return err
+		}
+	}
+}
+
+// finishCounting counts what a take-over or a rebuild left, and releases all that was deleted.
+func (e *Engine) finishCounting(ctx context.Context) error {
+	// A node that is being deleted, and cannot be read, only leaves its children counted for ever.
+	lost := map[journal.Range]bool{}
+	nodes := excusing{e.trees, func(node journal.Range, _ error) bool { return lost[node] }}
+	err := e.untilDone(ctx, func() (index.Progress, error) { return e.index.Drain(nodes) }, func(node journal.Range, err error) error {
+		lost[node] = true
+		e.opts.Log.Error("references held by a damaged tree node are not released", "error", err)
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	err = e.untilDone(ctx, func() (index.Progress, error) { return e.index.Count(e.trees, journal.Addr{}) },
+		func(_ journal.Range, err error) error { return err })
+	if errors.Is(err, ErrDamaged) {
+		return fmt.Errorf("nothing is cleaned until a disk's damaged map is restored or deleted, and check names it: %w", err)
+	}
+	return err
+}
+
+// untilDone repeats a share of work, and between shares fetches the nodes that it waits for.
+func (e *Engine) untilDone(ctx context.Context, share func() (index.Progress, error), damaged func(journal.Range, error) error) error {
+	for ctx.Err() == nil {
+		progress, err := e.updateIndex(share)
+		if err != nil || !progress.Moved && len(progress.Cold) == 0 {
+			return err
+		}
+		e.activity.Add(1) // so that the caches it fills are let go of afterwards
+		for _, node := range progress.Cold {
+			if err = e.trees.Fetch(node); errors.Is(err, ErrDamaged) {
+				err = damaged(node, err)
+			}
+			if err != nil {
+				return err
+			}
+		}
+	}
+	return context.Cause(ctx)
+}
+
+// excusing is the trees, but takes certain nodes that cannot be read to refer to nothing.
+type excusing struct {
+	*tree.Store
+	excused func(journal.Range, error) bool
+}
+
+func (x excusing) Refs(node journal.Range, wait bool, child, data func(journal.Range)) error {
+	if err := x.Store.Refs(node, wait, child, data); err != nil && !x.excused(node, err) {
+		return err
+	}
+	return nil
+}

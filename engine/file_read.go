@@ -1,0 +1,99 @@
+package engine
+
+import (
+	"io"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+)
+
+// ReadAt is io.ReaderAt's. Holes read as zeros.
+func (f *File) ReadAt(p []byte, offset int64) (int, error) { return f.readAt(p, offset, true) }
+
+// TryReadAt is ReadAt, but fails with ErrCold rather than wait for the bucket.
+func (f *File) TryReadAt(p []byte, offset int64) (int, error) { return f.readAt(p, offset, false) }
+
+func (f *File) readAt(p []byte, offset int64, wait bool) (int, error) {
+	if offset < 0 {
+		return 0, filesys.CheckSpan(offset, 0)
+	}
+	var n int64
+	locate := func(v filesys.View) (extents []filesys.Extent, err error) {
+		size, err := f.size(v)
+		if n = max(0, min(int64(len(p)), size-offset)); err != nil || n == 0 {
+			return nil, err
+		}
+		err = v.Extents(f.ino, offset, offset+n, func(e filesys.Extent) bool {
+			extents = append(extents, e)
+			return true
+		})
+		return extents, err
+	}
+	f.noteRead(offset, int64(len(p)))
+	err := rereading(func() (err error) {
+		var extents []filesys.Extent
+		var data filesys.Reader = (*dataLog)(f.s.e)
+		if wait {
+			extents, err = read(f.ended, f.s, locate)
+			data = (*waitingLog)(f.s.e)
+		} else {
+			extents, err = readOnce(f.ended, f.s, false, locate)
+		}
+		if err != nil {
+			return err
+		}
+		return filesys.ReadExtents(data, p[:n], offset, extents) // addresses never change, so this needs no lock
+	})
+	switch {
+	case err != nil:
+		return 0, err
+	case n < int64(len(p)):
+		return int(n), io.EOF
+	}
+	return int(n), nil
+}
+
+// Span is an allocated part of a file.
+type Span struct {
+	Offset, Length int64
+	// Zero is set where space was allocated but holds no data.
+	Zero bool
+}
+
+// Spans returns, in order, up to limit allocated parts of n bytes at offset. What lies between
+// them is holes, and so is what follows if there are fewer than limit.
+func (f *File) Spans(offset, n int64, limit int) ([]Span, error) {
+	if err := filesys.CheckSpan(offset, n); err != nil || n == 0 {
+		return nil, err
+	}
+	return read(f.ended, f.s, func(v filesys.View) (spans []Span, err error) {
+		err = v.Extents(f.ino, offset, offset+n, func(e filesys.Extent) bool {
+			e = e.Clip(offset, offset+n)
+			next := Span{e.From, e.To - e.From, e.Data.Len == 0}
+			if i := len(spans) - 1; i >= 0 && spans[i].Offset+spans[i].Length == next.Offset && spans[i].Zero == next.Zero {
+				spans[i].Length += next.Length
+			} else {
+				spans = append(spans, next)
+			}
+			return len(spans) < limit
+		})
+		return spans, err
+	})
+}
+
+// SeekData returns the first offset from the given one on that holds data, or ErrNoData.
+func (f *File) SeekData(offset int64) (int64, error) { return f.seek(offset, filesys.View.SeekData) }
+
+// SeekHole returns the first offset from the given one on that holds none. The file's end counts.
+func (f *File) SeekHole(offset int64) (int64, error) { return f.seek(offset, filesys.View.SeekHole) }
+
+func (f *File) seek(offset int64, find func(v filesys.View, ino Ino, offset, size int64) (int64, error)) (int64, error) {
+	return read(f.ended, f.s, func(v filesys.View) (int64, error) {
+		size, err := f.size(v)
+		if err != nil {
+			return 0, err
+		} else if offset < 0 || offset >= size {
+			return 0, ErrNoData
+		}
+		return find(v, f.ino, offset, size)
+	})
+}

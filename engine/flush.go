@@ -1,0 +1,232 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"syscall"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/index"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+const (
+	flushInterval = 5 * time.Second
+	// flushPatience is how long a flush may store nothing before it counts as stalled. It also bounds
+	// the flush in Close.
+	flushPatience = 20 * time.Second
+)
+
+// flusher is what writers, the cleaner and Status know of flushes.
+type flusher struct {
+	turn   *semaphore.Weighted
+	wanted chan struct{}
+
+	mu sync.Mutex
+	flushState
+}
+
+type flushState struct {
+	sent    int64     // how much of the journal the running flush has stored
+	moved   time.Time // when it began or last stored a pack; zero if none is running
+	failure error     // the last one's, until one makes progress
+	damage  error     // met by any flush since the start
+	live    int64     // bytes, at the last commit flushed
+	changed chan struct{}
+}
+
+func (f *flusher) init() {
+	f.turn, f.wanted, f.changed = semaphore.NewWeighted(1), make(chan struct{}, 1), make(chan struct{})
+}
+
+func (f *flusher) state() flushState {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	return f.flushState
+}
+
+func (f *flusher) update(change func()) {
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	change()
+	close(f.changed)
+	f.changed = make(chan struct{})
+}
+
+// trouble is why nothing is reaching the bucket, if that is so.
+func (s flushState) trouble(now time.Time) error {
+	if s.failure == nil && !s.moved.IsZero() && now.Sub(s.moved) >= flushPatience {
+		return errs.New(ErrBucket, "the bucket has taken nothing for %v", now.Sub(s.moved).Round(time.Second))
+	}
+	return s.failure
+}
+
+// Flush returns once the bucket has every write that returned before the call. That happens by
+// itself within seconds. It fails with ErrDamaged if it had to leave damaged data out.
+func (e *Engine) Flush(ctx context.Context) error {
+	ctx, done, err := e.beginLongCall(ctx)
+	if err != nil {
+		return err
+	}
+	defer done()
+	ops, before, damage := e.journal.Position().Ops, e.flushed().Position, e.flusher.state().damage
+	err = e.inFlushTurn(ctx, func() error {
+		if now := e.flushed().Position; now != before && now.Ops >= ops {
+			return nil // the flush that this call waited for covered it
+		}
+		return e.flushAndVerify(ctx)
+	})
+	if now := e.flusher.state().damage; err == nil && !errors.Is(now, damage) {
+		err = now
+	}
+	return cmp.Or(e.usable(ctx), err)
+}
+
+func (e *Engine) inFlushTurn(ctx context.Context, work func() error) error {
+	if e.opts.ReadOnly {
+		return errReadOnlyEngine
+	} else if err := e.flusher.turn.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer e.flusher.turn.Release(1)
+	e.flusher.update(func() { e.flusher.moved = e.opts.now() })
+	err := work()
+	e.flusher.update(func() {
+		if e.flusher.sent, e.flusher.moved = 0, (time.Time{}); ctx.Err() == nil {
+			e.flusher.failure = err
+		}
+	})
+	return err
+}
+
+// flushAndVerify also notices a take-over when there is nothing to flush.
+func (e *Engine) flushAndVerify(ctx context.Context) error {
+	before := e.flushed().Position
+	commit, err := e.upload(ctx)
+	if err != nil {
+		return err
+	} else if e.flushed().Position == before {
+		err = e.packs.Verify(ctx)
+	}
+	return errors.Join(err, commit.Close())
+}
+
+// flush commits, and returns that commit once the bucket holds it.
+func (e *Engine) flush(ctx context.Context) (commit *index.Snapshot, err error) {
+	err = e.inFlushTurn(ctx, func() error {
+		commit, err = e.upload(ctx)
+		return err
+	})
+	return commit, err
+}
+
+func (e *Engine) upload(ctx context.Context) (*index.Snapshot, error) {
+	// If this commit fails, flushing the one before may be what frees the space for it.
+	commitErr := cmp.Or(e.journal.Err(), e.commit())
+	if commitErr == nil {
+		commitErr = e.drainLocal()
+	}
+	if err := e.countUnflushed(); err != nil {
+		return nil, err
+	}
+	commit, asOf, err := e.snapshot()
+	if err != nil {
+		return nil, err
+	}
+	done, err := e.packs.Flush(ctx, commit, asOf, func(sent int64) {
+		e.flusher.update(func() { e.flusher.sent, e.flusher.moved, e.flusher.failure = e.flusher.sent+sent, e.opts.now(), nil })
+	})
+	if e.inFolder() && errors.Is(err, syscall.ENOSPC) {
+		e.dir.ballast.Spare()
+	}
+	if err == nil {
+		e.finishFlush(commit, done.Damage)
+	}
+	if err = cmp.Or(err, commitErr); err != nil {
+		return nil, errors.Join(err, commit.Close())
+	}
+	return commit, nil
+}
+
+func (e *Engine) finishFlush(commit *index.Snapshot, damage error) {
+	if damage != nil {
+		damage = fmt.Errorf("damaged data was left out of the bucket, and check names it: %w", damage)
+		e.opts.Log.Error(damage.Error())
+	}
+	e.flusher.update(func() {
+		e.flusher.sent, e.flusher.live, e.flusher.damage = 0, commit.Applied.GetLiveBytes(), cmp.Or(damage, e.flusher.damage)
+	})
+	e.fitHost(true)
+}
+
+// countUnflushed finishes counting the nodes that the bucket lacks, which only a rebuilt index has left.
+func (e *Engine) countUnflushed() error {
+	nodes := excusing{e.trees, func(_ journal.Range, err error) bool { return errors.Is(err, ErrDamaged) }}
+	for {
+		progress, err := e.updateIndex(func() (index.Progress, error) { return e.index.Count(nodes, e.flushed().Limit(record.Nodes)) })
+		if err != nil || !progress.Moved {
+			return err
+		}
+	}
+}
+
+// snapshot returns the last commit, and a time before which it has every write.
+func (e *Engine) snapshot() (*index.Snapshot, time.Time, error) {
+	e.commitMu.Lock()
+	defer e.commitMu.Unlock()
+	commit, err := e.index.Snapshot()
+	return commit, e.committedAt, err
+}
+
+func (e *Engine) flushInBackground() {
+	tick := time.NewTicker(flushInterval)
+	defer tick.Stop()
+	for failing := false; e.await(tick.C, e.flusher.wanted); {
+		err := e.inFlushTurn(e.closing, func() error { return e.flushAndVerify(e.closing) })
+		switch {
+		case errors.Is(err, ErrFenced) || e.closing.Err() != nil:
+			return
+		case err != nil && !failing:
+			e.opts.Log.Error("flushing failed, and will be retried", "error", err)
+		case err == nil && failing:
+			e.opts.Log.Info("the bucket has caught up")
+		}
+		if failing = err != nil; failing {
+			e.await(time.After(time.Second), nil)
+		} else {
+			wake(e.cleaner.wanted)
+		}
+	}
+}
+
+// lastFlush is part of Close. The folder in the data directory would gain nothing from it.
+func (e *Engine) lastFlush() {
+	if e.inFolder() || e.opts.ReadOnly || e.opts.manual || e.journal.Err() != nil {
+		return
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), flushPatience)
+	defer cancel()
+	commit, err := e.flush(ctx)
+	if err == nil {
+		err = commit.Close()
+	}
+	if local := e.localBytes(); err != nil && local > 0 {
+		e.opts.Log.Warn("some writes are only in the data directory, and reach the bucket after the next start", "bytes", local, "error", err)
+	}
+}
+
+// localBytes is how much of the journal holds changes that the bucket lacks.
+func (e *Engine) localBytes() int64 {
+	flushed, now := e.flushed(), e.journal.Position()
+	if now.Ops == flushed.Position.Ops {
+		return 0
+	}
+	return now.Byte - max(flushed.Position.Byte, e.journal.Floor())
+}

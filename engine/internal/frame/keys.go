@@ -1,0 +1,58 @@
+package frame
+
+import (
+	"crypto/cipher"
+	"crypto/rand"
+	"slices"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+)
+
+const (
+	keySize = 32
+	// MinSecret is the fewest bytes in a user's key.
+	MinSecret = 16
+)
+
+// Keyring is a store's data keys, end to end and oldest first. The user's key only wraps them, so
+// changing it rewrites no pack. It is empty for a store that is not encrypted.
+type Keyring []byte
+
+// Newest is the number of the key that seals new objects. Zero is none.
+func (k Keyring) Newest() uint32 { return uint32(len(k) / keySize) }
+
+// Extended returns the keyring with a new random key.
+func (k Keyring) Extended() Keyring {
+	key := make([]byte, keySize)
+	_, _ = rand.Read(key) // it never fails
+	return slices.Concat(k, key)
+}
+
+// Codec returns the Codec for an object that the numbered key seals.
+func (k Keyring) Codec(name string, number uint32) (Codec, error) {
+	switch {
+	case number == 0:
+		return NewCodec(name, nil), nil
+	case number > k.Newest():
+		return Codec{}, errs.New(errs.ErrDamaged, "%s needs data key %d, and the store has %d", name, number, k.Newest())
+	}
+	return NewCodec(name, k[(number-1)*keySize:][:keySize]), nil
+}
+
+func wrapper(secret []byte) cipher.AEAD {
+	return must(cipher.NewGCMWithRandomNonce(derive(secret, "coppice keyring")))
+}
+
+// Wrap encrypts the keyring under a user's key, and authenticates other bytes along with it.
+func (k Keyring) Wrap(secret, along []byte) []byte {
+	if len(k) == 0 {
+		return nil
+	}
+	return wrapper(secret).Seal(nil, nil, k, along)
+}
+
+// Unwrap is the inverse of Wrap. It reports false for any other secret.
+func Unwrap(wrapped, secret, along []byte) (Keyring, bool) {
+	k, err := wrapper(secret).Open(nil, nil, wrapped, along)
+	return k, err == nil
+}

@@ -1,0 +1,91 @@
+package packs
+
+import (
+	"context"
+	"errors"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/index"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// Auditor is told what Audit finds.
+type Auditor interface {
+	// Sound is told how many more live bytes are in order.
+	Sound(bytes int64)
+	// Unreadable is given live bytes that the bucket cannot supply.
+	Unreadable(r journal.Range, cause error)
+	// Flawed is given damage that costs no live bytes as yet.
+	Flawed(cause error)
+}
+
+// Audit proves that the bucket has what a commit needs of it. It reads the manifests and every
+// pack's footer, and with deep every frame. No Clean may run meanwhile. The next one rewrites what
+// it found damaged, if there is another copy.
+func (s *Store) Audit(ctx context.Context, commit *index.Snapshot, held Contents, deep bool, a Auditor) error {
+	if _, err := s.load(ctx); errors.Is(err, errs.ErrDamaged) {
+		a.Flawed(err)
+		s.distrust(headName)
+	} else if err != nil {
+		return err
+	}
+	for _, lane := range record.Lanes {
+		var done journal.Addr
+		unpacked := func(to journal.Addr) error {
+			return commit.Live(lane, done, to, func(r journal.Range) error {
+				a.Unreadable(r, absent(r.Addr))
+				return nil
+			})
+		}
+		for pack, fetched := range s.images(ctx, s.current.Load().tables[lane].upTo(held.Limit(lane)), deep) {
+			if fetched.err != nil && !errors.Is(fetched.err, errs.ErrDamaged) {
+				return fetched.err
+			} else if err := unpacked(pack.GetFrom().Journal()); err != nil {
+				return err
+			} else if err := s.auditPack(commit, pack, fetched, deep, a); err != nil {
+				return err
+			}
+			done = pack.GetTo().Journal()
+		}
+		if err := unpacked(held.Limit(lane)); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (s *Store) auditPack(commit *index.Snapshot, pack *record.Pack, m fetchedImage, deep bool, a Auditor) error {
+	flaw, flaws := m.err, map[int]error{}
+	for i := 0; m.err == nil && deep && i < len(m.footer.frameEnds); i++ {
+		if _, err := m.frame(i); err != nil {
+			flaw, flaws[i] = err, err
+		}
+	}
+	var hit bool
+	err := commit.Live(pack.GetLane(), pack.GetFrom().Journal(), pack.GetTo().Journal(), func(r journal.Range) error {
+		for r.Len > 0 {
+			n, cause := r.Len, m.err
+			if m.err == nil {
+				at, ok := m.footer.locate(r)
+				if n, cause = at.len, flaws[at.frame]; !ok {
+					n, cause = r.Blocks()[0].Len, absent(r.Addr)
+				}
+			}
+			if hit = hit || cause != nil; cause != nil {
+				a.Unreadable(r.Slice(0, n), cause)
+			} else {
+				a.Sound(n)
+			}
+			r = r.Slice(n, r.Len-n)
+		}
+		return nil
+	})
+	if flaw != nil || hit {
+		s.distrust(nameOf(pack))
+	}
+	if flaw != nil && !hit {
+		a.Flawed(flaw)
+	}
+	return err
+}

@@ -1,0 +1,252 @@
+package packs
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/index"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// Effort is the share of a pack that must be live for it to be left alone.
+type Effort float64
+
+const (
+	// Routine copies at most one byte for every two that it frees.
+	Routine Effort = 1.0 / 3
+	// Pressed is for a bucket that is running out of room.
+	Pressed Effort = 0.7
+	// Thorough also rewrites what an older key seals, and tries damaged packs again.
+	Thorough Effort = 0.9
+)
+
+// smallRun is how many small packs in a row are worth merging.
+const smallRun = 8
+
+// cleaner is what one cleaning remembers for the next. Store.mu guards it.
+type cleaner struct {
+	dead    int64           // the dead bytes that the last cleaning left
+	listed  bool            // every object that no manifest lists is known as garbage
+	damaged map[string]bool // packs, and HEAD for the manifests
+}
+
+func (s *Store) distrust(name string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.cleaner.damaged[name] = true
+}
+
+func (s *Store) distrusts(name string) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.cleaner.damaged[name]
+}
+
+// WorthCleaning reports whether enough has died, or enough small packs have gathered, to pay for a
+// look at every count. It is told the live bytes of the commit that the bucket holds.
+func (s *Store) WorthCleaning(live int64) bool {
+	e := s.current.Load()
+	packed := s.PackedBytes()
+	s.mu.Lock()
+	fresh := packed - live - s.cleaner.dead
+	s.mu.Unlock()
+	if fresh > max(packed/32, s.opts.PackBytes/16) {
+		return true
+	}
+	return slices.ContainsFunc(e.tables[:], func(t table) bool {
+		return len(s.plan(t, func(p *record.Pack) int64 { return p.GetBytes() }, Routine)) > 0
+	})
+}
+
+// Clean drops dead packs and merges sparse or small ones, going by a commit that the bucket holds or
+// once held. What is dead there is dead for good. It returns the bytes that it wrote, and calls
+// published after each swap.
+func (s *Store) Clean(ctx context.Context, commit *index.Snapshot, effort Effort, published func() error) (written int64, err error) {
+	if commit.Applied.GetUncounted().Journal() != (journal.Addr{}) {
+		return 0, errs.New(errs.ErrBusy, "nothing is cleaned until the store's references have been counted")
+	} else if err := s.Verify(ctx); err != nil {
+		return 0, err
+	}
+	jobs, dead, err := s.survey(commit, effort)
+	var damage error
+	for i := 0; i < len(jobs) && err == nil; i++ {
+		var n int64
+		if n, err = s.rewrite(ctx, commit, jobs[i]); err == nil {
+			written, dead, err = written+n, dead-jobs[i].dead, published()
+		} else if errors.Is(err, errs.ErrDamaged) {
+			damage, err = err, nil
+		}
+	}
+	if err == nil && effort == Thorough {
+		err = s.renewManifests(ctx)
+	}
+	if err == nil {
+		s.mu.Lock()
+		s.cleaner.dead = dead
+		s.mu.Unlock()
+	}
+	return written, cmp.Or(err, damage)
+}
+
+// job replaces neighbouring packs of one lane with packs of what is live in them, or drops dead ones.
+type job struct {
+	packs      table
+	live, dead int64
+}
+
+// survey returns the work to do, and the dead bytes in the packs.
+func (s *Store) survey(commit *index.Snapshot, effort Effort) (jobs []job, dead int64, err error) {
+	var drop job
+	for _, lane := range record.Lanes {
+		limit := limitOf(lane, commit.Applied.GetPosition().Journal(), commit.Applied.GetEnd().Journal())
+		live, kept := map[*record.Pack]int64{}, table{}
+		for _, p := range s.current.Load().tables[lane].upTo(limit) {
+			if err := commit.Live(lane, p.GetFrom().Journal(), p.GetTo().Journal(), func(r journal.Range) error {
+				live[p] += r.Len
+				return nil
+			}); err != nil {
+				return nil, 0, err
+			}
+			if dead += p.GetBytes() - live[p]; live[p] > 0 {
+				kept = append(kept, p)
+			} else {
+				drop.packs, drop.dead = append(drop.packs, p), drop.dead+p.GetBytes()
+			}
+		}
+		jobs = append(jobs, s.plan(kept, func(p *record.Pack) int64 { return live[p] }, effort)...)
+	}
+	if len(drop.packs) > 0 { // first, since a merged pack may cover the addresses of these
+		jobs = slices.Insert(jobs, 0, drop)
+	}
+	return jobs, dead, nil
+}
+
+// plan finds the runs of neighbours that are worth rewriting.
+func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (jobs []job) {
+	newestKey := s.current.Load().keys.Newest()
+	due := func(p *record.Pack) bool {
+		return float64(live(p)) < float64(effort)*float64(p.GetBytes()) || effort == Thorough && p.GetObject().GetKey() != newestKey
+	}
+	var run table
+	endRun := func() {
+		// A small pack that outweighs all after it is left, or a trickle of writes would copy it again and again.
+		for rest := sizeOf(run); len(run) > 0 && !due(run[0]) && 2*sizeOf(run[:1]) > rest; run = run[1:] {
+			rest -= sizeOf(run[:1])
+		}
+		if len(run) >= smallRun || slices.ContainsFunc(run, due) {
+			jobs = append(jobs, s.split(run, live)...)
+		}
+		run = nil
+	}
+	for _, p := range t {
+		switch {
+		case s.distrusts(nameOf(p)): // alone, since it may fail
+			if endRun(); effort == Thorough {
+				jobs = append(jobs, s.split(table{p}, live)...)
+			}
+		case due(p) || s.isSmall(p):
+			run = append(run, p)
+		default:
+			endRun()
+		}
+	}
+	endRun()
+	return jobs
+}
+
+func sizeOf(t table) (total int64) {
+	for _, p := range t {
+		total += p.GetObject().GetSize()
+	}
+	return total
+}
+
+// isSmall is true of under a quarter of each limit, so that a run of small packs always merges into fewer.
+func (s *Store) isSmall(p *record.Pack) bool {
+	full := s.opts.PackBytes
+	return p.GetObject().GetSize() < full/4 && p.GetBytes() < contentPerPack*full/4 && p.GetRanges() < maxRanges/4
+}
+
+// split bounds what a job writes before it frees anything, which matters most on the host's own disk.
+func (s *Store) split(run table, live func(*record.Pack) int64) (jobs []job) {
+	most := 8 * s.opts.PackBytes
+	if s.opts.Cache == nil {
+		most = 2 * s.opts.PackBytes
+	}
+	size := most
+	for _, p := range run {
+		kept := int64(float64(p.GetObject().GetSize()) * float64(live(p)) / float64(p.GetBytes()))
+		if size += kept; size > most || len(jobs) == 0 {
+			jobs, size = append(jobs, job{}), kept
+		}
+		j := &jobs[len(jobs)-1]
+		j.packs, j.live, j.dead = append(j.packs, p), j.live+live(p), j.dead+p.GetBytes()-live(p)
+	}
+	return jobs
+}
+
+func (s *Store) rewrite(ctx context.Context, commit *index.Snapshot, j job) (written int64, err error) {
+	u := s.newUpload(ctx)
+	defer func() { u.close(err == nil) }()
+	var dropped []string
+	for _, p := range j.packs {
+		dropped, u.keepData = append(dropped, nameOf(p)), u.keepData || s.isCached(p.GetObject())
+	}
+	if j.live > 0 {
+		for p, fetched := range s.images(ctx, j.packs, true) {
+			read := s.salvaging(p, fetched)
+			err = commit.Live(p.GetLane(), p.GetFrom().Journal(), p.GetTo().Journal(), func(r journal.Range) error {
+				return u.add(p.GetLane(), r, read)
+			})
+			if errors.Is(err, errs.ErrDamaged) {
+				s.distrust(nameOf(p))
+			}
+			if err != nil {
+				return 0, err
+			}
+		}
+	}
+	if err := u.finish(); err != nil {
+		return 0, err
+	}
+	return sizeOf(u.packs), s.publish(ctx, func(e *edition) { e.replace(dropped, u.packs) })
+}
+
+// salvaging reads from a pack, or where that is damaged, from the journal or the cache. With no sound
+// copy it fails, and the pack stays for its owner to restore. What the pack never held is left out again.
+func (s *Store) salvaging(pack *record.Pack, m fetchedImage) func([]byte, journal.Addr) error {
+	return func(p []byte, addr journal.Addr) error {
+		err := m.err
+		if err == nil {
+			err = m.readAt(p, addr)
+		}
+		switch {
+		case !errors.Is(err, errs.ErrDamaged):
+			return err
+		case s.opts.Journal(p, addr) == nil || s.ReadAt(pack.GetLane(), p, addr, false) == nil:
+			return nil
+		case errors.Is(err, ErrAbsent):
+			return errSkip
+		}
+		return err
+	}
+}
+
+// renewManifests writes a whole manifest if those in use are damaged, or an older key seals them.
+func (s *Store) renewManifests(ctx context.Context) error {
+	e := s.current.Load()
+	if listed := e.head.GetManifests(); len(listed) == 0 || listed[0].GetKey() == e.keys.Newest() && !s.distrusts(headName) {
+		return nil
+	}
+	err := s.publish(ctx, func(e *edition) { e.base = nil })
+	if err == nil {
+		s.mu.Lock()
+		delete(s.cleaner.damaged, headName)
+		s.mu.Unlock()
+	}
+	return err
+}

@@ -1,0 +1,172 @@
+package packs
+
+import (
+	"encoding/binary"
+	"math"
+	"sort"
+	"sync"
+
+	"github.com/hashicorp/golang-lru/v2/simplelru"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/frame"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/wire"
+)
+
+// A pack's content is its ranges, end to end in order of address. That is cut into frames, and one
+// more frame, the footer, says where everything is:
+//
+//	footer = frames size* ranges ( epoch gap length )*       all varints
+//
+// A size is a frame's as stored. An epoch is the rise since the range before. A gap is from the end
+// of the range before, or from zero if the epoch rose.
+const (
+	// frameSize is what a 4 KiB read must verify and decompress, and what compression has to work with.
+	frameSize = 64 << 10
+
+	maxRanges    = 1 << 16
+	maxPackBytes = 1 << 30
+	maxOffset    = 1 << 61
+)
+
+// ErrAbsent is the error for an address that no pack holds. Unless it died as it was being read,
+// that is damage.
+var ErrAbsent = errs.New(errs.ErrDamaged, "the bucket does not hold it")
+
+func absent(addr journal.Addr) error {
+	return errs.New(ErrAbsent, "the data at %v is in neither the journal nor the bucket", addr)
+}
+
+type footer struct {
+	frameEnds []int64
+	ranges    []placed
+	bytes     int64 // of content
+}
+
+// placed is a range, and where it starts in the content.
+type placed struct {
+	journal.Range
+	at int64
+}
+
+func (f *footer) add(r journal.Range) {
+	if last := len(f.ranges) - 1; last >= 0 && f.ranges[last].Next() == r.Addr {
+		f.ranges[last].Len += r.Len
+	} else {
+		f.ranges = append(f.ranges, placed{r, f.bytes})
+	}
+	f.bytes += r.Len
+}
+
+// frameAt returns the offset and size of a stored frame.
+func (f *footer) frameAt(i int) (offset, size int64) {
+	if i > 0 {
+		offset = f.frameEnds[i-1]
+	}
+	return offset, f.frameEnds[i] - offset
+}
+
+func (f *footer) encode() []byte {
+	buf := wire.AppendSize(nil, len(f.frameEnds))
+	for i := range f.frameEnds {
+		_, size := f.frameAt(i)
+		buf = wire.AppendSize(buf, size)
+	}
+	buf = wire.AppendSize(buf, len(f.ranges))
+	var next journal.Addr
+	for _, r := range f.ranges {
+		if buf = binary.AppendUvarint(buf, uint64(r.Epoch-next.Epoch)); r.Epoch != next.Epoch {
+			next.Offset = 0
+		}
+		buf, next = wire.AppendSize(wire.AppendSize(buf, r.Offset-next.Offset), r.Len), r.Next()
+	}
+	return buf
+}
+
+// decodeFooter is told where the footer lies, which is where the frames must end.
+func decodeFooter(b []byte, offset int64) (*footer, error) {
+	in := wire.NewReader(b)
+	f := &footer{frameEnds: make([]int64, in.Size(int64(len(b))))}
+	var end int64
+	for i := range f.frameEnds {
+		end += in.Size(frameSize + frame.Overhead)
+		f.frameEnds[i] = end
+	}
+	f.ranges = make([]placed, in.Size(int64(len(b))))
+	var next journal.Addr
+	for i := range f.ranges {
+		if rise := journal.Epoch(in.Uint()); rise > 0 {
+			in.Require(next.Epoch+rise > next.Epoch)
+			next = journal.Addr{Epoch: next.Epoch + rise}
+		}
+		next.Offset += in.Size(maxOffset)
+		r := journal.Range{Addr: next, Len: in.Size(maxPackBytes)}
+		in.Require(r.Len > 0 && r.End() < maxOffset)
+		f.ranges[i], f.bytes, next = placed{r, f.bytes}, f.bytes+r.Len, r.Next()
+	}
+	in.Require(end == offset && int64(len(f.frameEnds)) == (f.bytes+frameSize-1)/frameSize)
+	return f, in.Finish("a pack's footer")
+}
+
+// part is what one frame holds of a range.
+type part struct {
+	frame     int
+	skip, len int64
+}
+
+// locate returns where the start of a range lies, and how far it goes on there.
+func (f *footer) locate(r journal.Range) (part, bool) {
+	i := sort.Search(len(f.ranges), func(i int) bool { return f.ranges[i].Next().Compare(r.Addr) > 0 })
+	if i == len(f.ranges) || f.ranges[i].Compare(r.Addr) > 0 {
+		return part{}, false
+	}
+	at := f.ranges[i].at + r.Offset - f.ranges[i].Offset
+	return part{int(at / frameSize), at % frameSize, min(r.Len, f.ranges[i].End()-r.Offset, frameSize-at%frameSize)}, true
+}
+
+// of returns the part of its frame's content.
+func (p part) of(content []byte) ([]byte, error) {
+	if p.skip+p.len > int64(len(content)) {
+		return nil, errs.New(errs.ErrDamaged, "a frame is shorter than its pack's footer says")
+	}
+	return content[p.skip:][:p.len], nil
+}
+
+func (f *footer) memory() int64 { return int64(256 + 8*len(f.frameEnds) + 32*len(f.ranges)) }
+
+// footerCache holds decoded footers, by their pack's name, within a limit on memory.
+type footerCache struct {
+	mu          sync.Mutex
+	byName      *simplelru.LRU[string, *footer]
+	used, limit int64
+}
+
+func (c *footerCache) init(limit int64) {
+	c.limit = limit
+	c.byName, _ = simplelru.NewLRU(math.MaxInt, func(_ string, f *footer) { c.used -= f.memory() })
+}
+
+func (c *footerCache) get(name string) (*footer, bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.byName.Get(name)
+}
+
+func (c *footerCache) add(name string, f *footer) {
+	c.trim(c.limit - f.memory())
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.byName.Contains(name) {
+		c.byName.Add(name, f)
+		c.used += f.memory()
+	}
+}
+
+func (c *footerCache) trim(bytes int64) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for c.used > max(bytes, 0) {
+		c.byName.RemoveOldest()
+	}
+}

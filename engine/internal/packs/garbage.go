@@ -1,0 +1,140 @@
+package packs
+
+import (
+	"context"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+const (
+	parallelDeletes = 16
+	// probeLife is how long a probe may be another server's, and in use.
+	probeLife = time.Hour
+)
+
+// garbage is an object that HEAD does not lead to, and never will again. Its grace runs from when
+// this server noticed, so it does not depend on the bucket's clock, and a restart only lengthens it.
+type garbage struct {
+	size  int64
+	since time.Time
+}
+
+// discard notes what a swap has dropped.
+func (s *Store) discard(last, next *edition) {
+	kept := next.names()
+	for object := range last.objects() {
+		if !kept[object.GetName()] {
+			s.addGarbage(object.GetName(), object.GetSize())
+		}
+	}
+}
+
+func (s *Store) addGarbage(name string, size int64) {
+	if s.opts.Cache != nil {
+		s.evict(&record.Object{Name: name}, 0, size)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if _, known := s.garbage[name]; !known {
+		s.garbage[name] = garbage{size, s.opts.Now()}
+		delete(s.cleaner.damaged, name)
+	}
+}
+
+// GarbageBytes is the size of the objects that wait to be deleted.
+func (s *Store) GarbageBytes() (total int64) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	for _, g := range s.garbage {
+		total += g.size
+	}
+	return total
+}
+
+// FindLeftovers lists the bucket for what crashed or failed uploads have left. Unless forced, it does
+// so only after a start or a failure.
+func (s *Store) FindLeftovers(ctx context.Context, force bool) error {
+	s.mu.Lock()
+	needed := force || !s.cleaner.listed
+	s.cleaner.listed = true
+	s.mu.Unlock()
+	if !needed {
+		return nil
+	}
+	err := s.findLeftovers(ctx)
+	if err != nil {
+		s.mu.Lock()
+		s.cleaner.listed = false
+		s.mu.Unlock()
+	}
+	return err
+}
+
+func (s *Store) findLeftovers(ctx context.Context) error {
+	before := s.current.Load()
+	id, inUse := journal.ID(before.head.GetJournal()), before.names()
+	var found []backends.Object
+	if err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
+		if belongsTo(id, o.Key) && !inUse[o.Key] || backends.IsProbe(o.Key) && s.opts.Now().Sub(o.Modified) > probeLife {
+			found = append(found, o)
+		}
+		return nil
+	}); err != nil || len(found) == 0 {
+		return s.failed(err)
+	}
+	// A later owner writes only after its swap. So if HEAD is still ours, the listing has nothing of theirs.
+	return s.exclusively(ctx, func(e *edition) error {
+		if err := s.verify(ctx, e); err != nil {
+			return err
+		}
+		inUse = e.names()
+		for _, o := range found {
+			s.mu.Lock()
+			uploading := s.uploading[o.Key]
+			s.mu.Unlock()
+			if !uploading && !inUse[o.Key] {
+				s.addGarbage(o.Key, o.Size)
+			}
+		}
+		return nil
+	})
+}
+
+// DeleteGarbage deletes what has been garbage for at least the grace period, and returns its size.
+func (s *Store) DeleteGarbage(ctx context.Context, grace time.Duration) (deleted int64, err error) {
+	var due []string
+	s.mu.Lock()
+	for name, g := range s.garbage {
+		if grace <= 0 || s.opts.Now().Sub(g.since) >= grace {
+			due = append(due, name)
+		}
+	}
+	s.mu.Unlock()
+	if len(due) == 0 {
+		return 0, nil
+	} else if err := s.Verify(ctx); err != nil {
+		return 0, err
+	}
+
+	deletes, ctx := errgroup.WithContext(ctx)
+	deletes.SetLimit(parallelDeletes)
+	for _, name := range due {
+		deletes.Go(func() error {
+			if err := s.opts.Bucket.Delete(ctx, name); err != nil {
+				return s.failed(err)
+			}
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			deleted += s.garbage[name].size
+			delete(s.garbage, name)
+			return nil
+		})
+	}
+	err = deletes.Wait()
+	return deleted, err
+}

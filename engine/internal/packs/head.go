@@ -1,0 +1,212 @@
+package packs
+
+import (
+	"context"
+	"errors"
+	"os"
+	"strings"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/frame"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+const (
+	headName  = "HEAD"
+	headMagic = "coppice store\n"
+	maxHead   = 64 << 10
+	maxKeys   = 1000
+)
+
+// Head says whose store a bucket holds.
+type Head struct {
+	Journal     journal.ID
+	Owner, Host string
+}
+
+// Head returns what the bucket's HEAD said when it was last read or written, if there was one.
+func (s *Store) Head() (Head, bool) {
+	head := s.current.Load().head
+	return Head{journal.ID(head.GetJournal()), head.GetOwner(), head.GetHost()}, head != nil
+}
+
+// readHead returns an empty HEAD if there is none.
+func (s *Store) readHead(ctx context.Context) (string, backends.Version, error) {
+	buf := make([]byte, maxHead)
+	found, err := s.opts.Bucket.Get(ctx, headName, 0, buf)
+	if errors.Is(err, backends.ErrNotFound) {
+		return "", "", nil
+	}
+	return string(buf[:found.Filled(0, len(buf))]), found.Version, s.failed(err)
+}
+
+func (e *edition) encodeHead(secrets [][]byte) error {
+	head, err := proto.Marshal(e.head)
+	if err != nil {
+		return err
+	}
+	sealed := &record.SealedHead{Version: record.Version, Head: head}
+	if len(secrets) > 0 {
+		sealed.Keys, e.keyUsed = e.keys.Wrap(secrets[0], head), 0
+	}
+	content, err := proto.Marshal(sealed)
+	e.encoded = string(frame.NewCodec(headName, nil).Append([]byte(headMagic), content))
+	return err
+}
+
+// decodeHead returns the HEAD even if none of the secrets opens its keys.
+func decodeHead(encoded string) (*record.SealedHead, *record.Head, error) {
+	stored, ours := strings.CutPrefix(encoded, headMagic)
+	if !ours {
+		return nil, nil, errs.New(errs.ErrDamaged, "its HEAD is damaged, or is somebody else's; Coppice needs a prefix of its own")
+	}
+	sealed, head := &record.SealedHead{}, &record.Head{}
+	content, err := frame.NewCodec(headName, nil).Open([]byte(stored), int64(len(headMagic)))
+	if err == nil {
+		err = record.Decode(content, sealed)
+	}
+	if err == nil {
+		err = record.Decode(sealed.GetHead(), head)
+	}
+	return sealed, head, err
+}
+
+func (e *edition) unwrapKeys(sealed *record.SealedHead, secrets [][]byte) error {
+	if len(sealed.GetKeys()) == 0 {
+		return nil
+	} else if len(secrets) == 0 {
+		return errs.New(errs.ErrWrongKey, "it is encrypted; pass its key with --key-file")
+	}
+	for i, secret := range secrets {
+		if keys, ok := frame.Unwrap(sealed.GetKeys(), secret, sealed.GetHead()); ok {
+			e.keys, e.keyUsed = keys, i
+			return nil
+		}
+	}
+	return errs.New(errs.ErrWrongKey, "it is encrypted with another key; to change keys, pass the old one with --old-key-file")
+}
+
+// NeedsNewKey reports whether the user's key is not yet the one in use, which a Claim puts right.
+func (s *Store) NeedsNewKey() bool {
+	e := s.current.Load()
+	return len(s.opts.Keys) > 0 && (e.keys.Newest() == 0 || e.keyUsed > 0)
+}
+
+// Claim makes this server the owner of the store that Load found, or of a new one. It fails with
+// ErrFenced, and changes nothing, if HEAD has changed since.
+func (s *Store) Claim(ctx context.Context, id journal.ID, owner string) error {
+	next := *s.current.Load()
+	host, _ := os.Hostname() // only for messages
+	next.head = &record.Head{
+		Version: record.Version, Journal: uint32(id), Owner: owner, Manifests: next.head.GetManifests(),
+		Host: strings.ToValidUTF8(host, "?"),
+	}
+	if s.NeedsNewKey() { // a new data key too, which the old key has never wrapped
+		if next.keys = next.keys.Extended(); next.keys.Newest() > maxKeys {
+			return errs.New(errs.ErrTooLarge, "a store's key can be changed at most %d times", maxKeys)
+		}
+	}
+	err := s.swap(ctx, &next)
+	s.doubt, s.owned = nil, err == nil
+	return err
+}
+
+// Keep makes this server the owner with no swap, for a bucket that no other server can reach.
+func (s *Store) Keep() { s.owned = true }
+
+// exclusively runs work while HEAD is known, as far as anyone has seen still ours, and left alone.
+func (s *Store) exclusively(ctx context.Context, work func(*edition) error) error {
+	if err := s.swapping.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer s.swapping.Release(1)
+	if err := s.fenced(); err != nil {
+		return err
+	} else if !s.owned {
+		return errs.New(errs.ErrReadOnly, "this server is read-only")
+	} else if err := s.settle(ctx); err != nil {
+		return err
+	}
+	return work(s.current.Load())
+}
+
+func (s *Store) swap(ctx context.Context, next *edition) error {
+	if err := next.encodeHead(s.opts.Keys); err != nil {
+		return err
+	}
+	s.doubt = next
+	return s.settle(ctx)
+}
+
+// settle repeats the swap that is in doubt until the bucket says how it ended. Reading HEAD would
+// not do, since a request that timed out may yet arrive.
+func (s *Store) settle(ctx context.Context) error {
+	next, last := s.doubt, s.current.Load()
+	if next == nil {
+		return nil
+	}
+	when := backends.Condition{Absent: last.head == nil, Version: last.version}
+	version, err := s.opts.Bucket.Put(ctx, headName, backends.Text(next.encoded), when)
+	if errors.Is(err, backends.ErrCondition) {
+		var found string
+		if found, version, err = s.readHead(ctx); err != nil {
+			return err
+		} else if found == last.encoded && version != last.version { // it was copied, or restored
+			s.current.Store(last.withVersion(version))
+			return s.settle(ctx)
+		} else if found != next.encoded {
+			return s.lose(found)
+		}
+	} else if err != nil {
+		return s.failed(err)
+	}
+	s.current.Store(next.withVersion(version))
+	s.doubt = nil
+	s.discard(last, next)
+	return nil
+}
+
+func (e edition) withVersion(v backends.Version) *edition {
+	e.version = v
+	return &e
+}
+
+// Verify asks the bucket whether this server still owns it.
+func (s *Store) Verify(ctx context.Context) error {
+	return s.exclusively(ctx, func(e *edition) error { return s.verify(ctx, e) })
+}
+
+func (s *Store) verify(ctx context.Context, e *edition) error {
+	found, _, err := s.readHead(ctx)
+	if err == nil && found != e.encoded {
+		return s.lose(found)
+	}
+	return err
+}
+
+// lose explains a HEAD that is not ours. Only a sound one with another owner fences this server;
+// anything else may be a bucket that is unmounted, or being repaired.
+func (s *Store) lose(found string) error {
+	_, head, err := decodeHead(found)
+	if err != nil && !errors.Is(err, errs.ErrNewerFormat) || s.owned && head.GetOwner() == s.current.Load().head.GetOwner() {
+		return errs.New(errs.ErrBucket, "%s: its HEAD is missing, or is not as this server left it", s.opts.Name)
+	}
+	err = errs.New(errs.ErrFenced, "a server on %q has taken over %s, so this one takes no more writes", head.GetHost(), s.opts.Name)
+	if s.owned {
+		s.mu.Lock()
+		s.fence = err
+		s.mu.Unlock()
+		s.opts.Fenced(err)
+	}
+	return err
+}
+
+func (s *Store) fenced() error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.fence
+}

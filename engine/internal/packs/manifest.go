@@ -1,0 +1,170 @@
+package packs
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/frame"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// HEAD lists a whole manifest, and usually a second that holds every change since. So a restore
+// reads two objects, and a flush writes about what has changed lately. A new whole one is written
+// once the second kind have cost as much as it would.
+
+// Load reads HEAD and its manifests. A bucket with no HEAD is no error.
+func (s *Store) Load(ctx context.Context) error {
+	e, err := s.load(ctx)
+	if err == nil {
+		s.current.Store(e)
+	}
+	return err
+}
+
+func (s *Store) load(ctx context.Context) (*edition, error) {
+	for last := ""; ; {
+		e, err := &edition{}, error(nil)
+		if e.encoded, e.version, err = s.readHead(ctx); err != nil || e.version == "" {
+			return e, err
+		}
+		if err = s.loadFromHead(ctx, e); err == nil || errors.Is(err, errs.ErrBucket) {
+			return e, err
+		} else if !errors.Is(err, errMissing) || e.encoded == last { // otherwise its owner has just moved on
+			return nil, fmt.Errorf("%s: %w", s.opts.Name, err)
+		}
+		last = e.encoded
+	}
+}
+
+func (s *Store) loadFromHead(ctx context.Context, e *edition) error {
+	sealed, head, err := decodeHead(e.encoded)
+	if err != nil {
+		return err
+	} else if err := e.unwrapKeys(sealed, s.opts.Keys); err != nil {
+		return err
+	}
+	e.head = head
+	for i, object := range head.GetManifests() {
+		content, err := s.getManifest(ctx, e.keys, object)
+		if err != nil {
+			return err
+		} else if err := e.apply(content); err != nil {
+			return err
+		}
+		if i == 0 {
+			e.rebase()
+		} else {
+			e.spent += object.GetSize()
+		}
+	}
+	return nil
+}
+
+func (s *Store) getManifest(ctx context.Context, keys frame.Keyring, object *record.Object) ([]byte, error) {
+	codec, err := keys.Codec(object.GetName(), object.GetKey())
+	if err != nil {
+		return nil, err
+	} else if object.GetSize() < 0 || object.GetSize() > frame.MaxContent {
+		return nil, errs.New(errs.ErrDamaged, "HEAD gives %s an impossible size", object.GetName())
+	}
+	stored := make([]byte, object.GetSize())
+	if err := s.get(ctx, object, 0, stored); err != nil {
+		return nil, err
+	}
+	return codec.Open(stored, 0)
+}
+
+func (e *edition) rebase() { e.base, e.spent = &edition{Contents: e.Contents, tables: e.tables}, 0 }
+
+// apply is the inverse of since.
+func (e *edition) apply(encoded []byte) error {
+	m := &record.Manifest{}
+	if err := record.Decode(encoded, m); err != nil {
+		return err
+	}
+	states := map[uint64]string{}
+	maps.Copy(states, e.States)
+	for _, encoded := range m.GetStates() {
+		state := &record.State{}
+		if err := record.Decode(encoded, state); err != nil {
+			return err
+		}
+		states[state.GetEntry().GetId()] = string(encoded)
+	}
+	for _, id := range m.GetRemoved() {
+		delete(states, id)
+	}
+	for _, p := range m.GetPacks() {
+		if size := p.GetObject().GetSize(); p.GetFooter() < 0 || size <= p.GetFooter() || size > maxPackBytes {
+			return errs.New(errs.ErrDamaged, "a manifest gives %s an impossible size", nameOf(p))
+		}
+	}
+	e.Contents = Contents{m.GetPosition().Journal(), m.GetEnd().Journal(), m.GetLastId(), time.Unix(0, m.GetTimeUnixNano()), states}
+	e.replace(m.GetDropped(), m.GetPacks())
+	return nil
+}
+
+// since returns the manifest that turns another edition into this one.
+func (e *edition) since(base *edition) *record.Manifest {
+	m := &record.Manifest{
+		Version: record.Version, Position: record.NewPosition(e.Position), End: record.NewPosition(e.End),
+		LastId: e.LastID, TimeUnixNano: e.Time.UnixNano(),
+	}
+	for _, id := range slices.Sorted(maps.Keys(e.States)) {
+		if e.States[id] != base.States[id] {
+			m.States = append(m.States, []byte(e.States[id]))
+		}
+	}
+	for id := range base.States {
+		if e.States[id] == "" {
+			m.Removed = append(m.Removed, id)
+		}
+	}
+	unmatched := base.names()
+	for p := range e.packs() {
+		if !unmatched[nameOf(p)] {
+			m.Packs = append(m.Packs, p)
+		}
+		delete(unmatched, nameOf(p))
+	}
+	m.Dropped = slices.Sorted(maps.Keys(unmatched))
+	return m
+}
+
+// publish stores a manifest for a changed copy of the current edition, and swaps HEAD to it.
+func (s *Store) publish(ctx context.Context, change func(*edition)) error {
+	return s.exclusively(ctx, func(last *edition) error {
+		next := *last
+		change(&next)
+		next.head = proto.CloneOf(last.head)
+		base, listed := next.base, last.head.GetManifests()
+		whole := base == nil || last.spent >= listed[0].GetSize() || listed[0].GetKey() != last.keys.Newest() ||
+			len(next.States) < len(base.States)/2
+		if next.head.Manifests = nil; whole {
+			base = &edition{}
+		} else {
+			next.head.Manifests = listed[:1:1]
+		}
+
+		content, err := proto.Marshal(next.since(base))
+		if err != nil {
+			return err
+		}
+		object, codec := last.newObject(manifestFolder)
+		if err := s.put(ctx, object, codec.Append(nil, content)); err != nil {
+			return err
+		}
+		next.head.Manifests = append(next.head.Manifests, object)
+		if next.spent += object.GetSize(); whole {
+			next.rebase()
+		}
+		return s.swap(ctx, &next)
+	})
+}

@@ -1,0 +1,122 @@
+package packs
+
+import (
+	"errors"
+	"sync"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+type frameKey struct {
+	pack  string
+	index int
+}
+
+// ReadAt fills p with the bytes at addr, verified. If it would have to wait for the bucket, and
+// may not, it fails with ErrCold.
+func (s *Store) ReadAt(lane record.Lane, p []byte, addr journal.Addr, wait bool) error {
+	for len(p) > 0 {
+		pack := s.current.Load().tables[lane].find(addr)
+		if pack == nil {
+			return absent(addr)
+		}
+		n, err := s.readPart(pack, p, addr, wait)
+		if errors.Is(err, errMissing) && s.moved(pack, addr) {
+			continue
+		} else if err != nil {
+			return err
+		}
+		p, addr.Offset = p[n:], addr.Offset+int64(n)
+	}
+	return nil
+}
+
+// moved reports whether a missing pack was cleaned away. If the store is another server's, that
+// takes a look at its latest manifests.
+func (s *Store) moved(pack *record.Pack, addr journal.Addr) bool {
+	gone := func() bool { return nameOf(s.current.Load().tables[pack.GetLane()].find(addr)) != nameOf(pack) }
+	if !gone() && (!s.owned || s.fenced() != nil) {
+		_, _, _ = s.flights.Do(headName, func() (any, error) {
+			latest, err := s.load(s.life)
+			if e := *s.current.Load(); err == nil && latest.head.GetJournal() == e.head.GetJournal() {
+				e.tables, e.keys = latest.tables, latest.keys
+				s.current.Store(&e)
+			}
+			return nil, err
+		})
+	}
+	return gone()
+}
+
+// storedFrames are buffers for frames as they are stored.
+var storedFrames = sync.Pool{New: func() any { return new([]byte) }}
+
+// readPart reads as much as one frame holds.
+func (s *Store) readPart(pack *record.Pack, p []byte, addr journal.Addr, wait bool) (int, error) {
+	f, err := s.footer(pack, wait)
+	if err != nil {
+		return 0, err
+	}
+	at, ok := f.locate(journal.Range{Addr: addr, Len: int64(len(p))})
+	if !ok {
+		return 0, absent(addr)
+	}
+	key := frameKey{nameOf(pack), at.frame}
+	content, ok := s.frames.Get(key)
+	if !ok {
+		offset, size := f.frameAt(at.frame)
+		var stored []byte
+		if at.len == frameSize { // nobody is likely to want it again, so its buffer can be reused
+			buf := storedFrames.Get().(*[]byte)
+			defer storedFrames.Put(buf)
+			*buf = append((*buf)[:0], make([]byte, size)...)
+			stored = *buf
+		} else {
+			stored = make([]byte, size)
+		}
+		if content, err = s.open(pack, stored, offset, wait); err != nil {
+			return 0, err
+		} else if at.len < frameSize {
+			s.frames.Add(key, content)
+		}
+	}
+	content, err = at.of(content)
+	return copy(p, content), err
+}
+
+func (s *Store) footer(pack *record.Pack, wait bool) (*footer, error) {
+	if f, ok := s.footers.get(nameOf(pack)); ok {
+		return f, nil
+	}
+	content, err := s.open(pack, make([]byte, pack.GetObject().GetSize()-pack.GetFooter()), pack.GetFooter(), wait)
+	if err != nil {
+		return nil, err
+	}
+	f, err := decodeFooter(content, pack.GetFooter())
+	if err == nil {
+		s.footers.add(nameOf(pack), f)
+	}
+	return f, err
+}
+
+// open reads a frame into stored, and returns its content. One that does not verify is dropped from
+// the cache and fetched again, once.
+func (s *Store) open(pack *record.Pack, stored []byte, offset int64, wait bool) (content []byte, err error) {
+	object := pack.GetObject()
+	codec, err := s.current.Load().keys.Codec(object.GetName(), object.GetKey())
+	if err != nil {
+		return nil, err
+	}
+	for range 2 {
+		if err := s.readStored(object, stored, offset, wait); err != nil {
+			return nil, err
+		}
+		if content, err = codec.Open(stored, offset); !errors.Is(err, errs.ErrDamaged) || s.opts.Cache == nil {
+			break
+		}
+		s.evict(object, offset, int64(len(stored)))
+	}
+	return content, err
+}

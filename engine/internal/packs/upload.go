@@ -1,0 +1,161 @@
+package packs
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/coppicefs/coppice/engine/internal/frame"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+const (
+	parallelUploads = 3
+	// contentPerPack bounds a pack's content, as a multiple of its size, however well it compresses.
+	contentPerPack = 4
+)
+
+var packBuffers = sync.Pool{New: func() any { return new([]byte) }}
+
+// upload turns ranges into packs, and stores them while it makes the next. Its packs are safe from
+// cleaning until it is closed, which must follow the swap that adds them.
+type upload struct {
+	s       *Store
+	edition *edition
+	ctx     context.Context
+	cancel  context.CancelFunc
+	puts    *errgroup.Group
+	packs   []*record.Pack
+	// keepData puts packs of data in the cache too. Nodes always go there, so that writes go on while
+	// the bucket is down.
+	keepData bool
+	// stored, if set, is told of each pack that the bucket has.
+	stored func(*record.Pack)
+
+	// The pack being made.
+	pack    *record.Pack
+	codec   frame.Codec
+	footer  footer
+	frames  *[]byte
+	content []byte // not yet in a frame
+}
+
+func (s *Store) newUpload(ctx context.Context) *upload {
+	u := &upload{s: s, edition: s.current.Load()}
+	ctx, u.cancel = context.WithCancel(ctx)
+	u.puts, u.ctx = errgroup.WithContext(ctx)
+	u.puts.SetLimit(parallelUploads)
+	return u
+}
+
+// errSkip is how a reader has bytes left out of the packs.
+var errSkip = errors.New("leave these bytes out")
+
+// add appends a range. Ranges come in order within a lane, and cut goes between lanes.
+func (u *upload) add(lane record.Lane, r journal.Range, read func([]byte, journal.Addr) error) error {
+	if err := context.Cause(u.ctx); err != nil {
+		return err
+	}
+	held := len(u.content)
+	grown := slices.Grow(u.content, int(r.Len))[:held+int(r.Len)]
+	if err := read(grown[held:], r.Addr); errors.Is(err, errSkip) {
+		return u.addBlocks(lane, r, read)
+	} else if err != nil {
+		return err
+	}
+	if u.content = grown; u.pack == nil {
+		u.begin(lane, r.Addr)
+	}
+	u.footer.add(r)
+	u.writeFrames(frameSize)
+	if full := u.s.opts.PackBytes; int64(len(*u.frames)+len(u.content)) >= full-full/16 ||
+		u.footer.bytes >= contentPerPack*full || len(u.footer.ranges) >= maxRanges {
+		u.cut()
+	}
+	return nil
+}
+
+// addBlocks saves what it can of a range that cannot be read whole.
+func (u *upload) addBlocks(lane record.Lane, r journal.Range, read func([]byte, journal.Addr) error) error {
+	blocks := r.Blocks()
+	for i := 0; i < len(blocks) && len(blocks) > 1 && lane == record.Data; i++ {
+		if err := u.add(lane, blocks[i], read); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+func (u *upload) begin(lane record.Lane, from journal.Addr) {
+	u.pack, u.footer = &record.Pack{Lane: lane, From: record.NewAddr(from)}, footer{}
+	u.pack.Object, u.codec = u.edition.newObject(packFolder)
+	u.frames = packBuffers.Get().(*[]byte)
+	*u.frames = (*u.frames)[:0]
+	u.packs = append(u.packs, u.pack)
+
+	u.s.mu.Lock()
+	defer u.s.mu.Unlock()
+	u.s.uploading[nameOf(u.pack)] = true
+}
+
+// writeFrames makes frames of the content for as long as there is at least so much of it.
+func (u *upload) writeFrames(least int) {
+	rest := u.content
+	for len(rest) >= least {
+		n := min(len(rest), frameSize)
+		*u.frames, rest = u.codec.Append(*u.frames, rest[:n]), rest[n:]
+		u.footer.frameEnds = append(u.footer.frameEnds, int64(len(*u.frames)))
+	}
+	if len(rest) < len(u.content) {
+		u.content = append(u.content[:0], rest...)
+	}
+}
+
+// cut ends the pack being made, if there is one, and starts to store it.
+func (u *upload) cut() {
+	if u.pack == nil {
+		return
+	}
+	u.writeFrames(1)
+	pack, buf, f := u.pack, u.frames, u.footer
+	pack.To = record.NewAddr(f.ranges[len(f.ranges)-1].Next())
+	pack.Footer, pack.Ranges, pack.Bytes = int64(len(*buf)), int64(len(f.ranges)), f.bytes
+	*buf, u.pack = u.codec.Append(*buf, f.encode()), nil
+
+	keep := u.s.opts.Cache != nil && (pack.GetLane() == record.Nodes || u.keepData)
+	u.puts.Go(func() error {
+		defer packBuffers.Put(buf)
+		if err := u.s.put(u.ctx, pack.GetObject(), *buf); err != nil {
+			return err
+		}
+		if keep {
+			u.s.keep(pack.GetObject(), *buf)
+		}
+		if u.stored != nil {
+			u.stored(pack)
+		}
+		return nil
+	})
+}
+
+// finish returns once the bucket has every pack.
+func (u *upload) finish() error {
+	u.cut()
+	return u.puts.Wait()
+}
+
+// close ends the upload. If its packs were not published, the next cleaning finds them.
+func (u *upload) close(published bool) {
+	u.cancel()
+	_ = u.puts.Wait() // whatever failed first has been reported
+	u.s.mu.Lock()
+	defer u.s.mu.Unlock()
+	for _, p := range u.packs {
+		delete(u.s.uploading, nameOf(p))
+		u.s.cleaner.listed = u.s.cleaner.listed && published
+	}
+}

@@ -1,0 +1,117 @@
+package engine
+
+import (
+	"cmp"
+	"crypto/rand"
+	"io"
+	"log/slog"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/frame"
+)
+
+// Options adjust an Engine. The zero value is ready to use.
+type Options struct {
+	// Memory is the budget that caches and buffers are sized from. The default is DefaultMemory.
+	Memory int64
+	// Log receives what goes wrong in the background. The default discards it.
+	Log *slog.Logger
+	// Salvage lets Open go on when a synced change is damaged and cannot be replayed. That change
+	// and all later ones are dropped.
+	Salvage bool
+	// OnIdle is called when the engine has been idle for a while and has let go of its caches.
+	OnIdle func()
+
+	// Bucket is where the store is flushed to. It should retry by itself, as those from bucketurl do,
+	// and the caller closes it. The default is a folder in the data directory, whose content moves
+	// to a bucket that is given later.
+	Bucket backends.Bucket
+	// BucketName stands for it in messages.
+	BucketName string
+	// TakeOver lets an unused data directory take the bucket's store, and fence its last owner.
+	TakeOver bool
+	// ReadOnly refuses every change and never writes the bucket. An unused data directory then
+	// serves the bucket's last flush, and any other serves what it holds itself.
+	ReadOnly bool
+	// Key encrypts what goes to the bucket. It is at least MinKey random bytes.
+	Key []byte
+	// OldKey is the key that Key replaces. It is needed for one start.
+	OldKey []byte
+	// CacheSize is the most host space for data that the bucket holds too. The default is DefaultCacheSize.
+	CacheSize int64
+	// JournalSize is the most that may wait for the bucket before writers get ErrNoSpace. The default
+	// is DefaultJournalSize.
+	JournalSize int64
+	// Grace is how long the bucket keeps an object that is no longer used, for read-only servers
+	// that may want it. The default is DefaultGrace, and none for the folder. Negative is none.
+	Grace time.Duration
+
+	// Tests replace these.
+	fs          vfs.FS
+	folder      backends.Bucket
+	now         func() time.Time
+	random      io.Reader
+	segmentSize int64
+	packBytes   int64
+	manual      bool // no background work
+}
+
+// Defaults and bounds of Options.
+const (
+	DefaultMemory      = 1 << 30
+	MinMemory          = 128 << 20
+	DefaultCacheSize   = 10 << 30
+	MinCacheSize       = 4 << 20
+	DefaultJournalSize = 4 << 30
+	MinJournalSize     = 16 << 20
+	DefaultGrace       = 5 * time.Minute
+	MinKey             = frame.MinSecret
+)
+
+func (o *Options) fillDefaults() error {
+	o.Memory, o.CacheSize = cmp.Or(o.Memory, DefaultMemory), cmp.Or(o.CacheSize, DefaultCacheSize)
+	o.JournalSize = cmp.Or(o.JournalSize, DefaultJournalSize)
+	switch {
+	case o.Memory < MinMemory:
+		return errs.New(ErrInvalid, "the memory budget must be at least %d MiB", MinMemory>>20)
+	case o.CacheSize < MinCacheSize:
+		return errs.New(ErrInvalid, "the cache must be at least %d MiB", MinCacheSize>>20)
+	case o.JournalSize < MinJournalSize:
+		return errs.New(ErrInvalid, "the journal's limit must be at least %d MiB", MinJournalSize>>20)
+	case o.Key != nil && len(o.Key) < MinKey:
+		return errs.New(ErrInvalid, "a key is at least %d bytes; make one with: openssl rand -hex 32", MinKey)
+	case o.Key == nil && o.OldKey != nil:
+		return errs.New(ErrInvalid, "an old key needs a new one, since a store cannot stop being encrypted")
+	case o.TakeOver && o.ReadOnly:
+		return errs.New(ErrInvalid, "a read-only server cannot take a store over")
+	}
+	if o.Bucket != nil {
+		o.BucketName, o.Grace = cmp.Or(o.BucketName, "the bucket"), cmp.Or(o.Grace, DefaultGrace)
+	}
+	o.Log = cmp.Or(o.Log, slog.New(slog.DiscardHandler))
+	o.fs = cmp.Or(o.fs, vfs.Default)
+	o.random = cmp.Or(o.random, rand.Reader)
+	if o.now == nil {
+		o.now = time.Now
+	}
+	return nil
+}
+
+// fitTo sizes packs. A full one goes up in a single request, and a small host has room to clean two.
+func (o *Options) fitTo(d *dataDir) {
+	size := min(o.Memory/64, 16<<20)
+	if o.Bucket == nil {
+		size = min(size, d.reserve/4)
+	}
+	o.packBytes = cmp.Or(o.packBytes, size)
+}
+
+// Shares of the memory budget. With that of the packs they are about half, and the garbage collector has the rest.
+func (o *Options) nodeCacheBytes() int64  { return o.Memory / 6 }
+func (o *Options) indexCacheBytes() int64 { return min(o.Memory/64, 16<<20) }
+func (o *Options) dirtyBytes() int64      { return min(o.Memory/20, 64<<20) }
+func (o *Options) maxEntries() int        { return int(o.Memory / (4 << 10)) }

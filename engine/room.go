@@ -1,0 +1,161 @@
+package engine
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/packs"
+)
+
+// This file keeps the journal within its limit, and the journal and the cache within the host's disk.
+
+const (
+	// maxHotBytes bounds the flushed part of the journal that stays, as a cache of recent writes.
+	maxHotBytes = 2 << 30
+	// slowestPause is how long writers wait for each step of the journal's last eighth.
+	slowestPause = 20 * time.Millisecond
+)
+
+type room struct {
+	until atomic.Int64 // the journal may grow to here before anyone looks again
+	holds atomic.Int32 // checks that are reading flushed segments
+
+	mu        sync.Mutex // lets one writer reclaim host space at a time
+	reclaimed uint64     // the ops so far, when one last did
+}
+
+func (e *Engine) roomStep() int64 { return min(1<<20, e.dir.reserve/8) }
+
+// awaitRoom holds a writer to the bucket's pace once half of the journal's limit is waiting. The other
+// half is for what is written during a flush, and for when the bucket fails. The caller holds no lock.
+func (e *Engine) awaitRoom(priority journal.Priority) error {
+	for limit := e.opts.JournalSize; ; {
+		tail := e.journal.Written()
+		if tail < e.room.until.Load() {
+			return nil
+		}
+		local, flush := e.unflushed(), e.flusher.state()
+		if local > limit/4 {
+			wake(e.flusher.wanted)
+		}
+		trouble := flush.trouble(e.opts.now())
+		switch {
+		case priority != journal.Ordinary && local < limit+limit/4*int64(priority):
+			return nil
+		case local-flush.sent >= limit/2 && trouble == nil && !e.opts.manual:
+			if err := e.awaitFlusher(flush); err != nil {
+				return err
+			}
+			continue
+		case local >= limit:
+			return errs.New(ErrNoSpace, "the journal has reached its limit of %s, because flushing has stopped: %v",
+				humanize.IBytes(uint64(limit)), trouble)
+		case local >= limit-limit/8:
+			time.Sleep(slowestPause)
+		}
+		if err := e.requireHostRoom(trouble); err != nil {
+			return err
+		}
+		e.room.until.Store(tail + e.roomStep())
+		return nil
+	}
+}
+
+func (e *Engine) unflushed() int64 {
+	return e.journal.Written() - max(e.flushed().End.Byte, e.journal.Floor())
+}
+
+func (e *Engine) awaitFlusher(flush flushState) error {
+	select {
+	case <-flush.changed:
+	case <-time.After(time.Second): // it may have stalled
+	case <-e.closing.Done():
+		return context.Cause(e.closing)
+	}
+	return e.journal.Err()
+}
+
+// hostNeeds is the free space that writers must leave. The folder needs room for a flush and a cleaning.
+func (e *Engine) hostNeeds() int64 {
+	if e.inFolder() {
+		return e.dir.reserve + e.unflushed()
+	}
+	return e.dir.reserve / 2
+}
+
+// requireHostRoom gives up the caches, then flushes and cleans, before it calls the host's disk full.
+func (e *Engine) requireHostRoom(trouble error) error {
+	enough := func() bool {
+		free, known := e.hostFreeBytes()
+		return !known || free >= e.hostNeeds()
+	}
+	if enough() {
+		return nil
+	}
+	e.room.mu.Lock()
+	defer e.room.mu.Unlock()
+	e.fitHost(true)
+	if ops := e.journal.Position().Ops; !enough() && ops != e.room.reclaimed && (trouble == nil || e.inFolder()) {
+		e.room.reclaimed = ops
+		e.reclaim(enough)
+	}
+	if !enough() && e.inFolder() { // otherwise the journal goes on for as long as it can allocate
+		return errs.New(ErrNoSpace, "the host disk that holds %s is full", e.dir.root)
+	}
+	return nil
+}
+
+// reclaim reports nothing, since the caller looks at what it freed, and Status at why it failed.
+func (e *Engine) reclaim(enough func() bool) {
+	ctx, done, err := e.beginLongCall(context.Background())
+	if err != nil {
+		return
+	}
+	defer done()
+	if commit, err := e.flush(ctx); err == nil {
+		_ = commit.Close()
+	}
+	wait, cancel := context.WithTimeout(ctx, flushPatience)
+	defer cancel()
+	if !enough() && e.inFolder() && e.cleaner.turn.Acquire(wait, 1) == nil {
+		defer e.cleaner.turn.Release(1)
+		_, _ = e.clean(ctx, packs.Pressed, 0)
+	}
+}
+
+// hotBytes is the flushed part of the journal that is still there.
+func (e *Engine) hotBytes() int64 { return max(0, e.flushed().Position.Byte-e.journal.Floor()) }
+
+func (e *Engine) cachedBytes() int64 {
+	if e.cache == nil {
+		return e.hotBytes()
+	}
+	return e.hotBytes() + e.cache.Used()
+}
+
+// fitHost trims the journal and sizes the cache. What stays of the flushed journal counts as cache,
+// and together they take at most half of what the host could spare.
+func (e *Engine) fitHost(keepHot bool) {
+	budget := e.opts.CacheSize
+	if free, known := e.hostFreeBytes(); known {
+		budget = max(0, min(budget, (free+e.cachedBytes()-e.hostNeeds()-e.dir.reserve)/2))
+	}
+	before := e.flushed().Position.Byte
+	if keepHot {
+		before -= max(0, min(budget/2, maxHotBytes)-e.dir.id.SegmentSize)
+	}
+	if e.room.holds.Load() == 0 && !e.opts.ReadOnly {
+		if err := e.journal.Trim(before); err != nil {
+			e.opts.Log.Warn("the journal could not give back its space", "error", err)
+		}
+	}
+	if e.cache != nil { // the segment that is being written is the journal's own
+		e.cache.SetLimit(budget - max(0, e.hotBytes()-e.dir.id.SegmentSize))
+	}
+}

@@ -1,0 +1,91 @@
+package engine
+
+import (
+	"errors"
+
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/packs"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+// This file is how addresses become bytes. Nothing waits for the bucket while it holds Engine.mu or
+// commitMu, and hardly anything with a disk's lock. So a slow bucket holds up only those who need it.
+
+func (e *Engine) readJournal(p []byte, addr journal.Addr) error { return e.journal.ReadAt(p, addr) }
+
+// readAt reads from the journal while it holds the bytes, and they verify. Otherwise it reads from packs.
+func (e *Engine) readAt(lane record.Lane, p []byte, addr journal.Addr, wait bool) error {
+	err := e.journal.ReadAt(p, addr)
+	if errors.Is(err, journal.ErrTrimmed) {
+		return e.packs.ReadAt(lane, p, addr, wait)
+	} else if err == nil || addr.Compare(e.flushed().Limit(lane)) >= 0 {
+		return err
+	}
+	second := e.packs.ReadAt(lane, p, addr, wait)
+	if errors.Is(second, ErrDamaged) {
+		return err
+	}
+	return second
+}
+
+// dataLog is the store as trees and file systems see it. It fails with ErrCold rather than wait.
+type dataLog Engine
+
+func (l *dataLog) ReadNode(p []byte, addr journal.Addr, wait bool) error {
+	return (*Engine)(l).readAt(record.Nodes, p, addr, wait)
+}
+
+func (l *dataLog) ReadAt(p []byte, addr journal.Addr) error {
+	return (*Engine)(l).readAt(record.Data, p, addr, false)
+}
+
+func (l *dataLog) Put(p []byte) (journal.Range, error) { return l.put(p, journal.Ordinary) }
+
+func (l *dataLog) put(p []byte, priority journal.Priority) (journal.Range, error) {
+	stored, _, err := l.journal.Append(journal.Data, priority, p)
+	if err == nil && priority == journal.Ordinary {
+		l.backlog.add(0, len(p))
+	}
+	return stored, err
+}
+
+// waitingLog reads data for a caller that holds no lock.
+type waitingLog Engine
+
+func (l *waitingLog) ReadAt(p []byte, addr journal.Addr) error {
+	return (*Engine)(l).readAt(record.Data, p, addr, true)
+}
+
+// maxFetches is how often an operation starts again before it waits with its disk locked. One that
+// reads more nodes than the caches hold could otherwise never finish.
+const maxFetches = 32
+
+// warming runs an operation that takes locks. Whenever it meets a node that is only in the bucket,
+// that is fetched with no lock held, and the operation starts again.
+func (e *Engine) warming(operate func(wait bool) error) error {
+	var failed tree.Cold
+	var failure error
+	for fetches := 0; ; fetches++ {
+		err := operate(fetches >= maxFetches)
+		cold, ok := errors.AsType[tree.Cold](err)
+		if !ok {
+			return err
+		} else if failure != nil && cold == failed {
+			return failure
+		}
+		// If it fails, the node may have died meanwhile. Then the next try does not ask for it.
+		failed, failure = cold, e.trees.Fetch(cold.Node)
+	}
+}
+
+// rereading runs a read that finds addresses under a lock, and reads them with none. If they were
+// overwritten and cleaned away in between, it starts again.
+func rereading(read func() error) error {
+	const tries = 3
+	err := read()
+	for try := 1; try < tries && err != nil && errors.Is(err, packs.ErrAbsent); try++ {
+		err = read()
+	}
+	return err
+}

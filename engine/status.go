@@ -1,0 +1,92 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+// Status describes the whole store.
+type Status struct {
+	Disks, Checkpoints int
+	// LogicalBytes is what the disks hold, with shared data counted for each.
+	LogicalBytes int64
+	// LiveBytes is what disks and checkpoints needed at the last commit, a few seconds ago, with shared
+	// data counted once. While Counting is set, after a take-over or a rebuild, it is too low.
+	LiveBytes int64
+	Counting  bool
+	// StoredBytes is what the bucket holds. GarbageBytes of it only waits out its grace period.
+	StoredBytes, GarbageBytes int64
+	// DeadBytes is what packs hold, before compression, that is no longer needed.
+	DeadBytes int64
+	// LocalBytes is the part of the journal that the bucket lacks, and JournalLimit is its limit.
+	LocalBytes, JournalLimit int64
+	// CacheBytes is the host space for data that the bucket holds too, and CacheLimit is its limit.
+	CacheBytes, CacheLimit int64
+	HostFreeBytes          int64
+
+	Bucket              string
+	Encrypted, ReadOnly bool
+	// Flushed is a time before which the bucket has every write. It is zero before the first flush.
+	Flushed time.Time
+	// Fault is why writes are refused or are not reaching the bucket, or why space is not coming back.
+	Fault error
+}
+
+// Status describes the whole store.
+func (e *Engine) Status(ctx context.Context) (Status, error) {
+	if err := e.usable(ctx); err != nil {
+		return Status{}, err
+	}
+	s := Status{
+		LiveBytes: e.index.Applied().GetLiveBytes(), Counting: e.index.Uncounted() != journal.Addr{},
+		StoredBytes: e.packs.StoredBytes(), GarbageBytes: e.packs.GarbageBytes(),
+		LocalBytes: e.localBytes(), JournalLimit: e.opts.JournalSize, CacheBytes: e.cachedBytes(), CacheLimit: e.opts.CacheSize,
+		Bucket: e.opts.BucketName, Encrypted: e.packs.Encrypted(), ReadOnly: e.opts.ReadOnly, Flushed: e.flushed().Time,
+		Fault: e.fault(),
+	}
+	s.StoredBytes += s.GarbageBytes
+	s.HostFreeBytes, _ = e.hostFreeBytes()
+	if live := e.flusher.state().live; !s.Counting {
+		s.DeadBytes = max(0, e.packs.PackedBytes()-cmp.Or(live, s.LiveBytes))
+	}
+
+	e.mu.RLock()
+	disks := slices.Collect(maps.Values(e.catalog.disks))
+	for _, d := range disks {
+		s.Disks, s.Checkpoints = s.Disks+1, s.Checkpoints+len(d.checkpoints)
+	}
+	e.mu.RUnlock()
+	for _, d := range disks {
+		d.mu.RLock()
+		s.LogicalBytes += d.tree.Mapped()
+		d.mu.RUnlock()
+	}
+	return s, nil
+}
+
+func (e *Engine) fault() error {
+	_, commitFailure := e.backlog.lastAttempt()
+	if err := cmp.Or(e.journal.Err(), commitFailure); err != nil {
+		return err
+	}
+	flush := e.flusher.state()
+	if err := flush.trouble(e.opts.now()); err != nil && e.unflushed() >= e.opts.JournalSize {
+		return fmt.Errorf("writes are refused, because the journal is full and flushing has stopped: %w", err)
+	} else if err != nil {
+		return fmt.Errorf("flushing has stopped: %w", err)
+	} else if err := *e.cleaner.failure.Load(); err != nil {
+		return fmt.Errorf("cleaning has stopped: %w", err)
+	}
+	return flush.damage
+}
+
+func (e *Engine) hostFreeBytes() (free int64, known bool) {
+	usage, err := e.opts.fs.GetDiskUsage(e.dir.root)
+	return int64(usage.AvailBytes), err == nil && usage.TotalBytes > 0
+}
