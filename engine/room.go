@@ -48,7 +48,7 @@ func (e *Engine) awaitRoom(priority journal.Priority) error {
 		switch {
 		case priority != journal.Ordinary && local < limit+limit/4*int64(priority):
 			return nil
-		case local-flush.sent >= limit/2 && trouble == nil && !e.opts.manual:
+		case (local-flush.sent >= limit/2 || local >= limit) && trouble == nil && !e.opts.manual:
 			if err := e.awaitFlusher(flush); err != nil {
 				return err
 			}

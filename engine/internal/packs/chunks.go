@@ -107,8 +107,10 @@ func (s *Store) Prefetch(ranges []journal.Range) {
 	t := s.current.Load().tables[record.Data]
 	var last *record.Pack
 	for _, r := range ranges { // every footer first, so that none holds up the rest
-		if pack := t.find(r.Addr); pack != nil && pack != last {
-			if _, known := s.footers.get(nameOf(pack)); !known {
+		for _, pack := range t.from(r.Addr) {
+			if pack.GetFrom().Journal().Compare(r.Next()) >= 0 {
+				break
+			} else if _, known := s.footers.get(nameOf(pack)); !known && pack != last {
 				s.prefetch(pack.GetObject(), pack.GetFooter(), pack.GetObject().GetSize()-pack.GetFooter())
 			}
 			last = pack

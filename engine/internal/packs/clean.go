@@ -236,10 +236,11 @@ func (s *Store) salvaging(pack *record.Pack, m fetchedImage) func([]byte, journa
 	}
 }
 
-// renewManifests writes a whole manifest if those in use are damaged, or an older key seals them.
+// renewManifests writes a whole manifest unless one sound one, under the newest key, is all there is.
 func (s *Store) renewManifests(ctx context.Context) error {
 	e := s.current.Load()
-	if listed := e.head.GetManifests(); len(listed) == 0 || listed[0].GetKey() == e.keys.Newest() && !s.distrusts(headName) {
+	listed := e.head.GetManifests()
+	if len(listed) == 0 || len(listed) == 1 && listed[0].GetKey() == e.keys.Newest() && !s.distrusts(headName) {
 		return nil
 	}
 	err := s.publish(ctx, func(e *edition) { e.base = nil })

@@ -1,0 +1,133 @@
+package engine
+
+import (
+	"fmt"
+	"strings"
+	"sync"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+	"github.com/stretchr/testify/require"
+)
+
+func (f *fixture) delayGets(d time.Duration) {
+	f.link.intercept(func(verb, _ string, do func() error) error {
+		if verb == "get" {
+			time.Sleep(d)
+		}
+		return do()
+	})
+}
+
+func TestCacheFilesSurviveARestartAndAreFetchedAgainIfTamperedWith(t *testing.T) {
+	for name, tamper := range map[string]func(*fixture, string){
+		"untouched": nil,
+		"deleted":   func(f *fixture, path string) { require.NoError(t, f.mem.Remove(path)) },
+		"truncated": func(f *fixture, path string) { _ = must(f.mem.Create(path, vfs.WriteCategoryUnspecified)).Close() },
+		"zeroed":    func(f *fixture, _ string) { f.rewrite("data/cache", func(_ string, b []byte) { clear(b) }) },
+		"scribbled": func(f *fixture, _ string) {
+			f.rewrite("data/cache", func(_ string, b []byte) { copy(b[len(b)/2:], "scribble") })
+		},
+	} {
+		f := newFixture(t, remote)
+		put(f.create("a"), "file", noise(1, 600_000))
+		f.makeCold()
+		get(f.files("a"), "file")
+		f.restart()
+		for _, file := range must(f.mem.List("data/cache")) {
+			if tamper != nil {
+				tamper(f, "data/cache/"+file)
+			}
+		}
+		before := f.link.gets.Load()
+		require.True(t, get(f.files("a"), "file") == noise(1, 600_000), name)
+		require.Equal(t, tamper != nil, f.link.gets.Load() > before, name)
+	}
+}
+
+func TestConcurrentReadersShareOneFetchAndHoldUpNobody(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t, remote)
+		s := f.create("a")
+		put(s, "file", "content")
+		f.makeCold()
+		f.delayGets(45 * time.Second)
+		began, before := time.Now(), f.link.gets.Load()
+		var waiting sync.WaitGroup
+		for range 10 {
+			waiting.Go(func() { require.Equal(t, "content", get(s, "file")) })
+		}
+		waiting.Go(func() { put(s, "new", "content") })
+		synctest.Wait()
+
+		f.checkpoint("a@c")
+		require.NoError(t, put(f.create("b"), "file", "content").Sync())
+		require.NoError(t, f.maintain())
+		require.Len(t, must(f.Disks(t.Context())), 2)
+		require.Zero(t, time.Since(began))
+		waiting.Wait()
+		require.EqualValues(t, 2, f.link.gets.Load()-before, "one for the node, and one for the data")
+	})
+}
+
+func TestASequentialReadFetchesAheadInParallel(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const pieces = 12
+		f := newFixture(t, remote)
+		disk := f.createBlock("a", 1<<30)
+		for i := range byte(pieces) { // backwards, so that the order of addresses is no help
+			must(disk.WriteAt([]byte(noise(i, mebibyte)), int64(pieces-1-i)*mebibyte))
+		}
+		f.makeCold()
+		f.delayGets(time.Second)
+		began, before, buf := time.Now(), f.link.gets.Load(), make([]byte, 128<<10)
+		for at := int64(0); at < pieces*mebibyte; at += int64(len(buf)) {
+			must(disk.ReadAt(buf, at))
+		}
+		gets := f.link.gets.Load() - before
+		require.LessOrEqual(t, gets, int64(len(f.link.list("packs/"))), "nothing is fetched twice")
+		require.Less(t, time.Since(began), time.Duration(gets/3)*time.Second)
+	})
+}
+
+func TestAnOperationOnMoreNodesThanTheCachesHoldFinishes(t *testing.T) {
+	f := newFixture(t, remote, func(o *Options) { o.packBytes = 1 << 10 })
+	disk := f.createBlock("a", 1<<30)
+	const extents = 128 * 4 * maxFetches
+	for i := range int64(extents) {
+		must(disk.WriteAt([]byte("x"), 2*i))
+	}
+	f.makeCold()
+	f.link.intercept(func(_, _ string, do func() error) error {
+		chill(f.Engine)
+		return do()
+	})
+	require.Len(t, must(disk.Spans(0, 1<<30, 2*extents)), extents)
+}
+
+func TestATakeOverReadsOnlyWhatItIsAskedFor(t *testing.T) {
+	f := newFixture(t, remote, func(o *Options) { o.packBytes = 16 << 10 })
+	s := f.create("a")
+	for i := range 3000 {
+		put(s, fmt.Sprint(noise(byte(i), 8)[0], strings.Repeat("n", 200), i), noise(byte(i), 500))
+	}
+	put(s, "wanted", "content")
+	f.mustFlush()
+	restored := f.beside(takeOver)
+	require.Equal(t, "content", get(restored.files("a"), "wanted"))
+	require.Less(t, restored.link.gets.Load(), int64(12))
+	require.Greater(t, len(f.link.list("packs/")), 50)
+
+	// Counts are rebuilt beside new work, and nothing is freed before.
+	require.True(t, restored.status().Counting)
+	must(restored.Branch(t.Context(), Ref{Disk: "a"}, "b"))
+	put(restored.files("b"), "wanted", "changed")
+	require.NoError(t, restored.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true}))
+	restored.mustFlush()
+	restored.crash()
+	restored.gc()
+	require.Empty(t, restored.damage())
+	require.InDelta(t, f.status().LiveBytes, restored.status().LiveBytes, 100)
+}
