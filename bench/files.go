@@ -11,11 +11,17 @@ import (
 	"github.com/coppicefs/coppice/bench/nullfs"
 )
 
+// sourceArchive returns a tar of Go's source tree.
+func (r *run) sourceArchive() string {
+	archive := r.path("src.tar")
+	r.exec("tar", "-C", strings.TrimSpace(string(r.exec("go", "env", "GOROOT"))), "-chf", archive, "--mode=u+w", "src")
+	return archive
+}
+
 // fileWorkloads unpacks Go's source tree and commits it, beside a FUSE server that stores nothing.
 func fileWorkloads(r *run) {
 	r.start()
-	archive := r.path("src.tar")
-	r.exec("tar", "-C", strings.TrimSpace(string(r.exec("go", "env", "GOROOT"))), "-chf", archive, "--mode=u+w", "src")
+	archive := r.sourceArchive()
 	var untar, git [2][]float64
 	work := func(contestant int, dir string) {
 		inRepository := func(args ...string) {

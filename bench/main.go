@@ -15,11 +15,12 @@ import (
 )
 
 var (
-	binary    = flag.String("coppice", "bin/coppice", "the program to measure")
-	parent    = flag.String("dir", os.TempDir(), "where to put data; it needs about 30 GiB")
-	only      = flag.String("only", "", "run only the suites that match this pattern")
-	rounds    = flag.Int("rounds", 3, "rounds of each long measurement")
-	manyFiles = flag.Int("files", 10_000_000, "files in the memory suite")
+	binary     = flag.String("coppice", "bin/coppice", "the program to measure")
+	parent     = flag.String("dir", os.TempDir(), "where to put data; it needs about 30 GiB")
+	only       = flag.String("only", "", "run only the suites that match this pattern")
+	rounds     = flag.Int("rounds", 3, "rounds of each long measurement")
+	manyFiles  = flag.Int("files", 10_000_000, "files in the memory suite")
+	largeStore = flag.Int64("store", 20, "GiB in the large store of the bucket-restoring suite")
 )
 
 var suites = []struct {
@@ -33,6 +34,10 @@ var suites = []struct {
 	{"files", fileWorkloads},
 	{"appends", appends},
 	{"memory", memory},
+	{"bucket-flushing", withBucket(flushing)},
+	{"bucket-restoring", withBucket(restoring)},
+	{"bucket-requests", withBucket(requests)},
+	{"bucket-cleaning", withBucket(cleaning)},
 }
 
 func main() {

@@ -99,7 +99,7 @@ func amplification(r *run) {
 	r.exec(*binary, "--data", r.DataDir, "checkpoint", "disk")
 	before := must(r.BytesWritten())
 	user := r.fio(r.NBD("disk"), scattered+"--runtime=20 --end_fsync=1").Write.Bytes
-	r.exec(*binary, "--data", r.DataDir, "check") // which commits what is left
+	r.exec(*binary, "--data", r.DataDir, "gc") // which commits, flushes and cleans what is left
 	host := float64(must(r.BytesWritten()) - before)
 	figure{"Host bytes for random 4 KiB writes over 16 TiB", mib, host, "the user's", user}.ratioAtMost(3)
 

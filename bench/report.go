@@ -8,6 +8,8 @@ type unit func(float64) string
 func ms(seconds float64) string      { return fmt.Sprintf("%.2f ms", seconds*1e3) }
 func secs(seconds float64) string    { return fmt.Sprintf("%.2f s", seconds) }
 func mib(bytes float64) string       { return fmt.Sprintf("%.0f MiB", bytes/(1<<20)) }
+func kib(bytes float64) string       { return fmt.Sprintf("%.0f KiB", bytes/(1<<10)) }
+func whole(n float64) string         { return fmt.Sprintf("%.0f", n) }
 func mibPerSec(bytes float64) string { return mib(bytes) + "/s" }
 func iops(n float64) string          { return fmt.Sprintf("%.0f IOPS", n) }
 func times(ratio float64) string     { return fmt.Sprintf("%.2fx", ratio) }

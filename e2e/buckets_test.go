@@ -5,76 +5,57 @@ package e2e
 import (
 	"encoding/base64"
 	"net"
-	"os"
 	"os/exec"
-	"syscall"
 	"testing"
-	"time"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/storage/azblob/container"
-	"github.com/aws/aws-sdk-go-v2/credentials"
-	"github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/fsouza/fake-gcs-server/fakestorage"
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/internal/buckettest"
+	"github.com/coppicefs/coppice/internal/launch"
 )
 
-// freeAddress returns a loopback address that nothing listens on.
-func freeAddress(t *testing.T) string {
-	l := must(net.Listen("tcp", "127.0.0.1:0"))
-	require.NoError(t, l.Close())
-	return l.Addr().String()
-}
-
-// emulate runs an emulator until the test ends, and waits until it lets createBucket succeed.
-func emulate(t *testing.T, cmd *exec.Cmd, createBucket func() error, env ...string) {
-	cmd.Env, cmd.Dir = append(os.Environ(), env...), t.TempDir()
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
-	require.NoError(t, cmd.Start())
-	t.Cleanup(func() { _, _ = cmd.Process.Kill(), cmd.Wait() })
-	for deadline := time.Now().Add(2 * time.Minute); ; time.Sleep(100 * time.Millisecond) {
-		if err := createBucket(); err == nil || time.Now().After(deadline) {
-			require.NoError(t, err)
-			return
-		}
-	}
-}
-
-// minIO returns the URL of an empty bucket, and puts its credentials in the environment.
-func minIO(t *testing.T) string {
+// startMinIO runs MinIO until the test ends, and puts its credentials in the environment.
+func startMinIO(t *testing.T) *launch.Emulator {
 	need(t, "minio")
-	const user, password = "tester", "a-test-password"
-	address := freeAddress(t)
-	buckettest.UseStaticAWSCredentials(t, user, password)
-	client := s3.New(s3.Options{
-		BaseEndpoint: new("http://" + address), UsePathStyle: true, Region: "us-east-1", RetryMaxAttempts: 1,
-		Credentials: credentials.NewStaticCredentialsProvider(user, password, ""),
-	})
-	emulate(t, exec.Command("minio", "server", "--address", address, "--certs-dir", "certs", "data"), func() error {
-		_, err := client.CreateBucket(t.Context(), &s3.CreateBucketInput{Bucket: new("bucket")})
-		return err
-	}, "MINIO_ROOT_USER="+user, "MINIO_ROOT_PASSWORD="+password, "MINIO_UPDATE=off", "MINIO_CALLHOME_ENABLE=off", "MINIO_BROWSER=off")
-	return "s3://bucket/prefix?endpoint=http://" + address
+	buckettest.UseStaticAWSCredentials(t, launch.MinIOUser, launch.MinIOPassword)
+	minio := must(launch.MinIO(t.TempDir()))
+	t.Cleanup(minio.Stop)
+	return minio
+}
+
+// minIO returns the URL of an empty bucket.
+func minIO(t *testing.T) string { return "s3://bucket/prefix?endpoint=http://" + startMinIO(t).Address }
+
+// fakeGCS is minIO for GCS.
+func fakeGCS(t *testing.T) string {
+	store := must(fakestorage.NewServerWithOptions(fakestorage.Options{Scheme: "http", Host: "127.0.0.1"}))
+	t.Cleanup(store.Stop)
+	store.CreateBucketWithOpts(fakestorage.CreateBucketOpts{Name: "bucket"})
+	return "gs://bucket/prefix?endpoint=" + store.URL()
 }
 
 // azurite is minIO for Azure.
 func azurite(t *testing.T) string {
 	need(t, "azurite-blob")
 	account, key := "tester", base64.StdEncoding.EncodeToString([]byte("a test key"))
-	address := freeAddress(t)
+	address := must(launch.FreeAddress())
 	host, port, _ := net.SplitHostPort(address)
 	endpoint := "http://" + address + "/" + account
 	t.Setenv("AZURE_STORAGE_CONNECTION_STRING", "")
 	t.Setenv("AZURE_STORAGE_ACCOUNT", account)
 	t.Setenv("AZURE_STORAGE_KEY", key)
 	client := must(container.NewClientWithSharedKeyCredential(endpoint+"/bucket", must(container.NewSharedKeyCredential(account, key)), nil))
-	emulate(t, exec.Command("azurite-blob", "--blobHost", host, "--blobPort", port,
-		"--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent"), func() error {
+	cmd := exec.Command("azurite-blob", "--blobHost", host, "--blobPort", port,
+		"--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent")
+	cmd.Dir = t.TempDir()
+	t.Cleanup(must(launch.Emulate(cmd, address, func() error {
 		_, err := client.Create(t.Context(), nil)
 		return err
-	}, "AZURITE_ACCOUNTS="+account+":"+key)
+	}, "AZURITE_ACCOUNTS="+account+":"+key)).Stop)
 	return "azblob://bucket/prefix?endpoint=" + endpoint
 }
 

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"hash/crc32"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/coppicefs/coppice/engine"
@@ -39,7 +40,7 @@ const (
 )
 
 func FuzzStoreFile(f *testing.F) {
-	decoder(f, "store", `{"version":1,"journal":7,"segment_size":4096,"checksum":2707046210}`)
+	decoder(f, "store", `{"version":1,"journal":7,"segment_size":4096,"start":0,"checksum":2259527441}`)
 }
 
 func FuzzTreeNode(f *testing.F) {
@@ -49,6 +50,33 @@ func FuzzTreeNode(f *testing.F) {
 }
 
 func FuzzCounts(f *testing.F) { decoder(f, "counts", "\x00\x10\x01\x04\x80\x20\x03") }
+
+func FuzzNodeCount(f *testing.F) { decoder(f, "count", "\x90\x01\x02") }
+
+func FuzzOwnerFile(f *testing.F) {
+	decoder(f, "owner", "version 1\nTOKEN"+strings.Repeat("\n", 16)+"s3://bucket\n")
+}
+
+func FuzzHead(f *testing.F) {
+	decoder(f, "head", "\x08\x01\x12\x0c\x08\x01\x1a\x01o\x2a\x05\x0a\x01m\x10\x09")
+}
+
+func FuzzManifest(f *testing.F) {
+	decoder(f, "manifest", "\x08\x01\x32\x06\x08\x01\x12\x02\x08\x01\x3a\x01\x02\x42\x09\x0a\x05\x0a\x01p\x10\x09\x28\x01")
+}
+
+func FuzzPackFooter(f *testing.F) { decoder(f, "footer", "\x01\x01\x02\x07\x10\x05\x00\x0c\x05") }
+
+// FuzzFrame appends a correct checksum, or nothing would get past it.
+func FuzzFrame(f *testing.F) {
+	f.Add([]byte("plain\x00\x01"))
+	f.Add([]byte("\x28\xb5\x2f\xfd\x20\x01\x09\x00\x00z\x01\x01"))
+	f.Fuzz(func(t *testing.T, b []byte) {
+		table := crc32.MakeTable(crc32.Castagnoli)
+		sum := crc32.Update(crc32.Checksum([]byte("HEAD"), table), table, b)
+		requireKnown(t, engine.Decoders["frame"](binary.LittleEndian.AppendUint32(bytes.Clone(b), sum)))
+	})
+}
 
 func FuzzCommitRecord(f *testing.F) {
 	decoder(f, "commit", "\x08\x01\x1a\x02\x18\x05\x2a\x06\x08\x01\x12\x02\x08\x01\x32\x01\x02")

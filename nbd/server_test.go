@@ -5,6 +5,7 @@ import (
 	"context"
 	"io"
 	"net"
+	"os"
 	"path/filepath"
 	"sync"
 	"testing"
@@ -19,8 +20,7 @@ import (
 const diskSize = 64 << 20
 
 func serve(t *testing.T) (address string) {
-	dir := t.TempDir()
-	e, err := engine.Open(dir, engine.Options{})
+	e, err := engine.Open(t.TempDir(), engine.Options{})
 	require.NoError(t, err)
 	_, err = e.Create(t.Context(), "a", engine.CreateOptions{Kind: engine.KindBlock, Size: diskSize})
 	require.NoError(t, err)
@@ -28,7 +28,13 @@ func serve(t *testing.T) (address string) {
 	require.NoError(t, err)
 	_, err = e.Create(t.Context(), "files", engine.CreateOptions{})
 	require.NoError(t, err)
+	return listen(t, e)
+}
 
+func listen(t *testing.T, e *engine.Engine) (address string) {
+	dir, err := os.MkdirTemp("", "nbd") // a test's own may be too long for a socket
+	require.NoError(t, err)
+	t.Cleanup(func() { _ = os.RemoveAll(dir) })
 	l, err := net.Listen("unix", filepath.Join(dir, "s"))
 	require.NoError(t, err)
 	ctx, stop := context.WithCancel(context.Background())

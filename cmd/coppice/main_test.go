@@ -55,6 +55,19 @@ func TestSizesReadAsPeopleTypeThem(t *testing.T) {
 	}
 }
 
+func TestDurationsReadAsPeopleTypeThem(t *testing.T) {
+	for text, want := range map[string]time.Duration{
+		"0": 0, "0s": 0, "90s": 90 * time.Second, "12H": 12 * time.Hour, " 7 d": 7 * 24 * time.Hour, "1h 30m": 90 * time.Minute,
+	} {
+		var got duration
+		require.NoError(t, got.Set(text), text)
+		require.Equal(t, want, got.Duration, text)
+	}
+	for _, text := range []string{"", "5", "-1s", "soon", "9999999999d"} {
+		require.Error(t, new(duration).Set(text), text)
+	}
+}
+
 func TestUsersTextCannotDriveTheTerminal(t *testing.T) {
 	require.Equal(t, `é 🌳\x1b[2J\n\t\xff\u202e`, oneLine("é 🌳\x1b[2J\n\t\xff\u202e"))
 }

@@ -1,4 +1,4 @@
-// Package launch runs a server as a child process, for the end-to-end tests and the benchmarks.
+// Package launch runs servers and object stores as child processes, for the end-to-end tests and the benchmarks.
 package launch
 
 import (

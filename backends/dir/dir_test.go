@@ -1,0 +1,32 @@
+package dir
+
+import (
+	"io"
+	"os"
+	"path/filepath"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/backends"
+)
+
+type readerFunc func(p []byte, offset int64) (int, error)
+
+func (f readerFunc) ReadAt(p []byte, offset int64) (int, error) { return f(p, offset) }
+
+func TestAListingRemovesACrashsDraftAndSparesAWriters(t *testing.T) {
+	folder := t.TempDir()
+	abandoned := filepath.Join(folder, draftPrefix+"crashed")
+	require.NoError(t, os.WriteFile(abandoned, []byte("half"), 0o600))
+	b, err := Open(folder)
+	require.NoError(t, err)
+	listsMeanwhile := readerFunc(func(p []byte, _ int64) (int, error) {
+		page, err := b.List(t.Context(), "", "", 10)
+		require.Empty(t, page.Objects)
+		return len(p), err
+	})
+	_, err = b.Put(t.Context(), "key", io.NewSectionReader(listsMeanwhile, 0, 1<<20), backends.Condition{})
+	require.NoError(t, err)
+	require.NoFileExists(t, abandoned)
+}

@@ -1,0 +1,222 @@
+package main
+
+import (
+	"crypto/rand"
+	"fmt"
+	"os"
+	"path/filepath"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/backends/bucketurl"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/buckettest"
+	"github.com/coppicefs/coppice/internal/launch"
+)
+
+const bucketLatency = 30 * time.Millisecond
+
+// site is a run with MinIO, behind a proxy that adds the latency.
+type site struct {
+	*run
+	minio *launch.Emulator
+	proxy *launch.Proxy
+	hosts int
+}
+
+func withBucket(suite func(*site)) func(*run) {
+	return func(r *run) {
+		for name, value := range buckettest.StaticAWSCredentials(launch.MinIOUser, launch.MinIOPassword) {
+			check(os.Setenv(name, value))
+		}
+		s := &site{run: r, minio: must(launch.MinIO(r.dir))}
+		defer s.minio.Stop()
+		s.proxy = launch.NewProxy(s.minio.Address)
+		defer s.proxy.Close()
+		s.proxy.Delay.Store(int64(bucketLatency))
+		defer s.stop()
+		suite(s)
+	}
+}
+
+func bucketURL(prefix, endpoint string) string {
+	return "s3://" + launch.Bucket + "/" + prefix + "?endpoint=" + endpoint
+}
+
+func (s *site) stop() {
+	if server := s.Server; server != nil {
+		s.Server = nil
+		check(server.Stop())
+		check(os.RemoveAll(server.DataDir))
+	}
+}
+
+// serve starts a server with an empty data directory.
+func (s *site) serve(prefix string, flags ...string) {
+	s.stop()
+	s.hosts++
+	flags = append(flags, "--bucket", bucketURL(prefix, s.proxy.URL))
+	s.Server = must(launch.Start(*binary, s.path(fmt.Sprint("data", s.hosts)), s.path("server.log"), flags...))
+}
+
+func (s *site) flush() { must(s.Flush(s.ctx, &coppicev1.FlushRequest{})) }
+
+func (s *site) open(prefix, endpoint string) *backends.Reliable {
+	return must(bucketurl.Open(s.ctx, bucketURL(prefix, endpoint), backends.Policy{}))
+}
+
+func (s *site) objects(prefix string) (objects []backends.Object) {
+	check(backends.Each(s.ctx, s.open(prefix, s.proxy.URL), "", func(o backends.Object) error {
+		objects = append(objects, o)
+		return nil
+	}))
+	return objects
+}
+
+func (s *site) bucketBytes(prefix string) (total float64) {
+	for _, o := range s.objects(prefix) {
+		total += float64(o.Size)
+	}
+	return total
+}
+
+func (s *site) countRequests(work func()) float64 {
+	before := s.proxy.Requests.Load()
+	work()
+	return float64(s.proxy.Requests.Load() - before)
+}
+
+// flushing measures what the bucket costs a writer, and how soon it has the writes.
+func flushing(s *site) {
+	s.serve("flushing")
+	s.createBlock("disk", diskSize)
+	syncedAt := func(latency time.Duration) func(int) float64 {
+		return func(int) float64 {
+			s.proxy.Delay.Store(int64(latency))
+			defer s.flush()
+			return 1 / s.fio(s.NBD("disk"), syncedWrite+" --runtime=6").Write.IOPS // long enough to span a flush
+		}
+	}
+	took := inTurn(*rounds, syncedAt(bucketLatency), syncedAt(0))
+	figure{"4 KiB write and sync", ms, took[0], "with no latency added", took[1]}.ratioAtMost(1.1)
+
+	s.proxy.Delay.Store(int64(bucketLatency))
+	file, slowest := filepath.Join(s.mountNew("files"), "file"), 0.0
+	for range *rounds * 2 { // each write just misses the flush that ended the last
+		check(os.WriteFile(file, []byte(rand.Text()), 0o644))
+		slowest = max(slowest, seconds(func() {
+			for !must(s.GetDisk(s.ctx, &coppicev1.GetDiskRequest{Name: "files"})).GetDisk().GetInBucket() {
+				time.Sleep(20 * time.Millisecond)
+			}
+		}))
+	}
+	figure{name: "From a write until the bucket has it, slowest", unit: secs, ours: slowest}.atMost(10)
+}
+
+// fill stores a block disk of random bytes, through the library and past the proxy.
+func (s *site) fill(prefix string, size int64) {
+	e := must(engine.Open(s.path("fill"), engine.Options{
+		Bucket: s.open(prefix, "http://"+s.minio.Address), CacheSize: engine.MinCacheSize, JournalSize: 1 << 30,
+	}))
+	must(e.Create(s.ctx, "disk", engine.CreateOptions{Kind: engine.KindBlock, Size: size}))
+	disk, piece := must(e.OpenBlock(s.ctx, engine.Ref{Disk: "disk"}, engine.OpenOptions{})), make([]byte, 1<<20)
+	must(rand.Read(piece)) // far larger than what compression looks at
+	for at := int64(0); at < size; at += int64(len(piece)) {
+		must(disk.WriteAt(piece, at))
+	}
+	check(e.Flush(s.ctx))
+	check(e.Close())
+	check(os.RemoveAll(s.path("fill")))
+}
+
+// restoring times take-overs of a small and a large store, and a cold read of the large one.
+func restoring(s *site) {
+	s.fill("small", 100<<20)
+	s.fill("large", *largeStore<<30)
+	firstByte := func(prefix string) func(int) float64 {
+		return func(int) float64 {
+			defer s.stop()
+			return seconds(func() {
+				s.serve(prefix, "--take-over", "--mount", "disk:"+s.path("disk"))
+				image := must(os.Open(s.path("disk/disk.img")))
+				defer image.Close()
+				must(image.Read(make([]byte, 1)))
+			})
+		}
+	}
+	settle()
+	took, large := inTurn(*rounds*3, firstByte("large"), firstByte("small")), fmt.Sprintf("Take-over to first byte, %d GiB stored", *largeStore)
+	figure{name: large, unit: secs, ours: took[0]}.atMost(1)
+	figure{large, secs, took[0], "100 MiB stored", took[1]}.ratioAtMost(1.5)
+
+	speeds := inTurn(*rounds, func(int) float64 {
+		s.serve("large", "--take-over")
+		defer s.stop()
+		return s.fio(s.NBD("disk"), sequentialRead).Read.Bandwidth
+	}, func(int) float64 { return s.rangedGets("large") })
+	figure{"Cold sequential read over NBD", mibPerSec, speeds[0], "parallel ranged GETs", speeds[1]}.ratioAtLeast(0.7)
+}
+
+// rangedGets reads as much as fio does, 16 requests of 4 MiB at a time, and returns the speed.
+func (s *site) rangedGets(prefix string) float64 {
+	const parallel, part = 16, 4 << 20
+	bucket, objects, buffers := s.open(prefix, s.proxy.URL), s.objects(prefix), make(chan []byte, parallel)
+	for range parallel {
+		buffers <- make([]byte, part)
+	}
+	var total int64
+	took := seconds(func() {
+		var gets errgroup.Group
+		for _, o := range objects {
+			for at := int64(0); at < o.Size && total < diskSize; at += part {
+				total += min(part, o.Size-at)
+				buf := <-buffers
+				gets.Go(func() error {
+					defer func() { buffers <- buf }()
+					_, err := bucket.Get(s.ctx, o.Key, at, buf)
+					return err
+				})
+			}
+		}
+		check(gets.Wait())
+	})
+	return float64(total) / took
+}
+
+// requests counts what a source tree costs to write, and to read cold.
+func requests(s *site) {
+	archive := s.sourceArchive()
+	s.serve("tree")
+	dir := s.mountNew("disk")
+	writing := s.countRequests(func() {
+		s.exec("tar", "-C", dir, "-xf", archive)
+		s.flush()
+	})
+	figure{name: "Requests to write Go's source", unit: whole, ours: writing}.atMost(30)
+	s.serve("tree", "--take-over", "--mount", "disk:"+dir)
+	reading := s.countRequests(func() { s.exec("grep", "-rc", "func main", dir) })
+	figure{name: "Requests for a cold grep -r of it", unit: whole, ours: reading}.atMost(300)
+}
+
+// cleaning overwrites a disk at random many times over.
+func cleaning(s *site) {
+	const size = 256 << 20
+	collect := func() { s.exec(*binary, "--data", s.DataDir, "gc", "--grace", "0s") }
+	s.serve("cleaning")
+	s.createBlock("disk", size)
+	for round := range 8 {
+		s.fio(s.NBD("disk"), fmt.Sprintf("--rw=randwrite --bs=4k --iodepth=32 --norandommap --refill_buffers --size=%d --randseed=%d", size, round))
+		s.flush()
+	}
+	collect()
+	held := s.bucketBytes("cleaning")
+	used := must(s.GetDisk(s.ctx, &coppicev1.GetDiskRequest{Name: "disk"})).GetDisk().GetUsed()
+	figure{"Bucket after random overwrites and gc", mib, held, "live", float64(used)}.ratioAtMost(1.5)
+
+	must(s.CreateBranch(s.ctx, &coppicev1.CreateBranchRequest{Source: "disk", Name: "branch", Count: 1000}))
+	s.flush()
+	figure{name: "Added by 1,000 untouched branches", unit: kib, ours: s.bucketBytes("cleaning") - held}.atMost(1 << 20)
+}

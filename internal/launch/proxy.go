@@ -1,0 +1,50 @@
+package launch
+
+import (
+	"io"
+	"log"
+	"net/http"
+	"net/http/httptest"
+	"net/http/httputil"
+	"net/url"
+	"sync"
+	"sync/atomic"
+	"time"
+)
+
+// Proxy stands before an object store on loopback. It counts requests, and can delay or refuse them.
+type Proxy struct {
+	*httptest.Server
+	Requests atomic.Int64
+	Delay    atomic.Int64 // a time.Duration, added to each request
+	Refuse   atomic.Int64 // if set, the status that each request gets
+}
+
+// NewProxy starts a proxy to the store at an address.
+func NewProxy(address string) *Proxy {
+	p := &Proxy{}
+	next := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: address})
+	next.Transport, next.BufferPool, next.ErrorLog = &http.Transport{MaxIdleConnsPerHost: 128}, &buffers{}, log.New(io.Discard, "", 0)
+	p.Server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		p.Requests.Add(1)
+		time.Sleep(time.Duration(p.Delay.Load()))
+		if status := p.Refuse.Load(); status != 0 {
+			w.WriteHeader(int(status))
+		} else {
+			next.ServeHTTP(w, r)
+		}
+	}))
+	return p
+}
+
+// buffers are large, so that the proxy takes little of the CPU that is being measured.
+type buffers struct{ pool sync.Pool }
+
+func (b *buffers) Put(buf []byte) { b.pool.Put(&buf) }
+
+func (b *buffers) Get() []byte {
+	if buf, ok := b.pool.Get().(*[]byte); ok {
+		return *buf
+	}
+	return make([]byte, 256<<10)
+}

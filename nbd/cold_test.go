@@ -1,0 +1,52 @@
+package nbd
+
+import (
+	"bytes"
+	"context"
+	"sync"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/backends/dir"
+	"github.com/coppicefs/coppice/engine"
+)
+
+// gated is a bucket whose gets wait while it is locked.
+type gated struct {
+	backends.Bucket
+	sync.RWMutex
+}
+
+func (g *gated) Get(ctx context.Context, key string, offset int64, p []byte) (backends.Object, error) {
+	g.RLock()
+	defer g.RUnlock()
+	return g.Bucket.Get(ctx, key, offset, p)
+}
+
+func TestAReadThatWaitsForTheBucketHoldsUpNoOtherRequest(t *testing.T) {
+	folder, err := dir.Open(t.TempDir())
+	require.NoError(t, err)
+	bucket := &gated{Bucket: folder}
+	first, err := engine.Open(t.TempDir(), engine.Options{Bucket: bucket})
+	require.NoError(t, err)
+	_, err = first.Create(t.Context(), "a", engine.CreateOptions{Kind: engine.KindBlock, Size: diskSize})
+	require.NoError(t, err)
+	disk, err := first.OpenBlock(t.Context(), engine.Ref{Disk: "a"}, engine.OpenOptions{})
+	require.NoError(t, err)
+	cold := bytes.Repeat([]byte("cold"), 100_000)
+	require.NoError(t, disk.Write(cold, 0, engine.WriteOptions{}))
+	require.NoError(t, first.Close())
+
+	restored, err := engine.Open(t.TempDir(), engine.Options{Bucket: bucket, TakeOver: true})
+	require.NoError(t, err)
+	c := connect(t, listen(t, restored), "a")
+	c.read(1<<20, 1) // which fetches the map
+	bucket.Lock()
+	c.send(request{command: cmdRead, length: uint32(len(cold))}.bytes())
+	require.Zero(t, c.do(request{command: cmdWrite, flags: cmdFlagFUA, offset: 1 << 20, length: 4}, []byte("warm")))
+	require.Equal(t, "warm", string(c.read(1<<20, 4)))
+	bucket.Unlock()
+	require.True(t, bytes.Equal(cold, c.receive(16 + len(cold))[16:]))
+}
