@@ -3,26 +3,28 @@ BUF := github.com/bufbuild/buf/cmd/buf@v1.75.0
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TOOLS := $(CURDIR)/bin/tools
 export PATH := $(PATH):/usr/sbin:/sbin:$(TOOLS)/minio/bin:$(TOOLS)/azurite/node_modules/.bin
+# This leaves out the GCS client's gRPC load balancing, which is a fifth of the program and is never used.
+LEAN := disable_grpc_modules
 SEEDS ?= 10000
 FUZZTIME ?= 30s
 
 .PHONY: build run test lint e2e e2e-deps soak fuzz bench generate clean
 
 build: ## Write bin/coppice.
-	CGO_ENABLED=0 go build -trimpath -o bin/coppice ./cmd/coppice
+	CGO_ENABLED=0 go build -trimpath -tags $(LEAN) -o bin/coppice ./cmd/coppice
 
 run: build ## Serve a disk mounted at ./work.
 	@bin/coppice serve --mount work:./work
 
 test: ## Run the tests that need neither root nor outside programs.
-	go test -race -tags fuzz $(ARGS) ./...
+	go test -race -tags $(LEAN),fuzz $(ARGS) ./...
 
 lint:
-	go vet -tags e2e,fuzz ./...
+	go vet -tags $(LEAN),e2e,fuzz ./...
 	go run $(GOLANGCI_LINT) run
 
 e2e: ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
-	go test -tags e2e -count=1 -timeout 20m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
+	go test -tags $(LEAN),e2e -count=1 -timeout 20m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
 
 e2e-deps: ## Install those programs, on Debian or Ubuntu. MinIO needs micromamba.
 	$(SUDO) apt-get update
@@ -40,7 +42,7 @@ fuzz: ## Fuzz each decoder in turn.
 		go test -tags fuzz -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) ./fuzz; done
 
 bench: build ## Measure the figures of docs/performance.md.
-	go run ./bench $(ARGS)
+	go run -tags $(LEAN) ./bench $(ARGS)
 
 generate: ## Regenerate code from the .proto files.
 	go run $(BUF) generate

@@ -17,7 +17,10 @@ import (
 	"github.com/coppicefs/coppice/internal/launch"
 )
 
-const bucketLatency = 30 * time.Millisecond
+const (
+	bucketLatency = 30 * time.Millisecond
+	coldRead      = 2 << 30
+)
 
 // site is a run with MinIO, behind a proxy that adds the latency.
 type site struct {
@@ -155,13 +158,21 @@ func restoring(s *site) {
 	speeds := inTurn(*rounds, func(int) float64 {
 		s.serve("large", "--take-over")
 		defer s.stop()
-		return s.fio(s.NBD("disk"), sequentialRead).Read.Bandwidth
-	}, func(int) float64 { return s.rangedGets("large") })
+		return s.fio(s.NBD("disk"), fmt.Sprint(sequentialRead, " --size=", coldRead)).Read.Bandwidth
+	}, func(int) float64 {
+		return s.rangedGets("large", func(int64, []byte) error { return nil })
+	}, func(int) float64 {
+		file := must(os.Create(s.path("download")))
+		defer os.RemoveAll(file.Name())
+		defer file.Close()
+		return s.rangedGets("large", func(at int64, part []byte) error { _, err := file.WriteAt(part, at); return err })
+	})
 	figure{"Cold sequential read over NBD", mibPerSec, speeds[0], "parallel ranged GETs", speeds[1]}.ratioAtLeast(0.7)
+	figure{"Cold sequential read over NBD", mibPerSec, speeds[0], "the same, saved to a file", speeds[2]}.ratio()
 }
 
 // rangedGets reads as much as fio does, 16 requests of 4 MiB at a time, and returns the speed.
-func (s *site) rangedGets(prefix string) float64 {
+func (s *site) rangedGets(prefix string, use func(at int64, part []byte) error) float64 {
 	const parallel, part = 16, 4 << 20
 	bucket, objects, buffers := s.open(prefix, s.proxy.URL), s.objects(prefix), make(chan []byte, parallel)
 	for range parallel {
@@ -171,13 +182,15 @@ func (s *site) rangedGets(prefix string) float64 {
 	took := seconds(func() {
 		var gets errgroup.Group
 		for _, o := range objects {
-			for at := int64(0); at < o.Size && total < diskSize; at += part {
+			for at := int64(0); at < o.Size && total < coldRead; at += part {
+				buf, place := <-buffers, total
 				total += min(part, o.Size-at)
-				buf := <-buffers
 				gets.Go(func() error {
 					defer func() { buffers <- buf }()
-					_, err := bucket.Get(s.ctx, o.Key, at, buf)
-					return err
+					if _, err := bucket.Get(s.ctx, o.Key, at, buf); err != nil {
+						return err
+					}
+					return use(place, buf[:o.Filled(at, part)])
 				})
 			}
 		}
@@ -207,8 +220,8 @@ func cleaning(s *site) {
 	collect := func() { s.exec(*binary, "--data", s.DataDir, "gc", "--grace", "0s") }
 	s.serve("cleaning")
 	s.createBlock("disk", size)
-	for round := range 8 {
-		s.fio(s.NBD("disk"), fmt.Sprintf("--rw=randwrite --bs=4k --iodepth=32 --norandommap --refill_buffers --size=%d --randseed=%d", size, round))
+	for range 8 {
+		s.fio(s.NBD("disk"), fmt.Sprintf("--rw=randwrite --bs=4k --iodepth=32 --norandommap --refill_buffers --randrepeat=0 --size=%d", size))
 		s.flush()
 	}
 	collect()

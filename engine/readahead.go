@@ -27,6 +27,9 @@ type readAhead struct {
 	running      bool
 }
 
+// due waits until a good stretch is wanted, so that its chunks can share requests.
+func (a *readAhead) due() bool { return a.wanted-a.done > (a.wanted-a.next)/8 }
+
 // noteRead starts to fetch what follows a read, if the file is being read in order.
 func (f *File) noteRead(offset, n int64) {
 	e, a := f.s.e, &f.ahead
@@ -41,9 +44,9 @@ func (f *File) noteRead(offset, n int64) {
 	if a.next, a.streak = max(a.next, offset+n), a.streak+n; a.streak < max(minStreak, 3*n) {
 		return
 	}
-	window := min(4*a.streak, maxReadAhead, e.opts.CacheSize/4)
+	window := min(8*a.streak, maxReadAhead, e.opts.CacheSize/4)
 	a.done, a.wanted = max(a.done, a.next), a.next+window
-	if !a.running && a.wanted-a.done > window/8 && e.streams.TryAcquire(1) {
+	if !a.running && a.due() && e.streams.TryAcquire(1) {
 		a.running = true
 		go func() {
 			defer e.streams.Release(1)
@@ -58,7 +61,7 @@ func (f *File) lookAhead() bool {
 	e, a := f.s.e, &f.ahead
 	a.mu.Lock()
 	from, to := a.done, a.wanted
-	a.running = from < to && f.ended.Err() == nil
+	a.running = a.due() && f.ended.Err() == nil
 	running := a.running
 	a.mu.Unlock()
 	if !running {

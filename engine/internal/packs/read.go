@@ -38,7 +38,7 @@ func (s *Store) ReadAt(lane record.Lane, p []byte, addr journal.Addr, wait bool)
 func (s *Store) moved(pack *record.Pack, addr journal.Addr) bool {
 	gone := func() bool { return nameOf(s.current.Load().tables[pack.GetLane()].find(addr)) != nameOf(pack) }
 	if !gone() && (!s.owned || s.fenced() != nil) {
-		_, _, _ = s.flights.Do(headName, func() (any, error) {
+		_, _, _ = s.reloads.Do(headName, func() (any, error) {
 			latest, err := s.load(s.life)
 			if e := *s.current.Load(); err == nil && latest.head.GetJournal() == e.head.GetJournal() {
 				e.tables, e.keys = latest.tables, latest.keys

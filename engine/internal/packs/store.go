@@ -41,7 +41,7 @@ type Options struct {
 	Keys [][]byte
 	// PackBytes is the size at which a pack is full.
 	PackBytes int64
-	// Memory is the engine's budget, of which buffers and caches here take about a sixth.
+	// Memory is the engine's budget, of which buffers and caches here take about a fifth.
 	Memory int64
 	// Journal reads what the journal holds.
 	Journal func(p []byte, addr journal.Addr) error
@@ -68,20 +68,20 @@ type Store struct {
 
 	frames     *lru.Cache[frameKey, []byte]
 	footers    footerCache
-	flights    singleflight.Group
+	reloads    singleflight.Group
+	flights    sync.Map // by chunk name
 	fetches    *semaphore.Weighted
 	prefetches *semaphore.Weighted
-	prefetched sync.Map // the chunks that read-ahead is fetching
 	work       sync.WaitGroup
 }
 
 // New returns a Store that has not yet looked at its bucket. Reads fail once life has ended.
 func New(life context.Context, opts Options) *Store {
-	fetches := min(max(opts.Memory/32/chunkSize, 4), 64)
+	fetches := min(opts.Memory/16/chunkSize, 256)
 	s := &Store{
 		opts: opts, life: life, swapping: semaphore.NewWeighted(1),
 		uploading: map[string]bool{}, garbage: map[string]garbage{}, cleaner: cleaner{damaged: map[string]bool{}},
-		fetches: semaphore.NewWeighted(fetches + fetches/2), prefetches: semaphore.NewWeighted(fetches),
+		fetches: semaphore.NewWeighted(fetches / 2), prefetches: semaphore.NewWeighted(fetches),
 	}
 	s.frames, _ = lru.New[frameKey, []byte](int(opts.Memory / 64 / frameSize))
 	s.footers.init(opts.Memory / 32)

@@ -1,0 +1,105 @@
+package packs
+
+import (
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// Prefetch starts to fetch the given data into the cache. It returns once all of it is under way,
+// and gives up quietly. All read-ahead shares one budget, apart from that of reads that somebody waits on.
+func (s *Store) Prefetch(ranges []journal.Range) {
+	p := prefetcher{Store: s, table: s.current.Load().tables[record.Data]}
+	defer p.depart()
+	for _, r := range ranges { // every footer first, so that none holds up the rest
+		p.wantFooters(r)
+	}
+	for _, r := range ranges {
+		if !p.wantData(r) {
+			return
+		}
+	}
+}
+
+// prefetcher gathers neighbouring chunks into flights.
+type prefetcher struct {
+	*Store
+	table table
+	last  chunk // the last that was asked for
+	next  []chunk
+}
+
+func (p *prefetcher) wantFooters(r journal.Range) {
+	for _, pack := range p.table.from(r.Addr) {
+		if pack.GetFrom().Journal().Compare(r.Next()) >= 0 {
+			return
+		} else if _, known := p.footers.get(nameOf(pack)); !known {
+			p.want(pack.GetObject(), pack.GetFooter(), pack.GetObject().GetSize()-pack.GetFooter())
+		}
+	}
+}
+
+func (p *prefetcher) wantData(r journal.Range) bool {
+	for pack := p.table.find(r.Addr); r.Len > 0 && pack != nil; pack = p.table.find(r.Addr) {
+		f, known := p.footers.get(nameOf(pack))
+		if !known {
+			p.depart()
+			var err error
+			if f, err = p.footer(pack, true); err != nil {
+				return false
+			}
+		}
+		at, ok := f.locate(r)
+		if !ok {
+			break
+		}
+		offset, size := f.frameAt(at.frame)
+		p.want(pack.GetObject(), offset, size)
+		r = r.Slice(at.len, r.Len-at.len)
+	}
+	return true
+}
+
+func (p *prefetcher) want(object *record.Object, offset, n int64) {
+	for c := range chunks(object, offset, n) {
+		if c == p.last {
+			continue
+		}
+		if c != (chunk{p.last.object, p.last.offset + chunkSize}) || len(p.next) == maxFlight {
+			p.depart()
+		}
+		if p.last = c; p.lacks(c) {
+			p.next = append(p.next, c)
+		} else {
+			p.depart()
+		}
+	}
+}
+
+func (p *prefetcher) lacks(c chunk) bool {
+	_, underWay := p.flights.Load(c.name())
+	return !underWay && !p.opts.Cache.Has(c.name())
+}
+
+// depart sends for the gathered chunks. They board only once there is room in the budget, so no read
+// waits behind read-ahead.
+func (p *prefetcher) depart() {
+	next := p.next
+	if p.next = nil; len(next) == 0 || p.prefetches.Acquire(p.life, int64(len(next))) != nil {
+		return
+	}
+	for len(next) > 0 {
+		f := newFlight()
+		for len(next) > 0 && p.lacks(next[0]) && p.board(f, next[0]) == nil {
+			next = next[1:]
+		}
+		if len(f.chunks) == 0 { // a read got there first
+			next = next[1:]
+			p.prefetches.Release(1)
+			continue
+		}
+		p.work.Go(func() {
+			defer p.prefetches.Release(int64(len(f.chunks)))
+			_ = p.fly(f, func([]byte) {}) // a read that waits for it is told
+		})
+	}
+}
