@@ -155,24 +155,22 @@ func restoring(s *site) {
 	figure{name: large, unit: secs, ours: took[0]}.atMost(1)
 	figure{large, secs, took[0], "100 MiB stored", took[1]}.ratioAtMost(1.5)
 
+	s.coldReads("Cold sequential read, limited by the CPU")
+	s.proxy.Rate.SetLimit(250 << 20)
+	s.coldReads("Cold sequential read, from a store that sends 250 MiB/s")
+}
+
+func (s *site) coldReads(name string) {
 	speeds := inTurn(*rounds, func(int) float64 {
 		s.serve("large", "--take-over")
 		defer s.stop()
 		return s.fio(s.NBD("disk"), fmt.Sprint(sequentialRead, " --size=", coldRead)).Read.Bandwidth
-	}, func(int) float64 {
-		return s.rangedGets("large", func(int64, []byte) error { return nil })
-	}, func(int) float64 {
-		file := must(os.Create(s.path("download")))
-		defer os.RemoveAll(file.Name())
-		defer file.Close()
-		return s.rangedGets("large", func(at int64, part []byte) error { _, err := file.WriteAt(part, at); return err })
-	})
-	figure{"Cold sequential read over NBD", mibPerSec, speeds[0], "parallel ranged GETs", speeds[1]}.ratioAtLeast(0.7)
-	figure{"Cold sequential read over NBD", mibPerSec, speeds[0], "the same, saved to a file", speeds[2]}.ratio()
+	}, func(int) float64 { return s.rangedGets("large") })
+	figure{name, mibPerSec, speeds[0], "parallel ranged GETs", speeds[1]}.ratioAtLeast(0.7)
 }
 
 // rangedGets reads as much as fio does, 16 requests of 4 MiB at a time, and returns the speed.
-func (s *site) rangedGets(prefix string, use func(at int64, part []byte) error) float64 {
+func (s *site) rangedGets(prefix string) float64 {
 	const parallel, part = 16, 4 << 20
 	bucket, objects, buffers := s.open(prefix, s.proxy.URL), s.objects(prefix), make(chan []byte, parallel)
 	for range parallel {
@@ -183,14 +181,12 @@ func (s *site) rangedGets(prefix string, use func(at int64, part []byte) error) 
 		var gets errgroup.Group
 		for _, o := range objects {
 			for at := int64(0); at < o.Size && total < coldRead; at += part {
-				buf, place := <-buffers, total
+				buf := <-buffers
 				total += min(part, o.Size-at)
 				gets.Go(func() error {
 					defer func() { buffers <- buf }()
-					if _, err := bucket.Get(s.ctx, o.Key, at, buf); err != nil {
-						return err
-					}
-					return use(place, buf[:o.Filled(at, part)])
+					_, err := bucket.Get(s.ctx, o.Key, at, buf)
+					return err
 				})
 			}
 		}

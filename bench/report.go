@@ -29,14 +29,8 @@ func (f figure) print(result, target string, met bool) {
 		reference = f.against + ": " + f.unit(f.reference)
 	}
 	verdict := map[bool]string{true: "yes", false: "no"}[met]
-	if target == "" {
-		verdict = ""
-	}
 	fmt.Printf("| %s | %s | %s | %s | %s | %s |\n", f.name, f.unit(f.ours), reference, result, target, verdict)
 }
-
-// ratio prints a figure that has no target.
-func (f figure) ratio() { f.print(times(f.ours/f.reference), "", true) }
 
 func (f figure) ratioAtMost(limit float64) {
 	f.print(times(f.ours/f.reference), "≤ "+times(limit), f.ours <= limit*f.reference)

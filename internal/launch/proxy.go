@@ -1,6 +1,7 @@
 package launch
 
 import (
+	"context"
 	"io"
 	"log"
 	"net/http"
@@ -10,19 +11,22 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+
+	"golang.org/x/time/rate"
 )
 
-// Proxy stands before an object store on loopback. It counts requests, and can delay or refuse them.
+// Proxy stands before an object store on loopback. It counts requests, and can delay, slow or refuse them.
 type Proxy struct {
 	*httptest.Server
 	Requests atomic.Int64
-	Delay    atomic.Int64 // a time.Duration, added to each request
-	Refuse   atomic.Int64 // if set, the status that each request gets
+	Delay    atomic.Int64  // a time.Duration, added to each request
+	Refuse   atomic.Int64  // if set, the status that each request gets
+	Rate     *rate.Limiter // bytes a second, over all responses
 }
 
 // NewProxy starts a proxy to the store at an address.
 func NewProxy(address string) *Proxy {
-	p := &Proxy{}
+	p := &Proxy{Rate: rate.NewLimiter(rate.Inf, 4<<20)}
 	next := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: address})
 	next.Transport, next.BufferPool, next.ErrorLog = &http.Transport{MaxIdleConnsPerHost: 128}, &buffers{}, log.New(io.Discard, "", 0)
 	p.Server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -31,10 +35,23 @@ func NewProxy(address string) *Proxy {
 		if status := p.Refuse.Load(); status != 0 {
 			w.WriteHeader(int(status))
 		} else {
-			next.ServeHTTP(w, r)
+			next.ServeHTTP(paced{w, r.Context(), p.Rate}, r)
 		}
 	}))
 	return p
+}
+
+type paced struct {
+	http.ResponseWriter
+	ctx  context.Context
+	rate *rate.Limiter
+}
+
+func (p paced) Write(b []byte) (int, error) {
+	if err := p.rate.WaitN(p.ctx, len(b)); err != nil {
+		return 0, err
+	}
+	return p.ResponseWriter.Write(b)
 }
 
 // buffers are large, so that the proxy takes little of the CPU that is being measured.
