@@ -50,6 +50,19 @@ func TestATakeOverFencesTheOldOwnerWhichKeepsItsJournal(t *testing.T) {
 	require.Empty(t, heir.damage())
 }
 
+func TestAnOwnerWhoseFlushesFailStillNoticesATakeOver(t *testing.T) {
+	old := newFixture(t, remote)
+	old.create("a")
+	old.link.intercept(func(verb, _ string, do func() error) error {
+		if verb == "put" {
+			return backends.ErrDenied
+		}
+		return do()
+	})
+	old.beside(takeOver)
+	require.ErrorIs(t, old.Flush(t.Context()), ErrFenced)
+}
+
 func TestTwoCopiesOfADataDirectoryCannotBothOwnTheBucket(t *testing.T) {
 	f := newFixture(t, remote)
 	s := f.create("a")

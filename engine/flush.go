@@ -11,6 +11,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
@@ -106,16 +107,19 @@ func (e *Engine) inFlushTurn(ctx context.Context, work func() error) error {
 	return err
 }
 
-// flushAndVerify also notices a take-over when there is nothing to flush.
+// flushAndVerify notices a take-over even when the flush does not get as far as its swap.
 func (e *Engine) flushAndVerify(ctx context.Context) error {
 	before := e.flushed().Position
 	commit, err := e.upload(ctx)
-	if err != nil {
-		return err
-	} else if e.flushed().Position == before {
-		err = e.packs.Verify(ctx)
+	if err == nil {
+		err = commit.Close()
 	}
-	return errors.Join(err, commit.Close())
+	if unreachable := errors.Is(err, ErrBucket) && !backends.Permanent(err); unreachable || e.flushed().Position != before {
+		return err
+	} else if lost := e.packs.Verify(ctx); err == nil || errors.Is(lost, ErrFenced) {
+		return lost
+	}
+	return err
 }
 
 // flush commits, and returns that commit once the bucket holds it.
