@@ -49,6 +49,22 @@ func TestAFullHostDiskRefusesWritesButDeletesAndRestartsWork(t *testing.T) {
 	}
 }
 
+func TestDeletingGivesSpaceBackAfterAnotherProgramFillsTheHostDisk(t *testing.T) {
+	host := newSite(t)
+	host.sh("mkdir small; mount -t tmpfs -o size=300M none small")
+	t.Cleanup(func() { host.sh("umount small") })
+	s := newSite(t)
+	s.data, s.flags = host.path("small/data"), []string{"--mount", "work:" + s.path("work"), "--cache-size", "4M"}
+	s.start()
+	s.sh("head -c 80M /dev/urandom > work/junk; head -c 30M /dev/urandom > kept; coppice flush; cp kept work/; sync work")
+	host.fails("cat /dev/zero > small/rest", "No space left on device")
+	s.sh("rm work/junk; coppice gc; echo more > work/more; sync work/more")
+	s.stop()
+	s.sh("rm -r $COPPICE_DATA/index")
+	s.start()
+	s.sh("cmp kept work/kept; coppice check")
+}
+
 // onADiskOfItsOwn returns a site whose data directory is on ext4 on the block disk "host" of
 // another. A checkpoint of that disk is what a power cut at that instant would leave.
 func onADiskOfItsOwn(t *testing.T) (inner, outer *site) {

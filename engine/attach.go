@@ -30,8 +30,10 @@ func (e *Engine) attach() error {
 		return err
 	}
 	head, found := e.packs.Head()
-	ours := found && head.Journal == e.dir.id.Journal && (e.dir.owner.knows(head.Owner) || e.inFolder() && e.dir.owner.inFolder())
-	switch {
+	if err := e.refuseDowngrade(found); err != nil {
+		return err
+	}
+	switch ours := found && e.owns(head); {
 	case found && !e.dir.used && e.opts.ReadOnly:
 		return e.follow(head)
 	case found && !e.dir.used && e.opts.TakeOver:
@@ -56,6 +58,24 @@ func (e *Engine) attach() error {
 	return e.createStore()
 }
 
+// owns reports whether a HEAD is this data directory's. A folder that it has never left needs no proof.
+func (e *Engine) owns(head packs.Head) bool {
+	return head.Journal == e.dir.id.Journal && (e.dir.owner.knows(head.Owner) || e.inFolder() && e.dir.owner.inFolder())
+}
+
+// refuseDowngrade keeps whoever can write the bucket from passing off a store of their own. Only the
+// data directory of a store that has never had a key may give it one.
+func (e *Engine) refuseDowngrade(found bool) error {
+	switch {
+	case !found || e.packs.HasKey():
+	case e.dir.used && e.dir.owner.encrypted:
+		return errs.New(ErrWrongKey, "%s is not encrypted, and this data directory's store is", e.opts.BucketName)
+	case !e.dir.used && e.opts.Key != nil && (e.opts.TakeOver || e.opts.ReadOnly):
+		return errs.New(ErrWrongKey, "%s is not encrypted; start with no key, which its owner can add later", e.opts.BucketName)
+	}
+	return nil
+}
+
 func patiently(step func(context.Context) error) error {
 	ctx, cancel := context.WithTimeout(context.Background(), startPatience)
 	defer cancel()
@@ -68,6 +88,14 @@ func patiently(step func(context.Context) error) error {
 
 // inFolder reports whether the bucket is the folder in the data directory.
 func (e *Engine) inFolder() bool { return e.opts.Bucket == nil }
+
+// bucketID is the bucket as the owner file has it.
+func (e *Engine) bucketID() string {
+	if e.inFolder() {
+		return bucketDir
+	}
+	return e.opts.BucketName
+}
 
 func (e *Engine) openBucket() (err error) {
 	if !e.inFolder() {
@@ -98,7 +126,7 @@ func (e *Engine) openFolder() (*packs.Store, error) {
 func (e *Engine) packOptions(b backends.Bucket, name string, c *cache.Cache) packs.Options {
 	opts := packs.Options{
 		Bucket: b, Name: name, Cache: c, PackBytes: e.opts.packBytes, Memory: e.opts.Memory,
-		Journal: e.readJournal, Fenced: e.fence, Now: e.opts.now,
+		Local: e.readLocal, Fenced: e.fence, Now: e.opts.now,
 	}
 	for _, key := range [][]byte{e.opts.Key, e.opts.OldKey} {
 		if key != nil {
@@ -149,7 +177,13 @@ func (e *Engine) createStore() error {
 func (e *Engine) resume() error {
 	if err := patiently(e.probe); err != nil {
 		return err
-	} else if err := e.recover(); err != nil {
+	}
+	if last := e.dir.owner.bucket; last != "" && last != e.bucketID() {
+		if err := e.packs.RequireWhole(e.closing); err != nil {
+			return err
+		}
+	}
+	if err := e.recover(); err != nil {
 		return err
 	}
 	if e.inFolder() && e.dir.owner.bucket == bucketDir && !e.packs.NeedsNewKey() {
@@ -169,26 +203,29 @@ func (e *Engine) claim(ctx context.Context) error {
 			return err
 		}
 		lost := e.packs.Claim(ctx, e.dir.id.Journal, token)
-		if lost == nil && e.inFolder() {
-			return e.dir.owner.confirm(token, bucketDir)
-		} else if lost == nil {
-			return e.dir.owner.confirm(token, e.opts.BucketName)
+		if lost == nil {
+			return e.dir.owner.confirm(token, e.bucketID(), e.packs.HasKey())
 		} else if !errors.Is(lost, ErrFenced) || try == claimTries {
 			return lost
 		} else if err := e.packs.Load(ctx); err != nil {
 			return err
-		}
-		takingOver := e.journal == nil
-		if head, _ = e.packs.Head(); head.Journal != e.dir.id.Journal || !takingOver && !e.dir.owner.knows(head.Owner) {
+		} else if !e.mayClaimAgain() {
 			return lost
 		}
 	}
 }
 
-func (e *Engine) takeOver(head packs.Head) error {
-	if e.opts.Key != nil && !e.packs.Encrypted() { // or whoever can write the bucket could pass off a store as ours
-		return errs.New(ErrWrongKey, "%s is not encrypted; take it over with no key, and add one at the next start", e.opts.BucketName)
+// mayClaimAgain judges a HEAD that got in first. Once the journal is open, it must be from a late
+// request of this directory's own. A flush that the index lacks comes from a running copy.
+func (e *Engine) mayClaimAgain() bool {
+	head, _ := e.packs.Head()
+	if e.journal == nil {
+		return head.Journal == e.dir.id.Journal
 	}
+	return e.owns(head) && e.packs.Contents().End.Byte <= e.index.Applied().GetEnd().GetByte()
+}
+
+func (e *Engine) takeOver(head packs.Head) error {
 	e.dir.id.Journal = head.Journal
 	err := patiently(func(ctx context.Context) error {
 		if err := e.probe(ctx); err != nil {
@@ -221,38 +258,15 @@ func (e *Engine) refuseOrRescue(head packs.Head) error {
 	case head.Journal != e.dir.id.Journal:
 		return errs.New(ErrFenced, "%s holds another store than this data directory does, whose bucket is %s; "+
 			"to take it over or read it, use an empty data directory", e.opts.BucketName, e.dir.owner.where(e.dir))
+	case !e.opts.ReadOnly && e.dir.owner.bucket != e.bucketID():
+		return errs.New(ErrFenced, "%s is an old copy of this data directory's bucket, or another server has taken it over; "+
+			"the bucket was last %s", e.opts.BucketName, e.dir.owner.where(e.dir))
 	case !e.opts.ReadOnly:
-		return errs.New(ErrFenced, "a server on %q has taken over %s; pass --read-only to copy out what this data directory "+
-			"had not flushed, or take the store back from an empty one", head.Host, e.opts.BucketName)
+		return errs.New(ErrFenced, "a server on %q has taken over %s, or it has been put back to an old copy; pass --read-only "+
+			"to copy out what this data directory had not flushed, or take the store over from an empty one", head.Host, e.opts.BucketName)
 	}
 	e.deposed = true
 	return e.recover()
-}
-
-// moveToBucket gives a real bucket to a store that has been using the folder.
-func (e *Engine) moveToBucket() error {
-	folder, err := e.openFolder()
-	if err == nil {
-		err = patiently(folder.Load)
-	}
-	if err == nil {
-		err = patiently(e.prepareUnused)
-	}
-	if err != nil {
-		return err
-	} else if _, found := folder.Head(); !found {
-		return errs.New(ErrDamaged, "%s has lost its HEAD, so it cannot be moved to a bucket", e.dir.path(bucketDir))
-	}
-	e.opts.Log.Info("moving the store to the bucket", "bytes", folder.StoredBytes())
-	if err := e.packs.CopyFrom(e.closing, folder); err != nil {
-		return err
-	} else if err := e.resume(); err != nil {
-		return err
-	}
-	if err := e.opts.fs.RemoveAll(e.dir.path(bucketDir)); err != nil {
-		e.opts.Log.Warn("the store has moved, and its old folder can be deleted", "error", err)
-	}
-	return nil
 }
 
 // flushed is what the bucket holds of this data directory's history.

@@ -170,17 +170,108 @@ func TestAKeyHidesEverythingAndCanBeAddedAndChanged(t *testing.T) {
 	require.True(t, secret == get(f.beside(takeOver, withKeys("second", "")).files("q7-secret-name"), "file"))
 }
 
-func TestAStoreMovesFromItsFolderToABucket(t *testing.T) {
-	data, bucket := t.TempDir(), must(dir.Open(t.TempDir()))
+func TestAStoreMovesFromItsFolderToABucketEvenOneInsideIt(t *testing.T) {
+	data := t.TempDir()
 	f := &fixture{t: t, Engine: must(Open(data, Options{segmentSize: 128 << 10}))}
 	put(f.create("a"), "flushed", "one")
 	f.makeCold()
 	put(f.files("a"), "unflushed", "two")
 	require.NoError(t, f.Close())
 
+	require.NoError(t, os.Mkdir(data+"/bucket/new", 0o700))
+	bucket := must(dir.Open(data + "/bucket/new"))
 	require.NoError(t, must(Open(data, Options{Bucket: bucket})).Close())
-	require.ErrorIs(t, second(os.Stat(data+"/bucket")), os.ErrNotExist)
+	require.Empty(t, must(os.ReadDir(data+"/bucket/packs")))
 	f.Engine = must(Open(t.TempDir(), Options{Bucket: bucket, TakeOver: true}))
 	defer f.Close()
 	require.Equal(t, "one two", get(f.files("a"), "flushed")+" "+get(f.files("a"), "unflushed"))
+}
+
+func TestAMoveWithAKeySendsNothingInTheClearAndCanBeInterrupted(t *testing.T) {
+	f, secret := newFixture(t), noise(1, 5000)
+	put(f.create("a"), "file", secret)
+	f.makeCold()
+	require.NoError(t, f.Close())
+	bucket := &link{memoryBucket: newMemoryBucket()}
+	moving := f.options()
+	withKeys("key", "")(&moving)
+	moving.Bucket = bucket
+
+	bucket.intercept(func(verb, key string, do func() error) error {
+		if verb == "put" && key == "HEAD" {
+			return errUnplugged
+		}
+		return do()
+	})
+	require.ErrorIs(t, second(Open("data", moving)), ErrBucket)
+	f.adjust = append(f.adjust, withKeys("key", ""))
+	f.start()
+	put(f.files("a"), "later", "content")
+	f.makeCold()
+	require.NoError(t, f.Close())
+
+	bucket.mend()
+	f.Engine = must(Open("data", moving))
+	require.Equal(t, "content", get(f.files("a"), "later"))
+	require.True(t, f.status().Encrypted)
+	for _, o := range bucket.list("") {
+		require.NotContains(t, string(o.content), secret[:32])
+	}
+}
+
+func TestACopyOfABucketMustBeWhole(t *testing.T) {
+	f := newFixture(t, remote)
+	put(f.create("a"), "file", "content")
+	f.makeCold()
+	require.NoError(t, f.Close())
+	copied := &link{memoryBucket: newMemoryBucket()}
+	opts := f.options()
+	opts.Bucket, opts.BucketName = copied, "the copy"
+	objects := f.link.list("")
+	for _, o := range objects[:len(objects)-1] {
+		must(copied.put(o.Key, o.content, backends.Condition{}))
+	}
+	require.ErrorContains(t, second(Open("data", opts)), "not a whole copy")
+	must(copied.put(objects[len(objects)-1].Key, objects[len(objects)-1].content, backends.Condition{}))
+	require.NoError(t, must(Open("data", opts)).Close())
+	require.ErrorContains(t, second(Open("data", f.options())), "is an old copy")
+}
+
+func TestACopyOfADataDirectoryThatLosesARaceWithAFlushDoesNotStart(t *testing.T) {
+	f := newFixture(t, remote)
+	s := f.create("a")
+	f.mustFlush()
+	twin := newHost(t, f.link.memoryBucket, remote)
+	twin.mem = smallHost(f.mem.CrashClone(vfs.CrashCloneCfg{}))
+	twin.link.intercept(func(verb, key string, do func() error) error {
+		if verb == "put" && key == "HEAD" {
+			twin.link.mend()
+			put(s, "file", "content")
+			f.mustFlush()
+		}
+		return do()
+	})
+	require.ErrorIs(t, second(Open("data", twin.options())), ErrFenced)
+	f.mustFlush()
+}
+
+func TestAnEncryptedStoreCannotBeSwappedForAPlainOne(t *testing.T) {
+	f := newFixture(t, remote)
+	require.ErrorIs(t, f.refusal(readOnly, withKeys("key", "")), ErrWrongKey)
+	plain, _ := f.link.get("HEAD")
+	f.adjust = append(f.adjust, withKeys("key", ""))
+	f.restart()
+	require.NoError(t, f.Close())
+	must(f.link.put("HEAD", plain.content, backends.Condition{}))
+	require.ErrorIs(t, second(Open("data", f.options())), ErrWrongKey)
+}
+
+func TestCheckDoesNotMistakeAnothersCleaningOrAMissingHead(t *testing.T) {
+	f := newFixture(t, remote)
+	f.halfDead()
+	reader := f.beside(readOnly)
+	f.gc()
+	require.ErrorIs(t, second(reader.Check(t.Context(), CheckOptions{})), ErrStale)
+	f.link.remove("HEAD")
+	require.ErrorContains(t, second(f.Check(t.Context(), CheckOptions{})), "HEAD is missing")
 }

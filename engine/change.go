@@ -176,13 +176,3 @@ func (e *Engine) view(t *tree.Tree, wait bool) filesys.View {
 // errOvertaken is for an edit whose new data is older than the last commit. That commit found the data
 // dead, so its flush leaves it out, and it must not come to life again.
 var errOvertaken = errors.New("a commit overtook the write")
-
-// betweenCuts runs a change that adds data, and if a commit overtakes it, once more with commits held off.
-func (e *Engine) betweenCuts(change func() error) error {
-	if err := change(); err == nil || !errors.Is(err, errOvertaken) {
-		return err
-	}
-	e.cutMu.RLock()
-	defer e.cutMu.RUnlock()
-	return change()
-}

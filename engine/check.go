@@ -55,14 +55,22 @@ func (e *Engine) Check(ctx context.Context, opts CheckOptions) (Report, error) {
 	}
 	defer done()
 	if e.deposed {
-		return Report{}, errs.New(ErrFenced, "another server has taken the store over; check it there")
+		return Report{}, errDeposed
 	} else if err := e.cleaner.turn.Acquire(ctx, 1); err != nil {
 		return Report{}, e.usable(ctx)
 	}
 	defer e.cleaner.turn.Release(1)
 
 	c := &check{e: e, ctx: ctx, opts: opts, flaws: map[string]bool{}}
-	err = c.withSnapshot(c.run)
+	if !e.opts.ReadOnly {
+		err = e.packs.Verify(ctx)
+	}
+	if err == nil {
+		err = c.withSnapshot(c.run)
+	}
+	if err == nil && len(c.report.Damage) > 0 {
+		err = c.refuseOldView()
+	}
 	if errors.Is(err, index.ErrCorrupt) {
 		c.add(Damage{Problem: fmt.Sprintf("%v. Stop the server and move %s aside, and the next start rebuilds it",
 			err, e.dir.path(indexDir))})
@@ -82,12 +90,30 @@ type check struct {
 	flaws   map[string]bool
 }
 
+// refuseOldView keeps what another server has cleaned away from being called damage.
+func (c *check) refuseOldView() error {
+	if !c.e.opts.ReadOnly {
+		return nil
+	}
+	moved, err := c.e.packs.MovedOn(c.ctx)
+	if err == nil && moved {
+		return errs.New(ErrStale, "the store's owner has changed it since this server started; restart this one, or check there")
+	}
+	return err
+}
+
 func (c *check) stop() error {
 	c.e.activity.Add(1) // so that the caches it fills are let go of afterwards
 	return cmp.Or(c.e.usable(c.ctx), c.failure)
 }
 
 func (c *check) add(d Damage) {
+	if n := len(c.report.Damage); n > 0 && d.Length > 0 {
+		if last := &c.report.Damage[n-1]; last.Ref == d.Ref && last.Path == d.Path && last.Offset+last.Length == d.Offset && last.Length > 0 {
+			last.Length += d.Length
+			return
+		}
+	}
 	if len(c.report.Damage) < maxDamage {
 		c.report.Damage = append(c.report.Damage, d)
 	}

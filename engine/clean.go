@@ -9,6 +9,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 )
 
@@ -92,28 +93,57 @@ func (e *Engine) clean(ctx context.Context, effort packs.Effort, grace time.Dura
 	return c, err
 }
 
-func (e *Engine) repack(ctx context.Context, effort packs.Effort, deleteGarbage func() error) (int64, error) {
-	commit, err := e.flush(ctx)
-	if err != nil {
-		return 0, err
+func (e *Engine) repack(ctx context.Context, effort packs.Effort, deleteGarbage func() error) (written int64, err error) {
+	cleanBy := func(commit *index.Snapshot) error {
+		n, err := e.packs.Clean(ctx, commit, effort, func() error {
+			if e.inFolder() { // the next step may need the room
+				return deleteGarbage()
+			}
+			return nil
+		})
+		written += n
+		return errors.Join(err, commit.Close())
 	}
-	written, err := e.packs.Clean(ctx, commit, effort, func() error {
-		if e.inFolder() { // the next step may need the room
-			return deleteGarbage()
-		}
-		return nil
-	})
-	return written, errors.Join(err, commit.Close())
+	commit, err := e.flush(ctx)
+	if e.folderIsFull(err) {
+		err = e.inFlushTurn(ctx, func() (err error) {
+			if err = e.cleanAheadOfFlush(cleanBy); err == nil || e.folderIsFull(err) {
+				commit, err = e.upload(ctx)
+			}
+			return err
+		})
+	}
+	if err == nil {
+		err = cleanBy(commit)
+	}
+	return written, err
+}
+
+// cleanAheadOfFlush is for a folder with no room for the flush that would free some. It goes by the last
+// commit, which is safe only there: the journal beside it has that commit, and shares its fate.
+func (e *Engine) cleanAheadOfFlush(cleanBy func(*index.Snapshot) error) error {
+	if free, _ := e.hostFreeBytes(); free < e.dir.ballast.Size/32 { // not even for a manifest
+		e.dir.ballast.Spare()
+	}
+	commit, _, err := e.snapshot()
+	if err != nil {
+		return err
+	}
+	return cleanBy(commit)
 }
 
 func (e *Engine) cleanInBackground() {
 	for e.await(nil, e.cleaner.wanted) && e.cleaner.turn.Acquire(e.closing, 1) == nil {
-		_, err := e.clean(e.closing, packs.Routine, e.opts.Grace)
+		effort := packs.Routine
+		if e.folderIsFull(e.flusher.state().failure) {
+			effort = packs.Pressed
+		}
+		_, err := e.clean(e.closing, effort, e.opts.Grace)
 		e.cleaner.turn.Release(1)
 		if last := e.cleaner.failure.Swap(&err); err != nil && *last == nil && e.closing.Err() == nil {
 			e.opts.Log.Error("cleaning failed, and will be retried", "error", err)
 		}
-		if err != nil {
+		if err != nil && !e.folderIsFull(err) {
 			e.await(time.After(cleanRetryPause), nil)
 		}
 	}

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"fmt"
+	"io"
 	"strings"
 	"sync"
 	"testing"
@@ -105,6 +106,36 @@ func TestAnOperationOnMoreNodesThanTheCachesHoldFinishes(t *testing.T) {
 		return do()
 	})
 	require.Len(t, must(disk.Spans(0, 1<<30, 2*extents)), extents)
+}
+
+func TestADroppedConnectionIsNotTheEndOfAFile(t *testing.T) {
+	f := newFixture(t, remote)
+	file := put(f.create("a"), "file", "content")
+	f.makeCold()
+	for _, dropped := range []error{io.EOF, io.ErrUnexpectedEOF} {
+		f.link.fail(fmt.Errorf("read the reply: %w", dropped))
+		_, err := file.ReadAt(make([]byte, 7), 0)
+		require.ErrorIs(t, err, ErrBucket)
+		require.NotErrorIs(t, err, dropped)
+	}
+}
+
+func TestAMapThatReplayNeedsFromTheBucketIsNamedAndSparesOtherDisks(t *testing.T) {
+	f := newFixture(t, remote)
+	a := f.create("a")
+	f.makeCold()
+	put(a, "file", "needs the map")
+	require.NoError(t, put(f.create("b"), "file", "precious").Sync())
+	f.halt(0)
+	for _, o := range f.link.list("packs/") {
+		f.link.remove(o.Key)
+	}
+	require.NoError(t, f.mem.RemoveAll("data/cache"))
+	require.NoError(t, f.mem.RemoveAll("data/journal/0000000000000000.seg")) // in case the crash brought it back
+	require.Regexp(t, `disk "a".* is missing from the bucket`, second(Open("data", f.options())))
+	f.adjust = append(f.adjust, func(o *Options) { o.Salvage = true })
+	f.start()
+	require.Equal(t, "precious", get(f.files("b"), "file"))
 }
 
 func TestATakeOverReadsOnlyWhatItIsAskedFor(t *testing.T) {

@@ -24,6 +24,9 @@ type cut struct {
 // commit writes the changed trees to the journal and brings the index up to date. Writers go on
 // meanwhile. A failure loses nothing, since the ops are in the journal.
 func (e *Engine) commit() error {
+	if e.opts.ReadOnly { // or its history would part from the owner's
+		return nil
+	}
 	e.commitMu.Lock()
 	defer e.commitMu.Unlock()
 	began := e.opts.now()

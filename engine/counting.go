@@ -31,10 +31,9 @@ func (e *Engine) drainLocal() error {
 // finishCounting counts what a take-over or a rebuild left, and releases all that was deleted.
 func (e *Engine) finishCounting(ctx context.Context) error {
 	// A node that is being deleted, and cannot be read, only leaves its children counted for ever.
-	lost := map[journal.Range]bool{}
-	nodes := excusing{e.trees, func(node journal.Range, _ error) bool { return lost[node] }}
+	nodes := excusing{e.trees, map[journal.Range]bool{}}
 	err := e.untilDone(ctx, func() (index.Progress, error) { return e.index.Drain(nodes) }, func(node journal.Range, err error) error {
-		lost[node] = true
+		nodes.lost[node] = true
 		e.opts.Log.Error("references held by a damaged tree node are not released", "error", err)
 		return nil
 	})
@@ -69,15 +68,15 @@ func (e *Engine) untilDone(ctx context.Context, share func() (index.Progress, er
 	return context.Cause(ctx)
 }
 
-// excusing is the trees, but takes certain nodes that cannot be read to refer to nothing.
+// excusing is the trees, but takes the lost nodes to refer to nothing.
 type excusing struct {
 	*tree.Store
-	excused func(journal.Range, error) bool
+	lost map[journal.Range]bool
 }
 
 func (x excusing) Refs(node journal.Range, wait bool, child, data func(journal.Range)) error {
-	if err := x.Store.Refs(node, wait, child, data); err != nil && !x.excused(node, err) {
-		return err
+	if x.lost[node] {
+		return nil
 	}
-	return nil
+	return x.Store.Refs(node, wait, child, data)
 }

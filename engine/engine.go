@@ -72,6 +72,16 @@ type Engine struct {
 // Open opens the data directory, creating it if need be, and recovers from any crash. It fails
 // with ErrBusy while another Engine has it open, and with ErrFenced if another owns the bucket.
 func Open(dir string, opts Options) (*Engine, error) {
+	e, err := open(dir, opts)
+	if !errors.Is(err, errEncryptFirst) {
+		return e, err
+	} else if err := encryptFolder(dir, opts); err != nil {
+		return nil, err
+	}
+	return open(dir, opts)
+}
+
+func open(dir string, opts Options) (*Engine, error) {
 	if err := opts.fillDefaults(); err != nil {
 		return nil, err
 	}

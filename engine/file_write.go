@@ -45,10 +45,10 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	if err := f.checkFits(offset, int64(len(p)), opts); err != nil {
 		return err
 	}
-	var surprise bool // the session's cache cannot know what this write did
-	err := f.s.e.betweenCuts(func() error {
-		// The data goes first, with no lock held. It means nothing until an op points to it.
-		data := make([]journal.Range, 0, 1)
+	// The data goes first, with no lock held. It means nothing until an op points to it.
+	data := make([]journal.Range, 0, 1)
+	put := func() error {
+		data = data[:0]
 		for part := range slices.Chunk(p, maxDataRecord) {
 			stored, err := (*dataLog)(f.s.e).Put(part)
 			if err != nil {
@@ -56,12 +56,21 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 			}
 			data = append(data, stored)
 		}
-		return f.edit(journal.Ordinary, opts.DropSetID, func(c filesys.Content) error {
-			if surprise = surprise || c.DroppedSetID; opts.Append && offset != c.Size() {
-				offset, surprise = c.Size(), true
-			}
-			return c.Write(offset, data)
-		})
+		return nil
+	}
+	if err := put(); err != nil {
+		return err
+	}
+	var surprise bool // the session's cache cannot know what this write did
+	err := f.s.changeAdmitted(f.ended, journal.Ordinary, put, func(t *filesys.Txn) error {
+		c, err := f.content(t, opts.DropSetID)
+		if err != nil {
+			return err
+		}
+		if surprise = surprise || c.DroppedSetID; opts.Append && offset != c.Size() {
+			offset, surprise = c.Size(), true
+		}
+		return c.Write(offset, data)
 	})
 	if surprise && f.s.cache != nil {
 		f.s.cache.add(notice{ino: f.ino})
@@ -109,9 +118,9 @@ func (f *File) admit(priority journal.Priority, offset, n int64) error {
 }
 
 // edit runs an admitted change to the file's bytes.
-func (f *File) edit(priority journal.Priority, dropSetID bool, change func(filesys.Content) error) error {
-	return f.s.changeAdmitted(f.ended, priority, func(t *filesys.Txn) error {
-		c, err := f.content(t, dropSetID)
+func (f *File) edit(priority journal.Priority, change func(filesys.Content) error) error {
+	return f.s.changeAdmitted(f.ended, priority, nil, func(t *filesys.Txn) error {
+		c, err := f.content(t, false)
 		if err != nil {
 			return err
 		}
@@ -137,7 +146,7 @@ func (f *File) Punch(offset, n int64) error {
 	if err := f.admit(journal.Adjusting, offset, n); err != nil || n == 0 {
 		return err
 	}
-	return f.edit(journal.Adjusting, false, func(c filesys.Content) error { return c.Punch(offset, offset+n) })
+	return f.edit(journal.Adjusting, func(c filesys.Content) error { return c.Punch(offset, offset+n) })
 }
 
 // AllocateOptions adjust Allocate.
@@ -156,7 +165,7 @@ func (f *File) Allocate(offset, n int64, opts AllocateOptions) error {
 			return err
 		}
 		from := offset
-		err := f.edit(journal.Ordinary, false, func(c filesys.Content) (err error) {
+		err := f.edit(journal.Ordinary, func(c filesys.Content) (err error) {
 			if !opts.KeepSize {
 				err = c.Extend(end)
 			}
@@ -193,7 +202,7 @@ func (f *File) CopyFrom(source *File, from, offset, n int64) (copied int64, err 
 		var step int64
 		err = f.s.admit(f.ended, journal.Ordinary)
 		if err == nil {
-			err = f.edit(journal.Ordinary, false, func(c filesys.Content) (err error) {
+			err = f.edit(journal.Ordinary, func(c filesys.Content) (err error) {
 				step, err = c.Copy(offset+copied, source.ino, from+copied, n-copied)
 				return err
 			})

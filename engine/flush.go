@@ -14,7 +14,6 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/index"
-	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -147,13 +146,12 @@ func (e *Engine) upload(ctx context.Context) (*index.Snapshot, error) {
 	done, err := e.packs.Flush(ctx, commit, asOf, func(sent int64) {
 		e.flusher.update(func() { e.flusher.sent, e.flusher.moved, e.flusher.failure = e.flusher.sent+sent, e.opts.now(), nil })
 	})
-	if e.inFolder() && errors.Is(err, syscall.ENOSPC) {
-		e.dir.ballast.Spare()
-	}
 	if err == nil {
 		e.finishFlush(commit, done.Damage)
+	} else if e.folderIsFull(err) && e.packs.FindLeftovers(ctx, false) == nil {
+		_, _ = e.packs.DeleteGarbage(ctx, 0) // what it did store has taken the last of the room
 	}
-	if err = cmp.Or(err, commitErr); err != nil {
+	if err = cmp.Or(explainDamagedMap(err), commitErr); err != nil {
 		return nil, errors.Join(err, commit.Close())
 	}
 	return commit, nil
@@ -172,14 +170,23 @@ func (e *Engine) finishFlush(commit *index.Snapshot, damage error) {
 
 // countUnflushed finishes counting the nodes that the bucket lacks, which only a rebuilt index has left.
 func (e *Engine) countUnflushed() error {
-	nodes := excusing{e.trees, func(_ journal.Range, err error) bool { return errors.Is(err, ErrDamaged) }}
 	for {
-		progress, err := e.updateIndex(func() (index.Progress, error) { return e.index.Count(nodes, e.flushed().Limit(record.Nodes)) })
+		progress, err := e.updateIndex(func() (index.Progress, error) { return e.index.Count(e.trees, e.flushed().Limit(record.Nodes)) })
 		if err != nil || !progress.Moved {
-			return err
+			return explainDamagedMap(err)
 		}
 	}
 }
+
+func explainDamagedMap(err error) error {
+	if errors.Is(err, ErrDamaged) && !errors.Is(err, index.ErrCorrupt) {
+		return fmt.Errorf("the bucket keeps its last sound state until what check names is deleted: %w", err)
+	}
+	return err
+}
+
+// folderIsFull reports whether an error says so.
+func (e *Engine) folderIsFull(err error) bool { return e.inFolder() && errors.Is(err, syscall.ENOSPC) }
 
 // snapshot returns the last commit, and a time before which it has every write.
 func (e *Engine) snapshot() (*index.Snapshot, time.Time, error) {
@@ -202,10 +209,11 @@ func (e *Engine) flushInBackground() {
 		case err == nil && failing:
 			e.opts.Log.Info("the bucket has caught up")
 		}
-		if failing = err != nil; failing {
-			e.await(time.After(time.Second), nil)
-		} else {
+		if failing = err != nil; !failing || e.folderIsFull(err) {
 			wake(e.cleaner.wanted)
+		}
+		if failing {
+			e.await(time.After(time.Second), nil)
 		}
 	}
 }

@@ -11,6 +11,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/backends"
@@ -247,6 +248,42 @@ func TestDamageInTheJournalKeepsNothingElseFromTheBucket(t *testing.T) {
 	must(hit.ReadAt(make([]byte, 15_000), 0))
 	require.ErrorIs(t, second(readAll(hit)), ErrDamaged)
 	require.Equal(t, "hit", restored.damage()[0].Path)
+}
+
+func TestADamagedNodeNeverReplacesASoundFlush(t *testing.T) {
+	for _, inMemory := range []bool{true, false} {
+		f := newFixture(t, remote)
+		s := f.create("a")
+		put(s, "early", "content")
+		f.mustFlush()
+		put(s, "needle", "")
+		require.NoError(t, f.commit())
+		if f.flipNeedle(); inMemory {
+			f.mustFlush()
+			require.Empty(t, get(f.beside(readOnly).files("a"), "needle"))
+			continue
+		}
+		f.restart()
+		for range 2 {
+			require.ErrorContains(t, f.Flush(t.Context()), "the bucket keeps its last sound state")
+		}
+		require.Equal(t, "content", get(f.beside(readOnly).files("a"), "early"))
+		require.NoError(t, f.Remove(t.Context(), f.damage()[0].Ref, RemoveOptions{}))
+		f.mustFlush()
+	}
+}
+
+func TestALowHostDiskAndAStalledBucketDoNotHangWriters(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t, remote, inBackground)
+		file := put(f.create("a"), "file", noise(1, mebibyte))
+		f.link.intercept(func(_, _ string, do func() error) error { time.Sleep(time.Hour); return do() })
+		f.mem.TestingSetDiskUsage(vfs.DiskUsage{TotalBytes: 2 << 20, AvailBytes: 1})
+		began := time.Now()
+		must(file.WriteAt([]byte("x"), 0))
+		require.Less(t, time.Since(began), 2*flushPatience)
+		f.link.mend()
+	})
 }
 
 func TestWritersFlushesAndCleaningsRunTogether(t *testing.T) {

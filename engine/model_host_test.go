@@ -95,7 +95,7 @@ func (f *faultyHost) reboot(losePower bool) (next *faultyHost) {
 // network is what lies between every host and the bucket. It outlives them.
 type network struct {
 	bucket *memoryBucket
-	// slow lets a request that failed arrive later after all.
+	// slow lets a request that failed arrive later after all. Otherwise it is a folder, and may be full.
 	slow bool
 
 	mu      sync.Mutex
@@ -146,6 +146,9 @@ func (f *faultyHost) link(n *network) *link {
 		}
 		if trouble && f.cutsAtBucket {
 			f.cutPower()
+		}
+		if !n.slow {
+			return syscall.ENOSPC
 		}
 		return errUnplugged
 	})

@@ -19,7 +19,7 @@ const (
 	ownerVersion  = 1
 	ownerFileSize = 4096
 	ownerTokens   = 16
-	tokenWidth    = 32
+	lineWidth     = 32
 )
 
 // owner is the data directory's proof that the bucket's HEAD is its own: the token in HEAD, and any
@@ -30,7 +30,8 @@ type owner struct {
 	path   string
 	tokens [ownerTokens]string
 	// bucket is the last one claimed: its name, or bucketDir.
-	bucket string
+	bucket    string
+	encrypted bool
 }
 
 func readOwner(fsys vfs.FS, path string) (*owner, error) {
@@ -52,11 +53,11 @@ func readOwner(fsys vfs.FS, path string) (*owner, error) {
 func (o *owner) decode(b []byte) error {
 	var version uint64
 	lines := strings.Split(string(b), "\n")
-	if _, err := fmt.Sscanf(lines[0], "version %d", &version); err == nil && version > 0 && len(lines) > 1+ownerTokens {
+	if _, err := fmt.Sscanf(lines[0], "version %d", &version); err == nil && version > 0 && len(lines) > 2+ownerTokens {
 		for i := range o.tokens {
 			o.tokens[i] = strings.TrimSpace(lines[1+i])
 		}
-		o.bucket = strings.TrimSpace(lines[1+ownerTokens])
+		o.encrypted, o.bucket = strings.TrimSpace(lines[1+ownerTokens]) == "encrypted", strings.TrimSpace(lines[2+ownerTokens])
 		return errs.Version(o.path, version, ownerVersion)
 	}
 	return nil
@@ -64,8 +65,8 @@ func (o *owner) decode(b []byte) error {
 
 func (o *owner) write() error {
 	b := fmt.Appendf(nil, "version %d\n", ownerVersion)
-	for _, token := range o.tokens {
-		b = fmt.Appendf(b, "%-*s\n", tokenWidth, token)
+	for _, line := range append(o.tokens[:], map[bool]string{true: "encrypted"}[o.encrypted]) {
+		b = fmt.Appendf(b, "%-*s\n", lineWidth, line)
 	}
 	b = fmt.Appendf(b, "%-*s", ownerFileSize, o.bucket)[:ownerFileSize-1]
 	f, err := o.fs.OpenReadWrite(o.path, vfs.WriteCategoryUnspecified)
@@ -102,12 +103,12 @@ func (o *owner) draw(current string) (string, error) {
 }
 
 // confirm records that HEAD has the token, so that no other can get there any more.
-func (o *owner) confirm(token, bucket string) error {
+func (o *owner) confirm(token, bucket string, encrypted bool) error {
 	for i := range o.tokens {
 		if o.tokens[i] != token {
 			o.tokens[i] = ""
 		}
 	}
-	o.bucket = bucket
+	o.bucket, o.encrypted = bucket, encrypted
 	return o.write()
 }

@@ -12,12 +12,12 @@ import (
 // replay applies the ops after the last commit. If damage keeps any from applying, it refuses, or
 // under Options.Salvage drops them and whatever builds on them.
 func (e *Engine) replay(found *tail) error {
-	r := replayer{catalog: &e.catalog, next: found.position.Ops, halted: map[uint64]bool{}}
+	r := replayer{catalog: &e.catalog, warming: e.warming, next: found.position.Ops, halted: map[uint64]bool{}}
 	for _, stored := range found.ops {
 		if stored.number != r.next {
 			break
 		}
-		if err := e.warming(func(bool) error { return r.apply(stored.payload) }); errors.Is(err, ErrDamaged) {
+		if err := r.apply(stored.payload); errors.Is(err, ErrDamaged) {
 			break
 		} else if err != nil {
 			return err
@@ -34,7 +34,8 @@ func (e *Engine) replay(found *tail) error {
 	}
 	losses := strings.Join(r.losses, "; and ")
 	if !e.opts.Salvage {
-		return errs.New(ErrDamaged, "synced changes cannot be replayed. Copy the data directory, then start with --salvage to drop %s", losses)
+		return errs.New(ErrDamaged, "synced changes cannot be replayed. Restore what is missing; or copy the data directory, then "+
+			"start with --salvage to drop %s", losses)
 	}
 	e.opts.Log.Warn("salvage dropped " + losses)
 	return e.commit() // moves the start of replay past the damage
@@ -42,9 +43,10 @@ func (e *Engine) replay(found *tail) error {
 
 type replayer struct {
 	*catalog
-	next   uint64
-	halted map[uint64]bool // entries whose tree lacks an edit, so that later ones would be wrong
-	losses []string
+	warming func(func(bool) error) error
+	next    uint64
+	halted  map[uint64]bool // entries whose tree lacks an edit, so that later ones would be wrong
+	losses  []string
 }
 
 func (r *replayer) apply(payload []byte) error {
@@ -56,7 +58,7 @@ func (r *replayer) apply(payload []byte) error {
 		if r.halted[d.id()] {
 			return nil
 		}
-		if err := d.prepare(op.GetEdit()); errors.Is(err, ErrDamaged) {
+		if err := r.warming(func(bool) error { return d.prepare(op.GetEdit()) }); errors.Is(err, ErrDamaged) {
 			r.halted[d.id()] = true
 			r.losses = append(r.losses, fmt.Sprintf("the last changes to disk %q, and to what was made from it since (%v)",
 				d.info.Load().GetName(), err))

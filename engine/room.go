@@ -59,7 +59,7 @@ func (e *Engine) awaitRoom(priority journal.Priority) error {
 		case local >= limit-limit/8:
 			time.Sleep(slowestPause)
 		}
-		if err := e.requireHostRoom(trouble); err != nil {
+		if err := e.requireHostRoom(); err != nil {
 			return err
 		}
 		e.room.until.Store(tail + e.roomStep())
@@ -67,8 +67,9 @@ func (e *Engine) awaitRoom(priority journal.Priority) error {
 	}
 }
 
+// unflushed also counts the data of writes that failed, which no op holds.
 func (e *Engine) unflushed() int64 {
-	return e.journal.Written() - max(e.flushed().End.Byte, e.journal.Floor())
+	return max(e.localBytes(), e.journal.Written()-max(e.flushed().End.Byte, e.journal.Floor()))
 }
 
 func (e *Engine) awaitFlusher(flush flushState) error {
@@ -90,7 +91,7 @@ func (e *Engine) hostNeeds() int64 {
 }
 
 // requireHostRoom gives up the caches, then flushes and cleans, before it calls the host's disk full.
-func (e *Engine) requireHostRoom(trouble error) error {
+func (e *Engine) requireHostRoom() error {
 	enough := func() bool {
 		free, known := e.hostFreeBytes()
 		return !known || free >= e.hostNeeds()
@@ -101,9 +102,13 @@ func (e *Engine) requireHostRoom(trouble error) error {
 	e.room.mu.Lock()
 	defer e.room.mu.Unlock()
 	e.fitHost(true)
-	if ops := e.journal.Position().Ops; !enough() && ops != e.room.reclaimed && (trouble == nil || e.inFolder()) {
-		e.room.reclaimed = ops
-		e.reclaim(enough)
+	if ops := e.journal.Position().Ops; !enough() && ops != e.room.reclaimed {
+		if e.room.reclaimed = ops; e.inFolder() {
+			e.reclaimFolder(enough)
+		} else {
+			e.awaitBucket(ops)
+			e.fitHost(true)
+		}
 	}
 	if !enough() && e.inFolder() { // otherwise the journal goes on for as long as it can allocate
 		return errs.New(ErrNoSpace, "the host disk that holds %s is full", e.dir.root)
@@ -111,8 +116,8 @@ func (e *Engine) requireHostRoom(trouble error) error {
 	return nil
 }
 
-// reclaim reports nothing, since the caller looks at what it freed, and Status at why it failed.
-func (e *Engine) reclaim(enough func() bool) {
+// reclaimFolder flushes and cleans. The caller looks at what that freed, and Status at why it failed.
+func (e *Engine) reclaimFolder(enough func() bool) {
 	ctx, done, err := e.beginLongCall(context.Background())
 	if err != nil {
 		return
@@ -121,16 +126,31 @@ func (e *Engine) reclaim(enough func() bool) {
 	if commit, err := e.flush(ctx); err == nil {
 		_ = commit.Close()
 	}
-	wait, cancel := context.WithTimeout(ctx, flushPatience)
+	wait, cancel := context.WithTimeout(ctx, flushPatience) // a check may have the turn
 	defer cancel()
-	if !enough() && e.inFolder() && e.cleaner.turn.Acquire(wait, 1) == nil {
+	if !enough() && e.cleaner.turn.Acquire(wait, 1) == nil {
 		defer e.cleaner.turn.Release(1)
 		_, _ = e.clean(ctx, packs.Pressed, 0)
 	}
 }
 
-// hotBytes is the flushed part of the journal that is still there.
-func (e *Engine) hotBytes() int64 { return max(0, e.flushed().Position.Byte-e.journal.Floor()) }
+// awaitBucket waits for the background to flush so many ops, for as long as that is getting anywhere.
+func (e *Engine) awaitBucket(ops uint64) {
+	wake(e.flusher.wanted)
+	for !e.opts.manual {
+		flush := e.flusher.state()
+		if e.flushed().Position.Ops >= ops || flush.trouble(e.opts.now()) != nil || e.awaitFlusher(flush) != nil {
+			return
+		}
+	}
+}
+
+// hotBytes is the segments that are wholly flushed, and still there.
+func (e *Engine) hotBytes() int64 {
+	return max(0, e.wholeSegments(e.flushed().Position.Byte)-e.journal.Floor())
+}
+
+func (e *Engine) wholeSegments(bytes int64) int64 { return bytes - bytes%e.dir.id.SegmentSize }
 
 func (e *Engine) cachedBytes() int64 {
 	if e.cache == nil {
@@ -148,14 +168,14 @@ func (e *Engine) fitHost(keepHot bool) {
 	}
 	before := e.flushed().Position.Byte
 	if keepHot {
-		before -= max(0, min(budget/2, maxHotBytes)-e.dir.id.SegmentSize)
+		before -= e.wholeSegments(min(budget/2, maxHotBytes))
 	}
 	if e.room.holds.Load() == 0 && !e.opts.ReadOnly {
 		if err := e.journal.Trim(before); err != nil {
 			e.opts.Log.Warn("the journal could not give back its space", "error", err)
 		}
 	}
-	if e.cache != nil { // the segment that is being written is the journal's own
-		e.cache.SetLimit(budget - max(0, e.hotBytes()-e.dir.id.SegmentSize))
+	if e.cache != nil {
+		e.cache.SetLimit(max(0, budget-e.hotBytes()))
 	}
 }

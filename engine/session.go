@@ -248,16 +248,31 @@ func (s *Files) change(alive context.Context, priority journal.Priority, operate
 	if err := s.admit(alive, priority); err != nil {
 		return err
 	}
-	return s.e.betweenCuts(func() error { return s.changeAdmitted(alive, priority, operate) })
+	return s.changeAdmitted(alive, priority, nil, operate)
 }
 
-func (s *Files) changeAdmitted(alive context.Context, priority journal.Priority, operate func(*filesys.Txn) error) error {
-	return s.e.warming(func(wait bool) error {
+// changeAdmitted tries again, with commits held off, if one overtakes the operation. Then renew, if
+// set, adds its data to the journal again.
+func (s *Files) changeAdmitted(alive context.Context, priority journal.Priority, renew func() error, operate func(*filesys.Txn) error) error {
+	try := func(wait bool) error {
 		s.d.mu.Lock()
 		defer s.d.mu.Unlock()
 		if err := causeOf(alive); err != nil {
 			return err
 		}
 		return s.e.editTree(s.e.newTxn(s.d, wait), s.d, s, priority, operate)
+	}
+	return s.e.warming(func(wait bool) error {
+		if err := try(wait); !errors.Is(err, errOvertaken) {
+			return err
+		}
+		s.e.cutMu.RLock()
+		defer s.e.cutMu.RUnlock()
+		if renew != nil {
+			if err := renew(); err != nil {
+				return err
+			}
+		}
+		return try(wait)
 	})
 }

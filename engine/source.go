@@ -12,7 +12,13 @@ import (
 // This file is how addresses become bytes. Nothing waits for the bucket while it holds Engine.mu or
 // commitMu, and hardly anything with a disk's lock. So a slow bucket holds up only those who need it.
 
-func (e *Engine) readJournal(p []byte, addr journal.Addr) error { return e.journal.ReadAt(p, addr) }
+// readLocal is what a flush reads. A node that is damaged in the journal may still be in memory.
+func (e *Engine) readLocal(lane record.Lane, p []byte, addr journal.Addr) error {
+	if err := e.journal.ReadAt(p, addr); err != nil && (lane != record.Nodes || !e.trees.Cached(p, addr)) {
+		return err
+	}
+	return nil
+}
 
 // readAt reads from the journal while it holds the bytes, and they verify. Otherwise it reads from packs.
 func (e *Engine) readAt(lane record.Lane, p []byte, addr journal.Addr, wait bool) error {

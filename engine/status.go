@@ -8,6 +8,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 )
 
@@ -30,7 +31,8 @@ type Status struct {
 	CacheBytes, CacheLimit int64
 	HostFreeBytes          int64
 
-	Bucket              string
+	Bucket string
+	// Encrypted is set once everything in use in the bucket is.
 	Encrypted, ReadOnly bool
 	// Flushed is a time before which the bucket has every write. It is zero before the first flush.
 	Flushed time.Time
@@ -70,10 +72,15 @@ func (e *Engine) Status(ctx context.Context) (Status, error) {
 	return s, nil
 }
 
+var errDeposed = errs.New(ErrFenced, "another server has taken the store over, and this one shows what it held then")
+
 func (e *Engine) fault() error {
 	_, commitFailure := e.backlog.lastAttempt()
 	if err := cmp.Or(e.journal.Err(), commitFailure); err != nil {
 		return err
+	}
+	if e.deposed {
+		return errDeposed
 	}
 	flush := e.flusher.state()
 	if err := flush.trouble(e.opts.now()); err != nil && e.unflushed() >= e.opts.JournalSize {

@@ -54,7 +54,7 @@ func FuzzCounts(f *testing.F) { decoder(f, "counts", "\x00\x10\x01\x04\x80\x20\x
 func FuzzNodeCount(f *testing.F) { decoder(f, "count", "\x90\x01\x02") }
 
 func FuzzOwnerFile(f *testing.F) {
-	decoder(f, "owner", "version 1\nTOKEN"+strings.Repeat("\n", 16)+"s3://bucket\n")
+	decoder(f, "owner", "version 1\nTOKEN"+strings.Repeat("\n", 17)+"s3://bucket\n")
 }
 
 func FuzzHead(f *testing.F) {

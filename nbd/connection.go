@@ -165,10 +165,10 @@ func (c *connection) finish(r request, err error) {
 
 // send sends the reply of a request that waited. If that fails or stalls, it ends the connection.
 func (c *connection) send(parts ...[]byte) error {
-	c.sending.Lock()
-	defer c.sending.Unlock()
 	stalled := time.AfterFunc(patience, func() { _ = c.socket.Close() })
 	defer stalled.Stop()
+	c.sending.Lock()
+	defer c.sending.Unlock()
 	_, err := (*net.Buffers)(&parts).WriteTo(c.socket)
 	return err
 }

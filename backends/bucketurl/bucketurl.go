@@ -60,6 +60,15 @@ func Name(text string) string {
 	return name
 }
 
+// Folder returns the path in a valid file:// URL.
+func Folder(text string) (string, bool) {
+	u, _, err := parse(strings.TrimSpace(text))
+	if err != nil || u.Scheme != "file" {
+		return "", false
+	}
+	return u.Path, true
+}
+
 func parse(text string) (*url.URL, url.Values, error) {
 	u, err := url.Parse(text)
 	if err != nil {

@@ -14,6 +14,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/config"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/smithy-go"
+	"github.com/aws/smithy-go/logging"
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/internal/rest"
@@ -44,7 +45,7 @@ func Open(ctx context.Context, c Config) (*Bucket, error) {
 		return nil, fmt.Errorf("read the AWS settings: %w", err)
 	}
 	client := s3.NewFromConfig(shared, func(o *s3.Options) {
-		o.Region, o.Retryer = cmp.Or(o.Region, "us-east-1"), aws.NopRetryer{}
+		o.Region, o.Retryer, o.Logger = cmp.Or(o.Region, "us-east-1"), aws.NopRetryer{}, logging.Nop{}
 		// The SDK's own checksums break other stores. Content-MD5 does the same job everywhere.
 		o.RequestChecksumCalculation = aws.RequestChecksumCalculationWhenRequired
 		o.ResponseChecksumValidation = aws.ResponseChecksumValidationWhenRequired

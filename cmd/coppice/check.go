@@ -36,7 +36,8 @@ no --bucket, it always reads everything.`,
 				}
 			})
 			if err == nil && !r.OK {
-				return errors.New("the store is damaged; replace or delete what is named, or roll back to a checkpoint that is not")
+				return errors.New("the store is damaged. Put back any missing object, and run gc to repair what has another copy;\n" +
+					"then replace or delete what is still named, or roll back to a checkpoint that is not")
 			}
 			return err
 		},

@@ -34,7 +34,7 @@ from the provider's usual variables and files. With no --bucket, a folder in the
   coppice serve --data /var/lib/coppice --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key
   coppice serve --data /var/lib/restored --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key --take-over`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			opts, err := store.options()
+			opts, err := store.options(cmd.Flags())
 			if err != nil {
 				return err
 			}

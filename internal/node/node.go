@@ -8,6 +8,7 @@ package node
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"net"
 	"net/http"
@@ -54,6 +55,9 @@ func Run(ctx context.Context, config Config) (err error) {
 	opts := config.Engine
 	opts.Log, opts.OnIdle = config.Log, debug.FreeOSMemory
 	if config.BucketURL != "" {
+		if err := refuseBucketInside(config.DataDir, config.BucketURL); err != nil {
+			return err
+		}
 		// Not ctx, since the last flush needs credentials after that has ended.
 		if opts.Bucket, err = bucketurl.Open(context.WithoutCancel(ctx), config.BucketURL, backends.Policy{}); err != nil {
 			return err
@@ -73,6 +77,15 @@ func Run(ctx context.Context, config Config) (err error) {
 		return err
 	}
 	return n.serve(ctx)
+}
+
+// refuseBucketInside keeps a bucket out of the folders that the engine empties.
+func refuseBucketInside(dataDir, url string) error {
+	folder, isFolder := bucketurl.Folder(url)
+	if inside, err := filepath.Rel(dataDir, folder); isFolder && err == nil && filepath.IsLocal(inside) && inside != "bucket" {
+		return fmt.Errorf("%s is inside the data directory; put the bucket elsewhere, or leave --bucket out", folder)
+	}
+	return nil
 }
 
 func (n *node) serve(ctx context.Context) error {

@@ -5,6 +5,7 @@ package errs
 import (
 	"errors"
 	"fmt"
+	"io"
 )
 
 // The kinds of failure. Test for them with errors.Is.
@@ -39,9 +40,14 @@ var (
 	ErrDeadlock     = errors.New("waiting for the lock would deadlock")
 )
 
-// New returns an error of the given kind whose text is only the formatted message.
+// New returns an error of the given kind whose text is only the formatted message. It never matches
+// io.EOF, which a dropped connection gives too, and which a reader would take for the end of its file.
 func New(kind error, format string, args ...any) error {
-	return &kinded{kind: kind, error: fmt.Errorf(format, args...)}
+	err := fmt.Errorf(format, args...)
+	if errors.Is(err, io.EOF) || errors.Is(err, io.ErrUnexpectedEOF) {
+		err = errors.New(err.Error())
+	}
+	return &kinded{kind: kind, error: err}
 }
 
 // Version refuses a structure that a later release wrote, and reports version zero as damage.

@@ -63,7 +63,8 @@ func (s *Store) WorthCleaning(live int64) bool {
 }
 
 // Clean drops dead packs and merges sparse or small ones, going by a commit that the bucket holds or
-// once held. What is dead there is dead for good. It returns the bytes that it wrote, and calls
+// once held. What is dead there is dead for good. Going by a later one breaks the bucket's own catalog
+// until the next flush. It returns the bytes that it wrote, and calls
 // published after each swap.
 func (s *Store) Clean(ctx context.Context, commit *index.Snapshot, effort Effort, published func() error) (written int64, err error) {
 	if commit.Applied.GetUncounted().Journal() != (journal.Addr{}) {
@@ -129,7 +130,8 @@ func (s *Store) survey(commit *index.Snapshot, effort Effort) (jobs []job, dead 
 func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (jobs []job) {
 	newestKey := s.current.Load().keys.Newest()
 	due := func(p *record.Pack) bool {
-		return float64(live(p)) < float64(effort)*float64(p.GetBytes()) || effort == Thorough && p.GetObject().GetKey() != newestKey
+		key := p.GetObject().GetKey()
+		return float64(live(p)) < float64(effort)*float64(p.GetBytes()) || key != newestKey && (key == 0 || effort == Thorough)
 	}
 	var run table
 	endRun := func() {
@@ -227,7 +229,7 @@ func (s *Store) salvaging(pack *record.Pack, m fetchedImage) func([]byte, journa
 		switch {
 		case !errors.Is(err, errs.ErrDamaged):
 			return err
-		case s.opts.Journal(p, addr) == nil || s.ReadAt(pack.GetLane(), p, addr, false) == nil:
+		case s.opts.Local(pack.GetLane(), p, addr) == nil || s.ReadAt(pack.GetLane(), p, addr, false) == nil:
 			return nil
 		case errors.Is(err, ErrAbsent):
 			return errSkip

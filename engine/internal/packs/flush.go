@@ -3,6 +3,7 @@ package packs
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
@@ -13,8 +14,9 @@ import (
 
 // Flushed is the outcome of a flush.
 type Flushed struct {
-	// Damage is set if live bytes were damaged in the journal. They are left out, and go on failing
-	// when they are read, since waiting for them would keep all the rest from the bucket.
+	// Damage is set if live data was damaged in the journal. It is left out, and goes on failing when
+	// it is read, since waiting for it would keep all the rest from the bucket. A damaged node fails the
+	// flush instead, since everything below it would be lost to the bucket too.
 	Damage error
 }
 
@@ -31,8 +33,10 @@ func (s *Store) Flush(ctx context.Context, commit *index.Snapshot, asOf time.Tim
 		last = e.Contents
 		return nil
 	})
-	if err != nil || next.Position.Byte <= last.Position.Byte {
+	if err != nil || next.Position == last.Position {
 		return done, err
+	} else if next.Position.Byte <= last.Position.Byte {
+		return done, errs.New(errs.ErrDamaged, "%s is ahead of this data directory", s.opts.Name)
 	}
 	if err := commit.EncodedStates(func(id uint64, state []byte) {
 		if next.States[id] = last.States[id]; last.States[id] != string(state) { // most are shared
@@ -51,14 +55,14 @@ func (s *Store) Flush(ctx context.Context, commit *index.Snapshot, asOf time.Tim
 			progress(0)
 		}
 	}
-	read := func(p []byte, addr journal.Addr) error {
-		err := s.opts.Journal(p, addr)
-		if errors.Is(err, errs.ErrDamaged) {
-			done.Damage, err = err, errSkip
+	for _, lane := range slices.Backward(record.Lanes[:]) { // nodes first, since they may fail it
+		read := func(p []byte, addr journal.Addr) error {
+			err := s.opts.Local(lane, p, addr)
+			if lane == record.Data && errors.Is(err, errs.ErrDamaged) {
+				done.Damage, err = err, errSkip
+			}
+			return err
 		}
-		return err
-	}
-	for _, lane := range record.Lanes {
 		add := func(r journal.Range) error { return u.add(lane, r, read) }
 		if err := commit.Live(lane, last.Limit(lane), next.Limit(lane), add); err != nil {
 			return done, err

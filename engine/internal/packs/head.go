@@ -149,7 +149,7 @@ func (s *Store) settle(ctx context.Context) error {
 	if next == nil {
 		return nil
 	}
-	when := backends.Condition{Absent: last.head == nil, Version: last.version}
+	when := backends.Condition{Absent: last.version == "", Version: last.version}
 	version, err := s.opts.Bucket.Put(ctx, headName, backends.Text(next.encoded), when)
 	if errors.Is(err, backends.ErrCondition) {
 		var found string
@@ -178,6 +178,12 @@ func (e edition) withVersion(v backends.Version) *edition {
 // Verify asks the bucket whether this server still owns it.
 func (s *Store) Verify(ctx context.Context) error {
 	return s.exclusively(ctx, func(e *edition) error { return s.verify(ctx, e) })
+}
+
+// MovedOn reports whether HEAD has changed since it was loaded, for a server that does not own it.
+func (s *Store) MovedOn(ctx context.Context) (bool, error) {
+	found, _, err := s.readHead(ctx)
+	return found != s.current.Load().encoded, err
 }
 
 func (s *Store) verify(ctx context.Context, e *edition) error {

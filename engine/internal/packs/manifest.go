@@ -49,6 +49,8 @@ func (s *Store) loadFromHead(ctx context.Context, e *edition) error {
 		return err
 	} else if err := e.unwrapKeys(sealed, s.opts.Keys); err != nil {
 		return err
+	} else if s.HasKey() && e.keys.Newest() == 0 {
+		return errs.New(errs.ErrWrongKey, "it was encrypted, and its HEAD no longer is")
 	}
 	e.head = head
 	for i, object := range head.GetManifests() {

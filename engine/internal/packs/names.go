@@ -7,10 +7,8 @@ import (
 	"fmt"
 	"io"
 	"regexp"
-	"strings"
 
 	"github.com/coppicefs/coppice/backends"
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/frame"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -50,37 +48,4 @@ func (s *Store) put(ctx context.Context, object *record.Object, content []byte) 
 		s.mu.Unlock()
 	}
 	return s.failed(err)
-}
-
-// RequireUnused refuses a bucket that holds anything but what this store's own starts have left.
-func (s *Store) RequireUnused(ctx context.Context, id journal.ID) error {
-	var foreign error
-	err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
-		folderMarker := o.Size == 0 && (o.Key == "" || strings.HasSuffix(o.Key, "/"))
-		if !folderMarker && !backends.IsProbe(o.Key) && !belongsTo(id, o.Key) {
-			foreign = errs.New(errs.ErrExists, "%s already holds other data, such as %q; Coppice needs an empty prefix of its own", s.opts.Name, o.Key)
-		}
-		return foreign
-	})
-	if foreign != nil {
-		return foreign
-	}
-	return s.failed(err)
-}
-
-// CopyFrom fills an unused bucket with another's store. HEAD goes last, so it can be done again.
-func (s *Store) CopyFrom(ctx context.Context, from *Store) error {
-	e := from.current.Load()
-	for object := range e.objects() {
-		content := make([]byte, object.GetSize())
-		if err := from.get(ctx, object, 0, content); err != nil {
-			return err
-		} else if err := s.put(ctx, &record.Object{Name: object.GetName()}, content); err != nil {
-			return err
-		}
-	}
-	if _, err := s.opts.Bucket.Put(ctx, headName, backends.Text(e.encoded), backends.Condition{Absent: true}); err != nil {
-		return s.failed(err)
-	}
-	return s.Load(ctx)
 }

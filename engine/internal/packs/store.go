@@ -43,8 +43,8 @@ type Options struct {
 	PackBytes int64
 	// Memory is the engine's budget, of which buffers and caches here take about a fifth.
 	Memory int64
-	// Journal reads what the journal holds.
-	Journal func(p []byte, addr journal.Addr) error
+	// Local reads what the engine holds without the bucket.
+	Local func(lane record.Lane, p []byte, addr journal.Addr) error
 	// Fenced is called once, when another server turns out to have taken the store over.
 	Fenced func(error)
 	Now    func() time.Time
@@ -117,13 +117,23 @@ func (s *Store) PackedBytes() (total int64) {
 	return total
 }
 
-// Encrypted reports whether new objects are.
-func (s *Store) Encrypted() bool { return s.current.Load().keys.Newest() > 0 }
+// HasKey reports whether new objects are encrypted.
+func (s *Store) HasKey() bool { return s.current.Load().keys.Newest() > 0 }
+
+// Encrypted reports whether every object in use is.
+func (s *Store) Encrypted() bool {
+	for object := range s.current.Load().objects() {
+		if object.GetKey() == 0 {
+			return false
+		}
+	}
+	return s.HasKey()
+}
 
 // failed explains an error from the bucket.
 func (s *Store) failed(err error) error {
-	if err == nil || errors.Is(err, context.Canceled) {
-		return err
+	if err == nil {
+		return nil
 	}
 	return errs.New(errs.ErrBucket, "%s: %w", s.opts.Name, err)
 }

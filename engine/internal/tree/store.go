@@ -71,6 +71,18 @@ func (s *Store) remember(addr journal.Addr, n *node) {
 	}
 }
 
+// Cached fills p with a node's stored bytes from the cache alone, and reports whether it could.
+func (s *Store) Cached(p []byte, addr journal.Addr) bool {
+	s.mu.Lock()
+	n, ok := s.cache.Peek(addr)
+	s.mu.Unlock()
+	if !ok {
+		return false
+	}
+	encoded := n.encode(nil)
+	return len(encoded) == len(p) && copy(p, encoded) > 0
+}
+
 // Forget drops a node that nothing refers to any more.
 func (s *Store) Forget(addr journal.Addr) {
 	s.mu.Lock()

@@ -1,0 +1,80 @@
+package packs
+
+import (
+	"context"
+	"strings"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// This file is for a store that begins in a bucket, or moves to one.
+
+// RequireUnused refuses a bucket that holds anything but what this store's own starts have left.
+func (s *Store) RequireUnused(ctx context.Context, id journal.ID) error {
+	var foreign error
+	err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
+		folderMarker := o.Size == 0 && (o.Key == "" || strings.HasSuffix(o.Key, "/"))
+		if !folderMarker && !backends.IsProbe(o.Key) && !belongsTo(id, o.Key) {
+			foreign = errs.New(errs.ErrExists, "%s already holds other data, such as %q; Coppice needs an empty prefix of its own", s.opts.Name, o.Key)
+		}
+		return foreign
+	})
+	if foreign != nil {
+		return foreign
+	}
+	return s.failed(err)
+}
+
+// RequireWhole refuses a copy of a store that lacks any of its objects.
+func (s *Store) RequireWhole(ctx context.Context) error {
+	wanted := map[string]int64{}
+	for object := range s.current.Load().objects() {
+		wanted[object.GetName()] = object.GetSize()
+	}
+	if err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
+		if wanted[o.Key] == o.Size {
+			delete(wanted, o.Key)
+		}
+		return nil
+	}); err != nil {
+		return s.failed(err)
+	}
+	for name := range wanted {
+		return errs.New(errs.ErrDamaged, "%s is not a whole copy of the store: %d objects, such as %s, are missing or cut short",
+			s.opts.Name, len(wanted), name)
+	}
+	return nil
+}
+
+// CopyFrom fills an unused bucket with another's store. It has no HEAD until Claim, so until then the
+// copy can be made again.
+func (s *Store) CopyFrom(ctx context.Context, from *Store) error {
+	e := from.current.Load()
+	for object := range e.objects() {
+		content := make([]byte, object.GetSize())
+		if err := from.get(ctx, object, 0, content); err != nil {
+			return err
+		} else if err := s.put(ctx, &record.Object{Name: object.GetName()}, content); err != nil {
+			return err
+		}
+	}
+	s.current.Store(e.withVersion(""))
+	return nil
+}
+
+// Erase deletes a store that has been copied elsewhere, and nothing else in its bucket.
+func (s *Store) Erase(ctx context.Context) error {
+	head, _ := s.Head()
+	if err := s.opts.Bucket.Delete(ctx, headName); err != nil {
+		return s.failed(err)
+	}
+	return s.failed(backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
+		if belongsTo(head.Journal, o.Key) {
+			return s.opts.Bucket.Delete(ctx, o.Key)
+		}
+		return nil
+	}))
+}
