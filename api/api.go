@@ -43,7 +43,7 @@ var codes = []struct {
 }{
 	{engine.ErrDamaged, connect.CodeDataLoss},
 	{engine.ErrNoSpace, connect.CodeResourceExhausted},
-	{engine.ErrFenced, connect.CodeFailedPrecondition},
+	{engine.ErrFenced, connect.CodeUnavailable},
 	{engine.ErrBucket, connect.CodeUnavailable},
 	{engine.ErrTooLarge, connect.CodeResourceExhausted},
 	{engine.ErrInvalid, connect.CodeInvalidArgument},
@@ -52,7 +52,7 @@ var codes = []struct {
 	{engine.ErrNotFound, connect.CodeNotFound},
 	{engine.ErrExists, connect.CodeAlreadyExists},
 	{engine.ErrBusy, connect.CodeFailedPrecondition},
-	{engine.ErrReadOnly, connect.CodeFailedPrecondition},
+	{engine.ErrReadOnly, connect.CodePermissionDenied},
 	{engine.ErrNotDir, connect.CodeInvalidArgument},
 	{engine.ErrNotEmpty, connect.CodeInvalidArgument},
 	{engine.ErrNotPermitted, connect.CodePermissionDenied},

@@ -74,6 +74,9 @@ func (e *Engine) Status(ctx context.Context) (Status, error) {
 
 var errDeposed = errs.New(ErrFenced, "another server has taken the store over, and this one shows what it held then")
 
+// ReadOnly reports whether the engine refuses every change.
+func (e *Engine) ReadOnly() bool { return e.opts.ReadOnly }
+
 func (e *Engine) fault() error {
 	_, commitFailure := e.backlog.lastAttempt()
 	if err := cmp.Or(e.journal.Err(), commitFailure); err != nil {

@@ -156,7 +156,7 @@ func (h *handshake) open(ctx context.Context, name string, peek bool) ([]byte, e
 	}
 
 	flags := uint16(flagHasFlags | flagSendFlush | flagCanMultiConn)
-	if ref.Checkpoint != "" {
+	if ref.Checkpoint != "" || h.engine.ReadOnly() {
 		flags |= flagReadOnly
 	} else {
 		flags |= flagSendFUA | flagSendTrim | flagSendWriteZeroes | flagSendFastZero

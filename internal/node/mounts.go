@@ -147,11 +147,13 @@ func (t *mountTable) checkFree(dir string) error {
 		return engine.ErrClosed
 	case m != nil && m.live != nil:
 		return fmt.Errorf("%s is %w: %s is mounted there", dir, engine.ErrBusy, m.spec.GetRef())
-	case within(dataDir, dir) || within(dir, filepath.Join(dataDir, "journal")) || within(dir, filepath.Join(dataDir, "index")):
+	case within(dataDir, dir) || slices.ContainsFunc(engineFolders, func(name string) bool { return within(dir, filepath.Join(dataDir, name)) }):
 		return fmt.Errorf("%w: a mount at %s would hide the server's own data", engine.ErrInvalid, dir)
 	}
 	return nil
 }
+
+var engineFolders = []string{"journal", "index", "ballast", "bucket", "cache", "scratch"}
 
 func within(path, dir string) bool {
 	rel, err := filepath.Rel(dir, path)

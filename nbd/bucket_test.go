@@ -3,6 +3,7 @@ package nbd
 import (
 	"bytes"
 	"context"
+	"errors"
 	"sync"
 	"testing"
 
@@ -49,4 +50,17 @@ func TestAReadThatWaitsForTheBucketHoldsUpNoOtherRequest(t *testing.T) {
 	require.Equal(t, "warm", string(c.read(1<<20, 4)))
 	bucket.Unlock()
 	require.True(t, bytes.Equal(cold, c.receive(16 + len(cold))[16:]))
+}
+
+func TestAReadOnlyServerSaysThatItsDisksAre(t *testing.T) {
+	data := t.TempDir()
+	e, err := engine.Open(data, engine.Options{})
+	require.NoError(t, err)
+	_, err = e.Create(t.Context(), "a", engine.CreateOptions{Kind: engine.KindBlock, Size: diskSize})
+	require.NoError(t, errors.Join(err, e.Close()))
+	e, err = engine.Open(data, engine.Options{ReadOnly: true})
+	require.NoError(t, err)
+	c := dial(t, listen(t, e))
+	c.send(appendOption(optExportName, []byte("a")))
+	require.NotZero(t, be.Uint16(c.receive(10)[8:])&flagReadOnly)
 }
