@@ -65,8 +65,6 @@ func (s *site) serve(prefix string, flags ...string) {
 	s.Server = must(launch.Start(*binary, s.path(fmt.Sprint("data", s.hosts)), s.path("server.log"), flags...))
 }
 
-func (s *site) flush() { must(s.Flush(s.ctx, &coppicev1.FlushRequest{})) }
-
 func (s *site) open(prefix, endpoint string) *backends.Reliable {
 	return must(bucketurl.Open(s.ctx, bucketURL(prefix, endpoint), backends.Policy{}))
 }

@@ -39,6 +39,7 @@ func fileWorkloads(r *run) {
 		dir := r.mountNew(fmt.Sprint("disk", round))
 		work(0, dir)
 		r.unmount(dir)
+		r.flush()
 		check(nullfs.With(r.path("null"), func() { work(1, r.path("null")) }))
 	}
 	const against = "a do-nothing FUSE server"

@@ -66,6 +66,7 @@ func nbdJobs(r *run) {
 				job := &jobs[i]
 				settle()
 				job.ours = append(job.ours, job.pick(r.fio(r.NBD(name), job.options)))
+				r.flush() // like the host's own write-back, this must not fall into the next turn
 				settle()
 				job.theirs = append(job.theirs, job.pick(r.fio(qcow2, job.options)))
 			}

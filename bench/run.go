@@ -84,6 +84,8 @@ func (r *run) mount(name string) string {
 	return r.path(name)
 }
 
+func (r *run) flush() { must(r.Flush(r.ctx, &coppicev1.FlushRequest{})) }
+
 func (r *run) unmount(dir string) { must(r.Unmount(r.ctx, &coppicev1.UnmountRequest{Dir: dir})) }
 
 func (r *run) exec(program string, args ...string) []byte {

@@ -14,7 +14,7 @@ const (
 	syncInterval   = 500 * time.Millisecond
 	commitInterval = 5 * time.Second
 	retryPause     = 200 * time.Millisecond
-	idleCacheBytes = 8 << 20
+	idleCacheBytes = 4 << 20
 	sweepBatch     = 1024
 )
 

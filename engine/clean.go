@@ -96,6 +96,7 @@ func (e *Engine) clean(ctx context.Context, effort packs.Effort, grace time.Dura
 func (e *Engine) repack(ctx context.Context, effort packs.Effort, deleteGarbage func() error) (written int64, err error) {
 	cleanBy := func(commit *index.Snapshot) error {
 		n, err := e.packs.Clean(ctx, commit, effort, func() error {
+			e.activity.Add(1)
 			if e.inFolder() { // the next step may need the room
 				return deleteGarbage()
 			}

@@ -144,6 +144,7 @@ func (e *Engine) upload(ctx context.Context) (*index.Snapshot, error) {
 		return nil, err
 	}
 	done, err := e.packs.Flush(ctx, commit, asOf, func(sent int64) {
+		e.activity.Add(1) // so that its buffers are let go of afterwards
 		e.flusher.update(func() { e.flusher.sent, e.flusher.moved, e.flusher.failure = e.flusher.sent+sent, e.opts.now(), nil })
 	})
 	if err == nil {

@@ -60,7 +60,7 @@ func TestOnlyLiveDataIsUploadedAndItIsCompressed(t *testing.T) {
 	require.NoError(t, s.Unlink(Root, "deleted"))
 	put(s, "text", strings.Repeat("the same line\n", 100_000))
 	f.mustFlush()
-	require.InDelta(t, mebibyte, f.link.size(""), 10_000)
+	require.InDelta(t, mebibyte, f.link.size(""), 100_000) // a little of the text follows noise, and is not tried
 	status := f.status()
 	require.Equal(t, f.link.size("")-f.link.size("HEAD"), status.StoredBytes)
 	require.EqualValues(t, mebibyte+1_400_000, status.LogicalBytes)

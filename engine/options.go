@@ -112,6 +112,6 @@ func (o *Options) fitTo(d *dataDir) {
 
 // Shares of the memory budget. With that of the packs they are about half, and the garbage collector has the rest.
 func (o *Options) nodeCacheBytes() int64  { return o.Memory / 6 }
-func (o *Options) indexCacheBytes() int64 { return min(o.Memory/64, 16<<20) }
+func (o *Options) indexCacheBytes() int64 { return min(o.Memory/64, 12<<20) }
 func (o *Options) dirtyBytes() int64      { return min(o.Memory/20, 64<<20) }
 func (o *Options) maxEntries() int        { return int(o.Memory / (4 << 10)) }

@@ -14,6 +14,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"runtime"
 	"runtime/debug"
 	"sync"
 	"time"
@@ -53,7 +54,7 @@ type node struct {
 // Run serves until ctx ends, then makes every write durable.
 func Run(ctx context.Context, config Config) (err error) {
 	opts := config.Engine
-	opts.Log, opts.OnIdle = config.Log, debug.FreeOSMemory
+	opts.Log, opts.OnIdle = config.Log, freeMemory
 	if config.BucketURL != "" {
 		if err := refuseBucketInside(config.DataDir, config.BucketURL); err != nil {
 			return err
@@ -77,6 +78,12 @@ func Run(ctx context.Context, config Config) (err error) {
 		return err
 	}
 	return n.serve(ctx)
+}
+
+// freeMemory collects twice, since pooled buffers outlast one collection.
+func freeMemory() {
+	runtime.GC()
+	debug.FreeOSMemory()
 }
 
 // refuseBucketInside keeps a bucket out of the folders that the engine empties.

@@ -87,13 +87,22 @@ func nonce(offset int64) []byte {
 	return binary.BigEndian.AppendUint64(make([]byte, 4, 12), uint64(offset))
 }
 
-// Append adds a frame to an object. Content that compression shrinks by less than a sixteenth is
-// left as it is, which is quicker to read.
+// Append adds a frame to an object. Content that compression shrinks by less than a sixth is left as
+// it is, which is quicker to read.
 func (c Codec) Append(object, content []byte) []byte {
-	start, codec := len(object), byte(codecZstd)
-	if object = encoder().EncodeAll(content, object); len(object)-start >= len(content)-len(content)/16 {
-		object, codec = append(object[:start], content...), codecNone
+	start := len(object)
+	if object = encoder().EncodeAll(content, object); len(object)-start >= len(content)-len(content)/6 {
+		return c.AppendPlain(object[:start], content)
 	}
+	return c.seal(object, start, codecZstd)
+}
+
+// AppendPlain is Append without trying to compress.
+func (c Codec) AppendPlain(object, content []byte) []byte {
+	return c.seal(append(object, content...), len(object), codecNone)
+}
+
+func (c Codec) seal(object []byte, start int, codec byte) []byte {
 	tail := []byte{codec, version}
 	if c.aead != nil {
 		object = c.aead.Seal(object[:start], nonce(int64(start)), object[start:], tail)

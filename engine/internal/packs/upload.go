@@ -17,6 +17,7 @@ const (
 	parallelUploads = 3
 	// contentPerPack bounds a pack's content, as a multiple of its size, however well it compresses.
 	contentPerPack = 4
+	maxUntried     = 15
 )
 
 var packBuffers = sync.Pool{New: func() any { return new([]byte) }}
@@ -42,6 +43,8 @@ type upload struct {
 	footer  footer
 	frames  *[]byte
 	content []byte // not yet in a frame
+
+	untried, backoff int // frames to leave uncompressed, now and after the next failure
 }
 
 func (s *Store) newUpload(ctx context.Context) *upload {
@@ -93,6 +96,7 @@ func (u *upload) addBlocks(lane record.Lane, r journal.Range, read func([]byte, 
 func (u *upload) begin(lane record.Lane, from journal.Addr) {
 	u.pack, u.footer = &record.Pack{Lane: lane, From: record.NewAddr(from)}, footer{}
 	u.pack.Object, u.codec = u.edition.newObject(packFolder)
+	u.untried, u.backoff = 0, 0
 	u.frames = packBuffers.Get().(*[]byte)
 	*u.frames = (*u.frames)[:0]
 	u.packs = append(u.packs, u.pack)
@@ -107,12 +111,25 @@ func (u *upload) writeFrames(least int) {
 	rest := u.content
 	for len(rest) >= least {
 		n := min(len(rest), frameSize)
-		*u.frames, rest = u.codec.Append(*u.frames, rest[:n]), rest[n:]
-		u.footer.frameEnds = append(u.footer.frameEnds, int64(len(*u.frames)))
+		u.writeFrame(rest[:n])
+		rest = rest[n:]
 	}
 	if len(rest) < len(u.content) {
 		u.content = append(u.content[:0], rest...)
 	}
+}
+
+// writeFrame tries to compress ever more rarely while that does not pay, since failing is slow.
+func (u *upload) writeFrame(content []byte) {
+	start := len(*u.frames)
+	if u.untried > 0 {
+		*u.frames, u.untried = u.codec.AppendPlain(*u.frames, content), u.untried-1
+	} else if *u.frames = u.codec.Append(*u.frames, content); len(*u.frames)-start > len(content) {
+		u.untried, u.backoff = u.backoff, min(2*u.backoff+1, maxUntried)
+	} else {
+		u.backoff = 0
+	}
+	u.footer.frameEnds = append(u.footer.frameEnds, int64(len(*u.frames)))
 }
 
 // cut ends the pack being made, if there is one, and starts to store it.
