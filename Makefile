@@ -29,7 +29,7 @@ e2e: ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
 e2e-deps: ## Install those programs, on Debian or Ubuntu. MinIO needs micromamba.
 	$(SUDO) apt-get update
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-		e2fsprogs fio fuse3 git libnbd-bin mount python3-venv qemu-utils sqlite3 util-linux \
+		curl e2fsprogs fio fuse3 git libnbd-bin mount openssl python3-venv qemu-utils sqlite3 util-linux \
 		$(if $(shell command -v npm),,npm)
 	test -x "$(TOOLS)/minio/bin/minio" || micromamba create -y -q -p "$(TOOLS)/minio" -c conda-forge minio-server
 	npm install --prefix "$(TOOLS)/azurite" --no-audit --no-fund azurite@3.35.0

@@ -19,21 +19,31 @@ const MaxMessage = 4 << 20
 
 // Node is the running server, as the API needs it.
 type Node interface {
-	// Describe fills in what the engine cannot say about the server.
+	// Describe fills in what the engine cannot say about the server, as far as status.Admin allows.
 	Describe(status *coppicev1.GetStatusResponse)
 	Mount(ctx context.Context, m *coppicev1.Mount) (*coppicev1.Mount, error)
 	Unmount(dir string, force bool) (*coppicev1.Mount, error)
-	// Remove removes a disk or a checkpoint, minding its mounts.
-	Remove(ctx context.Context, ref engine.Ref, force bool) error
+	// Removing runs remove, and if that succeeds drops the mounts of a tenant's disk or checkpoint, or
+	// for a zero ref all of the tenant's.
+	Removing(tenant string, ref engine.Ref, remove func() error) error
 }
 
-// Handler serves both services over Connect, gRPC and gRPC-Web.
-func Handler(e *engine.Engine, node Node) http.Handler {
+// Handler serves every service over Connect, gRPC and gRPC-Web. It takes a request with no token for
+// the operator's, so it is only for a socket that nobody else can open.
+func Handler(e *engine.Engine, node Node) http.Handler { return identifying{e, true, services(node)} }
+
+// RemoteHandler is Handler, but every request needs a token.
+func RemoteHandler(e *engine.Engine, node Node) http.Handler {
+	return identifying{e, false, services(node)}
+}
+
+func services(node Node) http.Handler {
 	options := connect.WithHandlerOptions(connect.WithReadMaxBytes(MaxMessage), connect.WithInterceptors(errorCodes{}),
 		connect.WithCompression("gzip", nil, nil))
 	mux := http.NewServeMux()
-	mux.Handle(coppicev1.NewDiskServiceHandler(diskService{e, node}, options))
-	mux.Handle(coppicev1.NewNodeServiceHandler(nodeService{e, node}, options))
+	mux.Handle(coppicev1.NewDiskServiceHandler(diskService{node}, options))
+	mux.Handle(coppicev1.NewNodeServiceHandler(nodeService{node}, options))
+	mux.Handle(coppicev1.NewAccessServiceHandler(accessService{node}, options))
 	return mux
 }
 
@@ -41,6 +51,8 @@ var codes = []struct {
 	kind error
 	code connect.Code
 }{
+	{engine.ErrBadToken, connect.CodeUnauthenticated},
+	{engine.ErrDenied, connect.CodePermissionDenied},
 	{engine.ErrDamaged, connect.CodeDataLoss},
 	{engine.ErrNoSpace, connect.CodeResourceExhausted},
 	{engine.ErrFenced, connect.CodeUnavailable},

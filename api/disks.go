@@ -10,34 +10,31 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-type diskService struct {
-	engine *engine.Engine
-	node   Node
-}
+type diskService struct{ node Node }
 
 func createOptions(r *coppicev1.CreateDiskRequest) engine.CreateOptions {
 	return engine.CreateOptions{Kind: engine.Kind(r.GetKind()), Size: r.GetSize()}
 }
 
 func (s diskService) CreateDisk(ctx context.Context, r *coppicev1.CreateDiskRequest) (*coppicev1.CreateDiskResponse, error) {
-	disk, err := s.engine.Create(ctx, r.GetName(), createOptions(r))
+	disk, err := caller(ctx).Create(ctx, r.GetName(), createOptions(r))
 	return &coppicev1.CreateDiskResponse{Disk: diskMessage(disk)}, err
 }
 
 func (s diskService) ListDisks(ctx context.Context, _ *coppicev1.ListDisksRequest) (*coppicev1.ListDisksResponse, error) {
-	disks, err := s.engine.Disks(ctx)
+	disks, err := caller(ctx).Disks(ctx)
 	return &coppicev1.ListDisksResponse{Disks: messages(disks, diskMessage)}, err
 }
 
 func (s diskService) GetDisk(ctx context.Context, r *coppicev1.GetDiskRequest) (*coppicev1.GetDiskResponse, error) {
-	disk, err := s.engine.Disk(ctx, r.GetName())
+	disk, err := caller(ctx).Disk(ctx, r.GetName())
 	return &coppicev1.GetDiskResponse{Disk: diskMessage(disk)}, err
 }
 
 func (s diskService) ResizeDisk(ctx context.Context, r *coppicev1.ResizeDiskRequest) (*coppicev1.ResizeDiskResponse, error) {
 	var disk engine.Disk
 	err := whenFree(func() (err error) {
-		disk, err = s.engine.Resize(ctx, r.GetName(), r.GetSize(), engine.ResizeOptions{Shrink: r.GetShrink()})
+		disk, err = caller(ctx).Resize(ctx, r.GetName(), r.GetSize(), engine.ResizeOptions{Shrink: r.GetShrink()})
 		return err
 	})
 	return &coppicev1.ResizeDiskResponse{Disk: diskMessage(disk)}, err
@@ -48,7 +45,8 @@ func (s diskService) Remove(ctx context.Context, r *coppicev1.RemoveRequest) (*c
 	if err != nil {
 		return nil, err
 	}
-	return &coppicev1.RemoveResponse{}, whenFree(func() error { return s.node.Remove(ctx, ref, r.GetForce()) })
+	remove := func() error { return caller(ctx).Remove(ctx, ref, engine.RemoveOptions{Force: r.GetForce()}) }
+	return &coppicev1.RemoveResponse{}, whenFree(func() error { return s.node.Removing(caller(ctx).Tenant(), ref, remove) })
 }
 
 // whenFree retries briefly while a disk is busy. A client that has just exited may be noticed only
@@ -69,9 +67,9 @@ func (s diskService) CreateCheckpoint(
 		return nil, fmt.Errorf(`%w: wait is "local" or "bucket"`, engine.ErrInvalid)
 	}
 	opts := engine.CheckpointOptions{Name: r.GetName(), Message: r.GetMessage(), Good: r.GetGood()}
-	checkpoint, err := s.engine.Checkpoint(ctx, r.GetDisk(), opts)
+	checkpoint, err := caller(ctx).Checkpoint(ctx, r.GetDisk(), opts)
 	if err == nil && r.GetWait() == "bucket" {
-		if err = s.engine.Flush(ctx); err != nil {
+		if err = caller(ctx).Flush(ctx); err != nil {
 			return nil, fmt.Errorf("checkpoint %s was made, but may not be in the bucket: %w", checkpoint.Ref, err)
 		}
 		checkpoint.InBucket = true
@@ -82,7 +80,7 @@ func (s diskService) CreateCheckpoint(
 func (s diskService) ListCheckpoints(
 	ctx context.Context, r *coppicev1.ListCheckpointsRequest,
 ) (*coppicev1.ListCheckpointsResponse, error) {
-	checkpoints, err := s.engine.Checkpoints(ctx, r.GetDisk())
+	checkpoints, err := caller(ctx).Checkpoints(ctx, r.GetDisk())
 	return &coppicev1.ListCheckpointsResponse{Checkpoints: messages(checkpoints, checkpointMessage)}, err
 }
 
@@ -100,7 +98,11 @@ func (s diskService) CreateBranch(ctx context.Context, r *coppicev1.CreateBranch
 			names[i] = fmt.Sprintf("%s-%d", r.GetName(), i+1)
 		}
 	}
-	disks, err := s.engine.Branch(ctx, source, names...)
+	branch := caller(ctx).Branch
+	if r.GetImage() {
+		branch = caller(ctx).BranchImage
+	}
+	disks, err := branch(ctx, source, names...)
 	return &coppicev1.CreateBranchResponse{Disks: messages(disks, diskMessage)}, err
 }
 
@@ -111,7 +113,7 @@ func (s diskService) Rollback(ctx context.Context, r *coppicev1.RollbackRequest)
 	}
 	var done engine.Rollback
 	err = whenFree(func() (err error) {
-		done, err = s.engine.Rollback(ctx, ref, engine.RollbackOptions{Force: r.GetForce()})
+		done, err = caller(ctx).Rollback(ctx, ref, engine.RollbackOptions{Force: r.GetForce()})
 		return err
 	})
 	return &coppicev1.RollbackResponse{To: checkpointMessage(done.To), Saved: checkpointMessage(done.Saved)}, err

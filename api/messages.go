@@ -2,6 +2,7 @@ package api
 
 import (
 	"strings"
+	"time"
 
 	"google.golang.org/protobuf/types/known/timestamppb"
 
@@ -19,20 +20,17 @@ func diskMessage(d engine.Disk) *coppicev1.Disk {
 func checkpointMessage(c engine.Checkpoint) *coppicev1.Checkpoint {
 	return &coppicev1.Checkpoint{
 		Disk: c.Ref.Disk, Name: c.Ref.Checkpoint, Created: timestamppb.New(c.Created), Message: c.Message,
-		Good: c.Good, Automatic: c.Automatic, Parent: c.Parent.String(), Used: c.Used, InBucket: c.InBucket,
+		Good: c.Good, Automatic: c.Automatic, Parent: c.Parent.String(), Used: c.Used, InBucket: c.InBucket, Image: c.Image,
 	}
 }
 
 func statusMessage(s engine.Status) *coppicev1.GetStatusResponse {
 	m := &coppicev1.GetStatusResponse{
 		Disks: int32(s.Disks), Checkpoints: int32(s.Checkpoints),
-		Bucket: strings.ToValidUTF8(s.Bucket, "?"), Encrypted: s.Encrypted, ReadOnly: s.ReadOnly,
+		Bucket: strings.ToValidUTF8(s.Bucket, "?"), Encrypted: s.Encrypted, ReadOnly: s.ReadOnly, Flushed: optionalTime(s.Flushed),
 		LogicalBytes: s.LogicalBytes, LiveBytes: s.LiveBytes, Counting: s.Counting, DeadBytes: s.DeadBytes,
 		StoredBytes: s.StoredBytes, GarbageBytes: s.GarbageBytes, LocalBytes: s.LocalBytes, JournalLimit: s.JournalLimit,
 		CacheBytes: s.CacheBytes, CacheLimit: s.CacheLimit, HostFreeBytes: s.HostFreeBytes,
-	}
-	if !s.Flushed.IsZero() {
-		m.Flushed = timestamppb.New(s.Flushed)
 	}
 	if s.Fault != nil {
 		m.Fault = strings.ToValidUTF8(s.Fault.Error(), "?")
@@ -41,7 +39,27 @@ func statusMessage(s engine.Status) *coppicev1.GetStatusResponse {
 }
 
 func damageMessage(d engine.Damage) *coppicev1.Damage {
-	return &coppicev1.Damage{Ref: d.Ref.String(), Path: []byte(d.Path), Offset: d.Offset, Length: d.Length, Problem: d.Problem}
+	return &coppicev1.Damage{
+		Tenant: d.Tenant, Ref: d.Ref.String(), Path: []byte(d.Path), Offset: d.Offset, Length: d.Length, Problem: d.Problem,
+	}
+}
+
+func tenantMessage(t engine.Tenant) *coppicev1.Tenant {
+	return &coppicev1.Tenant{Name: t.Name, Disks: int32(t.Disks), MaxDisks: uint32(t.MaxDisks)}
+}
+
+func tokenMessage(t engine.Token) *coppicev1.Token {
+	return &coppicev1.Token{
+		Id: t.ID, Tenant: t.Tenant, Limited: t.Limited, Ref: t.Ref.String(), Branches: t.Branches, ReadOnly: t.ReadOnly, Admin: t.Admin,
+		Created: timestamppb.New(t.Created), Expires: optionalTime(t.Expires),
+	}
+}
+
+func optionalTime(t time.Time) *timestamppb.Timestamp {
+	if t.IsZero() {
+		return nil
+	}
+	return timestamppb.New(t)
 }
 
 func messages[T, M any](values []T, convert func(T) M) []M {

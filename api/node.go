@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -12,40 +13,43 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-type nodeService struct {
-	engine *engine.Engine
-	node   Node
-}
+type nodeService struct{ node Node }
 
 func (s nodeService) GetStatus(ctx context.Context, _ *coppicev1.GetStatusRequest) (*coppicev1.GetStatusResponse, error) {
-	store, err := s.engine.Status(ctx)
+	store, err := caller(ctx).Status(ctx)
 	status := statusMessage(store)
+	status.Tenant, status.Admin = caller(ctx).Tenant(), caller(ctx).Admin()
 	s.node.Describe(status)
 	return status, err
 }
 
 func (s nodeService) Mount(ctx context.Context, r *coppicev1.MountRequest) (*coppicev1.MountResponse, error) {
-	var mount *coppicev1.Mount
-	err := whenFree(func() (err error) {
-		mount, err = s.node.Mount(ctx, r.GetMount())
-		return err
+	wanted, response := cmp.Or(r.GetMount(), &coppicev1.Mount{}), &coppicev1.MountResponse{}
+	wanted.Tenant = caller(ctx).Tenant()
+	return response, caller(ctx).Administer(ctx, "mount", wanted.GetRef(), func() error {
+		return whenFree(func() (err error) {
+			response.Mount, err = s.node.Mount(ctx, wanted)
+			return err
+		})
 	})
-	return &coppicev1.MountResponse{Mount: mount}, err
 }
 
-func (s nodeService) Unmount(_ context.Context, r *coppicev1.UnmountRequest) (*coppicev1.UnmountResponse, error) {
-	mount, err := s.node.Unmount(r.GetDir(), r.GetForce())
-	return &coppicev1.UnmountResponse{Mount: mount}, err
+func (s nodeService) Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (*coppicev1.UnmountResponse, error) {
+	response := &coppicev1.UnmountResponse{}
+	return response, caller(ctx).Administer(ctx, "unmount", r.GetDir(), func() (err error) {
+		response.Mount, err = s.node.Unmount(r.GetDir(), r.GetForce())
+		return err
+	})
 }
 
 func (s nodeService) Flush(ctx context.Context, r *coppicev1.FlushRequest) (*coppicev1.FlushResponse, error) {
 	if r.GetDisk() != "" {
-		if _, err := s.engine.Disk(ctx, r.GetDisk()); err != nil {
+		if _, err := caller(ctx).Disk(ctx, r.GetDisk()); err != nil {
 			return nil, err
 		}
 	}
 	began := timestamppb.Now()
-	return &coppicev1.FlushResponse{Flushed: began}, s.engine.Flush(ctx)
+	return &coppicev1.FlushResponse{Flushed: began}, caller(ctx).Flush(ctx)
 }
 
 func (s nodeService) CollectGarbage(ctx context.Context, r *coppicev1.CollectGarbageRequest) (*coppicev1.CollectGarbageResponse, error) {
@@ -53,7 +57,7 @@ func (s nodeService) CollectGarbage(ctx context.Context, r *coppicev1.CollectGar
 	if r.GetGrace() != nil {
 		opts.Grace = new(r.GetGrace().AsDuration())
 	}
-	c, err := s.engine.GC(ctx, opts)
+	c, err := caller(ctx).GC(ctx, opts)
 	return &coppicev1.CollectGarbageResponse{RewrittenBytes: c.Rewritten, DeletedBytes: c.Deleted, WaitingBytes: c.Waiting}, err
 }
 
@@ -61,7 +65,7 @@ func (s nodeService) Check(
 	ctx context.Context, r *coppicev1.CheckRequest, stream *connect.ServerStream[coppicev1.CheckResponse],
 ) error {
 	sometimes := rate.Sometimes{Interval: 100 * time.Millisecond}
-	found, err := s.engine.Check(ctx, engine.CheckOptions{Deep: r.GetDeep(), Progress: func(done, total int64) {
+	found, err := caller(ctx).Check(ctx, engine.CheckOptions{Deep: r.GetDeep(), Progress: func(done, total int64) {
 		sometimes.Do(func() {
 			progress := &coppicev1.CheckResponse_Progress{Done: done, Total: total}
 			// If the client has gone, ctx ends the check.

@@ -35,7 +35,7 @@ func (s diskService) ImportDisk(
 			return nil
 		})
 	}
-	disk, err := s.engine.Create(ctx, request.GetName(), opts)
+	disk, err := caller(ctx).Create(ctx, request.GetName(), opts)
 	return &coppicev1.ImportDiskResponse{Disk: diskMessage(disk)}, err
 }
 
@@ -46,7 +46,7 @@ func (s diskService) Export(
 	if err != nil {
 		return err
 	}
-	files, err := s.engine.OpenFiles(ctx, ref, engine.OpenOptions{Frozen: true, Holder: "an export"})
+	files, err := caller(ctx).OpenFiles(ctx, ref, engine.OpenOptions{Frozen: true, Holder: "an export"})
 	if err != nil {
 		return err
 	}

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"context"
 	"sync"
 	"sync/atomic"
 
@@ -13,7 +14,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
 
-// entry is a disk or a checkpoint.
+// entry is a disk or a checkpoint, or a tenant or a token with an empty tree.
 type entry struct {
 	info      atomic.Pointer[record.Entry] // replaced, never changed
 	lastWrite atomic.Int64                 // how far the journal must be synced, or flushed, to hold its changes
@@ -22,6 +23,7 @@ type entry struct {
 	checkpoints map[string]*entry
 	sessions    []*Files
 	removed     bool
+	life        *lifetime // a token's
 
 	// Changing the tree or the totals takes mu and Engine.mu. Reading them takes mu, or Engine.mu
 	// held for writing.
@@ -43,9 +45,12 @@ func (d *entry) copyInfo() *record.Entry { return proto.CloneOf(d.info.Load()) }
 // catalog is every entry. Engine.mu guards it.
 type catalog struct {
 	trees   *tree.Store
-	flushed func() int64 // how far the bucket holds the journal
 	byID    map[uint64]*entry
-	disks   map[string]*entry
+	life    context.Context              // the engine's
+	disks   map[uint64]map[string]*entry // by tenant
+	tenants map[string]*entry
+	tokens  map[string]*entry
+	images  map[uint64]*entry
 	lastID  uint64
 
 	// Writers of different disks share Engine.mu, so these have a lock of their own.
@@ -54,22 +59,32 @@ type catalog struct {
 	unswept   map[*entry]struct{} // disks that may have orphans which nobody holds
 }
 
-func newCatalog() catalog {
-	return catalog{
-		byID: map[uint64]*entry{}, disks: map[string]*entry{},
-		changed: map[uint64]struct{}{}, unswept: map[*entry]struct{}{},
-	}
+func (c *catalog) init(life context.Context) {
+	c.life, c.byID, c.disks = life, map[uint64]*entry{}, map[uint64]map[string]*entry{}
+	c.tenants, c.tokens, c.images = map[string]*entry{}, map[string]*entry{}, map[uint64]*entry{}
+	c.changed, c.unswept = map[uint64]struct{}{}, map[*entry]struct{}{}
 }
 
-func (c *catalog) find(ref Ref) (*entry, error) {
-	d := c.disks[ref.Disk]
+// start adds what every catalog has.
+func (c *catalog) start(trees *tree.Store) {
+	c.trees = trees
+	_, _ = c.set(&record.Entry{Id: defaultTenantID, Name: DefaultTenant, Kind: record.Kind_KIND_TENANT}) // it refers to nothing
+}
+
+// holdsFiles reports whether an entry is a disk or a checkpoint.
+func holdsFiles(info *record.Entry) bool {
+	return info.GetKind() != record.Kind_KIND_TENANT && info.GetKind() != record.Kind_KIND_TOKEN
+}
+
+func (c *catalog) find(tenant uint64, ref Ref) (*entry, error) {
+	d := c.disks[tenant][ref.Disk]
 	switch {
 	case d == nil:
-		return nil, errs.New(ErrNotFound, "there is no disk %q", ref.Disk)
+		return nil, errs.New(ErrNotFound, "there is no disk %.80q", ref.Disk)
 	case ref.Checkpoint == "":
 		return d, nil
 	case d.checkpoints[ref.Checkpoint] == nil:
-		return nil, errs.New(ErrNotFound, "disk %q has no checkpoint %q", ref.Disk, ref.Checkpoint)
+		return nil, errs.New(ErrNotFound, "disk %q has no checkpoint %.80q", ref.Disk, ref.Checkpoint)
 	}
 	return d.checkpoints[ref.Checkpoint], nil
 }
@@ -113,16 +128,34 @@ func (c *catalog) set(info *record.Entry) (*entry, error) {
 		c.byID[info.GetId()], c.lastID = d, max(c.lastID, info.GetId())
 	}
 	d.info.Store(info)
-	switch {
-	case info.GetName() == "":
-	case disk == nil:
-		c.disks[info.GetName()] = d
-	case disk.checkpoints == nil:
-		disk.checkpoints = map[string]*entry{info.GetName(): d}
-	default:
-		disk.checkpoints[info.GetName()] = d
+	if info.GetName() != "" {
+		c.namesFor(info)[info.GetName()] = d
+	}
+	if delete(c.images, info.GetId()); info.GetImage() {
+		c.images[info.GetId()] = d
+	}
+	if info.GetKind() == record.Kind_KIND_TOKEN && d.life == nil {
+		d.life = newLifetime(c.life, info.GetToken())
 	}
 	return d, nil
+}
+
+// namesFor returns the names among which an entry has its own.
+func (c *catalog) namesFor(info *record.Entry) map[string]*entry {
+	switch disk := c.byID[info.GetDisk()]; {
+	case info.GetKind() == record.Kind_KIND_TENANT:
+		return c.tenants
+	case info.GetKind() == record.Kind_KIND_TOKEN:
+		return c.tokens
+	case disk != nil:
+		if disk.checkpoints == nil {
+			disk.checkpoints = map[string]*entry{}
+		}
+		return disk.checkpoints
+	case c.disks[info.GetTenant()] == nil:
+		c.disks[info.GetTenant()] = map[string]*entry{}
+	}
+	return c.disks[info.GetTenant()]
 }
 
 func (c *catalog) remove(d *entry) {
@@ -130,11 +163,14 @@ func (c *catalog) remove(d *entry) {
 		c.remove(checkpoint)
 	}
 	info := d.info.Load()
-	if disk := c.byID[info.GetDisk()]; disk != nil {
-		delete(disk.checkpoints, info.GetName())
-	} else {
-		delete(c.disks, info.GetName())
+	if info.GetName() != "" {
+		delete(c.namesFor(info), info.GetName())
 	}
+	if d.life != nil {
+		d.life.end()
+	}
+	delete(c.disks, info.GetId())
+	delete(c.images, info.GetId())
 	delete(c.byID, info.GetId())
 	d.removed = true
 	c.markChanged(info.GetId())

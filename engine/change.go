@@ -18,6 +18,7 @@ import (
 // catalogChange builds one op while Engine.mu is held for writing.
 type catalogChange struct {
 	*catalog
+	tenant   uint64 // the caller's
 	op       record.Op
 	now      int64
 	newestID uint64 // the catalog's lastID, once the op is applied
@@ -28,7 +29,9 @@ type catalogChange struct {
 // add returns the description of a new entry that the op will put, holding source's tree.
 func (c *catalogChange) add(name string, source *record.Entry) *record.Entry {
 	c.newestID++
-	info := &record.Entry{Id: c.newestID, Name: name, CreatedUnixNano: c.now, Kind: source.GetKind(), Size: source.GetSize()}
+	info := &record.Entry{
+		Id: c.newestID, Tenant: c.tenant, Name: name, CreatedUnixNano: c.now, Kind: source.GetKind(), Size: source.GetSize(),
+	}
 	c.put(info, source.GetId())
 	return info
 }
@@ -45,15 +48,18 @@ func (c *catalogChange) edit(id uint64, t *filesys.Txn) tree.Batch {
 
 // changeCatalog journals and applies the op that build makes, and returns once it is durable. If
 // the op replaces or edits the tree of an existing disk, that disk must be given, and is locked.
-func (e *Engine) changeCatalog(
-	ctx context.Context, priority journal.Priority, disk *entry, build func(*catalogChange) error,
+func (a *Access) changeCatalog(
+	ctx context.Context, want right, priority journal.Priority, disk *entry, build func(*catalogChange) error,
 ) error {
-	if err := e.admit(priority); err != nil {
+	e := a.e
+	if err := a.require(ctx, want); err != nil {
+		return err
+	} else if err := e.admit(priority); err != nil {
 		return err
 	}
 	var end journal.Position
 	if err := e.warming(func(bool) (err error) {
-		end, err = e.submit(ctx, priority, disk, build)
+		end, err = a.submit(ctx, priority, disk, build)
 		return err
 	}); err != nil {
 		return err
@@ -61,28 +67,31 @@ func (e *Engine) changeCatalog(
 	return e.journal.Sync(end)
 }
 
-func (e *Engine) submit(
+func (a *Access) submit(
 	ctx context.Context, priority journal.Priority, disk *entry, build func(*catalogChange) error,
 ) (journal.Position, error) {
+	e := a.e
 	if disk != nil {
 		disk.mu.Lock()
 		defer disk.mu.Unlock()
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if err := e.usable(ctx); err != nil {
+	if err := a.valid(ctx); err != nil {
 		return journal.Position{}, err
+	} else if e.catalog.byID[a.tenant] == nil {
+		return journal.Position{}, errs.New(ErrNotFound, "tenant %q was just removed", a.tenantName)
 	} else if disk != nil && disk.removed {
 		return journal.Position{}, errs.New(ErrNotFound, "disk %q was just removed", disk.info.Load().GetName())
 	}
 
-	c := &catalogChange{catalog: &e.catalog, now: e.opts.now().UnixNano(), newestID: e.catalog.lastID}
+	c := &catalogChange{catalog: &e.catalog, tenant: a.tenant, now: e.opts.now().UnixNano(), newestID: e.catalog.lastID}
 	if err := build(c); err != nil {
 		return journal.Position{}, err
 	}
-	if added := int(c.newestID - e.catalog.lastID); added > 0 && len(c.byID)+added > e.opts.maxEntries() {
+	if added := int(c.newestID - e.catalog.lastID); added > 0 && len(c.byID)-1+added > e.opts.maxEntries() { // less the default tenant
 		return journal.Position{}, errs.New(ErrTooLarge,
-			"this memory budget holds at most %d disks and checkpoints; remove some, or raise it", e.opts.maxEntries())
+			"this memory budget holds at most %d disks, checkpoints, tenants and tokens; remove some, or raise it", e.opts.maxEntries())
 	}
 	end, err := e.appendOp(&c.op, priority)
 	if err == nil {

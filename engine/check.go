@@ -38,7 +38,8 @@ type Report struct {
 // Damage is one fault.
 type Damage struct {
 	// Ref is the disk or checkpoint that it affects, or zero for the store's own records.
-	Ref Ref
+	Ref    Ref
+	Tenant string
 	// Path is the file that it affects, if that is known.
 	Path string
 	// Offset and Length are the bytes of the file or block disk that cannot be read.
@@ -48,7 +49,12 @@ type Damage struct {
 
 // Check flushes, verifies that every live byte is stored, recounts every reference, and audits each
 // disk's file system. Writers go on meanwhile. Damage is reported, not returned as an error.
-func (e *Engine) Check(ctx context.Context, opts CheckOptions) (Report, error) {
+func (a *Access) Check(ctx context.Context, opts CheckOptions) (_ Report, err error) {
+	defer a.auditRead(&err, "check", "")
+	if err := a.require(ctx, mayAdminister); err != nil {
+		return Report{}, err
+	}
+	e := a.e
 	ctx, done, err := e.beginLongCall(ctx)
 	if err != nil {
 		return Report{}, err
@@ -109,7 +115,7 @@ func (c *check) stop() error {
 
 func (c *check) add(d Damage) {
 	if n := len(c.report.Damage); n > 0 && d.Length > 0 {
-		if last := &c.report.Damage[n-1]; last.Ref == d.Ref && last.Path == d.Path && last.Offset+last.Length == d.Offset && last.Length > 0 {
+		if last := &c.report.Damage[n-1]; last.leadsTo(d) {
 			last.Length += d.Length
 			return
 		}
@@ -117,6 +123,10 @@ func (c *check) add(d Damage) {
 	if len(c.report.Damage) < maxDamage {
 		c.report.Damage = append(c.report.Damage, d)
 	}
+}
+
+func (d Damage) leadsTo(next Damage) bool {
+	return d.Tenant == next.Tenant && d.Ref == next.Ref && d.Path == next.Path && d.Length > 0 && d.Offset+d.Length == next.Offset
 }
 
 // withSnapshot brings the index and the bucket up to date as far as it can. Then it passes on the
@@ -155,13 +165,14 @@ func (c *check) run(snapshot *index.Snapshot, held packs.Contents) error {
 	}
 	unnamed := len(c.report.Damage)
 	suspect := len(c.damaged) > 0 || snapshot.Applied.GetUncounted().Journal() != journal.Addr{}
-	names := map[uint64]string{}
+	names := map[uint64]string{defaultTenantID: DefaultTenant}
 	audited := map[journal.Range]bool{}
 	err := snapshot.States(func(state *record.State) error {
 		info, root := state.GetEntry(), state.GetRoot().Journal()
 		ref := Ref{Disk: info.GetName()}
 		switch {
-		case info.GetName() == "":
+		case info.GetName() == "" || !holdsFiles(info):
+			names[info.GetId()] = info.GetName()
 			return nil
 		case info.GetDisk() == 0:
 			names[info.GetId()] = info.GetName()
@@ -173,7 +184,7 @@ func (c *check) run(snapshot *index.Snapshot, held packs.Contents) error {
 		// Walking every checkpoint costs their number times their size, so it is kept for naming damage.
 		if suspect && len(c.report.Damage) < maxDamage || ref.Checkpoint == "" && !audited[root] {
 			audited[root] = true
-			c.walk(ref, state)
+			c.walk(Damage{Ref: ref, Tenant: names[info.GetTenant()]}, state)
 		}
 		return c.stop()
 	})
@@ -190,11 +201,11 @@ func (c *check) run(snapshot *index.Snapshot, held packs.Contents) error {
 }
 
 // walk audits one tree, and names what the damaged bytes belong to.
-func (c *check) walk(ref Ref, state *record.State) {
+func (c *check) walk(in Damage, state *record.State) {
 	t := c.e.trees.Open(storedRoot(state))
 	audit := filesys.Audit{Fixed: kindOf(state.GetEntry()) == KindBlock}
 	blame := func(key []byte, d Damage) {
-		if d.Ref = ref; !audit.Fixed {
+		if d.Ref, d.Tenant = in.Ref, in.Tenant; !audit.Fixed {
 			d.Path, _ = c.e.view(&t, true).Path(max(Root, filesys.Owner(key))) // the path may be what is damaged
 		}
 		c.add(d)
@@ -230,6 +241,6 @@ func (c *check) walk(ref Ref, state *record.State) {
 		},
 	})
 	if err := audit.Finish(decodeTotals(state.GetTotals())); err != nil && whole && c.stop() == nil {
-		c.add(Damage{Ref: ref, Problem: err.Error()})
+		c.add(Damage{Ref: in.Ref, Tenant: in.Tenant, Problem: err.Error()})
 	}
 }

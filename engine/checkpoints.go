@@ -27,7 +27,8 @@ type CheckpointOptions struct {
 }
 
 // Checkpoint saves a disk's present state. It holds every write that returned before the call.
-func (e *Engine) Checkpoint(ctx context.Context, disk string, opts CheckpointOptions) (made Checkpoint, err error) {
+func (a *Access) Checkpoint(ctx context.Context, disk string, opts CheckpointOptions) (made Checkpoint, err error) {
+	defer func() { a.audit(&err, "checkpoint", Ref{disk, made.Ref.Checkpoint}) }()
 	if opts.Name != "" {
 		if err := CheckName(opts.Name); err != nil {
 			return made, err
@@ -36,8 +37,8 @@ func (e *Engine) Checkpoint(ctx context.Context, disk string, opts CheckpointOpt
 	if len(opts.Message) > MaxMessageLength || !utf8.ValidString(opts.Message) {
 		return made, errs.New(ErrInvalid, "a message is at most %d bytes of UTF-8", MaxMessageLength)
 	}
-	err = e.changeCatalog(ctx, journal.Ordinary, nil, func(c *catalogChange) error {
-		d, err := c.find(Ref{Disk: disk})
+	err = a.changeCatalog(ctx, mayWrite, journal.Ordinary, nil, func(c *catalogChange) error {
+		d, err := a.find(ctx, Ref{Disk: disk}, mayWrite)
 		if err != nil {
 			return err
 		} else if d.checkpoints[opts.Name] != nil {
@@ -48,7 +49,7 @@ func (e *Engine) Checkpoint(ctx context.Context, disk string, opts CheckpointOpt
 			info.Name = opts.Name
 		}
 		info.Message, info.Good = opts.Message, opts.Good
-		c.after = func() { made = c.describeCheckpoint(c.byID[info.GetId()]) }
+		c.after = func() { made = a.describeCheckpoint(c.byID[info.GetId()]) }
 		return nil
 	})
 	return made, err
@@ -69,17 +70,24 @@ func (c *catalogChange) checkpoint(d *entry, prefix string) *record.Entry {
 
 // Branch makes a disk for each name, all or none, that starts as the source. If the source is a
 // disk, it is checkpointed first.
-func (e *Engine) Branch(ctx context.Context, source Ref, names ...string) (made []Disk, err error) {
+func (a *Access) Branch(ctx context.Context, source Ref, names ...string) (made []Disk, err error) {
+	defer a.audit(&err, "branch", source)
+	return a.branch(ctx, names, func() (*entry, error) { return a.findToBranch(ctx, source) })
+}
+
+func (a *Access) branch(ctx context.Context, names []string, findSource func() (*entry, error)) (made []Disk, err error) {
 	if len(names) == 0 || len(names) > MaxBranches {
 		return nil, errs.New(ErrInvalid, "one call makes 1 to %d branches", MaxBranches)
 	}
-	err = e.changeCatalog(ctx, journal.Ordinary, nil, func(c *catalogChange) error {
-		from, err := c.find(source)
+	err = a.changeCatalog(ctx, mayWrite, journal.Ordinary, nil, func(c *catalogChange) error {
+		from, err := findSource()
 		if err != nil {
+			return err
+		} else if err := c.checkRoom(len(names)); err != nil {
 			return err
 		}
 		origin := from.info.Load()
-		if source.Checkpoint == "" {
+		if origin.GetDisk() == 0 {
 			origin = c.checkpoint(from, "branch-")
 			origin.Automatic, origin.Message = true, "branched as "+names[0]
 		}
@@ -93,10 +101,13 @@ func (e *Engine) Branch(ctx context.Context, source Ref, names ...string) (made 
 			taken[name] = true
 			info := c.add(name, origin)
 			info.Origin, info.Parent = origin.GetId(), origin.GetId()
+			if a.token.GetToken().GetBranches() {
+				info.MadeBy = a.token.GetId()
+			}
 		}
 		c.after = func() {
 			for _, name := range names {
-				made = append(made, c.describe(c.disks[name]))
+				made = append(made, a.describeLocked(c.disks[c.tenant][name]))
 			}
 		}
 		return nil

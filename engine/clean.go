@@ -45,7 +45,12 @@ type Collected struct {
 
 // GC flushes, then gives back all the space that it can, in the bucket and in the journal. Writers go
 // on meanwhile. A lighter cleaning happens by itself.
-func (e *Engine) GC(ctx context.Context, opts GCOptions) (Collected, error) {
+func (a *Access) GC(ctx context.Context, opts GCOptions) (_ Collected, err error) {
+	defer a.audit(&err, "gc", "")
+	if err := a.require(ctx, mayAdminister); err != nil {
+		return Collected{}, err
+	}
+	e := a.e
 	ctx, done, err := e.beginLongCall(ctx)
 	if err != nil {
 		return Collected{}, err

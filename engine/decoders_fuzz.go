@@ -3,6 +3,7 @@
 package engine
 
 import (
+	"context"
 	"maps"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
@@ -39,7 +40,10 @@ func decodeOp(b []byte) error {
 	if err := record.Decode(b, op); err != nil {
 		return err
 	}
-	c := newCatalog()
+	life, end := context.WithCancel(context.Background())
+	defer end()
+	var c catalog
+	c.init(life)
 	c.trees = tree.NewStore(nil, 0)
 	if _, err := c.set(&record.Entry{Id: 1, Name: "a"}); err != nil {
 		return err

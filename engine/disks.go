@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"maps"
@@ -35,7 +36,8 @@ type CreateOptions struct {
 }
 
 // Create makes a disk. Its root directory belongs to the user that runs the engine.
-func (e *Engine) Create(ctx context.Context, name string, opts CreateOptions) (Disk, error) {
+func (a *Access) Create(ctx context.Context, name string, opts CreateOptions) (_ Disk, err error) {
+	defer a.audit(&err, "create", name)
 	template := &record.Entry{Kind: record.Kind_KIND_FILES, Size: opts.Size}
 	switch opts.Kind {
 	case "", KindFiles:
@@ -49,8 +51,8 @@ func (e *Engine) Create(ctx context.Context, name string, opts CreateOptions) (D
 	}
 
 	var d *entry
-	err := e.changeCatalog(ctx, journal.Ordinary, nil, func(c *catalogChange) error {
-		if err := c.checkFree(name); err != nil {
+	err = a.changeCatalog(ctx, mayManage, journal.Ordinary, nil, func(c *catalogChange) error {
+		if err := cmp.Or(c.checkFree(name), c.checkRoom(1)); err != nil {
 			return err
 		}
 		info := c.add(name, template)
@@ -58,15 +60,15 @@ func (e *Engine) Create(ctx context.Context, name string, opts CreateOptions) (D
 			info.Name = ""
 		}
 		c.after = func() { d = c.byID[info.GetId()] }
-		return e.format(c, info)
+		return a.e.format(c, info)
 	})
 	if err == nil && opts.Fill != nil {
-		err = e.fill(ctx, d, name, opts.Fill)
+		err = a.fill(ctx, d, name, opts.Fill)
 	}
 	if err != nil {
 		return Disk{}, err
 	}
-	return e.describe(d), nil
+	return a.describe(d), nil
 }
 
 func checkSize(info *record.Entry) error {
@@ -79,8 +81,8 @@ func checkSize(info *record.Entry) error {
 	return nil
 }
 
-func (c *catalog) checkFree(name string) error {
-	if c.disks[name] != nil {
+func (c *catalogChange) checkFree(name string) error {
+	if c.disks[c.tenant][name] != nil {
 		return errs.New(ErrExists, "disk %q already exists", name)
 	}
 	return CheckName(name)
@@ -104,17 +106,18 @@ func (e *Engine) format(c *catalogChange, info *record.Entry) error {
 }
 
 // fill runs the caller's import on a disk that has no name yet, then names or removes it.
-func (e *Engine) fill(ctx context.Context, d *entry, name string, fill func(*Files) error) error {
+func (a *Access) fill(ctx context.Context, d *entry, name string, fill func(*Files) error) error {
+	e := a.e
 	e.mu.Lock()
-	files := e.newSession(d, OpenOptions{Holder: "an import"})
+	files := a.newSession(d, OpenOptions{Holder: "an import"})
 	e.mu.Unlock()
 	err := errors.Join(fill(files), files.Close())
 	if err == nil {
-		err = e.changeCatalog(ctx, journal.Ordinary, nil, func(c *catalogChange) error {
+		err = a.changeCatalog(ctx, mayManage, journal.Ordinary, nil, func(c *catalogChange) error {
 			info := d.copyInfo()
 			info.Name = name
 			c.put(info, 0)
-			return c.checkFree(name)
+			return cmp.Or(c.checkFree(name), c.checkRoom(1))
 		})
 	}
 	if err != nil {
@@ -139,27 +142,35 @@ type RemoveOptions struct {
 }
 
 // Remove deletes a checkpoint, or a disk with its checkpoints. Branches made from them stay whole.
-func (e *Engine) Remove(ctx context.Context, ref Ref, opts RemoveOptions) error {
-	return e.changeCatalog(ctx, journal.Freeing, nil, func(c *catalogChange) error {
-		d, err := c.find(ref)
+func (a *Access) Remove(ctx context.Context, ref Ref, opts RemoveOptions) (err error) {
+	defer a.audit(&err, "remove", ref)
+	return a.changeCatalog(ctx, mayWrite, journal.Freeing, nil, func(c *catalogChange) error {
+		d, err := a.findToRemove(ctx, ref)
 		if err != nil {
 			return err
 		}
-		var sessions []*Files
+		return c.removeAll([]*entry{d}, opts)
+	})
+}
+
+// removeAll adds entries to the op, in order, and ends their sessions.
+func (c *catalogChange) removeAll(entries []*entry, opts RemoveOptions) error {
+	var sessions []*Files
+	for _, d := range entries {
 		for _, part := range append(slices.Collect(maps.Values(d.checkpoints)), d) {
 			if len(part.sessions) > 0 && !opts.Force {
 				return errs.New(ErrBusy, "%s is in use by %s", c.refOf(part.id()), part.sessions[0].holder)
 			}
 			sessions = append(sessions, part.sessions...)
 		}
-		c.op.Removes = []uint64{d.id()}
-		c.after = func() {
-			for _, s := range sessions {
-				s.end(errRemoved)
-			}
+		c.op.Removes = append(c.op.Removes, d.id())
+	}
+	c.after = func() {
+		for _, s := range sessions {
+			s.end(errRemoved)
 		}
-		return nil
-	})
+	}
+	return nil
 }
 
 // ResizeOptions adjust Resize.
@@ -169,12 +180,14 @@ type ResizeOptions struct {
 }
 
 // Resize sets a block disk's size, or the most data that a files disk may hold (zero for no limit).
-func (e *Engine) Resize(ctx context.Context, name string, size int64, opts ResizeOptions) (Disk, error) {
-	d, err := e.find(ctx, Ref{Disk: name})
+func (a *Access) Resize(ctx context.Context, name string, size int64, opts ResizeOptions) (_ Disk, err error) {
+	defer a.audit(&err, "resize", name)
+	e := a.e
+	d, err := a.lookUp(ctx, Ref{Disk: name}, mayManage)
 	if err != nil {
 		return Disk{}, err
 	}
-	err = e.changeCatalog(ctx, journal.Adjusting, d, func(c *catalogChange) error {
+	err = a.changeCatalog(ctx, mayManage, journal.Adjusting, d, func(c *catalogChange) error {
 		info := d.copyInfo()
 		info.Size = size
 		c.put(info, 0)
@@ -191,7 +204,7 @@ func (e *Engine) Resize(ctx context.Context, name string, size int64, opts Resiz
 		return Disk{}, err
 	}
 	e.awaitCaches(d, nil)
-	return e.describe(d), nil
+	return a.describe(d), nil
 }
 
 func (e *Engine) resizeImage(c *catalogChange, d *entry, size int64, opts ResizeOptions) error {

@@ -32,8 +32,10 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
 
-// Engine is an open data directory.
+// Engine is an open data directory. It is also the operator's Access to the default tenant.
 type Engine struct {
+	*Access
+
 	opts    Options
 	dir     *dataDir
 	journal *journal.Journal
@@ -90,11 +92,13 @@ func open(dir string, opts Options) (*Engine, error) {
 		return nil, err
 	}
 	opts.fitTo(data)
-	e := &Engine{opts: opts, dir: data, catalog: newCatalog(), streams: semaphore.NewWeighted(maxStreams)}
+	e := &Engine{opts: opts, dir: data, streams: semaphore.NewWeighted(maxStreams)}
 	e.backlog.init()
 	e.flusher.init()
 	e.cleaner.init()
 	e.closing, e.startClose = context.WithCancelCause(context.Background())
+	e.Access = &Access{e: e, tenant: defaultTenantID, tenantName: DefaultTenant, ended: e.closing}
+	e.catalog.init(e.closing)
 	e.closeOnce = sync.OnceValue(e.shutDown)
 	if err := e.attach(); err != nil {
 		e.startClose(ErrClosed)

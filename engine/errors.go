@@ -14,6 +14,10 @@ var (
 	ErrBusy = errs.ErrBusy
 	// ErrReadOnly means that the handle cannot write.
 	ErrReadOnly = errs.ErrReadOnly
+	// ErrDenied means that the caller's token does not allow it.
+	ErrDenied = errs.ErrDenied
+	// ErrBadToken means that the token is missing, wrong, expired or revoked.
+	ErrBadToken = errs.ErrBadToken
 	// ErrStale means that what the handle referred to was removed or rolled back.
 	ErrStale = errs.ErrStale
 	// ErrNoSpace means that the disk, or the host's, is full.

@@ -70,7 +70,12 @@ func (s flushState) trouble(now time.Time) error {
 
 // Flush returns once the bucket has every write that returned before the call. That happens by
 // itself within seconds. It fails with ErrDamaged if it had to leave damaged data out.
-func (e *Engine) Flush(ctx context.Context) error {
+func (a *Access) Flush(ctx context.Context) (err error) {
+	defer a.auditRead(&err, "flush", "")
+	if err := a.require(ctx, mayWrite); err != nil {
+		return err
+	}
+	e := a.e
 	ctx, done, err := e.beginLongCall(ctx)
 	if err != nil {
 		return err

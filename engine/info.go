@@ -30,7 +30,7 @@ type Disk struct {
 	Used int64
 	// Inodes counts the files, directories and other inodes of a files disk.
 	Inodes int64
-	// Origin is the checkpoint that a branch began as, while that exists.
+	// Origin is the checkpoint that a branch began as, while that exists, if the caller may see it.
 	Origin      Ref
 	Checkpoints int
 	// LastGood is the newest checkpoint marked good, if any.
@@ -49,6 +49,8 @@ type Checkpoint struct {
 	Good    bool
 	// Automatic is set when a branch or a rollback made it.
 	Automatic bool
+	// Image is set if every tenant may branch it.
+	Image bool
 	// Parent is the checkpoint that this state grew from, while that exists.
 	Parent Ref
 	Used   int64
@@ -56,72 +58,73 @@ type Checkpoint struct {
 	InBucket bool
 }
 
-// Disks lists every disk, sorted by name.
-func (e *Engine) Disks(ctx context.Context) ([]Disk, error) {
-	e.mu.RLock()
-	entries := slices.Collect(maps.Values(e.catalog.disks))
-	e.mu.RUnlock()
-	disks := make([]Disk, len(entries))
+// Disks lists every disk that the caller may see, sorted by name.
+func (a *Access) Disks(ctx context.Context) (disks []Disk, err error) {
+	defer a.auditRead(&err, "list disks", "")
+	if err := a.require(ctx, mayRead); err != nil {
+		return nil, err
+	}
+	a.e.mu.RLock()
+	entries := slices.DeleteFunc(slices.Collect(maps.Values(a.e.catalog.disks[a.tenant])), func(d *entry) bool { return !a.covers(d) })
+	a.e.mu.RUnlock()
+	disks = make([]Disk, len(entries))
 	for i, d := range entries {
-		disks[i] = e.describe(d)
+		disks[i] = a.describe(d)
 	}
 	slices.SortFunc(disks, func(a, b Disk) int { return cmp.Compare(a.Name, b.Name) })
-	return disks, e.usable(ctx)
+	return disks, nil
 }
 
 // Disk describes one disk.
-func (e *Engine) Disk(ctx context.Context, name string) (Disk, error) {
-	d, err := e.find(ctx, Ref{Disk: name})
+func (a *Access) Disk(ctx context.Context, name string) (_ Disk, err error) {
+	defer a.auditRead(&err, "describe", name)
+	d, err := a.lookUp(ctx, Ref{Disk: name}, mayRead)
 	if err != nil {
 		return Disk{}, err
 	}
-	return e.describe(d), nil
+	return a.describe(d), nil
 }
 
-// Checkpoints lists a disk's checkpoints, oldest first. With no name it lists every disk's in turn.
-func (e *Engine) Checkpoints(ctx context.Context, disk string) (checkpoints []Checkpoint, err error) {
-	e.mu.RLock()
-	defer e.mu.RUnlock()
-	names := []string{disk}
+// Checkpoints lists a disk's checkpoints, oldest first. With no name it lists all that the caller may
+// see, disk by disk.
+func (a *Access) Checkpoints(ctx context.Context, disk string) (checkpoints []Checkpoint, err error) {
+	defer a.auditRead(&err, "list checkpoints", disk)
+	a.e.mu.RLock()
+	defer a.e.mu.RUnlock()
+	disks, names := a.e.catalog.disks[a.tenant], []string{disk}
 	if disk == "" {
-		names = slices.Sorted(maps.Keys(e.catalog.disks))
+		names, err = slices.Sorted(maps.Keys(disks)), a.require(ctx, mayRead)
+	} else {
+		_, err = a.find(ctx, Ref{Disk: disk}, mayRead)
+	}
+	if err != nil {
+		return nil, err
 	}
 	byAge := func(a, b *entry) int { return cmp.Compare(a.id(), b.id()) }
 	for _, name := range names {
-		d, err := e.catalog.find(Ref{Disk: name})
-		if err != nil {
-			return nil, err
-		}
-		for _, c := range slices.SortedFunc(maps.Values(d.checkpoints), byAge) {
-			checkpoints = append(checkpoints, e.catalog.describeCheckpoint(c))
+		for _, c := range slices.SortedFunc(maps.Values(disks[name].checkpoints), byAge) {
+			if a.covers(c) {
+				checkpoints = append(checkpoints, a.describeCheckpoint(c))
+			}
 		}
 	}
-	return checkpoints, e.usable(ctx)
+	return checkpoints, nil
 }
 
-func (e *Engine) find(ctx context.Context, ref Ref) (*entry, error) {
-	if err := e.usable(ctx); err != nil {
-		return nil, err
-	}
-	e.mu.RLock()
-	defer e.mu.RUnlock()
-	return e.catalog.find(ref)
-}
-
-func (e *Engine) describe(d *entry) Disk {
+func (a *Access) describe(d *entry) Disk {
 	d.mu.RLock()
 	defer d.mu.RUnlock()
-	e.mu.RLock()
-	defer e.mu.RUnlock()
-	return e.catalog.describe(d)
+	a.e.mu.RLock()
+	defer a.e.mu.RUnlock()
+	return a.describeLocked(d)
 }
 
-func (c *catalog) describe(d *entry) Disk {
+func (a *Access) describeLocked(d *entry) Disk {
 	info := d.info.Load()
 	disk := Disk{
 		Name: info.GetName(), Kind: kindOf(info), Created: time.Unix(0, info.GetCreatedUnixNano()),
-		Size: info.GetSize(), Used: d.tree.Mapped(), Origin: c.refOf(info.GetOrigin()), Checkpoints: len(d.checkpoints),
-		InBucket: d.lastWrite.Load() <= c.flushed(),
+		Size: info.GetSize(), Used: d.tree.Mapped(), Origin: a.refOf(info.GetOrigin()), Checkpoints: len(d.checkpoints),
+		InBucket: a.e.inBucket(d),
 	}
 	if !d.isBlock() {
 		disk.Inodes = d.totals.Inodes
@@ -136,14 +139,16 @@ func (c *catalog) describe(d *entry) Disk {
 }
 
 // describeCheckpoint needs no entry lock, since a checkpoint's tree never changes.
-func (c *catalog) describeCheckpoint(d *entry) Checkpoint {
+func (a *Access) describeCheckpoint(d *entry) Checkpoint {
 	info := d.info.Load()
 	return Checkpoint{
-		Ref: c.refOf(info.GetId()), Created: time.Unix(0, info.GetCreatedUnixNano()), Message: info.GetMessage(),
-		Good: info.GetGood(), Automatic: info.GetAutomatic(), Parent: c.refOf(info.GetParent()), Used: d.tree.Mapped(),
-		InBucket: d.lastWrite.Load() <= c.flushed(),
+		Ref: a.e.catalog.refOf(info.GetId()), Created: time.Unix(0, info.GetCreatedUnixNano()), Message: info.GetMessage(),
+		Good: info.GetGood(), Automatic: info.GetAutomatic(), Image: info.GetImage(), Parent: a.refOf(info.GetParent()),
+		Used: d.tree.Mapped(), InBucket: a.e.inBucket(d),
 	}
 }
+
+func (e *Engine) inBucket(d *entry) bool { return d.lastWrite.Load() <= e.flushed().Position.Byte }
 
 func (d *entry) lastGood() (last *entry) {
 	for _, c := range d.checkpoints {

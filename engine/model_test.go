@@ -286,6 +286,9 @@ func (h *history) check() error {
 
 func (h *history) describeEngine() (lines []string, err error) {
 	for id := range maps.Clone(h.e.catalog.byID) {
+		if id == defaultTenantID {
+			continue
+		}
 		ref := h.e.catalog.refOf(id)
 		s, err := h.e.OpenFiles(context.Background(), ref, OpenOptions{ReadOnly: true})
 		if err != nil {

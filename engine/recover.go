@@ -17,7 +17,7 @@ import (
 // recover loads the last commit and replays the ops after it.
 func (e *Engine) recover() error {
 	e.trees = tree.NewStore((*dataLog)(e), e.opts.nodeCacheBytes())
-	e.catalog.trees, e.catalog.flushed = e.trees, func() int64 { return e.flushed().Position.Byte }
+	e.catalog.start(e.trees)
 	e.committedAt = e.flushed().Time
 	_ = e.dir.ballast.Hold() // a full host disk must not stop a start; writes will ask again
 

@@ -29,14 +29,16 @@ var errRolledBack = errs.New(ErrStale, "the disk was rolled back")
 // Rollback returns a disk to one of its checkpoints, or to its last good one if ref names none.
 // Sessions go on, and open files that changed fail with ErrStale. A block disk that is being
 // written is refused, since its writer's cache would corrupt the older image.
-func (e *Engine) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (done Rollback, err error) {
-	d, err := e.find(ctx, Ref{Disk: ref.Disk})
+func (a *Access) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (done Rollback, err error) {
+	defer a.audit(&err, "rollback", ref)
+	e := a.e
+	d, err := a.lookUp(ctx, Ref{Disk: ref.Disk}, mayWrite)
 	if err != nil {
 		return done, err
 	}
 	var before, after tree.Ref
 	// Not Ordinary, because returning to a good state must work on a full host disk.
-	err = e.changeCatalog(ctx, journal.Adjusting, d, func(c *catalogChange) error {
+	err = a.changeCatalog(ctx, mayWrite, journal.Adjusting, d, func(c *catalogChange) error {
 		target, err := c.rollbackTarget(d, ref)
 		if err != nil {
 			return err
@@ -56,7 +58,7 @@ func (e *Engine) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (d
 		before, after = d.tree.Freeze(), target.tree.Freeze()
 		changed, err := e.changedFiles(d, before, after)
 		c.after = func() {
-			done = Rollback{To: c.describeCheckpoint(target), Saved: c.describeCheckpoint(c.byID[saved.GetId()])}
+			done = Rollback{To: a.describeCheckpoint(target), Saved: a.describeCheckpoint(c.byID[saved.GetId()])}
 			for _, f := range changed {
 				f.end(errRolledBack)
 			}
@@ -74,7 +76,7 @@ func (e *Engine) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (d
 
 func (c *catalog) rollbackTarget(d *entry, ref Ref) (*entry, error) {
 	if ref.Checkpoint != "" {
-		return c.find(ref)
+		return c.find(d.info.Load().GetTenant(), ref)
 	}
 	if good := d.lastGood(); good != nil {
 		return good, nil

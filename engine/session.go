@@ -16,7 +16,7 @@ import (
 
 // OpenOptions describe a session.
 type OpenOptions struct {
-	// ReadOnly refuses writes. A checkpoint is always read-only.
+	// ReadOnly refuses writes. A checkpoint is always read-only, as is any session of a read-only token.
 	ReadOnly bool
 	// Frozen reads the disk as it is now, whatever happens to it later. It implies ReadOnly.
 	Frozen bool
@@ -45,18 +45,23 @@ type Files struct {
 	end   context.CancelCauseFunc
 }
 
-// OpenFiles starts a session on a disk or a checkpoint of either kind.
-func (e *Engine) OpenFiles(ctx context.Context, ref Ref, opts OpenOptions) (*Files, error) {
+// OpenFiles starts a session on a disk or a checkpoint of either kind. It ends with the caller's token.
+func (a *Access) OpenFiles(ctx context.Context, ref Ref, opts OpenOptions) (s *Files, err error) {
+	defer func() {
+		if s != nil && !s.readOnly && a.token != nil {
+			a.audit(&err, "open for writing", ref)
+		} else {
+			a.auditRead(&err, "open", ref)
+		}
+	}()
+	e := a.e
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if err := e.usable(ctx); err != nil {
-		return nil, err
-	}
-	d, err := e.catalog.find(ref)
+	d, err := a.find(ctx, ref, mayRead)
 	if err != nil {
 		return nil, err
 	}
-	opts.ReadOnly = opts.ReadOnly || opts.Frozen || ref.Checkpoint != "" || e.opts.ReadOnly
+	opts.ReadOnly = opts.ReadOnly || opts.Frozen || ref.Checkpoint != "" || a.ReadOnly()
 	if opts.Exclusive && opts.ReadOnly {
 		return nil, errs.New(ErrInvalid, "only a session that writes can be exclusive, and this one on %s is read-only", ref)
 	}
@@ -70,7 +75,7 @@ func (e *Engine) OpenFiles(ctx context.Context, ref Ref, opts OpenOptions) (*Fil
 			return nil, err
 		}
 	}
-	return e.newSession(d, opts), nil
+	return a.newSession(d, opts), nil
 }
 
 // pin copies an entry to one with no name, which commits count like any other.
@@ -82,8 +87,8 @@ func (e *Engine) pin(d *entry) (*entry, error) {
 }
 
 // OpenBlock starts a session on a block disk or one of its checkpoints. Closing the File ends it.
-func (e *Engine) OpenBlock(ctx context.Context, ref Ref, opts OpenOptions) (*File, error) {
-	s, err := e.OpenFiles(ctx, ref, opts)
+func (a *Access) OpenBlock(ctx context.Context, ref Ref, opts OpenOptions) (*File, error) {
+	s, err := a.OpenFiles(ctx, ref, opts)
 	if err != nil {
 		return nil, err
 	}
@@ -99,12 +104,12 @@ func (e *Engine) OpenBlock(ctx context.Context, ref Ref, opts OpenOptions) (*Fil
 }
 
 // newSession needs Engine.mu held for writing.
-func (e *Engine) newSession(d *entry, opts OpenOptions) *Files {
+func (a *Access) newSession(d *entry, opts OpenOptions) *Files {
 	s := &Files{
-		e: e, d: d, holder: cmp.Or(opts.Holder, "a program"),
+		e: a.e, d: d, holder: cmp.Or(opts.Holder, "a program"),
 		readOnly: opts.ReadOnly, exclusive: opts.Exclusive, frozen: opts.Frozen,
 	}
-	s.ended, s.end = context.WithCancelCause(e.closing)
+	s.ended, s.end = context.WithCancelCause(a.ended)
 	if opts.Cache != nil {
 		s.cache = startCacheFeed(s.ended, s.end, opts.Cache)
 	}

@@ -3,6 +3,7 @@ package engine
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -40,11 +41,39 @@ type Status struct {
 	Fault error
 }
 
-// Status describes the whole store.
-func (e *Engine) Status(ctx context.Context) (Status, error) {
-	if err := e.usable(ctx); err != nil {
+// Status describes the whole store to an administrator. Anyone else learns of their own disks, Flushed,
+// ReadOnly, and whether there is a Fault.
+func (a *Access) Status(ctx context.Context) (s Status, err error) {
+	defer a.auditRead(&err, "status", "")
+	if err := a.require(ctx, mayRead); err != nil {
 		return Status{}, err
+	} else if a.Admin() {
+		s = a.e.storeStatus()
+	} else if s.Flushed, s.ReadOnly = a.e.flushed().Time, a.ReadOnly(); a.e.fault() != nil {
+		s.Fault = errors.New("the server has a fault, and its operator can see what")
 	}
+
+	var disks []*entry
+	a.e.mu.RLock()
+	for tenant, named := range a.e.catalog.disks {
+		if tenant == a.tenant || a.Admin() {
+			disks = slices.AppendSeq(disks, maps.Values(named))
+		}
+	}
+	disks = slices.DeleteFunc(disks, func(d *entry) bool { return !a.Admin() && !a.covers(d) })
+	for _, d := range disks {
+		s.Disks, s.Checkpoints = s.Disks+1, s.Checkpoints+len(d.checkpoints)
+	}
+	a.e.mu.RUnlock()
+	for _, d := range disks {
+		d.mu.RLock()
+		s.LogicalBytes += d.tree.Mapped()
+		d.mu.RUnlock()
+	}
+	return s, nil
+}
+
+func (e *Engine) storeStatus() Status {
 	s := Status{
 		LiveBytes: e.index.Applied().GetLiveBytes(), Counting: e.index.Uncounted() != journal.Addr{},
 		StoredBytes: e.packs.StoredBytes(), GarbageBytes: e.packs.GarbageBytes(),
@@ -57,25 +86,10 @@ func (e *Engine) Status(ctx context.Context) (Status, error) {
 	if live := e.flusher.state().live; !s.Counting {
 		s.DeadBytes = max(0, e.packs.PackedBytes()-cmp.Or(live, s.LiveBytes))
 	}
-
-	e.mu.RLock()
-	disks := slices.Collect(maps.Values(e.catalog.disks))
-	for _, d := range disks {
-		s.Disks, s.Checkpoints = s.Disks+1, s.Checkpoints+len(d.checkpoints)
-	}
-	e.mu.RUnlock()
-	for _, d := range disks {
-		d.mu.RLock()
-		s.LogicalBytes += d.tree.Mapped()
-		d.mu.RUnlock()
-	}
-	return s, nil
+	return s
 }
 
 var errDeposed = errs.New(ErrFenced, "another server has taken the store over, and this one shows what it held then")
-
-// ReadOnly reports whether the engine refuses every change.
-func (e *Engine) ReadOnly() bool { return e.opts.ReadOnly }
 
 func (e *Engine) fault() error {
 	_, commitFailure := e.backlog.lastAttempt()

@@ -69,10 +69,10 @@ type File interface {
 type Opener func(cache engine.Cache) (FileSystem, error)
 
 // Local opens a session on an engine in this process.
-func Local(ctx context.Context, e *engine.Engine, ref engine.Ref, opts engine.OpenOptions) Opener {
+func Local(ctx context.Context, a *engine.Access, ref engine.Ref, opts engine.OpenOptions) Opener {
 	return func(cache engine.Cache) (FileSystem, error) {
 		opts.Cache = cache
-		files, err := e.OpenFiles(ctx, ref, opts)
+		files, err := a.OpenFiles(ctx, ref, opts)
 		return local{files}, err
 	}
 }

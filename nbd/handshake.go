@@ -25,7 +25,8 @@ type agreement struct {
 // handshake is the fixed newstyle negotiation.
 type handshake struct {
 	agreement
-	engine   *engine.Engine
+	server   *Server
+	access   *engine.Access // that opened the disk
 	socket   net.Conn
 	noZeroes bool
 	option   uint32 // the one being answered
@@ -70,7 +71,15 @@ func (h *handshake) run(ctx context.Context) error {
 }
 
 func (h *handshake) answer(ctx context.Context, data []byte) error {
+	if h.needsTLS() && h.option != optAbort {
+		return h.answerInTheClear(ctx, data)
+	}
 	switch h.option {
+	case optStartTLS:
+		if h.server.tls != nil {
+			return h.refuse(repErrInvalid, "TLS has already begun")
+		}
+		return h.refuse(repErrPolicy, "this server has no certificate")
 	case optExportName:
 		return h.exportName(ctx, string(data))
 	case optAbort:
@@ -112,7 +121,10 @@ func readCounted(in *cryptobyte.String) (string, bool) {
 }
 
 func (h *handshake) list(ctx context.Context) error {
-	disks, err := h.engine.Disks(ctx)
+	if h.server.remote {
+		return h.refuse(repErrPolicy, "this option has no place for a token; use 'coppice ls'")
+	}
+	disks, err := h.server.engine.Disks(ctx)
 	if err != nil {
 		return err
 	}
@@ -121,7 +133,7 @@ func (h *handshake) list(ctx context.Context) error {
 			continue
 		}
 		names := []string{disk.Name}
-		checkpoints, _ := h.engine.Checkpoints(ctx, disk.Name) // none, if it was just removed
+		checkpoints, _ := h.server.engine.Checkpoints(ctx, disk.Name) // none, if it was just removed
 		for _, c := range checkpoints {
 			names = append(names, c.Ref.String())
 		}
@@ -137,14 +149,11 @@ func (h *handshake) list(ctx context.Context) error {
 // open opens an export, and returns its size and flags as the protocol sends them. A peek does not
 // count as a writer.
 func (h *handshake) open(ctx context.Context, name string, peek bool) ([]byte, error) {
-	if name == "" {
-		return nil, errors.New("name a disk as the export, as in nbd+unix:///DISK?socket=PATH")
-	}
-	ref, err := engine.ParseRef(name)
+	a, ref, err := h.resolve(name)
 	if err != nil {
 		return nil, err
 	}
-	disk, err := h.engine.OpenBlock(ctx, ref, engine.OpenOptions{ReadOnly: peek, Holder: "an NBD client"})
+	disk, err := a.OpenBlock(ctx, ref, engine.OpenOptions{ReadOnly: peek, Holder: "an NBD client"})
 	if err != nil {
 		return nil, err
 	}
@@ -152,11 +161,11 @@ func (h *handshake) open(ctx context.Context, name string, peek bool) ([]byte, e
 	if err != nil || peek {
 		err = errors.Join(err, disk.Close())
 	} else {
-		h.disk, h.size, h.allocation = disk, attr.Size, h.allocation && h.selected == name
+		h.access, h.disk, h.size, h.allocation = a, disk, attr.Size, h.allocation && h.selected == name
 	}
 
 	flags := uint16(flagHasFlags | flagSendFlush | flagCanMultiConn)
-	if ref.Checkpoint != "" || h.engine.ReadOnly() {
+	if ref.Checkpoint != "" || a.ReadOnly() {
 		flags |= flagReadOnly
 	} else {
 		flags |= flagSendFUA | flagSendTrim | flagSendWriteZeroes | flagSendFastZero
@@ -187,7 +196,7 @@ func (h *handshake) info(ctx context.Context, in cryptobyte.String) error {
 		return h.refuse(repErrInvalid, "malformed option")
 	}
 	export, err := h.open(ctx, name, h.option == optInfo)
-	if errors.Is(err, engine.ErrBusy) {
+	if errors.Is(err, engine.ErrBusy) || errors.Is(err, engine.ErrDenied) || errors.Is(err, engine.ErrBadToken) {
 		return h.refuse(repErrPolicy, err.Error())
 	} else if err != nil {
 		return h.refuse(repErrUnknown, err.Error())

@@ -24,6 +24,7 @@ const (
 	optExportName      = 1
 	optAbort           = 2
 	optList            = 3
+	optStartTLS        = 5
 	optInfo            = 6
 	optGo              = 7
 	optStructuredReply = 8
@@ -32,14 +33,15 @@ const (
 )
 
 const (
-	repAck         = 1
-	repServer      = 2
-	repInfo        = 3
-	repMetaContext = 4
-	repErrUnsup    = 1<<31 | 1
-	repErrPolicy   = 1<<31 | 2
-	repErrInvalid  = 1<<31 | 3
-	repErrUnknown  = 1<<31 | 6
+	repAck            = 1
+	repServer         = 2
+	repInfo           = 3
+	repMetaContext    = 4
+	repErrUnsup       = 1<<31 | 1
+	repErrPolicy      = 1<<31 | 2
+	repErrInvalid     = 1<<31 | 3
+	repErrTLSRequired = 1<<31 | 5
+	repErrUnknown     = 1<<31 | 6
 )
 
 const (

@@ -51,7 +51,7 @@ func (c *connection) appendStatus(b []byte, r request, err error) []byte {
 
 func errorCode(err error) uint32 {
 	switch {
-	case errors.Is(err, engine.ErrReadOnly):
+	case errors.Is(err, engine.ErrReadOnly) || errors.Is(err, engine.ErrBadToken):
 		return errPerm
 	case errors.Is(err, engine.ErrInvalid):
 		return errInvalid

@@ -1,10 +1,11 @@
 // Package nbd serves block disks over the Network Block Device protocol. An export's name is a
-// disk, or DISK@CHECKPOINT, which is read-only. The package translates and holds no storage logic.
+// disk, or DISK@CHECKPOINT, which is read-only, after any TOKEN/ and TENANT/. The package translates
+// and holds no storage logic.
 //
 // Each connection is one goroutine, which answers requests in order from a buffered socket and
-// holds its replies until no request is waiting, or they fill a buffer.
-// That costs one read and one write for a whole
-// queue of small requests. Only a sync with requests behind it is handed to another goroutine.
+// holds its replies until no request is waiting, or they fill a buffer. That costs one read and one
+// write for a whole queue of small requests. Only a sync with requests behind it, or a read that needs
+// the bucket, is handed to another goroutine.
 //
 // A flush covers every connection to the disk. A connection that breaks the protocol is closed,
 // and nothing else is affected.
@@ -13,6 +14,7 @@ package nbd
 import (
 	"cmp"
 	"context"
+	"crypto/tls"
 	"errors"
 	"io"
 	"log/slog"
@@ -42,6 +44,8 @@ const (
 // Server serves an engine's block disks.
 type Server struct {
 	engine *engine.Engine
+	remote bool // clients need a token
+	tls    *tls.Config
 	log    *slog.Logger
 	logged rate.Sometimes
 	slots  *semaphore.Weighted
@@ -49,7 +53,14 @@ type Server struct {
 	buffers, coldBuffers *bufferPool
 }
 
-// NewServer returns a server. A nil log discards.
+// NewRemoteServer returns a server whose clients need a token, and TLS if config is set.
+func NewRemoteServer(e *engine.Engine, log *slog.Logger, config *tls.Config) *Server {
+	s := NewServer(e, log)
+	s.remote, s.tls = true, config
+	return s
+}
+
+// NewServer returns a server that takes every client for the operator. A nil log discards.
 func NewServer(e *engine.Engine, log *slog.Logger) *Server {
 	return &Server{
 		engine: e, log: cmp.Or(log, slog.New(slog.DiscardHandler)), logged: rate.Sometimes{Interval: time.Second},
@@ -93,7 +104,7 @@ func (s *Server) ServeConn(ctx context.Context, socket net.Conn) {
 }
 
 func (s *Server) serve(ctx context.Context, socket net.Conn) error {
-	h := handshake{engine: s.engine, socket: socket}
+	h := handshake{server: s, socket: socket}
 	if err := socket.SetDeadline(time.Now().Add(patience)); err != nil {
 		return err
 	}
@@ -101,11 +112,12 @@ func (s *Server) serve(ctx context.Context, socket net.Conn) error {
 	if h.disk == nil {
 		return err
 	}
+	defer h.access.OnEnd(func() { _ = socket.Close() })()
 	if err == nil {
 		err = socket.SetDeadline(time.Time{})
 	}
 	if err == nil {
-		err = newConnection(s, socket, h.agreement).run(ctx)
+		err = newConnection(s, h.socket, h.agreement).run(ctx)
 	}
 	return errors.Join(err, h.disk.Close())
 }

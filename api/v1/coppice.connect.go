@@ -2,7 +2,8 @@
 //
 // Source: api/v1/coppice.proto
 
-// The control API. A ref is "DISK" or "DISK@CHECKPOINT". Sizes are in bytes.
+// The control API. A ref is "DISK" or "DISK@CHECKPOINT". Sizes are in bytes. A request is for the
+// tenant of the token in its "Authorization: Bearer" header, or the one in "Coppice-Tenant".
 package coppicev1
 
 import (
@@ -25,6 +26,8 @@ const (
 	DiskServiceName = "coppice.v1.DiskService"
 	// NodeServiceName is the fully-qualified name of the NodeService service.
 	NodeServiceName = "coppice.v1.NodeService"
+	// AccessServiceName is the fully-qualified name of the AccessService service.
+	AccessServiceName = "coppice.v1.AccessService"
 )
 
 // These constants are the fully-qualified names of the RPCs defined in this package. They're
@@ -73,6 +76,31 @@ const (
 	NodeServiceCollectGarbageProcedure = "/coppice.v1.NodeService/CollectGarbage"
 	// NodeServiceCheckProcedure is the fully-qualified name of the NodeService's Check RPC.
 	NodeServiceCheckProcedure = "/coppice.v1.NodeService/Check"
+	// AccessServiceCreateTenantProcedure is the fully-qualified name of the AccessService's
+	// CreateTenant RPC.
+	AccessServiceCreateTenantProcedure = "/coppice.v1.AccessService/CreateTenant"
+	// AccessServiceListTenantsProcedure is the fully-qualified name of the AccessService's ListTenants
+	// RPC.
+	AccessServiceListTenantsProcedure = "/coppice.v1.AccessService/ListTenants"
+	// AccessServiceSetTenantProcedure is the fully-qualified name of the AccessService's SetTenant RPC.
+	AccessServiceSetTenantProcedure = "/coppice.v1.AccessService/SetTenant"
+	// AccessServiceRemoveTenantProcedure is the fully-qualified name of the AccessService's
+	// RemoveTenant RPC.
+	AccessServiceRemoveTenantProcedure = "/coppice.v1.AccessService/RemoveTenant"
+	// AccessServiceCreateTokenProcedure is the fully-qualified name of the AccessService's CreateToken
+	// RPC.
+	AccessServiceCreateTokenProcedure = "/coppice.v1.AccessService/CreateToken"
+	// AccessServiceListTokensProcedure is the fully-qualified name of the AccessService's ListTokens
+	// RPC.
+	AccessServiceListTokensProcedure = "/coppice.v1.AccessService/ListTokens"
+	// AccessServiceRevokeTokenProcedure is the fully-qualified name of the AccessService's RevokeToken
+	// RPC.
+	AccessServiceRevokeTokenProcedure = "/coppice.v1.AccessService/RevokeToken"
+	// AccessServiceSetImageProcedure is the fully-qualified name of the AccessService's SetImage RPC.
+	AccessServiceSetImageProcedure = "/coppice.v1.AccessService/SetImage"
+	// AccessServiceListImagesProcedure is the fully-qualified name of the AccessService's ListImages
+	// RPC.
+	AccessServiceListImagesProcedure = "/coppice.v1.AccessService/ListImages"
 )
 
 // DiskServiceClient is a client for the coppice.v1.DiskService service.
@@ -673,4 +701,322 @@ func (UnimplementedNodeServiceHandler) CollectGarbage(context.Context, *CollectG
 
 func (UnimplementedNodeServiceHandler) Check(context.Context, *CheckRequest, *connect.ServerStream[CheckResponse]) error {
 	return connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.NodeService.Check is not implemented"))
+}
+
+// AccessServiceClient is a client for the coppice.v1.AccessService service.
+type AccessServiceClient interface {
+	CreateTenant(context.Context, *CreateTenantRequest) (*CreateTenantResponse, error)
+	ListTenants(context.Context, *ListTenantsRequest) (*ListTenantsResponse, error)
+	SetTenant(context.Context, *SetTenantRequest) (*SetTenantResponse, error)
+	RemoveTenant(context.Context, *RemoveTenantRequest) (*RemoveTenantResponse, error)
+	CreateToken(context.Context, *CreateTokenRequest) (*CreateTokenResponse, error)
+	ListTokens(context.Context, *ListTokensRequest) (*ListTokensResponse, error)
+	// RevokeToken ends a token, those that it made, and their open connections.
+	RevokeToken(context.Context, *RevokeTokenRequest) (*RevokeTokenResponse, error)
+	// SetImage says whether every tenant may branch a checkpoint of the tenant "default".
+	SetImage(context.Context, *SetImageRequest) (*SetImageResponse, error)
+	ListImages(context.Context, *ListImagesRequest) (*ListImagesResponse, error)
+}
+
+// NewAccessServiceClient constructs a client for the coppice.v1.AccessService service. By default,
+// it uses the Connect protocol with the binary Protobuf Codec, asks for gzipped responses, and
+// sends uncompressed requests. To use the gRPC or gRPC-Web protocols, supply the connect.WithGRPC()
+// or connect.WithGRPCWeb() options.
+//
+// The URL supplied here should be the base URL for the Connect or gRPC server (for example,
+// http://api.acme.com or https://acme.com/grpc).
+func NewAccessServiceClient(httpClient connect.HTTPClient, baseURL string, opts ...connect.ClientOption) AccessServiceClient {
+	baseURL = strings.TrimRight(baseURL, "/")
+	accessServiceMethods := File_api_v1_coppice_proto.Services().ByName("AccessService").Methods()
+	return &accessServiceClient{
+		createTenant: connect.NewClient[CreateTenantRequest, CreateTenantResponse](
+			httpClient,
+			baseURL+AccessServiceCreateTenantProcedure,
+			connect.WithSchema(accessServiceMethods.ByName("CreateTenant")),
+			connect.WithClientOptions(opts...),
+		),
+		listTenants: connect.NewClient[ListTenantsRequest, ListTenantsResponse](
+			httpClient,
+			baseURL+AccessServiceListTenantsProcedure,
+			connect.WithSchema(accessServiceMethods.ByName("ListTenants")),
+			connect.WithClientOptions(opts...),
+		),
+		setTenant: connect.NewClient[SetTenantRequest, SetTenantResponse](
+			httpClient,
+			baseURL+AccessServiceSetTenantProcedure,
+			connect.WithSchema(accessServiceMethods.ByName("SetTenant")),
+			connect.WithClientOptions(opts...),
+		),
+		removeTenant: connect.NewClient[RemoveTenantRequest, RemoveTenantResponse](
+			httpClient,
+			baseURL+AccessServiceRemoveTenantProcedure,
+			connect.WithSchema(accessServiceMethods.ByName("RemoveTenant")),
+			connect.WithClientOptions(opts...),
+		),
+		createToken: connect.NewClient[CreateTokenRequest, CreateTokenResponse](
+			httpClient,
+			baseURL+AccessServiceCreateTokenProcedure,
+			connect.WithSchema(accessServiceMethods.ByName("CreateToken")),
+			connect.WithClientOptions(opts...),
+		),
+		listTokens: connect.NewClient[ListTokensRequest, ListTokensResponse](
+			httpClient,
+			baseURL+AccessServiceListTokensProcedure,
+			connect.WithSchema(accessServiceMethods.ByName("ListTokens")),
+			connect.WithClientOptions(opts...),
+		),
+		revokeToken: connect.NewClient[RevokeTokenRequest, RevokeTokenResponse](
+			httpClient,
+			baseURL+AccessServiceRevokeTokenProcedure,
+			connect.WithSchema(accessServiceMethods.ByName("RevokeToken")),
+			connect.WithClientOptions(opts...),
+		),
+		setImage: connect.NewClient[SetImageRequest, SetImageResponse](
+			httpClient,
+			baseURL+AccessServiceSetImageProcedure,
+			connect.WithSchema(accessServiceMethods.ByName("SetImage")),
+			connect.WithClientOptions(opts...),
+		),
+		listImages: connect.NewClient[ListImagesRequest, ListImagesResponse](
+			httpClient,
+			baseURL+AccessServiceListImagesProcedure,
+			connect.WithSchema(accessServiceMethods.ByName("ListImages")),
+			connect.WithClientOptions(opts...),
+		),
+	}
+}
+
+// accessServiceClient implements AccessServiceClient.
+type accessServiceClient struct {
+	createTenant *connect.Client[CreateTenantRequest, CreateTenantResponse]
+	listTenants  *connect.Client[ListTenantsRequest, ListTenantsResponse]
+	setTenant    *connect.Client[SetTenantRequest, SetTenantResponse]
+	removeTenant *connect.Client[RemoveTenantRequest, RemoveTenantResponse]
+	createToken  *connect.Client[CreateTokenRequest, CreateTokenResponse]
+	listTokens   *connect.Client[ListTokensRequest, ListTokensResponse]
+	revokeToken  *connect.Client[RevokeTokenRequest, RevokeTokenResponse]
+	setImage     *connect.Client[SetImageRequest, SetImageResponse]
+	listImages   *connect.Client[ListImagesRequest, ListImagesResponse]
+}
+
+// CreateTenant calls coppice.v1.AccessService.CreateTenant.
+func (c *accessServiceClient) CreateTenant(ctx context.Context, req *CreateTenantRequest) (*CreateTenantResponse, error) {
+	response, err := c.createTenant.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ListTenants calls coppice.v1.AccessService.ListTenants.
+func (c *accessServiceClient) ListTenants(ctx context.Context, req *ListTenantsRequest) (*ListTenantsResponse, error) {
+	response, err := c.listTenants.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// SetTenant calls coppice.v1.AccessService.SetTenant.
+func (c *accessServiceClient) SetTenant(ctx context.Context, req *SetTenantRequest) (*SetTenantResponse, error) {
+	response, err := c.setTenant.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// RemoveTenant calls coppice.v1.AccessService.RemoveTenant.
+func (c *accessServiceClient) RemoveTenant(ctx context.Context, req *RemoveTenantRequest) (*RemoveTenantResponse, error) {
+	response, err := c.removeTenant.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// CreateToken calls coppice.v1.AccessService.CreateToken.
+func (c *accessServiceClient) CreateToken(ctx context.Context, req *CreateTokenRequest) (*CreateTokenResponse, error) {
+	response, err := c.createToken.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ListTokens calls coppice.v1.AccessService.ListTokens.
+func (c *accessServiceClient) ListTokens(ctx context.Context, req *ListTokensRequest) (*ListTokensResponse, error) {
+	response, err := c.listTokens.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// RevokeToken calls coppice.v1.AccessService.RevokeToken.
+func (c *accessServiceClient) RevokeToken(ctx context.Context, req *RevokeTokenRequest) (*RevokeTokenResponse, error) {
+	response, err := c.revokeToken.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// SetImage calls coppice.v1.AccessService.SetImage.
+func (c *accessServiceClient) SetImage(ctx context.Context, req *SetImageRequest) (*SetImageResponse, error) {
+	response, err := c.setImage.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ListImages calls coppice.v1.AccessService.ListImages.
+func (c *accessServiceClient) ListImages(ctx context.Context, req *ListImagesRequest) (*ListImagesResponse, error) {
+	response, err := c.listImages.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// AccessServiceHandler is an implementation of the coppice.v1.AccessService service.
+type AccessServiceHandler interface {
+	CreateTenant(context.Context, *CreateTenantRequest) (*CreateTenantResponse, error)
+	ListTenants(context.Context, *ListTenantsRequest) (*ListTenantsResponse, error)
+	SetTenant(context.Context, *SetTenantRequest) (*SetTenantResponse, error)
+	RemoveTenant(context.Context, *RemoveTenantRequest) (*RemoveTenantResponse, error)
+	CreateToken(context.Context, *CreateTokenRequest) (*CreateTokenResponse, error)
+	ListTokens(context.Context, *ListTokensRequest) (*ListTokensResponse, error)
+	// RevokeToken ends a token, those that it made, and their open connections.
+	RevokeToken(context.Context, *RevokeTokenRequest) (*RevokeTokenResponse, error)
+	// SetImage says whether every tenant may branch a checkpoint of the tenant "default".
+	SetImage(context.Context, *SetImageRequest) (*SetImageResponse, error)
+	ListImages(context.Context, *ListImagesRequest) (*ListImagesResponse, error)
+}
+
+// NewAccessServiceHandler builds an HTTP handler from the service implementation. It returns the
+// path on which to mount the handler and the handler itself.
+//
+// By default, handlers support the Connect, gRPC, and gRPC-Web protocols with the binary Protobuf
+// and JSON codecs. They also support gzip compression.
+func NewAccessServiceHandler(svc AccessServiceHandler, opts ...connect.HandlerOption) (string, http.Handler) {
+	accessServiceMethods := File_api_v1_coppice_proto.Services().ByName("AccessService").Methods()
+	accessServiceCreateTenantHandler := connect.NewUnaryHandlerSimple(
+		AccessServiceCreateTenantProcedure,
+		svc.CreateTenant,
+		connect.WithSchema(accessServiceMethods.ByName("CreateTenant")),
+		connect.WithHandlerOptions(opts...),
+	)
+	accessServiceListTenantsHandler := connect.NewUnaryHandlerSimple(
+		AccessServiceListTenantsProcedure,
+		svc.ListTenants,
+		connect.WithSchema(accessServiceMethods.ByName("ListTenants")),
+		connect.WithHandlerOptions(opts...),
+	)
+	accessServiceSetTenantHandler := connect.NewUnaryHandlerSimple(
+		AccessServiceSetTenantProcedure,
+		svc.SetTenant,
+		connect.WithSchema(accessServiceMethods.ByName("SetTenant")),
+		connect.WithHandlerOptions(opts...),
+	)
+	accessServiceRemoveTenantHandler := connect.NewUnaryHandlerSimple(
+		AccessServiceRemoveTenantProcedure,
+		svc.RemoveTenant,
+		connect.WithSchema(accessServiceMethods.ByName("RemoveTenant")),
+		connect.WithHandlerOptions(opts...),
+	)
+	accessServiceCreateTokenHandler := connect.NewUnaryHandlerSimple(
+		AccessServiceCreateTokenProcedure,
+		svc.CreateToken,
+		connect.WithSchema(accessServiceMethods.ByName("CreateToken")),
+		connect.WithHandlerOptions(opts...),
+	)
+	accessServiceListTokensHandler := connect.NewUnaryHandlerSimple(
+		AccessServiceListTokensProcedure,
+		svc.ListTokens,
+		connect.WithSchema(accessServiceMethods.ByName("ListTokens")),
+		connect.WithHandlerOptions(opts...),
+	)
+	accessServiceRevokeTokenHandler := connect.NewUnaryHandlerSimple(
+		AccessServiceRevokeTokenProcedure,
+		svc.RevokeToken,
+		connect.WithSchema(accessServiceMethods.ByName("RevokeToken")),
+		connect.WithHandlerOptions(opts...),
+	)
+	accessServiceSetImageHandler := connect.NewUnaryHandlerSimple(
+		AccessServiceSetImageProcedure,
+		svc.SetImage,
+		connect.WithSchema(accessServiceMethods.ByName("SetImage")),
+		connect.WithHandlerOptions(opts...),
+	)
+	accessServiceListImagesHandler := connect.NewUnaryHandlerSimple(
+		AccessServiceListImagesProcedure,
+		svc.ListImages,
+		connect.WithSchema(accessServiceMethods.ByName("ListImages")),
+		connect.WithHandlerOptions(opts...),
+	)
+	return "/coppice.v1.AccessService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		switch r.URL.Path {
+		case AccessServiceCreateTenantProcedure:
+			accessServiceCreateTenantHandler.ServeHTTP(w, r)
+		case AccessServiceListTenantsProcedure:
+			accessServiceListTenantsHandler.ServeHTTP(w, r)
+		case AccessServiceSetTenantProcedure:
+			accessServiceSetTenantHandler.ServeHTTP(w, r)
+		case AccessServiceRemoveTenantProcedure:
+			accessServiceRemoveTenantHandler.ServeHTTP(w, r)
+		case AccessServiceCreateTokenProcedure:
+			accessServiceCreateTokenHandler.ServeHTTP(w, r)
+		case AccessServiceListTokensProcedure:
+			accessServiceListTokensHandler.ServeHTTP(w, r)
+		case AccessServiceRevokeTokenProcedure:
+			accessServiceRevokeTokenHandler.ServeHTTP(w, r)
+		case AccessServiceSetImageProcedure:
+			accessServiceSetImageHandler.ServeHTTP(w, r)
+		case AccessServiceListImagesProcedure:
+			accessServiceListImagesHandler.ServeHTTP(w, r)
+		default:
+			http.NotFound(w, r)
+		}
+	})
+}
+
+// UnimplementedAccessServiceHandler returns CodeUnimplemented from all methods.
+type UnimplementedAccessServiceHandler struct{}
+
+func (UnimplementedAccessServiceHandler) CreateTenant(context.Context, *CreateTenantRequest) (*CreateTenantResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.AccessService.CreateTenant is not implemented"))
+}
+
+func (UnimplementedAccessServiceHandler) ListTenants(context.Context, *ListTenantsRequest) (*ListTenantsResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.AccessService.ListTenants is not implemented"))
+}
+
+func (UnimplementedAccessServiceHandler) SetTenant(context.Context, *SetTenantRequest) (*SetTenantResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.AccessService.SetTenant is not implemented"))
+}
+
+func (UnimplementedAccessServiceHandler) RemoveTenant(context.Context, *RemoveTenantRequest) (*RemoveTenantResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.AccessService.RemoveTenant is not implemented"))
+}
+
+func (UnimplementedAccessServiceHandler) CreateToken(context.Context, *CreateTokenRequest) (*CreateTokenResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.AccessService.CreateToken is not implemented"))
+}
+
+func (UnimplementedAccessServiceHandler) ListTokens(context.Context, *ListTokensRequest) (*ListTokensResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.AccessService.ListTokens is not implemented"))
+}
+
+func (UnimplementedAccessServiceHandler) RevokeToken(context.Context, *RevokeTokenRequest) (*RevokeTokenResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.AccessService.RevokeToken is not implemented"))
+}
+
+func (UnimplementedAccessServiceHandler) SetImage(context.Context, *SetImageRequest) (*SetImageResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.AccessService.SetImage is not implemented"))
+}
+
+func (UnimplementedAccessServiceHandler) ListImages(context.Context, *ListImagesRequest) (*ListImagesResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.AccessService.ListImages is not implemented"))
 }

@@ -4,7 +4,8 @@
 // 	protoc        (unknown)
 // source: api/v1/coppice.proto
 
-// The control API. A ref is "DISK" or "DISK@CHECKPOINT". Sizes are in bytes.
+// The control API. A ref is "DISK" or "DISK@CHECKPOINT". Sizes are in bytes. A request is for the
+// tenant of the token in its "Authorization: Bearer" header, or the one in "Coppice-Tenant".
 
 package coppicev1
 
@@ -166,9 +167,11 @@ type Checkpoint struct {
 	// Made by a branch or a rollback.
 	Automatic bool `protobuf:"varint,6,opt,name=automatic,proto3" json:"automatic,omitempty"`
 	// The checkpoint that this state grew from, while that exists.
-	Parent        string `protobuf:"bytes,7,opt,name=parent,proto3" json:"parent,omitempty"`
-	Used          int64  `protobuf:"varint,8,opt,name=used,proto3" json:"used,omitempty"`
-	InBucket      bool   `protobuf:"varint,9,opt,name=in_bucket,json=inBucket,proto3" json:"in_bucket,omitempty"`
+	Parent   string `protobuf:"bytes,7,opt,name=parent,proto3" json:"parent,omitempty"`
+	Used     int64  `protobuf:"varint,8,opt,name=used,proto3" json:"used,omitempty"`
+	InBucket bool   `protobuf:"varint,9,opt,name=in_bucket,json=inBucket,proto3" json:"in_bucket,omitempty"`
+	// Every tenant may branch it.
+	Image         bool `protobuf:"varint,10,opt,name=image,proto3" json:"image,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -262,6 +265,13 @@ func (x *Checkpoint) GetUsed() int64 {
 func (x *Checkpoint) GetInBucket() bool {
 	if x != nil {
 		return x.InBucket
+	}
+	return false
+}
+
+func (x *Checkpoint) GetImage() bool {
+	if x != nil {
+		return x.Image
 	}
 	return false
 }
@@ -1458,7 +1468,9 @@ type CreateBranchRequest struct {
 	Source string `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
 	Name   string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// If set, makes NAME-1 to NAME-COUNT, all or none.
-	Count         int32 `protobuf:"varint,3,opt,name=count,proto3" json:"count,omitempty"`
+	Count int32 `protobuf:"varint,3,opt,name=count,proto3" json:"count,omitempty"`
+	// The source is an image, and not the tenant's own.
+	Image         bool `protobuf:"varint,4,opt,name=image,proto3" json:"image,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1512,6 +1524,13 @@ func (x *CreateBranchRequest) GetCount() int32 {
 		return x.Count
 	}
 	return 0
+}
+
+func (x *CreateBranchRequest) GetImage() bool {
+	if x != nil {
+		return x.Image
+	}
+	return false
 }
 
 type CreateBranchResponse struct {
@@ -1676,7 +1695,9 @@ type Mount struct {
 	// Honours setuid bits and device nodes.
 	Privileged bool `protobuf:"varint,5,opt,name=privileged,proto3" json:"privileged,omitempty"`
 	// In a status, why the mount could not be made again after a restart.
-	Error         string `protobuf:"bytes,6,opt,name=error,proto3" json:"error,omitempty"`
+	Error string `protobuf:"bytes,6,opt,name=error,proto3" json:"error,omitempty"`
+	// In a response, the tenant whose disk it is.
+	Tenant        string `protobuf:"bytes,7,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1749,6 +1770,13 @@ func (x *Mount) GetPrivileged() bool {
 func (x *Mount) GetError() string {
 	if x != nil {
 		return x.Error
+	}
+	return ""
+}
+
+func (x *Mount) GetTenant() string {
+	if x != nil {
+		return x.Tenant
 	}
 	return ""
 }
@@ -2009,8 +2037,16 @@ type GetStatusResponse struct {
 	CacheBytes    int64 `protobuf:"varint,21,opt,name=cache_bytes,json=cacheBytes,proto3" json:"cache_bytes,omitempty"`
 	CacheLimit    int64 `protobuf:"varint,22,opt,name=cache_limit,json=cacheLimit,proto3" json:"cache_limit,omitempty"`
 	HostFreeBytes int64 `protobuf:"varint,23,opt,name=host_free_bytes,json=hostFreeBytes,proto3" json:"host_free_bytes,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	// The request's tenant.
+	Tenant string `protobuf:"bytes,24,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// Anyone else is told only the version, read_only, flushed, whether there is a fault, and the
+	// disks, checkpoints and logical_bytes that their token covers.
+	Admin bool `protobuf:"varint,25,opt,name=admin,proto3" json:"admin,omitempty"`
+	// The TCP addresses that the server listens on, if any.
+	ControlAddress string `protobuf:"bytes,26,opt,name=control_address,json=controlAddress,proto3" json:"control_address,omitempty"`
+	NbdAddress     string `protobuf:"bytes,27,opt,name=nbd_address,json=nbdAddress,proto3" json:"nbd_address,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *GetStatusResponse) Reset() {
@@ -2202,6 +2238,34 @@ func (x *GetStatusResponse) GetHostFreeBytes() int64 {
 		return x.HostFreeBytes
 	}
 	return 0
+}
+
+func (x *GetStatusResponse) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *GetStatusResponse) GetAdmin() bool {
+	if x != nil {
+		return x.Admin
+	}
+	return false
+}
+
+func (x *GetStatusResponse) GetControlAddress() string {
+	if x != nil {
+		return x.ControlAddress
+	}
+	return ""
+}
+
+func (x *GetStatusResponse) GetNbdAddress() string {
+	if x != nil {
+		return x.NbdAddress
+	}
+	return ""
 }
 
 type FlushRequest struct {
@@ -2537,6 +2601,7 @@ type Damage struct {
 	Offset        int64  `protobuf:"varint,3,opt,name=offset,proto3" json:"offset,omitempty"`
 	Length        int64  `protobuf:"varint,4,opt,name=length,proto3" json:"length,omitempty"`
 	Problem       string `protobuf:"bytes,5,opt,name=problem,proto3" json:"problem,omitempty"`
+	Tenant        string `protobuf:"bytes,6,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2606,6 +2671,1051 @@ func (x *Damage) GetProblem() string {
 	return ""
 }
 
+func (x *Damage) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+type Tenant struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Disks int32                  `protobuf:"varint,2,opt,name=disks,proto3" json:"disks,omitempty"`
+	// Zero is no limit.
+	MaxDisks      uint32 `protobuf:"varint,3,opt,name=max_disks,json=maxDisks,proto3" json:"max_disks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Tenant) Reset() {
+	*x = Tenant{}
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Tenant) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Tenant) ProtoMessage() {}
+
+func (x *Tenant) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
+func (*Tenant) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41}
+}
+
+func (x *Tenant) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *Tenant) GetDisks() int32 {
+	if x != nil {
+		return x.Disks
+	}
+	return 0
+}
+
+func (x *Tenant) GetMaxDisks() uint32 {
+	if x != nil {
+		return x.MaxDisks
+	}
+	return 0
+}
+
+// TenantSettings changes only those that are present.
+type TenantSettings struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	MaxDisks      *uint32                `protobuf:"varint,1,opt,name=max_disks,json=maxDisks,proto3,oneof" json:"max_disks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *TenantSettings) Reset() {
+	*x = TenantSettings{}
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *TenantSettings) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*TenantSettings) ProtoMessage() {}
+
+func (x *TenantSettings) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use TenantSettings.ProtoReflect.Descriptor instead.
+func (*TenantSettings) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42}
+}
+
+func (x *TenantSettings) GetMaxDisks() uint32 {
+	if x != nil && x.MaxDisks != nil {
+		return *x.MaxDisks
+	}
+	return 0
+}
+
+type CreateTenantRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Settings      *TenantSettings        `protobuf:"bytes,2,opt,name=settings,proto3" json:"settings,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateTenantRequest) Reset() {
+	*x = CreateTenantRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateTenantRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateTenantRequest) ProtoMessage() {}
+
+func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateTenantRequest.ProtoReflect.Descriptor instead.
+func (*CreateTenantRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{43}
+}
+
+func (x *CreateTenantRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *CreateTenantRequest) GetSettings() *TenantSettings {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+type CreateTenantResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenant        *Tenant                `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateTenantResponse) Reset() {
+	*x = CreateTenantResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateTenantResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateTenantResponse) ProtoMessage() {}
+
+func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateTenantResponse.ProtoReflect.Descriptor instead.
+func (*CreateTenantResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{44}
+}
+
+func (x *CreateTenantResponse) GetTenant() *Tenant {
+	if x != nil {
+		return x.Tenant
+	}
+	return nil
+}
+
+type ListTenantsRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListTenantsRequest) Reset() {
+	*x = ListTenantsRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListTenantsRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListTenantsRequest) ProtoMessage() {}
+
+func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
+func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{45}
+}
+
+type ListTenantsResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenants       []*Tenant              `protobuf:"bytes,1,rep,name=tenants,proto3" json:"tenants,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListTenantsResponse) Reset() {
+	*x = ListTenantsResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListTenantsResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListTenantsResponse) ProtoMessage() {}
+
+func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
+func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{46}
+}
+
+func (x *ListTenantsResponse) GetTenants() []*Tenant {
+	if x != nil {
+		return x.Tenants
+	}
+	return nil
+}
+
+type SetTenantRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	Settings      *TenantSettings        `protobuf:"bytes,2,opt,name=settings,proto3" json:"settings,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetTenantRequest) Reset() {
+	*x = SetTenantRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetTenantRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetTenantRequest) ProtoMessage() {}
+
+func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetTenantRequest.ProtoReflect.Descriptor instead.
+func (*SetTenantRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47}
+}
+
+func (x *SetTenantRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *SetTenantRequest) GetSettings() *TenantSettings {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+type SetTenantResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tenant        *Tenant                `protobuf:"bytes,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetTenantResponse) Reset() {
+	*x = SetTenantResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetTenantResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetTenantResponse) ProtoMessage() {}
+
+func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetTenantResponse.ProtoReflect.Descriptor instead.
+func (*SetTenantResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{48}
+}
+
+func (x *SetTenantResponse) GetTenant() *Tenant {
+	if x != nil {
+		return x.Tenant
+	}
+	return nil
+}
+
+type RemoveTenantRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// Deletes its disks too, even open ones.
+	Force         bool `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveTenantRequest) Reset() {
+	*x = RemoveTenantRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveTenantRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveTenantRequest) ProtoMessage() {}
+
+func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveTenantRequest.ProtoReflect.Descriptor instead.
+func (*RemoveTenantRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{49}
+}
+
+func (x *RemoveTenantRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+func (x *RemoveTenantRequest) GetForce() bool {
+	if x != nil {
+		return x.Force
+	}
+	return false
+}
+
+type RemoveTenantResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RemoveTenantResponse) Reset() {
+	*x = RemoveTenantResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RemoveTenantResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RemoveTenantResponse) ProtoMessage() {}
+
+func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RemoveTenantResponse.ProtoReflect.Descriptor instead.
+func (*RemoveTenantResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50}
+}
+
+type Token struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Id     string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	Tenant string                 `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// It covers less than the tenant: ref, which is empty once that has been deleted.
+	Limited  bool                   `protobuf:"varint,3,opt,name=limited,proto3" json:"limited,omitempty"`
+	Ref      string                 `protobuf:"bytes,4,opt,name=ref,proto3" json:"ref,omitempty"`
+	Branches bool                   `protobuf:"varint,5,opt,name=branches,proto3" json:"branches,omitempty"`
+	ReadOnly bool                   `protobuf:"varint,6,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	Admin    bool                   `protobuf:"varint,7,opt,name=admin,proto3" json:"admin,omitempty"`
+	Created  *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=created,proto3" json:"created,omitempty"`
+	// Unset for never.
+	Expires       *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=expires,proto3" json:"expires,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Token) Reset() {
+	*x = Token{}
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Token) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Token) ProtoMessage() {}
+
+func (x *Token) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Token.ProtoReflect.Descriptor instead.
+func (*Token) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{51}
+}
+
+func (x *Token) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+func (x *Token) GetTenant() string {
+	if x != nil {
+		return x.Tenant
+	}
+	return ""
+}
+
+func (x *Token) GetLimited() bool {
+	if x != nil {
+		return x.Limited
+	}
+	return false
+}
+
+func (x *Token) GetRef() string {
+	if x != nil {
+		return x.Ref
+	}
+	return ""
+}
+
+func (x *Token) GetBranches() bool {
+	if x != nil {
+		return x.Branches
+	}
+	return false
+}
+
+func (x *Token) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *Token) GetAdmin() bool {
+	if x != nil {
+		return x.Admin
+	}
+	return false
+}
+
+func (x *Token) GetCreated() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Created
+	}
+	return nil
+}
+
+func (x *Token) GetExpires() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Expires
+	}
+	return nil
+}
+
+type CreateTokenRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The one disk or checkpoint to cover. Without it, the token covers the tenant.
+	Ref *string `protobuf:"bytes,1,opt,name=ref,proto3,oneof" json:"ref,omitempty"`
+	// With ref, it may make branches, and covers those too.
+	Branches bool `protobuf:"varint,2,opt,name=branches,proto3" json:"branches,omitempty"`
+	ReadOnly bool `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	// It covers every tenant and the server.
+	Admin bool `protobuf:"varint,4,opt,name=admin,proto3" json:"admin,omitempty"`
+	// Unset for ever.
+	Ttl           *durationpb.Duration `protobuf:"bytes,5,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateTokenRequest) Reset() {
+	*x = CreateTokenRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateTokenRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateTokenRequest) ProtoMessage() {}
+
+func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateTokenRequest.ProtoReflect.Descriptor instead.
+func (*CreateTokenRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{52}
+}
+
+func (x *CreateTokenRequest) GetRef() string {
+	if x != nil && x.Ref != nil {
+		return *x.Ref
+	}
+	return ""
+}
+
+func (x *CreateTokenRequest) GetBranches() bool {
+	if x != nil {
+		return x.Branches
+	}
+	return false
+}
+
+func (x *CreateTokenRequest) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *CreateTokenRequest) GetAdmin() bool {
+	if x != nil {
+		return x.Admin
+	}
+	return false
+}
+
+func (x *CreateTokenRequest) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
+type CreateTokenResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Token *Token                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
+	// The token itself, which cannot be had again.
+	Secret        string `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CreateTokenResponse) Reset() {
+	*x = CreateTokenResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CreateTokenResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CreateTokenResponse) ProtoMessage() {}
+
+func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CreateTokenResponse.ProtoReflect.Descriptor instead.
+func (*CreateTokenResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{53}
+}
+
+func (x *CreateTokenResponse) GetToken() *Token {
+	if x != nil {
+		return x.Token
+	}
+	return nil
+}
+
+func (x *CreateTokenResponse) GetSecret() string {
+	if x != nil {
+		return x.Secret
+	}
+	return ""
+}
+
+type ListTokensRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListTokensRequest) Reset() {
+	*x = ListTokensRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListTokensRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListTokensRequest) ProtoMessage() {}
+
+func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
+func (*ListTokensRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{54}
+}
+
+type ListTokensResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Tokens        []*Token               `protobuf:"bytes,1,rep,name=tokens,proto3" json:"tokens,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListTokensResponse) Reset() {
+	*x = ListTokensResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListTokensResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListTokensResponse) ProtoMessage() {}
+
+func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
+func (*ListTokensResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{55}
+}
+
+func (x *ListTokensResponse) GetTokens() []*Token {
+	if x != nil {
+		return x.Tokens
+	}
+	return nil
+}
+
+type RevokeTokenRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Id            string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RevokeTokenRequest) Reset() {
+	*x = RevokeTokenRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RevokeTokenRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RevokeTokenRequest) ProtoMessage() {}
+
+func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
+func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{56}
+}
+
+func (x *RevokeTokenRequest) GetId() string {
+	if x != nil {
+		return x.Id
+	}
+	return ""
+}
+
+type RevokeTokenResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RevokeTokenResponse) Reset() {
+	*x = RevokeTokenResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RevokeTokenResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RevokeTokenResponse) ProtoMessage() {}
+
+func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
+func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{57}
+}
+
+type SetImageRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Ref           string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	Shared        bool                   `protobuf:"varint,2,opt,name=shared,proto3" json:"shared,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetImageRequest) Reset() {
+	*x = SetImageRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetImageRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetImageRequest) ProtoMessage() {}
+
+func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetImageRequest.ProtoReflect.Descriptor instead.
+func (*SetImageRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{58}
+}
+
+func (x *SetImageRequest) GetRef() string {
+	if x != nil {
+		return x.Ref
+	}
+	return ""
+}
+
+func (x *SetImageRequest) GetShared() bool {
+	if x != nil {
+		return x.Shared
+	}
+	return false
+}
+
+type SetImageResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SetImageResponse) Reset() {
+	*x = SetImageResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SetImageResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SetImageResponse) ProtoMessage() {}
+
+func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SetImageResponse.ProtoReflect.Descriptor instead.
+func (*SetImageResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{59}
+}
+
+type ListImagesRequest struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListImagesRequest) Reset() {
+	*x = ListImagesRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListImagesRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListImagesRequest) ProtoMessage() {}
+
+func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListImagesRequest.ProtoReflect.Descriptor instead.
+func (*ListImagesRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60}
+}
+
+type ListImagesResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Images        []*Checkpoint          `protobuf:"bytes,1,rep,name=images,proto3" json:"images,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListImagesResponse) Reset() {
+	*x = ListImagesResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListImagesResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListImagesResponse) ProtoMessage() {}
+
+func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListImagesResponse.ProtoReflect.Descriptor instead.
+func (*ListImagesResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61}
+}
+
+func (x *ListImagesResponse) GetImages() []*Checkpoint {
+	if x != nil {
+		return x.Images
+	}
+	return nil
+}
+
 type ExportResponse_Start struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Kind          string                 `protobuf:"bytes,1,opt,name=kind,proto3" json:"kind,omitempty"`
@@ -2616,7 +3726,7 @@ type ExportResponse_Start struct {
 
 func (x *ExportResponse_Start) Reset() {
 	*x = ExportResponse_Start{}
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2628,7 +3738,7 @@ func (x *ExportResponse_Start) String() string {
 func (*ExportResponse_Start) ProtoMessage() {}
 
 func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2668,7 +3778,7 @@ type CheckResponse_Progress struct {
 
 func (x *CheckResponse_Progress) Reset() {
 	*x = CheckResponse_Progress{}
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2680,7 +3790,7 @@ func (x *CheckResponse_Progress) String() string {
 func (*CheckResponse_Progress) ProtoMessage() {}
 
 func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2723,7 +3833,7 @@ type CheckResponse_Report struct {
 
 func (x *CheckResponse_Report) Reset() {
 	*x = CheckResponse_Report{}
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2735,7 +3845,7 @@ func (x *CheckResponse_Report) String() string {
 func (*CheckResponse_Report) ProtoMessage() {}
 
 func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2797,7 +3907,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\tlast_good\x18\t \x01(\tR\blastGood\x12\x18\n" +
 	"\aholders\x18\n" +
 	" \x03(\tR\aholders\x12\x1b\n" +
-	"\tin_bucket\x18\v \x01(\bR\binBucket\"\xff\x01\n" +
+	"\tin_bucket\x18\v \x01(\bR\binBucket\"\x95\x02\n" +
 	"\n" +
 	"Checkpoint\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x12\n" +
@@ -2808,7 +3918,9 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\tautomatic\x18\x06 \x01(\bR\tautomatic\x12\x16\n" +
 	"\x06parent\x18\a \x01(\tR\x06parent\x12\x12\n" +
 	"\x04used\x18\b \x01(\x03R\x04used\x12\x1b\n" +
-	"\tin_bucket\x18\t \x01(\bR\binBucket\"O\n" +
+	"\tin_bucket\x18\t \x01(\bR\binBucket\x12\x14\n" +
+	"\x05image\x18\n" +
+	" \x01(\bR\x05image\"O\n" +
 	"\x11CreateDiskRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
@@ -2880,11 +3992,12 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x16ListCheckpointsRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\"S\n" +
 	"\x17ListCheckpointsResponse\x128\n" +
-	"\vcheckpoints\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\vcheckpoints\"W\n" +
+	"\vcheckpoints\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\vcheckpoints\"m\n" +
 	"\x13CreateBranchRequest\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x14\n" +
-	"\x05count\x18\x03 \x01(\x05R\x05count\">\n" +
+	"\x05count\x18\x03 \x01(\x05R\x05count\x12\x14\n" +
+	"\x05image\x18\x04 \x01(\bR\x05image\">\n" +
 	"\x14CreateBranchResponse\x12&\n" +
 	"\x05disks\x18\x01 \x03(\v2\x10.coppice.v1.DiskR\x05disks\"9\n" +
 	"\x0fRollbackRequest\x12\x10\n" +
@@ -2892,7 +4005,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05force\x18\x02 \x01(\bR\x05force\"h\n" +
 	"\x10RollbackResponse\x12&\n" +
 	"\x02to\x18\x01 \x01(\v2\x16.coppice.v1.CheckpointR\x02to\x12,\n" +
-	"\x05saved\x18\x02 \x01(\v2\x16.coppice.v1.CheckpointR\x05saved\"\x9c\x01\n" +
+	"\x05saved\x18\x02 \x01(\v2\x16.coppice.v1.CheckpointR\x05saved\"\xb4\x01\n" +
 	"\x05Mount\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x10\n" +
 	"\x03dir\x18\x02 \x01(\tR\x03dir\x12\x1b\n" +
@@ -2901,7 +4014,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\n" +
 	"privileged\x18\x05 \x01(\bR\n" +
 	"privileged\x12\x14\n" +
-	"\x05error\x18\x06 \x01(\tR\x05error\"7\n" +
+	"\x05error\x18\x06 \x01(\tR\x05error\x12\x16\n" +
+	"\x06tenant\x18\a \x01(\tR\x06tenant\"7\n" +
 	"\fMountRequest\x12'\n" +
 	"\x05mount\x18\x01 \x01(\v2\x11.coppice.v1.MountR\x05mount\"8\n" +
 	"\rMountResponse\x12'\n" +
@@ -2911,7 +4025,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05force\x18\x02 \x01(\bR\x05force\":\n" +
 	"\x0fUnmountResponse\x12'\n" +
 	"\x05mount\x18\x01 \x01(\v2\x11.coppice.v1.MountR\x05mount\"\x12\n" +
-	"\x10GetStatusRequest\"\xf2\x05\n" +
+	"\x10GetStatusRequest\"\xea\x06\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12\x19\n" +
@@ -2942,7 +4056,12 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"cacheBytes\x12\x1f\n" +
 	"\vcache_limit\x18\x16 \x01(\x03R\n" +
 	"cacheLimit\x12&\n" +
-	"\x0fhost_free_bytes\x18\x17 \x01(\x03R\rhostFreeBytes\"\"\n" +
+	"\x0fhost_free_bytes\x18\x17 \x01(\x03R\rhostFreeBytes\x12\x16\n" +
+	"\x06tenant\x18\x18 \x01(\tR\x06tenant\x12\x14\n" +
+	"\x05admin\x18\x19 \x01(\bR\x05admin\x12'\n" +
+	"\x0fcontrol_address\x18\x1a \x01(\tR\x0econtrolAddress\x12\x1f\n" +
+	"\vnbd_address\x18\x1b \x01(\tR\n" +
+	"nbdAddress\"\"\n" +
 	"\fFlushRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\"E\n" +
 	"\rFlushResponse\x124\n" +
@@ -2966,13 +4085,72 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\vcheckpoints\x18\x02 \x01(\x05R\vcheckpoints\x12\x14\n" +
 	"\x05bytes\x18\x03 \x01(\x03R\x05bytes\x12*\n" +
 	"\x06damage\x18\x04 \x03(\v2\x12.coppice.v1.DamageR\x06damageB\x06\n" +
-	"\x04step\"x\n" +
+	"\x04step\"\x90\x01\n" +
 	"\x06Damage\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12\x16\n" +
 	"\x06offset\x18\x03 \x01(\x03R\x06offset\x12\x16\n" +
 	"\x06length\x18\x04 \x01(\x03R\x06length\x12\x18\n" +
-	"\aproblem\x18\x05 \x01(\tR\aproblem2\xdd\x06\n" +
+	"\aproblem\x18\x05 \x01(\tR\aproblem\x12\x16\n" +
+	"\x06tenant\x18\x06 \x01(\tR\x06tenant\"O\n" +
+	"\x06Tenant\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05disks\x18\x02 \x01(\x05R\x05disks\x12\x1b\n" +
+	"\tmax_disks\x18\x03 \x01(\rR\bmaxDisks\"@\n" +
+	"\x0eTenantSettings\x12 \n" +
+	"\tmax_disks\x18\x01 \x01(\rH\x00R\bmaxDisks\x88\x01\x01B\f\n" +
+	"\n" +
+	"_max_disks\"a\n" +
+	"\x13CreateTenantRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x126\n" +
+	"\bsettings\x18\x02 \x01(\v2\x1a.coppice.v1.TenantSettingsR\bsettings\"B\n" +
+	"\x14CreateTenantResponse\x12*\n" +
+	"\x06tenant\x18\x01 \x01(\v2\x12.coppice.v1.TenantR\x06tenant\"\x14\n" +
+	"\x12ListTenantsRequest\"C\n" +
+	"\x13ListTenantsResponse\x12,\n" +
+	"\atenants\x18\x01 \x03(\v2\x12.coppice.v1.TenantR\atenants\"^\n" +
+	"\x10SetTenantRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x126\n" +
+	"\bsettings\x18\x02 \x01(\v2\x1a.coppice.v1.TenantSettingsR\bsettings\"?\n" +
+	"\x11SetTenantResponse\x12*\n" +
+	"\x06tenant\x18\x01 \x01(\v2\x12.coppice.v1.TenantR\x06tenant\"?\n" +
+	"\x13RemoveTenantRequest\x12\x12\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
+	"\x05force\x18\x02 \x01(\bR\x05force\"\x16\n" +
+	"\x14RemoveTenantResponse\"\x96\x02\n" +
+	"\x05Token\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\x12\x16\n" +
+	"\x06tenant\x18\x02 \x01(\tR\x06tenant\x12\x18\n" +
+	"\alimited\x18\x03 \x01(\bR\alimited\x12\x10\n" +
+	"\x03ref\x18\x04 \x01(\tR\x03ref\x12\x1a\n" +
+	"\bbranches\x18\x05 \x01(\bR\bbranches\x12\x1b\n" +
+	"\tread_only\x18\x06 \x01(\bR\breadOnly\x12\x14\n" +
+	"\x05admin\x18\a \x01(\bR\x05admin\x124\n" +
+	"\acreated\x18\b \x01(\v2\x1a.google.protobuf.TimestampR\acreated\x124\n" +
+	"\aexpires\x18\t \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\"\xaf\x01\n" +
+	"\x12CreateTokenRequest\x12\x15\n" +
+	"\x03ref\x18\x01 \x01(\tH\x00R\x03ref\x88\x01\x01\x12\x1a\n" +
+	"\bbranches\x18\x02 \x01(\bR\bbranches\x12\x1b\n" +
+	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12\x14\n" +
+	"\x05admin\x18\x04 \x01(\bR\x05admin\x12+\n" +
+	"\x03ttl\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x03ttlB\x06\n" +
+	"\x04_ref\"V\n" +
+	"\x13CreateTokenResponse\x12'\n" +
+	"\x05token\x18\x01 \x01(\v2\x11.coppice.v1.TokenR\x05token\x12\x16\n" +
+	"\x06secret\x18\x02 \x01(\tR\x06secret\"\x13\n" +
+	"\x11ListTokensRequest\"?\n" +
+	"\x12ListTokensResponse\x12)\n" +
+	"\x06tokens\x18\x01 \x03(\v2\x11.coppice.v1.TokenR\x06tokens\"$\n" +
+	"\x12RevokeTokenRequest\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\tR\x02id\"\x15\n" +
+	"\x13RevokeTokenResponse\";\n" +
+	"\x0fSetImageRequest\x12\x10\n" +
+	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x16\n" +
+	"\x06shared\x18\x02 \x01(\bR\x06shared\"\x12\n" +
+	"\x10SetImageResponse\"\x13\n" +
+	"\x11ListImagesRequest\"D\n" +
+	"\x12ListImagesResponse\x12.\n" +
+	"\x06images\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\x06images2\xdd\x06\n" +
 	"\vDiskService\x12K\n" +
 	"\n" +
 	"CreateDisk\x12\x1d.coppice.v1.CreateDiskRequest\x1a\x1e.coppice.v1.CreateDiskResponse\x12M\n" +
@@ -2994,7 +4172,19 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\aUnmount\x12\x1a.coppice.v1.UnmountRequest\x1a\x1b.coppice.v1.UnmountResponse\x12<\n" +
 	"\x05Flush\x12\x18.coppice.v1.FlushRequest\x1a\x19.coppice.v1.FlushResponse\x12W\n" +
 	"\x0eCollectGarbage\x12!.coppice.v1.CollectGarbageRequest\x1a\".coppice.v1.CollectGarbageResponse\x12>\n" +
-	"\x05Check\x12\x18.coppice.v1.CheckRequest\x1a\x19.coppice.v1.CheckResponse0\x01B/Z-github.com/coppicefs/coppice/api/v1;coppicev1b\x06proto3"
+	"\x05Check\x12\x18.coppice.v1.CheckRequest\x1a\x19.coppice.v1.CheckResponse0\x012\xd0\x05\n" +
+	"\rAccessService\x12Q\n" +
+	"\fCreateTenant\x12\x1f.coppice.v1.CreateTenantRequest\x1a .coppice.v1.CreateTenantResponse\x12N\n" +
+	"\vListTenants\x12\x1e.coppice.v1.ListTenantsRequest\x1a\x1f.coppice.v1.ListTenantsResponse\x12H\n" +
+	"\tSetTenant\x12\x1c.coppice.v1.SetTenantRequest\x1a\x1d.coppice.v1.SetTenantResponse\x12Q\n" +
+	"\fRemoveTenant\x12\x1f.coppice.v1.RemoveTenantRequest\x1a .coppice.v1.RemoveTenantResponse\x12N\n" +
+	"\vCreateToken\x12\x1e.coppice.v1.CreateTokenRequest\x1a\x1f.coppice.v1.CreateTokenResponse\x12K\n" +
+	"\n" +
+	"ListTokens\x12\x1d.coppice.v1.ListTokensRequest\x1a\x1e.coppice.v1.ListTokensResponse\x12N\n" +
+	"\vRevokeToken\x12\x1e.coppice.v1.RevokeTokenRequest\x1a\x1f.coppice.v1.RevokeTokenResponse\x12E\n" +
+	"\bSetImage\x12\x1b.coppice.v1.SetImageRequest\x1a\x1c.coppice.v1.SetImageResponse\x12K\n" +
+	"\n" +
+	"ListImages\x12\x1d.coppice.v1.ListImagesRequest\x1a\x1e.coppice.v1.ListImagesResponseB/Z-github.com/coppicefs/coppice/api/v1;coppicev1b\x06proto3"
 
 var (
 	file_api_v1_coppice_proto_rawDescOnce sync.Once
@@ -3008,7 +4198,7 @@ func file_api_v1_coppice_proto_rawDescGZIP() []byte {
 	return file_api_v1_coppice_proto_rawDescData
 }
 
-var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 44)
+var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 65)
 var file_api_v1_coppice_proto_goTypes = []any{
 	(*Disk)(nil),                     // 0: coppice.v1.Disk
 	(*Checkpoint)(nil),               // 1: coppice.v1.Checkpoint
@@ -3051,18 +4241,39 @@ var file_api_v1_coppice_proto_goTypes = []any{
 	(*CheckRequest)(nil),             // 38: coppice.v1.CheckRequest
 	(*CheckResponse)(nil),            // 39: coppice.v1.CheckResponse
 	(*Damage)(nil),                   // 40: coppice.v1.Damage
-	(*ExportResponse_Start)(nil),     // 41: coppice.v1.ExportResponse.Start
-	(*CheckResponse_Progress)(nil),   // 42: coppice.v1.CheckResponse.Progress
-	(*CheckResponse_Report)(nil),     // 43: coppice.v1.CheckResponse.Report
-	(*timestamppb.Timestamp)(nil),    // 44: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 45: google.protobuf.Duration
+	(*Tenant)(nil),                   // 41: coppice.v1.Tenant
+	(*TenantSettings)(nil),           // 42: coppice.v1.TenantSettings
+	(*CreateTenantRequest)(nil),      // 43: coppice.v1.CreateTenantRequest
+	(*CreateTenantResponse)(nil),     // 44: coppice.v1.CreateTenantResponse
+	(*ListTenantsRequest)(nil),       // 45: coppice.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),      // 46: coppice.v1.ListTenantsResponse
+	(*SetTenantRequest)(nil),         // 47: coppice.v1.SetTenantRequest
+	(*SetTenantResponse)(nil),        // 48: coppice.v1.SetTenantResponse
+	(*RemoveTenantRequest)(nil),      // 49: coppice.v1.RemoveTenantRequest
+	(*RemoveTenantResponse)(nil),     // 50: coppice.v1.RemoveTenantResponse
+	(*Token)(nil),                    // 51: coppice.v1.Token
+	(*CreateTokenRequest)(nil),       // 52: coppice.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),      // 53: coppice.v1.CreateTokenResponse
+	(*ListTokensRequest)(nil),        // 54: coppice.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),       // 55: coppice.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),       // 56: coppice.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),      // 57: coppice.v1.RevokeTokenResponse
+	(*SetImageRequest)(nil),          // 58: coppice.v1.SetImageRequest
+	(*SetImageResponse)(nil),         // 59: coppice.v1.SetImageResponse
+	(*ListImagesRequest)(nil),        // 60: coppice.v1.ListImagesRequest
+	(*ListImagesResponse)(nil),       // 61: coppice.v1.ListImagesResponse
+	(*ExportResponse_Start)(nil),     // 62: coppice.v1.ExportResponse.Start
+	(*CheckResponse_Progress)(nil),   // 63: coppice.v1.CheckResponse.Progress
+	(*CheckResponse_Report)(nil),     // 64: coppice.v1.CheckResponse.Report
+	(*timestamppb.Timestamp)(nil),    // 65: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 66: google.protobuf.Duration
 }
 var file_api_v1_coppice_proto_depIdxs = []int32{
-	44, // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
-	44, // 1: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
+	65, // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
+	65, // 1: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
 	0,  // 2: coppice.v1.CreateDiskResponse.disk:type_name -> coppice.v1.Disk
 	5,  // 3: coppice.v1.Piece.entry:type_name -> coppice.v1.Entry
-	44, // 4: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
+	65, // 4: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
 	6,  // 5: coppice.v1.Entry.xattrs:type_name -> coppice.v1.Xattr
 	2,  // 6: coppice.v1.ImportDiskRequest.disk:type_name -> coppice.v1.CreateDiskRequest
 	4,  // 7: coppice.v1.ImportDiskRequest.piece:type_name -> coppice.v1.Piece
@@ -3070,7 +4281,7 @@ var file_api_v1_coppice_proto_depIdxs = []int32{
 	0,  // 9: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
 	0,  // 10: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
 	0,  // 11: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
-	41, // 12: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
+	62, // 12: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
 	4,  // 13: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
 	1,  // 14: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
 	1,  // 15: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
@@ -3081,51 +4292,80 @@ var file_api_v1_coppice_proto_depIdxs = []int32{
 	27, // 20: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
 	27, // 21: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
 	27, // 22: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
-	44, // 23: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
-	44, // 24: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
-	45, // 25: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
-	42, // 26: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
-	43, // 27: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
-	40, // 28: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
-	2,  // 29: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
-	7,  // 30: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
-	9,  // 31: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
-	11, // 32: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
-	13, // 33: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
-	15, // 34: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
-	17, // 35: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
-	19, // 36: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
-	21, // 37: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
-	23, // 38: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
-	25, // 39: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
-	32, // 40: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
-	28, // 41: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
-	30, // 42: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
-	34, // 43: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
-	36, // 44: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
-	38, // 45: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
-	3,  // 46: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
-	8,  // 47: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
-	10, // 48: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
-	12, // 49: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
-	14, // 50: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
-	16, // 51: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
-	18, // 52: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
-	20, // 53: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
-	22, // 54: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
-	24, // 55: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
-	26, // 56: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
-	33, // 57: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
-	29, // 58: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
-	31, // 59: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
-	35, // 60: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
-	37, // 61: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
-	39, // 62: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
-	46, // [46:63] is the sub-list for method output_type
-	29, // [29:46] is the sub-list for method input_type
-	29, // [29:29] is the sub-list for extension type_name
-	29, // [29:29] is the sub-list for extension extendee
-	0,  // [0:29] is the sub-list for field type_name
+	65, // 23: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
+	65, // 24: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
+	66, // 25: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
+	63, // 26: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
+	64, // 27: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
+	42, // 28: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	41, // 29: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	41, // 30: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
+	42, // 31: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	41, // 32: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	65, // 33: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
+	65, // 34: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	66, // 35: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	51, // 36: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
+	51, // 37: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
+	1,  // 38: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
+	40, // 39: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
+	2,  // 40: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
+	7,  // 41: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
+	9,  // 42: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
+	11, // 43: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
+	13, // 44: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
+	15, // 45: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
+	17, // 46: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
+	19, // 47: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
+	21, // 48: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
+	23, // 49: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
+	25, // 50: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
+	32, // 51: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
+	28, // 52: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
+	30, // 53: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
+	34, // 54: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
+	36, // 55: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
+	38, // 56: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
+	43, // 57: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
+	45, // 58: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
+	47, // 59: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
+	49, // 60: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
+	52, // 61: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
+	54, // 62: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
+	56, // 63: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
+	58, // 64: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
+	60, // 65: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
+	3,  // 66: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
+	8,  // 67: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
+	10, // 68: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
+	12, // 69: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
+	14, // 70: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
+	16, // 71: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
+	18, // 72: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
+	20, // 73: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
+	22, // 74: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
+	24, // 75: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
+	26, // 76: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
+	33, // 77: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
+	29, // 78: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
+	31, // 79: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
+	35, // 80: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
+	37, // 81: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
+	39, // 82: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
+	44, // 83: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
+	46, // 84: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
+	48, // 85: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
+	50, // 86: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
+	53, // 87: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
+	55, // 88: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
+	57, // 89: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
+	59, // 90: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
+	61, // 91: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
+	66, // [66:92] is the sub-list for method output_type
+	40, // [40:66] is the sub-list for method input_type
+	40, // [40:40] is the sub-list for extension type_name
+	40, // [40:40] is the sub-list for extension extendee
+	0,  // [0:40] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_coppice_proto_init() }
@@ -3146,15 +4386,17 @@ func file_api_v1_coppice_proto_init() {
 		(*CheckResponse_Progress_)(nil),
 		(*CheckResponse_Report_)(nil),
 	}
+	file_api_v1_coppice_proto_msgTypes[42].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[52].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_coppice_proto_rawDesc), len(file_api_v1_coppice_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   44,
+			NumMessages:   65,
 			NumExtensions: 0,
-			NumServices:   2,
+			NumServices:   3,
 		},
 		GoTypes:           file_api_v1_coppice_proto_goTypes,
 		DependencyIndexes: file_api_v1_coppice_proto_depIdxs,

@@ -76,7 +76,7 @@ func completePath(*app, *cobra.Command, string) ([]string, cobra.ShellCompDirect
 
 // Completions are empty when no server answers.
 func completeDisk(a *app, cmd *cobra.Command, _ string) (names []string, _ cobra.ShellCompDirective) {
-	list, _ := a.client().ListDisks(cmd.Context(), &coppicev1.ListDisksRequest{})
+	list, _ := a.client.ListDisks(cmd.Context(), &coppicev1.ListDisksRequest{})
 	for _, disk := range list.GetDisks() {
 		names = append(names, disk.GetName())
 	}
@@ -88,7 +88,7 @@ func completeRef(a *app, cmd *cobra.Command, typed string) (names []string, _ co
 	if !ok {
 		return completeDisk(a, cmd, typed)
 	}
-	list, _ := a.client().ListCheckpoints(cmd.Context(), &coppicev1.ListCheckpointsRequest{Disk: disk})
+	list, _ := a.client.ListCheckpoints(cmd.Context(), &coppicev1.ListCheckpointsRequest{Disk: disk})
 	for _, c := range list.GetCheckpoints() {
 		names = append(names, checkpointOf(c).Ref)
 	}

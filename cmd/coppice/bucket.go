@@ -16,7 +16,7 @@ within seconds. Pages dirtied through mmap, or cached in a guest, have not been 
 		Example: "  coppice flush\n  coppice flush work",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			stop := spin("flushing")
-			response, err := a.client().Flush(cmd.Context(), &coppicev1.FlushRequest{Disk: optionalArg(args, 0)})
+			response, err := a.client.Flush(cmd.Context(), &coppicev1.FlushRequest{Disk: optionalArg(args, 0)})
 			if stop(); err != nil {
 				return err
 			}
@@ -43,7 +43,7 @@ An object stays for a grace period after its last use, since a read-only server 
 				request.Grace = durationpb.New(grace.Duration)
 			}
 			stop := spin("cleaning")
-			response, err := a.client().CollectGarbage(cmd.Context(), request)
+			response, err := a.client.CollectGarbage(cmd.Context(), request)
 			if stop(); err != nil {
 				return err
 			}

@@ -47,7 +47,7 @@ no --bucket, it always reads everything.`,
 }
 
 func (a *app) runCheck(ctx context.Context, request *coppicev1.CheckRequest) (report, error) {
-	stream, err := a.client().Check(ctx, request)
+	stream, err := a.client.Check(ctx, request)
 	if err != nil {
 		return report{}, err
 	}
@@ -65,7 +65,7 @@ func (a *app) runCheck(ctx context.Context, request *coppicev1.CheckRequest) (re
 }
 
 func (d damage) summary() string {
-	where := d.Ref
+	where := inTenant(d.Tenant, d.Ref)
 	if where == "" {
 		where = "the store"
 	}

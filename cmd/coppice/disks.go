@@ -35,7 +35,7 @@ larger one. If the import fails, no disk is made.`,
 			var made interface{ GetDisk() *coppicev1.Disk }
 			switch {
 			case !cmd.Flags().Changed("from"):
-				made, err = a.client().CreateDisk(cmd.Context(), request)
+				made, err = a.client.CreateDisk(cmd.Context(), request)
 			case from == "":
 				return usagef("--from needs a path")
 			default:
@@ -70,7 +70,7 @@ func (a *app) ls() *cobra.Command {
 		Short:   "List disks",
 		Example: "  coppice ls\n  coppice ls --json",
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			response, err := a.client().ListDisks(cmd.Context(), &coppicev1.ListDisksRequest{})
+			response, err := a.client.ListDisks(cmd.Context(), &coppicev1.ListDisksRequest{})
 			if err != nil {
 				return err
 			}
@@ -99,9 +99,8 @@ func (a *app) rm() *cobra.Command {
 This cannot be undone. It stops at the first REF that it cannot delete.`,
 		Example: "  coppice rm work@c7\n  coppice rm attempt-1 attempt-2",
 		RunE: func(cmd *cobra.Command, refs []string) error {
-			client := a.client()
 			for i, ref := range refs {
-				_, err := client.Remove(cmd.Context(), &coppicev1.RemoveRequest{Ref: ref, Force: force})
+				_, err := a.client.Remove(cmd.Context(), &coppicev1.RemoveRequest{Ref: ref, Force: force})
 				err = advise(err, connect.CodeFailedPrecondition, "unmount or disconnect it first, or pass --force")
 				if err != nil && i > 0 {
 					return fmt.Errorf("%w (those before %s were deleted)", err, ref)
@@ -134,7 +133,7 @@ For a files disk, it sets the most data that the disk may hold; 0 removes the li
 				return err
 			}
 			request := &coppicev1.ResizeDiskRequest{Name: args[0], Size: int64(to), Shrink: shrink}
-			response, err := a.client().ResizeDisk(cmd.Context(), request)
+			response, err := a.client.ResizeDisk(cmd.Context(), request)
 			if err != nil {
 				return advise(err, connect.CodeOutOfRange, "pass --shrink if that is what you want")
 			}

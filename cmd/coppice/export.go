@@ -28,7 +28,7 @@ stdout; otherwise a folder. Nothing is overwritten: PATH must be new, or an empt
 			if path == "-" && (a.json || term.IsTerminal(int(os.Stdout.Fd()))) {
 				return usagef("'-' writes an archive to stdout; send it to a file or a pipe, without --json")
 			}
-			stream, err := a.client().Export(untilSignal(cmd.Context()), &coppicev1.ExportRequest{Ref: ref})
+			stream, err := a.client.Export(untilSignal(cmd.Context()), &coppicev1.ExportRequest{Ref: ref})
 			if err != nil {
 				return err
 			}

@@ -33,7 +33,7 @@ has returned, and does not pause writers. With no NAME, one is made up.`,
 			}
 			request.Disk, request.Name = args[0], optionalArg(args, 1)
 			request.Message = strings.ToValidUTF8(request.GetMessage(), "\uFFFD")
-			response, err := a.client().CreateCheckpoint(cmd.Context(), request)
+			response, err := a.client.CreateCheckpoint(cmd.Context(), request)
 			if err != nil {
 				return err
 			}
@@ -60,7 +60,7 @@ checkpointed first. A branch is a full disk, and outlives whatever it came from.
 				return usagef("--count must be from 1 to %d", engine.MaxBranches)
 			}
 			request.Source, request.Name = args[0], args[1]
-			response, err := a.client().CreateBranch(cmd.Context(), request)
+			response, err := a.client.CreateBranch(cmd.Context(), request)
 			if err != nil {
 				return err
 			}
@@ -73,6 +73,7 @@ checkpointed first. A branch is a full disk, and outlives whatever it came from.
 		},
 	}
 	cmd.Flags().Int32Var(&request.Count, "count", 0, "make NEW-1 to NEW-`N`, all or none")
+	cmd.Flags().BoolVar(&request.Image, "image", false, "REF is an image, and not one of the tenant's own")
 	return a.takes(cmd, refArg, newNameArg)
 }
 
@@ -86,7 +87,7 @@ checkpoint first, so this can be undone. Mounts stay up, and open files that cha
 		Example: "  coppice rollback work\n  coppice rollback work@c7",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request.Ref = args[0]
-			response, err := a.client().Rollback(cmd.Context(), request)
+			response, err := a.client.Rollback(cmd.Context(), request)
 			if err != nil {
 				return advise(err, connect.CodeFailedPrecondition, "disconnect it first, or pass --force to cut it off")
 			}
@@ -106,7 +107,7 @@ func (a *app) log() *cobra.Command {
 		Short:   "List checkpoints, oldest first",
 		Example: "  coppice log\n  coppice log work --json",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			response, err := a.client().ListCheckpoints(cmd.Context(), &coppicev1.ListCheckpointsRequest{Disk: optionalArg(args, 0)})
+			response, err := a.client.ListCheckpoints(cmd.Context(), &coppicev1.ListCheckpointsRequest{Disk: optionalArg(args, 0)})
 			if err != nil {
 				return err
 			}

@@ -31,7 +31,7 @@ func (a *app) importDisk(
 
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	stream, err := a.client().ImportDisk(ctx)
+	stream, err := a.client.ImportDisk(ctx)
 	if err != nil {
 		return nil, err
 	}

@@ -3,6 +3,7 @@ package main
 
 import (
 	"context"
+	"crypto/tls"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -13,7 +14,7 @@ import (
 
 	"connectrpc.com/connect"
 
-	"github.com/coppicefs/coppice/internal/socket"
+	"github.com/coppicefs/coppice/client"
 )
 
 const (
@@ -50,17 +51,22 @@ func usagef(format string, args ...any) error { return usageError{fmt.Errorf(for
 
 // explain words an error for a person.
 func (a *app) explain(err error) string {
-	if dial, ok := errors.AsType[socket.DialError](err); ok {
-		if errors.Is(dial, fs.ErrNotExist) || errors.Is(dial, syscall.ECONNREFUSED) {
-			return fmt.Sprintf("no server is running on %s; start one with 'coppice serve', or pass its --data", a.dataDir)
+	if dial, ok := errors.AsType[client.DialError](err); ok {
+		if a.target.Server == "" && (errors.Is(dial, fs.ErrNotExist) || errors.Is(dial, syscall.ECONNREFUSED)) {
+			return fmt.Sprintf("no server is running on %s; start one with 'coppice serve', or pass its --data", a.target.DataDir)
 		}
 		return fmt.Sprintf("cannot reach the server: %v", dial)
+	}
+	if untrusted, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
+		return fmt.Sprintf("cannot trust the server (%v); check its name, or pass its authority's certificate with --ca", untrusted.Err)
 	}
 	if errors.Is(err, context.Canceled) {
 		return "interrupted"
 	}
 	if remote, ok := errors.AsType[*connect.Error](err); ok {
-		if !connect.IsWireError(remote) {
+		if !connect.IsWireError(remote) && a.target.Server != "" {
+			return fmt.Sprintf("no usable answer from %s (%s); check its port, and whether it uses TLS", a.target.Server, remote.Message())
+		} else if !connect.IsWireError(remote) {
 			return fmt.Sprintf("lost the connection to the server (%s); 'coppice status' shows whether it is running", remote.Message())
 		}
 		return strings.Replace(err.Error(), remote.Error(), remote.Message(), 1)

@@ -7,6 +7,8 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 )
 
+var errMountIsLocal = usagef("a mount is on the server's own machine; run this there, without --server")
+
 func (a *app) mount() *cobra.Command {
 	spec := &coppicev1.Mount{}
 	cmd := &cobra.Command{
@@ -17,11 +19,14 @@ is read-only, and a block disk shows as DIR/disk.img. The mount comes back whene
 restarts, until it is unmounted.`,
 		Example: "  coppice mount work ./work\n  coppice mount work@c7 /tmp/before",
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
+			if a.target.Server != "" {
+				return errMountIsLocal
+			}
 			spec.Ref = args[0]
 			if spec.Dir, err = absolute(args[1]); err != nil {
 				return err
 			}
-			response, err := a.client().Mount(cmd.Context(), &coppicev1.MountRequest{Mount: spec})
+			response, err := a.client.Mount(cmd.Context(), &coppicev1.MountRequest{Mount: spec})
 			if err != nil {
 				return err
 			}
@@ -36,7 +41,7 @@ restarts, until it is unmounted.`,
 }
 
 func (m mount) summary() string {
-	text := m.Ref + " at " + m.Dir
+	text := inTenant(m.Tenant, m.Ref) + " at " + m.Dir
 	switch {
 	case m.Error != "":
 		text += " (not mounted: " + m.Error + ")"
@@ -57,10 +62,12 @@ func (a *app) unmount() *cobra.Command {
 		Long:    "Removes a mount, and returns once everything written to it is durable.",
 		Example: "  coppice unmount ./work",
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if request.Dir, err = absolute(args[0]); err != nil {
+			if a.target.Server != "" {
+				return errMountIsLocal
+			} else if request.Dir, err = absolute(args[0]); err != nil {
 				return err
 			}
-			response, err := a.client().Unmount(cmd.Context(), request)
+			response, err := a.client.Unmount(cmd.Context(), request)
 			if err != nil {
 				return advise(err, connect.CodeFailedPrecondition, "end that first, or pass --force")
 			}

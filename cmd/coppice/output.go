@@ -15,6 +15,8 @@ import (
 	"github.com/dustin/go-humanize"
 	"github.com/schollz/progressbar/v3"
 	"golang.org/x/term"
+
+	"github.com/coppicefs/coppice/engine"
 )
 
 // page is a result for people. Cells line up in columns.
@@ -86,6 +88,14 @@ func placeText(inBucket bool) string {
 		return "bucket"
 	}
 	return "local"
+}
+
+// inTenant names a disk or a checkpoint where several tenants' may appear.
+func inTenant(tenant, ref string) string {
+	if tenant == engine.DefaultTenant || tenant == "" {
+		return ref
+	}
+	return tenant + "/" + ref
 }
 
 func orDash(text string) string {

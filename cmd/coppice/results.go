@@ -3,6 +3,8 @@ package main
 import (
 	"time"
 
+	"google.golang.org/protobuf/types/known/timestamppb"
+
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 )
 
@@ -45,16 +47,18 @@ type checkpoint struct {
 	Parent    string    `json:"parent"`
 	Used      int64     `json:"used"`
 	InBucket  bool      `json:"in_bucket"`
+	Image     bool      `json:"image"`
 }
 
 func checkpointOf(c *coppicev1.Checkpoint) checkpoint {
 	return checkpoint{
 		c.GetDisk() + "@" + c.GetName(), c.GetDisk(), c.GetName(), c.GetCreated().AsTime(), c.GetMessage(),
-		c.GetGood(), c.GetAutomatic(), c.GetParent(), c.GetUsed(), c.GetInBucket(),
+		c.GetGood(), c.GetAutomatic(), c.GetParent(), c.GetUsed(), c.GetInBucket(), c.GetImage(),
 	}
 }
 
 type mount struct {
+	Tenant     string `json:"tenant"`
 	Ref        string `json:"ref"`
 	Dir        string `json:"dir"`
 	ReadOnly   bool   `json:"read_only"`
@@ -64,7 +68,7 @@ type mount struct {
 }
 
 func mountOf(m *coppicev1.Mount) mount {
-	return mount{m.GetRef(), m.GetDir(), m.GetReadOnly(), m.GetExclusive(), m.GetPrivileged(), m.GetError()}
+	return mount{m.GetTenant(), m.GetRef(), m.GetDir(), m.GetReadOnly(), m.GetExclusive(), m.GetPrivileged(), m.GetError()}
 }
 
 type serverStatus struct {
@@ -93,18 +97,20 @@ type serverStatus struct {
 	CacheBytes    int64 `json:"cache_bytes"`
 	CacheLimit    int64 `json:"cache_limit"`
 	HostFreeBytes int64 `json:"host_free_bytes"`
+
+	Tenant         string `json:"tenant"`
+	Admin          bool   `json:"admin"`
+	ControlAddress string `json:"control_address"`
+	NBDAddress     string `json:"nbd_address"`
 }
 
 func statusOf(s *coppicev1.GetStatusResponse) serverStatus {
-	var flushed *time.Time
-	if s.GetFlushed() != nil {
-		flushed = new(s.GetFlushed().AsTime())
-	}
 	return serverStatus{
 		s.GetVersion(), s.GetPid(), s.GetDataDir(), s.GetNbdSocket(), s.GetDisks(), s.GetCheckpoints(),
-		listOf(s.GetMounts(), mountOf), s.GetFault(), s.GetBucket(), s.GetEncrypted(), s.GetReadOnly(), flushed,
+		listOf(s.GetMounts(), mountOf), s.GetFault(), s.GetBucket(), s.GetEncrypted(), s.GetReadOnly(), optionalTime(s.GetFlushed()),
 		s.GetLogicalBytes(), s.GetLiveBytes(), s.GetCounting(), s.GetDeadBytes(), s.GetStoredBytes(), s.GetGarbageBytes(),
 		s.GetLocalBytes(), s.GetJournalLimit(), s.GetCacheBytes(), s.GetCacheLimit(), s.GetHostFreeBytes(),
+		s.GetTenant(), s.GetAdmin(), s.GetControlAddress(), s.GetNbdAddress(),
 	}
 }
 
@@ -123,6 +129,7 @@ type report struct {
 }
 
 type damage struct {
+	Tenant  string `json:"tenant"`
 	Ref     string `json:"ref"`
 	Path    string `json:"path"`
 	Offset  int64  `json:"offset"`
@@ -132,9 +139,43 @@ type damage struct {
 
 func reportOf(r *coppicev1.CheckResponse_Report) report {
 	found := listOf(r.GetDamage(), func(d *coppicev1.Damage) damage {
-		return damage{d.GetRef(), string(d.GetPath()), d.GetOffset(), d.GetLength(), d.GetProblem()}
+		return damage{d.GetTenant(), d.GetRef(), string(d.GetPath()), d.GetOffset(), d.GetLength(), d.GetProblem()}
 	})
 	return report{len(found) == 0, r.GetDisks(), r.GetCheckpoints(), r.GetBytes(), found}
+}
+
+type tenant struct {
+	Name     string `json:"name"`
+	Disks    int32  `json:"disks"`
+	MaxDisks uint32 `json:"max_disks"`
+}
+
+func tenantOf(t *coppicev1.Tenant) tenant { return tenant{t.GetName(), t.GetDisks(), t.GetMaxDisks()} }
+
+type token struct {
+	ID       string     `json:"id"`
+	Tenant   string     `json:"tenant"`
+	Limited  bool       `json:"limited"`
+	Ref      string     `json:"ref"`
+	Branches bool       `json:"branches"`
+	ReadOnly bool       `json:"read_only"`
+	Admin    bool       `json:"admin"`
+	Created  time.Time  `json:"created"`
+	Expires  *time.Time `json:"expires"`
+}
+
+func tokenOf(t *coppicev1.Token) token {
+	return token{
+		t.GetId(), t.GetTenant(), t.GetLimited(), t.GetRef(), t.GetBranches(), t.GetReadOnly(), t.GetAdmin(),
+		t.GetCreated().AsTime(), optionalTime(t.GetExpires()),
+	}
+}
+
+func optionalTime(t *timestamppb.Timestamp) *time.Time {
+	if t == nil {
+		return nil
+	}
+	return new(t.AsTime())
 }
 
 func listOf[M, R any](messages []M, convert func(M) R) []R {

@@ -12,13 +12,15 @@ import (
 	"github.com/spf13/cobra"
 	"github.com/spf13/pflag"
 
-	"github.com/coppicefs/coppice/internal/socket"
+	"github.com/coppicefs/coppice/client"
 )
 
 // app is what all commands share.
 type app struct {
-	dataDir string
+	target  client.Options
+	caFile  string
 	json    bool
+	client  *client.Client
 	started bool // the command line was accepted
 }
 
@@ -44,7 +46,12 @@ A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'.`,
 		},
 	}
 	flags := root.PersistentFlags()
-	flags.StringVar(&a.dataDir, "data", defaultDataDir(), "the server's data `directory`")
+	flags.StringVar(&a.target.DataDir, "data", defaultDataDir(), "the server's data `directory`")
+	flags.StringVar(&a.target.Server, "server", "", "call the server at this `URL`, and not the one on this machine")
+	flags.StringVar(&a.target.Token, "token", "", "call with this `token`; the variable keeps it from other users")
+	flags.StringVar(&a.target.Tenant, "tenant", "", "as an administrator, work in the tenant of this `name`")
+	flags.StringVar(&a.caFile, "ca", "", "trust the PEM certificates in this `file`, and not the system's")
+	flags.BoolVar(&a.target.Insecure, "insecure", false, "allow tokens and data to cross the network without TLS")
 	flags.BoolVar(&a.json, "json", false, "print the result as one JSON value")
 	fromEnvironment(flags)
 	cobra.CheckErr(root.MarkPersistentFlagDirname("data"))
@@ -60,7 +67,16 @@ A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'.`,
 	group("Server", a.serve(), a.status(), a.flush(), a.gc(), a.check())
 	group("Disks", a.create(), a.ls(), a.mount(), a.unmount(), a.resize(), a.export(), a.rm())
 	group("History", a.checkpoint(), a.branch(), a.rollback(), a.log())
+	group("Access", a.tenant(), a.token(), a.image())
 	return root
+}
+
+// family makes a command that only holds others.
+func family(cmd *cobra.Command, members ...*cobra.Command) *cobra.Command {
+	cmd.AddCommand(members...)
+	cmd.Args = cobra.NoArgs
+	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
+	return cmd
 }
 
 func version() string {
@@ -105,11 +121,30 @@ func (a *app) configure(cmd *cobra.Command) (err error) {
 	})
 	if err != nil {
 		return err
-	} else if a.dataDir == "" {
+	} else if a.target.DataDir == "" && a.target.Server == "" {
 		return errors.New("there is no data directory; pass --data")
 	}
-	a.dataDir, err = absolute(a.dataDir)
+	// An unset variable in a script must not mean no key, no token, or another tenant or server.
+	for _, name := range []string{"server", "token", "tenant", "ca", "bucket", "key-file", "old-key-file", "tls-cert", "tls-key"} {
+		if f := cmd.Flags().Lookup(name); f != nil && f.Changed && strings.TrimSpace(f.Value.String()) == "" {
+			return fmt.Errorf("--%s is empty", name)
+		}
+	}
+	if a.target.DataDir, err = absolute(a.target.DataDir); err == nil && a.caFile != "" {
+		a.target.CA, err = readFile(a.caFile)
+	}
+	if err == nil {
+		a.client, err = client.New(a.target)
+	}
 	return err
+}
+
+func readFile(path string) ([]byte, error) {
+	path, err := absolute(path)
+	if err != nil {
+		return nil, err
+	}
+	return os.ReadFile(path)
 }
 
 // absolute also expands a leading ~, which a shell leaves alone in --data=~/x and in DISK:~/x.
@@ -120,5 +155,3 @@ func absolute(path string) (string, error) {
 	}
 	return filepath.Abs(path)
 }
-
-func (a *app) client() socket.Client { return socket.NewClient(a.dataDir) }

@@ -19,6 +19,7 @@ import (
 func (a *app) serve() *cobra.Command {
 	var mounts mountFlag
 	var level slog.Level
+	var tcp networkFlags
 	store := newStoreFlags()
 	cmd := &cobra.Command{
 		Use:   "serve",
@@ -32,19 +33,28 @@ r2://bucket/prefix?account=ID, gs://bucket/prefix or azblob://container/prefix, 
 from the provider's usual variables and files. With no --bucket, a folder in the data directory is used.`,
 		Example: `  coppice serve --mount work:./work
   coppice serve --data /var/lib/coppice --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key
-  coppice serve --data /var/lib/restored --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key --take-over`,
+  coppice serve --data /var/lib/restored --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key --take-over
+  coppice serve --listen :7070 --nbd :10809 --tls-cert cert.pem --tls-key key.pem`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			opts, err := store.options(cmd.Flags())
+			opts, err := store.options()
 			if err != nil {
 				return err
+			}
+			network, err := tcp.network(a.target.Insecure)
+			if err != nil {
+				return err
+			}
+			for _, m := range mounts {
+				m.Tenant = a.target.Tenant
 			}
 			limitMemory(opts.Memory)
 			log := a.logger(level)
 			err = node.Run(untilSignal(cmd.Context()), node.Config{
-				DataDir: a.dataDir, BucketURL: store.bucket, Engine: opts, Mounts: mounts, Version: version(), Log: log,
+				DataDir: a.target.DataDir, BucketURL: store.bucket, Engine: opts, Network: network, Mounts: mounts,
+				Version: version(), Log: log,
 				Ready: func() {
-					log.Info("ready", "data", a.dataDir, "pid", os.Getpid())
-					if !opts.ReadOnly {
+					log.Info("ready", "data", a.target.DataDir, "pid", os.Getpid())
+					if !opts.ReadOnly && a.target.Tenant == "" {
 						a.suggest(mounts)
 					}
 				},
@@ -59,6 +69,7 @@ from the provider's usual variables and files. With no --bucket, a folder in the
 	flags.SortFlags = false
 	flags.Var(&mounts, "mount", "mount a disk, creating it if need be; may be repeated")
 	store.addTo(flags)
+	tcp.addTo(flags)
 	flags.TextVar(&level, "log-level", level, "the least `level` to log: debug, info, warn or error")
 	fromEnvironment(flags)
 	return a.takes(cmd)
@@ -85,8 +96,8 @@ func (a *app) suggest(mounts mountFlag) {
 		return
 	}
 	command := []string{os.Args[0]}
-	if a.dataDir != defaultDataDir() {
-		command = append(command, "--data", a.dataDir)
+	if a.target.DataDir != defaultDataDir() {
+		command = append(command, "--data", a.target.DataDir)
 	}
 	fmt.Fprintf(os.Stderr, `
 Disk %[2]s is mounted at %[3]s. In another terminal, try:

@@ -19,7 +19,7 @@ func (a *app) status() *cobra.Command {
 		Short:   "Describe the server, or one disk",
 		Example: "  coppice status\n  coppice status work --json",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			response, err := a.client().GetStatus(cmd.Context(), &coppicev1.GetStatusRequest{})
+			response, err := a.client.GetStatus(cmd.Context(), &coppicev1.GetStatusRequest{})
 			if err != nil {
 				return err
 			}
@@ -28,8 +28,15 @@ func (a *app) status() *cobra.Command {
 				return a.diskStatus(cmd.Context(), args[0], server)
 			}
 			return a.print(server, func(p page) {
+				if !server.Admin {
+					server.printForTenant(p)
+					return
+				}
 				p.row("Server", fmt.Sprintf("pid %d, version %s", server.PID, server.Version))
 				p.row("Data", server.DataDir)
+				if server.ControlAddress+server.NBDAddress != "" {
+					p.row("Listens", "control "+orDash(server.ControlAddress)+", NBD "+orDash(server.NBDAddress))
+				}
 				p.row("Holds", count(server.Disks, "disk")+", "+count(server.Checkpoints, "checkpoint"))
 				server.printStorage(p)
 				for _, m := range server.Mounts {
@@ -39,6 +46,13 @@ func (a *app) status() *cobra.Command {
 			})
 		},
 	}, diskArg)
+}
+
+func (s serverStatus) printForTenant(p page) {
+	p.row("Server", "version "+s.Version)
+	p.row("Tenant", s.Tenant)
+	p.row("Holds", count(s.Disks, "disk")+", "+count(s.Checkpoints, "checkpoint")+", "+bytesText(s.LogicalBytes))
+	s.printFault(p)
 }
 
 func (s serverStatus) printStorage(p page) {
@@ -77,7 +91,7 @@ func (s serverStatus) printFault(p page) {
 }
 
 func (a *app) diskStatus(ctx context.Context, name string, server serverStatus) error {
-	response, err := a.client().GetDisk(ctx, &coppicev1.GetDiskRequest{Name: name})
+	response, err := a.client.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: name})
 	if err != nil {
 		return err
 	}
@@ -86,9 +100,9 @@ func (a *app) diskStatus(ctx context.Context, name string, server serverStatus) 
 		NBD   string `json:"nbd"`
 		Fault string `json:"fault"`
 	}{disk: diskOf(response.GetDisk()), Fault: server.Fault}
-	if d.Kind == string(engine.KindBlock) {
+	if d.Kind == string(engine.KindBlock) && server.Admin {
 		escape := strings.NewReplacer("%2F", "/", "+", "%20")
-		d.NBD = "nbd+unix:///" + name + "?socket=" + escape.Replace(url.QueryEscape(server.NBDSocket))
+		d.NBD = "nbd+unix:///" + inTenant(server.Tenant, name) + "?socket=" + escape.Replace(url.QueryEscape(server.NBDSocket))
 	}
 	return a.print(d, func(p page) {
 		p.row("Disk", d.Name+", a "+d.summary())

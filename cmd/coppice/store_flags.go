@@ -6,7 +6,6 @@ import (
 	"fmt"
 	"io"
 	"os"
-	"strings"
 	"time"
 
 	"github.com/spf13/pflag"
@@ -42,12 +41,7 @@ func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 	flags.BoolVar(&s.salvage, "salvage", false, "start even if a synced change is damaged, dropping it and all later ones")
 }
 
-func (s *storeFlags) options(flags *pflag.FlagSet) (opts engine.Options, err error) {
-	for _, name := range []string{"bucket", "key-file", "old-key-file"} { // an unset variable in a script must not mean none
-		if f := flags.Lookup(name); f.Changed && strings.TrimSpace(f.Value.String()) == "" {
-			return opts, usagef("--%s is empty", name)
-		}
-	}
+func (s *storeFlags) options() (opts engine.Options, err error) {
 	switch {
 	case s.memory < engine.MinMemory:
 		return opts, usagef("--memory must be at least %v", size(engine.MinMemory))

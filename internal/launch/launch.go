@@ -14,6 +14,7 @@ import (
 	"time"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
@@ -21,7 +22,7 @@ const patience = time.Minute
 
 // Server is a running `coppice serve`.
 type Server struct {
-	socket.Client
+	*client.Client
 	DataDir string
 	// Startup is how long it took to answer.
 	Startup time.Duration
@@ -38,7 +39,10 @@ func Start(binary, dataDir, logFile string, flags ...string) (*Server, error) {
 		return nil, err
 	}
 	defer log.Close()
-	s := &Server{Client: socket.NewClient(dataDir), DataDir: dataDir, exited: make(chan struct{})}
+	s := &Server{DataDir: dataDir, exited: make(chan struct{})}
+	if s.Client, err = client.New(client.Options{DataDir: dataDir}); err != nil {
+		return nil, err
+	}
 	s.cmd = exec.Command(binary, append([]string{"serve", "--data", dataDir}, flags...)...)
 	s.cmd.Stderr, s.cmd.SysProcAttr = log, &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
 	began := time.Now()

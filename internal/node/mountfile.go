@@ -24,6 +24,7 @@ type storedMounts struct {
 }
 
 type storedMount struct {
+	Tenant     string `json:"tenant"`
 	Ref        string `json:"ref"`
 	Dir        string `json:"dir"`
 	ReadOnly   bool   `json:"read_only,omitempty"`
@@ -48,7 +49,7 @@ func loadMounts(dataDir string) (specs []*coppicev1.Mount, err error) {
 	}
 	for _, m := range stored.Mounts {
 		specs = append(specs, &coppicev1.Mount{
-			Ref: m.Ref, Dir: m.Dir, ReadOnly: m.ReadOnly, Exclusive: m.Exclusive, Privileged: m.Privileged,
+			Tenant: m.Tenant, Ref: m.Ref, Dir: m.Dir, ReadOnly: m.ReadOnly, Exclusive: m.Exclusive, Privileged: m.Privileged,
 		})
 	}
 	return specs, nil
@@ -58,7 +59,7 @@ func saveMounts(dataDir string, specs []*coppicev1.Mount) error {
 	stored := storedMounts{Version: mountFileVersion, Mounts: []storedMount{}}
 	for _, m := range specs {
 		stored.Mounts = append(stored.Mounts,
-			storedMount{m.GetRef(), m.GetDir(), m.GetReadOnly(), m.GetExclusive(), m.GetPrivileged()})
+			storedMount{m.GetTenant(), m.GetRef(), m.GetDir(), m.GetReadOnly(), m.GetExclusive(), m.GetPrivileged()})
 	}
 	b, err := json.MarshalIndent(stored, "", "  ")
 	if err != nil {

@@ -68,7 +68,7 @@ func (t *mountTable) restore(ctx context.Context, wanted []*coppicev1.Mount) err
 		}
 	}
 	for _, spec := range wanted {
-		if err := t.createIfMissing(ctx, spec.GetRef()); err != nil {
+		if err := t.createIfMissing(ctx, spec); err != nil {
 			return err
 		} else if err := t.add(ctx, spec); err != nil {
 			return err
@@ -77,13 +77,13 @@ func (t *mountTable) restore(ctx context.Context, wanted []*coppicev1.Mount) err
 	return nil
 }
 
-func (t *mountTable) createIfMissing(ctx context.Context, ref string) error {
-	if strings.Contains(ref, "@") {
-		return nil
+func (t *mountTable) createIfMissing(ctx context.Context, spec *coppicev1.Mount) error {
+	a, err := t.engine.In(spec.GetTenant())
+	if err != nil || strings.Contains(spec.GetRef(), "@") {
+		return err
 	}
-	_, err := t.engine.Disk(ctx, ref)
-	if errors.Is(err, engine.ErrNotFound) {
-		_, err = t.engine.Create(ctx, ref, engine.CreateOptions{})
+	if _, err = a.Disk(ctx, spec.GetRef()); errors.Is(err, engine.ErrNotFound) {
+		_, err = a.Create(ctx, spec.GetRef(), engine.CreateOptions{})
 	}
 	return err
 }
@@ -116,9 +116,13 @@ func (t *mountTable) add(ctx context.Context, spec *coppicev1.Mount) error {
 	} else if err := t.checkFree(dir); err != nil {
 		return err
 	}
-	spec.ReadOnly = spec.GetReadOnly() || ref.Checkpoint != ""
+	a, err := t.engine.In(spec.GetTenant())
+	if err != nil {
+		return err
+	}
+	spec.Tenant, spec.ReadOnly = a.Tenant(), spec.GetReadOnly() || ref.Checkpoint != ""
 	session := engine.OpenOptions{ReadOnly: spec.GetReadOnly(), Exclusive: spec.GetExclusive(), Holder: "the mount at " + dir}
-	live, err := fuse.New(dir, fuse.Local(ctx, t.engine, ref, session), fuse.Options{
+	live, err := fuse.New(dir, fuse.Local(ctx, a, ref, session), fuse.Options{
 		Source: ref.String(), Privileged: spec.GetPrivileged(), Log: t.log.With("dir", dir),
 		OverFiles: t.mounts[dir] != nil, // something may have written there while the server was down
 	})
@@ -198,16 +202,17 @@ func (t *mountTable) forget(m *mount) {
 	}
 }
 
-// Remove is part of api.Node.
-func (t *mountTable) Remove(ctx context.Context, ref engine.Ref, force bool) error {
+// Removing is part of api.Node.
+func (t *mountTable) Removing(tenant string, ref engine.Ref, remove func() error) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	if err := t.engine.Remove(ctx, ref, engine.RemoveOptions{Force: force}); err != nil {
+	err := remove()
+	if err != nil {
 		return err
 	}
-	var err error
 	for _, m := range slices.Backward(t.sorted()) {
-		if name := m.spec.GetRef(); name == ref.String() || strings.HasPrefix(name, ref.String()+"@") {
+		name := m.spec.GetRef()
+		if m.spec.GetTenant() == tenant && (ref == engine.Ref{} || name == ref.String() || strings.HasPrefix(name, ref.String()+"@")) {
 			err = errors.Join(err, t.unmount(m, true))
 		}
 	}

@@ -10,26 +10,17 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"net"
-	"net/http"
 	"os"
 	"path/filepath"
 	"runtime"
 	"runtime/debug"
-	"sync"
-	"time"
 
-	"github.com/coppicefs/coppice/api"
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/socket"
-	"github.com/coppicefs/coppice/nbd"
 )
-
-// requestGrace is how long running control requests get to finish when the node stops.
-const requestGrace = 2 * time.Second
 
 // Config describes a node.
 type Config struct {
@@ -37,7 +28,8 @@ type Config struct {
 	// BucketURL is empty for the folder in the data directory.
 	BucketURL string
 	// Engine lacks only its bucket and its log.
-	Engine engine.Options
+	Engine  engine.Options
+	Network Network
 	// Mounts are made at the start, along with any disk that they name and that does not exist.
 	Mounts  []*coppicev1.Mount
 	Version string
@@ -49,10 +41,16 @@ type Config struct {
 type node struct {
 	*mountTable
 	config Config
+	ports  ports
 }
 
 // Run serves until ctx ends, then makes every write durable.
 func Run(ctx context.Context, config Config) (err error) {
+	ports, err := config.Network.listen(ctx)
+	defer ports.close()
+	if err != nil {
+		return err
+	}
 	opts := config.Engine
 	opts.Log, opts.OnIdle = config.Log, freeMemory
 	if config.BucketURL != "" {
@@ -72,7 +70,7 @@ func Run(ctx context.Context, config Config) (err error) {
 	}
 	defer func() { err = errors.Join(err, e.Close()) }()
 
-	n := &node{config: config, mountTable: newMountTable(e, config.DataDir, config.Log)}
+	n := &node{config: config, ports: ports, mountTable: newMountTable(e, config.DataDir, config.Log)}
 	defer n.close()
 	if err := n.restore(ctx, config.Mounts); err != nil {
 		return err
@@ -95,52 +93,11 @@ func refuseBucketInside(dataDir, url string) error {
 	return nil
 }
 
-func (n *node) serve(ctx context.Context) error {
-	blocks, err := socket.Listen(ctx, n.config.DataDir, socket.NBD)
-	if err != nil {
-		return err
-	}
-	control, err := socket.Listen(ctx, n.config.DataDir, socket.Control)
-	if err != nil {
-		return errors.Join(err, blocks.Close())
-	}
-	ctx, stop := context.WithCancel(ctx)
-	var surfaces sync.WaitGroup
-	surfaces.Go(func() { nbd.NewServer(n.engine, n.log).Serve(ctx, blocks) })
-	n.config.Ready()
-	err = n.serveControl(ctx, control)
-	stop()
-	surfaces.Wait()
-	return err
-}
-
-func (n *node) serveControl(ctx context.Context, l net.Listener) error {
-	server := &http.Server{
-		Handler: api.Handler(n.engine, n), Protocols: new(http.Protocols), ReadHeaderTimeout: 30 * time.Second,
-		ErrorLog: slog.NewLogLogger(n.log.Handler(), slog.LevelWarn),
-	}
-	server.Protocols.SetHTTP1(true)
-	server.Protocols.SetUnencryptedHTTP2(true)
-	failed := make(chan error, 1)
-	go func() { failed <- server.Serve(l) }()
-	select {
-	case err := <-failed:
-		return err
-	case <-ctx.Done():
-	}
-	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), requestGrace)
-	defer cancel()
-	if server.Shutdown(grace) != nil {
-		_ = server.Close() // cuts off imports, exports and checks, none of which leaves anything half done
-	}
-	if err := <-failed; !errors.Is(err, http.ErrServerClosed) {
-		return err
-	}
-	return nil
-}
-
 // Describe is part of api.Node.
 func (n *node) Describe(status *coppicev1.GetStatusResponse) {
-	status.Version, status.Pid, status.Mounts = n.config.Version, int32(os.Getpid()), n.list()
-	status.DataDir, status.NbdSocket = n.config.DataDir, filepath.Join(n.config.DataDir, socket.NBD)
+	if status.Version = n.config.Version; status.GetAdmin() {
+		status.Pid, status.Mounts = int32(os.Getpid()), n.list()
+		status.DataDir, status.NbdSocket = n.config.DataDir, filepath.Join(n.config.DataDir, socket.NBD)
+		status.ControlAddress, status.NbdAddress = addressOf(n.ports.control), addressOf(n.ports.nbd)
+	}
 }

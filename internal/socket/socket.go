@@ -1,4 +1,4 @@
-// Package socket opens the Unix sockets in a data directory.
+// Package socket opens the Unix sockets in a data directory, and TCP listeners.
 package socket
 
 import (

@@ -15,6 +15,8 @@ var (
 	ErrInvalid     = errors.New("invalid argument")
 	ErrBusy        = errors.New("in use")
 	ErrReadOnly    = errors.New("read-only")
+	ErrDenied      = errors.New("not allowed")
+	ErrBadToken    = errors.New("the token is not valid")
 	ErrStale       = errors.New("the handle is stale")
 	ErrNoSpace     = errors.New("no space left")
 	ErrTooLarge    = errors.New("too large")

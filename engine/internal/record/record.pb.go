@@ -27,6 +27,8 @@ const (
 	Kind_KIND_UNSPECIFIED Kind = 0
 	Kind_KIND_FILES       Kind = 1
 	Kind_KIND_BLOCK       Kind = 2
+	Kind_KIND_TENANT      Kind = 3
+	Kind_KIND_TOKEN       Kind = 4
 )
 
 // Enum value maps for Kind.
@@ -35,11 +37,15 @@ var (
 		0: "KIND_UNSPECIFIED",
 		1: "KIND_FILES",
 		2: "KIND_BLOCK",
+		3: "KIND_TENANT",
+		4: "KIND_TOKEN",
 	}
 	Kind_value = map[string]int32{
 		"KIND_UNSPECIFIED": 0,
 		"KIND_FILES":       1,
 		"KIND_BLOCK":       2,
+		"KIND_TENANT":      3,
+		"KIND_TOKEN":       4,
 	}
 )
 
@@ -305,7 +311,8 @@ func (x *Edit) GetTotals() *Totals {
 	return nil
 }
 
-// Entry describes a disk or a checkpoint.
+// Entry describes a disk, a checkpoint, a tenant or a token. The last two have empty trees. Entry 1 is
+// the tenant "default", and exists even where it is not stored.
 type Entry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Never reused within a store.
@@ -325,7 +332,17 @@ type Entry struct {
 	Message string `protobuf:"bytes,9,opt,name=message,proto3" json:"message,omitempty"`
 	Good    bool   `protobuf:"varint,10,opt,name=good,proto3" json:"good,omitempty"`
 	// Made by a branch or a rollback rather than asked for.
-	Automatic     bool `protobuf:"varint,11,opt,name=automatic,proto3" json:"automatic,omitempty"`
+	Automatic bool `protobuf:"varint,11,opt,name=automatic,proto3" json:"automatic,omitempty"`
+	// The tenant that it belongs to. Zero for a tenant.
+	Tenant uint64 `protobuf:"varint,12,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// For a branch or a token, the token that made it, if that gives the maker any right over it.
+	MadeBy uint64 `protobuf:"varint,13,opt,name=made_by,json=madeBy,proto3" json:"made_by,omitempty"`
+	// For a checkpoint, every tenant may branch it.
+	Image bool `protobuf:"varint,14,opt,name=image,proto3" json:"image,omitempty"`
+	// For a tenant, its limit. Zero is none.
+	MaxDisks int64 `protobuf:"varint,15,opt,name=max_disks,json=maxDisks,proto3" json:"max_disks,omitempty"`
+	// For a token, whose name is its id.
+	Token         *Token `protobuf:"bytes,16,opt,name=token,proto3" json:"token,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -437,6 +454,129 @@ func (x *Entry) GetAutomatic() bool {
 	return false
 }
 
+func (x *Entry) GetTenant() uint64 {
+	if x != nil {
+		return x.Tenant
+	}
+	return 0
+}
+
+func (x *Entry) GetMadeBy() uint64 {
+	if x != nil {
+		return x.MadeBy
+	}
+	return 0
+}
+
+func (x *Entry) GetImage() bool {
+	if x != nil {
+		return x.Image
+	}
+	return false
+}
+
+func (x *Entry) GetMaxDisks() int64 {
+	if x != nil {
+		return x.MaxDisks
+	}
+	return 0
+}
+
+func (x *Entry) GetToken() *Token {
+	if x != nil {
+		return x.Token
+	}
+	return nil
+}
+
+// Token is what a token allows.
+type Token struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The SHA-256 of the whole token.
+	Hash []byte `protobuf:"bytes,1,opt,name=hash,proto3" json:"hash,omitempty"`
+	// The disk or checkpoint that it covers. Zero is the whole tenant.
+	Target   uint64 `protobuf:"varint,2,opt,name=target,proto3" json:"target,omitempty"`
+	Branches bool   `protobuf:"varint,3,opt,name=branches,proto3" json:"branches,omitempty"`
+	ReadOnly bool   `protobuf:"varint,4,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	Admin    bool   `protobuf:"varint,5,opt,name=admin,proto3" json:"admin,omitempty"`
+	// Zero is never.
+	ExpiresUnixNano int64 `protobuf:"varint,6,opt,name=expires_unix_nano,json=expiresUnixNano,proto3" json:"expires_unix_nano,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *Token) Reset() {
+	*x = Token{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Token) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Token) ProtoMessage() {}
+
+func (x *Token) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Token.ProtoReflect.Descriptor instead.
+func (*Token) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Token) GetHash() []byte {
+	if x != nil {
+		return x.Hash
+	}
+	return nil
+}
+
+func (x *Token) GetTarget() uint64 {
+	if x != nil {
+		return x.Target
+	}
+	return 0
+}
+
+func (x *Token) GetBranches() bool {
+	if x != nil {
+		return x.Branches
+	}
+	return false
+}
+
+func (x *Token) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *Token) GetAdmin() bool {
+	if x != nil {
+		return x.Admin
+	}
+	return false
+}
+
+func (x *Token) GetExpiresUnixNano() int64 {
+	if x != nil {
+		return x.ExpiresUnixNano
+	}
+	return 0
+}
+
 // Totals are the counters that travel with a tree.
 type Totals struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
@@ -450,7 +590,7 @@ type Totals struct {
 
 func (x *Totals) Reset() {
 	*x = Totals{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	mi := &file_engine_internal_record_record_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -462,7 +602,7 @@ func (x *Totals) String() string {
 func (*Totals) ProtoMessage() {}
 
 func (x *Totals) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	mi := &file_engine_internal_record_record_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -475,7 +615,7 @@ func (x *Totals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Totals.ProtoReflect.Descriptor instead.
 func (*Totals) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{4}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Totals) GetNextInode() uint64 {
@@ -511,7 +651,7 @@ type Range struct {
 
 func (x *Range) Reset() {
 	*x = Range{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[5]
+	mi := &file_engine_internal_record_record_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -523,7 +663,7 @@ func (x *Range) String() string {
 func (*Range) ProtoMessage() {}
 
 func (x *Range) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[5]
+	mi := &file_engine_internal_record_record_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -536,7 +676,7 @@ func (x *Range) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Range.ProtoReflect.Descriptor instead.
 func (*Range) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{5}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Range) GetEpoch() uint64 {
@@ -571,7 +711,7 @@ type Addr struct {
 
 func (x *Addr) Reset() {
 	*x = Addr{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	mi := &file_engine_internal_record_record_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -583,7 +723,7 @@ func (x *Addr) String() string {
 func (*Addr) ProtoMessage() {}
 
 func (x *Addr) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	mi := &file_engine_internal_record_record_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -596,7 +736,7 @@ func (x *Addr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Addr.ProtoReflect.Descriptor instead.
 func (*Addr) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{6}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Addr) GetEpoch() uint64 {
@@ -625,7 +765,7 @@ type Position struct {
 
 func (x *Position) Reset() {
 	*x = Position{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[7]
+	mi := &file_engine_internal_record_record_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -637,7 +777,7 @@ func (x *Position) String() string {
 func (*Position) ProtoMessage() {}
 
 func (x *Position) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[7]
+	mi := &file_engine_internal_record_record_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -650,7 +790,7 @@ func (x *Position) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Position.ProtoReflect.Descriptor instead.
 func (*Position) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{7}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Position) GetEpoch() uint64 {
@@ -689,7 +829,7 @@ type State struct {
 
 func (x *State) Reset() {
 	*x = State{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[8]
+	mi := &file_engine_internal_record_record_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -701,7 +841,7 @@ func (x *State) String() string {
 func (*State) ProtoMessage() {}
 
 func (x *State) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[8]
+	mi := &file_engine_internal_record_record_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -714,7 +854,7 @@ func (x *State) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use State.ProtoReflect.Descriptor instead.
 func (*State) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{8}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *State) GetVersion() uint32 {
@@ -771,7 +911,7 @@ type Commit struct {
 
 func (x *Commit) Reset() {
 	*x = Commit{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[9]
+	mi := &file_engine_internal_record_record_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -783,7 +923,7 @@ func (x *Commit) String() string {
 func (*Commit) ProtoMessage() {}
 
 func (x *Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[9]
+	mi := &file_engine_internal_record_record_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -796,7 +936,7 @@ func (x *Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Commit.ProtoReflect.Descriptor instead.
 func (*Commit) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{9}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Commit) GetVersion() uint32 {
@@ -872,7 +1012,7 @@ type Applied struct {
 
 func (x *Applied) Reset() {
 	*x = Applied{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[10]
+	mi := &file_engine_internal_record_record_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -884,7 +1024,7 @@ func (x *Applied) String() string {
 func (*Applied) ProtoMessage() {}
 
 func (x *Applied) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[10]
+	mi := &file_engine_internal_record_record_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -897,7 +1037,7 @@ func (x *Applied) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Applied.ProtoReflect.Descriptor instead.
 func (*Applied) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{10}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Applied) GetVersion() uint32 {
@@ -958,7 +1098,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x04Edit\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\x04R\x04disk\x12\x14\n" +
 	"\x05batch\x18\x02 \x01(\fR\x05batch\x12.\n" +
-	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\"\xa5\x02\n" +
+	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\"\xb6\x03\n" +
 	"\x05Entry\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -971,7 +1111,19 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\amessage\x18\t \x01(\tR\amessage\x12\x12\n" +
 	"\x04good\x18\n" +
 	" \x01(\bR\x04good\x12\x1c\n" +
-	"\tautomatic\x18\v \x01(\bR\tautomatic\"Y\n" +
+	"\tautomatic\x18\v \x01(\bR\tautomatic\x12\x16\n" +
+	"\x06tenant\x18\f \x01(\x04R\x06tenant\x12\x17\n" +
+	"\amade_by\x18\r \x01(\x04R\x06madeBy\x12\x14\n" +
+	"\x05image\x18\x0e \x01(\bR\x05image\x12\x1b\n" +
+	"\tmax_disks\x18\x0f \x01(\x03R\bmaxDisks\x12+\n" +
+	"\x05token\x18\x10 \x01(\v2\x15.coppice.record.TokenR\x05token\"\xae\x01\n" +
+	"\x05Token\x12\x12\n" +
+	"\x04hash\x18\x01 \x01(\fR\x04hash\x12\x16\n" +
+	"\x06target\x18\x02 \x01(\x04R\x06target\x12\x1a\n" +
+	"\bbranches\x18\x03 \x01(\bR\bbranches\x12\x1b\n" +
+	"\tread_only\x18\x04 \x01(\bR\breadOnly\x12\x14\n" +
+	"\x05admin\x18\x05 \x01(\bR\x05admin\x12*\n" +
+	"\x11expires_unix_nano\x18\x06 \x01(\x03R\x0fexpiresUnixNano\"Y\n" +
 	"\x06Totals\x12\x1d\n" +
 	"\n" +
 	"next_inode\x18\x01 \x01(\x04R\tnextInode\x12\x16\n" +
@@ -1010,13 +1162,16 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\alast_id\x18\x04 \x01(\x04R\x06lastId\x12\x1d\n" +
 	"\n" +
 	"live_bytes\x18\x05 \x01(\x03R\tliveBytes\x122\n" +
-	"\tuncounted\x18\x06 \x01(\v2\x14.coppice.record.AddrR\tuncounted*<\n" +
+	"\tuncounted\x18\x06 \x01(\v2\x14.coppice.record.AddrR\tuncounted*]\n" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\x0e\n" +
 	"\n" +
 	"KIND_FILES\x10\x01\x12\x0e\n" +
 	"\n" +
-	"KIND_BLOCK\x10\x02*%\n" +
+	"KIND_BLOCK\x10\x02\x12\x0f\n" +
+	"\vKIND_TENANT\x10\x03\x12\x0e\n" +
+	"\n" +
+	"KIND_TOKEN\x10\x04*%\n" +
 	"\x04Lane\x12\r\n" +
 	"\tLANE_DATA\x10\x00\x12\x0e\n" +
 	"\n" +
@@ -1035,7 +1190,7 @@ func file_engine_internal_record_record_proto_rawDescGZIP() []byte {
 }
 
 var file_engine_internal_record_record_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 11)
+var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_engine_internal_record_record_proto_goTypes = []any{
 	(Kind)(0),        // 0: coppice.record.Kind
 	(Lane)(0),        // 1: coppice.record.Lane
@@ -1043,35 +1198,37 @@ var file_engine_internal_record_record_proto_goTypes = []any{
 	(*Put)(nil),      // 3: coppice.record.Put
 	(*Edit)(nil),     // 4: coppice.record.Edit
 	(*Entry)(nil),    // 5: coppice.record.Entry
-	(*Totals)(nil),   // 6: coppice.record.Totals
-	(*Range)(nil),    // 7: coppice.record.Range
-	(*Addr)(nil),     // 8: coppice.record.Addr
-	(*Position)(nil), // 9: coppice.record.Position
-	(*State)(nil),    // 10: coppice.record.State
-	(*Commit)(nil),   // 11: coppice.record.Commit
-	(*Applied)(nil),  // 12: coppice.record.Applied
+	(*Token)(nil),    // 6: coppice.record.Token
+	(*Totals)(nil),   // 7: coppice.record.Totals
+	(*Range)(nil),    // 8: coppice.record.Range
+	(*Addr)(nil),     // 9: coppice.record.Addr
+	(*Position)(nil), // 10: coppice.record.Position
+	(*State)(nil),    // 11: coppice.record.State
+	(*Commit)(nil),   // 12: coppice.record.Commit
+	(*Applied)(nil),  // 13: coppice.record.Applied
 }
 var file_engine_internal_record_record_proto_depIdxs = []int32{
 	3,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
 	4,  // 1: coppice.record.Op.edit:type_name -> coppice.record.Edit
 	5,  // 2: coppice.record.Put.entry:type_name -> coppice.record.Entry
-	6,  // 3: coppice.record.Edit.totals:type_name -> coppice.record.Totals
+	7,  // 3: coppice.record.Edit.totals:type_name -> coppice.record.Totals
 	0,  // 4: coppice.record.Entry.kind:type_name -> coppice.record.Kind
-	5,  // 5: coppice.record.State.entry:type_name -> coppice.record.Entry
-	6,  // 6: coppice.record.State.totals:type_name -> coppice.record.Totals
-	7,  // 7: coppice.record.State.root:type_name -> coppice.record.Range
-	9,  // 8: coppice.record.Commit.base:type_name -> coppice.record.Position
-	9,  // 9: coppice.record.Commit.position:type_name -> coppice.record.Position
-	10, // 10: coppice.record.Commit.states:type_name -> coppice.record.State
-	10, // 11: coppice.record.Commit.unchanged:type_name -> coppice.record.State
-	9,  // 12: coppice.record.Applied.position:type_name -> coppice.record.Position
-	9,  // 13: coppice.record.Applied.end:type_name -> coppice.record.Position
-	8,  // 14: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	6,  // 5: coppice.record.Entry.token:type_name -> coppice.record.Token
+	5,  // 6: coppice.record.State.entry:type_name -> coppice.record.Entry
+	7,  // 7: coppice.record.State.totals:type_name -> coppice.record.Totals
+	8,  // 8: coppice.record.State.root:type_name -> coppice.record.Range
+	10, // 9: coppice.record.Commit.base:type_name -> coppice.record.Position
+	10, // 10: coppice.record.Commit.position:type_name -> coppice.record.Position
+	11, // 11: coppice.record.Commit.states:type_name -> coppice.record.State
+	11, // 12: coppice.record.Commit.unchanged:type_name -> coppice.record.State
+	10, // 13: coppice.record.Applied.position:type_name -> coppice.record.Position
+	10, // 14: coppice.record.Applied.end:type_name -> coppice.record.Position
+	9,  // 15: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
+	16, // [16:16] is the sub-list for method output_type
+	16, // [16:16] is the sub-list for method input_type
+	16, // [16:16] is the sub-list for extension type_name
+	16, // [16:16] is the sub-list for extension extendee
+	0,  // [0:16] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_record_proto_init() }
@@ -1085,7 +1242,7 @@ func file_engine_internal_record_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_record_proto_rawDesc), len(file_engine_internal_record_record_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   11,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -1,0 +1,68 @@
+package api
+
+import (
+	"context"
+	"net/http"
+	"strings"
+	"sync"
+	"time"
+
+	"connectrpc.com/connect"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+)
+
+// lastWords is how long a request may go on once its token has ended, which is enough to be told why.
+const lastWords = time.Second
+
+type callerKey struct{}
+
+// caller is the only way that a handler has to the engine.
+func caller(ctx context.Context) *engine.Access { return ctx.Value(callerKey{}).(*engine.Access) }
+
+// identifying finds out who sent each request, before any of its body is read.
+type identifying struct {
+	engine  *engine.Engine
+	trusted bool // a request with no token is the operator's
+	next    http.Handler
+}
+
+func (h identifying) identify(r *http.Request) (a *engine.Access, err error) {
+	a, from := h.engine.Access, r.RemoteAddr
+	if h.trusted {
+		from = ""
+	}
+	if header := r.Header.Get("Authorization"); header != "" || !h.trusted {
+		_, token, _ := strings.Cut(header, " ")
+		if a, err = h.engine.Authenticate(token, from); err != nil {
+			return nil, err
+		}
+	}
+	return a.In(r.Header.Get(coppicev1.TenantHeader))
+}
+
+func (h identifying) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	a, err := h.identify(r)
+	if err != nil {
+		_ = connect.NewErrorWriter().Write(w, r, withCode(err)) // if that fails, the client has gone
+		return
+	}
+	ctx, cancel := context.WithCancel(context.WithValue(r.Context(), callerKey{}, a))
+	defer cancel()
+
+	var ending sync.WaitGroup // w must not be touched once this returns
+	ending.Add(1)
+	stop := a.OnEnd(func() {
+		defer ending.Done()
+		cancel()
+		control, deadline := http.NewResponseController(w), time.Now().Add(lastWords)
+		_, _ = control.SetReadDeadline(deadline), control.SetWriteDeadline(deadline)
+	})
+	defer func() {
+		if !stop() {
+			ending.Wait()
+		}
+	}()
+	h.next.ServeHTTP(w, r.WithContext(ctx))
+}

@@ -1,0 +1,52 @@
+package main
+
+import (
+	"time"
+
+	"github.com/spf13/cobra"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+)
+
+func (a *app) image() *cobra.Command {
+	return family(&cobra.Command{
+		Use:     "image",
+		Short:   "Share checkpoints for every tenant to branch",
+		Long:    `An image is a checkpoint of the tenant "default" that every tenant may branch. Nothing else crosses tenants.`,
+		Example: "  coppice image share debian@12\n  coppice --tenant acme branch --image debian@12 vm",
+	},
+		a.setImage("share", "Make a checkpoint an image", true, "Every tenant may now branch %s."),
+		a.setImage("unshare", "Stop a checkpoint being an image; its branches stay whole", false, "%s is no longer an image."),
+		a.imageList())
+}
+
+func (a *app) setImage(name, short string, shared bool, done string) *cobra.Command {
+	return a.takes(&cobra.Command{
+		Use: name + " DISK@CHECKPOINT", Short: short, Example: "  coppice image " + name + " debian@12",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if _, err := a.client.SetImage(cmd.Context(), &coppicev1.SetImageRequest{Ref: args[0], Shared: shared}); err != nil {
+				return err
+			}
+			return a.print(map[string]any{"ref": args[0], "image": shared}, func(p page) { p.linef(done, args[0]) })
+		},
+	}, refArg)
+}
+
+func (a *app) imageList() *cobra.Command {
+	return a.takes(&cobra.Command{
+		Use: "ls", Aliases: []string{"list"}, Short: "List images", Example: "  coppice image ls",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			response, err := a.client.ListImages(cmd.Context(), &coppicev1.ListImagesRequest{})
+			if err != nil {
+				return err
+			}
+			list := listOf(response.GetImages(), checkpointOf)
+			return a.print(map[string]any{"images": list}, func(p page) {
+				p.row("IMAGE", "CREATED", "USED", "MESSAGE")
+				for _, c := range list {
+					p.row(c.Ref, c.Created.Local().Format(time.DateTime), bytesText(c.Used), orDash(c.Message))
+				}
+			})
+		},
+	})
+}

@@ -1,0 +1,43 @@
+package main
+
+import (
+	"crypto/tls"
+	"fmt"
+
+	"github.com/spf13/pflag"
+
+	"github.com/coppicefs/coppice/internal/node"
+)
+
+// networkFlags are the flags of serve that open it to the network.
+type networkFlags struct{ control, nbd, certFile, keyFile string }
+
+func (n *networkFlags) addTo(flags *pflag.FlagSet) {
+	flags.StringVar(&n.control, "listen", "", "serve the control API on this `address` too, to those with a token")
+	flags.StringVar(&n.nbd, "nbd", "", "serve NBD on this `address` too, to those with a token")
+	flags.StringVar(&n.certFile, "tls-cert", "", "require TLS on those, with the PEM certificates in this `file`")
+	flags.StringVar(&n.keyFile, "tls-key", "", "the PEM `file` with the certificate's key")
+}
+
+func (n *networkFlags) network(insecure bool) (node.Network, error) {
+	network := node.Network{Control: n.control, NBD: n.nbd, Insecure: insecure}
+	if (n.certFile == "") != (n.keyFile == "") {
+		return network, usagef("--tls-cert and --tls-key go together")
+	} else if n.certFile == "" {
+		return network, nil
+	}
+	certificates, err := readFile(n.certFile)
+	if err != nil {
+		return network, err
+	}
+	key, err := readFile(n.keyFile)
+	if err != nil {
+		return network, err
+	}
+	pair, err := tls.X509KeyPair(certificates, key)
+	if err != nil {
+		return network, fmt.Errorf("%s and %s are not a certificate and its key: %w", n.certFile, n.keyFile, err)
+	}
+	network.TLS = &tls.Config{Certificates: []tls.Certificate{pair}}
+	return network, nil
+}

@@ -1,0 +1,120 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"os"
+	"time"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+)
+
+func (a *app) token() *cobra.Command {
+	return family(&cobra.Command{
+		Use:     "token",
+		Short:   "Manage tokens, which reach a server over the network",
+		Example: "  coppice token create --disk work --branches --ttl 1h\n  coppice token ls",
+	}, a.tokenCreate(), a.tokenList(), a.tokenRevoke())
+}
+
+func (a *app) tokenCreate() *cobra.Command {
+	request := &coppicev1.CreateTokenRequest{}
+	var ttl duration
+	var ref string
+	cmd := &cobra.Command{
+		Use:   "create",
+		Short: "Make a token",
+		Long: `Makes a token and prints it, once. It covers the whole tenant, or with --disk one disk and its
+checkpoints, or one checkpoint. It is for that very disk, and not for a later one with the same name.`,
+		Example: `  coppice token create --disk work --branches --ttl 1h
+  coppice token create --disk work@reviewed --read-only --ttl 7d
+  coppice token create --tenant acme
+  coppice token create --admin`,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if cmd.Flags().Changed("disk") { // an unset variable in a script must not mean every disk
+				if request.Ref = &ref; refArg.check(ref) != nil {
+					return usagef("--disk: %w", refArg.check(ref))
+				}
+			}
+			if ttl.given {
+				request.Ttl = durationpb.New(ttl.Duration)
+			}
+			response, err := a.client.CreateToken(cmd.Context(), request)
+			if err != nil {
+				return err
+			}
+			made := struct {
+				token
+				Token string `json:"token"`
+			}{tokenOf(response.GetToken()), response.GetSecret()}
+			return a.print(made, func(p page) {
+				fmt.Fprintf(os.Stderr, "Token %s covers %s. It is shown only now:\n", made.ID, made.summary())
+				p.row(made.Token)
+			})
+		},
+	}
+	flags := cmd.Flags()
+	flags.StringVar(&ref, "disk", "", "cover only this `REF`")
+	flags.BoolVar(&request.Branches, "branches", false, "with --disk, let it make branches, and cover those too")
+	flags.BoolVar(&request.ReadOnly, "read-only", false, "let it change nothing")
+	flags.BoolVar(&request.Admin, "admin", false, "cover every tenant and the server")
+	flags.Var(&ttl, "ttl", "how long it lasts; the default is for ever")
+	return a.takes(cmd)
+}
+
+func (t token) summary() string {
+	text := "tenant " + t.Tenant
+	switch {
+	case t.Admin:
+		text = "everything"
+	case t.Limited:
+		text = cmp.Or(t.Ref, "something deleted")
+	}
+	if t.Branches {
+		text += " and its own branches"
+	} else if t.ReadOnly {
+		text += ", read-only"
+	}
+	return text
+}
+
+func (a *app) tokenList() *cobra.Command {
+	return a.takes(&cobra.Command{
+		Use: "ls", Aliases: []string{"list"}, Short: "List a tenant's tokens", Example: "  coppice token ls --tenant acme",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			response, err := a.client.ListTokens(cmd.Context(), &coppicev1.ListTokensRequest{})
+			if err != nil {
+				return err
+			}
+			list := listOf(response.GetTokens(), tokenOf)
+			return a.print(map[string]any{"tokens": list}, func(p page) {
+				p.row("ID", "COVERS", "CREATED", "EXPIRES")
+				for _, t := range list {
+					expires := "never"
+					if t.Expires != nil {
+						expires = t.Expires.Local().Format(time.DateTime)
+					}
+					p.row(t.ID, t.summary(), t.Created.Local().Format(time.DateTime), expires)
+				}
+			})
+		},
+	})
+}
+
+func (a *app) tokenRevoke() *cobra.Command {
+	return a.takes(&cobra.Command{
+		Use:     "revoke ID",
+		Short:   "End a token and its open connections",
+		Long:    "Ends a token, the tokens that it made, and all their open connections. The token itself works as its ID.",
+		Example: "  coppice token revoke k3v5n2qa7wm4xzte",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if _, err := a.client.RevokeToken(cmd.Context(), &coppicev1.RevokeTokenRequest{Id: args[0]}); err != nil {
+				return err
+			}
+			return a.print(map[string]any{"revoked": true}, func(p page) { p.linef("Revoked.") })
+		},
+	}, arg{check: func(string) error { return nil }})
+}

@@ -1,0 +1,224 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"crypto/subtle"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// Access is what one caller may do in one tenant. Everything that names a disk goes through one, so
+// this file holds the only check of who may do what. An Engine is itself the operator's Access to the
+// default tenant.
+type Access struct {
+	e          *Engine
+	tenant     uint64
+	tenantName string
+	token      *record.Entry   // nil for the operator
+	ended      context.Context // cancelled, with the reason, when it can no longer be used
+	from       string
+}
+
+// Authenticate returns what a token allows, or ErrBadToken. The log says that its requests came from
+// the given place, such as an address.
+func (e *Engine) Authenticate(token, from string) (_ *Access, err error) {
+	a := &Access{e: e, from: from}
+	defer a.auditRead(&err, "authenticate", "")
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	token = strings.TrimSpace(token)
+	t := e.catalog.tokens[tokenID(token)]
+	if token == "" {
+		return nil, errs.New(ErrBadToken, "this needs a token")
+	} else if t == nil || subtle.ConstantTimeCompare(t.info.Load().GetToken().GetHash(), hashToken(token)) != 1 {
+		return nil, errs.New(ErrBadToken, "the token is wrong, or was revoked")
+	}
+	a.token, a.ended, a.tenant = t.info.Load(), t.life.ended, t.info.Load().GetTenant()
+	a.tenantName = e.catalog.byID[a.tenant].info.Load().GetName()
+	if err := a.valid(context.Background()); err != nil {
+		return nil, err
+	}
+	return a, nil
+}
+
+// In returns the same caller's Access to a tenant. Only an administrator may name another than its
+// own. An empty name changes nothing.
+func (a *Access) In(tenant string) (_ *Access, err error) {
+	if tenant == "" || tenant == a.tenantName {
+		return a, nil
+	}
+	defer a.auditRead(&err, "enter tenant", tenant)
+	a.e.mu.RLock()
+	defer a.e.mu.RUnlock()
+	t, err := a.findTenant(context.Background(), tenant)
+	if err != nil {
+		return nil, err
+	}
+	in := *a
+	in.tenant, in.tenantName = t.id(), tenant
+	return &in, nil
+}
+
+// Tenant is the tenant's name.
+func (a *Access) Tenant() string { return a.tenantName }
+
+// Admin reports whether the caller may do anything.
+func (a *Access) Admin() bool { return a.token == nil || a.token.GetToken().GetAdmin() }
+
+// ReadOnly reports whether every change is refused, by the token or by the engine.
+func (a *Access) ReadOnly() bool { return a.e.opts.ReadOnly || a.rights() == mayRead }
+
+// OnEnd calls f in its own goroutine when the token expires or is revoked, or the engine closes, unless
+// stop is called first. A surface uses it to end connections.
+func (a *Access) OnEnd(f func()) (stop func() bool) { return context.AfterFunc(a.ended, f) }
+
+// Administer runs work outside the engine that only an administrator may ask for, and logs it.
+func (a *Access) Administer(ctx context.Context, action, target string, work func() error) (err error) {
+	defer a.audit(&err, action, target)
+	if err := a.require(ctx, mayAdminister); err != nil {
+		return err
+	}
+	return work()
+}
+
+// A right is something that a caller may have. Each includes those before it.
+type right int
+
+const (
+	mayRead       right = iota
+	mayWrite            // what it covers
+	mayManage           // every disk of the tenant
+	mayAdminister       // every tenant, and the server
+)
+
+func (a *Access) rights() right {
+	switch t := a.token.GetToken(); {
+	case a.Admin():
+		return mayAdminister
+	case t.GetReadOnly():
+		return mayRead
+	case t.GetTarget() != 0:
+		return mayWrite
+	}
+	return mayManage
+}
+
+func (a *Access) valid(ctx context.Context) error {
+	if expires := a.token.GetToken().GetExpiresUnixNano(); expires != 0 && expires <= a.e.opts.now().UnixNano() {
+		return errExpired // its timer stands still while the host sleeps
+	}
+	return cmp.Or(causeOf(a.ended), ctx.Err())
+}
+
+func (a *Access) require(ctx context.Context, want right) error {
+	switch err, has := a.valid(ctx), a.rights(); {
+	case err != nil || has >= want:
+		return err
+	case want == mayAdminister:
+		return errs.New(ErrDenied, "only an administrator may do that")
+	case has == mayRead:
+		return errs.New(ErrDenied, "the token is read-only")
+	}
+	return errs.New(ErrDenied, "that needs a token for the whole tenant")
+}
+
+// covers reports whether the caller may see a disk or a checkpoint. It goes by ids, since a name may be
+// used again. It needs Engine.mu, as do the rest of these.
+func (a *Access) covers(d *entry) bool {
+	info, target := d.info.Load(), a.token.GetToken().GetTarget()
+	return info.GetTenant() == a.tenant && (target == 0 || info.GetId() == target || info.GetDisk() == target || a.made(d))
+}
+
+// made reports whether the token made the branch that an entry is, or is a checkpoint of.
+func (a *Access) made(d *entry) bool {
+	return a.token != nil && cmp.Or(a.e.catalog.byID[d.info.Load().GetDisk()], d).info.Load().GetMadeBy() == a.token.GetId()
+}
+
+// find returns a disk or a checkpoint. A token for less than the tenant learns nothing about other names.
+func (a *Access) find(ctx context.Context, ref Ref, want right) (*entry, error) {
+	if err := a.require(ctx, want); err != nil {
+		return nil, err
+	}
+	d, err := a.e.catalog.find(a.tenant, ref)
+	nearest := cmp.Or(d, a.e.catalog.disks[a.tenant][ref.Disk])
+	if a.token.GetToken().GetTarget() != 0 && (nearest == nil || !a.covers(nearest)) {
+		return nil, errs.New(ErrDenied, "the token does not cover %.130s", ref)
+	}
+	return d, err
+}
+
+// lookUp is find for a caller that does not hold Engine.mu.
+func (a *Access) lookUp(ctx context.Context, ref Ref, want right) (*entry, error) {
+	a.e.mu.RLock()
+	defer a.e.mu.RUnlock()
+	return a.find(ctx, ref, want)
+}
+
+// findToRemove keeps a token from removing the very thing that it was given.
+func (a *Access) findToRemove(ctx context.Context, ref Ref) (*entry, error) {
+	d, err := a.find(ctx, ref, mayWrite)
+	if err == nil && d.id() == a.token.GetToken().GetTarget() {
+		err = a.require(ctx, mayManage)
+	}
+	return d, err
+}
+
+// findToBranch returns the source of a branch.
+func (a *Access) findToBranch(ctx context.Context, ref Ref) (*entry, error) {
+	d, err := a.find(ctx, ref, mayWrite)
+	if err == nil && a.rights() < mayManage && !a.token.GetToken().GetBranches() {
+		err = errs.New(ErrDenied, "the token may not make branches")
+	}
+	return d, err
+}
+
+func (a *Access) findTenant(ctx context.Context, name string) (*entry, error) {
+	if err := a.require(ctx, mayAdminister); err != nil {
+		return nil, err
+	} else if t := a.e.catalog.tenants[name]; t != nil {
+		return t, nil
+	}
+	return nil, errs.New(ErrNotFound, "there is no tenant %.80q", name)
+}
+
+// refOf names an entry, if it exists and the caller may see it.
+func (a *Access) refOf(id uint64) Ref {
+	if d := a.e.catalog.byID[id]; d == nil || !a.covers(d) {
+		return Ref{}
+	}
+	return a.e.catalog.refOf(id)
+}
+
+// audit logs a change or a refusal, with who asked. It is deferred, so that it runs with no lock held.
+func (a *Access) audit(err *error, action string, target any) {
+	if *err == nil {
+		a.e.opts.Log.Info("changed", a.attributes(action, target)...)
+	}
+	a.auditRead(err, action, target)
+}
+
+// auditRead logs only a refusal.
+func (a *Access) auditRead(err *error, action string, target any) {
+	if *err != nil && (errors.Is(*err, ErrDenied) || errors.Is(*err, ErrBadToken)) {
+		a.e.opts.Log.Warn("refused", append(a.attributes(action, target), "reason", *err)...)
+	}
+}
+
+func (a *Access) attributes(action string, target any) []any {
+	by := "the operator"
+	if a.token != nil {
+		by = "token " + a.token.GetName()
+	} else if a.tenant == 0 {
+		by = "a stranger"
+	}
+	attributes := []any{"action", action, "target", fmt.Sprintf("%.200s", target), "tenant", a.tenantName, "by", by}
+	if a.from != "" {
+		attributes = append(attributes, "from", a.from)
+	}
+	return attributes
+}

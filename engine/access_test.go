@@ -1,0 +1,140 @@
+package engine
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+func (f *fixture) tenant(name string) *Access {
+	must(f.CreateTenant(f.t.Context(), name, TenantOptions{}))
+	return must(f.In(name))
+}
+
+func (f *fixture) grant(by *Access, opts TokenOptions) (a *Access, secret string) {
+	_, secret, err := by.CreateToken(f.t.Context(), opts)
+	require.NoError(f.t, err)
+	return must(f.Authenticate(secret, "")), secret
+}
+
+func (f *fixture) filesAs(a *Access, ref string) *Files {
+	return must(a.OpenFiles(f.t.Context(), must(ParseRef(ref)), OpenOptions{}))
+}
+
+func TestTenantsAndTokensSurviveACrashAndATakeOver(t *testing.T) {
+	f := newFixture(t, remote)
+	secrets := map[string]string{}
+	for _, name := range []string{"one", "two"} {
+		var a *Access
+		a, secrets[name] = f.grant(f.tenant(name), TokenOptions{})
+		must(a.Create(t.Context(), "same", CreateOptions{}))
+		require.NoError(t, put(f.filesAs(a, "same"), "file", name).Sync())
+	}
+	must(f.SetTenant(t.Context(), DefaultTenant, TenantOptions{MaxDisks: new(7)}))
+	_, revoked := f.grant(f.Access, TokenOptions{Admin: true})
+	require.NoError(t, f.RevokeToken(t.Context(), revoked))
+	verify := func(f *fixture) {
+		for name, secret := range secrets {
+			require.Equal(t, name, get(f.filesAs(must(f.Authenticate(secret+"\r\n", "")), "same"), "file"))
+		}
+		require.ErrorIs(t, second(f.Authenticate(revoked, "")), ErrBadToken)
+		require.Equal(t, []Tenant{{"default", 0, 7}, {"one", 1, 0}, {"two", 1, 0}}, must(f.Tenants(t.Context())))
+		require.Empty(t, f.damage())
+	}
+	f.crash()
+	verify(f)
+	verify(f.beside(takeOver))
+}
+
+func TestADiskTokenCoversThatVeryDiskAndItsOwnBranches(t *testing.T) {
+	f, ctx := newFixture(t), t.Context()
+	f.create("a")
+	agent, _ := f.grant(f.Access, TokenOptions{Ref: Ref{Disk: "a"}, Branches: true})
+	rival, _ := f.grant(f.Access, TokenOptions{Ref: Ref{Disk: "a"}, Branches: true})
+	plain, _ := f.grant(f.Access, TokenOptions{Ref: Ref{Disk: "a"}})
+	must(agent.Branch(ctx, Ref{Disk: "a"}, "b"))
+	must(agent.Checkpoint(ctx, "b", CheckpointOptions{Name: "c"}))
+	must(agent.Branch(ctx, Ref{"b", "c"}, "d"))
+	require.NoError(t, agent.Remove(ctx, Ref{Disk: "d"}, RemoveOptions{}))
+	require.ErrorIs(t, second(agent.Rollback(ctx, Ref{"a", "absent"}, RollbackOptions{})), ErrNotFound)
+	for _, err := range []error{
+		second(rival.Disk(ctx, "b")), second(rival.Disk(ctx, "absent")), second(plain.Branch(ctx, Ref{Disk: "a"}, "e")),
+		agent.Remove(ctx, Ref{Disk: "a"}, RemoveOptions{Force: true}), second(agent.Resize(ctx, "b", 1<<40, ResizeOptions{})),
+	} {
+		require.ErrorIs(t, err, ErrDenied)
+	}
+
+	require.NoError(t, f.Remove(ctx, Ref{Disk: "a"}, RemoveOptions{Force: true}))
+	f.create("a")
+	require.ErrorIs(t, second(agent.Disk(ctx, "a")), ErrDenied)
+	require.Equal(t, "b", must(agent.Disks(ctx))[0].Name)
+}
+
+func TestACheckpointTokenSeesNothingElseOfItsDisk(t *testing.T) {
+	f, ctx := newFixture(t), t.Context()
+	put(f.create("a"), "file", "content")
+	f.checkpoint("a@earlier")
+	f.checkpoint("a@given")
+	a, _ := f.grant(f.Access, TokenOptions{Ref: Ref{"a", "given"}})
+	require.Equal(t, "content", get(f.filesAs(a, "a@given"), "file"))
+	listed := must(a.Checkpoints(ctx, ""))
+	require.Len(t, listed, 1)
+	require.Zero(t, listed[0].Parent)
+	for _, ref := range []Ref{{Disk: "a"}, {"a", "earlier"}, {"a", "absent"}} {
+		require.ErrorIs(t, second(a.OpenFiles(ctx, ref, OpenOptions{})), ErrDenied)
+	}
+	require.ErrorIs(t, second(a.Rollback(ctx, Ref{"a", "given"}, RollbackOptions{})), ErrDenied)
+	require.ErrorIs(t, a.Remove(ctx, Ref{"a", "given"}, RemoveOptions{Force: true}), ErrDenied)
+}
+
+func TestATokenMakesOnlyNarrowerOnesThatEndWithIt(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, ctx := newFixture(t), t.Context()
+		f.create("a")
+		parent, _ := f.grant(f.Access, TokenOptions{TTL: time.Hour})
+		child, _ := f.grant(parent, TokenOptions{Ref: Ref{Disk: "a"}, TTL: 24 * time.Hour})
+		for by, opts := range map[*Access]TokenOptions{parent: {}, child: {Ref: Ref{Disk: "a"}}} {
+			_, _, err := by.CreateToken(ctx, opts)
+			require.ErrorIs(t, err, ErrDenied)
+		}
+		_, _, err := parent.CreateToken(ctx, TokenOptions{Ref: Ref{Disk: "a"}, Admin: true})
+		require.ErrorIs(t, err, ErrInvalid)
+
+		file := put(f.filesAs(child, "a"), "file", "content")
+		time.Sleep(time.Hour + time.Second)
+		require.ErrorIs(t, second(file.WriteAt([]byte("late"), 0)), ErrBadToken)
+		f.grant(f.Access, TokenOptions{})
+		require.Len(t, must(f.Tokens(ctx)), 1)
+	})
+}
+
+func TestImagesCrossTenantsAndRemovingATenantRemovesItsData(t *testing.T) {
+	f, ctx := newFixture(t), t.Context()
+	put(f.create("base"), "file", "shared")
+	f.checkpoint("base@v1")
+	operator := f.tenant("acme")
+	a, secret := f.grant(operator, TokenOptions{})
+	image := Ref{"base", "v1"}
+	require.ErrorIs(t, second(a.BranchImage(ctx, image, "vm")), ErrNotFound)
+	require.NoError(t, f.Share(ctx, image, true))
+	must(f.SetTenant(ctx, "acme", TenantOptions{MaxDisks: new(1)}))
+	require.ErrorIs(t, second(a.BranchImage(ctx, image, "vm", "too-many")), ErrTooLarge)
+	must(a.BranchImage(ctx, must(a.Images(ctx))[0].Ref, "vm"))
+	require.ErrorIs(t, second(a.Create(ctx, "too-many", CreateOptions{})), ErrTooLarge)
+
+	require.NoError(t, f.Remove(ctx, Ref{Disk: "base"}, RemoveOptions{Force: true}))
+	require.Empty(t, must(a.Images(ctx)))
+	s := f.filesAs(operator, "vm")
+	require.Equal(t, "shared", get(s, "file"))
+
+	require.ErrorIs(t, f.RemoveTenant(ctx, "acme", RemoveOptions{}), ErrWouldLose)
+	require.NoError(t, f.RemoveTenant(ctx, "acme", RemoveOptions{Force: true}))
+	require.ErrorIs(t, s.Sync(), ErrStale)
+	f.tenant("acme")
+	require.ErrorIs(t, second(operator.Create(ctx, "late", CreateOptions{})), ErrNotFound)
+	f.crash()
+	require.ErrorIs(t, second(f.Authenticate(secret, "")), ErrBadToken)
+	require.Zero(t, f.liveBytes())
+}

@@ -1,0 +1,57 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"slices"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+// Share makes a checkpoint of the default tenant an image, which every tenant may branch, or stops it
+// being one. Branches that were made stay whole. Nothing else crosses tenants.
+func (a *Access) Share(ctx context.Context, ref Ref, shared bool) (err error) {
+	defer a.audit(&err, map[bool]string{true: "share", false: "unshare"}[shared], ref)
+	return a.changeCatalog(ctx, mayAdminister, journal.Adjusting, nil, func(c *catalogChange) error {
+		if ref.Checkpoint == "" || a.tenant != defaultTenantID {
+			return errs.New(ErrInvalid, "an image is a checkpoint of the tenant %q", DefaultTenant)
+		}
+		d, err := a.find(ctx, ref, mayAdminister)
+		if err != nil {
+			return err
+		}
+		info := d.copyInfo()
+		info.Image = shared
+		c.put(info, 0)
+		return nil
+	})
+}
+
+// Images lists the images, sorted by name.
+func (a *Access) Images(ctx context.Context) (images []Checkpoint, err error) {
+	defer a.auditRead(&err, "list images", "")
+	if err := a.require(ctx, mayManage); err != nil {
+		return nil, err
+	}
+	a.e.mu.RLock()
+	defer a.e.mu.RUnlock()
+	for _, d := range a.e.catalog.images {
+		images = append(images, a.describeCheckpoint(d))
+	}
+	slices.SortFunc(images, func(a, b Checkpoint) int { return cmp.Compare(a.Ref.String(), b.Ref.String()) })
+	return images, nil
+}
+
+// BranchImage is Branch from an image.
+func (a *Access) BranchImage(ctx context.Context, image Ref, names ...string) (made []Disk, err error) {
+	defer a.audit(&err, "branch image", image)
+	return a.branch(ctx, names, func() (*entry, error) {
+		if err := a.require(ctx, mayManage); err != nil {
+			return nil, err
+		} else if d, _ := a.e.catalog.find(defaultTenantID, image); d != nil && d.info.Load().GetImage() {
+			return d, nil
+		}
+		return nil, errs.New(ErrNotFound, "there is no image %.130s", image)
+	})
+}

@@ -1,0 +1,196 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"crypto/sha256"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// A token is tokenPrefix, its id, an underscore and 128 random bits. Only its hash is stored.
+const (
+	tokenPrefix   = "coppice_"
+	tokenIDLength = 16
+	// MaxTTL is the longest that a token can last, short of for ever.
+	MaxTTL = 100 * 365 * 24 * time.Hour
+)
+
+var (
+	errExpired = errs.New(ErrBadToken, "the token has expired")
+	errRevoked = errs.New(ErrBadToken, "the token was revoked")
+)
+
+func tokenID(token string) string {
+	id, _, _ := strings.Cut(strings.TrimPrefix(token, tokenPrefix), "_")
+	return id
+}
+
+func hashToken(token string) []byte {
+	sum := sha256.Sum256([]byte(token))
+	return sum[:]
+}
+
+// TokenOptions describe a new token. The zero value covers the whole tenant, for ever.
+type TokenOptions struct {
+	// Ref limits it to one disk with its checkpoints, or to one checkpoint.
+	Ref Ref
+	// Branches lets a token with a Ref make branches, and covers those too.
+	Branches bool
+	ReadOnly bool
+	// Admin covers every tenant and the server. It goes with no other option but TTL.
+	Admin bool
+	// TTL is how long it lasts. Zero is for ever, or for as long as the token that makes it.
+	TTL time.Duration
+}
+
+// Token describes a token.
+type Token struct {
+	ID, Tenant string
+	// Limited is set if it covers less than the tenant. Ref is then zero once that has been removed.
+	Limited                   bool
+	Ref                       Ref
+	Branches, ReadOnly, Admin bool
+	// Expires is zero for never.
+	Created, Expires time.Time
+}
+
+func (o TokenOptions) check() error {
+	switch limited := o.Ref != (Ref{}); {
+	case o.TTL < 0 || o.TTL > MaxTTL:
+		return errs.New(ErrInvalid, "a token lasts for more than no time, and at most 100 years")
+	case o.Admin && (limited || o.Branches || o.ReadOnly):
+		return errs.New(ErrInvalid, "an administrator's token covers everything, so it takes no limit but a time")
+	case o.Branches && (!limited || o.ReadOnly):
+		return errs.New(ErrInvalid, "only a token that writes, for one disk or checkpoint, can be allowed branches")
+	}
+	return nil
+}
+
+// CreateToken returns a new token, and its secret, which cannot be had again. A token for a whole tenant
+// may make tokens for one disk or checkpoint, and those end when it does.
+func (a *Access) CreateToken(ctx context.Context, opts TokenOptions) (made Token, secret string, err error) {
+	id := strings.ToLower(rand.Text()[:tokenIDLength])
+	defer a.audit(&err, "create token", id)
+	secret = tokenPrefix + id + "_" + strings.ToLower(rand.Text())
+	want := mayManage
+	if opts.Ref == (Ref{}) {
+		want = mayAdminister
+	}
+	// Not Ordinary, since a token may be what it takes to get data out of a full store.
+	err = a.changeCatalog(ctx, want, journal.Adjusting, nil, func(c *catalogChange) error {
+		grant := &record.Token{Hash: hashToken(secret), Branches: opts.Branches, ReadOnly: opts.ReadOnly, Admin: opts.Admin}
+		if err := opts.check(); err != nil {
+			return err
+		} else if opts.TTL > 0 {
+			grant.ExpiresUnixNano = c.now + int64(opts.TTL)
+		}
+		if opts.Ref != (Ref{}) {
+			d, err := a.find(ctx, opts.Ref, mayManage)
+			if err != nil {
+				return err
+			}
+			grant.Target = d.id()
+		}
+		info := c.add(id, &record.Entry{Kind: record.Kind_KIND_TOKEN})
+		if info.Token = grant; opts.Admin {
+			info.Tenant = defaultTenantID
+		} else if !a.Admin() {
+			info.MadeBy = a.token.GetId()
+			if last := a.token.GetToken().GetExpiresUnixNano(); last != 0 {
+				grant.ExpiresUnixNano = min(last, cmp.Or(grant.GetExpiresUnixNano(), last))
+			}
+		}
+		c.removeTokens(func(t *record.Entry) bool { // so that short-lived ones do not pile up
+			expires := t.GetToken().GetExpiresUnixNano()
+			return expires != 0 && expires < c.now
+		})
+		c.after = func() { made = c.describeToken(info) }
+		return nil
+	})
+	if err != nil {
+		return Token{}, "", err
+	}
+	return made, secret, nil
+}
+
+// removeTokens adds those that match to the op.
+func (c *catalogChange) removeTokens(match func(*record.Entry) bool) {
+	for _, t := range c.tokens {
+		if match(t.info.Load()) {
+			c.op.Removes = append(c.op.Removes, t.id())
+		}
+	}
+}
+
+// manages reports whether the caller may see and revoke a token.
+func (a *Access) manages(t *record.Entry) bool { return a.Admin() || t.GetMadeBy() == a.token.GetId() }
+
+// Tokens lists the tenant's tokens, oldest first: all for an administrator, and otherwise those that
+// the caller made.
+func (a *Access) Tokens(ctx context.Context) (tokens []Token, err error) {
+	defer a.auditRead(&err, "list tokens", "")
+	if err := a.require(ctx, mayManage); err != nil {
+		return nil, err
+	}
+	a.e.mu.RLock()
+	defer a.e.mu.RUnlock()
+	for _, t := range a.e.catalog.tokens {
+		if info := t.info.Load(); info.GetTenant() == a.tenant && a.manages(info) {
+			tokens = append(tokens, a.e.catalog.describeToken(info))
+		}
+	}
+	slices.SortFunc(tokens, func(a, b Token) int { return a.Created.Compare(b.Created) })
+	return tokens, nil
+}
+
+// RevokeToken ends a token, those that it made, and all of their sessions.
+func (a *Access) RevokeToken(ctx context.Context, id string) (err error) {
+	id = tokenID(id) // whoever passes the whole token means the same, and must not have it logged
+	defer a.audit(&err, "revoke token", id)
+	return a.changeCatalog(ctx, mayManage, journal.Freeing, nil, func(c *catalogChange) error {
+		t := c.tokens[id]
+		if t == nil || !a.manages(t.info.Load()) {
+			return errs.New(ErrNotFound, "there is no token %.20q", id)
+		}
+		c.removeTokens(func(other *record.Entry) bool { return other.GetId() == t.id() || other.GetMadeBy() == t.id() })
+		return nil
+	})
+}
+
+func (c *catalog) describeToken(info *record.Entry) Token {
+	grant := info.GetToken()
+	t := Token{
+		ID: info.GetName(), Tenant: c.byID[info.GetTenant()].info.Load().GetName(), Created: time.Unix(0, info.GetCreatedUnixNano()),
+		Limited: grant.GetTarget() != 0, Ref: c.refOf(grant.GetTarget()),
+		Branches: grant.GetBranches(), ReadOnly: grant.GetReadOnly(), Admin: grant.GetAdmin(),
+	}
+	if grant.GetExpiresUnixNano() != 0 {
+		t.Expires = time.Unix(0, grant.GetExpiresUnixNano())
+	}
+	return t
+}
+
+// lifetime ends, with the reason, when a token does.
+type lifetime struct {
+	ended context.Context
+	end   func()
+}
+
+func newLifetime(engine context.Context, grant *record.Token) *lifetime {
+	ended, cancel := context.WithCancelCause(engine)
+	stopTimer := func() {}
+	if expires := grant.GetExpiresUnixNano(); expires != 0 {
+		ended, stopTimer = context.WithDeadlineCause(ended, time.Unix(0, expires), errExpired)
+	}
+	return &lifetime{ended, func() {
+		cancel(errRevoked)
+		stopTimer()
+	}}
+}

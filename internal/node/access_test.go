@@ -1,0 +1,314 @@
+package node
+
+import (
+	"bytes"
+	"context"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"net"
+	"net/http"
+	"os"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"connectrpc.com/connect"
+	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/client"
+)
+
+func must[T any](v T, err error) T {
+	if err != nil {
+		panic(err)
+	}
+	return v
+}
+
+// site is a node on loopback. Its tenant "victim" has the block disks "secret", with the checkpoint
+// "hidden", and "other". The tenant "neighbour" has none.
+type site struct {
+	t             *testing.T
+	dir, logFile  string
+	control, nbd  string
+	victim, admin *client.Client
+	tokenID       string // of one of the victim's tokens
+}
+
+func newSite(t *testing.T) *site {
+	s, ready, done := &site{t: t, dir: t.TempDir(), logFile: t.TempDir() + "/log"}, make(chan struct{}), make(chan error, 1)
+	log := must(os.Create(s.logFile))
+	ctx, stop := context.WithCancel(context.Background())
+	go func() {
+		done <- Run(ctx, Config{
+			DataDir: s.dir, Network: Network{Control: "127.0.0.1:0", NBD: "127.0.0.1:0"},
+			Log: slog.New(slog.NewTextHandler(log, nil)), Ready: func() { close(ready) },
+		})
+	}()
+	t.Cleanup(func() {
+		stop()
+		require.NoError(t, errors.Join(<-done, log.Close()))
+	})
+	<-ready
+
+	s.admin, s.victim = s.client(client.Options{DataDir: s.dir}), s.client(client.Options{DataDir: s.dir, Tenant: "victim"})
+	status := must(s.admin.GetStatus(ctx, &coppicev1.GetStatusRequest{}))
+	s.control, s.nbd = "http://"+status.GetControlAddress(), status.GetNbdAddress()
+	for _, name := range []string{"victim", "neighbour"} {
+		must(s.admin.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: name}))
+	}
+	for _, name := range []string{"secret", "other"} {
+		must(s.victim.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Kind: "block", Size: 64 << 20}))
+	}
+	must(s.victim.CreateCheckpoint(ctx, &coppicev1.CreateCheckpointRequest{Disk: "secret", Name: "hidden"}))
+	s.tokenID = s.token("victim", &coppicev1.CreateTokenRequest{}).GetToken().GetId()
+	return s
+}
+
+func (s *site) client(opts client.Options) *client.Client {
+	c := must(client.New(opts))
+	s.t.Cleanup(c.Close)
+	return c
+}
+
+func (s *site) token(tenant string, r *coppicev1.CreateTokenRequest) *coppicev1.CreateTokenResponse {
+	return must(s.client(client.Options{DataDir: s.dir, Tenant: tenant}).CreateToken(s.t.Context(), r))
+}
+
+func (s *site) revoke(token string) {
+	must(s.admin.RevokeToken(s.t.Context(), &coppicev1.RevokeTokenRequest{Id: token}))
+}
+
+// state is all that a route might change.
+func (s *site) state() string {
+	ctx := s.t.Context()
+	var names []string
+	for _, d := range must(s.victim.ListDisks(ctx, &coppicev1.ListDisksRequest{})).GetDisks() {
+		names = append(names, fmt.Sprint(d.GetName(), d.GetSize(), d.GetUsed(), d.GetCheckpoints()))
+	}
+	return fmt.Sprint(names, must(s.victim.ListTokens(ctx, &coppicev1.ListTokensRequest{})),
+		must(s.admin.ListTenants(ctx, &coppicev1.ListTenantsRequest{})), must(s.admin.ListImages(ctx, &coppicev1.ListImagesRequest{})))
+}
+
+// A route is one way to ask for something of the victim's. It returns whatever it was told, and
+// whether that was a refusal.
+type route struct {
+	try func(s *site, token, tenant string) (answer string, refused bool)
+	// reads is set if a read-only token for the disk may take it.
+	reads bool
+	// anyone is set if any valid token may take it, and is told only of what it covers.
+	anyone bool
+}
+
+func rpc(method, request string) route {
+	return route{try: func(s *site, token, tenant string) (string, bool) {
+		body, kind := []byte(strings.ReplaceAll(request, "TOKEN-ID", s.tokenID)), "application/json"
+		if strings.HasSuffix(method, "port") || strings.HasSuffix(method, "ImportDisk") || strings.HasSuffix(method, "/Check") {
+			body, kind = append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(body))), body...), "application/connect+json"
+		}
+		r := must(http.NewRequestWithContext(s.t.Context(), http.MethodPost, s.control+"/coppice.v1."+method, bytes.NewReader(body)))
+		r.Header = http.Header{"Content-Type": {kind}, "Authorization": {"Bearer " + token}, coppicev1.TenantHeader: {tenant}}
+		response := must(http.DefaultClient.Do(r))
+		defer response.Body.Close()
+		answer := string(must(io.ReadAll(response.Body)))
+		return answer, slices.ContainsFunc([]connect.Code{connect.CodePermissionDenied, connect.CodeUnauthenticated, connect.CodeNotFound},
+			func(code connect.Code) bool { return strings.Contains(answer, `"`+code.String()+`"`) })
+	}}
+}
+
+// NBD's options and commands.
+const (
+	optExportName, optList, optInfo, optGo = 1, 3, 6, 7
+	cmdWrite, cmdTrim, cmdWriteZeroes      = 1, 4, 6
+)
+
+var be = binary.BigEndian
+
+// sendOption returns the connection, and the first bytes of the reply, which are none if it was cut.
+func (s *site) sendOption(option uint32, export string) (net.Conn, []byte) {
+	conn := must(net.Dial("tcp", s.nbd))
+	s.t.Cleanup(func() { _ = conn.Close() })
+	must(io.ReadFull(conn, make([]byte, 18)))
+	data, replySize := []byte(export), 10
+	if option == optList {
+		data, replySize = nil, 20
+	} else if option != optExportName {
+		data, replySize = append(append(be.AppendUint32(nil, uint32(len(data))), data...), 0, 0), 20
+	}
+	must(conn.Write(append(be.AppendUint32(be.AppendUint32([]byte("\x00\x00\x00\x03IHAVEOPT"), option), uint32(len(data))), data...)))
+	reply := make([]byte, replySize)
+	n, _ := io.ReadFull(conn, reply)
+	return conn, reply[:n]
+}
+
+func export(token, tenant string) string {
+	return strings.Replace(token+"/"+tenant+"/secret", "//", "/", 1)
+}
+
+func nbdOption(option uint32) route {
+	return route{try: func(s *site, token, tenant string) (string, bool) {
+		_, reply := s.sendOption(option, export(token, tenant))
+		return "", len(reply) == 0 || len(reply) == 20 && reply[12]&0x80 != 0
+	}}
+}
+
+func nbdCommand(command uint16) route {
+	return route{try: func(s *site, token, tenant string) (string, bool) {
+		conn, reply := s.sendOption(optExportName, export(token, tenant))
+		if len(reply) == 0 {
+			return "", true
+		}
+		request := be.AppendUint32(append(be.AppendUint16([]byte("\x25\x60\x95\x13\x00\x00"), command), make([]byte, 16)...), 1)
+		if command == cmdWrite {
+			request = append(request, 'x')
+		}
+		must(conn.Write(request))
+		reply = make([]byte, 16)
+		must(io.ReadFull(conn, reply))
+		return "", be.Uint32(reply[4:]) != 0
+	}}
+}
+
+func reads(r route) route  { r.reads = true; return r }
+func anyone(r route) route { r.reads, r.anyone = true, true; return r }
+
+var routes = func() map[string]route {
+	routes := map[string]route{
+		"NBD EXPORT_NAME": reads(nbdOption(optExportName)), "NBD INFO": reads(nbdOption(optInfo)), "NBD GO": reads(nbdOption(optGo)),
+		"NBD LIST": nbdOption(optList), "NBD WRITE": nbdCommand(cmdWrite), "NBD TRIM": nbdCommand(cmdTrim),
+		"NBD WRITE_ZEROES": nbdCommand(cmdWriteZeroes),
+	}
+	same := func(r route) route { return r }
+	for _, r := range []struct {
+		kind            func(route) route
+		method, request string
+	}{
+		{same, "DiskService/CreateDisk", `{"name": "new"}`},
+		{same, "DiskService/ImportDisk", `{"disk": {"name": "new"}}`},
+		{anyone, "DiskService/ListDisks", `{}`},
+		{reads, "DiskService/GetDisk", `{"name": "secret"}`},
+		{same, "DiskService/ResizeDisk", `{"name": "secret", "size": 1, "shrink": true}`},
+		{same, "DiskService/Remove", `{"ref": "secret@hidden", "force": true}`},
+		{reads, "DiskService/Export", `{"ref": "secret@hidden"}`},
+		{same, "DiskService/CreateCheckpoint", `{"disk": "secret"}`},
+		{anyone, "DiskService/ListCheckpoints", `{}`},
+		{same, "DiskService/CreateBranch", `{"source": "secret@hidden", "name": "new"}`},
+		{same, "DiskService/Rollback", `{"ref": "secret@hidden", "force": true}`},
+		{anyone, "NodeService/GetStatus", `{}`},
+		{same, "NodeService/Mount", `{"mount": {"ref": "secret", "dir": "not absolute"}}`},
+		{same, "NodeService/Unmount", `{"dir": "not absolute"}`},
+		{same, "NodeService/Flush", `{"disk": "secret"}`},
+		{same, "NodeService/CollectGarbage", `{}`},
+		{same, "NodeService/Check", `{}`},
+		{same, "AccessService/CreateTenant", `{"name": "new"}`},
+		{same, "AccessService/ListTenants", `{}`},
+		{same, "AccessService/SetTenant", `{"name": "victim", "settings": {"maxDisks": 1}}`},
+		{same, "AccessService/RemoveTenant", `{"name": "victim", "force": true}`},
+		{same, "AccessService/CreateToken", `{"ref": "secret"}`},
+		{same, "AccessService/ListTokens", `{}`},
+		{same, "AccessService/RevokeToken", `{"id": "TOKEN-ID"}`},
+		{same, "AccessService/SetImage", `{"ref": "secret@hidden", "shared": true}`},
+		{same, "AccessService/ListImages", `{}`},
+	} {
+		routes[r.method] = r.kind(rpc(r.method, r.request))
+	}
+	return routes
+}()
+
+func TestNoRouteIsMissingFromTheTable(t *testing.T) {
+	services := coppicev1.File_api_v1_coppice_proto.Services()
+	for i := range services.Len() {
+		for j, methods := 0, services.Get(i).Methods(); j < methods.Len(); j++ {
+			require.Contains(t, routes, fmt.Sprint(services.Get(i).Name(), "/", methods.Get(j).Name()))
+		}
+	}
+}
+
+func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) {
+	s := newSite(t)
+	secret := func(tenant string, r *coppicev1.CreateTokenRequest) string { return s.token(tenant, r).GetSecret() }
+	revoked, neighbour := secret("victim", &coppicev1.CreateTokenRequest{}), secret("neighbour", &coppicev1.CreateTokenRequest{})
+	s.revoke(revoked)
+	callers := []struct {
+		name, token, tenant string
+		valid, mayRead      bool
+	}{
+		{name: "another tenant's", token: neighbour, tenant: "victim"},
+		{name: "another disk's", token: secret("victim", &coppicev1.CreateTokenRequest{Ref: new("other"), Branches: true}), valid: true},
+		{name: "read-only", token: secret("victim", &coppicev1.CreateTokenRequest{ReadOnly: true}), valid: true, mayRead: true},
+		{name: "expired", token: secret("victim", &coppicev1.CreateTokenRequest{Ttl: durationpb.New(time.Nanosecond)})},
+		{name: "revoked", token: revoked},
+		{name: "a right id with a wrong secret", token: "coppice_" + s.tokenID + "_wrong"},
+		{name: "none", token: ""},
+	}
+	before := s.state()
+	for name, route := range routes {
+		for _, c := range callers {
+			answer, refused := route.try(s, c.token, c.tenant)
+			require.Equal(t, !(c.valid && route.anyone || c.mayRead && route.reads), refused, "%s with %s token: %s", name, c.name, answer)
+			if !refused && !c.mayRead {
+				require.NotRegexp(t, "secret|hidden|"+s.dir, answer, "%s with %s token", name, c.name)
+			}
+		}
+	}
+	require.Equal(t, before, s.state())
+
+	// In its own tenant, the neighbour finds none of those names.
+	for name, route := range routes {
+		answer, refused := route.try(s, neighbour, "")
+		require.True(t, refused || !strings.Contains(answer, "secret") && !strings.Contains(answer, s.tokenID), "%s: %s", name, answer)
+	}
+	must(s.client(client.Options{Server: s.control, Token: neighbour}).Remove(t.Context(), &coppicev1.RemoveRequest{Ref: "new"}))
+	require.Equal(t, before, s.state())
+
+	log := string(must(os.ReadFile(s.logFile)))
+	require.Regexp(t, `msg=refused action=rollback target=secret@hidden tenant=victim by="token \w+" from=127.0.0.1:\d+ reason="the token is read-only"`, log)
+	require.Regexp(t, `msg=changed action=remove target=new tenant=neighbour by="token \w+"`, log)
+	require.NotContains(t, log, "coppice_")
+}
+
+// The refusals above mean something only if the same requests work for somebody.
+func TestAnAdministratorsTokenTakesEveryRoute(t *testing.T) {
+	s := newSite(t)
+	admin := s.token("", &coppicev1.CreateTokenRequest{Admin: true}).GetSecret()
+	last := []string{"DiskService/Remove", "AccessService/RemoveTenant"}
+	for name, route := range routes {
+		if name != "NBD LIST" && !slices.Contains(last, name) {
+			answer, refused := route.try(s, admin, "victim")
+			require.False(t, refused, "%s: %s", name, answer)
+		}
+	}
+	for _, name := range last {
+		answer, _ := routes[name].try(s, admin, "victim")
+		require.Equal(t, "{}", answer)
+	}
+}
+
+func TestRevokingATokenEndsItsConnections(t *testing.T) {
+	s := newSite(t)
+	token := s.token("victim", &coppicev1.CreateTokenRequest{}).GetSecret()
+	remote := s.client(client.Options{Server: s.control, Token: token})
+	made := must(remote.CreateToken(t.Context(), &coppicev1.CreateTokenRequest{Ref: new("secret")})).GetSecret()
+	conn, reply := s.sendOption(optExportName, export(made, ""))
+	require.Len(t, reply, 10)
+	stalled := must(remote.ImportDisk(t.Context()))
+	require.NoError(t, stalled.Send(&coppicev1.ImportDiskRequest{
+		Step: &coppicev1.ImportDiskRequest_Disk{Disk: &coppicev1.CreateDiskRequest{Name: "new"}},
+	}))
+
+	s.revoke(token)
+
+	require.Empty(t, must(io.ReadAll(conn)))
+	require.Eventually(t, func() bool {
+		return stalled.Send(&coppicev1.ImportDiskRequest{
+			Step: &coppicev1.ImportDiskRequest_Piece{Piece: &coppicev1.Piece{}},
+		}) != nil
+	}, time.Minute, 50*time.Millisecond)
+	require.NotContains(t, s.state(), "new")
+}

@@ -1,0 +1,25 @@
+package socket
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"net/netip"
+)
+
+// IsLoopback reports whether a host is this machine beyond doubt.
+func IsLoopback(host string) bool {
+	ip, _ := netip.ParseAddr(host)
+	return host == "localhost" || ip.IsLoopback()
+}
+
+// ListenTCP listens on HOST:PORT. Unless what it carries is safe there, that must be on loopback.
+func ListenTCP(ctx context.Context, address string, safe bool) (net.Listener, error) {
+	host, _, err := net.SplitHostPort(address)
+	if err != nil {
+		return nil, fmt.Errorf("%q is not an address: write it like 127.0.0.1:7070, or :7070 for every interface", address)
+	} else if !safe && !IsLoopback(host) {
+		return nil, fmt.Errorf("%s can be reached from other machines, so it needs --tls-cert and --tls-key, or --insecure", address)
+	}
+	return new(net.ListenConfig).Listen(ctx, "tcp", address)
+}
