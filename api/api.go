@@ -43,7 +43,8 @@ func services(node Node) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle(coppicev1.NewDiskServiceHandler(diskService{node}, options))
 	mux.Handle(coppicev1.NewNodeServiceHandler(nodeService{node}, options))
-	mux.Handle(coppicev1.NewAccessServiceHandler(accessService{node}, options))
+	mux.Handle(coppicev1.NewAccessServiceHandler(accessService{node}, options,
+		connect.WithCodec(strictJSON("json")), connect.WithCodec(strictJSON("json; charset=utf-8"))))
 	return mux
 }
 
@@ -85,7 +86,7 @@ func withCode(err error) error {
 			break
 		}
 	}
-	return connect.NewError(code, errors.New(strings.ToValidUTF8(err.Error(), "?")))
+	return connect.NewError(code, errors.New(strings.ToValidUTF8(engine.Redact(err.Error()), "?")))
 }
 
 // errorCodes gives every handler's error its Connect code.

@@ -45,6 +45,8 @@ func (h identifying) identify(r *http.Request) (a *engine.Access, err error) {
 func (h identifying) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	a, err := h.identify(r)
 	if err != nil {
+		// Otherwise the server would wait for the rest of the body, for as long as a stranger liked.
+		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(lastWords))
 		_ = connect.NewErrorWriter().Write(w, r, withCode(err)) // if that fails, the client has gone
 		return
 	}

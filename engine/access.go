@@ -4,8 +4,6 @@ import (
 	"cmp"
 	"context"
 	"crypto/subtle"
-	"errors"
-	"fmt"
 	"strings"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
@@ -124,7 +122,17 @@ func (a *Access) require(ctx context.Context, want right) error {
 	case has == mayRead:
 		return errs.New(ErrDenied, "the token is read-only")
 	}
-	return errs.New(ErrDenied, "that needs a token for the whole tenant")
+	return errLimited
+}
+
+var errLimited = errs.New(ErrDenied, "that needs a token for the whole tenant")
+
+// requireWholeTenant is for a read that no disk's token may make.
+func (a *Access) requireWholeTenant(ctx context.Context) error {
+	if err := a.valid(ctx); err != nil || a.token.GetToken().GetTarget() == 0 {
+		return err
+	}
+	return errLimited
 }
 
 // covers reports whether the caller may see a disk or a checkpoint. It goes by ids, since a name may be
@@ -139,7 +147,7 @@ func (a *Access) made(d *entry) bool {
 	return a.token != nil && cmp.Or(a.e.catalog.byID[d.info.Load().GetDisk()], d).info.Load().GetMadeBy() == a.token.GetId()
 }
 
-// find returns a disk or a checkpoint. A token for less than the tenant learns nothing about other names.
+// find returns a disk or a checkpoint. It tells a token for less than the tenant nothing about other names.
 func (a *Access) find(ctx context.Context, ref Ref, want right) (*entry, error) {
 	if err := a.require(ctx, want); err != nil {
 		return nil, err
@@ -159,13 +167,20 @@ func (a *Access) lookUp(ctx context.Context, ref Ref, want right) (*entry, error
 	return a.find(ctx, ref, want)
 }
 
-// findToRemove keeps a token from removing the very thing that it was given.
+// findToRemove keeps a token from removing the very thing that it was given, or an image.
 func (a *Access) findToRemove(ctx context.Context, ref Ref) (*entry, error) {
 	d, err := a.find(ctx, ref, mayWrite)
-	if err == nil && d.id() == a.token.GetToken().GetTarget() {
-		err = a.require(ctx, mayManage)
+	if err != nil || a.Admin() {
+		return d, err
+	} else if d.id() == a.token.GetToken().GetTarget() {
+		return nil, a.require(ctx, mayManage)
 	}
-	return d, err
+	for _, image := range a.e.catalog.images {
+		if image == d || image.info.Load().GetDisk() == d.id() {
+			return nil, errs.New(ErrDenied, "%s is an image, which only an administrator may remove", a.e.catalog.refOf(image.id()))
+		}
+	}
+	return d, nil
 }
 
 // findToBranch returns the source of a branch.
@@ -192,33 +207,4 @@ func (a *Access) refOf(id uint64) Ref {
 		return Ref{}
 	}
 	return a.e.catalog.refOf(id)
-}
-
-// audit logs a change or a refusal, with who asked. It is deferred, so that it runs with no lock held.
-func (a *Access) audit(err *error, action string, target any) {
-	if *err == nil {
-		a.e.opts.Log.Info("changed", a.attributes(action, target)...)
-	}
-	a.auditRead(err, action, target)
-}
-
-// auditRead logs only a refusal.
-func (a *Access) auditRead(err *error, action string, target any) {
-	if *err != nil && (errors.Is(*err, ErrDenied) || errors.Is(*err, ErrBadToken)) {
-		a.e.opts.Log.Warn("refused", append(a.attributes(action, target), "reason", *err)...)
-	}
-}
-
-func (a *Access) attributes(action string, target any) []any {
-	by := "the operator"
-	if a.token != nil {
-		by = "token " + a.token.GetName()
-	} else if a.tenant == 0 {
-		by = "a stranger"
-	}
-	attributes := []any{"action", action, "target", fmt.Sprintf("%.200s", target), "tenant", a.tenantName, "by", by}
-	if a.from != "" {
-		attributes = append(attributes, "from", a.from)
-	}
-	return attributes
 }

@@ -110,6 +110,21 @@ func TestATokenMakesOnlyNarrowerOnesThatEndWithIt(t *testing.T) {
 	})
 }
 
+func TestOneTenantCannotFillTheCatalogForTheRest(t *testing.T) {
+	f, ctx := newFixture(t), t.Context()
+	f.opts.Memory = 1024 * 4 << 10
+	greedy, _ := f.grant(f.tenant("greedy"), TokenOptions{})
+	modest, _ := f.grant(f.tenant("modest"), TokenOptions{})
+	must(greedy.Create(ctx, "a", CreateOptions{}))
+	var err error
+	for err == nil {
+		_, err = greedy.Checkpoint(ctx, "a", CheckpointOptions{})
+	}
+	require.ErrorIs(t, err, ErrTooLarge)
+	must(modest.Create(ctx, "a", CreateOptions{}))
+	must(must(f.In("greedy")).Checkpoint(ctx, "a", CheckpointOptions{}))
+}
+
 func TestImagesCrossTenantsAndRemovingATenantRemovesItsData(t *testing.T) {
 	f, ctx := newFixture(t), t.Context()
 	put(f.create("base"), "file", "shared")
@@ -124,6 +139,8 @@ func TestImagesCrossTenantsAndRemovingATenantRemovesItsData(t *testing.T) {
 	must(a.BranchImage(ctx, must(a.Images(ctx))[0].Ref, "vm"))
 	require.ErrorIs(t, second(a.Create(ctx, "too-many", CreateOptions{})), ErrTooLarge)
 
+	keeper, _ := f.grant(f.Access, TokenOptions{})
+	require.ErrorIs(t, keeper.Remove(ctx, Ref{Disk: "base"}, RemoveOptions{Force: true}), ErrDenied)
 	require.NoError(t, f.Remove(ctx, Ref{Disk: "base"}, RemoveOptions{Force: true}))
 	require.Empty(t, must(a.Images(ctx)))
 	s := f.filesAs(operator, "vm")

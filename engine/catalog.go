@@ -51,6 +51,7 @@ type catalog struct {
 	tenants map[string]*entry
 	tokens  map[string]*entry
 	images  map[uint64]*entry
+	held    map[uint64]int // entries, by tenant
 	lastID  uint64
 
 	// Writers of different disks share Engine.mu, so these have a lock of their own.
@@ -62,7 +63,7 @@ type catalog struct {
 func (c *catalog) init(life context.Context) {
 	c.life, c.byID, c.disks = life, map[uint64]*entry{}, map[uint64]map[string]*entry{}
 	c.tenants, c.tokens, c.images = map[string]*entry{}, map[string]*entry{}, map[uint64]*entry{}
-	c.changed, c.unswept = map[uint64]struct{}{}, map[*entry]struct{}{}
+	c.held, c.changed, c.unswept = map[uint64]int{}, map[uint64]struct{}{}, map[*entry]struct{}{}
 }
 
 // start adds what every catalog has.
@@ -126,6 +127,7 @@ func (c *catalog) set(info *record.Entry) (*entry, error) {
 	if d == nil {
 		d = &entry{tree: c.trees.Open(tree.Ref{})}
 		c.byID[info.GetId()], c.lastID = d, max(c.lastID, info.GetId())
+		c.held[info.GetTenant()]++
 	}
 	d.info.Store(info)
 	if info.GetName() != "" {
@@ -168,6 +170,9 @@ func (c *catalog) remove(d *entry) {
 	}
 	if d.life != nil {
 		d.life.end()
+	}
+	if c.held[info.GetTenant()]--; c.held[info.GetTenant()] == 0 {
+		delete(c.held, info.GetTenant())
 	}
 	delete(c.disks, info.GetId())
 	delete(c.images, info.GetId())

@@ -89,9 +89,8 @@ func (a *Access) submit(
 	if err := build(c); err != nil {
 		return journal.Position{}, err
 	}
-	if added := int(c.newestID - e.catalog.lastID); added > 0 && len(c.byID)-1+added > e.opts.maxEntries() { // less the default tenant
-		return journal.Position{}, errs.New(ErrTooLarge,
-			"this memory budget holds at most %d disks, checkpoints, tenants and tokens; remove some, or raise it", e.opts.maxEntries())
+	if err := a.checkEntries(int(c.newestID - e.catalog.lastID)); err != nil {
+		return journal.Position{}, err
 	}
 	end, err := e.appendOp(&c.op, priority)
 	if err == nil {
@@ -107,6 +106,22 @@ func (a *Access) submit(
 		c.after()
 	}
 	return end, nil
+}
+
+// checkEntries bounds the catalog. Its last eighth is for administrators and for small tenants, so that
+// no tenant can stop the rest by filling it.
+func (a *Access) checkEntries(added int) error {
+	c, limit := &a.e.catalog, a.e.opts.maxEntries()
+	switch total := len(c.byID) - 1 + added; { // less the default tenant
+	case added == 0:
+	case total > limit:
+		return errs.New(ErrTooLarge,
+			"this memory budget holds at most %d disks, checkpoints, tenants and tokens; remove some, or raise it", limit)
+	case total > limit-limit/8 && c.held[a.tenant]+added > limit/256 && !a.Admin():
+		return errs.New(ErrTooLarge, "the server is nearly full of disks, checkpoints and tokens, and this tenant has %d; remove some",
+			c.held[a.tenant])
+	}
+	return nil
 }
 
 func (e *Engine) appendOp(op *record.Op, priority journal.Priority) (journal.Position, error) {

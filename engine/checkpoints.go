@@ -71,8 +71,12 @@ func (c *catalogChange) checkpoint(d *entry, prefix string) *record.Entry {
 // Branch makes a disk for each name, all or none, that starts as the source. If the source is a
 // disk, it is checkpointed first.
 func (a *Access) Branch(ctx context.Context, source Ref, names ...string) (made []Disk, err error) {
-	defer a.audit(&err, "branch", source)
+	defer a.auditBranch(&err, "branch", source, names)
 	return a.branch(ctx, names, func() (*entry, error) { return a.findToBranch(ctx, source) })
+}
+
+func (a *Access) auditBranch(err *error, action string, source Ref, names []string) {
+	a.audit(err, action, source, "first", names[:min(1, len(names))], "count", len(names))
 }
 
 func (a *Access) branch(ctx context.Context, names []string, findSource func() (*entry, error)) (made []Disk, err error) {

@@ -22,6 +22,7 @@ import (
 	"time"
 
 	"golang.org/x/sync/semaphore"
+	"golang.org/x/time/rate"
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/cache"
@@ -57,12 +58,14 @@ type Engine struct {
 	partial     int       // commits since one held the whole catalog; guarded by commitMu
 	committedAt time.Time // likewise
 
-	backlog  backlog
-	flusher  flusher
-	cleaner  cleaner
-	room     room
-	streams  *semaphore.Weighted // files that are looking ahead
-	activity atomic.Uint64       // reads and writes so far
+	backlog   backlog
+	flusher   flusher
+	cleaner   cleaner
+	room      room
+	streams   *semaphore.Weighted // files that are looking ahead
+	strangers *rate.Limiter       // on logging their refusals
+	unlogged  atomic.Int64
+	activity  atomic.Uint64 // reads and writes so far
 
 	closing    context.Context
 	startClose context.CancelCauseFunc
@@ -93,6 +96,7 @@ func open(dir string, opts Options) (*Engine, error) {
 	}
 	opts.fitTo(data)
 	e := &Engine{opts: opts, dir: data, streams: semaphore.NewWeighted(maxStreams)}
+	e.strangers = rate.NewLimiter(strangerRate, strangerBurst)
 	e.backlog.init()
 	e.flusher.init()
 	e.cleaner.init()

@@ -91,6 +91,9 @@ func (a *Access) Flush(ctx context.Context) (err error) {
 	if now := e.flusher.state().damage; err == nil && !errors.Is(now, damage) {
 		err = now
 	}
+	if err != nil && !a.Admin() && !e.opts.ReadOnly {
+		err = errs.New(ErrBucket, "the flush failed, and the server's operator can see why")
+	}
 	return cmp.Or(e.usable(ctx), err)
 }
 

@@ -31,7 +31,7 @@ func (a *Access) Share(ctx context.Context, ref Ref, shared bool) (err error) {
 // Images lists the images, sorted by name.
 func (a *Access) Images(ctx context.Context) (images []Checkpoint, err error) {
 	defer a.auditRead(&err, "list images", "")
-	if err := a.require(ctx, mayManage); err != nil {
+	if err := a.requireWholeTenant(ctx); err != nil {
 		return nil, err
 	}
 	a.e.mu.RLock()
@@ -45,7 +45,7 @@ func (a *Access) Images(ctx context.Context) (images []Checkpoint, err error) {
 
 // BranchImage is Branch from an image.
 func (a *Access) BranchImage(ctx context.Context, image Ref, names ...string) (made []Disk, err error) {
-	defer a.audit(&err, "branch image", image)
+	defer a.auditBranch(&err, "branch image", image, names)
 	return a.branch(ctx, names, func() (*entry, error) {
 		if err := a.require(ctx, mayManage); err != nil {
 			return nil, err

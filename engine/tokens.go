@@ -77,17 +77,16 @@ func (o TokenOptions) check() error {
 // may make tokens for one disk or checkpoint, and those end when it does.
 func (a *Access) CreateToken(ctx context.Context, opts TokenOptions) (made Token, secret string, err error) {
 	id := strings.ToLower(rand.Text()[:tokenIDLength])
-	defer a.audit(&err, "create token", id)
+	defer a.audit(&err, "create token", id,
+		"ref", opts.Ref, "branches", opts.Branches, "read_only", opts.ReadOnly, "admin", opts.Admin, "ttl", opts.TTL)
 	secret = tokenPrefix + id + "_" + strings.ToLower(rand.Text())
-	want := mayManage
-	if opts.Ref == (Ref{}) {
-		want = mayAdminister
-	}
 	// Not Ordinary, since a token may be what it takes to get data out of a full store.
-	err = a.changeCatalog(ctx, want, journal.Adjusting, nil, func(c *catalogChange) error {
+	err = a.changeCatalog(ctx, mayManage, journal.Adjusting, nil, func(c *catalogChange) error {
 		grant := &record.Token{Hash: hashToken(secret), Branches: opts.Branches, ReadOnly: opts.ReadOnly, Admin: opts.Admin}
 		if err := opts.check(); err != nil {
 			return err
+		} else if opts.Ref == (Ref{}) && !a.Admin() {
+			return errs.New(ErrDenied, "only an administrator may make a token for more than one disk; name the disk")
 		} else if opts.TTL > 0 {
 			grant.ExpiresUnixNano = c.now + int64(opts.TTL)
 		}
@@ -150,7 +149,7 @@ func (a *Access) Tokens(ctx context.Context) (tokens []Token, err error) {
 	return tokens, nil
 }
 
-// RevokeToken ends a token, those that it made, and all of their sessions.
+// RevokeToken ends a token, any that a tenant made with it, and all of their sessions.
 func (a *Access) RevokeToken(ctx context.Context, id string) (err error) {
 	id = tokenID(id) // whoever passes the whole token means the same, and must not have it logged
 	defer a.audit(&err, "revoke token", id)

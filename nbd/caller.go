@@ -11,7 +11,6 @@ import (
 )
 
 // resolve reads an export's name, which is [TENANT/]REF, and from a remote client starts with TOKEN/.
-// No error repeats a token.
 func (h *handshake) resolve(name string) (a *engine.Access, ref engine.Ref, err error) {
 	a = h.server.engine.Access
 	if h.server.remote {

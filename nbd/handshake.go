@@ -107,7 +107,9 @@ func (h *handshake) reply(kind uint32, data []byte) error {
 	return err
 }
 
-func (h *handshake) refuse(kind uint32, why string) error { return h.reply(kind, []byte(why)) }
+func (h *handshake) refuse(kind uint32, why string) error {
+	return h.reply(kind, []byte(engine.Redact(why)))
+}
 
 func appendCounted(b, data []byte) []byte {
 	return append(be.AppendUint32(b, uint32(len(data))), data...)

@@ -43,12 +43,13 @@ const (
 
 // Server serves an engine's block disks.
 type Server struct {
-	engine *engine.Engine
-	remote bool // clients need a token
-	tls    *tls.Config
-	log    *slog.Logger
-	logged rate.Sometimes
-	slots  *semaphore.Weighted
+	engine   *engine.Engine
+	remote   bool // clients need a token
+	tls      *tls.Config
+	log      *slog.Logger
+	logged   rate.Sometimes
+	warnings *rate.Limiter
+	slots    *semaphore.Weighted
 	// Reads that wait for the bucket have their own, so that they hold up no others.
 	buffers, coldBuffers *bufferPool
 }
@@ -65,7 +66,7 @@ func NewServer(e *engine.Engine, log *slog.Logger) *Server {
 	return &Server{
 		engine: e, log: cmp.Or(log, slog.New(slog.DiscardHandler)), logged: rate.Sometimes{Interval: time.Second},
 		slots: semaphore.NewWeighted(MaxConnections), buffers: &bufferPool{budget: semaphore.NewWeighted(largeBuffers)},
-		coldBuffers: &bufferPool{budget: semaphore.NewWeighted(MaxRequest)},
+		coldBuffers: &bufferPool{budget: semaphore.NewWeighted(MaxRequest)}, warnings: rate.NewLimiter(1, 100),
 	}
 }
 
@@ -92,14 +93,21 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) {
 func (s *Server) ServeConn(ctx context.Context, socket net.Conn) {
 	defer socket.Close()
 	if !s.slots.TryAcquire(1) {
-		s.log.Warn("refused an NBD client, since there are too many", "limit", MaxConnections)
+		s.warn("refused an NBD client, since there are too many", "limit", MaxConnections)
 		return
 	}
 	defer s.slots.Release(1)
 	defer context.AfterFunc(ctx, func() { _ = socket.Close() })()
 
 	if err := s.serve(ctx, socket); err != nil && !errors.Is(err, io.EOF) && ctx.Err() == nil {
-		s.log.Warn("an NBD connection ended", "error", err)
+		s.warn("an NBD connection ended", "error", engine.Redact(err.Error()))
+	}
+}
+
+// warn is for what any client can cause, as often as it likes.
+func (s *Server) warn(message string, attributes ...any) {
+	if s.warnings.Allow() {
+		s.log.Warn(message, attributes...)
 	}
 }
 
@@ -112,12 +120,15 @@ func (s *Server) serve(ctx context.Context, socket net.Conn) error {
 	if h.disk == nil {
 		return err
 	}
-	defer h.access.OnEnd(func() { _ = socket.Close() })()
+	stop := h.access.OnEnd(func() { _ = socket.Close() })
 	if err == nil {
 		err = socket.SetDeadline(time.Time{})
 	}
 	if err == nil {
 		err = newConnection(s, h.socket, h.agreement).run(ctx)
+	}
+	if !stop() {
+		err = errors.New("its token has expired, or was revoked")
 	}
 	return errors.Join(err, h.disk.Close())
 }

@@ -15,6 +15,7 @@ import (
 	"connectrpc.com/connect"
 
 	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/engine"
 )
 
 const (
@@ -28,7 +29,7 @@ func main() {
 	if err == nil {
 		return
 	}
-	fmt.Fprintln(os.Stderr, "coppice:", printable(a.explain(err)))
+	fmt.Fprintln(os.Stderr, "coppice:", printable(engine.Redact(a.explain(err))))
 	if _, usage := errors.AsType[usageError](err); usage || !a.started {
 		fmt.Fprintf(os.Stderr, "Run '%s --help' for usage.\n", cmd.CommandPath())
 		os.Exit(exitUsage)

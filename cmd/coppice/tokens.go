@@ -108,7 +108,7 @@ func (a *app) tokenRevoke() *cobra.Command {
 	return a.takes(&cobra.Command{
 		Use:     "revoke ID",
 		Short:   "End a token and its open connections",
-		Long:    "Ends a token, the tokens that it made, and all their open connections. The token itself works as its ID.",
+		Long:    "Ends a token, any that a tenant made with it, and their open connections. The token itself works as its ID.",
 		Example: "  coppice token revoke k3v5n2qa7wm4xzte",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if _, err := a.client.RevokeToken(cmd.Context(), &coppicev1.RevokeTokenRequest{Id: args[0]}); err != nil {

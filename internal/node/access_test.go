@@ -214,7 +214,7 @@ var routes = func() map[string]route {
 		{same, "AccessService/ListTokens", `{}`},
 		{same, "AccessService/RevokeToken", `{"id": "TOKEN-ID"}`},
 		{same, "AccessService/SetImage", `{"ref": "secret@hidden", "shared": true}`},
-		{same, "AccessService/ListImages", `{}`},
+		{reads, "AccessService/ListImages", `{}`},
 	} {
 		routes[r.method] = r.kind(rpc(r.method, r.request))
 	}
@@ -267,10 +267,19 @@ func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) {
 	must(s.client(client.Options{Server: s.control, Token: neighbour}).Remove(t.Context(), &coppicev1.RemoveRequest{Ref: "new"}))
 	require.Equal(t, before, s.state())
 
+	for _, misplaced := range []struct {
+		route  route
+		tenant string
+	}{
+		{rpc("DiskService/GetDisk", `{"name": "`+neighbour+`"}`), ""}, {routes["NBD GO"], neighbour}, {routes["NodeService/GetStatus"], neighbour},
+	} {
+		answer, _ := misplaced.route.try(s, callers[1].token, misplaced.tenant)
+		require.NotContains(t, answer, neighbour)
+	}
 	log := string(must(os.ReadFile(s.logFile)))
 	require.Regexp(t, `msg=refused action=rollback target=secret@hidden tenant=victim by="token \w+" from=127.0.0.1:\d+ reason="the token is read-only"`, log)
 	require.Regexp(t, `msg=changed action=remove target=new tenant=neighbour by="token \w+"`, log)
-	require.NotContains(t, log, "coppice_")
+	require.NotRegexp(t, `coppice_\w{17}\w`, log)
 }
 
 // The refusals above mean something only if the same requests work for somebody.
@@ -288,6 +297,18 @@ func TestAnAdministratorsTokenTakesEveryRoute(t *testing.T) {
 		answer, _ := routes[name].try(s, admin, "victim")
 		require.Equal(t, "{}", answer)
 	}
+}
+
+func TestAMisspeltLimitGrantsNothingAndAStalledStrangerIsCutOff(t *testing.T) {
+	s := newSite(t)
+	admin := s.token("", &coppicev1.CreateTokenRequest{Admin: true}).GetSecret()
+	answer, _ := rpc("AccessService/CreateToken", `{"disk": "secret"}`).try(s, admin, "victim")
+	require.Contains(t, answer, "unknown field")
+
+	conn := must(net.Dial("tcp", strings.TrimPrefix(s.control, "http://")))
+	defer conn.Close()
+	must(io.WriteString(conn, "POST /coppice.v1.NodeService/GetStatus HTTP/1.1\r\nHost: h\r\nContent-Length: 10\r\n\r\n{"))
+	require.Contains(t, string(must(io.ReadAll(conn))), "401 Unauthorized")
 }
 
 func TestRevokingATokenEndsItsConnections(t *testing.T) {

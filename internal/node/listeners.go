@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"time"
 
+	"golang.org/x/net/netutil"
 	"golang.org/x/sync/errgroup"
 
 	"github.com/coppicefs/coppice/api"
@@ -18,6 +19,9 @@ import (
 
 // requestGrace is how long running control requests get to finish when the node stops.
 const requestGrace = 2 * time.Second
+
+// maxConnections is the most control clients over TCP. Any more wait for a turn.
+const maxConnections = 4096
 
 // Network is what a node offers over TCP. Everything there needs a token.
 type Network struct {
@@ -83,6 +87,7 @@ func (n *node) serve(ctx context.Context) error {
 	}
 	if l := n.ports.control; l != nil {
 		n.log.Info("serving the control API", "address", l.Addr(), "tls", n.config.Network.TLS != nil)
+		l = netutil.LimitListener(l, maxConnections)
 		surfaces.Go(func() error { return n.serveHTTP(ctx, l, api.RemoteHandler(n.engine, n), n.config.Network.TLS) })
 	}
 	n.config.Ready()
