@@ -251,7 +251,8 @@ func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) {
 	for name, route := range routes {
 		for _, c := range callers {
 			answer, refused := route.try(s, c.token, c.tenant)
-			require.Equal(t, !(c.valid && route.anyone || c.mayRead && route.reads), refused, "%s with %s token: %s", name, c.name, answer)
+			allowed := c.valid && route.anyone || c.mayRead && route.reads
+			require.Equal(t, !allowed, refused, "%s with %s token: %s", name, c.name, answer)
 			if !refused && !c.mayRead {
 				require.NotRegexp(t, "secret|hidden|"+s.dir, answer, "%s with %s token", name, c.name)
 			}
