@@ -222,7 +222,7 @@ func (e *Engine) mayClaimAgain() bool {
 	if e.journal == nil {
 		return head.Journal == e.dir.id.Journal
 	}
-	return e.owns(head) && e.packs.Contents().End.Byte <= e.index.Applied().GetEnd().GetByte()
+	return e.owns(head) && e.journalMeetsBucket() && e.packs.Contents().End.Byte <= e.index.Applied().GetEnd().GetByte()
 }
 
 func (e *Engine) takeOver(head packs.Head) error {

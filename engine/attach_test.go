@@ -255,6 +255,23 @@ func TestACopyOfADataDirectoryThatLosesARaceWithAFlushDoesNotStart(t *testing.T)
 	f.mustFlush()
 }
 
+func TestAFirstClaimThatArrivesDuringTheNextStartIsRecognized(t *testing.T) {
+	f := newHost(t, newMemoryBucket(), remote)
+	var late func() error
+	f.link.intercept(func(verb, key string, do func() error) error {
+		if verb == "put" && key == "HEAD" && late == nil {
+			late = do
+			return errUnplugged
+		} else if verb == "list" && key == "" && late != nil {
+			require.NoError(t, late())
+		}
+		return do()
+	})
+	require.ErrorIs(t, second(Open("data", f.options())), ErrBucket)
+	f.start()
+	f.mustFlush()
+}
+
 func TestAnEncryptedStoreCannotBeSwappedForAPlainOne(t *testing.T) {
 	f := newFixture(t, remote)
 	require.ErrorIs(t, f.refusal(readOnly, withKeys("key", "")), ErrWrongKey)

@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"strconv"
+	"strings"
 	"unicode/utf8"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
@@ -76,7 +77,7 @@ func (a *Access) Branch(ctx context.Context, source Ref, names ...string) (made 
 }
 
 func (a *Access) auditBranch(err *error, action string, source Ref, names []string) {
-	a.audit(err, action, source, "first", names[:min(1, len(names))], "count", len(names))
+	a.audit(err, action, source, "first", strings.Join(names[:min(1, len(names))], ""), "count", len(names))
 }
 
 func (a *Access) branch(ctx context.Context, names []string, findSource func() (*entry, error)) (made []Disk, err error) {

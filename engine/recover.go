@@ -71,7 +71,7 @@ func (e *Engine) catchUp() (found *tail, states []*record.State, err error) {
 	if err != nil {
 		return nil, nil, err
 	}
-	if floor := e.journal.Floor(); !e.deposed && floor > max(e.flushed().Position.Byte, e.dir.id.Start) {
+	if !e.deposed && !e.journalMeetsBucket() {
 		return nil, nil, errs.New(ErrDamaged, "%s starts later than %s ends; restore the missing journal files, or the bucket's latest objects",
 			e.dir.path(journalDir), e.opts.BucketName)
 	}
@@ -83,6 +83,11 @@ func (e *Engine) catchUp() (found *tail, states []*record.State, err error) {
 	}
 	states, err = e.indexedStates()
 	return found, states, err
+}
+
+// journalMeetsBucket reports whether the journal holds everything that the bucket lacks.
+func (e *Engine) journalMeetsBucket() bool {
+	return e.journal.Floor() <= max(e.flushed().Position.Byte, e.dir.id.Start)
 }
 
 // startOfTail returns the commit to read the journal from, and how far that was surely durable. It is

@@ -12,12 +12,13 @@ import (
 
 // This file is for a store that begins in a bucket, or moves to one.
 
-// RequireUnused refuses a bucket that holds anything but what this store's own starts have left.
+// RequireUnused refuses a bucket that holds anything but what this store's own starts have left. A
+// HEAD has arrived since Load, so it is left for Claim to judge.
 func (s *Store) RequireUnused(ctx context.Context, id journal.ID) error {
 	var foreign error
 	err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
 		folderMarker := o.Size == 0 && (o.Key == "" || strings.HasSuffix(o.Key, "/"))
-		if !folderMarker && !backends.IsProbe(o.Key) && !belongsTo(id, o.Key) {
+		if !folderMarker && o.Key != headName && !backends.IsProbe(o.Key) && !belongsTo(id, o.Key) {
 			foreign = errs.New(errs.ErrExists, "%s already holds other data, such as %q; Coppice needs an empty prefix of its own", s.opts.Name, o.Key)
 		}
 		return foreign
