@@ -65,7 +65,7 @@ func (a *Access) GC(ctx context.Context, opts GCOptions) (_ Collected, err error
 	collected, err := e.clean(ctx, packs.Thorough, *cmp.Or(opts.Grace, &e.opts.Grace))
 	if err == nil {
 		e.fitHost(false)
-		e.cleaner.failure.Store(new(error))
+		e.noteCleaning(nil)
 	}
 	return collected, cmp.Or(e.usable(ctx), err)
 }
@@ -138,6 +138,13 @@ func (e *Engine) cleanAheadOfFlush(cleanBy func(*index.Snapshot) error) error {
 	return cleanBy(commit)
 }
 
+// noteCleaning keeps for Status how a cleaning ended, and logs the first of a run of failures.
+func (e *Engine) noteCleaning(err error) {
+	if last := e.cleaner.failure.Swap(&err); err != nil && *last == nil && e.closing.Err() == nil {
+		e.opts.Log.Error("cleaning failed, and will be retried", "error", err)
+	}
+}
+
 func (e *Engine) cleanInBackground() {
 	for e.await(nil, e.cleaner.wanted) && e.cleaner.turn.Acquire(e.closing, 1) == nil {
 		effort := packs.Routine
@@ -146,9 +153,7 @@ func (e *Engine) cleanInBackground() {
 		}
 		_, err := e.clean(e.closing, effort, e.opts.Grace)
 		e.cleaner.turn.Release(1)
-		if last := e.cleaner.failure.Swap(&err); err != nil && *last == nil && e.closing.Err() == nil {
-			e.opts.Log.Error("cleaning failed, and will be retried", "error", err)
-		}
+		e.noteCleaning(err)
 		if err != nil && !e.folderIsFull(err) {
 			e.await(time.After(cleanRetryPause), nil)
 		}

@@ -25,6 +25,9 @@ type cut struct {
 // meanwhile. A failure loses nothing, since the ops are in the journal.
 func (e *Engine) commit() error {
 	if e.opts.ReadOnly { // or its history would part from the owner's
+		e.catalog.changesMu.Lock()
+		defer e.catalog.changesMu.Unlock()
+		clear(e.catalog.changed) // each export adds its pin
 		return nil
 	}
 	e.commitMu.Lock()

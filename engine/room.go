@@ -130,7 +130,8 @@ func (e *Engine) reclaimFolder(enough func() bool) {
 	defer cancel()
 	if !enough() && e.cleaner.turn.Acquire(wait, 1) == nil {
 		defer e.cleaner.turn.Release(1)
-		_, _ = e.clean(ctx, packs.Pressed, 0)
+		_, err := e.clean(ctx, packs.Pressed, 0)
+		e.noteCleaning(err)
 	}
 }
 

@@ -18,8 +18,8 @@ import (
 const (
 	tokenPrefix   = "coppice_"
 	tokenIDLength = 16
-	// MaxTTL is the longest that a token can last, short of for ever.
-	MaxTTL = 100 * 365 * 24 * time.Hour
+	// maxTTL is the longest that a token can last, short of for ever.
+	maxTTL = 100 * 365 * 24 * time.Hour
 )
 
 var (
@@ -63,7 +63,7 @@ type Token struct {
 
 func (o TokenOptions) check() error {
 	switch limited := o.Ref != (Ref{}); {
-	case o.TTL < 0 || o.TTL > MaxTTL:
+	case o.TTL < 0 || o.TTL > maxTTL:
 		return errs.New(ErrInvalid, "a token lasts for more than no time, and at most 100 years")
 	case o.Admin && (limited || o.Branches || o.ReadOnly):
 		return errs.New(ErrInvalid, "an administrator's token covers everything, so it takes no limit but a time")

@@ -71,7 +71,7 @@ type Nodes interface {
 type Index struct {
 	*database
 	applied atomic.Pointer[record.Applied]
-	queued  bool // releases may be waiting
+	queued  atomic.Bool // releases may be waiting; an update that Pebble died under may still set it
 }
 
 // Open opens or creates the index.
@@ -80,7 +80,8 @@ func Open(opts Options) (*Index, error) {
 	if err != nil {
 		return nil, err
 	}
-	x := &Index{database: db, queued: true}
+	x := &Index{database: db}
+	x.queued.Store(true)
 	x.applied.Store(&record.Applied{})
 	if err := get(x.db, appliedKey, func(b []byte) error { return record.Decode(b, x.Applied()) }); err != nil {
 		return nil, errors.Join(err, x.Close())

@@ -76,14 +76,14 @@ type Progress struct {
 
 // Drain does a bounded share of the queued releases.
 func (x *Index) Drain(nodes Nodes) (Progress, error) {
-	if !x.queued {
+	if !x.queued.Load() {
 		return Progress{}, nil
 	}
 	return x.share(nodes, func(u *Update) (err error) {
 		if u.queued, err = u.ledger.takeQueue(u.batch, nodeBudget); err != nil {
 			return err
 		}
-		x.queued = len(u.ledger.pending) > 0
+		x.queued.Store(len(u.ledger.pending) > 0)
 		return u.finish()
 	})
 }
@@ -120,7 +120,7 @@ func (x *Index) share(nodes Nodes, work func(*Update) error) (Progress, error) {
 
 func (x *Index) newUpdate(nodes Nodes) *Update {
 	return &Update{
-		x: x, batch: x.db.NewIndexedBatch(), applied: proto.CloneOf(x.Applied()), queued: x.queued,
+		x: x, batch: x.db.NewIndexedBatch(), applied: proto.CloneOf(x.Applied()), queued: x.queued.Load(),
 		ledger: ledger{
 			db: x.db, nodes: nodes, log: x.log, live: x.Applied().GetLiveBytes(),
 			uncounted: x.Uncounted(), unseen: x.Applied().GetEnd().Journal().Addr(),
@@ -175,7 +175,7 @@ func (u *Update) apply() error {
 		return explain(err)
 	}
 	u.x.applied.Store(u.applied)
-	u.x.queued = u.queued
+	u.x.queued.Store(u.queued)
 	// The flush only shortens the next recovery. If it keeps failing, the next Plan says so.
 	if err := u.x.startFlush(); err == nil {
 		_ = u.x.awaitFlush()
