@@ -21,9 +21,12 @@ func (strictJSON) Marshal(m any) ([]byte, error)   { return protojson.Marshal(m.
 func (strictJSON) Unmarshal(b []byte, m any) error { return protojson.Unmarshal(b, m.(proto.Message)) }
 
 func tenantOptions(s *coppicev1.TenantSettings) (opts engine.TenantOptions) {
-	if s != nil && s.MaxDisks != nil {
+	if s == nil {
+		return opts
+	} else if s.MaxDisks != nil {
 		opts.MaxDisks = new(int(s.GetMaxDisks()))
 	}
+	opts.Quota, opts.BucketURL, opts.CredentialsFile, opts.KeyFile, opts.OldKeyFile = s.Quota, s.Bucket, s.CredentialsFile, s.KeyFile, s.OldKeyFile
 	return opts
 }
 

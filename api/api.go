@@ -56,6 +56,8 @@ var codes = []struct {
 	{engine.ErrDenied, connect.CodePermissionDenied},
 	{engine.ErrDamaged, connect.CodeDataLoss},
 	{engine.ErrNoSpace, connect.CodeResourceExhausted},
+	{engine.ErrQuota, connect.CodeResourceExhausted},
+	{engine.ErrWrongKey, connect.CodeInvalidArgument},
 	{engine.ErrFenced, connect.CodeUnavailable},
 	{engine.ErrBucket, connect.CodeUnavailable},
 	{engine.ErrTooLarge, connect.CodeResourceExhausted},

@@ -25,17 +25,21 @@ func checkpointMessage(c engine.Checkpoint) *coppicev1.Checkpoint {
 }
 
 func statusMessage(s engine.Status) *coppicev1.GetStatusResponse {
-	m := &coppicev1.GetStatusResponse{
+	return &coppicev1.GetStatusResponse{
 		Disks: int32(s.Disks), Checkpoints: int32(s.Checkpoints),
 		Bucket: strings.ToValidUTF8(s.Bucket, "?"), Encrypted: s.Encrypted, ReadOnly: s.ReadOnly, Flushed: optionalTime(s.Flushed),
 		LogicalBytes: s.LogicalBytes, LiveBytes: s.LiveBytes, Counting: s.Counting, DeadBytes: s.DeadBytes,
 		StoredBytes: s.StoredBytes, GarbageBytes: s.GarbageBytes, LocalBytes: s.LocalBytes, JournalLimit: s.JournalLimit,
-		CacheBytes: s.CacheBytes, CacheLimit: s.CacheLimit, HostFreeBytes: s.HostFreeBytes,
+		CacheBytes: s.CacheBytes, CacheLimit: s.CacheLimit, HostFreeBytes: s.HostFreeBytes, Quota: s.Quota, Used: s.Used,
+		Fault: faultText(s.Fault),
 	}
-	if s.Fault != nil {
-		m.Fault = strings.ToValidUTF8(s.Fault.Error(), "?")
+}
+
+func faultText(err error) string {
+	if err == nil {
+		return ""
 	}
-	return m
+	return strings.ToValidUTF8(err.Error(), "?")
 }
 
 func damageMessage(d engine.Damage) *coppicev1.Damage {
@@ -45,7 +49,10 @@ func damageMessage(d engine.Damage) *coppicev1.Damage {
 }
 
 func tenantMessage(t engine.Tenant) *coppicev1.Tenant {
-	return &coppicev1.Tenant{Name: t.Name, Disks: int32(t.Disks), MaxDisks: uint32(t.MaxDisks)}
+	return &coppicev1.Tenant{
+		Name: t.Name, Disks: int32(t.Disks), MaxDisks: uint32(t.MaxDisks), Quota: t.Quota, Used: t.Used,
+		Bucket: t.Bucket.URL, CredentialsFile: t.Bucket.CredentialsFile, KeyFile: t.Bucket.KeyFile, Fault: faultText(t.Fault),
+	}
 }
 
 func tokenMessage(t engine.Token) *coppicev1.Token {

@@ -30,6 +30,10 @@ type Bucket interface {
 	io.Closer
 }
 
+// Credentials are a provider's usual environment variables, such as AWS_ACCESS_KEY_ID, by name. Given
+// any, a provider uses no other source. With nil it looks wherever its SDK does.
+type Credentials map[string]string
+
 // Version names one content of one object. Only its provider can read it.
 type Version string
 

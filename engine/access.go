@@ -17,6 +17,7 @@ type Access struct {
 	e          *Engine
 	tenant     uint64
 	tenantName string
+	account    *account
 	token      *record.Entry   // nil for the operator
 	ended      context.Context // cancelled, with the reason, when it can no longer be used
 	from       string
@@ -37,7 +38,7 @@ func (e *Engine) Authenticate(token, from string) (_ *Access, err error) {
 		return nil, errs.New(ErrBadToken, "the token is wrong, or was revoked")
 	}
 	a.token, a.ended, a.tenant = t.info.Load(), t.life.ended, t.info.Load().GetTenant()
-	a.tenantName = e.catalog.byID[a.tenant].info.Load().GetName()
+	a.account, a.tenantName = t.account, t.account.tenant.info.Load().GetName()
 	if err := a.valid(context.Background()); err != nil {
 		return nil, err
 	}
@@ -58,7 +59,7 @@ func (a *Access) In(tenant string) (_ *Access, err error) {
 		return nil, err
 	}
 	in := *a
-	in.tenant, in.tenantName = t.id(), tenant
+	in.tenant, in.tenantName, in.account = t.id(), tenant, t.account
 	return &in, nil
 }
 

@@ -40,7 +40,11 @@ func TestTenantsAndTokensSurviveACrashAndATakeOver(t *testing.T) {
 			require.Equal(t, name, get(f.filesAs(must(f.Authenticate(secret+"\r\n", "")), "same"), "file"))
 		}
 		require.ErrorIs(t, second(f.Authenticate(revoked, "")), ErrBadToken)
-		require.Equal(t, []Tenant{{"default", 0, 7}, {"one", 1, 0}, {"two", 1, 0}}, must(f.Tenants(t.Context())))
+		var listed []any
+		for _, tenant := range must(f.Tenants(t.Context())) {
+			listed = append(listed, tenant.Name, tenant.Disks, tenant.MaxDisks)
+		}
+		require.Equal(t, []any{"default", 0, 7, "one", 1, 0, "two", 1, 0}, listed)
 		require.Empty(t, f.damage())
 	}
 	f.crash()

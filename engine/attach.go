@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/coppicefs/coppice/backends"
@@ -98,9 +99,9 @@ func (e *Engine) bucketID() string {
 }
 
 func (e *Engine) openBucket() (err error) {
+	e.cache = cache.Open(e.opts.fs, e.opts.fs.PathJoin(e.dir.root, cacheDir), e.opts.CacheSize)
 	if !e.inFolder() {
-		e.cache = cache.Open(e.opts.fs, e.opts.fs.PathJoin(e.dir.root, cacheDir), e.opts.CacheSize)
-		e.packs = packs.New(e.closing, e.packOptions(e.opts.Bucket, e.opts.BucketName, e.cache))
+		e.packs = e.newStore(e.opts.Bucket, e.opts.BucketName, e.cache)
 		return nil
 	}
 	e.opts.BucketName = e.dir.path(bucketDir)
@@ -120,20 +121,18 @@ func (e *Engine) openFolder() (*packs.Store, error) {
 		}
 		e.folder = folder
 	}
-	return packs.New(e.closing, e.packOptions(e.folder, path, nil)), nil
+	return e.newStore(e.folder, path, nil), nil
 }
 
-func (e *Engine) packOptions(b backends.Bucket, name string, c *cache.Cache) packs.Options {
-	opts := packs.Options{
-		Bucket: b, Name: name, Cache: c, PackBytes: e.opts.packBytes, Memory: e.opts.Memory,
-		Local: e.readLocal, Fenced: e.fence, Now: e.opts.now,
-	}
-	for _, key := range [][]byte{e.opts.Key, e.opts.OldKey} {
-		if key != nil {
-			opts.Keys = append(opts.Keys, key)
-		}
-	}
-	return opts
+func (e *Engine) newStore(b backends.Bucket, name string, c *cache.Cache) *packs.Store {
+	return packs.New(e.closing, e.packMemory, packs.Options{
+		Bucket: b, Name: name, Cache: c, Keys: keyList(e.opts.Key, e.opts.OldKey), PackBytes: e.opts.packBytes,
+		Fetches: min(e.opts.Memory>>25, 128), Local: e.readLocal, Fenced: e.fence, Now: e.opts.now,
+	})
+}
+
+func keyList(keys ...[]byte) [][]byte {
+	return slices.DeleteFunc(keys, func(key []byte) bool { return key == nil })
 }
 
 func (e *Engine) fence(reason error) {

@@ -95,15 +95,15 @@ func (e *Engine) maintain() error {
 
 func (e *Engine) rest() {
 	e.trees.Trim(idleCacheBytes)
-	e.packs.Rest()
+	e.packMemory.Rest()
 	if e.opts.OnIdle != nil {
 		e.opts.OnIdle()
 	}
 }
 
 // sweep destroys nameless inodes that nobody holds: those that were open in a crash, or when the
-// checkpoint that a disk now starts from was made. Unless it may fetch nodes, it leaves the disks
-// that need some for later.
+// checkpoint that a disk now starts from was made. It applies deferred edits too. Unless it may
+// fetch nodes, it leaves the disks that need some for later.
 func (e *Engine) sweep(fetch bool) (err error) {
 	if e.opts.ReadOnly {
 		return nil
@@ -113,9 +113,11 @@ func (e *Engine) sweep(fetch bool) (err error) {
 	clear(e.catalog.unswept)
 	e.catalog.changesMu.Unlock()
 	for _, d := range disks {
-		if fetch {
-			err = errors.Join(err, e.warming(func(wait bool) error { return e.sweepDisk(d, wait) }))
-		} else if failure := e.sweepDisk(d, false); !errors.Is(failure, ErrCold) {
+		failure := e.sweepDisk(d, false)
+		if fetch && errors.Is(failure, ErrCold) && d.account.home.trouble() == nil {
+			failure = e.warming(func(wait bool) error { return e.sweepDisk(d, wait) })
+		}
+		if !errors.Is(failure, ErrCold) && d.account.home.trouble() == nil {
 			err = errors.Join(err, failure)
 		}
 	}
@@ -125,11 +127,14 @@ func (e *Engine) sweep(fetch bool) (err error) {
 func (e *Engine) sweepDisk(d *entry, wait bool) error {
 	for more := true; more; {
 		d.mu.Lock()
-		err := e.editTree(e.newTxn(d, wait), d, nil, journal.Freeing, func(t *filesys.Txn) (err error) {
-			more, err = t.ReapSome(sweepBatch)
-			return err
-		})
-		if errors.Is(err, errRemoved) {
+		err := d.ready()
+		if more = err == nil && d.info.Load().GetDisk() == 0; more {
+			err = e.editTree(e.newTxn(d, wait), d, nil, journal.Freeing, func(t *filesys.Txn) (err error) {
+				more, err = t.ReapSome(sweepBatch)
+				return err
+			})
+		}
+		if errors.Is(err, errRemoved) || err != nil && e.isRemoved(d) {
 			more, err = false, nil
 		} else if err != nil {
 			e.catalog.markUnswept(d)
@@ -140,4 +145,10 @@ func (e *Engine) sweepDisk(d *entry, wait bool) error {
 		}
 	}
 	return nil
+}
+
+func (e *Engine) isRemoved(d *entry) bool {
+	e.mu.RLock()
+	defer e.mu.RUnlock()
+	return d.removed
 }

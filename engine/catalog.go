@@ -1,7 +1,8 @@
 package engine
 
 import (
-	"context"
+	"cmp"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -17,6 +18,7 @@ import (
 // entry is a disk or a checkpoint, or a tenant or a token with an empty tree.
 type entry struct {
 	info      atomic.Pointer[record.Entry] // replaced, never changed
+	account   *account                     // its tenant's
 	lastWrite atomic.Int64                 // how far the journal must be synced, or flushed, to hold its changes
 
 	// Guarded by Engine.mu.
@@ -29,6 +31,7 @@ type entry struct {
 	// held for writing.
 	mu       sync.RWMutex
 	tree     tree.Tree
+	deferred [][]byte // batches that the tree still lacks
 	totals   filesys.Totals
 	open     map[Ino][]*File
 	unlinked map[Ino]*Files // nameless inodes that a session's cache may still ask about
@@ -46,7 +49,7 @@ func (d *entry) copyInfo() *record.Entry { return proto.CloneOf(d.info.Load()) }
 type catalog struct {
 	trees   *tree.Store
 	byID    map[uint64]*entry
-	life    context.Context              // the engine's
+	e       *Engine
 	disks   map[uint64]map[string]*entry // by tenant
 	tenants map[string]*entry
 	tokens  map[string]*entry
@@ -60,16 +63,17 @@ type catalog struct {
 	unswept   map[*entry]struct{} // disks that may have orphans which nobody holds
 }
 
-func (c *catalog) init(life context.Context) {
-	c.life, c.byID, c.disks = life, map[uint64]*entry{}, map[uint64]map[string]*entry{}
+func (c *catalog) init(e *Engine) {
+	c.e, c.byID, c.disks = e, map[uint64]*entry{}, map[uint64]map[string]*entry{}
 	c.tenants, c.tokens, c.images = map[string]*entry{}, map[string]*entry{}, map[uint64]*entry{}
 	c.held, c.changed, c.unswept = map[uint64]int{}, map[uint64]struct{}{}, map[*entry]struct{}{}
 }
 
-// start adds what every catalog has.
-func (c *catalog) start(trees *tree.Store) {
+// start adds the default tenant, which every catalog has.
+func (c *catalog) start(trees *tree.Store) *account {
 	c.trees = trees
-	_, _ = c.set(&record.Entry{Id: defaultTenantID, Name: DefaultTenant, Kind: record.Kind_KIND_TENANT}) // it refers to nothing
+	tenant, _ := c.set(&record.Entry{Id: defaultTenantID, Name: DefaultTenant, Kind: record.Kind_KIND_TENANT}) // it refers to nothing
+	return tenant.account
 }
 
 // holdsFiles reports whether an entry is a disk or a checkpoint.
@@ -110,7 +114,7 @@ func (c *catalog) markChanged(id uint64) {
 }
 
 func (c *catalog) markUnswept(d *entry) {
-	if d.totals.Orphans > 0 && d.info.Load().GetDisk() == 0 && d.info.Load().GetName() != "" {
+	if len(d.deferred) > 0 || d.totals.Orphans > 0 && d.info.Load().GetDisk() == 0 && d.info.Load().GetName() != "" {
 		c.changesMu.Lock()
 		defer c.changesMu.Unlock()
 		c.unswept[d] = struct{}{}
@@ -126,18 +130,28 @@ func (c *catalog) set(info *record.Entry) (*entry, error) {
 	d := c.byID[info.GetId()]
 	if d == nil {
 		d = &entry{tree: c.trees.Open(tree.Ref{})}
+		if tenant := c.byID[info.GetTenant()]; info.GetKind() == record.Kind_KIND_TENANT {
+			d.info.Store(info)
+			d.account = c.e.newAccount(d)
+		} else if tenant != nil {
+			d.account = tenant.account
+		} else {
+			return nil, missingEntry(info.GetTenant())
+		}
 		c.byID[info.GetId()], c.lastID = d, max(c.lastID, info.GetId())
 		c.held[info.GetTenant()]++
 	}
 	d.info.Store(info)
-	if info.GetName() != "" {
+	if info.GetSettings().GetLeaving() {
+		c.dropName(d)
+	} else if info.GetName() != "" {
 		c.namesFor(info)[info.GetName()] = d
 	}
 	if delete(c.images, info.GetId()); info.GetImage() {
 		c.images[info.GetId()] = d
 	}
 	if info.GetKind() == record.Kind_KIND_TOKEN && d.life == nil {
-		d.life = newLifetime(c.life, info.GetToken())
+		d.life = newLifetime(c.e.closing, info.GetToken())
 	}
 	return d, nil
 }
@@ -160,13 +174,22 @@ func (c *catalog) namesFor(info *record.Entry) map[string]*entry {
 	return c.disks[info.GetTenant()]
 }
 
+// dropName leaves alone another entry that has taken the name since.
+func (c *catalog) dropName(d *entry) {
+	if info := d.info.Load(); info.GetName() != "" && c.namesFor(info)[info.GetName()] == d {
+		delete(c.namesFor(info), info.GetName())
+	}
+}
+
 func (c *catalog) remove(d *entry) {
 	for _, checkpoint := range d.checkpoints {
 		c.remove(checkpoint)
 	}
 	info := d.info.Load()
-	if info.GetName() != "" {
-		delete(c.namesFor(info), info.GetName())
+	c.dropName(d)
+	if h := d.account.home; h != nil && d == h.tenant {
+		c.e.homes.Delete(h.id.Home())
+		h.replaceConnection(nil)
 	}
 	if d.life != nil {
 		d.life.end()
@@ -201,10 +224,13 @@ func (c *catalog) apply(op *record.Op) error {
 	d := c.byID[edit.GetDisk()]
 	if d == nil {
 		return missingEntry(edit.GetDisk())
-	} else if err := d.prepare(edit); err != nil {
+	} else if err := d.prepare(edit); d.mayDefer(err) {
+		d.deferEdit(edit)
+	} else if err != nil {
 		return err
+	} else {
+		d.applyEdit(edit)
 	}
-	d.applyEdit(edit)
 	c.markChanged(d.id())
 	return nil
 }
@@ -221,7 +247,7 @@ func (c *catalog) put(put *record.Put) error {
 	if source != nil {
 		next := max(d.totals.NextIno, source.totals.NextIno) // inode numbers never rewind
 		d.tree, d.totals = c.trees.Open(source.tree.Freeze()), source.totals
-		d.totals.NextIno = next
+		d.totals.NextIno, d.deferred = next, slices.Clip(source.deferred)
 		c.markUnswept(d)
 	}
 	c.markChanged(d.id())
@@ -229,7 +255,7 @@ func (c *catalog) put(put *record.Put) error {
 }
 
 func (d *entry) prepare(edit *record.Edit) error {
-	if err := tree.Batch(edit.GetBatch()).Check(); err != nil {
+	if err := cmp.Or(tree.Batch(edit.GetBatch()).Check(), d.ready()); err != nil {
 		return err
 	}
 	return d.tree.Prepare(edit.GetBatch())

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 
@@ -56,6 +57,10 @@ func (a *Access) changeCatalog(
 		return err
 	} else if err := e.admit(priority); err != nil {
 		return err
+	} else if priority == journal.Ordinary && want < mayAdminister {
+		if err := cmp.Or(a.account.home.lost(), a.account.requireQuota(priority, 0)); err != nil {
+			return err
+		}
 	}
 	var end journal.Position
 	if err := e.warming(func(bool) (err error) {
@@ -64,6 +69,8 @@ func (a *Access) changeCatalog(
 	}); err != nil {
 		return err
 	}
+	a.account.changes.Add(1)
+	e.turns.noteSync(a.account)
 	return e.journal.Sync(end)
 }
 
@@ -79,7 +86,7 @@ func (a *Access) submit(
 	defer e.mu.Unlock()
 	if err := a.valid(ctx); err != nil {
 		return journal.Position{}, err
-	} else if e.catalog.byID[a.tenant] == nil {
+	} else if e.catalog.tenants[a.tenantName] != a.account.tenant {
 		return journal.Position{}, errs.New(ErrNotFound, "tenant %q was just removed", a.tenantName)
 	} else if disk != nil && disk.removed {
 		return journal.Position{}, errs.New(ErrNotFound, "disk %q was just removed", disk.info.Load().GetName())
@@ -172,6 +179,7 @@ func (e *Engine) editTree(t *filesys.Txn, d *entry, by *Files, priority journal.
 		return err
 	}
 	d.applyEdit(edit)
+	d.account.wrote(len(edit.GetBatch()))
 	d.lastWrite.Store(end.Byte)
 	if by != nil {
 		by.edited(edit.GetBatch(), t.Orphaned)
@@ -182,7 +190,7 @@ func (e *Engine) editTree(t *filesys.Txn, d *entry, by *Files, priority journal.
 var errRemoved = errs.New(ErrStale, "the disk or checkpoint was removed")
 
 func (e *Engine) newTxn(d *entry, wait bool) *filesys.Txn {
-	t := &filesys.Txn{View: e.view(&d.tree, wait), Totals: d.totals, Now: e.opts.now(), InUse: d.inUse}
+	t := &filesys.Txn{View: e.view(&d.tree, wait), Data: d.account, Totals: d.totals, Now: e.opts.now(), InUse: d.inUse}
 	if !d.isBlock() {
 		t.Limit = d.info.Load().GetSize()
 	}
@@ -194,7 +202,7 @@ func (e *Engine) view(t *tree.Tree, wait bool) filesys.View {
 	if wait {
 		t = t.Waiting()
 	}
-	return filesys.View{Tree: t, Data: (*dataLog)(e)}
+	return filesys.View{Tree: t}
 }
 
 // errOvertaken is for an edit whose new data is older than the last commit. That commit found the data

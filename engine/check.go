@@ -147,7 +147,7 @@ func (c *check) withSnapshot(use func(*index.Snapshot, packs.Contents) error) er
 	var held packs.Contents
 	commit, err := e.flush(c.ctx)
 	if err == nil {
-		held.Position, held.End = commit.Applied.GetPosition().Journal(), commit.Applied.GetEnd().Journal()
+		held.Mark = packs.MarkOf(commit)
 	} else {
 		e.room.holds.Add(1)
 		defer e.room.holds.Add(-1)
@@ -240,7 +240,7 @@ func (c *check) walk(in Damage, state *record.State) {
 			blame(item.Key, d)
 		},
 	})
-	if err := audit.Finish(decodeTotals(state.GetTotals())); err != nil && whole && c.stop() == nil {
+	if err := audit.Finish(decodeTotals(state.GetTotals())); err != nil && whole && len(state.GetDeferred()) == 0 && c.stop() == nil {
 		c.add(Damage{Ref: in.Ref, Tenant: in.Tenant, Problem: err.Error()})
 	}
 }

@@ -22,13 +22,34 @@ type damagedSpan struct {
 // verifyBytes finds the live bytes that cannot be read: in the bucket as far as it goes, then in the journal.
 func (c *check) verifyBytes(snapshot *index.Snapshot, held packs.Contents) error {
 	c.total = snapshot.Applied.GetLiveBytes()
-	err := c.e.packs.Audit(c.ctx, snapshot, held, c.opts.Deep || c.e.inFolder(), c)
-	var buf []byte
-	for _, lane := range record.Lanes {
-		if err != nil {
-			return err
+	usage, err := snapshot.Usage()
+	homes := map[journal.Home]bool{0: true}
+	for account := range usage {
+		homes[account.Home()] = true
+	}
+	var duties []packs.Duty
+	for id := range homes {
+		if h := c.e.homeOf(id); h == nil {
+			duties = append(duties, packs.Duty{Home: id, To: held.Mark})
+		} else if err == nil && !h.settings().GetLeaving() {
+			err = c.auditHome(snapshot, h, held.Mark)
 		}
-		err = snapshot.Live(lane, held.Limit(lane), journal.Last, func(r journal.Range) error {
+		if err == nil {
+			err = c.verifyLocal(snapshot, id, held.Mark)
+		}
+	}
+	if err == nil {
+		err = c.e.packs.Audit(c.ctx, snapshot, duties, c.opts.Deep || c.e.inFolder(), c)
+	}
+	slices.SortFunc(c.damaged, func(a, b damagedSpan) int { return a.Compare(b.Addr) })
+	return err
+}
+
+func (c *check) verifyLocal(snapshot *index.Snapshot, home journal.Home, held packs.Mark) (err error) {
+	var buf []byte
+	for i := 0; i < len(record.Lanes) && err == nil; i++ {
+		shelf := record.Shelf{Home: home, Lane: record.Lanes[i]}
+		err = snapshot.Live(shelf, held.Limit(shelf.Lane), journal.Last, func(r journal.Range) error {
 			if buf = slices.Grow(buf[:0], int(r.Len))[:r.Len]; c.e.journal.ReadAt(buf, r.Addr) == nil {
 				c.Sound(r.Len)
 			} else {
@@ -37,8 +58,36 @@ func (c *check) verifyBytes(snapshot *index.Snapshot, held packs.Contents) error
 			return c.stop()
 		})
 	}
-	slices.SortFunc(c.damaged, func(a, b damagedSpan) int { return a.Compare(b.Addr) })
 	return err
+}
+
+// auditHome verifies a tenant's own bucket, and what waits for it in the server's.
+func (c *check) auditHome(snapshot *index.Snapshot, h *home, held packs.Mark) error {
+	id := h.id.Home()
+	reach := c.e.flushed().Reach(id)
+	if reach.Position.Byte >= held.Position.Byte {
+		reach = held
+	} else if err := c.e.packs.Audit(c.ctx, snapshot, []packs.Duty{{Home: id, From: reach, To: held}}, c.opts.Deep, waitingAudit{c, id, reach}); err != nil {
+		return err
+	}
+	own, err := h.connect(c.ctx, false)
+	if err != nil {
+		return h.note(err)
+	}
+	return own.Audit(c.ctx, snapshot, []packs.Duty{{Home: id, To: reach}}, c.opts.Deep, c)
+}
+
+// waitingAudit does not miss bytes that have gone to their tenant's bucket during the check.
+type waitingAudit struct {
+	*check
+	home  journal.Home
+	reach packs.Mark
+}
+
+func (w waitingAudit) Unreadable(r journal.Range, cause error) {
+	if w.e.flushed().Reach(w.home) == w.reach {
+		w.check.Unreadable(r, cause)
+	}
 }
 
 // Sound is part of packs.Auditor.

@@ -94,7 +94,9 @@ func (e *Engine) clean(ctx context.Context, effort packs.Effort, grace time.Dura
 			return c, err
 		}
 	}
-	err = deleteGarbage()
+	if err = deleteGarbage(); err == nil && effort != packs.Pressed {
+		err = e.cleanHomes(ctx, effort, grace, &c)
+	}
 	return c, err
 }
 

@@ -16,6 +16,8 @@ import (
 type cut struct {
 	commit  *record.Commit
 	roots   []tree.Ref // one for each of the commit's states
+	writers []*account // likewise
+	written map[*account]int64
 	ids     []uint64
 	entries int // in the whole catalog
 	covered work
@@ -37,6 +39,9 @@ func (e *Engine) commit() error {
 	err := e.writeCommit(c)
 	if err == nil {
 		e.committedAt = began
+		for a, written := range c.written {
+			a.committed.Store(written)
+		}
 	} else {
 		err = fmt.Errorf("commit: %w", err)
 		for _, id := range c.ids {
@@ -64,14 +69,21 @@ func (e *Engine) freeze() cut {
 	clear(e.catalog.changed)
 	e.catalog.changesMu.Unlock()
 
+	c.written = map[*account]int64{}
+	for _, t := range e.catalog.tenants {
+		if written := t.account.written.Load(); written != t.account.committed.Load() {
+			c.written[t.account] = written
+		}
+	}
 	for _, id := range c.ids {
 		d := e.catalog.byID[id]
 		if d == nil {
 			c.commit.Removed = append(c.commit.Removed, id)
 			continue
 		}
-		state := &record.State{Version: record.Version, Entry: d.info.Load(), Totals: encodeTotals(d.totals)}
-		c.commit.States, c.roots = append(c.commit.States, state), append(c.roots, d.tree.Freeze())
+		state := &record.State{Version: record.Version, Entry: d.info.Load(), Totals: encodeTotals(d.totals), Deferred: slices.Clip(d.deferred)}
+		c.commit.States = append(c.commit.States, state)
+		c.roots, c.writers = append(c.roots, d.tree.Freeze()), append(c.writers, d.account)
 	}
 	return c
 }
@@ -83,10 +95,9 @@ func (e *Engine) writeCommit(c cut) error {
 	if unchanged && (!last || e.partial == 0) {
 		return nil
 	}
-	putNode := func(node []byte) (journal.Range, error) { return (*dataLog)(e).put(node, journal.Upkeep) }
 	for i, state := range c.commit.GetStates() {
 		root := c.roots[i]
-		if err := e.trees.Write(root, putNode); err != nil {
+		if err := e.trees.Write(root, c.writers[i].putNode); err != nil {
 			return err
 		}
 		state.Root, state.Mapped = record.NewRange(root.Stored()), root.Mapped()

@@ -43,9 +43,9 @@ func decodeOp(b []byte) error {
 	life, end := context.WithCancel(context.Background())
 	defer end()
 	var c catalog
-	c.init(life)
-	c.trees = tree.NewStore(nil, 0)
-	if _, err := c.set(&record.Entry{Id: 1, Name: "a"}); err != nil {
+	c.init(&Engine{closing: life})
+	c.start(tree.NewStore(nil, 0))
+	if _, err := c.set(&record.Entry{Id: 2, Tenant: defaultTenantID, Name: "a"}); err != nil {
 		return err
 	}
 	return c.apply(op)

@@ -191,7 +191,7 @@ func (a *Access) Resize(ctx context.Context, name string, size int64, opts Resiz
 		info := d.copyInfo()
 		info.Size = size
 		c.put(info, 0)
-		if err := checkSize(info); err != nil {
+		if err := cmp.Or(checkSize(info), d.ready()); err != nil {
 			return err
 		} else if d.isBlock() {
 			return e.resizeImage(c, d, size, opts)

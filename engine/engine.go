@@ -9,8 +9,8 @@
 // writes the changed trees and updates the index, so that recovery replays only what followed it.
 // A flush copies what a commit needs to the bucket, and then the journal can let go of it.
 //
-// Lock order: room.mu, the cleaner's turn, the flusher's turn, Engine.commitMu, Engine.cutMu, one
-// entry.mu, Engine.mu, then any mutex of a smaller part.
+// Lock order: room.mu or account.mu, the cleaner's turn, a home's turn, the flusher's turn,
+// Engine.commitMu, Engine.cutMu, one entry.mu, Engine.mu, then any mutex of a smaller part.
 package engine
 
 import (
@@ -43,9 +43,13 @@ type Engine struct {
 	trees   *tree.Store
 	index   *index.Index
 	packs   *packs.Store
-	cache   *cache.Cache    // nil if the bucket is the folder
+	cache   *cache.Cache
 	folder  backends.Bucket // the one in the data directory, if it was opened
 	deposed bool            // the bucket has moved on without this data directory
+
+	packMemory  *packs.Memory
+	homes       sync.Map // tenants' own buckets, by journal.Home
+	homesAiling chan struct{}
 
 	// mu is held for reading while a disk's change is journalled and applied, and for writing while
 	// the catalog changes or a commit freezes the trees. So both see whole changes only.
@@ -62,6 +66,7 @@ type Engine struct {
 	flusher   flusher
 	cleaner   cleaner
 	room      room
+	turns     turns
 	streams   *semaphore.Weighted // files that are looking ahead
 	strangers *rate.Limiter       // on logging their refusals
 	unlogged  atomic.Int64
@@ -97,12 +102,13 @@ func open(dir string, opts Options) (*Engine, error) {
 	opts.fitTo(data)
 	e := &Engine{opts: opts, dir: data, streams: semaphore.NewWeighted(maxStreams)}
 	e.strangers = rate.NewLimiter(strangerRate, strangerBurst)
+	e.packMemory, e.homesAiling = packs.NewMemory(opts.Memory), make(chan struct{}, 1)
 	e.backlog.init()
 	e.flusher.init()
 	e.cleaner.init()
 	e.closing, e.startClose = context.WithCancelCause(context.Background())
 	e.Access = &Access{e: e, tenant: defaultTenantID, tenantName: DefaultTenant, ended: e.closing}
-	e.catalog.init(e.closing)
+	e.catalog.init(e)
 	e.closeOnce = sync.OnceValue(e.shutDown)
 	if err := e.attach(); err != nil {
 		e.startClose(ErrClosed)
@@ -115,6 +121,7 @@ func open(dir string, opts Options) (*Engine, error) {
 	if !opts.manual && !opts.ReadOnly {
 		e.background.Go(e.flushInBackground)
 		e.background.Go(e.cleanInBackground)
+		e.background.Go(e.catchUpInBackground)
 	}
 	return e, nil
 }
@@ -130,7 +137,7 @@ func (e *Engine) shutDown() error {
 	e.background.Wait()
 	e.longCalls.Wait()
 	_ = e.streams.Acquire(context.Background(), maxStreams) // it cannot fail
-	e.packs.Close()
+	e.packMemory.Close()
 
 	if err := e.commit(); err != nil {
 		e.opts.Log.Warn("the last commit failed, so the next start replays the journal", "error", err)
@@ -151,6 +158,9 @@ func (e *Engine) release() (err error) {
 	}
 	if e.folder != nil {
 		err = errors.Join(err, e.folder.Close())
+	}
+	for _, h := range e.allHomes() {
+		h.replaceConnection(nil)
 	}
 	if e.cache != nil {
 		e.cache.Close()
@@ -178,6 +188,16 @@ func (e *Engine) beginLongCall(ctx context.Context) (_ context.Context, done fun
 		cancel()
 		e.longCalls.Done()
 	}, nil
+}
+
+// beforeClose runs a caller's share of upkeep, unless the engine is closing, which otherwise waits for it.
+func (e *Engine) beforeClose(work func() error) error {
+	_, done, err := e.beginLongCall(context.Background())
+	if err != nil {
+		return err
+	}
+	defer done()
+	return work()
 }
 
 var errReadOnlyEngine = errs.New(ErrReadOnly, "this server was started read-only")

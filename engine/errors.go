@@ -22,6 +22,8 @@ var (
 	ErrStale = errs.ErrStale
 	// ErrNoSpace means that the disk, or the host's, is full.
 	ErrNoSpace = errs.ErrNoSpace
+	// ErrQuota means that the tenant stores as much as it may.
+	ErrQuota = errs.ErrQuota
 	// ErrTooLarge means that the request is past a stated limit.
 	ErrTooLarge = errs.ErrTooLarge
 	// ErrWouldLose means that the request would discard data, and did not say that it may.

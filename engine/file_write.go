@@ -39,7 +39,9 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	if len(p) > MaxWrite {
 		return errs.New(ErrTooLarge, "one write is at most %d MiB", MaxWrite>>20)
 	}
-	if err := f.admit(journal.Ordinary, offset, int64(len(p))); err != nil || len(p) == 0 {
+	if err := f.checkWritable(offset, int64(len(p))); err != nil {
+		return err
+	} else if err := f.s.admit(f.ended, journal.Ordinary, int64(len(p))); err != nil || len(p) == 0 {
 		return err
 	}
 	if err := f.checkFits(offset, int64(len(p)), opts); err != nil {
@@ -47,15 +49,20 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	}
 	// The data goes first, with no lock held. It means nothing until an op points to it.
 	data := make([]journal.Range, 0, 1)
+	account, first := f.s.d.account, true
 	put := func() error {
 		data = data[:0]
 		for part := range slices.Chunk(p, maxDataRecord) {
-			stored, err := (*dataLog)(f.s.e).Put(part)
+			if first && len(data) > 0 { // a second try holds commits off
+				f.s.e.turns.giveWay(account)
+			}
+			stored, err := account.Put(part)
 			if err != nil {
 				return err
 			}
 			data = append(data, stored)
 		}
+		first = false
 		return nil
 	}
 	if err := put(); err != nil {
@@ -108,13 +115,19 @@ func (f *File) coalesce(end int64) {
 	_ = f.s.e.editTree(f.s.e.newTxn(d, false), d, nil, journal.Ordinary, func(t *filesys.Txn) error { return t.Coalesce(f.ino, end) })
 }
 
-func (f *File) admit(priority journal.Priority, offset, n int64) error {
+func (f *File) checkWritable(offset, n int64) error {
 	if !f.writable {
 		return ErrReadOnly
-	} else if err := filesys.CheckSpan(offset, n); err != nil {
+	}
+	return filesys.CheckSpan(offset, n)
+}
+
+// admit is for a change to a span that adds no data.
+func (f *File) admit(priority journal.Priority, offset, n int64) error {
+	if err := f.checkWritable(offset, n); err != nil {
 		return err
 	}
-	return f.s.admit(f.ended, priority)
+	return f.s.admit(f.ended, priority, 0)
 }
 
 // edit runs an admitted change to the file's bytes.
@@ -200,7 +213,7 @@ func (f *File) CopyFrom(source *File, from, offset, n int64) (copied int64, err 
 	}
 	for copied < n {
 		var step int64
-		err = f.s.admit(f.ended, journal.Ordinary)
+		err = f.s.admit(f.ended, journal.Ordinary, 0)
 		if err == nil {
 			err = f.edit(journal.Ordinary, func(c filesys.Content) (err error) {
 				step, err = c.Copy(offset+copied, source.ino, from+copied, n-copied)

@@ -62,6 +62,9 @@ func (s *Files) Usage() (Usage, error) {
 	if !s.e.inFolder() {
 		free = bucketRoom
 	}
+	if account := s.d.account; account.settings().GetQuota() > 0 {
+		free = max(0, min(free, account.settings().GetQuota()-account.used()))
+	}
 	return read(s.ended, s, func(v filesys.View) (Usage, error) {
 		u := Usage{Used: v.Tree.Mapped(), Free: free, Inodes: s.d.totals.Inodes}
 		if size := s.d.info.Load().GetSize(); size > 0 {

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"maps"
 	"sync"
 	"syscall"
 	"time"
@@ -14,6 +15,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/index"
+	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -38,7 +40,7 @@ type flushState struct {
 	moved   time.Time // when it began or last stored a pack; zero if none is running
 	failure error     // the last one's, until one makes progress
 	damage  error     // met by any flush since the start
-	live    int64     // bytes, at the last commit flushed
+	live    int64     // bytes in the server's bucket, at the last commit flushed
 	changed chan struct{}
 }
 
@@ -68,7 +70,7 @@ func (s flushState) trouble(now time.Time) error {
 	return s.failure
 }
 
-// Flush returns once the bucket has every write that returned before the call. That happens by
+// Flush returns once the tenant's bucket has every write that returned before the call. That happens by
 // itself within seconds. It fails with ErrDamaged if it had to leave damaged data out.
 func (a *Access) Flush(ctx context.Context) (err error) {
 	defer a.auditRead(&err, "flush", "")
@@ -88,6 +90,11 @@ func (a *Access) Flush(ctx context.Context) (err error) {
 		}
 		return e.flushAndVerify(ctx)
 	})
+	if h := a.account.home; h != nil && err == nil {
+		if err := e.flushHome(ctx, h); err != nil {
+			return cmp.Or(e.usable(ctx), err)
+		}
+	}
 	if now := e.flusher.state().damage; err == nil && !errors.Is(now, damage) {
 		err = now
 	}
@@ -95,6 +102,17 @@ func (a *Access) Flush(ctx context.Context) (err error) {
 		err = errs.New(ErrBucket, "the flush failed, and the server's operator can see why")
 	}
 	return cmp.Or(e.usable(ctx), err)
+}
+
+// flushHome follows a flush, and gets whatever that left waiting into a tenant's own bucket.
+func (e *Engine) flushHome(ctx context.Context, h *home) error {
+	behind := func() bool { return e.flushed().Homes[h.id.Home()].Behind }
+	if !behind() {
+		return nil
+	} else if h.catchUp(ctx) == nil && e.inFlushTurn(ctx, func() error { return e.flushAndVerify(ctx) }) == nil && !behind() {
+		return nil
+	}
+	return cmp.Or(h.fault(), errs.New(ErrBucket, "the tenant's bucket has not caught up yet"))
 }
 
 func (e *Engine) inFlushTurn(ctx context.Context, work func() error) error {
@@ -147,16 +165,18 @@ func (e *Engine) upload(ctx context.Context) (*index.Snapshot, error) {
 	if err := e.countUnflushed(); err != nil {
 		return nil, err
 	}
+	covered := e.coveredByCommit()
 	commit, asOf, err := e.snapshot()
 	if err != nil {
 		return nil, err
 	}
-	done, err := e.packs.Flush(ctx, commit, asOf, func(sent int64) {
-		e.activity.Add(1) // so that its buffers are let go of afterwards
-		e.flusher.update(func() { e.flusher.sent, e.flusher.moved, e.flusher.failure = e.flusher.sent+sent, e.opts.now(), nil })
-	})
-	if err == nil {
-		e.finishFlush(commit, done.Damage)
+	if err = e.store(ctx, commit, asOf); err == nil {
+		for h, written := range covered {
+			h.flushed.Store(written)
+		}
+		live := commit.Applied.GetLiveBytes() - e.awayBytes()
+		e.flusher.update(func() { e.flusher.sent, e.flusher.live = 0, live })
+		e.fitHost(true)
 	} else if e.folderIsFull(err) && e.packs.FindLeftovers(ctx, false) == nil {
 		_, _ = e.packs.DeleteGarbage(ctx, 0) // what it did store has taken the last of the room
 	}
@@ -166,15 +186,38 @@ func (e *Engine) upload(ctx context.Context) (*index.Snapshot, error) {
 	return commit, nil
 }
 
-func (e *Engine) finishFlush(commit *index.Snapshot, damage error) {
+// store puts a commit in the tenants' buckets, and then in the server's.
+func (e *Engine) store(ctx context.Context, commit *index.Snapshot, asOf time.Time) error {
+	last, err := e.packs.Settled(ctx)
+	if err != nil {
+		return err
+	} else if mark := packs.MarkOf(commit); mark.Position != last.Position && mark.Position.Byte <= last.Position.Byte {
+		return errs.New(ErrDamaged, "%s is ahead of this data directory", e.opts.BucketName)
+	}
+	next, err := last.Next(commit, asOf)
+	if err != nil {
+		return err
+	}
+	homes, err := e.flushHomes(ctx, commit, last, next)
+	if err != nil || next.Position == last.Position && maps.Equal(next.Homes, last.Homes) {
+		return err
+	}
+	done, err := e.packs.Flush(ctx, packs.Flush{Commit: commit, From: last.Mark, To: next, Homes: homes, Progress: func(sent int64) {
+		e.activity.Add(1) // so that its buffers are let go of afterwards
+		e.flusher.update(func() { e.flusher.sent, e.flusher.moved, e.flusher.failure = e.flusher.sent+sent, e.opts.now(), nil })
+	}})
+	if err == nil {
+		e.noteDamage(done.Damage)
+	}
+	return err
+}
+
+func (e *Engine) noteDamage(damage error) {
 	if damage != nil {
 		damage = fmt.Errorf("damaged data was left out of the bucket, and check names it: %w", damage)
 		e.opts.Log.Error(damage.Error())
+		e.flusher.update(func() { e.flusher.damage = damage })
 	}
-	e.flusher.update(func() {
-		e.flusher.sent, e.flusher.live, e.flusher.damage = 0, commit.Applied.GetLiveBytes(), cmp.Or(damage, e.flusher.damage)
-	})
-	e.fitHost(true)
 }
 
 // countUnflushed finishes counting the nodes that the bucket lacks, which only a rebuilt index has left.

@@ -13,13 +13,21 @@ import (
 // being one. Branches that were made stay whole. Nothing else crosses tenants.
 func (a *Access) Share(ctx context.Context, ref Ref, shared bool) (err error) {
 	defer a.audit(&err, map[bool]string{true: "share", false: "unshare"}[shared], ref)
+	if err := a.require(ctx, mayAdminister); err != nil {
+		return err
+	} else if ref.Checkpoint == "" || a.tenant != defaultTenantID {
+		return errs.New(ErrInvalid, "an image is a checkpoint of the tenant %q", DefaultTenant)
+	}
+	d, err := a.lookUp(ctx, ref, mayAdminister)
+	if err == nil && shared { // or a commit might store its nodes as those of the first tenant to branch it
+		err = a.e.beforeClose(a.e.commit)
+	}
+	if err != nil {
+		return err
+	}
 	return a.changeCatalog(ctx, mayAdminister, journal.Adjusting, nil, func(c *catalogChange) error {
-		if ref.Checkpoint == "" || a.tenant != defaultTenantID {
-			return errs.New(ErrInvalid, "an image is a checkpoint of the tenant %q", DefaultTenant)
-		}
-		d, err := a.find(ctx, ref, mayAdminister)
-		if err != nil {
-			return err
+		if d.removed {
+			return errs.New(ErrNotFound, "%s was just removed", ref)
 		}
 		info := d.copyInfo()
 		info.Image = shared

@@ -148,7 +148,9 @@ func (a *Access) describeCheckpoint(d *entry) Checkpoint {
 	}
 }
 
-func (e *Engine) inBucket(d *entry) bool { return d.lastWrite.Load() <= e.flushed().Position.Byte }
+func (e *Engine) inBucket(d *entry) bool {
+	return d.lastWrite.Load() <= e.flushed().Reach(d.account.id.Home()).Position.Byte
+}
 
 func (d *entry) lastGood() (last *entry) {
 	for _, c := range d.checkpoints {

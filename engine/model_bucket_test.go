@@ -15,6 +15,10 @@ func (h *history) bucketStep() (err error) {
 	if h.rng.IntN(3) == 0 {
 		h.host.planBucketTrouble(h.rng.IntN(12), h.rng.IntN(3) == 0, nil)
 	}
+	if h.home != nil && h.rng.IntN(5) == 0 {
+		h.trail = append(h.trail, "outage")
+		h.host.toggleOutage(h.home)
+	}
 	switch h.rng.IntN(7) {
 	case 0, 1, 2:
 		h.trail = append(h.trail, "flush")
@@ -38,12 +42,10 @@ func (h *history) bucketStep() (err error) {
 
 // chill leaves as much as it can only in the bucket.
 func chill(e *Engine) {
-	if e.cache != nil {
-		e.cache.SetLimit(0)
-	}
+	e.cache.SetLimit(0)
 	e.fitHost(false)
 	e.trees.Trim(0)
-	e.packs.Rest()
+	e.packMemory.Rest()
 }
 
 func (h *history) emptyHost() *faultyHost {
@@ -85,8 +87,10 @@ func (h *history) takeOver() error {
 
 // requireNoLeftovers has every late request arrive, and then one GC must leave only what is in use.
 func (h *history) requireNoLeftovers() error {
-	for len(h.net.delayed) > 0 {
-		h.net.deliver()
+	for _, n := range []*network{h.net, h.home} {
+		for n != nil && len(n.delayed) > 0 {
+			n.deliver()
+		}
 	}
 	if _, err := h.e.GC(context.Background(), GCOptions{}); err != nil {
 		return err
@@ -94,5 +98,30 @@ func (h *history) requireNoLeftovers() error {
 		return fmt.Errorf("the bucket holds %d bytes, and needs %d", held, needed)
 	}
 	chill(h.e)
+	return errors.Join(h.findState(), h.check())
+}
+
+var tenantsKey = []byte("a key that only the tenant has")
+
+func (h *history) createTenant() error {
+	e := must(h.open(h.host))
+	h.home = &network{bucket: newMemoryBucket(), slow: true}
+	must(e.CreateTenant(context.Background(), "tenant", TenantOptions{BucketURL: new("its own")}))
+	return errors.Join(e.Flush(context.Background()), e.Close())
+}
+
+// requireTenantsBucketSuffices follows a GC. By then the server's bucket has none of the tenant's packs.
+func (h *history) requireTenantsBucketSuffices() error {
+	if h.home == nil {
+		return nil
+	} else if left := h.net.bucket.size("packs/"); left > 0 {
+		return fmt.Errorf("the server's bucket still has %d bytes of packs", left)
+	}
+	opts := simulated(smallHost(vfs.NewCrashableMem()), &link{memoryBucket: h.home.bucket})
+	remote(&opts)
+	opts.Key, opts.TakeOver = tenantsKey, true
+	h.e = must(Open("data", opts))
+	defer h.e.Close()
+	h.e.Access = must(h.e.In("tenant"))
 	return errors.Join(h.findState(), h.check())
 }

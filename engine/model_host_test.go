@@ -22,6 +22,7 @@ type faultyHost struct {
 	requests     int // likewise, to the bucket
 	cutsAtBucket bool
 	meanwhile    func()
+	outage       *network
 	survivor     *vfs.MemFS // what the disk held when the power went
 }
 
@@ -74,7 +75,9 @@ func (f *faultyHost) planTrouble(afterCalls int, powerCut bool) {
 	f.locked(func() { f.countdown, f.powerCut = afterCalls+1, powerCut })
 }
 
-func (f *faultyHost) cancelTrouble()        { f.locked(func() { f.countdown, f.requests = 0, 0 }) }
+func (f *faultyHost) cancelTrouble() {
+	f.locked(func() { f.countdown, f.requests, f.outage = 0, 0, nil })
+}
 func (f *faultyHost) cutPower()             { f.locked(f.cut) }
 func (f *faultyHost) lostPower() (yes bool) { f.locked(func() { yes = f.survivor != nil }); return yes }
 func (f *faultyHost) injected() (yes bool)  { f.locked(func() { yes = f.failed }); return yes }
@@ -116,7 +119,7 @@ func (n *network) deliver() {
 func (f *faultyHost) link(n *network) *link {
 	l := &link{memoryBucket: n.bucket}
 	l.intercept(func(_, _ string, do func() error) error {
-		var trouble, late, dead bool
+		var trouble, late, dead, cuts bool
 		var fate int
 		var meanwhile func()
 		f.locked(func() {
@@ -125,7 +128,7 @@ func (f *faultyHost) link(n *network) *link {
 			if trouble && f.meanwhile != nil {
 				trouble, meanwhile, f.meanwhile = false, f.meanwhile, nil
 			}
-			dead, f.failed = f.survivor != nil, f.failed || trouble
+			dead, cuts, f.failed = f.survivor != nil || f.outage == n, f.cutsAtBucket, f.failed || trouble
 		})
 		if late {
 			n.deliver()
@@ -144,7 +147,7 @@ func (f *faultyHost) link(n *network) *link {
 			n.delayed = append(n.delayed, do)
 			n.mu.Unlock()
 		}
-		if trouble && f.cutsAtBucket {
+		if trouble && cuts {
 			f.cutPower()
 		}
 		if !n.slow {
@@ -157,4 +160,9 @@ func (f *faultyHost) link(n *network) *link {
 
 func (f *faultyHost) planBucketTrouble(afterRequests int, powerCut bool, meanwhile func()) {
 	f.locked(func() { f.requests, f.cutsAtBucket, f.meanwhile = afterRequests+1, powerCut, meanwhile })
+}
+
+// toggleOutage cuts the host off from a bucket, or lets it back.
+func (f *faultyHost) toggleOutage(n *network) {
+	f.locked(func() { f.outage, f.failed = map[bool]*network{true: n}[f.outage == nil], true })
 }

@@ -64,7 +64,8 @@ type history struct {
 	net         *network
 	folder      bool // the bucket is in the data directory
 	key, oldKey []byte
-	moved       bool // the data directory is new
+	home        *network // the work is a tenant's, whose own bucket this is
+	moved       bool     // the data directory is new
 
 	model      modelStore
 	states     []modelStore   // every state since the last start
@@ -81,6 +82,11 @@ func runHistory(seed uint64, ignoreSyncs bool) error {
 	h := &history{rng: rand.New(rand.NewPCG(seed, 0)), states: []modelStore{{}}, folder: seed%5 == 4}
 	h.net = &network{bucket: newMemoryBucket(), slow: !h.folder}
 	h.host = newFaultyHost(vfs.NewCrashableMem(), seed, ignoreSyncs)
+	if seed%3 == 2 {
+		if err := h.createTenant(); err != nil {
+			return err
+		}
+	}
 	for range 5 {
 		err := h.start()
 		if err == nil {
@@ -96,7 +102,7 @@ func runHistory(seed uint64, ignoreSyncs bool) error {
 	if err := h.start(); err != nil {
 		return err
 	}
-	return errors.Join(h.requireNoLeftovers(), h.e.Close())
+	return errors.Join(h.requireNoLeftovers(), h.e.Close(), h.requireTenantsBucketSuffices())
 }
 
 // start opens the engine, sometimes through a failed or interrupted recovery first, and finds which
@@ -129,7 +135,14 @@ func (h *history) open(host *faultyHost) (*Engine, error) {
 	}
 	opts.segmentSize, opts.packBytes, opts.CacheSize, opts.Grace = 32<<10, 96<<10, MinCacheSize, -1
 	opts.Key, opts.OldKey, opts.TakeOver = h.key, h.oldKey, h.moved
-	return Open("data", opts)
+	opts.OpenBucket = func(TenantBucket) (OpenedBucket, error) {
+		return OpenedBucket{Bucket: host.link(h.home), Key: tenantsKey}, nil
+	}
+	e, err := Open("data", opts)
+	if err == nil && h.home != nil {
+		e.Access, err = e.In("tenant")
+	}
+	return e, err
 }
 
 func (h *history) findState() error {
@@ -285,8 +298,8 @@ func (h *history) check() error {
 }
 
 func (h *history) describeEngine() (lines []string, err error) {
-	for id := range maps.Clone(h.e.catalog.byID) {
-		if id == defaultTenantID {
+	for id, d := range maps.Clone(h.e.catalog.byID) {
+		if !holdsFiles(d.info.Load()) {
 			continue
 		}
 		ref := h.e.catalog.refOf(id)

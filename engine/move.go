@@ -45,6 +45,7 @@ func (e *Engine) moveToBucket() error {
 	} else if err := patiently(e.claim); err != nil {
 		return err
 	}
+	folder.Keep()
 	if err := folder.Erase(e.closing); err != nil {
 		e.opts.Log.Warn("the store has moved, and its old folder can be deleted", "error", err)
 	}

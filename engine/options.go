@@ -49,6 +49,8 @@ type Options struct {
 	// Grace is how long the bucket keeps an object that is no longer used, for read-only servers
 	// that may want it. The default is DefaultGrace, and none for the folder. Negative is none.
 	Grace time.Duration
+	// OpenBucket opens a tenant's own bucket, and makes no request. Without it, tenants share Bucket.
+	OpenBucket func(TenantBucket) (OpenedBucket, error)
 
 	// Tests replace these.
 	fs          vfs.FS
@@ -114,4 +116,5 @@ func (o *Options) fitTo(d *dataDir) {
 func (o *Options) nodeCacheBytes() int64  { return o.Memory / 6 }
 func (o *Options) indexCacheBytes() int64 { return min(o.Memory/64, 12<<20) }
 func (o *Options) dirtyBytes() int64      { return min(o.Memory/20, 64<<20) }
+func (o *Options) homePackBytes() int64   { return min(o.packBytes, o.Memory/256) }
 func (o *Options) maxEntries() int        { return int(o.Memory / (4 << 10)) }

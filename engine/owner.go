@@ -92,13 +92,15 @@ func (o *owner) where(d *dataDir) string {
 	return o.bucket
 }
 
+func newOwnerToken() string { return rand.Text() }
+
 // draw returns a new token once it is durable. It keeps the one that HEAD has.
 func (o *owner) draw(current string) (string, error) {
 	slot := slices.Index(o.tokens[:], "")
 	if slot < 0 {
 		slot = (slices.Index(o.tokens[:], current) + 1) % ownerTokens
 	}
-	o.tokens[slot] = rand.Text()
+	o.tokens[slot] = newOwnerToken()
 	return o.tokens[slot], o.write()
 }
 

@@ -33,7 +33,7 @@ func (a *readAhead) due() bool { return a.wanted-a.done > (a.wanted-a.next)/8 }
 // noteRead starts to fetch what follows a read, if the file is being read in order.
 func (f *File) noteRead(offset, n int64) {
 	e, a := f.s.e, &f.ahead
-	if e.cache == nil || e.journal.Floor() == 0 {
+	if e.inFolder() && f.s.d.account.home == nil || e.journal.Floor() == 0 {
 		return
 	}
 	a.mu.Lock()
@@ -81,7 +81,12 @@ func (f *File) lookAhead() bool {
 		})
 		return ranges, err
 	})
-	e.packs.Prefetch(ranges)
+	e.packs.Prefetch(ranges) // each store passes over what it does not hold
+	if h := f.s.d.account.home; h != nil {
+		if c := h.connection.Load(); c != nil {
+			c.Prefetch(ranges)
+		}
+	}
 
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -17,7 +17,7 @@ import (
 // recover loads the last commit and replays the ops after it.
 func (e *Engine) recover() error {
 	e.trees = tree.NewStore((*dataLog)(e), e.opts.nodeCacheBytes())
-	e.catalog.start(e.trees)
+	e.account = e.catalog.start(e.trees)
 	e.committedAt = e.flushed().Time
 	_ = e.dir.ballast.Hold() // a full host disk must not stop a start; writes will ask again
 
@@ -41,7 +41,9 @@ func (e *Engine) recover() error {
 		if d.info.Load().GetName() == "" {
 			e.catalog.remove(d)
 		}
-		e.catalog.markUnswept(d)
+		if e.catalog.markUnswept(d); d.ready() != nil {
+			wake(e.cleaner.wanted)
+		}
 	}
 	for id := range e.catalog.changed {
 		if d := e.catalog.byID[id]; d != nil {
@@ -155,8 +157,8 @@ func (e *Engine) load(states []*record.State) error {
 		if err != nil {
 			return err
 		}
-		d.tree, d.totals = e.trees.Open(storedRoot(state)), decodeTotals(state.GetTotals())
-		if applied > flushed.Position.Byte && !encodes(flushed.States[d.id()], state) {
+		d.tree, d.totals, d.deferred = e.trees.Open(storedRoot(state)), decodeTotals(state.GetTotals()), state.GetDeferred()
+		if flushed.Homes[d.account.id.Home()].Behind || applied > flushed.Position.Byte && !encodes(flushed.States[d.id()], state) {
 			d.lastWrite.Store(applied)
 		}
 	}

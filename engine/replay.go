@@ -58,7 +58,13 @@ func (r *replayer) apply(payload []byte) error {
 		if r.halted[d.id()] {
 			return nil
 		}
-		if err := r.warming(func(bool) error { return d.prepare(op.GetEdit()) }); errors.Is(err, ErrDamaged) {
+		prepare := func(bool) error {
+			if err := d.prepare(op.GetEdit()); !d.mayDefer(err) {
+				return err
+			}
+			return nil
+		}
+		if err := r.warming(prepare); errors.Is(err, ErrDamaged) {
 			r.halted[d.id()] = true
 			r.losses = append(r.losses, fmt.Sprintf("the last changes to disk %q, and to what was made from it since (%v)",
 				d.info.Load().GetName(), err))

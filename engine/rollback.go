@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -41,6 +42,8 @@ func (a *Access) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (d
 	err = a.changeCatalog(ctx, mayWrite, journal.Adjusting, d, func(c *catalogChange) error {
 		target, err := c.rollbackTarget(d, ref)
 		if err != nil {
+			return err
+		} else if err := cmp.Or(d.ready(), target.ready()); err != nil {
 			return err
 		}
 		if writer := d.writer(); writer != nil && d.isBlock() && !opts.Force {

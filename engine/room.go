@@ -153,12 +153,7 @@ func (e *Engine) hotBytes() int64 {
 
 func (e *Engine) wholeSegments(bytes int64) int64 { return bytes - bytes%e.dir.id.SegmentSize }
 
-func (e *Engine) cachedBytes() int64 {
-	if e.cache == nil {
-		return e.hotBytes()
-	}
-	return e.hotBytes() + e.cache.Used()
-}
+func (e *Engine) cachedBytes() int64 { return e.hotBytes() + e.cache.Used() }
 
 // fitHost trims the journal and sizes the cache. What stays of the flushed journal counts as cache,
 // and together they take at most half of what the host could spare.
@@ -176,7 +171,5 @@ func (e *Engine) fitHost(keepHot bool) {
 			e.opts.Log.Warn("the journal could not give back its space", "error", err)
 		}
 	}
-	if e.cache != nil {
-		e.cache.SetLimit(max(0, budget-e.hotBytes()))
-	}
+	e.cache.SetLimit(max(0, budget-e.hotBytes()))
 }

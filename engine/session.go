@@ -54,11 +54,21 @@ func (a *Access) OpenFiles(ctx context.Context, ref Ref, opts OpenOptions) (s *F
 			a.auditRead(&err, "open", ref)
 		}
 	}()
+	err = a.e.warming(func(bool) (err error) {
+		s, err = a.openFiles(ctx, ref, opts)
+		return err
+	})
+	return s, err
+}
+
+func (a *Access) openFiles(ctx context.Context, ref Ref, opts OpenOptions) (*Files, error) {
 	e := a.e
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	d, err := a.find(ctx, ref, mayRead)
 	if err != nil {
+		return nil, err
+	} else if err := d.ready(); err != nil {
 		return nil, err
 	}
 	opts.ReadOnly = opts.ReadOnly || opts.Frozen || ref.Checkpoint != "" || a.ReadOnly()
@@ -81,7 +91,7 @@ func (a *Access) OpenFiles(ctx context.Context, ref Ref, opts OpenOptions) (s *F
 // pin copies an entry to one with no name, which commits count like any other.
 func (e *Engine) pin(d *entry) (*entry, error) {
 	source := d.info.Load()
-	info := &record.Entry{Id: e.catalog.lastID + 1, Kind: source.GetKind(), Size: source.GetSize()}
+	info := &record.Entry{Id: e.catalog.lastID + 1, Tenant: source.GetTenant(), Kind: source.GetKind(), Size: source.GetSize()}
 	err := e.catalog.put(&record.Put{Entry: info, CopyOf: source.GetId()})
 	return e.catalog.byID[info.GetId()], err
 }
@@ -135,7 +145,7 @@ func (s *Files) Sync() error {
 	if err := s.err(); err != nil || s.readOnly {
 		return err
 	}
-	if err := s.e.journal.Sync(journal.Position{Byte: s.d.lastWrite.Load()}); err != nil {
+	if err := s.d.account.sync(s.d.lastWrite.Load()); err != nil {
 		return err
 	}
 	s.e.awaitCaches(s.d, s)
@@ -237,20 +247,20 @@ func readOnce[T any](alive context.Context, s *Files, wait bool, get func(filesy
 	return get(s.e.view(&s.d.tree, wait))
 }
 
-// admit lets a change through, once there is room for it.
-func (s *Files) admit(alive context.Context, priority journal.Priority) error {
+// admit lets a change that adds n bytes through, once there is room for it.
+func (s *Files) admit(alive context.Context, priority journal.Priority, n int64) error {
 	if err := causeOf(alive); err != nil {
 		return err
 	} else if s.readOnly {
 		return ErrReadOnly
 	}
 	s.e.paceCaches(s.d, s)
-	return s.e.admit(priority)
+	return s.d.account.admit(priority, n)
 }
 
 // change runs one operation on the file system, if alive still is. It may be run more than once.
 func (s *Files) change(alive context.Context, priority journal.Priority, operate func(*filesys.Txn) error) error {
-	if err := s.admit(alive, priority); err != nil {
+	if err := s.admit(alive, priority, 0); err != nil {
 		return err
 	}
 	return s.changeAdmitted(alive, priority, nil, operate)

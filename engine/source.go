@@ -20,19 +20,48 @@ func (e *Engine) readLocal(lane record.Lane, p []byte, addr journal.Addr) error 
 	return nil
 }
 
+// readUnhomed is what a flush to a tenant's bucket reads: the journal, or what waits in the server's.
+func (e *Engine) readUnhomed(lane record.Lane, p []byte, addr journal.Addr) error {
+	err := e.readLocal(lane, p, addr)
+	if err != nil && addr.Compare(e.flushed().Limit(lane)) < 0 && e.homeHolding(lane, addr) == nil {
+		return e.packs.ReadAt(lane, p, addr, true)
+	}
+	return err
+}
+
 // readAt reads from the journal while it holds the bytes, and they verify. Otherwise it reads from packs.
 func (e *Engine) readAt(lane record.Lane, p []byte, addr journal.Addr, wait bool) error {
 	err := e.journal.ReadAt(p, addr)
 	if errors.Is(err, journal.ErrTrimmed) {
-		return e.packs.ReadAt(lane, p, addr, wait)
+		return e.readPacked(lane, p, addr, wait)
 	} else if err == nil || addr.Compare(e.flushed().Limit(lane)) >= 0 {
 		return err
 	}
-	second := e.packs.ReadAt(lane, p, addr, wait)
+	second := e.readPacked(lane, p, addr, wait)
 	if errors.Is(second, ErrDamaged) {
 		return err
 	}
 	return second
+}
+
+func (e *Engine) readPacked(lane record.Lane, p []byte, addr journal.Addr, wait bool) error {
+	h := e.homeHolding(lane, addr)
+	if h == nil {
+		err := e.packs.ReadAt(lane, p, addr, wait)
+		if h = e.homeHolding(lane, addr); h == nil || !errors.Is(err, packs.ErrAbsent) { // otherwise it has just gone home
+			return err
+		}
+	}
+	return h.readAt(lane, p, addr, wait)
+}
+
+// homeHolding returns the tenant's bucket that has a flushed address, or nil for the server's.
+func (e *Engine) homeHolding(lane record.Lane, addr journal.Addr) *home {
+	h := e.homeOf(addr.Account.Home())
+	if h == nil || addr.Compare(e.packs.Contents().Reach(h.id.Home()).Limit(lane)) >= 0 {
+		return nil
+	}
+	return h
 }
 
 // dataLog is the store as trees and file systems see it. It fails with ErrCold rather than wait.
@@ -44,16 +73,6 @@ func (l *dataLog) ReadNode(p []byte, addr journal.Addr, wait bool) error {
 
 func (l *dataLog) ReadAt(p []byte, addr journal.Addr) error {
 	return (*Engine)(l).readAt(record.Data, p, addr, false)
-}
-
-func (l *dataLog) Put(p []byte) (journal.Range, error) { return l.put(p, journal.Ordinary) }
-
-func (l *dataLog) put(p []byte, priority journal.Priority) (journal.Range, error) {
-	stored, _, err := l.journal.Append(journal.Data, priority, p)
-	if err == nil && priority == journal.Ordinary {
-		l.backlog.add(0, len(p))
-	}
-	return stored, err
 }
 
 // waitingLog reads data for a caller that holds no lock.
@@ -74,6 +93,12 @@ func (e *Engine) warming(operate func(wait bool) error) error {
 	var failure error
 	for fetches := 0; ; fetches++ {
 		err := operate(fetches >= maxFetches)
+		if behind, ok := errors.AsType[deferredError](err); ok {
+			if err := e.applyDeferred(behind.d); err != nil {
+				return err
+			}
+			continue
+		}
 		cold, ok := errors.AsType[tree.Cold](err)
 		if !ok {
 			return err

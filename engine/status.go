@@ -32,17 +32,21 @@ type Status struct {
 	CacheBytes, CacheLimit int64
 	HostFreeBytes          int64
 
+	// Quota and Used are those of the caller's Tenant.
+	Quota, Used int64
+
 	Bucket string
 	// Encrypted is set once everything in use in the bucket is.
 	Encrypted, ReadOnly bool
-	// Flushed is a time before which the bucket has every write. It is zero before the first flush.
+	// Flushed is a time before which the bucket has every write. It is zero before the first flush, and
+	// while the tenant's own bucket is behind.
 	Flushed time.Time
 	// Fault is why writes are refused or are not reaching the bucket, or why space is not coming back.
 	Fault error
 }
 
-// Status describes the whole store to an administrator. Anyone else learns of their own disks, Flushed,
-// ReadOnly, and whether there is a Fault.
+// Status describes the whole store to an administrator. Anyone else learns of their own disks, Quota,
+// Used, Flushed, ReadOnly, any Fault of their own bucket, and whether the server has one.
 func (a *Access) Status(ctx context.Context) (s Status, err error) {
 	defer a.auditRead(&err, "status", "")
 	if err := a.require(ctx, mayRead); err != nil {
@@ -51,6 +55,11 @@ func (a *Access) Status(ctx context.Context) (s Status, err error) {
 		s = a.e.storeStatus()
 	} else if s.Flushed, s.ReadOnly = a.e.flushed().Time, a.ReadOnly(); a.e.fault() != nil {
 		s.Fault = errors.New("the server has a fault, and its operator can see what")
+	}
+
+	s.Quota, s.Used, s.Fault = a.account.settings().GetQuota(), a.account.used(), cmp.Or(s.Fault, a.account.home.fault())
+	if a.e.flushed().Homes[a.account.id.Home()].Behind {
+		s.Flushed = time.Time{}
 	}
 
 	var disks []*entry
@@ -82,9 +91,12 @@ func (e *Engine) storeStatus() Status {
 		Fault: e.fault(),
 	}
 	s.StoredBytes += s.GarbageBytes
+	for _, h := range e.allHomes() {
+		s.Fault = cmp.Or(s.Fault, h.fault())
+	}
 	s.HostFreeBytes, _ = e.hostFreeBytes()
 	if live := e.flusher.state().live; !s.Counting {
-		s.DeadBytes = max(0, e.packs.PackedBytes()-cmp.Or(live, s.LiveBytes))
+		s.DeadBytes = max(0, e.packs.PackedBytes()-cmp.Or(live, s.LiveBytes-e.awayBytes()))
 	}
 	return s
 }

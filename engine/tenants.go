@@ -6,6 +6,8 @@ import (
 	"maps"
 	"slices"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -14,77 +16,150 @@ import (
 const (
 	// DefaultTenant always exists.
 	DefaultTenant   = "default"
-	defaultTenantID = 1
+	defaultTenantID = record.DefaultTenant
 )
 
 // Tenant describes a tenant, which has disk names and tokens of its own.
 type Tenant struct {
 	Name  string
 	Disks int
-	// MaxDisks is zero for no limit.
+	// MaxDisks and Quota are zero for no limit.
 	MaxDisks int
+	Quota    int64
+	// Used is what its disks and checkpoints store, before compression. Shared data counts once, and
+	// that of images not at all. What was just overwritten or deleted counts for a few seconds more.
+	Used int64
+	// Bucket is zero if it shares the server's.
+	Bucket TenantBucket
+	// Fault is why its own bucket is not taking writes, or is not being cleaned.
+	Fault error
 }
 
 // TenantOptions point to the settings to give a tenant.
 type TenantOptions struct {
 	MaxDisks *int
+	Quota    *int64
+	// These are the parts of its TenantBucket. Only a new tenant can be given one. A later BucketURL is
+	// for a copy of the same objects, and a later KeyFile makes the one before it the OldKeyFile.
+	BucketURL, CredentialsFile, KeyFile, OldKeyFile *string
 }
 
-func (o TenantOptions) applyTo(info *record.Entry) error {
-	if o.MaxDisks != nil && *o.MaxDisks < 0 {
-		return errs.New(ErrInvalid, "a limit on disks is a number of them, or zero for none")
-	} else if o.MaxDisks != nil {
-		info.MaxDisks = int64(*o.MaxDisks)
+// applyTo returns changed settings.
+func (o TenantOptions) applyTo(before *record.Settings) (*record.Settings, error) {
+	s := proto.CloneOf(cmp.Or(before, &record.Settings{}))
+	s.MaxDisks, s.Quota = int64(*cmp.Or(o.MaxDisks, new(int(s.GetMaxDisks())))), *cmp.Or(o.Quota, &s.Quota)
+	if s.GetMaxDisks() < 0 || s.GetQuota() < 0 {
+		return nil, errs.New(ErrInvalid, "a limit is more than zero, or zero for none")
+	} else if !o.changesBucket() {
+		return s, nil
 	}
-	return nil
+	b := cmp.Or(s.GetBucket(), &record.Bucket{})
+	if o.KeyFile != nil && *o.KeyFile != b.GetKeyFile() {
+		b.OldKeyFile = b.GetKeyFile()
+	}
+	s.Bucket = &record.Bucket{
+		Url: *cmp.Or(o.BucketURL, &b.Url), CredentialsFile: *cmp.Or(o.CredentialsFile, &b.CredentialsFile),
+		KeyFile: *cmp.Or(o.KeyFile, &b.KeyFile), OldKeyFile: *cmp.Or(o.OldKeyFile, &b.OldKeyFile),
+	}
+	if s.GetBucket().GetUrl() == "" {
+		return nil, errs.New(ErrInvalid, "a tenant's own key and credentials go with the URL of a bucket of its own")
+	}
+	return s, nil
 }
 
-// CreateTenant makes a tenant.
-func (a *Access) CreateTenant(ctx context.Context, name string, opts TenantOptions) (made Tenant, err error) {
+func (o TenantOptions) changesBucket() bool {
+	return cmp.Or(o.BucketURL, o.CredentialsFile, o.KeyFile, o.OldKeyFile) != nil
+}
+
+// CreateTenant makes a tenant. A bucket of its own must be empty, and is tried first.
+func (a *Access) CreateTenant(ctx context.Context, name string, opts TenantOptions) (_ Tenant, err error) {
 	defer a.audit(&err, "create tenant", name)
+	settings, err := opts.applyTo(nil)
+	if err = cmp.Or(a.require(ctx, mayAdminister), CheckName(name), err); err == nil && settings.GetBucket() != nil {
+		err = a.e.tryBucket(ctx, nil, settings.GetBucket())
+	}
+	if err != nil {
+		return Tenant{}, err
+	}
+	var t *entry
 	err = a.changeCatalog(ctx, mayAdminister, journal.Ordinary, nil, func(c *catalogChange) error {
 		if c.tenants[name] != nil {
 			return errs.New(ErrExists, "tenant %q already exists", name)
 		}
 		info := c.add(name, &record.Entry{Kind: record.Kind_KIND_TENANT})
-		info.Tenant, c.after = 0, func() { made = c.describeTenant(info) }
-		return cmp.Or(CheckName(name), opts.applyTo(info))
+		info.Tenant, info.Settings, c.after = 0, settings, func() { t = c.byID[info.GetId()] }
+		return nil
 	})
-	return made, err
+	if err != nil {
+		return Tenant{}, err
+	}
+	return a.e.settleTenant(ctx, t, opts), nil
 }
 
 // SetTenant changes a tenant's settings. A limit below what it has only refuses more.
-func (a *Access) SetTenant(ctx context.Context, name string, opts TenantOptions) (set Tenant, err error) {
+func (a *Access) SetTenant(ctx context.Context, name string, opts TenantOptions) (_ Tenant, err error) {
 	defer a.audit(&err, "set tenant", name)
+	a.e.mu.RLock()
+	t, err := a.findTenant(ctx, name)
+	a.e.mu.RUnlock()
+	if err != nil {
+		return Tenant{}, err
+	}
+	before := t.account.settings()
+	settings, err := opts.applyTo(before)
+	if opts.changesBucket() && t.account.home == nil {
+		err = errs.New(ErrInvalid, "only a new tenant can be given a bucket of its own, and %q shares the server's", name)
+	} else if opts.changesBucket() && err == nil {
+		err = a.e.tryBucket(ctx, t.account.home, settings.GetBucket())
+	}
+	if err != nil {
+		return Tenant{}, err
+	}
 	err = a.changeCatalog(ctx, mayAdminister, journal.Adjusting, nil, func(c *catalogChange) error {
-		t, err := a.findTenant(ctx, name)
-		if err != nil {
-			return err
+		if t.removed || t.account.settings() != before {
+			return errs.New(ErrBusy, "tenant %q was just changed by somebody else; try again", name)
 		}
 		info := t.copyInfo()
+		info.Settings = settings
 		c.put(info, 0)
-		c.after = func() { set = c.describeTenant(info) }
-		return opts.applyTo(info)
+		return nil
 	})
-	return set, err
+	if err != nil {
+		return Tenant{}, err
+	}
+	return a.e.settleTenant(ctx, t, opts), nil
 }
 
 // RemoveTenant deletes a tenant and its tokens. With Force it deletes its disks too, even open ones.
+// Cleaning then takes every byte of it out of the server's bucket, or erases its own.
 func (a *Access) RemoveTenant(ctx context.Context, name string, opts RemoveOptions) (err error) {
 	defer a.audit(&err, "remove tenant", name)
 	return a.changeCatalog(ctx, mayAdminister, journal.Freeing, nil, func(c *catalogChange) error {
 		t, err := a.findTenant(ctx, name)
 		if err != nil {
 			return err
-		}
-		disks := slices.Collect(maps.Values(c.disks[t.id()]))
-		if t.id() == defaultTenantID {
+		} else if t.id() == defaultTenantID {
 			return errs.New(ErrInvalid, "the tenant %q always exists", name)
-		} else if len(disks) > 0 && !opts.Force {
-			return errs.New(ErrWouldLose, "tenant %q still has disks, such as %q", name, disks[0].info.Load().GetName())
 		}
-		c.removeTokens(func(token *record.Entry) bool { return token.GetTenant() == t.id() })
-		return c.removeAll(append(disks, t), opts)
+		for disk := range c.disks[t.id()] {
+			if !opts.Force {
+				return errs.New(ErrWouldLose, "tenant %q still has disks, such as %q", name, disk)
+			}
+		}
+		var all []*entry // with its tokens, and what imports and exports hold
+		for _, d := range c.byID {
+			if d != t && d.account == t.account && d.info.Load().GetDisk() == 0 {
+				all = append(all, d)
+			}
+		}
+		if t.account.home == nil {
+			all = append(all, t)
+		} else {
+			info := t.copyInfo()
+			info.Settings.Leaving = true
+			c.put(info, 0)
+		}
+		return c.removeAll(all, RemoveOptions{Force: true})
 	})
 }
 
@@ -98,18 +173,22 @@ func (a *Access) Tenants(ctx context.Context) (tenants []Tenant, err error) {
 	a.e.mu.RLock()
 	defer a.e.mu.RUnlock()
 	for _, name := range slices.Sorted(maps.Keys(c.tenants)) {
-		tenants = append(tenants, c.describeTenant(c.tenants[name].info.Load()))
+		tenants = append(tenants, c.describeTenant(c.tenants[name]))
 	}
 	return tenants, nil
 }
 
-func (c *catalog) describeTenant(info *record.Entry) Tenant {
-	return Tenant{Name: info.GetName(), Disks: len(c.disks[info.GetId()]), MaxDisks: int(info.GetMaxDisks())}
+func (c *catalog) describeTenant(t *entry) Tenant {
+	s := t.account.settings()
+	return Tenant{
+		Name: t.info.Load().GetName(), Disks: len(c.disks[t.id()]), MaxDisks: int(s.GetMaxDisks()), Quota: s.GetQuota(),
+		Used: t.account.used(), Bucket: tenantBucketOf(s.GetBucket()), Fault: t.account.home.fault(),
+	}
 }
 
 // checkRoom refuses more disks than the tenant's limit allows.
 func (c *catalogChange) checkRoom(more int) error {
-	if limit := int(c.byID[c.tenant].info.Load().GetMaxDisks()); limit > 0 && len(c.disks[c.tenant])+more > limit {
+	if limit := int(c.byID[c.tenant].account.settings().GetMaxDisks()); limit > 0 && len(c.disks[c.tenant])+more > limit {
 		return errs.New(ErrTooLarge, "the tenant may have at most %d disks, and has %d", limit, len(c.disks[c.tenant]))
 	}
 	return nil

@@ -22,6 +22,7 @@ var errnos = []struct {
 	{engine.ErrReadOnly, syscall.EROFS},
 	{engine.ErrStale, syscall.ESTALE},
 	{engine.ErrNoSpace, syscall.ENOSPC},
+	{engine.ErrQuota, syscall.EDQUOT},
 	{engine.ErrTooLarge, syscall.EFBIG},
 	{engine.ErrClosed, syscall.ENOTCONN},
 	{engine.ErrNotDir, syscall.ENOTDIR},

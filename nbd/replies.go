@@ -55,7 +55,7 @@ func errorCode(err error) uint32 {
 		return errPerm
 	case errors.Is(err, engine.ErrInvalid):
 		return errInvalid
-	case errors.Is(err, engine.ErrNoSpace):
+	case errors.Is(err, engine.ErrNoSpace), errors.Is(err, engine.ErrQuota):
 		return errNoSpace
 	case errors.Is(err, engine.ErrClosed):
 		return errShutdown

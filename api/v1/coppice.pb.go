@@ -2039,14 +2039,18 @@ type GetStatusResponse struct {
 	HostFreeBytes int64 `protobuf:"varint,23,opt,name=host_free_bytes,json=hostFreeBytes,proto3" json:"host_free_bytes,omitempty"`
 	// The request's tenant.
 	Tenant string `protobuf:"bytes,24,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	// Anyone else is told only the version, read_only, flushed, whether there is a fault, and the
+	// Anyone else is told only the version, read_only, flushed, quota, used, whether there is a fault, and the
 	// disks, checkpoints and logical_bytes that their token covers.
 	Admin bool `protobuf:"varint,25,opt,name=admin,proto3" json:"admin,omitempty"`
 	// The TCP addresses that the server listens on, if any.
 	ControlAddress string `protobuf:"bytes,26,opt,name=control_address,json=controlAddress,proto3" json:"control_address,omitempty"`
 	NbdAddress     string `protobuf:"bytes,27,opt,name=nbd_address,json=nbdAddress,proto3" json:"nbd_address,omitempty"`
-	unknownFields  protoimpl.UnknownFields
-	sizeCache      protoimpl.SizeCache
+	S3Address      string `protobuf:"bytes,28,opt,name=s3_address,json=s3Address,proto3" json:"s3_address,omitempty"`
+	// The tenant's quota, if it has one, and what counts against it.
+	Quota         int64 `protobuf:"varint,29,opt,name=quota,proto3" json:"quota,omitempty"`
+	Used          int64 `protobuf:"varint,30,opt,name=used,proto3" json:"used,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetStatusResponse) Reset() {
@@ -2266,6 +2270,27 @@ func (x *GetStatusResponse) GetNbdAddress() string {
 		return x.NbdAddress
 	}
 	return ""
+}
+
+func (x *GetStatusResponse) GetS3Address() string {
+	if x != nil {
+		return x.S3Address
+	}
+	return ""
+}
+
+func (x *GetStatusResponse) GetQuota() int64 {
+	if x != nil {
+		return x.Quota
+	}
+	return 0
+}
+
+func (x *GetStatusResponse) GetUsed() int64 {
+	if x != nil {
+		return x.Used
+	}
+	return 0
 }
 
 type FlushRequest struct {
@@ -2683,7 +2708,16 @@ type Tenant struct {
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Disks int32                  `protobuf:"varint,2,opt,name=disks,proto3" json:"disks,omitempty"`
 	// Zero is no limit.
-	MaxDisks      uint32 `protobuf:"varint,3,opt,name=max_disks,json=maxDisks,proto3" json:"max_disks,omitempty"`
+	MaxDisks uint32 `protobuf:"varint,3,opt,name=max_disks,json=maxDisks,proto3" json:"max_disks,omitempty"`
+	Quota    int64  `protobuf:"varint,4,opt,name=quota,proto3" json:"quota,omitempty"`
+	// What its disks and checkpoints store, with shared data counted once.
+	Used int64 `protobuf:"varint,5,opt,name=used,proto3" json:"used,omitempty"`
+	// Its own bucket, if it has one, and the files on the server's host that go with that.
+	Bucket          string `protobuf:"bytes,6,opt,name=bucket,proto3" json:"bucket,omitempty"`
+	CredentialsFile string `protobuf:"bytes,7,opt,name=credentials_file,json=credentialsFile,proto3" json:"credentials_file,omitempty"`
+	KeyFile         string `protobuf:"bytes,8,opt,name=key_file,json=keyFile,proto3" json:"key_file,omitempty"`
+	// Why that bucket is not taking writes, or is not being cleaned.
+	Fault         string `protobuf:"bytes,9,opt,name=fault,proto3" json:"fault,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2739,10 +2773,60 @@ func (x *Tenant) GetMaxDisks() uint32 {
 	return 0
 }
 
+func (x *Tenant) GetQuota() int64 {
+	if x != nil {
+		return x.Quota
+	}
+	return 0
+}
+
+func (x *Tenant) GetUsed() int64 {
+	if x != nil {
+		return x.Used
+	}
+	return 0
+}
+
+func (x *Tenant) GetBucket() string {
+	if x != nil {
+		return x.Bucket
+	}
+	return ""
+}
+
+func (x *Tenant) GetCredentialsFile() string {
+	if x != nil {
+		return x.CredentialsFile
+	}
+	return ""
+}
+
+func (x *Tenant) GetKeyFile() string {
+	if x != nil {
+		return x.KeyFile
+	}
+	return ""
+}
+
+func (x *Tenant) GetFault() string {
+	if x != nil {
+		return x.Fault
+	}
+	return ""
+}
+
 // TenantSettings changes only those that are present.
 type TenantSettings struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	MaxDisks      *uint32                `protobuf:"varint,1,opt,name=max_disks,json=maxDisks,proto3,oneof" json:"max_disks,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	MaxDisks *uint32                `protobuf:"varint,1,opt,name=max_disks,json=maxDisks,proto3,oneof" json:"max_disks,omitempty"`
+	Quota    *int64                 `protobuf:"varint,2,opt,name=quota,proto3,oneof" json:"quota,omitempty"`
+	// A URL. Only a new tenant can be given a bucket, and a later one is for a copy of the same objects.
+	Bucket *string `protobuf:"bytes,3,opt,name=bucket,proto3,oneof" json:"bucket,omitempty"`
+	// Absolute paths on the server's host.
+	CredentialsFile *string `protobuf:"bytes,4,opt,name=credentials_file,json=credentialsFile,proto3,oneof" json:"credentials_file,omitempty"`
+	KeyFile         *string `protobuf:"bytes,5,opt,name=key_file,json=keyFile,proto3,oneof" json:"key_file,omitempty"`
+	// Defaults to the file that key_file replaces.
+	OldKeyFile    *string `protobuf:"bytes,6,opt,name=old_key_file,json=oldKeyFile,proto3,oneof" json:"old_key_file,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2782,6 +2866,41 @@ func (x *TenantSettings) GetMaxDisks() uint32 {
 		return *x.MaxDisks
 	}
 	return 0
+}
+
+func (x *TenantSettings) GetQuota() int64 {
+	if x != nil && x.Quota != nil {
+		return *x.Quota
+	}
+	return 0
+}
+
+func (x *TenantSettings) GetBucket() string {
+	if x != nil && x.Bucket != nil {
+		return *x.Bucket
+	}
+	return ""
+}
+
+func (x *TenantSettings) GetCredentialsFile() string {
+	if x != nil && x.CredentialsFile != nil {
+		return *x.CredentialsFile
+	}
+	return ""
+}
+
+func (x *TenantSettings) GetKeyFile() string {
+	if x != nil && x.KeyFile != nil {
+		return *x.KeyFile
+	}
+	return ""
+}
+
+func (x *TenantSettings) GetOldKeyFile() string {
+	if x != nil && x.OldKeyFile != nil {
+		return *x.OldKeyFile
+	}
+	return ""
 }
 
 type CreateTenantRequest struct {
@@ -3339,7 +3458,10 @@ type CreateTokenResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Token *Token                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
 	// The token itself, which cannot be had again.
-	Secret        string `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
+	Secret string `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
+	// The same token as a key pair for S3.
+	S3AccessKey   string `protobuf:"bytes,3,opt,name=s3_access_key,json=s3AccessKey,proto3" json:"s3_access_key,omitempty"`
+	S3SecretKey   string `protobuf:"bytes,4,opt,name=s3_secret_key,json=s3SecretKey,proto3" json:"s3_secret_key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3384,6 +3506,20 @@ func (x *CreateTokenResponse) GetToken() *Token {
 func (x *CreateTokenResponse) GetSecret() string {
 	if x != nil {
 		return x.Secret
+	}
+	return ""
+}
+
+func (x *CreateTokenResponse) GetS3AccessKey() string {
+	if x != nil {
+		return x.S3AccessKey
+	}
+	return ""
+}
+
+func (x *CreateTokenResponse) GetS3SecretKey() string {
+	if x != nil {
+		return x.S3SecretKey
 	}
 	return ""
 }
@@ -4025,7 +4161,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05force\x18\x02 \x01(\bR\x05force\":\n" +
 	"\x0fUnmountResponse\x12'\n" +
 	"\x05mount\x18\x01 \x01(\v2\x11.coppice.v1.MountR\x05mount\"\x12\n" +
-	"\x10GetStatusRequest\"\xea\x06\n" +
+	"\x10GetStatusRequest\"\xb3\a\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12\x19\n" +
@@ -4061,7 +4197,11 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05admin\x18\x19 \x01(\bR\x05admin\x12'\n" +
 	"\x0fcontrol_address\x18\x1a \x01(\tR\x0econtrolAddress\x12\x1f\n" +
 	"\vnbd_address\x18\x1b \x01(\tR\n" +
-	"nbdAddress\"\"\n" +
+	"nbdAddress\x12\x1d\n" +
+	"\n" +
+	"s3_address\x18\x1c \x01(\tR\ts3Address\x12\x14\n" +
+	"\x05quota\x18\x1d \x01(\x03R\x05quota\x12\x12\n" +
+	"\x04used\x18\x1e \x01(\x03R\x04used\"\"\n" +
 	"\fFlushRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\"E\n" +
 	"\rFlushResponse\x124\n" +
@@ -4092,15 +4232,32 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x06offset\x18\x03 \x01(\x03R\x06offset\x12\x16\n" +
 	"\x06length\x18\x04 \x01(\x03R\x06length\x12\x18\n" +
 	"\aproblem\x18\x05 \x01(\tR\aproblem\x12\x16\n" +
-	"\x06tenant\x18\x06 \x01(\tR\x06tenant\"O\n" +
+	"\x06tenant\x18\x06 \x01(\tR\x06tenant\"\xed\x01\n" +
 	"\x06Tenant\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05disks\x18\x02 \x01(\x05R\x05disks\x12\x1b\n" +
-	"\tmax_disks\x18\x03 \x01(\rR\bmaxDisks\"@\n" +
+	"\tmax_disks\x18\x03 \x01(\rR\bmaxDisks\x12\x14\n" +
+	"\x05quota\x18\x04 \x01(\x03R\x05quota\x12\x12\n" +
+	"\x04used\x18\x05 \x01(\x03R\x04used\x12\x16\n" +
+	"\x06bucket\x18\x06 \x01(\tR\x06bucket\x12)\n" +
+	"\x10credentials_file\x18\a \x01(\tR\x0fcredentialsFile\x12\x19\n" +
+	"\bkey_file\x18\b \x01(\tR\akeyFile\x12\x14\n" +
+	"\x05fault\x18\t \x01(\tR\x05fault\"\xb7\x02\n" +
 	"\x0eTenantSettings\x12 \n" +
-	"\tmax_disks\x18\x01 \x01(\rH\x00R\bmaxDisks\x88\x01\x01B\f\n" +
+	"\tmax_disks\x18\x01 \x01(\rH\x00R\bmaxDisks\x88\x01\x01\x12\x19\n" +
+	"\x05quota\x18\x02 \x01(\x03H\x01R\x05quota\x88\x01\x01\x12\x1b\n" +
+	"\x06bucket\x18\x03 \x01(\tH\x02R\x06bucket\x88\x01\x01\x12.\n" +
+	"\x10credentials_file\x18\x04 \x01(\tH\x03R\x0fcredentialsFile\x88\x01\x01\x12\x1e\n" +
+	"\bkey_file\x18\x05 \x01(\tH\x04R\akeyFile\x88\x01\x01\x12%\n" +
+	"\fold_key_file\x18\x06 \x01(\tH\x05R\n" +
+	"oldKeyFile\x88\x01\x01B\f\n" +
 	"\n" +
-	"_max_disks\"a\n" +
+	"_max_disksB\b\n" +
+	"\x06_quotaB\t\n" +
+	"\a_bucketB\x13\n" +
+	"\x11_credentials_fileB\v\n" +
+	"\t_key_fileB\x0f\n" +
+	"\r_old_key_file\"a\n" +
 	"\x13CreateTenantRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x126\n" +
 	"\bsettings\x18\x02 \x01(\v2\x1a.coppice.v1.TenantSettingsR\bsettings\"B\n" +
@@ -4134,10 +4291,12 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12\x14\n" +
 	"\x05admin\x18\x04 \x01(\bR\x05admin\x12+\n" +
 	"\x03ttl\x18\x05 \x01(\v2\x19.google.protobuf.DurationR\x03ttlB\x06\n" +
-	"\x04_ref\"V\n" +
+	"\x04_ref\"\x9e\x01\n" +
 	"\x13CreateTokenResponse\x12'\n" +
 	"\x05token\x18\x01 \x01(\v2\x11.coppice.v1.TokenR\x05token\x12\x16\n" +
-	"\x06secret\x18\x02 \x01(\tR\x06secret\"\x13\n" +
+	"\x06secret\x18\x02 \x01(\tR\x06secret\x12\"\n" +
+	"\rs3_access_key\x18\x03 \x01(\tR\vs3AccessKey\x12\"\n" +
+	"\rs3_secret_key\x18\x04 \x01(\tR\vs3SecretKey\"\x13\n" +
 	"\x11ListTokensRequest\"?\n" +
 	"\x12ListTokensResponse\x12)\n" +
 	"\x06tokens\x18\x01 \x03(\v2\x11.coppice.v1.TokenR\x06tokens\"$\n" +

@@ -29,6 +29,7 @@ type Config struct {
 	// EncryptionScope names the scope, and so the key, to encrypt with. Without one, the
 	// container's own settings apply.
 	EncryptionScope string
+	Credentials     backends.Credentials
 }
 
 // Bucket is a prefix of a container.
@@ -51,13 +52,17 @@ func connect(c Config) (*container.Client, error) {
 	options := &container.ClientOptions{ClientOptions: azcore.ClientOptions{
 		Retry: policy.RetryOptions{MaxRetries: -1}, Telemetry: policy.TelemetryOptions{Disabled: true},
 	}}
-	if connection := os.Getenv("AZURE_STORAGE_CONNECTION_STRING"); connection != "" {
+	variable := os.Getenv
+	if c.Credentials != nil {
+		variable = func(name string) string { return c.Credentials[name] }
+	}
+	if connection := variable("AZURE_STORAGE_CONNECTION_STRING"); connection != "" {
 		if c.Endpoint != "" {
 			connection = strings.TrimRight(connection, ";") + ";BlobEndpoint=" + c.Endpoint
 		}
 		return container.NewClientFromConnectionString(connection, c.Container, options)
 	}
-	account, key := os.Getenv("AZURE_STORAGE_ACCOUNT"), os.Getenv("AZURE_STORAGE_KEY")
+	account, key := variable("AZURE_STORAGE_ACCOUNT"), variable("AZURE_STORAGE_KEY")
 	if account == "" && (c.Endpoint == "" || key != "") {
 		return nil, errors.New("set AZURE_STORAGE_ACCOUNT, or AZURE_STORAGE_CONNECTION_STRING")
 	}
@@ -68,6 +73,8 @@ func connect(c Config) (*container.Client, error) {
 			return nil, errors.New("AZURE_STORAGE_KEY is not base64")
 		}
 		return container.NewClientWithSharedKeyCredential(address, credential, options)
+	} else if c.Credentials != nil {
+		return nil, errors.New("the credentials must set AZURE_STORAGE_KEY, or AZURE_STORAGE_CONNECTION_STRING")
 	}
 	credential, err := azidentity.NewDefaultAzureCredential(nil)
 	if err != nil {

@@ -43,11 +43,16 @@ var (
 
 // Open returns the bucket, wrapped once for retries. It makes no request; backends.Probe does.
 func Open(ctx context.Context, text string, policy backends.Policy) (*backends.Reliable, error) {
+	return OpenWith(ctx, text, nil, policy)
+}
+
+// OpenWith is Open with credentials that are not the process's own.
+func OpenWith(ctx context.Context, text string, credentials backends.Credentials, policy backends.Policy) (*backends.Reliable, error) {
 	u, query, err := parse(strings.TrimSpace(text))
 	if err != nil {
 		return nil, err
 	}
-	b, err := open(ctx, u, query)
+	b, err := open(ctx, u, query, credentials)
 	if err != nil {
 		return nil, err
 	}
@@ -105,7 +110,7 @@ func checkEndpoint(text string) error {
 	return nil
 }
 
-func open(ctx context.Context, u *url.URL, query url.Values) (backends.Bucket, error) {
+func open(ctx context.Context, u *url.URL, query url.Values, as backends.Credentials) (backends.Bucket, error) {
 	prefix, endpoint, key := strings.Trim(u.Path, "/"), query.Get("endpoint"), query.Get("kms_key")
 	if prefix != "" {
 		prefix += "/"
@@ -114,15 +119,15 @@ func open(ctx context.Context, u *url.URL, query url.Values) (backends.Bucket, e
 	case "file":
 		return dir.Open(u.Path)
 	case "gs":
-		return gcs.Open(ctx, gcs.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, KMSKey: key})
+		return gcs.Open(ctx, gcs.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, KMSKey: key, Credentials: as})
 	case "azblob":
-		return azure.Open(azure.Config{Container: u.Host, Prefix: prefix, Endpoint: endpoint, EncryptionScope: key})
+		return azure.Open(azure.Config{Container: u.Host, Prefix: prefix, Endpoint: endpoint, EncryptionScope: key, Credentials: as})
 	case "s3":
-		return s3.Open(ctx, s3.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, Region: query.Get("region"), KMSKey: key})
+		return s3.Open(ctx, s3.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, Region: query.Get("region"), KMSKey: key, Credentials: as})
 	}
 	if endpoint == "" && !plainName.MatchString(query.Get("account")) {
 		return nil, errors.New("an r2:// URL needs ?account=ID")
 	}
 	endpoint = cmp.Or(endpoint, "https://"+query.Get("account")+".r2.cloudflarestorage.com")
-	return s3.Open(ctx, s3.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, Region: "auto"})
+	return s3.Open(ctx, s3.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, Region: "auto", Credentials: as})
 }

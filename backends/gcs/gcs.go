@@ -22,14 +22,15 @@ import (
 	"github.com/coppicefs/coppice/backends/internal/rest"
 )
 
-// Config describes a bucket. Credentials come from the SDK's usual sources.
+// Config describes a bucket.
 type Config struct {
 	Bucket string
 	Prefix string // empty, or ending in a slash
 	// Endpoint replaces Google's. One without TLS is taken for an emulator, and gets no credentials.
 	Endpoint string
 	// KMSKey names the key to encrypt with. Without one, the bucket's own settings apply.
-	KMSKey string
+	KMSKey      string
+	Credentials backends.Credentials
 }
 
 // Bucket is a prefix of a GCS bucket.
@@ -47,6 +48,10 @@ func Open(ctx context.Context, c Config) (*Bucket, error) {
 	}
 	if strings.HasPrefix(c.Endpoint, "http://") {
 		options = append(options, option.WithoutAuthentication())
+	} else if file := c.Credentials["GOOGLE_APPLICATION_CREDENTIALS"]; file != "" {
+		options = append(options, option.WithAuthCredentialsFile(option.ServiceAccount, file))
+	} else if c.Credentials != nil {
+		return nil, errors.New("the credentials must set GOOGLE_APPLICATION_CREDENTIALS to a service account's key file")
 	}
 	client, err := storage.NewClient(context.WithoutCancel(ctx), options...)
 	if err != nil {

@@ -12,6 +12,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/aws"
 	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
 	"github.com/aws/aws-sdk-go-v2/config"
+	"github.com/aws/aws-sdk-go-v2/credentials"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/aws/smithy-go"
 	"github.com/aws/smithy-go/logging"
@@ -20,7 +21,7 @@ import (
 	"github.com/coppicefs/coppice/backends/internal/rest"
 )
 
-// Config describes a bucket. Credentials come from the SDK's usual sources.
+// Config describes a bucket.
 type Config struct {
 	Bucket string
 	Prefix string // empty, or ending in a slash
@@ -28,7 +29,8 @@ type Config struct {
 	Endpoint string
 	Region   string
 	// KMSKey names the key to encrypt with. Without one, the bucket's own settings apply.
-	KMSKey string
+	KMSKey      string
+	Credentials backends.Credentials
 }
 
 // Bucket is a prefix of an S3 bucket.
@@ -40,9 +42,9 @@ type Bucket struct {
 // Open makes no request.
 func Open(ctx context.Context, c Config) (*Bucket, error) {
 	transport := awshttp.NewBuildableClient().WithTransportOptions(func(t *http.Transport) { t.MaxIdleConnsPerHost = 64 })
-	shared, err := config.LoadDefaultConfig(ctx, config.WithRegion(c.Region), config.WithHTTPClient(transport))
+	shared, err := c.settings(ctx, transport)
 	if err != nil {
-		return nil, fmt.Errorf("read the AWS settings: %w", err)
+		return nil, err
 	}
 	client := s3.NewFromConfig(shared, func(o *s3.Options) {
 		o.Region, o.Retryer, o.Logger = cmp.Or(o.Region, "us-east-1"), aws.NopRetryer{}, logging.Nop{}
@@ -55,6 +57,24 @@ func Open(ctx context.Context, c Config) (*Bucket, error) {
 		o.UsePathStyle = o.BaseEndpoint != nil
 	})
 	return &Bucket{client, c}, nil
+}
+
+func (c Config) settings(ctx context.Context, transport aws.HTTPClient) (aws.Config, error) {
+	if c.Credentials == nil {
+		shared, err := config.LoadDefaultConfig(ctx, config.WithRegion(c.Region), config.WithHTTPClient(transport))
+		if err != nil {
+			return shared, fmt.Errorf("read the AWS settings: %w", err)
+		}
+		return shared, nil
+	}
+	id, secret := c.Credentials["AWS_ACCESS_KEY_ID"], c.Credentials["AWS_SECRET_ACCESS_KEY"]
+	if id == "" || secret == "" {
+		return aws.Config{}, errors.New("the credentials must set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY")
+	}
+	return aws.Config{
+		Region: cmp.Or(c.Region, c.Credentials["AWS_REGION"]), HTTPClient: transport,
+		Credentials: credentials.NewStaticCredentialsProvider(id, secret, c.Credentials["AWS_SESSION_TOKEN"]),
+	}, nil
 }
 
 // Close is part of backends.Bucket.

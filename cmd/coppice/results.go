@@ -102,6 +102,9 @@ type serverStatus struct {
 	Admin          bool   `json:"admin"`
 	ControlAddress string `json:"control_address"`
 	NBDAddress     string `json:"nbd_address"`
+	S3Address      string `json:"s3_address"`
+	Quota          int64  `json:"quota"`
+	Used           int64  `json:"used"`
 }
 
 func statusOf(s *coppicev1.GetStatusResponse) serverStatus {
@@ -110,7 +113,7 @@ func statusOf(s *coppicev1.GetStatusResponse) serverStatus {
 		listOf(s.GetMounts(), mountOf), s.GetFault(), s.GetBucket(), s.GetEncrypted(), s.GetReadOnly(), optionalTime(s.GetFlushed()),
 		s.GetLogicalBytes(), s.GetLiveBytes(), s.GetCounting(), s.GetDeadBytes(), s.GetStoredBytes(), s.GetGarbageBytes(),
 		s.GetLocalBytes(), s.GetJournalLimit(), s.GetCacheBytes(), s.GetCacheLimit(), s.GetHostFreeBytes(),
-		s.GetTenant(), s.GetAdmin(), s.GetControlAddress(), s.GetNbdAddress(),
+		s.GetTenant(), s.GetAdmin(), s.GetControlAddress(), s.GetNbdAddress(), s.GetS3Address(), s.GetQuota(), s.GetUsed(),
 	}
 }
 
@@ -145,12 +148,22 @@ func reportOf(r *coppicev1.CheckResponse_Report) report {
 }
 
 type tenant struct {
-	Name     string `json:"name"`
-	Disks    int32  `json:"disks"`
-	MaxDisks uint32 `json:"max_disks"`
+	Name            string `json:"name"`
+	Disks           int32  `json:"disks"`
+	MaxDisks        uint32 `json:"max_disks"`
+	Quota           int64  `json:"quota"`
+	Used            int64  `json:"used"`
+	Bucket          string `json:"bucket"`
+	CredentialsFile string `json:"credentials_file"`
+	KeyFile         string `json:"key_file"`
+	Fault           string `json:"fault"`
 }
 
-func tenantOf(t *coppicev1.Tenant) tenant { return tenant{t.GetName(), t.GetDisks(), t.GetMaxDisks()} }
+func tenantOf(t *coppicev1.Tenant) tenant {
+	return tenant{
+		t.GetName(), t.GetDisks(), t.GetMaxDisks(), t.GetQuota(), t.GetUsed(), t.GetBucket(), t.GetCredentialsFile(), t.GetKeyFile(), t.GetFault(),
+	}
+}
 
 type token struct {
 	ID       string     `json:"id"`

@@ -34,15 +34,16 @@ func (a *app) status() *cobra.Command {
 				}
 				p.row("Server", fmt.Sprintf("pid %d, version %s", server.PID, server.Version))
 				p.row("Data", server.DataDir)
-				if server.ControlAddress+server.NBDAddress != "" {
-					p.row("Listens", "control "+orDash(server.ControlAddress)+", NBD "+orDash(server.NBDAddress))
+				if server.ControlAddress+server.NBDAddress+server.S3Address != "" {
+					p.row("Listens", "control "+orDash(server.ControlAddress)+", NBD "+orDash(server.NBDAddress)+", S3 "+orDash(server.S3Address))
 				}
 				p.row("Holds", count(server.Disks, "disk")+", "+count(server.Checkpoints, "checkpoint"))
 				server.printStorage(p)
+				server.printQuota(p)
 				for _, m := range server.Mounts {
 					p.row("Mount", m.summary())
 				}
-				server.printFault(p)
+				printFault(p, server.Fault)
 			})
 		},
 	}, diskArg)
@@ -52,7 +53,8 @@ func (s serverStatus) printForTenant(p page) {
 	p.row("Server", "version "+s.Version)
 	p.row("Tenant", s.Tenant)
 	p.row("Holds", count(s.Disks, "disk")+", "+count(s.Checkpoints, "checkpoint")+", "+bytesText(s.LogicalBytes))
-	s.printFault(p)
+	s.printQuota(p)
+	printFault(p, s.Fault)
 }
 
 func (s serverStatus) printStorage(p page) {
@@ -67,7 +69,7 @@ func (s serverStatus) printStorage(p page) {
 		live = "live bytes still being counted"
 	}
 	p.row("Bucket", bucket)
-	p.row("Flushed", s.flushSummary(s.LocalBytes == 0))
+	p.row("Flushed", s.flushSummary(s.LocalBytes == 0 && (s.Flushed != nil || s.Fault == "")))
 	p.row("Space", fmt.Sprintf("%s logical, %s, %s stored", bytesText(s.LogicalBytes), live, bytesText(s.StoredBytes)))
 	p.row("To clean", fmt.Sprintf("%s dead in packs, %s waiting to be deleted", bytesText(s.DeadBytes), bytesText(s.GarbageBytes)))
 	p.row("Host", fmt.Sprintf("%s only local (limit %s), %s cached (limit %s), %s free", bytesText(s.LocalBytes),
@@ -78,15 +80,23 @@ func (s serverStatus) flushSummary(inBucket bool) string {
 	switch {
 	case inBucket:
 		return "everything is in the bucket"
+	case s.Flushed == nil && s.Fault != "":
+		return "not everything is in the bucket"
 	case s.Flushed == nil:
 		return "nothing yet; all writes are only local"
 	}
 	return "up to " + s.Flushed.Local().Format(time.DateTime) + "; later writes are only local"
 }
 
-func (s serverStatus) printFault(p page) {
-	if s.Fault != "" {
-		p.row("FAULT", s.Fault)
+func (s serverStatus) printQuota(p page) {
+	if s.Quota > 0 {
+		p.row("Quota", bytesText(s.Used)+" used of "+bytesText(s.Quota))
+	}
+}
+
+func printFault(p page, fault string) {
+	if fault != "" {
+		p.row("FAULT", fault)
 	}
 }
 
@@ -118,6 +128,6 @@ func (a *app) diskStatus(ctx context.Context, name string, server serverStatus) 
 		for _, holder := range d.Holders {
 			p.row("In use by", holder)
 		}
-		server.printFault(p)
+		printFault(p, server.Fault)
 	})
 }

@@ -1,16 +1,13 @@
 package main
 
 import (
-	"bytes"
 	"cmp"
-	"fmt"
-	"io"
-	"os"
 	"time"
 
 	"github.com/spf13/pflag"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/node"
 )
 
 // storeFlags are the flags of serve that adjust the engine.
@@ -69,30 +66,11 @@ func (s *storeFlags) options() (opts engine.Options, err error) {
 	return opts, err
 }
 
-const maxKeyFile = 64 << 10
-
-// readKey returns a file's content, less the space and the byte order mark that an editor may put
-// around it. With no file, there is no key.
-func readKey(path string) ([]byte, error) {
-	if path == "" {
-		return nil, nil
+func readKey(path string) (_ []byte, err error) {
+	if path != "" {
+		if path, err = absolute(path); err != nil {
+			return nil, err
+		}
 	}
-	path, err := absolute(path)
-	if err != nil {
-		return nil, err
-	}
-	f, err := os.Open(path)
-	if err != nil {
-		return nil, fmt.Errorf("read the key: %w", err)
-	}
-	defer f.Close()
-	content, err := io.ReadAll(io.LimitReader(f, maxKeyFile+1))
-	key := bytes.Trim(bytes.TrimPrefix(content, []byte("\uFEFF")), " \t\r\n")
-	if err != nil {
-		return nil, fmt.Errorf("read the key: %w", err)
-	} else if len(key) < engine.MinKey || len(content) > maxKeyFile {
-		return nil, fmt.Errorf("the key in %s must be from %d bytes to %v; make one with: openssl rand -hex 32",
-			path, engine.MinKey, size(maxKeyFile))
-	}
-	return key, nil
+	return node.ReadKey(path)
 }

@@ -2,9 +2,11 @@ package main
 
 import (
 	"strconv"
+	"strings"
 
 	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/proto"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 )
@@ -15,48 +17,91 @@ func (a *app) tenant() *cobra.Command {
 		Short: "Manage tenants, which each have their own disks and tokens",
 		Long: `A tenant has its own disk names and tokens, and no path into another's. The tenant "default" always
 exists. An administrator runs any other command in a tenant with --tenant.`,
-		Example: "  coppice tenant create acme --max-disks 100\n  coppice --tenant acme token create",
+		Example: "  coppice tenant create acme --quota 100GiB\n  coppice --tenant acme token create",
 	}, a.tenantCreate(), a.tenantList(), a.tenantSet(), a.tenantRemove())
 }
 
 // settingsFlags adds a tenant's settings to a command, and returns those that were given.
-func settingsFlags(cmd *cobra.Command) func() *coppicev1.TenantSettings {
-	maxDisks := cmd.Flags().Uint32("max-disks", 0, "the most disks that it may have; 0 is no limit")
-	return func() *coppicev1.TenantSettings {
-		if !cmd.Flags().Changed("max-disks") {
-			return nil
+func (a *app) settingsFlags(cmd *cobra.Command) func() (*coppicev1.TenantSettings, error) {
+	var quota size
+	flags, s := cmd.Flags(), &coppicev1.TenantSettings{}
+	flags.SortFlags = false
+	flags.Var(&quota, "quota", "the most that it may store; 0 is no limit")
+	maxDisks := flags.Uint32("max-disks", 0, "the most disks that it may have; 0 is no limit")
+	bucket := flags.String("bucket", "", "the `URL` of a bucket of its own")
+	flags.String("credentials-file", "", "the `file` on the server with that bucket's credentials, as NAME=value lines")
+	flags.String("key-file", "", "encrypt what goes to that bucket with the secret in this `file` on the server")
+	flags.String("old-key-file", "", "the `file` with the secret that --key-file replaces, if that has moved")
+	return func() (*coppicev1.TenantSettings, error) {
+		if flags.Changed("quota") {
+			s.Quota = new(int64(quota))
 		}
-		return &coppicev1.TenantSettings{MaxDisks: maxDisks}
+		if flags.Changed("max-disks") {
+			s.MaxDisks = maxDisks
+		}
+		if flags.Changed("bucket") {
+			s.Bucket = new(strings.TrimSpace(*bucket))
+		}
+		for name, field := range map[string]**string{"credentials-file": &s.CredentialsFile, "key-file": &s.KeyFile, "old-key-file": &s.OldKeyFile} {
+			path, err := flags.GetString(name)
+			if path != "" && a.target.Server == "" {
+				path, err = absolute(path)
+			}
+			if err != nil {
+				return nil, err
+			} else if flags.Changed(name) {
+				*field = &path
+			}
+		}
+		return s, nil
 	}
 }
 
 func (a *app) tenantCreate() *cobra.Command {
-	cmd := &cobra.Command{Use: "create NAME", Short: "Make a tenant", Example: "  coppice tenant create acme --max-disks 100"}
-	settings := settingsFlags(cmd)
+	cmd := &cobra.Command{Use: "create NAME", Short: "Make a tenant", Example: `  coppice tenant create acme --quota 100GiB
+  coppice tenant create eu --bucket 's3://eu-data/coppice?region=eu-west-1' --credentials-file eu.env --key-file eu.key`}
+	given := a.settingsFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		response, err := a.client.CreateTenant(cmd.Context(), &coppicev1.CreateTenantRequest{Name: args[0], Settings: settings()})
+		settings, err := given()
 		if err != nil {
 			return err
 		}
-		return a.print(tenantOf(response.GetTenant()), func(p page) { p.linef("Created tenant %s.", args[0]) })
+		response, err := a.client.CreateTenant(cmd.Context(), &coppicev1.CreateTenantRequest{Name: args[0], Settings: settings})
+		if err != nil {
+			return err
+		}
+		return a.printTenant(response.GetTenant(), "Created")
 	}
 	return a.takes(cmd, newNameArg)
 }
 
 func (a *app) tenantSet() *cobra.Command {
-	cmd := &cobra.Command{Use: "set NAME", Short: "Change a tenant's limits", Example: "  coppice tenant set acme --max-disks 0"}
-	settings := settingsFlags(cmd)
+	cmd := &cobra.Command{
+		Use: "set NAME", Short: "Change a tenant's limits, credentials or key",
+		Example: "  coppice tenant set acme --quota 1TiB --max-disks 0\n  coppice tenant set eu --key-file new.key",
+	}
+	given := a.settingsFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
-		if settings() == nil {
-			return usagef("there is nothing to set; pass --max-disks")
+		settings, err := given()
+		if err != nil {
+			return err
+		} else if proto.Size(settings) == 0 {
+			return usagef("there is nothing to set; pass a flag such as --quota")
 		}
-		response, err := a.client.SetTenant(cmd.Context(), &coppicev1.SetTenantRequest{Name: args[0], Settings: settings()})
+		response, err := a.client.SetTenant(cmd.Context(), &coppicev1.SetTenantRequest{Name: args[0], Settings: settings})
 		if err != nil {
 			return err
 		}
-		return a.print(tenantOf(response.GetTenant()), func(p page) { p.linef("Changed tenant %s.", args[0]) })
+		return a.printTenant(response.GetTenant(), "Changed")
 	}
 	return a.takes(cmd, newNameArg)
+}
+
+func (a *app) printTenant(t *coppicev1.Tenant, verb string) error {
+	return a.print(tenantOf(t), func(p page) {
+		p.linef("%s tenant %s.", verb, t.GetName())
+		printFault(p, t.GetFault())
+	})
 }
 
 func (a *app) tenantList() *cobra.Command {
@@ -69,13 +114,19 @@ func (a *app) tenantList() *cobra.Command {
 			}
 			list := listOf(response.GetTenants(), tenantOf)
 			return a.print(map[string]any{"tenants": list}, func(p page) {
-				p.row("NAME", "DISKS", "MAX DISKS")
+				p.row("NAME", "DISKS", "MAX DISKS", "USED", "QUOTA", "BUCKET")
 				for _, t := range list {
-					limit := "-"
+					limit, quota := "-", "-"
 					if t.MaxDisks > 0 {
 						limit = strconv.Itoa(int(t.MaxDisks))
 					}
-					p.row(t.Name, t.Disks, limit)
+					if t.Quota > 0 {
+						quota = bytesText(t.Quota)
+					}
+					p.row(t.Name, t.Disks, limit, bytesText(t.Used), quota, orDash(t.Bucket))
+				}
+				for _, t := range list {
+					printFault(p, t.Fault)
 				}
 			})
 		},
@@ -86,7 +137,7 @@ func (a *app) tenantRemove() *cobra.Command {
 	request := &coppicev1.RemoveTenantRequest{}
 	cmd := &cobra.Command{
 		Use: "rm NAME", Aliases: []string{"remove"}, Short: "Delete a tenant with its tokens and its data",
-		Long:    "Deletes a tenant with its tokens, and with --force its disks. This cannot be undone.",
+		Long:    "Deletes a tenant with its tokens, and with --force its disks. Its data then leaves every bucket.\nThis cannot be undone.",
 		Example: "  coppice tenant rm acme --force",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request.Name = args[0]

@@ -52,10 +52,10 @@ func Run(ctx context.Context, config Config) (err error) {
 		return err
 	}
 	opts := config.Engine
-	opts.Log, opts.OnIdle = config.Log, freeMemory
+	opts.Log, opts.OnIdle, opts.OpenBucket = config.Log, freeMemory, config.openTenantBucket
 	if config.BucketURL != "" {
-		if err := refuseBucketInside(config.DataDir, config.BucketURL); err != nil {
-			return err
+		if folder, inside := folderInside(config.DataDir, config.BucketURL); inside && filepath.Clean(folder) != filepath.Join(config.DataDir, "bucket") {
+			return fmt.Errorf("%s is inside the data directory; put the bucket elsewhere, or leave --bucket out", folder)
 		}
 		// Not ctx, since the last flush needs credentials after that has ended.
 		if opts.Bucket, err = bucketurl.Open(context.WithoutCancel(ctx), config.BucketURL, backends.Policy{}); err != nil {
@@ -84,13 +84,11 @@ func freeMemory() {
 	debug.FreeOSMemory()
 }
 
-// refuseBucketInside keeps a bucket out of the folders that the engine empties.
-func refuseBucketInside(dataDir, url string) error {
+// folderInside reports whether a bucket is among the folders that the engine empties.
+func folderInside(dataDir, url string) (string, bool) {
 	folder, isFolder := bucketurl.Folder(url)
-	if inside, err := filepath.Rel(dataDir, folder); isFolder && err == nil && filepath.IsLocal(inside) && inside != "bucket" {
-		return fmt.Errorf("%s is inside the data directory; put the bucket elsewhere, or leave --bucket out", folder)
-	}
-	return nil
+	inside, err := filepath.Rel(dataDir, folder)
+	return folder, isFolder && err == nil && filepath.IsLocal(inside)
 }
 
 // Describe is part of api.Node.

@@ -19,6 +19,7 @@ var (
 	ErrBadToken    = errors.New("the token is not valid")
 	ErrStale       = errors.New("the handle is stale")
 	ErrNoSpace     = errors.New("no space left")
+	ErrQuota       = errors.New("the tenant's quota is used up")
 	ErrTooLarge    = errors.New("too large")
 	ErrWouldLose   = errors.New("it would discard data")
 	ErrDamaged     = errors.New("stored data is damaged")

@@ -44,7 +44,6 @@ type Data interface {
 // View reads one file system.
 type View struct {
 	Tree *tree.Tree
-	Data Data
 }
 
 // Totals are the counters that travel with a tree.
@@ -57,6 +56,7 @@ type Totals struct {
 // Txn gathers one operation's edits. Its reads see the tree as it was before them.
 type Txn struct {
 	View
+	Data   Data
 	Totals Totals
 	Now    time.Time
 	// Limit is the most data that the tree may hold, or zero.

@@ -3,7 +3,7 @@
 // so it runs without a write-ahead log and can be rebuilt from the journal.
 //
 // What must hold:
-//   - A byte's count is the number of catalog roots, counted nodes and queued releases that point
+//   - A byte's count is the number of catalog states, counted nodes and queued releases that point
 //     to it. A node is counted while it has references, unless it lies before Applied.Uncounted.
 //   - Each commit is one Pebble batch, applied only once the journal has made it durable.
 //   - No update waits for the bucket. Work on a node that is only there is put off.
@@ -29,27 +29,30 @@ import (
 
 // Keys start with one of these, and their numbers are big-endian.
 const (
-	appliedPrefix = 'a' //                      -> record.Applied
-	statePrefix   = 's' // id                   -> record.State
-	windowPrefix  = 'w' // epoch offset         -> runs of data
-	nodePrefix    = 'n' // epoch offset         -> a node's length and references
-	queuePrefix   = 'q' // epoch offset length  -> references to release
+	appliedPrefix = 'a' //                             -> record.Applied
+	statePrefix   = 's' // id                          -> record.State
+	windowPrefix  = 'w' // home epoch offset           -> runs of data
+	nodePrefix    = 'n' // epoch offset                -> a node's length, references and account
+	queuePrefix   = 'q' // epoch offset length account -> references to release
+	usagePrefix   = 'u' // account                     -> its live bytes
 )
 
 var appliedKey = []byte{appliedPrefix}
 
-func stateKey(id uint64) []byte { return binary.BigEndian.AppendUint64([]byte{statePrefix}, id) }
-
-func addrKey(prefix byte, a journal.Addr) []byte {
-	key := binary.BigEndian.AppendUint64(append(make([]byte, 0, 25), prefix), uint64(a.Epoch))
-	return binary.BigEndian.AppendUint64(key, uint64(a.Offset))
+func newKey(prefix byte, numbers ...uint64) []byte {
+	key := append(make([]byte, 0, 1+8*len(numbers)), prefix)
+	for _, n := range numbers {
+		key = binary.BigEndian.AppendUint64(key, n)
+	}
+	return key
 }
 
-func keyAddr(key []byte) journal.Addr {
-	return journal.Addr{
-		Epoch:  journal.Epoch(binary.BigEndian.Uint64(key[1:])),
-		Offset: int64(binary.BigEndian.Uint64(key[9:])),
-	}
+// number returns the i-th number of a key.
+func number(key []byte, i int) uint64 { return binary.BigEndian.Uint64(key[1+8*i:]) }
+
+// addrAt returns the address that starts at a key's i-th number.
+func addrAt(key []byte, i int) journal.Addr {
+	return journal.Addr{Epoch: journal.Epoch(number(key, i)), Offset: int64(number(key, i+1))}
 }
 
 // Options say where an index lives and how it is bounded.
@@ -71,6 +74,7 @@ type Nodes interface {
 type Index struct {
 	*database
 	applied atomic.Pointer[record.Applied]
+	usage   usage
 	queued  atomic.Bool // releases may be waiting; an update that Pebble died under may still set it
 }
 
@@ -83,7 +87,11 @@ func Open(opts Options) (*Index, error) {
 	x := &Index{database: db}
 	x.queued.Store(true)
 	x.applied.Store(&record.Applied{})
-	if err := get(x.db, appliedKey, func(b []byte) error { return record.Decode(b, x.Applied()) }); err != nil {
+	err = get(x.db, appliedKey, func(b []byte) error { return record.Decode(b, x.Applied()) })
+	if err == nil {
+		x.usage.bytes, err = readUsage(x.db)
+	}
+	if err != nil {
 		return nil, errors.Join(err, x.Close())
 	}
 	return x, nil
@@ -130,10 +138,6 @@ type span struct {
 }
 
 func all(prefix byte) span { return span{from: []byte{prefix}, to: []byte{prefix + 1}} }
-
-func between(prefix byte, from, to journal.Addr) span {
-	return span{from: addrKey(prefix, from), to: addrKey(prefix, to)}
-}
 
 func (s span) reversed() span { return span{s.from, s.to, true} }
 

@@ -10,6 +10,8 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/tree"
 )
 
 // ledger nets changes to counts in memory, where most cancel, before they go into a batch.
@@ -18,9 +20,9 @@ type ledger struct {
 	nodes Nodes
 	log   *slog.Logger
 
-	uncounted journal.Addr // what nodes before this refer to has not been counted
-	unseen    journal.Addr // no node from here on has a stored count
-	live      int64        // bytes with a count
+	uncounted journal.Addr              // what nodes before this refer to has not been counted
+	unseen    journal.Addr              // nothing from here on has a stored count
+	grown     map[journal.Account]int64 // bytes that gained a count, less those that lost theirs
 
 	data    map[journal.Range]int64
 	counts  map[journal.Range]*nodeCount
@@ -48,12 +50,25 @@ func (l *ledger) count(node journal.Range) (c *nodeCount, err error) {
 func (l *ledger) refs(node journal.Range, by int64) (children []journal.Range, err error) {
 	err = l.nodes.Refs(node, false,
 		func(child journal.Range) { children = append(children, child) },
-		func(data journal.Range) {
-			if l.data[data] += by; l.data[data] == 0 {
-				delete(l.data, data)
-			}
-		})
+		func(data journal.Range) { l.countData(data, by) })
 	return children, err
+}
+
+func (l *ledger) countData(data journal.Range, by int64) {
+	if l.data[data] += by; l.data[data] == 0 {
+		delete(l.data, data)
+	}
+}
+
+// deferredData visits what a state's deferred edits point to.
+func deferredData(state *record.State, visit func(journal.Range)) {
+	for _, batch := range state.GetDeferred() {
+		for edit := range tree.Batch(batch).Edits() {
+			if edit.Data.Len > 0 {
+				visit(edit.Data)
+			}
+		}
+	}
 }
 
 // countedRefs is refs for a commit or a release. A damaged node must not stop those for good.
@@ -116,7 +131,7 @@ func (l *ledger) release(budget int) error {
 func (l *ledger) countDown(downTo journal.Addr, budget int) error {
 	var due []journal.Range // every live node from least up, in order
 	least := downTo
-	err := eachNode(l.db, between(nodePrefix, downTo, l.uncounted).reversed(), func(node journal.Range, _ int64) error {
+	err := eachNode(l.db, nodesBetween(downTo, l.uncounted).reversed(), func(node journal.Range, _ int64) error {
 		if due = append(due, node); len(due) == budget {
 			least = node.Addr
 			return errEnough
@@ -155,14 +170,15 @@ func (l *ledger) countDown(downTo journal.Addr, budget int) error {
 func (l *ledger) writeCounts(batch *pebble.Batch) error {
 	for node, c := range l.counts {
 		var err error
-		switch key := addrKey(nodePrefix, node.Addr); {
+		switch key := nodeKey(node.Addr); {
 		case c.now < 0:
 			err = belowZero(node.Addr)
 		case c.now == c.stored:
 		case c.now == 0:
-			l.live, err = l.live-node.Len, batch.Delete(key, nil)
+			l.grown[node.Account] -= node.Len
+			err = batch.Delete(key, nil)
 		case c.stored == 0:
-			l.live += node.Len
+			l.grown[node.Account] += node.Len
 			fallthrough
 		default:
 			err = batch.Set(key, encodeNode(node, c.now), nil)
@@ -175,24 +191,32 @@ func (l *ledger) writeCounts(batch *pebble.Batch) error {
 }
 
 func (l *ledger) writeWindows(batch *pebble.Batch) error {
-	byWindow := map[journal.Addr]runs{}
+	byWindow := map[window]runs{}
 	for r, by := range l.data {
-		for start := windowOf(r.Addr); start.Offset < r.End(); start.Offset += windowSize {
-			from, to := max(r.Offset-start.Offset, 0), min(r.End()-start.Offset, windowSize)
-			byWindow[start] = append(byWindow[start], run{from, to, by})
+		for w := windowOf(r.Account.Home(), r.Addr); w.start.Offset < r.End(); w.start.Offset += windowSize {
+			from, to := max(r.Offset-w.start.Offset, 0), min(r.End()-w.start.Offset, windowSize)
+			byWindow[w] = append(byWindow[w], run{from, to, by, r.Account})
 		}
 	}
-	for start, changes := range byWindow {
-		before, err := readWindow(l.db, start)
-		if err != nil {
-			return err
+	for w, changes := range byWindow {
+		var before runs
+		var err error
+		if w.start.Compare(l.unseen) < 0 {
+			if before, err = readWindow(l.db, w); err != nil {
+				return err
+			}
 		}
 		after, ok := sum(append(changes, before...))
 		if !ok {
-			return belowZero(start)
+			return belowZero(w.start)
 		}
-		l.live += after.liveBytes() - before.liveBytes()
-		if key := addrKey(windowPrefix, start); len(after) > 0 {
+		for _, r := range before {
+			l.grown[r.account] -= r.to - r.from
+		}
+		for _, r := range after {
+			l.grown[r.account] += r.to - r.from
+		}
+		if key := w.key(); len(after) > 0 {
 			err = batch.Set(key, after.encode(), nil)
 		} else {
 			err = batch.Delete(key, nil)

@@ -1,6 +1,7 @@
 package index
 
 import (
+	"encoding/binary"
 	"fmt"
 	"math"
 
@@ -11,31 +12,37 @@ import (
 )
 
 // A node is only ever referred to whole, so each has a key of its own while it has references. Its
-// value is two varints: its length, and how many.
+// value is three varints: its length, how many, and its account. All homes share one order, since
+// counting a restored store depends on it.
+
+func nodeKey(a journal.Addr) []byte { return newKey(nodePrefix, uint64(a.Epoch), uint64(a.Offset)) }
+
+func nodesBetween(from, to journal.Addr) span { return span{from: nodeKey(from), to: nodeKey(to)} }
 
 func encodeNode(node journal.Range, references int64) []byte {
-	return wire.AppendSize(wire.AppendSize(nil, node.Len), references)
+	return binary.AppendUvarint(wire.AppendSize(wire.AppendSize(nil, node.Len), references), uint64(node.Account))
 }
 
-func decodeNode(b []byte) (length, references int64, err error) {
+func decodeNode(addr journal.Addr, b []byte) (node journal.Range, references int64, err error) {
 	in := wire.NewReader(b)
-	length, references = in.Size(math.MaxInt32), in.Size(math.MaxInt32)
-	in.Require(length > 0 && references > 0)
+	node.Addr = addr
+	node.Len, references, node.Account = in.Size(math.MaxInt32), in.Size(math.MaxInt32), journal.Account(in.Uint())
+	in.Require(node.Len > 0 && references > 0)
 	if err := in.Finish("a node's count"); err != nil {
-		return 0, 0, fmt.Errorf("%w: %w", ErrCorrupt, err)
+		return node, 0, fmt.Errorf("%w: %w", ErrCorrupt, err)
 	}
-	return length, references, nil
+	return node, references, nil
 }
 
 // CheckNode reports whether b is a well-formed count of a node.
 func CheckNode(b []byte) error {
-	_, _, err := decodeNode(b)
+	_, _, err := decodeNode(journal.Addr{}, b)
 	return err
 }
 
 func readNode(db pebble.Reader, addr journal.Addr) (references int64, err error) {
-	err = get(db, addrKey(nodePrefix, addr), func(b []byte) (err error) {
-		_, references, err = decodeNode(b)
+	err = get(db, nodeKey(addr), func(b []byte) (err error) {
+		_, references, err = decodeNode(addr, b)
 		return err
 	})
 	return references, err
@@ -43,10 +50,10 @@ func readNode(db pebble.Reader, addr journal.Addr) (references int64, err error)
 
 func eachNode(db pebble.Reader, keys span, visit func(node journal.Range, references int64) error) error {
 	return each(db, keys, func(key, value []byte) error {
-		length, references, err := decodeNode(value)
+		node, references, err := decodeNode(addrAt(key, 0), value)
 		if err != nil {
 			return err
 		}
-		return visit(journal.Range{Addr: keyAddr(key), Len: length}, references)
+		return visit(node, references)
 	})
 }

@@ -9,7 +9,7 @@ import (
 )
 
 func queueKey(node journal.Range) []byte {
-	return binary.BigEndian.AppendUint64(addrKey(queuePrefix, node.Addr), uint64(node.Len))
+	return newKey(queuePrefix, uint64(node.Epoch), uint64(node.Offset), uint64(node.Len), uint64(node.Account))
 }
 
 // queue visits the stored releases, each with the number of references that it holds. The newest
@@ -17,15 +17,20 @@ func queueKey(node journal.Range) []byte {
 func queue(db pebble.Reader, visit func(node journal.Range, references uint64) error) error {
 	return each(db, all(queuePrefix).reversed(), func(key, value []byte) error {
 		references, _ := binary.Uvarint(value)
-		return visit(journal.Range{Addr: keyAddr(key), Len: int64(binary.BigEndian.Uint64(key[17:]))}, references)
+		node := journal.Range{Addr: addrAt(key, 0), Len: int64(number(key, 2))}
+		node.Account = journal.Account(number(key, 3))
+		return visit(node, references)
 	})
 }
 
 // takeQueue moves about limit stored releases to pending, and reports whether it left any.
-func (l *ledger) takeQueue(batch *pebble.Batch, limit int) (more bool, err error) {
+func (l *ledger) takeQueue(batch *pebble.Batch, limit int, skip func(journal.Home) bool) (more bool, err error) {
 	err = queue(l.db, func(node journal.Range, references uint64) error {
-		if more = len(l.pending) >= limit; more {
-			return errEnough
+		if full := len(l.pending) >= limit; full || skip(node.Account.Home()) {
+			if more = true; full {
+				return errEnough
+			}
+			return nil
 		}
 		for range references {
 			l.pending = append(l.pending, node)

@@ -1,10 +1,11 @@
 package index
 
 import (
-	"encoding/binary"
+	"cmp"
 	"errors"
 	"fmt"
 	"hash/maphash"
+	"maps"
 
 	"github.com/cockroachdb/pebble/v2"
 
@@ -38,30 +39,36 @@ func (s *Snapshot) States(visit func(*record.State) error) error { return states
 // EncodedStates is States without the decoding. The bytes are valid until visit returns.
 func (s *Snapshot) EncodedStates(visit func(id uint64, state []byte)) error {
 	return each(s.db, all(statePrefix), func(key, value []byte) error {
-		visit(binary.BigEndian.Uint64(key[1:]), value)
+		visit(number(key, 0), value)
 		return nil
 	})
 }
 
-// Live visits, in order, the ranges of a lane that have references, from one address up to another.
+// Live visits, in order, the ranges of a shelf that have references, from one address up to another.
 // Neither address may lie inside a node.
-func (s *Snapshot) Live(lane record.Lane, from, to journal.Addr, visit func(journal.Range) error) error {
-	return s.counts(lane, from, to, func(r journal.Range, _ int64) error { return visit(r) })
+func (s *Snapshot) Live(shelf record.Shelf, from, to journal.Addr, visit func(journal.Range) error) error {
+	if shelf.Lane == record.Nodes {
+		return eachNode(s.db, nodesBetween(from, to), func(node journal.Range, _ int64) error {
+			if node.Account.Home() != shelf.Home {
+				return nil
+			}
+			return visit(node)
+		})
+	}
+	return eachRun(s.db, span{from: windowOf(shelf.Home, from).key(), to: window{shelf.Home, to}.key()}, func(r journal.Range, _ int64) error {
+		if r = r.Clip(from, to); r.Len == 0 {
+			return nil
+		}
+		return visit(r)
+	})
 }
 
-func (s *Snapshot) counts(lane record.Lane, from, to journal.Addr, visit func(journal.Range, int64) error) error {
-	if lane == record.Nodes {
-		return eachNode(s.db, between(nodePrefix, from, to), visit)
-	}
-	return each(s.db, between(windowPrefix, windowOf(from), to), func(key, value []byte) error {
-		window := journal.Range{Addr: keyAddr(key)}
-		rs, err := decodeRuns(value)
-		for i := 0; i < len(rs) && err == nil; i++ {
-			if r := window.Slice(rs[i].from, rs[i].to-rs[i].from).Clip(from, to); r.Len > 0 {
-				err = visit(r, rs[i].count)
-			}
-		}
-		return err
+// Homes returns those that have live nodes from an address on. Any with new data has a new leaf too.
+func (s *Snapshot) Homes(from journal.Addr) (map[journal.Home]bool, error) {
+	homes := map[journal.Home]bool{}
+	return homes, eachNode(s.db, nodesBetween(from, journal.Last), func(node journal.Range, _ int64) error {
+		homes[node.Account.Home()] = true
+		return nil
 	})
 }
 
@@ -72,7 +79,10 @@ func (s *Snapshot) counts(lane record.Lane, from, to journal.Addr, visit func(jo
 // the sum is the same for the same counts, so taking away the stored runs must leave zero.
 func (s *Snapshot) Recount(nodes Nodes, stop func() error) error {
 	r := recount{Snapshot: s, nodes: nodes, stop: stop, seed: maphash.MakeSeed(), shared: map[journal.Addr]bool{}}
-	err := s.States(func(state *record.State) error { return r.visit(state.GetRoot().Journal()) })
+	err := s.States(func(state *record.State) error {
+		deferredData(state, func(data journal.Range) { r.add(data, 1) })
+		return r.visit(state.GetRoot().Journal())
+	})
 	if err != nil {
 		return err
 	}
@@ -84,16 +94,17 @@ func (s *Snapshot) Recount(nodes Nodes, stop func() error) error {
 		return err
 	}
 	var live int64
-	for _, lane := range record.Lanes {
-		if err := s.counts(lane, journal.Addr{}, journal.Last, func(stored journal.Range, count int64) error {
-			r.add(stored, -count)
-			live += stored.Len
-			return stop()
-		}); err != nil {
-			return err
-		}
+	used := map[journal.Account]int64{}
+	subtract := func(stored journal.Range, count int64) error {
+		r.add(stored, -count)
+		live, used[stored.Account] = live+stored.Len, used[stored.Account]+stored.Len
+		return stop()
 	}
-	if r.sum != 0 || live != s.Applied.GetLiveBytes() {
+	usage, err := s.Usage()
+	if err = cmp.Or(err, eachNode(s.db, all(nodePrefix), subtract), eachRun(s.db, all(windowPrefix), subtract)); err != nil {
+		return err
+	}
+	if r.sum != 0 || live != s.Applied.GetLiveBytes() || !maps.Equal(used, usage) {
 		return fmt.Errorf("%w: its reference counts differ from what the trees hold", ErrCorrupt)
 	}
 	return nil

@@ -21,6 +21,7 @@ type Update struct {
 	ledger  ledger
 	applied *record.Applied
 	queued  bool
+	afresh  bool // every stored count is dropped
 }
 
 // Plan does all the reading that a commit needs, so that what is left for Apply cannot fail by
@@ -38,6 +39,24 @@ func (x *Index) Seed(commit *record.Commit, end journal.Position) error {
 		return err
 	}
 	return u.Apply(end)
+}
+
+// Reset drops every count and queued release, and leaves the counting to Count. It is the way to let
+// go of deleted nodes that can never be read again.
+func (x *Index) Reset() error {
+	u := x.newUpdate(nil)
+	u.afresh, u.queued, u.applied.LiveBytes = true, false, 0
+	u.ledger.uncounted, u.ledger.unseen = u.ledger.unseen, journal.Addr{}
+	return x.guard(func() error {
+		err := x.awaitFlush()
+		for _, prefix := range []byte{windowPrefix, nodePrefix, queuePrefix, usagePrefix} {
+			err = errors.Join(err, u.batch.DeleteRange(all(prefix).from, all(prefix).to, nil))
+		}
+		if err = errors.Join(err, states(x.db, u.retain), u.finish()); err != nil {
+			return err
+		}
+		return u.apply()
+	})
 }
 
 func (u *Update) plan(commit *record.Commit) (*Update, error) {
@@ -74,16 +93,16 @@ type Progress struct {
 	Cold []journal.Range
 }
 
-// Drain does a bounded share of the queued releases.
-func (x *Index) Drain(nodes Nodes) (Progress, error) {
+// Drain does a bounded share of the queued releases, but for those in the homes to skip.
+func (x *Index) Drain(nodes Nodes, skip func(journal.Home) bool) (Progress, error) {
 	if !x.queued.Load() {
 		return Progress{}, nil
 	}
 	return x.share(nodes, func(u *Update) (err error) {
-		if u.queued, err = u.ledger.takeQueue(u.batch, nodeBudget); err != nil {
+		if u.queued, err = u.ledger.takeQueue(u.batch, nodeBudget, skip); err != nil {
 			return err
 		}
-		x.queued.Store(len(u.ledger.pending) > 0)
+		x.queued.Store(u.queued || len(u.ledger.pending) > 0)
 		return u.finish()
 	})
 }
@@ -122,7 +141,7 @@ func (x *Index) newUpdate(nodes Nodes) *Update {
 	return &Update{
 		x: x, batch: x.db.NewIndexedBatch(), applied: proto.CloneOf(x.Applied()), queued: x.queued.Load(),
 		ledger: ledger{
-			db: x.db, nodes: nodes, log: x.log, live: x.Applied().GetLiveBytes(),
+			db: x.db, nodes: nodes, log: x.log, grown: map[journal.Account]int64{},
 			uncounted: x.Uncounted(), unseen: x.Applied().GetEnd().Journal().Addr(),
 			data: map[journal.Range]int64{}, counts: map[journal.Range]*nodeCount{},
 		},
@@ -131,22 +150,28 @@ func (x *Index) newUpdate(nodes Nodes) *Update {
 
 // replace sets or, given nil, removes a catalog entry, and moves its reference to the new root.
 func (u *Update) replace(id uint64, state *record.State) error {
-	key, before := stateKey(id), &record.State{}
+	key, before := newKey(statePrefix, id), &record.State{}
 	if err := get(u.x.db, key, func(b []byte) error { return record.Decode(b, before) }); err != nil {
 		return err
 	}
 	if root := before.GetRoot().Journal(); root.Len > 0 {
 		u.ledger.pending = append(u.ledger.pending, root)
 	}
+	deferredData(before, func(data journal.Range) { u.ledger.countData(data, -1) })
 	if state == nil {
 		return u.batch.Delete(key, nil)
-	}
-	if root := state.GetRoot().Journal(); root.Len > 0 {
-		if err := u.ledger.retain(root); err != nil {
-			return err
-		}
+	} else if err := u.retain(state); err != nil {
+		return err
 	}
 	return u.set(key, state)
+}
+
+func (u *Update) retain(state *record.State) error {
+	deferredData(state, func(data journal.Range) { u.ledger.countData(data, 1) })
+	if root := state.GetRoot().Journal(); root.Len > 0 {
+		return u.ledger.retain(root)
+	}
+	return nil
 }
 
 func (u *Update) finish() error {
@@ -167,12 +192,14 @@ func (u *Update) set(key []byte, m proto.Message) error {
 }
 
 func (u *Update) apply() error {
-	u.applied.Version, u.applied.LiveBytes, u.applied.Uncounted = record.Version, u.ledger.live, record.NewAddr(u.ledger.uncounted)
+	u.applied.Version, u.applied.Uncounted = record.Version, record.NewAddr(u.ledger.uncounted)
+	for _, by := range u.ledger.grown {
+		u.applied.LiveBytes += by
+	}
 	if err := u.set(appliedKey, u.applied); err != nil {
 		return err
-	}
-	if err := u.batch.Commit(pebble.NoSync); err != nil {
-		return explain(err)
+	} else if err := u.commitWithUsage(); err != nil {
+		return err
 	}
 	u.x.applied.Store(u.applied)
 	u.x.queued.Store(u.queued)

@@ -2,6 +2,7 @@ package index
 
 import (
 	"cmp"
+	"encoding/binary"
 	"fmt"
 	"math"
 	"slices"
@@ -16,17 +17,29 @@ import (
 // space is cut into windows, so that one lookup finds a byte's count and one small write changes
 // it. A window with no counted bytes has no key. Otherwise its value is varints:
 //
-//	runs = ( gap length count )+      gap is from the end of the run before
+//	runs = ( gap length count account )+      gap is from the end of the run before
 const windowSize = 64 << 10
 
-func windowOf(a journal.Addr) journal.Addr {
-	return journal.Addr{Epoch: a.Epoch, Offset: a.Offset - a.Offset%windowSize}
+// window is one home's part of a window. Those of one home are together, so that flushing or cleaning
+// a tenant's own bucket reads no other tenant's counts.
+type window struct {
+	home  journal.Home
+	start journal.Addr
+}
+
+func windowOf(home journal.Home, a journal.Addr) window {
+	return window{home, journal.Addr{Epoch: a.Epoch, Offset: a.Offset - a.Offset%windowSize}}
+}
+
+func (w window) key() []byte {
+	return newKey(windowPrefix, uint64(w.home), uint64(w.start.Epoch), uint64(w.start.Offset))
 }
 
 // run is bytes of a window that share a count, or a change to it.
 type run struct {
 	from, to int64
 	count    int64
+	account  journal.Account
 }
 
 type runs []run
@@ -35,7 +48,7 @@ func (rs runs) encode() (buf []byte) {
 	var end int64
 	for _, r := range rs {
 		buf = wire.AppendSize(wire.AppendSize(wire.AppendSize(buf, r.from-end), r.to-r.from), r.count)
-		end = r.to
+		buf, end = binary.AppendUvarint(buf, uint64(r.account)), r.to
 	}
 	return buf
 }
@@ -55,7 +68,7 @@ func decodeRuns(b []byte) (runs, error) {
 		end = from + in.Size(windowSize-from)
 		count := in.Size(math.MaxInt32)
 		in.Require(from < end && count > 0)
-		rs = append(rs, run{from, end, count})
+		rs = append(rs, run{from, end, count, journal.Account(in.Uint())})
 	}
 	if err := in.Finish("a window of counts"); err != nil {
 		return nil, fmt.Errorf("%w: %w", ErrCorrupt, err)
@@ -63,43 +76,54 @@ func decodeRuns(b []byte) (runs, error) {
 	return rs, nil
 }
 
-func readWindow(db pebble.Reader, start journal.Addr) (rs runs, err error) {
-	err = get(db, addrKey(windowPrefix, start), func(b []byte) (err error) {
+func readWindow(db pebble.Reader, w window) (rs runs, err error) {
+	err = get(db, w.key(), func(b []byte) (err error) {
 		rs, err = decodeRuns(b)
 		return err
 	})
 	return rs, err
 }
 
-func (rs runs) liveBytes() (total int64) {
-	for _, r := range rs {
-		total += r.to - r.from
-	}
-	return total
-}
-
 // sum adds runs that may overlap. It reports false if a count falls below zero.
 func sum(parts runs) (runs, bool) {
-	type step struct{ at, by int64 }
+	type step struct {
+		at, by int64
+		opens  *run
+	}
 	steps := make([]step, 0, 2*len(parts))
-	for _, r := range parts {
-		steps = append(steps, step{r.from, r.count}, step{r.to, -r.count})
+	for i, r := range parts {
+		steps = append(steps, step{r.from, r.count, &parts[i]}, step{r.to, -r.count, nil})
 	}
 	slices.SortFunc(steps, func(a, b step) int { return cmp.Compare(a.at, b.at) })
 
 	var total runs
 	var count, from int64
+	var account journal.Account // runs that overlap have the same
 	for _, s := range steps {
 		switch last := len(total) - 1; {
 		case s.at == from || count == 0:
 		case count < 0:
 			return nil, false
-		case last >= 0 && total[last].to == from && total[last].count == count:
+		case last >= 0 && total[last].to == from && total[last].count == count && total[last].account == account:
 			total[last].to = s.at
 		default:
-			total = append(total, run{from, s.at, count})
+			total = append(total, run{from, s.at, count, account})
 		}
-		count, from = count+s.by, s.at
+		if count, from = count+s.by, s.at; s.opens != nil {
+			account = s.opens.account
+		}
 	}
 	return total, true
+}
+
+func eachRun(db pebble.Reader, windows span, visit func(r journal.Range, references int64) error) error {
+	return each(db, windows, func(key, value []byte) error {
+		start := journal.Range{Addr: addrAt(key, 1)}
+		rs, err := decodeRuns(value)
+		for i := 0; i < len(rs) && err == nil; i++ {
+			start.Account = rs[i].account
+			err = visit(start.Slice(rs[i].from, rs[i].to-rs[i].from), rs[i].count)
+		}
+		return err
+	})
 }

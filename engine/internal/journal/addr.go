@@ -23,10 +23,32 @@ func (e Epoch) number() uint32 { return uint32(e) }
 type Addr struct {
 	Epoch  Epoch
 	Offset int64
+	// Account travels with the address wherever a tree points to it. It has no part in the order.
+	Account Account
 }
 
+// Account is the tenant that wrote a byte: its id times two, plus one if it has a bucket of its own.
+type Account uint64
+
+// Home is the bucket that a byte belongs in: a tenant's id, or zero for the server's.
+type Home uint64
+
+// NewAccount returns a tenant's Account.
+func NewAccount(tenant uint64, ownBucket bool) Account {
+	if ownBucket {
+		return Account(tenant<<1 | 1)
+	}
+	return Account(tenant << 1)
+}
+
+// Tenant is the tenant's id.
+func (a Account) Tenant() uint64 { return uint64(a >> 1) }
+
+// Home is where the account's bytes belong.
+func (a Account) Home() Home { return Home(a >> 1 * (a & 1)) }
+
 // Last is past every address.
-var Last = Addr{math.MaxUint64, math.MaxInt64}
+var Last = Addr{Epoch: math.MaxUint64, Offset: math.MaxInt64}
 
 // Compare orders addresses by epoch, then by offset.
 func (a Addr) Compare(b Addr) int {
@@ -47,7 +69,7 @@ type Range struct {
 func (r Range) End() int64 { return r.Offset + r.Len }
 
 // Next is the address just past the range.
-func (r Range) Next() Addr { return Addr{r.Epoch, r.End()} }
+func (r Range) Next() Addr { return Addr{r.Epoch, r.End(), r.Account} }
 
 // Clip returns the part of r from one address up to another. Its Len is zero if there is none.
 func (r Range) Clip(from, to Addr) Range {
@@ -66,7 +88,7 @@ func (r Range) Clip(from, to Addr) Range {
 
 // Slice returns the n bytes that start skip bytes into r.
 func (r Range) Slice(skip, n int64) Range {
-	return Range{Addr{r.Epoch, r.Offset + skip}, n}
+	return Range{Addr{r.Epoch, r.Offset + skip, r.Account}, n}
 }
 
 // Overlaps reports whether the ranges share a byte.
@@ -83,5 +105,5 @@ type Position struct {
 
 // Addr is past every record before the position, and not past any after it.
 func (p Position) Addr() Addr {
-	return Addr{p.Epoch, offsetOf(max(p.Byte, p.Byte-p.Byte%blockSize+headerSize))}
+	return Addr{Epoch: p.Epoch, Offset: offsetOf(max(p.Byte, p.Byte-p.Byte%blockSize+headerSize))}
 }

@@ -85,7 +85,7 @@ func checksum(id ID, place int64, body []byte) uint32 {
 func appendRecord(buf []byte, place int64, epoch Epoch, kind Kind, payload []byte) ([]byte, Range) {
 	pad := padding(place)
 	buf, place = append(buf, make([]byte, pad)...), place+pad
-	stored := Range{Addr{epoch, offsetOf(place + headerSize)}, int64(len(payload))}
+	stored := Range{Addr{Epoch: epoch, Offset: offsetOf(place + headerSize)}, int64(len(payload))}
 
 	for flags := byte(kind) | flagFirst; flags&flagLast == 0; flags &^= flagFirst {
 		n := min(len(payload), int(blockCapacity-place%blockSize))

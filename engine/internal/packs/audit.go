@@ -20,39 +20,51 @@ type Auditor interface {
 	Flawed(cause error)
 }
 
+// Duty is the addresses of one home that a bucket must hold: those after one commit, up to another.
+type Duty struct {
+	Home     journal.Home
+	From, To Mark
+}
+
 // Audit proves that the bucket has what a commit needs of it. It reads the manifests and every
 // pack's footer, and with deep every frame. No Clean may run meanwhile. The next one rewrites what
 // it found damaged, if there is another copy.
-func (s *Store) Audit(ctx context.Context, commit *index.Snapshot, held Contents, deep bool, a Auditor) error {
+func (s *Store) Audit(ctx context.Context, commit *index.Snapshot, duties []Duty, deep bool, a Auditor) error {
 	if _, err := s.load(ctx); errors.Is(err, errs.ErrDamaged) {
 		a.Flawed(err)
 		s.distrust(headName)
 	} else if err != nil {
 		return err
 	}
-	for _, lane := range record.Lanes {
-		var done journal.Addr
-		unpacked := func(to journal.Addr) error {
-			return commit.Live(lane, done, to, func(r journal.Range) error {
-				a.Unreadable(r, absent(r.Addr))
-				return nil
-			})
-		}
-		for pack, fetched := range s.images(ctx, s.current.Load().tables[lane].upTo(held.Limit(lane)), deep) {
-			if fetched.err != nil && !errors.Is(fetched.err, errs.ErrDamaged) {
-				return fetched.err
-			} else if err := unpacked(pack.GetFrom().Journal()); err != nil {
-				return err
-			} else if err := s.auditPack(commit, pack, fetched, deep, a); err != nil {
+	for _, duty := range duties {
+		for _, lane := range record.Lanes {
+			shelf := record.Shelf{Home: duty.Home, Lane: lane}
+			if err := s.auditShelf(ctx, commit, shelf, duty.From.Limit(lane), duty.To.Limit(lane), deep, a); err != nil {
 				return err
 			}
-			done = pack.GetTo().Journal()
-		}
-		if err := unpacked(held.Limit(lane)); err != nil {
-			return err
 		}
 	}
 	return nil
+}
+
+func (s *Store) auditShelf(ctx context.Context, commit *index.Snapshot, shelf record.Shelf, done, limit journal.Addr, deep bool, a Auditor) error {
+	unpacked := func(to journal.Addr) error {
+		return commit.Live(shelf, done, to, func(r journal.Range) error {
+			a.Unreadable(r, absent(r.Addr))
+			return nil
+		})
+	}
+	for pack, fetched := range s.images(ctx, s.current.Load().tables[shelf].upTo(limit), deep) {
+		if fetched.err != nil && !errors.Is(fetched.err, errs.ErrDamaged) {
+			return fetched.err
+		} else if err := unpacked(pack.GetFrom().Journal()); err != nil {
+			return err
+		} else if err := s.auditPack(commit, pack, fetched, deep, a); err != nil {
+			return err
+		}
+		done = pack.GetTo().Journal()
+	}
+	return unpacked(limit)
 }
 
 func (s *Store) auditPack(commit *index.Snapshot, pack *record.Pack, m fetchedImage, deep bool, a Auditor) error {
@@ -63,7 +75,7 @@ func (s *Store) auditPack(commit *index.Snapshot, pack *record.Pack, m fetchedIm
 		}
 	}
 	var hit bool
-	err := commit.Live(pack.GetLane(), pack.GetFrom().Journal(), pack.GetTo().Journal(), func(r journal.Range) error {
+	err := commit.Live(pack.Shelf(), pack.GetFrom().Journal(), pack.GetTo().Journal(), func(r journal.Range) error {
 		for r.Len > 0 {
 			n, cause := r.Len, m.err
 			if m.err == nil {

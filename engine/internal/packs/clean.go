@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"maps"
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
@@ -57,9 +58,28 @@ func (s *Store) WorthCleaning(live int64) bool {
 	if fresh > max(packed/32, s.opts.PackBytes/16) {
 		return true
 	}
-	return slices.ContainsFunc(e.tables[:], func(t table) bool {
-		return len(s.plan(t, func(p *record.Pack) int64 { return p.GetBytes() }, Routine)) > 0
+	return slices.ContainsFunc(slices.Collect(maps.Values(e.tables)), func(t table) bool {
+		return len(s.plan(t, (*record.Pack).GetBytes, Routine)) > 0
 	})
+}
+
+// Hold keeps any later Clean away from a home's packs, until it is released.
+func (s *Store) Hold(home journal.Home) (release func()) {
+	add := func(n int) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.held[home] += n; s.held[home] == 0 {
+			delete(s.held, home)
+		}
+	}
+	add(1)
+	return func() { add(-1) }
+}
+
+func (s *Store) isHeld(home journal.Home) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.held[home] > 0
 }
 
 // Clean drops dead packs and merges sparse or small ones, going by a commit that the bucket holds or
@@ -93,7 +113,7 @@ func (s *Store) Clean(ctx context.Context, commit *index.Snapshot, effort Effort
 	return written, cmp.Or(err, damage)
 }
 
-// job replaces neighbouring packs of one lane with packs of what is live in them, or drops dead ones.
+// job replaces neighbouring packs of one shelf with packs of what is live in them, or drops dead ones.
 type job struct {
 	packs      table
 	live, dead int64
@@ -102,11 +122,13 @@ type job struct {
 // survey returns the work to do, and the dead bytes in the packs.
 func (s *Store) survey(commit *index.Snapshot, effort Effort) (jobs []job, dead int64, err error) {
 	var drop job
-	for _, lane := range record.Lanes {
-		limit := limitOf(lane, commit.Applied.GetPosition().Journal(), commit.Applied.GetEnd().Journal())
+	for shelf, t := range s.current.Load().tables {
+		if s.isHeld(shelf.Home) {
+			continue
+		}
 		live, kept := map[*record.Pack]int64{}, table{}
-		for _, p := range s.current.Load().tables[lane].upTo(limit) {
-			if err := commit.Live(lane, p.GetFrom().Journal(), p.GetTo().Journal(), func(r journal.Range) error {
+		for _, p := range t.upTo(MarkOf(commit).Limit(shelf.Lane)) {
+			if err := commit.Live(shelf, p.GetFrom().Journal(), p.GetTo().Journal(), func(r journal.Range) error {
 				live[p] += r.Len
 				return nil
 			}); err != nil {
@@ -128,10 +150,12 @@ func (s *Store) survey(commit *index.Snapshot, effort Effort) (jobs []job, dead 
 
 // plan finds the runs of neighbours that are worth rewriting.
 func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (jobs []job) {
-	newestKey := s.current.Load().keys.Newest()
+	e := s.current.Load()
+	newestKey := e.keys.Newest()
 	due := func(p *record.Pack) bool {
 		key := p.GetObject().GetKey()
-		return float64(live(p)) < float64(effort)*float64(p.GetBytes()) || key != newestKey && (key == 0 || effort == Thorough)
+		return float64(live(p)) < float64(effort)*float64(p.GetBytes()) || key != newestKey && (key == 0 || effort == Thorough) ||
+			slices.ContainsFunc(p.GetTenants(), e.lacksTenant)
 	}
 	var run table
 	endRun := func() {
@@ -158,6 +182,11 @@ func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (job
 	}
 	endRun()
 	return jobs
+}
+
+// lacksTenant reports whether a tenant has been removed, whose bytes must then go whatever it costs.
+func (e *edition) lacksTenant(id uint64) bool {
+	return id != record.DefaultTenant && e.States[id] == ""
 }
 
 func sizeOf(t table) (total int64) {
@@ -201,7 +230,7 @@ func (s *Store) rewrite(ctx context.Context, commit *index.Snapshot, j job) (wri
 	if j.live > 0 {
 		for p, fetched := range s.images(ctx, j.packs, true) {
 			read := s.salvaging(p, fetched)
-			err = commit.Live(p.GetLane(), p.GetFrom().Journal(), p.GetTo().Journal(), func(r journal.Range) error {
+			err = commit.Live(p.Shelf(), p.GetFrom().Journal(), p.GetTo().Journal(), func(r journal.Range) error {
 				return u.add(p.GetLane(), r, read)
 			})
 			if errors.Is(err, errs.ErrDamaged) {

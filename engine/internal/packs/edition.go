@@ -2,9 +2,9 @@ package packs
 
 import (
 	"iter"
+	"maps"
 	"slices"
 	"sort"
-	"time"
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/frame"
@@ -12,31 +12,10 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// Contents is the commit that a bucket holds. It is zero before the first flush.
-type Contents struct {
-	Position, End journal.Position
-	LastID        uint64
-	// Time is a moment before which every write is included.
-	Time time.Time
-	// States are the catalog's entries, encoded. They must not be changed.
-	States map[uint64]string
-}
-
-// Limit is the address before which the bucket has every live byte of a lane.
-func (c Contents) Limit(lane record.Lane) journal.Addr { return limitOf(lane, c.Position, c.End) }
-
-// A commit's nodes lie between its position and its end, among data that only later commits hold.
-func limitOf(lane record.Lane, position, end journal.Position) journal.Addr {
-	if lane == record.Nodes {
-		return end.Addr()
-	}
-	return position.Addr()
-}
-
 // edition is one version of HEAD, and all that it leads to. It never changes.
 type edition struct {
 	Contents
-	tables [len(record.Lanes)]table
+	tables map[record.Shelf]table
 
 	head    *record.Head // nil if the bucket has none
 	keys    frame.Keyring
@@ -65,7 +44,7 @@ func (e *edition) objects() iter.Seq[*record.Object] {
 }
 
 func (e *edition) packs() iter.Seq[*record.Pack] {
-	return slices.Values(slices.Concat(e.tables[:]...))
+	return slices.Values(slices.Concat(slices.Collect(maps.Values(e.tables))...))
 }
 
 func (e *edition) names() map[string]bool {
@@ -82,21 +61,21 @@ func (e *edition) replace(dropped []string, added []*record.Pack) {
 	for _, name := range dropped {
 		drop[name] = true
 	}
-	for _, lane := range record.Lanes {
-		t := slices.DeleteFunc(slices.Clone(e.tables[lane]), func(p *record.Pack) bool { return drop[nameOf(p)] })
-		for _, p := range added {
-			if p.GetLane() == lane {
-				t = append(t, p)
-			}
+	tables := map[record.Shelf]table{}
+	for _, p := range append(slices.Collect(e.packs()), added...) {
+		if !drop[nameOf(p)] {
+			tables[p.Shelf()] = append(tables[p.Shelf()], p)
 		}
-		slices.SortFunc(t, func(a, b *record.Pack) int { return a.GetFrom().Journal().Compare(b.GetFrom().Journal()) })
-		e.tables[lane] = t
 	}
+	for _, t := range tables {
+		slices.SortFunc(t, func(a, b *record.Pack) int { return a.GetFrom().Journal().Compare(b.GetFrom().Journal()) })
+	}
+	e.tables = tables
 }
 
 func nameOf(p *record.Pack) string { return p.GetObject().GetName() }
 
-// table is a lane's packs, in order of address.
+// table is a shelf's packs, in order of address.
 type table []*record.Pack
 
 // from returns the packs that end past an address.

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/index"
@@ -20,39 +19,38 @@ type Flushed struct {
 	Damage error
 }
 
-// Flush makes the bucket hold a commit, which includes every write before the given time. The commit's
-// nodes must have been counted as far down as the bucket's limit. As each pack is stored, progress is
-// told how much of the journal it stands for.
-func (s *Store) Flush(ctx context.Context, commit *index.Snapshot, asOf time.Time, progress func(int64)) (done Flushed, err error) {
-	var last Contents
-	next := Contents{
-		Position: commit.Applied.GetPosition().Journal(), End: commit.Applied.GetEnd().Journal(),
-		LastID: commit.Applied.GetLastId(), Time: asOf, States: map[uint64]string{},
-	}
+// Flush is the work of one flush.
+type Flush struct {
+	// Commit's nodes must have been counted as far down as From.
+	Commit *index.Snapshot
+	// From is how far the bucket need take nothing. Any packs that it has beyond are dropped.
+	From Mark
+	// To is what it then holds. Packs are dropped too if they waited for a home that is no longer behind.
+	To Contents
+	// Homes are those whose bytes to copy.
+	Homes []journal.Home
+	// Progress is told of each pack that is stored, and how much of the journal it stands for.
+	Progress func(int64)
+}
+
+// Settled returns what the bucket holds, once no swap is in doubt.
+func (s *Store) Settled(ctx context.Context) (held Contents, err error) {
 	err = s.exclusively(ctx, func(e *edition) error {
-		last = e.Contents
+		held = e.Contents
 		return nil
 	})
-	if err != nil || next.Position == last.Position {
-		return done, err
-	} else if next.Position.Byte <= last.Position.Byte {
-		return done, errs.New(errs.ErrDamaged, "%s is ahead of this data directory", s.opts.Name)
-	}
-	if err := commit.EncodedStates(func(id uint64, state []byte) {
-		if next.States[id] = last.States[id]; last.States[id] != string(state) { // most are shared
-			next.States[id] = string(state)
-		}
-	}); err != nil {
-		return done, err
-	}
+	return held, err
+}
 
+// Flush makes the bucket hold a commit.
+func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 	u := s.newUpload(ctx)
 	defer func() { u.close(err == nil) }()
 	u.stored = func(p *record.Pack) {
-		if span := p.GetTo().GetOffset() - p.GetFrom().GetOffset(); p.GetLane() == record.Data {
-			progress(span)
+		if p.Shelf() == (record.Shelf{Lane: record.Data}) {
+			f.Progress(p.GetTo().GetOffset() - p.GetFrom().GetOffset())
 		} else {
-			progress(0)
+			f.Progress(0)
 		}
 	}
 	for _, lane := range slices.Backward(record.Lanes[:]) { // nodes first, since they may fail it
@@ -64,16 +62,30 @@ func (s *Store) Flush(ctx context.Context, commit *index.Snapshot, asOf time.Tim
 			return err
 		}
 		add := func(r journal.Range) error { return u.add(lane, r, read) }
-		if err := commit.Live(lane, last.Limit(lane), next.Limit(lane), add); err != nil {
-			return done, err
+		for _, home := range f.Homes {
+			if err := f.Commit.Live(record.Shelf{Home: home, Lane: lane}, f.From.Limit(lane), f.To.Limit(lane), add); err != nil {
+				return done, err
+			}
+			u.cut()
 		}
-		u.cut()
 	}
 	if err := u.finish(); err != nil {
 		return done, err
 	}
 	return done, s.publish(ctx, func(e *edition) {
-		e.Contents = next
-		e.replace(nil, u.packs)
+		e.Contents = f.To
+		e.replace(f.outdated(e), u.packs)
 	})
+}
+
+func (f Flush) outdated(e *edition) (names []string) {
+	for shelf, t := range e.tables {
+		if home, known := f.To.Homes[shelf.Home]; !known || home.Behind {
+			t = t.from(f.From.Limit(shelf.Lane))
+		}
+		for _, p := range t {
+			names = append(names, nameOf(p))
+		}
+	}
+	return names
 }

@@ -51,7 +51,7 @@ type placed struct {
 }
 
 func (f *footer) add(r journal.Range) {
-	if last := len(f.ranges) - 1; last >= 0 && f.ranges[last].Next() == r.Addr {
+	if last := len(f.ranges) - 1; last >= 0 && f.ranges[last].Next().Compare(r.Addr) == 0 {
 		f.ranges[last].Len += r.Len
 	} else {
 		f.ranges = append(f.ranges, placed{r, f.bytes})
@@ -133,7 +133,7 @@ func (p part) of(content []byte) ([]byte, error) {
 	return content[p.skip:][:p.len], nil
 }
 
-func (f *footer) memory() int64 { return int64(256 + 8*len(f.frameEnds) + 32*len(f.ranges)) }
+func (f *footer) memory() int64 { return int64(256 + 8*len(f.frameEnds) + 40*len(f.ranges)) }
 
 // footerCache holds decoded footers, by their pack's name, within a limit on memory.
 type footerCache struct {

@@ -26,12 +26,14 @@ const (
 type Head struct {
 	Journal     journal.ID
 	Owner, Host string
+	// Tenant is set while the bucket is a tenant's, within the store.
+	Tenant journal.Home
 }
 
 // Head returns what the bucket's HEAD said when it was last read or written, if there was one.
 func (s *Store) Head() (Head, bool) {
 	head := s.current.Load().head
-	return Head{journal.ID(head.GetJournal()), head.GetOwner(), head.GetHost()}, head != nil
+	return Head{journal.ID(head.GetJournal()), head.GetOwner(), head.GetHost(), journal.Home(head.GetTenant())}, head != nil
 }
 
 // readHead returns an empty HEAD if there is none.
@@ -103,7 +105,7 @@ func (s *Store) Claim(ctx context.Context, id journal.ID, owner string) error {
 	host, _ := os.Hostname() // only for messages
 	next.head = &record.Head{
 		Version: record.Version, Journal: uint32(id), Owner: owner, Manifests: next.head.GetManifests(),
-		Host: strings.ToValidUTF8(host, "?"),
+		Host: strings.ToValidUTF8(host, "?"), Tenant: uint64(s.opts.Tenant),
 	}
 	if s.NeedsNewKey() { // a new data key too, which the old key has never wrapped
 		if next.keys = next.keys.Extended(); next.keys.Newest() > maxKeys {

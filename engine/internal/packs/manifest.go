@@ -12,6 +12,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/frame"
+	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -108,7 +109,13 @@ func (e *edition) apply(encoded []byte) error {
 			return errs.New(errs.ErrDamaged, "a manifest gives %s an impossible size", nameOf(p))
 		}
 	}
-	e.Contents = Contents{m.GetPosition().Journal(), m.GetEnd().Journal(), m.GetLastId(), time.Unix(0, m.GetTimeUnixNano()), states}
+	homes := map[journal.Home]Home{}
+	maps.Copy(homes, e.Homes)
+	for _, home := range m.GetHomes() {
+		homes[journal.Home(home.GetTenant())] = decodeHome(home)
+	}
+	e.Contents = Contents{Mark{m.GetPosition().Journal(), m.GetEnd().Journal()}, m.GetLastId(), time.Unix(0, m.GetTimeUnixNano()), states, homes}
+	e.dropRemovedHomes()
 	e.replace(m.GetDropped(), m.GetPacks())
 	return nil
 }
@@ -127,6 +134,11 @@ func (e *edition) since(base *edition) *record.Manifest {
 	for id := range base.States {
 		if e.States[id] == "" {
 			m.Removed = append(m.Removed, id)
+		}
+	}
+	for tenant, home := range e.Homes {
+		if home != base.Homes[tenant] {
+			m.Homes = append(m.Homes, home.encode(tenant))
 		}
 	}
 	unmatched := base.names()

@@ -4,13 +4,15 @@ import (
 	"context"
 	"strings"
 
+	"google.golang.org/protobuf/proto"
+
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// This file is for a store that begins in a bucket, or moves to one.
+// This file is for a store that begins in a bucket, moves to one, or leaves it.
 
 // RequireUnused refuses a bucket that holds anything but what this store's own starts have left. A
 // HEAD has arrived since Load, so it is left for Claim to judge.
@@ -66,16 +68,26 @@ func (s *Store) CopyFrom(ctx context.Context, from *Store) error {
 	return nil
 }
 
-// Erase deletes a store that has been copied elsewhere, and nothing else in its bucket.
+// Erase deletes a store, and nothing else in its bucket. HEAD is emptied first and deleted last, so
+// until the end the bucket is neither taken for a store with data, nor given to another.
 func (s *Store) Erase(ctx context.Context) error {
 	head, _ := s.Head()
-	if err := s.opts.Bucket.Delete(ctx, headName); err != nil {
-		return s.failed(err)
+	err := s.exclusively(ctx, func(e *edition) error {
+		next := &edition{head: proto.CloneOf(e.head), keys: e.keys}
+		next.head.Manifests = nil
+		return s.swap(ctx, next)
+	})
+	if err != nil {
+		return err
 	}
-	return s.failed(backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
+	err = backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
 		if belongsTo(head.Journal, o.Key) {
 			return s.opts.Bucket.Delete(ctx, o.Key)
 		}
 		return nil
-	}))
+	})
+	if err == nil {
+		err = s.opts.Bucket.Delete(ctx, headName)
+	}
+	return s.failed(err)
 }

@@ -8,7 +8,10 @@ import (
 // Prefetch starts to fetch the given data into the cache. It returns once all of it is under way,
 // and gives up quietly. All read-ahead shares one budget, apart from that of reads that somebody waits on.
 func (s *Store) Prefetch(ranges []journal.Range) {
-	p := prefetcher{Store: s, table: s.current.Load().tables[record.Data]}
+	if s.opts.Cache == nil {
+		return
+	}
+	p := prefetcher{Store: s, tables: s.current.Load().tables}
 	defer p.depart()
 	for _, r := range ranges { // every footer first, so that none holds up the rest
 		p.wantFooters(r)
@@ -23,24 +26,28 @@ func (s *Store) Prefetch(ranges []journal.Range) {
 // prefetcher gathers neighbouring chunks into flights.
 type prefetcher struct {
 	*Store
-	table table
-	last  chunk // the last that was asked for
-	next  []chunk
+	tables map[record.Shelf]table
+	last   chunk // the last that was asked for
+	next   []chunk
+}
+
+func (p *prefetcher) tableOf(r journal.Range) table {
+	return p.tables[record.Shelf{Home: r.Account.Home(), Lane: record.Data}]
 }
 
 func (p *prefetcher) wantFooters(r journal.Range) {
-	for _, pack := range p.table.from(r.Addr) {
+	for _, pack := range p.tableOf(r).from(r.Addr) {
 		if pack.GetFrom().Journal().Compare(r.Next()) >= 0 {
 			return
-		} else if _, known := p.footers.get(nameOf(pack)); !known {
+		} else if _, known := p.memory.footers.get(nameOf(pack)); !known {
 			p.want(pack.GetObject(), pack.GetFooter(), pack.GetObject().GetSize()-pack.GetFooter())
 		}
 	}
 }
 
 func (p *prefetcher) wantData(r journal.Range) bool {
-	for pack := p.table.find(r.Addr); r.Len > 0 && pack != nil; pack = p.table.find(r.Addr) {
-		f, known := p.footers.get(nameOf(pack))
+	for pack := p.tableOf(r).find(r.Addr); r.Len > 0 && pack != nil; pack = p.tableOf(r).find(r.Addr) {
+		f, known := p.memory.footers.get(nameOf(pack))
 		if !known {
 			p.depart()
 			var err error
@@ -84,7 +91,7 @@ func (p *prefetcher) lacks(c chunk) bool {
 // waits behind read-ahead.
 func (p *prefetcher) depart() {
 	next := p.next
-	if p.next = nil; len(next) == 0 || p.prefetches.Acquire(p.life, int64(len(next))) != nil {
+	if p.next = nil; len(next) == 0 || p.memory.prefetches.Acquire(p.life, int64(len(next))) != nil {
 		return
 	}
 	for len(next) > 0 {
@@ -94,11 +101,11 @@ func (p *prefetcher) depart() {
 		}
 		if len(f.chunks) == 0 { // a read got there first
 			next = next[1:]
-			p.prefetches.Release(1)
+			p.memory.prefetches.Release(1)
 			continue
 		}
-		p.work.Go(func() {
-			defer p.prefetches.Release(int64(len(f.chunks)))
+		p.memory.work.Go(func() {
+			defer p.memory.prefetches.Release(int64(len(f.chunks)))
 			_ = p.fly(f, func([]byte) {}) // a read that waits for it is told
 		})
 	}

@@ -18,7 +18,7 @@ type frameKey struct {
 // may not, it fails with ErrCold.
 func (s *Store) ReadAt(lane record.Lane, p []byte, addr journal.Addr, wait bool) error {
 	for len(p) > 0 {
-		pack := s.current.Load().tables[lane].find(addr)
+		pack := s.current.Load().tables[record.Shelf{Home: addr.Account.Home(), Lane: lane}].find(addr)
 		if pack == nil {
 			return absent(addr)
 		}
@@ -36,12 +36,12 @@ func (s *Store) ReadAt(lane record.Lane, p []byte, addr journal.Addr, wait bool)
 // moved reports whether a missing pack was cleaned away. If the store is another server's, that
 // takes a look at its latest manifests.
 func (s *Store) moved(pack *record.Pack, addr journal.Addr) bool {
-	gone := func() bool { return nameOf(s.current.Load().tables[pack.GetLane()].find(addr)) != nameOf(pack) }
+	gone := func() bool { return nameOf(s.current.Load().tables[pack.Shelf()].find(addr)) != nameOf(pack) }
 	if !gone() && (!s.owned || s.fenced() != nil) {
 		_, _, _ = s.reloads.Do(headName, func() (any, error) {
 			latest, err := s.load(s.life)
 			if e := *s.current.Load(); err == nil && latest.head.GetJournal() == e.head.GetJournal() {
-				e.tables, e.keys = latest.tables, latest.keys
+				e.tables, e.keys, e.Homes = latest.tables, latest.keys, latest.Homes
 				s.current.Store(&e)
 			}
 			return nil, err
@@ -64,7 +64,7 @@ func (s *Store) readPart(pack *record.Pack, p []byte, addr journal.Addr, wait bo
 		return 0, absent(addr)
 	}
 	key := frameKey{nameOf(pack), at.frame}
-	content, ok := s.frames.Get(key)
+	content, ok := s.memory.frames.Get(key)
 	if !ok {
 		offset, size := f.frameAt(at.frame)
 		var stored []byte
@@ -79,7 +79,7 @@ func (s *Store) readPart(pack *record.Pack, p []byte, addr journal.Addr, wait bo
 		if content, err = s.open(pack, stored, offset, wait); err != nil {
 			return 0, err
 		} else if at.len < frameSize {
-			s.frames.Add(key, content)
+			s.memory.frames.Add(key, content)
 		}
 	}
 	content, err = at.of(content)
@@ -87,7 +87,7 @@ func (s *Store) readPart(pack *record.Pack, p []byte, addr journal.Addr, wait bo
 }
 
 func (s *Store) footer(pack *record.Pack, wait bool) (*footer, error) {
-	if f, ok := s.footers.get(nameOf(pack)); ok {
+	if f, ok := s.memory.footers.get(nameOf(pack)); ok {
 		return f, nil
 	}
 	content, err := s.open(pack, make([]byte, pack.GetObject().GetSize()-pack.GetFooter()), pack.GetFooter(), wait)
@@ -96,7 +96,7 @@ func (s *Store) footer(pack *record.Pack, wait bool) (*footer, error) {
 	}
 	f, err := decodeFooter(content, pack.GetFooter())
 	if err == nil {
-		s.footers.add(nameOf(pack), f)
+		s.memory.footers.add(nameOf(pack), f)
 	}
 	return f, err
 }

@@ -19,7 +19,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	lru "github.com/hashicorp/golang-lru/v2"
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/sync/singleflight"
 
@@ -41,9 +40,11 @@ type Options struct {
 	Keys [][]byte
 	// PackBytes is the size at which a pack is full.
 	PackBytes int64
-	// Memory is the engine's budget, of which buffers and caches here take about a fifth.
-	Memory int64
-	// Local reads what the engine holds without the bucket.
+	// Fetches is how many reads may wait for the bucket at once, with a megabyte each.
+	Fetches int64
+	// Tenant is set for a tenant's own bucket.
+	Tenant journal.Home
+	// Local reads what the engine holds without this bucket.
 	Local func(lane record.Lane, p []byte, addr journal.Addr) error
 	// Fenced is called once, when another server turns out to have taken the store over.
 	Fenced func(error)
@@ -64,38 +65,24 @@ type Store struct {
 	fence     error
 	uploading map[string]bool
 	garbage   map[string]garbage
+	held      map[journal.Home]int
 	cleaner   cleaner
 
-	frames     *lru.Cache[frameKey, []byte]
-	footers    footerCache
-	reloads    singleflight.Group
-	flights    sync.Map // by chunk name
-	fetches    *semaphore.Weighted
-	prefetches *semaphore.Weighted
-	work       sync.WaitGroup
+	memory  *Memory
+	reloads singleflight.Group
+	flights sync.Map // by chunk name
+	fetches *semaphore.Weighted
 }
 
 // New returns a Store that has not yet looked at its bucket. Reads fail once life has ended.
-func New(life context.Context, opts Options) *Store {
-	fetches := min(opts.Memory/16/chunkSize, 256)
+func New(life context.Context, memory *Memory, opts Options) *Store {
 	s := &Store{
-		opts: opts, life: life, swapping: semaphore.NewWeighted(1),
-		uploading: map[string]bool{}, garbage: map[string]garbage{}, cleaner: cleaner{damaged: map[string]bool{}},
-		fetches: semaphore.NewWeighted(fetches / 2), prefetches: semaphore.NewWeighted(fetches),
+		opts: opts, life: life, memory: memory, swapping: semaphore.NewWeighted(1), fetches: semaphore.NewWeighted(opts.Fetches),
+		uploading: map[string]bool{}, garbage: map[string]garbage{}, held: map[journal.Home]int{},
+		cleaner: cleaner{damaged: map[string]bool{}},
 	}
-	s.frames, _ = lru.New[frameKey, []byte](int(opts.Memory / 64 / frameSize))
-	s.footers.init(opts.Memory / 32)
 	s.current.Store(&edition{})
 	return s
-}
-
-// Close waits for read-ahead, which ends with the Store's life.
-func (s *Store) Close() { s.work.Wait() }
-
-// Rest lets go of what is cached in memory.
-func (s *Store) Rest() {
-	s.frames.Purge()
-	s.footers.trim(0)
 }
 
 // Contents returns what the bucket holds, as far as this server knows.
@@ -113,6 +100,16 @@ func (s *Store) StoredBytes() (total int64) {
 func (s *Store) PackedBytes() (total int64) {
 	for p := range s.current.Load().packs() {
 		total += p.GetBytes()
+	}
+	return total
+}
+
+// PackedBytesOf is PackedBytes for one home.
+func (s *Store) PackedBytesOf(home journal.Home) (total int64) {
+	for _, lane := range record.Lanes {
+		for _, p := range s.current.Load().tables[record.Shelf{Home: home, Lane: lane}] {
+			total += p.GetBytes()
+		}
 	}
 	return total
 }

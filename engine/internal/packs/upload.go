@@ -58,7 +58,7 @@ func (s *Store) newUpload(ctx context.Context) *upload {
 // errSkip is how a reader has bytes left out of the packs.
 var errSkip = errors.New("leave these bytes out")
 
-// add appends a range. Ranges come in order within a lane, and cut goes between lanes.
+// add appends a range. Ranges come in order within a shelf, and cut goes between shelves.
 func (u *upload) add(lane record.Lane, r journal.Range, read func([]byte, journal.Addr) error) error {
 	if err := context.Cause(u.ctx); err != nil {
 		return err
@@ -72,6 +72,9 @@ func (u *upload) add(lane record.Lane, r journal.Range, read func([]byte, journa
 	}
 	if u.content = grown; u.pack == nil {
 		u.begin(lane, r.Addr)
+	}
+	if at, listed := slices.BinarySearch(u.pack.Tenants, r.Account.Tenant()); !listed {
+		u.pack.Tenants = slices.Insert(u.pack.Tenants, at, r.Account.Tenant())
 	}
 	u.footer.add(r)
 	u.writeFrames(frameSize)
@@ -94,7 +97,7 @@ func (u *upload) addBlocks(lane record.Lane, r journal.Range, read func([]byte, 
 }
 
 func (u *upload) begin(lane record.Lane, from journal.Addr) {
-	u.pack, u.footer = &record.Pack{Lane: lane, From: record.NewAddr(from)}, footer{}
+	u.pack, u.footer = &record.Pack{Home: uint64(from.Account.Home()), Lane: lane, From: record.NewAddr(from)}, footer{}
 	u.pack.Object, u.codec = u.edition.newObject(packFolder)
 	u.untried, u.backoff = 0, 0
 	u.frames = packBuffers.Get().(*[]byte)

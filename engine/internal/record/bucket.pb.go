@@ -95,7 +95,9 @@ type Head struct {
 	// That server's host name, for messages.
 	Host string `protobuf:"bytes,4,opt,name=host,proto3" json:"host,omitempty"`
 	// None before the first flush. Each applies on top of those before it.
-	Manifests     []*Object `protobuf:"bytes,5,rep,name=manifests,proto3" json:"manifests,omitempty"`
+	Manifests []*Object `protobuf:"bytes,5,rep,name=manifests,proto3" json:"manifests,omitempty"`
+	// In a tenant's own bucket, that tenant. A server that takes this bucket itself over clears it.
+	Tenant        uint64 `protobuf:"varint,6,opt,name=tenant,proto3" json:"tenant,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -165,6 +167,13 @@ func (x *Head) GetManifests() []*Object {
 	return nil
 }
 
+func (x *Head) GetTenant() uint64 {
+	if x != nil {
+		return x.Tenant
+	}
+	return 0
+}
+
 // Object is a pack or a manifest.
 type Object struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -228,7 +237,8 @@ func (x *Object) GetKey() uint32 {
 	return 0
 }
 
-// Pack holds what was live of one lane, from one address up to another. A lane's packs never overlap.
+// Pack holds what was live of one home and lane, from one address up to another. Two packs of the same
+// home and lane never overlap.
 type Pack struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Object *Object                `protobuf:"bytes,1,opt,name=object,proto3" json:"object,omitempty"`
@@ -238,8 +248,12 @@ type Pack struct {
 	// The offset of its footer.
 	Footer int64 `protobuf:"varint,5,opt,name=footer,proto3" json:"footer,omitempty"`
 	// How many ranges it holds, and their total length.
-	Ranges        int64 `protobuf:"varint,6,opt,name=ranges,proto3" json:"ranges,omitempty"`
-	Bytes         int64 `protobuf:"varint,7,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	Ranges int64 `protobuf:"varint,6,opt,name=ranges,proto3" json:"ranges,omitempty"`
+	Bytes  int64 `protobuf:"varint,7,opt,name=bytes,proto3" json:"bytes,omitempty"`
+	// The tenant whose own bucket its bytes belong in. Zero is the server's.
+	Home uint64 `protobuf:"varint,8,opt,name=home,proto3" json:"home,omitempty"`
+	// The tenants that wrote its bytes.
+	Tenants       []uint64 `protobuf:"varint,9,rep,packed,name=tenants,proto3" json:"tenants,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -323,6 +337,20 @@ func (x *Pack) GetBytes() int64 {
 	return 0
 }
 
+func (x *Pack) GetHome() uint64 {
+	if x != nil {
+		return x.Home
+	}
+	return 0
+}
+
+func (x *Pack) GetTenants() []uint64 {
+	if x != nil {
+		return x.Tenants
+	}
+	return nil
+}
+
 // Manifest is the catalog and the packs as of one commit, or how they differ from another manifest's.
 type Manifest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -338,8 +366,10 @@ type Manifest struct {
 	States  [][]byte `protobuf:"bytes,6,rep,name=states,proto3" json:"states,omitempty"`
 	Removed []uint64 `protobuf:"varint,7,rep,packed,name=removed,proto3" json:"removed,omitempty"`
 	// Packs to add, and the names of packs to drop.
-	Packs         []*Pack  `protobuf:"bytes,8,rep,name=packs,proto3" json:"packs,omitempty"`
-	Dropped       []string `protobuf:"bytes,9,rep,name=dropped,proto3" json:"dropped,omitempty"`
+	Packs   []*Pack  `protobuf:"bytes,8,rep,name=packs,proto3" json:"packs,omitempty"`
+	Dropped []string `protobuf:"bytes,9,rep,name=dropped,proto3" json:"dropped,omitempty"`
+	// Homes to put. Each goes when its tenant's entry does.
+	Homes         []*Home `protobuf:"bytes,10,rep,name=homes,proto3" json:"homes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -437,6 +467,92 @@ func (x *Manifest) GetDropped() []string {
 	return nil
 }
 
+func (x *Manifest) GetHomes() []*Home {
+	if x != nil {
+		return x.Homes
+	}
+	return nil
+}
+
+// Home is what the server's bucket knows of a tenant's own.
+type Home struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Tenant uint64                 `protobuf:"varint,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// The position of the last manifest stored there, and whether it was encrypted.
+	Flushed   *Position `protobuf:"bytes,2,opt,name=flushed,proto3" json:"flushed,omitempty"`
+	Encrypted bool      `protobuf:"varint,3,opt,name=encrypted,proto3" json:"encrypted,omitempty"`
+	// Set while that bucket is behind: the last commit whose bytes it has. Later ones are in this bucket.
+	Since         *Position `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
+	SinceEnd      *Position `protobuf:"bytes,5,opt,name=since_end,json=sinceEnd,proto3" json:"since_end,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Home) Reset() {
+	*x = Home{}
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Home) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Home) ProtoMessage() {}
+
+func (x *Home) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Home.ProtoReflect.Descriptor instead.
+func (*Home) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Home) GetTenant() uint64 {
+	if x != nil {
+		return x.Tenant
+	}
+	return 0
+}
+
+func (x *Home) GetFlushed() *Position {
+	if x != nil {
+		return x.Flushed
+	}
+	return nil
+}
+
+func (x *Home) GetEncrypted() bool {
+	if x != nil {
+		return x.Encrypted
+	}
+	return false
+}
+
+func (x *Home) GetSince() *Position {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *Home) GetSinceEnd() *Position {
+	if x != nil {
+		return x.SinceEnd
+	}
+	return nil
+}
+
 var File_engine_internal_record_bucket_proto protoreflect.FileDescriptor
 
 const file_engine_internal_record_bucket_proto_rawDesc = "" +
@@ -446,17 +562,18 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"SealedHead\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x12\n" +
 	"\x04head\x18\x02 \x01(\fR\x04head\x12\x12\n" +
-	"\x04keys\x18\x03 \x01(\fR\x04keys\"\x9a\x01\n" +
+	"\x04keys\x18\x03 \x01(\fR\x04keys\"\xb2\x01\n" +
 	"\x04Head\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x18\n" +
 	"\ajournal\x18\x02 \x01(\aR\ajournal\x12\x14\n" +
 	"\x05owner\x18\x03 \x01(\tR\x05owner\x12\x12\n" +
 	"\x04host\x18\x04 \x01(\tR\x04host\x124\n" +
-	"\tmanifests\x18\x05 \x03(\v2\x16.coppice.record.ObjectR\tmanifests\"B\n" +
+	"\tmanifests\x18\x05 \x03(\v2\x16.coppice.record.ObjectR\tmanifests\x12\x16\n" +
+	"\x06tenant\x18\x06 \x01(\x04R\x06tenant\"B\n" +
 	"\x06Object\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x03R\x04size\x12\x10\n" +
-	"\x03key\x18\x03 \x01(\rR\x03key\"\xf6\x01\n" +
+	"\x03key\x18\x03 \x01(\rR\x03key\"\xa4\x02\n" +
 	"\x04Pack\x12.\n" +
 	"\x06object\x18\x01 \x01(\v2\x16.coppice.record.ObjectR\x06object\x12(\n" +
 	"\x04lane\x18\x02 \x01(\x0e2\x14.coppice.record.LaneR\x04lane\x12(\n" +
@@ -464,7 +581,9 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"\x02to\x18\x04 \x01(\v2\x14.coppice.record.AddrR\x02to\x12\x16\n" +
 	"\x06footer\x18\x05 \x01(\x03R\x06footer\x12\x16\n" +
 	"\x06ranges\x18\x06 \x01(\x03R\x06ranges\x12\x14\n" +
-	"\x05bytes\x18\a \x01(\x03R\x05bytes\"\xbd\x02\n" +
+	"\x05bytes\x18\a \x01(\x03R\x05bytes\x12\x12\n" +
+	"\x04home\x18\b \x01(\x04R\x04home\x12\x18\n" +
+	"\atenants\x18\t \x03(\x04R\atenants\"\xe9\x02\n" +
 	"\bManifest\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x124\n" +
 	"\bposition\x18\x02 \x01(\v2\x18.coppice.record.PositionR\bposition\x12*\n" +
@@ -474,7 +593,15 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"\x06states\x18\x06 \x03(\fR\x06states\x12\x18\n" +
 	"\aremoved\x18\a \x03(\x04R\aremoved\x12*\n" +
 	"\x05packs\x18\b \x03(\v2\x14.coppice.record.PackR\x05packs\x12\x18\n" +
-	"\adropped\x18\t \x03(\tR\adroppedB5Z3github.com/coppicefs/coppice/engine/internal/recordb\x06proto3"
+	"\adropped\x18\t \x03(\tR\adropped\x12*\n" +
+	"\x05homes\x18\n" +
+	" \x03(\v2\x14.coppice.record.HomeR\x05homes\"\xd7\x01\n" +
+	"\x04Home\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\x04R\x06tenant\x122\n" +
+	"\aflushed\x18\x02 \x01(\v2\x18.coppice.record.PositionR\aflushed\x12\x1c\n" +
+	"\tencrypted\x18\x03 \x01(\bR\tencrypted\x12.\n" +
+	"\x05since\x18\x04 \x01(\v2\x18.coppice.record.PositionR\x05since\x125\n" +
+	"\tsince_end\x18\x05 \x01(\v2\x18.coppice.record.PositionR\bsinceEndB5Z3github.com/coppicefs/coppice/engine/internal/recordb\x06proto3"
 
 var (
 	file_engine_internal_record_bucket_proto_rawDescOnce sync.Once
@@ -488,31 +615,36 @@ func file_engine_internal_record_bucket_proto_rawDescGZIP() []byte {
 	return file_engine_internal_record_bucket_proto_rawDescData
 }
 
-var file_engine_internal_record_bucket_proto_msgTypes = make([]protoimpl.MessageInfo, 5)
+var file_engine_internal_record_bucket_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
 var file_engine_internal_record_bucket_proto_goTypes = []any{
 	(*SealedHead)(nil), // 0: coppice.record.SealedHead
 	(*Head)(nil),       // 1: coppice.record.Head
 	(*Object)(nil),     // 2: coppice.record.Object
 	(*Pack)(nil),       // 3: coppice.record.Pack
 	(*Manifest)(nil),   // 4: coppice.record.Manifest
-	(Lane)(0),          // 5: coppice.record.Lane
-	(*Addr)(nil),       // 6: coppice.record.Addr
-	(*Position)(nil),   // 7: coppice.record.Position
+	(*Home)(nil),       // 5: coppice.record.Home
+	(Lane)(0),          // 6: coppice.record.Lane
+	(*Addr)(nil),       // 7: coppice.record.Addr
+	(*Position)(nil),   // 8: coppice.record.Position
 }
 var file_engine_internal_record_bucket_proto_depIdxs = []int32{
-	2, // 0: coppice.record.Head.manifests:type_name -> coppice.record.Object
-	2, // 1: coppice.record.Pack.object:type_name -> coppice.record.Object
-	5, // 2: coppice.record.Pack.lane:type_name -> coppice.record.Lane
-	6, // 3: coppice.record.Pack.from:type_name -> coppice.record.Addr
-	6, // 4: coppice.record.Pack.to:type_name -> coppice.record.Addr
-	7, // 5: coppice.record.Manifest.position:type_name -> coppice.record.Position
-	7, // 6: coppice.record.Manifest.end:type_name -> coppice.record.Position
-	3, // 7: coppice.record.Manifest.packs:type_name -> coppice.record.Pack
-	8, // [8:8] is the sub-list for method output_type
-	8, // [8:8] is the sub-list for method input_type
-	8, // [8:8] is the sub-list for extension type_name
-	8, // [8:8] is the sub-list for extension extendee
-	0, // [0:8] is the sub-list for field type_name
+	2,  // 0: coppice.record.Head.manifests:type_name -> coppice.record.Object
+	2,  // 1: coppice.record.Pack.object:type_name -> coppice.record.Object
+	6,  // 2: coppice.record.Pack.lane:type_name -> coppice.record.Lane
+	7,  // 3: coppice.record.Pack.from:type_name -> coppice.record.Addr
+	7,  // 4: coppice.record.Pack.to:type_name -> coppice.record.Addr
+	8,  // 5: coppice.record.Manifest.position:type_name -> coppice.record.Position
+	8,  // 6: coppice.record.Manifest.end:type_name -> coppice.record.Position
+	3,  // 7: coppice.record.Manifest.packs:type_name -> coppice.record.Pack
+	5,  // 8: coppice.record.Manifest.homes:type_name -> coppice.record.Home
+	8,  // 9: coppice.record.Home.flushed:type_name -> coppice.record.Position
+	8,  // 10: coppice.record.Home.since:type_name -> coppice.record.Position
+	8,  // 11: coppice.record.Home.since_end:type_name -> coppice.record.Position
+	12, // [12:12] is the sub-list for method output_type
+	12, // [12:12] is the sub-list for method input_type
+	12, // [12:12] is the sub-list for extension type_name
+	12, // [12:12] is the sub-list for extension extendee
+	0,  // [0:12] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_bucket_proto_init() }
@@ -527,7 +659,7 @@ func file_engine_internal_record_bucket_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_bucket_proto_rawDesc), len(file_engine_internal_record_bucket_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   5,
+			NumMessages:   6,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

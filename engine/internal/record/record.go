@@ -14,6 +14,9 @@ import (
 // Version is the format version of every message here that has one.
 const Version = 1
 
+// DefaultTenant is the id of the tenant that exists even where it is not stored.
+const DefaultTenant = 1
+
 // Versioned is a message that is stored by itself.
 type Versioned interface {
 	proto.Message
@@ -31,12 +34,12 @@ func Decode(b []byte, m Versioned) error {
 
 // NewRange converts a journal range.
 func NewRange(r journal.Range) *Range {
-	return &Range{Epoch: uint64(r.Epoch), Offset: r.Offset, Length: r.Len}
+	return &Range{Epoch: uint64(r.Epoch), Offset: r.Offset, Length: r.Len, Account: uint64(r.Account)}
 }
 
 // Journal is the inverse of NewRange.
 func (r *Range) Journal() journal.Range {
-	addr := journal.Addr{Epoch: journal.Epoch(r.GetEpoch()), Offset: r.GetOffset()}
+	addr := journal.Addr{Epoch: journal.Epoch(r.GetEpoch()), Offset: r.GetOffset(), Account: journal.Account(r.GetAccount())}
 	return journal.Range{Addr: addr, Len: r.GetLength()}
 }
 
@@ -56,6 +59,23 @@ const (
 
 // Lanes lists them.
 var Lanes = [...]Lane{Data, Nodes}
+
+// Shelf is the bytes of one lane that belong in one bucket. No pack holds two shelves.
+type Shelf struct {
+	Home journal.Home
+	Lane Lane
+}
+
+// Shelf is the one that a pack holds part of.
+func (p *Pack) Shelf() Shelf { return Shelf{journal.Home(p.GetHome()), p.GetLane()} }
+
+// TenantID is the tenant that an entry is, or belongs to.
+func (e *Entry) TenantID() uint64 {
+	if e.GetKind() == Kind_KIND_TENANT {
+		return e.GetId()
+	}
+	return e.GetTenant()
+}
 
 // NewPosition converts a journal position.
 func NewPosition(p journal.Position) *Position {

@@ -339,8 +339,8 @@ type Entry struct {
 	MadeBy uint64 `protobuf:"varint,13,opt,name=made_by,json=madeBy,proto3" json:"made_by,omitempty"`
 	// For a checkpoint, every tenant may branch it.
 	Image bool `protobuf:"varint,14,opt,name=image,proto3" json:"image,omitempty"`
-	// For a tenant, its limit. Zero is none.
-	MaxDisks int64 `protobuf:"varint,15,opt,name=max_disks,json=maxDisks,proto3" json:"max_disks,omitempty"`
+	// For a tenant.
+	Settings *Settings `protobuf:"bytes,15,opt,name=settings,proto3" json:"settings,omitempty"`
 	// For a token, whose name is its id.
 	Token         *Token `protobuf:"bytes,16,opt,name=token,proto3" json:"token,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -475,11 +475,11 @@ func (x *Entry) GetImage() bool {
 	return false
 }
 
-func (x *Entry) GetMaxDisks() int64 {
+func (x *Entry) GetSettings() *Settings {
 	if x != nil {
-		return x.MaxDisks
+		return x.Settings
 	}
-	return 0
+	return nil
 }
 
 func (x *Entry) GetToken() *Token {
@@ -487,6 +487,147 @@ func (x *Entry) GetToken() *Token {
 		return x.Token
 	}
 	return nil
+}
+
+// Settings are a tenant's.
+type Settings struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Zero is no limit.
+	MaxDisks int64 `protobuf:"varint,1,opt,name=max_disks,json=maxDisks,proto3" json:"max_disks,omitempty"`
+	Quota    int64 `protobuf:"varint,2,opt,name=quota,proto3" json:"quota,omitempty"`
+	// Set for life, if at all.
+	Bucket *Bucket `protobuf:"bytes,3,opt,name=bucket,proto3" json:"bucket,omitempty"`
+	// The tenant was removed, and has no name any more. Its entry stays until its bucket is erased.
+	Leaving       bool `protobuf:"varint,4,opt,name=leaving,proto3" json:"leaving,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Settings) Reset() {
+	*x = Settings{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Settings) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Settings) ProtoMessage() {}
+
+func (x *Settings) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Settings.ProtoReflect.Descriptor instead.
+func (*Settings) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Settings) GetMaxDisks() int64 {
+	if x != nil {
+		return x.MaxDisks
+	}
+	return 0
+}
+
+func (x *Settings) GetQuota() int64 {
+	if x != nil {
+		return x.Quota
+	}
+	return 0
+}
+
+func (x *Settings) GetBucket() *Bucket {
+	if x != nil {
+		return x.Bucket
+	}
+	return nil
+}
+
+func (x *Settings) GetLeaving() bool {
+	if x != nil {
+		return x.Leaving
+	}
+	return false
+}
+
+// Bucket is a tenant's own. Its secrets are in files on the server's host.
+type Bucket struct {
+	state           protoimpl.MessageState `protogen:"open.v1"`
+	Url             string                 `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
+	CredentialsFile string                 `protobuf:"bytes,2,opt,name=credentials_file,json=credentialsFile,proto3" json:"credentials_file,omitempty"`
+	KeyFile         string                 `protobuf:"bytes,3,opt,name=key_file,json=keyFile,proto3" json:"key_file,omitempty"`
+	OldKeyFile      string                 `protobuf:"bytes,4,opt,name=old_key_file,json=oldKeyFile,proto3" json:"old_key_file,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *Bucket) Reset() {
+	*x = Bucket{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Bucket) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Bucket) ProtoMessage() {}
+
+func (x *Bucket) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Bucket.ProtoReflect.Descriptor instead.
+func (*Bucket) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Bucket) GetUrl() string {
+	if x != nil {
+		return x.Url
+	}
+	return ""
+}
+
+func (x *Bucket) GetCredentialsFile() string {
+	if x != nil {
+		return x.CredentialsFile
+	}
+	return ""
+}
+
+func (x *Bucket) GetKeyFile() string {
+	if x != nil {
+		return x.KeyFile
+	}
+	return ""
+}
+
+func (x *Bucket) GetOldKeyFile() string {
+	if x != nil {
+		return x.OldKeyFile
+	}
+	return ""
 }
 
 // Token is what a token allows.
@@ -507,7 +648,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	mi := &file_engine_internal_record_record_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -519,7 +660,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	mi := &file_engine_internal_record_record_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -532,7 +673,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{4}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Token) GetHash() []byte {
@@ -590,7 +731,7 @@ type Totals struct {
 
 func (x *Totals) Reset() {
 	*x = Totals{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[5]
+	mi := &file_engine_internal_record_record_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -602,7 +743,7 @@ func (x *Totals) String() string {
 func (*Totals) ProtoMessage() {}
 
 func (x *Totals) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[5]
+	mi := &file_engine_internal_record_record_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -615,7 +756,7 @@ func (x *Totals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Totals.ProtoReflect.Descriptor instead.
 func (*Totals) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{5}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Totals) GetNextInode() uint64 {
@@ -641,17 +782,19 @@ func (x *Totals) GetOrphans() int64 {
 
 // Range is bytes of a journal.
 type Range struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Epoch         uint64                 `protobuf:"fixed64,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
-	Offset        int64                  `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
-	Length        int64                  `protobuf:"varint,3,opt,name=length,proto3" json:"length,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Epoch  uint64                 `protobuf:"fixed64,1,opt,name=epoch,proto3" json:"epoch,omitempty"`
+	Offset int64                  `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
+	Length int64                  `protobuf:"varint,3,opt,name=length,proto3" json:"length,omitempty"`
+	// The id of the tenant that wrote them, times two, plus one if it has a bucket of its own.
+	Account       uint64 `protobuf:"varint,4,opt,name=account,proto3" json:"account,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Range) Reset() {
 	*x = Range{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	mi := &file_engine_internal_record_record_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -663,7 +806,7 @@ func (x *Range) String() string {
 func (*Range) ProtoMessage() {}
 
 func (x *Range) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	mi := &file_engine_internal_record_record_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -676,7 +819,7 @@ func (x *Range) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Range.ProtoReflect.Descriptor instead.
 func (*Range) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{6}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Range) GetEpoch() uint64 {
@@ -700,6 +843,13 @@ func (x *Range) GetLength() int64 {
 	return 0
 }
 
+func (x *Range) GetAccount() uint64 {
+	if x != nil {
+		return x.Account
+	}
+	return 0
+}
+
 // Addr is one byte of a journal.
 type Addr struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -711,7 +861,7 @@ type Addr struct {
 
 func (x *Addr) Reset() {
 	*x = Addr{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[7]
+	mi := &file_engine_internal_record_record_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -723,7 +873,7 @@ func (x *Addr) String() string {
 func (*Addr) ProtoMessage() {}
 
 func (x *Addr) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[7]
+	mi := &file_engine_internal_record_record_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -736,7 +886,7 @@ func (x *Addr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Addr.ProtoReflect.Descriptor instead.
 func (*Addr) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{7}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Addr) GetEpoch() uint64 {
@@ -765,7 +915,7 @@ type Position struct {
 
 func (x *Position) Reset() {
 	*x = Position{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[8]
+	mi := &file_engine_internal_record_record_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -777,7 +927,7 @@ func (x *Position) String() string {
 func (*Position) ProtoMessage() {}
 
 func (x *Position) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[8]
+	mi := &file_engine_internal_record_record_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -790,7 +940,7 @@ func (x *Position) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Position.ProtoReflect.Descriptor instead.
 func (*Position) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{8}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Position) GetEpoch() uint64 {
@@ -822,14 +972,16 @@ type State struct {
 	Totals  *Totals                `protobuf:"bytes,3,opt,name=totals,proto3" json:"totals,omitempty"`
 	Root    *Range                 `protobuf:"bytes,4,opt,name=root,proto3" json:"root,omitempty"`
 	// The total length of the data that the tree's items point to.
-	Mapped        int64 `protobuf:"varint,5,opt,name=mapped,proto3" json:"mapped,omitempty"`
+	Mapped int64 `protobuf:"varint,5,opt,name=mapped,proto3" json:"mapped,omitempty"`
+	// Batches that have yet to be applied to the tree, in order. The totals include them.
+	Deferred      [][]byte `protobuf:"bytes,6,rep,name=deferred,proto3" json:"deferred,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *State) Reset() {
 	*x = State{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[9]
+	mi := &file_engine_internal_record_record_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -841,7 +993,7 @@ func (x *State) String() string {
 func (*State) ProtoMessage() {}
 
 func (x *State) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[9]
+	mi := &file_engine_internal_record_record_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -854,7 +1006,7 @@ func (x *State) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use State.ProtoReflect.Descriptor instead.
 func (*State) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{9}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *State) GetVersion() uint32 {
@@ -892,6 +1044,13 @@ func (x *State) GetMapped() int64 {
 	return 0
 }
 
+func (x *State) GetDeferred() [][]byte {
+	if x != nil {
+		return x.Deferred
+	}
+	return nil
+}
+
 // Commit is the payload of a journal commit record: the effect of the ops from base to position.
 type Commit struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -911,7 +1070,7 @@ type Commit struct {
 
 func (x *Commit) Reset() {
 	*x = Commit{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[10]
+	mi := &file_engine_internal_record_record_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -923,7 +1082,7 @@ func (x *Commit) String() string {
 func (*Commit) ProtoMessage() {}
 
 func (x *Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[10]
+	mi := &file_engine_internal_record_record_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -936,7 +1095,7 @@ func (x *Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Commit.ProtoReflect.Descriptor instead.
 func (*Commit) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{10}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Commit) GetVersion() uint32 {
@@ -1012,7 +1171,7 @@ type Applied struct {
 
 func (x *Applied) Reset() {
 	*x = Applied{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[11]
+	mi := &file_engine_internal_record_record_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1024,7 +1183,7 @@ func (x *Applied) String() string {
 func (*Applied) ProtoMessage() {}
 
 func (x *Applied) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[11]
+	mi := &file_engine_internal_record_record_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1037,7 +1196,7 @@ func (x *Applied) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Applied.ProtoReflect.Descriptor instead.
 func (*Applied) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{11}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Applied) GetVersion() uint32 {
@@ -1098,7 +1257,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x04Edit\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\x04R\x04disk\x12\x14\n" +
 	"\x05batch\x18\x02 \x01(\fR\x05batch\x12.\n" +
-	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\"\xb6\x03\n" +
+	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\"\xcf\x03\n" +
 	"\x05Entry\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -1114,9 +1273,20 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\tautomatic\x18\v \x01(\bR\tautomatic\x12\x16\n" +
 	"\x06tenant\x18\f \x01(\x04R\x06tenant\x12\x17\n" +
 	"\amade_by\x18\r \x01(\x04R\x06madeBy\x12\x14\n" +
-	"\x05image\x18\x0e \x01(\bR\x05image\x12\x1b\n" +
-	"\tmax_disks\x18\x0f \x01(\x03R\bmaxDisks\x12+\n" +
-	"\x05token\x18\x10 \x01(\v2\x15.coppice.record.TokenR\x05token\"\xae\x01\n" +
+	"\x05image\x18\x0e \x01(\bR\x05image\x124\n" +
+	"\bsettings\x18\x0f \x01(\v2\x18.coppice.record.SettingsR\bsettings\x12+\n" +
+	"\x05token\x18\x10 \x01(\v2\x15.coppice.record.TokenR\x05token\"\x87\x01\n" +
+	"\bSettings\x12\x1b\n" +
+	"\tmax_disks\x18\x01 \x01(\x03R\bmaxDisks\x12\x14\n" +
+	"\x05quota\x18\x02 \x01(\x03R\x05quota\x12.\n" +
+	"\x06bucket\x18\x03 \x01(\v2\x16.coppice.record.BucketR\x06bucket\x12\x18\n" +
+	"\aleaving\x18\x04 \x01(\bR\aleaving\"\x82\x01\n" +
+	"\x06Bucket\x12\x10\n" +
+	"\x03url\x18\x01 \x01(\tR\x03url\x12)\n" +
+	"\x10credentials_file\x18\x02 \x01(\tR\x0fcredentialsFile\x12\x19\n" +
+	"\bkey_file\x18\x03 \x01(\tR\akeyFile\x12 \n" +
+	"\fold_key_file\x18\x04 \x01(\tR\n" +
+	"oldKeyFile\"\xae\x01\n" +
 	"\x05Token\x12\x12\n" +
 	"\x04hash\x18\x01 \x01(\fR\x04hash\x12\x16\n" +
 	"\x06target\x18\x02 \x01(\x04R\x06target\x12\x1a\n" +
@@ -1128,24 +1298,26 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\n" +
 	"next_inode\x18\x01 \x01(\x04R\tnextInode\x12\x16\n" +
 	"\x06inodes\x18\x02 \x01(\x03R\x06inodes\x12\x18\n" +
-	"\aorphans\x18\x03 \x01(\x03R\aorphans\"M\n" +
+	"\aorphans\x18\x03 \x01(\x03R\aorphans\"g\n" +
 	"\x05Range\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x03R\x06offset\x12\x16\n" +
-	"\x06length\x18\x03 \x01(\x03R\x06length\"4\n" +
+	"\x06length\x18\x03 \x01(\x03R\x06length\x12\x18\n" +
+	"\aaccount\x18\x04 \x01(\x04R\aaccount\"4\n" +
 	"\x04Addr\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x03R\x06offset\"F\n" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x12\n" +
 	"\x04byte\x18\x02 \x01(\x03R\x04byte\x12\x10\n" +
-	"\x03ops\x18\x03 \x01(\x04R\x03ops\"\xc1\x01\n" +
+	"\x03ops\x18\x03 \x01(\x04R\x03ops\"\xdd\x01\n" +
 	"\x05State\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12+\n" +
 	"\x05entry\x18\x02 \x01(\v2\x15.coppice.record.EntryR\x05entry\x12.\n" +
 	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\x12)\n" +
 	"\x04root\x18\x04 \x01(\v2\x15.coppice.record.RangeR\x04root\x12\x16\n" +
-	"\x06mapped\x18\x05 \x01(\x03R\x06mapped\"\xb3\x02\n" +
+	"\x06mapped\x18\x05 \x01(\x03R\x06mapped\x12\x1a\n" +
+	"\bdeferred\x18\x06 \x03(\fR\bdeferred\"\xb3\x02\n" +
 	"\x06Commit\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12,\n" +
 	"\x04base\x18\x02 \x01(\v2\x18.coppice.record.PositionR\x04base\x124\n" +
@@ -1190,7 +1362,7 @@ func file_engine_internal_record_record_proto_rawDescGZIP() []byte {
 }
 
 var file_engine_internal_record_record_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
+var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
 var file_engine_internal_record_record_proto_goTypes = []any{
 	(Kind)(0),        // 0: coppice.record.Kind
 	(Lane)(0),        // 1: coppice.record.Lane
@@ -1198,37 +1370,41 @@ var file_engine_internal_record_record_proto_goTypes = []any{
 	(*Put)(nil),      // 3: coppice.record.Put
 	(*Edit)(nil),     // 4: coppice.record.Edit
 	(*Entry)(nil),    // 5: coppice.record.Entry
-	(*Token)(nil),    // 6: coppice.record.Token
-	(*Totals)(nil),   // 7: coppice.record.Totals
-	(*Range)(nil),    // 8: coppice.record.Range
-	(*Addr)(nil),     // 9: coppice.record.Addr
-	(*Position)(nil), // 10: coppice.record.Position
-	(*State)(nil),    // 11: coppice.record.State
-	(*Commit)(nil),   // 12: coppice.record.Commit
-	(*Applied)(nil),  // 13: coppice.record.Applied
+	(*Settings)(nil), // 6: coppice.record.Settings
+	(*Bucket)(nil),   // 7: coppice.record.Bucket
+	(*Token)(nil),    // 8: coppice.record.Token
+	(*Totals)(nil),   // 9: coppice.record.Totals
+	(*Range)(nil),    // 10: coppice.record.Range
+	(*Addr)(nil),     // 11: coppice.record.Addr
+	(*Position)(nil), // 12: coppice.record.Position
+	(*State)(nil),    // 13: coppice.record.State
+	(*Commit)(nil),   // 14: coppice.record.Commit
+	(*Applied)(nil),  // 15: coppice.record.Applied
 }
 var file_engine_internal_record_record_proto_depIdxs = []int32{
 	3,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
 	4,  // 1: coppice.record.Op.edit:type_name -> coppice.record.Edit
 	5,  // 2: coppice.record.Put.entry:type_name -> coppice.record.Entry
-	7,  // 3: coppice.record.Edit.totals:type_name -> coppice.record.Totals
+	9,  // 3: coppice.record.Edit.totals:type_name -> coppice.record.Totals
 	0,  // 4: coppice.record.Entry.kind:type_name -> coppice.record.Kind
-	6,  // 5: coppice.record.Entry.token:type_name -> coppice.record.Token
-	5,  // 6: coppice.record.State.entry:type_name -> coppice.record.Entry
-	7,  // 7: coppice.record.State.totals:type_name -> coppice.record.Totals
-	8,  // 8: coppice.record.State.root:type_name -> coppice.record.Range
-	10, // 9: coppice.record.Commit.base:type_name -> coppice.record.Position
-	10, // 10: coppice.record.Commit.position:type_name -> coppice.record.Position
-	11, // 11: coppice.record.Commit.states:type_name -> coppice.record.State
-	11, // 12: coppice.record.Commit.unchanged:type_name -> coppice.record.State
-	10, // 13: coppice.record.Applied.position:type_name -> coppice.record.Position
-	10, // 14: coppice.record.Applied.end:type_name -> coppice.record.Position
-	9,  // 15: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
-	16, // [16:16] is the sub-list for method output_type
-	16, // [16:16] is the sub-list for method input_type
-	16, // [16:16] is the sub-list for extension type_name
-	16, // [16:16] is the sub-list for extension extendee
-	0,  // [0:16] is the sub-list for field type_name
+	6,  // 5: coppice.record.Entry.settings:type_name -> coppice.record.Settings
+	8,  // 6: coppice.record.Entry.token:type_name -> coppice.record.Token
+	7,  // 7: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
+	5,  // 8: coppice.record.State.entry:type_name -> coppice.record.Entry
+	9,  // 9: coppice.record.State.totals:type_name -> coppice.record.Totals
+	10, // 10: coppice.record.State.root:type_name -> coppice.record.Range
+	12, // 11: coppice.record.Commit.base:type_name -> coppice.record.Position
+	12, // 12: coppice.record.Commit.position:type_name -> coppice.record.Position
+	13, // 13: coppice.record.Commit.states:type_name -> coppice.record.State
+	13, // 14: coppice.record.Commit.unchanged:type_name -> coppice.record.State
+	12, // 15: coppice.record.Applied.position:type_name -> coppice.record.Position
+	12, // 16: coppice.record.Applied.end:type_name -> coppice.record.Position
+	11, // 17: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_record_proto_init() }
@@ -1242,7 +1418,7 @@ func file_engine_internal_record_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_record_proto_rawDesc), len(file_engine_internal_record_record_proto_rawDesc)),
 			NumEnums:      2,
-			NumMessages:   12,
+			NumMessages:   14,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -14,10 +14,10 @@ import (
 //
 //	node  = version level count slot*
 //	slot  = shared suffix ( value range | mapped range )     leaf | interior
-//	range = 0 | (length<<1 | newEpoch) [epoch] offsetDelta
+//	range = 0 | (length<<1 | differs) [epoch account] offsetDelta
 //
-// A key is the first shared bytes of the key before it, then the suffix. A range's epoch and
-// offset are relative to the range before it in the node.
+// A key is the first shared bytes of the key before it, then the suffix. A range's epoch, account
+// and offset are relative to the range before it in the node.
 const (
 	nodeVersion = 1
 	maxLevel    = 32
@@ -32,13 +32,14 @@ func (c *rangeCoder) append(buf []byte, r journal.Range) []byte {
 	switch {
 	case r.Len == 0:
 		return append(buf, 0)
-	case r.Epoch == c.Epoch:
+	case r.Epoch == c.Epoch && r.Account == c.Account:
 		buf = wire.AppendSize(buf, r.Len<<1)
 	default:
 		buf = binary.AppendUvarint(wire.AppendSize(buf, r.Len<<1|1), uint64(r.Epoch))
+		buf = binary.AppendUvarint(buf, uint64(r.Account))
 	}
 	buf = binary.AppendVarint(buf, r.Offset-c.Offset)
-	c.Epoch, c.Offset = r.Epoch, r.End()
+	*c = rangeCoder(r.Next())
 	return buf
 }
 
@@ -48,7 +49,7 @@ func (c *rangeCoder) read(in *wire.Reader) journal.Range {
 		return journal.Range{}
 	}
 	if head&1 != 0 {
-		c.Epoch = journal.Epoch(in.Uint())
+		c.Epoch, c.Account = journal.Epoch(in.Uint()), journal.Account(in.Uint())
 	}
 	c.Offset += in.Int()
 	r := journal.Range{Addr: journal.Addr(*c), Len: head >> 1}

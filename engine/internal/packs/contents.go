@@ -1,0 +1,91 @@
+package packs
+
+import (
+	"maps"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/index"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// Mark is a commit's place in the journal: where it froze the trees, and where its record ends.
+type Mark struct{ Position, End journal.Position }
+
+// MarkOf returns the Mark of an index's commit.
+func MarkOf(commit *index.Snapshot) Mark {
+	return Mark{commit.Applied.GetPosition().Journal(), commit.Applied.GetEnd().Journal()}
+}
+
+// Limit is the address before which lies every byte of a lane that the commit needs. Its nodes lie
+// between its position and its end, among data that only later commits hold.
+func (m Mark) Limit(lane record.Lane) journal.Addr {
+	if lane == record.Nodes {
+		return m.End.Addr()
+	}
+	return m.Position.Addr()
+}
+
+// Contents is the commit that a bucket holds. It is zero before the first flush. Its maps must not
+// be changed.
+type Contents struct {
+	Mark
+	LastID uint64
+	// Time is a moment before which every write is included.
+	Time time.Time
+	// States are the catalog's entries, encoded.
+	States map[uint64]string
+	Homes  map[journal.Home]Home
+}
+
+// Home is what the server's bucket knows of a tenant's own.
+type Home struct {
+	// Flushed is the position of the last manifest that was stored there.
+	Flushed   journal.Position
+	Encrypted bool
+	// Behind is set while the tenant's bytes after Since wait in the server's bucket.
+	Behind bool
+	Since  Mark
+}
+
+// Reach returns how far a tenant's own bucket has everything of the tenant's.
+func (c Contents) Reach(home journal.Home) Mark {
+	if h := c.Homes[home]; h.Behind {
+		return h.Since
+	}
+	return c.Mark
+}
+
+// Next returns the contents of a later commit, which includes every write before the given time. It
+// has a map of homes of its own.
+func (c Contents) Next(commit *index.Snapshot, asOf time.Time) (Contents, error) {
+	next := Contents{MarkOf(commit), commit.Applied.GetLastId(), asOf, c.States, map[journal.Home]Home{}}
+	maps.Copy(next.Homes, c.Homes)
+	if next.Position == c.Position {
+		return next, nil
+	}
+	next.States = map[uint64]string{}
+	err := commit.EncodedStates(func(id uint64, state []byte) {
+		if next.States[id] = c.States[id]; c.States[id] != string(state) { // most are shared
+			next.States[id] = string(state)
+		}
+	})
+	next.dropRemovedHomes()
+	return next, err
+}
+
+func (c Contents) dropRemovedHomes() {
+	maps.DeleteFunc(c.Homes, func(tenant journal.Home, _ Home) bool { return c.States[uint64(tenant)] == "" })
+}
+
+func (h Home) encode(tenant journal.Home) *record.Home {
+	m := &record.Home{Tenant: uint64(tenant), Flushed: record.NewPosition(h.Flushed), Encrypted: h.Encrypted}
+	if h.Behind {
+		m.Since, m.SinceEnd = record.NewPosition(h.Since.Position), record.NewPosition(h.Since.End)
+	}
+	return m
+}
+
+func decodeHome(m *record.Home) Home {
+	return Home{m.GetFlushed().Journal(), m.GetEncrypted(), m.GetSince() != nil, Mark{m.GetSince().Journal(), m.GetSinceEnd().Journal()}}
+}

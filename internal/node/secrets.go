@@ -1,0 +1,87 @@
+package node
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/joho/godotenv"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/backends/bucketurl"
+	"github.com/coppicefs/coppice/engine"
+)
+
+const maxSecretFile = 64 << 10
+
+// readSecret returns a file's content, less the space and the byte order mark that an editor may put around it.
+func readSecret(path string) ([]byte, error) {
+	if !filepath.IsAbs(path) {
+		return nil, fmt.Errorf("%q must be an absolute path on the server's host", path)
+	}
+	f, err := os.Open(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	content, err := io.ReadAll(io.LimitReader(f, maxSecretFile+1))
+	if len(content) > maxSecretFile {
+		return nil, fmt.Errorf("%s is larger than %d KiB", path, maxSecretFile>>10)
+	}
+	return bytes.Trim(bytes.TrimPrefix(content, []byte("\uFEFF")), " \t\r\n"), err
+}
+
+// ReadKey returns the key in a file. With no file, there is no key.
+func ReadKey(path string) ([]byte, error) {
+	if path == "" {
+		return nil, nil
+	}
+	key, err := readSecret(path)
+	if err != nil {
+		return nil, fmt.Errorf("read the key: %w", err)
+	} else if len(key) < engine.MinKey {
+		return nil, fmt.Errorf("the key in %s must be at least %d bytes; make one with: openssl rand -hex 32", path, engine.MinKey)
+	}
+	return key, nil
+}
+
+func readCredentials(path string) (backends.Credentials, error) {
+	if path == "" {
+		return nil, nil
+	}
+	content, err := readSecret(path)
+	if err != nil {
+		return nil, fmt.Errorf("read the credentials: %w", err)
+	}
+	variables, err := godotenv.UnmarshalBytes(content)
+	if err != nil { // whose text may quote a secret
+		return nil, fmt.Errorf("%s must be lines of NAME=value, such as AWS_ACCESS_KEY_ID=AKIA123", path)
+	}
+	return variables, nil
+}
+
+// tenantPolicy gives up sooner than the server's own, since cleaning waits its turn behind one tenant.
+var tenantPolicy = backends.Policy{Attempts: 4}
+
+func (c Config) openTenantBucket(b engine.TenantBucket) (opened engine.OpenedBucket, err error) {
+	credentials, err := readCredentials(b.CredentialsFile)
+	if err != nil {
+		return opened, err
+	} else if opened.Key, err = ReadKey(b.KeyFile); err != nil {
+		return opened, err
+	}
+	if opened.OldKey, err = ReadKey(b.OldKeyFile); err != nil && !errors.Is(err, fs.ErrNotExist) { // it is needed only once
+		return opened, err
+	} else if opened.Key == nil && opened.OldKey != nil {
+		return opened, errors.New("a tenant's store cannot stop being encrypted")
+	} else if folder, inside := folderInside(c.DataDir, b.URL); inside {
+		return opened, fmt.Errorf("%s is inside the data directory; put the tenant's bucket elsewhere", folder)
+	}
+	opened.Bucket, err = bucketurl.OpenWith(context.Background(), b.URL, credentials, tenantPolicy)
+	return opened, err
+}
