@@ -17,5 +17,7 @@ linters:
         - (*github.com/coppicefs/coppice/engine.Engine).Close
         - (*github.com/coppicefs/coppice/engine.File).Close
         - (*github.com/coppicefs/coppice/engine.Files).Close
+        - (*github.com/coppicefs/coppice/engine.Content).Close
+        - (*github.com/coppicefs/coppice/engine.ObjectReader).Close
 formatters:
   enable: [gofmt, goimports]

@@ -61,7 +61,8 @@ func (accessService) CreateToken(ctx context.Context, r *coppicev1.CreateTokenRe
 		}
 	}
 	token, secret, err := caller(ctx).CreateToken(ctx, opts)
-	return &coppicev1.CreateTokenResponse{Token: tokenMessage(token), Secret: secret}, err
+	accessKey, secretKey := engine.KeyPair(secret)
+	return &coppicev1.CreateTokenResponse{Token: tokenMessage(token), Secret: secret, S3AccessKey: accessKey, S3SecretKey: secretKey}, err
 }
 
 func (accessService) ListTokens(ctx context.Context, _ *coppicev1.ListTokensRequest) (*coppicev1.ListTokensResponse, error) {

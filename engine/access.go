@@ -25,16 +25,26 @@ type Access struct {
 
 // Authenticate returns what a token allows, or ErrBadToken. The log says that its requests came from
 // the given place, such as an address.
-func (e *Engine) Authenticate(token, from string) (_ *Access, err error) {
+func (e *Engine) Authenticate(token, from string) (*Access, error) {
+	token = strings.TrimSpace(token)
+	return e.authenticate(tokenID(token), from, func(hash []byte) bool { return subtle.ConstantTimeCompare(hash, hashToken(token)) == 1 })
+}
+
+// AuthenticateKey is Authenticate for a token's KeyPair. Signed is given the secret key that goes with an
+// access key, if there is one, and reports whether the request proves that it has it.
+func (e *Engine) AuthenticateKey(accessKey, from string, signed func(secretKey string) bool) (*Access, error) {
+	return e.authenticate(accessKey, from, func(hash []byte) bool { return signed(secretKey(hash)) })
+}
+
+func (e *Engine) authenticate(id, from string, proves func(hash []byte) bool) (_ *Access, err error) {
 	a := &Access{e: e, from: from}
 	defer a.auditRead(&err, "authenticate", "")
 	e.mu.RLock()
-	defer e.mu.RUnlock()
-	token = strings.TrimSpace(token)
-	t := e.catalog.tokens[tokenID(token)]
-	if token == "" {
+	t := e.catalog.tokens[id]
+	e.mu.RUnlock()
+	if id == "" {
 		return nil, errs.New(ErrBadToken, "this needs a token")
-	} else if t == nil || subtle.ConstantTimeCompare(t.info.Load().GetToken().GetHash(), hashToken(token)) != 1 {
+	} else if t == nil || !proves(t.info.Load().GetToken().GetHash()) {
 		return nil, errs.New(ErrBadToken, "the token is wrong, or was revoked")
 	}
 	a.token, a.ended, a.tenant = t.info.Load(), t.life.ended, t.info.Load().GetTenant()

@@ -24,7 +24,7 @@ func (a *Access) audit(err *error, action string, target any, details ...any) {
 
 // auditRead logs only a refusal.
 func (a *Access) auditRead(err *error, action string, target any) {
-	if *err == nil || !errors.Is(*err, ErrDenied) && !errors.Is(*err, ErrBadToken) {
+	if *err == nil || !errors.Is(*err, ErrDenied) && !errors.Is(*err, ErrBadToken) && !errors.Is(*err, ErrRetained) {
 		return
 	} else if a.tenant == 0 && !a.e.strangers.Allow() {
 		a.e.unlogged.Add(1)

@@ -18,6 +18,7 @@ import (
 // entry is a disk or a checkpoint, or a tenant or a token with an empty tree.
 type entry struct {
 	info      atomic.Pointer[record.Entry] // replaced, never changed
+	written   atomic.Int64                 // for a block disk, a time that stands for its content
 	account   *account                     // its tenant's
 	lastWrite atomic.Int64                 // how far the journal must be synced, or flushed, to hold its changes
 
@@ -47,15 +48,16 @@ func (d *entry) copyInfo() *record.Entry { return proto.CloneOf(d.info.Load()) }
 
 // catalog is every entry. Engine.mu guards it.
 type catalog struct {
-	trees   *tree.Store
-	byID    map[uint64]*entry
-	e       *Engine
-	disks   map[uint64]map[string]*entry // by tenant
-	tenants map[string]*entry
-	tokens  map[string]*entry
-	images  map[uint64]*entry
-	held    map[uint64]int // entries, by tenant
-	lastID  uint64
+	trees    *tree.Store
+	byID     map[uint64]*entry
+	e        *Engine
+	disks    map[uint64]map[string]*entry // by tenant
+	tenants  map[string]*entry
+	tokens   map[string]*entry
+	images   map[uint64]*entry
+	held     map[uint64]int // entries, by tenant
+	lastID   uint64
+	frozenID uint64 // lastID, when a commit last froze the trees
 
 	// Writers of different disks share Engine.mu, so these have a lock of their own.
 	changesMu sync.Mutex
@@ -142,6 +144,9 @@ func (c *catalog) set(info *record.Entry) (*entry, error) {
 		c.held[info.GetTenant()]++
 	}
 	d.info.Store(info)
+	if d.written.Load() == 0 {
+		d.noteWrite()
+	}
 	if info.GetSettings().GetLeaving() {
 		c.dropName(d)
 	} else if info.GetName() != "" {
@@ -248,6 +253,7 @@ func (c *catalog) put(put *record.Put) error {
 		next := max(d.totals.NextIno, source.totals.NextIno) // inode numbers never rewind
 		d.tree, d.totals = c.trees.Open(source.tree.Freeze()), source.totals
 		d.totals.NextIno, d.deferred = next, slices.Clip(source.deferred)
+		d.noteWrite()
 		c.markUnswept(d)
 	}
 	c.markChanged(d.id())
@@ -263,6 +269,7 @@ func (d *entry) prepare(edit *record.Edit) error {
 
 func (d *entry) applyEdit(edit *record.Edit) {
 	d.tree.Apply(edit.GetBatch())
+	d.noteWrite()
 	if edit.GetTotals() != nil {
 		d.totals = decodeTotals(edit.GetTotals())
 	}

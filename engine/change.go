@@ -32,6 +32,7 @@ func (c *catalogChange) add(name string, source *record.Entry) *record.Entry {
 	c.newestID++
 	info := &record.Entry{
 		Id: c.newestID, Tenant: c.tenant, Name: name, CreatedUnixNano: c.now, Kind: source.GetKind(), Size: source.GetSize(),
+		Versioning: source.GetVersioning(),
 	}
 	c.put(info, source.GetId())
 	return info
@@ -169,6 +170,10 @@ func (e *Engine) editTree(t *filesys.Txn, d *entry, by *Files, priority journal.
 		return errRemoved
 	} else if t.Fresh.Len > 0 && t.Fresh.Compare(e.lastCut) < 0 {
 		return errOvertaken
+	} else if by != nil && by.guest {
+		if err := d.admitGuest(); err != nil {
+			return err
+		}
 	}
 	e.catalog.markChanged(d.id()) // even if the rest fails, a commit must take what Prepare copied
 	if err := d.tree.Prepare(edit.GetBatch()); err != nil {

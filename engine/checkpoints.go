@@ -65,6 +65,7 @@ func (c *catalogChange) checkpoint(d *entry, prefix string) *record.Entry {
 	disk := d.copyInfo()
 	info := c.add(name(), disk)
 	info.Disk, info.Parent, disk.Parent = disk.GetId(), disk.GetParent(), info.GetId()
+	info.ObjectLock = disk.GetObjectLock()
 	c.put(disk, 0)
 	return info
 }

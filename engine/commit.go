@@ -63,7 +63,7 @@ func (e *Engine) freeze() cut {
 		Position: record.NewPosition(e.journal.Position()),
 		LastId:   e.catalog.lastID,
 	}}
-	e.lastCut = c.commit.GetPosition().Journal().Addr()
+	e.lastCut, e.catalog.frozenID = c.commit.GetPosition().Journal().Addr(), e.catalog.lastID
 	e.catalog.changesMu.Lock()
 	c.ids = slices.Sorted(maps.Keys(e.catalog.changed))
 	clear(e.catalog.changed)

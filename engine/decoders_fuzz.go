@@ -5,6 +5,7 @@ package engine
 import (
 	"context"
 	"maps"
+	"time"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 
@@ -43,7 +44,7 @@ func decodeOp(b []byte) error {
 	life, end := context.WithCancel(context.Background())
 	defer end()
 	var c catalog
-	c.init(&Engine{closing: life})
+	c.init(&Engine{closing: life, opts: Options{now: time.Now}})
 	c.start(tree.NewStore(nil, 0))
 	if _, err := c.set(&record.Entry{Id: 2, Tenant: defaultTenantID, Name: "a"}); err != nil {
 		return err

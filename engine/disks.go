@@ -31,6 +31,8 @@ type CreateOptions struct {
 	Kind Kind
 	// Size is a block disk's size, or the most data that a files disk may hold.
 	Size int64
+	// ObjectLock makes a files disk that keeps versions of its objects, and can lock them.
+	ObjectLock bool
 	// Fill, if set, writes the disk's first content. The disk appears only once it has succeeded.
 	Fill func(*Files) error
 }
@@ -56,6 +58,9 @@ func (a *Access) Create(ctx context.Context, name string, opts CreateOptions) (_
 			return err
 		}
 		info := c.add(name, template)
+		if opts.ObjectLock {
+			info.Versioning, info.ObjectLock = record.Versioning_VERSIONING_ENABLED, &record.ObjectLock{}
+		}
 		if opts.Fill != nil {
 			info.Name = ""
 		}
@@ -132,6 +137,11 @@ func (e *Engine) dropNameless(d *entry) {
 	defer e.mu.Unlock()
 	if d.info.Load().GetName() == "" && !d.removed {
 		e.catalog.remove(d)
+		if d.id() > e.catalog.frozenID { // no commit has it, so a short read costs no write
+			e.catalog.changesMu.Lock()
+			defer e.catalog.changesMu.Unlock()
+			delete(e.catalog.changed, d.id())
+		}
 	}
 }
 
@@ -139,13 +149,19 @@ func (e *Engine) dropNameless(d *entry) {
 type RemoveOptions struct {
 	// Force removes it even if it is open. Its handles fail with ErrStale from then on.
 	Force bool
+	// IfEmpty fails with ErrNotEmpty if a disk has any file, version or checkpoint.
+	IfEmpty bool
 }
 
-// Remove deletes a checkpoint, or a disk with its checkpoints. Branches made from them stay whole.
+// Remove deletes a checkpoint, or a disk with its checkpoints. Branches made from them stay whole. A disk
+// with a locked version fails with ErrRetained, whatever the options.
 func (a *Access) Remove(ctx context.Context, ref Ref, opts RemoveOptions) (err error) {
 	defer a.audit(&err, "remove", ref)
 	return a.changeCatalog(ctx, mayWrite, journal.Freeing, nil, func(c *catalogChange) error {
 		d, err := a.findToRemove(ctx, ref)
+		if err == nil && opts.IfEmpty {
+			err = d.requireEmpty()
+		}
 		if err != nil {
 			return err
 		}
@@ -157,6 +173,9 @@ func (a *Access) Remove(ctx context.Context, ref Ref, opts RemoveOptions) (err e
 func (c *catalogChange) removeAll(entries []*entry, opts RemoveOptions) error {
 	var sessions []*Files
 	for _, d := range entries {
+		if err := c.requireUnlocked(d); err != nil {
+			return err
+		}
 		for _, part := range append(slices.Collect(maps.Values(d.checkpoints)), d) {
 			if len(part.sessions) > 0 && !opts.Force {
 				return errs.New(ErrBusy, "%s is in use by %s", c.refOf(part.id()), part.sessions[0].holder)

@@ -2,8 +2,8 @@
 //
 // An Engine owns one data directory. Its methods manage disks and checkpoints, and each change
 // that they make is durable when they return. OpenFiles and OpenBlock reach what is on a disk;
-// those writes are durable after a Sync, or within about a second. Everything is safe for
-// concurrent use.
+// those writes are durable after a Sync, or within about a second. OpenObjects shows the same disk as
+// a bucket. Everything is safe for concurrent use.
 //
 // Every change is one journal record, applied to trees in memory. A commit, in the background,
 // writes the changed trees and updates the index, so that recovery replays only what followed it.
@@ -68,6 +68,7 @@ type Engine struct {
 	room      room
 	turns     turns
 	streams   *semaphore.Weighted // files that are looking ahead
+	staging   *semaphore.Weighted // bytes of uploads' buffers
 	strangers *rate.Limiter       // on logging their refusals
 	unlogged  atomic.Int64
 	activity  atomic.Uint64 // reads and writes so far
@@ -101,6 +102,7 @@ func open(dir string, opts Options) (*Engine, error) {
 	}
 	opts.fitTo(data)
 	e := &Engine{opts: opts, dir: data, streams: semaphore.NewWeighted(maxStreams)}
+	e.staging = semaphore.NewWeighted(opts.Memory / 16)
 	e.strangers = rate.NewLimiter(strangerRate, strangerBurst)
 	e.packMemory, e.homesAiling = packs.NewMemory(opts.Memory), make(chan struct{}, 1)
 	e.backlog.init()

@@ -18,6 +18,8 @@ var (
 	ErrDenied = errs.ErrDenied
 	// ErrBadToken means that the token is missing, wrong, expired or revoked.
 	ErrBadToken = errs.ErrBadToken
+	// ErrRetained means that Object Lock keeps a version that the request would destroy.
+	ErrRetained = errs.ErrRetained
 	// ErrStale means that what the handle referred to was removed or rolled back.
 	ErrStale = errs.ErrStale
 	// ErrNoSpace means that the disk, or the host's, is full.

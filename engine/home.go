@@ -169,10 +169,15 @@ func (e *Engine) dial(ctx context.Context, id journal.Home, settings *record.Buc
 	return c, nil
 }
 
+// current reports whether a connection knows of the last flush, which may have gone through the one before it.
+func (h *home) current(c *connection) bool {
+	return c != nil && c.Contents().Position.Byte >= h.e.flushed().Homes[h.id.Home()].Flushed.Byte
+}
+
 // connect returns a connection to read from, or if it is claimed to change.
 func (h *home) connect(ctx context.Context, claimed bool) (*connection, error) {
 	usable := func(c *connection) bool {
-		return c != nil && (c.claimed || !claimed) && !c.spoilt.Load() && proto.Equal(c.settings, h.settings().GetBucket())
+		return h.current(c) && (c.claimed || !claimed) && !c.spoilt.Load() && proto.Equal(c.settings, h.settings().GetBucket())
 	}
 	if c := h.connection.Load(); usable(c) {
 		return c, nil
@@ -189,6 +194,9 @@ func (h *home) connect(ctx context.Context, claimed bool) (*connection, error) {
 	}
 
 	c, err := h.reconnect(ctx, claimed)
+	for try := 1; errors.Is(err, ErrFenced) && h.lost() == nil && try < claimTries; try++ { // an earlier owner's request got in first
+		c, err = h.reconnect(ctx, claimed)
+	}
 	if err != nil {
 		h.lastConnectionError.Store(&err)
 		return nil, err
@@ -262,7 +270,7 @@ func (h *home) claim(ctx context.Context, c *connection) error {
 // readAt reads from the tenant's bucket.
 func (h *home) readAt(lane record.Lane, p []byte, addr journal.Addr, wait bool) error {
 	err := ErrCold
-	if c := h.connection.Load(); c != nil {
+	if c := h.connection.Load(); h.current(c) {
 		err = c.ReadAt(lane, p, addr, false)
 	}
 	for again := wait && errors.Is(err, ErrCold); again; {

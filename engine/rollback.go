@@ -43,7 +43,7 @@ func (a *Access) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (d
 		target, err := c.rollbackTarget(d, ref)
 		if err != nil {
 			return err
-		} else if err := cmp.Or(d.ready(), target.ready()); err != nil {
+		} else if err := cmp.Or(d.ready(), target.ready(), c.requireUnlocked(d)); err != nil {
 			return err
 		}
 		if writer := d.writer(); writer != nil && d.isBlock() && !opts.Force {

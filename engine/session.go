@@ -38,6 +38,7 @@ type Files struct {
 	readOnly  bool
 	exclusive bool
 	frozen    bool
+	guest     bool // it stands for Objects, and is not among the disk's sessions
 	shared    atomic.Bool
 	cache     *cacheFeed
 
@@ -92,8 +93,12 @@ func (a *Access) openFiles(ctx context.Context, ref Ref, opts OpenOptions) (*Fil
 func (e *Engine) pin(d *entry) (*entry, error) {
 	source := d.info.Load()
 	info := &record.Entry{Id: e.catalog.lastID + 1, Tenant: source.GetTenant(), Kind: source.GetKind(), Size: source.GetSize()}
-	err := e.catalog.put(&record.Put{Entry: info, CopyOf: source.GetId()})
-	return e.catalog.byID[info.GetId()], err
+	if err := e.catalog.put(&record.Put{Entry: info, CopyOf: source.GetId()}); err != nil {
+		return nil, err
+	}
+	pinned := e.catalog.byID[info.GetId()]
+	pinned.written.Store(d.written.Load())
+	return pinned, nil
 }
 
 // OpenBlock starts a session on a block disk or one of its checkpoints. Closing the File ends it.

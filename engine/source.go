@@ -23,7 +23,7 @@ func (e *Engine) readLocal(lane record.Lane, p []byte, addr journal.Addr) error 
 // readUnhomed is what a flush to a tenant's bucket reads: the journal, or what waits in the server's.
 func (e *Engine) readUnhomed(lane record.Lane, p []byte, addr journal.Addr) error {
 	err := e.readLocal(lane, p, addr)
-	if err != nil && addr.Compare(e.flushed().Limit(lane)) < 0 && e.homeHolding(lane, addr) == nil {
+	if err != nil && addr.Compare(e.flushed().Limit(lane)) < 0 && !e.isHome(lane, addr) {
 		return e.packs.ReadAt(lane, p, addr, true)
 	}
 	return err
@@ -45,23 +45,25 @@ func (e *Engine) readAt(lane record.Lane, p []byte, addr journal.Addr, wait bool
 }
 
 func (e *Engine) readPacked(lane record.Lane, p []byte, addr journal.Addr, wait bool) error {
-	h := e.homeHolding(lane, addr)
-	if h == nil {
+	if !e.isHome(lane, addr) {
 		err := e.packs.ReadAt(lane, p, addr, wait)
-		if h = e.homeHolding(lane, addr); h == nil || !errors.Is(err, packs.ErrAbsent) { // otherwise it has just gone home
+		if !errors.Is(err, packs.ErrAbsent) || !e.isHome(lane, addr) { // otherwise it has just gone there
 			return err
 		}
 	}
-	return h.readAt(lane, p, addr, wait)
+	if h := e.homeOf(addr.Account.Home()); h != nil {
+		return h.readAt(lane, p, addr, wait)
+	} else if !wait { // recovery has yet to load the tenant
+		return ErrCold
+	}
+	return packs.ErrAbsent
 }
 
-// homeHolding returns the tenant's bucket that has a flushed address, or nil for the server's.
-func (e *Engine) homeHolding(lane record.Lane, addr journal.Addr) *home {
-	h := e.homeOf(addr.Account.Home())
-	if h == nil || addr.Compare(e.packs.Contents().Reach(h.id.Home()).Limit(lane)) >= 0 {
-		return nil
-	}
-	return h
+// isHome reports whether a flushed address is in its tenant's own bucket, and not in the server's.
+func (e *Engine) isHome(lane record.Lane, addr journal.Addr) bool {
+	held, id := e.packs.Contents(), addr.Account.Home()
+	_, known := held.Homes[id]
+	return known && addr.Compare(held.Reach(id).Limit(lane)) < 0
 }
 
 // dataLog is the store as trees and file systems see it. It fails with ErrCold rather than wait.

@@ -5,6 +5,7 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
+	"encoding/hex"
 	"slices"
 	"strings"
 	"time"
@@ -35,6 +36,17 @@ func tokenID(token string) string {
 func hashToken(token string) []byte {
 	sum := sha256.Sum256([]byte(token))
 	return sum[:]
+}
+
+// KeyPair returns a token in the form that S3 clients take. The pair works only there.
+func KeyPair(token string) (accessKey, secret string) {
+	return tokenID(token), secretKey(hashToken(token))
+}
+
+// secretKey goes by the stored hash, since checking a signature takes the very key that made it.
+func secretKey(hash []byte) string {
+	sum := sha256.Sum256(append([]byte("coppice s3 "), hash...))
+	return hex.EncodeToString(sum[:20])
 }
 
 // TokenOptions describe a new token. The zero value covers the whole tenant, for ever.

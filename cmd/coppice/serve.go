@@ -34,7 +34,7 @@ from the provider's usual variables and files. With no --bucket, a folder in the
 		Example: `  coppice serve --mount work:./work
   coppice serve --data /var/lib/coppice --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key
   coppice serve --data /var/lib/restored --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key --take-over
-  coppice serve --listen :7070 --nbd :10809 --tls-cert cert.pem --tls-key key.pem`,
+  coppice serve --listen :7070 --nbd :10809 --s3 :9000 --tls-cert cert.pem --tls-key key.pem`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			opts, err := store.options()
 			if err != nil {

@@ -48,10 +48,13 @@ checkpoints, or one checkpoint. It is for that very disk, and not for a later on
 			}
 			made := struct {
 				token
-				Token string `json:"token"`
-			}{tokenOf(response.GetToken()), response.GetSecret()}
+				Token       string `json:"token"`
+				S3AccessKey string `json:"s3_access_key"`
+				S3SecretKey string `json:"s3_secret_key"`
+			}{tokenOf(response.GetToken()), response.GetSecret(), response.GetS3AccessKey(), response.GetS3SecretKey()}
 			return a.print(made, func(p page) {
-				fmt.Fprintf(os.Stderr, "Token %s covers %s. It is shown only now:\n", made.ID, made.summary())
+				fmt.Fprintf(os.Stderr, "Token %s covers %s. It is shown only now.\nFor S3: AWS_ACCESS_KEY_ID=%s AWS_SECRET_ACCESS_KEY=%s\n",
+					made.ID, made.summary(), made.S3AccessKey, made.S3SecretKey)
 				p.row(made.Token)
 			})
 		},

@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"strings"
 	"time"
 
 	"golang.org/x/net/netutil"
@@ -15,18 +16,21 @@ import (
 	"github.com/coppicefs/coppice/api"
 	"github.com/coppicefs/coppice/internal/socket"
 	"github.com/coppicefs/coppice/nbd"
+	"github.com/coppicefs/coppice/s3gw"
 )
 
 // requestGrace is how long running control requests get to finish when the node stops.
 const requestGrace = 2 * time.Second
 
-// maxConnections is the most control clients over TCP. Any more wait for a turn.
-const maxConnections = 4096
+// The most clients of the control API over TCP, and of S3. Any more wait for a turn.
+const maxConnections, maxS3Connections = 4096, 2048
 
 // Network is what a node offers over TCP. Everything there needs a token.
 type Network struct {
-	// Control and NBD are addresses to listen on. Empty is none.
-	Control, NBD string
+	// Control, NBD and S3 are addresses to listen on. Empty is none.
+	Control, NBD, S3 string
+	// S3Domains are host names that a bucket's may be put in front of, besides those of the certificate.
+	S3Domains []string
 	// TLS, if set, is required of every client.
 	TLS *tls.Config
 	// Insecure allows addresses off loopback without TLS.
@@ -34,7 +38,7 @@ type Network struct {
 }
 
 // ports are a node's TCP listeners. Each may be nil.
-type ports struct{ control, nbd net.Listener }
+type ports struct{ control, nbd, s3 net.Listener }
 
 // listen comes before the engine opens, so that a wrong address takes nothing over.
 func (n Network) listen(ctx context.Context) (p ports, err error) {
@@ -44,11 +48,29 @@ func (n Network) listen(ctx context.Context) (p ports, err error) {
 	if n.NBD != "" && err == nil {
 		p.nbd, err = socket.ListenTCP(ctx, n.NBD, n.TLS != nil || n.Insecure)
 	}
+	if n.S3 != "" && err == nil {
+		p.s3, err = socket.ListenTCP(ctx, n.S3, n.TLS != nil || n.Insecure)
+	}
 	return p, err
 }
 
+// domains are the names that S3 clients may know the server by.
+func (n Network) domains() (names []string) {
+	host, _, _ := net.SplitHostPort(n.S3) // it has been listened on
+	if names = append(names, n.S3Domains...); host != "" {
+		names = append(names, host)
+	}
+	if n.TLS != nil && len(n.TLS.Certificates) > 0 && n.TLS.Certificates[0].Leaf != nil {
+		names = append(names, n.TLS.Certificates[0].Leaf.DNSNames...)
+	}
+	for i, name := range names {
+		names[i] = strings.Trim(strings.ToLower(name), "*. ")
+	}
+	return names
+}
+
 func (p ports) close() {
-	for _, l := range []net.Listener{p.control, p.nbd} {
+	for _, l := range []net.Listener{p.control, p.nbd, p.s3} {
 		if l != nil {
 			_ = l.Close() // its server may have already
 		}
@@ -80,7 +102,7 @@ func (n *node) serve(ctx context.Context) error {
 		})
 	}
 	serveNBD(nbd.NewServer(n.engine, n.log), blocks)
-	surfaces.Go(func() error { return n.serveHTTP(ctx, control, api.Handler(n.engine, n), nil) })
+	surfaces.Go(func() error { return serveHTTP(ctx, control, n.controlServer(api.Handler(n.engine, n), nil)) })
 	if l := n.ports.nbd; l != nil {
 		n.log.Info("serving NBD", "address", l.Addr(), "tls", n.config.Network.TLS != nil)
 		serveNBD(nbd.NewRemoteServer(n.engine, n.log, n.config.Network.TLS), l)
@@ -88,24 +110,47 @@ func (n *node) serve(ctx context.Context) error {
 	if l := n.ports.control; l != nil {
 		n.log.Info("serving the control API", "address", l.Addr(), "tls", n.config.Network.TLS != nil)
 		l = netutil.LimitListener(l, maxConnections)
-		surfaces.Go(func() error { return n.serveHTTP(ctx, l, api.RemoteHandler(n.engine, n), n.config.Network.TLS) })
+		surfaces.Go(func() error {
+			return serveHTTP(ctx, l, n.controlServer(api.RemoteHandler(n.engine, n), n.config.Network.TLS))
+		})
+	}
+	if l := n.ports.s3; l != nil {
+		n.log.Info("serving S3", "address", l.Addr(), "tls", n.config.Network.TLS != nil)
+		surfaces.Go(func() error { return serveHTTP(ctx, netutil.LimitListener(l, maxS3Connections), n.s3Server()) })
 	}
 	n.config.Ready()
 	return surfaces.Wait()
 }
 
-func (n *node) serveHTTP(ctx context.Context, l net.Listener, handler http.Handler, secure *tls.Config) error {
+func (n *node) httpServer(handler http.Handler, secure *tls.Config) *http.Server {
 	server := &http.Server{
 		Handler: handler, Protocols: new(http.Protocols), TLSConfig: secure.Clone(),
 		ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, MaxHeaderBytes: 16 << 10,
 		ErrorLog: slog.NewLogLogger(n.log.Handler(), slog.LevelWarn),
 	}
 	server.Protocols.SetHTTP1(true)
+	return server
+}
+
+func (n *node) controlServer(handler http.Handler, secure *tls.Config) *http.Server {
+	server := n.httpServer(handler, secure)
 	server.Protocols.SetHTTP2(secure != nil)
 	server.Protocols.SetUnencryptedHTTP2(secure == nil)
+	return server
+}
+
+func (n *node) s3Server() *http.Server {
+	network := n.config.Network
+	server := n.httpServer(s3gw.Handler(n.engine, s3gw.Options{Domains: network.domains(), Log: n.log}), network.TLS)
+	server.MaxHeaderBytes *= 4 // so that the gateway can answer in S3's own terms
+	server.IdleTimeout = time.Minute
+	return server
+}
+
+func serveHTTP(ctx context.Context, l net.Listener, server *http.Server) error {
 	failed := make(chan error, 1)
 	go func() {
-		if secure != nil {
+		if server.TLSConfig != nil {
 			failed <- server.ServeTLS(l, "", "")
 		} else {
 			failed <- server.Serve(l)

@@ -96,6 +96,6 @@ func (n *node) Describe(status *coppicev1.GetStatusResponse) {
 	if status.Version = n.config.Version; status.GetAdmin() {
 		status.Pid, status.Mounts = int32(os.Getpid()), n.list()
 		status.DataDir, status.NbdSocket = n.config.DataDir, filepath.Join(n.config.DataDir, socket.NBD)
-		status.ControlAddress, status.NbdAddress = addressOf(n.ports.control), addressOf(n.ports.nbd)
+		status.ControlAddress, status.NbdAddress, status.S3Address = addressOf(n.ports.control), addressOf(n.ports.nbd), addressOf(n.ports.s3)
 	}
 }

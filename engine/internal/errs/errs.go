@@ -17,6 +17,7 @@ var (
 	ErrReadOnly    = errors.New("read-only")
 	ErrDenied      = errors.New("not allowed")
 	ErrBadToken    = errors.New("the token is not valid")
+	ErrRetained    = errors.New("under Object Lock")
 	ErrStale       = errors.New("the handle is stale")
 	ErrNoSpace     = errors.New("no space left")
 	ErrQuota       = errors.New("the tenant's quota is used up")

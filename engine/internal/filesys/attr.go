@@ -64,7 +64,8 @@ func (t *Txn) truncate(n *inode, size int64) error {
 		return err
 	}
 	before := n.Size
-	n.Size, n.Modified = size, t.Now
+	n.Size = size
+	n.noteWrite(t.Now)
 	switch {
 	case size == 0:
 		t.batch.DeleteRange(key(n.Ino, kindExtent), key(n.Ino, kindExtent+1))

@@ -55,6 +55,15 @@ func (a *Audit) Item(item tree.Item) {
 	case kind == kindOrphan:
 		a.found.Orphans++
 		a.count(1, fact{kind: kindOrphan, dir: Ino(number(item.Key, 0))})
+	case kind == kindVersion:
+		ver, err := decodeVersion(item)
+		if a.fault = err; ver.ino != 0 {
+			a.count(1, fact{kind: kindVersion, dir: ver.ino})
+		}
+	case kind == kindUpload:
+		_, upload := cutKeyed(item.Key)
+		a.count(1, fact{kind: kindVersion, dir: Ino(upload)})
+	case kind == kindNull || kind == kindLock:
 	case kind == kindInode:
 		a.finishInode()
 		a.fault = errors.Join(a.fault, a.current.decode(ino, item.Value))
@@ -106,6 +115,9 @@ func (a *Audit) finishInode() {
 	links := a.names
 	if n.IsDir() && (a.names == 1 || n.Ino == Root) {
 		links = 2 + a.subdirectories
+	} else if n.held() {
+		links++
+		a.count(-1, fact{kind: kindVersion, dir: n.Ino})
 	}
 	if links == 0 {
 		a.count(-1, fact{kind: kindOrphan, dir: n.Ino})

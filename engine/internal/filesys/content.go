@@ -27,7 +27,7 @@ func (t *Txn) EditFile(ino Ino, dropSetID bool) (Content, error) {
 	} else if err := RequireFile(n.Attr); err != nil {
 		return Content{}, err
 	}
-	n.Modified = t.Now
+	n.noteWrite(t.Now)
 	mode := n.Mode
 	if dropSetID {
 		n.dropSetID()

@@ -27,6 +27,7 @@ func (t *Txn) allocate(spec Spec) *inode {
 	for _, at := range n.times() {
 		*at = t.Now
 	}
+	n.noteWrite(t.Now)
 	t.Totals.NextIno++
 	t.Totals.Inodes++
 	t.edited = append(t.edited, n)
@@ -63,16 +64,27 @@ func (t *Txn) Make(dirIno Ino, name string, spec Spec) (Attr, error) {
 	if err != nil {
 		return Attr{}, err
 	}
-	n, err := t.newInode(&dir.Attr, spec)
+	n, err := t.add(dir, DirEntry{Name: name}, spec)
 	if err != nil {
 		return Attr{}, err
 	}
-	n.Links = 1
-	if n.IsDir() {
+	return n.Attr, nil
+}
+
+// add makes an inode for an entry whose name is free, and which may bring its place in the listing.
+func (t *Txn) add(dir *inode, e DirEntry, spec Spec) (*inode, error) {
+	n, err := t.newInode(&dir.Attr, spec)
+	if err != nil {
+		return nil, err
+	}
+	if n.Links = 1; n.IsDir() {
 		n.Links = 2
 	}
-	t.putEntry(dir, DirEntry{name, n.Ino, n.Type(), dir.nextCookie()})
-	return n.Attr, nil
+	if e.Ino, e.Type = n.Ino, n.Type(); e.Cookie == 0 {
+		e.Cookie = dir.nextCookie()
+	}
+	t.putEntry(dir, e)
+	return n, nil
 }
 
 // MakeUnnamed adds a file that has no name until it is linked, as O_TMPFILE does.

@@ -89,6 +89,11 @@ func (v View) find(dir Ino, name string) (DirEntry, error) {
 	if err := checkName(name); err != nil {
 		return DirEntry{}, err
 	}
+	return v.entry(dir, name)
+}
+
+// entry is find for any string.
+func (v View) entry(dir Ino, name string) (DirEntry, error) {
 	item, ok, err := v.Tree.Get(namedKey(dir, kindName, name))
 	if !ok {
 		return DirEntry{}, err

@@ -39,11 +39,13 @@ func (a *Attr) IsDir() bool { return a.Type() == syscall.S_IFDIR }
 //
 //	version mode uid gid links device size allocated changes cookies xattrBytes
 //	accessed modified changed born          each as signed seconds, then nanoseconds
+//	written                                 signed nanoseconds after changed
 type inode struct {
 	Attr
 	changes    uint64 // rises with every change, whatever the clock does
 	cookies    Cookie // the last that a directory handed out
 	xattrBytes int64  // the length of the list of xattr names
+	written    int64  // when its content last changed, in Unix nanoseconds; it rises whatever the clock does
 }
 
 const inodeVersion = 1
@@ -62,7 +64,7 @@ func (n *inode) encode(buf []byte) []byte {
 	for _, t := range n.times() {
 		buf = wire.AppendSize(binary.AppendVarint(buf, t.Unix()), t.Nanosecond())
 	}
-	return buf
+	return binary.AppendVarint(buf, n.written-n.Changed.UnixNano())
 }
 
 func (n *inode) decode(ino Ino, b []byte) error {
@@ -76,7 +78,12 @@ func (n *inode) decode(ino Ino, b []byte) error {
 	for _, t := range n.times() {
 		*t = time.Unix(in.Int(), in.Size(int64(time.Second-1)))
 	}
+	n.written = n.Changed.UnixNano() + in.Int()
 	return in.Finish("an inode")
+}
+
+func (n *inode) noteWrite(now time.Time) {
+	n.Modified, n.written = now, max(n.written+1, now.UnixNano())
 }
 
 // RequireFile refuses anything but a regular file.

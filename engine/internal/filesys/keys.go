@@ -13,6 +13,12 @@ const (
 	kindListing            // ^cookie          -> inode, type, name; newest first
 	kindExtent             // end offset       -> data, or the length of a run of zeros
 	kindOrphan             // inode            -> nothing; under inode 0
+	kindFacet              // facet            -> what an object has besides its bytes
+	kindPart               // number           -> a part of an upload
+	kindVersion            // key 0 ^sequence  -> a kept version; under inode 0, as are the rest
+	kindNull               // key              -> the sequence of its null version
+	kindUpload             // key 0 inode      -> nothing
+	kindLock               // disk end inode   -> nothing
 
 	prefixLen = 9
 )

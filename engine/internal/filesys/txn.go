@@ -1,5 +1,6 @@
 // Package filesys lays a POSIX file system out in a tree. It owns the keys and values, and the
-// rules of each operation. A block disk is the same layout holding one file.
+// rules of each operation. A block disk is the same layout holding one file, and the files that start
+// with "object" show the same tree as a bucket.
 //
 // An operation only reads the tree, and lists its edits in a Txn; the caller journals and applies
 // them. So an operation that fails changes nothing, and replay needs none of this package.
@@ -15,6 +16,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
 
@@ -44,6 +46,8 @@ type Data interface {
 // View reads one file system.
 type View struct {
 	Tree *tree.Tree
+	// Disk is the one whose Object Locks hold here.
+	Disk uint64
 }
 
 // Totals are the counters that travel with a tree.
@@ -61,6 +65,9 @@ type Txn struct {
 	Now    time.Time
 	// Limit is the most data that the tree may hold, or zero.
 	Limit int64
+	// Versioning and ObjectLock are the disk's settings, for changes to objects.
+	Versioning record.Versioning
+	ObjectLock *record.ObjectLock
 	// InUse says whether an inode must outlive its last name.
 	InUse func(Ino) bool
 	// Orphaned is set to an inode that the operation left in use but with no name.
@@ -113,6 +120,14 @@ func (v View) scanKind(ino Ino, kind byte, visit func(tree.Item) bool) error {
 
 // edit returns an inode that Finish will store, with its change time set.
 func (t *Txn) edit(ino Ino) (*inode, error) {
+	n, err := t.editAny(ino)
+	if err == nil && n.held() {
+		return nil, errs.New(errs.ErrNotPermitted, "inode %d is a version or an upload", ino)
+	}
+	return n, err
+}
+
+func (t *Txn) editAny(ino Ino) (*inode, error) {
 	for _, n := range t.edited {
 		if n.Ino == ino {
 			return n, nil
@@ -136,13 +151,17 @@ func (t *Txn) destroy(n *inode) {
 }
 
 func (t *Txn) putBlob(k, value []byte) error {
+	b, err := t.newBlob(value)
+	t.batch.Put(tree.Item{Key: k, Value: b.inline, Data: b.stored})
+	return err
+}
+
+func (t *Txn) newBlob(value []byte) (Blob, error) {
 	if len(value) <= maxInline {
-		t.batch.Put(tree.Item{Key: k, Value: value})
-		return nil
+		return Blob{inline: value}, nil
 	}
 	stored, err := t.putData(value)
-	t.batch.Put(tree.Item{Key: k, Data: stored})
-	return err
+	return Blob{stored: stored}, err
 }
 
 func (t *Txn) putData(p []byte) (journal.Range, error) {
@@ -151,7 +170,7 @@ func (t *Txn) putData(p []byte) (journal.Range, error) {
 	return stored, err
 }
 
-// Blob is a symbolic link's target or an extended attribute's value, not yet read.
+// Blob is a symbolic link's target, an extended attribute's value or a facet, not yet read.
 type Blob struct {
 	inline []byte
 	stored journal.Range

@@ -76,6 +76,104 @@ func (Kind) EnumDescriptor() ([]byte, []int) {
 	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{0}
 }
 
+type Versioning int32
+
+const (
+	Versioning_VERSIONING_OFF       Versioning = 0
+	Versioning_VERSIONING_ENABLED   Versioning = 1
+	Versioning_VERSIONING_SUSPENDED Versioning = 2
+)
+
+// Enum value maps for Versioning.
+var (
+	Versioning_name = map[int32]string{
+		0: "VERSIONING_OFF",
+		1: "VERSIONING_ENABLED",
+		2: "VERSIONING_SUSPENDED",
+	}
+	Versioning_value = map[string]int32{
+		"VERSIONING_OFF":       0,
+		"VERSIONING_ENABLED":   1,
+		"VERSIONING_SUSPENDED": 2,
+	}
+)
+
+func (x Versioning) Enum() *Versioning {
+	p := new(Versioning)
+	*p = x
+	return p
+}
+
+func (x Versioning) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Versioning) Descriptor() protoreflect.EnumDescriptor {
+	return file_engine_internal_record_record_proto_enumTypes[1].Descriptor()
+}
+
+func (Versioning) Type() protoreflect.EnumType {
+	return &file_engine_internal_record_record_proto_enumTypes[1]
+}
+
+func (x Versioning) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Versioning.Descriptor instead.
+func (Versioning) EnumDescriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{1}
+}
+
+type Retention int32
+
+const (
+	Retention_RETENTION_NONE       Retention = 0
+	Retention_RETENTION_GOVERNANCE Retention = 1
+	Retention_RETENTION_COMPLIANCE Retention = 2
+)
+
+// Enum value maps for Retention.
+var (
+	Retention_name = map[int32]string{
+		0: "RETENTION_NONE",
+		1: "RETENTION_GOVERNANCE",
+		2: "RETENTION_COMPLIANCE",
+	}
+	Retention_value = map[string]int32{
+		"RETENTION_NONE":       0,
+		"RETENTION_GOVERNANCE": 1,
+		"RETENTION_COMPLIANCE": 2,
+	}
+)
+
+func (x Retention) Enum() *Retention {
+	p := new(Retention)
+	*p = x
+	return p
+}
+
+func (x Retention) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Retention) Descriptor() protoreflect.EnumDescriptor {
+	return file_engine_internal_record_record_proto_enumTypes[2].Descriptor()
+}
+
+func (Retention) Type() protoreflect.EnumType {
+	return &file_engine_internal_record_record_proto_enumTypes[2]
+}
+
+func (x Retention) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Retention.Descriptor instead.
+func (Retention) EnumDescriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{2}
+}
+
 // Lane is what a range holds. Each lane has its own counts and its own packs.
 type Lane int32
 
@@ -109,11 +207,11 @@ func (x Lane) String() string {
 }
 
 func (Lane) Descriptor() protoreflect.EnumDescriptor {
-	return file_engine_internal_record_record_proto_enumTypes[1].Descriptor()
+	return file_engine_internal_record_record_proto_enumTypes[3].Descriptor()
 }
 
 func (Lane) Type() protoreflect.EnumType {
-	return &file_engine_internal_record_record_proto_enumTypes[1]
+	return &file_engine_internal_record_record_proto_enumTypes[3]
 }
 
 func (x Lane) Number() protoreflect.EnumNumber {
@@ -122,7 +220,7 @@ func (x Lane) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Lane.Descriptor instead.
 func (Lane) EnumDescriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{1}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{3}
 }
 
 // Op is the payload of a journal op record: one atomic change. Its parts apply in field order.
@@ -342,7 +440,11 @@ type Entry struct {
 	// For a tenant.
 	Settings *Settings `protobuf:"bytes,15,opt,name=settings,proto3" json:"settings,omitempty"`
 	// For a token, whose name is its id.
-	Token         *Token `protobuf:"bytes,16,opt,name=token,proto3" json:"token,omitempty"`
+	Token *Token `protobuf:"bytes,16,opt,name=token,proto3" json:"token,omitempty"`
+	// For a files disk or one of its checkpoints.
+	Versioning Versioning `protobuf:"varint,17,opt,name=versioning,proto3,enum=coppice.record.Versioning" json:"versioning,omitempty"`
+	// Set if its versions can be locked.
+	ObjectLock    *ObjectLock `protobuf:"bytes,18,opt,name=object_lock,json=objectLock,proto3" json:"object_lock,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -489,6 +591,81 @@ func (x *Entry) GetToken() *Token {
 	return nil
 }
 
+func (x *Entry) GetVersioning() Versioning {
+	if x != nil {
+		return x.Versioning
+	}
+	return Versioning_VERSIONING_OFF
+}
+
+func (x *Entry) GetObjectLock() *ObjectLock {
+	if x != nil {
+		return x.ObjectLock
+	}
+	return nil
+}
+
+// ObjectLock holds a disk's default retention, if it has one.
+type ObjectLock struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Mode          Retention              `protobuf:"varint,1,opt,name=mode,proto3,enum=coppice.record.Retention" json:"mode,omitempty"`
+	Days          int32                  `protobuf:"varint,2,opt,name=days,proto3" json:"days,omitempty"`
+	Years         int32                  `protobuf:"varint,3,opt,name=years,proto3" json:"years,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ObjectLock) Reset() {
+	*x = ObjectLock{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ObjectLock) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ObjectLock) ProtoMessage() {}
+
+func (x *ObjectLock) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ObjectLock.ProtoReflect.Descriptor instead.
+func (*ObjectLock) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *ObjectLock) GetMode() Retention {
+	if x != nil {
+		return x.Mode
+	}
+	return Retention_RETENTION_NONE
+}
+
+func (x *ObjectLock) GetDays() int32 {
+	if x != nil {
+		return x.Days
+	}
+	return 0
+}
+
+func (x *ObjectLock) GetYears() int32 {
+	if x != nil {
+		return x.Years
+	}
+	return 0
+}
+
 // Settings are a tenant's.
 type Settings struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -505,7 +682,7 @@ type Settings struct {
 
 func (x *Settings) Reset() {
 	*x = Settings{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	mi := &file_engine_internal_record_record_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -517,7 +694,7 @@ func (x *Settings) String() string {
 func (*Settings) ProtoMessage() {}
 
 func (x *Settings) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	mi := &file_engine_internal_record_record_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -530,7 +707,7 @@ func (x *Settings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Settings.ProtoReflect.Descriptor instead.
 func (*Settings) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{4}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Settings) GetMaxDisks() int64 {
@@ -574,7 +751,7 @@ type Bucket struct {
 
 func (x *Bucket) Reset() {
 	*x = Bucket{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[5]
+	mi := &file_engine_internal_record_record_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -586,7 +763,7 @@ func (x *Bucket) String() string {
 func (*Bucket) ProtoMessage() {}
 
 func (x *Bucket) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[5]
+	mi := &file_engine_internal_record_record_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -599,7 +776,7 @@ func (x *Bucket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bucket.ProtoReflect.Descriptor instead.
 func (*Bucket) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{5}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Bucket) GetUrl() string {
@@ -648,7 +825,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	mi := &file_engine_internal_record_record_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -660,7 +837,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	mi := &file_engine_internal_record_record_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -673,7 +850,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{6}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Token) GetHash() []byte {
@@ -731,7 +908,7 @@ type Totals struct {
 
 func (x *Totals) Reset() {
 	*x = Totals{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[7]
+	mi := &file_engine_internal_record_record_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -743,7 +920,7 @@ func (x *Totals) String() string {
 func (*Totals) ProtoMessage() {}
 
 func (x *Totals) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[7]
+	mi := &file_engine_internal_record_record_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -756,7 +933,7 @@ func (x *Totals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Totals.ProtoReflect.Descriptor instead.
 func (*Totals) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{7}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Totals) GetNextInode() uint64 {
@@ -794,7 +971,7 @@ type Range struct {
 
 func (x *Range) Reset() {
 	*x = Range{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[8]
+	mi := &file_engine_internal_record_record_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -806,7 +983,7 @@ func (x *Range) String() string {
 func (*Range) ProtoMessage() {}
 
 func (x *Range) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[8]
+	mi := &file_engine_internal_record_record_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -819,7 +996,7 @@ func (x *Range) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Range.ProtoReflect.Descriptor instead.
 func (*Range) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{8}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Range) GetEpoch() uint64 {
@@ -861,7 +1038,7 @@ type Addr struct {
 
 func (x *Addr) Reset() {
 	*x = Addr{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[9]
+	mi := &file_engine_internal_record_record_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -873,7 +1050,7 @@ func (x *Addr) String() string {
 func (*Addr) ProtoMessage() {}
 
 func (x *Addr) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[9]
+	mi := &file_engine_internal_record_record_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -886,7 +1063,7 @@ func (x *Addr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Addr.ProtoReflect.Descriptor instead.
 func (*Addr) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{9}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Addr) GetEpoch() uint64 {
@@ -915,7 +1092,7 @@ type Position struct {
 
 func (x *Position) Reset() {
 	*x = Position{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[10]
+	mi := &file_engine_internal_record_record_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -927,7 +1104,7 @@ func (x *Position) String() string {
 func (*Position) ProtoMessage() {}
 
 func (x *Position) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[10]
+	mi := &file_engine_internal_record_record_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -940,7 +1117,7 @@ func (x *Position) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Position.ProtoReflect.Descriptor instead.
 func (*Position) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{10}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Position) GetEpoch() uint64 {
@@ -981,7 +1158,7 @@ type State struct {
 
 func (x *State) Reset() {
 	*x = State{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[11]
+	mi := &file_engine_internal_record_record_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -993,7 +1170,7 @@ func (x *State) String() string {
 func (*State) ProtoMessage() {}
 
 func (x *State) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[11]
+	mi := &file_engine_internal_record_record_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1006,7 +1183,7 @@ func (x *State) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use State.ProtoReflect.Descriptor instead.
 func (*State) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{11}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *State) GetVersion() uint32 {
@@ -1070,7 +1247,7 @@ type Commit struct {
 
 func (x *Commit) Reset() {
 	*x = Commit{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[12]
+	mi := &file_engine_internal_record_record_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1082,7 +1259,7 @@ func (x *Commit) String() string {
 func (*Commit) ProtoMessage() {}
 
 func (x *Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[12]
+	mi := &file_engine_internal_record_record_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1095,7 +1272,7 @@ func (x *Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Commit.ProtoReflect.Descriptor instead.
 func (*Commit) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{12}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Commit) GetVersion() uint32 {
@@ -1171,7 +1348,7 @@ type Applied struct {
 
 func (x *Applied) Reset() {
 	*x = Applied{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	mi := &file_engine_internal_record_record_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1183,7 +1360,7 @@ func (x *Applied) String() string {
 func (*Applied) ProtoMessage() {}
 
 func (x *Applied) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	mi := &file_engine_internal_record_record_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1196,7 +1373,7 @@ func (x *Applied) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Applied.ProtoReflect.Descriptor instead.
 func (*Applied) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{13}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Applied) GetVersion() uint32 {
@@ -1257,7 +1434,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x04Edit\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\x04R\x04disk\x12\x14\n" +
 	"\x05batch\x18\x02 \x01(\fR\x05batch\x12.\n" +
-	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\"\xcf\x03\n" +
+	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\"\xc8\x04\n" +
 	"\x05Entry\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -1275,7 +1452,17 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\amade_by\x18\r \x01(\x04R\x06madeBy\x12\x14\n" +
 	"\x05image\x18\x0e \x01(\bR\x05image\x124\n" +
 	"\bsettings\x18\x0f \x01(\v2\x18.coppice.record.SettingsR\bsettings\x12+\n" +
-	"\x05token\x18\x10 \x01(\v2\x15.coppice.record.TokenR\x05token\"\x87\x01\n" +
+	"\x05token\x18\x10 \x01(\v2\x15.coppice.record.TokenR\x05token\x12:\n" +
+	"\n" +
+	"versioning\x18\x11 \x01(\x0e2\x1a.coppice.record.VersioningR\n" +
+	"versioning\x12;\n" +
+	"\vobject_lock\x18\x12 \x01(\v2\x1a.coppice.record.ObjectLockR\n" +
+	"objectLock\"e\n" +
+	"\n" +
+	"ObjectLock\x12-\n" +
+	"\x04mode\x18\x01 \x01(\x0e2\x19.coppice.record.RetentionR\x04mode\x12\x12\n" +
+	"\x04days\x18\x02 \x01(\x05R\x04days\x12\x14\n" +
+	"\x05years\x18\x03 \x01(\x05R\x05years\"\x87\x01\n" +
 	"\bSettings\x12\x1b\n" +
 	"\tmax_disks\x18\x01 \x01(\x03R\bmaxDisks\x12\x14\n" +
 	"\x05quota\x18\x02 \x01(\x03R\x05quota\x12.\n" +
@@ -1343,7 +1530,16 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"KIND_BLOCK\x10\x02\x12\x0f\n" +
 	"\vKIND_TENANT\x10\x03\x12\x0e\n" +
 	"\n" +
-	"KIND_TOKEN\x10\x04*%\n" +
+	"KIND_TOKEN\x10\x04*R\n" +
+	"\n" +
+	"Versioning\x12\x12\n" +
+	"\x0eVERSIONING_OFF\x10\x00\x12\x16\n" +
+	"\x12VERSIONING_ENABLED\x10\x01\x12\x18\n" +
+	"\x14VERSIONING_SUSPENDED\x10\x02*S\n" +
+	"\tRetention\x12\x12\n" +
+	"\x0eRETENTION_NONE\x10\x00\x12\x18\n" +
+	"\x14RETENTION_GOVERNANCE\x10\x01\x12\x18\n" +
+	"\x14RETENTION_COMPLIANCE\x10\x02*%\n" +
 	"\x04Lane\x12\r\n" +
 	"\tLANE_DATA\x10\x00\x12\x0e\n" +
 	"\n" +
@@ -1361,50 +1557,56 @@ func file_engine_internal_record_record_proto_rawDescGZIP() []byte {
 	return file_engine_internal_record_record_proto_rawDescData
 }
 
-var file_engine_internal_record_record_proto_enumTypes = make([]protoimpl.EnumInfo, 2)
-var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 14)
+var file_engine_internal_record_record_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
+var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
 var file_engine_internal_record_record_proto_goTypes = []any{
-	(Kind)(0),        // 0: coppice.record.Kind
-	(Lane)(0),        // 1: coppice.record.Lane
-	(*Op)(nil),       // 2: coppice.record.Op
-	(*Put)(nil),      // 3: coppice.record.Put
-	(*Edit)(nil),     // 4: coppice.record.Edit
-	(*Entry)(nil),    // 5: coppice.record.Entry
-	(*Settings)(nil), // 6: coppice.record.Settings
-	(*Bucket)(nil),   // 7: coppice.record.Bucket
-	(*Token)(nil),    // 8: coppice.record.Token
-	(*Totals)(nil),   // 9: coppice.record.Totals
-	(*Range)(nil),    // 10: coppice.record.Range
-	(*Addr)(nil),     // 11: coppice.record.Addr
-	(*Position)(nil), // 12: coppice.record.Position
-	(*State)(nil),    // 13: coppice.record.State
-	(*Commit)(nil),   // 14: coppice.record.Commit
-	(*Applied)(nil),  // 15: coppice.record.Applied
+	(Kind)(0),          // 0: coppice.record.Kind
+	(Versioning)(0),    // 1: coppice.record.Versioning
+	(Retention)(0),     // 2: coppice.record.Retention
+	(Lane)(0),          // 3: coppice.record.Lane
+	(*Op)(nil),         // 4: coppice.record.Op
+	(*Put)(nil),        // 5: coppice.record.Put
+	(*Edit)(nil),       // 6: coppice.record.Edit
+	(*Entry)(nil),      // 7: coppice.record.Entry
+	(*ObjectLock)(nil), // 8: coppice.record.ObjectLock
+	(*Settings)(nil),   // 9: coppice.record.Settings
+	(*Bucket)(nil),     // 10: coppice.record.Bucket
+	(*Token)(nil),      // 11: coppice.record.Token
+	(*Totals)(nil),     // 12: coppice.record.Totals
+	(*Range)(nil),      // 13: coppice.record.Range
+	(*Addr)(nil),       // 14: coppice.record.Addr
+	(*Position)(nil),   // 15: coppice.record.Position
+	(*State)(nil),      // 16: coppice.record.State
+	(*Commit)(nil),     // 17: coppice.record.Commit
+	(*Applied)(nil),    // 18: coppice.record.Applied
 }
 var file_engine_internal_record_record_proto_depIdxs = []int32{
-	3,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
-	4,  // 1: coppice.record.Op.edit:type_name -> coppice.record.Edit
-	5,  // 2: coppice.record.Put.entry:type_name -> coppice.record.Entry
-	9,  // 3: coppice.record.Edit.totals:type_name -> coppice.record.Totals
+	5,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
+	6,  // 1: coppice.record.Op.edit:type_name -> coppice.record.Edit
+	7,  // 2: coppice.record.Put.entry:type_name -> coppice.record.Entry
+	12, // 3: coppice.record.Edit.totals:type_name -> coppice.record.Totals
 	0,  // 4: coppice.record.Entry.kind:type_name -> coppice.record.Kind
-	6,  // 5: coppice.record.Entry.settings:type_name -> coppice.record.Settings
-	8,  // 6: coppice.record.Entry.token:type_name -> coppice.record.Token
-	7,  // 7: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
-	5,  // 8: coppice.record.State.entry:type_name -> coppice.record.Entry
-	9,  // 9: coppice.record.State.totals:type_name -> coppice.record.Totals
-	10, // 10: coppice.record.State.root:type_name -> coppice.record.Range
-	12, // 11: coppice.record.Commit.base:type_name -> coppice.record.Position
-	12, // 12: coppice.record.Commit.position:type_name -> coppice.record.Position
-	13, // 13: coppice.record.Commit.states:type_name -> coppice.record.State
-	13, // 14: coppice.record.Commit.unchanged:type_name -> coppice.record.State
-	12, // 15: coppice.record.Applied.position:type_name -> coppice.record.Position
-	12, // 16: coppice.record.Applied.end:type_name -> coppice.record.Position
-	11, // 17: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
-	18, // [18:18] is the sub-list for method output_type
-	18, // [18:18] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	9,  // 5: coppice.record.Entry.settings:type_name -> coppice.record.Settings
+	11, // 6: coppice.record.Entry.token:type_name -> coppice.record.Token
+	1,  // 7: coppice.record.Entry.versioning:type_name -> coppice.record.Versioning
+	8,  // 8: coppice.record.Entry.object_lock:type_name -> coppice.record.ObjectLock
+	2,  // 9: coppice.record.ObjectLock.mode:type_name -> coppice.record.Retention
+	10, // 10: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
+	7,  // 11: coppice.record.State.entry:type_name -> coppice.record.Entry
+	12, // 12: coppice.record.State.totals:type_name -> coppice.record.Totals
+	13, // 13: coppice.record.State.root:type_name -> coppice.record.Range
+	15, // 14: coppice.record.Commit.base:type_name -> coppice.record.Position
+	15, // 15: coppice.record.Commit.position:type_name -> coppice.record.Position
+	16, // 16: coppice.record.Commit.states:type_name -> coppice.record.State
+	16, // 17: coppice.record.Commit.unchanged:type_name -> coppice.record.State
+	15, // 18: coppice.record.Applied.position:type_name -> coppice.record.Position
+	15, // 19: coppice.record.Applied.end:type_name -> coppice.record.Position
+	14, // 20: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
+	21, // [21:21] is the sub-list for method output_type
+	21, // [21:21] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_record_proto_init() }
@@ -1417,8 +1619,8 @@ func file_engine_internal_record_record_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_record_proto_rawDesc), len(file_engine_internal_record_record_proto_rawDesc)),
-			NumEnums:      2,
-			NumMessages:   14,
+			NumEnums:      4,
+			NumMessages:   15,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

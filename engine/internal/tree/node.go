@@ -17,7 +17,7 @@ const (
 	maxBytes = 8 << 10 // of keys and values
 
 	// MaxKey is the longest key.
-	MaxKey = 320
+	MaxKey = 1056
 	// MaxValue is the longest value. Anything longer belongs in the journal, as an item's Data.
 	MaxValue = 1024
 )

@@ -1,0 +1,85 @@
+package s3gw
+
+import (
+	"errors"
+	"net/http"
+	"strings"
+
+	"github.com/johannesboyne/gofakes3"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// credentials are what a request says of who sent it.
+type credentials interface {
+	// accessKey is a token's id. An administrator adds a dot and a tenant's name.
+	accessKey() string
+	signedWith(secretKey string) bool
+}
+
+type anonymous struct{}
+
+func (anonymous) accessKey() string      { return "" }
+func (anonymous) signedWith(string) bool { return false }
+
+func (r *request) credentials() (_ credentials, err error) {
+	header := r.Header.Get("Authorization")
+	switch {
+	case header != "" && (r.query.Has("X-Amz-Signature") || r.query.Has("Signature")):
+		return nil, failf(gofakes3.ErrInvalidArgument, "a request is signed in its headers or in its URL, not both")
+	case header != "":
+		r.signature, err = r.signatureInHeader(header)
+	case r.query.Has("X-Amz-Algorithm") || r.query.Has("X-Amz-Signature"):
+		r.signature, err = r.signatureInURL()
+	case r.query.Has("AWSAccessKeyId"):
+		return r.legacySignature()
+	default:
+		return anonymous{}, nil
+	}
+	return r.signature, err
+}
+
+func (r *request) authenticate() error {
+	c, err := r.credentials()
+	if err != nil {
+		return err
+	}
+	var known, signed bool
+	id, tenant, _ := strings.Cut(c.accessKey(), ".")
+	caller, err := r.g.engine.AuthenticateKey(id, r.RemoteAddr, func(secretKey string) bool {
+		known, signed = true, c.signedWith(secretKey)
+		return signed
+	})
+	switch {
+	case id == "":
+		return failf(codeAccessDenied, "this needs a token's key pair")
+	case known && !signed:
+		return failf(codeBadSignature, "the signature is wrong; check the secret key")
+	case err != nil:
+		return err
+	}
+	if r.caller, err = caller.In(tenant); errors.Is(err, engine.ErrNotFound) {
+		return failf(codeBadKey, "%v", err)
+	}
+	r.lowerHeaders()
+	return err
+}
+
+// lowerHeaders takes a presigned URL's own parameters out of the query, and turns the rest of those
+// that start with x-amz- back into the headers that they stand for.
+func (r *request) lowerHeaders() {
+	for name, values := range r.query {
+		switch header := http.CanonicalHeaderKey(name); header {
+		case "X-Amz-Algorithm", "X-Amz-Credential", "X-Amz-Expires", "X-Amz-Signedheaders", "X-Amz-Signature",
+			"Awsaccesskeyid", "Signature", "Expires":
+		case "Content-Type", "Content-Md5":
+			r.Header[header] = values
+		default:
+			if !strings.HasPrefix(header, "X-Amz-") {
+				continue
+			}
+			r.Header[header] = values
+		}
+		delete(r.query, name)
+	}
+}

@@ -1,0 +1,204 @@
+package s3gw
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/md5"
+	"crypto/sha256"
+	"encoding/base64"
+	"encoding/hex"
+	"encoding/xml"
+	"errors"
+	"hash"
+	"io"
+	"os"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/johannesboyne/gofakes3"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// body is a request's content, with any aws-chunked encoding taken off. Whoever reads it writes the same
+// bytes to it, and then asks verify whether they are what the client meant to send.
+type body struct {
+	in          io.Reader
+	chunks      *dechunker
+	size        int64 // negative if it is not known
+	read, limit int64
+	tooLarge    error
+
+	md5, sha256, checksum hash.Hash // the last two may be nil
+	algorithm             *algorithm
+	wantMD5, wantSHA256   []byte
+	wantChecksum, trailer string
+}
+
+// wire is a body as it arrives.
+type wire struct{ *request }
+
+func (w wire) Read(p []byte) (int, error) {
+	_ = w.control.SetReadDeadline(time.Now().Add(stallTime))
+	n, err := w.Body.Read(p)
+	switch {
+	case err == nil:
+		return n, nil
+	case errors.Is(err, os.ErrDeadlineExceeded):
+		return n, failf(codeTimeout, "the body stopped arriving")
+	case err == io.EOF:
+		return n, err
+	}
+	return n, failf(gofakes3.ErrIncompleteBody, "the body was cut short")
+}
+
+// openBody refuses whatever the headers show to be wrong. The body may have at most limit bytes.
+func (r *request) openBody(limit int64, tooLarge code) (b *body, err error) {
+	b = &body{
+		in: wire{r}, size: r.ContentLength, limit: limit, md5: md5.New(), trailer: strings.ToLower(r.Header.Get("X-Amz-Trailer")),
+		tooLarge: failf(tooLarge, "this request's body is at most %d bytes", limit),
+	}
+	if err := b.chooseEncoding(r); err != nil {
+		return nil, err
+	} else if b.size > limit {
+		return nil, b.tooLarge
+	}
+	if values, has := r.Header["Content-Md5"]; has {
+		if b.wantMD5, err = base64.StdEncoding.DecodeString(values[0]); err != nil || len(b.wantMD5) != md5.Size {
+			return nil, failf(gofakes3.ErrInvalidDigest, "Content-MD5 is 16 bytes in base64")
+		}
+	}
+	if r.route.name == "CompleteMultipartUpload" { // whose checksum is the object's
+		return b, nil
+	}
+	return b, b.chooseChecksum(r)
+}
+
+func (b *body) chooseEncoding(r *request) (err error) {
+	payload := r.Header.Get(payloadHeader)
+	signed, chunked := chunkedForms[payload]
+	switch {
+	case chunked && (r.signature != nil || !signed):
+		b.chunks = newDechunker(b.in, map[bool]*signature{true: r.signature}[signed])
+		b.in, b.size = b.chunks, -1
+		if length := r.Header.Get("X-Amz-Decoded-Content-Length"); length != "" {
+			if b.size, err = strconv.ParseInt(length, 10, 64); err != nil || b.size < 0 {
+				return failf(gofakes3.ErrInvalidArgument, "x-amz-decoded-content-length is a number of bytes")
+			}
+		}
+	case strings.HasPrefix(payload, "STREAMING-"):
+		return failf(gofakes3.ErrNotImplemented, "this server cannot read a body that is sent as %.80s", payload)
+	case b.trailer != "":
+		return failf(codeInvalidRequest, "only an aws-chunked body has a trailer")
+	case payload != "" && payload != unsignedPayload:
+		if b.wantSHA256, err = hex.DecodeString(payload); err != nil || len(b.wantSHA256) != sha256.Size {
+			return failf(gofakes3.ErrInvalidArgument, "x-amz-content-sha256 is a SHA-256 in hex, or %s", unsignedPayload)
+		}
+		b.sha256 = sha256.New()
+	}
+	return nil
+}
+
+func (b *body) chooseChecksum(r *request) (err error) {
+	if b.algorithm, b.wantChecksum, err = r.declaredChecksum(); err != nil {
+		return err
+	}
+	for _, name := range []string{strings.TrimPrefix(b.trailer, checksumPrefix), r.Header.Get("X-Amz-Sdk-Checksum-Algorithm")} {
+		if err := b.requireChecksum(name); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// requireChecksum has the named checksum computed. The request must not have another kind.
+func (b *body) requireChecksum(name string) error {
+	a, err := algorithmNamed(name)
+	if a != nil && b.algorithm != nil && a != b.algorithm {
+		return failf(codeInvalidRequest, "the checksum must be %s, and is %s", a.name, b.algorithm.name)
+	} else if b.algorithm = cmp.Or(b.algorithm, a); b.algorithm != nil {
+		b.checksum = b.algorithm.new()
+	}
+	return err
+}
+
+func (b *body) Read(p []byte) (int, error) {
+	n, err := b.in.Read(p)
+	switch b.read += int64(n); {
+	case b.read > b.limit:
+		return 0, b.tooLarge
+	case b.size >= 0 && (b.read > b.size || err == io.EOF && b.read < b.size):
+		return 0, failf(gofakes3.ErrIncompleteBody, "the body should have %d bytes", b.size)
+	}
+	return n, err
+}
+
+func (b *body) Write(p []byte) (int, error) {
+	for _, h := range [...]hash.Hash{b.md5, b.sha256, b.checksum} {
+		if h != nil {
+			h.Write(p)
+		}
+	}
+	return len(p), nil
+}
+
+func (b *body) verify() (engine.Sums, error) {
+	sum := b.md5.Sum(nil)
+	sums, wanted := engine.Sums{ETag: hex.EncodeToString(sum)}, []string{b.wantChecksum}
+	if b.checksum != nil {
+		sums.Algorithm, sums.Checksum = b.algorithm.name, encodeSum(b.checksum.Sum(nil))
+	}
+	if b.chunks != nil {
+		value := b.chunks.trailers[b.trailer]
+		if delete(b.chunks.trailers, b.trailer); len(b.chunks.trailers) > 0 || b.trailer != "" && value == "" {
+			return sums, failf(codeBadTrailer, "the body's trailer is not the one that x-amz-trailer names")
+		}
+		wanted = append(wanted, value)
+	}
+	if b.sha256 != nil && !bytes.Equal(b.sha256.Sum(nil), b.wantSHA256) {
+		return sums, failf(codeBadPayloadHash, "the body does not match x-amz-content-sha256")
+	} else if b.wantMD5 != nil && !bytes.Equal(sum, b.wantMD5) {
+		return sums, failf(gofakes3.ErrBadDigest, "the body does not match Content-MD5")
+	}
+	for _, want := range wanted {
+		if want != "" && want != sums.Checksum {
+			return sums, failf(gofakes3.ErrBadDigest, "the body does not match its %s", sums.Algorithm)
+		}
+	}
+	return sums, nil
+}
+
+// The most bytes in a message that sets something, and in one that lists keys or parts.
+const maxSetting, maxList = 32 << 10, 4 << 20
+
+// readXML fills a message from the body. An empty body leaves it as it is, if that is allowed.
+func (r *request) readXML(message any, limit int64, optional bool) error {
+	b, err := r.openBody(limit, codeMessageTooLarge)
+	if err != nil {
+		return err
+	}
+	if size := map[bool]int64{true: b.size, false: limit}[b.size >= 0]; size > smallBuffer {
+		ctx, cancel := context.WithTimeout(r.Context(), stallTime)
+		defer cancel()
+		if r.g.buffers.Acquire(ctx, size) != nil {
+			return failf(codeSlowDown, "too many large messages are arriving at once")
+		}
+		defer r.g.buffers.Release(size)
+	}
+	text, err := io.ReadAll(io.TeeReader(b, b))
+	if err != nil {
+		return err
+	} else if _, err := b.verify(); err != nil || optional && len(text) == 0 {
+		return err
+	} else if bytes.Count(text, []byte("<")) > maxTagsInMessage {
+		return failf(gofakes3.ErrMalformedXML, "the message has too many elements")
+	} else if err := xml.Unmarshal(text, message); err != nil {
+		return failf(gofakes3.ErrMalformedXML, "the message cannot be read: %.200v", err.Error())
+	}
+	return nil
+}
+
+// maxTagsInMessage allows for every part of an upload, and bounds what tiny elements take once decoded.
+const maxTagsInMessage = 12 * engine.MaxParts

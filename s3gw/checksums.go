@@ -1,0 +1,157 @@
+package s3gw
+
+import (
+	"crypto/md5"
+	"crypto/sha1"
+	"crypto/sha256"
+	"crypto/sha512"
+	"encoding/base64"
+	"encoding/binary"
+	"encoding/hex"
+	"encoding/xml"
+	"fmt"
+	"hash"
+	"hash/crc32"
+	"io"
+	"strings"
+
+	"github.com/minio/crc64nvme"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// algorithm is a kind of checksum.
+type algorithm struct {
+	name string
+	new  func() hash.Hash
+	// polynomial is a CRC's, reversed. Only a CRC of a whole object follows from those of its parts.
+	polynomial uint64
+}
+
+var algorithms = []*algorithm{
+	{"CRC32", func() hash.Hash { return crc32.NewIEEE() }, crc32.IEEE},
+	{"CRC32C", func() hash.Hash { return crc32.New(crc32.MakeTable(crc32.Castagnoli)) }, crc32.Castagnoli},
+	{"CRC64NVME", func() hash.Hash { return crc64nvme.New() }, crc64nvme.NVME},
+	{name: "SHA1", new: sha1.New},
+	{name: "SHA256", new: sha256.New},
+	{name: "SHA512", new: sha512.New},
+	{name: "MD5", new: md5.New},
+}
+
+// algorithmNamed returns nil for an empty name.
+func algorithmNamed(name string) (*algorithm, error) {
+	for _, a := range algorithms {
+		if strings.EqualFold(a.name, name) {
+			return a, nil
+		}
+	}
+	if name == "" {
+		return nil, nil
+	}
+	return nil, failf(codeInvalidRequest, "%.40q is not a checksum that this server knows", name)
+}
+
+const checksumPrefix = "x-amz-checksum-"
+
+func checksumHeader(algorithm string) string { return checksumPrefix + strings.ToLower(algorithm) }
+
+var encodeSum = base64.StdEncoding.EncodeToString
+
+// declaredChecksum returns the one that the request has a header for, if any.
+func (r *request) declaredChecksum() (found *algorithm, value string, err error) {
+	for _, a := range algorithms {
+		if v := r.Header.Get(checksumHeader(a.name)); v != "" && found != nil {
+			return nil, "", failf(codeInvalidRequest, "a request has at most one checksum")
+		} else if v != "" {
+			found, value = a, v
+		}
+	}
+	return found, value, nil
+}
+
+// of reads content to find its checksum.
+func (a *algorithm) of(content io.ReaderAt, offset, n int64) (string, error) {
+	h := a.new()
+	_, err := io.Copy(h, io.NewSectionReader(content, offset, n))
+	return encodeSum(h.Sum(nil)), err
+}
+
+func checksumType(s engine.Sums) string {
+	switch {
+	case s.Algorithm == "":
+		return ""
+	case s.Composite:
+		return "COMPOSITE"
+	}
+	return "FULL_OBJECT"
+}
+
+func (r *request) setChecksum(s engine.Sums) {
+	if s.Algorithm != "" {
+		r.set(checksumHeader(s.Algorithm), s.Checksum)
+		r.set(checksumPrefix+"type", checksumType(s))
+	}
+}
+
+// checksumElement is one such as <ChecksumCRC32>, whose name says the algorithm.
+type checksumElement struct {
+	XMLName xml.Name
+	Value   string `xml:",chardata"`
+}
+
+func elementOf(algorithm, checksum string) *checksumElement {
+	if algorithm == "" {
+		return nil
+	}
+	return &checksumElement{xml.Name{Local: "Checksum" + algorithm}, checksum}
+}
+
+// joinSums returns those of the object that the parts make, given the kind that its upload asked for.
+func joinSums(kind engine.Sums, parts []engine.Part) engine.Sums {
+	etags, count := md5.New(), fmt.Sprint("-", len(parts))
+	for _, p := range parts {
+		sum, _ := hex.DecodeString(p.ETag) // the server made it
+		etags.Write(sum)
+	}
+	kind.ETag = hex.EncodeToString(etags.Sum(nil)) + count
+	a, _ := algorithmNamed(kind.Algorithm)
+	if a == nil {
+		return kind
+	}
+
+	var crc uint64
+	composite := a.new()
+	for _, p := range parts {
+		sum, _ := base64.StdEncoding.DecodeString(p.Checksum)
+		if composite.Write(sum); !kind.Composite {
+			crc = a.extend(crc, p.Size) ^ binary.BigEndian.Uint64(append(make([]byte, 8, 16), sum...)[len(sum):])
+		}
+	}
+	if kind.Checksum = encodeSum(composite.Sum(nil)) + count; !kind.Composite {
+		kind.Checksum = encodeSum(binary.BigEndian.AppendUint64(nil, crc)[8-composite.Size():])
+	}
+	return kind
+}
+
+// extend returns what a CRC adds to that of the n bytes after it: itself times x to the power 8n,
+// modulo the polynomial. Bits are reversed, so the highest stands for 1.
+func (a *algorithm) extend(crc uint64, n int64) uint64 {
+	one := uint64(1) << 31
+	if a.polynomial>>32 != 0 {
+		one = 1 << 63
+	}
+	times := func(x, y uint64) (product uint64) {
+		for bit := one; bit != 0; bit, y = bit>>1, y>>1^y&1*a.polynomial {
+			if x&bit != 0 {
+				product ^= y
+			}
+		}
+		return product
+	}
+	for power := one >> 8; n > 0; n, power = n>>1, times(power, power) {
+		if n&1 != 0 {
+			crc = times(crc, power)
+		}
+	}
+	return crc
+}

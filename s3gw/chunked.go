@@ -1,0 +1,139 @@
+package s3gw
+
+import (
+	"bufio"
+	"crypto/sha256"
+	"encoding/hex"
+	"errors"
+	"hash"
+	"io"
+	"strconv"
+	"strings"
+
+	"github.com/johannesboyne/gofakes3"
+)
+
+// chunkedForms are the values of x-amz-content-sha256 that mean an aws-chunked body, and whether it is signed:
+//
+//	body    = chunk* "0" [ ";chunk-signature=" hex ] CRLF trailer* CRLF
+//	chunk   = size [ ";chunk-signature=" hex ] CRLF bytes CRLF
+//	trailer = name ":" value CRLF
+var chunkedForms = map[string]bool{
+	"STREAMING-UNSIGNED-PAYLOAD-TRAILER":         false,
+	"STREAMING-AWS4-HMAC-SHA256-PAYLOAD":         true,
+	"STREAMING-AWS4-HMAC-SHA256-PAYLOAD-TRAILER": true,
+}
+
+const maxTrailers = 1 << 10
+
+var errBadChunk = failf(gofakes3.ErrIncompleteBody, "the body's aws-chunked encoding is malformed, or cut short")
+
+// dechunker passes a chunk's bytes on before it has checked their signature, so nothing may be stored
+// until it has reached its end. That way a chunk of any size takes no memory.
+type dechunker struct {
+	in     *bufio.Reader
+	signer *signature // nil if the chunks are not signed
+
+	left      int64 // of this chunk
+	sum       hash.Hash
+	signature string
+	ended     bool
+	trailers  map[string]string
+}
+
+func newDechunker(in io.Reader, signer *signature) *dechunker {
+	return &dechunker{in: bufio.NewReader(in), signer: signer, sum: sha256.New(), trailers: map[string]string{}}
+}
+
+func (d *dechunker) Read(p []byte) (n int, err error) {
+	if d.left == 0 && !d.ended {
+		err = d.startChunk()
+	}
+	if err == nil && d.ended {
+		return 0, io.EOF
+	} else if err == nil {
+		n, err = d.in.Read(p[:min(int64(len(p)), d.left)])
+	}
+	if d.left -= int64(n); d.signer != nil {
+		d.sum.Write(p[:n])
+	}
+	if err == nil && d.left == 0 {
+		err = d.endChunk()
+	}
+	if errors.Is(err, io.EOF) || errors.Is(err, bufio.ErrBufferFull) {
+		err = errBadChunk
+	}
+	return n, err
+}
+
+func (d *dechunker) line() (string, error) {
+	line, err := d.in.ReadSlice('\n')
+	text, whole := strings.CutSuffix(string(line), "\r\n")
+	if err == nil && !whole {
+		err = errBadChunk
+	}
+	return text, err
+}
+
+func (d *dechunker) startChunk() error {
+	line, err := d.line()
+	if err != nil {
+		return err
+	}
+	size, extension, _ := strings.Cut(line, ";")
+	left, err := strconv.ParseUint(size, 16, 63)
+	if err != nil {
+		return errBadChunk
+	} else if d.left, d.signature = int64(left), strings.TrimPrefix(extension, "chunk-signature="); d.left > 0 {
+		return nil
+	} else if err := d.verifyChunk(); err != nil {
+		return err
+	}
+	d.ended = true
+	return d.readTrailers()
+}
+
+func (d *dechunker) endChunk() error {
+	if line, err := d.line(); err != nil {
+		return err
+	} else if line != "" {
+		return errBadChunk
+	}
+	return d.verifyChunk()
+}
+
+var hashOfNothing = hexSHA256("")
+
+func (d *dechunker) verifyChunk() error {
+	if d.signer == nil {
+		return nil
+	}
+	defer d.sum.Reset()
+	return d.signer.follows(d.signature, "-PAYLOAD", hashOfNothing, hex.EncodeToString(d.sum.Sum(nil)))
+}
+
+func (d *dechunker) readTrailers() error {
+	rest, err := io.ReadAll(io.LimitReader(d.in, maxTrailers+1))
+	if err != nil {
+		return err
+	} else if len(rest) > maxTrailers {
+		return failf(codeBadTrailer, "the body goes on after its last chunk")
+	}
+	var signed, signature string
+	for line := range strings.Lines(string(rest)) {
+		name, value, found := strings.Cut(strings.TrimSpace(line), ":")
+		switch name, value = strings.ToLower(name), strings.TrimSpace(value); {
+		case name == "" && !found:
+		case !found:
+			return failf(codeBadTrailer, "a trailer is a name, a colon and a value")
+		case name == "x-amz-trailer-signature":
+			signature = value
+		default:
+			d.trailers[name], signed = value, signed+name+":"+value+"\n"
+		}
+	}
+	if d.signer == nil || signed == "" {
+		return nil
+	}
+	return d.signer.follows(signature, "-TRAILER", hexSHA256(signed))
+}

@@ -1,0 +1,150 @@
+package s3gw
+
+import (
+	"cmp"
+	"context"
+	"encoding/xml"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+
+	"github.com/johannesboyne/gofakes3"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+type code = gofakes3.ErrorCode
+
+// The codes that gofakes3 lacks.
+const (
+	codeAccessDenied     code = "AccessDenied"
+	codeBadAuthorization code = "AuthorizationHeaderMalformed"
+	codeBadPresigning    code = "AuthorizationQueryParametersError"
+	codeBadSignature     code = "SignatureDoesNotMatch"
+	codeBadKey           code = "InvalidAccessKeyId"
+	codeBadPayloadHash   code = "XAmzContentSHA256Mismatch"
+	codeBadTrailer       code = "MalformedTrailerError"
+	codeBadState         code = "InvalidBucketState"
+	codeBadRetention     code = "InvalidRetentionPeriod"
+	codeAlreadyOwned     code = "BucketAlreadyOwnedByYou"
+	codeInvalidRequest   code = "InvalidRequest"
+	codeHeadersTooLarge  code = "RequestHeaderSectionTooLarge"
+	codeMessageTooLarge  code = "MaxMessageLengthExceeded"
+	codeTooLarge         code = "EntityTooLarge"
+	codeTooSmall         code = "EntityTooSmall"
+	codeTimeout          code = "RequestTimeout"
+	codeNoLockSettings   code = "ObjectLockConfigurationNotFoundError"
+	codeNoLock           code = "NoSuchObjectLockConfiguration"
+	codeQuota            code = "QuotaExceeded"
+	codeNoSpace          code = "InsufficientStorage"
+	codeSlowDown         code = "SlowDown"
+	codeUnavailable      code = "ServiceUnavailable"
+	codePathConflict     code = "KeyConflictsWithPath" // S3 has no such limit, and so no code
+)
+
+var statuses = map[int][]code{
+	http.StatusBadRequest: {
+		codeBadAuthorization, codeBadPresigning, codeBadPayloadHash, codeBadTrailer, codeBadRetention, codeInvalidRequest,
+		codeHeadersTooLarge, codeMessageTooLarge, codeTooLarge, codeTooSmall, codeTimeout,
+	},
+	http.StatusForbidden:           {codeAccessDenied, codeBadSignature, codeBadKey, codeQuota},
+	http.StatusNotFound:            {codeNoLockSettings, codeNoLock},
+	http.StatusConflict:            {codeBadState, codeAlreadyOwned, codePathConflict},
+	http.StatusServiceUnavailable:  {codeSlowDown, codeUnavailable},
+	http.StatusInsufficientStorage: {codeNoSpace},
+}
+
+// failure is an error with its code.
+type failure struct {
+	code    code
+	message string
+}
+
+func (f *failure) Error() string { return f.message }
+
+func (f *failure) status() int {
+	for status, codes := range statuses {
+		if slices.Contains(codes, f.code) {
+			return status
+		}
+	}
+	return f.code.Status()
+}
+
+func failf(c code, format string, args ...any) error {
+	return &failure{c, fmt.Sprintf(format, args...)}
+}
+
+// recode gives one kind of the engine's errors a code that only the caller can know.
+func recode(err, kind error, c code) error {
+	if errors.Is(err, kind) {
+		return &failure{c, err.Error()}
+	}
+	return err
+}
+
+var codes = []struct {
+	kind error
+	code code
+	// instead replaces a message that may tell of the server's paths and buckets.
+	instead string
+}{
+	{kind: engine.ErrBadToken, code: codeBadKey},
+	{kind: engine.ErrDenied, code: codeAccessDenied},
+	{kind: engine.ErrReadOnly, code: codeAccessDenied},
+	{kind: engine.ErrRetained, code: codeAccessDenied},
+	{kind: engine.ErrQuota, code: codeQuota},
+	{engine.ErrNoSpace, codeNoSpace, "the disk, or the server, is full"},
+	{engine.ErrFenced, codeUnavailable, "another server has taken the disk over"},
+	{engine.ErrBucket, codeUnavailable, "the storage behind the disk is not answering"},
+	{kind: engine.ErrClosed, code: codeUnavailable},
+	{kind: context.Canceled, code: codeUnavailable},
+	{engine.ErrBusy, gofakes3.ErrOperationAborted, "the disk is in use by a mount or a connection that does not allow that"},
+	{kind: engine.ErrStale, code: gofakes3.ErrOperationAborted},
+	{kind: engine.ErrNotEmpty, code: gofakes3.ErrBucketNotEmpty},
+	{kind: engine.ErrNotDir, code: codePathConflict},
+	{kind: engine.ErrIsDir, code: codePathConflict},
+	{kind: engine.ErrNotPermitted, code: codeBadState},
+	{kind: engine.ErrNameTooLong, code: gofakes3.ErrKeyTooLong},
+	{kind: engine.ErrTooLarge, code: codeTooLarge},
+	{kind: engine.ErrInvalid, code: gofakes3.ErrInvalidArgument},
+}
+
+// explain maps an error, and logs one that the client is not told the cause of.
+func (r *request) explain(err error) *failure {
+	if f, ok := errors.AsType[*failure](err); ok {
+		return &failure{f.code, engine.Redact(f.message)}
+	} else if errors.Is(err, engine.ErrNotFound) {
+		return &failure{r.missing(), engine.Redact(err.Error())}
+	}
+	f := &failure{gofakes3.ErrInternal, "the server failed, and its log says why"}
+	for _, known := range codes {
+		if errors.Is(err, known.kind) {
+			f = &failure{known.code, cmp.Or(known.instead, engine.Redact(err.Error()))}
+			break
+		}
+	}
+	if f.status() >= http.StatusInternalServerError && !errors.Is(err, context.Canceled) {
+		r.g.Log.Warn("an S3 request failed", "request", r.id, "bucket", r.bucket, "error", err)
+	}
+	return f
+}
+
+// missing is the code for what the request names in its bucket.
+func (r *request) missing() code {
+	switch {
+	case r.query.Has("uploadId"):
+		return gofakes3.ErrNoSuchUpload
+	case r.query.Has("versionId"):
+		return gofakes3.ErrNoSuchVersion
+	case r.key == "":
+		return gofakes3.ErrNoSuchBucket
+	}
+	return gofakes3.ErrNoSuchKey
+}
+
+func (r *request) fail(err error) {
+	f := r.explain(err)
+	_ = r.sendXML(f.status(), xml.Name{Local: "Error"}, gofakes3.ErrorResult{Code: f.code, Message: f.message, RequestID: r.id})
+}

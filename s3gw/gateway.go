@@ -1,0 +1,213 @@
+// Package s3gw serves disks as S3 buckets. It translates requests into calls on engine.Objects, and
+// holds no storage logic and no state.
+//
+// A request is checked against an allow-list before anything else looks at it, so what is not
+// implemented changes nothing. Error codes and the messages that gofakes3 has right come from there.
+// Its handlers are not used, since they cannot authenticate, and take unknown requests for others.
+package s3gw
+
+import (
+	"crypto/rand"
+	"encoding/xml"
+	"io"
+	"log/slog"
+	"net"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/johannesboyne/gofakes3"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+const (
+	// maxHeaders is the most bytes in a request's headers and URL.
+	maxHeaders = 16 << 10
+	// stallTime is how long a client may neither send nor take a byte.
+	stallTime = 30 * time.Second
+	// lastWords is how long a request may go on once it has been refused, or its token has ended.
+	lastWords = time.Second
+	// bufferBytes bounds the large buffers of all requests together.
+	bufferBytes = 32 << 20
+)
+
+// Options adjust a Handler.
+type Options struct {
+	// Domains are the server's host names. A request to BUCKET.DOMAIN is for that bucket, as is one to
+	// BUCKET.localhost. Any other names its bucket in its path.
+	Domains []string
+	Log     *slog.Logger
+}
+
+type gateway struct {
+	Options
+	engine  *engine.Engine
+	buffers *semaphore.Weighted
+}
+
+// Handler serves the S3 API over HTTP/1.1. Every request must be signed with a token's key pair.
+func Handler(e *engine.Engine, opts Options) http.Handler {
+	if opts.Log == nil {
+		opts.Log = slog.New(slog.DiscardHandler)
+	}
+	opts.Domains = append([]string{"localhost"}, opts.Domains...)
+	return &gateway{opts, e, semaphore.NewWeighted(bufferBytes)}
+}
+
+// request is one request on its way through.
+type request struct {
+	*http.Request
+	g       *gateway
+	w       http.ResponseWriter
+	control *http.ResponseController
+	id      string
+	query   url.Values
+
+	bucket, key string
+	hosted      bool // the bucket is in the host name
+	signature   *signature
+	caller      *engine.Access
+	objects     *engine.Objects // the bucket's
+	route       *route
+}
+
+func (g *gateway) ServeHTTP(w http.ResponseWriter, in *http.Request) {
+	r := &request{Request: in, g: g, w: w, control: http.NewResponseController(w), id: rand.Text()[:16]}
+	w.Header()["X-Amz-Request-Id"], w.Header()["X-Content-Type-Options"] = []string{r.id}, []string{"nosniff"}
+	_ = r.control.SetWriteDeadline(time.Time{}) // the last request's
+	if r.ContentLength != 0 {                   // the server reads the rest of a body that nobody wanted
+		defer func() { _ = r.control.SetReadDeadline(time.Now().Add(lastWords)) }()
+	}
+	if err := r.serve(); err != nil {
+		r.fail(err)
+	}
+}
+
+func (r *request) serve() (err error) {
+	if err := r.parse(); err != nil {
+		return err
+	} else if err := r.authenticate(); err != nil {
+		return err
+	} else if r.route, err = r.findRoute(); err != nil {
+		return err
+	}
+	defer r.endWithToken()()
+	if r.route.target != service && r.route.name != "CreateBucket" {
+		if r.objects, err = r.open(r.bucket); err != nil {
+			return err
+		}
+	}
+	return r.route.handle(r)
+}
+
+func (r *request) parse() (err error) {
+	size := len(r.RequestURI)
+	for name, values := range r.Header {
+		for _, value := range values {
+			size += len(name) + len(value)
+		}
+	}
+	if size > maxHeaders {
+		return failf(codeHeadersTooLarge, "a request's URL and headers take at most %d KiB", maxHeaders>>10)
+	} else if r.query, err = url.ParseQuery(r.URL.RawQuery); err != nil {
+		return failf(gofakes3.ErrInvalidURI, "the query cannot be read: %v", err)
+	}
+	r.key = strings.TrimPrefix(r.URL.Path, "/")
+	if r.bucket, r.hosted = r.g.hostedBucket(r.Host); !r.hosted {
+		r.bucket, r.key, _ = strings.Cut(r.key, "/")
+	}
+	if len(r.key) > engine.MaxKeyLength {
+		return failf(gofakes3.ErrKeyTooLong, "a key is at most %d bytes", engine.MaxKeyLength)
+	}
+	return nil
+}
+
+// hostedBucket goes by the longest domain that a host name ends with.
+func (g *gateway) hostedBucket(host string) (bucket string, hosted bool) {
+	if name, _, err := net.SplitHostPort(host); err == nil {
+		host = name
+	}
+	host = strings.ToLower(host)
+	if first, rest, found := strings.Cut(host, "."); found {
+		if _, err := netip.ParseAddr(rest); err == nil {
+			return first, true
+		}
+	}
+	for _, domain := range g.Domains {
+		if host == domain {
+			return "", false
+		} else if before, found := strings.CutSuffix(host, "."+domain); found && (!hosted || len(before) < len(bucket)) {
+			bucket, hosted = before, true
+		}
+	}
+	return bucket, hosted
+}
+
+// endWithToken cuts the connection off if the token ends before the returned function is called.
+func (r *request) endWithToken() (done func()) {
+	var ending sync.WaitGroup // the response must not be touched once the handler returns
+	ending.Add(1)
+	stop := r.caller.OnEnd(func() {
+		defer ending.Done()
+		deadline := time.Now().Add(lastWords)
+		_, _ = r.control.SetReadDeadline(deadline), r.control.SetWriteDeadline(deadline)
+	})
+	return func() {
+		if !stop() {
+			ending.Wait()
+		}
+	}
+}
+
+// refOf reads a bucket's name: DISK, or DISK.CHECKPOINT.
+func refOf(bucket string) (engine.Ref, error) {
+	if strings.Contains(bucket, "@") {
+		return engine.Ref{}, engine.CheckName(bucket)
+	}
+	return engine.ParseRef(strings.Replace(bucket, ".", "@", 1))
+}
+
+func bucketOf(ref engine.Ref) string { return strings.Replace(ref.String(), "@", ".", 1) }
+
+func (r *request) open(bucket string) (*engine.Objects, error) {
+	ref, err := refOf(bucket)
+	if err != nil {
+		return nil, failf(gofakes3.ErrNoSuchBucket, "a bucket is DISK or DISK.CHECKPOINT, and %v", err)
+	}
+	objects, err := r.caller.OpenObjects(r.Context(), ref)
+	return objects, recode(err, engine.ErrNotFound, gofakes3.ErrNoSuchBucket)
+}
+
+// set gives the response a header, spelt as S3 does, unless the value is empty.
+func (r *request) set(name, value string) {
+	if value != "" {
+		r.w.Header()[name] = []string{value}
+	}
+}
+
+func (r *request) reply(status int) error {
+	_ = r.control.SetWriteDeadline(time.Now().Add(stallTime))
+	r.w.WriteHeader(status)
+	return nil
+}
+
+const namespace = "http://s3.amazonaws.com/doc/2006-03-01/"
+
+// replyXML sends a message as the element with the given name.
+func (r *request) replyXML(name string, message any) error {
+	return r.sendXML(http.StatusOK, xml.Name{Space: namespace, Local: name}, message)
+}
+
+func (r *request) sendXML(status int, name xml.Name, message any) error {
+	r.set("Content-Type", "application/xml")
+	if _ = r.reply(status); r.Method != http.MethodHead { // if a write fails, the client has gone
+		_, _ = io.WriteString(r.w, xml.Header)
+		_ = xml.NewEncoder(r.w).EncodeElement(message, xml.StartElement{Name: name})
+	}
+	return nil
+}

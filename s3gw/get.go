@@ -1,0 +1,194 @@
+package s3gw
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"regexp"
+	"strconv"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/johannesboyne/gofakes3"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+func (r *request) ref() (engine.ObjectRef, error) {
+	ref := engine.ObjectRef{Key: r.key, Version: r.query.Get("versionId"), WithParts: r.query.Has("partNumber")}
+	if r.query.Has("versionId") && ref.Version == "" { // or a script's unset variable would mean the latest
+		return ref, failf(gofakes3.ErrInvalidArgument, "a version's id cannot be empty")
+	}
+	return ref, nil
+}
+
+// requireObject turns a delete marker into the error that stands for it.
+func (r *request) requireObject(o engine.Object, err error) error {
+	if errors.Is(err, engine.ErrNotFound) && !r.query.Has("versionId") {
+		r.set("x-amz-delete-marker", "false")
+	}
+	if err != nil || !o.DeleteMarker {
+		return err
+	} else if r.setVersion(o); !r.query.Has("versionId") {
+		return errNoSuchKey
+	}
+	r.set("Allow", http.MethodDelete)
+	return failf(gofakes3.ErrMethodNotAllowed, "that version is a delete marker")
+}
+
+func (r *request) describe(withParts bool) (engine.Description, error) {
+	ref, err := r.ref()
+	if err != nil {
+		return engine.Description{}, err
+	}
+	ref.WithParts = ref.WithParts || withParts
+	d, err := r.objects.Describe(ref)
+	return d, r.requireObject(d.Object, err)
+}
+
+func (r *request) headObject() error {
+	d, err := r.describe(false)
+	if err != nil {
+		return err
+	}
+	return r.sendObject(d, nil)
+}
+
+func (r *request) getObject() error {
+	ref, err := r.ref()
+	if err != nil {
+		return err
+	}
+	reader, err := r.objects.Open(ref)
+	if err != nil {
+		return r.requireObject(engine.Object{}, err)
+	}
+	defer reader.Close()
+	if err := r.requireObject(reader.Object, nil); err != nil {
+		return err
+	}
+	return r.sendObject(reader.Description, reader)
+}
+
+// span is the part of an object that a request asks for.
+type span struct {
+	offset, n int64
+	partial   bool
+	sums      engine.Sums // that cover exactly this
+}
+
+// Downloads take a large buffer while the budget has one, so that stalled ones hold up nobody.
+const smallBuffer, largeBuffer = 64 << 10, 512 << 10
+
+var largeBuffers = sync.Pool{New: func() any { return new([largeBuffer]byte) }}
+
+func (r *request) sendObject(d engine.Description, content io.ReaderAt) error {
+	if err := r.checkRead("", d.Object); errors.Is(err, errNotModified) {
+		r.setValidators(d.Object)
+		return r.reply(http.StatusNotModified)
+	} else if err != nil {
+		return err
+	}
+	s, err := r.spanOf(d)
+	if err != nil {
+		return err
+	} else if content == nil || s.n == 0 {
+		return r.startObject(d, s)
+	}
+
+	var buf []byte
+	if s.n > smallBuffer && r.g.buffers.TryAcquire(largeBuffer) {
+		defer r.g.buffers.Release(largeBuffer)
+		large := largeBuffers.Get().(*[largeBuffer]byte)
+		defer largeBuffers.Put(large)
+		buf = large[:]
+	} else {
+		buf = make([]byte, min(s.n, smallBuffer))
+	}
+	for sent := int64(0); sent < s.n; sent += int64(len(buf)) {
+		buf = buf[:min(int64(len(buf)), s.n-sent)]
+		if _, err := content.ReadAt(buf, s.offset+sent); err != nil && sent == 0 {
+			return err
+		} else if err != nil {
+			_ = r.explain(err)
+			panic(http.ErrAbortHandler) // so the client sees that its bytes were cut short
+		} else if sent == 0 {
+			_ = r.startObject(d, s)
+		}
+		_ = r.control.SetWriteDeadline(time.Now().Add(stallTime))
+		if _, err := r.w.Write(buf); err != nil {
+			panic(http.ErrAbortHandler)
+		}
+	}
+	return nil
+}
+
+func (r *request) startObject(d engine.Description, s span) error {
+	r.setValidators(d.Object)
+	r.setDetails(d)
+	r.set("Accept-Ranges", "bytes")
+	r.set("Content-Length", strconv.FormatInt(s.n, 10))
+	if strings.EqualFold(r.Header.Get("X-Amz-Checksum-Mode"), "ENABLED") {
+		r.setChecksum(s.sums)
+	}
+	if len(d.Parts) > 0 {
+		r.set("x-amz-mp-parts-count", strconv.Itoa(len(d.Parts)))
+	}
+	if !s.partial {
+		return r.reply(http.StatusOK)
+	}
+	r.set("Content-Range", fmt.Sprintf("bytes %d-%d/%d", s.offset, s.offset+s.n-1, d.Size))
+	return r.reply(http.StatusPartialContent)
+}
+
+var rangePattern = regexp.MustCompile(`^bytes=(\d*)-(\d*)$`)
+
+// spanOf ignores a Range that is malformed or has several parts, as HTTP allows.
+func (r *request) spanOf(d engine.Description) (span, error) {
+	whole := span{n: d.Size, sums: d.Sums}
+	if r.query.Has("partNumber") && r.Header.Get("Range") != "" {
+		return whole, failf(codeInvalidRequest, "ask for a part or for a range, not both")
+	} else if r.query.Has("partNumber") {
+		return r.spanOfPart(d, whole)
+	}
+	bounds, unchanged := rangePattern.FindStringSubmatch(r.Header.Get("Range")), r.Header.Get("If-Range")
+	if bounds == nil || bounds[1]+bounds[2] == "" ||
+		unchanged != "" && unchanged != quoted(d.ETag) && unchanged != d.Modified.UTC().Format(http.TimeFormat) {
+		return whole, nil
+	}
+	first, _ := strconv.ParseInt(bounds[1], 10, 64) // too large a number is read as the largest
+	last, _ := strconv.ParseInt(bounds[2], 10, 64)
+	switch {
+	case bounds[1] == "":
+		first, last = max(0, d.Size-last), d.Size
+	case bounds[2] == "":
+		last = d.Size
+	case last < first:
+		return whole, nil
+	}
+	if first >= d.Size {
+		r.set("Content-Range", fmt.Sprint("bytes */", d.Size))
+		return whole, failf(gofakes3.ErrInvalidRange, "the range has none of the object's %d bytes", d.Size)
+	}
+	return span{offset: first, n: min(last, d.Size-1) - first + 1, partial: true}, nil
+}
+
+func (r *request) spanOfPart(d engine.Description, whole span) (span, error) {
+	number, err := r.partNumber()
+	if err != nil || number == 1 && len(d.Parts) == 0 {
+		return whole, err
+	} else if number > len(d.Parts) {
+		return whole, failf(gofakes3.ErrInvalidPart, "the object has no part %d", number)
+	}
+	part := d.Parts[number-1]
+	s := span{n: part.Size, partial: part.Size > 0}
+	if part.Checksum != "" {
+		s.sums = engine.Sums{Algorithm: d.Algorithm, Checksum: part.Checksum, Composite: d.Composite}
+	}
+	for _, earlier := range d.Parts[:number-1] {
+		s.offset += earlier.Size
+	}
+	return s, nil
+}

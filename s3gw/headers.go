@@ -1,0 +1,125 @@
+package s3gw
+
+import (
+	"cmp"
+	"maps"
+	"mime"
+	"net/http"
+	"path"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/johannesboyne/gofakes3"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// This file is the headers that describe an object, in a request and in a response.
+
+const (
+	metadataPrefix = "x-amz-meta-"
+	maxMetadata    = 2 << 10
+	defaultType    = "binary/octet-stream"
+)
+
+// keptHeaders are stored with an object, as is its metadata.
+var keptHeaders = []string{"Cache-Control", "Content-Disposition", "Content-Encoding", "Content-Language", "Content-Type", "Expires"}
+
+func (r *request) headersToKeep() (kept []engine.Pair, err error) {
+	for _, name := range keptHeaders {
+		value := strings.Join(r.Header[name], ",")
+		switch name {
+		case "Content-Type":
+			value = cmp.Or(value, defaultType)
+		case "Content-Encoding":
+			isFraming := func(coding string) bool { return strings.TrimSpace(coding) == "aws-chunked" }
+			value = strings.TrimSpace(strings.Join(slices.DeleteFunc(strings.Split(value, ","), isFraming), ","))
+		}
+		if value != "" {
+			kept = append(kept, engine.Pair{Name: name, Value: value})
+		}
+	}
+	size := 0
+	for _, header := range slices.Sorted(maps.Keys(r.Header)) {
+		if name := strings.ToLower(header); strings.HasPrefix(name, metadataPrefix) {
+			value := strings.Join(r.Header[header], ",")
+			kept, size = append(kept, engine.Pair{Name: name, Value: value}), size+len(name)-len(metadataPrefix)+len(value)
+		}
+	}
+	if size > maxMetadata {
+		return nil, failf(gofakes3.ErrMetadataTooLarge, "an object's metadata takes at most %d bytes", maxMetadata)
+	}
+	return kept, nil
+}
+
+// newObject is what a request says of the object that it stores.
+func (r *request) newObject() (o engine.NewObject, err error) {
+	o.Key, o.If = r.key, r.writeCondition()
+	if o.Headers, err = r.headersToKeep(); err != nil {
+		return o, err
+	} else if o.Tags, err = parseTags(r.Header.Get("X-Amz-Tagging")); err != nil {
+		return o, err
+	}
+	o.Lock, err = r.requestedLock()
+	return o, err
+}
+
+func quoted(etag string) string { return `"` + etag + `"` }
+
+// versionOf is empty for a bucket that has never had versions.
+func versionOf(objects *engine.Objects, o engine.Object) string {
+	if objects.Settings().Versioning == engine.VersioningOff {
+		return ""
+	}
+	return o.Version
+}
+
+func (r *request) setVersion(o engine.Object) {
+	if r.set("x-amz-version-id", versionOf(r.objects, o)); o.DeleteMarker {
+		r.set("x-amz-delete-marker", "true")
+	}
+}
+
+// setStoredVersion leaves the null version unnamed, as S3 does when it stores one.
+func (r *request) setStoredVersion(o engine.Object) {
+	if o.Version != engine.NullVersion {
+		r.setVersion(o)
+	}
+}
+
+func (r *request) setValidators(o engine.Object) {
+	r.set("ETag", quoted(o.ETag))
+	r.set("Last-Modified", o.Modified.UTC().Format(http.TimeFormat))
+	r.setVersion(o)
+}
+
+func (r *request) setDetails(d engine.Description) {
+	r.set("Content-Type", cmp.Or(mime.TypeByExtension(path.Ext(d.Key)), defaultType)) // for a file that was not put
+	for _, header := range d.Headers {
+		r.w.Header()[header.Name] = []string{header.Value}
+	}
+	for _, name := range keptHeaders {
+		r.set(name, r.query.Get("response-"+strings.ToLower(name)))
+	}
+	if len(d.Tags) > 0 {
+		r.set("x-amz-tagging-count", strconv.Itoa(len(d.Tags)))
+	}
+	if d.Lock.Mode != engine.NoRetention {
+		r.set("x-amz-object-lock-mode", retentionNames[d.Lock.Mode])
+		r.set("x-amz-object-lock-retain-until-date", d.Lock.Until.UTC().Format(time.RFC3339Nano))
+	}
+	if d.Lock.Hold {
+		r.set("x-amz-object-lock-legal-hold", holdNames[true])
+	}
+}
+
+// count reads a parameter that is a number, which is never taken to be more than most.
+func count(name, text string, most int) (int, error) {
+	n, err := strconv.ParseUint(cmp.Or(text, strconv.Itoa(most)), 10, 31)
+	if err != nil {
+		return 0, failf(gofakes3.ErrInvalidArgument, "%s must be a number that is not negative", name)
+	}
+	return min(int(n), most), nil
+}

@@ -1,0 +1,61 @@
+package s3gw
+
+import (
+	"errors"
+	"net/http"
+
+	"github.com/johannesboyne/gofakes3"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// maxPut is the most bytes that one request stores, as in S3.
+const maxPut = engine.MaxPartSize
+
+func (r *request) putObject() error {
+	o, err := r.newObject()
+	if err != nil {
+		return err
+	}
+	b, err := r.openContent()
+	if err == nil && (b.size < 0 || b.size > smallBuffer) { // which is not worth sending in vain
+		err = r.objects.CheckPut(o)
+	}
+	if err != nil {
+		return err
+	}
+	content, sums, err := r.stage(b)
+	if err != nil {
+		return err
+	}
+	defer content.Close()
+	o.Sums = sums
+	stored, err := r.objects.Put(o, content)
+	if err != nil {
+		return err
+	}
+	r.set("ETag", quoted(stored.ETag))
+	r.setStoredVersion(stored)
+	r.setChecksum(stored.Sums)
+	return r.reply(http.StatusOK)
+}
+
+func (r *request) openContent() (*body, error) {
+	if r.ContentLength == 0 && r.Header.Get("Content-Length") == "" {
+		return nil, failf(gofakes3.ErrMissingContentLength, "the request must say how long its body is")
+	}
+	return r.openBody(maxPut, codeTooLarge)
+}
+
+// stage takes in a body, and returns it only if it verifies.
+func (r *request) stage(b *body) (*engine.Content, engine.Sums, error) {
+	content, err := r.objects.Stage(b, b.size, b)
+	if err != nil {
+		return nil, engine.Sums{}, err
+	}
+	sums, err := b.verify()
+	if err != nil {
+		return nil, sums, errors.Join(err, content.Close())
+	}
+	return content, sums, nil
+}

@@ -1,0 +1,146 @@
+package s3gw
+
+import (
+	"slices"
+	"strings"
+
+	"github.com/johannesboyne/gofakes3"
+)
+
+// target is what a request's path names.
+type target int
+
+const (
+	service target = iota
+	bucket
+	object
+)
+
+// route is one operation that is implemented.
+type route struct {
+	name, method string
+	target       target
+	// needs is the query parameter that tells it from others, and takes lists any more that it may have.
+	needs, takes string
+	handle       func(*request) error
+}
+
+const (
+	listing    = "prefix delimiter encoding-type "
+	forReading = "versionId partNumber response-content-type response-content-language response-expires " +
+		"response-cache-control response-content-disposition response-content-encoding"
+)
+
+// routes is the allow-list. Those that copy are taken by requests with a source, and by no others.
+var routes = []*route{
+	{"ListBuckets", "GET", service, "", "prefix max-buckets continuation-token bucket-region", (*request).listBuckets},
+
+	{"CreateBucket", "PUT", bucket, "", "", (*request).createBucket},
+	{"HeadBucket", "HEAD", bucket, "", "", (*request).headBucket},
+	{"DeleteBucket", "DELETE", bucket, "", "", (*request).deleteBucket},
+	{"GetBucketLocation", "GET", bucket, "location", "", (*request).getLocation},
+	{"GetBucketVersioning", "GET", bucket, "versioning", "", (*request).getVersioning},
+	{"PutBucketVersioning", "PUT", bucket, "versioning", "", (*request).putVersioning},
+	{"GetObjectLockConfiguration", "GET", bucket, "object-lock", "", (*request).getLockSettings},
+	{"PutObjectLockConfiguration", "PUT", bucket, "object-lock", "", (*request).putLockSettings},
+	{"ListObjects", "GET", bucket, "", listing + "max-keys marker", (*request).listObjects},
+	{"ListObjectsV2", "GET", bucket, "list-type", listing + "max-keys start-after continuation-token fetch-owner", (*request).listObjectsV2},
+	{"ListObjectVersions", "GET", bucket, "versions", listing + "max-keys key-marker version-id-marker", (*request).listVersions},
+	{"ListMultipartUploads", "GET", bucket, "uploads", listing + "max-uploads key-marker upload-id-marker", (*request).listUploads},
+	{"DeleteObjects", "POST", bucket, "delete", "", (*request).deleteObjects},
+
+	{"GetObject", "GET", object, "", forReading, (*request).getObject},
+	{"HeadObject", "HEAD", object, "", forReading, (*request).headObject},
+	{"GetObjectAttributes", "GET", object, "attributes", "versionId", (*request).getAttributes},
+	{"PutObject", "PUT", object, "", "", (*request).putObject},
+	{"CopyObject", "PUT", object, "", "", (*request).copyObject},
+	{"DeleteObject", "DELETE", object, "", "versionId", (*request).deleteObject},
+	{"GetObjectTagging", "GET", object, "tagging", "versionId", (*request).getTags},
+	{"PutObjectTagging", "PUT", object, "tagging", "versionId", (*request).putTags},
+	{"DeleteObjectTagging", "DELETE", object, "tagging", "versionId", (*request).deleteTags},
+	{"GetObjectRetention", "GET", object, "retention", "versionId", (*request).getRetention},
+	{"PutObjectRetention", "PUT", object, "retention", "versionId", (*request).putRetention},
+	{"GetObjectLegalHold", "GET", object, "legal-hold", "versionId", (*request).getLegalHold},
+	{"PutObjectLegalHold", "PUT", object, "legal-hold", "versionId", (*request).putLegalHold},
+	{"CreateMultipartUpload", "POST", object, "uploads", "", (*request).startUpload},
+	{"UploadPart", "PUT", object, "uploadId", "partNumber", (*request).putPart},
+	{"UploadPartCopy", "PUT", object, "uploadId", "partNumber", (*request).copyPart},
+	{"ListParts", "GET", object, "uploadId", "max-parts part-number-marker", (*request).listParts},
+	{"CompleteMultipartUpload", "POST", object, "uploadId", "", (*request).completeUpload},
+	{"AbortMultipartUpload", "DELETE", object, "uploadId", "", (*request).abortUpload},
+}
+
+// Operations lists those that are implemented, by their names in S3.
+func Operations() (names []string) {
+	for _, route := range routes {
+		names = append(names, route.name)
+	}
+	return names
+}
+
+func (r *request) findRoute() (*route, error) {
+	if err := r.checkHeaders(); err != nil {
+		return nil, err
+	}
+	target := object
+	if r.bucket == "" && r.key == "" {
+		target = service
+	} else if r.key == "" {
+		target = bucket
+	}
+	_, copies := r.Header[sourceHeader]
+	for _, route := range routes {
+		if route.method == r.Method && route.target == target && strings.Contains(route.name, "Copy") == copies && route.fits(r) {
+			return route, nil
+		}
+	}
+	return nil, failf(gofakes3.ErrNotImplemented, "this server does not implement that request, and has changed nothing")
+}
+
+func (route *route) fits(r *request) bool {
+	for name := range r.query {
+		if name != route.needs && name != "x-id" && !slices.Contains(strings.Fields(route.takes), name) {
+			return false
+		}
+	}
+	return route.needs == "" || r.query.Has(route.needs)
+}
+
+// knownHeaders is the allow-list for those that start with x-amz-. Any other might ask for something,
+// such as encryption or an append, that must not be skipped in silence. Some allow only what is so anyway.
+var knownHeaders = func() map[string][]string {
+	known := map[string][]string{
+		"acl":              {"private", "bucket-owner-full-control"},
+		"object-ownership": {"BucketOwnerEnforced"},
+		"storage-class":    {"STANDARD"},
+	}
+	for name := range strings.FieldsSeq(`date content-sha256 decoded-content-length trailer te user-agent api-version security-token
+		request-payer sdk-checksum-algorithm checksum-algorithm checksum-type checksum-mode mp-object-size
+		copy-source copy-source-range copy-source-if-match copy-source-if-none-match copy-source-if-modified-since
+		copy-source-if-unmodified-since metadata-directive tagging tagging-directive if-match-size if-match-last-modified-time
+		object-attributes optional-object-attributes max-parts part-number-marker bucket-object-lock-enabled
+		object-lock-mode object-lock-retain-until-date object-lock-legal-hold bypass-governance-retention`) {
+		known[name] = nil
+	}
+	for _, a := range algorithms {
+		known["checksum-"+strings.ToLower(a.name)] = nil
+	}
+	return known
+}()
+
+func (r *request) checkHeaders() error {
+	if r.Header.Get("Content-Range") != "" {
+		return failf(gofakes3.ErrNotImplemented, "an object cannot be written in part")
+	}
+	for header, values := range r.Header {
+		name, special := strings.CutPrefix(strings.ToLower(header), "x-amz-")
+		if !special || strings.HasPrefix(name, "meta-") {
+			continue
+		} else if allowed, known := knownHeaders[name]; !known {
+			return failf(gofakes3.ErrNotImplemented, "this server does not implement x-amz-%.80s, and has changed nothing", name)
+		} else if allowed != nil && values[0] != "" && !slices.Contains(allowed, values[0]) {
+			return failf(gofakes3.ErrNotImplemented, "x-amz-%s can only be %s", name, strings.Join(allowed, " or "))
+		}
+	}
+	return nil
+}
