@@ -2,7 +2,7 @@ GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 BUF := github.com/bufbuild/buf/cmd/buf@v1.75.0
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TOOLS := $(CURDIR)/bin/tools
-export PATH := $(PATH):/usr/sbin:/sbin:$(TOOLS)/minio/bin:$(TOOLS)/azurite/node_modules/.bin
+export PATH := $(TOOLS)/bin:$(TOOLS)/python/bin:$(PATH):/usr/sbin:/sbin:$(TOOLS)/azurite/node_modules/.bin
 # This leaves out the GCS client's gRPC load balancing, which is a fifth of the program and is never used.
 LEAN := disable_grpc_modules
 SEEDS ?= 10000
@@ -19,19 +19,26 @@ run: build ## Serve a disk mounted at ./work.
 test: ## Run the tests that need neither root nor outside programs.
 	go test -race -tags $(LEAN),fuzz $(ARGS) ./...
 
-lint:
+lint: $(TOOLS)/python/bin/ruff
 	go vet -tags $(LEAN),e2e,fuzz ./...
 	go run $(GOLANGCI_LINT) run
+	ruff check --no-cache && ruff format --no-cache --check
+
+$(TOOLS)/python/bin/ruff:
+	python3 -m venv "$(TOOLS)/python"
+	"$(TOOLS)/python/bin/pip" install -q boto3 ruff
 
 e2e: ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
 	go test -tags $(LEAN),e2e -count=1 -timeout 20m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
 
-e2e-deps: ## Install those programs, on Debian or Ubuntu. MinIO needs micromamba.
+e2e-deps: ## Install those programs, on Debian or Ubuntu. Some need micromamba.
 	$(SUDO) apt-get update
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
 		curl e2fsprogs fio fuse3 git libnbd-bin mount openssl python3-venv qemu-utils sqlite3 util-linux \
 		$(if $(shell command -v npm),,npm)
-	test -x "$(TOOLS)/minio/bin/minio" || micromamba create -y -q -p "$(TOOLS)/minio" -c conda-forge minio-server
+	$(MAKE) "$(TOOLS)/python/bin/ruff"
+	test -d "$(TOOLS)/conda" || micromamba create -y -q -p "$(TOOLS)/conda" -c conda-forge awscli minio-server rclone
+	mkdir -p "$(TOOLS)/bin" && ln -sf ../conda/bin/aws ../conda/bin/minio ../conda/bin/rclone "$(TOOLS)/bin"
 	npm install --prefix "$(TOOLS)/azurite" --no-audit --no-fund azurite@3.35.0
 
 soak: ## Run the model test on many seeds.

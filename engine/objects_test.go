@@ -35,7 +35,9 @@ func store(o *Objects, object NewObject, content string) (Object, error) {
 	return o.Put(object, c)
 }
 
-func putObject(o *Objects, key, content string) (Object, error) { return store(o, NewObject{Key: key}, content) }
+func putObject(o *Objects, key, content string) (Object, error) {
+	return store(o, NewObject{Key: key}, content)
+}
 
 func getObject(o *Objects, key, version string) string {
 	r := must(o.Open(ObjectRef{Key: key, Version: version}))
@@ -61,7 +63,7 @@ func keysOf(o *Objects) (keys []string) {
 func TestAnObjectIsAFileAndAFileIsAnObject(t *testing.T) {
 	f := newFixture(t)
 	s, o := f.create("a"), f.objects("a")
-	details := Details{Headers: []Pair{{"Content-Type", "text/x"}}, Tags: []Pair{{"k", noise(1, 3000)}}}
+	details := Details{Headers: []Pair{{Name: "Content-Type", Value: "text/x"}}, Tags: []Pair{{Name: "k", Value: noise(1, 3000)}}}
 	stored := must(store(o, NewObject{Key: "d/e/f", Details: details}, "one"))
 	require.Equal(t, "one", get(s, "d/e/f"))
 	must(s.SetAttr(must(s.Resolve("d/e/f")).Ino, AttrChange{Mode: new(uint32(0o700))}))

@@ -41,7 +41,7 @@ type body struct {
 type wire struct{ *request }
 
 func (w wire) Read(p []byte) (int, error) {
-	_ = w.control.SetReadDeadline(time.Now().Add(stallTime))
+	_ = w.control.SetReadDeadline(time.Now().Add(w.g.stallTime))
 	n, err := w.Body.Read(p)
 	switch {
 	case err == nil:
@@ -180,7 +180,7 @@ func (r *request) readXML(message any, limit int64, optional bool) error {
 		return err
 	}
 	if size := map[bool]int64{true: b.size, false: limit}[b.size >= 0]; size > smallBuffer {
-		ctx, cancel := context.WithTimeout(r.Context(), stallTime)
+		ctx, cancel := context.WithTimeout(r.Context(), r.g.stallTime)
 		defer cancel()
 		if r.g.buffers.Acquire(ctx, size) != nil {
 			return failf(codeSlowDown, "too many large messages are arriving at once")
@@ -194,10 +194,19 @@ func (r *request) readXML(message any, limit int64, optional bool) error {
 		return err
 	} else if bytes.Count(text, []byte("<")) > maxTagsInMessage {
 		return failf(gofakes3.ErrMalformedXML, "the message has too many elements")
-	} else if err := xml.Unmarshal(text, message); err != nil {
+	} else if err := xml.Unmarshal(text, message); errors.As(err, new(*failure)) {
+		return err
+	} else if err != nil {
 		return failf(gofakes3.ErrMalformedXML, "the message cannot be read: %.200v", err.Error())
 	}
 	return nil
+}
+
+// noOthers refuses a message with an element that nothing else takes, since that may ask for something.
+type noOthers struct{}
+
+func (noOthers) UnmarshalXML(_ *xml.Decoder, start xml.StartElement) error {
+	return failf(gofakes3.ErrNotImplemented, "this server does not implement %.80s, and has changed nothing", start.Name.Local)
 }
 
 // maxTagsInMessage allows for every part of an upload, and bounds what tiny elements take once decoded.

@@ -12,7 +12,11 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
+// maxBuckets is the most in a page of them.
 const maxBuckets = 10_000
+
+// minBucketName is S3's rule. A disk that was made in another way is served whatever its name.
+const minBucketName = 3
 
 func (r *request) owner() *gofakes3.UserInfo {
 	return &gofakes3.UserInfo{ID: r.caller.Tenant(), DisplayName: r.caller.Tenant()}
@@ -51,7 +55,10 @@ func (r *request) listBuckets() error {
 // createBucket succeeds for one that the caller has already, since clients ask before they write.
 func (r *request) createBucket() error {
 	locks := strings.EqualFold(r.Header.Get("X-Amz-Bucket-Object-Lock-Enabled"), "true")
-	var anyRegion struct{}
+	var anyRegion struct {
+		LocationConstraint string
+		Others             *noOthers `xml:",any"`
+	}
 	if err := r.readXML(&anyRegion, maxSetting, true); err != nil {
 		return err
 	} else if err := engine.CheckName(r.bucket); err != nil {
@@ -59,6 +66,9 @@ func (r *request) createBucket() error {
 	}
 	existing, err := r.caller.OpenObjects(r.Context(), engine.Ref{Disk: r.bucket})
 	if errors.Is(err, engine.ErrNotFound) {
+		if len(r.bucket) < minBucketName {
+			return failf(gofakes3.ErrInvalidBucketName, "a new bucket's name has at least %d characters", minBucketName)
+		}
 		_, err = r.caller.Create(r.Context(), r.bucket, engine.CreateOptions{ObjectLock: locks})
 	} else if err == nil {
 		if err = existing.Writable(); err == nil && locks && !existing.Settings().ObjectLock {
@@ -74,7 +84,10 @@ func (r *request) createBucket() error {
 	return r.reply(http.StatusOK)
 }
 
-func (r *request) headBucket() error { return r.reply(http.StatusOK) }
+func (r *request) headBucket() error {
+	r.set("x-amz-bucket-region", r.g.Region)
+	return r.reply(http.StatusOK)
+}
 
 // deleteBucket removes only an empty files disk, so that no S3 client can lose a checkpoint.
 func (r *request) deleteBucket() error {
@@ -86,8 +99,7 @@ func (r *request) deleteBucket() error {
 	return r.reply(http.StatusNoContent)
 }
 
-// getLocation names no region, which clients take for us-east-1. Any works.
-func (r *request) getLocation() error { return r.replyXML("LocationConstraint", "") }
+func (r *request) getLocation() error { return r.replyXML("LocationConstraint", r.g.Region) }
 
 var versioningNames = map[engine.Versioning]gofakes3.VersioningStatus{
 	engine.VersioningEnabled: gofakes3.VersioningEnabled, engine.VersioningSuspended: gofakes3.VersioningSuspended,

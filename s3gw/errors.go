@@ -3,7 +3,6 @@ package s3gw
 import (
 	"cmp"
 	"context"
-	"encoding/xml"
 	"errors"
 	"fmt"
 	"net/http"
@@ -146,5 +145,5 @@ func (r *request) missing() code {
 
 func (r *request) fail(err error) {
 	f := r.explain(err)
-	_ = r.sendXML(f.status(), xml.Name{Local: "Error"}, gofakes3.ErrorResult{Code: f.code, Message: f.message, RequestID: r.id})
+	_ = r.sendXML(f.status(), "Error", gofakes3.ErrorResult{Code: f.code, Message: f.message, RequestID: r.id})
 }

@@ -28,8 +28,6 @@ import (
 const (
 	// maxHeaders is the most bytes in a request's headers and URL.
 	maxHeaders = 16 << 10
-	// stallTime is how long a client may neither send nor take a byte.
-	stallTime = 30 * time.Second
 	// lastWords is how long a request may go on once it has been refused, or its token has ended.
 	lastWords = time.Second
 	// bufferBytes bounds the large buffers of all requests together.
@@ -41,13 +39,17 @@ type Options struct {
 	// Domains are the server's host names. A request to BUCKET.DOMAIN is for that bucket, as is one to
 	// BUCKET.localhost. Any other names its bucket in its path.
 	Domains []string
-	Log     *slog.Logger
+	// Region is where buckets are said to be. Clients take none for us-east-1, and may sign for any.
+	Region string
+	Log    *slog.Logger
 }
 
 type gateway struct {
 	Options
 	engine  *engine.Engine
 	buffers *semaphore.Weighted
+	// stallTime is how long a client may neither send nor take a byte.
+	stallTime time.Duration
 }
 
 // Handler serves the S3 API over HTTP/1.1. Every request must be signed with a token's key pair.
@@ -56,7 +58,7 @@ func Handler(e *engine.Engine, opts Options) http.Handler {
 		opts.Log = slog.New(slog.DiscardHandler)
 	}
 	opts.Domains = append([]string{"localhost"}, opts.Domains...)
-	return &gateway{opts, e, semaphore.NewWeighted(bufferBytes)}
+	return &gateway{opts, e, semaphore.NewWeighted(bufferBytes), 30 * time.Second}
 }
 
 // request is one request on its way through.
@@ -191,23 +193,24 @@ func (r *request) set(name, value string) {
 }
 
 func (r *request) reply(status int) error {
-	_ = r.control.SetWriteDeadline(time.Now().Add(stallTime))
+	_ = r.control.SetWriteDeadline(time.Now().Add(r.g.stallTime))
 	r.w.WriteHeader(status)
 	return nil
 }
 
-const namespace = "http://s3.amazonaws.com/doc/2006-03-01/"
+// namespace is a plain attribute. As part of a name, Go would take it away from some elements within.
+var namespace = xml.Attr{Name: xml.Name{Local: "xmlns"}, Value: "http://s3.amazonaws.com/doc/2006-03-01/"}
 
 // replyXML sends a message as the element with the given name.
 func (r *request) replyXML(name string, message any) error {
-	return r.sendXML(http.StatusOK, xml.Name{Space: namespace, Local: name}, message)
+	return r.sendXML(http.StatusOK, name, message, namespace)
 }
 
-func (r *request) sendXML(status int, name xml.Name, message any) error {
+func (r *request) sendXML(status int, name string, message any, attributes ...xml.Attr) error {
 	r.set("Content-Type", "application/xml")
 	if _ = r.reply(status); r.Method != http.MethodHead { // if a write fails, the client has gone
 		_, _ = io.WriteString(r.w, xml.Header)
-		_ = xml.NewEncoder(r.w).EncodeElement(message, xml.StartElement{Name: name})
+		_ = xml.NewEncoder(r.w).EncodeElement(message, xml.StartElement{Name: xml.Name{Local: name}, Attr: attributes})
 	}
 	return nil
 }

@@ -117,7 +117,7 @@ func (r *request) sendObject(d engine.Description, content io.ReaderAt) error {
 		} else if sent == 0 {
 			_ = r.startObject(d, s)
 		}
-		_ = r.control.SetWriteDeadline(time.Now().Add(stallTime))
+		_ = r.control.SetWriteDeadline(time.Now().Add(r.g.stallTime))
 		if _, err := r.w.Write(buf); err != nil {
 			panic(http.ErrAbortHandler)
 		}

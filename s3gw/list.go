@@ -108,6 +108,7 @@ func (r *request) listObjects() error {
 	if err != nil {
 		return err
 	}
+	p.Prefix = text(r.query.Get("prefix")) // which clients do not decode in this version
 	return r.replyXML("ListBucketResult", struct {
 		Name       string
 		MaxKeys    int

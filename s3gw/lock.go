@@ -40,6 +40,7 @@ type retention struct {
 	XMLName         xml.Name `xml:"Retention"`
 	Mode            string
 	RetainUntilDate string
+	Others          *noOthers `xml:",any"`
 }
 
 func (m retention) parse(wrong code) (mode engine.Retention, until time.Time, err error) {
@@ -72,6 +73,7 @@ type lockSettings struct {
 type defaultRetention struct {
 	Mode        string
 	Days, Years *int
+	Others      *noOthers `xml:",any"`
 }
 
 func (r *request) getLockSettings() error {

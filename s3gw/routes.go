@@ -117,7 +117,8 @@ var knownHeaders = func() map[string][]string {
 	for name := range strings.FieldsSeq(`date content-sha256 decoded-content-length trailer te user-agent api-version security-token
 		request-payer sdk-checksum-algorithm checksum-algorithm checksum-type checksum-mode mp-object-size
 		copy-source copy-source-range copy-source-if-match copy-source-if-none-match copy-source-if-modified-since
-		copy-source-if-unmodified-since metadata-directive tagging tagging-directive if-match-size if-match-last-modified-time
+		copy-source-if-unmodified-since metadata-directive tagging tagging-directive
+		object-annotation-directive if-match-size if-match-last-modified-time
 		object-attributes optional-object-attributes max-parts part-number-marker bucket-object-lock-enabled
 		object-lock-mode object-lock-retain-until-date object-lock-legal-hold bypass-governance-retention`) {
 		known[name] = nil

@@ -5,7 +5,7 @@ import (
 	"crypto/hmac"
 	"crypto/sha256"
 	"encoding/hex"
-	"net/http"
+	"net/mail"
 	"slices"
 	"strconv"
 	"strings"
@@ -46,7 +46,7 @@ func (r *request) signatureInHeader(header string) (*signature, error) {
 	}
 	at, err := time.Parse(timeFormat, r.Header.Get("X-Amz-Date"))
 	if r.Header.Get("X-Amz-Date") == "" {
-		at, err = http.ParseTime(r.Header.Get("Date"))
+		at, err = mail.ParseDate(r.Header.Get("Date")) // which boto3 writes with -0000 for GMT
 	}
 	if err != nil {
 		return nil, failf(codeAccessDenied, "a signed request needs a valid x-amz-date")

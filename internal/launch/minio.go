@@ -5,11 +5,13 @@ import (
 	"errors"
 	"fmt"
 	"net"
+	"net/http"
 	"os"
 	"os/exec"
 	"syscall"
 	"time"
 
+	"github.com/aws/aws-sdk-go-v2/aws"
 	"github.com/aws/aws-sdk-go-v2/credentials"
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 )
@@ -56,16 +58,23 @@ func Emulate(cmd *exec.Cmd, address string, createBucket func() error, env ...st
 // Stop ends the store at once.
 func (e *Emulator) Stop() { _, _ = e.cmd.Process.Kill(), e.cmd.Wait() }
 
+// S3Client makes one that reads nothing from the environment, and never retries.
+func S3Client(endpoint, accessKey, secretKey string, through *http.Client) *s3.Client {
+	return s3.New(s3.Options{
+		BaseEndpoint: &endpoint, UsePathStyle: true, Region: "us-east-1", RetryMaxAttempts: 1, HTTPClient: through,
+		Credentials:                credentials.NewStaticCredentialsProvider(accessKey, secretKey, ""),
+		RequestChecksumCalculation: aws.RequestChecksumCalculationWhenSupported, // the SDK's default
+		ResponseChecksumValidation: aws.ResponseChecksumValidationWhenSupported,
+	})
+}
+
 // MinIO runs MinIO in a directory, with its telemetry off.
 func MinIO(dir string) (*Emulator, error) {
 	address, err := FreeAddress()
 	if err != nil {
 		return nil, err
 	}
-	client := s3.New(s3.Options{
-		BaseEndpoint: new("http://" + address), UsePathStyle: true, Region: "us-east-1", RetryMaxAttempts: 1,
-		Credentials: credentials.NewStaticCredentialsProvider(MinIOUser, MinIOPassword, ""),
-	})
+	client := S3Client("http://"+address, MinIOUser, MinIOPassword, http.DefaultClient)
 	cmd := exec.Command("minio", "server", "--address", address, "--certs-dir", "minio-certs", "minio-data")
 	cmd.Dir = dir
 	return Emulate(cmd, address, func() error {

@@ -22,6 +22,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/s3gw"
 )
 
 func must[T any](v T, err error) T {
@@ -34,11 +35,12 @@ func must[T any](v T, err error) T {
 // site is a node on loopback. Its tenant "victim" has the block disks "secret", with the checkpoint
 // "hidden", and "other". The tenant "neighbour" has none.
 type site struct {
-	t             *testing.T
-	dir, logFile  string
-	control, nbd  string
-	victim, admin *client.Client
-	tokenID       string // of one of the victim's tokens
+	t                *testing.T
+	dir, logFile     string
+	control, nbd, s3 string
+	victim, admin    *client.Client
+	owner, tokenID   string // one of the victim's tokens
+	uploadID         string
 }
 
 func newSite(t *testing.T) *site {
@@ -47,7 +49,7 @@ func newSite(t *testing.T) *site {
 	ctx, stop := context.WithCancel(context.Background())
 	go func() {
 		done <- Run(ctx, Config{
-			DataDir: s.dir, Network: Network{Control: "127.0.0.1:0", NBD: "127.0.0.1:0"},
+			DataDir: s.dir, Network: Network{Control: "127.0.0.1:0", NBD: "127.0.0.1:0", S3: "127.0.0.1:0"},
 			Log: slog.New(slog.NewTextHandler(log, nil)), Ready: func() { close(ready) },
 		})
 	}()
@@ -59,7 +61,7 @@ func newSite(t *testing.T) *site {
 
 	s.admin, s.victim = s.client(client.Options{DataDir: s.dir}), s.client(client.Options{DataDir: s.dir, Tenant: "victim"})
 	status := must(s.admin.GetStatus(ctx, &coppicev1.GetStatusRequest{}))
-	s.control, s.nbd = "http://"+status.GetControlAddress(), status.GetNbdAddress()
+	s.control, s.nbd, s.s3 = "http://"+status.GetControlAddress(), status.GetNbdAddress(), "http://"+status.GetS3Address()
 	for _, name := range []string{"victim", "neighbour"} {
 		must(s.admin.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: name}))
 	}
@@ -67,7 +69,9 @@ func newSite(t *testing.T) *site {
 		must(s.victim.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Kind: "block", Size: 64 << 20}))
 	}
 	must(s.victim.CreateCheckpoint(ctx, &coppicev1.CreateCheckpointRequest{Disk: "secret", Name: "hidden"}))
-	s.tokenID = s.token("victim", &coppicev1.CreateTokenRequest{}).GetToken().GetId()
+	owner := s.token("victim", &coppicev1.CreateTokenRequest{})
+	s.owner, s.tokenID = owner.GetSecret(), owner.GetToken().GetId()
+	s.fillBucket()
 	return s
 }
 
@@ -92,7 +96,7 @@ func (s *site) state() string {
 	for _, d := range must(s.victim.ListDisks(ctx, &coppicev1.ListDisksRequest{})).GetDisks() {
 		names = append(names, fmt.Sprint(d.GetName(), d.GetSize(), d.GetUsed(), d.GetCheckpoints()))
 	}
-	return fmt.Sprint(names, must(s.victim.ListTokens(ctx, &coppicev1.ListTokensRequest{})),
+	return fmt.Sprint(names, s.bucketState(), must(s.victim.ListTokens(ctx, &coppicev1.ListTokensRequest{})),
 		must(s.admin.ListTenants(ctx, &coppicev1.ListTenantsRequest{})), must(s.admin.ListImages(ctx, &coppicev1.ListImagesRequest{})))
 }
 
@@ -184,6 +188,9 @@ var routes = func() map[string]route {
 		"NBD LIST": nbdOption(optList), "NBD WRITE": nbdCommand(cmdWrite), "NBD TRIM": nbdCommand(cmdTrim),
 		"NBD WRITE_ZEROES": nbdCommand(cmdWriteZeroes),
 	}
+	for name, r := range s3Routes {
+		routes["S3 "+name] = r
+	}
 	same := func(r route) route { return r }
 	for _, r := range []struct {
 		kind            func(route) route
@@ -222,6 +229,9 @@ var routes = func() map[string]route {
 }()
 
 func TestNoRouteIsMissingFromTheTable(t *testing.T) {
+	for _, name := range s3gw.Operations() {
+		require.Contains(t, routes, "S3 "+name)
+	}
 	services := coppicev1.File_api_v1_coppice_proto.Services()
 	for i := range services.Len() {
 		for j, methods := 0, services.Get(i).Methods(); j < methods.Len(); j++ {

@@ -29,6 +29,8 @@ const maxConnections, maxS3Connections = 4096, 2048
 type Network struct {
 	// Control, NBD and S3 are addresses to listen on. Empty is none.
 	Control, NBD, S3 string
+	// S3Region is where S3 clients are told that buckets are.
+	S3Region string
 	// S3Domains are host names that a bucket's may be put in front of, besides those of the certificate.
 	S3Domains []string
 	// TLS, if set, is required of every client.
@@ -141,7 +143,7 @@ func (n *node) controlServer(handler http.Handler, secure *tls.Config) *http.Ser
 
 func (n *node) s3Server() *http.Server {
 	network := n.config.Network
-	server := n.httpServer(s3gw.Handler(n.engine, s3gw.Options{Domains: network.domains(), Log: n.log}), network.TLS)
+	server := n.httpServer(s3gw.Handler(n.engine, s3gw.Options{Region: network.S3Region, Domains: network.domains(), Log: n.log}), network.TLS)
 	server.MaxHeaderBytes *= 4 // so that the gateway can answer in S3's own terms
 	server.IdleTimeout = time.Minute
 	return server

@@ -1,0 +1,76 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"encoding/xml"
+	"flag"
+	"fmt"
+	"os"
+	"regexp"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+var (
+	s3Tests = flag.String("s3-tests", "", "the absolute path of a checkout of ceph/s3-tests")
+	pytest  = flag.String("pytest", "pytest", "a pytest that has the packages which s3-tests needs")
+)
+
+// The tests of what is not implemented are left out by these marks, and by these words in their names.
+const (
+	otherMarks = `auth_aws2 bucket_encryption bucket_logging bucket_policy cloud_restore cloud_transition encryption lifecycle
+		lifecycle_expiration lifecycle_transition sse_s3 storage_class s3website`
+	otherNames = `acl access_bucket anon bucket_tagging cors copy_enc copy_part_enc _usage head_extended lifecycle logging
+		bucket_owner ownership object_writer policy post_object public restore torrent unordered`
+)
+
+// needsACL is how a test of something else fails, if it sets or reads an ACL on its way.
+var needsACL = regexp.MustCompile(`\(NotImplemented\) .*(Acl operation|x-amz-acl)`)
+
+func TestS3Tests(t *testing.T) {
+	if *s3Tests == "" {
+		t.Skip("no -s3-tests was given")
+	}
+	s := servingS3(t, false, "--s3-region", "here")
+	host, port, _ := strings.Cut(s.address, ":")
+	config := fmt.Sprintf("[DEFAULT]\nhost = %s\nport = %s\nis_secure = False\nssl_verify = False\n[fixtures]\nbucket prefix = t-{random}-\n", host, port)
+	for _, user := range []string{"s3 main", "s3 alt", "s3 tenant", "iam", "iam root", "iam alt root"} {
+		tenant := strings.ReplaceAll(user, " ", "-")
+		s.sh("coppice tenant create %s", tenant)
+		keys := s.keys("--tenant " + tenant)
+		config += fmt.Sprintf("[%s]\naccess_key = %s\nsecret_key = %s\n", user, keys.Access, keys.Secret)
+		config += strings.ReplaceAll("api_name = here\ndisplay_name = T\nuser_id = T\ntenant = T\nemail = T@example.invalid\n", "T", tenant)
+	}
+	require.NoError(t, os.WriteFile(s.path("s3tests.conf"), []byte(config), 0o600))
+	none := func(words string) string { return "not " + strings.Join(strings.Fields(words), " and not ") }
+	s.sh(`export S3TEST_CONF=$PWD/s3tests.conf AWS_EC2_METADATA_DISABLED=true PYTHONDONTWRITEBYTECODE=1
+		'%s' -q -p no:cacheprovider --junitxml results.xml -m '%s' -k '%s' '%s'/s3tests/functional/test_{s3,headers}.py || true`,
+		*pytest, none(otherMarks), none(otherNames), *s3Tests)
+
+	var results struct {
+		Cases []struct {
+			Name     string `xml:"name,attr"`
+			Problems []struct {
+				Message string `xml:"message,attr"`
+			} `xml:",any"`
+		} `xml:"testsuite>testcase"`
+	}
+	require.NoError(t, xml.Unmarshal(must(os.ReadFile(s.path("results.xml"))), &results))
+	var passed, failed, withACLs int
+	for _, c := range results.Cases {
+		if len(c.Problems) == 0 {
+			passed++
+		} else if needsACL.MatchString(c.Problems[0].Message) {
+			withACLs++
+		} else {
+			failed++
+			t.Logf("%s: %.160q", c.Name, c.Problems[0].Message)
+		}
+	}
+	t.Logf("%d passed, %d failed or were skipped, and %d more need ACLs", passed, failed, withACLs)
+	s.sh("coppice check; : > server.log")
+	require.Greater(t, float64(passed), 0.95*float64(passed+failed))
+}
