@@ -8,6 +8,7 @@ import (
 	"github.com/dustin/go-humanize"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
 )
 
@@ -23,7 +24,7 @@ func memory(r *run) {
 	r.reportIdle("an empty store")
 
 	files := humanize.Comma(int64(*manyFiles)) + " files"
-	r.importFiles("many", *manyFiles)
+	r.importFiles(r.Client, "many", *manyFiles, inManyDirs)
 	stream := must(r.Export(r.ctx, &coppicev1.ExportRequest{Ref: "many"}))
 	for stream.Receive() {
 	}
@@ -35,7 +36,7 @@ func memory(r *run) {
 	r.Kill()
 	r.start()
 	for i := range manyDisks {
-		r.importFiles(fmt.Sprint("disk", i), 10)
+		r.importFiles(r.Client, fmt.Sprint("disk", i), 10, inManyDirs)
 	}
 	r.reportPeak("adding 10,000 disks")
 	r.Kill()
@@ -53,14 +54,16 @@ func (r *run) reportIdle(with string) {
 	figure{name: "Idle memory with " + with, unit: mib, ours: float64(must(r.Memory()))}.atMost(idleLimit)
 }
 
+func inManyDirs(i int) string { return fmt.Sprintf("dir%d/file%d", i/filesPerDir, i) }
+
 // importFiles makes a disk of small files.
-func (r *run) importFiles(disk string, n int) {
-	stream := must(r.ImportDisk(r.ctx))
+func (r *run) importFiles(c *client.Client, disk string, n int, name func(int) string) {
+	stream := must(c.ImportDisk(r.ctx))
 	check(stream.Send(&coppicev1.ImportDiskRequest{
 		Step: &coppicev1.ImportDiskRequest_Disk{Disk: &coppicev1.CreateDiskRequest{Name: disk}},
 	}))
 	for i := range n {
-		path := fmt.Appendf(nil, "dir%d/file%d", i/filesPerDir, i)
+		path := []byte(name(i))
 		entry := &coppicev1.Entry{Path: path, Mode: syscall.S_IFREG | 0o644, Size: int64(len(path))}
 		piece := &coppicev1.Piece{Entry: entry, Data: path}
 		check(stream.Send(&coppicev1.ImportDiskRequest{Step: &coppicev1.ImportDiskRequest_Piece{Piece: piece}}))

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -29,14 +30,24 @@ type fioResult struct {
 		Bandwidth float64 `json:"bw_bytes"`
 		Bytes     float64 `json:"io_bytes"`
 	}
+	Sync struct {
+		Latency struct{ Percentile map[string]float64 } `json:"lat_ns"`
+	}
+}
+
+func fioArgs(uri, job string, more ...string) []string {
+	return slices.Concat([]string{"--name=job", "--ioengine=nbd", "--uri=" + uri, fmt.Sprint("--size=", diskSize)}, strings.Fields(job), more)
+}
+
+// load runs a job until it is stopped.
+func (r *run) load(uri, job string) (stop func()) {
+	fio := exec.CommandContext(r.ctx, "fio", fioArgs(uri, job, "--thread", "--time_based", "--runtime=600", "--randrepeat=0")...)
+	check(fio.Start())
+	return func() { _, _ = fio.Process.Kill(), fio.Wait() }
 }
 
 func (r *run) fio(uri, job string) fioResult {
-	args := []string{
-		"--name=job", "--ioengine=nbd", "--uri=" + uri, fmt.Sprint("--size=", diskSize),
-		"--output-format=json", "--output=" + r.path("fio.json"),
-	}
-	r.exec("fio", append(args, strings.Fields(job)...)...)
+	r.exec("fio", fioArgs(uri, job, "--output-format=json", "--output="+r.path("fio.json"))...)
 	text := must(os.ReadFile(r.path("fio.json")))
 	var report struct{ Jobs []fioResult }
 	check(json.Unmarshal(text[max(0, strings.IndexByte(string(text), '{')):], &report)) // notes come first
@@ -106,13 +117,10 @@ func amplification(r *run) {
 
 	var slowest time.Duration
 	for round := range *rounds * 2 {
-		args := append([]string{"--name=job", "--ioengine=nbd", "--uri=" + r.NBD("disk"), "--runtime=60", "--randrepeat=0"},
-			strings.Fields(scattered)...)
-		load := exec.CommandContext(r.ctx, "fio", args...)
-		check(load.Start())
+		stop := r.load(r.NBD("disk"), scattered)
 		time.Sleep(2*time.Second + time.Duration(round)*170*time.Millisecond)
 		r.Kill()
-		_, _ = load.Process.Kill(), load.Wait()
+		stop()
 		r.start()
 		slowest = max(slowest, r.Startup)
 	}

@@ -12,6 +12,7 @@ func kib(bytes float64) string       { return fmt.Sprintf("%.0f KiB", bytes/(1<<
 func whole(n float64) string         { return fmt.Sprintf("%.0f", n) }
 func mibPerSec(bytes float64) string { return mib(bytes) + "/s" }
 func iops(n float64) string          { return fmt.Sprintf("%.0f IOPS", n) }
+func perSec(n float64) string        { return whole(n) + "/s" }
 func times(ratio float64) string     { return fmt.Sprintf("%.2fx", ratio) }
 
 // figure is a measurement and, unless against is empty, its reference.

@@ -59,7 +59,9 @@ func inScratch(ctx context.Context, suite func(*run)) (err error) {
 
 func (r *run) path(name string) string { return filepath.Join(r.dir, name) }
 
-func (r *run) start() { r.Server = must(launch.Start(*binary, r.path("data"), r.path("server.log"))) }
+func (r *run) start(flags ...string) {
+	r.Server = must(launch.Start(*binary, r.path("data"), r.path("server.log"), flags...))
+}
 
 // prepare fills the store through the library, which is the quickest way, then starts the server.
 func (r *run) prepare(fill func(*engine.Engine)) {

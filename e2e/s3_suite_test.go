@@ -23,12 +23,16 @@ var (
 const (
 	otherMarks = `auth_aws2 bucket_encryption bucket_logging bucket_policy cloud_restore cloud_transition encryption lifecycle
 		lifecycle_expiration lifecycle_transition sse_s3 storage_class s3website`
-	otherNames = `acl access_bucket anon bucket_tagging cors copy_enc copy_part_enc _usage head_extended lifecycle logging
+	otherNames = `acl access_bucket bucket_tagging cors copy_enc copy_part_enc _usage head_extended lifecycle logging
 		bucket_owner ownership object_writer policy post_object public restore torrent unordered`
 )
 
 // needsACL is how a test of something else fails, if it sets or reads an ACL on its way.
 var needsACL = regexp.MustCompile(`\(NotImplemented\) .*(Acl operation|x-amz-acl)`)
+
+// sendsASoundRequest names the tests that no server can pass. They spoil a header, which boto3 then puts right,
+// and expect a refusal. The suite's own comments say so.
+var sendsASoundRequest = regexp.MustCompile(`_bad_(authorization_(empty|none)|contentlength_none)$`)
 
 func TestS3Tests(t *testing.T) {
 	if *s3Tests == "" {
@@ -59,18 +63,20 @@ func TestS3Tests(t *testing.T) {
 		} `xml:"testsuite>testcase"`
 	}
 	require.NoError(t, xml.Unmarshal(must(os.ReadFile(s.path("results.xml"))), &results))
-	var passed, failed, withACLs int
+	var passed, failed, withACLs, broken int
 	for _, c := range results.Cases {
 		if len(c.Problems) == 0 {
 			passed++
 		} else if needsACL.MatchString(c.Problems[0].Message) {
 			withACLs++
+		} else if sendsASoundRequest.MatchString(c.Name) {
+			broken++
 		} else {
 			failed++
 			t.Logf("%s: %.160q", c.Name, c.Problems[0].Message)
 		}
 	}
-	t.Logf("%d passed, %d failed or were skipped, and %d more need ACLs", passed, failed, withACLs)
+	t.Logf("%d passed, %d failed or were skipped, %d more need ACLs, and %d cannot pass", passed, failed, withACLs, broken)
 	s.sh("coppice check; : > server.log")
 	require.Greater(t, float64(passed), 0.95*float64(passed+failed))
 }

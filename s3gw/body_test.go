@@ -130,20 +130,25 @@ func TestABodyThatIsCutOrStallsStoresNothing(t *testing.T) {
 	s.requireUntouched()
 }
 
+// sendHead sends a request with one more header, and no body.
+func (s *site) sendHead(line, header string) answer {
+	r, conn := s.signed(line, ""), must(net.Dial("tcp", s.server.Listener.Addr().String()))
+	defer conn.Close()
+	must(fmt.Fprintf(conn, "%s HTTP/1.1\r\nHost: %s\r\n%s\r\n", line, r.Host, header))
+	require.NoError(s.t, r.Header.Write(conn))
+	must(io.WriteString(conn, "\r\n"))
+	return answerIn(http.ReadResponse(bufio.NewReader(conn), nil))
+}
+
 func TestWhatIsTooLargeIsRefusedBeforeItIsRead(t *testing.T) {
 	s := newSite(t)
 	for line, want := range map[string]string{
 		"PUT /b/k": "EntityTooLarge", "POST /b?delete": "MaxMessageLengthExceeded", "PUT /b/k?tagging": "MaxMessageLengthExceeded",
 		"PUT /b?versioning": "MaxMessageLengthExceeded", "PUT /new": "MaxMessageLengthExceeded",
 	} {
-		r := s.signed(line, "", "Expect", "100-continue")
-		conn := must(net.Dial("tcp", s.server.Listener.Addr().String()))
-		must(fmt.Fprintf(conn, "%s HTTP/1.1\r\nHost: %s\r\nContent-Length: %d\r\n", line, r.Host, 6<<30))
-		require.NoError(t, r.Header.Write(conn))
-		must(io.WriteString(conn, "\r\n"))
-		require.Equal(t, want, answerIn(http.ReadResponse(bufio.NewReader(conn), nil)).outcome, line)
-		require.NoError(t, conn.Close())
+		require.Equal(t, want, s.sendHead(line, fmt.Sprint("Content-Length: ", 6<<30)).outcome, line)
 	}
+	require.Equal(t, "MissingContentLength", s.sendHead("PUT /b/k", "Accept: */*").outcome)
 	long := strings.Repeat("x", 3000)
 	for want, got := range map[string]answer{
 		"KeyTooLongError":              s.ask("PUT /b/"+long, "new"),
