@@ -33,10 +33,11 @@ func requireKnown(t *testing.T, err error) {
 }
 
 const (
+	noInode = "\x00\x00\x00\x00\x00\x00\x00\x00"
 	rootKey = "\x00\x00\x00\x00\x00\x00\x00\x01"
 	// putRoot is an edit that adds an empty root directory.
-	putRoot = "\x01\x09" + rootKey + "\x01" + "\x15\x01\xed\x83\x01\x00\x00\x02\x00\x00\x00\x00\x00\x00" +
-		"\x00\x00\x00\x00\x00\x00\x00\x00" + "\x00"
+	putRoot = "\x01\x09" + rootKey + "\x01" + "\x16\x01\xed\x83\x01\x00\x00\x02\x00\x00\x00\x00\x00\x00" +
+		"\x00\x00\x00\x00\x00\x00\x00\x00\x00" + "\x00"
 )
 
 func FuzzStoreFile(f *testing.F) {
@@ -45,13 +46,13 @@ func FuzzStoreFile(f *testing.F) {
 
 func FuzzTreeNode(f *testing.F) {
 	decoder(f, "node",
-		"\x01\x00\x02"+"\x00\x02ab\x01v\x00"+"\x01\x01c\x00\x09\x07\x10",  // a leaf
-		"\x01\x01\x02"+"\x00\x00\x05\x09\x07\x10"+"\x00\x01m\x00\x08\x00") // an interior node
+		"\x01\x00\x02"+"\x00\x02ab\x01v\x00"+"\x01\x01c\x00\x09\x07\x02\x10",  // a leaf
+		"\x01\x01\x02"+"\x00\x00\x05\x09\x07\x02\x10"+"\x00\x01m\x00\x08\x00") // an interior node
 }
 
-func FuzzCounts(f *testing.F) { decoder(f, "counts", "\x00\x10\x01\x04\x80\x20\x03") }
+func FuzzCounts(f *testing.F) { decoder(f, "counts", "\x00\x10\x01\x02\x04\x80\x20\x03\x05") }
 
-func FuzzNodeCount(f *testing.F) { decoder(f, "count", "\x90\x01\x02") }
+func FuzzNodeCount(f *testing.F) { decoder(f, "count", "\x90\x01\x02\x02") }
 
 func FuzzOwnerFile(f *testing.F) {
 	decoder(f, "owner", "version 1\nTOKEN"+strings.Repeat("\n", 17)+"s3://bucket\n")
@@ -85,14 +86,16 @@ func FuzzCommitRecord(f *testing.F) {
 func FuzzOpRecord(f *testing.F) {
 	decoder(f, "op",
 		"\x08\x01\x12\x0b\x0a\x07\x08\x02\x12\x01c\x18\x01\x10\x01\x1a\x01\x01", // a checkpoint, then a remove
-		"\x08\x01\x22\x26\x08\x01\x12\x22"+putRoot)
+		"\x08\x01\x22\x27\x08\x01\x12\x23"+putRoot)
 }
 
-// FuzzItems covers lists of edits, and the inodes, directory entries and extents in them.
+// FuzzItems covers lists of edits, and the inodes, directory entries, extents, versions and uploads in them.
 func FuzzItems(f *testing.F) {
 	f.Add([]byte(putRoot + "\x01\x0a" + rootKey + "\x05a\x03\x02\x08\x03\x00"))
 	f.Add([]byte(putRoot + "\x01\x11" + rootKey + "\x06" + rootKey + "\x04\x02\x08\x01a\x00"))
 	f.Add([]byte(putRoot + "\x01\x11" + rootKey + "\x07" + rootKey + "\x00\x03\x01\x00"))
+	f.Add([]byte(putRoot + "\x01\x13" + noInode + "\x0bk\x00" + rootKey + "\x03\x00\x01\x02\x00"))
+	f.Add([]byte(putRoot + "\x01\x13" + noInode + "\x0dk\x00" + rootKey + "\x00\x00"))
 	decoder(f, "items", putRoot, putRoot+"\x02\x01a\x01z")
 }
 
