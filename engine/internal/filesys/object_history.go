@@ -133,8 +133,14 @@ func (v View) history(objectKey string) (h history, err error) {
 		h.file, err = v.objectAt(h.place)
 	}
 	if err == nil {
-		h.kept, err = v.keptFrom(objectKey, newest)
+		err = v.findLatest(&h)
 	}
+	return h, err
+}
+
+// findLatest fills in a history that has its key and its file.
+func (v View) findLatest(h *history) (err error) {
+	h.kept, err = v.keptFrom(h.key, newest)
 	switch h.latest = h.kept; {
 	case h.file.Ino == 0 && h.kept.ino != 0:
 		h.latest = version{sequence: h.kept.sequence + 1, at: int64(h.kept.sequence), live: true}
@@ -143,7 +149,7 @@ func (v View) history(objectKey string) (h history, err error) {
 		written := uint64(h.file.written)
 		h.latest = version{sequence: max(written, h.kept.sequence+2+written%999_983), ino: h.file.Ino, null: h.kept.sequence == 0, live: true}
 	}
-	return h, err
+	return err
 }
 
 // version returns the one with an id, or with none the latest. Its sequence is zero if there is none.

@@ -156,35 +156,40 @@ func (t *Txn) uninstall(p place) error {
 	return err
 }
 
-// nextFile returns the least key that a file has, from a given one on. It is empty if there is none.
-func (v View) nextFile(from string) (string, error) { return v.nextFileIn(Root, "", from) }
+// keyedFile is a file, or a directory that is an object.
+type keyedFile struct {
+	key string
+	ino Ino
+}
+
+// nextFile returns the one with the least key from a given one on. It is zero if there is none.
+func (v View) nextFile(from string) (keyedFile, error) { return v.nextFileIn(Root, "", from) }
 
 // nextFileIn looks below the directory whose key is base, and from is the rest of a key.
-func (v View) nextFileIn(dir Ino, base, from string) (string, error) {
+func (v View) nextFileIn(dir Ino, base, from string) (found keyedFile, err error) {
 	if from == "" && dir != Root {
 		if is, err := v.dirIsObject(dir); is || err != nil {
-			return base, err
+			return keyedFile{base, dir}, err
 		}
 	}
 	if name, rest, below := strings.Cut(from, "/"); below {
 		e, err := v.entry(dir, name)
 		if e.isDir() && isKey(base, name+"/") {
-			var found string
-			if found, err = v.nextFileIn(e.Ino, base+name+"/", rest); found != "" {
+			if found, err = v.nextFileIn(e.Ino, base+name+"/", rest); found.ino != 0 {
 				return found, err
 			}
 		}
 		if from = name + afterSlash; err != nil {
-			return "", err
+			return found, err
 		}
 	}
 	for {
 		e, err := v.leastEntry(dir, base, from)
 		if err != nil || e.Ino == 0 {
-			return "", err
+			return found, err
 		} else if !e.isDir() {
-			return base + e.Name, nil
-		} else if found, err := v.nextFileIn(e.Ino, base+e.Name+"/", ""); found != "" || err != nil {
+			return keyedFile{base + e.Name, e.Ino}, nil
+		} else if found, err := v.nextFileIn(e.Ino, base+e.Name+"/", ""); found.ino != 0 || err != nil {
 			return found, err
 		}
 		from = e.Name + afterSlash

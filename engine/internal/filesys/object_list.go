@@ -82,25 +82,40 @@ func (l lister) list(opts ListOptions) (page Listing, err error) {
 // ListObjects lists the latest version of each key that has a file. It ignores AfterID.
 func (v View) ListObjects(opts ListOptions) (Listing, error) {
 	opts.AfterID = ""
-	return lister{v.nextFile, func(key, _ string, _ int) ([]Object, error) {
-		o, err := v.Object(key, "")
+	var file keyedFile
+	next := func(from string) (_ string, err error) {
+		file, err = v.nextFile(from)
+		return file.key, err
+	}
+	return lister{next, func(string, string, int) ([]Object, error) {
+		o, err := v.latestOf(file)
 		return []Object{o}, err
 	}, func(Object) string { return "" }}.list(opts)
 }
 
+func (v View) latestOf(file keyedFile) (_ Object, err error) {
+	h := history{key: file.key}
+	if h.file, err = v.loadLabelled(file.ino); err != nil {
+		return Object{}, err
+	} else if err := v.findLatest(&h); err != nil {
+		return Object{}, err
+	}
+	return v.describe(h, h.latest)
+}
+
 // ListVersions lists every version of each key, newest first.
 func (v View) ListVersions(opts ListOptions) (Listing, error) {
-	var file string // the next, which may lie beyond many keys that have only versions
+	var file keyedFile // the next, which may lie beyond many keys that have only versions
 	var looked bool
 	next := func(from string) (_ string, err error) {
-		if !looked || file != "" && file < from {
+		if !looked || file.ino != 0 && file.key < from {
 			if file, err = v.nextFile(from); err != nil {
 				return "", err
 			}
 		}
 		kept, err := v.nextKey(kindVersion, from)
 		looked = true
-		return min(cmp.Or(file, kept), cmp.Or(kept, file)), err
+		return min(cmp.Or(file.key, kept), cmp.Or(kept, file.key)), err
 	}
 	return lister{next, v.versionsAfter, func(o Object) string { return o.Version }}.list(opts)
 }
