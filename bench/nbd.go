@@ -30,9 +30,6 @@ type fioResult struct {
 		Bandwidth float64 `json:"bw_bytes"`
 		Bytes     float64 `json:"io_bytes"`
 	}
-	Sync struct {
-		Latency struct{ Percentile map[string]float64 } `json:"lat_ns"`
-	}
 }
 
 func fioArgs(uri, job string, more ...string) []string {

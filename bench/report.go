@@ -46,3 +46,6 @@ func (f figure) excessAtMost(limit float64) {
 }
 
 func (f figure) atMost(limit float64) { f.print("", "≤ "+f.unit(limit), f.ours <= limit) }
+
+// aside prints a figure that has no target.
+func (f figure) aside() { fmt.Printf("| %s | %s |  |  |  |  |\n", f.name, f.unit(f.ours)) }

@@ -2,6 +2,8 @@ package main
 
 import (
 	"fmt"
+	"os"
+	"path/filepath"
 	"time"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -31,19 +33,29 @@ func manyTenants(r *run) {
 // neighbour times one tenant's syncs while another writes as fast as it can.
 func neighbour(r *run) {
 	r.start()
-	for _, name := range []string{"quiet", "bulk"} {
-		r.newTenant(name).Close()
-		r.exec(*binary, "--data", r.DataDir, "--tenant", name, "create", "disk", "--block", fmt.Sprint(diskSize))
+	r.newTenant("bulk").Close()
+	r.exec(*binary, "--data", r.DataDir, "--tenant", "bulk", "create", "disk", "--block", fmt.Sprint(diskSize))
+	file := must(os.Create(filepath.Join(r.mountNew("quiet"), "file")))
+	defer file.Close()
+	syncs := func(int) float64 {
+		var samples []float64
+		for block, began := make([]byte, 4<<10), time.Now(); time.Since(began) < 8*time.Second; { // which spans a flush
+			must(file.WriteAt(block, 0))
+			samples = append(samples, seconds(func() { check(file.Sync()) }))
+		}
+		return median(samples)
 	}
-	syncs := func(int) float64 { // for long enough to span a flush
-		return r.fio(r.NBD("quiet/disk"), syncedWrite+" --runtime=8").Sync.Latency.Percentile["50.000000"] / float64(time.Second)
-	}
-	took := inTurn(*rounds, func(round int) float64 {
+	var speeds []float64
+	took := inTurn(*rounds, func(round int) (took float64) {
 		defer settle()
 		defer r.flush()
 		defer r.load(r.NBD("bulk/disk"), sequentialWrite)()
 		time.Sleep(time.Second)
-		return syncs(round)
+		before := must(r.BytesWritten())
+		lasted := seconds(func() { took = syncs(round) })
+		speeds = append(speeds, float64(must(r.BytesWritten())-before)/lasted)
+		return took
 	}, syncs)
 	figure{"Median fsync beside another tenant's bulk write", ms, took[0], "alone", took[1]}.ratioAtMost(3)
+	figure{name: "What the server writes meanwhile", unit: mibPerSec, ours: median(speeds)}.aside()
 }

@@ -156,10 +156,10 @@ func TestContentThatIsNotStoredLeavesNothing(t *testing.T) {
 	require.Less(t, f.liveBytes(), int64(5000))
 }
 
-func putPart(o *Objects, key, id string, number int, content string) {
+func putPart(o *Objects, id string, number int, content string) {
 	c, sums, err := stage(o, content)
 	defer must(c, err).Close()
-	must(o.PutPart(key, id, number, sums, c))
+	must(o.PutPart("k", id, number, sums, c))
 }
 
 func allParts(_ Object, parts []Part) ([]Part, Sums, error) { return parts, Sums{ETag: "joined"}, nil }
@@ -170,10 +170,10 @@ func TestUploadsSurviveACrashAndNeitherTheyNorCopiesTakeMoreRoom(t *testing.T) {
 	f.create("b")
 	o := f.objects("a")
 	id, dropped := must(o.StartUpload(NewObject{Key: "k"})), must(o.StartUpload(NewObject{Key: "k"}))
-	putPart(o, "k", dropped, 1, noise(9, mebibyte))
-	putPart(o, "k", id, MaxParts, "last")
-	putPart(o, "k", id, 1, noise(0, 2*mebibyte))
-	putPart(o, "k", id, 1, noise(1, mebibyte))
+	putPart(o, dropped, 1, noise(9, mebibyte))
+	putPart(o, id, MaxParts, "last")
+	putPart(o, id, 1, noise(0, 2*mebibyte))
+	putPart(o, id, 1, noise(1, mebibyte))
 	require.Empty(t, keysOf(o))
 	f.crash()
 

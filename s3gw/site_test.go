@@ -86,8 +86,8 @@ func startSite(t *testing.T, start func(*httptest.Server)) *site {
 	return s
 }
 
-func (s *site) put(key, content string) *s3.PutObjectOutput {
-	return must(s.PutObject(s.t.Context(), &s3.PutObjectInput{Bucket: b, Key: &key, Body: strings.NewReader(content)}))
+func (s *site) put(key, content string) {
+	must(s.PutObject(s.t.Context(), &s3.PutObjectInput{Bucket: b, Key: &key, Body: strings.NewReader(content)}))
 }
 
 // get has the SDK verify any checksum.
