@@ -46,19 +46,27 @@ func (a *account) ReadAt(p []byte, addr journal.Addr) error { return (*dataLog)(
 
 // Put is part of filesys.Data.
 func (a *account) Put(p []byte) (journal.Range, error) {
-	stored, err := a.put(p, journal.Ordinary)
-	if err == nil {
-		a.e.backlog.add(0, len(p))
-		a.wrote(len(p))
-	}
+	return a.count(a.own(a.e.journal.Append(journal.Data, journal.Ordinary, p)))
+}
+
+func (a *account) putBulk(p []byte) (journal.Range, error) {
+	return a.count(a.own(a.e.journal.AppendBulk(p)))
+}
+
+func (a *account) putNode(node []byte) (journal.Range, error) {
+	return a.own(a.e.journal.Append(journal.Data, journal.Upkeep, node))
+}
+
+func (a *account) own(stored journal.Range, _ journal.Position, err error) (journal.Range, error) {
+	stored.Account = a.id
 	return stored, err
 }
 
-func (a *account) putNode(node []byte) (journal.Range, error) { return a.put(node, journal.Upkeep) }
-
-func (a *account) put(p []byte, priority journal.Priority) (journal.Range, error) {
-	stored, _, err := a.e.journal.Append(journal.Data, priority, p)
-	stored.Account = a.id
+func (a *account) count(stored journal.Range, err error) (journal.Range, error) {
+	if err == nil {
+		a.e.backlog.add(0, int(stored.Len))
+		a.wrote(int(stored.Len))
+	}
 	return stored, err
 }
 

@@ -21,6 +21,8 @@ type WriteOptions struct {
 	Append bool
 	// DropSetID clears the setuid and setgid bits, as a write by an unprivileged user must.
 	DropSetID bool
+	// Bulk keeps the data out of the host's page cache, where the host can do that.
+	Bulk bool
 }
 
 // WriteAt is io.WriterAt's. A block disk does not grow: past its end, it returns ErrNoSpace.
@@ -49,14 +51,17 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	}
 	// The data goes first, with no lock held. It means nothing until an op points to it.
 	data := make([]journal.Range, 0, 1)
-	account, first := f.s.d.account, true
+	owner, first, store := f.s.d.account, true, (*account).Put
+	if opts.Bulk {
+		store = (*account).putBulk
+	}
 	put := func() error {
 		data = data[:0]
 		for part := range slices.Chunk(p, maxDataRecord) {
 			if first && len(data) > 0 { // a second try holds commits off
-				f.s.e.turns.giveWay(account)
+				f.s.e.turns.giveWay(owner)
 			}
-			stored, err := account.Put(part)
+			stored, err := store(owner, part)
 			if err != nil {
 				return err
 			}

@@ -103,6 +103,9 @@ func (o *Objects) stageInFile(body io.Reader, size int64, digest io.Writer) (_ *
 // Otherwise it goes on with a small one, so that stalled uploads hold up nobody.
 const smallBuffer = 64 << 10
 
+// cachedUpload is how much of a body stays in the host's page cache.
+const cachedUpload = 16 << 20
+
 var largeBuffers = sync.Pool{New: func() any { return new([2][maxDataRecord]byte) }}
 
 func (e *Engine) stream(f *File, body io.Reader, digest io.Writer) (total int64, err error) {
@@ -134,7 +137,7 @@ func (e *Engine) stream(f *File, body io.Reader, digest io.Writer) (total int64,
 			_, err := digest.Write(p)
 			digested <- err
 		}(buf[:n])
-		_, err = f.WriteAt(buf[:n], total)
+		err = f.Write(buf[:n], total, WriteOptions{Bulk: total >= cachedUpload})
 		total += int64(n)
 	}
 	return total, errors.Join(err, <-digested)

@@ -14,7 +14,7 @@ import (
 
 // readLocal is what a flush reads. A node that is damaged in the journal may still be in memory.
 func (e *Engine) readLocal(lane record.Lane, p []byte, addr journal.Addr) error {
-	if err := e.journal.ReadAt(p, addr); err != nil && (lane != record.Nodes || !e.trees.Cached(p, addr)) {
+	if err := e.journal.ReadOnce(p, addr); err != nil && (lane != record.Nodes || !e.trees.Cached(p, addr)) {
 		return err
 	}
 	return nil

@@ -8,7 +8,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/johannesboyne/gofakes3"
@@ -79,11 +78,6 @@ type span struct {
 	sums      engine.Sums // that cover exactly this
 }
 
-// Downloads take a large buffer while the budget has one, so that stalled ones hold up nobody.
-const smallBuffer, largeBuffer = 64 << 10, 512 << 10
-
-var largeBuffers = sync.Pool{New: func() any { return new([largeBuffer]byte) }}
-
 func (r *request) sendObject(d engine.Description, content io.ReaderAt) error {
 	if err := r.checkRead("", d.Object); errors.Is(err, errNotModified) {
 		r.setValidators(d.Object)
@@ -98,27 +92,18 @@ func (r *request) sendObject(d engine.Description, content io.ReaderAt) error {
 		return r.startObject(d, s)
 	}
 
-	var buf []byte
-	if s.n > smallBuffer && r.g.buffers.TryAcquire(largeBuffer) {
-		defer r.g.buffers.Release(largeBuffer)
-		large := largeBuffers.Get().(*[largeBuffer]byte)
-		defer largeBuffers.Put(large)
-		buf = large[:]
-	} else {
-		buf = make([]byte, min(s.n, smallBuffer))
-	}
-	for sent := int64(0); sent < s.n; sent += int64(len(buf)) {
-		buf = buf[:min(int64(len(buf)), s.n-sent)]
-		if _, err := content.ReadAt(buf, s.offset+sent); err != nil && sent == 0 {
+	started := false
+	for piece, err := range r.g.pieces(io.NewSectionReader(content, s.offset, s.n)) {
+		if err != nil && !started {
 			return err
 		} else if err != nil {
 			_ = r.explain(err)
 			panic(http.ErrAbortHandler) // so the client sees that its bytes were cut short
-		} else if sent == 0 {
-			_ = r.startObject(d, s)
+		} else if !started {
+			_, started = r.startObject(d, s), true
 		}
 		_ = r.control.SetWriteDeadline(time.Now().Add(r.g.stallTime))
-		if _, err := r.w.Write(buf); err != nil {
+		if _, err := r.w.Write(piece); err != nil {
 			panic(http.ErrAbortHandler)
 		}
 	}

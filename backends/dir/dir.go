@@ -16,6 +16,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	"github.com/coppicefs/coppice/backends"
 )
 
@@ -121,6 +123,7 @@ func (b *Bucket) publish(f *os.File, draft, key string, when backends.Condition)
 	if err := f.Sync(); err != nil {
 		return err
 	}
+	_ = unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED) // its writer has the bytes, so nobody reads them soon
 	return b.changeFolder(path.Dir(key), func() error {
 		var current backends.Object
 		if info, err := b.root.Stat(key); err == nil {

@@ -84,6 +84,15 @@ type Journal struct {
 // Append adds a record, and returns its payload's range and the position after it. The payload
 // must not be empty. It is not durable until a sync.
 func (j *Journal) Append(kind Kind, priority Priority, payload []byte) (Range, Position, error) {
+	return j.append(kind, priority, payload, kept)
+}
+
+// AppendBulk adds ordinary data that is not worth a place in the host's page cache.
+func (j *Journal) AppendBulk(payload []byte) (Range, Position, error) {
+	return j.append(Data, Ordinary, payload, passing)
+}
+
+func (j *Journal) append(kind Kind, priority Priority, payload []byte, how caching) (Range, Position, error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if j.failure != nil {
@@ -104,7 +113,7 @@ func (j *Journal) Append(kind Kind, priority Priority, payload []byte) (Range, P
 		j.ops++
 	}
 	if len(j.buf) >= bufferSize {
-		j.writeOut()
+		j.writeOutAs(how)
 	}
 	return stored, j.position(), j.failure
 }
@@ -178,11 +187,13 @@ func (j *Journal) makeRoom(n int64, priority Priority) error {
 }
 
 // writeOut hands the buffer to the host.
-func (j *Journal) writeOut() {
+func (j *Journal) writeOut() { j.writeOutAs(kept) }
+
+func (j *Journal) writeOutAs(how caching) {
 	if len(j.buf) == 0 || j.failure != nil {
 		return
 	}
-	if err := j.files.writeAt(j.buf, j.written.Load()); err != nil {
+	if err := j.files.writeAt(j.buf, j.written.Load(), how); err != nil {
 		j.fail(err)
 		return
 	}

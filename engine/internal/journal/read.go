@@ -6,13 +6,27 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/errs"
 )
 
-// readBuffer is small enough to stay in the CPU's cache between the checksum and the copy.
-type readBuffer [32 * blockSize]byte
+// readBuffer is small enough to stay in the CPU's cache between the checksum and the copy. It holds the
+// blocks of 512 KiB, since a block that two calls share may come from the disk twice.
+type readBuffer [130 * blockSize]byte
+
+const bulkRead = 128 << 10
 
 var readBuffers = sync.Pool{New: func() any { return new(readBuffer) }}
 
-// ReadAt fills p with the bytes at addr, verified.
+// ReadAt fills p with the bytes at addr, verified. Whoever reads much at a time keeps its own copy, or
+// wants none.
 func (j *Journal) ReadAt(p []byte, addr Addr) error {
+	if len(p) >= bulkRead {
+		return j.ReadOnce(p, addr)
+	}
+	return j.read(p, addr, kept)
+}
+
+// ReadOnce is ReadAt, but adds nothing to the host's page cache.
+func (j *Journal) ReadOnce(p []byte, addr Addr) error { return j.read(p, addr, passing) }
+
+func (j *Journal) read(p []byte, addr Addr, how caching) error {
 	if len(p) == 0 {
 		return nil
 	}
@@ -32,7 +46,7 @@ func (j *Journal) ReadAt(p []byte, addr Addr) error {
 	for len(p) > 0 {
 		start := placeOf(addr.Offset) / blockSize * blockSize
 		blocks := buf[:min(int64(len(buf)), (end-start+blockSize-1)/blockSize*blockSize)]
-		if err := j.files.readAt(blocks, start); err != nil {
+		if err := j.files.readAt(blocks, start, how); err != nil {
 			return errs.New(errs.ErrFailed, "read the journal: %w", err)
 		}
 		for ; len(blocks) > 0; blocks, start = blocks[blockSize:], start+blockSize {

@@ -121,10 +121,10 @@ func (j *Journal) startEpoch(epoch Epoch, durable, tail int64, ops uint64) error
 	chunk := make([]byte, scanChunk)
 	for place := durable; place < tail; place += scanChunk {
 		part := chunk[:min(scanChunk, tail-place)]
-		if err := j.files.readAt(part, place); err != nil {
+		if err := j.files.readAt(part, place, kept); err != nil {
 			return errs.New(errs.ErrFailed, "read the journal: %w", err)
 		}
-		if err := j.files.writeAt(part, place); err != nil {
+		if err := j.files.writeAt(part, place, kept); err != nil {
 			return errs.New(errs.ErrFailed, "rewrite the journal's tail: %w", err)
 		}
 	}

@@ -30,7 +30,7 @@ func (s *scanner) run(place, end int64) error {
 	chunk := make([]byte, scanChunk)
 	for place < end {
 		start := place - place%blockSize
-		if err := s.files.readAt(chunk, start); err != nil {
+		if err := s.files.readAt(chunk, start, kept); err != nil {
 			return errs.New(errs.ErrFailed, "read the journal: %w", err)
 		}
 		for place < min(end, start+scanChunk) {

@@ -16,6 +16,7 @@ import (
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/uncached"
 )
 
 const (
@@ -110,8 +111,19 @@ func (s *segments) extent(empty int64) (first, end int64, err error) {
 	return min(first, end), end, nil
 }
 
+// caching says whether the host's page cache should hold on to some bytes.
+type caching int
+
+const (
+	kept caching = iota
+	passing
+)
+
+type transfer func(vfs.File, []byte, int64) (int, error)
+
 // readAt fills p. Bytes that no file holds read as zeros, which never verify.
-func (s *segments) readAt(p []byte, place int64) error {
+func (s *segments) readAt(p []byte, place int64, how caching) error {
+	read := [...]transfer{kept: vfs.File.ReadAt, passing: uncached.ReadAt}[how]
 	return s.each(place, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.reader(start)
 		if errors.Is(err, fs.ErrNotExist) {
@@ -121,7 +133,7 @@ func (s *segments) readAt(p []byte, place int64) error {
 			return err
 		}
 		defer f.release()
-		n, err := f.ReadAt(p[lo:hi], offset)
+		n, err := read(f.File, p[lo:hi], offset)
 		if errors.Is(err, io.EOF) {
 			clear(p[lo+int64(n) : hi])
 			return nil
@@ -159,11 +171,12 @@ func (s *segments) writer(start int64) (vfs.File, error) {
 	return f, nil
 }
 
-func (s *segments) writeAt(p []byte, place int64) error {
+func (s *segments) writeAt(p []byte, place int64, how caching) error {
+	write := [...]transfer{kept: vfs.File.WriteAt, passing: uncached.WriteAt}[how]
 	return s.each(place, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.writer(start)
 		if err == nil {
-			_, err = f.WriteAt(p[lo:hi], offset)
+			_, err = write(f, p[lo:hi], offset)
 		}
 		return err
 	})

@@ -89,7 +89,7 @@ func (j *Journal) prewrite() {
 	j.zeroed = max(j.zeroed, tail)
 	for end := min(tail+zeroAhead, j.allocated); j.zeroed < end && j.failure == nil; {
 		n := min(int64(len(zeros))-j.zeroed%int64(len(zeros)), j.allocated-j.zeroed)
-		if err := j.files.writeAt(zeros[:n], j.zeroed); err != nil {
+		if err := j.files.writeAt(zeros[:n], j.zeroed, kept); err != nil {
 			j.fail(err)
 		}
 		j.zeroed += n

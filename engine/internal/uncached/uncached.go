@@ -1,0 +1,34 @@
+// Package uncached moves bulk data without adding it to the host's page cache. There it would push out
+// what other disks use, and in a virtual machine new pages can cost more than the disk does.
+//
+// What is cached already stays so, and is always up to date. A kernel or a file system that cannot do
+// this refuses the call, and then an ordinary one does the work, or meets the same error.
+package uncached
+
+import (
+	"github.com/cockroachdb/pebble/v2/vfs"
+	"golang.org/x/sys/unix"
+)
+
+// ReadAt is the file's own, but for the page cache.
+func ReadAt(f vfs.File, p []byte, offset int64) (int, error) {
+	return transfer(f, unix.Preadv2, f.ReadAt, p, offset)
+}
+
+// WriteAt is the file's own, but for the page cache. It is no more durable than that.
+func WriteAt(f vfs.File, p []byte, offset int64) (int, error) {
+	return transfer(f, unix.Pwritev2, f.WriteAt, p, offset)
+}
+
+func transfer(
+	f vfs.File, flagged func(int, [][]byte, int64, int) (int, error), plain func([]byte, int64) (int, error), p []byte, offset int64,
+) (int, error) {
+	done, err := flagged(int(f.Fd()), [][]byte{p}, offset, unix.RWF_DONTCACHE)
+	if err != nil {
+		done = 0
+	} else if done == len(p) {
+		return done, nil
+	}
+	rest, err := plain(p[done:], offset+int64(done))
+	return done + rest, err
+}
