@@ -153,18 +153,33 @@ func restoring(s *site) {
 	figure{name: large, unit: secs, ours: took[0]}.atMost(1)
 	figure{large, secs, took[0], "100 MiB stored", took[1]}.ratioAtMost(1.5)
 
-	s.coldReads("Cold sequential read, limited by the CPU")
+	s.coldReads("limited by the CPU")
 	s.proxy.Rate.SetLimit(250 << 20)
-	s.coldReads("Cold sequential read, from a store that sends 250 MiB/s")
+	s.coldReads("from a store that sends 250 MiB/s")
 }
 
-func (s *site) coldReads(name string) {
-	speeds := inTurn(*rounds, func(int) float64 {
-		s.serve("large", "--take-over")
-		defer s.stop()
-		return s.fio(s.NBD("disk"), fmt.Sprint(sequentialRead, " --size=", coldRead)).Read.Bandwidth
-	}, func(int) float64 { return s.rangedGets("large") })
-	figure{name, mibPerSec, speeds[0], "parallel ranged GETs", speeds[1]}.ratioAtLeast(0.7)
+// coldReads deletes no cache until the end, since some file systems are slow to make files just after that.
+func (s *site) coldReads(limit string) {
+	defer func() { check(os.RemoveAll(s.path("cold"))) }()
+	overNBD := func(round int) float64 {
+		dir := s.path(fmt.Sprint("cold/nbd", round))
+		server := must(launch.Start(*binary, dir, s.path("server.log"), "--take-over", "--bucket", bucketURL("large", s.proxy.URL)))
+		defer func() { check(server.Stop()) }()
+		return s.fio(server.NBD("disk"), fmt.Sprint(sequentialRead, " --size=", coldRead)).Read.Bandwidth
+	}
+	inProcess := func(round int) float64 {
+		e := must(engine.Open(s.path(fmt.Sprint("cold/library", round)), engine.Options{Bucket: s.open("large", s.proxy.URL), TakeOver: true}))
+		defer func() { check(e.Close()) }()
+		disk, piece := must(e.OpenBlock(s.ctx, engine.Ref{Disk: "disk"}, engine.OpenOptions{})), make([]byte, 1<<20)
+		return coldRead / seconds(func() {
+			for at := int64(0); at < coldRead; at += int64(len(piece)) {
+				must(disk.ReadAt(piece, at))
+			}
+		})
+	}
+	speeds := inTurn(*rounds, inProcess, overNBD, func(int) float64 { return s.rangedGets("large") })
+	figure{"Cold sequential read in Go, " + limit, mibPerSec, speeds[0], "parallel ranged GETs", speeds[2]}.ratioAtLeast(0.7)
+	figure{"Cold sequential read over NBD, " + limit, mibPerSec, speeds[1], "parallel ranged GETs", speeds[2]}.ratioAtLeast(0.7)
 }
 
 // rangedGets reads as much as fio does, 16 requests of 4 MiB at a time, and returns the speed.

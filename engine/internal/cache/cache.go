@@ -16,6 +16,8 @@ import (
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/hashicorp/golang-lru/v2/simplelru"
+
+	"github.com/coppicefs/coppice/engine/internal/uncached"
 )
 
 // Cache is safe for concurrent use.
@@ -112,7 +114,14 @@ func (c *Cache) ReadAt(name string, p []byte, offset int64) bool {
 }
 
 // Put stores a piece, making room for it first.
-func (c *Cache) Put(name string, piece []byte) {
+func (c *Cache) Put(name string, piece []byte) { c.put(name, piece, vfs.File.WriteAt) }
+
+// PutBulk is Put for a piece that is not worth a place in the host's page cache.
+func (c *Cache) PutBulk(name string, piece []byte) { c.put(name, piece, uncached.WriteAt) }
+
+type writeAt func(vfs.File, []byte, int64) (int, error)
+
+func (c *Cache) put(name string, piece []byte, write writeAt) {
 	space := spaceFor(int64(len(piece)))
 	c.mu.Lock()
 	c.files.Remove(name)
@@ -121,7 +130,7 @@ func (c *Cache) Put(name string, piece []byte) {
 	fits := c.used.Load() <= c.limit
 	c.mu.Unlock()
 
-	stored := fits && c.write(name, piece) == nil
+	stored := fits && c.store(name, piece, write) == nil
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.files.Contains(name) {
@@ -131,7 +140,7 @@ func (c *Cache) Put(name string, piece []byte) {
 	}
 }
 
-func (c *Cache) write(name string, piece []byte) error {
+func (c *Cache) store(name string, piece []byte, write writeAt) error {
 	if err := c.fs.MkdirAll(c.dir, 0o700); err != nil {
 		return err
 	}
@@ -139,7 +148,7 @@ func (c *Cache) write(name string, piece []byte) error {
 	if err != nil {
 		return err
 	}
-	_, err = f.WriteAt(piece, 0)
+	_, err = write(f, piece, 0)
 	return errors.Join(err, f.Close())
 }
 

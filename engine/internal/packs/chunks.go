@@ -33,12 +33,6 @@ func chunks(object *record.Object, offset, n int64) iter.Seq[chunk] {
 	}
 }
 
-func (s *Store) evict(object *record.Object, offset, n int64) {
-	for c := range chunks(object, offset, n) {
-		s.opts.Cache.Drop(c.name())
-	}
-}
-
 // keep puts a pack that is being uploaded in the cache too.
 func (s *Store) keep(object *record.Object, content []byte) {
 	for c := range chunks(object, 0, object.GetSize()) {

@@ -35,12 +35,15 @@ func (p *prefetcher) tableOf(r journal.Range) table {
 	return p.tables[record.Shelf{Home: r.Account.Home(), Lane: record.Data}]
 }
 
+// wantFooters goes one pack past a large range, since read-ahead would stand still while that footer came.
 func (p *prefetcher) wantFooters(r journal.Range) {
 	for _, pack := range p.tableOf(r).from(r.Addr) {
-		if pack.GetFrom().Journal().Compare(r.Next()) >= 0 {
-			return
-		} else if _, known := p.memory.footers.get(nameOf(pack)); !known {
+		past := pack.GetFrom().Journal().Compare(r.Next()) >= 0
+		if _, known := p.memory.footers.get(nameOf(pack)); !known && (!past || r.Len >= chunkSize) {
 			p.want(pack.GetObject(), pack.GetFooter(), pack.GetObject().GetSize()-pack.GetFooter())
+		}
+		if past {
+			return
 		}
 	}
 }
@@ -83,7 +86,7 @@ func (p *prefetcher) want(object *record.Object, offset, n int64) {
 }
 
 func (p *prefetcher) lacks(c chunk) bool {
-	_, underWay := p.flights.Load(c.name())
+	_, underWay := p.flightOf(c)
 	return !underWay && !p.opts.Cache.Has(c.name())
 }
 
@@ -106,7 +109,7 @@ func (p *prefetcher) depart() {
 		}
 		p.memory.work.Go(func() {
 			defer p.memory.prefetches.Release(int64(len(f.chunks)))
-			_ = p.fly(f, func([]byte) {}) // a read that waits for it is told
+			p.flyAhead(f)
 		})
 	}
 }
