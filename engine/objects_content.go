@@ -6,6 +6,8 @@ import (
 	"io"
 	"sync"
 
+	"golang.org/x/sync/errgroup"
+
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
@@ -99,17 +101,20 @@ func (o *Objects) stageInFile(body io.Reader, size int64, digest io.Writer) (_ *
 	return c, nil
 }
 
-// An upload takes two large buffers while the budget has them, and digests one while it fills the other.
+// An upload takes a few large buffers while the budget has them, and digests the others while it fills one.
 // Otherwise it goes on with a small one, so that stalled uploads hold up nobody.
-const smallBuffer = 64 << 10
+const (
+	smallBuffer   = 64 << 10
+	uploadBuffers = 4
+)
 
 // cachedUpload is how much of a body stays in the host's page cache.
 const cachedUpload = 16 << 20
 
-var largeBuffers = sync.Pool{New: func() any { return new([2][maxDataRecord]byte) }}
+var largeBuffers = sync.Pool{New: func() any { return new([uploadBuffers][maxDataRecord]byte) }}
 
 func (e *Engine) stream(f *File, body io.Reader, digest io.Writer) (total int64, err error) {
-	for small := make([]byte, 0); !e.staging.TryAcquire(2 * maxDataRecord); {
+	for small := make([]byte, 0); !e.staging.TryAcquire(uploadBuffers * maxDataRecord); {
 		if len(small) == 0 {
 			small = make([]byte, smallBuffer)
 		}
@@ -121,26 +126,30 @@ func (e *Engine) stream(f *File, body io.Reader, digest io.Writer) (total int64,
 			return total, err
 		}
 	}
-	defer e.staging.Release(2 * maxDataRecord)
-	buffers := largeBuffers.Get().(*[2][maxDataRecord]byte)
+	defer e.staging.Release(uploadBuffers * maxDataRecord)
+	buffers := largeBuffers.Get().(*[uploadBuffers][maxDataRecord]byte)
 	defer largeBuffers.Put(buffers)
 
-	digested := make(chan error, 1)
-	digested <- nil
-	for i, n := 0, maxDataRecord; n == maxDataRecord && err == nil; i++ {
-		buf := buffers[i%2][:]
-		n, err = fill(body, buf)
-		if err = errors.Join(err, <-digested); err != nil {
-			return total, err
+	filled := make(chan []byte, uploadBuffers-2) // one more is being digested, and one filled
+	var digesting errgroup.Group
+	digesting.Go(func() (err error) {
+		for p := range filled {
+			if err == nil {
+				_, err = digest.Write(p)
+			}
 		}
-		go func(p []byte) {
-			_, err := digest.Write(p)
-			digested <- err
-		}(buf[:n])
-		err = f.Write(buf[:n], total, WriteOptions{Bulk: total >= cachedUpload})
-		total += int64(n)
+		return err
+	})
+	for i, n := 0, maxDataRecord; n == maxDataRecord && err == nil; i++ {
+		buf := buffers[i%uploadBuffers][:]
+		if n, err = fill(body, buf); err == nil {
+			filled <- buf[:n]
+			err = f.Write(buf[:n], total, WriteOptions{Bulk: total >= cachedUpload})
+			total += int64(n)
+		}
 	}
-	return total, errors.Join(err, <-digested)
+	close(filled)
+	return total, errors.Join(err, digesting.Wait())
 }
 
 // prepare admits a change that stores the content, which may be nil, in a session's disk. It returns what
