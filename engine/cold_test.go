@@ -162,3 +162,29 @@ func TestATakeOverReadsOnlyWhatItIsAskedFor(t *testing.T) {
 	require.Empty(t, restored.damage())
 	require.InDelta(t, f.status().LiveBytes, restored.status().LiveBytes, 100)
 }
+
+func TestALargeObjectIsReadRightOrNotAtAll(t *testing.T) {
+	for name, where := range map[string]func(*Options){"from a folder": func(*Options) {}, "through the cache": remote} {
+		t.Run(name, func(t *testing.T) {
+			f := newFixture(t, where)
+			f.create("a")
+			content := noise(1, 2*mebibyte) + strings.Repeat("compressible", cachedObject/12) + noise(2, 2*mebibyte)
+			must(putObject(f.objects("a"), "k", content))
+			f.makeCold()
+			restore := f.flipInBucket(content[len(content)-mebibyte-1000:][:20])
+			r := must(f.objects("a").Open(ObjectRef{Key: "k"}))
+			defer r.Close()
+			require.ErrorIs(t, second(io.Copy(io.Discard, io.NewSectionReader(r, 0, r.Size))), ErrDamaged)
+
+			restore()
+			random := testRand()
+			for range 30 {
+				buf := make([]byte, random.IntN(3*mebibyte))
+				at := random.IntN(len(content) - len(buf))
+				must(r.ReadAt(buf, int64(at)))
+				require.True(t, content[at:][:len(buf)] == string(buf), "%d bytes at %d", len(buf), at)
+			}
+			require.True(t, content == getObject(f.objects("a"), "k", ""))
+		})
+	}
+}

@@ -7,12 +7,23 @@ import (
 )
 
 // ReadAt is io.ReaderAt's. Holes read as zeros.
-func (f *File) ReadAt(p []byte, offset int64) (int, error) { return f.readAt(p, offset, true) }
+func (f *File) ReadAt(p []byte, offset int64) (int, error) {
+	return f.readAt(p, offset, (*waitingLog)(f.s.e))
+}
 
 // TryReadAt is ReadAt, but fails with ErrCold rather than wait for the bucket.
-func (f *File) TryReadAt(p []byte, offset int64) (int, error) { return f.readAt(p, offset, false) }
+func (f *File) TryReadAt(p []byte, offset int64) (int, error) {
+	return f.readAt(p, offset, (*dataLog)(f.s.e))
+}
 
-func (f *File) readAt(p []byte, offset int64, wait bool) (int, error) {
+// streamed is a file that is read once.
+type streamed struct{ f *File }
+
+func (s streamed) ReadAt(p []byte, offset int64) (int, error) {
+	return s.f.readAt(p, offset, (*streamingLog)(s.f.s.e))
+}
+
+func (f *File) readAt(p []byte, offset int64, data filesys.Reader) (int, error) {
 	if offset < 0 {
 		return 0, filesys.CheckSpan(offset, 0)
 	}
@@ -31,12 +42,10 @@ func (f *File) readAt(p []byte, offset int64, wait bool) (int, error) {
 	f.noteRead(offset, int64(len(p)))
 	err := rereading(func() (err error) {
 		var extents []filesys.Extent
-		var data filesys.Reader = (*dataLog)(f.s.e)
-		if wait {
-			extents, err = read(f.ended, f.s, locate)
-			data = (*waitingLog)(f.s.e)
-		} else {
+		if _, impatient := data.(*dataLog); impatient {
 			extents, err = readOnce(f.ended, f.s, false, locate)
+		} else {
+			extents, err = read(f.ended, f.s, locate)
 		}
 		if err != nil {
 			return err

@@ -108,8 +108,8 @@ const (
 	uploadBuffers = 4
 )
 
-// cachedUpload is how much of a body stays in the host's page cache.
-const cachedUpload = 16 << 20
+// cachedObject is how large an object can be, and stay in the host's page cache.
+const cachedObject = 16 << 20
 
 var largeBuffers = sync.Pool{New: func() any { return new([uploadBuffers][maxDataRecord]byte) }}
 
@@ -144,7 +144,7 @@ func (e *Engine) stream(f *File, body io.Reader, digest io.Writer) (total int64,
 		buf := buffers[i%uploadBuffers][:]
 		if n, err = fill(body, buf); err == nil {
 			filled <- buf[:n]
-			err = f.Write(buf[:n], total, WriteOptions{Bulk: total >= cachedUpload})
+			err = f.Write(buf[:n], total, WriteOptions{Bulk: total >= cachedObject})
 			total += int64(n)
 		}
 	}

@@ -101,6 +101,9 @@ func (o *Objects) OpenToShare(ref ObjectRef) (*ObjectReader, error) {
 	defer s.d.mu.Unlock()
 	f := s.openFile(filesys.Inode(d.Object), false)
 	f.ownsSession = true
+	if d.Size > cachedObject {
+		return &ObjectReader{d, streamed{f}, f}, nil
+	}
 	return &ObjectReader{d, f, f}, nil
 }
 

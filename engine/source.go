@@ -84,6 +84,17 @@ func (l *waitingLog) ReadAt(p []byte, addr journal.Addr) error {
 	return (*Engine)(l).readAt(record.Data, p, addr, true)
 }
 
+// streamingLog is waitingLog for large objects, which would push everything else out of the host's page cache.
+type streamingLog Engine
+
+func (l *streamingLog) ReadAt(p []byte, addr journal.Addr) error {
+	if e := (*Engine)(l); !e.journal.Holds(addr) && !e.isHome(record.Data, addr) {
+		n := e.packs.Stream(p, addr)
+		p, addr.Offset = p[n:], addr.Offset+int64(n)
+	}
+	return (*waitingLog)(l).ReadAt(p, addr)
+}
+
 // maxFetches is how often an operation starts again before it waits with its disk locked. One that
 // reads more nodes than the caches hold could otherwise never finish.
 const maxFetches = 32

@@ -10,7 +10,7 @@ import (
 // Otherwise it takes a small one, so that stalled downloads hold up nobody.
 const (
 	smallBuffer = 64 << 10
-	largeBuffer = 512 << 10
+	largeBuffer = 1 << 20
 	readsAhead  = 4
 )
 

@@ -145,8 +145,10 @@ func (w wantedPart) is(p engine.Part) bool {
 // choose runs while the disk is locked, so a part that is being sent again is either the listed one or refused.
 func choose(wanted []wantedPart, stored []engine.Part) (chosen []engine.Part, err error) {
 	for i, w := range wanted {
-		if i > 0 && w.PartNumber <= wanted[i-1].PartNumber {
-			return nil, failf(gofakes3.ErrInvalidPartOrder, "parts are listed once each, in order of number")
+		if next := i + 1; next < len(wanted) && wanted[next].PartNumber == w.PartNumber {
+			continue // the client sent it again, and lists both answers
+		} else if next < len(wanted) && wanted[next].PartNumber < w.PartNumber {
+			return nil, failf(gofakes3.ErrInvalidPartOrder, "parts are listed in order of number")
 		}
 		at, found := slices.BinarySearchFunc(stored, w.PartNumber, func(p engine.Part, number int) int { return cmp.Compare(p.Number, number) })
 		if !found || !w.is(stored[at]) {

@@ -145,7 +145,9 @@ func TestPartsInAnyOrderMakeAnObjectWithTheChecksumOfItsBytes(t *testing.T) {
 			seven, unlisted, one := must(s.putPart(upload, 7, last)), must(s.putPart(upload, 3, "short")), must(s.putPart(upload, 1, first))
 			require.Equal(t, "InvalidPartOrder", codeOf(s.complete(upload, seven, one)))
 			require.Equal(t, "EntityTooSmall", codeOf(s.complete(upload, one, unlisted, seven)))
-			require.NoError(t, s.complete(upload, one, seven))
+			replaced := types.CompletedPart{PartNumber: one.PartNumber, ETag: unlisted.ETag}
+			require.Equal(t, "InvalidPart", codeOf(s.complete(upload, one, replaced, seven)))
+			require.NoError(t, s.complete(upload, replaced, one, seven), "a number's last listing counts")
 			require.True(t, first+last == s.get("k"))
 			require.Equal(t, must(a.of(strings.NewReader(first+last), 0, 1<<30)),
 				s.ask("HEAD /b/k", "", "x-amz-checksum-mode", "ENABLED").Get(checksumHeader(a.name)))

@@ -19,6 +19,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/internal/uncached"
 )
 
 const (
@@ -71,7 +72,7 @@ func describe(key string, info fs.FileInfo) backends.Object {
 }
 
 // Get is part of backends.Bucket.
-func (b *Bucket) Get(_ context.Context, key string, offset int64, p []byte) (backends.Object, error) {
+func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (backends.Object, error) {
 	if err := checkKey(key); err != nil {
 		return backends.Object{}, err
 	}
@@ -87,7 +88,11 @@ func (b *Bucket) Get(_ context.Context, key string, offset int64, p []byte) (bac
 		return backends.Object{}, backends.ErrNotFound
 	}
 	o := describe(key, info)
-	_, err = f.ReadAt(p[:o.Filled(offset, len(p))], offset)
+	if p = p[:o.Filled(offset, len(p))]; backends.IsOnce(ctx) {
+		_, err = uncached.ReadDirect(f, p, offset)
+	} else {
+		_, err = f.ReadAt(p, offset)
+	}
 	return o, err
 }
 

@@ -17,7 +17,7 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
-	"github.com/coppicefs/coppice/engine/internal/uncached"
+	"github.com/coppicefs/coppice/internal/uncached"
 )
 
 // Cache is safe for concurrent use.
@@ -114,12 +114,12 @@ func (c *Cache) ReadAt(name string, p []byte, offset int64) bool {
 }
 
 // Put stores a piece, making room for it first.
-func (c *Cache) Put(name string, piece []byte) { c.put(name, piece, vfs.File.WriteAt) }
+func (c *Cache) Put(name string, piece []byte) { c.put(name, piece, uncached.File.WriteAt) }
 
 // PutBulk is Put for a piece that is not worth a place in the host's page cache.
 func (c *Cache) PutBulk(name string, piece []byte) { c.put(name, piece, uncached.WriteAt) }
 
-type writeAt func(vfs.File, []byte, int64) (int, error)
+type writeAt func(uncached.File, []byte, int64) (int, error)
 
 func (c *Cache) put(name string, piece []byte, write writeAt) {
 	space := spaceFor(int64(len(piece)))

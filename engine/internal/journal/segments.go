@@ -16,7 +16,7 @@ import (
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
-	"github.com/coppicefs/coppice/engine/internal/uncached"
+	"github.com/coppicefs/coppice/internal/uncached"
 )
 
 const (
@@ -119,11 +119,11 @@ const (
 	passing
 )
 
-type transfer func(vfs.File, []byte, int64) (int, error)
+type transfer func(uncached.File, []byte, int64) (int, error)
 
 // readAt fills p. Bytes that no file holds read as zeros, which never verify.
 func (s *segments) readAt(p []byte, place int64, how caching) error {
-	read := [...]transfer{kept: vfs.File.ReadAt, passing: uncached.ReadAt}[how]
+	read := [...]transfer{kept: uncached.File.ReadAt, passing: uncached.ReadAt}[how]
 	return s.each(place, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.reader(start)
 		if errors.Is(err, fs.ErrNotExist) {
@@ -172,7 +172,7 @@ func (s *segments) writer(start int64) (vfs.File, error) {
 }
 
 func (s *segments) writeAt(p []byte, place int64, how caching) error {
-	write := [...]transfer{kept: vfs.File.WriteAt, passing: uncached.WriteAt}[how]
+	write := [...]transfer{kept: uncached.File.WriteAt, passing: uncached.WriteAt}[how]
 	return s.each(place, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.writer(start)
 		if err == nil {

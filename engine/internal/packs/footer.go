@@ -113,6 +113,7 @@ func decodeFooter(b []byte, offset int64) (*footer, error) {
 type part struct {
 	frame     int
 	skip, len int64
+	run       int64 // how far the range goes on, through the frames that follow
 }
 
 // locate returns where the start of a range lies, and how far it goes on there.
@@ -122,7 +123,8 @@ func (f *footer) locate(r journal.Range) (part, bool) {
 		return part{}, false
 	}
 	at := f.ranges[i].at + r.Offset - f.ranges[i].Offset
-	return part{int(at / frameSize), at % frameSize, min(r.Len, f.ranges[i].End()-r.Offset, frameSize-at%frameSize)}, true
+	run := min(r.Len, f.ranges[i].End()-r.Offset)
+	return part{int(at / frameSize), at % frameSize, min(run, frameSize-at%frameSize), run}, true
 }
 
 // of returns the part of its frame's content.

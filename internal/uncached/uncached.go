@@ -6,22 +6,30 @@
 package uncached
 
 import (
-	"github.com/cockroachdb/pebble/v2/vfs"
+	"io"
+
 	"golang.org/x/sys/unix"
 )
 
+// File is an open one.
+type File interface {
+	io.ReaderAt
+	io.WriterAt
+	Fd() uintptr
+}
+
 // ReadAt is the file's own, but for the page cache.
-func ReadAt(f vfs.File, p []byte, offset int64) (int, error) {
+func ReadAt(f File, p []byte, offset int64) (int, error) {
 	return transfer(f, unix.Preadv2, f.ReadAt, p, offset)
 }
 
 // WriteAt is the file's own, but for the page cache. It is no more durable than that.
-func WriteAt(f vfs.File, p []byte, offset int64) (int, error) {
+func WriteAt(f File, p []byte, offset int64) (int, error) {
 	return transfer(f, unix.Pwritev2, f.WriteAt, p, offset)
 }
 
 func transfer(
-	f vfs.File, flagged func(int, [][]byte, int64, int) (int, error), plain func([]byte, int64) (int, error), p []byte, offset int64,
+	f File, flagged func(int, [][]byte, int64, int) (int, error), plain func([]byte, int64) (int, error), p []byte, offset int64,
 ) (int, error) {
 	done, err := flagged(int(f.Fd()), [][]byte{p}, offset, unix.RWF_DONTCACHE)
 	if err != nil {

@@ -3,6 +3,8 @@ package uncached
 import (
 	"bytes"
 	"io"
+	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
@@ -26,5 +28,21 @@ func TestUncachedAndOrdinaryCallsSeeTheSameBytes(t *testing.T) {
 		require.ErrorIs(t, err, io.EOF)
 		require.True(t, bytes.Equal(append([]byte("ead!"), bulk[2:]...), got[:n]))
 		require.NoError(t, f.Close())
+	}
+}
+
+func TestADirectReadTakesAnyRange(t *testing.T) {
+	name, content := filepath.Join(t.TempDir(), "file"), bytes.Repeat([]byte("0123456789"), 300_001)
+	require.NoError(t, os.WriteFile(name, content, 0o600))
+	f, err := os.Open(name)
+	require.NoError(t, err)
+	defer f.Close()
+	for _, offset := range []int{0, 1, 4095, 4096, len(content) - 5, len(content)} {
+		for _, size := range []int{0, 5, 4096, 1 << 20, len(content)} {
+			got, want := make([]byte, size), content[offset:min(offset+size, len(content))]
+			n, err := ReadDirect(f, got, int64(offset))
+			require.True(t, bytes.Equal(want, got[:n]), "%d bytes at %d", size, offset)
+			require.Equal(t, map[bool]error{true: io.EOF}[n < size], err)
+		}
 	}
 }

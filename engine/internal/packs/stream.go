@@ -1,0 +1,68 @@
+package packs
+
+import (
+	"slices"
+	"sync"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// maxRun is the most content that Stream asks for at a time.
+const maxRun = 1 << 20
+
+var storedRuns = sync.Pool{New: func() any { return new([]byte) }}
+
+// Stream is a shortcut for data that is read once, from a bucket that has no cache before it. It asks for many
+// frames at a time, and keeps none. It returns how much of p it filled: ReadAt reads the rest, or says why not.
+func (s *Store) Stream(p []byte, addr journal.Addr) (filled int) {
+	for n := -1; s.opts.Cache == nil && filled < len(p) && n != 0; {
+		n = s.readRun(p[filled:min(len(p), filled+maxRun)], addr)
+		filled, addr.Offset = filled+n, addr.Offset+int64(n)
+	}
+	return filled
+}
+
+// readRun reads as far as the bytes lie together in one pack, and verify.
+func (s *Store) readRun(p []byte, addr journal.Addr) (n int) {
+	now := s.current.Load()
+	pack := now.tables[record.Shelf{Home: addr.Account.Home(), Lane: record.Data}].find(addr)
+	if pack == nil {
+		return 0
+	}
+	object := pack.GetObject()
+	codec, err := now.keys.Codec(object.GetName(), object.GetKey())
+	if err != nil {
+		return 0
+	}
+	f, err := s.footer(pack, true)
+	if err != nil {
+		return 0
+	}
+	at, ok := f.locate(journal.Range{Addr: addr, Len: int64(len(p))})
+	if !ok {
+		return 0
+	}
+
+	start, _ := f.frameAt(at.frame)
+	end := f.frameEnds[at.frame+int(at.skip+at.run-1)/frameSize]
+	buf := storedRuns.Get().(*[]byte)
+	defer storedRuns.Put(buf)
+	*buf = slices.Grow((*buf)[:0], int(end-start))[:end-start]
+	if s.get(backends.Once(s.life), object, start, *buf) != nil {
+		return 0
+	}
+	for p = p[:at.run]; n < len(p); at = (part{frame: at.frame + 1, len: int64(min(len(p)-n, frameSize))}) {
+		offset, size := f.frameAt(at.frame)
+		content, err := codec.Open((*buf)[offset-start:][:size], offset)
+		if err == nil {
+			content, err = at.of(content)
+		}
+		if err != nil {
+			break
+		}
+		n += copy(p[n:], content)
+	}
+	return n
+}
