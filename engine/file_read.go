@@ -20,6 +20,9 @@ func (f *File) TryReadAt(p []byte, offset int64) (int, error) {
 type streamed struct{ f *File }
 
 func (s streamed) ReadAt(p []byte, offset int64) (int, error) {
+	if len(p) < maxDataRecord/4 { // small reads need the host's read-ahead
+		return s.f.ReadAt(p, offset)
+	}
 	return s.f.readAt(p, offset, (*streamingLog)(s.f.s.e))
 }
 
