@@ -7,6 +7,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/uncached"
 )
 
 // maxRun is the most content that Stream asks for at a time.
@@ -47,6 +48,7 @@ func (s *Store) readRun(p []byte, addr journal.Addr) (n int) {
 
 	start, _ := f.frameAt(at.frame)
 	end := f.frameEnds[at.frame+int(at.skip+at.run-1)/frameSize]
+	start, end = start&-uncached.Alignment, min((end+uncached.Alignment-1)&-uncached.Alignment, object.GetSize())
 	buf := storedRuns.Get().(*[]byte)
 	defer storedRuns.Put(buf)
 	*buf = slices.Grow((*buf)[:0], int(end-start))[:end-start]
