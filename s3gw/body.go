@@ -182,10 +182,10 @@ func (r *request) readXML(message any, limit int64, optional bool) error {
 	if size := map[bool]int64{true: b.size, false: limit}[b.size >= 0]; size > smallBuffer {
 		ctx, cancel := context.WithTimeout(r.Context(), r.g.stallTime)
 		defer cancel()
-		if r.g.buffers.Acquire(ctx, size) != nil {
+		if r.g.messages.Acquire(ctx, size) != nil {
 			return failf(codeSlowDown, "too many large messages are arriving at once")
 		}
-		defer r.g.buffers.Release(size)
+		defer r.g.messages.Release(size)
 	}
 	text, err := io.ReadAll(io.TeeReader(b, b))
 	if err != nil {

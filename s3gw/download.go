@@ -11,7 +11,7 @@ import (
 const (
 	smallBuffer = 64 << 10
 	largeBuffer = 1 << 20
-	readsAhead  = 4
+	readsAhead  = 8
 )
 
 // piece is a large buffer, and the read that fills it.
@@ -33,13 +33,13 @@ func (g *gateway) pieces(content *io.SectionReader) iter.Seq2[[]byte, error] {
 	}
 	return func(yield func([]byte, error) bool) {
 		count := min(readsAhead, (size+largeBuffer-1)/largeBuffer)
-		if size <= smallBuffer || !g.buffers.TryAcquire(count*largeBuffer) {
+		if size <= smallBuffer || !g.downloads.TryAcquire(count*largeBuffer) {
 			buf := make([]byte, min(size, smallBuffer))
 			for at := int64(0); at < size && yield(read(buf, at)); at += smallBuffer {
 			}
 			return
 		}
-		defer g.buffers.Release(count * largeBuffer)
+		defer g.downloads.Release(count * largeBuffer)
 
 		start := func(p *piece, i int64) {
 			if i*largeBuffer < size {

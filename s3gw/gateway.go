@@ -30,8 +30,8 @@ const (
 	maxHeaders = 16 << 10
 	// lastWords is how long a request may go on once it has been refused, or its token has ended.
 	lastWords = time.Second
-	// bufferBytes bounds the large buffers of all requests together.
-	bufferBytes = 32 << 20
+	// These bound the large buffers of all requests together. They are apart, since a slow reader keeps its own.
+	downloadBytes, messageBytes = 32 << 20, 16 << 20
 )
 
 // Options adjust a Handler.
@@ -46,8 +46,8 @@ type Options struct {
 
 type gateway struct {
 	Options
-	engine  *engine.Engine
-	buffers *semaphore.Weighted
+	engine              *engine.Engine
+	downloads, messages *semaphore.Weighted
 	// stallTime is how long a client may neither send nor take a byte.
 	stallTime time.Duration
 }
@@ -58,7 +58,7 @@ func Handler(e *engine.Engine, opts Options) http.Handler {
 		opts.Log = slog.New(slog.DiscardHandler)
 	}
 	opts.Domains = append([]string{"localhost"}, opts.Domains...)
-	return &gateway{opts, e, semaphore.NewWeighted(bufferBytes), 30 * time.Second}
+	return &gateway{opts, e, semaphore.NewWeighted(downloadBytes), semaphore.NewWeighted(messageBytes), 30 * time.Second}
 }
 
 // request is one request on its way through.
