@@ -119,8 +119,12 @@ func (a *account) requireQuota(priority journal.Priority, n int64) error {
 	if fits() {
 		return nil
 	}
-	return errs.New(ErrQuota, "the tenant has used %s of its quota of %s; delete files or checkpoints, or have it raised",
-		humanize.IBytes(uint64(a.used())), humanize.IBytes(uint64(quota)))
+	var wanted string
+	if n > 0 {
+		wanted = ", and this needs " + humanize.IBytes(uint64(n))
+	}
+	return errs.New(ErrQuota, "the tenant has used %s of its quota of %s%s; delete files or checkpoints, or have it raised",
+		humanize.IBytes(uint64(a.used())), humanize.IBytes(uint64(quota)), wanted)
 }
 
 // recountPause is the multiple of a recount's time that must pass before the next, since a commit

@@ -32,7 +32,7 @@ func (c *catalogChange) add(name string, source *record.Entry) *record.Entry {
 	c.newestID++
 	info := &record.Entry{
 		Id: c.newestID, Tenant: c.tenant, Name: name, CreatedUnixNano: c.now, Kind: source.GetKind(), Size: source.GetSize(),
-		Versioning: source.GetVersioning(),
+		Versioning: source.GetVersioning(), VersionedUnixNano: source.GetVersionedUnixNano(),
 	}
 	c.put(info, source.GetId())
 	return info

@@ -60,6 +60,7 @@ func (a *Access) Create(ctx context.Context, name string, opts CreateOptions) (_
 		info := c.add(name, template)
 		if opts.ObjectLock {
 			info.Versioning, info.ObjectLock = record.Versioning_VERSIONING_ENABLED, &record.ObjectLock{}
+			info.VersionedUnixNano = c.now
 		}
 		if opts.Fill != nil {
 			info.Name = ""

@@ -69,6 +69,7 @@ type Engine struct {
 	turns     turns
 	streams   *semaphore.Weighted // files that are looking ahead
 	staging   *semaphore.Weighted // bytes of uploads' buffers
+	bulky     *semaphore.Weighted // the turn of a change with many extents
 	strangers *rate.Limiter       // on logging their refusals
 	unlogged  atomic.Int64
 	activity  atomic.Uint64 // reads and writes so far
@@ -102,7 +103,7 @@ func open(dir string, opts Options) (*Engine, error) {
 	}
 	opts.fitTo(data)
 	e := &Engine{opts: opts, dir: data, streams: semaphore.NewWeighted(maxStreams)}
-	e.staging = semaphore.NewWeighted(opts.Memory / 16)
+	e.staging, e.bulky = semaphore.NewWeighted(opts.Memory/16), semaphore.NewWeighted(1)
 	e.strangers = rate.NewLimiter(strangerRate, strangerBurst)
 	e.packMemory, e.homesAiling = packs.NewMemory(opts.Memory), make(chan struct{}, 1)
 	e.backlog.init()

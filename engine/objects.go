@@ -80,7 +80,7 @@ func (d *entry) lockOwner() uint64 { return cmp.Or(d.info.Load().GetDisk(), d.id
 // readObjects reads the disk, or a session on a frozen copy of it.
 func readObjects[T any](o *Objects, s *Files, get func(filesys.View) (T, error)) (T, error) {
 	return read(s.ended, s, func(v filesys.View) (T, error) {
-		v.Disk = o.s.d.lockOwner()
+		v.Disk, v.VersionedAt = o.s.d.lockOwner(), o.s.d.info.Load().GetVersionedUnixNano()
 		return get(v)
 	})
 }
@@ -176,14 +176,20 @@ func (o *Objects) edit(c objectChange, operate func(*filesys.Txn) error) (err er
 	if err := o.require(mayWrite); err != nil {
 		return err
 	}
-	alive, renew, err := c.content.prepare(o.s, c.priority)
-	if err != nil {
-		return err
-	}
-	return o.s.changeAdmitted(alive, c.priority, renew, func(t *filesys.Txn) error {
-		info := o.s.d.info.Load()
-		t.Disk, t.Versioning, t.ObjectLock, t.Fresh = info.GetId(), info.GetVersioning(), info.GetObjectLock(), c.content.fresh()
-		return operate(t)
+	return o.a.e.pacingBulky(o.s.ended, func(bulky bool) error {
+		if err := c.content.gather(bulky); err != nil {
+			return err
+		}
+		alive, renew, err := c.content.prepare(o.s, c.priority)
+		if err != nil {
+			return err
+		}
+		return o.s.changeAdmitted(alive, c.priority, renew, func(t *filesys.Txn) error {
+			info := o.s.d.info.Load()
+			t.Disk, t.Versioning, t.VersionedAt, t.ObjectLock = info.GetId(), info.GetVersioning(), info.GetVersionedUnixNano(), info.GetObjectLock()
+			t.Fresh, t.Bulky = c.content.fresh(), bulky
+			return operate(t)
+		})
 	})
 }
 

@@ -18,6 +18,7 @@ type Content struct {
 	payload filesys.Payload
 	small   []byte // if it is only in memory
 	file    *File  // otherwise, what keeps the payload alive
+	offset  int64  // in that file
 	staged  bool   // that file is the Content's own
 }
 
@@ -38,15 +39,22 @@ func (r *ObjectReader) Content(offset, n int64) (*Content, error) {
 	if r.file == nil || offset < 0 || n < 0 || n > r.Size-offset {
 		return nil, errs.New(ErrInvalid, "only bytes within an object that was opened to share can be shared")
 	}
-	c := &Content{file: r.file}
-	return c, c.gather(offset, n)
+	return &Content{payload: filesys.Payload{Size: n}, file: r.file, offset: offset}, nil
 }
 
-func (c *Content) gather(offset, n int64) (err error) {
-	c.payload, err = read(c.file.ended, c.file.s, func(v filesys.View) (p filesys.Payload, err error) {
-		err = v.Gather(&p, c.file.ino, offset, n)
+// gather finds the extents of content that is in a file. They can be many, so it is left until they are needed.
+func (c *Content) gather(bulky bool) error {
+	if c == nil || c.file == nil {
+		return nil
+	}
+	payload, err := read(c.file.ended, c.file.s, func(v filesys.View) (p filesys.Payload, err error) {
+		v.Bulky = bulky
+		err = v.Gather(&p, c.file.ino, c.offset, c.Size())
 		return p, err
 	})
+	if err == nil {
+		c.payload = payload
+	}
 	return err
 }
 
@@ -91,11 +99,7 @@ func (o *Objects) stageInFile(body io.Reader, size int64, digest io.Writer) (_ *
 	if c.file, _, err = o.s.Create(Root, "", Spec{Mode: 0o600}); err != nil {
 		return nil, err
 	}
-	n, err := o.s.e.stream(c.file, body, digest)
-	if err == nil {
-		err = c.gather(0, n)
-	}
-	if err != nil {
+	if c.payload.Size, err = o.s.e.stream(c.file, body, digest); err != nil {
 		return nil, errors.Join(err, c.Close())
 	}
 	return c, nil

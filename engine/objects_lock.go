@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -64,6 +65,7 @@ func (o *Objects) Settings() ObjectSettings {
 func (o *Objects) SetVersioning(ctx context.Context, enabled bool) (err error) {
 	defer o.a.audit(&err, "set versioning", o.ref, "enabled", enabled)
 	return o.changeSettings(ctx, mayWrite, func(info *record.Entry) error {
+		info.VersionedUnixNano = cmp.Or(info.GetVersionedUnixNano(), o.a.e.opts.now().UnixNano())
 		if info.Versioning = record.Versioning_VERSIONING_ENABLED; enabled {
 			return nil
 		} else if info.Versioning = record.Versioning_VERSIONING_SUSPENDED; info.GetObjectLock() != nil {
@@ -135,7 +137,8 @@ func (c *catalogChange) requireUnlocked(d *entry) error {
 	}
 	locked, err := filesys.View{Tree: &d.tree, Disk: d.id()}.Locked(time.Unix(0, c.now))
 	if locked {
-		return errs.New(ErrRetained, "disk %q has versions under Object Lock, so until those end it can only be branched", d.info.Load().GetName())
+		return errs.New(ErrRetained, "disk %q has versions under Object Lock, so it cannot be removed or rolled back until their "+
+			"retentions and holds end; branch a checkpoint to return to it", d.info.Load().GetName())
 	}
 	return err
 }

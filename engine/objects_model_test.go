@@ -80,6 +80,7 @@ func TestPagedListingsOfRandomTreesAreInOrderOfKey(t *testing.T) {
 type modelVersion struct {
 	id, content string
 	marker      bool
+	versioned   bool // a mount made it after versioning was first turned on
 }
 
 // modelKey is a key's kept versions, newest first, and the one that a mount has made since, if it has.
@@ -94,7 +95,7 @@ func (k *modelKey) versions() []modelVersion {
 	}
 	if k.live == nil {
 		return k.kept
-	} else if len(k.kept) == 0 {
+	} else if len(k.kept) == 0 && !k.live.versioned {
 		k.live.id = NullVersion
 	}
 	return append([]modelVersion{*k.live}, k.kept...)
@@ -149,7 +150,7 @@ func runVersions(f *fixture, rng *rand.Rand) {
 			must(file.SetAttr(AttrChange{Size: new(int64(len(content) + 1))}))
 			require.NoError(t, file.Sync())
 			require.NoError(t, file.Close())
-			k.live = &modelVersion{content: content + "!"}
+			k.live = &modelVersion{content: content + "!", versioned: versioning != VersioningOff}
 		case choice < 16:
 			if s.Unlink(must(s.Resolve(path.Dir(key))).Ino, path.Base(key)) == nil {
 				require.NoError(t, s.Sync())
@@ -189,7 +190,8 @@ func requireVersions(t *testing.T, s *Files, o *Objects, key string, k *modelKey
 		listed, next = append(listed, page.Objects...), page.Next
 	}
 	require.Len(t, listed, len(k.versions()))
-	if k.live != nil && len(k.kept) > 0 {
+	if k.live != nil && (len(k.kept) > 0 || k.live.versioned) {
+		require.NotEqual(t, NullVersion, listed[0].Version)
 		k.live.id = listed[0].Version
 	}
 	for i, want := range k.versions() {

@@ -5,9 +5,11 @@ import (
 	"fmt"
 	"io"
 	"strings"
+	"sync"
 	"syscall"
 	"testing"
 	"testing/iotest"
+	"testing/synctest"
 	"time"
 
 	"github.com/stretchr/testify/require"
@@ -68,7 +70,8 @@ func TestAnObjectIsAFileAndAFileIsAnObject(t *testing.T) {
 	require.Equal(t, "one", get(s, "d/e/f"))
 	must(s.SetAttr(must(s.Resolve("d/e/f")).Ino, AttrChange{Mode: new(uint32(0o700))}))
 	require.NoError(t, s.Rename(Root, "d", Root, "moved", 0))
-	require.Equal(t, stored.ETag, must(o.Describe(ObjectRef{Key: "moved/e/f"})).ETag, "the bytes are the same")
+	moved := must(o.Describe(ObjectRef{Key: "moved/e/f"}))
+	require.Equal(t, []any{stored.ETag, details}, []any{moved.ETag, moved.Details}, "the bytes are the same")
 
 	etags := map[string]bool{stored.ETag: true}
 	for _, content := range []string{"two", "six"} {
@@ -76,7 +79,7 @@ func TestAnObjectIsAFileAndAFileIsAnObject(t *testing.T) {
 		must(file.SetAttr(AttrChange{Modified: &stored.Modified}))
 		d := must(o.Describe(ObjectRef{Key: "moved/e/f"}))
 		require.Equal(t, content, getObject(o, d.Key, ""))
-		require.Equal(t, details, d.Details)
+		require.Equal(t, Details{Tags: details.Tags}, d.Details, "clients keep a time and a digest in the headers, and trust them")
 		require.False(t, etags[d.ETag], "other bytes need another ETag, whatever the size and time")
 		etags[d.ETag] = true
 	}
@@ -298,4 +301,60 @@ func TestOnlyATenantsTokenBypassesGovernanceOrLiftsAHold(t *testing.T) {
 	require.ErrorIs(t, second(limited.SetLegalHold(held, false)), ErrDenied)
 	must(owner.SetLegalHold(held, false))
 	require.NoError(t, f.Remove(ctx, Ref{Disk: "a"}, RemoveOptions{Force: true}))
+}
+
+func TestUndoingADeleteBringsBackTheOwnerAndPermissions(t *testing.T) {
+	f := newFixture(t)
+	s, o := f.create("a"), f.objects("a")
+	require.NoError(t, o.SetVersioning(t.Context(), true))
+	put(s, "written", "secret")
+	must(putObject(o, "put", "secret"))
+	for _, key := range []string{"written", "put"} {
+		must(s.SetAttr(must(s.Resolve(key)).Ino, AttrChange{Mode: new(uint32(0o600)), UID: new(uint32(7)), GID: new(uint32(8))}))
+		marker := must(o.Delete(Deletion{Key: key}))[0]
+		require.NoError(t, deleteObject(o, Deletion{Key: key, Version: marker.Version}))
+		back := must(s.Resolve(key))
+		require.Equal(t, []uint32{syscall.S_IFREG | 0o600, 7, 8}, []uint32{back.Mode, back.UID, back.GID}, key)
+	}
+}
+
+func TestAnUploadsIDMeansNothingOnALaterDiskOfTheSameName(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t)
+		f.create("a")
+		old := must(f.objects("a").StartUpload(NewObject{Key: "k"}))
+		require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true}))
+		time.Sleep(2 * time.Millisecond)
+		f.create("a")
+		must(f.objects("a").StartUpload(NewObject{Key: "k"}))
+		require.ErrorIs(t, f.objects("a").AbortUpload("k", old), ErrNotFound)
+	})
+}
+
+func TestOnlyChangesWithManyExtentsWaitForATurn(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const extents = 1 << 13
+		f := newFixture(t)
+		s, o := f.create("a"), f.objects("a")
+		require.NoError(t, o.SetVersioning(t.Context(), true))
+		file := put(s, "scattered", "x")
+		for n := int64(1); n < extents; n *= 2 {
+			must(file.CopyFrom(file, 0, n, n))
+		}
+		source := must(o.OpenToShare(ObjectRef{Key: "scattered"}))
+		defer source.Close()
+
+		require.True(t, f.bulky.TryAcquire(1))
+		var waiting sync.WaitGroup
+		waiting.Go(func() { must(o.Put(NewObject{Key: "copy"}, must(source.Content(0, extents)))) })
+		waiting.Go(func() { must(putObject(o, "scattered", "keeps the file as a version")) })
+		synctest.Wait()
+		must(o.Put(NewObject{Key: "small"}, must(source.Content(0, 10))))
+		require.Len(t, must(o.ListVersions(ListOptions{Limit: 10})).Objects, 2)
+
+		f.bulky.Release(1)
+		waiting.Wait()
+		require.Len(t, must(o.ListVersions(ListOptions{Limit: 10})).Objects, 4)
+		require.Equal(t, strings.Repeat("x", extents), get(s, "copy"))
+	})
 }

@@ -61,8 +61,7 @@ func (a *Audit) Item(item tree.Item) {
 			a.count(1, fact{kind: kindVersion, dir: ver.ino})
 		}
 	case kind == kindUpload:
-		_, upload := cutKeyed(item.Key)
-		a.count(1, fact{kind: kindVersion, dir: Ino(upload)})
+		a.count(1, fact{kind: kindVersion, dir: uploadInode(item)})
 	case kind == kindNull || kind == kindLock:
 	case kind == kindInode:
 		a.finishInode()

@@ -17,7 +17,7 @@ const (
 	kindPart               // number           -> a part of an upload
 	kindVersion            // key 0 ^sequence  -> a kept version; under inode 0, as are the rest
 	kindNull               // key              -> the sequence of its null version
-	kindUpload             // key 0 inode      -> nothing
+	kindUpload             // key 0 id         -> inode
 	kindLock               // disk end inode   -> nothing
 
 	prefixLen = 9

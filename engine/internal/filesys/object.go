@@ -3,6 +3,7 @@ package filesys
 import (
 	"crypto/sha256"
 	"encoding/hex"
+	"errors"
 	"fmt"
 	"slices"
 	"syscall"
@@ -30,6 +31,12 @@ const (
 // MaxExtents bounds what one step copies, and so the record that it makes.
 const MaxExtents = 1 << 18
 
+// bulkyExtents is the most that it copies unless its View is Bulky. Beyond that it fails with ErrBulky.
+const bulkyExtents = 1 << 12
+
+// ErrBulky asks for an operation to be run again in a Bulky view.
+var ErrBulky = errors.New("the object has many extents")
+
 // Object describes one version of an object.
 type Object struct {
 	Key string
@@ -44,7 +51,8 @@ type Object struct {
 	Upload    string
 	Lock      ObjectLock
 
-	ino Ino
+	ino        Ino
+	hasHeaders bool
 }
 
 // Sums identify content. They come from whoever stores it, and are not checked.
@@ -58,7 +66,7 @@ type Sums struct {
 // Pair is a header or a tag.
 type Pair struct{ Name, Value string }
 
-// Details are what an object has besides its bytes. They outlast changes to its file.
+// Details are what an object has besides its bytes. Headers describe those, so only Tags outlast a write to its file.
 type Details struct{ Headers, Tags []Pair }
 
 // Inode is where an object's bytes are.
@@ -134,8 +142,11 @@ func (v View) Facets(o Object) (f Facets, err error) {
 		f[item.Key[prefixLen]] = Blob{slices.Clone(item.Value), item.Data}
 		return true
 	})
-	if o.PartCount == 0 { // its file has been written since
+	if o.PartCount == 0 { // its file may have been written since
 		f[facetParts] = Blob{}
+	}
+	if !o.hasHeaders {
+		f[facetHeaders] = Blob{}
 	}
 	return f, err
 }
@@ -199,8 +210,10 @@ func (t *Txn) newFacets(d Details, parts []Part) (f Facets, err error) {
 	return f, err
 }
 
+func (b Blob) empty() bool { return len(b.inline) == 0 && b.stored.Len == 0 }
+
 func (t *Txn) putFacet(ino Ino, facet byte, b Blob) {
-	if len(b.inline) > 0 || b.stored.Len > 0 {
+	if !b.empty() {
 		t.batch.Put(tree.Item{Key: facetKey(ino, facet), Value: b.inline, Data: b.stored})
 	}
 }
@@ -216,17 +229,23 @@ func (v View) Gather(p *Payload, ino Ino, from, n int64) error {
 	if n == 0 {
 		return nil
 	}
-	shift := p.Size - from
+	shift, most := p.Size-from, bulkyExtents
+	if v.Bulky {
+		most = MaxExtents
+	}
 	err := v.Extents(ino, from, from+n, func(e Extent) bool {
 		if e = e.Clip(from, from+n); e.Data.Len > 0 {
 			p.Extents = append(p.Extents, Extent{e.From + shift, e.To + shift, e.Data})
 		}
-		return len(p.Extents) <= MaxExtents
+		return len(p.Extents) <= most
 	})
-	if p.Size += n; err == nil && len(p.Extents) > MaxExtents {
-		return errs.New(errs.ErrTooLarge, "an object that is copied, joined or kept as a version is in at most %d pieces", MaxExtents)
+	if p.Size += n; err != nil || len(p.Extents) <= most {
+		return err
+	} else if !v.Bulky {
+		return ErrBulky
 	}
-	return err
+	return errs.New(errs.ErrTooLarge,
+		"an object that is copied, joined or kept as a version is in at most %d pieces; rewrite or remove it through a mount", MaxExtents)
 }
 
 // likeness is all that a file and the version that it matches have in common.
@@ -235,6 +254,8 @@ type likeness struct {
 	facets   Facets
 	label    *record.Label
 	modified time.Time
+	// access is nil for new content, and for a directory.
+	access *Spec
 }
 
 func (v View) likenessOf(ino Ino) (like likeness, err error) {
@@ -243,8 +264,12 @@ func (v View) likenessOf(ino Ino) (like likeness, err error) {
 		return like, err
 	}
 	like.label, like.modified = l.label, l.Modified
-	like.label.Lock, like.label.Kept = nil, 0
-	if like.facets, err = v.Facets(Object{ino: ino, PartCount: int(l.label.GetParts())}); err == nil {
+	if like.label.Lock, like.label.Kept = nil, 0; !l.IsDir() {
+		like.access = new(accessOf(l.Attr))
+	}
+	o := Object{ino: ino}
+	o.setLabel(l.label, v.Disk)
+	if like.facets, err = v.Facets(o); err == nil {
 		err = v.Gather(&like.Payload, ino, 0, l.Size)
 	}
 	return like, err
@@ -253,7 +278,7 @@ func (v View) likenessOf(ino Ino) (like likeness, err error) {
 // fill gives an inode that has neither extents nor facets those of a likeness, and its label.
 func (t *Txn) fill(n *inode, like likeness, kept Ino, lock *record.Lock) error {
 	label := proto.CloneOf(like.label)
-	label.Kept, label.Lock = uint64(kept), lock
+	label.Kept, label.Lock, label.Headers = uint64(kept), lock, !like.facets[facetHeaders].empty()
 	t.putLabel(n, label)
 	for facet, blob := range like.facets {
 		t.putFacet(n.Ino, byte(facet), blob)
@@ -266,6 +291,11 @@ func (t *Txn) fill(n *inode, like likeness, kept Ino, lock *record.Lock) error {
 	}
 	return t.splice(n, 0, like.Size, like.Extents)
 }
+
+// accessOf is the owner and permissions that a file hands on to its versions, and to what replaces it.
+func accessOf(a Attr) Spec { return Spec{Mode: a.Mode & 0o777, UID: a.UID, GID: a.GID} }
+
+func (n *inode) setAccess(s Spec) { n.Mode, n.UID, n.GID = n.Type()|s.Mode, s.UID, s.GID }
 
 // hold makes an inode that has no name and no type, for a version or an upload. No POSIX operation can change it.
 func (t *Txn) hold() *inode {

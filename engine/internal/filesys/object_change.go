@@ -76,8 +76,12 @@ func (t *Txn) putLatest(h history, like likeness, lock ObjectLock) (Object, erro
 	if err != nil {
 		return Object{}, err
 	}
+	access, err := t.accessAt(h.place, like)
+	if err != nil {
+		return Object{}, err
+	}
 	ver, err := t.supersede(h)
-	if like.modified = t.Now; err == nil && t.Versioning != record.Versioning_VERSIONING_OFF {
+	if like.modified, like.access = t.Now, &access; err == nil && t.Versioning != record.Versioning_VERSIONING_OFF {
 		ver.ino, err = t.keep(h.key, ver, like, lock)
 	}
 	if err == nil {
@@ -96,6 +100,12 @@ func (t *Txn) supersede(h history) (next version, err error) {
 		if _, err := t.keepLive(h, ObjectLock{}); err != nil {
 			return next, err
 		}
+	} else if !h.latest.live && h.latest.ino != 0 { // a chmod makes no version
+		kept, err := t.editAny(h.latest.ino)
+		if err != nil {
+			return next, err
+		}
+		kept.setAccess(accessOf(h.file.Attr))
 	}
 	if !next.null || h.kept.sequence == 0 {
 		return next, nil
@@ -112,6 +122,9 @@ func (t *Txn) supersede(h history) (next version, err error) {
 func (t *Txn) keep(objectKey string, ver version, like likeness, lock ObjectLock) (Ino, error) {
 	defer func(limit int64) { t.Limit = limit }(t.Limit)
 	n := t.hold()
+	if like.access != nil {
+		n.setAccess(*like.access)
+	}
 	ver.ino, t.Limit = n.Ino, 0
 	t.putVersion(objectKey, ver)
 	t.indexLock(n.Ino, ObjectLock{}, lock)

@@ -147,7 +147,8 @@ func (v View) findLatest(h *history) (err error) {
 	case h.file.Ino != 0 && (h.kept.ino == 0 || h.file.label.GetKept() != uint64(h.kept.ino)):
 		// An old file that is renamed here still comes last, and two such still differ.
 		written := uint64(h.file.written)
-		h.latest = version{sequence: max(written, h.kept.sequence+2+written%999_983), ino: h.file.Ino, null: h.kept.sequence == 0, live: true}
+		null := h.kept.sequence == 0 && (v.VersionedAt == 0 || h.file.written <= v.VersionedAt)
+		h.latest = version{sequence: max(written, h.kept.sequence+2+written%999_983), ino: h.file.Ino, null: null, live: true}
 	}
 	return err
 }
@@ -183,7 +184,7 @@ func (v View) describe(h history, ver version) (o Object, err error) {
 
 func (o *Object) setLabel(label *record.Label, disk uint64) {
 	o.Sums, o.PartCount, o.Lock = decodeSums(label.GetSums()), int(label.GetParts()), decodeLock(label.GetLock(), disk)
-	if label.GetUpload() != 0 {
+	if o.hasHeaders = label.GetHeaders(); label.GetUpload() != 0 {
 		o.Upload = formatID(label.GetUpload())
 	}
 }

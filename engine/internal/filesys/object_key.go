@@ -84,8 +84,20 @@ func (v View) dirIsObject(dir Ino) (bool, error) {
 	return stored, err
 }
 
-// install puts a new file at a place, or makes the directory there an object. It keeps the owner and
-// permissions of a file that it replaces, and otherwise takes the directory's owner.
+// accessAt is that of a new file at a place: that of the file that it replaces, or else that of its
+// likeness, or else the directory's owner.
+func (v View) accessAt(p place, like likeness) (Spec, error) {
+	if p.entry.Type == syscall.S_IFREG {
+		old, err := v.Stat(p.entry.Ino)
+		return accessOf(old), err
+	} else if like.access != nil {
+		return *like.access, nil
+	}
+	dir, err := v.Stat(p.dir())
+	return Spec{Mode: 0o644, UID: dir.UID, GID: dir.GID}, err
+}
+
+// install puts a new file at a place, or makes the directory there an object.
 func (t *Txn) install(p place, like likeness, kept Ino) error {
 	if p.blocked != nil {
 		return p.blocked
@@ -103,8 +115,10 @@ func (t *Txn) install(p place, like likeness, kept Ino) error {
 		return t.fill(dir, like, kept, nil)
 	}
 
-	spec := Spec{Mode: 0o644, UID: dir.UID, GID: dir.GID}
-	if p.entry.Ino != 0 {
+	spec, err := t.accessAt(p, like)
+	if err != nil {
+		return err
+	} else if p.entry.Ino != 0 {
 		old, err := t.Stat(p.entry.Ino)
 		if err == nil {
 			err = t.unlink(dir, p.entry, false)
@@ -112,7 +126,6 @@ func (t *Txn) install(p place, like likeness, kept Ino) error {
 		if err != nil {
 			return err
 		} else if old.Type() == syscall.S_IFREG {
-			spec = Spec{Mode: old.Mode & 0o777, UID: old.UID, GID: old.GID}
 			t.excuse(old.Allocated)
 		}
 	}

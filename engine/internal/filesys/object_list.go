@@ -159,8 +159,8 @@ func (v View) uploadsAfter(objectKey, afterID string, limit int) (uploads []Obje
 	var broken error
 	err = v.Tree.Scan(keyed(kindUpload, objectKey, parseID(afterID)+1), endOfKeyed(kindUpload, objectKey), func(item tree.Item) bool {
 		var o Object
-		_, ino := cutKeyed(item.Key)
-		o, broken = v.Upload(objectKey, formatID(ino))
+		_, id := cutKeyed(item.Key)
+		o, broken = v.Upload(objectKey, formatID(id))
 		uploads = append(uploads, o)
 		return broken == nil && len(uploads) < limit
 	})

@@ -2,6 +2,7 @@ package filesys
 
 import (
 	"cmp"
+	"encoding/binary"
 	"slices"
 	"time"
 
@@ -10,8 +11,9 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
 
-// An upload is an inode with no name, whose number is its id. It is one sparse file with a slot for each
-// part, so completing it moves extents, and ending it is one delete.
+// An upload is an inode with no name. It is one sparse file with a slot for each part, so completing it
+// moves extents, and ending it is one delete. Its id is about the time, which a later disk of the same name
+// does not repeat as it would an inode's number.
 const (
 	// MaxParts is the highest number of a part.
 	MaxParts = 10_000
@@ -62,17 +64,23 @@ func (t *Txn) StartUpload(o NewObject) (id string, err error) {
 		return "", err
 	}
 	n := t.hold()
-	t.batch.Put(tree.Item{Key: keyed(kindUpload, o.Key, uint64(n.Ino))})
-	return formatID(uint64(n.Ino)), t.fill(n, like, 0, o.Lock.encode(t.Disk))
+	number := uint64(t.Now.UnixNano())>>20<<20 | uint64(n.Ino)%(1<<20)
+	t.batch.Put(tree.Item{Key: keyed(kindUpload, o.Key, number), Value: binary.AppendUvarint(nil, uint64(n.Ino))})
+	return formatID(number), t.fill(n, like, 0, o.Lock.encode(t.Disk))
+}
+
+func uploadInode(item tree.Item) Ino {
+	ino, _ := binary.Uvarint(item.Value)
+	return Ino(ino)
 }
 
 // Upload describes an upload, as the object that it will be.
 func (v View) Upload(objectKey, id string) (Object, error) {
-	ino := parseID(id)
-	if _, found, err := v.Tree.Get(keyed(kindUpload, objectKey, ino)); !found {
+	item, found, err := v.Tree.Get(keyed(kindUpload, objectKey, parseID(id)))
+	if !found {
 		return Object{}, cmp.Or(err, errs.New(errs.ErrNotFound, "there is no such upload"))
 	}
-	l, err := v.loadLabelled(Ino(ino))
+	l, err := v.loadLabelled(uploadInode(item))
 	o := Object{Key: objectKey, Modified: l.Modified, ino: l.Ino}
 	o.setLabel(l.label, v.Disk)
 	o.Upload = id
@@ -137,7 +145,7 @@ func (t *Txn) CompleteUpload(c Completion) (Object, error) {
 		return Object{}, err
 	}
 	h, err := t.historyToPut(c.Key, c.If)
-	like := likeness{label: &record.Label{Sums: sums.encode(), Parts: int32(len(parts)), Upload: uint64(upload.ino)}}
+	like := likeness{label: &record.Label{Sums: sums.encode(), Parts: int32(len(parts)), Upload: parseID(c.Upload)}}
 	for i := 0; i < len(parts) && err == nil; i++ {
 		err = t.Gather(&like.Payload, upload.ino, int64(parts[i].Number)*partSlot, min(parts[i].Size, partSlot))
 	}
@@ -168,6 +176,6 @@ func (t *Txn) AbortUpload(objectKey, id string) error {
 }
 
 func (t *Txn) endUpload(upload Object) {
-	t.batch.Delete(keyed(kindUpload, upload.Key, uint64(upload.ino)))
+	t.batch.Delete(keyed(kindUpload, upload.Key, parseID(upload.Upload)))
 	t.destroy(&inode{Attr: Attr{Ino: upload.ino}})
 }

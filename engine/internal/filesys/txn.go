@@ -48,6 +48,10 @@ type View struct {
 	Tree *tree.Tree
 	// Disk is the one whose Object Locks hold here.
 	Disk uint64
+	// VersionedAt is when that disk first kept versions, in Unix nanoseconds, or zero.
+	VersionedAt int64
+	// Bulky allows an operation on an object of many extents.
+	Bulky bool
 }
 
 // Totals are the counters that travel with a tree.
@@ -145,7 +149,7 @@ func (t *Txn) editAny(ino Ino) (*inode, error) {
 
 // destroy removes an inode and everything under its number.
 func (t *Txn) destroy(n *inode) {
-	t.edited = slices.DeleteFunc(t.edited, func(o *inode) bool { return o == n })
+	t.edited = slices.DeleteFunc(t.edited, func(o *inode) bool { return o.Ino == n.Ino })
 	t.batch.DeleteRange(key(n.Ino, 0), key(n.Ino+1, 0))
 	t.Totals.Inodes--
 }

@@ -28,13 +28,15 @@ type Label struct {
 	// The inode's "written". Once that has changed, the label no longer applies.
 	Written int64 `protobuf:"varint,2,opt,name=written,proto3" json:"written,omitempty"`
 	Sums    *Sums `protobuf:"bytes,3,opt,name=sums,proto3" json:"sums,omitempty"`
-	// If it was uploaded in parts, how many, and that upload's inode.
+	// If it was uploaded in parts, how many, and that upload's id.
 	Parts  int32  `protobuf:"varint,4,opt,name=parts,proto3" json:"parts,omitempty"`
 	Upload uint64 `protobuf:"varint,5,opt,name=upload,proto3" json:"upload,omitempty"`
 	// For a file, the version that has the same content, as its inode.
 	Kept uint64 `protobuf:"varint,6,opt,name=kept,proto3" json:"kept,omitempty"`
 	// For a version.
-	Lock          *Lock `protobuf:"bytes,7,opt,name=lock,proto3" json:"lock,omitempty"`
+	Lock *Lock `protobuf:"bytes,7,opt,name=lock,proto3" json:"lock,omitempty"`
+	// Set if it has headers.
+	Headers       bool `protobuf:"varint,8,opt,name=headers,proto3" json:"headers,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -116,6 +118,13 @@ func (x *Label) GetLock() *Lock {
 		return x.Lock
 	}
 	return nil
+}
+
+func (x *Label) GetHeaders() bool {
+	if x != nil {
+		return x.Headers
+	}
+	return false
 }
 
 // Sums identify content.
@@ -497,7 +506,7 @@ var File_engine_internal_record_object_proto protoreflect.FileDescriptor
 
 const file_engine_internal_record_object_proto_rawDesc = "" +
 	"\n" +
-	"#engine/internal/record/object.proto\x12\x0ecoppice.record\x1a#engine/internal/record/record.proto\"\xd1\x01\n" +
+	"#engine/internal/record/object.proto\x12\x0ecoppice.record\x1a#engine/internal/record/record.proto\"\xeb\x01\n" +
 	"\x05Label\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x18\n" +
 	"\awritten\x18\x02 \x01(\x03R\awritten\x12(\n" +
@@ -505,7 +514,8 @@ const file_engine_internal_record_object_proto_rawDesc = "" +
 	"\x05parts\x18\x04 \x01(\x05R\x05parts\x12\x16\n" +
 	"\x06upload\x18\x05 \x01(\x04R\x06upload\x12\x12\n" +
 	"\x04kept\x18\x06 \x01(\x04R\x04kept\x12(\n" +
-	"\x04lock\x18\a \x01(\v2\x14.coppice.record.LockR\x04lock\"r\n" +
+	"\x04lock\x18\a \x01(\v2\x14.coppice.record.LockR\x04lock\x12\x18\n" +
+	"\aheaders\x18\b \x01(\bR\aheaders\"r\n" +
 	"\x04Sums\x12\x12\n" +
 	"\x04etag\x18\x01 \x01(\tR\x04etag\x12\x1c\n" +
 	"\talgorithm\x18\x02 \x01(\tR\talgorithm\x12\x1a\n" +

@@ -444,9 +444,11 @@ type Entry struct {
 	// For a files disk or one of its checkpoints.
 	Versioning Versioning `protobuf:"varint,17,opt,name=versioning,proto3,enum=coppice.record.Versioning" json:"versioning,omitempty"`
 	// Set if its versions can be locked.
-	ObjectLock    *ObjectLock `protobuf:"bytes,18,opt,name=object_lock,json=objectLock,proto3" json:"object_lock,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	ObjectLock *ObjectLock `protobuf:"bytes,18,opt,name=object_lock,json=objectLock,proto3" json:"object_lock,omitempty"`
+	// When versioning first left VERSIONING_OFF.
+	VersionedUnixNano int64 `protobuf:"varint,19,opt,name=versioned_unix_nano,json=versionedUnixNano,proto3" json:"versioned_unix_nano,omitempty"`
+	unknownFields     protoimpl.UnknownFields
+	sizeCache         protoimpl.SizeCache
 }
 
 func (x *Entry) Reset() {
@@ -603,6 +605,13 @@ func (x *Entry) GetObjectLock() *ObjectLock {
 		return x.ObjectLock
 	}
 	return nil
+}
+
+func (x *Entry) GetVersionedUnixNano() int64 {
+	if x != nil {
+		return x.VersionedUnixNano
+	}
+	return 0
 }
 
 // ObjectLock holds a disk's default retention, if it has one.
@@ -1434,7 +1443,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x04Edit\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\x04R\x04disk\x12\x14\n" +
 	"\x05batch\x18\x02 \x01(\fR\x05batch\x12.\n" +
-	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\"\xc8\x04\n" +
+	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\"\xf8\x04\n" +
 	"\x05Entry\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -1457,7 +1466,8 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"versioning\x18\x11 \x01(\x0e2\x1a.coppice.record.VersioningR\n" +
 	"versioning\x12;\n" +
 	"\vobject_lock\x18\x12 \x01(\v2\x1a.coppice.record.ObjectLockR\n" +
-	"objectLock\"e\n" +
+	"objectLock\x12.\n" +
+	"\x13versioned_unix_nano\x18\x13 \x01(\x03R\x11versionedUnixNano\"e\n" +
 	"\n" +
 	"ObjectLock\x12-\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x19.coppice.record.RetentionR\x04mode\x12\x12\n" +
