@@ -42,8 +42,10 @@ func (r *request) credentials() (_ credentials, err error) {
 func (r *request) authenticate() error {
 	c, err := r.credentials()
 	if err != nil {
+		_, _ = r.g.engine.AuthenticateKey("", r.RemoteAddr, nil) // which logs the refusal
 		return err
 	}
+	_, legacy := c.(legacySignature)
 	var known, signed bool
 	id, tenant, _ := strings.Cut(c.accessKey(), ".")
 	caller, err := r.g.engine.AuthenticateKey(id, r.RemoteAddr, func(secretKey string) bool {
@@ -53,6 +55,8 @@ func (r *request) authenticate() error {
 	switch {
 	case id == "":
 		return failf(codeAccessDenied, "this needs a token's key pair")
+	case known && !signed && legacy:
+		return failf(codeBadSignature, "the signature is wrong; check the secret key, and presign anything but an object with SigV4")
 	case known && !signed:
 		return failf(codeBadSignature, "the signature is wrong; check the secret key")
 	case err != nil:

@@ -1,8 +1,12 @@
 package s3gw
 
 import (
+	"crypto/hmac"
+	"crypto/sha1"
+	"fmt"
 	"io"
 	"net/http"
+	"net/url"
 	"strings"
 	"testing"
 	"time"
@@ -55,8 +59,8 @@ func TestAPresignedURLWorksForItsOneRequestUntilItExpires(t *testing.T) {
 
 		for age, want := range map[time.Duration]string{time.Minute: "200", time.Hour: "AccessDenied", -time.Hour: "AccessDenied"} {
 			r := must(http.NewRequestWithContext(t.Context(), http.MethodGet, s.server.URL+"/b/k?X-Amz-Expires=900", nil))
-			url, _, err := v4.NewSigner().PresignHTTP(t.Context(), s.keys, r, unsignedPayload, "s3", "anywhere", time.Now().Add(-age))
-			require.Equal(t, want, follow("GET", must(url, err), "").outcome, age)
+			presigned, _, err := v4.NewSigner().PresignHTTP(t.Context(), s.keys, r, unsignedPayload, "s3", "anywhere", time.Now().Add(-age))
+			require.Equal(t, want, follow("GET", must(presigned, err), "").outcome, age)
 		}
 	})
 }
@@ -75,4 +79,32 @@ func TestRevokingATokenEndsItsTransfers(t *testing.T) {
 	said, _ := io.ReadAll(io.LimitReader(upload, 12))
 	require.NotEqual(t, "HTTP/1.1 200", string(said))
 	require.Less(t, s.liveBytes(), int64(32<<20+10_000))
+}
+
+func TestAURLOfVersion2CannotBeGivenAnotherMeaning(t *testing.T) {
+	s := newSite(t)
+	s.put("private", "secret")
+	expires, h := fmt.Sprint(time.Now().Unix()+600), hmac.New(sha1.New, []byte(s.keys.SecretAccessKey))
+	must(io.WriteString(h, "PUT\n\n\n"+expires+"\nx-amz-copy-source:b/k\nx-amz-meta-a:1,2\nx-amz-tagging:t=1\n/b/out"))
+	signed := url.Values{"AWSAccessKeyId": {s.keys.AccessKeyID}, "Expires": {expires}, "Signature": {encodeSum(h.Sum(nil))}}.Encode()
+	const source, tags = "&x-amz-copy-source=b/k", "&x-amz-tagging=t%3D1"
+	for query, want := range map[string]string{
+		source + "&x-amz-meta-a=1,2" + tags:                                  "200",
+		source + "&x-amz-meta-a=1,2" + tags + "&X-Amz-Copy-Source=b/private": "SignatureDoesNotMatch",
+		source + "&x-amz-meta-a=1&x-amz-meta-a=2" + tags:                     "SignatureDoesNotMatch",
+		source + "&x-amz-meta-a=1,2%0Ax-amz-tagging:t%3D1":                   "SignatureDoesNotMatch",
+		source + "&x-amz-meta-a:1,2%0Ax-amz-tagging=t%3D1":                   "SignatureDoesNotMatch",
+	} {
+		r := must(http.NewRequestWithContext(t.Context(), http.MethodPut, s.server.URL+"/b/out?"+signed+query, nil))
+		require.Equal(t, want, s.send(r).outcome, query)
+	}
+	require.Equal(t, "old", s.get("out"))
+}
+
+func TestRevokingATokenEndsABodyThatKeepsTrickling(t *testing.T) {
+	s := newSite(t)
+	conn := s.sendPart(s.signed("POST /b?delete", strings.Repeat(" ", 1<<20)), 1<<20)
+	s.awaitMessages()
+	require.NoError(t, s.engine.RevokeToken(t.Context(), s.token))
+	require.Eventually(t, func() bool { return second(conn.Write([]byte(" "))) != nil }, 20*time.Second, 20*time.Millisecond)
 }

@@ -3,7 +3,6 @@ package s3gw
 import (
 	"bytes"
 	"cmp"
-	"context"
 	"crypto/md5"
 	"crypto/sha256"
 	"encoding/base64"
@@ -12,10 +11,8 @@ import (
 	"errors"
 	"hash"
 	"io"
-	"os"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/johannesboyne/gofakes3"
 
@@ -35,23 +32,6 @@ type body struct {
 	algorithm             *algorithm
 	wantMD5, wantSHA256   []byte
 	wantChecksum, trailer string
-}
-
-// wire is a body as it arrives.
-type wire struct{ *request }
-
-func (w wire) Read(p []byte) (int, error) {
-	_ = w.control.SetReadDeadline(time.Now().Add(w.g.stallTime))
-	n, err := w.Body.Read(p)
-	switch {
-	case err == nil:
-		return n, nil
-	case errors.Is(err, os.ErrDeadlineExceeded):
-		return n, failf(codeTimeout, "the body stopped arriving")
-	case err == io.EOF:
-		return n, err
-	}
-	return n, failf(gofakes3.ErrIncompleteBody, "the body was cut short")
 }
 
 // openBody refuses whatever the headers show to be wrong. The body may have at most limit bytes.
@@ -179,13 +159,8 @@ func (r *request) readXML(message any, limit int64, optional bool) error {
 	if err != nil {
 		return err
 	}
-	if size := map[bool]int64{true: b.size, false: limit}[b.size >= 0]; size > smallBuffer {
-		ctx, cancel := context.WithTimeout(r.Context(), r.g.stallTime)
-		defer cancel()
-		if r.g.messages.Acquire(ctx, size) != nil {
-			return failf(codeSlowDown, "too many large messages are arriving at once")
-		}
-		defer r.g.messages.Release(size)
+	if !r.reserve(map[bool]int64{true: b.size, false: limit}[b.size >= 0], true) {
+		return errTooManyMessages
 	}
 	text, err := io.ReadAll(io.TeeReader(b, b))
 	if err != nil {

@@ -2,6 +2,7 @@ package s3gw
 
 import (
 	"bufio"
+	"context"
 	"fmt"
 	"io"
 	"net"
@@ -66,7 +67,7 @@ func (s *site) chunked(form, content string, spoil func(string) string) *http.Re
 			body += string(chunk) + "\r\n"
 		}
 	}
-	trailer := "x-amz-checksum-crc32:" + must(algorithms[0].of(strings.NewReader(content), 0, int64(len(content))))
+	trailer := "x-amz-checksum-crc32:" + must(algorithms[0].of(context.Background(), strings.NewReader(content), 0, int64(len(content))))
 	if trailing {
 		body += trailer + "\r\n"
 	}

@@ -1,6 +1,7 @@
 package s3gw
 
 import (
+	"context"
 	"crypto/md5"
 	"crypto/sha1"
 	"crypto/sha256"
@@ -69,11 +70,20 @@ func (r *request) declaredChecksum() (found *algorithm, value string, err error)
 	return found, value, nil
 }
 
-// of reads content to find its checksum.
-func (a *algorithm) of(content io.ReaderAt, offset, n int64) (string, error) {
-	h := a.new()
-	_, err := io.Copy(h, io.NewSectionReader(content, offset, n))
-	return encodeSum(h.Sum(nil)), err
+// of reads content to find its checksum, for as long as the client waits.
+func (a *algorithm) of(ctx context.Context, content io.ReaderAt, offset, n int64) (string, error) {
+	if n > engine.MaxPartSize {
+		return "", failf(codeTooLarge, "a copy that needs a new checksum is at most 5 GiB; copy it in parts")
+	}
+	h, in := a.new(), io.NewSectionReader(content, offset, n)
+	for ctx.Err() == nil {
+		if _, err := io.CopyN(h, in, largeBuffer); err == io.EOF {
+			return encodeSum(h.Sum(nil)), nil
+		} else if err != nil {
+			return "", err
+		}
+	}
+	return "", failf(codeTimeout, "the client did not wait")
 }
 
 func checksumType(s engine.Sums) string {

@@ -100,7 +100,7 @@ func (r *request) copyObject() error {
 	content, err := from.Content(0, from.Size)
 	if err == nil && algorithm != nil && (algorithm.name != from.Algorithm || from.Composite) {
 		o.Algorithm, o.Composite, o.Parts = algorithm.name, false, nil
-		o.Checksum, err = algorithm.of(from, 0, from.Size)
+		o.Checksum, err = algorithm.of(r.Context(), from, 0, from.Size)
 	}
 	if err != nil {
 		return err
@@ -136,7 +136,7 @@ func (r *request) copyPart() error {
 	}
 	content, err := from.Content(offset, n)
 	if algorithm, _ := algorithmNamed(upload.Algorithm); err == nil && algorithm != nil {
-		sums.Checksum, err = algorithm.of(from, offset, n)
+		sums.Checksum, err = algorithm.of(r.Context(), from, offset, n)
 	}
 	if err != nil {
 		return err

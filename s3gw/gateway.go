@@ -16,7 +16,7 @@ import (
 	"net/netip"
 	"net/url"
 	"strings"
-	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/johannesboyne/gofakes3"
@@ -30,8 +30,8 @@ const (
 	maxHeaders = 16 << 10
 	// lastWords is how long a request may go on once it has been refused, or its token has ended.
 	lastWords = time.Second
-	// These bound the large buffers of all requests together. They are apart, since a slow reader keeps its own.
-	downloadBytes, messageBytes = 32 << 20, 16 << 20
+	// downloadBytes bounds the large buffers of all downloads together.
+	downloadBytes = 32 << 20
 )
 
 // Options adjust a Handler.
@@ -46,9 +46,10 @@ type Options struct {
 
 type gateway struct {
 	Options
-	engine              *engine.Engine
-	downloads, messages *semaphore.Weighted
-	// stallTime is how long a client may neither send nor take a byte.
+	engine    *engine.Engine
+	downloads *semaphore.Weighted
+	messages  *budget
+	// stallTime is how long a client may make no progress.
 	stallTime time.Duration
 }
 
@@ -58,7 +59,7 @@ func Handler(e *engine.Engine, opts Options) http.Handler {
 		opts.Log = slog.New(slog.DiscardHandler)
 	}
 	opts.Domains = append([]string{"localhost"}, opts.Domains...)
-	return &gateway{opts, e, semaphore.NewWeighted(downloadBytes), semaphore.NewWeighted(messageBytes), 30 * time.Second}
+	return &gateway{opts, e, semaphore.NewWeighted(downloadBytes), newBudget(), 30 * time.Second}
 }
 
 // request is one request on its way through.
@@ -76,10 +77,14 @@ type request struct {
 	caller      *engine.Access
 	objects     *engine.Objects // the bucket's
 	route       *route
+
+	release func()                    // gives back what it has reserved
+	cutOff  atomic.Pointer[time.Time] // set once its token has ended
 }
 
 func (g *gateway) ServeHTTP(w http.ResponseWriter, in *http.Request) {
-	r := &request{Request: in, g: g, w: w, control: http.NewResponseController(w), id: rand.Text()[:16]}
+	r := &request{Request: in, g: g, w: w, control: http.NewResponseController(w), id: rand.Text()[:16], release: func() {}}
+	defer func() { r.release() }()
 	w.Header()["X-Amz-Request-Id"], w.Header()["X-Content-Type-Options"] = []string{r.id}, []string{"nosniff"}
 	_ = r.control.SetWriteDeadline(time.Time{}) // the last request's
 	if r.ContentLength != 0 {                   // the server reads the rest of a body that nobody wanted
@@ -150,22 +155,6 @@ func (g *gateway) hostedBucket(host string) (bucket string, hosted bool) {
 	return bucket, hosted
 }
 
-// endWithToken cuts the connection off if the token ends before the returned function is called.
-func (r *request) endWithToken() (done func()) {
-	var ending sync.WaitGroup // the response must not be touched once the handler returns
-	ending.Add(1)
-	stop := r.caller.OnEnd(func() {
-		defer ending.Done()
-		deadline := time.Now().Add(lastWords)
-		_, _ = r.control.SetReadDeadline(deadline), r.control.SetWriteDeadline(deadline)
-	})
-	return func() {
-		if !stop() {
-			ending.Wait()
-		}
-	}
-}
-
 // refOf reads a bucket's name: DISK, or DISK.CHECKPOINT.
 func refOf(bucket string) (engine.Ref, error) {
 	if strings.Contains(bucket, "@") {
@@ -193,7 +182,7 @@ func (r *request) set(name, value string) {
 }
 
 func (r *request) reply(status int) error {
-	_ = r.control.SetWriteDeadline(time.Now().Add(r.g.stallTime))
+	r.renew(r.control.SetWriteDeadline)
 	r.w.WriteHeader(status)
 	return nil
 }
@@ -210,7 +199,7 @@ func (r *request) sendXML(status int, name string, message any, attributes ...xm
 	r.set("Content-Type", "application/xml")
 	if _ = r.reply(status); r.Method != http.MethodHead { // if a write fails, the client has gone
 		_, _ = io.WriteString(r.w, xml.Header)
-		_ = xml.NewEncoder(r.w).EncodeElement(message, xml.StartElement{Name: xml.Name{Local: name}, Attr: attributes})
+		_ = xml.NewEncoder(wire{r}).EncodeElement(message, xml.StartElement{Name: xml.Name{Local: name}, Attr: attributes})
 	}
 	return nil
 }

@@ -8,7 +8,6 @@ import (
 	"regexp"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/johannesboyne/gofakes3"
 
@@ -102,8 +101,7 @@ func (r *request) sendObject(d engine.Description, content io.ReaderAt) error {
 		} else if !started {
 			_, started = r.startObject(d, s), true
 		}
-		_ = r.control.SetWriteDeadline(time.Now().Add(r.g.stallTime))
-		if _, err := r.w.Write(piece); err != nil {
+		if _, err := (wire{r}).Write(piece); err != nil {
 			panic(http.ErrAbortHandler)
 		}
 	}

@@ -61,6 +61,12 @@ func (r *request) list(list func(engine.ListOptions) (engine.Listing, error), li
 	}
 	opts := engine.ListOptions{Prefix: r.query.Get("prefix"), Delimiter: r.query.Get("delimiter"), After: after, AfterID: afterID, Limit: p.limit}
 	found, err := list(opts)
+	if size := memoryOf(found); !r.reserve(size, false) { // the page is not kept while the request waits
+		if !r.reserve(size, true) {
+			return p, errTooManyMessages
+		}
+		found, err = list(opts)
+	}
 	p.Prefix, p.Delimiter, p.objects = p.text(opts.Prefix), p.text(opts.Delimiter), found.Objects
 	for _, prefix := range found.Prefixes {
 		p.CommonPrefixes = append(p.CommonPrefixes, struct{ Prefix text }{p.text(prefix)})
@@ -69,6 +75,17 @@ func (r *request) list(list func(engine.ListOptions) (engine.Listing, error), li
 		p.next = *found.Next
 	}
 	return p, err
+}
+
+// memoryOf is about what a page takes until it has been sent: each entry twice, and its key escaped too.
+func memoryOf(found engine.Listing) (size int64) {
+	for _, o := range found.Objects {
+		size += 512 + 4*int64(len(o.Key))
+	}
+	for _, prefix := range found.Prefixes {
+		size += 4 * int64(len(prefix))
+	}
+	return size
 }
 
 // listed is an object, a version or a delete marker.

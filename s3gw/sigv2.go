@@ -6,6 +6,8 @@ import (
 	"crypto/sha1"
 	"encoding/base64"
 	"maps"
+	"net/url"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -26,6 +28,9 @@ func (r *request) legacySignature() (credentials, error) {
 	headers, parameters := map[string]string{}, []string{}
 	for name, values := range r.Header {
 		headers[strings.ToLower(name)] = strings.Join(values, ",")
+	}
+	if err := requireUnambiguous(r.query); err != nil {
+		return nil, err
 	}
 	for _, name := range slices.Sorted(maps.Keys(r.query)) {
 		switch value, lower := strings.Join(r.query[name], ","), strings.ToLower(name); {
@@ -53,6 +58,21 @@ func (r *request) legacySignature() (credentials, error) {
 		resource += "?" + strings.Join(parameters, "&")
 	}
 	return legacySignature{r.query.Get("AWSAccessKeyId"), strings.Join(append(lines, resource), "\n"), r.query.Get("Signature")}, nil
+}
+
+var hidesAnother = regexp.MustCompile(`\n|&[\w-]+=`)
+
+// requireUnambiguous refuses a query that has the same signed text as another, which means something else.
+func requireUnambiguous(query url.Values) error {
+	seen := map[string]bool{}
+	for name, values := range query {
+		lower := strings.ToLower(name)
+		if seen[lower] || len(values) > 1 || strings.ContainsAny(name, ":\n&=") || hidesAnother.MatchString(values[0]) {
+			return failf(codeBadSignature, "version 2 cannot sign the parameter %.80q as it stands; use SigV4", name)
+		}
+		seen[lower] = true
+	}
+	return nil
 }
 
 func (s legacySignature) accessKey() string { return s.id }
