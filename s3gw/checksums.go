@@ -76,14 +76,14 @@ func (a *algorithm) of(ctx context.Context, content io.ReaderAt, offset, n int64
 		return "", failf(codeTooLarge, "a copy that needs a new checksum is at most 5 GiB; copy it in parts")
 	}
 	h, in := a.new(), io.NewSectionReader(content, offset, n)
-	for ctx.Err() == nil {
-		if _, err := io.CopyN(h, in, largeBuffer); err == io.EOF {
-			return encodeSum(h.Sum(nil)), nil
-		} else if err != nil {
+	for ; n > 0; n -= largeBuffer {
+		if ctx.Err() != nil {
+			return "", failf(codeTimeout, "the client did not wait")
+		} else if _, err := io.CopyN(h, in, min(n, largeBuffer)); err != nil {
 			return "", err
 		}
 	}
-	return "", failf(codeTimeout, "the client did not wait")
+	return encodeSum(h.Sum(nil)), nil
 }
 
 func checksumType(s engine.Sums) string {
