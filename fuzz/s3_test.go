@@ -3,6 +3,7 @@
 package fuzz
 
 import (
+	"encoding/xml"
 	"net/http"
 	"net/http/httptest"
 	"net/url"
@@ -29,7 +30,7 @@ func FuzzS3(f *testing.F) {
 	keys.AccessKeyID, keys.SecretAccessKey = engine.KeyPair(token)
 	gateway, signer := s3gw.Handler(e, s3gw.Options{}), v4.NewSigner(func(o *v4.SignerOptions) { o.DisableURIPathEscaping = true })
 
-	send := func(t *testing.T, method, key, query, headers, body string) int {
+	send := func(t *testing.T, method, key, query, headers, body string) *httptest.ResponseRecorder {
 		r := httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/", strings.NewReader(body))
 		r.Method, r.URL = method, &url.URL{Path: "/a/" + key, RawPath: httpbinding.EscapePath("/a/"+key, false), RawQuery: query}
 		r.Header.Set("X-Amz-Content-Sha256", "UNSIGNED-PAYLOAD")
@@ -43,9 +44,9 @@ func FuzzS3(f *testing.F) {
 		response := httptest.NewRecorder()
 		gateway.ServeHTTP(response, r)
 		require.NotEqual(t, http.StatusInternalServerError, response.Code)
-		return response.Code
+		return response
 	}
-	const upload = "uploadId=0000000000000004"
+	const upload = "uploadId=ID" // which stands for the one that the disk has
 	f.Add("PUT", "d/k", "", "x-amz-content-sha256: STREAMING-UNSIGNED-PAYLOAD-TRAILER\nx-amz-trailer: x-amz-checksum-crc32",
 		"1\r\na\r\n0\r\nx-amz-checksum-crc32:6Le+Qw==\r\n\r\n")
 	f.Add("PUT", "copy", "", "x-amz-copy-source: a/d/k?versionId=null\nx-amz-tagging: a=b\nx-amz-checksum-algorithm: SHA1", "")
@@ -59,13 +60,21 @@ func FuzzS3(f *testing.F) {
 	f.Fuzz(func(t *testing.T, method, key, query, headers, body string) {
 		_, err := e.Create(t.Context(), "a", engine.CreateOptions{})
 		require.NoError(t, err)
+		var started struct {
+			ID string `xml:"UploadId"`
+		}
+		withID := func(query string) string { return strings.Replace(query, upload, "uploadId="+started.ID, 1) }
 		for _, step := range [][]string{
 			{"PUT", "d/k", "", "content"}, {"PUT", "", "versioning", "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>"},
 			{"POST", "d/k", "uploads", ""}, {"PUT", "d/k", upload + "&partNumber=1", "a"},
 		} {
-			require.Equal(t, http.StatusOK, send(t, step[0], step[1], step[2], "", step[3]), step)
+			response := send(t, step[0], step[1], withID(step[2]), "", step[3])
+			require.Equal(t, http.StatusOK, response.Code, step)
+			if step[2] == "uploads" {
+				require.NoError(t, xml.NewDecoder(response.Body).Decode(&started))
+			}
 		}
-		send(t, method, key, query, headers, body)
+		send(t, method, key, withID(query), headers, body)
 		report, err := e.Check(t.Context(), engine.CheckOptions{})
 		require.NoError(t, err)
 		require.Empty(t, report.Damage)

@@ -149,7 +149,7 @@ func TestPartsInAnyOrderMakeAnObjectWithTheChecksumOfItsBytes(t *testing.T) {
 			require.Equal(t, "InvalidPart", codeOf(s.complete(upload, one, replaced, seven)))
 			require.NoError(t, s.complete(upload, replaced, one, seven), "a number's last listing counts")
 			require.True(t, first+last == s.get("k"))
-			require.Equal(t, must(a.of(t.Context(), strings.NewReader(first+last), 0, 1<<30)),
+			require.Equal(t, must(a.of(t.Context(), strings.NewReader(first+last), 0, int64(len(first+last)))),
 				s.ask("HEAD /b/k", "", "x-amz-checksum-mode", "ENABLED").Get(checksumHeader(a.name)))
 			require.True(t, last == s.ask("GET /b/k?partNumber=2", "").body)
 		}

@@ -62,7 +62,7 @@ func s3Route(line, body string, headers ...string) route {
 
 var s3Routes = map[string]route{
 	"ListBuckets":                anyone(s3Route("GET /", "")),
-	"CreateBucket":               s3Route("PUT /new", ""),
+	"CreateBucket":               s3Route("PUT /new-bucket", ""),
 	"HeadBucket":                 s3Route("HEAD /secret-files", ""),
 	"DeleteBucket":               s3Route("DELETE /secret-files", ""),
 	"GetBucketLocation":          s3Route("GET /secret-files?location", ""),
