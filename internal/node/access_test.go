@@ -275,7 +275,9 @@ func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) {
 		answer, refused := route.try(s, neighbour, "")
 		require.True(t, refused || !strings.Contains(answer, "secret") && !strings.Contains(answer, s.tokenID), "%s: %s", name, answer)
 	}
-	must(s.client(client.Options{Server: s.control, Token: neighbour}).Remove(t.Context(), &coppicev1.RemoveRequest{Ref: "new"}))
+	for _, made := range []string{"new", "new-bucket"} {
+		must(s.client(client.Options{Server: s.control, Token: neighbour}).Remove(t.Context(), &coppicev1.RemoveRequest{Ref: made}))
+	}
 	require.Equal(t, before, s.state())
 
 	for _, misplaced := range []struct {
