@@ -30,14 +30,6 @@ type Bucket interface {
 	io.Closer
 }
 
-type onceKey struct{}
-
-// Once marks the context of a Get whose bytes nobody is likely to want again soon.
-func Once(ctx context.Context) context.Context { return context.WithValue(ctx, onceKey{}, true) }
-
-// IsOnce reports whether Once marked a context. A provider need not ask.
-func IsOnce(ctx context.Context) bool { return ctx.Value(onceKey{}) != nil }
-
 // Credentials are a provider's usual environment variables, such as AWS_ACCESS_KEY_ID, by name. Given
 // any, a provider uses no other source. With nil it looks wherever its SDK does.
 type Credentials map[string]string

@@ -21,8 +21,8 @@ type WriteOptions struct {
 	Append bool
 	// DropSetID clears the setuid and setgid bits, as a write by an unprivileged user must.
 	DropSetID bool
-	// Bulk keeps the data out of the host's page cache, where the host can do that.
-	Bulk bool
+	// bulk keeps the data out of the host's page cache, where the host can do that.
+	bulk bool
 }
 
 // WriteAt is io.WriterAt's. A block disk does not grow: past its end, it returns ErrNoSpace.
@@ -52,7 +52,7 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	// The data goes first, with no lock held. It means nothing until an op points to it.
 	data := make([]journal.Range, 0, 1)
 	owner, first, store := f.s.d.account, true, (*account).Put
-	if opts.Bulk {
+	if opts.bulk {
 		store = (*account).putBulk
 	}
 	put := func() error {

@@ -88,7 +88,7 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 		return backends.Object{}, backends.ErrNotFound
 	}
 	o := describe(key, info)
-	if p = p[:o.Filled(offset, len(p))]; backends.IsOnce(ctx) {
+	if p = p[:o.Filled(offset, len(p))]; uncached.IsOnce(ctx) {
 		_, err = uncached.ReadDirect(f, p, offset)
 	} else {
 		_, err = f.ReadAt(p, offset)

@@ -11,6 +11,7 @@ import (
 	"net"
 	"net/http"
 	"os"
+	"regexp"
 	"slices"
 	"strings"
 	"testing"
@@ -128,24 +129,43 @@ func rpc(method, request string) route {
 
 // NBD's options and commands.
 const (
-	optExportName, optList, optInfo, optGo = 1, 3, 6, 7
-	cmdWrite, cmdTrim, cmdWriteZeroes      = 1, 4, 6
+	optExportName, optList, optInfo, optGo                               = 1, 3, 6, 7
+	optStructuredReply, optSetMetaContext                                = 8, 10
+	cmdRead, cmdWrite, cmdFlush, cmdTrim, cmdWriteZeroes, cmdBlockStatus = 0, 1, 3, 4, 6, 7
 )
 
 var be = binary.BigEndian
 
+func counted(data string) []byte { return append(be.AppendUint32(nil, uint32(len(data))), data...) }
+
+func writeOption(conn net.Conn, option uint32, data []byte) {
+	must(conn.Write(append(be.AppendUint32([]byte("IHAVEOPT"), option), counted(string(data))...)))
+}
+
+// askForAllocation is what must come before BLOCK_STATUS. It opens no disk.
+func askForAllocation(conn net.Conn, export string) {
+	const allocation = "base:allocation"
+	writeOption(conn, optStructuredReply, nil)
+	writeOption(conn, optSetMetaContext, append(be.AppendUint32(counted(export), 1), counted(allocation)...))
+	must(io.ReadFull(conn, make([]byte, 3*20+4+len(allocation))))
+}
+
 // sendOption returns the connection, and the first bytes of the reply, which are none if it was cut.
-func (s *site) sendOption(option uint32, export string) (net.Conn, []byte) {
+func (s *site) sendOption(option uint32, export string, first ...func(net.Conn, string)) (net.Conn, []byte) {
 	conn := must(net.Dial("tcp", s.nbd))
 	s.t.Cleanup(func() { _ = conn.Close() })
 	must(io.ReadFull(conn, make([]byte, 18)))
+	must(conn.Write([]byte{0, 0, 0, 3}))
+	for _, negotiate := range first {
+		negotiate(conn, export)
+	}
 	data, replySize := []byte(export), 10
 	if option == optList {
 		data, replySize = nil, 20
 	} else if option != optExportName {
-		data, replySize = append(append(be.AppendUint32(nil, uint32(len(data))), data...), 0, 0), 20
+		data, replySize = append(counted(export), 0, 0), 20
 	}
-	must(conn.Write(append(be.AppendUint32(be.AppendUint32([]byte("\x00\x00\x00\x03IHAVEOPT"), option), uint32(len(data))), data...)))
+	writeOption(conn, option, data)
 	reply := make([]byte, replySize)
 	n, _ := io.ReadFull(conn, reply)
 	return conn, reply[:n]
@@ -162,9 +182,9 @@ func nbdOption(option uint32) route {
 	}}
 }
 
-func nbdCommand(command uint16) route {
+func nbdCommand(command uint16, first ...func(net.Conn, string)) route {
 	return route{try: func(s *site, token, tenant string) (string, bool) {
-		conn, reply := s.sendOption(optExportName, export(token, tenant))
+		conn, reply := s.sendOption(optExportName, export(token, tenant), first...)
 		if len(reply) == 0 {
 			return "", true
 		}
@@ -172,9 +192,15 @@ func nbdCommand(command uint16) route {
 		if command == cmdWrite {
 			request = append(request, 'x')
 		}
+		if command == cmdFlush {
+			request[len(request)-1] = 0
+		}
 		must(conn.Write(request))
 		reply = make([]byte, 16)
 		must(io.ReadFull(conn, reply))
+		if command == cmdBlockStatus { // whose reply is structured
+			return "", reply[6]&0x80 != 0
+		}
 		return "", be.Uint32(reply[4:]) != 0
 	}}
 }
@@ -186,7 +212,8 @@ var routes = func() map[string]route {
 	routes := map[string]route{
 		"NBD EXPORT_NAME": reads(nbdOption(optExportName)), "NBD INFO": reads(nbdOption(optInfo)), "NBD GO": reads(nbdOption(optGo)),
 		"NBD LIST": nbdOption(optList), "NBD WRITE": nbdCommand(cmdWrite), "NBD TRIM": nbdCommand(cmdTrim),
-		"NBD WRITE_ZEROES": nbdCommand(cmdWriteZeroes),
+		"NBD WRITE_ZEROES": nbdCommand(cmdWriteZeroes), "NBD READ": reads(nbdCommand(cmdRead)), "NBD FLUSH": reads(nbdCommand(cmdFlush)),
+		"NBD BLOCK_STATUS": reads(nbdCommand(cmdBlockStatus, askForAllocation)),
 	}
 	for name, r := range s3Routes {
 		routes["S3 "+name] = r
@@ -231,6 +258,15 @@ var routes = func() map[string]route {
 func TestNoRouteIsMissingFromTheTable(t *testing.T) {
 	for _, name := range s3gw.Operations() {
 		require.Contains(t, routes, "S3 "+name)
+	}
+	opensNoDisk := []string{"ABORT", "START_TLS", "STRUCTURED_REPLY", "LIST_META_CONTEXT", "SET_META_CONTEXT", "DISCONNECT"}
+	declared := regexp.MustCompile(`(?m)^\t(?:opt|cmd)([A-Z]\w+) += \d+$`).FindAllSubmatch(must(os.ReadFile("../../nbd/protocol.go")), -1)
+	require.Greater(t, len(declared), len(opensNoDisk))
+	for _, constant := range declared {
+		name := strings.ToUpper(regexp.MustCompile(`([a-z])([A-Z])`).ReplaceAllString(string(constant[1]), "${1}_$2"))
+		if !slices.Contains(opensNoDisk, name) {
+			require.Contains(t, routes, "NBD "+name)
+		}
 	}
 	services := coppicev1.File_api_v1_coppice_proto.Services()
 	for i := range services.Len() {

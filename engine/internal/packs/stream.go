@@ -4,7 +4,6 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/uncached"
@@ -52,7 +51,7 @@ func (s *Store) readRun(p []byte, addr journal.Addr) (n int) {
 	buf := storedRuns.Get().(*[]byte)
 	defer storedRuns.Put(buf)
 	*buf = slices.Grow((*buf)[:0], int(end-start))[:end-start]
-	if s.get(backends.Once(s.life), object, start, *buf) != nil {
+	if s.get(uncached.Once(s.life), object, start, *buf) != nil {
 		return 0
 	}
 	for p = p[:at.run]; n < len(p); at = (part{frame: at.frame + 1, len: int64(min(len(p)-n, frameSize))}) {
