@@ -59,6 +59,7 @@ var codes = []struct {
 	{engine.ErrNoSpace, connect.CodeResourceExhausted},
 	{engine.ErrQuota, connect.CodeResourceExhausted},
 	{engine.ErrWrongKey, connect.CodeInvalidArgument},
+	{engine.ErrUnavailable, connect.CodeUnavailable},
 	{engine.ErrFenced, connect.CodeUnavailable},
 	{engine.ErrBucket, connect.CodeUnavailable},
 	{engine.ErrTooLarge, connect.CodeResourceExhausted},

@@ -22,8 +22,11 @@ func (a *Access) audit(err *error, action string, target any, details ...any) {
 	a.auditRead(err, action, target)
 }
 
-// auditRead logs only a refusal.
+// auditRead logs only a refusal. It also makes sure that a failure did not come from stale state.
 func (a *Access) auditRead(err *error, action string, target any) {
+	if *err != nil {
+		a.e.settleCatalog(err)
+	}
 	if *err == nil || !errors.Is(*err, ErrDenied) && !errors.Is(*err, ErrBadToken) && !errors.Is(*err, ErrRetained) {
 		return
 	} else if a.tenant == 0 && !a.e.strangers.Allow() {

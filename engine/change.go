@@ -107,6 +107,7 @@ func (a *Access) submit(
 	if err != nil {
 		return end, err
 	}
+	e.catalogWritten.Store(end.Byte)
 	for _, put := range c.op.GetPuts() {
 		c.byID[put.GetEntry().GetId()].lastWrite.Store(end.Byte)
 	}

@@ -58,6 +58,8 @@ type Engine struct {
 	lastCut journal.Addr // where a commit last froze the trees
 	cutMu   sync.RWMutex // held for reading to put off the next
 
+	catalogWritten atomic.Int64 // the end of the last op that changed the catalog
+
 	commitMu    sync.Mutex
 	partial     int       // commits since one held the whole catalog; guarded by commitMu
 	committedAt time.Time // likewise

@@ -38,6 +38,9 @@ var (
 	ErrBucket = errs.ErrBucket
 	// ErrFenced means that another server owns the bucket.
 	ErrFenced = errs.ErrFenced
+	// ErrUnavailable means that this node does not lead its cluster, or cannot reach a majority. A change
+	// that fails with it may yet survive.
+	ErrUnavailable = errs.ErrUnavailable
 	// ErrWrongKey means that the key, or having none, does not suit the bucket.
 	ErrWrongKey = errs.ErrWrongKey
 	// ErrCold means that TryReadAt would have had to wait for the bucket.

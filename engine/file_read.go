@@ -11,10 +11,14 @@ func (f *File) ReadAt(p []byte, offset int64) (int, error) {
 	return f.readAt(p, offset, (*waitingLog)(f.s.e))
 }
 
-// TryReadAt is ReadAt, but fails with ErrCold rather than wait for the bucket.
+// TryReadAt is ReadAt, but fails with ErrCold rather than wait for the bucket. Nor does it ask a cluster
+// whether this node still leads: one Confirm does that for all the requests that came before it.
 func (f *File) TryReadAt(p []byte, offset int64) (int, error) {
 	return f.readAt(p, offset, (*dataLog)(f.s.e))
 }
+
+// Confirm is the session's Confirm.
+func (f *File) Confirm() error { return f.s.Confirm() }
 
 // streamed is a file that is read once.
 type streamed struct{ f *File }

@@ -39,6 +39,7 @@ func (a *Access) Share(ctx context.Context, ref Ref, shared bool) (err error) {
 // Images lists the images, sorted by name.
 func (a *Access) Images(ctx context.Context) (images []Checkpoint, err error) {
 	defer a.auditRead(&err, "list images", "")
+	defer a.e.settleCatalog(&err)
 	if err := a.requireWholeTenant(ctx); err != nil {
 		return nil, err
 	}

@@ -61,6 +61,7 @@ type Checkpoint struct {
 // Disks lists every disk that the caller may see, sorted by name.
 func (a *Access) Disks(ctx context.Context) (disks []Disk, err error) {
 	defer a.auditRead(&err, "list disks", "")
+	defer a.e.settleCatalog(&err)
 	if err := a.require(ctx, mayRead); err != nil {
 		return nil, err
 	}
@@ -78,6 +79,7 @@ func (a *Access) Disks(ctx context.Context) (disks []Disk, err error) {
 // Disk describes one disk.
 func (a *Access) Disk(ctx context.Context, name string) (_ Disk, err error) {
 	defer a.auditRead(&err, "describe", name)
+	defer a.e.settleCatalog(&err)
 	d, err := a.lookUp(ctx, Ref{Disk: name}, mayRead)
 	if err != nil {
 		return Disk{}, err
@@ -89,6 +91,7 @@ func (a *Access) Disk(ctx context.Context, name string) (_ Disk, err error) {
 // see, disk by disk.
 func (a *Access) Checkpoints(ctx context.Context, disk string) (checkpoints []Checkpoint, err error) {
 	defer a.auditRead(&err, "list checkpoints", disk)
+	defer a.e.settleCatalog(&err)
 	a.e.mu.RLock()
 	defer a.e.mu.RUnlock()
 	disks, names := a.e.catalog.disks[a.tenant], []string{disk}

@@ -79,10 +79,16 @@ func (d *entry) lockOwner() uint64 { return cmp.Or(d.info.Load().GetDisk(), d.id
 
 // readObjects reads the disk, or a session on a frozen copy of it.
 func readObjects[T any](o *Objects, s *Files, get func(filesys.View) (T, error)) (T, error) {
-	return read(s.ended, s, func(v filesys.View) (T, error) {
+	result, err := readUnconfirmed(s.ended, s, func(v filesys.View) (T, error) {
 		v.Disk, v.VersionedAt = o.s.d.lockOwner(), o.s.d.info.Load().GetVersionedUnixNano()
 		return get(v)
 	})
+	return result, cmp.Or(o.settle(), err)
+}
+
+// settle keeps an answer back until what it shows would survive a failover.
+func (o *Objects) settle() error {
+	return o.a.e.settle(max(o.s.d.lastWrite.Load(), o.a.e.catalogWritten.Load()))
 }
 
 // completeObject fills in what the catalog knows best. A block disk's writes leave its image's inode alone, so
@@ -166,7 +172,7 @@ type objectChange struct {
 // change is edit, and then a sync.
 func (o *Objects) change(c objectChange, operate func(*filesys.Txn) error) error {
 	if err := o.edit(c, operate); err != nil {
-		return err
+		return cmp.Or(o.settle(), err)
 	}
 	return o.s.Sync()
 }

@@ -234,7 +234,21 @@ func causeOf(ctx context.Context) error {
 }
 
 // read runs a read of the file system, for as long as alive is.
-func read[T any](alive context.Context, s *Files, get func(filesys.View) (T, error)) (result T, err error) {
+func read[T any](alive context.Context, s *Files, get func(filesys.View) (T, error)) (T, error) {
+	result, err := readUnconfirmed(alive, s, get)
+	return result, cmp.Or(s.Confirm(), err)
+}
+
+// Confirm returns once the session is known not to have been stale at some moment since the call. Only
+// TryReadAt needs it, and only in a cluster.
+func (s *Files) Confirm() error {
+	if s.frozen || s.d.info.Load().GetDisk() != 0 { // it never changes
+		return nil
+	}
+	return s.e.confirm()
+}
+
+func readUnconfirmed[T any](alive context.Context, s *Files, get func(filesys.View) (T, error)) (result T, err error) {
 	err = s.e.warming(func(wait bool) (err error) {
 		result, err = readOnce(alive, s, wait, get)
 		return err

@@ -49,6 +49,7 @@ type Status struct {
 // Used, Flushed, ReadOnly, any Fault of their own bucket, and whether the server has one.
 func (a *Access) Status(ctx context.Context) (s Status, err error) {
 	defer a.auditRead(&err, "status", "")
+	defer a.e.settleCatalog(&err)
 	if err := a.require(ctx, mayRead); err != nil {
 		return Status{}, err
 	} else if a.Admin() {

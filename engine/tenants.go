@@ -166,6 +166,7 @@ func (a *Access) RemoveTenant(ctx context.Context, name string, opts RemoveOptio
 // Tenants lists every tenant, sorted by name.
 func (a *Access) Tenants(ctx context.Context) (tenants []Tenant, err error) {
 	defer a.auditRead(&err, "list tenants", "")
+	defer a.e.settleCatalog(&err)
 	if err := a.require(ctx, mayAdminister); err != nil {
 		return nil, err
 	}

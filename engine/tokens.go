@@ -147,6 +147,7 @@ func (a *Access) manages(t *record.Entry) bool { return a.Admin() || t.GetMadeBy
 // the caller made.
 func (a *Access) Tokens(ctx context.Context) (tokens []Token, err error) {
 	defer a.auditRead(&err, "list tokens", "")
+	defer a.e.settleCatalog(&err)
 	if err := a.require(ctx, mayManage); err != nil {
 		return nil, err
 	}

@@ -48,6 +48,10 @@ func (c *connection) read(ctx context.Context, r request) error {
 	if r.length > MaxRequest {
 		err = fmt.Errorf("%w: a read is at most %d bytes", engine.ErrInvalid, MaxRequest)
 	}
+	if err == nil && !c.confirmed {
+		err = c.disk.Confirm()
+		c.confirmed = err == nil
+	}
 	if err != nil || r.length == 0 {
 		c.out = c.appendStatus(c.out, r, err)
 		return nil

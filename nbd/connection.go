@@ -28,6 +28,8 @@ type connection struct {
 	in      *bufio.Reader
 	out     []byte // replies not yet sent
 	waiting errgroup.Group
+	// confirmed is set once the disk is known to be current for every request that has come so far.
+	confirmed bool
 
 	sending sync.Mutex // keeps the replies of waiting requests from splitting others
 }
@@ -44,6 +46,7 @@ func (c *connection) Read(p []byte) (int, error) {
 	if err := c.flush(nil); err != nil {
 		return 0, err
 	}
+	c.confirmed = false
 	return c.socket.Read(p)
 }
 

@@ -97,6 +97,7 @@ var codes = []struct {
 	{engine.ErrNoSpace, codeNoSpace, "the disk, or the server, is full"},
 	{engine.ErrFenced, codeUnavailable, "another server has taken the disk over"},
 	{engine.ErrBucket, codeUnavailable, "the storage behind the disk is not answering"},
+	{kind: engine.ErrUnavailable, code: codeUnavailable},
 	{kind: engine.ErrClosed, code: codeUnavailable},
 	{kind: context.Canceled, code: codeUnavailable},
 	{engine.ErrBusy, gofakes3.ErrOperationAborted, "the disk is in use by a mount or a connection that does not allow that"},

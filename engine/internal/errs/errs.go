@@ -27,6 +27,7 @@ var (
 	ErrFailed      = errors.New("the host's storage failed")
 	ErrBucket      = errors.New("the bucket failed")
 	ErrFenced      = errors.New("another server owns the bucket")
+	ErrUnavailable = errors.New("the cluster has no leader here")
 	ErrWrongKey    = errors.New("the key does not open the bucket")
 	ErrCold        = errors.New("the data is only in the bucket")
 	ErrNewerFormat = errors.New("stored in a newer format")
