@@ -25,7 +25,9 @@ const (
 
 // attach opens the bucket and recovers the store.
 func (e *Engine) attach() error {
-	if err := e.openBucket(); err != nil {
+	if err := e.leaveCluster(); err != nil {
+		return err
+	} else if err := e.openBucket(); err != nil {
 		return err
 	} else if err := patiently(e.packs.Load); err != nil {
 		return err
@@ -41,6 +43,8 @@ func (e *Engine) attach() error {
 		return e.takeOver(head)
 	case ours && e.opts.ReadOnly:
 		return e.recover()
+	case ours && e.dir.cluster != nil:
+		return e.resumeAlone()
 	case ours:
 		return e.resume()
 	case found && e.dir.used:
@@ -61,7 +65,8 @@ func (e *Engine) attach() error {
 
 // owns reports whether a HEAD is this data directory's. A folder that it has never left needs no proof.
 func (e *Engine) owns(head packs.Head) bool {
-	return head.Journal == e.dir.id.Journal && (e.dir.owner.knows(head.Owner) || e.inFolder() && e.dir.owner.inFolder())
+	_, ofCluster := termOf(e.dir.cluster, head)
+	return ofCluster || head.Journal == e.dir.id.Journal && (e.dir.owner.knows(head.Owner) || e.inFolder() && e.dir.owner.inFolder())
 }
 
 // refuseDowngrade keeps whoever can write the bucket from passing off a store of their own. Only the
@@ -136,6 +141,10 @@ func keyList(keys ...[]byte) [][]byte {
 }
 
 func (e *Engine) fence(reason error) {
+	if deposed := e.confirm(); deposed != nil { // it was a mere failover, and clients go on elsewhere
+		e.beginClose(deposed)
+		return
+	}
 	e.opts.Log.Error("writes have stopped; what had not been flushed stays in this data directory", "error", reason)
 	e.journal.Stop(reason)
 }
@@ -257,7 +266,7 @@ func (e *Engine) refuseOrRescue(head packs.Head) error {
 	case head.Journal != e.dir.id.Journal:
 		return errs.New(ErrFenced, "%s holds another store than this data directory does, whose bucket is %s; "+
 			"to take it over or read it, use an empty data directory", e.opts.BucketName, e.dir.owner.where(e.dir))
-	case !e.opts.ReadOnly && e.dir.owner.bucket != e.bucketID():
+	case !e.opts.ReadOnly && e.dir.owner.bucket != e.bucketID() && e.dir.cluster == nil:
 		return errs.New(ErrFenced, "%s is an old copy of this data directory's bucket, or another server has taken it over; "+
 			"the bucket was last %s", e.opts.BucketName, e.dir.owner.where(e.dir))
 	case !e.opts.ReadOnly:

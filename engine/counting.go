@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -38,7 +39,10 @@ func (e *Engine) finishCounting(ctx context.Context) error {
 			return nil
 		}
 		err := e.trees.Fetch(node)
-		if errors.Is(err, ErrDamaged) {
+		if errors.Is(err, ErrDamaged) && e.group != nil { // a leader that was ahead of this index has cleaned it away
+			_, err = e.updateIndex(func() (index.Progress, error) { return index.Progress{}, e.index.Reset() })
+			return cmp.Or(err, errRecount)
+		} else if errors.Is(err, ErrDamaged) {
 			nodes.lost[node] = true
 			e.opts.Log.Error("references held by a damaged tree node are not released", "error", err)
 		} else if !e.homeIsDown(node.Account.Home()) {
@@ -46,7 +50,7 @@ func (e *Engine) finishCounting(ctx context.Context) error {
 		}
 		return nil
 	})
-	if err != nil {
+	if err != nil && !errors.Is(err, errRecount) {
 		return err
 	}
 	if err = e.countDownTo(ctx, journal.Addr{}); errors.Is(err, ErrDamaged) {
@@ -54,6 +58,8 @@ func (e *Engine) finishCounting(ctx context.Context) error {
 	}
 	return err
 }
+
+var errRecount = errors.New("the index must be counted again")
 
 func (e *Engine) countDownTo(ctx context.Context, addr journal.Addr) error {
 	return e.untilDone(ctx, func() (index.Progress, error) { return e.index.Count(e.trees, addr) }, e.trees.Fetch)

@@ -18,19 +18,21 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/replica"
 )
 
 // What the engine keeps in a data directory.
 const (
-	lockFile   = "lock"
-	storeFile  = "store.json"
-	ownerFile  = "owner"
-	ballastDir = "ballast"
-	journalDir = "journal"
-	indexDir   = "index"
-	bucketDir  = "bucket"
-	cacheDir   = "cache"
-	scratchDir = "scratch"
+	lockFile    = "lock"
+	storeFile   = "store.json"
+	ownerFile   = "owner"
+	replicaFile = "replica"
+	ballastDir  = "ballast"
+	journalDir  = "journal"
+	indexDir    = "index"
+	bucketDir   = "bucket"
+	cacheDir    = "cache"
+	scratchDir  = "scratch"
 
 	storeVersion = 1
 	maxReserve   = 64 << 20
@@ -60,9 +62,20 @@ type dataDir struct {
 	owner   *owner
 	reserve int64 // host space that users' writes must leave
 	ballast *index.Ballast
+	// These are set while a replica leaves its cluster.
+	cluster *replica.Cluster
+	synced  journal.Position
+	leave   func() error
 }
 
 func (d *dataDir) path(name string) string { return d.fs.PathJoin(d.home, name) }
+
+func (d *dataDir) journalOptions() journal.Options {
+	return journal.Options{
+		FS: d.fs, Dir: d.path(journalDir), ID: d.id.Journal, SegmentSize: d.id.SegmentSize, Start: d.id.Start,
+		Reserve: d.reserve, MayGrow: d.ballast.Hold,
+	}
+}
 
 func openDataDir(root string, opts *Options) (*dataDir, error) {
 	d := &dataDir{fs: opts.fs, root: root, home: root, reserve: maxReserve}
@@ -162,6 +175,15 @@ func (d *dataDir) create(random io.Reader) error {
 func (d *dataDir) follow(id journal.ID, end journal.Position) {
 	size := d.id.SegmentSize
 	d.id.Journal, d.id.Start = id, (end.Byte+size-1)/size*size
+}
+
+// adopt empties the journal, and makes it a cluster's.
+func (d *dataDir) adopt(id journal.ID) error {
+	if err := cmp.Or(d.fs.RemoveAll(d.path(journalDir)), d.makeDirs(d.path(journalDir))); err != nil {
+		return errs.New(ErrFailed, "empty the journal: %w", err)
+	}
+	d.id.Journal, d.id.Start = id, 0
+	return d.save()
 }
 
 // useScratch moves the journal and the index to a folder that the next start deletes.

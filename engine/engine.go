@@ -8,6 +8,7 @@
 // Every change is one journal record, applied to trees in memory. A commit, in the background,
 // writes the changed trees and updates the index, so that recovery replays only what followed it.
 // A flush copies what a commit needs to the bucket, and then the journal can let go of it.
+// In a cluster, each data directory is a Replica, and the one that leads has the Engine.
 //
 // Lock order: room.mu or account.mu, the cleaner's turn, a home's turn, the flusher's turn,
 // Engine.commitMu, Engine.cutMu, one entry.mu, Engine.mu, then any mutex of a smaller part.
@@ -30,6 +31,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/packs"
+	"github.com/coppicefs/coppice/engine/internal/replica"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
 
@@ -47,6 +49,11 @@ type Engine struct {
 	folder  backends.Bucket // the one in the data directory, if it was opened
 	deposed bool            // the bucket has moved on without this data directory
 
+	// These are set in a cluster, and term once this engine leads it.
+	replica *Replica
+	group   *replica.Group
+	term    *replica.Term
+
 	packMemory  *packs.Memory
 	homes       sync.Map // tenants' own buckets, by journal.Home
 	homesAiling chan struct{}
@@ -60,7 +67,7 @@ type Engine struct {
 
 	catalogWritten atomic.Int64 // the end of the last op that changed the catalog
 
-	commitMu    sync.Mutex
+	commitMu    longMutex
 	partial     int       // commits since one held the whole catalog; guarded by commitMu
 	committedAt time.Time // likewise
 
@@ -104,7 +111,17 @@ func open(dir string, opts Options) (*Engine, error) {
 		return nil, err
 	}
 	opts.fitTo(data)
-	e := &Engine{opts: opts, dir: data, streams: semaphore.NewWeighted(maxStreams)}
+	e := newEngine(opts, data)
+	if err := e.attach(); err != nil {
+		e.startClose(ErrClosed)
+		return nil, errors.Join(err, e.release())
+	}
+	e.startBackground()
+	return e, nil
+}
+
+func newEngine(opts Options, data *dataDir) *Engine {
+	e := &Engine{opts: opts, dir: data, commitMu: make(longMutex, 1), streams: semaphore.NewWeighted(maxStreams)}
 	e.staging, e.bulky = semaphore.NewWeighted(opts.Memory/16), semaphore.NewWeighted(1)
 	e.strangers = rate.NewLimiter(strangerRate, strangerBurst)
 	e.packMemory, e.homesAiling = packs.NewMemory(opts.Memory), make(chan struct{}, 1)
@@ -115,36 +132,41 @@ func open(dir string, opts Options) (*Engine, error) {
 	e.Access = &Access{e: e, tenant: defaultTenantID, tenantName: DefaultTenant, ended: e.closing}
 	e.catalog.init(e)
 	e.closeOnce = sync.OnceValue(e.shutDown)
-	if err := e.attach(); err != nil {
-		e.startClose(ErrClosed)
-		return nil, errors.Join(err, e.release())
-	}
-	if !opts.manual {
+	return e
+}
+
+func (e *Engine) startBackground() {
+	if !e.opts.manual {
 		e.background.Go(e.syncInBackground)
 		e.background.Go(e.commitInBackground)
 	}
-	if !opts.manual && !opts.ReadOnly {
+	if !e.opts.manual && !e.opts.ReadOnly {
 		e.background.Go(e.flushInBackground)
 		e.background.Go(e.cleanInBackground)
 		e.background.Go(e.catchUpInBackground)
 	}
-	return e, nil
 }
 
 // Close makes every write durable, spends up to 20 seconds on a last flush, and releases the data
 // directory. Open handles fail with ErrClosed from then on.
 func (e *Engine) Close() error { return e.closeOnce() }
 
-func (e *Engine) shutDown() error {
+func (e *Engine) beginClose(reason error) {
 	e.mu.Lock()
-	e.startClose(ErrClosed)
-	e.mu.Unlock()
+	defer e.mu.Unlock()
+	e.startClose(reason)
+}
+
+func (e *Engine) shutDown() error {
+	e.beginClose(ErrClosed)
 	e.background.Wait()
 	e.longCalls.Wait()
 	_ = e.streams.Acquire(context.Background(), maxStreams) // it cannot fail
 	e.packMemory.Close()
 
-	if err := e.commit(); err != nil {
+	if e.replica != nil { // the next leader does the rest, and writers are waiting for it
+		return e.release()
+	} else if err := e.commit(); err != nil {
 		e.opts.Log.Warn("the last commit failed, so the next start replays the journal", "error", err)
 	}
 	e.lastFlush()
@@ -204,5 +226,11 @@ func (e *Engine) beforeClose(work func() error) error {
 	defer done()
 	return work()
 }
+
+// longMutex is held across waits for other nodes. A simulation's clock would stand still for a sync.Mutex.
+type longMutex chan struct{}
+
+func (m longMutex) Lock()   { m <- struct{}{} }
+func (m longMutex) Unlock() { <-m }
 
 var errReadOnlyEngine = errs.New(ErrReadOnly, "this server was started read-only")

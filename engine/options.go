@@ -37,6 +37,9 @@ type Options struct {
 	// ReadOnly refuses every change and never writes the bucket. An unused data directory then
 	// serves the bucket's last flush, and any other serves what it holds itself.
 	ReadOnly bool
+	// Alone opens a replica's data directory as a single node, for good, and fences the rest of its
+	// cluster. Writes that only the other replicas had are lost.
+	Alone bool
 	// Key encrypts what goes to the bucket. It is at least MinKey random bytes.
 	Key []byte
 	// OldKey is the key that Key replaces. It is needed for one start.

@@ -16,9 +16,12 @@ import (
 
 // recover loads the last commit and replays the ops after it.
 func (e *Engine) recover() error {
+	if e.dir.leave != nil {
+		if err := e.dir.leave(); err != nil {
+			return err
+		}
+	}
 	e.trees = tree.NewStore((*dataLog)(e), e.opts.nodeCacheBytes())
-	e.account = e.catalog.start(e.trees)
-	e.committedAt = e.flushed().Time
 	_ = e.dir.ballast.Hold() // a full host disk must not stop a start; writes will ask again
 
 	found, states, err := e.catchUp()
@@ -31,6 +34,13 @@ func (e *Engine) recover() error {
 	if err != nil {
 		return err
 	}
+	return e.resumeFrom(found, states)
+}
+
+// resumeFrom builds the catalog from the index's states, and the ops that follow them.
+func (e *Engine) resumeFrom(found *tail, states []*record.State) error {
+	e.account = e.catalog.start(e.trees)
+	e.committedAt = e.flushed().Time
 	if err := e.load(states); err != nil {
 		return err
 	}
@@ -56,20 +66,17 @@ func (e *Engine) recover() error {
 
 // catchUp opens the index and the journal, and gives the index the commits that it lacks.
 func (e *Engine) catchUp() (found *tail, states []*record.State, err error) {
-	e.index, err = index.Open(index.Options{
-		FS: e.opts.fs, Dir: e.dir.path(indexDir), CacheBytes: e.opts.indexCacheBytes(), Ballast: e.dir.ballast, Log: e.opts.Log,
-	})
-	if err != nil {
+	if err := e.openIndex(); err != nil {
 		return nil, nil, err
 	}
 	found, known, err := e.startOfTail()
 	if err != nil {
 		return nil, nil, err
 	}
-	e.journal, err = journal.Open(journal.Options{
-		FS: e.opts.fs, Dir: e.dir.path(journalDir), ID: e.dir.id.Journal, SegmentSize: e.dir.id.SegmentSize,
-		Start: e.dir.id.Start, Reserve: e.dir.reserve, MayGrow: e.dir.ballast.Hold,
-	}, found.position, known, found)
+	if known.Byte < e.dir.synced.Byte {
+		known = e.dir.synced
+	}
+	e.journal, err = journal.Open(e.dir.journalOptions(), found.position, known, found)
 	if err != nil {
 		return nil, nil, err
 	}
@@ -77,14 +84,18 @@ func (e *Engine) catchUp() (found *tail, states []*record.State, err error) {
 		return nil, nil, errs.New(ErrDamaged, "%s starts later than %s ends; restore the missing journal files, or the bucket's latest objects",
 			e.dir.path(journalDir), e.opts.BucketName)
 	}
-	if states, err = e.indexedStates(); err != nil || found.end.Byte == 0 {
-		return found, states, err
-	}
-	if err := e.applyTail(found.commit(states), found.end); err != nil {
+	if err := e.absorb(found); err != nil {
 		return nil, nil, err
 	}
 	states, err = e.indexedStates()
 	return found, states, err
+}
+
+func (e *Engine) openIndex() (err error) {
+	e.index, err = index.Open(index.Options{
+		FS: e.opts.fs, Dir: e.dir.path(indexDir), CacheBytes: e.opts.indexCacheBytes(), Ballast: e.dir.ballast, Log: e.opts.Log,
+	})
+	return err
 }
 
 // journalMeetsBucket reports whether the journal holds everything that the bucket lacks.
@@ -98,7 +109,7 @@ func (e *Engine) startOfTail() (*tail, journal.Position, error) {
 	applied, flushed := e.index.Applied(), e.flushed()
 	t := &tail{position: applied.GetPosition().Journal(), states: map[uint64]*record.State{}}
 	if applied.GetPosition() != nil {
-		if t.position.Byte < flushed.Position.Byte { // it lost a write, and the journal may no longer reach back to it
+		if t.position.Byte < flushed.Position.Byte && e.group == nil { // it lost a write, and the journal may no longer reach back to it
 			return nil, t.end, fmt.Errorf("%w: it is older than the bucket", index.ErrCorrupt)
 		}
 		return t, applied.GetEnd().Journal(), nil
@@ -113,7 +124,16 @@ func (e *Engine) startOfTail() (*tail, journal.Position, error) {
 	return t, t.end, nil
 }
 
-func (e *Engine) applyTail(commit *record.Commit, end journal.Position) error {
+// absorb gives the index a tail's commits.
+func (e *Engine) absorb(found *tail) (err error) {
+	var indexed []*record.State
+	if found.whole {
+		indexed, err = e.indexedStates()
+	}
+	if err != nil || found.end.Byte == 0 {
+		return err
+	}
+	commit, end := found.commit(indexed), found.end
 	if e.index.Applied().GetPosition() == nil {
 		return e.index.Seed(commit, end)
 	}

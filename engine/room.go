@@ -167,7 +167,11 @@ func (e *Engine) fitHost(keepHot bool) {
 		before -= e.wholeSegments(min(budget/2, maxHotBytes))
 	}
 	if e.room.holds.Load() == 0 && !e.opts.ReadOnly {
-		if err := e.journal.Trim(before); err != nil {
+		trim := e.journal.Trim
+		if e.group != nil {
+			trim = e.releaseLog
+		}
+		if err := trim(before); err != nil && e.closing.Err() == nil {
 			e.opts.Log.Warn("the journal could not give back its space", "error", err)
 		}
 	}

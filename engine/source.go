@@ -70,7 +70,11 @@ func (e *Engine) isHome(lane record.Lane, addr journal.Addr) bool {
 type dataLog Engine
 
 func (l *dataLog) ReadNode(p []byte, addr journal.Addr, wait bool) error {
-	return (*Engine)(l).readAt(record.Nodes, p, addr, wait)
+	err := (*Engine)(l).readAt(record.Nodes, p, addr, wait)
+	if l.group != nil && !wait && errors.Is(err, packs.ErrAbsent) { // so that its release is queued, and not skipped
+		return ErrCold
+	}
+	return err
 }
 
 func (l *dataLog) ReadAt(p []byte, addr journal.Addr) error {

@@ -41,6 +41,8 @@ const (
 	Commit
 	// mark says how far the journal had been synced when it was written.
 	mark
+	// seal ends a batch, in a cluster.
+	seal
 )
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)

@@ -8,26 +8,24 @@
 //     fdatasync could succeed over bytes that are gone.
 //   - A read returns verified bytes or an error.
 //
-// Lock order: Journal.mu or Journal.trimMu, then segments.mu. An fdatasync runs with neither held.
+// In a cluster the files belong to a Copy, and a Journal lasts for one term as leader.
+//
+// Lock order: Journal.mu or segments.trimMu, then segments.mu or whatever a Quorum has. An fdatasync
+// runs with none held.
 package journal
 
 import (
 	"cmp"
 	"encoding/binary"
-	"errors"
 	"sync"
 	"sync/atomic"
-	"syscall"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 )
 
-const (
-	bufferSize     = 256 << 10 // appended bytes gathered into one write
-	allocationStep = 2 << 20
-)
+const bufferSize = 256 << 10 // appended bytes gathered into one write
 
 // Options say where a journal lives and how it is bounded.
 type Options struct {
@@ -35,8 +33,8 @@ type Options struct {
 	Dir         string
 	ID          ID
 	SegmentSize int64 // a multiple of 4 KiB, fixed for the journal's life
-	// Start is the place at which this directory's part of the journal begins. It is a multiple of
-	// SegmentSize, and zero unless the store was taken over.
+	// Start is the place at which this directory's part of the journal begins. It is zero unless
+	// the store was taken over, or the directory joined a cluster.
 	Start int64
 	// Reserve is the host space held past the tail and closed to Ordinary appends.
 	Reserve int64
@@ -60,25 +58,27 @@ const (
 
 // Journal is safe for concurrent use.
 type Journal struct {
-	opts  Options
-	files *segments
-	epoch Epoch
+	opts     Options
+	files    *segments
+	epoch    Epoch
+	replicas Replicas // nil on a single node
+	quorum   Quorum   // nil unless it leads
 
-	floor   atomic.Int64 // the files before this are gone
-	trimMu  sync.Mutex
 	written atomic.Int64 // the files hold everything before this
 	synced  atomic.Int64 // and everything before this is durable
 
-	mu        sync.Mutex
-	syncDone  sync.Cond
-	buf       []byte // the bytes from written to the tail
-	scratch   []byte
-	ops       uint64 // op records so far
-	recorded  int64  // the end of the last record that is not a mark
-	allocated int64
-	zeroed    int64
-	syncing   bool
-	failure   error
+	mu       sync.Mutex
+	syncDone sync.Cond
+	buf      []byte // the bytes from written to the tail
+	scratch  []byte
+	ops      uint64 // op records so far
+	recorded int64  // the end of the last record that is not a mark
+	space    space
+	syncing  bool
+	failure  error
+
+	sealed     Batch // the last, in a cluster
+	lastCommit int64 // the end of the last commit record
 }
 
 // Append adds a record, and returns its payload's range and the position after it. The payload
@@ -111,11 +111,19 @@ func (j *Journal) append(kind Kind, priority Priority, payload []byte, how cachi
 	j.recorded = j.tail()
 	if kind == Op {
 		j.ops++
+	} else if kind == Commit {
+		j.lastCommit = j.recorded
 	}
-	if len(j.buf) >= bufferSize {
+	end := j.position()
+	switch {
+	case j.quorum != nil && j.recorded-j.sealed.End >= batchSize:
+		j.seal(nil)
+	case j.quorum != nil && len(j.buf) >= bufferSize:
+		j.writeOut() // and kept, since it is about to be read for the others
+	case len(j.buf) >= bufferSize:
 		j.writeOutAs(how)
 	}
-	return stored, j.position(), j.failure
+	return stored, end, j.failure
 }
 
 // Position returns the place where the next record will go.
@@ -152,8 +160,9 @@ func (j *Journal) Close() error {
 	for j.syncing {
 		j.syncDone.Wait()
 	}
-	j.failure = errs.ErrClosed
-	j.files.close()
+	if j.failure = errs.ErrClosed; j.replicas == nil {
+		j.files.close()
+	}
 	return err
 }
 
@@ -165,25 +174,12 @@ func (j *Journal) position() Position { return Position{j.epoch, j.tail(), j.ops
 func (j *Journal) makeRoom(n int64, priority Priority) error {
 	fraction := [...]int64{Ordinary: 1, Adjusting: 2, Upkeep: 4, Freeing: 64}
 	need := j.tail() + n + j.opts.Reserve/fraction[priority]
-	if need > j.allocated && priority == Ordinary && j.opts.MayGrow != nil {
+	if need > j.space.allocated && priority == Ordinary && j.opts.MayGrow != nil {
 		if err := j.opts.MayGrow(); err != nil {
 			return err
 		}
 	}
-	// Steps end at the same places in every run, so after a restart on a full host disk they ask
-	// only for space that the files already hold.
-	step := min(allocationStep, j.opts.SegmentSize)
-	for j.allocated < need {
-		n := step - j.allocated%step
-		err := j.files.allocate(j.allocated, n)
-		if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
-			return errs.New(errs.ErrNoSpace, "the host disk that holds %s is full", j.opts.Dir)
-		} else if err != nil {
-			return errs.New(errs.ErrFailed, "extend the journal: %w", err)
-		}
-		j.allocated += n
-	}
-	return nil
+	return j.space.grow(j.files, need)
 }
 
 // writeOut hands the buffer to the host.
@@ -205,5 +201,8 @@ func (j *Journal) fail(cause error) {
 	if j.failure == nil {
 		j.failure = errs.New(errs.ErrFailed,
 			"the journal takes no more writes, because the host failed one (%w); fix the host disk and restart", cause)
+	}
+	if j.replicas != nil {
+		j.replicas.Fail(j.failure)
 	}
 }

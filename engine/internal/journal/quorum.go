@@ -1,7 +1,85 @@
 package journal
 
+import "cmp"
+
+// batchSize is the size at which a batch is sent on its way though nobody has synced.
+const batchSize = 512 << 10
+
+// Replicas is the cluster, as any of its journals sees it.
+type Replicas interface {
+	// Repair replaces the batch that holds a place with another replica's copy.
+	Repair(place int64) error
+	// Fail is told that the host has failed a write. It must not wait.
+	Fail(error)
+}
+
+// Quorum is the cluster, as the journal of one term as leader sees it.
+type Quorum interface {
+	// Propose is given each batch, in order, once the files hold it. It must not wait.
+	Propose(Batch) error
+	// Await returns once a batch is durable, here and on a majority.
+	Await(index uint64) error
+	// Confirm returns once a majority has agreed, since the call, that the term goes on.
+	Confirm() error
+}
+
+// Lead lets a journal from Copy.Reader write, in the term that the given batch opened. Only reads may run beside it.
+func (j *Journal) Lead(q Quorum, opening Batch) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.quorum, j.failure, j.epoch, j.ops = q, nil, makeEpoch(j.opts.ID, uint32(opening.Term)), opening.Ops
+	j.sealed, j.recorded, j.space.allocated = opening, opening.End, opening.End
+	j.written.Store(opening.End)
+	j.synced.Store(opening.End)
+}
+
 // Replicated reports whether a sync waits for a majority of replicas.
-func (j *Journal) Replicated() bool { return false }
+func (j *Journal) Replicated() bool { return j.replicas != nil }
 
 // Confirm returns once a majority has agreed, since the call, that this journal is still the one to write.
-func (j *Journal) Confirm() error { return nil }
+func (j *Journal) Confirm() error {
+	if j.quorum == nil {
+		return nil
+	}
+	return j.quorum.Confirm()
+}
+
+// SyncNote closes the present batch with a note, and returns once it is durable.
+func (j *Journal) SyncNote(note []byte) error {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	if j.failure == nil {
+		if err := j.makeRoom(framedSize(len(note)), Freeing); err != nil {
+			return err
+		}
+		j.seal(note)
+		j.recorded = j.sealed.End
+	}
+	j.syncTo(j.recorded)
+	return j.failure
+}
+
+// seal closes the present batch, and proposes it.
+func (j *Journal) seal(note []byte) {
+	b := j.sealed.next(j.sealed.Term)
+	b.Ops, b.Note, b.HasCommit = j.ops, note, j.lastCommit > b.Start
+	j.buf = b.appendSeal(j.buf, j.tail(), j.opts.ID)
+	if j.writeOut(); j.failure == nil {
+		j.sealed, j.failure = b, j.quorum.Propose(b)
+	}
+}
+
+// awaitQuorum is leadSync in a cluster.
+func (j *Journal) awaitQuorum() {
+	if j.recorded > j.sealed.End {
+		j.seal(nil)
+	}
+	if j.failure != nil {
+		return
+	}
+	b := j.sealed
+	err := j.unlocked(func() error { return j.quorum.Await(b.Index) })
+	if j.failure = cmp.Or(j.failure, err); err == nil {
+		j.synced.Store(b.End)
+	}
+}

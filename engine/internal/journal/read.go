@@ -43,6 +43,7 @@ func (j *Journal) read(p []byte, addr Addr, how caching) error {
 
 	buf := readBuffers.Get().(*readBuffer)
 	defer readBuffers.Put(buf)
+	repaired := int64(-1)
 	for len(p) > 0 {
 		start := placeOf(addr.Offset) / blockSize * blockSize
 		blocks := buf[:min(int64(len(buf)), (end-start+blockSize-1)/blockSize*blockSize)]
@@ -53,12 +54,20 @@ func (j *Journal) read(p []byte, addr Addr, how caching) error {
 			payload, ok := j.payloadAt(blocks[:blockSize], start, addr)
 			n := copy(p, payload)
 			if !ok || n < len(p) && (addr.Offset+int64(n))%blockCapacity != 0 {
-				return j.unreadable(addr)
+				if addr.Offset == repaired || !j.repair(addr) {
+					return j.unreadable(addr)
+				}
+				repaired = addr.Offset
+				break
 			}
 			p, addr.Offset = p[n:], addr.Offset+int64(n)
 		}
 	}
 	return nil
+}
+
+func (j *Journal) repair(addr Addr) bool {
+	return j.replicas != nil && j.Holds(addr) && j.replicas.Repair(placeOf(addr.Offset)) == nil
 }
 
 func (j *Journal) unreadable(addr Addr) error {

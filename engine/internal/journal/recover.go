@@ -61,7 +61,8 @@ func (r *recovery) scan(from, known Position) (Epoch, error) {
 		return 0, errs.New(errs.ErrDamaged, "the journal ends before %s, which had been synced; restore the missing files",
 			files.describe(known.Byte))
 	}
-	r.j.floor.Store(floor)
+	files.first = floor - floor%files.size
+	files.floor.Store(max(floor, r.j.opts.Start))
 	s := scanner{files: files, id: r.j.opts.ID, emit: r.consider, epoch: from.Epoch}
 	if err := s.run(from.Byte, end); err != nil {
 		return 0, err
@@ -96,7 +97,7 @@ func (r *recovery) accept(f found) error {
 	case Op:
 		number, payload := cutUvarint(f.payload)
 		r.ops, err = number+1, r.replay.Op(number, payload)
-	case mark:
+	case mark, seal:
 		r.ops, _ = cutUvarint(f.payload)
 	case Commit:
 		err = r.replay.Commit(f.payload, Position{f.epoch, f.end, r.ops})
@@ -116,17 +117,8 @@ func cutUvarint(b []byte) (uint64, []byte) {
 // startEpoch makes the recovered tail durable, then opens the epoch with a mark that is synced
 // before any address is handed out. So an epoch that left a trace is never used again.
 func (j *Journal) startEpoch(epoch Epoch, durable, tail int64, ops uint64) error {
-	// The bytes after durable may be in the host's cache alone. After a failed fdatasync they are
-	// even marked clean there, so only writing them again makes the next one cover them.
-	chunk := make([]byte, scanChunk)
-	for place := durable; place < tail; place += scanChunk {
-		part := chunk[:min(scanChunk, tail-place)]
-		if err := j.files.readAt(part, place, kept); err != nil {
-			return errs.New(errs.ErrFailed, "read the journal: %w", err)
-		}
-		if err := j.files.writeAt(part, place, kept); err != nil {
-			return errs.New(errs.ErrFailed, "rewrite the journal's tail: %w", err)
-		}
+	if err := j.files.rewrite(durable, tail); err != nil {
+		return err
 	}
 	if err := j.files.syncer(tail)(); err != nil {
 		return errs.New(errs.ErrFailed, "sync the journal: %w", err)
@@ -134,10 +126,26 @@ func (j *Journal) startEpoch(epoch Epoch, durable, tail int64, ops uint64) error
 
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.epoch, j.ops, j.allocated = epoch, ops, tail
+	j.epoch, j.ops, j.space.allocated = epoch, ops, tail
 	j.written.Store(tail)
 	j.synced.Store(tail)
 	j.appendMark()
 	j.leadSync()
 	return j.failure
+}
+
+// rewrite is for bytes that may be in the host's cache alone. After a failed fdatasync they are even
+// marked clean there, so only writing them again makes the next one cover them.
+func (s *segments) rewrite(from, to int64) error {
+	chunk := make([]byte, max(0, min(scanChunk, to-from)))
+	for place := from; place < to; place += scanChunk {
+		part := chunk[:min(scanChunk, to-place)]
+		if err := s.readAt(part, place, kept); err != nil {
+			return errs.New(errs.ErrFailed, "read the journal: %w", err)
+		}
+		if err := s.writeAt(part, place, kept); err != nil {
+			return errs.New(errs.ErrFailed, "rewrite the journal's tail: %w", err)
+		}
+	}
+	return nil
 }

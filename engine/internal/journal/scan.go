@@ -23,6 +23,7 @@ type scanner struct {
 
 	epoch   Epoch // the latest seen; fragments of earlier ones are left over from a cut tail
 	partial *found
+	reach   int64 // the end of the last fragment that verified, of any epoch
 }
 
 // run scans from place, which is a boundary between records, to end.
@@ -33,13 +34,23 @@ func (s *scanner) run(place, end int64) error {
 		if err := s.files.readAt(chunk, start, kept); err != nil {
 			return errs.New(errs.ErrFailed, "read the journal: %w", err)
 		}
-		for place < min(end, start+scanChunk) {
-			blockEnd := place - place%blockSize + blockSize
-			if err := s.scanBlock(chunk[place-start:blockEnd-start], place); err != nil {
-				return err
-			}
-			place = blockEnd
+		n := min(scanChunk, (end-start+blockSize-1)/blockSize*blockSize)
+		if err := s.runOver(chunk[place-start:n], place); err != nil {
+			return err
 		}
+		place = start + n
+	}
+	return nil
+}
+
+// runOver scans bytes that lie at a place.
+func (s *scanner) runOver(bytes []byte, place int64) error {
+	for len(bytes) > 0 {
+		n := min(int64(len(bytes)), blockSize-place%blockSize)
+		if err := s.scanBlock(bytes[:n], place); err != nil {
+			return err
+		}
+		bytes, place = bytes[n:], place+n
 	}
 	return nil
 }
@@ -70,7 +81,7 @@ func (s *scanner) take(f fragment, place int64) error {
 	if err := errs.Version("a journal record", f.version(), frameVersion); err != nil {
 		return err
 	}
-	if f.epoch(s.id) < s.epoch {
+	if s.reach = place + int64(len(f)); f.epoch(s.id) < s.epoch {
 		return s.gap(place)
 	}
 	s.epoch = f.epoch(s.id)

@@ -30,9 +30,13 @@ type segments struct {
 	dir  string
 	size int64
 
-	// The writing side belongs to whoever holds the journal's lock.
-	writing map[int64]vfs.File // by first byte: from the synced point to the allocated end
-	created bool               // a file was opened since the directory was last synced
+	floor  atomic.Int64 // the bytes before this are gone
+	trimMu sync.Mutex
+	first  int64 // the start of the first file
+
+	writingMu sync.Mutex
+	writing   map[int64]vfs.File // by first byte: from the synced point to the allocated end
+	created   bool               // a file was opened since the directory was last synced
 
 	mu      sync.Mutex
 	reading *simplelru.LRU[int64, *sharedFile]
@@ -160,6 +164,8 @@ func (s *segments) reader(start int64) (*sharedFile, error) {
 }
 
 func (s *segments) writer(start int64) (vfs.File, error) {
+	s.writingMu.Lock()
+	defer s.writingMu.Unlock()
 	if f, ok := s.writing[start]; ok {
 		return f, nil
 	}
@@ -179,6 +185,18 @@ func (s *segments) writeAt(p []byte, place int64, how caching) error {
 			_, err = write(f, p[lo:hi], offset)
 		}
 		return err
+	})
+}
+
+// patch durably replaces bytes that were synced long ago.
+func (s *segments) patch(p []byte, place int64) error {
+	return s.each(place, int64(len(p)), func(start, offset, lo, hi int64) error {
+		f, err := s.fs.OpenReadWrite(s.path(start), vfs.WriteCategoryUnspecified)
+		if err != nil {
+			return err
+		}
+		_, err = f.WriteAt(p[lo:hi], offset)
+		return errors.Join(err, f.SyncData(), f.Close(), SyncDir(s.fs, s.dir))
 	})
 }
 
@@ -203,6 +221,8 @@ func (s *segments) allocate(place, n int64) error {
 // syncer returns a function that makes everything before end durable. The function runs without
 // the journal's lock, and only one may be outstanding.
 func (s *segments) syncer(end int64) func() error {
+	s.writingMu.Lock()
+	defer s.writingMu.Unlock()
 	var files []vfs.File
 	for start, f := range s.writing {
 		if start < end {
@@ -226,6 +246,8 @@ func (s *segments) syncer(end int64) func() error {
 
 // retire closes the segments that lie wholly before synced.
 func (s *segments) retire(synced int64) {
+	s.writingMu.Lock()
+	defer s.writingMu.Unlock()
 	for start, f := range s.writing {
 		if start+s.size <= synced {
 			_ = f.Close() // already durable
@@ -246,10 +268,7 @@ func (s *segments) remove(start int64) error {
 }
 
 func (s *segments) close() {
-	for start, f := range s.writing {
-		_ = f.Close() // what matters was synced, or its failure reported
-		delete(s.writing, start)
-	}
+	s.retire(math.MaxInt64) // what matters was synced, or its failure reported
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.reading.Purge()

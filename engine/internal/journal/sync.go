@@ -2,28 +2,27 @@ package journal
 
 import "encoding/binary"
 
-// A sync into space that the host has allocated but never written must wait for the host file
-// system's own journal. So while syncs are small, the space just ahead is written with zeros, and
-// one sync in many pays for all. Bulk writes skip this, since it would double their cost.
-const (
-	smallSync = 128 << 10
-	zeroAhead = 1 << 20
-)
-
-// zeros is short so that the host caches the space in small pages, which are cheap to write back.
-var zeros [16 << 10]byte
-
 // Sync returns once every record before upTo is durable. Callers that arrive during an fdatasync
-// share the next one.
+// share the next one. In a cluster it also does what Confirm does.
 func (j *Journal) Sync(upTo Position) error {
+	proposed, err := j.sync(upTo.Byte)
+	if err != nil || proposed { // the majority that stored it has confirmed the term
+		return err
+	}
+	return j.Confirm()
+}
+
+func (j *Journal) sync(place int64) (proposed bool, err error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	before := j.synced.Load()
-	j.syncTo(upTo.Byte)
-	if n := j.synced.Load() - before; 0 < n && n < smallSync {
-		j.prewrite()
+	before, proposed := j.synced.Load(), min(place, j.recorded) > j.sealed.End
+	j.syncTo(place)
+	if n := j.synced.Load() - before; 0 < n && n < smallSync && j.failure == nil {
+		if err := j.space.prewrite(j.files, j.tail()); err != nil {
+			j.fail(err)
+		}
 	}
-	return j.failure
+	return proposed, j.failure
 }
 
 // SyncAll makes every record so far durable. It is for callers that nobody is waiting on.
@@ -39,9 +38,12 @@ func (j *Journal) Unsynced() int64 { return j.written.Load() - j.synced.Load() }
 
 func (j *Journal) syncTo(place int64) {
 	for j.failure == nil && j.synced.Load() < min(place, j.recorded) {
-		if j.syncing {
+		switch {
+		case j.syncing:
 			j.syncDone.Wait()
-		} else {
+		case j.quorum != nil:
+			j.awaitQuorum()
+		default:
 			j.leadSync()
 		}
 	}
@@ -54,22 +56,24 @@ func (j *Journal) leadSync() {
 		return
 	}
 	end := j.tail()
-	syncFiles := j.files.syncer(end)
-
-	j.syncing = true
-	j.mu.Unlock()
-	err := syncFiles()
-	j.mu.Lock()
-	j.syncing = false
-	j.syncDone.Broadcast()
-
-	if err != nil {
+	if err := j.unlocked(j.files.syncer(end)); err != nil {
 		j.fail(err)
 		return
 	}
 	j.synced.Store(end)
 	j.files.retire(end)
 	j.appendMark()
+}
+
+// unlocked waits for one sync, while others append or queue behind it.
+func (j *Journal) unlocked(wait func() error) error {
+	j.syncing = true
+	j.mu.Unlock()
+	err := wait()
+	j.mu.Lock()
+	j.syncing = false
+	j.syncDone.Broadcast()
+	return err
 }
 
 // appendMark records how far the journal is durable, which lets recovery tell damage from a torn
@@ -79,19 +83,4 @@ func (j *Journal) appendMark() {
 	j.scratch = binary.AppendUvarint(j.scratch, uint64(j.synced.Load()))
 	j.buf, _ = appendRecord(j.buf, j.tail(), j.epoch, mark, j.scratch)
 	j.writeOut()
-}
-
-func (j *Journal) prewrite() {
-	tail := j.tail()
-	if j.zeroed >= tail+smallSync {
-		return
-	}
-	j.zeroed = max(j.zeroed, tail)
-	for end := min(tail+zeroAhead, j.allocated); j.zeroed < end && j.failure == nil; {
-		n := min(int64(len(zeros))-j.zeroed%int64(len(zeros)), j.allocated-j.zeroed)
-		if err := j.files.writeAt(zeros[:n], j.zeroed, kept); err != nil {
-			j.fail(err)
-		}
-		j.zeroed += n
-	}
 }

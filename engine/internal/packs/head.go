@@ -32,8 +32,12 @@ type Head struct {
 
 // Head returns what the bucket's HEAD said when it was last read or written, if there was one.
 func (s *Store) Head() (Head, bool) {
-	head := s.current.Load().head
-	return Head{journal.ID(head.GetJournal()), head.GetOwner(), head.GetHost(), journal.Home(head.GetTenant())}, head != nil
+	e := s.current.Load()
+	return e.describe(), e.head != nil
+}
+
+func (e *edition) describe() Head {
+	return Head{journal.ID(e.head.GetJournal()), e.head.GetOwner(), e.head.GetHost(), journal.Home(e.head.GetTenant())}
 }
 
 // readHead returns an empty HEAD if there is none.
@@ -113,12 +117,13 @@ func (s *Store) Claim(ctx context.Context, id journal.ID, owner string) error {
 		}
 	}
 	err := s.swap(ctx, &next)
-	s.doubt, s.owned = nil, err == nil
+	s.doubt = nil
+	s.owned.Store(err == nil)
 	return err
 }
 
 // Keep makes this server the owner with no swap, for a bucket that no other server can reach.
-func (s *Store) Keep() { s.owned = true }
+func (s *Store) Keep() { s.owned.Store(true) }
 
 // exclusively runs work while HEAD is known, as far as anyone has seen still ours, and left alone.
 func (s *Store) exclusively(ctx context.Context, work func(*edition) error) error {
@@ -128,8 +133,8 @@ func (s *Store) exclusively(ctx context.Context, work func(*edition) error) erro
 	defer s.swapping.Release(1)
 	if err := s.fenced(); err != nil {
 		return err
-	} else if !s.owned {
-		return errs.New(errs.ErrReadOnly, "this server is read-only")
+	} else if err := s.requireOwned(ctx); err != nil {
+		return err
 	} else if err := s.settle(ctx); err != nil {
 		return err
 	}
@@ -200,17 +205,21 @@ func (s *Store) verify(ctx context.Context, e *edition) error {
 // anything else may be a bucket that is unmounted, or being repaired.
 func (s *Store) lose(found string) error {
 	_, head, err := decodeHead(found)
-	if err != nil && !errors.Is(err, errs.ErrNewerFormat) || s.owned && head.GetOwner() == s.current.Load().head.GetOwner() {
+	if err != nil && !errors.Is(err, errs.ErrNewerFormat) || s.owned.Load() && head.GetOwner() == s.current.Load().head.GetOwner() {
 		return errs.New(errs.ErrBucket, "%s: its HEAD is missing, or is not as this server left it", s.opts.Name)
 	}
 	err = errs.New(errs.ErrFenced, "a server on %q has taken over %s, so this one takes no more writes", head.GetHost(), s.opts.Name)
-	if s.owned {
-		s.mu.Lock()
-		s.fence = err
-		s.mu.Unlock()
-		s.opts.Fenced(err)
+	if s.owned.Load() {
+		s.setFence(err)
 	}
 	return err
+}
+
+func (s *Store) setFence(reason error) {
+	s.mu.Lock()
+	s.fence = reason
+	s.mu.Unlock()
+	s.opts.Fenced(reason)
 }
 
 func (s *Store) fenced() error {

@@ -55,6 +55,10 @@ func (s *Store) loadFromHead(ctx context.Context, e *edition) error {
 	}
 	e.head = head
 	for i, object := range head.GetManifests() {
+		if last := s.current.Load(); i == 0 && last.base != nil && last.head.GetManifests()[0].GetName() == object.GetName() {
+			e.Contents, e.tables, e.base = last.base.Contents, last.base.tables, last.base
+			continue
+		}
 		content, err := s.getManifest(ctx, e.keys, object)
 		if err != nil {
 			return err

@@ -37,12 +37,13 @@ func (s *Store) ReadAt(lane record.Lane, p []byte, addr journal.Addr, wait bool)
 // takes a look at its latest manifests.
 func (s *Store) moved(pack *record.Pack, addr journal.Addr) bool {
 	gone := func() bool { return nameOf(s.current.Load().tables[pack.Shelf()].find(addr)) != nameOf(pack) }
-	if !gone() && (!s.owned || s.fenced() != nil) {
+	if !gone() && (!s.owned.Load() || s.fenced() != nil) {
 		_, _, _ = s.reloads.Do(headName, func() (any, error) {
+			last := s.current.Load()
 			latest, err := s.load(s.life)
-			if e := *s.current.Load(); err == nil && latest.head.GetJournal() == e.head.GetJournal() {
+			if e := *last; err == nil && latest.head.GetJournal() == e.head.GetJournal() {
 				e.tables, e.keys, e.Homes = latest.tables, latest.keys, latest.Homes
-				s.current.Store(&e)
+				s.current.CompareAndSwap(last, &e) // a claim meanwhile has read more
 			}
 			return nil, err
 		})

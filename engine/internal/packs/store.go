@@ -59,7 +59,8 @@ type Store struct {
 
 	swapping *semaphore.Weighted
 	doubt    *edition // a swap that may or may not have happened
-	owned    bool
+	owned    atomic.Bool
+	heir     atomic.Pointer[heir]
 
 	mu        sync.Mutex
 	fence     error

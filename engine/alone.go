@@ -1,0 +1,46 @@
+package engine
+
+import (
+	"cmp"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/replica"
+)
+
+// leaveCluster refuses a replica's data directory, unless Options.Alone is set. Then recover calls
+// leave before it touches the journal, which the cluster could not take back afterwards.
+func (e *Engine) leaveCluster() error {
+	d := e.dir
+	state, err := replica.ReadState(d.fs, d.path(replicaFile))
+	switch {
+	case err != nil || state.GetCluster() == nil:
+		return err
+	case !e.opts.Alone:
+		return errs.New(ErrInvalid, "%s is that of node %s of a cluster; start it with --node, --zone and --peers, "+
+			"or if most of the cluster is lost for good, with --alone", d.root, state.GetName())
+	case state.GetBase() == nil:
+		return errs.New(ErrNotFound, "node %s has no copy of its cluster's journal; use another replica, or --take-over", state.GetName())
+	case e.inFolder():
+		return errs.New(ErrInvalid, "node %s needs its cluster's --bucket", state.GetName())
+	}
+	synced := state.GetSynced()
+	d.cluster, d.used, d.id.Start = state.GetCluster(), true, max(d.id.Start, state.GetStart())
+	d.synced = journal.Position{Epoch: journal.Epoch(d.id.Journal)<<32 | journal.Epoch(synced.GetTerm()), Byte: synced.GetPlace(), Ops: synced.GetOps()}
+	d.leave = func() error {
+		state.Left, d.id.Checksum = true, d.id.checksum()
+		return cmp.Or(replica.WriteState(d.fs, d.path(replicaFile), state), d.writeIdentity(d.id))
+	}
+	return nil
+}
+
+// resumeAlone takes the bucket from the cluster, after which the data directory is like any other.
+func (e *Engine) resumeAlone() error {
+	if err := e.resume(); err != nil {
+		return err
+	} else if err := e.opts.fs.Remove(e.dir.path(replicaFile)); err != nil {
+		return errs.New(ErrFailed, "leave the cluster: %w", err)
+	}
+	e.opts.Log.Warn("this node has left its cluster, and fenced it; the other nodes' data directories are of no more use")
+	return nil
+}

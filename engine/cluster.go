@@ -1,0 +1,97 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+)
+
+// Cluster describes a cluster, as one of its nodes sees it.
+type Cluster struct {
+	// Leader is empty if the node knows of none.
+	Leader string
+	// Term rises with each election.
+	Term  uint64
+	Nodes []Node
+}
+
+// Node describes a member of a cluster.
+type Node struct {
+	Peer
+	Zone string
+	// Votes is false for a spare, and for a node that is catching up. Both keep a copy all the same.
+	Votes bool
+	// Leaving is set while it is being removed or replaced.
+	Leaving bool
+	// Up and Behind, the bytes of the journal that it lacks, are known only to the leader.
+	Up     bool
+	Behind int64
+}
+
+// Cluster needs no leader. It is empty until the replica has found its cluster.
+func (r *Replica) Cluster() Cluster {
+	status := r.node.Status()
+	c := Cluster{Leader: status.Leader, Term: status.Term}
+	for _, m := range status.Members {
+		c.Nodes = append(c.Nodes, Node{Peer{m.GetName(), m.GetAddress()}, m.GetZone(), m.GetVotes(), m.GetLeaving(), m.Up, m.Behind})
+	}
+	return c
+}
+
+func (a *Access) requireCluster(ctx context.Context) error {
+	if err := a.require(ctx, mayAdminister); err != nil || a.e.replica != nil {
+		return err
+	}
+	return errs.New(ErrInvalid, "this server is not in a cluster; to grow it into one, start it again with --node, --zone and --peers")
+}
+
+// Cluster describes the cluster as its leader sees it.
+func (a *Access) Cluster(ctx context.Context) (_ Cluster, err error) {
+	defer a.auditRead(&err, "describe cluster", "")
+	if err := cmp.Or(a.requireCluster(ctx), a.e.confirm()); err != nil {
+		return Cluster{}, err
+	}
+	return a.e.replica.Cluster(), nil
+}
+
+// AddNode makes a running node a member. It votes once it has caught up, if that makes 3 or 5 voters with no
+// majority in one zone, and otherwise it is a spare. It replaces any node of its name that is down.
+func (a *Access) AddNode(ctx context.Context, node Peer) (err error) {
+	defer a.audit(&err, "add node", node.Name, "address", node.Address)
+	if err := cmp.Or(a.requireCluster(ctx), node.check()); err != nil {
+		return err
+	}
+	return a.e.term.Add(ctx, node.Name, node.Address)
+}
+
+// RemoveNode has a node leave, which takes a moment more. The rest must make a cluster.
+func (a *Access) RemoveNode(ctx context.Context, name string) (err error) {
+	defer a.audit(&err, "remove node", name)
+	if err := a.requireCluster(ctx); err != nil {
+		return err
+	}
+	return a.e.term.Remove(ctx, name)
+}
+
+// TransferLead begins to hand the lead to a node, or with no name to the best one, and returns its name.
+// This Engine then closes.
+func (a *Access) TransferLead(ctx context.Context, name string) (_ string, err error) {
+	defer a.audit(&err, "transfer lead", name)
+	e := a.e
+	if err := a.requireCluster(ctx); err != nil {
+		return "", err
+	} else if name == e.replica.cluster.Node {
+		return name, e.confirm()
+	}
+	next, err := e.term.Successor(ctx, name)
+	if err != nil {
+		return "", err
+	}
+	select {
+	case e.replica.handOver <- next:
+		return next.GetName(), nil
+	case <-e.closing.Done():
+		return "", ErrClosed
+	}
+}

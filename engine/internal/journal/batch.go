@@ -1,0 +1,127 @@
+package journal
+
+import "encoding/binary"
+
+// In a cluster the journal is also Raft's log. It is cut into batches, each of which is one entry, and
+// lies at the same place on every replica. A batch ends with a seal, so one fdatasync stores both the
+// records and what Raft must know of them. The term that wrote a batch is its fragments' epoch.
+
+// Batch describes the records from one seal to the next.
+type Batch struct {
+	Index, Term uint64
+	// PrevTerm is the term of the batch before. So one batch vouches for all that led to it.
+	PrevTerm   uint64
+	Start, End int64
+	Ops        uint64 // op records before End
+	// Note is set on a batch that changes the cluster's members.
+	Note      []byte
+	HasCommit bool
+}
+
+// Follows reports whether a batch is the one after prev.
+func (b Batch) Follows(prev Batch) bool {
+	return b.Index == prev.Index+1 && b.PrevTerm == prev.Term && b.Start == prev.End
+}
+
+// next describes a batch of the given term that has just begun.
+func (b Batch) next(term uint64) Batch {
+	return Batch{Index: b.Index + 1, Term: term, PrevTerm: b.Term, Start: b.End, Ops: b.Ops}
+}
+
+// appendSeal frames the batch's seal onto buf, whose end lies at place, and sets its End.
+func (b *Batch) appendSeal(buf []byte, place int64, id ID) []byte {
+	var payload []byte
+	for _, n := range [...]uint64{b.Ops, b.Index, b.PrevTerm} {
+		payload = binary.AppendUvarint(payload, n)
+	}
+	sealed, _ := appendRecord(buf, place, makeEpoch(id, uint32(b.Term)), seal, append(payload, b.Note...))
+	b.End = place + int64(len(sealed)-len(buf))
+	return sealed
+}
+
+// Opening returns the empty batch with which a term begins, and its bytes.
+func (c *Copy) Opening(prev Batch, term uint64) (Batch, []byte) {
+	b := prev.next(term)
+	bytes := b.appendSeal(nil, b.Start, c.opts.ID)
+	return b, bytes
+}
+
+// batcher gathers scanned records into batches.
+type batcher struct {
+	// emit is told whether every byte of the batch verified. If not, its Start is the last sound place.
+	emit func(b Batch, sound bool) error
+
+	next   Batch
+	broken bool
+}
+
+func (g *batcher) take(f found) error {
+	term := uint64(f.epoch.number())
+	g.broken = g.broken || f.kind == gap || g.next.Term != 0 && g.next.Term != term
+	g.next.Term, g.next.HasCommit = term, g.next.HasCommit || f.kind == Commit
+	if f.kind != seal {
+		return nil
+	}
+	b, sound, rest := g.next, !g.broken, f.payload
+	for _, n := range [...]*uint64{&b.Ops, &b.Index, &b.PrevTerm} {
+		*n, rest = cutUvarint(rest)
+	}
+	if b.End = f.end; len(rest) > 0 {
+		b.Note = rest
+	}
+	g.next, g.broken = Batch{Start: f.end}, false
+	return g.emit(b, sound)
+}
+
+// Verify describes bytes that must be whole batches, each following the one before, and lie at start. If
+// some are damaged, it also returns those before.
+func (c *Copy) Verify(bytes []byte, start int64) (batches []Batch, err error) {
+	g := batcher{next: Batch{Start: start}, emit: func(b Batch, sound bool) error {
+		if !sound || len(batches) > 0 && !b.Follows(batches[len(batches)-1]) {
+			return c.files.damageAt(b.Start)
+		}
+		batches = append(batches, b)
+		return nil
+	}}
+	s := scanner{id: c.opts.ID, emit: g.take}
+	if err = s.runOver(bytes, start); err == nil && (len(batches) == 0 || g.next.Start != start+int64(len(bytes))) {
+		err = c.files.damageAt(g.next.Start)
+	}
+	return batches, err
+}
+
+// Replay passes on the ops and commits that end after a place, from verified batches that lie at start.
+func (c *Copy) Replay(bytes []byte, start, after int64, replay Replayer) error {
+	var records []found
+	var ops uint64 // those of records
+	s := scanner{id: c.opts.ID, emit: func(f found) error {
+		if f.kind == Op {
+			ops++
+		}
+		if f.kind == Op || f.kind == Commit {
+			records = append(records, f)
+		}
+		if f.kind != seal {
+			return nil
+		}
+		total, _ := cutUvarint(f.payload)
+		err := replayRecords(records, total-ops, after, replay)
+		records, ops = records[:0], 0
+		return err
+	}}
+	return s.runOver(bytes, start)
+}
+
+func replayRecords(records []found, ops uint64, after int64, replay Replayer) (err error) {
+	for i := 0; i < len(records) && err == nil; i++ {
+		switch f := records[i]; {
+		case f.kind == Op:
+			if ops++; f.end > after {
+				err = replay.Op(cutUvarint(f.payload))
+			}
+		case f.end > after:
+			err = replay.Commit(f.payload, Position{f.epoch, f.end, ops})
+		}
+	}
+	return err
+}

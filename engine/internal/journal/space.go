@@ -1,0 +1,56 @@
+package journal
+
+import (
+	"errors"
+	"syscall"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+)
+
+const allocationStep = 2 << 20
+
+// A sync into space that the host has allocated but never written must wait for the host file
+// system's own journal. So while syncs are small, the space just ahead is written with zeros, and
+// one sync in many pays for all. Bulk writes skip this, since it would double their cost.
+const (
+	smallSync = 128 << 10
+	zeroAhead = 1 << 20
+)
+
+// zeros is short so that the host caches the space in small pages, which are cheap to write back.
+var zeros [16 << 10]byte
+
+// space is how far the files have been made ready past the tail.
+type space struct{ allocated, zeroed int64 }
+
+// grow allocates host space up to a place. Steps end at the same places in every run, so after a restart
+// on a full host disk they ask only for space that the files already hold.
+func (s *space) grow(files *segments, need int64) error {
+	step := min(allocationStep, files.size)
+	for s.allocated < need {
+		n := step - s.allocated%step
+		err := files.allocate(s.allocated, n)
+		if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
+			return errs.New(errs.ErrNoSpace, "the host disk that holds %s is full", files.dir)
+		} else if err != nil {
+			return errs.New(errs.ErrFailed, "extend the journal: %w", err)
+		}
+		s.allocated += n
+	}
+	return nil
+}
+
+func (s *space) prewrite(files *segments, tail int64) error {
+	if s.zeroed >= tail+smallSync {
+		return nil
+	}
+	s.zeroed = max(s.zeroed, tail)
+	for end := min(tail+zeroAhead, s.allocated); s.zeroed < end; {
+		n := min(int64(len(zeros))-s.zeroed%int64(len(zeros)), s.allocated-s.zeroed)
+		if err := files.writeAt(zeros[:n], s.zeroed, kept); err != nil {
+			return err
+		}
+		s.zeroed += n
+	}
+	return nil
+}

@@ -1,0 +1,75 @@
+package packs
+
+import (
+	"context"
+	"errors"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+)
+
+// In a cluster, a store first follows what its leader flushes. If its node is elected, it claims HEAD when
+// it first needs to, so a failover does not wait for the bucket.
+
+// claimTries allows for a predecessor that is still flushing.
+const claimTries = 10
+
+// heir is a claim that is still to be made.
+type heir struct {
+	owner string
+	admit func(Head) error
+}
+
+// Inherit starts from what an earlier Store knew of the same bucket.
+func (s *Store) Inherit(from *Store) { s.current.Store(from.current.Load()) }
+
+// Follow is Load, but keeps what it had if admit refuses the HEAD. It does nothing after Succeed.
+func (s *Store) Follow(ctx context.Context, admit func(Head) error) error {
+	if err := s.swapping.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer s.swapping.Release(1)
+	if s.heir.Load() != nil {
+		return nil
+	}
+	return s.follow(ctx, admit)
+}
+
+func (s *Store) follow(ctx context.Context, admit func(Head) error) error {
+	e, err := s.load(ctx)
+	if err != nil {
+		return err
+	} else if e.head == nil {
+		return errs.New(errs.ErrNotFound, "%s holds no store; every node needs the cluster's --bucket", s.opts.Name)
+	} else if err := admit(e.describe()); err != nil {
+		return err
+	}
+	s.current.Store(e)
+	return nil
+}
+
+// Succeed has the store claimed for an owner before it is first changed, if admit allows the HEAD then.
+func (s *Store) Succeed(owner string, admit func(Head) error) { s.heir.Store(&heir{owner, admit}) }
+
+// requireOwned needs swapping.
+func (s *Store) requireOwned(ctx context.Context) error {
+	h := s.heir.Load()
+	if s.owned.Load() {
+		return nil
+	} else if h == nil {
+		return errs.New(errs.ErrReadOnly, "this server is read-only")
+	}
+	for range claimTries {
+		err := s.follow(ctx, h.admit)
+		if errors.Is(err, errs.ErrFenced) {
+			s.setFence(err)
+		}
+		if err != nil {
+			return err
+		}
+		head, _ := s.Head()
+		if err := s.Claim(ctx, head.Journal, h.owner); !errors.Is(err, errs.ErrFenced) {
+			return err
+		}
+	}
+	return errs.New(errs.ErrBucket, "%s: its HEAD keeps changing", s.opts.Name)
+}

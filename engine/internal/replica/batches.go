@@ -1,0 +1,155 @@
+package replica
+
+import (
+	"context"
+	"errors"
+	"slices"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+// This file reads the log back, and lets go of it.
+
+// ErrCompacted is for a part of the log that only the bucket has now.
+var ErrCompacted = errs.New(errs.ErrStale, "the log no longer reaches back that far")
+
+// Reader returns the journal as a follower has it.
+func (g *Group) Reader() *journal.Journal { return g.files.Reader(g) }
+
+// Fail is part of journal.Replicas.
+func (g *Group) Fail(err error) { g.fail(err) }
+
+// Reaches reports whether the log holds every change after a place.
+func (g *Group) Reaches(place int64) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	return g.reaches(place)
+}
+
+func (g *Group) reaches(place int64) bool {
+	return max(place, g.cluster.GetGenesis()) >= g.log.base.GetPoint().GetPlace()
+}
+
+func (g *Group) commitsBetween(after, upTo uint64) []uint64 {
+	from, _ := slices.BinarySearch(g.log.commits, after+1)
+	to, _ := slices.BinarySearch(g.log.commits, upTo+1)
+	return g.log.commits[from:max(from, to)]
+}
+
+// span is whole batches.
+type span struct{ start, end int64 }
+
+// ReplayCommits passes on the committed commit records after a place, and perhaps some ops.
+func (g *Group) ReplayCommits(after int64, replay journal.Replayer) error {
+	return g.replay(after, replay, func(before uint64) (spans []span) {
+		for _, index := range g.commitsBetween(before, g.applied) {
+			b := g.log.at(index)
+			spans = append(spans, span{b.Start, b.End})
+		}
+		return spans
+	})
+}
+
+// Replay passes on every committed op and commit record after a place.
+func (g *Group) Replay(after int64, replay journal.Replayer) error {
+	return g.replay(after, replay, func(before uint64) (spans []span) {
+		for before < g.applied {
+			start := g.log.at(before).End
+			before = min(max(g.log.endingBy(start+maxMessage), before+1), g.applied)
+			spans = append(spans, span{start, g.log.at(before).End})
+		}
+		return spans
+	})
+}
+
+func (g *Group) replay(after int64, replay journal.Replayer, choose func(before uint64) []span) error {
+	g.mu.Lock()
+	spans, reaches := choose(g.log.endingBy(after)), g.reaches(after)
+	g.mu.Unlock()
+	var buf []byte
+	for i := 0; i < len(spans) && reaches; i++ {
+		s := spans[i]
+		buf = slices.Grow(buf[:0], int(s.end-s.start))[:s.end-s.start]
+		if _, err := g.read(buf, s.start); err != nil {
+			if reaches = g.Reaches(after); reaches {
+				return err
+			}
+		} else if err := g.files.Replay(buf, s.start, after, replay); err != nil {
+			return err
+		}
+	}
+	if !reaches {
+		return ErrCompacted
+	}
+	return nil
+}
+
+// read fills p with whole batches, verified, and repaired if need be.
+func (g *Group) read(p []byte, start int64) ([]journal.Batch, error) {
+	for mended := int64(-1); ; {
+		if err := g.files.Read(p, start); err != nil {
+			return nil, err
+		}
+		batches, err := g.files.Verify(p, start)
+		if !errors.Is(err, errs.ErrDamaged) {
+			return batches, err
+		}
+		damaged := start
+		if len(batches) > 0 {
+			damaged = batches[len(batches)-1].End
+		}
+		if damaged == mended || g.Repair(damaged) != nil {
+			return nil, err
+		}
+		mended = damaged
+	}
+}
+
+// compaction asks the writer to store a new base.
+type compaction struct {
+	base *Base
+	done chan error
+}
+
+// Release says that the bucket and the index hold everything before a place. The log lets go of what
+// lies before logFrom, and the files of what lies before filesFrom too.
+func (g *Group) Release(logFrom, filesFrom int64) error {
+	g.mu.Lock()
+	before := g.log.baseIndex()
+	b := g.log.at(max(before, min(g.log.endingBy(logFrom), g.applied)))
+	members, err := g.log.membersAt(b.Index)
+	g.mu.Unlock()
+	if err == nil && b.Index > before {
+		err = g.compact(b, members)
+	}
+	if err != nil {
+		return err
+	}
+	return g.files.Trim(min(filesFrom, g.node.storedBase().GetPoint().GetPlace()))
+}
+
+func (g *Group) compact(b journal.Batch, members roster) error {
+	batches, err := g.read(make([]byte, b.End-b.Start), b.Start) // for its Ops
+	if errors.Is(err, errs.ErrDamaged) {
+		return nil // a later batch will do
+	} else if err != nil {
+		return err
+	}
+	c := compaction{&Base{Point: pointOf(batches[0]), Members: members}, make(chan error, 1)}
+	g.mu.Lock()
+	held := g.log.holds(b.Index, b.Term)
+	if held {
+		g.log.compact(c.base)
+	}
+	g.mu.Unlock()
+	if !held {
+		return nil
+	}
+	select {
+	case g.writer.compactions <- c:
+		return <-c.done
+	case <-g.life.Done():
+		return context.Cause(g.life)
+	}
+}

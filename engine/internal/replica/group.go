@@ -1,0 +1,295 @@
+package replica
+
+import (
+	"cmp"
+	"context"
+	"log/slog"
+	"sync"
+	"time"
+
+	"go.etcd.io/raft/v3"
+	pb "go.etcd.io/raft/v3/raftpb"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+const (
+	tick           = 50 * time.Millisecond
+	heartbeatTicks = 2
+	// electionTicks has a follower stand 0.7 to 1.4 s after it last heard from a leader.
+	electionTicks = 14
+	// A follower is sent about maxMessage bytes at a time, and maxInflight before it must answer.
+	maxMessage, maxInflight = 1 << 20, 16 << 20
+)
+
+// errLostLog ends a Group whose files lack what it once acknowledged. It must never vote again.
+var errLostLog = errs.New(errs.ErrDamaged, "this replica has lost part of its log")
+
+// Group is a node's part in Raft, under one id.
+type Group struct {
+	node    *Node
+	id      uint64
+	cluster *Cluster
+	files   *journal.Copy
+	life    context.Context
+	fail    context.CancelCauseFunc
+	tasks   sync.WaitGroup
+	writer  writer
+
+	mu       sync.Mutex
+	raft     *raft.RawNode
+	log      *log
+	hard     *pb.HardState
+	applied  uint64 // committed, and durable here
+	members  roster // as of applied
+	peers    map[uint64]*peer
+	leader   uint64
+	term     *Term // while it leads
+	eligible bool
+	news     chan struct{}
+}
+
+func newGroup(ctx context.Context, n *Node, state *State, files *journal.Copy, l *log) (*Group, error) {
+	g := &Group{
+		node: n, id: state.GetId(), cluster: state.GetCluster(), files: files, log: l,
+		applied: l.baseIndex(), members: l.base.GetMembers(), peers: map[uint64]*peer{}, news: make(chan struct{}, 1),
+	}
+	// The stored commit lags. But a leader changes the members only once its last change is committed.
+	commit := max(state.GetCommit(), g.applied, l.lastNote(max(1, l.lastNote(l.last.Index))-1))
+	l.hard = &pb.HardState{Term: new(state.GetTerm()), Vote: new(state.GetVote()), Commit: &commit}
+	g.hard, g.writer = l.hard, writer{g: g, state: state, wake: make(chan struct{}, 1), compactions: make(chan compaction), written: l.last}
+	var err error
+	g.raft, err = raft.NewRawNode(&raft.Config{
+		ID: g.id, Storage: l, Applied: g.applied, ElectionTick: electionTicks, HeartbeatTick: heartbeatTicks,
+		AsyncStorageWrites: true, PreVote: true, CheckQuorum: true, ReadOnlyOption: raft.ReadOnlySafe,
+		DisableProposalForwarding: true, StepDownOnRemoval: true,
+		MaxSizePerMsg: maxMessage / weightUnit, MaxInflightBytes: maxInflight / weightUnit, MaxInflightMsgs: queueLength / 2,
+		MaxCommittedSizePerReady: 1 << 20, Logger: &raft.DefaultLogger{Logger: slog.NewLogLogger(n.opts.Log.Handler(), slog.LevelDebug)},
+	})
+	if err != nil {
+		return nil, err
+	}
+	g.life, g.fail = context.WithCancelCause(ctx)
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.meetMembers()
+	g.advance(nil)
+	g.tasks.Go(g.keepTime)
+	g.tasks.Go(g.writer.run)
+	return g, nil
+}
+
+// close returns why the group ended, once nothing of it runs.
+func (g *Group) close(reason error) error {
+	g.fail(reason)
+	g.mu.Lock()
+	g.setLeader(raft.None)
+	g.mu.Unlock()
+	g.tasks.Wait()
+	return context.Cause(g.life)
+}
+
+// Cluster is the one that the group is of.
+func (g *Group) Cluster() *Cluster { return g.cluster }
+
+// News is signalled when there are commits to read, when the log's base has jumped, and when Elected has a term.
+func (g *Group) News() <-chan struct{} { return g.news }
+
+// SetEligible says whether the node could serve, and so may stand for election.
+func (g *Group) SetEligible(eligible bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.eligible = eligible
+}
+
+func signal(c chan struct{}) {
+	select {
+	case c <- struct{}{}:
+	default:
+	}
+}
+
+func (g *Group) keepTime() {
+	ticker := time.NewTicker(tick)
+	defer ticker.Stop()
+	for {
+		select {
+		case <-ticker.C:
+			g.node.opts.Faults.await()
+			g.mu.Lock()
+			g.raft.Tick()
+			g.advance(nil)
+			g.term.watch()
+			g.mu.Unlock()
+		case <-g.life.Done():
+			g.mu.Lock()
+			defer g.mu.Unlock()
+			g.endTerm(errs.New(errs.ErrUnavailable, "this node has stopped: %v", context.Cause(g.life)))
+			return
+		}
+	}
+}
+
+// receive takes a message from a peer.
+func (g *Group) receive(in *arrival) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	m := in.message
+	if g.peers[m.GetFrom()] == nil { // a new replica's roster may not have its leader yet
+		g.meet(in.sender)
+	}
+	if p := g.peers[m.GetFrom()]; p != nil {
+		p.heard = time.Now()
+	}
+	switch {
+	case g.life.Err() != nil, m.GetType() == pb.MsgTimeoutNow && !g.eligible:
+	case m.GetType() == pb.MsgHeartbeat && m.GetTerm() >= g.hard.GetTerm() && m.GetCommit() > g.log.last.Index:
+		g.fail(errLostLog)
+	default:
+		_ = g.raft.Step(m) // it refuses only what comes from a node that is no longer a member
+		g.advance(in)
+	}
+}
+
+// advance does all that Raft wants done, or queues it. It follows every call on Raft, under mu, and is
+// given the message that the call was for.
+func (g *Group) advance(in *arrival) {
+	// Followers hear of commits with the next batch or heartbeat, so a sync wakes each of them only once.
+	quiet := in != nil && in.message.GetType() == pb.MsgAppResp && !in.message.GetReject()
+	for g.life.Err() == nil && g.raft.HasReady() {
+		ready := g.raft.Ready()
+		newVote := ready.HardState != nil && (ready.GetTerm() != g.hard.GetTerm() || ready.GetVote() != g.hard.GetVote())
+		if g.hard = cmp.Or(ready.HardState, g.hard); newVote || ready.SoftState != nil {
+			g.noteRole()
+		}
+		for _, m := range ready.Messages {
+			switch {
+			case m.GetTo() == raft.LocalAppendThread:
+				g.store(m, newVote, in)
+			case m.GetTo() == raft.LocalApplyThread:
+				g.apply(m)
+			case !quiet || m.GetType() != pb.MsgApp || len(m.GetEntries()) > 0:
+				g.send(m)
+			}
+		}
+		for _, read := range ready.ReadStates {
+			g.term.noteConfirmed(read.RequestCtx)
+		}
+	}
+}
+
+func (g *Group) noteRole() {
+	status := g.raft.BasicStatus()
+	switch t := g.term; {
+	case t != nil && t.number != status.GetTerm():
+		g.endTerm(errs.New(errs.ErrUnavailable, "this node no longer leads the cluster"))
+	case t != nil && status.RaftState != raft.StateLeader:
+		g.endTerm(errs.New(errs.ErrUnavailable, "node %s cannot reach a majority of the cluster", g.node.opts.Name))
+	}
+	if g.term == nil && status.RaftState == raft.StateLeader {
+		g.beginTerm(status.GetTerm())
+	}
+	g.setLeader(status.Lead)
+}
+
+func (g *Group) setLeader(id uint64) {
+	if id == g.leader {
+		return
+	}
+	leader := g.members.withID(id)
+	if p := g.peers[id]; p != nil {
+		leader = p.member
+	}
+	g.leader = id
+	g.node.opts.OnLeader(leader)
+}
+
+// store brings the log up to date at once, and queues the writes that make it so.
+func (g *Group) store(m *pb.Message, newVote bool, in *arrival) {
+	w := write{responses: m.GetResponses()}
+	if newVote {
+		w.vote = g.hard
+	}
+	if m.GetSnapshot() != nil {
+		w.base, w.keep = &Base{}, new(g.log.at(max(g.applied, g.log.baseIndex())))
+		if err := proto.Unmarshal(m.GetSnapshot().GetData(), w.base); err != nil {
+			g.fail(errs.New(errs.ErrDamaged, "the leader sent a malformed snapshot: %w", err))
+			return
+		}
+		*g.log = *newLog(w.base)
+		g.setMembers(w.base.GetMembers())
+	}
+	for i, entry := range m.GetEntries() {
+		if i == 0 && entry.GetIndex() <= g.log.last.Index {
+			g.log.truncate(entry.GetIndex() - 1)
+			w.keep = new(g.log.last)
+		}
+		b, bytes := g.batchOf(entry, in)
+		if !b.Follows(g.log.last) {
+			g.fail(errs.New(errs.ErrDamaged, "batch %d of term %d does not follow this replica's log", entry.GetIndex(), entry.GetTerm()))
+			return
+		} else if i == 0 && bytes != nil {
+			w.place, w.bytes, w.done = b.Start, bytes, in.keep()
+		}
+		g.log.append(b)
+		w.last = &b
+	}
+	if w.vote != nil || w.base != nil || w.last != nil || len(w.responses) > 0 {
+		g.writer.add(w)
+	}
+}
+
+// batchOf returns an entry's batch, and unless the files have them, the bytes from there on.
+func (g *Group) batchOf(entry *pb.Entry, in *arrival) (journal.Batch, []byte) {
+	switch t := g.term; {
+	case t == nil:
+		return in.from(entry.GetIndex())
+	case entry.GetIndex() == t.opening.Index:
+		return t.opening, t.openingBytes
+	default:
+		return t.proposed, nil
+	}
+}
+
+func (g *Group) apply(m *pb.Message) {
+	for _, entry := range m.GetEntries() {
+		if entry.GetType() != pb.EntryConfChangeV2 {
+			continue
+		}
+		change, members, err := decodeChange(entry.GetData())
+		if err != nil {
+			g.fail(err)
+			return
+		}
+		g.raft.ApplyConfChange(change)
+		g.setMembers(members)
+	}
+	before := g.applied
+	g.applied = m.GetEntries()[len(m.GetEntries())-1].GetIndex()
+	if t := g.term; t != nil {
+		t.noteApplied(before)
+	} else if len(g.commitsBetween(before, g.applied)) > 0 {
+		signal(g.news)
+	}
+	g.deliver(m.GetResponses())
+}
+
+func (g *Group) deliver(responses []*pb.Message) {
+	for _, m := range responses {
+		if m.GetTo() == g.id {
+			_ = g.raft.Step(m) // it is refused only if this node is no longer a member
+		} else {
+			g.send(m)
+		}
+	}
+}
+
+func (g *Group) setMembers(members roster) {
+	if g.members.withID(g.id) != nil && members.withID(g.id) == nil {
+		g.node.opts.Log.Warn("this node has been removed from its cluster, and can be stopped")
+	}
+	g.members = members
+	g.meetMembers()
+}

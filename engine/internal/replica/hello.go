@@ -1,0 +1,154 @@
+package replica
+
+import (
+	"context"
+	"io"
+	"net"
+	"sync"
+	"time"
+
+	"google.golang.org/protobuf/encoding/protodelim"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+const (
+	helloPatience = 2 * time.Second
+	maxHello      = 64 << 10
+	maxFetch      = 4 << 20
+)
+
+// introduce fills in who this node is.
+func (n *Node) introduce(h *Hello) *Hello {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	h.Version, h.Name, h.Zone, h.Address, h.Instance = record.Version, n.opts.Name, n.opts.Zone, n.address, n.instance
+	h.Id, h.Cluster = n.stored.GetId(), n.stored.GetCluster()
+	return h
+}
+
+func writeHello(conn net.Conn, h *Hello) error {
+	_, err := protodelim.MarshalTo(conn, h)
+	return err
+}
+
+// unbuffered reads no further than it is asked to, since more follows a hello.
+type unbuffered struct{ io.Reader }
+
+func (u unbuffered) ReadByte() (byte, error) {
+	var b [1]byte
+	_, err := io.ReadFull(u.Reader, b[:])
+	return b[0], err
+}
+
+func readHello(conn net.Conn) (*Hello, error) {
+	h := &Hello{}
+	if err := (protodelim.UnmarshalOptions{MaxSize: maxHello}).UnmarshalFrom(unbuffered{conn}, h); err != nil {
+		return nil, err
+	}
+	return h, errs.Version("the protocol of node "+h.GetName(), uint64(h.GetVersion()), record.Version)
+}
+
+// call exchanges hellos with a node, and passes the connection on until ctx ends.
+func (n *Node) call(ctx context.Context, address string, h *Hello, use func(net.Conn, *Hello) error) error {
+	greeting, cancel := context.WithTimeout(ctx, helloPatience)
+	defer cancel()
+	conn, err := n.opts.Dial(greeting, address)
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+	hangUp := func() { _ = conn.Close() }
+	defer context.AfterFunc(ctx, hangUp)()
+	answered := context.AfterFunc(greeting, hangUp)
+	if err = writeHello(conn, n.introduce(h)); err == nil {
+		h, err = readHello(conn)
+	}
+	if answered(); err != nil {
+		return err
+	}
+	return use(conn, h)
+}
+
+func (n *Node) greet(ctx context.Context, address string) (answer *Hello, err error) {
+	err = n.call(ctx, address, &Hello{}, func(_ net.Conn, h *Hello) error {
+		answer = h
+		return nil
+	})
+	return answer, err
+}
+
+// answer is a node's hello, or why there is none.
+type answer struct {
+	*Hello
+	err error
+}
+
+func (a answer) inCluster(state *State) bool {
+	return a.GetCluster() != nil && a.GetCluster().GetId() == state.GetCluster().GetId()
+}
+
+func (n *Node) greetAll(ctx context.Context, members roster) []answer {
+	answers := make([]answer, len(members))
+	var calls sync.WaitGroup
+	for i, m := range members {
+		calls.Go(func() { answers[i].Hello, answers[i].err = n.greet(ctx, m.GetAddress()) })
+	}
+	calls.Wait()
+	return answers
+}
+
+// fetch fills p with what another replica's files have at a place, unverified.
+func (n *Node) fetch(ctx context.Context, address string, p []byte, place int64) (err error) {
+	for ; len(p) > 0 && err == nil; p, place = p[min(len(p), maxFetch):], place+maxFetch {
+		part := p[:min(len(p), maxFetch)]
+		patient, cancel := context.WithTimeout(ctx, 2*helloPatience)
+		err = n.call(patient, address, &Hello{ReadPlace: place, ReadLength: int64(len(part))}, func(conn net.Conn, _ *Hello) error {
+			_, err := io.ReadFull(conn, part)
+			return err
+		})
+		cancel()
+	}
+	return err
+}
+
+// Accept serves a connection from another node, which must have proved that it has the cluster's key.
+// It returns when the connection has ended.
+func (n *Node) Accept(conn net.Conn) {
+	defer conn.Close()
+	silent := time.AfterFunc(2*helloPatience, func() { _ = conn.Close() })
+	defer silent.Stop()
+	n.opts.Faults.await()
+	call, err := readHello(conn)
+	reply, g := n.describe()
+	if call == nil || writeHello(conn, reply) != nil || err != nil || call.GetCluster().GetId() != reply.GetCluster().GetId() {
+		return
+	}
+	if g != nil && call.GetMessagesFor() == g.id && silent.Stop() {
+		if err := g.listen(conn, call); err == errBadPacket { //nolint:errorlint // it is never wrapped
+			n.warn("dropped a connection", "node", call.GetName(), "error", err)
+		}
+	} else if length := call.GetReadLength(); 0 < length && length <= maxFetch && call.GetReadPlace() >= 0 {
+		if p := make([]byte, length); n.readFiles(p, call.GetReadPlace()) {
+			_, _ = conn.Write(p) // if that fails, the caller asks another
+		}
+	}
+}
+
+func (n *Node) describe() (*Hello, *Group) {
+	h, g := n.introduce(&Hello{HasStore: n.opts.HasStore, Base: n.storedBase()}), n.group.Load()
+	if h.Members = h.GetBase().GetMembers(); g != nil {
+		h.Leads = g.Elected() != nil
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		h.Members = g.members
+	}
+	return h, g
+}
+
+func (n *Node) readFiles(p []byte, place int64) bool {
+	n.filesMu.RLock()
+	defer n.filesMu.RUnlock()
+	return n.files != nil && n.files.Read(p, place) == nil
+}

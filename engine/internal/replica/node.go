@@ -1,0 +1,201 @@
+// Package replica keeps one journal on several nodes. Raft, from go.etcd.io/raft, orders and commits its
+// batches. This package stores them, carries them, and decides who the members are.
+//
+// What must hold:
+//   - A batch has the same bytes at the same place on every replica that has it.
+//   - Nothing is said to a peer about a vote or a batch until it is durable.
+//   - A replica that lacks what it once synced never votes under that id again.
+//   - The voters are 3 or 5, and no zone has a majority of them.
+//   - The bucket holds everything before a log's base.
+//
+// Lock order: a leading Journal's lock, Group.mu, then Node.mu. The last two are never held across I/O.
+package replica
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"math/rand/v2"
+	"net"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+	"golang.org/x/time/rate"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+// Options describe a node.
+type Options struct {
+	Name, Zone string
+	// Peers have names and addresses, and include this node. They matter until it has a log.
+	Peers []*Member
+	// Dial connects to a node that has the cluster's key, or fails with ErrWrongKey.
+	Dial func(ctx context.Context, address string) (net.Conn, error)
+
+	FS   vfs.FS
+	Path string // of the replica file
+	// HasData is set if the data directory holds a store, and HasStore also if it is to take one over.
+	HasData, HasStore bool
+	// OnLeader is told who leads, or nil. It must not wait.
+	OnLeader func(*Member)
+	Log      *slog.Logger
+	Faults   *Faults
+}
+
+// Host is the engine's side of a node.
+type Host interface {
+	// Found puts all of the node's store, which it makes if need be, in the bucket. It returns where
+	// the journal ends, with the last epoch as the term.
+	Found() (*Cluster, *Point, error)
+	// Adopt empties the data directory, and makes it a cluster's.
+	Adopt(*Cluster) error
+	// Journal says where the files are.
+	Journal() journal.Options
+	// Serve follows and leads until the group ends with ctx, or the node should stop.
+	Serve(ctx context.Context, g *Group) error
+}
+
+// Faults are for simulations. A nil one has none.
+type Faults struct {
+	// Pause is called before a node acts on a tick or a message.
+	Pause func()
+	// These two break promises, to show that a simulation notices.
+	IgnoreMajority, TrustItself bool
+}
+
+func (f *Faults) await() {
+	if f != nil {
+		f.Pause()
+	}
+}
+
+func (f *Faults) ignoresMajority() bool { return f != nil && f.IgnoreMajority }
+func (f *Faults) trustsItself() bool    { return f != nil && f.TrustItself }
+
+// Node is one replica, through any changes of its id.
+type Node struct {
+	opts     Options
+	host     Host
+	address  string
+	instance uint64
+	warnings sync.Map // a rate.Sometimes for each message
+	group    atomic.Pointer[Group]
+
+	mu     sync.Mutex
+	stored *State // what the replica file holds
+
+	filesMu sync.RWMutex
+	files   *journal.Copy
+}
+
+// Open reads the replica file, or makes one.
+func Open(opts Options, host Host) (*Node, error) {
+	state, err := ReadState(opts.FS, opts.Path)
+	if err != nil {
+		return nil, err
+	}
+	n := &Node{opts: opts, host: host, address: roster(opts.Peers).named(opts.Name).GetAddress(), instance: newID(), stored: state}
+	if state.GetLeft() {
+		return nil, errs.New(errs.ErrInvalid, "this data directory has been opened with --alone, so it cannot rejoin its cluster; use an empty one")
+	} else if state.GetName() == opts.Name && state.GetZone() == opts.Zone {
+		return n, nil
+	} else if state.GetCluster() != nil {
+		return nil, errs.New(errs.ErrInvalid, "this data directory is that of node %s in zone %s; pass those as --node and --zone, "+
+			"or use an empty one", state.GetName(), state.GetZone())
+	}
+	return n, n.save(&State{Id: newID(), Name: opts.Name, Zone: opts.Zone})
+}
+
+// newID avoids zero and the highest numbers, which Raft reserves.
+func newID() uint64 { return 1 + rand.Uint64()>>1 }
+
+func (n *Node) save(state *State) error {
+	if err := WriteState(n.opts.FS, n.opts.Path, state); err != nil {
+		return err
+	}
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.stored = proto.CloneOf(state)
+	return nil
+}
+
+func (n *Node) storedState() *State {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	return n.stored
+}
+
+func (n *Node) storedBase() *Base { return n.storedState().GetBase() }
+
+// warn logs each kind of message at most every ten seconds.
+func (n *Node) warn(message string, attributes ...any) {
+	sometimes, _ := n.warnings.LoadOrStore(message, &rate.Sometimes{Interval: 10 * time.Second})
+	sometimes.(*rate.Sometimes).Do(func() { n.opts.Log.Warn(message, attributes...) })
+}
+
+// Run takes part in the cluster until Host.Serve returns, ctx ends, or the node turns out not to belong.
+func (n *Node) Run(ctx context.Context) error {
+	for {
+		err := n.runOnce(ctx)
+		if !errors.Is(err, errLostLog) {
+			return err
+		}
+		n.opts.Log.Warn("this replica has lost part of its journal, so it starts again from the bucket and the leader")
+		if err := n.save(&State{Id: newID(), Name: n.opts.Name, Zone: n.opts.Zone, Cluster: n.storedState().GetCluster()}); err != nil {
+			return err
+		}
+	}
+}
+
+func (n *Node) runOnce(ctx context.Context) error {
+	state := proto.CloneOf(n.storedState())
+	if state.GetBase() == nil {
+		if err := n.join(ctx, state); err != nil {
+			return err
+		}
+	}
+	opts := n.host.Journal()
+	if opts.Start = max(opts.Start, state.GetStart()); uint32(opts.ID) != state.GetCluster().GetJournal() {
+		return errs.New(errs.ErrDamaged, "%s is not of the store beside it; empty the data directory, and the node rejoins", n.opts.Path)
+	}
+	files, err := journal.OpenCopy(opts)
+	if err != nil {
+		return err
+	}
+	n.setFiles(files)
+	defer files.Close()
+	defer n.setFiles(nil)
+	l, err := n.recoverLog(ctx, state, files)
+	if err != nil {
+		return err
+	}
+
+	// The group outlives ctx until Serve has handed over.
+	g, err := newGroup(context.WithoutCancel(ctx), n, state, files, l)
+	if err != nil {
+		return err
+	}
+	n.group.Store(g)
+	defer n.group.Store(nil)
+	g.tasks.Go(func() { n.watch(g, n.storedState()) })
+	return g.close(n.host.Serve(g.life, g))
+}
+
+func (n *Node) setFiles(files *journal.Copy) {
+	n.filesMu.Lock()
+	defer n.filesMu.Unlock()
+	n.files = files
+}
+
+// Status is empty until the node has found its cluster.
+func (n *Node) Status() Status {
+	if g := n.group.Load(); g != nil {
+		return g.status()
+	}
+	return Status{}
+}

@@ -1,0 +1,223 @@
+package replica
+
+import (
+	"cmp"
+	"context"
+	"slices"
+	"time"
+
+	"go.etcd.io/raft/v3"
+	"go.etcd.io/raft/v3/tracker"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+)
+
+// Add and Remove only record a wish in the roster. The leader's steward then takes one step at a time
+// toward it, so a later leader finishes what an earlier one began.
+
+const (
+	stewardInterval = 100 * time.Millisecond
+	// upWindow is how lately a member must have answered to count as up.
+	upWindow = electionTicks * tick
+)
+
+// Status is what a node knows of its cluster.
+type Status struct {
+	Leader  string
+	Term    uint64
+	Members []MemberStatus
+}
+
+// MemberStatus is known only to the leader, but for the Member.
+type MemberStatus struct {
+	*Member
+	Up bool
+	// Behind is the bytes of the journal that it lacks.
+	Behind int64
+}
+
+func (g *Group) status() Status {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	s := Status{Leader: g.members.withID(g.leader).GetName(), Term: g.hard.GetTerm()}
+	for _, m := range g.members {
+		status := MemberStatus{Member: m, Up: g.isUp(m)}
+		if g.term != nil {
+			status.Behind = g.log.last.End - g.log.at(max(g.match(m), g.log.baseIndex())).End
+		}
+		s.Members = append(s.Members, status)
+	}
+	slices.SortStableFunc(s.Members, func(a, b MemberStatus) int { return cmp.Compare(a.GetName(), b.GetName()) })
+	return s
+}
+
+// isUp and match need mu.
+func (g *Group) isUp(m *Member) bool {
+	p := g.peers[m.GetId()]
+	return m.GetId() == g.id || p != nil && time.Since(p.heard) < upWindow
+}
+
+// match is the last batch that a member is known to have stored.
+func (g *Group) match(m *Member) (index uint64) {
+	g.raft.WithProgress(func(id uint64, _ raft.ProgressType, progress tracker.Progress) {
+		if id == m.GetId() {
+			index = progress.Match
+		}
+	})
+	return index
+}
+
+// change replaces the roster with what edit makes of it under mu, unless that is nil.
+func (t *Term) change(ctx context.Context, edit func(roster) (roster, error)) error {
+	select {
+	case t.changing <- struct{}{}:
+		defer func() { <-t.changing }()
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+	t.mu.Lock()
+	before := t.members
+	after, err := edit(before)
+	err = cmp.Or(t.err, err)
+	t.mu.Unlock()
+	if err != nil || after == nil {
+		return err
+	}
+	note, err := encodeChange(before, after)
+	if err == nil {
+		err = t.journal.SyncNote(note)
+	}
+	if err == nil && !after.joint() {
+		t.node.opts.Log.Info("the cluster has changed", "voters", after.where((*Member).GetVotes).String(), "members", len(after))
+	}
+	return err
+}
+
+// request is change for an administrator, who waits for the voters to finish changing.
+func (t *Term) request(ctx context.Context, edit func(roster) (roster, error)) error {
+	for {
+		var joint bool
+		err := t.change(ctx, func(members roster) (roster, error) {
+			if joint = members.joint(); joint {
+				return nil, nil
+			}
+			return edit(members)
+		})
+		if err != nil || !joint || !pause(ctx, stewardInterval) {
+			return cmp.Or(err, ctx.Err())
+		}
+	}
+}
+
+// Add makes the node at an address a member. It takes the place of any of its name that is down.
+func (t *Term) Add(ctx context.Context, name, address string) error {
+	hello, err := t.node.greet(ctx, address)
+	switch {
+	case err != nil:
+		return errs.New(errs.ErrInvalid, "node %s must be running at %s first: %v", name, address, err)
+	case hello.GetName() != name:
+		return errs.New(errs.ErrInvalid, "the node at %s is named %q, not %q", address, hello.GetName(), name)
+	case hello.GetCluster() == nil || hello.GetBase() == nil:
+		return errs.New(errs.ErrBusy, "node %s has not found this cluster yet; check its --peers, and its log", name)
+	case hello.GetCluster().GetId() != t.cluster.GetId():
+		return errs.New(errs.ErrInvalid, "node %s at %s has the data directory of another cluster", name, address)
+	}
+	joiner := &Member{Id: hello.GetId(), Name: name, Zone: hello.GetZone(), Address: address}
+	return t.request(ctx, func(members roster) (roster, error) { return t.admit(members, joiner) })
+}
+
+func (t *Term) admit(members roster, joiner *Member) (roster, error) {
+	known, namesake := members.withID(joiner.GetId()), members.named(joiner.GetName())
+	if namesake != nil && namesake.GetAddress() != joiner.GetAddress() && t.isUp(namesake) {
+		return nil, errs.New(errs.ErrExists, "a node named %q is already up at %s", joiner.GetName(), namesake.GetAddress())
+	}
+	after := members.edited(func(m *Member) {
+		if m.GetId() == joiner.GetId() {
+			m.Address, m.Leaving = joiner.GetAddress(), false
+		} else if m.GetName() == joiner.GetName() {
+			m.Leaving = true
+		}
+	})
+	if known == nil {
+		after = append(after, joiner)
+	}
+	staying := after.staying()
+	switch voters := staying.bestVoters(t.isUp); {
+	case len(after) > maxMembers:
+		return nil, errs.New(errs.ErrTooLarge, "a cluster has at most %d nodes, spares included; remove one first", maxMembers)
+	case voters == nil || len(staying) == 5 && len(voters) < 5:
+		return nil, staying.checkVoters()
+	}
+	return after, nil
+}
+
+// Remove has a member leave, if the rest make a cluster.
+func (t *Term) Remove(ctx context.Context, name string) error {
+	return t.request(ctx, func(members roster) (roster, error) {
+		if members.first(func(m *Member) bool { return m.GetName() == name }) == nil {
+			return nil, errs.New(errs.ErrNotFound, "the cluster has no node %.80q", name)
+		}
+		after := members.edited(func(m *Member) { m.Leaving = m.GetLeaving() || m.GetName() == name })
+		voters := after.staying().bestVoters(t.isUp)
+		if voters == nil {
+			return nil, errs.New(errs.ErrInvalid, "the rest (%v) are not 3 nodes in different zones; add node %s's successor first",
+				after.staying(), name)
+		} else if len(voters.where(t.isUp)) <= len(voters)/2 {
+			return nil, errs.New(errs.ErrBusy, "without node %s, most of the rest (%v) would be down", name, voters)
+		}
+		return after, nil
+	})
+}
+
+func (t *Term) steward() {
+	var target uint64 // a learner that has this much has caught up
+	for round := 1; pause(t.ended, stewardInterval); round++ {
+		_ = t.change(t.ended, func(members roster) (roster, error) { // if it fails, the next round tries again
+			defer func() { target = t.applied }()
+			return t.nextStep(members, max(target, t.opening.Index)), nil
+		})
+		if round%10 == 0 {
+			t.replaceWiped()
+		}
+	}
+}
+
+// nextStep returns nil if there is nothing to do yet.
+func (t *Term) nextStep(members roster, target uint64) roster {
+	if members.joint() {
+		return members.edited(func(m *Member) { m.Voted = false })
+	} else if rest := members.where(func(m *Member) bool { return m.GetVotes() || !m.GetLeaving() }); len(rest) < len(members) {
+		return rest
+	}
+	var able roster
+	for _, m := range members.staying() {
+		if m.GetVotes() || t.isUp(m) && t.match(m) >= target {
+			able = append(able, m)
+		} else if t.isUp(m) {
+			return nil // it is worth waiting for
+		}
+	}
+	voters := able.bestVoters(t.isUp)
+	switch {
+	case len(voters.where(t.isUp)) <= len(voters)/2, slices.Equal(voters, members.where((*Member).GetVotes)):
+		return nil
+	case voters.withID(t.id) == nil:
+		signal(t.retiring)
+		return nil
+	}
+	return members.edited(func(m *Member) { m.Voted, m.Votes = m.GetVotes(), voters.withID(m.GetId()) != nil })
+}
+
+// replaceWiped looks for members that have come back at their own address under a new id.
+func (t *Term) replaceWiped() {
+	t.mu.Lock()
+	down := t.members.staying().where(func(m *Member) bool { return !t.isUp(m) })
+	t.mu.Unlock()
+	for i, answer := range t.node.greetAll(t.ended, down) {
+		if m := down[i]; answer.GetName() == m.GetName() && answer.GetId() != m.GetId() && answer.GetBase() != nil {
+			if err := t.Add(t.ended, m.GetName(), m.GetAddress()); err != nil && t.ended.Err() == nil {
+				t.node.warn("a node has lost its data, and cannot take its old place", "node", m.GetName(), "error", err)
+			}
+		}
+	}
+}

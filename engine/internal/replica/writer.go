@@ -1,0 +1,204 @@
+package replica
+
+import (
+	"errors"
+	"time"
+
+	pb "go.etcd.io/raft/v3/raftpb"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+// markInterval is how often the replica file learns how far the log is durable and committed.
+const markInterval = time.Second
+
+// write is one step of storage work. Its parts happen in the order of its fields.
+type write struct {
+	deposed *Term
+	vote    *pb.HardState
+	keep    *journal.Batch // what follows it is erased
+	base    *Base          // from a snapshot: the journal goes on from there
+	place   int64
+	bytes   []byte
+	done    func() // with bytes
+	last    *journal.Batch
+	// responses are delivered once all that is durable.
+	responses []*pb.Message
+}
+
+// writer is Raft's append thread. It alone changes the replica file, and the journal but for a leader's appends.
+type writer struct {
+	g     *Group
+	queue []write // guarded by Group.mu
+	wake  chan struct{}
+	// Compactions do not queue, since they may be what makes room for the rest.
+	compactions chan compaction
+
+	state   *State
+	written journal.Batch // the last in the files
+	dirty   bool          // it may not be durable
+}
+
+func (w *writer) add(work write) {
+	w.queue = append(w.queue, work)
+	signal(w.wake)
+}
+
+func (w *writer) run() {
+	marks := time.NewTicker(markInterval)
+	defer marks.Stop()
+	for err := error(nil); ; {
+		select {
+		case <-w.wake:
+			err = w.drain()
+		case c := <-w.compactions:
+			err = w.compact(c)
+		case <-marks.C:
+			err = w.mark()
+		case <-w.g.life.Done():
+			_ = w.mark() // it only helps the next start tell damage from a torn tail
+			return
+		}
+		if err != nil {
+			w.g.fail(err)
+			return
+		}
+	}
+}
+
+// drain lets all the queued writes share one sync.
+func (w *writer) drain() error {
+	g := w.g
+	g.mu.Lock()
+	queue := w.queue
+	w.queue = nil
+	g.mu.Unlock()
+	for _, work := range queue {
+		if err := w.do(work); err != nil {
+			return err
+		}
+	}
+	if err := w.sync(); err != nil {
+		return err
+	}
+
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for _, work := range queue {
+		if work.base != nil {
+			g.applied = work.base.GetPoint().GetIndex()
+			signal(g.news)
+		}
+		g.deliver(work.responses)
+	}
+	g.advance(storedLocally)
+	return nil
+}
+
+// storedLocally stands for a leader's answer to itself.
+var storedLocally = &arrival{message: &pb.Message{Type: pb.MsgAppResp.Enum()}}
+
+func (w *writer) do(work write) (err error) {
+	if t := work.deposed; t != nil {
+		w.g.files.Depose(t.journal, t.err)
+	}
+	if work.vote != nil {
+		w.state.Term, w.state.Vote = work.vote.GetTerm(), work.vote.GetVote()
+		err = w.save()
+	}
+	if err == nil && work.base != nil {
+		err = w.skipTo(work.base, *work.keep)
+	} else if err == nil && work.keep != nil {
+		err = w.erase(*work.keep, work.keep.End)
+	}
+	if err == nil && work.bytes != nil {
+		err = w.append(work.bytes, work.place)
+		work.done()
+	}
+	if err == nil && work.last != nil {
+		w.written, w.dirty = *work.last, true
+	}
+	return err
+}
+
+// erase takes back the bytes from a place on. Only the batches up to keep are sure to stay.
+func (w *writer) erase(keep journal.Batch, from int64) error {
+	if w.written = keep; keep.End < w.state.GetSynced().GetPlace() {
+		w.state.Synced = pointOf(keep)
+		if err := w.save(); err != nil {
+			return err
+		}
+	}
+	return w.g.files.Erase(from)
+}
+
+// skipTo starts the log afresh. What this replica holds past the new base lost out to the leader's log.
+func (w *writer) skipTo(base *Base, committed journal.Batch) error {
+	p := base.GetPoint()
+	if err := w.erase(committed, p.GetPlace()); err != nil {
+		return err
+	}
+	w.state.Base, w.state.Start, w.state.Synced, w.state.Commit = base, p.GetPlace(), p, p.GetIndex()
+	w.written = p.batch()
+	w.g.node.opts.Log.Info("this replica is too far behind the leader's journal, and starts again from the bucket")
+	if err := w.save(); err != nil {
+		return err
+	}
+	return w.g.files.Skip(p.GetPlace())
+}
+
+// append waits for room on a full host disk. The others go on without this replica meanwhile.
+func (w *writer) append(bytes []byte, place int64) error {
+	for warned := false; ; warned = true {
+		err := w.g.files.Write(bytes, place)
+		if !errors.Is(err, errs.ErrNoSpace) {
+			return err
+		} else if !warned {
+			w.g.node.opts.Log.Error("this replica has stopped following, until it has room", "error", err)
+		}
+		select {
+		case c := <-w.compactions:
+			if err := w.compact(c); err != nil {
+				return err
+			}
+		case <-time.After(time.Second):
+		case <-w.g.life.Done():
+			return err
+		}
+	}
+}
+
+func (w *writer) sync() error {
+	if !w.dirty {
+		return nil
+	}
+	w.dirty = false
+	return w.g.files.Sync(w.written.End)
+}
+
+func (w *writer) mark() error {
+	w.g.mu.Lock()
+	applied := w.g.applied
+	w.g.mu.Unlock()
+	if applied <= w.state.GetCommit() && w.written.End == w.state.GetSynced().GetPlace() {
+		return nil
+	}
+	w.state.Commit, w.state.Synced = max(applied, w.state.GetCommit()), pointOf(w.written)
+	return w.save()
+}
+
+// compact ignores a base that a snapshot has overtaken.
+func (w *writer) compact(c compaction) (err error) {
+	defer func() { c.done <- err }()
+	p := c.base.GetPoint()
+	if p.GetIndex() <= w.state.GetBase().GetPoint().GetIndex() {
+		return nil
+	}
+	if w.state.Base = c.base; p.GetPlace() > w.state.GetSynced().GetPlace() {
+		w.state.Synced = p
+	}
+	return w.save()
+}
+
+func (w *writer) save() error { return w.g.node.save(w.state) }
