@@ -90,7 +90,7 @@ func simulate(t *testing.T, seed uint64, faults replica.Faults) error {
 	var working sync.WaitGroup
 	for id := range simClients {
 		s.clients = append(s.clients, &simClient{simulation: s, id: id, rng: rand.New(rand.NewPCG(seed, uint64(10+id)))})
-		working.Go(func() { s.clients[id].work(ctx) })
+		working.Go(func() { s.clients[id].work(ctx, &working) })
 	}
 	for ctx.Err() == nil {
 		s.makeTrouble()
@@ -235,33 +235,44 @@ type simClient struct {
 	steps uint64
 }
 
-func (c *simClient) work(ctx context.Context) {
+// work gives up for good on an engine that keeps it waiting.
+func (c *simClient) work(ctx context.Context, steps *sync.WaitGroup) {
+	abandoned := map[*Engine]bool{}
 	for ctx.Err() == nil {
 		time.Sleep(time.Duration(c.rng.Int64N(int64(150 * time.Millisecond))))
-		if c.e == nil || c.run.dead() || c.rng.IntN(30) == 0 {
+		if c.e == nil || c.run.dead() {
 			c.e = nil
 			for _, i := range c.rng.Perm(len(c.nodes)) {
-				if r := c.nodes[i].running(); c.e == nil && r != nil && !r.dead() {
+				if r := c.nodes[i].running(); c.e == nil && r != nil && !r.dead() && !abandoned[r.Leader().Engine] {
 					c.run, c.e = r, r.Leader().Engine
 				}
 			}
 			continue
 		}
-		err := c.step()
-		if err != nil {
-			c.e = nil
-		}
-		if err != nil && !c.run.dead() && !errors.Is(err, ErrUnavailable) && !errors.Is(err, ErrClosed) && !errors.Is(err, ErrBucket) {
-			c.breaks("%s: %v", c.run.address, err)
+		c.steps++
+		step, done := *c, make(chan error, 1)
+		step.rng = rand.New(rand.NewPCG(c.rng.Uint64(), 0))
+		steps.Go(func() {
+			err := step.step()
+			if done <- err; err != nil && !step.run.dead() && !errors.Is(err, ErrUnavailable) && !errors.Is(err, ErrClosed) && !errors.Is(err, ErrBucket) {
+				c.breaks("%s: %v", step.run.address, err)
+			}
+		})
+		select {
+		case err := <-done:
+			if err != nil {
+				c.e = nil
+			}
+		case <-time.After(time.Second):
+			abandoned[c.e], c.e = true, nil
 		}
 	}
 }
 
 func (c *simClient) step() error {
-	c.steps++
 	kind := c.rng.IntN(20)
-	if c.id == 0 { // it only reads, so that it is not held up by a sync while its leader is replaced
-		kind = c.rng.IntN(8)
+	if c.id == 0 { // it only reads files, so that nothing holds it up while its leader is replaced
+		kind = 4
 	}
 	switch other := c.rng.IntN(simClients); {
 	case kind < 4:
