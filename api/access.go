@@ -61,8 +61,12 @@ func (accessService) CreateToken(ctx context.Context, r *coppicev1.CreateTokenRe
 		}
 	}
 	token, secret, err := caller(ctx).CreateToken(ctx, opts)
+	return tokenResponse(token, secret), err
+}
+
+func tokenResponse(token engine.Token, secret string) *coppicev1.CreateTokenResponse {
 	accessKey, secretKey := engine.KeyPair(secret)
-	return &coppicev1.CreateTokenResponse{Token: tokenMessage(token), Secret: secret, S3AccessKey: accessKey, S3SecretKey: secretKey}, err
+	return &coppicev1.CreateTokenResponse{Token: tokenMessage(token), Secret: secret, S3AccessKey: accessKey, S3SecretKey: secretKey}
 }
 
 func (accessService) ListTokens(ctx context.Context, _ *coppicev1.ListTokensRequest) (*coppicev1.ListTokensResponse, error) {

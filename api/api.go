@@ -38,13 +38,14 @@ func RemoteHandler(e *engine.Engine, node Node) http.Handler {
 }
 
 func services(node Node) http.Handler {
-	options := connect.WithHandlerOptions(connect.WithReadMaxBytes(MaxMessage), connect.WithInterceptors(errorCodes{}),
+	options := connect.WithHandlerOptions(connect.WithReadMaxBytes(MaxMessage), connect.WithInterceptors(errorCodes{}, connect.UnaryInterceptorFunc(once)),
 		connect.WithCompression("gzip", nil, nil))
 	mux := http.NewServeMux()
 	mux.Handle(coppicev1.NewDiskServiceHandler(diskService{node}, options))
 	mux.Handle(coppicev1.NewNodeServiceHandler(nodeService{node}, options))
 	mux.Handle(coppicev1.NewAccessServiceHandler(accessService{node}, options,
 		connect.WithCodec(strictJSON("json")), connect.WithCodec(strictJSON("json; charset=utf-8"))))
+	mux.HandleFunc("GET "+coppicev1.MountPath, serveMount)
 	return mux
 }
 
@@ -90,7 +91,11 @@ func withCode(err error) error {
 			break
 		}
 	}
-	return connect.NewError(code, errors.New(strings.ToValidUTF8(engine.Redact(err.Error()), "?")))
+	coded := connect.NewError(code, errors.New(strings.ToValidUTF8(engine.Redact(err.Error()), "?")))
+	if errors.Is(err, engine.ErrBucket) {
+		coded.Meta().Set(coppicev1.FinalHeader, "1")
+	}
+	return coded
 }
 
 // errorCodes gives every handler's error its Connect code.

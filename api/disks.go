@@ -68,13 +68,22 @@ func (s diskService) CreateCheckpoint(
 	}
 	opts := engine.CheckpointOptions{Name: r.GetName(), Message: r.GetMessage(), Good: r.GetGood()}
 	checkpoint, err := caller(ctx).Checkpoint(ctx, r.GetDisk(), opts)
-	if err == nil && r.GetWait() == "bucket" {
-		if err = caller(ctx).Flush(ctx); err != nil {
+	if err != nil {
+		return nil, err
+	}
+	return finishCheckpoint(ctx, r, checkpoint)
+}
+
+func finishCheckpoint(
+	ctx context.Context, r *coppicev1.CreateCheckpointRequest, checkpoint engine.Checkpoint,
+) (*coppicev1.CreateCheckpointResponse, error) {
+	if r.GetWait() == "bucket" {
+		if err := caller(ctx).Flush(ctx); err != nil {
 			return nil, fmt.Errorf("checkpoint %s was made, but may not be in the bucket: %w", checkpoint.Ref, err)
 		}
 		checkpoint.InBucket = true
 	}
-	return &coppicev1.CreateCheckpointResponse{Checkpoint: checkpointMessage(checkpoint)}, err
+	return &coppicev1.CreateCheckpointResponse{Checkpoint: checkpointMessage(checkpoint)}, nil
 }
 
 func (s diskService) ListCheckpoints(

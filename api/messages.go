@@ -4,6 +4,7 @@ import (
 	"strings"
 	"time"
 
+	"google.golang.org/protobuf/types/known/durationpb"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -14,7 +15,29 @@ func diskMessage(d engine.Disk) *coppicev1.Disk {
 	return &coppicev1.Disk{
 		Name: d.Name, Kind: string(d.Kind), Created: timestamppb.New(d.Created), Size: d.Size, Used: d.Used, Inodes: d.Inodes,
 		Origin: d.Origin.String(), Checkpoints: int32(d.Checkpoints), LastGood: d.LastGood, Holders: d.Holders, InBucket: d.InBucket,
+		Sessions: messages(d.Sessions, sessionMessage),
 	}
+}
+
+func sessionMessage(s engine.Session) *coppicev1.Session {
+	m := &coppicev1.Session{
+		Holder: strings.ToValidUTF8(s.Holder, "?"), ReadOnly: s.ReadOnly, Exclusive: s.Exclusive,
+		Locks: messages(s.Locks, lockMessage), LockCount: int32(s.LockCount),
+	}
+	if s.Remote {
+		m.Silent = durationpb.New(s.Silent)
+	}
+	return m
+}
+
+func lockMessage(l engine.HeldLock) *coppicev1.Lock {
+	m := &coppicev1.Lock{
+		Path: []byte(l.Path), Inode: uint64(l.Ino), Exclusive: l.Mode == engine.LockExclusive, Flock: l.Flock, Start: l.First, Pid: l.PID,
+	}
+	if l.Last != engine.LockToEnd {
+		m.Length = l.Last - l.First + 1
+	}
+	return m
 }
 
 func checkpointMessage(c engine.Checkpoint) *coppicev1.Checkpoint {

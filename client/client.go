@@ -3,12 +3,10 @@
 package client
 
 import (
-	"context"
 	"crypto/tls"
 	"crypto/x509"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"net/url"
 	"regexp"
@@ -25,7 +23,8 @@ import (
 type Options struct {
 	// DataDir is that of a server on this machine. It is used if there is no Server.
 	DataDir string
-	// Server is a URL, such as https://host:7070. It needs a Token.
+	// Server is a URL, such as https://host:7070. It needs a Token. Given several, with commas between them,
+	// a call goes round them for up to 30 seconds until one can answer, and takes effect at most once.
 	Server string
 	// Token limits the client to what it covers. Through DataDir, a client with none may do anything.
 	Token string
@@ -43,7 +42,7 @@ type Client struct {
 	coppicev1.NodeServiceClient
 	coppicev1.AccessServiceClient
 
-	transport *http.Transport
+	caller *caller
 }
 
 // DialError means that no server could be reached, so the request had no effect.
@@ -54,58 +53,57 @@ func (e DialError) Unwrap() error { return e.error }
 var plainWord = regexp.MustCompile(`^[\w-]*$`)
 
 // New returns a client. It connects when it is first used.
-func New(opts Options) (*Client, error) {
+func New(opts Options) (_ *Client, err error) {
 	if opts.Token = strings.TrimSpace(opts.Token); !plainWord.MatchString(opts.Token + opts.Tenant) {
 		return nil, errors.New("a token, and a tenant's name, hold only letters, digits, '_' and '-'")
 	}
+	c := &caller{opts: opts, servers: []*url.URL{{Scheme: "http", Host: "localhost"}}} // only a name
+	if opts.Server != "" {
+		if c.servers, err = opts.serverURLs(); err != nil {
+			return nil, err
+		} else if c.tls, err = opts.tlsConfig(); err != nil {
+			return nil, err
+		}
+	}
 	// HTTP/2, so that a server can refuse an import while the client is still sending.
-	transport := &http.Transport{
-		Protocols: new(http.Protocols), DisableCompression: true, TLSHandshakeTimeout: dialPatience,
+	c.transport = &http.Transport{
+		DialContext: c.dial, TLSClientConfig: c.tls.Clone(), TLSHandshakeTimeout: c.dialPatience(),
+		Protocols: new(http.Protocols), DisableCompression: true,
 		HTTP2: &http.HTTP2Config{MaxReadFrameSize: 1 << 20, SendPingTimeout: time.Minute},
 	}
-	transport.Protocols.SetHTTP2(true)
-	transport.Protocols.SetUnencryptedHTTP2(true)
-	base, dial := "http://localhost", func(ctx context.Context, _, _ string) (net.Conn, error) { // only a name
-		return socket.Dial(ctx, opts.DataDir, socket.Control)
+	if len(c.servers) > 1 {
+		c.transport.HTTP2.SendPingTimeout, c.transport.HTTP2.PingTimeout = time.Second, shortPatience
 	}
-	if opts.Server != "" {
-		var err error
-		if base, err = opts.serverURL(); err != nil {
-			return nil, err
-		} else if transport.TLSClientConfig, err = opts.tlsConfig(); err != nil {
-			return nil, err
-		}
-		dial = (&net.Dialer{Timeout: dialPatience}).DialContext
-	}
-	transport.DialContext = func(ctx context.Context, network, address string) (net.Conn, error) {
-		conn, err := dial(ctx, network, address)
-		if err != nil {
-			return nil, DialError{err}
-		}
-		return conn, nil
-	}
+	c.transport.Protocols.SetHTTP2(true)
+	c.transport.Protocols.SetUnencryptedHTTP2(true)
 
-	c, plain := caller{transport, opts}, connect.WithAcceptCompression("gzip", nil, nil)
+	const base = "http://server" // which the caller replaces
+	plain := connect.WithAcceptCompression("gzip", nil, nil)
 	return &Client{
 		coppicev1.NewDiskServiceClient(c, base, plain), coppicev1.NewNodeServiceClient(c, base, plain),
-		coppicev1.NewAccessServiceClient(c, base, plain), transport,
+		coppicev1.NewAccessServiceClient(c, base, plain), c,
 	}, nil
 }
 
-const dialPatience = 15 * time.Second
-
 // Close closes the connections that are not in use.
-func (c *Client) Close() { c.transport.CloseIdleConnections() }
+func (c *Client) Close() { c.caller.transport.CloseIdleConnections() }
 
-func (o Options) serverURL() (string, error) {
-	u, err := url.Parse(strings.TrimSpace(o.Server))
-	switch {
-	case err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.User != nil || u.RawQuery != "":
-		return "", errors.New("a server's URL is like https://host:7070")
-	case u.Scheme == "http" && !o.Insecure && !socket.IsLoopback(u.Hostname()):
-		return "", fmt.Errorf("the token would go to %s in the clear; use https://, or pass --insecure", u.Hostname())
+func (o Options) serverURLs() (servers []*url.URL, err error) {
+	errMalformed := errors.New("a server's URL is like https://host:7070, with commas between several")
+	for _, text := range strings.Fields(strings.ReplaceAll(o.Server, ",", " ")) {
+		u, err := url.Parse(strings.TrimRight(text, "/"))
+		switch {
+		case err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.User != nil || u.RawQuery != "":
+			return nil, errMalformed
+		case u.Scheme == "http" && !o.Insecure && !socket.IsLoopback(u.Hostname()):
+			return nil, fmt.Errorf("the token would go to %s in the clear; use https://, or pass --insecure", u.Hostname())
+		}
+		servers = append(servers, u)
 	}
-	return strings.TrimRight(u.String(), "/"), nil
+	if len(servers) == 0 {
+		return nil, errMalformed
+	}
+	return servers, nil
 }
 
 func (o Options) tlsConfig() (*tls.Config, error) {
@@ -117,20 +115,4 @@ func (o Options) tlsConfig() (*tls.Config, error) {
 		return nil, errors.New("the CA file holds no PEM certificate")
 	}
 	return &tls.Config{RootCAs: roots}, nil
-}
-
-// caller says who is calling in each request. It follows no redirect, so the token goes nowhere else.
-type caller struct {
-	transport *http.Transport
-	opts      Options
-}
-
-func (c caller) Do(r *http.Request) (*http.Response, error) {
-	if c.opts.Token != "" {
-		r.Header.Set("Authorization", "Bearer "+c.opts.Token)
-	}
-	if c.opts.Tenant != "" {
-		r.Header.Set(coppicev1.TenantHeader, c.opts.Tenant)
-	}
-	return c.transport.RoundTrip(r)
 }

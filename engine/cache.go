@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"slices"
 	"sync"
 	"time"
 
@@ -29,23 +30,25 @@ const (
 	cachePatience = 2 * time.Second
 )
 
-// notice is an inode, or with a name an entry in it.
-type notice struct {
-	ino  Ino
-	name string
+// Notice is what a cache must drop: an inode, or with a name an entry in it. The zero Notice is everything.
+type Notice struct {
+	Ino  Ino
+	Name string
 }
 
-// cacheFeed queues invalidations for one Cache.
+// cacheFeed queues invalidations for one cache.
 type cacheFeed struct {
 	ended context.Context
 	end   context.CancelCauseFunc
 	wake  chan struct{}
+	lease *lease // set if the cache is in another process, which can drop everything at once
 
 	mu        sync.Mutex
-	queued    map[notice]struct{}
-	delivered chan struct{} // closed once everything queued so far has been; nil if it has
-	next      chan struct{} // delivered, if the feed has not yet taken the queue
-	stuck     bool          // nobody waits for it until it moves again
+	queued    map[Notice]struct{}
+	delivered chan struct{}   // closed once everything queued so far has been; nil if it has
+	next      chan struct{}   // delivered, if the feed has not yet taken the queue
+	taken     []chan struct{} // those that it has taken, and not yet delivered
+	stuck     bool            // nobody waits for it until it moves again
 }
 
 func startCacheFeed(ended context.Context, end context.CancelCauseFunc, cache Cache) *cacheFeed {
@@ -67,44 +70,62 @@ func startCacheFeed(ended context.Context, end context.CancelCauseFunc, cache Ca
 func (f *cacheFeed) addKey(key []byte) {
 	if ino := filesys.Owner(key); ino != 0 {
 		name, _ := filesys.Name(key)
-		f.add(notice{ino, name})
+		f.add(Notice{ino, name})
 	}
 }
 
-func (f *cacheFeed) add(n notice) {
+func (f *cacheFeed) add(n Notice) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	if f.next == nil {
-		f.queued, f.next = map[notice]struct{}{}, make(chan struct{})
+		f.queued, f.next = map[Notice]struct{}{}, make(chan struct{})
 		f.delivered = f.next
 		wake(f.wake)
 	}
-	if len(f.queued) < mostNotices {
+	_, everything := f.queued[Notice{}]
+	switch {
+	case everything:
+	case f.lease != nil && (n == Notice{} || len(f.queued) >= 2*maxNotices):
+		f.queued = map[Notice]struct{}{{}: {}}
+	case len(f.queued) < mostNotices:
 		f.queued[n] = struct{}{}
-	} else {
+	default:
 		f.end(errs.New(ErrStale, "the session's cache fell too far behind the disk"))
 	}
 }
 
 func (f *cacheFeed) deliver(cache Cache) {
-	f.mu.Lock()
-	queued, done := f.queued, f.next
-	f.queued, f.next = nil, nil
-	f.mu.Unlock()
-
+	queued, delivered := f.take()
 	for n := range queued {
-		if n.name == "" {
-			cache.InvalidateInode(n.ino)
+		if n.Name == "" {
+			cache.InvalidateInode(n.Ino)
 		} else {
-			cache.InvalidateName(n.ino, n.name)
+			cache.InvalidateName(n.Ino, n.Name)
 		}
 	}
+	delivered()
+}
 
+// take empties the queue. Delivering that answers for whatever was taken before it, too: a connection
+// may be lost with notices on their way, but the next starts by dropping everything.
+func (f *cacheFeed) take() (queued map[Notice]struct{}, delivered func()) {
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	f.stuck = false
-	if close(done); f.delivered == done {
-		f.delivered = nil
+	queued, done := f.queued, f.next
+	if f.queued, f.next = nil, nil; done != nil {
+		f.taken = append(f.taken, done)
+	}
+	return queued, func() {
+		f.mu.Lock()
+		defer f.mu.Unlock()
+		n := slices.Index(f.taken, done) + 1
+		for _, earlier := range f.taken[:n] {
+			close(earlier)
+		}
+		f.taken, f.stuck = slices.Delete(f.taken, 0, n), false
+		if f.delivered == done {
+			f.delivered = nil
+		}
 	}
 }
 
@@ -116,14 +137,25 @@ func (f *cacheFeed) await(least int) {
 	if delivered == nil || queued < least || stuck {
 		return
 	}
-	select {
-	case <-delivered:
-	case <-f.ended.Done():
-	case <-time.After(cachePatience):
-		f.mu.Lock()
-		f.stuck = f.delivered != nil
-		f.mu.Unlock()
+	for began := time.Now(); ; {
+		left := cachePatience - time.Since(began)
+		if f.lease != nil { // a client that is out of contact empties its cache by itself
+			left = min(left, CacheLease-f.lease.silence())
+		}
+		if left <= 0 {
+			break
+		}
+		select {
+		case <-delivered:
+			return
+		case <-f.ended.Done():
+			return
+		case <-time.After(left):
+		}
 	}
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.stuck = f.delivered != nil
 }
 
 // invalidate tells the caches of a disk's sessions, but one, of edits. It needs Engine.mu.

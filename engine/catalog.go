@@ -26,7 +26,8 @@ type entry struct {
 	checkpoints map[string]*entry
 	sessions    []*Files
 	removed     bool
-	life        *lifetime // a token's
+	life        *lifetime         // a token's
+	receipts    []*record.Receipt // a tenant's, oldest first
 
 	// Changing the tree or the totals takes mu and Engine.mu. Reading them takes mu, or Engine.mu
 	// held for writing.
@@ -36,6 +37,11 @@ type entry struct {
 	totals   filesys.Totals
 	open     map[Ino][]*File
 	unlinked map[Ino]*Files // nameless inodes that a session's cache may still ask about
+	leases   leaseTable
+
+	turn   sync.Mutex            // held from before a change waits for the last author's sync until it is made
+	author *lease                // who last took the turn; nil for everyone in this process
+	grace  atomic.Pointer[grace] // set after a start, while clients may still replay
 
 	locks locks.Table
 }
@@ -58,6 +64,8 @@ type catalog struct {
 	held     map[uint64]int // entries, by tenant
 	lastID   uint64
 	frozenID uint64 // lastID, when a commit last froze the trees
+
+	requests sync.Map // for each receipt's key that a call is using, a channel that is closed after it
 
 	// Writers of different disks share Engine.mu, so these have a lock of their own.
 	changesMu sync.Mutex
@@ -222,6 +230,10 @@ func (c *catalog) apply(op *record.Op) error {
 			c.remove(d)
 		}
 	}
+	c.keepReceipt(op.GetReceipt())
+	if err := c.applyToLeases(op); err != nil {
+		return err
+	}
 	edit := op.GetEdit()
 	if edit == nil {
 		return nil
@@ -269,6 +281,7 @@ func (d *entry) prepare(edit *record.Edit) error {
 
 func (d *entry) applyEdit(edit *record.Edit) {
 	d.tree.Apply(edit.GetBatch())
+	d.leases.noteEdit(edit)
 	d.noteWrite()
 	if edit.GetTotals() != nil {
 		d.totals = decodeTotals(edit.GetTotals())

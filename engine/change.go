@@ -63,6 +63,11 @@ func (a *Access) changeCatalog(
 			return err
 		}
 	}
+	if disk != nil {
+		if err := disk.awaitGrace(ctx); err != nil {
+			return err
+		}
+	}
 	var end journal.Position
 	if err := e.warming(func(bool) (err error) {
 		end, err = a.submit(ctx, priority, disk, build)
@@ -80,6 +85,10 @@ func (a *Access) submit(
 ) (journal.Position, error) {
 	e := a.e
 	if disk != nil {
+		if err := disk.takeTurn(nil); err != nil {
+			return journal.Position{}, err
+		}
+		defer disk.turn.Unlock()
 		disk.mu.Lock()
 		defer disk.mu.Unlock()
 	}
@@ -100,6 +109,7 @@ func (a *Access) submit(
 	if err := a.checkEntries(int(c.newestID - e.catalog.lastID)); err != nil {
 		return journal.Position{}, err
 	}
+	a.addReceipt(ctx, c)
 	end, err := e.appendOp(&c.op, priority)
 	if err == nil {
 		err = c.apply(&c.op)
@@ -152,16 +162,20 @@ func (e *Engine) editTree(t *filesys.Txn, d *entry, by *Files, priority journal.
 	if by != nil && by.cache != nil {
 		t.InUse = func(Ino) bool { return true } // until the cache forgets it
 	}
-	if err := operate(t); err != nil {
+	making := by.making()
+	if err := making.begin(t, by); err != nil {
+		return err
+	} else if err := operate(t); err != nil {
 		return err
 	}
-	edit := &record.Edit{Disk: d.id(), Batch: t.Finish()}
+	edit := &record.Edit{Disk: d.id(), Batch: t.Finish(), Upkeep: by == nil}
 	if len(edit.GetBatch()) == 0 {
 		return nil
 	}
 	if t.Totals != d.totals {
 		edit.Totals = encodeTotals(t.Totals)
 	}
+	edit.Step = making.step(t, by)
 
 	e.mu.RLock()
 	defer e.mu.RUnlock()
@@ -188,6 +202,7 @@ func (e *Engine) editTree(t *filesys.Txn, d *entry, by *Files, priority journal.
 	d.account.wrote(len(edit.GetBatch()))
 	d.lastWrite.Store(end.Byte)
 	if by != nil {
+		making.made(t)
 		by.edited(edit.GetBatch(), t.Orphaned)
 	}
 	return nil

@@ -37,6 +37,8 @@ func (a *Access) Checkpoint(ctx context.Context, disk string, opts CheckpointOpt
 	}
 	if len(opts.Message) > MaxMessageLength || !utf8.ValidString(opts.Message) {
 		return made, errs.New(ErrInvalid, "a message is at most %d bytes of UTF-8", MaxMessageLength)
+	} else if err := a.awaitGrace(ctx, Ref{Disk: disk}); err != nil {
+		return made, err
 	}
 	err = a.changeCatalog(ctx, mayWrite, journal.Ordinary, nil, func(c *catalogChange) error {
 		d, err := a.find(ctx, Ref{Disk: disk}, mayWrite)
@@ -74,6 +76,9 @@ func (c *catalogChange) checkpoint(d *entry, prefix string) *record.Entry {
 // disk, it is checkpointed first.
 func (a *Access) Branch(ctx context.Context, source Ref, names ...string) (made []Disk, err error) {
 	defer a.auditBranch(&err, "branch", source, names)
+	if err := a.awaitGrace(ctx, source); err != nil {
+		return nil, err
+	}
 	return a.branch(ctx, names, func() (*entry, error) { return a.findToBranch(ctx, source) })
 }
 

@@ -1,8 +1,11 @@
 package engine
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"slices"
+	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
@@ -13,9 +16,11 @@ import (
 type File struct {
 	s           *Files
 	ino         Ino
+	born        time.Time
 	writable    bool
 	ownsSession bool
 	ahead       readAhead
+	handle      uint64 // under a lease, the client's number for it
 
 	ended context.Context // cancelled, with the reason, when the file can no longer be used
 	end   context.CancelCauseFunc
@@ -32,14 +37,18 @@ func (s *Files) Open(ino Ino, writable bool) (f *File, err error) {
 		if err := s.err(); err != nil {
 			return err
 		}
-		if attr, err := s.e.view(&s.d.tree, wait).Stat(ino); err != nil {
+		attr, err := s.e.view(&s.d.tree, wait).Stat(ino)
+		if err != nil {
 			return err
 		} else if err := filesys.RequireFile(attr); err != nil {
 			return err
 		}
-		f = s.openFile(ino, writable)
+		f = s.openFile(attr, writable)
 		return nil
 	})
+	if err = cmp.Or(s.Confirm(), err); err != nil && f != nil {
+		return nil, errors.Join(err, f.Close())
+	}
 	return f, err
 }
 
@@ -60,7 +69,7 @@ func (s *Files) Create(dir Ino, name string, spec Spec) (f *File, attr Attr, err
 			err = filesys.RequireFile(attr)
 		}
 		if err == nil {
-			f = s.openFile(attr.Ino, true) // under the same lock, so that nobody removes it first
+			f = s.openFile(attr, true) // under the same lock, so that nobody removes it first
 		}
 		return err
 	})
@@ -72,13 +81,13 @@ func (s *Files) Create(dir Ino, name string, spec Spec) (f *File, attr Attr, err
 }
 
 // openFile and closeFile need entry.mu held for writing.
-func (s *Files) openFile(ino Ino, writable bool) *File {
-	f := &File{s: s, ino: ino, writable: writable}
+func (s *Files) openFile(attr Attr, writable bool) *File {
+	f := &File{s: s, ino: attr.Ino, born: attr.Born, writable: writable}
 	f.ended, f.end = context.WithCancelCause(s.ended)
 	if s.d.open == nil {
 		s.d.open = map[Ino][]*File{}
 	}
-	s.d.open[ino] = append(s.d.open[ino], f)
+	s.d.open[f.ino] = append(s.d.open[f.ino], f)
 	return f
 }
 
@@ -101,6 +110,11 @@ func (d *entry) writer() *Files {
 			return f.s
 		}
 	}
+	for l := range d.leases.away {
+		if !l.files.readOnly {
+			return l.files
+		}
+	}
 	return nil
 }
 
@@ -117,8 +131,14 @@ func (f *File) Close() error {
 	defer s.d.mu.Unlock()
 	s.d.closeFile(f.ino, f)
 	s.reap(f.ino)
+	if s.lease != nil && s.err() == nil {
+		return s.lease.releaseLocks(f.ino, f.handle)
+	}
 	return nil
 }
+
+// Born is the Born of the file's Attr.
+func (f *File) Born() time.Time { return f.born }
 
 // Writable reports whether the file was opened for writing.
 func (f *File) Writable() bool { return f.writable }

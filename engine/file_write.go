@@ -85,7 +85,7 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 		return c.Write(offset, data)
 	})
 	if surprise && f.s.cache != nil {
-		f.s.cache.add(notice{ino: f.ino})
+		f.s.cache.add(Notice{Ino: f.ino})
 	}
 	if end, ok := filesys.FinishedChunk(offset, int64(len(p))); ok && err == nil {
 		f.coalesce(end)
@@ -99,7 +99,7 @@ func (f *File) checkFits(offset, n int64, opts WriteOptions) error {
 	if size := d.info.Load().GetSize(); size == 0 || d.isBlock() && offset+n <= size && !opts.Append {
 		return nil
 	}
-	return f.s.e.warming(func(wait bool) error {
+	return f.s.confirmFailure(f.s.e.warming(func(wait bool) error {
 		d.mu.RLock()
 		defer d.mu.RUnlock()
 		c, err := f.content(f.s.e.newTxn(d, wait), false)
@@ -109,7 +109,7 @@ func (f *File) checkFits(offset, n int64, opts WriteOptions) error {
 			offset = c.Size()
 		}
 		return c.Write(offset, []journal.Range{{Len: n}})
-	})
+	}))
 }
 
 // coalesce only makes later reads faster, so its failure is nobody's concern.

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"errors"
 	"strings"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
@@ -111,6 +112,37 @@ func (s *Files) ReadDir(dir Ino, after Cookie, limit int) ([]DirEntry, error) {
 	return read(s.ended, s, func(v filesys.View) ([]DirEntry, error) { return v.ReadDir(dir, after, limit) })
 }
 
+// DirPage is part of a directory.
+type DirPage struct {
+	// Parent is set on the first page.
+	Parent  Ino
+	Entries []DirEntry
+	// Attrs, if asked for, has one for each entry. That of an inode which cannot be read is zero.
+	Attrs []Attr
+}
+
+// ReadDirPage is ReadDir, Parent and perhaps a Stat of each entry, all at one moment.
+func (s *Files) ReadDirPage(dir Ino, after Cookie, limit int, withAttrs bool) (DirPage, error) {
+	const lastUnusedCookie = 2
+	return read(s.ended, s, func(v filesys.View) (page DirPage, err error) {
+		if page.Entries, err = v.ReadDir(dir, after, limit); err == nil && after <= lastUnusedCookie {
+			page.Parent, err = v.Parent(dir)
+		}
+		if err != nil || !withAttrs {
+			return page, err
+		}
+		page.Attrs = make([]Attr, len(page.Entries))
+		for i, e := range page.Entries {
+			if attr, err := s.complete(v.Stat(e.Ino)); err == nil {
+				page.Attrs[i] = attr
+			} else if errors.Is(err, ErrCold) {
+				return page, err
+			}
+		}
+		return page, nil
+	})
+}
+
 // Parent returns the directory above a directory. The root is its own.
 func (s *Files) Parent(dir Ino) (Ino, error) {
 	return read(s.ended, s, func(v filesys.View) (Ino, error) { return v.Parent(dir) })
@@ -195,7 +227,8 @@ func (s *Files) SetAttr(ino Ino, c AttrChange) (attr Attr, err error) {
 // attrPriority counts emptying a file as a delete.
 func (s *Files) attrPriority(ino Ino, c AttrChange) journal.Priority {
 	if c.Size != nil && *c.Size == 0 && !s.d.isBlock() {
-		if attr, err := s.Stat(ino); err == nil && attr.Size > 0 {
+		attr, err := readUnconfirmed(s.ended, s, func(v filesys.View) (Attr, error) { return v.Stat(ino) })
+		if err == nil && attr.Size > 0 {
 			return journal.Freeing
 		}
 	}

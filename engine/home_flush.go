@@ -126,9 +126,12 @@ func (e *Engine) statesOf(homes []*home, all packs.Contents) map[uint64]map[uint
 
 	for _, encoded := range unknown {
 		state := decodeState(encoded)
-		if settings := state.GetEntry().GetSettings(); settings != nil { // a server on that bucket has it for its own
-			settings.Bucket = nil
-			stripped, _ := proto.Marshal(state) // it was just decoded
+		if settings := state.GetEntry().GetSettings(); settings != nil || state.GetLeases() != nil {
+			if settings != nil {
+				settings.Bucket = nil // a server on that bucket has it for its own
+			}
+			state.Leases, state.Receipts = nil, nil // they are for this server, as tokens are
+			stripped, _ := proto.Marshal(state)     // it was just decoded
 			encoded = string(stripped)
 		}
 		add(state.GetEntry(), encoded)

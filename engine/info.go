@@ -37,6 +37,8 @@ type Disk struct {
 	LastGood string
 	// Holders describes each open session.
 	Holders []string
+	// Sessions says more of them. Only Access.Disk sets it.
+	Sessions []Session
 	// InBucket is set while the bucket has every write to it.
 	InBucket bool
 }
@@ -84,7 +86,9 @@ func (a *Access) Disk(ctx context.Context, name string) (_ Disk, err error) {
 	if err != nil {
 		return Disk{}, err
 	}
-	return a.describe(d), nil
+	disk := a.describe(d)
+	disk.Sessions = a.e.describeSessions(d)
+	return disk, nil
 }
 
 // Checkpoints lists a disk's checkpoints, oldest first. With no name it lists all that the caller may

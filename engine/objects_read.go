@@ -99,7 +99,7 @@ func (o *Objects) OpenToShare(ref ObjectRef) (*ObjectReader, error) {
 	}
 	s.d.mu.Lock()
 	defer s.d.mu.Unlock()
-	f := s.openFile(filesys.Inode(d.Object), false)
+	f := s.openFile(Attr{Ino: filesys.Inode(d.Object)}, false)
 	f.ownsSession = true
 	if d.Size > cachedObject {
 		return &ObjectReader{d, streamed{f}, f}, nil

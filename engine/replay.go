@@ -9,9 +9,20 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// replay applies the ops after the last commit. If damage keeps any from applying, it refuses, or
-// under Options.Salvage drops them and whatever builds on them.
+// replay brings the catalog from the last commit to the end of the journal, with the leases of that moment.
 func (e *Engine) replay(found *tail) error {
+	if err := e.index.States(e.catalog.loadClients); err != nil {
+		return err
+	} else if err := e.replayOps(found); err != nil {
+		return err
+	}
+	e.awaitClients()
+	return nil
+}
+
+// replayOps applies the ops after the last commit. If damage keeps any from applying, it refuses, or
+// under Options.Salvage drops them and whatever builds on them.
+func (e *Engine) replayOps(found *tail) error {
 	r := replayer{catalog: &e.catalog, warming: e.warming, next: found.position.Ops, halted: map[uint64]bool{}}
 	for _, stored := range found.ops {
 		if stored.number != r.next {

@@ -8,6 +8,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
 
@@ -57,6 +58,7 @@ func (a *Access) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (d
 			info.Size = to.GetSize()
 		}
 		c.put(info, to.GetId())
+		c.op.Rollback = &record.Rollback{Disk: d.id(), Before: saved.GetId(), After: to.GetId(), UnixNano: c.now}
 
 		before, after = d.tree.Freeze(), target.tree.Freeze()
 		changed, err := e.changedFiles(d, before, after)

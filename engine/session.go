@@ -22,6 +22,8 @@ type OpenOptions struct {
 	Frozen bool
 	// Exclusive makes this the only session that can write the disk.
 	Exclusive bool
+	// Force takes exclusive use from every other writer, whose handles fail with ErrStale from then on.
+	Force bool
 	// Holder says who has the session, in messages such as "a is in use by the mount at /work".
 	Holder string
 	// Cache is told what other sessions change. With one, an inode whose last name this session
@@ -41,6 +43,8 @@ type Files struct {
 	guest     bool // it stands for Objects, and is not among the disk's sessions
 	shared    atomic.Bool
 	cache     *cacheFeed
+	lease     *lease  // set if its client is another process
+	current   *Change // the one that such a client is making
 
 	ended context.Context // cancelled, with the reason, when the session can no longer be used
 	end   context.CancelCauseFunc
@@ -55,34 +59,38 @@ func (a *Access) OpenFiles(ctx context.Context, ref Ref, opts OpenOptions) (s *F
 			a.auditRead(&err, "open", ref)
 		}
 	}()
-	err = a.e.warming(func(bool) (err error) {
+	if opts.Frozen || opts.Force {
+		if err := a.awaitGrace(ctx, ref); err != nil {
+			return nil, err
+		}
+	}
+	if err := a.e.warming(func(bool) (err error) {
 		s, err = a.openFiles(ctx, ref, opts)
 		return err
-	})
-	return s, err
+	}); err != nil {
+		return nil, err
+	}
+	if opts.Force {
+		err = a.e.journal.SyncAll() // so that no restart gives the disk back
+	} else {
+		err = a.e.confirm()
+	}
+	if err != nil {
+		return nil, errors.Join(err, s.Close())
+	}
+	return s, nil
 }
 
 func (a *Access) openFiles(ctx context.Context, ref Ref, opts OpenOptions) (*Files, error) {
-	e := a.e
-	e.mu.Lock()
-	defer e.mu.Unlock()
-	d, err := a.find(ctx, ref, mayRead)
+	d, unlock, err := a.lockToOpen(ctx, ref)
 	if err != nil {
 		return nil, err
-	} else if err := d.ready(); err != nil {
+	}
+	defer unlock()
+	if err := a.admitSession(d, ref, &opts); err != nil {
 		return nil, err
-	}
-	opts.ReadOnly = opts.ReadOnly || opts.Frozen || ref.Checkpoint != "" || a.ReadOnly()
-	if opts.Exclusive && opts.ReadOnly {
-		return nil, errs.New(ErrInvalid, "only a session that writes can be exclusive, and this one on %s is read-only", ref)
-	}
-	for _, other := range d.sessions {
-		if !opts.ReadOnly && !other.readOnly && (opts.Exclusive || other.exclusive) {
-			return nil, errs.New(ErrBusy, "%s is in use by %s, and exclusive use allows one writer", ref, other.holder)
-		}
-	}
-	if opts.Frozen {
-		if d, err = e.pin(d); err != nil {
+	} else if opts.Frozen {
+		if d, err = a.e.pin(d); err != nil {
 			return nil, err
 		}
 	}
@@ -162,6 +170,24 @@ func (s *Files) Close() error {
 	s.end(errs.New(ErrClosed, "the session is closed"))
 	e, d := s.e, s.d
 	d.mu.Lock()
+	s.closeFiles()
+	d.mu.Unlock()
+	if !s.readOnly {
+		e.awaitCaches(d, s)
+	}
+
+	e.mu.Lock()
+	s.leave()
+	e.mu.Unlock()
+	if s.frozen {
+		e.dropNameless(d)
+	}
+	return nil
+}
+
+// closeFiles lets go of every inode that the session holds. It needs entry.mu.
+func (s *Files) closeFiles() {
+	d := s.d
 	for ino, files := range d.open {
 		for _, f := range slices.Clone(files) {
 			if f.s == s {
@@ -174,19 +200,12 @@ func (s *Files) Close() error {
 			delete(d.unlinked, ino)
 		}
 	}
-	e.catalog.markUnswept(d)
-	d.mu.Unlock()
-	if !s.readOnly {
-		e.awaitCaches(d, s)
-	}
+	s.e.catalog.markUnswept(d)
+}
 
-	e.mu.Lock()
-	d.sessions = slices.DeleteFunc(slices.Clone(d.sessions), func(o *Files) bool { return o == s })
-	e.mu.Unlock()
-	if s.frozen {
-		e.dropNameless(d)
-	}
-	return nil
+// leave needs Engine.mu held for writing.
+func (s *Files) leave() {
+	s.d.sessions = slices.DeleteFunc(slices.Clone(s.d.sessions), func(o *Files) bool { return o == s })
 }
 
 // Forget says that the session's Cache no longer knows an inode.
@@ -210,11 +229,14 @@ func (s *Files) reap(ino Ino) {
 	}
 }
 
-func (d *entry) inUse(ino Ino) bool { return len(d.open[ino]) > 0 || d.unlinked[ino] != nil }
+// inUse takes every inode to be, while a client has yet to say which files it has open.
+func (d *entry) inUse(ino Ino) bool {
+	return len(d.open[ino]) > 0 || d.unlinked[ino] != nil || len(d.leases.away) > 0
+}
 
 // edited follows each of the session's changes, under entry.mu and Engine.mu.
 func (s *Files) edited(batch tree.Batch, orphaned Ino) {
-	if orphaned != 0 && s.cache != nil {
+	if orphaned != 0 && s.cache != nil && !s.current.replays() {
 		if s.d.unlinked == nil {
 			s.d.unlinked = map[Ino]*Files{}
 		}
@@ -231,82 +253,4 @@ func causeOf(ctx context.Context) error {
 		return nil
 	}
 	return context.Cause(ctx)
-}
-
-// read runs a read of the file system, for as long as alive is.
-func read[T any](alive context.Context, s *Files, get func(filesys.View) (T, error)) (T, error) {
-	result, err := readUnconfirmed(alive, s, get)
-	return result, cmp.Or(s.Confirm(), err)
-}
-
-// Confirm returns once the session is known not to have been stale at some moment since the call. Only
-// TryReadAt needs it, and only in a cluster.
-func (s *Files) Confirm() error {
-	if s.frozen || s.d.info.Load().GetDisk() != 0 { // it never changes
-		return nil
-	}
-	return s.e.confirm()
-}
-
-func readUnconfirmed[T any](alive context.Context, s *Files, get func(filesys.View) (T, error)) (result T, err error) {
-	err = s.e.warming(func(wait bool) (err error) {
-		result, err = readOnce(alive, s, wait, get)
-		return err
-	})
-	return result, err
-}
-
-func readOnce[T any](alive context.Context, s *Files, wait bool, get func(filesys.View) (T, error)) (result T, err error) {
-	s.e.activity.Add(1)
-	s.d.mu.RLock()
-	defer s.d.mu.RUnlock()
-	if err := causeOf(alive); err != nil {
-		return result, err
-	}
-	return get(s.e.view(&s.d.tree, wait))
-}
-
-// admit lets a change that adds n bytes through, once there is room for it.
-func (s *Files) admit(alive context.Context, priority journal.Priority, n int64) error {
-	if err := causeOf(alive); err != nil {
-		return err
-	} else if s.readOnly {
-		return ErrReadOnly
-	}
-	s.e.paceCaches(s.d, s)
-	return s.d.account.admit(priority, n)
-}
-
-// change runs one operation on the file system, if alive still is. It may be run more than once.
-func (s *Files) change(alive context.Context, priority journal.Priority, operate func(*filesys.Txn) error) error {
-	if err := s.admit(alive, priority, 0); err != nil {
-		return err
-	}
-	return s.changeAdmitted(alive, priority, nil, operate)
-}
-
-// changeAdmitted tries again, with commits held off, if one overtakes the operation. Then renew, if
-// set, adds its data to the journal again.
-func (s *Files) changeAdmitted(alive context.Context, priority journal.Priority, renew func() error, operate func(*filesys.Txn) error) error {
-	try := func(wait bool) error {
-		s.d.mu.Lock()
-		defer s.d.mu.Unlock()
-		if err := causeOf(alive); err != nil {
-			return err
-		}
-		return s.e.editTree(s.e.newTxn(s.d, wait), s.d, s, priority, operate)
-	}
-	return s.e.warming(func(wait bool) error {
-		if err := try(wait); !errors.Is(err, errOvertaken) {
-			return err
-		}
-		s.e.cutMu.RLock()
-		defer s.e.cutMu.RUnlock()
-		if renew != nil {
-			if err := renew(); err != nil {
-				return err
-			}
-		}
-		return try(wait)
-	})
 }

@@ -91,7 +91,7 @@ func (a *Access) CreateToken(ctx context.Context, opts TokenOptions) (made Token
 	id := strings.ToLower(rand.Text()[:tokenIDLength])
 	defer a.audit(&err, "create token", id,
 		"ref", opts.Ref, "branches", opts.Branches, "read_only", opts.ReadOnly, "admin", opts.Admin, "ttl", opts.TTL)
-	secret = tokenPrefix + id + "_" + strings.ToLower(rand.Text())
+	secret = newSecret(id)
 	// Not Ordinary, since a token may be what it takes to get data out of a full store.
 	err = a.changeCatalog(ctx, mayManage, journal.Adjusting, nil, func(c *catalogChange) error {
 		grant := &record.Token{Hash: hashToken(secret), Branches: opts.Branches, ReadOnly: opts.ReadOnly, Admin: opts.Admin}
@@ -129,6 +129,24 @@ func (a *Access) CreateToken(ctx context.Context, opts TokenOptions) (made Token
 		return Token{}, "", err
 	}
 	return made, secret, nil
+}
+
+func newSecret(id string) string { return tokenPrefix + id + "_" + strings.ToLower(rand.Text()) }
+
+// ReissueToken gives a token a new secret, for a caller that never had the first. The first stops working.
+func (a *Access) ReissueToken(ctx context.Context, id string) (secret string, err error) {
+	defer a.audit(&err, "reissue token", id)
+	secret = newSecret(id)
+	return secret, a.changeCatalog(ctx, mayManage, journal.Adjusting, nil, func(c *catalogChange) error {
+		t := c.tokens[id]
+		if t == nil || !a.manages(t.info.Load()) {
+			return errs.New(ErrNotFound, "there is no token %.20q", id)
+		}
+		info := t.copyInfo()
+		info.Token.Hash = hashToken(secret)
+		c.put(info, 0)
+		return nil
+	})
 }
 
 // removeTokens adds those that match to the op.

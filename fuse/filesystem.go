@@ -29,8 +29,7 @@ type FileSystem interface {
 	Forget(ino engine.Ino)
 
 	Lookup(dir engine.Ino, name string) (engine.Attr, error)
-	ReadDir(dir engine.Ino, after engine.Cookie, limit int) ([]engine.DirEntry, error)
-	Parent(dir engine.Ino) (engine.Ino, error)
+	ReadDirPage(dir engine.Ino, after engine.Cookie, limit int, withAttrs bool) (engine.DirPage, error)
 	Make(dir engine.Ino, name string, spec engine.Spec) (engine.Attr, error)
 	Link(ino, dir engine.Ino, name string) (engine.Attr, error)
 	Unlink(dir engine.Ino, name string) error
@@ -60,7 +59,7 @@ type File interface {
 	SeekHole(offset int64) (int64, error)
 	Sync() error
 
-	TestLock(l engine.Lock) (engine.Lock, bool)
+	TestLock(l engine.Lock) (engine.Lock, bool, error)
 	TryLock(l engine.Lock) error
 	Lock(ctx context.Context, l engine.Lock) error
 }

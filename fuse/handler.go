@@ -45,7 +45,8 @@ func fillAttr(out *gofuse.Attr, a engine.Attr) {
 }
 
 func fillEntry(out *gofuse.EntryOut, a engine.Attr) {
-	out.NodeId = uint64(a.Ino)
+	// A crash may lose a file, and its number go to another, while a remote mount's kernel still knows it.
+	out.NodeId, out.Generation = uint64(a.Ino), uint64(a.Born.UnixNano())
 	out.SetEntryTimeout(cacheTime)
 	out.SetAttrTimeout(cacheTime)
 	fillAttr(&out.Attr, a)

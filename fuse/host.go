@@ -9,6 +9,8 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -50,7 +52,7 @@ func checkHost(opts Options) error {
 		return nil
 	}
 	if opts.Privileged {
-		return failure(engine.ErrNotPermitted, "only a server run by root can honour setuid bits and device nodes")
+		return failure(engine.ErrNotPermitted, "only a mount served by root can honour setuid bits and device nodes")
 	}
 	if _, err := exec.LookPath(helper); err != nil {
 		return failure(engine.ErrNotPermitted, "mounting without root needs %s; install the fuse3 package", helper)
@@ -65,7 +67,9 @@ func Canonical(dir string) (string, error) {
 	if err != nil || dir == "/" {
 		return dir, err
 	}
-	if resolved, err := filepath.EvalSymlinks(dir); err == nil {
+	if _, found, _ := Identify(dir); found { // looking at it would wait for a server that may be away
+		return dir, nil
+	} else if resolved, err := filepath.EvalSymlinks(dir); err == nil {
 		return resolved, nil
 	}
 	parent, err := Canonical(filepath.Dir(dir))
@@ -107,7 +111,26 @@ func locate(was *mountinfo.Info) (own, above *mountinfo.Info, err error) {
 	return own, above, err
 }
 
-// ClearDead removes a mount that a Coppice server left at dir when it died, and reports whether
+// Identity tells a mount from every other on the machine, wherever it is moved, for as long as it is there.
+type Identity struct {
+	Device string // such as "0:57"
+	Owner  int    // the user that mounted it
+}
+
+// Identify reports whether a Coppice mount is at dir, and which. It asks nothing of the mount itself.
+func Identify(dir string) (id Identity, found bool, err error) {
+	top, err := topMount(dir)
+	if top == nil || top.FSType != "fuse."+subtype {
+		return id, false, err
+	}
+	_, owner, _ := strings.Cut(top.VFSOptions, "user_id=")
+	owner, _, _ = strings.Cut(owner, ",")
+	id.Device = fmt.Sprintf("%d:%d", top.Major, top.Minor)
+	id.Owner, err = strconv.Atoi(owner)
+	return id, err == nil, err
+}
+
+// ClearDead removes a mount that a Coppice process left at dir when it died, and reports whether
 // there was one. It leaves every other mount alone.
 func ClearDead(dir string) (bool, error) {
 	top, err := topMount(dir)
@@ -118,7 +141,11 @@ func ClearDead(dir string) (bool, error) {
 	return true, unmount(dir, true)
 }
 
-func prepareMountPoint(dir string, opts Options) error {
+func badMountPoint(dir string, err error) error {
+	return failure(engine.ErrInvalid, "%s cannot be a mount point: %w", dir, err)
+}
+
+func checkMountPoint(dir string, opts Options) error {
 	if _, err := ClearDead(dir); err != nil {
 		return err
 	}
@@ -127,12 +154,11 @@ func prepareMountPoint(dir string, opts Options) error {
 	} else if top != nil {
 		return failure(engine.ErrBusy, "%s is busy: a %s file system is already mounted there", dir, top.FSType)
 	}
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return failure(engine.ErrInvalid, "%s cannot be a mount point: %w", dir, err)
-	}
-	d, err := os.Open(dir)
-	if err != nil {
-		return failure(engine.ErrInvalid, "%s cannot be a mount point: %w", dir, err)
+	d, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return badMountPoint(dir, err)
 	}
 	defer d.Close()
 	if _, err := d.Readdirnames(1); errors.Is(err, io.EOF) {

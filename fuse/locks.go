@@ -33,9 +33,9 @@ func lockOf(in *gofuse.LkIn) engine.Lock {
 
 func (h *handler) GetLk(_ <-chan struct{}, in *gofuse.LkIn, out *gofuse.LkOut) gofuse.Status {
 	return h.with(in.Fh, func(f *openFile) error {
-		l, _ := f.TestLock(lockOf(in))
+		l, _, err := f.TestLock(lockOf(in))
 		out.Lk = gofuse.FileLock{Typ: lockTypes[l.Mode], Start: uint64(l.First), End: uint64(l.Last), Pid: l.PID}
-		return nil
+		return err
 	})
 }
 

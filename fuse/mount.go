@@ -53,6 +53,8 @@ func New(dir string, open Opener, opts Options) (*Mount, error) {
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
 	if err := checkHost(opts); err != nil {
 		return nil, err
+	} else if err := checkMountPoint(dir, opts); err != nil { // first, since a session may push others out
+		return nil, err
 	}
 	m := &Mount{released: make(chan struct{}), done: make(chan struct{})}
 	m.finish = sync.OnceValue(m.endSession)
@@ -60,8 +62,8 @@ func New(dir string, open Opener, opts Options) (*Mount, error) {
 	if m.fs, err = open((*kernelCache)(m)); err != nil {
 		return nil, err
 	}
-	if err := prepareMountPoint(dir, opts); err != nil {
-		return nil, errors.Join(err, m.fs.Close())
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return nil, errors.Join(badMountPoint(dir, err), m.fs.Close())
 	}
 	server, err := gofuse.NewServer(newHandler(m.fs, opts.Log), dir, mountOptions(opts, m.fs.ReadOnly()))
 	if err != nil {

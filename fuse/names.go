@@ -80,8 +80,8 @@ func (h *handler) FsyncDir(<-chan struct{}, *gofuse.FsyncIn) gofuse.Status {
 
 func (h *handler) ReadDir(_ <-chan struct{}, in *gofuse.ReadIn, out *gofuse.DirEntryList) gofuse.Status {
 	const smallestEntry = 32
-	entries, err := h.list(in, smallestEntry)
-	for _, e := range entries {
+	page, err := h.list(in, smallestEntry, false)
+	for _, e := range page.Entries {
 		if !out.AddDirEntry(dirEntry(e)) {
 			break
 		}
@@ -91,17 +91,15 @@ func (h *handler) ReadDir(_ <-chan struct{}, in *gofuse.ReadIn, out *gofuse.DirE
 
 func (h *handler) ReadDirPlus(_ <-chan struct{}, in *gofuse.ReadIn, out *gofuse.DirEntryList) gofuse.Status {
 	const smallestEntry = 160
-	entries, err := h.list(in, smallestEntry)
-	for _, e := range entries {
+	page, err := h.list(in, smallestEntry, true)
+	for i, e := range page.Entries {
 		entry := out.AddDirLookupEntry(dirEntry(e))
 		if entry == nil {
 			break
 		}
 		*entry = gofuse.EntryOut{} // with no node, the kernel looks the name up when it needs to
-		if e.Cookie > dotDotCookie {
-			if attr, err := h.fs.Stat(e.Ino); err == nil {
-				fillEntry(entry, attr)
-			}
+		if attr := page.Attrs[i]; attr.Ino != 0 {
+			fillEntry(entry, attr)
 		}
 	}
 	return h.status(err)
@@ -110,18 +108,20 @@ func (h *handler) ReadDirPlus(_ <-chan struct{}, in *gofuse.ReadIn, out *gofuse.
 const dotCookie, dotDotCookie = 1, 2
 
 // list returns at least as many entries as fit the reply, unless the directory ends first.
-func (h *handler) list(in *gofuse.ReadIn, smallestEntry uint32) ([]engine.DirEntry, error) {
+func (h *handler) list(in *gofuse.ReadIn, smallestEntry uint32, withAttrs bool) (engine.DirPage, error) {
 	dir, after := node(&in.InHeader), engine.Cookie(in.Offset)
-	entries, err := h.fs.ReadDir(dir, after, int(in.Size/smallestEntry)+1)
-	if err != nil || after >= dotDotCookie {
-		return entries, err
+	page, err := h.fs.ReadDirPage(dir, after, int(in.Size/smallestEntry)+1, withAttrs)
+	if err != nil {
+		return engine.DirPage{}, err
+	} else if after >= dotDotCookie {
+		return page, nil
 	}
-	parent, err := h.fs.Parent(dir)
 	dots := []engine.DirEntry{
 		{Name: ".", Ino: dir, Type: syscall.S_IFDIR, Cookie: dotCookie},
-		{Name: "..", Ino: parent, Type: syscall.S_IFDIR, Cookie: dotDotCookie},
-	}
-	return append(dots[after:], entries...), err
+		{Name: "..", Ino: page.Parent, Type: syscall.S_IFDIR, Cookie: dotDotCookie},
+	}[after:]
+	page.Entries, page.Attrs = append(dots, page.Entries...), append(make([]engine.Attr, len(dots)), page.Attrs...)
+	return page, nil
 }
 
 func dirEntry(e engine.DirEntry) gofuse.DirEntry {

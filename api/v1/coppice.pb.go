@@ -45,7 +45,9 @@ type Disk struct {
 	// Who has the disk open, in words.
 	Holders []string `protobuf:"bytes,10,rep,name=holders,proto3" json:"holders,omitempty"`
 	// The bucket has every write to it.
-	InBucket      bool `protobuf:"varint,11,opt,name=in_bucket,json=inBucket,proto3" json:"in_bucket,omitempty"`
+	InBucket bool `protobuf:"varint,11,opt,name=in_bucket,json=inBucket,proto3" json:"in_bucket,omitempty"`
+	// More about the holders. Only GetDisk sets it.
+	Sessions      []*Session `protobuf:"bytes,12,rep,name=sessions,proto3" json:"sessions,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -157,6 +159,195 @@ func (x *Disk) GetInBucket() bool {
 	return false
 }
 
+func (x *Disk) GetSessions() []*Session {
+	if x != nil {
+		return x.Sessions
+	}
+	return nil
+}
+
+type Session struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Holder    string                 `protobuf:"bytes,1,opt,name=holder,proto3" json:"holder,omitempty"`
+	ReadOnly  bool                   `protobuf:"varint,2,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	Exclusive bool                   `protobuf:"varint,3,opt,name=exclusive,proto3" json:"exclusive,omitempty"`
+	// For a remote mount, the time since it was last heard from.
+	Silent *durationpb.Duration `protobuf:"bytes,4,opt,name=silent,proto3" json:"silent,omitempty"`
+	// At most 100, of lock_count.
+	Locks         []*Lock `protobuf:"bytes,5,rep,name=locks,proto3" json:"locks,omitempty"`
+	LockCount     int32   `protobuf:"varint,6,opt,name=lock_count,json=lockCount,proto3" json:"lock_count,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Session) Reset() {
+	*x = Session{}
+	mi := &file_api_v1_coppice_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Session) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Session) ProtoMessage() {}
+
+func (x *Session) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Session.ProtoReflect.Descriptor instead.
+func (*Session) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Session) GetHolder() string {
+	if x != nil {
+		return x.Holder
+	}
+	return ""
+}
+
+func (x *Session) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *Session) GetExclusive() bool {
+	if x != nil {
+		return x.Exclusive
+	}
+	return false
+}
+
+func (x *Session) GetSilent() *durationpb.Duration {
+	if x != nil {
+		return x.Silent
+	}
+	return nil
+}
+
+func (x *Session) GetLocks() []*Lock {
+	if x != nil {
+		return x.Locks
+	}
+	return nil
+}
+
+func (x *Session) GetLockCount() int32 {
+	if x != nil {
+		return x.LockCount
+	}
+	return 0
+}
+
+type Lock struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty if the file has no name.
+	Path      []byte `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	Inode     uint64 `protobuf:"varint,2,opt,name=inode,proto3" json:"inode,omitempty"`
+	Exclusive bool   `protobuf:"varint,3,opt,name=exclusive,proto3" json:"exclusive,omitempty"`
+	// It is flock's, and not fcntl's.
+	Flock bool  `protobuf:"varint,4,opt,name=flock,proto3" json:"flock,omitempty"`
+	Start int64 `protobuf:"varint,5,opt,name=start,proto3" json:"start,omitempty"`
+	// Zero runs to the end of the file.
+	Length int64 `protobuf:"varint,6,opt,name=length,proto3" json:"length,omitempty"`
+	// On the holder's machine.
+	Pid           uint32 `protobuf:"varint,7,opt,name=pid,proto3" json:"pid,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Lock) Reset() {
+	*x = Lock{}
+	mi := &file_api_v1_coppice_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Lock) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Lock) ProtoMessage() {}
+
+func (x *Lock) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Lock.ProtoReflect.Descriptor instead.
+func (*Lock) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Lock) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *Lock) GetInode() uint64 {
+	if x != nil {
+		return x.Inode
+	}
+	return 0
+}
+
+func (x *Lock) GetExclusive() bool {
+	if x != nil {
+		return x.Exclusive
+	}
+	return false
+}
+
+func (x *Lock) GetFlock() bool {
+	if x != nil {
+		return x.Flock
+	}
+	return false
+}
+
+func (x *Lock) GetStart() int64 {
+	if x != nil {
+		return x.Start
+	}
+	return 0
+}
+
+func (x *Lock) GetLength() int64 {
+	if x != nil {
+		return x.Length
+	}
+	return 0
+}
+
+func (x *Lock) GetPid() uint32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
 type Checkpoint struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Disk    string                 `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
@@ -178,7 +369,7 @@ type Checkpoint struct {
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_api_v1_coppice_proto_msgTypes[1]
+	mi := &file_api_v1_coppice_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -190,7 +381,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[1]
+	mi := &file_api_v1_coppice_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -203,7 +394,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{1}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Checkpoint) GetDisk() string {
@@ -288,7 +479,7 @@ type CreateDiskRequest struct {
 
 func (x *CreateDiskRequest) Reset() {
 	*x = CreateDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[2]
+	mi := &file_api_v1_coppice_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -300,7 +491,7 @@ func (x *CreateDiskRequest) String() string {
 func (*CreateDiskRequest) ProtoMessage() {}
 
 func (x *CreateDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[2]
+	mi := &file_api_v1_coppice_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -313,7 +504,7 @@ func (x *CreateDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateDiskRequest.ProtoReflect.Descriptor instead.
 func (*CreateDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{2}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *CreateDiskRequest) GetName() string {
@@ -346,7 +537,7 @@ type CreateDiskResponse struct {
 
 func (x *CreateDiskResponse) Reset() {
 	*x = CreateDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[3]
+	mi := &file_api_v1_coppice_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -358,7 +549,7 @@ func (x *CreateDiskResponse) String() string {
 func (*CreateDiskResponse) ProtoMessage() {}
 
 func (x *CreateDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[3]
+	mi := &file_api_v1_coppice_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -371,7 +562,7 @@ func (x *CreateDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateDiskResponse.ProtoReflect.Descriptor instead.
 func (*CreateDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{3}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *CreateDiskResponse) GetDisk() *Disk {
@@ -395,7 +586,7 @@ type Piece struct {
 
 func (x *Piece) Reset() {
 	*x = Piece{}
-	mi := &file_api_v1_coppice_proto_msgTypes[4]
+	mi := &file_api_v1_coppice_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -407,7 +598,7 @@ func (x *Piece) String() string {
 func (*Piece) ProtoMessage() {}
 
 func (x *Piece) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[4]
+	mi := &file_api_v1_coppice_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -420,7 +611,7 @@ func (x *Piece) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Piece.ProtoReflect.Descriptor instead.
 func (*Piece) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{4}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Piece) GetEntry() *Entry {
@@ -468,7 +659,7 @@ type Entry struct {
 
 func (x *Entry) Reset() {
 	*x = Entry{}
-	mi := &file_api_v1_coppice_proto_msgTypes[5]
+	mi := &file_api_v1_coppice_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -480,7 +671,7 @@ func (x *Entry) String() string {
 func (*Entry) ProtoMessage() {}
 
 func (x *Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[5]
+	mi := &file_api_v1_coppice_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -493,7 +684,7 @@ func (x *Entry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Entry.ProtoReflect.Descriptor instead.
 func (*Entry) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{5}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Entry) GetPath() []byte {
@@ -576,7 +767,7 @@ type Xattr struct {
 
 func (x *Xattr) Reset() {
 	*x = Xattr{}
-	mi := &file_api_v1_coppice_proto_msgTypes[6]
+	mi := &file_api_v1_coppice_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -588,7 +779,7 @@ func (x *Xattr) String() string {
 func (*Xattr) ProtoMessage() {}
 
 func (x *Xattr) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[6]
+	mi := &file_api_v1_coppice_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -601,7 +792,7 @@ func (x *Xattr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Xattr.ProtoReflect.Descriptor instead.
 func (*Xattr) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{6}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Xattr) GetName() []byte {
@@ -633,7 +824,7 @@ type ImportDiskRequest struct {
 
 func (x *ImportDiskRequest) Reset() {
 	*x = ImportDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[7]
+	mi := &file_api_v1_coppice_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -645,7 +836,7 @@ func (x *ImportDiskRequest) String() string {
 func (*ImportDiskRequest) ProtoMessage() {}
 
 func (x *ImportDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[7]
+	mi := &file_api_v1_coppice_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -658,7 +849,7 @@ func (x *ImportDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportDiskRequest.ProtoReflect.Descriptor instead.
 func (*ImportDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{7}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *ImportDiskRequest) GetStep() isImportDiskRequest_Step {
@@ -726,7 +917,7 @@ type ImportDiskResponse struct {
 
 func (x *ImportDiskResponse) Reset() {
 	*x = ImportDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[8]
+	mi := &file_api_v1_coppice_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -738,7 +929,7 @@ func (x *ImportDiskResponse) String() string {
 func (*ImportDiskResponse) ProtoMessage() {}
 
 func (x *ImportDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[8]
+	mi := &file_api_v1_coppice_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -751,7 +942,7 @@ func (x *ImportDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportDiskResponse.ProtoReflect.Descriptor instead.
 func (*ImportDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{8}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *ImportDiskResponse) GetDisk() *Disk {
@@ -769,7 +960,7 @@ type ListDisksRequest struct {
 
 func (x *ListDisksRequest) Reset() {
 	*x = ListDisksRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[9]
+	mi := &file_api_v1_coppice_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -781,7 +972,7 @@ func (x *ListDisksRequest) String() string {
 func (*ListDisksRequest) ProtoMessage() {}
 
 func (x *ListDisksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[9]
+	mi := &file_api_v1_coppice_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -794,7 +985,7 @@ func (x *ListDisksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDisksRequest.ProtoReflect.Descriptor instead.
 func (*ListDisksRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{9}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{11}
 }
 
 type ListDisksResponse struct {
@@ -806,7 +997,7 @@ type ListDisksResponse struct {
 
 func (x *ListDisksResponse) Reset() {
 	*x = ListDisksResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[10]
+	mi := &file_api_v1_coppice_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -818,7 +1009,7 @@ func (x *ListDisksResponse) String() string {
 func (*ListDisksResponse) ProtoMessage() {}
 
 func (x *ListDisksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[10]
+	mi := &file_api_v1_coppice_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -831,7 +1022,7 @@ func (x *ListDisksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDisksResponse.ProtoReflect.Descriptor instead.
 func (*ListDisksResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{10}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *ListDisksResponse) GetDisks() []*Disk {
@@ -850,7 +1041,7 @@ type GetDiskRequest struct {
 
 func (x *GetDiskRequest) Reset() {
 	*x = GetDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[11]
+	mi := &file_api_v1_coppice_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -862,7 +1053,7 @@ func (x *GetDiskRequest) String() string {
 func (*GetDiskRequest) ProtoMessage() {}
 
 func (x *GetDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[11]
+	mi := &file_api_v1_coppice_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -875,7 +1066,7 @@ func (x *GetDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDiskRequest.ProtoReflect.Descriptor instead.
 func (*GetDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{11}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *GetDiskRequest) GetName() string {
@@ -894,7 +1085,7 @@ type GetDiskResponse struct {
 
 func (x *GetDiskResponse) Reset() {
 	*x = GetDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[12]
+	mi := &file_api_v1_coppice_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -906,7 +1097,7 @@ func (x *GetDiskResponse) String() string {
 func (*GetDiskResponse) ProtoMessage() {}
 
 func (x *GetDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[12]
+	mi := &file_api_v1_coppice_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -919,7 +1110,7 @@ func (x *GetDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDiskResponse.ProtoReflect.Descriptor instead.
 func (*GetDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{12}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *GetDiskResponse) GetDisk() *Disk {
@@ -941,7 +1132,7 @@ type ResizeDiskRequest struct {
 
 func (x *ResizeDiskRequest) Reset() {
 	*x = ResizeDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[13]
+	mi := &file_api_v1_coppice_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -953,7 +1144,7 @@ func (x *ResizeDiskRequest) String() string {
 func (*ResizeDiskRequest) ProtoMessage() {}
 
 func (x *ResizeDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[13]
+	mi := &file_api_v1_coppice_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -966,7 +1157,7 @@ func (x *ResizeDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeDiskRequest.ProtoReflect.Descriptor instead.
 func (*ResizeDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{13}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ResizeDiskRequest) GetName() string {
@@ -999,7 +1190,7 @@ type ResizeDiskResponse struct {
 
 func (x *ResizeDiskResponse) Reset() {
 	*x = ResizeDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[14]
+	mi := &file_api_v1_coppice_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1011,7 +1202,7 @@ func (x *ResizeDiskResponse) String() string {
 func (*ResizeDiskResponse) ProtoMessage() {}
 
 func (x *ResizeDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[14]
+	mi := &file_api_v1_coppice_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1024,7 +1215,7 @@ func (x *ResizeDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeDiskResponse.ProtoReflect.Descriptor instead.
 func (*ResizeDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{14}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ResizeDiskResponse) GetDisk() *Disk {
@@ -1045,7 +1236,7 @@ type RemoveRequest struct {
 
 func (x *RemoveRequest) Reset() {
 	*x = RemoveRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[15]
+	mi := &file_api_v1_coppice_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1057,7 +1248,7 @@ func (x *RemoveRequest) String() string {
 func (*RemoveRequest) ProtoMessage() {}
 
 func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[15]
+	mi := &file_api_v1_coppice_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1070,7 +1261,7 @@ func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveRequest.ProtoReflect.Descriptor instead.
 func (*RemoveRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{15}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *RemoveRequest) GetRef() string {
@@ -1095,7 +1286,7 @@ type RemoveResponse struct {
 
 func (x *RemoveResponse) Reset() {
 	*x = RemoveResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[16]
+	mi := &file_api_v1_coppice_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1107,7 +1298,7 @@ func (x *RemoveResponse) String() string {
 func (*RemoveResponse) ProtoMessage() {}
 
 func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[16]
+	mi := &file_api_v1_coppice_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1120,7 +1311,7 @@ func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveResponse.ProtoReflect.Descriptor instead.
 func (*RemoveResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{16}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{18}
 }
 
 type ExportRequest struct {
@@ -1132,7 +1323,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[17]
+	mi := &file_api_v1_coppice_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1144,7 +1335,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[17]
+	mi := &file_api_v1_coppice_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1157,7 +1348,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{17}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ExportRequest) GetRef() string {
@@ -1181,7 +1372,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[18]
+	mi := &file_api_v1_coppice_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1193,7 +1384,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[18]
+	mi := &file_api_v1_coppice_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1206,7 +1397,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{18}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ExportResponse) GetStep() isExportResponse_Step {
@@ -1265,7 +1456,7 @@ type CreateCheckpointRequest struct {
 
 func (x *CreateCheckpointRequest) Reset() {
 	*x = CreateCheckpointRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[19]
+	mi := &file_api_v1_coppice_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1277,7 +1468,7 @@ func (x *CreateCheckpointRequest) String() string {
 func (*CreateCheckpointRequest) ProtoMessage() {}
 
 func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[19]
+	mi := &file_api_v1_coppice_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1290,7 +1481,7 @@ func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{19}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *CreateCheckpointRequest) GetDisk() string {
@@ -1337,7 +1528,7 @@ type CreateCheckpointResponse struct {
 
 func (x *CreateCheckpointResponse) Reset() {
 	*x = CreateCheckpointResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[20]
+	mi := &file_api_v1_coppice_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1349,7 +1540,7 @@ func (x *CreateCheckpointResponse) String() string {
 func (*CreateCheckpointResponse) ProtoMessage() {}
 
 func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[20]
+	mi := &file_api_v1_coppice_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1362,7 +1553,7 @@ func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{20}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *CreateCheckpointResponse) GetCheckpoint() *Checkpoint {
@@ -1382,7 +1573,7 @@ type ListCheckpointsRequest struct {
 
 func (x *ListCheckpointsRequest) Reset() {
 	*x = ListCheckpointsRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[21]
+	mi := &file_api_v1_coppice_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1394,7 +1585,7 @@ func (x *ListCheckpointsRequest) String() string {
 func (*ListCheckpointsRequest) ProtoMessage() {}
 
 func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[21]
+	mi := &file_api_v1_coppice_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1407,7 +1598,7 @@ func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsRequest.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{21}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *ListCheckpointsRequest) GetDisk() string {
@@ -1427,7 +1618,7 @@ type ListCheckpointsResponse struct {
 
 func (x *ListCheckpointsResponse) Reset() {
 	*x = ListCheckpointsResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[22]
+	mi := &file_api_v1_coppice_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1439,7 +1630,7 @@ func (x *ListCheckpointsResponse) String() string {
 func (*ListCheckpointsResponse) ProtoMessage() {}
 
 func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[22]
+	mi := &file_api_v1_coppice_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1452,7 +1643,7 @@ func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsResponse.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{22}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ListCheckpointsResponse) GetCheckpoints() []*Checkpoint {
@@ -1477,7 +1668,7 @@ type CreateBranchRequest struct {
 
 func (x *CreateBranchRequest) Reset() {
 	*x = CreateBranchRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[23]
+	mi := &file_api_v1_coppice_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1489,7 +1680,7 @@ func (x *CreateBranchRequest) String() string {
 func (*CreateBranchRequest) ProtoMessage() {}
 
 func (x *CreateBranchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[23]
+	mi := &file_api_v1_coppice_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1502,7 +1693,7 @@ func (x *CreateBranchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateBranchRequest.ProtoReflect.Descriptor instead.
 func (*CreateBranchRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{23}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *CreateBranchRequest) GetSource() string {
@@ -1542,7 +1733,7 @@ type CreateBranchResponse struct {
 
 func (x *CreateBranchResponse) Reset() {
 	*x = CreateBranchResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[24]
+	mi := &file_api_v1_coppice_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1554,7 +1745,7 @@ func (x *CreateBranchResponse) String() string {
 func (*CreateBranchResponse) ProtoMessage() {}
 
 func (x *CreateBranchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[24]
+	mi := &file_api_v1_coppice_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1567,7 +1758,7 @@ func (x *CreateBranchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateBranchResponse.ProtoReflect.Descriptor instead.
 func (*CreateBranchResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{24}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *CreateBranchResponse) GetDisks() []*Disk {
@@ -1589,7 +1780,7 @@ type RollbackRequest struct {
 
 func (x *RollbackRequest) Reset() {
 	*x = RollbackRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[25]
+	mi := &file_api_v1_coppice_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1601,7 +1792,7 @@ func (x *RollbackRequest) String() string {
 func (*RollbackRequest) ProtoMessage() {}
 
 func (x *RollbackRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[25]
+	mi := &file_api_v1_coppice_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1614,7 +1805,7 @@ func (x *RollbackRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackRequest.ProtoReflect.Descriptor instead.
 func (*RollbackRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{25}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *RollbackRequest) GetRef() string {
@@ -1642,7 +1833,7 @@ type RollbackResponse struct {
 
 func (x *RollbackResponse) Reset() {
 	*x = RollbackResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[26]
+	mi := &file_api_v1_coppice_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1654,7 +1845,7 @@ func (x *RollbackResponse) String() string {
 func (*RollbackResponse) ProtoMessage() {}
 
 func (x *RollbackResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[26]
+	mi := &file_api_v1_coppice_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1667,7 +1858,7 @@ func (x *RollbackResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackResponse.ProtoReflect.Descriptor instead.
 func (*RollbackResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{26}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *RollbackResponse) GetTo() *Checkpoint {
@@ -1697,14 +1888,16 @@ type Mount struct {
 	// In a status, why the mount could not be made again after a restart.
 	Error string `protobuf:"bytes,6,opt,name=error,proto3" json:"error,omitempty"`
 	// In a response, the tenant whose disk it is.
-	Tenant        string `protobuf:"bytes,7,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Tenant string `protobuf:"bytes,7,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// In a request with exclusive, cuts off every other writer. It is not repeated after a restart.
+	Force         bool `protobuf:"varint,8,opt,name=force,proto3" json:"force,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Mount) Reset() {
 	*x = Mount{}
-	mi := &file_api_v1_coppice_proto_msgTypes[27]
+	mi := &file_api_v1_coppice_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1716,7 +1909,7 @@ func (x *Mount) String() string {
 func (*Mount) ProtoMessage() {}
 
 func (x *Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[27]
+	mi := &file_api_v1_coppice_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1729,7 +1922,7 @@ func (x *Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mount.ProtoReflect.Descriptor instead.
 func (*Mount) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{27}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *Mount) GetRef() string {
@@ -1781,6 +1974,13 @@ func (x *Mount) GetTenant() string {
 	return ""
 }
 
+func (x *Mount) GetForce() bool {
+	if x != nil {
+		return x.Force
+	}
+	return false
+}
+
 type MountRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Mount         *Mount                 `protobuf:"bytes,1,opt,name=mount,proto3" json:"mount,omitempty"`
@@ -1790,7 +1990,7 @@ type MountRequest struct {
 
 func (x *MountRequest) Reset() {
 	*x = MountRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[28]
+	mi := &file_api_v1_coppice_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1802,7 +2002,7 @@ func (x *MountRequest) String() string {
 func (*MountRequest) ProtoMessage() {}
 
 func (x *MountRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[28]
+	mi := &file_api_v1_coppice_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1815,7 +2015,7 @@ func (x *MountRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MountRequest.ProtoReflect.Descriptor instead.
 func (*MountRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{28}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *MountRequest) GetMount() *Mount {
@@ -1834,7 +2034,7 @@ type MountResponse struct {
 
 func (x *MountResponse) Reset() {
 	*x = MountResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[29]
+	mi := &file_api_v1_coppice_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1846,7 +2046,7 @@ func (x *MountResponse) String() string {
 func (*MountResponse) ProtoMessage() {}
 
 func (x *MountResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[29]
+	mi := &file_api_v1_coppice_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1859,7 +2059,7 @@ func (x *MountResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MountResponse.ProtoReflect.Descriptor instead.
 func (*MountResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{29}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *MountResponse) GetMount() *Mount {
@@ -1880,7 +2080,7 @@ type UnmountRequest struct {
 
 func (x *UnmountRequest) Reset() {
 	*x = UnmountRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[30]
+	mi := &file_api_v1_coppice_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1892,7 +2092,7 @@ func (x *UnmountRequest) String() string {
 func (*UnmountRequest) ProtoMessage() {}
 
 func (x *UnmountRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[30]
+	mi := &file_api_v1_coppice_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1905,7 +2105,7 @@ func (x *UnmountRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnmountRequest.ProtoReflect.Descriptor instead.
 func (*UnmountRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{30}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *UnmountRequest) GetDir() string {
@@ -1931,7 +2131,7 @@ type UnmountResponse struct {
 
 func (x *UnmountResponse) Reset() {
 	*x = UnmountResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[31]
+	mi := &file_api_v1_coppice_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1943,7 +2143,7 @@ func (x *UnmountResponse) String() string {
 func (*UnmountResponse) ProtoMessage() {}
 
 func (x *UnmountResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[31]
+	mi := &file_api_v1_coppice_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1956,7 +2156,7 @@ func (x *UnmountResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnmountResponse.ProtoReflect.Descriptor instead.
 func (*UnmountResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{31}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *UnmountResponse) GetMount() *Mount {
@@ -1974,7 +2174,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[32]
+	mi := &file_api_v1_coppice_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1986,7 +2186,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[32]
+	mi := &file_api_v1_coppice_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1999,7 +2199,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{32}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{34}
 }
 
 type GetStatusResponse struct {
@@ -2055,7 +2255,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[33]
+	mi := &file_api_v1_coppice_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2067,7 +2267,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[33]
+	mi := &file_api_v1_coppice_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2080,7 +2280,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{33}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *GetStatusResponse) GetVersion() string {
@@ -2303,7 +2503,7 @@ type FlushRequest struct {
 
 func (x *FlushRequest) Reset() {
 	*x = FlushRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	mi := &file_api_v1_coppice_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2315,7 +2515,7 @@ func (x *FlushRequest) String() string {
 func (*FlushRequest) ProtoMessage() {}
 
 func (x *FlushRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	mi := &file_api_v1_coppice_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2328,7 +2528,7 @@ func (x *FlushRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushRequest.ProtoReflect.Descriptor instead.
 func (*FlushRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{34}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *FlushRequest) GetDisk() string {
@@ -2348,7 +2548,7 @@ type FlushResponse struct {
 
 func (x *FlushResponse) Reset() {
 	*x = FlushResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	mi := &file_api_v1_coppice_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2360,7 +2560,7 @@ func (x *FlushResponse) String() string {
 func (*FlushResponse) ProtoMessage() {}
 
 func (x *FlushResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	mi := &file_api_v1_coppice_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2373,7 +2573,7 @@ func (x *FlushResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushResponse.ProtoReflect.Descriptor instead.
 func (*FlushResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *FlushResponse) GetFlushed() *timestamppb.Timestamp {
@@ -2393,7 +2593,7 @@ type CollectGarbageRequest struct {
 
 func (x *CollectGarbageRequest) Reset() {
 	*x = CollectGarbageRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	mi := &file_api_v1_coppice_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2405,7 +2605,7 @@ func (x *CollectGarbageRequest) String() string {
 func (*CollectGarbageRequest) ProtoMessage() {}
 
 func (x *CollectGarbageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	mi := &file_api_v1_coppice_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2418,7 +2618,7 @@ func (x *CollectGarbageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CollectGarbageRequest.ProtoReflect.Descriptor instead.
 func (*CollectGarbageRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{36}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *CollectGarbageRequest) GetGrace() *durationpb.Duration {
@@ -2441,7 +2641,7 @@ type CollectGarbageResponse struct {
 
 func (x *CollectGarbageResponse) Reset() {
 	*x = CollectGarbageResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2453,7 +2653,7 @@ func (x *CollectGarbageResponse) String() string {
 func (*CollectGarbageResponse) ProtoMessage() {}
 
 func (x *CollectGarbageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2466,7 +2666,7 @@ func (x *CollectGarbageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CollectGarbageResponse.ProtoReflect.Descriptor instead.
 func (*CollectGarbageResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{37}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *CollectGarbageResponse) GetRewrittenBytes() int64 {
@@ -2500,7 +2700,7 @@ type CheckRequest struct {
 
 func (x *CheckRequest) Reset() {
 	*x = CheckRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[38]
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2512,7 +2712,7 @@ func (x *CheckRequest) String() string {
 func (*CheckRequest) ProtoMessage() {}
 
 func (x *CheckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[38]
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2525,7 +2725,7 @@ func (x *CheckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckRequest.ProtoReflect.Descriptor instead.
 func (*CheckRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{38}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *CheckRequest) GetDeep() bool {
@@ -2548,7 +2748,7 @@ type CheckResponse struct {
 
 func (x *CheckResponse) Reset() {
 	*x = CheckResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2560,7 +2760,7 @@ func (x *CheckResponse) String() string {
 func (*CheckResponse) ProtoMessage() {}
 
 func (x *CheckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2573,7 +2773,7 @@ func (x *CheckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse.ProtoReflect.Descriptor instead.
 func (*CheckResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *CheckResponse) GetStep() isCheckResponse_Step {
@@ -2633,7 +2833,7 @@ type Damage struct {
 
 func (x *Damage) Reset() {
 	*x = Damage{}
-	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2645,7 +2845,7 @@ func (x *Damage) String() string {
 func (*Damage) ProtoMessage() {}
 
 func (x *Damage) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2658,7 +2858,7 @@ func (x *Damage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Damage.ProtoReflect.Descriptor instead.
 func (*Damage) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *Damage) GetRef() string {
@@ -2724,7 +2924,7 @@ type Tenant struct {
 
 func (x *Tenant) Reset() {
 	*x = Tenant{}
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2736,7 +2936,7 @@ func (x *Tenant) String() string {
 func (*Tenant) ProtoMessage() {}
 
 func (x *Tenant) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2749,7 +2949,7 @@ func (x *Tenant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
 func (*Tenant) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *Tenant) GetName() string {
@@ -2833,7 +3033,7 @@ type TenantSettings struct {
 
 func (x *TenantSettings) Reset() {
 	*x = TenantSettings{}
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2845,7 +3045,7 @@ func (x *TenantSettings) String() string {
 func (*TenantSettings) ProtoMessage() {}
 
 func (x *TenantSettings) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2858,7 +3058,7 @@ func (x *TenantSettings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TenantSettings.ProtoReflect.Descriptor instead.
 func (*TenantSettings) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *TenantSettings) GetMaxDisks() uint32 {
@@ -2913,7 +3113,7 @@ type CreateTenantRequest struct {
 
 func (x *CreateTenantRequest) Reset() {
 	*x = CreateTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2925,7 +3125,7 @@ func (x *CreateTenantRequest) String() string {
 func (*CreateTenantRequest) ProtoMessage() {}
 
 func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2938,7 +3138,7 @@ func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantRequest.ProtoReflect.Descriptor instead.
 func (*CreateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{43}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *CreateTenantRequest) GetName() string {
@@ -2964,7 +3164,7 @@ type CreateTenantResponse struct {
 
 func (x *CreateTenantResponse) Reset() {
 	*x = CreateTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2976,7 +3176,7 @@ func (x *CreateTenantResponse) String() string {
 func (*CreateTenantResponse) ProtoMessage() {}
 
 func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2989,7 +3189,7 @@ func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantResponse.ProtoReflect.Descriptor instead.
 func (*CreateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{44}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *CreateTenantResponse) GetTenant() *Tenant {
@@ -3007,7 +3207,7 @@ type ListTenantsRequest struct {
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3019,7 +3219,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3032,7 +3232,7 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{45}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47}
 }
 
 type ListTenantsResponse struct {
@@ -3044,7 +3244,7 @@ type ListTenantsResponse struct {
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3056,7 +3256,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3069,7 +3269,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{46}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -3089,7 +3289,7 @@ type SetTenantRequest struct {
 
 func (x *SetTenantRequest) Reset() {
 	*x = SetTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3101,7 +3301,7 @@ func (x *SetTenantRequest) String() string {
 func (*SetTenantRequest) ProtoMessage() {}
 
 func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3114,7 +3314,7 @@ func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantRequest.ProtoReflect.Descriptor instead.
 func (*SetTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *SetTenantRequest) GetName() string {
@@ -3140,7 +3340,7 @@ type SetTenantResponse struct {
 
 func (x *SetTenantResponse) Reset() {
 	*x = SetTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3152,7 +3352,7 @@ func (x *SetTenantResponse) String() string {
 func (*SetTenantResponse) ProtoMessage() {}
 
 func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3165,7 +3365,7 @@ func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantResponse.ProtoReflect.Descriptor instead.
 func (*SetTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{48}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *SetTenantResponse) GetTenant() *Tenant {
@@ -3186,7 +3386,7 @@ type RemoveTenantRequest struct {
 
 func (x *RemoveTenantRequest) Reset() {
 	*x = RemoveTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3198,7 +3398,7 @@ func (x *RemoveTenantRequest) String() string {
 func (*RemoveTenantRequest) ProtoMessage() {}
 
 func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3211,7 +3411,7 @@ func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantRequest.ProtoReflect.Descriptor instead.
 func (*RemoveTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{49}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *RemoveTenantRequest) GetName() string {
@@ -3236,7 +3436,7 @@ type RemoveTenantResponse struct {
 
 func (x *RemoveTenantResponse) Reset() {
 	*x = RemoveTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3248,7 +3448,7 @@ func (x *RemoveTenantResponse) String() string {
 func (*RemoveTenantResponse) ProtoMessage() {}
 
 func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3261,7 +3461,7 @@ func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantResponse.ProtoReflect.Descriptor instead.
 func (*RemoveTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{52}
 }
 
 type Token struct {
@@ -3283,7 +3483,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3295,7 +3495,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3308,7 +3508,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{51}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *Token) GetId() string {
@@ -3391,7 +3591,7 @@ type CreateTokenRequest struct {
 
 func (x *CreateTokenRequest) Reset() {
 	*x = CreateTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3403,7 +3603,7 @@ func (x *CreateTokenRequest) String() string {
 func (*CreateTokenRequest) ProtoMessage() {}
 
 func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3416,7 +3616,7 @@ func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenRequest.ProtoReflect.Descriptor instead.
 func (*CreateTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{52}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *CreateTokenRequest) GetRef() string {
@@ -3468,7 +3668,7 @@ type CreateTokenResponse struct {
 
 func (x *CreateTokenResponse) Reset() {
 	*x = CreateTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3480,7 +3680,7 @@ func (x *CreateTokenResponse) String() string {
 func (*CreateTokenResponse) ProtoMessage() {}
 
 func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3493,7 +3693,7 @@ func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenResponse.ProtoReflect.Descriptor instead.
 func (*CreateTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{53}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *CreateTokenResponse) GetToken() *Token {
@@ -3532,7 +3732,7 @@ type ListTokensRequest struct {
 
 func (x *ListTokensRequest) Reset() {
 	*x = ListTokensRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3544,7 +3744,7 @@ func (x *ListTokensRequest) String() string {
 func (*ListTokensRequest) ProtoMessage() {}
 
 func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3557,7 +3757,7 @@ func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
 func (*ListTokensRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{54}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{56}
 }
 
 type ListTokensResponse struct {
@@ -3569,7 +3769,7 @@ type ListTokensResponse struct {
 
 func (x *ListTokensResponse) Reset() {
 	*x = ListTokensResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3581,7 +3781,7 @@ func (x *ListTokensResponse) String() string {
 func (*ListTokensResponse) ProtoMessage() {}
 
 func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3594,7 +3794,7 @@ func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
 func (*ListTokensResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{55}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *ListTokensResponse) GetTokens() []*Token {
@@ -3613,7 +3813,7 @@ type RevokeTokenRequest struct {
 
 func (x *RevokeTokenRequest) Reset() {
 	*x = RevokeTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3625,7 +3825,7 @@ func (x *RevokeTokenRequest) String() string {
 func (*RevokeTokenRequest) ProtoMessage() {}
 
 func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3638,7 +3838,7 @@ func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{56}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *RevokeTokenRequest) GetId() string {
@@ -3656,7 +3856,7 @@ type RevokeTokenResponse struct {
 
 func (x *RevokeTokenResponse) Reset() {
 	*x = RevokeTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3668,7 +3868,7 @@ func (x *RevokeTokenResponse) String() string {
 func (*RevokeTokenResponse) ProtoMessage() {}
 
 func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3681,7 +3881,7 @@ func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{57}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{59}
 }
 
 type SetImageRequest struct {
@@ -3694,7 +3894,7 @@ type SetImageRequest struct {
 
 func (x *SetImageRequest) Reset() {
 	*x = SetImageRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3706,7 +3906,7 @@ func (x *SetImageRequest) String() string {
 func (*SetImageRequest) ProtoMessage() {}
 
 func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3719,7 +3919,7 @@ func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageRequest.ProtoReflect.Descriptor instead.
 func (*SetImageRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{58}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *SetImageRequest) GetRef() string {
@@ -3744,7 +3944,7 @@ type SetImageResponse struct {
 
 func (x *SetImageResponse) Reset() {
 	*x = SetImageResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3756,7 +3956,7 @@ func (x *SetImageResponse) String() string {
 func (*SetImageResponse) ProtoMessage() {}
 
 func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3769,7 +3969,7 @@ func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageResponse.ProtoReflect.Descriptor instead.
 func (*SetImageResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{59}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61}
 }
 
 type ListImagesRequest struct {
@@ -3780,7 +3980,7 @@ type ListImagesRequest struct {
 
 func (x *ListImagesRequest) Reset() {
 	*x = ListImagesRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3792,7 +3992,7 @@ func (x *ListImagesRequest) String() string {
 func (*ListImagesRequest) ProtoMessage() {}
 
 func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3805,7 +4005,7 @@ func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesRequest.ProtoReflect.Descriptor instead.
 func (*ListImagesRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{62}
 }
 
 type ListImagesResponse struct {
@@ -3817,7 +4017,7 @@ type ListImagesResponse struct {
 
 func (x *ListImagesResponse) Reset() {
 	*x = ListImagesResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3829,7 +4029,7 @@ func (x *ListImagesResponse) String() string {
 func (*ListImagesResponse) ProtoMessage() {}
 
 func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3842,7 +4042,7 @@ func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesResponse.ProtoReflect.Descriptor instead.
 func (*ListImagesResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *ListImagesResponse) GetImages() []*Checkpoint {
@@ -3862,7 +4062,7 @@ type ExportResponse_Start struct {
 
 func (x *ExportResponse_Start) Reset() {
 	*x = ExportResponse_Start{}
-	mi := &file_api_v1_coppice_proto_msgTypes[62]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3874,7 +4074,7 @@ func (x *ExportResponse_Start) String() string {
 func (*ExportResponse_Start) ProtoMessage() {}
 
 func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[62]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3887,7 +4087,7 @@ func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse_Start.ProtoReflect.Descriptor instead.
 func (*ExportResponse_Start) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{18, 0}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{20, 0}
 }
 
 func (x *ExportResponse_Start) GetKind() string {
@@ -3914,7 +4114,7 @@ type CheckResponse_Progress struct {
 
 func (x *CheckResponse_Progress) Reset() {
 	*x = CheckResponse_Progress{}
-	mi := &file_api_v1_coppice_proto_msgTypes[63]
+	mi := &file_api_v1_coppice_proto_msgTypes[65]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3926,7 +4126,7 @@ func (x *CheckResponse_Progress) String() string {
 func (*CheckResponse_Progress) ProtoMessage() {}
 
 func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[63]
+	mi := &file_api_v1_coppice_proto_msgTypes[65]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3939,7 +4139,7 @@ func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Progress.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Progress) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39, 0}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41, 0}
 }
 
 func (x *CheckResponse_Progress) GetDone() int64 {
@@ -3969,7 +4169,7 @@ type CheckResponse_Report struct {
 
 func (x *CheckResponse_Report) Reset() {
 	*x = CheckResponse_Report{}
-	mi := &file_api_v1_coppice_proto_msgTypes[64]
+	mi := &file_api_v1_coppice_proto_msgTypes[66]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3981,7 +4181,7 @@ func (x *CheckResponse_Report) String() string {
 func (*CheckResponse_Report) ProtoMessage() {}
 
 func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[64]
+	mi := &file_api_v1_coppice_proto_msgTypes[66]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3994,7 +4194,7 @@ func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Report.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Report) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39, 1}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41, 1}
 }
 
 func (x *CheckResponse_Report) GetDisks() int32 {
@@ -4030,7 +4230,7 @@ var File_api_v1_coppice_proto protoreflect.FileDescriptor
 const file_api_v1_coppice_proto_rawDesc = "" +
 	"\n" +
 	"\x14api/v1/coppice.proto\x12\n" +
-	"coppice.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xb2\x02\n" +
+	"coppice.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe3\x02\n" +
 	"\x04Disk\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x124\n" +
@@ -4043,7 +4243,24 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\tlast_good\x18\t \x01(\tR\blastGood\x12\x18\n" +
 	"\aholders\x18\n" +
 	" \x03(\tR\aholders\x12\x1b\n" +
-	"\tin_bucket\x18\v \x01(\bR\binBucket\"\x95\x02\n" +
+	"\tin_bucket\x18\v \x01(\bR\binBucket\x12/\n" +
+	"\bsessions\x18\f \x03(\v2\x13.coppice.v1.SessionR\bsessions\"\xd6\x01\n" +
+	"\aSession\x12\x16\n" +
+	"\x06holder\x18\x01 \x01(\tR\x06holder\x12\x1b\n" +
+	"\tread_only\x18\x02 \x01(\bR\breadOnly\x12\x1c\n" +
+	"\texclusive\x18\x03 \x01(\bR\texclusive\x121\n" +
+	"\x06silent\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x06silent\x12&\n" +
+	"\x05locks\x18\x05 \x03(\v2\x10.coppice.v1.LockR\x05locks\x12\x1d\n" +
+	"\n" +
+	"lock_count\x18\x06 \x01(\x05R\tlockCount\"\xa4\x01\n" +
+	"\x04Lock\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\fR\x04path\x12\x14\n" +
+	"\x05inode\x18\x02 \x01(\x04R\x05inode\x12\x1c\n" +
+	"\texclusive\x18\x03 \x01(\bR\texclusive\x12\x14\n" +
+	"\x05flock\x18\x04 \x01(\bR\x05flock\x12\x14\n" +
+	"\x05start\x18\x05 \x01(\x03R\x05start\x12\x16\n" +
+	"\x06length\x18\x06 \x01(\x03R\x06length\x12\x10\n" +
+	"\x03pid\x18\a \x01(\rR\x03pid\"\x95\x02\n" +
 	"\n" +
 	"Checkpoint\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x12\n" +
@@ -4141,7 +4358,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05force\x18\x02 \x01(\bR\x05force\"h\n" +
 	"\x10RollbackResponse\x12&\n" +
 	"\x02to\x18\x01 \x01(\v2\x16.coppice.v1.CheckpointR\x02to\x12,\n" +
-	"\x05saved\x18\x02 \x01(\v2\x16.coppice.v1.CheckpointR\x05saved\"\xb4\x01\n" +
+	"\x05saved\x18\x02 \x01(\v2\x16.coppice.v1.CheckpointR\x05saved\"\xca\x01\n" +
 	"\x05Mount\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x10\n" +
 	"\x03dir\x18\x02 \x01(\tR\x03dir\x12\x1b\n" +
@@ -4151,7 +4368,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"privileged\x18\x05 \x01(\bR\n" +
 	"privileged\x12\x14\n" +
 	"\x05error\x18\x06 \x01(\tR\x05error\x12\x16\n" +
-	"\x06tenant\x18\a \x01(\tR\x06tenant\"7\n" +
+	"\x06tenant\x18\a \x01(\tR\x06tenant\x12\x14\n" +
+	"\x05force\x18\b \x01(\bR\x05force\"7\n" +
 	"\fMountRequest\x12'\n" +
 	"\x05mount\x18\x01 \x01(\v2\x11.coppice.v1.MountR\x05mount\"8\n" +
 	"\rMountResponse\x12'\n" +
@@ -4357,174 +4575,179 @@ func file_api_v1_coppice_proto_rawDescGZIP() []byte {
 	return file_api_v1_coppice_proto_rawDescData
 }
 
-var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 65)
+var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 67)
 var file_api_v1_coppice_proto_goTypes = []any{
 	(*Disk)(nil),                     // 0: coppice.v1.Disk
-	(*Checkpoint)(nil),               // 1: coppice.v1.Checkpoint
-	(*CreateDiskRequest)(nil),        // 2: coppice.v1.CreateDiskRequest
-	(*CreateDiskResponse)(nil),       // 3: coppice.v1.CreateDiskResponse
-	(*Piece)(nil),                    // 4: coppice.v1.Piece
-	(*Entry)(nil),                    // 5: coppice.v1.Entry
-	(*Xattr)(nil),                    // 6: coppice.v1.Xattr
-	(*ImportDiskRequest)(nil),        // 7: coppice.v1.ImportDiskRequest
-	(*ImportDiskResponse)(nil),       // 8: coppice.v1.ImportDiskResponse
-	(*ListDisksRequest)(nil),         // 9: coppice.v1.ListDisksRequest
-	(*ListDisksResponse)(nil),        // 10: coppice.v1.ListDisksResponse
-	(*GetDiskRequest)(nil),           // 11: coppice.v1.GetDiskRequest
-	(*GetDiskResponse)(nil),          // 12: coppice.v1.GetDiskResponse
-	(*ResizeDiskRequest)(nil),        // 13: coppice.v1.ResizeDiskRequest
-	(*ResizeDiskResponse)(nil),       // 14: coppice.v1.ResizeDiskResponse
-	(*RemoveRequest)(nil),            // 15: coppice.v1.RemoveRequest
-	(*RemoveResponse)(nil),           // 16: coppice.v1.RemoveResponse
-	(*ExportRequest)(nil),            // 17: coppice.v1.ExportRequest
-	(*ExportResponse)(nil),           // 18: coppice.v1.ExportResponse
-	(*CreateCheckpointRequest)(nil),  // 19: coppice.v1.CreateCheckpointRequest
-	(*CreateCheckpointResponse)(nil), // 20: coppice.v1.CreateCheckpointResponse
-	(*ListCheckpointsRequest)(nil),   // 21: coppice.v1.ListCheckpointsRequest
-	(*ListCheckpointsResponse)(nil),  // 22: coppice.v1.ListCheckpointsResponse
-	(*CreateBranchRequest)(nil),      // 23: coppice.v1.CreateBranchRequest
-	(*CreateBranchResponse)(nil),     // 24: coppice.v1.CreateBranchResponse
-	(*RollbackRequest)(nil),          // 25: coppice.v1.RollbackRequest
-	(*RollbackResponse)(nil),         // 26: coppice.v1.RollbackResponse
-	(*Mount)(nil),                    // 27: coppice.v1.Mount
-	(*MountRequest)(nil),             // 28: coppice.v1.MountRequest
-	(*MountResponse)(nil),            // 29: coppice.v1.MountResponse
-	(*UnmountRequest)(nil),           // 30: coppice.v1.UnmountRequest
-	(*UnmountResponse)(nil),          // 31: coppice.v1.UnmountResponse
-	(*GetStatusRequest)(nil),         // 32: coppice.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),        // 33: coppice.v1.GetStatusResponse
-	(*FlushRequest)(nil),             // 34: coppice.v1.FlushRequest
-	(*FlushResponse)(nil),            // 35: coppice.v1.FlushResponse
-	(*CollectGarbageRequest)(nil),    // 36: coppice.v1.CollectGarbageRequest
-	(*CollectGarbageResponse)(nil),   // 37: coppice.v1.CollectGarbageResponse
-	(*CheckRequest)(nil),             // 38: coppice.v1.CheckRequest
-	(*CheckResponse)(nil),            // 39: coppice.v1.CheckResponse
-	(*Damage)(nil),                   // 40: coppice.v1.Damage
-	(*Tenant)(nil),                   // 41: coppice.v1.Tenant
-	(*TenantSettings)(nil),           // 42: coppice.v1.TenantSettings
-	(*CreateTenantRequest)(nil),      // 43: coppice.v1.CreateTenantRequest
-	(*CreateTenantResponse)(nil),     // 44: coppice.v1.CreateTenantResponse
-	(*ListTenantsRequest)(nil),       // 45: coppice.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),      // 46: coppice.v1.ListTenantsResponse
-	(*SetTenantRequest)(nil),         // 47: coppice.v1.SetTenantRequest
-	(*SetTenantResponse)(nil),        // 48: coppice.v1.SetTenantResponse
-	(*RemoveTenantRequest)(nil),      // 49: coppice.v1.RemoveTenantRequest
-	(*RemoveTenantResponse)(nil),     // 50: coppice.v1.RemoveTenantResponse
-	(*Token)(nil),                    // 51: coppice.v1.Token
-	(*CreateTokenRequest)(nil),       // 52: coppice.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),      // 53: coppice.v1.CreateTokenResponse
-	(*ListTokensRequest)(nil),        // 54: coppice.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),       // 55: coppice.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),       // 56: coppice.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),      // 57: coppice.v1.RevokeTokenResponse
-	(*SetImageRequest)(nil),          // 58: coppice.v1.SetImageRequest
-	(*SetImageResponse)(nil),         // 59: coppice.v1.SetImageResponse
-	(*ListImagesRequest)(nil),        // 60: coppice.v1.ListImagesRequest
-	(*ListImagesResponse)(nil),       // 61: coppice.v1.ListImagesResponse
-	(*ExportResponse_Start)(nil),     // 62: coppice.v1.ExportResponse.Start
-	(*CheckResponse_Progress)(nil),   // 63: coppice.v1.CheckResponse.Progress
-	(*CheckResponse_Report)(nil),     // 64: coppice.v1.CheckResponse.Report
-	(*timestamppb.Timestamp)(nil),    // 65: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 66: google.protobuf.Duration
+	(*Session)(nil),                  // 1: coppice.v1.Session
+	(*Lock)(nil),                     // 2: coppice.v1.Lock
+	(*Checkpoint)(nil),               // 3: coppice.v1.Checkpoint
+	(*CreateDiskRequest)(nil),        // 4: coppice.v1.CreateDiskRequest
+	(*CreateDiskResponse)(nil),       // 5: coppice.v1.CreateDiskResponse
+	(*Piece)(nil),                    // 6: coppice.v1.Piece
+	(*Entry)(nil),                    // 7: coppice.v1.Entry
+	(*Xattr)(nil),                    // 8: coppice.v1.Xattr
+	(*ImportDiskRequest)(nil),        // 9: coppice.v1.ImportDiskRequest
+	(*ImportDiskResponse)(nil),       // 10: coppice.v1.ImportDiskResponse
+	(*ListDisksRequest)(nil),         // 11: coppice.v1.ListDisksRequest
+	(*ListDisksResponse)(nil),        // 12: coppice.v1.ListDisksResponse
+	(*GetDiskRequest)(nil),           // 13: coppice.v1.GetDiskRequest
+	(*GetDiskResponse)(nil),          // 14: coppice.v1.GetDiskResponse
+	(*ResizeDiskRequest)(nil),        // 15: coppice.v1.ResizeDiskRequest
+	(*ResizeDiskResponse)(nil),       // 16: coppice.v1.ResizeDiskResponse
+	(*RemoveRequest)(nil),            // 17: coppice.v1.RemoveRequest
+	(*RemoveResponse)(nil),           // 18: coppice.v1.RemoveResponse
+	(*ExportRequest)(nil),            // 19: coppice.v1.ExportRequest
+	(*ExportResponse)(nil),           // 20: coppice.v1.ExportResponse
+	(*CreateCheckpointRequest)(nil),  // 21: coppice.v1.CreateCheckpointRequest
+	(*CreateCheckpointResponse)(nil), // 22: coppice.v1.CreateCheckpointResponse
+	(*ListCheckpointsRequest)(nil),   // 23: coppice.v1.ListCheckpointsRequest
+	(*ListCheckpointsResponse)(nil),  // 24: coppice.v1.ListCheckpointsResponse
+	(*CreateBranchRequest)(nil),      // 25: coppice.v1.CreateBranchRequest
+	(*CreateBranchResponse)(nil),     // 26: coppice.v1.CreateBranchResponse
+	(*RollbackRequest)(nil),          // 27: coppice.v1.RollbackRequest
+	(*RollbackResponse)(nil),         // 28: coppice.v1.RollbackResponse
+	(*Mount)(nil),                    // 29: coppice.v1.Mount
+	(*MountRequest)(nil),             // 30: coppice.v1.MountRequest
+	(*MountResponse)(nil),            // 31: coppice.v1.MountResponse
+	(*UnmountRequest)(nil),           // 32: coppice.v1.UnmountRequest
+	(*UnmountResponse)(nil),          // 33: coppice.v1.UnmountResponse
+	(*GetStatusRequest)(nil),         // 34: coppice.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),        // 35: coppice.v1.GetStatusResponse
+	(*FlushRequest)(nil),             // 36: coppice.v1.FlushRequest
+	(*FlushResponse)(nil),            // 37: coppice.v1.FlushResponse
+	(*CollectGarbageRequest)(nil),    // 38: coppice.v1.CollectGarbageRequest
+	(*CollectGarbageResponse)(nil),   // 39: coppice.v1.CollectGarbageResponse
+	(*CheckRequest)(nil),             // 40: coppice.v1.CheckRequest
+	(*CheckResponse)(nil),            // 41: coppice.v1.CheckResponse
+	(*Damage)(nil),                   // 42: coppice.v1.Damage
+	(*Tenant)(nil),                   // 43: coppice.v1.Tenant
+	(*TenantSettings)(nil),           // 44: coppice.v1.TenantSettings
+	(*CreateTenantRequest)(nil),      // 45: coppice.v1.CreateTenantRequest
+	(*CreateTenantResponse)(nil),     // 46: coppice.v1.CreateTenantResponse
+	(*ListTenantsRequest)(nil),       // 47: coppice.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),      // 48: coppice.v1.ListTenantsResponse
+	(*SetTenantRequest)(nil),         // 49: coppice.v1.SetTenantRequest
+	(*SetTenantResponse)(nil),        // 50: coppice.v1.SetTenantResponse
+	(*RemoveTenantRequest)(nil),      // 51: coppice.v1.RemoveTenantRequest
+	(*RemoveTenantResponse)(nil),     // 52: coppice.v1.RemoveTenantResponse
+	(*Token)(nil),                    // 53: coppice.v1.Token
+	(*CreateTokenRequest)(nil),       // 54: coppice.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),      // 55: coppice.v1.CreateTokenResponse
+	(*ListTokensRequest)(nil),        // 56: coppice.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),       // 57: coppice.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),       // 58: coppice.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),      // 59: coppice.v1.RevokeTokenResponse
+	(*SetImageRequest)(nil),          // 60: coppice.v1.SetImageRequest
+	(*SetImageResponse)(nil),         // 61: coppice.v1.SetImageResponse
+	(*ListImagesRequest)(nil),        // 62: coppice.v1.ListImagesRequest
+	(*ListImagesResponse)(nil),       // 63: coppice.v1.ListImagesResponse
+	(*ExportResponse_Start)(nil),     // 64: coppice.v1.ExportResponse.Start
+	(*CheckResponse_Progress)(nil),   // 65: coppice.v1.CheckResponse.Progress
+	(*CheckResponse_Report)(nil),     // 66: coppice.v1.CheckResponse.Report
+	(*timestamppb.Timestamp)(nil),    // 67: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 68: google.protobuf.Duration
 }
 var file_api_v1_coppice_proto_depIdxs = []int32{
-	65, // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
-	65, // 1: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
-	0,  // 2: coppice.v1.CreateDiskResponse.disk:type_name -> coppice.v1.Disk
-	5,  // 3: coppice.v1.Piece.entry:type_name -> coppice.v1.Entry
-	65, // 4: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
-	6,  // 5: coppice.v1.Entry.xattrs:type_name -> coppice.v1.Xattr
-	2,  // 6: coppice.v1.ImportDiskRequest.disk:type_name -> coppice.v1.CreateDiskRequest
-	4,  // 7: coppice.v1.ImportDiskRequest.piece:type_name -> coppice.v1.Piece
-	0,  // 8: coppice.v1.ImportDiskResponse.disk:type_name -> coppice.v1.Disk
-	0,  // 9: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
-	0,  // 10: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
-	0,  // 11: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
-	62, // 12: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
-	4,  // 13: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
-	1,  // 14: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	1,  // 15: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
-	0,  // 16: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
-	1,  // 17: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
-	1,  // 18: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
-	27, // 19: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
-	27, // 20: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
-	27, // 21: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
-	27, // 22: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
-	65, // 23: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
-	65, // 24: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
-	66, // 25: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
-	63, // 26: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
-	64, // 27: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
-	42, // 28: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	41, // 29: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	41, // 30: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
-	42, // 31: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	41, // 32: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	65, // 33: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
-	65, // 34: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	66, // 35: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	51, // 36: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
-	51, // 37: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
-	1,  // 38: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
-	40, // 39: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
-	2,  // 40: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
-	7,  // 41: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
-	9,  // 42: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
-	11, // 43: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
-	13, // 44: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
-	15, // 45: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
-	17, // 46: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
-	19, // 47: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
-	21, // 48: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
-	23, // 49: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
-	25, // 50: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
-	32, // 51: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
-	28, // 52: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
-	30, // 53: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
-	34, // 54: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
-	36, // 55: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
-	38, // 56: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
-	43, // 57: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
-	45, // 58: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
-	47, // 59: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
-	49, // 60: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
-	52, // 61: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
-	54, // 62: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
-	56, // 63: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
-	58, // 64: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
-	60, // 65: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
-	3,  // 66: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
-	8,  // 67: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
-	10, // 68: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
-	12, // 69: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
-	14, // 70: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
-	16, // 71: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
-	18, // 72: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
-	20, // 73: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
-	22, // 74: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
-	24, // 75: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
-	26, // 76: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
-	33, // 77: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
-	29, // 78: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
-	31, // 79: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
-	35, // 80: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
-	37, // 81: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
-	39, // 82: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
-	44, // 83: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
-	46, // 84: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
-	48, // 85: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
-	50, // 86: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
-	53, // 87: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
-	55, // 88: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
-	57, // 89: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
-	59, // 90: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
-	61, // 91: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
-	66, // [66:92] is the sub-list for method output_type
-	40, // [40:66] is the sub-list for method input_type
-	40, // [40:40] is the sub-list for extension type_name
-	40, // [40:40] is the sub-list for extension extendee
-	0,  // [0:40] is the sub-list for field type_name
+	67, // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
+	1,  // 1: coppice.v1.Disk.sessions:type_name -> coppice.v1.Session
+	68, // 2: coppice.v1.Session.silent:type_name -> google.protobuf.Duration
+	2,  // 3: coppice.v1.Session.locks:type_name -> coppice.v1.Lock
+	67, // 4: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
+	0,  // 5: coppice.v1.CreateDiskResponse.disk:type_name -> coppice.v1.Disk
+	7,  // 6: coppice.v1.Piece.entry:type_name -> coppice.v1.Entry
+	67, // 7: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
+	8,  // 8: coppice.v1.Entry.xattrs:type_name -> coppice.v1.Xattr
+	4,  // 9: coppice.v1.ImportDiskRequest.disk:type_name -> coppice.v1.CreateDiskRequest
+	6,  // 10: coppice.v1.ImportDiskRequest.piece:type_name -> coppice.v1.Piece
+	0,  // 11: coppice.v1.ImportDiskResponse.disk:type_name -> coppice.v1.Disk
+	0,  // 12: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
+	0,  // 13: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
+	0,  // 14: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
+	64, // 15: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
+	6,  // 16: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
+	3,  // 17: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	3,  // 18: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
+	0,  // 19: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
+	3,  // 20: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
+	3,  // 21: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
+	29, // 22: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
+	29, // 23: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
+	29, // 24: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
+	29, // 25: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
+	67, // 26: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
+	67, // 27: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
+	68, // 28: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
+	65, // 29: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
+	66, // 30: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
+	44, // 31: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	43, // 32: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	43, // 33: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
+	44, // 34: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	43, // 35: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	67, // 36: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
+	67, // 37: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	68, // 38: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	53, // 39: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
+	53, // 40: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
+	3,  // 41: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
+	42, // 42: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
+	4,  // 43: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
+	9,  // 44: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
+	11, // 45: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
+	13, // 46: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
+	15, // 47: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
+	17, // 48: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
+	19, // 49: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
+	21, // 50: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
+	23, // 51: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
+	25, // 52: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
+	27, // 53: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
+	34, // 54: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
+	30, // 55: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
+	32, // 56: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
+	36, // 57: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
+	38, // 58: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
+	40, // 59: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
+	45, // 60: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
+	47, // 61: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
+	49, // 62: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
+	51, // 63: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
+	54, // 64: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
+	56, // 65: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
+	58, // 66: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
+	60, // 67: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
+	62, // 68: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
+	5,  // 69: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
+	10, // 70: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
+	12, // 71: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
+	14, // 72: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
+	16, // 73: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
+	18, // 74: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
+	20, // 75: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
+	22, // 76: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
+	24, // 77: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
+	26, // 78: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
+	28, // 79: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
+	35, // 80: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
+	31, // 81: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
+	33, // 82: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
+	37, // 83: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
+	39, // 84: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
+	41, // 85: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
+	46, // 86: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
+	48, // 87: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
+	50, // 88: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
+	52, // 89: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
+	55, // 90: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
+	57, // 91: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
+	59, // 92: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
+	61, // 93: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
+	63, // 94: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
+	69, // [69:95] is the sub-list for method output_type
+	43, // [43:69] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_coppice_proto_init() }
@@ -4532,28 +4755,28 @@ func file_api_v1_coppice_proto_init() {
 	if File_api_v1_coppice_proto != nil {
 		return
 	}
-	file_api_v1_coppice_proto_msgTypes[7].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[9].OneofWrappers = []any{
 		(*ImportDiskRequest_Disk)(nil),
 		(*ImportDiskRequest_Piece)(nil),
 		(*ImportDiskRequest_End)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[18].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[20].OneofWrappers = []any{
 		(*ExportResponse_Start_)(nil),
 		(*ExportResponse_Piece)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[39].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[41].OneofWrappers = []any{
 		(*CheckResponse_Progress_)(nil),
 		(*CheckResponse_Report_)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[42].OneofWrappers = []any{}
-	file_api_v1_coppice_proto_msgTypes[52].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[44].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[54].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_coppice_proto_rawDesc), len(file_api_v1_coppice_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   65,
+			NumMessages:   67,
 			NumExtensions: 0,
 			NumServices:   3,
 		},

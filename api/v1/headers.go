@@ -3,3 +3,19 @@ package coppicev1
 // TenantHeader names the tenant that an administrator's request is for. A token goes in
 // "Authorization", after "Bearer".
 const TenantHeader = "Coppice-Tenant"
+
+// RequestIDHeader holds up to 128 bytes that the caller chose for one request. If it sends the request again
+// with the same id, a change that has been made is not repeated, and the answer is as it was.
+const RequestIDHeader = "Coppice-Request-Id"
+
+// ForwardedHeader is on an answer that a node of a cluster had from the leader.
+const ForwardedHeader = "Coppice-Forwarded"
+
+// A remote mount starts with a GET of MountPath, which asks to upgrade to MountProtocol.
+const (
+	MountPath     = "/mount"
+	MountProtocol = "coppice-mount/1"
+)
+
+// FinalHeader is on an "unavailable" answer that every node of a cluster would give, such as for a failing bucket.
+const FinalHeader = "Coppice-Final"

@@ -1,43 +1,62 @@
 package main
 
 import (
+	"errors"
+
 	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/keeper"
+	"github.com/coppicefs/coppice/internal/remote"
 )
 
-var errMountIsLocal = usagef("a mount is on the server's own machine; run this there, without --server")
-
 func (a *app) mount() *cobra.Command {
-	spec := &coppicev1.Mount{}
+	spec, remotely := &coppicev1.Mount{}, remoteFlags{patience: duration{Duration: remote.DefaultPatience}}
 	cmd := &cobra.Command{
 		Use:   "mount REF DIR",
 		Short: "Mount a disk or a checkpoint",
 		Long: `Mounts a disk at DIR, which is made if need be, and returns when the mount is usable. A checkpoint
 is read-only, and a block disk shows as DIR/disk.img. The mount comes back whenever the server
-restarts, until it is unmounted.`,
-		Example: "  coppice mount work ./work\n  coppice mount work@c7 /tmp/before",
+restarts, until it is unmounted.
+
+With --server, the mount is on this machine, and a process that stays behind serves it. It pauses
+while the server restarts or a cluster changes its leader, and open files stay valid.`,
+		Example: "  coppice mount work ./work\n  coppice mount work@c7 /tmp/before\n" +
+			"  coppice --server https://a:7070,https://b:7070 mount work ./work --exclusive",
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if a.target.Server != "" {
-				return errMountIsLocal
-			}
 			spec.Ref = args[0]
-			if spec.Dir, err = absolute(args[1]); err != nil {
+			switch spec.Dir, err = absolute(args[1]); {
+			case err != nil:
 				return err
+			case spec.GetForce() && !spec.GetExclusive():
+				return usagef("--force takes exclusive use from another mount, so it goes with --exclusive")
+			case remotely.patience.Duration <= 0:
+				return usagef("--patience is more than no time")
+			case a.target.Server != "":
+				return a.mountRemotely(cmd.Context(), spec, remotely)
+			case cmd.Flags().Changed("foreground") || cmd.Flags().Changed("patience"):
+				return usagef("--foreground and --patience go with --server; without it, the server itself serves the mount")
 			}
 			response, err := a.client.Mount(cmd.Context(), &coppicev1.MountRequest{Mount: spec})
 			if err != nil {
 				return err
 			}
-			m := mountOf(response.GetMount())
-			return a.print(m, func(p page) { p.linef("Mounted %s.", m.summary()) })
+			return a.printMounted(response.GetMount())
 		},
 	}
 	cmd.Flags().BoolVar(&spec.ReadOnly, "read-only", false, "refuse writes")
 	cmd.Flags().BoolVar(&spec.Exclusive, "exclusive", false, "let nothing else write the disk meanwhile")
-	cmd.Flags().BoolVar(&spec.Privileged, "privileged", false, "honour setuid bits and device nodes (needs a server run by root)")
+	cmd.Flags().BoolVar(&spec.Force, "force", false, "with --exclusive, cut off whatever else writes the disk")
+	cmd.Flags().BoolVar(&remotely.foreground, "foreground", false, "with --server, serve the mount from this process until it is unmounted")
+	cmd.Flags().Var(&remotely.patience, "patience", "with --server, how long calls wait for a server before they fail")
+	cmd.Flags().BoolVar(&spec.Privileged, "privileged", false, "honour setuid bits and device nodes (needs root to serve the mount)")
 	return a.takes(cmd, refArg, pathArg)
+}
+
+func (a *app) printMounted(made *coppicev1.Mount) error {
+	m := mountOf(made)
+	return a.print(m, func(p page) { p.linef("Mounted %s.", m.summary()) })
 }
 
 func (m mount) summary() string {
@@ -62,12 +81,13 @@ func (a *app) unmount() *cobra.Command {
 		Long:    "Removes a mount, and returns once everything written to it is durable.",
 		Example: "  coppice unmount ./work",
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
-			if a.target.Server != "" {
-				return errMountIsLocal
-			} else if request.Dir, err = absolute(args[0]); err != nil {
+			if request.Dir, err = absolute(args[0]); err != nil {
 				return err
 			}
-			response, err := a.client.Unmount(cmd.Context(), request)
+			response, err := keeper.Unmount(cmd.Context(), request)
+			if errors.Is(err, keeper.ErrNotKept) && a.target.Server == "" {
+				response, err = a.client.Unmount(cmd.Context(), request)
+			}
 			if err != nil {
 				return advise(err, connect.CodeFailedPrecondition, "end that first, or pass --force")
 			}

@@ -107,9 +107,10 @@ func (a *app) diskStatus(ctx context.Context, name string, server serverStatus) 
 	}
 	d := struct {
 		disk
-		NBD   string `json:"nbd"`
-		Fault string `json:"fault"`
-	}{disk: diskOf(response.GetDisk()), Fault: server.Fault}
+		Sessions []session `json:"sessions"`
+		NBD      string    `json:"nbd"`
+		Fault    string    `json:"fault"`
+	}{disk: diskOf(response.GetDisk()), Sessions: sessionsOf(response.GetDisk()), Fault: server.Fault}
 	if d.Kind == string(engine.KindBlock) && server.Admin {
 		escape := strings.NewReplacer("%2F", "/", "+", "%20")
 		d.NBD = "nbd+unix:///" + inTenant(server.Tenant, name) + "?socket=" + escape.Replace(url.QueryEscape(server.NBDSocket))
@@ -125,8 +126,8 @@ func (a *app) diskStatus(ctx context.Context, name string, server serverStatus) 
 		if d.NBD != "" {
 			p.row("NBD", d.NBD)
 		}
-		for _, holder := range d.Holders {
-			p.row("In use by", holder)
+		for _, s := range d.Sessions {
+			s.print(p)
 		}
 		printFault(p, server.Fault)
 	})

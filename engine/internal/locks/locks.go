@@ -1,5 +1,5 @@
 // Package locks keeps one disk's advisory locks, for fcntl and for flock. They live in the engine,
-// not in a kernel, so that they hold between mounts. They end with the process, as a kernel's do.
+// not in a kernel, so that they hold between mounts. The table is only in memory.
 //
 // A Table's mutex is taken last, and nothing is called while it is held.
 package locks
@@ -100,22 +100,33 @@ func (t *Table) Wait(ctx context.Context, c Claim) error {
 	if t.full(&c) {
 		return errs.ErrNoLocks
 	}
-	for !t.grant(&c) {
-		if !c.Flock && t.waitsFor(&c, c.owner(), len(t.waiting)) {
+	return t.waitUntil(ctx, &c, t.grant)
+}
+
+// AwaitFree is Wait, but grants nothing, so another claim may get in first.
+func (t *Table) AwaitFree(ctx context.Context, c Claim) error {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return t.waitUntil(ctx, &c, func(c *Claim) bool { return t.blocker(c) == nil })
+}
+
+func (t *Table) waitUntil(ctx context.Context, c *Claim, done func(*Claim) bool) error {
+	for !done(c) {
+		if !c.Flock && t.waitsFor(c, c.owner(), len(t.waiting)) {
 			return errs.ErrDeadlock
 		}
 		changed := make(chan struct{})
 		if t.waiting == nil {
 			t.waiting = map[*Claim]chan struct{}{}
 		}
-		t.waiting[&c] = changed
+		t.waiting[c] = changed
 		t.mu.Unlock()
 		select {
 		case <-changed:
 		case <-ctx.Done():
 		}
 		t.mu.Lock()
-		delete(t.waiting, &c)
+		delete(t.waiting, c)
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
@@ -130,6 +141,30 @@ func (t *Table) Release(file uint64, handle any) {
 	if held := t.held[file]; len(held) > 0 {
 		t.store(file, slices.DeleteFunc(held, func(c Claim) bool { return c.Handle == handle }))
 	}
+}
+
+// Of returns a session's locks on a file.
+func (t *Table) Of(file uint64, session any) []Claim {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	return slices.DeleteFunc(slices.Clone(t.held[file]), func(c Claim) bool { return c.Session != session })
+}
+
+// Set replaces a session's locks on a file, whatever stands in their way.
+func (t *Table) Set(file uint64, session any, claims []Claim) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	t.store(file, append(slices.DeleteFunc(t.held[file], func(c Claim) bool { return c.Session == session }), claims...))
+}
+
+// All returns every lock, in no order.
+func (t *Table) All() (claims []Claim) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, held := range t.held {
+		claims = append(claims, held...)
+	}
+	return claims
 }
 
 func (t *Table) full(c *Claim) bool { return c.Mode != Unlock && len(t.held[c.File]) >= maxPerFile }

@@ -21,6 +21,61 @@ const (
 	_ = protoimpl.EnforceVersion(protoimpl.MaxVersion - 20)
 )
 
+type Standing int32
+
+const (
+	Standing_STANDING_HELD Standing = 0
+	// It expired with nothing that others could take, so its client may have it again.
+	Standing_STANDING_LAPSED Standing = 1
+	// It expired with locks, or with exclusive use.
+	Standing_STANDING_FORFEITED Standing = 2
+	// Another session took the disk by force.
+	Standing_STANDING_EVICTED Standing = 3
+)
+
+// Enum value maps for Standing.
+var (
+	Standing_name = map[int32]string{
+		0: "STANDING_HELD",
+		1: "STANDING_LAPSED",
+		2: "STANDING_FORFEITED",
+		3: "STANDING_EVICTED",
+	}
+	Standing_value = map[string]int32{
+		"STANDING_HELD":      0,
+		"STANDING_LAPSED":    1,
+		"STANDING_FORFEITED": 2,
+		"STANDING_EVICTED":   3,
+	}
+)
+
+func (x Standing) Enum() *Standing {
+	p := new(Standing)
+	*p = x
+	return p
+}
+
+func (x Standing) String() string {
+	return protoimpl.X.EnumStringOf(x.Descriptor(), protoreflect.EnumNumber(x))
+}
+
+func (Standing) Descriptor() protoreflect.EnumDescriptor {
+	return file_engine_internal_record_record_proto_enumTypes[0].Descriptor()
+}
+
+func (Standing) Type() protoreflect.EnumType {
+	return &file_engine_internal_record_record_proto_enumTypes[0]
+}
+
+func (x Standing) Number() protoreflect.EnumNumber {
+	return protoreflect.EnumNumber(x)
+}
+
+// Deprecated: Use Standing.Descriptor instead.
+func (Standing) EnumDescriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{0}
+}
+
 type Kind int32
 
 const (
@@ -60,11 +115,11 @@ func (x Kind) String() string {
 }
 
 func (Kind) Descriptor() protoreflect.EnumDescriptor {
-	return file_engine_internal_record_record_proto_enumTypes[0].Descriptor()
+	return file_engine_internal_record_record_proto_enumTypes[1].Descriptor()
 }
 
 func (Kind) Type() protoreflect.EnumType {
-	return &file_engine_internal_record_record_proto_enumTypes[0]
+	return &file_engine_internal_record_record_proto_enumTypes[1]
 }
 
 func (x Kind) Number() protoreflect.EnumNumber {
@@ -73,7 +128,7 @@ func (x Kind) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Kind.Descriptor instead.
 func (Kind) EnumDescriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{0}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{1}
 }
 
 type Versioning int32
@@ -109,11 +164,11 @@ func (x Versioning) String() string {
 }
 
 func (Versioning) Descriptor() protoreflect.EnumDescriptor {
-	return file_engine_internal_record_record_proto_enumTypes[1].Descriptor()
+	return file_engine_internal_record_record_proto_enumTypes[2].Descriptor()
 }
 
 func (Versioning) Type() protoreflect.EnumType {
-	return &file_engine_internal_record_record_proto_enumTypes[1]
+	return &file_engine_internal_record_record_proto_enumTypes[2]
 }
 
 func (x Versioning) Number() protoreflect.EnumNumber {
@@ -122,7 +177,7 @@ func (x Versioning) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Versioning.Descriptor instead.
 func (Versioning) EnumDescriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{1}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{2}
 }
 
 type Retention int32
@@ -158,11 +213,11 @@ func (x Retention) String() string {
 }
 
 func (Retention) Descriptor() protoreflect.EnumDescriptor {
-	return file_engine_internal_record_record_proto_enumTypes[2].Descriptor()
+	return file_engine_internal_record_record_proto_enumTypes[3].Descriptor()
 }
 
 func (Retention) Type() protoreflect.EnumType {
-	return &file_engine_internal_record_record_proto_enumTypes[2]
+	return &file_engine_internal_record_record_proto_enumTypes[3]
 }
 
 func (x Retention) Number() protoreflect.EnumNumber {
@@ -171,7 +226,7 @@ func (x Retention) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Retention.Descriptor instead.
 func (Retention) EnumDescriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{2}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{3}
 }
 
 // Lane is what a range holds. Each lane has its own counts and its own packs.
@@ -207,11 +262,11 @@ func (x Lane) String() string {
 }
 
 func (Lane) Descriptor() protoreflect.EnumDescriptor {
-	return file_engine_internal_record_record_proto_enumTypes[3].Descriptor()
+	return file_engine_internal_record_record_proto_enumTypes[4].Descriptor()
 }
 
 func (Lane) Type() protoreflect.EnumType {
-	return &file_engine_internal_record_record_proto_enumTypes[3]
+	return &file_engine_internal_record_record_proto_enumTypes[4]
 }
 
 func (x Lane) Number() protoreflect.EnumNumber {
@@ -220,7 +275,7 @@ func (x Lane) Number() protoreflect.EnumNumber {
 
 // Deprecated: Use Lane.Descriptor instead.
 func (Lane) EnumDescriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{3}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{4}
 }
 
 // Op is the payload of a journal op record: one atomic change. Its parts apply in field order.
@@ -229,8 +284,13 @@ type Op struct {
 	Version uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
 	Puts    []*Put                 `protobuf:"bytes,2,rep,name=puts,proto3" json:"puts,omitempty"`
 	// Entries to remove. A disk takes its checkpoints with it.
-	Removes       []uint64 `protobuf:"varint,3,rep,packed,name=removes,proto3" json:"removes,omitempty"`
-	Edit          *Edit    `protobuf:"bytes,4,opt,name=edit,proto3" json:"edit,omitempty"`
+	Removes []uint64     `protobuf:"varint,3,rep,packed,name=removes,proto3" json:"removes,omitempty"`
+	Edit    *Edit        `protobuf:"bytes,4,opt,name=edit,proto3" json:"edit,omitempty"`
+	Leases  *LeaseChange `protobuf:"bytes,5,opt,name=leases,proto3" json:"leases,omitempty"`
+	// Set if the puts roll a disk back.
+	Rollback *Rollback `protobuf:"bytes,6,opt,name=rollback,proto3" json:"rollback,omitempty"`
+	// Set if the request that made the op had an id.
+	Receipt       *Receipt `protobuf:"bytes,7,opt,name=receipt,proto3" json:"receipt,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -289,6 +349,27 @@ func (x *Op) GetRemoves() []uint64 {
 func (x *Op) GetEdit() *Edit {
 	if x != nil {
 		return x.Edit
+	}
+	return nil
+}
+
+func (x *Op) GetLeases() *LeaseChange {
+	if x != nil {
+		return x.Leases
+	}
+	return nil
+}
+
+func (x *Op) GetRollback() *Rollback {
+	if x != nil {
+		return x.Rollback
+	}
+	return nil
+}
+
+func (x *Op) GetReceipt() *Receipt {
+	if x != nil {
+		return x.Receipt
 	}
 	return nil
 }
@@ -353,7 +434,11 @@ type Edit struct {
 	Disk  uint64                 `protobuf:"varint,1,opt,name=disk,proto3" json:"disk,omitempty"`
 	Batch []byte                 `protobuf:"bytes,2,opt,name=batch,proto3" json:"batch,omitempty"`
 	// Set when they changed.
-	Totals        *Totals `protobuf:"bytes,3,opt,name=totals,proto3" json:"totals,omitempty"`
+	Totals *Totals `protobuf:"bytes,3,opt,name=totals,proto3" json:"totals,omitempty"`
+	// Set if a session with a lease made it.
+	Step *Step `protobuf:"bytes,4,opt,name=step,proto3" json:"step,omitempty"`
+	// The engine made it, and no reader can tell.
+	Upkeep        bool `protobuf:"varint,5,opt,name=upkeep,proto3" json:"upkeep,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -409,6 +494,720 @@ func (x *Edit) GetTotals() *Totals {
 	return nil
 }
 
+func (x *Edit) GetStep() *Step {
+	if x != nil {
+		return x.Step
+	}
+	return nil
+}
+
+func (x *Edit) GetUpkeep() bool {
+	if x != nil {
+		return x.Upkeep
+	}
+	return false
+}
+
+// Step is a change's place among those of its session.
+type Step struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Lease uint64                 `protobuf:"fixed64,1,opt,name=lease,proto3" json:"lease,omitempty"`
+	// Zero for an edit that is only part of a change.
+	Sequence uint64 `protobuf:"varint,2,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	// The inode that it made, or the bytes that it copied.
+	Result uint64 `protobuf:"varint,3,opt,name=result,proto3" json:"result,omitempty"`
+	// The client has the results of the changes before this one.
+	Awaited       uint64 `protobuf:"varint,4,opt,name=awaited,proto3" json:"awaited,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Step) Reset() {
+	*x = Step{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Step) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Step) ProtoMessage() {}
+
+func (x *Step) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Step.ProtoReflect.Descriptor instead.
+func (*Step) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Step) GetLease() uint64 {
+	if x != nil {
+		return x.Lease
+	}
+	return 0
+}
+
+func (x *Step) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *Step) GetResult() uint64 {
+	if x != nil {
+		return x.Result
+	}
+	return 0
+}
+
+func (x *Step) GetAwaited() uint64 {
+	if x != nil {
+		return x.Awaited
+	}
+	return 0
+}
+
+// Lease is a session whose client is another process.
+type Lease struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Id    uint64                 `protobuf:"fixed64,1,opt,name=id,proto3" json:"id,omitempty"`
+	// Zero for the operator.
+	Token uint64 `protobuf:"varint,2,opt,name=token,proto3" json:"token,omitempty"`
+	Terms *Terms `protobuf:"bytes,3,opt,name=terms,proto3" json:"terms,omitempty"`
+	// How many edits it has made, and the sequence of its last whole change.
+	Edits    uint64 `protobuf:"varint,4,opt,name=edits,proto3" json:"edits,omitempty"`
+	Sequence uint64 `protobuf:"varint,5,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	// The changes whose results its client may lack.
+	Recent        []*Step     `protobuf:"bytes,6,rep,name=recent,proto3" json:"recent,omitempty"`
+	Locks         []*HeldLock `protobuf:"bytes,7,rep,name=locks,proto3" json:"locks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Lease) Reset() {
+	*x = Lease{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Lease) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Lease) ProtoMessage() {}
+
+func (x *Lease) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Lease.ProtoReflect.Descriptor instead.
+func (*Lease) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Lease) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *Lease) GetToken() uint64 {
+	if x != nil {
+		return x.Token
+	}
+	return 0
+}
+
+func (x *Lease) GetTerms() *Terms {
+	if x != nil {
+		return x.Terms
+	}
+	return nil
+}
+
+func (x *Lease) GetEdits() uint64 {
+	if x != nil {
+		return x.Edits
+	}
+	return 0
+}
+
+func (x *Lease) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *Lease) GetRecent() []*Step {
+	if x != nil {
+		return x.Recent
+	}
+	return nil
+}
+
+func (x *Lease) GetLocks() []*HeldLock {
+	if x != nil {
+		return x.Locks
+	}
+	return nil
+}
+
+// Terms are what a lease allows.
+type Terms struct {
+	state     protoimpl.MessageState `protogen:"open.v1"`
+	Holder    string                 `protobuf:"bytes,1,opt,name=holder,proto3" json:"holder,omitempty"`
+	ReadOnly  bool                   `protobuf:"varint,2,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	Exclusive bool                   `protobuf:"varint,3,opt,name=exclusive,proto3" json:"exclusive,omitempty"`
+	Standing  Standing               `protobuf:"varint,4,opt,name=standing,proto3,enum=coppice.record.Standing" json:"standing,omitempty"`
+	// When it left STANDING_HELD.
+	EndedUnixNano int64 `protobuf:"varint,5,opt,name=ended_unix_nano,json=endedUnixNano,proto3" json:"ended_unix_nano,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Terms) Reset() {
+	*x = Terms{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Terms) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Terms) ProtoMessage() {}
+
+func (x *Terms) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Terms.ProtoReflect.Descriptor instead.
+func (*Terms) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Terms) GetHolder() string {
+	if x != nil {
+		return x.Holder
+	}
+	return ""
+}
+
+func (x *Terms) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *Terms) GetExclusive() bool {
+	if x != nil {
+		return x.Exclusive
+	}
+	return false
+}
+
+func (x *Terms) GetStanding() Standing {
+	if x != nil {
+		return x.Standing
+	}
+	return Standing_STANDING_HELD
+}
+
+func (x *Terms) GetEndedUnixNano() int64 {
+	if x != nil {
+		return x.EndedUnixNano
+	}
+	return 0
+}
+
+// HeldLock is an advisory lock.
+type HeldLock struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Inode uint64                 `protobuf:"varint,1,opt,name=inode,proto3" json:"inode,omitempty"`
+	// The client's number for the open file that took it.
+	Handle        uint64 `protobuf:"varint,2,opt,name=handle,proto3" json:"handle,omitempty"`
+	Owner         uint64 `protobuf:"fixed64,3,opt,name=owner,proto3" json:"owner,omitempty"`
+	Exclusive     bool   `protobuf:"varint,4,opt,name=exclusive,proto3" json:"exclusive,omitempty"`
+	Flock         bool   `protobuf:"varint,5,opt,name=flock,proto3" json:"flock,omitempty"`
+	First         int64  `protobuf:"varint,6,opt,name=first,proto3" json:"first,omitempty"`
+	Last          int64  `protobuf:"varint,7,opt,name=last,proto3" json:"last,omitempty"`
+	Pid           uint32 `protobuf:"varint,8,opt,name=pid,proto3" json:"pid,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *HeldLock) Reset() {
+	*x = HeldLock{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *HeldLock) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*HeldLock) ProtoMessage() {}
+
+func (x *HeldLock) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use HeldLock.ProtoReflect.Descriptor instead.
+func (*HeldLock) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *HeldLock) GetInode() uint64 {
+	if x != nil {
+		return x.Inode
+	}
+	return 0
+}
+
+func (x *HeldLock) GetHandle() uint64 {
+	if x != nil {
+		return x.Handle
+	}
+	return 0
+}
+
+func (x *HeldLock) GetOwner() uint64 {
+	if x != nil {
+		return x.Owner
+	}
+	return 0
+}
+
+func (x *HeldLock) GetExclusive() bool {
+	if x != nil {
+		return x.Exclusive
+	}
+	return false
+}
+
+func (x *HeldLock) GetFlock() bool {
+	if x != nil {
+		return x.Flock
+	}
+	return false
+}
+
+func (x *HeldLock) GetFirst() int64 {
+	if x != nil {
+		return x.First
+	}
+	return 0
+}
+
+func (x *HeldLock) GetLast() int64 {
+	if x != nil {
+		return x.Last
+	}
+	return 0
+}
+
+func (x *HeldLock) GetPid() uint32 {
+	if x != nil {
+		return x.Pid
+	}
+	return 0
+}
+
+// LeaseChange changes the leases on one disk or checkpoint. Its parts apply in field order.
+type LeaseChange struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Disk  uint64                 `protobuf:"varint,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	// Each adds a lease or gives it new terms. One that is no longer held loses its locks.
+	Puts    []*Lease `protobuf:"bytes,2,rep,name=puts,proto3" json:"puts,omitempty"`
+	Removes []uint64 `protobuf:"fixed64,3,rep,packed,name=removes,proto3" json:"removes,omitempty"`
+	// Ends a change of several edits.
+	Step          *Step      `protobuf:"bytes,4,opt,name=step,proto3" json:"step,omitempty"`
+	Locks         *FileLocks `protobuf:"bytes,5,opt,name=locks,proto3" json:"locks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LeaseChange) Reset() {
+	*x = LeaseChange{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LeaseChange) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LeaseChange) ProtoMessage() {}
+
+func (x *LeaseChange) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LeaseChange.ProtoReflect.Descriptor instead.
+func (*LeaseChange) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *LeaseChange) GetDisk() uint64 {
+	if x != nil {
+		return x.Disk
+	}
+	return 0
+}
+
+func (x *LeaseChange) GetPuts() []*Lease {
+	if x != nil {
+		return x.Puts
+	}
+	return nil
+}
+
+func (x *LeaseChange) GetRemoves() []uint64 {
+	if x != nil {
+		return x.Removes
+	}
+	return nil
+}
+
+func (x *LeaseChange) GetStep() *Step {
+	if x != nil {
+		return x.Step
+	}
+	return nil
+}
+
+func (x *LeaseChange) GetLocks() *FileLocks {
+	if x != nil {
+		return x.Locks
+	}
+	return nil
+}
+
+// FileLocks are all the locks that one lease now has on one file.
+type FileLocks struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Lease         uint64                 `protobuf:"fixed64,1,opt,name=lease,proto3" json:"lease,omitempty"`
+	Inode         uint64                 `protobuf:"varint,2,opt,name=inode,proto3" json:"inode,omitempty"`
+	Locks         []*HeldLock            `protobuf:"bytes,3,rep,name=locks,proto3" json:"locks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *FileLocks) Reset() {
+	*x = FileLocks{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *FileLocks) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*FileLocks) ProtoMessage() {}
+
+func (x *FileLocks) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use FileLocks.ProtoReflect.Descriptor instead.
+func (*FileLocks) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *FileLocks) GetLease() uint64 {
+	if x != nil {
+		return x.Lease
+	}
+	return 0
+}
+
+func (x *FileLocks) GetInode() uint64 {
+	if x != nil {
+		return x.Inode
+	}
+	return 0
+}
+
+func (x *FileLocks) GetLocks() []*HeldLock {
+	if x != nil {
+		return x.Locks
+	}
+	return nil
+}
+
+// Rollback names the checkpoints that hold a disk's states before and after one.
+type Rollback struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Disk          uint64                 `protobuf:"varint,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	Before        uint64                 `protobuf:"varint,2,opt,name=before,proto3" json:"before,omitempty"`
+	After         uint64                 `protobuf:"varint,3,opt,name=after,proto3" json:"after,omitempty"`
+	UnixNano      int64                  `protobuf:"varint,4,opt,name=unix_nano,json=unixNano,proto3" json:"unix_nano,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Rollback) Reset() {
+	*x = Rollback{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rollback) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rollback) ProtoMessage() {}
+
+func (x *Rollback) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rollback.ProtoReflect.Descriptor instead.
+func (*Rollback) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Rollback) GetDisk() uint64 {
+	if x != nil {
+		return x.Disk
+	}
+	return 0
+}
+
+func (x *Rollback) GetBefore() uint64 {
+	if x != nil {
+		return x.Before
+	}
+	return 0
+}
+
+func (x *Rollback) GetAfter() uint64 {
+	if x != nil {
+		return x.After
+	}
+	return 0
+}
+
+func (x *Rollback) GetUnixNano() int64 {
+	if x != nil {
+		return x.UnixNano
+	}
+	return 0
+}
+
+// Leases are those of one disk or checkpoint, and what has happened to it since it has had any.
+type Leases struct {
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Leases []*Lease               `protobuf:"bytes,1,rep,name=leases,proto3" json:"leases,omitempty"`
+	// Edits other than upkeep, and rollbacks.
+	Edits uint64 `protobuf:"varint,2,opt,name=edits,proto3" json:"edits,omitempty"`
+	// The latest, oldest first.
+	Rollbacks     []*Rollback `protobuf:"bytes,3,rep,name=rollbacks,proto3" json:"rollbacks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Leases) Reset() {
+	*x = Leases{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Leases) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Leases) ProtoMessage() {}
+
+func (x *Leases) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Leases.ProtoReflect.Descriptor instead.
+func (*Leases) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *Leases) GetLeases() []*Lease {
+	if x != nil {
+		return x.Leases
+	}
+	return nil
+}
+
+func (x *Leases) GetEdits() uint64 {
+	if x != nil {
+		return x.Edits
+	}
+	return 0
+}
+
+func (x *Leases) GetRollbacks() []*Rollback {
+	if x != nil {
+		return x.Rollbacks
+	}
+	return nil
+}
+
+// Receipt shows that a request has been carried out.
+type Receipt struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The tenant whose state keeps it.
+	Tenant uint64 `protobuf:"varint,1,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// A hash of the caller and the request's id.
+	Key      []byte `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	UnixNano int64  `protobuf:"varint,3,opt,name=unix_nano,json=unixNano,proto3" json:"unix_nano,omitempty"`
+	// The entries that the answer describes: first to last, or if last is less, just those two.
+	First         uint64 `protobuf:"varint,4,opt,name=first,proto3" json:"first,omitempty"`
+	Last          uint64 `protobuf:"varint,5,opt,name=last,proto3" json:"last,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Receipt) Reset() {
+	*x = Receipt{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[11]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Receipt) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Receipt) ProtoMessage() {}
+
+func (x *Receipt) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[11]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Receipt.ProtoReflect.Descriptor instead.
+func (*Receipt) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{11}
+}
+
+func (x *Receipt) GetTenant() uint64 {
+	if x != nil {
+		return x.Tenant
+	}
+	return 0
+}
+
+func (x *Receipt) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *Receipt) GetUnixNano() int64 {
+	if x != nil {
+		return x.UnixNano
+	}
+	return 0
+}
+
+func (x *Receipt) GetFirst() uint64 {
+	if x != nil {
+		return x.First
+	}
+	return 0
+}
+
+func (x *Receipt) GetLast() uint64 {
+	if x != nil {
+		return x.Last
+	}
+	return 0
+}
+
 // Entry describes a disk, a checkpoint, a tenant or a token. The last two have empty trees. Entry 1 is
 // the tenant "default", and exists even where it is not stored.
 type Entry struct {
@@ -453,7 +1252,7 @@ type Entry struct {
 
 func (x *Entry) Reset() {
 	*x = Entry{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[3]
+	mi := &file_engine_internal_record_record_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -465,7 +1264,7 @@ func (x *Entry) String() string {
 func (*Entry) ProtoMessage() {}
 
 func (x *Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[3]
+	mi := &file_engine_internal_record_record_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -478,7 +1277,7 @@ func (x *Entry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Entry.ProtoReflect.Descriptor instead.
 func (*Entry) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{3}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Entry) GetId() uint64 {
@@ -626,7 +1425,7 @@ type ObjectLock struct {
 
 func (x *ObjectLock) Reset() {
 	*x = ObjectLock{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	mi := &file_engine_internal_record_record_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -638,7 +1437,7 @@ func (x *ObjectLock) String() string {
 func (*ObjectLock) ProtoMessage() {}
 
 func (x *ObjectLock) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[4]
+	mi := &file_engine_internal_record_record_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -651,7 +1450,7 @@ func (x *ObjectLock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ObjectLock.ProtoReflect.Descriptor instead.
 func (*ObjectLock) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{4}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *ObjectLock) GetMode() Retention {
@@ -691,7 +1490,7 @@ type Settings struct {
 
 func (x *Settings) Reset() {
 	*x = Settings{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[5]
+	mi := &file_engine_internal_record_record_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -703,7 +1502,7 @@ func (x *Settings) String() string {
 func (*Settings) ProtoMessage() {}
 
 func (x *Settings) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[5]
+	mi := &file_engine_internal_record_record_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -716,7 +1515,7 @@ func (x *Settings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Settings.ProtoReflect.Descriptor instead.
 func (*Settings) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{5}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Settings) GetMaxDisks() int64 {
@@ -760,7 +1559,7 @@ type Bucket struct {
 
 func (x *Bucket) Reset() {
 	*x = Bucket{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	mi := &file_engine_internal_record_record_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -772,7 +1571,7 @@ func (x *Bucket) String() string {
 func (*Bucket) ProtoMessage() {}
 
 func (x *Bucket) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[6]
+	mi := &file_engine_internal_record_record_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -785,7 +1584,7 @@ func (x *Bucket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bucket.ProtoReflect.Descriptor instead.
 func (*Bucket) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{6}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Bucket) GetUrl() string {
@@ -834,7 +1633,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[7]
+	mi := &file_engine_internal_record_record_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -846,7 +1645,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[7]
+	mi := &file_engine_internal_record_record_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -859,7 +1658,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{7}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Token) GetHash() []byte {
@@ -917,7 +1716,7 @@ type Totals struct {
 
 func (x *Totals) Reset() {
 	*x = Totals{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[8]
+	mi := &file_engine_internal_record_record_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -929,7 +1728,7 @@ func (x *Totals) String() string {
 func (*Totals) ProtoMessage() {}
 
 func (x *Totals) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[8]
+	mi := &file_engine_internal_record_record_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -942,7 +1741,7 @@ func (x *Totals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Totals.ProtoReflect.Descriptor instead.
 func (*Totals) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{8}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Totals) GetNextInode() uint64 {
@@ -980,7 +1779,7 @@ type Range struct {
 
 func (x *Range) Reset() {
 	*x = Range{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[9]
+	mi := &file_engine_internal_record_record_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -992,7 +1791,7 @@ func (x *Range) String() string {
 func (*Range) ProtoMessage() {}
 
 func (x *Range) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[9]
+	mi := &file_engine_internal_record_record_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1005,7 +1804,7 @@ func (x *Range) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Range.ProtoReflect.Descriptor instead.
 func (*Range) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{9}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Range) GetEpoch() uint64 {
@@ -1047,7 +1846,7 @@ type Addr struct {
 
 func (x *Addr) Reset() {
 	*x = Addr{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[10]
+	mi := &file_engine_internal_record_record_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1059,7 +1858,7 @@ func (x *Addr) String() string {
 func (*Addr) ProtoMessage() {}
 
 func (x *Addr) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[10]
+	mi := &file_engine_internal_record_record_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1072,7 +1871,7 @@ func (x *Addr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Addr.ProtoReflect.Descriptor instead.
 func (*Addr) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{10}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Addr) GetEpoch() uint64 {
@@ -1101,7 +1900,7 @@ type Position struct {
 
 func (x *Position) Reset() {
 	*x = Position{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[11]
+	mi := &file_engine_internal_record_record_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1113,7 +1912,7 @@ func (x *Position) String() string {
 func (*Position) ProtoMessage() {}
 
 func (x *Position) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[11]
+	mi := &file_engine_internal_record_record_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1126,7 +1925,7 @@ func (x *Position) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Position.ProtoReflect.Descriptor instead.
 func (*Position) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{11}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Position) GetEpoch() uint64 {
@@ -1160,14 +1959,17 @@ type State struct {
 	// The total length of the data that the tree's items point to.
 	Mapped int64 `protobuf:"varint,5,opt,name=mapped,proto3" json:"mapped,omitempty"`
 	// Batches that have yet to be applied to the tree, in order. The totals include them.
-	Deferred      [][]byte `protobuf:"bytes,6,rep,name=deferred,proto3" json:"deferred,omitempty"`
+	Deferred [][]byte `protobuf:"bytes,6,rep,name=deferred,proto3" json:"deferred,omitempty"`
+	Leases   *Leases  `protobuf:"bytes,7,opt,name=leases,proto3" json:"leases,omitempty"`
+	// For a tenant, oldest first.
+	Receipts      []*Receipt `protobuf:"bytes,8,rep,name=receipts,proto3" json:"receipts,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *State) Reset() {
 	*x = State{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[12]
+	mi := &file_engine_internal_record_record_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1179,7 +1981,7 @@ func (x *State) String() string {
 func (*State) ProtoMessage() {}
 
 func (x *State) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[12]
+	mi := &file_engine_internal_record_record_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1192,7 +1994,7 @@ func (x *State) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use State.ProtoReflect.Descriptor instead.
 func (*State) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{12}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *State) GetVersion() uint32 {
@@ -1237,6 +2039,20 @@ func (x *State) GetDeferred() [][]byte {
 	return nil
 }
 
+func (x *State) GetLeases() *Leases {
+	if x != nil {
+		return x.Leases
+	}
+	return nil
+}
+
+func (x *State) GetReceipts() []*Receipt {
+	if x != nil {
+		return x.Receipts
+	}
+	return nil
+}
+
 // Commit is the payload of a journal commit record: the effect of the ops from base to position.
 type Commit struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -1256,7 +2072,7 @@ type Commit struct {
 
 func (x *Commit) Reset() {
 	*x = Commit{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	mi := &file_engine_internal_record_record_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1268,7 +2084,7 @@ func (x *Commit) String() string {
 func (*Commit) ProtoMessage() {}
 
 func (x *Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	mi := &file_engine_internal_record_record_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1281,7 +2097,7 @@ func (x *Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Commit.ProtoReflect.Descriptor instead.
 func (*Commit) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{13}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Commit) GetVersion() uint32 {
@@ -1357,7 +2173,7 @@ type Applied struct {
 
 func (x *Applied) Reset() {
 	*x = Applied{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[14]
+	mi := &file_engine_internal_record_record_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1369,7 +2185,7 @@ func (x *Applied) String() string {
 func (*Applied) ProtoMessage() {}
 
 func (x *Applied) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[14]
+	mi := &file_engine_internal_record_record_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1382,7 +2198,7 @@ func (x *Applied) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Applied.ProtoReflect.Descriptor instead.
 func (*Applied) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{14}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Applied) GetVersion() uint32 {
@@ -1431,19 +2247,77 @@ var File_engine_internal_record_record_proto protoreflect.FileDescriptor
 
 const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\n" +
-	"#engine/internal/record/record.proto\x12\x0ecoppice.record\"\x8b\x01\n" +
+	"#engine/internal/record/record.proto\x12\x0ecoppice.record\"\xa9\x02\n" +
 	"\x02Op\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12'\n" +
 	"\x04puts\x18\x02 \x03(\v2\x13.coppice.record.PutR\x04puts\x12\x18\n" +
 	"\aremoves\x18\x03 \x03(\x04R\aremoves\x12(\n" +
-	"\x04edit\x18\x04 \x01(\v2\x14.coppice.record.EditR\x04edit\"K\n" +
+	"\x04edit\x18\x04 \x01(\v2\x14.coppice.record.EditR\x04edit\x123\n" +
+	"\x06leases\x18\x05 \x01(\v2\x1b.coppice.record.LeaseChangeR\x06leases\x124\n" +
+	"\brollback\x18\x06 \x01(\v2\x18.coppice.record.RollbackR\brollback\x121\n" +
+	"\areceipt\x18\a \x01(\v2\x17.coppice.record.ReceiptR\areceipt\"K\n" +
 	"\x03Put\x12+\n" +
 	"\x05entry\x18\x01 \x01(\v2\x15.coppice.record.EntryR\x05entry\x12\x17\n" +
-	"\acopy_of\x18\x02 \x01(\x04R\x06copyOf\"`\n" +
+	"\acopy_of\x18\x02 \x01(\x04R\x06copyOf\"\xa2\x01\n" +
 	"\x04Edit\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\x04R\x04disk\x12\x14\n" +
 	"\x05batch\x18\x02 \x01(\fR\x05batch\x12.\n" +
-	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\"\xf8\x04\n" +
+	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\x12(\n" +
+	"\x04step\x18\x04 \x01(\v2\x14.coppice.record.StepR\x04step\x12\x16\n" +
+	"\x06upkeep\x18\x05 \x01(\bR\x06upkeep\"j\n" +
+	"\x04Step\x12\x14\n" +
+	"\x05lease\x18\x01 \x01(\x06R\x05lease\x12\x1a\n" +
+	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x16\n" +
+	"\x06result\x18\x03 \x01(\x04R\x06result\x12\x18\n" +
+	"\aawaited\x18\x04 \x01(\x04R\aawaited\"\xea\x01\n" +
+	"\x05Lease\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\x06R\x02id\x12\x14\n" +
+	"\x05token\x18\x02 \x01(\x04R\x05token\x12+\n" +
+	"\x05terms\x18\x03 \x01(\v2\x15.coppice.record.TermsR\x05terms\x12\x14\n" +
+	"\x05edits\x18\x04 \x01(\x04R\x05edits\x12\x1a\n" +
+	"\bsequence\x18\x05 \x01(\x04R\bsequence\x12,\n" +
+	"\x06recent\x18\x06 \x03(\v2\x14.coppice.record.StepR\x06recent\x12.\n" +
+	"\x05locks\x18\a \x03(\v2\x18.coppice.record.HeldLockR\x05locks\"\xb8\x01\n" +
+	"\x05Terms\x12\x16\n" +
+	"\x06holder\x18\x01 \x01(\tR\x06holder\x12\x1b\n" +
+	"\tread_only\x18\x02 \x01(\bR\breadOnly\x12\x1c\n" +
+	"\texclusive\x18\x03 \x01(\bR\texclusive\x124\n" +
+	"\bstanding\x18\x04 \x01(\x0e2\x18.coppice.record.StandingR\bstanding\x12&\n" +
+	"\x0fended_unix_nano\x18\x05 \x01(\x03R\rendedUnixNano\"\xbe\x01\n" +
+	"\bHeldLock\x12\x14\n" +
+	"\x05inode\x18\x01 \x01(\x04R\x05inode\x12\x16\n" +
+	"\x06handle\x18\x02 \x01(\x04R\x06handle\x12\x14\n" +
+	"\x05owner\x18\x03 \x01(\x06R\x05owner\x12\x1c\n" +
+	"\texclusive\x18\x04 \x01(\bR\texclusive\x12\x14\n" +
+	"\x05flock\x18\x05 \x01(\bR\x05flock\x12\x14\n" +
+	"\x05first\x18\x06 \x01(\x03R\x05first\x12\x12\n" +
+	"\x04last\x18\a \x01(\x03R\x04last\x12\x10\n" +
+	"\x03pid\x18\b \x01(\rR\x03pid\"\xc1\x01\n" +
+	"\vLeaseChange\x12\x12\n" +
+	"\x04disk\x18\x01 \x01(\x04R\x04disk\x12)\n" +
+	"\x04puts\x18\x02 \x03(\v2\x15.coppice.record.LeaseR\x04puts\x12\x18\n" +
+	"\aremoves\x18\x03 \x03(\x06R\aremoves\x12(\n" +
+	"\x04step\x18\x04 \x01(\v2\x14.coppice.record.StepR\x04step\x12/\n" +
+	"\x05locks\x18\x05 \x01(\v2\x19.coppice.record.FileLocksR\x05locks\"g\n" +
+	"\tFileLocks\x12\x14\n" +
+	"\x05lease\x18\x01 \x01(\x06R\x05lease\x12\x14\n" +
+	"\x05inode\x18\x02 \x01(\x04R\x05inode\x12.\n" +
+	"\x05locks\x18\x03 \x03(\v2\x18.coppice.record.HeldLockR\x05locks\"i\n" +
+	"\bRollback\x12\x12\n" +
+	"\x04disk\x18\x01 \x01(\x04R\x04disk\x12\x16\n" +
+	"\x06before\x18\x02 \x01(\x04R\x06before\x12\x14\n" +
+	"\x05after\x18\x03 \x01(\x04R\x05after\x12\x1b\n" +
+	"\tunix_nano\x18\x04 \x01(\x03R\bunixNano\"\x85\x01\n" +
+	"\x06Leases\x12-\n" +
+	"\x06leases\x18\x01 \x03(\v2\x15.coppice.record.LeaseR\x06leases\x12\x14\n" +
+	"\x05edits\x18\x02 \x01(\x04R\x05edits\x126\n" +
+	"\trollbacks\x18\x03 \x03(\v2\x18.coppice.record.RollbackR\trollbacks\"z\n" +
+	"\aReceipt\x12\x16\n" +
+	"\x06tenant\x18\x01 \x01(\x04R\x06tenant\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\fR\x03key\x12\x1b\n" +
+	"\tunix_nano\x18\x03 \x01(\x03R\bunixNano\x12\x14\n" +
+	"\x05first\x18\x04 \x01(\x04R\x05first\x12\x12\n" +
+	"\x04last\x18\x05 \x01(\x04R\x04last\"\xf8\x04\n" +
 	"\x05Entry\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -1507,14 +2381,16 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x12\n" +
 	"\x04byte\x18\x02 \x01(\x03R\x04byte\x12\x10\n" +
-	"\x03ops\x18\x03 \x01(\x04R\x03ops\"\xdd\x01\n" +
+	"\x03ops\x18\x03 \x01(\x04R\x03ops\"\xc2\x02\n" +
 	"\x05State\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12+\n" +
 	"\x05entry\x18\x02 \x01(\v2\x15.coppice.record.EntryR\x05entry\x12.\n" +
 	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\x12)\n" +
 	"\x04root\x18\x04 \x01(\v2\x15.coppice.record.RangeR\x04root\x12\x16\n" +
 	"\x06mapped\x18\x05 \x01(\x03R\x06mapped\x12\x1a\n" +
-	"\bdeferred\x18\x06 \x03(\fR\bdeferred\"\xb3\x02\n" +
+	"\bdeferred\x18\x06 \x03(\fR\bdeferred\x12.\n" +
+	"\x06leases\x18\a \x01(\v2\x16.coppice.record.LeasesR\x06leases\x123\n" +
+	"\breceipts\x18\b \x03(\v2\x17.coppice.record.ReceiptR\breceipts\"\xb3\x02\n" +
 	"\x06Commit\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12,\n" +
 	"\x04base\x18\x02 \x01(\v2\x18.coppice.record.PositionR\x04base\x124\n" +
@@ -1531,7 +2407,12 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\alast_id\x18\x04 \x01(\x04R\x06lastId\x12\x1d\n" +
 	"\n" +
 	"live_bytes\x18\x05 \x01(\x03R\tliveBytes\x122\n" +
-	"\tuncounted\x18\x06 \x01(\v2\x14.coppice.record.AddrR\tuncounted*]\n" +
+	"\tuncounted\x18\x06 \x01(\v2\x14.coppice.record.AddrR\tuncounted*`\n" +
+	"\bStanding\x12\x11\n" +
+	"\rSTANDING_HELD\x10\x00\x12\x13\n" +
+	"\x0fSTANDING_LAPSED\x10\x01\x12\x16\n" +
+	"\x12STANDING_FORFEITED\x10\x02\x12\x14\n" +
+	"\x10STANDING_EVICTED\x10\x03*]\n" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\x0e\n" +
 	"\n" +
@@ -1567,56 +2448,82 @@ func file_engine_internal_record_record_proto_rawDescGZIP() []byte {
 	return file_engine_internal_record_record_proto_rawDescData
 }
 
-var file_engine_internal_record_record_proto_enumTypes = make([]protoimpl.EnumInfo, 4)
-var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 15)
+var file_engine_internal_record_record_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
+var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
 var file_engine_internal_record_record_proto_goTypes = []any{
-	(Kind)(0),          // 0: coppice.record.Kind
-	(Versioning)(0),    // 1: coppice.record.Versioning
-	(Retention)(0),     // 2: coppice.record.Retention
-	(Lane)(0),          // 3: coppice.record.Lane
-	(*Op)(nil),         // 4: coppice.record.Op
-	(*Put)(nil),        // 5: coppice.record.Put
-	(*Edit)(nil),       // 6: coppice.record.Edit
-	(*Entry)(nil),      // 7: coppice.record.Entry
-	(*ObjectLock)(nil), // 8: coppice.record.ObjectLock
-	(*Settings)(nil),   // 9: coppice.record.Settings
-	(*Bucket)(nil),     // 10: coppice.record.Bucket
-	(*Token)(nil),      // 11: coppice.record.Token
-	(*Totals)(nil),     // 12: coppice.record.Totals
-	(*Range)(nil),      // 13: coppice.record.Range
-	(*Addr)(nil),       // 14: coppice.record.Addr
-	(*Position)(nil),   // 15: coppice.record.Position
-	(*State)(nil),      // 16: coppice.record.State
-	(*Commit)(nil),     // 17: coppice.record.Commit
-	(*Applied)(nil),    // 18: coppice.record.Applied
+	(Standing)(0),       // 0: coppice.record.Standing
+	(Kind)(0),           // 1: coppice.record.Kind
+	(Versioning)(0),     // 2: coppice.record.Versioning
+	(Retention)(0),      // 3: coppice.record.Retention
+	(Lane)(0),           // 4: coppice.record.Lane
+	(*Op)(nil),          // 5: coppice.record.Op
+	(*Put)(nil),         // 6: coppice.record.Put
+	(*Edit)(nil),        // 7: coppice.record.Edit
+	(*Step)(nil),        // 8: coppice.record.Step
+	(*Lease)(nil),       // 9: coppice.record.Lease
+	(*Terms)(nil),       // 10: coppice.record.Terms
+	(*HeldLock)(nil),    // 11: coppice.record.HeldLock
+	(*LeaseChange)(nil), // 12: coppice.record.LeaseChange
+	(*FileLocks)(nil),   // 13: coppice.record.FileLocks
+	(*Rollback)(nil),    // 14: coppice.record.Rollback
+	(*Leases)(nil),      // 15: coppice.record.Leases
+	(*Receipt)(nil),     // 16: coppice.record.Receipt
+	(*Entry)(nil),       // 17: coppice.record.Entry
+	(*ObjectLock)(nil),  // 18: coppice.record.ObjectLock
+	(*Settings)(nil),    // 19: coppice.record.Settings
+	(*Bucket)(nil),      // 20: coppice.record.Bucket
+	(*Token)(nil),       // 21: coppice.record.Token
+	(*Totals)(nil),      // 22: coppice.record.Totals
+	(*Range)(nil),       // 23: coppice.record.Range
+	(*Addr)(nil),        // 24: coppice.record.Addr
+	(*Position)(nil),    // 25: coppice.record.Position
+	(*State)(nil),       // 26: coppice.record.State
+	(*Commit)(nil),      // 27: coppice.record.Commit
+	(*Applied)(nil),     // 28: coppice.record.Applied
 }
 var file_engine_internal_record_record_proto_depIdxs = []int32{
-	5,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
-	6,  // 1: coppice.record.Op.edit:type_name -> coppice.record.Edit
-	7,  // 2: coppice.record.Put.entry:type_name -> coppice.record.Entry
-	12, // 3: coppice.record.Edit.totals:type_name -> coppice.record.Totals
-	0,  // 4: coppice.record.Entry.kind:type_name -> coppice.record.Kind
-	9,  // 5: coppice.record.Entry.settings:type_name -> coppice.record.Settings
-	11, // 6: coppice.record.Entry.token:type_name -> coppice.record.Token
-	1,  // 7: coppice.record.Entry.versioning:type_name -> coppice.record.Versioning
-	8,  // 8: coppice.record.Entry.object_lock:type_name -> coppice.record.ObjectLock
-	2,  // 9: coppice.record.ObjectLock.mode:type_name -> coppice.record.Retention
-	10, // 10: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
-	7,  // 11: coppice.record.State.entry:type_name -> coppice.record.Entry
-	12, // 12: coppice.record.State.totals:type_name -> coppice.record.Totals
-	13, // 13: coppice.record.State.root:type_name -> coppice.record.Range
-	15, // 14: coppice.record.Commit.base:type_name -> coppice.record.Position
-	15, // 15: coppice.record.Commit.position:type_name -> coppice.record.Position
-	16, // 16: coppice.record.Commit.states:type_name -> coppice.record.State
-	16, // 17: coppice.record.Commit.unchanged:type_name -> coppice.record.State
-	15, // 18: coppice.record.Applied.position:type_name -> coppice.record.Position
-	15, // 19: coppice.record.Applied.end:type_name -> coppice.record.Position
-	14, // 20: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
-	21, // [21:21] is the sub-list for method output_type
-	21, // [21:21] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	6,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
+	7,  // 1: coppice.record.Op.edit:type_name -> coppice.record.Edit
+	12, // 2: coppice.record.Op.leases:type_name -> coppice.record.LeaseChange
+	14, // 3: coppice.record.Op.rollback:type_name -> coppice.record.Rollback
+	16, // 4: coppice.record.Op.receipt:type_name -> coppice.record.Receipt
+	17, // 5: coppice.record.Put.entry:type_name -> coppice.record.Entry
+	22, // 6: coppice.record.Edit.totals:type_name -> coppice.record.Totals
+	8,  // 7: coppice.record.Edit.step:type_name -> coppice.record.Step
+	10, // 8: coppice.record.Lease.terms:type_name -> coppice.record.Terms
+	8,  // 9: coppice.record.Lease.recent:type_name -> coppice.record.Step
+	11, // 10: coppice.record.Lease.locks:type_name -> coppice.record.HeldLock
+	0,  // 11: coppice.record.Terms.standing:type_name -> coppice.record.Standing
+	9,  // 12: coppice.record.LeaseChange.puts:type_name -> coppice.record.Lease
+	8,  // 13: coppice.record.LeaseChange.step:type_name -> coppice.record.Step
+	13, // 14: coppice.record.LeaseChange.locks:type_name -> coppice.record.FileLocks
+	11, // 15: coppice.record.FileLocks.locks:type_name -> coppice.record.HeldLock
+	9,  // 16: coppice.record.Leases.leases:type_name -> coppice.record.Lease
+	14, // 17: coppice.record.Leases.rollbacks:type_name -> coppice.record.Rollback
+	1,  // 18: coppice.record.Entry.kind:type_name -> coppice.record.Kind
+	19, // 19: coppice.record.Entry.settings:type_name -> coppice.record.Settings
+	21, // 20: coppice.record.Entry.token:type_name -> coppice.record.Token
+	2,  // 21: coppice.record.Entry.versioning:type_name -> coppice.record.Versioning
+	18, // 22: coppice.record.Entry.object_lock:type_name -> coppice.record.ObjectLock
+	3,  // 23: coppice.record.ObjectLock.mode:type_name -> coppice.record.Retention
+	20, // 24: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
+	17, // 25: coppice.record.State.entry:type_name -> coppice.record.Entry
+	22, // 26: coppice.record.State.totals:type_name -> coppice.record.Totals
+	23, // 27: coppice.record.State.root:type_name -> coppice.record.Range
+	15, // 28: coppice.record.State.leases:type_name -> coppice.record.Leases
+	16, // 29: coppice.record.State.receipts:type_name -> coppice.record.Receipt
+	25, // 30: coppice.record.Commit.base:type_name -> coppice.record.Position
+	25, // 31: coppice.record.Commit.position:type_name -> coppice.record.Position
+	26, // 32: coppice.record.Commit.states:type_name -> coppice.record.State
+	26, // 33: coppice.record.Commit.unchanged:type_name -> coppice.record.State
+	25, // 34: coppice.record.Applied.position:type_name -> coppice.record.Position
+	25, // 35: coppice.record.Applied.end:type_name -> coppice.record.Position
+	24, // 36: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
+	37, // [37:37] is the sub-list for method output_type
+	37, // [37:37] is the sub-list for method input_type
+	37, // [37:37] is the sub-list for extension type_name
+	37, // [37:37] is the sub-list for extension extendee
+	0,  // [0:37] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_record_proto_init() }
@@ -1629,8 +2536,8 @@ func file_engine_internal_record_record_proto_init() {
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_record_proto_rawDesc), len(file_engine_internal_record_record_proto_rawDesc)),
-			NumEnums:      4,
-			NumMessages:   15,
+			NumEnums:      5,
+			NumMessages:   24,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

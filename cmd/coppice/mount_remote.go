@@ -1,0 +1,119 @@
+package main
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"log/slog"
+	"math"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/keeper"
+)
+
+// detachedVariable tells a process that it is the one which stays behind.
+const detachedVariable = "COPPICE_DETACHED"
+
+type remoteFlags struct {
+	foreground bool
+	patience   duration
+}
+
+func (a *app) mountRemotely(ctx context.Context, spec *coppicev1.Mount, flags remoteFlags) error {
+	if !flags.foreground {
+		return a.detach(spec, flags)
+	}
+	spec.Tenant = a.target.Tenant
+	err := keeper.Run(untilSignal(ctx), keeper.Config{
+		Client: a.client, Mount: spec, Patience: flags.patience.Duration, Log: a.logger(slog.LevelInfo),
+		Ready: func(made *coppicev1.Mount, folder string) error {
+			if err := a.printMounted(made); err != nil || os.Getenv(detachedVariable) == "" {
+				return err
+			}
+			return leaveParent(filepath.Join(folder, "log"))
+		},
+	})
+	if errors.Is(err, engine.ErrBusy) && spec.GetExclusive() && strings.Contains(err.Error(), "exclusive use") {
+		return fmt.Errorf("%w; end that first, or pass --force", err)
+	}
+	return err
+}
+
+// detach starts this command again in the foreground of a session of its own, and returns once that has
+// printed its result. The token goes in the environment, which other users cannot read.
+func (a *app) detach(spec *coppicev1.Mount, flags remoteFlags) error {
+	program, err := os.Executable()
+	if err != nil {
+		return err
+	}
+	args := []string{"mount", "--foreground", "--json", "--server", a.target.Server, "--patience", flags.patience.String()}
+	for name, set := range map[string]bool{
+		"insecure": a.target.Insecure, "read-only": spec.GetReadOnly(), "exclusive": spec.GetExclusive(),
+		"force": spec.GetForce(), "privileged": spec.GetPrivileged(),
+	} {
+		if set {
+			args = append(args, "--"+name)
+		}
+	}
+	cmd := exec.Command(program, append(args, "--", spec.GetRef(), spec.GetDir())...)
+	cmd.Env = append(os.Environ(), detachedVariable+"=1", "COPPICE_TOKEN="+a.target.Token, "COPPICE_TENANT="+a.target.Tenant, "COPPICE_CA=")
+	if a.target.CA != nil { // its file may have been a pipe, which is now empty
+		cmd.Stdin, cmd.Env = bytes.NewReader(a.target.CA), append(cmd.Env, "COPPICE_CA=/dev/stdin")
+	}
+	cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Setsid: true}
+	// It must not keep a lock or a pipe of the caller's for as long as the mount lasts.
+	_ = unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC) // an old kernel passes them on
+
+	said, result, err := start(cmd)
+	if err != nil {
+		return err
+	}
+	var m mount
+	if json.Unmarshal(result, &m) == nil {
+		return a.print(m, func(p page) { p.linef("Mounted %s.", m.summary()) })
+	}
+	err = cmd.Wait()
+	if _, why, found := strings.Cut("\n"+string(said), "\ncoppice: "); found {
+		return errors.New(why)
+	}
+	return fmt.Errorf("the process that was to serve the mount ended (%w): %s", err, said)
+}
+
+// start returns what a process writes until it ends, or lets go of its output.
+func start(cmd *exec.Cmd) (stderr, stdout []byte, err error) {
+	errPipe, err := cmd.StderrPipe()
+	if err != nil {
+		return nil, nil, err
+	}
+	outPipe, err := cmd.StdoutPipe()
+	if err != nil {
+		return nil, nil, err
+	} else if err := cmd.Start(); err != nil {
+		return nil, nil, err
+	}
+	if stderr, err = io.ReadAll(errPipe); err == nil { // its one result fits in the other pipe meanwhile
+		stdout, err = io.ReadAll(outPipe)
+	}
+	return stderr, stdout, err
+}
+
+// leaveParent sends all further output to a log.
+func leaveParent(path string) error {
+	log, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
+	if err != nil {
+		return err
+	}
+	defer log.Close()
+	return errors.Join(unix.Dup2(int(log.Fd()), unix.Stdout), unix.Dup2(int(log.Fd()), unix.Stderr))
+}

@@ -1,0 +1,227 @@
+package engine
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// A change that a crash lost can be made again, with the same outcome, only on the very state that it
+// first met. Three rules see to that:
+//
+//   - Authors take turns at a disk, and a turn starts with a sync of the one before. So what a crash
+//     takes from a disk is all one session's.
+//   - After a start, a disk's other writers wait for its clients to replay.
+//   - A change knows how many edits others had made before it. If they have made more, it is refused.
+
+const (
+	// MaxAwaited is the most changes for which a client may be awaiting replies.
+	MaxAwaited = 16
+	// graceTime is how long a start waits for a client to return. One that has may take up to LeaseTime.
+	graceTime = 2 * time.Second
+)
+
+var errOvertakenReplay = errs.New(ErrStale, "others have changed the disk since the server lost this session's last writes")
+
+// Change is one of the numbered changes of a session with a lease.
+type Change struct {
+	// Sequence rises with each.
+	Sequence uint64
+	// Awaited is the first for which the client has had no reply.
+	Awaited uint64
+	// Piecemeal is set for Allocate and CopyFrom, which may take many edits, and are harmless to repeat.
+	Piecemeal bool
+	// Replay is set if the change was made before, and lost.
+	Replay bool
+
+	// Time and Others are the circumstances of the change. Making it sets them, and a replay brings them.
+	Time   time.Time
+	Others uint64
+	// Edits is how many it took. With none, there is nothing to replay.
+	Edits int
+	// Orphaned is an inode that now stays only until Forget.
+	Orphaned Ino
+}
+
+// Apply runs one change to the session's files, and returns its error. Calls must not overlap. Run returns
+// what Results should give for a piecemeal change.
+func (h *Lease) Apply(c *Change, run func() (uint64, error)) error {
+	s, l := h.Files, h.lease
+	s.d.mu.RLock()
+	last := l.stored.GetSequence()
+	s.d.mu.RUnlock()
+	if c.Sequence <= last {
+		return errs.New(ErrInvalid, "change %d comes after change %d", c.Sequence, last)
+	}
+	s.current = c
+	result, err := run()
+	s.current = nil
+	if !c.Piecemeal || c.Edits == 0 {
+		return err
+	} else if err == nil {
+		err = h.recordStep(&record.Step{Lease: l.id, Sequence: c.Sequence, Awaited: c.Awaited, Result: result})
+	}
+	if err != nil || c.Edits > 1 { // others may have come between its edits, so it could not be replayed
+		if err := l.sync(); err != nil {
+			return err
+		}
+	}
+	return err
+}
+
+func (h *Lease) recordStep(step *record.Step) error {
+	h.d.mu.Lock()
+	defer h.d.mu.Unlock()
+	if err := h.err(); err != nil {
+		return err
+	}
+	err := h.lease.record(&record.LeaseChange{Step: step})
+	h.d.lastWrite.Store(max(h.d.lastWrite.Load(), h.lease.lastWrite.Load())) // it is part of the change
+	return err
+}
+
+// making returns the change that a session with a lease is making. The methods of a nil one do nothing.
+func (s *Files) making() *Change {
+	if s == nil {
+		return nil
+	}
+	return s.current
+}
+
+func (c *Change) replays() bool { return c != nil && c.Replay }
+
+// begin, step and made are editTree's.
+func (c *Change) begin(t *filesys.Txn, by *Files) error {
+	if c == nil {
+		return nil
+	}
+	others := by.d.leases.edits - by.lease.stored.GetEdits()
+	if !c.Replay {
+		c.Time, c.Others = t.Now, others
+	} else if t.Now = c.Time; others != c.Others {
+		return errOvertakenReplay
+	}
+	return nil
+}
+
+func (c *Change) step(t *filesys.Txn, by *Files) *record.Step {
+	if c == nil {
+		return nil
+	}
+	step := &record.Step{Lease: by.lease.id}
+	if !c.Piecemeal {
+		step.Sequence, step.Awaited = c.Sequence, c.Awaited
+	}
+	if next := by.d.totals.NextIno; t.Totals.NextIno > next {
+		step.Result = uint64(next)
+	}
+	return step
+}
+
+func (c *Change) made(t *filesys.Txn) {
+	if c != nil {
+		c.Edits, c.Orphaned = c.Edits+1, t.Orphaned
+	}
+}
+
+// takeTurn locks entry.turn, unless it fails. Readers go on while it waits.
+func (d *entry) takeTurn(author *lease) error {
+	d.turn.Lock()
+	if d.author != author {
+		if err := d.account.sync(d.lastWrite.Load()); err != nil {
+			d.turn.Unlock()
+			return err
+		}
+		d.author = author
+	}
+	return nil
+}
+
+// grace is the time after a start in which a disk is kept for replays.
+type grace struct {
+	over chan struct{}
+
+	mu      sync.Mutex
+	awaited map[*lease]bool // true once its client is back
+}
+
+func (d *entry) startGrace(writers []*lease) {
+	if len(writers) == 0 {
+		return
+	}
+	g := &grace{over: make(chan struct{}), awaited: map[*lease]bool{}}
+	for _, l := range writers {
+		g.awaited[l] = false
+	}
+	d.grace.Store(g)
+	go func() {
+		for _, stage := range []time.Duration{graceTime, LeaseTime - graceTime} {
+			select {
+			case <-time.After(stage):
+				g.drop(func(_ *lease, back bool) bool { return !back || stage != graceTime })
+			case <-g.over:
+			case <-d.account.e.closing.Done():
+				return
+			}
+		}
+		d.grace.Store(nil)
+	}()
+}
+
+// welcome has the grace wait for a client that is back to finish its replay.
+func (g *grace) welcome(l *lease) {
+	if g != nil {
+		g.mu.Lock()
+		defer g.mu.Unlock()
+		if _, awaited := g.awaited[l]; awaited {
+			g.awaited[l] = true
+		}
+	}
+}
+
+func (g *grace) excuse(l *lease) {
+	if g != nil {
+		g.drop(func(other *lease, _ bool) bool { return other == l })
+	}
+}
+
+func (g *grace) drop(match func(l *lease, back bool) bool) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	for l, back := range g.awaited {
+		if match(l, back) {
+			if delete(g.awaited, l); len(g.awaited) == 0 {
+				close(g.over)
+			}
+		}
+	}
+}
+
+// awaitGrace returns once the disk's clients have replayed, or are late. The caller holds no lock.
+func (d *entry) awaitGrace(ctx context.Context) error {
+	g := d.grace.Load()
+	if g == nil {
+		return nil
+	}
+	closing := d.account.e.closing
+	select {
+	case <-g.over:
+		return nil
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	case <-closing.Done():
+		return context.Cause(closing)
+	}
+}
+
+// awaitGrace is for a call that must see every write that has returned. It leaves a bad ref to that call.
+func (a *Access) awaitGrace(ctx context.Context, ref Ref) error {
+	if d, _ := a.lookUp(ctx, ref, mayRead); d != nil {
+		return d.awaitGrace(ctx)
+	}
+	return nil
+}

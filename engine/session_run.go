@@ -1,0 +1,110 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+)
+
+// This file holds the two ways in which a session runs an operation: read and change.
+
+// read runs a read of the file system, for as long as alive is.
+func read[T any](alive context.Context, s *Files, get func(filesys.View) (T, error)) (T, error) {
+	result, err := readUnconfirmed(alive, s, get)
+	return result, cmp.Or(s.Confirm(), err)
+}
+
+// Confirm returns once the session is known not to have been stale at some moment since the call. Only
+// TryReadAt needs it, and only in a cluster.
+func (s *Files) Confirm() error {
+	if s.frozen || s.d.info.Load().GetDisk() != 0 { // it never changes
+		return nil
+	}
+	return s.e.confirm()
+}
+
+func readUnconfirmed[T any](alive context.Context, s *Files, get func(filesys.View) (T, error)) (result T, err error) {
+	err = s.e.warming(func(wait bool) (err error) {
+		result, err = readOnce(alive, s, wait, get)
+		return err
+	})
+	return result, err
+}
+
+func readOnce[T any](alive context.Context, s *Files, wait bool, get func(filesys.View) (T, error)) (result T, err error) {
+	s.e.activity.Add(1)
+	s.d.mu.RLock()
+	defer s.d.mu.RUnlock()
+	if err := causeOf(alive); err != nil {
+		return result, err
+	}
+	return get(s.e.view(&s.d.tree, wait))
+}
+
+// admit lets a change that adds n bytes through, once there is room for it.
+func (s *Files) admit(alive context.Context, priority journal.Priority, n int64) error {
+	if err := causeOf(alive); err != nil {
+		return err
+	} else if s.readOnly {
+		return ErrReadOnly
+	} else if !s.current.replays() {
+		if err := s.d.awaitGrace(alive); err != nil {
+			return err
+		}
+	}
+	s.e.paceCaches(s.d, s)
+	return s.d.account.admit(priority, n)
+}
+
+// change runs one operation on the file system, if alive still is. It may be run more than once.
+func (s *Files) change(alive context.Context, priority journal.Priority, operate func(*filesys.Txn) error) error {
+	if err := s.admit(alive, priority, 0); err != nil {
+		return err
+	}
+	return s.changeAdmitted(alive, priority, nil, operate)
+}
+
+// changeAdmitted tries again, with commits held off, if one overtakes the operation. Then renew, if
+// set, adds its data to the journal again.
+func (s *Files) changeAdmitted(alive context.Context, priority journal.Priority, renew func() error, operate func(*filesys.Txn) error) error {
+	try := func(wait bool) error {
+		if err := s.d.takeTurn(s.lease); err != nil {
+			return err
+		}
+		defer s.d.turn.Unlock()
+		s.d.mu.Lock()
+		defer s.d.mu.Unlock()
+		if err := causeOf(alive); err != nil {
+			return err
+		}
+		return s.e.editTree(s.e.newTxn(s.d, wait), s.d, s, priority, operate)
+	}
+	err := s.e.warming(func(wait bool) error {
+		if err := try(wait); !errors.Is(err, errOvertaken) {
+			return err
+		}
+		s.e.cutMu.RLock()
+		defer s.e.cutMu.RUnlock()
+		if renew != nil {
+			if err := renew(); err != nil {
+				return err
+			}
+		}
+		return try(wait)
+	})
+	if s.guest { // Objects settles its own failures
+		return err
+	}
+	return s.confirmFailure(err)
+}
+
+// confirmFailure makes sure that a refusal did not come from stale state.
+func (s *Files) confirmFailure(err error) error {
+	if err == nil || errors.Is(err, ErrUnavailable) {
+		return err
+	}
+	return cmp.Or(s.Confirm(), err)
+}

@@ -1,0 +1,194 @@
+// Package remote is a mount's session with a server in another process. It gives package fuse a file
+// system that outlasts the server: when the connection is lost, calls pause until there is another,
+// and the changes that the server lost are made again.
+//
+// What must hold:
+//   - Every change that has returned is durable, or is in the backlog.
+//   - A connection carries no new request until the backlog has been replayed on it, in order.
+//   - If that cannot be done, the session fails, and every call fails from then on.
+//   - What the kernel has been told is dropped within engine.CacheLease of asking for the last renewal.
+//
+// Lock order: session.ordering, session.mu, then any mutex of a smaller part. Nothing waits for the network
+// under session.mu.
+package remote
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"encoding/binary"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/remote/wire"
+)
+
+// DefaultPatience is how long calls wait for a server, unless Options say otherwise.
+const DefaultPatience = time.Minute
+
+// Options describe a session.
+type Options struct {
+	Ref engine.Ref
+	// These mean what they do in engine.OpenOptions.
+	ReadOnly, Exclusive, Force bool
+	Holder                     string
+	// Patience is how long calls wait while there is no server. They then fail, until there is one.
+	Patience time.Duration
+	Log      *slog.Logger
+}
+
+// Dial connects to whichever server has the disk now, as client.Client.DialMount does. An error with the
+// Connect code of a refusal ends the session.
+type Dial func(context.Context) (net.Conn, error)
+
+// Opener starts a session for a mount. Only that start is bound by ctx.
+func Opener(ctx context.Context, dial Dial, opts Options) fuse.Opener {
+	return func(cache engine.Cache) (fuse.FileSystem, error) {
+		s := newSession(dial, opts, cache)
+		l, err := s.begin(ctx)
+		if err != nil {
+			s.fail(err)
+			return nil, err
+		}
+		s.tasks.Go(func() { s.stayConnected(l) })
+		s.tasks.Go(s.settleInBackground)
+		s.tasks.Go(func() { s.cache.guard(s.ended) })
+		return s, nil
+	}
+}
+
+type session struct {
+	dial     Dial
+	opts     Options
+	lease    uint64
+	readOnly bool
+	cache    *cache
+	ended    context.Context // cancelled, with the reason, when the session fails or is closed
+	end      context.CancelCauseFunc
+	tasks    sync.WaitGroup
+
+	// Each holds a place for every request of its kind that awaits a reply.
+	calls, changes, lockWaits chan struct{}
+	ordering                  sync.Mutex // held from when a change is numbered until it has been sent
+	wantSettle                chan struct{}
+
+	mu       sync.Mutex
+	link     *link         // nil while there is none that has resumed
+	absent   error         // set once there has been none for longer than calls wait
+	moved    chan struct{} // closed when either of those changes
+	backlog  backlog
+	files    map[engine.Ino][]*file
+	lastFile uint64
+	opened   int
+	orphans  map[engine.Ino]struct{} // those that the server keeps for the kernel
+	unlocks  []*wire.Request         // for locks that may have been granted after their callers gave up
+}
+
+func newSession(dial Dial, opts Options, kernel engine.Cache) *session {
+	opts.Patience, opts.Log = cmp.Or(opts.Patience, DefaultPatience), cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
+	opts.Holder = strings.ToValidUTF8(opts.Holder[:min(len(opts.Holder), engine.MaxHolder)], "")
+	var id [8]byte
+	_, _ = rand.Read(id[:]) // it never fails
+	s := &session{
+		dial: dial, opts: opts, lease: binary.BigEndian.Uint64(id[:]) | 1, cache: newCache(kernel),
+		calls: make(chan struct{}, wire.MaxCalls), changes: make(chan struct{}, engine.MaxAwaited),
+		lockWaits: make(chan struct{}, wire.MaxLockWaits), wantSettle: make(chan struct{}, 1),
+		moved: make(chan struct{}), files: map[engine.Ino][]*file{}, orphans: map[engine.Ino]struct{}{},
+	}
+	s.backlog.awaited = map[uint64]*change{}
+	s.ended, s.end = context.WithCancelCause(context.Background())
+	return s
+}
+
+// setLink needs mu.
+func (s *session) setLink(l *link, absent error) {
+	s.link, s.absent = l, absent
+	close(s.moved)
+	s.moved = make(chan struct{})
+}
+
+// await returns a link that has resumed, even if ctx has ended.
+func (s *session) await(ctx context.Context) (*link, error) {
+	for {
+		s.mu.Lock()
+		l, absent, moved := s.link, s.absent, s.moved
+		s.mu.Unlock()
+		if s.ended.Err() != nil {
+			return nil, context.Cause(s.ended)
+		} else if l != nil && l.ended.Err() == nil {
+			return l, nil
+		} else if err := cmp.Or(absent, ctx.Err()); err != nil {
+			return nil, err
+		}
+		select {
+		case <-moved:
+		case <-ctx.Done():
+		case <-s.ended.Done():
+		}
+	}
+}
+
+// do makes a request that is harmless to repeat, on as many links as it takes.
+func (s *session) do(c *call) error {
+	s.calls <- struct{}{}
+	defer func() { <-s.calls }()
+	for {
+		l, err := s.await(context.Background())
+		if err != nil {
+			return err
+		} else if err := l.start(c).wait(); !errors.Is(err, errCut) {
+			return err
+		}
+	}
+}
+
+// failure is the error of a session that has failed. Only if it lost nothing is it merely stale.
+type failure struct {
+	cause error
+	lost  int
+}
+
+func (f failure) Error() string {
+	if f.lost > 0 {
+		return fmt.Sprintf("the mount has failed, and its last %d changes may be lost: %v", f.lost, f.cause)
+	}
+	return fmt.Sprintf("the mount has ended: %v", f.cause)
+}
+
+func (f failure) Is(kind error) bool { return f.lost == 0 && kind == engine.ErrStale }
+
+func (s *session) fail(cause error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.end(failure{cause, len(s.backlog.unsynced)})
+}
+
+// Close gives the lease back. It does not sync first, but fails if any change may not be durable.
+func (s *session) Close() error {
+	goodbye := &call{request: &wire.Request{Op: wire.Op_OP_GOODBYE}}
+	s.noteDurable(goodbye)
+	goodbye.answered = s.thenEnd(goodbye.answered)
+	err := s.do(goodbye)
+	s.fail(cmp.Or(err, engine.ErrClosed))
+	s.tasks.Wait()
+	if err := context.Cause(s.ended); !errors.Is(err, engine.ErrStale) {
+		return err
+	}
+	return nil
+}
+
+// thenEnd keeps a session that has said goodbye from taking the end of its lease for a fault.
+func (s *session) thenEnd(answered func(*wire.Reply)) func(*wire.Reply) {
+	return func(reply *wire.Reply) {
+		if answered(reply); reply.GetError() == nil {
+			s.fail(engine.ErrClosed)
+		}
+	}
+}

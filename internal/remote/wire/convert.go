@@ -1,0 +1,98 @@
+package wire
+
+import (
+	"time"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// Each New function here converts a value of the engine's, and each Engine method converts it back.
+
+// NewTime converts a time that may be nil.
+func NewTime(t *time.Time) *Time {
+	if t == nil {
+		return nil
+	}
+	return &Time{Seconds: t.Unix(), Nanos: uint32(t.Nanosecond())}
+}
+
+// Engine is the zero time for nil.
+func (t *Time) Engine() time.Time {
+	if t == nil {
+		return time.Time{}
+	}
+	return time.Unix(t.GetSeconds(), int64(t.GetNanos()))
+}
+
+func (t *Time) optional() *time.Time {
+	if t == nil {
+		return nil
+	}
+	return new(t.Engine())
+}
+
+// NewAttr is nil for the zero Attr.
+func NewAttr(a engine.Attr) *Attr {
+	if a.Ino == 0 {
+		return nil
+	}
+	return &Attr{
+		Ino: uint64(a.Ino), Mode: a.Mode, Uid: a.UID, Gid: a.GID, Links: a.Links, Device: a.Device, Size: a.Size, Allocated: a.Allocated,
+		Accessed: NewTime(&a.Accessed), Modified: NewTime(&a.Modified), Changed: NewTime(&a.Changed), Born: NewTime(&a.Born),
+	}
+}
+
+// Engine is the inverse of NewAttr.
+func (a *Attr) Engine() engine.Attr {
+	return engine.Attr{
+		Ino: engine.Ino(a.GetIno()), Mode: a.GetMode(), UID: a.GetUid(), GID: a.GetGid(), Links: a.GetLinks(), Device: a.GetDevice(),
+		Size: a.GetSize(), Allocated: a.GetAllocated(),
+		Accessed: a.GetAccessed().Engine(), Modified: a.GetModified().Engine(), Changed: a.GetChanged().Engine(), Born: a.GetBorn().Engine(),
+	}
+}
+
+// NewAttrChange shares c's pointers.
+func NewAttrChange(c engine.AttrChange) *AttrChange {
+	return &AttrChange{
+		Mode: c.Mode, Uid: c.UID, Gid: c.GID, Size: c.Size, Accessed: NewTime(c.Accessed), Modified: NewTime(c.Modified), DropSetId: c.DropSetID,
+	}
+}
+
+// Engine is the inverse of NewAttrChange.
+func (c *AttrChange) Engine() engine.AttrChange {
+	if c == nil {
+		return engine.AttrChange{}
+	}
+	return engine.AttrChange{
+		Mode: c.Mode, UID: c.Uid, GID: c.Gid, Size: c.Size,
+		Accessed: c.GetAccessed().optional(), Modified: c.GetModified().optional(), DropSetID: c.GetDropSetId(),
+	}
+}
+
+// NewSpec converts a Spec.
+func NewSpec(s engine.Spec) *Spec {
+	return &Spec{Mode: s.Mode, Uid: s.UID, Gid: s.GID, Device: s.Device, Target: []byte(s.Target)}
+}
+
+// Engine is the inverse of NewSpec.
+func (s *Spec) Engine() engine.Spec {
+	return engine.Spec{Mode: s.GetMode(), UID: s.GetUid(), GID: s.GetGid(), Device: s.GetDevice(), Target: string(s.GetTarget())}
+}
+
+// NewLock converts a Lock.
+func NewLock(l engine.Lock) *Lock {
+	return &Lock{Mode: uint32(l.Mode), First: l.First, Last: l.Last, Owner: l.Owner, Flock: l.Flock, Pid: l.PID}
+}
+
+// Engine is the inverse of NewLock.
+func (l *Lock) Engine() engine.Lock {
+	return engine.Lock{
+		Mode: engine.LockMode(l.GetMode()), First: l.GetFirst(), Last: l.GetLast(), Owner: l.GetOwner(), Flock: l.GetFlock(), PID: l.GetPid(),
+	}
+}
+
+// Inode is the place's, as the engine takes it.
+func (p *Place) Inode() engine.Ino { return engine.Ino(p.GetIno()) }
+
+// Text is the place's name, as the engine takes it.
+func (p *Place) Text() string { return string(p.GetName()) }

@@ -1,0 +1,108 @@
+// Package wire is the protocol between a remote mount and a server: frames, on one connection that
+// began as an HTTP/1.1 request. A frame is
+//
+//	+----------------+----------------+---------+---------+
+//	| message length | payload length | message | payload |
+//	+----------------+----------------+---------+---------+
+//	     4 bytes          4 bytes
+//
+// with big-endian lengths. The message is a Request or a Reply. File data travels beside it, so that
+// it is neither copied into a message nor out of one.
+package wire
+
+import (
+	"bufio"
+	"encoding/binary"
+	"fmt"
+	"io"
+	"sync"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+)
+
+// What each side may ask of the other. A server ends a connection that asks for more.
+const (
+	MaxPayload = 1 << 20
+	MaxRequest = 64 << 10
+	MaxReply   = 4 << 20
+	// MaxEntries is the most that one request lists, or reopens.
+	MaxEntries = 512
+	// MaxCalls is the most requests without a reply, other than changes, waiting locks and one renewal.
+	MaxCalls = 64
+	// MaxLockWaits is the most locks that may be waiting.
+	MaxLockWaits = 1024
+	// MaxFiles is the most that may be open.
+	MaxFiles = 1 << 17
+)
+
+// Pulse is how often a server that is well sends something.
+const Pulse = 300 * time.Millisecond
+
+const (
+	headerSize = 8
+	bufferSize = 32 << 10 // a larger payload passes the buffer by
+)
+
+// IsChange reports whether the op has a step.
+func (op Op) IsChange() bool { return op >= Op_OP_MAKE }
+
+// Reader reads frames.
+type Reader struct {
+	in      *bufio.Reader
+	limit   uint32
+	message []byte
+}
+
+// NewReader refuses messages of more than limit bytes.
+func NewReader(in io.Reader, limit uint32) *Reader {
+	return &Reader{in: bufio.NewReaderSize(in, bufferSize), limit: limit}
+}
+
+// Next reads a message, and returns the length of its payload, which the caller must read next.
+func (r *Reader) Next(m proto.Message) (payload int, err error) {
+	var header [headerSize]byte
+	if _, err := io.ReadFull(r.in, header[:]); err != nil {
+		return 0, err
+	}
+	size, extra := binary.BigEndian.Uint32(header[:]), binary.BigEndian.Uint32(header[4:])
+	if size > r.limit || extra > MaxPayload {
+		return 0, fmt.Errorf("a frame of %d and %d bytes is too large", size, extra)
+	} else if cap(r.message) < int(size) {
+		r.message = make([]byte, size)
+	}
+	if _, err := io.ReadFull(r.in, r.message[:size]); err != nil {
+		return 0, err
+	}
+	return int(extra), proto.Unmarshal(r.message[:size], m)
+}
+
+// Payload fills p.
+func (r *Reader) Payload(p []byte) error {
+	_, err := io.ReadFull(r.in, p)
+	return err
+}
+
+// Writer writes frames. It is safe for concurrent use, and its first failure is final.
+type Writer struct {
+	mu    sync.Mutex
+	out   *bufio.Writer
+	frame []byte
+}
+
+// NewWriter returns a Writer that has sent each frame when Send returns.
+func NewWriter(out io.Writer) *Writer { return &Writer{out: bufio.NewWriterSize(out, bufferSize)} }
+
+// Send writes one frame.
+func (w *Writer) Send(m proto.Message, payload []byte) (err error) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.frame, err = (proto.MarshalOptions{}).MarshalAppend(append(w.frame[:0], make([]byte, headerSize)...), m); err != nil {
+		return err
+	}
+	binary.BigEndian.PutUint32(w.frame, uint32(len(w.frame)-headerSize))
+	binary.BigEndian.PutUint32(w.frame[4:], uint32(len(payload)))
+	_, _ = w.out.Write(w.frame) // Flush reports these
+	_, _ = w.out.Write(payload)
+	return w.out.Flush()
+}
