@@ -6,15 +6,19 @@ export PATH := $(TOOLS)/bin:$(TOOLS)/python/bin:$(PATH):/usr/sbin:/sbin:$(TOOLS)
 # This leaves out the GCS client's gRPC load balancing, which is a fifth of the program and is never used.
 LEAN := disable_grpc_modules
 SEEDS ?= 10000
+CLUSTER_SEEDS ?= 2000
 FUZZTIME ?= 30s
 
-.PHONY: build run test lint e2e e2e-deps soak fuzz bench generate clean
+.PHONY: build run cluster test lint e2e e2e-deps soak cluster-soak fuzz bench generate clean
 
 build: ## Write bin/coppice.
 	CGO_ENABLED=0 go build -trimpath -tags $(LEAN) -o bin/coppice ./cmd/coppice
 
 run: build ## Serve a disk mounted at ./work.
 	@bin/coppice serve --mount work:./work
+
+cluster: build ## Run three nodes on this machine, with their data in ./cluster.
+	@scripts/local-cluster bin/coppice cluster
 
 test: ## Run the tests that need neither root nor outside programs.
 	go test -race -tags $(LEAN),fuzz $(ARGS) ./...
@@ -34,7 +38,7 @@ e2e: ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
 e2e-deps: ## Install those programs, on Debian or Ubuntu. Some need micromamba.
 	$(SUDO) apt-get update
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-		curl e2fsprogs fio fuse3 git libnbd-bin mount openssl python3-venv qemu-utils sqlite3 util-linux \
+		curl e2fsprogs fio fuse3 git iproute2 libnbd-bin mount nftables openssl python3-venv qemu-utils sqlite3 util-linux \
 		$(if $(shell command -v npm),,npm)
 	$(MAKE) "$(TOOLS)/python/bin/ruff"
 	test -d "$(TOOLS)/conda" || micromamba create -y -q -p "$(TOOLS)/conda" -c conda-forge awscli minio-server rclone
@@ -43,6 +47,9 @@ e2e-deps: ## Install those programs, on Debian or Ubuntu. Some need micromamba.
 
 soak: ## Run the model test on many seeds.
 	go test -timeout 0 -run TestRandomHistories ./engine -seeds $(SEEDS)
+
+cluster-soak: ## Run the cluster's simulation on many seeds.
+	go test -timeout 0 -tags $(LEAN) -run TestClusterHistories ./engine -cluster-seeds $(CLUSTER_SEEDS)
 
 fuzz: ## Fuzz each decoder in turn.
 	set -e; for target in $$(go test -tags fuzz -list '^Fuzz' ./fuzz | grep '^Fuzz'); do \

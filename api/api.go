@@ -43,6 +43,7 @@ func services(node Node) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle(coppicev1.NewDiskServiceHandler(diskService{node}, options))
 	mux.Handle(coppicev1.NewNodeServiceHandler(nodeService{node}, options))
+	mux.Handle(coppicev1.NewClusterServiceHandler(clusterService{}, options))
 	mux.Handle(coppicev1.NewAccessServiceHandler(accessService{node}, options,
 		connect.WithCodec(strictJSON("json")), connect.WithCodec(strictJSON("json; charset=utf-8"))))
 	mux.HandleFunc("GET "+coppicev1.MountPath, serveMount)

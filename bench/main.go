@@ -34,6 +34,9 @@ var suites = []struct {
 	{"files", fileWorkloads},
 	{"appends", appends},
 	{"memory", memory},
+	{"cluster-syncs", replicatedSyncs},
+	{"cluster-throughput", replicatedThroughput},
+	{"cluster-failover", failover},
 	{"s3-objects", objects},
 	{"s3-listing", listing},
 	{"tenants-memory", manyTenants},
@@ -47,7 +50,9 @@ var suites = []struct {
 func main() {
 	log.SetFlags(0)
 	flag.Parse()
-	if err := runSuites(); err != nil {
+	if *floorFile != "" {
+		serveFloor()
+	} else if err := runSuites(); err != nil {
 		log.Fatal(err)
 	}
 }

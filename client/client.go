@@ -41,6 +41,7 @@ type Client struct {
 	coppicev1.DiskServiceClient
 	coppicev1.NodeServiceClient
 	coppicev1.AccessServiceClient
+	coppicev1.ClusterServiceClient
 
 	caller *caller
 }
@@ -81,7 +82,7 @@ func New(opts Options) (_ *Client, err error) {
 	plain := connect.WithAcceptCompression("gzip", nil, nil)
 	return &Client{
 		coppicev1.NewDiskServiceClient(c, base, plain), coppicev1.NewNodeServiceClient(c, base, plain),
-		coppicev1.NewAccessServiceClient(c, base, plain), c,
+		coppicev1.NewAccessServiceClient(c, base, plain), coppicev1.NewClusterServiceClient(c, base, plain), c,
 	}, nil
 }
 

@@ -98,7 +98,7 @@ func (e *Engine) followBucket(ctx context.Context) error {
 		case <-ctx.Done():
 			return nil
 		}
-		if e.index.Applied().GetPosition().GetByte() > e.flushed().Position.Byte {
+		if e.index.Applied().GetPosition().GetByte() > e.flushed().Position.Byte || e.replica.Leader().Name == "" {
 			if err := e.packs.Follow(ctx, e.admitHead(anyTerm)); errors.Is(err, ErrFenced) || errors.Is(err, ErrWrongKey) {
 				return err
 			}

@@ -28,7 +28,8 @@ type handshake struct {
 	server   *Server
 	access   *engine.Access // that opened the disk
 	socket   net.Conn
-	noZeroes bool
+	flags    uint32 // the client's
+	relaying bool   // it goes only as far as TLS
 	option   uint32 // the one being answered
 	selected string // the export that allocation was selected for
 }
@@ -42,13 +43,11 @@ func (h *handshake) run(ctx context.Context) error {
 	if _, err := io.ReadFull(h.socket, head[:4]); err != nil {
 		return err
 	}
-	flags := be.Uint32(head[:])
-	if flags&^(flagFixedNewstyle|flagNoZeroes) != 0 {
-		return fmt.Errorf("unknown client flags %#x", flags)
+	if h.flags = be.Uint32(head[:]); h.flags&^(flagFixedNewstyle|flagNoZeroes) != 0 {
+		return fmt.Errorf("unknown client flags %#x", h.flags)
 	}
-	h.noZeroes = flags&flagNoZeroes != 0
 
-	for h.disk == nil {
+	for h.disk == nil && (!h.relaying || h.needsTLS()) {
 		if _, err := io.ReadFull(h.socket, head[:]); err != nil {
 			return err
 		}
@@ -184,7 +183,7 @@ func (h *handshake) exportName(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	if !h.noZeroes {
+	if h.flags&flagNoZeroes == 0 {
 		export = append(export, make([]byte, 124)...)
 	}
 	_, err = h.socket.Write(export)

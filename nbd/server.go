@@ -19,13 +19,13 @@ import (
 	"io"
 	"log/slog"
 	"net"
-	"sync"
 	"time"
 
 	"golang.org/x/sync/semaphore"
 	"golang.org/x/time/rate"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/socket"
 )
 
 const (
@@ -37,8 +37,7 @@ const (
 	// largeBuffers bounds the memory that all requests too large for a connection's own buffers take.
 	largeBuffers = 2 * MaxRequest
 	// patience bounds a handshake, and a transfer that holds some of that memory.
-	patience    = 30 * time.Second
-	acceptPause = 100 * time.Millisecond
+	patience = 30 * time.Second
 )
 
 // Server serves an engine's block disks.
@@ -73,20 +72,7 @@ func NewServer(e *engine.Engine, log *slog.Logger) *Server {
 // Serve accepts connections until ctx ends or the listener is closed. It closes the listener, and
 // returns once its connections have ended.
 func (s *Server) Serve(ctx context.Context, l net.Listener) {
-	var connections sync.WaitGroup
-	defer connections.Wait()
-	defer context.AfterFunc(ctx, func() { _ = l.Close() })()
-	for {
-		socket, err := l.Accept()
-		if errors.Is(err, net.ErrClosed) {
-			return
-		} else if err != nil {
-			s.log.Warn("cannot accept an NBD client", "error", err)
-			time.Sleep(acceptPause)
-			continue
-		}
-		connections.Go(func() { s.ServeConn(ctx, socket) })
-	}
+	socket.Serve(ctx, l, s.log, s.ServeConn)
 }
 
 // ServeConn serves one client until it leaves or ctx ends, and closes the socket.
@@ -128,7 +114,7 @@ func (s *Server) serve(ctx context.Context, socket net.Conn) error {
 		err = newConnection(s, h.socket, h.agreement).run(ctx)
 	}
 	if !stop() {
-		err = errors.New("its token has expired, or was revoked")
+		err = errors.New("its token has ended, or the server has stopped serving")
 	}
 	return errors.Join(err, h.disk.Close())
 }

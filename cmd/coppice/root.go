@@ -64,7 +64,7 @@ A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'.`,
 			root.AddCommand(cmd)
 		}
 	}
-	group("Server", a.serve(), a.status(), a.flush(), a.gc(), a.check())
+	group("Server", a.serve(), a.status(), a.flush(), a.gc(), a.check(), a.cluster())
 	group("Disks", a.create(), a.ls(), a.mount(), a.unmount(), a.resize(), a.export(), a.rm())
 	group("History", a.checkpoint(), a.branch(), a.rollback(), a.log())
 	group("Access", a.tenant(), a.token(), a.image())

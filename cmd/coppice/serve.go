@@ -20,6 +20,7 @@ func (a *app) serve() *cobra.Command {
 	var mounts mountFlag
 	var level slog.Level
 	var tcp networkFlags
+	var peers clusterFlags
 	store := newStoreFlags()
 	cmd := &cobra.Command{
 		Use:   "serve",
@@ -30,11 +31,16 @@ again whatever was mounted when it last ran.
 
 Writes reach the bucket within seconds. Its URL is file:///path, s3://bucket/prefix,
 r2://bucket/prefix?account=ID, gs://bucket/prefix or azblob://container/prefix, and credentials come
-from the provider's usual variables and files. With no --bucket, a folder in the data directory is used.`,
+from the provider's usual variables and files. With no --bucket, a folder in the data directory is used.
+
+With --node, it is one of 3 or 5 in a cluster, and a sync returns once most of them have the data. Start
+each with the same --peers, --cluster-key-file and --bucket. One of them may be a single node with data.`,
 		Example: `  coppice serve --mount work:./work
   coppice serve --data /var/lib/coppice --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key
   coppice serve --data /var/lib/restored --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key --take-over
-  coppice serve --listen :7070 --nbd :10809 --s3 :9000 --tls-cert cert.pem --tls-key key.pem`,
+  coppice serve --listen :7070 --nbd :10809 --s3 :9000 --tls-cert cert.pem --tls-key key.pem
+  coppice serve --node a --zone rack-1 --peers a=10.0.0.1:7070,b=10.0.0.2:7070,c=10.0.0.3:7070 --listen :7070 \
+    --cluster-key-file /etc/cluster.key --bucket s3://my-bucket/cluster --tls-cert cert.pem --tls-key key.pem`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			opts, err := store.options()
 			if err != nil {
@@ -44,13 +50,17 @@ from the provider's usual variables and files. With no --bucket, a folder in the
 			if err != nil {
 				return err
 			}
+			cluster, err := peers.cluster(tcp.control, store.bucket)
+			if err != nil {
+				return err
+			}
 			for _, m := range mounts {
 				m.Tenant = a.target.Tenant
 			}
 			limitMemory(opts.Memory)
 			log := a.logger(level)
 			err = node.Run(untilSignal(cmd.Context()), node.Config{
-				DataDir: a.target.DataDir, BucketURL: store.bucket, Engine: opts, Network: network, Mounts: mounts,
+				DataDir: a.target.DataDir, BucketURL: store.bucket, Engine: opts, Network: network, Cluster: cluster, Mounts: mounts,
 				Version: version(), Log: log,
 				Ready: func() {
 					log.Info("ready", "data", a.target.DataDir, "pid", os.Getpid())
@@ -70,6 +80,7 @@ from the provider's usual variables and files. With no --bucket, a folder in the
 	flags.Var(&mounts, "mount", "mount a disk, creating it if need be; may be repeated")
 	store.addTo(flags)
 	tcp.addTo(flags)
+	peers.addTo(flags)
 	flags.TextVar(&level, "log-level", level, "the least `level` to log: debug, info, warn or error")
 	fromEnvironment(flags)
 	return a.takes(cmd)

@@ -12,10 +12,10 @@ import (
 
 // storeFlags are the flags of serve that adjust the engine.
 type storeFlags struct {
-	bucket, keyFile, oldKeyFile    string
-	takeOver, readOnly, salvage    bool
-	memory, cacheSize, journalSize size
-	grace                          duration
+	bucket, keyFile, oldKeyFile        string
+	takeOver, readOnly, salvage, alone bool
+	memory, cacheSize, journalSize     size
+	grace                              duration
 }
 
 func newStoreFlags() *storeFlags {
@@ -29,6 +29,7 @@ func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 	flags.StringVar(&s.bucket, "bucket", "", "the `URL` of the bucket to flush to")
 	flags.BoolVar(&s.takeOver, "take-over", false, "on an empty data directory, serve the bucket's disks and fence their last owner")
 	flags.BoolVar(&s.readOnly, "read-only", false, "change nothing; on an empty data directory, serve the bucket's last flush")
+	flags.BoolVar(&s.alone, "alone", false, "make a node of a cluster that has lost its majority a single node, for good")
 	flags.StringVar(&s.keyFile, "key-file", "", "encrypt what goes to the bucket with the secret in this `file`")
 	flags.StringVar(&s.oldKeyFile, "old-key-file", "", "the `file` that --key-file replaces; needed for one start")
 	flags.Var(&s.cacheSize, "cache-size", "the most host space for data that the bucket holds too")
@@ -55,7 +56,7 @@ func (s *storeFlags) options() (opts engine.Options, err error) {
 	}
 	opts = engine.Options{
 		Memory: int64(s.memory), CacheSize: int64(s.cacheSize), JournalSize: int64(s.journalSize),
-		TakeOver: s.takeOver, ReadOnly: s.readOnly, Salvage: s.salvage,
+		TakeOver: s.takeOver, ReadOnly: s.readOnly, Salvage: s.salvage, Alone: s.alone,
 	}
 	if s.grace.given {
 		opts.Grace = cmp.Or(s.grace.Duration, -time.Second)

@@ -8,6 +8,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 	"syscall"
@@ -27,25 +28,41 @@ type Server struct {
 	// Startup is how long it took to answer.
 	Startup time.Duration
 
-	cmd    *exec.Cmd
-	exited chan struct{}
-	result error
+	logFile string
+	began   time.Time
+	cmd     *exec.Cmd
+	exited  chan struct{}
+	result  error
 }
 
 // Start runs a server on dataDir, with its log appended to logFile, and waits until it answers.
 func Start(binary, dataDir, logFile string, flags ...string) (*Server, error) {
+	s, err := Spawn(nil, binary, dataDir, logFile, flags...)
+	if err == nil {
+		err = s.Await()
+	}
+	if err != nil {
+		return nil, err
+	}
+	return s, nil
+}
+
+// Spawn is Start without the wait, for the nodes of a cluster. It runs the server under a command that
+// replaces itself with its arguments, if one is given.
+func Spawn(under []string, binary, dataDir, logFile string, flags ...string) (*Server, error) {
 	log, err := os.OpenFile(logFile, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return nil, err
 	}
 	defer log.Close()
-	s := &Server{DataDir: dataDir, exited: make(chan struct{})}
+	s := &Server{DataDir: dataDir, logFile: logFile, exited: make(chan struct{})}
 	if s.Client, err = client.New(client.Options{DataDir: dataDir}); err != nil {
 		return nil, err
 	}
-	s.cmd = exec.Command(binary, append([]string{"serve", "--data", dataDir}, flags...)...)
+	args := slices.Concat(under, []string{binary, "serve", "--data", dataDir}, flags)
+	s.cmd = exec.Command(args[0], args[1:]...)
 	s.cmd.Stderr, s.cmd.SysProcAttr = log, &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
-	began := time.Now()
+	s.began = time.Now()
 	if err := s.cmd.Start(); err != nil {
 		return nil, err
 	}
@@ -53,22 +70,29 @@ func Start(binary, dataDir, logFile string, flags ...string) (*Server, error) {
 		s.result = s.cmd.Wait()
 		close(s.exited)
 	}()
+	return s, nil
+}
 
+// Await returns once the server answers.
+func (s *Server) Await() error {
 	for s.Startup < patience {
 		_, err := s.GetStatus(context.Background(), &coppicev1.GetStatusRequest{})
-		if s.Startup = time.Since(began); err == nil {
-			return s, nil
+		if s.Startup = time.Since(s.began); err == nil {
+			return nil
 		}
 		select {
 		case <-s.exited:
-			text, _ := os.ReadFile(logFile)
-			return nil, fmt.Errorf("the server exited (%w): %s", s.result, text)
+			text, _ := os.ReadFile(s.logFile)
+			return fmt.Errorf("the server exited (%w): %s", s.result, text)
 		case <-time.After(2 * time.Millisecond):
 		}
 	}
 	s.Kill()
-	return nil, errors.New("the server never answered")
+	return errors.New("the server never answered")
 }
+
+// Signal sends the server a signal.
+func (s *Server) Signal(signal os.Signal) error { return s.cmd.Process.Signal(signal) }
 
 // Stop sends SIGTERM, and fails unless the server then exits cleanly.
 func (s *Server) Stop() error {

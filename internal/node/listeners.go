@@ -14,6 +14,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/coppicefs/coppice/api"
+	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/socket"
 	"github.com/coppicefs/coppice/nbd"
 	"github.com/coppicefs/coppice/s3gw"
@@ -86,8 +87,28 @@ func addressOf(l net.Listener) string {
 	return l.Addr().String()
 }
 
-// serve runs every surface until ctx ends, or one of them fails.
-func (n *node) serve(ctx context.Context) error {
+// connService serves one connection, and closes it.
+type connService func(context.Context, net.Conn)
+
+// surfaces are what a node's listeners lead to.
+type surfaces struct {
+	operator, control, s3 http.Handler
+	localNBD, remoteNBD   connService
+	relayedNBD            connService // for remote clients whose TLS ended at another node
+}
+
+func (n *node) newSurfaces(e *engine.Engine) *surfaces {
+	network := n.config.Network
+	return &surfaces{
+		operator: api.Handler(e, n), control: api.RemoteHandler(e, n),
+		s3:       s3gw.Handler(e, s3gw.Options{Region: network.S3Region, Domains: network.domains(), Log: n.log}),
+		localNBD: nbd.NewServer(e, n.log).ServeConn, remoteNBD: nbd.NewRemoteServer(e, n.log, network.TLS).ServeConn,
+		relayedNBD: nbd.NewRemoteServer(e, n.log, nil).ServeConn,
+	}
+}
+
+// serve starts every listener in a group. They run until ctx ends.
+func (n *node) serve(ctx context.Context, listeners *errgroup.Group, s *surfaces) error {
 	blocks, err := socket.Listen(ctx, n.config.DataDir, socket.NBD)
 	if err != nil {
 		return err
@@ -96,32 +117,30 @@ func (n *node) serve(ctx context.Context) error {
 	if err != nil {
 		return errors.Join(err, blocks.Close())
 	}
-	surfaces, ctx := errgroup.WithContext(ctx)
-	serveNBD := func(s *nbd.Server, l net.Listener) {
-		surfaces.Go(func() error {
-			s.Serve(ctx, l)
+	serveNBD := func(l net.Listener, serve connService) {
+		listeners.Go(func() error {
+			socket.Serve(ctx, l, n.log, serve)
 			return nil
 		})
 	}
-	serveNBD(nbd.NewServer(n.engine, n.log), blocks)
-	surfaces.Go(func() error { return serveHTTP(ctx, control, n.controlServer(api.Handler(n.engine, n), nil)) })
+	secure := n.config.Network.TLS
+	serveNBD(blocks, s.localNBD)
+	listeners.Go(func() error { return serveHTTP(ctx, control, n.controlServer(s.operator, nil)) })
 	if l := n.ports.nbd; l != nil {
-		n.log.Info("serving NBD", "address", l.Addr(), "tls", n.config.Network.TLS != nil)
-		serveNBD(nbd.NewRemoteServer(n.engine, n.log, n.config.Network.TLS), l)
+		n.log.Info("serving NBD", "address", l.Addr(), "tls", secure != nil)
+		serveNBD(l, s.remoteNBD)
 	}
 	if l := n.ports.control; l != nil {
-		n.log.Info("serving the control API", "address", l.Addr(), "tls", n.config.Network.TLS != nil)
-		l = netutil.LimitListener(l, maxConnections)
-		surfaces.Go(func() error {
-			return serveHTTP(ctx, l, n.controlServer(api.RemoteHandler(n.engine, n), n.config.Network.TLS))
+		n.log.Info("serving the control API", "address", l.Addr(), "tls", secure != nil)
+		listeners.Go(func() error {
+			return serveHTTP(ctx, netutil.LimitListener(l, maxConnections), n.controlServer(s.control, secure))
 		})
 	}
 	if l := n.ports.s3; l != nil {
-		n.log.Info("serving S3", "address", l.Addr(), "tls", n.config.Network.TLS != nil)
-		surfaces.Go(func() error { return serveHTTP(ctx, netutil.LimitListener(l, maxS3Connections), n.s3Server()) })
+		n.log.Info("serving S3", "address", l.Addr(), "tls", secure != nil)
+		listeners.Go(func() error { return serveHTTP(ctx, netutil.LimitListener(l, maxS3Connections), n.s3Server(s.s3)) })
 	}
-	n.config.Ready()
-	return surfaces.Wait()
+	return nil
 }
 
 func (n *node) httpServer(handler http.Handler, secure *tls.Config) *http.Server {
@@ -141,9 +160,8 @@ func (n *node) controlServer(handler http.Handler, secure *tls.Config) *http.Ser
 	return server
 }
 
-func (n *node) s3Server() *http.Server {
-	network := n.config.Network
-	server := n.httpServer(s3gw.Handler(n.engine, s3gw.Options{Region: network.S3Region, Domains: network.domains(), Log: n.log}), network.TLS)
+func (n *node) s3Server(handler http.Handler) *http.Server {
+	server := n.httpServer(handler, n.config.Network.TLS)
 	server.MaxHeaderBytes *= 4 // so that the gateway can answer in S3's own terms
 	server.IdleTimeout = time.Minute
 	return server

@@ -1,6 +1,7 @@
 package node
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -20,7 +21,7 @@ import (
 
 // mountTable is the node's mounts. Each stays, across restarts, until someone unmounts it.
 type mountTable struct {
-	engine  *engine.Engine
+	disks   disks
 	dataDir string
 	log     *slog.Logger
 
@@ -34,8 +35,8 @@ type mount struct {
 	live *fuse.Mount // nil if it could not be made again after a restart
 }
 
-func newMountTable(e *engine.Engine, dataDir string, log *slog.Logger) *mountTable {
-	return &mountTable{engine: e, dataDir: dataDir, log: log, mounts: map[string]*mount{}}
+func newMountTable(d disks, dataDir string, log *slog.Logger) *mountTable {
+	return &mountTable{disks: d, dataDir: dataDir, log: log, mounts: map[string]*mount{}}
 }
 
 // restore clears the dead mounts of an earlier run and mounts them again, then makes the wanted
@@ -68,24 +69,13 @@ func (t *mountTable) restore(ctx context.Context, wanted []*coppicev1.Mount) err
 		}
 	}
 	for _, spec := range wanted {
-		if err := t.createIfMissing(ctx, spec); err != nil {
+		if err := t.disks.createIfMissing(ctx, spec); err != nil {
 			return err
 		} else if err := t.add(ctx, spec); err != nil {
 			return err
 		}
 	}
 	return nil
-}
-
-func (t *mountTable) createIfMissing(ctx context.Context, spec *coppicev1.Mount) error {
-	a, err := t.engine.In(spec.GetTenant())
-	if err != nil || strings.Contains(spec.GetRef(), "@") {
-		return err
-	}
-	if _, err = a.Disk(ctx, spec.GetRef()); errors.Is(err, engine.ErrNotFound) {
-		_, err = a.Create(ctx, spec.GetRef(), engine.CreateOptions{})
-	}
-	return err
 }
 
 // Mount is part of api.Node.
@@ -116,13 +106,12 @@ func (t *mountTable) add(ctx context.Context, spec *coppicev1.Mount) error {
 	} else if err := t.checkFree(dir); err != nil {
 		return err
 	}
-	a, err := t.engine.In(spec.GetTenant())
+	spec.Tenant, spec.ReadOnly = cmp.Or(spec.GetTenant(), engine.DefaultTenant), spec.GetReadOnly() || ref.Checkpoint != ""
+	open, err := t.disks.opener(ctx, spec, ref)
 	if err != nil {
 		return err
 	}
-	spec.Tenant, spec.ReadOnly = a.Tenant(), spec.GetReadOnly() || ref.Checkpoint != ""
-	session := engine.OpenOptions{ReadOnly: spec.GetReadOnly(), Exclusive: spec.GetExclusive(), Holder: "the mount at " + dir}
-	live, err := fuse.New(dir, fuse.Local(ctx, a, ref, session), fuse.Options{
+	live, err := fuse.New(dir, open, fuse.Options{
 		Source: ref.String(), Privileged: spec.GetPrivileged(), Log: t.log.With("dir", dir),
 		OverFiles: t.mounts[dir] != nil, // something may have written there while the server was down
 	})

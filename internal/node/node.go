@@ -2,7 +2,7 @@
 // remembers its mounts.
 //
 // It starts the engine, then the mounts, then the sockets, so a server that answers has its mounts
-// up. It stops them in the opposite order.
+// up. It stops them in the opposite order. In a cluster it forwards to the leader what it cannot serve.
 package node
 
 import (
@@ -14,6 +14,8 @@ import (
 	"path/filepath"
 	"runtime"
 	"runtime/debug"
+
+	"golang.org/x/sync/errgroup"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/backends"
@@ -30,6 +32,8 @@ type Config struct {
 	// Engine lacks only its bucket and its log.
 	Engine  engine.Options
 	Network Network
+	// Cluster is nil for a single node.
+	Cluster *Cluster
 	// Mounts are made at the start, along with any disk that they name and that does not exist.
 	Mounts  []*coppicev1.Mount
 	Version string
@@ -64,18 +68,27 @@ func Run(ctx context.Context, config Config) (err error) {
 		defer func() { err = errors.Join(err, opts.Bucket.Close()) }()
 		opts.BucketName = bucketurl.Name(config.BucketURL)
 	}
+	n := &node{config: config, ports: ports}
+	if config.Cluster != nil {
+		return runMember(ctx, n, opts)
+	}
 	e, err := engine.Open(config.DataDir, opts)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, e.Close()) }()
 
-	n := &node{config: config, ports: ports, mountTable: newMountTable(e, config.DataDir, config.Log)}
+	n.mountTable = newMountTable(inEngine{e}, config.DataDir, config.Log)
 	defer n.close()
 	if err := n.restore(ctx, config.Mounts); err != nil {
 		return err
 	}
-	return n.serve(ctx)
+	listeners, ctx := errgroup.WithContext(ctx)
+	if err := n.serve(ctx, listeners, n.newSurfaces(e)); err != nil {
+		return err
+	}
+	config.Ready()
+	return listeners.Wait()
 }
 
 // freeMemory collects twice, since pooled buffers outlast one collection.

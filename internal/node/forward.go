@@ -1,0 +1,184 @@
+package node
+
+import (
+	"bytes"
+	"context"
+	"crypto/rand"
+	"crypto/tls"
+	"errors"
+	"fmt"
+	"io"
+	"log"
+	"maps"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"slices"
+	"strings"
+	"time"
+
+	"connectrpc.com/connect"
+
+	"github.com/coppicefs/coppice/api"
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/socket"
+	"github.com/coppicefs/coppice/s3gw"
+)
+
+const (
+	// maxKeptBody is the largest body that is kept, so that its request can be sent again.
+	maxKeptBody  = 64 << 10
+	bodyPatience = 30 * time.Second
+	retryPause   = 20 * time.Millisecond
+	// fromHeader tells the leader who called, for its log.
+	fromHeader = "Coppice-From"
+)
+
+// forwarder is one HTTP surface of a node in a cluster.
+type forwarder struct {
+	*member
+	service string
+	pick    func(*surfaces) http.Handler
+	way     *leaderTransport
+	proxy   *httputil.ReverseProxy
+}
+
+func newForwarder(m *member, service string, own *socket.Queue, pick func(*surfaces) http.Handler) *forwarder {
+	f := &forwarder{member: m, service: service, pick: pick}
+	f.way = newLeaderTransport(m, service != s3Service, func(ctx context.Context, name, address string) (net.Conn, error) {
+		if name != m.config.Cluster.Node {
+			return m.dialer.Dial(ctx, address, service)
+		}
+		near, far := net.Pipe()
+		own.Put(far)
+		return near, nil
+	})
+	f.proxy = &httputil.ReverseProxy{
+		Transport: f.way, ErrorHandler: f.refuse, ErrorLog: log.New(io.Discard, "", 0), BufferPool: &copyBuffers{},
+		Rewrite: func(r *httputil.ProxyRequest) {
+			r.Out.URL.RawQuery = r.In.URL.RawQuery // as it was signed
+			r.Out.Header.Set(fromHeader, r.In.RemoteAddr)
+		},
+		ModifyResponse: func(r *http.Response) error {
+			r.Header.Set(coppicev1.ForwardedHeader, "1")
+			return nil
+		},
+	}
+	return f
+}
+
+func (f *forwarder) fromOperator(r *http.Request) bool {
+	return f.service == operatorService && r.Header.Get("Authorization") == ""
+}
+
+func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if r.URL.Path == coppicev1.ClusterServiceGetClusterProcedure && f.fromOperator(r) && f.replica.Leader().Name == "" {
+		api.OwnViewHandler(f.replica).ServeHTTP(w, r)
+		return
+	}
+	l, err := f.awaitLeader(r.Context(), time.Now().Add(leaderPatience), nil)
+	if err != nil {
+		f.refuse(w, r, err)
+	} else if l.Engine != nil {
+		f.serveHere(f.surfacesOf(l.Engine), w, r)
+	} else if err := keepBody(w, r); err != nil {
+		http.Error(w, "the request's body ended early", http.StatusBadRequest)
+	} else {
+		f.forward(w, r)
+	}
+}
+
+func (f *forwarder) serveHere(s *surfaces, w http.ResponseWriter, r *http.Request) {
+	if r.Header.Get("Upgrade") == "" {
+		f.requests.count.Add(1)
+		defer f.requests.count.Add(-1)
+	}
+	f.pick(s).ServeHTTP(w, r)
+}
+
+// serveForwarded never forwards again. It says instead that the request has had no effect.
+func (f *forwarder) serveForwarded(w http.ResponseWriter, r *http.Request) {
+	if r.RemoteAddr = r.Header.Get(fromHeader); f.dialer.TLS {
+		r.TLS = &tls.ConnectionState{} // as the client came, since all nodes or none have it
+	}
+	if s := f.awaitOwnEngine(r.Context()); s != nil {
+		f.serveHere(s, w, r)
+	} else {
+		w.Header().Set("Connection", "close")
+		w.WriteHeader(http.StatusMisdirectedRequest)
+	}
+}
+
+func keepBody(w http.ResponseWriter, r *http.Request) error {
+	if r.ContentLength <= 0 || r.ContentLength > maxKeptBody {
+		return nil
+	}
+	control := http.NewResponseController(w)
+	_ = control.SetReadDeadline(time.Now().Add(bodyPatience))
+	body := make([]byte, r.ContentLength)
+	_, err := io.ReadFull(r.Body, body)
+	if err == nil {
+		_, _ = io.Copy(io.Discard, r.Body) // which tells the server that it has all been read
+		_ = control.SetReadDeadline(time.Time{})
+	}
+	r.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(body)), nil }
+	return err
+}
+
+func (f *forwarder) forward(w http.ResponseWriter, r *http.Request) {
+	if f.service == s3Service {
+		w = s3Spelling{w}
+	} else if r.Header.Get(coppicev1.RequestIDHeader) == "" {
+		r.Header.Set(coppicev1.RequestIDHeader, rand.Text())
+	}
+	f.proxy.ServeHTTP(w, r)
+}
+
+func (f *forwarder) refuse(w http.ResponseWriter, r *http.Request, cause error) {
+	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second)) // for the rest of its body
+	if !errors.Is(cause, errNoLeader) {
+		cause = fmt.Errorf("the leader did not answer, and may or may not have carried the request out: %w", cause)
+	}
+	if f.service == s3Service {
+		s3gw.Unavailable(w, r, cause.Error())
+	} else {
+		_ = connect.NewErrorWriter().Write(w, r, connect.NewError(connect.CodeUnavailable, cause)) // if that fails, the client has gone
+	}
+}
+
+// clientFor calls the leader as the sender of a request.
+func (f *forwarder) clientFor(sender *http.Request) coppicev1.NodeServiceClient {
+	return coppicev1.NewNodeServiceClient(onBehalf{f.way, sender}, "http://leader")
+}
+
+type onBehalf struct {
+	way    http.RoundTripper
+	sender *http.Request
+}
+
+func (o onBehalf) Do(r *http.Request) (*http.Response, error) {
+	for _, name := range []string{"Authorization", coppicev1.TenantHeader} {
+		r.Header[name] = o.sender.Header[name]
+	}
+	r.Header.Set(fromHeader, o.sender.RemoteAddr)
+	return o.way.RoundTrip(r)
+}
+
+// s3Spelling undoes what a proxy does to the case of headers. Clients take metadata's names from it.
+type s3Spelling struct{ http.ResponseWriter }
+
+func (s s3Spelling) Unwrap() http.ResponseWriter { return s.ResponseWriter }
+
+func (s s3Spelling) WriteHeader(status int) {
+	header := s.Header()
+	for _, name := range slices.Collect(maps.Keys(header)) {
+		values := header[name]
+		if delete(header, name); name == "Etag" {
+			name = "ETag"
+		} else if strings.HasPrefix(name, "X-Amz-Meta-") {
+			name = strings.ToLower(name)
+		}
+		header[name] = values
+	}
+	s.ResponseWriter.WriteHeader(status)
+}
