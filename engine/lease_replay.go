@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"sync"
 	"time"
@@ -62,27 +63,36 @@ func (h *Lease) Apply(c *Change, run func() (uint64, error)) error {
 	s.current = nil
 	if !c.Piecemeal || c.Edits == 0 {
 		return err
-	} else if err == nil {
-		err = h.recordStep(&record.Step{Lease: l.id, Sequence: c.Sequence, Awaited: c.Awaited, Result: result})
 	}
-	if err != nil || c.Edits > 1 { // others may have come between its edits, so it could not be replayed
-		if err := l.sync(); err != nil {
-			return err
-		}
+	var alone bool
+	if err == nil {
+		alone, err = h.finishPiecemeal(c, result)
 	}
-	return err
+	if err != nil || !alone { // it could not be replayed, so it must not be lost
+		return cmp.Or(l.sync(), err)
+	}
+	return nil
 }
 
-func (h *Lease) recordStep(step *record.Step) error {
-	h.d.mu.Lock()
-	defer h.d.mu.Unlock()
-	if err := h.err(); err != nil {
-		return err
+// finishPiecemeal records that a change is whole, and reports whether it was one edit that nobody else has followed.
+func (h *Lease) finishPiecemeal(c *Change, result uint64) (alone bool, err error) {
+	d, l := h.d, h.lease
+	if err := d.takeTurn(l); err != nil {
+		return false, err
 	}
-	err := h.lease.record(&record.LeaseChange{Step: step})
-	h.d.lastWrite.Store(max(h.d.lastWrite.Load(), h.lease.lastWrite.Load())) // it is part of the change
-	return err
+	defer d.turn.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if err := h.err(); err != nil {
+		return false, err
+	}
+	err = l.record(&record.LeaseChange{Step: &record.Step{Lease: l.id, Sequence: c.Sequence, Awaited: c.Awaited, Result: result}})
+	d.lastWrite.Store(max(d.lastWrite.Load(), l.lastWrite.Load()))
+	return c.Edits == 1 && c.Others == l.othersEdits(), err
 }
+
+// othersEdits needs entry.mu.
+func (l *lease) othersEdits() uint64 { return l.d.leases.edits - l.stored.GetEdits() }
 
 // making returns the change that a session with a lease is making. The methods of a nil one do nothing.
 func (s *Files) making() *Change {
@@ -99,7 +109,7 @@ func (c *Change) begin(t *filesys.Txn, by *Files) error {
 	if c == nil {
 		return nil
 	}
-	others := by.d.leases.edits - by.lease.stored.GetEdits()
+	others := by.lease.othersEdits()
 	if !c.Replay {
 		c.Time, c.Others = t.Now, others
 	} else if t.Now = c.Time; others != c.Others {

@@ -197,7 +197,8 @@ func TestALockAndItsWaiterSurviveACrash(t *testing.T) {
 			first.apart.Store(true)
 			h.crash(0)
 			time.Sleep(5 * time.Second)
-			require.Equal(t, 1, h.disk().Sessions[0].LockCount+h.disk().Sessions[1].LockCount)
+			sessions := h.disk().Sessions
+			require.Equal(t, 1, sessions[0].LockCount+sessions[1].LockCount, "%v %+v", committed, sessions)
 			require.ErrorIs(t, second.open("f").TryLock(engine.Lock{Mode: engine.LockShared, Owner: 2, Flock: true}), engine.ErrLocked)
 			first.apart.Store(false)
 			require.NoError(t, held.TryLock(unlock))
