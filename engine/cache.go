@@ -137,13 +137,10 @@ func (f *cacheFeed) await(least int) {
 	if delivered == nil || queued < least || stuck {
 		return
 	}
-	for began := time.Now(); ; {
+	for began := time.Now(); time.Since(began) < cachePatience; {
 		left := cachePatience - time.Since(began)
-		if f.lease != nil { // a client that is out of contact empties its cache by itself
+		if f.lease != nil {
 			left = min(left, CacheLease-f.lease.silence())
-		}
-		if left <= 0 {
-			break
 		}
 		select {
 		case <-delivered:
@@ -152,10 +149,21 @@ func (f *cacheFeed) await(least int) {
 			return
 		case <-time.After(left):
 		}
+		if f.lease != nil && f.lease.silence() >= CacheLease { // its client has emptied the cache by itself
+			return
+		}
 	}
 	f.mu.Lock()
 	defer f.mu.Unlock()
 	f.stuck = f.delivered != nil
+}
+
+// startOver is for a client's new connection, whose kernel may have missed anything.
+func (f *cacheFeed) startOver() {
+	f.add(Notice{})
+	f.mu.Lock()
+	defer f.mu.Unlock()
+	f.stuck = false
 }
 
 // invalidate tells the caches of a disk's sessions, but one, of edits. It needs Engine.mu.

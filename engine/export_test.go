@@ -1,6 +1,10 @@
 package engine
 
-import "testing"
+import (
+	"testing"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+)
 
 // Simulated is a fixture for tests outside the package, which may import its clients.
 type Simulated struct{ *fixture }
@@ -13,3 +17,9 @@ func (s Simulated) Maintain() error               { return s.maintain() }
 func (s Simulated) SyncJournal() error            { return s.journal.SyncAll() }
 func (s Simulated) JournalEnd() int64             { return s.journal.Position().Byte }
 func (s Simulated) Damage() []Damage              { return s.damage() }
+
+// BackUp returns a function after which the next loss of power leaves the data directory as it is now.
+func (s Simulated) BackUp() (restore func()) {
+	saved := s.mem.CrashClone(vfs.CrashCloneCfg{})
+	return func() { s.mem = saved }
+}

@@ -6,6 +6,7 @@ import (
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -51,10 +52,12 @@ func (l *lease) silence() time.Duration { return time.Since(*l.heard.Load()) }
 
 // sync returns once everything that the lease has done is durable.
 func (l *lease) sync() error {
-	if l.d.account.e.opts.ReadOnly {
+	e := l.d.account.e
+	if e.opts.ReadOnly {
 		return nil
 	}
-	return l.d.account.sync(max(l.lastWrite.Load(), l.d.lastWrite.Load()))
+	e.turns.noteSync(l.d.account)
+	return e.journal.Sync(journal.Position{Byte: max(l.lastWrite.Load(), l.d.lastWrite.Load())})
 }
 
 // record needs entry.mu.
@@ -106,7 +109,7 @@ func (l *lease) connect(a *Access) {
 	l.files = a.newSession(l.d, OpenOptions{ReadOnly: terms.GetReadOnly(), Exclusive: terms.GetExclusive(), Holder: terms.GetHolder()})
 	l.files.lease, l.files.cache = l, l.feed
 	l.d.leases.away[l] = struct{}{}
-	l.feed.add(Notice{})
+	l.feed.startOver()
 	l.hear()
 }
 

@@ -8,6 +8,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -142,7 +143,7 @@ func (c *Change) made(t *filesys.Txn) {
 func (d *entry) takeTurn(author *lease) error {
 	d.turn.Lock()
 	if d.author != author {
-		if err := d.account.sync(d.lastWrite.Load()); err != nil {
+		if err := d.account.e.journal.Sync(journal.Position{Byte: d.lastWrite.Load()}); err != nil {
 			d.turn.Unlock()
 			return err
 		}

@@ -37,7 +37,7 @@ func TestALateReplayGoesAheadOnlyIfNobodyElseHasChangedTheDisk(t *testing.T) {
 				return
 			}
 			for _, err := range []error{f.Sync(), m.Sync(), f.Write([]byte("x"), 0, engine.WriteOptions{}), m.Close()} {
-				require.ErrorContains(t, err, "last 2 changes may be lost")
+				require.ErrorContains(t, err, "may have lost its last changes")
 				require.NotErrorIs(t, err, engine.ErrStale)
 			}
 			require.EqualValues(t, 2, h.disk().Inodes)
@@ -198,7 +198,7 @@ func TestALockAndItsWaiterSurviveACrash(t *testing.T) {
 			h.crash(0)
 			time.Sleep(5 * time.Second)
 			sessions := h.disk().Sessions
-			require.Equal(t, 1, sessions[0].LockCount+sessions[1].LockCount, "%v %+v", committed, sessions)
+			require.Equal(t, 1, sessions[0].LockCount+sessions[1].LockCount)
 			require.ErrorIs(t, second.open("f").TryLock(engine.Lock{Mode: engine.LockShared, Owner: 2, Flock: true}), engine.ErrLocked)
 			first.apart.Store(false)
 			require.NoError(t, held.TryLock(unlock))
@@ -305,5 +305,69 @@ func TestRevokingATokenEndsItsLease(t *testing.T) {
 		time.Sleep(2 * time.Second)
 		require.Empty(t, h.disk().Sessions)
 		require.ErrorContains(t, f.Sync(), "revoked")
+	})
+}
+
+func TestALeaseIsOnlyItsOwnTokensAndGivesNoMoreThanTheTokenHas(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		access := func(opts engine.TokenOptions) *engine.Access {
+			_, secret, err := h.CreateToken(t.Context(), opts)
+			require.NoError(t, err)
+			return must(h.Authenticate(secret, ""))
+		}
+		ref, owner, reader := engine.Ref{Disk: "a"}, access(engine.TokenOptions{}), access(engine.TokenOptions{ReadOnly: true})
+		held := must(owner.OpenLease(t.Context(), ref, engine.LeaseOptions{ID: 1}))
+		_, err := reader.OpenLease(t.Context(), ref, engine.LeaseOptions{ID: 1, Resume: true})
+		require.ErrorIs(t, err, engine.ErrDenied)
+		_, err = reader.OpenLease(t.Context(), ref, engine.LeaseOptions{ID: 2, OpenOptions: engine.OpenOptions{Exclusive: true, Force: true}})
+		require.ErrorIs(t, err, engine.ErrInvalid)
+		require.NoError(t, held.Renew())
+		_, err = must(reader.OpenLease(t.Context(), ref, engine.LeaseOptions{ID: 2})).Make(engine.Root, "f", engine.Spec{})
+		require.ErrorIs(t, err, engine.ErrReadOnly)
+	})
+}
+
+func TestAMountFailsOnADiskThatHasOnlyTheSameName(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.mount()
+		require.NoError(t, m.create("f", "").Sync())
+		m.apart.Store(true)
+		time.Sleep(2 * time.Second)
+		require.NoError(t, h.Remove(t.Context(), engine.Ref{Disk: "a"}, engine.RemoveOptions{Force: true}))
+		must(h.Create(t.Context(), "a", engine.CreateOptions{}))
+		m.apart.Store(false)
+		_, err := m.Make(engine.Root, "g", engine.Spec{})
+		require.ErrorContains(t, err, "no record of the session")
+	})
+}
+
+func TestAMountFailsOnAServerThatLacksWhatItSynced(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.mount()
+		f := m.create("f", "")
+		require.NoError(t, f.Sync())
+		restore := h.BackUp()
+		require.NoError(t, f.Write([]byte("synced"), 0, engine.WriteOptions{}))
+		require.NoError(t, f.Sync())
+		h.cut()
+		restore()
+		h.crash(0)
+		require.ErrorContains(t, f.Sync(), "lacks changes that were synced")
+		require.Empty(t, h.disk().Sessions)
+		require.Error(t, m.Close())
+	})
+}
+
+func TestUnmountingWithNothingToLoseNeedsNoServer(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.mount()
+		m.create("f", "settled in the background")
+		time.Sleep(time.Second)
+		h.cut()
+		began := time.Now()
+		require.NoError(t, m.Close())
+		require.Less(t, time.Since(began), 5*time.Second)
+		h.crash(0)
+		require.Equal(t, "settled in the background", h.read("f"))
 	})
 }

@@ -51,7 +51,8 @@ func (e *Engine) describeSessions(d *entry) (sessions []Session) {
 			path, _ := e.view(&d.tree, false).Path(Ino(c.File)) // the inode stands for it
 			session.Locks = append(session.Locks, HeldLock{c.Lock, Ino(c.File), path})
 		}
-		session.LockCount, sessions = len(own), append(sessions, session)
+		session.LockCount = len(own)
+		sessions = append(sessions, session)
 	}
 	return sessions
 }

@@ -10,6 +10,7 @@ package fuse
 
 import (
 	"context"
+	"errors"
 	"io"
 
 	"github.com/coppicefs/coppice/engine"
@@ -21,6 +22,7 @@ type FileSystem interface {
 	Shared() bool
 	Usage() (engine.Usage, error)
 	Sync() error
+	// Close makes the session's writes durable too, or says that they may not be.
 	Close() error
 
 	Stat(ino engine.Ino) (engine.Attr, error)
@@ -77,6 +79,14 @@ func Local(ctx context.Context, a *engine.Access, ref engine.Ref, opts engine.Op
 }
 
 type local struct{ *engine.Files }
+
+func (l local) Close() error {
+	err := l.Sync()
+	if errors.Is(err, engine.ErrStale) {
+		err = nil // the disk was removed, or taken by force
+	}
+	return errors.Join(err, l.Files.Close())
+}
 
 func (l local) Open(ino engine.Ino, writable bool) (File, error) { return l.Files.Open(ino, writable) }
 

@@ -127,6 +127,11 @@ func (m *Mount) Dir() string {
 // Unmount removes the mount and makes everything written to it durable. It fails with
 // engine.ErrBusy while a process or another mount is using it, unless forced; they then get errors.
 func (m *Mount) Unmount(force bool) error {
+	select {
+	case <-m.released: // another mount may have its numbers by now
+		return m.finish()
+	default:
+	}
 	own, above, err := locate(m.entry)
 	switch {
 	case err != nil:
@@ -156,11 +161,7 @@ func (m *Mount) Unmount(force bool) error {
 // endSession runs once, when the mount has left the tree.
 func (m *Mount) endSession() error {
 	defer close(m.done)
-	err := m.fs.Sync()
-	if errors.Is(err, engine.ErrStale) {
-		err = nil // the disk was removed
-	}
-	return errors.Join(err, m.fs.Close())
+	return m.fs.Close()
 }
 
 // kernelCache passes the engine's invalidations on. They fail only for what the kernel does not hold.

@@ -23,6 +23,8 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/remote"
 	"github.com/coppicefs/coppice/s3gw"
 )
 
@@ -205,6 +207,30 @@ func nbdCommand(command uint16, first ...func(net.Conn, string)) route {
 	}}
 }
 
+// remoteMount starts a remote mount's session, with no kernel.
+func remoteMount(write bool) route {
+	return route{try: func(s *site, token, tenant string) (string, bool) {
+		c, err := client.New(client.Options{Server: s.control, Token: token, Tenant: tenant})
+		require.NoError(s.t, err)
+		opts := remote.Options{Ref: engine.Ref{Disk: "secret"}}
+		session, err := remote.Opener(s.t.Context(), c.DialMount, opts)(noKernel{})
+		if err != nil {
+			return "", true
+		}
+		defer session.Close()
+		f, err := session.Open(must(session.Lookup(engine.Root, engine.ImageName)).Ino, write)
+		if err == nil && write {
+			err = f.Write([]byte("x"), 0, engine.WriteOptions{})
+		}
+		return "", err != nil
+	}}
+}
+
+type noKernel struct{}
+
+func (noKernel) InvalidateInode(engine.Ino)        {}
+func (noKernel) InvalidateName(engine.Ino, string) {}
+
 func reads(r route) route  { r.reads = true; return r }
 func anyone(r route) route { r.reads, r.anyone = true, true; return r }
 
@@ -215,6 +241,7 @@ var routes = func() map[string]route {
 		"NBD WRITE_ZEROES": nbdCommand(cmdWriteZeroes), "NBD READ": reads(nbdCommand(cmdRead)), "NBD FLUSH": reads(nbdCommand(cmdFlush)),
 		"NBD BLOCK_STATUS": reads(nbdCommand(cmdBlockStatus, askForAllocation)),
 	}
+	routes["mount"], routes["mount and write"] = reads(remoteMount(false)), remoteMount(true)
 	for name, r := range s3Routes {
 		routes["S3 "+name] = r
 	}

@@ -23,6 +23,8 @@ const (
 	settleTime = 500 * time.Millisecond
 )
 
+var errRestored = errors.New("the server lacks changes that were synced, so it was restored from an older state")
+
 // backlog is the changes that a crash of the server could take away. session.mu guards it.
 type backlog struct {
 	sequence uint64             // the last that was given out
@@ -63,7 +65,7 @@ func (b *backlog) trim(durable uint64) {
 // reconcile leaves what a new server lacks, and tells each change that had no reply whether it has been made.
 func (b *backlog) reconcile(welcome *wire.Welcome) error {
 	if welcome.GetApplied() < b.durable {
-		return errors.New("the mount has failed: the server lacks changes that were synced, so it was restored from an older state")
+		return errRestored
 	}
 	b.trim(welcome.GetApplied())
 	b.durable = welcome.GetApplied()

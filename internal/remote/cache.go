@@ -2,6 +2,7 @@ package remote
 
 import (
 	"context"
+	"errors"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -19,7 +20,7 @@ const (
 	// arrival is how long an answer may take to reach the kernel. Dropping it sooner might come too soon.
 	arrival = time.Second
 	// stall is how long one invalidation may hold up the rest.
-	stall = 10 * time.Millisecond
+	stall = 2 * time.Millisecond
 )
 
 // cache knows what the kernel may hold, since a kernel cannot be told to drop everything at once.
@@ -80,9 +81,9 @@ func (c *cache) follow(l *link) {
 	}
 }
 
-// guard empties the kernel's cache whenever it cannot be trusted, and when the session ends.
+// guard empties the kernel's cache whenever it cannot be trusted, and when the session fails.
 func (c *cache) guard(ended context.Context) {
-	for {
+	for emptied := time.Now(); ; {
 		left := time.Until(*c.trusted.Load())
 		c.mu.Lock()
 		fresh := c.fresh
@@ -93,10 +94,14 @@ func (c *cache) guard(ended context.Context) {
 		select {
 		case <-time.After(max(left, renewal/2)):
 		case <-c.full:
-			c.dropAll()
-			time.Sleep(arrival) // for which it keeps what is newest
+			if time.Since(emptied) > arrival { // for which it keeps what is newest
+				c.dropAll()
+				emptied = time.Now()
+			}
 		case <-ended.Done():
-			c.dropAll()
+			if !errors.Is(context.Cause(ended), errUnmounted) {
+				c.dropAll()
+			}
 			return
 		}
 	}

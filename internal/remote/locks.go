@@ -111,7 +111,7 @@ func (f *file) unlockLater(l engine.Lock) bool {
 	} else if s.link != nil && s.link.ended.Err() == nil {
 		return false
 	} else if len(s.unlocks) >= wire.MaxLockWaits {
-		s.end(failure{errors.New("too many locks were given up while there was no server"), len(s.backlog.unsynced)})
+		s.end(failure{errors.New("too many locks were given up while there was no server"), len(s.backlog.unsynced) > 0})
 	}
 	l.Mode = engine.LockNone
 	s.unlocks = append(s.unlocks, f.lockCall(wire.Op_OP_TRY_LOCK, l).request)

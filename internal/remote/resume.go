@@ -112,6 +112,9 @@ func (s *session) connect(ctx context.Context, resume bool) (*link, error) {
 		go s.cache.follow(l) // which may be waiting for the kernel when the session ends
 		err = s.resume(l)
 	}
+	if _, failed := errors.AsType[final](err); failed {
+		_, _ = l.ask(&wire.Request{Op: wire.Op_OP_GOODBYE}) // so that nobody waits for its lease, if it still has one
+	}
 	if err != nil {
 		l.cut(err)
 		<-l.drained
@@ -136,7 +139,6 @@ func (s *session) hello(l *link, resume bool) error {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if lost := s.backlog.reconcile(welcome); lost != nil {
-		s.end(lost)
 		return final{lost}
 	}
 	return asFinal(err)

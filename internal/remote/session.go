@@ -59,7 +59,7 @@ func Opener(ctx context.Context, dial Dial, opts Options) fuse.Opener {
 		}
 		s.tasks.Go(func() { s.stayConnected(l) })
 		s.tasks.Go(s.settleInBackground)
-		s.tasks.Go(func() { s.cache.guard(s.ended) })
+		go s.cache.guard(s.ended) // which may be waiting for the kernel when the session ends
 		return s, nil
 	}
 }
@@ -149,34 +149,41 @@ func (s *session) do(c *call) error {
 	}
 }
 
+var errUnmounted = errors.New("it was unmounted")
+
 // failure is the error of a session that has failed. Only if it lost nothing is it merely stale.
 type failure struct {
 	cause error
-	lost  int
+	lost  bool
 }
 
 func (f failure) Error() string {
-	if f.lost > 0 {
-		return fmt.Sprintf("the mount has failed, and its last %d changes may be lost: %v", f.lost, f.cause)
+	if f.lost {
+		return fmt.Sprintf("the mount has failed, and may have lost its last changes: %v", f.cause)
 	}
 	return fmt.Sprintf("the mount has ended: %v", f.cause)
 }
 
-func (f failure) Is(kind error) bool { return f.lost == 0 && kind == engine.ErrStale }
+func (f failure) Is(kind error) bool {
+	return !f.lost && kind == engine.ErrStale || kind == errUnmounted && errors.Is(f.cause, errUnmounted)
+}
 
 func (s *session) fail(cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	s.end(failure{cause, len(s.backlog.unsynced)})
+	s.end(failure{cause, len(s.backlog.unsynced) > 0 || errors.Is(cause, errRestored)})
 }
 
-// Close gives the lease back. It does not sync first, but fails if any change may not be durable.
+// Close waits for a server only if some change may not be durable. Without one, the lease expires by itself.
 func (s *session) Close() error {
-	goodbye := &call{request: &wire.Request{Op: wire.Op_OP_GOODBYE}}
-	s.noteDurable(goodbye)
-	goodbye.answered = s.thenEnd(goodbye.answered)
-	err := s.do(goodbye)
-	s.fail(cmp.Or(err, engine.ErrClosed))
+	var err error
+	if s.backlogBytes() > 0 {
+		err = s.Sync()
+	}
+	if err == nil {
+		s.sayGoodbye()
+	}
+	s.fail(cmp.Or(err, errUnmounted))
 	s.tasks.Wait()
 	if err := context.Cause(s.ended); !errors.Is(err, engine.ErrStale) {
 		return err
@@ -184,11 +191,17 @@ func (s *session) Close() error {
 	return nil
 }
 
-// thenEnd keeps a session that has said goodbye from taking the end of its lease for a fault.
-func (s *session) thenEnd(answered func(*wire.Reply)) func(*wire.Reply) {
-	return func(reply *wire.Reply) {
-		if answered(reply); reply.GetError() == nil {
-			s.fail(engine.ErrClosed)
+func (s *session) sayGoodbye() {
+	ctx, cancel := context.WithTimeout(context.Background(), dialTime)
+	defer cancel()
+	s.calls <- struct{}{}
+	defer func() { <-s.calls }()
+	for ctx.Err() == nil {
+		l, err := s.await(ctx)
+		if err != nil {
+			return
+		} else if _, err := l.ask(&wire.Request{Op: wire.Op_OP_GOODBYE}); !errors.Is(err, errCut) {
+			return
 		}
 	}
 }

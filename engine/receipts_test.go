@@ -1,0 +1,48 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+func checkpointOnce(t *testing.T, a *Access, id string) (made Checkpoint, repeated bool) {
+	receipt, err := a.Once(t.Context(), id, func(ctx context.Context) (err error) {
+		made, err = a.Checkpoint(ctx, "a", CheckpointOptions{})
+		return err
+	})
+	if require.NoError(t, err); receipt != nil {
+		return receipt.Checkpoint, true
+	}
+	return made, false
+}
+
+func TestARequestsIDOutlastsACrashAndACommitAndIsOnlyItsCallers(t *testing.T) {
+	f := newFixture(t)
+	f.create("a")
+	first, _ := checkpointOnce(t, f.Access, "id")
+	for _, lose := range []func(){func() {}, f.crash, f.restart} {
+		lose()
+		again, repeated := checkpointOnce(t, f.Access, "id")
+		require.True(t, repeated)
+		require.Equal(t, first.Ref, again.Ref)
+	}
+	_, secret, err := f.CreateToken(t.Context(), TokenOptions{})
+	require.NoError(t, err)
+	_, repeated := checkpointOnce(t, must(f.Authenticate(secret, "")), "id")
+	require.False(t, repeated)
+}
+
+func TestOnlyTheLatestRequestsAreRemembered(t *testing.T) {
+	f := newFixture(t)
+	f.create("a")
+	for i := range maxReceipts + 1 {
+		checkpointOnce(t, f.Access, fmt.Sprint(i))
+	}
+	_, repeated := checkpointOnce(t, f.Access, "1")
+	require.True(t, repeated)
+	_, repeated = checkpointOnce(t, f.Access, "0")
+	require.False(t, repeated)
+}
