@@ -44,7 +44,7 @@ func newClusterSite(t *testing.T) *clusterSite {
 		for _, host := range append([]string{"hub"}, hosts...) {
 			if log, err := os.ReadFile(c.path(host + ".log")); err == nil && t.Failed() {
 				lines := slices.DeleteFunc(strings.Split(string(log), "\n"), func(l string) bool { return strings.Contains(l, "msg=changed") })
-				t.Logf("node %s's log:\n%s", host, strings.Join(lines, "\n"))
+				t.Logf("node %s's log:\n%s", host, strings.Join(lines[max(0, len(lines)-25):], "\n"))
 			}
 			c.sh("ip netns delete %s || true", c.prefix+host)
 		}

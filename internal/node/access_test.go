@@ -19,6 +19,8 @@ import (
 
 	"connectrpc.com/connect"
 	"github.com/stretchr/testify/require"
+	"google.golang.org/protobuf/reflect/protoreflect"
+	"google.golang.org/protobuf/reflect/protoregistry"
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -276,6 +278,10 @@ var routes = func() map[string]route {
 		{same, "AccessService/RevokeToken", `{"id": "TOKEN-ID"}`},
 		{same, "AccessService/SetImage", `{"ref": "secret@hidden", "shared": true}`},
 		{reads, "AccessService/ListImages", `{}`},
+		{same, "ClusterService/GetCluster", `{}`},
+		{same, "ClusterService/AddNode", `{"name": "d", "address": "127.0.0.1:1"}`},
+		{same, "ClusterService/RemoveNode", `{"name": "a"}`},
+		{same, "ClusterService/TransferLead", `{}`},
 	} {
 		routes[r.method] = r.kind(rpc(r.method, r.request))
 	}
@@ -295,12 +301,14 @@ func TestNoRouteIsMissingFromTheTable(t *testing.T) {
 			require.Contains(t, routes, "NBD "+name)
 		}
 	}
-	services := coppicev1.File_api_v1_coppice_proto.Services()
-	for i := range services.Len() {
-		for j, methods := 0, services.Get(i).Methods(); j < methods.Len(); j++ {
-			require.Contains(t, routes, fmt.Sprint(services.Get(i).Name(), "/", methods.Get(j).Name()))
+	protoregistry.GlobalFiles.RangeFilesByPackage("coppice.v1", func(file protoreflect.FileDescriptor) bool {
+		for i, services := 0, file.Services(); i < services.Len(); i++ {
+			for j, methods := 0, services.Get(i).Methods(); j < methods.Len(); j++ {
+				require.Contains(t, routes, fmt.Sprint(services.Get(i).Name(), "/", methods.Get(j).Name()))
+			}
 		}
-	}
+		return true
+	})
 }
 
 func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) {

@@ -170,7 +170,7 @@ func (m *member) fronts(listeners *errgroup.Group) *surfaces {
 	}
 	front := func(service string, pick func(*surfaces) http.Handler) *forwarder {
 		queue := socket.NewQueue()
-		peers[service] = queue.Put
+		peers[service] = func(conn net.Conn) { queue.Put(struct{ net.Conn }{conn}) } // a server would not look for HTTP/2 on a tls.Conn
 		f := newForwarder(m, service, queue, pick)
 		server := m.controlServer(http.HandlerFunc(f.serveForwarded), nil)
 		server.MaxHeaderBytes *= 8
