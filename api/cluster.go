@@ -36,8 +36,12 @@ func (clusterService) RemoveNode(ctx context.Context, r *coppicev1.RemoveNodeReq
 }
 
 func (clusterService) TransferLead(ctx context.Context, r *coppicev1.TransferLeadRequest) (*coppicev1.TransferLeadResponse, error) {
+	before, err := caller(ctx).Cluster(ctx)
+	if err != nil {
+		return nil, err
+	}
 	name, err := caller(ctx).TransferLead(ctx, r.GetName())
-	return &coppicev1.TransferLeadResponse{Name: name}, err
+	return &coppicev1.TransferLeadResponse{Name: name, Term: before.Term}, err
 }
 
 // OwnViewHandler answers GetCluster with what one replica knows, for the operator.

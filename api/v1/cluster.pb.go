@@ -429,8 +429,10 @@ func (x *TransferLeadRequest) GetName() string {
 }
 
 type TransferLeadResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
+	// The term that is ending.
+	Term          uint64 `protobuf:"varint,2,opt,name=term,proto3" json:"term,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -472,6 +474,13 @@ func (x *TransferLeadResponse) GetName() string {
 	return ""
 }
 
+func (x *TransferLeadResponse) GetTerm() uint64 {
+	if x != nil {
+		return x.Term
+	}
+	return 0
+}
+
 var File_api_v1_cluster_proto protoreflect.FileDescriptor
 
 const file_api_v1_cluster_proto_rawDesc = "" +
@@ -499,9 +508,10 @@ const file_api_v1_cluster_proto_rawDesc = "" +
 	"\x04name\x18\x01 \x01(\tR\x04name\"\x14\n" +
 	"\x12RemoveNodeResponse\")\n" +
 	"\x13TransferLeadRequest\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\tR\x04name\"*\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\">\n" +
 	"\x14TransferLeadResponse\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\tR\x04name2\xc1\x02\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
+	"\x04term\x18\x02 \x01(\x04R\x04term2\xc1\x02\n" +
 	"\x0eClusterService\x12K\n" +
 	"\n" +
 	"GetCluster\x12\x1d.coppice.v1.GetClusterRequest\x1a\x1e.coppice.v1.GetClusterResponse\x12B\n" +

@@ -160,7 +160,15 @@ func (a *app) clusterTransfer() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			return a.printCluster(cmd.Context(), "Handing over", func(c clusterStatus) bool { return c.Leader == next.GetName() }, nil)
+			var leader string
+			err = a.printCluster(cmd.Context(), "Handing over", func(c clusterStatus) bool {
+				leader = c.Leader
+				return leader == next.GetName() || c.Term > next.GetTerm()
+			}, nil)
+			if err == nil && leader != next.GetName() {
+				return fmt.Errorf("node %s did not take the lead, and its log may say why; %s has it", next.GetName(), leader)
+			}
+			return err
 		},
 	}, newNameArg)
 }

@@ -63,10 +63,12 @@ func runMember(ctx context.Context, n *node, opts engine.Options) (err error) {
 			return err
 		}
 	}
+	eager := m.dialer
+	eager.Stall = 1500 * time.Millisecond
 	m.replica, err = engine.OpenReplica(n.config.DataDir, opts, engine.ClusterOptions{
 		Node: c.Node, Zone: c.Zone, Peers: c.Peers, Drain: m.requests.drain,
 		Dial: func(ctx context.Context, address string) (net.Conn, error) {
-			return m.dialer.Dial(ctx, address, raftService)
+			return eager.Dial(ctx, address, raftService)
 		},
 	})
 	if err != nil {

@@ -32,9 +32,7 @@ const (
 	Path        = "/peer/"
 	protocol    = "coppice-peer/1"
 	nonceHeader = "Coppice-Nonce"
-	// patience bounds a handshake, and how long sent bytes may go unacknowledged. Otherwise TCP would back
-	// off during a partition, and be slow to notice its end.
-	patience = 3 * time.Second
+	patience    = 3 * time.Second // for a handshake
 )
 
 // Dialer is safe for concurrent use.
@@ -43,6 +41,9 @@ type Dialer struct {
 	TLS bool
 	// Insecure allows addresses off loopback without TLS.
 	Insecure bool
+	// Stall, if set, ends a connection whose bytes go unacknowledged for so long. Otherwise TCP backs off
+	// during a partition, and is slow to notice its end.
+	Stall time.Duration
 }
 
 // Check refuses an address that data may not go to.
@@ -60,7 +61,7 @@ func (d Dialer) Dial(ctx context.Context, address, service string) (net.Conn, er
 	}
 	dialer := net.Dialer{Timeout: patience, Control: func(_, _ string, raw syscall.RawConn) error {
 		return raw.Control(func(fd uintptr) { // without it, a connection is only slower to fail
-			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(3*patience/time.Millisecond))
+			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(d.Stall.Milliseconds()))
 		})
 	}}
 	conn, err := dialer.DialContext(ctx, "tcp", address)

@@ -141,7 +141,9 @@ func (g *Group) receive(in *arrival) {
 		g.meet(in.sender)
 	}
 	if p := g.peers[m.GetFrom()]; p != nil {
-		p.heard = time.Now()
+		if p.heard = time.Now(); m.GetType() == pb.MsgHeartbeatResp {
+			p.answered = p.heard
+		}
 	}
 	switch {
 	case g.life.Err() != nil, m.GetType() == pb.MsgTimeoutNow && !g.eligible:

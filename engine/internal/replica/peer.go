@@ -38,7 +38,8 @@ type peer struct {
 	member        *Member
 	batches, rest chan *pb.Message
 	stop          context.CancelFunc
-	heard         time.Time // guarded by Group.mu
+	// When it last sent anything, and last answered a heartbeat. Guarded by Group.mu.
+	heard, answered time.Time
 }
 
 // meetMembers needs mu.

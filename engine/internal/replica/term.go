@@ -199,9 +199,10 @@ func (t *Term) Successor(ctx context.Context, name string) (*Member, error) {
 	case !next.GetVotes():
 		return nil, errs.New(errs.ErrInvalid, "node %s does not vote, so it cannot lead", name)
 	}
-	for deadline := time.Now().Add(transferPatience); time.Now().Before(deadline); {
+	for began := time.Now(); time.Since(began) < transferPatience; {
 		t.mu.Lock()
-		ready := t.isUp(next) && t.match(next) >= target
+		p := t.peers[next.GetId()]
+		ready := p != nil && began.Sub(p.answered) < 2*heartbeatTicks*tick && t.match(next) >= target
 		t.mu.Unlock()
 		if ready {
 			return next, nil
