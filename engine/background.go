@@ -24,7 +24,7 @@ func (e *Engine) syncInBackground() {
 	defer tick.Stop()
 	for e.await(tick.C, e.backlog.wantSync) {
 		if err := e.journal.SyncAll(); err != nil {
-			if !errors.Is(err, ErrFenced) { // which has been logged
+			if !isEnding(err) {
 				e.opts.Log.Error("writes have stopped", "error", err)
 			}
 			return
@@ -39,7 +39,7 @@ func (e *Engine) commitInBackground() {
 	var failing, rested bool
 	for {
 		err := e.maintain()
-		if err != nil && !failing && !errors.Is(err, ErrClosed) && !errors.Is(err, ErrFenced) {
+		if err != nil && !failing && !isEnding(err) {
 			e.opts.Log.Error("background work failed, and will be retried", "error", err)
 		}
 		if failing = err != nil; failing {
@@ -56,6 +56,11 @@ func (e *Engine) commitInBackground() {
 		}
 		seen, rested = activity, idle
 	}
+}
+
+// isEnding reports whether an error only says that the engine's time is over, which is logged where it is found.
+func isEnding(err error) bool {
+	return errors.Is(err, ErrClosed) || errors.Is(err, ErrFenced) || errors.Is(err, ErrUnavailable)
 }
 
 // awaitCommit ignores wake-ups that the last commit already answered.

@@ -142,7 +142,7 @@ func (e *Engine) cleanAheadOfFlush(cleanBy func(*index.Snapshot) error) error {
 
 // noteCleaning keeps for Status how a cleaning ended, and logs the first of a run of failures.
 func (e *Engine) noteCleaning(err error) {
-	if last := e.cleaner.failure.Swap(&err); err != nil && *last == nil && e.closing.Err() == nil {
+	if last := e.cleaner.failure.Swap(&err); err != nil && *last == nil && !isEnding(err) && e.closing.Err() == nil {
 		e.opts.Log.Error("cleaning failed, and will be retried", "error", err)
 	}
 }

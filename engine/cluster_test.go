@@ -2,6 +2,7 @@ package engine
 
 import (
 	"context"
+	"fmt"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -351,5 +352,31 @@ func TestATakeOverFencesAWholeCluster(t *testing.T) {
 			require.ErrorIs(t, n.failure(), ErrFenced)
 		}
 		require.Equal(t, "kept", contentOf(heir, "a", "file"))
+	})
+}
+
+func TestAClustersKeyChangesInTwoRollingRestarts(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		old, next := []byte("the key it was founded with"), []byte("the key that replaces that")
+		c := newSimCluster(t, 0, "x", "y", "z")
+		for pass, keys := range [][2][]byte{{old, nil}, {old, next}, {next, old}, {next, nil}} {
+			for _, n := range c.nodes {
+				if n.adjust = func(o *Options) { o.Key, o.OldKey = keys[0], keys[1] }; pass > 0 {
+					require.NoError(t, n.stop())
+					require.NoError(t, n.start())
+					c.awaitMembers("A B C")
+					_, f := c.leader()
+					require.NoError(t, f.create(fmt.Sprint(n.Name, pass)).Close())
+					require.NoError(t, f.Flush(t.Context()))
+				}
+			}
+			c.startAll()
+			c.leader()
+		}
+		for _, n := range c.nodes {
+			f := c.transferTo(n)
+			require.Len(t, must(f.Disks(t.Context())), 9)
+			require.Empty(t, f.damage())
+		}
 	})
 }

@@ -14,6 +14,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/replica"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
 
@@ -33,7 +34,10 @@ var Decoders = map[string]func([]byte) error{
 	"journal": decodeSegment,
 }
 
-func init() { maps.Copy(Decoders, packs.Decoders) }
+func init() {
+	maps.Copy(Decoders, packs.Decoders)
+	maps.Copy(Decoders, replica.Decoders)
+}
 
 // decodeOp applies an op to a catalog that has one disk.
 func decodeOp(b []byte) error {

@@ -254,7 +254,7 @@ func (e *Engine) flushInBackground() {
 	for failing := false; e.await(tick.C, e.flusher.wanted); {
 		err := e.inFlushTurn(e.closing, func() error { return e.flushAndVerify(e.closing) })
 		switch {
-		case errors.Is(err, ErrFenced) || e.closing.Err() != nil:
+		case isEnding(err) || e.closing.Err() != nil:
 			return
 		case err != nil && !failing:
 			e.opts.Log.Error("flushing failed, and will be retried", "error", err)

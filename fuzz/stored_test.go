@@ -99,26 +99,57 @@ func FuzzItems(f *testing.F) {
 	decoder(f, "items", putRoot, putRoot+"\x02\x01a\x01z")
 }
 
-// FuzzJournal corrects the checksums of what it is given, or nothing would get past them.
-func FuzzJournal(f *testing.F) {
-	fragment := func(flags byte, payload string) string {
-		return "\x00\x00\x00\x00\x01\x00\x00\x00" + string([]byte{byte(len(payload)), 0, flags, 1}) + payload
-	}
-	f.Add([]byte(fragment(0xc1, "data")+fragment(0x82, "\x00o")+fragment(0x42, "p")+fragment(0xc4, "\x01\x2b")), uint(99))
-	f.Fuzz(func(t *testing.T, b []byte, spare uint) {
-		b = bytes.Clone(b[:min(len(b), 1<<16)])
-		place, index := 0, uint(0)
-		for block := range slices.Chunk(b, 4096) {
-			for at := 0; at+12 < len(block); index++ {
-				end := min(len(block), at+12+int(binary.LittleEndian.Uint16(block[at+8:])))
-				if index != spare {
-					sum := crc32.Update(uint32(place+at), crc32.MakeTable(crc32.Castagnoli), block[at+4:end])
-					binary.LittleEndian.PutUint32(block[at:], sum)
-				}
-				at = end
-			}
-			place += len(block)
-		}
-		requireKnown(t, engine.Decoders["journal"](b))
+func FuzzReplicaFile(f *testing.F) {
+	f.Add([]byte("\x08\x01\x1a\x01a\x32\x04\x0a\x02\x08\x01"))
+	f.Fuzz(func(t *testing.T, state []byte) {
+		slot := append(binary.LittleEndian.AppendUint32(nil, uint32(len(state))), state...)
+		slot = append(binary.LittleEndian.AppendUint32(nil, crc32.ChecksumIEEE(slot)), slot...)
+		requireKnown(t, engine.Decoders["replica"](append(slot, make([]byte, 16<<10)...)))
 	})
+}
+
+func FuzzMembersChange(f *testing.F) {
+	decoder(f, "members", "\x12\x04\x08\x03\x10\x07\x1a\x05\x0a\x03\x12\x01a")
+}
+
+func fragment(flags byte, payload string) string {
+	return "\x00\x00\x00\x00\x01\x00\x00\x00" + string([]byte{byte(len(payload)), 0, flags, 1}) + payload
+}
+
+// withChecksums corrects those of all fragments but one, or nothing would get past them.
+func withChecksums(b []byte, spare uint) []byte {
+	b = bytes.Clone(b[:min(len(b), 1<<16)])
+	place, index := 0, uint(0)
+	for block := range slices.Chunk(b, 4096) {
+		for at := 0; at+12 < len(block); index++ {
+			end := min(len(block), at+12+int(binary.LittleEndian.Uint16(block[at+8:])))
+			if index != spare {
+				sum := crc32.Update(uint32(place+at), crc32.MakeTable(crc32.Castagnoli), block[at+4:end])
+				binary.LittleEndian.PutUint32(block[at:], sum)
+			}
+			at = end
+		}
+		place += len(block)
+	}
+	return b
+}
+
+func FuzzJournal(f *testing.F) {
+	f.Add([]byte(fragment(0xc1, "data")+fragment(0x82, "\x00o")+fragment(0x42, "p")+fragment(0xc4, "\x01\x2b")), uint(99))
+	f.Fuzz(func(t *testing.T, b []byte, spare uint) { requireKnown(t, engine.Decoders["journal"](withChecksums(b, spare))) })
+}
+
+// FuzzPeerPacket covers a message of Raft's, and the batches that come with it.
+func FuzzPeerPacket(f *testing.F) {
+	decode := func(message, batches []byte, spare uint) error {
+		batches = withChecksums(batches, spare)
+		header := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(nil, uint64(len(message))), uint64(len(batches)))
+		return engine.Decoders["packet"](slices.Concat(header, make([]byte, 8), message, batches))
+	}
+	appendAfterOne, batches := []byte("\x08\x03\x28\x01\x30\x01"), []byte(fragment(0xc1, "data")+fragment(0xc5, "\x00\x02\x01")+fragment(0xc5, "\x00\x03\x01note"))
+	if err := decode(appendAfterOne, batches, 99); err != nil {
+		f.Fatalf("the seed is refused: %v", err)
+	}
+	f.Add(appendAfterOne, batches, uint(99))
+	f.Fuzz(func(t *testing.T, message, batches []byte, spare uint) { requireKnown(t, decode(message, batches, spare)) })
 }

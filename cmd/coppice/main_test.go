@@ -2,6 +2,7 @@ package main
 
 import (
 	"errors"
+	"net"
 	"os/exec"
 	"strconv"
 	"testing"
@@ -9,6 +10,8 @@ import (
 
 	"github.com/rogpeppe/go-internal/testscript"
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/internal/launch"
 )
 
 func TestMain(m *testing.M) { testscript.Main(m, map[string]func(){"coppice": main}) }
@@ -19,7 +22,12 @@ func TestScripts(t *testing.T) {
 		Setup: func(env *testscript.Env) error {
 			env.Setenv("COPPICE_DATA", env.WorkDir+"/data")
 			env.Setenv("GORACE", "atexit_sleep_ms=0")
-			return nil
+			addresses, err := launch.FreeAddresses(3)
+			for i, address := range addresses {
+				_, port, _ := net.SplitHostPort(address)
+				env.Setenv("PORT_"+"ABC"[i:i+1], port)
+			}
+			return err
 		},
 		Cmds: map[string]func(*testscript.TestScript, bool, []string){
 			// ready waits for the server.

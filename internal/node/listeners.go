@@ -7,6 +7,7 @@ import (
 	"log/slog"
 	"net"
 	"net/http"
+	"regexp"
 	"strings"
 	"time"
 
@@ -147,10 +148,22 @@ func (n *node) httpServer(handler http.Handler, secure *tls.Config) *http.Server
 	server := &http.Server{
 		Handler: handler, Protocols: new(http.Protocols), TLSConfig: secure.Clone(),
 		ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, MaxHeaderBytes: 16 << 10,
-		ErrorLog: slog.NewLogLogger(n.log.Handler(), slog.LevelWarn),
+		ErrorLog: slog.NewLogLogger(withoutHangUps{n.log.Handler()}, slog.LevelWarn),
 	}
 	server.Protocols.SetHTTP1(true)
 	return server
+}
+
+// withoutHangUps leaves out callers that only connect, as health checks do, and mounts that try several nodes at once.
+type withoutHangUps struct{ slog.Handler }
+
+var hangUp = regexp.MustCompile(`^http: TLS handshake error .*(EOF|reset by peer|broken pipe)$`)
+
+func (h withoutHangUps) Handle(ctx context.Context, r slog.Record) error {
+	if hangUp.MatchString(r.Message) {
+		return nil
+	}
+	return h.Handler.Handle(ctx, r)
 }
 
 func (n *node) controlServer(handler http.Handler, secure *tls.Config) *http.Server {

@@ -145,13 +145,14 @@ func (n *Node) checkWelcome(state *State, members roster, answers []answer) erro
 func (n *Node) watch(g *Group, state *State) {
 	for first := true; first || pause(g.life, time.Second); first = false {
 		g.mu.Lock()
-		members, led := g.members, g.leader != 0 && g.members.withID(g.id) != nil
+		led := g.leader != 0 && g.members.withID(g.id) != nil
+		members, err := g.log.membersAt(g.log.last.Index) // with no leader, it may never learn that they were committed
 		g.mu.Unlock()
-		if led && !first {
+		if led && !first || err != nil {
 			continue
 		}
 		answers := n.greetAll(g.life, members)
-		err := n.checkWelcome(state, members, answers)
+		err = n.checkWelcome(state, members, answers)
 		if err == nil && first {
 			err = n.checkWelcome(state, n.opts.Peers, n.greetAll(g.life, n.opts.Peers))
 		}

@@ -36,6 +36,10 @@ func ReadState(fsys vfs.FS, path string) (*State, error) {
 	if err = errors.Join(err, f.Close()); err != nil {
 		return nil, errs.New(errs.ErrFailed, "open the store: %w", err)
 	}
+	return decodeState(path, b)
+}
+
+func decodeState(path string, b []byte) (*State, error) {
 	for ; len(b) >= slotSize; b = b[slotSize:] {
 		end := 8 + uint64(binary.LittleEndian.Uint32(b[4:]))
 		if end <= slotSize && binary.LittleEndian.Uint32(b) == crc32.ChecksumIEEE(b[4:end]) {
