@@ -117,7 +117,7 @@ func (j *Journal) append(kind Kind, priority Priority, payload []byte, how cachi
 	end := j.position()
 	switch {
 	case j.quorum != nil && j.recorded-j.sealed.End >= batchSize:
-		j.seal(nil)
+		j.seal(nil, false)
 	case j.quorum != nil && len(j.buf) >= bufferSize:
 		j.writeOut() // and kept, since it is about to be read for the others
 	case len(j.buf) >= bufferSize:

@@ -15,8 +15,9 @@ type Replicas interface {
 
 // Quorum is the cluster, as the journal of one term as leader sees it.
 type Quorum interface {
-	// Propose is given each batch, in order, once the files hold it. It must not wait.
-	Propose(Batch) error
+	// Propose is given each batch, in order, once the files hold it. It must not wait. It may leave
+	// work for Await, if it is told that a call follows at once.
+	Propose(b Batch, awaited bool) error
 	// Await returns once a batch is durable, here and on a majority.
 	Await(index uint64) error
 	// Confirm returns once a majority has agreed, since the call, that the term goes on.
@@ -52,7 +53,7 @@ func (j *Journal) SyncNote(note []byte) error {
 		if err := j.makeRoom(framedSize(len(note)), Freeing); err != nil {
 			return err
 		}
-		j.seal(note)
+		j.seal(note, false)
 		j.recorded = j.sealed.End
 	}
 	j.syncTo(j.recorded)
@@ -60,19 +61,19 @@ func (j *Journal) SyncNote(note []byte) error {
 }
 
 // seal closes the present batch, and proposes it.
-func (j *Journal) seal(note []byte) {
+func (j *Journal) seal(note []byte, awaited bool) {
 	b := j.sealed.next(j.sealed.Term)
 	b.Ops, b.Note, b.HasCommit = j.ops, note, j.lastCommit > b.Start
 	j.buf = b.appendSeal(j.buf, j.tail(), j.opts.ID)
 	if j.writeOut(); j.failure == nil {
-		j.sealed, j.failure = b, j.quorum.Propose(b)
+		j.sealed, j.failure = b, j.quorum.Propose(b, awaited)
 	}
 }
 
 // awaitQuorum is leadSync in a cluster.
 func (j *Journal) awaitQuorum() {
 	if j.recorded > j.sealed.End {
-		j.seal(nil)
+		j.seal(nil, true)
 	}
 	if j.failure != nil {
 		return

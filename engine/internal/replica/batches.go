@@ -109,7 +109,7 @@ func (g *Group) read(p []byte, start int64) ([]journal.Batch, error) {
 // compaction asks the writer to store a new base.
 type compaction struct {
 	base *Base
-	done chan error
+	done chan struct{}
 }
 
 // Release says that the bucket and the index hold everything before a place. The log lets go of what
@@ -136,7 +136,7 @@ func (g *Group) compact(b journal.Batch, members roster) error {
 	} else if err != nil {
 		return err
 	}
-	c := compaction{&Base{Point: pointOf(batches[0]), Members: members}, make(chan error, 1)}
+	c := compaction{&Base{Point: pointOf(batches[0]), Members: members}, make(chan struct{})}
 	g.mu.Lock()
 	held := g.log.holds(b.Index, b.Term)
 	if held {
@@ -147,9 +147,11 @@ func (g *Group) compact(b journal.Batch, members roster) error {
 		return nil
 	}
 	select {
+	case g.writer.turn <- struct{}{}:
+		g.writer.endTurn(func() error { return g.writer.compact(c) })
 	case g.writer.compactions <- c:
-		return <-c.done
+		<-c.done
 	case <-g.life.Done():
-		return context.Cause(g.life)
 	}
+	return context.Cause(g.life)
 }

@@ -49,6 +49,7 @@ type Group struct {
 	term     *Term // while it leads
 	eligible bool
 	news     chan struct{}
+	errand   *errand // of the caller, if it has one
 }
 
 func newGroup(ctx context.Context, n *Node, state *State, files *journal.Copy, l *log) (*Group, error) {
@@ -59,7 +60,10 @@ func newGroup(ctx context.Context, n *Node, state *State, files *journal.Copy, l
 	// The stored commit lags. But a leader changes the members only once its last change is committed.
 	commit := max(state.GetCommit(), g.applied, l.lastNote(max(1, l.lastNote(l.last.Index))-1))
 	l.hard = &pb.HardState{Term: new(state.GetTerm()), Vote: new(state.GetVote()), Commit: &commit}
-	g.hard, g.writer = l.hard, writer{g: g, state: state, wake: make(chan struct{}, 1), compactions: make(chan compaction), written: l.last}
+	g.hard = l.hard
+	g.writer = writer{
+		g: g, state: state, written: l.last, wake: make(chan struct{}, 1), turn: make(chan struct{}, 1), compactions: make(chan compaction),
+	}
 	var err error
 	g.raft, err = raft.NewRawNode(&raft.Config{
 		ID: g.id, Storage: l, Applied: g.applied, ElectionTick: electionTicks, HeartbeatTick: heartbeatTicks,
@@ -133,7 +137,7 @@ func (g *Group) keepTime() {
 }
 
 // receive takes a message from a peer.
-func (g *Group) receive(in *arrival) {
+func (g *Group) receive(in *arrival, own *errand) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	m := in.message
@@ -141,9 +145,7 @@ func (g *Group) receive(in *arrival) {
 		g.meet(in.sender)
 	}
 	if p := g.peers[m.GetFrom()]; p != nil {
-		if p.heard = time.Now(); m.GetType() == pb.MsgHeartbeatResp {
-			p.answered = p.heard
-		}
+		p.hear(m, g.log)
 	}
 	switch {
 	case g.life.Err() != nil, m.GetType() == pb.MsgTimeoutNow && !g.eligible:
@@ -151,7 +153,9 @@ func (g *Group) receive(in *arrival) {
 		g.fail(errLostLog)
 	default:
 		_ = g.raft.Step(m) // it refuses only what comes from a node that is no longer a member
+		g.errand = own
 		g.advance(in)
+		g.errand = nil
 	}
 }
 

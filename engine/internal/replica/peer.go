@@ -3,12 +3,8 @@ package replica
 import (
 	"bufio"
 	"context"
-	"encoding/binary"
 	"errors"
-	"io"
 	"net"
-	"slices"
-	"sync"
 	"time"
 
 	"go.etcd.io/raft/v3"
@@ -16,30 +12,45 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
-	"github.com/coppicefs/coppice/engine/internal/journal"
 )
 
-// After the hellos, a connection carries Raft's messages one way. An append goes without its entries,
-// which the other end reads off the batches' seals. Numbers are little-endian.
-//
-//	0                8                16               24
-//	+----------------+----------------+----------------+---------+---------+
-//	| message length | batches length | batches' place | message | batches |
-//	+----------------+----------------+----------------+---------+---------+
 const (
-	packetHeader = 24
-	maxPacket    = 1 << 30
-	queueLength  = 512
-	redialPause  = 100 * time.Millisecond
+	queueLength = 512
+	redialPause = 100 * time.Millisecond
 )
 
 // peer is the way to another member. Batches have a connection of their own, so that they never hold up a heartbeat.
 type peer struct {
 	member        *Member
-	batches, rest chan *pb.Message
+	batches, rest *lane
 	stop          context.CancelFunc
 	// When it last sent anything, and last answered a heartbeat. Guarded by Group.mu.
 	heard, answered time.Time
+	stored          int64 // the end of what it has said that it has, in this term
+}
+
+func (p *peer) hear(m *pb.Message, l *log) {
+	switch p.heard = time.Now(); m.GetType() {
+	case pb.MsgHeartbeatResp:
+		p.answered = p.heard
+	case pb.MsgAppResp:
+		if !m.GetReject() && l.baseIndex() <= m.GetIndex() && m.GetIndex() <= l.last.Index {
+			p.stored = l.at(m.GetIndex()).End
+		}
+	}
+}
+
+// lane is one connection to a peer, whenever there is one.
+type lane struct {
+	queue chan *pb.Message
+	wake  chan struct{}
+	// idle holds the connection while nobody is writing to it.
+	idle chan net.Conn
+	buf  []byte // goes with the connection
+}
+
+func newLane() *lane {
+	return &lane{queue: make(chan *pb.Message, queueLength), wake: make(chan struct{}, 1), idle: make(chan net.Conn, 1)}
 }
 
 // meetMembers needs mu.
@@ -62,7 +73,7 @@ func (g *Group) meet(m *Member) {
 		old.stop()
 	}
 	ctx, stop := context.WithCancel(g.life)
-	p := &peer{member: m, batches: make(chan *pb.Message, queueLength), rest: make(chan *pb.Message, queueLength), stop: stop}
+	p := &peer{member: m, batches: newLane(), rest: newLane(), stop: stop}
 	g.peers[m.GetId()] = p
 	g.tasks.Go(func() { g.keepConnected(ctx, m, p.batches) })
 	g.tasks.Go(func() { g.keepConnected(ctx, m, p.rest) })
@@ -74,15 +85,18 @@ func (g *Group) send(m *pb.Message) {
 	if p == nil || m.GetType() == pb.MsgPreVote && !g.eligible {
 		return
 	}
-	queue := p.rest
+	l := p.rest
 	if m.GetType() == pb.MsgApp {
-		queue = p.batches
+		l = p.batches
 	} else if m.GetType() == pb.MsgSnap {
 		g.raft.ReportSnapshot(m.GetTo(), raft.SnapshotFinish) // it is small, and is sent again if it is lost
 		m.Snapshot = g.snapshotFor(p.member, m.GetSnapshot())
 	}
 	select {
-	case queue <- m:
+	case l.queue <- m:
+		if !g.errand.carries(l, m, p) {
+			signal(l.wake)
+		}
 	default:
 		g.raft.ReportUnreachable(m.GetTo())
 	}
@@ -99,13 +113,13 @@ func (g *Group) snapshotFor(m *Member, snapshot *pb.Snapshot) *pb.Snapshot {
 	return snapshot
 }
 
-func (g *Group) keepConnected(ctx context.Context, m *Member, queue chan *pb.Message) {
+func (g *Group) keepConnected(ctx context.Context, m *Member, l *lane) {
 	for {
 		err := g.node.call(ctx, m.GetAddress(), &Hello{MessagesFor: m.GetId()}, func(conn net.Conn, answer *Hello) error {
 			if answer.GetId() != m.GetId() || answer.GetCluster().GetId() != g.cluster.GetId() {
 				return nil // the steward, or that node itself, sees to it
 			}
-			return g.transmit(ctx, conn, queue)
+			return g.transmit(ctx, conn, l)
 		})
 		if errors.Is(err, errs.ErrWrongKey) || errors.Is(err, errs.ErrNewerFormat) {
 			g.node.warn("cannot talk to a node", "node", m.GetName(), "error", err)
@@ -113,8 +127,8 @@ func (g *Group) keepConnected(ctx context.Context, m *Member, queue chan *pb.Mes
 		if !pause(ctx, redialPause) {
 			return
 		}
-		for len(queue) > 0 {
-			<-queue
+		for len(l.queue) > 0 {
+			<-l.queue
 		}
 		g.mu.Lock()
 		g.raft.ReportUnreachable(m.GetId())
@@ -122,106 +136,38 @@ func (g *Group) keepConnected(ctx context.Context, m *Member, queue chan *pb.Mes
 	}
 }
 
-func (g *Group) transmit(ctx context.Context, conn net.Conn, queue chan *pb.Message) (err error) {
+func (g *Group) transmit(ctx context.Context, conn net.Conn, l *lane) error {
 	ctx, hungUp := context.WithCancel(ctx)
 	defer hungUp()
 	go func() { // otherwise the first message after a peer's restart would be lost, and it may be a vote
 		_, _ = conn.Read(make([]byte, 1))
 		hungUp()
+		_ = conn.Close()
 	}()
-	for buf := []byte(nil); err == nil; buf = buf[:0] {
+	for ; ctx.Err() == nil; <-l.idle {
+		for len(l.queue) > 0 && ctx.Err() == nil {
+			g.writeQueued(conn, l, queueLength)
+		}
+		l.idle <- conn
 		select {
-		case m := <-queue:
-			buf = g.appendPacket(buf, m)
+		case <-l.wake:
 		case <-ctx.Done():
-			return ctx.Err()
-		}
-		for len(queue) > 0 && len(buf) < 64<<10 {
-			buf = g.appendPacket(buf, <-queue)
-		}
-		if _, err = conn.Write(buf); cap(buf) > 4*maxMessage {
-			buf = nil
 		}
 	}
-	return err
+	return ctx.Err()
 }
 
-// appendPacket leaves out a message whose batches the log no longer has.
-func (g *Group) appendPacket(buf []byte, m *pb.Message) []byte {
-	entries, mark := m.GetEntries(), len(buf)
-	m.Entries = nil
-	packet, err := proto.MarshalOptions{}.MarshalAppend(append(buf, make([]byte, packetHeader)...), m)
-	messageEnd, place := len(packet), int64(0)
-	if err == nil && len(entries) > 0 {
-		packet, place, err = g.appendBatches(packet, entries[0].GetIndex(), entries[len(entries)-1])
+// writeQueued sends at most so many of the queued messages. If it cannot, it ends the connection.
+func (g *Group) writeQueued(conn net.Conn, l *lane, most int) {
+	for l.buf = l.buf[:0]; most > 0 && len(l.queue) > 0 && len(l.buf) < 64<<10; most-- {
+		l.buf = g.appendPacket(l.buf, <-l.queue)
 	}
-	if err != nil {
-		return packet[:mark]
+	if _, err := conn.Write(l.buf); err != nil {
+		_ = conn.Close()
 	}
-	for i, n := range [...]int{messageEnd - mark - packetHeader, len(packet) - messageEnd, int(place)} {
-		binary.LittleEndian.PutUint64(packet[mark+8*i:], uint64(n))
+	if cap(l.buf) > 4*maxMessage {
+		l.buf = nil
 	}
-	return packet
-}
-
-func (g *Group) appendBatches(buf []byte, first uint64, last *pb.Entry) (_ []byte, place int64, err error) {
-	var opening []byte
-	locate := func() (s span, held, committed bool) {
-		g.mu.Lock()
-		defer g.mu.Unlock()
-		if first <= g.log.baseIndex() || !g.log.holds(last.GetIndex(), last.GetTerm()) || g.term == nil {
-			return s, false, false
-		} else if last.GetIndex() == g.term.opening.Index { // which may not be in the files yet
-			opening = g.term.openingBytes
-		}
-		return span{g.log.at(first).Start, g.log.at(last.GetIndex()).End - int64(len(opening))}, true, first <= g.applied
-	}
-	s, held, _ := locate()
-	if !held {
-		return buf, 0, ErrCompacted
-	}
-	mark := len(buf)
-	if buf = slices.Grow(buf, int(s.end-s.start))[:mark+int(s.end-s.start)]; s.end > s.start {
-		_, err = g.read(buf[mark:], s.start)
-	}
-	if err != nil {
-		if _, held, committed := locate(); held && !committed { // nothing could ever be committed again
-			g.fail(err)
-		} else if held {
-			g.node.warn("a follower must wait for the bucket to have what this journal has lost", "error", err)
-		}
-	}
-	return append(buf, opening...), s.start, err
-}
-
-// arrival is a message from a peer, with the batches of its entries.
-type arrival struct {
-	sender  *Member
-	message *pb.Message
-	batches []journal.Batch
-	bytes   []byte
-	buf     *[]byte // nil once the writer has it
-}
-
-var arrivalBuffers = sync.Pool{New: func() any { return new([]byte) }}
-
-// from returns the batch with an index, and the bytes from there on.
-func (a *arrival) from(index uint64) (journal.Batch, []byte) {
-	if a == nil || index-a.message.GetIndex()-1 >= uint64(len(a.batches)) {
-		return journal.Batch{}, nil
-	}
-	b := a.batches[index-a.message.GetIndex()-1]
-	return b, a.bytes[b.Start-a.batches[0].Start:]
-}
-
-// keep holds on to the bytes until done is called.
-func (a *arrival) keep() (done func()) {
-	if a == nil || a.buf == nil {
-		return func() {}
-	}
-	buf := a.buf
-	a.buf = nil
-	return func() { arrivalBuffers.Put(buf) }
 }
 
 // listen takes a peer's messages until the connection ends.
@@ -233,42 +179,13 @@ func (g *Group) listen(conn net.Conn, from *Hello) error {
 		if err != nil {
 			return err
 		}
-		a.sender = sender
+		var own *errand
+		if a.sender = sender; 0 < len(a.bytes) && len(a.bytes) < smallBatch && in.Buffered() == 0 {
+			own = &errand{}
+		}
 		g.node.opts.Faults.await()
-		g.receive(a)
+		g.receive(a, own)
 		a.keep()()
+		g.run(own)
 	}
-}
-
-var errBadPacket = errs.New(errs.ErrDamaged, "a peer's message is malformed")
-
-func (g *Group) readPacket(in io.Reader) (*arrival, error) {
-	var header [packetHeader]byte
-	if _, err := io.ReadFull(in, header[:]); err != nil {
-		return nil, err
-	}
-	length, batchesLength := binary.LittleEndian.Uint64(header[:]), binary.LittleEndian.Uint64(header[8:])
-	if length > maxMessage || batchesLength > maxPacket {
-		return nil, errBadPacket
-	}
-	a := &arrival{message: &pb.Message{}, buf: arrivalBuffers.Get().(*[]byte)}
-	*a.buf = slices.Grow((*a.buf)[:0], int(length+batchesLength))[:length+batchesLength]
-	if _, err := io.ReadFull(in, *a.buf); err != nil {
-		return nil, err
-	}
-	m := a.message
-	if proto.Unmarshal((*a.buf)[:length], m) != nil || len(m.GetEntries()) > 0 || m.GetTo() != g.id {
-		return nil, errBadPacket
-	} else if a.bytes = (*a.buf)[length:]; batchesLength == 0 {
-		return a, nil
-	}
-	var err error
-	a.batches, err = g.files.Verify(a.bytes, int64(binary.LittleEndian.Uint64(header[16:])))
-	if err != nil || a.batches[0].Index != m.GetIndex()+1 || a.batches[0].PrevTerm != m.GetLogTerm() {
-		return nil, errBadPacket
-	}
-	for _, b := range a.batches {
-		m.Entries = append(m.Entries, entryOf(b))
-	}
-	return a, nil
 }

@@ -34,6 +34,7 @@ type Term struct {
 	err             error
 	journal         *journal.Journal
 	proposed        journal.Batch
+	forAwait        *errand
 	progress        time.Time
 	asked, answered uint64 // rounds of Confirm
 	stored, agreed  sync.Cond
@@ -45,6 +46,9 @@ func (g *Group) beginTerm(number uint64) {
 	t.ended, t.end = context.WithCancel(context.Background())
 	t.stored.L, t.agreed.L = &g.mu, &g.mu
 	g.term = t
+	for _, p := range g.peers {
+		p.stored = 0
+	}
 }
 
 func (g *Group) endTerm(reason error) {
@@ -101,7 +105,7 @@ func (t *Term) Err() error {
 func (t *Term) Retiring() <-chan struct{} { return t.retiring }
 
 // Propose is part of journal.Quorum.
-func (t *Term) Propose(b journal.Batch) error {
+func (t *Term) Propose(b journal.Batch, awaited bool) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.err != nil {
@@ -111,7 +115,12 @@ func (t *Term) Propose(b journal.Batch) error {
 	}
 	t.proposed = b
 	err := t.raft.Step(&pb.Message{Type: pb.MsgProp.Enum(), From: &t.id, Entries: []*pb.Entry{entryOf(b)}})
-	if t.advance(nil); err != nil {
+	if awaited && b.End-b.Start < smallBatch {
+		t.errand = &errand{batch: b}
+		t.forAwait = t.errand
+	}
+	t.advance(nil)
+	if t.errand = nil; err != nil {
 		t.resign(errs.New(errs.ErrUnavailable, "this node is giving up the lead"))
 	}
 	return t.err
@@ -119,6 +128,12 @@ func (t *Term) Propose(b journal.Batch) error {
 
 // Await is part of journal.Quorum.
 func (t *Term) Await(index uint64) error {
+	t.mu.Lock()
+	own := t.forAwait
+	t.forAwait = nil
+	t.mu.Unlock()
+	t.run(own)
+
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	for t.err == nil && t.applied < index && !t.node.opts.Faults.ignoresMajority() {

@@ -28,47 +28,66 @@ type write struct {
 }
 
 // writer is Raft's append thread. It alone changes the replica file, and the journal but for a leader's appends.
+// Any goroutine may be that thread, for as long as it has the turn.
 type writer struct {
 	g     *Group
 	queue []write // guarded by Group.mu
 	wake  chan struct{}
-	// Compactions do not queue, since they may be what makes room for the rest.
+	turn  chan struct{}
+	// A turn that is waiting for room takes compactions, since they may be what makes it.
 	compactions chan compaction
 
 	state   *State
 	written journal.Batch // the last in the files
 	dirty   bool          // it may not be durable
+	failed  bool
 }
 
 func (w *writer) add(work write) {
-	w.queue = append(w.queue, work)
-	signal(w.wake)
+	if w.queue = append(w.queue, work); !w.g.errand.stores() {
+		signal(w.wake)
+	}
 }
 
 func (w *writer) run() {
 	marks := time.NewTicker(markInterval)
 	defer marks.Stop()
-	for err := error(nil); ; {
+	for {
 		select {
 		case <-w.wake:
-			err = w.drain()
-		case c := <-w.compactions:
-			err = w.compact(c)
+			w.inTurn(func() error { return w.drain(nil) })
 		case <-marks.C:
-			err = w.mark()
+			w.inTurn(w.mark)
 		case <-w.g.life.Done():
-			_ = w.mark() // it only helps the next start tell damage from a torn tail
-			return
-		}
-		if err != nil {
-			w.g.fail(err)
+			if w.turn <- struct{}{}; !w.failed { // and it keeps the turn
+				_ = w.mark() // it only helps the next start tell damage from a torn tail
+			}
 			return
 		}
 	}
 }
 
+func (w *writer) inTurn(work func() error) {
+	select {
+	case w.turn <- struct{}{}:
+		w.endTurn(work)
+	case <-w.g.life.Done():
+	}
+}
+
+// endTurn does the work of a turn that has been taken. A failure is final.
+func (w *writer) endTurn(work func() error) {
+	if !w.failed {
+		if err := work(); err != nil {
+			w.failed = true
+			w.g.fail(err)
+		}
+	}
+	<-w.turn
+}
+
 // drain lets all the queued writes share one sync.
-func (w *writer) drain() error {
+func (w *writer) drain(own *errand) error {
 	g := w.g
 	g.mu.Lock()
 	queue := w.queue
@@ -85,6 +104,7 @@ func (w *writer) drain() error {
 
 	g.mu.Lock()
 	defer g.mu.Unlock()
+	g.errand = own
 	for _, work := range queue {
 		if work.base != nil {
 			g.applied = work.base.GetPoint().GetIndex()
@@ -92,6 +112,7 @@ func (w *writer) drain() error {
 		}
 		g.deliver(work.responses)
 	}
+	g.errand = nil
 	g.advance(storedLocally)
 	return nil
 }
@@ -189,8 +210,8 @@ func (w *writer) mark() error {
 }
 
 // compact ignores a base that a snapshot has overtaken.
-func (w *writer) compact(c compaction) (err error) {
-	defer func() { c.done <- err }()
+func (w *writer) compact(c compaction) error {
+	defer close(c.done)
 	p := c.base.GetPoint()
 	if p.GetIndex() <= w.state.GetBase().GetPoint().GetIndex() {
 		return nil
