@@ -87,10 +87,10 @@ func medianOf(call func(n int)) func(int) float64 {
 	}
 }
 
-func (c *cluster) syncedWrites() (contestant func(int) float64) {
+func (c *cluster) syncedWrites() (twoRequests, oneRequest func(int) float64) {
 	c.createBlock("synced", diskSize)
 	disk := dialNBD(c.DataDir, "synced")
-	return medianOf(func(n int) { disk.writeAndFlush(int64(n) * block) })
+	return medianOf(func(n int) { disk.writeAndFlush(int64(n) * block) }), medianOf(func(n int) { disk.writeThrough(int64(n) * block) })
 }
 
 func (c *cluster) historyCalls() (checkpoints, branches func(int) float64) {
@@ -108,11 +108,13 @@ func replicatedSyncs(r *run) {
 	floor, stop := r.startFloor()
 	defer stop()
 	checkpoints, branches := c.historyCalls()
+	flushed, forced := c.syncedWrites()
 	settle()
-	took := inTurn(*rounds*3, medianOf(floor), c.syncedWrites(), checkpoints, branches)
+	took := inTurn(*rounds*3, medianOf(floor), flushed, checkpoints, branches, forced)
 	figure{"Replicated 4 KiB write and sync", ms, took[1], "a round trip and an fdatasync", took[0]}.ratioAtMost(1.5)
-	figure{"Replicated checkpoint", ms, took[2], "that write and sync", took[1]}.excessAtMost(0.001)
-	figure{"Replicated branch", ms, took[3], "that write and sync", took[1]}.excessAtMost(0.001)
+	figure{"The same in one request, with FUA", ms, took[4], "a round trip and an fdatasync", took[0]}.ratioAtMost(1.5)
+	figure{"Replicated checkpoint", ms, took[2], "a write and sync", took[1]}.excessAtMost(0.001)
+	figure{"Replicated branch", ms, took[3], "a write and sync", took[1]}.excessAtMost(0.001)
 
 	far := r.startCluster("far", time.Millisecond)
 	defer far.stop()
@@ -166,7 +168,7 @@ func replicatedThroughput(r *run) {
 	rates := inTurn(*rounds, rested(sequential(r)), rested(sequential(c.run)), rested(c.slowed(sequential(c.run))))
 	figure{"Replicated sequential write", mibPerSec, rates[1], "one node", rates[0]}.ratioAtLeast(0.3)
 	figure{"The same with a slow follower", mibPerSec, rates[2], "none", rates[1]}.ratioAtLeast(0.9)
-	synced := c.syncedWrites()
+	synced, _ := c.syncedWrites()
 	took := inTurn(*rounds*3, rested(synced), rested(c.slowed(synced)))
 	figure{"4 KiB write and sync with a slow follower", ms, took[1], "none", took[0]}.ratioAtMost(1.1)
 }

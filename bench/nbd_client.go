@@ -27,8 +27,11 @@ func dialNBD(dataDir, export string) *nbdClient {
 	return c
 }
 
+const cmdWrite, cmdFlush, flagFUA = 1, 3, 1 << 16
+
+func (c *nbdClient) writeThrough(offset int64) { c.call(cmdWrite|flagFUA, offset, block) }
+
 func (c *nbdClient) writeAndFlush(offset int64) {
-	const cmdWrite, cmdFlush = 1, 3
 	c.call(cmdWrite, offset, block)
 	c.call(cmdFlush, 0, 0)
 }
