@@ -6,6 +6,7 @@ import (
 	"encoding/json"
 	"fmt"
 	"os"
+	"os/exec"
 	"strings"
 	"syscall"
 	"testing"
@@ -144,6 +145,23 @@ func TestAClientThatNeverRetriesOutlastsTransfers(t *testing.T) {
 			c.sh("coppice --data c cluster transfer %s; sleep 0.3", name)
 		}
 	})
+}
+
+func TestARequestThatALeaderCannotFinishGoesToTheNext(t *testing.T) {
+	c := startCluster(t)
+	leader := c.await(founders...)
+	c.cut(leader, without(leader)...)
+	var commands []*exec.Cmd
+	for _, command := range []string{"checkpoint work once", "ls"} {
+		commands = append(commands, c.command(fmt.Sprintf("coppice --data %s %s >&2", leader, command)))
+		require.NoError(t, commands[len(commands)-1].Start())
+	}
+	c.await(without(leader)...)
+	c.heal(leader)
+	for _, command := range commands {
+		require.NoError(t, command.Wait())
+	}
+	require.Contains(t, c.sh("coppice --data a log work"), "once")
 }
 
 func TestAPausedLeaderServesNothingStaleAndALoneNodeSaysWhy(t *testing.T) {

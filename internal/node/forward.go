@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/tls"
-	"errors"
 	"fmt"
 	"io"
 	"log"
@@ -21,6 +20,7 @@ import (
 
 	"github.com/coppicefs/coppice/api"
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/socket"
 	"github.com/coppicefs/coppice/s3gw"
 )
@@ -54,7 +54,10 @@ func newForwarder(m *member, service string, own *socket.Queue, pick func(*surfa
 		return near, nil
 	})
 	f.proxy = &httputil.ReverseProxy{
-		Transport: f.way, ErrorHandler: f.refuse, ErrorLog: log.New(io.Discard, "", 0), BufferPool: &copyBuffers{},
+		Transport: f.way, ErrorLog: log.New(io.Discard, "", 0), BufferPool: &copyBuffers{},
+		ErrorHandler: func(w http.ResponseWriter, r *http.Request, cause error) {
+			f.refuse(w, r, fmt.Errorf("no leader answered, so the request may or may not have taken effect: %w", cause))
+		},
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.Out.URL.RawQuery = r.In.URL.RawQuery // as it was signed
 			r.Out.Header.Set(fromHeader, r.In.RemoteAddr)
@@ -79,12 +82,55 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	l, err := f.awaitLeader(r.Context(), time.Now().Add(leaderPatience), nil)
 	if err != nil {
 		f.refuse(w, r, err)
-	} else if l.Engine != nil {
+		return
+	} else if f.way.identified && r.Header.Get(coppicev1.RequestIDHeader) == "" {
+		r.Header.Set(coppicev1.RequestIDHeader, rand.Text())
+	}
+	if l.Engine != nil && !f.way.repeatable(r) {
 		f.serveHere(f.surfacesOf(l.Engine), w, r)
 	} else if err := keepBody(w, r); err != nil {
 		http.Error(w, "the request's body ended early", http.StatusBadRequest)
-	} else {
+	} else if l.Engine == nil || !f.tryHere(l, w, r) {
 		f.forward(w, r)
+	}
+}
+
+// tryHere reports whether it has answered. It leaves a request that the end of the term cut short for the next leader.
+func (f *forwarder) tryHere(l engine.Leader, w http.ResponseWriter, r *http.Request) bool {
+	first := &firstTry{ResponseWriter: w, term: l.Current}
+	f.serveHere(f.surfacesOf(l.Engine), first, r)
+	if control := http.NewResponseController(w); first.withheld {
+		_, _ = control.SetReadDeadline(time.Time{}), control.SetWriteDeadline(time.Time{}) // they were the old engine's
+	}
+	return !first.withheld
+}
+
+type firstTry struct {
+	http.ResponseWriter
+	term     context.Context
+	withheld bool
+}
+
+func (t *firstTry) Unwrap() http.ResponseWriter { return t.ResponseWriter }
+
+func (t *firstTry) WriteHeader(status int) {
+	if t.withheld = status == http.StatusServiceUnavailable && endsSoon(t.term); t.withheld {
+		clear(t.Header())
+	} else {
+		t.ResponseWriter.WriteHeader(status)
+	}
+}
+
+func (t *firstTry) Write(p []byte) (int, error) {
+	if t.withheld {
+		return len(p), nil
+	}
+	return t.ResponseWriter.Write(p)
+}
+
+func (t *firstTry) Flush() {
+	if !t.withheld {
+		_ = http.NewResponseController(t.ResponseWriter).Flush() // if that fails, so does the next write
 	}
 }
 
@@ -122,23 +168,19 @@ func keepBody(w http.ResponseWriter, r *http.Request) error {
 		_ = control.SetReadDeadline(time.Time{})
 	}
 	r.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(body)), nil }
+	r.Body, _ = r.GetBody()
 	return err
 }
 
 func (f *forwarder) forward(w http.ResponseWriter, r *http.Request) {
 	if f.service == s3Service {
 		w = s3Spelling{w}
-	} else if r.Header.Get(coppicev1.RequestIDHeader) == "" {
-		r.Header.Set(coppicev1.RequestIDHeader, rand.Text())
 	}
 	f.proxy.ServeHTTP(w, r)
 }
 
 func (f *forwarder) refuse(w http.ResponseWriter, r *http.Request, cause error) {
 	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second)) // for the rest of its body
-	if !errors.Is(cause, errNoLeader) {
-		cause = fmt.Errorf("the leader did not answer, and may or may not have carried the request out: %w", cause)
-	}
 	if f.service == s3Service {
 		s3gw.Unavailable(w, r, cause.Error())
 	} else {

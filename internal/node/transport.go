@@ -56,7 +56,7 @@ func (t *leaderTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 		if err == nil && !refused && !cutShort {
 			return response, nil
 		}
-		harmless := refused || !a.sent.Load() || t.identified || r.Method == http.MethodGet || r.Method == http.MethodHead
+		harmless := refused || !a.sent.Load() || t.idempotent(r)
 		if again := harmless && a.withdraw() && r.Context().Err() == nil; !again && !refused {
 			return response, err
 		} else if response != nil && response.Body.Close() != nil || !again {
@@ -66,6 +66,15 @@ func (t *leaderTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 			deadline = time.Now().Add(leaderPatience)
 		}
 	}
+}
+
+func (t *leaderTransport) idempotent(r *http.Request) bool {
+	return t.identified || r.Method == http.MethodGet || r.Method == http.MethodHead
+}
+
+// repeatable reports whether a request can be sent again after it has been read.
+func (t *leaderTransport) repeatable(r *http.Request) bool {
+	return t.idempotent(r) && 0 <= r.ContentLength && r.ContentLength <= maxKeptBody && r.Header.Get("Upgrade") == ""
 }
 
 func endsSoon(ctx context.Context) bool {
