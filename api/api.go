@@ -99,18 +99,28 @@ func withCode(err error) error {
 	return coded
 }
 
+// explained tells a request that the server cut short from one that its client gave up on.
+func explained(ctx context.Context, err error) error {
+	if errors.Is(err, context.Canceled) && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
 // errorCodes gives every handler's error its Connect code.
 type errorCodes struct{}
 
 func (errorCodes) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
 	return func(ctx context.Context, request connect.AnyRequest) (connect.AnyResponse, error) {
 		response, err := next(ctx, request)
-		return response, withCode(err)
+		return response, withCode(explained(ctx, err))
 	}
 }
 
 func (errorCodes) WrapStreamingHandler(next connect.StreamingHandlerFunc) connect.StreamingHandlerFunc {
-	return func(ctx context.Context, conn connect.StreamingHandlerConn) error { return withCode(next(ctx, conn)) }
+	return func(ctx context.Context, conn connect.StreamingHandlerConn) error {
+		return withCode(explained(ctx, next(ctx, conn)))
+	}
 }
 
 func (errorCodes) WrapStreamingClient(next connect.StreamingClientFunc) connect.StreamingClientFunc {

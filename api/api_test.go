@@ -1,6 +1,7 @@
 package api_test
 
 import (
+	"context"
 	"io"
 	"net/http"
 	"net/http/httptest"
@@ -8,6 +9,7 @@ import (
 	"testing"
 
 	"connectrpc.com/connect"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/api"
@@ -66,4 +68,24 @@ func TestAnImportThatStopsEarlyMakesNoDisk(t *testing.T) {
 	list, err := client.ListDisks(t.Context(), &coppicev1.ListDisksRequest{})
 	require.NoError(t, err)
 	require.Empty(t, list.GetDisks())
+}
+
+type stuckNode struct {
+	api.Node
+	asked func()
+}
+
+func (n stuckNode) Mount(ctx context.Context, _ *coppicev1.Mount) (*coppicev1.Mount, error) {
+	n.asked()
+	<-ctx.Done()
+	return nil, ctx.Err()
+}
+
+func TestARequestThatAStopCutsShortIsWorthSendingAgain(t *testing.T) {
+	e, err := engine.Open(t.TempDir(), engine.Options{})
+	require.NoError(t, err)
+	server := httptest.NewServer(api.Handler(e, stuckNode{asked: func() { assert.NoError(t, e.Close()) }}))
+	defer server.Close()
+	_, err = coppicev1.NewNodeServiceClient(server.Client(), server.URL).Mount(t.Context(), &coppicev1.MountRequest{})
+	require.Equal(t, connect.CodeUnavailable, connect.CodeOf(err), err)
 }

@@ -50,14 +50,14 @@ func (h identifying) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		_ = connect.NewErrorWriter().Write(w, r, withCode(err)) // if that fails, the client has gone
 		return
 	}
-	ctx, cancel := context.WithCancel(context.WithValue(r.Context(), callerKey{}, a))
-	defer cancel()
+	ctx, cancel := context.WithCancelCause(context.WithValue(r.Context(), callerKey{}, a))
+	defer cancel(nil)
 
 	var ending sync.WaitGroup // w must not be touched once this returns
 	ending.Add(1)
 	stop := a.OnEnd(func() {
 		defer ending.Done()
-		cancel()
+		cancel(a.Err())
 		control, deadline := http.NewResponseController(w), time.Now().Add(lastWords)
 		_, _ = control.SetReadDeadline(deadline), control.SetWriteDeadline(deadline)
 	})

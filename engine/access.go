@@ -86,6 +86,9 @@ func (a *Access) ReadOnly() bool { return a.e.opts.ReadOnly || a.rights() == may
 // stop is called first. A surface uses it to end connections.
 func (a *Access) OnEnd(f func()) (stop func() bool) { return context.AfterFunc(a.ended, f) }
 
+// Err is nil until then, and says why afterwards.
+func (a *Access) Err() error { return causeOf(a.ended) }
+
 // Administer runs work outside the engine that only an administrator may ask for, and logs it.
 func (a *Access) Administer(ctx context.Context, action, target string, work func() error) (err error) {
 	defer a.audit(&err, action, target)

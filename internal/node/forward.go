@@ -8,12 +8,9 @@ import (
 	"fmt"
 	"io"
 	"log"
-	"maps"
 	"net"
 	"net/http"
 	"net/http/httputil"
-	"slices"
-	"strings"
 	"time"
 
 	"connectrpc.com/connect"
@@ -105,35 +102,6 @@ func (f *forwarder) tryHere(l engine.Leader, w http.ResponseWriter, r *http.Requ
 	return !first.withheld
 }
 
-type firstTry struct {
-	http.ResponseWriter
-	term     context.Context
-	withheld bool
-}
-
-func (t *firstTry) Unwrap() http.ResponseWriter { return t.ResponseWriter }
-
-func (t *firstTry) WriteHeader(status int) {
-	if t.withheld = status == http.StatusServiceUnavailable && endsSoon(t.term); t.withheld {
-		clear(t.Header())
-	} else {
-		t.ResponseWriter.WriteHeader(status)
-	}
-}
-
-func (t *firstTry) Write(p []byte) (int, error) {
-	if t.withheld {
-		return len(p), nil
-	}
-	return t.ResponseWriter.Write(p)
-}
-
-func (t *firstTry) Flush() {
-	if !t.withheld {
-		_ = http.NewResponseController(t.ResponseWriter).Flush() // if that fails, so does the next write
-	}
-}
-
 func (f *forwarder) serveHere(s *surfaces, w http.ResponseWriter, r *http.Request) {
 	if r.Header.Get("Upgrade") == "" {
 		f.requests.count.Add(1)
@@ -204,23 +172,4 @@ func (o onBehalf) Do(r *http.Request) (*http.Response, error) {
 	}
 	r.Header.Set(fromHeader, o.sender.RemoteAddr)
 	return o.way.RoundTrip(r)
-}
-
-// s3Spelling undoes what a proxy does to the case of headers. Clients take metadata's names from it.
-type s3Spelling struct{ http.ResponseWriter }
-
-func (s s3Spelling) Unwrap() http.ResponseWriter { return s.ResponseWriter }
-
-func (s s3Spelling) WriteHeader(status int) {
-	header := s.Header()
-	for _, name := range slices.Collect(maps.Keys(header)) {
-		values := header[name]
-		if delete(header, name); name == "Etag" {
-			name = "ETag"
-		} else if strings.HasPrefix(name, "X-Amz-Meta-") {
-			name = strings.ToLower(name)
-		}
-		header[name] = values
-	}
-	s.ResponseWriter.WriteHeader(status)
 }

@@ -1,0 +1,58 @@
+package node
+
+import (
+	"context"
+	"maps"
+	"net/http"
+	"slices"
+	"strings"
+)
+
+// firstTry withholds a reply which says only that the term has ended.
+type firstTry struct {
+	http.ResponseWriter
+	term     context.Context
+	withheld bool
+}
+
+func (t *firstTry) Unwrap() http.ResponseWriter { return t.ResponseWriter }
+
+func (t *firstTry) WriteHeader(status int) {
+	if t.withheld = status == http.StatusServiceUnavailable && endsSoon(t.term); t.withheld {
+		clear(t.Header())
+	} else {
+		t.ResponseWriter.WriteHeader(status)
+	}
+}
+
+func (t *firstTry) Write(p []byte) (int, error) {
+	if t.withheld {
+		return len(p), nil
+	}
+	return t.ResponseWriter.Write(p)
+}
+
+func (t *firstTry) Flush() {
+	if !t.withheld {
+		_ = http.NewResponseController(t.ResponseWriter).Flush() // if that fails, so does the next write
+	}
+}
+
+// s3Spelling undoes what a proxy does to the case of headers. Clients take metadata's names from it.
+type s3Spelling struct{ http.ResponseWriter }
+
+func (s s3Spelling) Unwrap() http.ResponseWriter { return s.ResponseWriter }
+
+func (s s3Spelling) WriteHeader(status int) {
+	header := s.Header()
+	for _, name := range slices.Collect(maps.Keys(header)) {
+		values := header[name]
+		if delete(header, name); name == "Etag" {
+			name = "ETag"
+		} else if strings.HasPrefix(name, "X-Amz-Meta-") {
+			name = strings.ToLower(name)
+		}
+		header[name] = values
+	}
+	s.ResponseWriter.WriteHeader(status)
+}
