@@ -74,14 +74,30 @@ func (c *Copy) Write(bytes []byte, place int64) error {
 		return err
 	}
 	c.reach = max(c.reach, end)
-	err := c.files.writeAt(bytes, place, kept)
-	if err == nil && len(bytes) < smallSync {
-		err = c.space.prewrite(c.files, end)
+	store := c.writeSmall
+	if len(bytes) >= smallSync {
+		store = c.writeBulk
 	}
-	if err != nil {
+	if err := store(bytes, place, end); err != nil {
 		return errs.New(errs.ErrFailed, "write the journal: %w", err)
 	}
 	return nil
+}
+
+func (c *Copy) writeSmall(bytes []byte, place, end int64) error {
+	if err := c.files.writeAt(bytes, place, kept); err != nil {
+		return err
+	}
+	return c.space.prewrite(c.files, end)
+}
+
+// writeBulk passes the host's cache by, since a follower serves no reads. The last block stays, for the next batch to finish.
+func (c *Copy) writeBulk(bytes []byte, place, end int64) error {
+	whole := end - end%blockSize
+	if err := c.files.writeAt(bytes[:whole-place], place, passing); err != nil {
+		return err
+	}
+	return c.files.writeAt(bytes[whole-place:], whole, kept)
 }
 
 // Sync makes everything before end durable. A failure is final.
