@@ -1,6 +1,6 @@
 // Package backends is the one interface to object stores, and what is built once on top of it:
-// retries, timeouts and metrics in Reliable, and the check at start in Probe. Each provider has a
-// package below this one, and bucketurl opens any of them from a URL.
+// retries, timeouts and metrics in Reliable, and the check at start in Probe. Origin adds what a linked
+// disk needs. Each provider has a package below this one, and bucketurl opens any of them from a URL.
 //
 // A provider makes one attempt at each request, with its SDK's own retries off, and sorts failures
 // into the errors below. Whatever matches none of them is taken to be passing.
@@ -42,8 +42,7 @@ type Object struct {
 	Key      string
 	Size     int64
 	Modified time.Time
-	// Version is set by Get. A listing leaves it empty.
-	Version Version
+	Version  Version
 }
 
 // Filled is how many bytes a Get of this object put in a buffer of n, from offset.

@@ -41,7 +41,7 @@ func fakeS3(t *testing.T, front func(http.ResponseWriter, *http.Request, http.Ha
 func direct(w http.ResponseWriter, r *http.Request, next http.Handler) { next.ServeHTTP(w, r) }
 
 func fakeGCS(t *testing.T) string {
-	store, err := fakestorage.NewServerWithOptions(fakestorage.Options{Scheme: "http", Host: "127.0.0.1"})
+	store, err := fakestorage.NewServerWithOptions(fakestorage.Options{Scheme: "http", Host: "127.0.0.1", PublicHost: "127.0.0.1"})
 	require.NoError(t, err)
 	t.Cleanup(store.Stop)
 	store.CreateBucketWithOpts(fakestorage.CreateBucketOpts{Name: "bucket"})

@@ -32,7 +32,7 @@ func minIO(t *testing.T) string { return "s3://bucket/prefix?endpoint=http://" +
 
 // fakeGCS is minIO for GCS.
 func fakeGCS(t *testing.T) string {
-	store := must(fakestorage.NewServerWithOptions(fakestorage.Options{Scheme: "http", Host: "127.0.0.1"}))
+	store := must(fakestorage.NewServerWithOptions(fakestorage.Options{Scheme: "http", Host: "127.0.0.1", PublicHost: "127.0.0.1"}))
 	t.Cleanup(store.Stop)
 	store.CreateBucketWithOpts(fakestorage.CreateBucketOpts{Name: "bucket"})
 	return "gs://bucket/prefix?endpoint=" + store.URL()

@@ -6,6 +6,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"net/http"
 	"os"
 	"strings"
 
@@ -49,8 +50,10 @@ func Open(c Config) (*Bucket, error) {
 }
 
 func connect(c Config) (*container.Client, error) {
+	transport := http.DefaultTransport.(*http.Transport).Clone()
+	transport.MaxIdleConnsPerHost, transport.DisableCompression = 64, true // or a blob that is stored with gzip would be unpacked
 	options := &container.ClientOptions{ClientOptions: azcore.ClientOptions{
-		Retry: policy.RetryOptions{MaxRetries: -1}, Telemetry: policy.TelemetryOptions{Disabled: true},
+		Retry: policy.RetryOptions{MaxRetries: -1}, Telemetry: policy.TelemetryOptions{Disabled: true}, Transport: &http.Client{Transport: transport},
 	}}
 	variable := os.Getenv
 	if c.Credentials != nil {
@@ -95,6 +98,13 @@ func value[T any](p *T) (v T) {
 	return v
 }
 
+func statusOf(err error) int {
+	if answer, ok := errors.AsType[*azcore.ResponseError](err); ok {
+		return answer.StatusCode
+	}
+	return 0
+}
+
 func sorted(err error) error {
 	answer, ok := errors.AsType[*azcore.ResponseError](err)
 	switch {
@@ -137,31 +147,9 @@ func (b *Bucket) head(ctx context.Context, key string) (backends.Object, error) 
 }
 
 // List is part of backends.Bucket.
-func (b *Bucket) List(ctx context.Context, prefix string, from backends.Token, limit int) (page backends.Page, err error) {
-	options := &container.ListBlobsFlatOptions{Prefix: new(b.config.Prefix + prefix), MaxResults: new(int32(limit))}
-	if from != "" {
-		options.Marker = new(string(from))
-	}
-	out, err := b.client.NewListBlobsFlatPager(options).NextPage(ctx)
-	if err != nil {
-		return page, sorted(err)
-	}
-	for _, item := range value(out.Segment).BlobItems {
-		properties := value(item.Properties)
-		page.Objects = append(page.Objects, backends.Object{
-			Key:  strings.TrimPrefix(value(item.Name), b.config.Prefix),
-			Size: value(properties.ContentLength), Modified: value(properties.LastModified),
-		})
-	}
-	page.Next = backends.Token(value(out.NextMarker))
-	return page, nil
+func (b *Bucket) List(ctx context.Context, prefix string, from backends.Token, limit int) (backends.Page, error) {
+	return rest.Objects(b.Browse(ctx, backends.Query{Prefix: prefix, Deep: true, From: from, Limit: limit}))
 }
 
 // Delete is part of backends.Bucket.
-func (b *Bucket) Delete(ctx context.Context, key string) error {
-	_, err := b.blob(key).Delete(ctx, nil)
-	if err = sorted(err); errors.Is(err, backends.ErrNotFound) {
-		return nil
-	}
-	return err
-}
+func (b *Bucket) Delete(ctx context.Context, key string) error { return b.Remove(ctx, key, "") }

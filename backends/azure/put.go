@@ -1,12 +1,14 @@
 package azure
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"encoding/base64"
 	"errors"
 	"fmt"
 	"io"
+	"time"
 
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore"
 	"github.com/Azure/azure-sdk-for-go/sdk/azcore/streaming"
@@ -17,55 +19,171 @@ import (
 	"github.com/coppicefs/coppice/backends/internal/rest"
 )
 
-// upload is one put.
+const (
+	// blockIDBytes is the length of our blocks' ids. All in one blob must have the same.
+	blockIDBytes = 32
+	// shortestBlockID is the shortest that can be drawn at random, and not meet a racing writer's.
+	shortestBlockID = 8
+	copyPollTime    = 200 * time.Millisecond
+)
+
+// upload is one put or copy.
 type upload struct {
-	client *blockblob.Client
-	body   *io.SectionReader
-	when   *blob.AccessConditions
-	scope  *blob.CPKScopeInfo
+	backends.Write
+	bucket   *Bucket
+	client   *blockblob.Client
+	scope    *blob.CPKScopeInfo
+	tier     *blob.AccessTier
+	headers  *blob.HTTPHeaders
+	metadata map[string]*string
+}
+
+// stored is what Azure says of a blob that it has written.
+type stored struct {
+	etag      *azcore.ETag
+	versionID *string
+}
+
+func conditions(when backends.Condition) *blob.AccessConditions {
+	var c blob.ModifiedAccessConditions
+	if when.Absent {
+		c.IfNoneMatch = new(azcore.ETagAny)
+	} else if when.Version != "" {
+		c.IfMatch = new(azcore.ETag(when.Version))
+	}
+	return &blob.AccessConditions{ModifiedAccessConditions: &c}
+}
+
+func optional[T ~string](s T) *T {
+	if s == "" {
+		return nil
+	}
+	return &s
 }
 
 // Put is part of backends.Bucket.
 func (b *Bucket) Put(ctx context.Context, key string, body *io.SectionReader, when backends.Condition) (backends.Version, error) {
-	var conditions blob.ModifiedAccessConditions
-	if when.Absent {
-		conditions.IfNoneMatch = new(azcore.ETagAny)
-	} else if when.Version != "" {
-		conditions.IfMatch = new(azcore.ETag(when.Version))
+	o, err := b.Write(ctx, backends.Write{Key: key, Body: body, When: when})
+	return o.Version, err
+}
+
+// Write is part of backends.Origin.
+func (b *Bucket) Write(ctx context.Context, w backends.Write) (o backends.Entry, err error) {
+	name := w.Key
+	if w.When.Version != "" {
+		if name, err = b.nameOf(ctx, w.Key); err != nil {
+			return o, err
+		}
 	}
-	u := upload{
-		client: b.client.NewBlockBlobClient(b.config.Prefix + key), body: body,
-		when: &blob.AccessConditions{ModifiedAccessConditions: &conditions},
-	}
-	if b.config.EncryptionScope != "" {
-		u.scope = &blob.CPKScopeInfo{EncryptionScope: &b.config.EncryptionScope}
-	}
-	send := u.whole
-	if body.Size() > rest.LargestWholePut {
-		send = u.inBlocks
-	}
-	etag, err := send(ctx)
-	if err = sorted(err); errors.Is(err, backends.ErrNotFound) && when.Version != "" {
+	done, err := b.newUpload(name, w).send(ctx)
+	if err = sorted(err); errors.Is(err, backends.ErrNotFound) && (w.When.Version != "" || w.Start != nil) {
 		err = backends.ErrCondition
 	}
-	return backends.Version(value(etag)), err
+	o.Object = backends.Object{Key: w.Key, Size: w.Body.Size(), Modified: time.Now(), Version: version(done.etag)}
+	o.VersionID = value(done.versionID)
+	return o, err
 }
 
-func (u upload) whole(ctx context.Context) (*azcore.ETag, error) {
-	sum, err := rest.MD5(u.body)
-	if err != nil {
-		return nil, err
+func (b *Bucket) newUpload(name string, w backends.Write) upload {
+	h := w.Headers
+	u := upload{
+		Write: w, bucket: b, client: b.client.NewBlockBlobClient(b.config.Prefix + name),
+		tier: optional(blob.AccessTier(w.Settings[settingTier])), metadata: map[string]*string{},
+		headers: &blob.HTTPHeaders{
+			BlobCacheControl: optional(h.CacheControl), BlobContentDisposition: optional(h.ContentDisposition),
+			BlobContentEncoding: optional(h.ContentEncoding), BlobContentLanguage: optional(h.ContentLanguage), BlobContentType: optional(h.ContentType),
+		},
 	}
-	out, err := u.client.Upload(ctx, streaming.NopCloser(io.NewSectionReader(u.body, 0, u.body.Size())), &blockblob.UploadOptions{
-		TransactionalValidation: blob.TransferValidationTypeMD5(sum), AccessConditions: u.when, CPKScopeInfo: u.scope,
-	})
-	return out.ETag, err
+	for name, text := range w.Metadata {
+		u.metadata[name] = &text
+	}
+	if scope := cmp.Or(w.Settings[settingScope], b.config.EncryptionScope); scope != "" {
+		u.scope = &blob.CPKScopeInfo{EncryptionScope: &scope}
+	}
+	return u
 }
 
-func (u upload) inBlocks(ctx context.Context) (*azcore.ETag, error) {
-	unique := rand.Text() // staged blocks belong to the key, so racing writers must not share ids
-	ids, err := rest.SendParts(ctx, u.body, blockblob.MaxBlocks, func(ctx context.Context, i int, part *io.SectionReader) (string, error) {
-		id := base64.StdEncoding.EncodeToString(fmt.Appendf(nil, "%s%05d", unique, i))
+func (u upload) send(ctx context.Context) (stored, error) {
+	inPlace := u.Start != nil && u.Start.Key == u.Key && u.Start.Version == u.When.Version
+	switch {
+	case u.IsCopy() && inPlace:
+		out, err := u.client.SetMetadata(ctx, u.metadata, &blob.SetMetadataOptions{AccessConditions: conditions(u.When), CPKScopeInfo: u.scope})
+		return stored{out.ETag, out.VersionID}, err
+	case u.IsCopy() && u.scope == nil: // a copy cannot be given one
+		return u.copy(ctx)
+	case inPlace:
+		return u.extend(ctx)
+	case u.Body.Size() > rest.LargestWholePut:
+		return u.inBlocks(ctx, nil, u.Body)
+	}
+	return u.whole(ctx)
+}
+
+func (u upload) whole(ctx context.Context) (stored, error) {
+	sum, err := rest.MD5(u.Body)
+	if err != nil {
+		return stored{}, err
+	}
+	out, err := u.client.Upload(ctx, streaming.NopCloser(io.NewSectionReader(u.Body, 0, u.Body.Size())), &blockblob.UploadOptions{
+		TransactionalValidation: blob.TransferValidationTypeMD5(sum), AccessConditions: conditions(u.When),
+		CPKScopeInfo: u.scope, Tier: u.tier, HTTPHeaders: u.headers, Metadata: u.metadata,
+	})
+	return stored{out.ETag, out.VersionID}, err
+}
+
+// copy keeps the headers of Start. Within one account it has nearly always ended when Azure answers.
+func (u upload) copy(ctx context.Context) (stored, error) {
+	out, err := u.client.StartCopyFromURL(ctx, u.bucket.blob(u.Start.Key).URL(), &blob.StartCopyFromURLOptions{
+		SourceModifiedAccessConditions: &blob.SourceModifiedAccessConditions{SourceIfMatch: new(azcore.ETag(u.Start.Version))},
+		AccessConditions:               conditions(u.When), Tier: u.tier, Metadata: u.metadata,
+	})
+	done, status := stored{out.ETag, out.VersionID}, value(out.CopyStatus)
+	for err == nil && status == blob.CopyStatusTypePending {
+		time.Sleep(copyPollTime)
+		var now blob.GetPropertiesResponse
+		if now, err = u.client.GetProperties(ctx, nil); err == nil && value(now.CopyID) != value(out.CopyID) {
+			return done, backends.ErrCondition
+		}
+		done, status = stored{now.ETag, now.VersionID}, value(now.CopyStatus)
+	}
+	if err == nil && status != blob.CopyStatusTypeSuccess {
+		err = fmt.Errorf("the copy ended as %q", status)
+	}
+	return done, err
+}
+
+// extend adds blocks to those that the blob has. One that came in a single request has none, and is sent again in blocks.
+func (u upload) extend(ctx context.Context) (stored, error) {
+	out, err := u.client.GetBlockList(ctx, blockblob.BlockListTypeCommitted, nil)
+	if err != nil {
+		return stored{}, err
+	}
+	var ids []string
+	var size int64
+	for _, block := range out.CommittedBlocks {
+		ids, size = append(ids, value(block.Name)), size+value(block.Size)
+	}
+	if size != u.Start.Size || len(ids) > blockblob.MaxBlocks/2 || idBytes(ids) < shortestBlockID {
+		return u.inBlocks(ctx, nil, u.Body)
+	}
+	return u.inBlocks(ctx, ids, u.Tail())
+}
+
+func idBytes(ids []string) int {
+	if len(ids) == 0 {
+		return blockIDBytes
+	}
+	id, _ := base64.StdEncoding.DecodeString(ids[0])
+	return len(id)
+}
+
+// inBlocks commits the blocks that are kept, and then those of body.
+func (u upload) inBlocks(ctx context.Context, kept []string, body *io.SectionReader) (stored, error) {
+	size := rest.PartSize(body, blockblob.MaxBlocks/2)
+	ids, err := rest.SendParts(ctx, body, size, func(ctx context.Context, _ int, part *io.SectionReader) (string, error) {
+		unique := make([]byte, idBytes(kept)) // staged blocks belong to the key, so racing writers must not share ids
+		_, _ = rand.Read(unique)
+		id := base64.StdEncoding.EncodeToString(unique)
 		sum, err := rest.MD5(part)
 		if err == nil {
 			_, err = u.client.StageBlock(ctx, id, streaming.NopCloser(part), &blockblob.StageBlockOptions{
@@ -75,8 +193,10 @@ func (u upload) inBlocks(ctx context.Context) (*azcore.ETag, error) {
 		return id, err
 	})
 	if err != nil {
-		return nil, err
+		return stored{}, err
 	}
-	out, err := u.client.CommitBlockList(ctx, ids, &blockblob.CommitBlockListOptions{AccessConditions: u.when, CPKScopeInfo: u.scope})
-	return out.ETag, err
+	out, err := u.client.CommitBlockList(ctx, append(kept, ids...), &blockblob.CommitBlockListOptions{
+		AccessConditions: conditions(u.When), CPKScopeInfo: u.scope, Tier: u.tier, HTTPHeaders: u.headers, Metadata: u.metadata,
+	})
+	return stored{out.ETag, out.VersionID}, err
 }

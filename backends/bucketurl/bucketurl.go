@@ -48,6 +48,15 @@ func Open(ctx context.Context, text string, policy backends.Policy) (*backends.R
 
 // OpenWith is Open with credentials that are not the process's own.
 func OpenWith(ctx context.Context, text string, credentials backends.Credentials, policy backends.Policy) (*backends.Reliable, error) {
+	o, err := OpenOrigin(ctx, text, credentials, policy)
+	if err != nil {
+		return nil, err
+	}
+	return o.Reliable, nil
+}
+
+// OpenOrigin is OpenWith for a linked disk.
+func OpenOrigin(ctx context.Context, text string, credentials backends.Credentials, policy backends.Policy) (*backends.ReliableOrigin, error) {
 	u, query, err := parse(strings.TrimSpace(text))
 	if err != nil {
 		return nil, err
@@ -56,7 +65,7 @@ func OpenWith(ctx context.Context, text string, credentials backends.Credentials
 	if err != nil {
 		return nil, err
 	}
-	return backends.NewReliable(b, policy), nil
+	return backends.NewReliableOrigin(b, policy), nil
 }
 
 // Name returns a valid URL without its options, to stand for the bucket in messages.
@@ -72,6 +81,12 @@ func Folder(text string) (string, bool) {
 		return "", false
 	}
 	return u.Path, true
+}
+
+// IsPublic reports whether a valid URL leads only to a provider's own servers, and not to an endpoint or a folder.
+func IsPublic(text string) bool {
+	u, query, err := parse(strings.TrimSpace(text))
+	return err == nil && u.Scheme != "file" && !query.Has("endpoint")
 }
 
 func parse(text string) (*url.URL, url.Values, error) {
@@ -110,7 +125,7 @@ func checkEndpoint(text string) error {
 	return nil
 }
 
-func open(ctx context.Context, u *url.URL, query url.Values, as backends.Credentials) (backends.Bucket, error) {
+func open(ctx context.Context, u *url.URL, query url.Values, as backends.Credentials) (backends.Origin, error) {
 	prefix, endpoint, key := strings.Trim(u.Path, "/"), query.Get("endpoint"), query.Get("kms_key")
 	if prefix != "" {
 		prefix += "/"

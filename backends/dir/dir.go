@@ -11,7 +11,6 @@ import (
 	"io/fs"
 	"os"
 	"path"
-	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -98,9 +97,14 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 
 // Put is part of backends.Bucket. The object is durable when it returns.
 func (b *Bucket) Put(_ context.Context, key string, body *io.SectionReader, when backends.Condition) (backends.Version, error) {
+	return b.put(key, body, when, 0o700, func(*os.File) error { return nil })
+}
+
+// put calls label on the finished file, just before that takes the key's place.
+func (b *Bucket) put(key string, body *io.SectionReader, when backends.Condition, folders fs.FileMode, label func(*os.File) error) (backends.Version, error) {
 	if err := checkKey(key); err != nil {
 		return "", err
-	} else if err := b.makeFolder(path.Dir(key)); err != nil {
+	} else if err := b.makeFolder(path.Dir(key), folders); err != nil {
 		return "", sorted(err)
 	}
 	draft := path.Join(path.Dir(key), draftPrefix+rand.Text())
@@ -114,7 +118,7 @@ func (b *Bucket) Put(_ context.Context, key string, body *io.SectionReader, when
 	} else if _, err := io.Copy(f, io.NewSectionReader(body, 0, body.Size())); err != nil {
 		return "", err
 	}
-	if err := b.publish(f, draft, key, when); err != nil {
+	if err := b.publish(f, draft, key, when, label); err != nil {
 		return "", sorted(err)
 	}
 	info, err := f.Stat()
@@ -124,7 +128,7 @@ func (b *Bucket) Put(_ context.Context, key string, body *io.SectionReader, when
 	return describe(key, info).Version, nil
 }
 
-func (b *Bucket) publish(f *os.File, draft, key string, when backends.Condition) error {
+func (b *Bucket) publish(f *os.File, draft, key string, when backends.Condition, label func(*os.File) error) error {
 	if err := f.Sync(); err != nil {
 		return err
 	}
@@ -146,6 +150,9 @@ func (b *Bucket) publish(f *os.File, draft, key string, when backends.Condition)
 				return err
 			}
 		}
+		if err := label(f); err != nil {
+			return err
+		}
 		return b.root.Rename(draft, key)
 	})
 }
@@ -165,13 +172,13 @@ func (b *Bucket) changeFolder(name string, change func() error) error {
 	return folder.Sync()
 }
 
-func (b *Bucket) makeFolder(name string) error {
+func (b *Bucket) makeFolder(name string, mode fs.FileMode) error {
 	if _, err := b.root.Stat(name); name == "." || !errors.Is(err, fs.ErrNotExist) {
 		return err
-	} else if err := b.makeFolder(path.Dir(name)); err != nil {
+	} else if err := b.makeFolder(path.Dir(name), mode); err != nil {
 		return err
 	}
-	return b.changeFolder(path.Dir(name), func() error { return b.root.MkdirAll(name, 0o700) })
+	return b.changeFolder(path.Dir(name), func() error { return b.root.MkdirAll(name, mode) })
 }
 
 // Delete is part of backends.Bucket.
@@ -189,77 +196,4 @@ func (b *Bucket) Delete(_ context.Context, key string) error {
 		return nil
 	}
 	return sorted(err)
-}
-
-// List is part of backends.Bucket.
-func (b *Bucket) List(_ context.Context, prefix string, from backends.Token, limit int) (backends.Page, error) {
-	l := listing{root: b.root, prefix: prefix, after: string(from), limit: limit}
-	if err := l.walk(""); err != nil {
-		return backends.Page{}, sorted(err)
-	}
-	return l.page, nil
-}
-
-type listing struct {
-	root          *os.Root
-	prefix, after string
-	limit         int
-	page          backends.Page
-}
-
-// walk lists a folder, whose name is empty or ends in a slash.
-func (l *listing) walk(folder string) error {
-	entries, err := fs.ReadDir(l.root.FS(), path.Clean(folder))
-	if err != nil {
-		return err
-	}
-	keyOf := func(e fs.DirEntry) string {
-		if e.IsDir() {
-			return folder + e.Name() + "/"
-		}
-		return folder + e.Name()
-	}
-	slices.SortFunc(entries, func(a, b fs.DirEntry) int { return strings.Compare(keyOf(a), keyOf(b)) })
-	for i := 0; i < len(entries) && l.page.Next == "" && err == nil; i++ {
-		key := keyOf(entries[i])
-		leadsTo := func(other string) bool { return entries[i].IsDir() && strings.HasPrefix(other, key) }
-		switch {
-		case !strings.HasPrefix(key, l.prefix) && !leadsTo(l.prefix), key <= l.after && !leadsTo(l.after):
-		case entries[i].IsDir():
-			err = l.walk(key)
-		default:
-			err = l.add(key)
-		}
-	}
-	return err
-}
-
-func (l *listing) add(key string) error {
-	info, err := l.root.Lstat(key)
-	switch {
-	case errors.Is(err, fs.ErrNotExist):
-		return nil
-	case err != nil:
-		return err
-	case !strings.HasPrefix(info.Name(), draftPrefix):
-		l.page.Objects = append(l.page.Objects, backends.Object{Key: key, Size: info.Size(), Modified: info.ModTime()})
-		if len(l.page.Objects) == l.limit {
-			l.page.Next = backends.Token(key)
-		}
-	case info.Size() > 0 || time.Since(info.ModTime()) > lockWithin:
-		l.removeIfAbandoned(key)
-	}
-	return nil
-}
-
-// removeIfAbandoned removes a draft whose writer has died. A reader may not be allowed to.
-func (l *listing) removeIfAbandoned(draft string) {
-	f, err := l.root.Open(draft)
-	if err != nil {
-		return
-	}
-	defer f.Close()
-	if syscall.Flock(int(f.Fd()), syscall.LOCK_SH|syscall.LOCK_NB) == nil {
-		_ = l.root.Remove(draft)
-	}
 }

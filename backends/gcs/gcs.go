@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"io"
 	"net/http"
 	"strconv"
@@ -15,7 +14,6 @@ import (
 
 	"cloud.google.com/go/storage"
 	"google.golang.org/api/googleapi"
-	"google.golang.org/api/iterator"
 	"google.golang.org/api/option"
 
 	"github.com/coppicefs/coppice/backends"
@@ -36,13 +34,15 @@ type Config struct {
 // Bucket is a prefix of a GCS bucket.
 type Bucket struct {
 	client *storage.Client
+	// xml is for objects that are stored with gzip, whose stored bytes the SDK cannot ask the JSON API for.
+	xml    *storage.Client
 	bucket *storage.BucketHandle
 	config Config
 }
 
 // Open finds the credentials, and makes no request to the bucket.
 func Open(ctx context.Context, c Config) (*Bucket, error) {
-	options := []option.ClientOption{storage.WithJSONReads(), storage.WithDisabledClientMetrics()}
+	options := []option.ClientOption{storage.WithDisabledClientMetrics()}
 	if c.Endpoint != "" {
 		options = append(options, option.WithEndpoint(strings.TrimSuffix(c.Endpoint, "/")+"/storage/v1/"))
 	}
@@ -53,16 +53,28 @@ func Open(ctx context.Context, c Config) (*Bucket, error) {
 	} else if c.Credentials != nil {
 		return nil, errors.New("the credentials must set GOOGLE_APPLICATION_CREDENTIALS to a service account's key file")
 	}
+	client, err := connect(ctx, append(options, storage.WithJSONReads()))
+	if err != nil {
+		return nil, err
+	}
+	xml, err := connect(ctx, options)
+	if err != nil {
+		return nil, errors.Join(err, client.Close())
+	}
+	return &Bucket{client, xml, client.Bucket(c.Bucket), c}, nil
+}
+
+func connect(ctx context.Context, options []option.ClientOption) (*storage.Client, error) {
 	client, err := storage.NewClient(context.WithoutCancel(ctx), options...)
 	if err != nil {
 		return nil, fmt.Errorf("%w: %w", backends.ErrDenied, err)
 	}
 	client.SetRetry(storage.WithPolicy(storage.RetryNever))
-	return &Bucket{client, client.Bucket(c.Bucket), c}, nil
+	return client, nil
 }
 
 // Close is part of backends.Bucket.
-func (b *Bucket) Close() error { return b.client.Close() }
+func (b *Bucket) Close() error { return errors.Join(b.client.Close(), b.xml.Close()) }
 
 func (b *Bucket) object(key string) *storage.ObjectHandle {
 	return b.bucket.Object(b.config.Prefix + key)
@@ -109,53 +121,16 @@ func (b *Bucket) head(ctx context.Context, key string) (backends.Object, error) 
 	return backends.Object{Key: key, Size: attrs.Size, Modified: attrs.Updated, Version: version(attrs.Generation)}, nil
 }
 
-// Put is part of backends.Bucket. It is one request at any size, which needs no buffer.
+// Put is part of backends.Bucket.
 func (b *Bucket) Put(ctx context.Context, key string, body *io.SectionReader, when backends.Condition) (backends.Version, error) {
-	object := b.object(key)
-	if when != (backends.Condition{}) {
-		generation, err := strconv.ParseInt(string(cmp.Or(when.Version, "0")), 10, 64)
-		if err != nil {
-			return "", fmt.Errorf("%w: %q is not a generation", backends.ErrCondition, when.Version)
-		}
-		object = object.If(storage.Conditions{DoesNotExist: when.Absent, GenerationMatch: generation})
-	}
-	// Sent ahead, the checksum makes GCS refuse a damaged upload. The SDK's own is compared too late.
-	sum := crc32.New(crc32.MakeTable(crc32.Castagnoli))
-	if _, err := io.Copy(sum, io.NewSectionReader(body, 0, body.Size())); err != nil {
-		return "", err
-	}
-	ctx, abandon := context.WithCancel(ctx)
-	defer abandon()
-	w := object.NewWriter(ctx)
-	w.ChunkSize, w.CRC32C, w.SendCRC32C = 0, sum.Sum32(), true
-	w.ContentType, w.KMSKeyName = "application/octet-stream", b.config.KMSKey
-	_, err := io.Copy(w, io.NewSectionReader(body, 0, body.Size()))
-	if err == nil {
-		err = w.Close()
-	}
-	if err != nil {
-		return "", sorted(err)
-	}
-	return version(w.Attrs().Generation), nil
+	o, err := b.Write(ctx, backends.Write{Key: key, Body: body, When: when})
+	return o.Version, err
 }
 
 // List is part of backends.Bucket.
-func (b *Bucket) List(ctx context.Context, prefix string, from backends.Token, limit int) (page backends.Page, err error) {
-	var found []*storage.ObjectAttrs
-	objects := b.bucket.Objects(ctx, &storage.Query{Prefix: b.config.Prefix + prefix, Projection: storage.ProjectionNoACL})
-	next, err := iterator.NewPager(objects, limit, string(from)).NextPage(&found)
-	for _, o := range found {
-		key := strings.TrimPrefix(o.Name, b.config.Prefix)
-		page.Objects = append(page.Objects, backends.Object{Key: key, Size: o.Size, Modified: o.Updated})
-	}
-	page.Next = backends.Token(next)
-	return page, sorted(err)
+func (b *Bucket) List(ctx context.Context, prefix string, from backends.Token, limit int) (backends.Page, error) {
+	return rest.Objects(b.Browse(ctx, backends.Query{Prefix: prefix, Deep: true, From: from, Limit: limit}))
 }
 
 // Delete is part of backends.Bucket.
-func (b *Bucket) Delete(ctx context.Context, key string) error {
-	if err := sorted(b.object(key).Delete(ctx)); !errors.Is(err, backends.ErrNotFound) {
-		return err
-	}
-	return nil
-}
+func (b *Bucket) Delete(ctx context.Context, key string) error { return b.Remove(ctx, key, "") }

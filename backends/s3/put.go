@@ -4,7 +4,10 @@ import (
 	"context"
 	"encoding/base64"
 	"errors"
+	"fmt"
 	"io"
+	"net/url"
+	"strings"
 	"time"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
@@ -16,12 +19,23 @@ import (
 )
 
 const (
-	maxParts  = 10_000
-	abortTime = 10 * time.Second
+	maxParts     = 10_000
+	smallestPart = 5 << 20
+	// A part that the store copies for itself is at most largestCopiedPart, and a whole object largestCopy.
+	largestCopiedPart = 256 << 20
+	largestCopy       = 5 << 30
+	abortTime         = 10 * time.Second
 )
+
+// upload is one put or copy.
+type upload struct {
+	*Bucket
+	backends.Write
+}
 
 // Put is part of backends.Bucket. With a condition, the body is at most 5 GiB.
 func (b *Bucket) Put(ctx context.Context, key string, body *io.SectionReader, when backends.Condition) (backends.Version, error) {
+	u := upload{b, backends.Write{Key: key, Body: body, When: when}}
 	if when.Version != "" && b.config.Endpoint != "" { // MinIO lets If-Match through when the key is missing
 		if _, err := b.head(ctx, key); errors.Is(err, backends.ErrNotFound) {
 			return "", backends.ErrCondition
@@ -29,32 +43,78 @@ func (b *Bucket) Put(ctx context.Context, key string, body *io.SectionReader, wh
 			return "", err
 		}
 	}
-	var etag *string
-	var err error
+	send := u.whole
 	// Some stores ignore conditions on an upload in parts, and the probe tries only whole ones.
 	if body.Size() > rest.LargestWholePut && when == (backends.Condition{}) {
-		etag, err = b.putParts(ctx, key, body)
-	} else {
-		etag, err = b.putWhole(ctx, key, body, when)
+		send = u.inParts
 	}
-	if err = sorted(err); errors.Is(err, backends.ErrNotFound) && when.Version != "" {
-		err = backends.ErrCondition // S3 answers 404 to If-Match on a missing key
-	}
-	return backends.Version(aws.ToString(etag)), err
+	o, err := u.result(send(ctx))
+	return o.Version, err
 }
 
-func ifNoneMatch(when backends.Condition) *string {
-	if when.Absent {
+// Write is part of backends.Origin.
+func (b *Bucket) Write(ctx context.Context, w backends.Write) (backends.Entry, error) {
+	u := upload{b, w}
+	switch {
+	case w.IsCopy() && w.Body.Size() <= largestCopy:
+		return u.result(u.copy(ctx))
+	case w.Start != nil && w.Start.Size >= smallestPart:
+		if o, err := u.result(u.inParts(ctx)); !errors.Is(err, backends.ErrRefused) { // not every store can copy a part
+			return o, err
+		}
+	}
+	if u.Start = nil; w.Body.Size() > rest.LargestWholePut {
+		return u.result(u.inParts(ctx))
+	}
+	return u.result(u.whole(ctx))
+}
+
+func (u upload) result(etag, versionID *string, err error) (backends.Entry, error) {
+	if err = sorted(err); errors.Is(err, backends.ErrNotFound) && (u.When.Version != "" || u.Start != nil) {
+		err = backends.ErrCondition // S3 answers 404 to If-Match on a missing key
+	}
+	o := backends.Object{Key: u.Key, Size: u.Body.Size(), Modified: time.Now(), Version: version(etag)}
+	return backends.Entry{Object: o, VersionID: aws.ToString(versionID)}, err
+}
+
+// check tries the condition just before a request on which a store other than Amazon's may ignore it.
+func (u upload) check(ctx context.Context) error {
+	if u.When == (backends.Condition{}) || u.config.Endpoint == "" {
+		return nil
+	}
+	o, err := u.head(ctx, u.Key)
+	if err != nil && !errors.Is(err, backends.ErrNotFound) {
+		return err
+	} else if o.Version != u.When.Version {
+		return backends.ErrCondition
+	}
+	return nil
+}
+
+func (u upload) ifNoneMatch() *string {
+	if u.When.Absent {
 		return aws.String("*")
 	}
 	return nil
 }
 
-func (b *Bucket) encryption() types.ServerSideEncryption {
-	if b.config.KMSKey != "" {
-		return types.ServerSideEncryptionAwsKms
+// describe returns all of a PutObject but its bytes. An object's own encryption comes before the bucket's key.
+func (u upload) describe() *s3.PutObjectInput {
+	h := u.Headers
+	in := &s3.PutObjectInput{
+		Bucket: &u.config.Bucket, Key: u.key(u.Key), IfNoneMatch: u.ifNoneMatch(), IfMatch: optional(u.When.Version),
+		CacheControl: optional(h.CacheControl), ContentDisposition: optional(h.ContentDisposition), ContentEncoding: optional(h.ContentEncoding),
+		ContentLanguage: optional(h.ContentLanguage), ContentType: optional(h.ContentType), Metadata: u.Metadata,
+		ServerSideEncryption: types.ServerSideEncryption(u.Settings[settingEncryption]), SSEKMSKeyId: optional(u.Settings[settingKey]),
+		StorageClass: types.StorageClass(u.Settings[settingClass]), Tagging: optional(u.Settings[settingTags]),
 	}
-	return ""
+	if u.Settings[settingBucketKey] != "" {
+		in.BucketKeyEnabled = aws.Bool(true)
+	}
+	if in.SSEKMSKeyId == nil && u.config.KMSKey != "" {
+		in.ServerSideEncryption, in.SSEKMSKeyId = types.ServerSideEncryptionAwsKms, &u.config.KMSKey
+	}
+	return in
 }
 
 func contentMD5(part *io.SectionReader) (*string, error) {
@@ -62,59 +122,115 @@ func contentMD5(part *io.SectionReader) (*string, error) {
 	return aws.String(base64.StdEncoding.EncodeToString(sum)), err
 }
 
-func (b *Bucket) putWhole(ctx context.Context, key string, body *io.SectionReader, when backends.Condition) (*string, error) {
-	sum, err := contentMD5(body)
-	if err != nil {
-		return nil, err
+func (u upload) whole(ctx context.Context) (etag, versionID *string, err error) {
+	in := u.describe()
+	if in.ContentMD5, err = contentMD5(u.Body); err != nil {
+		return nil, nil, err
 	}
-	out, err := b.client.PutObject(ctx, &s3.PutObjectInput{
-		Bucket: &b.config.Bucket, Key: b.key(key), Body: io.NewSectionReader(body, 0, body.Size()), ContentMD5: sum,
-		IfNoneMatch: ifNoneMatch(when), IfMatch: optional(when.Version),
-		ServerSideEncryption: b.encryption(), SSEKMSKeyId: optional(b.config.KMSKey),
-	})
+	in.Body = io.NewSectionReader(u.Body, 0, u.Body.Size())
+	out, err := u.client.PutObject(ctx, in)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
-	return out.ETag, nil
+	return out.ETag, out.VersionId, nil
 }
 
-// putParts uploads equal parts, which R2 demands. After any failure the upload starts over, which
-// S3 demands after a conflict.
-func (b *Bucket) putParts(ctx context.Context, key string, body *io.SectionReader) (_ *string, err error) {
-	bucket, name := &b.config.Bucket, b.key(key)
-	upload, err := b.client.CreateMultipartUpload(ctx, &s3.CreateMultipartUploadInput{
-		Bucket: bucket, Key: name, ServerSideEncryption: b.encryption(), SSEKMSKeyId: optional(b.config.KMSKey),
+// source names Start. Some stores would take a plus for a space, and others for itself.
+func (u upload) source() *string {
+	return aws.String(strings.NewReplacer("+", "%20", "%2F", "/").Replace(url.QueryEscape(u.config.Bucket + "/" + *u.key(u.Start.Key))))
+}
+
+func (u upload) copy(ctx context.Context) (etag, versionID *string, err error) {
+	if err := u.check(ctx); err != nil {
+		return nil, nil, err
+	}
+	d := u.describe()
+	out, err := u.client.CopyObject(ctx, &s3.CopyObjectInput{
+		Bucket: d.Bucket, Key: d.Key, IfNoneMatch: d.IfNoneMatch, IfMatch: d.IfMatch,
+		CopySource: u.source(), CopySourceIfMatch: optional(u.Start.Version), MetadataDirective: types.MetadataDirectiveReplace,
+		CacheControl: d.CacheControl, ContentDisposition: d.ContentDisposition, ContentEncoding: d.ContentEncoding,
+		ContentLanguage: d.ContentLanguage, ContentType: d.ContentType, Metadata: d.Metadata, StorageClass: d.StorageClass,
+		ServerSideEncryption: d.ServerSideEncryption, SSEKMSKeyId: d.SSEKMSKeyId, BucketKeyEnabled: d.BucketKeyEnabled,
 	})
 	if err != nil {
-		return nil, err
+		return nil, nil, err
+	} else if out.CopyObjectResult == nil {
+		return nil, nil, errors.New("the store did not say how a copy ended")
+	}
+	return aws.String(`"` + strings.Trim(aws.ToString(out.CopyObjectResult.ETag), `"`) + `"`), out.VersionId, nil
+}
+
+// partSize makes whole parts of Start, but for a few bytes.
+func (u upload) partSize() int64 {
+	if u.Start == nil {
+		return rest.PartSize(u.Body, maxParts)
+	}
+	parts := (u.Start.Size + largestCopiedPart - 1) / largestCopiedPart
+	return max(u.Start.Size/parts, (u.Body.Size()+maxParts-1)/maxParts)
+}
+
+// inParts makes equal parts, which R2 demands. After any failure the upload starts over, which
+// S3 demands after a conflict.
+func (u upload) inParts(ctx context.Context) (etag, versionID *string, err error) {
+	d := u.describe()
+	started, err := u.client.CreateMultipartUpload(ctx, &s3.CreateMultipartUploadInput{
+		Bucket: d.Bucket, Key: d.Key, Tagging: d.Tagging,
+		CacheControl: d.CacheControl, ContentDisposition: d.ContentDisposition, ContentEncoding: d.ContentEncoding,
+		ContentLanguage: d.ContentLanguage, ContentType: d.ContentType, Metadata: d.Metadata, StorageClass: d.StorageClass,
+		ServerSideEncryption: d.ServerSideEncryption, SSEKMSKeyId: d.SSEKMSKeyId, BucketKeyEnabled: d.BucketKeyEnabled,
+	})
+	if err != nil {
+		return nil, nil, err
 	}
 	defer func() {
 		if err != nil {
 			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortTime)
 			defer cancel()
-			_, _ = b.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{Bucket: bucket, Key: name, UploadId: upload.UploadId})
+			_, _ = u.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{Bucket: d.Bucket, Key: d.Key, UploadId: started.UploadId})
 		}
 	}()
 
-	parts, err := rest.SendParts(ctx, body, maxParts, func(ctx context.Context, i int, part *io.SectionReader) (types.CompletedPart, error) {
-		done := types.CompletedPart{PartNumber: aws.Int32(int32(i + 1))}
-		sum, err := contentMD5(part)
-		if err != nil {
-			return done, err
-		}
-		out, err := b.client.UploadPart(ctx, &s3.UploadPartInput{
-			Bucket: bucket, Key: name, UploadId: upload.UploadId, PartNumber: done.PartNumber, Body: part, ContentMD5: sum,
-		})
-		if err == nil {
-			done.ETag = out.ETag
-		}
-		return done, err
+	parts, err := rest.SendParts(ctx, u.Body, u.partSize(), func(ctx context.Context, i int, part *io.SectionReader) (types.CompletedPart, error) {
+		number := aws.Int32(int32(i + 1))
+		etag, err := u.part(ctx, started.UploadId, number, part)
+		return types.CompletedPart{PartNumber: number, ETag: etag}, err
 	})
+	if err == nil {
+		err = u.check(ctx)
+	}
+	if err != nil {
+		return nil, nil, err
+	}
+	out, err := u.client.CompleteMultipartUpload(ctx, &s3.CompleteMultipartUploadInput{
+		Bucket: d.Bucket, Key: d.Key, IfNoneMatch: d.IfNoneMatch, IfMatch: d.IfMatch,
+		UploadId: started.UploadId, MultipartUpload: &types.CompletedMultipartUpload{Parts: parts},
+	})
+	if err != nil {
+		return nil, nil, err
+	}
+	return out.ETag, out.VersionId, nil
+}
+
+// part has the store copy one that lies within Start, and uploads any other.
+func (u upload) part(ctx context.Context, id *string, number *int32, part *io.SectionReader) (etag *string, err error) {
+	if _, from, n := part.Outer(); u.Start != nil && from+n <= u.Start.Size {
+		out, err := u.client.UploadPartCopy(ctx, &s3.UploadPartCopyInput{
+			Bucket: &u.config.Bucket, Key: u.key(u.Key), UploadId: id, PartNumber: number,
+			CopySource: u.source(), CopySourceIfMatch: optional(u.Start.Version), CopySourceRange: aws.String(fmt.Sprintf("bytes=%d-%d", from, from+n-1)),
+		})
+		if err != nil {
+			return nil, err
+		} else if out.CopyPartResult == nil {
+			return nil, errors.New("the store did not say how a copy ended")
+		}
+		return out.CopyPartResult.ETag, nil
+	}
+	sum, err := contentMD5(part)
 	if err != nil {
 		return nil, err
 	}
-	out, err := b.client.CompleteMultipartUpload(ctx, &s3.CompleteMultipartUploadInput{
-		Bucket: bucket, Key: name, UploadId: upload.UploadId, MultipartUpload: &types.CompletedMultipartUpload{Parts: parts},
+	out, err := u.client.UploadPart(ctx, &s3.UploadPartInput{
+		Bucket: &u.config.Bucket, Key: u.key(u.Key), UploadId: id, PartNumber: number, Body: part, ContentMD5: sum,
 	})
 	if err != nil {
 		return nil, err

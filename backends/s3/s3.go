@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"net/http"
-	"strings"
 
 	"github.com/aws/aws-sdk-go-v2/aws"
 	awshttp "github.com/aws/aws-sdk-go-v2/aws/transport/http"
@@ -148,30 +147,9 @@ func (b *Bucket) head(ctx context.Context, key string) (backends.Object, error) 
 }
 
 // List is part of backends.Bucket.
-func (b *Bucket) List(ctx context.Context, prefix string, from backends.Token, limit int) (page backends.Page, err error) {
-	out, err := b.client.ListObjectsV2(ctx, &s3.ListObjectsV2Input{
-		Bucket: &b.config.Bucket, Prefix: b.key(prefix), ContinuationToken: optional(from), MaxKeys: aws.Int32(int32(limit)),
-	})
-	if err != nil {
-		return page, sorted(err)
-	}
-	for _, o := range out.Contents {
-		key := strings.TrimPrefix(aws.ToString(o.Key), b.config.Prefix)
-		page.Objects = append(page.Objects, backends.Object{Key: key, Size: aws.ToInt64(o.Size), Modified: aws.ToTime(o.LastModified)})
-	}
-	if aws.ToBool(out.IsTruncated) {
-		if page.Next = backends.Token(aws.ToString(out.NextContinuationToken)); page.Next == "" {
-			return page, fmt.Errorf("%w: the store cut a listing short and gave no way to go on", backends.ErrRefused)
-		}
-	}
-	return page, nil
+func (b *Bucket) List(ctx context.Context, prefix string, from backends.Token, limit int) (backends.Page, error) {
+	return rest.Objects(b.Browse(ctx, backends.Query{Prefix: prefix, Deep: true, From: from, Limit: limit}))
 }
 
 // Delete is part of backends.Bucket.
-func (b *Bucket) Delete(ctx context.Context, key string) error {
-	_, err := b.client.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: &b.config.Bucket, Key: b.key(key)})
-	if err = sorted(err); errors.Is(err, backends.ErrNotFound) {
-		return nil
-	}
-	return err
-}
+func (b *Bucket) Delete(ctx context.Context, key string) error { return b.Remove(ctx, key, "") }

@@ -22,13 +22,13 @@ import (
 
 type suite struct {
 	*testing.T
-	bucket backends.Bucket
+	bucket backends.Origin
 	prefix string
 }
 
 // Run runs the suite on the bucket at a URL. It writes under a new prefix, and then deletes that.
 func Run(t *testing.T, url string) {
-	bucket, err := bucketurl.Open(t.Context(), url, backends.Policy{})
+	bucket, err := bucketurl.OpenOrigin(t.Context(), url, nil, backends.Policy{})
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, bucket.Close()) })
 	for name, test := range map[string]func(suite){
@@ -40,6 +40,10 @@ func Run(t *testing.T, url string) {
 		"listings are ordered and paged":   suite.listing,
 		"a large object goes in parts":     suite.large,
 		"a body that fails stores nothing": suite.brokenBody,
+		"folders are browsed":              suite.folders,
+		"a read is of one version":         suite.versions,
+		"encoded bytes stay as they are":   suite.encoded,
+		"copies and appends keep the rest": suite.copies,
 	} {
 		t.Run(name, func(t *testing.T) {
 			s := suite{t, bucket, "conformance-" + rand.Text() + "/"}

@@ -9,6 +9,8 @@ import (
 	"io"
 	"net/http"
 	"net/url"
+	"slices"
+	"strings"
 
 	"golang.org/x/sync/errgroup"
 
@@ -73,6 +75,28 @@ func PastEnd(o backends.Object, offset int64) error {
 	return nil
 }
 
+// Superseded makes ErrCondition of every answer which says that the version asked for is not there.
+func Superseded(status int, err error) error {
+	if errors.Is(err, backends.ErrNotFound) || status == http.StatusRequestedRangeNotSatisfiable {
+		return backends.ErrCondition
+	}
+	return err
+}
+
+// Sort merges a page's objects and folders, which stores send apart.
+func Sort(entries []backends.Entry) {
+	slices.SortStableFunc(entries, func(a, b backends.Entry) int { return strings.Compare(a.Key, b.Key) })
+}
+
+// Objects makes a Bucket's page of an Origin's.
+func Objects(listing backends.Listing, err error) (backends.Page, error) {
+	page := backends.Page{Next: listing.Next}
+	for _, e := range listing.Entries {
+		page.Objects = append(page.Objects, e.Object)
+	}
+	return page, err
+}
+
 // Fill reads a response's body into p and closes it.
 func Fill(p []byte, body io.ReadCloser) error {
 	defer body.Close()
@@ -90,12 +114,16 @@ func MD5(body *io.SectionReader) ([]byte, error) {
 	return sum.Sum(nil), err
 }
 
-// SendParts cuts body into at most maxParts, all equal but the last, and sends a few at a time. It
-// returns their receipts in order.
+// PartSize is the size at which a body makes at most maxParts.
+func PartSize(body *io.SectionReader, maxParts int64) int64 {
+	return max(smallestPart, (body.Size()+maxParts-1)/maxParts)
+}
+
+// SendParts cuts body into parts, all equal but the last, and sends a few at a time. It returns their
+// receipts in order.
 func SendParts[R any](
-	ctx context.Context, body *io.SectionReader, maxParts int64, send func(context.Context, int, *io.SectionReader) (R, error),
+	ctx context.Context, body *io.SectionReader, size int64, send func(context.Context, int, *io.SectionReader) (R, error),
 ) ([]R, error) {
-	size := max(smallestPart, (body.Size()+maxParts-1)/maxParts)
 	receipts := make([]R, (body.Size()+size-1)/size)
 	senders, ctx := errgroup.WithContext(ctx)
 	senders.SetLimit(parallelParts)

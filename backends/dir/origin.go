@@ -1,0 +1,168 @@
+package dir
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io/fs"
+	"os"
+	"path"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/pkg/xattr"
+
+	"github.com/coppicefs/coppice/backends"
+)
+
+// As an Origin, a folder is its own marker, and anything but files and folders is passed over. Properties
+// are kept in an extended attribute, so writing needs a file system that has those. The metadata "mode",
+// a number as in stat(2), goes with the file's own permissions.
+const (
+	propertiesName = "user.coppice.properties"
+	modeName       = "mode"
+	// markerVersion is that of every folder, since its time changes with what it holds.
+	markerVersion = "folder"
+)
+
+// Browse is part of backends.Origin.
+func (b *Bucket) Browse(_ context.Context, q backends.Query) (page backends.Listing, err error) {
+	l := listing{root: b.root, prefix: q.Prefix, after: string(q.From), limit: q.Limit, plain: true, shallow: !q.Deep}
+	err = l.walk("")
+	for _, o := range l.page.Objects {
+		page.Entries = append(page.Entries, backends.Entry{Object: o, Folder: !q.Deep && strings.HasSuffix(o.Key, "/") && o.Key != q.Prefix})
+	}
+	page.Next = l.page.Next
+	return page, sorted(err)
+}
+
+func describePlain(key string, info fs.FileInfo) backends.Object {
+	if info.IsDir() {
+		return backends.Object{Key: key, Modified: info.ModTime(), Version: markerVersion}
+	}
+	return describe(key, info)
+}
+
+func (b *Bucket) openPlain(key string) (*os.File, backends.Entry, error) {
+	name, isFolder := strings.CutSuffix(key, "/")
+	if err := checkKey(name); err != nil {
+		return nil, backends.Entry{}, err
+	}
+	f, err := b.root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
+	if errors.Is(err, syscall.ENOTDIR) {
+		return nil, backends.Entry{}, backends.ErrNotFound
+	} else if err != nil {
+		return nil, backends.Entry{}, sorted(err)
+	}
+	info, err := f.Stat()
+	if err == nil && (isFolder && !info.IsDir() || !isFolder && !info.Mode().IsRegular()) {
+		err = backends.ErrNotFound
+	}
+	if err != nil {
+		return nil, backends.Entry{}, errors.Join(err, f.Close())
+	}
+	mode := strconv.Itoa(int(info.Sys().(*syscall.Stat_t).Mode))
+	return f, backends.Entry{Object: describePlain(key, info), Properties: &backends.Properties{Metadata: map[string]string{modeName: mode}}}, nil
+}
+
+// Describe is part of backends.Origin.
+func (b *Bucket) Describe(_ context.Context, key string) (backends.Entry, error) {
+	f, o, err := b.openPlain(key)
+	if err != nil {
+		return o, err
+	}
+	defer f.Close()
+	var kept keptProperties
+	if text, err := xattr.FGet(f, propertiesName); err == nil && json.Unmarshal(text, &kept) == nil && kept.Version == o.Version {
+		o.Properties = &kept.Properties
+	}
+	return o, nil
+}
+
+// keptProperties no longer apply once somebody else has written the file.
+type keptProperties struct {
+	backends.Properties
+	Version backends.Version
+}
+
+// Read is part of backends.Origin.
+func (b *Bucket) Read(_ context.Context, o backends.Entry, offset int64, p []byte) error {
+	f, _, err := b.openPlain(o.Key)
+	if errors.Is(err, backends.ErrNotFound) {
+		return backends.ErrCondition
+	} else if err != nil {
+		return err
+	}
+	defer f.Close()
+	_, err = f.ReadAt(p, offset)
+	if info, failure := f.Stat(); failure != nil { // afterwards, since a file can change in place
+		return failure
+	} else if describe(o.Key, info).Version != o.Version {
+		return backends.ErrCondition
+	}
+	return err
+}
+
+// Write is part of backends.Origin.
+func (b *Bucket) Write(_ context.Context, w backends.Write) (o backends.Entry, err error) {
+	label := func(f *os.File) error {
+		info, err := f.Stat()
+		if err != nil {
+			return err
+		}
+		o.Object = describePlain(w.Key, info)
+		return setProperties(f, keptProperties{w.Properties, o.Version})
+	}
+	name, isFolder := strings.CutSuffix(w.Key, "/")
+	if !isFolder {
+		_, err = b.put(w.Key, w.Body, w.When, 0o755, label)
+		return o, err
+	} else if err := errors.Join(checkKey(name), b.makeFolder(name, 0o755)); err != nil {
+		return o, sorted(err)
+	}
+	f, _, err := b.openPlain(w.Key)
+	if err != nil {
+		return o, err
+	}
+	defer f.Close()
+	err = label(f)
+	return o, sorted(err)
+}
+
+// setProperties leaves the owner able to read and replace what it wrote.
+func setProperties(f *os.File, kept keptProperties) error {
+	text, _ := json.Marshal(kept) // it is only strings
+	if err := xattr.FSet(f, propertiesName, text); err != nil {
+		return errors.Join(backends.ErrRefused, err)
+	}
+	if mode, err := strconv.ParseUint(kept.Metadata[modeName], 10, 16); err == nil {
+		if kept.Version == markerVersion {
+			mode |= 0o700
+		}
+		if err := f.Chmod(fs.FileMode(mode)&fs.ModePerm | 0o400); err != nil {
+			return err
+		}
+	}
+	return f.Sync()
+}
+
+// Remove is part of backends.Origin. A folder that still holds something stays.
+func (b *Bucket) Remove(_ context.Context, key string, version backends.Version) error {
+	name := strings.TrimSuffix(key, "/")
+	if err := checkKey(name); err != nil {
+		return err
+	}
+	err := b.changeFolder(path.Dir(name), func() error {
+		if info, err := b.root.Lstat(name); err != nil {
+			return err
+		} else if describePlain(key, info).Version != version {
+			return backends.ErrCondition
+		}
+		return b.root.Remove(name)
+	})
+	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTEMPTY) {
+		return nil
+	}
+	return sorted(err)
+}

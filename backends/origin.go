@@ -1,0 +1,138 @@
+package backends
+
+import (
+	"context"
+	"io"
+)
+
+// Origin is a Bucket of plain objects, which other programs read and write too. It is what a linked
+// disk needs: folders, reads that never mix two versions, and writes that keep what an object has
+// besides its bytes.
+type Origin interface {
+	Bucket
+	// Browse returns a page of entries in order of key. A page may be short or even empty before the
+	// last, and a folder may come twice.
+	Browse(ctx context.Context, q Query) (Listing, error)
+	// Describe returns all that is known of an object.
+	Describe(ctx context.Context, key string) (Entry, error)
+	// Read fills p with the stored bytes of one version, whatever their Content-Encoding. It needs the
+	// entry's Key, Version and Size. If the store no longer has that version, it fails with ErrCondition.
+	Read(ctx context.Context, o Entry, offset int64, p []byte) error
+	// Write stores an object, whole or not at all, and returns its Object and VersionID. After a lost
+	// reply, another try fails with ErrCondition.
+	Write(ctx context.Context, w Write) (Entry, error)
+	// Remove deletes an object if it has the version. One that is already gone is no error. Some stores
+	// ignore the version, so the caller should have just seen it.
+	Remove(ctx context.Context, key string, version Version) error
+}
+
+// Query chooses a page of an Origin's entries.
+type Query struct {
+	Prefix string
+	// Deep lists every object. Otherwise all whose keys have a slash after the prefix are one Folder.
+	Deep  bool
+	From  Token
+	Limit int
+}
+
+// Listing is part of the answer to a Query.
+type Listing struct {
+	Entries []Entry
+	Next    Token
+}
+
+// Entry is an object, with its Version, or a folder. An object whose key ends in a slash marks a folder.
+type Entry struct {
+	Object
+	// Folder is set if it stands for all keys that start with its own, which ends in a slash.
+	Folder bool
+	// VersionID finds this version in a bucket that keeps old ones, where Version does not.
+	VersionID string
+	// Properties is nil in the listings of a store that does not give them there.
+	Properties *Properties
+}
+
+// Properties are what an object has besides its bytes.
+type Properties struct {
+	Headers  Headers
+	Metadata map[string]string
+	// Settings are such things as its encryption and its storage class. Only Describe gives them, and only
+	// their provider can read them.
+	Settings map[string]string
+}
+
+// Headers are those that a store sends with an object.
+type Headers struct {
+	CacheControl, ContentDisposition, ContentEncoding, ContentLanguage, ContentType string
+}
+
+// Write is an object to store.
+type Write struct {
+	Key  string
+	Body *io.SectionReader
+	When Condition
+	Properties
+	// Start, if set, is an object whose bytes are the first of Body, or all of it. The store copies them
+	// itself where it can, and then fails with ErrCondition if that object has changed.
+	Start *Entry
+}
+
+// IsCopy reports whether Start has every byte.
+func (w Write) IsCopy() bool { return w.Start != nil && w.Start.Size == w.Body.Size() }
+
+// Tail is the part of Body that follows Start.
+func (w Write) Tail() *io.SectionReader {
+	return io.NewSectionReader(w.Body, w.Start.Size, w.Body.Size()-w.Start.Size)
+}
+
+// ReliableOrigin is Reliable for an Origin.
+type ReliableOrigin struct {
+	*Reliable
+	origin Origin
+}
+
+// NewReliableOrigin wraps a provider's bucket.
+func NewReliableOrigin(o Origin, p Policy) *ReliableOrigin {
+	return &ReliableOrigin{NewReliable(o, p), o}
+}
+
+// Browse is part of Origin.
+func (r *ReliableOrigin) Browse(ctx context.Context, q Query) (page Listing, err error) {
+	err = r.do(ctx, call{"list", q.Prefix, &r.metrics.List, 0, func(ctx context.Context) (_ int64, err error) {
+		page, err = r.origin.Browse(ctx, q)
+		return 0, err
+	}})
+	return page, err
+}
+
+// Describe is part of Origin.
+func (r *ReliableOrigin) Describe(ctx context.Context, key string) (o Entry, err error) {
+	err = r.do(ctx, call{"describe", key, &r.metrics.Get, 0, func(ctx context.Context) (_ int64, err error) {
+		o, err = r.origin.Describe(ctx, key)
+		return 0, err
+	}})
+	return o, err
+}
+
+// Read is part of Origin.
+func (r *ReliableOrigin) Read(ctx context.Context, o Entry, offset int64, p []byte) error {
+	return r.do(ctx, call{"get", o.Key, &r.metrics.Get, int64(len(p)), func(ctx context.Context) (int64, error) {
+		return int64(len(p)), r.origin.Read(ctx, o, offset, p)
+	}})
+}
+
+// Write is part of Origin.
+func (r *ReliableOrigin) Write(ctx context.Context, w Write) (o Entry, err error) {
+	err = r.do(ctx, call{"put", w.Key, &r.metrics.Put, w.Body.Size(), func(ctx context.Context) (_ int64, err error) {
+		o, err = r.origin.Write(ctx, w)
+		return w.Body.Size(), err
+	}})
+	return o, err
+}
+
+// Remove is part of Origin.
+func (r *ReliableOrigin) Remove(ctx context.Context, key string, version Version) error {
+	return r.do(ctx, call{"delete", key, &r.metrics.Delete, 0, func(ctx context.Context) (int64, error) {
+		return 0, r.origin.Remove(ctx, key, version)
+	}})
+}

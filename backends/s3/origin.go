@@ -1,0 +1,144 @@
+package s3
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"strings"
+
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/s3"
+	"github.com/aws/aws-sdk-go-v2/service/s3/types"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/backends/internal/rest"
+)
+
+// The names of an object's Settings.
+const (
+	settingEncryption = "encryption"
+	settingKey        = "key"
+	settingBucketKey  = "bucket-key"
+	settingClass      = "class"
+	settingTags       = "tags"
+)
+
+// Browse is part of backends.Origin.
+func (b *Bucket) Browse(ctx context.Context, q backends.Query) (page backends.Listing, err error) {
+	in := &s3.ListObjectsV2Input{
+		Bucket: &b.config.Bucket, Prefix: b.key(q.Prefix), ContinuationToken: optional(q.From), MaxKeys: aws.Int32(int32(q.Limit)),
+		EncodingType: types.EncodingTypeUrl, // XML cannot hold every key
+	}
+	if !q.Deep {
+		in.Delimiter = aws.String("/")
+	}
+	out, err := b.client.ListObjectsV2(ctx, in)
+	if err != nil {
+		return page, sorted(err)
+	}
+	add := func(key *string, e backends.Entry) {
+		if e.Key = aws.ToString(key); out.EncodingType == types.EncodingTypeUrl && err == nil {
+			e.Key, err = url.QueryUnescape(e.Key)
+		}
+		e.Key = strings.TrimPrefix(e.Key, b.config.Prefix)
+		page.Entries = append(page.Entries, e)
+	}
+	for _, o := range out.Contents {
+		add(o.Key, backends.Entry{Object: backends.Object{Size: aws.ToInt64(o.Size), Modified: aws.ToTime(o.LastModified), Version: version(o.ETag)}})
+	}
+	for _, folder := range out.CommonPrefixes {
+		add(folder.Prefix, backends.Entry{Folder: true})
+	}
+	if rest.Sort(page.Entries); aws.ToBool(out.IsTruncated) {
+		if page.Next = backends.Token(aws.ToString(out.NextContinuationToken)); page.Next == "" {
+			return page, fmt.Errorf("%w: the store cut a listing short and gave no way to go on", backends.ErrRefused)
+		}
+	}
+	return page, err
+}
+
+func version(etag *string) backends.Version { return backends.Version(aws.ToString(etag)) }
+
+// Describe is part of backends.Origin.
+func (b *Bucket) Describe(ctx context.Context, key string) (backends.Entry, error) {
+	out, err := b.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: &b.config.Bucket, Key: b.key(key)})
+	if err != nil {
+		return backends.Entry{}, sorted(err)
+	}
+	p := &backends.Properties{
+		Headers: backends.Headers{
+			CacheControl: aws.ToString(out.CacheControl), ContentDisposition: aws.ToString(out.ContentDisposition),
+			ContentEncoding: aws.ToString(out.ContentEncoding), ContentLanguage: aws.ToString(out.ContentLanguage),
+			ContentType: aws.ToString(out.ContentType),
+		},
+		Metadata: out.Metadata,
+		Settings: map[string]string{
+			settingEncryption: string(out.ServerSideEncryption), settingKey: aws.ToString(out.SSEKMSKeyId), settingClass: string(out.StorageClass),
+		},
+	}
+	if aws.ToBool(out.BucketKeyEnabled) {
+		p.Settings[settingBucketKey] = "true"
+	}
+	if aws.ToInt32(out.TagCount) > 0 {
+		p.Settings[settingTags], err = b.tags(ctx, key)
+	}
+	return backends.Entry{
+		Object:    backends.Object{Key: key, Size: aws.ToInt64(out.ContentLength), Modified: aws.ToTime(out.LastModified), Version: version(out.ETag)},
+		VersionID: aws.ToString(out.VersionId), Properties: p,
+	}, err
+}
+
+func (b *Bucket) tags(ctx context.Context, key string) (string, error) {
+	out, err := b.client.GetObjectTagging(ctx, &s3.GetObjectTaggingInput{Bucket: &b.config.Bucket, Key: b.key(key)})
+	if err != nil {
+		return "", sorted(err)
+	}
+	tags := url.Values{}
+	for _, tag := range out.TagSet {
+		tags.Set(aws.ToString(tag.Key), aws.ToString(tag.Value))
+	}
+	return tags.Encode(), nil
+}
+
+// Read is part of backends.Origin. It names an old version only when it must, since that takes another permission.
+func (b *Bucket) Read(ctx context.Context, o backends.Entry, offset int64, p []byte) error {
+	err := b.read(ctx, o, "", offset, p)
+	if !errors.Is(err, backends.ErrCondition) || o.VersionID == "" {
+		return err
+	} else if old := b.read(ctx, o, o.VersionID, offset, p); !backends.Permanent(old) {
+		return old
+	}
+	return err
+}
+
+func (b *Bucket) read(ctx context.Context, o backends.Entry, versionID string, offset int64, p []byte) error {
+	out, err := b.client.GetObject(ctx, &s3.GetObjectInput{
+		Bucket: &b.config.Bucket, Key: b.key(o.Key), IfMatch: optional(o.Version), VersionId: optional(versionID),
+		Range: aws.String(fmt.Sprintf("bytes=%d-%d", offset, offset+int64(len(p))-1)),
+	})
+	if err != nil {
+		return rest.Superseded(statusOf(err), sorted(err))
+	}
+	size, err := rest.WholeSize(aws.ToString(out.ContentRange), aws.ToInt64(out.ContentLength), offset)
+	if err == nil && (version(out.ETag) != o.Version || size != o.Size) {
+		err = backends.ErrCondition
+	}
+	if err != nil {
+		return errors.Join(err, out.Body.Close())
+	}
+	return rest.Fill(p, out.Body)
+}
+
+// Remove is part of backends.Origin.
+func (b *Bucket) Remove(ctx context.Context, key string, version backends.Version) error {
+	in := &s3.DeleteObjectInput{Bucket: &b.config.Bucket, Key: b.key(key)}
+	if b.config.Endpoint == "" { // other stores ignore it, or refuse it
+		in.IfMatch = optional(version)
+	}
+	_, err := b.client.DeleteObject(ctx, in)
+	if err = sorted(err); errors.Is(err, backends.ErrNotFound) {
+		return nil
+	}
+	return err
+}
