@@ -37,7 +37,9 @@ func servingFar(t *testing.T, dirs ...string) farSite {
 
 func (s farSite) mount(dir, flags string) {
 	s.sh("%s mount work %s %s", s.far, dir, flags)
-	s.t.Cleanup(func() { s.sh("! grep -q ' %s ' /proc/mounts || coppice --data /nowhere unmount --force %s", s.path(dir), dir) })
+	s.t.Cleanup(func() {
+		s.sh("! grep -q ' %s ' /proc/mounts || coppice --data /nowhere unmount --force %s", s.path(dir), dir)
+	})
 }
 
 // keeper returns the pid of the process that this test left serving a mount, which is what has its log open.

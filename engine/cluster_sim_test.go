@@ -89,8 +89,9 @@ func simulate(t *testing.T, seed uint64, faults replica.Faults) error {
 	defer stop()
 	var working sync.WaitGroup
 	for id := range simClients {
-		s.clients = append(s.clients, &simClient{simulation: s, id: id, rng: rand.New(rand.NewPCG(seed, uint64(10+id)))})
-		working.Go(func() { s.clients[id].work(ctx, &working) })
+		client := &simClient{simulation: s, id: id, rng: rand.New(rand.NewPCG(seed, uint64(10+id)))}
+		s.clients = append(s.clients, client)
+		working.Go(func() { client.work(ctx, &working) })
 	}
 	for ctx.Err() == nil {
 		s.makeTrouble()
@@ -132,7 +133,7 @@ func (s *simulation) makeTrouble() {
 	}
 	other, r := s.nodes[s.rng.IntN(len(s.nodes))], n.running()
 	note := func(what string) {
-		fmt.Fprintf(&s.log, "time=%s --- %s %s\n", time.Now().Format(time.RFC3339Nano), what, n.Name)
+		_, _ = fmt.Fprintf(&s.log, "time=%s --- %s %s\n", time.Now().Format(time.RFC3339Nano), what, n.Name)
 	}
 	switch kind := s.rng.IntN(18); {
 	case kind < 2:

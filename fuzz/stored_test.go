@@ -136,7 +136,9 @@ func withChecksums(b []byte, spare uint) []byte {
 
 func FuzzJournal(f *testing.F) {
 	f.Add([]byte(fragment(0xc1, "data")+fragment(0x82, "\x00o")+fragment(0x42, "p")+fragment(0xc4, "\x01\x2b")), uint(99))
-	f.Fuzz(func(t *testing.T, b []byte, spare uint) { requireKnown(t, engine.Decoders["journal"](withChecksums(b, spare))) })
+	f.Fuzz(func(t *testing.T, b []byte, spare uint) {
+		requireKnown(t, engine.Decoders["journal"](withChecksums(b, spare)))
+	})
 }
 
 // FuzzPeerPacket covers a message of Raft's, and the batches that come with it.
@@ -151,5 +153,7 @@ func FuzzPeerPacket(f *testing.F) {
 		f.Fatalf("the seed is refused: %v", err)
 	}
 	f.Add(appendAfterOne, batches, uint(99))
-	f.Fuzz(func(t *testing.T, message, batches []byte, spare uint) { requireKnown(t, decode(message, batches, spare)) })
+	f.Fuzz(func(t *testing.T, message, batches []byte, spare uint) {
+		requireKnown(t, decode(message, batches, spare))
+	})
 }

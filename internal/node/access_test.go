@@ -219,7 +219,7 @@ func remoteMount(write bool) route {
 		if err != nil {
 			return "", true
 		}
-		defer session.Close()
+		defer func() { _ = session.Close() }()
 		f, err := session.Open(must(session.Lookup(engine.Root, engine.ImageName)).Ino, write)
 		if err == nil && write {
 			err = f.Write([]byte("x"), 0, engine.WriteOptions{})

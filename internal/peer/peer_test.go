@@ -59,7 +59,7 @@ func TestAProxyThatEndsTLSCannotStandBetweenNodes(t *testing.T) {
 	server, events := startNode(t, true)
 	proxy, err := tls.Listen("tcp", "127.0.0.1:0", server.TLS)
 	require.NoError(t, err)
-	defer proxy.Close()
+	defer func() { _ = proxy.Close() }()
 	go func() {
 		near, err := proxy.Accept()
 		if err != nil {
@@ -67,7 +67,7 @@ func TestAProxyThatEndsTLSCannotStandBetweenNodes(t *testing.T) {
 		}
 		defer near.Close()
 		if far, err := tls.Dial("tcp", server.Listener.Addr().String(), server.Client().Transport.(*http.Transport).TLSClientConfig); err == nil {
-			defer far.Close()
+			defer func() { _ = far.Close() }()
 			go func() { _, _ = io.Copy(far, near) }()
 			_, _ = io.Copy(near, far)
 		}

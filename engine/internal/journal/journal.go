@@ -109,9 +109,10 @@ func (j *Journal) append(kind Kind, priority Priority, payload []byte, how cachi
 	var stored Range
 	j.buf, stored = appendRecord(j.buf, j.tail(), j.epoch, kind, payload)
 	j.recorded = j.tail()
-	if kind == Op {
+	switch kind {
+	case Op:
 		j.ops++
-	} else if kind == Commit {
+	case Commit:
 		j.lastCommit = j.recorded
 	}
 	end := j.position()
