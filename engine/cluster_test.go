@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"fmt"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -147,6 +148,27 @@ func TestADeadNodeIsReplacedByItsNamesakeElsewhere(t *testing.T) {
 		require.NoError(t, f.AddNode(t.Context(), heir.Peer))
 		c.awaitMembers("A B C")
 		require.Equal(t, "kept", contentOf(c.transferTo(heir), "a", "file"))
+	})
+}
+
+func TestANodeMovesToAnotherAddressWithItsData(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := holding(t, "kept")
+		c.bucketDown.Store(false)
+		n := c.followers()[0]
+		require.NoError(t, n.stop())
+		n.Address = "elsewhere:1"
+		require.NoError(t, n.start())
+		time.Sleep(2 * time.Second)
+		for range 30 { // though it keeps standing for election
+			time.Sleep(100 * time.Millisecond)
+			require.Contains(t, c.members(), strings.ToUpper(n.Name)+"!")
+		}
+		require.Contains(t, c.log.String(), "if it has moved, run 'coppice cluster add "+n.Name+"=elsewhere:1'")
+		_, f := c.leader()
+		require.NoError(t, f.AddNode(t.Context(), n.Peer))
+		c.awaitMembers("A B C")
+		require.Equal(t, "kept", contentOf(c.transferTo(n), "a", "file"))
 	})
 }
 

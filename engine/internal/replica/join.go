@@ -160,8 +160,11 @@ func (n *Node) watch(g *Group, state *State) {
 			g.fail(err)
 		} else if i := slices.IndexFunc(answers, func(a answer) bool { return a.GetLeads() && a.inCluster(state) }); i >= 0 {
 			known := roster(answers[i].GetMembers())
-			if known.withID(g.id) == nil && known.named(n.opts.Name).GetAddress() != n.address {
-				n.warn("this node is not a member; to make it one, run 'coppice cluster add " + n.opts.Name + "=" + n.address + "' on another")
+			add := "run 'coppice cluster add " + n.opts.Name + "=" + n.address + "' on another"
+			if self := known.withID(g.id); self == nil && known.named(n.opts.Name).GetAddress() != n.address {
+				n.warn("this node is not a member; to make it one, " + add)
+			} else if self != nil && self.GetAddress() != n.address && !first {
+				n.warn("the cluster looks for this node at " + self.GetAddress() + "; if it has moved, " + add)
 			}
 		}
 	}

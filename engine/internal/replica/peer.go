@@ -24,12 +24,15 @@ type peer struct {
 	member        *Member
 	batches, rest *lane
 	stop          context.CancelFunc
-	// When it last sent anything, and last answered a heartbeat. Guarded by Group.mu.
+	// When it last took part, and last answered a heartbeat. Guarded by Group.mu.
 	heard, answered time.Time
 	stored          int64 // the end of what it has said that it has, in this term
 }
 
 func (p *peer) hear(m *pb.Message, l *log) {
+	if m.GetType() == pb.MsgPreVote { // it stands because it hears nothing, as when its address has changed
+		return
+	}
 	switch p.heard = time.Now(); m.GetType() {
 	case pb.MsgHeartbeatResp:
 		p.answered = p.heard
