@@ -10,6 +10,7 @@ import (
 
 // leaveCluster refuses a replica's data directory, unless Options.Alone is set. Then recover calls
 // leave before it touches the journal, which the cluster could not take back afterwards.
+// A read-only engine works on a copy instead.
 func (e *Engine) leaveCluster() error {
 	d := e.dir
 	state, err := replica.ReadState(d.fs, d.path(replicaFile))
@@ -28,6 +29,9 @@ func (e *Engine) leaveCluster() error {
 	d.cluster, d.used, d.id.Start = state.GetCluster(), true, max(d.id.Start, state.GetStart())
 	d.synced = journal.Position{Epoch: journal.Epoch(d.id.Journal)<<32 | journal.Epoch(synced.GetTerm()), Byte: synced.GetPlace(), Ops: synced.GetOps()}
 	d.leave = func() error {
+		if e.opts.ReadOnly {
+			return d.useCopy(min(d.synced.Byte, e.packs.Contents().Position.Byte))
+		}
 		state.Left, d.id.Checksum = true, d.id.checksum()
 		return cmp.Or(replica.WriteState(d.fs, d.path(replicaFile), state), d.writeIdentity(d.id))
 	}

@@ -4,6 +4,8 @@ import (
 	"bytes"
 	"context"
 	"fmt"
+	"hash/crc32"
+	"io"
 	"log/slog"
 	"math/rand/v2"
 	"slices"
@@ -281,6 +283,19 @@ func (n *simNode) scribble(place int64) {
 	must(f.WriteAt([]byte{^b[0]}, place%(128<<10)))
 	require.NoError(n.c.t, f.Sync())
 	require.NoError(n.c.t, f.Close())
+}
+
+// filesIn returns the checksum of each file in some folders.
+func (n *simNode) filesIn(folders ...string) map[string]uint32 {
+	sums := map[string]uint32{}
+	for _, folder := range folders {
+		for _, name := range must(n.host.mem.List(folder)) {
+			f := must(n.host.mem.Open(folder + "/" + name))
+			sums[folder+"/"+name] = crc32.ChecksumIEEE(must(io.ReadAll(f)))
+			require.NoError(n.c.t, f.Close())
+		}
+	}
+	return sums
 }
 
 func (n *simNode) storedState() *replica.State {

@@ -359,6 +359,39 @@ func TestTheLastReplicaServesAloneWithWhatTheBucketLacks(t *testing.T) {
 	})
 }
 
+func TestAReplicaThatIsReadAloneStaysInItsCluster(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := holding(t, noise(1, 600_000))
+		c.bucketDown.Store(false)
+		_, f := c.leader()
+		require.NoError(t, f.Flush(t.Context()))
+		c.bucketDown.Store(true)
+		synced(f, "a", "late", noise(2, 200_000))
+		time.Sleep(time.Second)
+		for _, n := range c.nodes {
+			n.losePower()
+		}
+		c.bucketDown.Store(false)
+		requireFiles := func(f *fixture) {
+			require.Equal(t, noise(1, 600_000), contentOf(f, "a", "file"))
+			require.Equal(t, noise(2, 200_000), contentOf(f, "a", "late"))
+			require.Empty(t, f.damage())
+		}
+		for _, n := range c.nodes {
+			opts, before := n.options(), n.filesIn("data/journal", "data/index")
+			opts.Alone, opts.ReadOnly = true, true
+			f := &fixture{t: t, Engine: must(Open("data", opts))}
+			requireFiles(f)
+			require.NoError(t, f.Close())
+			require.Equal(t, before, n.filesIn("data/journal", "data/index"))
+		}
+		c.startAll()
+		for _, n := range c.nodes {
+			requireFiles(c.transferTo(n))
+		}
+	})
+}
+
 func TestATakeOverFencesAWholeCluster(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := holding(t, "kept")

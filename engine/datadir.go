@@ -196,6 +196,38 @@ func (d *dataDir) useScratch() error {
 	return nil
 }
 
+// useCopy is useScratch, with what the journal and the index hold. It links the files that nothing writes
+// to: the index's tables, and the journal's segments before a place.
+func (d *dataDir) useCopy(settled int64) error {
+	if err := d.useScratch(); err != nil {
+		return err
+	}
+	err := cmp.Or(
+		d.copyToScratch(journalDir, func(name string) bool { return journal.EndsBy(name, d.id.SegmentSize, settled) }),
+		d.copyToScratch(indexDir, func(name string) bool { return strings.HasSuffix(name, ".sst") }),
+	)
+	if err != nil {
+		return errs.New(ErrFailed, "copy the end of the journal, and the index, to a scratch folder: %w", err)
+	}
+	return nil
+}
+
+func (d *dataDir) copyToScratch(folder string, immutable func(name string) bool) error {
+	names, err := d.fs.List(d.fs.PathJoin(d.root, folder))
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	err = cmp.Or(err, d.makeDirs(d.path(folder)))
+	for i := 0; i < len(names) && err == nil; i++ {
+		duplicate := vfs.Copy
+		if immutable(names[i]) {
+			duplicate = vfs.LinkOrCopy
+		}
+		err = duplicate(d.fs, d.fs.PathJoin(d.root, folder, names[i]), d.fs.PathJoin(d.home, folder, names[i]))
+	}
+	return err
+}
+
 // save writes the store file. An index that an earlier use left would not suit it.
 func (d *dataDir) save() error {
 	d.id.Checksum = d.id.checksum()

@@ -38,7 +38,7 @@ type Options struct {
 	// serves the bucket's last flush, and any other serves what it holds itself.
 	ReadOnly bool
 	// Alone opens a replica's data directory as a single node, for good, and fences the rest of its
-	// cluster. Writes that only the other replicas had are lost.
+	// cluster. Writes that only the other replicas had are lost. With ReadOnly, it stays a replica.
 	Alone bool
 	// Key encrypts what goes to the bucket. It is at least MinKey random bytes.
 	Key []byte

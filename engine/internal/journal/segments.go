@@ -63,6 +63,16 @@ func (s *segments) path(start int64) string {
 	return s.fs.PathJoin(s.dir, fmt.Sprintf("%016x%s", start, segmentSuffix))
 }
 
+func startOf(name string) (int64, error) {
+	return strconv.ParseInt(strings.TrimSuffix(name, segmentSuffix), 16, 64)
+}
+
+// EndsBy reports whether a file's name is that of a segment which lies wholly before a place.
+func EndsBy(name string, segmentSize, place int64) bool {
+	start, err := startOf(name)
+	return err == nil && start+segmentSize <= place
+}
+
 // describe names a place in the stream as a person would look for it.
 func (s *segments) describe(place int64) string {
 	return fmt.Sprintf("byte %d of %s", place%s.size, s.path(place-place%s.size))
@@ -100,7 +110,7 @@ func (s *segments) extent(empty int64) (first, end int64, err error) {
 	}
 	first, end = math.MaxInt64, empty
 	for _, name := range names {
-		start, err := strconv.ParseInt(strings.TrimSuffix(name, segmentSuffix), 16, 64)
+		start, err := startOf(name)
 		if err != nil {
 			continue // not ours
 		}
