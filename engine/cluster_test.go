@@ -208,6 +208,33 @@ func TestFollowersKeepTheirIndexAndGiveTheirJournalsBack(t *testing.T) {
 	})
 }
 
+func TestALeaderWhoseDiskIsFullHandsOverOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := holding(t, "kept")
+		fill := func(n *simNode) { n.host.mem.TestingSetDiskUsage(vfs.DiskUsage{TotalBytes: 2 << 20}) }
+		full, _ := c.leader()
+		for range 2 {
+			c.transferTo(full)
+			fill(full)
+			time.Sleep(2 * time.Second)
+			next, f := c.leader()
+			require.NotEqual(t, full.Name, next.Name)
+			require.Equal(t, "kept", contentOf(f, "a", "file"))
+			smallHost(full.host.mem)
+			time.Sleep(2 * flushInterval)
+		}
+
+		for _, n := range c.nodes {
+			fill(n)
+		}
+		time.Sleep(10 * time.Second)
+		_, settled := c.leader()
+		time.Sleep(time.Minute)
+		_, f := c.leader()
+		require.Same(t, settled.Engine, f.Engine)
+	})
+}
+
 func TestDamageIsRepairedFromAnotherReplica(t *testing.T) {
 	content := noise(1, 300_000)
 	synctest.Test(t, func(t *testing.T) {

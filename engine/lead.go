@@ -14,8 +14,12 @@ import (
 // This file is a replica's life: one Engine after another, each of which stands by, and then perhaps leads
 // for one term. A deposed leader's memory may hold what the log has lost, so it is never kept.
 
-// standbyPause is how long a replica that cannot stand by, or could not take over, leaves it to the others.
-const standbyPause = 2 * time.Second
+const (
+	// standbyPause is how long a replica that cannot stand by, or could not take over, leaves it to the others.
+	standbyPause = 2 * time.Second
+	// roomInterval is how often a leader looks at its host's disk.
+	roomInterval = 200 * time.Millisecond
+)
 
 func (h *replicaHost) Serve(ctx context.Context, g *replica.Group) error {
 	r := (*Replica)(h)
@@ -97,8 +101,12 @@ func (r *Replica) serveOnce(ctx context.Context, g *replica.Group) error {
 
 // awaitSuccessor returns the node to hand over to, or nil if the term must end without one.
 func (r *Replica) awaitSuccessor(e *Engine) (next *replica.Member) {
+	tick := time.NewTicker(roomInterval)
+	defer tick.Stop()
 	for next == nil {
 		select {
+		case <-tick.C:
+			next = r.successorWithRoom(e)
 		case <-e.closing.Done():
 			return nil
 		case next = <-r.handOver:
@@ -120,6 +128,27 @@ func (r *Replica) awaitSuccessor(e *Engine) (next *replica.Member) {
 		return caughtUp
 	}
 	return r.awaitSuccessor(e)
+}
+
+// successorWithRoom returns a node to hand over to if the host's disk is full. It does so once until there
+// is room again, so that the lead comes to rest when every disk is full.
+func (r *Replica) successorWithRoom(e *Engine) *replica.Member {
+	if r.noteRoom(e); r.gaveWay.Load() || !e.hostIsFull() {
+		return nil
+	}
+	next, _ := e.term.Successor(e.closing, "") // the next tick asks again
+	if next != nil {
+		r.opts.Log.Warn("the host disk is full, so this node gives up the lead", "data", e.dir.root)
+		r.gaveWay.Store(true)
+	}
+	return next
+}
+
+func (r *Replica) noteRoom(e *Engine) {
+	if r.gaveWay.Load() {
+		free, _ := e.hostFreeBytes()
+		r.gaveWay.Store(free < e.hostNeeds())
+	}
 }
 
 // takeLead is recover for a standby, whose index lacks only the last few seconds.

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"net"
 	"sync"
+	"sync/atomic"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
@@ -59,6 +60,7 @@ type Replica struct {
 	retiring context.Context
 	retire   context.CancelFunc
 	handOver chan *replica.Member
+	gaveWay  atomic.Bool // it has handed over for lack of room, and still has none
 
 	mu         sync.Mutex
 	leader     Leader

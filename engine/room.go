@@ -90,6 +90,15 @@ func (e *Engine) hostNeeds() int64 {
 	return e.dir.reserve / 2
 }
 
+// hostIsFull reports whether writers would lack room even without the caches, and after any flush that can be had.
+func (e *Engine) hostIsFull() bool {
+	free, known := e.hostFreeBytes()
+	if e.flusher.state().trouble(e.opts.now()) == nil {
+		free += e.unflushed()
+	}
+	return known && free+e.cachedBytes() < e.hostNeeds()
+}
+
 // requireHostRoom gives up the caches, then flushes and cleans, before it calls the host's disk full.
 func (e *Engine) requireHostRoom() error {
 	enough := func() bool {

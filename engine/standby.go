@@ -104,6 +104,7 @@ func (e *Engine) followBucket(ctx context.Context) error {
 			}
 		}
 		e.fitHost(true)
+		e.replica.noteRoom(e)
 		_ = e.finishCounting(ctx) // what a follower cannot count waits until it leads
 		e.trees.Trim(e.opts.nodeCacheBytes() / 4)
 	}
