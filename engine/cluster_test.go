@@ -288,6 +288,11 @@ func TestAMisplacedNodeIsRefusedByName(t *testing.T) {
 			c.nodes[2].key = "another"
 			return c.nodes[2]
 		},
+		"node a refuses the cluster key of node d": func(c *simCluster) *simNode {
+			n := c.addMachine("d", "w")
+			c.peers, n.key = c.peers[:1], "another"
+			return n
+		},
 		`another node named "b" is running at host1:1`: func(c *simCluster) *simNode { return c.addMachine("b", "y") },
 		"belongs to another cluster than nodes a and b": func(c *simCluster) *simNode {
 			other := startCluster(c.t)

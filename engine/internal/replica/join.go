@@ -45,6 +45,9 @@ func (n *Node) join(ctx context.Context, state *State) error {
 		}
 		if guide != nil {
 			return n.follow(ctx, state, guide)
+		} else if len(n.opts.Peers) == 2 && state.GetCluster() == nil && errors.Is(why, errs.ErrWrongKey) { // too few to be founders
+			return errs.New(errs.ErrWrongKey, "node %s refuses the cluster key of node %s; every node needs the same --cluster-key-file",
+				missing[0].GetName(), n.opts.Name)
 		} else if len(missing) == 0 && state.GetCluster() == nil { // so no listed node has ever been in a cluster
 			if done, err := n.found(ctx, state, answers); done || err != nil {
 				return err
