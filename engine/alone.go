@@ -29,13 +29,35 @@ func (e *Engine) leaveCluster() error {
 	d.cluster, d.used, d.id.Start = state.GetCluster(), true, max(d.id.Start, state.GetStart())
 	d.synced = journal.Position{Epoch: journal.Epoch(d.id.Journal)<<32 | journal.Epoch(synced.GetTerm()), Byte: synced.GetPlace(), Ops: synced.GetOps()}
 	d.leave = func() error {
-		if e.opts.ReadOnly {
+		if err := e.skipToBucket(); err != nil {
+			return err
+		} else if e.opts.ReadOnly {
 			return d.useCopy(min(d.synced.Byte, e.packs.Contents().Position.Byte))
 		}
 		state.Left, d.id.Checksum = true, d.id.checksum()
 		return cmp.Or(replica.WriteState(d.fs, d.path(replicaFile), state), d.writeIdentity(d.id))
 	}
 	return nil
+}
+
+// skipToBucket has the journal go on as after a take-over, if the bucket has left this replica behind. All that
+// the replica then holds is in the bucket, or was never committed.
+func (e *Engine) skipToBucket() error {
+	d, flushed := e.dir, e.flushed()
+	files, err := journal.OpenCopy(d.journalOptions())
+	if err != nil {
+		return err
+	}
+	defer files.Close()
+	term, end := uint32(d.synced.Epoch), d.synced.Byte
+	err = files.Scan(end, func(b journal.Batch, _ bool) error {
+		term, end = max(term, uint32(b.Term)), b.End
+		return nil
+	})
+	if err == nil && (end < flushed.Position.Byte || term < uint32(flushed.Position.Epoch)) {
+		d.follow(d.id.Journal, journal.Position{Byte: max(end, flushed.End.Byte, d.id.Start)})
+	}
+	return err
 }
 
 // resumeAlone takes the bucket from the cluster, after which the data directory is like any other.

@@ -391,6 +391,50 @@ func TestTheLastReplicaServesAloneWithWhatTheBucketLacks(t *testing.T) {
 	})
 }
 
+func TestASurvivorThatTheBucketHasLeftBehindServesTheBucket(t *testing.T) {
+	for name, sizes := range map[string]struct{ own, missed int }{
+		"a little behind": {0, 1000}, "far behind": {0, 900_000}, "with a short tail of its own": {1000, 900_000}, "with a long one": {900_000, 1000},
+	} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				c := holding(t, "kept")
+				survivor, f := c.leader()
+				disk := f.files("a")
+				file := put(disk, "lonely", "")
+				require.NoError(t, file.Sync())
+				if c.isolate(survivor); sizes.own > 0 {
+					_, _ = file.WriteAt([]byte(noise(1, sizes.own)), 0)
+					require.Error(t, file.Sync())
+				}
+				time.Sleep(3 * time.Second)
+				survivor.losePower()
+				c.bucketDown.Store(false)
+				_, f = c.leader()
+				synced(f, "a", "missed", noise(2, sizes.missed))
+				require.NoError(t, f.Flush(t.Context()))
+				for _, n := range c.nodes {
+					n.losePower()
+				}
+				for pass := range 3 {
+					opts := survivor.options()
+					opts.Alone, opts.ReadOnly = pass < 2, pass == 0
+					e, err := Open("data", opts)
+					require.NoError(t, err)
+					f := &fixture{t: t, Engine: e}
+					require.Equal(t, "kept", contentOf(f, "a", "file"))
+					require.Equal(t, noise(2, sizes.missed), contentOf(f, "a", "missed"))
+					require.Empty(t, contentOf(f, "a", "lonely"))
+					if !opts.ReadOnly {
+						synced(f, "a", "new", "x")
+					}
+					require.Empty(t, f.damage())
+					require.NoError(t, f.Close())
+				}
+			})
+		})
+	}
+}
+
 func TestAReplicaThatIsReadAloneStaysInItsCluster(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := holding(t, noise(1, 600_000))
