@@ -12,8 +12,9 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func synced(f *fixture, disk, name, content string) {
-	s := f.files(disk)
+// synced writes a file on the disk "a".
+func synced(f *fixture, name, content string) {
+	s := f.files("a")
 	defer s.Close()
 	require.NoError(f.t, put(s, name, content).Sync())
 }
@@ -31,7 +32,7 @@ func holding(t *testing.T, content string) *simCluster {
 	c.bucketDown.Store(true)
 	_, f := c.leader()
 	require.NoError(t, f.create("a").Close())
-	synced(f, "a", "file", content)
+	synced(f, "file", content)
 	return c
 }
 
@@ -43,7 +44,7 @@ func TestASyncedWriteOutlivesItsLeaderBeforeItReachesTheBucket(t *testing.T) {
 		old.wipe()
 		_, f := c.leader()
 		require.Equal(t, noise(1, 700_000), contentOf(f, "a", "file"))
-		synced(f, "a", "more", "written with the bucket still down")
+		synced(f, "more", "written with the bucket still down")
 
 		c.bucketDown.Store(false)
 		require.NoError(t, old.start())
@@ -68,7 +69,7 @@ func TestWithoutAMajorityASyncFailsAndNothingIsRead(t *testing.T) {
 		require.ErrorIs(t, <-read, ErrUnavailable)
 
 		_, f = c.leader()
-		synced(f, "a", "other", "x")
+		synced(f, "other", "x")
 		c.heal()
 		require.Equal(t, "before", contentOf(c.transferTo(leader), "a", "file"))
 	})
@@ -88,7 +89,7 @@ func TestASingleNodeGrowsIntoAClusterWithItsDataInPlace(t *testing.T) {
 		for _, n := range c.nodes {
 			f := c.transferTo(n)
 			require.Equal(t, noise(1, 300_000), contentOf(f, "a@old", "file"))
-			synced(f, "a", n.Name, n.zone)
+			synced(f, n.Name, n.zone)
 			require.Empty(t, f.damage())
 		}
 		require.NoError(t, c.nodes[1].stop())
@@ -179,7 +180,7 @@ func TestAReplicaThatIsFarBehindStartsAgainFromTheBucket(t *testing.T) {
 		away := c.followers()[0]
 		c.isolate(away)
 		_, f := c.leader()
-		synced(f, "a", "large", noise(2, 8*mebibyte))
+		synced(f, "large", noise(2, 8*mebibyte))
 		require.NoError(t, f.Flush(t.Context()))
 		c.heal()
 		f = c.transferTo(away)
@@ -195,7 +196,7 @@ func TestFollowersKeepTheirIndexAndGiveTheirJournalsBack(t *testing.T) {
 		c.bucketDown.Store(false)
 		_, f := c.leader()
 		for round := range byte(6) {
-			synced(f, "a", "large", noise(round, 3*mebibyte))
+			synced(f, "large", noise(round, 3*mebibyte))
 			time.Sleep(2 * flushInterval)
 		}
 		live := f.liveBytes()
@@ -247,8 +248,8 @@ func TestDamageIsRepairedFromAnotherReplica(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) { // in all of them at once, and in seals too
 		c := holding(t, content)
 		_, f := c.leader()
-		synced(f, "a", "second", content)
-		synced(f, "a", "third", content)
+		synced(f, "second", content)
+		synced(f, "third", content)
 		time.Sleep(2 * time.Second)
 		for i, n := range c.nodes {
 			n.losePower()
@@ -270,7 +271,7 @@ func TestAReplicaPutBackToAnOldCopyRejoinsUnderANewID(t *testing.T) {
 		n := c.followers()[0]
 		backup, id := n.host.mem.CrashClone(vfs.CrashCloneCfg{}), n.storedState().GetId()
 		_, f := c.leader()
-		synced(f, "a", "file", "new")
+		synced(f, "file", "new")
 		time.Sleep(time.Second)
 		n.losePower()
 		n.host = newFaultyHost(backup, 0, false)
@@ -410,7 +411,7 @@ func TestASurvivorThatTheBucketHasLeftBehindServesTheBucket(t *testing.T) {
 				survivor.losePower()
 				c.bucketDown.Store(false)
 				_, f = c.leader()
-				synced(f, "a", "missed", noise(2, sizes.missed))
+				synced(f, "missed", noise(2, sizes.missed))
 				require.NoError(t, f.Flush(t.Context()))
 				for _, n := range c.nodes {
 					n.losePower()
@@ -425,7 +426,7 @@ func TestASurvivorThatTheBucketHasLeftBehindServesTheBucket(t *testing.T) {
 					require.Equal(t, noise(2, sizes.missed), contentOf(f, "a", "missed"))
 					require.Empty(t, contentOf(f, "a", "lonely"))
 					if !opts.ReadOnly {
-						synced(f, "a", "new", "x")
+						synced(f, "new", "x")
 					}
 					require.Empty(t, f.damage())
 					require.NoError(t, f.Close())
@@ -442,7 +443,7 @@ func TestAReplicaThatIsReadAloneStaysInItsCluster(t *testing.T) {
 		_, f := c.leader()
 		require.NoError(t, f.Flush(t.Context()))
 		c.bucketDown.Store(true)
-		synced(f, "a", "late", noise(2, 200_000))
+		synced(f, "late", noise(2, 200_000))
 		time.Sleep(time.Second)
 		for _, n := range c.nodes {
 			n.losePower()
