@@ -27,6 +27,7 @@ func tenantOptions(s *coppicev1.TenantSettings) (opts engine.TenantOptions) {
 		opts.MaxDisks = new(int(s.GetMaxDisks()))
 	}
 	opts.Quota, opts.BucketURL, opts.CredentialsFile, opts.KeyFile, opts.OldKeyFile = s.Quota, s.Bucket, s.CredentialsFile, s.KeyFile, s.OldKeyFile
+	opts.LinkCredentialsFile = s.LinkCredentialsFile
 	return opts
 }
 

@@ -4,16 +4,26 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
+
+	"golang.org/x/sync/errgroup"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 )
 
+// maxRefreshes is how many linked disks one request refreshes at a time.
+const maxRefreshes = 32
+
 type diskService struct{ node Node }
 
 func createOptions(r *coppicev1.CreateDiskRequest) engine.CreateOptions {
-	return engine.CreateOptions{Kind: engine.Kind(r.GetKind()), Size: r.GetSize()}
+	opts := engine.CreateOptions{Kind: engine.Kind(r.GetKind()), Size: r.GetSize()}
+	if link := r.GetLink(); link != nil {
+		opts.Link = &engine.LinkOptions{URL: link.GetUrl(), Refresh: link.GetRefresh().AsDuration(), ReadOnly: link.GetReadOnly()}
+	}
+	return opts
 }
 
 func (s diskService) CreateDisk(ctx context.Context, r *coppicev1.CreateDiskRequest) (*coppicev1.CreateDiskResponse, error) {
@@ -77,6 +87,13 @@ func (s diskService) CreateCheckpoint(
 func finishCheckpoint(
 	ctx context.Context, r *coppicev1.CreateCheckpointRequest, checkpoint engine.Checkpoint,
 ) (*coppicev1.CreateCheckpointResponse, error) {
+	if r.GetMaterialize() {
+		whole, err := caller(ctx).Materialize(ctx, checkpoint.Ref)
+		if err != nil {
+			return nil, fmt.Errorf("checkpoint %s was made, but still needs its linked bucket: %w", checkpoint.Ref, err)
+		}
+		checkpoint = whole
+	}
 	if r.GetWait() == "bucket" {
 		if err := caller(ctx).Flush(ctx); err != nil {
 			return nil, fmt.Errorf("checkpoint %s was made, but may not be in the bucket: %w", checkpoint.Ref, err)
@@ -126,4 +143,22 @@ func (s diskService) Rollback(ctx context.Context, r *coppicev1.RollbackRequest)
 		return err
 	})
 	return &coppicev1.RollbackResponse{To: checkpointMessage(done.To), Saved: checkpointMessage(done.Saved)}, err
+}
+
+func (s diskService) Refresh(ctx context.Context, r *coppicev1.RefreshRequest) (*coppicev1.RefreshResponse, error) {
+	names := []string{r.GetDisk()}
+	if r.GetDisk() == "" {
+		disks, err := caller(ctx).Disks(ctx)
+		if err != nil {
+			return nil, err
+		}
+		disks = slices.DeleteFunc(disks, func(d engine.Disk) bool { return d.Link == nil || d.Link.Private })
+		names = messages(disks, func(d engine.Disk) string { return d.Name })
+	}
+	var refreshes errgroup.Group
+	refreshes.SetLimit(maxRefreshes)
+	for _, name := range names {
+		refreshes.Go(func() error { return caller(ctx).Refresh(ctx, name) })
+	}
+	return &coppicev1.RefreshResponse{Disks: names}, refreshes.Wait()
 }

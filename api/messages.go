@@ -15,7 +15,22 @@ func diskMessage(d engine.Disk) *coppicev1.Disk {
 	return &coppicev1.Disk{
 		Name: d.Name, Kind: string(d.Kind), Created: timestamppb.New(d.Created), Size: d.Size, Used: d.Used, Inodes: d.Inodes,
 		Origin: d.Origin.String(), Checkpoints: int32(d.Checkpoints), LastGood: d.LastGood, Holders: d.Holders, InBucket: d.InBucket,
-		Sessions: messages(d.Sessions, sessionMessage),
+		Sessions: messages(d.Sessions, sessionMessage), Link: linkMessage(d.Link),
+	}
+}
+
+func linkMessage(l *engine.Link) *coppicev1.Link {
+	if l == nil {
+		return nil
+	}
+	return &coppicev1.Link{
+		Url: l.URL, Refresh: durationpb.New(l.Refresh), ReadOnly: l.ReadOnly, Private: l.Private, Pending: l.Pending, Fault: faultText(l.Fault),
+		Conflicts: messages(l.Conflicts, func(c engine.Conflict) *coppicev1.Conflict {
+			return &coppicev1.Conflict{Path: []byte(c.Key), KeptAs: []byte(c.KeptAs), Time: timestamppb.New(c.Time)}
+		}),
+		Skipped: messages(l.Skipped, func(s engine.SkippedKey) *coppicev1.SkippedKey {
+			return &coppicev1.SkippedKey{Key: []byte(s.Key), Why: strings.ToValidUTF8(s.Why, "?")}
+		}),
 	}
 }
 
@@ -44,6 +59,7 @@ func checkpointMessage(c engine.Checkpoint) *coppicev1.Checkpoint {
 	return &coppicev1.Checkpoint{
 		Disk: c.Ref.Disk, Name: c.Ref.Checkpoint, Created: timestamppb.New(c.Created), Message: c.Message,
 		Good: c.Good, Automatic: c.Automatic, Parent: c.Parent.String(), Used: c.Used, InBucket: c.InBucket, Image: c.Image,
+		Linked: c.Linked,
 	}
 }
 
@@ -75,6 +91,7 @@ func tenantMessage(t engine.Tenant) *coppicev1.Tenant {
 	return &coppicev1.Tenant{
 		Name: t.Name, Disks: int32(t.Disks), MaxDisks: uint32(t.MaxDisks), Quota: t.Quota, Used: t.Used,
 		Bucket: t.Bucket.URL, CredentialsFile: t.Bucket.CredentialsFile, KeyFile: t.Bucket.KeyFile, Fault: faultText(t.Fault),
+		LinkCredentialsFile: t.LinkCredentialsFile,
 	}
 }
 

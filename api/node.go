@@ -3,6 +3,7 @@ package api
 import (
 	"cmp"
 	"context"
+	"errors"
 	"time"
 
 	"connectrpc.com/connect"
@@ -43,13 +44,12 @@ func (s nodeService) Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (
 }
 
 func (s nodeService) Flush(ctx context.Context, r *coppicev1.FlushRequest) (*coppicev1.FlushResponse, error) {
-	if r.GetDisk() != "" {
-		if _, err := caller(ctx).Disk(ctx, r.GetDisk()); err != nil {
-			return nil, err
-		}
-	}
 	began := timestamppb.Now()
-	return &coppicev1.FlushResponse{Flushed: began}, caller(ctx).Flush(ctx)
+	err := caller(ctx).WriteBack(ctx, r.GetDisk())
+	if err == nil || errors.Is(err, engine.ErrBucket) { // what a linked bucket has not taken is at least safe in the store's
+		err = errors.Join(err, caller(ctx).Flush(ctx))
+	}
+	return &coppicev1.FlushResponse{Flushed: began}, err
 }
 
 func (s nodeService) CollectGarbage(ctx context.Context, r *coppicev1.CollectGarbageRequest) (*coppicev1.CollectGarbageResponse, error) {

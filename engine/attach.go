@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -11,6 +12,7 @@ import (
 	"github.com/coppicefs/coppice/backends/dir"
 	"github.com/coppicefs/coppice/engine/internal/cache"
 	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/linked"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 )
 
@@ -105,6 +107,7 @@ func (e *Engine) bucketID() string {
 
 func (e *Engine) openBucket() (err error) {
 	e.cache = cache.Open(e.opts.fs, e.opts.fs.PathJoin(e.dir.root, cacheDir), e.opts.CacheSize)
+	e.links = linked.NewCommons(e.cache, e.opts.Memory, e.opts.CacheSize, cmp.Or(e.opts.linkSizes, linked.DefaultSizes), e.opts.now)
 	if !e.inFolder() {
 		e.packs = e.newStore(e.opts.Bucket, e.opts.BucketName, e.cache)
 		return nil

@@ -15,12 +15,13 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
 
-// entry is a disk or a checkpoint, or a tenant or a token with an empty tree.
+// entry is a disk, a checkpoint or a link, or a tenant or a token with an empty tree.
 type entry struct {
 	info      atomic.Pointer[record.Entry] // replaced, never changed
 	written   atomic.Int64                 // for a block disk, a time that stands for its content
 	account   *account                     // its tenant's
 	lastWrite atomic.Int64                 // how far the journal must be synced, or flushed, to hold its changes
+	visitor   atomic.Pointer[visitor]      // set if it shows a linked bucket
 
 	// Guarded by Engine.mu.
 	checkpoints map[string]*entry
@@ -61,6 +62,7 @@ type catalog struct {
 	tenants  map[string]*entry
 	tokens   map[string]*entry
 	images   map[uint64]*entry
+	origins  map[uint64]*origin
 	held     map[uint64]int // entries, by tenant
 	lastID   uint64
 	frozenID uint64 // lastID, when a commit last froze the trees
@@ -76,6 +78,7 @@ type catalog struct {
 func (c *catalog) init(e *Engine) {
 	c.e, c.byID, c.disks = e, map[uint64]*entry{}, map[uint64]map[string]*entry{}
 	c.tenants, c.tokens, c.images = map[string]*entry{}, map[string]*entry{}, map[uint64]*entry{}
+	c.origins = map[uint64]*origin{}
 	c.held, c.changed, c.unswept = map[uint64]int{}, map[uint64]struct{}{}, map[*entry]struct{}{}
 }
 
@@ -88,7 +91,12 @@ func (c *catalog) start(trees *tree.Store) *account {
 
 // holdsFiles reports whether an entry is a disk or a checkpoint.
 func holdsFiles(info *record.Entry) bool {
-	return info.GetKind() != record.Kind_KIND_TENANT && info.GetKind() != record.Kind_KIND_TOKEN
+	return info.GetKind() == record.Kind_KIND_FILES || info.GetKind() == record.Kind_KIND_BLOCK
+}
+
+// isNamed reports whether an entry can be found by its name.
+func isNamed(info *record.Entry) bool {
+	return info.GetName() != "" && info.GetKind() != record.Kind_KIND_LINK
 }
 
 func (c *catalog) find(tenant uint64, ref Ref) (*entry, error) {
@@ -151,13 +159,13 @@ func (c *catalog) set(info *record.Entry) (*entry, error) {
 		c.byID[info.GetId()], c.lastID = d, max(c.lastID, info.GetId())
 		c.held[info.GetTenant()]++
 	}
-	d.info.Store(info)
+	was := d.info.Swap(info)
 	if d.written.Load() == 0 {
 		d.noteWrite()
 	}
 	if info.GetSettings().GetLeaving() {
 		c.dropName(d)
-	} else if info.GetName() != "" {
+	} else if isNamed(info) {
 		c.namesFor(info)[info.GetName()] = d
 	}
 	if delete(c.images, info.GetId()); info.GetImage() {
@@ -166,7 +174,7 @@ func (c *catalog) set(info *record.Entry) (*entry, error) {
 	if info.GetKind() == record.Kind_KIND_TOKEN && d.life == nil {
 		d.life = newLifetime(c.e.closing, info.GetToken())
 	}
-	return d, nil
+	return d, c.setLink(d, was)
 }
 
 // namesFor returns the names among which an entry has its own.
@@ -189,7 +197,7 @@ func (c *catalog) namesFor(info *record.Entry) map[string]*entry {
 
 // dropName leaves alone another entry that has taken the name since.
 func (c *catalog) dropName(d *entry) {
-	if info := d.info.Load(); info.GetName() != "" && c.namesFor(info)[info.GetName()] == d {
+	if info := d.info.Load(); isNamed(info) && c.namesFor(info)[info.GetName()] == d {
 		delete(c.namesFor(info), info.GetName())
 	}
 }
@@ -214,6 +222,7 @@ func (c *catalog) remove(d *entry) {
 	delete(c.images, info.GetId())
 	delete(c.byID, info.GetId())
 	d.removed = true
+	c.dropLink(d)
 	c.markChanged(info.GetId())
 }
 
@@ -293,9 +302,9 @@ func missingEntry(id uint64) error {
 }
 
 func encodeTotals(t filesys.Totals) *record.Totals {
-	return &record.Totals{NextInode: uint64(t.NextIno), Inodes: t.Inodes, Orphans: t.Orphans}
+	return &record.Totals{NextInode: uint64(t.NextIno), Inodes: t.Inodes, Orphans: t.Orphans, Visited: t.Visited}
 }
 
 func decodeTotals(t *record.Totals) filesys.Totals {
-	return filesys.Totals{NextIno: Ino(t.GetNextInode()), Inodes: t.GetInodes(), Orphans: t.GetOrphans()}
+	return filesys.Totals{NextIno: Ino(t.GetNextInode()), Inodes: t.GetInodes(), Orphans: t.GetOrphans(), Visited: t.GetVisited()}
 }

@@ -34,6 +34,7 @@ func (c *catalogChange) add(name string, source *record.Entry) *record.Entry {
 		Id: c.newestID, Tenant: c.tenant, Name: name, CreatedUnixNano: c.now, Kind: source.GetKind(), Size: source.GetSize(),
 		Versioning: source.GetVersioning(), VersionedUnixNano: source.GetVersionedUnixNano(),
 	}
+	c.inheritLink(info, source)
 	c.put(info, source.GetId())
 	return info
 }
@@ -162,49 +163,68 @@ func (e *Engine) editTree(t *filesys.Txn, d *entry, by *Files, priority journal.
 	if by != nil && by.cache != nil {
 		t.InUse = func(Ino) bool { return true } // until the cache forgets it
 	}
+	t.Queues = by != nil && d.isLinkedDisk()
 	making := by.making()
 	if err := making.begin(t, by); err != nil {
 		return err
 	} else if err := operate(t); err != nil {
 		return err
 	}
-	edit := &record.Edit{Disk: d.id(), Batch: t.Finish(), Upkeep: by == nil}
+	edit := d.finishEdit(t, by == nil)
 	if len(edit.GetBatch()) == 0 {
 		return nil
-	}
-	if t.Totals != d.totals {
-		edit.Totals = encodeTotals(t.Totals)
 	}
 	edit.Step = making.step(t, by)
 
 	e.mu.RLock()
 	defer e.mu.RUnlock()
+	if by != nil && by.guest {
+		if err := d.admitGuest(); err != nil {
+			return err
+		}
+	}
+	if err := e.storeEdit(t, d, edit, priority, true); err != nil {
+		return err
+	} else if by != nil {
+		making.made(t)
+		by.edited(edit.GetBatch(), t.Orphaned)
+	}
+	if t.Queues {
+		d.visitor.Load().origin.wake()
+	}
+	return nil
+}
+
+func (d *entry) finishEdit(t *filesys.Txn, upkeep bool) *record.Edit {
+	edit := &record.Edit{Disk: d.id(), Batch: t.Finish(), Upkeep: upkeep}
+	if t.Totals != d.totals {
+		edit.Totals = encodeTotals(t.Totals)
+	}
+	return edit
+}
+
+// storeEdit applies an edit, which goes in the journal first unless no restart will see its tree. It needs
+// entry.mu and Engine.mu.
+func (e *Engine) storeEdit(t *filesys.Txn, d *entry, edit *record.Edit, priority journal.Priority, recorded bool) error {
 	if err := e.usable(context.Background()); err != nil {
 		return err
 	} else if d.removed {
 		return errRemoved
 	} else if t.Fresh.Len > 0 && t.Fresh.Compare(e.lastCut) < 0 {
 		return errOvertaken
-	} else if by != nil && by.guest {
-		if err := d.admitGuest(); err != nil {
-			return err
-		}
 	}
 	e.catalog.markChanged(d.id()) // even if the rest fails, a commit must take what Prepare copied
 	if err := d.tree.Prepare(edit.GetBatch()); err != nil {
 		return err
-	}
-	end, err := e.appendOp(&record.Op{Edit: edit}, priority)
-	if err != nil {
-		return err
+	} else if recorded {
+		end, err := e.appendOp(&record.Op{Edit: edit}, priority)
+		if err != nil {
+			return err
+		}
+		defer d.lastWrite.Store(end.Byte)
 	}
 	d.applyEdit(edit)
 	d.account.wrote(len(edit.GetBatch()))
-	d.lastWrite.Store(end.Byte)
-	if by != nil {
-		making.made(t)
-		by.edited(edit.GetBatch(), t.Orphaned)
-	}
 	return nil
 }
 
@@ -229,3 +249,19 @@ func (e *Engine) view(t *tree.Tree, wait bool) filesys.View {
 // errOvertaken is for an edit whose new data is older than the last commit. That commit found the data
 // dead, so its flush leaves it out, and it must not come to life again.
 var errOvertaken = errors.New("a commit overtook the write")
+
+// outrunningCommits tries an edit again, with commits held off, if one overtakes it. Then renew, if set, adds
+// its data to the journal again.
+func (e *Engine) outrunningCommits(renew, try func() error) error {
+	if err := try(); !errors.Is(err, errOvertaken) {
+		return err
+	}
+	e.cutMu.RLock()
+	defer e.cutMu.RUnlock()
+	if renew != nil {
+		if err := renew(); err != nil {
+			return err
+		}
+	}
+	return try()
+}

@@ -62,6 +62,9 @@ func (a *Access) GC(ctx context.Context, opts GCOptions) (_ Collected, err error
 		return Collected{}, e.usable(ctx)
 	}
 	defer e.cleaner.turn.Release(1)
+	if err := e.tidyLinks(ctx); err != nil {
+		return Collected{}, cmp.Or(e.usable(ctx), err)
+	}
 	collected, err := e.clean(ctx, packs.Thorough, *cmp.Or(opts.Grace, &e.opts.Grace))
 	if err == nil {
 		e.fitHost(false)

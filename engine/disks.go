@@ -35,6 +35,8 @@ type CreateOptions struct {
 	ObjectLock bool
 	// Fill, if set, writes the disk's first content. The disk appears only once it has succeeded.
 	Fill func(*Files) error
+	// Link, if set, makes it a linked disk. The bucket is tried first, and nothing of it is copied.
+	Link *LinkOptions
 }
 
 // Create makes a disk. Its root directory belongs to the user that runs the engine.
@@ -51,13 +53,29 @@ func (a *Access) Create(ctx context.Context, name string, opts CreateOptions) (_
 	if err := checkSize(template); err != nil {
 		return Disk{}, err
 	}
+	var link *record.Link
+	if opts.Link != nil {
+		if opts.Kind == KindBlock || opts.ObjectLock || opts.Fill != nil {
+			return Disk{}, errs.New(ErrInvalid, "a linked disk is a files disk with no versions, and starts as its bucket")
+		} else if err := CheckName(name); err != nil {
+			return Disk{}, err
+		} else if link, err = a.tryLink(ctx, *opts.Link); err != nil {
+			return Disk{}, err
+		}
+	}
 
 	var d *entry
 	err = a.changeCatalog(ctx, mayManage, journal.Ordinary, nil, func(c *catalogChange) error {
 		if err := cmp.Or(c.checkFree(name), c.checkRoom(1)); err != nil {
 			return err
 		}
+		var past *record.Entry
+		if link != nil {
+			past = c.add(linkName(link.GetUrl()), &record.Entry{Kind: record.Kind_KIND_LINK})
+			past.Link = link
+		}
 		info := c.add(name, template)
+		info.LinkedTo = past.GetId()
 		if opts.ObjectLock {
 			info.Versioning, info.ObjectLock = record.Versioning_VERSIONING_ENABLED, &record.ObjectLock{}
 			info.VersionedUnixNano = c.now
@@ -98,7 +116,9 @@ func (e *Engine) format(c *catalogChange, info *record.Entry) error {
 	empty := e.trees.Open(tree.Ref{})
 	t := &filesys.Txn{View: e.view(&empty, false), Now: e.opts.now()}
 	uid, gid := uint32(os.Geteuid()), uint32(os.Getegid())
-	t.Format(uid, gid)
+	if t.Format(uid, gid); info.GetLinkedTo() != 0 {
+		t.SetSource(Root, &record.Source{Object: &record.Plain{}})
+	}
 	if kindOf(info) == KindBlock {
 		if _, err := t.Make(Root, ImageName, Spec{Mode: syscall.S_IFREG | 0o600, UID: uid, GID: gid}); err != nil {
 			return err
@@ -148,14 +168,15 @@ func (e *Engine) dropNameless(d *entry) {
 
 // RemoveOptions adjust Remove.
 type RemoveOptions struct {
-	// Force removes it even if it is open. Its handles fail with ErrStale from then on.
+	// Force removes it even if it is open, or has changes that its linked bucket lacks. Its handles fail with
+	// ErrStale from then on.
 	Force bool
 	// IfEmpty fails with ErrNotEmpty if a disk has any file, version or checkpoint.
 	IfEmpty bool
 }
 
 // Remove deletes a checkpoint, or a disk with its checkpoints. Branches made from them stay whole. A disk
-// with a locked version fails with ErrRetained, whatever the options.
+// with a locked version fails with ErrRetained, whatever the options. Nothing is deleted in a linked bucket.
 func (a *Access) Remove(ctx context.Context, ref Ref, opts RemoveOptions) (err error) {
 	defer a.audit(&err, "remove", ref)
 	return a.changeCatalog(ctx, mayWrite, journal.Freeing, nil, func(c *catalogChange) error {
@@ -182,6 +203,11 @@ func (c *catalogChange) removeAll(entries []*entry, opts RemoveOptions) error {
 				return errs.New(ErrBusy, "%s is in use by %s", c.refOf(part.id()), part.sessions[0].holder)
 			}
 			sessions = append(sessions, part.sessions...)
+		}
+		if !opts.Force {
+			if err := d.requireWrittenBack(); err != nil {
+				return err
+			}
 		}
 		c.op.Removes = append(c.op.Removes, d.id())
 	}

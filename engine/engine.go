@@ -30,6 +30,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/linked"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/replica"
 	"github.com/coppicefs/coppice/engine/internal/tree"
@@ -53,6 +54,9 @@ type Engine struct {
 	replica *Replica
 	group   *replica.Group
 	term    *replica.Term
+
+	links    *linked.Commons
+	linksRun atomic.Bool // their workers may
 
 	packMemory  *packs.Memory
 	homes       sync.Map // tenants' own buckets, by journal.Home
@@ -144,10 +148,11 @@ func (e *Engine) startBackground() {
 		e.background.Go(e.flushInBackground)
 		e.background.Go(e.cleanInBackground)
 		e.background.Go(e.catchUpInBackground)
+		e.startLinks()
 	}
 }
 
-// Close makes every write durable, spends up to 20 seconds on a last flush, and releases the data
+// Close makes every write durable, spends up to 10 seconds on write-back and 20 on a last flush, and releases the data
 // directory. Open handles fail with ErrClosed from then on.
 func (e *Engine) Close() error { return e.closeOnce() }
 
@@ -158,9 +163,11 @@ func (e *Engine) beginClose(reason error) {
 }
 
 func (e *Engine) shutDown() error {
+	e.lastWriteBack()
 	e.beginClose(ErrClosed)
 	e.background.Wait()
 	e.longCalls.Wait()
+	e.closeLinks()
 	_ = e.streams.Acquire(context.Background(), maxStreams) // it cannot fail
 	e.packMemory.Close()
 

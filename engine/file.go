@@ -5,11 +5,13 @@ import (
 	"context"
 	"errors"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/linked"
 )
 
 // File is an open regular file, or an open block disk.
@@ -22,6 +24,10 @@ type File struct {
 	ahead       readAhead
 	handle      uint64 // under a lease, the client's number for it
 
+	// These are for bytes that are in a linked bucket.
+	stream        linked.Stream
+	read, written atomic.Bool
+
 	ended context.Context // cancelled, with the reason, when the file can no longer be used
 	end   context.CancelCauseFunc
 }
@@ -31,13 +37,15 @@ func (s *Files) Open(ino Ino, writable bool) (f *File, err error) {
 	if writable && s.readOnly {
 		return nil, ErrReadOnly
 	}
-	err = s.e.warming(func(wait bool) error {
+	err = s.visiting(s.ended, false, func(wait bool, visits filesys.Visits) error {
 		s.d.mu.Lock()
 		defer s.d.mu.Unlock()
 		if err := s.err(); err != nil {
 			return err
 		}
-		attr, err := s.e.view(&s.d.tree, wait).Stat(ino)
+		v := s.e.view(&s.d.tree, wait)
+		v.Visits = visits
+		attr, err := v.Stat(ino)
 		if err != nil {
 			return err
 		} else if err := filesys.RequireFile(attr); err != nil {

@@ -2,8 +2,11 @@ package engine
 
 import (
 	"io"
+	"slices"
 
+	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
 // ReadAt is io.ReaderAt's. Holes read as zeros.
@@ -35,29 +38,42 @@ func (f *File) readAt(p []byte, offset int64, data filesys.Reader) (int, error) 
 		return 0, filesys.CheckSpan(offset, 0)
 	}
 	var n int64
+	var source *record.Source
+	var visitor *visitor
 	locate := func(v filesys.View) (extents []filesys.Extent, err error) {
 		size, err := f.size(v)
-		if n = max(0, min(int64(len(p)), size-offset)); err != nil || n == 0 {
+		if n, source = max(0, min(int64(len(p)), size-offset)), nil; err != nil || n == 0 {
 			return nil, err
 		}
 		err = v.Extents(f.ino, offset, offset+n, func(e filesys.Extent) bool {
 			extents = append(extents, e)
 			return true
 		})
+		if err == nil && slices.ContainsFunc(extents, func(e filesys.Extent) bool { return e.Remote }) {
+			visitor = f.s.d.visitor.Load()
+			source, err = v.Source(f.ino)
+		}
 		return extents, err
 	}
 	f.noteRead(offset, int64(len(p)))
 	err := rereading(func() (err error) {
 		var extents []filesys.Extent
-		if _, impatient := data.(*dataLog); impatient {
-			extents, err = readOnce(f.ended, f.s, false, locate)
+		_, impatient := data.(*dataLog)
+		if impatient {
+			extents, err = readOnce(f.ended, f.s, false, nil, locate)
 		} else {
 			extents, err = read(f.ended, f.s, locate)
 		}
 		if err != nil {
 			return err
 		}
-		return filesys.ReadExtents(data, p[:n], offset, extents) // addresses never change, so this needs no lock
+		// Addresses never change, so this needs no lock.
+		if err := filesys.ReadExtents(data, p[:n], offset, extents); err != nil || source == nil {
+			return err
+		} else if impatient {
+			return ErrCold
+		}
+		return f.readRemote(visitor, source.GetObject(), p[:n], offset, extents)
 	})
 	switch {
 	case err != nil:
@@ -66,6 +82,15 @@ func (f *File) readAt(p []byte, offset int64, data filesys.Reader) (int, error) 
 		return int(n), io.EOF
 	}
 	return int(n), nil
+}
+
+func (f *File) readRemote(v *visitor, object *record.Plain, p []byte, offset int64, extents []filesys.Extent) error {
+	if v == nil {
+		return errs.New(ErrStale, "the file was in a linked bucket, and is gone")
+	} else if !f.read.Swap(true) {
+		v.NoteRead(f.ino, object)
+	}
+	return v.origin.ReadRemote(f.ended, &f.stream, object, p, offset, extents)
 }
 
 // Span is an allocated part of a file.
@@ -84,7 +109,7 @@ func (f *File) Spans(offset, n int64, limit int) ([]Span, error) {
 	return read(f.ended, f.s, func(v filesys.View) (spans []Span, err error) {
 		err = v.Extents(f.ino, offset, offset+n, func(e filesys.Extent) bool {
 			e = e.Clip(offset, offset+n)
-			next := Span{e.From, e.To - e.From, e.Data.Len == 0}
+			next := Span{e.From, e.To - e.From, !e.IsData()}
 			if i := len(spans) - 1; i >= 0 && spans[i].Offset+spans[i].Length == next.Offset && spans[i].Zero == next.Zero {
 				spans[i].Length += next.Length
 			} else {

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
@@ -46,7 +47,7 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	} else if err := f.s.admit(f.ended, journal.Ordinary, int64(len(p))); err != nil || len(p) == 0 {
 		return err
 	}
-	if err := f.checkFits(offset, int64(len(p)), opts); err != nil {
+	if err := cmp.Or(f.checkFits(offset, int64(len(p)), opts), f.copyUp()); err != nil {
 		return err
 	}
 	// The data goes first, with no lock held. It means nothing until an op points to it.
@@ -90,6 +91,17 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	if end, ok := filesys.FinishedChunk(offset, int64(len(p))); ok && err == nil {
 		f.coalesce(end)
 	}
+	return err
+}
+
+// copyUp is for a file's first write, if its bytes may be in a linked bucket.
+func (f *File) copyUp() error {
+	v := f.s.d.visitor.Load()
+	if v == nil || f.written.Load() || f.s.current.replays() {
+		return nil
+	}
+	err := v.BeforeWrite(f.ended, f.ino)
+	f.written.Store(err == nil)
 	return err
 }
 

@@ -3,6 +3,7 @@ package engine
 import (
 	"errors"
 	"strings"
+	"syscall"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
@@ -107,9 +108,11 @@ func (s *Files) Resolve(path string) (Attr, error) {
 }
 
 // ReadDir returns up to limit entries that follow the one with the given cookie, newest first, and
-// none at the end. A name that exists throughout a listing is returned exactly once.
+// none at the end. A name that exists throughout a listing is returned exactly once. An entry's Type is zero
+// while only its object in a linked bucket can tell.
 func (s *Files) ReadDir(dir Ino, after Cookie, limit int) ([]DirEntry, error) {
-	return read(s.ended, s, func(v filesys.View) ([]DirEntry, error) { return v.ReadDir(dir, after, limit) })
+	page, err := s.ReadDirPage(dir, after, limit, false)
+	return page.Entries, err
 }
 
 // DirPage is part of a directory.
@@ -128,14 +131,20 @@ func (s *Files) ReadDirPage(dir Ino, after Cookie, limit int, withAttrs bool) (D
 		if page.Entries, err = v.ReadDir(dir, after, limit); err == nil && after <= lastUnusedCookie {
 			page.Parent, err = v.Parent(dir)
 		}
-		if err != nil || !withAttrs {
+		if err != nil || !withAttrs && v.Visits == nil {
 			return page, err
+		} else if withAttrs {
+			page.Attrs = make([]Attr, len(page.Entries))
 		}
-		page.Attrs = make([]Attr, len(page.Entries))
 		for i, e := range page.Entries {
-			if attr, err := s.complete(v.Stat(e.Ino)); err == nil {
+			attr, err := s.complete(v.Stat(e.Ino))
+			_, sketch := errors.AsType[filesys.Unvisited](err)
+			switch {
+			case err == nil && withAttrs:
 				page.Attrs[i] = attr
-			} else if errors.Is(err, ErrCold) {
+			case sketch && e.Type == syscall.S_IFREG && attr.Size <= filesys.MaxTarget: // it may be a symbolic link
+				page.Entries[i].Type = 0
+			case !sketch && errors.Is(err, ErrCold):
 				return page, err
 			}
 		}

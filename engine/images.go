@@ -30,6 +30,9 @@ func (a *Access) Share(ctx context.Context, ref Ref, shared bool) (err error) {
 			return errs.New(ErrNotFound, "%s was just removed", ref)
 		}
 		info := d.copyInfo()
+		if shared && info.GetLinkedTo() != 0 {
+			return errs.New(ErrInvalid, "%s needs its linked bucket, which other tenants may not reach; make an image of a materialized checkpoint", ref)
+		}
 		info.Image = shared
 		c.put(info, 0)
 		return nil

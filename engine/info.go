@@ -41,6 +41,8 @@ type Disk struct {
 	Sessions []Session
 	// InBucket is set while the bucket has every write to it.
 	InBucket bool
+	// Link is set for a linked disk, and for a branch that still shows its bucket.
+	Link *Link
 }
 
 // Checkpoint describes a checkpoint.
@@ -58,6 +60,8 @@ type Checkpoint struct {
 	Used   int64
 	// InBucket is set once the bucket has it.
 	InBucket bool
+	// Linked is set while it needs a linked bucket.
+	Linked bool
 }
 
 // Disks lists every disk that the caller may see, sorted by name.
@@ -88,7 +92,7 @@ func (a *Access) Disk(ctx context.Context, name string) (_ Disk, err error) {
 	}
 	disk := a.describe(d)
 	disk.Sessions = a.e.describeSessions(d)
-	return disk, nil
+	return disk, disk.Link.addStatus(d)
 }
 
 // Checkpoints lists a disk's checkpoints, oldest first. With no name it lists all that the caller may
@@ -131,7 +135,7 @@ func (a *Access) describeLocked(d *entry) Disk {
 	disk := Disk{
 		Name: info.GetName(), Kind: kindOf(info), Created: time.Unix(0, info.GetCreatedUnixNano()),
 		Size: info.GetSize(), Used: d.tree.Mapped(), Origin: a.refOf(info.GetOrigin()), Checkpoints: len(d.checkpoints),
-		InBucket: a.e.inBucket(d),
+		InBucket: a.e.inBucket(d), Link: a.describeLink(d),
 	}
 	if !d.isBlock() {
 		disk.Inodes = d.totals.Inodes
@@ -145,13 +149,13 @@ func (a *Access) describeLocked(d *entry) Disk {
 	return disk
 }
 
-// describeCheckpoint needs no entry lock, since a checkpoint's tree never changes.
+// describeCheckpoint needs no entry lock, since a checkpoint's tree changes only with Engine.mu held for writing.
 func (a *Access) describeCheckpoint(d *entry) Checkpoint {
 	info := d.info.Load()
 	return Checkpoint{
 		Ref: a.e.catalog.refOf(info.GetId()), Created: time.Unix(0, info.GetCreatedUnixNano()), Message: info.GetMessage(),
 		Good: info.GetGood(), Automatic: info.GetAutomatic(), Image: info.GetImage(), Parent: a.refOf(info.GetParent()),
-		Used: d.tree.Mapped(), InBucket: a.e.inBucket(d),
+		Used: d.tree.Mapped(), InBucket: a.e.inBucket(d), Linked: info.GetLinkedTo() != 0,
 	}
 }
 

@@ -105,6 +105,7 @@ func (o *Objects) list(opts ListOptions, list func(filesys.View, ListOptions) (L
 		return Listing{}, errs.New(ErrInvalid, "no key holds a zero byte")
 	}
 	return readObjects(o, o.s, func(v filesys.View) (Listing, error) {
+		v.Sketches = true // as in the bucket's own listing
 		page, err := list(v, opts)
 		for i := range page.Objects {
 			o.s.completeObject(&page.Objects[i])
@@ -156,6 +157,8 @@ func (o *Objects) require(want right) error {
 		return errs.New(ErrReadOnly, "a checkpoint cannot be changed")
 	case o.s.d.isBlock():
 		return errImageIsReadOnly
+	case o.s.d.linkIsReadOnly():
+		return errs.New(ErrReadOnly, "the disk may not write its linked bucket; write a branch of it")
 	case o.s.readOnly:
 		return errReadOnlyEngine
 	}

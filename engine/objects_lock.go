@@ -98,6 +98,9 @@ func (o *Objects) changeSettings(ctx context.Context, want right, change func(*r
 	}
 	return o.a.changeCatalog(ctx, want, journal.Adjusting, o.s.d, func(c *catalogChange) error {
 		info := o.s.d.copyInfo()
+		if info.GetLinkedTo() != 0 {
+			return errs.New(ErrNotPermitted, "a disk that shows a linked bucket keeps no versions; turn them on in that bucket")
+		}
 		c.put(info, 0)
 		return change(info)
 	})
@@ -147,6 +150,8 @@ func (c *catalogChange) requireUnlocked(d *entry) error {
 func (d *entry) requireEmpty() error {
 	if err := d.ready(); err != nil {
 		return err
+	} else if d.visitor.Load() != nil {
+		return errs.New(ErrNotEmpty, "it shows a linked bucket")
 	}
 	empty, err := filesys.View{Tree: &d.tree}.Empty()
 	if err == nil && !empty {

@@ -46,7 +46,7 @@ func (o *Objects) Describe(ref ObjectRef) (Description, error) {
 	return d, err
 }
 
-// describe also reads the object's bytes, if they are no more than most.
+// describe also reads the object's bytes, if they are no more than most and none is in a linked bucket.
 func (o *Objects) describe(s *Files, ref ObjectRef, most int64) (d Description, content []byte, err error) {
 	err = rereading(func() error {
 		var payload filesys.Payload
@@ -54,9 +54,12 @@ func (o *Objects) describe(s *Files, ref ObjectRef, most int64) (d Description, 
 			if d.Object, err = v.Object(ref.Key, ref.Version); err != nil {
 				return filesys.Facets{}, err
 			}
+			payload = filesys.Payload{}
 			if s.completeObject(&d.Object); d.Size <= most {
-				payload = filesys.Payload{}
 				err = v.Gather(&payload, filesys.Inode(d.Object), 0, d.Size)
+			}
+			if _, remote := errors.AsType[filesys.Unvisited](err); remote {
+				payload, err = filesys.Payload{}, nil
 			}
 			facets, failure := v.Facets(d.Object)
 			return facets, errors.Join(err, failure)
@@ -81,14 +84,23 @@ func (o *Objects) Open(ref ObjectRef) (*ObjectReader, error) {
 	d, content, err := o.describe(o.s, ref, maxUnpinned)
 	if err != nil {
 		return nil, err
-	} else if d.Size > maxUnpinned {
-		return o.OpenToShare(ref)
+	} else if d.Size > int64(len(content)) {
+		return o.openFrozen(ref)
 	}
 	return &ObjectReader{Description: d, ReaderAt: bytes.NewReader(content)}, nil
 }
 
 // OpenToShare is Open for a reader whose Content will be stored again.
 func (o *Objects) OpenToShare(ref ObjectRef) (*ObjectReader, error) {
+	if o.s.d.isLinkedDisk() { // a frozen copy would not refresh its way there
+		if _, err := o.Describe(ref); err != nil {
+			return nil, err
+		}
+	}
+	return o.openFrozen(ref)
+}
+
+func (o *Objects) openFrozen(ref ObjectRef) (*ObjectReader, error) {
 	s, err := o.freeze()
 	if err != nil {
 		return nil, err
@@ -116,7 +128,7 @@ func (o *Objects) freeze() (*Files, error) {
 	} else if o.s.d.removed {
 		return nil, errRemoved
 	}
-	d, err := e.pin(o.s.d)
+	d, err := e.pin(o.s.d, true)
 	if err != nil {
 		return nil, err
 	}

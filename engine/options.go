@@ -12,6 +12,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/frame"
+	"github.com/coppicefs/coppice/engine/internal/linked"
 )
 
 // Options adjust an Engine. The zero value is ready to use.
@@ -54,6 +55,9 @@ type Options struct {
 	Grace time.Duration
 	// OpenBucket opens a tenant's own bucket, and makes no request. Without it, tenants share Bucket.
 	OpenBucket func(TenantBucket) (OpenedBucket, error)
+	// OpenOrigin opens a linked disk's bucket, and makes no request. What it returns should retry by itself,
+	// and the engine closes it. Without it, no disk can be linked.
+	OpenOrigin func(LinkedBucket) (backends.Origin, error)
 
 	// Tests replace these.
 	fs          vfs.FS
@@ -62,6 +66,7 @@ type Options struct {
 	random      io.Reader
 	segmentSize int64
 	packBytes   int64
+	linkSizes   linked.Sizes
 	manual      bool // no background work
 }
 

@@ -118,6 +118,7 @@ func (a *Access) describeReceipt(r *record.Receipt) *Receipt {
 			receipt.Tenant = c.describeTenant(d)
 		case info.GetKind() == record.Kind_KIND_TOKEN:
 			receipt.Token = c.describeToken(info)
+		case !holdsFiles(info):
 		case info.GetDisk() != 0:
 			receipt.Checkpoint = a.describeCheckpoint(d)
 		default:

@@ -37,6 +37,8 @@ func (a *Access) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (d
 	d, err := a.lookUp(ctx, Ref{Disk: ref.Disk}, mayWrite)
 	if err != nil {
 		return done, err
+	} else if d.isLinkedDisk() {
+		return done, errs.New(ErrInvalid, "rolling %q back would rewrite its linked bucket; branch the checkpoint instead", ref.Disk)
 	}
 	var before, after tree.Ref
 	// Not Ordinary, because returning to a good state must work on a full host disk.
@@ -57,6 +59,7 @@ func (a *Access) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (d
 		if info.Parent = to.GetId(); d.isBlock() {
 			info.Size = to.GetSize()
 		}
+		c.inheritLink(info, to)
 		c.put(info, to.GetId())
 		c.op.Rollback = &record.Rollback{Disk: d.id(), Before: saved.GetId(), After: to.GetId(), UnixNano: c.now}
 

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"slices"
 	"sync/atomic"
+	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
@@ -90,17 +91,21 @@ func (a *Access) openFiles(ctx context.Context, ref Ref, opts OpenOptions) (*Fil
 	if err := a.admitSession(d, ref, &opts); err != nil {
 		return nil, err
 	} else if opts.Frozen {
-		if d, err = a.e.pin(d); err != nil {
+		if d, err = a.e.pin(d, true); err != nil {
 			return nil, err
 		}
 	}
 	return a.newSession(d, opts), nil
 }
 
-// pin copies an entry to one with no name, which commits count like any other.
-func (e *Engine) pin(d *entry) (*entry, error) {
+// pin copies an entry to one with no name, which commits count like any other. Unless it keeps the entry's link,
+// write-back spares nothing for it.
+func (e *Engine) pin(d *entry, keepLink bool) (*entry, error) {
 	source := d.info.Load()
 	info := &record.Entry{Id: e.catalog.lastID + 1, Tenant: source.GetTenant(), Kind: source.GetKind(), Size: source.GetSize()}
+	if keepLink {
+		e.catalog.inheritLink(info, source)
+	}
 	if err := e.catalog.put(&record.Put{Entry: info, CopyOf: source.GetId()}); err != nil {
 		return nil, err
 	}
@@ -149,6 +154,15 @@ func (s *Files) Kind() Kind { return kindOf(s.d.info.Load()) }
 
 // ReadOnly reports whether the session refuses writes.
 func (s *Files) ReadOnly() bool { return s.readOnly }
+
+// CacheTime is how long a Cache may keep an answer, or a listing not at all, since a linked disk learns of changes
+// in its bucket only by being asked. For any other it is zero, and there is no limit.
+func (s *Files) CacheTime() time.Duration {
+	if !s.d.isLinkedDisk() {
+		return 0
+	}
+	return s.d.visitor.Load().origin.CacheTime()
+}
 
 // Shared reports whether another session has been able to write the disk since this one began.
 func (s *Files) Shared() bool { return s.shared.Load() }

@@ -30,7 +30,7 @@ func (a *Access) lockToOpen(ctx context.Context, ref Ref) (_ *entry, unlock func
 
 // admitSession completes a new session's options, and refuses it or clears its way. It needs the locks of lockToOpen.
 func (a *Access) admitSession(d *entry, ref Ref, opts *OpenOptions) error {
-	opts.ReadOnly = opts.ReadOnly || opts.Frozen || ref.Checkpoint != "" || a.ReadOnly()
+	opts.ReadOnly = opts.ReadOnly || opts.Frozen || ref.Checkpoint != "" || a.ReadOnly() || d.linkIsReadOnly()
 	if opts.Exclusive && opts.ReadOnly {
 		return errs.New(ErrInvalid, "only a session that writes can be exclusive, and this one on %s is read-only", ref)
 	} else if opts.Force && !opts.Exclusive {

@@ -27,21 +27,23 @@ func (s *Files) Confirm() error {
 }
 
 func readUnconfirmed[T any](alive context.Context, s *Files, get func(filesys.View) (T, error)) (result T, err error) {
-	err = s.e.warming(func(wait bool) (err error) {
-		result, err = readOnce(alive, s, wait, get)
+	err = s.visiting(alive, false, func(wait bool, visits filesys.Visits) (err error) {
+		result, err = readOnce(alive, s, wait, visits, get)
 		return err
 	})
 	return result, err
 }
 
-func readOnce[T any](alive context.Context, s *Files, wait bool, get func(filesys.View) (T, error)) (result T, err error) {
+func readOnce[T any](alive context.Context, s *Files, wait bool, visits filesys.Visits, get func(filesys.View) (T, error)) (result T, err error) {
 	s.e.activity.Add(1)
 	s.d.mu.RLock()
 	defer s.d.mu.RUnlock()
 	if err := causeOf(alive); err != nil {
 		return result, err
 	}
-	return get(s.e.view(&s.d.tree, wait))
+	v := s.e.view(&s.d.tree, wait)
+	v.Visits = visits
+	return get(v)
 }
 
 // admit lets a change that adds n bytes through, once there is room for it.
@@ -67,33 +69,23 @@ func (s *Files) change(alive context.Context, priority journal.Priority, operate
 	return s.changeAdmitted(alive, priority, nil, operate)
 }
 
-// changeAdmitted tries again, with commits held off, if one overtakes the operation. Then renew, if
-// set, adds its data to the journal again.
+// changeAdmitted takes a renew for outrunningCommits.
 func (s *Files) changeAdmitted(alive context.Context, priority journal.Priority, renew func() error, operate func(*filesys.Txn) error) error {
-	try := func(wait bool) error {
-		if err := s.d.takeTurn(s.lease); err != nil {
-			return err
-		}
-		defer s.d.turn.Unlock()
-		s.d.mu.Lock()
-		defer s.d.mu.Unlock()
-		if err := causeOf(alive); err != nil {
-			return err
-		}
-		return s.e.editTree(s.e.newTxn(s.d, wait), s.d, s, priority, operate)
-	}
-	err := s.e.warming(func(wait bool) error {
-		if err := try(wait); !errors.Is(err, errOvertaken) {
-			return err
-		}
-		s.e.cutMu.RLock()
-		defer s.e.cutMu.RUnlock()
-		if renew != nil {
-			if err := renew(); err != nil {
+	err := s.visiting(alive, s.current.replays(), func(wait bool, visits filesys.Visits) error {
+		return s.e.outrunningCommits(renew, func() error {
+			if err := s.d.takeTurn(s.lease); err != nil {
 				return err
 			}
-		}
-		return try(wait)
+			defer s.d.turn.Unlock()
+			s.d.mu.Lock()
+			defer s.d.mu.Unlock()
+			if err := causeOf(alive); err != nil {
+				return err
+			}
+			t := s.e.newTxn(s.d, wait)
+			t.Visits = visits
+			return s.e.editTree(t, s.d, s, priority, operate)
+		})
 	})
 	if s.guest { // Objects settles its own failures
 		return err

@@ -4,6 +4,7 @@ import (
 	"errors"
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/linked"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
@@ -128,11 +129,11 @@ func (e *Engine) warming(operate func(wait bool) error) error {
 }
 
 // rereading runs a read that finds addresses under a lock, and reads them with none. If they were
-// overwritten and cleaned away in between, it starts again.
+// overwritten and cleaned away in between, or their object was written back, it starts again.
 func rereading(read func() error) error {
 	const tries = 3
 	err := read()
-	for try := 1; try < tries && err != nil && errors.Is(err, packs.ErrAbsent); try++ {
+	for try := 1; try < tries && err != nil && (errors.Is(err, packs.ErrAbsent) || errors.Is(err, linked.ErrGone)); try++ {
 		err = read()
 	}
 	return err

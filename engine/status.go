@@ -63,6 +63,12 @@ func (a *Access) Status(ctx context.Context) (s Status, err error) {
 		s.Flushed = time.Time{}
 	}
 
+	for _, d := range a.linkedDisks(a.Admin()) {
+		if err := d.visitor.Load().origin.Fault(); err != nil && s.Fault == nil {
+			s.Fault = fmt.Errorf("linked disk %q: %w", d.info.Load().GetName(), err)
+		}
+	}
+
 	var disks []*entry
 	a.e.mu.RLock()
 	for tenant, named := range a.e.catalog.disks {

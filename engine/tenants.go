@@ -31,14 +31,17 @@ type Tenant struct {
 	Used int64
 	// Bucket is zero if it shares the server's.
 	Bucket TenantBucket
+	// LinkCredentialsFile has the credentials for its linked disks, if not those of its bucket.
+	LinkCredentialsFile string
 	// Fault is why its own bucket is not taking writes, or is not being cleaned.
 	Fault error
 }
 
 // TenantOptions point to the settings to give a tenant.
 type TenantOptions struct {
-	MaxDisks *int
-	Quota    *int64
+	MaxDisks            *int
+	Quota               *int64
+	LinkCredentialsFile *string
 	// These are the parts of its TenantBucket. Only a new tenant can be given one. A later BucketURL is
 	// for a copy of the same objects, and a later KeyFile makes the one before it the OldKeyFile.
 	BucketURL, CredentialsFile, KeyFile, OldKeyFile *string
@@ -48,6 +51,7 @@ type TenantOptions struct {
 func (o TenantOptions) applyTo(before *record.Settings) (*record.Settings, error) {
 	s := proto.CloneOf(cmp.Or(before, &record.Settings{}))
 	s.MaxDisks, s.Quota = int64(*cmp.Or(o.MaxDisks, new(int(s.GetMaxDisks())))), *cmp.Or(o.Quota, &s.Quota)
+	s.LinkCredentialsFile = *cmp.Or(o.LinkCredentialsFile, &s.LinkCredentialsFile)
 	if s.GetMaxDisks() < 0 || s.GetQuota() < 0 {
 		return nil, errs.New(ErrInvalid, "a limit is more than zero, or zero for none")
 	} else if !o.changesBucket() {
@@ -183,7 +187,7 @@ func (c *catalog) describeTenant(t *entry) Tenant {
 	s := t.account.settings()
 	return Tenant{
 		Name: t.info.Load().GetName(), Disks: len(c.disks[t.id()]), MaxDisks: int(s.GetMaxDisks()), Quota: s.GetQuota(),
-		Used: t.account.used(), Bucket: tenantBucketOf(s.GetBucket()), Fault: t.account.home.fault(),
+		Used: t.account.used(), Bucket: tenantBucketOf(s.GetBucket()), LinkCredentialsFile: s.GetLinkCredentialsFile(), Fault: t.account.home.fault(),
 	}
 }
 

@@ -39,7 +39,7 @@ func (h *handler) Create(_ <-chan struct{}, in *gofuse.CreateIn, name string, ou
 	} else if err != nil {
 		return h.status(err)
 	}
-	fillEntry(&out.EntryOut, attr)
+	h.fillEntry(&out.EntryOut, attr)
 	out.Fh, out.OpenFlags = h.files.add(f, attr.Ino), h.caching(in.Flags)
 	return gofuse.OK
 }

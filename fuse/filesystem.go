@@ -12,6 +12,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"time"
 
 	"github.com/coppicefs/coppice/engine"
 )
@@ -20,6 +21,7 @@ import (
 type FileSystem interface {
 	ReadOnly() bool
 	Shared() bool
+	CacheTime() time.Duration
 	Usage() (engine.Usage, error)
 	Sync() error
 	// Close makes the session's writes durable too, or says that they may not be.

@@ -1,6 +1,7 @@
 package fuse
 
 import (
+	"cmp"
 	"log/slog"
 	"math"
 	"time"
@@ -12,9 +13,9 @@ import (
 )
 
 const (
-	// cacheTime is only a safety net, since changes are pushed.
-	cacheTime = time.Minute
-	blockSize = 4096
+	// longestCacheTime is only a safety net, since changes are pushed.
+	longestCacheTime = time.Minute
+	blockSize        = 4096
 	// ioSize is what stat tells programs to read and write at a time. Each write is a round trip.
 	ioSize = 128 << 10
 )
@@ -23,6 +24,7 @@ const (
 type handler struct {
 	gofuse.RawFileSystem // ENOSYS for the rest, which the kernel then stops sending
 	fs                   FileSystem
+	cacheTime            time.Duration
 	files                fileTable
 	log                  *slog.Logger
 	logged               rate.Sometimes
@@ -31,6 +33,7 @@ type handler struct {
 func newHandler(fs FileSystem, log *slog.Logger) *handler {
 	return &handler{
 		RawFileSystem: gofuse.NewDefaultRawFileSystem(), fs: fs, log: log, logged: rate.Sometimes{Interval: time.Second},
+		cacheTime: cmp.Or(fs.CacheTime(), longestCacheTime),
 	}
 }
 
@@ -44,16 +47,16 @@ func fillAttr(out *gofuse.Attr, a engine.Attr) {
 	out.SetTimes(&a.Accessed, &a.Modified, &a.Changed)
 }
 
-func fillEntry(out *gofuse.EntryOut, a engine.Attr) {
+func (h *handler) fillEntry(out *gofuse.EntryOut, a engine.Attr) {
 	// A crash may lose a file, and its number go to another, while a remote mount's kernel still knows it.
 	out.NodeId, out.Generation = uint64(a.Ino), uint64(a.Born.UnixNano())
-	out.SetEntryTimeout(cacheTime)
-	out.SetAttrTimeout(cacheTime)
+	out.SetEntryTimeout(h.cacheTime)
+	out.SetAttrTimeout(h.cacheTime)
 	fillAttr(&out.Attr, a)
 }
 
 func (h *handler) replyAttr(out *gofuse.AttrOut, a engine.Attr, err error) gofuse.Status {
-	out.SetTimeout(cacheTime)
+	out.SetTimeout(h.cacheTime)
 	fillAttr(&out.Attr, a)
 	return h.status(err)
 }

@@ -14,17 +14,17 @@ func (h *handler) Lookup(_ <-chan struct{}, in *gofuse.InHeader, name string, ou
 	attr, err := h.fs.Lookup(node(in), name)
 	if errors.Is(err, engine.ErrNotFound) {
 		*out = gofuse.EntryOut{}
-		out.SetEntryTimeout(cacheTime) // an entry with no node is a missing name that the kernel may cache
+		out.SetEntryTimeout(h.cacheTime) // an entry with no node is a missing name that the kernel may cache
 		return gofuse.OK
 	}
-	fillEntry(out, attr)
+	h.fillEntry(out, attr)
 	return h.status(err)
 }
 
 func (h *handler) make(in *gofuse.InHeader, name string, spec engine.Spec, out *gofuse.EntryOut) gofuse.Status {
 	spec.UID, spec.GID = in.Uid, in.Gid
 	attr, err := h.fs.Make(node(in), name, spec)
-	fillEntry(out, attr)
+	h.fillEntry(out, attr)
 	return h.status(err)
 }
 
@@ -42,7 +42,7 @@ func (h *handler) Symlink(_ <-chan struct{}, in *gofuse.InHeader, target, name s
 
 func (h *handler) Link(_ <-chan struct{}, in *gofuse.LinkIn, name string, out *gofuse.EntryOut) gofuse.Status {
 	attr, err := h.fs.Link(engine.Ino(in.Oldnodeid), node(&in.InHeader), name)
-	fillEntry(out, attr)
+	h.fillEntry(out, attr)
 	return h.status(err)
 }
 
@@ -69,8 +69,11 @@ func (h *handler) Rename(_ <-chan struct{}, in *gofuse.RenameIn, from, to string
 }
 
 // OpenDir's refusal has the kernel open directories by itself, and cache their listings. Cookies
-// need no state here.
+// need no state here. It would keep a listing until told otherwise, which a linked disk cannot do.
 func (h *handler) OpenDir(<-chan struct{}, *gofuse.OpenIn, *gofuse.OpenOut) gofuse.Status {
+	if h.fs.CacheTime() > 0 {
+		return gofuse.OK
+	}
 	return gofuse.ENOSYS
 }
 
@@ -99,7 +102,7 @@ func (h *handler) ReadDirPlus(_ <-chan struct{}, in *gofuse.ReadIn, out *gofuse.
 		}
 		*entry = gofuse.EntryOut{} // with no node, the kernel looks the name up when it needs to
 		if attr := page.Attrs[i]; attr.Ino != 0 {
-			fillEntry(entry, attr)
+			h.fillEntry(entry, attr)
 		}
 	}
 	return h.status(err)

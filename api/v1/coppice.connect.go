@@ -63,6 +63,8 @@ const (
 	DiskServiceCreateBranchProcedure = "/coppice.v1.DiskService/CreateBranch"
 	// DiskServiceRollbackProcedure is the fully-qualified name of the DiskService's Rollback RPC.
 	DiskServiceRollbackProcedure = "/coppice.v1.DiskService/Rollback"
+	// DiskServiceRefreshProcedure is the fully-qualified name of the DiskService's Refresh RPC.
+	DiskServiceRefreshProcedure = "/coppice.v1.DiskService/Refresh"
 	// NodeServiceGetStatusProcedure is the fully-qualified name of the NodeService's GetStatus RPC.
 	NodeServiceGetStatusProcedure = "/coppice.v1.NodeService/GetStatus"
 	// NodeServiceMountProcedure is the fully-qualified name of the NodeService's Mount RPC.
@@ -119,6 +121,8 @@ type DiskServiceClient interface {
 	ListCheckpoints(context.Context, *ListCheckpointsRequest) (*ListCheckpointsResponse, error)
 	CreateBranch(context.Context, *CreateBranchRequest) (*CreateBranchResponse, error)
 	Rollback(context.Context, *RollbackRequest) (*RollbackResponse, error)
+	// Refresh has linked disks show their buckets as they are now.
+	Refresh(context.Context, *RefreshRequest) (*RefreshResponse, error)
 }
 
 // NewDiskServiceClient constructs a client for the coppice.v1.DiskService service. By default, it
@@ -198,6 +202,12 @@ func NewDiskServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			connect.WithSchema(diskServiceMethods.ByName("Rollback")),
 			connect.WithClientOptions(opts...),
 		),
+		refresh: connect.NewClient[RefreshRequest, RefreshResponse](
+			httpClient,
+			baseURL+DiskServiceRefreshProcedure,
+			connect.WithSchema(diskServiceMethods.ByName("Refresh")),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
@@ -214,6 +224,7 @@ type diskServiceClient struct {
 	listCheckpoints  *connect.Client[ListCheckpointsRequest, ListCheckpointsResponse]
 	createBranch     *connect.Client[CreateBranchRequest, CreateBranchResponse]
 	rollback         *connect.Client[RollbackRequest, RollbackResponse]
+	refresh          *connect.Client[RefreshRequest, RefreshResponse]
 }
 
 // CreateDisk calls coppice.v1.DiskService.CreateDisk.
@@ -307,6 +318,15 @@ func (c *diskServiceClient) Rollback(ctx context.Context, req *RollbackRequest) 
 	return nil, err
 }
 
+// Refresh calls coppice.v1.DiskService.Refresh.
+func (c *diskServiceClient) Refresh(ctx context.Context, req *RefreshRequest) (*RefreshResponse, error) {
+	response, err := c.refresh.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // DiskServiceHandler is an implementation of the coppice.v1.DiskService service.
 type DiskServiceHandler interface {
 	CreateDisk(context.Context, *CreateDiskRequest) (*CreateDiskResponse, error)
@@ -323,6 +343,8 @@ type DiskServiceHandler interface {
 	ListCheckpoints(context.Context, *ListCheckpointsRequest) (*ListCheckpointsResponse, error)
 	CreateBranch(context.Context, *CreateBranchRequest) (*CreateBranchResponse, error)
 	Rollback(context.Context, *RollbackRequest) (*RollbackResponse, error)
+	// Refresh has linked disks show their buckets as they are now.
+	Refresh(context.Context, *RefreshRequest) (*RefreshResponse, error)
 }
 
 // NewDiskServiceHandler builds an HTTP handler from the service implementation. It returns the path
@@ -398,6 +420,12 @@ func NewDiskServiceHandler(svc DiskServiceHandler, opts ...connect.HandlerOption
 		connect.WithSchema(diskServiceMethods.ByName("Rollback")),
 		connect.WithHandlerOptions(opts...),
 	)
+	diskServiceRefreshHandler := connect.NewUnaryHandlerSimple(
+		DiskServiceRefreshProcedure,
+		svc.Refresh,
+		connect.WithSchema(diskServiceMethods.ByName("Refresh")),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/coppice.v1.DiskService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case DiskServiceCreateDiskProcedure:
@@ -422,6 +450,8 @@ func NewDiskServiceHandler(svc DiskServiceHandler, opts ...connect.HandlerOption
 			diskServiceCreateBranchHandler.ServeHTTP(w, r)
 		case DiskServiceRollbackProcedure:
 			diskServiceRollbackHandler.ServeHTTP(w, r)
+		case DiskServiceRefreshProcedure:
+			diskServiceRefreshHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -475,13 +505,17 @@ func (UnimplementedDiskServiceHandler) Rollback(context.Context, *RollbackReques
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.Rollback is not implemented"))
 }
 
+func (UnimplementedDiskServiceHandler) Refresh(context.Context, *RefreshRequest) (*RefreshResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.Refresh is not implemented"))
+}
+
 // NodeServiceClient is a client for the coppice.v1.NodeService service.
 type NodeServiceClient interface {
 	GetStatus(context.Context, *GetStatusRequest) (*GetStatusResponse, error)
 	// Mount mounts a disk or a checkpoint on the server's machine, now and after each restart.
 	Mount(context.Context, *MountRequest) (*MountResponse, error)
 	Unmount(context.Context, *UnmountRequest) (*UnmountResponse, error)
-	// Flush returns once the bucket has every write that returned before the call.
+	// Flush returns once the bucket, and any linked bucket, has every write that returned before the call.
 	Flush(context.Context, *FlushRequest) (*FlushResponse, error)
 	// CollectGarbage flushes, then gives back all the space that it can.
 	CollectGarbage(context.Context, *CollectGarbageRequest) (*CollectGarbageResponse, error)
@@ -605,7 +639,7 @@ type NodeServiceHandler interface {
 	// Mount mounts a disk or a checkpoint on the server's machine, now and after each restart.
 	Mount(context.Context, *MountRequest) (*MountResponse, error)
 	Unmount(context.Context, *UnmountRequest) (*UnmountResponse, error)
-	// Flush returns once the bucket has every write that returned before the call.
+	// Flush returns once the bucket, and any linked bucket, has every write that returned before the call.
 	Flush(context.Context, *FlushRequest) (*FlushResponse, error)
 	// CollectGarbage flushes, then gives back all the space that it can.
 	CollectGarbage(context.Context, *CollectGarbageRequest) (*CollectGarbageResponse, error)

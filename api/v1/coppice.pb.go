@@ -47,7 +47,9 @@ type Disk struct {
 	// The bucket has every write to it.
 	InBucket bool `protobuf:"varint,11,opt,name=in_bucket,json=inBucket,proto3" json:"in_bucket,omitempty"`
 	// More about the holders. Only GetDisk sets it.
-	Sessions      []*Session `protobuf:"bytes,12,rep,name=sessions,proto3" json:"sessions,omitempty"`
+	Sessions []*Session `protobuf:"bytes,12,rep,name=sessions,proto3" json:"sessions,omitempty"`
+	// Set for a linked disk, and for a branch that still shows its bucket.
+	Link          *Link `protobuf:"bytes,13,opt,name=link,proto3" json:"link,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -166,6 +168,232 @@ func (x *Disk) GetSessions() []*Session {
 	return nil
 }
 
+func (x *Disk) GetLink() *Link {
+	if x != nil {
+		return x.Link
+	}
+	return nil
+}
+
+type Link struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Only an administrator is shown an endpoint.
+	Url      string               `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
+	Refresh  *durationpb.Duration `protobuf:"bytes,2,opt,name=refresh,proto3" json:"refresh,omitempty"`
+	ReadOnly bool                 `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	// It is a branch's, which never writes the bucket and does not follow it.
+	Private bool `protobuf:"varint,4,opt,name=private,proto3" json:"private,omitempty"`
+	// Only GetDisk sets the rest. This counts the files and directories that wait for write-back.
+	Pending   int64       `protobuf:"varint,5,opt,name=pending,proto3" json:"pending,omitempty"`
+	Conflicts []*Conflict `protobuf:"bytes,6,rep,name=conflicts,proto3" json:"conflicts,omitempty"`
+	// The latest keys that listings have left out.
+	Skipped []*SkippedKey `protobuf:"bytes,7,rep,name=skipped,proto3" json:"skipped,omitempty"`
+	// Why the bucket cannot be read, or why a change is not reaching it.
+	Fault         string `protobuf:"bytes,8,opt,name=fault,proto3" json:"fault,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Link) Reset() {
+	*x = Link{}
+	mi := &file_api_v1_coppice_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Link) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Link) ProtoMessage() {}
+
+func (x *Link) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Link.ProtoReflect.Descriptor instead.
+func (*Link) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Link) GetUrl() string {
+	if x != nil {
+		return x.Url
+	}
+	return ""
+}
+
+func (x *Link) GetRefresh() *durationpb.Duration {
+	if x != nil {
+		return x.Refresh
+	}
+	return nil
+}
+
+func (x *Link) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *Link) GetPrivate() bool {
+	if x != nil {
+		return x.Private
+	}
+	return false
+}
+
+func (x *Link) GetPending() int64 {
+	if x != nil {
+		return x.Pending
+	}
+	return 0
+}
+
+func (x *Link) GetConflicts() []*Conflict {
+	if x != nil {
+		return x.Conflicts
+	}
+	return nil
+}
+
+func (x *Link) GetSkipped() []*SkippedKey {
+	if x != nil {
+		return x.Skipped
+	}
+	return nil
+}
+
+func (x *Link) GetFault() string {
+	if x != nil {
+		return x.Fault
+	}
+	return ""
+}
+
+// Conflict is a path that somebody else changed in the bucket first. Their version has the path.
+type Conflict struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Path  []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// Where the disk's own version is, if it had one.
+	KeptAs        []byte                 `protobuf:"bytes,2,opt,name=kept_as,json=keptAs,proto3" json:"kept_as,omitempty"`
+	Time          *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=time,proto3" json:"time,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Conflict) Reset() {
+	*x = Conflict{}
+	mi := &file_api_v1_coppice_proto_msgTypes[2]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Conflict) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Conflict) ProtoMessage() {}
+
+func (x *Conflict) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[2]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Conflict.ProtoReflect.Descriptor instead.
+func (*Conflict) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{2}
+}
+
+func (x *Conflict) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *Conflict) GetKeptAs() []byte {
+	if x != nil {
+		return x.KeptAs
+	}
+	return nil
+}
+
+func (x *Conflict) GetTime() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Time
+	}
+	return nil
+}
+
+type SkippedKey struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Key           []byte                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	Why           string                 `protobuf:"bytes,2,opt,name=why,proto3" json:"why,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *SkippedKey) Reset() {
+	*x = SkippedKey{}
+	mi := &file_api_v1_coppice_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *SkippedKey) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*SkippedKey) ProtoMessage() {}
+
+func (x *SkippedKey) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use SkippedKey.ProtoReflect.Descriptor instead.
+func (*SkippedKey) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *SkippedKey) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
+func (x *SkippedKey) GetWhy() string {
+	if x != nil {
+		return x.Why
+	}
+	return ""
+}
+
 type Session struct {
 	state     protoimpl.MessageState `protogen:"open.v1"`
 	Holder    string                 `protobuf:"bytes,1,opt,name=holder,proto3" json:"holder,omitempty"`
@@ -182,7 +410,7 @@ type Session struct {
 
 func (x *Session) Reset() {
 	*x = Session{}
-	mi := &file_api_v1_coppice_proto_msgTypes[1]
+	mi := &file_api_v1_coppice_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -194,7 +422,7 @@ func (x *Session) String() string {
 func (*Session) ProtoMessage() {}
 
 func (x *Session) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[1]
+	mi := &file_api_v1_coppice_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -207,7 +435,7 @@ func (x *Session) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Session.ProtoReflect.Descriptor instead.
 func (*Session) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{1}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Session) GetHolder() string {
@@ -271,7 +499,7 @@ type Lock struct {
 
 func (x *Lock) Reset() {
 	*x = Lock{}
-	mi := &file_api_v1_coppice_proto_msgTypes[2]
+	mi := &file_api_v1_coppice_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -283,7 +511,7 @@ func (x *Lock) String() string {
 func (*Lock) ProtoMessage() {}
 
 func (x *Lock) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[2]
+	mi := &file_api_v1_coppice_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -296,7 +524,7 @@ func (x *Lock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lock.ProtoReflect.Descriptor instead.
 func (*Lock) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{2}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Lock) GetPath() []byte {
@@ -362,14 +590,16 @@ type Checkpoint struct {
 	Used     int64  `protobuf:"varint,8,opt,name=used,proto3" json:"used,omitempty"`
 	InBucket bool   `protobuf:"varint,9,opt,name=in_bucket,json=inBucket,proto3" json:"in_bucket,omitempty"`
 	// Every tenant may branch it.
-	Image         bool `protobuf:"varint,10,opt,name=image,proto3" json:"image,omitempty"`
+	Image bool `protobuf:"varint,10,opt,name=image,proto3" json:"image,omitempty"`
+	// It needs a linked bucket.
+	Linked        bool `protobuf:"varint,11,opt,name=linked,proto3" json:"linked,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_api_v1_coppice_proto_msgTypes[3]
+	mi := &file_api_v1_coppice_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -381,7 +611,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[3]
+	mi := &file_api_v1_coppice_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -394,7 +624,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{3}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Checkpoint) GetDisk() string {
@@ -467,19 +697,28 @@ func (x *Checkpoint) GetImage() bool {
 	return false
 }
 
+func (x *Checkpoint) GetLinked() bool {
+	if x != nil {
+		return x.Linked
+	}
+	return false
+}
+
 type CreateDiskRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	// "files", the default, or "block".
-	Kind          string `protobuf:"bytes,2,opt,name=kind,proto3" json:"kind,omitempty"`
-	Size          int64  `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
+	Kind string `protobuf:"bytes,2,opt,name=kind,proto3" json:"kind,omitempty"`
+	Size int64  `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
+	// Makes it a view of an existing bucket.
+	Link          *LinkOptions `protobuf:"bytes,4,opt,name=link,proto3" json:"link,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateDiskRequest) Reset() {
 	*x = CreateDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[4]
+	mi := &file_api_v1_coppice_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -491,7 +730,7 @@ func (x *CreateDiskRequest) String() string {
 func (*CreateDiskRequest) ProtoMessage() {}
 
 func (x *CreateDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[4]
+	mi := &file_api_v1_coppice_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -504,7 +743,7 @@ func (x *CreateDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateDiskRequest.ProtoReflect.Descriptor instead.
 func (*CreateDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{4}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *CreateDiskRequest) GetName() string {
@@ -528,6 +767,164 @@ func (x *CreateDiskRequest) GetSize() int64 {
 	return 0
 }
 
+func (x *CreateDiskRequest) GetLink() *LinkOptions {
+	if x != nil {
+		return x.Link
+	}
+	return nil
+}
+
+type LinkOptions struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Url   string                 `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
+	// How long a change in the bucket may take to show. The default is 5 seconds.
+	Refresh *durationpb.Duration `protobuf:"bytes,2,opt,name=refresh,proto3" json:"refresh,omitempty"`
+	// Never write the bucket. It is implied if the credentials may not.
+	ReadOnly      bool `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *LinkOptions) Reset() {
+	*x = LinkOptions{}
+	mi := &file_api_v1_coppice_proto_msgTypes[8]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *LinkOptions) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*LinkOptions) ProtoMessage() {}
+
+func (x *LinkOptions) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[8]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use LinkOptions.ProtoReflect.Descriptor instead.
+func (*LinkOptions) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{8}
+}
+
+func (x *LinkOptions) GetUrl() string {
+	if x != nil {
+		return x.Url
+	}
+	return ""
+}
+
+func (x *LinkOptions) GetRefresh() *durationpb.Duration {
+	if x != nil {
+		return x.Refresh
+	}
+	return nil
+}
+
+func (x *LinkOptions) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+type RefreshRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Empty for every linked disk.
+	Disk          string `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RefreshRequest) Reset() {
+	*x = RefreshRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RefreshRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RefreshRequest) ProtoMessage() {}
+
+func (x *RefreshRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RefreshRequest.ProtoReflect.Descriptor instead.
+func (*RefreshRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *RefreshRequest) GetDisk() string {
+	if x != nil {
+		return x.Disk
+	}
+	return ""
+}
+
+type RefreshResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Disks         []string               `protobuf:"bytes,1,rep,name=disks,proto3" json:"disks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RefreshResponse) Reset() {
+	*x = RefreshResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[10]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RefreshResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RefreshResponse) ProtoMessage() {}
+
+func (x *RefreshResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[10]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RefreshResponse.ProtoReflect.Descriptor instead.
+func (*RefreshResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{10}
+}
+
+func (x *RefreshResponse) GetDisks() []string {
+	if x != nil {
+		return x.Disks
+	}
+	return nil
+}
+
 type CreateDiskResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Disk          *Disk                  `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
@@ -537,7 +934,7 @@ type CreateDiskResponse struct {
 
 func (x *CreateDiskResponse) Reset() {
 	*x = CreateDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[5]
+	mi := &file_api_v1_coppice_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -549,7 +946,7 @@ func (x *CreateDiskResponse) String() string {
 func (*CreateDiskResponse) ProtoMessage() {}
 
 func (x *CreateDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[5]
+	mi := &file_api_v1_coppice_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -562,7 +959,7 @@ func (x *CreateDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateDiskResponse.ProtoReflect.Descriptor instead.
 func (*CreateDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{5}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *CreateDiskResponse) GetDisk() *Disk {
@@ -586,7 +983,7 @@ type Piece struct {
 
 func (x *Piece) Reset() {
 	*x = Piece{}
-	mi := &file_api_v1_coppice_proto_msgTypes[6]
+	mi := &file_api_v1_coppice_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -598,7 +995,7 @@ func (x *Piece) String() string {
 func (*Piece) ProtoMessage() {}
 
 func (x *Piece) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[6]
+	mi := &file_api_v1_coppice_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -611,7 +1008,7 @@ func (x *Piece) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Piece.ProtoReflect.Descriptor instead.
 func (*Piece) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{6}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *Piece) GetEntry() *Entry {
@@ -659,7 +1056,7 @@ type Entry struct {
 
 func (x *Entry) Reset() {
 	*x = Entry{}
-	mi := &file_api_v1_coppice_proto_msgTypes[7]
+	mi := &file_api_v1_coppice_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -671,7 +1068,7 @@ func (x *Entry) String() string {
 func (*Entry) ProtoMessage() {}
 
 func (x *Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[7]
+	mi := &file_api_v1_coppice_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -684,7 +1081,7 @@ func (x *Entry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Entry.ProtoReflect.Descriptor instead.
 func (*Entry) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{7}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Entry) GetPath() []byte {
@@ -767,7 +1164,7 @@ type Xattr struct {
 
 func (x *Xattr) Reset() {
 	*x = Xattr{}
-	mi := &file_api_v1_coppice_proto_msgTypes[8]
+	mi := &file_api_v1_coppice_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -779,7 +1176,7 @@ func (x *Xattr) String() string {
 func (*Xattr) ProtoMessage() {}
 
 func (x *Xattr) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[8]
+	mi := &file_api_v1_coppice_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -792,7 +1189,7 @@ func (x *Xattr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Xattr.ProtoReflect.Descriptor instead.
 func (*Xattr) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{8}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Xattr) GetName() []byte {
@@ -824,7 +1221,7 @@ type ImportDiskRequest struct {
 
 func (x *ImportDiskRequest) Reset() {
 	*x = ImportDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[9]
+	mi := &file_api_v1_coppice_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -836,7 +1233,7 @@ func (x *ImportDiskRequest) String() string {
 func (*ImportDiskRequest) ProtoMessage() {}
 
 func (x *ImportDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[9]
+	mi := &file_api_v1_coppice_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -849,7 +1246,7 @@ func (x *ImportDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportDiskRequest.ProtoReflect.Descriptor instead.
 func (*ImportDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{9}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *ImportDiskRequest) GetStep() isImportDiskRequest_Step {
@@ -917,7 +1314,7 @@ type ImportDiskResponse struct {
 
 func (x *ImportDiskResponse) Reset() {
 	*x = ImportDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[10]
+	mi := &file_api_v1_coppice_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -929,7 +1326,7 @@ func (x *ImportDiskResponse) String() string {
 func (*ImportDiskResponse) ProtoMessage() {}
 
 func (x *ImportDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[10]
+	mi := &file_api_v1_coppice_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -942,7 +1339,7 @@ func (x *ImportDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportDiskResponse.ProtoReflect.Descriptor instead.
 func (*ImportDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{10}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ImportDiskResponse) GetDisk() *Disk {
@@ -960,7 +1357,7 @@ type ListDisksRequest struct {
 
 func (x *ListDisksRequest) Reset() {
 	*x = ListDisksRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[11]
+	mi := &file_api_v1_coppice_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -972,7 +1369,7 @@ func (x *ListDisksRequest) String() string {
 func (*ListDisksRequest) ProtoMessage() {}
 
 func (x *ListDisksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[11]
+	mi := &file_api_v1_coppice_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -985,7 +1382,7 @@ func (x *ListDisksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDisksRequest.ProtoReflect.Descriptor instead.
 func (*ListDisksRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{11}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{17}
 }
 
 type ListDisksResponse struct {
@@ -997,7 +1394,7 @@ type ListDisksResponse struct {
 
 func (x *ListDisksResponse) Reset() {
 	*x = ListDisksResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[12]
+	mi := &file_api_v1_coppice_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1009,7 +1406,7 @@ func (x *ListDisksResponse) String() string {
 func (*ListDisksResponse) ProtoMessage() {}
 
 func (x *ListDisksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[12]
+	mi := &file_api_v1_coppice_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1022,7 +1419,7 @@ func (x *ListDisksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDisksResponse.ProtoReflect.Descriptor instead.
 func (*ListDisksResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{12}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *ListDisksResponse) GetDisks() []*Disk {
@@ -1041,7 +1438,7 @@ type GetDiskRequest struct {
 
 func (x *GetDiskRequest) Reset() {
 	*x = GetDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[13]
+	mi := &file_api_v1_coppice_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1053,7 +1450,7 @@ func (x *GetDiskRequest) String() string {
 func (*GetDiskRequest) ProtoMessage() {}
 
 func (x *GetDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[13]
+	mi := &file_api_v1_coppice_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1066,7 +1463,7 @@ func (x *GetDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDiskRequest.ProtoReflect.Descriptor instead.
 func (*GetDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{13}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *GetDiskRequest) GetName() string {
@@ -1085,7 +1482,7 @@ type GetDiskResponse struct {
 
 func (x *GetDiskResponse) Reset() {
 	*x = GetDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[14]
+	mi := &file_api_v1_coppice_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1097,7 +1494,7 @@ func (x *GetDiskResponse) String() string {
 func (*GetDiskResponse) ProtoMessage() {}
 
 func (x *GetDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[14]
+	mi := &file_api_v1_coppice_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1110,7 +1507,7 @@ func (x *GetDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDiskResponse.ProtoReflect.Descriptor instead.
 func (*GetDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{14}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *GetDiskResponse) GetDisk() *Disk {
@@ -1132,7 +1529,7 @@ type ResizeDiskRequest struct {
 
 func (x *ResizeDiskRequest) Reset() {
 	*x = ResizeDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[15]
+	mi := &file_api_v1_coppice_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1144,7 +1541,7 @@ func (x *ResizeDiskRequest) String() string {
 func (*ResizeDiskRequest) ProtoMessage() {}
 
 func (x *ResizeDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[15]
+	mi := &file_api_v1_coppice_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1157,7 +1554,7 @@ func (x *ResizeDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeDiskRequest.ProtoReflect.Descriptor instead.
 func (*ResizeDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{15}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ResizeDiskRequest) GetName() string {
@@ -1190,7 +1587,7 @@ type ResizeDiskResponse struct {
 
 func (x *ResizeDiskResponse) Reset() {
 	*x = ResizeDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[16]
+	mi := &file_api_v1_coppice_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1202,7 +1599,7 @@ func (x *ResizeDiskResponse) String() string {
 func (*ResizeDiskResponse) ProtoMessage() {}
 
 func (x *ResizeDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[16]
+	mi := &file_api_v1_coppice_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1215,7 +1612,7 @@ func (x *ResizeDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeDiskResponse.ProtoReflect.Descriptor instead.
 func (*ResizeDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{16}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *ResizeDiskResponse) GetDisk() *Disk {
@@ -1236,7 +1633,7 @@ type RemoveRequest struct {
 
 func (x *RemoveRequest) Reset() {
 	*x = RemoveRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[17]
+	mi := &file_api_v1_coppice_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1248,7 +1645,7 @@ func (x *RemoveRequest) String() string {
 func (*RemoveRequest) ProtoMessage() {}
 
 func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[17]
+	mi := &file_api_v1_coppice_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1261,7 +1658,7 @@ func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveRequest.ProtoReflect.Descriptor instead.
 func (*RemoveRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{17}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *RemoveRequest) GetRef() string {
@@ -1286,7 +1683,7 @@ type RemoveResponse struct {
 
 func (x *RemoveResponse) Reset() {
 	*x = RemoveResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[18]
+	mi := &file_api_v1_coppice_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1298,7 +1695,7 @@ func (x *RemoveResponse) String() string {
 func (*RemoveResponse) ProtoMessage() {}
 
 func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[18]
+	mi := &file_api_v1_coppice_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1311,7 +1708,7 @@ func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveResponse.ProtoReflect.Descriptor instead.
 func (*RemoveResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{18}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{24}
 }
 
 type ExportRequest struct {
@@ -1323,7 +1720,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[19]
+	mi := &file_api_v1_coppice_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1335,7 +1732,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[19]
+	mi := &file_api_v1_coppice_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1348,7 +1745,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{19}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ExportRequest) GetRef() string {
@@ -1372,7 +1769,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[20]
+	mi := &file_api_v1_coppice_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1384,7 +1781,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[20]
+	mi := &file_api_v1_coppice_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1397,7 +1794,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{20}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ExportResponse) GetStep() isExportResponse_Step {
@@ -1449,14 +1846,16 @@ type CreateCheckpointRequest struct {
 	Message string `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
 	Good    bool   `protobuf:"varint,4,opt,name=good,proto3" json:"good,omitempty"`
 	// "bucket" returns once the bucket has it. The default, "local", returns once it is durable.
-	Wait          string `protobuf:"bytes,5,opt,name=wait,proto3" json:"wait,omitempty"`
+	Wait string `protobuf:"bytes,5,opt,name=wait,proto3" json:"wait,omitempty"`
+	// Copies in all that it shows of a linked bucket, which takes as long as that does.
+	Materialize   bool `protobuf:"varint,6,opt,name=materialize,proto3" json:"materialize,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateCheckpointRequest) Reset() {
 	*x = CreateCheckpointRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[21]
+	mi := &file_api_v1_coppice_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1468,7 +1867,7 @@ func (x *CreateCheckpointRequest) String() string {
 func (*CreateCheckpointRequest) ProtoMessage() {}
 
 func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[21]
+	mi := &file_api_v1_coppice_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1481,7 +1880,7 @@ func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{21}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *CreateCheckpointRequest) GetDisk() string {
@@ -1519,6 +1918,13 @@ func (x *CreateCheckpointRequest) GetWait() string {
 	return ""
 }
 
+func (x *CreateCheckpointRequest) GetMaterialize() bool {
+	if x != nil {
+		return x.Materialize
+	}
+	return false
+}
+
 type CreateCheckpointResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Checkpoint    *Checkpoint            `protobuf:"bytes,1,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
@@ -1528,7 +1934,7 @@ type CreateCheckpointResponse struct {
 
 func (x *CreateCheckpointResponse) Reset() {
 	*x = CreateCheckpointResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[22]
+	mi := &file_api_v1_coppice_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1540,7 +1946,7 @@ func (x *CreateCheckpointResponse) String() string {
 func (*CreateCheckpointResponse) ProtoMessage() {}
 
 func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[22]
+	mi := &file_api_v1_coppice_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1553,7 +1959,7 @@ func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{22}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *CreateCheckpointResponse) GetCheckpoint() *Checkpoint {
@@ -1573,7 +1979,7 @@ type ListCheckpointsRequest struct {
 
 func (x *ListCheckpointsRequest) Reset() {
 	*x = ListCheckpointsRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[23]
+	mi := &file_api_v1_coppice_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1585,7 +1991,7 @@ func (x *ListCheckpointsRequest) String() string {
 func (*ListCheckpointsRequest) ProtoMessage() {}
 
 func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[23]
+	mi := &file_api_v1_coppice_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1598,7 +2004,7 @@ func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsRequest.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{23}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ListCheckpointsRequest) GetDisk() string {
@@ -1618,7 +2024,7 @@ type ListCheckpointsResponse struct {
 
 func (x *ListCheckpointsResponse) Reset() {
 	*x = ListCheckpointsResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[24]
+	mi := &file_api_v1_coppice_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1630,7 +2036,7 @@ func (x *ListCheckpointsResponse) String() string {
 func (*ListCheckpointsResponse) ProtoMessage() {}
 
 func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[24]
+	mi := &file_api_v1_coppice_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1643,7 +2049,7 @@ func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsResponse.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{24}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *ListCheckpointsResponse) GetCheckpoints() []*Checkpoint {
@@ -1668,7 +2074,7 @@ type CreateBranchRequest struct {
 
 func (x *CreateBranchRequest) Reset() {
 	*x = CreateBranchRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[25]
+	mi := &file_api_v1_coppice_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1680,7 +2086,7 @@ func (x *CreateBranchRequest) String() string {
 func (*CreateBranchRequest) ProtoMessage() {}
 
 func (x *CreateBranchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[25]
+	mi := &file_api_v1_coppice_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1693,7 +2099,7 @@ func (x *CreateBranchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateBranchRequest.ProtoReflect.Descriptor instead.
 func (*CreateBranchRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{25}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *CreateBranchRequest) GetSource() string {
@@ -1733,7 +2139,7 @@ type CreateBranchResponse struct {
 
 func (x *CreateBranchResponse) Reset() {
 	*x = CreateBranchResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[26]
+	mi := &file_api_v1_coppice_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1745,7 +2151,7 @@ func (x *CreateBranchResponse) String() string {
 func (*CreateBranchResponse) ProtoMessage() {}
 
 func (x *CreateBranchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[26]
+	mi := &file_api_v1_coppice_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1758,7 +2164,7 @@ func (x *CreateBranchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateBranchResponse.ProtoReflect.Descriptor instead.
 func (*CreateBranchResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{26}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *CreateBranchResponse) GetDisks() []*Disk {
@@ -1780,7 +2186,7 @@ type RollbackRequest struct {
 
 func (x *RollbackRequest) Reset() {
 	*x = RollbackRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[27]
+	mi := &file_api_v1_coppice_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1792,7 +2198,7 @@ func (x *RollbackRequest) String() string {
 func (*RollbackRequest) ProtoMessage() {}
 
 func (x *RollbackRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[27]
+	mi := &file_api_v1_coppice_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1805,7 +2211,7 @@ func (x *RollbackRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackRequest.ProtoReflect.Descriptor instead.
 func (*RollbackRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{27}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *RollbackRequest) GetRef() string {
@@ -1833,7 +2239,7 @@ type RollbackResponse struct {
 
 func (x *RollbackResponse) Reset() {
 	*x = RollbackResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[28]
+	mi := &file_api_v1_coppice_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1845,7 +2251,7 @@ func (x *RollbackResponse) String() string {
 func (*RollbackResponse) ProtoMessage() {}
 
 func (x *RollbackResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[28]
+	mi := &file_api_v1_coppice_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1858,7 +2264,7 @@ func (x *RollbackResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackResponse.ProtoReflect.Descriptor instead.
 func (*RollbackResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{28}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *RollbackResponse) GetTo() *Checkpoint {
@@ -1897,7 +2303,7 @@ type Mount struct {
 
 func (x *Mount) Reset() {
 	*x = Mount{}
-	mi := &file_api_v1_coppice_proto_msgTypes[29]
+	mi := &file_api_v1_coppice_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1909,7 +2315,7 @@ func (x *Mount) String() string {
 func (*Mount) ProtoMessage() {}
 
 func (x *Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[29]
+	mi := &file_api_v1_coppice_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1922,7 +2328,7 @@ func (x *Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mount.ProtoReflect.Descriptor instead.
 func (*Mount) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{29}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *Mount) GetRef() string {
@@ -1990,7 +2396,7 @@ type MountRequest struct {
 
 func (x *MountRequest) Reset() {
 	*x = MountRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[30]
+	mi := &file_api_v1_coppice_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2002,7 +2408,7 @@ func (x *MountRequest) String() string {
 func (*MountRequest) ProtoMessage() {}
 
 func (x *MountRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[30]
+	mi := &file_api_v1_coppice_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2015,7 +2421,7 @@ func (x *MountRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MountRequest.ProtoReflect.Descriptor instead.
 func (*MountRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{30}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *MountRequest) GetMount() *Mount {
@@ -2034,7 +2440,7 @@ type MountResponse struct {
 
 func (x *MountResponse) Reset() {
 	*x = MountResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[31]
+	mi := &file_api_v1_coppice_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2046,7 +2452,7 @@ func (x *MountResponse) String() string {
 func (*MountResponse) ProtoMessage() {}
 
 func (x *MountResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[31]
+	mi := &file_api_v1_coppice_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2059,7 +2465,7 @@ func (x *MountResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MountResponse.ProtoReflect.Descriptor instead.
 func (*MountResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{31}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *MountResponse) GetMount() *Mount {
@@ -2080,7 +2486,7 @@ type UnmountRequest struct {
 
 func (x *UnmountRequest) Reset() {
 	*x = UnmountRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[32]
+	mi := &file_api_v1_coppice_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2092,7 +2498,7 @@ func (x *UnmountRequest) String() string {
 func (*UnmountRequest) ProtoMessage() {}
 
 func (x *UnmountRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[32]
+	mi := &file_api_v1_coppice_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2105,7 +2511,7 @@ func (x *UnmountRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnmountRequest.ProtoReflect.Descriptor instead.
 func (*UnmountRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{32}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *UnmountRequest) GetDir() string {
@@ -2131,7 +2537,7 @@ type UnmountResponse struct {
 
 func (x *UnmountResponse) Reset() {
 	*x = UnmountResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[33]
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2143,7 +2549,7 @@ func (x *UnmountResponse) String() string {
 func (*UnmountResponse) ProtoMessage() {}
 
 func (x *UnmountResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[33]
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2156,7 +2562,7 @@ func (x *UnmountResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnmountResponse.ProtoReflect.Descriptor instead.
 func (*UnmountResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{33}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *UnmountResponse) GetMount() *Mount {
@@ -2174,7 +2580,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2186,7 +2592,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2199,7 +2605,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{34}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40}
 }
 
 type GetStatusResponse struct {
@@ -2255,7 +2661,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2267,7 +2673,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2280,7 +2686,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *GetStatusResponse) GetVersion() string {
@@ -2503,7 +2909,7 @@ type FlushRequest struct {
 
 func (x *FlushRequest) Reset() {
 	*x = FlushRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2515,7 +2921,7 @@ func (x *FlushRequest) String() string {
 func (*FlushRequest) ProtoMessage() {}
 
 func (x *FlushRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2528,7 +2934,7 @@ func (x *FlushRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushRequest.ProtoReflect.Descriptor instead.
 func (*FlushRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{36}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *FlushRequest) GetDisk() string {
@@ -2548,7 +2954,7 @@ type FlushResponse struct {
 
 func (x *FlushResponse) Reset() {
 	*x = FlushResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2560,7 +2966,7 @@ func (x *FlushResponse) String() string {
 func (*FlushResponse) ProtoMessage() {}
 
 func (x *FlushResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2573,7 +2979,7 @@ func (x *FlushResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushResponse.ProtoReflect.Descriptor instead.
 func (*FlushResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{37}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *FlushResponse) GetFlushed() *timestamppb.Timestamp {
@@ -2593,7 +2999,7 @@ type CollectGarbageRequest struct {
 
 func (x *CollectGarbageRequest) Reset() {
 	*x = CollectGarbageRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[38]
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2605,7 +3011,7 @@ func (x *CollectGarbageRequest) String() string {
 func (*CollectGarbageRequest) ProtoMessage() {}
 
 func (x *CollectGarbageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[38]
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2618,7 +3024,7 @@ func (x *CollectGarbageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CollectGarbageRequest.ProtoReflect.Descriptor instead.
 func (*CollectGarbageRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{38}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *CollectGarbageRequest) GetGrace() *durationpb.Duration {
@@ -2641,7 +3047,7 @@ type CollectGarbageResponse struct {
 
 func (x *CollectGarbageResponse) Reset() {
 	*x = CollectGarbageResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2653,7 +3059,7 @@ func (x *CollectGarbageResponse) String() string {
 func (*CollectGarbageResponse) ProtoMessage() {}
 
 func (x *CollectGarbageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2666,7 +3072,7 @@ func (x *CollectGarbageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CollectGarbageResponse.ProtoReflect.Descriptor instead.
 func (*CollectGarbageResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *CollectGarbageResponse) GetRewrittenBytes() int64 {
@@ -2700,7 +3106,7 @@ type CheckRequest struct {
 
 func (x *CheckRequest) Reset() {
 	*x = CheckRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2712,7 +3118,7 @@ func (x *CheckRequest) String() string {
 func (*CheckRequest) ProtoMessage() {}
 
 func (x *CheckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2725,7 +3131,7 @@ func (x *CheckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckRequest.ProtoReflect.Descriptor instead.
 func (*CheckRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *CheckRequest) GetDeep() bool {
@@ -2748,7 +3154,7 @@ type CheckResponse struct {
 
 func (x *CheckResponse) Reset() {
 	*x = CheckResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2760,7 +3166,7 @@ func (x *CheckResponse) String() string {
 func (*CheckResponse) ProtoMessage() {}
 
 func (x *CheckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2773,7 +3179,7 @@ func (x *CheckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse.ProtoReflect.Descriptor instead.
 func (*CheckResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *CheckResponse) GetStep() isCheckResponse_Step {
@@ -2833,7 +3239,7 @@ type Damage struct {
 
 func (x *Damage) Reset() {
 	*x = Damage{}
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2845,7 +3251,7 @@ func (x *Damage) String() string {
 func (*Damage) ProtoMessage() {}
 
 func (x *Damage) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2858,7 +3264,7 @@ func (x *Damage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Damage.ProtoReflect.Descriptor instead.
 func (*Damage) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *Damage) GetRef() string {
@@ -2917,14 +3323,16 @@ type Tenant struct {
 	CredentialsFile string `protobuf:"bytes,7,opt,name=credentials_file,json=credentialsFile,proto3" json:"credentials_file,omitempty"`
 	KeyFile         string `protobuf:"bytes,8,opt,name=key_file,json=keyFile,proto3" json:"key_file,omitempty"`
 	// Why that bucket is not taking writes, or is not being cleaned.
-	Fault         string `protobuf:"bytes,9,opt,name=fault,proto3" json:"fault,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Fault string `protobuf:"bytes,9,opt,name=fault,proto3" json:"fault,omitempty"`
+	// The credentials for its linked disks, if not those of its bucket.
+	LinkCredentialsFile string `protobuf:"bytes,10,opt,name=link_credentials_file,json=linkCredentialsFile,proto3" json:"link_credentials_file,omitempty"`
+	unknownFields       protoimpl.UnknownFields
+	sizeCache           protoimpl.SizeCache
 }
 
 func (x *Tenant) Reset() {
 	*x = Tenant{}
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2936,7 +3344,7 @@ func (x *Tenant) String() string {
 func (*Tenant) ProtoMessage() {}
 
 func (x *Tenant) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2949,7 +3357,7 @@ func (x *Tenant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
 func (*Tenant) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{43}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *Tenant) GetName() string {
@@ -3015,6 +3423,13 @@ func (x *Tenant) GetFault() string {
 	return ""
 }
 
+func (x *Tenant) GetLinkCredentialsFile() string {
+	if x != nil {
+		return x.LinkCredentialsFile
+	}
+	return ""
+}
+
 // TenantSettings changes only those that are present.
 type TenantSettings struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -3026,14 +3441,15 @@ type TenantSettings struct {
 	CredentialsFile *string `protobuf:"bytes,4,opt,name=credentials_file,json=credentialsFile,proto3,oneof" json:"credentials_file,omitempty"`
 	KeyFile         *string `protobuf:"bytes,5,opt,name=key_file,json=keyFile,proto3,oneof" json:"key_file,omitempty"`
 	// Defaults to the file that key_file replaces.
-	OldKeyFile    *string `protobuf:"bytes,6,opt,name=old_key_file,json=oldKeyFile,proto3,oneof" json:"old_key_file,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	OldKeyFile          *string `protobuf:"bytes,6,opt,name=old_key_file,json=oldKeyFile,proto3,oneof" json:"old_key_file,omitempty"`
+	LinkCredentialsFile *string `protobuf:"bytes,7,opt,name=link_credentials_file,json=linkCredentialsFile,proto3,oneof" json:"link_credentials_file,omitempty"`
+	unknownFields       protoimpl.UnknownFields
+	sizeCache           protoimpl.SizeCache
 }
 
 func (x *TenantSettings) Reset() {
 	*x = TenantSettings{}
-	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3045,7 +3461,7 @@ func (x *TenantSettings) String() string {
 func (*TenantSettings) ProtoMessage() {}
 
 func (x *TenantSettings) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3058,7 +3474,7 @@ func (x *TenantSettings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TenantSettings.ProtoReflect.Descriptor instead.
 func (*TenantSettings) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{44}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *TenantSettings) GetMaxDisks() uint32 {
@@ -3103,6 +3519,13 @@ func (x *TenantSettings) GetOldKeyFile() string {
 	return ""
 }
 
+func (x *TenantSettings) GetLinkCredentialsFile() string {
+	if x != nil && x.LinkCredentialsFile != nil {
+		return *x.LinkCredentialsFile
+	}
+	return ""
+}
+
 type CreateTenantRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -3113,7 +3536,7 @@ type CreateTenantRequest struct {
 
 func (x *CreateTenantRequest) Reset() {
 	*x = CreateTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3125,7 +3548,7 @@ func (x *CreateTenantRequest) String() string {
 func (*CreateTenantRequest) ProtoMessage() {}
 
 func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3138,7 +3561,7 @@ func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantRequest.ProtoReflect.Descriptor instead.
 func (*CreateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{45}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *CreateTenantRequest) GetName() string {
@@ -3164,7 +3587,7 @@ type CreateTenantResponse struct {
 
 func (x *CreateTenantResponse) Reset() {
 	*x = CreateTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3176,7 +3599,7 @@ func (x *CreateTenantResponse) String() string {
 func (*CreateTenantResponse) ProtoMessage() {}
 
 func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3189,7 +3612,7 @@ func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantResponse.ProtoReflect.Descriptor instead.
 func (*CreateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{46}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *CreateTenantResponse) GetTenant() *Tenant {
@@ -3207,7 +3630,7 @@ type ListTenantsRequest struct {
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3219,7 +3642,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3232,7 +3655,7 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{53}
 }
 
 type ListTenantsResponse struct {
@@ -3244,7 +3667,7 @@ type ListTenantsResponse struct {
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3256,7 +3679,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3269,7 +3692,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{48}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -3289,7 +3712,7 @@ type SetTenantRequest struct {
 
 func (x *SetTenantRequest) Reset() {
 	*x = SetTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3301,7 +3724,7 @@ func (x *SetTenantRequest) String() string {
 func (*SetTenantRequest) ProtoMessage() {}
 
 func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3314,7 +3737,7 @@ func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantRequest.ProtoReflect.Descriptor instead.
 func (*SetTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{49}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *SetTenantRequest) GetName() string {
@@ -3340,7 +3763,7 @@ type SetTenantResponse struct {
 
 func (x *SetTenantResponse) Reset() {
 	*x = SetTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3352,7 +3775,7 @@ func (x *SetTenantResponse) String() string {
 func (*SetTenantResponse) ProtoMessage() {}
 
 func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3365,7 +3788,7 @@ func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantResponse.ProtoReflect.Descriptor instead.
 func (*SetTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *SetTenantResponse) GetTenant() *Tenant {
@@ -3386,7 +3809,7 @@ type RemoveTenantRequest struct {
 
 func (x *RemoveTenantRequest) Reset() {
 	*x = RemoveTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3398,7 +3821,7 @@ func (x *RemoveTenantRequest) String() string {
 func (*RemoveTenantRequest) ProtoMessage() {}
 
 func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3411,7 +3834,7 @@ func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantRequest.ProtoReflect.Descriptor instead.
 func (*RemoveTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{51}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *RemoveTenantRequest) GetName() string {
@@ -3436,7 +3859,7 @@ type RemoveTenantResponse struct {
 
 func (x *RemoveTenantResponse) Reset() {
 	*x = RemoveTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3448,7 +3871,7 @@ func (x *RemoveTenantResponse) String() string {
 func (*RemoveTenantResponse) ProtoMessage() {}
 
 func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3461,7 +3884,7 @@ func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantResponse.ProtoReflect.Descriptor instead.
 func (*RemoveTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{52}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{58}
 }
 
 type Token struct {
@@ -3483,7 +3906,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3495,7 +3918,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3508,7 +3931,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{53}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *Token) GetId() string {
@@ -3591,7 +4014,7 @@ type CreateTokenRequest struct {
 
 func (x *CreateTokenRequest) Reset() {
 	*x = CreateTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3603,7 +4026,7 @@ func (x *CreateTokenRequest) String() string {
 func (*CreateTokenRequest) ProtoMessage() {}
 
 func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3616,7 +4039,7 @@ func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenRequest.ProtoReflect.Descriptor instead.
 func (*CreateTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{54}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *CreateTokenRequest) GetRef() string {
@@ -3668,7 +4091,7 @@ type CreateTokenResponse struct {
 
 func (x *CreateTokenResponse) Reset() {
 	*x = CreateTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3680,7 +4103,7 @@ func (x *CreateTokenResponse) String() string {
 func (*CreateTokenResponse) ProtoMessage() {}
 
 func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3693,7 +4116,7 @@ func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenResponse.ProtoReflect.Descriptor instead.
 func (*CreateTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{55}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61}
 }
 
 func (x *CreateTokenResponse) GetToken() *Token {
@@ -3732,7 +4155,7 @@ type ListTokensRequest struct {
 
 func (x *ListTokensRequest) Reset() {
 	*x = ListTokensRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3744,7 +4167,7 @@ func (x *ListTokensRequest) String() string {
 func (*ListTokensRequest) ProtoMessage() {}
 
 func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3757,7 +4180,7 @@ func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
 func (*ListTokensRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{56}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{62}
 }
 
 type ListTokensResponse struct {
@@ -3769,7 +4192,7 @@ type ListTokensResponse struct {
 
 func (x *ListTokensResponse) Reset() {
 	*x = ListTokensResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3781,7 +4204,7 @@ func (x *ListTokensResponse) String() string {
 func (*ListTokensResponse) ProtoMessage() {}
 
 func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3794,7 +4217,7 @@ func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
 func (*ListTokensResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{57}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *ListTokensResponse) GetTokens() []*Token {
@@ -3813,7 +4236,7 @@ type RevokeTokenRequest struct {
 
 func (x *RevokeTokenRequest) Reset() {
 	*x = RevokeTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3825,7 +4248,7 @@ func (x *RevokeTokenRequest) String() string {
 func (*RevokeTokenRequest) ProtoMessage() {}
 
 func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3838,7 +4261,7 @@ func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{58}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{64}
 }
 
 func (x *RevokeTokenRequest) GetId() string {
@@ -3856,7 +4279,7 @@ type RevokeTokenResponse struct {
 
 func (x *RevokeTokenResponse) Reset() {
 	*x = RevokeTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	mi := &file_api_v1_coppice_proto_msgTypes[65]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3868,7 +4291,7 @@ func (x *RevokeTokenResponse) String() string {
 func (*RevokeTokenResponse) ProtoMessage() {}
 
 func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	mi := &file_api_v1_coppice_proto_msgTypes[65]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3881,7 +4304,7 @@ func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{59}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{65}
 }
 
 type SetImageRequest struct {
@@ -3894,7 +4317,7 @@ type SetImageRequest struct {
 
 func (x *SetImageRequest) Reset() {
 	*x = SetImageRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	mi := &file_api_v1_coppice_proto_msgTypes[66]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3906,7 +4329,7 @@ func (x *SetImageRequest) String() string {
 func (*SetImageRequest) ProtoMessage() {}
 
 func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	mi := &file_api_v1_coppice_proto_msgTypes[66]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3919,7 +4342,7 @@ func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageRequest.ProtoReflect.Descriptor instead.
 func (*SetImageRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{66}
 }
 
 func (x *SetImageRequest) GetRef() string {
@@ -3944,7 +4367,7 @@ type SetImageResponse struct {
 
 func (x *SetImageResponse) Reset() {
 	*x = SetImageResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	mi := &file_api_v1_coppice_proto_msgTypes[67]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3956,7 +4379,7 @@ func (x *SetImageResponse) String() string {
 func (*SetImageResponse) ProtoMessage() {}
 
 func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	mi := &file_api_v1_coppice_proto_msgTypes[67]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3969,7 +4392,7 @@ func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageResponse.ProtoReflect.Descriptor instead.
 func (*SetImageResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{67}
 }
 
 type ListImagesRequest struct {
@@ -3980,7 +4403,7 @@ type ListImagesRequest struct {
 
 func (x *ListImagesRequest) Reset() {
 	*x = ListImagesRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[62]
+	mi := &file_api_v1_coppice_proto_msgTypes[68]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3992,7 +4415,7 @@ func (x *ListImagesRequest) String() string {
 func (*ListImagesRequest) ProtoMessage() {}
 
 func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[62]
+	mi := &file_api_v1_coppice_proto_msgTypes[68]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4005,7 +4428,7 @@ func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesRequest.ProtoReflect.Descriptor instead.
 func (*ListImagesRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{62}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{68}
 }
 
 type ListImagesResponse struct {
@@ -4017,7 +4440,7 @@ type ListImagesResponse struct {
 
 func (x *ListImagesResponse) Reset() {
 	*x = ListImagesResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[63]
+	mi := &file_api_v1_coppice_proto_msgTypes[69]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4029,7 +4452,7 @@ func (x *ListImagesResponse) String() string {
 func (*ListImagesResponse) ProtoMessage() {}
 
 func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[63]
+	mi := &file_api_v1_coppice_proto_msgTypes[69]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4042,7 +4465,7 @@ func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesResponse.ProtoReflect.Descriptor instead.
 func (*ListImagesResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{63}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{69}
 }
 
 func (x *ListImagesResponse) GetImages() []*Checkpoint {
@@ -4062,7 +4485,7 @@ type ExportResponse_Start struct {
 
 func (x *ExportResponse_Start) Reset() {
 	*x = ExportResponse_Start{}
-	mi := &file_api_v1_coppice_proto_msgTypes[64]
+	mi := &file_api_v1_coppice_proto_msgTypes[70]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4074,7 +4497,7 @@ func (x *ExportResponse_Start) String() string {
 func (*ExportResponse_Start) ProtoMessage() {}
 
 func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[64]
+	mi := &file_api_v1_coppice_proto_msgTypes[70]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4087,7 +4510,7 @@ func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse_Start.ProtoReflect.Descriptor instead.
 func (*ExportResponse_Start) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{20, 0}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{26, 0}
 }
 
 func (x *ExportResponse_Start) GetKind() string {
@@ -4114,7 +4537,7 @@ type CheckResponse_Progress struct {
 
 func (x *CheckResponse_Progress) Reset() {
 	*x = CheckResponse_Progress{}
-	mi := &file_api_v1_coppice_proto_msgTypes[65]
+	mi := &file_api_v1_coppice_proto_msgTypes[71]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4126,7 +4549,7 @@ func (x *CheckResponse_Progress) String() string {
 func (*CheckResponse_Progress) ProtoMessage() {}
 
 func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[65]
+	mi := &file_api_v1_coppice_proto_msgTypes[71]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4139,7 +4562,7 @@ func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Progress.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Progress) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41, 0}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47, 0}
 }
 
 func (x *CheckResponse_Progress) GetDone() int64 {
@@ -4169,7 +4592,7 @@ type CheckResponse_Report struct {
 
 func (x *CheckResponse_Report) Reset() {
 	*x = CheckResponse_Report{}
-	mi := &file_api_v1_coppice_proto_msgTypes[66]
+	mi := &file_api_v1_coppice_proto_msgTypes[72]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4181,7 +4604,7 @@ func (x *CheckResponse_Report) String() string {
 func (*CheckResponse_Report) ProtoMessage() {}
 
 func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[66]
+	mi := &file_api_v1_coppice_proto_msgTypes[72]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4194,7 +4617,7 @@ func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Report.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Report) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41, 1}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47, 1}
 }
 
 func (x *CheckResponse_Report) GetDisks() int32 {
@@ -4230,7 +4653,7 @@ var File_api_v1_coppice_proto protoreflect.FileDescriptor
 const file_api_v1_coppice_proto_rawDesc = "" +
 	"\n" +
 	"\x14api/v1/coppice.proto\x12\n" +
-	"coppice.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xe3\x02\n" +
+	"coppice.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x89\x03\n" +
 	"\x04Disk\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x124\n" +
@@ -4244,7 +4667,25 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\aholders\x18\n" +
 	" \x03(\tR\aholders\x12\x1b\n" +
 	"\tin_bucket\x18\v \x01(\bR\binBucket\x12/\n" +
-	"\bsessions\x18\f \x03(\v2\x13.coppice.v1.SessionR\bsessions\"\xd6\x01\n" +
+	"\bsessions\x18\f \x03(\v2\x13.coppice.v1.SessionR\bsessions\x12$\n" +
+	"\x04link\x18\r \x01(\v2\x10.coppice.v1.LinkR\x04link\"\x9a\x02\n" +
+	"\x04Link\x12\x10\n" +
+	"\x03url\x18\x01 \x01(\tR\x03url\x123\n" +
+	"\arefresh\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\arefresh\x12\x1b\n" +
+	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12\x18\n" +
+	"\aprivate\x18\x04 \x01(\bR\aprivate\x12\x18\n" +
+	"\apending\x18\x05 \x01(\x03R\apending\x122\n" +
+	"\tconflicts\x18\x06 \x03(\v2\x14.coppice.v1.ConflictR\tconflicts\x120\n" +
+	"\askipped\x18\a \x03(\v2\x16.coppice.v1.SkippedKeyR\askipped\x12\x14\n" +
+	"\x05fault\x18\b \x01(\tR\x05fault\"g\n" +
+	"\bConflict\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\fR\x04path\x12\x17\n" +
+	"\akept_as\x18\x02 \x01(\fR\x06keptAs\x12.\n" +
+	"\x04time\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x04time\"0\n" +
+	"\n" +
+	"SkippedKey\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\fR\x03key\x12\x10\n" +
+	"\x03why\x18\x02 \x01(\tR\x03why\"\xd6\x01\n" +
 	"\aSession\x12\x16\n" +
 	"\x06holder\x18\x01 \x01(\tR\x06holder\x12\x1b\n" +
 	"\tread_only\x18\x02 \x01(\bR\breadOnly\x12\x1c\n" +
@@ -4260,7 +4701,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05flock\x18\x04 \x01(\bR\x05flock\x12\x14\n" +
 	"\x05start\x18\x05 \x01(\x03R\x05start\x12\x16\n" +
 	"\x06length\x18\x06 \x01(\x03R\x06length\x12\x10\n" +
-	"\x03pid\x18\a \x01(\rR\x03pid\"\x95\x02\n" +
+	"\x03pid\x18\a \x01(\rR\x03pid\"\xad\x02\n" +
 	"\n" +
 	"Checkpoint\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x12\n" +
@@ -4273,11 +4714,21 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x04used\x18\b \x01(\x03R\x04used\x12\x1b\n" +
 	"\tin_bucket\x18\t \x01(\bR\binBucket\x12\x14\n" +
 	"\x05image\x18\n" +
-	" \x01(\bR\x05image\"O\n" +
+	" \x01(\bR\x05image\x12\x16\n" +
+	"\x06linked\x18\v \x01(\bR\x06linked\"|\n" +
 	"\x11CreateDiskRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
-	"\x04size\x18\x03 \x01(\x03R\x04size\":\n" +
+	"\x04size\x18\x03 \x01(\x03R\x04size\x12+\n" +
+	"\x04link\x18\x04 \x01(\v2\x17.coppice.v1.LinkOptionsR\x04link\"q\n" +
+	"\vLinkOptions\x12\x10\n" +
+	"\x03url\x18\x01 \x01(\tR\x03url\x123\n" +
+	"\arefresh\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\arefresh\x12\x1b\n" +
+	"\tread_only\x18\x03 \x01(\bR\breadOnly\"$\n" +
+	"\x0eRefreshRequest\x12\x12\n" +
+	"\x04disk\x18\x01 \x01(\tR\x04disk\"'\n" +
+	"\x0fRefreshResponse\x12\x14\n" +
+	"\x05disks\x18\x01 \x03(\tR\x05disks\":\n" +
 	"\x12CreateDiskResponse\x12$\n" +
 	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\"\\\n" +
 	"\x05Piece\x12'\n" +
@@ -4331,13 +4782,14 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05Start\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x12\n" +
 	"\x04used\x18\x02 \x01(\x03R\x04usedB\x06\n" +
-	"\x04step\"\x83\x01\n" +
+	"\x04step\"\xa5\x01\n" +
 	"\x17CreateCheckpointRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
 	"\amessage\x18\x03 \x01(\tR\amessage\x12\x12\n" +
 	"\x04good\x18\x04 \x01(\bR\x04good\x12\x12\n" +
-	"\x04wait\x18\x05 \x01(\tR\x04wait\"R\n" +
+	"\x04wait\x18\x05 \x01(\tR\x04wait\x12 \n" +
+	"\vmaterialize\x18\x06 \x01(\bR\vmaterialize\"R\n" +
 	"\x18CreateCheckpointResponse\x126\n" +
 	"\n" +
 	"checkpoint\x18\x01 \x01(\v2\x16.coppice.v1.CheckpointR\n" +
@@ -4450,7 +4902,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x06offset\x18\x03 \x01(\x03R\x06offset\x12\x16\n" +
 	"\x06length\x18\x04 \x01(\x03R\x06length\x12\x18\n" +
 	"\aproblem\x18\x05 \x01(\tR\aproblem\x12\x16\n" +
-	"\x06tenant\x18\x06 \x01(\tR\x06tenant\"\xed\x01\n" +
+	"\x06tenant\x18\x06 \x01(\tR\x06tenant\"\xa1\x02\n" +
 	"\x06Tenant\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05disks\x18\x02 \x01(\x05R\x05disks\x12\x1b\n" +
@@ -4460,7 +4912,9 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x06bucket\x18\x06 \x01(\tR\x06bucket\x12)\n" +
 	"\x10credentials_file\x18\a \x01(\tR\x0fcredentialsFile\x12\x19\n" +
 	"\bkey_file\x18\b \x01(\tR\akeyFile\x12\x14\n" +
-	"\x05fault\x18\t \x01(\tR\x05fault\"\xb7\x02\n" +
+	"\x05fault\x18\t \x01(\tR\x05fault\x122\n" +
+	"\x15link_credentials_file\x18\n" +
+	" \x01(\tR\x13linkCredentialsFile\"\x8a\x03\n" +
 	"\x0eTenantSettings\x12 \n" +
 	"\tmax_disks\x18\x01 \x01(\rH\x00R\bmaxDisks\x88\x01\x01\x12\x19\n" +
 	"\x05quota\x18\x02 \x01(\x03H\x01R\x05quota\x88\x01\x01\x12\x1b\n" +
@@ -4468,14 +4922,16 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x10credentials_file\x18\x04 \x01(\tH\x03R\x0fcredentialsFile\x88\x01\x01\x12\x1e\n" +
 	"\bkey_file\x18\x05 \x01(\tH\x04R\akeyFile\x88\x01\x01\x12%\n" +
 	"\fold_key_file\x18\x06 \x01(\tH\x05R\n" +
-	"oldKeyFile\x88\x01\x01B\f\n" +
+	"oldKeyFile\x88\x01\x01\x127\n" +
+	"\x15link_credentials_file\x18\a \x01(\tH\x06R\x13linkCredentialsFile\x88\x01\x01B\f\n" +
 	"\n" +
 	"_max_disksB\b\n" +
 	"\x06_quotaB\t\n" +
 	"\a_bucketB\x13\n" +
 	"\x11_credentials_fileB\v\n" +
 	"\t_key_fileB\x0f\n" +
-	"\r_old_key_file\"a\n" +
+	"\r_old_key_fileB\x18\n" +
+	"\x16_link_credentials_file\"a\n" +
 	"\x13CreateTenantRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x126\n" +
 	"\bsettings\x18\x02 \x01(\v2\x1a.coppice.v1.TenantSettingsR\bsettings\"B\n" +
@@ -4527,7 +4983,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x10SetImageResponse\"\x13\n" +
 	"\x11ListImagesRequest\"D\n" +
 	"\x12ListImagesResponse\x12.\n" +
-	"\x06images\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\x06images2\xdd\x06\n" +
+	"\x06images\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\x06images2\xa1\a\n" +
 	"\vDiskService\x12K\n" +
 	"\n" +
 	"CreateDisk\x12\x1d.coppice.v1.CreateDiskRequest\x1a\x1e.coppice.v1.CreateDiskResponse\x12M\n" +
@@ -4542,7 +4998,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x10CreateCheckpoint\x12#.coppice.v1.CreateCheckpointRequest\x1a$.coppice.v1.CreateCheckpointResponse\x12Z\n" +
 	"\x0fListCheckpoints\x12\".coppice.v1.ListCheckpointsRequest\x1a#.coppice.v1.ListCheckpointsResponse\x12Q\n" +
 	"\fCreateBranch\x12\x1f.coppice.v1.CreateBranchRequest\x1a .coppice.v1.CreateBranchResponse\x12E\n" +
-	"\bRollback\x12\x1b.coppice.v1.RollbackRequest\x1a\x1c.coppice.v1.RollbackResponse2\xb0\x03\n" +
+	"\bRollback\x12\x1b.coppice.v1.RollbackRequest\x1a\x1c.coppice.v1.RollbackResponse\x12B\n" +
+	"\aRefresh\x12\x1a.coppice.v1.RefreshRequest\x1a\x1b.coppice.v1.RefreshResponse2\xb0\x03\n" +
 	"\vNodeService\x12H\n" +
 	"\tGetStatus\x12\x1c.coppice.v1.GetStatusRequest\x1a\x1d.coppice.v1.GetStatusResponse\x12<\n" +
 	"\x05Mount\x12\x18.coppice.v1.MountRequest\x1a\x19.coppice.v1.MountResponse\x12B\n" +
@@ -4575,179 +5032,194 @@ func file_api_v1_coppice_proto_rawDescGZIP() []byte {
 	return file_api_v1_coppice_proto_rawDescData
 }
 
-var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 67)
+var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 73)
 var file_api_v1_coppice_proto_goTypes = []any{
 	(*Disk)(nil),                     // 0: coppice.v1.Disk
-	(*Session)(nil),                  // 1: coppice.v1.Session
-	(*Lock)(nil),                     // 2: coppice.v1.Lock
-	(*Checkpoint)(nil),               // 3: coppice.v1.Checkpoint
-	(*CreateDiskRequest)(nil),        // 4: coppice.v1.CreateDiskRequest
-	(*CreateDiskResponse)(nil),       // 5: coppice.v1.CreateDiskResponse
-	(*Piece)(nil),                    // 6: coppice.v1.Piece
-	(*Entry)(nil),                    // 7: coppice.v1.Entry
-	(*Xattr)(nil),                    // 8: coppice.v1.Xattr
-	(*ImportDiskRequest)(nil),        // 9: coppice.v1.ImportDiskRequest
-	(*ImportDiskResponse)(nil),       // 10: coppice.v1.ImportDiskResponse
-	(*ListDisksRequest)(nil),         // 11: coppice.v1.ListDisksRequest
-	(*ListDisksResponse)(nil),        // 12: coppice.v1.ListDisksResponse
-	(*GetDiskRequest)(nil),           // 13: coppice.v1.GetDiskRequest
-	(*GetDiskResponse)(nil),          // 14: coppice.v1.GetDiskResponse
-	(*ResizeDiskRequest)(nil),        // 15: coppice.v1.ResizeDiskRequest
-	(*ResizeDiskResponse)(nil),       // 16: coppice.v1.ResizeDiskResponse
-	(*RemoveRequest)(nil),            // 17: coppice.v1.RemoveRequest
-	(*RemoveResponse)(nil),           // 18: coppice.v1.RemoveResponse
-	(*ExportRequest)(nil),            // 19: coppice.v1.ExportRequest
-	(*ExportResponse)(nil),           // 20: coppice.v1.ExportResponse
-	(*CreateCheckpointRequest)(nil),  // 21: coppice.v1.CreateCheckpointRequest
-	(*CreateCheckpointResponse)(nil), // 22: coppice.v1.CreateCheckpointResponse
-	(*ListCheckpointsRequest)(nil),   // 23: coppice.v1.ListCheckpointsRequest
-	(*ListCheckpointsResponse)(nil),  // 24: coppice.v1.ListCheckpointsResponse
-	(*CreateBranchRequest)(nil),      // 25: coppice.v1.CreateBranchRequest
-	(*CreateBranchResponse)(nil),     // 26: coppice.v1.CreateBranchResponse
-	(*RollbackRequest)(nil),          // 27: coppice.v1.RollbackRequest
-	(*RollbackResponse)(nil),         // 28: coppice.v1.RollbackResponse
-	(*Mount)(nil),                    // 29: coppice.v1.Mount
-	(*MountRequest)(nil),             // 30: coppice.v1.MountRequest
-	(*MountResponse)(nil),            // 31: coppice.v1.MountResponse
-	(*UnmountRequest)(nil),           // 32: coppice.v1.UnmountRequest
-	(*UnmountResponse)(nil),          // 33: coppice.v1.UnmountResponse
-	(*GetStatusRequest)(nil),         // 34: coppice.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),        // 35: coppice.v1.GetStatusResponse
-	(*FlushRequest)(nil),             // 36: coppice.v1.FlushRequest
-	(*FlushResponse)(nil),            // 37: coppice.v1.FlushResponse
-	(*CollectGarbageRequest)(nil),    // 38: coppice.v1.CollectGarbageRequest
-	(*CollectGarbageResponse)(nil),   // 39: coppice.v1.CollectGarbageResponse
-	(*CheckRequest)(nil),             // 40: coppice.v1.CheckRequest
-	(*CheckResponse)(nil),            // 41: coppice.v1.CheckResponse
-	(*Damage)(nil),                   // 42: coppice.v1.Damage
-	(*Tenant)(nil),                   // 43: coppice.v1.Tenant
-	(*TenantSettings)(nil),           // 44: coppice.v1.TenantSettings
-	(*CreateTenantRequest)(nil),      // 45: coppice.v1.CreateTenantRequest
-	(*CreateTenantResponse)(nil),     // 46: coppice.v1.CreateTenantResponse
-	(*ListTenantsRequest)(nil),       // 47: coppice.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),      // 48: coppice.v1.ListTenantsResponse
-	(*SetTenantRequest)(nil),         // 49: coppice.v1.SetTenantRequest
-	(*SetTenantResponse)(nil),        // 50: coppice.v1.SetTenantResponse
-	(*RemoveTenantRequest)(nil),      // 51: coppice.v1.RemoveTenantRequest
-	(*RemoveTenantResponse)(nil),     // 52: coppice.v1.RemoveTenantResponse
-	(*Token)(nil),                    // 53: coppice.v1.Token
-	(*CreateTokenRequest)(nil),       // 54: coppice.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),      // 55: coppice.v1.CreateTokenResponse
-	(*ListTokensRequest)(nil),        // 56: coppice.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),       // 57: coppice.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),       // 58: coppice.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),      // 59: coppice.v1.RevokeTokenResponse
-	(*SetImageRequest)(nil),          // 60: coppice.v1.SetImageRequest
-	(*SetImageResponse)(nil),         // 61: coppice.v1.SetImageResponse
-	(*ListImagesRequest)(nil),        // 62: coppice.v1.ListImagesRequest
-	(*ListImagesResponse)(nil),       // 63: coppice.v1.ListImagesResponse
-	(*ExportResponse_Start)(nil),     // 64: coppice.v1.ExportResponse.Start
-	(*CheckResponse_Progress)(nil),   // 65: coppice.v1.CheckResponse.Progress
-	(*CheckResponse_Report)(nil),     // 66: coppice.v1.CheckResponse.Report
-	(*timestamppb.Timestamp)(nil),    // 67: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 68: google.protobuf.Duration
+	(*Link)(nil),                     // 1: coppice.v1.Link
+	(*Conflict)(nil),                 // 2: coppice.v1.Conflict
+	(*SkippedKey)(nil),               // 3: coppice.v1.SkippedKey
+	(*Session)(nil),                  // 4: coppice.v1.Session
+	(*Lock)(nil),                     // 5: coppice.v1.Lock
+	(*Checkpoint)(nil),               // 6: coppice.v1.Checkpoint
+	(*CreateDiskRequest)(nil),        // 7: coppice.v1.CreateDiskRequest
+	(*LinkOptions)(nil),              // 8: coppice.v1.LinkOptions
+	(*RefreshRequest)(nil),           // 9: coppice.v1.RefreshRequest
+	(*RefreshResponse)(nil),          // 10: coppice.v1.RefreshResponse
+	(*CreateDiskResponse)(nil),       // 11: coppice.v1.CreateDiskResponse
+	(*Piece)(nil),                    // 12: coppice.v1.Piece
+	(*Entry)(nil),                    // 13: coppice.v1.Entry
+	(*Xattr)(nil),                    // 14: coppice.v1.Xattr
+	(*ImportDiskRequest)(nil),        // 15: coppice.v1.ImportDiskRequest
+	(*ImportDiskResponse)(nil),       // 16: coppice.v1.ImportDiskResponse
+	(*ListDisksRequest)(nil),         // 17: coppice.v1.ListDisksRequest
+	(*ListDisksResponse)(nil),        // 18: coppice.v1.ListDisksResponse
+	(*GetDiskRequest)(nil),           // 19: coppice.v1.GetDiskRequest
+	(*GetDiskResponse)(nil),          // 20: coppice.v1.GetDiskResponse
+	(*ResizeDiskRequest)(nil),        // 21: coppice.v1.ResizeDiskRequest
+	(*ResizeDiskResponse)(nil),       // 22: coppice.v1.ResizeDiskResponse
+	(*RemoveRequest)(nil),            // 23: coppice.v1.RemoveRequest
+	(*RemoveResponse)(nil),           // 24: coppice.v1.RemoveResponse
+	(*ExportRequest)(nil),            // 25: coppice.v1.ExportRequest
+	(*ExportResponse)(nil),           // 26: coppice.v1.ExportResponse
+	(*CreateCheckpointRequest)(nil),  // 27: coppice.v1.CreateCheckpointRequest
+	(*CreateCheckpointResponse)(nil), // 28: coppice.v1.CreateCheckpointResponse
+	(*ListCheckpointsRequest)(nil),   // 29: coppice.v1.ListCheckpointsRequest
+	(*ListCheckpointsResponse)(nil),  // 30: coppice.v1.ListCheckpointsResponse
+	(*CreateBranchRequest)(nil),      // 31: coppice.v1.CreateBranchRequest
+	(*CreateBranchResponse)(nil),     // 32: coppice.v1.CreateBranchResponse
+	(*RollbackRequest)(nil),          // 33: coppice.v1.RollbackRequest
+	(*RollbackResponse)(nil),         // 34: coppice.v1.RollbackResponse
+	(*Mount)(nil),                    // 35: coppice.v1.Mount
+	(*MountRequest)(nil),             // 36: coppice.v1.MountRequest
+	(*MountResponse)(nil),            // 37: coppice.v1.MountResponse
+	(*UnmountRequest)(nil),           // 38: coppice.v1.UnmountRequest
+	(*UnmountResponse)(nil),          // 39: coppice.v1.UnmountResponse
+	(*GetStatusRequest)(nil),         // 40: coppice.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),        // 41: coppice.v1.GetStatusResponse
+	(*FlushRequest)(nil),             // 42: coppice.v1.FlushRequest
+	(*FlushResponse)(nil),            // 43: coppice.v1.FlushResponse
+	(*CollectGarbageRequest)(nil),    // 44: coppice.v1.CollectGarbageRequest
+	(*CollectGarbageResponse)(nil),   // 45: coppice.v1.CollectGarbageResponse
+	(*CheckRequest)(nil),             // 46: coppice.v1.CheckRequest
+	(*CheckResponse)(nil),            // 47: coppice.v1.CheckResponse
+	(*Damage)(nil),                   // 48: coppice.v1.Damage
+	(*Tenant)(nil),                   // 49: coppice.v1.Tenant
+	(*TenantSettings)(nil),           // 50: coppice.v1.TenantSettings
+	(*CreateTenantRequest)(nil),      // 51: coppice.v1.CreateTenantRequest
+	(*CreateTenantResponse)(nil),     // 52: coppice.v1.CreateTenantResponse
+	(*ListTenantsRequest)(nil),       // 53: coppice.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),      // 54: coppice.v1.ListTenantsResponse
+	(*SetTenantRequest)(nil),         // 55: coppice.v1.SetTenantRequest
+	(*SetTenantResponse)(nil),        // 56: coppice.v1.SetTenantResponse
+	(*RemoveTenantRequest)(nil),      // 57: coppice.v1.RemoveTenantRequest
+	(*RemoveTenantResponse)(nil),     // 58: coppice.v1.RemoveTenantResponse
+	(*Token)(nil),                    // 59: coppice.v1.Token
+	(*CreateTokenRequest)(nil),       // 60: coppice.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),      // 61: coppice.v1.CreateTokenResponse
+	(*ListTokensRequest)(nil),        // 62: coppice.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),       // 63: coppice.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),       // 64: coppice.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),      // 65: coppice.v1.RevokeTokenResponse
+	(*SetImageRequest)(nil),          // 66: coppice.v1.SetImageRequest
+	(*SetImageResponse)(nil),         // 67: coppice.v1.SetImageResponse
+	(*ListImagesRequest)(nil),        // 68: coppice.v1.ListImagesRequest
+	(*ListImagesResponse)(nil),       // 69: coppice.v1.ListImagesResponse
+	(*ExportResponse_Start)(nil),     // 70: coppice.v1.ExportResponse.Start
+	(*CheckResponse_Progress)(nil),   // 71: coppice.v1.CheckResponse.Progress
+	(*CheckResponse_Report)(nil),     // 72: coppice.v1.CheckResponse.Report
+	(*timestamppb.Timestamp)(nil),    // 73: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 74: google.protobuf.Duration
 }
 var file_api_v1_coppice_proto_depIdxs = []int32{
-	67, // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
-	1,  // 1: coppice.v1.Disk.sessions:type_name -> coppice.v1.Session
-	68, // 2: coppice.v1.Session.silent:type_name -> google.protobuf.Duration
-	2,  // 3: coppice.v1.Session.locks:type_name -> coppice.v1.Lock
-	67, // 4: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
-	0,  // 5: coppice.v1.CreateDiskResponse.disk:type_name -> coppice.v1.Disk
-	7,  // 6: coppice.v1.Piece.entry:type_name -> coppice.v1.Entry
-	67, // 7: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
-	8,  // 8: coppice.v1.Entry.xattrs:type_name -> coppice.v1.Xattr
-	4,  // 9: coppice.v1.ImportDiskRequest.disk:type_name -> coppice.v1.CreateDiskRequest
-	6,  // 10: coppice.v1.ImportDiskRequest.piece:type_name -> coppice.v1.Piece
-	0,  // 11: coppice.v1.ImportDiskResponse.disk:type_name -> coppice.v1.Disk
-	0,  // 12: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
-	0,  // 13: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
-	0,  // 14: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
-	64, // 15: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
-	6,  // 16: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
-	3,  // 17: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	3,  // 18: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
-	0,  // 19: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
-	3,  // 20: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
-	3,  // 21: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
-	29, // 22: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
-	29, // 23: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
-	29, // 24: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
-	29, // 25: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
-	67, // 26: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
-	67, // 27: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
-	68, // 28: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
-	65, // 29: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
-	66, // 30: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
-	44, // 31: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	43, // 32: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	43, // 33: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
-	44, // 34: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	43, // 35: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	67, // 36: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
-	67, // 37: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	68, // 38: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	53, // 39: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
-	53, // 40: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
-	3,  // 41: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
-	42, // 42: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
-	4,  // 43: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
-	9,  // 44: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
-	11, // 45: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
-	13, // 46: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
-	15, // 47: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
-	17, // 48: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
-	19, // 49: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
-	21, // 50: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
-	23, // 51: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
-	25, // 52: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
-	27, // 53: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
-	34, // 54: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
-	30, // 55: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
-	32, // 56: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
-	36, // 57: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
-	38, // 58: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
-	40, // 59: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
-	45, // 60: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
-	47, // 61: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
-	49, // 62: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
-	51, // 63: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
-	54, // 64: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
-	56, // 65: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
-	58, // 66: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
-	60, // 67: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
-	62, // 68: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
-	5,  // 69: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
-	10, // 70: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
-	12, // 71: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
-	14, // 72: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
-	16, // 73: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
-	18, // 74: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
-	20, // 75: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
-	22, // 76: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
-	24, // 77: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
-	26, // 78: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
-	28, // 79: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
-	35, // 80: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
-	31, // 81: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
-	33, // 82: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
-	37, // 83: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
-	39, // 84: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
-	41, // 85: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
-	46, // 86: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
-	48, // 87: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
-	50, // 88: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
-	52, // 89: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
-	55, // 90: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
-	57, // 91: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
-	59, // 92: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
-	61, // 93: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
-	63, // 94: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
-	69, // [69:95] is the sub-list for method output_type
-	43, // [43:69] is the sub-list for method input_type
-	43, // [43:43] is the sub-list for extension type_name
-	43, // [43:43] is the sub-list for extension extendee
-	0,  // [0:43] is the sub-list for field type_name
+	73, // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
+	4,  // 1: coppice.v1.Disk.sessions:type_name -> coppice.v1.Session
+	1,  // 2: coppice.v1.Disk.link:type_name -> coppice.v1.Link
+	74, // 3: coppice.v1.Link.refresh:type_name -> google.protobuf.Duration
+	2,  // 4: coppice.v1.Link.conflicts:type_name -> coppice.v1.Conflict
+	3,  // 5: coppice.v1.Link.skipped:type_name -> coppice.v1.SkippedKey
+	73, // 6: coppice.v1.Conflict.time:type_name -> google.protobuf.Timestamp
+	74, // 7: coppice.v1.Session.silent:type_name -> google.protobuf.Duration
+	5,  // 8: coppice.v1.Session.locks:type_name -> coppice.v1.Lock
+	73, // 9: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
+	8,  // 10: coppice.v1.CreateDiskRequest.link:type_name -> coppice.v1.LinkOptions
+	74, // 11: coppice.v1.LinkOptions.refresh:type_name -> google.protobuf.Duration
+	0,  // 12: coppice.v1.CreateDiskResponse.disk:type_name -> coppice.v1.Disk
+	13, // 13: coppice.v1.Piece.entry:type_name -> coppice.v1.Entry
+	73, // 14: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
+	14, // 15: coppice.v1.Entry.xattrs:type_name -> coppice.v1.Xattr
+	7,  // 16: coppice.v1.ImportDiskRequest.disk:type_name -> coppice.v1.CreateDiskRequest
+	12, // 17: coppice.v1.ImportDiskRequest.piece:type_name -> coppice.v1.Piece
+	0,  // 18: coppice.v1.ImportDiskResponse.disk:type_name -> coppice.v1.Disk
+	0,  // 19: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
+	0,  // 20: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
+	0,  // 21: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
+	70, // 22: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
+	12, // 23: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
+	6,  // 24: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	6,  // 25: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
+	0,  // 26: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
+	6,  // 27: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
+	6,  // 28: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
+	35, // 29: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
+	35, // 30: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
+	35, // 31: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
+	35, // 32: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
+	73, // 33: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
+	73, // 34: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
+	74, // 35: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
+	71, // 36: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
+	72, // 37: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
+	50, // 38: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	49, // 39: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	49, // 40: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
+	50, // 41: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	49, // 42: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	73, // 43: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
+	73, // 44: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	74, // 45: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	59, // 46: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
+	59, // 47: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
+	6,  // 48: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
+	48, // 49: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
+	7,  // 50: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
+	15, // 51: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
+	17, // 52: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
+	19, // 53: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
+	21, // 54: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
+	23, // 55: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
+	25, // 56: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
+	27, // 57: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
+	29, // 58: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
+	31, // 59: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
+	33, // 60: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
+	9,  // 61: coppice.v1.DiskService.Refresh:input_type -> coppice.v1.RefreshRequest
+	40, // 62: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
+	36, // 63: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
+	38, // 64: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
+	42, // 65: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
+	44, // 66: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
+	46, // 67: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
+	51, // 68: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
+	53, // 69: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
+	55, // 70: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
+	57, // 71: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
+	60, // 72: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
+	62, // 73: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
+	64, // 74: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
+	66, // 75: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
+	68, // 76: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
+	11, // 77: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
+	16, // 78: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
+	18, // 79: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
+	20, // 80: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
+	22, // 81: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
+	24, // 82: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
+	26, // 83: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
+	28, // 84: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
+	30, // 85: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
+	32, // 86: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
+	34, // 87: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
+	10, // 88: coppice.v1.DiskService.Refresh:output_type -> coppice.v1.RefreshResponse
+	41, // 89: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
+	37, // 90: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
+	39, // 91: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
+	43, // 92: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
+	45, // 93: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
+	47, // 94: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
+	52, // 95: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
+	54, // 96: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
+	56, // 97: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
+	58, // 98: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
+	61, // 99: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
+	63, // 100: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
+	65, // 101: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
+	67, // 102: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
+	69, // 103: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
+	77, // [77:104] is the sub-list for method output_type
+	50, // [50:77] is the sub-list for method input_type
+	50, // [50:50] is the sub-list for extension type_name
+	50, // [50:50] is the sub-list for extension extendee
+	0,  // [0:50] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_coppice_proto_init() }
@@ -4755,28 +5227,28 @@ func file_api_v1_coppice_proto_init() {
 	if File_api_v1_coppice_proto != nil {
 		return
 	}
-	file_api_v1_coppice_proto_msgTypes[9].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[15].OneofWrappers = []any{
 		(*ImportDiskRequest_Disk)(nil),
 		(*ImportDiskRequest_Piece)(nil),
 		(*ImportDiskRequest_End)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[20].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[26].OneofWrappers = []any{
 		(*ExportResponse_Start_)(nil),
 		(*ExportResponse_Piece)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[41].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[47].OneofWrappers = []any{
 		(*CheckResponse_Progress_)(nil),
 		(*CheckResponse_Report_)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[44].OneofWrappers = []any{}
-	file_api_v1_coppice_proto_msgTypes[54].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[50].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[60].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_coppice_proto_rawDesc), len(file_api_v1_coppice_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   67,
+			NumMessages:   73,
 			NumExtensions: 0,
 			NumServices:   3,
 		},

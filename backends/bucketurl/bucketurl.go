@@ -15,6 +15,7 @@ import (
 	"errors"
 	"fmt"
 	"net/url"
+	"path"
 	"regexp"
 	"slices"
 	"strings"
@@ -81,6 +82,26 @@ func Folder(text string) (string, bool) {
 		return "", false
 	}
 	return u.Path, true
+}
+
+// Check returns what is wrong with a URL's form.
+func Check(text string) error {
+	_, _, err := parse(strings.TrimSpace(text))
+	return err
+}
+
+// Overlap reports whether two valid URLs have any key in common, as far as their text can tell.
+func Overlap(a, b string) bool {
+	place := func(text string) string {
+		u, query, err := parse(strings.TrimSpace(text))
+		if err != nil {
+			return ""
+		}
+		store := strings.TrimSuffix(query.Get("endpoint"), "/") + " " + query.Get("account")
+		return strings.TrimSuffix(fmt.Sprintf("%s %s %s%s", u.Scheme, store, u.Host, path.Clean("/"+u.Path)), "/") + "/"
+	}
+	a, b = place(a), place(b)
+	return a != "" && b != "" && (strings.HasPrefix(a, b) || strings.HasPrefix(b, a))
 }
 
 // IsPublic reports whether a valid URL leads only to a provider's own servers, and not to an endpoint or a folder.

@@ -8,6 +8,7 @@ import (
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
 )
 
@@ -18,11 +19,12 @@ type arg struct {
 }
 
 var (
-	newNameArg = arg{check: engine.CheckName}
-	diskArg    = arg{check: checkDisk, complete: completeDisk}
-	refArg     = arg{check: func(s string) error { _, err := engine.ParseRef(s); return err }, complete: completeRef}
-	sizeArg    = arg{check: new(size).Set}
-	pathArg    = arg{check: checkPath, complete: completePath}
+	newNameArg  = arg{check: engine.CheckName}
+	diskArg     = arg{check: checkDisk, complete: completeDisk}
+	refArg      = arg{check: func(s string) error { _, err := engine.ParseRef(s); return err }, complete: completeRef}
+	refOrURLArg = arg{check: checkRefOrURL, complete: completeRef}
+	sizeArg     = arg{check: new(size).Set}
+	pathArg     = arg{check: checkPath, complete: completePath}
 )
 
 // takes gives a command its arguments, which cmd.Use names: "[NAME]" is optional, "REF..." repeats.
@@ -61,6 +63,13 @@ func checkDisk(name string) error {
 		return err
 	}
 	return fmt.Errorf("%q is a checkpoint, and this command takes a disk", name)
+}
+
+func checkRefOrURL(text string) error {
+	if isURL(text) {
+		return bucketurl.Check(text)
+	}
+	return refArg.check(text)
 }
 
 func checkPath(path string) error {

@@ -12,7 +12,9 @@ func (a *app) flush() *cobra.Command {
 		Use:   "flush [DISK]",
 		Short: "Wait until the bucket has everything written so far",
 		Long: `Returns once the bucket has everything written so far, to every disk. That also happens by itself
-within seconds. Pages dirtied through mmap, or cached in a guest, have not been written yet.`,
+within seconds. Pages dirtied through mmap, or cached in a guest, have not been written yet.
+
+It also waits for write-back: that of DISK if it is a linked disk, or with no DISK that of every one.`,
 		Example: "  coppice flush\n  coppice flush work",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			stop := spin("flushing")

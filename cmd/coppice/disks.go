@@ -13,7 +13,9 @@ import (
 
 func (a *app) create() *cobra.Command {
 	var blockSize size
-	var from string
+	var from, url string
+	var readOnly bool
+	var refresh *duration
 	cmd := &cobra.Command{
 		Use:   "create DISK",
 		Short: "Make a files disk or a block disk",
@@ -21,15 +23,28 @@ func (a *app) create() *cobra.Command {
 
 --from fills it first. A folder or a tar archive (plain, gzip, zstd, xz or bzip2; '-' reads stdin)
 makes a files disk. A raw image makes a block disk, of the image's size unless --block gives a
-larger one. If the import fails, no disk is made.`,
+larger one. If the import fails, no disk is made.
+
+--link makes it a view of an existing bucket, and copies nothing. Objects are read when they are
+needed, and changes are written back as plain objects.`,
 		Example: `  coppice create work
   coppice create repo --from ./project
-  coppice create vm --block 20GiB --from rootfs.img`,
+  coppice create vm --block 20GiB --from rootfs.img
+  coppice create data --link s3://datasets/corpus`,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			request := &coppicev1.CreateDiskRequest{Name: args[0]}
 			if cmd.Flags().Changed("block") {
 				if request.Kind, request.Size = string(engine.KindBlock), int64(blockSize); blockSize == 0 {
 					return usagef("a block disk's size must be more than zero")
+				}
+			}
+			if flags := cmd.Flags(); !flags.Changed("link") && (flags.Changed("refresh") || readOnly) {
+				return usagef("--refresh and --read-only go with --link")
+			} else if flags.Changed("link") && (flags.Changed("block") || flags.Changed("from")) {
+				return usagef("a linked disk starts as its bucket, so --link goes with neither --block nor --from")
+			} else if flags.Changed("link") {
+				if request.Link, err = linkOptions(url, refresh, readOnly); err != nil {
+					return err
 				}
 			}
 			var made interface{ GetDisk() *coppicev1.Disk }
@@ -50,11 +65,16 @@ larger one. If the import fails, no disk is made.`,
 	}
 	cmd.Flags().Var(&blockSize, "block", "make a block disk of this size, such as 20GiB")
 	cmd.Flags().StringVar(&from, "from", "", "import this folder, tar archive or raw image `path`")
+	cmd.Flags().StringVar(&url, "link", "", "show the existing bucket at this `URL`")
+	cmd.Flags().BoolVar(&readOnly, "read-only", false, "with --link, never write the bucket; branches can still be written")
+	refresh = refreshFlag(cmd, "--link")
 	return a.takes(cmd, newNameArg)
 }
 
 func (d disk) summary() string {
 	switch {
+	case d.Link != nil:
+		return d.Link.summary()
 	case d.Kind == string(engine.KindBlock):
 		return "block disk of " + bytesText(d.Size)
 	case d.Size > 0:
@@ -96,12 +116,14 @@ func (a *app) rm() *cobra.Command {
 		Aliases: []string{"remove"},
 		Short:   "Delete disks or checkpoints",
 		Long: `Deletes a checkpoint, or a disk with all its checkpoints. Branches made from them stay whole.
-This cannot be undone. It stops at the first REF that it cannot delete.`,
+This cannot be undone. It stops at the first REF that it cannot delete. Nothing is deleted in a
+linked disk's bucket.`,
 		Example: "  coppice rm work@c7\n  coppice rm attempt-1 attempt-2",
 		RunE: func(cmd *cobra.Command, refs []string) error {
 			for i, ref := range refs {
 				_, err := a.client.Remove(cmd.Context(), &coppicev1.RemoveRequest{Ref: ref, Force: force})
 				err = advise(err, connect.CodeFailedPrecondition, "unmount or disconnect it first, or pass --force")
+				err = advise(err, connect.CodeOutOfRange, "or pass --force to lose them")
 				if err != nil && i > 0 {
 					return fmt.Errorf("%w (those before %s were deleted)", err, ref)
 				} else if err != nil {
@@ -115,7 +137,7 @@ This cannot be undone. It stops at the first REF that it cannot delete.`,
 			})
 		},
 	}
-	cmd.Flags().BoolVarP(&force, "force", "f", false, "delete it even if it is mounted or connected")
+	cmd.Flags().BoolVarP(&force, "force", "f", false, "delete it even if it is mounted or connected, or has changes pending for a linked bucket")
 	return a.takes(cmd, refArg)
 }
 

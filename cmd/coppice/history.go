@@ -43,6 +43,7 @@ has returned, and does not pause writers. With no NAME, one is made up.`,
 	}
 	cmd.Flags().BoolVar(&request.Good, "good", false, "mark it known good, so that a plain rollback returns to it")
 	cmd.Flags().StringVarP(&request.Message, "message", "m", "", "a note to keep with it")
+	cmd.Flags().BoolVar(&request.Materialize, "materialize", false, "copy in all that it shows of a linked bucket, however long that takes")
 	cmd.Flags().StringVar(&request.Wait, "wait", "local", "return once it is durable in this `place`: local or bucket")
 	return a.takes(cmd, diskArg, newNameArg)
 }

@@ -13,6 +13,7 @@ import (
 
 func (a *app) mount() *cobra.Command {
 	spec, remotely := &coppicev1.Mount{}, remoteFlags{patience: duration{Duration: remote.DefaultPatience}}
+	var refresh *duration
 	cmd := &cobra.Command{
 		Use:   "mount REF DIR",
 		Short: "Mount a disk or a checkpoint",
@@ -20,9 +21,12 @@ func (a *app) mount() *cobra.Command {
 is read-only, and a block disk shows as DIR/disk.img. The mount comes back whenever the server
 restarts, until it is unmounted.
 
+REF can also be the URL of an existing bucket. That mounts a linked disk which is named after the
+bucket, and is made if need be.
+
 With --server, the mount is on this machine, and a process that stays behind serves it. It pauses
 while the server restarts or a cluster changes its leader, and open files stay valid.`,
-		Example: "  coppice mount work ./work\n  coppice mount work@c7 /tmp/before\n" +
+		Example: "  coppice mount work ./work\n  coppice mount work@c7 /tmp/before\n  coppice mount s3://datasets/corpus ./corpus\n" +
 			"  coppice --server https://a:7070,https://b:7070 mount work ./work --exclusive",
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			spec.Ref = args[0]
@@ -33,10 +37,17 @@ while the server restarts or a cluster changes its leader, and open files stay v
 				return usagef("--force takes exclusive use from another mount, so it goes with --exclusive")
 			case remotely.patience.Duration <= 0:
 				return usagef("--patience is more than no time")
-			case a.target.Server != "":
-				return a.mountRemotely(cmd.Context(), spec, remotely)
-			case cmd.Flags().Changed("foreground") || cmd.Flags().Changed("patience"):
+			case a.target.Server == "" && (cmd.Flags().Changed("foreground") || cmd.Flags().Changed("patience")):
 				return usagef("--foreground and --patience go with --server; without it, the server itself serves the mount")
+			case isURL(args[0]):
+				if err := a.useLinkedDisk(cmd.Context(), spec, refresh); err != nil {
+					return err
+				}
+			case refresh.given:
+				return usagef("--refresh goes with a bucket's URL; a linked disk keeps the time that it was made with")
+			}
+			if a.target.Server != "" {
+				return a.mountRemotely(cmd.Context(), spec, remotely)
 			}
 			response, err := a.client.Mount(cmd.Context(), &coppicev1.MountRequest{Mount: spec})
 			if err != nil {
@@ -51,7 +62,8 @@ while the server restarts or a cluster changes its leader, and open files stay v
 	cmd.Flags().BoolVar(&remotely.foreground, "foreground", false, "with --server, serve the mount from this process until it is unmounted")
 	cmd.Flags().Var(&remotely.patience, "patience", "with --server, how long calls wait for a server before they fail")
 	cmd.Flags().BoolVar(&spec.Privileged, "privileged", false, "honour setuid bits and device nodes (needs root to serve the mount)")
-	return a.takes(cmd, refArg, pathArg)
+	refresh = refreshFlag(cmd, "a URL")
+	return a.takes(cmd, refOrURLArg, pathArg)
 }
 
 func (a *app) printMounted(made *coppicev1.Mount) error {

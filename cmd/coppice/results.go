@@ -23,6 +23,7 @@ type disk struct {
 	LastGood    string    `json:"last_good"`
 	Holders     []string  `json:"holders"`
 	InBucket    bool      `json:"in_bucket"`
+	Link        *link     `json:"link"`
 }
 
 type diskList struct {
@@ -32,7 +33,7 @@ type diskList struct {
 func diskOf(d *coppicev1.Disk) disk {
 	return disk{
 		d.GetName(), d.GetKind(), d.GetCreated().AsTime(), d.GetSize(), d.GetUsed(), d.GetInodes(),
-		d.GetOrigin(), d.GetCheckpoints(), d.GetLastGood(), append([]string{}, d.GetHolders()...), d.GetInBucket(),
+		d.GetOrigin(), d.GetCheckpoints(), d.GetLastGood(), append([]string{}, d.GetHolders()...), d.GetInBucket(), linkOf(d.GetLink()),
 	}
 }
 
@@ -48,12 +49,13 @@ type checkpoint struct {
 	Used      int64     `json:"used"`
 	InBucket  bool      `json:"in_bucket"`
 	Image     bool      `json:"image"`
+	Linked    bool      `json:"linked"`
 }
 
 func checkpointOf(c *coppicev1.Checkpoint) checkpoint {
 	return checkpoint{
 		c.GetDisk() + "@" + c.GetName(), c.GetDisk(), c.GetName(), c.GetCreated().AsTime(), c.GetMessage(),
-		c.GetGood(), c.GetAutomatic(), c.GetParent(), c.GetUsed(), c.GetInBucket(), c.GetImage(),
+		c.GetGood(), c.GetAutomatic(), c.GetParent(), c.GetUsed(), c.GetInBucket(), c.GetImage(), c.GetLinked(),
 	}
 }
 
@@ -157,11 +159,14 @@ type tenant struct {
 	CredentialsFile string `json:"credentials_file"`
 	KeyFile         string `json:"key_file"`
 	Fault           string `json:"fault"`
+
+	LinkCredentialsFile string `json:"link_credentials_file"`
 }
 
 func tenantOf(t *coppicev1.Tenant) tenant {
 	return tenant{
 		t.GetName(), t.GetDisks(), t.GetMaxDisks(), t.GetQuota(), t.GetUsed(), t.GetBucket(), t.GetCredentialsFile(), t.GetKeyFile(), t.GetFault(),
+		t.GetLinkCredentialsFile(),
 	}
 }
 

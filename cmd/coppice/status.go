@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"net/url"
@@ -107,10 +108,12 @@ func (a *app) diskStatus(ctx context.Context, name string, server serverStatus) 
 	}
 	d := struct {
 		disk
-		Sessions []session `json:"sessions"`
-		NBD      string    `json:"nbd"`
-		Fault    string    `json:"fault"`
-	}{disk: diskOf(response.GetDisk()), Sessions: sessionsOf(response.GetDisk()), Fault: server.Fault}
+		Sessions []session   `json:"sessions"`
+		Link     *linkStatus `json:"link"`
+		NBD      string      `json:"nbd"`
+		Fault    string      `json:"fault"`
+	}{disk: diskOf(response.GetDisk()), Sessions: sessionsOf(response.GetDisk()), Link: linkStatusOf(response.GetDisk().GetLink())}
+	d.Fault = cmp.Or(response.GetDisk().GetLink().GetFault(), server.Fault)
 	if d.Kind == string(engine.KindBlock) && server.Admin {
 		escape := strings.NewReplacer("%2F", "/", "+", "%20")
 		d.NBD = "nbd+unix:///" + inTenant(server.Tenant, name) + "?socket=" + escape.Replace(url.QueryEscape(server.NBDSocket))
@@ -126,9 +129,12 @@ func (a *app) diskStatus(ctx context.Context, name string, server serverStatus) 
 		if d.NBD != "" {
 			p.row("NBD", d.NBD)
 		}
+		if d.Link != nil {
+			d.Link.print(p)
+		}
 		for _, s := range d.Sessions {
 			s.print(p)
 		}
-		printFault(p, server.Fault)
+		printFault(p, d.Fault)
 	})
 }

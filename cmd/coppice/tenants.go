@@ -32,6 +32,7 @@ func (a *app) settingsFlags(cmd *cobra.Command) func() (*coppicev1.TenantSetting
 	flags.String("credentials-file", "", "the `file` on the server with that bucket's credentials, as NAME=value lines")
 	flags.String("key-file", "", "encrypt what goes to that bucket with the secret in this `file` on the server")
 	flags.String("old-key-file", "", "the `file` with the secret that --key-file replaces, if that has moved")
+	flags.String("link-credentials-file", "", "the `file` on the server with the credentials for its linked disks, if not its bucket's")
 	return func() (*coppicev1.TenantSettings, error) {
 		if flags.Changed("quota") {
 			s.Quota = new(int64(quota))
@@ -42,7 +43,9 @@ func (a *app) settingsFlags(cmd *cobra.Command) func() (*coppicev1.TenantSetting
 		if flags.Changed("bucket") {
 			s.Bucket = new(strings.TrimSpace(*bucket))
 		}
-		for name, field := range map[string]**string{"credentials-file": &s.CredentialsFile, "key-file": &s.KeyFile, "old-key-file": &s.OldKeyFile} {
+		for name, field := range map[string]**string{
+			"credentials-file": &s.CredentialsFile, "key-file": &s.KeyFile, "old-key-file": &s.OldKeyFile, "link-credentials-file": &s.LinkCredentialsFile,
+		} {
 			path, err := flags.GetString(name)
 			if path != "" && a.target.Server == "" {
 				path, err = absolute(path)

@@ -262,6 +262,7 @@ var routes = func() map[string]route {
 		{same, "DiskService/CreateCheckpoint", `{"disk": "secret"}`},
 		{anyone, "DiskService/ListCheckpoints", `{}`},
 		{same, "DiskService/CreateBranch", `{"source": "secret@hidden", "name": "new"}`},
+		{reads, "DiskService/Refresh", `{"disk": "secret"}`},
 		{same, "DiskService/Rollback", `{"ref": "secret@hidden", "force": true}`},
 		{anyone, "NodeService/GetStatus", `{}`},
 		{same, "NodeService/Mount", `{"mount": {"ref": "secret", "dir": "not absolute"}}`},

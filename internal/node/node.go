@@ -56,7 +56,7 @@ func Run(ctx context.Context, config Config) (err error) {
 		return err
 	}
 	opts := config.Engine
-	opts.Log, opts.OnIdle, opts.OpenBucket = config.Log, freeMemory, config.openTenantBucket
+	opts.Log, opts.OnIdle, opts.OpenBucket, opts.OpenOrigin = config.Log, freeMemory, config.openTenantBucket, config.openOrigin
 	if config.BucketURL != "" {
 		if folder, inside := folderInside(config.DataDir, config.BucketURL); inside && filepath.Clean(folder) != filepath.Join(config.DataDir, "bucket") {
 			return fmt.Errorf("%s is inside the data directory; put the bucket elsewhere, or leave --bucket out", folder)

@@ -1,6 +1,8 @@
 package remote
 
 import (
+	"time"
+
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/remote/wire"
 )
@@ -50,6 +52,8 @@ func (s *session) editAttr(c *change, ino engine.Ino) (engine.Attr, error) {
 }
 
 func (s *session) ReadOnly() bool { return s.readOnly }
+
+func (s *session) CacheTime() time.Duration { return s.cacheTime }
 
 // Shared does not wait to be told of another writer, whose first append could come before the news.
 func (s *session) Shared() bool { return !s.opts.Exclusive }

@@ -133,7 +133,7 @@ func (s *session) hello(l *link, resume bool) error {
 	if welcome == nil {
 		return asFinal(cmp.Or(err, errors.New("the server did not say what became of the session")))
 	} else if !resume {
-		s.readOnly = welcome.GetReadOnly()
+		s.readOnly, s.cacheTime = welcome.GetReadOnly(), time.Duration(welcome.GetCacheNanos())
 		s.cache.renewed(asked)
 	}
 	s.mu.Lock()

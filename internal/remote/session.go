@@ -65,14 +65,15 @@ func Opener(ctx context.Context, dial Dial, opts Options) fuse.Opener {
 }
 
 type session struct {
-	dial     Dial
-	opts     Options
-	lease    uint64
-	readOnly bool
-	cache    *cache
-	ended    context.Context // cancelled, with the reason, when the session fails or is closed
-	end      context.CancelCauseFunc
-	tasks    sync.WaitGroup
+	dial      Dial
+	opts      Options
+	lease     uint64
+	readOnly  bool
+	cacheTime time.Duration
+	cache     *cache
+	ended     context.Context // cancelled, with the reason, when the session fails or is closed
+	end       context.CancelCauseFunc
+	tasks     sync.WaitGroup
 
 	// Each holds a place for every request of its kind that awaits a reply.
 	calls, changes, lockWaits chan struct{}

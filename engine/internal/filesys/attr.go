@@ -64,6 +64,7 @@ func (t *Txn) truncate(n *inode, size int64) error {
 		return err
 	}
 	before := n.Size
+	n.noteSpan(size)
 	n.Size = size
 	n.noteWrite(t.Now)
 	switch {

@@ -23,6 +23,7 @@ type Audit struct {
 	current                        inode
 	names, entries, subdirectories int64
 	allocated, end, xattrBytes     int64
+	remote, source                 bool
 }
 
 // fact is something that must be stated on two sides.
@@ -62,11 +63,13 @@ func (a *Audit) Item(item tree.Item) {
 		}
 	case kind == kindUpload:
 		a.count(1, fact{kind: kindVersion, dir: uploadInode(item)})
-	case kind == kindNull || kind == kindLock:
+	case kind == kindNull || kindLock <= kind && kind <= kindConflict:
 	case kind == kindInode:
 		a.finishInode()
 		a.fault = errors.Join(a.fault, a.current.decode(ino, item.Value))
-		a.found.Inodes, a.found.NextIno = a.found.Inodes+1, ino+1
+		if a.found.Inodes++; ino < firstVisited {
+			a.found.NextIno = ino + 1
+		}
 	case ino != a.current.Ino || kind == 0:
 		a.require(false, ino, "is gone, but left items behind")
 	default:
@@ -81,6 +84,8 @@ func (a *Audit) part(item tree.Item) error {
 		a.names++
 		entry := DirEntry{Ino: n.Ino, Type: n.Type(), Cookie: Cookie(number(item.Key, 1))}
 		a.count(-1, fact{kindParent, Ino(number(item.Key, 0)), entry})
+	case kindSource:
+		a.source = true
 	case kindXattr:
 		a.xattrBytes += int64(len(item.Key) - prefixLen + 1)
 	case kindName, kindListing:
@@ -99,7 +104,8 @@ func (a *Audit) part(item tree.Item) error {
 	case kindExtent:
 		e, err := decodeExtent(item)
 		a.require(e.From >= a.end, n.Ino, "has overlapping extents")
-		a.require(e.Data.Len == 0 || e.To <= n.Size, n.Ino, "has data past its end")
+		a.require(!e.IsData() || e.To <= n.Size, n.Ino, "has data past its end")
+		a.remote = a.remote || e.Remote
 		a.allocated, a.end = a.allocated+e.To-e.From, e.To
 		return errors.Join(err, a.fault)
 	}
@@ -125,6 +131,8 @@ func (a *Audit) finishInode() {
 	a.require(!n.IsDir() || n.Size == a.entries, n.Ino, "has a wrong count of entries")
 	a.require(a.Fixed || n.Allocated == a.allocated, n.Ino, "has a wrong count of allocated bytes")
 	a.require(n.xattrBytes == a.xattrBytes, n.Ino, "has a wrong count of attributes")
+	a.require(!a.remote || a.source, n.Ino, "has bytes in a linked bucket, but no object there")
+	a.remote, a.source = false, false
 	a.names, a.entries, a.subdirectories, a.allocated, a.end, a.xattrBytes = 0, 0, 0, 0, 0, 0
 }
 

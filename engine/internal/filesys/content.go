@@ -70,9 +70,10 @@ func (c Content) Write(offset int64, data []journal.Range) error {
 	extents := make([]Extent, len(data))
 	end := offset
 	for i, r := range data {
-		extents[i] = Extent{end, end + r.Len, r}
+		extents[i] = Extent{From: end, To: end + r.Len, Data: r}
 		end += r.Len
 	}
+	c.n.noteSpan(offset)
 	if err := c.Extend(end); err != nil {
 		return err
 	}
@@ -80,12 +81,16 @@ func (c Content) Write(offset int64, data []journal.Range) error {
 }
 
 // Punch makes a span a hole.
-func (c Content) Punch(from, to int64) error { return c.t.splice(c.n, from, to, nil) }
+func (c Content) Punch(from, to int64) error {
+	c.n.noteSpan(from)
+	return c.t.splice(c.n, from, to, nil)
+}
 
 // Allocate turns a span's holes, or all of it, into allocated zeros, which take no space. It
 // returns the offset that it got to.
 func (c Content) Allocate(from, to int64, all bool) (int64, error) {
 	if all {
+		c.n.noteSpan(from)
 		return to, c.t.splice(c.n, from, to, []Extent{{From: from, To: to}})
 	}
 	holes := 0
@@ -111,15 +116,22 @@ func (c Content) Allocate(from, to int64, all bool) (int64, error) {
 // Copy makes up to n bytes at offset share the extents of another span, and returns how many it did.
 func (c Content) Copy(offset int64, source Ino, from, n int64) (int64, error) {
 	var extents []Extent
+	var remote error
 	err := c.t.Extents(source, from, from+n, func(e Extent) bool {
-		if len(extents) == maxExtentsAtOnce {
+		e = e.Clip(from, from+n)
+		if e.Remote && e.From == from {
+			remote = e.unvisited(source)
+		}
+		if len(extents) == maxExtentsAtOnce || e.Remote {
 			n = e.From - from
 			return false
 		}
-		e = e.Clip(from, from+n)
-		extents = append(extents, Extent{e.From - from + offset, e.To - from + offset, e.Data})
+		extents = append(extents, e.shifted(offset-from))
 		return true
 	})
+	if c.n.noteSpan(offset); err == nil {
+		err = remote
+	}
 	if err == nil {
 		err = c.Extend(offset + n)
 	}
@@ -165,5 +177,5 @@ func (t *Txn) Coalesce(ino Ino, end int64) error {
 	if err != nil {
 		return err
 	}
-	return t.splice(&inode{Attr: Attr{Ino: ino}}, from, end, []Extent{{from, end, stored}})
+	return t.splice(&inode{Attr: Attr{Ino: ino}}, from, end, []Extent{{From: from, To: end, Data: stored}})
 }

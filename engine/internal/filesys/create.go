@@ -28,8 +28,11 @@ func (t *Txn) allocate(spec Spec) *inode {
 		*at = t.Now
 	}
 	n.noteWrite(t.Now)
-	t.Totals.NextIno++
-	t.Totals.Inodes++
+	if t.Totals.Inodes++; t.Visitor == 0 {
+		t.Totals.NextIno++
+	} else {
+		n.Ino, t.Totals.Visited = visitedInode(t.Visitor, t.Totals.Visited), t.Totals.Visited+1
+	}
 	t.edited = append(t.edited, n)
 	return n
 }

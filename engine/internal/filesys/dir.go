@@ -1,6 +1,7 @@
 package filesys
 
 import (
+	"cmp"
 	"encoding/binary"
 	"slices"
 	"strings"
@@ -55,7 +56,9 @@ func (t *Txn) deleteEntry(dir *inode, e DirEntry) {
 	t.batch.Delete(namedKey(dir.Ino, kindName, e.Name))
 	t.batch.Delete(listingKey(dir.Ino, e.Cookie))
 	t.batch.Delete(key(e.Ino, kindParent, uint64(dir.Ino), uint64(e.Cookie)))
-	dir.countEntry(e, -1, t)
+	if dir.countEntry(e, -1, t); t.Queues {
+		t.Queue(e.Ino)
+	}
 }
 
 // countEntry keeps a directory's size equal to its entries, and its links to two plus its subdirectories.
@@ -89,7 +92,11 @@ func (v View) find(dir Ino, name string) (DirEntry, error) {
 	if err := checkName(name); err != nil {
 		return DirEntry{}, err
 	}
-	return v.entry(dir, name)
+	e, err := v.entry(dir, name)
+	if err == nil && v.Visits != nil {
+		err = v.requireName(dir, name, e)
+	}
+	return e, err
 }
 
 // entry is find for any string.
@@ -129,6 +136,8 @@ func (v View) ReadDir(dir Ino, after Cookie, limit int) (entries []DirEntry, err
 	from := key(dir, kindListing)
 	if after > reservedCookies {
 		from = listingKey(dir, after-1)
+	} else if err := v.requireListing(dir); err != nil {
+		return nil, err
 	}
 	var broken error
 	err = v.Tree.Scan(from, key(dir, kindListing+1), func(item tree.Item) bool {
@@ -168,24 +177,43 @@ func (v View) Parent(dir Ino) (Ino, error) {
 
 // Path returns one of an inode's paths, without a leading slash.
 func (v View) Path(ino Ino) (string, error) {
-	var names []string
+	route, err := v.Route(ino)
+	return route.Path(), err
+}
+
+// Route is the entries that lead from the root to an inode.
+type Route []DirEntry
+
+// Path has no leading slash.
+func (r Route) Path() string {
+	names := make([]string, len(r))
+	for i, e := range r {
+		names[i] = e.Name
+	}
+	return strings.Join(names, "/")
+}
+
+// Route returns one of an inode's routes.
+func (v View) Route(ino Ino) (route Route, err error) {
 	for ino != Root {
 		dir, cookie, err := v.parent(ino)
 		if err != nil {
-			return "", err
+			return nil, err
 		}
-		item, ok, err := v.Tree.Get(listingKey(dir, cookie))
+		e, err := v.entryAt(dir, cookie)
 		if err != nil {
-			return "", err
-		} else if !ok {
-			return "", errs.ErrNotFound
+			return nil, err
 		}
-		e, err := decodeEntry(item)
-		if err != nil {
-			return "", err
-		}
-		names, ino = append(names, e.Name), dir
+		route, ino = append(route, e), dir
 	}
-	slices.Reverse(names)
-	return strings.Join(names, "/"), nil
+	slices.Reverse(route)
+	return route, nil
+}
+
+func (v View) entryAt(dir Ino, c Cookie) (DirEntry, error) {
+	item, ok, err := v.Tree.Get(listingKey(dir, c))
+	if !ok {
+		return DirEntry{}, cmp.Or(err, errs.ErrNotFound)
+	}
+	return decodeEntry(item)
 }

@@ -12,6 +12,15 @@ import (
 type Extent struct {
 	From, To int64
 	Data     journal.Range // empty for zeros that were allocated but not written
+	// Remote is set instead if the bytes are those at the same offsets in the file's Source.
+	Remote bool
+}
+
+// IsData reports whether it is anything but allocated zeros.
+func (e Extent) IsData() bool { return e.Data.Len > 0 || e.Remote }
+
+func (e Extent) shifted(by int64) Extent {
+	return Extent{From: e.From + by, To: e.To + by, Data: e.Data}
 }
 
 // Clip returns the part of e between two offsets, which must overlap it.
@@ -20,24 +29,28 @@ func (e Extent) Clip(from, to int64) Extent {
 	if e.Data.Len > 0 {
 		e.Data = e.Data.Slice(from-e.From, to-from)
 	}
-	return Extent{from, to, e.Data}
+	return Extent{from, to, e.Data, e.Remote}
 }
 
 func decodeExtent(item tree.Item) (Extent, error) {
 	in := wire.NewReader(item.Value)
 	end, _ := ExtentEnd(item.Key)
-	length := item.Data.Len
+	length, remote := item.Data.Len, false
 	if length == 0 {
 		length = in.Size(MaxFileSize)
+		remote = in.More() && in.Require(in.Uint() == 1)
 	}
 	in.Require(0 < length && length <= end && end <= MaxFileSize)
-	return Extent{end - length, end, item.Data}, in.Finish("an extent")
+	return Extent{end - length, end, item.Data, remote}, in.Finish("an extent")
 }
 
 func (t *Txn) putExtent(ino Ino, e Extent) {
 	item := tree.Item{Key: extentKey(ino, e.To), Data: e.Data}
 	if e.Data.Len == 0 {
 		item.Value = wire.AppendSize(nil, e.To-e.From)
+	}
+	if e.Remote {
+		item.Value = append(item.Value, 1)
 	}
 	t.batch.Put(item)
 }
@@ -96,16 +109,17 @@ func (t *Txn) splice(n *inode, from, to int64, extents []Extent) error {
 	return nil
 }
 
-// ReadExtents fills p, which starts at offset, from the extents that overlap it.
+// ReadExtents fills p, which starts at offset, from the extents that overlap it. It leaves the remote ones to the caller.
 func ReadExtents(data Reader, p []byte, offset int64, extents []Extent) error {
 	var filled int64
 	for _, e := range extents {
-		if e = e.Clip(offset, offset+int64(len(p))); e.Data.Len == 0 {
+		if e = e.Clip(offset, offset+int64(len(p))); !e.IsData() {
 			continue
 		}
 		clear(p[filled : e.From-offset])
-		filled = e.To - offset
-		if err := data.ReadAt(p[e.From-offset:filled], e.Data.Addr); err != nil {
+		if filled = e.To - offset; e.Remote {
+			continue
+		} else if err := data.ReadAt(p[e.From-offset:filled], e.Data.Addr); err != nil {
 			return err
 		}
 	}
@@ -117,10 +131,10 @@ func ReadExtents(data Reader, p []byte, offset int64, extents []Extent) error {
 func (v View) SeekData(ino Ino, offset, size int64) (int64, error) {
 	found := size
 	err := v.Extents(ino, offset, size, func(e Extent) bool {
-		if e.Data.Len > 0 {
+		if e.IsData() {
 			found = max(offset, e.From)
 		}
-		return e.Data.Len == 0
+		return !e.IsData()
 	})
 	if err == nil && found == size {
 		return 0, errs.ErrNoData
@@ -131,7 +145,7 @@ func (v View) SeekData(ino Ino, offset, size int64) (int64, error) {
 // SeekHole returns the first offset from the given one on that holds no data.
 func (v View) SeekHole(ino Ino, offset, size int64) (int64, error) {
 	err := v.Extents(ino, offset, size, func(e Extent) bool {
-		if e.From > offset || e.Data.Len == 0 {
+		if e.From > offset || !e.IsData() {
 			return false
 		}
 		offset = e.To

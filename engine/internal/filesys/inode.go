@@ -40,12 +40,15 @@ func (a *Attr) IsDir() bool { return a.Type() == syscall.S_IFDIR }
 //	version mode uid gid links device size allocated changes cookies xattrBytes
 //	accessed modified changed born          each as signed seconds, then nanoseconds
 //	written                                 signed nanoseconds after changed
+//	rewritten sketch                        the first as a count back from changes
 type inode struct {
 	Attr
 	changes    uint64 // rises with every change, whatever the clock does
 	cookies    Cookie // the last that a directory handed out
 	xattrBytes int64  // the length of the list of xattr names
 	written    int64  // when its content last changed, in Unix nanoseconds; it rises whatever the clock does
+	rewritten  uint64 // changes, at the last one that did more to its content than add to the end
+	sketch     bool   // it came from a linked bucket's listing, and has yet to be given its traits
 }
 
 const inodeVersion = 1
@@ -64,7 +67,11 @@ func (n *inode) encode(buf []byte) []byte {
 	for _, t := range n.times() {
 		buf = wire.AppendSize(binary.AppendVarint(buf, t.Unix()), t.Nanosecond())
 	}
-	return binary.AppendVarint(buf, n.written-n.Changed.UnixNano())
+	buf = binary.AppendUvarint(binary.AppendVarint(buf, n.written-n.Changed.UnixNano()), n.changes-n.rewritten)
+	if n.sketch {
+		return append(buf, 1)
+	}
+	return append(buf, 0)
 }
 
 func (n *inode) decode(ino Ino, b []byte) error {
@@ -79,11 +86,19 @@ func (n *inode) decode(ino Ino, b []byte) error {
 		*t = time.Unix(in.Int(), in.Size(int64(time.Second-1)))
 	}
 	n.written = n.Changed.UnixNano() + in.Int()
+	n.rewritten, n.sketch = n.changes-in.Uint(), in.Size(1) == 1
 	return in.Finish("an inode")
 }
 
 func (n *inode) noteWrite(now time.Time) {
 	n.Modified, n.written = now, max(n.written+1, now.UnixNano())
+}
+
+// noteSpan is told where a change to the content starts, before the size changes.
+func (n *inode) noteSpan(from int64) {
+	if from < n.Size {
+		n.rewritten = n.changes
+	}
 }
 
 // RequireFile refuses anything but a regular file.

@@ -5,20 +5,27 @@ import "encoding/binary"
 // A key is an inode number, a kind, and a suffix, so all of an inode is one range of keys. Numbers
 // are big-endian.
 const (
-	kindInode   = 1 + iota //                  -> attributes
-	kindParent             // directory cookie -> nothing; one for each of the inode's names
-	kindTarget             //                  -> a symbolic link's target
-	kindXattr              // name             -> value
-	kindName               // name             -> inode, type, cookie
-	kindListing            // ^cookie          -> inode, type, name; newest first
-	kindExtent             // end offset       -> data, or the length of a run of zeros
-	kindOrphan             // inode            -> nothing; under inode 0
-	kindFacet              // facet            -> what an object has besides its bytes
-	kindPart               // number           -> a part of an upload
-	kindVersion            // key 0 ^sequence  -> a kept version; under inode 0, as are the rest
-	kindNull               // key              -> the sequence of its null version
-	kindUpload             // key 0 id         -> inode
-	kindLock               // disk end inode   -> nothing
+	kindInode    = 1 + iota //                  -> attributes
+	kindParent              // directory cookie -> nothing; one for each of the inode's names
+	kindTarget              //                  -> a symbolic link's target
+	kindXattr               // name             -> value
+	kindName                // name             -> inode, type, cookie
+	kindListing             // ^cookie          -> inode, type, name; newest first
+	kindExtent              // end offset       -> data, or the length of a run of zeros or of remote bytes
+	kindOrphan              // inode            -> nothing; under inode 0
+	kindFacet               // facet            -> what an object has besides its bytes
+	kindPart                // number           -> a part of an upload
+	kindVersion             // key 0 ^sequence  -> a kept version; under inode 0, as are the rest
+	kindNull                // key              -> the sequence of its null version
+	kindUpload              // key 0 id         -> inode
+	kindLock                // disk end inode   -> nothing
+	kindKnown               // key              -> record.Known
+	kindPlaced              // inode key        -> nothing; a key that is Known for the inode, or about to be
+	kindPending             // inode            -> when it last changed; the write-back queue
+	kindConflict            // key              -> record.Conflict
+	kindBefore              // key 0 tick       -> record.Before; in a link's own tree, as is the next
+	kindFate                // hash, key        -> record.Fate, of the object with the hash; the key is its successor's
+	kindSource              // key              -> record.Source; under its inode
 
 	prefixLen = 9
 )

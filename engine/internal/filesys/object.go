@@ -1,6 +1,7 @@
 package filesys
 
 import (
+	"cmp"
 	"crypto/sha256"
 	"encoding/hex"
 	"errors"
@@ -115,15 +116,18 @@ func (v View) loadLabelled(ino Ino) (l labelled, err error) {
 		l.Size = 0
 	}
 	if !stored || l.label.GetWritten() != l.written {
-		l.label = &record.Label{Sums: &record.Sums{Etag: emptyMD5}}
-		if l.Size > 0 {
-			l.label.Sums.Etag = MadeUpETag(ino, l.written)
-		}
+		l.label = &record.Label{Sums: &record.Sums{Etag: l.madeUpETag()}}
 	}
 	return l, err
 }
 
-const emptyMD5 = "d41d8cd98f00b204e9800998ecf8427e"
+func (n *inode) madeUpETag() string {
+	const emptyMD5 = "d41d8cd98f00b204e9800998ecf8427e"
+	if n.Size == 0 {
+		return emptyMD5
+	}
+	return MadeUpETag(n.Ino, n.written)
+}
 
 func (t *Txn) putLabel(n *inode, label *record.Label) {
 	label.Version, label.Written = record.Version, n.written
@@ -190,14 +194,19 @@ func (t *Txn) pairsBlob(pairs []Pair) (Blob, error) {
 	if len(pairs) == 0 {
 		return Blob{}, nil
 	}
+	encoded := encodePairs(pairs)
+	if len(encoded) > MaxXattr {
+		return Blob{}, errs.New(errs.ErrTooLarge, "an object's headers, and its tags, take at most 64 KiB")
+	}
+	return t.newBlob(encoded)
+}
+
+func encodePairs(pairs []Pair) []byte {
 	m := &record.Pairs{Version: record.Version}
 	for _, p := range pairs {
 		m.Pairs = append(m.Pairs, &record.Pairs_Pair{Name: []byte(p.Name), Value: []byte(p.Value)})
 	}
-	if proto.Size(m) > MaxXattr {
-		return Blob{}, errs.New(errs.ErrTooLarge, "an object's headers, and its tags, take at most 64 KiB")
-	}
-	return t.newBlob(encode(m))
+	return encode(m)
 }
 
 func (t *Txn) newFacets(d Details, parts []Part) (f Facets, err error) {
@@ -233,14 +242,17 @@ func (v View) Gather(p *Payload, ino Ino, from, n int64) error {
 	if v.Bulky {
 		most = MaxExtents
 	}
+	var remote error
 	err := v.Extents(ino, from, from+n, func(e Extent) bool {
-		if e = e.Clip(from, from+n); e.Data.Len > 0 {
-			p.Extents = append(p.Extents, Extent{e.From + shift, e.To + shift, e.Data})
+		if e = e.Clip(from, from+n); e.Remote {
+			remote = e.unvisited(ino)
+		} else if e.Data.Len > 0 {
+			p.Extents = append(p.Extents, e.shifted(shift))
 		}
-		return len(p.Extents) <= most
+		return len(p.Extents) <= most && remote == nil
 	})
 	if p.Size += n; err != nil || len(p.Extents) <= most {
-		return err
+		return cmp.Or(err, remote)
 	} else if !v.Bulky {
 		return ErrBulky
 	}

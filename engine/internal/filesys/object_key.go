@@ -77,6 +77,9 @@ func (v View) objectAt(p place) (labelled, error) {
 // dirIsObject is true of a directory that was stored as one, or that no other key would show.
 func (v View) dirIsObject(dir Ino) (bool, error) {
 	attr, err := v.Stat(dir)
+	if err == nil {
+		err = v.requireEmptiness(&attr)
+	}
 	if err != nil || attr.Size == 0 {
 		return err == nil, err
 	}
@@ -187,7 +190,10 @@ func (v View) nextFileIn(dir Ino, base, from string) (found keyedFile, err error
 	}
 	if name, rest, below := strings.Cut(from, "/"); below {
 		e, err := v.entry(dir, name)
-		if e.isDir() && isKey(base, name+"/") {
+		if err == nil && v.Visits != nil && checkName(name) == nil {
+			err = v.requireName(dir, name, e)
+		}
+		if err == nil && e.isDir() && isKey(base, name+"/") {
 			if found, err = v.nextFileIn(e.Ino, base+name+"/", rest); found.ino != 0 {
 				return found, err
 			}
@@ -216,6 +222,9 @@ func isKey(base, rest string) bool { return len(base)+len(rest) <= MaxKey && utf
 // leastEntry returns the file or directory whose part of a key is the least from a given one on.
 // Entries are stored by name, but a directory sorts with its slash: "a.txt" comes before "a/".
 func (v View) leastEntry(dir Ino, base, from string) (least DirEntry, err error) {
+	if err := v.requireListing(dir); err != nil {
+		return least, err
+	}
 	var leastPart string
 	consider := func(e DirEntry) {
 		part := e.Name

@@ -28,6 +28,9 @@ func (t *Txn) editEntry(dirIno Ino, name string) (*inode, DirEntry, error) {
 
 func (t *Txn) unlink(dir *inode, e DirEntry, isDir bool) error {
 	n, err := t.edit(e.Ino)
+	if err == nil && isDir && n.IsDir() {
+		err = t.requireEmptiness(&n.Attr)
+	}
 	switch {
 	case err != nil:
 		return err

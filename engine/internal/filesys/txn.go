@@ -1,6 +1,6 @@
 // Package filesys lays a POSIX file system out in a tree. It owns the keys and values, and the
 // rules of each operation. A block disk is the same layout holding one file, and the files that start
-// with "object" show the same tree as a bucket.
+// with "object" show the same tree as a bucket. Those that start with "link" tie it to somebody else's.
 //
 // An operation only reads the tree, and lists its edits in a Txn; the caller journals and applies
 // them. So an operation that fails changes nothing, and replay needs none of this package.
@@ -52,6 +52,11 @@ type View struct {
 	VersionedAt int64
 	// Bulky allows an operation on an object of many extents.
 	Bulky bool
+	// Visits is set if the tree shows a linked bucket. An operation then fails with Unvisited rather than go
+	// by what the tree has yet to learn.
+	Visits Visits
+	// Sketches lets it go by inodes that have yet to be given their traits.
+	Sketches bool
 }
 
 // Totals are the counters that travel with a tree.
@@ -59,6 +64,7 @@ type Totals struct {
 	NextIno Ino
 	Inodes  int64
 	Orphans int64 // inodes with no name that were still in use
+	Visited uint64
 }
 
 // Txn gathers one operation's edits. Its reads see the tree as it was before them.
@@ -74,6 +80,12 @@ type Txn struct {
 	ObjectLock *record.ObjectLock
 	// InUse says whether an inode must outlive its last name.
 	InUse func(Ino) bool
+	// BeingWritten says whether an inode is open for writing.
+	BeingWritten func(Ino) bool
+	// Queues is set on a linked disk, where each inode that changes joins the write-back queue.
+	Queues bool
+	// Visitor is the id of a checkpoint that is being given inodes from a linked bucket.
+	Visitor uint64
 	// Orphaned is set to an inode that the operation left in use but with no name.
 	Orphaned Ino
 	// Fresh is the first range that the operation added to the journal, and that no tree holds yet.
@@ -88,6 +100,9 @@ func (t *Txn) Finish() tree.Batch {
 	var buf [128]byte
 	for _, n := range t.edited {
 		t.batch.Put(tree.Item{Key: key(n.Ino, kindInode), Value: n.encode(buf[:0])})
+		if t.Queues && n.Links > 0 && !n.held() && n.Ino != Root {
+			t.Queue(n.Ino)
+		}
 	}
 	t.edited = nil
 	return t.batch
@@ -113,8 +128,10 @@ func (v View) load(ino Ino, n *inode) error {
 		return err
 	} else if !ok {
 		return errs.New(errs.ErrStale, "inode %d is gone", ino)
+	} else if err := n.decode(ino, item.Value); err != nil || !n.sketch || v.Visits == nil || v.Sketches {
+		return err
 	}
-	return n.decode(ino, item.Value)
+	return Unvisited{Need: NeedTraits, Ino: ino}
 }
 
 // scanKind visits an inode's items of one kind.

@@ -84,6 +84,7 @@ const (
 	Kind_KIND_BLOCK       Kind = 2
 	Kind_KIND_TENANT      Kind = 3
 	Kind_KIND_TOKEN       Kind = 4
+	Kind_KIND_LINK        Kind = 5
 )
 
 // Enum value maps for Kind.
@@ -94,6 +95,7 @@ var (
 		2: "KIND_BLOCK",
 		3: "KIND_TENANT",
 		4: "KIND_TOKEN",
+		5: "KIND_LINK",
 	}
 	Kind_value = map[string]int32{
 		"KIND_UNSPECIFIED": 0,
@@ -101,6 +103,7 @@ var (
 		"KIND_BLOCK":       2,
 		"KIND_TENANT":      3,
 		"KIND_TOKEN":       4,
+		"KIND_LINK":        5,
 	}
 )
 
@@ -1208,7 +1211,7 @@ func (x *Receipt) GetLast() uint64 {
 	return 0
 }
 
-// Entry describes a disk, a checkpoint, a tenant or a token. The last two have empty trees. Entry 1 is
+// Entry describes a disk, a checkpoint, a link, a tenant or a token. The last two have empty trees. Entry 1 is
 // the tenant "default", and exists even where it is not stored.
 type Entry struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1246,8 +1249,15 @@ type Entry struct {
 	ObjectLock *ObjectLock `protobuf:"bytes,18,opt,name=object_lock,json=objectLock,proto3" json:"object_lock,omitempty"`
 	// When versioning first left VERSIONING_OFF.
 	VersionedUnixNano int64 `protobuf:"varint,19,opt,name=versioned_unix_nano,json=versionedUnixNano,proto3" json:"versioned_unix_nano,omitempty"`
-	unknownFields     protoimpl.UnknownFields
-	sizeCache         protoimpl.SizeCache
+	// For a link, whose name is its bucket's. Its tree holds what its disk has changed there.
+	Link *Link `protobuf:"bytes,20,opt,name=link,proto3" json:"link,omitempty"`
+	// For a disk or a checkpoint that shows a linked bucket, the link.
+	LinkedTo uint64 `protobuf:"varint,21,opt,name=linked_to,json=linkedTo,proto3" json:"linked_to,omitempty"`
+	// With that, the tick of the link's clock from which the linked disk's changes to the bucket are undone.
+	// Zero for the linked disk itself.
+	AsOf          uint64 `protobuf:"varint,22,opt,name=as_of,json=asOf,proto3" json:"as_of,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Entry) Reset() {
@@ -1413,6 +1423,114 @@ func (x *Entry) GetVersionedUnixNano() int64 {
 	return 0
 }
 
+func (x *Entry) GetLink() *Link {
+	if x != nil {
+		return x.Link
+	}
+	return nil
+}
+
+func (x *Entry) GetLinkedTo() uint64 {
+	if x != nil {
+		return x.LinkedTo
+	}
+	return 0
+}
+
+func (x *Entry) GetAsOf() uint64 {
+	if x != nil {
+		return x.AsOf
+	}
+	return 0
+}
+
+// Link is an existing bucket that disks show.
+type Link struct {
+	state        protoimpl.MessageState `protogen:"open.v1"`
+	Url          string                 `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
+	RefreshNanos int64                  `protobuf:"varint,2,opt,name=refresh_nanos,json=refreshNanos,proto3" json:"refresh_nanos,omitempty"`
+	ReadOnly     bool                   `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
+	// It uses the server's own credentials, and not its tenant's.
+	ServerCredentials bool `protobuf:"varint,4,opt,name=server_credentials,json=serverCredentials,proto3" json:"server_credentials,omitempty"`
+	// The owner of objects whose metadata names none.
+	Uid           uint32 `protobuf:"varint,5,opt,name=uid,proto3" json:"uid,omitempty"`
+	Gid           uint32 `protobuf:"varint,6,opt,name=gid,proto3" json:"gid,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Link) Reset() {
+	*x = Link{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Link) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Link) ProtoMessage() {}
+
+func (x *Link) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Link.ProtoReflect.Descriptor instead.
+func (*Link) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Link) GetUrl() string {
+	if x != nil {
+		return x.Url
+	}
+	return ""
+}
+
+func (x *Link) GetRefreshNanos() int64 {
+	if x != nil {
+		return x.RefreshNanos
+	}
+	return 0
+}
+
+func (x *Link) GetReadOnly() bool {
+	if x != nil {
+		return x.ReadOnly
+	}
+	return false
+}
+
+func (x *Link) GetServerCredentials() bool {
+	if x != nil {
+		return x.ServerCredentials
+	}
+	return false
+}
+
+func (x *Link) GetUid() uint32 {
+	if x != nil {
+		return x.Uid
+	}
+	return 0
+}
+
+func (x *Link) GetGid() uint32 {
+	if x != nil {
+		return x.Gid
+	}
+	return 0
+}
+
 // ObjectLock holds a disk's default retention, if it has one.
 type ObjectLock struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -1425,7 +1543,7 @@ type ObjectLock struct {
 
 func (x *ObjectLock) Reset() {
 	*x = ObjectLock{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	mi := &file_engine_internal_record_record_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1437,7 +1555,7 @@ func (x *ObjectLock) String() string {
 func (*ObjectLock) ProtoMessage() {}
 
 func (x *ObjectLock) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	mi := &file_engine_internal_record_record_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1450,7 +1568,7 @@ func (x *ObjectLock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ObjectLock.ProtoReflect.Descriptor instead.
 func (*ObjectLock) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{13}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *ObjectLock) GetMode() Retention {
@@ -1483,14 +1601,16 @@ type Settings struct {
 	// Set for life, if at all.
 	Bucket *Bucket `protobuf:"bytes,3,opt,name=bucket,proto3" json:"bucket,omitempty"`
 	// The tenant was removed, and has no name any more. Its entry stays until its bucket is erased.
-	Leaving       bool `protobuf:"varint,4,opt,name=leaving,proto3" json:"leaving,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	Leaving bool `protobuf:"varint,4,opt,name=leaving,proto3" json:"leaving,omitempty"`
+	// The credentials for its linked disks, if not those of its bucket.
+	LinkCredentialsFile string `protobuf:"bytes,5,opt,name=link_credentials_file,json=linkCredentialsFile,proto3" json:"link_credentials_file,omitempty"`
+	unknownFields       protoimpl.UnknownFields
+	sizeCache           protoimpl.SizeCache
 }
 
 func (x *Settings) Reset() {
 	*x = Settings{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[14]
+	mi := &file_engine_internal_record_record_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1502,7 +1622,7 @@ func (x *Settings) String() string {
 func (*Settings) ProtoMessage() {}
 
 func (x *Settings) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[14]
+	mi := &file_engine_internal_record_record_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1515,7 +1635,7 @@ func (x *Settings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Settings.ProtoReflect.Descriptor instead.
 func (*Settings) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{14}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Settings) GetMaxDisks() int64 {
@@ -1546,6 +1666,13 @@ func (x *Settings) GetLeaving() bool {
 	return false
 }
 
+func (x *Settings) GetLinkCredentialsFile() string {
+	if x != nil {
+		return x.LinkCredentialsFile
+	}
+	return ""
+}
+
 // Bucket is a tenant's own. Its secrets are in files on the server's host.
 type Bucket struct {
 	state           protoimpl.MessageState `protogen:"open.v1"`
@@ -1559,7 +1686,7 @@ type Bucket struct {
 
 func (x *Bucket) Reset() {
 	*x = Bucket{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[15]
+	mi := &file_engine_internal_record_record_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1571,7 +1698,7 @@ func (x *Bucket) String() string {
 func (*Bucket) ProtoMessage() {}
 
 func (x *Bucket) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[15]
+	mi := &file_engine_internal_record_record_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1584,7 +1711,7 @@ func (x *Bucket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bucket.ProtoReflect.Descriptor instead.
 func (*Bucket) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{15}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *Bucket) GetUrl() string {
@@ -1633,7 +1760,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[16]
+	mi := &file_engine_internal_record_record_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1645,7 +1772,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[16]
+	mi := &file_engine_internal_record_record_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1658,7 +1785,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{16}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Token) GetHash() []byte {
@@ -1709,14 +1836,16 @@ type Totals struct {
 	NextInode uint64                 `protobuf:"varint,1,opt,name=next_inode,json=nextInode,proto3" json:"next_inode,omitempty"`
 	Inodes    int64                  `protobuf:"varint,2,opt,name=inodes,proto3" json:"inodes,omitempty"`
 	// Inodes with no name that were still open.
-	Orphans       int64 `protobuf:"varint,3,opt,name=orphans,proto3" json:"orphans,omitempty"`
+	Orphans int64 `protobuf:"varint,3,opt,name=orphans,proto3" json:"orphans,omitempty"`
+	// How many inodes a checkpoint has been given from a linked bucket. Their numbers are apart from the rest.
+	Visited       uint64 `protobuf:"varint,4,opt,name=visited,proto3" json:"visited,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Totals) Reset() {
 	*x = Totals{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[17]
+	mi := &file_engine_internal_record_record_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1728,7 +1857,7 @@ func (x *Totals) String() string {
 func (*Totals) ProtoMessage() {}
 
 func (x *Totals) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[17]
+	mi := &file_engine_internal_record_record_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1741,7 +1870,7 @@ func (x *Totals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Totals.ProtoReflect.Descriptor instead.
 func (*Totals) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{17}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Totals) GetNextInode() uint64 {
@@ -1765,6 +1894,13 @@ func (x *Totals) GetOrphans() int64 {
 	return 0
 }
 
+func (x *Totals) GetVisited() uint64 {
+	if x != nil {
+		return x.Visited
+	}
+	return 0
+}
+
 // Range is bytes of a journal.
 type Range struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -1779,7 +1915,7 @@ type Range struct {
 
 func (x *Range) Reset() {
 	*x = Range{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[18]
+	mi := &file_engine_internal_record_record_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1791,7 +1927,7 @@ func (x *Range) String() string {
 func (*Range) ProtoMessage() {}
 
 func (x *Range) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[18]
+	mi := &file_engine_internal_record_record_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1804,7 +1940,7 @@ func (x *Range) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Range.ProtoReflect.Descriptor instead.
 func (*Range) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{18}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Range) GetEpoch() uint64 {
@@ -1846,7 +1982,7 @@ type Addr struct {
 
 func (x *Addr) Reset() {
 	*x = Addr{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[19]
+	mi := &file_engine_internal_record_record_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1858,7 +1994,7 @@ func (x *Addr) String() string {
 func (*Addr) ProtoMessage() {}
 
 func (x *Addr) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[19]
+	mi := &file_engine_internal_record_record_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1871,7 +2007,7 @@ func (x *Addr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Addr.ProtoReflect.Descriptor instead.
 func (*Addr) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{19}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Addr) GetEpoch() uint64 {
@@ -1900,7 +2036,7 @@ type Position struct {
 
 func (x *Position) Reset() {
 	*x = Position{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[20]
+	mi := &file_engine_internal_record_record_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1912,7 +2048,7 @@ func (x *Position) String() string {
 func (*Position) ProtoMessage() {}
 
 func (x *Position) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[20]
+	mi := &file_engine_internal_record_record_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1925,7 +2061,7 @@ func (x *Position) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Position.ProtoReflect.Descriptor instead.
 func (*Position) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{20}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Position) GetEpoch() uint64 {
@@ -1969,7 +2105,7 @@ type State struct {
 
 func (x *State) Reset() {
 	*x = State{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[21]
+	mi := &file_engine_internal_record_record_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1981,7 +2117,7 @@ func (x *State) String() string {
 func (*State) ProtoMessage() {}
 
 func (x *State) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[21]
+	mi := &file_engine_internal_record_record_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1994,7 +2130,7 @@ func (x *State) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use State.ProtoReflect.Descriptor instead.
 func (*State) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{21}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *State) GetVersion() uint32 {
@@ -2072,7 +2208,7 @@ type Commit struct {
 
 func (x *Commit) Reset() {
 	*x = Commit{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[22]
+	mi := &file_engine_internal_record_record_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2084,7 +2220,7 @@ func (x *Commit) String() string {
 func (*Commit) ProtoMessage() {}
 
 func (x *Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[22]
+	mi := &file_engine_internal_record_record_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2097,7 +2233,7 @@ func (x *Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Commit.ProtoReflect.Descriptor instead.
 func (*Commit) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{22}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Commit) GetVersion() uint32 {
@@ -2173,7 +2309,7 @@ type Applied struct {
 
 func (x *Applied) Reset() {
 	*x = Applied{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[23]
+	mi := &file_engine_internal_record_record_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2185,7 +2321,7 @@ func (x *Applied) String() string {
 func (*Applied) ProtoMessage() {}
 
 func (x *Applied) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[23]
+	mi := &file_engine_internal_record_record_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2198,7 +2334,7 @@ func (x *Applied) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Applied.ProtoReflect.Descriptor instead.
 func (*Applied) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{23}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *Applied) GetVersion() uint32 {
@@ -2317,7 +2453,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x03key\x18\x02 \x01(\fR\x03key\x12\x1b\n" +
 	"\tunix_nano\x18\x03 \x01(\x03R\bunixNano\x12\x14\n" +
 	"\x05first\x18\x04 \x01(\x04R\x05first\x12\x12\n" +
-	"\x04last\x18\x05 \x01(\x04R\x04last\"\xf8\x04\n" +
+	"\x04last\x18\x05 \x01(\x04R\x04last\"\xd4\x05\n" +
 	"\x05Entry\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -2341,17 +2477,28 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"versioning\x12;\n" +
 	"\vobject_lock\x18\x12 \x01(\v2\x1a.coppice.record.ObjectLockR\n" +
 	"objectLock\x12.\n" +
-	"\x13versioned_unix_nano\x18\x13 \x01(\x03R\x11versionedUnixNano\"e\n" +
+	"\x13versioned_unix_nano\x18\x13 \x01(\x03R\x11versionedUnixNano\x12(\n" +
+	"\x04link\x18\x14 \x01(\v2\x14.coppice.record.LinkR\x04link\x12\x1b\n" +
+	"\tlinked_to\x18\x15 \x01(\x04R\blinkedTo\x12\x13\n" +
+	"\x05as_of\x18\x16 \x01(\x04R\x04asOf\"\xad\x01\n" +
+	"\x04Link\x12\x10\n" +
+	"\x03url\x18\x01 \x01(\tR\x03url\x12#\n" +
+	"\rrefresh_nanos\x18\x02 \x01(\x03R\frefreshNanos\x12\x1b\n" +
+	"\tread_only\x18\x03 \x01(\bR\breadOnly\x12-\n" +
+	"\x12server_credentials\x18\x04 \x01(\bR\x11serverCredentials\x12\x10\n" +
+	"\x03uid\x18\x05 \x01(\rR\x03uid\x12\x10\n" +
+	"\x03gid\x18\x06 \x01(\rR\x03gid\"e\n" +
 	"\n" +
 	"ObjectLock\x12-\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x19.coppice.record.RetentionR\x04mode\x12\x12\n" +
 	"\x04days\x18\x02 \x01(\x05R\x04days\x12\x14\n" +
-	"\x05years\x18\x03 \x01(\x05R\x05years\"\x87\x01\n" +
+	"\x05years\x18\x03 \x01(\x05R\x05years\"\xbb\x01\n" +
 	"\bSettings\x12\x1b\n" +
 	"\tmax_disks\x18\x01 \x01(\x03R\bmaxDisks\x12\x14\n" +
 	"\x05quota\x18\x02 \x01(\x03R\x05quota\x12.\n" +
 	"\x06bucket\x18\x03 \x01(\v2\x16.coppice.record.BucketR\x06bucket\x12\x18\n" +
-	"\aleaving\x18\x04 \x01(\bR\aleaving\"\x82\x01\n" +
+	"\aleaving\x18\x04 \x01(\bR\aleaving\x122\n" +
+	"\x15link_credentials_file\x18\x05 \x01(\tR\x13linkCredentialsFile\"\x82\x01\n" +
 	"\x06Bucket\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x12)\n" +
 	"\x10credentials_file\x18\x02 \x01(\tR\x0fcredentialsFile\x12\x19\n" +
@@ -2364,12 +2511,13 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\bbranches\x18\x03 \x01(\bR\bbranches\x12\x1b\n" +
 	"\tread_only\x18\x04 \x01(\bR\breadOnly\x12\x14\n" +
 	"\x05admin\x18\x05 \x01(\bR\x05admin\x12*\n" +
-	"\x11expires_unix_nano\x18\x06 \x01(\x03R\x0fexpiresUnixNano\"Y\n" +
+	"\x11expires_unix_nano\x18\x06 \x01(\x03R\x0fexpiresUnixNano\"s\n" +
 	"\x06Totals\x12\x1d\n" +
 	"\n" +
 	"next_inode\x18\x01 \x01(\x04R\tnextInode\x12\x16\n" +
 	"\x06inodes\x18\x02 \x01(\x03R\x06inodes\x12\x18\n" +
-	"\aorphans\x18\x03 \x01(\x03R\aorphans\"g\n" +
+	"\aorphans\x18\x03 \x01(\x03R\aorphans\x12\x18\n" +
+	"\avisited\x18\x04 \x01(\x04R\avisited\"g\n" +
 	"\x05Range\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x03R\x06offset\x12\x16\n" +
@@ -2412,7 +2560,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\rSTANDING_HELD\x10\x00\x12\x13\n" +
 	"\x0fSTANDING_LAPSED\x10\x01\x12\x16\n" +
 	"\x12STANDING_FORFEITED\x10\x02\x12\x14\n" +
-	"\x10STANDING_EVICTED\x10\x03*]\n" +
+	"\x10STANDING_EVICTED\x10\x03*l\n" +
 	"\x04Kind\x12\x14\n" +
 	"\x10KIND_UNSPECIFIED\x10\x00\x12\x0e\n" +
 	"\n" +
@@ -2421,7 +2569,8 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"KIND_BLOCK\x10\x02\x12\x0f\n" +
 	"\vKIND_TENANT\x10\x03\x12\x0e\n" +
 	"\n" +
-	"KIND_TOKEN\x10\x04*R\n" +
+	"KIND_TOKEN\x10\x04\x12\r\n" +
+	"\tKIND_LINK\x10\x05*R\n" +
 	"\n" +
 	"Versioning\x12\x12\n" +
 	"\x0eVERSIONING_OFF\x10\x00\x12\x16\n" +
@@ -2449,7 +2598,7 @@ func file_engine_internal_record_record_proto_rawDescGZIP() []byte {
 }
 
 var file_engine_internal_record_record_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_engine_internal_record_record_proto_goTypes = []any{
 	(Standing)(0),       // 0: coppice.record.Standing
 	(Kind)(0),           // 1: coppice.record.Kind
@@ -2469,17 +2618,18 @@ var file_engine_internal_record_record_proto_goTypes = []any{
 	(*Leases)(nil),      // 15: coppice.record.Leases
 	(*Receipt)(nil),     // 16: coppice.record.Receipt
 	(*Entry)(nil),       // 17: coppice.record.Entry
-	(*ObjectLock)(nil),  // 18: coppice.record.ObjectLock
-	(*Settings)(nil),    // 19: coppice.record.Settings
-	(*Bucket)(nil),      // 20: coppice.record.Bucket
-	(*Token)(nil),       // 21: coppice.record.Token
-	(*Totals)(nil),      // 22: coppice.record.Totals
-	(*Range)(nil),       // 23: coppice.record.Range
-	(*Addr)(nil),        // 24: coppice.record.Addr
-	(*Position)(nil),    // 25: coppice.record.Position
-	(*State)(nil),       // 26: coppice.record.State
-	(*Commit)(nil),      // 27: coppice.record.Commit
-	(*Applied)(nil),     // 28: coppice.record.Applied
+	(*Link)(nil),        // 18: coppice.record.Link
+	(*ObjectLock)(nil),  // 19: coppice.record.ObjectLock
+	(*Settings)(nil),    // 20: coppice.record.Settings
+	(*Bucket)(nil),      // 21: coppice.record.Bucket
+	(*Token)(nil),       // 22: coppice.record.Token
+	(*Totals)(nil),      // 23: coppice.record.Totals
+	(*Range)(nil),       // 24: coppice.record.Range
+	(*Addr)(nil),        // 25: coppice.record.Addr
+	(*Position)(nil),    // 26: coppice.record.Position
+	(*State)(nil),       // 27: coppice.record.State
+	(*Commit)(nil),      // 28: coppice.record.Commit
+	(*Applied)(nil),     // 29: coppice.record.Applied
 }
 var file_engine_internal_record_record_proto_depIdxs = []int32{
 	6,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
@@ -2488,7 +2638,7 @@ var file_engine_internal_record_record_proto_depIdxs = []int32{
 	14, // 3: coppice.record.Op.rollback:type_name -> coppice.record.Rollback
 	16, // 4: coppice.record.Op.receipt:type_name -> coppice.record.Receipt
 	17, // 5: coppice.record.Put.entry:type_name -> coppice.record.Entry
-	22, // 6: coppice.record.Edit.totals:type_name -> coppice.record.Totals
+	23, // 6: coppice.record.Edit.totals:type_name -> coppice.record.Totals
 	8,  // 7: coppice.record.Edit.step:type_name -> coppice.record.Step
 	10, // 8: coppice.record.Lease.terms:type_name -> coppice.record.Terms
 	8,  // 9: coppice.record.Lease.recent:type_name -> coppice.record.Step
@@ -2501,29 +2651,30 @@ var file_engine_internal_record_record_proto_depIdxs = []int32{
 	9,  // 16: coppice.record.Leases.leases:type_name -> coppice.record.Lease
 	14, // 17: coppice.record.Leases.rollbacks:type_name -> coppice.record.Rollback
 	1,  // 18: coppice.record.Entry.kind:type_name -> coppice.record.Kind
-	19, // 19: coppice.record.Entry.settings:type_name -> coppice.record.Settings
-	21, // 20: coppice.record.Entry.token:type_name -> coppice.record.Token
+	20, // 19: coppice.record.Entry.settings:type_name -> coppice.record.Settings
+	22, // 20: coppice.record.Entry.token:type_name -> coppice.record.Token
 	2,  // 21: coppice.record.Entry.versioning:type_name -> coppice.record.Versioning
-	18, // 22: coppice.record.Entry.object_lock:type_name -> coppice.record.ObjectLock
-	3,  // 23: coppice.record.ObjectLock.mode:type_name -> coppice.record.Retention
-	20, // 24: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
-	17, // 25: coppice.record.State.entry:type_name -> coppice.record.Entry
-	22, // 26: coppice.record.State.totals:type_name -> coppice.record.Totals
-	23, // 27: coppice.record.State.root:type_name -> coppice.record.Range
-	15, // 28: coppice.record.State.leases:type_name -> coppice.record.Leases
-	16, // 29: coppice.record.State.receipts:type_name -> coppice.record.Receipt
-	25, // 30: coppice.record.Commit.base:type_name -> coppice.record.Position
-	25, // 31: coppice.record.Commit.position:type_name -> coppice.record.Position
-	26, // 32: coppice.record.Commit.states:type_name -> coppice.record.State
-	26, // 33: coppice.record.Commit.unchanged:type_name -> coppice.record.State
-	25, // 34: coppice.record.Applied.position:type_name -> coppice.record.Position
-	25, // 35: coppice.record.Applied.end:type_name -> coppice.record.Position
-	24, // 36: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
-	37, // [37:37] is the sub-list for method output_type
-	37, // [37:37] is the sub-list for method input_type
-	37, // [37:37] is the sub-list for extension type_name
-	37, // [37:37] is the sub-list for extension extendee
-	0,  // [0:37] is the sub-list for field type_name
+	19, // 22: coppice.record.Entry.object_lock:type_name -> coppice.record.ObjectLock
+	18, // 23: coppice.record.Entry.link:type_name -> coppice.record.Link
+	3,  // 24: coppice.record.ObjectLock.mode:type_name -> coppice.record.Retention
+	21, // 25: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
+	17, // 26: coppice.record.State.entry:type_name -> coppice.record.Entry
+	23, // 27: coppice.record.State.totals:type_name -> coppice.record.Totals
+	24, // 28: coppice.record.State.root:type_name -> coppice.record.Range
+	15, // 29: coppice.record.State.leases:type_name -> coppice.record.Leases
+	16, // 30: coppice.record.State.receipts:type_name -> coppice.record.Receipt
+	26, // 31: coppice.record.Commit.base:type_name -> coppice.record.Position
+	26, // 32: coppice.record.Commit.position:type_name -> coppice.record.Position
+	27, // 33: coppice.record.Commit.states:type_name -> coppice.record.State
+	27, // 34: coppice.record.Commit.unchanged:type_name -> coppice.record.State
+	26, // 35: coppice.record.Applied.position:type_name -> coppice.record.Position
+	26, // 36: coppice.record.Applied.end:type_name -> coppice.record.Position
+	25, // 37: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
+	38, // [38:38] is the sub-list for method output_type
+	38, // [38:38] is the sub-list for method input_type
+	38, // [38:38] is the sub-list for extension type_name
+	38, // [38:38] is the sub-list for extension extendee
+	0,  // [0:38] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_record_proto_init() }
@@ -2537,7 +2688,7 @@ func file_engine_internal_record_record_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_record_proto_rawDesc), len(file_engine_internal_record_record_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   24,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -167,7 +167,7 @@ func (c *connection) hello(r request) {
 		c.answer(r, reply, nil, lease.Refusal)
 		return
 	}
-	reply.Welcome.ReadOnly, reply.Welcome.Era = lease.ReadOnly(), lease.Era()
+	reply.Welcome.ReadOnly, reply.Welcome.Era, reply.Welcome.CacheNanos = lease.ReadOnly(), lease.Era(), int64(lease.CacheTime())
 	c.lease.Store(lease)
 	c.answer(r, reply, nil, nil)
 	c.notify(lease)

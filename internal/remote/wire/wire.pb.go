@@ -696,6 +696,7 @@ type Welcome struct {
 	Applied       uint64                 `protobuf:"varint,2,opt,name=applied,proto3" json:"applied,omitempty"`
 	Results       map[uint64]uint64      `protobuf:"bytes,3,rep,name=results,proto3" json:"results,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	Era           int64                  `protobuf:"varint,4,opt,name=era,proto3" json:"era,omitempty"`
+	CacheNanos    int64                  `protobuf:"varint,5,opt,name=cache_nanos,json=cacheNanos,proto3" json:"cache_nanos,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -754,6 +755,13 @@ func (x *Welcome) GetResults() map[uint64]uint64 {
 func (x *Welcome) GetEra() int64 {
 	if x != nil {
 		return x.Era
+	}
+	return 0
+}
+
+func (x *Welcome) GetCacheNanos() int64 {
+	if x != nil {
+		return x.CacheNanos
 	}
 	return 0
 }
@@ -1590,12 +1598,14 @@ const file_internal_remote_wire_wire_proto_rawDesc = "" +
 	"\x06holder\x18\x04 \x01(\tR\x06holder\x12\x1b\n" +
 	"\tread_only\x18\x05 \x01(\bR\breadOnly\x12\x1c\n" +
 	"\texclusive\x18\x06 \x01(\bR\texclusive\x12\x14\n" +
-	"\x05force\x18\a \x01(\bR\x05force\"\xce\x01\n" +
+	"\x05force\x18\a \x01(\bR\x05force\"\xef\x01\n" +
 	"\aWelcome\x12\x1b\n" +
 	"\tread_only\x18\x01 \x01(\bR\breadOnly\x12\x18\n" +
 	"\aapplied\x18\x02 \x01(\x04R\aapplied\x12>\n" +
 	"\aresults\x18\x03 \x03(\v2$.coppice.remote.Welcome.ResultsEntryR\aresults\x12\x10\n" +
-	"\x03era\x18\x04 \x01(\x03R\x03era\x1a:\n" +
+	"\x03era\x18\x04 \x01(\x03R\x03era\x12\x1f\n" +
+	"\vcache_nanos\x18\x05 \x01(\x03R\n" +
+	"cacheNanos\x1a:\n" +
 	"\fResultsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x04R\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\x89\x01\n" +

@@ -1,0 +1,168 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"fmt"
+	"regexp"
+	"strings"
+	"time"
+
+	"connectrpc.com/connect"
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/backends/bucketurl"
+	"github.com/coppicefs/coppice/engine"
+)
+
+func isURL(text string) bool { return strings.Contains(text, "://") }
+
+func refreshFlag(cmd *cobra.Command, with string) *duration {
+	refresh := &duration{Duration: engine.DefaultRefresh}
+	cmd.Flags().Var(refresh, "refresh", "with "+with+", how long a change in the bucket may take to show")
+	return refresh
+}
+
+func linkOptions(url string, refresh *duration, readOnly bool) (*coppicev1.LinkOptions, error) {
+	if refresh.Duration < engine.MinRefresh {
+		return nil, usagef("--refresh is at least %v", engine.MinRefresh)
+	} else if !isURL(url) {
+		return nil, usagef("a link is a bucket's URL, such as s3://bucket/prefix")
+	}
+	return &coppicev1.LinkOptions{Url: strings.TrimSpace(url), Refresh: durationpb.New(refresh.Duration), ReadOnly: readOnly}, nil
+}
+
+var notInName = regexp.MustCompile(`[^a-z0-9]+`)
+
+// useLinkedDisk turns a mount of a bucket's URL into one of a linked disk.
+func (a *app) useLinkedDisk(ctx context.Context, spec *coppicev1.Mount, refresh *duration) error {
+	link, err := linkOptions(spec.GetRef(), refresh, spec.GetReadOnly())
+	if err != nil {
+		return err
+	}
+	d, err := a.linkedDisk(ctx, link)
+	if has := d.GetLink().GetRefresh().AsDuration(); err == nil && refresh.given && has != refresh.Duration {
+		return fmt.Errorf("the bucket's disk %q already exists, with --refresh %v; remove it first, or leave the flag out", d.GetName(), has)
+	}
+	spec.Ref = d.GetName()
+	return err
+}
+
+// linkedDisk returns a disk that is named after a bucket and linked to it, and makes that if need be.
+func (a *app) linkedDisk(ctx context.Context, link *coppicev1.LinkOptions) (*coppicev1.Disk, error) {
+	const longest = 50
+	_, path, _ := strings.Cut(bucketurl.Name(link.GetUrl()), "://")
+	name := notInName.ReplaceAllString(strings.ToLower(path), "-")
+	if name = cmp.Or(strings.Trim(name[max(0, len(name)-longest):], "-"), "bucket"); link.GetReadOnly() {
+		name += "-ro"
+	}
+	var err error
+	for _, name := range []string{name, fmt.Sprintf("%s-%.4x", name, sha256.Sum256([]byte(link.GetUrl())))} {
+		found, _ := a.client.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: name}) // creating it meets any error too
+		if has := found.GetDisk().GetLink(); !has.GetPrivate() && has.GetUrl() == link.GetUrl() {
+			return found.GetDisk(), nil
+		}
+		var made *coppicev1.CreateDiskResponse
+		if made, err = a.client.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Link: link}); connect.CodeOf(err) != connect.CodeAlreadyExists {
+			return made.GetDisk(), err
+		}
+	}
+	return nil, err
+}
+
+func (a *app) refresh() *cobra.Command {
+	return a.takes(&cobra.Command{
+		Use:   "refresh [DISK]",
+		Short: "Have a linked disk show its bucket as it is now",
+		Long: `Returns once a linked disk, or every one, shows all that others have changed in its bucket. That also
+happens by itself, within the disk's --refresh time.`,
+		Example: "  coppice refresh data",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			response, err := a.client.Refresh(cmd.Context(), &coppicev1.RefreshRequest{Disk: optionalArg(args, 0)})
+			if err != nil {
+				return err
+			}
+			return a.print(map[string]any{"refreshed": append([]string{}, response.GetDisks()...)}, func(p page) {
+				p.linef("Refreshed %s.", cmp.Or(strings.Join(response.GetDisks(), ", "), "nothing, since no disk is linked to a bucket"))
+			})
+		},
+	}, diskArg)
+}
+
+type link struct {
+	URL            string  `json:"url"`
+	RefreshSeconds float64 `json:"refresh_seconds"`
+	ReadOnly       bool    `json:"read_only"`
+	Private        bool    `json:"private"`
+}
+
+// linkStatus is what only the status of one disk says.
+type linkStatus struct {
+	link
+	Pending   int64      `json:"pending"`
+	Conflicts []conflict `json:"conflicts"`
+	Skipped   []skipped  `json:"skipped"`
+	Fault     string     `json:"fault"`
+}
+
+type conflict struct {
+	Path   string    `json:"path"`
+	KeptAs string    `json:"kept_as"`
+	Time   time.Time `json:"time"`
+}
+
+type skipped struct {
+	Key string `json:"key"`
+	Why string `json:"why"`
+}
+
+func linkOf(l *coppicev1.Link) *link {
+	if l == nil {
+		return nil
+	}
+	return &link{l.GetUrl(), l.GetRefresh().AsDuration().Seconds(), l.GetReadOnly(), l.GetPrivate()}
+}
+
+func linkStatusOf(l *coppicev1.Link) *linkStatus {
+	if l == nil {
+		return nil
+	}
+	return &linkStatus{
+		link: *linkOf(l), Pending: l.GetPending(), Fault: l.GetFault(),
+		Conflicts: listOf(l.GetConflicts(), func(c *coppicev1.Conflict) conflict {
+			return conflict{string(c.GetPath()), string(c.GetKeptAs()), c.GetTime().AsTime()}
+		}),
+		Skipped: listOf(l.GetSkipped(), func(s *coppicev1.SkippedKey) skipped { return skipped{string(s.GetKey()), s.GetWhy()} }),
+	}
+}
+
+func (l *link) summary() string {
+	switch name := bucketurl.Name(l.URL); {
+	case l.Private:
+		return "private branch of " + name
+	case l.ReadOnly:
+		return "read-only view of " + name
+	default:
+		return "view of " + name
+	}
+}
+
+func (l *linkStatus) print(p page) {
+	if !l.Private {
+		p.row("Refresh", time.Duration(l.RefreshSeconds*float64(time.Second)))
+		p.row("Write-back", map[bool]string{true: "up to date", false: count(int32(l.Pending), "change") + " pending"}[l.Pending == 0])
+	}
+	for _, c := range l.Conflicts {
+		outcome := "theirs stands, and this disk had no bytes of its own for it"
+		if c.KeptAs != "" {
+			outcome = "theirs has the name, and this disk's is " + c.KeptAs
+		}
+		p.row("CONFLICT", c.Path+" was changed in the bucket too; "+outcome)
+	}
+	for _, s := range l.Skipped {
+		p.row("Skipped", fmt.Sprintf("%.120q: %s", s.Key, s.Why))
+	}
+}

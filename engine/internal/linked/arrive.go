@@ -1,0 +1,99 @@
+package linked
+
+import (
+	"cmp"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// This file records the writes that have reached the bucket.
+
+// settle finds out how a write to a key ended whose reply was lost. It holds the key.
+func (j *job) settle(key string) error {
+	known, err := j.known(key)
+	if known.GetNonce() != "" {
+		_, _, err = j.observe(key)
+	}
+	return err
+}
+
+// observe returns what the disk knows of a key, and what the bucket has there now. It takes an unknown key to
+// have nothing, which the condition of a write then tests. It holds the key.
+func (j *job) observe(key string) (known *record.Known, current *backends.Entry, err error) {
+	if known, err = j.known(key); known == nil {
+		return nil, nil, err
+	} else if current, err = j.bucket.describe(j.ctx, key); err != nil {
+		return nil, nil, err
+	}
+	if st, ours := stampOf(current, known.GetNonce()); ours {
+		if err := j.arrived(known, plainOf(*current), st); err != nil {
+			return nil, nil, err
+		}
+		known, err = j.known(key)
+	}
+	return known, current, err
+}
+
+// arrived records that an object has replaced what was known at its key. If that was its file's source, or the file
+// has left its source's key, the new object takes over as the source.
+func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
+	key := object.GetKey()
+	s, err := j.standing(st.ino)
+	if err != nil {
+		return err
+	}
+	known := &record.Known{Object: object, Inode: uint64(st.ino), Changes: st.changes, Look: st.look, Since: filesys.Never, Ours: was.GetOurs()}
+	source := s.Source.GetObject()
+	var left *record.Known // that of the source
+	switch {
+	case st.extends:
+		source = was.GetObject()
+		known.Since, err = j.forward(j.ctx, st.ino, source, was.GetSince(), object, "")
+	case source != nil && source.GetKey() != key && !s.Wants(source.GetKey()):
+		if left, err = j.known(source.GetKey()); filesys.IDOf(left.GetObject()) != filesys.IDOf(source) {
+			left = nil
+		}
+		if err == nil {
+			known.Since, err = j.forward(j.ctx, st.ino, source, left.GetSince(), object, "")
+		}
+	default:
+		source = nil
+	}
+	if err != nil {
+		return err
+	}
+	defer j.Untidy()
+	return j.edit(func(t *filesys.Txn) error {
+		s, err := t.Standing(st.ino)
+		if err != nil {
+			return err
+		}
+		if source != nil && filesys.IDOf(s.Source.GetObject()) == filesys.IDOf(source) {
+			t.SetSource(st.ino, &record.Source{Object: object, Changes: st.changes})
+		}
+		if left != nil {
+			err = superseded(t, left)
+		}
+		if s.Matches(known) && s.Size >= j.sizes.Release && s.Allocated >= s.Size && len(s.Routes) == 1 && !t.BeingWritten(st.ino) {
+			_, clock := j.host.Ticks()
+			known.Since = min(known.GetSince(), clock)
+			t.Release(s, object)
+		}
+		t.DropKnown(was)
+		t.SetKnown(known)
+		j.watches.touch(key)
+		return cmp.Or(err, t.QueueNow(filesys.Ino(was.GetInode())), t.QueueNow(st.ino))
+	})
+}
+
+// superseded notes that an object's bytes need not be kept, since it has a successor.
+func superseded(t *filesys.Txn, was *record.Known) error {
+	known, err := t.Known(was.GetObject().GetKey())
+	if known != nil && filesys.IDOf(known.GetObject()) == filesys.IDOf(was.GetObject()) {
+		known.Since = filesys.Never
+		t.SetKnown(known)
+	}
+	return err
+}

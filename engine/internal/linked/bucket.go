@@ -1,0 +1,188 @@
+package linked
+
+import (
+	"context"
+	"errors"
+	"sync"
+	"time"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+const (
+	// patience is how long a caller waits for a bucket that answers nothing, and shortPatience how long if
+	// it is known to be failing, or if there is an old answer to go by.
+	patience      = 20 * time.Second
+	shortPatience = 3 * time.Second
+	// reconnectTime is how often credentials are read again while the bucket refuses them.
+	reconnectTime = 2 * time.Second
+)
+
+// bucket makes a link's requests, and knows how they are going.
+type bucket struct {
+	link *Link
+
+	mu       sync.Mutex
+	current  *connection
+	answered time.Time
+	failure  error // of the last request to read, if that failed
+}
+
+type connection struct {
+	backends.Origin
+	opened time.Time
+	users  sync.WaitGroup
+}
+
+func (b *bucket) connect() (*connection, error) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if err := b.link.ended.Err(); err != nil {
+		return nil, err
+	} else if b.current == nil {
+		origin, err := b.link.host.Open()
+		if err != nil {
+			return nil, err
+		}
+		b.current = &connection{Origin: origin, opened: time.Now()}
+	}
+	b.current.users.Add(1)
+	return b.current, nil
+}
+
+// disconnect lets go of a connection, or with nil of any.
+func (b *bucket) disconnect(only *connection) {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if c := b.current; c != nil && (only == nil || c == only) {
+		b.current = nil
+		go func() {
+			c.users.Wait()
+			_ = c.Close() // it holds nothing unsent
+		}()
+	}
+}
+
+// isAnswer reports whether an error only says what a key holds.
+func isAnswer(err error) bool {
+	return errors.Is(err, backends.ErrNotFound) || errors.Is(err, backends.ErrCondition)
+}
+
+// do makes one request. Its failure matches ErrBucket, and whatever the provider's does.
+func (b *bucket) do(ctx context.Context, reads bool, request func(context.Context, backends.Origin) error) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	defer context.AfterFunc(b.link.ended, cancel)()
+	c, err := b.connect()
+	if err == nil {
+		err = request(ctx, c)
+		if c.users.Done(); errors.Is(err, backends.ErrDenied) && time.Since(c.opened) > reconnectTime {
+			b.disconnect(c)
+		}
+	}
+	if errors.Is(err, context.Canceled) {
+		return errs.New(errs.ErrClosed, "the request to %s was given up: %w", b.link.name, err)
+	} else if errors.Is(err, context.DeadlineExceeded) {
+		err = errSilent
+	}
+	if err != nil {
+		err = errs.New(errs.ErrBucket, "%s: %w", b.link.name, err)
+	}
+
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	if err == nil || isAnswer(err) || errors.Is(err, backends.ErrRefused) {
+		b.answered, b.failure = time.Now(), nil
+	} else if reads {
+		b.failure = err
+	}
+	return err
+}
+
+var errSilent = errors.New("the bucket does not answer")
+
+// trouble is why the bucket cannot be read, if that is so.
+func (b *bucket) trouble() error {
+	b.mu.Lock()
+	defer b.mu.Unlock()
+	return b.failure
+}
+
+func (b *bucket) patience() time.Duration {
+	if b.trouble() != nil {
+		return shortPatience
+	}
+	return patience
+}
+
+// await waits for requests in the background, for as long as the bucket answers any within a time.
+func (b *bucket) await(ctx context.Context, done <-chan struct{}, silence time.Duration) error {
+	for timer := time.NewTimer(silence); ; {
+		select {
+		case <-done:
+			timer.Stop()
+			return nil
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		case <-timer.C:
+		}
+		b.mu.Lock()
+		left := silence - time.Since(b.answered)
+		if left <= 0 && b.failure == nil {
+			b.failure = errs.New(errs.ErrBucket, "%s: %w", b.link.name, errSilent)
+		}
+		failure := b.failure
+		if b.mu.Unlock(); left <= 0 {
+			return failure
+		}
+		timer.Reset(left)
+	}
+}
+
+// ask is do for a small request that reads.
+func (b *bucket) ask(ctx context.Context, request func(context.Context, backends.Origin) error) error {
+	ctx, cancel := context.WithTimeout(ctx, patience)
+	defer cancel()
+	return b.do(ctx, true, request)
+}
+
+func (b *bucket) browse(ctx context.Context, q backends.Query) (page backends.Listing, err error) {
+	err = b.ask(ctx, func(ctx context.Context, o backends.Origin) (err error) {
+		page, err = o.Browse(ctx, q)
+		return err
+	})
+	return page, err
+}
+
+// describe returns nil for a key that has no object.
+func (b *bucket) describe(ctx context.Context, key string) (*backends.Entry, error) {
+	var e backends.Entry
+	err := b.ask(ctx, func(ctx context.Context, o backends.Origin) (err error) {
+		e, err = o.Describe(ctx, key)
+		return err
+	})
+	if errors.Is(err, backends.ErrNotFound) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	return &e, nil
+}
+
+func (b *bucket) read(ctx context.Context, object *record.Plain, offset int64, p []byte) error {
+	return b.do(ctx, true, func(ctx context.Context, o backends.Origin) error { return o.Read(ctx, entryOf(object), offset, p) })
+}
+
+func (b *bucket) write(ctx context.Context, w backends.Write) (e backends.Entry, err error) {
+	err = b.do(ctx, false, func(ctx context.Context, o backends.Origin) (err error) {
+		e, err = o.Write(ctx, w)
+		return err
+	})
+	return e, err
+}
+
+func (b *bucket) remove(ctx context.Context, e *backends.Entry) error {
+	return b.do(ctx, false, func(ctx context.Context, o backends.Origin) error { return o.Remove(ctx, e.Key, e.Version) })
+}

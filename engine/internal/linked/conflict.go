@@ -1,0 +1,83 @@
+package linked
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"path"
+	"strings"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// This file is what write-back does when an outsider has come first.
+
+func dirOf(route filesys.Route) filesys.Ino {
+	if len(route) == 1 {
+		return filesys.Root
+	}
+	return route[len(route)-2].Ino
+}
+
+// stepAside leaves a key to the outsider's version, and gives the disk's own another name beside it.
+func (j *job) stepAside(known *record.Known) error {
+	key := known.GetObject().GetKey()
+	defer j.diskVisitor().Expire()
+	return cmp.Or(j.disk.Edit(j.ctx, Change{Effect: Made}, func(t *filesys.Txn) error {
+		s, err := t.Standing(j.ino)
+		for _, route := range s.Routes {
+			if route.Key() != key {
+				continue
+			}
+			dir, name := dirOf(route), route[len(route)-1].Name
+			aside, err := freeName(t, dir, key)
+			j.forget(t, known)
+			return cmp.Or(err, t.Rename(dir, name, dir, aside, filesys.NoReplace), t.AddConflict(key, j.ino, aside))
+		}
+		return err
+	}), errOvertaken)
+}
+
+// freeName makes "report.conflict-20260102-150405.txt" of "report.txt".
+func freeName(t *filesys.Txn, dir filesys.Ino, key string) (string, error) {
+	const longestExtension = 16
+	folder, name := path.Split(key)
+	extension := path.Ext(name)
+	if extension == name || len(extension) > longestExtension {
+		extension = ""
+	}
+	mark := ".conflict-" + t.Now.UTC().Format("20060102-150405")
+	for suffix, n := mark+extension, 2; ; suffix, n = fmt.Sprintf("%s-%d%s", mark, n, extension), n+1 {
+		stem := strings.TrimSuffix(name, extension)
+		room := max(0, min(filesys.MaxName, filesys.MaxKey-len(folder))-len(suffix))
+		aside := strings.ToValidUTF8(stem[:min(len(stem), room)], "") + suffix
+		if _, err := t.Lookup(dir, aside); errors.Is(err, errs.ErrNotFound) {
+			return aside, nil
+		} else if err != nil {
+			return "", err
+		}
+	}
+}
+
+var errPartlyGone = errs.New(errs.ErrStale,
+	"somebody else replaced or deleted the object that holds the rest of this file; save what was written to it, and remove it")
+
+// takeIn copies the inode's remote bytes in. If an outsider has taken those away, a file with none of its own
+// goes too, since it was only their object under another name or mode.
+func (j *job) takeIn() error {
+	if err := j.diskVisitor().takeInAll(j.ctx, j.ino); !errors.Is(err, ErrGone) {
+		return err
+	}
+	return cmp.Or(j.disk.Edit(j.ctx, Change{Effect: Made}, func(t *filesys.Txn) error {
+		s, err := t.Standing(j.ino)
+		if err != nil || s.Source == nil || len(s.Routes) == 0 {
+			return err
+		} else if object := s.Source.GetObject(); !s.Extends(s.Source.GetChanges()) || s.Size != object.GetSize() || t.BeingWritten(j.ino) {
+			return errPartlyGone
+		}
+		route := s.Routes[0]
+		return cmp.Or(t.Remove(dirOf(route), route[len(route)-1].Name, false), t.AddConflict(s.Source.GetObject().GetKey(), 0, ""))
+	}), errOvertaken)
+}

@@ -1,0 +1,117 @@
+package linked
+
+import (
+	"context"
+	"errors"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sync/errgroup"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// maxParallel is how many small requests one caller makes at a time.
+const maxParallel = 2*neighbourhood + 1
+
+func inParallel(n int, do func(i int) error) error {
+	var group errgroup.Group
+	group.SetLimit(maxParallel)
+	for i := range n {
+		group.Go(func() error { return do(i) })
+	}
+	return group.Wait()
+}
+
+// describe gives an inode its traits, which S3 leaves out of listings. If more are likely to be wanted, it
+// gives those beside it theirs too.
+func (v *Visitor) describe(ctx context.Context, ino filesys.Ino) error {
+	inodes := []filesys.Ino{ino}
+	if v.misses.traits.near(ino) {
+		for other := range around(ino) {
+			inodes = append(inodes, other)
+		}
+	}
+	failures, err := v.describeAll(ctx, inodes)
+	if err != nil {
+		return err
+	}
+	return failures[0]
+}
+
+// describeAll returns why each could not be described, and an error if none could.
+func (v *Visitor) describeAll(ctx context.Context, inodes []filesys.Ino) (failures []error, err error) {
+	sketches, found, failures := make([]*record.Plain, len(inodes)), make([]filesys.Found, len(inodes)), make([]error, len(inodes))
+	if err := v.tree().Read(func(view filesys.View) (err error) {
+		for i := 0; i < len(inodes) && err == nil; i++ {
+			sketches[i], err = view.Sketch(inodes[i])
+		}
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	_ = inParallel(len(inodes), func(i int) error {
+		if sketches[i] != nil {
+			found[i], failures[i] = v.flesh(ctx, sketches[i])
+		}
+		return nil
+	})
+	return failures, v.tree().Edit(ctx, Change{Effect: Learnt}, func(t *filesys.Txn) (err error) {
+		for i := 0; i < len(inodes) && err == nil; i++ {
+			if sketches[i] != nil && failures[i] == nil {
+				err = t.Flesh(inodes[i], found[i])
+			}
+		}
+		return err
+	})
+}
+
+// flesh finds the traits of one version of an object. One that has gone keeps the defaults.
+func (v *Visitor) flesh(ctx context.Context, o *record.Plain) (f filesys.Found, err error) {
+	l, isFolder := v.link, filesys.IsFolder(o.GetKey())
+	if isFolder {
+		o = l.folder(o.GetKey())
+	}
+	f = filesys.Found{Plain: l.sketch(o).Plain}
+	current, err := l.bucket.describe(ctx, o.GetKey())
+	switch {
+	case err != nil && !errors.Is(err, backends.ErrRefused): // as an object with a key of its own is
+		return f, err
+	case current != nil && (isFolder || tagOf(current) == o.GetTag()):
+		f = l.found(*current)
+	case err == nil && !isFolder && v.live():
+		v.Expire()
+	}
+	if !v.live() { // afterwards, since the past is written before the bucket is
+		held, err := get(l.host.Past(), func(view filesys.View) (*record.Plain, error) {
+			held, _, err := before(view, o.GetKey(), v.asOf)
+			return held, err
+		})
+		if err != nil {
+			return f, err
+		} else if held.GetTraits() != nil && (isFolder || held.GetTag() == o.GetTag()) {
+			f.Plain = held
+		}
+	}
+	if isSymlink(f.Plain) {
+		return l.withTarget(ctx, f)
+	}
+	return f, nil
+}
+
+// withTarget reads a symbolic link's. An object that cannot be one stays a file.
+func (l *Link) withTarget(ctx context.Context, f filesys.Found) (filesys.Found, error) {
+	if 0 < f.GetSize() && f.GetSize() <= filesys.MaxTarget {
+		target := make([]byte, f.GetSize())
+		if err := l.ReadAt(ctx, f.Plain, target, 0); err != nil && !errors.Is(err, ErrGone) {
+			return f, err
+		} else if err == nil && !strings.Contains(string(target), "\x00") {
+			f.Target = string(target)
+			return f, nil
+		}
+	}
+	f.Traits.Mode = syscall.S_IFREG | 0o644
+	return f, nil
+}

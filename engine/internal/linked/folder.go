@@ -1,0 +1,229 @@
+package linked
+
+import (
+	"cmp"
+	"errors"
+	"strings"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// This file writes directories back. A folder needs no object, so most of it makes no request.
+
+// placeFolders gives each directory on a route the folder of its path, from the top down.
+func (j *job) placeFolders(route filesys.Route) error {
+	for i, e := range route {
+		if err := j.withKey(route[:i+1].Key(), func(key string) error { return j.claim(e.Ino, key) }); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// claim makes a folder a directory's. Whatever that, or the folder's last directory, has yet to list is listed
+// first, while it is still where they expect it.
+func (j *job) claim(dir filesys.Ino, key string) error {
+	known, errKnown := j.known(key)
+	source, errSource := get(j.disk, func(v filesys.View) (*record.Source, error) { return v.Source(dir) })
+	if err := cmp.Or(errKnown, errSource); err != nil || filesys.Ino(known.GetInode()) == dir && source.GetObject().GetKey() == key {
+		return err
+	} else if file, err := j.known(strings.TrimSuffix(key, "/")); err != nil || file != nil && !j.impatient {
+		return cmp.Or(err, errWaiting)
+	}
+	for _, ino := range []filesys.Ino{dir, filesys.Ino(known.GetInode())} {
+		if err := j.visitWholly(ino); err != nil {
+			return err
+		}
+	}
+	if known == nil {
+		if err := j.remember(j.ctx, key, nil); err != nil {
+			return err
+		}
+	}
+	began := j.diskVisitor().beginCheck()
+	defer j.diskVisitor().listed(dir, began, 1, true)
+	return j.edit(func(t *filesys.Txn) error {
+		if at, err := t.At(key); at != dir {
+			return cmp.Or(err, errOvertaken)
+		}
+		folder := j.folder(key)
+		claimed, err := t.Known(key)
+		if claimed == nil {
+			claimed = &record.Known{Object: folder, Look: filesys.Look(j.defaultTraits(folder))}
+		} else {
+			t.DropKnown(claimed)
+			err = t.QueueNow(filesys.Ino(claimed.GetInode()))
+		}
+		claimed.Inode, j.queued = uint64(dir), j.queued || source != nil
+		t.SetKnown(claimed)
+		t.SetSource(dir, &record.Source{Object: j.folder(key), Listed: true, Moving: source != nil})
+		j.watches.touch(key)
+		return cmp.Or(err, t.QueueNow(dir))
+	})
+}
+
+func (j *job) visitWholly(dir filesys.Ino) error {
+	s, err := j.standing(dir)
+	if err != nil || s.Source == nil || s.Links == 0 {
+		return err
+	} else if s.Sketch {
+		err = j.diskVisitor().describe(j.ctx, dir)
+	}
+	if err != nil || s.Source.GetListed() {
+		return err
+	}
+	return j.diskVisitor().await(j.ctx, errand{filesys.NeedListing, place{dir: dir}, 0}, patience)
+}
+
+// placeDirectory is the part of a directory's own job that is about where it is now.
+func (j *job) placeDirectory(route filesys.Route) error {
+	if err := j.placeFolders(route); err != nil {
+		return err
+	} else if err := j.queueEntries(route.Key()); err != nil {
+		return err
+	}
+	return j.withKey(route.Key(), j.mark)
+}
+
+// queueEntries adds to the queue all that a directory has taken along to a new folder.
+func (j *job) queueEntries(key string) (err error) {
+	for after, more := filesys.Cookie(0), true; more && err == nil; {
+		var entries []filesys.DirEntry
+		err = j.edit(func(t *filesys.Txn) error {
+			source, err := t.Source(j.ino)
+			if entries = nil; err != nil || !source.GetMoving() {
+				return err
+			} else if source.GetObject().GetKey() != key {
+				return errOvertaken
+			} else if entries, err = t.ReadDir(j.ino, after, queueBatch); len(entries) < queueBatch {
+				source.Moving = false
+				t.SetSource(j.ino, source)
+			}
+			for _, e := range entries {
+				err, j.queued = cmp.Or(err, t.QueueNow(e.Ino)), true
+			}
+			return err
+		})
+		if more = len(entries) == queueBatch; more {
+			after = entries[len(entries)-1].Cookie
+		}
+	}
+	return err
+}
+
+// lacksMarker reports whether nothing in the bucket shows an empty directory.
+func lacksMarker(s filesys.Standing, known *record.Known) bool {
+	return s.Size == 0 && known.GetObject().GetTag() == ""
+}
+
+// mark writes a directory's marker if it is empty, if its traits are not those in the bucket, or if it had one
+// where it came from. It holds the key.
+func (j *job) mark(key string) error {
+	s, err := j.standing(j.ino)
+	if err == nil && s.Size == 0 && !s.Source.GetListed() { // it may only seem empty
+		err = j.diskVisitor().list(j.ctx, j.ino, 1)
+		if s, _ = j.standing(j.ino); err == nil && s.Size == 0 {
+			err = j.visitWholly(j.ino)
+		}
+		return cmp.Or(err, errOvertaken)
+	}
+	known, failure := j.known(key)
+	if err = cmp.Or(err, failure); err != nil || !s.Wants(key) || !s.Owns(known) {
+		return cmp.Or(err, errOvertaken)
+	}
+	former, err := j.formerMarker(s, key)
+	if err != nil || s.Matches(known) && !lacksMarker(s, known) && (former == nil || known.GetObject().GetTag() != "") {
+		return err
+	}
+
+	current, err := j.bucket.describe(j.ctx, key)
+	if err != nil {
+		return err
+	}
+	traits := filesys.TraitsOf(s.Attr)
+	if current == nil || current.Size == 0 { // one with content is somebody's data
+		w := backends.Write{Key: key, Body: backends.Text(""), When: backends.Condition{Absent: current == nil, Version: backends.Version(tagOf(current))}}
+		if w.Headers.ContentType = "application/x-directory"; cmp.Or(current, former) != nil {
+			w.Properties = *cmp.Or(current, former).Properties
+		}
+		w.Properties = withTraits(w.Properties, traits, true)
+		if err := j.beforeMarkerChanges(key, current); err != nil {
+			return err
+		}
+		stored, err := j.bucket.write(j.ctx, w)
+		if current = &stored; err != nil {
+			return err
+		}
+	}
+	known.Object, known.Look = plainOf(*current), filesys.Look(traits)
+	return j.edit(func(t *filesys.Txn) error {
+		t.SetKnown(known)
+		j.watches.touch(key)
+		return nil
+	})
+}
+
+// formerMarker returns one that a directory has left behind, or nil.
+func (j *job) formerMarker(s filesys.Standing, key string) (*backends.Entry, error) {
+	for _, other := range s.Placed {
+		if known, err := j.known(other); err != nil {
+			return nil, err
+		} else if other != key && s.Owns(known) && known.GetObject().GetTag() != "" {
+			return j.bucket.describe(j.ctx, other)
+		}
+	}
+	return nil, nil
+}
+
+func (j *job) beforeMarkerChanges(key string, current *backends.Entry) error {
+	held := j.sketch(j.folder(key)).Plain
+	if current != nil {
+		held = j.found(*current).Plain
+	}
+	if err := j.remember(j.ctx, key, held); err != nil {
+		return err
+	}
+	return j.host.Sync()
+}
+
+// removeFolder gives up a folder that the directory has left, once all that was in it has.
+func (j *job) removeFolder(key string) error {
+	heir, err := get(j.disk, func(v filesys.View) (filesys.Route, error) {
+		ino, err := v.At(key)
+		if ino == 0 || ino == j.ino {
+			return nil, err
+		}
+		return v.Route(ino)
+	})
+	if err == nil {
+		err = j.placeFolders(heir)
+	}
+	if err != nil {
+		return err
+	}
+	return j.withKey(key, j.unmark)
+}
+
+func (j *job) unmark(key string) error {
+	if ours, err := j.mayVacate(key); !ours {
+		return err
+	}
+	inside, err := get(j.disk, func(v filesys.View) ([]string, error) { return v.KnownIn(key, "", 1) })
+	if err != nil || len(inside) > 0 {
+		return cmp.Or(err, errWaiting)
+	}
+	current, err := j.bucket.describe(j.ctx, key)
+	if err == nil {
+		err = j.beforeMarkerChanges(key, current)
+	}
+	if err == nil && current != nil && current.Size == 0 {
+		err = j.bucket.remove(j.ctx, current)
+	}
+	known, failure := j.known(key)
+	if err = errors.Join(err, failure); err != nil || known == nil {
+		return err
+	}
+	return j.edit(func(t *filesys.Txn) error { j.forget(t, known); return nil })
+}

@@ -1,0 +1,140 @@
+package linked
+
+import (
+	"context"
+	"errors"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+var (
+	// errOvertaken starts a job again, since the disk or the bucket has changed under it.
+	errOvertaken = errors.New("it changed meanwhile")
+	// errWaiting leaves an inode in the queue, until another's job has made way.
+	errWaiting = errors.New("it waits for another file")
+)
+
+// job makes the bucket match one inode: it puts the keys that the inode should have, and then removes those
+// that it should not. Each step goes by what the tree says then, so a job can stop anywhere and start again.
+type job struct {
+	*Link
+	ctx  context.Context
+	disk Disk
+	ino  filesys.Ino
+	// impatient lets an object and a folder have the same name for a while, which some stores show badly.
+	impatient bool
+	queued    bool // it has added other inodes to the queue
+}
+
+func (j *job) run() error {
+	const tries = 6
+	for range tries {
+		s, err := j.standing(j.ino)
+		if err == nil && s.Sketch {
+			err = j.diskVisitor().await(j.ctx, errand{need: filesys.NeedTraits, place: place{dir: j.ino}}, patience)
+			if err == nil {
+				continue
+			}
+		} else if err == nil {
+			err = j.reconcile(s)
+		}
+		if !errors.Is(err, errOvertaken) && !errors.Is(err, backends.ErrCondition) {
+			return named(s, err)
+		}
+	}
+	return errWaiting
+}
+
+func (j *job) reconcile(s filesys.Standing) error {
+	for _, key := range s.Placed {
+		if err := j.withKey(key, j.settle); err != nil {
+			return err
+		}
+	}
+	for _, route := range s.Routes {
+		if err := j.place(route); err != nil {
+			return err
+		}
+	}
+	for _, key := range s.Placed {
+		if !s.Wants(key) {
+			if err := j.vacate(key); err != nil {
+				return err
+			}
+		}
+	}
+	return j.edit(j.finish)
+}
+
+func (j *job) place(route filesys.Route) error {
+	key := route.Key()
+	if err := filesys.CheckKey(key); err != nil {
+		return err
+	} else if filesys.IsFolder(key) {
+		return j.placeDirectory(route)
+	} else if err := j.placeFolders(route[:len(route)-1]); err != nil {
+		return err
+	}
+	return j.withKey(key, j.put)
+}
+
+func (j *job) vacate(key string) error {
+	if filesys.IsFolder(key) {
+		return j.removeFolder(key)
+	}
+	return j.withKey(key, j.remove)
+}
+
+// finish takes the inode out of the queue, unless it has changed again.
+func (j *job) finish(t *filesys.Txn) error {
+	s, err := t.Standing(j.ino)
+	if err != nil || len(s.Placed) != len(s.Routes) || s.Source.GetMoving() && len(s.Routes) > 0 {
+		return err
+	}
+	for _, route := range s.Routes {
+		if known, err := t.Known(route.Key()); !s.Matches(known) || known.GetNonce() != "" || s.IsDir() && lacksMarker(s, known) {
+			return err
+		}
+	}
+	t.Dequeue(j.ino)
+	return nil
+}
+
+func (j *job) withKey(key string, work func(key string) error) error {
+	if err := j.writer.keys.lock(j.ctx, key); err != nil {
+		return err
+	}
+	defer j.writer.keys.unlock(key)
+	return work(key)
+}
+
+func (j *job) edit(operate func(*filesys.Txn) error) error {
+	return j.disk.Edit(j.ctx, Change{}, operate)
+}
+
+func (j *job) standing(ino filesys.Ino) (filesys.Standing, error) {
+	return get(j.disk, func(v filesys.View) (filesys.Standing, error) { return v.Standing(ino) })
+}
+
+func (j *job) known(key string) (*record.Known, error) {
+	return get(j.disk, func(v filesys.View) (*record.Known, error) { return v.Known(key) })
+}
+
+// hasPlace reports whether an inode's file is in the bucket under a key that it should have, or should have none.
+func hasPlace(v filesys.View, s filesys.Standing) (bool, error) {
+	for _, route := range s.Routes {
+		if known, err := v.Known(route.Key()); s.Owns(known) || err != nil {
+			return err == nil, err
+		}
+	}
+	return len(s.Routes) == 0, nil
+}
+
+// forget drops what the disk knew of a key that it has left.
+func (j *job) forget(t *filesys.Txn, known *record.Known) {
+	t.DropKnown(known)
+	t.Unplace(j.ino, known.GetObject().GetKey())
+	j.watches.touch(known.GetObject().GetKey())
+}

@@ -1,0 +1,181 @@
+// Package linked is what passes between an existing bucket and the trees that show it. A Visitor gives one
+// tree the names and bytes that it lacks. The Link reads objects through the cache, writes the linked disk's
+// changes back, and keeps what they replace for checkpoints and branches.
+//
+// What must hold:
+//   - Nothing here waits for the bucket inside a Tree's Read or Edit.
+//   - Before a request changes a key, three things are durable: the state that it sends, a way to recognize
+//     its result after a crash, and whatever any other state needs of the object that it replaces.
+//   - Every change is conditional on the version that the disk last saw, and a key is deleted only once its
+//     file is under its new keys.
+//
+// Lock order: an inode's job, a key, a Tree, then any mutex here.
+package linked
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/cache"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// Tree is a disk, a checkpoint or a link's past, as the engine lends it. A function that it is given may run
+// more than once.
+type Tree interface {
+	Read(func(filesys.View) error) error
+	Edit(ctx context.Context, c Change, operate func(*filesys.Txn) error) error
+}
+
+// Change describes an edit.
+type Change struct {
+	Effect Effect
+	// Bytes is how much data it adds.
+	Bytes int64
+}
+
+// Effect is what the readers of a tree can tell of an edit.
+type Effect int
+
+// The effects.
+const (
+	// Unseen is bookkeeping.
+	Unseen Effect = iota
+	// Learnt brings in what the bucket holds. It is durable when the edit returns.
+	Learnt
+	// Made is like a session's own change, and caches are told of it.
+	Made
+)
+
+// Disk is the linked disk.
+type Disk interface {
+	Tree
+	// Freeze returns its present state, which lasts until release is called.
+	Freeze() (_ Tree, release func(), err error)
+	LastInode() filesys.Ino
+}
+
+// Host is the engine, as one link sees it.
+type Host interface {
+	// ReadAt reads the data of any of the trees.
+	filesys.Reader
+	// Open makes no request.
+	Open() (backends.Origin, error)
+	Past() Tree
+	// Disk is nil once the linked disk has been removed.
+	Disk() Disk
+	// Ticks returns, in order, the AsOf of every other state that shows the bucket, and the link's clock.
+	Ticks() (asOf []uint64, clock uint64)
+	// Sync makes every edit so far durable, and fails if this server no longer speaks for the disks.
+	Sync() error
+}
+
+// Sizes say where a file's bytes are kept.
+type Sizes struct {
+	// CopyUp is the largest object that is copied in before its file is first written. Then the file is whole
+	// whatever an outsider does. A larger one is left in the bucket, where it can be appended to.
+	CopyUp int64
+	// Release is the size from which a file that has reached the bucket stops taking space here too. Smaller
+	// ones stay, so that they read and change at full speed whatever the bucket does.
+	Release int64
+}
+
+// DefaultSizes are replaced only by tests.
+var DefaultSizes = Sizes{CopyUp: 8 << 20, Release: 64 << 20}
+
+// Commons is what all of an engine's links share.
+type Commons struct {
+	cache  *cache.Cache
+	sizes  Sizes
+	window int64               // the most that one file is read ahead
+	ahead  *semaphore.Weighted // bytes that are being
+	now    func() time.Time
+
+	mu     sync.Mutex
+	closed bool
+	work   sync.WaitGroup
+}
+
+// NewCommons is told the engine's memory budget, and the size of its cache.
+func NewCommons(c *cache.Cache, memory, cacheSize int64, sizes Sizes, now func() time.Time) *Commons {
+	return &Commons{cache: c, sizes: sizes, window: min(memory/16, cacheSize/4), ahead: semaphore.NewWeighted(memory / 12), now: now}
+}
+
+// Go runs work in the background, and reports whether it could. Work must end with its link's context.
+func (c *Commons) Go(work func()) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if !c.closed {
+		c.work.Go(work)
+	}
+	return !c.closed
+}
+
+// Close waits for all work.
+func (c *Commons) Close() {
+	c.mu.Lock()
+	c.closed = true
+	c.mu.Unlock()
+	c.work.Wait()
+}
+
+// Link is one linked bucket. It is safe for concurrent use.
+type Link struct {
+	*Commons
+	host     Host
+	settings *record.Link
+	name     string
+	tenant   uint64
+	created  int64
+
+	ended context.Context
+	end   context.CancelFunc
+
+	bucket  bucket
+	reader  reader
+	writer  writer
+	watches watches
+	skipped skipped
+
+	diskVisitor func() *Visitor
+}
+
+// New makes no request. The link lasts until it is closed, or ctx ends.
+func New(ctx context.Context, commons *Commons, host Host, info *record.Entry) *Link {
+	l := &Link{
+		Commons: commons, host: host, settings: info.GetLink(), name: info.GetName(), tenant: info.GetTenant(), created: info.GetCreatedUnixNano(),
+	}
+	l.ended, l.end = context.WithCancel(ctx)
+	l.bucket.link = l
+	l.writer.init()
+	l.diskVisitor = sync.OnceValue(func() *Visitor { return &Visitor{link: l} })
+	return l
+}
+
+// Ended is done once the link is closed.
+func (l *Link) Ended() context.Context { return l.ended }
+
+// Close ends the link's requests, and does not wait for them.
+func (l *Link) Close() {
+	l.end()
+	l.bucket.disconnect(nil)
+}
+
+// Refresh is how long a change in the bucket may take to show on the linked disk.
+func (l *Link) Refresh() time.Duration { return time.Duration(l.settings.GetRefreshNanos()) }
+
+// CacheTime is the part of that for which a kernel may keep an answer.
+func (l *Link) CacheTime() time.Duration { return min(l.Refresh()/4, time.Second) }
+
+func get[T any](t Tree, read func(filesys.View) (T, error)) (result T, err error) {
+	err = t.Read(func(v filesys.View) (err error) {
+		result, err = read(v)
+		return err
+	})
+	return result, err
+}

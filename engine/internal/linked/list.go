@@ -1,0 +1,354 @@
+package linked
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"sync"
+	"unicode/utf8"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+const (
+	pageSize      = 1000
+	probePageSize = 100
+)
+
+// merge brings one directory up to date with answers about its folder.
+type merge struct {
+	*Visitor
+	ctx    context.Context
+	dir    filesys.Ino
+	folder string
+	watch  *watch
+}
+
+// beginMerge returns nil if the directory has no folder. Otherwise the caller stops its watch.
+func (v *Visitor) beginMerge(ctx context.Context, dir filesys.Ino) (*merge, error) {
+	source, err := get(v.tree(), func(view filesys.View) (*record.Source, error) { return view.Source(dir) })
+	if source == nil {
+		return nil, err
+	}
+	return &merge{v, ctx, dir, source.GetObject().GetKey(), v.link.watches.start()}, nil
+}
+
+// list goes through a directory's folder, or with a limit that many pages of it.
+func (v *Visitor) list(ctx context.Context, dir filesys.Ino, limit int) error {
+	began := v.beginCheck()
+	m, err := v.beginMerge(ctx, dir)
+	if m == nil {
+		v.listed(dir, began, 0, err == nil)
+		return err
+	}
+	defer m.watch.stop()
+	q, reached := backends.Query{Prefix: m.folder, Limit: pageSize}, ""
+	for pages := 1; ; pages++ {
+		m.watch.reset()
+		page, err := v.link.bucket.browse(ctx, q)
+		if err != nil {
+			return err
+		}
+		after, last := reached, page.Next == ""
+		if last {
+			reached = m.folder + "\xff"
+		} else if len(page.Entries) > 0 {
+			reached = max(reached, page.Entries[len(page.Entries)-1].Key)
+		}
+		if err := m.removeMissing(page.Entries, after, reached, last && pages == 1); err != nil {
+			return err
+		} else if last && !v.live() {
+			err = m.addChanged()
+		}
+		if err == nil {
+			err = m.add(page.Entries, nil, last)
+		}
+		if err != nil {
+			return err
+		} else if q.From = page.Next; last || pages == limit {
+			v.listed(dir, began, pages, last)
+			return nil
+		}
+	}
+}
+
+// probe looks for one name.
+func (v *Visitor) probe(ctx context.Context, at place) error {
+	began := v.beginCheck()
+	m, err := v.beginMerge(ctx, at.dir)
+	if m == nil {
+		return err
+	}
+	defer m.watch.stop()
+	path := m.folder + at.name
+	keys := []string{path, path + "/"}
+	entries, err := v.link.find(ctx, path)
+	if err == nil && v.live() {
+		err = m.remove(slices.DeleteFunc(slices.Clone(keys), func(key string) bool { return hasKey(entries, key) }), true)
+	}
+	if err == nil {
+		err = m.add(entries, keys, false)
+	}
+	// A rollback can take from a branch what it has been given, so only the absence of a name lasts there.
+	if changed, failure := m.undo(nil, keys); err == nil && failure == nil && (v.live() || len(entries)+len(changed) == 0) {
+		v.lock()
+		defer v.mu.Unlock()
+		v.names.Add(at, began)
+	}
+	return err
+}
+
+func hasKey(entries []backends.Entry, key string) bool {
+	_, found := slices.BinarySearchFunc(entries, key, func(e backends.Entry, key string) int { return strings.Compare(e.Key, key) })
+	return found
+}
+
+// find returns the object and the folder that have a path, in that order. It nearly always takes one request.
+func (l *Link) find(ctx context.Context, path string) (found []backends.Entry, err error) {
+	folder := backends.Entry{Object: backends.Object{Key: path + "/"}, Folder: true}
+	page, err := l.firstPage(ctx, backends.Query{Prefix: path, Limit: probePageSize})
+	if err != nil || len(page.Entries) == 0 {
+		return nil, err
+	} else if page.Entries[0].Key == path {
+		found = append(found, page.Entries[0])
+	}
+	if hasKey(page.Entries, folder.Key) {
+		return append(found, folder), nil
+	} else if page.Next == "" || page.Entries[len(page.Entries)-1].Key > folder.Key {
+		return found, nil
+	}
+	if page, err = l.firstPage(ctx, backends.Query{Prefix: folder.Key, Limit: 1}); len(page.Entries) > 0 {
+		found = append(found, folder)
+	}
+	return found, err
+}
+
+// firstPage passes over empty ones.
+func (l *Link) firstPage(ctx context.Context, q backends.Query) (backends.Listing, error) {
+	for {
+		page, err := l.bucket.browse(ctx, q)
+		if q.From = page.Next; err != nil || len(page.Entries) > 0 || page.Next == "" {
+			return page, err
+		}
+	}
+}
+
+// usable turns entries into what a tree can hold, and reports the keys that cannot be names.
+func (m *merge) usable(entries []backends.Entry) (found []filesys.Found) {
+	l := m.link
+	for _, e := range entries {
+		name, inside := strings.CutPrefix(e.Key, m.folder)
+		switch err := filesys.CheckKey(e.Key); {
+		case name == "" || !inside || backends.IsProbe(e.Key):
+		case err != nil:
+			l.skipped.add(e.Key, err.Error())
+		case strings.Contains(strings.TrimSuffix(name, "/"), "/"):
+			l.skipped.add(e.Key, "the store listed it in the wrong folder")
+		case filesys.IsFolder(e.Key):
+			found = append(found, l.sketch(l.folder(e.Key)))
+		case e.Version == "" || len(e.Version) > maxVersionBytes || !utf8.ValidString(string(e.Version)) || filesys.CheckSpan(0, e.Size) != nil:
+			l.skipped.add(e.Key, "the store gave it no usable version or size")
+		case e.Properties == nil || isSymlink(l.found(e).Plain):
+			found = append(found, l.sketch(plainOf(e)))
+		default:
+			found = append(found, l.found(e))
+		}
+	}
+	return found
+}
+
+// undo gives a checkpoint or a branch the bucket without the linked disk's later changes. More are other keys to look at.
+func (m *merge) undo(found []filesys.Found, more []string) ([]filesys.Found, error) {
+	if m.live() {
+		return found, nil
+	}
+	return get(m.link.host.Past(), func(v filesys.View) (undone []filesys.Found, err error) {
+		now := map[string]filesys.Found{}
+		keys := slices.Clone(more)
+		for _, f := range found {
+			now[f.GetKey()], keys = f, append(keys, f.GetKey())
+		}
+		slices.Sort(keys)
+		for _, key := range slices.Compact(keys) {
+			held, changed, err := before(v, key, m.asOf)
+			switch f, there := now[key]; {
+			case err != nil:
+				return nil, err
+			case !changed && there:
+				undone = append(undone, f)
+			case held == nil:
+			case held.GetTraits() == nil || isSymlink(held) || filesys.IsFolder(key):
+				undone = append(undone, m.link.sketch(held))
+			default:
+				undone = append(undone, filesys.Found{Plain: held})
+			}
+		}
+		return undone, nil
+	})
+}
+
+// addChanged adds what the linked disk has deleted or moved since, and a listing therefore lacks.
+func (m *merge) addChanged() error {
+	for after := ""; ; {
+		keys, err := get(m.link.host.Past(), func(v filesys.View) ([]string, error) { return v.ChangedIn(m.folder, after, pageSize) })
+		if err != nil || len(keys) == 0 {
+			return err
+		} else if err := m.add(nil, keys, false); err != nil {
+			return err
+		}
+		after = keys[len(keys)-1]
+	}
+}
+
+// edit does nothing if the directory no longer has the folder.
+func (m *merge) edit(change func(*filesys.Import) error, listed bool) error {
+	return m.tree().Edit(m.ctx, Change{Effect: Learnt}, func(t *filesys.Txn) error {
+		im, err := t.Import(m.dir, m.folder)
+		if im == nil {
+			return err
+		}
+		err = change(im)
+		im.Finish(listed)
+		return err
+	})
+}
+
+func (m *merge) add(entries []backends.Entry, more []string, listed bool) error {
+	found, err := m.undo(m.usable(entries), more)
+	if err != nil {
+		return err
+	}
+	byName := map[string]int{}
+	for i, f := range found { // a folder sorts after the object with its name
+		path := strings.TrimSuffix(f.GetKey(), "/")
+		if j, twice := byName[path]; twice && found[j].GetKey() == path && f.GetKey() != path {
+			m.link.skipped.add(path, hiddenByFolder)
+		}
+		byName[path] = i
+	}
+	return m.edit(func(im *filesys.Import) error {
+		for i, f := range found {
+			if byName[strings.TrimSuffix(f.GetKey(), "/")] != i || m.live() && m.watch.saw(f.GetKey()) {
+				continue
+			} else if hidden, err := im.Add(f, m.live()); err != nil {
+				return err
+			} else if hidden != "" {
+				m.link.skipped.add(hidden, hiddenByFolder)
+			}
+		}
+		return nil
+	}, listed)
+}
+
+const hiddenByFolder = "a folder has the same name"
+
+// removeMissing takes from the linked disk the keys of a span that a page lacks.
+func (m *merge) removeMissing(page []backends.Entry, after, through string, certain bool) error {
+	for m.live() && after < through {
+		keys, err := get(m.tree(), func(v filesys.View) ([]string, error) { return v.KnownIn(m.folder, after, pageSize) })
+		if err != nil || len(keys) == 0 {
+			return err
+		}
+		after = keys[len(keys)-1]
+		if err := m.remove(slices.DeleteFunc(keys, func(key string) bool { return key > through || hasKey(page, key) }), certain); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// remove takes away the untouched entries of keys that seem to be gone. Not every store keeps its pages in
+// order, so unless that is certain it asks. A directory is emptied by its own listing first.
+func (m *merge) remove(keys []string, certain bool) error {
+	if len(keys) == 0 {
+		return nil
+	}
+	inodes := make([]filesys.Ino, len(keys))
+	err := m.edit(func(im *filesys.Import) (err error) {
+		for i := 0; i < len(keys) && err == nil; i++ {
+			inodes[i], err = im.Untouched(keys[i])
+		}
+		return err
+	}, false)
+	if err == nil {
+		err = inParallel(len(keys), func(i int) error {
+			if inodes[i] != 0 && !certain {
+				found, err := m.link.find(m.ctx, strings.TrimSuffix(keys[i], "/"))
+				if err != nil || hasKey(found, keys[i]) {
+					inodes[i] = 0
+					return err
+				}
+			}
+			return nil
+		})
+	}
+	for i := 0; i < len(keys) && err == nil; i++ {
+		if inodes[i] != 0 && filesys.IsFolder(keys[i]) {
+			err = m.list(m.ctx, inodes[i], 0)
+		}
+	}
+	if err != nil {
+		return err
+	}
+	return m.edit(func(im *filesys.Import) (err error) {
+		for i := 0; i < len(keys) && err == nil; i++ {
+			if inodes[i] != 0 && !m.watch.saw(keys[i]) {
+				err = im.Remove(keys[i])
+			}
+		}
+		return err
+	}, false)
+}
+
+// watches let a listing pass over the keys that write-back has dealt with since it was asked for.
+type watches struct {
+	mu     sync.Mutex
+	active map[*watch]struct{}
+}
+
+type watch struct {
+	of   *watches
+	keys map[string]bool
+}
+
+func (ws *watches) start() *watch {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	if ws.active == nil {
+		ws.active = map[*watch]struct{}{}
+	}
+	w := &watch{ws, map[string]bool{}}
+	ws.active[w] = struct{}{}
+	return w
+}
+
+// touch is called inside the edit that records a change to a key. The folders above may have come or gone with it.
+func (ws *watches) touch(key string) {
+	ws.mu.Lock()
+	defer ws.mu.Unlock()
+	for w := range ws.active {
+		for key := key; key != ""; key = folderOf(key) {
+			w.keys[key] = true
+		}
+	}
+}
+
+func (w *watch) saw(key string) bool {
+	w.of.mu.Lock()
+	defer w.of.mu.Unlock()
+	return w.keys[key]
+}
+
+func (w *watch) reset() {
+	w.of.mu.Lock()
+	defer w.of.mu.Unlock()
+	clear(w.keys)
+}
+
+func (w *watch) stop() {
+	w.of.mu.Lock()
+	defer w.of.mu.Unlock()
+	delete(w.of.active, w)
+}

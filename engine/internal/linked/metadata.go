@@ -1,0 +1,185 @@
+package linked
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// This file is how a file looks as an object. The first four names, and their decimal values, are those of s3fs.
+const (
+	modeName  = "mode"
+	uidName   = "uid"
+	gidName   = "gid"
+	mtimeName = "mtime"
+	stampName = "coppicewrite"
+
+	// maxVersionBytes keeps a record of an object within one item of a tree.
+	maxVersionBytes = 300
+	metadataPrefix  = "x-amz-meta-"
+)
+
+// outdatedNames are other tools' checksums of the content.
+var outdatedNames = []string{"md5chksum", "s3cmd-attrs"}
+
+func entryOf(o *record.Plain) backends.Entry {
+	return backends.Entry{Object: backends.Object{Key: o.GetKey(), Size: o.GetSize(), Version: backends.Version(o.GetTag())}, VersionID: o.GetVersionId()}
+}
+
+func plainOf(e backends.Entry) *record.Plain {
+	o := &record.Plain{Key: e.Key, Tag: string(e.Version), Size: e.Size, ModifiedUnixNano: e.Modified.UnixNano()}
+	if len(e.VersionID) <= maxVersionBytes {
+		o.VersionId = e.VersionID
+	}
+	return o
+}
+
+// tagOf is empty for no object.
+func tagOf(e *backends.Entry) string {
+	if e == nil {
+		return ""
+	}
+	return string(e.Version)
+}
+
+// folder is one that has no marker, or whose marker has not been looked for.
+func (l *Link) folder(key string) *record.Plain {
+	return &record.Plain{Key: key, ModifiedUnixNano: l.created}
+}
+
+func (l *Link) defaultTraits(o *record.Plain) *record.Traits {
+	t := &record.Traits{Mode: syscall.S_IFDIR | 0o755, Uid: l.settings.GetUid(), Gid: l.settings.GetGid()}
+	if !filesys.IsFolder(o.GetKey()) {
+		t.Mode, t.ModifiedSeconds = syscall.S_IFREG|0o644, o.GetModifiedUnixNano()/1e9 // only listings have more than seconds
+	}
+	return t
+}
+
+// sketch is an object whose metadata has not been read.
+func (l *Link) sketch(o *record.Plain) filesys.Found {
+	o.Traits = l.defaultTraits(o)
+	return filesys.Found{Plain: o, Sketch: true}
+}
+
+// found reads an object's metadata, and passes over any that makes no sense.
+func (l *Link) found(e backends.Entry) filesys.Found {
+	f, metadata := filesys.Found{Plain: plainOf(e), Headers: pairsOf(e.Properties)}, e.Properties.Metadata
+	f.Traits = l.defaultTraits(f.Plain)
+	t := f.Traits
+	if mode, ok := parseMode(metadata[modeName]); ok {
+		if mode&syscall.S_IFMT == syscall.S_IFLNK && t.GetMode()&syscall.S_IFMT == syscall.S_IFREG {
+			t.Mode = mode
+		}
+		t.Mode = t.GetMode()&syscall.S_IFMT | mode&^syscall.S_IFMT
+	}
+	for name, id := range map[string]*uint32{uidName: &t.Uid, gidName: &t.Gid} {
+		if n, err := strconv.ParseUint(metadata[name], 10, 32); err == nil {
+			*id = uint32(n)
+		}
+	}
+	whole, fraction, _ := strings.Cut(metadata[mtimeName], ".")
+	seconds, errSeconds := strconv.ParseInt(whole, 10, 40)
+	nanos, errNanos := strconv.ParseUint((fraction + "000000000")[:9], 10, 32)
+	if errSeconds == nil && errNanos == nil && !filesys.IsFolder(e.Key) {
+		t.ModifiedSeconds, t.ModifiedNanos = seconds, int64(nanos)
+	}
+	return f
+}
+
+// parseMode also takes the octal that rclone writes, which as decimal is too large for a mode.
+func parseMode(text string) (uint32, bool) {
+	mode, err := strconv.ParseUint(text, 10, 16)
+	if err != nil || mode&syscall.S_IFMT < syscall.S_IFDIR {
+		mode, err = strconv.ParseUint(text, 8, 16)
+	}
+	return uint32(mode), err == nil
+}
+
+func isSymlink(o *record.Plain) bool {
+	return o.GetTraits().GetMode()&syscall.S_IFMT == syscall.S_IFLNK
+}
+
+// withTraits returns properties that have a file's traits, and nothing that described other content.
+func withTraits(p backends.Properties, t *record.Traits, sameContent bool) backends.Properties {
+	metadata := map[string]string{}
+	maps.Copy(metadata, p.Metadata)
+	maps.DeleteFunc(metadata, func(name, _ string) bool {
+		return name == stampName || !sameContent && slices.Contains(outdatedNames, name)
+	})
+	metadata[modeName], metadata[uidName], metadata[gidName] = fmt.Sprint(t.GetMode()), fmt.Sprint(t.GetUid()), fmt.Sprint(t.GetGid())
+	if t.GetMode()&syscall.S_IFMT != syscall.S_IFDIR {
+		metadata[mtimeName] = fmt.Sprintf("%d.%09d", t.GetModifiedSeconds(), t.GetModifiedNanos())
+	}
+	p.Metadata = metadata
+	return p
+}
+
+func headerFields(h *backends.Headers) map[string]*string {
+	return map[string]*string{
+		"Cache-Control": &h.CacheControl, "Content-Disposition": &h.ContentDisposition, "Content-Encoding": &h.ContentEncoding,
+		"Content-Language": &h.ContentLanguage, "Content-Type": &h.ContentType,
+	}
+}
+
+// pairsOf returns the headers that the S3 surface shows for an object.
+func pairsOf(p *backends.Properties) (pairs []filesys.Pair) {
+	for name, value := range headerFields(&p.Headers) {
+		if *value != "" {
+			pairs = append(pairs, filesys.Pair{Name: name, Value: *value})
+		}
+	}
+	for name, value := range p.Metadata {
+		if !slices.Contains([]string{modeName, uidName, gidName, mtimeName, stampName}, name) {
+			pairs = append(pairs, filesys.Pair{Name: metadataPrefix + strings.ToLower(name), Value: value})
+		}
+	}
+	slices.SortFunc(pairs, func(a, b filesys.Pair) int { return cmp.Compare(a.Name, b.Name) })
+	return pairs
+}
+
+// propertiesOf is the inverse of pairsOf.
+func propertiesOf(pairs []filesys.Pair) backends.Properties {
+	p := backends.Properties{Metadata: map[string]string{}}
+	fields := headerFields(&p.Headers)
+	for _, pair := range pairs {
+		if name, isMetadata := strings.CutPrefix(pair.Name, metadataPrefix); isMetadata {
+			p.Metadata[name] = pair.Value
+		} else if field := fields[pair.Name]; field != nil {
+			*field = pair.Value
+		}
+	}
+	return p
+}
+
+// stamp goes in the metadata of each object that the linked disk writes. If the reply is lost, it shows that the
+// object is ours and not an outsider's, and which state of which inode it holds.
+type stamp struct {
+	nonce         string
+	ino           filesys.Ino
+	changes, look uint64
+	// extends is set if the object starts with the bytes of the one that it replaced, and states rely on that.
+	extends bool
+}
+
+const stampFormat = "%s %x %x %x %t"
+
+func (s stamp) String() string {
+	return fmt.Sprintf(stampFormat, s.nonce, s.ino, s.changes, s.look, s.extends)
+}
+
+// stampOf returns an object's, if it has the nonce.
+func stampOf(e *backends.Entry, nonce string) (s stamp, ok bool) {
+	if e == nil || nonce == "" {
+		return s, false
+	}
+	_, err := fmt.Sscanf(e.Properties.Metadata[stampName], stampFormat, &s.nonce, &s.ino, &s.changes, &s.look, &s.extends)
+	return s, err == nil && s.nonce == nonce
+}

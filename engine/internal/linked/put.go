@@ -1,0 +1,257 @@
+package linked
+
+import (
+	"cmp"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"mime"
+	"path"
+	"strings"
+	"syscall"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// put makes a key's object match the inode. It holds the key.
+func (j *job) put(key string) error {
+	known, err := j.known(key)
+	if err != nil {
+		return err
+	}
+	s, err := j.standing(j.ino)
+	switch {
+	case err != nil:
+		return err
+	case !s.Wants(key):
+		return errOvertaken
+	case s.Matches(known) && known.GetNonce() == "":
+		return nil
+	}
+	if err := j.awaitWay(key, known); err != nil {
+		return err
+	}
+	known, current, err := j.observe(key)
+	switch {
+	case err != nil:
+		return err
+	case s.Matches(known):
+		known.Nonce = ""
+		return j.edit(func(t *filesys.Txn) error { t.SetKnown(known); return nil })
+	case current != nil && tagOf(current) != known.GetObject().GetTag():
+		return j.stepAside(known)
+	}
+	return j.send(key, known, current)
+}
+
+// awaitWay holds a put back while the key has the only object of a file that has moved on, unless that file waits
+// for this one. It also waits for a folder with the same name to go.
+func (j *job) awaitWay(key string, known *record.Known) error {
+	const longestCycle = 1000
+	return j.disk.Read(func(v filesys.View) error {
+		if folder, err := v.Known(key + "/"); err != nil || folder != nil && !j.impatient {
+			return cmp.Or(err, errWaiting)
+		}
+		for hops, next := 0, known; hops < longestCycle; hops++ {
+			owner := filesys.Ino(next.GetInode())
+			if owner == j.ino {
+				return nil
+			}
+			s, err := v.Standing(owner)
+			if err != nil {
+				return err
+			}
+			placed, err := hasPlace(v, s)
+			switch free := placed || next.GetObject().GetTag() == ""; {
+			case err != nil || free && hops == 0:
+				return err
+			case free:
+				return errWaiting
+			}
+			if next, err = v.Known(s.Routes[0].Key()); err != nil {
+				return err
+			}
+		}
+		return errWaiting
+	})
+}
+
+// send writes the inode to a key that holds current, as the disk knows.
+func (j *job) send(key string, known *record.Known, current *backends.Entry) error {
+	frozen, s, release, err := j.freeze()
+	if err != nil {
+		return err
+	}
+	defer release()
+	if !s.Wants(key) {
+		return errOvertaken
+	}
+	w := backends.Write{Key: key, When: backends.Condition{Absent: current == nil, Version: backends.Version(tagOf(current))}}
+	ours, err := j.basis(&w, frozen, s, known, current)
+	if err != nil {
+		return err
+	} else if w.Body, err = j.body(frozen, s); err != nil {
+		return err
+	}
+	traits := filesys.TraitsOf(s.Attr)
+	st := stamp{nonce: cmp.Or(known.GetNonce(), rand.Text()), ino: j.ino, changes: s.Changes, look: filesys.Look(traits)}
+	st.extends = current != nil && s.Source != nil && filesys.IDOf(s.Source.GetObject()) == filesys.IDOf(plainOf(*current))
+	w.Properties = withTraits(w.Properties, traits, w.IsCopy())
+	w.Metadata[stampName] = st.String()
+
+	known = cmp.Or(known, &record.Known{Object: &record.Plain{Key: key}, Inode: uint64(j.ino), Since: filesys.Never})
+	known.Nonce, known.Ours = st.nonce, ours
+	if err := j.prepare(known, current, st); err != nil {
+		return err
+	}
+	stored, err := j.bucket.write(j.ctx, w)
+	if err != nil {
+		return err
+	}
+	return j.arrived(known, plainOf(stored), st)
+}
+
+// freeze returns the state to send. A file that has been changed in any way but at its end no longer relies on its
+// object by then, so that object's successors always start with all its bytes.
+func (j *job) freeze() (frozen Tree, s filesys.Standing, release func(), err error) {
+	for {
+		if frozen, release, err = j.disk.Freeze(); err != nil {
+			return nil, s, nil, err
+		}
+		s, err = get(frozen, func(v filesys.View) (filesys.Standing, error) { return v.Standing(j.ino) })
+		if err == nil && (s.Source == nil || s.Extends(s.Source.GetChanges())) {
+			return frozen, s, release, nil
+		} else if release(); err == nil {
+			err = j.takeIn()
+		}
+		if err != nil {
+			return nil, s, nil, err
+		}
+	}
+}
+
+// basis finds an object that the store can copy from, and the properties to keep. It reports whether those are only ours.
+func (j *job) basis(w *backends.Write, frozen Tree, s filesys.Standing, known *record.Known, current *backends.Entry) (ours bool, err error) {
+	former, was, err := j.formerObject(s, known, current)
+	if err != nil {
+		return false, err
+	} else if s.Source != nil && (former == nil || !s.Extends(was.GetChanges())) {
+		return false, cmp.Or(j.takeIn(), errOvertaken) // from the cache, or from an old version
+	} else if former != nil && former.Size > 0 && s.Extends(was.GetChanges()) {
+		w.Start = former
+	}
+	facets, err := get(frozen, func(v filesys.View) (filesys.Facets, error) { return v.Headers(j.ino) })
+	if err != nil {
+		return false, err
+	}
+	details, err := facets.Details(j.host)
+	switch {
+	case former != nil && (current == nil || !was.GetOurs() || former == current):
+		w.Properties, ours = *former.Properties, was.GetOurs()
+	case former == nil && len(details.Headers) > 0:
+		if w.Properties = propertiesOf(details.Headers); current != nil {
+			w.Settings = current.Properties.Settings
+		}
+	case current != nil: // as when an editor saves by renaming
+		w.Properties, ours = *current.Properties, known.GetOurs()
+	default:
+		w.Headers.ContentType, ours = cmp.Or(mime.TypeByExtension(path.Ext(w.Key)), "application/octet-stream"), true
+	}
+	return ours, err
+}
+
+// formerObject returns one that the inode has in the bucket, and its Known. The best is the one at the key itself,
+// and then the file's source.
+func (j *job) formerObject(s filesys.Standing, known *record.Known, current *backends.Entry) (*backends.Entry, *record.Known, error) {
+	if current != nil && s.Owns(known) && (s.Source == nil || s.Extends(known.GetChanges())) {
+		return current, known, nil
+	}
+	keys := s.Placed
+	if s.Source != nil {
+		keys = []string{s.Source.GetObject().GetKey()}
+	}
+	for _, key := range keys {
+		was, err := j.known(key)
+		if err != nil {
+			return nil, nil, err
+		} else if !s.Owns(was) {
+			continue
+		} else if e, err := j.bucket.describe(j.ctx, key); err != nil || tagOf(e) == was.GetObject().GetTag() {
+			return e, was, err
+		}
+	}
+	return nil, nil, nil
+}
+
+func (j *job) body(frozen Tree, s filesys.Standing) (*io.SectionReader, error) {
+	if s.Type() != syscall.S_IFLNK {
+		return io.NewSectionReader(sent{file{j.ctx, j.Link, frozen, j.ino, s.Source.GetObject(), &Stream{}}}, 0, s.Size), nil
+	}
+	blob, err := get(frozen, func(v filesys.View) (filesys.Blob, error) { return v.Readlink(j.ino) })
+	if err != nil {
+		return nil, err
+	}
+	target, err := blob.Read(j.host)
+	return io.NewSectionReader(strings.NewReader(string(target)), 0, s.Size), err
+}
+
+// sent is a file that a provider reads. One whose source has gone is not worth another try.
+type sent struct{ file }
+
+func (s sent) ReadAt(p []byte, offset int64) (int, error) {
+	n, err := s.file.ReadAt(p, offset)
+	if errors.Is(err, ErrGone) {
+		err = fmt.Errorf("%w: %w", backends.ErrCondition, err)
+	}
+	return n, err
+}
+
+// prepare makes durable all that must be before a write.
+func (j *job) prepare(known *record.Known, current *backends.Entry, st stamp) error {
+	key := known.GetObject().GetKey()
+	err := j.edit(func(t *filesys.Txn) error {
+		t.SetKnown(known)
+		t.Place(j.ino, key)
+		return nil
+	})
+	switch {
+	case err != nil:
+		return err
+	case current == nil:
+		err = j.remember(j.ctx, key, nil)
+	case st.extends:
+		if err = j.remember(j.ctx, key, j.found(*current).Plain); err == nil {
+			_, err = j.forward(j.ctx, j.ino, known.GetObject(), known.GetSince(), &record.Plain{Key: key}, st.nonce)
+		}
+	default:
+		err = j.preserve(known, current)
+	}
+	if err != nil {
+		return err
+	}
+	return j.host.Sync()
+}
+
+// preserve gives everyone who shows an object another way to its bytes: first its own file, then the other states.
+func (j *job) preserve(known *record.Known, current *backends.Entry) error {
+	object, owner := j.found(*current).Plain, filesys.Ino(known.GetInode())
+	var err error
+	if visitor := j.diskVisitor(); visitor.hasSource(owner, object) {
+		if _, err = visitor.describeAll(j.ctx, []filesys.Ino{owner}); err == nil {
+			err = visitor.takeInAll(j.ctx, owner)
+		}
+	}
+	if err == nil {
+		err = j.remember(j.ctx, object.GetKey(), object)
+	}
+	if err == nil {
+		err = j.keep(j.ctx, plainOf(*current), known.GetSince())
+	}
+	if errors.Is(err, ErrGone) {
+		return errOvertaken
+	}
+	return err
+}

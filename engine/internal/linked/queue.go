@@ -1,0 +1,257 @@
+package linked
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"iter"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+)
+
+const (
+	// SettleTime is how long a file must go unchanged before it is written back, so that short-lived ones never are.
+	SettleTime = 5 * time.Second
+	// restlessTime is how long one waits that never does.
+	restlessTime = time.Minute
+	// retryTime is the pause after a failure.
+	retryTime = 3 * time.Second
+	// maxJobs is how many inodes are written back at a time. As many failures in a row end a pass.
+	maxJobs     = 32
+	maxSetbacks = 1024
+	maxWaited   = 1 << 16
+	queueBatch  = 256
+)
+
+// writer is the state of write-back that need not survive a restart.
+type writer struct {
+	slots   *semaphore.Weighted
+	jobs    locks[filesys.Ino]
+	keys    locks[string]
+	keeping sync.RWMutex // held for reading while an object's bytes are being kept
+	untidy  atomic.Bool
+
+	waited map[filesys.Ino]time.Time // since when WriteBack has seen each in the queue
+
+	mu       sync.Mutex
+	setbacks map[filesys.Ino]setback
+	failures int // of the bucket, in a row
+}
+
+type setback struct {
+	cause error
+	at    time.Time
+}
+
+func (w *writer) init() {
+	w.slots, w.setbacks = semaphore.NewWeighted(maxJobs), map[filesys.Ino]setback{}
+	w.untidy.Store(true)
+}
+
+// queue yields the queue's inodes up to a given one, or an error.
+func (l *Link) queue(disk Tree, last filesys.Ino) iter.Seq2[filesys.Pending, error] {
+	return func(yield func(filesys.Pending, error) bool) {
+		for after := filesys.Ino(0); ; {
+			batch, err := get(disk, func(v filesys.View) ([]filesys.Pending, error) { return v.Queued(after, queueBatch) })
+			if err != nil {
+				yield(filesys.Pending{}, err)
+				return
+			}
+			for _, p := range batch {
+				if after = p.Ino; after > last || !yield(p, nil) {
+					return
+				}
+			}
+			if len(batch) < queueBatch {
+				return
+			}
+		}
+	}
+}
+
+// start runs an inode's job in the background, once there is a slot. The caller holds the inode, and done lets go of it.
+func (l *Link) start(ctx context.Context, j *job, done func(error)) {
+	w := &l.writer
+	if err := w.slots.Acquire(ctx, 1); err != nil {
+		done(err)
+	} else if !l.Go(func() {
+		defer w.slots.Release(1)
+		err := j.run()
+		if ctx.Err() == nil {
+			w.note(j.ino, err, l.now())
+		}
+		done(err)
+	}) {
+		w.slots.Release(1)
+		done(errs.ErrClosed)
+	}
+}
+
+func (w *writer) note(ino filesys.Ino, err error, now time.Time) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if errors.Is(err, errs.ErrBucket) && !errors.Is(err, backends.ErrRefused) {
+		w.failures++
+	} else if err == nil {
+		w.failures = 0
+	}
+	if delete(w.setbacks, ino); err != nil && !errors.Is(err, errWaiting) && len(w.setbacks) < maxSetbacks {
+		w.setbacks[ino] = setback{err, now}
+	}
+}
+
+// failing reports whether the rest of a pass would only fail too. The next pass starts afresh.
+func (w *writer) failing() bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	failing := w.failures >= maxJobs
+	if failing {
+		w.failures = 0
+	}
+	return failing
+}
+
+func (w *writer) backingOff(ino filesys.Ino, now time.Time) bool {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	s, failed := w.setbacks[ino]
+	return failed && now.Sub(s.at) < retryTime
+}
+
+// WriteBack starts the jobs of the inodes that have settled, and reports whether the queue holds anything.
+// Only one goroutine calls it.
+func (l *Link) WriteBack() (pending bool, err error) {
+	disk, w := l.host.Disk(), &l.writer
+	if disk == nil {
+		return false, nil
+	}
+	waited := map[filesys.Ino]time.Time{}
+	defer func() { w.waited = waited }()
+	for p, err := range l.queue(disk, disk.LastInode()) {
+		if pending = true; err != nil || w.failing() {
+			return true, err
+		}
+		now := l.now()
+		since, age := cmp.Or(w.waited[p.Ino], now), now.Sub(p.Changed)
+		overdue := now.Sub(since) >= restlessTime
+		if !overdue && len(waited) < maxWaited {
+			waited[p.Ino] = since
+		}
+		if (age >= SettleTime || age < 0 || overdue) && !w.backingOff(p.Ino, now) && w.jobs.try(p.Ino) {
+			j := &job{Link: l, ctx: l.ended, disk: disk, ino: p.Ino, impatient: overdue}
+			l.start(l.ended, j, func(error) { w.jobs.unlock(p.Ino) })
+		}
+	}
+	return pending, nil
+}
+
+// Flush returns once the bucket has every change that the linked disk had at the call.
+func (l *Link) Flush(ctx context.Context) error {
+	disk := l.host.Disk()
+	if disk == nil {
+		return nil
+	}
+	for last, impatient := (tally{waiting: -1}), false; ; {
+		t := l.flushPass(ctx, disk, impatient)
+		stalled := !t.more && t.waiting >= last.waiting && last.waiting >= 0
+		switch {
+		case ctx.Err() != nil:
+			return context.Cause(ctx)
+		case t.abandoned || !t.more && t.waiting == 0:
+			return t.failure
+		case stalled && impatient:
+			return cmp.Or(t.failure, errs.New(errs.ErrBusy, "%d files keep being renamed, or wait for each other; try again", t.waiting))
+		}
+		last, impatient = t, stalled
+	}
+}
+
+// tally is how a pass of Flush went.
+type tally struct {
+	waiting   int
+	more      bool // it has queued other inodes
+	failure   error
+	abandoned bool
+}
+
+func (l *Link) flushPass(ctx context.Context, disk Disk, impatient bool) (t tally) {
+	w := &l.writer
+	var mu sync.Mutex
+	var running sync.WaitGroup
+	var stopped error
+	for p, err := range l.queue(disk, disk.LastInode()) {
+		if stopped = err; err == nil {
+			stopped = w.jobs.lock(ctx, p.Ino)
+		}
+		if stopped != nil {
+			break
+		}
+		running.Add(1)
+		j := &job{Link: l, ctx: ctx, disk: disk, ino: p.Ino, impatient: impatient}
+		l.start(ctx, j, func(err error) {
+			defer running.Done()
+			w.jobs.unlock(p.Ino)
+			mu.Lock()
+			defer mu.Unlock()
+			if t.more = t.more || j.queued; errors.Is(err, errWaiting) {
+				t.waiting++
+			} else {
+				t.failure = cmp.Or(t.failure, err)
+			}
+		})
+		if w.failing() {
+			stopped = cmp.Or(w.fault(), errs.ErrBucket)
+			break
+		}
+	}
+	running.Wait()
+	t.failure = cmp.Or(t.failure, stopped)
+	t.abandoned = stopped != nil || errors.Is(t.failure, errs.ErrBucket) && !backends.Permanent(t.failure)
+	return t
+}
+
+// locks is a lock for each of many things.
+type locks[K comparable] struct {
+	mu   sync.Mutex
+	held map[K]chan struct{}
+}
+
+// take returns nil if it has taken the lock, and otherwise what to wait for.
+func (ls *locks[K]) take(k K) <-chan struct{} {
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	if released := ls.held[k]; released != nil {
+		return released
+	} else if ls.held == nil {
+		ls.held = map[K]chan struct{}{}
+	}
+	ls.held[k] = make(chan struct{})
+	return nil
+}
+
+func (ls *locks[K]) try(k K) bool { return ls.take(k) == nil }
+
+func (ls *locks[K]) lock(ctx context.Context, k K) error {
+	for released := ls.take(k); released != nil; released = ls.take(k) {
+		select {
+		case <-released:
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+	return nil
+}
+
+func (ls *locks[K]) unlock(k K) {
+	ls.mu.Lock()
+	defer ls.mu.Unlock()
+	close(ls.held[k])
+	delete(ls.held, k)
+}

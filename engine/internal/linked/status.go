@@ -1,0 +1,89 @@
+package linked
+
+import (
+	"cmp"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+)
+
+const maxReported = 20
+
+// Problem is a key or a path, and what is wrong with it.
+type Problem struct{ Key, Why string }
+
+// skipped is the latest keys that listings have left out.
+type skipped struct {
+	mu     sync.Mutex
+	latest []Problem
+}
+
+func (s *skipped) add(key, why string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if p := (Problem{key, why}); !slices.Contains(s.latest, p) {
+		s.latest = append(s.latest[max(0, len(s.latest)-maxReported+1):], p)
+	}
+}
+
+// Status is how a link is doing.
+type Status struct {
+	// Pending counts the files and directories that have changed, and have yet to be dealt with.
+	Pending   int64
+	Conflicts []filesys.Conflict
+	Skipped   []Problem
+	Fault     error
+}
+
+// Status describes the link. Only for the linked disk does it go into write-back.
+func (v *Visitor) Status() (s Status, err error) {
+	l := v.link
+	l.skipped.mu.Lock()
+	s.Skipped = slices.Clone(l.skipped.latest)
+	l.skipped.mu.Unlock()
+	if s.Fault = l.bucket.trouble(); !v.live() {
+		return s, nil
+	}
+	s.Fault = l.Fault()
+	for _, failure := range l.queue(v.tree(), ^filesys.Ino(0)) {
+		if err = failure; err == nil {
+			s.Pending++
+		}
+	}
+	return s, cmp.Or(err, v.tree().Read(func(view filesys.View) (err error) {
+		s.Conflicts, _, err = view.Conflicts(l.now())
+		return err
+	}))
+}
+
+// Fault is why the bucket cannot be read, or why something is not reaching it.
+func (l *Link) Fault() error { return cmp.Or(l.writer.fault(), l.bucket.trouble()) }
+
+func (w *writer) fault() error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if len(w.setbacks) == 0 {
+		return nil
+	}
+	first := w.setbacks[slices.Min(slices.Collect(maps.Keys(w.setbacks)))].cause
+	if len(w.setbacks) == 1 {
+		return fmt.Errorf("a change is not reaching the bucket: %w", first)
+	}
+	return fmt.Errorf("%d or more changes are not reaching the bucket, such as %w", len(w.setbacks), first)
+}
+
+// named says which file an error is about.
+func named(s filesys.Standing, err error) error {
+	switch {
+	case err == nil:
+		return nil
+	case len(s.Routes) > 0:
+		return fmt.Errorf("%.200q: %w", s.Routes[0].Path(), err)
+	case len(s.Placed) > 0:
+		return fmt.Errorf("%.200q: %w", s.Placed[0], err)
+	}
+	return err
+}

@@ -1,0 +1,115 @@
+package linked
+
+import (
+	"cmp"
+	"context"
+	"errors"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// This file copies objects' bytes into a tree.
+
+// TakeIn copies a file's remote bytes in a span. Once none is left, the file has no source.
+func (v *Visitor) TakeIn(ctx context.Context, ino filesys.Ino, from, to int64) error {
+	tree, stream := v.tree(), &Stream{}
+	var buffer []byte
+	for {
+		var source *record.Source
+		var next filesys.Extent
+		if err := tree.Read(func(view filesys.View) (err error) {
+			source, next, err = view.NextRemote(ino, from)
+			return err
+		}); err != nil || source == nil {
+			return err
+		} else if !next.Remote || next.From >= to {
+			return v.dropSpentSource(ctx, ino)
+		}
+		object := source.GetObject()
+		if buffer == nil {
+			buffer = make([]byte, min(chunkSize, object.GetSize()))
+		}
+		p := buffer[:min(int64(len(buffer)), chunkSize-next.From%chunkSize, object.GetSize()-next.From)]
+		if err := v.link.readInOrder(ctx, stream, object, p, next.From); errors.Is(err, ErrGone) && !v.hasSource(ino, object) {
+			continue
+		} else if err != nil {
+			return err
+		}
+		stored := false
+		if err := tree.Edit(ctx, Change{Bytes: int64(len(p))}, func(t *filesys.Txn) error {
+			now, err := t.Source(ino)
+			if stored = filesys.IDOf(now.GetObject()) == filesys.IDOf(object); !stored {
+				return err
+			}
+			return t.TakeIn(ino, next.From, p)
+		}); err != nil {
+			return err
+		} else if stored {
+			from = next.From + int64(len(p))
+		}
+	}
+}
+
+func (v *Visitor) hasSource(ino filesys.Ino, object *record.Plain) bool {
+	source, err := get(v.tree(), func(view filesys.View) (*record.Source, error) { return view.Source(ino) })
+	return err != nil || filesys.IDOf(source.GetObject()) == filesys.IDOf(object)
+}
+
+func (v *Visitor) dropSpentSource(ctx context.Context, ino filesys.Ino) error {
+	return v.tree().Edit(ctx, Change{}, func(t *filesys.Txn) error {
+		source, next, err := t.NextRemote(ino, 0)
+		if sketch, failure := t.Sketch(ino); source == nil || next.Remote || sketch != nil || err != nil || failure != nil {
+			return cmp.Or(err, failure)
+		}
+		t.SetSource(ino, nil)
+		return nil
+	})
+}
+
+func (v *Visitor) takeInAll(ctx context.Context, ino filesys.Ino) error {
+	return v.TakeIn(ctx, ino, 0, filesys.MaxFileSize)
+}
+
+// BeforeWrite copies a small object in. It fails only if that has gone, since writes go on while the bucket is down.
+func (v *Visitor) BeforeWrite(ctx context.Context, ino filesys.Ino) error {
+	source, _ := get(v.tree(), func(view filesys.View) (*record.Source, error) { return view.Source(ino) })
+	if object := source.GetObject(); source == nil || object.GetSize() > v.link.sizes.CopyUp {
+		return nil
+	} else if v.link.bucket.trouble() != nil && !v.link.cache.Has(v.link.cached(object).chunkName(0)) {
+		return nil
+	} else if err := v.takeInAll(ctx, ino); errors.Is(err, ErrGone) {
+		return err
+	}
+	return nil
+}
+
+// Materialize gives the tree all that it shows of the bucket. Whatever it is given has a higher inode number
+// than what it had, so one pass does.
+func (v *Visitor) Materialize(ctx context.Context) error {
+	const batch = 16
+	for after := filesys.Ino(0); ; {
+		inodes, err := get(v.tree(), func(view filesys.View) ([]filesys.Ino, error) { return view.Inodes(after, batch) })
+		if err != nil || len(inodes) == 0 {
+			return err
+		}
+		failures, err := v.describeAll(ctx, inodes)
+		if err = cmp.Or(err, cmp.Or(failures...)); err == nil {
+			err = inParallel(len(inodes), func(i int) error { return v.materialize(ctx, inodes[i]) })
+		}
+		if after = inodes[len(inodes)-1]; err != nil {
+			return err
+		}
+	}
+}
+
+func (v *Visitor) materialize(ctx context.Context, ino filesys.Ino) error {
+	s, err := get(v.tree(), func(view filesys.View) (filesys.Standing, error) { return view.Standing(ino) })
+	switch {
+	case err != nil || s.Source == nil || s.Links == 0 || s.Source.GetListed():
+		return err
+	case s.IsDir():
+		return v.list(ctx, ino, 0)
+	}
+	return named(s, v.takeInAll(ctx, ino))
+}

@@ -1,0 +1,39 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/url"
+	"time"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/backends/bucketurl"
+	"github.com/coppicefs/coppice/engine"
+)
+
+// linkPolicy gives up soon, since a program may be waiting, and write-back tries again by itself.
+var linkPolicy = backends.Policy{Attempts: 3, Timeout: 8 * time.Second}
+
+func (c Config) openOrigin(b engine.LinkedBucket) (backends.Origin, error) {
+	if err := bucketurl.Check(b.URL); err != nil {
+		return nil, err
+	} else if b.Public && !bucketurl.IsPublic(b.URL) {
+		return nil, fmt.Errorf("%w: only an administrator may link a file: URL, or one with an endpoint", engine.ErrDenied)
+	}
+	dataDir := (&url.URL{Scheme: "file", Path: c.DataDir}).String()
+	for _, own := range []string{c.BucketURL, b.TenantBucketURL, dataDir} {
+		if bucketurl.Overlap(b.URL, own) {
+			return nil, errors.New("a linked disk must not show the place where the server keeps its own data; link a prefix beside that")
+		}
+	}
+	credentials, err := readCredentials(b.CredentialsFile)
+	if err != nil {
+		return nil, err
+	}
+	origin, err := bucketurl.OpenOrigin(context.Background(), b.URL, credentials, linkPolicy)
+	if err != nil {
+		return nil, err
+	}
+	return origin, nil
+}
