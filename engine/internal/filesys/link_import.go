@@ -83,7 +83,7 @@ func (im *Import) untouched(objectKey string) (*record.Known, DirEntry, error) {
 		return nil, e, err
 	}
 	var n inode
-	if _, queued, err := t.Tree.Get(pendingKey(e.Ino)); queued || err != nil {
+	if queued, err := t.IsQueued(e.Ino); queued || err != nil {
 		return nil, e, err
 	} else if err := t.load(e.Ino, &n); err != nil || !n.standing().Matches(known) {
 		return nil, e, err

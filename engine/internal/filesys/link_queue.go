@@ -29,11 +29,17 @@ func (t *Txn) Queue(ino Ino) {
 
 // QueueNow adds an inode that need not wait to settle, unless it is there already.
 func (t *Txn) QueueNow(ino Ino) error {
-	_, queued, err := t.Tree.Get(pendingKey(ino))
+	queued, err := t.IsQueued(ino)
 	if !queued {
 		t.batch.Put(tree.Item{Key: pendingKey(ino)})
 	}
 	return err
+}
+
+// IsQueued reports whether the queue has an inode.
+func (v View) IsQueued(ino Ino) (bool, error) {
+	_, queued, err := v.Tree.Get(pendingKey(ino))
+	return queued, err
 }
 
 // Dequeue removes one.

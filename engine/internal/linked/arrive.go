@@ -64,7 +64,6 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 	if err != nil {
 		return err
 	}
-	defer j.Untidy()
 	return j.edit(func(t *filesys.Txn) error {
 		s, err := t.Standing(st.ino)
 		if err != nil {

@@ -2,7 +2,6 @@ package linked
 
 import (
 	"cmp"
-	"errors"
 	"strings"
 
 	"github.com/coppicefs/coppice/backends"
@@ -57,6 +56,7 @@ func (j *job) claim(dir filesys.Ino, key string) error {
 			err = t.QueueNow(filesys.Ino(claimed.GetInode()))
 		}
 		claimed.Inode, j.queued = uint64(dir), j.queued || source != nil
+		j.advanced = true
 		t.SetKnown(claimed)
 		t.SetSource(dir, &record.Source{Object: j.folder(key), Listed: true, Moving: source != nil})
 		j.watches.touch(key)
@@ -149,7 +149,7 @@ func (j *job) mark(key string) error {
 			w.Properties = *cmp.Or(current, former).Properties
 		}
 		w.Properties = withTraits(w.Properties, traits, true)
-		if err := j.beforeMarkerChanges(key, current); err != nil {
+		if err := j.beforeMarkerChanges(known, current); err != nil {
 			return err
 		}
 		stored, err := j.bucket.write(j.ctx, w)
@@ -158,11 +158,7 @@ func (j *job) mark(key string) error {
 		}
 	}
 	known.Object, known.Look = plainOf(*current), filesys.Look(traits)
-	return j.edit(func(t *filesys.Txn) error {
-		t.SetKnown(known)
-		j.watches.touch(key)
-		return nil
-	})
+	return j.setKnown(known)
 }
 
 // formerMarker returns one that a directory has left behind, or nil.
@@ -177,7 +173,13 @@ func (j *job) formerMarker(s filesys.Standing, key string) (*backends.Entry, err
 	return nil, nil
 }
 
-func (j *job) beforeMarkerChanges(key string, current *backends.Entry) error {
+// beforeMarkerChanges also forgets the marker's traits, so that it is written again if the reply is lost.
+func (j *job) beforeMarkerChanges(known *record.Known, current *backends.Entry) error {
+	key := known.GetObject().GetKey()
+	known.Look = 0
+	if err := j.setKnown(known); err != nil {
+		return err
+	}
 	held := j.sketch(j.folder(key)).Plain
 	if current != nil {
 		held = j.found(*current).Plain
@@ -214,15 +216,18 @@ func (j *job) unmark(key string) error {
 	if err != nil || len(inside) > 0 {
 		return cmp.Or(err, errWaiting)
 	}
+	known, err := j.known(key)
+	if known == nil {
+		return err
+	}
 	current, err := j.bucket.describe(j.ctx, key)
 	if err == nil {
-		err = j.beforeMarkerChanges(key, current)
+		err = j.beforeMarkerChanges(known, current)
 	}
 	if err == nil && current != nil && current.Size == 0 {
 		err = j.bucket.remove(j.ctx, current)
 	}
-	known, failure := j.known(key)
-	if err = errors.Join(err, failure); err != nil || known == nil {
+	if err != nil {
 		return err
 	}
 	return j.edit(func(t *filesys.Txn) error { j.forget(t, known); return nil })

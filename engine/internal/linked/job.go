@@ -26,6 +26,7 @@ type job struct {
 	// impatient lets an object and a folder have the same name for a while, which some stores show badly.
 	impatient bool
 	queued    bool // it has added other inodes to the queue
+	advanced  bool // it has taken a key, or given one up
 }
 
 func (j *job) run() error {
@@ -122,6 +123,14 @@ func (j *job) known(key string) (*record.Known, error) {
 	return get(j.disk, func(v filesys.View) (*record.Known, error) { return v.Known(key) })
 }
 
+func (j *job) setKnown(known *record.Known) error {
+	return j.edit(func(t *filesys.Txn) error {
+		t.SetKnown(known)
+		j.watches.touch(known.GetObject().GetKey())
+		return nil
+	})
+}
+
 // hasPlace reports whether an inode's file is in the bucket under a key that it should have, or should have none.
 func hasPlace(v filesys.View, s filesys.Standing) (bool, error) {
 	for _, route := range s.Routes {
@@ -134,6 +143,7 @@ func hasPlace(v filesys.View, s filesys.Standing) (bool, error) {
 
 // forget drops what the disk knew of a key that it has left.
 func (j *job) forget(t *filesys.Txn, known *record.Known) {
+	j.advanced = true
 	t.DropKnown(known)
 	t.Unplace(j.ino, known.GetObject().GetKey())
 	j.watches.touch(known.GetObject().GetKey())

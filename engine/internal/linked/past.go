@@ -237,6 +237,7 @@ func (l *Link) pruneFates(ctx context.Context) error {
 		if relies, err := l.diskRelies(id, fate); err != nil {
 			return err
 		} else if relies {
+			l.Untidy()
 			continue
 		}
 		if err := past.Edit(ctx, Change{}, func(t *filesys.Txn) error { return l.pruneFate(t, id, fate) }); err != nil {
@@ -245,14 +246,18 @@ func (l *Link) pruneFates(ctx context.Context) error {
 	}
 }
 
-// diskRelies reports whether the linked disk, and so any state that is made now, still has an object as a source.
+// diskRelies reports whether the linked disk, and so any state that is made now, may yet come to need a fate: its
+// inode still has the object as a source, and is still being written back.
 func (l *Link) diskRelies(id filesys.ObjectID, fate *record.Fate) (bool, error) {
-	disk := l.host.Disk()
+	disk, ino := l.host.Disk(), filesys.Ino(fate.GetInode())
 	if fate.GetUntil() != 0 || disk == nil {
 		return false, nil
 	}
-	source, err := get(disk, func(v filesys.View) (*record.Source, error) { return v.Source(filesys.Ino(fate.GetInode())) })
-	return source != nil && filesys.IDOf(source.GetObject()) == id, err
+	return get(disk, func(v filesys.View) (bool, error) {
+		source, errSource := v.Source(ino)
+		queued, errQueue := v.IsQueued(ino)
+		return queued && source != nil && filesys.IDOf(source.GetObject()) == id, cmp.Or(errSource, errQueue)
+	})
 }
 
 func (l *Link) pruneFate(t *filesys.Txn, id filesys.ObjectID, seen *record.Fate) error {

@@ -38,9 +38,9 @@ func (j *job) put(key string) error {
 	switch {
 	case err != nil:
 		return err
-	case s.Matches(known):
+	case s.Matches(known) && current != nil:
 		known.Nonce = ""
-		return j.edit(func(t *filesys.Txn) error { t.SetKnown(known); return nil })
+		return j.setKnown(known)
 	case current != nil && tagOf(current) != known.GetObject().GetTag():
 		return j.stepAside(known)
 	}
@@ -111,6 +111,7 @@ func (j *job) send(key string, known *record.Known, current *backends.Entry) err
 	if err != nil {
 		return err
 	}
+	j.advanced = j.advanced || !s.Owns(known)
 	return j.arrived(known, plainOf(stored), st)
 }
 

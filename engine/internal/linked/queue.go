@@ -160,7 +160,7 @@ func (l *Link) Flush(ctx context.Context) error {
 	}
 	for last, impatient := (tally{waiting: -1}), false; ; {
 		t := l.flushPass(ctx, disk, impatient)
-		stalled := !t.more && t.waiting >= last.waiting && last.waiting >= 0
+		stalled := !t.more && !t.advanced && t.waiting >= last.waiting && last.waiting >= 0
 		switch {
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
@@ -177,6 +177,7 @@ func (l *Link) Flush(ctx context.Context) error {
 type tally struct {
 	waiting   int
 	more      bool // it has queued other inodes
+	advanced  bool // one that waits has got further
 	failure   error
 	abandoned bool
 }
@@ -201,7 +202,7 @@ func (l *Link) flushPass(ctx context.Context, disk Disk, impatient bool) (t tall
 			mu.Lock()
 			defer mu.Unlock()
 			if t.more = t.more || j.queued; errors.Is(err, errWaiting) {
-				t.waiting++
+				t.waiting, t.advanced = t.waiting+1, t.advanced || j.advanced
 			} else {
 				t.failure = cmp.Or(t.failure, err)
 			}

@@ -2,6 +2,7 @@ package linked
 
 import (
 	"cmp"
+	"crypto/rand"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 )
@@ -26,7 +27,10 @@ func (j *job) remove(key string) error {
 			return t.AddConflict(key, 0, "")
 		})
 	case current != nil:
-		if err := j.preserve(known, current); err != nil {
+		known.Nonce = cmp.Or(known.GetNonce(), rand.Text()) // so that nobody takes the object to be there
+		if err := j.setKnown(known); err != nil {
+			return err
+		} else if err := j.preserve(known, current); err != nil {
 			return err
 		} else if err := j.host.Sync(); err != nil {
 			return err

@@ -276,7 +276,7 @@ type Known struct {
 	Look    uint64 `protobuf:"fixed64,5,opt,name=look,proto3" json:"look,omitempty"`
 	// States of the disk from this tick of the link's clock on may need the object's bytes.
 	Since uint64 `protobuf:"varint,6,opt,name=since,proto3" json:"since,omitempty"`
-	// Set while a write to the key may have happened. The object then has this in its metadata.
+	// Set while a change to the key may have happened. An object that it wrote has this in its metadata.
 	Nonce string `protobuf:"bytes,7,opt,name=nonce,proto3" json:"nonce,omitempty"`
 	// The disk first made the object, so its headers are only a guess.
 	Ours          bool `protobuf:"varint,8,opt,name=ours,proto3" json:"ours,omitempty"`
