@@ -3,7 +3,6 @@ package main
 import (
 	"crypto/rand"
 	"fmt"
-	"io"
 	"os"
 	"path/filepath"
 	"strings"
@@ -18,22 +17,22 @@ func (r *run) sourceArchive() string {
 	return archive
 }
 
+// commitSource makes a repository of the folder "src" in a directory.
+func (r *run) commitSource(dir string) {
+	for _, args := range [][]string{{"init", "-q"}, {"add", "src"}, {"commit", "-qm", "source"}} {
+		r.exec("git", append([]string{"-C", dir, "-c", "gc.auto=0", "-c", "user.name=bench", "-c", "user.email=bench@example.invalid"}, args...)...)
+	}
+}
+
 // fileWorkloads unpacks Go's source tree and commits it, beside a FUSE server that stores nothing.
 func fileWorkloads(r *run) {
 	r.start()
 	archive := r.sourceArchive()
 	var untar, git [2][]float64
 	work := func(contestant int, dir string) {
-		inRepository := func(args ...string) {
-			r.exec("git", append([]string{"-C", dir, "-c", "gc.auto=0", "-c", "user.name=bench", "-c", "user.email=bench@example.invalid"}, args...)...)
-		}
 		settle()
 		untar[contestant] = append(untar[contestant], seconds(func() { r.exec("tar", "-C", dir, "-xf", archive) }))
-		git[contestant] = append(git[contestant], seconds(func() {
-			inRepository("init", "-q")
-			inRepository("add", "src")
-			inRepository("commit", "-qm", "source")
-		}))
+		git[contestant] = append(git[contestant], seconds(func() { r.commitSource(dir) }))
 	}
 	for round := range *rounds {
 		dir := r.mountNew(fmt.Sprint("disk", round))
@@ -67,11 +66,8 @@ func appends(r *run) {
 	read := func(name string) func(int) float64 {
 		return func(int) float64 {
 			r.unmount(dir) // so that the kernel has nothing cached
-			f := must(os.Open(filepath.Join(r.mount("disk"), name)))
-			defer f.Close()
-			return size / seconds(func() {
-				must(io.CopyBuffer(struct{ io.Writer }{io.Discard}, struct{ io.Reader }{f}, make([]byte, 1<<20)))
-			})
+			path := filepath.Join(r.mount("disk"), name)
+			return size / seconds(func() { readThrough(path) })
 		}
 	}
 	speeds := inTurn(*rounds*3, read("appended"), read("sequential"))

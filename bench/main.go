@@ -45,6 +45,9 @@ var suites = []struct {
 	{"bucket-restoring", withBucket(restoring)},
 	{"bucket-requests", withBucket(requests)},
 	{"bucket-cleaning", withBucket(cleaning)},
+	{"linked-reads", withBucket(linkedReads)},
+	{"linked-work", withBucket(linkedWork)},
+	{"linked-million", linkedMillion},
 }
 
 func main() {

@@ -41,6 +41,11 @@ func (f figure) ratioAtLeast(limit float64) {
 	f.print(times(f.ours/f.reference), "≥ "+times(limit), f.ours >= limit*f.reference)
 }
 
+// fasterBy is for times, of which less is better.
+func (f figure) fasterBy(least float64) {
+	f.print(times(f.reference/f.ours)+" faster", "≥ "+times(least), f.reference >= least*f.ours)
+}
+
 func (f figure) excessAtMost(limit float64) {
 	f.print("+"+f.unit(f.ours-f.reference), "≤ +"+f.unit(limit), f.ours-f.reference <= limit)
 }

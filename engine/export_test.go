@@ -23,3 +23,12 @@ func (s Simulated) BackUp() (restore func()) {
 	saved := s.mem.CrashClone(vfs.CrashCloneCfg{})
 	return func() { s.mem = saved }
 }
+
+// Link makes a linked disk, and returns a way to see its bucket.
+func (s Simulated) Link(name string, objects map[string]string) (contents func() map[string]string) {
+	o := newMemoryOrigin(objects)
+	o.reachable(&s.opts)
+	s.adjust = append(s.adjust, o.reachable)
+	must(s.Create(s.t.Context(), name, CreateOptions{Link: &LinkOptions{URL: "s3://bucket"}}))
+	return o.contents
+}

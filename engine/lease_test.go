@@ -371,3 +371,23 @@ func TestUnmountingWithNothingToLoseNeedsNoServer(t *testing.T) {
 		require.Equal(t, "settled in the background", h.read("f"))
 	})
 }
+
+func TestAReplayOnALinkedDiskMeetsTheInodesThatItFirstMet(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		require.NoError(t, h.Remove(t.Context(), engine.Ref{Disk: "a"}, engine.RemoveOptions{}))
+		bucket := h.Link("a", map[string]string{"first": "1", "second": "2", "third": "3"})
+		m := h.mount()
+		require.Positive(t, m.CacheTime())
+		made := m.create("made", "made")
+		first := m.open("first")
+		require.NoError(t, first.Write([]byte("+"), 1, engine.WriteOptions{}))
+		third := m.open("third") // which the bucket is asked about between two unsynced writes
+		require.NoError(t, m.Rename(engine.Root, "second", engine.Root, "moved", engine.RenameReplace))
+		require.NoError(t, made.Write([]byte("+"), 4, engine.WriteOptions{}))
+		h.crash(0)
+		require.NoError(t, made.Sync())
+		require.Equal(t, "3", content(third))
+		require.NoError(t, h.WriteBack(t.Context(), "a"))
+		require.Equal(t, map[string]string{"first": "1+", "moved": "2", "third": "3", "made": "made+"}, bucket())
+	})
+}

@@ -94,13 +94,15 @@ func (l *Link) found(e backends.Entry) filesys.Found {
 	return f
 }
 
-// parseMode also takes the octal that rclone writes, which as decimal is too large for a mode.
+// parseMode also takes the octal that rclone writes.
 func parseMode(text string) (uint32, bool) {
-	mode, err := strconv.ParseUint(text, 10, 16)
-	if err != nil || mode&syscall.S_IFMT < syscall.S_IFDIR {
-		mode, err = strconv.ParseUint(text, 8, 16)
+	for _, base := range []int{10, 8} {
+		mode, err := strconv.ParseUint(text, base, 16)
+		if kind := mode & syscall.S_IFMT; err == nil && (kind == syscall.S_IFREG || kind == syscall.S_IFDIR || kind == syscall.S_IFLNK) {
+			return uint32(mode), true
+		}
 	}
-	return uint32(mode), err == nil
+	return 0, false
 }
 
 func isSymlink(o *record.Plain) bool {

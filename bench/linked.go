@@ -1,0 +1,197 @@
+package main
+
+import (
+	"crypto/rand"
+	"encoding/xml"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"path/filepath"
+	"sort"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/buckettest"
+	"github.com/coppicefs/coppice/internal/launch"
+)
+
+const (
+	largeObject = 1 << 30
+	smallFiles  = 1000
+)
+
+func smallFile(i int) (path, content string) {
+	return fmt.Sprintf("src/pkg%02d/file%03d.txt", i/20, i), strings.Repeat(fmt.Sprintln("line of file", i), 200)
+}
+
+// upload puts objects there past the proxy. s3fs needs a marker for each folder.
+func (s *site) upload(prefix string, objects map[string]string) {
+	all := map[string]string{prefix + "/": ""}
+	for key, content := range objects {
+		all[prefix+"/"+key] = content
+		for dir := filepath.Dir(key); dir != "."; dir = filepath.Dir(dir) {
+			all[prefix+"/"+dir+"/"] = ""
+		}
+	}
+	bucket := s.open("", "http://"+s.minio.Address)
+	var uploads errgroup.Group
+	uploads.SetLimit(8)
+	for key, content := range all {
+		uploads.Go(func() error {
+			_, err := bucket.Put(s.ctx, key, backends.Text(content), backends.Condition{})
+			return err
+		})
+	}
+	check(uploads.Wait())
+}
+
+func readThrough(path string) {
+	f := must(os.Open(path))
+	defer f.Close()
+	must(io.CopyBuffer(struct{ io.Writer }{io.Discard}, struct{ io.Reader }{f}, make([]byte, 1<<20)))
+}
+
+// linkedReads measures cold reads beside the peers, and warm reads and syncs beside an ordinary files disk.
+func linkedReads(s *site) {
+	large := make([]byte, largeObject)
+	must(rand.Read(large))
+	objects := map[string]string{"large": string(large)}
+	for i := range smallFiles {
+		path, content := smallFile(i)
+		objects[path] = content
+	}
+	s.upload("reads", objects)
+	readLarge := func(dir string) { readThrough(filepath.Join(dir, "large")) }
+	grep := func(dir string) { s.exec("grep", "-r", "-c", "file 7", filepath.Join(dir, "src")) }
+	ours, peer, name := s.besidePeers(*rounds, func() string { return "reads" }, readLarge, grep)
+	figure{"Cold sequential read", mibPerSec, largeObject / ours[0], name[0], largeObject / peer[0]}.ratioAtLeast(1)
+	figure{"Cold grep -r of 1,000 small files", secs, ours[1], name[1], peer[1]}.fasterBy(3)
+
+	defer s.mountLinked("reads", s.path("linked"))()
+	plain := s.mountNew("plain")
+	check(os.WriteFile(filepath.Join(plain, "large"), large, 0o644))
+	s.exec("cp", "-r", s.path("linked/src"), plain)
+	readLarge(s.path("linked"))
+	s.flush()
+	const against = "an ordinary files disk"
+	onBoth := func(rounds int, work func(dir string) float64) []float64 {
+		return inTurn(rounds, func(int) float64 { return work(s.path("linked")) }, func(int) float64 { return work(plain) })
+	}
+	remounted := func(work func(string)) func(string) float64 {
+		return func(dir string) float64 {
+			s.unmount(dir) // so that the kernel has nothing cached
+			s.mount(filepath.Base(dir))
+			return seconds(func() { work(dir) })
+		}
+	}
+	took := onBoth(*rounds*3, remounted(readLarge))
+	figure{"Warm read of 1 GiB", secs, took[0], against, took[1]}.ratioAtMost(1.2)
+	took = onBoth(*rounds*5, remounted(grep))
+	figure{"Warm grep -r of those small files", ms, took[0], against, took[1]}.ratioAtMost(1.2)
+	took = onBoth(*rounds*3, func(dir string) float64 {
+		const writes = 2000
+		f := must(os.Create(filepath.Join(dir, "synced")))
+		defer f.Close()
+		return seconds(func() {
+			for i := range writes {
+				must(f.WriteAt(large[:4096], int64(i%256)*4096))
+				check(f.Sync())
+			}
+		}) / writes
+	})
+	figure{"4 KiB write and fsync", ms, took[0], against, took[1]}.ratioAtMost(1.2)
+}
+
+// linkedWork unpacks small files and commits them, beside the peers.
+func linkedWork(s *site) {
+	for i := range smallFiles {
+		path, content := smallFile(i)
+		check(os.MkdirAll(filepath.Dir(s.path(path)), 0o755))
+		check(os.WriteFile(s.path(path), []byte(content), 0o644))
+	}
+	s.exec("tar", "-C", s.dir, "-cf", s.path("src.tar"), "src")
+	newPrefix := func() string {
+		prefix := "work-" + rand.Text()
+		s.upload(prefix, nil)
+		return prefix
+	}
+	ours, peer, name := s.besidePeers(1, newPrefix,
+		func(dir string) { s.exec("tar", "-C", dir, "-xf", s.path("src.tar")) },
+		func(dir string) { s.commitSource(dir) })
+	figure{"Untar 1,000 small files", secs, ours[0], name[0], peer[0]}.fasterBy(3)
+	figure{"git add and commit of them", secs, ours[1], name[1], peer[1]}.fasterBy(3)
+}
+
+// millionObjects speaks enough S3 to be a bucket whose folder "all" has a million objects, which MinIO would take an hour to be given.
+type millionObjects struct{ requests atomic.Int64 }
+
+func millionKey(i int) string { return fmt.Sprintf("all/object-%07d", i) }
+
+func (m *millionObjects) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	m.requests.Add(1)
+	time.Sleep(bucketLatency)
+	type object struct{ Key, ETag, LastModified, Size string }
+	page := struct {
+		XMLName               xml.Name `xml:"ListBucketResult"`
+		Contents              []object
+		Folder                string `xml:"CommonPrefixes>Prefix,omitempty"`
+		IsTruncated           bool
+		NextContinuationToken string
+	}{}
+	query, modified := r.URL.Query(), time.Unix(1e9, 0).UTC()
+	switch prefix := query.Get("prefix"); {
+	case strings.HasPrefix(r.URL.Path, "/"+launch.Bucket+"/all/object-"):
+		w.Header().Set("ETag", `"1"`)
+		http.ServeContent(w, r, "", modified, strings.NewReader("content"))
+		return
+	case !query.Has("list-type"):
+		w.WriteHeader(http.StatusNotFound)
+		return
+	case prefix == "":
+		page.Folder = "all/"
+	default:
+		limit, _ := strconv.Atoi(query.Get("max-keys"))
+		from := max(prefix, query.Get("continuation-token"))
+		for i := sort.Search(million, func(i int) bool { return millionKey(i) >= from }); i < million && strings.HasPrefix(millionKey(i), prefix); i++ {
+			if len(page.Contents) == limit {
+				page.IsTruncated, page.NextContinuationToken = true, millionKey(i)
+				break
+			}
+			page.Contents = append(page.Contents, object{millionKey(i), `"1"`, modified.Format(time.RFC3339), "7"})
+		}
+	}
+	_ = xml.NewEncoder(w).Encode(page) // its client has gone
+}
+
+func linkedMillion(r *run) {
+	const memory = 2 * engine.MinMemory
+	for name, value := range buckettest.StaticAWSCredentials(launch.MinIOUser, launch.MinIOPassword) {
+		check(os.Setenv(name, value))
+	}
+	bucket := &millionObjects{}
+	store := httptest.NewServer(bucket)
+	defer store.Close()
+	r.start("--memory", fmt.Sprint(memory))
+	must(r.CreateDisk(r.ctx, &coppicev1.CreateDiskRequest{Name: "all", Link: &coppicev1.LinkOptions{Url: bucketURL("", store.URL), ReadOnly: true}}))
+	dir := r.mount("all")
+	bucket.requests.Store(0)
+	must(os.ReadFile(filepath.Join(dir, millionKey(777_777))))
+	figure{name: "Requests to read one known path among a million", unit: whole, ours: float64(bucket.requests.Load())}.atMost(10)
+
+	var names int
+	took := seconds(func() { names = strings.Count(string(r.exec("ls", "-f", filepath.Join(dir, "all"))), "object-") })
+	if names != million {
+		check(fmt.Errorf("the listing has %d names", names))
+	}
+	figure{name: "Listing a million-entry directory", unit: secs, ours: took}.aside()
+	figure{name: "Peak memory meanwhile, with --memory 256MiB", unit: mib, ours: float64(must(r.PeakMemory()))}.atMost(memory)
+}
