@@ -60,22 +60,42 @@ func readThrough(path string) {
 	must(io.CopyBuffer(struct{ io.Writer }{io.Discard}, struct{ io.Reader }{f}, make([]byte, 1<<20)))
 }
 
-// linkedReads measures cold reads beside the peers, and warm reads and syncs beside an ordinary files disk.
-func linkedReads(s *site) {
+func (s *site) uploadLarge() []byte {
 	large := make([]byte, largeObject)
 	must(rand.Read(large))
-	objects := map[string]string{"large": string(large)}
+	s.upload("reads", map[string]string{"large": string(large)})
+	return large
+}
+
+func (s *site) uploadSmall() {
+	objects := map[string]string{}
 	for i := range smallFiles {
 		path, content := smallFile(i)
 		objects[path] = content
 	}
 	s.upload("reads", objects)
-	readLarge := func(dir string) { readThrough(filepath.Join(dir, "large")) }
-	grep := func(dir string) { s.exec("grep", "-r", "-c", "file 7", filepath.Join(dir, "src")) }
-	ours, peer, name := s.besidePeers(*rounds, func() string { return "reads" }, readLarge, grep)
-	figure{"Cold sequential read", mibPerSec, largeObject / ours[0], name[0], largeObject / peer[0]}.ratioAtLeast(1)
-	figure{"Cold grep -r of 1,000 small files", secs, ours[1], name[1], peer[1]}.fasterBy(3)
+}
 
+func readLarge(dir string) { readThrough(filepath.Join(dir, "large")) }
+
+func (s *site) grepSmall(dir string) { s.exec("grep", "-r", "-c", "file 7", filepath.Join(dir, "src")) }
+
+func linkedSequential(s *site) {
+	s.uploadLarge()
+	ours, peer, name := s.besidePeers(*rounds, func() string { return "reads" }, readLarge)
+	figure{"Cold sequential read", mibPerSec, largeObject / ours[0], name[0], largeObject / peer[0]}.ratioAtLeast(1)
+}
+
+func linkedGrep(s *site) {
+	s.uploadSmall()
+	ours, peer, name := s.besidePeers(1, func() string { return "reads" }, s.grepSmall)
+	figure{"Cold grep -r of 1,000 small files", secs, ours[0], name[0], peer[0]}.fasterBy(3)
+}
+
+// linkedWarm measures warm reads and syncs beside an ordinary files disk.
+func linkedWarm(s *site) {
+	large := s.uploadLarge()
+	s.uploadSmall()
 	defer s.mountLinked("reads", s.path("linked"))()
 	plain := s.mountNew("plain")
 	check(os.WriteFile(filepath.Join(plain, "large"), large, 0o644))
@@ -95,7 +115,7 @@ func linkedReads(s *site) {
 	}
 	took := onBoth(*rounds*3, remounted(readLarge))
 	figure{"Warm read of 1 GiB", secs, took[0], against, took[1]}.ratioAtMost(1.2)
-	took = onBoth(*rounds*5, remounted(grep))
+	took = onBoth(*rounds*5, remounted(s.grepSmall))
 	figure{"Warm grep -r of those small files", ms, took[0], against, took[1]}.ratioAtMost(1.2)
 	took = onBoth(*rounds*3, func(dir string) float64 {
 		const writes = 2000
@@ -143,7 +163,7 @@ func (m *millionObjects) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	page := struct {
 		XMLName               xml.Name `xml:"ListBucketResult"`
 		Contents              []object
-		Folder                string `xml:"CommonPrefixes>Prefix,omitempty"`
+		CommonPrefixes        []struct{ Prefix string }
 		IsTruncated           bool
 		NextContinuationToken string
 	}{}
@@ -157,7 +177,7 @@ func (m *millionObjects) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		w.WriteHeader(http.StatusNotFound)
 		return
 	case prefix == "":
-		page.Folder = "all/"
+		page.CommonPrefixes = []struct{ Prefix string }{{"all/"}}
 	default:
 		limit, _ := strconv.Atoi(query.Get("max-keys"))
 		from := max(prefix, query.Get("continuation-token"))

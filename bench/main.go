@@ -45,7 +45,9 @@ var suites = []struct {
 	{"bucket-restoring", withBucket(restoring)},
 	{"bucket-requests", withBucket(requests)},
 	{"bucket-cleaning", withBucket(cleaning)},
-	{"linked-reads", withBucket(linkedReads)},
+	{"linked-sequential", withBucket(linkedSequential)},
+	{"linked-grep", withBucket(linkedGrep)},
+	{"linked-warm", withBucket(linkedWarm)},
 	{"linked-work", withBucket(linkedWork)},
 	{"linked-million", linkedMillion},
 }

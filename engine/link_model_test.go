@@ -127,10 +127,7 @@ func (h *linkedHistory) step() {
 		h.note("write back")
 		h.writeBack()
 		h.requireBucketMatches()
-	case n < 19:
-		h.note("expire")
-		h.expire()
-	case n < 21:
+	case n < 18:
 		h.note("gc")
 		must(h.GC(h.t.Context(), GCOptions{}))
 	default:
@@ -142,7 +139,10 @@ func (h *linkedHistory) step() {
 func (h *linkedHistory) useDisks() error {
 	ctx, ref := h.t.Context(), pickOf(h.rng, h.refs(func(string) bool { return true }))
 	disk := pickOf(h.rng, append(h.refs(isDiskRef), "a", "a", "a", "a", "a"))
-	h.made++
+	if h.made++; h.rng.IntN(4) == 0 {
+		h.note("expire")
+		h.expire()
+	}
 	switch n := h.rng.IntN(100); {
 	case n < 9:
 		name := fmt.Sprint("c", h.made)

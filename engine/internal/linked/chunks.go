@@ -55,7 +55,7 @@ func blockSum(name string, number int64, block []byte) uint32 {
 	return crc32.Update(crc32.Checksum([]byte(name), castagnoli)+uint32(number), castagnoli, block)
 }
 
-func (l *Link) storeChunk(o cached, index int64, chunk []byte) {
+func (l *Link) storeChunk(o cached, index int64, chunk []byte, put func(name string, piece []byte)) {
 	buffer := chunkBuffers.Get().(*chunkBuffer)
 	defer chunkBuffers.Put(buffer)
 	name, piece := o.chunkName(index), buffer[:0]
@@ -63,7 +63,7 @@ func (l *Link) storeChunk(o cached, index int64, chunk []byte) {
 		number := int64(len(piece) / (blockSize + sumSize))
 		piece = binary.LittleEndian.AppendUint32(append(piece, block...), blockSum(name, number, block))
 	}
-	l.cache.Put(name, piece)
+	put(name, piece)
 }
 
 // readChunk fills p from a chunk in the cache, and reports whether it could.

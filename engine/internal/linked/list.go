@@ -111,8 +111,8 @@ func (l *Link) find(ctx context.Context, path string) (found []backends.Entry, e
 	page, err := l.firstPage(ctx, backends.Query{Prefix: path, Limit: probePageSize})
 	if err != nil || len(page.Entries) == 0 {
 		return nil, err
-	} else if page.Entries[0].Key == path {
-		found = append(found, page.Entries[0])
+	} else if i := slices.IndexFunc(page.Entries, func(e backends.Entry) bool { return e.Key == path }); i >= 0 {
+		found = append(found, page.Entries[i])
 	}
 	if hasKey(page.Entries, folder.Key) {
 		return append(found, folder), nil

@@ -3,14 +3,22 @@ package linked
 import (
 	"context"
 	"sync"
+	"sync/atomic"
+	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// maxFlight is the most chunks in one request.
-const maxFlight = 4
+const (
+	// maxFlight is the most chunks in one request.
+	maxFlight = 4
+	// bulkObject is the size from which an object is cached past the host's page cache, where it would push out
+	// what other disks use. Its read-ahead stays in memory for its reader, up to maxLayover.
+	bulkObject = 16 << 20
+	maxLayover = time.Second
+)
 
 // ErrGone is for an object that the bucket no longer has, and that was not kept.
 var ErrGone = errs.New(errs.ErrStale, "somebody else has replaced or deleted the object in the linked bucket")
@@ -28,6 +36,8 @@ type flight struct {
 	first  int64
 	landed chan struct{}
 	err    error
+	served atomic.Int64
+	spent  chan struct{} // closed once all its bytes have been read
 
 	mu      sync.RWMutex
 	fetched []byte
@@ -36,7 +46,14 @@ type flight struct {
 func (f *flight) readAt(p []byte, offset int64) bool {
 	f.mu.RLock()
 	defer f.mu.RUnlock()
-	return f.fetched != nil && copy(p, f.fetched[offset-f.first*chunkSize:]) == len(p)
+	if f.fetched == nil {
+		return false
+	}
+	n, size := int64(copy(p, f.fetched[offset-f.first*chunkSize:])), int64(len(f.fetched))
+	if served := f.served.Add(n); served >= size && served-n < size {
+		close(f.spent)
+	}
+	return true
 }
 
 func (f *flight) hold(fetched []byte) {
@@ -92,7 +109,7 @@ func (l *Link) launch(o cached, first, n int64, done func()) (f *flight, took in
 	} else if r.flights == nil {
 		r.flights = map[string]*flight{}
 	}
-	f = &flight{first: first, landed: make(chan struct{})}
+	f = &flight{first: first, landed: make(chan struct{}), spent: make(chan struct{})}
 	for ; took < n && r.flights[o.chunkName(first+took)] == nil; took++ {
 		r.flights[o.chunkName(first+took)] = f
 	}
@@ -135,8 +152,19 @@ func (l *Link) fly(f *flight, o cached, n int64) {
 		return
 	}
 	close(f.landed)
+	put, bulk := l.cache.Put, n > 1 && o.GetSize() >= bulkObject
+	if bulk {
+		put = l.cache.PutBulk
+	}
 	for i := range n {
-		l.storeChunk(o, f.first+i, buffer[i*chunkSize:][:o.chunkBytes(f.first+i, 1)])
+		l.storeChunk(o, f.first+i, buffer[i*chunkSize:][:o.chunkBytes(f.first+i, 1)], put)
+	}
+	if bulk {
+		select {
+		case <-f.spent:
+		case <-time.After(maxLayover):
+		case <-l.ended.Done():
+		}
 	}
 	forget()
 	f.hold(nil)
