@@ -7,9 +7,10 @@ export PATH := $(TOOLS)/bin:$(TOOLS)/python/bin:$(PATH):/usr/sbin:/sbin:$(TOOLS)
 LEAN := disable_grpc_modules
 SEEDS ?= 10000
 CLUSTER_SEEDS ?= 2000
+LINK_SEEDS ?= 5000
 FUZZTIME ?= 30s
 
-.PHONY: build run cluster test lint e2e e2e-deps soak cluster-soak fuzz bench generate clean
+.PHONY: build run cluster test lint e2e e2e-deps soak cluster-soak link-soak fuzz bench generate clean
 
 build: ## Write bin/coppice.
 	CGO_ENABLED=0 go build -trimpath -tags $(LEAN) -o bin/coppice ./cmd/coppice
@@ -50,6 +51,9 @@ soak: ## Run the model test on many seeds.
 
 cluster-soak: ## Run the cluster's simulation on many seeds.
 	go test -timeout 0 -tags $(LEAN) -run TestClusterHistories ./engine -cluster-seeds $(CLUSTER_SEEDS)
+
+link-soak: ## Run the linked disk's model test on many seeds.
+	go test -timeout 0 -tags $(LEAN) -run OfALinkedDisk ./engine -link-seeds $(LINK_SEEDS)
 
 fuzz: ## Fuzz each decoder in turn.
 	set -e; for target in $$(go test -tags fuzz -list '^Fuzz' ./fuzz | grep '^Fuzz'); do \
