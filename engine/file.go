@@ -25,8 +25,8 @@ type File struct {
 	handle      uint64 // under a lease, the client's number for it
 
 	// These are for bytes that are in a linked bucket.
-	stream        linked.Stream
-	read, written atomic.Bool
+	stream  linked.Stream
+	written atomic.Bool
 
 	ended context.Context // cancelled, with the reason, when the file can no longer be used
 	end   context.CancelCauseFunc

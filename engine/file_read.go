@@ -72,8 +72,10 @@ func (f *File) readAt(p []byte, offset int64, data filesys.Reader) (int, error) 
 			return err
 		} else if impatient {
 			return ErrCold
+		} else if visitor == nil {
+			return errs.New(ErrStale, "the file was in a linked bucket, and is gone")
 		}
-		return f.readRemote(visitor, source.GetObject(), p[:n], offset, extents)
+		return visitor.ReadRemote(f.ended, &f.stream, f.ino, source.GetObject(), p[:n], offset, extents)
 	})
 	switch {
 	case err != nil:
@@ -82,15 +84,6 @@ func (f *File) readAt(p []byte, offset int64, data filesys.Reader) (int, error) 
 		return int(n), io.EOF
 	}
 	return int(n), nil
-}
-
-func (f *File) readRemote(v *visitor, object *record.Plain, p []byte, offset int64, extents []filesys.Extent) error {
-	if v == nil {
-		return errs.New(ErrStale, "the file was in a linked bucket, and is gone")
-	} else if !f.read.Swap(true) {
-		v.NoteRead(f.ino, object)
-	}
-	return v.origin.ReadRemote(f.ended, &f.stream, object, p, offset, extents)
 }
 
 // Span is an allocated part of a file.

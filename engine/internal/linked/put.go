@@ -107,6 +107,12 @@ func (j *job) send(key string, known *record.Known, current *backends.Entry) err
 	if err := j.prepare(known, current, st); err != nil {
 		return err
 	}
+	if !w.IsCopy() && w.Body.Size() > largeBytes {
+		if err := j.writer.large.Acquire(j.ctx, 1); err != nil {
+			return err
+		}
+		defer j.writer.large.Release(1)
+	}
 	stored, err := j.bucket.write(j.ctx, w)
 	if err != nil {
 		return err

@@ -24,7 +24,10 @@ const (
 	// retryTime is the pause after a failure.
 	retryTime = 3 * time.Second
 	// maxJobs is how many inodes are written back at a time. As many failures in a row end a pass.
-	maxJobs     = 32
+	maxJobs = 32
+	// maxLarge of them may be sending more than largeBytes, since each request must make its own headway.
+	maxLarge    = 4
+	largeBytes  = 1 << 20
 	maxSetbacks = 1024
 	maxWaited   = 1 << 16
 	queueBatch  = 256
@@ -33,6 +36,7 @@ const (
 // writer is the state of write-back that need not survive a restart.
 type writer struct {
 	slots   *semaphore.Weighted
+	large   *semaphore.Weighted
 	jobs    locks[filesys.Ino]
 	keys    locks[string]
 	keeping sync.RWMutex // held for reading while an object's bytes are being kept
@@ -51,7 +55,7 @@ type setback struct {
 }
 
 func (w *writer) init() {
-	w.slots, w.setbacks = semaphore.NewWeighted(maxJobs), map[filesys.Ino]setback{}
+	w.slots, w.large, w.setbacks = semaphore.NewWeighted(maxJobs), semaphore.NewWeighted(maxLarge), map[filesys.Ino]setback{}
 	w.untidy.Store(true)
 }
 

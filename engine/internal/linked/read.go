@@ -192,7 +192,7 @@ func (f file) ReadAt(p []byte, offset int64) (int, error) {
 		err = filesys.ReadExtents(f.link.host, p, offset, extents)
 	}
 	if err == nil {
-		err = f.link.ReadRemote(f.ctx, f.stream, f.source, p, offset, extents)
+		err = f.link.readRemote(f.ctx, f.stream, f.source, p, offset, extents)
 	}
 	if err != nil {
 		return 0, err
@@ -200,8 +200,7 @@ func (f file) ReadAt(p []byte, offset int64) (int, error) {
 	return len(p), nil
 }
 
-// ReadRemote fills in the parts of p that filesys.ReadExtents leaves.
-func (l *Link) ReadRemote(ctx context.Context, s *Stream, object *record.Plain, p []byte, offset int64, extents []filesys.Extent) error {
+func (l *Link) readRemote(ctx context.Context, s *Stream, object *record.Plain, p []byte, offset int64, extents []filesys.Extent) error {
 	for _, e := range extents {
 		if e = e.Clip(offset, offset+int64(len(p))); e.Remote {
 			if err := l.readInOrder(ctx, s, object, p[e.From-offset:e.To-offset], e.From); err != nil {

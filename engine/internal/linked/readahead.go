@@ -68,13 +68,23 @@ func (l *Link) prefetch(o cached, first, n int64) (took int64, ok bool) {
 	return took, true
 }
 
-// NoteRead is told of a file's first read. If that is small and cold, and is not the first such in a while, the
-// files beside it are fetched too.
-func (v *Visitor) NoteRead(ino filesys.Ino, object *record.Plain) {
-	l := v.link
-	if object.GetSize() > smallObject || l.cache.Has(l.cached(object).chunkName(0)) || !v.misses.reads.near(ino) {
-		return
+// ReadRemote fills in the parts of p that filesys.ReadExtents leaves, from a file's source.
+func (v *Visitor) ReadRemote(
+	ctx context.Context, s *Stream, ino filesys.Ino, object *record.Plain, p []byte, offset int64, extents []filesys.Extent,
+) error {
+	if l := v.link; object.GetSize() <= smallObject && len(extents) == 1 && extents[0].From <= offset && offset+int64(len(p)) <= min(extents[0].To, object.GetSize()) {
+		if l.readChunk(l.cached(object), 0, p, offset) {
+			return nil
+		} else if v.misses.reads.near(ino) {
+			v.fetchAround(ino)
+		}
 	}
+	return v.link.readRemote(ctx, s, object, p, offset, extents)
+}
+
+// fetchAround starts to fetch the small files beside one.
+func (v *Visitor) fetchAround(ino filesys.Ino) {
+	l := v.link
 	var objects []*record.Plain
 	_ = v.tree().Read(func(view filesys.View) error { // the reads themselves will meet any error
 		objects = objects[:0]

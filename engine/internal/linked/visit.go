@@ -307,8 +307,12 @@ func (v *Visitor) ask(ctx context.Context, at place, silence time.Duration) erro
 	return v.await(ctx, errand{need: filesys.NeedName, place: at}, silence)
 }
 
-// listed notes how many pages a listing took, and whether they were all.
+// listed notes how many pages a listing took, and whether they were all. A huge one that outlasted what the link
+// allows stays good for as long again, or every use of it would start another.
 func (v *Visitor) listed(dir filesys.Ino, began check, pages int, whole bool) {
+	if took := v.link.now().Sub(began.at); pages > mostPages && took > v.link.Refresh()/2 {
+		began.at = began.at.Add(2 * took)
+	}
 	v.lock()
 	defer v.mu.Unlock()
 	if d := v.dir(dir); whole {
