@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"crypto/md5"
+	"errors"
 	"fmt"
 	"io"
 	"maps"
@@ -110,7 +111,7 @@ func (o *memoryOrigin) request(ctx context.Context, verb, key string, do func() 
 	if between := o.between.Load(); ctx.Err() != nil {
 		return ctx.Err()
 	} else if between != nil {
-		if err := (*between)(verb, key, locked); err != errHang {
+		if err := (*between)(verb, key, locked); !errors.Is(err, errHang) {
 			return err
 		}
 		<-ctx.Done()
@@ -120,7 +121,7 @@ func (o *memoryOrigin) request(ctx context.Context, verb, key string, do func() 
 }
 
 // errHang from an interceptor leaves a request unanswered.
-var errHang = fmt.Errorf("no answer")
+var errHang = errors.New("no answer")
 
 func (o *memoryOrigin) Browse(ctx context.Context, q backends.Query) (page backends.Listing, err error) {
 	err = o.request(ctx, "list", q.Prefix, func() error {

@@ -57,9 +57,9 @@ func (v *Visitor) list(ctx context.Context, dir filesys.Ino, limit int) error {
 		} else if len(page.Entries) > 0 {
 			reached = max(reached, page.Entries[len(page.Entries)-1].Key)
 		}
-		if err := m.removeMissing(page.Entries, after, reached, last && pages == 1); err != nil {
-			return err
-		} else if last && !v.live() {
+		if v.live() {
+			err = m.removeMissing(page.Entries, after, reached, last && pages == 1)
+		} else if last {
 			err = m.addChanged()
 		}
 		if err == nil {
@@ -246,7 +246,7 @@ const hiddenByFolder = "a folder has the same name"
 
 // removeMissing takes from the linked disk the keys of a span that a page lacks.
 func (m *merge) removeMissing(page []backends.Entry, after, through string, certain bool) error {
-	for m.live() && after < through {
+	for after < through {
 		keys, err := get(m.tree(), func(v filesys.View) ([]string, error) { return v.KnownIn(m.folder, after, pageSize) })
 		if err != nil || len(keys) == 0 {
 			return err
