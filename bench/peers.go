@@ -1,8 +1,10 @@
 package main
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"math"
 	"os"
 	"os/exec"
 	"syscall"
@@ -64,6 +66,23 @@ func (s *site) mountPeer(dir, program string, args ...string) (unmount func()) {
 	return unmount
 }
 
+// jobPatience is when a contestant is stopped, and has lost this job and the next.
+const jobPatience = 100 * time.Second
+
+// within returns the seconds that work takes, or infinity if the programs that it runs had to be stopped.
+func (r *run) within(limit time.Duration, work func()) (took float64) {
+	whole := r.ctx
+	ctx, cancel := context.WithTimeout(whole, limit)
+	defer func() {
+		if r.ctx = whole; errors.Is(ctx.Err(), context.DeadlineExceeded) {
+			_, took = recover(), math.Inf(1)
+		}
+		cancel()
+	}()
+	r.ctx = ctx
+	return seconds(work)
+}
+
 // besidePeers returns what each of the bucketMounters takes for some jobs, by job. Each round has a new mount.
 func (s *site) besidePeers(rounds int, prefix func() string, jobs ...func(dir string)) (ours, peer []float64, peerName []string) {
 	samples := make([][][]float64, len(jobs)) // by job and mounter
@@ -74,9 +93,12 @@ func (s *site) besidePeers(rounds int, prefix func() string, jobs ...func(dir st
 		for i, m := range bucketMounters {
 			func() {
 				defer m.mount(s, prefix(), s.path("mount"))()
+				var took float64
 				for job, work := range jobs {
-					settle()
-					samples[job][i] = append(samples[job][i], seconds(func() { work(s.path("mount")) }))
+					if settle(); !math.IsInf(took, 1) {
+						took = s.within(jobPatience, func() { work(s.path("mount")) })
+					}
+					samples[job][i] = append(samples[job][i], took)
 				}
 			}()
 		}
