@@ -21,9 +21,22 @@ func TestPjdfstest(t *testing.T) {
 		t.Skip("no -pjdfstest was given")
 	}
 	need(t, "prove")
-	output := serving(t).sh("cd work; prove --recurse --QUIET '%s/tests'", *pjdfstest)
-	require.Contains(t, output, "Result: PASS")
-	t.Log(output)
+	for name, site := range map[string]func(*testing.T) *site{"files disk": func(t *testing.T) *site { return serving(t) }, "linked disk": servingLinked} {
+		t.Run(name, func(t *testing.T) {
+			output := site(t).sh("cd work; prove --recurse --QUIET '%s/tests'", *pjdfstest)
+			require.Contains(t, output, "Result: PASS")
+			t.Log(output)
+		})
+	}
+}
+
+// servingLinked is serving, with the disk linked to an empty bucket.
+func servingLinked(t *testing.T) *site {
+	url := minIO(t)
+	s := newSite(t)
+	s.start()
+	s.sh("coppice create work --link '%s' && coppice mount work work", url)
+	return s
 }
 
 func TestFsx(t *testing.T) {
