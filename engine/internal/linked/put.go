@@ -122,14 +122,15 @@ func (j *job) send(key string, known *record.Known, current *backends.Entry) err
 }
 
 // freeze returns the state to send. A file that has been changed in any way but at its end no longer relies on its
-// object by then, so that object's successors always start with all its bytes.
+// object by then, so that object's successors always start with all its bytes. Nor does one with several names,
+// since an outsider who replaced that object would take the bytes of them all.
 func (j *job) freeze() (frozen Tree, s filesys.Standing, release func(), err error) {
 	for {
 		if frozen, release, err = j.disk.Freeze(); err != nil {
 			return nil, s, nil, err
 		}
 		s, err = get(frozen, func(v filesys.View) (filesys.Standing, error) { return v.Standing(j.ino) })
-		if err == nil && (s.Source == nil || s.Extends(s.Source.GetChanges())) {
+		if err == nil && (s.Source == nil || s.Extends(s.Source.GetChanges()) && len(s.Routes) <= 1) {
 			return frozen, s, release, nil
 		} else if release(); err == nil {
 			err = j.takeIn()
