@@ -23,3 +23,16 @@ func TestAHardLinkOutlivesTheObjectThatItWasMadeFrom(t *testing.T) {
 	require.Equal(t, map[string]string{"file": "theirs", "kept": "old"}, f.origin.contents())
 	require.Equal(t, "old", get(f.s, "kept"))
 }
+
+func TestARenamedDirectoryTakesAlongWhatOthersHavePutInIt(t *testing.T) {
+	f := newLinked(t, newMemoryOrigin(map[string]string{"d/sub/replaced": "old", "d/sub/deleted": "old"}))
+	namesIn(f.s, "d/sub")
+	f.origin.set("d/sub/replaced", "theirs", backends.Properties{})
+	f.origin.set("d/sub/added", "theirs", backends.Properties{})
+	f.origin.unset("d/sub/deleted")
+	f.expire()
+	require.NoError(t, rename(f.s, "d", "e"))
+	f.writeBack()
+	require.Equal(t, map[string]string{"e/sub/replaced": "theirs", "e/sub/added": "theirs"}, f.origin.contents())
+	require.Empty(t, f.status().Conflicts)
+}

@@ -22,7 +22,7 @@ func (j *job) placeFolders(route filesys.Route) error {
 }
 
 // claim makes a folder a directory's. Whatever that, or the folder's last directory, has yet to list is listed
-// first, while it is still where they expect it.
+// first, while it is still where they expect it. So is what others have changed there.
 func (j *job) claim(dir filesys.Ino, key string) error {
 	known, errKnown := j.known(key)
 	source, errSource := get(j.disk, func(v filesys.View) (*record.Source, error) { return v.Source(dir) })
@@ -71,7 +71,7 @@ func (j *job) visitWholly(dir filesys.Ino) error {
 	} else if s.Sketch {
 		err = j.diskVisitor().describe(j.ctx, dir)
 	}
-	if err != nil || s.Source.GetListed() {
+	if err != nil || s.Source.GetListed() && j.diskVisitor().isFresh(dir) {
 		return err
 	}
 	return j.diskVisitor().await(j.ctx, errand{filesys.NeedListing, place{dir: dir}, 0}, patience)

@@ -133,6 +133,13 @@ func (v *Visitor) fresh(c check, at time.Time, quarters time.Duration) bool {
 	return c.era == v.era && at.Sub(c.at) < v.link.Refresh()/4*quarters
 }
 
+// isFresh reports whether a directory's listing is as recent as the link demands.
+func (v *Visitor) isFresh(dir filesys.Ino) bool {
+	v.lock()
+	defer v.mu.Unlock()
+	return v.fresh(v.dir(dir).check, v.link.now(), 4)
+}
+
 // Visit is one operation's use of a Visitor. What was fresh when it began stays so, or it might never end.
 type Visit struct {
 	*Visitor
