@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -35,4 +36,23 @@ func TestARenamedDirectoryTakesAlongWhatOthersHavePutInIt(t *testing.T) {
 	f.writeBack()
 	require.Equal(t, map[string]string{"e/sub/replaced": "theirs", "e/sub/added": "theirs"}, f.origin.contents())
 	require.Empty(t, f.status().Conflicts)
+}
+
+func TestAFileAndAFolderThatAreGivenOneNameConflict(t *testing.T) {
+	f := newLinked(t, newMemoryOrigin(nil))
+	save(f.s, "file", "ours")
+	must(f.s.Make(Root, "dir", Spec{Mode: syscall.S_IFDIR | 0o755}))
+	save(f.s, "dir/inside", "ours")
+	f.origin.set("file/inside", "theirs", backends.Properties{})
+	f.origin.set("dir", "theirs", backends.Properties{})
+	f.writeBack()
+
+	conflicts := f.status().Conflicts
+	require.Len(t, conflicts, 2)
+	keptAs := map[string]string{conflicts[0].Key: conflicts[0].KeptAs, conflicts[1].Key: conflicts[1].KeptAs}
+	want := map[string]string{"file/inside": "theirs", "dir": "theirs", keptAs["file"]: "ours", keptAs["dir"] + "/inside": "ours"}
+	require.Equal(t, want, f.origin.contents())
+	for name, content := range want {
+		require.Equal(t, content, get(f.s, name))
+	}
 }

@@ -22,22 +22,42 @@ func dirOf(route filesys.Route) filesys.Ino {
 }
 
 // stepAside leaves a key to the outsider's version, and gives the disk's own another name beside it.
-func (j *job) stepAside(known *record.Known) error {
-	key := known.GetObject().GetKey()
+func (j *job) stepAside(ino filesys.Ino, key string, known *record.Known) error {
 	defer j.diskVisitor().Expire()
 	return cmp.Or(j.disk.Edit(j.ctx, Change{Effect: Made}, func(t *filesys.Txn) error {
-		s, err := t.Standing(j.ino)
+		s, err := t.Standing(ino)
 		for _, route := range s.Routes {
 			if route.Key() != key {
 				continue
 			}
 			dir, name := dirOf(route), route[len(route)-1].Name
-			aside, err := freeName(t, dir, key)
-			j.forget(t, known)
-			return cmp.Or(err, t.Rename(dir, name, dir, aside, filesys.NoReplace), t.AddConflict(key, j.ino, aside))
+			aside, err := freeName(t, dir, route.Path())
+			if j.queued = true; known != nil {
+				j.forget(t, known)
+			}
+			return cmp.Or(err, t.Rename(dir, name, dir, aside, filesys.NoReplace), t.AddConflict(route.Path(), ino, aside))
 		}
 		return err
 	}), errOvertaken)
+}
+
+// yieldToNamesake steps aside if an outsider has made a folder with the name of a new object, or an object with that
+// of a new folder. No condition tells of those, and one of the two would be hidden. It holds the key.
+func (j *job) yieldToNamesake(ino filesys.Ino, key string, known *record.Known) error {
+	namesake, isFolder := strings.CutSuffix(key, "/")
+	if !isFolder {
+		namesake += "/"
+	}
+	if ours, err := j.known(namesake); ours != nil || err != nil {
+		return err
+	}
+	there, err := j.exists(j.ctx, namesake)
+	if err != nil || !there {
+		return err
+	} else if ours, err := j.known(namesake); ours != nil || err != nil {
+		return cmp.Or(err, errOvertaken)
+	}
+	return j.stepAside(ino, key, known)
 }
 
 // freeName makes "report.conflict-20260102-150405.txt" of "report.txt".

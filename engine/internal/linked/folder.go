@@ -37,7 +37,9 @@ func (j *job) claim(dir filesys.Ino, key string) error {
 		}
 	}
 	if known == nil {
-		if err := j.remember(j.ctx, key, nil); err != nil {
+		if err := j.yieldToNamesake(dir, key, nil); err != nil {
+			return err
+		} else if err := j.remember(j.ctx, key, nil); err != nil {
 			return err
 		}
 	}

@@ -125,6 +125,13 @@ func (l *Link) find(ctx context.Context, path string) (found []backends.Entry, e
 	return found, err
 }
 
+// exists reports whether the bucket has an object, or for a folder any object in it.
+func (l *Link) exists(ctx context.Context, key string) (bool, error) {
+	isFolder := filesys.IsFolder(key)
+	page, err := l.firstPage(ctx, backends.Query{Prefix: key, Deep: isFolder, Limit: 1})
+	return len(page.Entries) > 0 && (isFolder || page.Entries[0].Key == key), err
+}
+
 // firstPage passes over empty ones.
 func (l *Link) firstPage(ctx context.Context, q backends.Query) (backends.Listing, error) {
 	for {

@@ -42,7 +42,11 @@ func (j *job) put(key string) error {
 		known.Nonce = ""
 		return j.setKnown(known)
 	case current != nil && tagOf(current) != known.GetObject().GetTag():
-		return j.stepAside(known)
+		return j.stepAside(j.ino, key, known)
+	case current == nil:
+		if err := j.yieldToNamesake(j.ino, key, known); err != nil {
+			return err
+		}
 	}
 	return j.send(key, known, current)
 }
