@@ -30,3 +30,20 @@ func TestAListingRemovesACrashsDraftAndSparesAWriters(t *testing.T) {
 	require.NoError(t, err)
 	require.NoFileExists(t, abandoned)
 }
+
+func TestAnOriginNeitherFollowsNorReplacesASymbolicLink(t *testing.T) {
+	folder := t.TempDir()
+	require.NoError(t, os.Mkdir(filepath.Join(folder, "real"), 0o755))
+	require.NoError(t, os.WriteFile(filepath.Join(folder, "real/file"), nil, 0o644))
+	for name, target := range map[string]string{"to-folder": "real", "to-file": "real/file", "dangling": "nothing"} {
+		require.NoError(t, os.Symlink(target, filepath.Join(folder, name)))
+	}
+	b, err := Open(folder)
+	require.NoError(t, err)
+	for _, key := range []string{"to-folder/", "to-folder/file", "to-folder/new", "to-file", "dangling"} {
+		_, err := b.Describe(t.Context(), key)
+		require.ErrorIs(t, err, backends.ErrNotFound, key)
+		_, err = b.Write(t.Context(), backends.Write{Key: key, Body: backends.Text(""), When: backends.Condition{Absent: true}})
+		require.ErrorIs(t, err, backends.ErrRefused, key)
+	}
+}

@@ -4,6 +4,7 @@ import (
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path"
@@ -44,10 +45,23 @@ func describePlain(key string, info fs.FileInfo) backends.Object {
 	return describe(key, info)
 }
 
+// passedOver returns the part of a path that is neither a file nor a folder, if any. Listings leave that out, so
+// a symbolic link must not be followed or replaced.
+func (b *Bucket) passedOver(name string) string {
+	for ; name != "."; name = path.Dir(name) {
+		if info, err := b.root.Lstat(name); err == nil && !info.IsDir() && !info.Mode().IsRegular() {
+			return name
+		}
+	}
+	return ""
+}
+
 func (b *Bucket) openPlain(key string) (*os.File, backends.Entry, error) {
 	name, isFolder := strings.CutSuffix(key, "/")
 	if err := checkKey(name); err != nil {
 		return nil, backends.Entry{}, err
+	} else if b.passedOver(name) != "" {
+		return nil, backends.Entry{}, backends.ErrNotFound
 	}
 	f, err := b.root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if errors.Is(err, syscall.ENOTDIR) {
@@ -115,10 +129,14 @@ func (b *Bucket) Write(_ context.Context, w backends.Write) (o backends.Entry, e
 		return setProperties(f, keptProperties{w.Properties, o.Version})
 	}
 	name, isFolder := strings.CutSuffix(w.Key, "/")
-	if !isFolder {
+	if err := checkKey(name); err != nil {
+		return o, err
+	} else if other := b.passedOver(name); other != "" {
+		return o, fmt.Errorf("%w: the folder has a symbolic link or a special file at %q; use another name", backends.ErrRefused, other)
+	} else if !isFolder {
 		_, err = b.put(w.Key, w.Body, w.When, 0o755, label)
 		return o, err
-	} else if err := errors.Join(checkKey(name), b.makeFolder(name, 0o755)); err != nil {
+	} else if err := b.makeFolder(name, 0o755); err != nil {
 		return o, sorted(err)
 	}
 	f, _, err := b.openPlain(w.Key)
