@@ -25,6 +25,8 @@ type memoryOrigin struct {
 	likeGCS  bool
 	pageSize int
 	between  atomic.Pointer[interceptor]
+	// remnants are folders that it lists even when they hold nothing.
+	remnants []string
 
 	mu       sync.Mutex
 	objects  map[string]plainObject
@@ -125,11 +127,15 @@ var errHang = errors.New("no answer")
 
 func (o *memoryOrigin) Browse(ctx context.Context, q backends.Query) (page backends.Listing, err error) {
 	err = o.request(ctx, "list", q.Prefix, func() error {
-		for _, key := range slices.Sorted(maps.Keys(o.objects)) {
+		keys := append(slices.Collect(maps.Keys(o.objects)), o.remnants...)
+		slices.Sort(keys)
+		for _, key := range keys {
 			e := o.objects[key].Entry
 			rest, inside := strings.CutPrefix(key, q.Prefix)
 			if name, _, deeper := strings.Cut(rest, "/"); deeper && !q.Deep {
 				e = backends.Entry{Object: backends.Object{Key: q.Prefix + name + "/"}, Folder: true}
+			} else if e.Key == "" {
+				continue
 			} else if !o.likeGCS {
 				e.Properties = nil
 			}

@@ -56,3 +56,18 @@ func TestAFileAndAFolderThatAreGivenOneNameConflict(t *testing.T) {
 		require.Equal(t, content, get(f.s, name))
 	}
 }
+
+func TestARemovedDirectoryStaysAwayWhileTheStoreListsItsEmptyFolder(t *testing.T) {
+	o := newMemoryOrigin(map[string]string{"moved/sub/file": "", "removed/file": ""})
+	o.remnants = []string{"moved/", "moved/sub/", "removed/"}
+	f := newLinked(t, o)
+	require.NoError(t, rename(f.s, "moved", "elsewhere"))
+	require.NoError(t, f.s.Unlink(dirAndName(f.s, "removed/file")))
+	require.NoError(t, f.s.Rmdir(Root, "removed"))
+	f.writeBack()
+	f.losePower()
+	require.Equal(t, []string{"elsewhere"}, namesIn(f.s, "."))
+	o.set("removed/again", "theirs", backends.Properties{})
+	f.expire()
+	require.Equal(t, "theirs", get(f.s, "removed/again"))
+}

@@ -224,6 +224,9 @@ func (m *merge) edit(change func(*filesys.Import) error, listed bool) error {
 
 func (m *merge) add(entries []backends.Entry, more []string, listed bool) error {
 	found, err := m.undo(m.usable(entries), more)
+	if err == nil && m.live() {
+		found, err = m.withoutRemnants(found)
+	}
 	if err != nil {
 		return err
 	}
@@ -247,6 +250,35 @@ func (m *merge) add(entries []backends.Entry, more []string, listed bool) error 
 		}
 		return nil
 	}, listed)
+}
+
+// withoutRemnants drops the folders that are new to a listed directory and hold no object. MinIO goes on listing one
+// whose objects have old versions, so a directory that was removed or renamed would come back.
+func (m *merge) withoutRemnants(found []filesys.Found) ([]filesys.Found, error) {
+	var unmet []int
+	if err := m.tree().Read(func(v filesys.View) error {
+		source, err := v.Source(m.dir)
+		unmet = nil
+		for i := 0; i < len(found) && source.GetListed() && err == nil; i++ {
+			if key := found[i].GetKey(); filesys.IsFolder(key) {
+				var known *record.Known
+				if known, err = v.Known(key); known == nil {
+					unmet = append(unmet, i)
+				}
+			}
+		}
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	err := inParallel(len(unmet), func(i int) error {
+		there, err := m.link.exists(m.ctx, found[unmet[i]].GetKey())
+		if !there {
+			found[unmet[i]].Plain = nil
+		}
+		return err
+	})
+	return slices.DeleteFunc(found, func(f filesys.Found) bool { return f.Plain == nil }), err
 }
 
 const hiddenByFolder = "a folder has the same name"
