@@ -50,6 +50,15 @@ func TestLinkedDisks(t *testing.T) {
 	}
 }
 
+func TestALinkedFolderIsNotMountedInsideItself(t *testing.T) {
+	s := newSite(t)
+	s.start()
+	s.sh("mkdir folder")
+	s.fails("coppice mount file://$PWD/folder folder", "the folder that it shows")
+	s.fails("coppice mount file://$PWD/folder folder/inside", "the folder that it shows")
+	s.sh("coppice mount file://$PWD/folder beside")
+}
+
 func (s linkedSite) put(key, content string) { s.store.put(s.prefix+"/"+key, plain{content: content}) }
 func (s linkedSite) get(key string) plain    { return s.store.get(s.prefix + "/" + key) }
 

@@ -36,6 +36,10 @@ func (e inEngine) createIfMissing(ctx context.Context, spec *coppicev1.Mount) er
 
 func (e inEngine) opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (fuse.Opener, error) {
 	a, err := e.In(spec.GetTenant())
+	if err == nil {
+		d, _ := a.Disk(ctx, ref.Disk) // opening it meets any error too
+		err = checkOutsideLink(spec.GetDir(), d.Link)
+	}
 	return fuse.Local(ctx, a, ref, engine.OpenOptions{
 		ReadOnly: spec.GetReadOnly(), Exclusive: spec.GetExclusive(), Force: spec.GetForce(), Holder: "the mount at " + spec.GetDir(),
 	}), err

@@ -10,10 +10,23 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/fuse"
 )
 
 // linkPolicy gives up soon, since a program may be waiting, and write-back tries again by itself.
 var linkPolicy = backends.Policy{Attempts: 3, Timeout: 8 * time.Second}
+
+// checkOutsideLink refuses a mount that would show itself.
+func checkOutsideLink(dir string, link *engine.Link) error {
+	if link == nil {
+		return nil
+	} else if folder, isFolder := bucketurl.Folder(link.URL); isFolder {
+		if folder, err := fuse.Canonical(folder); err == nil && within(dir, folder) {
+			return fmt.Errorf("%w: a mount at %s would be part of the folder that it shows; choose a directory outside %s", engine.ErrInvalid, dir, folder)
+		}
+	}
+	return nil
+}
 
 func (c Config) openOrigin(b engine.LinkedBucket) (backends.Origin, error) {
 	if err := bucketurl.Check(b.URL); err != nil {
