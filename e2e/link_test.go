@@ -119,7 +119,7 @@ func (s linkedSite) folders() {
 	} else {
 		s.put("c/", "")
 	}
-	s.sh("coppice mount '%[1]s' m; test -f m/a/deep/x -a -d m/b -a -d m/c; coppice unmount m; coppice mount '%[1]s' m", s.store.url(s.prefix))
+	s.sh("coppice mount '%[1]s' m; test -f m/a/deep/x -a -d m/b -a -d m/c; coppice unmount m; coppice mount '%[2]s' m", s.store.url(s.prefix), s.store.url(s.prefix+"/"))
 	require.Equal(s.t, "1", s.sh("coppice ls --json | grep -c '\"name\"'"))
 	s.sh("rm m/a/deep/x; mv m/b m/e; chmod 700 m/c; coppice flush; rmdir m/c; coppice flush")
 	require.Equal(s.t, map[string]string{"a/deep/": "", "e/": ""}, s.contents())

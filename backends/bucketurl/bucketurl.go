@@ -104,6 +104,18 @@ func Overlap(a, b string) bool {
 	return a != "" && b != "" && (strings.HasPrefix(a, b) || strings.HasPrefix(b, a))
 }
 
+// Same reports whether two valid URLs differ only in how they are spelt.
+func Same(a, b string) bool {
+	plain := func(text string) string {
+		u, query, err := parse(strings.TrimSpace(text))
+		if err != nil {
+			return text
+		}
+		return fmt.Sprintf("%s://%s/%s?%s", u.Scheme, u.Host, url.PathEscape(strings.Trim(u.Path, "/")), query.Encode())
+	}
+	return plain(a) == plain(b)
+}
+
 // IsPublic reports whether a valid URL leads only to a provider's own servers, and not to an endpoint or a folder.
 func IsPublic(text string) bool {
 	u, query, err := parse(strings.TrimSpace(text))

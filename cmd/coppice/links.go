@@ -62,7 +62,7 @@ func (a *app) linkedDisk(ctx context.Context, link *coppicev1.LinkOptions) (*cop
 	var err error
 	for _, name := range []string{name, fmt.Sprintf("%s-%.4x", name, sha256.Sum256([]byte(link.GetUrl())))} {
 		found, _ := a.client.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: name}) // creating it meets any error too
-		if has := found.GetDisk().GetLink(); !has.GetPrivate() && has.GetUrl() == link.GetUrl() {
+		if has := found.GetDisk().GetLink(); !has.GetPrivate() && bucketurl.Same(has.GetUrl(), link.GetUrl()) {
 			return found.GetDisk(), nil
 		}
 		var made *coppicev1.CreateDiskResponse
