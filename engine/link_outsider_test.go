@@ -3,6 +3,7 @@ package engine
 import (
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
@@ -70,4 +71,19 @@ func TestARemovedDirectoryStaysAwayWhileTheStoreListsItsEmptyFolder(t *testing.T
 	o.set("removed/again", "theirs", backends.Properties{})
 	f.expire()
 	require.Equal(t, "theirs", get(f.s, "removed/again"))
+}
+
+func TestAFlushAlsoSendsWhatAConflictChanges(t *testing.T) {
+	f := newLinked(t, newMemoryOrigin(map[string]string{"d/file": "old"}))
+	require.NoError(t, rename(f.s, "d/file", "d/moved"))
+	f.origin.intercept(func(verb, key string, do func() error) error {
+		if verb == "head" && key == "d/file" {
+			time.Sleep(50 * time.Millisecond) // so that the directory's job is over
+			f.origin.unset(key)
+		}
+		return do()
+	})
+	f.writeBack()
+	require.Equal(t, map[string]string{"d/": ""}, f.origin.contents())
+	require.Zero(t, f.status().Pending)
 }

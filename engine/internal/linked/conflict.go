@@ -98,6 +98,7 @@ func (j *job) takeIn() error {
 			return errPartlyGone
 		}
 		route := s.Routes[0]
+		j.queued = true // its directory, which may now need a marker
 		return cmp.Or(t.Remove(dirOf(route), route[len(route)-1].Name, false), t.AddConflict(s.Source.GetObject().GetKey(), 0, ""))
 	}), errOvertaken)
 }
