@@ -253,7 +253,7 @@ func (m *merge) add(entries []backends.Entry, more []string, listed bool) error 
 }
 
 // withoutRemnants drops the folders that are new to a listed directory and hold no object. MinIO goes on listing one
-// whose objects have old versions, so a directory that was removed or renamed would come back.
+// whose objects have old versions, or in which a put was cut off, so a directory that was removed or renamed would come back.
 func (m *merge) withoutRemnants(found []filesys.Found) ([]filesys.Found, error) {
 	var unmet []int
 	if err := m.tree().Read(func(v filesys.View) error {
