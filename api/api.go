@@ -21,6 +21,8 @@ const MaxMessage = 4 << 20
 type Node interface {
 	// Describe fills in what the engine cannot say about the server, as far as status.Admin allows.
 	Describe(status *coppicev1.GetStatusResponse)
+	// NBDSocket is its path.
+	NBDSocket() string
 	Mount(ctx context.Context, m *coppicev1.Mount) (*coppicev1.Mount, error)
 	Unmount(dir string, force bool) (*coppicev1.Mount, error)
 	// Removing runs remove, and if that succeeds drops the mounts of a tenant's disk or checkpoint, or
@@ -43,6 +45,7 @@ func services(node Node) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle(coppicev1.NewDiskServiceHandler(diskService{node}, options))
 	mux.Handle(coppicev1.NewNodeServiceHandler(nodeService{node}, options))
+	mux.Handle(coppicev1.NewFileServiceHandler(fileService{}, options))
 	mux.Handle(coppicev1.NewClusterServiceHandler(clusterService{}, options))
 	mux.Handle(coppicev1.NewAccessServiceHandler(accessService{node}, options,
 		connect.WithCodec(strictJSON("json")), connect.WithCodec(strictJSON("json; charset=utf-8"))))
@@ -68,11 +71,13 @@ var codes = []struct {
 	{engine.ErrInvalid, connect.CodeInvalidArgument},
 	{engine.ErrNameTooLong, connect.CodeInvalidArgument},
 	{engine.ErrWouldLose, connect.CodeOutOfRange},
+	{engine.ErrNoBase, connect.CodeOutOfRange},
 	{engine.ErrNotFound, connect.CodeNotFound},
 	{engine.ErrExists, connect.CodeAlreadyExists},
 	{engine.ErrBusy, connect.CodeFailedPrecondition},
 	{engine.ErrReadOnly, connect.CodePermissionDenied},
 	{engine.ErrNotDir, connect.CodeInvalidArgument},
+	{engine.ErrIsDir, connect.CodeInvalidArgument},
 	{engine.ErrNotEmpty, connect.CodeInvalidArgument},
 	{engine.ErrNotPermitted, connect.CodePermissionDenied},
 	{engine.ErrStale, connect.CodeAborted},

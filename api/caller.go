@@ -1,6 +1,7 @@
 package api
 
 import (
+	"cmp"
 	"context"
 	"net/http"
 	"strings"
@@ -11,6 +12,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/machine"
 )
 
 // lastWords is how long a request may go on once its token has ended, which is enough to be told why.
@@ -20,6 +22,16 @@ type callerKey struct{}
 
 // caller is the only way that a handler has to the engine.
 func caller(ctx context.Context) *engine.Access { return ctx.Value(callerKey{}).(*engine.Access) }
+
+type machineKey struct{}
+
+// machineOf is where a caller's own mount would be. Through the socket, that is among the server's.
+func machineOf(ctx context.Context, claimed string) string {
+	if local, ok := ctx.Value(machineKey{}).(string); ok {
+		return local
+	}
+	return claimed + "/"
+}
 
 // identifying finds out who sent each request, before any of its body is read.
 type identifying struct {
@@ -52,6 +64,9 @@ func (h identifying) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	ctx, cancel := context.WithCancelCause(context.WithValue(r.Context(), callerKey{}, a))
 	defer cancel(nil)
+	if h.trusted {
+		ctx = context.WithValue(ctx, machineKey{}, cmp.Or(r.Header.Get(coppicev1.MachineHeader), machine.Server("")))
+	}
 
 	var ending sync.WaitGroup // w must not be touched once this returns
 	ending.Add(1)

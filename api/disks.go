@@ -19,7 +19,7 @@ const maxRefreshes = 32
 type diskService struct{ node Node }
 
 func createOptions(r *coppicev1.CreateDiskRequest) engine.CreateOptions {
-	opts := engine.CreateOptions{Kind: engine.Kind(r.GetKind()), Size: r.GetSize()}
+	opts := engine.CreateOptions{Kind: engine.Kind(r.GetKind()), Size: r.GetSize(), Labels: r.GetLabels(), TTL: r.GetTtl().AsDuration()}
 	if link := r.GetLink(); link != nil {
 		opts.Link = &engine.LinkOptions{URL: link.GetUrl(), Refresh: link.GetRefresh().AsDuration(), ReadOnly: link.GetReadOnly()}
 	}
@@ -31,14 +31,37 @@ func (s diskService) CreateDisk(ctx context.Context, r *coppicev1.CreateDiskRequ
 	return &coppicev1.CreateDiskResponse{Disk: diskMessage(disk)}, err
 }
 
-func (s diskService) ListDisks(ctx context.Context, _ *coppicev1.ListDisksRequest) (*coppicev1.ListDisksResponse, error) {
+func (s diskService) ListDisks(ctx context.Context, r *coppicev1.ListDisksRequest) (*coppicev1.ListDisksResponse, error) {
 	disks, err := caller(ctx).Disks(ctx)
+	disks = slices.DeleteFunc(disks, func(d engine.Disk) bool { return !d.Labels.Match(r.GetLabels()...) })
 	return &coppicev1.ListDisksResponse{Disks: messages(disks, diskMessage)}, err
 }
 
-func (s diskService) GetDisk(ctx context.Context, r *coppicev1.GetDiskRequest) (*coppicev1.GetDiskResponse, error) {
-	disk, err := caller(ctx).Disk(ctx, r.GetName())
-	return &coppicev1.GetDiskResponse{Disk: diskMessage(disk)}, err
+func (s diskService) Update(ctx context.Context, r *coppicev1.UpdateRequest) (*coppicev1.UpdateResponse, error) {
+	ref, err := engine.ParseRef(r.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	opts := engine.UpdateOptions{Labels: r.GetLabels(), RemoveLabels: r.GetRemoveLabels(), Good: r.Good, Message: r.Message}
+	if r.GetTtl() != nil {
+		opts.TTL = new(r.GetTtl().AsDuration())
+	}
+	if s := r.GetSchedule(); s != nil {
+		opts.Schedule = &engine.Schedule{Every: s.GetEvery().AsDuration(), Keep: int(s.GetKeep()), KeepFor: s.GetKeepFor().AsDuration()}
+	}
+	if err := caller(ctx).Update(ctx, ref, opts); err != nil {
+		return nil, err
+	}
+	return describeUpdated(ctx, ref)
+}
+
+func describeUpdated(ctx context.Context, ref engine.Ref) (*coppicev1.UpdateResponse, error) {
+	if ref.Checkpoint == "" {
+		disk, err := caller(ctx).Disk(ctx, ref.Disk)
+		return &coppicev1.UpdateResponse{Updated: &coppicev1.UpdateResponse_Disk{Disk: diskMessage(disk)}}, err
+	}
+	checkpoint, err := caller(ctx).DescribeCheckpoint(ctx, ref)
+	return &coppicev1.UpdateResponse{Updated: &coppicev1.UpdateResponse_Checkpoint{Checkpoint: checkpointMessage(checkpoint)}}, err
 }
 
 func (s diskService) ResizeDisk(ctx context.Context, r *coppicev1.ResizeDiskRequest) (*coppicev1.ResizeDiskResponse, error) {
@@ -76,7 +99,9 @@ func (s diskService) CreateCheckpoint(
 	if wait := r.GetWait(); wait != "" && wait != "local" && wait != "bucket" {
 		return nil, fmt.Errorf(`%w: wait is "local" or "bucket"`, engine.ErrInvalid)
 	}
-	opts := engine.CheckpointOptions{Name: r.GetName(), Message: r.GetMessage(), Good: r.GetGood()}
+	opts := engine.CheckpointOptions{
+		Name: r.GetName(), Message: r.GetMessage(), Good: r.GetGood(), Labels: r.GetLabels(), TTL: r.GetTtl().AsDuration(), IfChanged: r.GetIfChanged(),
+	}
 	checkpoint, err := caller(ctx).Checkpoint(ctx, r.GetDisk(), opts)
 	if err != nil {
 		return nil, err
@@ -87,6 +112,7 @@ func (s diskService) CreateCheckpoint(
 func finishCheckpoint(
 	ctx context.Context, r *coppicev1.CreateCheckpointRequest, checkpoint engine.Checkpoint,
 ) (*coppicev1.CreateCheckpointResponse, error) {
+	unchanged := checkpoint.Reused
 	if r.GetMaterialize() {
 		whole, err := caller(ctx).Materialize(ctx, checkpoint.Ref)
 		if err != nil {
@@ -100,7 +126,7 @@ func finishCheckpoint(
 		}
 		checkpoint.InBucket = true
 	}
-	return &coppicev1.CreateCheckpointResponse{Checkpoint: checkpointMessage(checkpoint)}, nil
+	return &coppicev1.CreateCheckpointResponse{Checkpoint: checkpointMessage(checkpoint), Unchanged: unchanged}, nil
 }
 
 func (s diskService) ListCheckpoints(
@@ -124,11 +150,8 @@ func (s diskService) CreateBranch(ctx context.Context, r *coppicev1.CreateBranch
 			names[i] = fmt.Sprintf("%s-%d", r.GetName(), i+1)
 		}
 	}
-	branch := caller(ctx).Branch
-	if r.GetImage() {
-		branch = caller(ctx).BranchImage
-	}
-	disks, err := branch(ctx, source, names...)
+	opts := engine.BranchOptions{Image: r.GetImage(), Labels: r.GetLabels(), TTL: r.GetTtl().AsDuration()}
+	disks, err := caller(ctx).BranchWith(ctx, source, opts, names...)
 	return &coppicev1.CreateBranchResponse{Disks: messages(disks, diskMessage)}, err
 }
 

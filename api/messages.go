@@ -16,7 +16,15 @@ func diskMessage(d engine.Disk) *coppicev1.Disk {
 		Name: d.Name, Kind: string(d.Kind), Created: timestamppb.New(d.Created), Size: d.Size, Used: d.Used, Inodes: d.Inodes,
 		Origin: d.Origin.String(), Checkpoints: int32(d.Checkpoints), LastGood: d.LastGood, Holders: d.Holders, InBucket: d.InBucket,
 		Sessions: messages(d.Sessions, sessionMessage), Link: linkMessage(d.Link),
+		Labels: d.Labels, Expires: optionalTime(d.Expires), Schedule: scheduleMessage(d.Schedule), Parent: d.Parent.String(), Edited: d.Edited,
 	}
+}
+
+func scheduleMessage(s engine.Schedule) *coppicev1.Schedule {
+	if s.Every == 0 {
+		return nil
+	}
+	return &coppicev1.Schedule{Every: durationpb.New(s.Every), Keep: int32(s.Keep), KeepFor: durationpb.New(s.KeepFor)}
 }
 
 func linkMessage(l *engine.Link) *coppicev1.Link {
@@ -59,7 +67,7 @@ func checkpointMessage(c engine.Checkpoint) *coppicev1.Checkpoint {
 	return &coppicev1.Checkpoint{
 		Disk: c.Ref.Disk, Name: c.Ref.Checkpoint, Created: timestamppb.New(c.Created), Message: c.Message,
 		Good: c.Good, Automatic: c.Automatic, Parent: c.Parent.String(), Used: c.Used, InBucket: c.InBucket, Image: c.Image,
-		Linked: c.Linked,
+		Linked: c.Linked, Labels: c.Labels, Expires: optionalTime(c.Expires),
 	}
 }
 

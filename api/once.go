@@ -56,6 +56,15 @@ func answerAgain(ctx context.Context, request any, made *engine.Receipt) (connec
 		return connect.NewResponse(&coppicev1.CreateBranchResponse{Disks: messages(made.Disks, diskMessage)}), nil
 	case *coppicev1.RollbackRequest:
 		return connect.NewResponse(&coppicev1.RollbackResponse{To: checkpointMessage(made.Target), Saved: checkpointMessage(made.Checkpoint)}), nil
+	case *coppicev1.UpdateRequest:
+		ref, _ := engine.ParseRef(r.GetRef()) // the first try has read it
+		response, err := describeUpdated(ctx, ref)
+		return connect.NewResponse(response), err
+	case *coppicev1.MergeRequest:
+		return connect.NewResponse(&coppicev1.MergeResponse{Merged: true, Saved: made.Checkpoint.Ref.String()}), nil
+	case *coppicev1.EndTryRequest:
+		response, err := diskService{}.EndTry(ctx, r)
+		return connect.NewResponse(response), err
 	case *coppicev1.CreateTenantRequest:
 		return connect.NewResponse(&coppicev1.CreateTenantResponse{Tenant: tenantMessage(made.Tenant)}), nil
 	case *coppicev1.SetTenantRequest:

@@ -39,6 +39,7 @@ type Options struct {
 // Client is safe for concurrent use.
 type Client struct {
 	coppicev1.DiskServiceClient
+	coppicev1.FileServiceClient
 	coppicev1.NodeServiceClient
 	coppicev1.AccessServiceClient
 	coppicev1.ClusterServiceClient
@@ -81,7 +82,7 @@ func New(opts Options) (_ *Client, err error) {
 	const base = "http://server" // which the caller replaces
 	plain := connect.WithAcceptCompression("gzip", nil, nil)
 	return &Client{
-		coppicev1.NewDiskServiceClient(c, base, plain), coppicev1.NewNodeServiceClient(c, base, plain),
+		coppicev1.NewDiskServiceClient(c, base, plain), coppicev1.NewFileServiceClient(c, base, plain), coppicev1.NewNodeServiceClient(c, base, plain),
 		coppicev1.NewAccessServiceClient(c, base, plain), coppicev1.NewClusterServiceClient(c, base, plain), c,
 	}, nil
 }

@@ -136,11 +136,11 @@ func TestImagesCrossTenantsAndRemovingATenantRemovesItsData(t *testing.T) {
 	operator := f.tenant("acme")
 	a, secret := f.grant(operator, TokenOptions{})
 	image := Ref{"base", "v1"}
-	require.ErrorIs(t, second(a.BranchImage(ctx, image, "vm")), ErrNotFound)
+	require.ErrorIs(t, second(a.BranchWith(ctx, image, BranchOptions{Image: true}, "vm")), ErrNotFound)
 	require.NoError(t, f.Share(ctx, image, true))
 	must(f.SetTenant(ctx, "acme", TenantOptions{MaxDisks: new(1)}))
-	require.ErrorIs(t, second(a.BranchImage(ctx, image, "vm", "too-many")), ErrTooLarge)
-	must(a.BranchImage(ctx, must(a.Images(ctx))[0].Ref, "vm"))
+	require.ErrorIs(t, second(a.BranchWith(ctx, image, BranchOptions{Image: true}, "vm", "too-many")), ErrTooLarge)
+	must(a.BranchWith(ctx, must(a.Images(ctx))[0].Ref, BranchOptions{Image: true}, "vm"))
 	require.ErrorIs(t, second(a.Create(ctx, "too-many", CreateOptions{})), ErrTooLarge)
 
 	keeper, _ := f.grant(f.Access, TokenOptions{})

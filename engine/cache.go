@@ -210,10 +210,11 @@ func (e *Engine) invalidateDiff(d *entry, before, after tree.Ref) error {
 		return nil
 	}
 	defer e.awaitCaches(d, nil)
-	return e.trees.Diff(before, after, func(key []byte) {
+	return e.trees.Diff(before, after, func(key []byte) error {
 		for _, f := range feeds {
 			f.addKey(key)
 			f.await(maxNotices)
 		}
+		return nil
 	})
 }

@@ -21,6 +21,9 @@ type entry struct {
 	written   atomic.Int64                 // for a block disk, a time that stands for its content
 	account   *account                     // its tenant's
 	lastWrite atomic.Int64                 // how far the journal must be synced, or flushed, to hold its changes
+	lastNote  atomic.Int64                 // likewise to hold what is known of its sessions
+	edited    atomic.Bool                  // for a disk, it may differ from its parent
+	try       atomic.Pointer[tryRun]       // set while one is running
 	visitor   atomic.Pointer[visitor]      // set if it shows a linked bucket
 
 	// Guarded by Engine.mu.
@@ -39,16 +42,20 @@ type entry struct {
 	open     map[Ino][]*File
 	unlinked map[Ino]*Files // nameless inodes that a session's cache may still ask about
 	leases   leaseTable
+	resume   *record.Resume
 
 	turn   sync.Mutex            // held from before a change waits for the last author's sync until it is made
 	author *lease                // who last took the turn; nil for everyone in this process
 	grace  atomic.Pointer[grace] // set after a start, while clients may still replay
 
 	locks locks.Table
+	slots slotTable
 }
 
 func (d *entry) id() uint64    { return d.info.Load().GetId() }
 func (d *entry) isBlock() bool { return d.info.Load().GetKind() == record.Kind_KIND_BLOCK }
+
+func byID(a, b *entry) int { return cmp.Compare(a.id(), b.id()) }
 
 // copyInfo returns a description to change and put back.
 func (d *entry) copyInfo() *record.Entry { return proto.CloneOf(d.info.Load()) }
@@ -67,6 +74,8 @@ type catalog struct {
 	lastID   uint64
 	frozenID uint64 // lastID, when a commit last froze the trees
 
+	timetable timetable
+
 	requests sync.Map // for each receipt's key that a call is using, a channel that is closed after it
 
 	// Writers of different disks share Engine.mu, so these have a lock of their own.
@@ -78,7 +87,7 @@ type catalog struct {
 func (c *catalog) init(e *Engine) {
 	c.e, c.byID, c.disks = e, map[uint64]*entry{}, map[uint64]map[string]*entry{}
 	c.tenants, c.tokens, c.images = map[string]*entry{}, map[string]*entry{}, map[uint64]*entry{}
-	c.origins = map[uint64]*origin{}
+	c.origins, c.timetable.scheduled = map[uint64]*origin{}, map[*entry]int64{}
 	c.held, c.changed, c.unswept = map[uint64]int{}, map[uint64]struct{}{}, map[*entry]struct{}{}
 }
 
@@ -110,6 +119,17 @@ func (c *catalog) find(tenant uint64, ref Ref) (*entry, error) {
 		return nil, errs.New(ErrNotFound, "disk %q has no checkpoint %.80q", ref.Disk, ref.Checkpoint)
 	}
 	return d.checkpoints[ref.Checkpoint], nil
+}
+
+// those returns the entries that match, oldest first.
+func (c *catalog) those(match func(*entry) bool) (found []*entry) {
+	for _, d := range c.byID {
+		if match(d) {
+			found = append(found, d)
+		}
+	}
+	slices.SortFunc(found, byID)
+	return found
 }
 
 // refOf names an entry. It is zero if the entry has no name or was removed.
@@ -160,7 +180,7 @@ func (c *catalog) set(info *record.Entry) (*entry, error) {
 		c.held[info.GetTenant()]++
 	}
 	was := d.info.Swap(info)
-	if d.written.Load() == 0 {
+	if c.timetable.note(d, was); d.written.Load() == 0 {
 		d.noteWrite()
 	}
 	if info.GetSettings().GetLeaving() {
@@ -218,6 +238,12 @@ func (c *catalog) remove(d *entry) {
 	if c.held[info.GetTenant()]--; c.held[info.GetTenant()] == 0 {
 		delete(c.held, info.GetTenant())
 	}
+	if disk := c.byID[info.GetDisk()]; disk != nil {
+		disk.slots.drop(d)
+	} else if run := d.try.Swap(nil); run != nil {
+		close(run.over)
+	}
+	delete(c.timetable.scheduled, d)
 	delete(c.disks, info.GetId())
 	delete(c.images, info.GetId())
 	delete(c.byID, info.GetId())
@@ -234,12 +260,14 @@ func (c *catalog) apply(op *record.Op) error {
 			return err
 		}
 	}
+	c.adoptOrphans(op.GetRemoves())
 	for _, id := range op.GetRemoves() {
 		if d := c.byID[id]; d != nil {
 			c.remove(d)
 		}
 	}
 	c.keepReceipt(op.GetReceipt())
+	c.applyToResume(op.GetResume())
 	if err := c.applyToLeases(op); err != nil {
 		return err
 	}
@@ -276,6 +304,11 @@ func (c *catalog) put(put *record.Put) error {
 		d.totals.NextIno, d.deferred = next, slices.Clip(source.deferred)
 		d.noteWrite()
 		c.markUnswept(d)
+		if info := put.GetEntry(); info.GetDisk() == source.id() {
+			source.edited.Store(false)
+		} else {
+			d.edited.Store(info.GetParent() != source.id())
+		}
 	}
 	c.markChanged(d.id())
 	return nil
@@ -290,7 +323,7 @@ func (d *entry) prepare(edit *record.Edit) error {
 
 func (d *entry) applyEdit(edit *record.Edit) {
 	d.tree.Apply(edit.GetBatch())
-	d.leases.noteEdit(edit)
+	d.noteEdit(edit)
 	d.noteWrite()
 	if edit.GetTotals() != nil {
 		d.totals = decodeTotals(edit.GetTotals())

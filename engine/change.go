@@ -45,7 +45,7 @@ func (c *catalogChange) put(info *record.Entry, copyOf uint64) {
 
 // edit adds a change to one tree, which must be empty or prepared.
 func (c *catalogChange) edit(id uint64, t *filesys.Txn) tree.Batch {
-	c.op.Edit = &record.Edit{Disk: id, Batch: t.Finish(), Totals: encodeTotals(t.Totals)}
+	c.op.Edit = &record.Edit{Disk: id, Batch: t.Finish(), Totals: encodeTotals(t.Totals), UnixNano: c.now}
 	return c.op.GetEdit().GetBatch()
 }
 
@@ -53,6 +53,13 @@ func (c *catalogChange) edit(id uint64, t *filesys.Txn) tree.Batch {
 // the op replaces or edits the tree of an existing disk, that disk must be given, and is locked.
 func (a *Access) changeCatalog(
 	ctx context.Context, want right, priority journal.Priority, disk *entry, build func(*catalogChange) error,
+) error {
+	return a.changeCatalogAfter(ctx, want, priority, disk, nil, build)
+}
+
+// changeCatalogAfter first runs prepare, if it is set, with only the disk locked.
+func (a *Access) changeCatalogAfter(
+	ctx context.Context, want right, priority journal.Priority, disk *entry, prepare func() error, build func(*catalogChange) error,
 ) error {
 	e := a.e
 	if err := a.require(ctx, want); err != nil {
@@ -71,7 +78,7 @@ func (a *Access) changeCatalog(
 	}
 	var end journal.Position
 	if err := e.warming(func(bool) (err error) {
-		end, err = a.submit(ctx, priority, disk, build)
+		end, err = a.submit(ctx, priority, disk, prepare, build)
 		return err
 	}); err != nil {
 		return err
@@ -82,7 +89,7 @@ func (a *Access) changeCatalog(
 }
 
 func (a *Access) submit(
-	ctx context.Context, priority journal.Priority, disk *entry, build func(*catalogChange) error,
+	ctx context.Context, priority journal.Priority, disk *entry, prepare func() error, build func(*catalogChange) error,
 ) (journal.Position, error) {
 	e := a.e
 	if disk != nil {
@@ -92,6 +99,11 @@ func (a *Access) submit(
 		defer disk.turn.Unlock()
 		disk.mu.Lock()
 		defer disk.mu.Unlock()
+	}
+	if prepare != nil {
+		if err := prepare(); err != nil {
+			return journal.Position{}, err
+		}
 	}
 	e.mu.Lock()
 	defer e.mu.Unlock()
@@ -110,22 +122,31 @@ func (a *Access) submit(
 	if err := a.checkEntries(int(c.newestID - e.catalog.lastID)); err != nil {
 		return journal.Position{}, err
 	}
-	a.addReceipt(ctx, c)
-	end, err := e.appendOp(&c.op, priority)
-	if err == nil {
-		err = c.apply(&c.op)
-	}
-	if err != nil {
-		return end, err
-	}
-	e.catalogWritten.Store(end.Byte)
-	for _, put := range c.op.GetPuts() {
-		c.byID[put.GetEntry().GetId()].lastWrite.Store(end.Byte)
+	if len(c.op.GetPuts())+len(c.op.GetRemoves()) > 0 || c.op.GetResume() != nil { // every other part comes with one of those
+		if err := a.record(ctx, c, priority); err != nil {
+			return journal.Position{}, err
+		}
 	}
 	if c.after != nil {
 		c.after()
 	}
-	return end, nil
+	return journal.Position{Byte: e.catalogWritten.Load()}, nil
+}
+
+func (a *Access) record(ctx context.Context, c *catalogChange, priority journal.Priority) error {
+	a.addReceipt(ctx, c)
+	end, err := a.e.appendOp(&c.op, priority)
+	if err == nil {
+		err = c.apply(&c.op)
+	}
+	if err != nil {
+		return err
+	}
+	a.e.catalogWritten.Store(end.Byte)
+	for _, put := range c.op.GetPuts() {
+		c.byID[put.GetEntry().GetId()].lastWrite.Store(end.Byte)
+	}
+	return nil
 }
 
 // checkEntries bounds the catalog. Its last eighth is for administrators and for small tenants, so that
@@ -197,6 +218,9 @@ func (e *Engine) editTree(t *filesys.Txn, d *entry, by *Files, priority journal.
 
 func (d *entry) finishEdit(t *filesys.Txn, upkeep bool) *record.Edit {
 	edit := &record.Edit{Disk: d.id(), Batch: t.Finish(), Upkeep: upkeep}
+	if !upkeep {
+		edit.UnixNano = t.Now.UnixNano()
+	}
 	if t.Totals != d.totals {
 		edit.Totals = encodeTotals(t.Totals)
 	}

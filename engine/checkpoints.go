@@ -1,22 +1,22 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"strconv"
 	"strings"
+	"time"
 	"unicode/utf8"
+
+	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-const (
-	// MaxMessageLength is the most bytes in a checkpoint's message.
-	MaxMessageLength = 1024
-	// MaxBranches is the most branches that one call makes.
-	MaxBranches = 10_000
-)
+// MaxMessageLength is the most bytes in a checkpoint's message.
+const MaxMessageLength = 1024
 
 // CheckpointOptions describe a new checkpoint.
 type CheckpointOptions struct {
@@ -24,19 +24,31 @@ type CheckpointOptions struct {
 	Name    string
 	Message string
 	// Good marks the state as one to roll back to.
-	Good bool
+	Good   bool
+	Labels Labels
+	// TTL is how long it is kept, unless it is in use or its disk's last good one. Zero is for ever.
+	TTL time.Duration
+	// IfChanged returns the previous checkpoint if nothing has changed since. That keeps its name and its message,
+	// takes the labels and any good mark, and lasts at least as long as a new one would.
+	IfChanged bool
 }
 
 // Checkpoint saves a disk's present state. It holds every write that returned before the call.
 func (a *Access) Checkpoint(ctx context.Context, disk string, opts CheckpointOptions) (made Checkpoint, err error) {
-	defer func() { a.audit(&err, "checkpoint", Ref{disk, made.Ref.Checkpoint}) }()
+	defer func() {
+		if made.Reused {
+			a.auditRead(&err, "checkpoint", made.Ref)
+		} else {
+			a.audit(&err, "checkpoint", Ref{disk, made.Ref.Checkpoint})
+		}
+	}()
 	if opts.Name != "" {
 		if err := CheckName(opts.Name); err != nil {
 			return made, err
 		}
 	}
-	if len(opts.Message) > MaxMessageLength || !utf8.ValidString(opts.Message) {
-		return made, errs.New(ErrInvalid, "a message is at most %d bytes of UTF-8", MaxMessageLength)
+	if err := checkMessage(opts.Message); err != nil {
+		return made, err
 	} else if err := a.awaitGrace(ctx, Ref{Disk: disk}); err != nil {
 		return made, err
 	}
@@ -44,18 +56,77 @@ func (a *Access) Checkpoint(ctx context.Context, disk string, opts CheckpointOpt
 		d, err := a.find(ctx, Ref{Disk: disk}, mayWrite)
 		if err != nil {
 			return err
+		}
+		var info *record.Entry
+		same := c.sameAs(d)
+		if opts.IfChanged && same != nil && (!opts.Good || d.lastGood() == nil || d.lastGood().id() <= same.id()) {
+			info, err = c.reuse(same, opts)
 		} else if d.checkpoints[opts.Name] != nil {
 			return errs.New(ErrExists, "checkpoint %s already exists", Ref{disk, opts.Name})
+		} else {
+			info = c.checkpoint(d, "c")
+			info.Name, info.Message, info.Good = cmp.Or(opts.Name, info.GetName()), opts.Message, opts.Good
+			err = c.mark(info, opts.Labels, opts.TTL)
 		}
-		info := c.checkpoint(d, "c")
-		if opts.Name != "" {
-			info.Name = opts.Name
+		c.after = func() {
+			made = a.describeCheckpoint(c.byID[info.GetId()])
+			made.Reused = c.byID[info.GetId()] == same
 		}
-		info.Message, info.Good = opts.Message, opts.Good
-		c.after = func() { made = a.describeCheckpoint(c.byID[info.GetId()]) }
-		return nil
+		return err
 	})
 	return made, err
+}
+
+func checkMessage(message string) error {
+	if len(message) > MaxMessageLength || !utf8.ValidString(message) {
+		return errs.New(ErrInvalid, "a message is at most %d bytes of UTF-8", MaxMessageLength)
+	}
+	return nil
+}
+
+// validText cuts text to a length, and drops whatever is not UTF-8.
+func validText(text string, most int) string {
+	return strings.ToValidUTF8(text[:min(len(text), most)], "")
+}
+
+// sameAs returns the disk's own checkpoint that it has not changed since, if there is one.
+func (c *catalog) sameAs(d *entry) *entry {
+	parent := c.byID[d.info.Load().GetParent()]
+	if parent == nil || d.edited.Load() || parent.info.Load().GetDisk() != d.id() {
+		return nil
+	}
+	return parent
+}
+
+// reuse has a checkpoint stand for one that was asked for.
+func (c *catalogChange) reuse(checkpoint *entry, opts CheckpointOptions) (*record.Entry, error) {
+	info := checkpoint.copyInfo()
+	expires, err := c.expiry(opts.TTL)
+	if was := info.GetExpiresUnixNano(); expires == 0 || info.GetPeriodic() || was != 0 && was < expires {
+		info.ExpiresUnixNano = expires
+	}
+	info.Good, info.Automatic, info.Periodic = info.GetGood() || opts.Good, false, false
+	if err = cmp.Or(err, relabel(info, nil, opts.Labels)); !proto.Equal(info, checkpoint.info.Load()) {
+		c.put(info, 0)
+	}
+	return info, err
+}
+
+// automatic adds a checkpoint that nobody asked for.
+func (c *catalogChange) automatic(d *entry, prefix, message string) *record.Entry {
+	info := c.checkpoint(d, prefix)
+	info.Automatic, info.Message = true, validText(message, MaxMessageLength)
+	info.ExpiresUnixNano, _ = c.expiry(max(0, c.e.opts.KeepAutomatic)) // the options are within its limits
+	return info
+}
+
+// automaticUnlessSame is automatic, but makes do with the previous checkpoint, unless somebody has asked for that to expire.
+func (c *catalogChange) automaticUnlessSame(d *entry, prefix, message string) *record.Entry {
+	same := c.sameAs(d)
+	if same == nil || !same.info.Load().GetAutomatic() && same.info.Load().GetExpiresUnixNano() != 0 {
+		return c.automatic(d, prefix, message)
+	}
+	return same.info.Load()
 }
 
 // checkpoint adds a checkpoint of a disk, named by the prefix and its id.
@@ -67,61 +138,7 @@ func (c *catalogChange) checkpoint(d *entry, prefix string) *record.Entry {
 	disk := d.copyInfo()
 	info := c.add(name(), disk)
 	info.Disk, info.Parent, disk.Parent = disk.GetId(), disk.GetParent(), info.GetId()
-	info.ObjectLock = disk.GetObjectLock()
+	info.ObjectLock, info.Ancestors = disk.GetObjectLock(), disk.GetAncestors()
 	c.put(disk, 0)
 	return info
-}
-
-// Branch makes a disk for each name, all or none, that starts as the source. If the source is a
-// disk, it is checkpointed first.
-func (a *Access) Branch(ctx context.Context, source Ref, names ...string) (made []Disk, err error) {
-	defer a.auditBranch(&err, "branch", source, names)
-	if err := a.awaitGrace(ctx, source); err != nil {
-		return nil, err
-	}
-	return a.branch(ctx, names, func() (*entry, error) { return a.findToBranch(ctx, source) })
-}
-
-func (a *Access) auditBranch(err *error, action string, source Ref, names []string) {
-	a.audit(err, action, source, "first", strings.Join(names[:min(1, len(names))], ""), "count", len(names))
-}
-
-func (a *Access) branch(ctx context.Context, names []string, findSource func() (*entry, error)) (made []Disk, err error) {
-	if len(names) == 0 || len(names) > MaxBranches {
-		return nil, errs.New(ErrInvalid, "one call makes 1 to %d branches", MaxBranches)
-	}
-	err = a.changeCatalog(ctx, mayWrite, journal.Ordinary, nil, func(c *catalogChange) error {
-		from, err := findSource()
-		if err != nil {
-			return err
-		} else if err := c.checkRoom(len(names)); err != nil {
-			return err
-		}
-		origin := from.info.Load()
-		if origin.GetDisk() == 0 {
-			origin = c.checkpoint(from, "branch-")
-			origin.Automatic, origin.Message = true, "branched as "+names[0]
-		}
-		taken := make(map[string]bool, len(names))
-		for _, name := range names {
-			if err := c.checkFree(name); err != nil {
-				return err
-			} else if taken[name] {
-				return errs.New(ErrInvalid, "%q is listed twice", name)
-			}
-			taken[name] = true
-			info := c.add(name, origin)
-			info.Origin, info.Parent = origin.GetId(), origin.GetId()
-			if a.token.GetToken().GetBranches() {
-				info.MadeBy = a.token.GetId()
-			}
-		}
-		c.after = func() {
-			for _, name := range names {
-				made = append(made, a.describeLocked(c.disks[c.tenant][name]))
-			}
-		}
-		return nil
-	})
-	return made, err
 }

@@ -83,6 +83,7 @@ func (e *Engine) freeze() cut {
 		}
 		state := &record.State{Version: record.Version, Entry: d.info.Load(), Totals: encodeTotals(d.totals), Deferred: slices.Clip(d.deferred)}
 		state.Leases, state.Receipts = d.leases.encode(), slices.Clone(d.receipts)
+		state.Resume, state.Edited = proto.CloneOf(d.resume), d.edited.Load()
 		c.commit.States = append(c.commit.States, state)
 		c.roots, c.writers = append(c.roots, d.tree.Freeze()), append(c.writers, d.account)
 	}

@@ -86,13 +86,14 @@ func TestADamagedOpIsRefusedUntilSalvaged(t *testing.T) {
 	for range 2 {
 		_, err := Open("data", f.options())
 		require.ErrorIs(t, err, ErrDamaged)
-		require.ErrorContains(t, err, "drop the last 3 changes")
+		require.ErrorContains(t, err, "drop the last 5 changes")
 	}
 
 	opts := f.options()
 	opts.Salvage = true
 	f.Engine = must(Open("data", opts))
 	f.crash()
+	require.Equal(t, EndedCrash, f.report("a").LastSession.Ended)
 	require.Equal(t, "fine", get(f.files("a"), "earlier"))
 	require.Len(t, must(f.files("a").ReadDir(Root, 0, 10)), 1)
 	require.Empty(t, f.damage())
@@ -100,7 +101,7 @@ func TestADamagedOpIsRefusedUntilSalvaged(t *testing.T) {
 
 func TestADamagedNodeSparesOtherDisksAndCanBeRemoved(t *testing.T) {
 	f := newFixture(t)
-	put(f.create("a"), "needle", "lost")
+	require.NoError(t, put(f.create("a"), "needle", "lost").Close())
 	put(f.create("b"), "file", "fine")
 	f.restart()
 	f.flipNeedle()

@@ -34,7 +34,7 @@ func (d *entry) mayDefer(err error) bool {
 
 func (d *entry) deferEdit(edit *record.Edit) {
 	d.deferred = append(d.deferred, edit.GetBatch())
-	d.leases.noteEdit(edit)
+	d.noteEdit(edit)
 	if edit.GetTotals() != nil {
 		d.totals = decodeTotals(edit.GetTotals())
 	}

@@ -8,6 +8,7 @@ import (
 	"os"
 	"slices"
 	"syscall"
+	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
@@ -36,7 +37,10 @@ type CreateOptions struct {
 	// Fill, if set, writes the disk's first content. The disk appears only once it has succeeded.
 	Fill func(*Files) error
 	// Link, if set, makes it a linked disk. The bucket is tried first, and nothing of it is copied.
-	Link *LinkOptions
+	Link   *LinkOptions
+	Labels Labels
+	// TTL is how long it is kept, or longer while it is in use. Zero is for ever.
+	TTL time.Duration
 }
 
 // Create makes a disk. Its root directory belongs to the user that runs the engine.
@@ -84,7 +88,7 @@ func (a *Access) Create(ctx context.Context, name string, opts CreateOptions) (_
 			info.Name = ""
 		}
 		c.after = func() { d = c.byID[info.GetId()] }
-		return a.e.format(c, info)
+		return cmp.Or(c.mark(info, opts.Labels, opts.TTL), a.e.format(c, info))
 	})
 	if err == nil && opts.Fill != nil {
 		err = a.fill(ctx, d, name, opts.Fill)
@@ -203,6 +207,11 @@ func (c *catalogChange) removeAll(entries []*entry, opts RemoveOptions) error {
 				return errs.New(ErrBusy, "%s is in use by %s", c.refOf(part.id()), part.sessions[0].holder)
 			}
 			sessions = append(sessions, part.sessions...)
+		}
+		if disk := c.byID[d.info.Load().GetDisk()]; disk != nil && disk.triesFrom(d) {
+			return errs.New(ErrRetained, "a running try may yet return to %s; remove it once that has ended", c.refOf(d.id()))
+		} else if d.try.Load() != nil && !opts.Force {
+			return errs.New(ErrBusy, "%s is in use by a try", c.refOf(d.id()))
 		}
 		if !opts.Force {
 			if err := d.requireWrittenBack(); err != nil {

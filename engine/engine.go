@@ -32,6 +32,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/linked"
 	"github.com/coppicefs/coppice/engine/internal/packs"
+	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/replica"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
@@ -64,10 +65,11 @@ type Engine struct {
 
 	// mu is held for reading while a disk's change is journalled and applied, and for writing while
 	// the catalog changes or a commit freezes the trees. So both see whole changes only.
-	mu      sync.RWMutex
-	catalog catalog
-	lastCut journal.Addr // where a commit last froze the trees
-	cutMu   sync.RWMutex // held for reading to put off the next
+	mu        sync.RWMutex
+	catalog   catalog
+	lastBreak *record.Break // set by the start
+	lastCut   journal.Addr  // where a commit last froze the trees
+	cutMu     sync.RWMutex  // held for reading to put off the next
 
 	catalogWritten atomic.Int64 // the end of the last op that changed the catalog
 
@@ -83,6 +85,7 @@ type Engine struct {
 	streams   *semaphore.Weighted // files that are looking ahead
 	staging   *semaphore.Weighted // bytes of uploads' buffers
 	bulky     *semaphore.Weighted // the turn of a change with many extents
+	comparing *semaphore.Weighted // the turn of a large diff or merge
 	strangers *rate.Limiter       // on logging their refusals
 	unlogged  atomic.Int64
 	activity  atomic.Uint64 // reads and writes so far
@@ -127,7 +130,7 @@ func open(dir string, opts Options) (*Engine, error) {
 func newEngine(opts Options, data *dataDir) *Engine {
 	e := &Engine{opts: opts, dir: data, commitMu: make(longMutex, 1), streams: semaphore.NewWeighted(maxStreams)}
 	e.staging, e.bulky = semaphore.NewWeighted(opts.Memory/16), semaphore.NewWeighted(1)
-	e.strangers = rate.NewLimiter(strangerRate, strangerBurst)
+	e.comparing, e.strangers = semaphore.NewWeighted(1), rate.NewLimiter(strangerRate, strangerBurst)
 	e.packMemory, e.homesAiling = packs.NewMemory(opts.Memory), make(chan struct{}, 1)
 	e.backlog.init()
 	e.flusher.init()
@@ -148,8 +151,10 @@ func (e *Engine) startBackground() {
 		e.background.Go(e.flushInBackground)
 		e.background.Go(e.cleanInBackground)
 		e.background.Go(e.catchUpInBackground)
+		e.background.Go(e.keepHouseInBackground)
 		e.startLinks()
 	}
+	e.undoTriesOfLastRun()
 }
 
 // Close makes every write durable, spends up to 10 seconds on write-back and 20 on a last flush, and releases the data
@@ -173,7 +178,9 @@ func (e *Engine) shutDown() error {
 
 	if e.replica != nil { // the next leader does the rest, and writers are waiting for it
 		return e.release()
-	} else if err := e.commit(); err != nil {
+	}
+	e.endOpenSessions()
+	if err := e.commit(); err != nil {
 		e.opts.Log.Warn("the last commit failed, so the next start replays the journal", "error", err)
 	}
 	e.lastFlush()

@@ -30,6 +30,8 @@ var (
 	ErrTooLarge = errs.ErrTooLarge
 	// ErrWouldLose means that the request would discard data, and did not say that it may.
 	ErrWouldLose = errs.ErrWouldLose
+	// ErrNoBase means that a merge must be told its base, since that is gone or not known.
+	ErrNoBase = errs.ErrNoBase
 	// ErrDamaged means that stored bytes did not verify.
 	ErrDamaged = errs.ErrDamaged
 	// ErrFailed means that the host's storage returned an error.

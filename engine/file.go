@@ -12,6 +12,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/linked"
+	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
 // File is an open regular file, or an open block disk.
@@ -23,6 +24,7 @@ type File struct {
 	ownsSession bool
 	ahead       readAhead
 	handle      uint64 // under a lease, the client's number for it
+	virtual     *virtualFile
 
 	// These are for bytes that are in a linked bucket.
 	stream  linked.Stream
@@ -36,6 +38,8 @@ type File struct {
 func (s *Files) Open(ino Ino, writable bool) (f *File, err error) {
 	if writable && s.readOnly {
 		return nil, ErrReadOnly
+	} else if IsVirtual(ino) {
+		return s.openVirtual(ino, writable)
 	}
 	err = s.visiting(s.ended, false, func(wait bool, visits filesys.Visits) error {
 		s.d.mu.Lock()
@@ -66,6 +70,7 @@ func (s *Files) Create(dir Ino, name string, spec Spec) (f *File, attr Attr, err
 	err = s.changeNames(journal.Ordinary, func(t *filesys.Txn) error {
 		if f != nil { // an earlier try got this far
 			s.d.closeFile(f.ino, f)
+			s.noteOpen(f.ino)
 			f = nil
 		}
 		if name == "" {
@@ -95,7 +100,9 @@ func (s *Files) openFile(attr Attr, writable bool) *File {
 	if s.d.open == nil {
 		s.d.open = map[Ino][]*File{}
 	}
-	s.d.open[f.ino] = append(s.d.open[f.ino], f)
+	if s.d.open[f.ino] = append(s.d.open[f.ino], f); writable {
+		s.noteOpen(f.ino)
+	}
 	return f
 }
 
@@ -126,18 +133,39 @@ func (d *entry) writer() *Files {
 	return nil
 }
 
+// CloseAs is Close for a file from OpenBlock, whose session ends with it. The resume report then gives that ending,
+// which is EndedClean, EndedInterrupted or EndedCrash, unless the session had been fenced.
+func (f *File) CloseAs(ending Ending) error {
+	switch {
+	case !f.ownsSession:
+		return f.Close()
+	case errors.Is(causeOf(f.ended), errRolledBack):
+		return f.s.closeAs(record.How_HOW_FENCED)
+	case ending == EndedClean:
+		return f.s.closeAs(record.How_HOW_CLEAN)
+	case ending == EndedInterrupted:
+		return f.s.closeAs(record.How_HOW_INTERRUPTED)
+	}
+	return f.s.closeAs(record.How_HOW_CRASH)
+}
+
 // Close closes the file and drops the locks that were taken through it. It does not sync.
 func (f *File) Close() error {
 	s := f.s
 	if f.ownsSession {
-		return s.Close()
+		return f.CloseAs(EndedClean)
+	} else if f.virtual != nil {
+		f.end(errFileClosed)
+		return nil
 	}
 	if s.d.locks.Holds(uint64(f.ino)) {
 		s.e.awaitCaches(s.d, s)
 	}
 	s.d.mu.Lock()
 	defer s.d.mu.Unlock()
-	s.d.closeFile(f.ino, f)
+	if s.d.closeFile(f.ino, f); f.writable {
+		s.noteOpen(f.ino)
+	}
 	s.reap(f.ino)
 	if s.lease != nil && s.err() == nil {
 		return s.lease.releaseLocks(f.ino, f.handle)
@@ -161,6 +189,9 @@ func (f *File) Sync() error {
 
 // Stat returns the file's attributes.
 func (f *File) Stat() (Attr, error) {
+	if f.virtual != nil {
+		return f.virtual.attr, causeOf(f.ended)
+	}
 	return read(f.ended, f.s, func(v filesys.View) (Attr, error) { return f.s.complete(v.Stat(f.ino)) })
 }
 

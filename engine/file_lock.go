@@ -40,7 +40,9 @@ func (f *File) TestLock(l Lock) (Lock, bool, error) {
 
 // TryLock takes, changes or drops a lock at once, or returns ErrLocked.
 func (f *File) TryLock(l Lock) error {
-	if f.s.lease != nil {
+	if f.virtual != nil { // nobody can write it
+		return nil
+	} else if f.s.lease != nil {
 		return f.lock(l, f.tryLeased)
 	} else if l.Mode == LockNone && !f.s.d.locks.Holds(uint64(f.ino)) {
 		return nil
@@ -50,6 +52,9 @@ func (f *File) TryLock(l Lock) error {
 
 // Lock is TryLock, but waits until it can. It returns ErrDeadlock if it never could.
 func (f *File) Lock(ctx context.Context, l Lock) error {
+	if f.virtual != nil {
+		return nil
+	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	defer context.AfterFunc(f.ended, func() { cancel(context.Cause(f.ended)) })()

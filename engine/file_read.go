@@ -11,6 +11,9 @@ import (
 
 // ReadAt is io.ReaderAt's. Holes read as zeros.
 func (f *File) ReadAt(p []byte, offset int64) (int, error) {
+	if f.virtual != nil {
+		return f.readVirtual(p, offset)
+	}
 	return f.readAt(p, offset, (*waitingLog)(f.s.e))
 }
 
@@ -121,6 +124,9 @@ func (f *File) SeekData(offset int64) (int64, error) { return f.seek(offset, fil
 func (f *File) SeekHole(offset int64) (int64, error) { return f.seek(offset, filesys.View.SeekHole) }
 
 func (f *File) seek(offset int64, find func(v filesys.View, ino Ino, offset, size int64) (int64, error)) (int64, error) {
+	if f.virtual != nil && f.virtual.status != nil {
+		return 0, errs.New(ErrInvalid, "the status file has no size to seek in")
+	}
 	return read(f.ended, f.s, func(v filesys.View) (int64, error) {
 		size, err := f.size(v)
 		if err != nil {

@@ -213,7 +213,7 @@ func (f *File) Allocate(offset, n int64, opts AllocateOptions) error {
 // CopyFrom makes up to n bytes at offset share the data of another file in the same session, and
 // returns how many it did. Without an error, that is fewer only at the end of the source.
 func (f *File) CopyFrom(source *File, from, offset, n int64) (copied int64, err error) {
-	if source.s != f.s {
+	if source.s != f.s || source.virtual != nil {
 		return 0, errs.New(ErrInvalid, "the files belong to different sessions")
 	}
 	attr, err := source.Stat()

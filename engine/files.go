@@ -2,6 +2,7 @@ package engine
 
 import (
 	"errors"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -78,11 +79,23 @@ func (s *Files) Usage() (Usage, error) {
 
 // Stat returns an inode's attributes.
 func (s *Files) Stat(ino Ino) (Attr, error) {
+	if IsVirtual(ino) {
+		return s.statVirtual(ino)
+	}
 	return read(s.ended, s, func(v filesys.View) (Attr, error) { return s.complete(v.Stat(ino)) })
 }
 
 // Lookup returns the attributes of a name in a directory.
 func (s *Files) Lookup(dir Ino, name string) (Attr, error) {
+	if IsVirtual(dir) {
+		return s.lookUpVirtual(dir, name)
+	} else if dir == Root && name == DotDir && s.hasDotDir() {
+		return s.lookUpDotDir()
+	}
+	return s.lookUpReal(dir, name)
+}
+
+func (s *Files) lookUpReal(dir Ino, name string) (Attr, error) {
 	return read(s.ended, s, func(v filesys.View) (Attr, error) { return s.complete(v.Lookup(dir, name)) })
 }
 
@@ -127,6 +140,9 @@ type DirPage struct {
 // ReadDirPage is ReadDir, Parent and perhaps a Stat of each entry, all at one moment.
 func (s *Files) ReadDirPage(dir Ino, after Cookie, limit int, withAttrs bool) (DirPage, error) {
 	const lastUnusedCookie = 2
+	if IsVirtual(dir) {
+		return s.readVirtualDir(dir, after, limit, withAttrs)
+	}
 	return read(s.ended, s, func(v filesys.View) (page DirPage, err error) {
 		if page.Entries, err = v.ReadDir(dir, after, limit); err == nil && after <= lastUnusedCookie {
 			page.Parent, err = v.Parent(dir)
@@ -159,12 +175,20 @@ func (s *Files) Parent(dir Ino) (Ino, error) {
 
 // Readlink returns a symbolic link's target.
 func (s *Files) Readlink(ino Ino) (string, error) {
+	if IsVirtual(ino) {
+		return throughDotDir(s, ino, ErrInvalid, (*Files).Readlink)
+	}
 	target, err := s.readBlob(func(v filesys.View) (filesys.Blob, error) { return v.Readlink(ino) })
 	return string(target), err
 }
 
 // Xattr returns an extended attribute's value.
 func (s *Files) Xattr(ino Ino, name string) ([]byte, error) {
+	if IsVirtual(ino) && name == "security.capability" { // as with setuid
+		return nil, ErrNoXattr
+	} else if IsVirtual(ino) {
+		return throughDotDir(s, ino, ErrNoXattr, func(in *Files, ino Ino) ([]byte, error) { return in.Xattr(ino, name) })
+	}
 	return s.readBlob(func(v filesys.View) (filesys.Blob, error) { return v.Xattr(ino, name) })
 }
 
@@ -181,6 +205,10 @@ func (s *Files) readBlob(find func(filesys.View) (filesys.Blob, error)) (value [
 
 // Xattrs returns the names of an inode's extended attributes, sorted.
 func (s *Files) Xattrs(ino Ino) ([]string, error) {
+	if IsVirtual(ino) {
+		names, err := throughDotDir(s, ino, nil, (*Files).Xattrs)
+		return slices.DeleteFunc(names, func(name string) bool { return name == "security.capability" }), err
+	}
 	return read(s.ended, s, func(v filesys.View) ([]string, error) { return v.Xattrs(ino) })
 }
 

@@ -92,7 +92,7 @@ func TestABranchOfAnImageIsRestoredFromBothBuckets(t *testing.T) {
 	require.NoError(t, f.Share(ctx, Ref{"base", "v1"}, true))
 	for _, name := range []string{"one", "two"} {
 		a := f.housed(name, name)
-		must(a.BranchImage(ctx, Ref{"base", "v1"}, "b"))
+		must(a.BranchWith(ctx, Ref{"base", "v1"}, BranchOptions{Image: true}, "b"))
 		require.Less(t, must(a.Status(ctx)).Used, int64(10_000))
 	}
 	require.NoError(t, f.Remove(ctx, Ref{Disk: "base"}, RemoveOptions{Force: true}))

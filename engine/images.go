@@ -55,15 +55,12 @@ func (a *Access) Images(ctx context.Context) (images []Checkpoint, err error) {
 	return images, nil
 }
 
-// BranchImage is Branch from an image.
-func (a *Access) BranchImage(ctx context.Context, image Ref, names ...string) (made []Disk, err error) {
-	defer a.auditBranch(&err, "branch image", image, names)
-	return a.branch(ctx, names, func() (*entry, error) {
-		if err := a.require(ctx, mayManage); err != nil {
-			return nil, err
-		} else if d, _ := a.e.catalog.find(defaultTenantID, image); d != nil && d.info.Load().GetImage() {
-			return d, nil
-		}
-		return nil, errs.New(ErrNotFound, "there is no image %.130s", image)
-	})
+// findImage needs Engine.mu.
+func (a *Access) findImage(ctx context.Context, image Ref) (*entry, error) {
+	if err := a.require(ctx, mayManage); err != nil {
+		return nil, err
+	} else if d, _ := a.e.catalog.find(defaultTenantID, image); d != nil && d.info.Load().GetImage() {
+		return d, nil
+	}
+	return nil, errs.New(ErrNotFound, "there is no image %.130s", image)
 }

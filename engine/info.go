@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -43,6 +44,13 @@ type Disk struct {
 	InBucket bool
 	// Link is set for a linked disk, and for a branch that still shows its bucket.
 	Link *Link
+	// Parent is the checkpoint that its present state grew from, while that exists. Edited is set if it may differ from that.
+	Parent Ref
+	Edited bool
+	Labels Labels
+	// Expires is zero for never.
+	Expires  time.Time
+	Schedule Schedule
 }
 
 // Checkpoint describes a checkpoint.
@@ -51,7 +59,7 @@ type Checkpoint struct {
 	Created time.Time
 	Message string
 	Good    bool
-	// Automatic is set when a branch or a rollback made it.
+	// Automatic is set when nobody asked for it.
 	Automatic bool
 	// Image is set if every tenant may branch it.
 	Image bool
@@ -62,6 +70,11 @@ type Checkpoint struct {
 	InBucket bool
 	// Linked is set while it needs a linked bucket.
 	Linked bool
+	Labels Labels
+	// Expires is zero for never.
+	Expires time.Time
+	// Reused is set only by Access.Checkpoint, if it made no new one.
+	Reused bool
 }
 
 // Disks lists every disk that the caller may see, sorted by name.
@@ -95,6 +108,21 @@ func (a *Access) Disk(ctx context.Context, name string) (_ Disk, err error) {
 	return disk, disk.Link.addStatus(d)
 }
 
+// DescribeCheckpoint describes one checkpoint.
+func (a *Access) DescribeCheckpoint(ctx context.Context, ref Ref) (_ Checkpoint, err error) {
+	defer a.auditRead(&err, "describe", ref)
+	defer a.e.settleCatalog(&err)
+	a.e.mu.RLock()
+	defer a.e.mu.RUnlock()
+	d, err := a.find(ctx, ref, mayRead)
+	if err != nil {
+		return Checkpoint{}, err
+	} else if ref.Checkpoint == "" {
+		return Checkpoint{}, errs.New(ErrInvalid, "%s is a disk, and not a checkpoint", ref)
+	}
+	return a.describeCheckpoint(d), nil
+}
+
 // Checkpoints lists a disk's checkpoints, oldest first. With no name it lists all that the caller may
 // see, disk by disk.
 func (a *Access) Checkpoints(ctx context.Context, disk string) (checkpoints []Checkpoint, err error) {
@@ -111,9 +139,8 @@ func (a *Access) Checkpoints(ctx context.Context, disk string) (checkpoints []Ch
 	if err != nil {
 		return nil, err
 	}
-	byAge := func(a, b *entry) int { return cmp.Compare(a.id(), b.id()) }
 	for _, name := range names {
-		for _, c := range slices.SortedFunc(maps.Values(disks[name].checkpoints), byAge) {
+		for _, c := range slices.SortedFunc(maps.Values(disks[name].checkpoints), byID) {
 			if a.covers(c) {
 				checkpoints = append(checkpoints, a.describeCheckpoint(c))
 			}
@@ -135,7 +162,8 @@ func (a *Access) describeLocked(d *entry) Disk {
 	disk := Disk{
 		Name: info.GetName(), Kind: kindOf(info), Created: time.Unix(0, info.GetCreatedUnixNano()),
 		Size: info.GetSize(), Used: d.tree.Mapped(), Origin: a.refOf(info.GetOrigin()), Checkpoints: len(d.checkpoints),
-		InBucket: a.e.inBucket(d), Link: a.describeLink(d),
+		InBucket: a.e.inBucket(d), Link: a.describeLink(d), Parent: a.refOf(info.GetParent()), Edited: d.edited.Load(),
+		Labels: labelsOf(info), Expires: timeOf(info.GetExpiresUnixNano()), Schedule: scheduleOf(info),
 	}
 	if !d.isBlock() {
 		disk.Inodes = d.totals.Inodes
@@ -156,6 +184,7 @@ func (a *Access) describeCheckpoint(d *entry) Checkpoint {
 		Ref: a.e.catalog.refOf(info.GetId()), Created: time.Unix(0, info.GetCreatedUnixNano()), Message: info.GetMessage(),
 		Good: info.GetGood(), Automatic: info.GetAutomatic(), Image: info.GetImage(), Parent: a.refOf(info.GetParent()),
 		Used: d.tree.Mapped(), InBucket: a.e.inBucket(d), Linked: info.GetLinkedTo() != 0,
+		Labels: labelsOf(info), Expires: timeOf(info.GetExpiresUnixNano()),
 	}
 }
 

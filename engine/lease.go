@@ -47,7 +47,7 @@ func (a *Access) OpenLease(ctx context.Context, ref Ref, opts LeaseOptions) (h *
 			a.auditRead(&err, "mount", ref)
 		}
 	}()
-	if opts.ID == 0 || opts.Frozen || opts.Cache != nil || len(opts.Holder) > MaxHolder {
+	if opts.ID == 0 || opts.Frozen || opts.Cache != nil || len(opts.Holder) > MaxHolder || len(opts.Machine) > MaxHolder {
 		return nil, errs.New(ErrInvalid, "a lease has an id, and a holder of at most %d bytes, and is neither frozen nor cached here", MaxHolder)
 	} else if opts.Force = opts.Force && !opts.Resume; opts.Force {
 		if err := a.awaitGrace(ctx, ref); err != nil {
@@ -86,6 +86,7 @@ func (a *Access) openLease(ctx context.Context, ref Ref, opts LeaseOptions) (*Le
 	switch h.Applied = l.stored.GetSequence(); l.stored.GetTerms().GetStanding() {
 	case record.Standing_STANDING_HELD:
 		l.connect(a)
+		l.files.beginWriting()
 		d.grace.Load().welcome(l)
 		h.Files = l.files
 	case record.Standing_STANDING_EVICTED:
@@ -110,7 +111,7 @@ func (a *Access) grantLease(d *entry, ref Ref, opts LeaseOptions) (_ *lease, err
 	} else if err := a.admitSession(d, ref, &opts.OpenOptions); err != nil {
 		return nil, err
 	}
-	terms := &record.Terms{Holder: opts.Holder, ReadOnly: opts.ReadOnly, Exclusive: opts.Exclusive}
+	terms := &record.Terms{Holder: opts.Holder, ReadOnly: opts.ReadOnly, Exclusive: opts.Exclusive, Machine: opts.Machine}
 	change.Puts = []*record.Lease{{Id: opts.ID, Token: a.token.GetId(), Terms: terms}}
 	end, err := a.e.changeLeases(d, change)
 	if err != nil {
@@ -190,6 +191,9 @@ func (h *Lease) Resumed() error {
 		if err := l.releaseLocks(Ino(lock.GetInode()), lock.GetHandle()); err != nil {
 			return err
 		}
+	}
+	for _, ino := range slices.Clone(d.writerNumbered(h.writer).GetOpen()) {
+		h.noteOpen(Ino(ino))
 	}
 	delete(d.leases.away, l)
 	h.e.catalog.markUnswept(d)

@@ -42,6 +42,8 @@ func (h *Lease) Number(f *File, number uint64) {
 func (h *Lease) Reopen(was Handle) (f *File, err error) {
 	if was.Writable && h.readOnly {
 		return nil, ErrReadOnly
+	} else if IsVirtual(was.Ino) {
+		return h.reopenVirtual(was)
 	}
 	err = h.e.warming(func(wait bool) error {
 		h.d.mu.Lock()
@@ -58,6 +60,14 @@ func (h *Lease) Reopen(was Handle) (f *File, err error) {
 		return nil
 	})
 	return f, err
+}
+
+// reopenVirtual cannot give the status file what it held before.
+func (h *Lease) reopenVirtual(was Handle) (*File, error) {
+	if was.Ino == StatusIno {
+		return nil, errs.New(ErrStale, "the status has changed")
+	}
+	return h.openVirtual(was.Ino, was.Writable)
 }
 
 // checkEra takes a file to have changed in any rollback whose two sides can no longer be compared. It needs entry.mu.

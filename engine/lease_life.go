@@ -57,7 +57,7 @@ func (l *lease) sync() error {
 		return nil
 	}
 	e.turns.noteSync(l.d.account)
-	return e.journal.Sync(journal.Position{Byte: max(l.lastWrite.Load(), l.d.lastWrite.Load())})
+	return e.journal.Sync(journal.Position{Byte: max(l.lastWrite.Load(), l.d.lastWrite.Load(), l.d.lastNote.Load())})
 }
 
 // record needs entry.mu.
@@ -106,7 +106,9 @@ func (l *lease) start() {
 func (l *lease) connect(a *Access) {
 	l.disconnect(errReplaced)
 	terms := l.stored.GetTerms()
-	l.files = a.newSession(l.d, OpenOptions{ReadOnly: terms.GetReadOnly(), Exclusive: terms.GetExclusive(), Holder: terms.GetHolder()})
+	l.files = a.newSession(l.d, OpenOptions{
+		ReadOnly: terms.GetReadOnly(), Exclusive: terms.GetExclusive(), Holder: terms.GetHolder(), Machine: terms.GetMachine(),
+	})
 	l.files.lease, l.files.cache = l, l.feed
 	l.d.leases.away[l] = struct{}{}
 	l.feed.startOver()
@@ -190,6 +192,7 @@ func (l *lease) finish(change *record.LeaseChange, why error) error {
 	end, err := l.d.account.e.changeLeases(l.d, change)
 	if err == nil {
 		l.lastWrite.Store(end)
+		l.endWriting(howEnded(why))
 		l.stop(why, held)
 	}
 	return err

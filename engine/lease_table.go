@@ -35,7 +35,8 @@ func (c *catalog) loadClients(state *record.State) error {
 	for _, l := range stored.GetLeases() {
 		d.addLease(l)
 	}
-	d.receipts = state.GetReceipts()
+	d.receipts, d.resume = state.GetReceipts(), state.GetResume()
+	d.edited.Store(state.GetEdited())
 	return nil
 }
 

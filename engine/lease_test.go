@@ -391,3 +391,43 @@ func TestAReplayOnALinkedDiskMeetsTheInodesThatItFirstMet(t *testing.T) {
 		require.Equal(t, map[string]string{"first": "1+", "moved": "2", "third": "3", "made": "made+"}, bucket())
 	})
 }
+
+func TestARemoteSessionOutlastsItsServerAndIsReportedOnceItsClientIsGone(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		last := func() engine.LastSession { return must(h.ResumeReport(t.Context(), "a")).LastSession }
+		m := h.mount()
+		require.NoError(t, m.create("closed", "x").Close())
+		f := m.create("open", "unsynced")
+		h.crash(0)
+		require.NoError(t, f.Sync())
+		require.Equal(t, engine.EndedNever, last().Ended)
+
+		m.apart.Store(true)
+		time.Sleep(pastLease)
+		require.Equal(t, []any{engine.EndedCrash, "a mount", []string{"open"}}, []any{last().Ended, last().Holder, last().OpenForWrite})
+		m.apart.Store(false)
+		require.NoError(t, f.Close())
+		require.NoError(t, m.Close())
+		require.Equal(t, engine.EndedClean, last().Ended)
+	})
+}
+
+func TestATryIsRolledBackAfterItsMountHasReplayed(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.mount()
+		_, _, err := h.BeginTry(t.Context(), "a", engine.TryOptions{})
+		require.NoError(t, err)
+		require.NoError(t, m.create("half", "unsynced").Close())
+		h.crash(0)
+		try := must(h.ResumeReport(t.Context(), "a")).LastSession.InterruptedTry
+		require.True(t, try.RolledBack)
+		_, err = m.Lookup(engine.Root, "half")
+		require.ErrorIs(t, err, engine.ErrNotFound)
+
+		at := engine.Root
+		for _, name := range []string{engine.DotDir, "checkpoints", try.After.Checkpoint, "half"} {
+			at = must(m.Lookup(at, name)).Ino
+		}
+		require.Equal(t, "unsynced", content(must(m.Open(at, false))))
+	})
+}

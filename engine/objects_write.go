@@ -2,6 +2,8 @@ package engine
 
 import (
 	"errors"
+	"path"
+	"strings"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
@@ -62,6 +64,22 @@ func (o *Objects) Delete(deletions ...Deletion) ([]Deleted, error) {
 		})
 	}
 	return outcomes, o.s.Sync()
+}
+
+// Unlink removes a name as a mount would, whatever it is the name of. A directory must be empty.
+func (o *Objects) Unlink(name string) error {
+	return o.change(objectChange{"remove file", name, journal.Freeing, nil}, func(t *filesys.Txn) error {
+		dir, attr, err := Ino(0), Attr{Ino: Root}, error(nil)
+		for part := range strings.SplitSeq(name, "/") {
+			if dir = attr.Ino; err == nil {
+				attr, err = t.Lookup(dir, part)
+			}
+		}
+		if err != nil {
+			return err
+		}
+		return t.Remove(dir, path.Base(name), attr.IsDir())
+	})
 }
 
 // SetTags replaces a version's tags. It leaves a delete marker as it is.

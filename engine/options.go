@@ -2,6 +2,7 @@ package engine
 
 import (
 	"cmp"
+	"context"
 	"crypto/rand"
 	"io"
 	"log/slog"
@@ -58,16 +59,21 @@ type Options struct {
 	// OpenOrigin opens a linked disk's bucket, and makes no request. What it returns should retry by itself,
 	// and the engine closes it. Without it, no disk can be linked.
 	OpenOrigin func(LinkedBucket) (backends.Origin, error)
+	// KeepAutomatic is how long a checkpoint that nobody asked for is kept. The default is DefaultKeepAutomatic. Negative is for ever.
+	KeepAutomatic time.Duration
+	// StatusFile returns what a mount shows as status.json in its DotDir. Without it, there is no such file.
+	StatusFile func(ctx context.Context, a *Access, disk string) ([]byte, error)
 
 	// Tests replace these.
-	fs          vfs.FS
-	folder      backends.Bucket
-	now         func() time.Time
-	random      io.Reader
-	segmentSize int64
-	packBytes   int64
-	linkSizes   linked.Sizes
-	manual      bool // no background work
+	fs              vfs.FS
+	folder          backends.Bucket
+	now             func() time.Time
+	random          io.Reader
+	segmentSize     int64
+	packBytes       int64
+	comparisonBytes int64
+	linkSizes       linked.Sizes
+	manual          bool // no background work
 }
 
 // Defaults and bounds of Options.
@@ -80,11 +86,13 @@ const (
 	MinJournalSize     = 16 << 20
 	DefaultGrace       = 5 * time.Minute
 	MinKey             = frame.MinSecret
+
+	DefaultKeepAutomatic = 7 * 24 * time.Hour
 )
 
 func (o *Options) fillDefaults() error {
 	o.Memory, o.CacheSize = cmp.Or(o.Memory, DefaultMemory), cmp.Or(o.CacheSize, DefaultCacheSize)
-	o.JournalSize = cmp.Or(o.JournalSize, DefaultJournalSize)
+	o.JournalSize, o.KeepAutomatic = cmp.Or(o.JournalSize, DefaultJournalSize), min(cmp.Or(o.KeepAutomatic, DefaultKeepAutomatic), MaxTTL)
 	switch {
 	case o.Memory < MinMemory:
 		return errs.New(ErrInvalid, "the memory budget must be at least %d MiB", MinMemory>>20)
@@ -103,7 +111,7 @@ func (o *Options) fillDefaults() error {
 		o.BucketName, o.Grace = cmp.Or(o.BucketName, "the bucket"), cmp.Or(o.Grace, DefaultGrace)
 	}
 	o.Log = cmp.Or(o.Log, slog.New(slog.DiscardHandler))
-	o.fs = cmp.Or(o.fs, vfs.Default)
+	o.fs, o.comparisonBytes = cmp.Or(o.fs, vfs.Default), cmp.Or(o.comparisonBytes, o.Memory/4)
 	o.random = cmp.Or(o.random, rand.Reader)
 	if o.now == nil {
 		o.now = time.Now

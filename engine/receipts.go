@@ -66,6 +66,11 @@ func (a *Access) Once(ctx context.Context, id string, request func(context.Conte
 	return receipt, a.e.journal.SyncAll() // the first try's sync may have failed
 }
 
+// withoutReceipt is for a change that only prepares the request's own, and is harmless to repeat.
+func withoutReceipt(ctx context.Context) context.Context {
+	return context.WithValue(ctx, receiptKey{}, nil)
+}
+
 // receiptKeeper is the default tenant for an administrator, whose request may remove any other.
 func (a *Access) receiptKeeper() *entry {
 	if a.Admin() {

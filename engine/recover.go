@@ -55,11 +55,6 @@ func (e *Engine) resumeFrom(found *tail, states []*record.State) error {
 			wake(e.cleaner.wanted)
 		}
 	}
-	for id := range e.catalog.changed {
-		if d := e.catalog.byID[id]; d != nil {
-			d.lastWrite.Store(e.journal.Position().Byte)
-		}
-	}
 	e.fitHost(true)
 	return nil
 }
@@ -186,9 +181,12 @@ func (e *Engine) load(states []*record.State) error {
 	return nil
 }
 
+// encodes overlooks what is known of an entry's sessions, which is no write to it.
 func encodes(encoded string, state *record.State) bool {
 	decoded := &record.State{}
-	return record.Decode([]byte(encoded), decoded) == nil && proto.Equal(decoded, state)
+	err := record.Decode([]byte(encoded), decoded)
+	decoded.Resume = state.GetResume()
+	return err == nil && proto.Equal(decoded, state)
 }
 
 func storedRoot(state *record.State) tree.Ref {

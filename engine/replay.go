@@ -13,17 +13,22 @@ import (
 func (e *Engine) replay(found *tail) error {
 	if err := e.index.States(e.catalog.loadClients); err != nil {
 		return err
-	} else if err := e.replayOps(found); err != nil {
+	}
+	salvaged, err := e.replayOps(found)
+	if err != nil {
 		return err
 	}
-	e.awaitClients()
+	e.endSessionsOfLastRun(salvaged)
+	if e.awaitClients(); salvaged {
+		return e.commit() // moves the start of replay past the damage
+	}
 	return nil
 }
 
 // replayOps applies the ops after the last commit. If damage keeps any from applying, it refuses, or
 // under Options.Salvage drops them and whatever builds on them.
-func (e *Engine) replayOps(found *tail) error {
-	r := replayer{catalog: &e.catalog, warming: e.warming, next: found.position.Ops, halted: map[uint64]bool{}}
+func (e *Engine) replayOps(found *tail) (salvaged bool, err error) {
+	r := replayer{catalog: &e.catalog, warming: e.warming, next: found.position.Ops, end: e.journal.Position().Byte, halted: map[uint64]bool{}}
 	for _, stored := range found.ops {
 		if stored.number != r.next {
 			break
@@ -31,7 +36,7 @@ func (e *Engine) replayOps(found *tail) error {
 		if err := r.apply(stored.payload); errors.Is(err, ErrDamaged) {
 			break
 		} else if err != nil {
-			return err
+			return false, err
 		}
 		r.next++
 	}
@@ -41,21 +46,22 @@ func (e *Engine) replayOps(found *tail) error {
 			total-r.next, e.dir.path(journalDir)))
 	}
 	if len(r.losses) == 0 {
-		return nil
+		return false, nil
 	}
 	losses := strings.Join(r.losses, "; and ")
 	if !e.opts.Salvage {
-		return errs.New(ErrDamaged, "synced changes cannot be replayed. Restore what is missing; or copy the data directory, then "+
+		return false, errs.New(ErrDamaged, "synced changes cannot be replayed. Restore what is missing; or copy the data directory, then "+
 			"start with --salvage to drop %s", losses)
 	}
 	e.opts.Log.Warn("salvage dropped " + losses)
-	return e.commit() // moves the start of replay past the damage
+	return true, nil
 }
 
 type replayer struct {
 	*catalog
 	warming func(func(bool) error) error
 	next    uint64
+	end     int64           // of the journal
 	halted  map[uint64]bool // entries whose tree lacks an edit, so that later ones would be wrong
 	losses  []string
 }
@@ -89,5 +95,17 @@ func (r *replayer) apply(payload []byte) error {
 			r.halted[put.GetEntry().GetId()] = r.halted[put.GetCopyOf()]
 		}
 	}
-	return r.catalog.apply(op)
+	err := r.catalog.apply(op)
+	r.noteWrite(op.GetEdit().GetDisk())
+	for _, put := range op.GetPuts() {
+		r.noteWrite(put.GetEntry().GetId())
+	}
+	return err
+}
+
+// noteWrite is for an entry that the bucket may not have as it now is.
+func (r *replayer) noteWrite(id uint64) {
+	if d := r.byID[id]; d != nil {
+		d.lastWrite.Store(r.end)
+	}
 }

@@ -33,53 +33,83 @@ var errRolledBack = errs.New(ErrStale, "the disk was rolled back")
 // written is refused, since its writer's cache would corrupt the older image.
 func (a *Access) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (done Rollback, err error) {
 	defer a.audit(&err, "rollback", ref)
-	e := a.e
 	d, err := a.lookUp(ctx, Ref{Disk: ref.Disk}, mayWrite)
 	if err != nil {
 		return done, err
 	} else if d.isLinkedDisk() {
 		return done, errs.New(ErrInvalid, "rolling %q back would rewrite its linked bucket; branch the checkpoint instead", ref.Disk)
+	} else if err := d.awaitOrphanedTry(ctx); err != nil {
+		return done, err
 	}
-	var before, after tree.Ref
+	var swapped treeSwap
 	// Not Ordinary, because returning to a good state must work on a full host disk.
 	err = a.changeCatalog(ctx, mayWrite, journal.Adjusting, d, func(c *catalogChange) error {
 		target, err := c.rollbackTarget(d, ref)
 		if err != nil {
 			return err
-		} else if err := cmp.Or(d.ready(), target.ready(), c.requireUnlocked(d)); err != nil {
-			return err
-		}
-		if writer := d.writer(); writer != nil && d.isBlock() && !opts.Force {
+		} else if writer := d.writer(); writer != nil && d.isBlock() && !opts.Force {
 			return errs.New(ErrBusy, "%s is being written by %s", ref.Disk, writer.holder)
 		}
-		to := target.info.Load()
-		saved := c.checkpoint(d, "before-rollback-")
-		saved.Automatic, saved.Message = true, "before the rollback to "+to.GetName()
-		info := d.copyInfo()
-		if info.Parent = to.GetId(); d.isBlock() {
-			info.Size = to.GetSize()
-		}
-		c.inheritLink(info, to)
-		c.put(info, to.GetId())
-		c.op.Rollback = &record.Rollback{Disk: d.id(), Before: saved.GetId(), After: to.GetId(), UnixNano: c.now}
-
-		before, after = d.tree.Freeze(), target.tree.Freeze()
-		changed, err := e.changedFiles(d, before, after)
+		saved := c.automatic(d, "before-rollback-", "before the rollback to "+target.info.Load().GetName())
+		swapped, err = c.swapTree(d, target, saved)
 		c.after = func() {
 			done = Rollback{To: a.describeCheckpoint(target), Saved: a.describeCheckpoint(c.byID[saved.GetId()])}
-			for _, f := range changed {
-				f.end(errRolledBack)
-			}
+			swapped.endStale()
 		}
 		return err
 	})
 	if err != nil {
 		return done, err
 	}
-	if err := e.invalidateDiff(d, before, after); err != nil {
-		return done, fmt.Errorf("the rollback is done, but mounts may show old files until they are mounted again: %w", err)
+	return done, swapped.tellCaches(d)
+}
+
+// treeSwap is a change from one state of a disk to another, which its sessions must hear of.
+type treeSwap struct {
+	before, after tree.Ref
+	stale         []*File
+}
+
+// swapTree has the op return a disk to a checkpoint, once it has been saved in another.
+func (c *catalogChange) swapTree(d, target *entry, saved *record.Entry) (treeSwap, error) {
+	if target == nil {
+		return treeSwap{}, errs.New(ErrNotFound, "the checkpoint to return to is gone")
 	}
-	return done, nil
+	info := d.copyInfo()
+	info.Parent, info.Ancestors = target.id(), target.info.Load().GetAncestors()
+	return c.swapTreeAs(d, info, target, saved)
+}
+
+// swapTreeAs is swapTree, given the disk's next description.
+func (c *catalogChange) swapTreeAs(d *entry, info *record.Entry, target *entry, saved *record.Entry) (s treeSwap, err error) {
+	if err := cmp.Or(d.ready(), target.ready(), c.requireUnlocked(d)); err != nil {
+		return s, err
+	}
+	to := target.info.Load()
+	if c.inheritLink(info, to); d.isBlock() {
+		info.Size = to.GetSize()
+	}
+	c.put(info, to.GetId())
+	c.op.Rollback = &record.Rollback{Disk: d.id(), Before: saved.GetId(), After: to.GetId(), UnixNano: c.now}
+	s.before, s.after = d.tree.Freeze(), target.tree.Freeze()
+	s.stale, err = c.e.changedFiles(d, s.before, s.after)
+	return s, err
+}
+
+func (s treeSwap) endStale() {
+	for _, f := range s.stale {
+		f.end(errRolledBack)
+	}
+}
+
+// tellCaches needs no lock. The zero treeSwap has nothing to tell.
+func (s treeSwap) tellCaches(d *entry) error {
+	if s.before.Same(s.after) {
+		return nil
+	} else if err := d.account.e.invalidateDiff(d, s.before, s.after); err != nil {
+		return fmt.Errorf("the disk has been changed, but mounts may show old files until they are mounted again: %w", err)
+	}
+	return nil
 }
 
 func (c *catalog) rollbackTarget(d *entry, ref Ref) (*entry, error) {

@@ -27,6 +27,8 @@ type OpenOptions struct {
 	Force bool
 	// Holder says who has the session, in messages such as "a is in use by the mount at /work".
 	Holder string
+	// Machine says where its users are, so that a try can tell its own mount from others. Empty is anywhere.
+	Machine string
 	// Cache is told what other sessions change. With one, an inode whose last name this session
 	// removes stays until Forget, since the cache may still hand it out.
 	Cache Cache
@@ -37,7 +39,10 @@ type OpenOptions struct {
 type Files struct {
 	e         *Engine
 	d         *entry
+	access    *Access
 	holder    string
+	machine   string
+	writer    uint64 // its number in the disk's resume record, if it may write
 	readOnly  bool
 	exclusive bool
 	frozen    bool
@@ -74,6 +79,7 @@ func (a *Access) OpenFiles(ctx context.Context, ref Ref, opts OpenOptions) (s *F
 	if opts.Force {
 		err = a.e.journal.SyncAll() // so that no restart gives the disk back
 	} else {
+		s.syncNotes()
 		err = a.e.confirm()
 	}
 	if err != nil {
@@ -95,7 +101,16 @@ func (a *Access) openFiles(ctx context.Context, ref Ref, opts OpenOptions) (*Fil
 			return nil, err
 		}
 	}
-	return a.newSession(d, opts), nil
+	s := a.newSession(d, opts)
+	s.beginWriting()
+	return s, nil
+}
+
+// syncNotes makes the session's beginning or its end durable. If it cannot, no write is either.
+func (s *Files) syncNotes() {
+	if s.writer != 0 {
+		_ = s.e.journal.Sync(journal.Position{Byte: s.d.lastNote.Load()})
+	}
 }
 
 // pin copies an entry to one with no name, which commits count like any other. Unless it keeps the entry's link,
@@ -134,7 +149,7 @@ func (a *Access) OpenBlock(ctx context.Context, ref Ref, opts OpenOptions) (*Fil
 // newSession needs Engine.mu held for writing.
 func (a *Access) newSession(d *entry, opts OpenOptions) *Files {
 	s := &Files{
-		e: a.e, d: d, holder: cmp.Or(opts.Holder, "a program"),
+		e: a.e, d: d, access: a, holder: cmp.Or(opts.Holder, "a program"), machine: opts.Machine,
 		readOnly: opts.ReadOnly, exclusive: opts.Exclusive, frozen: opts.Frozen,
 	}
 	s.ended, s.end = context.WithCancelCause(a.ended)
@@ -172,21 +187,31 @@ func (s *Files) Sync() error {
 	if err := s.err(); err != nil || s.readOnly {
 		return err
 	}
-	if err := s.d.account.sync(s.d.lastWrite.Load()); err != nil {
+	if err := s.d.account.sync(max(s.d.lastWrite.Load(), s.d.lastNote.Load())); err != nil {
 		return err
 	}
 	s.e.awaitCaches(s.d, s)
 	return nil
 }
 
-// Close ends the session and closes its files. It does not sync.
-func (s *Files) Close() error {
-	s.end(errs.New(ErrClosed, "the session is closed"))
+// Close ends the session and closes its files. It syncs, but only Sync says whether that worked.
+func (s *Files) Close() error { return s.closeAs(record.How_HOW_CLEAN) }
+
+func (s *Files) closeAs(how record.How) error {
 	e, d := s.e, s.d
+	if cause := s.err(); cause != nil {
+		how = howEnded(cause)
+	}
+	s.end(errs.New(ErrClosed, "the session is closed"))
 	d.mu.Lock()
 	s.closeFiles()
+	e.mu.RLock()
+	if e.closing.Err() == nil { // otherwise the engine says how it ended
+		s.endWriting(how)
+	}
+	e.mu.RUnlock()
 	d.mu.Unlock()
-	if !s.readOnly {
+	if s.syncNotes(); !s.readOnly {
 		e.awaitCaches(d, s)
 	}
 

@@ -54,14 +54,10 @@ func (a *Access) Status(ctx context.Context) (s Status, err error) {
 		return Status{}, err
 	} else if a.Admin() {
 		s = a.e.storeStatus()
-	} else if s.Flushed, s.ReadOnly = a.e.flushed().Time, a.ReadOnly(); a.e.fault() != nil {
-		s.Fault = errors.New("the server has a fault, and its operator can see what")
+	} else {
+		s.ReadOnly = a.ReadOnly()
 	}
-
-	s.Quota, s.Used, s.Fault = a.account.settings().GetQuota(), a.account.used(), cmp.Or(s.Fault, a.account.home.fault())
-	if a.e.flushed().Homes[a.account.id.Home()].Behind {
-		s.Flushed = time.Time{}
-	}
+	s.Quota, s.Used, s.Flushed, s.Fault = a.account.settings().GetQuota(), a.account.used(), a.flushedTime(), cmp.Or(s.Fault, a.tenantFault())
 
 	for _, d := range a.linkedDisks(a.Admin()) {
 		if err := d.visitor.Load().origin.Fault(); err != nil && s.Fault == nil {
@@ -89,12 +85,28 @@ func (a *Access) Status(ctx context.Context) (s Status, err error) {
 	return s, nil
 }
 
+func (a *Access) flushedTime() time.Time {
+	if flushed := a.e.flushed(); !flushed.Homes[a.account.id.Home()].Behind {
+		return flushed.Time
+	}
+	return time.Time{}
+}
+
+// tenantFault is the server's, or else that of the tenant's own bucket.
+func (a *Access) tenantFault() error {
+	err := a.e.fault()
+	if err != nil && !a.Admin() {
+		return errors.New("the server has a fault, and its operator can see what")
+	}
+	return cmp.Or(err, a.account.home.fault())
+}
+
 func (e *Engine) storeStatus() Status {
 	s := Status{
 		LiveBytes: e.index.Applied().GetLiveBytes(), Counting: e.index.Uncounted() != journal.Addr{},
 		StoredBytes: e.packs.StoredBytes(), GarbageBytes: e.packs.GarbageBytes(),
 		LocalBytes: e.localBytes(), JournalLimit: e.opts.JournalSize, CacheBytes: e.cachedBytes(), CacheLimit: e.opts.CacheSize,
-		Bucket: e.opts.BucketName, Encrypted: e.packs.Encrypted(), ReadOnly: e.opts.ReadOnly, Flushed: e.flushed().Time,
+		Bucket: e.opts.BucketName, Encrypted: e.packs.Encrypted(), ReadOnly: e.opts.ReadOnly,
 		Fault: e.fault(),
 	}
 	s.StoredBytes += s.GarbageBytes

@@ -19,6 +19,9 @@ func (h *handler) Open(_ <-chan struct{}, in *gofuse.OpenIn, out *gofuse.OpenOut
 		return h.status(err)
 	}
 	out.Fh, out.OpenFlags = h.files.add(f, ino), h.caching(in.Flags)
+	if ino == engine.StatusIno {
+		out.OpenFlags = gofuse.FOPEN_DIRECT_IO
+	}
 	return gofuse.OK
 }
 
@@ -127,6 +130,8 @@ func (h *handler) CopyFileRange(_ <-chan struct{}, in *gofuse.CopyFileRangeIn) (
 	source := h.files.get(in.FhIn)
 	if source == nil {
 		return 0, gofuse.EBADF
+	} else if engine.IsVirtual(source.ino) { // the kernel then copies the bytes itself
+		return 0, gofuse.EXDEV
 	}
 	var copied int64
 	status := h.with(in.FhOut, func(f *openFile) (err error) {

@@ -37,6 +37,14 @@ func newHandler(fs FileSystem, log *slog.Logger) *handler {
 	}
 }
 
+// cacheTimeOf is none where the engine pushes no changes.
+func (h *handler) cacheTimeOf(ino engine.Ino) time.Duration {
+	if engine.IsVirtual(ino) {
+		return 0
+	}
+	return h.cacheTime
+}
+
 func node(in *gofuse.InHeader) engine.Ino { return engine.Ino(in.NodeId) }
 
 func fillAttr(out *gofuse.Attr, a engine.Attr) {
@@ -50,13 +58,13 @@ func fillAttr(out *gofuse.Attr, a engine.Attr) {
 func (h *handler) fillEntry(out *gofuse.EntryOut, a engine.Attr) {
 	// A crash may lose a file, and its number go to another, while a remote mount's kernel still knows it.
 	out.NodeId, out.Generation = uint64(a.Ino), uint64(a.Born.UnixNano())
-	out.SetEntryTimeout(h.cacheTime)
-	out.SetAttrTimeout(h.cacheTime)
+	out.SetEntryTimeout(h.cacheTimeOf(a.Ino))
+	out.SetAttrTimeout(h.cacheTimeOf(a.Ino))
 	fillAttr(&out.Attr, a)
 }
 
 func (h *handler) replyAttr(out *gofuse.AttrOut, a engine.Attr, err error) gofuse.Status {
-	out.SetTimeout(h.cacheTime)
+	out.SetTimeout(h.cacheTimeOf(a.Ino))
 	fillAttr(&out.Attr, a)
 	return h.status(err)
 }

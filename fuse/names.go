@@ -14,7 +14,7 @@ func (h *handler) Lookup(_ <-chan struct{}, in *gofuse.InHeader, name string, ou
 	attr, err := h.fs.Lookup(node(in), name)
 	if errors.Is(err, engine.ErrNotFound) {
 		*out = gofuse.EntryOut{}
-		out.SetEntryTimeout(h.cacheTime) // an entry with no node is a missing name that the kernel may cache
+		out.SetEntryTimeout(h.cacheTimeOf(node(in))) // an entry with no node is a missing name that the kernel may cache
 		return gofuse.OK
 	}
 	h.fillEntry(out, attr)

@@ -113,8 +113,14 @@ func (s *Server) serve(ctx context.Context, socket net.Conn) error {
 	if err == nil {
 		err = newConnection(s, h.socket, h.agreement).run(ctx)
 	}
+	ending := engine.EndedClean
+	if err != nil && ctx.Err() != nil {
+		ending = engine.EndedInterrupted
+	} else if err != nil { // it never said that it was leaving
+		ending = engine.EndedCrash
+	}
 	if !stop() {
 		err = errors.New("its token has ended, or the server has stopped serving")
 	}
-	return errors.Join(err, h.disk.Close())
+	return errors.Join(err, h.disk.CloseAs(ending))
 }

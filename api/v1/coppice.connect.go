@@ -65,6 +65,16 @@ const (
 	DiskServiceRollbackProcedure = "/coppice.v1.DiskService/Rollback"
 	// DiskServiceRefreshProcedure is the fully-qualified name of the DiskService's Refresh RPC.
 	DiskServiceRefreshProcedure = "/coppice.v1.DiskService/Refresh"
+	// DiskServiceUpdateProcedure is the fully-qualified name of the DiskService's Update RPC.
+	DiskServiceUpdateProcedure = "/coppice.v1.DiskService/Update"
+	// DiskServiceDiffProcedure is the fully-qualified name of the DiskService's Diff RPC.
+	DiskServiceDiffProcedure = "/coppice.v1.DiskService/Diff"
+	// DiskServiceMergeProcedure is the fully-qualified name of the DiskService's Merge RPC.
+	DiskServiceMergeProcedure = "/coppice.v1.DiskService/Merge"
+	// DiskServiceBeginTryProcedure is the fully-qualified name of the DiskService's BeginTry RPC.
+	DiskServiceBeginTryProcedure = "/coppice.v1.DiskService/BeginTry"
+	// DiskServiceEndTryProcedure is the fully-qualified name of the DiskService's EndTry RPC.
+	DiskServiceEndTryProcedure = "/coppice.v1.DiskService/EndTry"
 	// NodeServiceGetStatusProcedure is the fully-qualified name of the NodeService's GetStatus RPC.
 	NodeServiceGetStatusProcedure = "/coppice.v1.NodeService/GetStatus"
 	// NodeServiceMountProcedure is the fully-qualified name of the NodeService's Mount RPC.
@@ -123,6 +133,18 @@ type DiskServiceClient interface {
 	Rollback(context.Context, *RollbackRequest) (*RollbackResponse, error)
 	// Refresh has linked disks show their buckets as they are now.
 	Refresh(context.Context, *RefreshRequest) (*RefreshResponse, error)
+	// Update changes the labels of a disk or a checkpoint, and how long it is kept.
+	Update(context.Context, *UpdateRequest) (*UpdateResponse, error)
+	// Diff streams what differs between two states of one kind.
+	Diff(context.Context, *DiffRequest) (*connect.ServerStreamForClient[DiffResponse], error)
+	// Merge gives a disk what another state has changed since their base, in one step. Conflicts are not
+	// an error: the response lists them, and says that nothing was merged.
+	Merge(context.Context, *MergeRequest) (*MergeResponse, error)
+	// BeginTry checkpoints a disk, and sends the try. It sends it again once it has ended. If the call or
+	// the server ends before EndTry is called, the disk is rolled back.
+	BeginTry(context.Context, *BeginTryRequest) (*connect.ServerStreamForClient[BeginTryResponse], error)
+	// EndTry keeps a try's changes or rolls them back. For one that has just ended, it says how that went.
+	EndTry(context.Context, *EndTryRequest) (*EndTryResponse, error)
 }
 
 // NewDiskServiceClient constructs a client for the coppice.v1.DiskService service. By default, it
@@ -208,6 +230,36 @@ func NewDiskServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			connect.WithSchema(diskServiceMethods.ByName("Refresh")),
 			connect.WithClientOptions(opts...),
 		),
+		update: connect.NewClient[UpdateRequest, UpdateResponse](
+			httpClient,
+			baseURL+DiskServiceUpdateProcedure,
+			connect.WithSchema(diskServiceMethods.ByName("Update")),
+			connect.WithClientOptions(opts...),
+		),
+		diff: connect.NewClient[DiffRequest, DiffResponse](
+			httpClient,
+			baseURL+DiskServiceDiffProcedure,
+			connect.WithSchema(diskServiceMethods.ByName("Diff")),
+			connect.WithClientOptions(opts...),
+		),
+		merge: connect.NewClient[MergeRequest, MergeResponse](
+			httpClient,
+			baseURL+DiskServiceMergeProcedure,
+			connect.WithSchema(diskServiceMethods.ByName("Merge")),
+			connect.WithClientOptions(opts...),
+		),
+		beginTry: connect.NewClient[BeginTryRequest, BeginTryResponse](
+			httpClient,
+			baseURL+DiskServiceBeginTryProcedure,
+			connect.WithSchema(diskServiceMethods.ByName("BeginTry")),
+			connect.WithClientOptions(opts...),
+		),
+		endTry: connect.NewClient[EndTryRequest, EndTryResponse](
+			httpClient,
+			baseURL+DiskServiceEndTryProcedure,
+			connect.WithSchema(diskServiceMethods.ByName("EndTry")),
+			connect.WithClientOptions(opts...),
+		),
 	}
 }
 
@@ -225,6 +277,11 @@ type diskServiceClient struct {
 	createBranch     *connect.Client[CreateBranchRequest, CreateBranchResponse]
 	rollback         *connect.Client[RollbackRequest, RollbackResponse]
 	refresh          *connect.Client[RefreshRequest, RefreshResponse]
+	update           *connect.Client[UpdateRequest, UpdateResponse]
+	diff             *connect.Client[DiffRequest, DiffResponse]
+	merge            *connect.Client[MergeRequest, MergeResponse]
+	beginTry         *connect.Client[BeginTryRequest, BeginTryResponse]
+	endTry           *connect.Client[EndTryRequest, EndTryResponse]
 }
 
 // CreateDisk calls coppice.v1.DiskService.CreateDisk.
@@ -327,6 +384,43 @@ func (c *diskServiceClient) Refresh(ctx context.Context, req *RefreshRequest) (*
 	return nil, err
 }
 
+// Update calls coppice.v1.DiskService.Update.
+func (c *diskServiceClient) Update(ctx context.Context, req *UpdateRequest) (*UpdateResponse, error) {
+	response, err := c.update.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// Diff calls coppice.v1.DiskService.Diff.
+func (c *diskServiceClient) Diff(ctx context.Context, req *DiffRequest) (*connect.ServerStreamForClient[DiffResponse], error) {
+	return c.diff.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// Merge calls coppice.v1.DiskService.Merge.
+func (c *diskServiceClient) Merge(ctx context.Context, req *MergeRequest) (*MergeResponse, error) {
+	response, err := c.merge.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// BeginTry calls coppice.v1.DiskService.BeginTry.
+func (c *diskServiceClient) BeginTry(ctx context.Context, req *BeginTryRequest) (*connect.ServerStreamForClient[BeginTryResponse], error) {
+	return c.beginTry.CallServerStream(ctx, connect.NewRequest(req))
+}
+
+// EndTry calls coppice.v1.DiskService.EndTry.
+func (c *diskServiceClient) EndTry(ctx context.Context, req *EndTryRequest) (*EndTryResponse, error) {
+	response, err := c.endTry.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
 // DiskServiceHandler is an implementation of the coppice.v1.DiskService service.
 type DiskServiceHandler interface {
 	CreateDisk(context.Context, *CreateDiskRequest) (*CreateDiskResponse, error)
@@ -345,6 +439,18 @@ type DiskServiceHandler interface {
 	Rollback(context.Context, *RollbackRequest) (*RollbackResponse, error)
 	// Refresh has linked disks show their buckets as they are now.
 	Refresh(context.Context, *RefreshRequest) (*RefreshResponse, error)
+	// Update changes the labels of a disk or a checkpoint, and how long it is kept.
+	Update(context.Context, *UpdateRequest) (*UpdateResponse, error)
+	// Diff streams what differs between two states of one kind.
+	Diff(context.Context, *DiffRequest, *connect.ServerStream[DiffResponse]) error
+	// Merge gives a disk what another state has changed since their base, in one step. Conflicts are not
+	// an error: the response lists them, and says that nothing was merged.
+	Merge(context.Context, *MergeRequest) (*MergeResponse, error)
+	// BeginTry checkpoints a disk, and sends the try. It sends it again once it has ended. If the call or
+	// the server ends before EndTry is called, the disk is rolled back.
+	BeginTry(context.Context, *BeginTryRequest, *connect.ServerStream[BeginTryResponse]) error
+	// EndTry keeps a try's changes or rolls them back. For one that has just ended, it says how that went.
+	EndTry(context.Context, *EndTryRequest) (*EndTryResponse, error)
 }
 
 // NewDiskServiceHandler builds an HTTP handler from the service implementation. It returns the path
@@ -426,6 +532,36 @@ func NewDiskServiceHandler(svc DiskServiceHandler, opts ...connect.HandlerOption
 		connect.WithSchema(diskServiceMethods.ByName("Refresh")),
 		connect.WithHandlerOptions(opts...),
 	)
+	diskServiceUpdateHandler := connect.NewUnaryHandlerSimple(
+		DiskServiceUpdateProcedure,
+		svc.Update,
+		connect.WithSchema(diskServiceMethods.ByName("Update")),
+		connect.WithHandlerOptions(opts...),
+	)
+	diskServiceDiffHandler := connect.NewServerStreamHandlerSimple(
+		DiskServiceDiffProcedure,
+		svc.Diff,
+		connect.WithSchema(diskServiceMethods.ByName("Diff")),
+		connect.WithHandlerOptions(opts...),
+	)
+	diskServiceMergeHandler := connect.NewUnaryHandlerSimple(
+		DiskServiceMergeProcedure,
+		svc.Merge,
+		connect.WithSchema(diskServiceMethods.ByName("Merge")),
+		connect.WithHandlerOptions(opts...),
+	)
+	diskServiceBeginTryHandler := connect.NewServerStreamHandlerSimple(
+		DiskServiceBeginTryProcedure,
+		svc.BeginTry,
+		connect.WithSchema(diskServiceMethods.ByName("BeginTry")),
+		connect.WithHandlerOptions(opts...),
+	)
+	diskServiceEndTryHandler := connect.NewUnaryHandlerSimple(
+		DiskServiceEndTryProcedure,
+		svc.EndTry,
+		connect.WithSchema(diskServiceMethods.ByName("EndTry")),
+		connect.WithHandlerOptions(opts...),
+	)
 	return "/coppice.v1.DiskService/", http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		switch r.URL.Path {
 		case DiskServiceCreateDiskProcedure:
@@ -452,6 +588,16 @@ func NewDiskServiceHandler(svc DiskServiceHandler, opts ...connect.HandlerOption
 			diskServiceRollbackHandler.ServeHTTP(w, r)
 		case DiskServiceRefreshProcedure:
 			diskServiceRefreshHandler.ServeHTTP(w, r)
+		case DiskServiceUpdateProcedure:
+			diskServiceUpdateHandler.ServeHTTP(w, r)
+		case DiskServiceDiffProcedure:
+			diskServiceDiffHandler.ServeHTTP(w, r)
+		case DiskServiceMergeProcedure:
+			diskServiceMergeHandler.ServeHTTP(w, r)
+		case DiskServiceBeginTryProcedure:
+			diskServiceBeginTryHandler.ServeHTTP(w, r)
+		case DiskServiceEndTryProcedure:
+			diskServiceEndTryHandler.ServeHTTP(w, r)
 		default:
 			http.NotFound(w, r)
 		}
@@ -507,6 +653,26 @@ func (UnimplementedDiskServiceHandler) Rollback(context.Context, *RollbackReques
 
 func (UnimplementedDiskServiceHandler) Refresh(context.Context, *RefreshRequest) (*RefreshResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.Refresh is not implemented"))
+}
+
+func (UnimplementedDiskServiceHandler) Update(context.Context, *UpdateRequest) (*UpdateResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.Update is not implemented"))
+}
+
+func (UnimplementedDiskServiceHandler) Diff(context.Context, *DiffRequest, *connect.ServerStream[DiffResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.Diff is not implemented"))
+}
+
+func (UnimplementedDiskServiceHandler) Merge(context.Context, *MergeRequest) (*MergeResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.Merge is not implemented"))
+}
+
+func (UnimplementedDiskServiceHandler) BeginTry(context.Context, *BeginTryRequest, *connect.ServerStream[BeginTryResponse]) error {
+	return connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.BeginTry is not implemented"))
+}
+
+func (UnimplementedDiskServiceHandler) EndTry(context.Context, *EndTryRequest) (*EndTryResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.EndTry is not implemented"))
 }
 
 // NodeServiceClient is a client for the coppice.v1.NodeService service.

@@ -49,7 +49,15 @@ type Disk struct {
 	// More about the holders. Only GetDisk sets it.
 	Sessions []*Session `protobuf:"bytes,12,rep,name=sessions,proto3" json:"sessions,omitempty"`
 	// Set for a linked disk, and for a branch that still shows its bucket.
-	Link          *Link `protobuf:"bytes,13,opt,name=link,proto3" json:"link,omitempty"`
+	Link   *Link             `protobuf:"bytes,13,opt,name=link,proto3" json:"link,omitempty"`
+	Labels map[string]string `protobuf:"bytes,14,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// When it is removed, once nothing is using it. Unset for never.
+	Expires  *timestamppb.Timestamp `protobuf:"bytes,15,opt,name=expires,proto3" json:"expires,omitempty"`
+	Schedule *Schedule              `protobuf:"bytes,16,opt,name=schedule,proto3" json:"schedule,omitempty"`
+	// The checkpoint that its present state grew from, while that exists.
+	Parent string `protobuf:"bytes,17,opt,name=parent,proto3" json:"parent,omitempty"`
+	// It may differ from that.
+	Edited        bool `protobuf:"varint,18,opt,name=edited,proto3" json:"edited,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -175,6 +183,104 @@ func (x *Disk) GetLink() *Link {
 	return nil
 }
 
+func (x *Disk) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *Disk) GetExpires() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Expires
+	}
+	return nil
+}
+
+func (x *Disk) GetSchedule() *Schedule {
+	if x != nil {
+		return x.Schedule
+	}
+	return nil
+}
+
+func (x *Disk) GetParent() string {
+	if x != nil {
+		return x.Parent
+	}
+	return ""
+}
+
+func (x *Disk) GetEdited() bool {
+	if x != nil {
+		return x.Edited
+	}
+	return false
+}
+
+// Schedule asks for a checkpoint at intervals, whenever the disk has changed.
+type Schedule struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// At least a second. Zero is no schedule.
+	Every *durationpb.Duration `protobuf:"bytes,1,opt,name=every,proto3" json:"every,omitempty"`
+	// How many of those are kept, and for how long. With neither, they last as other automatic ones do.
+	Keep          int32                `protobuf:"varint,2,opt,name=keep,proto3" json:"keep,omitempty"`
+	KeepFor       *durationpb.Duration `protobuf:"bytes,3,opt,name=keep_for,json=keepFor,proto3" json:"keep_for,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Schedule) Reset() {
+	*x = Schedule{}
+	mi := &file_api_v1_coppice_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Schedule) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Schedule) ProtoMessage() {}
+
+func (x *Schedule) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Schedule.ProtoReflect.Descriptor instead.
+func (*Schedule) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Schedule) GetEvery() *durationpb.Duration {
+	if x != nil {
+		return x.Every
+	}
+	return nil
+}
+
+func (x *Schedule) GetKeep() int32 {
+	if x != nil {
+		return x.Keep
+	}
+	return 0
+}
+
+func (x *Schedule) GetKeepFor() *durationpb.Duration {
+	if x != nil {
+		return x.KeepFor
+	}
+	return nil
+}
+
 type Link struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Only an administrator is shown an endpoint.
@@ -196,7 +302,7 @@ type Link struct {
 
 func (x *Link) Reset() {
 	*x = Link{}
-	mi := &file_api_v1_coppice_proto_msgTypes[1]
+	mi := &file_api_v1_coppice_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -208,7 +314,7 @@ func (x *Link) String() string {
 func (*Link) ProtoMessage() {}
 
 func (x *Link) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[1]
+	mi := &file_api_v1_coppice_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -221,7 +327,7 @@ func (x *Link) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Link.ProtoReflect.Descriptor instead.
 func (*Link) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{1}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Link) GetUrl() string {
@@ -293,7 +399,7 @@ type Conflict struct {
 
 func (x *Conflict) Reset() {
 	*x = Conflict{}
-	mi := &file_api_v1_coppice_proto_msgTypes[2]
+	mi := &file_api_v1_coppice_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -305,7 +411,7 @@ func (x *Conflict) String() string {
 func (*Conflict) ProtoMessage() {}
 
 func (x *Conflict) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[2]
+	mi := &file_api_v1_coppice_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -318,7 +424,7 @@ func (x *Conflict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Conflict.ProtoReflect.Descriptor instead.
 func (*Conflict) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{2}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Conflict) GetPath() []byte {
@@ -352,7 +458,7 @@ type SkippedKey struct {
 
 func (x *SkippedKey) Reset() {
 	*x = SkippedKey{}
-	mi := &file_api_v1_coppice_proto_msgTypes[3]
+	mi := &file_api_v1_coppice_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -364,7 +470,7 @@ func (x *SkippedKey) String() string {
 func (*SkippedKey) ProtoMessage() {}
 
 func (x *SkippedKey) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[3]
+	mi := &file_api_v1_coppice_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -377,7 +483,7 @@ func (x *SkippedKey) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SkippedKey.ProtoReflect.Descriptor instead.
 func (*SkippedKey) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{3}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *SkippedKey) GetKey() []byte {
@@ -410,7 +516,7 @@ type Session struct {
 
 func (x *Session) Reset() {
 	*x = Session{}
-	mi := &file_api_v1_coppice_proto_msgTypes[4]
+	mi := &file_api_v1_coppice_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -422,7 +528,7 @@ func (x *Session) String() string {
 func (*Session) ProtoMessage() {}
 
 func (x *Session) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[4]
+	mi := &file_api_v1_coppice_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -435,7 +541,7 @@ func (x *Session) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Session.ProtoReflect.Descriptor instead.
 func (*Session) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{4}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Session) GetHolder() string {
@@ -499,7 +605,7 @@ type Lock struct {
 
 func (x *Lock) Reset() {
 	*x = Lock{}
-	mi := &file_api_v1_coppice_proto_msgTypes[5]
+	mi := &file_api_v1_coppice_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -511,7 +617,7 @@ func (x *Lock) String() string {
 func (*Lock) ProtoMessage() {}
 
 func (x *Lock) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[5]
+	mi := &file_api_v1_coppice_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -524,7 +630,7 @@ func (x *Lock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Lock.ProtoReflect.Descriptor instead.
 func (*Lock) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{5}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Lock) GetPath() []byte {
@@ -583,7 +689,7 @@ type Checkpoint struct {
 	Created *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=created,proto3" json:"created,omitempty"`
 	Message string                 `protobuf:"bytes,4,opt,name=message,proto3" json:"message,omitempty"`
 	Good    bool                   `protobuf:"varint,5,opt,name=good,proto3" json:"good,omitempty"`
-	// Made by a branch or a rollback.
+	// Made by a branch, a rollback, a merge, a try or a schedule.
 	Automatic bool `protobuf:"varint,6,opt,name=automatic,proto3" json:"automatic,omitempty"`
 	// The checkpoint that this state grew from, while that exists.
 	Parent   string `protobuf:"bytes,7,opt,name=parent,proto3" json:"parent,omitempty"`
@@ -592,14 +698,17 @@ type Checkpoint struct {
 	// Every tenant may branch it.
 	Image bool `protobuf:"varint,10,opt,name=image,proto3" json:"image,omitempty"`
 	// It needs a linked bucket.
-	Linked        bool `protobuf:"varint,11,opt,name=linked,proto3" json:"linked,omitempty"`
+	Linked bool              `protobuf:"varint,11,opt,name=linked,proto3" json:"linked,omitempty"`
+	Labels map[string]string `protobuf:"bytes,12,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// When it is removed, unless it is in use or its disk's last good one. Unset for never.
+	Expires       *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=expires,proto3" json:"expires,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Checkpoint) Reset() {
 	*x = Checkpoint{}
-	mi := &file_api_v1_coppice_proto_msgTypes[6]
+	mi := &file_api_v1_coppice_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -611,7 +720,7 @@ func (x *Checkpoint) String() string {
 func (*Checkpoint) ProtoMessage() {}
 
 func (x *Checkpoint) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[6]
+	mi := &file_api_v1_coppice_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -624,7 +733,7 @@ func (x *Checkpoint) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Checkpoint.ProtoReflect.Descriptor instead.
 func (*Checkpoint) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{6}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Checkpoint) GetDisk() string {
@@ -704,6 +813,20 @@ func (x *Checkpoint) GetLinked() bool {
 	return false
 }
 
+func (x *Checkpoint) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *Checkpoint) GetExpires() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Expires
+	}
+	return nil
+}
+
 type CreateDiskRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -711,14 +834,17 @@ type CreateDiskRequest struct {
 	Kind string `protobuf:"bytes,2,opt,name=kind,proto3" json:"kind,omitempty"`
 	Size int64  `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
 	// Makes it a view of an existing bucket.
-	Link          *LinkOptions `protobuf:"bytes,4,opt,name=link,proto3" json:"link,omitempty"`
+	Link   *LinkOptions      `protobuf:"bytes,4,opt,name=link,proto3" json:"link,omitempty"`
+	Labels map[string]string `protobuf:"bytes,5,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Unset for ever.
+	Ttl           *durationpb.Duration `protobuf:"bytes,6,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateDiskRequest) Reset() {
 	*x = CreateDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[7]
+	mi := &file_api_v1_coppice_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -730,7 +856,7 @@ func (x *CreateDiskRequest) String() string {
 func (*CreateDiskRequest) ProtoMessage() {}
 
 func (x *CreateDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[7]
+	mi := &file_api_v1_coppice_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -743,7 +869,7 @@ func (x *CreateDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateDiskRequest.ProtoReflect.Descriptor instead.
 func (*CreateDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{7}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *CreateDiskRequest) GetName() string {
@@ -774,6 +900,20 @@ func (x *CreateDiskRequest) GetLink() *LinkOptions {
 	return nil
 }
 
+func (x *CreateDiskRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *CreateDiskRequest) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
 type LinkOptions struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Url   string                 `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
@@ -787,7 +927,7 @@ type LinkOptions struct {
 
 func (x *LinkOptions) Reset() {
 	*x = LinkOptions{}
-	mi := &file_api_v1_coppice_proto_msgTypes[8]
+	mi := &file_api_v1_coppice_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -799,7 +939,7 @@ func (x *LinkOptions) String() string {
 func (*LinkOptions) ProtoMessage() {}
 
 func (x *LinkOptions) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[8]
+	mi := &file_api_v1_coppice_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -812,7 +952,7 @@ func (x *LinkOptions) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use LinkOptions.ProtoReflect.Descriptor instead.
 func (*LinkOptions) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{8}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *LinkOptions) GetUrl() string {
@@ -846,7 +986,7 @@ type RefreshRequest struct {
 
 func (x *RefreshRequest) Reset() {
 	*x = RefreshRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[9]
+	mi := &file_api_v1_coppice_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -858,7 +998,7 @@ func (x *RefreshRequest) String() string {
 func (*RefreshRequest) ProtoMessage() {}
 
 func (x *RefreshRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[9]
+	mi := &file_api_v1_coppice_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -871,7 +1011,7 @@ func (x *RefreshRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RefreshRequest.ProtoReflect.Descriptor instead.
 func (*RefreshRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{9}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *RefreshRequest) GetDisk() string {
@@ -890,7 +1030,7 @@ type RefreshResponse struct {
 
 func (x *RefreshResponse) Reset() {
 	*x = RefreshResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[10]
+	mi := &file_api_v1_coppice_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -902,7 +1042,7 @@ func (x *RefreshResponse) String() string {
 func (*RefreshResponse) ProtoMessage() {}
 
 func (x *RefreshResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[10]
+	mi := &file_api_v1_coppice_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -915,7 +1055,7 @@ func (x *RefreshResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RefreshResponse.ProtoReflect.Descriptor instead.
 func (*RefreshResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{10}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *RefreshResponse) GetDisks() []string {
@@ -934,7 +1074,7 @@ type CreateDiskResponse struct {
 
 func (x *CreateDiskResponse) Reset() {
 	*x = CreateDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[11]
+	mi := &file_api_v1_coppice_proto_msgTypes[12]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -946,7 +1086,7 @@ func (x *CreateDiskResponse) String() string {
 func (*CreateDiskResponse) ProtoMessage() {}
 
 func (x *CreateDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[11]
+	mi := &file_api_v1_coppice_proto_msgTypes[12]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -959,7 +1099,7 @@ func (x *CreateDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateDiskResponse.ProtoReflect.Descriptor instead.
 func (*CreateDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{11}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{12}
 }
 
 func (x *CreateDiskResponse) GetDisk() *Disk {
@@ -983,7 +1123,7 @@ type Piece struct {
 
 func (x *Piece) Reset() {
 	*x = Piece{}
-	mi := &file_api_v1_coppice_proto_msgTypes[12]
+	mi := &file_api_v1_coppice_proto_msgTypes[13]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -995,7 +1135,7 @@ func (x *Piece) String() string {
 func (*Piece) ProtoMessage() {}
 
 func (x *Piece) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[12]
+	mi := &file_api_v1_coppice_proto_msgTypes[13]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1008,7 +1148,7 @@ func (x *Piece) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Piece.ProtoReflect.Descriptor instead.
 func (*Piece) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{12}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{13}
 }
 
 func (x *Piece) GetEntry() *Entry {
@@ -1056,7 +1196,7 @@ type Entry struct {
 
 func (x *Entry) Reset() {
 	*x = Entry{}
-	mi := &file_api_v1_coppice_proto_msgTypes[13]
+	mi := &file_api_v1_coppice_proto_msgTypes[14]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1068,7 +1208,7 @@ func (x *Entry) String() string {
 func (*Entry) ProtoMessage() {}
 
 func (x *Entry) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[13]
+	mi := &file_api_v1_coppice_proto_msgTypes[14]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1081,7 +1221,7 @@ func (x *Entry) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Entry.ProtoReflect.Descriptor instead.
 func (*Entry) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{13}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{14}
 }
 
 func (x *Entry) GetPath() []byte {
@@ -1164,7 +1304,7 @@ type Xattr struct {
 
 func (x *Xattr) Reset() {
 	*x = Xattr{}
-	mi := &file_api_v1_coppice_proto_msgTypes[14]
+	mi := &file_api_v1_coppice_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1176,7 +1316,7 @@ func (x *Xattr) String() string {
 func (*Xattr) ProtoMessage() {}
 
 func (x *Xattr) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[14]
+	mi := &file_api_v1_coppice_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1189,7 +1329,7 @@ func (x *Xattr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Xattr.ProtoReflect.Descriptor instead.
 func (*Xattr) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{14}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Xattr) GetName() []byte {
@@ -1221,7 +1361,7 @@ type ImportDiskRequest struct {
 
 func (x *ImportDiskRequest) Reset() {
 	*x = ImportDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[15]
+	mi := &file_api_v1_coppice_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1233,7 +1373,7 @@ func (x *ImportDiskRequest) String() string {
 func (*ImportDiskRequest) ProtoMessage() {}
 
 func (x *ImportDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[15]
+	mi := &file_api_v1_coppice_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1246,7 +1386,7 @@ func (x *ImportDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportDiskRequest.ProtoReflect.Descriptor instead.
 func (*ImportDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{15}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ImportDiskRequest) GetStep() isImportDiskRequest_Step {
@@ -1314,7 +1454,7 @@ type ImportDiskResponse struct {
 
 func (x *ImportDiskResponse) Reset() {
 	*x = ImportDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[16]
+	mi := &file_api_v1_coppice_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1326,7 +1466,7 @@ func (x *ImportDiskResponse) String() string {
 func (*ImportDiskResponse) ProtoMessage() {}
 
 func (x *ImportDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[16]
+	mi := &file_api_v1_coppice_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1339,7 +1479,7 @@ func (x *ImportDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ImportDiskResponse.ProtoReflect.Descriptor instead.
 func (*ImportDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{16}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ImportDiskResponse) GetDisk() *Disk {
@@ -1350,14 +1490,16 @@ func (x *ImportDiskResponse) GetDisk() *Disk {
 }
 
 type ListDisksRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Each is KEY or KEY=VALUE, and a disk must have them all.
+	Labels        []string `protobuf:"bytes,1,rep,name=labels,proto3" json:"labels,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ListDisksRequest) Reset() {
 	*x = ListDisksRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[17]
+	mi := &file_api_v1_coppice_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1369,7 +1511,7 @@ func (x *ListDisksRequest) String() string {
 func (*ListDisksRequest) ProtoMessage() {}
 
 func (x *ListDisksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[17]
+	mi := &file_api_v1_coppice_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1382,7 +1524,14 @@ func (x *ListDisksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDisksRequest.ProtoReflect.Descriptor instead.
 func (*ListDisksRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{17}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *ListDisksRequest) GetLabels() []string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
 }
 
 type ListDisksResponse struct {
@@ -1394,7 +1543,7 @@ type ListDisksResponse struct {
 
 func (x *ListDisksResponse) Reset() {
 	*x = ListDisksResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[18]
+	mi := &file_api_v1_coppice_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1406,7 +1555,7 @@ func (x *ListDisksResponse) String() string {
 func (*ListDisksResponse) ProtoMessage() {}
 
 func (x *ListDisksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[18]
+	mi := &file_api_v1_coppice_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1419,7 +1568,7 @@ func (x *ListDisksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDisksResponse.ProtoReflect.Descriptor instead.
 func (*ListDisksResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{18}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ListDisksResponse) GetDisks() []*Disk {
@@ -1438,7 +1587,7 @@ type GetDiskRequest struct {
 
 func (x *GetDiskRequest) Reset() {
 	*x = GetDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[19]
+	mi := &file_api_v1_coppice_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1450,7 +1599,7 @@ func (x *GetDiskRequest) String() string {
 func (*GetDiskRequest) ProtoMessage() {}
 
 func (x *GetDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[19]
+	mi := &file_api_v1_coppice_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1463,7 +1612,7 @@ func (x *GetDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDiskRequest.ProtoReflect.Descriptor instead.
 func (*GetDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{19}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *GetDiskRequest) GetName() string {
@@ -1474,15 +1623,22 @@ func (x *GetDiskRequest) GetName() string {
 }
 
 type GetDiskResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Disk          *Disk                  `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	state  protoimpl.MessageState `protogen:"open.v1"`
+	Disk   *Disk                  `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	Report *Report                `protobuf:"bytes,2,opt,name=report,proto3" json:"report,omitempty"`
+	// The bucket has every write before this time. Unset before the first flush.
+	Flushed *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=flushed,proto3" json:"flushed,omitempty"`
+	// Why this disk's writes are refused, or are not reaching a bucket.
+	Fault string `protobuf:"bytes,4,opt,name=fault,proto3" json:"fault,omitempty"`
+	// For an administrator, a block disk's URI on the server's machine.
+	Nbd           string `protobuf:"bytes,5,opt,name=nbd,proto3" json:"nbd,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *GetDiskResponse) Reset() {
 	*x = GetDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[20]
+	mi := &file_api_v1_coppice_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1494,7 +1650,7 @@ func (x *GetDiskResponse) String() string {
 func (*GetDiskResponse) ProtoMessage() {}
 
 func (x *GetDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[20]
+	mi := &file_api_v1_coppice_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1507,7 +1663,7 @@ func (x *GetDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDiskResponse.ProtoReflect.Descriptor instead.
 func (*GetDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{20}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetDiskResponse) GetDisk() *Disk {
@@ -1516,6 +1672,212 @@ func (x *GetDiskResponse) GetDisk() *Disk {
 	}
 	return nil
 }
+
+func (x *GetDiskResponse) GetReport() *Report {
+	if x != nil {
+		return x.Report
+	}
+	return nil
+}
+
+func (x *GetDiskResponse) GetFlushed() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Flushed
+	}
+	return nil
+}
+
+func (x *GetDiskResponse) GetFault() string {
+	if x != nil {
+		return x.Fault
+	}
+	return ""
+}
+
+func (x *GetDiskResponse) GetNbd() string {
+	if x != nil {
+		return x.Nbd
+	}
+	return ""
+}
+
+// UpdateRequest changes only what is present.
+type UpdateRequest struct {
+	state        protoimpl.MessageState `protogen:"open.v1"`
+	Ref          string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	Labels       map[string]string      `protobuf:"bytes,2,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	RemoveLabels []string               `protobuf:"bytes,3,rep,name=remove_labels,json=removeLabels,proto3" json:"remove_labels,omitempty"`
+	// From now. Zero is for ever.
+	Ttl *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	// For a checkpoint.
+	Good    *bool   `protobuf:"varint,5,opt,name=good,proto3,oneof" json:"good,omitempty"`
+	Message *string `protobuf:"bytes,6,opt,name=message,proto3,oneof" json:"message,omitempty"`
+	// For a disk.
+	Schedule      *Schedule `protobuf:"bytes,7,opt,name=schedule,proto3" json:"schedule,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateRequest) Reset() {
+	*x = UpdateRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[22]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateRequest) ProtoMessage() {}
+
+func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[22]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateRequest.ProtoReflect.Descriptor instead.
+func (*UpdateRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{22}
+}
+
+func (x *UpdateRequest) GetRef() string {
+	if x != nil {
+		return x.Ref
+	}
+	return ""
+}
+
+func (x *UpdateRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *UpdateRequest) GetRemoveLabels() []string {
+	if x != nil {
+		return x.RemoveLabels
+	}
+	return nil
+}
+
+func (x *UpdateRequest) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
+func (x *UpdateRequest) GetGood() bool {
+	if x != nil && x.Good != nil {
+		return *x.Good
+	}
+	return false
+}
+
+func (x *UpdateRequest) GetMessage() string {
+	if x != nil && x.Message != nil {
+		return *x.Message
+	}
+	return ""
+}
+
+func (x *UpdateRequest) GetSchedule() *Schedule {
+	if x != nil {
+		return x.Schedule
+	}
+	return nil
+}
+
+type UpdateResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Updated:
+	//
+	//	*UpdateResponse_Disk
+	//	*UpdateResponse_Checkpoint
+	Updated       isUpdateResponse_Updated `protobuf_oneof:"updated"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *UpdateResponse) Reset() {
+	*x = UpdateResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[23]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *UpdateResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*UpdateResponse) ProtoMessage() {}
+
+func (x *UpdateResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[23]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use UpdateResponse.ProtoReflect.Descriptor instead.
+func (*UpdateResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{23}
+}
+
+func (x *UpdateResponse) GetUpdated() isUpdateResponse_Updated {
+	if x != nil {
+		return x.Updated
+	}
+	return nil
+}
+
+func (x *UpdateResponse) GetDisk() *Disk {
+	if x != nil {
+		if x, ok := x.Updated.(*UpdateResponse_Disk); ok {
+			return x.Disk
+		}
+	}
+	return nil
+}
+
+func (x *UpdateResponse) GetCheckpoint() *Checkpoint {
+	if x != nil {
+		if x, ok := x.Updated.(*UpdateResponse_Checkpoint); ok {
+			return x.Checkpoint
+		}
+	}
+	return nil
+}
+
+type isUpdateResponse_Updated interface {
+	isUpdateResponse_Updated()
+}
+
+type UpdateResponse_Disk struct {
+	Disk *Disk `protobuf:"bytes,1,opt,name=disk,proto3,oneof"`
+}
+
+type UpdateResponse_Checkpoint struct {
+	Checkpoint *Checkpoint `protobuf:"bytes,2,opt,name=checkpoint,proto3,oneof"`
+}
+
+func (*UpdateResponse_Disk) isUpdateResponse_Updated() {}
+
+func (*UpdateResponse_Checkpoint) isUpdateResponse_Updated() {}
 
 type ResizeDiskRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -1529,7 +1891,7 @@ type ResizeDiskRequest struct {
 
 func (x *ResizeDiskRequest) Reset() {
 	*x = ResizeDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[21]
+	mi := &file_api_v1_coppice_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1541,7 +1903,7 @@ func (x *ResizeDiskRequest) String() string {
 func (*ResizeDiskRequest) ProtoMessage() {}
 
 func (x *ResizeDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[21]
+	mi := &file_api_v1_coppice_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1554,7 +1916,7 @@ func (x *ResizeDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeDiskRequest.ProtoReflect.Descriptor instead.
 func (*ResizeDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{21}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *ResizeDiskRequest) GetName() string {
@@ -1587,7 +1949,7 @@ type ResizeDiskResponse struct {
 
 func (x *ResizeDiskResponse) Reset() {
 	*x = ResizeDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[22]
+	mi := &file_api_v1_coppice_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1599,7 +1961,7 @@ func (x *ResizeDiskResponse) String() string {
 func (*ResizeDiskResponse) ProtoMessage() {}
 
 func (x *ResizeDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[22]
+	mi := &file_api_v1_coppice_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1612,7 +1974,7 @@ func (x *ResizeDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeDiskResponse.ProtoReflect.Descriptor instead.
 func (*ResizeDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{22}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ResizeDiskResponse) GetDisk() *Disk {
@@ -1633,7 +1995,7 @@ type RemoveRequest struct {
 
 func (x *RemoveRequest) Reset() {
 	*x = RemoveRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[23]
+	mi := &file_api_v1_coppice_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1645,7 +2007,7 @@ func (x *RemoveRequest) String() string {
 func (*RemoveRequest) ProtoMessage() {}
 
 func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[23]
+	mi := &file_api_v1_coppice_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1658,7 +2020,7 @@ func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveRequest.ProtoReflect.Descriptor instead.
 func (*RemoveRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{23}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *RemoveRequest) GetRef() string {
@@ -1683,7 +2045,7 @@ type RemoveResponse struct {
 
 func (x *RemoveResponse) Reset() {
 	*x = RemoveResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[24]
+	mi := &file_api_v1_coppice_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1695,7 +2057,7 @@ func (x *RemoveResponse) String() string {
 func (*RemoveResponse) ProtoMessage() {}
 
 func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[24]
+	mi := &file_api_v1_coppice_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1708,7 +2070,7 @@ func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveResponse.ProtoReflect.Descriptor instead.
 func (*RemoveResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{24}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{27}
 }
 
 type ExportRequest struct {
@@ -1720,7 +2082,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[25]
+	mi := &file_api_v1_coppice_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1732,7 +2094,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[25]
+	mi := &file_api_v1_coppice_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1745,7 +2107,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{25}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{28}
 }
 
 func (x *ExportRequest) GetRef() string {
@@ -1769,7 +2131,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[26]
+	mi := &file_api_v1_coppice_proto_msgTypes[29]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1781,7 +2143,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[26]
+	mi := &file_api_v1_coppice_proto_msgTypes[29]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1794,7 +2156,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{26}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{29}
 }
 
 func (x *ExportResponse) GetStep() isExportResponse_Step {
@@ -1848,14 +2210,19 @@ type CreateCheckpointRequest struct {
 	// "bucket" returns once the bucket has it. The default, "local", returns once it is durable.
 	Wait string `protobuf:"bytes,5,opt,name=wait,proto3" json:"wait,omitempty"`
 	// Copies in all that it shows of a linked bucket, which takes as long as that does.
-	Materialize   bool `protobuf:"varint,6,opt,name=materialize,proto3" json:"materialize,omitempty"`
+	Materialize bool              `protobuf:"varint,6,opt,name=materialize,proto3" json:"materialize,omitempty"`
+	Labels      map[string]string `protobuf:"bytes,7,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Unset for ever.
+	Ttl *durationpb.Duration `protobuf:"bytes,8,opt,name=ttl,proto3" json:"ttl,omitempty"`
+	// If nothing has changed since the previous checkpoint, returns that, under the name and message that it has.
+	IfChanged     bool `protobuf:"varint,9,opt,name=if_changed,json=ifChanged,proto3" json:"if_changed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateCheckpointRequest) Reset() {
 	*x = CreateCheckpointRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[27]
+	mi := &file_api_v1_coppice_proto_msgTypes[30]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1867,7 +2234,7 @@ func (x *CreateCheckpointRequest) String() string {
 func (*CreateCheckpointRequest) ProtoMessage() {}
 
 func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[27]
+	mi := &file_api_v1_coppice_proto_msgTypes[30]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1880,7 +2247,7 @@ func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{27}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{30}
 }
 
 func (x *CreateCheckpointRequest) GetDisk() string {
@@ -1925,16 +2292,39 @@ func (x *CreateCheckpointRequest) GetMaterialize() bool {
 	return false
 }
 
+func (x *CreateCheckpointRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *CreateCheckpointRequest) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
+func (x *CreateCheckpointRequest) GetIfChanged() bool {
+	if x != nil {
+		return x.IfChanged
+	}
+	return false
+}
+
 type CreateCheckpointResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Checkpoint    *Checkpoint            `protobuf:"bytes,1,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Checkpoint *Checkpoint            `protobuf:"bytes,1,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	// It is the previous one.
+	Unchanged     bool `protobuf:"varint,2,opt,name=unchanged,proto3" json:"unchanged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateCheckpointResponse) Reset() {
 	*x = CreateCheckpointResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[28]
+	mi := &file_api_v1_coppice_proto_msgTypes[31]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1946,7 +2336,7 @@ func (x *CreateCheckpointResponse) String() string {
 func (*CreateCheckpointResponse) ProtoMessage() {}
 
 func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[28]
+	mi := &file_api_v1_coppice_proto_msgTypes[31]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1959,7 +2349,7 @@ func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{28}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{31}
 }
 
 func (x *CreateCheckpointResponse) GetCheckpoint() *Checkpoint {
@@ -1967,6 +2357,13 @@ func (x *CreateCheckpointResponse) GetCheckpoint() *Checkpoint {
 		return x.Checkpoint
 	}
 	return nil
+}
+
+func (x *CreateCheckpointResponse) GetUnchanged() bool {
+	if x != nil {
+		return x.Unchanged
+	}
+	return false
 }
 
 type ListCheckpointsRequest struct {
@@ -1979,7 +2376,7 @@ type ListCheckpointsRequest struct {
 
 func (x *ListCheckpointsRequest) Reset() {
 	*x = ListCheckpointsRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[29]
+	mi := &file_api_v1_coppice_proto_msgTypes[32]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1991,7 +2388,7 @@ func (x *ListCheckpointsRequest) String() string {
 func (*ListCheckpointsRequest) ProtoMessage() {}
 
 func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[29]
+	mi := &file_api_v1_coppice_proto_msgTypes[32]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2004,7 +2401,7 @@ func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsRequest.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{29}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{32}
 }
 
 func (x *ListCheckpointsRequest) GetDisk() string {
@@ -2024,7 +2421,7 @@ type ListCheckpointsResponse struct {
 
 func (x *ListCheckpointsResponse) Reset() {
 	*x = ListCheckpointsResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[30]
+	mi := &file_api_v1_coppice_proto_msgTypes[33]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2036,7 +2433,7 @@ func (x *ListCheckpointsResponse) String() string {
 func (*ListCheckpointsResponse) ProtoMessage() {}
 
 func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[30]
+	mi := &file_api_v1_coppice_proto_msgTypes[33]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2049,7 +2446,7 @@ func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsResponse.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{30}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{33}
 }
 
 func (x *ListCheckpointsResponse) GetCheckpoints() []*Checkpoint {
@@ -2067,14 +2464,17 @@ type CreateBranchRequest struct {
 	// If set, makes NAME-1 to NAME-COUNT, all or none.
 	Count int32 `protobuf:"varint,3,opt,name=count,proto3" json:"count,omitempty"`
 	// The source is an image, and not the tenant's own.
-	Image         bool `protobuf:"varint,4,opt,name=image,proto3" json:"image,omitempty"`
+	Image  bool              `protobuf:"varint,4,opt,name=image,proto3" json:"image,omitempty"`
+	Labels map[string]string `protobuf:"bytes,5,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
+	// Unset for ever.
+	Ttl           *durationpb.Duration `protobuf:"bytes,6,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *CreateBranchRequest) Reset() {
 	*x = CreateBranchRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[31]
+	mi := &file_api_v1_coppice_proto_msgTypes[34]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2086,7 +2486,7 @@ func (x *CreateBranchRequest) String() string {
 func (*CreateBranchRequest) ProtoMessage() {}
 
 func (x *CreateBranchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[31]
+	mi := &file_api_v1_coppice_proto_msgTypes[34]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2099,7 +2499,7 @@ func (x *CreateBranchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateBranchRequest.ProtoReflect.Descriptor instead.
 func (*CreateBranchRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{31}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{34}
 }
 
 func (x *CreateBranchRequest) GetSource() string {
@@ -2130,6 +2530,20 @@ func (x *CreateBranchRequest) GetImage() bool {
 	return false
 }
 
+func (x *CreateBranchRequest) GetLabels() map[string]string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *CreateBranchRequest) GetTtl() *durationpb.Duration {
+	if x != nil {
+		return x.Ttl
+	}
+	return nil
+}
+
 type CreateBranchResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Disks         []*Disk                `protobuf:"bytes,1,rep,name=disks,proto3" json:"disks,omitempty"`
@@ -2139,7 +2553,7 @@ type CreateBranchResponse struct {
 
 func (x *CreateBranchResponse) Reset() {
 	*x = CreateBranchResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[32]
+	mi := &file_api_v1_coppice_proto_msgTypes[35]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2151,7 +2565,7 @@ func (x *CreateBranchResponse) String() string {
 func (*CreateBranchResponse) ProtoMessage() {}
 
 func (x *CreateBranchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[32]
+	mi := &file_api_v1_coppice_proto_msgTypes[35]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2164,7 +2578,7 @@ func (x *CreateBranchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateBranchResponse.ProtoReflect.Descriptor instead.
 func (*CreateBranchResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{32}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35}
 }
 
 func (x *CreateBranchResponse) GetDisks() []*Disk {
@@ -2186,7 +2600,7 @@ type RollbackRequest struct {
 
 func (x *RollbackRequest) Reset() {
 	*x = RollbackRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[33]
+	mi := &file_api_v1_coppice_proto_msgTypes[36]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2198,7 +2612,7 @@ func (x *RollbackRequest) String() string {
 func (*RollbackRequest) ProtoMessage() {}
 
 func (x *RollbackRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[33]
+	mi := &file_api_v1_coppice_proto_msgTypes[36]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2211,7 +2625,7 @@ func (x *RollbackRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackRequest.ProtoReflect.Descriptor instead.
 func (*RollbackRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{33}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{36}
 }
 
 func (x *RollbackRequest) GetRef() string {
@@ -2239,7 +2653,7 @@ type RollbackResponse struct {
 
 func (x *RollbackResponse) Reset() {
 	*x = RollbackResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	mi := &file_api_v1_coppice_proto_msgTypes[37]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2251,7 +2665,7 @@ func (x *RollbackResponse) String() string {
 func (*RollbackResponse) ProtoMessage() {}
 
 func (x *RollbackResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	mi := &file_api_v1_coppice_proto_msgTypes[37]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2264,7 +2678,7 @@ func (x *RollbackResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackResponse.ProtoReflect.Descriptor instead.
 func (*RollbackResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{34}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{37}
 }
 
 func (x *RollbackResponse) GetTo() *Checkpoint {
@@ -2303,7 +2717,7 @@ type Mount struct {
 
 func (x *Mount) Reset() {
 	*x = Mount{}
-	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	mi := &file_api_v1_coppice_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2315,7 +2729,7 @@ func (x *Mount) String() string {
 func (*Mount) ProtoMessage() {}
 
 func (x *Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	mi := &file_api_v1_coppice_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2328,7 +2742,7 @@ func (x *Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mount.ProtoReflect.Descriptor instead.
 func (*Mount) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *Mount) GetRef() string {
@@ -2396,7 +2810,7 @@ type MountRequest struct {
 
 func (x *MountRequest) Reset() {
 	*x = MountRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2408,7 +2822,7 @@ func (x *MountRequest) String() string {
 func (*MountRequest) ProtoMessage() {}
 
 func (x *MountRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2421,7 +2835,7 @@ func (x *MountRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MountRequest.ProtoReflect.Descriptor instead.
 func (*MountRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{36}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *MountRequest) GetMount() *Mount {
@@ -2440,7 +2854,7 @@ type MountResponse struct {
 
 func (x *MountResponse) Reset() {
 	*x = MountResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2452,7 +2866,7 @@ func (x *MountResponse) String() string {
 func (*MountResponse) ProtoMessage() {}
 
 func (x *MountResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2465,7 +2879,7 @@ func (x *MountResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MountResponse.ProtoReflect.Descriptor instead.
 func (*MountResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{37}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *MountResponse) GetMount() *Mount {
@@ -2486,7 +2900,7 @@ type UnmountRequest struct {
 
 func (x *UnmountRequest) Reset() {
 	*x = UnmountRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[38]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2498,7 +2912,7 @@ func (x *UnmountRequest) String() string {
 func (*UnmountRequest) ProtoMessage() {}
 
 func (x *UnmountRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[38]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2511,7 +2925,7 @@ func (x *UnmountRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnmountRequest.ProtoReflect.Descriptor instead.
 func (*UnmountRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{38}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *UnmountRequest) GetDir() string {
@@ -2537,7 +2951,7 @@ type UnmountResponse struct {
 
 func (x *UnmountResponse) Reset() {
 	*x = UnmountResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2549,7 +2963,7 @@ func (x *UnmountResponse) String() string {
 func (*UnmountResponse) ProtoMessage() {}
 
 func (x *UnmountResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2562,7 +2976,7 @@ func (x *UnmountResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnmountResponse.ProtoReflect.Descriptor instead.
 func (*UnmountResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *UnmountResponse) GetMount() *Mount {
@@ -2580,7 +2994,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2592,7 +3006,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2605,7 +3019,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{43}
 }
 
 type GetStatusResponse struct {
@@ -2661,7 +3075,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2673,7 +3087,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2686,7 +3100,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *GetStatusResponse) GetVersion() string {
@@ -2909,7 +3323,7 @@ type FlushRequest struct {
 
 func (x *FlushRequest) Reset() {
 	*x = FlushRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2921,7 +3335,7 @@ func (x *FlushRequest) String() string {
 func (*FlushRequest) ProtoMessage() {}
 
 func (x *FlushRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2934,7 +3348,7 @@ func (x *FlushRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushRequest.ProtoReflect.Descriptor instead.
 func (*FlushRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *FlushRequest) GetDisk() string {
@@ -2954,7 +3368,7 @@ type FlushResponse struct {
 
 func (x *FlushResponse) Reset() {
 	*x = FlushResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2966,7 +3380,7 @@ func (x *FlushResponse) String() string {
 func (*FlushResponse) ProtoMessage() {}
 
 func (x *FlushResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2979,7 +3393,7 @@ func (x *FlushResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushResponse.ProtoReflect.Descriptor instead.
 func (*FlushResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{43}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *FlushResponse) GetFlushed() *timestamppb.Timestamp {
@@ -2999,7 +3413,7 @@ type CollectGarbageRequest struct {
 
 func (x *CollectGarbageRequest) Reset() {
 	*x = CollectGarbageRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3011,7 +3425,7 @@ func (x *CollectGarbageRequest) String() string {
 func (*CollectGarbageRequest) ProtoMessage() {}
 
 func (x *CollectGarbageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3024,7 +3438,7 @@ func (x *CollectGarbageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CollectGarbageRequest.ProtoReflect.Descriptor instead.
 func (*CollectGarbageRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{44}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *CollectGarbageRequest) GetGrace() *durationpb.Duration {
@@ -3047,7 +3461,7 @@ type CollectGarbageResponse struct {
 
 func (x *CollectGarbageResponse) Reset() {
 	*x = CollectGarbageResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3059,7 +3473,7 @@ func (x *CollectGarbageResponse) String() string {
 func (*CollectGarbageResponse) ProtoMessage() {}
 
 func (x *CollectGarbageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3072,7 +3486,7 @@ func (x *CollectGarbageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CollectGarbageResponse.ProtoReflect.Descriptor instead.
 func (*CollectGarbageResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{45}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *CollectGarbageResponse) GetRewrittenBytes() int64 {
@@ -3106,7 +3520,7 @@ type CheckRequest struct {
 
 func (x *CheckRequest) Reset() {
 	*x = CheckRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3118,7 +3532,7 @@ func (x *CheckRequest) String() string {
 func (*CheckRequest) ProtoMessage() {}
 
 func (x *CheckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3131,7 +3545,7 @@ func (x *CheckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckRequest.ProtoReflect.Descriptor instead.
 func (*CheckRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{46}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *CheckRequest) GetDeep() bool {
@@ -3154,7 +3568,7 @@ type CheckResponse struct {
 
 func (x *CheckResponse) Reset() {
 	*x = CheckResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3166,7 +3580,7 @@ func (x *CheckResponse) String() string {
 func (*CheckResponse) ProtoMessage() {}
 
 func (x *CheckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3179,7 +3593,7 @@ func (x *CheckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse.ProtoReflect.Descriptor instead.
 func (*CheckResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *CheckResponse) GetStep() isCheckResponse_Step {
@@ -3239,7 +3653,7 @@ type Damage struct {
 
 func (x *Damage) Reset() {
 	*x = Damage{}
-	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3251,7 +3665,7 @@ func (x *Damage) String() string {
 func (*Damage) ProtoMessage() {}
 
 func (x *Damage) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3264,7 +3678,7 @@ func (x *Damage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Damage.ProtoReflect.Descriptor instead.
 func (*Damage) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{48}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *Damage) GetRef() string {
@@ -3332,7 +3746,7 @@ type Tenant struct {
 
 func (x *Tenant) Reset() {
 	*x = Tenant{}
-	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3344,7 +3758,7 @@ func (x *Tenant) String() string {
 func (*Tenant) ProtoMessage() {}
 
 func (x *Tenant) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3357,7 +3771,7 @@ func (x *Tenant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
 func (*Tenant) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{49}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *Tenant) GetName() string {
@@ -3449,7 +3863,7 @@ type TenantSettings struct {
 
 func (x *TenantSettings) Reset() {
 	*x = TenantSettings{}
-	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3461,7 +3875,7 @@ func (x *TenantSettings) String() string {
 func (*TenantSettings) ProtoMessage() {}
 
 func (x *TenantSettings) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3474,7 +3888,7 @@ func (x *TenantSettings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TenantSettings.ProtoReflect.Descriptor instead.
 func (*TenantSettings) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{53}
 }
 
 func (x *TenantSettings) GetMaxDisks() uint32 {
@@ -3536,7 +3950,7 @@ type CreateTenantRequest struct {
 
 func (x *CreateTenantRequest) Reset() {
 	*x = CreateTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3548,7 +3962,7 @@ func (x *CreateTenantRequest) String() string {
 func (*CreateTenantRequest) ProtoMessage() {}
 
 func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3561,7 +3975,7 @@ func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantRequest.ProtoReflect.Descriptor instead.
 func (*CreateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{51}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *CreateTenantRequest) GetName() string {
@@ -3587,7 +4001,7 @@ type CreateTenantResponse struct {
 
 func (x *CreateTenantResponse) Reset() {
 	*x = CreateTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3599,7 +4013,7 @@ func (x *CreateTenantResponse) String() string {
 func (*CreateTenantResponse) ProtoMessage() {}
 
 func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3612,7 +4026,7 @@ func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantResponse.ProtoReflect.Descriptor instead.
 func (*CreateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{52}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *CreateTenantResponse) GetTenant() *Tenant {
@@ -3630,7 +4044,7 @@ type ListTenantsRequest struct {
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3642,7 +4056,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3655,7 +4069,7 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{53}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{56}
 }
 
 type ListTenantsResponse struct {
@@ -3667,7 +4081,7 @@ type ListTenantsResponse struct {
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3679,7 +4093,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3692,7 +4106,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{54}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -3712,7 +4126,7 @@ type SetTenantRequest struct {
 
 func (x *SetTenantRequest) Reset() {
 	*x = SetTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3724,7 +4138,7 @@ func (x *SetTenantRequest) String() string {
 func (*SetTenantRequest) ProtoMessage() {}
 
 func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3737,7 +4151,7 @@ func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantRequest.ProtoReflect.Descriptor instead.
 func (*SetTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{55}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *SetTenantRequest) GetName() string {
@@ -3763,7 +4177,7 @@ type SetTenantResponse struct {
 
 func (x *SetTenantResponse) Reset() {
 	*x = SetTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3775,7 +4189,7 @@ func (x *SetTenantResponse) String() string {
 func (*SetTenantResponse) ProtoMessage() {}
 
 func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3788,7 +4202,7 @@ func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantResponse.ProtoReflect.Descriptor instead.
 func (*SetTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{56}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *SetTenantResponse) GetTenant() *Tenant {
@@ -3809,7 +4223,7 @@ type RemoveTenantRequest struct {
 
 func (x *RemoveTenantRequest) Reset() {
 	*x = RemoveTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3821,7 +4235,7 @@ func (x *RemoveTenantRequest) String() string {
 func (*RemoveTenantRequest) ProtoMessage() {}
 
 func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3834,7 +4248,7 @@ func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantRequest.ProtoReflect.Descriptor instead.
 func (*RemoveTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{57}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *RemoveTenantRequest) GetName() string {
@@ -3859,7 +4273,7 @@ type RemoveTenantResponse struct {
 
 func (x *RemoveTenantResponse) Reset() {
 	*x = RemoveTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3871,7 +4285,7 @@ func (x *RemoveTenantResponse) String() string {
 func (*RemoveTenantResponse) ProtoMessage() {}
 
 func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3884,7 +4298,7 @@ func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantResponse.ProtoReflect.Descriptor instead.
 func (*RemoveTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{58}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61}
 }
 
 type Token struct {
@@ -3906,7 +4320,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3918,7 +4332,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3931,7 +4345,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{59}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{62}
 }
 
 func (x *Token) GetId() string {
@@ -4014,7 +4428,7 @@ type CreateTokenRequest struct {
 
 func (x *CreateTokenRequest) Reset() {
 	*x = CreateTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4026,7 +4440,7 @@ func (x *CreateTokenRequest) String() string {
 func (*CreateTokenRequest) ProtoMessage() {}
 
 func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4039,7 +4453,7 @@ func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenRequest.ProtoReflect.Descriptor instead.
 func (*CreateTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *CreateTokenRequest) GetRef() string {
@@ -4091,7 +4505,7 @@ type CreateTokenResponse struct {
 
 func (x *CreateTokenResponse) Reset() {
 	*x = CreateTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4103,7 +4517,7 @@ func (x *CreateTokenResponse) String() string {
 func (*CreateTokenResponse) ProtoMessage() {}
 
 func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4116,7 +4530,7 @@ func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenResponse.ProtoReflect.Descriptor instead.
 func (*CreateTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{64}
 }
 
 func (x *CreateTokenResponse) GetToken() *Token {
@@ -4155,7 +4569,7 @@ type ListTokensRequest struct {
 
 func (x *ListTokensRequest) Reset() {
 	*x = ListTokensRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[62]
+	mi := &file_api_v1_coppice_proto_msgTypes[65]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4167,7 +4581,7 @@ func (x *ListTokensRequest) String() string {
 func (*ListTokensRequest) ProtoMessage() {}
 
 func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[62]
+	mi := &file_api_v1_coppice_proto_msgTypes[65]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4180,7 +4594,7 @@ func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
 func (*ListTokensRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{62}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{65}
 }
 
 type ListTokensResponse struct {
@@ -4192,7 +4606,7 @@ type ListTokensResponse struct {
 
 func (x *ListTokensResponse) Reset() {
 	*x = ListTokensResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[63]
+	mi := &file_api_v1_coppice_proto_msgTypes[66]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4204,7 +4618,7 @@ func (x *ListTokensResponse) String() string {
 func (*ListTokensResponse) ProtoMessage() {}
 
 func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[63]
+	mi := &file_api_v1_coppice_proto_msgTypes[66]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4217,7 +4631,7 @@ func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
 func (*ListTokensResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{63}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{66}
 }
 
 func (x *ListTokensResponse) GetTokens() []*Token {
@@ -4236,7 +4650,7 @@ type RevokeTokenRequest struct {
 
 func (x *RevokeTokenRequest) Reset() {
 	*x = RevokeTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[64]
+	mi := &file_api_v1_coppice_proto_msgTypes[67]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4248,7 +4662,7 @@ func (x *RevokeTokenRequest) String() string {
 func (*RevokeTokenRequest) ProtoMessage() {}
 
 func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[64]
+	mi := &file_api_v1_coppice_proto_msgTypes[67]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4261,7 +4675,7 @@ func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{64}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{67}
 }
 
 func (x *RevokeTokenRequest) GetId() string {
@@ -4279,7 +4693,7 @@ type RevokeTokenResponse struct {
 
 func (x *RevokeTokenResponse) Reset() {
 	*x = RevokeTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[65]
+	mi := &file_api_v1_coppice_proto_msgTypes[68]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4291,7 +4705,7 @@ func (x *RevokeTokenResponse) String() string {
 func (*RevokeTokenResponse) ProtoMessage() {}
 
 func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[65]
+	mi := &file_api_v1_coppice_proto_msgTypes[68]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4304,7 +4718,7 @@ func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{65}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{68}
 }
 
 type SetImageRequest struct {
@@ -4317,7 +4731,7 @@ type SetImageRequest struct {
 
 func (x *SetImageRequest) Reset() {
 	*x = SetImageRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[66]
+	mi := &file_api_v1_coppice_proto_msgTypes[69]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4329,7 +4743,7 @@ func (x *SetImageRequest) String() string {
 func (*SetImageRequest) ProtoMessage() {}
 
 func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[66]
+	mi := &file_api_v1_coppice_proto_msgTypes[69]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4342,7 +4756,7 @@ func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageRequest.ProtoReflect.Descriptor instead.
 func (*SetImageRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{66}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{69}
 }
 
 func (x *SetImageRequest) GetRef() string {
@@ -4367,7 +4781,7 @@ type SetImageResponse struct {
 
 func (x *SetImageResponse) Reset() {
 	*x = SetImageResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[67]
+	mi := &file_api_v1_coppice_proto_msgTypes[70]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4379,7 +4793,7 @@ func (x *SetImageResponse) String() string {
 func (*SetImageResponse) ProtoMessage() {}
 
 func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[67]
+	mi := &file_api_v1_coppice_proto_msgTypes[70]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4392,7 +4806,7 @@ func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageResponse.ProtoReflect.Descriptor instead.
 func (*SetImageResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{67}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{70}
 }
 
 type ListImagesRequest struct {
@@ -4403,7 +4817,7 @@ type ListImagesRequest struct {
 
 func (x *ListImagesRequest) Reset() {
 	*x = ListImagesRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[68]
+	mi := &file_api_v1_coppice_proto_msgTypes[71]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4415,7 +4829,7 @@ func (x *ListImagesRequest) String() string {
 func (*ListImagesRequest) ProtoMessage() {}
 
 func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[68]
+	mi := &file_api_v1_coppice_proto_msgTypes[71]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4428,7 +4842,7 @@ func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesRequest.ProtoReflect.Descriptor instead.
 func (*ListImagesRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{68}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{71}
 }
 
 type ListImagesResponse struct {
@@ -4440,7 +4854,7 @@ type ListImagesResponse struct {
 
 func (x *ListImagesResponse) Reset() {
 	*x = ListImagesResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[69]
+	mi := &file_api_v1_coppice_proto_msgTypes[72]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4452,7 +4866,7 @@ func (x *ListImagesResponse) String() string {
 func (*ListImagesResponse) ProtoMessage() {}
 
 func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[69]
+	mi := &file_api_v1_coppice_proto_msgTypes[72]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4465,7 +4879,7 @@ func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesResponse.ProtoReflect.Descriptor instead.
 func (*ListImagesResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{69}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{72}
 }
 
 func (x *ListImagesResponse) GetImages() []*Checkpoint {
@@ -4485,7 +4899,7 @@ type ExportResponse_Start struct {
 
 func (x *ExportResponse_Start) Reset() {
 	*x = ExportResponse_Start{}
-	mi := &file_api_v1_coppice_proto_msgTypes[70]
+	mi := &file_api_v1_coppice_proto_msgTypes[77]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4497,7 +4911,7 @@ func (x *ExportResponse_Start) String() string {
 func (*ExportResponse_Start) ProtoMessage() {}
 
 func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[70]
+	mi := &file_api_v1_coppice_proto_msgTypes[77]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4510,7 +4924,7 @@ func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse_Start.ProtoReflect.Descriptor instead.
 func (*ExportResponse_Start) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{26, 0}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{29, 0}
 }
 
 func (x *ExportResponse_Start) GetKind() string {
@@ -4537,7 +4951,7 @@ type CheckResponse_Progress struct {
 
 func (x *CheckResponse_Progress) Reset() {
 	*x = CheckResponse_Progress{}
-	mi := &file_api_v1_coppice_proto_msgTypes[71]
+	mi := &file_api_v1_coppice_proto_msgTypes[80]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4549,7 +4963,7 @@ func (x *CheckResponse_Progress) String() string {
 func (*CheckResponse_Progress) ProtoMessage() {}
 
 func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[71]
+	mi := &file_api_v1_coppice_proto_msgTypes[80]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4562,7 +4976,7 @@ func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Progress.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Progress) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47, 0}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50, 0}
 }
 
 func (x *CheckResponse_Progress) GetDone() int64 {
@@ -4592,7 +5006,7 @@ type CheckResponse_Report struct {
 
 func (x *CheckResponse_Report) Reset() {
 	*x = CheckResponse_Report{}
-	mi := &file_api_v1_coppice_proto_msgTypes[72]
+	mi := &file_api_v1_coppice_proto_msgTypes[81]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4604,7 +5018,7 @@ func (x *CheckResponse_Report) String() string {
 func (*CheckResponse_Report) ProtoMessage() {}
 
 func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[72]
+	mi := &file_api_v1_coppice_proto_msgTypes[81]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4617,7 +5031,7 @@ func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Report.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Report) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47, 1}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50, 1}
 }
 
 func (x *CheckResponse_Report) GetDisks() int32 {
@@ -4653,7 +5067,7 @@ var File_api_v1_coppice_proto protoreflect.FileDescriptor
 const file_api_v1_coppice_proto_rawDesc = "" +
 	"\n" +
 	"\x14api/v1/coppice.proto\x12\n" +
-	"coppice.v1\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x89\x03\n" +
+	"coppice.v1\x1a\x11api/v1/loop.proto\x1a\x1egoogle/protobuf/duration.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\x92\x05\n" +
 	"\x04Disk\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x124\n" +
@@ -4668,7 +5082,19 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	" \x03(\tR\aholders\x12\x1b\n" +
 	"\tin_bucket\x18\v \x01(\bR\binBucket\x12/\n" +
 	"\bsessions\x18\f \x03(\v2\x13.coppice.v1.SessionR\bsessions\x12$\n" +
-	"\x04link\x18\r \x01(\v2\x10.coppice.v1.LinkR\x04link\"\x9a\x02\n" +
+	"\x04link\x18\r \x01(\v2\x10.coppice.v1.LinkR\x04link\x124\n" +
+	"\x06labels\x18\x0e \x03(\v2\x1c.coppice.v1.Disk.LabelsEntryR\x06labels\x124\n" +
+	"\aexpires\x18\x0f \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x120\n" +
+	"\bschedule\x18\x10 \x01(\v2\x14.coppice.v1.ScheduleR\bschedule\x12\x16\n" +
+	"\x06parent\x18\x11 \x01(\tR\x06parent\x12\x16\n" +
+	"\x06edited\x18\x12 \x01(\bR\x06edited\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\x85\x01\n" +
+	"\bSchedule\x12/\n" +
+	"\x05every\x18\x01 \x01(\v2\x19.google.protobuf.DurationR\x05every\x12\x12\n" +
+	"\x04keep\x18\x02 \x01(\x05R\x04keep\x124\n" +
+	"\bkeep_for\x18\x03 \x01(\v2\x19.google.protobuf.DurationR\akeepFor\"\x9a\x02\n" +
 	"\x04Link\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x123\n" +
 	"\arefresh\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\arefresh\x12\x1b\n" +
@@ -4701,7 +5127,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05flock\x18\x04 \x01(\bR\x05flock\x12\x14\n" +
 	"\x05start\x18\x05 \x01(\x03R\x05start\x12\x16\n" +
 	"\x06length\x18\x06 \x01(\x03R\x06length\x12\x10\n" +
-	"\x03pid\x18\a \x01(\rR\x03pid\"\xad\x02\n" +
+	"\x03pid\x18\a \x01(\rR\x03pid\"\xda\x03\n" +
 	"\n" +
 	"Checkpoint\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x12\n" +
@@ -4715,12 +5141,22 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\tin_bucket\x18\t \x01(\bR\binBucket\x12\x14\n" +
 	"\x05image\x18\n" +
 	" \x01(\bR\x05image\x12\x16\n" +
-	"\x06linked\x18\v \x01(\bR\x06linked\"|\n" +
+	"\x06linked\x18\v \x01(\bR\x06linked\x12:\n" +
+	"\x06labels\x18\f \x03(\v2\".coppice.v1.Checkpoint.LabelsEntryR\x06labels\x124\n" +
+	"\aexpires\x18\r \x01(\v2\x1a.google.protobuf.TimestampR\aexpires\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"\xa7\x02\n" +
 	"\x11CreateDiskRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04kind\x18\x02 \x01(\tR\x04kind\x12\x12\n" +
 	"\x04size\x18\x03 \x01(\x03R\x04size\x12+\n" +
-	"\x04link\x18\x04 \x01(\v2\x17.coppice.v1.LinkOptionsR\x04link\"q\n" +
+	"\x04link\x18\x04 \x01(\v2\x17.coppice.v1.LinkOptionsR\x04link\x12A\n" +
+	"\x06labels\x18\x05 \x03(\v2).coppice.v1.CreateDiskRequest.LabelsEntryR\x06labels\x12+\n" +
+	"\x03ttl\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"q\n" +
 	"\vLinkOptions\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x123\n" +
 	"\arefresh\x18\x02 \x01(\v2\x19.google.protobuf.DurationR\arefresh\x12\x1b\n" +
@@ -4756,14 +5192,39 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x03end\x18\x03 \x01(\bH\x00R\x03endB\x06\n" +
 	"\x04step\":\n" +
 	"\x12ImportDiskResponse\x12$\n" +
-	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\"\x12\n" +
-	"\x10ListDisksRequest\";\n" +
+	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\"*\n" +
+	"\x10ListDisksRequest\x12\x16\n" +
+	"\x06labels\x18\x01 \x03(\tR\x06labels\";\n" +
 	"\x11ListDisksResponse\x12&\n" +
 	"\x05disks\x18\x01 \x03(\v2\x10.coppice.v1.DiskR\x05disks\"$\n" +
 	"\x0eGetDiskRequest\x12\x12\n" +
-	"\x04name\x18\x01 \x01(\tR\x04name\"7\n" +
+	"\x04name\x18\x01 \x01(\tR\x04name\"\xc1\x01\n" +
 	"\x0fGetDiskResponse\x12$\n" +
-	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\"S\n" +
+	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\x12*\n" +
+	"\x06report\x18\x02 \x01(\v2\x12.coppice.v1.ReportR\x06report\x124\n" +
+	"\aflushed\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\aflushed\x12\x14\n" +
+	"\x05fault\x18\x04 \x01(\tR\x05fault\x12\x10\n" +
+	"\x03nbd\x18\x05 \x01(\tR\x03nbd\"\xec\x02\n" +
+	"\rUpdateRequest\x12\x10\n" +
+	"\x03ref\x18\x01 \x01(\tR\x03ref\x12=\n" +
+	"\x06labels\x18\x02 \x03(\v2%.coppice.v1.UpdateRequest.LabelsEntryR\x06labels\x12#\n" +
+	"\rremove_labels\x18\x03 \x03(\tR\fremoveLabels\x12+\n" +
+	"\x03ttl\x18\x04 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x17\n" +
+	"\x04good\x18\x05 \x01(\bH\x00R\x04good\x88\x01\x01\x12\x1d\n" +
+	"\amessage\x18\x06 \x01(\tH\x01R\amessage\x88\x01\x01\x120\n" +
+	"\bschedule\x18\a \x01(\v2\x14.coppice.v1.ScheduleR\bschedule\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01B\a\n" +
+	"\x05_goodB\n" +
+	"\n" +
+	"\b_message\"}\n" +
+	"\x0eUpdateResponse\x12&\n" +
+	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskH\x00R\x04disk\x128\n" +
+	"\n" +
+	"checkpoint\x18\x02 \x01(\v2\x16.coppice.v1.CheckpointH\x00R\n" +
+	"checkpointB\t\n" +
+	"\aupdated\"S\n" +
 	"\x11ResizeDiskRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x03R\x04size\x12\x16\n" +
@@ -4782,27 +5243,40 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05Start\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\tR\x04kind\x12\x12\n" +
 	"\x04used\x18\x02 \x01(\x03R\x04usedB\x06\n" +
-	"\x04step\"\xa5\x01\n" +
+	"\x04step\"\xf5\x02\n" +
 	"\x17CreateCheckpointRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x18\n" +
 	"\amessage\x18\x03 \x01(\tR\amessage\x12\x12\n" +
 	"\x04good\x18\x04 \x01(\bR\x04good\x12\x12\n" +
 	"\x04wait\x18\x05 \x01(\tR\x04wait\x12 \n" +
-	"\vmaterialize\x18\x06 \x01(\bR\vmaterialize\"R\n" +
+	"\vmaterialize\x18\x06 \x01(\bR\vmaterialize\x12G\n" +
+	"\x06labels\x18\a \x03(\v2/.coppice.v1.CreateCheckpointRequest.LabelsEntryR\x06labels\x12+\n" +
+	"\x03ttl\x18\b \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x12\x1d\n" +
+	"\n" +
+	"if_changed\x18\t \x01(\bR\tifChanged\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\"p\n" +
 	"\x18CreateCheckpointResponse\x126\n" +
 	"\n" +
 	"checkpoint\x18\x01 \x01(\v2\x16.coppice.v1.CheckpointR\n" +
-	"checkpoint\",\n" +
+	"checkpoint\x12\x1c\n" +
+	"\tunchanged\x18\x02 \x01(\bR\tunchanged\",\n" +
 	"\x16ListCheckpointsRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\"S\n" +
 	"\x17ListCheckpointsResponse\x128\n" +
-	"\vcheckpoints\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\vcheckpoints\"m\n" +
+	"\vcheckpoints\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\vcheckpoints\"\x9a\x02\n" +
 	"\x13CreateBranchRequest\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x14\n" +
 	"\x05count\x18\x03 \x01(\x05R\x05count\x12\x14\n" +
-	"\x05image\x18\x04 \x01(\bR\x05image\">\n" +
+	"\x05image\x18\x04 \x01(\bR\x05image\x12C\n" +
+	"\x06labels\x18\x05 \x03(\v2+.coppice.v1.CreateBranchRequest.LabelsEntryR\x06labels\x12+\n" +
+	"\x03ttl\x18\x06 \x01(\v2\x19.google.protobuf.DurationR\x03ttl\x1a9\n" +
+	"\vLabelsEntry\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value:\x028\x01\">\n" +
 	"\x14CreateBranchResponse\x12&\n" +
 	"\x05disks\x18\x01 \x03(\v2\x10.coppice.v1.DiskR\x05disks\"9\n" +
 	"\x0fRollbackRequest\x12\x10\n" +
@@ -4983,7 +5457,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x10SetImageResponse\"\x13\n" +
 	"\x11ListImagesRequest\"D\n" +
 	"\x12ListImagesResponse\x12.\n" +
-	"\x06images\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\x06images2\xa1\a\n" +
+	"\x06images\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\x06images2\xe7\t\n" +
 	"\vDiskService\x12K\n" +
 	"\n" +
 	"CreateDisk\x12\x1d.coppice.v1.CreateDiskRequest\x1a\x1e.coppice.v1.CreateDiskResponse\x12M\n" +
@@ -4999,7 +5473,12 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x0fListCheckpoints\x12\".coppice.v1.ListCheckpointsRequest\x1a#.coppice.v1.ListCheckpointsResponse\x12Q\n" +
 	"\fCreateBranch\x12\x1f.coppice.v1.CreateBranchRequest\x1a .coppice.v1.CreateBranchResponse\x12E\n" +
 	"\bRollback\x12\x1b.coppice.v1.RollbackRequest\x1a\x1c.coppice.v1.RollbackResponse\x12B\n" +
-	"\aRefresh\x12\x1a.coppice.v1.RefreshRequest\x1a\x1b.coppice.v1.RefreshResponse2\xb0\x03\n" +
+	"\aRefresh\x12\x1a.coppice.v1.RefreshRequest\x1a\x1b.coppice.v1.RefreshResponse\x12?\n" +
+	"\x06Update\x12\x19.coppice.v1.UpdateRequest\x1a\x1a.coppice.v1.UpdateResponse\x12;\n" +
+	"\x04Diff\x12\x17.coppice.v1.DiffRequest\x1a\x18.coppice.v1.DiffResponse0\x01\x12<\n" +
+	"\x05Merge\x12\x18.coppice.v1.MergeRequest\x1a\x19.coppice.v1.MergeResponse\x12G\n" +
+	"\bBeginTry\x12\x1b.coppice.v1.BeginTryRequest\x1a\x1c.coppice.v1.BeginTryResponse0\x01\x12?\n" +
+	"\x06EndTry\x12\x19.coppice.v1.EndTryRequest\x1a\x1a.coppice.v1.EndTryResponse2\xb0\x03\n" +
 	"\vNodeService\x12H\n" +
 	"\tGetStatus\x12\x1c.coppice.v1.GetStatusRequest\x1a\x1d.coppice.v1.GetStatusResponse\x12<\n" +
 	"\x05Mount\x12\x18.coppice.v1.MountRequest\x1a\x19.coppice.v1.MountResponse\x12B\n" +
@@ -5032,194 +5511,242 @@ func file_api_v1_coppice_proto_rawDescGZIP() []byte {
 	return file_api_v1_coppice_proto_rawDescData
 }
 
-var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 73)
+var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 82)
 var file_api_v1_coppice_proto_goTypes = []any{
 	(*Disk)(nil),                     // 0: coppice.v1.Disk
-	(*Link)(nil),                     // 1: coppice.v1.Link
-	(*Conflict)(nil),                 // 2: coppice.v1.Conflict
-	(*SkippedKey)(nil),               // 3: coppice.v1.SkippedKey
-	(*Session)(nil),                  // 4: coppice.v1.Session
-	(*Lock)(nil),                     // 5: coppice.v1.Lock
-	(*Checkpoint)(nil),               // 6: coppice.v1.Checkpoint
-	(*CreateDiskRequest)(nil),        // 7: coppice.v1.CreateDiskRequest
-	(*LinkOptions)(nil),              // 8: coppice.v1.LinkOptions
-	(*RefreshRequest)(nil),           // 9: coppice.v1.RefreshRequest
-	(*RefreshResponse)(nil),          // 10: coppice.v1.RefreshResponse
-	(*CreateDiskResponse)(nil),       // 11: coppice.v1.CreateDiskResponse
-	(*Piece)(nil),                    // 12: coppice.v1.Piece
-	(*Entry)(nil),                    // 13: coppice.v1.Entry
-	(*Xattr)(nil),                    // 14: coppice.v1.Xattr
-	(*ImportDiskRequest)(nil),        // 15: coppice.v1.ImportDiskRequest
-	(*ImportDiskResponse)(nil),       // 16: coppice.v1.ImportDiskResponse
-	(*ListDisksRequest)(nil),         // 17: coppice.v1.ListDisksRequest
-	(*ListDisksResponse)(nil),        // 18: coppice.v1.ListDisksResponse
-	(*GetDiskRequest)(nil),           // 19: coppice.v1.GetDiskRequest
-	(*GetDiskResponse)(nil),          // 20: coppice.v1.GetDiskResponse
-	(*ResizeDiskRequest)(nil),        // 21: coppice.v1.ResizeDiskRequest
-	(*ResizeDiskResponse)(nil),       // 22: coppice.v1.ResizeDiskResponse
-	(*RemoveRequest)(nil),            // 23: coppice.v1.RemoveRequest
-	(*RemoveResponse)(nil),           // 24: coppice.v1.RemoveResponse
-	(*ExportRequest)(nil),            // 25: coppice.v1.ExportRequest
-	(*ExportResponse)(nil),           // 26: coppice.v1.ExportResponse
-	(*CreateCheckpointRequest)(nil),  // 27: coppice.v1.CreateCheckpointRequest
-	(*CreateCheckpointResponse)(nil), // 28: coppice.v1.CreateCheckpointResponse
-	(*ListCheckpointsRequest)(nil),   // 29: coppice.v1.ListCheckpointsRequest
-	(*ListCheckpointsResponse)(nil),  // 30: coppice.v1.ListCheckpointsResponse
-	(*CreateBranchRequest)(nil),      // 31: coppice.v1.CreateBranchRequest
-	(*CreateBranchResponse)(nil),     // 32: coppice.v1.CreateBranchResponse
-	(*RollbackRequest)(nil),          // 33: coppice.v1.RollbackRequest
-	(*RollbackResponse)(nil),         // 34: coppice.v1.RollbackResponse
-	(*Mount)(nil),                    // 35: coppice.v1.Mount
-	(*MountRequest)(nil),             // 36: coppice.v1.MountRequest
-	(*MountResponse)(nil),            // 37: coppice.v1.MountResponse
-	(*UnmountRequest)(nil),           // 38: coppice.v1.UnmountRequest
-	(*UnmountResponse)(nil),          // 39: coppice.v1.UnmountResponse
-	(*GetStatusRequest)(nil),         // 40: coppice.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),        // 41: coppice.v1.GetStatusResponse
-	(*FlushRequest)(nil),             // 42: coppice.v1.FlushRequest
-	(*FlushResponse)(nil),            // 43: coppice.v1.FlushResponse
-	(*CollectGarbageRequest)(nil),    // 44: coppice.v1.CollectGarbageRequest
-	(*CollectGarbageResponse)(nil),   // 45: coppice.v1.CollectGarbageResponse
-	(*CheckRequest)(nil),             // 46: coppice.v1.CheckRequest
-	(*CheckResponse)(nil),            // 47: coppice.v1.CheckResponse
-	(*Damage)(nil),                   // 48: coppice.v1.Damage
-	(*Tenant)(nil),                   // 49: coppice.v1.Tenant
-	(*TenantSettings)(nil),           // 50: coppice.v1.TenantSettings
-	(*CreateTenantRequest)(nil),      // 51: coppice.v1.CreateTenantRequest
-	(*CreateTenantResponse)(nil),     // 52: coppice.v1.CreateTenantResponse
-	(*ListTenantsRequest)(nil),       // 53: coppice.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),      // 54: coppice.v1.ListTenantsResponse
-	(*SetTenantRequest)(nil),         // 55: coppice.v1.SetTenantRequest
-	(*SetTenantResponse)(nil),        // 56: coppice.v1.SetTenantResponse
-	(*RemoveTenantRequest)(nil),      // 57: coppice.v1.RemoveTenantRequest
-	(*RemoveTenantResponse)(nil),     // 58: coppice.v1.RemoveTenantResponse
-	(*Token)(nil),                    // 59: coppice.v1.Token
-	(*CreateTokenRequest)(nil),       // 60: coppice.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),      // 61: coppice.v1.CreateTokenResponse
-	(*ListTokensRequest)(nil),        // 62: coppice.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),       // 63: coppice.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),       // 64: coppice.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),      // 65: coppice.v1.RevokeTokenResponse
-	(*SetImageRequest)(nil),          // 66: coppice.v1.SetImageRequest
-	(*SetImageResponse)(nil),         // 67: coppice.v1.SetImageResponse
-	(*ListImagesRequest)(nil),        // 68: coppice.v1.ListImagesRequest
-	(*ListImagesResponse)(nil),       // 69: coppice.v1.ListImagesResponse
-	(*ExportResponse_Start)(nil),     // 70: coppice.v1.ExportResponse.Start
-	(*CheckResponse_Progress)(nil),   // 71: coppice.v1.CheckResponse.Progress
-	(*CheckResponse_Report)(nil),     // 72: coppice.v1.CheckResponse.Report
-	(*timestamppb.Timestamp)(nil),    // 73: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 74: google.protobuf.Duration
+	(*Schedule)(nil),                 // 1: coppice.v1.Schedule
+	(*Link)(nil),                     // 2: coppice.v1.Link
+	(*Conflict)(nil),                 // 3: coppice.v1.Conflict
+	(*SkippedKey)(nil),               // 4: coppice.v1.SkippedKey
+	(*Session)(nil),                  // 5: coppice.v1.Session
+	(*Lock)(nil),                     // 6: coppice.v1.Lock
+	(*Checkpoint)(nil),               // 7: coppice.v1.Checkpoint
+	(*CreateDiskRequest)(nil),        // 8: coppice.v1.CreateDiskRequest
+	(*LinkOptions)(nil),              // 9: coppice.v1.LinkOptions
+	(*RefreshRequest)(nil),           // 10: coppice.v1.RefreshRequest
+	(*RefreshResponse)(nil),          // 11: coppice.v1.RefreshResponse
+	(*CreateDiskResponse)(nil),       // 12: coppice.v1.CreateDiskResponse
+	(*Piece)(nil),                    // 13: coppice.v1.Piece
+	(*Entry)(nil),                    // 14: coppice.v1.Entry
+	(*Xattr)(nil),                    // 15: coppice.v1.Xattr
+	(*ImportDiskRequest)(nil),        // 16: coppice.v1.ImportDiskRequest
+	(*ImportDiskResponse)(nil),       // 17: coppice.v1.ImportDiskResponse
+	(*ListDisksRequest)(nil),         // 18: coppice.v1.ListDisksRequest
+	(*ListDisksResponse)(nil),        // 19: coppice.v1.ListDisksResponse
+	(*GetDiskRequest)(nil),           // 20: coppice.v1.GetDiskRequest
+	(*GetDiskResponse)(nil),          // 21: coppice.v1.GetDiskResponse
+	(*UpdateRequest)(nil),            // 22: coppice.v1.UpdateRequest
+	(*UpdateResponse)(nil),           // 23: coppice.v1.UpdateResponse
+	(*ResizeDiskRequest)(nil),        // 24: coppice.v1.ResizeDiskRequest
+	(*ResizeDiskResponse)(nil),       // 25: coppice.v1.ResizeDiskResponse
+	(*RemoveRequest)(nil),            // 26: coppice.v1.RemoveRequest
+	(*RemoveResponse)(nil),           // 27: coppice.v1.RemoveResponse
+	(*ExportRequest)(nil),            // 28: coppice.v1.ExportRequest
+	(*ExportResponse)(nil),           // 29: coppice.v1.ExportResponse
+	(*CreateCheckpointRequest)(nil),  // 30: coppice.v1.CreateCheckpointRequest
+	(*CreateCheckpointResponse)(nil), // 31: coppice.v1.CreateCheckpointResponse
+	(*ListCheckpointsRequest)(nil),   // 32: coppice.v1.ListCheckpointsRequest
+	(*ListCheckpointsResponse)(nil),  // 33: coppice.v1.ListCheckpointsResponse
+	(*CreateBranchRequest)(nil),      // 34: coppice.v1.CreateBranchRequest
+	(*CreateBranchResponse)(nil),     // 35: coppice.v1.CreateBranchResponse
+	(*RollbackRequest)(nil),          // 36: coppice.v1.RollbackRequest
+	(*RollbackResponse)(nil),         // 37: coppice.v1.RollbackResponse
+	(*Mount)(nil),                    // 38: coppice.v1.Mount
+	(*MountRequest)(nil),             // 39: coppice.v1.MountRequest
+	(*MountResponse)(nil),            // 40: coppice.v1.MountResponse
+	(*UnmountRequest)(nil),           // 41: coppice.v1.UnmountRequest
+	(*UnmountResponse)(nil),          // 42: coppice.v1.UnmountResponse
+	(*GetStatusRequest)(nil),         // 43: coppice.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),        // 44: coppice.v1.GetStatusResponse
+	(*FlushRequest)(nil),             // 45: coppice.v1.FlushRequest
+	(*FlushResponse)(nil),            // 46: coppice.v1.FlushResponse
+	(*CollectGarbageRequest)(nil),    // 47: coppice.v1.CollectGarbageRequest
+	(*CollectGarbageResponse)(nil),   // 48: coppice.v1.CollectGarbageResponse
+	(*CheckRequest)(nil),             // 49: coppice.v1.CheckRequest
+	(*CheckResponse)(nil),            // 50: coppice.v1.CheckResponse
+	(*Damage)(nil),                   // 51: coppice.v1.Damage
+	(*Tenant)(nil),                   // 52: coppice.v1.Tenant
+	(*TenantSettings)(nil),           // 53: coppice.v1.TenantSettings
+	(*CreateTenantRequest)(nil),      // 54: coppice.v1.CreateTenantRequest
+	(*CreateTenantResponse)(nil),     // 55: coppice.v1.CreateTenantResponse
+	(*ListTenantsRequest)(nil),       // 56: coppice.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),      // 57: coppice.v1.ListTenantsResponse
+	(*SetTenantRequest)(nil),         // 58: coppice.v1.SetTenantRequest
+	(*SetTenantResponse)(nil),        // 59: coppice.v1.SetTenantResponse
+	(*RemoveTenantRequest)(nil),      // 60: coppice.v1.RemoveTenantRequest
+	(*RemoveTenantResponse)(nil),     // 61: coppice.v1.RemoveTenantResponse
+	(*Token)(nil),                    // 62: coppice.v1.Token
+	(*CreateTokenRequest)(nil),       // 63: coppice.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),      // 64: coppice.v1.CreateTokenResponse
+	(*ListTokensRequest)(nil),        // 65: coppice.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),       // 66: coppice.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),       // 67: coppice.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),      // 68: coppice.v1.RevokeTokenResponse
+	(*SetImageRequest)(nil),          // 69: coppice.v1.SetImageRequest
+	(*SetImageResponse)(nil),         // 70: coppice.v1.SetImageResponse
+	(*ListImagesRequest)(nil),        // 71: coppice.v1.ListImagesRequest
+	(*ListImagesResponse)(nil),       // 72: coppice.v1.ListImagesResponse
+	nil,                              // 73: coppice.v1.Disk.LabelsEntry
+	nil,                              // 74: coppice.v1.Checkpoint.LabelsEntry
+	nil,                              // 75: coppice.v1.CreateDiskRequest.LabelsEntry
+	nil,                              // 76: coppice.v1.UpdateRequest.LabelsEntry
+	(*ExportResponse_Start)(nil),     // 77: coppice.v1.ExportResponse.Start
+	nil,                              // 78: coppice.v1.CreateCheckpointRequest.LabelsEntry
+	nil,                              // 79: coppice.v1.CreateBranchRequest.LabelsEntry
+	(*CheckResponse_Progress)(nil),   // 80: coppice.v1.CheckResponse.Progress
+	(*CheckResponse_Report)(nil),     // 81: coppice.v1.CheckResponse.Report
+	(*timestamppb.Timestamp)(nil),    // 82: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 83: google.protobuf.Duration
+	(*Report)(nil),                   // 84: coppice.v1.Report
+	(*DiffRequest)(nil),              // 85: coppice.v1.DiffRequest
+	(*MergeRequest)(nil),             // 86: coppice.v1.MergeRequest
+	(*BeginTryRequest)(nil),          // 87: coppice.v1.BeginTryRequest
+	(*EndTryRequest)(nil),            // 88: coppice.v1.EndTryRequest
+	(*DiffResponse)(nil),             // 89: coppice.v1.DiffResponse
+	(*MergeResponse)(nil),            // 90: coppice.v1.MergeResponse
+	(*BeginTryResponse)(nil),         // 91: coppice.v1.BeginTryResponse
+	(*EndTryResponse)(nil),           // 92: coppice.v1.EndTryResponse
 }
 var file_api_v1_coppice_proto_depIdxs = []int32{
-	73, // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
-	4,  // 1: coppice.v1.Disk.sessions:type_name -> coppice.v1.Session
-	1,  // 2: coppice.v1.Disk.link:type_name -> coppice.v1.Link
-	74, // 3: coppice.v1.Link.refresh:type_name -> google.protobuf.Duration
-	2,  // 4: coppice.v1.Link.conflicts:type_name -> coppice.v1.Conflict
-	3,  // 5: coppice.v1.Link.skipped:type_name -> coppice.v1.SkippedKey
-	73, // 6: coppice.v1.Conflict.time:type_name -> google.protobuf.Timestamp
-	74, // 7: coppice.v1.Session.silent:type_name -> google.protobuf.Duration
-	5,  // 8: coppice.v1.Session.locks:type_name -> coppice.v1.Lock
-	73, // 9: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
-	8,  // 10: coppice.v1.CreateDiskRequest.link:type_name -> coppice.v1.LinkOptions
-	74, // 11: coppice.v1.LinkOptions.refresh:type_name -> google.protobuf.Duration
-	0,  // 12: coppice.v1.CreateDiskResponse.disk:type_name -> coppice.v1.Disk
-	13, // 13: coppice.v1.Piece.entry:type_name -> coppice.v1.Entry
-	73, // 14: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
-	14, // 15: coppice.v1.Entry.xattrs:type_name -> coppice.v1.Xattr
-	7,  // 16: coppice.v1.ImportDiskRequest.disk:type_name -> coppice.v1.CreateDiskRequest
-	12, // 17: coppice.v1.ImportDiskRequest.piece:type_name -> coppice.v1.Piece
-	0,  // 18: coppice.v1.ImportDiskResponse.disk:type_name -> coppice.v1.Disk
-	0,  // 19: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
-	0,  // 20: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
-	0,  // 21: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
-	70, // 22: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
-	12, // 23: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
-	6,  // 24: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	6,  // 25: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
-	0,  // 26: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
-	6,  // 27: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
-	6,  // 28: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
-	35, // 29: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
-	35, // 30: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
-	35, // 31: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
-	35, // 32: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
-	73, // 33: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
-	73, // 34: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
-	74, // 35: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
-	71, // 36: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
-	72, // 37: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
-	50, // 38: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	49, // 39: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	49, // 40: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
-	50, // 41: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	49, // 42: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	73, // 43: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
-	73, // 44: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	74, // 45: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	59, // 46: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
-	59, // 47: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
-	6,  // 48: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
-	48, // 49: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
-	7,  // 50: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
-	15, // 51: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
-	17, // 52: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
-	19, // 53: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
-	21, // 54: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
-	23, // 55: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
-	25, // 56: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
-	27, // 57: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
-	29, // 58: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
-	31, // 59: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
-	33, // 60: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
-	9,  // 61: coppice.v1.DiskService.Refresh:input_type -> coppice.v1.RefreshRequest
-	40, // 62: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
-	36, // 63: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
-	38, // 64: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
-	42, // 65: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
-	44, // 66: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
-	46, // 67: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
-	51, // 68: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
-	53, // 69: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
-	55, // 70: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
-	57, // 71: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
-	60, // 72: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
-	62, // 73: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
-	64, // 74: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
-	66, // 75: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
-	68, // 76: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
-	11, // 77: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
-	16, // 78: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
-	18, // 79: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
-	20, // 80: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
-	22, // 81: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
-	24, // 82: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
-	26, // 83: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
-	28, // 84: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
-	30, // 85: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
-	32, // 86: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
-	34, // 87: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
-	10, // 88: coppice.v1.DiskService.Refresh:output_type -> coppice.v1.RefreshResponse
-	41, // 89: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
-	37, // 90: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
-	39, // 91: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
-	43, // 92: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
-	45, // 93: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
-	47, // 94: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
-	52, // 95: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
-	54, // 96: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
-	56, // 97: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
-	58, // 98: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
-	61, // 99: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
-	63, // 100: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
-	65, // 101: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
-	67, // 102: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
-	69, // 103: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
-	77, // [77:104] is the sub-list for method output_type
-	50, // [50:77] is the sub-list for method input_type
-	50, // [50:50] is the sub-list for extension type_name
-	50, // [50:50] is the sub-list for extension extendee
-	0,  // [0:50] is the sub-list for field type_name
+	82,  // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
+	5,   // 1: coppice.v1.Disk.sessions:type_name -> coppice.v1.Session
+	2,   // 2: coppice.v1.Disk.link:type_name -> coppice.v1.Link
+	73,  // 3: coppice.v1.Disk.labels:type_name -> coppice.v1.Disk.LabelsEntry
+	82,  // 4: coppice.v1.Disk.expires:type_name -> google.protobuf.Timestamp
+	1,   // 5: coppice.v1.Disk.schedule:type_name -> coppice.v1.Schedule
+	83,  // 6: coppice.v1.Schedule.every:type_name -> google.protobuf.Duration
+	83,  // 7: coppice.v1.Schedule.keep_for:type_name -> google.protobuf.Duration
+	83,  // 8: coppice.v1.Link.refresh:type_name -> google.protobuf.Duration
+	3,   // 9: coppice.v1.Link.conflicts:type_name -> coppice.v1.Conflict
+	4,   // 10: coppice.v1.Link.skipped:type_name -> coppice.v1.SkippedKey
+	82,  // 11: coppice.v1.Conflict.time:type_name -> google.protobuf.Timestamp
+	83,  // 12: coppice.v1.Session.silent:type_name -> google.protobuf.Duration
+	6,   // 13: coppice.v1.Session.locks:type_name -> coppice.v1.Lock
+	82,  // 14: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
+	74,  // 15: coppice.v1.Checkpoint.labels:type_name -> coppice.v1.Checkpoint.LabelsEntry
+	82,  // 16: coppice.v1.Checkpoint.expires:type_name -> google.protobuf.Timestamp
+	9,   // 17: coppice.v1.CreateDiskRequest.link:type_name -> coppice.v1.LinkOptions
+	75,  // 18: coppice.v1.CreateDiskRequest.labels:type_name -> coppice.v1.CreateDiskRequest.LabelsEntry
+	83,  // 19: coppice.v1.CreateDiskRequest.ttl:type_name -> google.protobuf.Duration
+	83,  // 20: coppice.v1.LinkOptions.refresh:type_name -> google.protobuf.Duration
+	0,   // 21: coppice.v1.CreateDiskResponse.disk:type_name -> coppice.v1.Disk
+	14,  // 22: coppice.v1.Piece.entry:type_name -> coppice.v1.Entry
+	82,  // 23: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
+	15,  // 24: coppice.v1.Entry.xattrs:type_name -> coppice.v1.Xattr
+	8,   // 25: coppice.v1.ImportDiskRequest.disk:type_name -> coppice.v1.CreateDiskRequest
+	13,  // 26: coppice.v1.ImportDiskRequest.piece:type_name -> coppice.v1.Piece
+	0,   // 27: coppice.v1.ImportDiskResponse.disk:type_name -> coppice.v1.Disk
+	0,   // 28: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
+	0,   // 29: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
+	84,  // 30: coppice.v1.GetDiskResponse.report:type_name -> coppice.v1.Report
+	82,  // 31: coppice.v1.GetDiskResponse.flushed:type_name -> google.protobuf.Timestamp
+	76,  // 32: coppice.v1.UpdateRequest.labels:type_name -> coppice.v1.UpdateRequest.LabelsEntry
+	83,  // 33: coppice.v1.UpdateRequest.ttl:type_name -> google.protobuf.Duration
+	1,   // 34: coppice.v1.UpdateRequest.schedule:type_name -> coppice.v1.Schedule
+	0,   // 35: coppice.v1.UpdateResponse.disk:type_name -> coppice.v1.Disk
+	7,   // 36: coppice.v1.UpdateResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	0,   // 37: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
+	77,  // 38: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
+	13,  // 39: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
+	78,  // 40: coppice.v1.CreateCheckpointRequest.labels:type_name -> coppice.v1.CreateCheckpointRequest.LabelsEntry
+	83,  // 41: coppice.v1.CreateCheckpointRequest.ttl:type_name -> google.protobuf.Duration
+	7,   // 42: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	7,   // 43: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
+	79,  // 44: coppice.v1.CreateBranchRequest.labels:type_name -> coppice.v1.CreateBranchRequest.LabelsEntry
+	83,  // 45: coppice.v1.CreateBranchRequest.ttl:type_name -> google.protobuf.Duration
+	0,   // 46: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
+	7,   // 47: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
+	7,   // 48: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
+	38,  // 49: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
+	38,  // 50: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
+	38,  // 51: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
+	38,  // 52: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
+	82,  // 53: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
+	82,  // 54: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
+	83,  // 55: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
+	80,  // 56: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
+	81,  // 57: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
+	53,  // 58: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	52,  // 59: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	52,  // 60: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
+	53,  // 61: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	52,  // 62: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	82,  // 63: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
+	82,  // 64: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	83,  // 65: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	62,  // 66: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
+	62,  // 67: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
+	7,   // 68: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
+	51,  // 69: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
+	8,   // 70: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
+	16,  // 71: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
+	18,  // 72: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
+	20,  // 73: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
+	24,  // 74: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
+	26,  // 75: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
+	28,  // 76: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
+	30,  // 77: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
+	32,  // 78: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
+	34,  // 79: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
+	36,  // 80: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
+	10,  // 81: coppice.v1.DiskService.Refresh:input_type -> coppice.v1.RefreshRequest
+	22,  // 82: coppice.v1.DiskService.Update:input_type -> coppice.v1.UpdateRequest
+	85,  // 83: coppice.v1.DiskService.Diff:input_type -> coppice.v1.DiffRequest
+	86,  // 84: coppice.v1.DiskService.Merge:input_type -> coppice.v1.MergeRequest
+	87,  // 85: coppice.v1.DiskService.BeginTry:input_type -> coppice.v1.BeginTryRequest
+	88,  // 86: coppice.v1.DiskService.EndTry:input_type -> coppice.v1.EndTryRequest
+	43,  // 87: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
+	39,  // 88: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
+	41,  // 89: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
+	45,  // 90: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
+	47,  // 91: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
+	49,  // 92: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
+	54,  // 93: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
+	56,  // 94: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
+	58,  // 95: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
+	60,  // 96: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
+	63,  // 97: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
+	65,  // 98: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
+	67,  // 99: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
+	69,  // 100: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
+	71,  // 101: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
+	12,  // 102: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
+	17,  // 103: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
+	19,  // 104: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
+	21,  // 105: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
+	25,  // 106: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
+	27,  // 107: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
+	29,  // 108: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
+	31,  // 109: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
+	33,  // 110: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
+	35,  // 111: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
+	37,  // 112: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
+	11,  // 113: coppice.v1.DiskService.Refresh:output_type -> coppice.v1.RefreshResponse
+	23,  // 114: coppice.v1.DiskService.Update:output_type -> coppice.v1.UpdateResponse
+	89,  // 115: coppice.v1.DiskService.Diff:output_type -> coppice.v1.DiffResponse
+	90,  // 116: coppice.v1.DiskService.Merge:output_type -> coppice.v1.MergeResponse
+	91,  // 117: coppice.v1.DiskService.BeginTry:output_type -> coppice.v1.BeginTryResponse
+	92,  // 118: coppice.v1.DiskService.EndTry:output_type -> coppice.v1.EndTryResponse
+	44,  // 119: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
+	40,  // 120: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
+	42,  // 121: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
+	46,  // 122: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
+	48,  // 123: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
+	50,  // 124: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
+	55,  // 125: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
+	57,  // 126: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
+	59,  // 127: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
+	61,  // 128: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
+	64,  // 129: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
+	66,  // 130: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
+	68,  // 131: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
+	70,  // 132: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
+	72,  // 133: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
+	102, // [102:134] is the sub-list for method output_type
+	70,  // [70:102] is the sub-list for method input_type
+	70,  // [70:70] is the sub-list for extension type_name
+	70,  // [70:70] is the sub-list for extension extendee
+	0,   // [0:70] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_coppice_proto_init() }
@@ -5227,28 +5754,34 @@ func file_api_v1_coppice_proto_init() {
 	if File_api_v1_coppice_proto != nil {
 		return
 	}
-	file_api_v1_coppice_proto_msgTypes[15].OneofWrappers = []any{
+	file_api_v1_loop_proto_init()
+	file_api_v1_coppice_proto_msgTypes[16].OneofWrappers = []any{
 		(*ImportDiskRequest_Disk)(nil),
 		(*ImportDiskRequest_Piece)(nil),
 		(*ImportDiskRequest_End)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[26].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[22].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[23].OneofWrappers = []any{
+		(*UpdateResponse_Disk)(nil),
+		(*UpdateResponse_Checkpoint)(nil),
+	}
+	file_api_v1_coppice_proto_msgTypes[29].OneofWrappers = []any{
 		(*ExportResponse_Start_)(nil),
 		(*ExportResponse_Piece)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[47].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[50].OneofWrappers = []any{
 		(*CheckResponse_Progress_)(nil),
 		(*CheckResponse_Report_)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[50].OneofWrappers = []any{}
-	file_api_v1_coppice_proto_msgTypes[60].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[53].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[63].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_coppice_proto_rawDesc), len(file_api_v1_coppice_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   73,
+			NumMessages:   82,
 			NumExtensions: 0,
 			NumServices:   3,
 		},

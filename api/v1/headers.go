@@ -11,6 +11,9 @@ const RequestIDHeader = "Coppice-Request-Id"
 // ForwardedHeader is on an answer that a node of a cluster had from the leader.
 const ForwardedHeader = "Coppice-Forwarded"
 
+// MachineHeader is how a node of a cluster tells the leader that a request came through its own socket.
+const MachineHeader = "Coppice-Machine"
+
 // A remote mount starts with a GET of MountPath, which asks to upgrade to MountProtocol.
 const (
 	MountPath     = "/mount"

@@ -10,6 +10,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/result"
 )
 
 // arg is a kind of positional argument.
@@ -99,7 +100,7 @@ func completeRef(a *app, cmd *cobra.Command, typed string) (names []string, _ co
 	}
 	list, _ := a.client.ListCheckpoints(cmd.Context(), &coppicev1.ListCheckpointsRequest{Disk: disk})
 	for _, c := range list.GetCheckpoints() {
-		names = append(names, checkpointOf(c).Ref)
+		names = append(names, result.CheckpointOf(c).Ref)
 	}
 	return names, cobra.ShellCompDirectiveNoFileComp
 }

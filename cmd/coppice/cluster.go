@@ -10,6 +10,7 @@ import (
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/result"
 )
 
 func (a *app) cluster() *cobra.Command {
@@ -40,7 +41,7 @@ type clusterNode struct {
 
 func (a *app) getCluster(ctx context.Context) (clusterStatus, error) {
 	response, err := a.client.GetCluster(ctx, &coppicev1.GetClusterRequest{})
-	return clusterStatus{response.GetLeader(), response.GetTerm(), listOf(response.GetNodes(), func(n *coppicev1.ClusterNode) clusterNode {
+	return clusterStatus{response.GetLeader(), response.GetTerm(), result.List(response.GetNodes(), func(n *coppicev1.ClusterNode) clusterNode {
 		return clusterNode{n.GetName(), n.GetZone(), n.GetAddress(), n.GetVotes(), n.GetLeaving(), n.GetUp(), n.GetBehindBytes()}
 	})}, err
 }

@@ -9,6 +9,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/result"
 )
 
 func (a *app) create() *cobra.Command {
@@ -16,6 +17,7 @@ func (a *app) create() *cobra.Command {
 	var from, url string
 	var readOnly bool
 	var refresh *duration
+	var m *marks
 	cmd := &cobra.Command{
 		Use:   "create DISK",
 		Short: "Make a files disk or a block disk",
@@ -33,7 +35,7 @@ needed, and changes are written back as plain objects.`,
   coppice create data --link s3://datasets/corpus`,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			request := &coppicev1.CreateDiskRequest{Name: args[0]}
-			if cmd.Flags().Changed("block") {
+			if request.Labels, request.Ttl = m.encode(); cmd.Flags().Changed("block") {
 				if request.Kind, request.Size = string(engine.KindBlock), int64(blockSize); blockSize == 0 {
 					return usagef("a block disk's size must be more than zero")
 				}
@@ -59,22 +61,22 @@ needed, and changes are written back as plain objects.`,
 			if err != nil {
 				return err
 			}
-			d := diskOf(made.GetDisk())
-			return a.print(d, func(p page) { p.linef("Created %s, a %s.", d.Name, d.summary()) })
+			d := result.DiskOf(made.GetDisk())
+			return a.print(d, func(p page) { p.linef("Created %s, a %s.", d.Name, diskSummary(d)) })
 		},
 	}
 	cmd.Flags().Var(&blockSize, "block", "make a block disk of this size, such as 20GiB")
 	cmd.Flags().StringVar(&from, "from", "", "import this folder, tar archive or raw image `path`")
 	cmd.Flags().StringVar(&url, "link", "", "show the existing bucket at this `URL`")
 	cmd.Flags().BoolVar(&readOnly, "read-only", false, "with --link, never write the bucket; branches can still be written")
-	refresh = refreshFlag(cmd, "--link")
+	refresh, m = refreshFlag(cmd, "--link"), markFlags(cmd, "it")
 	return a.takes(cmd, newNameArg)
 }
 
-func (d disk) summary() string {
+func diskSummary(d result.Disk) string {
 	switch {
 	case d.Link != nil:
-		return d.Link.summary()
+		return linkSummary(d.Link)
 	case d.Kind == string(engine.KindBlock):
 		return "block disk of " + bytesText(d.Size)
 	case d.Size > 0:
@@ -84,29 +86,33 @@ func (d disk) summary() string {
 }
 
 func (a *app) ls() *cobra.Command {
-	return a.takes(&cobra.Command{
+	request := &coppicev1.ListDisksRequest{}
+	cmd := &cobra.Command{
 		Use:     "ls",
 		Aliases: []string{"list"},
 		Short:   "List disks",
-		Example: "  coppice ls\n  coppice ls --json",
+		Example: "  coppice ls\n  coppice ls --label task=42 --json",
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			response, err := a.client.ListDisks(cmd.Context(), &coppicev1.ListDisksRequest{})
+			response, err := a.client.ListDisks(cmd.Context(), request)
 			if err != nil {
 				return err
 			}
-			list := diskList{listOf(response.GetDisks(), diskOf)}
+			list := result.DisksOf(response.GetDisks())
 			return a.print(list, func(p page) {
-				p.row("NAME", "KIND", "SIZE", "USED", "CHECKPOINTS", "ORIGIN", "CREATED")
+				p.row("NAME", "KIND", "SIZE", "USED", "CHECKPOINTS", "ORIGIN", "CREATED", "EXPIRES", "LABELS")
 				for _, d := range list.Disks {
 					limit := "-"
 					if d.Size > 0 {
 						limit = bytesText(d.Size)
 					}
-					p.row(d.Name, d.Kind, limit, bytesText(d.Used), d.Checkpoints, orDash(d.Origin), humanize.Time(d.Created))
+					p.row(d.Name, d.Kind, limit, bytesText(d.Used), d.Checkpoints, orDash(d.Origin), humanize.Time(d.Created),
+						expiryText(d.Expires), orDash(labelsText(d.Labels)))
 				}
 			})
 		},
-	})
+	}
+	cmd.Flags().StringArrayVarP(&request.Labels, "label", "l", nil, "only disks with the label `KEY[=VALUE]`; repeat it to need several")
+	return a.takes(cmd)
 }
 
 func (a *app) rm() *cobra.Command {
@@ -159,8 +165,8 @@ For a files disk, it sets the most data that the disk may hold; 0 removes the li
 			if err != nil {
 				return advise(err, connect.CodeOutOfRange, "pass --shrink if that is what you want")
 			}
-			d := diskOf(response.GetDisk())
-			return a.print(d, func(p page) { p.linef("%s is now a %s.", d.Name, d.summary()) })
+			d := result.DiskOf(response.GetDisk())
+			return a.print(d, func(p page) { p.linef("%s is now a %s.", d.Name, diskSummary(d)) })
 		},
 	}
 	cmd.Flags().BoolVar(&shrink, "shrink", false, "allow a block disk to get smaller, discarding what lies past its new end")

@@ -2,13 +2,13 @@ package main
 
 import (
 	"strings"
-	"time"
 
 	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/result"
 )
 
 // optionalArg returns the i-th argument, or nothing.
@@ -21,6 +21,7 @@ func optionalArg(args []string, i int) string {
 
 func (a *app) checkpoint() *cobra.Command {
 	request := &coppicev1.CreateCheckpointRequest{}
+	var m *marks
 	cmd := &cobra.Command{
 		Use:   "checkpoint DISK [NAME]",
 		Short: "Save a disk's present state",
@@ -33,11 +34,12 @@ has returned, and does not pause writers. With no NAME, one is made up.`,
 			}
 			request.Disk, request.Name = args[0], optionalArg(args, 1)
 			request.Message = strings.ToValidUTF8(request.GetMessage(), "\uFFFD")
+			request.Labels, request.Ttl = m.encode()
 			response, err := a.client.CreateCheckpoint(cmd.Context(), request)
 			if err != nil {
 				return err
 			}
-			c := checkpointOf(response.GetCheckpoint())
+			c := result.SavedOf(response)
 			return a.print(c, func(p page) { p.row(c.Ref) })
 		},
 	}
@@ -45,27 +47,31 @@ has returned, and does not pause writers. With no NAME, one is made up.`,
 	cmd.Flags().StringVarP(&request.Message, "message", "m", "", "a note to keep with it")
 	cmd.Flags().BoolVar(&request.Materialize, "materialize", false, "copy in all that it shows of a linked bucket, however long that takes")
 	cmd.Flags().StringVar(&request.Wait, "wait", "local", "return once it is durable in this `place`: local or bucket")
+	cmd.Flags().BoolVar(&request.IfChanged, "if-changed", false, "if nothing has changed since the previous checkpoint, print that and make none")
+	m = markFlags(cmd, "it")
 	return a.takes(cmd, diskArg, newNameArg)
 }
 
 func (a *app) branch() *cobra.Command {
 	request := &coppicev1.CreateBranchRequest{}
+	var m *marks
 	cmd := &cobra.Command{
 		Use:   "branch REF NEW",
 		Short: "Make a disk that starts as a checkpoint",
 		Long: `Makes a disk that starts as a checkpoint, and prints its name. If REF is a disk, it is
 checkpointed first. A branch is a full disk, and outlives whatever it came from.`,
-		Example: "  coppice branch work@tests-pass retry\n  coppice branch work attempt --count 8",
+		Example: "  coppice branch work@tests-pass retry\n  coppice branch work attempt --count 8 --label task=42 --ttl 1h",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if n := request.GetCount(); cmd.Flags().Changed("count") && (n < 1 || n > engine.MaxBranches) {
 				return usagef("--count must be from 1 to %d", engine.MaxBranches)
 			}
 			request.Source, request.Name = args[0], args[1]
+			request.Labels, request.Ttl = m.encode()
 			response, err := a.client.CreateBranch(cmd.Context(), request)
 			if err != nil {
 				return err
 			}
-			list := diskList{listOf(response.GetDisks(), diskOf)}
+			list := result.DisksOf(response.GetDisks())
 			return a.print(list, func(p page) {
 				for _, d := range list.Disks {
 					p.row(d.Name)
@@ -75,6 +81,7 @@ checkpointed first. A branch is a full disk, and outlives whatever it came from.
 	}
 	cmd.Flags().Int32Var(&request.Count, "count", 0, "make NEW-1 to NEW-`N`, all or none")
 	cmd.Flags().BoolVar(&request.Image, "image", false, "REF is an image, and not one of the tenant's own")
+	m = markFlags(cmd, "each")
 	return a.takes(cmd, refArg, newNameArg)
 }
 
@@ -92,35 +99,12 @@ checkpoint first, so this can be undone. Mounts stay up, and open files that cha
 			if err != nil {
 				return advise(err, connect.CodeFailedPrecondition, "disconnect it first, or pass --force to cut it off")
 			}
-			to, saved := checkpointOf(response.GetTo()), checkpointOf(response.GetSaved())
-			return a.print(map[string]any{"to": to, "saved": saved}, func(p page) {
-				p.linef("Rolled back to %s. To undo: coppice rollback %s", to.Ref, saved.Ref)
+			done := result.RollbackOf(response)
+			return a.print(done, func(p page) {
+				p.linef("Rolled back to %s. To undo: coppice rollback %s", done.To.Ref, done.Saved.Ref)
 			})
 		},
 	}
 	cmd.Flags().BoolVarP(&request.Force, "force", "f", false, "roll a block disk back under its writer, which gets errors from then on")
 	return a.takes(cmd, refArg)
-}
-
-func (a *app) log() *cobra.Command {
-	return a.takes(&cobra.Command{
-		Use:     "log [DISK]",
-		Short:   "List checkpoints, oldest first",
-		Example: "  coppice log\n  coppice log work --json",
-		RunE: func(cmd *cobra.Command, args []string) error {
-			response, err := a.client.ListCheckpoints(cmd.Context(), &coppicev1.ListCheckpointsRequest{Disk: optionalArg(args, 0)})
-			if err != nil {
-				return err
-			}
-			list := listOf(response.GetCheckpoints(), checkpointOf)
-			return a.print(map[string]any{"checkpoints": list}, func(p page) {
-				p.row("CHECKPOINT", "CREATED", "USED", "STORED", "PARENT", "GOOD", "MESSAGE")
-				for _, c := range list {
-					good := map[bool]string{true: "good", false: "-"}[c.Good]
-					p.row(c.Ref, c.Created.Local().Format(time.DateTime), bytesText(c.Used), placeText(c.InBucket),
-						orDash(c.Parent), good, orDash(c.Message))
-				}
-			})
-		},
-	}, diskArg)
 }

@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/result"
 )
 
 func (a *app) image() *cobra.Command {
@@ -40,7 +41,7 @@ func (a *app) imageList() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			list := listOf(response.GetImages(), checkpointOf)
+			list := result.List(response.GetImages(), result.CheckpointOf)
 			return a.print(map[string]any{"images": list}, func(p page) {
 				p.row("IMAGE", "CREATED", "USED", "MESSAGE")
 				for _, c := range list {

@@ -16,6 +16,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/result"
 )
 
 func isURL(text string) bool { return strings.Contains(text, "://") }
@@ -92,54 +93,7 @@ happens by itself, within the disk's --refresh time.`,
 	}, diskArg)
 }
 
-type link struct {
-	URL            string  `json:"url"`
-	RefreshSeconds float64 `json:"refresh_seconds"`
-	ReadOnly       bool    `json:"read_only"`
-	Private        bool    `json:"private"`
-}
-
-// linkStatus is what only the status of one disk says.
-type linkStatus struct {
-	link
-	Pending   int64      `json:"pending"`
-	Conflicts []conflict `json:"conflicts"`
-	Skipped   []skipped  `json:"skipped"`
-	Fault     string     `json:"fault"`
-}
-
-type conflict struct {
-	Path   string    `json:"path"`
-	KeptAs string    `json:"kept_as"`
-	Time   time.Time `json:"time"`
-}
-
-type skipped struct {
-	Key string `json:"key"`
-	Why string `json:"why"`
-}
-
-func linkOf(l *coppicev1.Link) *link {
-	if l == nil {
-		return nil
-	}
-	return &link{l.GetUrl(), l.GetRefresh().AsDuration().Seconds(), l.GetReadOnly(), l.GetPrivate()}
-}
-
-func linkStatusOf(l *coppicev1.Link) *linkStatus {
-	if l == nil {
-		return nil
-	}
-	return &linkStatus{
-		link: *linkOf(l), Pending: l.GetPending(), Fault: l.GetFault(),
-		Conflicts: listOf(l.GetConflicts(), func(c *coppicev1.Conflict) conflict {
-			return conflict{string(c.GetPath()), string(c.GetKeptAs()), c.GetTime().AsTime()}
-		}),
-		Skipped: listOf(l.GetSkipped(), func(s *coppicev1.SkippedKey) skipped { return skipped{string(s.GetKey()), s.GetWhy()} }),
-	}
-}
-
-func (l *link) summary() string {
+func linkSummary(l *result.Link) string {
 	switch name := bucketurl.Name(l.URL); {
 	case l.Private:
 		return "private branch of " + name
@@ -150,10 +104,10 @@ func (l *link) summary() string {
 	}
 }
 
-func (l *linkStatus) print(p page) {
+func printLink(p page, l *result.LinkStatus) {
 	if !l.Private {
 		p.row("Refresh", time.Duration(l.RefreshSeconds*float64(time.Second)))
-		p.row("Write-back", map[bool]string{true: "up to date", false: count(int32(l.Pending), "change") + " pending"}[l.Pending == 0])
+		p.row("Write-back", map[bool]string{true: "up to date", false: count(l.Pending, "change") + " pending"}[l.Pending == 0])
 	}
 	for _, c := range l.Conflicts {
 		outcome := "theirs stands, and this disk had no bytes of its own for it"

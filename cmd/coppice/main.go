@@ -16,6 +16,7 @@ import (
 
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/supervise"
 )
 
 const (
@@ -24,6 +25,10 @@ const (
 )
 
 func main() {
+	if len(os.Args) == 3 && os.Args[1] == supervise.GuardArg {
+		supervise.Guard(os.Args[2])
+		return
+	}
 	a := &app{}
 	cmd, err := a.root().ExecuteContextC(context.Background())
 	if err == nil {
@@ -33,8 +38,16 @@ func main() {
 	if _, usage := errors.AsType[usageError](err); usage || !a.started {
 		fmt.Fprintf(os.Stderr, "Run '%s --help' for usage.\n", cmd.CommandPath())
 		os.Exit(exitUsage)
+	} else if exit, own := errors.AsType[exitError](err); own {
+		os.Exit(exit.status)
 	}
 	os.Exit(exitFailure)
+}
+
+// exitError is a failure with an exit status of its own.
+type exitError struct {
+	error
+	status int
 }
 
 // untilSignal is for the commands that have something to tidy. A second signal ends the process at

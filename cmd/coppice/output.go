@@ -2,7 +2,6 @@ package main
 
 import (
 	"bufio"
-	"encoding/json"
 	"fmt"
 	"os"
 	"strconv"
@@ -17,6 +16,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/result"
 )
 
 // page is a result for people. Cells line up in columns.
@@ -33,12 +33,13 @@ func (p page) row(cells ...any) {
 func (p page) linef(format string, args ...any) { p.row(fmt.Sprintf(format, args...)) }
 
 // print writes a result to stdout, as JSON or for people.
-func (a *app) print(result any, forPeople func(page)) error {
+func (a *app) print(value any, forPeople func(page)) error {
 	if a.json {
-		out := json.NewEncoder(os.Stdout)
-		out.SetIndent("", "  ")
-		out.SetEscapeHTML(false)
-		return out.Encode(result)
+		text, err := result.JSON(value)
+		if err == nil {
+			_, err = os.Stdout.Write(text)
+		}
+		return err
 	}
 	out := bufio.NewWriter(os.Stdout)
 	p := page{tabwriter.NewWriter(out, 0, 0, 2, ' ', 0)}
@@ -64,6 +65,24 @@ func oneLine(text string) string {
 	return b.String()
 }
 
+// quotePath quotes, as git does, a path that could be taken for another or that oneLine would change.
+func quotePath(path string) string {
+	if oneLine(path) == path && !strings.ContainsAny(path, `"\`) && !strings.Contains(path, " -> ") && strings.TrimSpace(path) == path {
+		return path
+	}
+	quoted := []byte{'"'}
+	for _, b := range []byte(path) {
+		if i := strings.IndexByte("\"\\\n\t\r", b); i >= 0 {
+			quoted = append(quoted, '\\', `"\ntr`[i])
+		} else if b < ' ' || b > '~' {
+			quoted = fmt.Appendf(quoted, `\%03o`, b)
+		} else {
+			quoted = append(quoted, b)
+		}
+	}
+	return string(quoted) + `"`
+}
+
 // printable is oneLine for a message that may have several lines.
 func printable(text string) string {
 	lines := strings.Split(strings.TrimSpace(text), "\n")
@@ -75,7 +94,7 @@ func printable(text string) string {
 
 func bytesText(n int64) string { return humanize.IBytes(uint64(max(n, 0))) }
 
-func count(n int32, noun string) string {
+func count[N int | int32 | int64](n N, noun string) string {
 	if n != 1 {
 		noun += "s"
 	}

@@ -3,61 +3,11 @@ package main
 import (
 	"time"
 
-	"google.golang.org/protobuf/types/known/timestamppb"
-
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/result"
 )
 
-// These are what --json prints. Unlike the API's JSON, every field is always there, and numbers
-// are numbers.
-
-type disk struct {
-	Name        string    `json:"name"`
-	Kind        string    `json:"kind"`
-	Created     time.Time `json:"created"`
-	Size        int64     `json:"size"`
-	Used        int64     `json:"used"`
-	Inodes      int64     `json:"inodes"`
-	Origin      string    `json:"origin"`
-	Checkpoints int32     `json:"checkpoints"`
-	LastGood    string    `json:"last_good"`
-	Holders     []string  `json:"holders"`
-	InBucket    bool      `json:"in_bucket"`
-	Link        *link     `json:"link"`
-}
-
-type diskList struct {
-	Disks []disk `json:"disks"`
-}
-
-func diskOf(d *coppicev1.Disk) disk {
-	return disk{
-		d.GetName(), d.GetKind(), d.GetCreated().AsTime(), d.GetSize(), d.GetUsed(), d.GetInodes(),
-		d.GetOrigin(), d.GetCheckpoints(), d.GetLastGood(), append([]string{}, d.GetHolders()...), d.GetInBucket(), linkOf(d.GetLink()),
-	}
-}
-
-type checkpoint struct {
-	Ref       string    `json:"ref"`
-	Disk      string    `json:"disk"`
-	Name      string    `json:"name"`
-	Created   time.Time `json:"created"`
-	Message   string    `json:"message"`
-	Good      bool      `json:"good"`
-	Automatic bool      `json:"automatic"`
-	Parent    string    `json:"parent"`
-	Used      int64     `json:"used"`
-	InBucket  bool      `json:"in_bucket"`
-	Image     bool      `json:"image"`
-	Linked    bool      `json:"linked"`
-}
-
-func checkpointOf(c *coppicev1.Checkpoint) checkpoint {
-	return checkpoint{
-		c.GetDisk() + "@" + c.GetName(), c.GetDisk(), c.GetName(), c.GetCreated().AsTime(), c.GetMessage(),
-		c.GetGood(), c.GetAutomatic(), c.GetParent(), c.GetUsed(), c.GetInBucket(), c.GetImage(), c.GetLinked(),
-	}
-}
+// These are what --json prints, besides those of package result.
 
 type mount struct {
 	Tenant     string `json:"tenant"`
@@ -112,7 +62,7 @@ type serverStatus struct {
 func statusOf(s *coppicev1.GetStatusResponse) serverStatus {
 	return serverStatus{
 		s.GetVersion(), s.GetPid(), s.GetDataDir(), s.GetNbdSocket(), s.GetDisks(), s.GetCheckpoints(),
-		listOf(s.GetMounts(), mountOf), s.GetFault(), s.GetBucket(), s.GetEncrypted(), s.GetReadOnly(), optionalTime(s.GetFlushed()),
+		result.List(s.GetMounts(), mountOf), s.GetFault(), s.GetBucket(), s.GetEncrypted(), s.GetReadOnly(), result.OptionalTime(s.GetFlushed()),
 		s.GetLogicalBytes(), s.GetLiveBytes(), s.GetCounting(), s.GetDeadBytes(), s.GetStoredBytes(), s.GetGarbageBytes(),
 		s.GetLocalBytes(), s.GetJournalLimit(), s.GetCacheBytes(), s.GetCacheLimit(), s.GetHostFreeBytes(),
 		s.GetTenant(), s.GetAdmin(), s.GetControlAddress(), s.GetNbdAddress(), s.GetS3Address(), s.GetQuota(), s.GetUsed(),
@@ -143,7 +93,7 @@ type damage struct {
 }
 
 func reportOf(r *coppicev1.CheckResponse_Report) report {
-	found := listOf(r.GetDamage(), func(d *coppicev1.Damage) damage {
+	found := result.List(r.GetDamage(), func(d *coppicev1.Damage) damage {
 		return damage{d.GetTenant(), d.GetRef(), string(d.GetPath()), d.GetOffset(), d.GetLength(), d.GetProblem()}
 	})
 	return report{len(found) == 0, r.GetDisks(), r.GetCheckpoints(), r.GetBytes(), found}
@@ -185,21 +135,6 @@ type token struct {
 func tokenOf(t *coppicev1.Token) token {
 	return token{
 		t.GetId(), t.GetTenant(), t.GetLimited(), t.GetRef(), t.GetBranches(), t.GetReadOnly(), t.GetAdmin(),
-		t.GetCreated().AsTime(), optionalTime(t.GetExpires()),
+		t.GetCreated().AsTime(), result.OptionalTime(t.GetExpires()),
 	}
-}
-
-func optionalTime(t *timestamppb.Timestamp) *time.Time {
-	if t == nil {
-		return nil
-	}
-	return new(t.AsTime())
-}
-
-func listOf[M, R any](messages []M, convert func(M) R) []R {
-	list := []R{}
-	for _, m := range messages {
-		list = append(list, convert(m))
-	}
-	return list
 }

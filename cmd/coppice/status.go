@@ -1,33 +1,31 @@
 package main
 
 import (
-	"cmp"
-	"context"
 	"fmt"
-	"net/url"
-	"strings"
 	"time"
 
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/engine"
 )
 
 func (a *app) status() *cobra.Command {
 	return a.takes(&cobra.Command{
-		Use:     "status [DISK]",
-		Short:   "Describe the server, or one disk",
+		Use:   "status [DISK]",
+		Short: "Describe the server, or say what survived on one disk",
+		Long: `Describes the server. For a disk it also gives the resume report: how the last session ended, which
+writes survived, which files were open for writing, any try that was interrupted, and what has changed
+since the last good checkpoint. A mount shows the same JSON as .coppice/status.json.`,
 		Example: "  coppice status\n  coppice status work --json",
 		RunE: func(cmd *cobra.Command, args []string) error {
+			if len(args) > 0 {
+				return a.diskStatus(cmd.Context(), args[0])
+			}
 			response, err := a.client.GetStatus(cmd.Context(), &coppicev1.GetStatusRequest{})
 			if err != nil {
 				return err
 			}
 			server := statusOf(response)
-			if len(args) > 0 {
-				return a.diskStatus(cmd.Context(), args[0], server)
-			}
 			return a.print(server, func(p page) {
 				if !server.Admin {
 					server.printForTenant(p)
@@ -70,23 +68,23 @@ func (s serverStatus) printStorage(p page) {
 		live = "live bytes still being counted"
 	}
 	p.row("Bucket", bucket)
-	p.row("Flushed", s.flushSummary(s.LocalBytes == 0 && (s.Flushed != nil || s.Fault == "")))
+	p.row("Flushed", flushSummary(s.LocalBytes == 0 && (s.Flushed != nil || s.Fault == ""), s.Flushed, s.Fault))
 	p.row("Space", fmt.Sprintf("%s logical, %s, %s stored", bytesText(s.LogicalBytes), live, bytesText(s.StoredBytes)))
 	p.row("To clean", fmt.Sprintf("%s dead in packs, %s waiting to be deleted", bytesText(s.DeadBytes), bytesText(s.GarbageBytes)))
 	p.row("Host", fmt.Sprintf("%s only local (limit %s), %s cached (limit %s), %s free", bytesText(s.LocalBytes),
 		bytesText(s.JournalLimit), bytesText(s.CacheBytes), bytesText(s.CacheLimit), bytesText(s.HostFreeBytes)))
 }
 
-func (s serverStatus) flushSummary(inBucket bool) string {
+func flushSummary(inBucket bool, flushed *time.Time, fault string) string {
 	switch {
 	case inBucket:
 		return "everything is in the bucket"
-	case s.Flushed == nil && s.Fault != "":
+	case flushed == nil && fault != "":
 		return "not everything is in the bucket"
-	case s.Flushed == nil:
+	case flushed == nil:
 		return "nothing yet; all writes are only local"
 	}
-	return "up to " + s.Flushed.Local().Format(time.DateTime) + "; later writes are only local"
+	return "up to " + flushed.Local().Format(time.DateTime) + "; later writes are only local"
 }
 
 func (s serverStatus) printQuota(p page) {
@@ -99,42 +97,4 @@ func printFault(p page, fault string) {
 	if fault != "" {
 		p.row("FAULT", fault)
 	}
-}
-
-func (a *app) diskStatus(ctx context.Context, name string, server serverStatus) error {
-	response, err := a.client.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: name})
-	if err != nil {
-		return err
-	}
-	d := struct {
-		disk
-		Sessions []session   `json:"sessions"`
-		Link     *linkStatus `json:"link"`
-		NBD      string      `json:"nbd"`
-		Fault    string      `json:"fault"`
-	}{disk: diskOf(response.GetDisk()), Sessions: sessionsOf(response.GetDisk()), Link: linkStatusOf(response.GetDisk().GetLink())}
-	d.Fault = cmp.Or(response.GetDisk().GetLink().GetFault(), server.Fault)
-	if d.Kind == string(engine.KindBlock) && server.Admin {
-		escape := strings.NewReplacer("%2F", "/", "+", "%20")
-		d.NBD = "nbd+unix:///" + inTenant(server.Tenant, name) + "?socket=" + escape.Replace(url.QueryEscape(server.NBDSocket))
-	}
-	return a.print(d, func(p page) {
-		p.row("Disk", d.Name+", a "+d.summary())
-		p.row("Created", d.Created.Local().Format(time.DateTime))
-		p.row("Used", bytesText(d.Used))
-		p.row("Flushed", server.flushSummary(d.InBucket))
-		p.row("Origin", orDash(d.Origin))
-		p.row("Checkpoints", d.Checkpoints)
-		p.row("Last good", orDash(d.LastGood))
-		if d.NBD != "" {
-			p.row("NBD", d.NBD)
-		}
-		if d.Link != nil {
-			d.Link.print(p)
-		}
-		for _, s := range d.Sessions {
-			s.print(p)
-		}
-		printFault(p, d.Fault)
-	})
 }

@@ -15,13 +15,13 @@ type storeFlags struct {
 	bucket, keyFile, oldKeyFile        string
 	takeOver, readOnly, salvage, alone bool
 	memory, cacheSize, journalSize     size
-	grace                              duration
+	grace, keepAutomatic               duration
 }
 
 func newStoreFlags() *storeFlags {
 	return &storeFlags{
 		memory: engine.DefaultMemory, cacheSize: engine.DefaultCacheSize, journalSize: engine.DefaultJournalSize,
-		grace: duration{Duration: engine.DefaultGrace},
+		grace: duration{Duration: engine.DefaultGrace}, keepAutomatic: duration{Duration: engine.DefaultKeepAutomatic},
 	}
 }
 
@@ -35,6 +35,7 @@ func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 	flags.Var(&s.cacheSize, "cache-size", "the most host space for data that the bucket holds too")
 	flags.Var(&s.journalSize, "journal-size", "the most that may wait for the bucket before writes are refused")
 	flags.Var(&s.grace, "gc-grace", "how long a bucket keeps an object after its last use")
+	flags.Var(&s.keepAutomatic, "keep-automatic", "how long a checkpoint that nobody asked for is kept; 0 is for ever")
 	flags.Var(&s.memory, "memory", "the most memory to use")
 	flags.BoolVar(&s.salvage, "salvage", false, "start even if a synced change is damaged, dropping it and all later ones")
 }
@@ -57,6 +58,7 @@ func (s *storeFlags) options() (opts engine.Options, err error) {
 	opts = engine.Options{
 		Memory: int64(s.memory), CacheSize: int64(s.cacheSize), JournalSize: int64(s.journalSize),
 		TakeOver: s.takeOver, ReadOnly: s.readOnly, Salvage: s.salvage, Alone: s.alone,
+		KeepAutomatic: cmp.Or(s.keepAutomatic.Duration, -time.Second),
 	}
 	if s.grace.given {
 		opts.Grace = cmp.Or(s.grace.Duration, -time.Second)

@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/result"
 )
 
 func (a *app) tenant() *cobra.Command {
@@ -115,7 +116,7 @@ func (a *app) tenantList() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			list := listOf(response.GetTenants(), tenantOf)
+			list := result.List(response.GetTenants(), tenantOf)
 			return a.print(map[string]any{"tenants": list}, func(p page) {
 				p.row("NAME", "DISKS", "MAX DISKS", "USED", "QUOTA", "BUCKET")
 				for _, t := range list {

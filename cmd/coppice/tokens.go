@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/result"
 )
 
 func (a *app) token() *cobra.Command {
@@ -92,7 +93,7 @@ func (a *app) tokenList() *cobra.Command {
 			if err != nil {
 				return err
 			}
-			list := listOf(response.GetTokens(), tokenOf)
+			list := result.List(response.GetTokens(), tokenOf)
 			return a.print(map[string]any{"tokens": list}, func(p page) {
 				p.row("ID", "COVERS", "CREATED", "EXPIRES")
 				for _, t := range list {

@@ -22,6 +22,7 @@ import (
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/machine"
 	"github.com/coppicefs/coppice/internal/remote"
 	"github.com/coppicefs/coppice/internal/socket"
 )
@@ -85,7 +86,8 @@ func (k *keeper) mount(ctx context.Context, config Config) error {
 	host, _ := os.Hostname() // it only helps people to find the mount
 	open := remote.Opener(ctx, config.Client.DialMount, remote.Options{
 		Ref: ref, ReadOnly: spec.GetReadOnly(), Exclusive: spec.GetExclusive(), Force: spec.GetForce(),
-		Holder: fmt.Sprintf("the mount at %s:%s", host, spec.GetDir()), Patience: config.Patience, Log: config.Log,
+		Holder: fmt.Sprintf("the mount at %s:%s", host, spec.GetDir()), Machine: machine.Mount(spec.GetDir()),
+		Patience: config.Patience, Log: config.Log,
 	})
 	k.live, err = fuse.New(spec.GetDir(), func(cache engine.Cache) (fuse.FileSystem, error) {
 		session, err := open(cache)

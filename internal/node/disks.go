@@ -11,6 +11,7 @@ import (
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/machine"
 	"github.com/coppicefs/coppice/internal/remote"
 )
 
@@ -42,6 +43,7 @@ func (e inEngine) opener(ctx context.Context, spec *coppicev1.Mount, ref engine.
 	}
 	return fuse.Local(ctx, a, ref, engine.OpenOptions{
 		ReadOnly: spec.GetReadOnly(), Exclusive: spec.GetExclusive(), Force: spec.GetForce(), Holder: "the mount at " + spec.GetDir(),
+		Machine: machine.Server(""),
 	}), err
 }
 
@@ -73,6 +75,6 @@ func (s throughSocket) opener(ctx context.Context, spec *coppicev1.Mount, ref en
 	}
 	return remote.Opener(ctx, c.DialMount, remote.Options{
 		Ref: ref, ReadOnly: spec.GetReadOnly(), Exclusive: spec.GetExclusive(), Force: spec.GetForce(),
-		Holder: "the mount at " + spec.GetDir() + " on node " + s.Cluster.Node, Log: s.Log.With("dir", spec.GetDir()),
+		Holder: "the mount at " + spec.GetDir() + " on node " + s.Cluster.Node, Machine: machine.Server(s.Cluster.Node), Log: s.Log.With("dir", spec.GetDir()),
 	}), nil
 }

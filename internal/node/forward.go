@@ -18,6 +18,7 @@ import (
 	"github.com/coppicefs/coppice/api"
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/machine"
 	"github.com/coppicefs/coppice/internal/socket"
 	"github.com/coppicefs/coppice/s3gw"
 )
@@ -75,6 +76,9 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if r.URL.Path == coppicev1.ClusterServiceGetClusterProcedure && f.fromOperator(r) && f.replica.Leader().Name == "" {
 		api.OwnViewHandler(f.replica).ServeHTTP(w, r)
 		return
+	}
+	if f.service == operatorService {
+		r.Header.Set(coppicev1.MachineHeader, machine.Server(f.config.Cluster.Node))
 	}
 	l, err := f.awaitLeader(r.Context(), time.Now().Add(leaderPatience), nil)
 	if err != nil {

@@ -17,10 +17,12 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
+	"github.com/coppicefs/coppice/api"
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/result"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
@@ -57,6 +59,7 @@ func Run(ctx context.Context, config Config) (err error) {
 	}
 	opts := config.Engine
 	opts.Log, opts.OnIdle, opts.OpenBucket, opts.OpenOrigin = config.Log, freeMemory, config.openTenantBucket, config.openOrigin
+	opts.StatusFile = config.statusFile
 	if config.BucketURL != "" {
 		if folder, inside := folderInside(config.DataDir, config.BucketURL); inside && filepath.Clean(folder) != filepath.Join(config.DataDir, "bucket") {
 			return fmt.Errorf("%s is inside the data directory; put the bucket elsewhere, or leave --bucket out", folder)
@@ -104,11 +107,25 @@ func folderInside(dataDir, url string) (string, bool) {
 	return folder, isFolder && err == nil && filepath.IsLocal(inside)
 }
 
+// statusFile is what a mount shows of its disk: the same JSON as the command prints.
+func (c Config) statusFile(ctx context.Context, a *engine.Access, disk string) ([]byte, error) {
+	status, err := api.DiskStatus(ctx, a, disk, c.nbdSocket())
+	if err != nil {
+		return nil, err
+	}
+	return result.JSON(result.DiskStatusOf(status))
+}
+
+func (c Config) nbdSocket() string { return filepath.Join(c.DataDir, socket.NBD) }
+
+// NBDSocket is part of api.Node.
+func (n *node) NBDSocket() string { return n.config.nbdSocket() }
+
 // Describe is part of api.Node.
 func (n *node) Describe(status *coppicev1.GetStatusResponse) {
 	if status.Version = n.config.Version; status.GetAdmin() {
 		status.Pid, status.Mounts = int32(os.Getpid()), n.list()
-		status.DataDir, status.NbdSocket = n.config.DataDir, filepath.Join(n.config.DataDir, socket.NBD)
+		status.DataDir, status.NbdSocket = n.config.DataDir, n.NBDSocket()
 		status.ControlAddress, status.NbdAddress, status.S3Address = addressOf(n.ports.control), addressOf(n.ports.nbd), addressOf(n.ports.s3)
 	}
 }

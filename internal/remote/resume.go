@@ -127,7 +127,7 @@ func (s *session) hello(l *link, resume bool) error {
 	asked := time.Now()
 	reply, err := l.ask(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{
 		Ref: s.opts.Ref.String(), Lease: s.lease, Resume: resume,
-		Holder: s.opts.Holder, ReadOnly: s.opts.ReadOnly, Exclusive: s.opts.Exclusive, Force: s.opts.Force,
+		Holder: s.opts.Holder, Machine: s.opts.Machine, ReadOnly: s.opts.ReadOnly, Exclusive: s.opts.Exclusive, Force: s.opts.Force,
 	}})
 	welcome := reply.GetWelcome()
 	if welcome == nil {

@@ -38,7 +38,7 @@ type Options struct {
 	Ref engine.Ref
 	// These mean what they do in engine.OpenOptions.
 	ReadOnly, Exclusive, Force bool
-	Holder                     string
+	Holder, Machine            string
 	// Patience is how long calls wait while there is no server. They then fail, until there is one.
 	Patience time.Duration
 	Log      *slog.Logger
@@ -94,7 +94,9 @@ type session struct {
 
 func newSession(dial Dial, opts Options, kernel engine.Cache) *session {
 	opts.Patience, opts.Log = cmp.Or(opts.Patience, DefaultPatience), cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
-	opts.Holder = strings.ToValidUTF8(opts.Holder[:min(len(opts.Holder), engine.MaxHolder)], "")
+	for _, text := range []*string{&opts.Holder, &opts.Machine} {
+		*text = strings.ToValidUTF8((*text)[:min(len(*text), engine.MaxHolder)], "")
+	}
 	var id [8]byte
 	_, _ = rand.Read(id[:]) // it never fails
 	s := &session{

@@ -23,6 +23,7 @@ var (
 	ErrQuota       = errors.New("the tenant's quota is used up")
 	ErrTooLarge    = errors.New("too large")
 	ErrWouldLose   = errors.New("it would discard data")
+	ErrNoBase      = errors.New("the merge has no base")
 	ErrDamaged     = errors.New("stored data is damaged")
 	ErrFailed      = errors.New("the host's storage failed")
 	ErrBucket      = errors.New("the bucket failed")

@@ -16,6 +16,9 @@ type Ino uint64
 // Root is a disk's top directory.
 const Root Ino = 1
 
+// FirstVirtual is the first of the numbers that no tree has, and that a session may give to what it only shows.
+const FirstVirtual Ino = 1 << 63
+
 // Attr is what stat reports.
 type Attr struct {
 	Ino       Ino

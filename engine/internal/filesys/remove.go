@@ -46,14 +46,19 @@ func (t *Txn) unlink(dir *inode, e DirEntry, isDir bool) error {
 		n.Links--
 	}
 	t.deleteEntry(dir, e)
-	switch {
-	case n.Links > 0:
-	case t.InUse(n.Ino):
-		t.orphan(n.Ino)
-	default:
-		t.destroy(n)
+	if n.Links == 0 {
+		t.release(n)
 	}
 	return nil
+}
+
+// release is for an inode that has lost its last name.
+func (t *Txn) release(n *inode) {
+	if t.InUse(n.Ino) {
+		t.orphan(n.Ino)
+	} else {
+		t.destroy(n)
+	}
 }
 
 // Reap destroys an inode if it has no name and is no longer in use.

@@ -115,6 +115,12 @@ func (v View) Stat(ino Ino) (Attr, error) {
 	return n.Attr, err
 }
 
+// Has reports whether there is such an inode.
+func (v View) Has(ino Ino) (bool, error) {
+	_, has, err := v.Tree.Get(key(ino, kindInode))
+	return has, err
+}
+
 // Same reports whether an inode is unchanged between two file systems of one lineage.
 func (v View) Same(other View, ino Ino) (bool, error) {
 	a, inA, errA := v.Tree.Get(key(ino, kindInode))
@@ -126,6 +132,8 @@ func (v View) load(ino Ino, n *inode) error {
 	item, ok, err := v.Tree.Get(key(ino, kindInode))
 	if err != nil {
 		return err
+	} else if !ok && ino >= FirstVirtual {
+		return errs.ErrReadOnly
 	} else if !ok {
 		return errs.New(errs.ErrStale, "inode %d is gone", ino)
 	} else if err := n.decode(ino, item.Value); err != nil || !n.sketch || v.Visits == nil || v.Sketches {

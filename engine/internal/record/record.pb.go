@@ -293,7 +293,8 @@ type Op struct {
 	// Set if the puts roll a disk back.
 	Rollback *Rollback `protobuf:"bytes,6,opt,name=rollback,proto3" json:"rollback,omitempty"`
 	// Set if the request that made the op had an id.
-	Receipt       *Receipt `protobuf:"bytes,7,opt,name=receipt,proto3" json:"receipt,omitempty"`
+	Receipt       *Receipt      `protobuf:"bytes,7,opt,name=receipt,proto3" json:"receipt,omitempty"`
+	Resume        *ResumeChange `protobuf:"bytes,8,opt,name=resume,proto3" json:"resume,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -377,6 +378,13 @@ func (x *Op) GetReceipt() *Receipt {
 	return nil
 }
 
+func (x *Op) GetResume() *ResumeChange {
+	if x != nil {
+		return x.Resume
+	}
+	return nil
+}
+
 // Put adds or replaces a catalog entry.
 type Put struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -441,7 +449,9 @@ type Edit struct {
 	// Set if a session with a lease made it.
 	Step *Step `protobuf:"bytes,4,opt,name=step,proto3" json:"step,omitempty"`
 	// The engine made it, and no reader can tell.
-	Upkeep        bool `protobuf:"varint,5,opt,name=upkeep,proto3" json:"upkeep,omitempty"`
+	Upkeep bool `protobuf:"varint,5,opt,name=upkeep,proto3" json:"upkeep,omitempty"`
+	// When any other was made.
+	UnixNano      int64 `protobuf:"fixed64,6,opt,name=unix_nano,json=unixNano,proto3" json:"unix_nano,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -509,6 +519,13 @@ func (x *Edit) GetUpkeep() bool {
 		return x.Upkeep
 	}
 	return false
+}
+
+func (x *Edit) GetUnixNano() int64 {
+	if x != nil {
+		return x.UnixNano
+	}
+	return 0
 }
 
 // Step is a change's place among those of its session.
@@ -687,7 +704,8 @@ type Terms struct {
 	Exclusive bool                   `protobuf:"varint,3,opt,name=exclusive,proto3" json:"exclusive,omitempty"`
 	Standing  Standing               `protobuf:"varint,4,opt,name=standing,proto3,enum=coppice.record.Standing" json:"standing,omitempty"`
 	// When it left STANDING_HELD.
-	EndedUnixNano int64 `protobuf:"varint,5,opt,name=ended_unix_nano,json=endedUnixNano,proto3" json:"ended_unix_nano,omitempty"`
+	EndedUnixNano int64  `protobuf:"varint,5,opt,name=ended_unix_nano,json=endedUnixNano,proto3" json:"ended_unix_nano,omitempty"`
+	Machine       string `protobuf:"bytes,6,opt,name=machine,proto3" json:"machine,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -755,6 +773,13 @@ func (x *Terms) GetEndedUnixNano() int64 {
 		return x.EndedUnixNano
 	}
 	return 0
+}
+
+func (x *Terms) GetMachine() string {
+	if x != nil {
+		return x.Machine
+	}
+	return ""
 }
 
 // HeldLock is an advisory lock.
@@ -1225,13 +1250,13 @@ type Entry struct {
 	// A block disk's size, or the most data that a files disk may hold; zero is no limit.
 	Size            int64 `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
 	CreatedUnixNano int64 `protobuf:"varint,6,opt,name=created_unix_nano,json=createdUnixNano,proto3" json:"created_unix_nano,omitempty"`
-	// The checkpoint that this state grew from. It may have been removed since.
+	// The checkpoint that this state grew from. If one of its own disk's is removed, that one's parent takes its place.
 	Parent uint64 `protobuf:"varint,7,opt,name=parent,proto3" json:"parent,omitempty"`
 	// For a branch, the checkpoint that it began as. It may have been removed since.
 	Origin  uint64 `protobuf:"varint,8,opt,name=origin,proto3" json:"origin,omitempty"`
 	Message string `protobuf:"bytes,9,opt,name=message,proto3" json:"message,omitempty"`
 	Good    bool   `protobuf:"varint,10,opt,name=good,proto3" json:"good,omitempty"`
-	// Made by a branch or a rollback rather than asked for.
+	// Made by a branch, a rollback, a merge, a try or a schedule, rather than asked for.
 	Automatic bool `protobuf:"varint,11,opt,name=automatic,proto3" json:"automatic,omitempty"`
 	// The tenant that it belongs to. Zero for a tenant.
 	Tenant uint64 `protobuf:"varint,12,opt,name=tenant,proto3" json:"tenant,omitempty"`
@@ -1255,7 +1280,17 @@ type Entry struct {
 	LinkedTo uint64 `protobuf:"varint,21,opt,name=linked_to,json=linkedTo,proto3" json:"linked_to,omitempty"`
 	// With that, the tick of the link's clock from which the linked disk's changes to the bucket are undone.
 	// Zero for the linked disk itself.
-	AsOf          uint64 `protobuf:"varint,22,opt,name=as_of,json=asOf,proto3" json:"as_of,omitempty"`
+	AsOf uint64 `protobuf:"varint,22,opt,name=as_of,json=asOf,proto3" json:"as_of,omitempty"`
+	// In order of key.
+	Labels []*Entry_Label `protobuf:"bytes,23,rep,name=labels,proto3" json:"labels,omitempty"`
+	// When it may be removed. Zero is never.
+	ExpiresUnixNano int64 `protobuf:"varint,24,opt,name=expires_unix_nano,json=expiresUnixNano,proto3" json:"expires_unix_nano,omitempty"`
+	// For a disk.
+	Schedule *Schedule `protobuf:"bytes,25,opt,name=schedule,proto3" json:"schedule,omitempty"`
+	// For a checkpoint, its disk's schedule made it.
+	Periodic bool `protobuf:"varint,26,opt,name=periodic,proto3" json:"periodic,omitempty"`
+	// For each of some other disks, the newest checkpoint that this state has by a branch or a merge. Oldest first.
+	Ancestors     []*Ancestor `protobuf:"bytes,27,rep,name=ancestors,proto3" json:"ancestors,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1444,6 +1479,156 @@ func (x *Entry) GetAsOf() uint64 {
 	return 0
 }
 
+func (x *Entry) GetLabels() []*Entry_Label {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+func (x *Entry) GetExpiresUnixNano() int64 {
+	if x != nil {
+		return x.ExpiresUnixNano
+	}
+	return 0
+}
+
+func (x *Entry) GetSchedule() *Schedule {
+	if x != nil {
+		return x.Schedule
+	}
+	return nil
+}
+
+func (x *Entry) GetPeriodic() bool {
+	if x != nil {
+		return x.Periodic
+	}
+	return false
+}
+
+func (x *Entry) GetAncestors() []*Ancestor {
+	if x != nil {
+		return x.Ancestors
+	}
+	return nil
+}
+
+// Schedule asks for periodic checkpoints.
+type Schedule struct {
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	EveryNanos int64                  `protobuf:"varint,1,opt,name=every_nanos,json=everyNanos,proto3" json:"every_nanos,omitempty"`
+	// How many are kept, and for how long. Zero is no limit.
+	Keep          int64 `protobuf:"varint,2,opt,name=keep,proto3" json:"keep,omitempty"`
+	KeepForNanos  int64 `protobuf:"varint,3,opt,name=keep_for_nanos,json=keepForNanos,proto3" json:"keep_for_nanos,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Schedule) Reset() {
+	*x = Schedule{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Schedule) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Schedule) ProtoMessage() {}
+
+func (x *Schedule) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Schedule.ProtoReflect.Descriptor instead.
+func (*Schedule) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{13}
+}
+
+func (x *Schedule) GetEveryNanos() int64 {
+	if x != nil {
+		return x.EveryNanos
+	}
+	return 0
+}
+
+func (x *Schedule) GetKeep() int64 {
+	if x != nil {
+		return x.Keep
+	}
+	return 0
+}
+
+func (x *Schedule) GetKeepForNanos() int64 {
+	if x != nil {
+		return x.KeepForNanos
+	}
+	return 0
+}
+
+// Ancestor is a checkpoint and its disk. Either may have been removed since.
+type Ancestor struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Disk          uint64                 `protobuf:"varint,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	Checkpoint    uint64                 `protobuf:"varint,2,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Ancestor) Reset() {
+	*x = Ancestor{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Ancestor) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Ancestor) ProtoMessage() {}
+
+func (x *Ancestor) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Ancestor.ProtoReflect.Descriptor instead.
+func (*Ancestor) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *Ancestor) GetDisk() uint64 {
+	if x != nil {
+		return x.Disk
+	}
+	return 0
+}
+
+func (x *Ancestor) GetCheckpoint() uint64 {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return 0
+}
+
 // Link is an existing bucket that disks show.
 type Link struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
@@ -1461,7 +1646,7 @@ type Link struct {
 
 func (x *Link) Reset() {
 	*x = Link{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	mi := &file_engine_internal_record_record_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1473,7 +1658,7 @@ func (x *Link) String() string {
 func (*Link) ProtoMessage() {}
 
 func (x *Link) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[13]
+	mi := &file_engine_internal_record_record_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1486,7 +1671,7 @@ func (x *Link) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Link.ProtoReflect.Descriptor instead.
 func (*Link) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{13}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *Link) GetUrl() string {
@@ -1543,7 +1728,7 @@ type ObjectLock struct {
 
 func (x *ObjectLock) Reset() {
 	*x = ObjectLock{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[14]
+	mi := &file_engine_internal_record_record_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1555,7 +1740,7 @@ func (x *ObjectLock) String() string {
 func (*ObjectLock) ProtoMessage() {}
 
 func (x *ObjectLock) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[14]
+	mi := &file_engine_internal_record_record_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1568,7 +1753,7 @@ func (x *ObjectLock) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ObjectLock.ProtoReflect.Descriptor instead.
 func (*ObjectLock) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{14}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ObjectLock) GetMode() Retention {
@@ -1610,7 +1795,7 @@ type Settings struct {
 
 func (x *Settings) Reset() {
 	*x = Settings{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[15]
+	mi := &file_engine_internal_record_record_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1622,7 +1807,7 @@ func (x *Settings) String() string {
 func (*Settings) ProtoMessage() {}
 
 func (x *Settings) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[15]
+	mi := &file_engine_internal_record_record_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1635,7 +1820,7 @@ func (x *Settings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Settings.ProtoReflect.Descriptor instead.
 func (*Settings) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{15}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *Settings) GetMaxDisks() int64 {
@@ -1686,7 +1871,7 @@ type Bucket struct {
 
 func (x *Bucket) Reset() {
 	*x = Bucket{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[16]
+	mi := &file_engine_internal_record_record_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1698,7 +1883,7 @@ func (x *Bucket) String() string {
 func (*Bucket) ProtoMessage() {}
 
 func (x *Bucket) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[16]
+	mi := &file_engine_internal_record_record_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1711,7 +1896,7 @@ func (x *Bucket) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Bucket.ProtoReflect.Descriptor instead.
 func (*Bucket) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{16}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *Bucket) GetUrl() string {
@@ -1760,7 +1945,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[17]
+	mi := &file_engine_internal_record_record_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1772,7 +1957,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[17]
+	mi := &file_engine_internal_record_record_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1785,7 +1970,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{17}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *Token) GetHash() []byte {
@@ -1845,7 +2030,7 @@ type Totals struct {
 
 func (x *Totals) Reset() {
 	*x = Totals{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[18]
+	mi := &file_engine_internal_record_record_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1857,7 +2042,7 @@ func (x *Totals) String() string {
 func (*Totals) ProtoMessage() {}
 
 func (x *Totals) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[18]
+	mi := &file_engine_internal_record_record_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1870,7 +2055,7 @@ func (x *Totals) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Totals.ProtoReflect.Descriptor instead.
 func (*Totals) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{18}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *Totals) GetNextInode() uint64 {
@@ -1915,7 +2100,7 @@ type Range struct {
 
 func (x *Range) Reset() {
 	*x = Range{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[19]
+	mi := &file_engine_internal_record_record_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1927,7 +2112,7 @@ func (x *Range) String() string {
 func (*Range) ProtoMessage() {}
 
 func (x *Range) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[19]
+	mi := &file_engine_internal_record_record_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1940,7 +2125,7 @@ func (x *Range) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Range.ProtoReflect.Descriptor instead.
 func (*Range) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{19}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *Range) GetEpoch() uint64 {
@@ -1982,7 +2167,7 @@ type Addr struct {
 
 func (x *Addr) Reset() {
 	*x = Addr{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[20]
+	mi := &file_engine_internal_record_record_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1994,7 +2179,7 @@ func (x *Addr) String() string {
 func (*Addr) ProtoMessage() {}
 
 func (x *Addr) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[20]
+	mi := &file_engine_internal_record_record_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2007,7 +2192,7 @@ func (x *Addr) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Addr.ProtoReflect.Descriptor instead.
 func (*Addr) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{20}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *Addr) GetEpoch() uint64 {
@@ -2036,7 +2221,7 @@ type Position struct {
 
 func (x *Position) Reset() {
 	*x = Position{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[21]
+	mi := &file_engine_internal_record_record_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2048,7 +2233,7 @@ func (x *Position) String() string {
 func (*Position) ProtoMessage() {}
 
 func (x *Position) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[21]
+	mi := &file_engine_internal_record_record_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2061,7 +2246,7 @@ func (x *Position) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Position.ProtoReflect.Descriptor instead.
 func (*Position) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{21}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *Position) GetEpoch() uint64 {
@@ -2098,14 +2283,17 @@ type State struct {
 	Deferred [][]byte `protobuf:"bytes,6,rep,name=deferred,proto3" json:"deferred,omitempty"`
 	Leases   *Leases  `protobuf:"bytes,7,opt,name=leases,proto3" json:"leases,omitempty"`
 	// For a tenant, oldest first.
-	Receipts      []*Receipt `protobuf:"bytes,8,rep,name=receipts,proto3" json:"receipts,omitempty"`
+	Receipts []*Receipt `protobuf:"bytes,8,rep,name=receipts,proto3" json:"receipts,omitempty"`
+	Resume   *Resume    `protobuf:"bytes,9,opt,name=resume,proto3" json:"resume,omitempty"`
+	// For a disk, it may differ from its entry's parent.
+	Edited        bool `protobuf:"varint,10,opt,name=edited,proto3" json:"edited,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *State) Reset() {
 	*x = State{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[22]
+	mi := &file_engine_internal_record_record_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2117,7 +2305,7 @@ func (x *State) String() string {
 func (*State) ProtoMessage() {}
 
 func (x *State) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[22]
+	mi := &file_engine_internal_record_record_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2130,7 +2318,7 @@ func (x *State) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use State.ProtoReflect.Descriptor instead.
 func (*State) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{22}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *State) GetVersion() uint32 {
@@ -2189,6 +2377,20 @@ func (x *State) GetReceipts() []*Receipt {
 	return nil
 }
 
+func (x *State) GetResume() *Resume {
+	if x != nil {
+		return x.Resume
+	}
+	return nil
+}
+
+func (x *State) GetEdited() bool {
+	if x != nil {
+		return x.Edited
+	}
+	return false
+}
+
 // Commit is the payload of a journal commit record: the effect of the ops from base to position.
 type Commit struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -2208,7 +2410,7 @@ type Commit struct {
 
 func (x *Commit) Reset() {
 	*x = Commit{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[23]
+	mi := &file_engine_internal_record_record_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2220,7 +2422,7 @@ func (x *Commit) String() string {
 func (*Commit) ProtoMessage() {}
 
 func (x *Commit) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[23]
+	mi := &file_engine_internal_record_record_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2233,7 +2435,7 @@ func (x *Commit) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Commit.ProtoReflect.Descriptor instead.
 func (*Commit) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{23}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *Commit) GetVersion() uint32 {
@@ -2309,7 +2511,7 @@ type Applied struct {
 
 func (x *Applied) Reset() {
 	*x = Applied{}
-	mi := &file_engine_internal_record_record_proto_msgTypes[24]
+	mi := &file_engine_internal_record_record_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2321,7 +2523,7 @@ func (x *Applied) String() string {
 func (*Applied) ProtoMessage() {}
 
 func (x *Applied) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_record_proto_msgTypes[24]
+	mi := &file_engine_internal_record_record_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2334,7 +2536,7 @@ func (x *Applied) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Applied.ProtoReflect.Descriptor instead.
 func (*Applied) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{24}
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *Applied) GetVersion() uint32 {
@@ -2379,11 +2581,63 @@ func (x *Applied) GetUncounted() *Addr {
 	return nil
 }
 
+type Entry_Label struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Key           string                 `protobuf:"bytes,1,opt,name=key,proto3" json:"key,omitempty"`
+	Value         string                 `protobuf:"bytes,2,opt,name=value,proto3" json:"value,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Entry_Label) Reset() {
+	*x = Entry_Label{}
+	mi := &file_engine_internal_record_record_proto_msgTypes[27]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Entry_Label) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Entry_Label) ProtoMessage() {}
+
+func (x *Entry_Label) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_record_proto_msgTypes[27]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Entry_Label.ProtoReflect.Descriptor instead.
+func (*Entry_Label) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_record_proto_rawDescGZIP(), []int{12, 0}
+}
+
+func (x *Entry_Label) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
+}
+
+func (x *Entry_Label) GetValue() string {
+	if x != nil {
+		return x.Value
+	}
+	return ""
+}
+
 var File_engine_internal_record_record_proto protoreflect.FileDescriptor
 
 const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\n" +
-	"#engine/internal/record/record.proto\x12\x0ecoppice.record\"\xa9\x02\n" +
+	"#engine/internal/record/record.proto\x12\x0ecoppice.record\x1a#engine/internal/record/resume.proto\"\xdf\x02\n" +
 	"\x02Op\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12'\n" +
 	"\x04puts\x18\x02 \x03(\v2\x13.coppice.record.PutR\x04puts\x12\x18\n" +
@@ -2391,16 +2645,18 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x04edit\x18\x04 \x01(\v2\x14.coppice.record.EditR\x04edit\x123\n" +
 	"\x06leases\x18\x05 \x01(\v2\x1b.coppice.record.LeaseChangeR\x06leases\x124\n" +
 	"\brollback\x18\x06 \x01(\v2\x18.coppice.record.RollbackR\brollback\x121\n" +
-	"\areceipt\x18\a \x01(\v2\x17.coppice.record.ReceiptR\areceipt\"K\n" +
+	"\areceipt\x18\a \x01(\v2\x17.coppice.record.ReceiptR\areceipt\x124\n" +
+	"\x06resume\x18\b \x01(\v2\x1c.coppice.record.ResumeChangeR\x06resume\"K\n" +
 	"\x03Put\x12+\n" +
 	"\x05entry\x18\x01 \x01(\v2\x15.coppice.record.EntryR\x05entry\x12\x17\n" +
-	"\acopy_of\x18\x02 \x01(\x04R\x06copyOf\"\xa2\x01\n" +
+	"\acopy_of\x18\x02 \x01(\x04R\x06copyOf\"\xbf\x01\n" +
 	"\x04Edit\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\x04R\x04disk\x12\x14\n" +
 	"\x05batch\x18\x02 \x01(\fR\x05batch\x12.\n" +
 	"\x06totals\x18\x03 \x01(\v2\x16.coppice.record.TotalsR\x06totals\x12(\n" +
 	"\x04step\x18\x04 \x01(\v2\x14.coppice.record.StepR\x04step\x12\x16\n" +
-	"\x06upkeep\x18\x05 \x01(\bR\x06upkeep\"j\n" +
+	"\x06upkeep\x18\x05 \x01(\bR\x06upkeep\x12\x1b\n" +
+	"\tunix_nano\x18\x06 \x01(\x10R\bunixNano\"j\n" +
 	"\x04Step\x12\x14\n" +
 	"\x05lease\x18\x01 \x01(\x06R\x05lease\x12\x1a\n" +
 	"\bsequence\x18\x02 \x01(\x04R\bsequence\x12\x16\n" +
@@ -2413,13 +2669,14 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x05edits\x18\x04 \x01(\x04R\x05edits\x12\x1a\n" +
 	"\bsequence\x18\x05 \x01(\x04R\bsequence\x12,\n" +
 	"\x06recent\x18\x06 \x03(\v2\x14.coppice.record.StepR\x06recent\x12.\n" +
-	"\x05locks\x18\a \x03(\v2\x18.coppice.record.HeldLockR\x05locks\"\xb8\x01\n" +
+	"\x05locks\x18\a \x03(\v2\x18.coppice.record.HeldLockR\x05locks\"\xd2\x01\n" +
 	"\x05Terms\x12\x16\n" +
 	"\x06holder\x18\x01 \x01(\tR\x06holder\x12\x1b\n" +
 	"\tread_only\x18\x02 \x01(\bR\breadOnly\x12\x1c\n" +
 	"\texclusive\x18\x03 \x01(\bR\texclusive\x124\n" +
 	"\bstanding\x18\x04 \x01(\x0e2\x18.coppice.record.StandingR\bstanding\x12&\n" +
-	"\x0fended_unix_nano\x18\x05 \x01(\x03R\rendedUnixNano\"\xbe\x01\n" +
+	"\x0fended_unix_nano\x18\x05 \x01(\x03R\rendedUnixNano\x12\x18\n" +
+	"\amachine\x18\x06 \x01(\tR\amachine\"\xbe\x01\n" +
 	"\bHeldLock\x12\x14\n" +
 	"\x05inode\x18\x01 \x01(\x04R\x05inode\x12\x16\n" +
 	"\x06handle\x18\x02 \x01(\x04R\x06handle\x12\x14\n" +
@@ -2453,7 +2710,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x03key\x18\x02 \x01(\fR\x03key\x12\x1b\n" +
 	"\tunix_nano\x18\x03 \x01(\x03R\bunixNano\x12\x14\n" +
 	"\x05first\x18\x04 \x01(\x04R\x05first\x12\x12\n" +
-	"\x04last\x18\x05 \x01(\x04R\x04last\"\xd4\x05\n" +
+	"\x04last\x18\x05 \x01(\x04R\x04last\"\xf0\a\n" +
 	"\x05Entry\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -2480,7 +2737,25 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x13versioned_unix_nano\x18\x13 \x01(\x03R\x11versionedUnixNano\x12(\n" +
 	"\x04link\x18\x14 \x01(\v2\x14.coppice.record.LinkR\x04link\x12\x1b\n" +
 	"\tlinked_to\x18\x15 \x01(\x04R\blinkedTo\x12\x13\n" +
-	"\x05as_of\x18\x16 \x01(\x04R\x04asOf\"\xad\x01\n" +
+	"\x05as_of\x18\x16 \x01(\x04R\x04asOf\x123\n" +
+	"\x06labels\x18\x17 \x03(\v2\x1b.coppice.record.Entry.LabelR\x06labels\x12*\n" +
+	"\x11expires_unix_nano\x18\x18 \x01(\x03R\x0fexpiresUnixNano\x124\n" +
+	"\bschedule\x18\x19 \x01(\v2\x18.coppice.record.ScheduleR\bschedule\x12\x1a\n" +
+	"\bperiodic\x18\x1a \x01(\bR\bperiodic\x126\n" +
+	"\tancestors\x18\x1b \x03(\v2\x18.coppice.record.AncestorR\tancestors\x1a/\n" +
+	"\x05Label\x12\x10\n" +
+	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
+	"\x05value\x18\x02 \x01(\tR\x05value\"e\n" +
+	"\bSchedule\x12\x1f\n" +
+	"\vevery_nanos\x18\x01 \x01(\x03R\n" +
+	"everyNanos\x12\x12\n" +
+	"\x04keep\x18\x02 \x01(\x03R\x04keep\x12$\n" +
+	"\x0ekeep_for_nanos\x18\x03 \x01(\x03R\fkeepForNanos\">\n" +
+	"\bAncestor\x12\x12\n" +
+	"\x04disk\x18\x01 \x01(\x04R\x04disk\x12\x1e\n" +
+	"\n" +
+	"checkpoint\x18\x02 \x01(\x04R\n" +
+	"checkpoint\"\xad\x01\n" +
 	"\x04Link\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x12#\n" +
 	"\rrefresh_nanos\x18\x02 \x01(\x03R\frefreshNanos\x12\x1b\n" +
@@ -2529,7 +2804,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\bPosition\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x12\n" +
 	"\x04byte\x18\x02 \x01(\x03R\x04byte\x12\x10\n" +
-	"\x03ops\x18\x03 \x01(\x04R\x03ops\"\xc2\x02\n" +
+	"\x03ops\x18\x03 \x01(\x04R\x03ops\"\x8a\x03\n" +
 	"\x05State\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12+\n" +
 	"\x05entry\x18\x02 \x01(\v2\x15.coppice.record.EntryR\x05entry\x12.\n" +
@@ -2538,7 +2813,10 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x06mapped\x18\x05 \x01(\x03R\x06mapped\x12\x1a\n" +
 	"\bdeferred\x18\x06 \x03(\fR\bdeferred\x12.\n" +
 	"\x06leases\x18\a \x01(\v2\x16.coppice.record.LeasesR\x06leases\x123\n" +
-	"\breceipts\x18\b \x03(\v2\x17.coppice.record.ReceiptR\breceipts\"\xb3\x02\n" +
+	"\breceipts\x18\b \x03(\v2\x17.coppice.record.ReceiptR\breceipts\x12.\n" +
+	"\x06resume\x18\t \x01(\v2\x16.coppice.record.ResumeR\x06resume\x12\x16\n" +
+	"\x06edited\x18\n" +
+	" \x01(\bR\x06edited\"\xb3\x02\n" +
 	"\x06Commit\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12,\n" +
 	"\x04base\x18\x02 \x01(\v2\x18.coppice.record.PositionR\x04base\x124\n" +
@@ -2598,38 +2876,43 @@ func file_engine_internal_record_record_proto_rawDescGZIP() []byte {
 }
 
 var file_engine_internal_record_record_proto_enumTypes = make([]protoimpl.EnumInfo, 5)
-var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
+var file_engine_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 28)
 var file_engine_internal_record_record_proto_goTypes = []any{
-	(Standing)(0),       // 0: coppice.record.Standing
-	(Kind)(0),           // 1: coppice.record.Kind
-	(Versioning)(0),     // 2: coppice.record.Versioning
-	(Retention)(0),      // 3: coppice.record.Retention
-	(Lane)(0),           // 4: coppice.record.Lane
-	(*Op)(nil),          // 5: coppice.record.Op
-	(*Put)(nil),         // 6: coppice.record.Put
-	(*Edit)(nil),        // 7: coppice.record.Edit
-	(*Step)(nil),        // 8: coppice.record.Step
-	(*Lease)(nil),       // 9: coppice.record.Lease
-	(*Terms)(nil),       // 10: coppice.record.Terms
-	(*HeldLock)(nil),    // 11: coppice.record.HeldLock
-	(*LeaseChange)(nil), // 12: coppice.record.LeaseChange
-	(*FileLocks)(nil),   // 13: coppice.record.FileLocks
-	(*Rollback)(nil),    // 14: coppice.record.Rollback
-	(*Leases)(nil),      // 15: coppice.record.Leases
-	(*Receipt)(nil),     // 16: coppice.record.Receipt
-	(*Entry)(nil),       // 17: coppice.record.Entry
-	(*Link)(nil),        // 18: coppice.record.Link
-	(*ObjectLock)(nil),  // 19: coppice.record.ObjectLock
-	(*Settings)(nil),    // 20: coppice.record.Settings
-	(*Bucket)(nil),      // 21: coppice.record.Bucket
-	(*Token)(nil),       // 22: coppice.record.Token
-	(*Totals)(nil),      // 23: coppice.record.Totals
-	(*Range)(nil),       // 24: coppice.record.Range
-	(*Addr)(nil),        // 25: coppice.record.Addr
-	(*Position)(nil),    // 26: coppice.record.Position
-	(*State)(nil),       // 27: coppice.record.State
-	(*Commit)(nil),      // 28: coppice.record.Commit
-	(*Applied)(nil),     // 29: coppice.record.Applied
+	(Standing)(0),        // 0: coppice.record.Standing
+	(Kind)(0),            // 1: coppice.record.Kind
+	(Versioning)(0),      // 2: coppice.record.Versioning
+	(Retention)(0),       // 3: coppice.record.Retention
+	(Lane)(0),            // 4: coppice.record.Lane
+	(*Op)(nil),           // 5: coppice.record.Op
+	(*Put)(nil),          // 6: coppice.record.Put
+	(*Edit)(nil),         // 7: coppice.record.Edit
+	(*Step)(nil),         // 8: coppice.record.Step
+	(*Lease)(nil),        // 9: coppice.record.Lease
+	(*Terms)(nil),        // 10: coppice.record.Terms
+	(*HeldLock)(nil),     // 11: coppice.record.HeldLock
+	(*LeaseChange)(nil),  // 12: coppice.record.LeaseChange
+	(*FileLocks)(nil),    // 13: coppice.record.FileLocks
+	(*Rollback)(nil),     // 14: coppice.record.Rollback
+	(*Leases)(nil),       // 15: coppice.record.Leases
+	(*Receipt)(nil),      // 16: coppice.record.Receipt
+	(*Entry)(nil),        // 17: coppice.record.Entry
+	(*Schedule)(nil),     // 18: coppice.record.Schedule
+	(*Ancestor)(nil),     // 19: coppice.record.Ancestor
+	(*Link)(nil),         // 20: coppice.record.Link
+	(*ObjectLock)(nil),   // 21: coppice.record.ObjectLock
+	(*Settings)(nil),     // 22: coppice.record.Settings
+	(*Bucket)(nil),       // 23: coppice.record.Bucket
+	(*Token)(nil),        // 24: coppice.record.Token
+	(*Totals)(nil),       // 25: coppice.record.Totals
+	(*Range)(nil),        // 26: coppice.record.Range
+	(*Addr)(nil),         // 27: coppice.record.Addr
+	(*Position)(nil),     // 28: coppice.record.Position
+	(*State)(nil),        // 29: coppice.record.State
+	(*Commit)(nil),       // 30: coppice.record.Commit
+	(*Applied)(nil),      // 31: coppice.record.Applied
+	(*Entry_Label)(nil),  // 32: coppice.record.Entry.Label
+	(*ResumeChange)(nil), // 33: coppice.record.ResumeChange
+	(*Resume)(nil),       // 34: coppice.record.Resume
 }
 var file_engine_internal_record_record_proto_depIdxs = []int32{
 	6,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
@@ -2637,44 +2920,49 @@ var file_engine_internal_record_record_proto_depIdxs = []int32{
 	12, // 2: coppice.record.Op.leases:type_name -> coppice.record.LeaseChange
 	14, // 3: coppice.record.Op.rollback:type_name -> coppice.record.Rollback
 	16, // 4: coppice.record.Op.receipt:type_name -> coppice.record.Receipt
-	17, // 5: coppice.record.Put.entry:type_name -> coppice.record.Entry
-	23, // 6: coppice.record.Edit.totals:type_name -> coppice.record.Totals
-	8,  // 7: coppice.record.Edit.step:type_name -> coppice.record.Step
-	10, // 8: coppice.record.Lease.terms:type_name -> coppice.record.Terms
-	8,  // 9: coppice.record.Lease.recent:type_name -> coppice.record.Step
-	11, // 10: coppice.record.Lease.locks:type_name -> coppice.record.HeldLock
-	0,  // 11: coppice.record.Terms.standing:type_name -> coppice.record.Standing
-	9,  // 12: coppice.record.LeaseChange.puts:type_name -> coppice.record.Lease
-	8,  // 13: coppice.record.LeaseChange.step:type_name -> coppice.record.Step
-	13, // 14: coppice.record.LeaseChange.locks:type_name -> coppice.record.FileLocks
-	11, // 15: coppice.record.FileLocks.locks:type_name -> coppice.record.HeldLock
-	9,  // 16: coppice.record.Leases.leases:type_name -> coppice.record.Lease
-	14, // 17: coppice.record.Leases.rollbacks:type_name -> coppice.record.Rollback
-	1,  // 18: coppice.record.Entry.kind:type_name -> coppice.record.Kind
-	20, // 19: coppice.record.Entry.settings:type_name -> coppice.record.Settings
-	22, // 20: coppice.record.Entry.token:type_name -> coppice.record.Token
-	2,  // 21: coppice.record.Entry.versioning:type_name -> coppice.record.Versioning
-	19, // 22: coppice.record.Entry.object_lock:type_name -> coppice.record.ObjectLock
-	18, // 23: coppice.record.Entry.link:type_name -> coppice.record.Link
-	3,  // 24: coppice.record.ObjectLock.mode:type_name -> coppice.record.Retention
-	21, // 25: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
-	17, // 26: coppice.record.State.entry:type_name -> coppice.record.Entry
-	23, // 27: coppice.record.State.totals:type_name -> coppice.record.Totals
-	24, // 28: coppice.record.State.root:type_name -> coppice.record.Range
-	15, // 29: coppice.record.State.leases:type_name -> coppice.record.Leases
-	16, // 30: coppice.record.State.receipts:type_name -> coppice.record.Receipt
-	26, // 31: coppice.record.Commit.base:type_name -> coppice.record.Position
-	26, // 32: coppice.record.Commit.position:type_name -> coppice.record.Position
-	27, // 33: coppice.record.Commit.states:type_name -> coppice.record.State
-	27, // 34: coppice.record.Commit.unchanged:type_name -> coppice.record.State
-	26, // 35: coppice.record.Applied.position:type_name -> coppice.record.Position
-	26, // 36: coppice.record.Applied.end:type_name -> coppice.record.Position
-	25, // 37: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
-	38, // [38:38] is the sub-list for method output_type
-	38, // [38:38] is the sub-list for method input_type
-	38, // [38:38] is the sub-list for extension type_name
-	38, // [38:38] is the sub-list for extension extendee
-	0,  // [0:38] is the sub-list for field type_name
+	33, // 5: coppice.record.Op.resume:type_name -> coppice.record.ResumeChange
+	17, // 6: coppice.record.Put.entry:type_name -> coppice.record.Entry
+	25, // 7: coppice.record.Edit.totals:type_name -> coppice.record.Totals
+	8,  // 8: coppice.record.Edit.step:type_name -> coppice.record.Step
+	10, // 9: coppice.record.Lease.terms:type_name -> coppice.record.Terms
+	8,  // 10: coppice.record.Lease.recent:type_name -> coppice.record.Step
+	11, // 11: coppice.record.Lease.locks:type_name -> coppice.record.HeldLock
+	0,  // 12: coppice.record.Terms.standing:type_name -> coppice.record.Standing
+	9,  // 13: coppice.record.LeaseChange.puts:type_name -> coppice.record.Lease
+	8,  // 14: coppice.record.LeaseChange.step:type_name -> coppice.record.Step
+	13, // 15: coppice.record.LeaseChange.locks:type_name -> coppice.record.FileLocks
+	11, // 16: coppice.record.FileLocks.locks:type_name -> coppice.record.HeldLock
+	9,  // 17: coppice.record.Leases.leases:type_name -> coppice.record.Lease
+	14, // 18: coppice.record.Leases.rollbacks:type_name -> coppice.record.Rollback
+	1,  // 19: coppice.record.Entry.kind:type_name -> coppice.record.Kind
+	22, // 20: coppice.record.Entry.settings:type_name -> coppice.record.Settings
+	24, // 21: coppice.record.Entry.token:type_name -> coppice.record.Token
+	2,  // 22: coppice.record.Entry.versioning:type_name -> coppice.record.Versioning
+	21, // 23: coppice.record.Entry.object_lock:type_name -> coppice.record.ObjectLock
+	20, // 24: coppice.record.Entry.link:type_name -> coppice.record.Link
+	32, // 25: coppice.record.Entry.labels:type_name -> coppice.record.Entry.Label
+	18, // 26: coppice.record.Entry.schedule:type_name -> coppice.record.Schedule
+	19, // 27: coppice.record.Entry.ancestors:type_name -> coppice.record.Ancestor
+	3,  // 28: coppice.record.ObjectLock.mode:type_name -> coppice.record.Retention
+	23, // 29: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
+	17, // 30: coppice.record.State.entry:type_name -> coppice.record.Entry
+	25, // 31: coppice.record.State.totals:type_name -> coppice.record.Totals
+	26, // 32: coppice.record.State.root:type_name -> coppice.record.Range
+	15, // 33: coppice.record.State.leases:type_name -> coppice.record.Leases
+	16, // 34: coppice.record.State.receipts:type_name -> coppice.record.Receipt
+	34, // 35: coppice.record.State.resume:type_name -> coppice.record.Resume
+	28, // 36: coppice.record.Commit.base:type_name -> coppice.record.Position
+	28, // 37: coppice.record.Commit.position:type_name -> coppice.record.Position
+	29, // 38: coppice.record.Commit.states:type_name -> coppice.record.State
+	29, // 39: coppice.record.Commit.unchanged:type_name -> coppice.record.State
+	28, // 40: coppice.record.Applied.position:type_name -> coppice.record.Position
+	28, // 41: coppice.record.Applied.end:type_name -> coppice.record.Position
+	27, // 42: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
+	43, // [43:43] is the sub-list for method output_type
+	43, // [43:43] is the sub-list for method input_type
+	43, // [43:43] is the sub-list for extension type_name
+	43, // [43:43] is the sub-list for extension extendee
+	0,  // [0:43] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_record_proto_init() }
@@ -2682,13 +2970,14 @@ func file_engine_internal_record_record_proto_init() {
 	if File_engine_internal_record_record_proto != nil {
 		return
 	}
+	file_engine_internal_record_resume_proto_init()
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_record_proto_rawDesc), len(file_engine_internal_record_record_proto_rawDesc)),
 			NumEnums:      5,
-			NumMessages:   25,
+			NumMessages:   28,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -2,9 +2,9 @@ package tree
 
 import "bytes"
 
-// Diff visits, in order, each key whose item differs between two frozen trees. It skips the
+// Diff visits, in order, each key whose item differs between two frozen trees, until visit fails. It skips the
 // subtrees that they share, so it costs what changed.
-func (s *Store) Diff(a, b Ref, visit func(key []byte)) error {
+func (s *Store) Diff(a, b Ref, visit func(key []byte) error) error {
 	left, right := frontier{{ref: a, level: maxLevel + 1}}, frontier{{ref: b, level: maxLevel + 1}}
 	for len(left)+len(right) > 0 {
 		var err error
@@ -17,14 +17,14 @@ func (s *Store) Diff(a, b Ref, visit func(key []byte)) error {
 		case r.level >= 0:
 			err = right.expand(s)
 		case len(right) == 0 || len(left) > 0 && bytes.Compare(l.item.Key, r.item.Key) < 0:
-			visit(left.pop().item.Key)
+			err = visit(left.pop().item.Key)
 		case len(left) == 0 || bytes.Compare(l.item.Key, r.item.Key) > 0:
-			visit(right.pop().item.Key)
+			err = visit(right.pop().item.Key)
 		default:
 			left.pop()
 			right.pop()
 			if l.item.Data != r.item.Data || !bytes.Equal(l.item.Value, r.item.Value) {
-				visit(l.item.Key)
+				err = visit(l.item.Key)
 			}
 		}
 		if err != nil {

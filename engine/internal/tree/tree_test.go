@@ -109,7 +109,7 @@ func TestTreesAndTheirFrozenStatesMatchAMap(t *testing.T) {
 			require.True(t, maps.Equal(models[i], contents(t, &old)), "seed %d, state %d", seed, i)
 			other := rng.IntN(len(frozen))
 			var got []string
-			require.NoError(t, store.Diff(root, frozen[other], func(key []byte) { got = append(got, string(key)) }))
+			require.NoError(t, store.Diff(root, frozen[other], func(key []byte) error { got = append(got, string(key)); return nil }))
 			require.Equal(t, differing(models[i], models[other]), got)
 		}
 	}
@@ -163,7 +163,7 @@ func TestDiffReadsOnlyWhatChanged(t *testing.T) {
 	apply(t, &tree, b)
 	source.reads = 0
 	var changed []string
-	require.NoError(t, store.Diff(before, tree.Freeze(), func(key []byte) { changed = append(changed, string(key)) }))
+	require.NoError(t, store.Diff(before, tree.Freeze(), func(key []byte) error { changed = append(changed, string(key)); return nil }))
 	require.Equal(t, []string{"025000"}, changed)
 	require.LessOrEqual(t, source.reads, 3)
 }

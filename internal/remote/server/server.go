@@ -154,7 +154,8 @@ func (c *connection) hello(r request) {
 		lease, err = c.access.OpenLease(c.ctx, ref, engine.LeaseOptions{
 			ID: hello.GetLease(), Resume: hello.GetResume(),
 			OpenOptions: engine.OpenOptions{
-				Holder: hello.GetHolder(), ReadOnly: hello.GetReadOnly(), Exclusive: hello.GetExclusive(), Force: hello.GetForce(),
+				Holder: hello.GetHolder(), Machine: hello.GetMachine(),
+				ReadOnly: hello.GetReadOnly(), Exclusive: hello.GetExclusive(), Force: hello.GetForce(),
 			},
 		})
 	}

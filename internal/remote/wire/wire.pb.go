@@ -606,6 +606,7 @@ type Hello struct {
 	ReadOnly      bool                   `protobuf:"varint,5,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
 	Exclusive     bool                   `protobuf:"varint,6,opt,name=exclusive,proto3" json:"exclusive,omitempty"`
 	Force         bool                   `protobuf:"varint,7,opt,name=force,proto3" json:"force,omitempty"`
+	Machine       string                 `protobuf:"bytes,8,opt,name=machine,proto3" json:"machine,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -687,6 +688,13 @@ func (x *Hello) GetForce() bool {
 		return x.Force
 	}
 	return false
+}
+
+func (x *Hello) GetMachine() string {
+	if x != nil {
+		return x.Machine
+	}
+	return ""
 }
 
 // Welcome may come with an error, if the lease has been lost.
@@ -1590,7 +1598,7 @@ const file_internal_remote_wire_wire_proto_rawDesc = "" +
 	"\aentries\x18\v \x03(\v2\x15.coppice.remote.EntryR\aentries\x12\x14\n" +
 	"\x05names\x18\f \x03(\fR\x05names\x12\x14\n" +
 	"\x05stale\x18\r \x03(\x04R\x05stale\x12/\n" +
-	"\anotices\x18\x0e \x03(\v2\x15.coppice.remote.PlaceR\anotices\"\xb0\x01\n" +
+	"\anotices\x18\x0e \x03(\v2\x15.coppice.remote.PlaceR\anotices\"\xca\x01\n" +
 	"\x05Hello\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x14\n" +
 	"\x05lease\x18\x02 \x01(\x06R\x05lease\x12\x16\n" +
@@ -1598,7 +1606,8 @@ const file_internal_remote_wire_wire_proto_rawDesc = "" +
 	"\x06holder\x18\x04 \x01(\tR\x06holder\x12\x1b\n" +
 	"\tread_only\x18\x05 \x01(\bR\breadOnly\x12\x1c\n" +
 	"\texclusive\x18\x06 \x01(\bR\texclusive\x12\x14\n" +
-	"\x05force\x18\a \x01(\bR\x05force\"\xef\x01\n" +
+	"\x05force\x18\a \x01(\bR\x05force\x12\x18\n" +
+	"\amachine\x18\b \x01(\tR\amachine\"\xef\x01\n" +
 	"\aWelcome\x12\x1b\n" +
 	"\tread_only\x18\x01 \x01(\bR\breadOnly\x12\x18\n" +
 	"\aapplied\x18\x02 \x01(\x04R\aapplied\x12>\n" +

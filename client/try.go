@@ -1,0 +1,81 @@
+package client
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/machine"
+)
+
+// ErrTryLost means that the server ended a try by itself, or could not be told of its end. Its changes are rolled back.
+var ErrTryLost = errors.New("the try was interrupted")
+
+// Try makes work all-or-nothing on a disk: it checkpoints, runs work, and rolls back if that fails or panics, or if this
+// process or the server dies. Work must stop writing once its context ends. The command names it in the disk's report.
+func (c *Client) Try(ctx context.Context, disk, command string, work func(context.Context) error) (ended *coppicev1.Try, err error) {
+	attempt, err := c.Attempt(ctx, disk, command)
+	if err != nil {
+		return nil, err
+	}
+	defer attempt.Close()
+	result, failure := &coppicev1.EndTryRequest{Outcome: "succeeded"}, work(attempt.Context())
+	if failure != nil {
+		result.Outcome, result.Detail = "failed", strings.ToValidUTF8(failure.Error(), "?")
+	}
+	ended, err = attempt.End(context.WithoutCancel(ctx), result)
+	return ended, errors.Join(failure, err)
+}
+
+// Attempt is a try that is running.
+type Attempt struct {
+	// Begun is the try as it began.
+	Begun *coppicev1.Try
+
+	c      *Client
+	disk   string
+	alive  context.Context
+	hangUp context.CancelFunc
+}
+
+// Attempt begins a try, for a caller that needs more than Try offers. It must be closed.
+func (c *Client) Attempt(ctx context.Context, disk, command string) (*Attempt, error) {
+	held, hangUp := context.WithCancel(context.WithoutCancel(ctx))
+	defer context.AfterFunc(ctx, hangUp)()
+	request := &coppicev1.BeginTryRequest{Disk: disk, Command: strings.ToValidUTF8(command, "?"), Machine: machine.Kernel()}
+	stream, err := c.BeginTry(held, request)
+	if err == nil && !stream.Receive() {
+		err = cmp.Or(stream.Err(), ErrTryLost)
+	}
+	if err != nil {
+		hangUp()
+		return nil, err
+	}
+	alive, lose := context.WithCancelCause(ctx)
+	a := &Attempt{Begun: stream.Msg().GetTry(), c: c, disk: disk, alive: alive, hangUp: hangUp}
+	go func() {
+		stream.Receive()
+		lose(ErrTryLost)
+		_ = stream.Close() // it has said all that it will
+	}()
+	return a, nil
+}
+
+// Context ends with the caller's, or with ErrTryLost for its cause once the try is over.
+func (a *Attempt) Context() context.Context { return a.alive }
+
+// End is given a request that lacks only its disk and its id. It fails with ErrTryLost if a success has not been kept.
+func (a *Attempt) End(ctx context.Context, result *coppicev1.EndTryRequest) (*coppicev1.Try, error) {
+	result.Disk, result.Id = a.disk, a.Begun.GetId()
+	response, err := a.c.EndTry(ctx, result)
+	if ended := response.GetTry(); err == nil && ended.GetRolledBack() && result.GetOutcome() == "succeeded" {
+		return ended, fmt.Errorf("%w, and has been rolled back: %s", ErrTryLost, ended.GetDetail())
+	}
+	return response.GetTry(), err
+}
+
+// Close has the server roll back a try that has not ended.
+func (a *Attempt) Close() { a.hangUp() }

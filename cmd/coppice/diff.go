@@ -1,0 +1,149 @@
+package main
+
+import (
+	"bufio"
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"strings"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/term"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/result"
+)
+
+func (a *app) diff() *cobra.Command {
+	request := &coppicev1.DiffRequest{}
+	cmd := &cobra.Command{
+		Use:   "diff REF REF",
+		Short: "Show what changed from one state to another",
+		Long: `Lists the paths that were added, removed, modified or renamed from the first REF to the second, or for
+block disks the ranges that were written. It costs what changed, however much the disks hold.
+A path with anything unusual in it is quoted, as in C.`,
+		Example: "  coppice diff work@tests-pass work\n  coppice diff work attempt-3 --stat\n  coppice diff work@c7 work --patch | git apply",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			request.From, request.To = args[0], args[1]
+			if !a.json {
+				return a.printDiff(cmd.Context(), request)
+			}
+			var whole result.Diff
+			if err := a.streamDiff(cmd.Context(), request, func(part *coppicev1.DiffResponse) bool { whole.Add(part); return true }); err != nil {
+				return err
+			}
+			return a.print(whole, nil)
+		},
+	}
+	cmd.Flags().BoolVar(&request.Stat, "stat", false, "show how much each path changed, and the totals")
+	cmd.Flags().BoolVarP(&request.Patch, "patch", "p", false, "show the lines of text files, in git's format")
+	return a.takes(cmd, refArg, refArg)
+}
+
+// streamDiff stops early if take says to.
+func (a *app) streamDiff(ctx context.Context, request *coppicev1.DiffRequest, take func(*coppicev1.DiffResponse) bool) error {
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	stream, err := a.client.Diff(ctx, request)
+	if err != nil {
+		return err
+	}
+	for stream.Receive() && take(stream.Msg()) {
+	}
+	return stream.Err()
+}
+
+// diffPrinter writes a diff as it comes.
+type diffPrinter struct {
+	*bufio.Writer
+	*coppicev1.DiffRequest
+	terminal, blocks bool
+
+	tally              result.Tally
+	added, removed     int64
+	ranges, rangeBytes int64
+}
+
+func (a *app) printDiff(ctx context.Context, request *coppicev1.DiffRequest) error {
+	p := &diffPrinter{Writer: bufio.NewWriter(os.Stdout), DiffRequest: request, terminal: term.IsTerminal(int(os.Stdout.Fd()))}
+	err := a.streamDiff(ctx, request, p.part)
+	if err == nil && p.GetStat() && p.blocks {
+		p.printf("%s changed, in %s\n", bytesText(p.rangeBytes), count(p.ranges, "range"))
+	} else if err == nil && p.GetStat() {
+		p.printf("%s; %s added, %d removed\n", tallyText(p.tally), count(p.added, "line"), p.removed)
+	}
+	return cmp.Or(err, p.Flush())
+}
+
+func (p *diffPrinter) printf(format string, args ...any) { _, _ = fmt.Fprintf(p, format, args...) } // Flush reports it
+
+func (p *diffPrinter) part(part *coppicev1.DiffResponse) bool {
+	if p.blocks = p.blocks || part.GetKind() == string(engine.KindBlock); part.GetOldSize() != part.GetSize() {
+		p.printf("resized from %d to %d bytes\n", part.GetOldSize(), part.GetSize())
+	}
+	for _, r := range part.GetRanges() {
+		if p.ranges, p.rangeBytes = p.ranges+1, p.rangeBytes+r.GetLength(); !p.GetStat() {
+			p.printf("offset %d, length %d\n", r.GetOffset(), r.GetLength())
+		}
+	}
+	for _, c := range part.GetChanges() {
+		countChange(&p.tally, c.GetChange())
+		p.added, p.removed = p.added+int64(c.GetLinesAdded()), p.removed+int64(c.GetLinesRemoved())
+		if p.GetPatch() {
+			p.patch(c)
+		} else if p.GetStat() {
+			p.printf("%s%s\n", changeText(c), amountText(c))
+		} else {
+			p.printf("%s\n", changeText(c))
+		}
+	}
+	return p.Flush() == nil
+}
+
+func countChange(t *result.Tally, change string) {
+	switch engine.ChangeKind(change) {
+	case engine.Added:
+		t.Added++
+	case engine.Removed:
+		t.Removed++
+	case engine.Modified:
+		t.Modified++
+	case engine.Renamed:
+		t.Renamed++
+	}
+}
+
+func tallyText(t result.Tally) string {
+	var parts []string
+	for i, n := range []int64{t.Added, t.Removed, t.Modified, t.Renamed} {
+		if n > 0 {
+			parts = append(parts, fmt.Sprint(n, " ", []engine.ChangeKind{engine.Added, engine.Removed, engine.Modified, engine.Renamed}[i]))
+		}
+	}
+	return cmp.Or(strings.Join(parts, ", "), "no changes")
+}
+
+func changeText(c *coppicev1.Change) string {
+	slash := map[bool]string{true: "/"}[c.GetType() == "directory"]
+	text := quotePath(string(c.GetPath()) + slash)
+	if c.GetChange() == string(engine.Renamed) {
+		text = quotePath(string(c.GetFrom())+slash) + " -> " + text
+	}
+	// A write changes the time too, which goes without saying.
+	differs := strings.Replace(strings.Join(c.GetDiffers(), ", "), "content, mtime", "content", 1)
+	if differs != "" && (differs != "content" || c.GetChange() != string(engine.Modified)) {
+		text += " (" + differs + ")"
+	}
+	return fmt.Sprintf("%-9s %s", c.GetChange(), text)
+}
+
+func amountText(c *coppicev1.Change) string {
+	if c.GetBinary() {
+		return " | " + bytesText(c.GetOldSize()) + " -> " + bytesText(c.GetSize())
+	} else if c.GetLinesAdded()+c.GetLinesRemoved() > 0 {
+		return fmt.Sprintf(" | +%d -%d", c.GetLinesAdded(), c.GetLinesRemoved())
+	}
+	return ""
+}

@@ -1,0 +1,163 @@
+package main
+
+import (
+	"context"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/result"
+)
+
+func (a *app) log() *cobra.Command {
+	var labels []string
+	cmd := &cobra.Command{
+		Use:   "log [DISK]",
+		Short: "Draw the tree of checkpoints and branches",
+		Long: `Draws how checkpoints and disks grew from one another, oldest first: all of them, or those of DISK and
+its branches. DURABLE is "bucket" once a state is there, and "local" while only the server, or its
+cluster, has it.`,
+		Example: "  coppice log\n  coppice log work --json",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			h, err := a.history(cmd.Context(), optionalArg(args, 0), labels)
+			if err != nil {
+				return err
+			}
+			return a.print(h, h.draw)
+		},
+	}
+	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "only what has the label `KEY[=VALUE]`; repeat it to need several")
+	return a.takes(cmd, diskArg)
+}
+
+// history is checkpoints, by disk and oldest first, and the disks that they lead to.
+type history struct {
+	Checkpoints []result.Checkpoint `json:"checkpoints"`
+	Disks       []result.Disk       `json:"disks"`
+	// Branches are the checkpoints of other disks that grew from the one that was asked about.
+	Branches []result.Checkpoint `json:"branch_checkpoints"`
+}
+
+func (a *app) history(ctx context.Context, disk string, labels []string) (h history, err error) {
+	own, err := a.client.ListCheckpoints(ctx, &coppicev1.ListCheckpointsRequest{Disk: disk})
+	if err != nil {
+		return h, err
+	}
+	disks, err := a.client.ListDisks(ctx, &coppicev1.ListDisksRequest{})
+	if err != nil {
+		return h, err
+	}
+	h = history{result.List(own.GetCheckpoints(), result.CheckpointOf), result.DisksOf(disks.GetDisks()).Disks, []result.Checkpoint{}}
+	if disk != "" {
+		all, err := a.client.ListCheckpoints(ctx, &coppicev1.ListCheckpointsRequest{})
+		if err != nil {
+			return h, err
+		}
+		family := familyOf(disk, h.Disks)
+		h.Disks = slices.DeleteFunc(h.Disks, func(d result.Disk) bool { return !family[d.Name] })
+		h.Branches = slices.DeleteFunc(result.List(all.GetCheckpoints(), result.CheckpointOf), func(c result.Checkpoint) bool {
+			return c.Disk == disk || !family[c.Disk]
+		})
+	}
+	lacks := func(c result.Checkpoint) bool { return !engine.Labels(c.Labels).Match(labels...) }
+	h.Checkpoints, h.Branches = slices.DeleteFunc(h.Checkpoints, lacks), slices.DeleteFunc(h.Branches, lacks)
+	h.Disks = slices.DeleteFunc(h.Disks, func(d result.Disk) bool { return !engine.Labels(d.Labels).Match(labels...) })
+	return h, nil
+}
+
+// familyOf is a disk, its branches, and theirs.
+func familyOf(disk string, disks []result.Disk) map[string]bool {
+	family := map[string]bool{disk: true}
+	for _, d := range slices.SortedStableFunc(slices.Values(disks), func(a, b result.Disk) int { return a.Created.Compare(b.Created) }) {
+		if from, _, _ := strings.Cut(d.Origin, "@"); family[from] {
+			family[d.Name] = true
+		}
+	}
+	return family
+}
+
+// state is a line of the drawing.
+type state struct {
+	ref, disk, parent string
+	created           time.Time
+	cells             []any
+	children          []*state
+	leadsToDisk       bool // its disk's present state grew from it
+}
+
+func (h history) states() (all []*state) {
+	for _, c := range slices.Concat(h.Checkpoints, h.Branches) {
+		good := map[bool]string{true: "good", false: "-"}[c.Good]
+		all = append(all, &state{ref: c.Ref, disk: c.Disk, parent: c.Parent, created: c.Created, cells: []any{
+			humanize.Time(c.Created), good, placeText(c.InBucket), expiryText(c.Expires), orDash(strings.TrimSpace(c.Message + " " + labelsText(c.Labels))),
+		}})
+	}
+	for _, d := range h.Disks {
+		note := map[bool]string{true: "the disk, changed since", false: "the disk"}[d.Edited && d.Parent != ""]
+		all = append(all, &state{ref: d.Name, disk: d.Name, parent: d.Parent, created: d.Created, cells: []any{
+			"now", "-", placeText(d.InBucket), expiryText(d.Expires), strings.TrimSpace(note + " " + labelsText(d.Labels)),
+		}})
+	}
+	return all
+}
+
+func (h history) draw(p page) {
+	all, byRef := h.states(), map[string]*state{}
+	for _, s := range all {
+		byRef[s.ref] = s
+	}
+	for _, d := range h.Disks {
+		for s := byRef[d.Name]; s != nil && s.disk == d.Name; s = byRef[s.parent] {
+			s.leadsToDisk = true
+		}
+	}
+	slices.SortStableFunc(all, func(a, b *state) int { return a.created.Compare(b.created) })
+	var roots []*state
+	for _, s := range all {
+		if parent := byRef[s.parent]; parent != nil {
+			parent.children = append(parent.children, s)
+		} else {
+			roots = append(roots, s)
+		}
+	}
+	p.row("REF", "AGE", "GOOD", "DURABLE", "EXPIRES", "MESSAGE")
+	for _, s := range roots {
+		s.draw(p, "", "")
+	}
+}
+
+// draw keeps a disk's own line in one column, and hangs from it whatever parts from that.
+func (s *state) draw(p page, first, rest string) {
+	const deepest = 120 // bytes of indent, past which a long chain of branches stays in one column
+	for s != nil {
+		p.row(append([]any{first + "● " + s.ref}, s.cells...)...)
+		next := s.next()
+		sides := slices.DeleteFunc(s.children, func(c *state) bool { return c == next })
+		for i, side := range sides {
+			switch {
+			case len(rest) > deepest:
+				side.draw(p, rest, rest)
+			case next == nil && i == len(sides)-1:
+				side.draw(p, rest+"└─", rest+"  ")
+			default:
+				side.draw(p, rest+"├─", rest+"│ ")
+			}
+		}
+		s, first = next, rest
+	}
+}
+
+// next is the child that goes on with the same disk: toward its present state, or else the newest.
+func (s *state) next() (next *state) {
+	for _, c := range s.children {
+		if c.disk == s.disk && (next == nil || !next.leadsToDisk) {
+			next = c
+		}
+	}
+	return next
+}

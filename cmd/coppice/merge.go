@@ -1,0 +1,84 @@
+package main
+
+import (
+	"fmt"
+	"strings"
+
+	"connectrpc.com/connect"
+	"github.com/spf13/cobra"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/result"
+)
+
+func (a *app) merge() *cobra.Command {
+	request := &coppicev1.MergeRequest{}
+	var ours, theirs bool
+	cmd := &cobra.Command{
+		Use:   "merge REF DISK",
+		Short: "Give a disk what another has changed",
+		Long: `Gives DISK what REF has changed since their base, path by path, in one step that copies no data. DISK
+is checkpointed first, so this can be undone. The base is the checkpoint that the branch began from,
+or was last merged at.
+
+If both have changed a path in different ways, nothing is merged, the conflicts are listed, and the exit
+status is 1. A block disk can only fast-forward. Merging into a linked disk publishes to its bucket.`,
+		Example: "  coppice merge attempt-3 work\n  coppice merge attempt-3 work --dry-run\n  coppice merge attempt-3 work --theirs",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			switch request.Source, request.Disk = args[0], args[1]; {
+			case ours && theirs:
+				return usagef("--ours decides conflicts for DISK and --theirs for REF; pass one of them")
+			case ours:
+				request.Prefer = string(engine.Ours)
+			case theirs:
+				request.Prefer = string(engine.Theirs)
+			}
+			if err := refArg.check(request.GetBase()); err != nil && cmd.Flags().Changed("base") {
+				return usagef("--base: %w", err)
+			}
+			response, err := a.client.Merge(cmd.Context(), request)
+			if err != nil && !strings.Contains(err.Error(), "fast-forward") {
+				return advise(err, connect.CodeOutOfRange, "name one with --base")
+			} else if err != nil {
+				return err
+			} else if err := a.print(result.MergeOf(response), func(p page) { printMerge(p, request, response) }); err != nil {
+				return err
+			} else if n := len(response.GetConflicts()); n > 0 && request.GetPrefer() == "" {
+				return fmt.Errorf("%s, so nothing was merged; settle that on either side, or pass --ours or --theirs", count(n, "conflict"))
+			}
+			return nil
+		},
+	}
+	cmd.Flags().StringVar(&request.Base, "base", "", "take REF's changes since this `ref`")
+	cmd.Flags().BoolVar(&ours, "ours", false, "decide each conflict for DISK")
+	cmd.Flags().BoolVar(&theirs, "theirs", false, "decide each conflict for REF")
+	cmd.Flags().BoolVarP(&request.DryRun, "dry-run", "n", false, "show what would change, and change nothing")
+	return a.takes(cmd, refArg, diskArg)
+}
+
+func printMerge(p page, request *coppicev1.MergeRequest, r *coppicev1.MergeResponse) {
+	source, disk := request.GetSource(), request.GetDisk()
+	winner := map[string]string{string(engine.Ours): "; kept " + disk + "'s", string(engine.Theirs): "; took " + source + "'s"}[request.GetPrefer()]
+	for _, c := range r.GetConflicts() {
+		p.linef("conflict  %s (%s in %s, %s in %s%s)", quotePath(string(c.GetPath())), c.GetOurs(), disk, c.GetTheirs(), source, winner)
+	}
+	var tally result.Tally
+	for _, c := range r.GetChanges() {
+		if countChange(&tally, c.GetChange()); request.GetDryRun() {
+			p.row(changeText(c))
+		}
+	}
+	what := tallyText(tally)
+	if r.GetFastForward() {
+		what = "a fast-forward"
+	}
+	switch {
+	case r.GetSaved() != "":
+		p.linef("Merged %s into %s: %s. It was saved first as %s.", source, disk, what, r.GetSaved())
+	case r.GetMerged():
+		p.linef("%s already has all that %s has changed.", disk, source)
+	case request.GetDryRun() && (len(r.GetConflicts()) == 0 || winner != ""):
+		p.linef("Would merge %s into %s: %s.", source, disk, what)
+	}
+}

@@ -1,0 +1,134 @@
+package main
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/result"
+)
+
+// labelFlag gathers KEY=VALUE. A key alone has an empty value.
+type labelFlag map[string]string
+
+func (l labelFlag) Set(text string) error {
+	key, value, _ := strings.Cut(text, "=")
+	l[strings.TrimSpace(key)] = value
+	return engine.Labels(l).Check()
+}
+
+func (l labelFlag) String() string { return labelsText(l) }
+func (labelFlag) Type() string     { return "KEY=VALUE" }
+
+func labelsText(labels map[string]string) string {
+	return strings.Join(result.List(slices.Sorted(maps.Keys(labels)), func(key string) string {
+		return "[" + strings.TrimSuffix(key+"="+labels[key], "=") + "]"
+	}), " ")
+}
+
+func expiryText(at *time.Time) string {
+	switch {
+	case at == nil:
+		return "-"
+	case at.Before(time.Now()):
+		return "once unneeded"
+	}
+	return "in " + strings.TrimSpace(humanize.RelTime(time.Now(), at.Add(time.Until(*at)/100), "", "")) // so that 7d does not read as 6 days
+}
+
+// marks are the flags of whatever is made with labels and a time to live.
+type marks struct {
+	labels labelFlag
+	ttl    duration
+}
+
+func markFlags(cmd *cobra.Command, what string) *marks {
+	m := &marks{labels: labelFlag{}}
+	cmd.Flags().VarP(m.labels, "label", "l", "give "+what+" a label; repeat it for several")
+	cmd.Flags().Var(&m.ttl, "ttl", "remove "+what+" after this long, once nothing is using it; 0 is never")
+	return m
+}
+
+func (m *marks) encode() (map[string]string, *durationpb.Duration) {
+	if !m.ttl.given {
+		return m.labels, nil
+	}
+	return m.labels, durationpb.New(m.ttl.Duration)
+}
+
+func (a *app) set() *cobra.Command {
+	request := &coppicev1.UpdateRequest{}
+	var m *marks
+	var every, keepFor duration
+	var keep int32
+	var good bool
+	var message string
+	cmd := &cobra.Command{
+		Use:   "set REF",
+		Short: "Change labels, times to live and periodic checkpoints",
+		Long: `Changes what is said of a disk or a checkpoint, and leaves alone whatever has no flag.
+
+--checkpoint-every has the server checkpoint a disk at that interval, whenever it has changed. --keep and
+--keep-for say how many of those stay, and for how long. With neither, they expire as other automatic
+checkpoints do. A disk's last good checkpoint never expires.`,
+		Example: `  coppice set attempt-3 --label score=91 --ttl 0
+  coppice set work --checkpoint-every 5m --keep 24
+  coppice set work@c7 --good -m 'the release'`,
+		RunE: func(cmd *cobra.Command, args []string) error {
+			flags := cmd.Flags()
+			request.Ref = args[0]
+			if request.Labels, request.Ttl = m.encode(); flags.Changed("good") {
+				request.Good = &good
+			}
+			if flags.Changed("message") {
+				request.Message = new(strings.ToValidUTF8(message, "\uFFFD"))
+			}
+			if every.given {
+				request.Schedule = &coppicev1.Schedule{Every: durationpb.New(every.Duration), Keep: keep, KeepFor: durationpb.New(keepFor.Duration)}
+			} else if flags.Changed("keep") || keepFor.given {
+				return usagef("--keep and --keep-for go with --checkpoint-every")
+			}
+			if proto.Equal(request, &coppicev1.UpdateRequest{Ref: args[0]}) {
+				return usagef("say what to change, with a flag")
+			}
+			response, err := a.client.Update(cmd.Context(), request)
+			if err != nil {
+				return err
+			}
+			updated := any(result.DiskOf(response.GetDisk()))
+			if c := response.GetCheckpoint(); c != nil {
+				updated = result.CheckpointOf(c)
+			}
+			return a.print(updated, func(p page) { p.linef("Updated %s.", args[0]) })
+		},
+	}
+	m = markFlags(cmd, "it")
+	cmd.Flags().StringArrayVar(&request.RemoveLabels, "unlabel", nil, "take away the label with this `key`")
+	cmd.Flags().BoolVar(&good, "good", false, "mark a checkpoint known good; --good=false takes that back")
+	cmd.Flags().StringVarP(&message, "message", "m", "", "replace a checkpoint's note")
+	cmd.Flags().Var(&every, "checkpoint-every", "checkpoint a disk at this interval; 0 stops that")
+	cmd.Flags().Int32Var(&keep, "keep", 0, "keep the newest `N` periodic checkpoints")
+	cmd.Flags().Var(&keepFor, "keep-for", "keep each periodic checkpoint for this long")
+	return a.takes(cmd, refArg)
+}
+
+func scheduleText(s *result.Schedule) string {
+	seconds := func(n float64) *duration { return &duration{Duration: time.Duration(n * float64(time.Second))} }
+	text := fmt.Sprint("every ", seconds(s.EverySeconds))
+	if s.Keep > 0 {
+		text += fmt.Sprint(", keeping ", s.Keep)
+	}
+	if s.KeepForSeconds > 0 {
+		text += fmt.Sprint(", each for ", seconds(s.KeepForSeconds))
+	}
+	return text
+}

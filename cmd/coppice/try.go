@@ -1,0 +1,188 @@
+package main
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"os/exec"
+	"strings"
+	"time"
+
+	"al.essio.dev/pkg/shellescape"
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/result"
+	"github.com/coppicefs/coppice/internal/supervise"
+)
+
+// These are as for timeout(1), and a shell.
+const (
+	exitTimeout       = 124
+	exitCannotExecute = 126
+	exitNotFound      = 127
+	exitSignalled     = 128
+	lastSignal        = 64
+)
+
+type tryFlags struct {
+	verify  string
+	timeout duration
+}
+
+func (a *app) try() *cobra.Command {
+	var flags tryFlags
+	cmd := &cobra.Command{
+		Use:   "try DISK -- CMD...",
+		Short: "Run a command whose changes to a disk are all kept, or all undone",
+		Long: `Checkpoints a disk, runs a command, and keeps its changes if it succeeds. If it fails, gets a signal
+or times out, or if this process or the server dies, all that it started is killed and the disk is
+rolled back. What it left is kept as a checkpoint, and 'coppice status DISK' says what happened.
+
+The command has the terminal, and its exit status is passed on: 128 plus the number for a signal, and
+124 for a timeout. It runs in the current directory, and reaches the disk through a mount that you
+have made. A rollback undoes every write to the disk meanwhile, and nothing outside it.`,
+		Example: "  coppice try work -- pip install -r requirements.txt\n  coppice try work --verify 'pytest -q' --timeout 10m -- ./upgrade.sh",
+		Args: func(cmd *cobra.Command, args []string) error {
+			if len(args) < 2 || cmd.ArgsLenAtDash() != 1 {
+				return errors.New("the command is 'coppice try DISK -- CMD...', with '--' between the disk and what to run")
+			}
+			return checkDisk(args[0])
+		},
+		ValidArgsFunction: func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+			if len(args) == 0 && a.configure(cmd) == nil {
+				return completeDisk(a, cmd, typed)
+			}
+			return nil, cobra.ShellCompDirectiveDefault
+		},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if cmd.Flags().Changed("verify") && strings.TrimSpace(flags.verify) == "" {
+				return usagef("--verify is empty")
+			}
+			return a.runTry(cmd.Context(), args[0], args[1:], flags)
+		},
+	}
+	cmd.Flags().StringVar(&flags.verify, "verify", "", "a shell `command` that must then pass too, which marks the result good")
+	cmd.Flags().Var(&flags.timeout, "timeout", "give up after this long, for the command and --verify together")
+	return cmd
+}
+
+var errTimedOut = errors.New("timed out")
+
+func (a *app) runTry(ctx context.Context, disk string, command []string, flags tryFlags) error {
+	attempt, err := a.client.Attempt(ctx, disk, shellescape.QuoteCommand(command))
+	if err != nil {
+		return err
+	}
+	defer attempt.Close()
+	processes, err := supervise.Start()
+	if err != nil {
+		return err
+	}
+	defer processes.Close()
+	alive := attempt.Context()
+	if flags.timeout.Duration > 0 {
+		var cancel context.CancelFunc
+		alive, cancel = context.WithTimeoutCause(alive, flags.timeout.Duration, fmt.Errorf("%w after %v", errTimedOut, &flags.timeout))
+		defer cancel()
+	}
+
+	v := a.runStep(alive, processes, command)
+	if v.outcome == engine.TrySucceeded && flags.verify != "" {
+		if v = a.runStep(alive, processes, []string{"sh", "-c", flags.verify}); v.outcome == engine.TryFailed {
+			v.outcome = engine.TryUnverified
+		}
+		v.detail = "--verify " + shellescape.Quote(flags.verify) + ": " + v.detail
+	}
+	if v.outcome != engine.TrySucceeded {
+		if err := processes.Kill(); err != nil {
+			fmt.Fprintln(os.Stderr, "coppice:", err)
+		}
+	}
+	request := &coppicev1.EndTryRequest{Outcome: string(v.outcome), Detail: strings.ToValidUTF8(v.detail, "?"), Good: flags.verify != ""}
+	ended, err := attempt.End(ctx, request)
+	if err != nil {
+		return errors.Join(a.explainLostTry(disk, v, err), processes.Kill())
+	}
+	return a.printTry(disk, result.TryOf(ended), v.status)
+}
+
+// verdict is what became of a command.
+type verdict struct {
+	outcome engine.Outcome
+	detail  string
+	status  int
+}
+
+func (a *app) runStep(ctx context.Context, processes *supervise.Supervisor, command []string) verdict {
+	cmd := exec.Command(command[0], command[1:]...)
+	if cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr; a.json {
+		cmd.Stdout = os.Stderr
+	}
+	exit, err := processes.Run(ctx, cmd, func(cause error) bool { return errors.Is(cause, errTimedOut) })
+	switch status := exit.Status.ExitStatus(); {
+	case errors.Is(err, exec.ErrNotFound), errors.Is(err, fs.ErrNotExist):
+		return verdict{engine.TryFailed, err.Error(), exitNotFound}
+	case err != nil:
+		return verdict{engine.TryFailed, err.Error(), exitCannotExecute}
+	case errors.Is(exit.Stopped, errTimedOut):
+		return verdict{engine.TryTimedOut, exit.Stopped.Error(), exitTimeout}
+	case exit.Stopped != nil || errors.Is(context.Cause(ctx), client.ErrTryLost):
+		return verdict{engine.TryCrashed, "it lost touch with the server", exitFailure}
+	case exit.Signal != 0:
+		return verdict{engine.TrySignalled, "stopped by " + unix.SignalName(exit.Signal), exitSignalled + int(exit.Signal)}
+	case exit.Status.Signaled():
+		return verdict{engine.TrySignalled, "killed by " + unix.SignalName(exit.Status.Signal()), exitSignalled + int(exit.Status.Signal())}
+	case exitSignalled < status && status <= exitSignalled+lastSignal: // as a shell says that its child was killed
+		return verdict{engine.TrySignalled, fmt.Sprint("exit status ", status), status}
+	case status != 0:
+		return verdict{engine.TryFailed, fmt.Sprint("exit status ", status), status}
+	}
+	return verdict{engine.TrySucceeded, "exit status 0", 0}
+}
+
+// explainLostTry is for a try whose end the server has not confirmed.
+func (a *app) explainLostTry(disk string, v verdict, err error) error {
+	if errors.Is(err, client.ErrTryLost) {
+		return err
+	}
+	fate := "it is rolled back as soon as the server can"
+	if _, unsent := errors.AsType[client.DialError](err); v.outcome == engine.TrySucceeded && !unsent {
+		fate = "it is rolled back unless the server had just taken its success"
+	}
+	return exitError{fmt.Errorf("the try on %s could not be ended (%s); %s, and 'coppice status %s' will say", disk, a.explain(err), fate, disk), max(v.status, exitFailure)}
+}
+
+func (a *app) printTry(disk string, t *result.Try, status int) error {
+	if a.json {
+		if err := a.print(t, nil); err != nil {
+			return err
+		}
+	}
+	if t.RolledBack {
+		return exitError{fmt.Errorf("%s, so %s was rolled back to %s; what it left is in %s", t.Detail, disk, t.Before, t.After), max(status, exitFailure)}
+	} else if t.After != "" && !a.json {
+		fmt.Fprintf(os.Stderr, "coppice: verified, and marked good as %s\n", t.After)
+	}
+	return nil
+}
+
+// printTryRow is part of a disk's status.
+func printTryRow(p page, title string, t *result.Try) {
+	if t == nil {
+		return
+	} else if t.Outcome == "" {
+		p.row(title, t.Command+", since "+t.BeganAt.Local().Format(time.DateTime))
+		return
+	}
+	text := fmt.Sprintf("%s: %s (%s), %s", t.Command, t.Outcome, orDash(t.Detail), t.EndedAt.Local().Format(time.DateTime))
+	if p.row(title, text); t.RolledBack {
+		p.row("", "rolled back to "+cmp.Or(t.Before, "a checkpoint that is gone")+"; what it left is "+cmp.Or(t.After, "gone"))
+	}
+}

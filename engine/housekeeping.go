@@ -1,0 +1,234 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"maps"
+	"math"
+	"slices"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// This file makes periodic checkpoints, and removes what has expired.
+
+const (
+	housekeepingInterval = 250 * time.Millisecond
+	// reprieve is how soon whatever has expired, but was needed, is looked at again.
+	reprieve = 5 * time.Second
+	// expiredAtOnce bounds one op.
+	expiredAtOnce = 1024
+)
+
+// timetable is when housekeeping has something to do. Engine.mu guards it.
+type timetable struct {
+	nextExpiry int64 // no entry expires sooner
+	// scheduled holds each disk that has a schedule, and when it is next due. Zero is one interval from now.
+	scheduled map[*entry]int64
+}
+
+// note follows a new description of an entry.
+func (t *timetable) note(d *entry, was *record.Entry) {
+	info := d.info.Load()
+	if at := info.GetExpiresUnixNano(); at != 0 {
+		t.nextExpiry = min(t.nextExpiry, at)
+	}
+	if every := info.GetSchedule().GetEveryNanos(); every == 0 {
+		delete(t.scheduled, d)
+	} else if every != was.GetSchedule().GetEveryNanos() {
+		t.scheduled[d] = 0
+	}
+}
+
+func (e *Engine) keepHouseInBackground() {
+	tick := time.NewTicker(housekeepingInterval)
+	defer tick.Stop()
+	for failing := false; e.await(tick.C, nil); {
+		err := e.keepHouse(e.closing)
+		if err != nil && !failing && !isEnding(err) && e.closing.Err() == nil {
+			e.opts.Log.Warn("a periodic checkpoint, or the removal of what has expired, failed", "error", err)
+		}
+		failing = err != nil
+	}
+}
+
+func (e *Engine) keepHouse(ctx context.Context) (err error) {
+	now := e.opts.now().UnixNano()
+	for _, d := range e.dueDisks(now) {
+		err = errors.Join(err, e.checkpointPeriodically(ctx, d))
+	}
+	byTenant := map[*account][]*entry{}
+	for _, d := range e.expiredEntries(now) {
+		byTenant[d.account] = append(byTenant[d.account], d)
+	}
+	for _, expired := range byTenant {
+		for some := range slices.Chunk(expired, expiredAtOnce) {
+			err = errors.Join(err, e.removeExpired(ctx, some))
+		}
+	}
+	return err
+}
+
+// actingFor is the operator's Access to an entry's tenant.
+func (e *Engine) actingFor(d *entry) *Access {
+	tenant := d.account.tenant
+	return &Access{e: e, tenant: tenant.id(), tenantName: tenant.info.Load().GetName(), account: d.account, ended: e.closing}
+}
+
+func (e *Engine) dueDisks(now int64) (due []*entry) {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	for d, at := range e.catalog.timetable.scheduled {
+		every := d.info.Load().GetSchedule().GetEveryNanos()
+		if at == 0 { // as after a start, which must not put it off
+			at = every + cmp.Or(d.lastPeriodic(), now)
+		}
+		if at <= now {
+			if at = max(at+every, now+every/2); d.edited.Load() {
+				due = append(due, d)
+			}
+		}
+		e.catalog.timetable.scheduled[d] = at
+	}
+	slices.SortFunc(due, byID)
+	return due
+}
+
+// periodic returns a disk's periodic checkpoints, oldest first. It needs Engine.mu.
+func (d *entry) periodic() []*entry {
+	return slices.DeleteFunc(slices.SortedFunc(maps.Values(d.checkpoints), byID), func(c *entry) bool { return !c.info.Load().GetPeriodic() })
+}
+
+func (d *entry) lastPeriodic() int64 {
+	if all := d.periodic(); len(all) > 0 {
+		return all[len(all)-1].info.Load().GetCreatedUnixNano()
+	}
+	return 0
+}
+
+// checkpointPeriodically also has the oldest expire, if there are then too many.
+func (e *Engine) checkpointPeriodically(ctx context.Context, d *entry) error {
+	return e.actingFor(d).changeCatalog(ctx, mayWrite, journal.Adjusting, nil, func(c *catalogChange) error {
+		schedule := scheduleOf(d.info.Load())
+		if d.removed || schedule.Every == 0 {
+			return nil
+		}
+		info := c.automatic(d, "periodic-", "")
+		if info.Periodic = true; schedule.KeepFor > 0 {
+			info.ExpiresUnixNano = c.now + int64(schedule.KeepFor)
+		} else if schedule.Keep > 0 {
+			info.ExpiresUnixNano = 0
+		}
+		older := d.periodic()
+		for i := 0; schedule.Keep > 0 && i <= len(older)-schedule.Keep; i++ {
+			if surplus := older[i].copyInfo(); !isExpired(surplus, c.now) {
+				surplus.ExpiresUnixNano = c.now
+				c.put(surplus, 0)
+			}
+		}
+		return nil
+	})
+}
+
+func isExpired(info *record.Entry, now int64) bool {
+	return info.GetExpiresUnixNano() != 0 && info.GetExpiresUnixNano() <= now
+}
+
+// expiredEntries returns those that can go now.
+func (e *Engine) expiredEntries(now int64) (expired []*entry) {
+	e.mu.Lock()
+	t := &e.catalog.timetable
+	due := t.nextExpiry <= now
+	if due {
+		t.nextExpiry = math.MaxInt64
+	}
+	if e.mu.Unlock(); !due {
+		return nil
+	}
+
+	next := int64(math.MaxInt64)
+	e.mu.RLock()
+	for _, d := range e.catalog.byID {
+		if info := d.info.Load(); isExpired(info, now) && info.GetName() != "" {
+			expired, next = append(expired, d), min(next, now+int64(reprieve))
+		} else if info.GetExpiresUnixNano() != 0 {
+			next = min(next, info.GetExpiresUnixNano())
+		}
+	}
+	expired = slices.DeleteFunc(expired, e.catalog.needs().has)
+	e.mu.RUnlock()
+
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	t.nextExpiry = min(t.nextExpiry, next)
+	slices.SortFunc(expired, byID)
+	return expired
+}
+
+// needs knows which entries must outlast their time. It is good while Engine.mu is held.
+type needs struct {
+	*catalog
+	bases    map[uint64]bool
+	lastGood map[*entry]*entry
+}
+
+func (c *catalog) needs() *needs { return &needs{catalog: c, lastGood: map[*entry]*entry{}} }
+
+// has is true of what is in use, an image, a disk's last good checkpoint, and an automatic one that a merge may want for its base.
+func (n *needs) has(d *entry) bool {
+	info := d.info.Load()
+	disk := n.byID[info.GetDisk()]
+	if d.inUseOrShared() {
+		return true
+	} else if disk == nil {
+		return slices.ContainsFunc(slices.Collect(maps.Values(d.checkpoints)), (*entry).inUseOrShared)
+	} else if _, known := n.lastGood[disk]; !known {
+		n.lastGood[disk] = disk.lastGood()
+	}
+	return n.lastGood[disk] == d || disk.triesFrom(d) || info.GetAutomatic() && n.isBase(d)
+}
+
+func (d *entry) inUseOrShared() bool {
+	return len(d.sessions) > 0 || d.try.Load() != nil || d.info.Load().GetImage()
+}
+
+func (n *needs) isBase(d *entry) bool {
+	if n.bases == nil {
+		n.bases = map[uint64]bool{}
+		for _, disks := range n.disks {
+			for _, disk := range disks {
+				for _, a := range disk.info.Load().GetAncestors() {
+					n.bases[a.GetCheckpoint()] = true
+				}
+			}
+		}
+	}
+	return n.bases[d.id()]
+}
+
+// removeExpired is given entries of one tenant. It leaves any that Remove would refuse.
+func (e *Engine) removeExpired(ctx context.Context, expired []*entry) error {
+	a := e.actingFor(expired[0])
+	var gone []Ref
+	err := a.changeCatalog(ctx, mayWrite, journal.Freeing, nil, func(c *catalogChange) error {
+		needed := c.needs()
+		gone = nil
+		for _, d := range expired {
+			if d.removed || !isExpired(d.info.Load(), c.now) || needed.has(d) {
+				continue
+			} else if err := c.removeAll([]*entry{d}, RemoveOptions{}); err == nil {
+				gone = append(gone, c.refOf(d.id()))
+			} else if errors.Is(err, ErrCold) && d.account.home.trouble() == nil {
+				return err
+			}
+		}
+		return nil
+	})
+	for i := 0; i < len(gone) && err == nil; i++ {
+		e.opts.Log.Info("expired", "target", gone[i].String(), "tenant", a.tenantName)
+	}
+	return err
+}

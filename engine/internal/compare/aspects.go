@@ -1,0 +1,126 @@
+package compare
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+	"slices"
+	"syscall"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+)
+
+// Aspects is a set of ways in which two inodes differ. A directory's entries and time are none of them, and
+// nor are counts of links, or access and change times.
+type Aspects uint8
+
+// The aspects. Content includes a link's target and a device's number.
+const (
+	Type Aspects = 1 << iota
+	Content
+	Mode
+	Owner
+	Xattrs
+	Time
+)
+
+// Names returns one for each that is in the set.
+func (a Aspects) Names() (names []string) {
+	for i, name := range []string{"type", "content", "mode", "owner", "xattrs", "mtime"} {
+		if a&(1<<i) != 0 {
+			names = append(names, name)
+		}
+	}
+	return names
+}
+
+func when(differs bool, aspect Aspects) Aspects {
+	if differs {
+		return aspect
+	}
+	return 0
+}
+
+// aspects compares two nodes that exist.
+func (p *pair) aspects(a, b node) (Aspects, error) {
+	if p.identical(a, b) {
+		return 0, nil
+	}
+	xattrs, errX := p.sameXattrs(a, b)
+	imported, errI := p.sameImport(a, b)
+	if err := cmp.Or(errX, errI); imported || err != nil {
+		return when(!xattrs, Xattrs), err
+	}
+	a, errA := p.a.whole(a)
+	b, errB := p.b.whole(b)
+	const permissions = 0o7777
+	differs := when(a.Mode&permissions != b.Mode&permissions, Mode) | when(a.UID != b.UID || a.GID != b.GID, Owner) |
+		when(!xattrs, Xattrs) | when(!a.IsDir() && !a.Modified.Equal(b.Modified), Time)
+	if err := cmp.Or(errA, errB); err != nil || a.Type() != b.Type() {
+		return differs | Type | Content, err
+	}
+	same, err := a.Device == b.Device, error(nil)
+	switch a.Type() {
+	case syscall.S_IFREG:
+		same, err = p.sameContent(a, b)
+	case syscall.S_IFLNK:
+		same, err = p.sameValue(a, b, filesys.View.Readlink)
+	}
+	return differs | when(!same, Content), err
+}
+
+// sameImport tells, with no request, that two nodes are one object of a linked bucket.
+func (p *pair) sameImport(a, b node) (bool, error) {
+	if !p.sameView() {
+		return false, nil
+	}
+	x, errA := p.a.originOf(a)
+	y, errB := p.b.originOf(b)
+	return x.untouched() && y.untouched() && sameObject(x.known, y.known), cmp.Or(errA, errB)
+}
+
+func (p *pair) sameXattrs(a, b node) (bool, error) {
+	names, errA := get(p.a, func(v filesys.View) ([]string, error) { return v.Xattrs(a.Ino) })
+	others, errB := get(p.b, func(v filesys.View) ([]string, error) { return v.Xattrs(b.Ino) })
+	same, err := slices.Equal(names, others), cmp.Or(errA, errB)
+	for i := 0; i < len(names) && same && err == nil; i++ {
+		same, err = p.sameValue(a, b, func(v filesys.View, of ino) (filesys.Blob, error) { return v.Xattr(of, names[i]) })
+	}
+	return same, err
+}
+
+func (s *State) value(of ino, find func(filesys.View, ino) (filesys.Blob, error)) ([]byte, error) {
+	blob, err := get(s, func(v filesys.View) (filesys.Blob, error) { return find(v, of) })
+	if err != nil {
+		return nil, err
+	}
+	return blob.Read(s.Data)
+}
+
+func (p *pair) sameValue(a, b node, find func(filesys.View, ino) (filesys.Blob, error)) (bool, error) {
+	x, errA := p.a.value(a.Ino, find)
+	y, errB := p.b.value(b.Ino, find)
+	return bytes.Equal(x, y), cmp.Or(errA, errB)
+}
+
+var errDiffer = errors.New("they differ")
+
+// alike reports whether two nodes, and all that is under them, differ at most in their times.
+func (p *pair) alike(a, b node) (bool, error) {
+	err := p.requireAlike(a, b)
+	if errors.Is(err, errDiffer) {
+		return false, nil
+	}
+	return true, err
+}
+
+func (p *pair) requireAlike(a, b node) error {
+	if a.exists() != b.exists() || a.IsDir() != b.IsDir() {
+		return errDiffer
+	} else if !a.exists() {
+		return nil
+	} else if differs, err := p.aspects(a, b); err != nil || differs&^Time != 0 {
+		return cmp.Or(err, errDiffer)
+	}
+	return p.eachChild(a, b, false, p.requireAlike)
+}

@@ -1,0 +1,175 @@
+package compare
+
+import (
+	"bytes"
+	"cmp"
+	"errors"
+
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+// cursor goes through a file's extents. With no inode, it finds none.
+type cursor struct {
+	s       *State
+	file    ino
+	to      int64
+	ahead   []filesys.Extent
+	drained bool
+}
+
+// at returns what a file has from an offset up to its next edge. A hole is an extent with no data.
+func (c *cursor) at(offset int64) (_ filesys.Extent, err error) {
+	for len(c.ahead) > 0 && c.ahead[0].To <= offset {
+		c.ahead = c.ahead[1:]
+	}
+	if len(c.ahead) == 0 && !c.drained && c.file != 0 {
+		c.ahead, err = c.s.extents(c.file, offset, c.to, page)
+		c.drained = len(c.ahead) < page
+	}
+	switch {
+	case len(c.ahead) == 0:
+		return filesys.Extent{From: offset, To: c.to}, err
+	case c.ahead[0].From > offset:
+		return filesys.Extent{From: offset, To: c.ahead[0].From}, err
+	}
+	return c.ahead[0].Clip(offset, c.to), err
+}
+
+func (s *State) extents(file ino, from, to int64, limit int) ([]filesys.Extent, error) {
+	return get(s, func(v filesys.View) (extents []filesys.Extent, err error) {
+		err = v.Extents(file, from, to, func(e filesys.Extent) bool {
+			extents = append(extents, e)
+			return len(extents) < limit
+		})
+		return extents, err
+	})
+}
+
+// differing visits the parts of a span in which two files do not share their bytes.
+func (p *pair) differing(a, b ino, from, to int64, visit func(x, y filesys.Extent) error) error {
+	oneSource, err := p.sameSource(a, b)
+	left, right := cursor{s: p.a, file: a, to: to}, cursor{s: p.b, file: b, to: to}
+	for from < to && err == nil {
+		x, errA := left.at(from)
+		y, errB := right.at(from)
+		end := min(x.To, y.To)
+		x, y = x.Clip(from, end), y.Clip(from, end)
+		if from, err = end, cmp.Or(errA, errB); err == nil && (x != y || x.Remote && !oneSource) {
+			err = visit(x, y)
+		}
+	}
+	return err
+}
+
+func (p *pair) sameSource(a, b ino) (bool, error) {
+	if !p.sameLink() || a == 0 {
+		return false, nil
+	}
+	source := func(s *State, file ino) (filesys.ObjectID, error) {
+		source, err := get(s, func(v filesys.View) (*record.Source, error) { return v.Source(file) })
+		if source == nil {
+			return filesys.ObjectID{}, err
+		}
+		return s.latest(filesys.IDOf(source.GetObject()))
+	}
+	x, errA := source(p.a, a)
+	y, errB := source(p.b, b)
+	return x == y, cmp.Or(errA, errB)
+}
+
+// latest follows an object through the renames and appends that write-back has made of it.
+func (s *State) latest(id filesys.ObjectID) (filesys.ObjectID, error) {
+	for seen := map[filesys.ObjectID]bool{}; !seen[id]; {
+		var fate *record.Fate
+		if err := s.Past(func(v filesys.View) (err error) {
+			fate, err = v.Fate(id)
+			return err
+		}); err != nil || fate.GetSuccessor() == nil {
+			return id, err
+		}
+		seen[id], id = true, filesys.IDOf(fate.GetSuccessor())
+	}
+	return id, nil
+}
+
+// startOf returns the least offset at which an extent starts that ends no sooner than a given one.
+func (p *pair) startOf(file ino, end int64) (int64, error) {
+	x, errA := p.a.extents(file, end-1, end, 1)
+	y, errB := p.b.extents(file, end-1, end, 1)
+	for _, e := range append(x, y...) {
+		end = min(end, e.From)
+	}
+	return end, cmp.Or(errA, errB)
+}
+
+// sameContent reads only the bytes that two files do not share, up to the first that differs.
+func (p *pair) sameContent(a, b node) (_ bool, err error) {
+	from, to := int64(0), a.Size
+	if a.Size != b.Size {
+		return false, nil
+	} else if ends, marked := p.changed[a.Ino]; marked && a.Ino == b.Ino && p.a.Link == 0 && p.b.Link == 0 {
+		if to = min(to, ends.greatest); to > 0 {
+			from, err = p.startOf(a.Ino, ends.least)
+		}
+	}
+	if err != nil {
+		return false, err
+	}
+	const chunk = 256 << 10
+	var left, right []byte
+	err = p.differing(a.Ino, b.Ino, from, to, func(x, y filesys.Extent) error {
+		for at := x.From; at < x.To; at += chunk {
+			n := min(chunk, x.To-at)
+			if int64(len(left)) < n {
+				left, right = make([]byte, n), make([]byte, n)
+			}
+			err := cmp.Or(p.a.ReadFile(a.Ino, left[:n], at), p.b.ReadFile(b.Ino, right[:n], at))
+			if replaced := errors.Is(err, errs.ErrStale) && (x.Remote || y.Remote); replaced || err == nil && !bytes.Equal(left[:n], right[:n]) {
+				return errDiffer
+			} else if err != nil {
+				return err
+			}
+		}
+		return nil
+	})
+	if errors.Is(err, errDiffer) {
+		return false, nil
+	}
+	return true, err
+}
+
+// Ranges visits, in order, the ranges of a block disk's image that have been written or discarded between two
+// states. It reads no data.
+func (h Host) Ranges(a, b *State, image filesys.Ino, visit func(offset, length int64) error) error {
+	p := &pair{Host: h, a: a, b: b}
+	var done, from, to int64
+	finish := func() error {
+		if from == to {
+			return nil
+		}
+		return visit(from, to-from)
+	}
+	err := h.Trees.Diff(a.Root, b.Root, func(key []byte) error {
+		end, isExtent := filesys.ExtentEnd(key)
+		if !isExtent || filesys.Owner(key) != image {
+			return nil
+		}
+		start, err := p.startOf(image, end)
+		if start, done = max(start, done), end; err != nil {
+			return err
+		}
+		return p.differing(image, image, start, end, func(x, _ filesys.Extent) (err error) {
+			if x.From != to {
+				err, from = finish(), x.From
+			}
+			to = x.To
+			return err
+		})
+	})
+	if err != nil {
+		return err
+	}
+	return finish()
+}

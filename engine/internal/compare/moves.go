@@ -1,0 +1,120 @@
+package compare
+
+import (
+	"cmp"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+)
+
+// This file follows an inode from one state to another.
+
+// counterpart returns what an inode has become in another state, or what it was there, or zero.
+func (s *State) counterpart(of ino, other *State) (ino, error) {
+	there, err := s.guessCounterpart(of, other)
+	if there == 0 || there == of || err != nil {
+		return there, err
+	}
+	back, err := other.guessCounterpart(there, s)
+	if back != of {
+		return 0, err
+	}
+	return there, err
+}
+
+// guessCounterpart goes by number and birth. States that each took it from their linked bucket go by its key.
+func (s *State) guessCounterpart(of ino, other *State) (ino, error) {
+	here, errHere := s.stat(of)
+	there, errThere := other.stat(of)
+	if err := cmp.Or(errHere, errThere); err != nil {
+		return 0, err
+	} else if of == filesys.Root || there.Ino != 0 && there.Born.Equal(here.Born) && there.IsDir() == here.IsDir() {
+		return of, nil
+	} else if s.Link != other.Link {
+		return 0, nil
+	}
+	o, err := s.originOf(node{Attr: here})
+	if o.known == nil {
+		return 0, err
+	}
+	known, err := other.meet(o.known.GetObject().GetKey())
+	if !sameObject(o.known, known) {
+		return 0, err
+	}
+	there, err = other.stat(ino(known.GetInode()))
+	return there.Ino, err
+}
+
+// moves are the names that an inode has lost and gained. The first of one went to the first of the other, and so on.
+type moves struct{ lost, gained []filesys.Place }
+
+func (p *pair) movesOf(a, b ino) (m moves, err error) {
+	if m, cached := p.moved[a]; cached || a == 0 || b == 0 {
+		return m, nil
+	}
+	before, errA := p.a.places(a)
+	after, errB := p.b.places(b)
+	if err := cmp.Or(errA, errB); err != nil {
+		return m, err
+	}
+	unmatched := map[filesys.Place]bool{}
+	for _, at := range after {
+		unmatched[at] = true
+	}
+	for _, at := range before {
+		dir, err := p.a.counterpart(at.Dir, p.b)
+		if err != nil {
+			return m, err
+		} else if there := (filesys.Place{Dir: dir, Name: at.Name}); unmatched[there] {
+			delete(unmatched, there)
+		} else {
+			m.lost = append(m.lost, at)
+		}
+	}
+	for _, at := range after {
+		if unmatched[at] {
+			m.gained = append(m.gained, at)
+		}
+	}
+	if len(before)+len(after) <= 2 {
+		return m, nil
+	} else if p.moved == nil {
+		p.moved = map[ino]moves{}
+	}
+	p.moved[a] = m
+	return m, p.Spend(markBytes * int64(1+len(m.lost)+len(m.gained)))
+}
+
+// across returns the place in one list that goes with a place in the other.
+func across(at filesys.Place, these, those []filesys.Place) (filesys.Place, bool) {
+	for i := range min(len(these), len(those)) {
+		if these[i] == at {
+			return those[i], true
+		}
+	}
+	return filesys.Place{}, false
+}
+
+// movedAway reports whether a's node has another name in b.
+func (p *pair) movedAway(a node) (bool, error) {
+	if !a.exists() {
+		return false, nil
+	}
+	b, errB := p.a.counterpart(a.Ino, p.b)
+	m, err := p.movesOf(a.Ino, b)
+	_, moved := across(a.Place, m.lost, m.gained)
+	return moved, cmp.Or(errB, err)
+}
+
+// movedFrom returns what b's node was in a, if it had another name there.
+func (p *pair) movedFrom(b node) (node, error) {
+	if !b.exists() {
+		return node{}, nil
+	}
+	a, errA := p.b.counterpart(b.Ino, p.a)
+	m, err := p.movesOf(a, b.Ino)
+	from, moved := across(b.Place, m.gained, m.lost)
+	if err = cmp.Or(errA, err); !moved || err != nil {
+		return node{}, err
+	}
+	return p.a.at(from)
+}

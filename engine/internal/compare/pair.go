@@ -1,0 +1,171 @@
+package compare
+
+import (
+	"cmp"
+	"maps"
+	"slices"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+)
+
+// pair is two states, and what is known of where they differ.
+type pair struct {
+	Host
+	a, b *State
+
+	// These are nil until mark has run. They are only of inodes that both trees have.
+	changed map[ino]extentEnds
+	leads   map[ino]map[string]struct{} // the names in a directory that differ, or lead to something that does
+
+	moved map[ino]moves // by a's inode, for files with several names
+}
+
+// extentEnds are the least and the greatest end of the extents that differ, or zero.
+type extentEnds struct{ least, greatest int64 }
+
+func (p *pair) mark() error {
+	if p.changed != nil {
+		return nil
+	}
+	p.changed, p.leads = map[ino]extentEnds{}, map[ino]map[string]struct{}{}
+	a, b := p.frozen(p.a.Root), p.frozen(p.b.Root)
+	var owner ino
+	var shared bool
+	return p.Trees.Diff(p.a.Root, p.b.Root, func(key []byte) (err error) {
+		if next := filesys.Owner(key); next != owner {
+			owner = next
+			inA, errA := a.Has(owner)
+			inB, errB := b.Has(owner)
+			if shared, err = inA && inB, cmp.Or(errA, errB); shared && err == nil {
+				err = p.markWayTo(b, owner)
+			} else if err == nil {
+				err = p.Spend(0) // which ends a call that has been given up
+			}
+		}
+		if name, isName := filesys.Name(key); !shared || err != nil {
+			return err
+		} else if isName {
+			return p.markName(filesys.Place{Dir: owner, Name: name})
+		}
+		ends := p.changed[owner]
+		if end, isExtent := filesys.ExtentEnd(key); isExtent {
+			ends = extentEnds{cmp.Or(ends.least, end), end}
+		}
+		p.changed[owner] = ends
+		return nil
+	})
+}
+
+func (p *pair) markName(at filesys.Place) error {
+	if p.leads[at.Dir] == nil {
+		p.leads[at.Dir] = map[string]struct{}{}
+	}
+	p.leads[at.Dir][at.Name] = struct{}{}
+	return p.Spend(markBytes + int64(len(at.Name)))
+}
+
+// markWayTo stops at a directory that has a mark, since the way to that is marked already.
+func (p *pair) markWayTo(b filesys.View, changed ino) error {
+	places, err := b.Places(changed)
+	for i := 0; i < len(places) && err == nil; i++ {
+		reached := p.leads[places[i].Dir] != nil
+		if err = p.markName(places[i]); err == nil && !reached {
+			err = p.markWayTo(b, places[i].Dir)
+		}
+	}
+	return err
+}
+
+// identical is true only if the marks show that two nodes are one inode, which has not changed.
+func (p *pair) identical(a, b node) bool {
+	_, changed := p.changed[a.Ino]
+	return p.changed != nil && a.Ino == b.Ino && !changed
+}
+
+func (p *pair) sameLink() bool { return p.a.Link != 0 && p.a.Link == p.b.Link }
+
+// sameView is true if neither state can have changed what the other finds in their bucket.
+func (p *pair) sameView() bool { return p.sameLink() && p.a.AsOf != 0 && p.a.AsOf == p.b.AsOf }
+
+// eachName visits, in order, the names under two nodes that may differ. Either may be nothing, or no directory.
+func (p *pair) eachName(a, b node, visit func(name string) error) error {
+	return p.inOrder(func(add func(string) error) error { return p.candidates(a, b, add) }, visit)
+}
+
+// eachChild is eachName, with what each side has there. With all, it leaves out none for being the same.
+func (p *pair) eachChild(a, b node, all bool, visit func(a, b node) error) error {
+	both := func(name string) error {
+		x, errA := p.a.child(a, name)
+		y, errB := p.b.child(b, name)
+		if err := cmp.Or(errA, errB); err != nil {
+			return err
+		}
+		return visit(x, y)
+	}
+	if !all {
+		return p.eachName(a, b, both)
+	}
+	return p.inOrder(func(add func(string) error) error { return p.listBoth(a, b, true, add) }, both)
+}
+
+func (p *pair) inOrder(gather func(add func(string) error) error, visit func(name string) error) error {
+	names := map[string]struct{}{}
+	add := func(name string) error {
+		if _, has := names[name]; has {
+			return nil
+		}
+		names[name] = struct{}{}
+		return p.Spend(markBytes)
+	}
+	err := gather(add)
+	for _, name := range slices.Sorted(maps.Keys(names)) {
+		if err == nil {
+			err = visit(name)
+		}
+	}
+	return cmp.Or(err, p.Spend(-markBytes*int64(len(names))))
+}
+
+func (p *pair) candidates(a, b node, add func(string) error) error {
+	if !a.IsDir() || !b.IsDir() {
+		return p.listBoth(a, b, true, add)
+	} else if err := p.mark(); err != nil || p.identical(a, b) && p.leads[a.Ino] == nil {
+		return err
+	}
+	x, errA := p.a.originOf(a)
+	y, errB := p.b.originOf(b)
+	folder, lazyA := x.folder()
+	other, lazyB := y.folder()
+	switch oneFolder := lazyA && lazyB && p.sameLink() && folder == other; {
+	case errA != nil || errB != nil:
+		return cmp.Or(errA, errB)
+	case a.Ino == b.Ino && (p.identical(a, b) || p.wasWhole(p.a, a) && p.wasWhole(p.b, b)):
+		for name := range p.leads[a.Ino] {
+			if err := add(name); err != nil {
+				return err
+			}
+		}
+		return nil
+	case oneFolder && x.unentered() && y.unentered():
+		return nil
+	case oneFolder && p.sameView(): // a name that neither has met is the same in both
+		return cmp.Or(p.listBoth(a, b, false, add), p.a.listMet(folder, add), p.b.listMet(folder, add))
+	}
+	return p.listBoth(a, b, true, add)
+}
+
+func (p *pair) listBoth(a, b node, all bool, add func(string) error) error {
+	if err := p.a.list(a, all, add); err != nil {
+		return err
+	}
+	return p.b.list(b, all, add)
+}
+
+// wasWhole reports whether a directory had all of its names when the marks' tree was frozen.
+func (p *pair) wasWhole(s *State, dir node) bool {
+	if s.Link == 0 {
+		return true
+	}
+	source, err := p.frozen(s.Root).Source(dir.Ino)
+	return err == nil && (source == nil || source.GetListed())
+}

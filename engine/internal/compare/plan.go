@@ -1,0 +1,119 @@
+package compare
+
+import (
+	"cmp"
+	"errors"
+	"maps"
+	"slices"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+// Plan is a merge that has been worked out, with no lock held.
+type Plan struct {
+	Host
+	// Both are in order of path.
+	Changes   []Change
+	Conflicts []Conflict
+
+	detached map[filesys.Place]ino // the names that go, before any step
+	steps    []step
+
+	// What it went by in our tree: names, and inodes, each with all that is under it if it is marked true.
+	began     tree.Ref
+	consulted map[filesys.Place]bool
+	held      map[ino]bool
+}
+
+// step gives an inode a name if it has a folder, and a pattern if it differs. An inode that is zero is made.
+type step struct {
+	in    *folder
+	name  string
+	inode *ino
+
+	differs Aspects
+	ours    filesys.Attr
+	theirs  ino
+	pattern *filesys.Pattern
+}
+
+// ErrOvertaken means that our tree has changed where the plan went by it.
+var ErrOvertaken = errors.New("the disk changed during the merge")
+
+// Check fails with ErrOvertaken unless the plan holds for our tree as it now is. It costs what has changed since.
+func (p *Plan) Check(now tree.Ref) error {
+	v := p.frozen(now)
+	var last ino
+	return p.Trees.Diff(p.began, now, func(key []byte) error {
+		owner := filesys.Owner(key)
+		if name, isName := filesys.Name(key); isName && p.consulted[filesys.Place{Dir: owner, Name: name}] {
+			return ErrOvertaken
+		} else if _, held := p.held[owner]; held {
+			return ErrOvertaken
+		} else if owner == last {
+			return nil
+		}
+		last = owner
+		return p.checkAbove(v, owner)
+	})
+}
+
+func (p *Plan) checkAbove(v filesys.View, changed ino) error {
+	places, err := v.Places(changed)
+	for _, at := range places {
+		if p.held[at.Dir] {
+			return ErrOvertaken
+		}
+		err = cmp.Or(err, p.checkAbove(v, at.Dir))
+	}
+	return err
+}
+
+// Apply carries the plan out, in operations that each see what those before it did. It returns the inodes
+// that are gone, or whose bytes have changed. After a failure it can be applied to a fresh copy of the tree.
+func (p *Plan) Apply(run func(func(*filesys.Txn) error) error) (replaced []filesys.Ino, err error) {
+	names := slices.SortedFunc(maps.Keys(p.detached), func(a, b filesys.Place) int { return cmp.Or(cmp.Compare(a.Dir, b.Dir), cmp.Compare(a.Name, b.Name)) })
+	for _, at := range names {
+		if err := run(func(t *filesys.Txn) error { return t.Detach(at) }); err != nil {
+			return nil, err
+		}
+	}
+	for _, s := range p.steps {
+		if err := s.apply(run); err != nil {
+			return nil, err
+		} else if s.ours.Ino != 0 && s.differs&Content != 0 {
+			replaced = append(replaced, s.ours.Ino)
+		}
+	}
+	for _, nameless := range slices.Compact(slices.Sorted(maps.Values(p.detached))) {
+		if err := run(func(t *filesys.Txn) error {
+			gone, err := t.Discard(nameless)
+			if gone {
+				replaced = append(replaced, nameless)
+			}
+			return err
+		}); err != nil {
+			return nil, err
+		}
+	}
+	return replaced, nil
+}
+
+func (s step) apply(run func(func(*filesys.Txn) error) error) error {
+	if s.pattern != nil && s.ours.Ino == 0 {
+		return run(func(t *filesys.Txn) (err error) {
+			*s.inode, err = t.MakeLike(filesys.Place{Dir: s.in.ino, Name: s.name}, *s.pattern)
+			return err
+		})
+	}
+	return run(func(t *filesys.Txn) (err error) {
+		if s.in != nil {
+			err = t.Attach(*s.inode, filesys.Place{Dir: s.in.ino, Name: s.name})
+		}
+		if s.pattern != nil && err == nil {
+			err = t.Imitate(*s.inode, *s.pattern)
+		}
+		return err
+	})
+}

@@ -1,0 +1,316 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"io"
+	"slices"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppicefs/coppice/engine/internal/compare"
+	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+)
+
+// A merge is planned with no lock held, since that may read data and wait for buckets. Then one op checkpoints
+// the disk and makes every edit, if nothing that the plan went by has changed. Otherwise it is planned again.
+
+type (
+	// Side is one of the two in a merge.
+	Side = compare.Side
+	// MergeConflict is a Path that both sides have changed, and what Ours and Theirs each did to it.
+	MergeConflict = compare.Conflict
+)
+
+// Ours is the disk that is merged into, and Theirs is the source.
+const (
+	Ours   = compare.Ours
+	Theirs = compare.Theirs
+)
+
+// mergeTries bounds how often writers may overtake one merge.
+const mergeTries = 5
+
+// MergeOptions adjust Merge.
+type MergeOptions struct {
+	// Base defaults to the newest checkpoint that both sides have, by a branch or a merge.
+	Base Ref
+	// Prefer decides every conflict.
+	Prefer Side
+	// DryRun changes nothing.
+	DryRun bool
+}
+
+// Merge is the outcome of a merge.
+type Merge struct {
+	// Merged is set if it was carried out, or if there was nothing to do.
+	Merged bool
+	// Base is zero if the caller may not see it.
+	Base Ref
+	// Saved is the checkpoint of the disk from just before, if it was changed.
+	Saved Ref
+	// Changes are what it does to the disk, or would do. Both are in order of path.
+	Changes   []PathChange
+	Conflicts []MergeConflict
+	// FastForward is set, with no Changes, if the disk takes all of the source's state.
+	FastForward bool
+}
+
+// Merge gives a disk what another state has changed since their base, in one step that shares the data. If there are
+// conflicts and no side is preferred, it changes nothing and returns them with no error. A block disk only fast-forwards.
+// Files that are open for writing, and that it replaces, fail with ErrStale.
+func (a *Access) Merge(ctx context.Context, source Ref, disk string, opts MergeOptions) (done Merge, err error) {
+	m := &merging{a: a, opts: opts, from: source, into: Ref{Disk: disk}}
+	defer func() {
+		if done.Saved != (Ref{}) {
+			a.audit(&err, "merge", disk, "source", source.String())
+		} else {
+			a.auditRead(&err, "merge", disk)
+		}
+	}()
+	if err := m.find(ctx); err != nil {
+		return done, err
+	}
+	for range mergeTries {
+		if done, err = m.attempt(ctx); !errors.Is(err, compare.ErrOvertaken) {
+			return done, err
+		}
+	}
+	return Merge{}, errs.New(ErrBusy, "%s is being written at the very paths that the merge goes by, so nothing was merged; stop that first", disk)
+}
+
+type merging struct {
+	a                  *Access
+	opts               MergeOptions
+	from, into         Ref
+	source, disk, base *entry
+}
+
+func (m *merging) find(ctx context.Context) (err error) {
+	a, want := m.a, mayWrite
+	if p := m.opts.Prefer; p != "" && p != Ours && p != Theirs {
+		return errs.New(ErrInvalid, "%.40q is not a side: use %q or %q", p, Ours, Theirs)
+	} else if m.opts.DryRun {
+		want = mayRead
+	}
+	a.e.mu.RLock()
+	defer a.e.mu.RUnlock()
+	if m.source, err = a.find(ctx, m.from, want); err != nil {
+		return err
+	} else if m.disk, err = a.find(ctx, m.into, want); err != nil {
+		return err
+	} else if m.source == m.disk {
+		return errs.New(ErrInvalid, "%s cannot be merged into itself", m.into)
+	} else if m.disk.linkIsReadOnly() && !m.opts.DryRun {
+		return errs.New(ErrReadOnly, "%s may not write its linked bucket", m.into)
+	} else if err := requireOneKind(m.from, m.into, m.source, m.disk); err != nil || m.opts.Base == (Ref{}) {
+		return err
+	} else if m.base, err = a.find(ctx, m.opts.Base, mayRead); err != nil {
+		return err
+	}
+	return requireOneKind(m.opts.Base, m.into, m.base, m.disk)
+}
+
+// mergeStates are the three of one attempt.
+type mergeStates struct {
+	*comparison
+	base, ours, theirs lent
+}
+
+func (m *merging) attempt(ctx context.Context) (done Merge, err error) {
+	var s mergeStates
+	if s.comparison, err = m.a.e.beginComparison(ctx); err != nil {
+		return done, err
+	}
+	defer s.end()
+	if s.ours, err = s.lend(m.disk, !m.disk.isBlock()); err != nil {
+		return done, err
+	} else if s.theirs, err = s.pin(m.source); err != nil {
+		return done, err
+	}
+	base, err := m.findBase(&done)
+	if err != nil {
+		return done, err
+	} else if s.base, err = s.pin(base); err != nil {
+		return done, err
+	} else if m.disk.isBlock() {
+		return done, m.mergeBlocks(s, &done)
+	}
+	err = m.mergeFiles(s, &done)
+	if errors.Is(err, ErrTooLarge) && m.mayFastForward(s, base) {
+		done.Changes, done.Conflicts = nil, nil
+		err = m.fastForward(s, &done)
+	}
+	return done, err
+}
+
+func (m *merging) findBase(done *Merge) (base *entry, err error) {
+	m.a.e.mu.RLock()
+	defer m.a.e.mu.RUnlock()
+	if base = m.base; base == nil {
+		if base, err = m.a.e.catalog.mergeBase(m.source, m.disk); err != nil {
+			return nil, err
+		}
+	}
+	done.Base = m.a.refOf(base.id())
+	return base, nil
+}
+
+func (m *merging) mergeFiles(s mergeStates, done *Merge) error {
+	e, d := m.a.e, m.disk
+	plan, err := s.Plan(compare.Merge{
+		Base: s.base.State, Ours: s.ours.State, Theirs: s.theirs.State, Prefer: m.opts.Prefer, DryRun: m.opts.DryRun, IsOpen: d.isOpen,
+	})
+	if err != nil {
+		return m.unlessOvertaken(s, err)
+	}
+	for _, c := range plan.Changes {
+		done.Changes = append(done.Changes, describeChange(c))
+	}
+	done.Conflicts = plan.Conflicts
+	if nothing := len(plan.Changes)+len(plan.Conflicts) == 0; nothing || m.opts.DryRun || len(plan.Conflicts) > 0 && m.opts.Prefer == "" {
+		done.Merged = nothing && !m.opts.DryRun
+		return cmp.Or(s.checkPlan(d, plan), e.confirm())
+	}
+	source, err := m.keepSource(s)
+	if err != nil {
+		return err
+	}
+	var edits mergeEdits
+	prepare := func() (err error) {
+		edits, err = e.rehearse(d, plan)
+		return err
+	}
+	err = m.a.changeCatalogAfter(s.ctx, mayWrite, journal.Ordinary, d, prepare, func(c *catalogChange) error {
+		saved, _, err := m.begin(c, s, source)
+		if err != nil {
+			return err
+		} else if len(edits.batch) > 0 {
+			c.op.Edit = &record.Edit{Disk: d.id(), Batch: edits.batch, Totals: encodeTotals(edits.totals), UnixNano: c.now}
+		}
+		c.after = func() {
+			done.Merged, done.Saved = true, c.refOf(saved.GetId())
+			d.afterMerge(&edits)
+		}
+		c.markChanged(d.id()) // even if the rest fails, a commit must take what Prepare copied
+		return d.tree.Prepare(edits.batch)
+	})
+	if err != nil {
+		return err
+	}
+	return edits.tellCaches(d)
+}
+
+// unlessOvertaken is for a plan that failed. It read the disk as that changed, which may be why.
+func (m *merging) unlessOvertaken(s mergeStates, err error) error {
+	vanished := errors.Is(err, ErrStale) || errors.Is(err, ErrNotFound) || errors.Is(err, ErrNotDir) || errors.Is(err, io.EOF)
+	if now, failure := s.lend(m.disk, true); vanished && failure == nil && !now.Root.Same(s.ours.Root) {
+		return compare.ErrOvertaken
+	}
+	return err
+}
+
+func (s mergeStates) checkPlan(d *entry, plan *compare.Plan) error {
+	now, err := s.lend(d, true)
+	if err != nil {
+		return err
+	}
+	return plan.Check(now.Root)
+}
+
+// keepSource returns a checkpoint of the very state that is being merged, which is the next merge's base. If the source
+// has moved on since it was pinned, the next attempt is of that checkpoint.
+func (m *merging) keepSource(s mergeStates) (*entry, error) {
+	d, same := m.source, true
+	if s.theirs.info.GetDisk() != 0 {
+		return d, nil
+	}
+	err := m.a.changeCatalog(withoutReceipt(s.ctx), mayWrite, journal.Ordinary, d, func(c *catalogChange) error {
+		id := c.automaticUnlessSame(d, "merged-", "merged into "+m.into.Disk).GetId()
+		same = d.tree.Freeze().Same(s.theirs.Root)
+		c.after = func() { m.source = c.byID[id] }
+		return nil
+	})
+	if err == nil && !same {
+		return nil, compare.ErrOvertaken
+	}
+	return m.source, err
+}
+
+// begin adds what the op of every merge has: a checkpoint of the disk, and the disk with its new ancestors.
+func (m *merging) begin(c *catalogChange, s mergeStates, source *entry) (saved, info *record.Entry, err error) {
+	d := m.disk
+	if !slices.EqualFunc(s.ours.info.GetAncestors(), d.info.Load().GetAncestors(), func(a, b *record.Ancestor) bool { return proto.Equal(a, b) }) {
+		return nil, nil, compare.ErrOvertaken // by another merge, or a rollback
+	} else if err := d.admitGuest(); err != nil {
+		return nil, nil, err
+	}
+	saved = c.automatic(d, "before-merge-", "before the merge of "+m.from.String())
+	info = d.copyInfo()
+	info.Parent, info.Ancestors = saved.GetId(), c.mergedAncestors(info, source.info.Load())
+	c.put(info, 0)
+	return saved, info, nil
+}
+
+// mergeEdits are what a plan does to a disk's tree.
+type mergeEdits struct {
+	treeSwap
+	batch    tree.Batch
+	totals   filesys.Totals
+	replaced []Ino
+}
+
+// rehearse carries a plan out on a copy of the disk's tree. It needs entry.mu, and holds up no other disk.
+func (e *Engine) rehearse(d *entry, plan *compare.Plan) (edits mergeEdits, err error) {
+	e.mu.Lock()
+	edits.before = d.tree.Freeze()
+	e.mu.Unlock()
+	if err := cmp.Or(d.ready(), plan.Check(edits.before)); err != nil {
+		return edits, err
+	}
+	scratch, now := e.trees.Open(edits.before), e.opts.now()
+	edits.totals = d.totals
+	edits.replaced, err = plan.Apply(func(operate func(*filesys.Txn) error) error {
+		t := &filesys.Txn{View: e.view(&scratch, false), Totals: edits.totals, Now: now, InUse: d.inUse, Queues: d.isLinkedDisk()}
+		if err := operate(t); err != nil {
+			return err
+		}
+		batch := t.Finish()
+		if err := scratch.Prepare(batch); err != nil {
+			return err
+		}
+		scratch.Apply(batch)
+		edits.batch, edits.totals = append(edits.batch, batch...), t.Totals
+		return nil
+	})
+	if size := d.info.Load().GetSize(); err == nil && size > 0 && scratch.Mapped() > max(size, edits.before.Mapped()) {
+		return edits, errs.New(ErrNoSpace, "the merge would take disk %q past its size; resize it first", d.info.Load().GetName())
+	}
+	return edits, err
+}
+
+// afterMerge needs entry.mu and Engine.mu held for writing.
+func (d *entry) afterMerge(edits *mergeEdits) {
+	edits.after = d.tree.Freeze()
+	for _, ino := range edits.replaced {
+		for _, f := range d.open[ino] {
+			if f.writable {
+				f.end(errs.New(ErrStale, "a merge has replaced the file"))
+			}
+		}
+	}
+	if d.account.e.catalog.markUnswept(d); d.isLinkedDisk() {
+		d.visitor.Load().origin.wake()
+	}
+}
+
+func (d *entry) isOpen(ino Ino) bool {
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	return d.inUse(ino)
+}

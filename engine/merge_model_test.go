@@ -1,0 +1,267 @@
+package engine
+
+import (
+	"flag"
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"path"
+	"slices"
+	"strings"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+var mergeSeeds = flag.Int("merge-seeds", 150, "how many random histories of diffs and merges to try")
+
+// picture is every path of a file system. The root is ".".
+type picture map[string]pictured
+
+type pictured struct {
+	modelNode
+	modified time.Time
+	ino      Ino
+}
+
+func pictureOf(s *Files) picture {
+	p := picture{}
+	var add func(name string, ino Ino)
+	add = func(name string, ino Ino) {
+		attr := must(s.Stat(ino))
+		xattr, _ := s.Xattr(ino, modelXattr)
+		n := pictured{modelNode{mode: attr.Mode, xattr: string(xattr)}, attr.Modified, ino}
+		switch {
+		case n.isDir():
+			n.modified = time.Time{}
+			for _, child := range namesIn(s, name) {
+				add(path.Join(name, child), must(s.Lookup(ino, child)).Ino)
+			}
+		case n.isFile():
+			n.data = must(readWhole(s, attr))
+		default:
+			n.data = must(s.Readlink(ino))
+		}
+		p[name] = n
+	}
+	add(".", Root)
+	return p
+}
+
+// under is the nodes at and below a path.
+func (p picture) under(dir string) map[string]modelNode {
+	nodes := map[string]modelNode{}
+	for name, n := range p {
+		if name == dir || dir == "." || below(name, dir) {
+			nodes[name] = n.modelNode
+		}
+	}
+	return nodes
+}
+
+func scramble(r *rand.Rand, s *Files, steps int) {
+	for range steps {
+		p := pictureOf(s)
+		paths := slices.Sorted(maps.Keys(p))
+		dirs := slices.DeleteFunc(slices.Clone(paths), func(name string) bool { return !p[name].isDir() })
+		some, dir, name := paths[r.IntN(len(paths))], p[dirs[r.IntN(len(dirs))]].ino, string(rune('a'+r.IntN(4)))
+		n, text := p[some], fmt.Sprint(r.Uint64())
+		switch r.IntN(16) { // many of these fail, as a program's would
+		case 0, 1, 2:
+			if f, _, err := s.Create(dir, name, Spec{Mode: 0o644}); err == nil {
+				must(f.WriteAt([]byte([]string{text, "common"}[r.IntN(2)]), 0))
+				_ = f.Close()
+			}
+		case 3, 4:
+			_, _ = s.Make(dir, name, Spec{Mode: syscall.S_IFDIR | 0o755})
+		case 5:
+			_, _ = s.Make(dir, name, Spec{Mode: syscall.S_IFLNK | 0o777, Target: strings.Repeat(text, 1+40*r.IntN(2))})
+		case 6, 7:
+			_, _ = s.Link(n.ino, dir, name)
+		case 8, 9:
+			_ = s.Rename(p[path.Dir(some)].ino, path.Base(some), dir, name, []RenameMode{RenameReplace, RenameExchange}[r.IntN(4)/3])
+		case 10:
+			for _, gone := range slices.Backward(slices.Sorted(maps.Keys(p.under(some)))) {
+				if some != "." && s.Unlink(dirAndName(s, gone)) != nil {
+					_ = s.Rmdir(dirAndName(s, gone))
+				}
+			}
+		case 11, 12:
+			if f, err := s.Open(n.ino, true); err == nil {
+				must(f.WriteAt([]byte([]string{text, n.data}[r.IntN(2)]), int64(r.IntN(2)*r.IntN(40))))
+				_ = f.Close()
+			}
+		case 13:
+			_, _ = s.SetAttr(n.ino, AttrChange{Size: new(int64(r.IntN(30)))})
+		case 14:
+			_, _ = s.SetAttr(n.ino, AttrChange{Mode: new(uint32(0o700 + r.IntN(2)))})
+		default:
+			_ = s.SetXattr(n.ino, modelXattr, []byte(strings.Repeat(text, 1+40*r.IntN(2))), XattrAny)
+		}
+	}
+}
+
+// requireDiff holds a diff to this: carried out on the old picture it gives the new, and it says nothing needless.
+func requireDiff(t *testing.T, before, after picture, changes []PathChange) {
+	removed, movedTo := map[string]bool{}, map[string]string{}
+	for _, c := range changes {
+		if c.Kind == Removed {
+			require.Contains(t, before, c.Path)
+			removed[c.Path] = true
+		} else if c.From != "" {
+			movedTo[c.From] = c.Path
+		}
+	}
+	var destination func(string) string
+	destination = func(name string) string {
+		if to, moved := movedTo[name]; moved || name == "." {
+			return path.Clean(to)
+		}
+		return path.Join(destination(path.Dir(name)), path.Base(name))
+	}
+	got := picture{}
+	for name, n := range before {
+		if to := destination(name); !removed[name] {
+			got[to] = n
+		}
+	}
+	for _, c := range changes {
+		was, is := got[c.Path], after[c.Path]
+		if c.Kind == Removed {
+			continue
+		}
+		require.Equal(t, c.Kind == Added, was.mode == 0, "%+v", c)
+		if c.Kind != Added {
+			require.Equal(t, was.data != is.data || was.isFile() != is.isFile(), slices.Contains(c.Differs, "content"), "%+v", c)
+			require.Equal(t, was.modelNode != is.modelNode || !was.modified.Equal(is.modified), len(c.Differs) > 0, "%+v", c)
+		}
+		got[c.Path] = is
+	}
+	require.Equal(t, after.under("."), got.under("."))
+}
+
+// modelMerge is the rules of a merge, with nothing spared.
+type modelMerge struct {
+	base, ours, theirs picture
+	prefer             Side
+	result             map[string]modelNode
+	conflicts          []string
+}
+
+func (m *modelMerge) choose(name string, same func(a, b picture) bool, contested bool) picture {
+	switch {
+	case same(m.ours, m.theirs) || same(m.base, m.theirs) && !contested:
+		return m.ours
+	case same(m.base, m.ours) && !contested:
+		return m.theirs
+	}
+	m.conflicts = append(m.conflicts, name)
+	return map[bool]picture{true: m.theirs, false: m.ours}[m.prefer == Theirs]
+}
+
+func (m *modelMerge) merge(name string, inRemoved bool) {
+	b, o, t := m.base[name], m.ours[name], m.theirs[name]
+	if entered := o.isDir() && t.isDir() || b.isDir() && (o.isDir() && t.mode == 0 || t.isDir() && o.mode == 0); !entered {
+		same := func(x, y picture) bool { return maps.Equal(x.under(name), y.under(name)) }
+		maps.Copy(m.result, m.choose(name, same, inRemoved && b.mode == 0).under(name))
+		return
+	}
+	own := m.choose(name, func(x, y picture) bool { return x[name].modelNode == y[name].modelNode }, false)[name]
+	all := maps.Clone(m.ours)
+	maps.Copy(all, m.theirs)
+	for _, child := range slices.Sorted(maps.Keys(all)) {
+		if child != "." && path.Dir(child) == name {
+			if m.merge(child, o.mode == 0 || t.mode == 0); own.mode == 0 && m.result[child].mode != 0 {
+				own = map[bool]pictured{true: o, false: t}[o.mode != 0]
+			}
+		}
+	}
+	if own.mode != 0 {
+		m.result[name] = own.modelNode
+	}
+}
+
+// requireLinks holds that names which came from one side, and were one file there, still are.
+func requireLinks(t *testing.T, ours, theirs, merged picture) {
+	taken := func(name string) bool {
+		return merged[name].modelNode != ours[name].modelNode || !merged[name].modified.Equal(ours[name].modified)
+	}
+	for a := range merged {
+		sharesWithKept, linkedToKept := false, false
+		for b := range merged {
+			linked := merged[a].ino == merged[b].ino
+			switch oneOfTheirs := theirs[a].ino == theirs[b].ino; {
+			case merged[a].isDir() || merged[b].isDir():
+			case taken(a) && taken(b):
+				require.Equal(t, oneOfTheirs, linked, "%s and %s", a, b)
+			case !taken(a) && !taken(b) && ours[a].ino == ours[b].ino && !merged[a].modified.Equal(theirs[a].modified) && !merged[b].modified.Equal(theirs[b].modified):
+				require.True(t, linked, "%s and %s", a, b)
+			case taken(a) && oneOfTheirs && merged[a].modelNode == merged[b].modelNode:
+				sharesWithKept, linkedToKept = true, linkedToKept || linked
+			}
+		}
+		if sharesWithKept && !linkedToKept {
+			t.Logf("%s is a copy of what it is a link to in theirs", a)
+		}
+	}
+}
+
+func (f *fixture) diff(from, to string, opts DiffOptions) (changes []PathChange) {
+	require.NoError(f.t, f.Diff(f.t.Context(), must(ParseRef(from)), must(ParseRef(to)), opts, DiffVisitor{Change: func(c PathChange) error {
+		changes = append(changes, c)
+		return nil
+	}}))
+	return changes
+}
+
+func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
+	for seed := range uint64(*mergeSeeds) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			r, f := rand.New(rand.NewPCG(seed, 7)), newFixture(t)
+			scramble(r, f.create("a"), 10+r.IntN(40))
+			f.checkpoint("a@base")
+			must(f.Branch(t.Context(), Ref{"a", "base"}, "b"))
+			first := pictureOf(f.files("a"))
+			for round, base := 0, first; round < 4; round++ {
+				into, from := "a", "b"
+				if r.IntN(4) == 0 {
+					into, from = from, into
+				}
+				scramble(r, f.files(into), r.IntN(2)*r.IntN(10))
+				scramble(r, f.files(from), r.IntN(12))
+				ours, theirs := pictureOf(f.files(into)), pictureOf(f.files(from))
+				requireDiff(t, first, theirs, f.diff("a@base", from, DiffOptions{Patch: r.IntN(2) == 0}))
+				requireDiff(t, ours, theirs, f.diff(into, from, DiffOptions{}))
+
+				model := &modelMerge{base: base, ours: ours, theirs: theirs, prefer: []Side{"", Ours, Theirs}[r.IntN(3)], result: map[string]modelNode{}}
+				model.merge(".", false)
+				dry := must(f.Merge(t.Context(), Ref{Disk: from}, into, MergeOptions{Prefer: model.prefer, DryRun: true}))
+				require.Equal(t, ours, pictureOf(f.files(into)))
+				done := must(f.Merge(t.Context(), Ref{Disk: from}, into, MergeOptions{Prefer: model.prefer}))
+				require.Equal(t, dry.Changes, done.Changes)
+				var conflicts []string
+				for _, c := range done.Conflicts {
+					conflicts = append(conflicts, c.Path)
+				}
+				require.ElementsMatch(t, model.conflicts, conflicts)
+				if r.IntN(3) == 0 && done.Saved != (Ref{}) {
+					f.crash()
+				}
+				merged := pictureOf(f.files(into))
+				if require.Equal(t, len(conflicts) == 0 || model.prefer != "", done.Merged); !done.Merged {
+					require.Equal(t, ours, merged)
+					continue
+				}
+				require.Equal(t, model.result, merged.under("."))
+				require.Equal(t, theirs, pictureOf(f.files(from)))
+				if requireLinks(t, ours, theirs, merged); done.Saved != (Ref{}) {
+					require.Equal(t, ours, pictureOf(f.files(done.Saved.String())))
+					base = theirs
+				}
+			}
+			require.Empty(t, f.damage())
+		})
+	}
+}

@@ -1,0 +1,24 @@
+// Package machine names the place from which a disk is written, so that a try can tell its own mount from others.
+// It guards against mistakes, and proves nothing.
+//
+// A name is the running kernel's, which containers on it share, and then that of one process's mounts.
+package machine
+
+import (
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+)
+
+// Kernel is the start of every name on this machine.
+var Kernel = sync.OnceValue(func() string {
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without it, machines look alike
+	return strings.TrimSpace(string(id))
+})
+
+// Server is the name of a server's own mounts. The node is empty outside a cluster.
+func Server(node string) string { return Kernel() + "/server " + strconv.Quote(node) }
+
+// Mount is the name of one that was made over the network.
+func Mount(dir string) string { return Kernel() + "/mount " + strconv.Quote(dir) }

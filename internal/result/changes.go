@@ -1,0 +1,90 @@
+package result
+
+import (
+	"unicode/utf8"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+)
+
+// Change is one path of a diff or a merge. JSON holds only UTF-8, so a path that is not comes in base64 as well.
+type Change struct {
+	Path       string   `json:"path"`
+	PathBase64 []byte   `json:"path_base64,omitempty"`
+	Change     string   `json:"change"`
+	From       string   `json:"from"`
+	FromBase64 []byte   `json:"from_base64,omitempty"`
+	Type       string   `json:"type"`
+	Differs    []string `json:"differs"`
+	OldSize    int64    `json:"old_size"`
+	Size       int64    `json:"size"`
+	// These are filled in on request.
+	Binary       bool   `json:"binary"`
+	LinesAdded   int32  `json:"lines_added"`
+	LinesRemoved int32  `json:"lines_removed"`
+	Patch        string `json:"patch"`
+}
+
+func unlessText(path []byte) []byte {
+	if utf8.Valid(path) {
+		return nil
+	}
+	return path
+}
+
+// ChangeOf converts one.
+func ChangeOf(c *coppicev1.Change) Change {
+	return Change{
+		string(c.GetPath()), unlessText(c.GetPath()), c.GetChange(), string(c.GetFrom()), unlessText(c.GetFrom()), c.GetType(),
+		append([]string{}, c.GetDiffers()...), c.GetOldSize(), c.GetSize(), c.GetBinary(), c.GetLinesAdded(), c.GetLinesRemoved(), c.GetPatch(),
+	}
+}
+
+// Range is part of a block disk.
+type Range struct {
+	Offset int64 `json:"offset"`
+	Length int64 `json:"length"`
+}
+
+// Diff has changes for files disks. For block disks it has ranges, and their sizes.
+type Diff struct {
+	Kind    string   `json:"kind"`
+	Changes []Change `json:"changes"`
+	Ranges  []Range  `json:"ranges"`
+	OldSize int64    `json:"old_size"`
+	Size    int64    `json:"size"`
+}
+
+// Add takes in the next part.
+func (d *Diff) Add(part *coppicev1.DiffResponse) {
+	if part.GetKind() != "" {
+		*d = Diff{part.GetKind(), []Change{}, []Range{}, part.GetOldSize(), part.GetSize()}
+	}
+	d.Changes = append(d.Changes, List(part.GetChanges(), ChangeOf)...)
+	d.Ranges = append(d.Ranges, List(part.GetRanges(), func(r *coppicev1.Range) Range { return Range{r.GetOffset(), r.GetLength()} })...)
+}
+
+// Merge is the outcome of one.
+type Merge struct {
+	Merged      bool            `json:"merged"`
+	Base        string          `json:"base"`
+	Saved       string          `json:"saved"`
+	FastForward bool            `json:"fast_forward"`
+	Conflicts   []MergeConflict `json:"conflicts"`
+	Changes     []Change        `json:"changes"`
+}
+
+// MergeConflict is a path, and what each side did to it.
+type MergeConflict struct {
+	Path       string `json:"path"`
+	PathBase64 []byte `json:"path_base64,omitempty"`
+	Ours       string `json:"ours"`
+	Theirs     string `json:"theirs"`
+}
+
+// MergeOf converts one.
+func MergeOf(r *coppicev1.MergeResponse) Merge {
+	conflicts := List(r.GetConflicts(), func(c *coppicev1.MergeConflict) MergeConflict {
+		return MergeConflict{string(c.GetPath()), unlessText(c.GetPath()), c.GetOurs(), c.GetTheirs()}
+	})
+	return Merge{r.GetMerged(), r.GetBase(), r.GetSaved(), r.GetFastForward(), conflicts, List(r.GetChanges(), ChangeOf)}
+}

@@ -1,0 +1,145 @@
+// Package result is the JSON that the command prints, that a mount shows as its status, and that MCP tools answer
+// with. Unlike in the API's JSON, every field is always there, and numbers are numbers.
+package result
+
+import (
+	"bytes"
+	"encoding/json"
+	"maps"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+)
+
+// JSON encodes a result.
+func JSON(result any) ([]byte, error) {
+	var text bytes.Buffer
+	out := json.NewEncoder(&text)
+	out.SetIndent("", "  ")
+	out.SetEscapeHTML(false)
+	err := out.Encode(result)
+	return text.Bytes(), err
+}
+
+// List converts messages, and is never nil.
+func List[M, R any](messages []M, convert func(M) R) []R {
+	list := []R{}
+	for _, m := range messages {
+		list = append(list, convert(m))
+	}
+	return list
+}
+
+// OptionalTime is nil for a time that is unset.
+func OptionalTime(t *timestamppb.Timestamp) *time.Time {
+	if t == nil {
+		return nil
+	}
+	return new(t.AsTime())
+}
+
+func labelsOf(labels map[string]string) map[string]string {
+	all := map[string]string{}
+	maps.Copy(all, labels)
+	return all
+}
+
+// Disk is a disk in a list.
+type Disk struct {
+	Name        string            `json:"name"`
+	Kind        string            `json:"kind"`
+	Created     time.Time         `json:"created"`
+	Size        int64             `json:"size"`
+	Used        int64             `json:"used"`
+	Inodes      int64             `json:"inodes"`
+	Origin      string            `json:"origin"`
+	Parent      string            `json:"parent"`
+	Edited      bool              `json:"edited"`
+	Checkpoints int32             `json:"checkpoints"`
+	LastGood    string            `json:"last_good"`
+	Holders     []string          `json:"holders"`
+	InBucket    bool              `json:"in_bucket"`
+	Labels      map[string]string `json:"labels"`
+	Expires     *time.Time        `json:"expires"`
+	Schedule    *Schedule         `json:"schedule"`
+	Link        *Link             `json:"link"`
+}
+
+// Schedule is that of a disk's periodic checkpoints.
+type Schedule struct {
+	EverySeconds   float64 `json:"every_seconds"`
+	Keep           int32   `json:"keep"`
+	KeepForSeconds float64 `json:"keep_for_seconds"`
+}
+
+// Disks is a list of them.
+type Disks struct {
+	Disks []Disk `json:"disks"`
+}
+
+// DisksOf converts a list.
+func DisksOf(disks []*coppicev1.Disk) Disks { return Disks{List(disks, DiskOf)} }
+
+// DiskOf converts one.
+func DiskOf(d *coppicev1.Disk) Disk {
+	disk := Disk{
+		d.GetName(), d.GetKind(), d.GetCreated().AsTime(), d.GetSize(), d.GetUsed(), d.GetInodes(),
+		d.GetOrigin(), d.GetParent(), d.GetEdited(), d.GetCheckpoints(), d.GetLastGood(), append([]string{}, d.GetHolders()...), d.GetInBucket(),
+		labelsOf(d.GetLabels()), OptionalTime(d.GetExpires()), nil, linkOf(d.GetLink()),
+	}
+	if s := d.GetSchedule(); s != nil {
+		disk.Schedule = &Schedule{s.GetEvery().AsDuration().Seconds(), s.GetKeep(), s.GetKeepFor().AsDuration().Seconds()}
+	}
+	return disk
+}
+
+// Checkpoint is a checkpoint.
+type Checkpoint struct {
+	Ref       string            `json:"ref"`
+	Disk      string            `json:"disk"`
+	Name      string            `json:"name"`
+	Created   time.Time         `json:"created"`
+	Message   string            `json:"message"`
+	Good      bool              `json:"good"`
+	Automatic bool              `json:"automatic"`
+	Parent    string            `json:"parent"`
+	Used      int64             `json:"used"`
+	InBucket  bool              `json:"in_bucket"`
+	Image     bool              `json:"image"`
+	Linked    bool              `json:"linked"`
+	Labels    map[string]string `json:"labels"`
+	Expires   *time.Time        `json:"expires"`
+}
+
+// CheckpointOf converts one.
+func CheckpointOf(c *coppicev1.Checkpoint) Checkpoint {
+	return Checkpoint{
+		c.GetDisk() + "@" + c.GetName(), c.GetDisk(), c.GetName(), c.GetCreated().AsTime(), c.GetMessage(),
+		c.GetGood(), c.GetAutomatic(), c.GetParent(), c.GetUsed(), c.GetInBucket(), c.GetImage(), c.GetLinked(),
+		labelsOf(c.GetLabels()), OptionalTime(c.GetExpires()),
+	}
+}
+
+// Saved is a checkpoint that was asked for. Unchanged says that it is the previous one.
+type Saved struct {
+	Checkpoint
+	Unchanged bool `json:"unchanged"`
+}
+
+// SavedOf converts one.
+func SavedOf(r *coppicev1.CreateCheckpointResponse) Saved {
+	return Saved{CheckpointOf(r.GetCheckpoint()), r.GetUnchanged()}
+}
+
+// Rollback is the checkpoint that a disk returned to, and the one that holds what it was.
+type Rollback struct {
+	To    Checkpoint `json:"to"`
+	Saved Checkpoint `json:"saved"`
+}
+
+// RollbackOf converts one.
+func RollbackOf(r *coppicev1.RollbackResponse) Rollback {
+	return Rollback{CheckpointOf(r.GetTo()), CheckpointOf(r.GetSaved())}
+}

@@ -1,0 +1,152 @@
+// Package supervise runs the commands of a try, and sees to it that nothing they started writes after a rollback.
+//
+// A command keeps this process's terminal and process group, so job control works as if it had been run directly.
+// What it starts is found by descent, which this process keeps whole by adopting orphans. If this process is killed, a
+// guard does the same from outside, and knows the orphans by a variable in their environment.
+package supervise
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"golang.org/x/sys/unix"
+)
+
+// GuardArg, as the program's first argument, must make it call Guard with the second.
+const GuardArg = "try-guard"
+
+// lastWords is how long a command has to exit by itself, once it has been asked to.
+const lastWords = 2 * time.Second
+
+// Supervisor is for one goroutine, in a process that has no other children.
+type Supervisor struct {
+	mark    string
+	guard   *os.Process
+	toGuard io.WriteCloser
+	signals chan os.Signal
+}
+
+// Start starts the guard, and catches the signals that would end this process.
+func Start() (s *Supervisor, err error) {
+	s = &Supervisor{mark: "COPPICE_TRY_" + rand.Text() + "=1", signals: make(chan os.Signal, 1)}
+	program, err := os.Executable()
+	if err != nil {
+		return nil, err
+	}
+	guard := exec.Command(program, GuardArg, s.mark)
+	guard.Dir, guard.SysProcAttr = "/", &syscall.SysProcAttr{Setsid: true}
+	if s.toGuard, err = guard.StdinPipe(); err == nil {
+		err = errors.Join(guard.Start(), unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+	}
+	if s.guard = guard.Process; err != nil {
+		return nil, fmt.Errorf("start the process that guards the command: %w", err)
+	}
+	for _, sig := range []os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT} {
+		if !signal.Ignored(sig) {
+			signal.Notify(s.signals, sig)
+		}
+	}
+	return s, nil
+}
+
+// Guard waits for its supervisor to die, and then kills what that was running.
+func Guard(mark string) {
+	var last int
+	for pid := 0; ; last = pid {
+		if _, err := fmt.Scanln(&pid); err != nil {
+			break
+		}
+	}
+	_ = family{mark: mark, root: last}.kill() // nobody is left to tell
+}
+
+// Exit is how a command ended.
+type Exit struct {
+	Status syscall.WaitStatus
+	// Signal is one that this process got meanwhile. Stopped is the cause of the context's end, if that came first.
+	Signal  syscall.Signal
+	Stopped error
+}
+
+// Run runs a command to its end. If ctx ends or a signal comes, it asks all of the command's processes to stop, and then makes them.
+func (s *Supervisor) Run(ctx context.Context, cmd *exec.Cmd, patient func(cause error) bool) (exit Exit, err error) {
+	cmd.Env = append(cmd.Environ(), s.mark)
+	if err := cmd.Start(); err != nil {
+		return exit, err
+	}
+	_, _ = fmt.Fprintln(s.toGuard, cmd.Process.Pid) // a guard that is gone leaves the rest as it was
+	exited := make(chan syscall.WaitStatus, 1)
+	go reap(cmd.Process.Pid, exited)
+
+	grace := lastWords
+	select {
+	case exit.Status = <-exited:
+		select {
+		case sig := <-s.signals:
+			exit.Signal = sig.(syscall.Signal)
+		default:
+		}
+		return exit, nil
+	case sig := <-s.signals:
+		if exit.Signal = sig.(syscall.Signal); !fromTerminal(exit.Signal) {
+			s.family().signal(exit.Signal)
+		}
+	case <-ctx.Done():
+		if exit.Stopped = context.Cause(ctx); patient(exit.Stopped) {
+			s.family().signal(unix.SIGTERM)
+		} else {
+			grace = 0
+		}
+	}
+	select {
+	case exit.Status = <-exited:
+	case <-time.After(grace):
+	}
+	return exit, nil
+}
+
+// reap collects adopted orphans too, until the command has ended.
+func reap(command int, exited chan<- syscall.WaitStatus) {
+	for {
+		var status syscall.WaitStatus
+		if pid, err := syscall.Wait4(-1, &status, 0, nil); pid == command {
+			exited <- status
+			return
+		} else if err != nil && !errors.Is(err, unix.EINTR) {
+			return
+		}
+	}
+}
+
+// fromTerminal is true of a signal that a key has probably sent to the command as well.
+func fromTerminal(sig syscall.Signal) bool {
+	tty, err := os.Open("/dev/tty")
+	if err != nil {
+		return false
+	}
+	defer tty.Close()
+	foreground, err := unix.IoctlGetInt(int(tty.Fd()), unix.TIOCGPGRP)
+	return err == nil && int32(foreground) == int32(unix.Getpgrp()) && (sig == unix.SIGINT || sig == unix.SIGQUIT)
+}
+
+func (s *Supervisor) family() family {
+	return family{mark: s.mark, root: os.Getpid(), spared: s.guard.Pid}
+}
+
+// Kill returns once all that the commands started is dead, or says what would not die.
+func (s *Supervisor) Kill() error { return s.family().kill() }
+
+// Close dismisses the guard, and leaves running whatever still is.
+func (s *Supervisor) Close() {
+	_ = s.guard.Kill() // it may be gone already
+	_ = s.toGuard.Close()
+	signal.Stop(s.signals)
+}
