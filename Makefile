@@ -8,9 +8,10 @@ LEAN := disable_grpc_modules
 SEEDS ?= 10000
 CLUSTER_SEEDS ?= 2000
 LINK_SEEDS ?= 5000
+MERGE_SEEDS ?= 10000
 FUZZTIME ?= 30s
 
-.PHONY: build run cluster test lint e2e e2e-deps soak cluster-soak link-soak fuzz bench generate clean
+.PHONY: build run cluster test lint e2e e2e-deps soak cluster-soak link-soak merge-soak fuzz bench generate clean
 
 build: ## Write bin/coppice.
 	CGO_ENABLED=0 go build -trimpath -tags $(LEAN) -o bin/coppice ./cmd/coppice
@@ -24,14 +25,15 @@ cluster: build ## Run three nodes on this machine, with their data in ./cluster.
 test: ## Run the tests that need neither root nor outside programs.
 	go test -race -tags $(LEAN),fuzz $(ARGS) ./...
 
-lint: $(TOOLS)/python/bin/ruff
+lint: $(TOOLS)/python/bin/mypy
 	go vet -tags $(LEAN),e2e,fuzz ./...
 	go run $(GOLANGCI_LINT) run
 	ruff check --no-cache && ruff format --no-cache --check
+	mypy --strict --cache-dir /dev/null sdk/python/src examples
 
-$(TOOLS)/python/bin/ruff:
+$(TOOLS)/python/bin/mypy:
 	python3 -m venv "$(TOOLS)/python"
-	"$(TOOLS)/python/bin/pip" install -q boto3 ruff
+	"$(TOOLS)/python/bin/pip" install -q -U boto3 mypy pytest ruff setuptools
 
 e2e: ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
 	go test -tags $(LEAN),e2e -count=1 -timeout 20m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
@@ -39,9 +41,9 @@ e2e: ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
 e2e-deps: ## Install those programs, on Debian or Ubuntu. Some need micromamba.
 	$(SUDO) apt-get update
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-		curl e2fsprogs fio fuse3 git iproute2 libnbd-bin mount nftables openssl python3-venv qemu-utils sqlite3 util-linux \
+		bsdutils curl e2fsprogs fio fuse3 git iproute2 libnbd-bin mount nftables openssl python3-venv qemu-utils sqlite3 util-linux \
 		$(if $(shell command -v npm),,npm)
-	$(MAKE) "$(TOOLS)/python/bin/ruff"
+	$(MAKE) "$(TOOLS)/python/bin/mypy"
 	test -d "$(TOOLS)/conda" || micromamba create -y -q -p "$(TOOLS)/conda" -c conda-forge awscli minio-server rclone
 	mkdir -p "$(TOOLS)/bin" && ln -sf ../conda/bin/aws ../conda/bin/minio ../conda/bin/rclone "$(TOOLS)/bin"
 	npm install --prefix "$(TOOLS)/azurite" --no-audit --no-fund azurite@3.35.0
@@ -54,6 +56,9 @@ cluster-soak: ## Run the cluster's simulation on many seeds.
 
 link-soak: ## Run the linked disk's model test on many seeds.
 	go test -timeout 0 -tags $(LEAN) -run OfALinkedDisk ./engine -link-seeds $(LINK_SEEDS)
+
+merge-soak: ## Run the model tests of diff and merge on many seeds.
+	go test -timeout 0 -tags $(LEAN) -run 'Random.*Merges' ./engine -merge-seeds $(MERGE_SEEDS)
 
 fuzz: ## Fuzz each decoder in turn.
 	set -e; for target in $$(go test -tags fuzz -list '^Fuzz' ./fuzz | grep '^Fuzz'); do \

@@ -79,15 +79,7 @@ func (r *run) fragment(e *engine.Engine, name string) {
 	}
 }
 
-func makeFiles(files *engine.Files) error {
-	for i := range million / filesPerDir {
-		dir := must(files.Make(engine.Root, fmt.Sprint("dir", i), engine.Spec{Mode: syscall.S_IFDIR | 0o755}))
-		for j := range filesPerDir {
-			must(files.Make(dir.Ino, fmt.Sprint("file", j), engine.Spec{Mode: 0o644}))
-		}
-	}
-	return nil
-}
+func makeFiles(files *engine.Files) error { return makeDirs(files, million/filesPerDir) }
 
 func generation(n int) string { return fmt.Sprint("g", n) }
 

@@ -29,6 +29,8 @@ var suites = []struct {
 }{
 	{"history", history},
 	{"depth", depth},
+	{"loop-changes", loop},
+	{"loop-try", tries},
 	{"nbd", nbdJobs},
 	{"amplification", amplification},
 	{"files", fileWorkloads},

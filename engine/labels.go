@@ -38,13 +38,13 @@ func (l Labels) Match(selectors ...string) bool {
 	})
 }
 
-var labelPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._/-]{0,62}$`)
+var labelPattern = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._/-]*$`)
 
 // Check returns an ErrInvalid unless the labels can be stored.
 func (l Labels) Check() error {
 	total := 0
 	for key, value := range l {
-		if total += len(key) + len(value); !labelPattern.MatchString(key) {
+		if total += len(key) + len(value); len(key) > MaxNameLength || !labelPattern.MatchString(key) {
 			return errs.New(ErrInvalid, "%.80q is not a label's key: use 1 to 63 letters, digits and '._/-', starting with a letter or a digit", key)
 		} else if !utf8.ValidString(value) {
 			return errs.New(ErrInvalid, "the value of label %q is not UTF-8", key)

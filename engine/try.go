@@ -164,12 +164,11 @@ type TryResult struct {
 // ended, it changes nothing and says how that went, which may not be as the caller wanted.
 func (a *Access) EndTry(ctx context.Context, disk string, id uint64, result TryResult) (_ Try, err error) {
 	defer a.audit(&err, "end try", disk, "outcome", result.Outcome)
-	if o := result.Outcome; o != TrySucceeded && o != TryFailed && o != TryUnverified && !o.interrupts() {
-		return Try{}, errs.New(ErrInvalid, "%.40q is not an outcome of a try", o)
-	}
 	d, err := a.lookUp(ctx, Ref{Disk: disk}, mayWrite)
 	if err != nil {
 		return Try{}, err
+	} else if o := result.Outcome; o != TrySucceeded && o != TryFailed && o != TryUnverified && !o.interrupts() {
+		return Try{}, errs.New(ErrInvalid, "%.40q is not an outcome of a try", o)
 	}
 	return a.endTry(ctx, d, id, result)
 }

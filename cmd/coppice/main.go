@@ -9,6 +9,7 @@ import (
 	"io/fs"
 	"os"
 	"os/signal"
+	"runtime/debug"
 	"strings"
 	"syscall"
 
@@ -22,13 +23,17 @@ import (
 const (
 	exitFailure = 1
 	exitUsage   = 2
+
+	// shortLivedGC lets most commands end before their first collection. Those that stay set their own.
+	shortLivedGC = 400
 )
 
 func main() {
-	if len(os.Args) == 3 && os.Args[1] == supervise.GuardArg {
-		supervise.Guard(os.Args[2])
+	if len(os.Args) == 4 && os.Args[1] == supervise.GuardArg {
+		supervise.Guard(os.Args[2], os.Args[3])
 		return
 	}
+	debug.SetGCPercent(shortLivedGC)
 	a := &app{}
 	cmd, err := a.root().ExecuteContextC(context.Background())
 	if err == nil {

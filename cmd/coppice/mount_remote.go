@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"runtime/debug"
 	"strings"
 	"syscall"
 
@@ -34,6 +35,7 @@ func (a *app) mountRemotely(ctx context.Context, spec *coppicev1.Mount, flags re
 	if !flags.foreground {
 		return a.detach(spec, flags)
 	}
+	debug.SetGCPercent(100)
 	spec.Tenant = a.target.Tenant
 	err := keeper.Run(untilSignal(ctx), keeper.Config{
 		Client: a.client, Mount: spec, Patience: flags.patience.Duration, Log: a.logger(slog.LevelInfo),

@@ -13,6 +13,7 @@ import (
 
 	"al.essio.dev/pkg/shellescape"
 	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -76,16 +77,21 @@ have made. A rollback undoes every write to the disk meanwhile, and nothing outs
 var errTimedOut = errors.New("timed out")
 
 func (a *app) runTry(ctx context.Context, disk string, command []string, flags tryFlags) error {
+	var processes *supervise.Supervisor
+	var starting errgroup.Group
+	starting.Go(func() (err error) {
+		processes, err = supervise.Start()
+		return err
+	})
 	attempt, err := a.client.Attempt(ctx, disk, shellescape.QuoteCommand(command))
+	if err := starting.Wait(); err != nil {
+		return err
+	}
+	defer processes.Close()
 	if err != nil {
 		return err
 	}
 	defer attempt.Close()
-	processes, err := supervise.Start()
-	if err != nil {
-		return err
-	}
-	defer processes.Close()
 	alive := attempt.Context()
 	if flags.timeout.Duration > 0 {
 		var cancel context.CancelFunc

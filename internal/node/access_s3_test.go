@@ -41,6 +41,7 @@ func (s *site) mustAskS3(line, body string, headers ...string) string {
 func (s *site) fillBucket() {
 	s.mustAskS3("PUT /secret-files", "", "x-amz-bucket-object-lock-enabled", "true")
 	s.mustAskS3("PUT /secret-files/hidden", "secret", "x-amz-tagging", "secret=1")
+	s.mustAskS3("PUT /secret-files/dir/hidden", "secret")
 	_, rest, _ := strings.Cut(s.mustAskS3("POST /secret-files/hidden?uploads", ""), "<UploadId>")
 	s.uploadID, _, _ = strings.Cut(rest, "<")
 }

@@ -118,7 +118,8 @@ type route struct {
 func rpc(method, request string) route {
 	return route{try: func(s *site, token, tenant string) (string, bool) {
 		body, kind := []byte(strings.ReplaceAll(request, "TOKEN-ID", s.tokenID)), "application/json"
-		if strings.HasSuffix(method, "port") || strings.HasSuffix(method, "ImportDisk") || strings.HasSuffix(method, "/Check") {
+		name := protoreflect.FullName("coppice.v1." + strings.Replace(method, "/", ".", 1))
+		if m := must(protoregistry.GlobalFiles.FindDescriptorByName(name)).(protoreflect.MethodDescriptor); m.IsStreamingClient() || m.IsStreamingServer() {
 			body, kind = append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(body))), body...), "application/connect+json"
 		}
 		r := must(http.NewRequestWithContext(s.t.Context(), http.MethodPost, s.control+"/coppice.v1."+method, bytes.NewReader(body)))
@@ -264,6 +265,15 @@ var routes = func() map[string]route {
 		{same, "DiskService/CreateBranch", `{"source": "secret@hidden", "name": "new"}`},
 		{reads, "DiskService/Refresh", `{"disk": "secret"}`},
 		{same, "DiskService/Rollback", `{"ref": "secret@hidden", "force": true}`},
+		{same, "DiskService/Update", `{"ref": "secret", "labels": {"k": "v"}}`},
+		{reads, "DiskService/Diff", `{"from": "secret@hidden", "to": "secret"}`},
+		{same, "DiskService/Merge", `{"source": "secret@hidden", "disk": "other", "base": "other"}`},
+		{same, "DiskService/BeginTry", `{"disk": "secret-files"}`}, // whose Object Lock ends it at once,
+		{same, "DiskService/EndTry", `{"disk": "secret", "id": 1}`},
+		{reads, "FileService/ReadFile", `{"ref": "secret"}`},
+		{reads, "FileService/ListFiles", `{"ref": "secret"}`},
+		{same, "FileService/WriteFile", `{"disk": "secret-files", "path": "Zg==", "end": true}`},
+		{same, "FileService/RemoveFile", `{"disk": "secret-files", "path": "ZGly"}`},
 		{anyone, "NodeService/GetStatus", `{}`},
 		{same, "NodeService/Mount", `{"mount": {"ref": "secret", "dir": "not absolute"}}`},
 		{same, "NodeService/Unmount", `{"dir": "not absolute"}`},

@@ -14,14 +14,19 @@ import (
 	"os"
 	"os/exec"
 	"os/signal"
+	"strconv"
 	"syscall"
 	"time"
 
 	"golang.org/x/sys/unix"
 )
 
-// GuardArg, as the program's first argument, must make it call Guard with the second.
+// GuardArg, as the program's first argument, must make it call Guard with the next two.
 const GuardArg = "try-guard"
+
+// guardScript notes each command's pid until its input ends, as it does when this process dies. Only then does it
+// run the program, which takes ten times as long to start as a shell.
+const guardScript = `while read -r pid; do last=$pid; done; exec "$0" ` + GuardArg + ` "$1" "$last"`
 
 // lastWords is how long a command has to exit by itself, once it has been asked to.
 const lastWords = 2 * time.Second
@@ -34,14 +39,14 @@ type Supervisor struct {
 	signals chan os.Signal
 }
 
-// Start starts the guard, and catches the signals that would end this process.
+// Start starts the guard.
 func Start() (s *Supervisor, err error) {
 	s = &Supervisor{mark: "COPPICE_TRY_" + rand.Text() + "=1", signals: make(chan os.Signal, 1)}
 	program, err := os.Executable()
 	if err != nil {
 		return nil, err
 	}
-	guard := exec.Command(program, GuardArg, s.mark)
+	guard := exec.Command("/bin/sh", "-c", guardScript, program, s.mark)
 	guard.Dir, guard.SysProcAttr = "/", &syscall.SysProcAttr{Setsid: true}
 	if s.toGuard, err = guard.StdinPipe(); err == nil {
 		err = errors.Join(guard.Start(), unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
@@ -49,23 +54,13 @@ func Start() (s *Supervisor, err error) {
 	if s.guard = guard.Process; err != nil {
 		return nil, fmt.Errorf("start the process that guards the command: %w", err)
 	}
-	for _, sig := range []os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT} {
-		if !signal.Ignored(sig) {
-			signal.Notify(s.signals, sig)
-		}
-	}
 	return s, nil
 }
 
-// Guard waits for its supervisor to die, and then kills what that was running.
-func Guard(mark string) {
-	var last int
-	for pid := 0; ; last = pid {
-		if _, err := fmt.Scanln(&pid); err != nil {
-			break
-		}
-	}
-	_ = family{mark: mark, root: last}.kill() // nobody is left to tell
+// Guard kills what a supervisor that has died was running.
+func Guard(mark, pid string) {
+	root, _ := strconv.Atoi(pid)              // it may have died before it ran anything
+	_ = family{mark: mark, root: root}.kill() // nobody is left to tell
 }
 
 // Exit is how a command ended.
@@ -78,6 +73,11 @@ type Exit struct {
 
 // Run runs a command to its end. If ctx ends or a signal comes, it asks all of the command's processes to stop, and then makes them.
 func (s *Supervisor) Run(ctx context.Context, cmd *exec.Cmd, patient func(cause error) bool) (exit Exit, err error) {
+	for _, sig := range []os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT} {
+		if !signal.Ignored(sig) {
+			signal.Notify(s.signals, sig)
+		}
+	}
 	cmd.Env = append(cmd.Environ(), s.mark)
 	if err := cmd.Start(); err != nil {
 		return exit, err
@@ -148,5 +148,4 @@ func (s *Supervisor) Kill() error { return s.family().kill() }
 func (s *Supervisor) Close() {
 	_ = s.guard.Kill() // it may be gone already
 	_ = s.toGuard.Close()
-	signal.Stop(s.signals)
 }

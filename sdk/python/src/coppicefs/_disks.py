@@ -1,0 +1,292 @@
+"""Disks and checkpoints. Each is only a name, so what it says is always current."""
+
+from __future__ import annotations
+
+import base64
+import io
+import os
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import BinaryIO, Literal
+
+from ._errors import AttemptLostError, CoppiceError, MergeConflictError, NotFoundError
+from ._results import Change, CheckpointInfo, File, Merge, Message, Range, Status, Try
+from ._transport import Stream, Transport
+
+Seconds = float | timedelta
+FilePath = str | os.PathLike[str]
+
+_CHUNK_BYTES = 1 << 20
+
+
+def _duration(time: Seconds) -> str:
+    return f"{time.total_seconds() if isinstance(time, timedelta) else time:.6f}s"
+
+
+def marks(labels: Mapping[str, str] | None, ttl: Seconds | None) -> Message:
+    return {"labels": dict(labels or {})} | ({} if ttl is None else {"ttl": _duration(ttl)})
+
+
+def _encoded(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def _text(text: str) -> str:
+    return text.encode(errors="replace").decode()
+
+
+class State:
+    """What disks and checkpoints have in common. `ref` is DISK or DISK@CHECKPOINT."""
+
+    def __init__(self, transport: Transport, ref: str) -> None:
+        self._transport, self.ref = transport, ref
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.ref}>"
+
+    def __str__(self) -> str:
+        return self.ref
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, State) and (other._transport, other.ref) == (self._transport, self.ref)
+
+    def __hash__(self) -> int:
+        return hash(self.ref)
+
+    def _call(self, method: str, request: Message) -> Message:
+        return self._transport.call(method, request)
+
+    def _stream(self, method: str, requests: Iterable[Message]) -> Iterator[Message]:
+        with closing(self._transport.stream(method, requests)) as stream:
+            yield from stream
+
+    def _at(self, path: FilePath) -> list[Message]:
+        return [{"ref": self.ref, "path": _encoded(os.fsencode(path))}]
+
+    def read_chunks(self, path: FilePath) -> Iterator[bytes]:
+        """Yields a file of any size, as it was when the first chunk was asked for."""
+        for message in self._stream("FileService/ReadFile", self._at(path)):
+            yield base64.b64decode(message["data"])
+
+    def read_bytes(self, path: FilePath) -> bytes:
+        return b"".join(self.read_chunks(path))
+
+    def read_text(self, path: FilePath, encoding: str = "utf-8") -> str:
+        return self.read_bytes(path).decode(encoding)
+
+    def files(self, path: FilePath = "") -> list[File]:
+        """Lists a directory, in order of name."""
+        messages = self._stream("FileService/ListFiles", self._at(path))
+        return sorted((File._read(file) for m in messages for file in m["files"]), key=lambda file: file.name)
+
+    def _diff(self, to: State | str, **options: bool) -> Iterator[Message]:
+        return self._stream("DiskService/Diff", [{"from": self.ref, "to": str(to), **options}])
+
+    def diff(self, to: State | str, *, stat: bool = False, patch: bool = False) -> list[Change]:
+        """Lists what changed from this state to another. `stat` counts lines, and `patch` gives them."""
+        changes = []
+        for part in self._diff(to, stat=stat, patch=patch):
+            if part.get("kind") == "block":
+                raise CoppiceError(f"{self.ref} is a block disk, which has no paths; use changed_ranges")
+            changes += [Change._read(change) for change in part.get("changes", [])]
+        return changes
+
+    def changed_ranges(self, to: State | str) -> list[Range]:
+        """Is `diff` for block disks."""
+        ranges = []
+        for part in self._diff(to):
+            if part.get("kind") == "files":
+                raise CoppiceError(f"{self.ref} is a files disk; use diff")
+            ranges += [Range(int(r.get("offset", 0)), int(r["length"])) for r in part.get("ranges", [])]
+        return ranges
+
+    def _branch(self, request: Message) -> list[Disk]:
+        made = self._call("DiskService/CreateBranch", {"source": self.ref, **request})
+        return [Disk(self._transport, disk["name"]) for disk in made["disks"]]
+
+    def branch(self, name: str, *, labels: Mapping[str, str] | None = None, ttl: Seconds | None = None) -> Disk:
+        """Makes a disk that starts as this state."""
+        return self._branch({"name": name, **marks(labels, ttl)})[0]
+
+    def branches(
+        self, name: str, count: int, *, labels: Mapping[str, str] | None = None, ttl: Seconds | None = None
+    ) -> list[Disk]:
+        """Makes NAME-1 to NAME-COUNT, all or none."""
+        return self._branch({"name": name, "count": count, **marks(labels, ttl)}) if count else []
+
+    def set(
+        self, *, labels: Mapping[str, str] | None = None, unlabel: Iterable[str] = (), ttl: Seconds | None = None
+    ) -> None:
+        """Adds and removes labels, and sets the time to live from now, of which 0 is for ever."""
+        removed = [unlabel] if isinstance(unlabel, str) else list(unlabel)
+        self._call("DiskService/Update", {"ref": self.ref, "removeLabels": removed, **marks(labels, ttl)})
+
+    @contextmanager
+    def mounted(self, at: FilePath) -> Iterator[Path]:
+        """Mounts it on the server's machine for the length of a block. That takes an administrator."""
+        folder = Path(at).absolute()
+        self._call("NodeService/Mount", {"mount": {"ref": self.ref, "dir": str(folder)}})
+        try:
+            yield folder
+        finally:
+            self._transport.call("NodeService/Unmount", {"dir": str(folder)})
+
+    def delete(self, *, force: bool = False) -> None:
+        """Deletes it for good, and a disk's checkpoints with it. Branches stay whole."""
+        self._call("DiskService/Remove", {"ref": self.ref, "force": force})
+
+
+class Checkpoint(State):
+    """A state that never changes. `info` is as it was when this object was made."""
+
+    def __init__(self, transport: Transport, message: Message) -> None:
+        super().__init__(transport, f"{message['disk']}@{message['name']}")
+        self.name: str = message["name"]
+        self.info = CheckpointInfo._read(message)
+
+    def mark_good(self, good: bool = True) -> None:
+        updated = self._call("DiskService/Update", {"ref": self.ref, "good": good})
+        self.info = CheckpointInfo._read(updated["checkpoint"])
+
+
+@dataclass
+class Attempt:
+    """A block whose changes are all kept or all undone. `result` is set once it has ended."""
+
+    result: Try | None = None
+    _good: bool = False
+
+    def mark_good(self) -> None:
+        """Has the result checkpointed and marked good, if the block succeeds."""
+        self._good = True
+
+
+class Disk(State):
+    def __init__(self, transport: Transport, name: str) -> None:
+        super().__init__(transport, name)
+        self.name = name
+        self._attempt: Stream | None = None
+
+    def _require_attempt(self) -> None:
+        if (attempt := self._attempt) is not None and attempt.has_news():
+            raise AttemptLostError(f"the attempt on {self.name} was interrupted, and is rolled back", "aborted")
+
+    def _call(self, method: str, request: Message) -> Message:
+        self._require_attempt()
+        return super()._call(method, request)
+
+    def status(self) -> Status:
+        """Says how the last session ended, what survived, and what has changed since the last good checkpoint."""
+        return Status._read(self._transport.call("DiskService/GetDisk", {"name": self.name}))
+
+    def write(self, path: FilePath, data: str | bytes | BinaryIO) -> None:
+        """Replaces a file in one durable step, and makes the directories on its way. Text is written as UTF-8."""
+        if isinstance(data, str):
+            data = data.encode()
+        source = io.BytesIO(data) if isinstance(data, bytes | bytearray | memoryview) else data
+
+        def requests() -> Iterator[Message]:
+            request: Message = {"disk": self.name, "path": _encoded(os.fsencode(path))}
+            chunk = source.read(_CHUNK_BYTES)
+            while following := source.read(_CHUNK_BYTES):
+                yield request | {"data": _encoded(chunk)}
+                request, chunk = {}, following
+            self._require_attempt()
+            yield request | {"data": _encoded(chunk), "end": True}
+
+        list(self._stream("FileService/WriteFile", requests()))
+
+    def remove(self, path: FilePath) -> None:
+        """Removes a file, or an empty directory."""
+        self._call("FileService/RemoveFile", {"disk": self.name, "path": _encoded(os.fsencode(path))})
+
+    def checkpoint(
+        self,
+        name: str = "",
+        *,
+        message: str = "",
+        good: bool = False,
+        if_changed: bool = False,
+        wait: Literal["local", "bucket"] = "local",
+        labels: Mapping[str, str] | None = None,
+        ttl: Seconds | None = None,
+    ) -> Checkpoint:
+        """Saves the present state. With `if_changed`, returns the previous checkpoint if nothing has changed since."""
+        request = {"disk": self.name, "name": name, "message": _text(message), "good": good, "ifChanged": if_changed}
+        made = self._call("DiskService/CreateCheckpoint", request | {"wait": wait} | marks(labels, ttl))
+        return Checkpoint(self._transport, made["checkpoint"])
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """Lists them, oldest first."""
+        found = self._call("DiskService/ListCheckpoints", {"disk": self.name})
+        return [Checkpoint(self._transport, message) for message in found.get("checkpoints", [])]
+
+    def at(self, name: str) -> Checkpoint:
+        """Returns one of its checkpoints, given that one's name or ref."""
+        for checkpoint in self.checkpoints():
+            if name in (checkpoint.name, checkpoint.ref):
+                return checkpoint
+        raise NotFoundError(f"disk {self.name!r} has no checkpoint {name!r}", "not_found")
+
+    def checkpoint_every(self, interval: Seconds, *, keep: int = 0, keep_for: Seconds = 0) -> None:
+        """Has the server checkpoint it whenever it has changed. An interval of 0 stops that."""
+        schedule = {"every": _duration(interval), "keep": keep, "keepFor": _duration(keep_for)}
+        self._call("DiskService/Update", {"ref": self.name, "schedule": schedule})
+
+    def rollback(self, to: Checkpoint | str | None = None, *, force: bool = False) -> Checkpoint:
+        """Returns to a checkpoint, by default the last good one. The result holds the state that was replaced."""
+        ref = self.name if to is None else f"{self.name}@{str(to).removeprefix(self.name + '@')}"
+        return Checkpoint(self._transport, self._call("DiskService/Rollback", {"ref": ref, "force": force})["saved"])
+
+    def merge(
+        self,
+        source: State | str,
+        *,
+        base: State | str = "",
+        prefer: Literal["ours", "theirs"] | None = None,
+        dry_run: bool = False,
+    ) -> Merge:
+        """Takes what the source has changed since their base. A dry run returns any conflicts, and does not raise."""
+        request = {"source": str(source), "disk": self.name, "base": str(base), "prefer": prefer, "dryRun": dry_run}
+        merge = Merge._read(self._call("DiskService/Merge", request))
+        if not merge.merged and not dry_run:
+            raise MergeConflictError(merge.conflicts)
+        return merge
+
+    @contextmanager
+    def attempt(self, description: str = "an attempt from Python") -> Iterator[Attempt]:
+        """Rolls the disk back if the block raises, or if this process or the server dies in it.
+
+        The state that it left is kept as a checkpoint, which the attempt's `result.after` names.
+        """
+        machine = Path("/proc/sys/kernel/random/boot_id")
+        request = {"disk": self.name, "command": _text(description)}
+        request["machine"] = machine.read_text().strip() if machine.exists() else ""
+        with closing(self._transport.stream("DiskService/BeginTry", [request])) as stream:
+            begun, attempt = next(iter(stream))["try"], Attempt()
+
+            def end(outcome: str, detail: str) -> Try:
+                self._attempt = None
+                ending = {"disk": self.name, "id": begun["id"], "outcome": outcome, "good": attempt._good}
+                attempt.result = Try._read(self._call("DiskService/EndTry", ending | {"detail": _text(detail)})["try"])
+                return attempt.result
+
+            self._attempt = stream
+            try:
+                yield attempt
+                self._require_attempt()
+            except BaseException as failure:
+                with suppress(CoppiceError):  # the server rolls back by itself once the stream is closed
+                    end(_outcome_of(failure), repr(failure)[:1024])
+                raise
+            if end("succeeded", "").rolled_back:
+                raise AttemptLostError(f"the attempt on {self.name} was interrupted, and is rolled back", "aborted")
+
+
+def _outcome_of(failure: BaseException) -> str:
+    if isinstance(failure, KeyboardInterrupt):
+        return "signal"
+    return "crash" if isinstance(failure, AttemptLostError) else "failed"

@@ -1,0 +1,59 @@
+"""What can go wrong."""
+
+from ._results import Conflict
+
+
+class CoppiceError(Exception):
+    """Any failure. `code` is the API's, such as "not_found"."""
+
+    def __init__(self, message: str, code: str = "unknown") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class NotFoundError(CoppiceError):
+    """There is no such disk, checkpoint or file."""
+
+
+class AlreadyExistsError(CoppiceError):
+    """The name is taken."""
+
+
+class DeniedError(CoppiceError):
+    """The token is not valid, or does not allow it."""
+
+
+class BusyError(CoppiceError):
+    """Something else is using the disk."""
+
+
+class UnavailableError(CoppiceError):
+    """The server, or its bucket, did not answer. A change may or may not have been made."""
+
+
+class AttemptLostError(CoppiceError):
+    """The server ended an attempt by itself, so its changes are rolled back."""
+
+
+class MergeConflictError(CoppiceError):
+    """Both sides changed some paths, so nothing was merged."""
+
+    def __init__(self, conflicts: list[Conflict]) -> None:
+        shown = ", ".join(repr(conflict.path) for conflict in conflicts[:5])
+        super().__init__(f"nothing was merged, since both sides changed {shown}{', ...' * (len(conflicts) > 5)}")
+        self.conflicts = conflicts
+
+
+_KINDS = {
+    "not_found": NotFoundError,
+    "already_exists": AlreadyExistsError,
+    "permission_denied": DeniedError,
+    "unauthenticated": DeniedError,
+    "failed_precondition": BusyError,
+    "unavailable": UnavailableError,
+}
+
+
+def from_wire(error: dict[str, str]) -> CoppiceError:
+    code = error.get("code", "unknown")
+    return _KINDS.get(code, CoppiceError)(error.get("message", code), code)

@@ -1,0 +1,271 @@
+"""What the server answers, read from the API's JSON. That leaves out whatever is zero, and has paths in base64."""
+
+from __future__ import annotations
+
+import base64
+import os
+import stat
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+from typing import Any
+
+Message = dict[str, Any]
+
+
+def _path(encoded: str) -> str:
+    return os.fsdecode(base64.b64decode(encoded))
+
+
+def _time(text: str) -> datetime:
+    seconds, _, fraction = text.removesuffix("Z").partition(".")
+    whole = datetime.fromisoformat(seconds).replace(tzinfo=timezone.utc)
+    return whole + timedelta(microseconds=int(fraction.ljust(6, "0")[:6]))
+
+
+def _optional_time(m: Message, key: str) -> datetime | None:
+    return _time(m[key]) if key in m else None
+
+
+@dataclass(frozen=True)
+class DiskInfo:
+    name: str
+    kind: str
+    """Either "files" or "block"."""
+    created: datetime
+    size: int
+    used: int
+    origin: str | None
+    last_good: str | None
+    labels: dict[str, str]
+    expires: datetime | None
+    in_bucket: bool
+
+    @classmethod
+    def _read(cls, m: Message) -> DiskInfo:
+        return cls(
+            m["name"],
+            m["kind"],
+            _time(m["created"]),
+            int(m.get("size", 0)),
+            int(m.get("used", 0)),
+            m.get("origin"),
+            m.get("lastGood"),
+            m.get("labels", {}),
+            _optional_time(m, "expires"),
+            m.get("inBucket", False),
+        )
+
+
+@dataclass(frozen=True)
+class CheckpointInfo:
+    created: datetime
+    message: str
+    good: bool
+    automatic: bool
+    parent: str | None
+    labels: dict[str, str]
+    expires: datetime | None
+    in_bucket: bool
+
+    @classmethod
+    def _read(cls, m: Message) -> CheckpointInfo:
+        return cls(
+            _time(m["created"]),
+            m.get("message", ""),
+            m.get("good", False),
+            m.get("automatic", False),
+            m.get("parent"),
+            m.get("labels", {}),
+            _optional_time(m, "expires"),
+            m.get("inBucket", False),
+        )
+
+
+@dataclass(frozen=True)
+class Try:
+    """An attempt, or a `coppice try`. `before` and `after` are refs of checkpoints."""
+
+    command: str
+    began_at: datetime
+    before: str | None
+    outcome: str | None
+    detail: str
+    ended_at: datetime | None
+    rolled_back: bool
+    after: str | None
+
+    @classmethod
+    def _read(cls, m: Message) -> Try:
+        return cls(
+            m.get("command", ""),
+            _time(m["beganAt"]),
+            m.get("before"),
+            m.get("outcome"),
+            m.get("detail", ""),
+            _optional_time(m, "endedAt"),
+            m.get("rolledBack", False),
+            m.get("after"),
+        )
+
+
+def _optional_try(m: Message, key: str) -> Try | None:
+    return Try._read(m[key]) if key in m else None
+
+
+@dataclass(frozen=True)
+class LastSession:
+    ended: str
+    """One of "clean", "interrupted", "crash", "fenced", "restored" and "none"."""
+    holder: str
+    ended_at: datetime | None
+    survived_until: datetime | None
+    later_writes_may_be_lost: bool
+    open_for_write: list[str]
+    more_open_for_write: bool
+    interrupted_try: Try | None
+
+    @classmethod
+    def _read(cls, m: Message) -> LastSession:
+        return cls(
+            m["ended"],
+            m.get("holder", ""),
+            _optional_time(m, "endedAt"),
+            _optional_time(m, "survivedUntil"),
+            m.get("laterWritesMayBeLost", False),
+            [_path(path) for path in m.get("openForWrite", [])],
+            m.get("moreOpenForWrite", False),
+            _optional_try(m, "interruptedTry"),
+        )
+
+
+@dataclass(frozen=True)
+class Tally:
+    """Counts of changed paths. If `partial` is set, there may be more."""
+
+    added: int
+    removed: int
+    modified: int
+    renamed: int
+    bytes: int
+    partial: bool
+
+    @classmethod
+    def _read(cls, m: Message) -> Tally:
+        added, removed, modified, renamed, size = (
+            int(m.get(key, 0)) for key in ("added", "removed", "modified", "renamed", "bytes")
+        )
+        return cls(added, removed, modified, renamed, size, m.get("partial", False))
+
+
+@dataclass(frozen=True)
+class Status:
+    """A disk's resume report."""
+
+    disk: DiskInfo
+    last_session: LastSession
+    last_good: str | None
+    since_good: Tally | None
+    running_try: Try | None
+    last_try: Try | None
+    fault: str | None
+
+    @classmethod
+    def _read(cls, m: Message) -> Status:
+        disk, report = DiskInfo._read(m["disk"]), m["report"]
+        return cls(
+            disk,
+            LastSession._read(report["lastSession"]),
+            disk.last_good,
+            Tally._read(report["sinceGood"]) if "sinceGood" in report else None,
+            _optional_try(report, "runningTry"),
+            _optional_try(report, "lastTry"),
+            m.get("fault"),
+        )
+
+
+@dataclass(frozen=True)
+class Change:
+    path: str
+    change: str
+    """One of "added", "removed", "modified" and "renamed"."""
+    old_path: str | None
+    type: str
+    differs: list[str]
+    old_size: int
+    size: int
+    binary: bool
+    lines_added: int
+    lines_removed: int
+    patch: str
+
+    @classmethod
+    def _read(cls, m: Message) -> Change:
+        return cls(
+            _path(m["path"]),
+            m["change"],
+            _path(m["from"]) if "from" in m else None,
+            m["type"],
+            m.get("differs", []),
+            int(m.get("oldSize", 0)),
+            int(m.get("size", 0)),
+            m.get("binary", False),
+            m.get("linesAdded", 0),
+            m.get("linesRemoved", 0),
+            m.get("patch", ""),
+        )
+
+
+@dataclass(frozen=True)
+class Range:
+    offset: int
+    length: int
+
+
+@dataclass(frozen=True)
+class Conflict:
+    """A path, and what each side did to it."""
+
+    path: str
+    ours: str
+    theirs: str
+
+
+@dataclass(frozen=True)
+class Merge:
+    """`saved` is the ref of the checkpoint that undoes it, if it changed the disk."""
+
+    merged: bool
+    base: str | None
+    saved: str | None
+    changes: list[Change]
+    conflicts: list[Conflict]
+    fast_forward: bool
+
+    @classmethod
+    def _read(cls, m: Message) -> Merge:
+        return cls(
+            m.get("merged", False),
+            m.get("base"),
+            m.get("saved"),
+            [Change._read(change) for change in m.get("changes", [])],
+            [Conflict(_path(c["path"]), c["ours"], c["theirs"]) for c in m.get("conflicts", [])],
+            m.get("fastForward", False),
+        )
+
+
+@dataclass(frozen=True)
+class File:
+    """An entry of a directory."""
+
+    name: str
+    mode: int
+    size: int
+    modified: datetime
+
+    @property
+    def is_dir(self) -> bool:
+        return stat.S_ISDIR(self.mode)
+
+    @classmethod
+    def _read(cls, m: Message) -> File:
+        return cls(_path(m["name"]), m["mode"], int(m.get("size", 0)), _time(m["modified"]))

@@ -1,0 +1,168 @@
+"""These run against a real server, which is the `coppice` on the PATH."""
+
+import io
+import os
+import re
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+import time
+from datetime import timedelta
+from pathlib import Path
+
+import coppicefs
+import pytest
+
+
+class Server:
+    def __init__(self, data):
+        self.data = data
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            self.address = f"127.0.0.1:{free.getsockname()[1]}"
+        self.client = coppicefs.connect(data=data)
+        self.start()
+
+    def start(self):
+        self.process = subprocess.Popen(["coppice", "serve", "--data", self.data, "--listen", self.address])
+        while self.process.poll() is None:
+            try:
+                self.client.disks()
+                return
+            except coppicefs.UnavailableError:
+                time.sleep(0.01)
+        pytest.fail("the server did not start")
+
+    def stop(self, how):
+        self.process.send_signal(how)
+        self.process.wait()
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    monkeypatch.setenv("COPPICE_DATA", str(tmp_path / ("long" * 30)))
+    server = Server(os.environ["COPPICE_DATA"])
+    yield server
+    server.stop(signal.SIGTERM)
+
+
+@pytest.fixture
+def disk(server):
+    return server.client.create("work")
+
+
+def names(state, path=""):
+    return [file.name for file in state.files(path)]
+
+
+def test_the_readme_runs(server, tmp_path, capsys):
+    readme = (Path(__file__).parent.parent / "README.md").read_text()
+    (tmp_path / "readme.py").write_text(re.search(r"```python\n(.*?)```", readme, re.DOTALL)[1])
+    runpy.run_path(str(tmp_path / "readme.py"))
+    assert capsys.readouterr().out == "['answer.txt', 'notes/plan.txt']\n42\n none\n"
+
+
+def test_files_come_back_as_they_were_written(disk):
+    large, odd = os.urandom(5 << 20), "dir/new\nline é"
+    disk.write("/large", io.BytesIO(large))
+    disk.write(Path(odd), "text")
+    disk.write("empty", b"")
+    saved = disk.checkpoint()
+    disk.remove(odd)
+    assert (saved.read_bytes("large"), saved.read_text(odd), disk.read_bytes("empty")) == (large, "text", b"")
+    assert (names(disk), names(disk, "dir")) == (["dir", "empty", "large"], [])
+    assert [(change.change, change.path) for change in saved.diff(disk)] == [("removed", odd)]
+    with pytest.raises(coppicefs.NotFoundError, match="missing"):
+        disk.read_bytes("missing")
+    for path, why in ("dir", "directory"), ("../up", r"\.\."), ("large/below", "large"), (".coppice/x", "read-only"):
+        with pytest.raises(coppicefs.CoppiceError, match=why):
+            disk.write(path, large)
+
+
+def test_a_source_that_fails_halfway_writes_nothing(disk):
+    class Failing(io.BytesIO):
+        def read(self, n):
+            if self.tell() > n:
+                raise FileNotFoundError("mine")
+            return super().read(n)
+
+    disk.write("f", "old")
+    with pytest.raises(FileNotFoundError, match="mine"):
+        disk.write("f", Failing(bytes(9 << 20)))
+    assert disk.read_text("f") == "old"
+
+
+def test_a_merge_raises_its_conflicts_and_can_be_undone(server, disk):
+    disk.write("f", "base\n")
+    one, two = disk.branches("try", 2, labels={"task": "7"}, ttl=timedelta(hours=1))
+    assert server.client.disks("task=7") == [one, two]
+    one.write("f", "one\n")
+    two.write("f", "two\n")
+    merge = disk.merge(one)
+    with pytest.raises(coppicefs.MergeConflictError) as raised:
+        disk.merge(two)
+    assert raised.value.conflicts == [coppicefs.Conflict("f", "modified", "modified")]
+    assert disk.diff(two, patch=True)[0].patch.endswith("-one\n+two\n")
+    disk.merge(two, prefer="theirs")
+    assert disk.rollback(merge.saved).read_text("f") == "two\n"
+    assert disk.read_text("f") == "base\n"
+    two.set(unlabel="task", ttl=0)
+    assert (two.status().disk.labels, two.status().disk.expires) == ({}, None)
+    assert disk.checkpoint(if_changed=True) == disk.at(merge.saved)
+
+
+def test_an_attempt_keeps_all_or_nothing(disk):
+    with disk.attempt() as attempt:
+        disk.write("kept", "x")
+        attempt.mark_good()
+    assert disk.at(attempt.result.after).info.good
+    with pytest.raises(ZeroDivisionError), disk.attempt() as attempt:
+        disk.write("half", "x")
+        with pytest.raises(coppicefs.BusyError, match="another try"), disk.attempt():
+            pass
+        disk.write("half", str(1 / 0))
+    assert (names(disk), names(disk.at(attempt.result.after))) == (["kept"], ["half", "kept"])
+    assert disk.status().since_good == coppicefs.Tally(0, 0, 0, 0, 0, False)
+
+
+def test_an_attempt_is_rolled_back_when_its_process_dies(disk):
+    script = """if True:
+        import coppicefs, os
+        disk = coppicefs.connect().disk("work")
+        with disk.attempt("doomed"):
+            disk.write("half", "x")
+            os.kill(os.getpid(), 9)
+    """
+    assert subprocess.run([sys.executable, "-c", script], check=False).returncode == -signal.SIGKILL
+    while (status := disk.status()).running_try:
+        time.sleep(0.01)
+    interrupted = status.last_session.interrupted_try
+    assert (interrupted.command, interrupted.outcome, names(disk)) == ("doomed", "crash", [])
+
+
+def test_an_attempt_writes_no_more_once_its_server_has_died(server, disk):
+    with pytest.raises(coppicefs.AttemptLostError), disk.attempt():
+        disk.write("first", "x")
+        server.stop(signal.SIGKILL)
+        server.start()
+        disk.write("second", "x")
+    assert names(disk) == []
+
+
+def test_a_token_reaches_its_own_disk_past_a_server_that_is_down(server, disk):
+    server.client.create("other")
+    token = subprocess.check_output(["coppice", "token", "create", "--disk", "work"], text=True)
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        client = coppicefs.connect(f"http://127.0.0.1:{deaf.getsockname()[1]}, http://{server.address}/", token=token)
+        mine = client.disk("work")
+    with mine.attempt():
+        mine.write("f", "x")
+    assert disk.read_text("f") == "x"
+    with pytest.raises(coppicefs.DeniedError):
+        client.disk("other")
+    with pytest.raises(coppicefs.DeniedError):
+        coppicefs.connect(f"http://{server.address}", token="wrong").create("new").write("f", "x")
+    with pytest.raises(ValueError, match="in the clear"):
+        coppicefs.connect("http://coppice.invalid", token=token)
