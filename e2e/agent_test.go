@@ -177,7 +177,7 @@ func TestAMountShowsItsStatusAndCheckpointsWithoutListingThem(t *testing.T) {
 			s.fails(fmt.Sprintf(change, dir+"/.coppice"), "Read-only file system")
 		}
 	}
-	require.Equal(t, s.report("coppice status work --json").Disk.Checkpoints, s.report("cat far/.coppice/status.json").Checkpoints)
+	require.Equal(t, s.report("coppice status work --json").Checkpoints, s.report("cat far/.coppice/status.json").Checkpoints)
 	require.Equal(t, "c1\nc1", s.sh("coppice rm work@c0 > /dev/null; ls near/.coppice/checkpoints; ls far/.coppice/checkpoints"))
 	s.fails("cat far/.coppice/checkpoints/c0/d/f", "No such file")
 }

@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func (f *fixture) try(ctx context.Context, disk string) (Try, <-chan Try) {
-	try, ended, err := f.BeginTry(ctx, disk, TryOptions{Command: "install"})
+func (f *fixture) try(ctx context.Context) (Try, <-chan Try) {
+	try, ended, err := f.BeginTry(ctx, "a", TryOptions{Command: "install"})
 	require.NoError(f.t, err)
 	return try, ended
 }
@@ -19,12 +19,12 @@ func (f *fixture) try(ctx context.Context, disk string) (Try, <-chan Try) {
 func TestATryKeepsAllOrNothing(t *testing.T) {
 	f := newFixture(t)
 	s, ctx := f.create("a"), t.Context()
-	try, _ := f.try(ctx, "a")
+	try, _ := f.try(ctx)
 	save(s, "kept", "x")
 	done := must(f.EndTry(ctx, "a", try.ID, TryResult{Outcome: TrySucceeded, Good: true}))
 	require.Equal(t, done.After.Checkpoint, must(f.Disk(ctx, "a")).LastGood)
 
-	try, ended := f.try(ctx, "a")
+	try, ended := f.try(ctx)
 	require.Equal(t, done.After, try.Before, "nothing has changed since")
 	half := put(s, "half", "x")
 	_, _, err := f.BeginTry(ctx, "a", TryOptions{})
@@ -48,7 +48,7 @@ func TestAStartRollsBackATryThatWasRunning(t *testing.T) {
 		f := newFixture(t, remote)
 		s := f.create("a")
 		save(s, "before", "x")
-		f.try(t.Context(), "a")
+		f.try(t.Context())
 		require.NoError(t, put(s, "half", "x").Sync())
 		if f.mustFlush(); restore {
 			f = f.beside(takeOver)
@@ -71,7 +71,7 @@ func TestATryThatLosesItsCallerIsRolledBackOnceItsWritesStop(t *testing.T) {
 		f := newFixture(t)
 		s := f.create("a")
 		ctx, die := context.WithCancel(t.Context())
-		_, ended := f.try(ctx, "a")
+		_, ended := f.try(ctx)
 		die()
 		for i := range 5 {
 			time.Sleep(quietTime / 2)
