@@ -78,6 +78,9 @@ func (t *Term) change(ctx context.Context, edit func(roster) (roster, error)) er
 	t.mu.Lock()
 	before := t.members
 	after, err := edit(before)
+	if t.log.lastNote(t.log.last.Index) > t.applied { // Raft would pass over a second change, which the followers would then apply
+		err = errs.New(errs.ErrBusy, "the cluster's last change of members has yet to take effect")
+	}
 	err = cmp.Or(t.err, err)
 	t.mu.Unlock()
 	if err != nil || after == nil {
