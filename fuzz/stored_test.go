@@ -86,7 +86,8 @@ func FuzzCommitRecord(f *testing.F) {
 func FuzzOpRecord(f *testing.F) {
 	decoder(f, "op",
 		"\x08\x01\x12\x0b\x0a\x07\x08\x02\x12\x01c\x18\x01\x10\x01\x1a\x01\x01", // a checkpoint, then a remove
-		"\x08\x01\x22\x27\x08\x01\x12\x23"+putRoot)
+		"\x08\x01\x22\x29\x08\x01\x12\x25"+putRoot,
+		"\x08\x01\x42\x0a\x08\x02\x12\x02\x08\x01\x18\x01\x20\x05") // a session begins, and opens a file
 }
 
 // FuzzItems covers lists of edits, and the inodes, directory entries, extents, versions and uploads in them.
