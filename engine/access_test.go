@@ -125,6 +125,8 @@ func TestOneTenantCannotFillTheCatalogForTheRest(t *testing.T) {
 		_, err = greedy.Checkpoint(ctx, "a", CheckpointOptions{})
 	}
 	require.ErrorIs(t, err, ErrTooLarge)
+	require.NoError(t, greedy.Update(ctx, Ref{Disk: "a"}, UpdateOptions{Schedule: &Schedule{Every: time.Second}}))
+	require.ErrorIs(t, f.checkpointPeriodically(ctx, must(greedy.lookUp(ctx, Ref{Disk: "a"}, mayRead))), ErrTooLarge)
 	must(modest.Create(ctx, "a", CreateOptions{}))
 	must(must(f.In("greedy")).Checkpoint(ctx, "a", CheckpointOptions{}))
 }

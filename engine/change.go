@@ -23,6 +23,7 @@ type catalogChange struct {
 	op       record.Op
 	now      int64
 	newestID uint64 // the catalog's lastID, once the op is applied
+	admin    bool   // it may use the last of the catalog's room
 	// after runs once the op has been applied, still under the lock.
 	after func()
 }
@@ -115,11 +116,11 @@ func (a *Access) submit(
 		return journal.Position{}, errs.New(ErrNotFound, "disk %q was just removed", disk.info.Load().GetName())
 	}
 
-	c := &catalogChange{catalog: &e.catalog, tenant: a.tenant, now: e.opts.now().UnixNano(), newestID: e.catalog.lastID}
+	c := &catalogChange{catalog: &e.catalog, tenant: a.tenant, now: e.opts.now().UnixNano(), newestID: e.catalog.lastID, admin: a.Admin()}
 	if err := build(c); err != nil {
 		return journal.Position{}, err
 	}
-	if err := a.checkEntries(int(c.newestID - e.catalog.lastID)); err != nil {
+	if err := c.checkEntries(); err != nil {
 		return journal.Position{}, err
 	}
 	if len(c.op.GetPuts())+len(c.op.GetRemoves()) > 0 || c.op.GetResume() != nil { // every other part comes with one of those
@@ -151,16 +152,16 @@ func (a *Access) record(ctx context.Context, c *catalogChange, priority journal.
 
 // checkEntries bounds the catalog. Its last eighth is for administrators and for small tenants, so that
 // no tenant can stop the rest by filling it.
-func (a *Access) checkEntries(added int) error {
-	c, limit := &a.e.catalog, a.e.opts.maxEntries()
+func (c *catalogChange) checkEntries() error {
+	added, limit := int(c.newestID-c.lastID), c.e.opts.maxEntries()
 	switch total := len(c.byID) - 1 + added; { // less the default tenant
 	case added == 0:
 	case total > limit:
 		return errs.New(ErrTooLarge,
 			"this memory budget holds at most %d disks, checkpoints, tenants and tokens; remove some, or raise it", limit)
-	case total > limit-limit/8 && c.held[a.tenant]+added > limit/256 && !a.Admin():
+	case total > limit-limit/8 && c.held[c.tenant]+added > limit/256 && !c.admin:
 		return errs.New(ErrTooLarge, "the server is nearly full of disks, checkpoints and tokens, and this tenant has %d; remove some",
-			c.held[a.tenant])
+			c.held[c.tenant])
 	}
 	return nil
 }

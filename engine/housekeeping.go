@@ -116,6 +116,7 @@ func (e *Engine) checkpointPeriodically(ctx context.Context, d *entry) error {
 		if d.removed || schedule.Every == 0 {
 			return nil
 		}
+		c.admin = false // any tenant can ask for these
 		info := c.automatic(d, "periodic-", "")
 		if info.Periodic = true; schedule.KeepFor > 0 {
 			info.ExpiresUnixNano = c.now + int64(schedule.KeepFor)
