@@ -124,3 +124,15 @@ func TestLabelsAreCheckedAndATokenCannotExpireItsOwnDisk(t *testing.T) {
 	require.Equal(t, Labels{"task": "42", "note": "a=b\n"}, labels)
 	require.Equal(t, []bool{true, true, false, false}, []bool{labels.Match(), labels.Match("task", "note=a=b\n"), labels.Match("task=4"), labels.Match("task", "draft")})
 }
+
+func TestATokenForACheckpointCannotChangeIt(t *testing.T) {
+	f, ctx, ref := newFixture(t), t.Context(), Ref{"a", "release"}
+	f.create("a")
+	must(f.Checkpoint(ctx, "a", CheckpointOptions{Name: "release", Good: true}))
+	a, _ := f.grant(f.Access, TokenOptions{Ref: ref, Branches: true})
+	for _, opts := range []UpdateOptions{{Good: new(false)}, {Message: new("mine")}, {Labels: Labels{"k": "v"}}, {TTL: new(time.Second)}} {
+		require.ErrorIs(t, a.Update(ctx, ref, opts), ErrDenied)
+	}
+	must(a.Branch(ctx, ref, "b"))
+	require.NoError(t, a.Update(ctx, must(a.Checkpoint(ctx, "b", CheckpointOptions{})).Ref, UpdateOptions{Good: new(true)}))
+}

@@ -150,6 +150,8 @@ func (a *Access) Update(ctx context.Context, ref Ref, opts UpdateOptions) (err e
 		d, err := a.find(ctx, ref, mayWrite)
 		if err == nil && opts.TTL != nil {
 			_, err = a.findToRemove(ctx, ref)
+		} else if err == nil { // a token for a checkpoint may at most branch it
+			_, err = a.find(ctx, Ref{Disk: ref.Disk}, mayWrite)
 		}
 		if err != nil {
 			return err
