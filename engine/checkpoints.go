@@ -29,7 +29,7 @@ type CheckpointOptions struct {
 	// TTL is how long it is kept, unless it is in use or its disk's last good one. Zero is for ever.
 	TTL time.Duration
 	// IfChanged returns the previous checkpoint if nothing has changed since. That keeps its name and its message,
-	// takes the labels and any good mark, and lasts at least as long as a new one would.
+	// takes the labels and any good mark, and lasts at least as long as it or a new one would.
 	IfChanged bool
 }
 
@@ -59,7 +59,7 @@ func (a *Access) Checkpoint(ctx context.Context, disk string, opts CheckpointOpt
 		}
 		var info *record.Entry
 		same := c.sameAs(d)
-		if opts.IfChanged && same != nil && (!opts.Good || d.lastGood() == nil || d.lastGood().id() <= same.id()) {
+		if opts.IfChanged && same != nil && d.mayReuse(same, opts) {
 			info, err = c.reuse(same, opts)
 		} else if d.checkpoints[opts.Name] != nil {
 			return errs.New(ErrExists, "checkpoint %s already exists", Ref{disk, opts.Name})
@@ -98,14 +98,25 @@ func (c *catalog) sameAs(d *entry) *entry {
 	return parent
 }
 
+// mayReuse is false if a good mark would not make the checkpoint the last good one, or if it would have to
+// last both by a schedule's rule and by a time.
+func (d *entry) mayReuse(checkpoint *entry, opts CheckpointOptions) bool {
+	if opts.Good && d.lastGood() != nil && d.lastGood().id() > checkpoint.id() {
+		return false
+	}
+	return opts.TTL == 0 || !checkpoint.info.Load().GetPeriodic()
+}
+
 // reuse has a checkpoint stand for one that was asked for.
 func (c *catalogChange) reuse(checkpoint *entry, opts CheckpointOptions) (*record.Entry, error) {
 	info := checkpoint.copyInfo()
 	expires, err := c.expiry(opts.TTL)
-	if was := info.GetExpiresUnixNano(); expires == 0 || info.GetPeriodic() || was != 0 && was < expires {
+	if was := info.GetExpiresUnixNano(); expires == 0 || was != 0 && was < expires {
 		info.ExpiresUnixNano = expires
 	}
-	info.Good, info.Automatic, info.Periodic = info.GetGood() || opts.Good, false, false
+	if info.Good = info.GetGood() || opts.Good; expires == 0 { // otherwise it must still outlast its time as a merge's base
+		info.Automatic, info.Periodic = false, false
+	}
 	if err = cmp.Or(err, relabel(info, nil, opts.Labels)); !proto.Equal(info, checkpoint.info.Load()) {
 		c.put(info, 0)
 	}

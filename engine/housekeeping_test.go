@@ -136,3 +136,19 @@ func TestATokenForACheckpointCannotChangeIt(t *testing.T) {
 	must(a.Branch(ctx, ref, "b"))
 	require.NoError(t, a.Update(ctx, must(a.Checkpoint(ctx, "b", CheckpointOptions{})).Ref, UpdateOptions{Good: new(true)}))
 }
+
+func TestACheckpointThatIsReusedLastsNoLess(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, ctx, brief := newFixture(t), t.Context(), CheckpointOptions{IfChanged: true, TTL: time.Second}
+		s := f.create("a")
+		require.NoError(t, f.Update(ctx, Ref{Disk: "a"}, UpdateOptions{Schedule: &Schedule{Every: time.Minute, Keep: 3}}))
+		f.pass(0)
+		save(s, "f", "x")
+		f.pass(time.Minute)
+		must(f.Checkpoint(ctx, "a", brief))
+		must(f.Branch(ctx, Ref{Disk: "a"}, "b"))
+		require.True(t, must(f.Checkpoint(ctx, "a", brief)).Reused)
+		f.pass(2 * DefaultKeepAutomatic)
+		require.Equal(t, []string{"periodic", "branch"}, f.checkpointNames("a"))
+	})
+}
