@@ -87,7 +87,7 @@ func (e *Engine) dueDisks(now int64) (due []*entry) {
 			at = every + cmp.Or(d.lastPeriodic(), now)
 		}
 		if at <= now {
-			if at = max(at+every, now+every/2); d.edited.Load() {
+			if at = max(at+every, now+every/2); e.catalog.wantsPeriodic(d) {
 				due = append(due, d)
 			}
 		}
@@ -95,6 +95,14 @@ func (e *Engine) dueDisks(now int64) (due []*entry) {
 	}
 	slices.SortFunc(due, byID)
 	return due
+}
+
+// wantsPeriodic reports whether a disk has changed. A checkpoint that will expire does not stand for a periodic one.
+func (c *catalog) wantsPeriodic(d *entry) bool {
+	if same := c.sameAs(d); same != nil && same.info.Load().GetExpiresUnixNano() != 0 {
+		return d.resume.GetWrittenUnixNano() > d.lastPeriodic()
+	}
+	return d.edited.Load()
 }
 
 // periodic returns a disk's periodic checkpoints, oldest first. It needs Engine.mu.

@@ -152,3 +152,20 @@ func TestACheckpointThatIsReusedLastsNoLess(t *testing.T) {
 		require.Equal(t, []string{"periodic", "branch"}, f.checkpointNames("a"))
 	})
 }
+
+func TestBriefCheckpointsDoNotHoldOffPeriodicOnes(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, ctx := newFixture(t), t.Context()
+		s := f.create("a")
+		require.NoError(t, f.Update(ctx, Ref{Disk: "a"}, UpdateOptions{Schedule: &Schedule{Every: time.Minute, Keep: 9}}))
+		for i := range 5 {
+			if f.pass(time.Second); i < 3 {
+				save(s, "f", fmt.Sprint(i))
+			}
+			must(f.Checkpoint(ctx, "a", CheckpointOptions{TTL: time.Hour}))
+			f.pass(time.Minute)
+		}
+		f.pass(time.Hour)
+		require.Equal(t, []string{"periodic", "periodic", "periodic"}, f.checkpointNames("a"))
+	})
+}
