@@ -173,7 +173,9 @@ func (m *merging) mergeFiles(s mergeStates, done *Merge) error {
 		done.Changes = append(done.Changes, describeChange(c))
 	}
 	done.Conflicts = plan.Conflicts
-	if nothing := len(plan.Changes)+len(plan.Conflicts) == 0; nothing || m.opts.DryRun || len(plan.Conflicts) > 0 && m.opts.Prefer == "" {
+	// What both sides did alike moves the base too. Otherwise a later undoing of it would look like no change.
+	nothing := len(plan.Changes)+len(plan.Conflicts) == 0 && !plan.Agreed
+	if nothing || m.opts.DryRun || len(plan.Conflicts) > 0 && m.opts.Prefer == "" {
 		done.Merged = nothing && !m.opts.DryRun
 		return cmp.Or(s.checkPlan(d, plan), e.confirm())
 	}

@@ -83,6 +83,20 @@ func TestTheBaseFollowsMergesAndRollbacksAndIsMissedWhenGone(t *testing.T) {
 	require.ErrorIs(t, second(f.Merge(ctx, Ref{Disk: "stranger"}, "a", MergeOptions{})), ErrNoBase)
 }
 
+func TestAMergeOfWhatBothSidesDidMovesTheBase(t *testing.T) {
+	f := newFixture(t)
+	a := f.create("a")
+	save(a, "f", "old")
+	b := f.branch("a", "b")
+	save(a, "f", "new")
+	save(b, "f", "new")
+	require.Empty(t, f.merge("b", "a", MergeOptions{}).Changes)
+	require.Zero(t, f.merge("b", "a", MergeOptions{}).Saved)
+	save(b, "f", "old")
+	f.merge("b", "a", MergeOptions{})
+	require.Equal(t, "old", get(a, "f"))
+}
+
 func TestAMergeLeavesReadersTheirFileAndTellsWritersThatTheirsIsGone(t *testing.T) {
 	f := newFixture(t)
 	a := f.create("a")

@@ -197,6 +197,7 @@ func (m *merger) carryTime(at position) error {
 // contest is for a position that both sides have changed, perhaps in the same way.
 func (m *merger) contest(at position) (remains bool, err error) {
 	if agreed, err := m.sides.alike(at.ours, at.theirs); agreed || err != nil || !m.conflict(at) {
+		m.Agreed = m.Agreed || agreed
 		return at.ours.exists(), err
 	}
 	return false, m.take(at)
@@ -231,6 +232,7 @@ func (m *merger) mergeDirs(at position) error {
 	differ, err := dirsDiffer(m.theirChanges, at.base, at.theirs)
 	if differ && err == nil {
 		differ, err = dirsDiffer(m.sides, at.ours, at.theirs)
+		m.Agreed = m.Agreed || !differ
 	}
 	if differ && err == nil {
 		var both bool

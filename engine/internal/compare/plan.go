@@ -16,6 +16,8 @@ type Plan struct {
 	// Both are in order of path.
 	Changes   []Change
 	Conflicts []Conflict
+	// Agreed is set if both sides have made some change alike, which takes no step.
+	Agreed bool
 
 	detached map[filesys.Place]ino // the names that go, before any step
 	steps    []step
