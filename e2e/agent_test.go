@@ -185,9 +185,11 @@ func TestAMountShowsItsStatusAndCheckpointsWithoutListingThem(t *testing.T) {
 func TestAPatchAppliesAndAMergeShowsInEveryMount(t *testing.T) {
 	need(t, "git")
 	s := servingFar(t, "far")
-	s.sh(`coppice mount work work; cd work; mkdir -p src/deep; seq 100 > src/deep/n; echo old > gone; echo x > 'with space'; echo x > run; cd ..
+	s.sh(`coppice mount work work; cd work; mkdir -p src/deep; seq 100 > src/deep/n; echo old > gone; echo x > 'with space'; echo x > run
+		echo x > src/retyped; ln -s run unlinked; cd ..
 		coppice branch work b; coppice mount b b; cp -a work copy; ls -lR far; cat far/src/deep/n; test ! -e far/lib
 		cd b; mv src lib; sed -i s/50/fifty/ lib/deep/n; rm gone; echo y >> 'with space'; chmod +x run; ln -s run link
+		ln -sf deep lib/retyped; rm unlinked; echo y > unlinked
 		printf 'no newline' > "$(printf 'odd\n\033[2J\377"')"; : > empty`)
 	require.NotContains(t, s.sh("coppice diff work b; coppice diff work b --stat; coppice merge b work --dry-run"), "\x1b")
 	s.sh(`coppice diff work b --patch > p; cd copy; git apply ../p; cd ..; diff -r --no-dereference copy b; test -x copy/run

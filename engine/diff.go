@@ -48,7 +48,8 @@ type PathChange struct {
 type DiffOptions struct {
 	// Lines counts those that each text file gained and lost.
 	Lines bool
-	// Patch gives the hunks of a unified diff too, and makes a change of each file in a renamed directory.
+	// Patch gives the hunks of a unified diff too. As a patch must, it makes a change of each file in a renamed directory,
+	// and a removal and an addition of a change of type.
 	Patch bool
 }
 
@@ -103,7 +104,7 @@ func (e *Engine) diff(ctx context.Context, from, to *entry, opts DiffOptions, vi
 	case err == nil && from.isBlock() && visit.Range != nil:
 		err = c.Ranges(a.State, b.State, imageIno, visit.Range)
 	case err == nil && !from.isBlock() && visit.Change != nil:
-		err = c.Diff(a.State, b.State, opts.Patch, func(found compare.Change) error {
+		tell := func(found compare.Change) error {
 			change := describeChange(found)
 			if (opts.Lines || opts.Patch) && (found.Aspects&compare.Content != 0 || found.Kind == Added || found.Kind == Removed) {
 				if err := change.compareLines(a.State, b.State, opts.Patch); err != nil {
@@ -111,6 +112,14 @@ func (e *Engine) diff(ctx context.Context, from, to *entry, opts DiffOptions, vi
 				}
 			}
 			return visit.Change(change)
+		}
+		err = c.Diff(a.State, b.State, opts.Patch, func(found compare.Change) error {
+			if !opts.Patch || found.Aspects&compare.Type == 0 {
+				return tell(found)
+			} else if err := tell(compare.Change{Kind: Removed, Path: cmp.Or(found.From, found.Path), Old: found.Old}); err != nil {
+				return err
+			}
+			return tell(compare.Change{Kind: Added, Path: found.Path, New: found.New})
 		})
 	}
 	if err != nil {
