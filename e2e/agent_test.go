@@ -121,6 +121,13 @@ func TestNothingThatATryStartedWritesAfterItsRollback(t *testing.T) {
 	}
 }
 
+func TestAFailedTrySparesWhatItsCommandDidNotStart(t *testing.T) {
+	s := serving(t)
+	require.Equal(t, "3", s.sh(`bash -c 'coppice try work -- sh -c "echo said; exit 3" > >(cat > part; mv part log) 2>&1; echo $?'`))
+	s.awaitFile("log")
+	require.Regexp(t, "^said\n.*was rolled back", s.sh("cat log"))
+}
+
 func TestATryHasTheTerminal(t *testing.T) {
 	need(t, "script")
 	s := serving(t)

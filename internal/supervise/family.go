@@ -8,12 +8,25 @@ import (
 	"time"
 
 	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
 )
 
 // family is a process, those that carry a mark in their environment, and all that descend from any of them.
 type family struct {
-	mark         string
-	root, spared int
+	mark string
+	root int
+	// spared are left out, with what descends from them.
+	spared []int
+}
+
+// inherited returns the children that this process had before it ran anything. A shell leaves it some when it
+// replaces itself with it: its jobs, and the reader in "> >(tee log)".
+func inherited() []int {
+	if unix.Waitid(unix.P_ALL, 0, &unix.Siginfo{}, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil) != nil {
+		return nil // it has none, as is usual
+	}
+	pids, _ := family{root: os.Getpid()}.members() // Kill says so
+	return pids
 }
 
 // members leaves out this process, and any that has exited.
@@ -27,12 +40,12 @@ func (f family) members() (pids []int, err error) {
 			continue
 		}
 		children[stat.PPID] = append(children[stat.PPID], p.PID)
-		if env, _ := p.Environ(); p.PID == f.root || slices.Contains(env, f.mark) { // another user's cannot be read
+		if env, _ := p.Environ(); p.PID == f.root || f.mark != "" && slices.Contains(env, f.mark) { // another user's cannot be read
 			next = append(next, p.PID)
 		}
 	}
 	for ; len(next) > 0; next = next[1:] {
-		if pid := next[0]; !found[pid] && pid != f.spared {
+		if pid := next[0]; !found[pid] && !slices.Contains(f.spared, pid) {
 			found[pid], next = true, append(next, children[pid]...)
 			if pid != os.Getpid() {
 				pids = append(pids, pid)

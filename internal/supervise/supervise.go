@@ -31,9 +31,10 @@ const guardScript = `while read -r pid; do last=$pid; done; exec "$0" ` + GuardA
 // lastWords is how long a command has to exit by itself, once it has been asked to.
 const lastWords = 2 * time.Second
 
-// Supervisor is for one goroutine, in a process that has no other children.
+// Supervisor is for one goroutine, in a process that starts no other children.
 type Supervisor struct {
 	mark    string
+	others  []int // are no command's doing
 	guard   *os.Process
 	toGuard io.WriteCloser
 	signals chan os.Signal
@@ -41,7 +42,7 @@ type Supervisor struct {
 
 // Start starts the guard.
 func Start() (s *Supervisor, err error) {
-	s = &Supervisor{mark: "COPPICE_TRY_" + rand.Text() + "=1", signals: make(chan os.Signal, 1)}
+	s = &Supervisor{mark: "COPPICE_TRY_" + rand.Text() + "=1", others: inherited(), signals: make(chan os.Signal, 1)}
 	program, err := os.Executable()
 	if err != nil {
 		return nil, err
@@ -138,7 +139,7 @@ func fromTerminal(sig syscall.Signal) bool {
 }
 
 func (s *Supervisor) family() family {
-	return family{mark: s.mark, root: os.Getpid(), spared: s.guard.Pid}
+	return family{mark: s.mark, root: os.Getpid(), spared: append([]int{s.guard.Pid}, s.others...)}
 }
 
 // Kill returns once all that the commands started is dead, or says what would not die.
