@@ -151,7 +151,7 @@ func (e *Engine) startBackground() {
 		e.background.Go(e.flushInBackground)
 		e.background.Go(e.cleanInBackground)
 		e.background.Go(e.catchUpInBackground)
-		e.background.Go(e.keepHouseInBackground)
+		e.startHousekeeping()
 		e.startLinks()
 	}
 	e.undoTriesOfLastRun()

@@ -19,6 +19,9 @@ const (
 	housekeepingInterval = 250 * time.Millisecond
 	// reprieve is how soon whatever has expired, but was needed, is looked at again.
 	reprieve = 5 * time.Second
+	// returnTime is how long after a start the mounts and connections of the last run have to come back, and so
+	// to keep what has expired under them.
+	returnTime = time.Minute
 	// expiredAtOnce bounds one op.
 	expiredAtOnce = 1024
 )
@@ -28,6 +31,9 @@ type timetable struct {
 	nextExpiry int64 // no entry expires sooner
 	// scheduled holds each disk that has a schedule, and when it is next due. Zero is one interval from now.
 	scheduled map[*entry]int64
+	// No entry up to lastInherited is removed before returnedBy.
+	lastInherited uint64
+	returnedBy    int64
 }
 
 // note follows a new description of an entry.
@@ -41,6 +47,14 @@ func (t *timetable) note(d *entry, was *record.Entry) {
 	} else if every != was.GetSchedule().GetEveryNanos() {
 		t.scheduled[d] = 0
 	}
+}
+
+func (e *Engine) startHousekeeping() {
+	e.mu.Lock()
+	defer e.mu.Unlock()
+	t := &e.catalog.timetable
+	t.lastInherited, t.returnedBy = e.catalog.lastID, e.opts.now().Add(returnTime).UnixNano()
+	e.background.Go(e.keepHouseInBackground)
 }
 
 func (e *Engine) keepHouseInBackground() {
@@ -167,6 +181,7 @@ func (e *Engine) expiredEntries(now int64) (expired []*entry) {
 			next = min(next, info.GetExpiresUnixNano())
 		}
 	}
+	expired = slices.DeleteFunc(expired, func(d *entry) bool { return d.id() <= t.lastInherited && now < t.returnedBy })
 	expired = slices.DeleteFunc(expired, e.catalog.needs().has)
 	e.mu.RUnlock()
 

@@ -169,3 +169,20 @@ func TestBriefCheckpointsDoNotHoldOffPeriodicOnes(t *testing.T) {
 		require.Equal(t, []string{"periodic", "periodic", "periodic"}, f.checkpointNames("a"))
 	})
 }
+
+func TestWhatExpiredUnderAMountOutlastsARestart(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, ctx := newFixture(t, inBackground), t.Context()
+		f.create("a")
+		must(f.BranchWith(ctx, Ref{Disk: "a"}, BranchOptions{TTL: time.Second}, "back", "abandoned"))
+		f.files("back")
+		f.files("abandoned")
+		time.Sleep(2 * time.Second)
+		f.restart()
+		time.Sleep(returnTime - time.Second)
+		f.files("back")
+		time.Sleep(2 * reprieve)
+		require.NoError(t, second(f.Disk(ctx, "back")))
+		require.ErrorIs(t, second(f.Disk(ctx, "abandoned")), ErrNotFound)
+	})
+}
