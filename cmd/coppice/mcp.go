@@ -78,15 +78,21 @@ type diskInput struct {
 func (a *app) statusTool(ctx context.Context, in diskInput) (any, error) {
 	if in.Disk != "" {
 		response, err := a.client.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: in.Disk})
-		return result.DiskStatusOf(response), err
+		status := result.DiskStatusOf(response)
+		status.LastSession.OpenForWrite = first(status.LastSession.OpenForWrite, &status.LastSession.MoreOpenForWrite)
+		return status, err
 	}
 	response, err := a.client.ListDisks(ctx, &coppicev1.ListDisksRequest{})
+	return firstDisks(response.GetDisks()), err
+}
+
+func firstDisks(disks []*coppicev1.Disk) any {
 	var out struct {
 		result.Disks
 		Truncated bool `json:"truncated"`
 	}
-	out.Disks = result.DisksOf(first(response.GetDisks(), &out.Truncated))
-	return out, err
+	out.Disks = result.DisksOf(first(disks, &out.Truncated))
+	return out
 }
 
 func (a *app) logTool(ctx context.Context, in diskInput) (any, error) {
@@ -148,7 +154,7 @@ func (a *app) branchTool(ctx context.Context, in branchInput) (_ any, err error)
 		return nil, err
 	}
 	response, err := a.client.CreateBranch(ctx, request)
-	return result.DisksOf(response.GetDisks()), err
+	return firstDisks(response.GetDisks()), err
 }
 
 type diffInput struct {

@@ -58,4 +58,7 @@ func TestAnAgentWorksOverMCPWithinItsToken(t *testing.T) {
 		require.Contains(t, call(tool, arguments, true), "the token does not cover other")
 	}
 	require.Contains(t, call("checkpoint", `{"disk": "work", "ttl": "soon"}`, true), "not a length of time")
+	many := call("branch", `{"source": "work", "name": "many", "count": 501}`, false)
+	require.Contains(t, many, `"truncated":true`)
+	require.NotContains(t, many, "many-501")
 }
