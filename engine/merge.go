@@ -89,6 +89,8 @@ type merging struct {
 	opts               MergeOptions
 	from, into         Ref
 	source, disk, base *entry
+	// wary is set once a file has been opened that a plan would have changed in place. The next plan changes none so.
+	wary bool
 }
 
 func (m *merging) find(ctx context.Context) (err error) {
@@ -164,7 +166,8 @@ func (m *merging) findBase(done *Merge) (base *entry, err error) {
 func (m *merging) mergeFiles(s mergeStates, done *Merge) error {
 	e, d := m.a.e, m.disk
 	plan, err := s.Plan(compare.Merge{
-		Base: s.base.State, Ours: s.ours.State, Theirs: s.theirs.State, Prefer: m.opts.Prefer, DryRun: m.opts.DryRun, IsOpen: d.isOpen,
+		Base: s.base.State, Ours: s.ours.State, Theirs: s.theirs.State, Prefer: m.opts.Prefer, DryRun: m.opts.DryRun,
+		IsOpen: func(ino Ino) bool { return m.wary || d.isOpen(ino) },
 	})
 	if err != nil {
 		return m.unlessOvertaken(s, err)
@@ -185,6 +188,10 @@ func (m *merging) mergeFiles(s mergeStates, done *Merge) error {
 	}
 	var edits mergeEdits
 	prepare := func() (err error) {
+		if plan.RewritesAny(d.inUse) {
+			m.wary = true
+			return compare.ErrOvertaken
+		}
 		edits, err = e.rehearse(d, plan)
 		return err
 	}

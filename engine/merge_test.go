@@ -6,6 +6,7 @@ import (
 	"sync"
 	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
@@ -111,6 +112,22 @@ func TestAMergeLeavesReadersTheirFileAndTellsWritersThatTheirsIsGone(t *testing.
 	require.ErrorIs(t, writer.Sync(), ErrStale)
 	require.NoError(t, bystander.Sync())
 	require.Empty(t, f.damage())
+}
+
+func TestAReaderThatComesWhileAMergeIsPlannedKeepsItsFile(t *testing.T) {
+	f := newFixture(t)
+	a := f.create("a")
+	save(a, "f", "old")
+	save(f.branch("a", "b"), "f", "new")
+	f.checkpoint("b@done")
+	var merge sync.WaitGroup
+	a.d.turn.Lock()
+	merge.Go(func() { f.merge("b@done", "a", MergeOptions{}) })
+	time.Sleep(50 * time.Millisecond)
+	reader := must(a.Open(must(a.Resolve("f")).Ino, false))
+	a.d.turn.Unlock()
+	merge.Wait()
+	require.Equal(t, []string{"old", "new"}, []string{must(readAll(reader)), get(a, "f")})
 }
 
 func TestAMergeLosesNoWriteThatRacesWithIt(t *testing.T) {

@@ -72,6 +72,13 @@ func (p *Plan) checkAbove(v filesys.View, changed ino) error {
 	return err
 }
 
+// RewritesAny reports whether the plan changes, in place, the bytes of a file that matches.
+func (p *Plan) RewritesAny(match func(filesys.Ino) bool) bool {
+	return slices.ContainsFunc(p.steps, func(s step) bool { return s.rewrites() && match(s.ours.Ino) })
+}
+
+func (s step) rewrites() bool { return s.ours.Ino != 0 && s.differs&Content != 0 }
+
 // Apply carries the plan out, in operations that each see what those before it did. It returns the inodes
 // that are gone, or whose bytes have changed. After a failure it can be applied to a fresh copy of the tree.
 func (p *Plan) Apply(run func(func(*filesys.Txn) error) error) (replaced []filesys.Ino, err error) {
@@ -84,7 +91,7 @@ func (p *Plan) Apply(run func(func(*filesys.Txn) error) error) (replaced []files
 	for _, s := range p.steps {
 		if err := s.apply(run); err != nil {
 			return nil, err
-		} else if s.ours.Ino != 0 && s.differs&Content != 0 {
+		} else if s.rewrites() {
 			replaced = append(replaced, s.ours.Ino)
 		}
 	}
