@@ -49,7 +49,7 @@ type Try struct {
 
 // TryOptions describe a new try.
 type TryOptions struct {
-	// Command is for the report, and is cut to MaxMessageLength.
+	// Command is for the report, and is cut to MaxMessageLength. Any token in it is hidden.
 	Command string
 	// Machine is the start of that of each session which the try may roll back. Empty allows any.
 	Machine string
@@ -69,7 +69,7 @@ func (a *Access) BeginTry(ctx context.Context, disk string, opts TryOptions) (be
 		return begun, nil, err
 	}
 	var run *tryRun
-	try := &record.Try{Command: validText(opts.Command, MaxMessageLength), Machine: validText(opts.Machine, MaxHolder)}
+	try := &record.Try{Command: validText(Redact(opts.Command), MaxMessageLength), Machine: validText(opts.Machine, MaxHolder)}
 	err = a.changeCatalog(ctx, mayWrite, journal.Adjusting, d, func(c *catalogChange) error {
 		if err := d.admitTry(try.GetMachine()); err != nil {
 			return err
@@ -184,7 +184,7 @@ func (a *Access) endTry(ctx context.Context, d *entry, id uint64, result TryResu
 		}
 		try, run := proto.CloneOf(d.resume.GetRunning()), d.try.Load()
 		try.Event, try.EndedUnixNano = d.resume.GetEvents()+1, c.now
-		try.Outcome, try.Detail = string(result.Outcome), validText(result.Detail, MaxMessageLength)
+		try.Outcome, try.Detail = string(result.Outcome), validText(Redact(result.Detail), MaxMessageLength)
 		if try.RolledBack = result.Outcome != TrySucceeded; try.GetRolledBack() {
 			failed := c.automatic(d, "failed-try-", "left by "+try.GetCommand())
 			try.After = failed.GetId()

@@ -107,3 +107,13 @@ func TestATryAndAnotherMachinesWriterExcludeEachOther(t *testing.T) {
 	_, _, err = f.BeginTry(ctx, "block", TryOptions{})
 	require.ErrorContains(t, err, "is being written by")
 }
+
+func TestATryKeepsNoTokenFromItsCommand(t *testing.T) {
+	f, ctx := newFixture(t), t.Context()
+	f.create("a")
+	_, secret := f.grant(f.Access, TokenOptions{})
+	try, _, err := f.BeginTry(ctx, "a", TryOptions{Command: "deploy --token " + secret})
+	require.NoError(t, err)
+	must(f.EndTry(ctx, "a", try.ID, TryResult{Outcome: TryFailed, Detail: "refused " + secret}))
+	require.NotContains(t, fmt.Sprint(*f.report("a").LastTry, must(f.Checkpoints(ctx, "a"))), secret)
+}
