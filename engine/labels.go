@@ -33,7 +33,7 @@ type Labels map[string]string
 func (l Labels) Match(selectors ...string) bool {
 	return !slices.ContainsFunc(selectors, func(selector string) bool {
 		key, wanted, exact := strings.Cut(selector, "=")
-		value, has := l[key]
+		value, has := l[strings.TrimSpace(key)]
 		return !has || exact && value != wanted
 	})
 }
@@ -73,7 +73,13 @@ func relabel(info *record.Entry, remove []string, add Labels) error {
 	}
 	all := Labels{}
 	maps.Copy(all, labelsOf(info))
-	maps.DeleteFunc(all, func(key, _ string) bool { return slices.Contains(remove, key) })
+	for _, key := range remove {
+		key = strings.TrimSpace(key)
+		if err := (Labels{key: ""}).Check(); err != nil {
+			return err
+		}
+		delete(all, key)
+	}
 	maps.Copy(all, add)
 	info.Labels = nil
 	for _, key := range slices.Sorted(maps.Keys(all)) {
