@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"slices"
@@ -68,8 +69,7 @@ func (m *marks) encode() (map[string]string, *durationpb.Duration) {
 func (a *app) set() *cobra.Command {
 	request := &coppicev1.UpdateRequest{}
 	var m *marks
-	var every, keepFor duration
-	var keep int32
+	var schedule scheduleFlags
 	var good bool
 	var message string
 	cmd := &cobra.Command{
@@ -83,7 +83,7 @@ checkpoints do. A disk's last good checkpoint never expires.`,
 		Example: `  coppice set attempt-3 --label score=91 --ttl 0
   coppice set work --checkpoint-every 5m --keep 24
   coppice set work@c7 --good -m 'the release'`,
-		RunE: func(cmd *cobra.Command, args []string) error {
+		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			flags := cmd.Flags()
 			request.Ref = args[0]
 			if request.Labels, request.Ttl = m.encode(); flags.Changed("good") {
@@ -92,10 +92,10 @@ checkpoints do. A disk's last good checkpoint never expires.`,
 			if flags.Changed("message") {
 				request.Message = new(strings.ToValidUTF8(message, "\uFFFD"))
 			}
-			if every.given {
-				request.Schedule = &coppicev1.Schedule{Every: durationpb.New(every.Duration), Keep: keep, KeepFor: durationpb.New(keepFor.Duration)}
-			} else if flags.Changed("keep") || keepFor.given {
-				return usagef("--keep and --keep-for go with --checkpoint-every")
+			if schedule.keepGiven = flags.Changed("keep"); schedule.every.given || schedule.keepGiven || schedule.keepFor.given {
+				if request.Schedule, err = a.amendSchedule(cmd.Context(), args[0], schedule); err != nil {
+					return err
+				}
 			}
 			if proto.Equal(request, &coppicev1.UpdateRequest{Ref: args[0]}) {
 				return usagef("say what to change, with a flag")
@@ -115,10 +115,40 @@ checkpoints do. A disk's last good checkpoint never expires.`,
 	cmd.Flags().StringArrayVar(&request.RemoveLabels, "unlabel", nil, "take away the label with this `key`")
 	cmd.Flags().BoolVar(&good, "good", false, "mark a checkpoint known good; --good=false takes that back")
 	cmd.Flags().StringVarP(&message, "message", "m", "", "replace a checkpoint's note")
-	cmd.Flags().Var(&every, "checkpoint-every", "checkpoint a disk at this interval; 0 stops that")
-	cmd.Flags().Int32Var(&keep, "keep", 0, "keep the newest `N` periodic checkpoints")
-	cmd.Flags().Var(&keepFor, "keep-for", "keep each periodic checkpoint for this long")
+	cmd.Flags().Var(&schedule.every, "checkpoint-every", "checkpoint a disk at this interval; 0 stops that")
+	cmd.Flags().Int32Var(&schedule.keep, "keep", 0, "keep the newest `N` periodic checkpoints")
+	cmd.Flags().Var(&schedule.keepFor, "keep-for", "keep each periodic checkpoint for this long")
 	return a.takes(cmd, refArg)
+}
+
+type scheduleFlags struct {
+	every, keepFor duration
+	keep           int32
+	keepGiven      bool
+}
+
+// amendSchedule returns a disk's schedule, with those parts changed that have a flag.
+func (a *app) amendSchedule(ctx context.Context, ref string, flags scheduleFlags) (*coppicev1.Schedule, error) {
+	s := &coppicev1.Schedule{}
+	if stops := flags.every.given && flags.every.Duration == 0; !stops && !strings.Contains(ref, "@") {
+		response, err := a.client.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: ref})
+		if err != nil {
+			return nil, err
+		}
+		proto.Merge(s, response.GetDisk().GetSchedule())
+	}
+	if flags.every.given {
+		s.Every = durationpb.New(flags.every.Duration)
+	} else if s.GetEvery().AsDuration() == 0 {
+		return nil, usagef("--keep and --keep-for go with --checkpoint-every")
+	}
+	if flags.keepGiven {
+		s.Keep = flags.keep
+	}
+	if flags.keepFor.given {
+		s.KeepFor = durationpb.New(flags.keepFor.Duration)
+	}
+	return s, nil
 }
 
 func scheduleText(s *result.Schedule) string {
