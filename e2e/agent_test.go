@@ -128,6 +128,11 @@ func TestAFailedTrySparesWhatItsCommandDidNotStart(t *testing.T) {
 	require.Regexp(t, "^said\n.*was rolled back", s.sh("cat log"))
 }
 
+func TestATryPassesItsStatusOnWhenNobodyReadsItsOutput(t *testing.T) {
+	s := serving(t)
+	require.Equal(t, "3", s.sh(`bash -c 'coppice try work -- sh -c "sleep 0.2; exit 3" 2>&1 | true; echo ${PIPESTATUS[0]}'`))
+}
+
 func TestATryHasTheTerminal(t *testing.T) {
 	need(t, "script")
 	s := serving(t)

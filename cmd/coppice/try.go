@@ -8,6 +8,7 @@ import (
 	"io/fs"
 	"os"
 	"os/exec"
+	"os/signal"
 	"strings"
 	"time"
 
@@ -106,6 +107,7 @@ func (a *app) runTry(ctx context.Context, disk string, command []string, flags t
 		}
 		v.detail = "--verify " + shellescape.Quote(flags.verify) + ": " + v.detail
 	}
+	signal.Ignore(unix.SIGPIPE) // a reader that has left must not change the exit status, and no command is left to inherit this
 	if v.outcome != engine.TrySucceeded {
 		if err := processes.Kill(); err != nil {
 			fmt.Fprintln(os.Stderr, "coppice:", err)
