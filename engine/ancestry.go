@@ -20,18 +20,18 @@ const (
 	maxAncestors = 256
 )
 
-func ancestorOf(checkpoint *record.Entry) *record.Ancestor {
-	return &record.Ancestor{Disk: checkpoint.GetDisk(), Checkpoint: checkpoint.GetId()}
+func ancestorOf(checkpoint *record.Entry, merged bool) *record.Ancestor {
+	return &record.Ancestor{Disk: checkpoint.GetDisk(), Checkpoint: checkpoint.GetId(), Merged: merged}
 }
 
 func branchAncestors(origin *record.Entry) []*record.Ancestor {
-	all := append(slices.Clone(origin.GetAncestors()), ancestorOf(origin))
+	all := append(slices.Clone(origin.GetAncestors()), ancestorOf(origin, false))
 	return all[max(0, len(all)-nearAncestors):]
 }
 
 // mergedAncestors are those of a disk that takes in a checkpoint. It needs Engine.mu.
 func (c *catalog) mergedAncestors(disk, source *record.Entry) (kept []*record.Ancestor) {
-	all := slices.Concat(disk.GetAncestors(), source.GetAncestors(), []*record.Ancestor{ancestorOf(source)})
+	all := slices.Concat(disk.GetAncestors(), source.GetAncestors(), []*record.Ancestor{ancestorOf(source, true)})
 	slices.SortFunc(all, func(a, b *record.Ancestor) int { return cmp.Compare(b.GetCheckpoint(), a.GetCheckpoint()) })
 	seen := map[uint64]bool{disk.GetId(): true}
 	for _, a := range all {
@@ -64,6 +64,11 @@ func (c *catalog) mergeBase(source, disk *entry) (*entry, error) {
 	}
 	var base uint64
 	theirs, ours := reach(source.info.Load()), reach(disk.info.Load())
+	for _, a := range source.info.Load().GetAncestors() {
+		if a.GetDisk() == disk.id() && a.GetMerged() {
+			theirs[disk.id()] = c.partingOf(a.GetCheckpoint(), disk.info.Load().GetParent())
+		}
+	}
 	for id, newest := range theirs {
 		base = max(base, min(newest, ours[id]))
 	}
@@ -73,6 +78,19 @@ func (c *catalog) mergeBase(source, disk *entry) (*entry, error) {
 		return nil, errs.New(ErrNoBase, "the base is gone: the checkpoint at which %s and %s parted, or were last merged, has been removed", from, into)
 	}
 	return c.byID[base], nil
+}
+
+// partingOf returns the first of two checkpoints if the second grew from it, or if it is gone. Otherwise a rollback
+// has left it behind, and the result is the newest that both grew from.
+func (c *catalog) partingOf(a, b uint64) uint64 {
+	for a != b && c.byID[a] != nil && c.byID[b] != nil { // a parent is older than its child
+		if a > b {
+			a = c.byID[a].info.Load().GetParent()
+		} else {
+			b = c.byID[b].info.Load().GetParent()
+		}
+	}
+	return a
 }
 
 // adoptOrphans is part of apply. Before checkpoints of a disk are removed, it hands their children on that disk to

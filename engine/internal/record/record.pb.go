@@ -1578,9 +1578,11 @@ func (x *Schedule) GetKeepForNanos() int64 {
 
 // Ancestor is a checkpoint and its disk. Either may have been removed since.
 type Ancestor struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Disk          uint64                 `protobuf:"varint,1,opt,name=disk,proto3" json:"disk,omitempty"`
-	Checkpoint    uint64                 `protobuf:"varint,2,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	state      protoimpl.MessageState `protogen:"open.v1"`
+	Disk       uint64                 `protobuf:"varint,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	Checkpoint uint64                 `protobuf:"varint,2,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	// It came by a merge, and not by a branch.
+	Merged        bool `protobuf:"varint,3,opt,name=merged,proto3" json:"merged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1627,6 +1629,13 @@ func (x *Ancestor) GetCheckpoint() uint64 {
 		return x.Checkpoint
 	}
 	return 0
+}
+
+func (x *Ancestor) GetMerged() bool {
+	if x != nil {
+		return x.Merged
+	}
+	return false
 }
 
 // Link is an existing bucket that disks show.
@@ -2750,12 +2759,13 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\vevery_nanos\x18\x01 \x01(\x03R\n" +
 	"everyNanos\x12\x12\n" +
 	"\x04keep\x18\x02 \x01(\x03R\x04keep\x12$\n" +
-	"\x0ekeep_for_nanos\x18\x03 \x01(\x03R\fkeepForNanos\">\n" +
+	"\x0ekeep_for_nanos\x18\x03 \x01(\x03R\fkeepForNanos\"V\n" +
 	"\bAncestor\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\x04R\x04disk\x12\x1e\n" +
 	"\n" +
 	"checkpoint\x18\x02 \x01(\x04R\n" +
-	"checkpoint\"\xad\x01\n" +
+	"checkpoint\x12\x16\n" +
+	"\x06merged\x18\x03 \x01(\bR\x06merged\"\xad\x01\n" +
 	"\x04Link\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x12#\n" +
 	"\rrefresh_nanos\x18\x02 \x01(\x03R\frefreshNanos\x12\x1b\n" +
