@@ -33,7 +33,7 @@ type PathChange struct {
 	Kind ChangeKind
 	// Path is the new one, or the old if it was removed. From is the old if that is another.
 	Path, From string
-	// Differs names what does, besides the path: "type", "content", "mode", "owner", "xattrs" or "mtime".
+	// Differs names what does, besides the path: "type", "content", "mode", "owner", "xattrs", "metadata" or "mtime".
 	Differs []string
 	// Either is zero where it does not exist.
 	Old, New Attr

@@ -2,6 +2,7 @@ package engine
 
 import (
 	"fmt"
+	"io"
 	"strings"
 	"sync"
 	"syscall"
@@ -96,6 +97,34 @@ func TestAMergeOfWhatBothSidesDidMovesTheBase(t *testing.T) {
 	save(b, "f", "old")
 	f.merge("b", "a", MergeOptions{})
 	require.Equal(t, "old", get(a, "f"))
+}
+
+func TestARollbackPastAMergeInEachDirectionLetsTheBranchBeMergedAgain(t *testing.T) {
+	f := newFixture(t)
+	a := f.create("a")
+	save(f.branch("a", "b"), "theirs", "x")
+	save(a, "ours", "x")
+	first := f.merge("b", "a", MergeOptions{})
+	f.merge("a", "b", MergeOptions{})
+	must(f.Rollback(t.Context(), first.Saved, RollbackOptions{}))
+	require.Equal(t, []string{"added theirs"}, summary(f.merge("b", "a", MergeOptions{}).Changes))
+}
+
+func TestAMergeTakesAnObjectsHeadersAndTags(t *testing.T) {
+	f := newFixture(t)
+	store := func(disk string, d Details) {
+		objects := must(f.OpenObjects(t.Context(), Ref{Disk: disk}))
+		must(objects.Put(NewObject{Key: "k", Sums: Sums{ETag: "same"}, Details: d}, must(objects.Stage(strings.NewReader("x"), 1, io.Discard))))
+	}
+	f.create("a")
+	store("a", Details{Headers: []Pair{{Name: "Content-Type", Value: "old"}}, Tags: []Pair{{Name: "old", Value: "tag"}}})
+	f.branch("a", "b")
+	want := Details{Headers: []Pair{{Name: "Content-Type", Value: strings.Repeat("new", 300)}}}
+	store("b", want)
+	require.Equal(t, []string{"metadata", "mtime"}, f.merge("b", "a", MergeOptions{}).Changes[0].Differs)
+	got := must(must(f.OpenObjects(t.Context(), Ref{Disk: "a"})).Describe(ObjectRef{Key: "k"}))
+	require.Equal(t, []any{want, "same"}, []any{got.Details, got.ETag})
+	require.Empty(t, f.damage())
 }
 
 func TestAMergeLeavesReadersTheirFileAndTellsWritersThatTheirsIsGone(t *testing.T) {

@@ -791,7 +791,7 @@ type Change struct {
 	From []byte `protobuf:"bytes,3,opt,name=from,proto3" json:"from,omitempty"`
 	// "file", "directory", "symlink" or "special".
 	Type string `protobuf:"bytes,4,opt,name=type,proto3" json:"type,omitempty"`
-	// What differs besides the path: "type", "content", "mode", "owner", "xattrs" or "mtime".
+	// What differs besides the path: "type", "content", "mode", "owner", "xattrs", "metadata" or "mtime".
 	Differs []string `protobuf:"bytes,5,rep,name=differs,proto3" json:"differs,omitempty"`
 	// As in stat(2). Zero where it does not exist.
 	OldMode uint32 `protobuf:"varint,6,opt,name=old_mode,json=oldMode,proto3" json:"old_mode,omitempty"`

@@ -14,19 +14,20 @@ import (
 // nor are counts of links, or access and change times.
 type Aspects uint8
 
-// The aspects. Content includes a link's target and a device's number.
+// The aspects. Content includes a link's target and a device's number, and Metadata is an object's headers and tags.
 const (
 	Type Aspects = 1 << iota
 	Content
 	Mode
 	Owner
 	Xattrs
+	Metadata
 	Time
 )
 
 // Names returns one for each that is in the set.
 func (a Aspects) Names() (names []string) {
-	for i, name := range []string{"type", "content", "mode", "owner", "xattrs", "mtime"} {
+	for i, name := range []string{"type", "content", "mode", "owner", "xattrs", "metadata", "mtime"} {
 		if a&(1<<i) != 0 {
 			names = append(names, name)
 		}
@@ -62,7 +63,9 @@ func (p *pair) aspects(a, b node) (Aspects, error) {
 	same, err := a.Device == b.Device, error(nil)
 	switch a.Type() {
 	case syscall.S_IFREG:
+		details, failure := p.sameDetails(a, b)
 		same, err = p.sameContent(a, b)
+		differs, err = differs|when(!details, Metadata), cmp.Or(failure, err)
 	case syscall.S_IFLNK:
 		same, err = p.sameValue(a, b, filesys.View.Readlink)
 	}
@@ -77,6 +80,24 @@ func (p *pair) sameImport(a, b node) (bool, error) {
 	x, errA := p.a.originOf(a)
 	y, errB := p.b.originOf(b)
 	return x.untouched() && y.untouched() && sameObject(x.known, y.known), cmp.Or(errA, errB)
+}
+
+// sameDetails leaves a linked bucket to keep those of its own objects, which a tree knows only in part.
+func (p *pair) sameDetails(a, b node) (bool, error) {
+	if p.a.Link != 0 || p.b.Link != 0 {
+		return true, nil
+	}
+	x, errA := p.a.details(a.Ino)
+	y, errB := p.b.details(b.Ino)
+	return slices.Equal(x.Headers, y.Headers) && slices.Equal(x.Tags, y.Tags), cmp.Or(errA, errB)
+}
+
+func (s *State) details(of ino) (filesys.Details, error) {
+	facets, err := get(s, func(v filesys.View) (filesys.Facets, error) { return v.Headers(of) })
+	if err != nil {
+		return filesys.Details{}, err
+	}
+	return facets.Details(s.Data)
 }
 
 func (p *pair) sameXattrs(a, b node) (bool, error) {

@@ -261,6 +261,7 @@ func (m *merger) pattern(ours filesys.Attr, theirs ino, differs Aspects) (*files
 		p, err = v.Pattern(theirs)
 		return err
 	})
+	p.Metadata = differs&Metadata != 0
 	if p.Content = differs&Content != 0 && p.Type() == syscall.S_IFREG; !p.Content || err != nil {
 		return &p, err
 	}

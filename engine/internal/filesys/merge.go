@@ -48,6 +48,8 @@ type Pattern struct {
 	Content  bool
 	From, To int64
 	Extents  []Extent
+	// Metadata is set if its headers or tags as an object change, as they may with its bytes too.
+	Metadata bool
 
 	items      []tree.Item // its target and xattrs, with keys that lack the inode
 	xattrBytes int64
@@ -97,7 +99,7 @@ func (t *Txn) Imitate(ino Ino, p Pattern) error {
 		return err
 	}
 	t.batch.DeleteRange(key(ino, kindTarget), key(ino, kindXattr+1))
-	if p.Content && p.object != nil {
+	if p.Metadata || p.Content && p.object != nil {
 		t.batch.DeleteRange(facetKey(ino, facetLabel), facetKey(ino, facetParts+1))
 	}
 	return t.imitate(n, p)
@@ -115,7 +117,7 @@ func (t *Txn) imitate(n *inode, p Pattern) (err error) {
 			err = t.splice(n, p.From, p.To, p.Extents)
 		}
 	}
-	if p.Content && p.object != nil && err == nil {
+	if (p.Content || p.Metadata) && p.object != nil && err == nil {
 		err = t.fill(n, *p.object, 0, nil)
 	}
 	if n.Mode, n.UID, n.GID, n.xattrBytes = p.Mode, p.UID, p.GID, p.xattrBytes; !n.IsDir() {
