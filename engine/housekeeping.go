@@ -241,7 +241,7 @@ func (e *Engine) removeExpired(ctx context.Context, expired []*entry) error {
 		needed := c.needs()
 		gone = nil
 		for _, d := range expired {
-			if d.removed || !isExpired(d.info.Load(), c.now) || needed.has(d) {
+			if d.removed || !isExpired(d.info.Load(), c.now) || needed.has(d) || d.leases.lapsedSince(c.now-int64(returnTime)) {
 				continue
 			} else if err := c.removeAll([]*entry{d}, RemoveOptions{}); err == nil {
 				gone = append(gone, c.refOf(d.id()))

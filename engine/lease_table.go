@@ -141,6 +141,16 @@ func (e *Engine) changeLeases(d *entry, change *record.LeaseChange) (int64, erro
 	return end.Byte, e.catalog.applyToLeases(op)
 }
 
+// lapsedSince reports whether a client that may yet come back has fallen silent since a time.
+func (t *leaseTable) lapsedSince(unixNano int64) bool {
+	for _, l := range t.byID {
+		if terms := l.stored.GetTerms(); terms.GetStanding() == record.Standing_STANDING_LAPSED && terms.GetEndedUnixNano() > unixNano {
+			return true
+		}
+	}
+	return false
+}
+
 // makeRoom returns the ended leases to forget, so that there is room for a new one.
 func (t *leaseTable) makeRoom(now int64) (forgotten []uint64, err error) {
 	endOf := func(l *lease) int64 { return l.stored.GetTerms().GetEndedUnixNano() }

@@ -431,3 +431,16 @@ func TestATryIsRolledBackAfterItsMountHasReplayed(t *testing.T) {
 		require.Equal(t, "unsynced", content(must(m.Open(at, false))))
 	})
 }
+
+func TestAnExpiredDiskWaitsForAMountThatIsCutOff(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.mount()
+		require.NoError(t, h.Update(t.Context(), engine.Ref{Disk: "a"}, engine.UpdateOptions{TTL: new(time.Second)}))
+		m.apart.Store(true)
+		for _, disks := range []int{1, 0} {
+			time.Sleep(50 * time.Second)
+			require.NoError(t, h.KeepHouse())
+			require.Len(t, must(h.Disks(t.Context())), disks)
+		}
+	})
+}
