@@ -148,6 +148,8 @@ func (fileService) WriteFile(ctx context.Context, stream *connect.ClientStream[c
 	objects, name, err := objectsAt(ctx, first.GetDisk(), first.GetPath())
 	if err != nil {
 		return nil, err
+	} else if strings.HasSuffix(string(first.GetPath()), "/") {
+		return nil, about(name+"/", engine.ErrIsDir)
 	} else if err := objects.CheckPut(engine.NewObject{Key: name}); err != nil {
 		return nil, about(name, err)
 	} else if first.GetEnd() {

@@ -75,7 +75,8 @@ def test_files_come_back_as_they_were_written(disk):
     assert [(change.change, change.path) for change in saved.diff(disk)] == [("removed", odd)]
     with pytest.raises(coppicefs.NotFoundError, match="missing"):
         disk.read_bytes("missing")
-    for path, why in ("dir", "directory"), ("../up", r"\.\."), ("large/below", "large"), (".coppice/x", "read-only"):
+    refusals = {"dir": "directory", "new/": "directory", "../up": "'..'", "large/x": "large", ".coppice/x": "read-only"}
+    for path, why in refusals.items():
         with pytest.raises(coppicefs.CoppiceError, match=why):
             disk.write(path, large)
 

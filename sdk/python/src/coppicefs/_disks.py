@@ -23,11 +23,14 @@ _CHUNK_BYTES = 1 << 20
 
 
 def _duration(time: Seconds) -> str:
-    return f"{time.total_seconds() if isinstance(time, timedelta) else time:.6f}s"
+    if isinstance(time, str):
+        raise TypeError(f"a time is a number of seconds or a timedelta, and not {time!r}")
+    return f"{time.total_seconds() if isinstance(time, timedelta) else time:.9f}s"
 
 
 def marks(labels: Mapping[str, str] | None, ttl: Seconds | None) -> Message:
-    return {"labels": dict(labels or {})} | ({} if ttl is None else {"ttl": _duration(ttl)})
+    texts = {key: str(value) for key, value in (labels or {}).items()}
+    return {"labels": texts} | ({} if ttl is None else {"ttl": _duration(ttl)})
 
 
 def _encoded(data: bytes) -> str:
