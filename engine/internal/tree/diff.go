@@ -4,70 +4,84 @@ import "bytes"
 
 // Diff visits, in order, each key whose item differs between two frozen trees, until visit fails. It skips the
 // subtrees that they share, so it costs what changed.
-func (s *Store) Diff(a, b Ref, visit func(key []byte) error) error {
-	left, right := frontier{{ref: a, level: maxLevel + 1}}, frontier{{ref: b, level: maxLevel + 1}}
-	for len(left)+len(right) > 0 {
-		var err error
-		switch l, r := left.peek(), right.peek(); {
-		case l.level >= 0 && r.level >= 0 && l.ref.Same(r.ref):
-			left.pop()
-			right.pop()
-		case l.level >= 0 && l.level >= r.level:
-			err = left.expand(s)
-		case r.level >= 0:
-			err = right.expand(s)
-		case len(right) == 0 || len(left) > 0 && bytes.Compare(l.item.Key, r.item.Key) < 0:
-			err = visit(left.pop().item.Key)
-		case len(left) == 0 || bytes.Compare(l.item.Key, r.item.Key) > 0:
-			err = visit(right.pop().item.Key)
+func (s *Store) Diff(a, b Ref, visit func(key []byte) error) (err error) {
+	left, right := frontierOf(a), frontierOf(b)
+	for len(left)+len(right) > 0 && err == nil {
+		switch l, r := left.level(), right.level(); {
+		case l >= 0 && r >= 0 && left.subtree().Same(*right.subtree()):
+			left.skip()
+			right.skip()
+		case l >= 0 && l >= r:
+			err = left.enter(s)
+		case r >= 0:
+			err = right.enter(s)
 		default:
-			left.pop()
-			right.pop()
-			if l.item.Data != r.item.Data || !bytes.Equal(l.item.Value, r.item.Value) {
-				err = visit(l.item.Key)
-			}
+			err = diffItems(&left, &right, visit)
 		}
-		if err != nil {
-			return err
-		}
+	}
+	return err
+}
+
+// diffItems takes the lesser of two frontiers' next items, or both if they have one key.
+func diffItems(left, right *frontier, visit func(key []byte) error) error {
+	l, r := left.item(), right.item()
+	order := bytes.Compare(l.Key, r.Key)
+	switch {
+	case len(*right) == 0 || len(*left) > 0 && order < 0:
+		left.skip()
+		return visit(l.Key)
+	case len(*left) == 0 || order > 0:
+		right.skip()
+		return visit(r.Key)
+	}
+	left.skip()
+	if right.skip(); l.Data != r.Data || !bytes.Equal(l.Value, r.Value) {
+		return visit(l.Key)
 	}
 	return nil
 }
 
-// frontier is the unvisited part of a tree, with the least keys last.
+// frontier is the unvisited part of a tree: the nodes on the way to its least key, each with its next slot.
 type frontier []unvisited
 
-// unvisited is a subtree, or an item if its level is negative.
 type unvisited struct {
-	level int
-	ref   Ref
-	item  Item
+	*node
+	next int
 }
 
-func (f *frontier) peek() unvisited {
-	if len(*f) == 0 {
-		return unvisited{level: -1}
-	}
-	return (*f)[len(*f)-1]
+func frontierOf(root Ref) frontier {
+	return frontier{{node: &node{level: maxLevel + 2, slots: make([]slot, 1), kids: []Ref{root}}}}
 }
 
-func (f *frontier) pop() unvisited {
-	next := f.peek()
-	*f = (*f)[:len(*f)-1]
-	return next
+func (f frontier) top() *unvisited { return &f[len(f)-1] }
+
+// level is that of the next subtree. It is negative if an item comes next, or nothing.
+func (f frontier) level() int {
+	if len(f) == 0 {
+		return -1
+	}
+	return f.top().level - 1
 }
 
-func (f *frontier) expand(s *Store) error {
-	n, err := s.load(f.pop().ref, true)
-	if err != nil {
-		return err
+func (f frontier) subtree() *Ref { return &f.top().kids[f.top().next] }
+
+func (f frontier) item() Item {
+	if len(f) == 0 {
+		return Item{}
 	}
-	for i := len(n.slots) - 1; i >= 0; i-- {
-		next := unvisited{level: n.level - 1, item: n.item(i)}
-		if !n.leaf() {
-			next.ref = n.kids[i]
-		}
-		*f = append(*f, next)
+	return f.top().item(f.top().next)
+}
+
+func (f *frontier) skip() {
+	if f.top().next++; f.top().next == len(f.top().slots) {
+		*f = (*f)[:len(*f)-1]
 	}
-	return nil
+}
+
+func (f *frontier) enter(s *Store) error {
+	n, err := s.load(*f.subtree(), true)
+	if f.skip(); err == nil && len(n.slots) > 0 {
+		*f = append(*f, unvisited{node: n})
+	}
+	return err
 }
