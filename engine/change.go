@@ -62,31 +62,38 @@ func (a *Access) changeCatalog(
 func (a *Access) changeCatalogAfter(
 	ctx context.Context, want right, priority journal.Priority, disk *entry, prepare func() error, build func(*catalogChange) error,
 ) error {
-	e := a.e
-	if err := a.require(ctx, want); err != nil {
+	end, err := a.beginChange(ctx, want, priority, disk, prepare, build)
+	if err != nil {
 		return err
-	} else if err := e.admit(priority); err != nil {
-		return err
-	} else if priority == journal.Ordinary && want < mayAdminister {
-		if err := cmp.Or(a.account.home.lost(), a.account.requireQuota(priority, 0)); err != nil {
-			return err
-		}
 	}
-	if disk != nil {
-		if err := disk.awaitGrace(ctx); err != nil {
-			return err
-		}
+	a.e.turns.noteSync(a.account)
+	return a.e.journal.Sync(end)
+}
+
+// beginChange is all of that but the sync, which must reach the place that it returns.
+func (a *Access) beginChange(
+	ctx context.Context, want right, priority journal.Priority, disk *entry, prepare func() error, build func(*catalogChange) error,
+) (end journal.Position, err error) {
+	err = a.require(ctx, want)
+	if err == nil {
+		err = a.e.admit(priority)
 	}
-	var end journal.Position
-	if err := e.warming(func(bool) (err error) {
+	if err == nil && priority == journal.Ordinary && want < mayAdminister {
+		err = cmp.Or(a.account.home.lost(), a.account.requireQuota(priority, 0))
+	}
+	if err == nil && disk != nil {
+		err = disk.awaitGrace(ctx)
+	}
+	if err != nil {
+		return end, err
+	}
+	if err = a.e.warming(func(bool) (err error) {
 		end, err = a.submit(ctx, priority, disk, prepare, build)
 		return err
-	}); err != nil {
-		return err
+	}); err == nil {
+		a.account.changes.Add(1)
 	}
-	a.account.changes.Add(1)
-	e.turns.noteSync(a.account)
-	return e.journal.Sync(end)
+	return end, err
 }
 
 func (a *Access) submit(

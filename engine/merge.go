@@ -233,13 +233,13 @@ func (s mergeStates) checkPlan(d *entry, plan *compare.Plan) error {
 }
 
 // keepSource returns a checkpoint of the very state that is being merged, which is the next merge's base. If the source
-// has moved on since it was pinned, the next attempt is of that checkpoint.
+// has moved on since it was pinned, the next attempt is of that checkpoint. The merge's own sync covers it.
 func (m *merging) keepSource(s mergeStates) (*entry, error) {
 	d, same := m.source, true
 	if s.theirs.info.GetDisk() != 0 {
 		return d, nil
 	}
-	err := m.a.changeCatalog(withoutReceipt(s.ctx), mayWrite, journal.Ordinary, d, func(c *catalogChange) error {
+	_, err := m.a.beginChange(withoutReceipt(s.ctx), mayWrite, journal.Ordinary, d, nil, func(c *catalogChange) error {
 		id := c.automaticUnlessSame(d, "merged-", "merged into "+m.into.Disk).GetId()
 		same = d.tree.Freeze().Same(s.theirs.Root)
 		c.after = func() { m.source = c.byID[id] }
