@@ -79,7 +79,7 @@ func (r *run) fragment(e *engine.Engine, name string) {
 	}
 }
 
-func makeFiles(files *engine.Files) error { return makeDirs(files, million/filesPerDir) }
+func makeFiles(files *engine.Files) error { return makeDirs(files, million/filesPerDir, filesPerDir) }
 
 func generation(n int) string { return fmt.Sprint("g", n) }
 

@@ -16,18 +16,18 @@ const (
 	loopRounds   = 101
 )
 
-// populated is a disk of directories that each hold filesPerDir files.
+// populated is a disk of directories that each hold as many files.
 type populated struct {
-	name, what string
-	dirs       int
+	name        string
+	dirs, files int
 }
 
 // loop times diff, merge and rollback through the API, on mounted disks of two sizes.
 func loop(r *run) {
-	small, large := populated{"small", "a thousand files", 1}, populated{"large", "a million files", million / filesPerDir}
+	small, large := populated{"small", changedFiles, 1000 / changedFiles}, populated{"large", million / filesPerDir, filesPerDir}
 	r.prepare(func(e *engine.Engine) {
 		for _, d := range []populated{small, large} {
-			must(e.Create(r.ctx, d.name, engine.CreateOptions{Fill: func(files *engine.Files) error { return makeDirs(files, d.dirs) }}))
+			must(e.Create(r.ctx, d.name, engine.CreateOptions{Fill: func(files *engine.Files) error { return makeDirs(files, d.dirs, d.files) }}))
 			must(e.Branch(r.ctx, engine.Ref{Disk: d.name}, d.name+"-branch"))
 		}
 	})
@@ -35,6 +35,8 @@ func loop(r *run) {
 		r.mount(name)
 	}
 	compare := func(verb string, timed func(d populated, round int) float64) []float64 {
+		r.flush()
+		settle()
 		took := inTurn(loopRounds, func(round int) float64 { return timed(small, round) }, func(round int) float64 { return timed(large, round) })
 		figure{verb + " of ten files among a million", ms, took[1], "among a thousand", took[0]}.ratioAtMost(1.3)
 		return took
@@ -75,21 +77,21 @@ func expect(got, want int) {
 	}
 }
 
-func makeDirs(files *engine.Files, dirs int) error {
+func makeDirs(files *engine.Files, dirs, each int) error {
 	for i := range dirs {
 		dir := must(files.Make(engine.Root, fmt.Sprint("dir", i), engine.Spec{Mode: syscall.S_IFDIR | 0o755}))
-		for j := range filesPerDir {
+		for j := range each {
 			must(files.Make(dir.Ino, fmt.Sprint("file", j), engine.Spec{Mode: 0o644}))
 		}
 	}
 	return nil
 }
 
-// change rewrites files all over a mounted disk, and other ones in each round.
+// change rewrites files all over a mounted disk, in as many directories as it can, and other ones in each round.
 func (r *run) change(mount string, d populated, round, files int) {
 	for i := range files {
-		n := (round*7919 + i*99991) % (d.dirs * filesPerDir)
-		path := filepath.Join(r.path(mount), fmt.Sprint("dir", n/filesPerDir), fmt.Sprint("file", n%filesPerDir))
+		dir, file := (round*7919+i*101)%d.dirs, (round*37+i%d.dirs*13+i/d.dirs)%d.files
+		path := filepath.Join(r.path(mount), fmt.Sprint("dir", dir), fmt.Sprint("file", file))
 		check(os.WriteFile(path, fmt.Appendf(nil, "%4096d", round), 0o644))
 	}
 }

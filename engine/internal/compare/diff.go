@@ -48,6 +48,9 @@ type differ struct {
 
 // compare is given what each state has at one name.
 func (d differ) compare(a, b node) error {
+	if a.exists() && a.Ino == b.Ino && a.Place == b.Place && a.IsDir() == b.IsDir() && a.Born.Equal(b.Born) && (a.IsDir() || a.Links+b.Links == 2) {
+		return d.follow(a, b, false) // it has no other name to have moved from
+	}
 	away, errA := d.movedAway(a)
 	source, errB := d.movedFrom(b)
 	if err := cmp.Or(errA, errB); err != nil {
