@@ -16,6 +16,7 @@ import (
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/hashicorp/golang-lru/v2/simplelru"
+	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/internal/uncached"
 )
@@ -100,17 +101,30 @@ func (c *Cache) Has(name string) bool {
 
 // ReadAt fills p from a piece, and reports whether it could.
 func (c *Cache) ReadAt(name string, p []byte, offset int64) bool {
-	f, err := c.fs.Open(c.path(name))
-	if err != nil {
-		return false
-	}
-	n, _ := f.ReadAt(p, offset)
-	_ = f.Close()       // it was only read
-	if c.mu.TryLock() { // a read is not worth waiting to record
+	n, found := c.read(c.path(name), p, offset)
+	if found && c.mu.TryLock() { // a read is not worth waiting to record
 		c.files.Get(name)
 		c.mu.Unlock()
 	}
-	return n == len(p)
+	return found && n == len(p)
+}
+
+// read goes straight to the host if it can. Making an os.File costs more than reading a small piece does.
+func (c *Cache) read(path string, p []byte, offset int64) (n int, found bool) {
+	if c.fs != vfs.Default {
+		f, err := c.fs.Open(path)
+		if err != nil {
+			return 0, false
+		}
+		n, _ = f.ReadAt(p, offset)
+		return n, f.Close() == nil
+	}
+	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return 0, false
+	}
+	n, _ = unix.Pread(fd, p, offset)
+	return n, unix.Close(fd) == nil
 }
 
 // Put stores a piece, making room for it first.
