@@ -101,6 +101,7 @@ func (e *Engine) maintain() error {
 func (e *Engine) rest() {
 	e.trees.Trim(idleCacheBytes)
 	e.packMemory.Rest()
+	e.links.Rest()
 	if e.opts.OnIdle != nil {
 		e.opts.OnIdle()
 	}

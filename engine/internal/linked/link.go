@@ -91,6 +91,7 @@ var DefaultSizes = Sizes{CopyUp: 8 << 20, Release: 64 << 20}
 // Commons is what all of an engine's links share.
 type Commons struct {
 	cache  *cache.Cache
+	hot    *hotObjects
 	sizes  Sizes
 	window int64               // the most that one file is read ahead
 	ahead  *semaphore.Weighted // bytes that are being
@@ -103,7 +104,9 @@ type Commons struct {
 
 // NewCommons is told the engine's memory budget, and the size of its cache.
 func NewCommons(c *cache.Cache, memory, cacheSize int64, sizes Sizes, now func() time.Time) *Commons {
-	return &Commons{cache: c, sizes: sizes, window: min(memory/16, cacheSize/4), ahead: semaphore.NewWeighted(memory / 12), now: now}
+	return &Commons{
+		cache: c, hot: newHotObjects(memory / 64), sizes: sizes, window: min(memory/16, cacheSize/4), ahead: semaphore.NewWeighted(memory / 12), now: now,
+	}
 }
 
 // Go runs work in the background, and reports whether it could. Work must end with its link's context.

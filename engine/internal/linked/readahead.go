@@ -73,7 +73,7 @@ func (v *Visitor) ReadRemote(
 	ctx context.Context, s *Stream, ino filesys.Ino, object *record.Plain, p []byte, offset int64, extents []filesys.Extent,
 ) error {
 	if l := v.link; object.GetSize() <= smallObject && len(extents) == 1 && extents[0].From <= offset && offset+int64(len(p)) <= min(extents[0].To, object.GetSize()) {
-		if l.readChunk(l.cached(object), 0, p, offset) {
+		if l.readSmall(object, p, offset) {
 			return nil
 		} else if v.misses.reads.near(ino) {
 			v.fetchAround(ino)
