@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-func (f *fixture) checkpointNames(disk string) (names []string) {
-	for _, c := range must(f.Checkpoints(f.t.Context(), disk)) {
+func (f *fixture) checkpointNames() (names []string) {
+	for _, c := range must(f.Checkpoints(f.t.Context(), "a")) {
 		names = append(names, strings.TrimRight(c.Ref.Checkpoint, "-0123456789"))
 	}
 	return names
@@ -37,18 +37,18 @@ func TestWhatHasExpiredGoesUnlessItIsNeeded(t *testing.T) {
 		f.pass(time.Hour - time.Second)
 		require.Len(t, must(f.Disks(ctx)), 4)
 		f.pass(time.Second)
-		require.Equal(t, []string{"plain", "good", "branch", "before-rollback"}, f.checkpointNames("a"))
+		require.Equal(t, []string{"plain", "good", "branch", "before-rollback"}, f.checkpointNames())
 		require.Equal(t, Ref{"a", "plain"}, must(f.DescribeCheckpoint(ctx, Ref{"a", "good"})).Parent)
 		require.Len(t, must(f.Disks(ctx)), 3)
 
 		require.NoError(t, mounted.Close())
 		f.pass(DefaultKeepAutomatic)
 		require.Len(t, must(f.Disks(ctx)), 2)
-		require.Equal(t, []string{"plain", "good", "branch"}, f.checkpointNames("a"), "the last good one, and a branch's base")
+		require.Equal(t, []string{"plain", "good", "branch"}, f.checkpointNames(), "the last good one, and a branch's base")
 		require.NoError(t, f.Remove(ctx, Ref{Disk: "kept"}, RemoveOptions{}))
 		must(f.Checkpoint(ctx, "a", CheckpointOptions{Name: "better", Good: true}))
 		f.pass(reprieve)
-		require.Equal(t, []string{"plain", "better"}, f.checkpointNames("a"))
+		require.Equal(t, []string{"plain", "better"}, f.checkpointNames())
 		require.Empty(t, f.damage())
 	})
 }
@@ -149,7 +149,7 @@ func TestACheckpointThatIsReusedLastsNoLess(t *testing.T) {
 		must(f.Branch(ctx, Ref{Disk: "a"}, "b"))
 		require.True(t, must(f.Checkpoint(ctx, "a", brief)).Reused)
 		f.pass(2 * DefaultKeepAutomatic)
-		require.Equal(t, []string{"periodic", "branch"}, f.checkpointNames("a"))
+		require.Equal(t, []string{"periodic", "branch"}, f.checkpointNames())
 	})
 }
 
@@ -166,7 +166,7 @@ func TestBriefCheckpointsDoNotHoldOffPeriodicOnes(t *testing.T) {
 			f.pass(time.Minute)
 		}
 		f.pass(time.Hour)
-		require.Equal(t, []string{"periodic", "periodic", "periodic"}, f.checkpointNames("a"))
+		require.Equal(t, []string{"periodic", "periodic", "periodic"}, f.checkpointNames())
 	})
 }
 
