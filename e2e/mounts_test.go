@@ -121,6 +121,15 @@ func TestRemoteAndLocalMountsSeeEachOthersSyncedChanges(t *testing.T) {
 	}
 }
 
+func TestAWorkingDirectoryAndAMountInsideOutlastAServerRestart(t *testing.T) {
+	s := servingFar(t, "m")
+	s.sh("mkdir -p m/a/b m/inside; mount -t tmpfs none m/inside; touch m/inside/kept")
+	defer s.sh("umount m/inside")
+	// Only a path from the mount's root would make the kernel look the directory up again.
+	s.whileCrashing("cd m/a/b; for i in $(seq 40); do /bin/pwd -P > /dev/null; date > file; sync file; sleep 0.05; done")
+	s.sh("test -e m/inside/kept")
+}
+
 func TestARemoteMountIsExclusiveUntilItIsForcedOut(t *testing.T) {
 	s := servingFar(t)
 	s.mount("first", "--exclusive")

@@ -163,18 +163,3 @@ func (m *Mount) endSession() error {
 	defer close(m.done)
 	return m.fs.Close()
 }
-
-// kernelCache passes the engine's invalidations on. They fail only for what the kernel does not hold.
-type kernelCache Mount
-
-func (k *kernelCache) InvalidateInode(ino engine.Ino) {
-	if server := k.server.Load(); server != nil {
-		server.InodeNotify(uint64(ino), 0, 0)
-	}
-}
-
-func (k *kernelCache) InvalidateName(dir engine.Ino, name string) {
-	if server := k.server.Load(); server != nil {
-		server.EntryNotify(uint64(dir), name)
-	}
-}
