@@ -46,7 +46,7 @@ func (s nodeService) Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (
 func (s nodeService) Flush(ctx context.Context, r *coppicev1.FlushRequest) (*coppicev1.FlushResponse, error) {
 	began := timestamppb.Now()
 	err := caller(ctx).WriteBack(ctx, r.GetDisk())
-	if err == nil || errors.Is(err, engine.ErrBucket) { // what a linked bucket has not taken is at least safe in the store's
+	if err == nil || errors.Is(err, engine.ErrBucket) || errors.Is(err, engine.ErrBusy) { // the rest is at least safe in the store's bucket
 		err = errors.Join(err, caller(ctx).Flush(ctx))
 	}
 	return &coppicev1.FlushResponse{Flushed: began}, err

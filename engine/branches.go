@@ -36,9 +36,12 @@ func (a *Access) BranchWith(ctx context.Context, source Ref, opts BranchOptions,
 	defer a.audit(&err, action, source, "first", strings.Join(names[:min(1, len(names))], ""), "count", len(names))
 	if len(names) == 0 || len(names) > MaxBranches {
 		return nil, errs.New(ErrInvalid, "one call makes 1 to %d branches", MaxBranches)
-	} else if err := a.awaitGrace(ctx, source); err != nil {
+	}
+	resume, err := a.gatherWrites(ctx, source, mayRead)
+	if err != nil {
 		return nil, err
 	}
+	defer resume()
 	err = a.changeCatalog(ctx, mayWrite, journal.Ordinary, nil, func(c *catalogChange) error {
 		from, err := findSource(ctx, source)
 		if err != nil {

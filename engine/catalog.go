@@ -299,9 +299,9 @@ func (c *catalog) put(put *record.Put) error {
 		return err
 	}
 	if source != nil {
-		next := max(d.totals.NextIno, source.totals.NextIno) // inode numbers never rewind
-		d.tree, d.totals = c.trees.Open(source.tree.Freeze()), source.totals
-		d.totals.NextIno, d.deferred = next, slices.Clip(source.deferred)
+		was := d.totals
+		d.tree, d.totals, d.deferred = c.trees.Open(source.tree.Freeze()), source.totals, slices.Clip(source.deferred)
+		d.totals.NextIno, d.totals.Written = max(was.NextIno, d.totals.NextIno), was.Written || d.totals.Written // these never rewind
 		d.noteWrite()
 		c.markUnswept(d)
 		if info := put.GetEntry(); info.GetDisk() == source.id() {
@@ -335,9 +335,11 @@ func missingEntry(id uint64) error {
 }
 
 func encodeTotals(t filesys.Totals) *record.Totals {
-	return &record.Totals{NextInode: uint64(t.NextIno), Inodes: t.Inodes, Orphans: t.Orphans, Visited: t.Visited}
+	return &record.Totals{NextInode: uint64(t.NextIno), Inodes: t.Inodes, Orphans: t.Orphans, Visited: t.Visited, Written: t.Written}
 }
 
 func decodeTotals(t *record.Totals) filesys.Totals {
-	return filesys.Totals{NextIno: Ino(t.GetNextInode()), Inodes: t.GetInodes(), Orphans: t.GetOrphans(), Visited: t.GetVisited()}
+	return filesys.Totals{
+		NextIno: Ino(t.GetNextInode()), Inodes: t.GetInodes(), Orphans: t.GetOrphans(), Visited: t.GetVisited(), Written: t.GetWritten(),
+	}
 }

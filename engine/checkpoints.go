@@ -49,9 +49,12 @@ func (a *Access) Checkpoint(ctx context.Context, disk string, opts CheckpointOpt
 	}
 	if err := checkMessage(opts.Message); err != nil {
 		return made, err
-	} else if err := a.awaitGrace(ctx, Ref{Disk: disk}); err != nil {
+	}
+	resume, err := a.gatherWrites(ctx, Ref{Disk: disk}, mayWrite)
+	if err != nil {
 		return made, err
 	}
+	defer resume()
 	err = a.changeCatalog(ctx, mayWrite, journal.Ordinary, nil, func(c *catalogChange) error {
 		d, err := a.find(ctx, Ref{Disk: disk}, mayWrite)
 		if err != nil {

@@ -160,6 +160,7 @@ func (f *File) edit(priority journal.Priority, change func(filesys.Content) erro
 
 func (f *File) content(t *filesys.Txn, dropSetID bool) (filesys.Content, error) {
 	if d := f.s.d; d.isBlock() {
+		t.Totals.Written = true
 		return t.EditImage(f.ino, d.info.Load().GetSize()), nil
 	}
 	return t.EditFile(f.ino, dropSetID)

@@ -72,7 +72,11 @@ func (e *Engine) keepHouseInBackground() {
 func (e *Engine) keepHouse(ctx context.Context) (err error) {
 	now := e.opts.now().UnixNano()
 	for _, d := range e.dueDisks(now) {
-		err = errors.Join(err, e.checkpointPeriodically(ctx, d))
+		if l := d.bufferedLease(); l != nil {
+			e.checkpointDevice(ctx, l)
+		} else {
+			err = errors.Join(err, e.checkpointPeriodically(ctx, d))
+		}
 	}
 	byTenant := map[*account][]*entry{}
 	for _, d := range e.expiredEntries(now) {
@@ -129,6 +133,24 @@ func (d *entry) lastPeriodic() int64 {
 		return all[len(all)-1].info.Load().GetCreatedUnixNano()
 	}
 	return 0
+}
+
+// checkpointDevice is checkpointPeriodically in the background, so that one slow kernel holds up no other disk.
+func (e *Engine) checkpointDevice(ctx context.Context, l *lease) {
+	if l.periodic.Swap(true) {
+		return
+	}
+	e.background.Go(func() {
+		defer l.periodic.Store(false)
+		resume, err := l.d.pauseDevice(ctx)
+		if err == nil {
+			defer resume()
+			err = e.checkpointPeriodically(ctx, l.d)
+		}
+		if err != nil && !isEnding(err) && e.closing.Err() == nil {
+			e.opts.Log.Warn("a periodic checkpoint failed", "error", err)
+		}
+	})
 }
 
 // checkpointPeriodically also has the oldest expire, if there are then too many.

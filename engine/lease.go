@@ -21,6 +21,9 @@ type LeaseOptions struct {
 	ID uint64
 	// Resume is set once the client has had the lease. It is then never made anew, nor taken by force.
 	Resume bool
+	// Device says that the session is a kernel's block device. It refuses a files disk, and a client that writes
+	// must keep calling AwaitPause.
+	Device bool
 }
 
 // Lease is one connection's use of a session that is in the journal. The session, with its locks and its
@@ -36,15 +39,21 @@ type Lease struct {
 	Results map[uint64]uint64
 	// Refusal is set if the lease has been lost for good. Nothing but Applied can then be used.
 	Refusal error
+	// Blank is set for a block disk that has never been written, nor has any that it came from.
+	Blank bool
 }
 
 // OpenLease starts or resumes a session, and ends any other connection's use of it.
 func (a *Access) OpenLease(ctx context.Context, ref Ref, opts LeaseOptions) (h *Lease, err error) {
+	action := "mount"
+	if opts.Device {
+		action = "attach"
+	}
 	defer func() {
 		if err == nil && !opts.Resume && h.Refusal == nil {
-			a.audit(&err, "mount", ref, "holder", opts.Holder, "read_only", h.readOnly, "exclusive", h.exclusive, "force", opts.Force)
+			a.audit(&err, action, ref, "holder", opts.Holder, "read_only", h.readOnly, "exclusive", h.exclusive, "force", opts.Force)
 		} else {
-			a.auditRead(&err, "mount", ref)
+			a.auditRead(&err, action, ref)
 		}
 	}()
 	if opts.ID == 0 || opts.Frozen || opts.Cache != nil || len(opts.Holder) > MaxHolder || len(opts.Machine) > MaxHolder {
@@ -77,7 +86,13 @@ func (a *Access) openLease(ctx context.Context, ref Ref, opts LeaseOptions) (*Le
 		return nil, nil, errs.New(ErrStale, "%s has no record of the session: it was replaced or restored, or the session ended long ago", ref)
 	}
 
-	h := &Lease{Results: map[uint64]uint64{}}
+	if opts.Device && !d.isBlock() {
+		return nil, nil, errs.New(ErrInvalid, "%s is a files disk, and only a block disk can be a device; mount it with no --fs, or create one with --block", ref)
+	} else if opts.Device && a.ReadOnly() {
+		opts.Exclusive = false
+	}
+
+	h := &Lease{Results: map[uint64]uint64{}, Blank: d.isBlock() && !d.totals.Written}
 	if l == nil || l.stored.GetTerms().GetStanding() == record.Standing_STANDING_LAPSED {
 		if l, err = a.grantLease(d, ref, opts); err != nil {
 			return nil, nil, err
@@ -112,6 +127,7 @@ func (a *Access) grantLease(d *entry, ref Ref, opts LeaseOptions) (_ *lease, err
 		return nil, err
 	}
 	terms := &record.Terms{Holder: opts.Holder, ReadOnly: opts.ReadOnly, Exclusive: opts.Exclusive, Machine: opts.Machine}
+	terms.Buffered = opts.Device && !opts.ReadOnly
 	change.Puts = []*record.Lease{{Id: opts.ID, Token: a.token.GetId(), Terms: terms}}
 	end, err := a.e.changeLeases(d, change)
 	if err != nil {
@@ -208,7 +224,12 @@ func (h *Lease) abandonedLocks() []*record.HeldLock {
 }
 
 // Close ends the session for good, and returns once that is durable.
-func (h *Lease) Close() error {
+func (h *Lease) Close() error { return h.closeFor(errReleased) }
+
+// Abandon is Close for a client that has died or failed, and so may have lost writes.
+func (h *Lease) Abandon() error { return h.closeFor(errLapsed) }
+
+func (h *Lease) closeFor(why error) error {
 	if !h.readOnly {
 		h.e.awaitCaches(h.d, h.Files)
 	}
@@ -216,7 +237,7 @@ func (h *Lease) Close() error {
 	h.e.mu.Lock()
 	err := h.err()
 	if err == nil {
-		err = h.lease.remove(errReleased)
+		err = h.lease.remove(why)
 	}
 	h.e.mu.Unlock()
 	h.d.mu.Unlock()

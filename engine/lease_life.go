@@ -38,7 +38,10 @@ type lease struct {
 	files *Files // of its last connection, or one that stands for it until the first
 	feed  *cacheFeed
 	end   context.CancelCauseFunc
+	// pauses is where a buffered one's client offers its next.
+	pauses chan *pause
 
+	periodic  atomic.Bool // a periodic checkpoint is waiting for a pause
 	heard     atomic.Pointer[time.Time]
 	lastWrite atomic.Int64 // the end of its last record that is not an edit
 }
@@ -98,6 +101,7 @@ func (e *Engine) awaitClients() {
 func (l *lease) start() {
 	ended, end := context.WithCancelCause(l.d.account.e.closing)
 	l.end, l.feed = end, &cacheFeed{ended: ended, end: end, wake: make(chan struct{}, 1), lease: l}
+	l.pauses = make(chan *pause)
 	l.hear()
 	go l.watch(ended)
 }
@@ -169,7 +173,7 @@ func (l *lease) expire(term context.Context, expired func() bool) error {
 	case !expired():
 		return nil
 	}
-	e.opts.Log.Warn("a remote mount fell silent, and its lease expired", "ref", e.catalog.refOf(l.d.id()), "holder", l.files.holder)
+	e.opts.Log.Warn("a remote mount or an attachment fell silent, and its lease expired", "ref", e.catalog.refOf(l.d.id()), "holder", l.files.holder)
 	if l.files.exclusive || len(l.stored.GetLocks()) > 0 {
 		return l.retire(record.Standing_STANDING_FORFEITED, errForfeited)
 	}

@@ -229,7 +229,7 @@ func (d *entry) awaitGrace(ctx context.Context) error {
 	}
 }
 
-// awaitGrace is for a call that must see every write that has returned. It leaves a bad ref to that call.
+// awaitGrace is for a call that must not overtake a replay. It leaves a bad ref to that call.
 func (a *Access) awaitGrace(ctx context.Context, ref Ref) error {
 	if d, _ := a.lookUp(ctx, ref, mayRead); d != nil {
 		return d.awaitGrace(ctx)

@@ -138,7 +138,8 @@ func (a *Access) Refresh(ctx context.Context, disk string) (err error) {
 }
 
 // WriteBack returns once a linked disk's bucket has every change that returned before the call. That happens by
-// itself within seconds. With no name, it is for every disk that the caller may see. Other disks have nothing to do.
+// itself within seconds. A disk that is attached first gets what its host's kernel holds back. With no name, it is for
+// every disk that the caller may see. Other disks have nothing to do.
 func (a *Access) WriteBack(ctx context.Context, disk string) (err error) {
 	defer a.auditRead(&err, "write back", disk)
 	if err := a.require(ctx, mayWrite); err != nil {
@@ -153,6 +154,7 @@ func (a *Access) WriteBack(ctx context.Context, disk string) (err error) {
 		return err
 	}
 	defer done()
+	err = a.drainDevices(ctx, disk)
 	for _, d := range a.linkedDisks(false) {
 		if name := d.info.Load().GetName(); (disk == "" || name == disk) && !a.e.opts.ReadOnly {
 			failure := cmp.Or(d.awaitGrace(ctx), d.visitor.Load().origin.Flush(ctx))

@@ -76,6 +76,11 @@ func (a *Access) Merge(ctx context.Context, source Ref, disk string, opts MergeO
 	if err := m.find(ctx); err != nil {
 		return done, err
 	}
+	resume, err := m.source.pauseDevice(ctx)
+	if err != nil {
+		return done, err
+	}
+	defer resume()
 	for range mergeTries {
 		if done, err = m.attempt(ctx); !errors.Is(err, compare.ErrOvertaken) {
 			return done, err

@@ -65,7 +65,13 @@ func (a *Access) OpenFiles(ctx context.Context, ref Ref, opts OpenOptions) (s *F
 			a.auditRead(&err, "open", ref)
 		}
 	}()
-	if opts.Frozen || opts.Force {
+	if opts.Frozen {
+		resume, err := a.gatherWrites(ctx, ref, mayRead)
+		if err != nil {
+			return nil, err
+		}
+		defer resume()
+	} else if opts.Force {
 		if err := a.awaitGrace(ctx, ref); err != nil {
 			return nil, err
 		}

@@ -58,7 +58,7 @@ func (s *session) stayConnected(l *link) {
 		s.mu.Lock()
 		s.setLink(nil, nil)
 		s.mu.Unlock()
-		s.opts.Log.Warn("lost the server, so the mount is paused", "cause", context.Cause(l.ended))
+		s.opts.Log.Warn("lost the server, so I/O is paused", "cause", context.Cause(l.ended))
 		l = s.reconnect()
 	}
 }
@@ -83,11 +83,11 @@ func (s *session) reconnect() *link {
 		l, err := s.connect(ctx, true)
 		cancel()
 		if err == nil {
-			s.opts.Log.Info("the mount has resumed", "after", time.Since(lost).Round(time.Millisecond))
+			s.opts.Log.Info("I/O has resumed", "after", time.Since(lost).Round(time.Millisecond))
 			return l
 		} else if _, refused := errors.AsType[final](err); refused {
 			s.fail(err)
-			s.opts.Log.Error("unmount, and mount again", "cause", context.Cause(s.ended))
+			s.opts.Log.Error("I/O fails from now on; start again with a new mount or attachment", "cause", context.Cause(s.ended))
 		}
 		select {
 		case <-time.After(pause):
@@ -126,14 +126,14 @@ func (s *session) connect(ctx context.Context, resume bool) (*link, error) {
 func (s *session) hello(l *link, resume bool) error {
 	asked := time.Now()
 	reply, err := l.ask(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{
-		Ref: s.opts.Ref.String(), Lease: s.lease, Resume: resume,
+		Ref: s.opts.Ref.String(), Lease: s.lease, Resume: resume, Device: s.device,
 		Holder: s.opts.Holder, Machine: s.opts.Machine, ReadOnly: s.opts.ReadOnly, Exclusive: s.opts.Exclusive, Force: s.opts.Force,
 	}})
 	welcome := reply.GetWelcome()
 	if welcome == nil {
 		return asFinal(cmp.Or(err, errors.New("the server did not say what became of the session")))
 	} else if !resume {
-		s.readOnly, s.cacheTime = welcome.GetReadOnly(), time.Duration(welcome.GetCacheNanos())
+		s.readOnly, s.blank, s.cacheTime = welcome.GetReadOnly(), welcome.GetBlank(), time.Duration(welcome.GetCacheNanos())
 		s.cache.renewed(asked)
 	}
 	s.mu.Lock()

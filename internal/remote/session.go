@@ -1,4 +1,4 @@
-// Package remote is a mount's session with a server in another process. It gives package fuse a file
+// Package remote is the session of a mount or a device with a server in another process. It gives package fuse a file
 // system that outlasts the server: when the connection is lost, calls pause until there is another,
 // and the changes that the server lost are made again.
 //
@@ -39,6 +39,8 @@ type Options struct {
 	// These mean what they do in engine.OpenOptions.
 	ReadOnly, Exclusive, Force bool
 	Holder, Machine            string
+	// Lease is the session's id. The default is a NewLease.
+	Lease uint64
 	// Patience is how long calls wait while there is no server. They then fail, until there is one.
 	Patience time.Duration
 	Log      *slog.Logger
@@ -52,23 +54,39 @@ type Dial func(context.Context) (net.Conn, error)
 func Opener(ctx context.Context, dial Dial, opts Options) fuse.Opener {
 	return func(cache engine.Cache) (fuse.FileSystem, error) {
 		s := newSession(dial, opts, cache)
-		l, err := s.begin(ctx)
-		if err != nil {
-			s.fail(err)
+		if err := s.start(ctx); err != nil {
 			return nil, err
 		}
-		s.tasks.Go(func() { s.stayConnected(l) })
-		s.tasks.Go(s.settleInBackground)
-		go s.cache.guard(s.ended) // which may be waiting for the kernel when the session ends
 		return s, nil
 	}
+}
+
+// NewLease draws an id for a session.
+func NewLease() uint64 {
+	var id [8]byte
+	_, _ = rand.Read(id[:]) // it never fails
+	return binary.BigEndian.Uint64(id[:]) | 1
+}
+
+func (s *session) start(ctx context.Context) error {
+	l, err := s.begin(ctx)
+	if err != nil {
+		s.fail(err)
+		return err
+	}
+	s.tasks.Go(func() { s.stayConnected(l) })
+	s.tasks.Go(s.settleInBackground)
+	go s.cache.guard(s.ended) // which may be waiting for the kernel when the session ends
+	return nil
 }
 
 type session struct {
 	dial      Dial
 	opts      Options
 	lease     uint64
+	device    bool
 	readOnly  bool
+	blank     bool
 	cacheTime time.Duration
 	cache     *cache
 	ended     context.Context // cancelled, with the reason, when the session fails or is closed
@@ -97,10 +115,8 @@ func newSession(dial Dial, opts Options, kernel engine.Cache) *session {
 	for _, text := range []*string{&opts.Holder, &opts.Machine} {
 		*text = strings.ToValidUTF8((*text)[:min(len(*text), engine.MaxHolder)], "")
 	}
-	var id [8]byte
-	_, _ = rand.Read(id[:]) // it never fails
 	s := &session{
-		dial: dial, opts: opts, lease: binary.BigEndian.Uint64(id[:]) | 1, cache: newCache(kernel),
+		dial: dial, opts: opts, lease: cmp.Or(opts.Lease, NewLease()), cache: newCache(kernel),
 		calls: make(chan struct{}, wire.MaxCalls), changes: make(chan struct{}, engine.MaxAwaited),
 		lockWaits: make(chan struct{}, wire.MaxLockWaits), wantSettle: make(chan struct{}, 1),
 		moved: make(chan struct{}), files: map[engine.Ino][]*file{}, orphans: map[engine.Ino]struct{}{},
@@ -162,9 +178,9 @@ type failure struct {
 
 func (f failure) Error() string {
 	if f.lost {
-		return fmt.Sprintf("the mount has failed, and may have lost its last changes: %v", f.cause)
+		return fmt.Sprintf("the session has failed, and may have lost its last changes: %v", f.cause)
 	}
-	return fmt.Sprintf("the mount has ended: %v", f.cause)
+	return fmt.Sprintf("the session has ended: %v", f.cause)
 }
 
 func (f failure) Is(kind error) bool {

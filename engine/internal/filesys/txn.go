@@ -65,6 +65,7 @@ type Totals struct {
 	Inodes  int64
 	Orphans int64 // inodes with no name that were still in use
 	Visited uint64
+	Written bool // a block disk has been, at any time
 }
 
 // Txn gathers one operation's edits. Its reads see the tree as it was before them.

@@ -706,6 +706,8 @@ type Terms struct {
 	// When it left STANDING_HELD.
 	EndedUnixNano int64  `protobuf:"varint,5,opt,name=ended_unix_nano,json=endedUnixNano,proto3" json:"ended_unix_nano,omitempty"`
 	Machine       string `protobuf:"bytes,6,opt,name=machine,proto3" json:"machine,omitempty"`
+	// Its client's kernel holds writes back, and must be asked for them before the disk's state is saved.
+	Buffered      bool `protobuf:"varint,7,opt,name=buffered,proto3" json:"buffered,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -780,6 +782,13 @@ func (x *Terms) GetMachine() string {
 		return x.Machine
 	}
 	return ""
+}
+
+func (x *Terms) GetBuffered() bool {
+	if x != nil {
+		return x.Buffered
+	}
+	return false
 }
 
 // HeldLock is an advisory lock.
@@ -2032,7 +2041,9 @@ type Totals struct {
 	// Inodes with no name that were still open.
 	Orphans int64 `protobuf:"varint,3,opt,name=orphans,proto3" json:"orphans,omitempty"`
 	// How many inodes a checkpoint has been given from a linked bucket. Their numbers are apart from the rest.
-	Visited       uint64 `protobuf:"varint,4,opt,name=visited,proto3" json:"visited,omitempty"`
+	Visited uint64 `protobuf:"varint,4,opt,name=visited,proto3" json:"visited,omitempty"`
+	// A block disk, or one that it came from, has been written. Nothing clears it.
+	Written       bool `protobuf:"varint,5,opt,name=written,proto3" json:"written,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2093,6 +2104,13 @@ func (x *Totals) GetVisited() uint64 {
 		return x.Visited
 	}
 	return 0
+}
+
+func (x *Totals) GetWritten() bool {
+	if x != nil {
+		return x.Written
+	}
+	return false
 }
 
 // Range is bytes of a journal.
@@ -2678,14 +2696,15 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x05edits\x18\x04 \x01(\x04R\x05edits\x12\x1a\n" +
 	"\bsequence\x18\x05 \x01(\x04R\bsequence\x12,\n" +
 	"\x06recent\x18\x06 \x03(\v2\x14.coppice.record.StepR\x06recent\x12.\n" +
-	"\x05locks\x18\a \x03(\v2\x18.coppice.record.HeldLockR\x05locks\"\xd2\x01\n" +
+	"\x05locks\x18\a \x03(\v2\x18.coppice.record.HeldLockR\x05locks\"\xee\x01\n" +
 	"\x05Terms\x12\x16\n" +
 	"\x06holder\x18\x01 \x01(\tR\x06holder\x12\x1b\n" +
 	"\tread_only\x18\x02 \x01(\bR\breadOnly\x12\x1c\n" +
 	"\texclusive\x18\x03 \x01(\bR\texclusive\x124\n" +
 	"\bstanding\x18\x04 \x01(\x0e2\x18.coppice.record.StandingR\bstanding\x12&\n" +
 	"\x0fended_unix_nano\x18\x05 \x01(\x03R\rendedUnixNano\x12\x18\n" +
-	"\amachine\x18\x06 \x01(\tR\amachine\"\xbe\x01\n" +
+	"\amachine\x18\x06 \x01(\tR\amachine\x12\x1a\n" +
+	"\bbuffered\x18\a \x01(\bR\bbuffered\"\xbe\x01\n" +
 	"\bHeldLock\x12\x14\n" +
 	"\x05inode\x18\x01 \x01(\x04R\x05inode\x12\x16\n" +
 	"\x06handle\x18\x02 \x01(\x04R\x06handle\x12\x14\n" +
@@ -2796,13 +2815,14 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\bbranches\x18\x03 \x01(\bR\bbranches\x12\x1b\n" +
 	"\tread_only\x18\x04 \x01(\bR\breadOnly\x12\x14\n" +
 	"\x05admin\x18\x05 \x01(\bR\x05admin\x12*\n" +
-	"\x11expires_unix_nano\x18\x06 \x01(\x03R\x0fexpiresUnixNano\"s\n" +
+	"\x11expires_unix_nano\x18\x06 \x01(\x03R\x0fexpiresUnixNano\"\x8d\x01\n" +
 	"\x06Totals\x12\x1d\n" +
 	"\n" +
 	"next_inode\x18\x01 \x01(\x04R\tnextInode\x12\x16\n" +
 	"\x06inodes\x18\x02 \x01(\x03R\x06inodes\x12\x18\n" +
 	"\aorphans\x18\x03 \x01(\x03R\aorphans\x12\x18\n" +
-	"\avisited\x18\x04 \x01(\x04R\avisited\"g\n" +
+	"\avisited\x18\x04 \x01(\x04R\avisited\x12\x18\n" +
+	"\awritten\x18\x05 \x01(\bR\awritten\"g\n" +
 	"\x05Range\x12\x14\n" +
 	"\x05epoch\x18\x01 \x01(\x06R\x05epoch\x12\x16\n" +
 	"\x06offset\x18\x02 \x01(\x03R\x06offset\x12\x16\n" +

@@ -75,6 +75,18 @@ func (c *connection) callSession(lease *engine.Lease, r request, reply *wire.Rep
 		err = lease.Resumed()
 	case wire.Op_OP_GOODBYE:
 		err = lease.Close()
+	case wire.Op_OP_ABANDON:
+		err = lease.Abandon()
+	case wire.Op_OP_AWAIT_PAUSE:
+		if hold, ended := lease.AwaitPause(c.ctx); ended == nil {
+			c.hold.Store(&hold)
+		} else {
+			<-c.ctx.Done() // an answer would end the connection, perhaps ahead of that to a goodbye
+		}
+	case wire.Op_OP_PAUSED:
+		if hold := c.hold.Swap(nil); hold != nil {
+			(*hold)(r.GetFailure().Err())
+		}
 	case wire.Op_OP_SETTLE:
 		err = lease.Settle()
 	case wire.Op_OP_SYNC:

@@ -32,6 +32,7 @@ type connection struct {
 	tasks  sync.WaitGroup
 	lease  atomic.Pointer[engine.Lease]
 	idle   *time.Timer
+	hold   atomic.Pointer[func(error)] // that of the pause which the client was last asked for
 
 	changes  chan request
 	renewals chan request
@@ -152,7 +153,7 @@ func (c *connection) hello(r request) {
 	var lease *engine.Lease
 	if err == nil {
 		lease, err = c.access.OpenLease(c.ctx, ref, engine.LeaseOptions{
-			ID: hello.GetLease(), Resume: hello.GetResume(),
+			ID: hello.GetLease(), Resume: hello.GetResume(), Device: hello.GetDevice(),
 			OpenOptions: engine.OpenOptions{
 				Holder: hello.GetHolder(), Machine: hello.GetMachine(),
 				ReadOnly: hello.GetReadOnly(), Exclusive: hello.GetExclusive(), Force: hello.GetForce(),
@@ -163,7 +164,7 @@ func (c *connection) hello(r request) {
 		c.answer(r, &wire.Reply{}, nil, err)
 		return
 	}
-	reply := &wire.Reply{Welcome: &wire.Welcome{Applied: lease.Applied, Results: lease.Results}}
+	reply := &wire.Reply{Welcome: &wire.Welcome{Applied: lease.Applied, Results: lease.Results, Blank: lease.Blank}}
 	if lease.Refusal != nil {
 		c.answer(r, reply, nil, lease.Refusal)
 		return

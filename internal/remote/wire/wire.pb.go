@@ -38,6 +38,12 @@ const (
 	Op_OP_DROPPED   Op = 8
 	Op_OP_INTERRUPT Op = 9
 	Op_OP_FORGET    Op = 10
+	// GOODBYE for a session whose client has died or failed.
+	Op_OP_ABANDON Op = 11
+	// A device that writes keeps an AWAIT_PAUSE waiting. At its reply it writes back what its kernel holds, and sends
+	// PAUSED, with any failure. The reply to that lets it go on.
+	Op_OP_AWAIT_PAUSE Op = 12
+	Op_OP_PAUSED      Op = 13
 	// These run concurrently.
 	Op_OP_USAGE     Op = 20
 	Op_OP_SYNC      Op = 21
@@ -85,6 +91,9 @@ var (
 		8:  "OP_DROPPED",
 		9:  "OP_INTERRUPT",
 		10: "OP_FORGET",
+		11: "OP_ABANDON",
+		12: "OP_AWAIT_PAUSE",
+		13: "OP_PAUSED",
 		20: "OP_USAGE",
 		21: "OP_SYNC",
 		22: "OP_STAT",
@@ -127,6 +136,9 @@ var (
 		"OP_DROPPED":      8,
 		"OP_INTERRUPT":    9,
 		"OP_FORGET":       10,
+		"OP_ABANDON":      11,
+		"OP_AWAIT_PAUSE":  12,
+		"OP_PAUSED":       13,
 		"OP_USAGE":        20,
 		"OP_SYNC":         21,
 		"OP_STAT":         22,
@@ -210,6 +222,7 @@ type Request struct {
 	DropSetId     bool        `protobuf:"varint,16,opt,name=drop_set_id,json=dropSetId,proto3" json:"drop_set_id,omitempty"`
 	KeepSize      bool        `protobuf:"varint,17,opt,name=keep_size,json=keepSize,proto3" json:"keep_size,omitempty"`
 	Zero          bool        `protobuf:"varint,18,opt,name=zero,proto3" json:"zero,omitempty"`
+	Failure       *Error      `protobuf:"bytes,19,opt,name=failure,proto3" json:"failure,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -368,6 +381,13 @@ func (x *Request) GetZero() bool {
 		return x.Zero
 	}
 	return false
+}
+
+func (x *Request) GetFailure() *Error {
+	if x != nil {
+		return x.Failure
+	}
+	return nil
 }
 
 // Place is an inode, a name in it, or an offset in it.
@@ -607,6 +627,7 @@ type Hello struct {
 	Exclusive     bool                   `protobuf:"varint,6,opt,name=exclusive,proto3" json:"exclusive,omitempty"`
 	Force         bool                   `protobuf:"varint,7,opt,name=force,proto3" json:"force,omitempty"`
 	Machine       string                 `protobuf:"bytes,8,opt,name=machine,proto3" json:"machine,omitempty"`
+	Device        bool                   `protobuf:"varint,9,opt,name=device,proto3" json:"device,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -697,6 +718,13 @@ func (x *Hello) GetMachine() string {
 	return ""
 }
 
+func (x *Hello) GetDevice() bool {
+	if x != nil {
+		return x.Device
+	}
+	return false
+}
+
 // Welcome may come with an error, if the lease has been lost.
 type Welcome struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -705,6 +733,7 @@ type Welcome struct {
 	Results       map[uint64]uint64      `protobuf:"bytes,3,rep,name=results,proto3" json:"results,omitempty" protobuf_key:"varint,1,opt,name=key" protobuf_val:"varint,2,opt,name=value"`
 	Era           int64                  `protobuf:"varint,4,opt,name=era,proto3" json:"era,omitempty"`
 	CacheNanos    int64                  `protobuf:"varint,5,opt,name=cache_nanos,json=cacheNanos,proto3" json:"cache_nanos,omitempty"`
+	Blank         bool                   `protobuf:"varint,6,opt,name=blank,proto3" json:"blank,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -772,6 +801,13 @@ func (x *Welcome) GetCacheNanos() int64 {
 		return x.CacheNanos
 	}
 	return 0
+}
+
+func (x *Welcome) GetBlank() bool {
+	if x != nil {
+		return x.Blank
+	}
+	return false
 }
 
 type Step struct {
@@ -1556,7 +1592,7 @@ var File_internal_remote_wire_wire_proto protoreflect.FileDescriptor
 
 const file_internal_remote_wire_wire_proto_rawDesc = "" +
 	"\n" +
-	"\x1finternal/remote/wire/wire.proto\x12\x0ecoppice.remote\"\xec\x04\n" +
+	"\x1finternal/remote/wire/wire.proto\x12\x0ecoppice.remote\"\x9d\x05\n" +
 	"\aRequest\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\"\n" +
 	"\x02op\x18\x02 \x01(\x0e2\x12.coppice.remote.OpR\x02op\x12%\n" +
@@ -1577,7 +1613,8 @@ const file_internal_remote_wire_wire_proto_rawDesc = "" +
 	"\x06append\x18\x0f \x01(\bR\x06append\x12\x1e\n" +
 	"\vdrop_set_id\x18\x10 \x01(\bR\tdropSetId\x12\x1b\n" +
 	"\tkeep_size\x18\x11 \x01(\bR\bkeepSize\x12\x12\n" +
-	"\x04zero\x18\x12 \x01(\bR\x04zero\"]\n" +
+	"\x04zero\x18\x12 \x01(\bR\x04zero\x12/\n" +
+	"\afailure\x18\x13 \x01(\v2\x15.coppice.remote.ErrorR\afailure\"]\n" +
 	"\x05Place\x12\x10\n" +
 	"\x03ino\x18\x01 \x01(\x04R\x03ino\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\fR\x04name\x12\x16\n" +
@@ -1598,7 +1635,7 @@ const file_internal_remote_wire_wire_proto_rawDesc = "" +
 	"\aentries\x18\v \x03(\v2\x15.coppice.remote.EntryR\aentries\x12\x14\n" +
 	"\x05names\x18\f \x03(\fR\x05names\x12\x14\n" +
 	"\x05stale\x18\r \x03(\x04R\x05stale\x12/\n" +
-	"\anotices\x18\x0e \x03(\v2\x15.coppice.remote.PlaceR\anotices\"\xca\x01\n" +
+	"\anotices\x18\x0e \x03(\v2\x15.coppice.remote.PlaceR\anotices\"\xe2\x01\n" +
 	"\x05Hello\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x14\n" +
 	"\x05lease\x18\x02 \x01(\x06R\x05lease\x12\x16\n" +
@@ -1607,14 +1644,16 @@ const file_internal_remote_wire_wire_proto_rawDesc = "" +
 	"\tread_only\x18\x05 \x01(\bR\breadOnly\x12\x1c\n" +
 	"\texclusive\x18\x06 \x01(\bR\texclusive\x12\x14\n" +
 	"\x05force\x18\a \x01(\bR\x05force\x12\x18\n" +
-	"\amachine\x18\b \x01(\tR\amachine\"\xef\x01\n" +
+	"\amachine\x18\b \x01(\tR\amachine\x12\x16\n" +
+	"\x06device\x18\t \x01(\bR\x06device\"\x85\x02\n" +
 	"\aWelcome\x12\x1b\n" +
 	"\tread_only\x18\x01 \x01(\bR\breadOnly\x12\x18\n" +
 	"\aapplied\x18\x02 \x01(\x04R\aapplied\x12>\n" +
 	"\aresults\x18\x03 \x03(\v2$.coppice.remote.Welcome.ResultsEntryR\aresults\x12\x10\n" +
 	"\x03era\x18\x04 \x01(\x03R\x03era\x12\x1f\n" +
 	"\vcache_nanos\x18\x05 \x01(\x03R\n" +
-	"cacheNanos\x1a:\n" +
+	"cacheNanos\x12\x14\n" +
+	"\x05blank\x18\x06 \x01(\bR\x05blank\x1a:\n" +
 	"\fResultsEntry\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\x04R\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\x04R\x05value:\x028\x01\"\x89\x01\n" +
@@ -1685,7 +1724,7 @@ const file_internal_remote_wire_wire_proto_rawDesc = "" +
 	"\x05Usage\x12\x12\n" +
 	"\x04used\x18\x01 \x01(\x03R\x04used\x12\x12\n" +
 	"\x04free\x18\x02 \x01(\x03R\x04free\x12\x16\n" +
-	"\x06inodes\x18\x03 \x01(\x03R\x06inodes*\xed\x04\n" +
+	"\x06inodes\x18\x03 \x01(\x03R\x06inodes*\xa0\x05\n" +
 	"\x02Op\x12\x12\n" +
 	"\x0eOP_UNSPECIFIED\x10\x00\x12\f\n" +
 	"\bOP_HELLO\x10\x01\x12\x0f\n" +
@@ -1701,7 +1740,11 @@ const file_internal_remote_wire_wire_proto_rawDesc = "" +
 	"OP_DROPPED\x10\b\x12\x10\n" +
 	"\fOP_INTERRUPT\x10\t\x12\r\n" +
 	"\tOP_FORGET\x10\n" +
-	"\x12\f\n" +
+	"\x12\x0e\n" +
+	"\n" +
+	"OP_ABANDON\x10\v\x12\x12\n" +
+	"\x0eOP_AWAIT_PAUSE\x10\f\x12\r\n" +
+	"\tOP_PAUSED\x10\r\x12\f\n" +
 	"\bOP_USAGE\x10\x14\x12\v\n" +
 	"\aOP_SYNC\x10\x15\x12\v\n" +
 	"\aOP_STAT\x10\x16\x12\r\n" +
@@ -1775,28 +1818,29 @@ var file_internal_remote_wire_wire_proto_depIdxs = []int32{
 	14, // 6: coppice.remote.Request.lock:type_name -> coppice.remote.Lock
 	4,  // 7: coppice.remote.Request.hello:type_name -> coppice.remote.Hello
 	7,  // 8: coppice.remote.Request.reopen:type_name -> coppice.remote.Handle
-	8,  // 9: coppice.remote.Reply.error:type_name -> coppice.remote.Error
-	10, // 10: coppice.remote.Reply.attr:type_name -> coppice.remote.Attr
-	6,  // 11: coppice.remote.Reply.step:type_name -> coppice.remote.Step
-	14, // 12: coppice.remote.Reply.lock:type_name -> coppice.remote.Lock
-	15, // 13: coppice.remote.Reply.usage:type_name -> coppice.remote.Usage
-	5,  // 14: coppice.remote.Reply.welcome:type_name -> coppice.remote.Welcome
-	13, // 15: coppice.remote.Reply.entries:type_name -> coppice.remote.Entry
-	2,  // 16: coppice.remote.Reply.notices:type_name -> coppice.remote.Place
-	16, // 17: coppice.remote.Welcome.results:type_name -> coppice.remote.Welcome.ResultsEntry
-	9,  // 18: coppice.remote.Handle.born:type_name -> coppice.remote.Time
-	9,  // 19: coppice.remote.Attr.accessed:type_name -> coppice.remote.Time
-	9,  // 20: coppice.remote.Attr.modified:type_name -> coppice.remote.Time
-	9,  // 21: coppice.remote.Attr.changed:type_name -> coppice.remote.Time
-	9,  // 22: coppice.remote.Attr.born:type_name -> coppice.remote.Time
-	9,  // 23: coppice.remote.AttrChange.accessed:type_name -> coppice.remote.Time
-	9,  // 24: coppice.remote.AttrChange.modified:type_name -> coppice.remote.Time
-	10, // 25: coppice.remote.Entry.attr:type_name -> coppice.remote.Attr
-	26, // [26:26] is the sub-list for method output_type
-	26, // [26:26] is the sub-list for method input_type
-	26, // [26:26] is the sub-list for extension type_name
-	26, // [26:26] is the sub-list for extension extendee
-	0,  // [0:26] is the sub-list for field type_name
+	8,  // 9: coppice.remote.Request.failure:type_name -> coppice.remote.Error
+	8,  // 10: coppice.remote.Reply.error:type_name -> coppice.remote.Error
+	10, // 11: coppice.remote.Reply.attr:type_name -> coppice.remote.Attr
+	6,  // 12: coppice.remote.Reply.step:type_name -> coppice.remote.Step
+	14, // 13: coppice.remote.Reply.lock:type_name -> coppice.remote.Lock
+	15, // 14: coppice.remote.Reply.usage:type_name -> coppice.remote.Usage
+	5,  // 15: coppice.remote.Reply.welcome:type_name -> coppice.remote.Welcome
+	13, // 16: coppice.remote.Reply.entries:type_name -> coppice.remote.Entry
+	2,  // 17: coppice.remote.Reply.notices:type_name -> coppice.remote.Place
+	16, // 18: coppice.remote.Welcome.results:type_name -> coppice.remote.Welcome.ResultsEntry
+	9,  // 19: coppice.remote.Handle.born:type_name -> coppice.remote.Time
+	9,  // 20: coppice.remote.Attr.accessed:type_name -> coppice.remote.Time
+	9,  // 21: coppice.remote.Attr.modified:type_name -> coppice.remote.Time
+	9,  // 22: coppice.remote.Attr.changed:type_name -> coppice.remote.Time
+	9,  // 23: coppice.remote.Attr.born:type_name -> coppice.remote.Time
+	9,  // 24: coppice.remote.AttrChange.accessed:type_name -> coppice.remote.Time
+	9,  // 25: coppice.remote.AttrChange.modified:type_name -> coppice.remote.Time
+	10, // 26: coppice.remote.Entry.attr:type_name -> coppice.remote.Attr
+	27, // [27:27] is the sub-list for method output_type
+	27, // [27:27] is the sub-list for method input_type
+	27, // [27:27] is the sub-list for extension type_name
+	27, // [27:27] is the sub-list for extension extendee
+	0,  // [0:27] is the sub-list for field type_name
 }
 
 func init() { file_internal_remote_wire_wire_proto_init() }
