@@ -145,6 +145,9 @@ func badMountPoint(dir string, err error) error {
 	return failure(engine.ErrInvalid, "%s cannot be a mount point: %w", dir, err)
 }
 
+// CheckMountPoint returns an error unless dir is empty or missing, with nothing mounted there. It clears a dead mount.
+func CheckMountPoint(dir string) error { return checkMountPoint(dir, Options{}) }
+
 func checkMountPoint(dir string, opts Options) error {
 	if _, err := ClearDead(dir); err != nil {
 		return err

@@ -14,17 +14,28 @@ type bufferPool struct {
 	bySize [bits.UintSize]sync.Pool // by power of two
 }
 
-// borrow runs use with a buffer of n bytes, waiting for room if need be.
-func (p *bufferPool) borrow(ctx context.Context, n int, use func([]byte) error) error {
-	class := bits.Len(uint(n - 1))
+// lend returns a buffer of n bytes, waiting for room if need be.
+func (p *bufferPool) lend(ctx context.Context, n int) (_ []byte, giveBack func(), err error) {
+	class := bits.Len(uint(max(n, 1) - 1))
 	if err := p.budget.Acquire(ctx, 1<<class); err != nil {
-		return err
+		return nil, nil, err
 	}
-	defer p.budget.Release(1 << class)
 	buf, _ := p.bySize[class].Get().(*[]byte)
 	if buf == nil {
 		buf = new(make([]byte, 1<<class))
 	}
-	defer p.bySize[class].Put(buf)
-	return use((*buf)[:n])
+	return (*buf)[:n], func() {
+		p.bySize[class].Put(buf)
+		p.budget.Release(1 << class)
+	}, nil
+}
+
+// borrow runs use with a buffer that is lent for that long.
+func (p *bufferPool) borrow(ctx context.Context, n int, use func([]byte) error) error {
+	buf, giveBack, err := p.lend(ctx, n)
+	if err != nil {
+		return err
+	}
+	defer giveBack()
+	return use(buf)
 }

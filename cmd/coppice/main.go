@@ -17,6 +17,7 @@ import (
 
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/keeper"
 	"github.com/coppicefs/coppice/internal/supervise"
 )
 
@@ -31,6 +32,9 @@ const (
 func main() {
 	if len(os.Args) == 4 && os.Args[1] == supervise.GuardArg {
 		supervise.Guard(os.Args[2], os.Args[3])
+		return
+	} else if len(os.Args) == 3 && os.Args[1] == keeper.DevicesArg {
+		keepDevices(os.Args[2])
 		return
 	}
 	debug.SetGCPercent(shortLivedGC)

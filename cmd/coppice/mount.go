@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/attach"
 	"github.com/coppicefs/coppice/internal/keeper"
 	"github.com/coppicefs/coppice/internal/remote"
 )
@@ -14,6 +15,7 @@ import (
 func (a *app) mount() *cobra.Command {
 	spec, remotely := &coppicev1.Mount{}, remoteFlags{patience: duration{Duration: remote.DefaultPatience}}
 	var refresh *duration
+	var fs string
 	cmd := &cobra.Command{
 		Use:   "mount REF DIR",
 		Short: "Mount a disk or a checkpoint",
@@ -24,21 +26,26 @@ restarts, until it is unmounted.
 REF can also be the URL of an existing bucket. That mounts a linked disk which is named after the
 bucket, and is made if need be.
 
+With --fs ext4, a block disk is attached, and the ext4 on it is mounted. That needs root, and is
+as fast as the host's own. A disk is formatted only if it has never been written.
+
 With --server, the mount is on this machine, and a process that stays behind serves it. It pauses
 while the server restarts or a cluster changes its leader, and open files stay valid.`,
 		Example: "  coppice mount work ./work\n  coppice mount work@c7 /tmp/before\n  coppice mount s3://datasets/corpus ./corpus\n" +
-			"  coppice --server https://a:7070,https://b:7070 mount work ./work --exclusive",
+			"  coppice mount build ./build --fs ext4\n  coppice --server https://a:7070,https://b:7070 mount work ./work --exclusive",
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			spec.Ref = args[0]
 			switch spec.Dir, err = absolute(args[1]); {
 			case err != nil:
 				return err
-			case spec.GetForce() && !spec.GetExclusive():
-				return usagef("--force takes exclusive use from another mount, so it goes with --exclusive")
 			case remotely.patience.Duration <= 0:
 				return usagef("--patience is more than no time")
+			case cmd.Flags().Changed("fs"):
+				return a.mountFS(cmd, fs, spec, remotely)
+			case spec.GetForce() && !spec.GetExclusive():
+				return usagef("--force takes exclusive use from another mount, so it goes with --exclusive")
 			case a.target.Server == "" && (cmd.Flags().Changed("foreground") || cmd.Flags().Changed("patience")):
-				return usagef("--foreground and --patience go with --server; without it, the server itself serves the mount")
+				return usagef("--foreground and --patience go with --server or --fs; otherwise the server itself serves the mount")
 			case isURL(args[0]):
 				if err := a.useLinkedDisk(cmd.Context(), spec, refresh); err != nil {
 					return err
@@ -58,9 +65,10 @@ while the server restarts or a cluster changes its leader, and open files stay v
 	}
 	cmd.Flags().BoolVar(&spec.ReadOnly, "read-only", false, "refuse writes")
 	cmd.Flags().BoolVar(&spec.Exclusive, "exclusive", false, "let nothing else write the disk meanwhile")
-	cmd.Flags().BoolVar(&spec.Force, "force", false, "with --exclusive, cut off whatever else writes the disk")
-	cmd.Flags().BoolVar(&remotely.foreground, "foreground", false, "with --server, serve the mount from this process until it is unmounted")
-	cmd.Flags().Var(&remotely.patience, "patience", "with --server, how long calls wait for a server before they fail")
+	cmd.Flags().BoolVar(&spec.Force, "force", false, "with --exclusive or --fs, cut off whatever else writes the disk")
+	cmd.Flags().BoolVar(&remotely.foreground, "foreground", false, "with --server or --fs, serve the mount from this process until it is unmounted")
+	cmd.Flags().Var(&remotely.patience, "patience", "with --server or --fs, how long calls wait for a server before they fail; with --fs the default is 5m")
+	cmd.Flags().StringVar(&fs, "fs", "", "mount the file system of this `type` that a block disk holds: ext4")
 	cmd.Flags().BoolVar(&spec.Privileged, "privileged", false, "honour setuid bits and device nodes (needs root to serve the mount)")
 	refresh = refreshFlag(cmd, "a URL")
 	return a.takes(cmd, refOrURLArg, pathArg)
@@ -94,6 +102,9 @@ func (a *app) unmount() *cobra.Command {
 		Example: "  coppice unmount ./work",
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			if request.Dir, err = absolute(args[0]); err != nil {
+				return err
+			}
+			if err := a.detachAt(cmd.Context(), request.GetDir(), request.GetForce()); !errors.Is(err, attach.ErrNotAttached) {
 				return err
 			}
 			response, err := keeper.Unmount(cmd.Context(), request)

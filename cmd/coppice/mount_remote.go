@@ -8,13 +8,11 @@ import (
 	"fmt"
 	"io"
 	"log/slog"
-	"math"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"runtime/debug"
 	"strings"
-	"syscall"
 
 	"golang.org/x/sys/unix"
 
@@ -33,7 +31,7 @@ type remoteFlags struct {
 
 func (a *app) mountRemotely(ctx context.Context, spec *coppicev1.Mount, flags remoteFlags) error {
 	if !flags.foreground {
-		return a.detach(spec, flags)
+		return a.leaveBehind(spec, flags)
 	}
 	debug.SetGCPercent(100)
 	spec.Tenant = a.target.Tenant
@@ -52,9 +50,9 @@ func (a *app) mountRemotely(ctx context.Context, spec *coppicev1.Mount, flags re
 	return err
 }
 
-// detach starts this command again in the foreground of a session of its own, and returns once that has
+// leaveBehind starts this command again in the foreground of a session of its own, and returns once that has
 // printed its result. The token goes in the environment, which other users cannot read.
-func (a *app) detach(spec *coppicev1.Mount, flags remoteFlags) error {
+func (a *app) leaveBehind(spec *coppicev1.Mount, flags remoteFlags) error {
 	program, err := os.Executable()
 	if err != nil {
 		return err
@@ -73,11 +71,7 @@ func (a *app) detach(spec *coppicev1.Mount, flags remoteFlags) error {
 	if a.target.CA != nil { // its file may have been a pipe, which is now empty
 		cmd.Stdin, cmd.Env = bytes.NewReader(a.target.CA), append(cmd.Env, "COPPICE_CA=/dev/stdin")
 	}
-	cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Setsid: true}
-	// It must not keep a lock or a pipe of the caller's for as long as the mount lasts.
-	_ = unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC) // an old kernel passes them on
-
-	said, result, err := start(cmd)
+	said, result, err := start(keeper.Apart(cmd))
 	if err != nil {
 		return err
 	}

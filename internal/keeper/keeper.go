@@ -1,6 +1,7 @@
-// Package keeper is the process that serves one remote mount, on a machine that may have no server.
+// Package keeper is the process that stays behind a command, on a machine that may have no server. It serves one
+// remote mount, or some attachments.
 //
-// A keeper has a folder named for its mount's device, which holds a control socket and perhaps a log. The
+// A mount's keeper has a folder named for its mount's device, which holds a control socket and perhaps a log. The
 // socket takes only Unmount. It is how another process learns whether the mount's last writes are durable,
 // which the kernel's own unmount cannot say.
 package keeper

@@ -56,6 +56,17 @@ func Listen(ctx context.Context, dir, name string) (net.Listener, error) {
 	return listener{l, path}, nil
 }
 
+// ListenForChild is Listen for a socket that another process will serve and remove.
+func ListenForChild(ctx context.Context, dir, name string) (*os.File, error) {
+	l, err := Listen(ctx, dir, name)
+	if err != nil {
+		return nil, err
+	}
+	bare := l.(listener).Listener.(*net.UnixListener)
+	f, err := bare.File()
+	return f, errors.Join(err, bare.Close())
+}
+
 type listener struct {
 	net.Listener
 	path string

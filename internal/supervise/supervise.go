@@ -24,6 +24,9 @@ import (
 // GuardArg, as the program's first argument, must make it call Guard with the next two.
 const GuardArg = "try-guard"
 
+// MarkPrefix starts the name of the variable that each try adds to its commands' environment.
+const MarkPrefix = "COPPICE_TRY_"
+
 // guardScript notes each command's pid until its input ends, as it does when this process dies. Only then does it
 // run the program, which takes ten times as long to start as a shell.
 const guardScript = `while read -r pid; do last=$pid; done; exec "$0" ` + GuardArg + ` "$1" "$last"`
@@ -42,7 +45,7 @@ type Supervisor struct {
 
 // Start starts the guard.
 func Start() (s *Supervisor, err error) {
-	s = &Supervisor{mark: "COPPICE_TRY_" + rand.Text() + "=1", others: inherited(), signals: make(chan os.Signal, 1)}
+	s = &Supervisor{mark: MarkPrefix + rand.Text() + "=1", others: inherited(), signals: make(chan os.Signal, 1)}
 	program, err := os.Executable()
 	if err != nil {
 		return nil, err

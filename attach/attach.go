@@ -1,0 +1,225 @@
+// Package attach makes a block disk a device of this machine's kernel, and can mount the ext4 on it. It needs root.
+//
+// The calling process serves the device: through the kernel's NBD client, or where there is none through a loop device
+// over FUSE. It keeps the writes that are not yet durable, so while the server restarts or fails over, I/O pauses and then
+// goes on. If that cannot be done the device fails for good, and no flush succeeds over a lost write.
+//
+// A process that serves a device must not wait on it: if it were killed meanwhile, the waiting thread would keep its
+// descriptors open, and so wait for ever. Whatever may wait is therefore left to the usual programs, such as mount(8).
+//
+// Lock order: Attachment.asking, Attachment.kernel, then any of the package's own.
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/machine"
+	"github.com/coppicefs/coppice/internal/remote"
+)
+
+// DefaultPatience is how long a request may wait, unless Options say otherwise.
+const DefaultPatience = 5 * time.Minute
+
+const sectorSize = 512
+
+// Options describe an attachment.
+type Options struct {
+	// ReadOnly refuses writes, as a checkpoint or a read-only token does. Otherwise the attachment is the disk's one writer.
+	ReadOnly bool
+	// Force cuts off whatever else writes the disk.
+	Force bool
+	// Dir, if set, is where the disk's ext4 is mounted. A disk that has never been written is formatted first.
+	Dir string
+	// Privileged has that mount honour setuid bits and device nodes.
+	Privileged bool
+	// Patience is how long a request may wait, for a server or its bucket. The device then fails.
+	Patience time.Duration
+	Log      *slog.Logger `json:"-"`
+}
+
+// Info describes an attachment.
+type Info struct {
+	Ref string `json:"ref"`
+	// Device is a path, such as /dev/nbd0.
+	Device string `json:"device"`
+	// Driver is "nbd" or "loop".
+	Driver   string `json:"driver"`
+	Dir      string `json:"dir,omitempty"`
+	ReadOnly bool   `json:"read_only"`
+	// PID is that of the process which serves it.
+	PID int `json:"pid"`
+	// Error is why the device has failed, if it has.
+	Error string `json:"error,omitempty"`
+}
+
+// Attachment is a device that this process serves.
+type Attachment struct {
+	info    Info
+	opts    Options
+	folder  *folder
+	session *remote.Device
+
+	image         atomic.Uint64                // its inode
+	fuseCache     atomic.Pointer[engine.Cache] // set for a loop device
+	asking        sync.Mutex                   // held from asking for the disk's size until the answer has been used
+	size, resized atomic.Int64                 // what the device should have, and what it was last given
+
+	kernel  sync.Mutex // held while anything is being done to the device, and through a pause
+	driver  driver
+	device  device
+	ext4    device // the device or a partition, if Options.Dir was mounted
+	outcome error
+	done    chan struct{}
+
+	answered chan struct{} // closed after done, once other processes have had their answers
+}
+
+// driver is one of the kernel's ways to have a process serve a device.
+type driver interface {
+	// resize may leave the device as it was, and is then called again.
+	resize(size int64) error
+	// release ends the device's service. Anything that still has it open gets errors.
+	release(inUse bool) error
+}
+
+// Attach returns once the device is usable. Only that wait is bound by ctx. The client must stay usable until it is detached.
+func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ *Attachment, err error) {
+	parsed, err := engine.ParseRef(ref)
+	if err != nil {
+		return nil, err
+	} else if err := cmp.Or(Permitted(), opts.complete(parsed)); err != nil {
+		return nil, err
+	}
+	reclaim(ctx, c, opts.Dir)
+	if opts.Dir != "" { // first, since a session may push others out
+		if err := fuse.CheckMountPoint(opts.Dir); err != nil {
+			return nil, err
+		}
+	}
+	a := &Attachment{info: Info{Ref: parsed.String(), Dir: opts.Dir, PID: os.Getpid()}, opts: opts}
+	a.done, a.answered = make(chan struct{}), make(chan struct{})
+	if a.folder, err = makeFolder(a.info); err != nil {
+		return nil, err
+	}
+	a.kernel.Lock()
+	defer a.kernel.Unlock()
+	if err := a.openSession(ctx, c, parsed); err != nil {
+		a.folder.remove()
+		return nil, err
+	} else if err := a.makeDevice(ctx); err != nil {
+		_ = a.leave(false) // the first error is the one to know
+		return nil, err
+	}
+	if !a.info.ReadOnly {
+		go a.session.ServePauses(a.pause)
+	}
+	go a.watch()
+	return a, nil
+}
+
+func (o *Options) complete(ref engine.Ref) (err error) {
+	o.Patience, o.Log = cmp.Or(o.Patience, DefaultPatience), cmp.Or(o.Log, slog.New(slog.DiscardHandler))
+	if o.Patience < 0 {
+		return failure(engine.ErrInvalid, "the patience is less than no time")
+	} else if o.Force && (o.ReadOnly || ref.Checkpoint != "") {
+		return failure(engine.ErrInvalid, "force takes a disk from its writer, and a read-only attachment has no need to")
+	} else if o.Dir != "" {
+		o.Dir, err = fuse.Canonical(o.Dir)
+	}
+	return err
+}
+
+func (a *Attachment) openSession(ctx context.Context, c *client.Client, ref engine.Ref) (err error) {
+	host, _ := os.Hostname() // it only helps people to find the attachment
+	holder := "an attachment on " + host
+	if a.opts.Dir != "" {
+		holder = fmt.Sprintf("the ext4 mount at %s:%s", host, a.opts.Dir)
+	}
+	a.session, err = remote.OpenDevice(ctx, c.DialMount, remote.Options{
+		Ref: ref, Lease: a.folder.lease, ReadOnly: a.opts.ReadOnly, Force: a.opts.Force, Holder: holder,
+		Machine: machine.Mount(a.folder.path), Patience: a.opts.Patience, Log: a.opts.Log,
+	}, (*sizeWatcher)(a))
+	if errors.Is(err, engine.ErrBusy) {
+		return withLocalWriter(err, a.info.Ref)
+	}
+	return err
+}
+
+// withLocalWriter names the device, which the server does not know.
+func withLocalWriter(busy error, ref string) error {
+	for _, f := range folders() {
+		if info, err := f.read(); err == nil && info.Ref == ref && !info.ReadOnly && info.Device != "" {
+			return fmt.Errorf("%w (it is %s here)", busy, info.Device)
+		}
+	}
+	return busy
+}
+
+func (a *Attachment) makeDevice(ctx context.Context) error {
+	a.info.ReadOnly = a.session.ReadOnly()
+	image, err := a.session.Lookup(engine.Root, engine.ImageName)
+	if err != nil {
+		return err
+	} else if image.Size%sectorSize != 0 {
+		return failure(engine.ErrInvalid, "%s has %d bytes, and a device has whole sectors of %d; resize it to %d",
+			a.info.Ref, image.Size, sectorSize, (image.Size/sectorSize+1)*sectorSize)
+	}
+	a.size.Store(image.Size)
+	a.resized.Store(image.Size)
+	a.image.Store(uint64(image.Ino))
+	if hasNBD() {
+		err = a.connectNBD(image)
+	} else {
+		err = a.connectLoop()
+	}
+	if err != nil {
+		return err
+	}
+	a.info.Device, a.info.Driver = a.device.path(), a.device.driver()
+	if err := cmp.Or(a.device.prepare(), a.folder.write(a.info)); err != nil {
+		return err
+	} else if a.opts.Dir != "" {
+		if err := a.mountExt4(); err != nil {
+			return err
+		}
+	}
+	if err := ctx.Err(); err != nil {
+		return err
+	}
+	return a.folder.listen(a)
+}
+
+// Info describes the attachment as it is now.
+func (a *Attachment) Info() Info {
+	info := a.info
+	if err := a.session.Err(); err != nil {
+		info.Error = err.Error()
+	}
+	return info
+}
+
+// Done is closed once the disk is detached, whoever detached it.
+func (a *Attachment) Done() <-chan struct{} { return a.answered }
+
+// kindedError is a plain message that matches one of the engine's errors.
+type kindedError struct {
+	error
+	kind error
+}
+
+func (e kindedError) Is(target error) bool { return target == e.kind }
+
+func failure(kind error, format string, args ...any) error {
+	return kindedError{fmt.Errorf(format, args...), kind}
+}

@@ -1,0 +1,84 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// serverTime is how long a detach waits for a server that is away.
+const serverTime = 3 * time.Second
+
+// Detach unmounts any ext4 and removes the device, and returns nil only if every write to it is durable. It fails with
+// engine.ErrBusy, and changes nothing, while the device is in use or no server answers. If forced it goes on: users of the
+// device get errors, and with no server the writes that were not flushed are lost.
+func (a *Attachment) Detach(force bool) error {
+	if force {
+		go a.failWithoutServer()
+	} else if !a.info.ReadOnly && a.serverIsAway() {
+		return failure(engine.ErrBusy, "no server answers, so the last writes to %s cannot be made durable", a.info.Device)
+	}
+	a.kernel.Lock()
+	defer a.kernel.Unlock()
+	if a.isDone() {
+		return a.outcome
+	}
+	return a.leave(!force)
+}
+
+func (a *Attachment) isDone() bool {
+	select {
+	case <-a.done:
+		return true
+	default:
+		return false
+	}
+}
+
+func (a *Attachment) serverIsAway() bool {
+	ctx, cancel := context.WithTimeout(context.Background(), serverTime)
+	defer cancel()
+	return a.session.AwaitServer(ctx) != nil && a.session.Err() == nil
+}
+
+// failWithoutServer ends whatever a forced detach would wait for.
+func (a *Attachment) failWithoutServer() {
+	for a.session.Err() == nil {
+		if a.serverIsAway() {
+			a.session.Fail(errors.New("it was detached by force while no server answered"))
+		}
+		time.Sleep(watchInterval)
+	}
+}
+
+// leave takes down as much as has been made. It needs kernel.
+func (a *Attachment) leave(onlyIfIdle bool) error {
+	var lost, busy error
+	if a.folder.owns(a.device) {
+		if !a.info.ReadOnly {
+			lost = a.device.writeBack()
+		}
+		if err := a.ext4.unmount(!onlyIfIdle); err != nil {
+			return err
+		} else if busy = a.device.awaitIdle(); busy != nil && onlyIfIdle {
+			return busy
+		}
+	}
+	if a.info.ReadOnly { // it has nothing to wait for
+		go a.failWithoutServer()
+	}
+	if a.driver != nil {
+		lost = cmp.Or(a.driver.release(busy != nil), lost)
+	}
+	lost = cmp.Or(a.session.Err(), a.session.Close(), lost)
+	a.folder.remove()
+	if lost != nil && !a.info.ReadOnly {
+		a.outcome = fmt.Errorf("%s is detached, but its last writes may not be durable: %w", a.info.Device, lost)
+	}
+	close(a.done)
+	return a.outcome
+}

@@ -1,0 +1,147 @@
+package attach
+
+import (
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// device is the kernel's name for a block device or a partition, such as "nbd0".
+type device string
+
+func (d device) path() string   { return "/dev/" + string(d) }
+func (d device) driver() string { return strings.TrimRight(string(d), "0123456789") }
+
+// attribute is empty if the device has none of that name.
+func (d device) attribute(name string) string {
+	text, _ := os.ReadFile(filepath.Join("/sys/class/block", string(d), name))
+	return strings.TrimSpace(string(text))
+}
+
+func (d device) number(attribute string) int64 {
+	n, _ := strconv.ParseInt(d.attribute(attribute), 10, 64)
+	return n
+}
+
+// id is the device's major and minor numbers.
+func (d device) id() uint64 {
+	var major, minor uint32
+	_, _ = fmt.Sscanf(d.attribute("dev"), "%d:%d", &major, &minor) // no device has zeros
+	return unix.Mkdev(major, minor)
+}
+
+// devicesLike takes a pattern for what is in /sys/block.
+func devicesLike(pattern string) (found []device) {
+	paths, _ := filepath.Glob("/sys/block/" + pattern) // the patterns are well formed
+	for _, path := range paths {
+		found = append(found, device(filepath.Base(path)))
+	}
+	return found
+}
+
+func (d device) partitions() []device { return devicesLike(fmt.Sprintf("%s/%[1]sp*", d)) }
+
+func (d device) withPartitions() []device { return append(d.partitions(), d) }
+
+// mounts are those in this process's namespace.
+func (d device) mounts() []*mountinfo.Info {
+	id := d.id()
+	mounts, _ := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { // a failure finds none, and nothing is harmed by that
+		return id == 0 || unix.Mkdev(uint32(m.Major), uint32(m.Minor)) != id, false
+	})
+	return mounts
+}
+
+// prepare opens a new device once. That reads its partitions, and takes any error that its last user left for the next fsync.
+func (d device) prepare() error {
+	var node unix.Stat_t
+	if unix.Stat(d.path(), &node) != nil || node.Rdev != d.id() {
+		return failure(engine.ErrNoSpace, "there is no free device: the kernel's next is %s, which this machine's /dev lacks; "+
+			"detach another, or give the container the host's /dev", d)
+	}
+	_, _ = run("sync", d.path())
+	return nil
+}
+
+// writeBack has the kernel write and flush all that it holds for the device, and for any file system on it.
+func (d device) writeBack() error {
+	var nodes, mounts []string
+	for _, part := range d.withPartitions() {
+		if _, err := os.Stat(part.path()); err == nil {
+			nodes = append(nodes, part.path())
+		}
+		for _, m := range part.mounts() {
+			mounts = append(mounts, m.Mountpoint)
+		}
+	}
+	if len(nodes) == 0 {
+		return nil
+	}
+	// This reaches mounts in other namespaces too, but only the next two report a failed write.
+	_, err := run("blockdev", append([]string{"--flushbufs"}, nodes...)...)
+	if err == nil && len(mounts) > 0 {
+		_, err = run("sync", append([]string{"-f"}, mounts...)...)
+	}
+	if err == nil {
+		_, err = run("sync", nodes...)
+	}
+	return err
+}
+
+// awaitIdle allows for those, such as udev, that look at a device for a moment.
+func (d device) awaitIdle() (err error) {
+	for pause := 5 * time.Millisecond; pause < 400*time.Millisecond; pause *= 2 {
+		if err = d.requireIdle(); err == nil {
+			break
+		}
+		time.Sleep(pause)
+	}
+	return err
+}
+
+func (d device) requireIdle() error {
+	var ids []uint64
+	for _, part := range d.withPartitions() {
+		if mounts := part.mounts(); len(mounts) > 0 {
+			return failure(engine.ErrBusy, "%s is busy: %s is mounted at %s", d.path(), part.path(), mounts[0].Mountpoint)
+		}
+		ids = append(ids, part.id())
+	}
+	if user := findUser(ids); user != "" {
+		return failure(engine.ErrBusy, "%s is busy: %s has it open", d.path(), user)
+	}
+	claim, err := os.OpenFile(d.path(), os.O_RDONLY|os.O_EXCL, 0)
+	if errors.Is(err, unix.EBUSY) {
+		return failure(engine.ErrBusy, "%s is busy: it is mounted in another namespace, or is part of another device", d.path())
+	} else if err == nil {
+		_ = claim.Close() // nothing was written
+	}
+	return nil
+}
+
+// findUser names a process that has one of the devices open. The kernel does not say, and a VMM takes no claim on its drives.
+func findUser(ids []uint64) string {
+	processes, _ := filepath.Glob("/proc/[0-9]*") // the pattern is well formed
+	for _, process := range processes {
+		open, _ := os.ReadDir(process + "/fd") // it may have ended
+		for _, fd := range open {
+			var file unix.Statx_t
+			err := unix.Statx(unix.AT_FDCWD, process+"/fd/"+fd.Name(), unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE, &file)
+			if err == nil && file.Mode&unix.S_IFMT == unix.S_IFBLK && slices.Contains(ids, unix.Mkdev(file.Rdev_major, file.Rdev_minor)) {
+				name, _ := os.ReadFile(process + "/comm")
+				return fmt.Sprintf("%s (pid %s)", strings.TrimSpace(string(name)), filepath.Base(process))
+			}
+		}
+	}
+	return ""
+}

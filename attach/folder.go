@@ -1,0 +1,133 @@
+package attach
+
+import (
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"os"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/remote"
+	"github.com/coppicefs/coppice/internal/socket"
+)
+
+// home has a folder for each of the machine's attachments.
+const home = "/run/coppice/attached"
+
+const (
+	infoFile = "info.json"
+	imageDir = "image"
+)
+
+// folder is how other processes find an attachment. It is named for the session's lease, and locked for as long as the
+// attachment's process lives. The device carries the name too, so nobody takes another's for it once its number is reused.
+type folder struct {
+	path  string
+	lease uint64
+	held  *os.File // nil unless this process has the lock
+	stop  func()   // ends its control socket
+}
+
+func makeFolder(info Info) (*folder, error) {
+	lease := remote.NewLease()
+	name := strconv.FormatUint(lease, 16)
+	f := &folder{path: filepath.Join(home, "."+name), lease: lease} // nobody sees it until it is locked
+	err := cmp.Or(os.MkdirAll(f.path, 0o700), f.lock(), f.write(info))
+	if err == nil {
+		err = os.Rename(f.path, filepath.Join(home, name))
+	}
+	if err != nil {
+		f.remove()
+		return nil, fmt.Errorf("record the attachment: %w", err)
+	}
+	f.path = filepath.Join(home, name)
+	return f, nil
+}
+
+func folders() (all []*folder) {
+	entries, _ := os.ReadDir(home) // it is made with the first
+	for _, entry := range entries {
+		if lease, err := strconv.ParseUint(entry.Name(), 16, 64); err == nil {
+			all = append(all, &folder{path: filepath.Join(home, entry.Name()), lease: lease})
+		}
+	}
+	return all
+}
+
+func (f *folder) lock() error {
+	held, err := os.Open(f.path)
+	if err != nil {
+		return err
+	} else if err := unix.Flock(int(held.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+		return cmp.Or(err, held.Close())
+	}
+	f.held = held
+	return nil
+}
+
+func (f *folder) unlock() { _ = f.held.Close() }
+
+func (f *folder) write(info Info) error {
+	text, err := json.Marshal(info)
+	path := filepath.Join(f.path, infoFile)
+	if err := cmp.Or(err, os.WriteFile(path+"~", text, 0o600)); err != nil {
+		return err
+	}
+	return os.Rename(path+"~", path) // with no sync, since it need not outlast the kernel
+}
+
+func (f *folder) read() (info Info, err error) {
+	text, err := os.ReadFile(filepath.Join(f.path, infoFile))
+	if err == nil {
+		err = json.Unmarshal(text, &info)
+	}
+	return info, err
+}
+
+// remove goes by name, so that it never descends into a mount.
+func (f *folder) remove() {
+	if f.stop != nil {
+		f.stop()
+	}
+	for _, name := range []string{imageDir, socket.Control, infoFile + "~", infoFile, ""} {
+		_ = os.Remove(filepath.Join(f.path, name)) // a later attachment clears what is left
+	}
+	f.unlock()
+}
+
+// image is a loop device's file, and backend is an NBD device's name for its server.
+func (f *folder) image() string   { return filepath.Join(f.path, imageDir, engine.ImageName) }
+func (f *folder) backend() string { return "coppice:" + filepath.Base(f.path) }
+
+func (f *folder) owns(d device) bool {
+	if d.driver() == "nbd" {
+		return d.attribute("backend") == f.backend()
+	}
+	return d != "" && strings.HasSuffix(d.attribute("loop/backing_file"), strings.TrimPrefix(f.image(), home))
+}
+
+// findDevice does not go by the info, which its process may not have lived to write.
+func (f *folder) findDevice() device {
+	all := slices.Concat(devicesLike("nbd*"), devicesLike("loop*"))
+	if i := slices.IndexFunc(all, f.owns); i >= 0 {
+		return all[i]
+	}
+	return ""
+}
+
+// disconnect frees a device as soon as nothing has it open.
+func (f *folder) disconnect(d device) (err error) {
+	if !f.owns(d) {
+		return nil
+	} else if d.driver() == "nbd" {
+		return disconnectNBD(d)
+	}
+	_, err = run("losetup", "--detach", d.path())
+	return err
+}

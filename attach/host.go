@@ -1,0 +1,48 @@
+package attach
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+// Permitted returns an error unless this process may attach and detach.
+func Permitted() error {
+	var granted [2]unix.CapUserData
+	if os.Geteuid() != 0 {
+		return failure(engine.ErrNotPermitted, "only root can attach or detach a device; use sudo, with the server's --data")
+	} else if err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &granted[0]); err != nil {
+		return fmt.Errorf("read this process's capabilities: %w", err)
+	} else if granted[0].Effective&(1<<unix.CAP_SYS_ADMIN) == 0 {
+		return failure(engine.ErrNotPermitted, "attaching or detaching a device needs CAP_SYS_ADMIN, which this process lacks; run it on the host, or in a privileged container")
+	}
+	return nil
+}
+
+// script prepares a shell script, which no signal meant for this process's group will reach.
+func script(text string, args ...string) *exec.Cmd {
+	cmd := exec.Command("/bin/sh", append([]string{"-c", text, "sh"}, args...)...)
+	cmd.Env = []string{"LC_ALL=C", "PATH=/usr/sbin:/usr/bin:/sbin:/bin:" + os.Getenv("PATH")}
+	cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Setsid: true}
+	return cmd
+}
+
+// run returns a program's output. Its error has what the program said.
+func run(program string, args ...string) (string, error) {
+	const notFound = 127
+	output, err := script(`exec "$@"`, append([]string{program}, args...)...).Output()
+	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == notFound {
+		return "", fmt.Errorf("%s is missing; attaching needs the programs of util-linux and coreutils, and ext4 those of e2fsprogs", program)
+	} else if ok {
+		return "", fmt.Errorf("%s failed: %s", program, strings.Join(strings.Fields(string(exit.Stderr)), " "))
+	}
+	return string(bytes.TrimSpace(output)), err
+}

@@ -1,0 +1,71 @@
+package attach
+
+import (
+	"cmp"
+	"os"
+	"path/filepath"
+	"strings"
+	"sync"
+
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/fuse"
+)
+
+// findingLoop spares this process's attachments a race that losetup would have to retry.
+var findingLoop sync.Mutex
+
+type loopDriver struct {
+	folder *folder
+	device device
+	mount  *fuse.Mount
+}
+
+// keptOpen is a session that outlasts its mount.
+type keptOpen struct{ fuse.FileSystem }
+
+func (keptOpen) Close() error { return nil }
+
+func (a *Attachment) connectLoop() error {
+	if _, err := os.Stat("/dev/loop-control"); err != nil {
+		return failure(engine.ErrNoSpace, "there is no free device: this machine offers neither NBD nor /dev/loop-control; "+
+			"load the nbd module, or give the container the host's /dev")
+	}
+	mount, err := fuse.New(filepath.Dir(a.folder.image()), func(cache engine.Cache) (fuse.FileSystem, error) {
+		a.fuseCache.Store(&cache)
+		return keptOpen{a.session}, nil
+	}, fuse.Options{Source: a.info.Ref, Log: a.opts.Log})
+	if err != nil {
+		return err
+	}
+	driver := &loopDriver{folder: a.folder, mount: mount}
+	a.driver = driver
+
+	args := []string{"--find", "--show", "--direct-io=on", "--partscan", "--sector-size=512", a.folder.image()}
+	if a.info.ReadOnly {
+		args = append(args, "--read-only")
+	}
+	findingLoop.Lock()
+	defer findingLoop.Unlock()
+	path, err := run("losetup", args...)
+	if err != nil && strings.HasPrefix(err.Error(), "losetup failed") {
+		return failure(engine.ErrNoSpace, "there is no free device (%w); detach another, or give the container the host's /dev", err)
+	} else if err != nil {
+		return err
+	}
+	a.device = device(filepath.Base(path))
+	driver.device = a.device
+	return nil
+}
+
+// resize has the kernel ask for the file's size first. It ignores the answer if a write ends meanwhile.
+func (l *loopDriver) resize(int64) error {
+	if _, err := run("stat", l.folder.image()); err != nil {
+		return err
+	}
+	_, err := run("losetup", "--set-capacity", l.device.path())
+	return err
+}
+
+func (l *loopDriver) release(bool) error {
+	return cmp.Or(l.folder.disconnect(l.device), l.mount.Unmount(true))
+}

@@ -1,0 +1,199 @@
+package attach
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net"
+	"os"
+	"strconv"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/mdlayher/genetlink"
+	"github.com/mdlayher/netlink"
+	"golang.org/x/sys/unix"
+
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/nbd"
+)
+
+// The kernel's netlink family for NBD, named as in linux/nbd-netlink.h.
+const (
+	cmdConnect     = 1
+	cmdDisconnect  = 2
+	cmdReconfigure = 3
+
+	attrIndex       = 1
+	attrSize        = 2
+	attrBlockSize   = 3
+	attrTimeout     = 4
+	attrServerFlags = 5
+	attrSockets     = 7
+	attrBackend     = 10
+
+	sockItem = 1
+	sockFD   = 1
+)
+
+const nbdConnections = 4
+
+// dialNBD loads the kernel's module if need be.
+func dialNBD() (*genetlink.Conn, genetlink.Family, error) {
+	conn, err := genetlink.Dial(nil)
+	if err != nil {
+		return nil, genetlink.Family{}, err
+	}
+	family, err := conn.GetFamily("nbd")
+	if err != nil {
+		return nil, family, errors.Join(err, conn.Close())
+	}
+	return conn, family, nil
+}
+
+// hasNBD is false in any network namespace but the first, and for a kernel whose devices cannot say whose they are.
+var hasNBD = sync.OnceValue(func() bool {
+	var host unix.Utsname
+	var major, minor int
+	_ = unix.Uname(&host) // it cannot fail
+	_, _ = fmt.Sscanf(unix.ByteSliceToString(host.Release[:]), "%d.%d", &major, &minor)
+	conn, _, err := dialNBD()
+	return err == nil && conn.Close() == nil && (major > 5 || major == 5 && minor >= 14)
+})
+
+// askNBD sends one command, and returns the index in any reply.
+func askNBD(command uint8, encode func(*netlink.AttributeEncoder)) (index uint32, err error) {
+	conn, family, err := dialNBD()
+	if err != nil {
+		return 0, err
+	}
+	defer func() { _ = conn.Close() }()
+	attributes := netlink.NewAttributeEncoder()
+	encode(attributes)
+	data, err := attributes.Encode()
+	if err != nil {
+		return 0, err
+	}
+	flags := netlink.Request
+	if command != cmdConnect { // which alone has a reply
+		flags |= netlink.Acknowledge
+	}
+	replies, err := conn.Execute(genetlink.Message{Header: genetlink.Header{Command: command, Version: family.Version}, Data: data}, family.ID, flags)
+	if err != nil || command != cmdConnect {
+		return 0, err
+	}
+	reply, err := netlink.NewAttributeDecoder(replies[0].Data)
+	if err != nil || !reply.Next() || reply.Type() != attrIndex {
+		return 0, errors.Join(errors.New("the kernel did not say which device it chose"), err)
+	}
+	return reply.Uint32(), reply.Err()
+}
+
+type nbdDriver struct {
+	folder *folder
+	device device
+	image  fuse.File
+	// released is set before the kernel is asked to disconnect.
+	released atomic.Bool
+}
+
+// connectNBD names no device, so the kernel picks a free one under its own lock, or makes one.
+func (a *Attachment) connectNBD(image engine.Attr) error {
+	file, err := a.session.Open(image.Ino, !a.info.ReadOnly)
+	if err != nil {
+		return err
+	}
+	ours, theirs, err := socketPairs(nbdConnections)
+	defer func() {
+		for _, f := range theirs {
+			_ = f.Close() // the kernel has its own
+		}
+	}()
+	driver, connected := &nbdDriver{folder: a.folder, image: file}, make(chan bool, 1)
+	defer close(connected)
+	if a.driver = driver; err != nil {
+		return err
+	}
+	go func() {
+		if err := nbd.ServeKernel(file, ours...); err != nil && <-connected && !driver.released.Load() {
+			a.session.Fail(fmt.Errorf("the kernel dropped a connection: %w", err))
+		}
+	}()
+	index, err := askNBD(cmdConnect, func(e *netlink.AttributeEncoder) {
+		e.Uint64(attrSize, uint64(image.Size))
+		e.Uint64(attrBlockSize, sectorSize)
+		e.Uint64(attrTimeout, uint64(kernelTimeout(a.opts.Patience).Seconds()))
+		e.Uint64(attrServerFlags, nbd.KernelFlags(a.info.ReadOnly))
+		e.String(attrBackend, a.folder.backend())
+		e.Nested(attrSockets, func(list *netlink.AttributeEncoder) error {
+			for _, f := range theirs {
+				list.Nested(sockItem, func(item *netlink.AttributeEncoder) error {
+					item.Uint32(sockFD, uint32(f.Fd()))
+					return nil
+				})
+			}
+			return nil
+		})
+	})
+	if err != nil {
+		return failure(engine.ErrNoSpace, "the kernel gave no free NBD device (%w); detach another", err)
+	}
+	a.device = device(fmt.Sprint("nbd", index))
+	driver.device = a.device
+	connected <- true
+	return nil
+}
+
+// kernelTimeout leaves a request time to wait its turn before ours begins, so the device always fails by our rule.
+func kernelTimeout(patience time.Duration) time.Duration {
+	const longest = 7 * 24 * time.Hour // the kernel counts in 32 bits of ticks
+	return 2*min(patience, longest) + 30*time.Second
+}
+
+func socketPairs(n int) (ours []net.Conn, theirs []*os.File, err error) {
+	for range n {
+		pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			return ours, theirs, err
+		}
+		near := os.NewFile(uintptr(pair[0]), "")
+		theirs = append(theirs, os.NewFile(uintptr(pair[1]), ""))
+		conn, err := net.FileConn(near)
+		if err = cmp.Or(err, near.Close()); err != nil {
+			return ours, theirs, err
+		}
+		ours = append(ours, conn)
+	}
+	return ours, theirs, nil
+}
+
+func (d device) nbdIndex() uint32 {
+	index, _ := strconv.Atoi(strings.TrimPrefix(string(d), "nbd")) // the kernel named it
+	return uint32(index)
+}
+
+func (n *nbdDriver) resize(size int64) error {
+	_, err := askNBD(cmdReconfigure, func(e *netlink.AttributeEncoder) {
+		e.Uint32(attrIndex, n.device.nbdIndex())
+		e.String(attrBackend, n.folder.backend())
+		e.Uint64(attrSize, uint64(size))
+	})
+	return err
+}
+
+func (n *nbdDriver) release(inUse bool) error {
+	n.released.Store(true)
+	err := n.folder.disconnect(n.device)
+	if !inUse { // otherwise the resume report says that it was interrupted
+		err = cmp.Or(err, n.image.Close())
+	}
+	return err
+}
+
+func disconnectNBD(d device) error {
+	_, err := askNBD(cmdDisconnect, func(e *netlink.AttributeEncoder) { e.Uint32(attrIndex, d.nbdIndex()) })
+	return err
+}

@@ -1,0 +1,64 @@
+package attach
+
+import (
+	"errors"
+	"time"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+const watchInterval = 250 * time.Millisecond
+
+// watch follows what others do: it ends an attachment whose ext4 or device they have removed, and finishes a resize.
+func (a *Attachment) watch() {
+	(*sizeWatcher)(a).InvalidateInode(engine.Ino(a.image.Load())) // it may have missed the first resize
+	for tick := time.Tick(watchInterval); !a.isDone(); <-tick {
+		if a.folder.owns(a.device) && (a.ext4 == "" || a.ext4.hasExt4Mounted()) {
+			a.resize()
+		} else if err := a.Detach(false); err != nil && !errors.Is(err, engine.ErrBusy) {
+			a.opts.Log.Error("the attachment was removed from outside", "error", err)
+		}
+	}
+}
+
+// resize gives the device, and any ext4, the size that the disk was last seen to have.
+func (a *Attachment) resize() {
+	if a.size.Load() == a.resized.Load() {
+		return
+	}
+	a.kernel.Lock()
+	defer a.kernel.Unlock()
+	size := a.size.Load()
+	if a.isDone() || !a.folder.owns(a.device) || size == a.resized.Load() {
+		return
+	}
+	err := a.driver.resize(size)
+	if err == nil && a.device.number("size")*sectorSize != size {
+		return
+	} else if err == nil && a.ext4 == a.device && !a.info.ReadOnly {
+		_, err = run("resize2fs", a.device.path())
+	}
+	if a.resized.Store(size); err != nil {
+		a.opts.Log.Error("cannot follow the disk's new size", "device", a.info.Device, "error", err)
+	}
+}
+
+// sizeWatcher is the session's engine.Cache. A resize waits for it, so the device has grown by the time that returns.
+type sizeWatcher Attachment
+
+func (w *sizeWatcher) InvalidateName(engine.Ino, string) {} // a block disk's never change
+
+func (w *sizeWatcher) InvalidateInode(ino engine.Ino) {
+	if cache := w.fuseCache.Load(); cache != nil {
+		(*cache).InvalidateInode(ino)
+	}
+	if uint64(ino) != w.image.Load() {
+		return
+	}
+	w.asking.Lock()
+	defer w.asking.Unlock()
+	if image, err := w.session.Stat(ino); err == nil { // otherwise the device has failed
+		w.size.Store(image.Size / sectorSize * sectorSize)
+		(*Attachment)(w).resize()
+	}
+}

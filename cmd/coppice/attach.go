@@ -1,0 +1,180 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strconv"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/attach"
+	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/keeper"
+)
+
+func (a *app) attach() *cobra.Command {
+	var opts attach.Options
+	flags := remoteFlags{patience: duration{Duration: attach.DefaultPatience}}
+	cmd := &cobra.Command{
+		Use:   "attach REF",
+		Short: "Make a block disk a device of this machine's kernel",
+		Long: `Makes a block disk a device, and prints its path: /dev/nbdN, or /dev/loopN where the kernel has no
+NBD. A checkpoint is read-only, and a disk has one writer at a time. It needs root.
+
+A process that stays behind serves the device. While the server restarts or a cluster changes its
+leader, I/O pauses and then goes on. A checkpoint first has this machine write its cache back.`,
+		Example: "  device=$(coppice attach vm-1)\n  coppice attach vm-1@before-upgrade",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if opts.Patience = flags.patience.Duration; opts.Patience <= 0 {
+				return usagef("--patience is more than no time")
+			}
+			return a.attachWith(cmd.Context(), args[0], opts, flags.foreground)
+		},
+	}
+	cmd.Flags().BoolVar(&opts.ReadOnly, "read-only", false, "refuse writes, and let others write")
+	cmd.Flags().BoolVar(&opts.Force, "force", false, "cut off whatever else writes the disk")
+	cmd.Flags().BoolVar(&flags.foreground, "foreground", false, "serve the device from this process until it is detached")
+	cmd.Flags().Var(&flags.patience, "patience", "how long a request waits, for a server or its bucket, before the device fails")
+	return a.takes(cmd, refArg)
+}
+
+// mountFS is mount with --fs.
+func (a *app) mountFS(cmd *cobra.Command, fs string, spec *coppicev1.Mount, flags remoteFlags) error {
+	if !strings.EqualFold(strings.TrimSpace(fs), "ext4") {
+		return usagef("--fs takes ext4; for another file system, use 'coppice attach' and mount the device")
+	} else if isURL(spec.GetRef()) || cmd.Flags().Changed("refresh") {
+		return usagef("--fs goes with a block disk, and a bucket mounts without it")
+	}
+	opts := attach.Options{Dir: spec.GetDir(), ReadOnly: spec.GetReadOnly(), Force: spec.GetForce(), Privileged: spec.GetPrivileged()}
+	if cmd.Flags().Changed("patience") {
+		opts.Patience = flags.patience.Duration
+	}
+	return a.attachWith(cmd.Context(), spec.GetRef(), opts, flags.foreground)
+}
+
+func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, foreground bool) (err error) {
+	var info attach.Info
+	var held *attach.Attachment
+	if !foreground {
+		info, err = keeper.AttachDevice(ctx, keeper.DeviceRequest{Target: a.target, Ref: ref, Options: opts})
+	} else {
+		keeper.MarkAsFlusher()
+		ctx, opts.Log = untilSignal(ctx), a.logger(slog.LevelInfo)
+		if held, err = attach.Attach(ctx, a.client, ref, opts); err == nil {
+			info = held.Info()
+		}
+	}
+	if errors.Is(err, engine.ErrBusy) && strings.Contains(err.Error(), "exclusive use") {
+		return fmt.Errorf("%w; end that first, or pass --force", err)
+	} else if err != nil {
+		return err
+	}
+	err = a.print(info, func(p page) {
+		if info.Dir == "" {
+			p.linef("%s", info.Device)
+		} else {
+			p.linef("Mounted %s at %s, through %s.", info.Ref, info.Dir, info.Device)
+		}
+	})
+	if held == nil {
+		return err
+	} else if err == nil {
+		select {
+		case <-ctx.Done():
+		case <-held.Done():
+		}
+	}
+	return errors.Join(err, held.Detach(true))
+}
+
+// keepDevices is the process that stays behind.
+func keepDevices(name string) {
+	keeper.MarkAsFlusher()
+	k := keeper.Devices{Log: new(app).logger(slog.LevelInfo), Explain: func(target client.Options, err error) error {
+		return reworded{err, (&app{target: target}).explain(err)}
+	}}
+	if err := k.Keep(untilSignal(context.Background()), name); err != nil {
+		k.Log.Error("cannot serve devices", "error", err)
+	}
+}
+
+// reworded keeps an error's kind.
+type reworded struct {
+	cause error
+	text  string
+}
+
+func (r reworded) Error() string { return r.text }
+func (r reworded) Unwrap() error { return r.cause }
+
+func (a *app) detach() *cobra.Command {
+	var force bool
+	cmd := &cobra.Command{
+		Use:   "detach DEVICE",
+		Short: "Remove a device",
+		Long: `Removes a device that attach made, and returns once everything written to it is durable. It refuses
+while the device is in use, or no server answers. It needs neither a token nor --server.`,
+		Example: "  coppice detach /dev/nbd0",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if err := attach.Permitted(); err != nil {
+				return err
+			}
+			path, err := absolute(args[0])
+			if err == nil {
+				err = a.detachAt(cmd.Context(), path, force)
+			}
+			if errors.Is(err, attach.ErrNotAttached) {
+				return fmt.Errorf("%w; 'coppice attachments' lists the devices", err)
+			}
+			return err
+		},
+	}
+	cmd.Flags().BoolVarP(&force, "force", "f", false, "detach even so; its users get errors, and with no server unflushed writes are lost")
+	return a.takes(cmd, pathArg)
+}
+
+func (a *app) detachAt(ctx context.Context, path string, force bool) error {
+	info, err := attach.Detach(ctx, a.client, path, force)
+	if errors.Is(err, engine.ErrBusy) && !force {
+		return fmt.Errorf("%w; try again later, or pass --force", err)
+	} else if err != nil {
+		return err
+	}
+	return a.print(info, func(p page) {
+		if info.Dir == "" {
+			p.linef("Detached %s from %s.", info.Ref, info.Device)
+		} else {
+			p.linef("Unmounted %s from %s.", info.Ref, info.Dir)
+		}
+	})
+}
+
+func (a *app) attachments() *cobra.Command {
+	return a.takes(&cobra.Command{
+		Use:     "attachments",
+		Short:   "List this machine's devices",
+		Long:    "Lists the devices that attach and 'mount --fs' have made on this machine, and says why any has failed.",
+		Example: "  coppice attachments --json",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			all, err := attach.List(cmd.Context())
+			if err != nil {
+				return err
+			}
+			return a.print(map[string]any{"attachments": append([]attach.Info{}, all...)}, func(p page) {
+				p.row("DEVICE", "REF", "MOUNT", "PID", "STATE")
+				for _, info := range all {
+					state := map[bool]string{true: "read-only", false: "writable"}[info.ReadOnly]
+					if info.Error != "" {
+						state = "failed: " + info.Error
+					}
+					p.row(info.Device, info.Ref, orDash(info.Dir), strconv.Itoa(info.PID), state)
+				}
+			})
+		},
+	})
+}
