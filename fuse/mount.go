@@ -65,7 +65,7 @@ func New(dir string, open Opener, opts Options) (*Mount, error) {
 	if err := os.MkdirAll(dir, 0o755); err != nil {
 		return nil, errors.Join(badMountPoint(dir, err), m.fs.Close())
 	}
-	server, err := gofuse.NewServer(newHandler(m.fs, opts.Log), dir, mountOptions(opts, m.fs.ReadOnly()))
+	server, err := newServer(newHandler(m.fs, opts.Log), dir, mountOptions(opts, m.fs.ReadOnly()))
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("mount %s: %w", dir, err), m.fs.Close())
 	}
@@ -84,6 +84,20 @@ func New(dir string, open Opener, opts Options) (*Mount, error) {
 		return nil, errors.Join(fmt.Errorf("the mount at %s did not come up", dir), err, unmount(dir, true), m.finish())
 	}
 	return m, nil
+}
+
+// newServer keeps the device from child processes, which the library does not when it mounts by itself. A child that held it
+// would keep the mount from ending when this process dies.
+func newServer(h *handler, dir string, opts *gofuse.MountOptions) (*gofuse.Server, error) {
+	if opts.DirectMountStrict { // otherwise it starts a child of its own
+		syscall.ForkLock.RLock()
+		defer syscall.ForkLock.RUnlock()
+	}
+	server, err := gofuse.NewServer(h, dir, opts)
+	if err == nil {
+		withDevice(server, syscall.CloseOnExec)
+	}
+	return server, err
 }
 
 func mountOptions(opts Options, readOnly bool) *gofuse.MountOptions {

@@ -33,13 +33,13 @@ func (k *kernelCache) InvalidateName(dir engine.Ino, name string) {
 	}{NotifyInvalEntryOut: gofuse.NotifyInvalEntryOut{Parent: uint64(dir), NameLen: uint32(len(name)), Flags: gofuse.EXPIRE_ONLY}}
 	notice.Length, notice.Status = uint32(binary.Size(notice)+len(name)+1), -gofuse.NOTIFY_INVAL_ENTRY
 	message, _ := binary.Append(nil, binary.NativeEndian, notice) // its size is fixed
-	// Not through the file's Write, whose lock would make every other name wait for one that the kernel holds up.
-	if raw, err := deviceOf(server).SyscallConn(); err == nil {
-		_ = raw.Control(func(fd uintptr) { _, _ = syscall.Write(int(fd), append(append(message, name...), 0)) })
-	}
+	withDevice(server, func(fd int) { _, _ = syscall.Write(fd, append(append(message, name...), 0)) })
 }
 
-// deviceOf reaches into the library, which has no call that sets a notice's flags.
-func deviceOf(server *gofuse.Server) *os.File {
-	return (*os.File)(reflect.ValueOf(server).Elem().FieldByName("fuseFD").Elem().FieldByName("file").UnsafePointer())
+// withDevice reaches into the library for its descriptor of /dev/fuse, unless that has been closed.
+func withDevice(server *gofuse.Server, use func(fd int)) {
+	file := (*os.File)(reflect.ValueOf(server).Elem().FieldByName("fuseFD").Elem().FieldByName("file").UnsafePointer())
+	if raw, err := file.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { use(int(fd)) })
+	}
 }
