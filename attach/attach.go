@@ -17,6 +17,7 @@ import (
 	"fmt"
 	"log/slog"
 	"os"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -142,7 +143,7 @@ func (o *Options) complete(ref engine.Ref) (err error) {
 
 func (a *Attachment) openSession(ctx context.Context, c *client.Client, ref engine.Ref) (err error) {
 	host, _ := os.Hostname() // it only helps people to find the attachment
-	holder := "an attachment on " + host
+	holder := fmt.Sprintf("%s on %s", a.folder.label(), host)
 	if a.opts.Dir != "" {
 		holder = fmt.Sprintf("the ext4 mount at %s:%s", host, a.opts.Dir)
 	}
@@ -151,15 +152,15 @@ func (a *Attachment) openSession(ctx context.Context, c *client.Client, ref engi
 		Machine: machine.Mount(a.folder.path), Patience: a.opts.Patience, Log: a.opts.Log,
 	}, (*sizeWatcher)(a))
 	if errors.Is(err, engine.ErrBusy) {
-		return withLocalWriter(err, a.info.Ref)
+		return withLocalWriter(err)
 	}
 	return err
 }
 
 // withLocalWriter names the device, which the server does not know.
-func withLocalWriter(busy error, ref string) error {
+func withLocalWriter(busy error) error {
 	for _, f := range folders() {
-		if info, err := f.read(); err == nil && info.Ref == ref && !info.ReadOnly && info.Device != "" {
+		if info, err := f.read(); err == nil && info.Device != "" && strings.Contains(busy.Error(), f.label()) {
 			return fmt.Errorf("%w (it is %s here)", busy, info.Device)
 		}
 	}
@@ -189,6 +190,8 @@ func (a *Attachment) makeDevice(ctx context.Context) error {
 	a.info.Device, a.info.Driver = a.device.path(), a.device.driver()
 	if err := cmp.Or(a.device.prepare(), a.folder.write(a.info)); err != nil {
 		return err
+	} else if err := a.findPartitions(); err != nil {
+		return err
 	} else if a.opts.Dir != "" {
 		if err := a.mountExt4(); err != nil {
 			return err
@@ -198,6 +201,29 @@ func (a *Attachment) makeDevice(ctx context.Context) error {
 		return err
 	}
 	return a.folder.listen(a)
+}
+
+// findPartitions makes up for a kernel that was built to read no partition tables.
+func (a *Attachment) findPartitions() error {
+	var first [sectorSize]byte
+	if len(a.device.partitions()) > 0 {
+		return nil
+	} else if err := a.read(first[:], 0); err != nil {
+		return err
+	} else if string(first[sectorSize-2:]) == "\x55\xaa" { // a GPT starts with an MBR too
+		_, _ = run("partx", "--add", a.device.path()) // it may be a mere boot sector
+	}
+	return nil
+}
+
+// read goes past the kernel.
+func (a *Attachment) read(p []byte, offset int64) error {
+	image, err := a.session.Open(engine.Ino(a.image.Load()), false)
+	if err != nil {
+		return err
+	}
+	_, err = image.ReadAt(p, offset)
+	return cmp.Or(err, image.Close())
 }
 
 // Info describes the attachment as it is now.

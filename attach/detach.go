@@ -62,9 +62,14 @@ func (a *Attachment) leave(onlyIfIdle bool) error {
 		if !a.info.ReadOnly {
 			lost = a.device.writeBack()
 		}
+		if a.ext4 != "" && onlyIfIdle {
+			if err := patiently(a.device.requireClosed); err != nil {
+				return err
+			}
+		}
 		if err := a.ext4.unmount(!onlyIfIdle); err != nil {
 			return err
-		} else if busy = a.device.awaitIdle(); busy != nil && onlyIfIdle {
+		} else if busy = patiently(a.device.requireIdle); busy != nil && onlyIfIdle {
 			return busy
 		}
 	}

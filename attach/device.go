@@ -98,27 +98,35 @@ func (d device) writeBack() error {
 	return err
 }
 
-// awaitIdle allows for those, such as udev, that look at a device for a moment.
-func (d device) awaitIdle() (err error) {
-	for pause := 5 * time.Millisecond; pause < 400*time.Millisecond; pause *= 2 {
-		if err = d.requireIdle(); err == nil {
-			break
-		}
+// patiently allows for those, such as udev, that look at a device for a moment.
+func patiently(require func() error) error {
+	err := require()
+	for pause := 5 * time.Millisecond; err != nil && pause < 200*time.Millisecond; pause *= 2 {
 		time.Sleep(pause)
+		err = require()
 	}
 	return err
 }
 
-func (d device) requireIdle() error {
+func (d device) requireClosed() error {
 	var ids []uint64
 	for _, part := range d.withPartitions() {
-		if mounts := part.mounts(); len(mounts) > 0 {
-			return failure(engine.ErrBusy, "%s is busy: %s is mounted at %s", d.path(), part.path(), mounts[0].Mountpoint)
-		}
 		ids = append(ids, part.id())
 	}
 	if user := findUser(ids); user != "" {
 		return failure(engine.ErrBusy, "%s is busy: %s has it open", d.path(), user)
+	}
+	return nil
+}
+
+func (d device) requireIdle() error {
+	for _, part := range d.withPartitions() {
+		if mounts := part.mounts(); len(mounts) > 0 {
+			return failure(engine.ErrBusy, "%s is busy: %s is mounted at %s", d.path(), part.path(), mounts[0].Mountpoint)
+		}
+	}
+	if err := d.requireClosed(); err != nil {
+		return err
 	}
 	claim, err := os.OpenFile(d.path(), os.O_RDONLY|os.O_EXCL, 0)
 	if errors.Is(err, unix.EBUSY) {

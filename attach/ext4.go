@@ -56,11 +56,6 @@ func (s *superblock) needsRecovery() bool { return binary.LittleEndian.Uint32(s[
 
 // findExt4 returns the device, or its one partition that holds ext4.
 func (a *Attachment) findExt4() (device, error) {
-	image, err := a.session.Open(engine.Ino(a.image.Load()), false)
-	if err != nil {
-		return "", err
-	}
-	defer func() { _ = image.Close() }() // it was only read
 	parts := a.device.partitions()
 	if len(parts) == 0 {
 		parts = append(parts, a.device)
@@ -71,7 +66,7 @@ func (a *Attachment) findExt4() (device, error) {
 		var s superblock
 		if part.number("size")*sectorSize < superblockOffset+int64(len(s)) {
 			continue
-		} else if _, err := image.ReadAt(s[:], part.number("start")*sectorSize+superblockOffset); err != nil {
+		} else if err := a.read(s[:], part.number("start")*sectorSize+superblockOffset); err != nil {
 			return "", err
 		} else if s.isExt4() {
 			found, unclean = append(found, part), s.needsRecovery()

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -23,6 +24,7 @@ const home = "/run/coppice/attached"
 const (
 	infoFile = "info.json"
 	imageDir = "image"
+	deadFile = "dead"
 )
 
 // folder is how other processes find an attachment. It is named for the session's lease, and locked for as long as the
@@ -90,12 +92,22 @@ func (f *folder) read() (info Info, err error) {
 	return info, err
 }
 
+// sinceFoundDead counts from its first call by any process.
+func (f *folder) sinceFoundDead() time.Duration {
+	path := filepath.Join(f.path, deadFile)
+	if info, err := os.Stat(path); err == nil {
+		return time.Since(info.ModTime())
+	}
+	_ = os.WriteFile(path, nil, 0o600) // or the next call tries
+	return 0
+}
+
 // remove goes by name, so that it never descends into a mount.
 func (f *folder) remove() {
 	if f.stop != nil {
 		f.stop()
 	}
-	for _, name := range []string{imageDir, socket.Control, infoFile + "~", infoFile, ""} {
+	for _, name := range []string{imageDir, socket.Control, deadFile, infoFile + "~", infoFile, ""} {
 		_ = os.Remove(filepath.Join(f.path, name)) // a later attachment clears what is left
 	}
 	f.unlock()
@@ -104,6 +116,9 @@ func (f *folder) remove() {
 // image is a loop device's file, and backend is an NBD device's name for its server.
 func (f *folder) image() string   { return filepath.Join(f.path, imageDir, engine.ImageName) }
 func (f *folder) backend() string { return "coppice:" + filepath.Base(f.path) }
+
+// label is the server's name for the attachment.
+func (f *folder) label() string { return fmt.Sprintf("attachment %.8s", filepath.Base(f.path)) }
 
 func (f *folder) owns(d device) bool {
 	if d.driver() == "nbd" {

@@ -140,14 +140,14 @@ func reclaim(ctx context.Context, c *client.Client, dir string) {
 // clear is given a dead attachment's folder, locked, and lets go of it.
 func (f *folder) clear(ctx context.Context, c *client.Client, unmount, force bool) (Info, error) {
 	info, _ := f.read() // without it, the lease expires by itself
-	if ref, err := engine.ParseRef(info.Ref); err == nil {
-		remote.Abandon(ctx, c.DialMount, ref, f.lease)
-	}
+	ref, _ := engine.ParseRef(info.Ref)
+	// The client may be for another server or token. The folder then stays for one that can end the lease.
+	leased := f.sinceFoundDead() < engine.LeaseTime && !remote.Abandon(ctx, c.DialMount, ref, f.lease)
 	err := f.clearDevice(unmount && info.Dir != "", force)
 	if err == nil {
 		_, err = fuse.ClearDead(filepath.Dir(f.image()))
 	}
-	if err != nil {
+	if err != nil || leased {
 		f.unlock()
 	} else {
 		f.remove()

@@ -56,19 +56,20 @@ func (d *Device) Fail(cause error) {
 	}
 }
 
-// Abandon ends the lease of a session that has died. If no server agrees, it expires by itself.
-func Abandon(ctx context.Context, dial Dial, ref engine.Ref, lease uint64) {
+// Abandon ends the lease of a session that has died, and reports whether it has. Otherwise it expires by itself.
+func Abandon(ctx context.Context, dial Dial, ref engine.Ref, lease uint64) bool {
 	ctx, cancel := context.WithTimeout(ctx, dialTime)
 	defer cancel()
 	conn, err := dial(ctx)
 	if err != nil {
-		return
+		return false
 	}
 	l := newLink(conn)
 	context.AfterFunc(ctx, func() { l.cut(ctx.Err()) })
-	if _, err := l.ask(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{Ref: ref.String(), Lease: lease, Resume: true}}); err == nil {
-		_, _ = l.ask(&wire.Request{Op: wire.Op_OP_ABANDON})
+	if _, err = l.ask(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{Ref: ref.String(), Lease: lease, Resume: true}}); err == nil {
+		_, err = l.ask(&wire.Request{Op: wire.Op_OP_ABANDON})
 	}
+	return err == nil
 }
 
 // ServePauses answers the server until the session ends. Pause must write back all that the kernel holds, and may keep
