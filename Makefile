@@ -23,11 +23,11 @@ cluster: build ## Run three nodes on this machine, with their data in ./cluster.
 	@scripts/local-cluster bin/coppice cluster
 
 test: ## Run the tests that need neither root nor outside programs.
-	go test -race -tags $(LEAN),fuzz $(ARGS) ./...
+	go test -race -timeout 20m -tags $(LEAN),fuzz $(ARGS) ./...
 
 lint: $(TOOLS)/python/bin/mypy
-	go vet -tags $(LEAN),e2e,fuzz ./...
-	go run $(GOLANGCI_LINT) run
+	CGO_ENABLED=0 go vet -tags $(LEAN),e2e,fuzz ./...
+	CGO_ENABLED=0 go run $(GOLANGCI_LINT) run
 	ruff check --no-cache && ruff format --no-cache --check
 	mypy --strict --cache-dir /dev/null sdk/python/src examples
 
@@ -36,14 +36,16 @@ $(TOOLS)/python/bin/mypy:
 	"$(TOOLS)/python/bin/pip" install -q -U boto3 mypy pytest ruff setuptools
 
 e2e: ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
-	go test -tags $(LEAN),e2e -count=1 -timeout 20m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
+	CGO_ENABLED=0 go test -tags $(LEAN),e2e -count=1 -parallel 4 -timeout 20m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
 
-e2e-deps: ## Install those programs, on Debian or Ubuntu. Some need micromamba.
+e2e-deps: ## Install those programs, on Debian for amd64. Some need micromamba.
 	$(SUDO) apt-get update
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-		bsdutils curl e2fsprogs fio fuse3 git iproute2 libnbd-bin mount nftables openssl python3-venv qemu-utils sqlite3 util-linux \
+		bsdutils busybox-static cpio curl e2fsprogs fdisk fio fuse3 git iproute2 libnbd-bin lz4 mount nftables openssl \
+		python3-venv qemu-system-x86 qemu-utils sqlite3 util-linux \
 		$(if $(shell command -v npm),,npm)
 	$(MAKE) "$(TOOLS)/python/bin/mypy"
+	test -d "$(TOOLS)/kernel" || scripts/fetch-kernel "$(TOOLS)/kernel"
 	test -d "$(TOOLS)/conda" || micromamba create -y -q -p "$(TOOLS)/conda" -c conda-forge awscli minio-server rclone
 	mkdir -p "$(TOOLS)/bin" && ln -sf ../conda/bin/aws ../conda/bin/minio ../conda/bin/rclone "$(TOOLS)/bin"
 	npm install --prefix "$(TOOLS)/azurite" --no-audit --no-fund azurite@3.35.0

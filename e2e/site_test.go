@@ -16,6 +16,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/internal/launch"
+	"github.com/coppicefs/coppice/internal/supervise"
 )
 
 // binDir holds the program under test.
@@ -121,10 +122,13 @@ func (s *site) crash() {
 	s.start()
 }
 
+// mark keeps the site's attachments out of any other's process, as a try's are.
+func (s *site) mark() string { return supervise.MarkPrefix + "SITE=" + s.dir + "/" }
+
 func (s *site) command(script string) *exec.Cmd {
 	cmd := exec.Command("bash", "-euo", "pipefail", "-c", script)
 	cmd.Dir = s.dir
-	cmd.Env = append(os.Environ(), "PATH="+binDir+":"+os.Getenv("PATH"), "COPPICE_DATA="+s.data,
+	cmd.Env = append(os.Environ(), "PATH="+binDir+":"+os.Getenv("PATH"), "COPPICE_DATA="+s.data, s.mark(),
 		"GIT_CONFIG_GLOBAL=/dev/null", "GIT_AUTHOR_NAME=test", "GIT_AUTHOR_EMAIL=test@example.invalid",
 		"GIT_COMMITTER_NAME=test", "GIT_COMMITTER_EMAIL=test@example.invalid", "GOPROXY=off", "GOFLAGS=-buildvcs=false")
 	return cmd
