@@ -54,3 +54,8 @@ func (f figure) atMost(limit float64) { f.print("", "≤ "+f.unit(limit), f.ours
 
 // aside prints a figure that has no target.
 func (f figure) aside() { fmt.Printf("| %s | %s |  |  |  |  |\n", f.name, f.unit(f.ours)) }
+
+// compared is aside for a figure with a reference.
+func (f figure) compared() {
+	fmt.Printf("| %s | %s | %s: %s | %s |  |  |\n", f.name, f.unit(f.ours), f.against, f.unit(f.reference), times(f.ours/f.reference))
+}

@@ -201,9 +201,9 @@ func TestADeviceOutlastsAGetThatTakes45Seconds(t *testing.T) {
 	device := s.sh("coppice attach cold")
 	s.sh("dd if=%s of=/dev/null count=1 iflag=direct", device) // which fetches the map
 	proxy.Delay.Store(int64(45 * time.Second))
-	requests := proxy.Requests.Load()
-	s.sh("dd if=%s of=late bs=4k skip=5000 count=1 iflag=direct; cmp -n 4k -i 0:20000k late %s", device, first.path("image"))
-	require.Greater(t, proxy.Requests.Load(), requests)
+	began := time.Now()
+	s.sh("dd if=%s of=late bs=4k skip=3500 count=1 iflag=direct; cmp -n 4k -i 0:14000k late %s", device, first.path("image"))
+	require.Greater(t, time.Since(began), 45*time.Second, "it was not cold")
 	proxy.Delay.Store(0)
 	s.sh("cmp %s %s; echo more > %[1]s; coppice detach %[1]s", device, first.path("image"))
 }

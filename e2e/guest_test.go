@@ -26,7 +26,7 @@ const (
 	// guestInit takes the place of a kernel with the drivers built in, which is told init=/bin/sh.
 	guestInit = `#!/bin/busybox sh
 busybox mount -t devtmpfs none /dev
-for module in /modules/*; do busybox insmod $module; done
+for module in /modules/*; do busybox insmod $module || exit; done
 until test -e /dev/vda; do busybox sleep 0.05; done
 busybox mount -t ext4 /dev/vda /root
 busybox mount --move /dev /root/dev
@@ -46,7 +46,7 @@ func (s *site) guestFiles() {
 	s.sh(`mkdir -p initial/{bin,dev,modules,root} root/{bin,dev,proc,run,sys,tmp,usr/bin}
 		for tree in initial root; do cp "$(command -v busybox)" $tree/bin; done
 		for applet in $(busybox --list | grep -vx busybox); do ln -s busybox root/bin/$applet; done
-		n=10; for module in virtio virtio_ring virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci virtio_mmio virtio_blk; do
+		n=10; for module in virtio_ring virtio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci virtio_mmio virtio_blk; do
 			cp %s/modules/$module.ko initial/modules/$((n++)).ko
 		done`, kernelDir)
 	require.NoError(s.t, os.WriteFile(s.path("initial/init"), []byte(guestInit), 0o755))
@@ -91,14 +91,14 @@ func (s *site) boot(root string, options ...string) *guest {
 func (g *guest) sh(format string, args ...any) string {
 	g.t.Helper()
 	script := fmt.Sprintf(format, args...)
-	must(fmt.Fprintln(g.input, base64.StdEncoding.EncodeToString([]byte(g.prelude+script))))
+	_, _ = fmt.Fprintln(g.input, base64.StdEncoding.EncodeToString([]byte(g.prelude+script))) // await says if it has stopped
 	return g.await(script)
 }
 
 func (g *guest) await(what string) string {
 	g.t.Helper()
 	var output string
-	for late := time.After(5 * time.Minute); ; {
+	for late := time.After(4 * time.Minute); ; {
 		select {
 		case line, running := <-g.lines:
 			require.True(g.t, running, "the guest stopped during %s\n%s", what, output)
@@ -127,7 +127,7 @@ func (s *site) bootHost(address string, programs []string, files ...string) *gue
 		cp %s/modules/{failover,net_failover,virtio_net,nbd,irqbypass,kvm,kvm-amd}.ko host/modules
 		mkfs.ext4 -q -d host host.img 1G`, strings.Join(programs, " "), strings.Join(files, " "), kernelDir)
 	token := s.sh("coppice token create 2> /dev/null")
-	g := s.boot(s.path("host.img"), "-m", "1024", "-nic", "user,model=virtio-net-pci,ipv6=off")
+	g := s.boot(s.path("host.img"), "-m", "1024", "-smp", "2", "-nic", "user,model=virtio-net-pci,ipv6=off")
 	g.sh(`for module in failover net_failover virtio_net nbd irqbypass kvm kvm-amd; do insmod /modules/$module.ko; done
 		ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0`)
 	// QEMU passes 10.0.2.2 on to loopback.

@@ -53,7 +53,8 @@ func TestTheKernelsNBDDriverInAGuest(t *testing.T) {
 	g := s.bootHost(s.flags[1], []string{"fio"})
 
 	t.Log("fio verifies through kills of the server")
-	require.Equal(t, "/dev/nbd0 4 512 write back", g.sh(`device=$(coppice attach raw); cd /sys/block/nbd0
+	// The kernel uses a connection for each CPU.
+	require.Equal(t, "/dev/nbd0 2 512 write back", g.sh(`device=$(coppice attach raw); cd /sys/block/nbd0
 		echo $device $(ls mq | wc -l) $(cat queue/logical_block_size queue/write_cache)`))
 	const job = "fio --name=verify --filename=/dev/nbd0 --direct=1 --ioengine=libaio --iodepth=16 --rw=randwrite --bsrange=512-128k --size=24m --verify=crc32c --verify_fatal=1"
 	g.sh("(until test -e /run/enough; do %s --fsync=40 --end_fsync=1; done > /run/fio 2>&1 && echo passed > /run/outcome || echo failed > /run/outcome) &", job)

@@ -66,6 +66,10 @@ func (h *host) cut() {
 func (h *host) crash(percent int) {
 	h.cut()
 	h.LosePower(percent)
+	h.restart()
+}
+
+func (h *host) restart() {
 	h.serving.Wait()
 	h.Start()
 	h.mu.Lock()
