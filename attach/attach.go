@@ -119,6 +119,9 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 		a.folder.remove()
 		return nil, err
 	} else if err := a.makeDevice(ctx); err != nil {
+		if cause := a.session.Err(); cause != nil { // of which a program saw only EIO
+			err = fmt.Errorf("%w (%w)", err, cause)
+		}
 		_ = a.leave(false) // the first error is the one to know
 		return nil, err
 	}

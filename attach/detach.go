@@ -14,8 +14,8 @@ import (
 const serverTime = 3 * time.Second
 
 // Detach unmounts any ext4 and removes the device, and returns nil only if every write to it is durable. It fails with
-// engine.ErrBusy, and changes nothing, while the device is in use or no server answers. If forced it goes on: users of the
-// device get errors, and with no server the writes that were not flushed are lost.
+// engine.ErrBusy while the device is in use or no server answers. If forced it goes on, and answers only for the writes that
+// returned before the call: users of the device get errors, and with no server what was not flushed is lost.
 func (a *Attachment) Detach(force bool) error {
 	if force {
 		go a.failWithoutServer()
@@ -57,27 +57,27 @@ func (a *Attachment) failWithoutServer() {
 
 // leave takes down as much as has been made. It needs kernel.
 func (a *Attachment) leave(onlyIfIdle bool) error {
-	var lost, busy error
+	var lost error
+	inUse := false
 	if a.folder.owns(a.device) {
-		if !a.info.ReadOnly {
-			lost = a.device.writeBack()
-		}
-		if a.ext4 != "" && onlyIfIdle {
-			if err := patiently(a.device.requireClosed); err != nil {
-				return err
-			}
-		}
-		if err := a.ext4.unmount(!onlyIfIdle); err != nil {
+		if err := a.unmountExt4(!onlyIfIdle); err != nil {
 			return err
-		} else if busy = patiently(a.device.requireIdle); busy != nil && onlyIfIdle {
-			return busy
+		} else if !onlyIfIdle {
+			inUse = a.device.requireIdle() != nil
+		} else if err := patiently(a.device.requireIdle); err != nil && a.ext4 != "" {
+			return fmt.Errorf("%s is unmounted, but %w", a.opts.Dir, err)
+		} else if err != nil {
+			return err
+		}
+		if !a.info.ReadOnly { // last, since a user that has just gone may have left writes behind
+			lost = a.device.writeBack()
 		}
 	}
 	if a.info.ReadOnly { // it has nothing to wait for
 		go a.failWithoutServer()
 	}
 	if a.driver != nil {
-		lost = cmp.Or(a.driver.release(busy != nil), lost)
+		lost = cmp.Or(a.driver.release(inUse), lost)
 	}
 	lost = cmp.Or(a.session.Err(), a.session.Close(), lost)
 	a.folder.remove()
@@ -86,4 +86,16 @@ func (a *Attachment) leave(onlyIfIdle bool) error {
 	}
 	close(a.done)
 	return a.outcome
+}
+
+func (a *Attachment) unmountExt4(force bool) error {
+	if a.ext4 == "" {
+		return nil
+	} else if !force {
+		if err := patiently(a.device.requireClosed); err != nil {
+			return err
+		}
+	}
+	a.ext4.thaw() // a frozen file system would outlast its mount
+	return a.ext4.unmount(force)
 }

@@ -2,6 +2,7 @@ package attach
 
 import (
 	"encoding/binary"
+	"fmt"
 	"os"
 	"strings"
 	"sync"
@@ -20,6 +21,9 @@ func (a *Attachment) mountExt4() (err error) {
 	if a.session.Blank() && !a.info.ReadOnly {
 		// The disk reads as zeros, so its tables and its journal need no clearing, now or once it is mounted.
 		_, err = run("mkfs.ext4", "-q", "-b", "4096", "-m", "0", "-E", "nodiscard,lazy_itable_init=1,lazy_journal_init=1", part.path())
+		if err != nil {
+			err = fmt.Errorf("%s is not formatted, and may no longer be blank, so remove it and create it again: %w", a.info.Ref, err)
+		}
 	} else {
 		part, err = a.findExt4()
 	}

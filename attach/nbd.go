@@ -9,7 +9,6 @@ import (
 	"strconv"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/mdlayher/genetlink"
@@ -39,7 +38,10 @@ const (
 	sockFD   = 1
 )
 
-const nbdConnections = 4
+const (
+	nbdConnections = 4
+	listenTime     = 500 * time.Millisecond
+)
 
 // dialNBD loads the kernel's module if need be.
 func dialNBD() (*genetlink.Conn, genetlink.Family, error) {
@@ -96,40 +98,51 @@ type nbdDriver struct {
 	folder *folder
 	device device
 	image  fuse.File
-	// released is set before the kernel is asked to disconnect.
-	released atomic.Bool
 }
 
-// connectNBD names no device, so the kernel picks a free one under its own lock, or makes one.
 func (a *Attachment) connectNBD(image engine.Attr) error {
 	file, err := a.session.Open(image.Ino, !a.info.ReadOnly)
 	if err != nil {
 		return err
 	}
-	ours, theirs, err := socketPairs(nbdConnections)
-	defer func() {
+	driver := &nbdDriver{folder: a.folder, image: file}
+	a.driver = driver
+	for _, connections := range []int{nbdConnections, nbdConnections, nbdConnections, 1} { // one needs no luck
+		ours, theirs, err := socketPairs(connections)
+		kernel := nbd.ServeKernel(file, ours...)
+		if err == nil {
+			driver.device, err = a.configureNBD(image.Size, theirs)
+		}
 		for _, f := range theirs {
 			_ = f.Close() // the kernel has its own
 		}
-	}()
-	driver, connected := &nbdDriver{folder: a.folder, image: file}, make(chan bool, 1)
-	defer close(connected)
-	if a.driver = driver; err != nil {
-		return err
-	}
-	go func() {
-		if err := nbd.ServeKernel(file, ours...); err != nil && <-connected && !driver.released.Load() {
-			a.session.Fail(fmt.Errorf("the kernel dropped a connection: %w", err))
+		if err != nil {
+			return err
+		} else if connections == 1 || kernel.Listens(listenTime) {
+			a.device = driver.device
+			go func() {
+				if err := kernel.Wait(); err != nil {
+					a.session.Fail(fmt.Errorf("the kernel dropped a connection: %w", err))
+				}
+			}()
+			break
+		} else if err := a.folder.disconnect(driver.device); err != nil {
+			return err
 		}
-	}()
+	}
+	return nil
+}
+
+// configureNBD names no device, so the kernel picks a free one under its own lock, or makes one.
+func (a *Attachment) configureNBD(size int64, sockets []*os.File) (device, error) {
 	index, err := askNBD(cmdConnect, func(e *netlink.AttributeEncoder) {
-		e.Uint64(attrSize, uint64(image.Size))
+		e.Uint64(attrSize, uint64(size))
 		e.Uint64(attrBlockSize, sectorSize)
 		e.Uint64(attrTimeout, uint64(kernelTimeout(a.opts.Patience).Seconds()))
 		e.Uint64(attrServerFlags, nbd.KernelFlags(a.info.ReadOnly))
 		e.String(attrBackend, a.folder.backend())
 		e.Nested(attrSockets, func(list *netlink.AttributeEncoder) error {
-			for _, f := range theirs {
+			for _, f := range sockets {
 				list.Nested(sockItem, func(item *netlink.AttributeEncoder) error {
 					item.Uint32(sockFD, uint32(f.Fd()))
 					return nil
@@ -139,12 +152,9 @@ func (a *Attachment) connectNBD(image engine.Attr) error {
 		})
 	})
 	if err != nil {
-		return failure(engine.ErrNoSpace, "the kernel gave no free NBD device (%w); detach another", err)
+		return "", failure(engine.ErrNoSpace, "the kernel gave no free NBD device (%w); detach another", err)
 	}
-	a.device = device(fmt.Sprint("nbd", index))
-	driver.device = a.device
-	connected <- true
-	return nil
+	return device(fmt.Sprint("nbd", index)), nil
 }
 
 // kernelTimeout leaves a request time to wait its turn before ours begins, so the device always fails by our rule.
@@ -153,7 +163,7 @@ func kernelTimeout(patience time.Duration) time.Duration {
 	return 2*min(patience, longest) + 30*time.Second
 }
 
-func socketPairs(n int) (ours []net.Conn, theirs []*os.File, err error) {
+func socketPairs(n int) (ours []*net.UnixConn, theirs []*os.File, err error) {
 	for range n {
 		pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 		if err != nil {
@@ -165,7 +175,7 @@ func socketPairs(n int) (ours []net.Conn, theirs []*os.File, err error) {
 		if err = cmp.Or(err, near.Close()); err != nil {
 			return ours, theirs, err
 		}
-		ours = append(ours, conn)
+		ours = append(ours, conn.(*net.UnixConn))
 	}
 	return ours, theirs, nil
 }
@@ -185,7 +195,6 @@ func (n *nbdDriver) resize(size int64) error {
 }
 
 func (n *nbdDriver) release(inUse bool) error {
-	n.released.Store(true)
 	err := n.folder.disconnect(n.device)
 	if !inUse { // otherwise the resume report says that it was interrupted
 		err = cmp.Or(err, n.image.Close())

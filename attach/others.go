@@ -59,15 +59,23 @@ func List(ctx context.Context) (all []Info, err error) {
 	if err := Permitted(); err != nil {
 		return nil, err
 	}
+	silent := map[int]bool{}
 	for _, f := range folders() {
-		info, err := ask.Call[Info](ctx, f.path, socket.Control, request{})
-		if errors.Is(err, unix.ECONNREFUSED) {
-			info, err = f.read()
-			info.Error = died
+		info, err := f.read()
+		if err != nil || !f.owns(device(filepath.Base(info.Device))) { // it is on its way in or out
+			continue
 		}
-		if err == nil && f.owns(device(filepath.Base(info.Device))) { // otherwise it is on its way in or out
-			all = append(all, info)
+		var now Info
+		if !silent[info.PID] {
+			now, err = ask.Call[Info](ctx, f.path, socket.Control, request{})
 		}
+		if silent[info.PID] = silent[info.PID] || errors.Is(err, ask.ErrSilent); silent[info.PID] {
+			now.Error = ask.ErrSilent.Error()
+		} else if errors.Is(err, unix.ECONNREFUSED) {
+			now.Error = died
+		}
+		info.Error = now.Error
+		all = append(all, info)
 	}
 	slices.SortFunc(all, func(a, b Info) int {
 		return cmp.Or(cmp.Compare(len(a.Device), len(b.Device)), cmp.Compare(a.Device, b.Device))
@@ -100,13 +108,19 @@ func findFolder(path string) (*folder, error) {
 	var at unix.Statx_t
 	isDevice := unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE, &at) == nil && at.Mode&unix.S_IFMT == unix.S_IFBLK
 	dir, _ := fuse.Canonical(path) // what has no such name is no mount
+	var once *folder               // it was mounted there, and has been covered, or is held elsewhere
 	for _, f := range folders() {
 		info, err := f.read()
 		if d := device(filepath.Base(info.Device)); err != nil || !f.owns(d) {
 			continue
 		} else if isDevice && d.id() == unix.Mkdev(at.Rdev_major, at.Rdev_minor) || info.Dir != "" && d.isMountedAt(dir) {
 			return f, nil
+		} else if info.Dir != "" && info.Dir == dir {
+			once = f
 		}
+	}
+	if _, other, _ := fuse.Identify(dir); once != nil && !other {
+		return once, nil
 	}
 	return nil, fmt.Errorf("%s: %w", path, ErrNotAttached)
 }

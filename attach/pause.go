@@ -85,7 +85,7 @@ func (a *Attachment) freeze(root *os.File) (thaw func(), err error) {
 	}, nil
 }
 
-// thaw is for a freeze whose own process was killed. It reports whether there was one.
+// thaw is for a freeze that nobody else will end. It reports whether there was one.
 func (d device) thaw() bool {
 	root := d.openRoot()
 	if root == nil {

@@ -148,6 +148,27 @@ func TestAFencedOrAbandonedDeviceFailsForGood(t *testing.T) {
 	failed(third, "no answer for 1s")
 }
 
+func TestNoDetachSucceedsOverALostWrite(t *testing.T) {
+	t.Parallel()
+	s := attaching(t).withBlockDisk("64M")
+	s.sh("head -c 24M /dev/urandom > sample")
+	t.Log("a user that writes and leaves while the detach waits for it")
+	s.sh(`d=$(coppice attach a); exec 3> $d; coppice detach $d 3>&- & detach=$!
+		sleep 0.1; cat sample >&3; exec 3>&-; wait $detach || coppice detach $d; coppice export a out; cmp -n 24M sample out`)
+
+	t.Log("a write-back that the quota refused, whoever heard of that first")
+	s.sh(`coppice tenant create small --quota 8MiB; export COPPICE_TENANT=small
+		coppice create b --block 64M; coppice mount b m --fs ext4; cp sample m || true; coppice checkpoint b || true; coppice flush || true`)
+	s.fails("coppice unmount m", "quota")
+}
+
+func TestATryKeepsWhatItWroteToExt4(t *testing.T) {
+	t.Parallel()
+	s := attaching(t).withBlockDisk("64M")
+	s.sh("coppice try a --verify 'test -s m/file' -- sh -c 'coppice mount a m --fs ext4 && echo verified > m/file'")
+	s.sh("fsfreeze -f m; coppice unmount m; coppice rollback a; coppice mount a m --fs ext4; grep verified m/file; coppice unmount m")
+}
+
 func TestWhatADeadAttachmentLeftIsReclaimed(t *testing.T) {
 	s := attaching(t).withBlockDisk("8M")
 	s.sh("coppice create b --block 8M; coppice create c --block 64M; coppice mount c m --fs ext4; echo synced > m/file; sync m/file")
@@ -208,13 +229,12 @@ func TestADeviceOutlastsAGetThatTakes45Seconds(t *testing.T) {
 	s.sh("cmp %s %s; echo more > %[1]s; coppice detach %[1]s", device, first.path("image"))
 }
 
-func TestAttachAndDetachSayWhatIsWrong(t *testing.T) {
-	t.Parallel()
+func TestAttachAndDetachSayWhatIsWrong(t *testing.T) { // not in parallel, since its namespace would hold the mounts of others
 	need(t, "setpriv", "unshare")
 	s := attaching(t).withBlockDisk("64M")
 	s.fails("setpriv --reuid 65534 coppice attach a", "only root can attach")
 	s.fails("setpriv --bounding-set -sys_admin coppice attach a", "needs CAP_SYS_ADMIN")
-	s.fails("unshare --mount --net sh -c 'mount -t tmpfs none /dev; mknod /dev/null c 1 3; coppice attach a'", "there is no free device")
+	s.fails("unshare --mount --net sh -c 'mount -t tmpfs none /dev; mknod /dev/null c 1 3; coppice attach a --foreground'", "there is no free device")
 	s.fails("coppice create files; coppice attach files", "files is a files disk")
 	s.fails("coppice attach missing", `"missing"`)
 	s.fails("coppice --data /nowhere attach a", "no server is running")
@@ -234,6 +254,7 @@ func TestAttachAndDetachSayWhatIsWrong(t *testing.T) {
 	device := s.sh("findmnt -no SOURCE m")
 	s.fails("exec 3> m/open; coppice unmount m", "m is busy")
 	s.fails("exec 3< "+device+"; coppice detach "+device+" 3<&- || exit", "is busy: bash (pid")
+	s.fails("mount -t tmpfs none m; trap 'umount m' EXIT; coppice unmount m", "mounted over it")
 	s.sh("echo kept > m/file")
 	s.stop()
 	s.fails("coppice unmount m", "no server answers")

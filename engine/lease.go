@@ -89,7 +89,7 @@ func (a *Access) openLease(ctx context.Context, ref Ref, opts LeaseOptions) (*Le
 	if opts.Device && !d.isBlock() {
 		return nil, nil, errs.New(ErrInvalid, "%s is a files disk, and only a block disk can be a device; mount it with no --fs, or create one with --block", ref)
 	} else if opts.Device && a.ReadOnly() {
-		opts.Exclusive = false
+		opts.Exclusive, opts.Force = false, false
 	}
 
 	h := &Lease{Results: map[uint64]uint64{}, Blank: d.isBlock() && !d.totals.Written}

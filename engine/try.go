@@ -144,7 +144,11 @@ func (d *entry) admitTry(machine string) error {
 // admitDuringTry refuses a writer from another machine. It needs entry.mu.
 func (d *entry) admitDuringTry(opts *OpenOptions) error {
 	try := d.resume.GetRunning()
-	if run := d.try.Load(); try == nil || opts.ReadOnly || opts.Machine == "" || run.orphaned.Load() || strings.HasPrefix(opts.Machine, try.GetMachine()) {
+	machine := try.GetMachine()
+	if d.isBlock() { // its writer comes from within the command, by any way
+		machine, _, _ = strings.Cut(machine, "/")
+	}
+	if run := d.try.Load(); try == nil || opts.ReadOnly || opts.Machine == "" || run.orphaned.Load() || strings.HasPrefix(opts.Machine, machine) {
 		return nil
 	}
 	return errs.New(ErrBusy, "a try from another machine is running on %s, and could roll this one's writes back: %.200s",
@@ -169,6 +173,12 @@ func (a *Access) EndTry(ctx context.Context, disk string, id uint64, result TryR
 		return Try{}, err
 	} else if o := result.Outcome; o != TrySucceeded && o != TryFailed && o != TryUnverified && !o.interrupts() {
 		return Try{}, errs.New(ErrInvalid, "%.40q is not an outcome of a try", o)
+	} else if o == TrySucceeded {
+		resume, err := d.pauseDevice(ctx)
+		if err != nil {
+			return Try{}, err
+		}
+		defer resume()
 	}
 	return a.endTry(ctx, d, id, result)
 }

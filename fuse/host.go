@@ -155,7 +155,7 @@ func checkMountPoint(dir string, opts Options) error {
 	if top, err := topMount(dir); err != nil {
 		return err
 	} else if top != nil {
-		return failure(engine.ErrBusy, "%s is busy: a %s file system is already mounted there", dir, top.FSType)
+		return failure(engine.ErrBusy, "%s is busy: a file system (%s) is already mounted there", dir, top.FSType)
 	}
 	d, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
 	if errors.Is(err, fs.ErrNotExist) {

@@ -8,9 +8,11 @@ import (
 	"io"
 	"net"
 	"sync"
+	"time"
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sync/semaphore"
+	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/engine"
 )
@@ -26,7 +28,7 @@ type Device interface {
 // kernelQueue is how many requests Linux keeps waiting on one connection.
 const kernelQueue = 128
 
-// KernelFlags are the transmission flags to give a kernel whose connections ServeKernel has.
+// KernelFlags are the transmission flags to give a kernel whose connections are given to ServeKernel.
 func KernelFlags(readOnly bool) uint64 {
 	if readOnly {
 		return flagHasFlags | flagCanMultiConn | flagReadOnly
@@ -34,34 +36,74 @@ func KernelFlags(readOnly bool) uint64 {
 	return flagHasFlags | flagCanMultiConn | flagSendFlush | flagSendFUA | flagSendTrim | flagSendWriteZeroes
 }
 
-// ServeKernel serves the connections of one of the kernel's devices, which have no handshake, and runs their requests
-// concurrently. When one ends it closes them all, since the kernel would send its requests again on the others, and the
-// first tries could then land after later writes. It returns nil if the kernel disconnected.
-func ServeKernel(disk Device, conns ...net.Conn) error {
-	ctx, end := context.WithCancelCause(context.Background())
-	buffers := &bufferPool{budget: semaphore.NewWeighted(MaxRequest)}
-	for _, conn := range conns {
-		context.AfterFunc(ctx, func() { _ = conn.Close() })
-		k := &kernelConnection{disk: disk, conn: conn, in: bufio.NewReader(conn), buffers: buffers}
-		k.running.SetLimit(kernelQueue)
-		go func() { end(k.run(ctx)) }()
-	}
-	defer end(nil)
-	if <-ctx.Done(); errors.Is(context.Cause(ctx), errDisconnected) {
-		return nil
-	}
-	return context.Cause(ctx)
+// Kernel serves the connections of one of the kernel's devices, which have no handshake, and runs their requests concurrently.
+type Kernel struct {
+	conns []*kernelConnection
+	ended context.Context
+	end   context.CancelCauseFunc
 }
 
 var errDisconnected = errors.New("the kernel disconnected")
 
+// ServeKernel serves Unix sockets in the background. When one ends it closes them all, since the kernel would send its requests
+// again on the others, and the first tries could then land after later writes.
+func ServeKernel(disk Device, conns ...*net.UnixConn) *Kernel {
+	k, buffers := &Kernel{}, &bufferPool{budget: semaphore.NewWeighted(MaxRequest)}
+	k.ended, k.end = context.WithCancelCause(context.Background())
+	for _, conn := range conns {
+		context.AfterFunc(k.ended, func() { _ = conn.Close() })
+		c := &kernelConnection{disk: disk, conn: conn, in: bufio.NewReader(conn), buffers: buffers, sentAhead: 1}
+		c.running.SetLimit(kernelQueue)
+		if _, err := conn.Write(appendSimpleHead(nil, request{}, 0)[:c.sentAhead]); err != nil {
+			k.end(err)
+		}
+		k.conns = append(k.conns, c)
+		go func() { k.end(c.run(k.ended)) }()
+	}
+	return k
+}
+
+// Listens reports whether the kernel begins to read replies on every connection, within a time. A kernel that is slow to start
+// threads hands all of them to its one rescuer, which never gets past the first. Requests on the rest would wait for ever.
+func (k *Kernel) Listens(within time.Duration) bool {
+	deadline := time.Now().Add(within)
+	for _, c := range k.conns {
+		for pause := 50 * time.Microsecond; c.hasUnread(); pause = min(2*pause, within/16) {
+			if time.Now().After(deadline) {
+				return false
+			}
+			time.Sleep(pause)
+		}
+	}
+	return true
+}
+
+// Wait returns once the connections have ended: nil if the kernel disconnected.
+func (k *Kernel) Wait() error {
+	if <-k.ended.Done(); errors.Is(context.Cause(k.ended), errDisconnected) {
+		return nil
+	}
+	return context.Cause(k.ended)
+}
+
 type kernelConnection struct {
 	disk    Device
-	conn    net.Conn
+	conn    *net.UnixConn
 	in      *bufio.Reader
 	buffers *bufferPool
 	running errgroup.Group
+
 	sending sync.Mutex
+	// sentAhead is how much of the next reply has been sent. Every reply starts alike, and that byte shows whether anyone reads.
+	sentAhead int
+}
+
+func (k *kernelConnection) hasUnread() bool {
+	unread := 1
+	if raw, err := k.conn.SyscallConn(); err == nil {
+		_ = raw.Control(func(fd uintptr) { unread, _ = unix.IoctlGetInt(int(fd), unix.SIOCOUTQ) })
+	}
+	return unread > 0
 }
 
 func (k *kernelConnection) run(ctx context.Context) error {
@@ -78,6 +120,7 @@ func (k *kernelConnection) run(ctx context.Context) error {
 		if !ok || carried > MaxRequest {
 			return fmt.Errorf("the kernel sent a malformed request: %+v", r)
 		} else if r.command == cmdDisconnect {
+			_, _ = io.Copy(io.Discard, k.in) // it says so on each connection, and then shuts them down
 			return errDisconnected
 		}
 		data, giveBack, err := k.buffers.lend(ctx, carried)
@@ -125,6 +168,7 @@ func (k *kernelConnection) reply(r request, data []byte, err error) {
 	}
 	k.sending.Lock()
 	defer k.sending.Unlock()
+	parts[0], k.sentAhead = parts[0][k.sentAhead:], 0
 	if _, err := parts.WriteTo(k.conn); err != nil {
 		_ = k.conn.Close() // which ends run
 	}

@@ -1,4 +1,5 @@
-// Package ask is how the processes that serve a machine's devices are called: one JSON value each way, on a Unix socket.
+// Package ask is how the processes that serve a machine's devices are called: on a Unix socket, a byte of greeting and then
+// one JSON value each way.
 package ask
 
 import (
@@ -17,6 +18,11 @@ import (
 // ErrNoAnswer means that the other process closed the connection first.
 var ErrNoAnswer = errors.New("the process that serves it has ended")
 
+// ErrSilent means that the other process did not take the call, so the request has had no effect.
+var ErrSilent = errors.New("the process that serves it does not answer, and may be stopped; 'coppice attachments' gives its pid")
+
+const greetingTime = 10 * time.Second
+
 type answer[T any] struct {
 	Result T
 	Error  *wire.Error
@@ -31,7 +37,13 @@ func Call[T any](ctx context.Context, dir, name string, request any) (result T, 
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	var a answer[T]
-	if err = json.NewEncoder(conn).Encode(request); err == nil {
+	silent := time.AfterFunc(greetingTime, func() { _ = conn.Close() })
+	if _, err = conn.Read(make([]byte, 1)); !silent.Stop() {
+		return result, ErrSilent
+	} else if err == nil {
+		err = json.NewEncoder(conn).Encode(request)
+	}
+	if err == nil {
 		err = json.NewDecoder(conn).Decode(&a)
 	}
 	if err != nil && ctx.Err() != nil {
@@ -45,6 +57,9 @@ func Call[T any](ctx context.Context, dir, name string, request any) (result T, 
 // Answer serves one Call, and closes the connection. The context that it passes on ends if the caller goes.
 func Answer[R, T any](ctx context.Context, conn net.Conn, serve func(context.Context, R) (T, error)) error {
 	defer conn.Close()
+	if _, err := io.WriteString(conn, "\n"); err != nil {
+		return err
+	}
 	var request R
 	silent := time.AfterFunc(time.Minute, func() { _ = conn.Close() })
 	err := json.NewDecoder(conn).Decode(&request)

@@ -17,6 +17,7 @@ import (
 	"sync"
 	"syscall"
 	"time"
+	"unicode/utf8"
 
 	"golang.org/x/sys/unix"
 
@@ -51,6 +52,8 @@ type DeviceRequest struct {
 func AttachDevice(ctx context.Context, r DeviceRequest) (info attach.Info, err error) {
 	if err := attach.Permitted(); err != nil {
 		return info, err
+	} else if !utf8.ValidString(r.Options.Dir + r.Target.DataDir) {
+		return info, fmt.Errorf("%q or %q is not UTF-8; choose another directory", r.Options.Dir, r.Target.DataDir)
 	}
 	name := circumstances()
 	for range 5 { // a keeper may be leaving just as it is called
@@ -70,15 +73,17 @@ func isAbsent(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED)
 }
 
-// tryMarks are by which a try finds the processes to end.
-func tryMarks() []string {
-	return slices.DeleteFunc(os.Environ(), func(v string) bool { return !strings.HasPrefix(v, supervise.MarkPrefix) })
+// inherited is the variables that say which certificates to trust, and those by which a try finds the processes to end.
+func inherited() []string {
+	return slices.DeleteFunc(slices.Sorted(slices.Values(os.Environ())), func(v string) bool {
+		return !strings.HasPrefix(v, supervise.MarkPrefix) && !strings.HasPrefix(v, "SSL_CERT_")
+	})
 }
 
 // circumstances names what a process started from here would see, and what would end it.
 func circumstances() string {
 	cgroup, _ := os.ReadFile("/proc/self/cgroup") // a kernel that lacks one of these cannot differ in it
-	facts := fmt.Sprint(cgroup, tryMarks())
+	facts := fmt.Sprint(cgroup, inherited())
 	for _, name := range []string{"exe", "root", "ns/mnt", "ns/net", "ns/pid", "ns/user"} {
 		var s unix.Stat_t
 		_ = unix.Stat("/proc/self/"+name, &s)
@@ -126,7 +131,7 @@ func startKeeper(ctx context.Context, name string) error {
 		return err
 	}
 	cmd := exec.Command(program, DevicesArg, name)
-	cmd.Env = append(tryMarks(), "PATH="+os.Getenv("PATH"))
+	cmd.Env = append(inherited(), "PATH="+os.Getenv("PATH"))
 	cmd.Stderr, cmd.ExtraFiles = log, []*os.File{listener}
 	return Apart(cmd).Start()
 }
@@ -151,9 +156,9 @@ type Devices struct {
 
 // Keep serves attachments until it has none. When ctx ends it detaches them by force.
 func (k *Devices) Keep(ctx context.Context, name string) error {
-	inherited := os.NewFile(3, name)
-	l, err := net.FileListener(inherited)
-	if err := errors.Join(err, inherited.Close()); err != nil {
+	given := os.NewFile(3, name)
+	l, err := net.FileListener(given)
+	if err := errors.Join(err, given.Close()); err != nil {
 		return err
 	}
 	leave := sync.OnceFunc(func() {

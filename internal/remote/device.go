@@ -16,7 +16,7 @@ import (
 //
 // A kernel forgets a write that has failed, and a file system goes on from there. So where a mount's call would give up
 // and leave the next to try again, a Device fails for good: at a call that takes longer than Options.Patience, and at
-// a change or a sync that fails for any reason but space.
+// a change or a sync that fails, even for want of space. The disk is then as a power cut would have left it.
 type Device struct {
 	*session
 	patience time.Duration
@@ -98,10 +98,10 @@ func (d *Device) bounded(call func() error) error {
 	return call()
 }
 
-// vital is bounded, and also fails the device if the call may have left the disk other than the kernel thinks.
+// vital is bounded, and also fails the device if the call does.
 func (d *Device) vital(call func() error) error {
 	err := d.bounded(call)
-	if err != nil && !errors.Is(err, engine.ErrNoSpace) && !errors.Is(err, engine.ErrQuota) && !errors.Is(err, engine.ErrReadOnly) {
+	if err != nil {
 		d.Fail(err)
 	}
 	return err

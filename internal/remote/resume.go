@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"log/slog"
 	"slices"
 	"time"
 
@@ -58,8 +59,14 @@ func (s *session) stayConnected(l *link) {
 		s.mu.Lock()
 		s.setLink(nil, nil)
 		s.mu.Unlock()
-		s.opts.Log.Warn("lost the server, so I/O is paused", "cause", context.Cause(l.ended))
+		s.report(slog.LevelWarn, "lost the server, so I/O is paused", "cause", context.Cause(l.ended))
 		l = s.reconnect()
+	}
+}
+
+func (s *session) report(level slog.Level, message string, attributes ...any) {
+	if !s.leaving.Load() {
+		s.opts.Log.Log(context.Background(), level, message, attributes...)
 	}
 }
 
@@ -83,11 +90,11 @@ func (s *session) reconnect() *link {
 		l, err := s.connect(ctx, true)
 		cancel()
 		if err == nil {
-			s.opts.Log.Info("I/O has resumed", "after", time.Since(lost).Round(time.Millisecond))
+			s.report(slog.LevelInfo, "I/O has resumed", "after", time.Since(lost).Round(time.Millisecond))
 			return l
 		} else if _, refused := errors.AsType[final](err); refused {
 			s.fail(err)
-			s.opts.Log.Error("I/O fails from now on; start again with a new mount or attachment", "cause", context.Cause(s.ended))
+			s.report(slog.LevelError, "I/O fails from now on; start again with a new mount or attachment", "cause", context.Cause(s.ended))
 		}
 		select {
 		case <-time.After(pause):

@@ -23,6 +23,7 @@ import (
 	"net"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/coppicefs/coppice/engine"
@@ -92,6 +93,7 @@ type session struct {
 	ended     context.Context // cancelled, with the reason, when the session fails or is closed
 	end       context.CancelCauseFunc
 	tasks     sync.WaitGroup
+	leaving   atomic.Bool // it has said goodbye, so a server that no longer knows it is no news
 
 	// Each holds a place for every request of its kind that awaits a reply.
 	calls, changes, lockWaits chan struct{}
@@ -211,6 +213,7 @@ func (s *session) Close() error {
 }
 
 func (s *session) sayGoodbye() {
+	s.leaving.Store(true)
 	ctx, cancel := context.WithTimeout(context.Background(), dialTime)
 	defer cancel()
 	s.calls <- struct{}{}
