@@ -215,6 +215,9 @@ func TestNoFlippedBitInTheJournalGoesUnnoticed(t *testing.T) {
 	sound := f.mem
 
 	for at := range end {
+		if testing.Short() && at%31 != 0 {
+			continue
+		}
 		f.mem = smallHost(sound.CrashClone(vfs.CrashCloneCfg{}))
 		f.rewrite("data/journal", func(name string, content []byte) {
 			if name == "0000000000000000.seg" {

@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"flag"
 	"io"
 	"math/rand/v2"
 	"path"
@@ -14,10 +15,17 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/frame"
 )
 
-// The compressor is shared, and makes its channels at first use. That must not be under a fake clock.
-func init() {
+func TestMain(m *testing.M) {
+	// The compressor is shared, and makes its channels at first use. That must not be under a fake clock.
 	codec := frame.NewCodec("", nil)
 	must(codec.Open(codec.Append(nil, make([]byte, 1000)), 0))
+
+	if flag.Parse(); testing.Short() { // as under the race detector, which makes a history twenty times slower
+		for name, few := range map[string]string{"seeds": "8", "cluster-seeds": "2", "link-seeds": "3", "merge-seeds": "6", "replay-seeds": "5"} {
+			must(0, flag.Set(name, few))
+		}
+	}
+	m.Run()
 }
 
 // simulated returns options for an engine on fs that does nothing in the background.

@@ -127,7 +127,10 @@ func TestWhateverSavesAnAttachedDiskHasWhatItsKernelHeldBack(t *testing.T) {
 		},
 		"schedule": func(h *host) engine.Ref {
 			must(0, h.Update(h.t.Context(), diskB, engine.UpdateOptions{Schedule: &engine.Schedule{Every: time.Second}}))
-			time.Sleep(3 * time.Second)
+			for range 3 {
+				must(0, h.KeepHouse())
+				time.Sleep(time.Second)
+			}
 			return must(h.Checkpoints(h.t.Context(), "b"))[0].Ref
 		},
 	} {
