@@ -33,7 +33,7 @@ func (a *Attachment) connectLoop() error {
 	mount, err := fuse.New(filepath.Dir(a.folder.image()), func(cache engine.Cache) (fuse.FileSystem, error) {
 		a.fuseCache.Store(&cache)
 		return keptOpen{a.session}, nil
-	}, fuse.Options{Source: a.info.Ref, Log: a.opts.Log})
+	}, fuse.Options{Source: a.info.Ref, Lean: true, Log: a.opts.Log})
 	if err != nil {
 		return err
 	}

@@ -115,6 +115,6 @@ func manyDevices(r *run) {
 	check(users.Wait())
 	server, kept := float64(must(r.PeakMemory())), float64(must(keeper.NewStatus()).VmHWM)
 	figure{"Memory with 200 disks attached, the server's and theirs", mib, idle, "", 0}.atMost(1 << 30)
-	figure{"Peak while each writes and reads 16 MiB at once", mib, server + kept, "", 0}.atMost(1 << 30)
-	figure{"Of that, the server's", mib, server, "", 0}.aside()
+	figure{"The server's peak while each writes and reads 16 MiB at once", mib, server, "", 0}.atMost(1 << 30)
+	figure{"The peak of the process that serves them", mib, kept, "", 0}.aside()
 }

@@ -33,7 +33,9 @@ type Options struct {
 	Privileged bool
 	// OverFiles allows a mount point that is not empty.
 	OverFiles bool
-	Log       *slog.Logger
+	// Lean takes an eighth of the memory, in smaller requests, for a process that has many mounts.
+	Lean bool
+	Log  *slog.Logger
 }
 
 // Mount is a mounted file system.
@@ -113,6 +115,9 @@ func mountOptions(opts Options, readOnly bool) *gofuse.MountOptions {
 		Logger: slog.NewLogLogger(opts.Log.Handler(), slog.LevelDebug),
 		// After a panic the trees in memory cannot be trusted, and the journal can.
 		PanicHandler: func(cause any) gofuse.Status { panic(cause) },
+	}
+	if opts.Lean {
+		m.MaxWrite, m.MaxInflightRequestBytes = maxRequest/8, maxInflight/8
 	}
 	if !root {
 		m.Options = append(m.Options, "noatime")

@@ -11,13 +11,19 @@ import (
 // bufferPool lends large buffers within one budget.
 type bufferPool struct {
 	budget *semaphore.Weighted
+	size   int64                    // the budget's; a larger buffer takes all of it
 	bySize [bits.UintSize]sync.Pool // by power of two
+}
+
+func newBufferPool(size int64) *bufferPool {
+	return &bufferPool{budget: semaphore.NewWeighted(size), size: size}
 }
 
 // lend returns a buffer of n bytes, waiting for room if need be.
 func (p *bufferPool) lend(ctx context.Context, n int) (_ []byte, giveBack func(), err error) {
 	class := bits.Len(uint(max(n, 1) - 1))
-	if err := p.budget.Acquire(ctx, 1<<class); err != nil {
+	weight := min(1<<class, p.size)
+	if err := p.budget.Acquire(ctx, weight); err != nil {
 		return nil, nil, err
 	}
 	buf, _ := p.bySize[class].Get().(*[]byte)
@@ -26,7 +32,7 @@ func (p *bufferPool) lend(ctx context.Context, n int) (_ []byte, giveBack func()
 	}
 	return (*buf)[:n], func() {
 		p.bySize[class].Put(buf)
-		p.budget.Release(1 << class)
+		p.budget.Release(weight)
 	}, nil
 }
 

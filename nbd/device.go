@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
-	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/engine"
@@ -25,8 +24,12 @@ type Device interface {
 	Sync() error
 }
 
-// kernelQueue is how many requests Linux keeps waiting on one connection.
-const kernelQueue = 128
+const (
+	// kernelQueue is how many requests Linux keeps waiting on one connection.
+	kernelQueue = 128
+	// kernelBuffers bounds the memory of one device's requests, since a process may have hundreds of devices.
+	kernelBuffers = 2 << 20
+)
 
 // KernelFlags are the transmission flags to give a kernel whose connections are given to ServeKernel.
 func KernelFlags(readOnly bool) uint64 {
@@ -48,7 +51,7 @@ var errDisconnected = errors.New("the kernel disconnected")
 // ServeKernel serves Unix sockets in the background. When one ends it closes them all, since the kernel would send its requests
 // again on the others, and the first tries could then land after later writes.
 func ServeKernel(disk Device, conns ...*net.UnixConn) *Kernel {
-	k, buffers := &Kernel{}, &bufferPool{budget: semaphore.NewWeighted(MaxRequest)}
+	k, buffers := &Kernel{}, newBufferPool(kernelBuffers)
 	k.ended, k.end = context.WithCancelCause(context.Background())
 	for _, conn := range conns {
 		context.AfterFunc(k.ended, func() { _ = conn.Close() })

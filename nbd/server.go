@@ -64,8 +64,8 @@ func NewRemoteServer(e *engine.Engine, log *slog.Logger, config *tls.Config) *Se
 func NewServer(e *engine.Engine, log *slog.Logger) *Server {
 	return &Server{
 		engine: e, log: cmp.Or(log, slog.New(slog.DiscardHandler)), logged: rate.Sometimes{Interval: time.Second},
-		slots: semaphore.NewWeighted(MaxConnections), buffers: &bufferPool{budget: semaphore.NewWeighted(largeBuffers)},
-		coldBuffers: &bufferPool{budget: semaphore.NewWeighted(MaxRequest)}, warnings: rate.NewLimiter(1, 100),
+		slots: semaphore.NewWeighted(MaxConnections), buffers: newBufferPool(largeBuffers),
+		coldBuffers: newBufferPool(MaxRequest), warnings: rate.NewLimiter(1, 100),
 	}
 }
 

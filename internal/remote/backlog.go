@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"sync/atomic"
 	"time"
 
 	"google.golang.org/protobuf/proto"
@@ -17,6 +18,8 @@ import (
 const (
 	// maxBacklog is the bytes at which changes wait for a sync. One starts in the background at half of it.
 	maxBacklog = 32 << 20
+	// maxBacklogs is the bytes that a process's sessions keep together, beyond which each syncs at leastBacklog.
+	maxBacklogs, leastBacklog = 96 << 20, 256 << 10
 	// changeCost is what a change counts for besides its payload. It keeps the longest replay to 4,096 of them.
 	changeCost = 8 << 10
 	// settleTime is how long a change stays in the backlog if nobody syncs.
@@ -25,6 +28,9 @@ const (
 
 var errRestored = errors.New("the server lacks changes that were synced, so it was restored from an older state")
 
+// backlogs is the bytes in those of all sessions that have not ended.
+var backlogs atomic.Int64
+
 // backlog is the changes that a crash of the server could take away. session.mu guards it.
 type backlog struct {
 	sequence uint64             // the last that was given out
@@ -32,6 +38,20 @@ type backlog struct {
 	awaited  map[uint64]*change // sent, with no reply yet
 	unsynced []made             // in order
 	bytes    int
+	ended    bool
+}
+
+func (b *backlog) count(bytes int) {
+	if b.bytes += bytes; !b.ended {
+		backlogs.Add(int64(bytes))
+	}
+}
+
+func (b *backlog) end() {
+	if !b.ended {
+		backlogs.Add(-int64(b.bytes))
+	}
+	b.ended = true
 }
 
 // made is a change that has returned, as it would be replayed.
@@ -55,7 +75,7 @@ type change struct {
 func (b *backlog) trim(durable uint64) {
 	n := 0
 	for ; n < len(b.unsynced) && b.unsynced[n].request.GetStep().GetSequence() <= durable; n++ {
-		b.bytes -= changeCost + cap(b.unsynced[n].payload)
+		b.count(-changeCost - cap(b.unsynced[n].payload))
 		wire.Return(b.unsynced[n].payload)
 		b.durable = b.unsynced[n].request.GetStep().GetSequence()
 	}
@@ -154,7 +174,8 @@ func (s *session) noteReply(c *change, reply *wire.Reply) {
 	if kept.request == nil {
 		return
 	}
-	b.unsynced, b.bytes = append(b.unsynced, kept), b.bytes+changeCost+cap(kept.payload)
+	b.unsynced = append(b.unsynced, kept)
+	b.count(changeCost + cap(kept.payload))
 	if len(b.unsynced) == 1 || b.bytes >= maxBacklog/2 {
 		select {
 		case s.wantSettle <- struct{}{}:
@@ -169,8 +190,14 @@ func (s *session) backlogBytes() int {
 	return s.backlog.bytes
 }
 
+// isFull depends on other sessions, but a sync of this one always ends it, so none waits for another's server.
+func (s *session) isFull() bool {
+	own := s.backlogBytes()
+	return own >= maxBacklog || own >= leastBacklog && backlogs.Load() >= maxBacklogs
+}
+
 func (s *session) awaitRoom() error {
-	for s.backlogBytes() >= maxBacklog {
+	for s.isFull() {
 		if err := s.sync(&call{request: &wire.Request{Op: wire.Op_OP_SETTLE}}); err != nil {
 			return err
 		}

@@ -192,6 +192,7 @@ func (f failure) Is(kind error) bool {
 func (s *session) fail(cause error) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
+	s.backlog.end()
 	s.end(failure{cause, len(s.backlog.unsynced) > 0 || errors.Is(cause, errRestored)})
 }
 
