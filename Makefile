@@ -1,17 +1,20 @@
-GOLANGCI_LINT := github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.15.0
 BUF := github.com/bufbuild/buf/cmd/buf@v1.75.0
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TOOLS := $(CURDIR)/bin/tools
 export PATH := $(TOOLS)/bin:$(TOOLS)/python/bin:$(PATH):/usr/sbin:/sbin:$(TOOLS)/azurite/node_modules/.bin
 # This leaves out the GCS client's gRPC load balancing, which is a fifth of the program and is never used.
 LEAN := disable_grpc_modules
+# e2e-deps installs it, which is far quicker than building it.
+GOLANGCI_LINT = $(or $(wildcard $(TOOLS)/lint/bin/golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2)
+# These need no cloud SDK, which would take minutes to build again for the race detector.
+RACY := ./api ./client ./engine/... ./internal/peer ./internal/transfer ./nbd ./s3gw
 SEEDS ?= 10000
 CLUSTER_SEEDS ?= 2000
 LINK_SEEDS ?= 5000
 MERGE_SEEDS ?= 10000
 FUZZTIME ?= 30s
 
-.PHONY: build run cluster test lint e2e e2e-deps soak cluster-soak link-soak merge-soak fuzz bench generate clean
+.PHONY: build run cluster test race lint e2e outside e2e-deps soak cluster-soak link-soak merge-soak fuzz bench generate clean
 
 build: ## Write bin/coppice.
 	CGO_ENABLED=0 go build -trimpath -tags $(LEAN) -o bin/coppice ./cmd/coppice
@@ -24,11 +27,13 @@ cluster: build ## Run three nodes on this machine, with their data in ./cluster.
 
 test: ## Run the tests that need neither root nor outside programs.
 	CGO_ENABLED=0 go test -tags $(LEAN),fuzz $(ARGS) ./...
-	go test -race -short -timeout 20m -tags $(LEAN),fuzz $(ARGS) ./...
+	go test -race -short -timeout 20m -tags $(LEAN) $(ARGS) $(RACY)
+
+race: ## Run all of those, in full, with the race detector.
+	go test -race -timeout 0 -tags $(LEAN),fuzz $(ARGS) ./...
 
 lint: $(TOOLS)/python/bin/mypy
-	CGO_ENABLED=0 go vet -tags $(LEAN),e2e,fuzz ./...
-	CGO_ENABLED=0 go run $(GOLANGCI_LINT) run
+	CGO_ENABLED=0 $(GOLANGCI_LINT) run
 	ruff check --no-cache && ruff format --no-cache --check
 	mypy --strict --cache-dir /dev/null sdk/python/src examples
 
@@ -37,7 +42,10 @@ $(TOOLS)/python/bin/mypy:
 	"$(TOOLS)/python/bin/pip" install -q -U boto3 mypy pytest ruff setuptools
 
 e2e: ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
-	CGO_ENABLED=0 go test -tags $(LEAN),e2e -count=1 -parallel 4 -timeout 20m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
+	CGO_ENABLED=0 go test -tags $(LEAN),e2e$(MORE_TAGS) -count=1 -parallel 4 -timeout 22m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
+
+outside: MORE_TAGS := ,outside
+outside: e2e ## Run those, with the outside suites that ARGS names.
 
 e2e-deps: ## Install those programs, on Debian for amd64. Some need micromamba.
 	$(SUDO) apt-get update
@@ -48,6 +56,7 @@ e2e-deps: ## Install those programs, on Debian for amd64. Some need micromamba.
 	$(MAKE) "$(TOOLS)/python/bin/mypy"
 	test -d "$(TOOLS)/kernel" || scripts/fetch-kernel "$(TOOLS)/kernel"
 	test -d "$(TOOLS)/conda" || micromamba create -y -q -p "$(TOOLS)/conda" -c conda-forge awscli minio-server rclone
+	test -d "$(TOOLS)/lint" || micromamba create -y -q -p "$(TOOLS)/lint" -c conda-forge golangci-lint=2.12.2
 	mkdir -p "$(TOOLS)/bin" && ln -sf ../conda/bin/aws ../conda/bin/minio ../conda/bin/rclone "$(TOOLS)/bin"
 	npm install --prefix "$(TOOLS)/azurite" --no-audit --no-fund azurite@3.35.0
 

@@ -1,7 +1,6 @@
 package backends_test
 
 import (
-	"flag"
 	"net/http"
 	"net/http/httptest"
 	"strings"
@@ -17,15 +16,6 @@ import (
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/internal/buckettest"
 )
-
-var bucketURL = flag.String("url", "", "a real bucket to run the conformance suite on")
-
-func TestTheGivenBucketConforms(t *testing.T) {
-	if *bucketURL == "" {
-		t.Skip("no -url was given")
-	}
-	buckettest.Run(t, *bucketURL)
-}
 
 // fakeS3 returns the endpoint of a store that has the bucket "bucket". Requests pass through front.
 func fakeS3(t *testing.T, front func(http.ResponseWriter, *http.Request, http.Handler)) string {

@@ -75,6 +75,15 @@ func TestADeviceLosesNoWriteWhileItsServerIsKilled(t *testing.T) {
 	require.Contains(t, s.sh("coppice status a"), "ended clean")
 }
 
+func TestExt4OutlastsLeadersThatAreKilledAndIsolated(t *testing.T) {
+	c := startCluster(t)
+	c.sh("coppice --data a create blocks --block 1G; %s mount blocks m --fs ext4", c.client("m"))
+	defer c.sh("if mountpoint -q m; then coppice unmount --force m || true; fi")
+	rounds := c.meanwhile("head -c 300000 /dev/urandom > m/$round; md5sum m/$round >> sums; sync m/$round", c.upsetLeaders)
+	c.sh("coppice unmount m; %s mount blocks m --fs ext4 --read-only; md5sum --check sums; e2fsck -fn $(findmnt -no SOURCE m)", c.client("m"))
+	require.Equal(t, rounds, c.sh("wc -l < sums"))
+}
+
 func TestExt4IsFormattedOnceAndItsCheckpointsAreWholeAndClean(t *testing.T) {
 	t.Parallel()
 	s := attaching(t).withBlockDisk("20G")

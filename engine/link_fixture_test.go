@@ -271,7 +271,14 @@ func rename(s *Files, from, to string) error {
 }
 
 func appendTo(s *Files, name, text string) error {
-	f := must(s.Open(must(s.Resolve(name)).Ino, true))
+	attr, err := s.Resolve(name)
+	if err != nil { // a listing in the background may just have found that an outsider removed it
+		return err
+	}
+	f, err := s.Open(attr.Ino, true)
+	if err != nil {
+		return err
+	}
 	defer f.Close()
 	return f.Write([]byte(text), 0, WriteOptions{Append: true})
 }

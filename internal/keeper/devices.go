@@ -83,7 +83,7 @@ func inherited() []string {
 // circumstances names what a process started from here would see, and what would end it.
 func circumstances() string {
 	cgroup, _ := os.ReadFile("/proc/self/cgroup") // a kernel that lacks one of these cannot differ in it
-	facts := fmt.Sprint(cgroup, inherited())
+	facts := fmt.Sprint(string(cgroup), inherited())
 	for _, name := range []string{"exe", "root", "ns/mnt", "ns/net", "ns/pid", "ns/user"} {
 		var s unix.Stat_t
 		_ = unix.Stat("/proc/self/"+name, &s)
