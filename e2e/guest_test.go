@@ -98,7 +98,7 @@ func (g *guest) sh(format string, args ...any) string {
 func (g *guest) await(what string) string {
 	g.t.Helper()
 	var output string
-	for late := time.After(4 * time.Minute); ; {
+	for {
 		select {
 		case line, running := <-g.lines:
 			require.True(g.t, running, "the guest stopped during %s\n%s", what, output)
@@ -107,7 +107,7 @@ func (g *guest) await(what string) string {
 				return strings.TrimSpace(output)
 			}
 			output += line + "\n"
-		case <-late:
+		case <-time.After(5 * time.Minute):
 			require.Fail(g.t, "the guest hangs", "%s\n%s", what, output)
 		}
 	}

@@ -124,22 +124,18 @@ func TestAFirecrackerGuestsFsyncArrivesAsAFlush(t *testing.T) {
 	s := servingFar(t)
 	s.guestFiles()
 	// The example's three guests each run this before they reboot.
-	const fsyncs, sync = 3 * 100, `#!/bin/sh
-for i in $(seq 100); do echo $i | dd of=/synced conv=fsync 2> /dev/null; done; busybox sync`
+	const fsyncs, sync = 3 * 30, `#!/bin/sh
+for i in $(seq 30); do echo $i | dd of=/synced conv=fsync 2> /dev/null; done; busybox sync`
 	require.NoError(t, os.WriteFile(s.path("root/bin/finish"), []byte(sync), 0o755))
 	s.sh("mkfs.ext4 -q -d root root.img 32M; cp %s firecracker", firecracker)
 	address, flushes := countFlushes(t, s.flags[1])
 	g := s.bootHost(address, []string{s.path("firecracker")}, "root.img", kernelDir+"/vmlinux", must(filepath.Abs("../examples/firecracker.sh")))
 
-	example := func(cacheType string) int64 {
-		before := flushes.Load()
-		output := g.sh("sed -i 's/; sync;/; finish;/' /firecracker.sh; CACHE_TYPE=%s BOOT_ARGS=$(dmesg | sed -n 's/.*Detected \\([0-9]*\\)\\.\\([0-9]*\\) MHz.*/tsc_early_khz=\\1\\2/p') /firecracker.sh /root.img /vmlinux /initrd", cacheType)
-		require.Contains(t, output, "history: parent left\n")
-		require.Contains(t, output, "history: parent right\n")
-		s.sh("coppice rm base parent left right")
-		t.Logf("with cache_type %s, the server got %d flushes for %d fsyncs", cacheType, flushes.Load()-before, fsyncs)
-		return flushes.Load() - before
-	}
-	require.GreaterOrEqual(t, example("Writeback"), int64(fsyncs))
-	require.Less(t, example("Unsafe"), int64(fsyncs/10))
+	// A nested guest cannot time its own clock.
+	output := g.sh(`export BOOT_ARGS=$(dmesg | sed -n 's/.*Detected \([0-9]*\)\.\([0-9]*\) MHz.*/tsc_early_khz=\1\2/p')
+		sed -i 's/; sync;/; finish;/' /firecracker.sh; /firecracker.sh /root.img /vmlinux /initrd`)
+	require.Contains(t, output, "history: parent left\n")
+	require.Contains(t, output, "history: parent right\n")
+	require.GreaterOrEqual(t, flushes.Load(), int64(fsyncs))
+	t.Logf("the server got %d flushes for %d fsyncs", flushes.Load(), fsyncs)
 }

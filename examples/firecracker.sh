@@ -21,12 +21,12 @@ boot() {
   },
   "drives": [{
     "drive_id": "root", "path_on_host": "$device", "is_root_device": true, "is_read_only": false,
-    "cache_type": "${CACHE_TYPE:-Writeback}"
+    "cache_type": "Writeback"
   }],
   "machine-config": {"vcpu_count": 1, "mem_size_mib": 192}
 }
 END
-	"${FIRECRACKER:-firecracker}" --no-api --level Warning --config-file "$config" < /dev/null
+	"${FIRECRACKER:-firecracker}" --no-api --level Error --config-file "$config" < /dev/null
 	coppice detach "$device"
 	device=
 }
