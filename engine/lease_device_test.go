@@ -35,7 +35,7 @@ func (h *host) attach(prepare func(*device)) *device {
 	d := &device{mount: &mount{h: h, dropped: map[engine.Notice]bool{}}}
 	d.Device = must(remote.OpenDevice(h.t.Context(), d.dial, remote.Options{Ref: diskB, Patience: time.Minute}, d.mount))
 	d.FileSystem, h.mounts = d.Device, append(h.mounts, d.mount)
-	d.image = must(d.Open(must(d.Lookup(engine.Root, engine.ImageName)).Ino, true))
+	d.image = must(d.Open(must(d.Device.Lookup(engine.Root, engine.ImageName)).Ino, true))
 	if prepare != nil {
 		prepare(d)
 	}
