@@ -19,5 +19,9 @@ linters:
         - (*github.com/coppicefs/coppice/engine.Files).Close
         - (*github.com/coppicefs/coppice/engine.Content).Close
         - (*github.com/coppicefs/coppice/engine.ObjectReader).Close
+  exclusions:
+    rules:
+      # These functions are the values of a table, whose type sets their results.
+      - {linters: [unparam], path: internal/transfer/(open|save)\.go, text: is always nil}
 formatters:
   enable: [gofmt, goimports]
