@@ -8,6 +8,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 
@@ -142,7 +143,15 @@ func (h *sharedHistory) user() {
 	case n < 14:
 		h.note("rmdir %s: %v", name, s.Rmdir(dir.Ino, path.Base(name)))
 	case n < 45:
-		if err = s.Rename(dir.Ino, path.Base(name), otherDir.Ino, path.Base(other), RenameReplace); err == nil && name != other {
+		var looked atomic.Bool // a rename that lists its target's directory replaces what it finds there
+		h.origin.intercept(func(verb, key string, do func() error) error {
+			looked.CompareAndSwap(false, verb == "list" && path.Clean(key) == path.Dir(other))
+			return do()
+		})
+		if err = s.Rename(dir.Ino, path.Base(name), otherDir.Ino, path.Base(other), RenameReplace); looked.Load() {
+			replaced += h.origin.contents()[other]
+		}
+		if h.origin.mend(); err == nil && name != other {
 			h.owe(replaced, false)
 		}
 		h.note("rename %s %s: %v", name, other, err)
