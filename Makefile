@@ -14,10 +14,16 @@ LINK_SEEDS ?= 5000
 MERGE_SEEDS ?= 10000
 FUZZTIME ?= 30s
 
-.PHONY: build run cluster test race lint e2e outside e2e-deps soak cluster-soak link-soak merge-soak fuzz bench generate clean
+.PHONY: build guest run cluster test race lint e2e outside e2e-deps soak cluster-soak link-soak merge-soak fuzz bench generate clean
 
 build: ## Write bin/coppice.
 	CGO_ENABLED=0 go build -trimpath -tags $(LEAN) -o bin/coppice ./cmd/coppice
+
+guest: $(TOOLS)/kernel ## Write a guest for sandboxes to bin/guest, from Debian's kernel and busybox.
+	scripts/build-guest "$(TOOLS)/kernel" bin/guest
+
+$(TOOLS)/kernel:
+	scripts/fetch-kernel "$@"
 
 run: build ## Serve a disk mounted at ./work.
 	@bin/coppice serve --mount work:./work
@@ -41,7 +47,7 @@ $(TOOLS)/python/bin/mypy:
 	python3 -m venv "$(TOOLS)/python"
 	"$(TOOLS)/python/bin/pip" install -q -U boto3 mypy pytest ruff setuptools
 
-e2e: ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
+e2e: guest ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
 	CGO_ENABLED=0 go test -tags $(LEAN),e2e$(MORE_TAGS) -count=1 -parallel 4 -timeout 22m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
 
 outside: MORE_TAGS := ,outside
@@ -51,10 +57,9 @@ e2e-deps: ## Install those programs, on Debian for amd64. Some need micromamba.
 	$(SUDO) apt-get update
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
 		bsdutils busybox-static cpio curl e2fsprogs fdisk fio fuse3 git iproute2 libnbd-bin lz4 mount nftables openssl \
-		python3-venv qemu-system-x86 qemu-utils sqlite3 util-linux \
+		python3-venv qemu-system-x86 qemu-utils runsc sqlite3 util-linux \
 		$(if $(shell command -v npm),,npm)
-	$(MAKE) "$(TOOLS)/python/bin/mypy"
-	test -d "$(TOOLS)/kernel" || scripts/fetch-kernel "$(TOOLS)/kernel"
+	$(MAKE) "$(TOOLS)/python/bin/mypy" "$(TOOLS)/kernel"
 	test -d "$(TOOLS)/conda" || micromamba create -y -q -p "$(TOOLS)/conda" -c conda-forge awscli minio-server rclone
 	test -d "$(TOOLS)/lint" || micromamba create -y -q -p "$(TOOLS)/lint" -c conda-forge golangci-lint=2.12.2
 	mkdir -p "$(TOOLS)/bin" && ln -sf ../conda/bin/aws ../conda/bin/minio ../conda/bin/rclone "$(TOOLS)/bin"

@@ -19,7 +19,7 @@ type nodeService struct{ node Node }
 func (s nodeService) GetStatus(ctx context.Context, _ *coppicev1.GetStatusRequest) (*coppicev1.GetStatusResponse, error) {
 	store, err := caller(ctx).Status(ctx)
 	status := statusMessage(store)
-	status.Tenant, status.Admin = caller(ctx).Tenant(), caller(ctx).Admin()
+	status.Tenant, status.Admin, status.Limited = caller(ctx).Tenant(), caller(ctx).Admin(), caller(ctx).Limited()
 	s.node.Describe(status)
 	return status, err
 }

@@ -43,6 +43,7 @@ type Client struct {
 	coppicev1.NodeServiceClient
 	coppicev1.AccessServiceClient
 	coppicev1.ClusterServiceClient
+	coppicev1.SandboxServiceClient
 
 	caller *caller
 }
@@ -83,7 +84,8 @@ func New(opts Options) (_ *Client, err error) {
 	plain := connect.WithAcceptCompression("gzip", nil, nil)
 	return &Client{
 		coppicev1.NewDiskServiceClient(c, base, plain), coppicev1.NewFileServiceClient(c, base, plain), coppicev1.NewNodeServiceClient(c, base, plain),
-		coppicev1.NewAccessServiceClient(c, base, plain), coppicev1.NewClusterServiceClient(c, base, plain), c,
+		coppicev1.NewAccessServiceClient(c, base, plain), coppicev1.NewClusterServiceClient(c, base, plain),
+		coppicev1.NewSandboxServiceClient(c, base, plain), c,
 	}, nil
 }
 

@@ -79,6 +79,9 @@ func (a *Access) Tenant() string { return a.tenantName }
 // Admin reports whether the caller may do anything.
 func (a *Access) Admin() bool { return a.token == nil || a.token.GetToken().GetAdmin() }
 
+// Limited reports whether the token covers less than its tenant.
+func (a *Access) Limited() bool { return a.token.GetToken().GetTarget() != 0 }
+
 // ReadOnly reports whether every change is refused, by the token or by the engine.
 func (a *Access) ReadOnly() bool { return a.e.opts.ReadOnly || a.rights() == mayRead }
 
@@ -143,7 +146,7 @@ var errLimited = errs.New(ErrDenied, "that needs a token for the whole tenant")
 
 // requireWholeTenant is for a read that no disk's token may make.
 func (a *Access) requireWholeTenant(ctx context.Context) error {
-	if err := a.valid(ctx); err != nil || a.token.GetToken().GetTarget() == 0 {
+	if err := a.valid(ctx); err != nil || !a.Limited() {
 		return err
 	}
 	return errLimited
@@ -168,7 +171,7 @@ func (a *Access) find(ctx context.Context, ref Ref, want right) (*entry, error) 
 	}
 	d, err := a.e.catalog.find(a.tenant, ref)
 	nearest := cmp.Or(d, a.e.catalog.disks[a.tenant][ref.Disk])
-	if a.token.GetToken().GetTarget() != 0 && (nearest == nil || !a.covers(nearest)) {
+	if a.Limited() && (nearest == nil || !a.covers(nearest)) {
 		return nil, errs.New(ErrDenied, "the token does not cover %.130s", ref)
 	}
 	return d, err

@@ -3067,8 +3067,10 @@ type GetStatusResponse struct {
 	NbdAddress     string `protobuf:"bytes,27,opt,name=nbd_address,json=nbdAddress,proto3" json:"nbd_address,omitempty"`
 	S3Address      string `protobuf:"bytes,28,opt,name=s3_address,json=s3Address,proto3" json:"s3_address,omitempty"`
 	// The tenant's quota, if it has one, and what counts against it.
-	Quota         int64 `protobuf:"varint,29,opt,name=quota,proto3" json:"quota,omitempty"`
-	Used          int64 `protobuf:"varint,30,opt,name=used,proto3" json:"used,omitempty"`
+	Quota int64 `protobuf:"varint,29,opt,name=quota,proto3" json:"quota,omitempty"`
+	Used  int64 `protobuf:"varint,30,opt,name=used,proto3" json:"used,omitempty"`
+	// The request's token covers less than its tenant.
+	Limited       bool `protobuf:"varint,31,opt,name=limited,proto3" json:"limited,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3311,6 +3313,13 @@ func (x *GetStatusResponse) GetUsed() int64 {
 		return x.Used
 	}
 	return 0
+}
+
+func (x *GetStatusResponse) GetLimited() bool {
+	if x != nil {
+		return x.Limited
+	}
+	return false
 }
 
 type FlushRequest struct {
@@ -5305,7 +5314,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05force\x18\x02 \x01(\bR\x05force\":\n" +
 	"\x0fUnmountResponse\x12'\n" +
 	"\x05mount\x18\x01 \x01(\v2\x11.coppice.v1.MountR\x05mount\"\x12\n" +
-	"\x10GetStatusRequest\"\xb3\a\n" +
+	"\x10GetStatusRequest\"\xcd\a\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12\x19\n" +
@@ -5345,7 +5354,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\n" +
 	"s3_address\x18\x1c \x01(\tR\ts3Address\x12\x14\n" +
 	"\x05quota\x18\x1d \x01(\x03R\x05quota\x12\x12\n" +
-	"\x04used\x18\x1e \x01(\x03R\x04used\"\"\n" +
+	"\x04used\x18\x1e \x01(\x03R\x04used\x12\x18\n" +
+	"\alimited\x18\x1f \x01(\bR\alimited\"\"\n" +
 	"\fFlushRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\"E\n" +
 	"\rFlushResponse\x124\n" +

@@ -31,6 +31,7 @@ var (
 // takes gives a command its arguments, which cmd.Use names: "[NAME]" is optional, "REF..." repeats.
 func (a *app) takes(cmd *cobra.Command, kinds ...arg) *cobra.Command {
 	names := strings.Fields(cmd.Use)[1:]
+	whole := func() string { return cmd.Parent().CommandPath() + " " + cmd.Use }
 	kindAt := func(i int) (arg, bool) {
 		if last := len(kinds) - 1; last >= 0 && (i <= last || strings.HasSuffix(names[last], "...")) {
 			return kinds[min(i, last)], true
@@ -39,11 +40,11 @@ func (a *app) takes(cmd *cobra.Command, kinds ...arg) *cobra.Command {
 	}
 	cmd.Args = func(_ *cobra.Command, args []string) error {
 		if len(args) < len(names) && !strings.HasPrefix(names[len(args)], "[") {
-			return fmt.Errorf("%s is missing: the command is 'coppice %s'", strings.TrimSuffix(names[len(args)], "..."), cmd.Use)
+			return fmt.Errorf("%s is missing: the command is '%s'", strings.TrimSuffix(names[len(args)], "..."), whole())
 		}
 		for i, value := range args {
 			if kind, ok := kindAt(i); !ok {
-				return fmt.Errorf("%q is one argument too many: the command is 'coppice %s'", value, cmd.Use)
+				return fmt.Errorf("%q is one argument too many: the command is '%s'", value, whole())
 			} else if err := kind.check(value); err != nil {
 				return err
 			}

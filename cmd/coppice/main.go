@@ -43,11 +43,14 @@ func main() {
 	if err == nil {
 		return
 	}
-	fmt.Fprintln(os.Stderr, "coppice:", printable(engine.Redact(a.explain(err))))
+	exit, own := errors.AsType[exitError](err)
+	if !errors.Is(exit.error, errSaid) {
+		fmt.Fprintln(os.Stderr, "coppice:", printable(engine.Redact(a.explain(err))))
+	}
 	if _, usage := errors.AsType[usageError](err); usage || !a.started {
 		fmt.Fprintf(os.Stderr, "Run '%s --help' for usage.\n", cmd.CommandPath())
 		os.Exit(exitUsage)
-	} else if exit, own := errors.AsType[exitError](err); own {
+	} else if own {
 		os.Exit(exit.status)
 	}
 	os.Exit(exitFailure)
@@ -58,6 +61,9 @@ type exitError struct {
 	error
 	status int
 }
+
+// errSaid is an exitError's cause if another program has had its say.
+var errSaid = errors.New("the command failed")
 
 // untilSignal is for the commands that have something to tidy. A second signal ends the process at
 // once, as the first does for every other command.

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"os"
 	"path/filepath"
 	"runtime/debug"
@@ -68,6 +69,7 @@ A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'.`,
 	group("Disks", a.create(), a.ls(), a.mount(), a.unmount(), a.refresh(), a.resize(), a.set(), a.export(), a.rm())
 	group("Devices", a.attach(), a.detach(), a.attachments())
 	group("History", a.checkpoint(), a.branch(), a.rollback(), a.log(), a.diff(), a.merge(), a.try(), a.mcp())
+	group("Sandboxes", a.sandbox())
 	group("Access", a.tenant(), a.token(), a.image())
 	return root
 }
@@ -126,7 +128,7 @@ func (a *app) configure(cmd *cobra.Command) (err error) {
 		return errors.New("there is no data directory; pass --data")
 	}
 	// An unset variable in a script must not mean no key, no token, or another tenant or server.
-	for _, name := range []string{"server", "token", "tenant", "ca", "bucket", "key-file", "old-key-file", "tls-cert", "tls-key"} {
+	for _, name := range []string{"server", "token", "tenant", "ca", "bucket", "key-file", "old-key-file", "tls-cert", "tls-key", "jailer"} {
 		if f := cmd.Flags().Lookup(name); f != nil && f.Changed && strings.TrimSpace(f.Value.String()) == "" {
 			return fmt.Errorf("--%s is empty", name)
 		}
@@ -141,11 +143,20 @@ func (a *app) configure(cmd *cobra.Command) (err error) {
 }
 
 func readFile(path string) ([]byte, error) {
+	f, err := openFile(path)
+	if err != nil {
+		return nil, err
+	}
+	defer f.Close()
+	return io.ReadAll(f)
+}
+
+func openFile(path string) (*os.File, error) {
 	path, err := absolute(path)
 	if err != nil {
 		return nil, err
 	}
-	return os.ReadFile(path)
+	return os.Open(path)
 }
 
 // absolute also expands a leading ~, which a shell leaves alone in --data=~/x and in DISK:~/x.

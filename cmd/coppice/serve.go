@@ -21,13 +21,14 @@ func (a *app) serve() *cobra.Command {
 	var level slog.Level
 	var tcp networkFlags
 	var peers clusterFlags
+	var vms sandboxFlags
 	store := newStoreFlags()
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the server",
-		Long: `Runs the server in the foreground until SIGTERM or Ctrl-C, which unmounts everything, makes every
-write durable and flushes. It listens on control.sock and nbd.sock in the data directory, and mounts
-again whatever was mounted when it last ran.
+		Long: `Runs the server in the foreground until SIGTERM or Ctrl-C, which pauses sandboxes, unmounts everything,
+makes every write durable and flushes. It listens on control.sock and nbd.sock in the data directory,
+and mounts again whatever was mounted when it last ran.
 
 Writes reach the bucket within seconds. Its URL is file:///path, s3://bucket/prefix,
 r2://bucket/prefix?account=ID, gs://bucket/prefix or azblob://container/prefix, and credentials come
@@ -54,6 +55,10 @@ each with the same --peers, --cluster-key-file and --bucket. One of them may be 
 			if err != nil {
 				return err
 			}
+			sandboxes, err := vms.options()
+			if err != nil {
+				return err
+			}
 			for _, m := range mounts {
 				m.Tenant = a.target.Tenant
 			}
@@ -61,7 +66,7 @@ each with the same --peers, --cluster-key-file and --bucket. One of them may be 
 			log := a.logger(level)
 			err = node.Run(untilSignal(cmd.Context()), node.Config{
 				DataDir: a.target.DataDir, BucketURL: store.bucket, Engine: opts, Network: network, Cluster: cluster, Mounts: mounts,
-				Version: version(), Log: log,
+				Sandboxes: sandboxes, Version: version(), Log: log,
 				Ready: func() {
 					log.Info("ready", "data", a.target.DataDir, "pid", os.Getpid())
 					if !opts.ReadOnly && a.target.Tenant == "" {
@@ -81,6 +86,7 @@ each with the same --peers, --cluster-key-file and --bucket. One of them may be 
 	store.addTo(flags)
 	tcp.addTo(flags)
 	peers.addTo(flags)
+	vms.addTo(flags)
 	flags.TextVar(&level, "log-level", level, "the least `level` to log: debug, info, warn or error")
 	fromEnvironment(flags)
 	return a.takes(cmd)

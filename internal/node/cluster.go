@@ -100,6 +100,7 @@ func runMember(ctx context.Context, n *node, opts engine.Options) (err error) {
 	} else if ctx.Err() != nil {
 		err = nil
 	}
+	n.pauseSandboxes()
 	n.close()
 	m.replica.Retire()
 	stopListening()

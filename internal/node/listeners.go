@@ -110,6 +110,10 @@ func (n *node) newSurfaces(e *engine.Engine) *surfaces {
 
 // serve starts every listener in a group. They run until ctx ends.
 func (n *node) serve(ctx context.Context, listeners *errgroup.Group, s *surfaces) error {
+	operator, remote, err := n.withSandboxes(s)
+	if err != nil {
+		return err
+	}
 	blocks, err := socket.Listen(ctx, n.config.DataDir, socket.NBD)
 	if err != nil {
 		return err
@@ -126,7 +130,7 @@ func (n *node) serve(ctx context.Context, listeners *errgroup.Group, s *surfaces
 	}
 	secure := n.config.Network.TLS
 	serveNBD(blocks, s.localNBD)
-	listeners.Go(func() error { return serveHTTP(ctx, control, n.controlServer(s.operator, nil)) })
+	listeners.Go(func() error { return serveHTTP(ctx, control, n.controlServer(operator, nil)) })
 	if l := n.ports.nbd; l != nil {
 		n.log.Info("serving NBD", "address", l.Addr(), "tls", secure != nil)
 		serveNBD(l, s.remoteNBD)
@@ -134,7 +138,7 @@ func (n *node) serve(ctx context.Context, listeners *errgroup.Group, s *surfaces
 	if l := n.ports.control; l != nil {
 		n.log.Info("serving the control API", "address", l.Addr(), "tls", secure != nil)
 		listeners.Go(func() error {
-			return serveHTTP(ctx, netutil.LimitListener(l, maxConnections), n.controlServer(s.control, secure))
+			return serveHTTP(ctx, netutil.LimitListener(l, maxConnections), n.controlServer(remote, secure))
 		})
 	}
 	if l := n.ports.s3; l != nil {

@@ -2,7 +2,7 @@
 // remembers its mounts.
 //
 // It starts the engine, then the mounts, then the sockets, so a server that answers has its mounts
-// up. It stops them in the opposite order. In a cluster it forwards to the leader what it cannot serve.
+// up. It pauses its sandboxes, and then stops those in the opposite order. In a cluster it forwards to the leader what it cannot serve.
 package node
 
 import (
@@ -24,6 +24,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/result"
 	"github.com/coppicefs/coppice/internal/socket"
+	"github.com/coppicefs/coppice/sandbox"
 )
 
 // Config describes a node.
@@ -36,6 +37,8 @@ type Config struct {
 	Network Network
 	// Cluster is nil for a single node.
 	Cluster *Cluster
+	// Sandboxes lacks its server, its folder, its node and its log. It is nil for none.
+	Sandboxes *sandbox.Options
 	// Mounts are made at the start, along with any disk that they name and that does not exist.
 	Mounts  []*coppicev1.Mount
 	Version string
@@ -46,8 +49,9 @@ type Config struct {
 
 type node struct {
 	*mountTable
-	config Config
-	ports  ports
+	config    Config
+	ports     ports
+	sandboxes *sandbox.Host // nil if there are none
 }
 
 // Run serves until ctx ends, then makes every write durable.
@@ -86,11 +90,19 @@ func Run(ctx context.Context, config Config) (err error) {
 	if err := n.restore(ctx, config.Mounts); err != nil {
 		return err
 	}
-	listeners, ctx := errgroup.WithContext(ctx)
-	if err := n.serve(ctx, listeners, n.newSurfaces(e)); err != nil {
+	life, stopListening := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopListening()
+	listeners, life := errgroup.WithContext(life)
+	if err := n.serve(life, listeners, n.newSurfaces(e)); err != nil {
 		return err
 	}
 	config.Ready()
+	select {
+	case <-ctx.Done():
+	case <-life.Done():
+	}
+	n.pauseSandboxes()
+	stopListening()
 	return listeners.Wait()
 }
 

@@ -1,0 +1,74 @@
+package attach
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"os"
+	"slices"
+
+	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/remote"
+	"github.com/coppicefs/coppice/internal/remote/wire"
+)
+
+// Image is an attachment with no device, for a process that reads and writes a block disk itself. It needs no root, and outlasts
+// the server as a device does. It is safe for concurrent use.
+type Image struct {
+	session *remote.Device
+	file    fuse.File
+}
+
+// OpenImage returns a disk's one writer, or a reader of a checkpoint. Only the opening is bound by ctx.
+func OpenImage(ctx context.Context, c *client.Client, ref string) (*Image, error) {
+	parsed, err := engine.ParseRef(ref)
+	if err != nil {
+		return nil, err
+	}
+	host, _ := os.Hostname() // it only helps people to find the holder
+	opts := remote.Options{Ref: parsed, Holder: fmt.Sprintf("process %d on %s", os.Getpid(), host), Patience: DefaultPatience}
+	m := &Image{}
+	if m.session, err = remote.OpenDevice(ctx, c.DialMount, opts, noCache{}); err != nil {
+		return nil, err
+	}
+	attr, err := m.session.Lookup(engine.Root, engine.ImageName)
+	if err == nil {
+		m.file, err = m.session.Open(attr.Ino, !m.session.ReadOnly())
+	}
+	if err != nil {
+		return nil, cmp.Or(err, m.session.Close())
+	} else if !m.session.ReadOnly() {
+		go m.session.ServePauses(func() (func(), error) { return func() {}, nil }) // it holds nothing back
+	}
+	return m, nil
+}
+
+type noCache struct{}
+
+func (noCache) InvalidateName(engine.Ino, string) {}
+func (noCache) InvalidateInode(engine.Ino)        {}
+
+// ReadAt is io.ReaderAt's.
+func (m *Image) ReadAt(p []byte, offset int64) (int, error) { return m.file.ReadAt(p, offset) }
+
+// WriteAt is io.WriterAt's.
+func (m *Image) WriteAt(p []byte, offset int64) (n int, err error) {
+	for part := range slices.Chunk(p, wire.MaxPayload) {
+		if err := m.file.Write(part, offset+int64(n), engine.WriteOptions{}); err != nil {
+			return n, err
+		}
+		n += len(part)
+	}
+	return n, nil
+}
+
+// Punch makes a range a hole, which reads as zeros.
+func (m *Image) Punch(offset, n int64) error { return m.file.Punch(offset, n) }
+
+// SeekData is engine.File's.
+func (m *Image) SeekData(offset int64) (int64, error) { return m.file.SeekData(offset) }
+
+// Close returns nil only if every write is durable.
+func (m *Image) Close() error { return cmp.Or(m.file.Close(), m.session.Close()) }

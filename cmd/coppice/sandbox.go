@@ -1,0 +1,215 @@
+package main
+
+import (
+	"context"
+	"io"
+	"time"
+
+	"github.com/spf13/cobra"
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/result"
+)
+
+var sandboxArg = arg{check: engine.CheckName, complete: completeSandbox}
+
+func completeSandbox(a *app, cmd *cobra.Command, _ string) (names []string, _ cobra.ShellCompDirective) {
+	list, _ := a.client.ListSandboxes(cmd.Context(), &coppicev1.ListSandboxesRequest{})
+	for _, s := range list.GetSandboxes() {
+		names = append(names, s.GetName())
+	}
+	return names, cobra.ShellCompDirectiveNoFileComp
+}
+
+func (a *app) sandbox() *cobra.Command {
+	return family(&cobra.Command{
+		Use:   "sandbox",
+		Short: "Run microVMs that pause, resume and fork with their memory",
+		Long: `A sandbox is a microVM on the server's machine, whose root disk is a branch of the same name. It can
+reach nothing until 'coppice sandbox egress' allows it. The server must run as root.`,
+		Example: `  coppice sandbox create box --from base --runtime qemu --kernel bin/guest/vmlinuz --initrd bin/guest/initrd
+  coppice sandbox exec box -- uname -a
+  coppice sandbox fork box attempt --count 4`,
+	},
+		a.sandboxCreate(), a.sandboxExec(), a.sandboxList(),
+		a.sandboxCall("status", "Say what state a sandbox is in, and what survived its last interruption",
+			func(ctx context.Context, name string) (hasSandbox, error) {
+				return a.client.GetSandbox(ctx, &coppicev1.GetSandboxRequest{Name: name})
+			}),
+		a.sandboxCall("pause", "Store a sandbox's memory, and end its VM", func(ctx context.Context, name string) (hasSandbox, error) {
+			return a.client.PauseSandbox(ctx, &coppicev1.PauseSandboxRequest{Name: name})
+		}),
+		a.sandboxCall("resume", "Have a paused sandbox's processes go on", func(ctx context.Context, name string) (hasSandbox, error) {
+			return a.client.ResumeSandbox(ctx, &coppicev1.ResumeSandboxRequest{Name: name})
+		}),
+		a.sandboxFork(),
+		a.sandboxCall("stop", "End a sandbox's processes, even paused ones, and keep its files", func(ctx context.Context, name string) (hasSandbox, error) {
+			return a.client.StopSandbox(ctx, &coppicev1.StopSandboxRequest{Name: name})
+		}),
+		a.sandboxCall("start", "Boot a sandbox that has stopped or died, or resume a paused one", func(ctx context.Context, name string) (hasSandbox, error) {
+			return a.client.StartSandbox(ctx, &coppicev1.StartSandboxRequest{Name: name})
+		}),
+		a.sandboxEgress(), a.sandboxRemove())
+}
+
+type hasSandbox interface{ GetSandbox() *coppicev1.Sandbox }
+
+func (a *app) sandboxCall(name, short string, call func(context.Context, string) (hasSandbox, error)) *cobra.Command {
+	return a.takes(&cobra.Command{
+		Use: name + " NAME", Short: short, Example: "  coppice sandbox " + name + " box",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			response, err := call(cmd.Context(), args[0])
+			if err != nil {
+				return err
+			}
+			return a.printSandbox(response.GetSandbox())
+		},
+	}, sandboxArg)
+}
+
+func (a *app) printSandbox(message *coppicev1.Sandbox) error {
+	s := result.SandboxOf(message)
+	return a.print(s, func(p page) {
+		r, files := s.Report, s.Report.Files
+		if r.LaterWritesMayBeLost {
+			files += ", but the last writes may be lost"
+		}
+		p.row("Sandbox:", s.Name)
+		p.row("State:", s.State)
+		if s.Node != "" {
+			p.row("Node:", s.Node)
+		}
+		p.row("Last event:", r.Event+": "+r.Detail)
+		if r.AsOf != nil {
+			p.row("As of:", r.AsOf.Local().Format(time.DateTime))
+		}
+		p.row("Files:", files)
+		p.row("Processes:", r.Processes)
+		p.row("Connections:", r.Connections)
+	})
+}
+
+func (a *app) printSandboxes(messages []*coppicev1.Sandbox) error {
+	list := result.List(messages, result.SandboxOf)
+	return a.print(map[string]any{"sandboxes": list}, func(p page) {
+		p.row("NAME", "STATE", "RUNTIME", "CPUS", "MEMORY", "LAST EVENT", "FILES", "PROCESSES")
+		for _, s := range list {
+			p.row(s.Name, s.State, s.Runtime, s.CPUs, bytesText(s.Memory), s.Report.Event, s.Report.Files, s.Report.Processes)
+		}
+	})
+}
+
+func (a *app) sandboxCreate() *cobra.Command {
+	request := &coppicev1.CreateSandboxRequest{Settings: &coppicev1.SandboxSettings{}}
+	var kernelPath, initrdPath string
+	var memory size
+	var idle, limit duration
+	cmd := &cobra.Command{
+		Use:   "create NAME",
+		Short: "Branch a block disk, and boot it",
+		Long: `Branches a block disk with an ext4 as NAME, boots it, and returns once exec works. The kernel and the
+initrd are stored with the sandbox, so it needs neither file again. 'make guest' builds them.`,
+		Example: "  coppice sandbox create box --from base@v1 --runtime firecracker --kernel bin/guest/vmlinux --initrd bin/guest/initrd --allow pypi --idle 10m",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if _, err := engine.ParseRef(request.GetSource()); err != nil {
+				return usagef("--from: %w", err)
+			}
+			s := request.GetSettings()
+			request.Name, s.Memory, s.Idle, s.SessionLimit = args[0], int64(memory), durationpb.New(idle.Duration), durationpb.New(limit.Duration)
+			var files [2]io.Reader
+			for i, path := range []string{kernelPath, initrdPath} {
+				if path != "" {
+					f, err := openFile(path)
+					if files[i] = f; err != nil {
+						return err
+					}
+					defer f.Close()
+				}
+			}
+			stop := spin("Booting")
+			made, err := a.client.BootSandbox(cmd.Context(), request, files[0], files[1])
+			if stop(); err != nil {
+				return err
+			}
+			return a.printSandbox(made)
+		},
+	}
+	flags, s := cmd.Flags(), request.GetSettings()
+	flags.SortFlags = false
+	flags.StringVar(&request.Source, "from", "", "the `REF` of the root disk to branch")
+	flags.BoolVar(&request.Image, "image", false, "that is an image, and not the tenant's own")
+	flags.StringVar(&s.Runtime, "runtime", "", "the VMM's `name`: firecracker, or qemu, which needs no KVM")
+	flags.StringVar(&kernelPath, "kernel", "", "the kernel's `file`; Firecracker takes only an ELF vmlinux")
+	flags.StringVar(&initrdPath, "initrd", "", "the initrd's `file`; without one, the root disk must have /sbin/coppice-guest")
+	flags.Int32Var(&s.Cpus, "cpus", 0, "give it `N` CPUs (default 1)")
+	flags.Var(&memory, "memory", "its memory (default 256 MiB)")
+	flags.StringArrayVar(&request.Allow, "allow", nil, "let it reach a `host` or a preset, as with egress; may be repeated")
+	flags.Var(&idle, "idle", "pause it after this long with no command running and no egress")
+	flags.Var(&limit, "session-limit", "pause it this long after each start")
+	flags.StringVar(&s.BootArgs, "boot-args", "", "add these `words` to the kernel's command line")
+	flags.StringArrayVar(&s.Devices, "device", nil, "as an administrator, give QEMU a -device of this `value`; may be repeated")
+	for _, name := range []string{"from", "runtime", "kernel"} {
+		cobra.CheckErr(cmd.MarkFlagRequired(name))
+	}
+	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
+		if err := cmd.ValidateRequiredFlags(); err != nil {
+			return usageError{err}
+		}
+		return nil
+	}
+	return a.takes(cmd, newNameArg)
+}
+
+func (a *app) sandboxFork() *cobra.Command {
+	request := &coppicev1.ForkSandboxRequest{}
+	cmd := &cobra.Command{
+		Use:   "fork NAME NEW",
+		Short: "Start copies of a sandbox, with its processes",
+		Long: `Stops a sandbox for as long as it takes to store its memory, and starts copies from that. Each has its
+files, processes, rules and secrets, and a name, a machine id and entropy of its own. A paused one stays paused.`,
+		Example: "  coppice sandbox fork box attempt --count 8",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			if request.Source, request.Name = args[0], args[1]; cmd.Flags().Changed("count") && request.GetCount() < 1 {
+				return usagef("--count is at least 1")
+			}
+			response, err := a.client.ForkSandbox(cmd.Context(), request)
+			if err != nil {
+				return err
+			}
+			return a.printSandboxes(response.GetSandboxes())
+		},
+	}
+	cmd.Flags().Int32Var(&request.Count, "count", 0, "make NEW-1 to NEW-`N`, all or none")
+	return a.takes(cmd, sandboxArg, newNameArg)
+}
+
+func (a *app) sandboxList() *cobra.Command {
+	return a.takes(&cobra.Command{
+		Use: "ls", Aliases: []string{"list"}, Short: "List sandboxes", Example: "  coppice sandbox ls --json",
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			response, err := a.client.ListSandboxes(cmd.Context(), &coppicev1.ListSandboxesRequest{})
+			if err != nil {
+				return err
+			}
+			return a.printSandboxes(response.GetSandboxes())
+		},
+	})
+}
+
+func (a *app) sandboxRemove() *cobra.Command {
+	return a.takes(&cobra.Command{
+		Use: "rm NAME...", Short: "Delete sandboxes, even running ones, with their disks and secrets", Example: "  coppice sandbox rm attempt-1 attempt-2",
+		RunE: func(cmd *cobra.Command, args []string) error {
+			for _, name := range args {
+				if _, err := a.client.RemoveSandbox(cmd.Context(), &coppicev1.RemoveSandboxRequest{Name: name}); err != nil {
+					return err
+				} else if !a.json {
+					_ = a.print(nil, func(p page) { p.linef("Removed %s.", name) }) // the rest are still to be removed
+				}
+			}
+			return a.print(map[string]any{"removed": args}, func(page) {})
+		},
+	}, sandboxArg)
+}

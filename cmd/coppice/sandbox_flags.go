@@ -1,0 +1,37 @@
+package main
+
+import (
+	"strings"
+
+	"github.com/spf13/pflag"
+
+	"github.com/coppicefs/coppice/sandbox"
+)
+
+// sandboxFlags are the flags of serve that describe its sandboxes' host.
+type sandboxFlags struct {
+	opts   sandbox.Options
+	memory size
+	off    bool
+}
+
+func (s *sandboxFlags) addTo(flags *pflag.FlagSet) {
+	flags.BoolVar(&s.off, "no-sandboxes", false, "run no sandboxes")
+	flags.Var(&s.memory, "sandbox-memory", "the most memory that running sandboxes have together (default 3/4 of the machine's)")
+	flags.StringVar(&s.opts.QEMU, "qemu", "", "the `program` for sandboxes on QEMU (default qemu-system-x86_64)")
+	flags.StringVar(&s.opts.Firecracker, "firecracker", "", "the `program` for sandboxes on Firecracker (default firecracker)")
+	flags.StringVar(&s.opts.Jailer, "jailer", "", "run Firecracker through this jailer `program`")
+}
+
+// options returns nil for no sandboxes.
+func (s *sandboxFlags) options() (_ *sandbox.Options, err error) {
+	if s.opts.Memory = int64(s.memory); s.off {
+		return nil, nil
+	}
+	for _, program := range []*string{&s.opts.QEMU, &s.opts.Firecracker, &s.opts.Jailer} {
+		if strings.Contains(*program, "/") && err == nil {
+			*program, err = absolute(*program)
+		}
+	}
+	return &s.opts, err
+}

@@ -1,0 +1,53 @@
+package node
+
+import (
+	"errors"
+	"net/http"
+	"path/filepath"
+	"strings"
+
+	"connectrpc.com/connect"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/sandbox"
+)
+
+// withSandboxes opens the node's host, and puts it in front of the control API. The node must hold its data directory.
+func (n *node) withSandboxes(s *surfaces) (operator, remote http.Handler, err error) {
+	if n.config.Sandboxes == nil {
+		off := http.HandlerFunc(refuseSandboxes)
+		return beside(off, s.operator), beside(off, s.control), nil
+	}
+	opts := *n.config.Sandboxes
+	opts.Server, opts.Dir, opts.Log = client.Options{DataDir: n.config.DataDir}, filepath.Join(n.config.DataDir, "sandboxes"), n.config.Log
+	if n.config.Cluster != nil {
+		opts.Node = n.config.Cluster.Node
+	}
+	if n.sandboxes, err = sandbox.Open(opts); err != nil {
+		return nil, nil, err
+	}
+	return beside(n.sandboxes.Handler(), s.operator), beside(n.sandboxes.RemoteHandler(), s.control), nil
+}
+
+func beside(sandboxes, rest http.Handler) http.Handler {
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		if strings.HasPrefix(r.URL.Path, "/"+coppicev1.SandboxServiceName+"/") {
+			sandboxes.ServeHTTP(w, r)
+		} else {
+			rest.ServeHTTP(w, r)
+		}
+	})
+}
+
+func refuseSandboxes(w http.ResponseWriter, r *http.Request) {
+	w.Header().Set("Connection", "close") // and not wait for the rest of the body
+	off := connect.NewError(connect.CodeUnimplemented, errors.New("this server runs no sandboxes"))
+	_ = connect.NewErrorWriter().Write(w, r, off) // if that fails, the client has gone
+}
+
+func (n *node) pauseSandboxes() {
+	if n.sandboxes != nil {
+		n.sandboxes.Close()
+	}
+}

@@ -1,0 +1,186 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"slices"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/sandbox/internal/record"
+)
+
+// A sandbox's states.
+const stateRunning, statePaused, stateStopped, stateDied = "running", "paused", "stopped", "died"
+
+// box is a sandbox as one request sees it. Changing it needs its lock.
+type box struct {
+	key
+	h     *Host
+	store *client.Client // the operator's, in its tenant
+	log   *slog.Logger
+	rec   *record.Record // never changed, only replaced
+}
+
+func (h *Host) newBox(k key, rec *record.Record) (*box, error) {
+	store, err := h.operator(k.tenant)
+	return &box{k, h, store, h.opts.Log.With("sandbox", k.name, "tenant", k.tenant), rec}, err
+}
+
+func (b *box) state() string                        { return b.rec.GetSandbox().GetState() }
+func (b *box) settings() *coppicev1.SandboxSettings { return b.rec.GetSandbox().GetSettings() }
+func (b *box) machineDisk() string                  { return b.rec.GetSandbox().GetMachineDisk() }
+
+func (b *box) logFailure(err error) {
+	if err != nil {
+		b.log.Error("cannot finish a change", "error", err)
+	}
+}
+
+// update records a change. The host's own work is not bound by a caller's patience.
+func (b *box) update(change func(*record.Record)) error {
+	next := proto.CloneOf(b.rec)
+	change(next)
+	if err := b.h.records.save(context.Background(), b.key, next); err != nil {
+		return err
+	} else if state := next.GetSandbox().GetState(); state != b.state() {
+		b.log.Info("sandbox "+state, "event", next.GetSandbox().GetReport().GetEvent(), "detail", next.GetSandbox().GetReport().GetDetail())
+	}
+	b.rec = next
+	if s := b.h.session(b.key); s != nil {
+		s.known.Store(next)
+	}
+	return nil
+}
+
+// find returns the sandbox of a root disk.
+func (h *Host) find(ctx context.Context, k key, root *coppicev1.GetDiskResponse) (b *box, err error) {
+	var rec *record.Record
+	if s := h.session(k); s != nil { // which a write that failed, and yet took effect, must not hide
+		rec = s.known.Load()
+	} else if rec, err = h.records.load(ctx, k); err != nil {
+		return nil, err
+	}
+	if !belongsTo(rec, root) {
+		return nil, errNoSandbox(k.name)
+	} else if rec.GetSandbox().GetState() == stateRunning && h.hostIsDead(rec, root) {
+		rec = proto.CloneOf(rec)
+		end(rec, stateDied, hostDeath(rec, root))
+	}
+	return h.newBox(k, rec)
+}
+
+func belongsTo(rec *record.Record, root *coppicev1.GetDiskResponse) bool {
+	return rec != nil && proto.Equal(rec.GetSandbox().GetCreated(), root.GetDisk().GetCreated())
+}
+
+// hostIsDead goes by the root disk's lease, if the sandbox ran on another node.
+func (h *Host) hostIsDead(rec *record.Record, root *coppicev1.GetDiskResponse) bool {
+	if rec.GetSandbox().GetNode() == h.opts.Node {
+		return rec.GetRunBy() != h.run
+	}
+	return !slices.ContainsFunc(root.GetDisk().GetSessions(), (*coppicev1.Session).GetExclusive)
+}
+
+// look returns a sandbox that the caller may read, without waiting for a change to end.
+func (h *Host) look(ctx context.Context, name string) (*box, error) {
+	c := callerOf(ctx)
+	root, err := c.authorize(ctx, name, mayRead)
+	if err != nil {
+		return nil, err
+	}
+	return h.find(ctx, c.key(name), root)
+}
+
+// take returns a sandbox that the caller may change, locked. Its session is nil unless it is running.
+func (h *Host) take(ctx context.Context, name string, want right) (b *box, s *session, unlock func(), err error) {
+	c := callerOf(ctx)
+	if unlock, err = h.lock(ctx, c.key(name)); err != nil {
+		return nil, nil, nil, err
+	}
+	root, err := c.authorize(ctx, name, want)
+	if s = h.session(c.key(name)); err == nil && s != nil && s.buryIfDead() {
+		s = nil
+	}
+	if err == nil {
+		b, err = h.find(ctx, c.key(name), root)
+	}
+	switch {
+	case err != nil:
+	case s != nil:
+		b = s.box
+	case b.state() != stateRunning:
+	case b.rec.GetSandbox().GetNode() != h.opts.Node:
+		err = refused("%s is running on node %s, so call that one", name, b.rec.GetSandbox().GetNode())
+	default: // its end could not be recorded
+		err = b.update(func(rec *record.Record) { end(rec, stateDied, vmDeath("its end was not recorded")) })
+	}
+	if err != nil {
+		unlock()
+	}
+	return b, s, unlock, err
+}
+
+// discard removes all but the root disk, which has gone. The record goes last, since it leads to the rest.
+func (b *box) discard(ctx context.Context) error {
+	if s := b.h.session(b.key); s != nil {
+		s.release(refused("%s was removed", b.name))
+	}
+	_, err := b.store.Remove(ctx, &coppicev1.RemoveRequest{Ref: b.machineDisk(), Force: true})
+	if err = errors.Join(unless(connect.CodeNotFound, err), b.saveSecrets(nil)); err != nil {
+		return err
+	}
+	return b.h.records.remove(ctx, b.key)
+}
+
+// discardIfStale clears what is left of a sandbox whose root disk was removed directly, or with its tenant. It needs the lock.
+func (h *Host) discardIfStale(ctx context.Context, k key) error {
+	rec, err := h.records.load(ctx, k)
+	if rec == nil {
+		return err
+	}
+	b, err := h.newBox(k, rec)
+	if err != nil {
+		return err
+	}
+	root, err := b.store.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: k.name})
+	if err := unless(connect.CodeNotFound, err); err != nil || belongsTo(rec, root) {
+		return err
+	}
+	return b.discard(ctx)
+}
+
+func (h *Host) sweep(ctx context.Context, k key) error {
+	unlock, err := h.lock(ctx, k)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	return h.discardIfStale(ctx, k)
+}
+
+// sweepTenants clears up after those that have been removed.
+func (h *Host) sweepTenants(ctx context.Context) error {
+	tenants, err := h.records.names(ctx, "")
+	if len(tenants) == 0 {
+		return err
+	}
+	present, err := h.records.top.ListTenants(ctx, &coppicev1.ListTenantsRequest{})
+	if err != nil {
+		return err
+	}
+	for _, tenant := range tenants {
+		if !slices.ContainsFunc(present.GetTenants(), func(t *coppicev1.Tenant) bool { return t.GetName() == tenant }) {
+			names, listErr := h.records.names(ctx, tenant)
+			for _, name := range names {
+				err = errors.Join(err, h.sweep(ctx, key{tenant, name}))
+			}
+			err = errors.Join(err, listErr)
+		}
+	}
+	return err
+}

@@ -1,0 +1,117 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"net/http"
+	"strings"
+	"sync"
+	"time"
+
+	"connectrpc.com/connect"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/engine"
+)
+
+// maxMessage is the most bytes in one request message.
+const maxMessage = 4 << 20
+
+// Handler serves the SandboxService. It takes a request with no token for the operator's, so it is only for a socket that
+// nobody else can open.
+func (h *Host) Handler() http.Handler { return h.handler(true) }
+
+// RemoteHandler is Handler, but every request needs a token.
+func (h *Host) RemoteHandler() http.Handler { return h.handler(false) }
+
+func (h *Host) handler(trusted bool) http.Handler {
+	_, services := coppicev1.NewSandboxServiceHandler(service{h}, connect.WithReadMaxBytes(maxMessage),
+		connect.WithInterceptors(errorCodes{}), connect.WithCompression("gzip", nil, nil))
+	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		stopReading := func() { _ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second)) }
+		c, err := h.identify(r, trusted)
+		if err != nil {
+			stopReading()
+			_ = connect.NewErrorWriter().Write(w, r, withCode(err)) // if that fails, the client has gone
+			return
+		}
+		defer c.Close()
+		if r.URL.Path == coppicev1.SandboxServiceCreateSandboxProcedure { // it holds a lock while it reads
+			once := sync.OnceFunc(stopReading)
+			defer func(stop func() bool) {
+				if !stop() {
+					once() // w must not be touched once this returns
+				}
+			}(context.AfterFunc(h.closing, once))
+		}
+		services.ServeHTTP(w, r.WithContext(context.WithValue(r.Context(), callerKey{}, c)))
+	})
+}
+
+type callerKey struct{}
+
+// caller is a client with the token of a request, and what the server says of that.
+type caller struct {
+	*client.Client
+	status *coppicev1.GetStatusResponse
+}
+
+func callerOf(ctx context.Context) caller { return ctx.Value(callerKey{}).(caller) }
+
+func (h *Host) identify(r *http.Request, trusted bool) (c caller, err error) {
+	opts := h.opts.Server
+	opts.Tenant = r.Header.Get(coppicev1.TenantHeader)
+	if header := r.Header.Get("Authorization"); header != "" || !trusted {
+		_, token, _ := strings.Cut(header, " ")
+		if opts.Token = strings.TrimSpace(token); opts.Token == "" {
+			return c, failure(connect.CodeUnauthenticated, "this needs a token")
+		}
+	}
+	if c.Client, err = client.New(opts); err != nil {
+		return c, connect.NewError(connect.CodeUnauthenticated, err)
+	} else if c.status, err = c.GetStatus(r.Context(), &coppicev1.GetStatusRequest{}); err != nil {
+		c.Close()
+	}
+	return c, err
+}
+
+// A right is something that a caller may have over a sandbox. Each includes those before it.
+type right int
+
+const (
+	mayRead right = iota
+	mayWrite
+	mayManage // so the token of an agent's own disk cannot lift its restrictions
+	mayAdminister
+)
+
+func (c caller) require(want right, what string) error {
+	switch s := c.status; {
+	case want >= mayWrite && s.GetReadOnly():
+		return failure(connect.CodePermissionDenied, "the token or the server is read-only")
+	case want >= mayAdminister && !s.GetAdmin():
+		return failure(connect.CodePermissionDenied, "%s needs an administrator", what)
+	case want >= mayManage && s.GetLimited():
+		return failure(connect.CodePermissionDenied, "%s needs a token for the whole tenant", what)
+	}
+	return nil
+}
+
+func (c caller) key(name string) key { return key{c.status.GetTenant(), name} }
+
+// authorize returns a sandbox's root disk, if the caller may do so much to it.
+func (c caller) authorize(ctx context.Context, name string, want right) (*coppicev1.GetDiskResponse, error) {
+	if err := cmp.Or(engine.CheckName(name), c.require(want, "changing egress")); err != nil {
+		return nil, err
+	}
+	root, err := c.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: name})
+	if isCode(err, connect.CodeNotFound) {
+		return nil, errNoSandbox(name)
+	}
+	return root, err
+}
+
+func errNoSandbox(name string) error {
+	return failure(connect.CodeNotFound, "there is no sandbox %q", name)
+}

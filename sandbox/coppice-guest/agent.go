@@ -1,0 +1,161 @@
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/coppicefs/coppice/sandbox/internal/guest"
+)
+
+// localProxy is where commands find the proxy. The agent relays, so that it can end what a pause has cut off.
+const localProxy = "127.0.0.1:3128"
+
+type agent struct {
+	mu       sync.Mutex
+	turn     string
+	vm       context.Context // ends when the guest finds itself in another VM
+	leaveVM  context.CancelFunc
+	commands map[string]context.CancelFunc
+}
+
+func serve() error {
+	a := &agent{commands: map[string]context.CancelFunc{}}
+	a.vm, a.leaveVM = context.WithCancel(context.Background())
+	proxy, err := net.Listen("tcp", localProxy)
+	if err != nil {
+		return err
+	}
+	requests, err := net.Listen("tcp", guest.AgentAddress.String())
+	if err != nil {
+		return err
+	}
+	if conn, err := net.Dial("udp", guest.ProxyAddress.String()); err == nil { // so that the host need not wait to ask where we are
+		_, _ = conn.Write(nil)
+	}
+	go accept(proxy, a.relay)
+	accept(requests, a.answer)
+	return nil
+}
+
+func accept(l net.Listener, serve func(net.Conn)) {
+	for {
+		conn, err := l.Accept()
+		if err != nil { // for want of descriptors
+			time.Sleep(100 * time.Millisecond)
+			continue
+		}
+		go func() {
+			defer conn.Close()
+			serve(conn)
+		}()
+	}
+}
+
+func (a *agent) thisVM() context.Context {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	return a.vm
+}
+
+// reset ends a connection so that its other end cannot take that for the end of the data.
+func reset(conn net.Conn) { _, _ = conn.(*net.TCPConn).SetLinger(0), conn.Close() }
+
+func (a *agent) relay(near net.Conn) {
+	vm := a.thisVM()
+	far, err := new(net.Dialer).DialContext(vm, "tcp", guest.ProxyAddress.String())
+	if err != nil {
+		return
+	}
+	defer far.Close()
+	cut := func() {
+		reset(near)
+		reset(far)
+	}
+	defer context.AfterFunc(vm, cut)()
+	pass := func(to, from net.Conn) {
+		if _, err := io.Copy(to, from); err != nil || to.(*net.TCPConn).CloseWrite() != nil {
+			cut()
+		}
+	}
+	go pass(far, near)
+	pass(near, far)
+}
+
+func (a *agent) answer(raw net.Conn) {
+	if raw.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap() != guest.ProxyAddress.Addr() {
+		return // a user of the guest is not to become root this way
+	}
+	conn := &guest.Conn{Conn: raw}
+	var r guest.Request
+	var result guest.Result
+	_, payload, err := conn.Receive()
+	if err != nil {
+		return
+	}
+	switch err = json.Unmarshal(payload, &r); {
+	case err != nil:
+	case r.Run != nil:
+		result, err = a.run(conn, *r.Run)
+	case r.Kill != "":
+		a.kill(r.Kill)
+	case r.Freeze != "":
+		err = a.freeze(r.Freeze)
+	case r.Wake != nil:
+		err = a.wake(*r.Wake)
+	case r.Halt:
+		err = halt()
+	default:
+		err = errors.New("the guest's agent is too old for that")
+	}
+	if err != nil {
+		result.Error = err.Error()
+	}
+	if conn.SendJSON(guest.KindResult, result) == nil {
+		_, _ = io.Copy(io.Discard, raw) // to close with input unread would take the result back
+	}
+}
+
+func setFrozen(value string) error { return os.WriteFile(cgroup+"/cgroup.freeze", []byte(value), 0) }
+
+func (a *agent) freeze(turn string) (err error) {
+	a.mu.Lock()
+	if a.turn == turn || a.turn == "" {
+		err = setFrozen("1")
+	}
+	a.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	awaitCgroup("frozen 1", 2*time.Second) // one that is late stops before it leaves the kernel
+	return syncRoot()
+}
+
+func awaitCgroup(event string, patience time.Duration) bool {
+	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(2 * time.Millisecond) {
+		if events, _ := os.ReadFile(cgroup + "/cgroup.events"); strings.Contains(string(events), event) {
+			return true
+		}
+	}
+	return false
+}
+
+// wake lets no command run before the guest has its own identity.
+func (a *agent) wake(w guest.Wake) error {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.turn = w.Turn
+	err := setClock(w.Time)
+	if w.Identity != nil {
+		a.leaveVM()
+		a.vm, a.leaveVM = context.WithCancel(context.Background())
+		err = errors.Join(err, become(*w.Identity))
+	}
+	return errors.Join(err, setFrozen("0"))
+}

@@ -1,0 +1,184 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"slices"
+
+	"github.com/google/renameio/v2"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/sandbox/internal/egress"
+	"github.com/coppicefs/coppice/sandbox/internal/record"
+)
+
+const maxRules, maxSecrets = 1000, 64
+
+func (h service) GetEgress(ctx context.Context, r *coppicev1.GetEgressRequest) (*coppicev1.GetEgressResponse, error) {
+	b, err := h.look(ctx, r.GetName())
+	if err != nil {
+		return nil, err
+	}
+	now, err := b.describeEgress()
+	return &coppicev1.GetEgressResponse{Egress: now}, err
+}
+
+func (h service) SetEgress(ctx context.Context, r *coppicev1.SetEgressRequest) (*coppicev1.SetEgressResponse, error) {
+	b, s, unlock, err := h.take(ctx, r.GetName(), mayManage)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	policy, err := b.policy()
+	if err != nil {
+		return nil, err
+	}
+	next := proto.CloneOf(b.rec)
+	secrets, err := changeSecrets(policy.Secrets, r)
+	if err := cmp.Or(err, changeRules(callerOf(ctx), next, r)); err != nil {
+		return nil, err
+	} else if err := b.saveSecrets(secrets); err != nil {
+		return nil, err
+	} else if err := b.update(func(rec *record.Record) { rec.Allow, rec.Secrets = next.GetAllow(), withoutValues(secrets) }); err != nil {
+		return nil, err
+	}
+	b.log.Info("egress changed", "allow", b.rec.GetAllow(), "secrets", len(secrets))
+	if policy, err = b.policy(); s != nil {
+		s.proxy.SetPolicy(policy) // which on an error allows nothing
+	}
+	now, describeErr := b.describeEgress()
+	return &coppicev1.SetEgressResponse{Egress: now}, cmp.Or(err, describeErr)
+}
+
+func changeRules(c caller, rec *record.Record, r *coppicev1.SetEgressRequest) error {
+	add, addErr := egress.ParseRules(r.GetAllow()...)
+	remove, removeErr := egress.ParseRules(r.GetRevoke()...)
+	if err := cmp.Or(addErr, removeErr); err != nil {
+		return invalid("%w", err)
+	}
+	for _, rule := range add {
+		want, what := mayManage, "allowing a host"
+		if rule.Private() {
+			want, what = mayAdminister, fmt.Sprintf("allowing %s, which is not a public address,", rule)
+		}
+		if err := c.require(want, what); err != nil {
+			return err
+		}
+	}
+	gone := remove.Strings()
+	for _, rule := range gone { // or a caller could think that it had shut out what a wider rule lets in
+		if !slices.Contains(rec.GetAllow(), rule) {
+			return invalid("there is no rule %s to revoke", rule)
+		}
+	}
+	rec.Allow = slices.DeleteFunc(rec.GetAllow(), func(rule string) bool { return r.GetRevokeAll() || slices.Contains(gone, rule) })
+	if rec.Allow = slices.Compact(slices.Sorted(slices.Values(append(rec.GetAllow(), add.Strings()...)))); len(rec.GetAllow()) > maxRules {
+		return invalid("a sandbox has at most %d rules", maxRules)
+	}
+	return nil
+}
+
+func changeSecrets(secrets []egress.Secret, r *coppicev1.SetEgressRequest) ([]egress.Secret, error) {
+	for _, host := range r.GetRemoveSecrets() {
+		target, err := egress.ParseTarget(host)
+		had := len(secrets)
+		if secrets = slices.DeleteFunc(secrets, func(s egress.Secret) bool { return s.Target == target }); err != nil {
+			return nil, invalid("%w", err)
+		} else if len(secrets) == had {
+			return nil, invalid("there is no secret for %s", target)
+		}
+	}
+	for _, given := range r.GetSecrets() {
+		secret, err := egress.ParseSecret(given.GetHost(), given.GetHeader(), given.GetValue())
+		if err != nil {
+			return nil, invalid("%w", err)
+		}
+		secrets = append(slices.DeleteFunc(secrets, secret.SamePlace), secret)
+		if len(secrets) > maxSecrets {
+			return nil, invalid("a sandbox has at most %d secrets", maxSecrets)
+		}
+	}
+	return secrets, nil
+}
+
+func withoutValues(secrets []egress.Secret) (named []*record.Secret) {
+	for _, s := range secrets {
+		named = append(named, &record.Secret{Host: s.Target.String(), Header: s.Header, Version: s.Version})
+	}
+	return named
+}
+
+// policy has the secrets that the record names, with the values that this machine has for them.
+func (b *box) policy() (p egress.Policy, err error) {
+	held, err := b.loadSecrets()
+	if err != nil {
+		return p, err
+	}
+	for _, named := range b.rec.GetSecrets() {
+		secret := egress.Secret{Header: named.GetHeader(), Version: named.GetVersion()}
+		if secret.Target, err = egress.ParseTarget(named.GetHost()); err != nil {
+			return p, err
+		} else if i := slices.IndexFunc(held, secret.SamePlace); i >= 0 && held[i].Version == secret.Version {
+			secret = held[i]
+		}
+		p.Secrets = append(p.Secrets, secret)
+	}
+	p.Rules, err = egress.ParseRules(b.rec.GetAllow()...)
+	return p, err
+}
+
+func (b *box) describeEgress() (*coppicev1.Egress, error) {
+	policy, err := b.policy()
+	now := &coppicev1.Egress{Allow: b.rec.GetAllow()}
+	for _, s := range policy.Secrets {
+		now.Secrets = append(now.Secrets, &coppicev1.Secret{Host: s.Target.String(), Header: s.Header, Missing: s.Value == ""})
+	}
+	if s := b.h.session(b.key); s != nil {
+		for _, d := range s.proxy.Decisions() {
+			now.Decisions = append(now.Decisions, &coppicev1.EgressDecision{
+				Time: timestamppb.New(d.Time), Target: d.Target.String(), Allowed: d.Allowed, Brokered: d.Brokered, Reason: d.Reason,
+			})
+		}
+	}
+	return now, err
+}
+
+// secretsFile is the one place where secrets' values are stored. It is in no disk, so it never reaches a bucket.
+type secretsFile struct {
+	Version int             `json:"version"`
+	Secrets []egress.Secret `json:"secrets"`
+}
+
+func (b *box) secretsPath() string { return filepath.Join(b.h.opts.Dir, "secrets", b.rec.GetId()) }
+
+func (b *box) loadSecrets() ([]egress.Secret, error) {
+	var file secretsFile
+	text, err := os.ReadFile(b.secretsPath())
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	} else if json.Unmarshal(text, &file) != nil || file.Version != recordVersion {
+		return nil, refused("%s is damaged, or from a later release; remove it, and set the sandbox's secrets again", b.secretsPath())
+	}
+	return file.Secrets, nil
+}
+
+func (b *box) saveSecrets(secrets []egress.Secret) error {
+	if len(secrets) == 0 {
+		return os.RemoveAll(b.secretsPath())
+	}
+	text, err := json.Marshal(secretsFile{recordVersion, secrets})
+	if err = cmp.Or(err, os.MkdirAll(filepath.Dir(b.secretsPath()), 0o700)); err != nil {
+		return err
+	}
+	return renameio.WriteFile(b.secretsPath(), text, 0o600, renameio.WithTempDir(filepath.Dir(b.secretsPath())))
+}

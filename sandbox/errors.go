@@ -1,0 +1,70 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"strings"
+
+	"connectrpc.com/connect"
+
+	"github.com/coppicefs/coppice/engine"
+)
+
+func failure(code connect.Code, format string, args ...any) error {
+	return connect.NewError(code, fmt.Errorf(format, args...))
+}
+
+func invalid(format string, args ...any) error {
+	return failure(connect.CodeInvalidArgument, format, args...)
+}
+
+// refused is for what the present state of a sandbox, or of its host, does not allow.
+func refused(format string, args ...any) error {
+	return failure(connect.CodeFailedPrecondition, format, args...)
+}
+
+func isCode(err error, code connect.Code) bool { return err != nil && connect.CodeOf(err) == code }
+
+// attachCodes are for the errors of an attachment.
+var attachCodes = map[error]connect.Code{
+	engine.ErrBusy: connect.CodeFailedPrecondition, engine.ErrNotPermitted: connect.CodeFailedPrecondition,
+	engine.ErrInvalid: connect.CodeInvalidArgument, engine.ErrNotFound: connect.CodeNotFound,
+	engine.ErrNoSpace: connect.CodeResourceExhausted, engine.ErrQuota: connect.CodeResourceExhausted,
+	context.Canceled: connect.CodeCanceled,
+}
+
+// withCode keeps the whole of an error's text, where Connect would send only the part that has a code.
+func withCode(err error) error {
+	if err == nil {
+		return nil
+	}
+	code, text := connect.CodeInternal, err.Error()
+	for kind, its := range attachCodes {
+		if errors.Is(err, kind) {
+			code = its
+		}
+	}
+	if coded, ok := errors.AsType[*connect.Error](err); ok {
+		code, text = coded.Code(), strings.Replace(text, coded.Error(), coded.Message(), 1)
+	}
+	return connect.NewError(code, errors.New(strings.ToValidUTF8(text, "?")))
+}
+
+// errorCodes applies withCode to every handler.
+type errorCodes struct{}
+
+func (errorCodes) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
+	return func(ctx context.Context, request connect.AnyRequest) (connect.AnyResponse, error) {
+		response, err := next(ctx, request)
+		return response, withCode(err)
+	}
+}
+
+func (errorCodes) WrapStreamingHandler(next connect.StreamingHandlerFunc) connect.StreamingHandlerFunc {
+	return func(ctx context.Context, conn connect.StreamingHandlerConn) error { return withCode(next(ctx, conn)) }
+}
+
+func (errorCodes) WrapStreamingClient(next connect.StreamingClientFunc) connect.StreamingClientFunc {
+	return next
+}

@@ -1,0 +1,189 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"slices"
+	"strings"
+	"time"
+
+	"connectrpc.com/connect"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/sandbox/internal/guest"
+)
+
+const (
+	maxCommands = 256
+	// tokenInterval is how soon a command ends after its caller's token has.
+	tokenInterval = time.Second
+)
+
+type execStream = connect.ServerStream[coppicev1.ExecResponse]
+
+func (h service) Exec(ctx context.Context, r *coppicev1.ExecRequest, stream *execStream) error {
+	command := guest.Command{ID: rand.Text(), Args: r.GetCommand(), Env: r.GetEnv(), Dir: r.GetDir(), Timeout: r.GetTimeout().AsDuration()}
+	if len(command.Args) == 0 || command.Args[0] == "" {
+		return invalid("there is no command")
+	} else if slices.ContainsFunc(command.Env, func(v string) bool { return strings.Index(v, "=") < 1 }) {
+		return invalid("each variable is NAME=VALUE")
+	} else if command.Timeout < 0 {
+		return invalid("the timeout is less than no time")
+	}
+	s, err := h.admit(ctx, r.GetName(), command.ID)
+	if err != nil {
+		return err
+	}
+	defer s.dismiss(command.ID)
+	conn, err := s.startCommand(command, r.GetInput())
+	if err != nil {
+		return err
+	}
+	defer conn.Close()
+
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(s.alive, func() { cancel(context.Cause(s.alive)) })()
+	go callerOf(ctx).keepAuthorizing(ctx, s.name, cancel)
+	if command.Timeout > 0 { // the guest keeps the time, unless it has hung
+		late := failure(connect.CodeDeadlineExceeded, "the command's time is up, and the guest does not answer")
+		defer time.AfterFunc(max(command.Timeout, command.Timeout+answerTime), func() { cancel(late) }).Stop()
+	}
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+
+	_ = stream.Send(&coppicev1.ExecResponse{Step: &coppicev1.ExecResponse_Id{Id: command.ID}}) // if that fails, ctx ends
+	outcome, err := conn.Await(func(kind guest.Kind, data []byte) error {
+		if kind == guest.KindStderr {
+			return stream.Send(&coppicev1.ExecResponse{Step: &coppicev1.ExecResponse_Stderr{Stderr: data}})
+		}
+		return stream.Send(&coppicev1.ExecResponse{Step: &coppicev1.ExecResponse_Stdout{Stdout: data}})
+	})
+	if err != nil {
+		_ = conn.Close()
+		s.kill(command.ID)
+	}
+	if err := agentError(ctx, outcome, err); err != nil {
+		return err
+	}
+	return stream.Send(&coppicev1.ExecResponse{Step: &coppicev1.ExecResponse_Exit{Exit: &coppicev1.Exit{Status: outcome.Status, TimedOut: outcome.TimedOut}}})
+}
+
+// admit waits for any change to end, and counts the command so that the sandbox is not idle.
+func (h *Host) admit(ctx context.Context, name, id string) (*session, error) {
+	b, s, unlock, err := h.take(ctx, name, mayWrite)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	if why := b.rec.GetSandbox().GetReport().GetDetail(); b.state() == statePaused {
+		return nil, refused("%s is paused (%s); resume it first", name, why)
+	} else if s == nil {
+		return nil, refused("%s has %s (%s); start it first", name, b.state(), why)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if len(s.commands) >= maxCommands {
+		return nil, failure(connect.CodeResourceExhausted, "a sandbox runs at most %d commands at once", maxCommands)
+	}
+	s.commands[id] = nil
+	return s, nil
+}
+
+func (s *session) dismiss(id string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	delete(s.commands, id)
+	s.lastCommand = time.Now()
+}
+
+// startCommand is not bound by the caller, so that a kill never comes before its command.
+func (s *session) startCommand(command guest.Command, hasInput bool) (*guest.Conn, error) {
+	ctx, cancel := s.withinAnswerTime()
+	defer cancel()
+	conn, err := s.dial(ctx)
+	if err != nil {
+		return nil, err
+	}
+	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
+	if err = conn.SendJSON(guest.KindRequest, guest.Request{Run: &command}); errors.Is(err, guest.ErrTooLong) {
+		return nil, cmp.Or(invalid("a command and its variables are at most %d MiB", guest.MaxPayload>>20), conn.Close())
+	} else if err == nil && !hasInput {
+		err = conn.Send(guest.KindInput, nil)
+	}
+	if err == nil {
+		_, _, err = conn.Receive()
+	}
+	if err != nil {
+		return nil, cmp.Or(agentError(ctx, guest.Result{}, err), conn.Close())
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.commands[command.ID] = conn
+	return conn, nil
+}
+
+// kill leaves alone a command whose sandbox has been paused.
+func (s *session) kill(id string) {
+	if s.alive.Err() == nil {
+		_ = s.ask(guest.Request{Kill: id}) // a guest that does not answer runs nothing
+	}
+}
+
+func (c caller) keepAuthorizing(ctx context.Context, name string, cancel context.CancelCauseFunc) {
+	for tick := time.Tick(tokenInterval); ; {
+		select {
+		case <-ctx.Done():
+			return
+		case <-tick:
+		}
+		if _, err := c.authorize(ctx, name, mayRead); isCode(err, connect.CodeUnauthenticated) {
+			cancel(err)
+		}
+	}
+}
+
+// SendInput succeeds at once if the command has ended, since that need not have read its input.
+func (h service) SendInput(ctx context.Context, stream *connect.ClientStream[coppicev1.SendInputRequest]) (*coppicev1.SendInputResponse, error) {
+	errCutShort, done := invalid("input names its command, and then has an end"), &coppicev1.SendInputResponse{}
+	if !stream.Receive() {
+		return nil, cmp.Or(stream.Err(), errCutShort)
+	}
+	c, name, id := callerOf(ctx), stream.Msg().GetName(), stream.Msg().GetId()
+	if _, err := c.authorize(ctx, name, mayWrite); err != nil {
+		return nil, err
+	}
+	s := h.session(c.key(name))
+	conn := s.command(id)
+	for conn != nil {
+		for part := range slices.Chunk(stream.Msg().GetData(), guest.MaxPayload) {
+			if conn.Send(guest.KindInput, part) != nil {
+				conn = nil
+				break
+			}
+		}
+		if conn == nil {
+			break
+		} else if stream.Msg().GetEnd() {
+			_ = conn.Send(guest.KindInput, nil) // the command's own stream says if the guest has gone
+			break
+		} else if !stream.Receive() {
+			if s.command(id) != nil {
+				s.kill(id)
+			}
+			return nil, cmp.Or(stream.Err(), errCutShort)
+		}
+	}
+	return done, nil
+}
+
+// command returns nil unless it is running. The session may be nil.
+func (s *session) command(id string) *guest.Conn {
+	if s == nil {
+		return nil
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.commands[id]
+}

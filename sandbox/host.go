@@ -1,0 +1,194 @@
+// Package sandbox runs microVMs on block disks, and keeps their memory in disks too. It serves the API's SandboxService, and is
+// itself only a client of the rest. It needs root, on x86-64.
+//
+// A sandbox is three things: a root disk of its name; a machine disk, with its kernel and its stored memory; and a record,
+// which only the operator can write. Writing the record is the one step that changes its state.
+//
+// What must hold:
+//   - A record names a snapshot only once both of its checkpoints are durable, and says "running" before the guest runs.
+//   - Memory is restored only onto the very root disk that it was captured with.
+//   - The root disk's attachment is exclusive, so no two hosts run one sandbox.
+//   - What a caller may do is what the server lets its own token do to the root disk.
+//
+// Lock order: a sandbox's lock, those of its new forks, then Host.mu.
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"log/slog"
+	"maps"
+	"os"
+	"path/filepath"
+	"slices"
+	"sync"
+
+	"connectrpc.com/connect"
+	"github.com/dustin/go-humanize"
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+
+	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/sandbox/internal/vmm"
+)
+
+// Options describe a host.
+type Options struct {
+	// Server must give an administrator's access.
+	Server client.Options
+	// Dir is the host's alone, and is made when it is needed. It holds secrets, and the folders of running VMs.
+	Dir string
+	// Node tells this host from others of the same server.
+	Node string
+	// These are programs. The defaults are qemu-system-x86_64 and firecracker, from PATH, and no jailer.
+	QEMU, Firecracker, Jailer string
+	// Memory is the most bytes that running sandboxes have together. The default is three quarters of the machine's.
+	Memory int64
+	Log    *slog.Logger
+}
+
+// atOnce is how many sandboxes one request starts or pauses together.
+const atOnce = 4
+
+// key names a sandbox.
+type key struct{ tenant, name string }
+
+// Host is safe for concurrent use.
+type Host struct {
+	opts     Options
+	run      string // tells this run from earlier ones
+	runtimes map[string]vmm.Runtime
+	records  *records
+	closing  context.Context
+	close    context.CancelCauseFunc
+	holders  sync.WaitGroup // of locks
+
+	mu       sync.Mutex
+	locks    map[key]chan struct{} // each is closed when it is let go
+	running  map[key]*session
+	reserved int64
+	clients  map[string]*client.Client // the operator's, by tenant
+}
+
+// Open clears up after an earlier host in the same folder, which must have ended. The server need not be up yet.
+func Open(opts Options) (*Host, error) {
+	var machine unix.Sysinfo_t
+	if err := unix.Sysinfo(&machine); err != nil {
+		return nil, err
+	}
+	opts.Memory = cmp.Or(opts.Memory, int64(machine.Totalram)*int64(machine.Unit)/4*3)
+	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
+	h := &Host{
+		opts: opts, run: rand.Text(), locks: map[key]chan struct{}{}, running: map[key]*session{}, clients: map[string]*client.Client{},
+		runtimes: map[string]vmm.Runtime{
+			"qemu":        vmm.QEMU{Program: cmp.Or(opts.QEMU, "qemu-system-x86_64")},
+			"firecracker": vmm.Firecracker{Program: cmp.Or(opts.Firecracker, "firecracker"), Jailer: opts.Jailer},
+		},
+	}
+	h.closing, h.close = context.WithCancelCause(context.Background())
+	own, ownErr := h.operator(recordsTenant)
+	top, topErr := h.operator(engine.DefaultTenant)
+	if err := cmp.Or(ownErr, topErr); err != nil {
+		return nil, err
+	}
+	h.records = &records{Client: own, top: top}
+	left, _ := os.ReadDir(h.vmFolders()) // it is made with the first
+	for _, folder := range left {
+		vmm.KillLeftover(filepath.Join(h.vmFolders(), folder.Name()))
+	}
+	return h, os.RemoveAll(h.vmFolders())
+}
+
+func (h *Host) vmFolders() string { return filepath.Join(h.opts.Dir, "running") }
+
+// Close pauses every running sandbox, or stops one that cannot be paused. The server must still be up.
+func (h *Host) Close() {
+	h.mu.Lock()
+	h.close(failure(connect.CodeUnavailable, "the sandboxes' host is stopping"))
+	h.mu.Unlock()
+	h.holders.Wait()
+	var pauses errgroup.Group
+	pauses.SetLimit(atOnce)
+	for _, s := range slices.Collect(maps.Values(h.running)) {
+		pauses.Go(func() error {
+			const why = "its host was stopped"
+			if s.buryIfDead() {
+				return nil
+			} else if err := s.pause(why); err != nil {
+				s.log.Error("cannot pause, so stopping", "error", err)
+				s.logFailure(s.stop(why + ", and could not store its memory"))
+			}
+			return nil
+		})
+	}
+	_ = pauses.Wait() // each has logged its own
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	for _, c := range h.clients {
+		c.Close()
+	}
+}
+
+// lock gives the caller the sole right to change a sandbox on this host.
+func (h *Host) lock(ctx context.Context, k key) (unlock func(), err error) {
+	for {
+		h.mu.Lock()
+		held, busy := h.locks[k]
+		if err = context.Cause(h.closing); err == nil && !busy {
+			held = make(chan struct{})
+			h.locks[k] = held
+			h.holders.Add(1)
+		}
+		h.mu.Unlock()
+		if err != nil {
+			return nil, err
+		} else if !busy {
+			return sync.OnceFunc(func() {
+				h.mu.Lock()
+				defer h.mu.Unlock()
+				delete(h.locks, k)
+				close(held)
+				h.holders.Done()
+			}), nil
+		}
+		select {
+		case <-held:
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+func (h *Host) session(k key) *session {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	return h.running[k]
+}
+
+// reserve takes memory from the host's allowance, or with a negative number gives it back.
+func (h *Host) reserve(bytes int64) error {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if free := h.opts.Memory - h.reserved; bytes > free {
+		return failure(connect.CodeResourceExhausted, "that needs %s of memory, and the host has %s left for sandboxes; pause or stop some",
+			humanize.IBytes(uint64(bytes)), humanize.IBytes(uint64(free)))
+	}
+	h.reserved += bytes
+	return nil
+}
+
+// operator returns a client that may do anything in a tenant.
+func (h *Host) operator(tenant string) (c *client.Client, err error) {
+	h.mu.Lock()
+	defer h.mu.Unlock()
+	if c = h.clients[tenant]; c == nil {
+		opts := h.opts.Server
+		opts.Tenant = tenant
+		if c, err = client.New(opts); err == nil {
+			h.clients[tenant] = c
+		}
+	}
+	return c, err
+}

@@ -1,0 +1,166 @@
+package egress
+
+import (
+	"bufio"
+	"context"
+	"crypto/tls"
+	"errors"
+	"io"
+	"net"
+	"net/http"
+	"net/netip"
+	"sync"
+	"syscall"
+)
+
+// tracked is a connection that a change of policy may close.
+type tracked struct {
+	net.Conn
+	proxy   *Proxy
+	target  Target
+	address netip.Addr // unset for the guest's end
+}
+
+func (c *tracked) check(rules Rules) error {
+	if !c.address.IsValid() {
+		return rules.check(c.target)
+	}
+	return rules.checkAddress(c.target, c.address)
+}
+
+func (c *tracked) Read(b []byte) (int, error) {
+	defer c.proxy.touch()
+	return c.Conn.Read(b)
+}
+
+func (c *tracked) Write(b []byte) (int, error) {
+	defer c.proxy.touch()
+	return c.Conn.Write(b)
+}
+
+func (c *tracked) Close() error {
+	c.proxy.mu.Lock()
+	delete(c.proxy.open, c)
+	c.proxy.mu.Unlock()
+	return c.Conn.Close()
+}
+
+// track decides again, since the policy may have changed while the connection was being made.
+func (p *Proxy) track(conn net.Conn, t Target, address netip.Addr) (*tracked, error) {
+	c := &tracked{conn, p, t, address}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if err := c.check(p.policy.Rules); err != nil {
+		return nil, errors.Join(err, conn.Close())
+	}
+	p.open[c] = struct{}{}
+	return c, nil
+}
+
+// dial resolves the name, and sends no packet to an address that is refused.
+func (p *Proxy) dial(ctx context.Context, t Target) (*tracked, error) {
+	dialer := net.Dialer{Timeout: patience, Control: func(_, address string, _ syscall.RawConn) error {
+		at, err := netip.ParseAddrPort(address)
+		if err != nil {
+			return err
+		}
+		return p.currentPolicy().Rules.checkAddress(t, at.Addr())
+	}}
+	conn, err := dialer.DialContext(ctx, "tcp", t.String())
+	if err != nil {
+		return nil, err
+	}
+	return p.track(conn, t, conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr())
+}
+
+func (p *Proxy) connect(w http.ResponseWriter, r *http.Request, t Target) {
+	policy := p.currentPolicy()
+	if err := policy.Rules.check(t); err != nil {
+		p.fail(w, t, err)
+		return
+	} else if len(policy.secretsFor("https", t)) > 0 {
+		p.intercept(w, t)
+		return
+	}
+	far, err := p.dial(r.Context(), t)
+	if err != nil {
+		p.fail(w, t, err)
+		return
+	}
+	defer func() { _ = far.Close() }()
+	p.note(Decision{Target: t, Allowed: true})
+	near, err := p.establish(w, t)
+	if err != nil {
+		return
+	}
+	defer func() { _ = near.Close() }()
+	go func() {
+		if _, err := io.Copy(far, near); err != nil || far.Conn.(*net.TCPConn).CloseWrite() != nil {
+			_ = far.Close()
+		}
+	}()
+	_, _ = io.Copy(near, far) // the guest sees the end, however it came
+}
+
+// establish takes over the guest's connection.
+func (p *Proxy) establish(w http.ResponseWriter, t Target) (*tracked, error) {
+	conn, buffered, err := http.NewResponseController(w).Hijack()
+	if err != nil {
+		return nil, err
+	}
+	_, _ = io.WriteString(conn, "HTTP/1.1 200 OK\r\n\r\n") // if that fails, so does the next use
+	return p.track(readAhead{conn, buffered.Reader}, t, netip.Addr{})
+}
+
+// readAhead starts with what the guest sent before it was answered.
+type readAhead struct {
+	net.Conn
+	in *bufio.Reader
+}
+
+func (c readAhead) Read(b []byte) (int, error) {
+	if c.in.Buffered() > 0 {
+		return c.in.Read(b)
+	}
+	return c.Conn.Read(b)
+}
+
+// intercept ends the guest's TLS here, so that each request can be given its secrets.
+func (p *Proxy) intercept(w http.ResponseWriter, t Target) {
+	certificate, err := p.authority.issue(t.Host)
+	if err != nil {
+		p.fail(w, t, err)
+		return
+	}
+	near, err := p.establish(w, t)
+	if err != nil {
+		return
+	}
+	l := &onlyConn{Conn: near, closed: make(chan struct{})}
+	p.serve(tls.NewListener(l, &tls.Config{Certificates: []tls.Certificate{certificate}}),
+		http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { p.forward(w, r, "https", t) }))
+}
+
+// onlyConn is a connection, and a listener that accepts it once.
+type onlyConn struct {
+	net.Conn
+	accepted bool
+	closing  sync.Once
+	closed   chan struct{}
+}
+
+func (c *onlyConn) Accept() (net.Conn, error) {
+	if !c.accepted {
+		c.accepted = true
+		return c, nil
+	}
+	<-c.closed
+	return nil, net.ErrClosed
+}
+
+func (c *onlyConn) Addr() net.Addr { return c.LocalAddr() }
+
+func (c *onlyConn) Close() error {
+	c.closing.Do(func() { close(c.closed) })
+	return c.Conn.Close()
+}

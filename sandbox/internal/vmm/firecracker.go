@@ -1,0 +1,221 @@
+package vmm
+
+import (
+	"bufio"
+	"bytes"
+	"cmp"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"os/exec"
+	"path/filepath"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/coppicefs/coppice/internal/socket"
+)
+
+// Firecracker works in a folder, which is its jail if there is a Jailer. A snapshot holds its disk's path, so all of its paths are
+// relative and the same for every VM.
+type Firecracker struct{ Program, Jailer string }
+
+type firecrackerVM struct {
+	process *Process
+	folder  *os.Root // the VMM can write it, so no link there is followed out
+	user    int
+	api     net.Conn // it is made once, before the guest has run
+	replies *bufio.Reader
+	booted  bool
+}
+
+const apiSocket, diskNode = "api.sock", "disk"
+
+// Launch is Runtime's.
+func (f Firecracker) Launch(ctx context.Context, spec Spec) (VM, error) {
+	if err := unix.Access("/dev/kvm", unix.R_OK|unix.W_OK); err != nil {
+		return nil, fmt.Errorf("the runtime firecracker needs /dev/kvm (%w); qemu does not", err)
+	}
+	vm := &firecrackerVM{booted: spec.State != nil}
+	cmd, err := vm.prepare(f, spec)
+	if err != nil {
+		return nil, err
+	} else if vm.process, err = start(cmd, spec, nil, func() { _ = vm.folder.Close() }); err != nil {
+		return nil, err
+	}
+	err = vm.process.Explain(vm.process.await(ctx, func() (bool, error) {
+		vm.api, _ = socket.Dial(ctx, vm.folder.Name(), apiSocket) // until it listens
+		return vm.api != nil, nil
+	}))
+	if err == nil {
+		go func() {
+			<-vm.process.Ended()
+			_ = vm.api.Close()
+		}()
+		if vm.replies = bufio.NewReader(vm.api); vm.booted {
+			err = vm.restore(ctx, spec)
+		} else {
+			err = vm.configure(ctx, spec)
+		}
+	}
+	if err != nil {
+		vm.process.Kill()
+		return nil, err
+	}
+	return vm, nil
+}
+
+// prepare makes the folder, with the disk in it.
+func (vm *firecrackerVM) prepare(f Firecracker, spec Spec) (*exec.Cmd, error) {
+	program, err := exec.LookPath(f.Program)
+	if err == nil {
+		program, err = filepath.EvalSymlinks(program) // the jailer names the jail after the real file
+	}
+	if err != nil {
+		return nil, err
+	}
+	const id = "vm"
+	cmd, dir := exec.Command(program, "--api-sock", apiSocket, "--level", "Warning"), filepath.Join(spec.Folder, filepath.Base(program), id, "root")
+	if err := os.MkdirAll(dir, 0o700); err != nil {
+		return nil, err
+	} else if f.Jailer == "" {
+		err = os.Symlink(spec.Disk, filepath.Join(dir, diskNode))
+	} else {
+		err = vm.grant(spec, filepath.Join(dir, diskNode))
+		user := fmt.Sprint(vm.user)
+		cmd = exec.Command(f.Jailer, append([]string{
+			"--id", id, "--exec-file", program, "--uid", user, "--gid", user, "--chroot-base-dir", spec.Folder, "--",
+		}, cmd.Args[1:]...)...)
+	}
+	if cmd.Dir = dir; err == nil {
+		vm.folder, err = os.OpenRoot(dir)
+	}
+	return cmd, err
+}
+
+// grant gives a jailed VMM's user the disk and the link.
+func (vm *firecrackerVM) grant(spec Spec, node string) error {
+	user, device, err := userFor(spec.Disk)
+	vm.user = user
+	return cmp.Or(err, unix.Mknod(node, unix.S_IFBLK|0o600, int(device)), os.Chown(node, user, user), spec.Network.inside(func() error {
+		tap, err := openTap()
+		if err != nil {
+			return err
+		}
+		defer tap.Close()
+		return unix.IoctlSetInt(int(tap.Fd()), unix.TUNSETOWNER, user)
+	}))
+}
+
+// lend gives the VMM files to use by name, until release is called. One that it has mapped stays whole.
+func (vm *firecrackerVM) lend(fills map[string]Fill) (files map[string]*os.File, release func(), err error) {
+	files = map[string]*os.File{}
+	for name, fill := range fills {
+		if err == nil {
+			files[name], err = vm.folder.OpenFile(name, os.O_RDWR|os.O_CREATE|os.O_EXCL, 0o600)
+		}
+		if err == nil {
+			err = files[name].Chown(vm.user, vm.user)
+		}
+		if err == nil && fill != nil {
+			err = fill(files[name])
+		}
+	}
+	return files, func() {
+		for name, f := range files {
+			_, _ = f.Close(), vm.folder.Remove(name) // or it goes with the folder
+		}
+	}, err
+}
+
+func (vm *firecrackerVM) configure(ctx context.Context, spec Spec) error {
+	fills, source := map[string]Fill{"kernel": spec.Kernel}, object{"kernel_image_path": "kernel", "boot_args": spec.commandLine()}
+	if spec.Initrd != nil {
+		fills["initrd"], source["initrd_path"] = spec.Initrd, "initrd"
+	}
+	_, release, err := vm.lend(fills)
+	defer release() // it keeps them open
+	if err != nil {
+		return err
+	}
+	return cmp.Or(vm.ask(ctx, http.MethodPut, "/machine-config", object{"vcpu_count": spec.CPUs, "mem_size_mib": spec.MemoryBytes >> 20}),
+		vm.ask(ctx, http.MethodPut, "/boot-source", source),
+		vm.ask(ctx, http.MethodPut, "/network-interfaces/eth0", object{"iface_id": "eth0", "host_dev_name": tapName, "guest_mac": guestMAC}),
+		vm.ask(ctx, http.MethodPut, "/drives/root", object{
+			"drive_id": "root", "path_on_host": diskNode, "is_root_device": true, "is_read_only": false,
+			"cache_type": "Writeback", // with the default, a guest's fsync does nothing
+		}))
+}
+
+func (vm *firecrackerVM) restore(ctx context.Context, spec Spec) error {
+	_, release, err := vm.lend(map[string]Fill{
+		"memory": func(f *os.File) error { return cmp.Or(f.Truncate(spec.MemoryBytes), spec.Memory(f)) },
+		"state": func(f *os.File) error {
+			_, err := f.Write(spec.State)
+			return err
+		},
+	})
+	defer release()
+	if err != nil {
+		return err
+	}
+	return vm.ask(ctx, http.MethodPut, "/snapshot/load", object{"snapshot_path": "state", "mem_backend": object{"backend_type": "File", "backend_path": "memory"}})
+}
+
+func (vm *firecrackerVM) ask(ctx context.Context, method, path string, body object) error {
+	defer bound(ctx, vm.api)()
+	text, err := json.Marshal(body)
+	if err != nil {
+		return err
+	}
+	request, err := http.NewRequestWithContext(ctx, method, "http://localhost"+path, bytes.NewReader(text))
+	if err != nil {
+		return err
+	} else if err := request.Write(vm.api); err != nil {
+		return vm.process.Explain(err)
+	}
+	response, err := http.ReadResponse(vm.replies, request)
+	if err != nil {
+		return vm.process.Explain(err)
+	}
+	defer response.Body.Close()
+	if response.StatusCode == http.StatusNoContent {
+		return nil
+	}
+	var fault struct {
+		Message string `json:"fault_message"`
+	}
+	err = json.NewDecoder(io.LimitReader(response.Body, 4<<10)).Decode(&fault)
+	return errors.Join(fmt.Errorf("the VMM refused %s: %s", path, fault.Message), err)
+}
+
+func (vm *firecrackerVM) Process() *Process { return vm.process }
+
+func (vm *firecrackerVM) Run(ctx context.Context) error {
+	if vm.booted {
+		return vm.ask(ctx, http.MethodPatch, "/vm", object{"state": "Resumed"})
+	}
+	vm.booted = true
+	return vm.ask(ctx, http.MethodPut, "/actions", object{"action_type": "InstanceStart"})
+}
+
+func (vm *firecrackerVM) Capture(ctx context.Context, keep func([]byte, *os.File) error) error {
+	files, release, err := vm.lend(map[string]Fill{"state": nil, "memory": nil})
+	defer release()
+	if err != nil {
+		return err
+	} else if err := vm.ask(ctx, http.MethodPatch, "/vm", object{"state": "Paused"}); err != nil {
+		return err
+	} else if err := vm.ask(ctx, http.MethodPut, "/snapshot/create", object{"snapshot_path": "state", "mem_file_path": "memory"}); err != nil {
+		return err
+	}
+	state, err := io.ReadAll(io.LimitReader(files["state"], MaxState))
+	if err != nil {
+		return err
+	}
+	return keep(state, files["memory"])
+}

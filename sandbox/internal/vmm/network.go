@@ -1,0 +1,111 @@
+package vmm
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net"
+	"os"
+	"runtime"
+
+	"golang.org/x/sys/unix"
+
+	"github.com/coppicefs/coppice/sandbox/internal/guest"
+)
+
+const tapName = "tap0"
+
+// Network is a namespace with one link, to a guest. It lasts until it is closed, and no process or socket is in it.
+type Network struct{ namespace *os.File }
+
+// NewNetwork needs CAP_SYS_ADMIN and CAP_NET_ADMIN.
+func NewNetwork() (*Network, error) {
+	n := &Network{}
+	err := visit(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() (err error) {
+		if n.namespace, err = os.Open(ownNamespace); err != nil {
+			return err
+		}
+		tap, err := openTap()
+		if err != nil {
+			return err
+		}
+		defer tap.Close()
+		return cmp.Or(unix.IoctlSetInt(int(tap.Fd()), unix.TUNSETPERSIST, 1), guest.BringUp(tapName, guest.ProxyAddress.Addr(), guest.LinkBits))
+	})
+	if err != nil {
+		n.Close()
+		return nil, fmt.Errorf("make the sandbox's network: %w", err)
+	}
+	return n, nil
+}
+
+const ownNamespace = "/proc/thread-self/ns/net"
+
+// visit runs work on a thread that is in another namespace meanwhile. That must use no other goroutine.
+func visit(enter, work func() error) error {
+	runtime.LockOSThread()
+	defer runtime.UnlockOSThread()
+	own, err := os.Open(ownNamespace)
+	if err != nil {
+		return err
+	}
+	defer own.Close()
+	if err := enter(); err != nil {
+		return err
+	}
+	defer func() {
+		if err := join(own); err != nil {
+			panic(fmt.Errorf("a thread cannot leave a sandbox's network: %w", err))
+		}
+	}()
+	return work()
+}
+
+func join(namespace *os.File) error {
+	raw, err := namespace.SyscallConn()
+	if err != nil {
+		return err
+	}
+	closed := raw.Control(func(fd uintptr) { err = unix.Setns(int(fd), unix.CLONE_NEWNET) })
+	return cmp.Or(closed, err)
+}
+
+func (n *Network) inside(work func() error) error {
+	return visit(func() error { return join(n.namespace) }, work)
+}
+
+// openTap is called inside.
+func openTap() (*os.File, error) {
+	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	if err != nil {
+		return nil, &os.PathError{Op: "open", Path: "/dev/net/tun", Err: err}
+	}
+	tap := os.NewFile(uintptr(fd), tapName)
+	request, _ := unix.NewIfreq(tapName) // the name is short
+	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
+	if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
+		return nil, cmp.Or(err, tap.Close())
+	}
+	return tap, nil
+}
+
+// ListenForProxy returns the one listener that the guest can reach.
+func (n *Network) ListenForProxy() (l net.Listener, err error) {
+	err = n.inside(func() error {
+		l, err = net.ListenTCP("tcp", net.TCPAddrFromAddrPort(guest.ProxyAddress))
+		return err
+	})
+	return l, err
+}
+
+// DialAgent makes one try.
+func (n *Network) DialAgent(ctx context.Context) (conn net.Conn, err error) {
+	err = n.inside(func() error {
+		conn, err = (&net.Dialer{KeepAlive: -1}).DialContext(ctx, "tcp4", guest.AgentAddress.String())
+		return err
+	})
+	return conn, err
+}
+
+// Close lets go of the namespace.
+func (n *Network) Close() { _ = n.namespace.Close() }

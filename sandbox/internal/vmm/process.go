@@ -1,0 +1,145 @@
+package vmm
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/prometheus/procfs"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	// consoleBytes is how much of a VMM's output is kept.
+	consoleBytes = 16 << 10
+	pidFile      = "pid"
+)
+
+// Process is a VMM's. It is safe for concurrent use.
+type Process struct {
+	cmd   *exec.Cmd
+	ended chan struct{}
+
+	mu      sync.Mutex
+	console []byte
+}
+
+// start runs a VMM that dies with this process. Release is called once it has ended, or has failed to start.
+func start(cmd *exec.Cmd, spec Spec, user *syscall.Credential, release func()) (*Process, error) {
+	p := &Process{cmd: cmd, ended: make(chan struct{})}
+	cmd.Env, cmd.Stdout, cmd.Stderr = []string{}, (*console)(p), (*console)(p)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true, Pdeathsig: syscall.SIGKILL, Credential: user}
+	started := make(chan error)
+	go func() {
+		defer close(p.ended)
+		defer release()
+		runtime.LockOSThread() // the signal comes when this thread ends
+		defer runtime.UnlockOSThread()
+		err := spec.Network.inside(cmd.Start)
+		if started <- err; err == nil {
+			_ = cmd.Wait() // the state says how it ended
+		}
+	}()
+	if err := <-started; err != nil {
+		return nil, err
+	} else if err := os.WriteFile(filepath.Join(spec.Folder, pidFile), []byte(describe(cmd.Process.Pid)), 0o600); err != nil {
+		p.Kill()
+		return nil, err
+	}
+	return p, nil
+}
+
+// describe tells a process from every other that has had its id.
+func describe(pid int) string {
+	process, _ := procfs.NewProc(pid) // one that has gone matches nothing
+	stat, _ := process.Stat()
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return fmt.Sprintln(stat.PID, stat.Starttime, string(boot))
+}
+
+// KillLeftover is for the folder of a VM whose host has died. One that the jailer ran has outlived it.
+func KillLeftover(folder string) {
+	text, _ := os.ReadFile(filepath.Join(folder, pidFile)) // it may never have started
+	var pid int
+	if _, _ = fmt.Sscan(string(text), &pid); pid > 0 && describe(pid) == string(text) {
+		_ = unix.Kill(pid, unix.SIGKILL)
+	}
+}
+
+// Ended is closed once the VMM has gone.
+func (p *Process) Ended() <-chan struct{} { return p.ended }
+
+// Kill returns once it has.
+func (p *Process) Kill() {
+	_ = p.cmd.Process.Kill() // it may have already
+	<-p.ended
+}
+
+// Outcome says how it ended, once it has.
+func (p *Process) Outcome() string {
+	if p.cmd.ProcessState.Success() {
+		return "the guest shut down, rebooted or panicked"
+	}
+	return "the VM ended with " + p.cmd.ProcessState.String()
+}
+
+// LastWords are the last lines from the VMM and the guest's console, without a kernel's stack and registers.
+func (p *Process) LastWords() string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	text := string(p.console)
+	if before, after, panicked := strings.Cut(text, "Kernel panic"); panicked {
+		reason, _, _ := strings.Cut(after, "\n")
+		text = before + "Kernel panic" + reason
+	}
+	lines := strings.FieldsFunc(strings.ToValidUTF8(text[max(0, len(text)-1000):], "?"), func(c rune) bool { return c == '\n' || c == '\r' })
+	return strings.Join(lines[max(0, len(lines)-4):], "\n")
+}
+
+// Explain adds to the failure of a request what the VMM had to say.
+func (p *Process) Explain(err error) error {
+	if err == nil {
+		return nil
+	}
+	select {
+	case <-p.ended:
+		err = fmt.Errorf("%s", p.Outcome())
+	case <-time.After(200 * time.Millisecond):
+	}
+	if words := p.LastWords(); words != "" {
+		return fmt.Errorf("%w; its console ends:\n%s", err, words)
+	}
+	return err
+}
+
+// await polls until done says so, or fails.
+func (p *Process) await(ctx context.Context, done func() (bool, error)) error {
+	for {
+		if ok, err := done(); ok || err != nil {
+			return err
+		}
+		select {
+		case <-time.After(time.Millisecond):
+		case <-p.ended:
+			return os.ErrProcessDone
+		case <-ctx.Done():
+			return context.Cause(ctx)
+		}
+	}
+}
+
+type console Process
+
+func (c *console) Write(p []byte) (int, error) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.console = append(c.console[max(0, len(c.console)-consoleBytes):], p...)
+	return len(p), nil
+}

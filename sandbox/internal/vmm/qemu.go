@@ -1,0 +1,217 @@
+package vmm
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"fmt"
+	"io"
+	"os"
+	"os/exec"
+	"regexp"
+	"strings"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/sys/unix"
+)
+
+// QEMU is given descriptors and no paths, so it runs as a user who owns nothing. The guest's memory is a file that we share, and
+// that QEMU leaves out of the state that it saves. That state follows a line with the machine type and the accelerator.
+type QEMU struct{ Program string }
+
+type qemuVM struct {
+	process *Process
+	monitor *monitor
+	memory  *os.File
+	model   model
+}
+
+// model is what a VM must keep to be resumed.
+type model struct{ machine, accelerator string }
+
+// kvmGroup is that of /dev/kvm, if it is backed by hardware. Other kinds do not boot ordinary kernels.
+var kvmGroup = sync.OnceValue(func() []uint32 {
+	var node unix.Stat_t
+	cpus, _ := os.ReadFile("/proc/cpuinfo") // without it, there is no telling
+	if unix.Stat("/dev/kvm", &node) != nil || !regexp.MustCompile(`(?m)^flags.*\b(vmx|svm)\b`).Match(cpus) {
+		return nil
+	}
+	return []uint32{node.Gid}
+})
+
+// Launch is Runtime's.
+func (q QEMU) Launch(ctx context.Context, spec Spec) (_ VM, err error) {
+	vm := &qemuVM{model: model{"q35", "tcg"}}
+	heading, state, _ := bytes.Cut(spec.State, []byte("\n"))
+	if spec.State != nil {
+		vm.model.machine, vm.model.accelerator, _ = strings.Cut(string(heading), " ")
+	} else if kvmGroup() != nil {
+		vm.model.accelerator = "kvm"
+	}
+	if vm.memory, err = memoryFile("memory", func(f *os.File) error { return f.Truncate(spec.MemoryBytes) }); err != nil {
+		return nil, err
+	}
+	var filling errgroup.Group
+	if spec.State != nil { // QEMU does not touch it before it has the state
+		filling.Go(func() error { return spec.Memory(vm.memory) })
+	}
+	if err := vm.start(q.Program, spec); err != nil {
+		_, _ = filling.Wait(), vm.memory.Close()
+		return nil, err
+	}
+	err = vm.process.Explain(vm.greet(ctx))
+	if err = cmp.Or(err, filling.Wait()); err == nil && spec.State != nil {
+		err = vm.process.Explain(vm.restore(ctx, state))
+	}
+	if err != nil {
+		vm.process.Kill()
+		return nil, err
+	}
+	return vm, nil
+}
+
+func memoryFile(name string, fill Fill) (*os.File, error) {
+	fd, err := unix.MemfdCreate(name, unix.MFD_CLOEXEC)
+	if err != nil {
+		return nil, err
+	}
+	f := os.NewFile(uintptr(fd), name)
+	if err := fill(f); err != nil {
+		return nil, cmp.Or(err, f.Close())
+	}
+	return f, nil
+}
+
+// descriptors are the files that a program is given.
+type descriptors struct {
+	files []*os.File
+	err   error
+}
+
+// add returns the number that the program will have for a file.
+func (d *descriptors) add(f *os.File, err error) int {
+	d.files, d.err = append(d.files, f), cmp.Or(d.err, err)
+	return 2 + len(d.files)
+}
+
+func ownPath(fd int) string { return fmt.Sprint("/proc/self/fd/", fd) }
+
+func (vm *qemuVM) start(program string, spec Spec) (err error) {
+	var given descriptors
+	var qmp, tap *os.File
+	memory := given.add(vm.memory, nil)
+	defer func() {
+		for _, f := range given.files[1:] {
+			_ = f.Close() // QEMU has its own
+		}
+	}()
+	vm.monitor, qmp, err = newMonitor()
+	monitor := given.add(qmp, err)
+	err = spec.Network.inside(func() (err error) {
+		tap, err = openTap()
+		return err
+	})
+	link := given.add(tap, err)
+	args := []string{
+		"-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-serial", "stdio", "-S",
+		"-sandbox", "on,obsolete=deny,elevateprivileges=deny,spawn=deny",
+		"-machine", vm.model.machine + ",memory-backend=ram,sata=off,smbus=off,smm=off,vmport=off", "-accel", vm.model.accelerator, "-cpu", "max",
+		"-smp", fmt.Sprint(spec.CPUs), "-m", fmt.Sprint(spec.MemoryBytes >> 20),
+		"-object", fmt.Sprintf("memory-backend-file,id=ram,share=on,size=%d,mem-path=%s", spec.MemoryBytes, ownPath(memory)),
+		"-chardev", fmt.Sprint("socket,id=qmp,fd=", monitor), "-mon", "chardev=qmp,mode=control",
+		"-netdev", fmt.Sprint("tap,id=net,fd=", link), "-device", "virtio-net-pci,netdev=net,romfile=,mac=" + guestMAC,
+		"-add-fd", fmt.Sprint("set=1,fd=", given.add(os.OpenFile(spec.Disk, os.O_RDWR|unix.O_DIRECT, 0))),
+		"-blockdev", "driver=host_device,node-name=root,filename=/dev/fdset/1,cache.direct=on,discard=unmap,locking=off",
+		"-device", "virtio-blk-pci,drive=root,werror=report",
+		"-kernel", ownPath(given.add(memoryFile("kernel", spec.Kernel))), "-append", spec.commandLine(),
+	}
+	if spec.Initrd != nil {
+		args = append(args, "-initrd", ownPath(given.add(memoryFile("initrd", spec.Initrd))))
+	}
+	if spec.State != nil {
+		args = append(args, "-incoming", "defer")
+	}
+	id, _, err := userFor(spec.Disk)
+	user := &syscall.Credential{Uid: uint32(id), Gid: uint32(id), Groups: kvmGroup()}
+	for _, device := range spec.Devices {
+		args, user = append(args, "-device", device), nil // it must open the host's own
+	}
+	release := func() {
+		if vm.monitor != nil {
+			_, _ = vm.monitor.conn.Close(), vm.memory.Close()
+		}
+	}
+	if err := cmp.Or(err, given.err); err != nil {
+		release()
+		return err
+	}
+	cmd := exec.Command(program, args...)
+	cmd.Dir, cmd.ExtraFiles = "/", given.files
+	vm.process, err = start(cmd, spec, user, release)
+	return err
+}
+
+func (vm *qemuVM) greet(ctx context.Context) error {
+	const unlimited = 1 << 40
+	var kind string // such as "pc-q35-7.2-machine", where "q35" would change with QEMU
+	err := cmp.Or(vm.monitor.ask(ctx, "qmp_capabilities", nil, nil),
+		vm.monitor.ask(ctx, "migrate-set-capabilities", object{"capabilities": []object{{"capability": "x-ignore-shared", "state": true}}}, nil),
+		vm.monitor.ask(ctx, "migrate-set-parameters", object{"max-bandwidth": unlimited}, nil),
+		vm.monitor.ask(ctx, "qom-get", object{"path": "/machine", "property": "type"}, &kind))
+	vm.model.machine = strings.TrimSuffix(kind, "-machine")
+	return err
+}
+
+func (vm *qemuVM) restore(ctx context.Context, state []byte) error {
+	theirs, ours, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	defer ours.Close()
+	defer bound(ctx, ours)()
+	if err := vm.monitor.migrate(ctx, "migrate-incoming", theirs); err != nil {
+		return err
+	}
+	_, _ = ours.Write(state) // it does not read the end, and says below if it has too little
+	_ = ours.Close()
+	return vm.process.await(ctx, func() (bool, error) { return vm.monitor.migrated(ctx) })
+}
+
+func (vm *qemuVM) Process() *Process { return vm.process }
+
+func (vm *qemuVM) Run(ctx context.Context) error {
+	// It ends a migration a moment after it says that it has.
+	return vm.process.Explain(vm.process.await(ctx, func() (bool, error) {
+		var now struct{ Status string }
+		if err := vm.monitor.ask(ctx, "query-status", nil, &now); err != nil || now.Status == "finish-migrate" {
+			return false, err
+		}
+		return true, vm.monitor.ask(ctx, "cont", nil, nil)
+	}))
+}
+
+func (vm *qemuVM) Capture(ctx context.Context, keep func([]byte, *os.File) error) error {
+	if err := vm.monitor.ask(ctx, "stop", nil, nil); err != nil {
+		return err
+	}
+	ours, theirs, err := os.Pipe()
+	if err != nil {
+		return err
+	}
+	defer ours.Close()
+	defer bound(ctx, ours)()
+	if err := vm.monitor.migrate(ctx, "migrate", theirs); err != nil {
+		return err
+	}
+	state := bytes.NewBufferString(vm.model.machine + " " + vm.model.accelerator + "\n")
+	if _, err := state.ReadFrom(io.LimitReader(ours, MaxState)); err != nil {
+		return err
+	} else if state.Len() > MaxState {
+		return fmt.Errorf("the state of the VM's devices is over %d MiB", MaxState>>20)
+	} else if err := vm.process.await(ctx, func() (bool, error) { return vm.monitor.migrated(ctx) }); err != nil {
+		return err
+	}
+	return keep(state.Bytes(), vm.memory)
+}

@@ -1,0 +1,70 @@
+// Package vmm runs one virtual machine, on QEMU or Firecracker. It knows nothing of disks' names, tenants or stored memory.
+//
+// Each VMM runs in a network namespace of its own, whose one link leads to its guest. What a guest or a VMM can reach is
+// therefore only what the caller listens on there.
+package vmm
+
+import (
+	"context"
+	"os"
+	"strings"
+
+	"golang.org/x/sys/unix"
+)
+
+// Runtime starts VMs.
+type Runtime interface {
+	// Launch returns a VM that has not yet run.
+	Launch(ctx context.Context, spec Spec) (VM, error)
+}
+
+// VM is not safe for concurrent use, but for the methods of its Process.
+type VM interface {
+	// Run starts the guest, or has it go on.
+	Run(ctx context.Context) error
+	// Capture stops the guest, with no write to its disk under way. What keep is given is only valid until it returns.
+	Capture(ctx context.Context, keep func(state []byte, memory *os.File) error) error
+	Process() *Process
+}
+
+// Fill writes a file's content. The file is empty, or for memory has its size and is all holes.
+type Fill func(*os.File) error
+
+// Spec describes a VM.
+type Spec struct {
+	CPUs        int
+	MemoryBytes int64
+	BootArgs    string
+	// Devices are for QEMU.
+	Devices []string
+	// Disk is the path of a block device.
+	Disk    string
+	Network *Network
+	// Folder is the VM's own, and is empty.
+	Folder string
+	// Initrd is nil for none.
+	Kernel, Initrd Fill
+	// State and Memory are what Capture gave, or nil to boot.
+	State  []byte
+	Memory Fill
+}
+
+// MaxState is the most bytes of a VM's state, besides its memory.
+const MaxState = 64 << 20
+
+const guestMAC = "06:00:c6:12:00:02"
+
+// commandLine has a guest that panics or reboots end its VM.
+func (s Spec) commandLine() string {
+	return strings.TrimSpace("console=ttyS0 quiet panic=-1 reboot=k root=/dev/vda rw init=/sbin/coppice-guest " + s.BootArgs)
+}
+
+// firstUser starts a range of ids that distributions leave unused.
+const firstUser = 1_900_000_000
+
+// userFor gives a VMM an id that no other on the machine has, since no other has its disk.
+func userFor(disk string) (id int, device uint64, err error) {
+	var node unix.Stat_t
+	err = unix.Stat(disk, &node)
+	return firstUser + int(unix.Minor(node.Rdev)), node.Rdev, err
+}

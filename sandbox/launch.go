@@ -1,0 +1,178 @@
+package sandbox
+
+import (
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"os"
+	"path/filepath"
+	"runtime"
+	"time"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/attach"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/result"
+	"github.com/coppicefs/coppice/sandbox/internal/egress"
+	"github.com/coppicefs/coppice/sandbox/internal/guest"
+	"github.com/coppicefs/coppice/sandbox/internal/record"
+	"github.com/coppicefs/coppice/sandbox/internal/vmm"
+)
+
+// bootTime allows for a guest that is emulated, on a busy host.
+const bootTime = 3 * time.Minute
+
+func checkMachine() error {
+	if runtime.GOARCH != "amd64" {
+		return refused("sandboxes run only on x86-64")
+	} else if os.Geteuid() != 0 {
+		return refused("sandboxes need a server that runs as root, to attach their disks and make their networks")
+	}
+	return nil
+}
+
+// launch resumes a sandbox that is paused, and boots any other. If it fails, the record is as it was.
+func (b *box) launch(ctx context.Context) (err error) {
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	defer context.AfterFunc(b.h.closing, func() { cancel(context.Cause(b.h.closing)) })()
+	if err := checkMachine(); err != nil {
+		return err
+	} else if err := b.h.reserve(b.settings().GetMemory()); err != nil {
+		return err
+	}
+	s := newSession(b)
+	if err = s.prepare(ctx); err == nil {
+		err = s.begin(ctx)
+	}
+	if err != nil {
+		s.release(err)
+		if s.tried {
+			b.logFailure(b.update(func(*record.Record) {}))
+		}
+		return fmt.Errorf("start %s: %w", b.name, err)
+	}
+	s.known.Store(s.rec)
+	b.h.mu.Lock()
+	defer b.h.mu.Unlock()
+	b.h.running[b.key] = s
+	go s.watch()
+	return nil
+}
+
+// prepare makes all that the guest needs, and changes nothing that lasts.
+func (s *session) prepare(ctx context.Context) (err error) {
+	if err := s.attachRoot(ctx); err != nil {
+		return err
+	}
+	machine := s.machineDisk()
+	if s.state() == statePaused {
+		machine, err = machine+"@"+s.rec.GetSnapshot().GetCheckpoint(), s.verify(ctx)
+	}
+	if err != nil {
+		return err
+	}
+	image, err := attach.OpenImage(ctx, s.store, machine)
+	if err != nil {
+		return err
+	}
+	defer func() { _ = image.Close() }() // it is only read
+	if err := s.connect(ctx); err != nil {
+		return err
+	}
+	settings := s.settings()
+	spec := vmm.Spec{
+		CPUs: int(settings.GetCpus()), MemoryBytes: settings.GetMemory(), BootArgs: settings.GetBootArgs(), Devices: settings.GetDevices(),
+		Disk: s.root.Info().Device, Network: s.network, Folder: s.folder(),
+		Kernel: bootFile(image, kernelAt, s.rec.GetKernelSize()), Initrd: bootFile(image, initrdAt, s.rec.GetInitrdSize()),
+	}
+	if err = os.MkdirAll(spec.Folder, 0o700); err == nil && s.state() == statePaused {
+		err = s.addSnapshot(&spec, image)
+	}
+	if err == nil {
+		s.vm, err = s.h.runtimes[settings.GetRuntime()].Launch(ctx, spec)
+	}
+	return err
+}
+
+func (s *session) folder() string { return filepath.Join(s.h.vmFolders(), s.rec.GetId()) }
+
+// attachRoot waits out the lease of a host that has died.
+func (s *session) attachRoot(ctx context.Context) (err error) {
+	deadline := time.Now().Add(engine.LeaseTime + 2*time.Second)
+	for {
+		s.root, err = attach.Attach(ctx, s.store, s.name, attach.Options{Log: s.log})
+		if !errors.Is(err, engine.ErrBusy) || s.state() != stateDied || time.Now().After(deadline) {
+			break
+		}
+		time.Sleep(watchInterval)
+	}
+	if err != nil || s.state() == statePaused {
+		return err
+	}
+	now, err := s.h.records.load(ctx, s.key)
+	if now.GetSnapshot() != nil {
+		return refused("another node has just paused it; try again")
+	}
+	return err
+}
+
+// connect makes the sandbox's network, and its proxy.
+func (s *session) connect(ctx context.Context) (err error) {
+	if s.authority, err = s.h.records.authority(ctx); err != nil {
+		return err
+	}
+	policy, err := s.policy()
+	if err != nil {
+		return err
+	} else if s.network, err = vmm.NewNetwork(); err != nil {
+		return err
+	}
+	l, err := s.network.ListenForProxy()
+	if err == nil {
+		s.proxy = egress.Serve(l, policy, s.authority, s.log)
+	}
+	return err
+}
+
+// begin runs the guest, and returns once its agent has given it its identity.
+func (s *session) begin(ctx context.Context) error {
+	s.tried = true
+	if err := s.update(func(rec *record.Record) {
+		rec.RunBy, rec.Snapshot = s.h.run, nil
+		rec.Sandbox.State, rec.Sandbox.Node, rec.Sandbox.Checkpoint = stateRunning, s.h.opts.Node, ""
+		rec.Sandbox.Report.StartedAt = timestamppb.Now()
+	}); err != nil {
+		return err
+	}
+	identity, err := s.identity(s.rec.GetSandbox())
+	if err != nil {
+		return err
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, bootTime, fmt.Errorf("the guest's agent has not answered in %v", bootTime))
+	defer cancel()
+	if err := s.vm.Run(ctx); err != nil {
+		return err
+	}
+	conn, err := s.dial(ctx)
+	if err == nil {
+		err = converse(ctx, conn, s.wakeRequest(identity))
+	}
+	s.began = time.Now()
+	return s.vm.Process().Explain(err)
+}
+
+func (s *session) identity(sandbox *coppicev1.Sandbox) (*guest.Identity, error) {
+	entropy := make([]byte, 64)
+	_, _ = rand.Read(entropy) // it never fails
+	report, err := result.JSON(result.SandboxReportOf(sandbox.GetReport()))
+	return &guest.Identity{Hostname: s.name, MachineID: s.rec.GetId(), Entropy: entropy, Authority: s.authority.Certificate(), Report: string(report)}, err
+}
+
+func (s *session) wakeRequest(identity *guest.Identity) guest.Request {
+	s.turn = rand.Text()
+	return guest.Request{Wake: &guest.Wake{Turn: s.turn, Identity: identity}}
+}

@@ -1,0 +1,157 @@
+package sandbox
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"strings"
+	"sync"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/encoding/protojson"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/sandbox/internal/egress"
+	"github.com/coppicefs/coppice/sandbox/internal/record"
+)
+
+// Records are in a tenant of their own, so they are replicated and restored with the disks, and no other tenant's token reaches them.
+const (
+	recordsTenant, recordsDisk = "coppice-sandboxes", "records"
+	recordSuffix               = ".json"
+	authorityPath              = "authority.pem"
+	recordVersion              = 1
+)
+
+type records struct {
+	*client.Client
+	top *client.Client // in a tenant that always exists
+
+	mu    sync.Mutex
+	proxy *egress.Authority
+}
+
+func (k key) path() string { return k.tenant + "/" + k.name + recordSuffix }
+
+// load returns nil if there is none.
+func (r *records) load(ctx context.Context, k key) (*record.Record, error) {
+	text, err := r.read(ctx, k.path())
+	if text == nil {
+		return nil, err
+	}
+	rec := &record.Record{}
+	if err := (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(text, rec); err != nil {
+		return nil, failure(connect.CodeDataLoss, "the record of sandbox %q is damaged: %w", k.name, err)
+	} else if rec.GetVersion() != recordVersion {
+		return nil, refused("the record of sandbox %q has format %d, and this release reads %d", k.name, rec.GetVersion(), recordVersion)
+	}
+	return rec, nil
+}
+
+func (r *records) save(ctx context.Context, k key, rec *record.Record) error {
+	text, err := protojson.Marshal(rec)
+	if err == nil {
+		err = r.write(ctx, k.path(), text)
+	}
+	if err != nil {
+		return fmt.Errorf("record the sandbox's state: %w", err)
+	}
+	return nil
+}
+
+func (r *records) remove(ctx context.Context, k key) error {
+	_, err := r.RemoveFile(ctx, &coppicev1.RemoveFileRequest{Disk: recordsDisk, Path: []byte(k.path())})
+	return unless(connect.CodeNotFound, err)
+}
+
+// names lists a tenant's sandboxes, or with no tenant whatever is at the top.
+func (r *records) names(ctx context.Context, tenant string) (names []string, err error) {
+	stream, err := r.ListFiles(ctx, &coppicev1.ListFilesRequest{Ref: recordsDisk, Path: []byte(tenant)})
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = stream.Close() }()
+	for stream.Receive() {
+		for _, f := range stream.Msg().GetFiles() {
+			if name := string(f.GetName()); name != authorityPath {
+				names = append(names, strings.TrimSuffix(name, recordSuffix))
+			}
+		}
+	}
+	return names, unless(connect.CodeNotFound, stream.Err())
+}
+
+// authority returns the proxy's, which every host shares so that a process still trusts it after a move. The first call
+// on a server makes it, and the place for records.
+func (r *records) authority(ctx context.Context) (*egress.Authority, error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.proxy != nil {
+		return r.proxy, nil
+	}
+	text, err := r.read(ctx, authorityPath)
+	if text == nil && err == nil {
+		if text, err = egress.NewAuthority(); err == nil {
+			err = r.write(ctx, authorityPath, text)
+		}
+	}
+	if err != nil {
+		return nil, err
+	}
+	made, err := egress.ParseAuthority(text)
+	if err == nil {
+		r.proxy = made
+	}
+	return made, err
+}
+
+// read returns nil if there is no such file.
+func (r *records) read(ctx context.Context, path string) ([]byte, error) {
+	stream, err := r.ReadFile(ctx, &coppicev1.ReadFileRequest{Ref: recordsDisk, Path: []byte(path)})
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = stream.Close() }()
+	text := []byte{}
+	for stream.Receive() {
+		text = append(text, stream.Msg().GetData()...)
+	}
+	if stream.Err() != nil {
+		return nil, unless(connect.CodeNotFound, stream.Err())
+	}
+	return text, nil
+}
+
+// write replaces a file in one durable step.
+func (r *records) write(ctx context.Context, path string, text []byte) error {
+	write := func() error {
+		stream, err := r.WriteFile(ctx)
+		if err == nil {
+			_ = stream.Send(&coppicev1.WriteFileRequest{Disk: recordsDisk, Path: []byte(path), Data: text, End: true}) // the answer says why
+			_, err = stream.CloseAndReceive()
+		}
+		return err
+	}
+	if err := write(); isCode(err, connect.CodeUnavailable) { // a cluster was changing its leader
+		return write()
+	} else if !isCode(err, connect.CodeNotFound) {
+		return err
+	}
+	return cmp.Or(r.makeDisk(ctx), write())
+}
+
+func (r *records) makeDisk(ctx context.Context) error {
+	_, err := r.top.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: recordsTenant})
+	if unless(connect.CodeAlreadyExists, err) == nil {
+		_, err = r.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: recordsDisk})
+	}
+	return unless(connect.CodeAlreadyExists, err)
+}
+
+func unless(harmless connect.Code, err error) error {
+	if isCode(err, harmless) {
+		return nil
+	}
+	return err
+}

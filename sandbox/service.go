@@ -1,0 +1,150 @@
+package sandbox
+
+import (
+	"context"
+	"slices"
+
+	"connectrpc.com/connect"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/sandbox/internal/record"
+)
+
+// service is the API's SandboxService. This file has its plainer calls.
+type service struct{ *Host }
+
+const asked = "it was asked to"
+
+// describe needs the lock.
+func (b *box) describe() *coppicev1.Sandbox {
+	if s := b.h.session(b.key); s != nil {
+		return s.known.Load().GetSandbox()
+	}
+	return b.rec.GetSandbox()
+}
+
+func (h service) GetSandbox(ctx context.Context, r *coppicev1.GetSandboxRequest) (*coppicev1.GetSandboxResponse, error) {
+	b, err := h.look(ctx, r.GetName())
+	if err != nil {
+		return nil, err
+	}
+	return &coppicev1.GetSandboxResponse{Sandbox: b.rec.GetSandbox()}, nil
+}
+
+func (h service) ListSandboxes(ctx context.Context, _ *coppicev1.ListSandboxesRequest) (*coppicev1.ListSandboxesResponse, error) {
+	c, response := callerOf(ctx), &coppicev1.ListSandboxesResponse{}
+	names, err := h.records.names(ctx, c.status.GetTenant())
+	if err != nil {
+		return nil, err
+	}
+	if c.status.GetLimited() {
+		covered, err := c.ListDisks(ctx, &coppicev1.ListDisksRequest{})
+		if err != nil {
+			return nil, err
+		}
+		names = slices.DeleteFunc(names, func(name string) bool {
+			return !slices.ContainsFunc(covered.GetDisks(), func(d *coppicev1.Disk) bool { return d.GetName() == name })
+		})
+	}
+	slices.Sort(names)
+	for _, name := range names {
+		if b, err := h.look(ctx, name); err == nil {
+			response.Sandboxes = append(response.Sandboxes, b.rec.GetSandbox())
+		} else if !isCode(err, connect.CodeNotFound) {
+			return nil, err
+		} else if err := h.sweep(ctx, c.key(name)); err != nil {
+			h.opts.Log.Warn("cannot clear up after a removed sandbox", "sandbox", name, "error", err)
+		}
+	}
+	if c.require(mayAdminister, "") == nil {
+		if err := h.sweepTenants(ctx); err != nil {
+			h.opts.Log.Warn("cannot clear up after a removed tenant", "error", err)
+		}
+	}
+	return response, nil
+}
+
+// change locks a sandbox for some work, and describes it afterwards.
+func (h service) change(ctx context.Context, name string, work func(*box, *session) error) (*coppicev1.Sandbox, error) {
+	b, s, unlock, err := h.take(ctx, name, mayWrite)
+	if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	err = work(b, s)
+	return b.describe(), err
+}
+
+func (h service) StartSandbox(ctx context.Context, r *coppicev1.StartSandboxRequest) (*coppicev1.StartSandboxResponse, error) {
+	now, err := h.change(ctx, r.GetName(), func(b *box, s *session) error {
+		switch {
+		case s != nil:
+			return nil
+		case b.state() == statePaused:
+			return b.launch(context.WithoutCancel(ctx)) // to give up halfway could leave the root disk changed
+		case b.rec.GetKernelSize() == 0:
+			return refused("the making of %s was cut short; remove it", b.name)
+		}
+		err := b.launch(ctx)
+		if err == nil && b.state() == stateDied { // it may have been resumed or forked before that
+			b.logFailure(b.forgetMemory(ctx))
+		}
+		return err
+	})
+	return &coppicev1.StartSandboxResponse{Sandbox: now}, err
+}
+
+func (h service) ResumeSandbox(ctx context.Context, r *coppicev1.ResumeSandboxRequest) (*coppicev1.ResumeSandboxResponse, error) {
+	now, err := h.change(ctx, r.GetName(), func(b *box, s *session) error {
+		if b.state() == statePaused {
+			return b.launch(context.WithoutCancel(ctx))
+		} else if s == nil {
+			return refused("%s has %s, so its processes are lost; start it to go on from its files", b.name, b.state())
+		}
+		return nil
+	})
+	return &coppicev1.ResumeSandboxResponse{Sandbox: now}, err
+}
+
+func (h service) PauseSandbox(ctx context.Context, r *coppicev1.PauseSandboxRequest) (*coppicev1.PauseSandboxResponse, error) {
+	now, err := h.change(ctx, r.GetName(), func(b *box, s *session) error {
+		if s != nil {
+			return s.pause(asked)
+		} else if b.state() != statePaused {
+			return refused("%s has %s, so it has no memory to keep", b.name, b.state())
+		}
+		return nil
+	})
+	return &coppicev1.PauseSandboxResponse{Sandbox: now}, err
+}
+
+func (h service) StopSandbox(ctx context.Context, r *coppicev1.StopSandboxRequest) (*coppicev1.StopSandboxResponse, error) {
+	now, err := h.change(ctx, r.GetName(), func(b *box, s *session) (err error) {
+		if snapshot := b.rec.GetSnapshot(); s != nil {
+			err = s.stop(asked)
+		} else if snapshot != nil {
+			err = b.update(func(rec *record.Record) {
+				end(rec, stateStopped, stopping("it was stopped while paused", snapshot.GetRootCreated(), snapshot.GetSynced()))
+			})
+		} else if b.state() == stateDied { // its report still stands
+			err = b.update(func(rec *record.Record) { rec.Sandbox.State = stateStopped })
+		}
+		if err == nil {
+			b.logFailure(b.forgetMemory(context.WithoutCancel(ctx)))
+		}
+		return err
+	})
+	return &coppicev1.StopSandboxResponse{Sandbox: now}, err
+}
+
+// RemoveSandbox has the caller remove the root disk, so the server decides whether it may.
+func (h service) RemoveSandbox(ctx context.Context, r *coppicev1.RemoveSandboxRequest) (*coppicev1.RemoveSandboxResponse, error) {
+	_, err := h.change(ctx, r.GetName(), func(b *box, s *session) error {
+		ctx := context.WithoutCancel(ctx)
+		if _, err := callerOf(ctx).Remove(ctx, &coppicev1.RemoveRequest{Ref: b.name, Force: s != nil || b.state() == stateDied}); err != nil {
+			return err
+		}
+		return b.discard(ctx)
+	})
+	return &coppicev1.RemoveSandboxResponse{}, err
+}

@@ -1,0 +1,168 @@
+package sandbox
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	"github.com/coppicefs/coppice/attach"
+	"github.com/coppicefs/coppice/sandbox/internal/egress"
+	"github.com/coppicefs/coppice/sandbox/internal/guest"
+	"github.com/coppicefs/coppice/sandbox/internal/record"
+	"github.com/coppicefs/coppice/sandbox/internal/vmm"
+)
+
+const (
+	watchInterval = 250 * time.Millisecond
+	// pauseRetry is how long a sandbox runs on after it could not be paused for its limits.
+	pauseRetry = time.Minute
+)
+
+// session is one run of a sandbox's VM. Its methods need the sandbox's lock, but for those that call the agent.
+type session struct {
+	*box
+	known atomic.Pointer[record.Record] // the box's, for those without the lock
+	alive context.Context               // ends, with the reason, when the VM does
+	end   context.CancelCauseFunc
+
+	root      *attach.Attachment
+	network   *vmm.Network
+	authority *egress.Authority
+	proxy     *egress.Proxy
+	vm        vmm.VM
+
+	tried   bool // the record may have been changed
+	began   time.Time
+	turn    string
+	pages   pageSums
+	pagesOf string // the checkpoint
+
+	mu          sync.Mutex
+	commands    map[string]*guest.Conn // nil while one is being started
+	lastCommand time.Time
+}
+
+func newSession(b *box) *session {
+	own := *b
+	s := &session{box: &own, commands: map[string]*guest.Conn{}}
+	s.alive, s.end = context.WithCancelCause(context.Background())
+	return s
+}
+
+// release ends the VM, and gives back as much as has been made.
+func (s *session) release(cause error) {
+	if s.alive.Err() != nil {
+		return
+	}
+	if s.end(cause); s.vm != nil {
+		s.vm.Process().Kill()
+	}
+	if s.proxy != nil {
+		s.proxy.Close()
+	}
+	if s.network != nil {
+		s.network.Close()
+	}
+	if s.root != nil {
+		if err := s.root.Detach(true); err != nil {
+			s.log.Warn("the root disk was not detached cleanly", "error", err)
+		}
+	}
+	s.logFailure(os.RemoveAll(s.folder()))
+	_ = s.h.reserve(-s.settings().GetMemory()) // which cannot fail
+	s.h.mu.Lock()
+	defer s.h.mu.Unlock()
+	delete(s.h.running, s.key)
+}
+
+func (s *session) pause(why string) error {
+	var name string
+	if err := s.capture(func(snapshot *record.Snapshot) error {
+		name = snapshot.GetCheckpoint()
+		return s.update(func(rec *record.Record) { endWithMemory(rec, snapshot, pausing(why, snapshot)) })
+	}); err != nil {
+		return err
+	}
+	s.release(failure(connect.CodeAborted, "%s was paused (%s); the command goes on when it is resumed, and its output is dropped", s.name, why))
+	s.dropCheckpoints(name)
+	return nil
+}
+
+func (s *session) stop(why string) error {
+	halted := s.ask(guest.Request{Halt: true})
+	if halted != nil {
+		why += fmt.Sprintf(", and did not shut down cleanly: %v", halted)
+	}
+	defer s.release(failure(connect.CodeAborted, "%s was stopped", s.name))
+	s.vm.Process().Kill()
+	return s.update(func(rec *record.Record) { end(rec, stateStopped, stopping(why, timestamppb.Now(), halted == nil)) })
+}
+
+// causeOfDeath is empty while the VM and its disk both work.
+func (s *session) causeOfDeath() string {
+	if failed := s.root.Info().Error; failed != "" {
+		return "its root disk failed: " + failed
+	}
+	select {
+	case <-s.vm.Process().Ended():
+		return s.vm.Process().Outcome()
+	default:
+		return ""
+	}
+}
+
+// buryIfDead reports whether the session has ended.
+func (s *session) buryIfDead() bool {
+	if why := s.causeOfDeath(); why != "" && s.alive.Err() == nil {
+		s.vm.Process().Kill()
+		s.log.Warn("the VM has died", "cause", why, "console", s.vm.Process().LastWords())
+		// Once the lease is lost, the record may be another node's.
+		if now, err := s.h.records.load(context.Background(), s.key); err == nil && now.GetRunBy() == s.h.run {
+			s.logFailure(s.update(func(rec *record.Record) { end(rec, stateDied, vmDeath(why)) }))
+		}
+		s.release(failure(connect.CodeAborted, "%s has died: %s", s.name, why))
+	}
+	return s.alive.Err() != nil
+}
+
+// overdue says why the sandbox should be paused, if it should.
+func (s *session) overdue() string {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	settings := s.known.Load().GetSandbox().GetSettings()
+	idle, limit := settings.GetIdle().AsDuration(), settings.GetSessionLimit().AsDuration()
+	if limit > 0 && time.Since(s.began) > limit {
+		return fmt.Sprintf("it reached its session limit of %v", limit)
+	} else if idle > 0 && len(s.commands) == 0 && min(time.Since(s.began), time.Since(s.lastCommand), time.Since(s.proxy.LastUsed())) > idle {
+		return fmt.Sprintf("it was idle for %v", idle)
+	}
+	return ""
+}
+
+// watch ends the session when its VM or its disk dies, or its time is up.
+func (s *session) watch() {
+	var failedAt time.Time
+	for tick := time.Tick(watchInterval); s.alive.Err() == nil; {
+		select {
+		case <-tick:
+		case <-s.vm.Process().Ended():
+		}
+		if s.causeOfDeath() == "" && (s.overdue() == "" || time.Since(failedAt) < pauseRetry) {
+			continue
+		}
+		unlock, err := s.h.lock(s.alive, s.key)
+		if err != nil {
+			return
+		} else if why := s.overdue(); !s.buryIfDead() && why != "" {
+			s.logFailure(s.pause(why))
+			failedAt = time.Now()
+		}
+		unlock()
+	}
+}

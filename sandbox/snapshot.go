@@ -1,0 +1,175 @@
+package sandbox
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"google.golang.org/protobuf/proto"
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/attach"
+	"github.com/coppicefs/coppice/sandbox/internal/guest"
+	"github.com/coppicefs/coppice/sandbox/internal/record"
+	"github.com/coppicefs/coppice/sandbox/internal/vmm"
+)
+
+// ownLabel is on the checkpoints and the machine disks that a host makes. Its value is the sandbox's name.
+const ownLabel = "coppice.sandbox"
+
+const captureTime = 10 * time.Minute
+
+// capture stores a running sandbox's memory and checkpoints its root disk. It leaves the guest stopped, unless it fails.
+func (s *session) capture(commit func(*record.Snapshot) error) error {
+	snapshot := &record.Snapshot{Checkpoint: "pause-" + newID()[:12]}
+	frozen := s.ask(guest.Request{Freeze: s.turn})
+	if snapshot.Synced = frozen == nil; frozen != nil {
+		s.log.Warn("the guest has not written its cache back, so that is only in its memory", "error", frozen)
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), captureTime)
+	defer cancel()
+	err := s.vm.Capture(ctx, func(state []byte, memory *os.File) error {
+		digest := sha256.Sum256(state)
+		snapshot.StateSize, snapshot.StateSha256 = int64(len(state)), digest[:]
+		var both errgroup.Group
+		both.Go(func() (err error) {
+			snapshot.RootCreated, err = s.checkpoint(ctx, s.name, snapshot.GetCheckpoint())
+			return err
+		})
+		pages, err := s.storeMachine(ctx, state, memory)
+		if err == nil {
+			snapshot.MachineCreated, err = s.checkpoint(ctx, s.machineDisk(), snapshot.GetCheckpoint())
+		}
+		if err = cmp.Or(both.Wait(), err); err != nil {
+			return err
+		}
+		s.pages, s.pagesOf = pages, snapshot.GetCheckpoint()
+		return commit(snapshot)
+	})
+	if err != nil {
+		s.goOn()
+		s.dropCheckpoints(s.pagesOf)
+		return fmt.Errorf("store the memory of %s: %w", s.name, err)
+	}
+	return nil
+}
+
+// goOn ends a capture that the VM outlives.
+func (s *session) goOn() {
+	ctx, cancel := context.WithTimeout(context.Background(), answerTime)
+	defer cancel()
+	if err := s.vm.Run(ctx); err != nil {
+		s.logFailure(err)
+		s.vm.Process().Kill()
+	} else {
+		s.logFailure(s.ask(s.wakeRequest(nil)))
+	}
+}
+
+func (b *box) checkpoint(ctx context.Context, disk, name string) (*timestamppb.Timestamp, error) {
+	made, err := b.store.CreateCheckpoint(ctx, &coppicev1.CreateCheckpointRequest{
+		Disk: disk, Name: name, Message: "goes with a sandbox's memory", Labels: map[string]string{ownLabel: b.name},
+	})
+	return made.GetCheckpoint().GetCreated(), err
+}
+
+func (s *session) storeMachine(ctx context.Context, state []byte, memory *os.File) (pages pageSums, err error) {
+	image, err := attach.OpenImage(ctx, s.store, s.machineDisk())
+	if err != nil {
+		return nil, err
+	}
+	defer func() { err = cmp.Or(err, image.Close()) }()
+	disk, err := s.store.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: s.machineDisk()})
+	if err != nil {
+		return nil, err
+	}
+	if pages, s.pages = s.pages, nil; pages == nil || disk.GetDisk().GetEdited() || disk.GetDisk().GetParent() != s.machineDisk()+"@"+s.pagesOf {
+		pages, err = newPageSums(s.settings().GetMemory()), s.clearMemory(image)
+	}
+	if err == nil {
+		_, err = image.WriteAt(state, stateAt)
+	}
+	if err != nil {
+		return nil, err
+	}
+	return pages, pages.store(image, memory)
+}
+
+func (b *box) clearMemory(disk blockDisk) error {
+	return disk.Punch(stateAt, memoryAt+b.settings().GetMemory()-stateAt)
+}
+
+// dropCheckpoints removes those of earlier captures. One that is in use stays until the next time.
+func (b *box) dropCheckpoints(but string) {
+	for _, disk := range []string{b.name, b.machineDisk()} {
+		all, _ := b.store.ListCheckpoints(context.Background(), &coppicev1.ListCheckpointsRequest{Disk: disk})
+		for _, c := range all.GetCheckpoints() {
+			if c.GetLabels()[ownLabel] == b.name && c.GetName() != but && !c.GetGood() && !c.GetImage() {
+				_, _ = b.store.Remove(context.Background(), &coppicev1.RemoveRequest{Ref: disk + "@" + c.GetName()})
+			}
+		}
+	}
+}
+
+// forgetMemory gives back the space of a sandbox that has no snapshot.
+func (b *box) forgetMemory(ctx context.Context) error {
+	b.dropCheckpoints("")
+	image, err := attach.OpenImage(ctx, b.store, b.machineDisk())
+	if err != nil {
+		return err
+	}
+	return errors.Join(b.clearMemory(image), image.Close())
+}
+
+func (b *box) mismatch(what, otherwise string) error {
+	return refused("the memory of %s does not match its disks: %s. %sTo go on with its files alone, stop it and start it", b.name, what, otherwise)
+}
+
+// verify refuses a snapshot unless both of its checkpoints are those that were made, and the root disk is still as its own.
+func (b *box) verify(ctx context.Context) error {
+	snapshot := b.rec.GetSnapshot()
+	for disk, created := range map[string]*timestamppb.Timestamp{b.name: snapshot.GetRootCreated(), b.machineDisk(): snapshot.GetMachineCreated()} {
+		all, err := b.store.ListCheckpoints(ctx, &coppicev1.ListCheckpointsRequest{Disk: disk})
+		if err != nil {
+			return err
+		} else if !slices.ContainsFunc(all.GetCheckpoints(), func(c *coppicev1.Checkpoint) bool {
+			return c.GetName() == snapshot.GetCheckpoint() && proto.Equal(c.GetCreated(), created)
+		}) {
+			return b.mismatch(fmt.Sprintf("%s@%s has been removed", disk, snapshot.GetCheckpoint()), "")
+		}
+	}
+	paired := b.rec.GetSandbox().GetCheckpoint()
+	diff, err := b.store.Diff(ctx, &coppicev1.DiffRequest{From: paired, To: b.name})
+	if err != nil {
+		return err
+	}
+	defer func() { _ = diff.Close() }()
+	for diff.Receive() {
+		if part := diff.Msg(); len(part.GetRanges()) > 0 || part.GetSize() != part.GetOldSize() {
+			return b.mismatch("its root disk has changed since it was paused", fmt.Sprintf("To resume it, first run 'coppice rollback %s'. ", paired))
+		}
+	}
+	return diff.Err()
+}
+
+// addSnapshot has a VM start from the sandbox's memory.
+func (s *session) addSnapshot(spec *vmm.Spec, machine blockDisk) error {
+	snapshot := s.rec.GetSnapshot()
+	spec.State = make([]byte, snapshot.GetStateSize())
+	if _, err := machine.ReadAt(spec.State, stateAt); err != nil {
+		return err
+	} else if digest := sha256.Sum256(spec.State); !bytes.Equal(digest[:], snapshot.GetStateSha256()) {
+		return s.mismatch("its machine disk is not as it was written", "")
+	}
+	s.pages, s.pagesOf = newPageSums(spec.MemoryBytes), snapshot.GetCheckpoint()
+	spec.Memory = func(f *os.File) error { return s.pages.load(machine, f) }
+	return nil
+}
