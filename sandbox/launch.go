@@ -104,7 +104,7 @@ func (s *session) folder() string { return filepath.Join(s.h.vmFolders(), s.rec.
 func (s *session) attachRoot(ctx context.Context) (err error) {
 	deadline := time.Now().Add(engine.LeaseTime + 2*time.Second)
 	for {
-		s.root, err = attach.Attach(ctx, s.store, s.name, attach.Options{Log: s.log})
+		s.root, err = attach.Attach(ctx, s.store, s.name, attach.Options{})
 		if !errors.Is(err, engine.ErrBusy) || s.state() != stateDied || time.Now().After(deadline) {
 			break
 		}

@@ -70,9 +70,7 @@ func (s *session) release(cause error) {
 		s.network.Close()
 	}
 	if s.root != nil {
-		if err := s.root.Detach(true); err != nil {
-			s.log.Warn("the root disk was not detached cleanly", "error", err)
-		}
+		_ = s.root.Detach(true) // a report promises only what a checkpoint or a sync has covered
 	}
 	s.logFailure(os.RemoveAll(s.folder()))
 	_ = s.h.reserve(-s.settings().GetMemory()) // which cannot fail
