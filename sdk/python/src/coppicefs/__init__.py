@@ -25,6 +25,7 @@ from ._results import (
     Tally,
     Try,
 )
+from ._sandboxes import Completed, Decision, Egress, Sandbox, SandboxReport, SandboxStatus, Secret
 
 __all__ = [
     "AlreadyExistsError",
@@ -35,17 +36,24 @@ __all__ = [
     "Checkpoint",
     "CheckpointInfo",
     "Client",
+    "Completed",
     "Conflict",
     "CoppiceError",
+    "Decision",
     "DeniedError",
     "Disk",
     "DiskInfo",
+    "Egress",
     "File",
     "LastSession",
     "Merge",
     "MergeConflictError",
     "NotFoundError",
     "Range",
+    "Sandbox",
+    "SandboxReport",
+    "SandboxStatus",
+    "Secret",
     "State",
     "Status",
     "Tally",

@@ -1,10 +1,11 @@
 """The way to a server."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ._disks import Disk, Seconds, marks
+from ._disks import Disk, FilePath, Seconds, State, marks
+from ._sandboxes import Sandbox, boot, durations, listed
 from ._transport import Transport
 
 
@@ -41,6 +42,37 @@ class Client:
         """Lists the disks that have every one of the labels, each given as KEY or KEY=VALUE."""
         found = self._transport.call("DiskService/ListDisks", {"labels": labels})
         return [Disk(self._transport, disk["name"]) for disk in found.get("disks", [])]
+
+    def create_sandbox(
+        self,
+        name: str,
+        source: State | str,
+        *,
+        runtime: str,
+        kernel: FilePath,
+        initrd: FilePath | None = None,
+        image: bool = False,
+        cpus: int | None = None,
+        memory: int | None = None,
+        allow: Iterable[str] = (),
+        idle: Seconds | None = None,
+        session_limit: Seconds | None = None,
+        boot_args: str = "",
+    ) -> Sandbox:
+        """Branches a block disk and boots it, on "firecracker" or "qemu". It returns once exec works."""
+        settings = {"runtime": runtime, "cpus": cpus, "memory": memory, "bootArgs": boot_args}
+        request = {"name": name, "source": str(source), "image": image, "allow": listed(allow)}
+        request["settings"] = settings | durations(idle=idle, sessionLimit=session_limit)
+        return boot(self._transport, request, kernel, initrd)
+
+    def sandbox(self, name: str) -> Sandbox:
+        """Returns a sandbox that exists."""
+        self._transport.call("SandboxService/GetSandbox", {"name": name})
+        return Sandbox(self._transport, name)
+
+    def sandboxes(self) -> list[Sandbox]:
+        found = self._transport.call("SandboxService/ListSandboxes", {})
+        return [Sandbox(self._transport, sandbox["name"]) for sandbox in found.get("sandboxes", [])]
 
 
 def connect(

@@ -12,7 +12,7 @@ class CoppiceError(Exception):
 
 
 class NotFoundError(CoppiceError):
-    """There is no such disk, checkpoint or file."""
+    """There is no such disk, checkpoint, file or sandbox."""
 
 
 class AlreadyExistsError(CoppiceError):
@@ -24,7 +24,7 @@ class DeniedError(CoppiceError):
 
 
 class BusyError(CoppiceError):
-    """Something else is using the disk."""
+    """Something else is using the disk, or the sandbox is not in a state for that."""
 
 
 class UnavailableError(CoppiceError):

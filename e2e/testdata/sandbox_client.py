@@ -1,0 +1,50 @@
+"""Drives a sandbox through the Python package. It is given the guest's folder."""
+
+import io
+import sys
+import time
+
+import coppicefs
+import pytest
+
+client = coppicefs.connect()
+guest = {"runtime": "qemu", "kernel": f"{sys.argv[1]}/vmlinuz", "initrd": f"{sys.argv[1]}/initrd"}
+with pytest.raises(coppicefs.NotFoundError):
+    client.create_sandbox("py", "nothing", **guest)
+box = client.create_sandbox("py", client.disk("base"), **guest, memory=128 << 20, allow="pypi", idle=4)
+
+assert box.exec("tr a-z A-Z; echo $X $PWD >&2; exit 3", input="one", env={"X": "a b"}, dir="/tmp") == (
+    coppicefs.Completed(3, False, b"ONE", b"a b /tmp\n")
+)
+large, streamed = bytes(range(256)) * 8192, io.BytesIO()
+assert box.exec(["cat"], input=io.BytesIO(large), stdout=streamed).stdout == b""
+assert streamed.getvalue() == large
+assert box.exec(["true"], input=large * 8).status == 0
+with pytest.raises(TypeError):
+    box.exec(["cat"], input=io.StringIO("text"))
+assert box.exec("sleep 100", timeout=0.2).timed_out
+
+box.set_rules(["example.com"])
+box.allow("https://Example.org/")
+box.revoke("example.com")
+box.set_secret("example.org", "X-Key", "12345678")
+assert box.exec("wget -q http://example.com").status == 1
+egress = box.egress()
+assert (egress.allow, egress.secrets) == (["example.org"], [coppicefs.Secret("example.org:443", "X-Key", False)])
+assert [(d.target, d.allowed) for d in egress.decisions] == [("example.com:80", False)]
+
+assert box.exec("echo kept > /run/file; sleep 5").status == 0  # a command keeps it from being idle
+while box.status().state != "paused":
+    time.sleep(0.1)
+assert "idle for 4s" in box.status().report.detail
+with pytest.raises(coppicefs.BusyError, match="resume it first"):
+    box.exec("true")
+(child,) = box.forks("child", 1)
+assert child.exec("cat /run/file; hostname").stdout == b"kept\nchild-1\n"
+assert (child.status().report.source, child.egress().secrets) == ("py", egress.secrets)
+assert box.resume().report.processes == "kept"
+assert box.stop().report.processes == "lost"
+assert [s.name for s in client.sandboxes()] == ["child-1", "py"]
+child.delete()
+box.delete()
+assert [d.ref for d in client.disks()] == ["base"]
