@@ -141,6 +141,9 @@ func parseWord(word string) (Rules, error) {
 		return nil, fmt.Errorf("there is no preset %.300q; choose from %s, or give a host with a dot or a port", word, strings.Join(names, ", "))
 	}
 	r, err := parseRule(word)
+	if err == nil && r.Port == 0 && !strings.ContainsAny(r.Host, ".:") && word != "*" {
+		return nil, fmt.Errorf("%.300q is not a host with a dot or a port", word) // it would be read back as a preset
+	}
 	return Rules{r}, err
 }
 
