@@ -107,28 +107,37 @@ func (g *guest) await(what string) string {
 				return strings.TrimSpace(output)
 			}
 			output += line + "\n"
-		case <-time.After(5 * time.Minute):
+		case <-time.After(10 * time.Minute):
 			require.Fail(g.t, "the guest hangs", "%s\n%s", what, output)
 		}
 	}
 }
 
+// install copies programs into a guest's root folder, with their libraries.
+func (s *site) install(root string, programs ...string) {
+	need(s.t, programs...)
+	s.sh(`mkdir -p %[1]s/usr/bin; for program in %[2]s; do
+		path=$(type -P $program); cp $path %[1]s/usr/bin
+		for library in $(ldd $path 2> /dev/null | grep -o '/[^ ]*'); do test -e %[1]s$library || cp --parents $library %[1]s; done
+	done`, root, strings.Join(programs, " "))
+}
+
+// nestedClock sets BOOT_ARGS, in a guest, for one inside it, which cannot time its own clock.
+const nestedClock = `export BOOT_ARGS=$(dmesg | sed -n 's/.*Detected \([0-9]*\)\.\([0-9]*\) MHz.*/tsc_early_khz=\1\2/p')
+`
+
 // bootHost starts a guest to attach disks in, which has the kernel's NBD and KVM. It calls the server at an address on this
 // machine's loopback. It has the given programs, and in its root the given files.
 func (s *site) bootHost(address string, programs []string, files ...string) *guest {
-	programs = append(programs, binDir+"/coppice", "blockdev", "dash", "fsfreeze", "mkfs.ext4", "mount", "resize2fs", "sync", "umount")
-	need(s.t, programs...)
-	s.sh(`cp -a root host; mkdir host/{etc,modules}; ln -s /proc/mounts host/etc/mtab; cp /etc/mke2fs.conf host/etc
-		for program in %s; do
-			path=$(type -P $program); cp $path host/usr/bin
-			for library in $(ldd $path 2> /dev/null | grep -o '/[^ ]*'); do test -e host$library || cp --parents $library host; done
-		done
+	s.sh("cp -a root host")
+	s.install("host", append(programs, binDir+"/coppice", "blockdev", "dash", "fsfreeze", "mkfs.ext4", "mount", "resize2fs", "sync", "umount")...)
+	s.sh(`mkdir host/{etc,modules}; ln -s /proc/mounts host/etc/mtab; cp /etc/mke2fs.conf host/etc
 		ln -sf ../usr/bin/dash host/bin/sh; cp -t host initrd %s
-		cp %s/modules/{failover,net_failover,virtio_net,nbd,irqbypass,kvm,kvm-amd}.ko host/modules
-		mkfs.ext4 -q -d host host.img 1G`, strings.Join(programs, " "), strings.Join(files, " "), kernelDir)
+		cp %s/modules/{failover,net_failover,virtio_net,nbd,tun,irqbypass,kvm,kvm-amd}.ko host/modules
+		mkfs.ext4 -q -d host host.img 8G`, strings.Join(files, " "), kernelDir)
 	token := s.sh("coppice token create 2> /dev/null")
-	g := s.boot(s.path("host.img"), "-m", "1024", "-smp", "2", "-nic", "user,model=virtio-net-pci,ipv6=off")
-	g.sh(`for module in failover net_failover virtio_net nbd irqbypass kvm kvm-amd; do insmod /modules/$module.ko; done
+	g := s.boot(s.path("host.img"), "-m", "3072", "-smp", "2", "-nic", "user,model=virtio-net-pci,ipv6=off")
+	g.sh(`for module in failover net_failover virtio_net nbd tun irqbypass kvm kvm-amd; do insmod /modules/$module.ko; done
 		ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0`)
 	// QEMU passes 10.0.2.2 on to loopback.
 	g.prelude = fmt.Sprintf("export COPPICE_SERVER=http://%s COPPICE_TOKEN=%s COPPICE_INSECURE=true\n", strings.Replace(address, "127.0.0.1", "10.0.2.2", 1), token)

@@ -131,9 +131,7 @@ for i in $(seq 30); do echo $i | dd of=/synced conv=fsync 2> /dev/null; done; bu
 	address, flushes := countFlushes(t, s.flags[1])
 	g := s.bootHost(address, []string{s.path("firecracker")}, "root.img", kernelDir+"/vmlinux", must(filepath.Abs("../examples/firecracker.sh")))
 
-	// A nested guest cannot time its own clock.
-	output := g.sh(`export BOOT_ARGS=$(dmesg | sed -n 's/.*Detected \([0-9]*\)\.\([0-9]*\) MHz.*/tsc_early_khz=\1\2/p')
-		sed -i 's/; sync;/; finish;/' /firecracker.sh; /firecracker.sh /root.img /vmlinux /initrd`)
+	output := g.sh(nestedClock + "sed -i 's/; sync;/; finish;/' /firecracker.sh; /firecracker.sh /root.img /vmlinux /initrd")
 	require.Contains(t, output, "history: parent left\n")
 	require.Contains(t, output, "history: parent right\n")
 	require.GreaterOrEqual(t, flushes.Load(), int64(fsyncs))
