@@ -16,6 +16,7 @@ import (
 
 var (
 	binary     = flag.String("coppice", "bin/coppice", "the program to measure")
+	guestDir   = flag.String("guest", "bin/guest", "the guest for sandboxes")
 	parent     = flag.String("dir", os.TempDir(), "where to put data; it needs about 30 GiB")
 	only       = flag.String("only", "", "run only the suites that match this pattern")
 	rounds     = flag.Int("rounds", 3, "rounds of each long measurement")
@@ -36,6 +37,8 @@ var suites = []struct {
 	{"devices-ext4", ext4Workloads},
 	{"devices-attach", attaching},
 	{"devices-memory", manyDevices},
+	{"sandboxes-pause", pausing},
+	{"sandboxes-forks", forking},
 	{"files", fileWorkloads},
 	{"appends", appends},
 	{"memory", memory},

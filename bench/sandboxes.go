@@ -1,0 +1,148 @@
+package main
+
+import (
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/prometheus/procfs"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+)
+
+func guestFile(name string) string { return filepath.Join(*guestDir, name) }
+
+func (r *run) bootSandbox(name string) {
+	kernel, initrd := must(os.Open(guestFile("vmlinuz"))), must(os.Open(guestFile("initrd")))
+	defer kernel.Close()
+	defer initrd.Close()
+	must(r.BootSandbox(r.ctx, &coppicev1.CreateSandboxRequest{Name: name, Source: "base", Settings: &coppicev1.SandboxSettings{Runtime: "qemu"}}, kernel, initrd))
+	r.inSandbox(name, guestWork)
+}
+
+// guestWork gives a guest memory of its own, and a process that keeps changing a little of it.
+const guestWork = "head -c 32m /dev/urandom > /run/data; while :; do date > /run/time; sleep 1; done &"
+
+func (r *run) inSandbox(name, script string) {
+	exit := must(r.RunInSandbox(r.ctx, &coppicev1.ExecRequest{Name: name, Command: []string{"sh", "-c", script}}, nil, io.Discard, os.Stderr))
+	if exit.GetStatus() != 0 {
+		check(fmt.Errorf("%s: status %d", script, exit.GetStatus()))
+	}
+}
+
+func (r *run) pauseSandbox(name string) {
+	must(r.PauseSandbox(r.ctx, &coppicev1.PauseSandboxRequest{Name: name}))
+}
+
+// pausing sets a sandbox on QEMU beside QEMU alone, with the same guest.
+func pausing(r *run) {
+	r.start()
+	r.coppice("create", "base", "--from", guestFile("rootfs.img"))
+	samples := map[string][]float64{}
+	took := func(what string, since, until time.Time) {
+		samples[what] = append(samples[what], until.Sub(since).Seconds())
+	}
+	quiet := func() time.Time {
+		r.flush()
+		settle()
+		time.Sleep(time.Second)
+		return time.Now()
+	}
+	ours := func(round int) float64 {
+		name := fmt.Sprint("box", round)
+		r.bootSandbox(name)
+		for _, which := range []string{"first", "later"} {
+			began := quiet()
+			r.pauseSandbox(name)
+			took(which, began, time.Now())
+			began = quiet()
+			resumed := must(r.ResumeSandbox(r.ctx, &coppicev1.ResumeSandboxRequest{Name: name}))
+			took("returns", began, time.Now())
+			took("runs", began, resumed.GetSandbox().GetReport().GetStartedAt().AsTime())
+			r.inSandbox(name, "true")
+			took("works", began, time.Now())
+		}
+		must(r.RemoveSandbox(r.ctx, &coppicev1.RemoveSandboxRequest{Name: name}))
+		return 0
+	}
+	alone := func(int) float64 {
+		r.exec("cp", guestFile("rootfs.img"), r.path("root.img"))
+		vm := r.startQEMU(nil)
+		defer func() { vm.kill() }()
+		vm.run(guestWork)
+		for range 2 {
+			file := must(os.CreateTemp(r.dir, "state"))
+			began := quiet()
+			vm.save(file)
+			took("saved", began, time.Now())
+			check(file.Sync())
+			took("synced", began, time.Now())
+			must(file.Seek(0, io.SeekStart))
+			began = quiet()
+			vm = r.startQEMU(file)
+			took("restored", began, time.Now())
+			vm.run("true")
+			took("answers", began, time.Now())
+			check(file.Close())
+		}
+		return 0
+	}
+	inTurn(*rounds, ours, alone)
+	beside := func(name, ours, against, theirs string) figure {
+		return figure{name, ms, median(samples[ours]), against, median(samples[theirs])}
+	}
+	beside("The first pause", "first", "QEMU's save", "saved").ratioAtMost(1.5)
+	beside("The first pause", "first", "QEMU's save and an fsync", "synced").compared()
+	beside("A later pause", "later", "QEMU's save", "saved").ratioAtMost(1.5)
+	beside("Resume, until the guest runs", "runs", "QEMU's restore", "restored").ratioAtMost(1.5)
+	beside("Resume, until a command has run", "works", "QEMU's restore and that command", "answers").ratioAtMost(1.5)
+	beside("Resume, until the call returns", "returns", "QEMU's restore", "restored").compared()
+}
+
+// forking measures what forks store, and what they cost once they are paused.
+func forking(r *run) {
+	r.start()
+	r.coppice("create", "base", "--from", guestFile("rootfs.img"))
+	stored := func() float64 {
+		r.coppice("check") // which brings the figure up to date
+		return float64(must(r.GetStatus(r.ctx, &coppicev1.GetStatusRequest{})).GetLiveBytes())
+	}
+	pid := int(must(r.GetStatus(r.ctx, &coppicev1.GetStatusRequest{})).GetPid())
+	idle := func() (cpu, memory float64) {
+		r.flush()
+		time.Sleep(45 * time.Second) // for the server to give memory back
+		server := must(procfs.NewProc(pid))
+		before := must(server.Stat()).CPUTime()
+		time.Sleep(10 * time.Second)
+		return must(server.Stat()).CPUTime() - before, float64(must(r.Memory()))
+	}
+	r.bootSandbox("box")
+	r.pauseSandbox("box")
+	one := stored()
+	forks := must(r.ForkSandbox(r.ctx, &coppicev1.ForkSandboxRequest{Source: "box", Name: "fork", Count: 10})).GetSandboxes()
+	for _, fork := range forks {
+		r.inSandbox(fork.GetName(), "hostname > /own")
+	}
+	figure{"Stored by a sandbox and ten running forks", mib, stored(), "the sandbox alone", one}.ratioAtMost(1.1)
+	for _, fork := range forks {
+		r.pauseSandbox(fork.GetName())
+	}
+	figure{"The same, once each has been paused", mib, stored(), "the sandbox alone", one}.compared()
+
+	processes := 0
+	for _, p := range must(procfs.AllProcs()) {
+		if stat, _ := p.Stat(); stat.PPID == pid {
+			processes++
+		}
+	}
+	figure{"Processes of 11 paused sandboxes", whole, float64(processes), "", 0}.atMost(0)
+	cpu, memory := idle()
+	for _, s := range must(r.ListSandboxes(r.ctx, &coppicev1.ListSandboxesRequest{})).GetSandboxes() {
+		must(r.RemoveSandbox(r.ctx, &coppicev1.RemoveSandboxRequest{Name: s.GetName()}))
+	}
+	bareCPU, bareMemory := idle()
+	figure{"The server's CPU in 10 s with them", ms, cpu, "with none", bareCPU}.excessAtMost(0.02)
+	figure{"The server's memory with them", mib, memory, "with none", bareMemory}.compared()
+}
