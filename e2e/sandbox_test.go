@@ -107,7 +107,7 @@ counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt
 		}
 		m.sh("test ! -e pid || down TERM")
 	})
-	m.sh(`up; coppice create base --from rootfs.img; mk box --from base --memory 192M
+	m.sh(`mkdir bucket; up; coppice create base --from rootfs.img; mk box --from base --memory 192M
 		x box 'printf "#!/bin/sh\necho installed" > /usr/local/bin/tool; chmod +x /usr/local/bin/tool; : > /run/count
 			(i=0; while :; do i=$((i + 1)); echo $i >> /run/count; sleep 0.2; done) &'`)
 	require.Equal(t, "created: files kept, processes none, connections none", m.survived("box"))
@@ -162,9 +162,14 @@ counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt
 	require.Equal(t, "later", m.sh("sb start box; x box cat /last"))
 	require.Equal(t, "host_died: files kept, processes lost, connections lost", m.survived("box"))
 
-	t.Log("a stop leaves a clean disk, and rm leaves nothing")
-	m.sh("sb stop box; coppice export box box.img; sb rm box child-1; coppice check; test $(coppice ls | wc -l) = 2; test -z \"$(ls node/sandboxes/running)\"")
+	t.Log("a stop leaves a clean disk")
+	m.sh("sb fork box last; sb stop box; coppice export box box.img")
 	require.Equal(t, "0", m.sh("echo $(($(od -An -tu1 -j $((1024 + 96)) -N1 box.img) & 4))"), "the journal needs recovery")
+
+	t.Log("one that was running on a lost machine is reported so, and rm leaves nothing")
+	m.sh("coppice flush; vm=$(echo $(vms)); down KILL; test ! -e /proc/$vm/exe || kill -9 $vm || :; rm -r node; up --take-over")
+	require.Contains(t, m.status("last").Report.Detail, "restored from the bucket")
+	m.sh(`sb rm box child-1 last; coppice check; test $(coppice ls | wc -l) = 2`)
 }
 
 func TestASandboxIsWithinItsTenantAndItsToken(t *testing.T) {

@@ -48,3 +48,8 @@ assert [s.name for s in client.sandboxes()] == ["child-1", "py"]
 child.delete()
 box.delete()
 assert [d.ref for d in client.disks()] == ["base"]
+
+busy = client.create_sandbox("busy", "base", **guest, memory=128 << 20, session_limit=2)
+with pytest.raises(coppicefs.CoppiceError, match="session limit of 2s"):
+    busy.exec("sleep 1000")
+assert (busy.status().state, busy.status().report.processes) == ("paused", "kept")
