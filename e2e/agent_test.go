@@ -4,6 +4,7 @@ package e2e
 
 import (
 	"archive/zip"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -234,4 +235,19 @@ func TestATryIsRolledBackWhenItsClustersLeaderDies(t *testing.T) {
 	require.NotZero(t, wait())
 	require.True(t, c.report("cat "+host+"/.coppice/status.json").LastSession.InterruptedTry.RolledBack)
 	require.Equal(t, "kept", c.sh("ls %s", host))
+}
+
+func TestARollbackTakesWhatWasWrittenThroughMmapToo(t *testing.T) {
+	t.Parallel()
+	s := serving(t)
+	s.sh("printf 'old old' > work/db; sync work/db")
+	mapped := must(unix.Mmap(int(s.open("work/db", os.O_RDWR).Fd()), 0, 7, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED))
+	copy(mapped, "new")
+	_, err := s.Try(t.Context(), "work", "a step", func(context.Context) error {
+		copy(mapped[4:], "bad")
+		return errors.New("it failed")
+	})
+	require.ErrorContains(t, err, "it failed")
+	require.NoError(t, unix.Munmap(mapped))
+	require.Equal(t, "new old", s.sh("coppice export work - | tar -xO"))
 }

@@ -6,8 +6,8 @@ import (
 	"crypto/subtle"
 	"strings"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Access is what one caller may do in one tenant. Everything that names a disk goes through one, so

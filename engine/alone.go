@@ -3,9 +3,9 @@ package engine
 import (
 	"cmp"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/replica"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // leaveCluster refuses a replica's data directory, unless Options.Alone is set. Then recover calls

@@ -6,8 +6,10 @@ import (
 	"math"
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"google.golang.org/protobuf/proto"
+
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Each state lists the newest checkpoint that it has of each other disk, by a branch or a merge. The list travels with
@@ -22,6 +24,11 @@ const (
 
 func ancestorOf(checkpoint *record.Entry, merged bool) *record.Ancestor {
 	return &record.Ancestor{Disk: checkpoint.GetDisk(), Checkpoint: checkpoint.GetId(), Merged: merged}
+}
+
+// sameAncestors is false after a merge, even one that changed no file.
+func sameAncestors(a, b *record.Entry) bool {
+	return slices.EqualFunc(a.GetAncestors(), b.GetAncestors(), func(x, y *record.Ancestor) bool { return proto.Equal(x, y) })
 }
 
 func branchAncestors(origin *record.Entry) []*record.Ancestor {
@@ -44,11 +51,13 @@ func (c *catalog) mergedAncestors(disk, source *record.Entry) (kept []*record.An
 	return kept
 }
 
-// reach returns, by disk, the newest checkpoint that a state has. A disk has all of its own.
-func reach(info *record.Entry) map[uint64]uint64 {
-	newest := map[uint64]uint64{info.GetId(): math.MaxUint64}
+// reach is, by disk, the newest checkpoint that a state has. A disk has all of its own.
+type reach map[uint64]uint64
+
+func reachOf(info *record.Entry) reach {
+	newest := reach{info.GetId(): math.MaxUint64}
 	if info.GetDisk() != 0 {
-		newest = map[uint64]uint64{info.GetDisk(): info.GetId()}
+		newest = reach{info.GetDisk(): info.GetId()}
 	}
 	for _, a := range info.GetAncestors() {
 		newest[a.GetDisk()] = cmp.Or(newest[a.GetDisk()], a.GetCheckpoint())
@@ -56,28 +65,53 @@ func reach(info *record.Entry) map[uint64]uint64 {
 	return newest
 }
 
-// mergeBase returns the newest checkpoint that two states both have. It needs Engine.mu.
-func (c *catalog) mergeBase(source, disk *entry) (*entry, error) {
+// newestCommon returns, newest first, the checkpoints that both have and that are part of no other such. It reports false
+// if one of them is gone. It needs Engine.mu.
+func (c *catalog) newestCommon(a, b reach) (bases []*entry, found bool) {
+	disks := map[uint64]uint64{} // by checkpoint
+	for disk, newest := range a {
+		if id := min(newest, b[disk]); id != 0 {
+			disks[id] = disk
+		}
+	}
+	covered := reach{}
+	for _, id := range slices.Backward(slices.Sorted(maps.Keys(disks))) {
+		if covered[disks[id]] >= id {
+			continue
+		} else if c.byID[id] == nil {
+			return nil, false
+		}
+		bases = append(bases, c.byID[id])
+		covered.add(reachOf(c.byID[id].info.Load()))
+	}
+	return bases, true
+}
+
+func (r reach) add(other reach) {
+	for disk, newest := range other {
+		r[disk] = max(r[disk], newest)
+	}
+}
+
+// mergeBases is newestCommon for the two sides of a merge. It needs Engine.mu.
+func (c *catalog) mergeBases(source, disk *entry) ([]*entry, error) {
 	from, into := c.refOf(source.id()), c.refOf(disk.id())
 	if source.info.Load().GetDisk() == disk.id() {
 		return nil, errs.New(ErrInvalid, "%s is one of %s's own checkpoints; roll back to it, or name the base whose changes to it are wanted", from, into)
 	}
-	var base uint64
-	theirs, ours := reach(source.info.Load()), reach(disk.info.Load())
+	theirs, ours := reachOf(source.info.Load()), reachOf(disk.info.Load())
 	for _, a := range source.info.Load().GetAncestors() {
 		if a.GetDisk() == disk.id() && a.GetMerged() {
 			theirs[disk.id()] = c.partingOf(a.GetCheckpoint(), disk.info.Load().GetParent())
 		}
 	}
-	for id, newest := range theirs {
-		base = max(base, min(newest, ours[id]))
-	}
-	if base == 0 {
-		return nil, errs.New(ErrNoBase, "%s and %s are not known to have grown from one checkpoint", from, into)
-	} else if c.byID[base] == nil {
+	bases, found := c.newestCommon(theirs, ours)
+	if !found {
 		return nil, errs.New(ErrNoBase, "the base is gone: the checkpoint at which %s and %s parted, or were last merged, has been removed", from, into)
+	} else if len(bases) == 0 {
+		return nil, errs.New(ErrNoBase, "%s and %s are not known to have grown from one checkpoint", from, into)
 	}
-	return c.byID[base], nil
+	return bases, nil
 }
 
 // partingOf returns the first of two checkpoints if the second grew from it, or if it is gone. Otherwise a rollback

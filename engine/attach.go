@@ -11,9 +11,9 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/dir"
 	"github.com/coppicefs/coppice/engine/internal/cache"
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/linked"
 	"github.com/coppicefs/coppice/engine/internal/packs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // This file decides, at a start, what a data directory and a bucket are to each other.

@@ -5,8 +5,8 @@ import (
 	"strings"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // MaxBranches is the most branches that one call makes.

@@ -6,9 +6,9 @@ import (
 	"sync"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Cache is something, such as a kernel, that remembers a session's answers. The engine calls it
@@ -194,6 +194,24 @@ func (e *Engine) awaitCaches(d *entry, except *Files) {
 	for _, f := range e.feeds(d, except) {
 		f.await(0)
 	}
+}
+
+// collectMappedWrites has kernels hand over what was written through mmap, which they do before they drop a file's pages.
+// Otherwise that would land after a rollback, and outlast it.
+func (e *Engine) collectMappedWrites(d *entry) {
+	if d.isBlock() {
+		return
+	}
+	d.mu.RLock()
+	for ino, files := range d.open {
+		for _, f := range files {
+			if f.writable && f.s.cache != nil {
+				f.s.cache.add(Notice{Ino: ino})
+			}
+		}
+	}
+	d.mu.RUnlock()
+	e.awaitCaches(d, nil)
 }
 
 // paceCaches holds a writer back while another session's cache is far behind.

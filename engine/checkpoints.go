@@ -10,9 +10,9 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // MaxMessageLength is the most bytes in a checkpoint's message.
@@ -95,7 +95,7 @@ func validText(text string, most int) string {
 // sameAs returns the disk's own checkpoint that it has not changed since, if there is one.
 func (c *catalog) sameAs(d *entry) *entry {
 	parent := c.byID[d.info.Load().GetParent()]
-	if parent == nil || d.edited.Load() || parent.info.Load().GetDisk() != d.id() {
+	if parent == nil || d.edited.Load() || parent.info.Load().GetDisk() != d.id() || !sameAncestors(parent.info.Load(), d.info.Load()) {
 		return nil
 	}
 	return parent

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"context"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Cluster describes a cluster, as one of its nodes sees it.

@@ -11,7 +11,7 @@ import (
 	textdiff "github.com/rogpeppe/go-internal/diff"
 
 	"github.com/coppicefs/coppice/engine/internal/compare"
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // ChangeKind is what happened to a path.

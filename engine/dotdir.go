@@ -13,8 +13,8 @@ import (
 	"sync"
 	"syscall"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // A mount of a disk also shows a read-only directory, DotDir, which no listing has and no tree holds:

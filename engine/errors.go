@@ -1,6 +1,6 @@
 package engine
 
-import "github.com/coppicefs/coppice/engine/internal/errs"
+import "github.com/coppicefs/coppice/internal/errs"
 
 // Every error from this package matches one of these with errors.Is, or is a context's.
 var (

@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"context"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/locks"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 type (

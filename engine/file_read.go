@@ -4,9 +4,9 @@ import (
 	"io"
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // ReadAt is io.ReaderAt's. Holes read as zeros.

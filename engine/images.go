@@ -5,8 +5,8 @@ import (
 	"context"
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Share makes a checkpoint of the default tenant an image, which every tenant may branch, or stops it

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Kind is what a disk holds.

@@ -6,8 +6,8 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // MaxHolder is the most bytes in the Holder of a lease.

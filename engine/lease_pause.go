@@ -8,7 +8,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // A write to an attached disk may return while it is only in the kernel of the attachment's host. So whatever saves such a

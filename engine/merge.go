@@ -5,16 +5,13 @@ import (
 	"context"
 	"errors"
 	"io"
-	"slices"
-
-	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/compare"
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // A merge is planned with no lock held, since that may read data and wait for buckets. Then one op checkpoints
@@ -50,7 +47,7 @@ type MergeOptions struct {
 type Merge struct {
 	// Merged is set if it was carried out, or if there was nothing to do.
 	Merged bool
-	// Base is zero if the caller may not see it.
+	// Base is zero if the caller may not see it. Of several that were combined, it is the newest.
 	Base Ref
 	// Saved is the checkpoint of the disk from just before, if it was changed.
 	Saved Ref
@@ -140,12 +137,14 @@ func (m *merging) attempt(ctx context.Context) (done Merge, err error) {
 	} else if s.theirs, err = s.pin(m.source); err != nil {
 		return done, err
 	}
-	base, err := m.findBase(&done)
+	base, err := m.findBase(&s)
 	if err != nil {
 		return done, err
-	} else if s.base, err = s.pin(base); err != nil {
-		return done, err
-	} else if m.disk.isBlock() {
+	}
+	m.a.e.mu.RLock()
+	done.Base = m.a.refOf(base.id())
+	m.a.e.mu.RUnlock()
+	if m.disk.isBlock() {
 		return done, m.mergeBlocks(s, &done)
 	}
 	err = m.mergeFiles(s, &done)
@@ -154,18 +153,6 @@ func (m *merging) attempt(ctx context.Context) (done Merge, err error) {
 		err = m.fastForward(s, &done)
 	}
 	return done, err
-}
-
-func (m *merging) findBase(done *Merge) (base *entry, err error) {
-	m.a.e.mu.RLock()
-	defer m.a.e.mu.RUnlock()
-	if base = m.base; base == nil {
-		if base, err = m.a.e.catalog.mergeBase(m.source, m.disk); err != nil {
-			return nil, err
-		}
-	}
-	done.Base = m.a.refOf(base.id())
-	return base, nil
 }
 
 func (m *merging) mergeFiles(s mergeStates, done *Merge) error {
@@ -259,7 +246,7 @@ func (m *merging) keepSource(s mergeStates) (*entry, error) {
 // begin adds what the op of every merge has: a checkpoint of the disk, and the disk with its new ancestors.
 func (m *merging) begin(c *catalogChange, s mergeStates, source *entry) (saved, info *record.Entry, err error) {
 	d := m.disk
-	if !slices.EqualFunc(s.ours.info.GetAncestors(), d.info.Load().GetAncestors(), func(a, b *record.Ancestor) bool { return proto.Equal(a, b) }) {
+	if !sameAncestors(s.ours.info, d.info.Load()) {
 		return nil, nil, compare.ErrOvertaken // by another merge, or a rollback
 	} else if err := d.admitGuest(); err != nil {
 		return nil, nil, err
@@ -282,16 +269,27 @@ type mergeEdits struct {
 // rehearse carries a plan out on a copy of the disk's tree. It needs entry.mu, and holds up no other disk.
 func (e *Engine) rehearse(d *entry, plan *compare.Plan) (edits mergeEdits, err error) {
 	e.mu.Lock()
-	edits.before = d.tree.Freeze()
+	before := d.tree.Freeze()
 	e.mu.Unlock()
-	if err := cmp.Or(d.ready(), plan.Check(edits.before)); err != nil {
+	if err := cmp.Or(d.ready(), plan.Check(before)); err != nil {
 		return edits, err
 	}
-	scratch, now := e.trees.Open(edits.before), e.opts.now()
-	edits.totals = d.totals
+	scratch := e.trees.Open(before)
+	edits, err = e.applyPlan(plan, &scratch, filesys.Txn{Totals: d.totals, InUse: d.inUse, Queues: d.isLinkedDisk()})
+	edits.before = before
+	if size := d.info.Load().GetSize(); err == nil && size > 0 && scratch.Mapped() > max(size, before.Mapped()) {
+		return edits, errs.New(ErrNoSpace, "the merge would take disk %q past its size; resize it first", d.info.Load().GetName())
+	}
+	return edits, err
+}
+
+// applyPlan changes a tree that is in no entry. Each step begins as a copy of like.
+func (e *Engine) applyPlan(plan *compare.Plan, scratch *tree.Tree, like filesys.Txn) (edits mergeEdits, err error) {
+	like.Now, edits.totals = e.opts.now(), like.Totals
 	edits.replaced, err = plan.Apply(func(operate func(*filesys.Txn) error) error {
-		t := &filesys.Txn{View: e.view(&scratch, false), Totals: edits.totals, Now: now, InUse: d.inUse, Queues: d.isLinkedDisk()}
-		if err := operate(t); err != nil {
+		t := like
+		t.View, t.Totals = e.view(scratch, false), edits.totals
+		if err := operate(&t); err != nil {
 			return err
 		}
 		batch := t.Finish()
@@ -302,9 +300,6 @@ func (e *Engine) rehearse(d *entry, plan *compare.Plan) (edits mergeEdits, err e
 		edits.batch, edits.totals = append(edits.batch, batch...), t.Totals
 		return nil
 	})
-	if size := d.info.Load().GetSize(); err == nil && size > 0 && scratch.Mapped() > max(size, edits.before.Mapped()) {
-		return edits, errs.New(ErrNoSpace, "the merge would take disk %q past its size; resize it first", d.info.Load().GetName())
-	}
 	return edits, err
 }
 

@@ -5,8 +5,8 @@ import (
 	"errors"
 
 	"github.com/coppicefs/coppice/engine/internal/compare"
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // This file is the merge that gives a disk all of another state, as a rollback does.

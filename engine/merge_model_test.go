@@ -265,3 +265,67 @@ func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
 		})
 	}
 }
+
+// Each disk changes only a file of its own, so whatever the order of merges, each must give the later of two versions, with no conflict.
+func TestRandomMergesAmongSeveralDisksKeepEachOnesLatestWork(t *testing.T) {
+	type version struct {
+		number int
+		text   string // empty for no file
+	}
+	disks := []string{"a", "b", "c", "d"}
+	for seed := range uint64(*mergeSeeds / 5) {
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			r, f := rand.New(rand.NewPCG(seed, 8)), newFixture(t)
+			mkdir(f.create("a"), "dir")
+			has := map[string]map[string]version{"a": {}}
+			for step := 1; step < 60; step++ {
+				into, from := disks[r.IntN(4)], disks[r.IntN(4)]
+				switch {
+				case has[from] == nil:
+					continue
+				case has[into] == nil:
+					f.branch(from, into)
+					has[into] = maps.Clone(has[from])
+				case into == from || r.IntN(3) == 0:
+					text := []string{"", "one", "two"}[r.IntN(3)]
+					if has[into][into] = (version{step, text}); text != "" {
+						save(f.files(into), "dir/"+into, text)
+					} else {
+						_ = f.files(into).Unlink(dirAndName(f.files(into), "dir/"+into))
+					}
+				default:
+					done := f.merge(from, into, MergeOptions{})
+					require.Empty(t, done.Conflicts, "step %d", step)
+					for owner, theirs := range has[from] {
+						if ours := has[into][owner]; theirs.number > ours.number && (done.Saved != Ref{} || theirs.text != ours.text) {
+							has[into][owner] = theirs
+						}
+					}
+				}
+				got := pictureOf(f.files(into))
+				for _, owner := range disks {
+					require.Equal(t, has[into][owner].text, got["dir/"+owner].data, "%s in %s at step %d", owner, into, step)
+				}
+			}
+			require.Empty(t, f.damage())
+		})
+	}
+}
+
+func TestBasesThatConflictStandInTheWayOnlyWhereTheSidesDiffer(t *testing.T) {
+	f := newFixture(t)
+	a := f.create("a")
+	b := f.branch("a", "b")
+	save(a, "file", "a's")
+	save(b, "file", "b's")
+	f.checkpoint("a@own")
+	f.checkpoint("b@own")
+	f.merge("b@own", "a", MergeOptions{Prefer: Ours})
+	f.merge("a@own", "b", MergeOptions{Prefer: Ours})
+	save(b, "other", "x")
+	_, err := f.Merge(t.Context(), Ref{Disk: "b"}, "a", MergeOptions{})
+	require.ErrorIs(t, err, ErrNoBase)
+	require.ErrorContains(t, err, `(b@own, a@own), which conflict at "file"`)
+	save(b, "file", "a's")
+	require.Equal(t, []string{"added other"}, summary(f.merge("b", "a", MergeOptions{}).Changes))
+}

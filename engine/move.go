@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // errEncryptFirst has Open encrypt the folder, so that nothing reaches the bucket in the clear.

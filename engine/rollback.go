@@ -6,10 +6,10 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // RollbackOptions adjust Rollback.
@@ -41,6 +41,7 @@ func (a *Access) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (d
 	} else if err := d.awaitOrphanedTry(ctx); err != nil {
 		return done, err
 	}
+	a.e.collectMappedWrites(d)
 	var swapped treeSwap
 	// Not Ordinary, because returning to a good state must work on a full host disk.
 	err = a.changeCatalog(ctx, mayWrite, journal.Adjusting, d, func(c *catalogChange) error {

@@ -8,9 +8,9 @@ import (
 
 	"github.com/dustin/go-humanize"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/packs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // This file keeps the journal within its limit, and the journal and the cache within the host's disk.

@@ -3,8 +3,8 @@ package engine
 import (
 	"context"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // lockToOpen returns an entry whose tree is ready, with its mu and Engine.mu held for writing.

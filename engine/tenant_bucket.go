@@ -6,9 +6,9 @@ import (
 	"fmt"
 
 	"github.com/coppicefs/coppice/backends"
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // TenantBucket is a bucket of a tenant's own. It names its secrets, which the engine never stores.

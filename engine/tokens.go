@@ -10,9 +10,9 @@ import (
 	"strings"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // A token is tokenPrefix, its id, an underscore and 128 random bits. Only its hash is stored.

@@ -9,9 +9,9 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // A try is in the journal with the checkpoint that it begins from, and ends in the op that keeps or undoes its changes.
@@ -68,6 +68,7 @@ func (a *Access) BeginTry(ctx context.Context, disk string, opts TryOptions) (be
 	} else if err := d.awaitOrphanedTry(ctx); err != nil {
 		return begun, nil, err
 	}
+	a.e.collectMappedWrites(d)
 	var run *tryRun
 	try := &record.Try{Command: validText(Redact(opts.Command), MaxMessageLength), Machine: validText(opts.Machine, MaxHolder)}
 	err = a.changeCatalog(ctx, mayWrite, journal.Adjusting, d, func(c *catalogChange) error {
@@ -184,6 +185,7 @@ func (a *Access) EndTry(ctx context.Context, disk string, id uint64, result TryR
 }
 
 func (a *Access) endTry(ctx context.Context, d *entry, id uint64, result TryResult) (ended Try, err error) {
+	a.e.collectMappedWrites(d)
 	var swapped treeSwap
 	err = a.changeCatalog(ctx, mayWrite, journal.Adjusting, d, func(c *catalogChange) (err error) {
 		if last := d.resume.GetLastTry(); last != nil && last.GetId() == id {

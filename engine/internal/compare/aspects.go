@@ -145,3 +145,13 @@ func (p *pair) requireAlike(a, b node) error {
 	}
 	return p.eachChild(a, b, false, p.requireAlike)
 }
+
+// AlikeAt reports whether two states have the same at and under a path, but for times.
+func (h Host) AlikeAt(a, b *State, at string) (bool, error) {
+	x, errA := a.resolve(at)
+	y, errB := b.resolve(at)
+	if err := cmp.Or(errA, errB); err != nil {
+		return false, err
+	}
+	return (&pair{Host: h, a: a, b: b}).alike(x, y)
+}

@@ -5,9 +5,9 @@ import (
 	"cmp"
 	"errors"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // cursor goes through a file's extents. With no inode, it finds none.

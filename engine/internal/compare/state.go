@@ -15,10 +15,10 @@ import (
 	"path"
 	"strings"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 type ino = filesys.Ino
@@ -83,6 +83,16 @@ func (s *State) child(dir node, name string) (n node, err error) {
 	n.Attr, err = get(s, func(v filesys.View) (filesys.Attr, error) { return v.Lookup(dir.Ino, name) })
 	if errors.Is(err, errs.ErrNotFound) {
 		return n, nil
+	}
+	return n, err
+}
+
+func (s *State) resolve(at string) (node, error) {
+	n, err := s.root()
+	for name := range strings.SplitSeq(at, "/") {
+		if err == nil && name != "." {
+			n, err = s.child(n, name)
+		}
 	}
 	return n, err
 }

@@ -4,7 +4,7 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 const permissionBits = 0o7777

@@ -4,8 +4,8 @@ import (
 	"errors"
 	"hash/maphash"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Audit checks that a tree's items, shown to it in order, make a sound file system. It takes

@@ -1,8 +1,8 @@
 package filesys
 
 import (
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // maxExtentsAtOnce bounds the record of one copy or allocation. The caller goes on from where it stops.

@@ -4,8 +4,8 @@ import (
 	"strings"
 	"syscall"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Spec describes an inode to make.

@@ -6,9 +6,9 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/engine/internal/wire"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Cookie is an entry's place in its directory's listing. It stays valid whatever else is added or

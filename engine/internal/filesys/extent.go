@@ -1,10 +1,10 @@
 package filesys
 
 import (
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/engine/internal/wire"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Extent is an allocated part of a file. Extents never overlap, and each is keyed by its end, so

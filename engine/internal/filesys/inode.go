@@ -6,8 +6,8 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/wire"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Ino is an inode number. A disk never uses one twice, even across rollbacks.

@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"math"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // A link has a tree of its own, its past, which lets checkpoints and branches see the bucket without what the

@@ -7,9 +7,9 @@ import (
 	"slices"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // The write-back queue is a set of inodes, some of which are gone. What to do for one follows from its Standing.

@@ -3,8 +3,8 @@ package filesys
 import (
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // This file is the steps that a merge is made of. An inode may have no name between them, so only the tree

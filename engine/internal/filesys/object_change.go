@@ -4,8 +4,8 @@ import (
 	"errors"
 	"strings"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Condition may refuse a change. It is given the version in question, or nil if there is none.

@@ -7,10 +7,10 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/engine/internal/wire"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // A kept version is an inode with no name, which shares its extents with the file that it was made with.

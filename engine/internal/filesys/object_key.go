@@ -5,8 +5,8 @@ import (
 	"syscall"
 	"unicode/utf8"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // MaxKey is the most bytes in an object's key.

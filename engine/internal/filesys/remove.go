@@ -1,8 +1,8 @@
 package filesys
 
 import (
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Remove takes a name away: a directory's if isDir is set, and otherwise anything else's.

@@ -1,6 +1,6 @@
 package filesys
 
-import "github.com/coppicefs/coppice/engine/internal/errs"
+import "github.com/coppicefs/coppice/internal/errs"
 
 // RenameMode says what a rename does when the new name is taken.
 type RenameMode int

@@ -4,8 +4,8 @@ import (
 	"errors"
 	"strings"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // XattrMode says whether an extended attribute may or must exist already.

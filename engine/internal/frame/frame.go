@@ -21,7 +21,7 @@ import (
 
 	"github.com/klauspost/compress/zstd"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 const (

@@ -3,7 +3,7 @@ package journal
 import (
 	"math"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Copy is one replica's journal files, which outlive its terms as leader. It stores batches, and unlike a

@@ -3,7 +3,7 @@ package journal
 import (
 	"sync"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // readBuffer is small enough to stay in the CPU's cache between the checksum and the copy. It holds the

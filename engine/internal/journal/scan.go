@@ -1,6 +1,6 @@
 package journal
 
-import "github.com/coppicefs/coppice/engine/internal/errs"
+import "github.com/coppicefs/coppice/internal/errs"
 
 const scanChunk = 256 * blockSize
 

@@ -4,7 +4,7 @@ import (
 	"errors"
 	"syscall"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 const allocationStep = 2 << 20

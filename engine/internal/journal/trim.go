@@ -1,6 +1,6 @@
 package journal
 
-import "github.com/coppicefs/coppice/engine/internal/errs"
+import "github.com/coppicefs/coppice/internal/errs"
 
 // ErrTrimmed is the error for an address that the journal no longer holds.
 var ErrTrimmed = errs.New(errs.ErrDamaged, "the journal no longer holds it")

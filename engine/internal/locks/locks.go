@@ -10,7 +10,7 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Mode is what a lock request asks for.

@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 const (

@@ -4,7 +4,7 @@ import (
 	"context"
 	"errors"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // In a cluster, a store first follows what its leader flushes. If its node is elected, it claims HEAD when

@@ -7,8 +7,8 @@ package record
 import (
 	"google.golang.org/protobuf/proto"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Version is the format version of every message here that has one.

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // This file is how a node with no log finds its cluster, and how any node finds out that it is misplaced.

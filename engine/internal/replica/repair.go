@@ -6,8 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // maxRepair bounds the memory of one repair. A replica with a longer hole rejoins instead.

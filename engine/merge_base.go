@@ -1,0 +1,133 @@
+package engine
+
+import (
+	"cmp"
+	"strconv"
+	"strings"
+
+	"github.com/coppicefs/coppice/engine/internal/compare"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// Two states may have several checkpoints in common, none of which has all of another: say, once both have merged a third.
+// Going by any one of them would mistake the undoing of another's change for no change. So the base is then their own merge,
+// made in memory.
+
+// maxBaseMerges bounds how many of those one merge may take, since they may have several bases too.
+const maxBaseMerges = 32
+
+// baseFinder is for one attempt at a merge.
+type baseFinder struct {
+	*merging
+	states mergeStates
+	merges int
+}
+
+// combined is a base, with what it takes to merge another into it.
+type combined struct {
+	lent
+	totals filesys.Totals
+	has    reach
+}
+
+// findBase lends the base to an attempt, and returns its checkpoint, or the newest of several.
+func (m *merging) findBase(s *mergeStates) (newest *entry, err error) {
+	bases := []*entry{m.base}
+	if m.base == nil {
+		m.a.e.mu.RLock()
+		bases, err = m.a.e.catalog.mergeBases(m.source, m.disk)
+		m.a.e.mu.RUnlock()
+	}
+	if err != nil {
+		return nil, err
+	}
+	base, err := (&baseFinder{merging: m, states: *s}).combine(bases)
+	s.base = base.lent
+	return bases[0], err
+}
+
+func (f *baseFinder) combine(bases []*entry) (all combined, err error) {
+	for i, base := range bases {
+		next, err := f.states.pin(base)
+		if err != nil {
+			return all, err
+		} else if i == 0 {
+			all = combined{next, base.totals, reachOf(next.info)}
+			continue
+		} else if f.merges++; f.merges > maxBaseMerges || all.Link != 0 || next.Link != 0 || base.isBlock() {
+			return all, f.refusal(bases, "cannot be combined")
+		} else if all, err = f.add(all, next, bases); err != nil {
+			return all, err
+		}
+	}
+	return all, nil
+}
+
+// add merges one of several bases into those before it.
+func (f *baseFinder) add(all combined, next lent, bases []*entry) (_ combined, err error) {
+	s, has := f.states, reachOf(next.info)
+	s.e.mu.RLock()
+	older, found := s.e.catalog.newestCommon(all.has, has)
+	s.e.mu.RUnlock()
+	if !found || len(older) == 0 {
+		return all, f.refusal(bases, "have no base of their own")
+	}
+	below, err := f.combine(older)
+	if err != nil {
+		return all, err
+	}
+	plan, err := s.Plan(compare.Merge{Base: below.State, Ours: all.State, Theirs: next.State, Prefer: Ours, IsOpen: never})
+	if err != nil {
+		return all, err
+	}
+	for _, c := range plan.Conflicts { // what the base has there matters only if the two sides differ
+		if alike, err := s.AlikeAt(s.ours.State, s.theirs.State, c.Path); err != nil {
+			return all, err
+		} else if !alike {
+			return all, f.refusal(bases, "conflict at "+strconv.Quote(c.Path))
+		}
+	}
+	var scratch tree.Tree
+	var edits mergeEdits
+	err = s.e.warming(func(bool) (err error) {
+		scratch = s.e.trees.Open(all.Root)
+		edits, err = s.e.applyPlan(plan, &scratch, filesys.Txn{Totals: all.totals, InUse: never})
+		return err
+	})
+	all.has.add(has)
+	return combined{lent{s.inMemory(scratch.Freeze()), all.info}, edits.totals, all.has}, err
+}
+
+func never(Ino) bool { return false }
+
+func (f *baseFinder) refusal(bases []*entry, why string) error {
+	f.a.e.mu.RLock()
+	defer f.a.e.mu.RUnlock()
+	var names []string
+	for _, base := range bases {
+		if ref := f.a.refOf(base.id()); ref != (Ref{}) {
+			names = append(names, ref.String())
+		}
+	}
+	return errs.New(ErrNoBase, "%s and %s have grown from %d checkpoints (%s), which %s", f.from, f.into, len(bases), strings.Join(names, ", "), why)
+}
+
+// inMemory lends a tree that is in no entry. Its nodes and its data must be those of pinned ones, or new.
+func (c *comparison) inMemory(root tree.Ref) *compare.State {
+	t, data := c.e.trees.Open(root), (*waitingLog)(c.e)
+	v := c.e.view(&t, true)
+	return &compare.State{
+		Root: root, Data: data,
+		Read: func(read func(filesys.View) error) error { return read(v) },
+		ReadFile: func(ino Ino, p []byte, offset int64) error {
+			var extents []filesys.Extent
+			err := v.Extents(ino, offset, offset+int64(len(p)), func(e filesys.Extent) bool {
+				extents = append(extents, e)
+				return true
+			})
+			return cmp.Or(err, filesys.ReadExtents(data, p, offset, extents))
+		},
+	}
+}
