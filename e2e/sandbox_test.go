@@ -10,9 +10,12 @@ import (
 	"path/filepath"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppicefs/coppice/attach"
+	"github.com/coppicefs/coppice/internal/host"
 	"github.com/coppicefs/coppice/internal/result"
 )
 
@@ -82,7 +85,7 @@ func TestTheLifecycleOfASandboxOnFirecracker(t *testing.T) {
 		programs, prelude = append(programs, jailer), prelude+" COPPICE_JAILER=./"+filepath.Base(jailer)
 	}
 	s.sh("mkdir own; cp %s/{vmlinux,initrd,rootfs.img} %s own", guestDir, strings.Join(programs, " "))
-	if exec.Command("sh", "-c", "test -e /dev/kvm && grep -qwE 'vmx|svm' /proc/cpuinfo").Run() == nil {
+	if host.CheckKVM() == nil {
 		prelude += " BOOT_ARGS=; cd own\n"
 	} else {
 		s.guestFiles()
@@ -236,6 +239,24 @@ func TestASandboxThatCannotBootSaysWhyAndLeavesNothing(t *testing.T) {
 		refused 'kernel is empty' coppice sandbox create box --from blank --runtime qemu --kernel /dev/null
 		refused 'firecracker' coppice sandbox create box --from blank --runtime firecracker --kernel /etc/passwd
 		test $(coppice ls | wc -l) = 3; test $(coppice sandbox ls | wc -l) = 1; test -z "$(vms)"`)
+}
+
+func TestAGuestThatWrecksItselfKeepsItsAgentAndResumes(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.start()
+	m := s.onQEMU()
+	require.Equal(t, "-1000 0", m.sh(`coppice create base --from %s/rootfs.img; mk box --from base --memory 128M
+		x box 'until test $(cat /proc/$PPID/oom_score_adj) != 0; do :; done; echo $(cat /proc/$PPID/oom_score_adj /proc/self/oom_score_adj)'`, guestDir))
+	m.sh(`x box 'sleep 1000 & rm -rf /run/* /dev/urandom || :; cat /dev/zero > /run/full || :' 2> /dev/null; sb pause box; sb resume box; x box pidof sleep`)
+	require.Equal(t, "paused: files kept, processes kept, connections lost", m.survived("box"))
+
+	t.Log("it starts once its machine disk is free, and says what to do if that has gone")
+	machineDisk := m.status("box").MachineDisk
+	m.sh("sb stop box")
+	holder := must(attach.OpenImage(t.Context(), s.Client, machineDisk))
+	time.AfterFunc(time.Second, func() { _ = holder.Close() })
+	m.sh("sb start box; coppice rm %s; refused 'create another sandbox' sb pause box; x box true; sb rm box", machineDisk)
 }
 
 func TestASandboxOutlastsItsClustersLeaderAndMovesBetweenNodes(t *testing.T) {

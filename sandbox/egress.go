@@ -74,12 +74,16 @@ func changeRules(c caller, rec *record.Record, r *coppicev1.SetEgressRequest) er
 		}
 	}
 	gone := remove.Strings()
-	for _, rule := range gone { // or a caller could think that it had shut out what a wider rule lets in
-		if !slices.Contains(rec.GetAllow(), rule) {
+	staying := slices.DeleteFunc(slices.Clone(rec.GetAllow()), func(rule string) bool { return r.GetRevokeAll() || slices.Contains(gone, rule) })
+	rest, _ := egress.ParseRules(staying...) // they were written from rules
+	for _, rule := range remove {            // or a caller could think that it had shut a host out
+		if wider, covered := rest.Covering(rule); covered {
+			return invalid("the rule %s would still allow %s; revoke that too", wider, rule)
+		} else if !slices.Contains(rec.GetAllow(), rule.String()) {
 			return invalid("there is no rule %s to revoke", rule)
 		}
 	}
-	rec.Allow = slices.DeleteFunc(rec.GetAllow(), func(rule string) bool { return r.GetRevokeAll() || slices.Contains(gone, rule) })
+	rec.Allow = staying
 	if rec.Allow = slices.Compact(slices.Sorted(slices.Values(append(rec.GetAllow(), add.Strings()...)))); len(rec.GetAllow()) > maxRules {
 		return invalid("a sandbox has at most %d rules", maxRules)
 	}

@@ -1,6 +1,7 @@
 package sandbox
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"errors"
@@ -53,7 +54,7 @@ func (b *box) launch(ctx context.Context) (err error) {
 		if s.tried {
 			b.logFailure(b.update(func(*record.Record) {}))
 		}
-		return fmt.Errorf("start %s: %w", b.name, err)
+		return fmt.Errorf("start %s: %w", b.name, cmp.Or(context.Cause(b.h.closing), err))
 	}
 	s.known.Store(s.rec)
 	b.h.mu.Lock()
@@ -75,7 +76,7 @@ func (s *session) prepare(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	image, err := attach.OpenImage(ctx, s.store, machine)
+	image, err := s.openMachine(ctx, machine)
 	if err != nil {
 		return err
 	}
@@ -100,16 +101,26 @@ func (s *session) prepare(ctx context.Context) (err error) {
 
 func (s *session) folder() string { return filepath.Join(s.h.vmFolders(), s.rec.GetId()) }
 
-// attachRoot waits out the lease of a host that has died.
-func (s *session) attachRoot(ctx context.Context) (err error) {
-	deadline := time.Now().Add(engine.LeaseTime + 2*time.Second)
-	for {
-		s.root, err = attach.Attach(ctx, s.store, s.name, attach.Options{})
-		if !errors.Is(err, engine.ErrBusy) || s.state() != stateDied || time.Now().After(deadline) {
-			break
+// whenFree waits out the lease of a host that has died, perhaps in the middle of a pause or a resume.
+func whenFree[T any](open func() (T, error)) (T, error) {
+	for deadline := time.Now().Add(engine.LeaseTime + 2*time.Second); ; time.Sleep(watchInterval) {
+		if opened, err := open(); !errors.Is(err, engine.ErrBusy) || time.Now().After(deadline) {
+			return opened, err
 		}
-		time.Sleep(watchInterval)
 	}
+}
+
+// openMachine takes the machine disk, or a checkpoint of it.
+func (b *box) openMachine(ctx context.Context, ref string) (*attach.Image, error) {
+	image, err := whenFree(func() (*attach.Image, error) { return attach.OpenImage(ctx, b.store, ref) })
+	if errors.Is(err, engine.ErrNotFound) {
+		return nil, refused("%s, which held its kernel, has been removed; to go on with its files, create another sandbox from the disk %s", ref, b.name)
+	}
+	return image, err
+}
+
+func (s *session) attachRoot(ctx context.Context) (err error) {
+	s.root, err = whenFree(func() (*attach.Attachment, error) { return attach.Attach(ctx, s.store, s.name, attach.Options{}) })
 	if err != nil || s.state() == statePaused {
 		return err
 	}

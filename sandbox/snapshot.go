@@ -16,7 +16,6 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/attach"
 	"github.com/coppicefs/coppice/sandbox/internal/guest"
 	"github.com/coppicefs/coppice/sandbox/internal/record"
 	"github.com/coppicefs/coppice/sandbox/internal/vmm"
@@ -82,7 +81,7 @@ func (b *box) checkpoint(ctx context.Context, disk, name string) (*timestamppb.T
 }
 
 func (s *session) storeMachine(ctx context.Context, state []byte, memory *os.File) (pages pageSums, err error) {
-	image, err := attach.OpenImage(ctx, s.store, s.machineDisk())
+	image, err := s.openMachine(ctx, s.machineDisk())
 	if err != nil {
 		return nil, err
 	}
@@ -122,7 +121,7 @@ func (b *box) dropCheckpoints(but string) {
 // forgetMemory gives back the space of a sandbox that has no snapshot.
 func (b *box) forgetMemory(ctx context.Context) error {
 	b.dropCheckpoints("")
-	image, err := attach.OpenImage(ctx, b.store, b.machineDisk())
+	image, err := b.openMachine(ctx, b.machineDisk())
 	if err != nil {
 		return err
 	}

@@ -26,7 +26,10 @@ assert box.exec("sleep 100", timeout=0.2).timed_out
 
 box.set_rules(["example.com"])
 box.allow("https://Example.org/")
-box.revoke("example.com")
+box.allow("*.com")
+with pytest.raises(coppicefs.CoppiceError, match="would still allow"):
+    box.revoke("example.com")
+box.revoke("example.com", "*.com")
 box.set_secret("example.org", "X-Key", "12345678")
 assert box.exec("wget -q http://example.com").status == 1
 egress = box.egress()

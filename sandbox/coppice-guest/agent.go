@@ -1,10 +1,13 @@
 package main
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io"
+	"log"
 	"net"
 	"os"
 	"strings"
@@ -18,6 +21,8 @@ import (
 const localProxy = "127.0.0.1:3128"
 
 type agent struct {
+	random *os.File // opened before any command could remove it
+
 	mu       sync.Mutex
 	turn     string
 	vm       context.Context // ends when the guest finds itself in another VM
@@ -26,7 +31,11 @@ type agent struct {
 }
 
 func serve() error {
-	a := &agent{commands: map[string]context.CancelFunc{}}
+	random, err := os.Open("/dev/urandom")
+	if err = cmp.Or(err, setOOMScore(neverKilled)); err != nil {
+		return err
+	}
+	a := &agent{random: random, commands: map[string]context.CancelFunc{}}
 	a.vm, a.leaveVM = context.WithCancel(context.Background())
 	proxy, err := net.Listen("tcp", localProxy)
 	if err != nil {
@@ -146,7 +155,8 @@ func awaitCgroup(event string, patience time.Duration) bool {
 	return false
 }
 
-// wake lets no command run before the guest has its own identity.
+// wake lets no command run before the guest has its own entropy. It only logs any other failure, which is the guest's own
+// doing and must not cost it its processes.
 func (a *agent) wake(w guest.Wake) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -155,7 +165,13 @@ func (a *agent) wake(w guest.Wake) error {
 	if w.Identity != nil {
 		a.leaveVM()
 		a.vm, a.leaveVM = context.WithCancel(context.Background())
+		if err := reseed(a.random, w.Identity.Entropy); err != nil {
+			return fmt.Errorf("add entropy: %w", err)
+		}
 		err = errors.Join(err, become(*w.Identity))
 	}
-	return errors.Join(err, setFrozen("0"))
+	if err = errors.Join(err, setFrozen("0")); err != nil {
+		log.Print(err)
+	}
+	return nil
 }

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -13,6 +12,7 @@ import (
 	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"syscall"
 	"time"
 
@@ -70,7 +70,7 @@ func (a *agent) kill(id string) {
 
 // execute fails only if the command cannot start.
 func execute(ctx context.Context, conn *guest.Conn, c guest.Command) (syscall.WaitStatus, error) {
-	env, dir := append(environment(), c.Env...), cmp.Or(c.Dir, "/")
+	env, dir := append(environment(), c.Env...), filepath.Join("/", c.Dir)
 	if _, err := os.Stat(dir); err != nil {
 		return 0, errors.New(err.Error()) // it is not the program that is missing
 	}
@@ -97,7 +97,7 @@ func execute(ctx context.Context, conn *guest.Conn, c guest.Command) (syscall.Wa
 	}
 	input, err := cmd.StdinPipe()
 	if err == nil {
-		err = cmd.Start()
+		err = start(cmd)
 	}
 	if err != nil {
 		return 0, err
@@ -105,6 +105,24 @@ func execute(ctx context.Context, conn *guest.Conn, c guest.Command) (syscall.Wa
 	go feed(input, conn)
 	_ = cmd.Wait() // the state says how it ended
 	return cmd.ProcessState.Sys().(syscall.WaitStatus), nil
+}
+
+// When memory runs out, the kernel is to kill a command, and not the agent.
+const neverKilled, killable = "-1000", "0"
+
+func setOOMScore(score string) error {
+	return os.WriteFile("/proc/self/oom_score_adj", []byte(score), 0)
+}
+
+var starting sync.Mutex
+
+// start gives up the agent's score for a moment, since a command would inherit it.
+func start(cmd *exec.Cmd) error {
+	starting.Lock()
+	defer starting.Unlock()
+	_ = setOOMScore(killable) // the guest may have unmounted /proc
+	defer func() { _ = setOOMScore(neverKilled) }()
+	return cmd.Start()
 }
 
 // lookPath goes by the command's own PATH.

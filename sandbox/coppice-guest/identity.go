@@ -14,20 +14,14 @@ import (
 	"github.com/coppicefs/coppice/sandbox/internal/guest"
 )
 
-const (
-	reportFile    = home + "/report.json"
-	authorityFile = home + "/ca.crt"
-	bundleFile    = home + "/ca-bundle.crt"
-)
+// These are in home.
+const reportFile, authorityFile, bundleFile = "report.json", "ca.crt", "ca-bundle.crt"
 
 func setClock(now time.Time) error {
 	return unix.ClockSettime(unix.CLOCK_REALTIME, new(unix.NsecToTimespec(now.UnixNano())))
 }
 
 func become(id guest.Identity) error {
-	if err := reseed(id.Entropy); err != nil {
-		return fmt.Errorf("add entropy: %w", err)
-	}
 	bootID, err := os.ReadFile("/proc/sys/kernel/random/uuid")
 	return errors.Join(err, unix.Sethostname([]byte(id.Hostname)),
 		replace(reportFile, id.Report), replace(authorityFile, id.Authority),
@@ -36,12 +30,7 @@ func become(id guest.Identity) error {
 }
 
 // reseed has the kernel's generator take in the bytes now, and not at its next turn.
-func reseed(entropy []byte) error {
-	random, err := os.Open("/dev/urandom")
-	if err != nil {
-		return err
-	}
-	defer random.Close()
+func reseed(random *os.File, entropy []byte) error {
 	pool := binary.NativeEndian.AppendUint32(nil, uint32(8*len(entropy))) // a struct rand_pool_info
 	pool = append(binary.NativeEndian.AppendUint32(pool, uint32(len(entropy))), entropy...)
 	if _, _, errno := unix.Syscall(unix.SYS_IOCTL, random.Fd(), unix.RNDADDENTROPY, uintptr(unsafe.Pointer(&pool[0]))); errno != 0 {
@@ -58,8 +47,7 @@ func replace(path, text string) error {
 }
 
 // cover writes a file in home, and shows it at a path if that exists. The root disk stays as it was.
-func cover(path, name, text string) error {
-	own := home + "/" + name
+func cover(path, own, text string) error {
 	f, err := os.OpenFile(own, os.O_WRONLY|os.O_CREATE|os.O_TRUNC, 0o644)
 	if err != nil {
 		return err
@@ -104,11 +92,11 @@ func refreshBundle() error {
 }
 
 func environment() []string {
-	env := []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME=/root", "COPPICE_REPORT=" + reportFile}
+	env := []string{"PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", "HOME=/root", "COPPICE_REPORT=" + home + "/" + reportFile}
 	for value, names := range map[string][]string{
 		"http://" + localProxy:    {"http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"},
 		"localhost,127.0.0.1,::1": {"no_proxy", "NO_PROXY"},
-		bundleFile:                {"SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE"},
+		home + "/" + bundleFile:   {"SSL_CERT_FILE", "CURL_CA_BUNDLE", "GIT_SSL_CAINFO", "NODE_EXTRA_CA_CERTS", "PIP_CERT", "REQUESTS_CA_BUNDLE"},
 	} {
 		for _, name := range names {
 			env = append(env, name+"="+value)

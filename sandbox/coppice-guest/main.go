@@ -24,7 +24,7 @@ import (
 const (
 	agentArg   = "--agent"
 	rootDevice = "/dev/vda"
-	// home has what the host tells the guest.
+	// home has what the host tells the guest. Others see it read-only, and the agent writes it as its working directory.
 	home = "/run/coppice"
 	// cgroup holds every command, and not the agent.
 	cgroup = "/sys/fs/cgroup/sandbox"
@@ -75,8 +75,14 @@ func boot() error {
 	if hosts, _ := os.ReadFile("/etc/hosts"); len(hosts) == 0 { // as in a container image, whose runtime would fill it
 		_ = os.WriteFile("/etc/hosts", []byte("127.0.0.1 localhost\n::1 localhost\n"), 0o644) // a full disk must still boot
 	}
-	return cmp.Or(os.Mkdir(home, 0o755), os.Mkdir(cgroup, 0o755),
+	return cmp.Or(makeHome(), os.Mkdir(cgroup, 0o755),
 		guest.BringUp("lo", netip.MustParseAddr("127.0.0.1"), 8), guest.BringUp("eth0", guest.AgentAddress.Addr(), guest.LinkBits))
+}
+
+// makeHome keeps it out of the way of whatever fills /run, or empties it.
+func makeHome() error {
+	return cmp.Or(mount("tmpfs", home, "tmpfs", 0, "mode=755"), os.Chdir(home),
+		mount(home, home, "", unix.MS_BIND, ""), mount("", home, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, ""))
 }
 
 func mount(source, dir, kind string, flags uintptr, options string) error {

@@ -95,13 +95,13 @@ func (p *Proxy) serve(l net.Listener, handler http.Handler) {
 	_ = server.Close()
 }
 
-// SetPolicy closes the connections that the new policy does not allow.
+// SetPolicy closes the connections that the new policy does not allow, and the tunnels that would go without a secret.
 func (p *Proxy) SetPolicy(policy Policy) {
 	p.mu.Lock()
 	p.policy = policy
 	var refused []*tracked
 	for c := range p.open {
-		if c.check(policy.Rules) != nil {
+		if c.check(policy) != nil {
 			refused = append(refused, c)
 		}
 	}

@@ -172,6 +172,23 @@ func TestASecretThatAHostRepeatsDoesNotReachTheGuest(t *testing.T) {
 	}
 }
 
+func TestEachPartOfASecretIsHidden(t *testing.T) {
+	for _, value := range []string{token, "session=" + token + "; theme=solarized", "session=" + token + "; a=b", `Token token="` + token + `", realm="r"`, "Basic " + token + "=="} {
+		all := secrets{must(ParseSecret("a.org", "X-Key", value))}
+		require.NotContains(t, all.hideInText(value+" bad session "+token), token[:6])
+	}
+}
+
+func TestATunnelDoesNotOutlastItsHostsFirstSecret(t *testing.T) {
+	s := newSite(t, func(w http.ResponseWriter, r *http.Request) {
+		_, _ = fmt.Fprint(w, len(r.Header.Get("Authorization")), " bytes")
+	})
+	s.SetPolicy(Policy{Rules: Rules{Rule(s.target)}})
+	require.Contains(t, s.get(""), "200 0 bytes")
+	s.broker()
+	require.Contains(t, s.get(""), "200 19 bytes")
+}
+
 func TestATokenIsCoveredWhereverReadsDivideIt(t *testing.T) {
 	random := rand.New(rand.NewPCG(9, 9))
 	for _, token := range []string{token, "abababab", strings.Repeat("xy", maxSecret/2-1) + "z"} {
@@ -190,7 +207,8 @@ func TestATokenIsCoveredWhereverReadsDivideIt(t *testing.T) {
 func TestABadSecretIsRefusedWithoutBeingRepeated(t *testing.T) {
 	for _, c := range [][3]string{
 		{"*.a.org", "X-Key", token}, {"a.org", "Bearer " + token, "X-Api-Key"}, {"a.org", "Host", token},
-		{"a.org", "X-Key", token + "\nX-More: " + token}, {"a.org", "Authorization", "Bearer "}, {"a.org", "X-Key", strings.Repeat(token, 400)},
+		{"a.org", "X-Key", token + "\nX-More: " + token}, {"a.org", "Authorization", "Bearer "}, {"http://a.org", "X-Key", token}, {"a.org", "ghp0123456789abcdef", "x-oauth-basic"},
+		{"a.org", "X-Key", strings.Repeat(token, 400)},
 	} {
 		_, err := ParseSecret(c[0], c[1], c[2])
 		require.Error(t, err)

@@ -1,6 +1,7 @@
 package egress
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"net"
@@ -121,7 +122,7 @@ type Rules []Rule
 
 // ParseRules takes rules and presets, with commas or spaces between several in one text.
 func ParseRules(texts ...string) (rules Rules, err error) {
-	for _, word := range strings.FieldsFunc(strings.Join(texts, ","), func(c rune) bool { return c == ',' || unicode.IsSpace(c) }) {
+	for _, word := range strings.FieldsFunc(strings.Join(texts, ","), func(c rune) bool { return c == ',' || c == '\uFEFF' || unicode.IsSpace(c) }) {
 		more, err := parseWord(word)
 		if err != nil {
 			return nil, err
@@ -154,6 +155,17 @@ func (rules Rules) Strings() (texts []string) {
 	}
 	slices.Sort(texts)
 	return slices.Compact(texts)
+}
+
+// Covering returns a wildcard that allows what a rule does.
+func (rules Rules) Covering(r Rule) (Rule, bool) {
+	i := slices.IndexFunc(rules, func(wider Rule) bool {
+		return wider.matches(Target{r.Host, cmp.Or(r.Port, httpsPort)}) && wider.Host != r.Host
+	})
+	if i < 0 {
+		return Rule{}, false
+	}
+	return rules[i], true
 }
 
 // refusal is the error of a decision.

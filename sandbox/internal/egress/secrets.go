@@ -2,6 +2,7 @@ package egress
 
 import (
 	"bytes"
+	"cmp"
 	"crypto/rand"
 	"errors"
 	"fmt"
@@ -38,24 +39,47 @@ func ParseSecret(host, header, value string) (s Secret, err error) {
 	framing := []string{"Connection", "Content-Length", "Host", "Te", "Trailer", "Transfer-Encoding", "Upgrade"}
 	switch s.Target, err = ParseTarget(host); {
 	case err != nil:
-	case !httpguts.ValidHeaderFieldName(s.Header) || len(s.Header) > 100 || slices.Contains(framing, s.Header):
+	case strings.HasPrefix(strings.ToLower(strings.TrimSpace(host)), "http://") && !s.Target.isLoopback():
+		err = errors.New("a secret goes only over HTTPS")
+	case !httpguts.ValidHeaderFieldName(s.Header) || len(s.Header) > 100 || slices.Contains(framing, s.Header) || likeAToken(s.Header):
 		err = errors.New("a secret's header has a name like Authorization or X-Api-Key")
-	case !httpguts.ValidHeaderFieldValue(s.Value) || len(s.token()) < minToken || len(s.Value) > maxSecret:
-		err = fmt.Errorf("a secret's value is one line of at most %d bytes, whose last word has at least %d", maxSecret, minToken)
+	case !httpguts.ValidHeaderFieldValue(s.Value) || len(s.Value) > maxSecret:
+		err = fmt.Errorf("a secret's value is one line of at most %d bytes", maxSecret)
+	case len(secrets{s}.tokens()) == 0:
+		err = fmt.Errorf("the secret is missing, or has no word of %d bytes; check that its variable is set", minToken)
 	}
 	return s, err
 }
 
-// token is the value without a scheme, such as "Bearer".
-func (s Secret) token() string { return s.Value[strings.LastIndexAny(s.Value, " \t")+1:] }
+// likeAToken keeps one that was put where the name goes from being stored and shown.
+func likeAToken(name string) bool {
+	return slices.ContainsFunc(strings.Split(name, "-"), func(word string) bool { return len(word) >= 16 && strings.ContainsAny(word, "0123456789") })
+}
+
+// tokens are the parts of the values that may be secret, longest first: each long word, and the value in each NAME=VALUE.
+func (all secrets) tokens() (tokens []string) {
+	for _, s := range all {
+		for _, word := range strings.FieldsFunc(s.Value, func(c rune) bool { return strings.ContainsRune(" \t;,", c) }) {
+			_, value, _ := strings.Cut(word, "=")
+			tokens = append(tokens, word, strings.Trim(word, `"=`), strings.Trim(value, `"=`))
+		}
+	}
+	tokens = slices.DeleteFunc(tokens, func(token string) bool { return len(token) < minToken })
+	slices.SortFunc(tokens, func(a, b string) int { return cmp.Or(len(b)-len(a), strings.Compare(a, b)) })
+	return slices.Compact(tokens)
+}
+
+func (t Target) isLoopback() bool {
+	address, _ := netip.ParseAddr(t.Host) // a name is not known to be
+	return address.IsLoopback()
+}
 
 // secrets are those of one request.
 type secrets []Secret
 
 func (p Policy) secretsFor(scheme string, t Target) (found secrets) {
-	address, _ := netip.ParseAddr(t.Host) // a name is not known to be loopback
 	for _, s := range p.Secrets {
-		if s.Target == t && (scheme == "https" || address.IsLoopback()) {
+		if s.Target == t && (scheme == "https" || t.isLoopback()) {
 			found = append(found, s)
 		}
 	}
@@ -93,8 +117,8 @@ func (all secrets) hideIn(response *http.Response) error {
 		}
 	}
 	original, body := response.Body, io.Reader(response.Body)
-	for _, s := range all {
-		body = transform.NewReader(body, cover{token: []byte(s.token())})
+	for _, token := range all.tokens() {
+		body = transform.NewReader(body, cover{token: []byte(token)})
 	}
 	response.Body, response.Trailer = hidden{body, original, response}, nil
 	return nil
@@ -114,8 +138,8 @@ func (h hidden) Close() error {
 }
 
 func (all secrets) hideInText(text string) string {
-	for _, s := range all {
-		text = strings.ReplaceAll(text, s.token(), strings.Repeat("*", len(s.token())))
+	for _, token := range all.tokens() {
+		text = strings.ReplaceAll(text, token, strings.Repeat("*", len(token)))
 	}
 	return text
 }

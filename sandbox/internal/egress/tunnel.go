@@ -19,13 +19,16 @@ type tracked struct {
 	proxy   *Proxy
 	target  Target
 	address netip.Addr // unset for the guest's end
+	opaque  bool       // it is the guest's end of a tunnel, in which no secret can be added
 }
 
-func (c *tracked) check(rules Rules) error {
-	if !c.address.IsValid() {
-		return rules.check(c.target)
+func (c *tracked) check(p Policy) error {
+	if c.opaque && len(p.secretsFor("https", c.target)) > 0 {
+		return refusal(c.target.String() + " has just been given a secret")
+	} else if !c.address.IsValid() {
+		return p.Rules.check(c.target)
 	}
-	return rules.checkAddress(c.target, c.address)
+	return p.Rules.checkAddress(c.target, c.address)
 }
 
 func (c *tracked) Read(b []byte) (int, error) {
@@ -46,12 +49,11 @@ func (c *tracked) Close() error {
 }
 
 // track decides again, since the policy may have changed while the connection was being made.
-func (p *Proxy) track(conn net.Conn, t Target, address netip.Addr) (*tracked, error) {
-	c := &tracked{conn, p, t, address}
+func (p *Proxy) track(c *tracked) (*tracked, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if err := c.check(p.policy.Rules); err != nil {
-		return nil, errors.Join(err, conn.Close())
+	if err := c.check(p.policy); err != nil {
+		return nil, errors.Join(err, c.Conn.Close())
 	}
 	p.open[c] = struct{}{}
 	return c, nil
@@ -70,7 +72,7 @@ func (p *Proxy) dial(ctx context.Context, t Target) (*tracked, error) {
 	if err != nil {
 		return nil, err
 	}
-	return p.track(conn, t, conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr())
+	return p.track(&tracked{Conn: conn, proxy: p, target: t, address: conn.RemoteAddr().(*net.TCPAddr).AddrPort().Addr()})
 }
 
 func (p *Proxy) connect(w http.ResponseWriter, r *http.Request, t Target) {
@@ -89,7 +91,7 @@ func (p *Proxy) connect(w http.ResponseWriter, r *http.Request, t Target) {
 	}
 	defer func() { _ = far.Close() }()
 	p.note(Decision{Target: t, Allowed: true})
-	near, err := p.establish(w, t)
+	near, err := p.establish(w, t, true)
 	if err != nil {
 		return
 	}
@@ -103,13 +105,13 @@ func (p *Proxy) connect(w http.ResponseWriter, r *http.Request, t Target) {
 }
 
 // establish takes over the guest's connection.
-func (p *Proxy) establish(w http.ResponseWriter, t Target) (*tracked, error) {
+func (p *Proxy) establish(w http.ResponseWriter, t Target, opaque bool) (*tracked, error) {
 	conn, buffered, err := http.NewResponseController(w).Hijack()
 	if err != nil {
 		return nil, err
 	}
 	_, _ = io.WriteString(conn, "HTTP/1.1 200 OK\r\n\r\n") // if that fails, so does the next use
-	return p.track(readAhead{conn, buffered.Reader}, t, netip.Addr{})
+	return p.track(&tracked{Conn: readAhead{conn, buffered.Reader}, proxy: p, target: t, opaque: opaque})
 }
 
 // readAhead starts with what the guest sent before it was answered.
@@ -132,7 +134,7 @@ func (p *Proxy) intercept(w http.ResponseWriter, t Target) {
 		p.fail(w, t, err)
 		return
 	}
-	near, err := p.establish(w, t)
+	near, err := p.establish(w, t, false)
 	if err != nil {
 		return
 	}

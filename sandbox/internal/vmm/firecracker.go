@@ -17,6 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/coppicefs/coppice/internal/host"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
@@ -37,8 +38,8 @@ const apiSocket, diskNode = "api.sock", "disk"
 
 // Launch is Runtime's.
 func (f Firecracker) Launch(ctx context.Context, spec Spec) (VM, error) {
-	if err := unix.Access("/dev/kvm", unix.R_OK|unix.W_OK); err != nil {
-		return nil, fmt.Errorf("the runtime firecracker needs /dev/kvm (%w); qemu does not", err)
+	if err := host.CheckKVM(); err != nil {
+		return nil, fmt.Errorf("the runtime firecracker needs KVM, and qemu does not: %w", err)
 	}
 	vm := &firecrackerVM{booted: spec.State != nil}
 	cmd, err := vm.prepare(f, spec)

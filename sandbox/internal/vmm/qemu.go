@@ -8,13 +8,14 @@ import (
 	"io"
 	"os"
 	"os/exec"
-	"regexp"
 	"strings"
 	"sync"
 	"syscall"
 
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
+
+	"github.com/coppicefs/coppice/internal/host"
 )
 
 // QEMU is given descriptors and no paths, so it runs as a user who owns nothing. The guest's memory is a file that we share, and
@@ -34,8 +35,7 @@ type model struct{ machine, accelerator string }
 // kvmGroup is that of /dev/kvm, if it is backed by hardware. Other kinds do not boot ordinary kernels.
 var kvmGroup = sync.OnceValue(func() []uint32 {
 	var node unix.Stat_t
-	cpus, _ := os.ReadFile("/proc/cpuinfo") // without it, there is no telling
-	if unix.Stat("/dev/kvm", &node) != nil || !regexp.MustCompile(`(?m)^flags.*\b(vmx|svm)\b`).Match(cpus) {
+	if host.CheckKVM() != nil || unix.Stat(host.KVM, &node) != nil {
 		return nil
 	}
 	return []uint32{node.Gid}

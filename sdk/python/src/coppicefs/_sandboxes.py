@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import os
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
@@ -189,7 +190,7 @@ class Sandbox:
 
     def exec(
         self,
-        command: str | Sequence[str],
+        command: str | Sequence[FilePath],
         *,
         input: str | bytes | BinaryIO | None = None,
         stdout: BinaryIO | None = None,
@@ -201,7 +202,7 @@ class Sandbox:
         """Runs a program with its arguments, or gives a string to sh. Output goes to any file as it comes."""
         request = {
             "name": self.name,
-            "command": ["sh", "-c", command] if isinstance(command, str) else list(command),
+            "command": ["sh", "-c", command] if isinstance(command, str) else [os.fspath(word) for word in command],
             "env": [f"{name}={value}" for name, value in (env or {}).items()],
             "dir": dir,
             "input": input is not None,
@@ -257,7 +258,7 @@ class Sandbox:
 
     def set_secret(self, host: str, header: str, value: str) -> None:
         """Has the proxy add a header to HTTPS requests for a host. The guest never has the value."""
-        self._call("SetEgress", secrets=[{"host": host, "header": header, "value": value}])
+        self._call("SetEgress", secrets=[{"host": host, "header": header, "value": str(value)}])
 
     def remove_secrets(self, host: str) -> None:
         self._call("SetEgress", removeSecrets=[host])
