@@ -7,7 +7,7 @@ LEAN := disable_grpc_modules
 # e2e-deps installs it, which is far quicker than building it.
 GOLANGCI_LINT = $(or $(wildcard $(TOOLS)/lint/bin/golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2)
 # These need no cloud SDK, which would take minutes to build again for the race detector.
-RACY := ./api ./client ./engine/... ./internal/peer ./internal/transfer ./nbd ./s3gw ./sandbox/internal/...
+RACY := ./client ./engine/... ./internal/control ./internal/peer ./internal/transfer ./nbd ./s3gw ./sandbox/internal/...
 SEEDS ?= 10000
 CLUSTER_SEEDS ?= 2000
 LINK_SEEDS ?= 5000

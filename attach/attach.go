@@ -24,8 +24,10 @@ import (
 
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/internal/host"
 	"github.com/coppicefs/coppice/internal/machine"
+	"github.com/coppicefs/coppice/internal/mountpoint"
 	"github.com/coppicefs/coppice/internal/remote"
 )
 
@@ -99,12 +101,12 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 	parsed, err := engine.ParseRef(ref)
 	if err != nil {
 		return nil, err
-	} else if err := cmp.Or(Permitted(), opts.complete(parsed)); err != nil {
+	} else if err := cmp.Or(host.CheckAttach(), opts.complete(parsed)); err != nil {
 		return nil, err
 	}
 	reclaim(ctx, c, opts.Dir)
 	if opts.Dir != "" { // first, since a session may push others out
-		if err := fuse.CheckMountPoint(opts.Dir); err != nil {
+		if err := mountpoint.Check(opts.Dir); err != nil {
 			return nil, err
 		}
 	}
@@ -135,11 +137,11 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 func (o *Options) complete(ref engine.Ref) (err error) {
 	o.Patience, o.Log = cmp.Or(o.Patience, DefaultPatience), cmp.Or(o.Log, slog.New(slog.DiscardHandler))
 	if o.Patience < 0 {
-		return failure(engine.ErrInvalid, "the patience is less than no time")
+		return errs.New(engine.ErrInvalid, "the patience is less than no time")
 	} else if o.Force && (o.ReadOnly || ref.Checkpoint != "") {
-		return failure(engine.ErrInvalid, "force takes a disk from its writer, and a read-only attachment has no need to")
+		return errs.New(engine.ErrInvalid, "force takes a disk from its writer, and a read-only attachment has no need to")
 	} else if o.Dir != "" {
-		o.Dir, err = fuse.Canonical(o.Dir)
+		o.Dir, err = mountpoint.Canonical(o.Dir)
 	}
 	return err
 }
@@ -176,13 +178,13 @@ func (a *Attachment) makeDevice(ctx context.Context) error {
 	if err != nil {
 		return err
 	} else if image.Size%sectorSize != 0 {
-		return failure(engine.ErrInvalid, "%s has %d bytes, and a device has whole sectors of %d; resize it to %d",
+		return errs.New(engine.ErrInvalid, "%s has %d bytes, and a device has whole sectors of %d; resize it to %d",
 			a.info.Ref, image.Size, sectorSize, (image.Size/sectorSize+1)*sectorSize)
 	}
 	a.size.Store(image.Size)
 	a.resized.Store(image.Size)
 	a.image.Store(uint64(image.Ino))
-	if hasNBD() {
+	if host.HasNBD() {
 		err = a.connectNBD(image)
 	} else {
 		err = a.connectLoop()
@@ -240,15 +242,3 @@ func (a *Attachment) Info() Info {
 
 // Done is closed once the disk is detached, whoever detached it.
 func (a *Attachment) Done() <-chan struct{} { return a.answered }
-
-// kindedError is a plain message that matches one of the engine's errors.
-type kindedError struct {
-	error
-	kind error
-}
-
-func (e kindedError) Is(target error) bool { return target == e.kind }
-
-func failure(kind error, format string, args ...any) error {
-	return kindedError{fmt.Errorf(format, args...), kind}
-}

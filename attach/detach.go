@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // serverTime is how long a detach waits for a server that is away.
@@ -20,7 +21,7 @@ func (a *Attachment) Detach(force bool) error {
 	if force {
 		go a.failWithoutServer()
 	} else if !a.info.ReadOnly && a.serverIsAway() {
-		return failure(engine.ErrBusy, "no server answers, so the last writes to %s cannot be made durable", a.info.Device)
+		return errs.New(engine.ErrBusy, "no server answers, so the last writes to %s cannot be made durable", a.info.Device)
 	}
 	a.kernel.Lock()
 	defer a.kernel.Unlock()

@@ -64,6 +64,9 @@ func (m *Image) WriteAt(p []byte, offset int64) (n int, err error) {
 	return n, nil
 }
 
+// Sync returns once every write so far is durable.
+func (m *Image) Sync() error { return m.file.Sync() }
+
 // Punch makes a range a hole, which reads as zeros.
 func (m *Image) Punch(offset, n int64) error { return m.file.Punch(offset, n) }
 

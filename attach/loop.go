@@ -2,13 +2,14 @@ package attach
 
 import (
 	"cmp"
-	"os"
 	"path/filepath"
 	"strings"
 	"sync"
 
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/internal/host"
 )
 
 // findingLoop spares this process's attachments a race that losetup would have to retry.
@@ -26,9 +27,8 @@ type keptOpen struct{ fuse.FileSystem }
 func (keptOpen) Close() error { return nil }
 
 func (a *Attachment) connectLoop() error {
-	if _, err := os.Stat("/dev/loop-control"); err != nil {
-		return failure(engine.ErrNoSpace, "there is no free device: this machine offers neither NBD nor /dev/loop-control; "+
-			"load the nbd module, or give the container the host's /dev")
+	if err := host.CheckLoop(); err != nil {
+		return errs.New(engine.ErrNoSpace, "there is no free device: %w", err)
 	}
 	mount, err := fuse.New(filepath.Dir(a.folder.image()), func(cache engine.Cache) (fuse.FileSystem, error) {
 		a.fuseCache.Store(&cache)
@@ -48,7 +48,7 @@ func (a *Attachment) connectLoop() error {
 	defer findingLoop.Unlock()
 	path, err := run("losetup", args...)
 	if err != nil && strings.HasPrefix(err.Error(), "losetup failed") {
-		return failure(engine.ErrNoSpace, "there is no free device (%w); detach another, or give the container the host's /dev", err)
+		return errs.New(engine.ErrNoSpace, "there is no free device (%w); detach another, or give the container the host's /dev", err)
 	} else if err != nil {
 		return err
 	}

@@ -8,7 +8,6 @@ import (
 	"os"
 	"strconv"
 	"strings"
-	"sync"
 	"time"
 
 	"github.com/mdlayher/genetlink"
@@ -17,6 +16,8 @@ import (
 
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/internal/host"
 	"github.com/coppicefs/coppice/nbd"
 )
 
@@ -43,32 +44,9 @@ const (
 	listenTime     = 500 * time.Millisecond
 )
 
-// dialNBD loads the kernel's module if need be.
-func dialNBD() (*genetlink.Conn, genetlink.Family, error) {
-	conn, err := genetlink.Dial(nil)
-	if err != nil {
-		return nil, genetlink.Family{}, err
-	}
-	family, err := conn.GetFamily("nbd")
-	if err != nil {
-		return nil, family, errors.Join(err, conn.Close())
-	}
-	return conn, family, nil
-}
-
-// hasNBD is false in any network namespace but the first, and for a kernel whose devices cannot say whose they are.
-var hasNBD = sync.OnceValue(func() bool {
-	var host unix.Utsname
-	var major, minor int
-	_ = unix.Uname(&host) // it cannot fail
-	_, _ = fmt.Sscanf(unix.ByteSliceToString(host.Release[:]), "%d.%d", &major, &minor)
-	conn, _, err := dialNBD()
-	return err == nil && conn.Close() == nil && (major > 5 || major == 5 && minor >= 14)
-})
-
 // askNBD sends one command, and returns the index in any reply.
 func askNBD(command uint8, encode func(*netlink.AttributeEncoder)) (index uint32, err error) {
-	conn, family, err := dialNBD()
+	conn, family, err := host.DialNBD()
 	if err != nil {
 		return 0, err
 	}
@@ -152,7 +130,7 @@ func (a *Attachment) configureNBD(size int64, sockets []*os.File) (device, error
 		})
 	})
 	if err != nil {
-		return "", failure(engine.ErrNoSpace, "the kernel gave no free NBD device (%w); detach another", err)
+		return "", errs.New(engine.ErrNoSpace, "the kernel gave no free NBD device (%w); detach another", err)
 	}
 	return device(fmt.Sprint("nbd", index)), nil
 }

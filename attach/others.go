@@ -16,8 +16,10 @@ import (
 
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/ask"
+	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/internal/host"
+	"github.com/coppicefs/coppice/internal/mountpoint"
 	"github.com/coppicefs/coppice/internal/remote"
 	"github.com/coppicefs/coppice/internal/socket"
 )
@@ -56,7 +58,7 @@ func (a *Attachment) answer(_ context.Context, r request) (Info, error) {
 
 // List describes the machine's attachments, whichever processes serve them.
 func List(ctx context.Context) (all []Info, err error) {
-	if err := Permitted(); err != nil {
+	if err := host.CheckAttach(); err != nil {
 		return nil, err
 	}
 	silent := map[int]bool{}
@@ -89,14 +91,14 @@ func Detach(ctx context.Context, c *client.Client, path string, force bool) (Inf
 	f, err := findFolder(path)
 	if err != nil {
 		return Info{}, err
-	} else if err := Permitted(); err != nil {
+	} else if err := host.CheckAttach(); err != nil {
 		return Info{}, err
 	}
 	info, err := ask.Call[Info](ctx, f.path, socket.Control, request{Detach: true, Force: force})
 	if !errors.Is(err, unix.ECONNREFUSED) && !errors.Is(err, fs.ErrNotExist) {
 		return info, err
 	} else if err := f.lock(); err != nil {
-		return info, failure(engine.ErrBusy, "%s is being attached or detached; try again", path)
+		return info, errs.New(engine.ErrBusy, "%s is being attached or detached; try again", path)
 	} else if info, err = f.clear(ctx, c, true, force); err != nil || info.ReadOnly {
 		return info, err
 	}
@@ -107,8 +109,8 @@ func Detach(ctx context.Context, c *client.Client, path string, force bool) (Inf
 func findFolder(path string) (*folder, error) {
 	var at unix.Statx_t
 	isDevice := unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE, &at) == nil && at.Mode&unix.S_IFMT == unix.S_IFBLK
-	dir, _ := fuse.Canonical(path) // what has no such name is no mount
-	var once *folder               // it was mounted there, and has been covered, or is held elsewhere
+	dir, _ := mountpoint.Canonical(path) // what has no such name is no mount
+	var once *folder                     // it was mounted there, and has been covered, or is held elsewhere
 	for _, f := range folders() {
 		info, err := f.read()
 		if d := device(filepath.Base(info.Device)); err != nil || !f.owns(d) {
@@ -119,7 +121,7 @@ func findFolder(path string) (*folder, error) {
 			once = f
 		}
 	}
-	if _, other, _ := fuse.Identify(dir); once != nil && !other {
+	if _, other, _ := mountpoint.Identify(dir); once != nil && !other {
 		return once, nil
 	}
 	return nil, fmt.Errorf("%s: %w", path, ErrNotAttached)
@@ -159,7 +161,7 @@ func (f *folder) clear(ctx context.Context, c *client.Client, unmount, force boo
 	leased := f.sinceFoundDead() < engine.LeaseTime && !remote.Abandon(ctx, c.DialMount, ref, f.lease)
 	err := f.clearDevice(unmount && info.Dir != "", force)
 	if err == nil {
-		_, err = fuse.ClearDead(filepath.Dir(f.image()))
+		_, err = mountpoint.ClearDead(filepath.Dir(f.image()))
 	}
 	if err != nil || leased {
 		f.unlock()

@@ -98,7 +98,7 @@ func NewReliableOrigin(o Origin, p Policy) *ReliableOrigin {
 
 // Browse is part of Origin.
 func (r *ReliableOrigin) Browse(ctx context.Context, q Query) (page Listing, err error) {
-	err = r.do(ctx, call{"list", q.Prefix, &r.metrics.List, 0, func(ctx context.Context) (_ int64, err error) {
+	err = r.do(ctx, call{"list", q.Prefix, 0, func(ctx context.Context) (_ int64, err error) {
 		page, err = r.origin.Browse(ctx, q)
 		return 0, err
 	}})
@@ -107,7 +107,7 @@ func (r *ReliableOrigin) Browse(ctx context.Context, q Query) (page Listing, err
 
 // Describe is part of Origin.
 func (r *ReliableOrigin) Describe(ctx context.Context, key string) (o Entry, err error) {
-	err = r.do(ctx, call{"describe", key, &r.metrics.Get, 0, func(ctx context.Context) (_ int64, err error) {
+	err = r.do(ctx, call{"describe", key, 0, func(ctx context.Context) (_ int64, err error) {
 		o, err = r.origin.Describe(ctx, key)
 		return 0, err
 	}})
@@ -116,14 +116,14 @@ func (r *ReliableOrigin) Describe(ctx context.Context, key string) (o Entry, err
 
 // Read is part of Origin.
 func (r *ReliableOrigin) Read(ctx context.Context, o Entry, offset int64, p []byte) error {
-	return r.do(ctx, call{"get", o.Key, &r.metrics.Get, int64(len(p)), func(ctx context.Context) (int64, error) {
+	return r.do(ctx, call{"get", o.Key, int64(len(p)), func(ctx context.Context) (int64, error) {
 		return int64(len(p)), r.origin.Read(ctx, o, offset, p)
 	}})
 }
 
 // Write is part of Origin.
 func (r *ReliableOrigin) Write(ctx context.Context, w Write) (o Entry, err error) {
-	err = r.do(ctx, call{"put", w.Key, &r.metrics.Put, w.Body.Size(), func(ctx context.Context) (_ int64, err error) {
+	err = r.do(ctx, call{"put", w.Key, w.Body.Size(), func(ctx context.Context) (_ int64, err error) {
 		o, err = r.origin.Write(ctx, w)
 		return w.Body.Size(), err
 	}})
@@ -132,7 +132,7 @@ func (r *ReliableOrigin) Write(ctx context.Context, w Write) (o Entry, err error
 
 // Remove is part of Origin.
 func (r *ReliableOrigin) Remove(ctx context.Context, key string, version Version) error {
-	return r.do(ctx, call{"delete", key, &r.metrics.Delete, 0, func(ctx context.Context) (int64, error) {
+	return r.do(ctx, call{"delete", key, 0, func(ctx context.Context) (int64, error) {
 		return 0, r.origin.Remove(ctx, key, version)
 	}})
 }

@@ -8,7 +8,6 @@ import (
 	"fmt"
 	"io"
 	"math/rand/v2"
-	"sync"
 	"time"
 )
 
@@ -19,6 +18,8 @@ type Policy struct {
 	// Timeout bounds the first try, beyond the time that its bytes take at 256 KiB/s. It doubles after
 	// each try that runs out, so a stall is cut short and a slow store still gets through. The default is 15 s.
 	Timeout time.Duration
+	// Observe, if set, is told of every try. It must be safe for concurrent use.
+	Observe func(Try)
 }
 
 const (
@@ -29,34 +30,26 @@ const (
 	longestPause   = 10 * time.Second
 )
 
-// Counts are the totals for one kind of request. Every try counts.
-type Counts struct {
-	Requests, Failures, Bytes int64
-	Time                      time.Duration
+// Try is one request to a store.
+type Try struct {
+	// Verb is get, put, list, delete or describe.
+	Verb string
+	// Bytes is what it moved, if it succeeded.
+	Bytes int64
+	Time  time.Duration
+	// Failed is not set for ErrNotFound or ErrCondition, which are answers, nor if the caller gave up.
+	Failed bool
 }
 
-// Metrics are the totals since a Reliable was made.
-type Metrics struct{ Get, Put, List, Delete Counts }
-
-// Reliable is a Bucket that retries, times out and counts another's requests.
+// Reliable is a Bucket that retries, times out and observes another's requests.
 type Reliable struct {
 	bucket Bucket
 	policy Policy
-
-	mu      sync.Mutex
-	metrics Metrics
 }
 
 // NewReliable wraps a provider's bucket.
 func NewReliable(b Bucket, p Policy) *Reliable {
-	return &Reliable{bucket: b, policy: Policy{cmp.Or(p.Attempts, 6), cmp.Or(p.Timeout, 15*time.Second)}}
-}
-
-// Metrics returns the totals so far.
-func (r *Reliable) Metrics() Metrics {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.metrics
+	return &Reliable{bucket: b, policy: Policy{cmp.Or(p.Attempts, 6), cmp.Or(p.Timeout, 15*time.Second), p.Observe}}
 }
 
 // Close closes the provider's bucket.
@@ -65,7 +58,6 @@ func (r *Reliable) Close() error { return r.bucket.Close() }
 // call is one request that may be tried several times. A try returns the bytes that it moved.
 type call struct {
 	verb, key string
-	counts    *Counts
 	size      int64
 	try       func(context.Context) (int64, error)
 }
@@ -107,22 +99,21 @@ func (r *Reliable) once(ctx context.Context, c call, timeout time.Duration) erro
 	if err != nil && ctx.Err() != nil {
 		err = context.Cause(ctx)
 	}
-
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	c.counts.Requests++
-	c.counts.Time += time.Since(began)
-	if err == nil {
-		c.counts.Bytes += moved
-	} else if !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrCondition) { // those are answers
-		c.counts.Failures++
+	if r.policy.Observe != nil {
+		seen := Try{Verb: c.verb, Time: time.Since(began)}
+		if err == nil {
+			seen.Bytes = moved
+		} else {
+			seen.Failed = !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrCondition) && (ctx.Err() == nil || errors.Is(err, errTimedOut))
+		}
+		r.policy.Observe(seen)
 	}
 	return err
 }
 
 // Get is part of Bucket.
 func (r *Reliable) Get(ctx context.Context, key string, offset int64, p []byte) (o Object, err error) {
-	err = r.do(ctx, call{"get", key, &r.metrics.Get, int64(len(p)), func(ctx context.Context) (_ int64, err error) {
+	err = r.do(ctx, call{"get", key, int64(len(p)), func(ctx context.Context) (_ int64, err error) {
 		o, err = r.bucket.Get(ctx, key, offset, p)
 		return int64(o.Filled(offset, len(p))), err
 	}})
@@ -134,7 +125,7 @@ func (r *Reliable) Get(ctx context.Context, key string, offset int64, p []byte) 
 // never write the same bytes.
 func (r *Reliable) Put(ctx context.Context, key string, body *io.SectionReader, when Condition) (v Version, err error) {
 	tries := 0
-	err = r.do(ctx, call{"put", key, &r.metrics.Put, body.Size(), func(ctx context.Context) (_ int64, err error) {
+	err = r.do(ctx, call{"put", key, body.Size(), func(ctx context.Context) (_ int64, err error) {
 		tries++
 		v, err = r.bucket.Put(ctx, key, body, when)
 		return body.Size(), err
@@ -175,7 +166,7 @@ func (r *Reliable) holds(ctx context.Context, key string, body *io.SectionReader
 
 // List is part of Bucket.
 func (r *Reliable) List(ctx context.Context, prefix string, from Token, limit int) (page Page, err error) {
-	err = r.do(ctx, call{"list", prefix, &r.metrics.List, 0, func(ctx context.Context) (_ int64, err error) {
+	err = r.do(ctx, call{"list", prefix, 0, func(ctx context.Context) (_ int64, err error) {
 		page, err = r.bucket.List(ctx, prefix, from, limit)
 		return 0, err
 	}})
@@ -184,7 +175,7 @@ func (r *Reliable) List(ctx context.Context, prefix string, from Token, limit in
 
 // Delete is part of Bucket.
 func (r *Reliable) Delete(ctx context.Context, key string) error {
-	return r.do(ctx, call{"delete", key, &r.metrics.Delete, 0, func(ctx context.Context) (int64, error) {
+	return r.do(ctx, call{"delete", key, 0, func(ctx context.Context) (int64, error) {
 		return 0, r.bucket.Delete(ctx, key)
 	}})
 }

@@ -92,10 +92,13 @@ func TestAStalledPutIsTriedAgainAndASlowGetStillEnds(t *testing.T) {
 		require.Less(t, time.Since(began), 16*time.Second)
 
 		f.getTime = 45 * time.Second
+		var tries []backends.Try
+		b = backends.NewReliable(f, backends.Policy{Observe: func(seen backends.Try) { tries = append(tries, seen) }})
 		_, err = b.Get(t.Context(), "key", 0, make([]byte, 100))
 		require.NoError(t, err)
-		got := b.Metrics().Get
-		require.Equal(t, []int64{3, 2, 7}, []int64{got.Requests, got.Failures, got.Bytes})
+		require.Equal(t, []backends.Try{
+			{Verb: "get", Time: 15 * time.Second, Failed: true}, {Verb: "get", Time: 30 * time.Second, Failed: true}, {Verb: "get", Time: f.getTime, Bytes: 7},
+		}, tries)
 	})
 }
 

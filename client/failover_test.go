@@ -10,10 +10,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/api"
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/control"
 )
 
 func must[T any](v T, err error) T {
@@ -23,7 +23,7 @@ func must[T any](v T, err error) T {
 	return v
 }
 
-type bareNode struct{ api.Node }
+type bareNode struct{ control.Node }
 
 func (bareNode) Describe(*coppicev1.GetStatusResponse)                      {}
 func (bareNode) Removing(_ string, _ engine.Ref, remove func() error) error { return remove() }
@@ -31,7 +31,7 @@ func (bareNode) Removing(_ string, _ engine.Ref, remove func() error) error { re
 func newLeader(t *testing.T) (*engine.Engine, http.Handler) {
 	e := must(engine.Open(t.TempDir(), engine.Options{}))
 	t.Cleanup(func() { require.NoError(t, e.Close()) })
-	return e, api.Handler(e, bareNode{})
+	return e, control.Handler(e, bareNode{})
 }
 
 func serve(t *testing.T, handler http.HandlerFunc) string {

@@ -49,7 +49,7 @@ func newClusterSite(t *testing.T) *clusterSite {
 			c.sh("ip netns delete %s || true", c.prefix+host)
 		}
 	})
-	c.sh(`ip netns add %[1]shub; ip -n %[1]shub link add bridge0 up type bridge; mkdir bucket pki; openssl rand -hex 32 > cluster.key
+	c.sh(`ip netns add %[1]shub; ip -n %[1]shub link add bridge0 up type bridge; mkdir bucket pki; openssl rand -hex 32 > cluster.key; openssl rand -hex 32 > metrics.token
 		openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=authority -keyout ca.key -out pki/ca-cert.pem`, c.prefix)
 	for _, host := range hosts {
 		c.sh(`ip netns add %[1]s%[2]s; ip -n %[1]shub link add to-%[2]s up master bridge0 type veth peer name eth0 netns %[1]s%[2]s
@@ -72,7 +72,7 @@ func (c *clusterSite) serveFlags(name string) []string {
 	return []string{
 		"--node", name, "--zone", "zone-" + name, "--peers", "a=10.77.0.1:7070,b=10.77.0.2:7070,c=10.77.0.3:7070",
 		"--listen", ipOf(name) + ":7070", "--s3", ":9000", "--nbd", ":10809", "--tls-cert", c.path(name + ".pem"), "--tls-key", c.path(name + ".key"),
-		"--cluster-key-file", c.path("cluster.key"), "--bucket", "file://" + c.path("bucket"),
+		"--cluster-key-file", c.path("cluster.key"), "--bucket", "file://" + c.path("bucket"), "--metrics-token-file", c.path("metrics.token"),
 	}
 }
 

@@ -12,13 +12,14 @@ import (
 	"path/filepath"
 	"strings"
 	"syscall"
+	"time"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/replica"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // What the engine keeps in a data directory.
@@ -62,6 +63,7 @@ type dataDir struct {
 	owner   *owner
 	reserve int64 // host space that users' writes must leave
 	ballast *index.Ballast
+	onSync  func(time.Duration)
 	// These are set while a replica leaves its cluster.
 	cluster *replica.Cluster
 	synced  journal.Position
@@ -73,12 +75,12 @@ func (d *dataDir) path(name string) string { return d.fs.PathJoin(d.home, name) 
 func (d *dataDir) journalOptions() journal.Options {
 	return journal.Options{
 		FS: d.fs, Dir: d.path(journalDir), ID: d.id.Journal, SegmentSize: d.id.SegmentSize, Start: d.id.Start,
-		Reserve: d.reserve, MayGrow: d.ballast.Hold,
+		Reserve: d.reserve, MayGrow: d.ballast.Hold, OnSync: d.onSync,
 	}
 }
 
 func openDataDir(root string, opts *Options) (*dataDir, error) {
-	d := &dataDir{fs: opts.fs, root: root, home: root, reserve: maxReserve}
+	d := &dataDir{fs: opts.fs, root: root, home: root, reserve: maxReserve, onSync: opts.OnSync}
 	if err := d.makeDirs(d.path(journalDir)); err != nil {
 		return nil, errs.New(ErrFailed, "create the data directory: %w", err)
 	}

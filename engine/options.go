@@ -11,9 +11,9 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 
 	"github.com/coppicefs/coppice/backends"
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/frame"
 	"github.com/coppicefs/coppice/engine/internal/linked"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Options adjust an Engine. The zero value is ready to use.
@@ -27,6 +27,8 @@ type Options struct {
 	Salvage bool
 	// OnIdle is called when the engine has been idle for a while and has let go of its caches.
 	OnIdle func()
+	// OnSync is told how long each caller waited for its writes to be durable. It must be quick, and safe for concurrent use.
+	OnSync func(time.Duration)
 
 	// Bucket is where the store is flushed to. It should retry by itself, as those from bucketurl do,
 	// and the caller closes it. The default is a folder in the data directory, whose content moves

@@ -9,8 +9,8 @@ import (
 	"slices"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Status describes the whole store.
@@ -30,12 +30,16 @@ type Status struct {
 	LocalBytes, JournalLimit int64
 	// CacheBytes is the host space for data that the bucket holds too, and CacheLimit is its limit.
 	CacheBytes, CacheLimit int64
+	// CacheMisses counts the reads of such data that waited for a bucket, and CacheHits those from the cache's files.
+	CacheHits, CacheMisses int64
 	HostFreeBytes          int64
 
 	// Quota and Used are those of the caller's Tenant.
 	Quota, Used int64
 
 	Bucket string
+	// HostOnly is set if that is the folder in the data directory, and the tenant has none of its own.
+	HostOnly bool
 	// Encrypted is set once everything in use in the bucket is.
 	Encrypted, ReadOnly bool
 	// Flushed is a time before which the bucket has every write. It is zero before the first flush, and
@@ -46,7 +50,7 @@ type Status struct {
 }
 
 // Status describes the whole store to an administrator. Anyone else learns of their own disks, Quota,
-// Used, Flushed, ReadOnly, any Fault of their own bucket, and whether the server has one.
+// Used, Flushed, HostOnly, ReadOnly, any Fault of their own bucket, and whether the server has one.
 func (a *Access) Status(ctx context.Context) (s Status, err error) {
 	defer a.auditRead(&err, "status", "")
 	defer a.e.settleCatalog(&err)
@@ -57,6 +61,7 @@ func (a *Access) Status(ctx context.Context) (s Status, err error) {
 	} else {
 		s.ReadOnly = a.ReadOnly()
 	}
+	s.HostOnly = a.e.inFolder() && a.account.home == nil
 	s.Quota, s.Used, s.Flushed, s.Fault = a.account.settings().GetQuota(), a.account.used(), a.flushedTime(), cmp.Or(s.Fault, a.tenantFault())
 
 	for _, d := range a.linkedDisks(a.Admin()) {
@@ -110,6 +115,7 @@ func (e *Engine) storeStatus() Status {
 		Fault: e.fault(),
 	}
 	s.StoredBytes += s.GarbageBytes
+	s.CacheHits, s.CacheMisses = e.cache.Hits.Load(), e.cache.Misses.Load()
 	for _, h := range e.allHomes() {
 		s.Fault = cmp.Or(s.Fault, h.fault())
 	}
@@ -119,6 +125,9 @@ func (e *Engine) storeStatus() Status {
 	}
 	return s
 }
+
+// Halted returns why the engine takes no more writes until it is opened again, or nil. A full disk or a failing bucket does not halt it.
+func (e *Engine) Halted() error { return e.journal.Err() }
 
 var errDeposed = errs.New(ErrFenced, "another server has taken the store over, and this one shows what it held then")
 

@@ -15,6 +15,9 @@ import (
 	"github.com/moby/sys/mountinfo"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/internal/host"
+	"github.com/coppicefs/coppice/internal/mountpoint"
 )
 
 const (
@@ -53,9 +56,7 @@ type Mount struct {
 // Root's mounts are open to all users, under the usual permissions; anyone else's only to them.
 func New(dir string, open Opener, opts Options) (*Mount, error) {
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
-	if err := checkHost(opts); err != nil {
-		return nil, err
-	} else if err := checkMountPoint(dir, opts); err != nil { // first, since a session may push others out
+	if err := opts.check(dir); err != nil { // first, since a session may push others out
 		return nil, err
 	}
 	m := &Mount{released: make(chan struct{}), done: make(chan struct{})}
@@ -64,8 +65,8 @@ func New(dir string, open Opener, opts Options) (*Mount, error) {
 	if m.fs, err = open((*kernelCache)(m)); err != nil {
 		return nil, err
 	}
-	if err := os.MkdirAll(dir, 0o755); err != nil {
-		return nil, errors.Join(badMountPoint(dir, err), m.fs.Close())
+	if err := mountpoint.Make(dir); err != nil {
+		return nil, errors.Join(err, m.fs.Close())
 	}
 	server, err := newServer(newHandler(m.fs, opts.Log), dir, mountOptions(opts, m.fs.ReadOnly()))
 	if err != nil {
@@ -80,12 +81,24 @@ func New(dir string, open Opener, opts Options) (*Mount, error) {
 		}
 	}()
 	if err = server.WaitMount(); err == nil {
-		m.entry, err = topMount(dir)
+		m.entry, err = mountpoint.Top(dir)
 	}
 	if err != nil || m.entry == nil {
-		return nil, errors.Join(fmt.Errorf("the mount at %s did not come up", dir), err, unmount(dir, true), m.finish())
+		return nil, errors.Join(fmt.Errorf("the mount at %s did not come up", dir), err, mountpoint.Unmount(dir, true), m.finish())
 	}
 	return m, nil
+}
+
+func (opts Options) check(dir string) error {
+	if err := host.CheckFUSE(); err != nil {
+		return err
+	} else if opts.Privileged && os.Geteuid() != 0 {
+		return errs.New(engine.ErrNotPermitted, "only a mount served by root can honour setuid bits and device nodes")
+	} else if err := mountpoint.Check(dir); !opts.OverFiles || !errors.Is(err, mountpoint.ErrHasFiles) {
+		return err
+	}
+	opts.Log.Warn("the mount hides files that were written there while it was down; unmount it to see them")
+	return nil
 }
 
 // newServer keeps the device from child processes, which the library does not when it mounts by itself. A child that held it
@@ -105,7 +118,7 @@ func newServer(h *handler, dir string, opts *gofuse.MountOptions) (*gofuse.Serve
 func mountOptions(opts Options, readOnly bool) *gofuse.MountOptions {
 	root := os.Geteuid() == 0
 	m := &gofuse.MountOptions{
-		Name: subtype, FsName: opts.Source, Options: []string{"default_permissions"},
+		Name: mountpoint.Subtype, FsName: opts.Source, Options: []string{"default_permissions"},
 		AllowOther: root, DirectMountStrict: root, DirectMountFlags: syscall.MS_NOATIME | syscall.MS_NOSUID | syscall.MS_NODEV,
 		MaxWrite: maxRequest, MaxBackground: 64, MaxInflightRequestBytes: maxInflight,
 		EnableLocks: true, EnableSymlinkCaching: true, ExplicitDataCacheControl: true, DisableSplice: true,
@@ -137,7 +150,7 @@ func (m *Mount) Done() <-chan struct{} { return m.done }
 // Dir returns where the mount is now, since a directory above it may have been renamed. It is empty
 // once the mount has left the tree.
 func (m *Mount) Dir() string {
-	if own, _, _ := locate(m.entry); own != nil {
+	if own, _, _ := mountpoint.Locate(m.entry); own != nil {
 		return own.Mountpoint
 	}
 	return ""
@@ -151,19 +164,19 @@ func (m *Mount) Unmount(force bool) error {
 		return m.finish()
 	default:
 	}
-	own, above, err := locate(m.entry)
+	own, above, err := mountpoint.Locate(m.entry)
 	switch {
 	case err != nil:
 		return err
 	case above != nil && !force:
-		return failure(engine.ErrBusy, "%s is busy: a %s file system is mounted at %s", own.Mountpoint, above.FSType, above.Mountpoint)
+		return errs.New(engine.ErrBusy, "%s is busy: a %s file system is mounted at %s", own.Mountpoint, above.FSType, above.Mountpoint)
 	case own == nil, above != nil && above.Mountpoint == own.Mountpoint: // unmounting by name would hit that one
 		return m.finish()
 	}
-	err = unmount(own.Mountpoint, false)
+	err = mountpoint.Unmount(own.Mountpoint, false)
 	if errors.Is(err, engine.ErrBusy) && force {
-		writeBack(own.Mountpoint)
-		if err := unmount(own.Mountpoint, true); err != nil {
+		mountpoint.WriteBack(own.Mountpoint)
+		if err := mountpoint.Unmount(own.Mountpoint, true); err != nil {
 			return err
 		}
 		return m.finish()

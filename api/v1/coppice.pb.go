@@ -3070,7 +3070,9 @@ type GetStatusResponse struct {
 	Quota int64 `protobuf:"varint,29,opt,name=quota,proto3" json:"quota,omitempty"`
 	Used  int64 `protobuf:"varint,30,opt,name=used,proto3" json:"used,omitempty"`
 	// The request's token covers less than its tenant.
-	Limited       bool `protobuf:"varint,31,opt,name=limited,proto3" json:"limited,omitempty"`
+	Limited bool `protobuf:"varint,31,opt,name=limited,proto3" json:"limited,omitempty"`
+	// The server was given no bucket, so what it has flushed is only in a folder of its data directory. Anyone is told this.
+	HostOnly      bool `protobuf:"varint,32,opt,name=host_only,json=hostOnly,proto3" json:"host_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -3318,6 +3320,13 @@ func (x *GetStatusResponse) GetUsed() int64 {
 func (x *GetStatusResponse) GetLimited() bool {
 	if x != nil {
 		return x.Limited
+	}
+	return false
+}
+
+func (x *GetStatusResponse) GetHostOnly() bool {
+	if x != nil {
+		return x.HostOnly
 	}
 	return false
 }
@@ -5314,7 +5323,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x05force\x18\x02 \x01(\bR\x05force\":\n" +
 	"\x0fUnmountResponse\x12'\n" +
 	"\x05mount\x18\x01 \x01(\v2\x11.coppice.v1.MountR\x05mount\"\x12\n" +
-	"\x10GetStatusRequest\"\xcd\a\n" +
+	"\x10GetStatusRequest\"\xea\a\n" +
 	"\x11GetStatusResponse\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\tR\aversion\x12\x10\n" +
 	"\x03pid\x18\x02 \x01(\x05R\x03pid\x12\x19\n" +
@@ -5355,7 +5364,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"s3_address\x18\x1c \x01(\tR\ts3Address\x12\x14\n" +
 	"\x05quota\x18\x1d \x01(\x03R\x05quota\x12\x12\n" +
 	"\x04used\x18\x1e \x01(\x03R\x04used\x12\x18\n" +
-	"\alimited\x18\x1f \x01(\bR\alimited\"\"\n" +
+	"\alimited\x18\x1f \x01(\bR\alimited\x12\x1b\n" +
+	"\thost_only\x18  \x01(\bR\bhostOnly\"\"\n" +
 	"\fFlushRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\"E\n" +
 	"\rFlushResponse\x124\n" +

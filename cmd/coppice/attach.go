@@ -15,6 +15,7 @@ import (
 	"github.com/coppicefs/coppice/attach"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/host"
 	"github.com/coppicefs/coppice/internal/keeper"
 )
 
@@ -124,7 +125,7 @@ func (a *app) detach() *cobra.Command {
 while the device is in use, or no server answers. It needs neither a token nor --server.`,
 		Example: "  coppice detach /dev/nbd0",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := attach.Permitted(); err != nil {
+			if err := host.CheckAttach(); err != nil {
 				return err
 			}
 			path, err := absolute(args[0])

@@ -23,7 +23,11 @@ It also waits for write-back: that of DISK if it is a linked disk, or with no DI
 				return err
 			}
 			return a.print(map[string]any{"flushed": response.GetFlushed().AsTime()}, func(p page) {
-				p.linef("The bucket has everything written so far.")
+				if a.hostOnly(cmd.Context()) {
+					p.linef("Flushed, but %s.", noBucket)
+				} else {
+					p.linef("The bucket has everything written so far.")
+				}
 			})
 		},
 	}, diskArg)

@@ -20,7 +20,7 @@ func (a *app) diskStatus(ctx context.Context, name string) error {
 		p.row("Disk", d.Name+", a "+diskSummary(d.Disk))
 		p.row("Created", d.Created.Local().Format(time.DateTime))
 		p.row("Used", bytesText(d.Used))
-		p.row("Flushed", flushSummary(d.InBucket, result.OptionalTime(response.GetFlushed()), d.Fault))
+		p.row("Flushed", flushSummary(a.hostOnly(ctx), d.InBucket, result.OptionalTime(response.GetFlushed()), d.Fault))
 		p.row("Origin", orDash(d.Origin))
 		p.row("Checkpoints", d.Checkpoints)
 		printHousekeeping(p, d.Disk)

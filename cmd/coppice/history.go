@@ -1,6 +1,8 @@
 package main
 
 import (
+	"fmt"
+	"os"
 	"strings"
 
 	"connectrpc.com/connect"
@@ -38,6 +40,9 @@ has returned, and does not pause writers. With no NAME, one is made up.`,
 			response, err := a.client.CreateCheckpoint(cmd.Context(), request)
 			if err != nil {
 				return err
+			}
+			if request.GetWait() == "bucket" && a.hostOnly(cmd.Context()) {
+				fmt.Fprintln(os.Stderr, "coppice:", noBucket)
 			}
 			c := result.SavedOf(response)
 			return a.print(c, func(p page) { p.row(c.Ref) })

@@ -28,7 +28,7 @@ cluster, has it.`,
 			if err != nil {
 				return err
 			}
-			return a.print(h, h.draw)
+			return a.print(h, func(p page) { h.draw(p, a.hostOnly(cmd.Context())) })
 		},
 	}
 	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "only what has the label `KEY[=VALUE]`; repeat it to need several")
@@ -94,19 +94,19 @@ func (h history) states() (all []*state) {
 	for _, c := range slices.Concat(h.Checkpoints, h.Branches) {
 		good := map[bool]string{true: "good", false: "-"}[c.Good]
 		all = append(all, &state{ref: c.Ref, disk: c.Disk, parent: c.Parent, created: c.Created, cells: []any{
-			humanize.Time(c.Created), good, placeText(c.InBucket), expiryText(c.Expires), orDash(strings.TrimSpace(c.Message + " " + labelsText(c.Labels))),
+			humanize.Time(c.Created), good, placeText(c.InBucket && !hostOnly), expiryText(c.Expires), orDash(strings.TrimSpace(c.Message + " " + labelsText(c.Labels))),
 		}})
 	}
 	for _, d := range h.Disks {
 		note := map[bool]string{true: "the disk, changed since", false: "the disk"}[d.Edited && d.Parent != ""]
 		all = append(all, &state{ref: d.Name, disk: d.Name, parent: d.Parent, created: d.Created, cells: []any{
-			"now", "-", placeText(d.InBucket), expiryText(d.Expires), strings.TrimSpace(note + " " + labelsText(d.Labels)),
+			"now", "-", placeText(d.InBucket && !hostOnly), expiryText(d.Expires), strings.TrimSpace(note + " " + labelsText(d.Labels)),
 		}})
 	}
 	return all
 }
 
-func (h history) draw(p page) {
+func (h history) draw(p page, hostOnly bool) {
 	all, byRef := h.states(), map[string]*state{}
 	for _, s := range all {
 		byRef[s.ref] = s

@@ -84,10 +84,9 @@ func usagef(format string, args ...any) error { return usageError{fmt.Errorf(for
 
 // explain words an error for a person.
 func (a *app) explain(err error) string {
-	if dial, ok := errors.AsType[client.DialError](err); ok {
-		if a.target.Server == "" && (errors.Is(dial, fs.ErrNotExist) || errors.Is(dial, syscall.ECONNREFUSED)) {
-			return fmt.Sprintf("no server is running on %s; start one with 'coppice serve', or pass its --data", a.target.DataDir)
-		}
+	if a.noServer(err) {
+		return fmt.Sprintf("no server is running on %s; start one with 'coppice serve', or pass its --data", a.target.DataDir)
+	} else if dial, ok := errors.AsType[client.DialError](err); ok {
 		return fmt.Sprintf("cannot reach the server: %v", dial)
 	}
 	if untrusted, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
@@ -105,6 +104,12 @@ func (a *app) explain(err error) string {
 		return strings.Replace(err.Error(), remote.Error(), remote.Message(), 1)
 	}
 	return err.Error()
+}
+
+// noServer reports whether a call failed because none is running on the data directory.
+func (a *app) noServer(err error) bool {
+	dial, ok := errors.AsType[client.DialError](err)
+	return ok && a.target.Server == "" && (errors.Is(dial, fs.ErrNotExist) || errors.Is(dial, syscall.ECONNREFUSED))
 }
 
 // advise adds what to do next to a server's error that has the given code.

@@ -12,7 +12,7 @@ import (
 // networkFlags are the flags of serve that open it to the network.
 type networkFlags struct {
 	control, nbd, s3, certFile, keyFile string
-	s3Region                            string
+	s3Region, metricsTokenFile          string
 	s3Domains                           []string
 }
 
@@ -22,13 +22,16 @@ func (n *networkFlags) addTo(flags *pflag.FlagSet) {
 	flags.StringVar(&n.s3, "s3", "", "serve S3 on this `address`, to those with a token")
 	flags.StringSliceVar(&n.s3Domains, "s3-domain", nil, "take S3 requests to BUCKET.`NAME` as for that bucket")
 	flags.StringVar(&n.s3Region, "s3-region", "", "the `name` that S3 clients are told of the region; they may sign for any")
+	flags.StringVar(&n.metricsTokenFile, "metrics-token-file", "", "let the secret in this `file` read /metrics, and nothing else")
 	flags.StringVar(&n.certFile, "tls-cert", "", "require TLS on those, with the PEM certificates in this `file`")
 	flags.StringVar(&n.keyFile, "tls-key", "", "the PEM `file` with the certificate's key")
 }
 
-func (n *networkFlags) network(insecure bool) (node.Network, error) {
-	network := node.Network{Control: n.control, NBD: n.nbd, S3: n.s3, S3Region: n.s3Region, S3Domains: n.s3Domains, Insecure: insecure}
-	if (n.certFile == "") != (n.keyFile == "") {
+func (n *networkFlags) network(insecure bool) (network node.Network, err error) {
+	network = node.Network{Control: n.control, NBD: n.nbd, S3: n.s3, S3Region: n.s3Region, S3Domains: n.s3Domains, Insecure: insecure}
+	if network.MetricsToken, err = readKey(n.metricsTokenFile); err != nil {
+		return network, fmt.Errorf("--metrics-token-file: %w", err)
+	} else if (n.certFile == "") != (n.keyFile == "") {
 		return network, usagef("--tls-cert and --tls-key go together")
 	} else if n.certFile == "" {
 		return network, nil

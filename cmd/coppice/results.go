@@ -34,6 +34,7 @@ type serverStatus struct {
 	Fault       string  `json:"fault"`
 
 	Bucket    string     `json:"bucket"`
+	HostOnly  bool       `json:"host_only"`
 	Encrypted bool       `json:"encrypted"`
 	ReadOnly  bool       `json:"read_only"`
 	Flushed   *time.Time `json:"flushed"`
@@ -62,7 +63,7 @@ type serverStatus struct {
 func statusOf(s *coppicev1.GetStatusResponse) serverStatus {
 	return serverStatus{
 		s.GetVersion(), s.GetPid(), s.GetDataDir(), s.GetNbdSocket(), s.GetDisks(), s.GetCheckpoints(),
-		result.List(s.GetMounts(), mountOf), s.GetFault(), s.GetBucket(), s.GetEncrypted(), s.GetReadOnly(), result.OptionalTime(s.GetFlushed()),
+		result.List(s.GetMounts(), mountOf), s.GetFault(), s.GetBucket(), s.GetHostOnly(), s.GetEncrypted(), s.GetReadOnly(), result.OptionalTime(s.GetFlushed()),
 		s.GetLogicalBytes(), s.GetLiveBytes(), s.GetCounting(), s.GetDeadBytes(), s.GetStoredBytes(), s.GetGarbageBytes(),
 		s.GetLocalBytes(), s.GetJournalLimit(), s.GetCacheBytes(), s.GetCacheLimit(), s.GetHostFreeBytes(),
 		s.GetTenant(), s.GetAdmin(), s.GetControlAddress(), s.GetNbdAddress(), s.GetS3Address(), s.GetQuota(), s.GetUsed(),

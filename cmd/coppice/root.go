@@ -30,7 +30,7 @@ func (a *app) root() *cobra.Command {
 		Use:   "coppice",
 		Short: "Disks that checkpoint and branch in constant time",
 		Long: `Coppice stores disks that checkpoint and branch in constant time, and serves them through
-FUSE and NBD. Start a server with 'coppice serve'; the other commands talk to it.
+FUSE, NBD and S3. Start a server with 'coppice serve'; the other commands talk to it.
 
 A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'.`,
 		Example: `  coppice serve --mount work:./work &
@@ -65,7 +65,7 @@ A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'.`,
 			root.AddCommand(cmd)
 		}
 	}
-	group("Server", a.serve(), a.status(), a.flush(), a.gc(), a.check(), a.cluster())
+	group("Server", a.serve(), a.status(), a.flush(), a.gc(), a.check(), a.doctor(), a.bench(), a.cluster())
 	group("Disks", a.create(), a.ls(), a.mount(), a.unmount(), a.refresh(), a.resize(), a.set(), a.export(), a.rm())
 	group("Devices", a.attach(), a.detach(), a.attachments())
 	group("History", a.checkpoint(), a.branch(), a.rollback(), a.log(), a.diff(), a.merge(), a.try(), a.mcp())
@@ -128,7 +128,7 @@ func (a *app) configure(cmd *cobra.Command) (err error) {
 		return errors.New("there is no data directory; pass --data")
 	}
 	// An unset variable in a script must not mean no key, no token, or another tenant or server.
-	for _, name := range []string{"server", "token", "tenant", "ca", "bucket", "key-file", "old-key-file", "tls-cert", "tls-key", "jailer"} {
+	for _, name := range []string{"server", "token", "tenant", "ca", "bucket", "key-file", "old-key-file", "tls-cert", "tls-key", "metrics-token-file", "jailer"} {
 		if f := cmd.Flags().Lookup(name); f != nil && f.Changed && strings.TrimSpace(f.Value.String()) == "" {
 			return fmt.Errorf("--%s is empty", name)
 		}

@@ -8,6 +8,7 @@ import (
 	"runtime/debug"
 	"strings"
 
+	"github.com/coreos/go-systemd/v22/daemon"
 	"github.com/kballard/go-shellquote"
 	"github.com/spf13/cobra"
 
@@ -27,8 +28,9 @@ func (a *app) serve() *cobra.Command {
 		Use:   "serve",
 		Short: "Run the server",
 		Long: `Runs the server in the foreground until SIGTERM or Ctrl-C, which pauses sandboxes, unmounts everything,
-makes every write durable and flushes. It listens on control.sock and nbd.sock in the data directory,
-and mounts again whatever was mounted when it last ran.
+makes every write durable, and tries to flush. Only 'coppice flush' proves that the bucket has it all, so
+run that before giving a host up. It listens on control.sock and nbd.sock in the data directory, and mounts
+again whatever was mounted when it last ran.
 
 Writes reach the bucket within seconds. Its URL is file:///path, s3://bucket/prefix,
 r2://bucket/prefix?account=ID, gs://bucket/prefix or azblob://container/prefix, and credentials come
@@ -69,6 +71,9 @@ each with the same --peers, --cluster-key-file and --bucket. One of them may be 
 				Sandboxes: sandboxes, Version: version(), Log: log,
 				Ready: func() {
 					log.Info("ready", "data", a.target.DataDir, "pid", os.Getpid())
+					if _, err := daemon.SdNotify(true, daemon.SdNotifyReady); err != nil {
+						log.Warn("cannot tell systemd", "error", err)
+					}
 					if !opts.ReadOnly && a.target.Tenant == "" {
 						a.suggest(mounts)
 					}

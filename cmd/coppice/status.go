@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"fmt"
 	"time"
 
@@ -68,15 +69,26 @@ func (s serverStatus) printStorage(p page) {
 		live = "live bytes still being counted"
 	}
 	p.row("Bucket", bucket)
-	p.row("Flushed", flushSummary(s.LocalBytes == 0 && (s.Flushed != nil || s.Fault == ""), s.Flushed, s.Fault))
+	p.row("Flushed", flushSummary(s.HostOnly, s.LocalBytes == 0 && (s.Flushed != nil || s.Fault == ""), s.Flushed, s.Fault))
 	p.row("Space", fmt.Sprintf("%s logical, %s, %s stored", bytesText(s.LogicalBytes), live, bytesText(s.StoredBytes)))
 	p.row("To clean", fmt.Sprintf("%s dead in packs, %s waiting to be deleted", bytesText(s.DeadBytes), bytesText(s.GarbageBytes)))
 	p.row("Host", fmt.Sprintf("%s only local (limit %s), %s cached (limit %s), %s free", bytesText(s.LocalBytes),
 		bytesText(s.JournalLimit), bytesText(s.CacheBytes), bytesText(s.CacheLimit), bytesText(s.HostFreeBytes)))
 }
 
-func flushSummary(inBucket bool, flushed *time.Time, fault string) string {
+// noBucket is said wherever "the bucket" would promise too much.
+const noBucket = "the server has no --bucket, so everything is on its host alone"
+
+// hostOnly is false if the server does not say.
+func (a *app) hostOnly(ctx context.Context) bool {
+	status, _ := a.client.GetStatus(ctx, &coppicev1.GetStatusRequest{})
+	return status.GetHostOnly()
+}
+
+func flushSummary(hostOnly, inBucket bool, flushed *time.Time, fault string) string {
 	switch {
+	case hostOnly:
+		return noBucket
 	case inBucket:
 		return "everything is in the bucket"
 	case flushed == nil && fault != "":

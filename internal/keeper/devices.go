@@ -24,6 +24,7 @@ import (
 	"github.com/coppicefs/coppice/attach"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/internal/ask"
+	"github.com/coppicefs/coppice/internal/host"
 	"github.com/coppicefs/coppice/internal/socket"
 	"github.com/coppicefs/coppice/internal/supervise"
 )
@@ -50,7 +51,7 @@ type DeviceRequest struct {
 
 // AttachDevice has a keeper make an attachment, and starts one if need be.
 func AttachDevice(ctx context.Context, r DeviceRequest) (info attach.Info, err error) {
-	if err := attach.Permitted(); err != nil {
+	if err := host.CheckAttach(); err != nil {
 		return info, err
 	} else if !utf8.ValidString(r.Options.Dir + r.Target.DataDir) {
 		return info, fmt.Errorf("%q or %q is not UTF-8; choose another directory", r.Options.Dir, r.Target.DataDir)

@@ -8,7 +8,7 @@ import (
 	"path/filepath"
 	"syscall"
 
-	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/mountpoint"
 )
 
 // homes are the places for a user's keepers' folders, best first. They do not depend on the environment,
@@ -38,7 +38,7 @@ type folder struct {
 }
 
 func makeFolder(dir string) (folder, error) {
-	id, found, err := fuse.Identify(dir)
+	id, found, err := mountpoint.Identify(dir)
 	if !found {
 		return folder{}, fmt.Errorf("the mount at %s has gone: %w", dir, cmp.Or(err, fs.ErrNotExist))
 	}
@@ -69,7 +69,7 @@ func (f folder) remove() {
 
 // findFolder fails with fs.ErrNotExist unless a keeper has made one for the mount at dir.
 func findFolder(dir string) (string, error) {
-	id, found, err := fuse.Identify(dir)
+	id, found, err := mountpoint.Identify(dir)
 	if !found {
 		return "", cmp.Or(err, fs.ErrNotExist)
 	}

@@ -24,6 +24,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/machine"
+	"github.com/coppicefs/coppice/internal/mountpoint"
 	"github.com/coppicefs/coppice/internal/remote"
 	"github.com/coppicefs/coppice/internal/socket"
 )
@@ -81,7 +82,7 @@ func (k *keeper) mount(ctx context.Context, config Config) error {
 	ref, err := engine.ParseRef(spec.GetRef())
 	if err != nil {
 		return err
-	} else if spec.Dir, err = fuse.Canonical(spec.GetDir()); err != nil {
+	} else if spec.Dir, err = mountpoint.Canonical(spec.GetDir()); err != nil {
 		return err
 	}
 	host, _ := os.Hostname() // it only helps people to find the mount
@@ -115,7 +116,7 @@ var ErrNotKept = errors.New("no remote mount is there")
 
 // Unmount asks the keeper of a mount to remove it. It clears a mount whose keeper has died.
 func Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (*coppicev1.UnmountResponse, error) {
-	dir, err := fuse.Canonical(r.GetDir())
+	dir, err := mountpoint.Canonical(r.GetDir())
 	if err != nil {
 		return nil, err
 	}
@@ -136,7 +137,7 @@ func Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (*coppicev1.Unmou
 		return response, err
 	}
 	_ = os.RemoveAll(folder) // or a later keeper will
-	if dead, err := fuse.ClearDead(dir); err != nil {
+	if dead, err := mountpoint.ClearDead(dir); err != nil {
 		return nil, err
 	} else if !dead {
 		return nil, notKept // the folder was that of an earlier mount on the same device

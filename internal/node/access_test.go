@@ -54,7 +54,7 @@ func newSite(t *testing.T) *site {
 	ctx, stop := context.WithCancel(context.Background())
 	go func() {
 		done <- Run(ctx, Config{
-			DataDir: s.dir, Network: Network{Control: "127.0.0.1:0", NBD: "127.0.0.1:0", S3: "127.0.0.1:0"},
+			DataDir: s.dir, Network: Network{Control: "127.0.0.1:0", NBD: "127.0.0.1:0", S3: "127.0.0.1:0", MetricsToken: []byte(metricsToken)},
 			Log: slog.New(slog.NewTextHandler(log, nil)), Ready: func() { close(ready) },
 		})
 	}()

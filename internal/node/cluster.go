@@ -13,8 +13,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/time/rate"
 
-	"github.com/coppicefs/coppice/api"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/control"
 	"github.com/coppicefs/coppice/internal/peer"
 	"github.com/coppicefs/coppice/internal/socket"
 )
@@ -47,6 +47,7 @@ type member struct {
 	life     context.Context // ends when the listeners stop
 	restored chan struct{}   // closed once the mounts are up
 	requests inFlight
+	remote   *forwarder // of the control API over TCP
 
 	mu       sync.Mutex
 	engine   *engine.Engine // the last that it led with
@@ -81,7 +82,7 @@ func runMember(ctx context.Context, n *node, opts engine.Options) (err error) {
 	defer stopListening()
 	listeners, life := errgroup.WithContext(life)
 	m.life = life
-	if err := n.serve(life, listeners, m.fronts(listeners)); err != nil {
+	if err := n.serve(life, listeners, m.fronts(listeners), m); err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancel(ctx)
@@ -95,8 +96,7 @@ func runMember(ctx context.Context, n *node, opts engine.Options) (err error) {
 	}()
 
 	if err = m.restoreMounts(ctx); err == nil {
-		n.config.Ready()
-		<-ctx.Done()
+		n.serveUntil(ctx)
 	} else if ctx.Err() != nil {
 		err = nil
 	}
@@ -181,14 +181,14 @@ func (m *member) fronts(listeners *errgroup.Group) *surfaces {
 		return f
 	}
 	operator := front(operatorService, func(s *surfaces) http.Handler { return s.operator })
-	control := front(controlService, func(s *surfaces) http.Handler { return s.control })
+	m.remote = front(controlService, func(s *surfaces) http.Handler { return s.control })
 	s3 := front(s3Service, func(s *surfaces) http.Handler { return s.s3 })
 
 	warnings := rate.Sometimes{Interval: 10 * time.Second}
 	fromPeers := peer.Handler(m.dialer.Key, peers, func(address string) {
 		warnings.Do(func() { m.log.Warn("refused a node that has another cluster key", "from", address) })
 	})
-	ownControl := m.withOwnProcedures(control)
+	ownControl := m.withOwnProcedures(m.remote)
 	return &surfaces{
 		operator: m.withOwnProcedures(operator), s3: s3,
 		control: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -207,8 +207,8 @@ func (m *member) fronts(listeners *errgroup.Group) *surfaces {
 func (m *member) withOwnProcedures(f *forwarder) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("/", f)
-	own := api.OwnHandler(m.node, f.clientFor, f.fromOperator)
-	for _, procedure := range api.OwnProcedures {
+	own := control.OwnHandler(m.node, f.clientFor, f.fromOperator)
+	for _, procedure := range control.OwnProcedures {
 		mux.HandleFunc(procedure, func(w http.ResponseWriter, r *http.Request) {
 			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyPatience)) // nobody knows yet who sent it
 			select {

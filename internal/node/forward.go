@@ -15,9 +15,9 @@ import (
 
 	"connectrpc.com/connect"
 
-	"github.com/coppicefs/coppice/api"
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/control"
 	"github.com/coppicefs/coppice/internal/machine"
 	"github.com/coppicefs/coppice/internal/socket"
 	"github.com/coppicefs/coppice/s3gw"
@@ -74,7 +74,7 @@ func (f *forwarder) fromOperator(r *http.Request) bool {
 
 func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if r.URL.Path == coppicev1.ClusterServiceGetClusterProcedure && f.fromOperator(r) && f.replica.Leader().Name == "" {
-		api.OwnViewHandler(f.replica).ServeHTTP(w, r)
+		control.OwnViewHandler(f.replica).ServeHTTP(w, r)
 		return
 	}
 	if f.service == operatorService {
@@ -100,8 +100,8 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 func (f *forwarder) tryHere(l engine.Leader, w http.ResponseWriter, r *http.Request) bool {
 	first := &firstTry{ResponseWriter: w, term: l.Current}
 	f.serveHere(f.surfacesOf(l.Engine), first, r)
-	if control := http.NewResponseController(w); first.withheld {
-		_, _ = control.SetReadDeadline(time.Time{}), control.SetWriteDeadline(time.Time{}) // they were the old engine's
+	if conn := http.NewResponseController(w); first.withheld {
+		_, _ = conn.SetReadDeadline(time.Time{}), conn.SetWriteDeadline(time.Time{}) // they were the old engine's
 	}
 	return !first.withheld
 }
@@ -131,13 +131,13 @@ func keepBody(w http.ResponseWriter, r *http.Request) error {
 	if r.ContentLength <= 0 || r.ContentLength > maxKeptBody {
 		return nil
 	}
-	control := http.NewResponseController(w)
-	_ = control.SetReadDeadline(time.Now().Add(bodyPatience))
+	conn := http.NewResponseController(w)
+	_ = conn.SetReadDeadline(time.Now().Add(bodyPatience))
 	body := make([]byte, r.ContentLength)
 	_, err := io.ReadFull(r.Body, body)
 	if err == nil {
 		_, _ = io.Copy(io.Discard, r.Body) // which tells the server that it has all been read
-		_ = control.SetReadDeadline(time.Time{})
+		_ = conn.SetReadDeadline(time.Time{})
 	}
 	r.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(body)), nil }
 	r.Body, _ = r.GetBody()

@@ -10,7 +10,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/mountpoint"
 )
 
 // linkPolicy gives up soon, since a program may be waiting, and write-back tries again by itself.
@@ -21,14 +21,15 @@ func checkOutsideLink(dir string, link *engine.Link) error {
 	if link == nil {
 		return nil
 	} else if folder, isFolder := bucketurl.Folder(link.URL); isFolder {
-		if folder, err := fuse.Canonical(folder); err == nil && within(dir, folder) {
+		if folder, err := mountpoint.Canonical(folder); err == nil && within(dir, folder) {
 			return fmt.Errorf("%w: a mount at %s would be part of the folder that it shows; choose a directory outside %s", engine.ErrInvalid, dir, folder)
 		}
 	}
 	return nil
 }
 
-func (c Config) openOrigin(b engine.LinkedBucket) (backends.Origin, error) {
+func (n *node) openOrigin(b engine.LinkedBucket) (backends.Origin, error) {
+	c := n.config
 	if err := bucketurl.Check(b.URL); err != nil {
 		return nil, err
 	} else if b.Public && !bucketurl.IsPublic(b.URL) {
@@ -44,7 +45,7 @@ func (c Config) openOrigin(b engine.LinkedBucket) (backends.Origin, error) {
 	if err != nil {
 		return nil, err
 	}
-	origin, err := bucketurl.OpenOrigin(context.Background(), b.URL, credentials, linkPolicy)
+	origin, err := bucketurl.OpenOrigin(context.Background(), b.URL, credentials, n.metrics.Observing("linked", linkPolicy))
 	if err != nil {
 		return nil, err
 	}

@@ -14,8 +14,9 @@ import (
 	"golang.org/x/net/netutil"
 	"golang.org/x/sync/errgroup"
 
-	"github.com/coppicefs/coppice/api"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/control"
+	"github.com/coppicefs/coppice/internal/monitor"
 	"github.com/coppicefs/coppice/internal/socket"
 	"github.com/coppicefs/coppice/nbd"
 	"github.com/coppicefs/coppice/s3gw"
@@ -35,6 +36,8 @@ type Network struct {
 	S3Region string
 	// S3Domains are host names that a bucket's may be put in front of, besides those of the certificate.
 	S3Domains []string
+	// MetricsToken, if set, reads /metrics and nothing else.
+	MetricsToken []byte
 	// TLS, if set, is required of every client.
 	TLS *tls.Config
 	// Insecure allows addresses off loopback without TLS.
@@ -101,7 +104,7 @@ type surfaces struct {
 func (n *node) newSurfaces(e *engine.Engine) *surfaces {
 	network := n.config.Network
 	return &surfaces{
-		operator: api.Handler(e, n), control: api.RemoteHandler(e, n),
+		operator: control.Handler(e, n), control: control.RemoteHandler(e, n),
 		s3:       s3gw.Handler(e, s3gw.Options{Region: network.S3Region, Domains: network.domains(), Log: n.log}),
 		localNBD: nbd.NewServer(e, n.log).ServeConn, remoteNBD: nbd.NewRemoteServer(e, n.log, network.TLS).ServeConn,
 		relayedNBD: nbd.NewRemoteServer(e, n.log, nil).ServeConn,
@@ -109,16 +112,17 @@ func (n *node) newSurfaces(e *engine.Engine) *surfaces {
 }
 
 // serve starts every listener in a group. They run until ctx ends.
-func (n *node) serve(ctx context.Context, listeners *errgroup.Group, s *surfaces) error {
+func (n *node) serve(ctx context.Context, listeners *errgroup.Group, s *surfaces, state monitor.Node) error {
 	operator, remote, err := n.withSandboxes(s)
 	if err != nil {
 		return err
 	}
+	operator, remote = n.withMonitoring(state, operator, remote)
 	blocks, err := socket.Listen(ctx, n.config.DataDir, socket.NBD)
 	if err != nil {
 		return err
 	}
-	control, err := socket.Listen(ctx, n.config.DataDir, socket.Control)
+	commands, err := socket.Listen(ctx, n.config.DataDir, socket.Control)
 	if err != nil {
 		return errors.Join(err, blocks.Close())
 	}
@@ -130,7 +134,7 @@ func (n *node) serve(ctx context.Context, listeners *errgroup.Group, s *surfaces
 	}
 	secure := n.config.Network.TLS
 	serveNBD(blocks, s.localNBD)
-	listeners.Go(func() error { return serveHTTP(ctx, control, n.controlServer(operator, nil)) })
+	listeners.Go(func() error { return serveHTTP(ctx, commands, n.controlServer(operator, nil)) })
 	if l := n.ports.nbd; l != nil {
 		n.log.Info("serving NBD", "address", l.Addr(), "tls", secure != nil)
 		serveNBD(l, s.remoteNBD)

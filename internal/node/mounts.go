@@ -17,6 +17,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/mountpoint"
 )
 
 // mountTable is the node's mounts. Each stays, across restarts, until someone unmounts it.
@@ -49,13 +50,13 @@ func (t *mountTable) restore(ctx context.Context, wanted []*coppicev1.Mount) err
 		return err
 	}
 	for _, spec := range slices.Backward(remembered) {
-		if _, err := fuse.ClearDead(spec.GetDir()); err != nil {
+		if _, err := mountpoint.ClearDead(spec.GetDir()); err != nil {
 			t.log.Warn("cannot clear a dead mount", "dir", spec.GetDir(), "error", err)
 		}
 		t.mounts[spec.GetDir()] = &mount{spec: spec}
 	}
 	for _, spec := range wanted {
-		if spec.Dir, err = fuse.Canonical(spec.GetDir()); err != nil {
+		if spec.Dir, err = mountpoint.Canonical(spec.GetDir()); err != nil {
 			return err
 		}
 	}
@@ -78,7 +79,7 @@ func (t *mountTable) restore(ctx context.Context, wanted []*coppicev1.Mount) err
 	return nil
 }
 
-// Mount is part of api.Node.
+// Mount is part of control.Node.
 func (t *mountTable) Mount(ctx context.Context, request *coppicev1.Mount) (*coppicev1.Mount, error) {
 	dir, err := canonical(request.GetDir())
 	if err != nil {
@@ -95,7 +96,7 @@ func canonical(dir string) (string, error) {
 	if !filepath.IsAbs(dir) {
 		return "", fmt.Errorf("%w: the mount point %q is not an absolute path", engine.ErrInvalid, dir)
 	}
-	return fuse.Canonical(dir)
+	return mountpoint.Canonical(dir)
 }
 
 func (t *mountTable) add(ctx context.Context, spec *coppicev1.Mount) error {
@@ -132,7 +133,7 @@ func (t *mountTable) add(ctx context.Context, spec *coppicev1.Mount) error {
 }
 
 func (t *mountTable) checkFree(dir string) error {
-	dataDir, err := fuse.Canonical(t.dataDir)
+	dataDir, err := mountpoint.Canonical(t.dataDir)
 	switch m := t.mounts[dir]; {
 	case err != nil:
 		return err
@@ -153,7 +154,7 @@ func within(path, dir string) bool {
 	return err == nil && filepath.IsLocal(rel)
 }
 
-// Unmount is part of api.Node.
+// Unmount is part of control.Node.
 func (t *mountTable) Unmount(dir string, force bool) (*coppicev1.Mount, error) {
 	dir, err := canonical(dir)
 	if err != nil {
@@ -191,7 +192,7 @@ func (t *mountTable) forget(m *mount) {
 	}
 }
 
-// Removing is part of api.Node.
+// Removing is part of control.Node.
 func (t *mountTable) Removing(tenant string, ref engine.Ref, remove func() error) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()

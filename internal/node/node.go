@@ -14,14 +14,16 @@ import (
 	"path/filepath"
 	"runtime"
 	"runtime/debug"
+	"sync/atomic"
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/coppicefs/coppice/api"
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/control"
+	"github.com/coppicefs/coppice/internal/monitor"
 	"github.com/coppicefs/coppice/internal/result"
 	"github.com/coppicefs/coppice/internal/socket"
 	"github.com/coppicefs/coppice/sandbox"
@@ -51,6 +53,8 @@ type node struct {
 	*mountTable
 	config    Config
 	ports     ports
+	metrics   *monitor.Metrics
+	serving   atomic.Bool   // from when its mounts are up until it is told to stop
 	sandboxes *sandbox.Host // nil if there are none
 }
 
@@ -61,21 +65,21 @@ func Run(ctx context.Context, config Config) (err error) {
 	if err != nil {
 		return err
 	}
+	n := &node{config: config, ports: ports, metrics: monitor.NewMetrics(config.Version, config.DataDir)}
 	opts := config.Engine
-	opts.Log, opts.OnIdle, opts.OpenBucket, opts.OpenOrigin = config.Log, freeMemory, config.openTenantBucket, config.openOrigin
-	opts.StatusFile = config.statusFile
+	opts.Log, opts.OnIdle, opts.OpenBucket, opts.OpenOrigin = config.Log, freeMemory, n.openTenantBucket, n.openOrigin
+	opts.StatusFile, opts.OnSync = config.statusFile, n.metrics.ObserveSync
 	if config.BucketURL != "" {
 		if folder, inside := folderInside(config.DataDir, config.BucketURL); inside && filepath.Clean(folder) != filepath.Join(config.DataDir, "bucket") {
 			return fmt.Errorf("%s is inside the data directory; put the bucket elsewhere, or leave --bucket out", folder)
 		}
 		// Not ctx, since the last flush needs credentials after that has ended.
-		if opts.Bucket, err = bucketurl.Open(context.WithoutCancel(ctx), config.BucketURL, backends.Policy{}); err != nil {
+		if opts.Bucket, err = bucketurl.Open(context.WithoutCancel(ctx), config.BucketURL, n.metrics.Observing("store", backends.Policy{})); err != nil {
 			return err
 		}
 		defer func() { err = errors.Join(err, opts.Bucket.Close()) }()
 		opts.BucketName = bucketurl.Name(config.BucketURL)
 	}
-	n := &node{config: config, ports: ports}
 	if config.Cluster != nil {
 		return runMember(ctx, n, opts)
 	}
@@ -90,20 +94,26 @@ func Run(ctx context.Context, config Config) (err error) {
 	if err := n.restore(ctx, config.Mounts); err != nil {
 		return err
 	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
 	life, stopListening := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopListening()
 	listeners, life := errgroup.WithContext(life)
-	if err := n.serve(life, listeners, n.newSurfaces(e)); err != nil {
+	if err := n.serve(life, listeners, n.newSurfaces(e), alone{e}); err != nil {
 		return err
 	}
-	config.Ready()
-	select {
-	case <-ctx.Done():
-	case <-life.Done():
-	}
+	defer context.AfterFunc(life, stop)()
+	n.serveUntil(ctx)
 	n.pauseSandboxes()
 	stopListening()
 	return listeners.Wait()
+}
+
+func (n *node) serveUntil(ctx context.Context) {
+	n.serving.Store(true)
+	defer n.serving.Store(false)
+	n.config.Ready()
+	<-ctx.Done()
 }
 
 // freeMemory collects twice, since pooled buffers outlast one collection.
@@ -121,7 +131,7 @@ func folderInside(dataDir, url string) (string, bool) {
 
 // statusFile is what a mount shows of its disk: the same JSON as the command prints.
 func (c Config) statusFile(ctx context.Context, a *engine.Access, disk string) ([]byte, error) {
-	status, err := api.DiskStatus(ctx, a, disk, c.nbdSocket())
+	status, err := control.DiskStatus(ctx, a, disk, c.nbdSocket())
 	if err != nil {
 		return nil, err
 	}
@@ -130,10 +140,10 @@ func (c Config) statusFile(ctx context.Context, a *engine.Access, disk string) (
 
 func (c Config) nbdSocket() string { return filepath.Join(c.DataDir, socket.NBD) }
 
-// NBDSocket is part of api.Node.
+// NBDSocket is part of control.Node.
 func (n *node) NBDSocket() string { return n.config.nbdSocket() }
 
-// Describe is part of api.Node.
+// Describe is part of control.Node.
 func (n *node) Describe(status *coppicev1.GetStatusResponse) {
 	if status.Version = n.config.Version; status.GetAdmin() {
 		status.Pid, status.Mounts = int32(os.Getpid()), n.list()

@@ -68,7 +68,7 @@ func readCredentials(path string) (backends.Credentials, error) {
 // tenantPolicy gives up sooner than the server's own, since cleaning waits its turn behind one tenant.
 var tenantPolicy = backends.Policy{Attempts: 4}
 
-func (c Config) openTenantBucket(b engine.TenantBucket) (opened engine.OpenedBucket, err error) {
+func (n *node) openTenantBucket(b engine.TenantBucket) (opened engine.OpenedBucket, err error) {
 	credentials, err := readCredentials(b.CredentialsFile)
 	if err != nil {
 		return opened, err
@@ -79,9 +79,9 @@ func (c Config) openTenantBucket(b engine.TenantBucket) (opened engine.OpenedBuc
 		return opened, err
 	} else if opened.Key == nil && opened.OldKey != nil {
 		return opened, errors.New("a tenant's store cannot stop being encrypted")
-	} else if folder, inside := folderInside(c.DataDir, b.URL); inside {
+	} else if folder, inside := folderInside(n.config.DataDir, b.URL); inside {
 		return opened, fmt.Errorf("%s is inside the data directory; put the tenant's bucket elsewhere", folder)
 	}
-	opened.Bucket, err = bucketurl.OpenWith(context.Background(), b.URL, credentials, tenantPolicy)
+	opened.Bucket, err = bucketurl.OpenWith(context.Background(), b.URL, credentials, n.metrics.Observing("tenant", tenantPolicy))
 	return opened, err
 }

@@ -23,6 +23,9 @@ import (
 
 // Cache is safe for concurrent use.
 type Cache struct {
+	// Its users count the reads that did not wait for a bucket, and those that did.
+	Hits, Misses atomic.Int64
+
 	fs   vfs.FS
 	dir  string
 	used atomic.Int64

@@ -19,10 +19,11 @@ import (
 	"encoding/binary"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 const bufferSize = 256 << 10 // appended bytes gathered into one write
@@ -40,6 +41,8 @@ type Options struct {
 	Reserve int64
 	// MayGrow is asked before an Ordinary append takes more host space.
 	MayGrow func() error
+	// OnSync is told how long each Sync took that had something to wait for.
+	OnSync func(time.Duration)
 }
 
 // Priority says how far into the reserve an append may reach.

@@ -1,10 +1,16 @@
 package journal
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+	"time"
+)
 
 // Sync returns once every record before upTo is durable. Callers that arrive during an fdatasync
 // share the next one. In a cluster it also does what Confirm does.
 func (j *Journal) Sync(upTo Position) error {
+	if j.opts.OnSync != nil && upTo.Byte > j.synced.Load() {
+		defer func(began time.Time) { j.opts.OnSync(time.Since(began)) }(time.Now())
+	}
 	proposed, err := j.sync(upTo.Byte)
 	if err != nil || proposed { // the majority that stored it has confirmed the term
 		return err

@@ -6,9 +6,9 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 const (
@@ -85,9 +85,16 @@ func (l *Link) readWithin(ctx context.Context, o cached, p []byte, offset int64)
 	l.reader.mu.Unlock()
 	if f == nil {
 		if l.readChunk(o, index, p, offset%chunkSize) {
+			l.cache.Hits.Add(1)
 			return nil
 		}
 		f, _ = l.launch(o, index, 1, func() {})
+	}
+	select {
+	case <-f.landed:
+		l.cache.Hits.Add(1)
+	default:
+		l.cache.Misses.Add(1)
 	}
 	if err := l.bucket.await(ctx, f.landed, l.bucket.patience()); err != nil {
 		return err

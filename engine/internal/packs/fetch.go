@@ -1,8 +1,8 @@
 package packs
 
 import (
-	"github.com/coppicefs/coppice/engine/internal/errs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // readStored fills p from a pack, unverified.
@@ -14,10 +14,13 @@ func (s *Store) readStored(object *record.Object, p []byte, offset int64, wait b
 		skip := max(0, offset-c.offset)
 		part := p[:min(int64(len(p)), c.size()-skip)]
 		if p = p[len(part):]; s.readNear(c, part, skip) {
+			s.opts.Cache.Hits.Add(1)
 			continue
 		} else if !wait {
 			return errs.ErrCold
-		} else if err := s.fetch(c, part, skip); err != nil {
+		}
+		s.opts.Cache.Misses.Add(1)
+		if err := s.fetch(c, part, skip); err != nil {
 			return err
 		}
 	}

@@ -1,4 +1,4 @@
-package api_test
+package control_test
 
 import (
 	"context"
@@ -12,15 +12,15 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/api"
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/control"
 )
 
 func serve(t *testing.T) *httptest.Server {
 	e, err := engine.Open(t.TempDir(), engine.Options{})
 	require.NoError(t, err)
-	server := httptest.NewServer(api.Handler(e, nil))
+	server := httptest.NewServer(control.Handler(e, nil))
 	t.Cleanup(func() {
 		server.Close()
 		require.NoError(t, e.Close())
@@ -43,7 +43,7 @@ func TestPlainJSONWorksAsFromCurl(t *testing.T) {
 		{"CreateBranch", `{"source": "a", "name": "c", "count": 2000000000}`, http.StatusBadRequest, "1 to 10000"},
 		{"CreateCheckpoint", `{"disk": "absent"}`, http.StatusNotFound, "not_found"},
 		{"CreateDisk", `{"name": "c", "kind": "tape"}`, http.StatusBadRequest, "not a kind of disk"},
-		{"CreateDisk", `{"name": "` + strings.Repeat("x", api.MaxMessage) + `"}`, http.StatusTooManyRequests, "larger than"},
+		{"CreateDisk", `{"name": "` + strings.Repeat("x", control.MaxMessage) + `"}`, http.StatusTooManyRequests, "larger than"},
 	} {
 		response, err := server.Client().Post(server.URL+"/coppice.v1.DiskService/"+call.method, "application/json", strings.NewReader(call.body))
 		require.NoError(t, err)
@@ -71,7 +71,7 @@ func TestAnImportThatStopsEarlyMakesNoDisk(t *testing.T) {
 }
 
 type stuckNode struct {
-	api.Node
+	control.Node
 	asked func()
 }
 
@@ -84,7 +84,7 @@ func (n stuckNode) Mount(ctx context.Context, _ *coppicev1.Mount) (*coppicev1.Mo
 func TestARequestThatAStopCutsShortIsWorthSendingAgain(t *testing.T) {
 	e, err := engine.Open(t.TempDir(), engine.Options{})
 	require.NoError(t, err)
-	server := httptest.NewServer(api.Handler(e, stuckNode{asked: func() { assert.NoError(t, e.Close()) }}))
+	server := httptest.NewServer(control.Handler(e, stuckNode{asked: func() { assert.NoError(t, e.Close()) }}))
 	defer server.Close()
 	_, err = coppicev1.NewNodeServiceClient(server.Client(), server.URL).Mount(t.Context(), &coppicev1.MountRequest{})
 	require.Equal(t, connect.CodeUnavailable, connect.CodeOf(err), err)

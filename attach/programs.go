@@ -9,24 +9,7 @@ import (
 	"os/exec"
 	"strings"
 	"syscall"
-
-	"golang.org/x/sys/unix"
-
-	"github.com/coppicefs/coppice/engine"
 )
-
-// Permitted returns an error unless this process may attach and detach.
-func Permitted() error {
-	var granted [2]unix.CapUserData
-	if os.Geteuid() != 0 {
-		return failure(engine.ErrNotPermitted, "only root can attach or detach a device; use sudo, with the server's --data")
-	} else if err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &granted[0]); err != nil {
-		return fmt.Errorf("read this process's capabilities: %w", err)
-	} else if granted[0].Effective&(1<<unix.CAP_SYS_ADMIN) == 0 {
-		return failure(engine.ErrNotPermitted, "attaching or detaching a device needs CAP_SYS_ADMIN, which this process lacks; run it on the host, or in a privileged container")
-	}
-	return nil
-}
 
 // script prepares a shell script, which no signal meant for this process's group will reach.
 func script(text string, args ...string) *exec.Cmd {

@@ -1,4 +1,4 @@
-package api
+package control
 
 import (
 	"strings"
@@ -78,7 +78,7 @@ func statusMessage(s engine.Status) *coppicev1.GetStatusResponse {
 		LogicalBytes: s.LogicalBytes, LiveBytes: s.LiveBytes, Counting: s.Counting, DeadBytes: s.DeadBytes,
 		StoredBytes: s.StoredBytes, GarbageBytes: s.GarbageBytes, LocalBytes: s.LocalBytes, JournalLimit: s.JournalLimit,
 		CacheBytes: s.CacheBytes, CacheLimit: s.CacheLimit, HostFreeBytes: s.HostFreeBytes, Quota: s.Quota, Used: s.Used,
-		Fault: faultText(s.Fault),
+		Fault: faultText(s.Fault), HostOnly: s.HostOnly,
 	}
 }
 

@@ -1,4 +1,4 @@
-package api
+package control
 
 import (
 	"cmp"

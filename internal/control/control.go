@@ -1,6 +1,6 @@
-// Package api serves the control API, whose schema and clients are in api/v1. It translates
+// Package control serves the control API, whose schema and clients are in api/v1. It translates
 // requests, and holds no storage logic and no locks.
-package api
+package control
 
 import (
 	"context"

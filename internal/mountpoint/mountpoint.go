@@ -1,4 +1,6 @@
-package fuse
+// Package mountpoint finds, checks and removes Coppice's FUSE mounts in the host's mount table. It asks nothing of a mount that
+// could wait for its server.
+package mountpoint
 
 import (
 	"bytes"
@@ -17,48 +19,12 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/internal/host"
 )
 
-const (
-	device  = "/dev/fuse"
-	helper  = "fusermount3"
-	subtype = "coppice"
-)
-
-// hostError is a plain message about the host that matches one of the engine's errors.
-type hostError struct {
-	error
-	kind error
-}
-
-func (e hostError) Is(target error) bool { return target == e.kind }
-
-func failure(kind error, format string, args ...any) error {
-	return hostError{fmt.Errorf(format, args...), kind}
-}
-
-// checkHost says what is missing, if this process cannot mount.
-func checkHost(opts Options) error {
-	f, err := os.OpenFile(device, os.O_RDWR, 0)
-	if errors.Is(err, fs.ErrNotExist) {
-		return failure(engine.ErrNotPermitted,
-			"%s is missing; load the fuse module, or give the container the device with --device %[1]s", device)
-	} else if err != nil {
-		return failure(engine.ErrNotPermitted, "this user cannot use FUSE: %w", err)
-	}
-	_ = f.Close() // nothing was written
-	if os.Geteuid() == 0 {
-		return nil
-	}
-	if opts.Privileged {
-		return failure(engine.ErrNotPermitted, "only a mount served by root can honour setuid bits and device nodes")
-	}
-	if _, err := exec.LookPath(helper); err != nil {
-		return failure(engine.ErrNotPermitted, "mounting without root needs %s; install the fuse3 package", helper)
-	}
-	return nil
-}
+// Subtype follows "fuse." in the type of a Coppice mount.
+const Subtype = "coppice"
 
 // Canonical returns the name that the kernel gives a mount point. It works on a dead mount, and
 // on a directory that does not exist yet.
@@ -86,8 +52,8 @@ func Canonical(dir string) (string, error) {
 	return dir, nil
 }
 
-// topMount returns the mount that dir leads to, if dir is a mount point.
-func topMount(dir string) (*mountinfo.Info, error) {
+// Top returns the mount that dir leads to, if dir is a mount point.
+func Top(dir string) (*mountinfo.Info, error) {
 	mounts, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { return m.Mountpoint != dir, false })
 	if len(mounts) == 0 {
 		return nil, err
@@ -95,8 +61,8 @@ func topMount(dir string) (*mountinfo.Info, error) {
 	return mounts[len(mounts)-1], nil
 }
 
-// locate finds a mount in the tree as it is now, and one that covers it or else lies inside it.
-func locate(was *mountinfo.Info) (own, above *mountinfo.Info, err error) {
+// Locate finds a mount in the tree as it is now, and one that covers it or else lies inside it.
+func Locate(was *mountinfo.Info) (own, above *mountinfo.Info, err error) {
 	mounts, err := mountinfo.GetMounts(nil)
 	for _, m := range mounts {
 		if m.ID == was.ID && m.Major == was.Major && m.Minor == was.Minor && m.Source == was.Source {
@@ -119,8 +85,8 @@ type Identity struct {
 
 // Identify reports whether a Coppice mount is at dir, and which. It asks nothing of the mount itself.
 func Identify(dir string) (id Identity, found bool, err error) {
-	top, err := topMount(dir)
-	if top == nil || top.FSType != "fuse."+subtype {
+	top, err := Top(dir)
+	if top == nil || top.FSType != "fuse."+Subtype {
 		return id, false, err
 	}
 	_, owner, _ := strings.Cut(top.VFSOptions, "user_id=")
@@ -133,29 +99,38 @@ func Identify(dir string) (id Identity, found bool, err error) {
 // ClearDead removes a mount that a Coppice process left at dir when it died, and reports whether
 // there was one. It leaves every other mount alone.
 func ClearDead(dir string) (bool, error) {
-	top, err := topMount(dir)
+	top, err := Top(dir)
 	// The kernel answers stat from its cache, but always passes statfs on.
-	if top == nil || top.FSType != "fuse."+subtype || !errors.Is(unix.Statfs(dir, &unix.Statfs_t{}), syscall.ENOTCONN) {
+	if top == nil || top.FSType != "fuse."+Subtype || !errors.Is(unix.Statfs(dir, &unix.Statfs_t{}), syscall.ENOTCONN) {
 		return false, err
 	}
-	return true, unmount(dir, true)
+	return true, Unmount(dir, true)
+}
+
+// Make creates a mount point, if it is missing.
+func Make(dir string) error {
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return badMountPoint(dir, err)
+	}
+	return nil
 }
 
 func badMountPoint(dir string, err error) error {
-	return failure(engine.ErrInvalid, "%s cannot be a mount point: %w", dir, err)
+	return errs.New(errs.ErrInvalid, "%s cannot be a mount point: %w", dir, err)
 }
 
-// CheckMountPoint returns an error unless dir is empty or missing, with nothing mounted there. It clears a dead mount.
-func CheckMountPoint(dir string) error { return checkMountPoint(dir, Options{}) }
+// ErrHasFiles is part of Check's error for a directory that would do if it were empty.
+var ErrHasFiles = errors.New("is not empty")
 
-func checkMountPoint(dir string, opts Options) error {
+// Check returns an error unless dir is empty or missing, with nothing mounted there. It clears a dead mount.
+func Check(dir string) error {
 	if _, err := ClearDead(dir); err != nil {
 		return err
 	}
-	if top, err := topMount(dir); err != nil {
+	if top, err := Top(dir); err != nil {
 		return err
 	} else if top != nil {
-		return failure(engine.ErrBusy, "%s is busy: a file system (%s) is already mounted there", dir, top.FSType)
+		return errs.New(errs.ErrBusy, "%s is busy: a file system (%s) is already mounted there", dir, top.FSType)
 	}
 	d, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -166,22 +141,19 @@ func checkMountPoint(dir string, opts Options) error {
 	defer d.Close()
 	if _, err := d.Readdirnames(1); errors.Is(err, io.EOF) {
 		return nil
-	} else if !opts.OverFiles {
-		return failure(engine.ErrBusy, "%s is not empty, and a mount would hide its files; choose an empty directory", dir)
 	}
-	opts.Log.Warn("the mount hides files that were written there while it was down; unmount it to see them")
-	return nil
+	return errs.New(errs.ErrBusy, "%s %w, and a mount would hide its files; choose an empty directory", dir, ErrHasFiles)
 }
 
-// writeBack has the kernel hand over what was written through mmap, as far as it can.
-func writeBack(dir string) {
+// WriteBack has the kernel hand over what was written through mmap, as far as it can.
+func WriteBack(dir string) {
 	if fd, err := unix.Open(dir, unix.O_DIRECTORY|unix.O_CLOEXEC, 0); err == nil {
 		_, _ = unix.Syncfs(fd), unix.Close(fd)
 	}
 }
 
-// unmount takes a mount out of the tree: at once if lazy, and otherwise only if nothing uses it.
-func unmount(dir string, lazy bool) (err error) {
+// Unmount takes a mount out of the tree: at once if lazy, and otherwise only if nothing uses it.
+func Unmount(dir string, lazy bool) (err error) {
 	// The kernel closes files in the background, so a mount may look busy for a moment after its last use.
 	for pause := 5 * time.Millisecond; pause < 200*time.Millisecond; pause *= 2 {
 		if err = unmountOnce(dir, lazy); !errors.Is(err, syscall.EBUSY) {
@@ -189,7 +161,7 @@ func unmount(dir string, lazy bool) (err error) {
 		}
 		time.Sleep(pause)
 	}
-	return failure(engine.ErrBusy, "%s is busy: a process has a file open or is working there", dir)
+	return errs.New(errs.ErrBusy, "%s is busy: a process has a file open or is working there", dir)
 }
 
 func unmountOnce(dir string, lazy bool) error {
@@ -207,7 +179,7 @@ func unmountOnce(dir string, lazy bool) error {
 	if lazy {
 		option = "-uz"
 	}
-	output, err := exec.Command(helper, option, "--", dir).CombinedOutput()
+	output, err := exec.Command(host.FUSEHelper, option, "--", dir).CombinedOutput()
 	if bytes.Contains(output, []byte("busy")) {
 		return syscall.EBUSY
 	} else if err != nil {

@@ -1,0 +1,217 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/http"
+	"os"
+	"regexp"
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/internal/doctor"
+	"github.com/coppicefs/coppice/internal/launch"
+	"github.com/coppicefs/coppice/internal/speed"
+)
+
+// get asks a node through its socket.
+func (s *site) get(data, path string) string {
+	return s.sh("curl -s --unix-socket %s/control.sock http://localhost%s", data, path)
+}
+
+// scrape returns a node's metrics, by their names with their labels.
+func (s *site) scrape(data string) map[string]float64 {
+	metrics := map[string]float64{}
+	for line := range strings.Lines(s.get(data, "/metrics")) {
+		if name, value, _ := strings.Cut(strings.TrimSpace(line), " "); name != "#" {
+			metrics[name] = must(strconv.ParseFloat(value, 64))
+		}
+	}
+	return metrics
+}
+
+func (s *site) awaitMetric(data, name string, want func(float64) bool) {
+	s.t.Helper()
+	for deadline := time.Now().Add(time.Minute); ; time.Sleep(100 * time.Millisecond) {
+		value, present := s.scrape(data)[name]
+		if present && want(value) {
+			return
+		}
+		require.True(s.t, time.Now().Before(deadline), "%s stays %v", name, value)
+	}
+}
+
+func zero(value float64) bool     { return value == 0 }
+func positive(value float64) bool { return value > 0 }
+
+// requireAlertsHave holds the alerts about the cluster, or the rest, to the metrics that there are.
+func requireAlertsHave(t *testing.T, metrics map[string]float64, cluster bool) {
+	for _, name := range regexp.MustCompile(`coppice_\w+`).FindAllString(string(must(os.ReadFile("../deploy/alerts.yml"))), -1) {
+		if regexp.MustCompile("cluster|replica").MatchString(name) == cluster {
+			require.Regexp(t, `\b`+name+`[:{]`, fmt.Sprint(metrics))
+		}
+	}
+}
+
+func TestMetricsFollowSyncsTheCacheAndAnOutageOfTheBucket(t *testing.T) {
+	need(t, "curl")
+	proxy := launch.NewProxy(startMinIO(t).Address)
+	t.Cleanup(proxy.Close)
+	s := newSite(t)
+	s.flags = []string{"--bucket", "s3://bucket/store?region=us-east-1&endpoint=" + proxy.URL, "--mount", "work:" + s.path("work")}
+	s.start()
+
+	const syncs = "coppice_sync_duration_seconds_count"
+	before := s.scrape("data")[syncs]
+	s.sh("dd if=/dev/urandom of=work/file bs=256K count=20 oflag=dsync; coppice flush")
+	now := s.scrape("data")
+	require.InDelta(t, 20, now[syncs]-before, 4)
+	require.InEpsilon(t, 5<<20, now[`coppice_bucket_bytes_total{bucket="store",verb="put"}`], 0.1)
+	require.InEpsilon(t, 5<<20, now["coppice_live_bytes"], 0.1)
+	require.InDelta(t, time.Now().Unix(), now["coppice_flushed_timestamp_seconds"], 60)
+	requireAlertsHave(t, now, false)
+
+	proxy.Refuse.Store(http.StatusForbidden)
+	s.sh("dd if=/dev/urandom of=work/more bs=1M count=1 conv=fsync; ! coppice flush")
+	now = s.scrape("data")
+	require.Equal(t, []bool{true, true, true}, []bool{
+		now["coppice_fault"] == 1, now["coppice_unflushed_bytes"] >= 1<<20, now[`coppice_bucket_errors_total{bucket="store",verb="put"}`] > 0,
+	})
+	require.Equal(t, "ok", s.get("data", "/readyz"), "syncs go on")
+	s.fails("coppice doctor", "flushing has stopped")
+	proxy.Refuse.Store(0)
+	s.sh("coppice flush")
+	s.awaitMetric("data", "coppice_fault", zero)
+	s.awaitMetric("data", "coppice_unflushed_bytes", zero)
+
+	s.stop()
+	s.sh("rm -r data")
+	s.flags = append(s.flags, "--take-over")
+	s.start()
+	s.sh("cat work/file > /dev/null")
+	cold := s.scrape("data")
+	s.sh("dd if=work/file of=/dev/null bs=1M iflag=direct")
+	warm := s.scrape("data")
+	require.Positive(t, cold["coppice_cache_misses_total"])
+	require.Equal(t, cold["coppice_cache_misses_total"], warm["coppice_cache_misses_total"])
+	require.Greater(t, warm["coppice_cache_hits_total"], cold["coppice_cache_hits_total"])
+
+	t.Log("a server that has been taken over is not healthy")
+	successor := must(launch.Start(binDir+"/coppice", s.path("successor"), s.path("server.log"), s.flags[0], s.flags[1], "--take-over"))
+	defer func() { require.NoError(t, successor.Stop()) }()
+	s.sh("echo lost > work/file; ! coppice flush")
+	require.Contains(t, s.get("data", "/healthz"), "takes no more writes")
+	require.Equal(t, "ok", s.get("successor", "/healthz"))
+	s.Kill()
+	s.Server = nil
+	s.sh("umount -l work")
+}
+
+func TestEachNodeOfAClusterSaysHowItIsWithOrWithoutALeader(t *testing.T) {
+	t.Parallel()
+	c := startCluster(t)
+	leader := c.await(founders...)
+	first, last := without(leader)[0], without(leader)[1]
+	requireAlertsHave(t, c.scrape(leader), true)
+	remotely := func(path, token string) string {
+		return c.sh("%s curl -s -o /dev/null -w '%%{http_code}' --cacert pki/ca-cert.pem -H 'Authorization: Bearer %s' https://%s:7070%s", c.on("m"), token, ipOf(last), path)
+	}
+	admin, watcher := c.sh("coppice --data a token create --admin 2> /dev/null"), c.sh("cat metrics.token")
+	require.Equal(t, []string{"200", "403", "401"}, []string{remotely("/metrics", admin), remotely("/metrics", c.token), remotely("/metrics", "wrong")})
+
+	c.kill(first)
+	c.sh("coppice --data %s bench --size 2M", last)
+	c.awaitMetric(leader, fmt.Sprintf("coppice_replica_up{node=%q}", first), zero)
+	c.awaitMetric(leader, fmt.Sprintf("coppice_replica_lag_bytes{node=%q}", first), positive)
+	c.kill(leader)
+	c.awaitMetric(last, "coppice_cluster_has_leader", zero)
+	require.Equal(t, []string{"200", "503", "200"}, []string{remotely("/healthz", ""), remotely("/readyz", ""), remotely("/metrics", watcher)})
+}
+
+func TestTheServerTellsSystemdOnceItsMountsAreUp(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	systemd := must(net.ListenPacket("unixgram", s.path("notify")))
+	defer systemd.Close()
+	s.Server = must(launch.Spawn([]string{"env", "NOTIFY_SOCKET=" + s.path("notify")}, binDir+"/coppice", s.data, s.path("server.log"), "--mount", "work:"+s.path("work")))
+	require.NoError(t, systemd.SetDeadline(time.Now().Add(time.Minute)))
+	message := make([]byte, 100)
+	n, _, err := systemd.ReadFrom(message)
+	require.NoError(t, err)
+	require.Equal(t, "READY=1", string(message[:n]))
+	s.sh("mountpoint work; coppice status")
+}
+
+func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	examine := func(command string) map[string]doctor.Finding {
+		var report struct {
+			OK     bool
+			Checks []doctor.Finding
+		}
+		cmd := s.command(command + " --json")
+		output, _ := cmd.Output()
+		require.NoError(t, json.Unmarshal(output, &report), "%s", output)
+		require.Equal(t, report.OK, cmd.ProcessState.Success())
+		found := map[string]doctor.Finding{}
+		for _, f := range report.Checks {
+			found[f.Name] = f
+			require.Equal(t, f.State == doctor.OK, f.Fix == "", "%+v", f)
+			require.False(t, report.OK && f.State == doctor.Failed)
+		}
+		return found
+	}
+	within := func(setUp string) string {
+		return fmt.Sprintf(`unshare --mount sh -c '%s; coppice doctor "$@"' sh`, setUp)
+	}
+	s.sh("mkdir bucket small; touch file")
+	for _, c := range []struct {
+		command, check string
+		state          doctor.State
+		says           string
+	}{
+		{"coppice doctor", "fuse", doctor.OK, "trial mount"},
+		{"coppice doctor", "bucket", doctor.Warning, "lost with this host"},
+		{"coppice doctor --bucket file://$PWD/bucket", "bucket", doctor.OK, "honours conditions"},
+		{"coppice doctor --bucket file://$PWD/absent", "bucket", doctor.Failed, "create it"},
+		{"coppice doctor --bucket bucket", "bucket", doctor.Failed, "s3://"},
+		{"coppice doctor --data file/below", "data", doctor.Failed, "not a directory"},
+		{"setpriv --reuid 65534 coppice doctor", "data", doctor.Failed, "cannot write"},
+		{"setpriv --reuid 65534 coppice doctor", "nbd", doctor.Warning, "sudo"},
+		{"setpriv --bounding-set -sys_admin coppice doctor", "fuse", doctor.Failed, "SYS_ADMIN"},
+		{within("mount -t tmpfs none /dev"), "fuse", doctor.Failed, "--device /dev/fuse"},
+		{within("mount -t tmpfs none /dev"), "kvm", doctor.Warning, "emulated"},
+		{within("mount -t tmpfs -o size=1g none small") + " --data small/data", "data", doctor.Warning, "a reboot empties"},
+		{within("mount -t tmpfs -o size=1m none small") + " --data small", "data", doctor.Failed, "1.0 MiB free"},
+	} {
+		f := examine(c.command)[c.check]
+		require.Equal(t, c.state, f.State, "%s: %+v", c.command, f)
+		require.Contains(t, f.Detail+f.Fix, c.says)
+	}
+	require.Equal(t, "./bucket ./file ./small", s.sh("echo $(find . -mindepth 1 | sort)"))
+	s.start()
+	require.Contains(t, examine("coppice doctor")["server"].Detail, "no fault")
+}
+
+func TestBenchMeasuresAServerThroughATokenAndLeavesNothing(t *testing.T) {
+	t.Parallel()
+	s := servingFar(t)
+	s.sh("coppice tenant create acme; coppice --tenant acme token create > token")
+	bench := fmt.Sprintf("coppice --server http://%s --token $(cat token) bench", s.flags[1])
+	var r speed.Report
+	require.NoError(t, json.Unmarshal([]byte(s.sh("%s --size '8 mb' --json", bench)), &r))
+	require.Positive(t, min(r.Sync.Median, r.Write, r.Read, r.Checkpoints[2].Median))
+	require.Equal(t, []int64{0, 8 << 20, 16 << 40}, []int64{r.Checkpoints[0].Data, r.Checkpoints[1].Data, r.Checkpoints[2].Size})
+
+	s.fails(bench+" --size 1T & until coppice --tenant acme ls | grep -q -- '-2 '; do sleep 0.05; done; kill $!; wait $!", "interrupted")
+	s.fails("coppice tenant set acme --quota 16M; "+bench, "quota")
+	require.NotContains(t, s.sh("coppice --tenant acme ls"), "bench-")
+}

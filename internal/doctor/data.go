@@ -1,0 +1,67 @@
+package doctor
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+	"time"
+
+	"github.com/dustin/go-humanize"
+	"golang.org/x/sys/unix"
+)
+
+const (
+	leastSpace, comfortableSpace = 128 << 20, 2 << 30
+	moveData                     = "give --data a directory on a local disk, such as ext4 or XFS"
+)
+
+// unfit has the file systems on which a synced write may not last.
+var unfit = map[int64]string{
+	unix.TMPFS_MAGIC: "tmpfs, which a reboot empties", unix.RAMFS_MAGIC: "ramfs, which a reboot empties",
+	unix.OVERLAYFS_SUPER_MAGIC: "an overlay, which goes with its container", unix.FUSE_SUPER_MAGIC: "FUSE, whose fsync may do nothing",
+	unix.NFS_SUPER_MAGIC: "NFS, whose locks may not keep a second server out", unix.SMB2_SUPER_MAGIC: "SMB, whose locks may not keep a second server out",
+}
+
+// checkData tries the directory, or else the one in which a server would make it.
+func checkData(dataDir string) Finding {
+	dir := dataDir
+	var space unix.Statfs_t
+	for errors.Is(unix.Statfs(dir, &space), fs.ErrNotExist) {
+		dir = filepath.Dir(dir)
+	}
+	free := space.Bavail * uint64(space.Bsize)
+	took, err := trySync(dir)
+	switch left := fmt.Sprintf("%s has %s free", dataDir, humanize.IBytes(free)); {
+	case errors.Is(err, fs.ErrPermission):
+		return Finding{State: Failed, Detail: "this user cannot write in " + dir, Fix: "run as its owner, or choose another --data"}
+	case space.Blocks > 0 && free < leastSpace && !errors.Is(err, unix.EROFS) && !errors.Is(err, unix.ENOTDIR):
+		return Finding{State: Failed, Detail: left + ", so writes will soon be refused", Fix: "free some space, or choose another --data"}
+	case err != nil:
+		return Finding{State: Failed, Detail: fmt.Sprintf("%s cannot hold data: %v", dataDir, err), Fix: moveData}
+	case unfit[space.Type] != "":
+		return Finding{State: Warning, Detail: dataDir + " is on " + unfit[space.Type], Fix: moveData}
+	case free < comfortableSpace:
+		return Finding{State: Warning, Detail: left, Fix: "free some space, or choose another --data"}
+	default:
+		return fine("%s, and a write and sync took %v", left, took.Round(10*time.Microsecond))
+	}
+}
+
+// trySync does what the journal does.
+func trySync(dir string) (took time.Duration, err error) {
+	f, err := os.CreateTemp(dir, ".coppice-doctor")
+	if err != nil {
+		return 0, err
+	}
+	defer f.Close()
+	err = os.Remove(f.Name())
+	for range 2 { // the first also allocates
+		began := time.Now()
+		_, failure := f.WriteAt(make([]byte, 4<<10), 0)
+		err, took = cmp.Or(err, failure, unix.Fdatasync(int(f.Fd()))), time.Since(began)
+	}
+	return took, err
+}

@@ -1,0 +1,147 @@
+// Package speed measures a running server through its client, on scratch disks of its own. It needs no root and no mount.
+package speed
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"errors"
+	"fmt"
+	"slices"
+	"strings"
+	"time"
+
+	"google.golang.org/protobuf/types/known/durationpb"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/attach"
+	"github.com/coppicefs/coppice/client"
+	"github.com/coppicefs/coppice/engine"
+)
+
+// Chunk is the size of a sequential request.
+const Chunk = 1 << 20
+
+const (
+	block = 4 << 10
+	// A latency is sampled until one of these runs out.
+	mostSamples, sampleTime = 1000, 2 * time.Second
+	// scratchLife is for the disks of a run that is killed.
+	scratchLife = 6 * time.Hour
+	hugeDisk    = 16 << 40
+)
+
+// Report is the command's JSON.
+type Report struct {
+	// Sync is a 4 KiB write and its sync.
+	Sync Latency `json:"sync"`
+	// These are in bytes a second. The write includes its sync.
+	Write       float64      `json:"write_bytes_per_second"`
+	Read        float64      `json:"read_bytes_per_second"`
+	Checkpoints []Checkpoint `json:"checkpoints"`
+}
+
+// Latency is in seconds.
+type Latency struct {
+	Median  float64 `json:"median_seconds"`
+	P99     float64 `json:"p99_seconds"`
+	Samples int     `json:"samples"`
+}
+
+// Checkpoint is the time of one, on a disk of a size that holds so much data.
+type Checkpoint struct {
+	Size int64 `json:"size"`
+	Data int64 `json:"data"`
+	Latency
+}
+
+type run struct {
+	*client.Client
+	prefix string
+	disks  []string
+}
+
+// Measure writes about a given number of bytes, which is a multiple of Chunk, and then removes them. It tells doing of each step.
+func Measure(ctx context.Context, c *client.Client, size int64, doing func(string)) (report Report, err error) {
+	r := &run{Client: c, prefix: "bench-" + strings.ToLower(rand.Text()[:8])}
+	defer func() { err = errors.Join(err, r.tidy(context.WithoutCancel(ctx))) }()
+	report.Checkpoints = []Checkpoint{{Size: Chunk}, {Size: size, Data: size}, {Size: hugeDisk, Data: min(size/8, 10_000*block)}}
+	for i, fill := range []func(*attach.Image) error{
+		func(disk *attach.Image) (err error) {
+			doing("Timing syncs")
+			report.Sync, err = timeSyncs(ctx, disk)
+			return cmp.Or(err, disk.Punch(0, Chunk))
+		},
+		func(disk *attach.Image) (err error) {
+			doing("Writing and reading")
+			report.Write, report.Read, err = timeStreams(ctx, disk, size)
+			return err
+		},
+		func(disk *attach.Image) error {
+			doing("Timing checkpoints")
+			return scatter(ctx, disk, report.Checkpoints[2])
+		},
+	} {
+		if err := r.withNewDisk(ctx, report.Checkpoints[i].Size, fill); err != nil {
+			return report, err
+		}
+	}
+	return report, r.timeCheckpoints(ctx, report.Checkpoints)
+}
+
+func (r *run) withNewDisk(ctx context.Context, size int64, use func(*attach.Image) error) error {
+	name := fmt.Sprint(r.prefix, "-", len(r.disks)+1)
+	request := &coppicev1.CreateDiskRequest{Name: name, Kind: string(engine.KindBlock), Size: size, Ttl: durationpb.New(scratchLife)}
+	if _, err := r.CreateDisk(context.WithoutCancel(ctx), request); err != nil {
+		return fmt.Errorf("make a scratch disk: %w", err)
+	}
+	r.disks = append(r.disks, name)
+	disk, err := attach.OpenImage(ctx, r.Client, name)
+	if err != nil {
+		return err
+	}
+	return cmp.Or(use(disk), disk.Close())
+}
+
+func (r *run) tidy(ctx context.Context) (err error) {
+	for _, name := range r.disks {
+		if _, failure := r.Remove(ctx, &coppicev1.RemoveRequest{Ref: name, Force: true}); failure != nil {
+			err = cmp.Or(err, fmt.Errorf("the scratch disks %s-* stay until they expire: %w", r.prefix, failure))
+		}
+	}
+	return err
+}
+
+func (r *run) timeCheckpoints(ctx context.Context, disks []Checkpoint) error {
+	var calls []func() error
+	for _, name := range r.disks {
+		calls = append(calls, func() error {
+			_, err := r.CreateCheckpoint(ctx, &coppicev1.CreateCheckpointRequest{Disk: name})
+			return err
+		})
+	}
+	took, err := inTurn(ctx, mostSamples/10, calls...)
+	for i := range took {
+		disks[i].Latency = took[i]
+	}
+	return err
+}
+
+// inTurn times each call once a round, so that a change in the machine's load falls on all alike.
+func inTurn(ctx context.Context, rounds int, calls ...func() error) (took []Latency, err error) {
+	samples := make([][]float64, len(calls))
+	for round, first := 0, time.Now(); round < rounds && (round < 5 || time.Since(first) < sampleTime); round++ {
+		for i := range calls {
+			next, began := (i+round)%len(calls), time.Now()
+			if err := cmp.Or(calls[next](), ctx.Err()); err != nil {
+				return nil, err
+			}
+			samples[next] = append(samples[next], time.Since(began).Seconds())
+		}
+	}
+	for _, s := range samples {
+		slices.Sort(s)
+		took = append(took, Latency{s[len(s)/2], s[(len(s)*99+99)/100-1], len(s)})
+	}
+	return took, nil
+}
