@@ -30,11 +30,15 @@ type site struct {
 	hosts int
 }
 
+func useMinIOCredentials() {
+	for name, value := range buckettest.StaticAWSCredentials(launch.MinIOUser, launch.MinIOPassword) {
+		check(os.Setenv(name, value))
+	}
+}
+
 func withBucket(suite func(*site)) func(*run) {
 	return func(r *run) {
-		for name, value := range buckettest.StaticAWSCredentials(launch.MinIOUser, launch.MinIOPassword) {
-			check(os.Setenv(name, value))
-		}
+		useMinIOCredentials()
 		s := &site{run: r, minio: must(launch.MinIO(r.dir))}
 		defer s.minio.Stop()
 		s.proxy = launch.NewProxy(s.minio.Address)
@@ -114,7 +118,7 @@ func flushing(s *site) {
 			}
 		}))
 	}
-	figure{name: "From a write until the bucket has it, slowest", unit: secs, ours: slowest}.atMost(10)
+	figure{name: "From a write until the bucket has it, slowest", unit: secs, ours: once(slowest)}.atMost(10)
 }
 
 // fill stores a block disk of random bytes, through the library and past the proxy.
@@ -217,16 +221,16 @@ func requests(s *site) {
 		s.exec("tar", "-C", dir, "-xf", archive)
 		s.flush()
 	})
-	figure{name: "Requests to write Go's source", unit: whole, ours: writing}.atMost(30)
+	figure{name: "Requests to write Go's source", unit: whole, ours: once(writing)}.atMost(30)
 	s.serve("tree", "--take-over", "--mount", "disk:"+dir)
 	reading := s.countRequests(func() { s.exec("grep", "-rc", "func main", dir) })
-	figure{name: "Requests for a cold grep -r of it", unit: whole, ours: reading}.atMost(300)
+	figure{name: "Requests for a cold grep -r of it", unit: whole, ours: once(reading)}.atMost(300)
 }
 
 // cleaning overwrites a disk at random many times over.
 func cleaning(s *site) {
 	const size = 256 << 20
-	collect := func() { s.exec(*binary, "--data", s.DataDir, "gc", "--grace", "0s") }
+	collect := func() { s.coppice("gc", "--grace", "0s") }
 	s.serve("cleaning")
 	s.createBlock("disk", size)
 	for range 8 {
@@ -236,9 +240,9 @@ func cleaning(s *site) {
 	collect()
 	held := s.bucketBytes("cleaning")
 	used := must(s.GetDisk(s.ctx, &coppicev1.GetDiskRequest{Name: "disk"})).GetDisk().GetUsed()
-	figure{"Bucket after random overwrites and gc", mib, held, "live", float64(used)}.ratioAtMost(1.5)
+	figure{"Bucket after random overwrites and gc", mib, once(held), "live", once(used)}.ratioAtMost(1.5)
 
 	must(s.CreateBranch(s.ctx, &coppicev1.CreateBranchRequest{Source: "disk", Name: "branch", Count: 1000}))
 	s.flush()
-	figure{name: "Added by 1,000 untouched branches", unit: kib, ours: s.bucketBytes("cleaning") - held}.atMost(1 << 20)
+	figure{name: "Added by 1,000 untouched branches", unit: kib, ours: once(s.bucketBytes("cleaning") - held)}.atMost(1 << 20)
 }

@@ -79,18 +79,14 @@ func (c *cluster) leader() int {
 func medianOf(call func(n int)) func(int) float64 {
 	const each = 300
 	return func(round int) float64 {
-		samples := make([]float64, each)
-		for i := range samples {
-			samples[i] = seconds(func() { call(round*each + i) })
-		}
-		return median(samples)
+		return inTurn(each, func(i int) float64 { return seconds(func() { call(round*each + i) }) })[0].median()
 	}
 }
 
 func (c *cluster) syncedWrites() (twoRequests, oneRequest func(int) float64) {
 	c.createBlock("synced", diskSize)
-	disk := dialNBD(c.DataDir, "synced")
-	return medianOf(func(n int) { disk.writeAndFlush(int64(n) * block) }), medianOf(func(n int) { disk.writeThrough(int64(n) * block) })
+	disk, page := must(launch.DialNBD(c.ctx, c.DataDir, "synced")), make([]byte, block)
+	return medianOf(func(n int) { check(disk.WriteAndFlush(page, int64(n)*block)) }), medianOf(func(n int) { check(disk.WriteThrough(page, int64(n)*block)) })
 }
 
 func (c *cluster) historyCalls() (checkpoints, branches func(int) float64) {
@@ -184,7 +180,7 @@ func failover(r *run) {
 	file := must(os.Create(r.path("mount/file")))
 	defer file.Close()
 
-	longestWait := func(disturb func(leader int) (undo func())) float64 {
+	longestWait := func(disturb func(leader int) (undo func())) samples {
 		var waits []float64
 		for range *rounds * 3 {
 			leader, page := c.leader(), make([]byte, block)
@@ -197,7 +193,7 @@ func failover(r *run) {
 			(*undo.Load())()
 			waits = append(waits, longest)
 		}
-		return slices.Max(waits)
+		return once(slices.Max(waits))
 	}
 	figure{name: "Longest wait when the leader is killed", unit: secs, ours: longestWait(func(leader int) func() {
 		c.nodes[leader].Kill()

@@ -2,9 +2,7 @@ package main
 
 import (
 	"fmt"
-	"os"
 	"os/exec"
-	"strings"
 	"time"
 
 	"github.com/prometheus/procfs"
@@ -15,37 +13,27 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-func (r *run) coppice(args ...string) string {
-	return strings.TrimSpace(string(r.exec(*binary, append([]string{"--data", r.DataDir}, args...)...)))
-}
-
 // ext4Workloads unpacks Go's source tree and commits it, beside the host's own file system.
 func ext4Workloads(r *run) {
 	r.start()
 	archive := r.sourceArchive()
-	var untar, git, sync [2][]float64
-	work := func(contestant int, dir string) {
-		settle()
-		untar[contestant] = append(untar[contestant], seconds(func() { r.exec("tar", "-C", dir, "-xf", archive) }))
-		git[contestant] = append(git[contestant], seconds(func() { r.commitSource(dir) }))
-		sync[contestant] = append(sync[contestant], seconds(func() { r.exec("sync", "-f", dir) }))
+	const syncAll = "A syncfs after both"
+	work := func(dir string, record func(string, float64)) {
+		r.unpackAndCommit(archive, dir, record)
+		record(syncAll, seconds(func() { r.exec("sync", "-f", dir) }))
 	}
-	for round := range *rounds {
-		name, host := fmt.Sprint("disk", round), r.path(fmt.Sprint("host", round))
-		r.createBlock(name, 20<<30)
-		r.coppice("mount", name, r.path(name), "--fs", "ext4")
-		func() {
-			defer r.coppice("unmount", r.path(name))
-			work(0, r.path(name))
-		}()
-		r.flush()
-		check(os.Mkdir(host, 0o755))
-		work(1, host)
-	}
-	const against = "the host's ext4"
-	figure{"Untar Go's source on --fs ext4", secs, median(untar[0]), against, median(untar[1])}.ratioAtMost(1.3)
-	figure{"git add and commit of it", secs, median(git[0]), against, median(git[1])}.ratioAtMost(1.3)
-	figure{"A syncfs after both", secs, median(sync[0]), against, median(sync[1])}.compared()
+	all := contest(*rounds,
+		contestant{us, "", func(_ int, record func(string, float64)) {
+			r.createBlock("disk", 20<<30)
+			defer r.discard("disk")
+			r.coppice("mount", "disk", r.path("disk"), "--fs", "ext4")
+			defer r.coppice("unmount", r.path("disk"))
+			work(r.path("disk"), record)
+		}},
+		contestant{hostsExt4, "", func(round int, record func(string, float64)) { work(r.onHost(round), record) }})
+	figure{untar + " on --fs ext4", secs, all[us][untar], hostsExt4, all[hostsExt4][untar]}.ratioAtMost(1.3)
+	all.figure(gitCommit, secs, hostsExt4).ratioAtMost(1.3)
+	all.figure(syncAll, secs, hostsExt4).aside()
 }
 
 // attaching times a branch and an attach of it together.
@@ -83,10 +71,10 @@ func attaching(r *run) {
 		time.Sleep(3 * time.Second) // for the process that served the last to leave
 		return byCommands(round)
 	})
-	figure{"Branch and attach in Go, an empty disk", ms, times[0], "", 0}.atMost(0.05)
-	figure{"Branch and attach in Go, 16 TiB in a million extents", ms, times[1], "", 0}.atMost(0.05)
-	figure{"The same as two commands", ms, times[2], "", 0}.atMost(0.05)
-	figure{"The same for a machine's first attachment", ms, first[0], "", 0}.atMost(0.05)
+	figure{name: "Branch and attach in Go, an empty disk", unit: ms, ours: times[0]}.atMost(0.05)
+	figure{name: "Branch and attach in Go, 16 TiB in a million extents", unit: ms, ours: times[1]}.atMost(0.05)
+	figure{name: "The same as two commands", unit: ms, ours: times[2]}.atMost(0.05)
+	figure{name: "The same for a machine's first attachment", unit: ms, ours: first[0]}.atMost(0.05)
 }
 
 // manyDevices attaches 200 disks, and has them all write, flush and read at once.
@@ -114,7 +102,7 @@ func manyDevices(r *run) {
 	}
 	check(users.Wait())
 	server, kept := float64(must(r.PeakMemory())), float64(must(keeper.NewStatus()).VmHWM)
-	figure{"Memory with 200 disks attached, the server's and theirs", mib, idle, "", 0}.atMost(1 << 30)
-	figure{"The server's peak while each writes and reads 16 MiB at once", mib, server, "", 0}.atMost(1 << 30)
-	figure{"The peak of the process that serves them", mib, kept, "", 0}.aside()
+	figure{name: "Memory with 200 disks attached, the server's and theirs", unit: mib, ours: once(idle)}.atMost(1 << 30)
+	figure{name: "The server's peak while each writes and reads 16 MiB at once", unit: mib, ours: once(server)}.atMost(1 << 30)
+	figure{name: "The peak of the process that serves them", unit: mib, ours: once(kept)}.aside()
 }

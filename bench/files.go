@@ -5,15 +5,20 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"runtime/debug"
 	"strings"
+
+	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/bench/nullfs"
 )
 
-// sourceArchive returns a tar of Go's source tree.
+// sourceArchive returns a tar of Go's source tree, with a copy in it for each step of the scale.
 func (r *run) sourceArchive() string {
-	archive := r.path("src.tar")
-	r.exec("tar", "-C", strings.TrimSpace(string(r.exec("go", "env", "GOROOT"))), "-chf", archive, "--mode=u+w", "src")
+	archive, root := r.path("src.tar"), strings.TrimSpace(string(r.exec("go", "env", "GOROOT")))
+	for n := range *scale {
+		r.exec("tar", "-C", root, "-rhf", archive, "--mode=u+w", fmt.Sprintf("--transform=s,^src,src/%d,", n), "src")
+	}
 	return archive
 }
 
@@ -24,26 +29,92 @@ func (r *run) commitSource(dir string) {
 	}
 }
 
-// fileWorkloads unpacks Go's source tree and commits it, beside a FUSE server that stores nothing.
+const (
+	untar, gitCommit  = "Untar Go's source", "git add and commit of it"
+	nullFS, hostsExt4 = "a do-nothing FUSE server", "the host's ext4"
+)
+
+func (r *run) unpackAndCommit(archive, dir string, record func(string, float64)) {
+	settle()
+	record(untar, seconds(func() { r.exec("tar", "-C", dir, "-xf", archive) }))
+	record(gitCommit, seconds(func() { r.commitSource(dir) }))
+}
+
+// onHost deletes nothing, since ext4 is slow to make files just after that.
+func (r *run) onHost(round int) string {
+	dir := r.path(fmt.Sprint("host", round))
+	check(os.Mkdir(dir, 0o755))
+	return dir
+}
+
+// fileWorkloads unpacks Go's source tree and commits it. Nobody syncs.
 func fileWorkloads(r *run) {
+	const juiceFS = "JuiceFS"
 	r.start()
 	archive := r.sourceArchive()
-	var untar, git [2][]float64
-	work := func(contestant int, dir string) {
+	all := contest(*rounds,
+		contestant{us, "", func(_ int, record func(string, float64)) {
+			r.unpackAndCommit(archive, r.mountNew("disk"), record)
+			r.discard("disk")
+		}},
+		contestant{nullFS, "", func(_ int, record func(string, float64)) {
+			check(nullfs.With(r.path("null"), func() { r.unpackAndCommit(archive, r.path("null"), record) }))
+		}},
+		contestant{hostsExt4, "", func(round int, record func(string, float64)) { r.unpackAndCommit(archive, r.onHost(round), record) }},
+		contestant{juiceFS, "juicefs", func(_ int, record func(string, float64)) {
+			defer r.mountJuiceFS(r.path("juicefs"))()
+			r.unpackAndCommit(archive, r.path("juicefs"), record)
+		}})
+	for _, job := range []string{untar, gitCommit} {
+		all.figure(job, secs, nullFS).ratioAtMost(1.25)
+		all.figure(job, secs, juiceFS).fasterBy(4)
+		all.figure(job, secs, hostsExt4).aside()
+	}
+	r.reportPeak("through those jobs")
+}
+
+// largeFiles writes a file 1 MiB at a time, and reads it with nothing in the mount's page cache. Only Coppice has anything to sync.
+func largeFiles(r *run) {
+	const write, synced, read = "Write a large file", "The same with its fsync", "Read it"
+	size, piece := scaledDisk(), make([]byte, 1<<20)
+	must(rand.Read(piece))
+	work := func(dir string, record func(string, float64)) {
+		f := must(os.Create(filepath.Join(dir, "large")))
+		defer f.Close()
+		check(f.Truncate(size)) // so that the reference never has to move it
 		settle()
-		untar[contestant] = append(untar[contestant], seconds(func() { r.exec("tar", "-C", dir, "-xf", archive) }))
-		git[contestant] = append(git[contestant], seconds(func() { r.commitSource(dir) }))
-	}
-	for round := range *rounds {
-		dir := r.mountNew(fmt.Sprint("disk", round))
-		work(0, dir)
-		r.unmount(dir)
+		took := seconds(func() {
+			for range size >> 20 {
+				must(f.Write(piece))
+			}
+		})
+		record(write, float64(size)/took)
+		record(synced, float64(size)/(took+seconds(func() { check(f.Sync()) })))
 		r.flush()
-		check(nullfs.With(r.path("null"), func() { work(1, r.path("null")) }))
+		settle()
+		check(unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED))
+		record(read, float64(size)/seconds(func() { readThrough(f.Name()) }))
 	}
-	const against = "a do-nothing FUSE server"
-	figure{"Untar Go's source", secs, median(untar[0]), against, median(untar[1])}.ratioAtMost(1.5)
-	figure{"git add and commit of it", secs, median(git[0]), against, median(git[1])}.ratioAtMost(1.5)
+	r.start()
+	all := contest(*rounds,
+		contestant{us, "", func(_ int, record func(string, float64)) {
+			work(r.mountNew("disk"), record)
+			r.discard("disk")
+		}},
+		contestant{nullFS, "", func(_ int, record func(string, float64)) {
+			check(nullfs.With(r.path("null"), func() { work(r.path("null"), record) }))
+			debug.FreeOSMemory()
+		}},
+		contestant{hostsExt4, "", func(round int, record func(string, float64)) {
+			dir := r.onHost(round)
+			work(dir, record)
+			check(os.RemoveAll(dir))
+		}})
+	all.figure(write, mibPerSec, nullFS).ratioAtLeast(0.7)
+	all.figure(synced, mibPerSec, hostsExt4).aside()
+	all.figure(read, mibPerSec, nullFS).ratioAtLeast(0.7)
+	all.figure(read, mibPerSec, hostsExt4).aside()
+	r.reportPeak("through those jobs")
 }
 
 // appends compares reading a file made of small appends with reading one written in large pieces.

@@ -106,6 +106,5 @@ func depth(r *run) {
 		return func(int) float64 { return r.fio(r.NBD(generation(n)), randomRead).Read.IOPS }
 	}
 	rates := inTurn(*rounds*3, at(ancestors), at(1))
-	microseconds := func(s float64) string { return fmt.Sprintf("%.2f µs", s*1e6) }
-	figure{"Time per random read, 1,000 branches deep", microseconds, 1 / rates[0], "1 deep", 1 / rates[1]}.ratioAtMost(1.1)
+	figure{"Time per random read, 1,000 branches deep", µs, rates[0].per(1), "1 deep", rates[1].per(1)}.ratioAtMost(1.1)
 }

@@ -20,7 +20,6 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/buckettest"
 	"github.com/coppicefs/coppice/internal/launch"
 )
 
@@ -82,14 +81,14 @@ func (s *site) grepSmall(dir string) { s.exec("grep", "-r", "-c", "file 7", file
 
 func linkedSequential(s *site) {
 	s.uploadLarge()
-	ours, peer, name := s.besidePeers(*rounds, func() string { return "reads" }, readLarge)
-	figure{"Cold sequential read", mibPerSec, largeObject / ours[0], name[0], largeObject / peer[0]}.ratioAtLeast(1)
+	const job = "Cold sequential read of 1 GiB"
+	s.besidePeers(*rounds, func() string { return "reads" }, bucketJob{job, readLarge}).fasterThanBucketPeers(job, 1)
 }
 
 func linkedGrep(s *site) {
 	s.uploadSmall()
-	ours, peer, name := s.besidePeers(1, func() string { return "reads" }, s.grepSmall)
-	figure{"Cold grep -r of 1,000 small files", secs, ours[0], name[0], peer[0]}.fasterBy(3)
+	const job = "Cold grep -r of 1,000 small files"
+	s.besidePeers(1, func() string { return "reads" }, bucketJob{job, s.grepSmall}).fasterThanBucketPeers(job, 3)
 }
 
 // linkedWarm measures warm reads and syncs beside an ordinary files disk.
@@ -103,7 +102,7 @@ func linkedWarm(s *site) {
 	readLarge(s.path("linked"))
 	s.flush()
 	const against = "an ordinary files disk"
-	onBoth := func(rounds int, work func(dir string) float64) []float64 {
+	onBoth := func(rounds int, work func(dir string) float64) []samples {
 		return inTurn(rounds, func(int) float64 { return work(s.path("linked")) }, func(int) float64 { return work(plain) })
 	}
 	remounted := func(work func(string)) func(string) float64 {
@@ -144,11 +143,11 @@ func linkedWork(s *site) {
 		s.upload(prefix, nil)
 		return prefix
 	}
-	ours, peer, name := s.besidePeers(1, newPrefix,
-		func(dir string) { s.exec("tar", "-C", dir, "-xf", s.path("src.tar")) },
-		func(dir string) { s.commitSource(dir) })
-	figure{"Untar 1,000 small files", secs, ours[0], name[0], peer[0]}.fasterBy(3)
-	figure{"git add and commit of them", secs, ours[1], name[1], peer[1]}.fasterBy(3)
+	unpack := bucketJob{"Untar 1,000 small files", func(dir string) { s.exec("tar", "-C", dir, "-xf", s.path("src.tar")) }}
+	commit := bucketJob{"git add and commit of them", s.commitSource}
+	all := s.besidePeers(1, newPrefix, unpack, commit)
+	all.fasterThanBucketPeers(unpack.name, 3)
+	all.fasterThanBucketPeers(commit.name, 3)
 }
 
 // millionObjects speaks enough S3 to be a bucket whose folder "all" has a million objects, which MinIO would take an hour to be given.
@@ -194,9 +193,7 @@ func (m *millionObjects) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 
 func linkedMillion(r *run) {
 	const memory = 2 * engine.MinMemory
-	for name, value := range buckettest.StaticAWSCredentials(launch.MinIOUser, launch.MinIOPassword) {
-		check(os.Setenv(name, value))
-	}
+	useMinIOCredentials()
 	bucket := &millionObjects{}
 	store := httptest.NewServer(bucket)
 	defer store.Close()
@@ -205,13 +202,13 @@ func linkedMillion(r *run) {
 	dir := r.mount("all")
 	bucket.requests.Store(0)
 	must(os.ReadFile(filepath.Join(dir, millionKey(777_777))))
-	figure{name: "Requests to read one known path among a million", unit: whole, ours: float64(bucket.requests.Load())}.atMost(10)
+	figure{name: "Requests to read one known path among a million", unit: whole, ours: once(bucket.requests.Load())}.atMost(10)
 
 	var names int
 	took := seconds(func() { names = strings.Count(string(r.exec("ls", "-f", filepath.Join(dir, "all"))), "object-") })
 	if names != million {
 		check(fmt.Errorf("the listing has %d names", names))
 	}
-	figure{name: "Listing a million-entry directory", unit: secs, ours: took}.aside()
-	figure{name: "Peak memory meanwhile, with --memory 256MiB", unit: mib, ours: float64(must(r.PeakMemory()))}.atMost(memory)
+	figure{name: "Listing a million-entry directory", unit: secs, ours: once(took)}.aside()
+	figure{name: "Peak memory meanwhile, with --memory 256MiB", unit: mib, ours: once(must(r.PeakMemory()))}.atMost(memory)
 }

@@ -34,15 +34,15 @@ func loop(r *run) {
 	for _, name := range []string{"small", "large", "small-branch", "large-branch"} {
 		r.mount(name)
 	}
-	compare := func(verb string, timed func(d populated, round int) float64) []float64 {
+	compare := func(verb string, timed func(d populated, round int) float64) []samples {
 		r.flush()
 		settle()
 		took := inTurn(loopRounds, func(round int) float64 { return timed(small, round) }, func(round int) float64 { return timed(large, round) })
 		figure{verb + " of ten files among a million", ms, took[1], "among a thousand", took[0]}.ratioAtMost(1.3)
 		return took
 	}
-	slowest := func(verb string, took []float64) {
-		figure{name: verb + " of ten files, the slower of those", unit: ms, ours: max(took[0], took[1])}.atMost(0.01)
+	slowest := func(verb string, took []samples) {
+		figure{name: verb + " of ten files, the slower of those", unit: ms, ours: once(max(took[0].median(), took[1].median()))}.atMost(0.01)
 	}
 
 	slowest("Merge", compare("Merge", func(d populated, round int) float64 {

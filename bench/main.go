@@ -4,6 +4,7 @@ package main
 
 import (
 	"context"
+	"errors"
 	"flag"
 	"fmt"
 	"log"
@@ -11,6 +12,8 @@ import (
 	"os/signal"
 	"path/filepath"
 	"regexp"
+	"slices"
+	"strings"
 	"syscall"
 )
 
@@ -18,46 +21,53 @@ var (
 	binary     = flag.String("coppice", "bin/coppice", "the program to measure")
 	guestDir   = flag.String("guest", "bin/guest", "the guest for sandboxes")
 	parent     = flag.String("dir", os.TempDir(), "where to put data; it needs about 30 GiB")
+	outDir     = flag.String("out", "bin/bench", "where to write the table, its JSON and its chart")
+	scale      = flag.Int64("scale", 1, "multiply the sizes of the suites history-btrfs, nbd-* and files-*")
 	only       = flag.String("only", "", "run only the suites that match this pattern")
 	rounds     = flag.Int("rounds", 3, "rounds of each long measurement")
 	manyFiles  = flag.Int("files", 10_000_000, "files in the memory suite")
 	largeStore = flag.Int64("store", 20, "GiB in the large store of the bucket-restoring suite")
 )
 
+// A suite is left out unless the programs that it needs are on PATH.
 var suites = []struct {
-	name string
-	run  func(*run)
+	name, needs string
+	run         func(*run)
 }{
-	{"history", history},
-	{"depth", depth},
-	{"loop-changes", loop},
-	{"loop-try", tries},
-	{"nbd", nbdJobs},
-	{"amplification", amplification},
-	{"devices-ext4", ext4Workloads},
-	{"devices-attach", attaching},
-	{"devices-memory", manyDevices},
-	{"sandboxes-pause", pausing},
-	{"sandboxes-forks", forking},
-	{"files", fileWorkloads},
-	{"appends", appends},
-	{"memory", memory},
-	{"cluster-syncs", replicatedSyncs},
-	{"cluster-throughput", replicatedThroughput},
-	{"cluster-failover", failover},
-	{"s3-objects", objects},
-	{"s3-listing", listing},
-	{"tenants-memory", manyTenants},
-	{"tenants-neighbour", neighbour},
-	{"bucket-flushing", withBucket(flushing)},
-	{"bucket-restoring", withBucket(restoring)},
-	{"bucket-requests", withBucket(requests)},
-	{"bucket-cleaning", withBucket(cleaning)},
-	{"linked-sequential", withBucket(linkedSequential)},
-	{"linked-grep", withBucket(linkedGrep)},
-	{"linked-warm", withBucket(linkedWarm)},
-	{"linked-work", withBucket(linkedWork)},
-	{"linked-million", linkedMillion},
+	{"history-sizes", "", history},
+	{"history-btrfs", "fio", besideBtrfs},
+	{"history-depth", "fio", depth},
+	{"loop-changes", "", loop},
+	{"loop-try", "", tries},
+	{"nbd-jobs", "fio", nbdJobs},
+	{"nbd-branch", "fio", afterBranch},
+	{"nbd-syncers", "fio", manySyncers},
+	{"nbd-amplification", "fio", amplification},
+	{"devices-ext4", "git mkfs.ext4", ext4Workloads},
+	{"devices-attach", "", attaching},
+	{"devices-memory", "", manyDevices},
+	{"sandboxes-pause", "qemu-system-x86_64", pausing},
+	{"sandboxes-forks", "qemu-system-x86_64", forking},
+	{"files-source", "git", fileWorkloads},
+	{"files-large", "", largeFiles},
+	{"files-appends", "", appends},
+	{"memory", "", memory},
+	{"cluster-syncs", "", replicatedSyncs},
+	{"cluster-throughput", "fio", replicatedThroughput},
+	{"cluster-failover", "", failover},
+	{"s3-objects", "minio", objects},
+	{"s3-listing", "", listing},
+	{"tenants-memory", "", manyTenants},
+	{"tenants-neighbour", "fio", neighbour},
+	{"bucket-flushing", "minio fio", withBucket(flushing)},
+	{"bucket-restoring", "minio fio", withBucket(restoring)},
+	{"bucket-requests", "minio", withBucket(requests)},
+	{"bucket-cleaning", "minio fio", withBucket(cleaning)},
+	{"linked-sequential", "minio", withBucket(linkedSequential)},
+	{"linked-grep", "minio", withBucket(linkedGrep)},
+	{"linked-warm", "minio", withBucket(linkedWarm)},
+	{"linked-work", "minio git", withBucket(linkedWork)},
+	{"linked-million", "", linkedMillion},
 }
 
 func main() {
@@ -80,13 +90,20 @@ func runSuites() error {
 	if *binary, err = filepath.Abs(*binary); err != nil {
 		return err
 	}
-	fmt.Println("| Figure | Coppice | Reference | Result | Target | Met |\n|---|---|---|---|---|---|")
+	if *rounds < 1 || *scale < 1 {
+		return errors.New("-rounds and -scale are at least 1")
+	} else if err := report.begin(); err != nil {
+		return err
+	}
+	var failures error
 	for _, suite := range suites {
-		if wanted.MatchString(suite.name) {
-			if err := inScratch(ctx, suite.run); err != nil {
-				return fmt.Errorf("%s: %w", suite.name, err)
-			}
+		if !wanted.MatchString(suite.name) || ctx.Err() != nil || len(slices.DeleteFunc(strings.Fields(suite.needs), installed)) > 0 {
+			continue
+		}
+		report.suite = suite.name
+		if err := inScratch(ctx, suite.run); err != nil {
+			failures = errors.Join(failures, fmt.Errorf("%s: %w", suite.name, err))
 		}
 	}
-	return nil
+	return errors.Join(failures, report.write())
 }

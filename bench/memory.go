@@ -29,7 +29,7 @@ func memory(r *run) {
 	for stream.Receive() {
 	}
 	check(stream.Err())
-	r.exec(*binary, "--data", r.DataDir, "check")
+	r.coppice("check")
 	r.reportPeak("writing, reading and checking " + files)
 	r.reportIdle(files)
 
@@ -41,17 +41,17 @@ func memory(r *run) {
 	r.reportPeak("adding 10,000 disks")
 	r.Kill()
 	r.start()
-	figure{name: "Ready after a crash with all of that", unit: secs, ours: r.Startup.Seconds()}.atMost(2)
+	figure{name: "Ready after a crash with all of that", unit: secs, ours: once(r.Startup.Seconds())}.atMost(2)
 	r.reportIdle("all of that")
 }
 
 func (r *run) reportPeak(doing string) {
-	figure{name: "Peak memory, " + doing, unit: mib, ours: float64(must(r.PeakMemory()))}.atMost(engine.DefaultMemory)
+	figure{name: "Peak memory, " + doing, unit: mib, ours: once(must(r.PeakMemory()))}.atMost(engine.DefaultMemory)
 }
 
 func (r *run) reportIdle(with string) {
 	time.Sleep(idleTime)
-	figure{name: "Idle memory with " + with, unit: mib, ours: float64(must(r.Memory()))}.atMost(idleLimit)
+	figure{name: "Idle memory with " + with, unit: mib, ours: once(must(r.Memory()))}.atMost(idleLimit)
 }
 
 func inManyDirs(i int) string { return fmt.Sprintf("dir%d/file%d", i/filesPerDir, i) }

@@ -1,103 +1,134 @@
 package main
 
 import (
-	"encoding/json"
 	"fmt"
 	"os"
 	"os/exec"
-	"slices"
-	"strings"
 	"syscall"
 	"time"
 
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 )
 
-const diskSize = 1 << 30
+const qcow2, nbdkit = "qemu-nbd on qcow2", "nbdkit on a raw file"
 
-// fio's options for each job.
-const (
-	sequentialWrite = "--rw=write --bs=1m --iodepth=8 --end_fsync=1"
-	sequentialRead  = "--rw=read --bs=1m --iodepth=8"
-	randomRead      = "--rw=randread --bs=4k --iodepth=32 --time_based --runtime=2"
-	randomWrite     = "--rw=randwrite --bs=4k --iodepth=32 --time_based --runtime=2"
-	syncedWrite     = "--rw=randwrite --bs=4k --iodepth=1 --fsync=1 --time_based --runtime=2"
-)
+func scaledDisk() int64 { return diskSize * *scale }
 
-type fioResult struct {
-	Read, Write struct {
-		IOPS      float64
-		Bandwidth float64 `json:"bw_bytes"`
-		Bytes     float64 `json:"io_bytes"`
-	}
+// onDisk runs a job on all of a disk of that size, once the host is quiet.
+func (r *run) onDisk(uri, job string) fioResult {
+	settle()
+	return r.fio(uri, fmt.Sprint(job, " --size=", scaledDisk()))
 }
 
-func fioArgs(uri, job string, more ...string) []string {
-	return slices.Concat([]string{"--name=job", "--ioengine=nbd", "--uri=" + uri, fmt.Sprint("--size=", diskSize)}, strings.Fields(job), more)
-}
-
-// load runs a job until it is stopped.
-func (r *run) load(uri, job string) (stop func()) {
-	fio := exec.CommandContext(r.ctx, "fio", fioArgs(uri, job, "--thread", "--time_based", "--runtime=600", "--randrepeat=0")...)
-	check(fio.Start())
-	return func() { _, _ = fio.Process.Kill(), fio.Wait() }
-}
-
-func (r *run) fio(uri, job string) fioResult {
-	r.exec("fio", fioArgs(uri, job, "--output-format=json", "--output="+r.path("fio.json"))...)
-	text := must(os.ReadFile(r.path("fio.json")))
-	var report struct{ Jobs []fioResult }
-	check(json.Unmarshal(text[max(0, strings.IndexByte(string(text), '{')):], &report)) // notes come first
-	return report.Jobs[0]
-}
-
-// nbdJobs runs five fio jobs on a new disk each round, beside qemu-nbd on a new qcow2 file.
+// nbdJobs runs five fio jobs on a new disk each round. Every server caches writes, and honours flushes.
 func nbdJobs(r *run) {
 	jobs := []struct {
 		name, options string
 		unit          unit
-		pick          func(fioResult) float64
-		ours, theirs  []float64
+		target        float64
 	}{
-		{name: "sequential write", options: sequentialWrite, unit: mibPerSec, pick: func(f fioResult) float64 { return f.Write.Bandwidth }},
-		{name: "sequential read", options: sequentialRead, unit: mibPerSec, pick: func(f fioResult) float64 { return f.Read.Bandwidth }},
-		{name: "random read", options: randomRead, unit: iops, pick: func(f fioResult) float64 { return f.Read.IOPS }},
-		{name: "random write", options: randomWrite, unit: iops, pick: func(f fioResult) float64 { return f.Write.IOPS }},
-		{name: "synced write", options: syncedWrite, unit: iops, pick: func(f fioResult) float64 { return f.Write.IOPS }},
+		{"NBD sequential write", sequentialWrite, mibPerSec, 1.2}, {"NBD sequential read", sequentialRead, mibPerSec, 1.5},
+		{"NBD random read", randomRead, perSec, 1.5}, {"NBD random write", randomWrite, perSec, 1.5}, {"NBD synced write", syncedWrite, perSec, 1.2},
+	}
+	work := func(uri string, record func(string, float64)) {
+		for _, job := range jobs {
+			if result := r.onDisk(uri, job.options); job.unit == perSec {
+				record(job.name, result.Read.IOPS+result.Write.IOPS)
+			} else {
+				record(job.name, result.Read.Bandwidth+result.Write.Bandwidth)
+			}
+			r.flush() // like the host's own write-back, this must not fall into the next turn
+		}
 	}
 	r.start()
-	for round := range *rounds {
-		name := fmt.Sprint("disk", round)
-		r.createBlock(name, diskSize)
-		r.withQcow2(name, func(qcow2 string) {
-			for i := range jobs {
-				job := &jobs[i]
-				settle()
-				job.ours = append(job.ours, job.pick(r.fio(r.NBD(name), job.options)))
-				r.flush() // like the host's own write-back, this must not fall into the next turn
-				settle()
-				job.theirs = append(job.theirs, job.pick(r.fio(qcow2, job.options)))
-			}
-		})
-	}
+	all := contest(*rounds,
+		contestant{us, "", func(_ int, record func(string, float64)) {
+			r.createBlock("disk", scaledDisk())
+			work(r.NBD("disk"), record)
+			r.discard("disk")
+		}},
+		contestant{qcow2, "qemu-nbd", func(_ int, record func(string, float64)) {
+			r.withQcow2("disk.qcow2", "", func(uri string) { work(uri, record) })
+			check(os.Remove(r.path("disk.qcow2")))
+		}},
+		contestant{nbdkit, "nbdkit", func(_ int, record func(string, float64)) {
+			r.exec("truncate", "-s", fmt.Sprint(scaledDisk()), r.path("disk.raw"))
+			r.withNBDServer(func(uri string) { work(uri, record) }, "nbdkit", "--foreground", "--unix", r.path(peerSocket), "file", r.path("disk.raw"))
+			check(os.Remove(r.path("disk.raw")))
+		}})
 	for _, job := range jobs {
-		figure{"NBD " + job.name, job.unit, median(job.ours), "qemu-nbd on qcow2", median(job.theirs)}.ratioAtLeast(1)
+		all.figure(job.name, job.unit, qcow2).ratioAtLeast(job.target)
+		all.figure(job.name, job.unit, nbdkit).aside()
 	}
+	r.reportPeak("through those jobs")
 }
 
-func (r *run) withQcow2(name string, use func(uri string)) {
-	image, socket := r.path(name+".qcow2"), r.path(name+".sock")
-	r.exec("qemu-img", "create", "-q", "-f", "qcow2", image, fmt.Sprint(diskSize))
-	server := exec.CommandContext(r.ctx, "qemu-nbd", "--persistent", "--format=qcow2", "--cache=writeback", "--socket="+socket, image)
+// afterBranch writes at random to a full disk, and then to a new branch of it.
+func afterBranch(r *run) {
+	const before, after, overlay = "before", "Random writes just after a branch", "a new qcow2 overlay"
+	r.start()
+	r.createBlock("base", scaledDisk())
+	r.onDisk(r.NBD("base"), sequentialWrite)
+	if installed("qemu-nbd") {
+		r.withQcow2("base.qcow2", "", func(uri string) { r.onDisk(uri, sequentialWrite) })
+	}
+	writes := func(uri string) float64 {
+		r.flush()
+		return r.onDisk(uri, randomWrite+" --randrepeat=0").Write.IOPS
+	}
+	all := contest(*rounds,
+		contestant{us, "", func(_ int, record func(string, float64)) {
+			record(before, writes(r.NBD("base")))
+			must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{Source: "base", Name: "branch"}))
+			record(after, writes(r.NBD("branch")))
+			r.discard("branch")
+		}},
+		contestant{overlay, "qemu-nbd", func(_ int, record func(string, float64)) {
+			r.withQcow2("overlay.qcow2", "base.qcow2", func(uri string) { record(after, writes(uri)) })
+			check(os.Remove(r.path("overlay.qcow2")))
+		}})
+	all.figure(after, perSec, overlay).ratioAtLeast(5)
+	figure{after, perSec, all[us][after], "before the branch", all[us][before]}.aside()
+}
+
+// manySyncers gives each writer a connection of its own.
+func manySyncers(r *run) {
+	r.start()
+	r.createBlock("disk", scaledDisk())
+	writers := func(n int) func(int) float64 {
+		return func(int) float64 {
+			r.flush()
+			return r.onDisk(r.NBD("disk"), fmt.Sprint(syncedWrite, " --thread --group_reporting --norandommap --numjobs=", n)).Write.IOPS
+		}
+	}
+	rates := inTurn(*rounds, writers(32), writers(1))
+	figure{"32 writers syncing at once", perSec, rates[0], "one writer", rates[1]}.ratioAtLeast(8)
+}
+
+const peerSocket = "peer.sock"
+
+// withQcow2 makes an image, over a base if one is named, and serves it.
+func (r *run) withQcow2(name, base string, use func(uri string)) {
+	create := []string{"create", "-q", "-f", "qcow2", r.path(name), fmt.Sprint(scaledDisk())}
+	if base != "" {
+		create = append(create, "-F", "qcow2", "-b", r.path(base))
+	}
+	r.exec("qemu-img", create...)
+	r.withNBDServer(use, "qemu-nbd", "--persistent", "--format=qcow2", "--cache=writeback", "--socket="+r.path(peerSocket), r.path(name))
+}
+
+func (r *run) withNBDServer(use func(uri string), program string, args ...string) {
+	server := exec.CommandContext(r.ctx, program, args...)
 	check(server.Start())
-	defer func() { _, _ = server.Process.Signal(syscall.SIGTERM), server.Wait() }()
+	defer func() { _, _, _ = server.Process.Signal(syscall.SIGTERM), server.Wait(), os.Remove(r.path(peerSocket)) }()
 	for range 1000 {
-		if _, err := os.Stat(socket); err == nil {
+		if _, err := os.Stat(r.path(peerSocket)); err == nil {
 			break
 		}
 		time.Sleep(10 * time.Millisecond)
 	}
-	use("nbd+unix:///?socket=" + socket)
+	use("nbd+unix:///?socket=" + r.path(peerSocket))
 }
 
 // amplification scatters writes over a disk so large and fragmented that few share a leaf, then
@@ -105,12 +136,12 @@ func (r *run) withQcow2(name string, use func(uri string)) {
 func amplification(r *run) {
 	const scattered = "--rw=randwrite --bs=4k --iodepth=32 --size=16t --norandommap --random_generator=tausworthe64 --time_based "
 	r.prepare(func(e *engine.Engine) { r.fragment(e, "disk") })
-	r.exec(*binary, "--data", r.DataDir, "checkpoint", "disk")
+	r.coppice("checkpoint", "disk")
 	before := must(r.BytesWritten())
 	user := r.fio(r.NBD("disk"), scattered+"--runtime=20 --end_fsync=1").Write.Bytes
-	r.exec(*binary, "--data", r.DataDir, "gc") // which commits, flushes and cleans what is left
+	r.coppice("gc") // which commits, flushes and cleans what is left
 	host := float64(must(r.BytesWritten()) - before)
-	figure{"Host bytes for random 4 KiB writes over 16 TiB", mib, host, "the user's", user}.ratioAtMost(3)
+	figure{"Host bytes for random 4 KiB writes over 16 TiB", mib, once(host), "the user's", once(user)}.ratioAtMost(3)
 
 	var slowest time.Duration
 	for round := range *rounds * 2 {
@@ -121,5 +152,5 @@ func amplification(r *run) {
 		r.start()
 		slowest = max(slowest, r.Startup)
 	}
-	figure{name: "Ready after a crash under those writes, slowest", unit: secs, ours: slowest.Seconds()}.atMost(2)
+	figure{name: "Ready after a crash under those writes, slowest", unit: secs, ours: once(slowest.Seconds())}.atMost(2)
 }

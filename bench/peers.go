@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"math"
 	"os"
 	"os/exec"
 	"syscall"
@@ -15,14 +14,6 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/internal/launch"
 )
-
-// A bucketMounter mounts a prefix of the bucket with nothing cached, until its result is called.
-type bucketMounter struct {
-	name  string
-	mount func(s *site, prefix, dir string) (unmount func())
-}
-
-var bucketMounters = []bucketMounter{{"Coppice", (*site).mountLinked}, {"rclone", (*site).mountRclone}, {"s3fs", (*site).mountS3FS}}
 
 // mountLinked leaves the server's own store in its data directory, as it is with no --bucket.
 func (s *site) mountLinked(prefix, dir string) (unmount func()) {
@@ -43,19 +34,34 @@ func (s *site) mountRclone(prefix, dir string) (unmount func()) {
 }
 
 func (s *site) mountS3FS(prefix, dir string) (unmount func()) {
+	check(os.WriteFile(s.path("s3fs"), []byte(launch.MinIOUser+":"+launch.MinIOPassword), 0o600))
 	return s.mountPeer(dir, "s3fs", launch.Bucket+":/"+prefix, dir, "-f", "-o",
-		"url="+s.proxy.URL+",use_path_request_style,endpoint=us-east-1,passwd_file="+s.path("peer/s3fs")+",tmpdir="+s.path("peer"))
+		"url="+s.proxy.URL+",use_path_request_style,endpoint=us-east-1,passwd_file="+s.path("s3fs")+",tmpdir="+s.path("peer"))
 }
 
-func (s *site) mountPeer(dir, program string, args ...string) (unmount func()) {
-	check(errors.Join(os.MkdirAll(dir, 0o755), os.MkdirAll(s.path("peer"), 0o755)))
-	check(os.WriteFile(s.path("peer/s3fs"), []byte(launch.MinIOUser+":"+launch.MinIOPassword), 0o600))
+// mountJuiceFS gives it SQLite and a MinIO of its own, with no latency added. With --writeback it uploads in the background, as Coppice does.
+func (r *run) mountJuiceFS(dir string) (unmount func()) {
+	useMinIOCredentials()
+	check(os.MkdirAll(r.path("peer"), 0o755))
+	minio, meta := must(launch.MinIO(r.path("peer"))), "sqlite3://"+r.path("peer/meta.db")
+	r.exec("juicefs", "format", "--no-agent", "--quiet", "--storage", "minio", "--bucket", "http://"+minio.Address+"/"+launch.Bucket,
+		"--access-key", launch.MinIOUser, "--secret-key", launch.MinIOPassword, meta, "volume")
+	mounted := r.mountPeer(dir, "juicefs", "mount", "--no-agent", "--no-usage-report", "--no-syslog", "--metrics", "127.0.0.1:0", "--backup-meta", "0",
+		"--writeback", "--cache-dir", r.path("peer/cache"), meta, dir)
+	return func() {
+		defer mounted()
+		minio.Stop()
+	}
+}
+
+func (r *run) mountPeer(dir, program string, args ...string) (unmount func()) {
+	check(errors.Join(os.MkdirAll(dir, 0o755), os.MkdirAll(r.path("peer"), 0o755)))
 	cmd := exec.Command(program, args...)
-	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
+	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM, Setpgid: true}
 	check(cmd.Start())
 	unmount = func() {
-		_, _, _ = syscall.Unmount(dir, syscall.MNT_DETACH), cmd.Process.Kill(), cmd.Wait()
-		check(os.RemoveAll(s.path("peer")))
+		_, _, _ = syscall.Unmount(dir, syscall.MNT_DETACH), syscall.Kill(-cmd.Process.Pid, syscall.SIGKILL), cmd.Wait()
+		check(os.RemoveAll(r.path("peer")))
 	}
 	for began := time.Now(); !must(mountinfo.Mounted(dir)); time.Sleep(20 * time.Millisecond) {
 		if time.Since(began) > 20*time.Second {
@@ -66,16 +72,16 @@ func (s *site) mountPeer(dir, program string, args ...string) (unmount func()) {
 	return unmount
 }
 
-// jobPatience is when a contestant is stopped, and has lost this job and the next.
+// jobPatience is when a contestant is stopped, and is given that time for this job and the next.
 const jobPatience = 100 * time.Second
 
-// within returns the seconds that work takes, or infinity if the programs that it runs had to be stopped.
+// within returns the seconds that work takes, which is the limit if the programs that it runs had to be stopped.
 func (r *run) within(limit time.Duration, work func()) (took float64) {
 	whole := r.ctx
 	ctx, cancel := context.WithTimeout(whole, limit)
 	defer func() {
 		if r.ctx = whole; errors.Is(ctx.Err(), context.DeadlineExceeded) {
-			_, took = recover(), math.Inf(1)
+			_, took = recover(), limit.Seconds()
 		}
 		cancel()
 	}()
@@ -83,32 +89,34 @@ func (r *run) within(limit time.Duration, work func()) (took float64) {
 	return seconds(work)
 }
 
-// besidePeers returns what each of the bucketMounters takes for some jobs, by job. Each round has a new mount.
-func (s *site) besidePeers(rounds int, prefix func() string, jobs ...func(dir string)) (ours, peer []float64, peerName []string) {
-	samples := make([][][]float64, len(jobs)) // by job and mounter
-	for job := range samples {
-		samples[job] = make([][]float64, len(bucketMounters))
-	}
-	for range rounds {
-		for i, m := range bucketMounters {
-			func() {
-				defer m.mount(s, prefix(), s.path("mount"))()
-				var took float64
-				for job, work := range jobs {
-					if settle(); !math.IsInf(took, 1) {
-						took = s.within(jobPatience, func() { work(s.path("mount")) })
-					}
-					samples[job][i] = append(samples[job][i], took)
+// bucketPeers are also the names of their programs.
+var bucketPeers = []string{"rclone", "s3fs"}
+
+type bucketJob struct {
+	name string
+	work func(dir string)
+}
+
+// besidePeers times some jobs, on a new mount each round.
+func (s *site) besidePeers(rounds int, prefix func() string, jobs ...bucketJob) scores {
+	through := func(mount func(prefix, dir string) (unmount func())) func(int, func(string, float64)) {
+		return func(_ int, record func(string, float64)) {
+			defer mount(prefix(), s.path("mount"))()
+			var took float64
+			for _, job := range jobs {
+				if settle(); took < jobPatience.Seconds() {
+					took = s.within(jobPatience, func() { job.work(s.path("mount")) })
 				}
-			}()
+				record(job.name, took)
+			}
 		}
 	}
-	for _, took := range samples {
-		faster := 1
-		if median(took[2]) < median(took[1]) {
-			faster = 2
-		}
-		ours, peer, peerName = append(ours, median(took[0])), append(peer, median(took[faster])), append(peerName, bucketMounters[faster].name)
+	return contest(rounds, contestant{us, "", through(s.mountLinked)},
+		contestant{"rclone", "rclone", through(s.mountRclone)}, contestant{"s3fs", "s3fs", through(s.mountS3FS)})
+}
+
+func (all scores) fasterThanBucketPeers(job string, by float64) {
+	for _, peer := range bucketPeers {
+		all.figure(job, secs, peer).fasterBy(by)
 	}
-	return ours, peer, peerName
 }

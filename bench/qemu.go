@@ -1,7 +1,7 @@
 package main
 
 import (
-	endian "encoding/binary"
+	bin "encoding/binary"
 	"encoding/json"
 	"fmt"
 	"io"
@@ -13,6 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"github.com/coppicefs/coppice/internal/host"
 	"github.com/coppicefs/coppice/internal/launch"
 )
 
@@ -53,7 +54,7 @@ func (r *run) startQEMU(state *os.File) *plainQEMU {
 
 // accelerator is the one that a sandbox gets.
 func accelerator() string {
-	if exec.Command("sh", "-c", "test -e /dev/kvm && grep -qwE 'vmx|svm' /proc/cpuinfo").Run() == nil {
+	if host.CheckKVM() == nil {
 		return "kvm"
 	}
 	return "tcg"
@@ -91,7 +92,7 @@ func (q *plainQEMU) kill() { _, _, _ = q.cmd.Process.Kill(), q.cmd.Wait(), q.mon
 // run has the guest's agent run a script, as soon as it listens.
 func (q *plainQEMU) run(script string) {
 	request := must(json.Marshal(map[string]any{"run": map[string]any{"id": "bench", "args": []string{"sh", "-c", script}}}))
-	frame := append(endian.BigEndian.AppendUint32([]byte{'q'}, uint32(len(request))), request...)
+	frame := append(bin.BigEndian.AppendUint32([]byte{'q'}, uint32(len(request))), request...)
 	for deadline := time.Now().Add(3 * time.Minute); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
 		conn := must(net.Dial("tcp", q.agent))
 		_, _ = conn.Write(frame)

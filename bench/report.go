@@ -1,61 +1,135 @@
 package main
 
-import "fmt"
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"runtime"
+	"slices"
+	"strings"
 
-// unit prints a measurement.
-type unit func(float64) string
+	"golang.org/x/sys/unix"
+)
 
-func ms(seconds float64) string      { return fmt.Sprintf("%.2f ms", seconds*1e3) }
-func secs(seconds float64) string    { return fmt.Sprintf("%.2f s", seconds) }
-func mib(bytes float64) string       { return fmt.Sprintf("%.0f MiB", bytes/(1<<20)) }
-func kib(bytes float64) string       { return fmt.Sprintf("%.0f KiB", bytes/(1<<10)) }
-func whole(n float64) string         { return fmt.Sprintf("%.0f", n) }
-func mibPerSec(bytes float64) string { return mib(bytes) + "/s" }
-func iops(n float64) string          { return fmt.Sprintf("%.0f IOPS", n) }
-func perSec(n float64) string        { return whole(n) + "/s" }
-func times(ratio float64) string     { return fmt.Sprintf("%.2fx", ratio) }
+// report is the whole run. It is results.json.
+var report results
 
-// figure is a measurement and, unless against is empty, its reference.
-type figure struct {
-	name      string
-	unit      unit
-	ours      float64
-	against   string
-	reference float64
+type results struct {
+	Version string `json:"version"`
+	Kernel  string `json:"kernel"`
+	CPUs    int    `json:"cpus"`
+	Rounds  int    `json:"rounds"`
+	Scale   int64  `json:"scale"`
+	// Absent are the programs that were wanted, and are not on PATH.
+	Absent  []string `json:"absent"`
+	Figures []row    `json:"figures"`
+
+	suite string
 }
 
-func (f figure) print(result, target string, met bool) {
-	reference := ""
-	if f.against != "" {
-		reference = f.against + ": " + f.unit(f.reference)
+type row struct {
+	Suite     string   `json:"suite"`
+	Name      string   `json:"name"`
+	Unit      string   `json:"unit"`
+	Ours      *summary `json:"coppice"`
+	Reference *summary `json:"reference,omitempty"`
+	Result    string   `json:"result,omitempty"`
+	Target    string   `json:"target,omitempty"`
+	Met       *bool    `json:"met,omitempty"`
+
+	unit unit
+}
+
+// summary has the quartiles, which of three samples are the least and the most. An absent peer's has no samples.
+type summary struct {
+	Name    string  `json:"name"`
+	Median  float64 `json:"median"`
+	Low     float64 `json:"lower_quartile"`
+	High    float64 `json:"upper_quartile"`
+	Samples int     `json:"samples"`
+}
+
+func summarize(name string, s samples) *summary {
+	return &summary{name, s.median(), s.quantile(0.25), s.quantile(0.75), len(s)}
+}
+
+func (s *summary) median() float64 {
+	if s == nil {
+		return 0
 	}
-	verdict := map[bool]string{true: "yes", false: "no"}[met]
-	fmt.Printf("| %s | %s | %s | %s | %s | %s |\n", f.name, f.unit(f.ours), reference, result, target, verdict)
+	return s.Median
 }
 
-func (f figure) ratioAtMost(limit float64) {
-	f.print(times(f.ours/f.reference), "≤ "+times(limit), f.ours <= limit*f.reference)
+// show gives the spread as half of the distance between the quartiles.
+func (s *summary) show(u unit) string {
+	if s.Samples == 0 {
+		return "absent"
+	} else if s.Samples == 1 || s.Median == 0 {
+		return u.show(s.Median)
+	}
+	return fmt.Sprintf("%s ±%.0f%%", u.show(s.Median), 50*(s.High-s.Low)/s.Median)
 }
 
-func (f figure) ratioAtLeast(limit float64) {
-	f.print(times(f.ours/f.reference), "≥ "+times(limit), f.ours >= limit*f.reference)
+const tableHead = "| Figure | Coppice | Reference | Result | Target | Met |\n|---|---|---|---|---|---|\n"
+
+func (r row) String() string {
+	var reference, met string
+	if r.Reference != nil {
+		reference = r.Reference.Name + ": " + r.Reference.show(r.unit)
+	}
+	if r.Met != nil {
+		met = map[bool]string{true: "yes", false: "no"}[*r.Met]
+	}
+	return fmt.Sprintf("| %s | %s | %s | %s | %s | %s |\n", r.Name, r.Ours.show(r.unit), reference, r.Result, r.Target, met)
 }
 
-// fasterBy is for times, of which less is better.
-func (f figure) fasterBy(least float64) {
-	f.print(times(f.reference/f.ours)+" faster", "≥ "+times(least), f.reference >= least*f.ours)
+func (all *results) begin() error {
+	var kernel unix.Utsname
+	version, err := exec.Command(*binary, "--version").Output()
+	if err = errors.Join(err, unix.Uname(&kernel)); err != nil {
+		return err
+	}
+	*all = results{
+		Version: strings.TrimSpace(string(version)), Kernel: unix.ByteSliceToString(kernel.Release[:]), CPUs: runtime.NumCPU(),
+		Rounds: *rounds, Scale: *scale, Absent: []string{},
+	}
+	fmt.Print(tableHead)
+	return os.MkdirAll(*outDir, 0o755)
 }
 
-func (f figure) excessAtMost(limit float64) {
-	f.print("+"+f.unit(f.ours-f.reference), "≤ +"+f.unit(limit), f.ours-f.reference <= limit)
+func (all *results) add(r row) {
+	r.Suite = all.suite
+	all.Figures = append(all.Figures, r)
+	fmt.Print(r)
 }
 
-func (f figure) atMost(limit float64) { f.print("", "≤ "+f.unit(limit), f.ours <= limit) }
+// installed names a missing program in the report.
+func installed(program string) bool {
+	_, err := exec.LookPath(program)
+	if err != nil && !slices.Contains(report.Absent, program) {
+		report.Absent = append(report.Absent, program)
+	}
+	return err == nil
+}
 
-// aside prints a figure that has no target.
-func (f figure) aside() { fmt.Printf("| %s | %s |  |  |  |  |\n", f.name, f.unit(f.ours)) }
-
-// compared is aside for a figure with a reference.
-func (f figure) compared() {
-	fmt.Printf("| %s | %s | %s: %s | %s |  |  |\n", f.name, f.unit(f.ours), f.against, f.unit(f.reference), times(f.ours/f.reference))
+func (all *results) write() error {
+	var table, note strings.Builder
+	for _, r := range all.Figures {
+		table.WriteString(r.String())
+	}
+	fmt.Fprintf(&note, "\nThis is %s, on Linux %s with %d CPUs, at scale %d.\n", all.Version, all.Kernel, all.CPUs, all.Scale)
+	if len(all.Absent) > 0 {
+		fmt.Fprintf(&note, "Left out, since they are not on PATH: %s.\n", strings.Join(all.Absent, ", "))
+	}
+	fmt.Printf("%sThe table, its JSON and its chart are in %s.\n", &note, *outDir)
+	text, jsonErr := json.MarshalIndent(all, "", "  ")
+	picture, chartErr := chart(all.Figures)
+	save := func(name string, content []byte) error {
+		return os.WriteFile(filepath.Join(*outDir, name), content, 0o644)
+	}
+	return errors.Join(jsonErr, chartErr,
+		save("results.md", []byte(tableHead+table.String()+note.String())), save("results.json", text), save("results.svg", picture))
 }

@@ -7,9 +7,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
-	"slices"
-	"syscall"
-	"time"
+	"strings"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
@@ -100,29 +98,12 @@ func (r *run) exec(program string, args ...string) []byte {
 	return output
 }
 
-func seconds(work func()) float64 {
-	began := time.Now()
-	work()
-	return time.Since(began).Seconds()
+func (r *run) coppice(args ...string) string {
+	return strings.TrimSpace(string(r.exec(*binary, append([]string{"--data", r.DataDir}, args...)...)))
 }
 
-func median(samples []float64) float64 { return slices.Sorted(slices.Values(samples))[len(samples)/2] }
-
-// inTurn runs each contestant once a round, and returns the median of each.
-func inTurn(rounds int, contestants ...func(round int) float64) []float64 {
-	samples := make([][]float64, len(contestants))
-	for round := range rounds {
-		for i := range contestants {
-			next := (i + round) % len(contestants) // nobody always goes first
-			samples[next] = append(samples[next], contestants[next](round))
-		}
-	}
-	medians := make([]float64, len(contestants))
-	for i := range medians {
-		medians[i] = median(samples[i])
-	}
-	return medians
+// discard gives a disk's space back now, so that no later turn pays for that.
+func (r *run) discard(disk string) {
+	must(r.Remove(r.ctx, &coppicev1.RemoveRequest{Ref: disk, Force: true}))
+	r.coppice("gc", "--grace", "0s")
 }
-
-// settle has the host write back what the last contestant left.
-func settle() { syscall.Sync() }

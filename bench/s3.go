@@ -104,7 +104,7 @@ func objects(r *run) {
 	must(r.CreateDisk(r.ctx, &coppicev1.CreateDiskRequest{Name: launch.Bucket}))
 	content := make([]byte, 1<<30)
 	must(rand.Read(content))
-	speeds := func(method string, count, size int) []float64 {
+	speeds := func(method string, count, size int) []samples {
 		on := func(s store) func(int) float64 {
 			return func(round int) float64 {
 				return s.transfers(method, fmt.Sprint(size, "-", round), count, content[:size])
@@ -117,8 +117,8 @@ func objects(r *run) {
 		figure{"4 KiB " + method + "s at 16 connections", perSec, rate[0], "MinIO", rate[1]}.ratioAtLeast(2)
 	}
 	for _, method := range []string{http.MethodPut, http.MethodGet} {
-		rate := speeds(method, 1, 1<<30)
-		figure{"1 GiB " + method, mibPerSec, rate[0] * (1 << 30), "MinIO", rate[1] * (1 << 30)}.ratioAtLeast(1)
+		rate, inBytes := speeds(method, 1, 1<<30), func(objects float64) float64 { return objects * (1 << 30) }
+		figure{"1 GiB " + method, mibPerSec, rate[0].mapped(inBytes), "MinIO", rate[1].mapped(inBytes)}.ratioAtLeast(1)
 	}
 }
 

@@ -40,9 +40,9 @@ func (r *run) pauseSandbox(name string) {
 func pausing(r *run) {
 	r.start()
 	r.coppice("create", "base", "--from", guestFile("rootfs.img"))
-	samples := map[string][]float64{}
+	all := map[string]samples{}
 	took := func(what string, since, until time.Time) {
-		samples[what] = append(samples[what], until.Sub(since).Seconds())
+		all[what] = append(all[what], until.Sub(since).Seconds())
 	}
 	quiet := func() time.Time {
 		r.flush()
@@ -91,32 +91,32 @@ func pausing(r *run) {
 	}
 	inTurn(*rounds, ours, alone)
 	beside := func(name, ours, against, theirs string) figure {
-		return figure{name, ms, median(samples[ours]), against, median(samples[theirs])}
+		return figure{name, ms, all[ours], against, all[theirs]}
 	}
 	beside("The first pause", "first", "QEMU's save", "saved").ratioAtMost(1.5)
-	beside("The first pause", "first", "QEMU's save and an fsync", "synced").compared()
+	beside("The first pause", "first", "QEMU's save and an fsync", "synced").aside()
 	beside("A later pause", "later", "QEMU's save", "saved").ratioAtMost(1.5)
 	beside("Resume, until the guest runs", "runs", "QEMU's restore", "restored").ratioAtMost(1.5)
 	beside("Resume, until a command has run", "works", "QEMU's restore and that command", "answers").ratioAtMost(1.5)
-	beside("Resume, until the call returns", "returns", "QEMU's restore", "restored").compared()
+	beside("Resume, until the call returns", "returns", "QEMU's restore", "restored").aside()
 }
 
 // forking measures what forks store, and what they cost once they are paused.
 func forking(r *run) {
 	r.start()
 	r.coppice("create", "base", "--from", guestFile("rootfs.img"))
-	stored := func() float64 {
+	stored := func() samples {
 		r.coppice("check") // which brings the figure up to date
-		return float64(must(r.GetStatus(r.ctx, &coppicev1.GetStatusRequest{})).GetLiveBytes())
+		return once(must(r.GetStatus(r.ctx, &coppicev1.GetStatusRequest{})).GetLiveBytes())
 	}
 	pid := int(must(r.GetStatus(r.ctx, &coppicev1.GetStatusRequest{})).GetPid())
-	idle := func() (cpu, memory float64) {
+	idle := func() (cpu, memory samples) {
 		r.flush()
-		time.Sleep(45 * time.Second) // for the server to give memory back
+		time.Sleep(idleTime) // for the server to give memory back
 		server := must(procfs.NewProc(pid))
 		before := must(server.Stat()).CPUTime()
 		time.Sleep(10 * time.Second)
-		return must(server.Stat()).CPUTime() - before, float64(must(r.Memory()))
+		return once(must(server.Stat()).CPUTime() - before), once(must(r.Memory()))
 	}
 	r.bootSandbox("box")
 	r.pauseSandbox("box")
@@ -129,7 +129,7 @@ func forking(r *run) {
 	for _, fork := range forks {
 		r.pauseSandbox(fork.GetName())
 	}
-	figure{"The same, once each has been paused", mib, stored(), "the sandbox alone", one}.compared()
+	figure{"The same, once each has been paused", mib, stored(), "the sandbox alone", one}.aside()
 
 	processes := 0
 	for _, p := range must(procfs.AllProcs()) {
@@ -137,12 +137,12 @@ func forking(r *run) {
 			processes++
 		}
 	}
-	figure{"Processes of 11 paused sandboxes", whole, float64(processes), "", 0}.atMost(0)
+	figure{name: "Processes of 11 paused sandboxes", unit: whole, ours: once(processes)}.atMost(0)
 	cpu, memory := idle()
 	for _, s := range must(r.ListSandboxes(r.ctx, &coppicev1.ListSandboxesRequest{})).GetSandboxes() {
 		must(r.RemoveSandbox(r.ctx, &coppicev1.RemoveSandboxRequest{Name: s.GetName()}))
 	}
 	bareCPU, bareMemory := idle()
 	figure{"The server's CPU in 10 s with them", ms, cpu, "with none", bareCPU}.excessAtMost(0.02)
-	figure{"The server's memory with them", mib, memory, "with none", bareMemory}.compared()
+	figure{"The server's memory with them", mib, memory, "with none", bareMemory}.aside()
 }

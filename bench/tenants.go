@@ -25,7 +25,7 @@ func manyTenants(r *run) {
 		tenant.Close()
 	}
 	r.flush()
-	r.exec(*binary, "--data", r.DataDir, "check")
+	r.coppice("check")
 	r.reportPeak("10,000 tenants with a token and a disk each")
 	r.reportIdle("those tenants")
 }
@@ -34,18 +34,18 @@ func manyTenants(r *run) {
 func neighbour(r *run) {
 	r.start()
 	r.newTenant("bulk").Close()
-	r.exec(*binary, "--data", r.DataDir, "--tenant", "bulk", "create", "disk", "--block", fmt.Sprint(diskSize))
+	r.coppice("--tenant", "bulk", "create", "disk", "--block", fmt.Sprint(diskSize))
 	file := must(os.Create(filepath.Join(r.mountNew("quiet"), "file")))
 	defer file.Close()
 	syncs := func(int) float64 {
-		var samples []float64
+		var took samples
 		for block, began := make([]byte, 4<<10), time.Now(); time.Since(began) < 8*time.Second; { // which spans a flush
 			must(file.WriteAt(block, 0))
-			samples = append(samples, seconds(func() { check(file.Sync()) }))
+			took = append(took, seconds(func() { check(file.Sync()) }))
 		}
-		return median(samples)
+		return took.median()
 	}
-	var speeds []float64
+	var speeds samples
 	took := inTurn(*rounds, func(round int) (took float64) {
 		defer settle()
 		defer r.flush()
@@ -57,5 +57,5 @@ func neighbour(r *run) {
 		return took
 	}, syncs)
 	figure{"Median fsync beside another tenant's bulk write", ms, took[0], "alone", took[1]}.ratioAtMost(3)
-	figure{name: "What the server writes meanwhile", unit: mibPerSec, ours: median(speeds)}.aside()
+	figure{name: "What the server writes meanwhile", unit: mibPerSec, ours: speeds}.aside()
 }

@@ -149,6 +149,8 @@ func (fs *memFS) Open(_ cancel, _ *fuse.OpenIn, out *fuse.OpenOut) fuse.Status {
 	return fuse.OK
 }
 
+func (fs *memFS) Fsync(cancel, *fuse.FsyncIn) fuse.Status { return fuse.OK }
+
 func (fs *memFS) Flush(cancel, *fuse.FlushIn) fuse.Status { return fuse.ENOSYS }
 
 func (fs *memFS) Read(_ cancel, in *fuse.ReadIn, _ []byte) (fuse.ReadResult, fuse.Status) {
