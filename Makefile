@@ -1,10 +1,10 @@
-BUF := github.com/bufbuild/buf/cmd/buf@v1.75.0
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
 TOOLS := $(CURDIR)/bin/tools
 export PATH := $(TOOLS)/bin:$(TOOLS)/python/bin:$(PATH):/usr/sbin:/sbin:$(TOOLS)/azurite/node_modules/.bin
 # This leaves out the GCS client's gRPC load balancing, which is a fifth of the program and is never used.
 LEAN := disable_grpc_modules
-# e2e-deps installs it, which is far quicker than building it.
+# e2e-deps installs these, which is far quicker than building them.
+BUF = $(or $(wildcard $(TOOLS)/buf/bin/buf),go run github.com/bufbuild/buf/cmd/buf@v1.66.0)
 GOLANGCI_LINT = $(or $(wildcard $(TOOLS)/lint/bin/golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2)
 # These need no cloud SDK, which would take minutes to build again for the race detector.
 RACY := ./client ./engine/... ./internal/control ./internal/peer ./internal/transfer ./nbd ./s3gw ./sandbox/internal/...
@@ -13,8 +13,9 @@ CLUSTER_SEEDS ?= 2000
 LINK_SEEDS ?= 5000
 MERGE_SEEDS ?= 10000
 FUZZTIME ?= 30s
+SOAK_TIME ?= 30m
 
-.PHONY: build guest run cluster test race lint e2e outside e2e-deps soak cluster-soak link-soak merge-soak fuzz bench generate clean
+.PHONY: build guest run cluster test race lint e2e outside e2e-deps soak cluster-soak link-soak merge-soak system-soak fuzz bench dist dist-test generate release-api clean
 
 build: ## Write bin/coppice.
 	CGO_ENABLED=0 go build -trimpath -tags $(LEAN) -o bin/coppice ./cmd/coppice
@@ -40,6 +41,7 @@ race: ## Run all of those, in full, with the race detector.
 
 lint: $(TOOLS)/python/bin/mypy
 	CGO_ENABLED=0 $(GOLANGCI_LINT) run
+	$(BUF) breaking --against api/released.binpb
 	ruff check --no-cache && ruff format --no-cache --check
 	mypy --strict --cache-dir /dev/null sdk/python/src examples
 
@@ -57,11 +59,12 @@ e2e-deps: ## Install those programs, on Debian for amd64. Some need micromamba.
 	$(SUDO) apt-get update
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
 		bsdutils busybox-static cpio curl e2fsprogs fdisk fio fuse3 git iproute2 libnbd-bin lz4 mount nftables openssl \
-		python3-venv qemu-system-x86 qemu-utils runsc sqlite3 util-linux \
+		python3-venv qemu-system-x86 qemu-utils runsc sqlite3 util-linux xz-utils \
 		$(if $(shell command -v npm),,npm)
 	$(MAKE) "$(TOOLS)/python/bin/mypy" "$(TOOLS)/kernel"
 	test -d "$(TOOLS)/conda" || micromamba create -y -q -p "$(TOOLS)/conda" -c conda-forge awscli minio-server rclone
 	test -d "$(TOOLS)/lint" || micromamba create -y -q -p "$(TOOLS)/lint" -c conda-forge golangci-lint=2.12.2
+	test -d "$(TOOLS)/buf" || micromamba create -y -q -p "$(TOOLS)/buf" -c conda-forge buf=1.66.0
 	mkdir -p "$(TOOLS)/bin" && ln -sf ../conda/bin/aws ../conda/bin/minio ../conda/bin/rclone "$(TOOLS)/bin"
 	npm install --prefix "$(TOOLS)/azurite" --no-audit --no-fund azurite@3.35.0
 
@@ -77,6 +80,10 @@ link-soak: ## Run the linked disk's model test on many seeds.
 merge-soak: ## Run the model tests of diff and merge on many seeds.
 	go test -timeout 0 -tags $(LEAN) -run 'Random.*Merges' ./engine -merge-seeds $(MERGE_SEEDS)
 
+system-soak: MORE_TAGS := ,soak
+system-soak: ARGS = -run TestSoak -timeout 0 -soak $(SOAK_TIME)
+system-soak: e2e ## Keep every surface of three nodes busy, through kills and outages.
+
 fuzz: ## Fuzz each decoder in turn.
 	set -e; for target in $$(go test -tags fuzz -list '^Fuzz' ./fuzz | grep '^Fuzz'); do \
 		go test -tags fuzz -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) ./fuzz; done
@@ -84,8 +91,18 @@ fuzz: ## Fuzz each decoder in turn.
 bench: build guest ## Measure the figures of docs/performance.md.
 	go run -tags $(LEAN) ./bench $(ARGS)
 
+dist: ## Write static archives for amd64 and arm64, with their checksums, to bin/dist.
+	scripts/dist $(LEAN) bin/dist
+
+dist-test: dist ## Run the main job from those, and from go install in a new clone.
+	scripts/try-dist bin/dist
+
+release-api: ## Take today's schemas, commands and flags for released ones, which lint and test then guard.
+	CGO_ENABLED=0 go test -tags $(LEAN) ./cmd/coppice -run Released -release
+	$(BUF) build --exclude-source-info -o api/released.binpb
+
 generate: ## Regenerate code from the .proto files.
-	go run $(BUF) generate
+	$(BUF) generate
 
 clean:
 	rm -rf bin

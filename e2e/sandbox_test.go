@@ -90,7 +90,7 @@ func TestTheLifecycleOfASandboxOnFirecracker(t *testing.T) {
 	} else {
 		s.guestFiles()
 		s.sh("mv own root")
-		m.run, prelude = s.bootHost(s.flags[1], nil).sh, prelude+"; unset COPPICE_SERVER COPPICE_TOKEN; cd /own; ip link set lo up\n"+nestedClock
+		m.run, prelude = s.bootHost(s.flags[1], 1, nil).sh, prelude+"; unset COPPICE_SERVER COPPICE_TOKEN; cd /own; ip link set lo up\n"+nestedClock
 	}
 	m.prelude = sandboxShell + prelude + `GUEST="--runtime firecracker --kernel vmlinux --initrd initrd --boot-args=$BOOT_ARGS"` + "\n"
 	lifecycle(m)
@@ -246,7 +246,7 @@ func TestAGuestThatWrecksItselfKeepsItsAgentAndResumes(t *testing.T) {
 	s := newSite(t)
 	s.start()
 	m := s.onQEMU()
-	require.Equal(t, "-1000 0", m.sh(`coppice create base --from %s/rootfs.img; mk box --from base --memory 128M
+	require.Equal(t, "-1000 0", m.sh(`coppice create base --from %s/rootfs.img > /dev/null; mk box --from base --memory 128M
 		x box 'until test $(cat /proc/$PPID/oom_score_adj) != 0; do :; done; echo $(cat /proc/$PPID/oom_score_adj /proc/self/oom_score_adj)'`, guestDir))
 	m.sh(`x box 'sleep 1000 & rm -rf /run/* /dev/urandom || :; cat /dev/zero > /run/full || :' 2> /dev/null; sb pause box; sb resume box; x box pidof sleep`)
 	require.Equal(t, "paused: files kept, processes kept, connections lost", m.survived("box"))

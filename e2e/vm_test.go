@@ -50,7 +50,7 @@ func TestTheKernelsNBDDriverInAGuest(t *testing.T) {
 	s.guestFiles()
 	s.partitionedDisk("mbr")
 	s.sh("coppice create raw --block 64M; coppice create fs --block 1G")
-	g := s.bootHost(s.flags[1], []string{"fio"})
+	g := s.bootHost(s.flags[1], 2, []string{"fio"})
 
 	t.Log("fio verifies through kills of the server")
 	// The kernel uses a connection for each CPU.
@@ -129,7 +129,7 @@ for i in $(seq 30); do echo $i | dd of=/synced conv=fsync 2> /dev/null; done; bu
 	require.NoError(t, os.WriteFile(s.path("root/bin/finish"), []byte(sync), 0o755))
 	s.sh("mkfs.ext4 -q -d root root.img 32M; cp %s firecracker", firecracker)
 	address, flushes := countFlushes(t, s.flags[1])
-	g := s.bootHost(address, []string{s.path("firecracker")}, "root.img", kernelDir+"/vmlinux", must(filepath.Abs("../examples/firecracker.sh")))
+	g := s.bootHost(address, 1, []string{s.path("firecracker")}, "root.img", kernelDir+"/vmlinux", must(filepath.Abs("../examples/firecracker.sh")))
 
 	output := g.sh(nestedClock + "sed -i 's/; sync;/; finish;/' /firecracker.sh; /firecracker.sh /root.img /vmlinux /initrd")
 	require.Contains(t, output, "history: parent left\n")

@@ -90,7 +90,7 @@ type state struct {
 	leadsToDisk       bool // its disk's present state grew from it
 }
 
-func (h history) states() (all []*state) {
+func (h history) states(hostOnly bool) (all []*state) {
 	for _, c := range slices.Concat(h.Checkpoints, h.Branches) {
 		good := map[bool]string{true: "good", false: "-"}[c.Good]
 		all = append(all, &state{ref: c.Ref, disk: c.Disk, parent: c.Parent, created: c.Created, cells: []any{
@@ -107,7 +107,7 @@ func (h history) states() (all []*state) {
 }
 
 func (h history) draw(p page, hostOnly bool) {
-	all, byRef := h.states(), map[string]*state{}
+	all, byRef := h.states(hostOnly), map[string]*state{}
 	for _, s := range all {
 		byRef[s.ref] = s
 	}
