@@ -41,7 +41,7 @@ func (h service) CreateSandbox(ctx context.Context, stream *createStream) (*copp
 		return nil, err
 	}
 	rec := &record.Record{Sandbox: &coppicev1.Sandbox{Settings: settings}}
-	if err := cmp.Or(engine.CheckName(r.GetName()), changeRules(c, rec, &coppicev1.SetEgressRequest{Allow: r.GetAllow()}), checkMachine()); err != nil {
+	if err := cmp.Or(engine.CheckName(r.GetName()), changeRules(c, rec, &coppicev1.SetEgressRequest{Allow: r.GetAllow()})); err != nil {
 		return nil, err
 	}
 	branched, err := c.CreateBranch(ctx, &coppicev1.CreateBranchRequest{Source: r.GetSource(), Name: r.GetName(), Image: r.GetImage()})
@@ -49,7 +49,9 @@ func (h service) CreateSandbox(ctx context.Context, stream *createStream) (*copp
 		return nil, err
 	}
 	made, err := h.adopt(ctx, branched.GetDisks(), rec, creation(r.GetSource()), func(boxes []*box) error {
-		if branched.GetDisks()[0].GetKind() != string(engine.KindBlock) {
+		if err := checkMachine(); err != nil {
+			return err
+		} else if branched.GetDisks()[0].GetKind() != string(engine.KindBlock) {
 			return invalid("%s is a files disk, and a sandbox boots from a block disk with an ext4", r.GetSource())
 		} else if err := boxes[0].receiveBootFiles(ctx, stream); err != nil {
 			return err

@@ -30,7 +30,7 @@ func spellings(cmd *cobra.Command) (all []string) {
 }
 
 func TestEveryReleasedCommandAndFlagIsStillThere(t *testing.T) {
-	const file = "testdata/released.txt"
+	const file = "testdata/released.list"
 	now := spellings(new(app).root())
 	released, err := os.ReadFile(file)
 	require.NoError(t, err)

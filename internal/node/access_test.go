@@ -28,6 +28,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/remote"
 	"github.com/coppicefs/coppice/s3gw"
+	"github.com/coppicefs/coppice/sandbox"
 )
 
 func must[T any](v T, err error) T {
@@ -55,7 +56,7 @@ func newSite(t *testing.T) *site {
 	go func() {
 		done <- Run(ctx, Config{
 			DataDir: s.dir, Network: Network{Control: "127.0.0.1:0", NBD: "127.0.0.1:0", S3: "127.0.0.1:0", MetricsToken: []byte(metricsToken)},
-			Log: slog.New(slog.NewTextHandler(log, nil)), Ready: func() { close(ready) },
+			Sandboxes: &sandbox.Options{}, Log: slog.New(slog.NewTextHandler(log, nil)), Ready: func() { close(ready) },
 		})
 	}()
 	t.Cleanup(func() {
@@ -77,7 +78,21 @@ func newSite(t *testing.T) *site {
 	owner := s.token("victim", &coppicev1.CreateTokenRequest{})
 	s.owner, s.tokenID = owner.GetSecret(), owner.GetToken().GetId()
 	s.fillBucket()
+	s.recordSandbox("secret-box")
 	return s
+}
+
+// recordSandbox gives the victim one that has never booted, which needs no root.
+func (s *site) recordSandbox(name string) {
+	ctx, own := s.t.Context(), s.client(client.Options{DataDir: s.dir, Tenant: "coppice-sandboxes"})
+	root := must(s.victim.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Kind: "block", Size: 1 << 20})).GetDisk()
+	must(s.admin.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: "coppice-sandboxes"}))
+	must(own.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: "records"}))
+	record := fmt.Appendf(nil, `{"version": 1, "id": "00", "sandbox": {"name": %q, "created": %q, "state": "stopped", "machineDisk": "gone"}}`,
+		name, root.GetCreated().AsTime().Format(time.RFC3339Nano))
+	stream := must(own.WriteFile(ctx))
+	require.NoError(s.t, stream.Send(&coppicev1.WriteFileRequest{Disk: "records", Path: []byte("victim/" + name + ".json"), Data: record, End: true}))
+	must(stream.CloseAndReceive())
 }
 
 func (s *site) client(opts client.Options) *client.Client {
@@ -293,6 +308,19 @@ var routes = func() map[string]route {
 		{same, "ClusterService/AddNode", `{"name": "d", "address": "127.0.0.1:1"}`},
 		{same, "ClusterService/RemoveNode", `{"name": "a"}`},
 		{same, "ClusterService/TransferLead", `{}`},
+		{same, "SandboxService/CreateSandbox", `{"name": "new-box", "source": "secret@hidden", "settings": {"runtime": "qemu"}, "end": true}`},
+		{anyone, "SandboxService/ListSandboxes", `{}`},
+		{reads, "SandboxService/GetSandbox", `{"name": "secret-box"}`},
+		{reads, "SandboxService/GetEgress", `{"name": "secret-box"}`},
+		{same, "SandboxService/SetEgress", `{"name": "secret-box", "allow": ["pypi"]}`},
+		{same, "SandboxService/StartSandbox", `{"name": "secret-box"}`},
+		{same, "SandboxService/StopSandbox", `{"name": "secret-box"}`},
+		{same, "SandboxService/PauseSandbox", `{"name": "secret-box"}`},
+		{same, "SandboxService/ResumeSandbox", `{"name": "secret-box"}`},
+		{same, "SandboxService/ForkSandbox", `{"source": "secret-box", "name": "new-fork"}`},
+		{same, "SandboxService/RemoveSandbox", `{"name": "secret-box"}`},
+		{same, "SandboxService/Exec", `{"name": "secret-box", "command": ["true"]}`},
+		{same, "SandboxService/SendInput", `{"name": "secret-box", "end": true}`},
 	} {
 		routes[r.method] = r.kind(rpc(r.method, r.request))
 	}
@@ -381,7 +409,7 @@ func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) {
 func TestAnAdministratorsTokenTakesEveryRoute(t *testing.T) {
 	s := newSite(t)
 	admin := s.token("", &coppicev1.CreateTokenRequest{Admin: true}).GetSecret()
-	last := []string{"DiskService/Remove", "AccessService/RemoveTenant"}
+	last := []string{"DiskService/Remove", "SandboxService/RemoveSandbox", "AccessService/RemoveTenant"}
 	for name, route := range routes {
 		if name != "NBD LIST" && !slices.Contains(last, name) {
 			answer, refused := route.try(s, admin, "victim")
