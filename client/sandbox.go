@@ -18,7 +18,7 @@ const partBytes = 256 << 10
 func sendParts(r io.Reader, send func([]byte) error) error {
 	for buffer := make([]byte, partBytes); r != nil; {
 		n, err := r.Read(buffer)
-		if n > 0 && send(buffer[:n]) != nil || errors.Is(err, io.EOF) {
+		if sent := n == 0 || send(buffer[:n]) == nil; !sent || errors.Is(err, io.EOF) {
 			break
 		} else if err != nil {
 			return err

@@ -139,7 +139,7 @@ func TestTheServerTellsSystemdOnceItsMountsAreUp(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	systemd := must(net.ListenPacket("unixgram", s.path("notify")))
-	defer systemd.Close()
+	defer func() { _ = systemd.Close() }()
 	s.Server = must(launch.Spawn([]string{"env", "NOTIFY_SOCKET=" + s.path("notify")}, binDir+"/coppice", s.data, s.path("server.log"), "--mount", "work:"+s.path("work")))
 	require.NoError(t, systemd.SetDeadline(time.Now().Add(time.Minute)))
 	message := make([]byte, 100)

@@ -163,8 +163,8 @@ func (s *soak) holdings() map[string]float64 {
 	return held
 }
 
-// requireFlat compares the median of the last quarter with that of the second, by when the caches have filled.
-func requireFlat(t *testing.T, history map[string][]float64) {
+// assertFlat compares the median of the last quarter with that of the second, by when the caches have filled.
+func assertFlat(t *testing.T, history map[string][]float64) {
 	for what, samples := range history {
 		quarter := (len(samples) + 3) / 4
 		median := func(part []float64) float64 { return slices.Sorted(slices.Values(part[:quarter]))[quarter/2] }
@@ -208,8 +208,8 @@ func TestSoak(t *testing.T) {
 	}
 	working.Wait()
 	t.Log(faults)
-	requireFlat(t, history)
 	require.False(t, t.Failed())
+	assertFlat(t, history)
 
 	t.Log("every acknowledged write outlasts all three nodes")
 	for _, node := range s.nodes {
@@ -226,7 +226,7 @@ func TestSoak(t *testing.T) {
 	t.Log(s.sh("coppice flush; coppice check --deep"))
 
 	t.Log("and the bucket alone has the same")
-	const digests = "for disk in files objects trunk; do coppice export $disk - | sha256sum; done; coppice export block - | sha256sum"
+	const digests = "for disk in files objects trunk; do coppice export $disk - | sha256sum; done; rm -f image; coppice export block image > /dev/null; sha256sum image"
 	before := s.sh(digests)
 	for _, node := range s.nodes {
 		node.Kill()

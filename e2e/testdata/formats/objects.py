@@ -19,7 +19,9 @@ at = {"Bucket": "objects"}
 
 def fill():
     s3.create_bucket(**at, ObjectLockEnabledForBucket=True)
-    s3.put_object(**at, Key="dir/key", Body=b"one", ObjectLockMode="COMPLIANCE", ObjectLockRetainUntilDate="2200-01-01T00:00:00Z")
+    s3.put_object(
+        **at, Key="dir/key", Body=b"one", ObjectLockMode="COMPLIANCE", ObjectLockRetainUntilDate="2200-01-01T00:00:00Z"
+    )
     s3.put_object(**at, Key="dir/key", Body=b"two", ContentType="text/plain", Metadata={"by": "fixture"}, Tagging="a=b")
     s3.put_object(**at, Key="deleted", Body=b"gone")
     s3.delete_object(**at, Key="deleted")
@@ -33,7 +35,13 @@ def describe():
         which = {**at, "Key": version["Key"], "VersionId": version["VersionId"]}
         got = s3.get_object(**which)
         fields = ("ETag", "ContentType", "Metadata", "ObjectLockMode", "ObjectLockRetainUntilDate")
-        print("version", *which.values(), got["Body"].read(), *(got.get(name) for name in fields), s3.get_object_tagging(**which)["TagSet"])
+        print(
+            "version",
+            *which.values(),
+            got["Body"].read(),
+            *(got.get(name) for name in fields),
+            s3.get_object_tagging(**which)["TagSet"],
+        )
     for marker in listing["DeleteMarkers"]:
         print("marker", marker["Key"], marker["VersionId"])
     for upload in s3.list_multipart_uploads(**at)["Uploads"]:

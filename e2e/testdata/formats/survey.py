@@ -68,8 +68,18 @@ for tenant in coppice("tenant", "ls")["tenants"]:
                 show("checkpoint", checkpoint, "ref created good message labels")
                 walk(name, checkpoint["ref"], timed)
 
-print("a token's disks:", *(disk["name"] for disk in coppice("--token", Path("reader.token").read_text().strip(), "ls")["disks"]))
-print("changes:", *(c["change"] + ":" + c["path"] for c in coppice("diff", "work@first", "work")["changes"] if "many/" not in c["path"]))
+print(
+    "a token's disks:",
+    *(disk["name"] for disk in coppice("--token", Path("reader.token").read_text().strip(), "ls")["disks"]),
+)
+print(
+    "changes:",
+    *(
+        c["change"] + ":" + c["path"]
+        for c in coppice("diff", "work@first", "work")["changes"]
+        if "many/" not in c["path"]
+    ),
+)
 show("report", coppice("status", "work"), "last_good")
 show("sandbox", coppice("sandbox", "status", "box"), "name state runtime memory machine_disk")
 print("egress", *coppice("sandbox", "egress", "box")["allow"])

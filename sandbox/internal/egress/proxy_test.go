@@ -91,7 +91,7 @@ func TestAChangeClosesOnlyTheConnectionsThatItNoLongerAllows(t *testing.T) {
 	var rules Rules
 	for range 2 {
 		l := must(net.Listen("tcp", "127.0.0.1:0"))
-		defer l.Close()
+		defer func() { _ = l.Close() }()
 		go func() {
 			conn := must(l.Accept())
 			defer conn.Close()

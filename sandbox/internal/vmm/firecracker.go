@@ -81,7 +81,7 @@ func (vm *firecrackerVM) prepare(f Firecracker, spec Spec) (*exec.Cmd, error) {
 	}
 	const id = "vm"
 	cmd, dir := exec.Command(program, "--api-sock", apiSocket, "--level", "Warning"), filepath.Join(spec.Folder, filepath.Base(program), id, "root")
-	if err := os.MkdirAll(dir, 0o700); err != nil {
+	if err = os.MkdirAll(dir, 0o700); err != nil {
 		return nil, err
 	} else if f.Jailer == "" {
 		err = os.Symlink(spec.Disk, filepath.Join(dir, diskNode))
