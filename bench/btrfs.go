@@ -1,8 +1,10 @@
 package main
 
 import (
+	"crypto/rand"
 	"fmt"
 	"os"
+	"strings"
 	"syscall"
 	"time"
 	"unsafe"
@@ -42,37 +44,37 @@ func besideBtrfs(r *run) {
 	const checkpoint, branch, btrfs, floor = "Checkpoint after a small write", "Branch after a small write", "a btrfs snapshot", "one fdatasync"
 	r.start()
 	dir, page := r.mountNew("files"), make([]byte, block)
-	touch := func(dir string) *os.File {
-		f := must(os.OpenFile(dir+"/file", os.O_WRONLY|os.O_CREATE, 0o644))
-		must(f.WriteAt(page, 0))
-		return f
-	}
-	both := func(record func(string, float64), took float64) { record(checkpoint, took); record(branch, took) }
-	contestants := []contestant{
-		{us, "", func(round int, record func(string, float64)) {
-			check(touch(dir).Close())
-			record(checkpoint, seconds(func() { must(r.CreateCheckpoint(r.ctx, &coppicev1.CreateCheckpointRequest{Disk: "files"})) }))
-			check(touch(dir).Close())
-			record(branch, seconds(func() {
-				must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{Source: "files", Name: fmt.Sprint("b", round)}))
-			}))
-		}},
-		{floor, "", func(_ int, record func(string, float64)) {
-			f := touch(r.dir)
+	// A turn is many calls, since one contestant's write-back would otherwise fall into every call of the next.
+	turn := func(dir string, save func(f *os.File)) float64 {
+		settle()
+		return inTurn(100*int(*scale), func(int) float64 {
+			f := must(os.OpenFile(dir+"/file", os.O_WRONLY|os.O_CREATE, 0o644))
 			defer f.Close()
-			both(record, seconds(func() { check(syscall.Fdatasync(int(f.Fd()))) }))
+			must(f.WriteAt(page, 0))
+			return seconds(func() { save(f) })
+		})[0].median()
+	}
+	forBoth := func(dir string, save func(*os.File)) func(int, func(string, float64)) {
+		return func(_ int, record func(string, float64)) {
+			took := turn(dir, save)
+			record(checkpoint, took)
+			record(branch, took)
+		}
+	}
+	newName := func() string { return strings.ToLower(rand.Text()) }
+	contestants := []contestant{
+		{us, "", func(_ int, record func(string, float64)) {
+			record(checkpoint, turn(dir, func(*os.File) { must(r.CreateCheckpoint(r.ctx, &coppicev1.CreateCheckpointRequest{Disk: "files"})) }))
+			record(branch, turn(dir, func(*os.File) { must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{Source: "files", Name: newName()})) }))
 		}},
+		{floor, "", forBoth(r.dir, func(f *os.File) { check(syscall.Fdatasync(int(f.Fd()))) })},
 	}
 	if installed("mkfs.btrfs") {
 		source, snapshot, unmount := r.snapshotter()
 		defer unmount()
-		contestants = append(contestants, contestant{btrfs, "", func(round int, record func(string, float64)) {
-			check(touch(source).Close())
-			both(record, seconds(func() { snapshot(fmt.Sprint("s", round)) }))
-		}})
+		contestants = append(contestants, contestant{btrfs, "", forBoth(source, func(*os.File) { snapshot(newName()) })})
 	}
-	settle()
-	all := contest(calls*int(*scale), contestants...)
+	all := contest(*rounds*3, contestants...)
 	for _, job := range []string{checkpoint, branch} {
 		all.figure(job, ms, btrfs).fasterBy(5)
 		all.figure(job, ms, floor).aside()

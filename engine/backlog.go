@@ -14,6 +14,8 @@ const (
 	commitBytes = 256 << 20
 	// stallAt is the multiple of them at which writers wait for the commit, or fail if it did.
 	stallAt = 2
+	// stallCatalogAt is for checkpoints and the like, which add little, and so need not queue behind writers.
+	stallCatalogAt = 3
 	// refuseDeletesAt is further out, since deletes may be what lets commits work again.
 	refuseDeletesAt = 4
 	// editBytesPerOp weighs an op by its edits, since replaying it takes that much longer.
@@ -86,7 +88,9 @@ func (e *Engine) commitsDue() int64 {
 }
 
 // admit holds a writer back while syncs, commits or flushes are behind. The caller holds no lock.
-func (e *Engine) admit(priority journal.Priority) error {
+func (e *Engine) admit(priority journal.Priority) error { return e.admitBelow(stallAt, priority) }
+
+func (e *Engine) admitBelow(waitAt int64, priority journal.Priority) error {
 	e.activity.Add(1)
 	if e.opts.ReadOnly {
 		return errReadOnlyEngine
@@ -108,7 +112,7 @@ func (e *Engine) admit(priority journal.Priority) error {
 		attempted, failure := e.backlog.lastAttempt()
 		wake(e.backlog.wantCommit)
 		switch due := e.commitsDue(); {
-		case due < stallAt || failure != nil && priority == journal.Freeing && due < refuseDeletesAt:
+		case due < stallAt || failure == nil && due < waitAt || failure != nil && priority == journal.Freeing && due < refuseDeletesAt:
 			return nil
 		case failure != nil:
 			return failure

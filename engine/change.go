@@ -76,7 +76,7 @@ func (a *Access) beginChange(
 ) (end journal.Position, err error) {
 	err = a.require(ctx, want)
 	if err == nil {
-		err = a.e.admit(priority)
+		err = a.e.admitBelow(stallCatalogAt, priority)
 	}
 	if err == nil && priority == journal.Ordinary && want < mayAdminister {
 		err = cmp.Or(a.account.home.lost(), a.account.requireQuota(priority, 0))

@@ -45,7 +45,7 @@ var (
 	ErrUnavailable = errs.ErrUnavailable
 	// ErrWrongKey means that the key, or having none, does not suit the bucket.
 	ErrWrongKey = errs.ErrWrongKey
-	// ErrCold means that TryReadAt would have had to wait for the bucket.
+	// ErrCold means that TryReadAt would have had to wait.
 	ErrCold = errs.ErrCold
 	// ErrNewerFormat means that a later release wrote the data.
 	ErrNewerFormat = errs.ErrNewerFormat

@@ -17,10 +17,10 @@ func (f *File) ReadAt(p []byte, offset int64) (int, error) {
 	return f.readAt(p, offset, (*waitingLog)(f.s.e))
 }
 
-// TryReadAt is ReadAt, but fails with ErrCold rather than wait for the bucket. Nor does it ask a cluster
+// TryReadAt is ReadAt, but fails with ErrCold rather than wait for the bucket, or for a small read of the journal. Nor does it ask a cluster
 // whether this node still leads: one Confirm does that for all the requests that came before it.
 func (f *File) TryReadAt(p []byte, offset int64) (int, error) {
-	return f.readAt(p, offset, (*dataLog)(f.s.e))
+	return f.readAt(p, offset, (*hastyLog)(f.s.e))
 }
 
 // Confirm is the session's Confirm.
@@ -61,7 +61,7 @@ func (f *File) readAt(p []byte, offset int64, data filesys.Reader) (int, error) 
 	f.noteRead(offset, int64(len(p)))
 	err := rereading(func() (err error) {
 		var extents []filesys.Extent
-		_, impatient := data.(*dataLog)
+		_, impatient := data.(*hastyLog)
 		if impatient {
 			extents, err = readOnce(f.ended, f.s, false, nil, locate)
 		} else {

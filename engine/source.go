@@ -82,6 +82,16 @@ func (l *dataLog) ReadAt(p []byte, addr journal.Addr) error {
 	return (*Engine)(l).readAt(record.Data, p, addr, false)
 }
 
+// hastyLog is dataLog for a caller with other requests to answer, which does not wait for the host's disk either.
+type hastyLog Engine
+
+func (l *hastyLog) ReadAt(p []byte, addr journal.Addr) error {
+	if err := l.journal.TryReadAt(p, addr); err == nil || errors.Is(err, ErrCold) {
+		return err
+	}
+	return (*dataLog)(l).ReadAt(p, addr)
+}
+
 // waitingLog reads data for a caller that holds no lock.
 type waitingLog Engine
 

@@ -1,9 +1,11 @@
 package journal
 
 import (
+	"errors"
 	"sync"
 
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/internal/uncached"
 )
 
 // readBuffer is small enough to stay in the CPU's cache between the checksum and the copy. It holds the
@@ -21,6 +23,14 @@ func (j *Journal) ReadAt(p []byte, addr Addr) error {
 		return j.ReadOnce(p, addr)
 	}
 	return j.read(p, addr, kept)
+}
+
+// TryReadAt is ReadAt, but a small read fails with ErrCold rather than wait for the host's disk, so that many can wait at once.
+func (j *Journal) TryReadAt(p []byte, addr Addr) error {
+	if len(p) >= bulkRead {
+		return j.ReadOnce(p, addr)
+	}
+	return j.read(p, addr, onlyIfKept)
 }
 
 // ReadOnce is ReadAt, but adds nothing to the host's page cache.
@@ -47,7 +57,9 @@ func (j *Journal) read(p []byte, addr Addr, how caching) error {
 	for len(p) > 0 {
 		start := placeOf(addr.Offset) / blockSize * blockSize
 		blocks := buf[:min(int64(len(buf)), (end-start+blockSize-1)/blockSize*blockSize)]
-		if err := j.files.readAt(blocks, start, how); err != nil {
+		if err := j.files.readAt(blocks, start, how); errors.Is(err, uncached.ErrWouldWait) {
+			return errs.ErrCold
+		} else if err != nil {
 			return errs.New(errs.ErrFailed, "read the journal: %w", err)
 		}
 		for ; len(blocks) > 0; blocks, start = blocks[blockSize:], start+blockSize {

@@ -131,13 +131,14 @@ type caching int
 const (
 	kept caching = iota
 	passing
+	onlyIfKept // a read fails rather than wait for the disk
 )
 
 type transfer func(uncached.File, []byte, int64) (int, error)
 
 // readAt fills p. Bytes that no file holds read as zeros, which never verify.
 func (s *segments) readAt(p []byte, place int64, how caching) error {
-	read := [...]transfer{kept: uncached.File.ReadAt, passing: uncached.ReadAt}[how]
+	read := [...]transfer{kept: uncached.File.ReadAt, passing: uncached.ReadAt, onlyIfKept: uncached.TryReadAt}[how]
 	return s.each(place, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.reader(start)
 		if errors.Is(err, fs.ErrNotExist) {
