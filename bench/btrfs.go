@@ -65,7 +65,9 @@ func besideBtrfs(r *run) {
 	contestants := []contestant{
 		{us, "", func(_ int, record func(string, float64)) {
 			record(checkpoint, turn(dir, func(*os.File) { must(r.CreateCheckpoint(r.ctx, &coppicev1.CreateCheckpointRequest{Disk: "files"})) }))
-			record(branch, turn(dir, func(*os.File) { must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{Source: "files", Name: newName()})) }))
+			record(branch, turn(dir, func(*os.File) {
+				must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{Source: "files", Name: newName()}))
+			}))
 		}},
 		{floor, "", forBoth(r.dir, func(f *os.File) { check(syscall.Fdatasync(int(f.Fd()))) })},
 	}
