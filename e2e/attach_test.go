@@ -218,26 +218,6 @@ func TestADeviceFollowsAResizeUnderLoadAndShowsPartitions(t *testing.T) {
 	require.Equal(t, "inside", s.sh("coppice mount mbr m --fs ext4 > /dev/null; cat m/file; coppice unmount m > /dev/null"))
 }
 
-func TestADeviceOutlastsAGetThatTakes45Seconds(t *testing.T) {
-	t.Parallel()
-	url, endpoint, _ := strings.Cut(fakeGCS(t), "http://")
-	proxy := launch.NewProxy(endpoint)
-	t.Cleanup(proxy.Close)
-	first := attaching(t, "--bucket", url+proxy.URL)
-	first.sh("head -c 32M /dev/urandom > image; coppice create cold --from image")
-	first.stop()
-
-	s := attaching(t, "--bucket", url+proxy.URL, "--take-over")
-	device := s.sh("coppice attach cold")
-	s.sh("dd if=%s of=/dev/null count=1 iflag=direct", device) // which fetches the map
-	proxy.Delay.Store(int64(45 * time.Second))
-	began := time.Now()
-	s.sh("dd if=%s of=late bs=4k skip=3500 count=1 iflag=direct; cmp -n 4k -i 0:14000k late %s", device, first.path("image"))
-	require.Greater(t, time.Since(began), 45*time.Second, "it was not cold")
-	proxy.Delay.Store(0)
-	s.sh("cmp %s %s; echo more > %[1]s; coppice detach %[1]s", device, first.path("image"))
-}
-
 func TestAttachAndDetachSayWhatIsWrong(t *testing.T) { // not in parallel, since its namespace would hold the mounts of others
 	need(t, "setpriv", "unshare")
 	s := attaching(t).withBlockDisk("64M")
@@ -269,4 +249,28 @@ func TestAttachAndDetachSayWhatIsWrong(t *testing.T) { // not in parallel, since
 	s.fails("coppice unmount m", "no server answers")
 	s.start()
 	s.sh("exec 3>> m/file; coppice unmount m --force; coppice mount c m --fs ext4; grep kept m/file; coppice unmount m")
+}
+
+func TestADeviceOutlastsAGetThatTakes45Seconds(t *testing.T) {
+	url, endpoint, _ := strings.Cut(fakeGCS(t), "http://")
+	proxy := launch.NewProxy(endpoint)
+	t.Cleanup(proxy.Close)
+	first := attaching(t, "--bucket", url+proxy.URL)
+	first.sh("head -c 32M /dev/urandom > image; coppice create cold --from image")
+	first.stop()
+
+	s := attaching(t, "--bucket", url+proxy.URL, "--take-over")
+	device := s.sh("coppice attach cold")
+	s.sh("dd if=%s of=/dev/null count=1 iflag=direct", device) // which fetches the map
+	proxy.Delay.Store(int64(45 * time.Second))
+	read, took, began := s.command("dd of=late bs=4k skip=3500 count=1 iflag=direct if="+device), make(chan time.Duration), time.Now()
+	go func() {
+		_ = read.Run()
+		took <- time.Since(began)
+	}()
+	t.Parallel() // only now, so that the wait passes while the other tests run
+	require.Greater(t, <-took, 45*time.Second, "it was not cold")
+	s.sh("cmp -n 4k -i 0:14000k late %s", first.path("image"))
+	proxy.Delay.Store(0)
+	s.sh("cmp %s %s; echo more > %[1]s; coppice detach %[1]s", device, first.path("image"))
 }

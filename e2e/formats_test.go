@@ -27,8 +27,7 @@ func (s *site) apart(script string) string {
 		filepath.Dir(must(exec.LookPath("pytest"))), formatsDir, guestDir, shellquote.Join(". $FORMATS/setting.sh\n"+script))
 }
 
-func TestWhatEachFormatVersionStoredOpensWhole(t *testing.T) {
-	t.Parallel()
+func TestWhatEachFormatVersionStoredOpensWhole(t *testing.T) { // not beside other tests, whose mounts its namespaces would hold
 	need(t, "pytest", "unshare", "xz")
 	if to := filepath.Join(formatsDir, *recordFormat); *recordFormat != "" {
 		require.NoFileExists(t, to+".tar.xz", "a fixture is never replaced")
@@ -52,6 +51,7 @@ func TestWhatEachFormatVersionStoredOpensWhole(t *testing.T) {
 			{"a cluster", "cluster_up; export COPPICE_DATA=/mnt/b; coppice check --deep > /dev/null\n" + hasLate + "coppice ls | cut -d ' ' -f 1", "NAME\nflushed\nlate"},
 		} {
 			t.Run(fmt.Sprintf("%s from %s", filepath.Base(fixture), c.from), func(t *testing.T) {
+				t.Parallel()
 				require.Equal(t, c.want, newSite(t).apart(fmt.Sprintf("tar -xf %s\n%s", fixture, c.script)))
 			})
 		}

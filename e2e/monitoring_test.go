@@ -149,8 +149,7 @@ func TestTheServerTellsSystemdOnceItsMountsAreUp(t *testing.T) {
 	s.sh("mountpoint work; coppice status")
 }
 
-func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
-	t.Parallel()
+func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since its namespaces would hold the mounts of others
 	s := newSite(t)
 	examine := func(command string) map[string]doctor.Finding {
 		var report struct {

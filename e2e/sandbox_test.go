@@ -73,7 +73,7 @@ func TestTheLifecycleOfASandboxOnQEMU(t *testing.T) {
 	lifecycle(m)
 }
 
-// Without hardware KVM, its host is itself an emulated guest.
+// Without hardware KVM, its host is itself an emulated guest. That has one CPU, since with two it can hang.
 func TestTheLifecycleOfASandboxOnFirecracker(t *testing.T) {
 	programs := []string{os.Getenv("COPPICE_TEST_FIRECRACKER")}
 	if programs[0] == "" {
