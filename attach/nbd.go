@@ -18,7 +18,6 @@ import (
 	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/host"
-	"github.com/coppicefs/coppice/nbd"
 )
 
 // The kernel's netlink family for NBD, named as in linux/nbd-netlink.h.
@@ -87,7 +86,7 @@ func (a *Attachment) connectNBD(image engine.Attr) error {
 	a.driver = driver
 	for _, connections := range []int{nbdConnections, nbdConnections, nbdConnections, 1} { // one needs no luck
 		ours, theirs, err := socketPairs(connections)
-		kernel := nbd.ServeKernel(file, ours...)
+		kernel := serveKernel(file, ours...)
 		if err == nil {
 			driver.device, err = a.configureNBD(image.Size, theirs)
 		}
@@ -96,10 +95,10 @@ func (a *Attachment) connectNBD(image engine.Attr) error {
 		}
 		if err != nil {
 			return err
-		} else if connections == 1 || kernel.Listens(listenTime) {
+		} else if connections == 1 || kernel.listens(listenTime) {
 			a.device = driver.device
 			go func() {
-				if err := kernel.Wait(); err != nil {
+				if err := kernel.wait(); err != nil {
 					a.session.Fail(fmt.Errorf("the kernel dropped a connection: %w", err))
 				}
 			}()
@@ -117,7 +116,7 @@ func (a *Attachment) configureNBD(size int64, sockets []*os.File) (device, error
 		e.Uint64(attrSize, uint64(size))
 		e.Uint64(attrBlockSize, sectorSize)
 		e.Uint64(attrTimeout, uint64(kernelTimeout(a.opts.Patience).Seconds()))
-		e.Uint64(attrServerFlags, nbd.KernelFlags(a.info.ReadOnly))
+		e.Uint64(attrServerFlags, kernelFlags(a.info.ReadOnly))
 		e.String(attrBackend, a.folder.backend())
 		e.Nested(attrSockets, func(list *netlink.AttributeEncoder) error {
 			for _, f := range sockets {

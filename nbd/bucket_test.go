@@ -12,6 +12,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/dir"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/nbdwire"
 )
 
 // gated is a bucket whose gets wait while it is locked.
@@ -45,8 +46,8 @@ func TestAReadThatWaitsForTheBucketHoldsUpNoOtherRequest(t *testing.T) {
 	c := connect(t, listen(t, restored), "a")
 	c.read(1<<20, 1) // which fetches the map
 	bucket.Lock()
-	c.send(request{command: cmdRead, length: uint32(len(cold))}.bytes())
-	require.Zero(t, c.do(request{command: cmdWrite, flags: cmdFlagFUA, offset: 1 << 20, length: 4}, []byte("warm")))
+	c.send(encode(nbdwire.Request{Command: nbdwire.CmdRead, Length: uint32(len(cold))}))
+	require.Zero(t, c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Flags: nbdwire.CmdFlagFUA, Offset: 1 << 20, Length: 4}, []byte("warm")))
 	require.Equal(t, "warm", string(c.read(1<<20, 4)))
 	bucket.Unlock()
 	require.True(t, bytes.Equal(cold, c.receive(16 + len(cold))[16:]))
@@ -62,5 +63,5 @@ func TestAReadOnlyServerSaysThatItsDisksAre(t *testing.T) {
 	require.NoError(t, err)
 	c := dial(t, listen(t, e))
 	c.send(appendOption(optExportName, []byte("a")))
-	require.NotZero(t, be.Uint16(c.receive(10)[8:])&flagReadOnly)
+	require.NotZero(t, be.Uint16(c.receive(10)[8:])&nbdwire.FlagReadOnly)
 }

@@ -6,53 +6,54 @@ import (
 	"fmt"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/nbdwire"
 )
 
 // maxSpans bounds one block status reply. The client asks again from where it stops.
 const maxSpans = 1024
 
 // check refuses a request with unknown flags, or that reaches past the end of the disk.
-func (c *connection) check(r request, pastEnd error) error {
-	if r.flags&^cmdFlagsKnown != 0 {
-		return fmt.Errorf("%w: unknown flags %#x", engine.ErrInvalid, r.flags)
-	} else if size := uint64(c.size); r.offset > size || uint64(r.length) > size-r.offset {
+func (c *connection) check(r nbdwire.Request, pastEnd error) error {
+	if r.Flags&^nbdwire.CmdFlagsKnown != 0 {
+		return fmt.Errorf("%w: unknown flags %#x", engine.ErrInvalid, r.Flags)
+	} else if size := uint64(c.size); r.Offset > size || uint64(r.Length) > size-r.Offset {
 		return fmt.Errorf("%w: past the end of the disk", pastEnd)
 	}
 	return nil
 }
 
 // change carries out any command that returns no data, but for its sync.
-func (c *connection) change(r request, payload []byte) error {
+func (c *connection) change(r nbdwire.Request, payload []byte) error {
 	pastEnd := engine.ErrInvalid
-	if r.command == cmdWrite || r.command == cmdWriteZeroes {
+	if r.Command == nbdwire.CmdWrite || r.Command == nbdwire.CmdWriteZeroes {
 		pastEnd = engine.ErrNoSpace
 	}
 	if err := c.check(r, pastEnd); err != nil {
 		return err
 	}
-	switch offset, n := int64(r.offset), int64(r.length); {
-	case r.command == cmdFlush:
+	switch offset, n := int64(r.Offset), int64(r.Length); {
+	case r.Command == nbdwire.CmdFlush:
 		return nil
-	case r.command == cmdWrite:
+	case r.Command == nbdwire.CmdWrite:
 		return c.disk.Write(payload, offset, engine.WriteOptions{})
-	case r.command == cmdWriteZeroes && r.flags&cmdFlagNoHole != 0:
+	case r.Command == nbdwire.CmdWriteZeroes && r.Flags&nbdwire.CmdFlagNoHole != 0:
 		return c.disk.Allocate(offset, n, engine.AllocateOptions{Zero: true})
-	case r.command == cmdWriteZeroes || r.command == cmdTrim:
+	case r.Command == nbdwire.CmdWriteZeroes || r.Command == nbdwire.CmdTrim:
 		return c.disk.Punch(offset, n)
 	}
-	return fmt.Errorf("%w: unknown command %d", engine.ErrInvalid, r.command)
+	return fmt.Errorf("%w: unknown command %d", engine.ErrInvalid, r.Command)
 }
 
-func (c *connection) read(ctx context.Context, r request) error {
+func (c *connection) read(ctx context.Context, r nbdwire.Request) error {
 	err := c.check(r, engine.ErrInvalid)
-	if r.length > MaxRequest {
+	if r.Length > MaxRequest {
 		err = fmt.Errorf("%w: a read is at most %d bytes", engine.ErrInvalid, MaxRequest)
 	}
 	if err == nil && !c.confirmed {
 		err = c.disk.Confirm()
 		c.confirmed = err == nil
 	}
-	if err != nil || r.length == 0 {
+	if err != nil || r.Length == 0 {
 		c.out = c.appendStatus(c.out, r, err)
 		return nil
 	}
@@ -62,8 +63,8 @@ func (c *connection) read(ctx context.Context, r request) error {
 	}
 	err = c.flush(nil) // since there may be a wait for a turn
 	c.waiting.Go(func() error {
-		return c.server.coldBuffers.borrow(ctx, int(r.length), func(data []byte) error {
-			if _, err := c.disk.ReadAt(data, int64(r.offset)); err != nil {
+		return c.server.coldBuffers.Borrow(ctx, int(r.Length), func(data []byte) error {
+			if _, err := c.disk.ReadAt(data, int64(r.Offset)); err != nil {
 				return c.send(c.appendStatus(nil, r, err))
 			}
 			return c.send(c.appendReadHead(nil, r), data)
@@ -74,7 +75,7 @@ func (c *connection) read(ctx context.Context, r request) error {
 
 // readAtOnce answers a read, unless it fails with ErrCold. Then the bucket must not hold up the
 // requests that follow it.
-func (c *connection) readAtOnce(ctx context.Context, r request) error {
+func (c *connection) readAtOnce(ctx context.Context, r nbdwire.Request) error {
 	refuse := func(err error) error {
 		if errors.Is(err, engine.ErrCold) {
 			return err
@@ -82,10 +83,10 @@ func (c *connection) readAtOnce(ctx context.Context, r request) error {
 		c.out = c.appendStatus(c.out, r, err)
 		return nil
 	}
-	n := int(r.length)
+	n := int(r.Length)
 	if maxReplyHead+n > bufferSize {
-		return c.server.buffers.borrow(ctx, n, func(data []byte) error {
-			if _, err := c.disk.TryReadAt(data, int64(r.offset)); err != nil {
+		return c.server.buffers.Borrow(ctx, n, func(data []byte) error {
+			if _, err := c.disk.TryReadAt(data, int64(r.Offset)); err != nil {
 				return refuse(err)
 			}
 			c.out = c.appendReadHead(c.out, r)
@@ -99,21 +100,21 @@ func (c *connection) readAtOnce(ctx context.Context, r request) error {
 	}
 	withHead := c.appendReadHead(c.out, r)
 	withData := withHead[:len(withHead)+n]
-	if _, err := c.disk.TryReadAt(withData[len(withHead):], int64(r.offset)); err != nil {
+	if _, err := c.disk.TryReadAt(withData[len(withHead):], int64(r.Offset)); err != nil {
 		return refuse(err)
 	}
 	c.out = withData
 	return nil
 }
 
-func (c *connection) blockStatus(r request) {
+func (c *connection) blockStatus(r nbdwire.Request) {
 	err := c.check(r, engine.ErrInvalid)
-	if !c.allocation || r.length == 0 {
+	if !c.allocation || r.Length == 0 {
 		err = fmt.Errorf("%w: block status needs a length, and the %s context", engine.ErrInvalid, allocationContext)
 	}
-	offset, end := int64(r.offset), int64(r.offset)+int64(r.length)
+	offset, end := int64(r.Offset), int64(r.Offset)+int64(r.Length)
 	limit := maxSpans
-	if r.flags&cmdFlagReqOne != 0 {
+	if r.Flags&nbdwire.CmdFlagReqOne != 0 {
 		limit = 2 // so that the first is whole
 	}
 	var spans []engine.Span
@@ -142,7 +143,7 @@ func (c *connection) blockStatus(r request) {
 	if len(spans) < limit {
 		describe(end, stateHole|stateZero)
 	}
-	if r.flags&cmdFlagReqOne != 0 {
+	if r.Flags&nbdwire.CmdFlagReqOne != 0 {
 		list = list[:4+8]
 	}
 	c.out = append(appendChunkHead(c.out, r, replyBlockStatus, len(list)), list...)

@@ -11,6 +11,8 @@ import (
 	"time"
 
 	"golang.org/x/sync/errgroup"
+
+	"github.com/coppicefs/coppice/internal/nbdwire"
 )
 
 const (
@@ -80,11 +82,11 @@ func (c *connection) run(ctx context.Context) error {
 }
 
 func (c *connection) serveNext(ctx context.Context) (more bool, err error) {
-	head, err := c.take(requestSize)
+	head, err := c.take(nbdwire.RequestSize)
 	if err != nil {
 		return false, err
 	}
-	r, ok := parseRequest(head)
+	r, ok := nbdwire.ParseRequest(head)
 	if !ok {
 		return false, errors.New("a request has the wrong magic number")
 	}
@@ -93,14 +95,14 @@ func (c *connection) serveNext(ctx context.Context) (more bool, err error) {
 			return false, err
 		}
 	}
-	switch r.command {
-	case cmdDisconnect:
+	switch r.Command {
+	case nbdwire.CmdDisconnect:
 		return false, nil
-	case cmdRead:
+	case nbdwire.CmdRead:
 		return true, c.read(ctx, r)
-	case cmdWrite:
+	case nbdwire.CmdWrite:
 		return true, c.receive(ctx, r)
-	case cmdBlockStatus:
+	case nbdwire.CmdBlockStatus:
 		c.blockStatus(r)
 	default:
 		c.finish(r, c.change(r, nil))
@@ -118,8 +120,8 @@ func (c *connection) take(n int) ([]byte, error) {
 }
 
 // receive reads all of a write's payload before it changes anything.
-func (c *connection) receive(ctx context.Context, r request) error {
-	switch n := int(r.length); {
+func (c *connection) receive(ctx context.Context, r nbdwire.Request) error {
+	switch n := int(r.Length); {
 	case n > MaxRequest:
 		return fmt.Errorf("a write of %d bytes is larger than the limit of %d", n, MaxRequest)
 	case n <= bufferSize:
@@ -130,7 +132,7 @@ func (c *connection) receive(ctx context.Context, r request) error {
 		return err
 	}
 	var outcome error
-	err := c.server.buffers.borrow(ctx, int(r.length), func(payload []byte) error {
+	err := c.server.buffers.Borrow(ctx, int(r.Length), func(payload []byte) error {
 		err := c.promptly(func() error {
 			_, err := io.ReadFull(c.in, payload)
 			return err
@@ -155,9 +157,9 @@ func (c *connection) promptly(transfer func() error) error {
 }
 
 // finish replies to a request that returns no data, after a sync if it asked for one.
-func (c *connection) finish(r request, err error) {
+func (c *connection) finish(r nbdwire.Request, err error) {
 	switch {
-	case err != nil || r.command != cmdFlush && r.flags&cmdFlagFUA == 0:
+	case err != nil || !r.WantsSync():
 		c.out = c.appendStatus(c.out, r, err)
 	case c.in.Buffered() == 0 && len(c.out) == 0:
 		c.out = c.appendStatus(c.out, r, c.disk.Sync())

@@ -10,6 +10,7 @@ import (
 	"golang.org/x/crypto/cryptobyte"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/nbdwire"
 )
 
 const maxOption = 64 << 10
@@ -165,14 +166,14 @@ func (h *handshake) open(ctx context.Context, name string, peek bool) ([]byte, e
 		h.access, h.disk, h.size, h.allocation = a, disk, attr.Size, h.allocation && h.selected == name
 	}
 
-	flags := uint16(flagHasFlags | flagSendFlush | flagCanMultiConn)
+	flags := uint16(nbdwire.FlagHasFlags | nbdwire.FlagSendFlush | nbdwire.FlagCanMultiConn)
 	if ref.Checkpoint != "" || a.ReadOnly() {
-		flags |= flagReadOnly
+		flags |= nbdwire.FlagReadOnly
 	} else {
-		flags |= flagSendFUA | flagSendTrim | flagSendWriteZeroes | flagSendFastZero
+		flags |= nbdwire.FlagSendFUA | nbdwire.FlagSendTrim | nbdwire.FlagSendWriteZeroes | nbdwire.FlagSendFastZero
 	}
 	if h.structured {
-		flags |= flagSendDF
+		flags |= nbdwire.FlagSendDF
 	}
 	return be.AppendUint16(be.AppendUint64(nil, uint64(attr.Size)), flags), err
 }

@@ -2,15 +2,13 @@ package nbd
 
 import "encoding/binary"
 
-// The numbers of the NBD protocol, named as in its specification. Everything is big-endian.
+// The numbers of the handshake and of structured replies, named as in the specification. Package nbdwire has the rest.
 var be = binary.BigEndian
 
 const (
 	magicGreeting        = 0x4e42444d41474943
 	magicOption          = 0x49484156454f5054
 	magicOptionReply     = 0x0003e889045565a9
-	magicRequest         = 0x25609513
-	magicSimpleReply     = 0x67446698
 	magicStructuredReply = 0x668e33ef
 )
 
@@ -49,38 +47,6 @@ const (
 	infoBlockSize = 3
 )
 
-// Transmission flags.
-const (
-	flagHasFlags        = 1 << 0
-	flagReadOnly        = 1 << 1
-	flagSendFlush       = 1 << 2
-	flagSendFUA         = 1 << 3
-	flagSendTrim        = 1 << 5
-	flagSendWriteZeroes = 1 << 6
-	flagSendDF          = 1 << 7
-	flagCanMultiConn    = 1 << 8
-	flagSendFastZero    = 1 << 11
-)
-
-const (
-	cmdRead        = 0
-	cmdWrite       = 1
-	cmdDisconnect  = 2
-	cmdFlush       = 3
-	cmdTrim        = 4
-	cmdWriteZeroes = 6
-	cmdBlockStatus = 7
-)
-
-const (
-	cmdFlagFUA      = 1 << 0
-	cmdFlagNoHole   = 1 << 1
-	cmdFlagDF       = 1 << 2
-	cmdFlagReqOne   = 1 << 3
-	cmdFlagFastZero = 1 << 4
-	cmdFlagsKnown   = cmdFlagFUA | cmdFlagNoHole | cmdFlagDF | cmdFlagReqOne | cmdFlagFastZero
-)
-
 const (
 	replyFlagDone    = 1 << 0
 	replyNone        = 0
@@ -95,27 +61,3 @@ const (
 	stateHole           = 1 << 0
 	stateZero           = 1 << 1
 )
-
-const (
-	errPerm     = 1
-	errIO       = 5
-	errInvalid  = 22
-	errNoSpace  = 28
-	errShutdown = 108
-)
-
-// request is the fixed part of a command:
-//
-//	magic(4) flags(2) command(2) cookie(8) offset(8) length(4)
-type request struct {
-	flags, command uint16
-	cookie, offset uint64
-	length         uint32
-}
-
-const requestSize = 28
-
-func parseRequest(b []byte) (request, bool) {
-	r := request{be.Uint16(b[4:]), be.Uint16(b[6:]), be.Uint64(b[8:]), be.Uint64(b[16:]), be.Uint32(b[24:])}
-	return r, be.Uint32(b) == magicRequest
-}

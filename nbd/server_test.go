@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/nbdwire"
 )
 
 // These tests send what real clients never would. The e2e tests use real clients.
@@ -92,18 +93,18 @@ func (c client) option(option uint32, data []byte) (kind uint32, text string) {
 	return be.Uint32(head[12:]), string(c.receive(int(be.Uint32(head[16:]))))
 }
 
-func (r request) bytes() []byte {
-	b := be.AppendUint16(be.AppendUint16(be.AppendUint32(nil, magicRequest), r.flags), r.command)
-	return be.AppendUint32(be.AppendUint64(be.AppendUint64(b, r.cookie), r.offset), r.length)
+func encode(r nbdwire.Request) []byte {
+	b := be.AppendUint16(be.AppendUint16(be.AppendUint32(nil, nbdwire.MagicRequest), r.Flags), r.Command)
+	return be.AppendUint32(be.AppendUint64(be.AppendUint64(b, r.Cookie), r.Offset), r.Length)
 }
 
-func (c client) do(r request, payload []byte) (code uint32) {
-	c.send(append(r.bytes(), payload...))
+func (c client) do(r nbdwire.Request, payload []byte) (code uint32) {
+	c.send(append(encode(r), payload...))
 	return be.Uint32(c.receive(16)[4:])
 }
 
 func (c client) read(offset uint64, n int) []byte {
-	require.Zero(c.t, c.do(request{command: cmdRead, offset: offset, length: uint32(n)}, nil))
+	require.Zero(c.t, c.do(nbdwire.Request{Command: nbdwire.CmdRead, Offset: offset, Length: uint32(n)}, nil))
 	return c.receive(n)
 }
 
@@ -134,18 +135,18 @@ func TestRefusedOptionsKeepTheHandshakeGoing(t *testing.T) {
 func TestBadRequestsGetErrorsAndTheConnectionGoesOn(t *testing.T) {
 	address := serve(t)
 	c, readOnly := connect(t, address, "a"), connect(t, address, "a@c")
-	require.EqualValues(t, errInvalid, c.do(request{command: cmdRead, offset: diskSize - 1, length: 2}, nil))
-	require.EqualValues(t, errInvalid, c.do(request{command: cmdRead, offset: 1<<64 - 1, length: 2}, nil))
-	require.EqualValues(t, errInvalid, c.do(request{command: cmdRead, length: MaxRequest + 1}, nil))
-	require.EqualValues(t, errNoSpace, c.do(request{command: cmdWrite, offset: diskSize - 1, length: 2}, []byte("no")))
-	require.EqualValues(t, errInvalid, c.do(request{command: cmdWrite, flags: 1 << 15, length: 2}, []byte("no")))
-	require.EqualValues(t, errInvalid, c.do(request{command: cmdBlockStatus, length: 1}, nil))
-	require.EqualValues(t, errInvalid, c.do(request{command: 99}, nil))
-	require.EqualValues(t, errPerm, readOnly.do(request{command: cmdWrite, length: 2}, []byte("no")))
-	require.EqualValues(t, errPerm, readOnly.do(request{command: cmdTrim, length: 2}, nil))
+	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdRead, Offset: diskSize - 1, Length: 2}, nil))
+	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdRead, Offset: 1<<64 - 1, Length: 2}, nil))
+	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdRead, Length: MaxRequest + 1}, nil))
+	require.EqualValues(t, nbdwire.ErrNoSpace, c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Offset: diskSize - 1, Length: 2}, []byte("no")))
+	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Flags: 1 << 15, Length: 2}, []byte("no")))
+	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdBlockStatus, Length: 1}, nil))
+	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: 99}, nil))
+	require.EqualValues(t, nbdwire.ErrPerm, readOnly.do(nbdwire.Request{Command: nbdwire.CmdWrite, Length: 2}, []byte("no")))
+	require.EqualValues(t, nbdwire.ErrPerm, readOnly.do(nbdwire.Request{Command: nbdwire.CmdTrim, Length: 2}, nil))
 
 	largest := bytes.Repeat([]byte("01234567"), MaxRequest/8)
-	require.Zero(t, c.do(request{command: cmdWrite, flags: cmdFlagFUA, offset: 3, length: MaxRequest}, largest))
+	require.Zero(t, c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Flags: nbdwire.CmdFlagFUA, Offset: 3, Length: MaxRequest}, largest))
 	require.True(t, bytes.Equal(largest, c.read(3, MaxRequest)))
 	require.Equal(t, "\x00\x000", string(c.read(1, 3)))
 }
@@ -154,10 +155,10 @@ func TestMalformedTrafficEndsOnlyItsConnectionAndChangesNothing(t *testing.T) {
 	address := serve(t)
 	bystander := connect(t, address, "a")
 	for name, traffic := range map[string][]byte{
-		"wrong magic":     make([]byte, requestSize),
-		"oversized write": request{command: cmdWrite, length: MaxRequest + 1}.bytes(),
-		"cut small write": append(request{command: cmdWrite, length: 100}.bytes(), "part"...),
-		"cut large write": append(request{command: cmdWrite, length: 1 << 20}.bytes(), bytes.Repeat([]byte("x"), 1<<19)...),
+		"wrong magic":     make([]byte, nbdwire.RequestSize),
+		"oversized write": encode(nbdwire.Request{Command: nbdwire.CmdWrite, Length: MaxRequest + 1}),
+		"cut small write": append(encode(nbdwire.Request{Command: nbdwire.CmdWrite, Length: 100}), "part"...),
+		"cut large write": append(encode(nbdwire.Request{Command: nbdwire.CmdWrite, Length: 1 << 20}), bytes.Repeat([]byte("x"), 1<<19)...),
 	} {
 		c := connect(t, address, "a")
 		c.send(traffic)
@@ -173,9 +174,9 @@ func TestEveryRequestOfAQueueIsAnsweredBeforeADisconnect(t *testing.T) {
 	c := connect(t, serve(t), "a")
 	var queue []byte
 	for i := range uint64(requests) {
-		queue = append(append(queue, request{command: cmdWrite, flags: uint16(i % 2), cookie: i, length: 1}.bytes()...), 'x')
+		queue = append(append(queue, encode(nbdwire.Request{Command: nbdwire.CmdWrite, Flags: uint16(i % 2), Cookie: i, Length: 1})...), 'x')
 	}
-	c.send(append(queue, request{command: cmdDisconnect}.bytes()...))
+	c.send(append(queue, encode(nbdwire.Request{Command: nbdwire.CmdDisconnect})...))
 	answered := map[uint64]bool{}
 	for range requests {
 		reply := c.receive(16)

@@ -70,14 +70,6 @@ var routes = []*route{
 	{"AbortMultipartUpload", "DELETE", object, "uploadId", "", (*request).abortUpload},
 }
 
-// Operations lists those that are implemented, by their names in S3.
-func Operations() (names []string) {
-	for _, route := range routes {
-		names = append(names, route.name)
-	}
-	return names
-}
-
 func (r *request) findRoute() (*route, error) {
 	if err := r.checkHeaders(); err != nil {
 		return nil, err

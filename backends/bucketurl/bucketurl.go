@@ -12,12 +12,7 @@ package bucketurl
 import (
 	"cmp"
 	"context"
-	"errors"
-	"fmt"
 	"net/url"
-	"path"
-	"regexp"
-	"slices"
 	"strings"
 
 	"github.com/coppicefs/coppice/backends"
@@ -25,40 +20,21 @@ import (
 	"github.com/coppicefs/coppice/backends/dir"
 	"github.com/coppicefs/coppice/backends/gcs"
 	"github.com/coppicefs/coppice/backends/s3"
-)
-
-// options lists what each scheme takes after the question mark.
-var options = map[string][]string{
-	"file":   nil,
-	"s3":     {"region", "endpoint", "kms_key"},
-	"r2":     {"account", "endpoint"},
-	"gs":     {"endpoint", "kms_key"},
-	"azblob": {"endpoint", "kms_key"},
-}
-
-var (
-	errShape  = errors.New("a bucket's URL is file:///path, or s3://, r2://, gs:// or azblob:// and then bucket/prefix")
-	errSecret = errors.New("a bucket's URL must not hold credentials; put them in the provider's environment variables")
-	plainName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]*$`)
+	"github.com/coppicefs/coppice/internal/bucketspec"
 )
 
 // Open returns the bucket, wrapped once for retries. It makes no request; backends.Probe does.
 func Open(ctx context.Context, text string, policy backends.Policy) (*backends.Reliable, error) {
-	return OpenWith(ctx, text, nil, policy)
-}
-
-// OpenWith is Open with credentials that are not the process's own.
-func OpenWith(ctx context.Context, text string, credentials backends.Credentials, policy backends.Policy) (*backends.Reliable, error) {
-	o, err := OpenOrigin(ctx, text, credentials, policy)
+	o, err := OpenOrigin(ctx, text, nil, policy)
 	if err != nil {
 		return nil, err
 	}
 	return o.Reliable, nil
 }
 
-// OpenOrigin is OpenWith for a linked disk.
+// OpenOrigin is Open with what a linked disk needs too. Nil credentials are the process's own.
 func OpenOrigin(ctx context.Context, text string, credentials backends.Credentials, policy backends.Policy) (*backends.ReliableOrigin, error) {
-	u, query, err := parse(strings.TrimSpace(text))
+	u, query, err := bucketspec.Parse(text)
 	if err != nil {
 		return nil, err
 	}
@@ -67,95 +43,6 @@ func OpenOrigin(ctx context.Context, text string, credentials backends.Credentia
 		return nil, err
 	}
 	return backends.NewReliableOrigin(b, policy), nil
-}
-
-// Name returns a valid URL without its options, to stand for the bucket in messages.
-func Name(text string) string {
-	name, _, _ := strings.Cut(strings.TrimSpace(text), "?")
-	return name
-}
-
-// Folder returns the path in a valid file:// URL.
-func Folder(text string) (string, bool) {
-	u, _, err := parse(strings.TrimSpace(text))
-	if err != nil || u.Scheme != "file" {
-		return "", false
-	}
-	return u.Path, true
-}
-
-// Check returns what is wrong with a URL's form.
-func Check(text string) error {
-	_, _, err := parse(strings.TrimSpace(text))
-	return err
-}
-
-// Overlap reports whether two valid URLs have any key in common, as far as their text can tell.
-func Overlap(a, b string) bool {
-	place := func(text string) string {
-		u, query, err := parse(strings.TrimSpace(text))
-		if err != nil {
-			return ""
-		}
-		store := strings.TrimSuffix(query.Get("endpoint"), "/") + " " + query.Get("account")
-		return strings.TrimSuffix(fmt.Sprintf("%s %s %s%s", u.Scheme, store, u.Host, path.Clean("/"+u.Path)), "/") + "/"
-	}
-	a, b = place(a), place(b)
-	return a != "" && b != "" && (strings.HasPrefix(a, b) || strings.HasPrefix(b, a))
-}
-
-// Same reports whether two valid URLs differ only in how they are spelt.
-func Same(a, b string) bool {
-	plain := func(text string) string {
-		u, query, err := parse(strings.TrimSpace(text))
-		if err != nil {
-			return text
-		}
-		return fmt.Sprintf("%s://%s/%s?%s", u.Scheme, u.Host, url.PathEscape(strings.Trim(u.Path, "/")), query.Encode())
-	}
-	return plain(a) == plain(b)
-}
-
-// IsPublic reports whether a valid URL leads only to a provider's own servers, and not to an endpoint or a folder.
-func IsPublic(text string) bool {
-	u, query, err := parse(strings.TrimSpace(text))
-	return err == nil && u.Scheme != "file" && !query.Has("endpoint")
-}
-
-func parse(text string) (*url.URL, url.Values, error) {
-	u, err := url.Parse(text)
-	if err != nil {
-		return nil, nil, errShape
-	}
-	allowed, known := options[u.Scheme]
-	query, err := url.ParseQuery(u.RawQuery)
-	switch {
-	case u.User != nil:
-		return nil, nil, errSecret
-	case !known || err != nil || u.Fragment != "":
-		return nil, nil, errShape
-	case u.Scheme == "file" && (u.Host != "" || u.Path == ""), u.Scheme != "file" && !plainName.MatchString(u.Host):
-		return nil, nil, errShape
-	}
-	for name := range query {
-		if !slices.Contains(allowed, name) {
-			return nil, nil, fmt.Errorf("%s:// has no option %.40q; it takes %s", u.Scheme, name, cmp.Or(strings.Join(allowed, ", "), "none"))
-		}
-	}
-	return u, query, checkEndpoint(query.Get("endpoint"))
-}
-
-func checkEndpoint(text string) error {
-	u, err := url.Parse(text)
-	switch {
-	case text == "":
-		return nil
-	case err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https":
-		return errors.New("an endpoint is a URL that starts with https:// or http://")
-	case u.User != nil || u.RawQuery != "":
-		return errSecret
-	}
-	return nil
 }
 
 func open(ctx context.Context, u *url.URL, query url.Values, as backends.Credentials) (backends.Origin, error) {
@@ -172,9 +59,6 @@ func open(ctx context.Context, u *url.URL, query url.Values, as backends.Credent
 		return azure.Open(azure.Config{Container: u.Host, Prefix: prefix, Endpoint: endpoint, EncryptionScope: key, Credentials: as})
 	case "s3":
 		return s3.Open(ctx, s3.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, Region: query.Get("region"), KMSKey: key, Credentials: as})
-	}
-	if endpoint == "" && !plainName.MatchString(query.Get("account")) {
-		return nil, errors.New("an r2:// URL needs ?account=ID")
 	}
 	endpoint = cmp.Or(endpoint, "https://"+query.Get("account")+".r2.cloudflarestorage.com")
 	return s3.Open(ctx, s3.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, Region: "auto", Credentials: as})

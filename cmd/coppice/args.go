@@ -8,8 +8,8 @@ import (
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/result"
 )
 
@@ -69,7 +69,7 @@ func checkDisk(name string) error {
 
 func checkRefOrURL(text string) error {
 	if isURL(text) {
-		return bucketurl.Check(text)
+		return bucketspec.Check(text)
 	}
 	return refArg.check(text)
 }

@@ -14,8 +14,8 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/result"
 )
 
@@ -55,7 +55,7 @@ func (a *app) useLinkedDisk(ctx context.Context, spec *coppicev1.Mount, refresh 
 // linkedDisk returns a disk that is named after a bucket and linked to it, and makes that if need be.
 func (a *app) linkedDisk(ctx context.Context, link *coppicev1.LinkOptions) (*coppicev1.Disk, error) {
 	const longest = 50
-	_, path, _ := strings.Cut(bucketurl.Name(link.GetUrl()), "://")
+	_, path, _ := strings.Cut(bucketspec.Name(link.GetUrl()), "://")
 	name := notInName.ReplaceAllString(strings.ToLower(path), "-")
 	if name = cmp.Or(strings.Trim(name[max(0, len(name)-longest):], "-"), "bucket"); link.GetReadOnly() {
 		name += "-ro"
@@ -63,7 +63,7 @@ func (a *app) linkedDisk(ctx context.Context, link *coppicev1.LinkOptions) (*cop
 	var err error
 	for _, name := range []string{name, fmt.Sprintf("%s-%.4x", name, sha256.Sum256([]byte(link.GetUrl())))} {
 		found, _ := a.client.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: name}) // creating it meets any error too
-		if has := found.GetDisk().GetLink(); !has.GetPrivate() && bucketurl.Same(has.GetUrl(), link.GetUrl()) {
+		if has := found.GetDisk().GetLink(); !has.GetPrivate() && bucketspec.Same(has.GetUrl(), link.GetUrl()) {
 			return found.GetDisk(), nil
 		}
 		var made *coppicev1.CreateDiskResponse
@@ -94,7 +94,7 @@ happens by itself, within the disk's --refresh time.`,
 }
 
 func linkSummary(l *result.Link) string {
-	switch name := bucketurl.Name(l.URL); {
+	switch name := bucketspec.Name(l.URL); {
 	case l.Private:
 		return "private branch of " + name
 	case l.ReadOnly:

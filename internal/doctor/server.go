@@ -8,6 +8,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/bucketurl"
+	"github.com/coppicefs/coppice/internal/bucketspec"
 )
 
 // Server is one that is running, or is about to be.
@@ -63,7 +64,7 @@ func tryBucket(ctx context.Context, url string) Finding {
 		err = errors.Join(backends.Probe(ctx, bucket), bucket.Close())
 	}
 	if err == nil {
-		return fine("%s can be listed, written, read and deleted from, and honours conditions; that took %v", bucketurl.Name(url), time.Since(began).Round(time.Millisecond))
+		return fine("%s can be listed, written, read and deleted from, and honours conditions; that took %v", bucketspec.Name(url), time.Since(began).Round(time.Millisecond))
 	}
 	for _, known := range bucketFixes {
 		if errors.Is(err, known.cause) {

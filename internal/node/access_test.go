@@ -27,7 +27,6 @@ import (
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/remote"
-	"github.com/coppicefs/coppice/s3gw"
 	"github.com/coppicefs/coppice/sandbox"
 )
 
@@ -328,14 +327,20 @@ var routes = func() map[string]route {
 }()
 
 func TestNoRouteIsMissingFromTheTable(t *testing.T) {
-	for _, name := range s3gw.Operations() {
+	declared := func(path, pattern string) (names []string) {
+		for _, match := range regexp.MustCompile(pattern).FindAllSubmatch(must(os.ReadFile("../../"+path)), -1) {
+			names = append(names, string(match[1]))
+		}
+		require.Greater(t, len(names), 5, path)
+		return names
+	}
+	for _, name := range declared("s3gw/routes.go", `(?m)^\t\{"(\w+)", "[A-Z]+", `) {
 		require.Contains(t, routes, "S3 "+name)
 	}
 	opensNoDisk := []string{"ABORT", "START_TLS", "STRUCTURED_REPLY", "LIST_META_CONTEXT", "SET_META_CONTEXT", "DISCONNECT"}
-	declared := regexp.MustCompile(`(?m)^\t(?:opt|cmd)([A-Z]\w+) += \d+$`).FindAllSubmatch(must(os.ReadFile("../../nbd/protocol.go")), -1)
-	require.Greater(t, len(declared), len(opensNoDisk))
-	for _, constant := range declared {
-		name := strings.ToUpper(regexp.MustCompile(`([a-z])([A-Z])`).ReplaceAllString(string(constant[1]), "${1}_$2"))
+	const number = `(?m)^\t(?:opt|Cmd)([A-Z]\w+) += \d+$`
+	for _, constant := range append(declared("nbd/protocol.go", number), declared("internal/nbdwire/nbdwire.go", number)...) {
+		name := strings.ToUpper(regexp.MustCompile(`([a-z])([A-Z])`).ReplaceAllString(constant, "${1}_$2"))
 		if !slices.Contains(opensNoDisk, name) {
 			require.Contains(t, routes, "NBD "+name)
 		}

@@ -10,6 +10,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/mountpoint"
 )
 
@@ -20,7 +21,7 @@ var linkPolicy = backends.Policy{Attempts: 3, Timeout: 8 * time.Second}
 func checkOutsideLink(dir string, link *engine.Link) error {
 	if link == nil {
 		return nil
-	} else if folder, isFolder := bucketurl.Folder(link.URL); isFolder {
+	} else if folder, isFolder := bucketspec.Folder(link.URL); isFolder {
 		if folder, err := mountpoint.Canonical(folder); err == nil && within(dir, folder) {
 			return fmt.Errorf("%w: a mount at %s would be part of the folder that it shows; choose a directory outside %s", engine.ErrInvalid, dir, folder)
 		}
@@ -30,14 +31,14 @@ func checkOutsideLink(dir string, link *engine.Link) error {
 
 func (n *node) openOrigin(b engine.LinkedBucket) (backends.Origin, error) {
 	c := n.config
-	if err := bucketurl.Check(b.URL); err != nil {
+	if err := bucketspec.Check(b.URL); err != nil {
 		return nil, err
-	} else if b.Public && !bucketurl.IsPublic(b.URL) {
+	} else if b.Public && !bucketspec.IsPublic(b.URL) {
 		return nil, fmt.Errorf("%w: only an administrator may link a file: URL, or one with an endpoint", engine.ErrDenied)
 	}
 	dataDir := (&url.URL{Scheme: "file", Path: c.DataDir}).String()
 	for _, own := range []string{c.BucketURL, b.TenantBucketURL, dataDir} {
-		if bucketurl.Overlap(b.URL, own) {
+		if bucketspec.Overlap(b.URL, own) {
 			return nil, errors.New("a linked disk must not show the place where the server keeps its own data; link a prefix beside that")
 		}
 	}

@@ -22,6 +22,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/control"
 	"github.com/coppicefs/coppice/internal/monitor"
 	"github.com/coppicefs/coppice/internal/result"
@@ -78,7 +79,7 @@ func Run(ctx context.Context, config Config) (err error) {
 			return err
 		}
 		defer func() { err = errors.Join(err, opts.Bucket.Close()) }()
-		opts.BucketName = bucketurl.Name(config.BucketURL)
+		opts.BucketName = bucketspec.Name(config.BucketURL)
 	}
 	if config.Cluster != nil {
 		return runMember(ctx, n, opts)
@@ -124,7 +125,7 @@ func freeMemory() {
 
 // folderInside reports whether a bucket is among the folders that the engine empties.
 func folderInside(dataDir, url string) (string, bool) {
-	folder, isFolder := bucketurl.Folder(url)
+	folder, isFolder := bucketspec.Folder(url)
 	inside, err := filepath.Rel(dataDir, folder)
 	return folder, isFolder && err == nil && filepath.IsLocal(inside)
 }

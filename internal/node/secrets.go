@@ -82,6 +82,6 @@ func (n *node) openTenantBucket(b engine.TenantBucket) (opened engine.OpenedBuck
 	} else if folder, inside := folderInside(n.config.DataDir, b.URL); inside {
 		return opened, fmt.Errorf("%s is inside the data directory; put the tenant's bucket elsewhere", folder)
 	}
-	opened.Bucket, err = bucketurl.OpenWith(context.Background(), b.URL, credentials, n.metrics.Observing("tenant", tenantPolicy))
+	opened.Bucket, err = bucketurl.OpenOrigin(context.Background(), b.URL, credentials, n.metrics.Observing("tenant", tenantPolicy))
 	return opened, err
 }

@@ -1,4 +1,4 @@
-package nbd
+package attach
 
 import (
 	"bufio"
@@ -14,15 +14,9 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/nbdwire"
 )
-
-// Device is a disk whose every call may wait for a network. Its methods are those of engine.File, and it checks its own bounds.
-type Device interface {
-	io.ReaderAt
-	Write(p []byte, offset int64, opts engine.WriteOptions) error
-	Punch(offset, n int64) error
-	Sync() error
-}
 
 const (
 	// kernelQueue is how many requests Linux keeps waiting on one connection.
@@ -31,16 +25,16 @@ const (
 	kernelBuffers = 2 << 20
 )
 
-// KernelFlags are the transmission flags to give a kernel whose connections are given to ServeKernel.
-func KernelFlags(readOnly bool) uint64 {
+// kernelFlags are the transmission flags to give a kernel whose connections are given to serveKernel.
+func kernelFlags(readOnly bool) uint64 {
 	if readOnly {
-		return flagHasFlags | flagCanMultiConn | flagReadOnly
+		return nbdwire.FlagHasFlags | nbdwire.FlagCanMultiConn | nbdwire.FlagReadOnly
 	}
-	return flagHasFlags | flagCanMultiConn | flagSendFlush | flagSendFUA | flagSendTrim | flagSendWriteZeroes
+	return nbdwire.FlagHasFlags | nbdwire.FlagCanMultiConn | nbdwire.FlagSendFlush | nbdwire.FlagSendFUA | nbdwire.FlagSendTrim | nbdwire.FlagSendWriteZeroes
 }
 
-// Kernel serves the connections of one of the kernel's devices, which have no handshake, and runs their requests concurrently.
-type Kernel struct {
+// kernelServer serves the connections of one of the kernel's devices, which have no handshake, and runs their requests concurrently.
+type kernelServer struct {
 	conns []*kernelConnection
 	ended context.Context
 	end   context.CancelCauseFunc
@@ -48,16 +42,16 @@ type Kernel struct {
 
 var errDisconnected = errors.New("the kernel disconnected")
 
-// ServeKernel serves Unix sockets in the background. When one ends it closes them all, since the kernel would send its requests
+// serveKernel serves a disk, whose every call may wait for a network, in the background. When one ends it closes them all, since the kernel would send its requests
 // again on the others, and the first tries could then land after later writes.
-func ServeKernel(disk Device, conns ...*net.UnixConn) *Kernel {
-	k, buffers := &Kernel{}, newBufferPool(kernelBuffers)
+func serveKernel(disk fuse.File, conns ...*net.UnixConn) *kernelServer {
+	k, buffers := &kernelServer{}, nbdwire.NewBufferPool(kernelBuffers)
 	k.ended, k.end = context.WithCancelCause(context.Background())
 	for _, conn := range conns {
 		context.AfterFunc(k.ended, func() { _ = conn.Close() })
 		c := &kernelConnection{disk: disk, conn: conn, in: bufio.NewReader(conn), buffers: buffers, sentAhead: 1}
 		c.running.SetLimit(kernelQueue)
-		if _, err := conn.Write(appendSimpleHead(nil, request{}, 0)[:c.sentAhead]); err != nil {
+		if _, err := conn.Write(nbdwire.AppendSimpleHead(nil, nbdwire.Request{}, 0)[:c.sentAhead]); err != nil {
 			k.end(err)
 		}
 		k.conns = append(k.conns, c)
@@ -66,9 +60,9 @@ func ServeKernel(disk Device, conns ...*net.UnixConn) *Kernel {
 	return k
 }
 
-// Listens reports whether the kernel begins to read replies on every connection, within a time. A kernel that is slow to start
+// listens reports whether the kernel begins to read replies on every connection, within a time. A kernel that is slow to start
 // threads hands all of them to its one rescuer, which never gets past the first. Requests on the rest would wait for ever.
-func (k *Kernel) Listens(within time.Duration) bool {
+func (k *kernelServer) listens(within time.Duration) bool {
 	deadline := time.Now().Add(within)
 	for _, c := range k.conns {
 		for pause := 50 * time.Microsecond; c.hasUnread(); pause = min(2*pause, within/16) {
@@ -81,8 +75,8 @@ func (k *Kernel) Listens(within time.Duration) bool {
 	return true
 }
 
-// Wait returns once the connections have ended: nil if the kernel disconnected.
-func (k *Kernel) Wait() error {
+// wait returns once the connections have ended: nil if the kernel disconnected.
+func (k *kernelServer) wait() error {
 	if <-k.ended.Done(); errors.Is(context.Cause(k.ended), errDisconnected) {
 		return nil
 	}
@@ -90,10 +84,10 @@ func (k *Kernel) Wait() error {
 }
 
 type kernelConnection struct {
-	disk    Device
+	disk    fuse.File
 	conn    *net.UnixConn
 	in      *bufio.Reader
-	buffers *bufferPool
+	buffers *nbdwire.BufferPool
 	running errgroup.Group
 
 	sending sync.Mutex
@@ -110,24 +104,24 @@ func (k *kernelConnection) hasUnread() bool {
 }
 
 func (k *kernelConnection) run(ctx context.Context) error {
-	var head [requestSize]byte
+	var head [nbdwire.RequestSize]byte
 	for {
 		if _, err := io.ReadFull(k.in, head[:]); err != nil {
 			return err
 		}
-		r, ok := parseRequest(head[:])
+		r, ok := nbdwire.ParseRequest(head[:])
 		carried := 0
-		if r.command == cmdRead || r.command == cmdWrite {
-			carried = int(r.length)
+		if r.Command == nbdwire.CmdRead || r.Command == nbdwire.CmdWrite {
+			carried = int(r.Length)
 		}
-		if !ok || carried > MaxRequest {
+		if !ok || carried > engine.MaxWrite {
 			return fmt.Errorf("the kernel sent a malformed request: %+v", r)
-		} else if r.command == cmdDisconnect {
+		} else if r.Command == nbdwire.CmdDisconnect {
 			_, _ = io.Copy(io.Discard, k.in) // it says so on each connection, and then shuts them down
 			return errDisconnected
 		}
-		data, giveBack, err := k.buffers.lend(ctx, carried)
-		if err == nil && r.command == cmdWrite {
+		data, giveBack, err := k.buffers.Lend(ctx, carried)
+		if err == nil && r.Command == nbdwire.CmdWrite {
 			_, err = io.ReadFull(k.in, data)
 		}
 		if err != nil {
@@ -141,32 +135,32 @@ func (k *kernelConnection) run(ctx context.Context) error {
 	}
 }
 
-func (k *kernelConnection) carryOut(r request, data []byte) (err error) {
-	switch offset := int64(r.offset); r.command {
-	case cmdRead:
+func (k *kernelConnection) carryOut(r nbdwire.Request, data []byte) (err error) {
+	switch offset := int64(r.Offset); r.Command {
+	case nbdwire.CmdRead:
 		_, err = k.disk.ReadAt(data, offset)
-	case cmdWrite:
+	case nbdwire.CmdWrite:
 		const piece = 1 << 20 // the most that a remote session takes at once
 		for done := 0; done < len(data) && err == nil; done += piece {
 			err = k.disk.Write(data[done:min(done+piece, len(data))], offset+int64(done), engine.WriteOptions{})
 		}
-	case cmdTrim, cmdWriteZeroes:
-		err = k.disk.Punch(offset, int64(r.length))
-	case cmdFlush:
+	case nbdwire.CmdTrim, nbdwire.CmdWriteZeroes:
+		err = k.disk.Punch(offset, int64(r.Length))
+	case nbdwire.CmdFlush:
 	default:
 		err = engine.ErrInvalid
 	}
-	if err == nil && (r.command == cmdFlush || r.flags&cmdFlagFUA != 0) {
+	if err == nil && r.WantsSync() {
 		err = k.disk.Sync()
 	}
 	return err
 }
 
-func (k *kernelConnection) reply(r request, data []byte, err error) {
-	parts := net.Buffers{appendSimpleHead(nil, r, 0)}
+func (k *kernelConnection) reply(r nbdwire.Request, data []byte, err error) {
+	parts := net.Buffers{nbdwire.AppendSimpleHead(nil, r, 0)}
 	if err != nil {
-		parts[0] = appendSimpleHead(nil, r, errorCode(err))
-	} else if r.command == cmdRead {
+		parts[0] = nbdwire.AppendSimpleHead(nil, r, nbdwire.ErrorCode(err))
+	} else if r.Command == nbdwire.CmdRead {
 		parts = append(parts, data)
 	}
 	k.sending.Lock()

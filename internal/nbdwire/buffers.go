@@ -1,4 +1,4 @@
-package nbd
+package nbdwire
 
 import (
 	"context"
@@ -8,19 +8,20 @@ import (
 	"golang.org/x/sync/semaphore"
 )
 
-// bufferPool lends large buffers within one budget.
-type bufferPool struct {
+// BufferPool lends large buffers within one budget.
+type BufferPool struct {
 	budget *semaphore.Weighted
 	size   int64                    // the budget's; a larger buffer takes all of it
 	bySize [bits.UintSize]sync.Pool // by power of two
 }
 
-func newBufferPool(size int64) *bufferPool {
-	return &bufferPool{budget: semaphore.NewWeighted(size), size: size}
+// NewBufferPool takes that budget, in bytes.
+func NewBufferPool(size int64) *BufferPool {
+	return &BufferPool{budget: semaphore.NewWeighted(size), size: size}
 }
 
-// lend returns a buffer of n bytes, waiting for room if need be.
-func (p *bufferPool) lend(ctx context.Context, n int) (_ []byte, giveBack func(), err error) {
+// Lend returns a buffer of n bytes, waiting for room if need be.
+func (p *BufferPool) Lend(ctx context.Context, n int) (_ []byte, giveBack func(), err error) {
 	class := bits.Len(uint(max(n, 1) - 1))
 	weight := min(1<<class, p.size)
 	if err := p.budget.Acquire(ctx, weight); err != nil {
@@ -36,9 +37,9 @@ func (p *bufferPool) lend(ctx context.Context, n int) (_ []byte, giveBack func()
 	}, nil
 }
 
-// borrow runs use with a buffer that is lent for that long.
-func (p *bufferPool) borrow(ctx context.Context, n int, use func([]byte) error) error {
-	buf, giveBack, err := p.lend(ctx, n)
+// Borrow runs use with a buffer that is lent for that long.
+func (p *BufferPool) Borrow(ctx context.Context, n int, use func([]byte) error) error {
+	buf, giveBack, err := p.Lend(ctx, n)
 	if err != nil {
 		return err
 	}

@@ -1,0 +1,121 @@
+// Package bucketspec reads and compares the URLs that package bucketurl opens.
+package bucketspec
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/url"
+	"path"
+	"regexp"
+	"slices"
+	"strings"
+)
+
+// options lists what each scheme takes after the question mark.
+var options = map[string][]string{
+	"file":   nil,
+	"s3":     {"region", "endpoint", "kms_key"},
+	"r2":     {"account", "endpoint"},
+	"gs":     {"endpoint", "kms_key"},
+	"azblob": {"endpoint", "kms_key"},
+}
+
+var (
+	errShape  = errors.New("a bucket's URL is file:///path, or s3://, r2://, gs:// or azblob:// and then bucket/prefix")
+	errSecret = errors.New("a bucket's URL must not hold credentials; put them in the provider's environment variables")
+	plainName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]*$`)
+)
+
+// Name returns a valid URL without its options, to stand for the bucket in messages.
+func Name(text string) string {
+	name, _, _ := strings.Cut(strings.TrimSpace(text), "?")
+	return name
+}
+
+// Folder returns the path in a valid file:// URL.
+func Folder(text string) (string, bool) {
+	u, _, err := Parse(text)
+	if err != nil || u.Scheme != "file" {
+		return "", false
+	}
+	return u.Path, true
+}
+
+// Check returns what is wrong with a URL's form.
+func Check(text string) error {
+	_, _, err := Parse(text)
+	return err
+}
+
+// Overlap reports whether two valid URLs have any key in common, as far as their text can tell.
+func Overlap(a, b string) bool {
+	place := func(text string) string {
+		u, query, err := Parse(text)
+		if err != nil {
+			return ""
+		}
+		store := strings.TrimSuffix(query.Get("endpoint"), "/") + " " + query.Get("account")
+		return strings.TrimSuffix(fmt.Sprintf("%s %s %s%s", u.Scheme, store, u.Host, path.Clean("/"+u.Path)), "/") + "/"
+	}
+	a, b = place(a), place(b)
+	return a != "" && b != "" && (strings.HasPrefix(a, b) || strings.HasPrefix(b, a))
+}
+
+// Same reports whether two valid URLs differ only in how they are spelt.
+func Same(a, b string) bool {
+	plain := func(text string) string {
+		u, query, err := Parse(text)
+		if err != nil {
+			return text
+		}
+		return fmt.Sprintf("%s://%s/%s?%s", u.Scheme, u.Host, url.PathEscape(strings.Trim(u.Path, "/")), query.Encode())
+	}
+	return plain(a) == plain(b)
+}
+
+// IsPublic reports whether a valid URL leads only to a provider's own servers, and not to an endpoint or a folder.
+func IsPublic(text string) bool {
+	u, query, err := Parse(text)
+	return err == nil && u.Scheme != "file" && !query.Has("endpoint")
+}
+
+// Parse returns a URL and its options.
+func Parse(text string) (*url.URL, url.Values, error) {
+	u, err := url.Parse(strings.TrimSpace(text))
+	if err != nil {
+		return nil, nil, errShape
+	}
+	allowed, known := options[u.Scheme]
+	query, err := url.ParseQuery(u.RawQuery)
+	switch {
+	case u.User != nil:
+		return nil, nil, errSecret
+	case !known || err != nil || u.Fragment != "":
+		return nil, nil, errShape
+	case u.Scheme == "file" && (u.Host != "" || u.Path == ""), u.Scheme != "file" && !plainName.MatchString(u.Host):
+		return nil, nil, errShape
+	}
+	for name := range query {
+		if !slices.Contains(allowed, name) {
+			return nil, nil, fmt.Errorf("%s:// has no option %.40q; it takes %s", u.Scheme, name, cmp.Or(strings.Join(allowed, ", "), "none"))
+		}
+	}
+	if u.Scheme == "r2" && query.Get("endpoint") == "" && !plainName.MatchString(query.Get("account")) {
+		return nil, nil, errors.New("an r2:// URL needs ?account=ID")
+	}
+	return u, query, checkEndpoint(query.Get("endpoint"))
+}
+
+func checkEndpoint(text string) error {
+	u, err := url.Parse(text)
+	switch {
+	case text == "":
+		return nil
+	case err != nil || u.Host == "" || u.Scheme != "http" && u.Scheme != "https":
+		return errors.New("an endpoint is a URL that starts with https:// or http://")
+	case u.User != nil || u.RawQuery != "":
+		return errSecret
+	}
+	return nil
+}
