@@ -214,11 +214,18 @@ func (c *simCluster) leading() (*simNode, *Engine) {
 	return nil, nil
 }
 
+func eventually(done func() bool) bool {
+	for deadline := time.Now().Add(time.Minute); !done(); time.Sleep(20 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			return false
+		}
+	}
+	return true
+}
+
 func (c *simCluster) await(what string, done func() bool) {
 	c.t.Helper()
-	for deadline := time.Now().Add(time.Minute); !done(); time.Sleep(20 * time.Millisecond) {
-		require.True(c.t, time.Now().Before(deadline), "no %s within a minute", what)
-	}
+	require.True(c.t, eventually(done), "no %s within a minute", what)
 }
 
 // leader waits for one that a majority confirms, and returns its engine as a fixture.

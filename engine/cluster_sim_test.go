@@ -44,7 +44,7 @@ func TestTheSimulationNoticesABrokenLeader(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
 			var err error
-			for seed := uint64(0); seed < 30 && err == nil; seed++ {
+			for seed := uint64(0); seed < 30 && !errors.Is(err, errBrokenPromise); seed++ { // a cluster that only stops does not count
 				synctest.Test(t, func(t *testing.T) { err = simulate(t, seed, faults) })
 			}
 			require.ErrorIs(t, err, errBrokenPromise)
@@ -99,7 +99,9 @@ func simulate(t *testing.T, seed uint64, faults replica.Faults) error {
 	}
 	s.mend()
 	working.Wait()
-	if s.readEverything(); s.broken != nil {
+	if err := s.recovers(); err != nil {
+		return errors.Join(s.broken, err)
+	} else if s.readEverything(); s.broken != nil {
 		return s.broken
 	} else if !porcupine.CheckOperations(registers, s.history()) {
 		return fmt.Errorf("%w: the objects' history is not linearizable", errBrokenPromise)
@@ -112,6 +114,22 @@ func simulate(t *testing.T, seed uint64, faults replica.Faults) error {
 	}
 	s.readEverything()
 	return s.broken
+}
+
+// recovers waits for a leader, or says which replicas have stopped and why.
+func (s *simulation) recovers() error {
+	if eventually(func() bool { _, e := s.leading(); return e != nil && e.confirm() == nil }) {
+		return nil
+	}
+	err := errors.New("no leader within a minute")
+	for _, n := range s.nodes {
+		select {
+		case <-n.running().Done():
+			err = errors.Join(err, fmt.Errorf("%s stopped: %w", n.Name, n.stop()))
+		default:
+		}
+	}
+	return err
 }
 
 func (s *simulation) whole() string { return "A B C D E"[:2*len(s.nodes)-1] }
@@ -215,10 +233,14 @@ func (s *simulation) readEverything() {
 	n, f := s.leader()
 	c := &simClient{simulation: s, run: n.running(), e: f.Engine}
 	for key := range simKeys {
-		require.NoError(s.t, c.useObject(key, ""))
+		if err := c.useObject(key, ""); err != nil {
+			s.breaks("object %d: %v", key, err)
+		}
 	}
 	for id := range simClients {
-		require.NoError(s.t, c.readNumber(Ref{Disk: "block"}, id, s.synced[id]))
+		if err := c.readNumber(Ref{Disk: "block"}, id, s.synced[id]); err != nil {
+			s.breaks("client %d's region: %v", id, err)
+		}
 		for name, synced := range s.checkpoints {
 			if err := c.readNumber(Ref{"block", name}, id, synced[id]); err != nil {
 				s.breaks("checkpoint %s: %v", name, err)

@@ -68,7 +68,7 @@ func (r *Replica) serveOnce(ctx context.Context, g *replica.Group) error {
 		err = e.takeLead(term)
 	}
 	if r.bucket = e.packs; err != nil {
-		if term = g.Elected(); term != nil {
+		if term := g.Elected(); term != nil {
 			term.Resign()
 		}
 		if _ = e.Close(); errors.Is(err, index.ErrCorrupt) { // it has written nothing
