@@ -26,8 +26,6 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-const bufferSize = 256 << 10 // appended bytes gathered into one write
-
 // Options say where a journal lives and how it is bounded.
 type Options struct {
 	FS          vfs.FS
@@ -72,7 +70,7 @@ type Journal struct {
 
 	mu       sync.Mutex
 	syncDone sync.Cond
-	buf      []byte // the bytes from written to the tail
+	buffer
 	scratch  []byte
 	ops      uint64 // op records so far
 	recorded int64  // the end of the last record that is not a mark
@@ -125,7 +123,7 @@ func (j *Journal) append(kind Kind, priority Priority, payload []byte, how cachi
 	case j.quorum != nil && len(j.buf) >= bufferSize:
 		j.writeOut() // and kept, since it is about to be read for the others
 	case len(j.buf) >= bufferSize:
-		j.writeOutAs(how)
+		j.writeBehind(how)
 	}
 	return stored, end, j.failure
 }
@@ -164,13 +162,12 @@ func (j *Journal) Close() error {
 	for j.syncing {
 		j.syncDone.Wait()
 	}
+	j.awaitBehind()
 	if j.failure = errs.ErrClosed; j.replicas == nil {
 		j.files.close()
 	}
 	return err
 }
-
-func (j *Journal) tail() int64 { return j.written.Load() + int64(len(j.buf)) }
 
 func (j *Journal) position() Position { return Position{j.epoch, j.tail(), j.ops} }
 
@@ -184,21 +181,6 @@ func (j *Journal) makeRoom(n int64, priority Priority) error {
 		}
 	}
 	return j.space.grow(j.files, need)
-}
-
-// writeOut hands the buffer to the host.
-func (j *Journal) writeOut() { j.writeOutAs(kept) }
-
-func (j *Journal) writeOutAs(how caching) {
-	if len(j.buf) == 0 || j.failure != nil {
-		return
-	}
-	if err := j.files.writeAt(j.buf, j.written.Load(), how); err != nil {
-		j.fail(err)
-		return
-	}
-	j.written.Add(int64(len(j.buf)))
-	j.buf = j.buf[:0]
 }
 
 func (j *Journal) fail(cause error) {

@@ -158,6 +158,27 @@ func TestAFailedSyncIsFinal(t *testing.T) {
 	require.ErrorIs(t, err, errs.ErrFailed)
 }
 
+func TestAWriteThatFailsBehindItsAppendFailsEverySyncAndReadOfIt(t *testing.T) {
+	for name, use := range map[string]func(*Journal, Range, Position) error{
+		"sync":  func(j *Journal, _ Range, end Position) error { return j.Sync(end) },
+		"read":  func(j *Journal, r Range, _ Position) error { return j.ReadAt(make([]byte, r.Len), r.Addr) },
+		"close": func(j *Journal, _ Range, _ Position) error { return j.Close() },
+	} {
+		var failing atomic.Bool
+		j, _ := open(t, errorfs.Wrap(newFS(t), errorfs.InjectorFunc(func(op errorfs.Op) error {
+			if op.Kind == errorfs.OpFileWriteAt && failing.Swap(false) {
+				return syscall.EIO
+			}
+			return nil
+		})))
+		failing.Store(true)
+		r, end := add(t, j, Data, strings.Repeat("a", bufferSize))
+		add(t, j, Op, "later")
+		require.ErrorIs(t, use(j, r, end), errs.ErrFailed, name)
+		require.Less(t, j.Written(), end.Byte, name)
+	}
+}
+
 func TestWaitersShareOneSync(t *testing.T) {
 	var syncs atomic.Int32
 	var gate sync.RWMutex

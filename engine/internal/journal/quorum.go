@@ -30,6 +30,7 @@ func (j *Journal) Lead(q Quorum, opening Batch) {
 	defer j.mu.Unlock()
 	j.quorum, j.failure, j.epoch, j.ops = q, nil, makeEpoch(j.opts.ID, uint32(opening.Term)), opening.Ops
 	j.sealed, j.recorded, j.space.allocated = opening, opening.End, opening.End
+	j.bufStart = opening.End
 	j.written.Store(opening.End)
 	j.synced.Store(opening.End)
 }

@@ -127,6 +127,7 @@ func (j *Journal) startEpoch(epoch Epoch, durable, tail int64, ops uint64) error
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.epoch, j.ops, j.space.allocated = epoch, ops, tail
+	j.bufStart = tail
 	j.written.Store(tail)
 	j.synced.Store(tail)
 	j.appendMark()
