@@ -7,7 +7,7 @@ LEAN := disable_grpc_modules
 BUF = $(or $(wildcard $(TOOLS)/buf/bin/buf),go run github.com/bufbuild/buf/cmd/buf@v1.66.0)
 GOLANGCI_LINT = $(or $(wildcard $(TOOLS)/lint/bin/golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2)
 # These need no cloud SDK, which would take minutes to build again for the race detector.
-RACY := ./client ./engine/... ./internal/control ./internal/peer ./internal/transfer ./nbd ./s3gw ./sandbox/internal/...
+RACY := ./client ./engine/... ./fuse ./internal/control ./internal/peer ./internal/transfer ./nbd ./s3gw ./sandbox/internal/...
 SEEDS ?= 10000
 CLUSTER_SEEDS ?= 2000
 LINK_SEEDS ?= 5000

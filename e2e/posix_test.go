@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"fmt"
 	"net"
 	"os"
@@ -126,4 +127,30 @@ func TestLocksHoldBetweenMountsAndEndWithTheirHolder(t *testing.T) {
 		require.NoError(t, second.Close())
 	}
 	s.fails("flock work/file flock --timeout 0.1 other/file true || { echo interrupted; exit 1; }", "interrupted")
+}
+
+func TestWaitersForALockHoldUpNeitherTheirMountNorItsEnd(t *testing.T) {
+	s := serving(t)
+	s.sh("coppice mount work other; touch work/file")
+	require.NoError(t, unix.Flock(int(s.open("work/file", os.O_RDWR).Fd()), unix.LOCK_EX))
+	const waiters = 100
+	outcomes := make(chan error, waiters)
+	for range waiters {
+		fd := must(unix.Open(s.path("other/file"), unix.O_RDWR|unix.O_CLOEXEC, 0))
+		go func() {
+			defer unix.Close(fd)
+			outcomes <- unix.Flock(fd, unix.LOCK_EX)
+		}()
+	}
+	s.sh("for n in $(seq 50); do head -c 1M /dev/urandom > other/$n; done; diff -r work other")
+	require.Empty(t, outcomes)
+
+	require.NoError(t, unix.Unmount(s.path("other"), unix.MNT_FORCE|unix.MNT_DETACH)) // which cuts the connection
+	for range waiters {
+		require.Error(t, <-outcomes)
+	}
+	require.Eventually(t, func() bool {
+		var status struct{ Sessions []any }
+		return json.Unmarshal([]byte(s.sh("coppice status work --json")), &status) == nil && len(status.Sessions) == 1
+	}, 20*time.Second, 20*time.Millisecond, "its session ends, though the lock is still held")
 }

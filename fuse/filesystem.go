@@ -5,7 +5,7 @@
 // Node ids are inode numbers, so a mount keeps no table of them and its memory does not grow with
 // the files that the kernel knows.
 //
-// The only lock, that of the table of open files, is never held across a call.
+// Its two locks, those of the open files and of the readers, are never held across a call.
 package fuse
 
 import (

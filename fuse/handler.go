@@ -2,6 +2,7 @@ package fuse
 
 import (
 	"cmp"
+	"context"
 	"log/slog"
 	"math"
 	"time"
@@ -28,13 +29,18 @@ type handler struct {
 	files                fileTable
 	log                  *slog.Logger
 	logged               rate.Sometimes
+	// mounted ends when the kernel lets go, and with it every wait for a lock.
+	mounted   context.Context
+	unmounted context.CancelFunc
 }
 
 func newHandler(fs FileSystem, log *slog.Logger) *handler {
-	return &handler{
+	h := &handler{
 		RawFileSystem: gofuse.NewDefaultRawFileSystem(), fs: fs, log: log, logged: rate.Sometimes{Interval: time.Second},
 		cacheTime: cmp.Or(fs.CacheTime(), longestCacheTime),
 	}
+	h.mounted, h.unmounted = context.WithCancel(context.Background())
+	return h
 }
 
 // cacheTimeOf is none where the engine pushes no changes.

@@ -57,9 +57,12 @@ func (h *handler) SetLk(_ <-chan struct{}, in *gofuse.LkIn) gofuse.Status {
 }
 
 func (h *handler) SetLkw(cancel <-chan struct{}, in *gofuse.LkIn) gofuse.Status {
+	wait, stop := context.WithCancel(&gofuse.Context{Cancel: cancel})
+	defer stop()
+	defer context.AfterFunc(h.mounted, stop)()
 	return h.with(in.Fh, func(f *openFile) error {
 		f.locked.Store(true)
-		return f.Lock(&gofuse.Context{Cancel: cancel}, lockOf(in))
+		return f.Lock(wait, lockOf(in))
 	})
 }
 

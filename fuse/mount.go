@@ -22,8 +22,6 @@ import (
 
 const (
 	maxRequest = 1 << 20
-	// maxInflight bounds a mount's buffers, read-ahead included, however many files are being read.
-	maxInflight = 16 << 20
 	// drainTime bounds the wait for the kernel to let go of a mount that is out of the tree.
 	drainTime = time.Second
 )
@@ -68,13 +66,14 @@ func New(dir string, open Opener, opts Options) (*Mount, error) {
 	if err := mountpoint.Make(dir); err != nil {
 		return nil, errors.Join(err, m.fs.Close())
 	}
-	server, err := newServer(newHandler(m.fs, opts.Log), dir, mountOptions(opts, m.fs.ReadOnly()))
+	h, terms := newHandler(m.fs, opts.Log), mountOptions(opts, m.fs.ReadOnly())
+	server, err := newServer(h, dir, terms)
 	if err != nil {
 		return nil, errors.Join(fmt.Errorf("mount %s: %w", dir, err), m.fs.Close())
 	}
 	m.server.Store(server)
 	go func() {
-		server.Serve()
+		serve(server, h, terms)
 		close(m.released)
 		if err := m.finish(); err != nil {
 			opts.Log.Error("the last writes to a mount are not durable", "dir", dir, "error", err)
@@ -120,7 +119,7 @@ func mountOptions(opts Options, readOnly bool) *gofuse.MountOptions {
 	m := &gofuse.MountOptions{
 		Name: mountpoint.Subtype, FsName: opts.Source, Options: []string{"default_permissions"},
 		AllowOther: root, DirectMountStrict: root, DirectMountFlags: syscall.MS_NOATIME | syscall.MS_NOSUID | syscall.MS_NODEV,
-		MaxWrite: maxRequest, MaxBackground: 64, MaxInflightRequestBytes: maxInflight,
+		MaxWrite: maxRequest, MaxBackground: 64,
 		EnableLocks: true, EnableSymlinkCaching: true, ExplicitDataCacheControl: true, DisableSplice: true,
 		ExtraCapabilities: gofuse.CAP_HANDLE_KILLPRIV_V2 | // saves a round trip before each write
 			gofuse.CAP_ASYNC_DIO | // lets a loop device queue requests
@@ -130,7 +129,7 @@ func mountOptions(opts Options, readOnly bool) *gofuse.MountOptions {
 		PanicHandler: func(cause any) gofuse.Status { panic(cause) },
 	}
 	if opts.Lean {
-		m.MaxWrite, m.MaxInflightRequestBytes = maxRequest/8, maxInflight/8
+		m.MaxWrite /= 8
 	}
 	if !root {
 		m.Options = append(m.Options, "noatime")

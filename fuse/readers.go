@@ -1,0 +1,101 @@
+package fuse
+
+import (
+	"sync"
+	"time"
+)
+
+const (
+	// stallTime is how often the watch looks at a mount's only reader. One slow request holds up others for at most twice that.
+	stallTime = time.Millisecond
+	// calmAfter is how many requests must each come alone before a mount is down to one reader again.
+	calmAfter = 64
+	// crowdReaders is how many may wait for the kernel until then.
+	crowdReaders = 3
+	// maxBuffers bounds those that wait, together with the large requests in hand, since each has a buffer of the largest size.
+	maxBuffers = 16
+)
+
+// readers decides how many goroutines read a mount's requests. Each answers the request that it has read.
+//
+// Most work is one program that waits for every reply. One reader is then the quickest, since a second is only woken to find that there
+// was no need. So more are added once requests overlap, or when the only one is held up.
+type readers struct {
+	read    func() // is a reader's life, in which it calls took and done in turn
+	running sync.WaitGroup
+
+	mu      sync.Mutex
+	free    int // readers with no request in hand
+	large   int // requests in hand that keep their reader's buffer
+	crowded int // counts down from calmAfter
+	taken   uint64
+
+	watch    *time.Timer
+	watching bool
+	seen     uint64 // taken, when the watch last looked
+}
+
+// run returns once every reader has left.
+func (r *readers) run() {
+	r.mu.Lock()
+	r.watch = time.AfterFunc(stallTime, r.look)
+	r.add()
+	r.mu.Unlock()
+	r.running.Wait()
+}
+
+// add is only called while another reader is running, or by run.
+func (r *readers) add() {
+	if r.free == 0 && r.large < maxBuffers {
+		r.free++
+		r.running.Go(r.read)
+	}
+}
+
+// took notes a reader's new request, and reports whether requests have been coming alone.
+func (r *readers) took(q request, overlaps bool) (alone bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	r.free, r.taken, r.crowded = r.free-1, r.taken+1, max(0, r.crowded-1)
+	if q.isLarge() {
+		r.large++
+	}
+	if overlaps {
+		r.crowded = calmAfter
+	}
+	if r.crowded > 0 && !q.isForget() { // which cost the kernel nothing to send in floods
+		r.add()
+	} else if r.free == 0 && !r.watching {
+		r.watching = true
+		r.watch.Reset(stallTime)
+	}
+	return r.crowded == 0
+}
+
+// done notes that a request has been answered, and reports whether its reader should take another.
+func (r *readers) done(q request, keptOthersWaiting bool) (stay bool) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if q.isLarge() {
+		r.large--
+	}
+	if keptOthersWaiting {
+		r.crowded = calmAfter
+	}
+	if stay = r.free == 0 || r.crowded > 0 && r.free < crowdReaders; stay {
+		r.free++
+	}
+	return stay
+}
+
+// look is the watch. It stops when requests do, so an idle mount costs nothing.
+func (r *readers) look() {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	if r.watching = r.taken != r.seen; r.watching {
+		r.seen = r.taken
+		r.watch.Reset(stallTime)
+	} else {
+		r.add()
+	}
+}

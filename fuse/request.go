@@ -1,0 +1,64 @@
+package fuse
+
+import (
+	"encoding/binary"
+	"math/bits"
+	"sync"
+)
+
+// The few opcodes that matter before a request is parsed, as in linux/fuse.h.
+const (
+	opForget      = 2
+	opRead        = 15
+	opRelease     = 18
+	opReadDir     = 28
+	opReleaseDir  = 29
+	opBatchForget = 42
+	opReadDirPlus = 44
+)
+
+const (
+	// headroom is more than any request or reply has beside its data.
+	headroom = 4096
+	// largestXattr is also more than any link's target or ioctl's result.
+	largestXattr = 64 << 10
+)
+
+// request is the kernel's bytes.
+type request []byte
+
+func (q request) opcode() uint32 { return binary.NativeEndian.Uint32(q[4:]) }
+
+// isLarge reports whether it is better left in its reader's buffer than copied out.
+func (q request) isLarge() bool { return len(q) > headroom }
+
+func (q request) isForget() bool { return q.opcode() == opForget || q.opcode() == opBatchForget }
+
+// isAwaited is false for what a program leaves behind as it goes on to its next request.
+func (q request) isAwaited() bool {
+	return !q.isForget() && q.opcode() != opRelease && q.opcode() != opReleaseDir
+}
+
+// replyData is the most data that its reply may carry.
+func (q request) replyData() int {
+	const sizeAt = 40 + 16 // past the header, the handle and the offset
+	if op := q.opcode(); op == opRead || op == opReadDir || op == opReadDirPlus {
+		return int(binary.NativeEndian.Uint32(q[sizeAt:]))
+	}
+	return largestXattr
+}
+
+// buffer has headroom, and a power of two for data. All mounts share them.
+type buffer struct{ bytes []byte }
+
+var buffers [bits.UintSize]sync.Pool
+
+func takeBuffer(data int) *buffer {
+	class := bits.Len(uint(max(data, 1) - 1))
+	if b, ok := buffers[class].Get().(*buffer); ok {
+		return b
+	}
+	return &buffer{make([]byte, headroom+1<<class)}
+}
+
+func (b *buffer) giveBack() { buffers[bits.Len(uint(len(b.bytes)-headroom-1))].Put(b) }
