@@ -138,7 +138,7 @@ func TestWaitersForALockHoldUpNeitherTheirMountNorItsEnd(t *testing.T) {
 	for range waiters {
 		fd := must(unix.Open(s.path("other/file"), unix.O_RDWR|unix.O_CLOEXEC, 0))
 		go func() {
-			defer unix.Close(fd)
+			defer func() { _ = unix.Close(fd) }()
 			outcomes <- unix.Flock(fd, unix.LOCK_EX)
 		}()
 	}
