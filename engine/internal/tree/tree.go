@@ -159,7 +159,9 @@ func (t *Tree) put(ref *Ref, item Item) (least []byte, right Ref) {
 	i, exact := n.search(item.Key)
 	switch {
 	case !n.leaf():
-		i = n.route(item.Key)
+		if !exact {
+			i--
+		}
 		before := n.kids[i].mapped
 		least, right = t.put(&n.kids[i], item)
 		ref.mapped += n.kids[i].mapped + right.mapped - before
