@@ -7,10 +7,12 @@ import (
 	"fmt"
 	"os"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/errgroup"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 )
@@ -144,6 +146,31 @@ func TestARemoteMountIsExclusiveUntilItIsForcedOut(t *testing.T) {
 	s.mount("second", "--exclusive --force")
 	s.fails("echo late > first/file", "Stale file handle")
 	s.sh("grep first second/file; %s unmount first; coppice unmount second; coppice rm work", s.far)
+}
+
+func TestWritesThatWaitForTheServerDoNotKeepASignalFromALockWaiter(t *testing.T) {
+	s := servingFar(t, "work")
+	require.NoError(t, syscall.Flock(int(s.open("work/lock", os.O_RDWR|os.O_CREATE).Fd()), syscall.LOCK_EX))
+	waiter := s.command("exec flock work/lock true")
+	require.NoError(t, waiter.Start())
+	var files []*os.File
+	for n := range 40 {
+		files = append(files, s.open(fmt.Sprint("work/", n), os.O_WRONLY|os.O_CREATE))
+		must(files[n].WriteString("first")) // the kernel asks about a file before its first write
+	}
+	time.Sleep(300 * time.Millisecond)
+
+	require.NoError(t, s.Signal(syscall.SIGSTOP))
+	rescue := time.AfterFunc(10*time.Second, func() { _ = s.Signal(syscall.SIGCONT) })
+	var writes errgroup.Group
+	for _, f := range files {
+		writes.Go(func() error { _, err := f.WriteAt(make([]byte, 8192), 0); return err })
+	}
+	time.Sleep(300 * time.Millisecond)
+	require.NoError(t, waiter.Process.Kill())
+	must(waiter.Process.Wait())
+	require.True(t, rescue.Reset(0), "it died only once the server was back")
+	require.NoError(t, writes.Wait())
 }
 
 func TestARemoteMountSaysWhatWentWrong(t *testing.T) {

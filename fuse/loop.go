@@ -1,21 +1,29 @@
 package fuse
 
 import (
+	"context"
 	"encoding/binary"
 	"errors"
 	"runtime"
-	"slices"
 	"sync/atomic"
 	"syscall"
 	"time"
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
+	"golang.org/x/sync/semaphore"
 	"golang.org/x/sys/unix"
 )
 
 // spinTime is how long a reader stays awake after a reply, while a program is sending one request straight after another.
 // Waking its CPU would cost about as much.
 const spinTime = 50 * time.Microsecond
+
+// These bound the data of a mount's requests in hand, in multiples of its largest. Past the first, no request is read until one is over.
+// The second is what the kernel's own queue allows for reading ahead.
+const (
+	writesInHand = 32
+	readsInHand  = maxBackground
+)
 
 // spinners counts them for the process. They never take more than half of its CPUs.
 var spinners atomic.Int32
@@ -28,12 +36,14 @@ type loop struct {
 	handler    *handler
 	maxRequest int
 	readers    readers
+	replies    *semaphore.Weighted
 	awaited    atomic.Int32 // requests in hand that a program waits for
 }
 
 // serve returns once the kernel has let go of a mount, and every request is over.
 func serve(server *gofuse.Server, h *handler, opts *gofuse.MountOptions) {
 	l := &loop{protocol: gofuse.NewProtocolServer(h, opts), handler: h, maxRequest: opts.MaxWrite}
+	l.readers.budget, l.replies = writesInHand*l.maxRequest, semaphore.NewWeighted(readsInHand*int64(l.maxRequest))
 	// The server has had the kernel's greeting, whose terms the parser must know too.
 	greeting, _ := binary.Append(nil, binary.NativeEndian, server.KernelSettings()) // its size is fixed
 	l.protocol.HandleRequest([][]byte{greeting}, [][]byte{make([]byte, headroom)})
@@ -52,16 +62,14 @@ func (l *loop) read() {
 		}
 		q, held, err := l.receive()
 		if err != nil {
-			l.handler.unmounted()
+			l.end(err)
 			return
 		}
 		soon := time.Since(began) < 2*spinTime // allowing for a wake-up
 		var alone bool
-		alone, stay = l.answer(q)
+		alone, stay = l.answer(q, held.room())
 		hurried = alone && soon
-		if held != nil {
-			held.giveBack()
-		}
+		held.giveBack()
 	}
 }
 
@@ -80,35 +88,61 @@ func (l *loop) hasRequest() bool {
 	return ready > 0
 }
 
-// receive waits for a request. A small one is copied, so that any number can wait for locks or for a bucket.
-func (l *loop) receive() (_ request, held *buffer, _ error) {
+func (l *loop) end(cause error) {
+	if errors.Is(cause, syscall.ENODEV) {
+		l.handler.unmounted()
+	} else { // the library's loop takes over, once every reader has left
+		l.handler.log.Error("cannot read the kernel's requests", "error", cause)
+	}
+}
+
+// receive waits for a request. All but the largest move to a buffer that fits, so that many can wait for locks or for a bucket.
+func (l *loop) receive() (request, *buffer, error) {
 	b := takeBuffer(l.maxRequest)
 	n, err := syscall.Read(l.device, b.bytes)
 	for errors.Is(err, syscall.EINTR) || errors.Is(err, syscall.ENOENT) { // the kernel withdrew one
 		n, err = syscall.Read(l.device, b.bytes)
 	}
-	q := request(b.bytes[:max(n, 0)])
-	if q.isLarge() {
-		return q, b, nil
+	if err != nil {
+		return nil, nil, err
+	} else if n-headroom > l.maxRequest/8 {
+		return b.bytes[:n], b, nil
 	}
 	defer b.giveBack()
-	return slices.Clone(q), nil, err
+	fitting := takeBuffer(n - headroom)
+	return append(fitting.bytes[:0], b.bytes[:n]...), fitting, nil
 }
 
-func (l *loop) answer(q request) (alone, stay bool) {
+func (l *loop) answer(q request, weight int) (alone, stay bool) {
 	awaited := q.isAwaited()
-	alone = l.readers.took(q, awaited && l.awaited.Add(1) > 1)
-	reply := takeBuffer(q.replyData())
-	defer reply.giveBack()
-	n, _ := l.protocol.HandleRequest([][]byte{q}, [][]byte{reply.bytes}) // it fails only for want of room
+	alone = l.readers.took(q, weight, awaited && l.awaited.Add(1) > 1)
+	if q.opcode() == opRead {
+		size := int64(q.replyData())
+		_ = l.replies.Acquire(context.Background(), size) // which only its context can fail
+		defer l.replies.Release(size)
+	}
+	room := takeBuffer(q.replyData())
+	defer room.giveBack()
+	reply := l.handle(q, room.bytes)
 	if awaited {
 		l.awaited.Add(-1)
 	}
 	keptOthersWaiting := alone && awaited && l.hasRequest() // asked before the reply can bring the next
-	if n > 0 {
-		if _, err := syscall.Write(l.device, reply.bytes[:n]); err != nil {
+	if len(reply) > 0 {
+		if _, err := syscall.Write(l.device, reply); err != nil {
 			l.handler.log.Debug("the kernel did not take a reply", "opcode", q.opcode(), "error", err)
 		}
 	}
-	return alone, l.readers.done(q, keptOthersWaiting)
+	return alone, l.readers.done(weight, keptOthersWaiting)
+}
+
+// handle returns the reply, which is empty if the request takes none.
+func (l *loop) handle(q request, room []byte) []byte {
+	n, status := l.protocol.HandleRequest([][]byte{q}, [][]byte{room})
+	if !status.Ok() {
+		refusal := gofuse.OutHeader{Status: -int32(status), Unique: q.id()}
+		refusal.Length = uint32(binary.Size(refusal))
+		n, _ = binary.Encode(room, binary.NativeEndian, refusal) // its size is fixed
+	}
+	return room[:n]
 }

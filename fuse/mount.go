@@ -22,6 +22,8 @@ import (
 
 const (
 	maxRequest = 1 << 20
+	// maxBackground is how many requests that nobody waits for yet, such as read-ahead, the kernel sends at once.
+	maxBackground = 64
 	// drainTime bounds the wait for the kernel to let go of a mount that is out of the tree.
 	drainTime = time.Second
 )
@@ -119,7 +121,7 @@ func mountOptions(opts Options, readOnly bool) *gofuse.MountOptions {
 	m := &gofuse.MountOptions{
 		Name: mountpoint.Subtype, FsName: opts.Source, Options: []string{"default_permissions"},
 		AllowOther: root, DirectMountStrict: root, DirectMountFlags: syscall.MS_NOATIME | syscall.MS_NOSUID | syscall.MS_NODEV,
-		MaxWrite: maxRequest, MaxBackground: 64,
+		MaxWrite: maxRequest, MaxBackground: maxBackground,
 		EnableLocks: true, EnableSymlinkCaching: true, ExplicitDataCacheControl: true, DisableSplice: true,
 		ExtraCapabilities: gofuse.CAP_HANDLE_KILLPRIV_V2 | // saves a round trip before each write
 			gofuse.CAP_ASYNC_DIO | // lets a loop device queue requests

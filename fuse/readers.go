@@ -12,8 +12,6 @@ const (
 	calmAfter = 64
 	// crowdReaders is how many may wait for the kernel until then.
 	crowdReaders = 3
-	// maxBuffers bounds those that wait, together with the large requests in hand, since each has a buffer of the largest size.
-	maxBuffers = 16
 )
 
 // readers decides how many goroutines read a mount's requests. Each answers the request that it has read.
@@ -22,11 +20,12 @@ const (
 // was no need. So more are added once requests overlap, or when the only one is held up.
 type readers struct {
 	read    func() // is a reader's life, in which it calls took and done in turn
+	budget  int    // no reader is added while the requests in hand take this many bytes
 	running sync.WaitGroup
 
 	mu      sync.Mutex
 	free    int // readers with no request in hand
-	large   int // requests in hand that keep their reader's buffer
+	held    int // bytes, of the budget
 	crowded int // counts down from calmAfter
 	taken   uint64
 
@@ -46,21 +45,18 @@ func (r *readers) run() {
 
 // add is only called while another reader is running, or by run.
 func (r *readers) add() {
-	if r.free == 0 && r.large < maxBuffers {
+	if r.free == 0 && r.held < r.budget {
 		r.free++
 		r.running.Go(r.read)
 	}
 }
 
 // took notes a reader's new request, and reports whether requests have been coming alone.
-func (r *readers) took(q request, overlaps bool) (alone bool) {
+func (r *readers) took(q request, weight int, overlaps bool) (alone bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.free, r.taken, r.crowded = r.free-1, r.taken+1, max(0, r.crowded-1)
-	if q.isLarge() {
-		r.large++
-	}
-	if overlaps {
+	if r.held += weight; overlaps {
 		r.crowded = calmAfter
 	}
 	if r.crowded > 0 && !q.isForget() { // which cost the kernel nothing to send in floods
@@ -73,16 +69,13 @@ func (r *readers) took(q request, overlaps bool) (alone bool) {
 }
 
 // done notes that a request has been answered, and reports whether its reader should take another.
-func (r *readers) done(q request, keptOthersWaiting bool) (stay bool) {
+func (r *readers) done(weight int, keptOthersWaiting bool) (stay bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if q.isLarge() {
-		r.large--
-	}
-	if keptOthersWaiting {
+	if r.held -= weight; keptOthersWaiting {
 		r.crowded = calmAfter
 	}
-	if stay = r.free == 0 || r.crowded > 0 && r.free < crowdReaders; stay {
+	if stay = r.held < r.budget && (r.free == 0 || r.crowded > 0 && r.free < crowdReaders); stay {
 		r.free++
 	}
 	return stay

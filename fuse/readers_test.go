@@ -10,7 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-const opWrite = 16
+const opWrite, testBudget = 16, 1 << 20
 
 // fakeKernel hands readers requests that last until the test ends them.
 type fakeKernel struct {
@@ -28,14 +28,15 @@ type job struct {
 func withKernel(t *testing.T, test func(*testing.T, *fakeKernel)) {
 	synctest.Test(t, func(t *testing.T) {
 		k := &fakeKernel{queue: make(chan job, 1000)}
+		k.budget = testBudget
 		k.read = func() {
 			k.started.Add(1)
 			k.alive.Add(1)
 			defer k.alive.Add(-1)
 			for j := range k.queue {
-				k.took(j.request, k.inHand.Add(1) > 1)
+				k.took(j.request, len(j.request), k.inHand.Add(1) > 1)
 				<-j.over
-				if k.inHand.Add(-1); !k.done(j.request, false) {
+				if k.inHand.Add(-1); !k.done(len(j.request), false) {
 					return
 				}
 			}
@@ -89,9 +90,9 @@ func TestAnyNumberOfRequestsCanWaitAndTheirReadersLeaveAfterwards(t *testing.T) 
 
 func TestLargeRequestsWaitTheirTurn(t *testing.T) {
 	withKernel(t, func(t *testing.T, k *fakeKernel) {
-		end := k.send(100, 2*headroom)
+		end := k.send(100, testBudget/16)
 		time.Sleep(time.Second)
-		require.EqualValues(t, maxBuffers, k.inHand.Load())
+		require.EqualValues(t, 16, k.inHand.Load())
 		end()
 		require.Empty(t, k.queue)
 	})

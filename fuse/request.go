@@ -11,8 +11,11 @@ const (
 	opForget      = 2
 	opRead        = 15
 	opRelease     = 18
+	opGetXattr    = 22
+	opListXattr   = 23
 	opReadDir     = 28
 	opReleaseDir  = 29
+	opIoctl       = 39
 	opBatchForget = 42
 	opReadDirPlus = 44
 )
@@ -20,8 +23,9 @@ const (
 const (
 	// headroom is more than any request or reply has beside its data.
 	headroom = 4096
-	// largestXattr is also more than any link's target or ioctl's result.
+	// largestXattr is also more than any ioctl's result.
 	largestXattr = 64 << 10
+	longestPath  = 4096
 )
 
 // request is the kernel's bytes.
@@ -29,8 +33,7 @@ type request []byte
 
 func (q request) opcode() uint32 { return binary.NativeEndian.Uint32(q[4:]) }
 
-// isLarge reports whether it is better left in its reader's buffer than copied out.
-func (q request) isLarge() bool { return len(q) > headroom }
+func (q request) id() uint64 { return binary.NativeEndian.Uint64(q[8:]) }
 
 func (q request) isForget() bool { return q.opcode() == opForget || q.opcode() == opBatchForget }
 
@@ -42,10 +45,13 @@ func (q request) isAwaited() bool {
 // replyData is the most data that its reply may carry.
 func (q request) replyData() int {
 	const sizeAt = 40 + 16 // past the header, the handle and the offset
-	if op := q.opcode(); op == opRead || op == opReadDir || op == opReadDirPlus {
+	switch q.opcode() {
+	case opRead, opReadDir, opReadDirPlus:
 		return int(binary.NativeEndian.Uint32(q[sizeAt:]))
+	case opGetXattr, opListXattr, opIoctl:
+		return largestXattr
 	}
-	return largestXattr
+	return longestPath
 }
 
 // buffer has headroom, and a power of two for data. All mounts share them.
@@ -61,4 +67,6 @@ func takeBuffer(data int) *buffer {
 	return &buffer{make([]byte, headroom+1<<class)}
 }
 
-func (b *buffer) giveBack() { buffers[bits.Len(uint(len(b.bytes)-headroom-1))].Put(b) }
+func (b *buffer) room() int { return len(b.bytes) - headroom }
+
+func (b *buffer) giveBack() { buffers[bits.Len(uint(b.room()-1))].Put(b) }
