@@ -9,6 +9,7 @@ import (
 	"connectrpc.com/connect"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/intercept"
 )
 
 func failure(code connect.Code, format string, args ...any) error {
@@ -52,19 +53,4 @@ func withCode(err error) error {
 }
 
 // errorCodes applies withCode to every handler.
-type errorCodes struct{}
-
-func (errorCodes) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
-	return func(ctx context.Context, request connect.AnyRequest) (connect.AnyResponse, error) {
-		response, err := next(ctx, request)
-		return response, withCode(err)
-	}
-}
-
-func (errorCodes) WrapStreamingHandler(next connect.StreamingHandlerFunc) connect.StreamingHandlerFunc {
-	return func(ctx context.Context, conn connect.StreamingHandlerConn) error { return withCode(next(ctx, conn)) }
-}
-
-func (errorCodes) WrapStreamingClient(next connect.StreamingClientFunc) connect.StreamingClientFunc {
-	return next
-}
+var errorCodes = intercept.Errors(func(_ context.Context, err error) error { return withCode(err) })

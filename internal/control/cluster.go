@@ -57,7 +57,7 @@ func OwnViewHandler(r *engine.Replica) http.Handler {
 func OwnHandler(node Node, leader func(*http.Request) coppicev1.NodeServiceClient, operator func(*http.Request) bool) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		_, handler := coppicev1.NewNodeServiceHandler(ownService{node: node, leader: leader(r), operator: operator(r)},
-			connect.WithReadMaxBytes(64<<10), connect.WithInterceptors(errorCodes{}), connect.WithCompression("gzip", nil, nil))
+			connect.WithReadMaxBytes(64<<10), connect.WithInterceptors(errorCodes), connect.WithCompression("gzip", nil, nil))
 		handler.ServeHTTP(w, r)
 	})
 }

@@ -12,6 +12,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/intercept"
 )
 
 // MaxMessage is the most bytes in one request message.
@@ -40,7 +41,7 @@ func RemoteHandler(e *engine.Engine, node Node) http.Handler {
 }
 
 func services(node Node) http.Handler {
-	options := connect.WithHandlerOptions(connect.WithReadMaxBytes(MaxMessage), connect.WithInterceptors(errorCodes{}, connect.UnaryInterceptorFunc(once)),
+	options := connect.WithHandlerOptions(connect.WithReadMaxBytes(MaxMessage), connect.WithInterceptors(errorCodes, connect.UnaryInterceptorFunc(once)),
 		connect.WithCompression("gzip", nil, nil))
 	mux := http.NewServeMux()
 	mux.Handle(coppicev1.NewDiskServiceHandler(diskService{node}, options))
@@ -113,21 +114,4 @@ func explained(ctx context.Context, err error) error {
 }
 
 // errorCodes gives every handler's error its Connect code.
-type errorCodes struct{}
-
-func (errorCodes) WrapUnary(next connect.UnaryFunc) connect.UnaryFunc {
-	return func(ctx context.Context, request connect.AnyRequest) (connect.AnyResponse, error) {
-		response, err := next(ctx, request)
-		return response, withCode(explained(ctx, err))
-	}
-}
-
-func (errorCodes) WrapStreamingHandler(next connect.StreamingHandlerFunc) connect.StreamingHandlerFunc {
-	return func(ctx context.Context, conn connect.StreamingHandlerConn) error {
-		return withCode(explained(ctx, next(ctx, conn)))
-	}
-}
-
-func (errorCodes) WrapStreamingClient(next connect.StreamingClientFunc) connect.StreamingClientFunc {
-	return next
-}
+var errorCodes = intercept.Errors(func(ctx context.Context, err error) error { return withCode(explained(ctx, err)) })
