@@ -145,7 +145,8 @@ func TestWaitersForALockHoldUpNeitherTheirMountNorItsEnd(t *testing.T) {
 	s.sh("for n in $(seq 50); do head -c 1M /dev/urandom > other/$n; done; diff -r work other")
 	require.Empty(t, outcomes)
 
-	require.NoError(t, unix.Unmount(s.path("other"), unix.MNT_FORCE|unix.MNT_DETACH)) // which cuts the connection
+	s.open("other/file", os.O_RDONLY)
+	require.ErrorIs(t, unix.Unmount(s.path("other"), unix.MNT_FORCE), syscall.EBUSY) // but it cuts the connection
 	for range waiters {
 		require.Error(t, <-outcomes)
 	}
@@ -153,4 +154,5 @@ func TestWaitersForALockHoldUpNeitherTheirMountNorItsEnd(t *testing.T) {
 		var status struct{ Sessions []any }
 		return json.Unmarshal([]byte(s.sh("coppice status work --json")), &status) == nil && len(status.Sessions) == 1
 	}, 20*time.Second, 20*time.Millisecond, "its session ends, though the lock is still held")
+	s.sh(`coppice unmount other || true; coppice unmount other || true; ! grep "$PWD/other " /proc/mounts`) // the first may find it still in the table
 }

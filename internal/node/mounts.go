@@ -168,10 +168,14 @@ func (t *mountTable) Unmount(dir string, force bool) (*coppicev1.Mount, error) {
 			m = moved
 		}
 	}
-	if m == nil {
-		return nil, fmt.Errorf("a mount of this server at %s was %w", dir, engine.ErrNotFound)
+	if m != nil {
+		return m.spec, t.unmount(m, force)
+	} else if dead, err := mountpoint.ClearDead(dir); err != nil {
+		return nil, err
+	} else if dead { // as 'umount -f' leaves one that was busy
+		return nil, fmt.Errorf("%s is unmounted, but it had been cut off, so writes that were not synced may not be durable", dir)
 	}
-	return m.spec, t.unmount(m, force)
+	return nil, fmt.Errorf("a mount of this server at %s was %w", dir, engine.ErrNotFound)
 }
 
 func (t *mountTable) unmount(m *mount, force bool) error {
