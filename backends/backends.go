@@ -10,6 +10,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"strings"
 	"time"
 )
 
@@ -43,6 +44,11 @@ type Object struct {
 	Size     int64
 	Modified time.Time
 	Version  Version
+}
+
+// MarksFolder reports whether it is only what a cloud's console makes for an empty folder.
+func (o Object) MarksFolder() bool {
+	return o.Size == 0 && (o.Key == "" || strings.HasSuffix(o.Key, "/"))
 }
 
 // Filled is how many bytes a Get of this object put in a buffer of n, from offset.

@@ -11,7 +11,7 @@ groups:
         expr: coppice_fault == 1
         for: 5m
         labels: {severity: page}
-        annotations: {summary: "Writes are refused, or are not reaching a bucket. 'coppice status' says why."}
+        annotations: {summary: "The server has failed or been taken over, or its flushes or cleaning fail. 'coppice status' says why."}
       - alert: CoppiceFlushIsLate
         expr: coppice_unflushed_bytes > 0 and time() - coppice_flushed_timestamp_seconds > 300
         for: 5m

@@ -171,7 +171,7 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 	within := func(setUp string) string {
 		return fmt.Sprintf(`unshare --mount sh -c '%s; coppice doctor "$@"' sh`, setUp)
 	}
-	s.sh("mkdir bucket small; touch file")
+	s.sh("mkdir bucket small used store; touch file used/theirs store/HEAD")
 	for _, c := range []struct {
 		command, check string
 		state          doctor.State
@@ -181,6 +181,8 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 		{"coppice doctor", "bucket", doctor.Warning, "lost with this host"},
 		{"coppice doctor --bucket file://$PWD/bucket", "bucket", doctor.OK, "honours conditions"},
 		{"coppice doctor --bucket file://$PWD/absent", "bucket", doctor.Failed, "create it"},
+		{"coppice doctor --bucket file://$PWD/used", "bucket", doctor.Failed, `other data, such as "theirs"`},
+		{"coppice doctor --bucket file://$PWD/store", "bucket", doctor.OK, "--take-over"},
 		{"coppice doctor --bucket bucket", "bucket", doctor.Failed, "s3://"},
 		{"coppice doctor --data file/below", "data", doctor.Failed, "not a directory"},
 		{"setpriv --reuid 65534 coppice doctor", "data", doctor.Failed, "cannot write"},
@@ -195,7 +197,7 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 		require.Equal(t, c.state, f.State, "%s: %+v", c.command, f)
 		require.Contains(t, f.Detail+f.Fix, c.says)
 	}
-	require.Equal(t, "./bucket ./file ./small", s.sh("echo $(find . -mindepth 1 | sort)"))
+	require.Equal(t, "./bucket ./file ./small ./store ./store/HEAD ./used ./used/theirs", s.sh("echo $(find . -mindepth 1 | sort)"))
 	s.start()
 	require.Contains(t, examine("coppice doctor")["server"].Detail, "no fault")
 }

@@ -3,6 +3,7 @@ package doctor
 import (
 	"context"
 	"errors"
+	"fmt"
 	"time"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -29,7 +30,8 @@ func (s Server) check() Finding {
 	case s.Status == nil:
 		return fine("none is running; 'coppice serve' starts one")
 	case s.Status.GetFault() != "":
-		return Finding{State: Failed, Detail: s.Status.GetFault(), Fix: "mend that cause; the server goes on by itself unless the message says to restart it"}
+		return Finding{State: Failed, Detail: s.Status.GetFault(), Fix: "mend that cause, and the server goes on unless it says to restart; " +
+			"but if another has taken over, this one never does, so export what it had not flushed, and soon"}
 	}
 	return fine("version %s is running, with no fault", s.Status.GetVersion())
 }
@@ -49,22 +51,30 @@ func (s Server) checkBucket(ctx context.Context) Finding {
 	}
 }
 
+var errOtherData = errors.New("it already holds other data")
+
 var bucketFixes = []struct {
 	cause error
 	fix   string
 }{
 	{backends.ErrDenied, "set credentials in the provider's usual variables, which may list, read, write and delete under that prefix"},
 	{backends.ErrNoBucket, "create it, or correct its name, its region or its endpoint"},
+	{errOtherData, "give the server an empty prefix of its own; 'coppice create --link' is for working on data that is there"},
 }
 
 func tryBucket(ctx context.Context, url string) Finding {
 	began := time.Now()
 	bucket, err := bucketurl.Open(ctx, url, backends.Policy{Attempts: 2, Timeout: 5 * time.Second})
+	var holds string
 	if err == nil {
-		err = errors.Join(backends.Probe(ctx, bucket), bucket.Close())
+		if err = backends.Probe(ctx, bucket); err == nil {
+			holds, err = contents(ctx, bucket)
+		}
+		err = errors.Join(err, bucket.Close())
 	}
 	if err == nil {
-		return fine("%s can be listed, written, read and deleted from, and honours conditions; that took %v", bucketspec.Name(url), time.Since(began).Round(time.Millisecond))
+		return fine("%s can be listed, written, read and deleted from, and honours conditions; that took %v. It holds %s",
+			bucketspec.Name(url), time.Since(began).Round(time.Millisecond), holds)
 	}
 	for _, known := range bucketFixes {
 		if errors.Is(err, known.cause) {
@@ -72,4 +82,23 @@ func tryBucket(ctx context.Context, url string) Finding {
 		}
 	}
 	return Finding{State: Failed, Detail: err.Error(), Fix: "check the URL and the credentials, and that this machine can reach the store"}
+}
+
+// contents says what a bucket holds, or fails if a server would refuse it for that.
+func contents(ctx context.Context, bucket backends.Bucket) (holds string, err error) {
+	const head = "HEAD" // which every store has
+	if err := backends.Each(ctx, bucket, head, func(o backends.Object) error {
+		if o.Key == head {
+			holds = "a store, which any server but its owner needs --take-over or --read-only to use"
+		}
+		return nil
+	}); err != nil || holds != "" {
+		return holds, err
+	}
+	return "nothing", backends.Each(ctx, bucket, "", func(o backends.Object) error {
+		if !backends.IsProbe(o.Key) && !o.MarksFolder() {
+			return fmt.Errorf("%w, such as %q", errOtherData, o.Key)
+		}
+		return nil
+	})
 }

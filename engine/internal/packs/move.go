@@ -2,7 +2,6 @@ package packs
 
 import (
 	"context"
-	"strings"
 
 	"google.golang.org/protobuf/proto"
 
@@ -19,8 +18,7 @@ import (
 func (s *Store) RequireUnused(ctx context.Context, id journal.ID) error {
 	var foreign error
 	err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
-		folderMarker := o.Size == 0 && (o.Key == "" || strings.HasSuffix(o.Key, "/"))
-		if !folderMarker && o.Key != headName && !backends.IsProbe(o.Key) && !belongsTo(id, o.Key) {
+		if !o.MarksFolder() && o.Key != headName && !backends.IsProbe(o.Key) && !belongsTo(id, o.Key) {
 			foreign = errs.New(errs.ErrExists, "%s already holds other data, such as %q; Coppice needs an empty prefix of its own", s.opts.Name, o.Key)
 		}
 		return foreign
