@@ -79,7 +79,7 @@ func besideBtrfs(r *run) {
 	all := contest(*rounds*3, contestants...)
 	for _, job := range []string{checkpoint, branch} {
 		all.figure(job, ms, btrfs).fasterBy(5)
-		all.figure(job, ms, floor).aside()
+		all.figure(job, ms, floor).ratioAtMost(2)
 	}
 
 	r.createBlock("busy", scaledDisk())
@@ -91,6 +91,6 @@ func besideBtrfs(r *run) {
 		})[0]
 		stop()
 		figure{name: "Checkpoint under " + load.name + " NBD writes", unit: ms, ours: took}.aside()
-		figure{name: "Its 99th percentile", unit: ms, ours: once(took.quantile(0.99))}.aside()
+		figure{name: "Its 99th percentile", unit: ms, ours: once(took.quantile(0.99))}.atMost(0.005)
 	}
 }

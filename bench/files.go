@@ -68,8 +68,9 @@ func fileWorkloads(r *run) {
 	for _, job := range []string{untar, gitCommit} {
 		all.figure(job, secs, nullFS).ratioAtMost(1.25)
 		all.figure(job, secs, juiceFS).fasterBy(4)
-		all.figure(job, secs, hostsExt4).aside()
 	}
+	all.figure(untar, secs, hostsExt4).ratioAtMost(5)
+	all.figure(gitCommit, secs, hostsExt4).aside()
 	r.reportPeak("through those jobs")
 }
 

@@ -59,7 +59,7 @@ func nbdJobs(r *run) {
 		}})
 	for _, job := range jobs {
 		all.figure(job.name, job.unit, qcow2).ratioAtLeast(job.target)
-		all.figure(job.name, job.unit, nbdkit).aside()
+		all.figure(job.name, job.unit, nbdkit).ratioAtLeast(1)
 	}
 	r.reportPeak("through those jobs")
 }
@@ -89,7 +89,7 @@ func afterBranch(r *run) {
 			check(os.Remove(r.path("overlay.qcow2")))
 		}})
 	all.figure(after, perSec, overlay).ratioAtLeast(5)
-	figure{after, perSec, all[us][after], "before the branch", all[us][before]}.aside()
+	figure{after, perSec, all[us][after], "before the branch", all[us][before]}.ratioAtLeast(1)
 }
 
 // manySyncers gives each writer a connection of its own.
