@@ -15,12 +15,8 @@ import (
 
 // This file keeps the journal within its limit, and the journal and the cache within the host's disk.
 
-const (
-	// maxHotBytes bounds the flushed part of the journal that stays, as a cache of recent writes.
-	maxHotBytes = 2 << 30
-	// slowestPause is how long writers wait for each step of the journal's last eighth.
-	slowestPause = 20 * time.Millisecond
-)
+// slowestPause is how long writers wait for each step of the journal's last eighth.
+const slowestPause = 20 * time.Millisecond
 
 type room struct {
 	until atomic.Int64 // the journal may grow to here before anyone looks again
@@ -173,7 +169,7 @@ func (e *Engine) fitHost(keepHot bool) {
 	}
 	before := e.flushed().Position.Byte
 	if keepHot {
-		before -= e.wholeSegments(min(budget/2, maxHotBytes))
+		before -= e.wholeSegments(budget / 2) // where a small read costs a block, and in a pack a frame
 	}
 	if e.room.holds.Load() == 0 && !e.opts.ReadOnly {
 		trim := e.journal.Trim
