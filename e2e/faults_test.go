@@ -8,7 +8,9 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
@@ -143,4 +145,16 @@ func TestAFlippedBitGivesEIOAndCheckNamesIt(t *testing.T) {
 	s.fails("coppice check", "work, dir/hit, 19 bytes at offset 0: bad checksum")
 	s.fails("coppice check", " at offset 8192: bad checksum")
 	require.Equal(t, "fine", s.sh("cat work/spared"))
+}
+
+// The old one is stopped first, so that it is sure to have the lock when the new one asks.
+func TestAServerStartsWhileAKilledOneIsStillEnding(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.start()
+	s.sh("coppice create kept")
+	require.NoError(t, s.Signal(syscall.SIGSTOP))
+	time.AfterFunc(time.Second, s.Server.Kill)
+	s.start()
+	s.sh("coppice status kept")
 }

@@ -101,7 +101,7 @@ func lifecycle(m machine) {
 	t := m.t
 	m.prelude += `export COPPICE_DATA=$PWD/node COPPICE_BUCKET=file://$PWD/bucket
 up() { coppice serve "$@" >> server.log 2>&1 & echo $! > pid; until coppice status > /dev/null 2>&1; do kill -0 $!; sleep 0.1; done; }
-down() { kill -$1 $(cat pid); while test -e /proc/$(cat pid)/exe; do sleep 0.1; done; rm pid; }
+down() { kill -$1 $(cat pid); while grep -qs 'State:.[^Z]' /proc/$(cat pid)/task/*/status; do sleep 0.1; done; rm pid; }
 counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt $was; do sleep 0.1; done; awk "NR != \$1 { exit 1 }" /run/count'; }
 `
 	t.Cleanup(func() {

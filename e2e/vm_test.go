@@ -88,7 +88,7 @@ func TestTheKernelsNBDDriverInAGuest(t *testing.T) {
 			d=$(coppice attach marked-$i); test $(head -c 8 $d) = marked-$i; coppice detach $d
 		done; touch /run/marked-$i) & done; wait; test $(ls /run/marked-* | wc -l) = 6`)
 	require.Equal(t, "/dev/nbd0", g.sh(`coppice attach raw > /dev/null; pid=$(coppice attachments | awk 'END { print $4 }')
-		kill -9 $pid; while test -e /proc/$pid/exe; do sleep 0.1; done; coppice attach raw`))
+		kill -9 $pid; while grep -qs 'State:.[^Z]' /proc/$pid/task/*/status; do sleep 0.1; done; coppice attach raw`))
 	require.Contains(t, s.sh("coppice status raw"), "crash")
 	require.Empty(t, g.sh("coppice detach /dev/nbd0 > /dev/null; find /sys/block/nbd*/ -maxdepth 1 -name pid; ls /run/coppice/attached"))
 }

@@ -37,6 +37,7 @@ const (
 
 	storeVersion = 1
 	maxReserve   = 64 << 20
+	lockPatience = 2 * time.Second
 )
 
 // identity is the content of the store file. It is written once.
@@ -84,8 +85,8 @@ func openDataDir(root string, opts *Options) (*dataDir, error) {
 	if err := d.makeDirs(d.path(journalDir)); err != nil {
 		return nil, errs.New(ErrFailed, "create the data directory: %w", err)
 	}
-	var err error
-	if d.lock, err = d.fs.Lock(d.path(lockFile)); lockIsHeld(err) {
+	err := d.takeLock()
+	if lockIsHeld(err) {
 		return nil, errs.New(ErrBusy, "another Coppice server is using %s; stop it, or choose another data directory", root)
 	} else if err != nil {
 		return nil, errs.New(ErrFailed, "lock the data directory: %w", err)
@@ -104,6 +105,15 @@ func openDataDir(root string, opts *Options) (*dataDir, error) {
 	}
 	_ = d.fs.RemoveAll(d.path(scratchDir)) // useScratch tries again if it matters
 	return d, nil
+}
+
+// takeLock waits a little for another process, since one that was just killed keeps its locks until its last thread has gone.
+func (d *dataDir) takeLock() (err error) {
+	for began := time.Now(); ; time.Sleep(lockPatience / 100) {
+		if d.lock, err = d.fs.Lock(d.path(lockFile)); !errors.Is(err, syscall.EAGAIN) || time.Since(began) > lockPatience {
+			return err
+		}
+	}
 }
 
 // lockIsHeld knows the text of the error that Pebble gives when this very process has the lock.
