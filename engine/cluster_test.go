@@ -512,3 +512,35 @@ func TestAClustersKeyChangesInTwoRollingRestarts(t *testing.T) {
 		}
 	})
 }
+
+func TestSpaceComesBackWhileTheLeadKeepsMoving(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		const term, grace = 10 * time.Second, 45 * time.Second
+		c := newSimCluster(t, 0, "x", "y", "z")
+		for _, n := range c.nodes {
+			n.adjust = func(o *Options) { o.Grace = grace }
+		}
+		c.startAll()
+		_, f := c.leader()
+		require.NoError(t, f.create("a").Close())
+		synced(f, "file", noise(1, mebibyte))
+		must(f.Checkpoint(t.Context(), "a", CheckpointOptions{TTL: 2 * term}))
+		require.NoError(t, f.files("a").Unlink(Root, "file"))
+		require.NoError(t, f.Flush(t.Context()))
+		terms := 0
+		rotate := func(lasting time.Duration) {
+			for range lasting / term {
+				terms++
+				f = c.transferTo(c.nodes[terms%2])
+				synced(f, "file", fmt.Sprint(terms))
+				time.Sleep(term)
+			}
+		}
+		rotate(2*term + grace)
+		require.Empty(t, f.checkpointNames())
+		require.Greater(t, c.bucket.size(""), int64(mebibyte), "the grace period is not over")
+		rotate(grace)
+		require.Less(t, c.bucket.size(""), int64(mebibyte/4))
+		require.Empty(t, f.damage())
+	})
+}

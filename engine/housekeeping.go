@@ -31,7 +31,7 @@ type timetable struct {
 	nextExpiry int64 // no entry expires sooner
 	// scheduled holds each disk that has a schedule, and when it is next due. Zero is one interval from now.
 	scheduled map[*entry]int64
-	// No entry up to lastInherited is removed before returnedBy.
+	// No entry up to lastInherited that a session may come back to is removed before returnedBy.
 	lastInherited uint64
 	returnedBy    int64
 }
@@ -203,7 +203,9 @@ func (e *Engine) expiredEntries(now int64) (expired []*entry) {
 			next = min(next, info.GetExpiresUnixNano())
 		}
 	}
-	expired = slices.DeleteFunc(expired, func(d *entry) bool { return d.id() <= t.lastInherited && now < t.returnedBy })
+	expired = slices.DeleteFunc(expired, func(d *entry) bool {
+		return d.id() <= t.lastInherited && now < t.returnedBy && !d.isUnvisitedCheckpoint()
+	})
 	expired = slices.DeleteFunc(expired, e.catalog.needs().has)
 	e.mu.RUnlock()
 

@@ -170,6 +170,29 @@ func TestBriefCheckpointsDoNotHoldOffPeriodicOnes(t *testing.T) {
 	})
 }
 
+func TestAStartHoldsBackOnlyTheCheckpointsThatHaveBeenOpen(t *testing.T) {
+	for name, interrupt := range map[string]func(*fixture){"crash": (*fixture).crash, "restart": (*fixture).restart} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				f, ctx := newFixture(t), t.Context()
+				f.create("a")
+				for _, name := range []string{"unseen", "opened", "leased"} {
+					must(f.Checkpoint(ctx, "a", CheckpointOptions{Name: name, TTL: time.Second}))
+				}
+				f.files("a@opened")
+				interrupt(f)
+				must(f.OpenLease(ctx, Ref{"a", "leased"}, LeaseOptions{ID: 1}))
+				interrupt(f)
+				f.startHousekeeping()
+				f.pass(returnTime - time.Second)
+				require.Equal(t, []string{"opened", "leased"}, f.checkpointNames())
+				f.pass(2 * reprieve)
+				require.NotContains(t, f.checkpointNames(), "opened")
+			})
+		})
+	}
+}
+
 func TestWhatExpiredUnderAMountOutlastsARestart(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f, ctx := newFixture(t, inBackground), t.Context()

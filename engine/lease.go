@@ -101,7 +101,7 @@ func (a *Access) openLease(ctx context.Context, ref Ref, opts LeaseOptions) (*Le
 	switch h.Applied = l.stored.GetSequence(); l.stored.GetTerms().GetStanding() {
 	case record.Standing_STANDING_HELD:
 		l.connect(a)
-		l.files.beginWriting()
+		l.files.noteBeginning()
 		d.grace.Load().welcome(l)
 		h.Files = l.files
 	case record.Standing_STANDING_EVICTED:

@@ -83,7 +83,7 @@ func (c *catalog) applyToResume(change *record.ResumeChange) {
 			r.InterruptedTry = try
 		}
 	}
-	r.LastBreak = cmp.Or(change.GetBreak(), r.GetLastBreak())
+	r.LastBreak, r.Visited = cmp.Or(change.GetBreak(), r.GetLastBreak()), r.GetVisited() || change.GetVisited()
 	c.markChanged(d.id())
 }
 
@@ -119,8 +119,11 @@ func (e *Engine) changeResume(d *entry, priority journal.Priority, change *recor
 	e.catalog.applyToResume(change)
 }
 
-// beginWriting needs entry.mu and Engine.mu, as do endWriting and endWriters.
-func (s *Files) beginWriting() {
+// noteBeginning needs entry.mu and Engine.mu, as do endWriting and endWriters.
+func (s *Files) noteBeginning() {
+	if s.d.isUnvisitedCheckpoint() {
+		s.e.changeResume(s.d, journal.Freeing, &record.ResumeChange{Visited: true})
+	}
 	if s.readOnly {
 		return
 	}
@@ -134,6 +137,10 @@ func (s *Files) beginWriting() {
 		s.e.changeResume(s.d, journal.Freeing, &record.ResumeChange{Begins: w})
 	}
 	s.writer = w.GetId()
+}
+
+func (d *entry) isUnvisitedCheckpoint() bool {
+	return d.info.Load().GetDisk() != 0 && !d.resume.GetVisited()
 }
 
 func (s *Files) endWriting(how record.How) {

@@ -108,13 +108,13 @@ func (a *Access) openFiles(ctx context.Context, ref Ref, opts OpenOptions) (*Fil
 		}
 	}
 	s := a.newSession(d, opts)
-	s.beginWriting()
+	s.noteBeginning()
 	return s, nil
 }
 
 // syncNotes makes the session's beginning or its end durable. If it cannot, no write is either.
 func (s *Files) syncNotes() {
-	if s.writer != 0 {
+	if s.writer != 0 || s.d.info.Load().GetDisk() != 0 {
 		_ = s.e.journal.Sync(journal.Position{Byte: s.d.lastNote.Load()})
 	}
 }

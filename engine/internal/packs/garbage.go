@@ -1,6 +1,7 @@
 package packs
 
 import (
+	"cmp"
 	"context"
 	"time"
 
@@ -18,7 +19,7 @@ const (
 )
 
 // garbage is an object that HEAD does not lead to, and never will again. Its grace runs from when
-// this server noticed, so it does not depend on the bucket's clock, and a restart only lengthens it.
+// this process noticed, so it does not depend on the bucket's clock, and a restart only lengthens it.
 type garbage struct {
 	size  int64
 	since time.Time
@@ -41,7 +42,7 @@ func (s *Store) addGarbage(name string, size int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if _, known := s.garbage[name]; !known {
-		s.garbage[name] = garbage{size, s.opts.Now()}
+		s.garbage[name] = garbage{size, cmp.Or(s.noticed[name], s.opts.Now())}
 		delete(s.cleaner.damaged, name)
 	}
 }
@@ -67,12 +68,14 @@ func (s *Store) FindLeftovers(ctx context.Context, force bool) error {
 		return nil
 	}
 	err := s.findLeftovers(ctx)
+	s.mu.Lock()
+	defer s.mu.Unlock()
 	if err != nil {
-		s.mu.Lock()
 		s.cleaner.listed = false
-		s.mu.Unlock()
+		return err
 	}
-	return err
+	s.noticed = nil
+	return nil
 }
 
 func (s *Store) findLeftovers(ctx context.Context) error {

@@ -66,6 +66,7 @@ type Store struct {
 	fence     error
 	uploading map[string]bool
 	garbage   map[string]garbage
+	noticed   map[string]time.Time // when earlier Stores found objects to be garbage, until this one has listed the bucket
 	held      map[journal.Home]int
 	cleaner   cleaner
 

@@ -94,7 +94,9 @@ type Resume struct {
 	LastTry        *Try `protobuf:"bytes,6,opt,name=last_try,json=lastTry,proto3" json:"last_try,omitempty"`
 	InterruptedTry *Try `protobuf:"bytes,7,opt,name=interrupted_try,json=interruptedTry,proto3" json:"interrupted_try,omitempty"`
 	// Only the default tenant has this.
-	LastBreak     *Break `protobuf:"bytes,8,opt,name=last_break,json=lastBreak,proto3" json:"last_break,omitempty"`
+	LastBreak *Break `protobuf:"bytes,8,opt,name=last_break,json=lastBreak,proto3" json:"last_break,omitempty"`
+	// For a checkpoint, a session has had it open, and so may come back to it.
+	Visited       bool `protobuf:"varint,9,opt,name=visited,proto3" json:"visited,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -183,6 +185,13 @@ func (x *Resume) GetLastBreak() *Break {
 		return x.LastBreak
 	}
 	return nil
+}
+
+func (x *Resume) GetVisited() bool {
+	if x != nil {
+		return x.Visited
+	}
+	return false
 }
 
 // Writer is a session that may write.
@@ -654,6 +663,7 @@ type ResumeChange struct {
 	// One that begins or ends.
 	Try           *Try   `protobuf:"bytes,8,opt,name=try,proto3" json:"try,omitempty"`
 	Break         *Break `protobuf:"bytes,9,opt,name=break,proto3" json:"break,omitempty"`
+	Visited       bool   `protobuf:"varint,10,opt,name=visited,proto3" json:"visited,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -751,11 +761,18 @@ func (x *ResumeChange) GetBreak() *Break {
 	return nil
 }
 
+func (x *ResumeChange) GetVisited() bool {
+	if x != nil {
+		return x.Visited
+	}
+	return false
+}
+
 var File_engine_internal_record_resume_proto protoreflect.FileDescriptor
 
 const file_engine_internal_record_resume_proto_rawDesc = "" +
 	"\n" +
-	"#engine/internal/record/resume.proto\x12\x0ecoppice.record\"\xfd\x02\n" +
+	"#engine/internal/record/resume.proto\x12\x0ecoppice.record\"\x97\x03\n" +
 	"\x06Resume\x12\x16\n" +
 	"\x06events\x18\x01 \x01(\x04R\x06events\x12*\n" +
 	"\x11written_unix_nano\x18\x02 \x01(\x03R\x0fwrittenUnixNano\x120\n" +
@@ -765,7 +782,8 @@ const file_engine_internal_record_resume_proto_rawDesc = "" +
 	"\blast_try\x18\x06 \x01(\v2\x13.coppice.record.TryR\alastTry\x12<\n" +
 	"\x0finterrupted_try\x18\a \x01(\v2\x13.coppice.record.TryR\x0einterruptedTry\x124\n" +
 	"\n" +
-	"last_break\x18\b \x01(\v2\x15.coppice.record.BreakR\tlastBreak\"\xcb\x01\n" +
+	"last_break\x18\b \x01(\v2\x15.coppice.record.BreakR\tlastBreak\x12\x18\n" +
+	"\avisited\x18\t \x01(\bR\avisited\"\xcb\x01\n" +
 	"\x06Writer\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05lease\x18\x02 \x01(\x06R\x05lease\x12\x16\n" +
@@ -804,7 +822,7 @@ const file_engine_internal_record_resume_proto_rawDesc = "" +
 	"\vrolled_back\x18\n" +
 	" \x01(\bR\n" +
 	"rolledBack\x12\x14\n" +
-	"\x05after\x18\v \x01(\x04R\x05after\"\xb4\x02\n" +
+	"\x05after\x18\v \x01(\x04R\x05after\"\xce\x02\n" +
 	"\fResumeChange\x12\x14\n" +
 	"\x05entry\x18\x01 \x01(\x04R\x05entry\x12.\n" +
 	"\x06begins\x18\x02 \x01(\v2\x16.coppice.record.WriterR\x06begins\x12\x16\n" +
@@ -814,7 +832,9 @@ const file_engine_internal_record_resume_proto_rawDesc = "" +
 	"\x04ends\x18\x06 \x03(\x04R\x04ends\x12.\n" +
 	"\x06ending\x18\a \x01(\v2\x16.coppice.record.EndingR\x06ending\x12%\n" +
 	"\x03try\x18\b \x01(\v2\x13.coppice.record.TryR\x03try\x12+\n" +
-	"\x05break\x18\t \x01(\v2\x15.coppice.record.BreakR\x05break*o\n" +
+	"\x05break\x18\t \x01(\v2\x15.coppice.record.BreakR\x05break\x12\x18\n" +
+	"\avisited\x18\n" +
+	" \x01(\bR\avisited*o\n" +
 	"\x03How\x12\x13\n" +
 	"\x0fHOW_UNSPECIFIED\x10\x00\x12\r\n" +
 	"\tHOW_CLEAN\x10\x01\x12\x13\n" +
