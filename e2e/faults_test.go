@@ -154,7 +154,7 @@ func TestAServerStartsWhileAKilledOneIsStillEnding(t *testing.T) {
 	s.start()
 	s.sh("coppice create kept")
 	require.NoError(t, s.Signal(syscall.SIGSTOP))
-	time.AfterFunc(time.Second, s.Server.Kill)
+	time.AfterFunc(time.Second, s.Kill)
 	s.start()
 	s.sh("coppice status kept")
 }
