@@ -37,6 +37,9 @@ func TestClusterHistoriesLoseNothingAndAreLinearizable(t *testing.T) {
 }
 
 func TestTheSimulationNoticesABrokenLeader(t *testing.T) {
+	if testing.Short() {
+		t.Skip("it tries up to sixty histories, and make test has run it without the race detector")
+	}
 	for name, faults := range map[string]replica.Faults{
 		"that acknowledges without the majority": {IgnoreMajority: true},
 		"that reads without asking":              {TrustItself: true},
