@@ -135,7 +135,7 @@ func (e *Engine) openFolder() (*packs.Store, error) {
 func (e *Engine) newStore(b backends.Bucket, name string, c *cache.Cache) *packs.Store {
 	return packs.New(e.closing, e.packMemory, packs.Options{
 		Bucket: b, Name: name, Cache: c, Keys: keyList(e.opts.Key, e.opts.OldKey), PackBytes: e.opts.packBytes,
-		Fetches: min(e.opts.Memory>>25, 128), Local: e.readLocal, Fenced: e.fence, Now: e.opts.now,
+		Fetches: min(e.opts.Memory>>25, 128), Local: e.readLocal, Fenced: e.fence, Now: e.opts.now, Sightings: e.sightings,
 	})
 }
 

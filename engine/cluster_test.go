@@ -516,9 +516,10 @@ func TestAClustersKeyChangesInTwoRollingRestarts(t *testing.T) {
 func TestSpaceComesBackWhileTheLeadKeepsMoving(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const term, grace = 10 * time.Second, 45 * time.Second
+		var w world
 		c := newSimCluster(t, 0, "x", "y", "z")
 		for _, n := range c.nodes {
-			n.adjust = func(o *Options) { o.Grace = grace }
+			n.adjust = func(o *Options) { o.Grace = grace; w.reachable(o) }
 		}
 		c.startAll()
 		_, f := c.leader()
@@ -527,20 +528,28 @@ func TestSpaceComesBackWhileTheLeadKeepsMoving(t *testing.T) {
 		must(f.Checkpoint(t.Context(), "a", CheckpointOptions{TTL: 2 * term}))
 		require.NoError(t, f.files("a").Unlink(Root, "file"))
 		require.NoError(t, f.Flush(t.Context()))
+		acme := f.housed("acme", noise(2, mebibyte))
+		require.NoError(t, acme.Flush(t.Context()))
+		require.NoError(t, acme.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true}))
+		require.NoError(t, acme.Flush(t.Context()))
 		terms := 0
 		rotate := func(lasting time.Duration) {
 			for range lasting / term {
 				terms++
 				f = c.transferTo(c.nodes[terms%2])
 				synced(f, "file", fmt.Sprint(terms))
+				must(must(f.In("acme")).Create(t.Context(), fmt.Sprint("d", terms), CreateOptions{}))
 				time.Sleep(term)
 			}
 		}
-		rotate(2*term + grace)
+		rotate(grace - term)
+		require.Greater(t, w.link("acme").size(""), int64(mebibyte), "the grace period is not over")
+		rotate(3 * term)
 		require.Empty(t, f.checkpointNames())
 		require.Greater(t, c.bucket.size(""), int64(mebibyte), "the grace period is not over")
 		rotate(grace)
 		require.Less(t, c.bucket.size(""), int64(mebibyte/4))
+		require.Less(t, w.link("acme").size(""), int64(mebibyte/4), "so it does in a tenant's own bucket")
 		require.Empty(t, f.damage())
 	})
 }

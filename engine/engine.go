@@ -60,6 +60,7 @@ type Engine struct {
 	linksRun atomic.Bool // their workers may
 
 	packMemory  *packs.Memory
+	sightings   *packs.Sightings
 	homes       sync.Map // tenants' own buckets, by journal.Home
 	homesAiling chan struct{}
 
@@ -131,7 +132,7 @@ func newEngine(opts Options, data *dataDir) *Engine {
 	e := &Engine{opts: opts, dir: data, commitMu: make(longMutex, 1), streams: semaphore.NewWeighted(maxStreams)}
 	e.staging, e.bulky = semaphore.NewWeighted(opts.Memory/16), semaphore.NewWeighted(1)
 	e.comparing, e.strangers = semaphore.NewWeighted(1), rate.NewLimiter(strangerRate, strangerBurst)
-	e.packMemory, e.homesAiling = packs.NewMemory(opts.Memory), make(chan struct{}, 1)
+	e.packMemory, e.sightings, e.homesAiling = packs.NewMemory(opts.Memory), &packs.Sightings{}, make(chan struct{}, 1)
 	e.backlog.init()
 	e.flusher.init()
 	e.cleaner.init()

@@ -161,6 +161,7 @@ func (e *Engine) dial(ctx context.Context, id journal.Home, settings *record.Buc
 	c.Store = packs.New(e.closing, e.packMemory, packs.Options{
 		Bucket: opened.Bucket, Name: bucketName(settings), Cache: e.cache, Keys: keyList(opened.Key, opened.OldKey),
 		PackBytes: e.opts.homePackBytes(), Fetches: homeFetches, Tenant: id, Local: e.readUnhomed, Fenced: func(error) {}, Now: e.opts.now,
+		Sightings: e.sightings,
 	})
 	if err := c.Load(ctx); err != nil {
 		return nil, errors.Join(err, c.bucket.Close())

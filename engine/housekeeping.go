@@ -34,6 +34,13 @@ type timetable struct {
 	// No entry up to lastInherited that a session may come back to is removed before returnedBy.
 	lastInherited uint64
 	returnedBy    int64
+	// visitsKnownFrom is returnTime after the last break, which may have lost the record of a visit.
+	visitsKnownFrom int64
+}
+
+// awaitsReturn reports whether a session of an earlier run may yet come back to an entry.
+func (t *timetable) awaitsReturn(d *entry, now int64) bool {
+	return d.id() <= t.lastInherited && now < t.returnedBy && (now < t.visitsKnownFrom || !d.isUnvisitedCheckpoint())
 }
 
 // note follows a new description of an entry.
@@ -54,6 +61,7 @@ func (e *Engine) startHousekeeping() {
 	defer e.mu.Unlock()
 	t := &e.catalog.timetable
 	t.lastInherited, t.returnedBy = e.catalog.lastID, e.opts.now().Add(returnTime).UnixNano()
+	t.visitsKnownFrom = e.lastBreak.GetEnding().GetEndedUnixNano() + int64(returnTime)
 	e.background.Go(e.keepHouseInBackground)
 }
 
@@ -203,9 +211,7 @@ func (e *Engine) expiredEntries(now int64) (expired []*entry) {
 			next = min(next, info.GetExpiresUnixNano())
 		}
 	}
-	expired = slices.DeleteFunc(expired, func(d *entry) bool {
-		return d.id() <= t.lastInherited && now < t.returnedBy && !d.isUnvisitedCheckpoint()
-	})
+	expired = slices.DeleteFunc(expired, func(d *entry) bool { return t.awaitsReturn(d, now) })
 	expired = slices.DeleteFunc(expired, e.catalog.needs().has)
 	e.mu.RUnlock()
 

@@ -193,6 +193,22 @@ func TestAStartHoldsBackOnlyTheCheckpointsThatHaveBeenOpen(t *testing.T) {
 	}
 }
 
+func TestATakeOverHoldsBackACheckpointThatWasOpenedAfterTheLastFlush(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		old := newFixture(t, remote)
+		old.create("a")
+		must(old.Checkpoint(t.Context(), "a", CheckpointOptions{Name: "c", TTL: time.Second}))
+		old.mustFlush()
+		old.files("a@c")
+		f := old.beside(takeOver)
+		f.startHousekeeping()
+		f.pass(returnTime - time.Second)
+		require.Equal(t, []string{"c"}, f.checkpointNames())
+		f.pass(2 * reprieve)
+		require.Empty(t, f.checkpointNames())
+	})
+}
+
 func TestWhatExpiredUnderAMountOutlastsARestart(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f, ctx := newFixture(t, inBackground), t.Context()

@@ -56,7 +56,7 @@ func (r *Replica) serveOnce(ctx context.Context, g *replica.Group) error {
 	dir := *r.dir
 	dir.lock = noLock{}
 	e := newEngine(r.opts, &dir)
-	e.replica, e.group, e.journal = r, g, g.Reader()
+	e.replica, e.group, e.journal, e.sightings = r, g, g.Reader(), &r.sightings
 	defer context.AfterFunc(ctx, func() { e.beginClose(ErrClosed) })()
 
 	term, err := e.standBy(ctx)

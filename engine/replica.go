@@ -53,6 +53,8 @@ type Replica struct {
 	node    *replica.Node
 	bucket  *packs.Store // the last engine's, so that the next needs no answer from the bucket
 
+	sightings packs.Sightings
+
 	stopping context.Context
 	stop     context.CancelFunc
 	done     chan struct{}

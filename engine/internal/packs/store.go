@@ -44,6 +44,8 @@ type Options struct {
 	Fetches int64
 	// Tenant is set for a tenant's own bucket.
 	Tenant journal.Home
+	// Sightings is shared by all the Stores of a server.
+	Sightings *Sightings
 	// Local reads what the engine holds without this bucket.
 	Local func(lane record.Lane, p []byte, addr journal.Addr) error
 	// Fenced is called once, when another server turns out to have taken the store over.
@@ -66,7 +68,6 @@ type Store struct {
 	fence     error
 	uploading map[string]bool
 	garbage   map[string]garbage
-	noticed   map[string]time.Time // when earlier Stores found objects to be garbage, until this one has listed the bucket
 	held      map[journal.Home]int
 	cleaner   cleaner
 

@@ -3,8 +3,6 @@ package packs
 import (
 	"context"
 	"errors"
-	"maps"
-	"time"
 
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -21,22 +19,8 @@ type heir struct {
 	admit func(Head) error
 }
 
-// Inherit starts from what an earlier Store knew of the same bucket. It finds out for itself what is garbage,
-// but need not wait for that all over again.
-func (s *Store) Inherit(from *Store) {
-	s.current.Store(from.current.Load())
-	noticed := map[string]time.Time{}
-	from.mu.Lock()
-	maps.Copy(noticed, from.noticed)
-	for name, g := range from.garbage {
-		noticed[name] = g.since
-	}
-	from.mu.Unlock()
-
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.noticed = noticed
-}
+// Inherit starts from what an earlier Store knew of the same bucket.
+func (s *Store) Inherit(from *Store) { s.current.Store(from.current.Load()) }
 
 // Follow is Load, but keeps what it had if admit refuses the HEAD. It does nothing after Succeed.
 func (s *Store) Follow(ctx context.Context, admit func(Head) error) error {
