@@ -96,6 +96,7 @@ func (s *Server) Signal(signal os.Signal) error { return s.cmd.Process.Signal(si
 
 // Stop sends SIGTERM, and fails unless the server then exits cleanly.
 func (s *Server) Stop() error {
+	s.Close()                                 // or the server would give this idle connection a second to hang up
 	_ = s.cmd.Process.Signal(syscall.SIGTERM) // if it has gone already, the result says how
 	select {
 	case <-s.exited:
