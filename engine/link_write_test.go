@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"log/slog"
 	"maps"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -118,6 +119,30 @@ func TestADeleteWhoseReplyWasLostIsUndoneIfTheNameComesBack(t *testing.T) {
 	f.losePower()
 	f.writeBack()
 	require.Equal(t, map[string]string{"file": "content"}, f.origin.contents())
+}
+
+func TestAFileThatComesBackToAKeyThatAnOutsiderHasTakenIsKept(t *testing.T) {
+	for name, arrives := range map[string]bool{"the delete's reply is lost": true, "the delete is lost": false} {
+		t.Run(name, func(t *testing.T) {
+			f := newLinked(t, newMemoryOrigin(map[string]string{"file": "ours"}))
+			require.NoError(t, rename(f.s, "file", "moved"))
+			f.origin.intercept(func(verb, _ string, do func() error) error {
+				if verb != "delete" {
+					return do()
+				} else if arrives {
+					_ = do() // the contents below show what it did
+				}
+				return errUnplugged
+			})
+			require.Error(t, f.WriteBack(t.Context(), "a"))
+			f.origin.mend()
+			f.origin.set("file", "theirs", backends.Properties{})
+			require.NoError(t, rename(f.s, "moved", "file"))
+			f.writeBack()
+			require.ElementsMatch(t, []string{"ours", "theirs"}, slices.Collect(maps.Values(f.origin.contents())))
+			require.Equal(t, "theirs", f.origin.contents()["file"])
+		})
+	}
 }
 
 func TestAnOpenFileOutlivesItsObject(t *testing.T) {

@@ -38,11 +38,11 @@ func (j *job) put(key string) error {
 	switch {
 	case err != nil:
 		return err
-	case s.Matches(known) && current != nil:
-		known.Nonce = ""
-		return j.setKnown(known)
 	case current != nil && tagOf(current) != known.GetObject().GetTag():
 		return j.stepAside(j.ino, key, known)
+	case s.Matches(known) && current != nil: // a write or a delete never arrived, and is no longer needed
+		known.Nonce = ""
+		return j.setKnown(known)
 	case current == nil:
 		if err := j.yieldToNamesake(j.ino, key, known); err != nil {
 			return err
