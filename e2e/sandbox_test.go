@@ -169,9 +169,10 @@ counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt
 	m.sh("sb fork box last; sb stop box; coppice export box box.img")
 	require.Equal(t, "0", m.sh("echo $(($(od -An -tu1 -j $((1024 + 96)) -N1 box.img) & 4))"), "the journal needs recovery")
 
-	t.Log("one that was running on a lost machine is reported so, and rm leaves nothing")
+	t.Log("one that was running on a lost machine is reported so and starts again, and rm leaves nothing")
 	m.sh("coppice flush; vm=$(echo $(vms)); down KILL; test ! -e /proc/$vm/exe || kill -9 $vm || :; rm -r node; up --take-over")
 	require.Contains(t, m.status("last").Report.Detail, "restored from the bucket")
+	require.Equal(t, "later", m.sh("sb start last; x last cat /last; sb stop last")) // which also clears the dead VM's device
 	m.sh(`sb rm box child-1 last; coppice check; test $(coppice ls | wc -l) = 2`)
 }
 
