@@ -145,6 +145,29 @@ func TestAFileThatComesBackToAKeyThatAnOutsiderHasTakenIsKept(t *testing.T) {
 	}
 }
 
+func TestAFileThatComesBackBeforeItsDeleteReadsFromItsFirstKeyAgain(t *testing.T) {
+	f := newLinked(t, newMemoryOrigin(map[string]string{"file": "ours"}))
+	f.cache.SetLimit(0)
+	require.NoError(t, rename(f.s, "file", "moved"))
+	f.origin.intercept(func(verb, _ string, do func() error) error {
+		if verb == "delete" {
+			return errUnplugged
+		}
+		return do()
+	})
+	require.Error(t, f.WriteBack(t.Context(), "a"))
+	f.origin.mend()
+	require.NoError(t, rename(f.s, "moved", "file"))
+	f.origin.set("moved", "theirs", backends.Properties{})
+	f.writeBack()
+	f.losePower()
+	require.Equal(t, "ours", get(f.s, "file"))
+
+	require.NoError(t, rename(f.s, "file", "last"))
+	f.writeBack()
+	require.Equal(t, map[string]string{"last": "ours", "moved": "theirs"}, f.origin.contents())
+}
+
 func TestAnOpenFileOutlivesItsObject(t *testing.T) {
 	f := newLinked(t, newMemoryOrigin(map[string]string{"file": "content"}))
 	reader := must(f.s.Open(must(f.s.Resolve("file")).Ino, false))

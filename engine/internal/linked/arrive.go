@@ -51,7 +51,7 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 	case st.extends:
 		source = was.GetObject()
 		known.Since, err = j.forward(j.ctx, st.ino, source, was.GetSince(), object, "")
-	case source != nil && source.GetKey() != key && !s.Wants(source.GetKey()):
+	case leftSource(s) && source.GetKey() != key:
 		if left, err = j.known(source.GetKey()); filesys.IDOf(left.GetObject()) != filesys.IDOf(source) {
 			left = nil
 		}

@@ -28,7 +28,7 @@ func (j *job) put(key string) error {
 		return err
 	case !s.Wants(key):
 		return errOvertaken
-	case s.Matches(known) && known.GetNonce() == "":
+	case s.Matches(known) && known.GetNonce() == "" && !leftSource(s):
 		return nil
 	}
 	if err := j.awaitWay(key, known); err != nil {
@@ -40,6 +40,8 @@ func (j *job) put(key string) error {
 		return err
 	case current != nil && tagOf(current) != known.GetObject().GetTag():
 		return j.stepAside(j.ino, key, known)
+	case s.Matches(known) && current != nil && leftSource(s): // it has come back to an object that it had
+		return j.arrived(known, known.GetObject(), stamp{ino: j.ino, changes: known.GetChanges(), look: known.GetLook()})
 	case s.Matches(known) && current != nil: // a write or a delete never arrived, and is no longer needed
 		known.Nonce = ""
 		return j.setKnown(known)
@@ -49,6 +51,11 @@ func (j *job) put(key string) error {
 		}
 	}
 	return j.send(key, known, current)
+}
+
+// leftSource reports whether a file reads from a key that it should no longer have.
+func leftSource(s filesys.Standing) bool {
+	return s.Source != nil && !s.Wants(s.Source.GetObject().GetKey())
 }
 
 // awaitWay holds a put back while the key has the only object of a file that has moved on, unless that file waits
