@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"errors"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -24,7 +25,7 @@ func TestRandomOutsidersOfALinkedDiskLoseNothing(t *testing.T) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			o := newMemoryOrigin(nil)
 			o.likeGCS, o.pageSize = seed%2 == 1, []int{1, 3, 1000}[seed%3]
-			h := &sharedHistory{rng: rand.New(rand.NewPCG(seed, 7)), owed: map[string]bool{}}
+			h := &sharedHistory{rng: rand.New(rand.NewPCG(seed, 7)), owed: map[string]bool{}, names: []string{"a", "b", "c"}[:2+seed/2%2]}
 			h.linkedFixture = newLinked(t, o, func(o *Options) { o.linkSizes = linked.Sizes{CopyUp: 1 << 10, Release: 1 << 20} })
 			h.cache.SetLimit(0)
 			defer func() {
@@ -43,6 +44,7 @@ func TestRandomOutsidersOfALinkedDiskLoseNothing(t *testing.T) {
 type sharedHistory struct {
 	*linkedFixture
 	rng   *rand.Rand
+	names []string // with few, files often come back to a name that they had
 	words int
 	owed  map[string]bool
 	log   []string
@@ -64,7 +66,7 @@ func (h *sharedHistory) owe(text string, owed bool) {
 }
 
 func (h *sharedHistory) name() string {
-	return path.Join(pickOf(h.rng, []string{"", "", "d", "e", "d/d"}), pickOf(h.rng, []string{"a", "b", "c"}))
+	return path.Join(pickOf(h.rng, []string{"", "", "d", "e", "d/d"}), pickOf(h.rng, h.names))
 }
 
 func (h *sharedHistory) step() {
@@ -89,8 +91,12 @@ func (h *sharedHistory) step() {
 			} else if h.rng.IntN(8) == 0 {
 				h.outsider()
 			}
+			if h.rng.IntN(8) == 0 {
+				h.note("  %s %s is lost", verb, key)
+				return errUnplugged
+			}
 			err := do()
-			if h.note("  %s %s: %v", verb, key, err); err == nil && h.rng.IntN(12) == 0 {
+			if h.note("  %s %s: %v", verb, key, err); err == nil && h.rng.IntN(4) == 0 {
 				h.note("  the reply is lost")
 				return errUnplugged
 			}
@@ -156,9 +162,11 @@ func (h *sharedHistory) user() {
 		}
 		h.note("rename %s %s: %v", name, other, err)
 	case attr.Ino == 0:
-		h.note("make %s %s", name, word)
-		save(s, name, word)
-		h.owe(word, true)
+		if _, err = s.Make(dir.Ino, path.Base(name), Spec{Mode: 0o644}); !errors.Is(err, ErrExists) { // a refresh may have just found one
+			save(s, name, word)
+			h.owe(word, true)
+		}
+		h.note("make %s %s: %v", name, word, err)
 	case err != nil:
 	case n < 58:
 		h.note("remove %s %s: %v", name, text, s.Unlink(dir.Ino, path.Base(name)))
