@@ -63,6 +63,8 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 	}
 	if err != nil {
 		return err
+	} else if filesys.IDOf(was.GetObject()) == filesys.IDOf(object) { // whoever needed it still does
+		known.Since = min(known.GetSince(), was.GetSince())
 	}
 	return j.edit(func(t *filesys.Txn) error {
 		s, err := t.Standing(st.ino)

@@ -156,9 +156,10 @@ func (l *Link) follow(ctx context.Context, t trail, p []byte, offset int64) erro
 		}
 		return err
 	}
-	const mostTries = 3 // the others are there only if a move has come back, or has yet to delete its source
+	const mostTries = 3                            // the others are there only if a move has yet to delete its source
+	circle := t.last.GetSuccessor().GetTag() != "" // a move has come back, to any of them
 	for i := len(t.objects) - 1; i >= 0; i-- {
-		if i > 0 && i < len(t.objects)-mostTries {
+		if !circle && i > 0 && i < len(t.objects)-mostTries {
 			continue
 		} else if err := l.bucket.read(ctx, t.objects[i], offset, p); !errors.Is(err, backends.ErrCondition) {
 			return err
