@@ -55,6 +55,19 @@ func (o *memoryOrigin) fail(err error) {
 	o.intercept(func(string, string, func() error) error { return err })
 }
 
+// loseDeletes leaves deletes unanswered. The store carries the last one out when land is called.
+func (o *memoryOrigin) loseDeletes() (land func() error) {
+	var last atomic.Pointer[func() error]
+	o.intercept(func(verb, _ string, do func() error) error {
+		if verb != "delete" {
+			return do()
+		}
+		last.Store(&do)
+		return errUnplugged
+	})
+	return func() error { return (*last.Load())() }
+}
+
 // set is an outsider's write.
 func (o *memoryOrigin) set(key, content string, p backends.Properties) {
 	o.mu.Lock()

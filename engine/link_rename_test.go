@@ -48,12 +48,7 @@ func TestACheckpointFollowsAFileThatIsRenamedInACircle(t *testing.T) {
 	f.cache.SetLimit(0)
 	must(f.s.Resolve("0"))
 	f.checkpoint("a@first")
-	f.origin.intercept(func(verb, _ string, do func() error) error {
-		if verb == "delete" {
-			return errUnplugged
-		}
-		return do()
-	})
+	f.origin.loseDeletes()
 	for i := range 5 {
 		require.NoError(t, rename(f.s, fmt.Sprint(i), fmt.Sprint(i+1)))
 		require.Error(t, f.WriteBack(t.Context(), "a"))
@@ -65,4 +60,16 @@ func TestACheckpointFollowsAFileThatIsRenamedInACircle(t *testing.T) {
 	require.Equal(t, map[string]string{"0": "content"}, f.origin.contents())
 	require.Equal(t, "content", get(f.files("a@first"), "0"))
 	require.Equal(t, "content", get(f.files("a@last"), "5"))
+}
+
+func TestADirectoryLeavesTwoFoldersOfWhichOneIsInsideTheOther(t *testing.T) {
+	f := newLinked(t, newMemoryOrigin(map[string]string{"outer/inner/": ""}))
+	require.NoError(t, rename(f.s, "outer/inner", "between"))
+	require.NoError(t, rename(f.s, "between", "outer"))
+	f.origin.loseDeletes()
+	require.Error(t, f.WriteBack(t.Context(), "a"))
+	f.origin.mend()
+	require.NoError(t, rename(f.s, "outer", "last"))
+	f.writeBack()
+	require.Equal(t, map[string]string{"last/": ""}, f.origin.contents())
 }

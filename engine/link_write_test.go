@@ -149,12 +149,7 @@ func TestAFileThatComesBackBeforeItsDeleteReadsFromItsFirstKeyAgain(t *testing.T
 	f := newLinked(t, newMemoryOrigin(map[string]string{"file": "ours"}))
 	f.cache.SetLimit(0)
 	require.NoError(t, rename(f.s, "file", "moved"))
-	f.origin.intercept(func(verb, _ string, do func() error) error {
-		if verb == "delete" {
-			return errUnplugged
-		}
-		return do()
-	})
+	f.origin.loseDeletes()
 	require.Error(t, f.WriteBack(t.Context(), "a"))
 	f.origin.mend()
 	require.NoError(t, rename(f.s, "moved", "file"))

@@ -3,6 +3,7 @@ package linked
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
@@ -59,12 +60,18 @@ func (j *job) reconcile(s filesys.Standing) error {
 			return err
 		}
 	}
-	for _, key := range s.Placed {
-		if !s.Wants(key) {
-			if err := j.vacate(key); err != nil {
-				return err
-			}
+	var waiting error
+	for _, key := range slices.Backward(s.Placed) { // one folder that it has left may be inside another
+		if s.Wants(key) {
+			continue
+		} else if err := j.vacate(key); errors.Is(err, errWaiting) {
+			waiting = err // perhaps for a file that waits for one of the rest
+		} else if err != nil {
+			return err
 		}
+	}
+	if waiting != nil {
+		return waiting
 	}
 	return j.edit(j.finish)
 }
