@@ -1,7 +1,9 @@
 package backends
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"io"
 )
 
@@ -22,7 +24,7 @@ type Origin interface {
 	// reply, another try fails with ErrCondition.
 	Write(ctx context.Context, w Write) (Entry, error)
 	// Remove deletes an object if it has the version. One that is already gone is no error. Some stores
-	// ignore the version, so the caller should have just seen it.
+	// ignore the version, so the caller should have just seen it. One that retries may return ErrUnanswered.
 	Remove(ctx context.Context, key string, version Version) error
 }
 
@@ -130,9 +132,18 @@ func (r *ReliableOrigin) Write(ctx context.Context, w Write) (o Entry, err error
 	return o, err
 }
 
+// ErrUnanswered from Remove means that the object is gone, but that the store may yet carry out an earlier try too.
+var ErrUnanswered = errors.New("the object was deleted only after a try that had no answer")
+
 // Remove is part of Origin.
 func (r *ReliableOrigin) Remove(ctx context.Context, key string, version Version) error {
-	return r.do(ctx, call{"delete", key, 0, func(ctx context.Context) (int64, error) {
-		return 0, r.origin.Remove(ctx, key, version)
+	var unanswered error
+	err := r.do(ctx, call{"delete", key, 0, func(ctx context.Context) (int64, error) {
+		err := r.origin.Remove(ctx, key, version)
+		if err != nil && !errors.Is(err, ErrThrottled) {
+			unanswered = ErrUnanswered
+		}
+		return 0, err
 	}})
+	return cmp.Or(err, unanswered)
 }

@@ -102,6 +102,28 @@ func TestAStalledPutIsTriedAgainAndASlowGetStillEnds(t *testing.T) {
 	})
 }
 
+// forgetful fails its first delete.
+type forgetful struct {
+	backends.Origin
+	failure error
+}
+
+func (f *forgetful) Remove(context.Context, string, backends.Version) (err error) {
+	err, f.failure = f.failure, nil
+	return err
+}
+
+func TestADeleteSaysIfAnEarlierTryMayStillHappen(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		for failure, want := range map[error]error{
+			nil: nil, backends.ErrThrottled: nil, backends.ErrCondition: backends.ErrCondition, errReset: backends.ErrUnanswered,
+		} {
+			origin := backends.NewReliableOrigin(&forgetful{failure: failure}, backends.Policy{})
+			require.ErrorIs(t, origin.Remove(t.Context(), "key", "version"), want)
+		}
+	})
+}
+
 func TestOnlyPassingFailuresAreRetried(t *testing.T) {
 	withFlaky(t, func(t *testing.T, f *flaky, b *backends.Reliable) {
 		f.script = append(f.script, failWith(backends.ErrThrottled), failWith(backends.ErrDenied))

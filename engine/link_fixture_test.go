@@ -23,6 +23,7 @@ import (
 // memoryOrigin is a linked bucket. By default it is like S3: versions go by content, and listings are bare.
 type memoryOrigin struct {
 	likeGCS  bool
+	noCopies bool // like a folder
 	pageSize int
 	between  atomic.Pointer[interceptor]
 	// remnants are folders that it lists even when they hold nothing.
@@ -187,7 +188,9 @@ func (o *memoryOrigin) Read(ctx context.Context, e backends.Entry, offset int64,
 
 func (o *memoryOrigin) Write(ctx context.Context, w backends.Write) (e backends.Entry, err error) {
 	body := w.Body
-	if w.Start != nil {
+	if o.noCopies {
+		w.Start = nil
+	} else if w.Start != nil {
 		body = w.Tail()
 	}
 	sent, err := io.ReadAll(io.NewSectionReader(body, 0, body.Size()))

@@ -52,6 +52,7 @@ type linkedHistory struct {
 	rng    *rand.Rand
 	states map[string]*modelFS // by ref
 	made   int
+	late   []func() error // deletes that had no answer
 	log    []string
 }
 
@@ -60,7 +61,7 @@ var linkedNames = []string{"a", "a.b", "b", "c", "d"}
 func newLinkedHistory(t *testing.T, seed uint64) *linkedHistory {
 	h := &linkedHistory{rng: rand.New(rand.NewPCG(seed, 6)), states: map[string]*modelFS{"a": newModelFS(0)}}
 	o := newMemoryOrigin(nil)
-	o.likeGCS, o.pageSize = seed%2 == 1, []int{1, 3, 1000}[seed%3]
+	o.likeGCS, o.noCopies, o.pageSize = seed%2 == 1, seed%5 == 4, []int{1, 3, 1000}[seed%3]
 	m := h.states["a"]
 	for range 30 {
 		name, n := h.newPath(m), modelNode{mode: syscall.S_IFREG | 0o644, data: h.text()}
@@ -130,6 +131,9 @@ func (h *linkedHistory) step() {
 	case n < 18:
 		h.note("gc")
 		must(h.GC(h.t.Context(), GCOptions{}))
+	case n < 20 && len(h.late) > 0:
+		h.note("the oldest lost delete lands: %v", h.late[0]())
+		h.late = h.late[1:]
 	default:
 		require.NoError(h.t, h.useDisks())
 	}
@@ -313,6 +317,9 @@ func (h *linkedHistory) troubledWriteBack() {
 			dead.Store(true)
 			survivor = h.mem.CrashClone(vfs.CrashCloneCfg{})
 			gate.Unlock()
+		case n == 1 && verb == "delete" && !early:
+			h.late = append(h.late, do)
+			return errUnplugged
 		case n == 1:
 			return errUnplugged
 		case n < 7:

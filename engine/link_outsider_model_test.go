@@ -24,7 +24,7 @@ func TestRandomOutsidersOfALinkedDiskLoseNothing(t *testing.T) {
 	for seed := range uint64(*linkSeeds) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			o := newMemoryOrigin(nil)
-			o.likeGCS, o.pageSize = seed%2 == 1, []int{1, 3, 1000}[seed%3]
+			o.likeGCS, o.noCopies, o.pageSize = seed%2 == 1, seed%5 == 4, []int{1, 3, 1000}[seed%3]
 			h := &sharedHistory{rng: rand.New(rand.NewPCG(seed, 7)), owed: map[string]bool{}, names: []string{"a", "b", "c"}[:2+seed/2%2]}
 			h.linkedFixture = newLinked(t, o, func(o *Options) { o.linkSizes = linked.Sizes{CopyUp: 1 << 10, Release: 1 << 20} })
 			h.cache.SetLimit(0)
@@ -46,6 +46,7 @@ type sharedHistory struct {
 	rng   *rand.Rand
 	names []string // with few, files often come back to a name that they had
 	words int
+	late  []func() error // deletes that had no answer
 	owed  map[string]bool
 	log   []string
 }
@@ -92,7 +93,9 @@ func (h *sharedHistory) step() {
 				h.outsider()
 			}
 			if h.rng.IntN(8) == 0 {
-				h.note("  %s %s is lost", verb, key)
+				if h.note("  %s %s is lost", verb, key); verb == "delete" {
+					h.late = append(h.late, do)
+				}
 				return errUnplugged
 			}
 			err := do()
@@ -104,6 +107,9 @@ func (h *sharedHistory) step() {
 		})
 		_ = h.WriteBack(h.t.Context(), "a")
 		h.origin.mend()
+	case n < 46 && len(h.late) > 0:
+		h.note("the oldest lost delete lands: %v", h.late[0]())
+		h.late = h.late[1:]
 	default:
 		h.user()
 	}

@@ -5,6 +5,9 @@ import (
 	"testing"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/linked"
 )
 
 func TestACheckpointOutlivesARenameWhoseCopyArrivesLate(t *testing.T) {
@@ -72,4 +75,40 @@ func TestADirectoryLeavesTwoFoldersOfWhichOneIsInsideTheOther(t *testing.T) {
 	require.NoError(t, rename(f.s, "outer", "last"))
 	f.writeBack()
 	require.Equal(t, map[string]string{"last/": ""}, f.origin.contents())
+}
+
+func TestAFileWhoseSecondObjectIsReplacedMakesDoWithItsFirst(t *testing.T) {
+	for name, c := range map[string]struct {
+		change    func(*Files) error
+		key, want string
+	}{
+		"renamed": {func(s *Files) error { return rename(s, "file", "last") }, "last", "ours, and more"},
+		"changed": {func(s *Files) error {
+			_, err := s.SetAttr(must(s.Resolve("file")).Ino, AttrChange{Mode: new(uint32(0o600))})
+			return err
+		}, "file", "ours, and more"},
+		"appended to": {func(s *Files) error { return appendTo(s, "file", "!") }, "file", "ours, and more!"},
+	} {
+		t.Run(name, func(t *testing.T) {
+			f := newLinked(t, newMemoryOrigin(map[string]string{"file": "ours"}), func(o *Options) { o.linkSizes = linked.Sizes{CopyUp: 1, Release: 100} })
+			f.origin.noCopies = true
+			f.cache.SetLimit(0)
+			require.NoError(t, rename(f.s, "file", "moved"))
+			require.NoError(t, appendTo(f.s, "moved", ", and more"))
+			f.origin.intercept(func(verb, key string, do func() error) error {
+				if key == "file" && f.origin.contents()["moved"] != "" {
+					return errUnplugged
+				}
+				return do()
+			})
+			require.Error(t, f.WriteBack(t.Context(), "a"))
+			f.origin.mend()
+			require.NoError(t, rename(f.s, "moved", "file"))
+			f.origin.set("moved", "theirs", backends.Properties{})
+			require.NoError(t, c.change(f.s))
+			f.writeBack()
+			require.Equal(t, map[string]string{c.key: c.want, "moved": "theirs"}, f.origin.contents())
+			require.Equal(t, c.want, get(f.s, c.key))
+		})
+	}
 }

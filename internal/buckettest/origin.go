@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"compress/gzip"
 	"crypto/rand"
+	"errors"
 	"slices"
 	"strings"
 
@@ -76,7 +77,9 @@ func (s suite) versions() {
 		}
 	}
 	for range 2 {
-		require.NoError(s, s.bucket.Remove(s.Context(), second.Key, second.Version))
+		if err := s.bucket.Remove(s.Context(), second.Key, second.Version); !errors.Is(err, backends.ErrUnanswered) {
+			require.NoError(s, err)
+		}
 		s.requireMissing("key")
 	}
 }

@@ -63,7 +63,7 @@ func (a *Audit) Item(item tree.Item) {
 		}
 	case kind == kindUpload:
 		a.count(1, fact{kind: kindVersion, dir: uploadInode(item)})
-	case kind == kindNull || kindLock <= kind && kind <= kindConflict:
+	case kind == kindNull || kind == kindDoubt || kindLock <= kind && kind <= kindConflict:
 	case kind == kindInode:
 		a.finishInode()
 		a.fault = errors.Join(a.fault, a.current.decode(ino, item.Value))

@@ -26,6 +26,7 @@ const (
 	kindBefore              // key 0 tick       -> record.Before; in a link's own tree, as is the next
 	kindFate                // hash, key        -> record.Fate, of the object with the hash; the key is its successor's
 	kindSource              // key              -> record.Source; under its inode
+	kindDoubt               // key              -> until when a delete may yet happen; under inode 0
 
 	prefixLen = 9
 )

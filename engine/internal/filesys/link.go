@@ -214,7 +214,7 @@ func (t *Txn) Place(ino Ino, objectKey string) {
 func (t *Txn) Unplace(ino Ino, objectKey string) { t.batch.Delete(placedKey(ino, objectKey)) }
 
 // Unlinked drops all that a tree knows of a bucket from which it needs nothing more.
-func (t *Txn) Unlinked() { t.batch.DeleteRange(key(0, kindKnown), key(0, kindConflict+1)) }
+func (t *Txn) Unlinked() { t.batch.DeleteRange(key(0, kindKnown), key(0, kindDoubt+1)) }
 
 // TraitsOf returns those that an inode's object should have. A directory's time is left out, since it changes
 // with every entry.

@@ -85,6 +85,8 @@ func (im *Import) untouched(objectKey string) (*record.Known, DirEntry, error) {
 	var n inode
 	if queued, err := t.IsQueued(e.Ino); queued || err != nil {
 		return nil, e, err
+	} else if atRisk, err := t.AtRisk(known); atRisk || err != nil {
+		return nil, e, err
 	} else if err := t.load(e.Ino, &n); err != nil || !n.standing().Matches(known) {
 		return nil, e, err
 	}

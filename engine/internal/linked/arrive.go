@@ -67,7 +67,9 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 		known.Since = min(known.GetSince(), was.GetSince())
 	}
 	return j.edit(func(t *filesys.Txn) error {
-		s, err := t.Standing(st.ino)
+		s, errStanding := t.Standing(st.ino)
+		doubted, errDoubt := t.Doubted(key)
+		err := cmp.Or(errStanding, errDoubt)
 		if err != nil {
 			return err
 		}
@@ -77,7 +79,7 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 		if left != nil {
 			err = superseded(t, left)
 		}
-		if s.Matches(known) && s.Size >= j.sizes.Release && s.Allocated >= s.Size && len(s.Routes) == 1 && !t.BeingWritten(st.ino) {
+		if s.Matches(known) && s.Size >= j.sizes.Release && s.Allocated >= s.Size && len(s.Routes) == 1 && !t.BeingWritten(st.ino) && !doubted {
 			_, clock := j.host.Ticks()
 			known.Since = min(known.GetSince(), clock)
 			t.Release(s, object)

@@ -183,6 +183,14 @@ func (b *bucket) write(ctx context.Context, w backends.Write) (e backends.Entry,
 	return e, err
 }
 
-func (b *bucket) remove(ctx context.Context, e *backends.Entry) error {
-	return b.do(ctx, false, func(ctx context.Context, o backends.Origin) error { return o.Remove(ctx, e.Key, e.Version) })
+// remove also reports whether none of its requests can still take effect.
+func (b *bucket) remove(ctx context.Context, e *backends.Entry) (settled bool, err error) {
+	err = b.do(ctx, false, func(ctx context.Context, o backends.Origin) error {
+		err := o.Remove(ctx, e.Key, e.Version)
+		if settled = err == nil || errors.Is(err, backends.ErrCondition); errors.Is(err, backends.ErrUnanswered) {
+			return nil
+		}
+		return err
+	})
+	return settled, err
 }

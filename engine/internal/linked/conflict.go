@@ -87,7 +87,11 @@ var errPartlyGone = errs.New(errs.ErrStale,
 // takeIn copies the inode's remote bytes in. If an outsider has taken those away, a file with none of its own
 // goes too, since it was only their object under another name or mode.
 func (j *job) takeIn() error {
-	if err := j.diskVisitor().takeInAll(j.ctx, j.ino); !errors.Is(err, ErrGone) {
+	err := j.diskVisitor().takeInAll(j.ctx, j.ino)
+	if errors.Is(err, ErrGone) {
+		err = j.takeInSpares()
+	}
+	if !errors.Is(err, ErrGone) {
 		return err
 	}
 	return cmp.Or(j.disk.Edit(j.ctx, Change{Effect: Made}, func(t *filesys.Txn) error {
@@ -101,4 +105,22 @@ func (j *job) takeIn() error {
 		j.queued = true // its directory, which may now need a marker
 		return cmp.Or(t.Remove(dirOf(route), route[len(route)-1].Name, false), t.AddConflict(s.Source.GetObject().GetKey(), 0, ""))
 	}), errOvertaken)
+}
+
+// takeInSpares copies what it can from the file's other objects, which a move has yet to delete, and then the rest.
+func (j *job) takeInSpares() error {
+	s, err := j.standing(j.ino)
+	if err != nil {
+		return err
+	}
+	for _, key := range s.Placed {
+		known, err := j.known(key)
+		if spare := known.GetObject(); s.Owns(known) && s.Extends(known.GetChanges()) {
+			err = j.diskVisitor().takeInFrom(j.ctx, j.ino, spare, 0, spare.GetSize())
+		}
+		if err != nil && !errors.Is(err, ErrGone) {
+			return err
+		}
+	}
+	return j.diskVisitor().takeInAll(j.ctx, j.ino)
 }

@@ -227,7 +227,7 @@ func (j *job) unmark(key string) error {
 		err = j.beforeMarkerChanges(known, current)
 	}
 	if err == nil && current != nil && current.Size == 0 {
-		err = j.bucket.remove(j.ctx, current)
+		err = j.delete(current)
 	}
 	if err != nil {
 		return err

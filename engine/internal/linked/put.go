@@ -33,6 +33,8 @@ func (j *job) put(key string) error {
 	}
 	if err := j.awaitWay(key, known); err != nil {
 		return err
+	} else if doubted, err := j.doubted(key); err != nil || doubted && s.Source != nil {
+		return cmp.Or(err, j.takeIn(), errOvertaken)
 	}
 	known, current, err := j.observe(key)
 	switch {
@@ -182,10 +184,10 @@ func (j *job) basis(w *backends.Write, frozen Tree, s filesys.Standing, known *r
 	return ours, err
 }
 
-// formerObject returns one that the inode has in the bucket, and its Known. The best is the one at the key itself,
-// and then the file's source.
+// formerObject returns one that the inode has in the bucket, and its Known. That is the file's source if it has one,
+// and otherwise at best the one at the key itself.
 func (j *job) formerObject(s filesys.Standing, known *record.Known, current *backends.Entry) (*backends.Entry, *record.Known, error) {
-	if current != nil && s.Owns(known) && (s.Source == nil || s.Extends(known.GetChanges())) {
+	if current != nil && s.Owns(known) && (s.Source == nil || s.Source.GetObject().GetKey() == current.Key && s.Extends(known.GetChanges())) {
 		return current, known, nil
 	}
 	keys := s.Placed

@@ -42,7 +42,8 @@ type writer struct {
 	keeping sync.RWMutex // held for reading while an object's bytes are being kept
 	untidy  atomic.Bool
 
-	waited map[filesys.Ino]time.Time // since when WriteBack has seen each in the queue
+	waited    map[filesys.Ino]time.Time // since when WriteBack has seen each in the queue
+	rechecked time.Time
 
 	mu       sync.Mutex
 	setbacks map[filesys.Ino]setback
@@ -129,12 +130,18 @@ func (w *writer) backingOff(ino filesys.Ino, now time.Time) bool {
 	return failed && now.Sub(s.at) < retryTime
 }
 
-// WriteBack starts the jobs of the inodes that have settled, and reports whether the queue holds anything.
+// WriteBack starts the jobs of the inodes that have settled, and reports whether anything is left to do.
 // Only one goroutine calls it.
 func (l *Link) WriteBack() (pending bool, err error) {
 	disk, w := l.host.Disk(), &l.writer
 	if disk == nil {
 		return false, nil
+	}
+	if now := l.now(); now.Sub(w.rechecked).Abs() >= recheckTime {
+		w.rechecked = now
+		if err := l.recheck(l.ended, disk); err != nil {
+			return true, err
+		}
 	}
 	waited := map[filesys.Ino]time.Time{}
 	defer func() { w.waited = waited }()
@@ -153,7 +160,8 @@ func (l *Link) WriteBack() (pending bool, err error) {
 			l.start(l.ended, j, func(error) { w.jobs.unlock(p.Ino) })
 		}
 	}
-	return pending, nil
+	doubts, err := hasDoubts(disk)
+	return pending || doubts, err
 }
 
 // Flush returns once the bucket has every change that the linked disk had at the call.
@@ -161,6 +169,8 @@ func (l *Link) Flush(ctx context.Context) error {
 	disk := l.host.Disk()
 	if disk == nil {
 		return nil
+	} else if err := l.recheck(ctx, disk); err != nil {
+		return err
 	}
 	for last, impatient := (tally{waiting: -1}), false; ; {
 		t := l.flushPass(ctx, disk, impatient)

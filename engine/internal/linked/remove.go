@@ -32,9 +32,7 @@ func (j *job) remove(key string) error {
 			return err
 		} else if err := j.preserve(known, current); err != nil {
 			return err
-		} else if err := j.host.Sync(); err != nil {
-			return err
-		} else if err := j.bucket.remove(j.ctx, current); err != nil {
+		} else if err := j.delete(current); err != nil {
 			return err
 		}
 	}

@@ -13,6 +13,11 @@ import (
 
 // TakeIn copies a file's remote bytes in a span. Once none is left, the file has no source.
 func (v *Visitor) TakeIn(ctx context.Context, ino filesys.Ino, from, to int64) error {
+	return v.takeInFrom(ctx, ino, nil, from, to)
+}
+
+// takeInFrom reads an object that the file starts with, or with nil its source.
+func (v *Visitor) takeInFrom(ctx context.Context, ino filesys.Ino, spare *record.Plain, from, to int64) error {
 	tree, stream := v.tree(), &Stream{}
 	var buffer []byte
 	for {
@@ -26,12 +31,12 @@ func (v *Visitor) TakeIn(ctx context.Context, ino filesys.Ino, from, to int64) e
 		} else if !next.Remote || next.From >= to {
 			return v.dropSpentSource(ctx, ino)
 		}
-		object := source.GetObject()
+		object := cmp.Or(spare, source.GetObject())
 		if buffer == nil {
 			buffer = make([]byte, min(chunkSize, object.GetSize()))
 		}
 		p := buffer[:min(int64(len(buffer)), chunkSize-next.From%chunkSize, object.GetSize()-next.From)]
-		if err := v.link.readInOrder(ctx, stream, object, p, next.From); errors.Is(err, ErrGone) && !v.hasSource(ino, object) {
+		if err := v.link.readInOrder(ctx, stream, object, p, next.From); errors.Is(err, ErrGone) && !v.hasSource(ino, source.GetObject()) {
 			continue
 		} else if err != nil {
 			return err
@@ -39,7 +44,7 @@ func (v *Visitor) TakeIn(ctx context.Context, ino filesys.Ino, from, to int64) e
 		stored := false
 		if err := tree.Edit(ctx, Change{Bytes: int64(len(p))}, func(t *filesys.Txn) error {
 			now, err := t.Source(ino)
-			if stored = filesys.IDOf(now.GetObject()) == filesys.IDOf(object); !stored {
+			if stored = filesys.IDOf(now.GetObject()) == filesys.IDOf(source.GetObject()); !stored {
 				return err
 			}
 			return t.TakeIn(ino, next.From, p)

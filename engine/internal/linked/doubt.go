@@ -1,0 +1,85 @@
+package linked
+
+import (
+	"cmp"
+	"context"
+	"crypto/rand"
+	"time"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+)
+
+// A store may carry out a delete long after the request has timed out, and no condition stops that once the key holds
+// the same version again. So a file that takes such a key keeps all its bytes here, and is sent again if it goes missing.
+
+const (
+	// doubtTime is as long as S3 and Azure accept a signed request.
+	doubtTime = 15 * time.Minute
+	// recheckTime is how often the bucket is asked about those files meanwhile.
+	recheckTime = time.Minute
+)
+
+// delete makes every edit so far durable, and then deletes an object. It holds the key.
+func (j *job) delete(current *backends.Entry) error {
+	doubt := func(t *filesys.Txn) error {
+		t.SetDoubt(filesys.Doubt{Key: current.Key, Until: j.now().Add(doubtTime)})
+		return nil
+	}
+	earlier, err := j.doubted(current.Key)
+	if err != nil {
+		return err
+	} else if err := j.edit(doubt); err != nil {
+		return err
+	} else if err := j.host.Sync(); err != nil {
+		return err
+	}
+	settled, err := j.bucket.remove(j.ctx, current)
+	if earlier || !settled {
+		return cmp.Or(err, j.edit(doubt))
+	}
+	return cmp.Or(err, j.edit(func(t *filesys.Txn) error { t.DropDoubt(current.Key); return nil }))
+}
+
+func (j *job) doubted(key string) (bool, error) {
+	return get(j.disk, func(v filesys.View) (bool, error) { return v.Doubted(key) })
+}
+
+func hasDoubts(disk Disk) (bool, error) {
+	doubts, err := get(disk, func(v filesys.View) ([]filesys.Doubt, error) { return v.Doubts("", 1) })
+	return len(doubts) > 0, err
+}
+
+// recheck queues whatever is at risk, so that its job looks at the bucket, and ends the doubts whose time is up.
+func (l *Link) recheck(ctx context.Context, disk Disk) error {
+	more, err := hasDoubts(disk)
+	for after := ""; more && err == nil; {
+		var doubts []filesys.Doubt
+		err = disk.Edit(ctx, Change{}, func(t *filesys.Txn) (err error) {
+			doubts, err = t.Doubts(after, queueBatch)
+			for _, d := range doubts {
+				if err = cmp.Or(err, distrust(t, d.Key)); l.now().After(d.Until) {
+					t.DropDoubt(d.Key)
+				}
+			}
+			return err
+		})
+		if more = len(doubts) == queueBatch; more {
+			after = doubts[len(doubts)-1].Key
+		}
+	}
+	return err
+}
+
+func distrust(t *filesys.Txn, key string) error {
+	known, errKnown := t.Known(key)
+	if atRisk, err := t.AtRisk(known); !atRisk {
+		return cmp.Or(errKnown, err)
+	} else if filesys.IsFolder(key) {
+		known.Look = 0
+	} else {
+		known.Nonce = cmp.Or(known.GetNonce(), rand.Text())
+	}
+	t.SetKnown(known)
+	return t.QueueNow(filesys.Ino(known.GetInode()))
+}
