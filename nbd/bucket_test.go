@@ -62,6 +62,6 @@ func TestAReadOnlyServerSaysThatItsDisksAre(t *testing.T) {
 	e, err = engine.Open(data, engine.Options{ReadOnly: true})
 	require.NoError(t, err)
 	c := dial(t, listen(t, e))
-	c.send(appendOption(optExportName, []byte("a")))
+	c.send(appendOption(nbdwire.OptExportName, []byte("a")))
 	require.NotZero(t, be.Uint16(c.receive(10)[8:])&nbdwire.FlagReadOnly)
 }

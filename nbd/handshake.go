@@ -3,8 +3,6 @@ package nbd
 import (
 	"context"
 	"errors"
-	"fmt"
-	"io"
 	"net"
 
 	"golang.org/x/crypto/cryptobyte"
@@ -12,8 +10,6 @@ import (
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/nbdwire"
 )
-
-const maxOption = 64 << 10
 
 // agreement is what a handshake settles.
 type agreement struct {
@@ -23,96 +19,53 @@ type agreement struct {
 	allocation bool // block status may be asked for
 }
 
-// handshake is the fixed newstyle negotiation.
+// handshake answers a client's options.
 type handshake struct {
+	*nbdwire.Negotiation
 	agreement
 	server   *Server
 	access   *engine.Access // that opened the disk
-	socket   net.Conn
-	flags    uint32 // the client's
-	relaying bool   // it goes only as far as TLS
-	option   uint32 // the one being answered
-	selected string // the export that allocation was selected for
+	selected string         // the export that allocation was selected for
 }
 
-func (h *handshake) run(ctx context.Context) error {
-	greeting := be.AppendUint64(be.AppendUint64(nil, magicGreeting), magicOption)
-	if _, err := h.socket.Write(be.AppendUint16(greeting, flagFixedNewstyle|flagNoZeroes)); err != nil {
-		return err
-	}
-	var head [16]byte
-	if _, err := io.ReadFull(h.socket, head[:4]); err != nil {
-		return err
-	}
-	if h.flags = be.Uint32(head[:]); h.flags&^(flagFixedNewstyle|flagNoZeroes) != 0 {
-		return fmt.Errorf("unknown client flags %#x", h.flags)
-	}
-
-	for h.disk == nil && (!h.relaying || h.needsTLS()) {
-		if _, err := io.ReadFull(h.socket, head[:]); err != nil {
-			return err
-		}
-		h.option = be.Uint32(head[8:])
-		length := be.Uint32(head[12:])
-		if be.Uint64(head[:]) != magicOption {
-			return errors.New("an option has the wrong magic number")
-		} else if length > maxOption {
-			return fmt.Errorf("an option of %d bytes is longer than the limit of %d", length, maxOption)
-		}
-		data := make([]byte, length)
-		if _, err := io.ReadFull(h.socket, data); err != nil {
-			return err
-		}
-		if err := h.answer(ctx, data); err != nil {
-			return err
+func (h *handshake) run(ctx context.Context, socket net.Conn) (err error) {
+	h.Negotiation, err = nbdwire.Greet(ctx, socket, h.server.tls)
+	for err == nil && h.disk == nil {
+		var data []byte
+		if data, err = h.Next(); err == nil {
+			err = h.answer(ctx, data)
 		}
 	}
-	return nil
-}
-
-func (h *handshake) answer(ctx context.Context, data []byte) error {
-	if h.needsTLS() && h.option != optAbort {
-		return h.answerInTheClear(ctx, data)
-	}
-	switch h.option {
-	case optStartTLS:
-		if h.server.tls != nil {
-			return h.refuse(repErrInvalid, "TLS has already begun")
-		}
-		return h.refuse(repErrPolicy, "this server has no certificate")
-	case optExportName:
-		return h.exportName(ctx, string(data))
-	case optAbort:
-		_ = h.reply(repAck, nil) // the client need not wait for it
-		return io.EOF
-	case optInfo, optGo:
-		return h.info(ctx, data)
-	case optListMetaContext, optSetMetaContext:
-		return h.metaContext(data)
-	case optList, optStructuredReply:
-		if len(data) > 0 {
-			return h.refuse(repErrInvalid, "this option takes no data")
-		} else if h.option == optList {
-			return h.list(ctx)
-		}
-		h.structured = true
-		return h.reply(repAck, nil)
-	}
-	return h.refuse(repErrUnsup, "unsupported option")
-}
-
-func (h *handshake) reply(kind uint32, data []byte) error {
-	b := be.AppendUint32(be.AppendUint32(be.AppendUint64(nil, magicOptionReply), h.option), kind)
-	_, err := h.socket.Write(appendCounted(b, data))
 	return err
 }
 
-func (h *handshake) refuse(kind uint32, why string) error {
-	return h.reply(kind, []byte(engine.Redact(why)))
+func (h *handshake) answer(ctx context.Context, data []byte) error {
+	switch h.Option {
+	case nbdwire.OptStartTLS:
+		if h.server.tls != nil {
+			return h.refuse(nbdwire.RepErrInvalid, "TLS has already begun")
+		}
+		return h.refuse(nbdwire.RepErrPolicy, "this server has no certificate")
+	case nbdwire.OptExportName:
+		return h.exportName(ctx, string(data))
+	case nbdwire.OptInfo, nbdwire.OptGo:
+		return h.info(ctx, data)
+	case nbdwire.OptListMetaContext, nbdwire.OptSetMetaContext:
+		return h.metaContext(data)
+	case nbdwire.OptList, nbdwire.OptStructuredReply:
+		if len(data) > 0 {
+			return h.refuse(nbdwire.RepErrInvalid, "this option takes no data")
+		} else if h.Option == nbdwire.OptList {
+			return h.list(ctx)
+		}
+		h.structured = true
+		return h.Reply(nbdwire.RepAck, nil)
+	}
+	return h.refuse(nbdwire.RepErrUnsup, "unsupported option")
 }
 
-func appendCounted(b, data []byte) []byte {
-	return append(be.AppendUint32(b, uint32(len(data))), data...)
+func (h *handshake) refuse(kind uint32, why string) error {
+	return h.Reply(kind, []byte(engine.Redact(why)))
 }
 
 func readCounted(in *cryptobyte.String) (string, bool) {
@@ -124,7 +77,7 @@ func readCounted(in *cryptobyte.String) (string, bool) {
 
 func (h *handshake) list(ctx context.Context) error {
 	if h.server.remote {
-		return h.refuse(repErrPolicy, "this option has no place for a token; use 'coppice ls'")
+		return h.refuse(nbdwire.RepErrPolicy, "this option has no place for a token; use 'coppice ls'")
 	}
 	disks, err := h.server.engine.Disks(ctx)
 	if err != nil {
@@ -140,12 +93,12 @@ func (h *handshake) list(ctx context.Context) error {
 			names = append(names, c.Ref.String())
 		}
 		for _, name := range names {
-			if err := h.reply(repServer, appendCounted(nil, []byte(name))); err != nil {
+			if err := h.Reply(nbdwire.RepServer, nbdwire.AppendCounted(nil, []byte(name))); err != nil {
 				return err
 			}
 		}
 	}
-	return h.reply(repAck, nil)
+	return h.Reply(nbdwire.RepAck, nil)
 }
 
 // open opens an export, and returns its size and flags as the protocol sends them. A peek does not
@@ -184,10 +137,10 @@ func (h *handshake) exportName(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	if h.flags&flagNoZeroes == 0 {
+	if h.Flags&nbdwire.FlagNoZeroes == 0 {
 		export = append(export, make([]byte, 124)...)
 	}
-	_, err = h.socket.Write(export)
+	_, err = h.Socket.Write(export)
 	return err
 }
 
@@ -195,26 +148,26 @@ func (h *handshake) info(ctx context.Context, in cryptobyte.String) error {
 	var requests uint16
 	name, ok := readCounted(&in)
 	if !ok || !in.ReadUint16(&requests) || len(in) != 2*int(requests) {
-		return h.refuse(repErrInvalid, "malformed option")
+		return h.refuse(nbdwire.RepErrInvalid, "malformed option")
 	}
-	export, err := h.open(ctx, name, h.option == optInfo)
+	export, err := h.open(ctx, name, h.Option == nbdwire.OptInfo)
 	if errors.Is(err, engine.ErrBusy) || errors.Is(err, engine.ErrDenied) || errors.Is(err, engine.ErrBadToken) {
-		return h.refuse(repErrPolicy, err.Error())
+		return h.refuse(nbdwire.RepErrPolicy, err.Error())
 	} else if err != nil {
-		return h.refuse(repErrUnknown, err.Error())
+		return h.refuse(nbdwire.RepErrUnknown, err.Error())
 	}
 
 	const smallest, preferred = 1, 4096
 	sizes := be.AppendUint16(nil, infoBlockSize)
 	sizes = be.AppendUint32(be.AppendUint32(be.AppendUint32(sizes, smallest), preferred), MaxRequest)
 	return errors.Join(
-		h.reply(repInfo, append(be.AppendUint16(nil, infoExport), export...)),
-		h.reply(repInfo, sizes),
-		h.reply(repAck, nil))
+		h.Reply(nbdwire.RepInfo, append(be.AppendUint16(nil, infoExport), export...)),
+		h.Reply(nbdwire.RepInfo, sizes),
+		h.Reply(nbdwire.RepAck, nil))
 }
 
 func (h *handshake) metaContext(in cryptobyte.String) error {
-	listing := h.option == optListMetaContext
+	listing := h.Option == nbdwire.OptListMetaContext
 	if !listing {
 		h.allocation = false
 	}
@@ -228,9 +181,9 @@ func (h *handshake) metaContext(in cryptobyte.String) error {
 		matched = matched || query == allocationContext || listing && query == "base:"
 	}
 	if !ok || !in.Empty() {
-		return h.refuse(repErrInvalid, "malformed option")
+		return h.refuse(nbdwire.RepErrInvalid, "malformed option")
 	} else if !listing && !h.structured {
-		return h.refuse(repErrInvalid, "negotiate structured replies first")
+		return h.refuse(nbdwire.RepErrInvalid, "negotiate structured replies first")
 	}
 
 	if matched {
@@ -238,9 +191,9 @@ func (h *handshake) metaContext(in cryptobyte.String) error {
 		if !listing {
 			id, h.allocation, h.selected = allocationContextID, true, name
 		}
-		if err := h.reply(repMetaContext, append(be.AppendUint32(nil, id), allocationContext...)); err != nil {
+		if err := h.Reply(nbdwire.RepMetaContext, append(be.AppendUint32(nil, id), allocationContext...)); err != nil {
 			return err
 		}
 	}
-	return h.reply(repAck, nil)
+	return h.Reply(nbdwire.RepAck, nil)
 }

@@ -37,7 +37,7 @@ const (
 
 	// largeBuffers bounds the memory that all requests too large for a connection's own buffers take.
 	largeBuffers = 2 * MaxRequest
-	// patience bounds a handshake, and a transfer that holds some of that memory.
+	// patience bounds a transfer that holds some of that memory.
 	patience = 30 * time.Second
 )
 
@@ -99,11 +99,11 @@ func (s *Server) warn(message string, attributes ...any) {
 }
 
 func (s *Server) serve(ctx context.Context, socket net.Conn) error {
-	h := handshake{server: s, socket: socket}
-	if err := socket.SetDeadline(time.Now().Add(patience)); err != nil {
+	h := handshake{server: s}
+	if err := socket.SetDeadline(time.Now().Add(nbdwire.HandshakeTime)); err != nil {
 		return err
 	}
-	err := h.run(ctx)
+	err := h.run(ctx, socket)
 	if h.disk == nil {
 		return err
 	}
@@ -112,7 +112,7 @@ func (s *Server) serve(ctx context.Context, socket net.Conn) error {
 		err = socket.SetDeadline(time.Time{})
 	}
 	if err == nil {
-		err = newConnection(s, h.socket, h.agreement).run(ctx)
+		err = newConnection(s, h.Socket, h.agreement).run(ctx)
 	}
 	ending := engine.EndedClean
 	if err != nil && ctx.Err() != nil {

@@ -60,13 +60,13 @@ func dial(t *testing.T, address string) client {
 	t.Cleanup(func() { _ = conn.Close() })
 	c := client{conn, t}
 	c.receive(18)
-	c.send(be.AppendUint32(nil, flagFixedNewstyle|flagNoZeroes))
+	c.send(be.AppendUint32(nil, nbdwire.FlagFixedNewstyle|nbdwire.FlagNoZeroes))
 	return c
 }
 
 func connect(t *testing.T, address, export string) client {
 	c := dial(t, address)
-	c.send(appendOption(optExportName, []byte(export)))
+	c.send(appendOption(nbdwire.OptExportName, []byte(export)))
 	require.EqualValues(t, diskSize, be.Uint64(c.receive(10)))
 	return c
 }
@@ -84,7 +84,7 @@ func (c client) receive(n int) []byte {
 }
 
 func appendOption(option uint32, data []byte) []byte {
-	return appendCounted(be.AppendUint32(be.AppendUint64(nil, magicOption), option), data)
+	return nbdwire.AppendCounted(be.AppendUint32(be.AppendUint64(nil, nbdwire.MagicOption), option), data)
 }
 
 func (c client) option(option uint32, data []byte) (kind uint32, text string) {
@@ -110,21 +110,21 @@ func (c client) read(offset uint64, n int) []byte {
 
 func TestRefusedOptionsKeepTheHandshakeGoing(t *testing.T) {
 	c := dial(t, serve(t))
-	choose := func(name string) []byte { return append(appendCounted(nil, []byte(name)), 0, 0) }
+	choose := func(name string) []byte { return append(nbdwire.AppendCounted(nil, []byte(name)), 0, 0) }
 	for _, test := range []struct {
 		option uint32
 		data   []byte
 		kind   uint32
 		text   string
 	}{
-		{9999, []byte("anything"), repErrUnsup, "unsupported"},
-		{optList, []byte("x"), repErrInvalid, "no data"},
-		{optGo, []byte{0xff, 0xff, 0xff, 0xff}, repErrInvalid, "malformed"},
-		{optGo, choose("absent"), repErrUnknown, `no disk "absent"`},
-		{optGo, choose("a@"), repErrUnknown, "names no checkpoint"},
-		{optInfo, choose("files"), repErrUnknown, "not a block disk"},
-		{optSetMetaContext, append(choose("a"), 0, 0), repErrInvalid, "structured replies first"},
-		{optGo, choose("a"), repInfo, ""},
+		{9999, []byte("anything"), nbdwire.RepErrUnsup, "unsupported"},
+		{nbdwire.OptList, []byte("x"), nbdwire.RepErrInvalid, "no data"},
+		{nbdwire.OptGo, []byte{0xff, 0xff, 0xff, 0xff}, nbdwire.RepErrInvalid, "malformed"},
+		{nbdwire.OptGo, choose("absent"), nbdwire.RepErrUnknown, `no disk "absent"`},
+		{nbdwire.OptGo, choose("a@"), nbdwire.RepErrUnknown, "names no checkpoint"},
+		{nbdwire.OptInfo, choose("files"), nbdwire.RepErrUnknown, "not a block disk"},
+		{nbdwire.OptSetMetaContext, append(choose("a"), 0, 0), nbdwire.RepErrInvalid, "structured replies first"},
+		{nbdwire.OptGo, choose("a"), nbdwire.RepInfo, ""},
 	} {
 		kind, text := c.option(test.option, test.data)
 		require.Equal(t, test.kind, kind, text)

@@ -148,9 +148,3 @@ func (r *request) fail(err error) {
 	f := r.explain(err)
 	_ = r.sendXML(f.status(), "Error", gofakes3.ErrorResult{Code: f.code, Message: f.message, RequestID: r.id})
 }
-
-// Unavailable answers a request that no gateway could be found for, as one that clients try again.
-func Unavailable(w http.ResponseWriter, in *http.Request, why string) {
-	r := &request{Request: in, g: &gateway{stallTime: lastWords}, w: w, control: http.NewResponseController(w)}
-	r.fail(&failure{codeUnavailable, why})
-}

@@ -1,4 +1,4 @@
-// Package nbdwire is what NBD's transmission phase is to both of its users: the server, and a kernel's device, which has no handshake.
+// Package nbdwire is what the NBD server shares with a kernel's device, which has no handshake, and with a node that relays to the leader.
 // The numbers are named as in the protocol's specification. Everything is big-endian.
 package nbdwire
 

@@ -338,8 +338,8 @@ func TestNoRouteIsMissingFromTheTable(t *testing.T) {
 		require.Contains(t, routes, "S3 "+name)
 	}
 	opensNoDisk := []string{"ABORT", "START_TLS", "STRUCTURED_REPLY", "LIST_META_CONTEXT", "SET_META_CONTEXT", "DISCONNECT"}
-	const number = `(?m)^\t(?:opt|Cmd)([A-Z]\w+) += \d+$`
-	for _, constant := range append(declared("nbd/protocol.go", number), declared("internal/nbdwire/nbdwire.go", number)...) {
+	const number = `(?m)^\t(?:[oO]pt|Cmd)([A-Z]\w+) += \d+$`
+	for _, constant := range append(declared("internal/nbdwire/negotiation.go", number), declared("internal/nbdwire/nbdwire.go", number)...) {
 		name := strings.ToUpper(regexp.MustCompile(`([a-z])([A-Z])`).ReplaceAllString(constant, "${1}_$2"))
 		if !slices.Contains(opensNoDisk, name) {
 			require.Contains(t, routes, "NBD "+name)

@@ -20,7 +20,6 @@ import (
 	"github.com/coppicefs/coppice/internal/control"
 	"github.com/coppicefs/coppice/internal/machine"
 	"github.com/coppicefs/coppice/internal/socket"
-	"github.com/coppicefs/coppice/s3gw"
 )
 
 const (
@@ -154,7 +153,7 @@ func (f *forwarder) forward(w http.ResponseWriter, r *http.Request) {
 func (f *forwarder) refuse(w http.ResponseWriter, r *http.Request, cause error) {
 	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second)) // for the rest of its body
 	if f.service == s3Service {
-		s3gw.Unavailable(w, r, cause.Error())
+		refuseS3(w, cause)
 	} else {
 		_ = connect.NewErrorWriter().Write(w, r, connect.NewError(connect.CodeUnavailable, cause)) // if that fails, the client has gone
 	}

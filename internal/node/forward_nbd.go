@@ -10,6 +10,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/nbdwire"
 	"github.com/coppicefs/coppice/nbd"
 )
 
@@ -53,7 +54,7 @@ func (m *member) relayNBD(ctx context.Context, client net.Conn, l engine.Leader,
 	if _, err := io.ReadFull(leader, make([]byte, 1)); err != nil {
 		return false
 	}
-	_ = nbd.Relay(ctx, client, leader, secure) // the leader logs what went wrong
+	_ = nbdwire.Relay(ctx, client, leader, secure) // the leader logs what went wrong
 	return true
 }
 

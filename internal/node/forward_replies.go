@@ -2,10 +2,13 @@ package node
 
 import (
 	"context"
+	"encoding/xml"
 	"maps"
 	"net/http"
 	"slices"
 	"strings"
+
+	"github.com/johannesboyne/gofakes3"
 )
 
 // firstTry withholds a reply which says only that the term has ended.
@@ -55,4 +58,11 @@ func (s s3Spelling) WriteHeader(status int) {
 		header[name] = values
 	}
 	s.ResponseWriter.WriteHeader(status)
+}
+
+// refuseS3 answers a request that no leader could be found for, as one that clients try again.
+func refuseS3(w http.ResponseWriter, cause error) {
+	w.Header().Set("Content-Type", "application/xml")
+	w.WriteHeader(http.StatusServiceUnavailable)
+	_ = xml.NewEncoder(w).Encode(gofakes3.ErrorResponse{Code: "ServiceUnavailable", Message: cause.Error()}) // if that fails, the client has gone
 }

@@ -1,15 +1,12 @@
-package nbd
+package nbdwire
 
 import (
 	"context"
 	"crypto/tls"
-	"errors"
 	"io"
 	"net"
 	"time"
 )
-
-const greetingSize = 18
 
 // Relay joins a client to a connection to another server, until either ends, and closes both. With a config
 // it first requires TLS of the client, so that the client sees the certificate of the host that it called.
@@ -19,15 +16,20 @@ func Relay(ctx context.Context, client, server net.Conn, config *tls.Config) err
 	defer context.AfterFunc(ctx, hangUp)()
 	secured := client
 	if config != nil {
-		h := handshake{server: &Server{tls: config}, socket: client, relaying: true}
-		if err := errors.Join(client.SetDeadline(time.Now().Add(patience)), h.run(ctx), client.SetDeadline(time.Time{})); err != nil {
+		if err := client.SetDeadline(time.Now().Add(HandshakeTime)); err != nil {
+			return err
+		}
+		n, err := Greet(ctx, client, config)
+		if err != nil {
+			return err
+		} else if err := client.SetDeadline(time.Time{}); err != nil {
 			return err
 		} else if _, err := io.CopyN(io.Discard, server, greetingSize); err != nil {
 			return err
-		} else if _, err := server.Write(be.AppendUint32(nil, h.flags)); err != nil {
+		} else if _, err := server.Write(be.AppendUint32(nil, n.Flags)); err != nil {
 			return err
 		}
-		secured = h.socket
+		secured = n.Socket
 	}
 	go func() {
 		_, _ = io.Copy(server, secured)
