@@ -82,7 +82,7 @@ func TestASingleNodeGrowsIntoAClusterWithItsDataInPlace(t *testing.T) {
 		put(single.create("a"), "file", noise(1, 300_000))
 		single.checkpoint("a@old")
 		c.bucketDown.Store(true) // so that it stops with writes that are only in its journal
-		require.NoError(t, single.Close())
+		require.ErrorIs(t, single.Close(), ErrBucket)
 		c.bucketDown.Store(false)
 
 		c.startAll()

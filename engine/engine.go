@@ -159,7 +159,7 @@ func (e *Engine) startBackground() {
 }
 
 // Close makes every write durable, spends up to 10 seconds on write-back and 20 on a last flush, and releases the data
-// directory. Open handles fail with ErrClosed from then on.
+// directory. If that leaves a change which is only there, it fails with ErrBucket. Open handles fail with ErrClosed from then on.
 func (e *Engine) Close() error { return e.closeOnce() }
 
 func (e *Engine) beginClose(reason error) {
@@ -169,7 +169,7 @@ func (e *Engine) beginClose(reason error) {
 }
 
 func (e *Engine) shutDown() error {
-	e.lastWriteBack()
+	pending := e.lastWriteBack()
 	e.beginClose(ErrClosed)
 	e.background.Wait()
 	e.longCalls.Wait()
@@ -184,8 +184,7 @@ func (e *Engine) shutDown() error {
 	if err := e.commit(); err != nil {
 		e.opts.Log.Warn("the last commit failed, so the next start replays the journal", "error", err)
 	}
-	e.lastFlush()
-	return e.release()
+	return errors.Join(pending, e.lastFlush(), e.release())
 }
 
 // release closes whatever is open.

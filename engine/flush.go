@@ -271,9 +271,9 @@ func (e *Engine) flushInBackground() {
 }
 
 // lastFlush is part of Close. The folder in the data directory would gain nothing from it.
-func (e *Engine) lastFlush() {
+func (e *Engine) lastFlush() error {
 	if e.inFolder() || e.opts.ReadOnly || e.opts.manual || e.journal.Err() != nil {
-		return
+		return nil
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), flushPatience)
 	defer cancel()
@@ -282,8 +282,9 @@ func (e *Engine) lastFlush() {
 		err = commit.Close()
 	}
 	if local := e.localBytes(); err != nil && local > 0 {
-		e.opts.Log.Warn("some writes are only in the data directory, and reach the bucket after the next start", "bytes", local, "error", err)
+		return errs.New(ErrBucket, "%d bytes of changes are only in the data directory, so keep that; the next start flushes them: %w", local, err)
 	}
+	return nil
 }
 
 // localBytes is how much of the journal holds changes that the bucket lacks.

@@ -229,7 +229,7 @@ func TestClosingFlushesOrKeepsTheWritesForLater(t *testing.T) {
 
 	f.link.fail(backends.ErrDenied)
 	put(f.files("a"), "second", "content")
-	require.NoError(t, f.Close())
+	require.ErrorContains(t, f.Close(), "only in the data directory")
 	f.link.mend()
 	f.start()
 	f.mustFlush()

@@ -10,6 +10,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 const (
@@ -94,24 +95,27 @@ func (e *Engine) tidyLinks(ctx context.Context) (err error) {
 }
 
 // lastWriteBack is the start of Close. In a cluster, the next leader does it.
-func (e *Engine) lastWriteBack() {
+func (e *Engine) lastWriteBack() error {
 	if !e.linksRun.Load() || e.replica != nil {
-		return
+		return nil
 	}
 	ctx, cancel := context.WithTimeout(e.closing, lastWriteBackTime)
 	defer cancel()
 	var flushes sync.WaitGroup
-	for _, d := range e.linkedDisks(true) {
+	disks := e.linkedDisks(true)
+	failures := make([]error, len(disks))
+	for i, d := range disks {
 		flushes.Go(func() {
 			v := d.visitor.Load()
-			if err := v.origin.Flush(ctx); err != nil {
-				s, _ := v.Status() // the warning matters more than the count
-				e.opts.Log.Warn("changes are pending for a linked bucket; they are kept, and sent after the next start",
-					"disk", d.info.Load().GetName(), "pending", s.Pending, "error", err)
+			err := v.origin.Flush(ctx)
+			if s, unknown := v.Status(); err != nil && (s.Pending > 0 || unknown != nil) {
+				failures[i] = errs.New(ErrBucket, "%d changes are pending for the linked bucket of disk %q; they are kept, and sent after the next start: %w",
+					s.Pending, d.info.Load().GetName(), err)
 			}
 		})
 	}
 	flushes.Wait()
+	return errors.Join(failures...)
 }
 
 func (e *Engine) closeLinks() {

@@ -1,8 +1,6 @@
 package engine
 
 import (
-	"bytes"
-	"log/slog"
 	"maps"
 	"slices"
 	"strings"
@@ -235,8 +233,7 @@ func TestWhatWasWrittenToALargeObjectThatHasGoneIsKeptAndReported(t *testing.T) 
 
 func TestChangesThatTheBucketRefusesAreReportedKeptAndSentLater(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		var log bytes.Buffer
-		f := newLinked(t, newMemoryOrigin(map[string]string{"theirs": ""}), inBackground, func(o *Options) { o.Log = slog.New(slog.NewTextHandler(&log, nil)) })
+		f := newLinked(t, newMemoryOrigin(map[string]string{"theirs": ""}), inBackground)
 		for name := range manyObjects("%d", 100) {
 			save(f.s, name, name)
 		}
@@ -245,8 +242,7 @@ func TestChangesThatTheBucketRefusesAreReportedKeptAndSentLater(t *testing.T) {
 		require.ErrorIs(t, f.WriteBack(t.Context(), ""), backends.ErrDenied)
 		require.ErrorIs(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{}), ErrWouldLose)
 		require.ErrorContains(t, f.status().Fault, "access denied")
-		require.NoError(t, f.Close())
-		require.Contains(t, log.String(), "pending=100")
+		require.ErrorContains(t, f.Close(), "100 changes are pending")
 
 		f.start()
 		time.Sleep(time.Minute)
