@@ -1,7 +1,6 @@
 package backends
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -132,18 +131,19 @@ func (r *ReliableOrigin) Write(ctx context.Context, w Write) (o Entry, err error
 	return o, err
 }
 
-// ErrUnanswered from Remove means that the object is gone, but that the store may yet carry out an earlier try too.
-var ErrUnanswered = errors.New("the object was deleted only after a try that had no answer")
+// ErrUnanswered from Remove means that the version is gone, but that the store may yet carry out an earlier try too.
+// Any passing failure leaves that open, since it may be a gateway's.
+var ErrUnanswered = errors.New("the object has gone only after a try that failed")
 
 // Remove is part of Origin.
 func (r *ReliableOrigin) Remove(ctx context.Context, key string, version Version) error {
-	var unanswered error
+	tries := 0
 	err := r.do(ctx, call{"delete", key, 0, func(ctx context.Context) (int64, error) {
-		err := r.origin.Remove(ctx, key, version)
-		if err != nil && !errors.Is(err, ErrThrottled) {
-			unanswered = ErrUnanswered
-		}
-		return 0, err
+		tries++
+		return 0, r.origin.Remove(ctx, key, version)
 	}})
-	return cmp.Or(err, unanswered)
+	if tries > 1 && (err == nil || errors.Is(err, ErrCondition)) {
+		return ErrUnanswered
+	}
+	return err
 }

@@ -102,24 +102,33 @@ func TestAStalledPutIsTriedAgainAndASlowGetStillEnds(t *testing.T) {
 	})
 }
 
-// forgetful fails its first delete.
-type forgetful struct {
+// scripted gives each delete the next answer.
+type scripted struct {
 	backends.Origin
-	failure error
+	answers []error
 }
 
-func (f *forgetful) Remove(context.Context, string, backends.Version) (err error) {
-	err, f.failure = f.failure, nil
-	return err
+func (s *scripted) Remove(context.Context, string, backends.Version) error {
+	answer := s.answers[0]
+	s.answers = s.answers[1:]
+	return answer
 }
 
 func TestADeleteSaysIfAnEarlierTryMayStillHappen(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		for failure, want := range map[error]error{
-			nil: nil, backends.ErrThrottled: nil, backends.ErrCondition: backends.ErrCondition, errReset: backends.ErrUnanswered,
+		for _, c := range []struct {
+			answers []error
+			want    error
+		}{
+			{[]error{nil}, nil},
+			{[]error{backends.ErrCondition}, backends.ErrCondition},
+			{[]error{errReset, nil}, backends.ErrUnanswered},
+			{[]error{backends.ErrThrottled, nil}, backends.ErrUnanswered},
+			{[]error{errReset, backends.ErrCondition}, backends.ErrUnanswered},
+			{[]error{errReset, backends.ErrDenied}, backends.ErrDenied},
 		} {
-			origin := backends.NewReliableOrigin(&forgetful{failure: failure}, backends.Policy{})
-			require.ErrorIs(t, origin.Remove(t.Context(), "key", "version"), want)
+			origin := backends.NewReliableOrigin(&scripted{answers: c.answers}, backends.Policy{})
+			require.ErrorIs(t, origin.Remove(t.Context(), "key", "version"), c.want, c.answers)
 		}
 	})
 }

@@ -74,6 +74,43 @@ func TestALateDeleteIsUndoneThoughNobodyLooksUntilLater(t *testing.T) {
 	require.Empty(t, namesIn(f.s, "."), "the doubt has ended, so that was somebody else")
 }
 
+func TestADiskIsNotRemovedWhileItHasTheOnlySafeCopy(t *testing.T) {
+	f := newDoubting(t, func(*linkedFixture) {})
+	require.NoError(t, f.s.Close())
+	require.ErrorContains(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{}), `the only safe copy of "file"`)
+	f.now = f.now.Add(time.Hour)
+	f.writeBack()
+	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{}))
+}
+
+func TestADeleteThatIsAnsweredNeitherEndsNorRenewsADoubt(t *testing.T) {
+	f := newDoubting(t, func(*linkedFixture) {})
+	background := f.s.d.visitor.Load().origin
+	f.now = f.now.Add(10 * time.Minute)
+	require.NoError(t, f.s.Unlink(Root, "file"))
+	f.writeBack()
+	require.True(t, must(background.WriteBack()))
+	f.now = f.now.Add(10 * time.Minute)
+	require.False(t, must(background.WriteBack()))
+}
+
+func TestADoubtOutlastsAWriteThatIsUnderWay(t *testing.T) {
+	f := newDoubting(t, func(*linkedFixture) {})
+	require.NoError(t, appendTo(f.s, "file", "!"))
+	f.origin.intercept(func(verb, key string, do func() error) (err error) {
+		if err = do(); verb == "put" {
+			f.origin.unset(key) // as a store does that ignores the delete's condition
+			f.now = f.now.Add(time.Hour)
+			_, err = f.s.d.visitor.Load().origin.WriteBack()
+		}
+		return err
+	})
+	f.writeBack()
+	f.origin.mend()
+	f.writeBack()
+	require.Equal(t, map[string]string{"file": "content!"}, f.origin.contents())
+}
+
 func TestOnlyADeleteWithNoAnswerMakesTheNextFileKeepItsBytes(t *testing.T) {
 	for answer, fetches := range map[error]int{nil: 0, backends.ErrUnanswered: len("content")} {
 		t.Run(fmt.Sprint(answer), func(t *testing.T) {

@@ -52,7 +52,7 @@ type linkedHistory struct {
 	rng    *rand.Rand
 	states map[string]*modelFS // by ref
 	made   int
-	late   []func() error // deletes that had no answer
+	late   []string // the keys of deletes that had no answer
 	log    []string
 }
 
@@ -107,6 +107,11 @@ func (h *linkedHistory) pathOf(m *modelFS, wanted func(modelNode) bool) (string,
 }
 
 func (h *linkedHistory) newPath(m *modelFS) string {
+	if len(h.late) > 0 && h.rng.IntN(4) == 0 {
+		if name := path.Clean("/" + pickOf(h.rng, h.late)); path.Dir(name) == "/" {
+			return name
+		}
+	}
 	dir, _ := h.pathOf(m, modelNode.isDir)
 	if h.rng.IntN(3) == 0 || strings.Count(dir, "/") > 3 {
 		dir = ""
@@ -128,15 +133,25 @@ func (h *linkedHistory) step() {
 		h.note("write back")
 		h.writeBack()
 		h.requireBucketMatches()
+		h.landLateDeletes()
 	case n < 18:
 		h.note("gc")
 		must(h.GC(h.t.Context(), GCOptions{}))
-	case n < 20 && len(h.late) > 0:
-		h.note("the oldest lost delete lands: %v", h.late[0]())
-		h.late = h.late[1:]
 	default:
 		require.NoError(h.t, h.useDisks())
 	}
+}
+
+// landLateDeletes is like a store that ignores their conditions. Each waits until it has something to take.
+func (h *linkedHistory) landLateDeletes() {
+	h.late = slices.DeleteFunc(h.late, func(key string) bool {
+		_, there := h.origin.all()[key]
+		if there {
+			h.note("the delete of %s lands", key)
+			h.origin.unset(key)
+		}
+		return there
+	})
 }
 
 // useDisks is what may also happen in the middle of write-back.
@@ -317,8 +332,10 @@ func (h *linkedHistory) troubledWriteBack() {
 			dead.Store(true)
 			survivor = h.mem.CrashClone(vfs.CrashCloneCfg{})
 			gate.Unlock()
-		case n == 1 && verb == "delete" && !early:
-			h.late = append(h.late, do)
+		case verb == "delete" && (n == 1 || n > 8):
+			if h.late = append(h.late, key); early && n > 8 && err == nil {
+				return backends.ErrUnanswered
+			}
 			return errUnplugged
 		case n == 1:
 			return errUnplugged

@@ -93,6 +93,8 @@ func TestAFileWhoseSecondObjectIsReplacedMakesDoWithItsFirst(t *testing.T) {
 			f := newLinked(t, newMemoryOrigin(map[string]string{"file": "ours"}), func(o *Options) { o.linkSizes = linked.Sizes{CopyUp: 1, Release: 100} })
 			f.origin.noCopies = true
 			f.cache.SetLimit(0)
+			must(f.s.Resolve("file"))
+			f.checkpoint("a@before")
 			require.NoError(t, rename(f.s, "file", "moved"))
 			require.NoError(t, appendTo(f.s, "moved", ", and more"))
 			f.origin.intercept(func(verb, key string, do func() error) error {
@@ -109,6 +111,7 @@ func TestAFileWhoseSecondObjectIsReplacedMakesDoWithItsFirst(t *testing.T) {
 			f.writeBack()
 			require.Equal(t, map[string]string{c.key: c.want, "moved": "theirs"}, f.origin.contents())
 			require.Equal(t, c.want, get(f.s, c.key))
+			require.Equal(t, "ours", get(f.files("a@before"), "file"))
 		})
 	}
 }

@@ -241,9 +241,16 @@ func (d *entry) requireWrittenBack() error {
 	} else if err := d.ready(); err != nil {
 		return err
 	}
-	queued, err := filesys.View{Tree: &d.tree}.Queued(0, 1)
-	if len(queued) > 0 {
-		return errs.New(ErrWouldLose, "disk %q has changes that are still pending for its bucket; flush it first", d.info.Load().GetName())
+	v, name := filesys.View{Tree: &d.tree}, d.info.Load().GetName()
+	if queued, err := v.Queued(0, 1); err != nil {
+		return err
+	} else if len(queued) > 0 {
+		return errs.New(ErrWouldLose, "disk %q has changes that are still pending for its bucket; flush it first", name)
+	}
+	doubt, err := v.FirstAtRisk()
+	if err == nil && doubt.Key != "" {
+		return errs.New(ErrWouldLose, "disk %q has the only safe copy of %.200q, since its bucket may yet carry out a delete that failed; flush it after %s",
+			name, doubt.Key, doubt.Until.Format(time.RFC3339))
 	}
 	return err
 }

@@ -1,7 +1,9 @@
 package filesys
 
 import (
+	"cmp"
 	"encoding/binary"
+	"math"
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -14,25 +16,33 @@ type Doubt struct {
 	Until time.Time
 }
 
-// SetDoubt adds or replaces one.
-func (t *Txn) SetDoubt(d Doubt) {
-	t.batch.Put(tree.Item{Key: namedKey(0, kindDoubt, d.Key), Value: binary.AppendVarint(nil, d.Until.UnixMilli())})
+func decodeDoubt(item tree.Item) Doubt {
+	until, _ := binary.Varint(item.Value)
+	return Doubt{string(item.Key[prefixLen:]), time.UnixMilli(until)}
 }
 
-// DropDoubt removes that of a key.
-func (t *Txn) DropDoubt(objectKey string) { t.batch.Delete(namedKey(0, kindDoubt, objectKey)) }
+// SetDoubt replaces that of a key, which with the zero time has none.
+func (t *Txn) SetDoubt(objectKey string, until time.Time) {
+	if k := namedKey(0, kindDoubt, objectKey); until.IsZero() {
+		t.batch.Delete(k)
+	} else {
+		t.batch.Put(tree.Item{Key: k, Value: binary.AppendVarint(nil, until.UnixMilli())})
+	}
+}
 
-// Doubted reports whether a key has one.
-func (v View) Doubted(objectKey string) (bool, error) {
-	_, doubted, err := v.Tree.Get(namedKey(0, kindDoubt, objectKey))
-	return doubted, err
+// Doubt returns the end of a key's, or the zero time.
+func (v View) Doubt(objectKey string) (until time.Time, err error) {
+	item, doubted, err := v.Tree.Get(namedKey(0, kindDoubt, objectKey))
+	if doubted {
+		until = decodeDoubt(item).Until
+	}
+	return until, err
 }
 
 // Doubts returns up to limit of those that follow a given key.
 func (v View) Doubts(after string, limit int) (doubts []Doubt, err error) {
 	err = v.Tree.Scan(namedKey(0, kindDoubt, after+pastKey), key(0, kindDoubt+1), func(item tree.Item) bool {
-		until, _ := binary.Varint(item.Value)
-		doubts = append(doubts, Doubt{string(item.Key[prefixLen:]), time.UnixMilli(until)})
+		doubts = append(doubts, decodeDoubt(item))
 		return len(doubts) < limit
 	})
 	return doubts, err
@@ -42,9 +52,21 @@ func (v View) Doubts(after string, limit int) (doubts []Doubt, err error) {
 // taken for an outsider's doing.
 func (v View) AtRisk(known *record.Known) (bool, error) {
 	object := known.GetObject()
-	if doubted, err := v.Doubted(object.GetKey()); !doubted || object.GetTag() == "" {
+	if until, err := v.Doubt(object.GetKey()); until.IsZero() || object.GetTag() == "" {
 		return false, err
 	}
 	source, err := v.Source(Ino(known.GetInode()))
 	return source == nil || IsFolder(object.GetKey()), err
+}
+
+// FirstAtRisk returns the doubt of the first such object. Its Key is empty if there is none.
+func (v View) FirstAtRisk() (Doubt, error) {
+	doubts, err := v.Doubts("", math.MaxInt)
+	for _, d := range doubts {
+		known, errKnown := v.Known(d.Key)
+		if atRisk, err := v.AtRisk(known); atRisk || errKnown != nil || err != nil {
+			return d, cmp.Or(errKnown, err)
+		}
+	}
+	return Doubt{}, err
 }

@@ -68,7 +68,7 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 	}
 	return j.edit(func(t *filesys.Txn) error {
 		s, errStanding := t.Standing(st.ino)
-		doubted, errDoubt := t.Doubted(key)
+		doubt, errDoubt := t.Doubt(key)
 		err := cmp.Or(errStanding, errDoubt)
 		if err != nil {
 			return err
@@ -79,7 +79,7 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 		if left != nil {
 			err = superseded(t, left)
 		}
-		if s.Matches(known) && s.Size >= j.sizes.Release && s.Allocated >= s.Size && len(s.Routes) == 1 && !t.BeingWritten(st.ino) && !doubted {
+		if s.Matches(known) && s.Size >= j.sizes.Release && s.Allocated >= s.Size && len(s.Routes) == 1 && !t.BeingWritten(st.ino) && doubt.IsZero() {
 			_, clock := j.host.Ticks()
 			known.Since = min(known.GetSince(), clock)
 			t.Release(s, object)

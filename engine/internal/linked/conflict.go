@@ -114,8 +114,19 @@ func (j *job) takeInSpares() error {
 		return err
 	}
 	for _, key := range s.Placed {
-		known, err := j.known(key)
-		if spare := known.GetObject(); s.Owns(known) && s.Extends(known.GetChanges()) {
+		var spare *record.Plain
+		err := j.edit(func(t *filesys.Txn) error {
+			known, err := t.Known(key)
+			if spare = nil; !s.Owns(known) || filesys.IDOf(known.GetObject()) == filesys.IDOf(s.Source.GetObject()) {
+				return err
+			} else if s.Extends(known.GetChanges()) {
+				spare = known.GetObject()
+			}
+			known.Since = 0 // other states can no longer rely on its successor
+			t.SetKnown(known)
+			return nil
+		})
+		if err == nil && spare != nil {
 			err = j.diskVisitor().takeInFrom(j.ctx, j.ino, spare, 0, spare.GetSize())
 		}
 		if err != nil && !errors.Is(err, ErrGone) {

@@ -22,27 +22,26 @@ const (
 
 // delete makes every edit so far durable, and then deletes an object. It holds the key.
 func (j *job) delete(current *backends.Entry) error {
-	doubt := func(t *filesys.Txn) error {
-		t.SetDoubt(filesys.Doubt{Key: current.Key, Until: j.now().Add(doubtTime)})
-		return nil
+	doubt := func(until time.Time) error {
+		return j.edit(func(t *filesys.Txn) error { t.SetDoubt(current.Key, until); return nil })
 	}
-	earlier, err := j.doubted(current.Key)
+	until, err := j.doubt(current.Key)
 	if err != nil {
 		return err
-	} else if err := j.edit(doubt); err != nil {
+	} else if err := doubt(j.now().Add(doubtTime)); err != nil {
 		return err
 	} else if err := j.host.Sync(); err != nil {
 		return err
 	}
 	settled, err := j.bucket.remove(j.ctx, current)
-	if earlier || !settled {
-		return cmp.Or(err, j.edit(doubt))
+	if !settled {
+		until = j.now().Add(doubtTime)
 	}
-	return cmp.Or(err, j.edit(func(t *filesys.Txn) error { t.DropDoubt(current.Key); return nil }))
+	return cmp.Or(err, doubt(until))
 }
 
-func (j *job) doubted(key string) (bool, error) {
-	return get(j.disk, func(v filesys.View) (bool, error) { return v.Doubted(key) })
+func (j *job) doubt(key string) (until time.Time, err error) {
+	return get(j.disk, func(v filesys.View) (time.Time, error) { return v.Doubt(key) })
 }
 
 func hasDoubts(disk Disk) (bool, error) {
@@ -58,9 +57,7 @@ func (l *Link) recheck(ctx context.Context, disk Disk) error {
 		err = disk.Edit(ctx, Change{}, func(t *filesys.Txn) (err error) {
 			doubts, err = t.Doubts(after, queueBatch)
 			for _, d := range doubts {
-				if err = cmp.Or(err, distrust(t, d.Key)); l.now().After(d.Until) {
-					t.DropDoubt(d.Key)
-				}
+				err = cmp.Or(err, distrust(t, d, l.now()))
 			}
 			return err
 		})
@@ -71,14 +68,21 @@ func (l *Link) recheck(ctx context.Context, disk Disk) error {
 	return err
 }
 
-func distrust(t *filesys.Txn, key string) error {
-	known, errKnown := t.Known(key)
-	if atRisk, err := t.AtRisk(known); !atRisk {
-		return cmp.Or(errKnown, err)
-	} else if filesys.IsFolder(key) {
+func distrust(t *filesys.Txn, d filesys.Doubt, now time.Time) error {
+	known, err := t.Known(d.Key)
+	if err != nil || known.GetNonce() != "" || known != nil && known.GetLook() == 0 {
+		return err // its job may have looked too early to have the last word
+	}
+	atRisk, err := t.AtRisk(known)
+	if now.After(d.Until) {
+		t.SetDoubt(d.Key, time.Time{})
+	}
+	if !atRisk {
+		return err
+	} else if filesys.IsFolder(d.Key) {
 		known.Look = 0
 	} else {
-		known.Nonce = cmp.Or(known.GetNonce(), rand.Text())
+		known.Nonce = rand.Text()
 	}
 	t.SetKnown(known)
 	return t.QueueNow(filesys.Ino(known.GetInode()))

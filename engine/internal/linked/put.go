@@ -33,7 +33,7 @@ func (j *job) put(key string) error {
 	}
 	if err := j.awaitWay(key, known); err != nil {
 		return err
-	} else if doubted, err := j.doubted(key); err != nil || doubted && s.Source != nil {
+	} else if until, err := j.doubt(key); err != nil || !until.IsZero() && s.Source != nil {
 		return cmp.Or(err, j.takeIn(), errOvertaken)
 	}
 	known, current, err := j.observe(key)
