@@ -47,7 +47,7 @@ func besideBtrfs(r *run) {
 	// A turn is many calls, since one contestant's write-back would otherwise fall into every call of the next.
 	turn := func(dir string, save func(f *os.File)) float64 {
 		settle()
-		return inTurn(100*int(*scale), func(int) float64 {
+		return inTurn(scaled(100), func(int) float64 {
 			f := must(os.OpenFile(dir+"/file", os.O_WRONLY|os.O_CREATE, 0o644))
 			defer f.Close()
 			must(f.WriteAt(page, 0))

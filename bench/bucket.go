@@ -17,10 +17,9 @@ import (
 	"github.com/coppicefs/coppice/internal/launch"
 )
 
-const (
-	bucketLatency = 30 * time.Millisecond
-	coldRead      = 2 << 30
-)
+const bucketLatency = 30 * time.Millisecond
+
+func coldRead() int64 { return min(scaled[int64](2<<30), *largeStore<<30) }
 
 // site is a run with MinIO, behind a proxy that adds the latency.
 type site struct {
@@ -97,12 +96,12 @@ func (s *site) countRequests(work func()) float64 {
 // flushing measures what the bucket costs a writer, and how soon it has the writes.
 func flushing(s *site) {
 	s.serve("flushing")
-	s.createBlock("disk", diskSize)
+	s.createBlock("disk", scaledDisk())
 	syncedAt := func(latency time.Duration) func(int) float64 {
 		return func(int) float64 {
 			s.proxy.Delay.Store(int64(latency))
 			defer s.flush()
-			return 1 / s.fio(s.NBD("disk"), syncedWrite+" --runtime=6").Write.IOPS // long enough to span a flush
+			return 1 / s.fio(s.NBD("disk"), onAll(syncedWrite)+" --runtime=6").Write.IOPS // long enough to span a flush
 		}
 	}
 	took := inTurn(*rounds, syncedAt(bucketLatency), syncedAt(0))
@@ -169,14 +168,14 @@ func (s *site) coldReads(limit string) {
 		dir := s.path(fmt.Sprint("cold/nbd", round))
 		server := must(launch.Start(*binary, dir, s.path("server.log"), "--take-over", "--bucket", bucketURL("large", s.proxy.URL)))
 		defer func() { check(server.Stop()) }()
-		return s.fio(server.NBD("disk"), fmt.Sprint(sequentialRead, " --size=", coldRead)).Read.Bandwidth
+		return s.fio(server.NBD("disk"), fmt.Sprint(sequentialRead, " --size=", coldRead())).Read.Bandwidth
 	}
 	inProcess := func(round int) float64 {
 		e := must(engine.Open(s.path(fmt.Sprint("cold/library", round)), engine.Options{Bucket: s.open("large", s.proxy.URL), TakeOver: true}))
 		defer func() { check(e.Close()) }()
 		disk, piece := must(e.OpenBlock(s.ctx, engine.Ref{Disk: "disk"}, engine.OpenOptions{})), make([]byte, 1<<20)
-		return coldRead / seconds(func() {
-			for at := int64(0); at < coldRead; at += int64(len(piece)) {
+		return float64(coldRead()) / seconds(func() {
+			for at := int64(0); at < coldRead(); at += int64(len(piece)) {
 				must(disk.ReadAt(piece, at))
 			}
 		})
@@ -197,7 +196,7 @@ func (s *site) rangedGets(prefix string) float64 {
 	took := seconds(func() {
 		var gets errgroup.Group
 		for _, o := range objects {
-			for at := int64(0); at < o.Size && total < coldRead; at += part {
+			for at := int64(0); at < o.Size && total < coldRead(); at += part {
 				buf := <-buffers
 				total += min(part, o.Size-at)
 				gets.Go(func() error {
@@ -221,15 +220,15 @@ func requests(s *site) {
 		s.exec("tar", "-C", dir, "-xf", archive)
 		s.flush()
 	})
-	figure{name: "Requests to write Go's source", unit: whole, ours: once(writing)}.atMost(30)
+	figure{name: "Requests to write Go's source", unit: whole, ours: once(writing)}.atMost(scaled(30.0))
 	s.serve("tree", "--take-over", "--mount", "disk:"+dir)
 	reading := s.countRequests(func() { s.exec("grep", "-rc", "func main", dir) })
-	figure{name: "Requests for a cold grep -r of it", unit: whole, ours: once(reading)}.atMost(300)
+	figure{name: "Requests for a cold grep -r of it", unit: whole, ours: once(reading)}.atMost(scaled(300.0))
 }
 
 // cleaning overwrites a disk at random many times over.
 func cleaning(s *site) {
-	const size = 256 << 20
+	size := scaled[int64](256 << 20)
 	collect := func() { s.coppice("gc", "--grace", "0s") }
 	s.serve("cleaning")
 	s.createBlock("disk", size)
@@ -242,7 +241,7 @@ func cleaning(s *site) {
 	used := must(s.GetDisk(s.ctx, &coppicev1.GetDiskRequest{Name: "disk"})).GetDisk().GetUsed()
 	figure{"Bucket after random overwrites and gc", mib, once(held), "live", once(used)}.ratioAtMost(1.5)
 
-	must(s.CreateBranch(s.ctx, &coppicev1.CreateBranchRequest{Source: "disk", Name: "branch", Count: 1000}))
+	s.branchMany("disk", "branch")
 	s.flush()
-	figure{name: "Added by 1,000 untouched branches", unit: kib, ours: once(s.bucketBytes("cleaning") - held)}.atMost(1 << 20)
+	figure{name: "Added by " + many(branches) + " untouched branches", unit: kib, ours: once(s.bucketBytes("cleaning") - held)}.atMost(scaled[float64](1 << 20))
 }

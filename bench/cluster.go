@@ -77,14 +77,14 @@ func (c *cluster) leader() int {
 
 // medianOf times many calls in a row.
 func medianOf(call func(n int)) func(int) float64 {
-	const each = 300
+	each := scaled(300)
 	return func(round int) float64 {
 		return inTurn(each, func(i int) float64 { return seconds(func() { call(round*each + i) }) })[0].median()
 	}
 }
 
 func (c *cluster) syncedWrites() (twoRequests, oneRequest func(int) float64) {
-	c.createBlock("synced", diskSize)
+	c.createBlock("synced", scaledDisk())
 	disk, page := must(launch.DialNBD(c.ctx, c.DataDir, "synced")), make([]byte, block)
 	return medianOf(func(n int) { check(disk.WriteAndFlush(page, int64(n)*block)) }), medianOf(func(n int) { check(disk.WriteThrough(page, int64(n)*block)) })
 }
@@ -147,9 +147,9 @@ func replicatedThroughput(r *run) {
 	defer c.stop()
 	sequential := func(on *run) func(int) float64 {
 		return func(int) float64 {
-			name := strings.ToLower(rand.Text())
-			on.createBlock(name, diskSize)
-			return on.fio(on.NBD(name), sequentialWrite).Write.Bandwidth
+			on.createBlock("disk", scaledDisk())
+			defer on.discard("disk")
+			return on.fio(on.NBD("disk"), onAll(sequentialWrite)).Write.Bandwidth
 		}
 	}
 	rested := func(contestant func(int) float64) func(int) float64 {

@@ -72,12 +72,12 @@ func attaching(r *run) {
 		return byCommands(round)
 	})
 	figure{name: "Branch and attach in Go, an empty disk", unit: ms, ours: times[0]}.atMost(0.05)
-	figure{name: "Branch and attach in Go, 16 TiB in a million extents", unit: ms, ours: times[1]}.atMost(0.05)
+	figure{name: "Branch and attach in Go, " + fragmented(), unit: ms, ours: times[1]}.atMost(0.05)
 	figure{name: "The same as two commands", unit: ms, ours: times[2]}.atMost(0.05)
 	figure{name: "The same for a machine's first attachment", unit: ms, ours: first[0]}.atMost(0.05)
 }
 
-// manyDevices attaches 200 disks, and has them all write, flush and read at once.
+// manyDevices attaches disks, and has them all write, flush and read at once.
 func manyDevices(r *run) {
 	const disks = 200
 	r.start()
@@ -87,7 +87,7 @@ func manyDevices(r *run) {
 			r.coppice("detach", "--force", device)
 		}
 	}()
-	for i := range disks {
+	for i := range scaled(disks) {
 		r.createBlock(fmt.Sprint("disk", i), 20<<30)
 		devices = append(devices, r.coppice("attach", fmt.Sprint("disk", i)))
 	}
@@ -102,7 +102,7 @@ func manyDevices(r *run) {
 	}
 	check(users.Wait())
 	server, kept := float64(must(r.PeakMemory())), float64(must(keeper.NewStatus()).VmHWM)
-	figure{name: "Memory with 200 disks attached, the server's and theirs", unit: mib, ours: once(idle)}.atMost(1 << 30)
+	figure{name: "Memory with " + many(disks) + " disks attached, the server's and theirs", unit: mib, ours: once(idle)}.atMost(scaled[float64](1 << 30))
 	figure{name: "The server's peak while each writes and reads 16 MiB at once", unit: mib, ours: once(server)}.atMost(1 << 30)
 	figure{name: "The peak of the process that serves them", unit: mib, ours: once(kept)}.aside()
 }

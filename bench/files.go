@@ -120,7 +120,7 @@ func largeFiles(r *run) {
 
 // appends compares reading a file made of small appends with reading one written in large pieces.
 func appends(r *run) {
-	const size = 100 * million
+	size := scaled(100 * million)
 	r.start()
 	dir := r.mountNew("disk")
 	write := func(name string, piece int) {
@@ -139,9 +139,9 @@ func appends(r *run) {
 		return func(int) float64 {
 			r.unmount(dir) // so that the kernel has nothing cached
 			path := filepath.Join(r.mount("disk"), name)
-			return size / seconds(func() { readThrough(path) })
+			return float64(size) / seconds(func() { readThrough(path) })
 		}
 	}
 	speeds := inTurn(*rounds*3, read("appended"), read("sequential"))
-	figure{"Read 100 MB made of 100-byte appends", mibPerSec, speeds[0], "written sequentially", speeds[1]}.ratioAtLeast(0.5)
+	figure{"Read " + many(100) + " MB made of 100-byte appends", mibPerSec, speeds[0], "written sequentially", speeds[1]}.ratioAtLeast(0.5)
 }

@@ -20,6 +20,9 @@ const (
 	syncedWrite     = "--rw=randwrite --bs=4k --iodepth=1 --fsync=1 --time_based --runtime=2"
 )
 
+// onAll has a job cover a scaled disk.
+func onAll(job string) string { return fmt.Sprint(job, " --size=", scaledDisk()) }
+
 type fioResult struct {
 	Read, Write struct {
 		IOPS      float64

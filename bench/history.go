@@ -12,8 +12,8 @@ import (
 
 const (
 	block       = 4 << 10
-	million     = 1_000_000
 	ancestors   = 1000
+	branches    = 1000
 	filesPerDir = 1000
 	calls       = 501
 )
@@ -28,9 +28,9 @@ func history(r *run) {
 	})
 	disks := []struct{ name, what string }{
 		{"empty", "an empty disk"},
-		{"fragmented", "16 TiB in a million extents"},
-		{"files", "a million files"},
-		{generation(ancestors), "1,000 ancestors"},
+		{"fragmented", fragmented()},
+		{"files", many(million) + " files"},
+		{generation(scaled(ancestors)), many(ancestors) + " ancestors"},
 	}
 	r.timeCalls("Checkpoint", disks, func(disk string, round int) {
 		must(r.CreateCheckpoint(r.ctx, &coppicev1.CreateCheckpointRequest{Disk: disk, Name: fmt.Sprint("r", round)}))
@@ -39,11 +39,14 @@ func history(r *run) {
 		must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{Source: disk + "@r0", Name: fmt.Sprint(disk, "-", round)}))
 	})
 
-	many := inTurn(*rounds*3, func(round int) float64 {
-		request := &coppicev1.CreateBranchRequest{Source: "files@r0", Name: fmt.Sprint("many", round), Count: 1000}
-		return seconds(func() { must(r.CreateBranch(r.ctx, request)) })
+	took := inTurn(*rounds*3, func(round int) float64 {
+		return seconds(func() { r.branchMany("files@r0", fmt.Sprint("many", round)) })
 	})
-	figure{name: "1,000 branches in one call", unit: ms, ours: many[0]}.atMost(0.1)
+	figure{name: many(branches) + " branches at once", unit: ms, ours: took[0]}.atMost(scaled(0.1))
+}
+
+func (r *run) branchMany(source, name string) {
+	must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{Source: source, Name: name, Count: int32(scaled(branches))}))
 }
 
 func (r *run) timeCalls(verb string, disks []struct{ name, what string }, call func(disk string, round int)) {
@@ -67,19 +70,23 @@ func (r *run) timeCalls(verb string, disks []struct{ name, what string }, call f
 	}
 }
 
-// fragment makes a 16 TiB block disk with a million scattered extents.
+func fragmented() string { return "16 TiB in " + many(million) + " extents" }
+
+// fragment makes such a block disk.
 func (r *run) fragment(e *engine.Engine, name string) {
 	const size = 16 << 40
 	must(e.Create(r.ctx, name, engine.CreateOptions{Kind: engine.KindBlock, Size: size}))
 	disk := must(e.OpenBlock(r.ctx, engine.Ref{Disk: name}, engine.OpenOptions{}))
 	defer disk.Close()
 	sector, rng := make([]byte, 512), rand.New(rand.NewPCG(1, 0))
-	for range million {
+	for range scaled(million) {
 		must(disk.WriteAt(sector, rng.Int64N(size/block)*block))
 	}
 }
 
-func makeFiles(files *engine.Files) error { return makeDirs(files, million/filesPerDir, filesPerDir) }
+func makeFiles(files *engine.Files) error {
+	return makeDirs(files, scaled(million)/filesPerDir, filesPerDir)
+}
 
 func generation(n int) string { return fmt.Sprint("g", n) }
 
@@ -87,7 +94,7 @@ func generation(n int) string { return fmt.Sprint("g", n) }
 func (r *run) descend(e *engine.Engine, size int64) {
 	must(e.Create(r.ctx, generation(0), engine.CreateOptions{Kind: engine.KindBlock, Size: size}))
 	data, rng := make([]byte, size), rand.New(rand.NewPCG(1, 0))
-	for n := range ancestors {
+	for n := range scaled(ancestors) {
 		ref := engine.Ref{Disk: generation(n)}
 		disk := must(e.OpenBlock(r.ctx, ref, engine.OpenOptions{}))
 		if n == 0 {
@@ -105,6 +112,6 @@ func depth(r *run) {
 	at := func(n int) func(int) float64 {
 		return func(int) float64 { return r.fio(r.NBD(generation(n)), randomRead).Read.IOPS }
 	}
-	rates := inTurn(*rounds*3, at(ancestors), at(1))
-	figure{"Time per random read, 1,000 branches deep", µs, rates[0].per(1), "1 deep", rates[1].per(1)}.ratioAtMost(1.1)
+	rates := inTurn(*rounds*3, at(scaled(ancestors)), at(1))
+	figure{"Time per random read, " + many(ancestors) + " branches deep", µs, rates[0].per(1), "1 deep", rates[1].per(1)}.ratioAtMost(1.1)
 }

@@ -59,35 +59,44 @@ func readThrough(path string) {
 	must(io.CopyBuffer(struct{ io.Writer }{io.Discard}, struct{ io.Reader }{f}, make([]byte, 1<<20)))
 }
 
+func largeName(i int64) string { return fmt.Sprint("large", i) }
+
+// uploadLarge stores an object for each step of the scale, and returns what each holds.
 func (s *site) uploadLarge() []byte {
 	large := make([]byte, largeObject)
 	must(rand.Read(large))
-	s.upload("reads", map[string]string{"large": string(large)})
+	for i := range *scale {
+		s.upload("reads", map[string]string{largeName(i): string(large)})
+	}
 	return large
 }
 
 func (s *site) uploadSmall() {
 	objects := map[string]string{}
-	for i := range smallFiles {
+	for i := range scaled(smallFiles) {
 		path, content := smallFile(i)
 		objects[path] = content
 	}
 	s.upload("reads", objects)
 }
 
-func readLarge(dir string) { readThrough(filepath.Join(dir, "large")) }
+func readLarge(dir string) {
+	for i := range *scale {
+		readThrough(filepath.Join(dir, largeName(i)))
+	}
+}
 
 func (s *site) grepSmall(dir string) { s.exec("grep", "-r", "-c", "file 7", filepath.Join(dir, "src")) }
 
 func linkedSequential(s *site) {
 	s.uploadLarge()
-	const job = "Cold sequential read of 1 GiB"
+	job := "Cold sequential read of " + many(1) + " GiB"
 	s.besidePeers(*rounds, func() string { return "reads" }, bucketJob{job, readLarge}).fasterThanBucketPeers(job, 1)
 }
 
 func linkedGrep(s *site) {
 	s.uploadSmall()
-	const job = "Cold grep -r of 1,000 small files"
+	job := "Cold grep -r of " + many(smallFiles) + " small files"
 	s.besidePeers(1, func() string { return "reads" }, bucketJob{job, s.grepSmall}).fasterThanBucketPeers(job, 3)
 }
 
@@ -97,7 +106,9 @@ func linkedWarm(s *site) {
 	s.uploadSmall()
 	defer s.mountLinked("reads", s.path("linked"))()
 	plain := s.mountNew("plain")
-	check(os.WriteFile(filepath.Join(plain, "large"), large, 0o644))
+	for i := range *scale {
+		check(os.WriteFile(filepath.Join(plain, largeName(i)), large, 0o644))
+	}
 	s.exec("cp", "-r", s.path("linked/src"), plain)
 	readLarge(s.path("linked"))
 	s.flush()
@@ -113,7 +124,7 @@ func linkedWarm(s *site) {
 		}
 	}
 	took := onBoth(*rounds*3, remounted(readLarge))
-	figure{"Warm read of 1 GiB", secs, took[0], against, took[1]}.ratioAtMost(1.2)
+	figure{"Warm read of " + many(1) + " GiB", secs, took[0], against, took[1]}.ratioAtMost(1.2)
 	took = onBoth(*rounds*5, remounted(s.grepSmall))
 	figure{"Warm grep -r of those small files", ms, took[0], against, took[1]}.ratioAtMost(1.2)
 	took = onBoth(*rounds*3, func(dir string) float64 {
@@ -132,7 +143,7 @@ func linkedWarm(s *site) {
 
 // linkedWork unpacks small files and commits them, beside the peers.
 func linkedWork(s *site) {
-	for i := range smallFiles {
+	for i := range scaled(smallFiles) {
 		path, content := smallFile(i)
 		check(os.MkdirAll(filepath.Dir(s.path(path)), 0o755))
 		check(os.WriteFile(s.path(path), []byte(content), 0o644))
@@ -143,17 +154,17 @@ func linkedWork(s *site) {
 		s.upload(prefix, nil)
 		return prefix
 	}
-	unpack := bucketJob{"Untar 1,000 small files", func(dir string) { s.exec("tar", "-C", dir, "-xf", s.path("src.tar")) }}
+	unpack := bucketJob{"Untar " + many(smallFiles) + " small files", func(dir string) { s.exec("tar", "-C", dir, "-xf", s.path("src.tar")) }}
 	commit := bucketJob{"git add and commit of them", s.commitSource}
 	all := s.besidePeers(1, newPrefix, unpack, commit)
 	all.fasterThanBucketPeers(unpack.name, 3)
 	all.fasterThanBucketPeers(commit.name, 3)
 }
 
-// millionObjects speaks enough S3 to be a bucket whose folder "all" has a million objects, which MinIO would take an hour to be given.
+// millionObjects speaks enough S3 to be a bucket whose folder "all" has millions of objects, which MinIO would take hours to be given.
 type millionObjects struct{ requests atomic.Int64 }
 
-func millionKey(i int) string { return fmt.Sprintf("all/object-%07d", i) }
+func millionKey(i int) string { return fmt.Sprintf("all/object-%08d", i) }
 
 func (m *millionObjects) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	m.requests.Add(1)
@@ -179,8 +190,8 @@ func (m *millionObjects) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		page.CommonPrefixes = []struct{ Prefix string }{{"all/"}}
 	default:
 		limit, _ := strconv.Atoi(query.Get("max-keys"))
-		from := max(prefix, query.Get("continuation-token"))
-		for i := sort.Search(million, func(i int) bool { return millionKey(i) >= from }); i < million && strings.HasPrefix(millionKey(i), prefix); i++ {
+		from, count := max(prefix, query.Get("continuation-token")), scaled(million)
+		for i := sort.Search(count, func(i int) bool { return millionKey(i) >= from }); i < count && strings.HasPrefix(millionKey(i), prefix); i++ {
 			if len(page.Contents) == limit {
 				page.IsTruncated, page.NextContinuationToken = true, millionKey(i)
 				break
@@ -202,13 +213,13 @@ func linkedMillion(r *run) {
 	dir := r.mount("all")
 	bucket.requests.Store(0)
 	must(os.ReadFile(filepath.Join(dir, millionKey(777_777))))
-	figure{name: "Requests to read one known path among a million", unit: whole, ours: once(bucket.requests.Load())}.atMost(10)
+	figure{name: "Requests to read one known path among " + many(million), unit: whole, ours: once(bucket.requests.Load())}.atMost(10)
 
 	var names int
 	took := seconds(func() { names = strings.Count(string(r.exec("ls", "-f", filepath.Join(dir, "all"))), "object-") })
-	if names != million {
+	if names != scaled(million) {
 		check(fmt.Errorf("the listing has %d names", names))
 	}
-	figure{name: "Listing a million-entry directory", unit: secs, ours: once(took)}.aside()
+	figure{name: "Listing a directory of " + many(million) + " entries", unit: secs, ours: once(took)}.aside()
 	figure{name: "Peak memory meanwhile, with --memory 256MiB", unit: mib, ours: once(must(r.PeakMemory()))}.atMost(memory)
 }

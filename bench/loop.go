@@ -24,7 +24,7 @@ type populated struct {
 
 // loop times diff, merge and rollback through the API, on mounted disks of two sizes.
 func loop(r *run) {
-	small, large := populated{"small", changedFiles, 1000 / changedFiles}, populated{"large", million / filesPerDir, filesPerDir}
+	small, large := populated{"small", changedFiles, 1000 / changedFiles}, populated{"large", scaled(million) / filesPerDir, filesPerDir}
 	r.prepare(func(e *engine.Engine) {
 		for _, d := range []populated{small, large} {
 			must(e.Create(r.ctx, d.name, engine.CreateOptions{Fill: func(files *engine.Files) error { return makeDirs(files, d.dirs, d.files) }}))
@@ -38,7 +38,7 @@ func loop(r *run) {
 		r.flush()
 		settle()
 		took := inTurn(loopRounds, func(round int) float64 { return timed(small, round) }, func(round int) float64 { return timed(large, round) })
-		figure{verb + " of ten files among a million", ms, took[1], "among a thousand", took[0]}.ratioAtMost(1.3)
+		figure{verb + " of ten files among " + many(million), ms, took[1], "among a thousand", took[0]}.ratioAtMost(1.3)
 		return took
 	}
 	slowest := func(verb string, took []samples) {
@@ -67,8 +67,9 @@ func loop(r *run) {
 		return seconds(func() { must(r.Rollback(r.ctx, &coppicev1.RollbackRequest{Ref: before})) })
 	}
 	compare("Mounted rollback", func(d populated, round int) float64 { return rollback(d, round, changedFiles) })
-	many := inTurn(*rounds, func(round int) float64 { return rollback(large, round, 1000*changedFiles) })
-	figure{name: "Mounted rollback of 10,000 files among a million", unit: ms, ours: many[0]}.aside()
+	const bulk = 1000 * changedFiles
+	took := inTurn(*rounds, func(round int) float64 { return rollback(large, round, scaled(bulk)) })
+	figure{name: "Mounted rollback of " + many(bulk) + " files among " + many(million), unit: ms, ours: took[0]}.aside()
 }
 
 func expect(got, want int) {

@@ -20,9 +20,9 @@ import (
 var (
 	binary     = flag.String("coppice", "bin/coppice", "the program to measure")
 	guestDir   = flag.String("guest", "bin/guest", "the guest for sandboxes")
-	parent     = flag.String("dir", os.TempDir(), "where to put data; it needs about 30 GiB")
+	parent     = flag.String("dir", os.TempDir(), "where to put data; it needs about 30 GiB, or 70 at -scale 10")
 	outDir     = flag.String("out", "bin/bench", "where to write the table, its JSON and its chart")
-	scale      = flag.Int64("scale", 1, "multiply the sizes of the suites history-btrfs, nbd-* and files-*")
+	scale      = flag.Int64("scale", 1, "multiply the sizes of the jobs, except for those of -files and -store")
 	only       = flag.String("only", "", "run only the suites that match this pattern")
 	rounds     = flag.Int("rounds", 3, "rounds of each long measurement")
 	manyFiles  = flag.Int("files", 10_000_000, "files in the memory suite")
@@ -90,8 +90,8 @@ func runSuites() error {
 	if *binary, err = filepath.Abs(*binary); err != nil {
 		return err
 	}
-	if *rounds < 1 || *scale < 1 {
-		return errors.New("-rounds and -scale are at least 1")
+	if *rounds < 1 || *scale < 1 || *scale > 10 {
+		return errors.New("-rounds is at least 1, and -scale from 1 to 10")
 	} else if err := report.begin(); err != nil {
 		return err
 	}

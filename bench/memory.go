@@ -35,10 +35,10 @@ func memory(r *run) {
 
 	r.Kill()
 	r.start()
-	for i := range manyDisks {
+	for i := range scaled(manyDisks) {
 		r.importFiles(r.Client, fmt.Sprint("disk", i), 10, inManyDirs)
 	}
-	r.reportPeak("adding 10,000 disks")
+	r.reportPeak("adding " + many(manyDisks) + " disks")
 	r.Kill()
 	r.start()
 	figure{name: "Ready after a crash with all of that", unit: secs, ours: once(r.Startup.Seconds())}.atMost(2)

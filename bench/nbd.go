@@ -13,12 +13,10 @@ import (
 
 const qcow2, nbdkit = "qemu-nbd on qcow2", "nbdkit on a raw file"
 
-func scaledDisk() int64 { return diskSize * *scale }
-
-// onDisk runs a job on all of a disk of that size, once the host is quiet.
+// onDisk runs a job on all of a scaled disk, once the host is quiet.
 func (r *run) onDisk(uri, job string) fioResult {
 	settle()
-	return r.fio(uri, fmt.Sprint(job, " --size=", scaledDisk()))
+	return r.fio(uri, onAll(job))
 }
 
 // nbdJobs runs five fio jobs on a new disk each round. Every server caches writes, and honours flushes.

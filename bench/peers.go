@@ -73,7 +73,7 @@ func (r *run) mountPeer(dir, program string, args ...string) (unmount func()) {
 }
 
 // jobPatience is when a contestant is stopped, and is given that time for this job and the next.
-const jobPatience = 100 * time.Second
+func jobPatience() time.Duration { return min(time.Duration(*scale)*100*time.Second, 5*time.Minute) }
 
 // within returns the seconds that work takes, which is the limit if the programs that it runs had to be stopped.
 func (r *run) within(limit time.Duration, work func()) (took float64) {
@@ -104,8 +104,8 @@ func (s *site) besidePeers(rounds int, prefix func() string, jobs ...bucketJob) 
 			defer mount(prefix(), s.path("mount"))()
 			var took float64
 			for _, job := range jobs {
-				if settle(); took < jobPatience.Seconds() {
-					took = s.within(jobPatience, func() { job.work(s.path("mount")) })
+				if settle(); took < jobPatience().Seconds() {
+					took = s.within(jobPatience(), func() { job.work(s.path("mount")) })
 				}
 				record(job.name, took)
 			}

@@ -34,7 +34,7 @@ func (r *run) startQEMU(state *os.File) *plainQEMU {
 	q := &plainQEMU{monitor: must(net.FileConn(near)).(*net.UnixConn), agent: must(launch.FreeAddress())}
 	q.replies = json.NewDecoder(q.monitor)
 	q.cmd = exec.CommandContext(r.ctx, "qemu-system-x86_64", "-nodefaults", "-display", "none", "-serial", "null", "-no-reboot",
-		"-machine", "q35,sata=off,smbus=off,smm=off,vmport=off", "-accel", accelerator(), "-cpu", "max", "-m", "256",
+		"-machine", "q35,sata=off,smbus=off,smm=off,vmport=off", "-accel", accelerator(), "-cpu", "max", "-m", fmt.Sprint(scaled(guestMiB)),
 		"-chardev", "socket,id=qmp,fd=3", "-mon", "chardev=qmp,mode=control",
 		"-netdev", "user,id=net,ipv6=off,restrict=on,net=198.18.0.0/24,host=198.18.0.1,hostfwd=tcp:"+q.agent+"-198.18.0.2:1023",
 		"-device", "virtio-net-pci,netdev=net,romfile=", "-drive", "format=raw,if=virtio,file="+r.path("root.img"),

@@ -113,11 +113,11 @@ func objects(r *run) {
 		return inTurn(*rounds, on(ours), on(theirs))
 	}
 	for _, method := range []string{http.MethodPut, http.MethodGet} {
-		rate := speeds(method, smallObjects, 4<<10)
+		rate := speeds(method, scaled(smallObjects), 4<<10)
 		figure{"4 KiB " + method + "s at 16 connections", perSec, rate[0], "MinIO", rate[1]}.ratioAtLeast(2)
 	}
 	for _, method := range []string{http.MethodPut, http.MethodGet} {
-		rate, inBytes := speeds(method, 1, 1<<30), func(objects float64) float64 { return objects * (1 << 30) }
+		rate, inBytes := speeds(method, scaled(1), 1<<30), func(objects float64) float64 { return objects * (1 << 30) }
 		figure{"1 GiB " + method, mibPerSec, rate[0].mapped(inBytes), "MinIO", rate[1].mapped(inBytes)}.ratioAtLeast(1)
 	}
 }
@@ -125,7 +125,7 @@ func objects(r *run) {
 // listing asks for a page of a thousand keys, from a new place in the directory each time if it has more.
 func listing(r *run) {
 	s, buffer := r.ownStore(), make([]byte, 64<<10)
-	key := func(i int) string { return fmt.Sprintf("dir/object%07d", i) }
+	key := func(i int) string { return fmt.Sprintf("dir/object%08d", i) }
 	page := func(count int) func(int) float64 {
 		bucket := fmt.Sprint("objects-", count)
 		r.importFiles(r.Client, bucket, count, key)
@@ -135,6 +135,6 @@ func listing(r *run) {
 			return seconds(func() { must(s.send(http.MethodGet, url, nil, buffer)) })
 		}
 	}
-	took := inTurn(101, page(1_000_000), page(1000))
-	figure{"A list page among a million objects", ms, took[0], "among a thousand", took[1]}.ratioAtMost(1.3)
+	took := inTurn(101, page(scaled(million)), page(1000))
+	figure{"A list page among " + many(million) + " objects", ms, took[0], "among a thousand", took[1]}.ratioAtMost(1.3)
 }

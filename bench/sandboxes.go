@@ -12,18 +12,23 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 )
 
+const guestMiB = 256
+
 func guestFile(name string) string { return filepath.Join(*guestDir, name) }
 
 func (r *run) bootSandbox(name string) {
 	kernel, initrd := must(os.Open(guestFile("vmlinuz"))), must(os.Open(guestFile("initrd")))
 	defer kernel.Close()
 	defer initrd.Close()
-	must(r.BootSandbox(r.ctx, &coppicev1.CreateSandboxRequest{Name: name, Source: "base", Settings: &coppicev1.SandboxSettings{Runtime: "qemu"}}, kernel, initrd))
-	r.inSandbox(name, guestWork)
+	settings := &coppicev1.SandboxSettings{Runtime: "qemu", Memory: scaled[int64](guestMiB << 20)}
+	must(r.BootSandbox(r.ctx, &coppicev1.CreateSandboxRequest{Name: name, Source: "base", Settings: settings}, kernel, initrd))
+	r.inSandbox(name, guestWork())
 }
 
 // guestWork gives a guest memory of its own, and a process that keeps changing a little of it.
-const guestWork = "head -c 32m /dev/urandom > /run/data; while :; do date > /run/time; sleep 1; done &"
+func guestWork() string {
+	return fmt.Sprintf("head -c %dm /dev/urandom > /run/data; while :; do date > /run/time; sleep 1; done &", scaled(32))
+}
 
 func (r *run) inSandbox(name, script string) {
 	exit := must(r.RunInSandbox(r.ctx, &coppicev1.ExecRequest{Name: name, Command: []string{"sh", "-c", script}}, nil, io.Discard, os.Stderr))
@@ -71,7 +76,7 @@ func pausing(r *run) {
 		r.exec("cp", guestFile("rootfs.img"), r.path("root.img"))
 		vm := r.startQEMU(nil)
 		defer func() { vm.kill() }()
-		vm.run(guestWork)
+		vm.run(guestWork())
 		for range 2 {
 			file := must(os.CreateTemp(r.dir, "state"))
 			began := quiet()

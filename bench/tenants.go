@@ -18,7 +18,7 @@ func (r *run) newTenant(name string) *client.Client {
 
 func manyTenants(r *run) {
 	r.start()
-	for i := range manyDisks {
+	for i := range scaled(manyDisks) {
 		tenant := r.newTenant(fmt.Sprint("tenant", i))
 		must(tenant.CreateToken(r.ctx, &coppicev1.CreateTokenRequest{}))
 		r.importFiles(tenant, "disk", 10, inManyDirs)
@@ -26,7 +26,7 @@ func manyTenants(r *run) {
 	}
 	r.flush()
 	r.coppice("check")
-	r.reportPeak("10,000 tenants with a token and a disk each")
+	r.reportPeak(many(manyDisks) + " tenants with a token and a disk each")
 	r.reportIdle("those tenants")
 }
 
@@ -34,7 +34,7 @@ func manyTenants(r *run) {
 func neighbour(r *run) {
 	r.start()
 	r.newTenant("bulk").Close()
-	r.coppice("--tenant", "bulk", "create", "disk", "--block", fmt.Sprint(diskSize))
+	r.coppice("--tenant", "bulk", "create", "disk", "--block", fmt.Sprint(scaledDisk()))
 	file := must(os.Create(filepath.Join(r.mountNew("quiet"), "file")))
 	defer file.Close()
 	syncs := func(int) float64 {
@@ -49,7 +49,7 @@ func neighbour(r *run) {
 	took := inTurn(*rounds, func(round int) (took float64) {
 		defer settle()
 		defer r.flush()
-		defer r.load(r.NBD("bulk/disk"), sequentialWrite)()
+		defer r.load(r.NBD("bulk/disk"), onAll(sequentialWrite))()
 		time.Sleep(time.Second)
 		before := must(r.BytesWritten())
 		lasted := seconds(func() { took = syncs(round) })
