@@ -30,10 +30,10 @@ func ext4Workloads(r *run) {
 			defer r.coppice("unmount", r.path("disk"))
 			work(r.path("disk"), record)
 		}},
-		contestant{hostsExt4, "", func(round int, record func(string, float64)) { work(r.onHost(round), record) }})
-	figure{untar + " on --fs ext4", secs, all[us][untar], hostsExt4, all[hostsExt4][untar]}.ratioAtMost(1.3)
-	all.figure(gitCommit, secs, hostsExt4).ratioAtMost(1.3)
-	all.figure(syncAll, secs, hostsExt4).aside()
+		contestant{hostFS(), "", func(round int, record func(string, float64)) { work(r.onHost(round), record) }})
+	figure{untar + " on --fs ext4", secs, all[us][untar], hostFS(), all[hostFS()][untar]}.ratioAtMost(1.3)
+	all.figure(gitCommit, secs, hostFS()).ratioAtMost(1.3)
+	all.figure(syncAll, secs, hostFS()).aside()
 }
 
 // attaching times a branch and an attach of it together.

@@ -10,14 +10,14 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/bench/nullfs"
+	"github.com/coppicefs/coppice/bench/internal/nullfs"
 )
 
 // sourceArchive returns a tar of Go's source tree, with a copy in it for each step of the scale.
 func (r *run) sourceArchive() string {
 	archive, root := r.path("src.tar"), strings.TrimSpace(string(r.exec("go", "env", "GOROOT")))
 	for n := range *scale {
-		r.exec("tar", "-C", root, "-rhf", archive, "--mode=u+w", fmt.Sprintf("--transform=s,^src,src/%d,", n), "src")
+		r.exec("tar", "-C", root, "-rhf", archive, "--mode=u+w", fmt.Sprintf("--transform=s,^src,%d/src,", n), "src")
 	}
 	return archive
 }
@@ -29,15 +29,18 @@ func (r *run) commitSource(dir string) {
 	}
 }
 
-const (
-	untar, gitCommit  = "Untar Go's source", "git add and commit of it"
-	nullFS, hostsExt4 = "a do-nothing FUSE server", "the host's ext4"
-)
+const untar, gitCommit, nullFS = "Untar Go's source", "git add and commit of it", "a do-nothing FUSE server"
+
+func hostFS() string { return "the host's " + report.FileSystem }
 
 func (r *run) unpackAndCommit(archive, dir string, record func(string, float64)) {
 	settle()
 	record(untar, seconds(func() { r.exec("tar", "-C", dir, "-xf", archive) }))
-	record(gitCommit, seconds(func() { r.commitSource(dir) }))
+	record(gitCommit, seconds(func() {
+		for n := range *scale { // one repository would store the copies once
+			r.commitSource(filepath.Join(dir, fmt.Sprint(n)))
+		}
+	}))
 }
 
 // onHost deletes nothing, since ext4 is slow to make files just after that.
@@ -60,7 +63,7 @@ func fileWorkloads(r *run) {
 		contestant{nullFS, "", func(_ int, record func(string, float64)) {
 			check(nullfs.With(r.path("null"), func() { r.unpackAndCommit(archive, r.path("null"), record) }))
 		}},
-		contestant{hostsExt4, "", func(round int, record func(string, float64)) { r.unpackAndCommit(archive, r.onHost(round), record) }},
+		contestant{hostFS(), "", func(round int, record func(string, float64)) { r.unpackAndCommit(archive, r.onHost(round), record) }},
 		contestant{juiceFS, "juicefs", func(_ int, record func(string, float64)) {
 			defer r.mountJuiceFS(r.path("juicefs"))()
 			r.unpackAndCommit(archive, r.path("juicefs"), record)
@@ -69,8 +72,8 @@ func fileWorkloads(r *run) {
 		all.figure(job, secs, nullFS).ratioAtMost(1.25)
 		all.figure(job, secs, juiceFS).fasterBy(4)
 	}
-	all.figure(untar, secs, hostsExt4).ratioAtMost(5)
-	all.figure(gitCommit, secs, hostsExt4).aside()
+	all.figure(untar, secs, hostFS()).ratioAtMost(5)
+	all.figure(gitCommit, secs, hostFS()).aside()
 	r.reportPeak("through those jobs")
 }
 
@@ -106,15 +109,15 @@ func largeFiles(r *run) {
 			check(nullfs.With(r.path("null"), func() { work(r.path("null"), record) }))
 			debug.FreeOSMemory()
 		}},
-		contestant{hostsExt4, "", func(round int, record func(string, float64)) {
+		contestant{hostFS(), "", func(round int, record func(string, float64)) {
 			dir := r.onHost(round)
 			work(dir, record)
 			check(os.RemoveAll(dir))
 		}})
 	all.figure(write, mibPerSec, nullFS).ratioAtLeast(0.7)
-	all.figure(synced, mibPerSec, hostsExt4).aside()
+	all.figure(synced, mibPerSec, hostFS()).aside()
 	all.figure(read, mibPerSec, nullFS).ratioAtLeast(0.7)
-	all.figure(read, mibPerSec, hostsExt4).aside()
+	all.figure(read, mibPerSec, hostFS()).aside()
 	r.reportPeak("through those jobs")
 }
 

@@ -91,13 +91,13 @@ func (s *site) grepSmall(dir string) { s.exec("grep", "-r", "-c", "file 7", file
 func linkedSequential(s *site) {
 	s.uploadLarge()
 	job := "Cold sequential read of " + many(1) + " GiB"
-	s.besidePeers(*rounds, func() string { return "reads" }, bucketJob{job, readLarge}).fasterThanBucketPeers(job, 1)
+	s.besidePeers(func() string { return "reads" }, bucketJob{job, readLarge}).fasterThanBucketPeers(job, 1)
 }
 
 func linkedGrep(s *site) {
 	s.uploadSmall()
 	job := "Cold grep -r of " + many(smallFiles) + " small files"
-	s.besidePeers(1, func() string { return "reads" }, bucketJob{job, s.grepSmall}).fasterThanBucketPeers(job, 3)
+	s.besidePeers(func() string { return "reads" }, bucketJob{job, s.grepSmall}).fasterThanBucketPeers(job, 3)
 }
 
 // linkedWarm measures warm reads and syncs beside an ordinary files disk.
@@ -156,7 +156,7 @@ func linkedWork(s *site) {
 	}
 	unpack := bucketJob{"Untar " + many(smallFiles) + " small files", func(dir string) { s.exec("tar", "-C", dir, "-xf", s.path("src.tar")) }}
 	commit := bucketJob{"git add and commit of them", s.commitSource}
-	all := s.besidePeers(1, newPrefix, unpack, commit)
+	all := s.besidePeers(newPrefix, unpack, commit)
 	all.fasterThanBucketPeers(unpack.name, 3)
 	all.fasterThanBucketPeers(commit.name, 3)
 }

@@ -30,10 +30,12 @@ var (
 )
 
 // A suite is left out unless the programs that it needs are on PATH.
-var suites = []struct {
+type suite struct {
 	name, needs string
 	run         func(*run)
-}{
+}
+
+var suites = []suite{
 	{"history-sizes", "", history},
 	{"history-btrfs", "fio", besideBtrfs},
 	{"history-depth", "fio", depth},
@@ -90,14 +92,19 @@ func runSuites() error {
 	if *binary, err = filepath.Abs(*binary); err != nil {
 		return err
 	}
-	if *rounds < 1 || *scale < 1 || *scale > 10 {
+	chosen := slices.DeleteFunc(suites, func(s suite) bool { return !wanted.MatchString(s.name) })
+	if flag.NArg() > 0 {
+		return fmt.Errorf("%q is not a flag; -only chooses suites", flag.Arg(0))
+	} else if len(chosen) == 0 {
+		return fmt.Errorf("no suite matches %q", *only)
+	} else if *rounds < 1 || *scale < 1 || *scale > 10 {
 		return errors.New("-rounds is at least 1, and -scale from 1 to 10")
 	} else if err := report.begin(); err != nil {
 		return err
 	}
 	var failures error
-	for _, suite := range suites {
-		if !wanted.MatchString(suite.name) || ctx.Err() != nil || len(slices.DeleteFunc(strings.Fields(suite.needs), installed)) > 0 {
+	for _, suite := range chosen {
+		if ctx.Err() != nil || len(slices.DeleteFunc(strings.Fields(suite.needs), installed)) > 0 {
 			continue
 		}
 		report.suite = suite.name

@@ -98,7 +98,7 @@ type bucketJob struct {
 }
 
 // besidePeers times some jobs, on a new mount each round.
-func (s *site) besidePeers(rounds int, prefix func() string, jobs ...bucketJob) scores {
+func (s *site) besidePeers(prefix func() string, jobs ...bucketJob) scores {
 	through := func(mount func(prefix, dir string) (unmount func())) func(int, func(string, float64)) {
 		return func(_ int, record func(string, float64)) {
 			defer mount(prefix(), s.path("mount"))()
@@ -111,7 +111,7 @@ func (s *site) besidePeers(rounds int, prefix func() string, jobs ...bucketJob) 
 			}
 		}
 	}
-	return contest(rounds, contestant{us, "", through(s.mountLinked)},
+	return contest(*rounds, contestant{us, "", through(s.mountLinked)},
 		contestant{"rclone", "rclone", through(s.mountRclone)}, contestant{"s3fs", "s3fs", through(s.mountS3FS)})
 }
 

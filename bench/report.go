@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 )
 
@@ -21,8 +22,10 @@ type results struct {
 	Version string `json:"version"`
 	Kernel  string `json:"kernel"`
 	CPUs    int    `json:"cpus"`
-	Rounds  int    `json:"rounds"`
-	Scale   int64  `json:"scale"`
+	// FileSystem is the type of the one that has the data.
+	FileSystem string `json:"file_system"`
+	Rounds     int    `json:"rounds"`
+	Scale      int64  `json:"scale"`
 	// Absent are the programs that were wanted, and are not on PATH.
 	Absent  []string `json:"absent"`
 	Figures []row    `json:"figures"`
@@ -92,12 +95,32 @@ func (all *results) begin() error {
 	if err = errors.Join(err, unix.Uname(&kernel)); err != nil {
 		return err
 	}
+	fileSystem, err := fileSystemOf(*parent)
+	if err != nil {
+		return err
+	} else if fileSystem == "tmpfs" {
+		return fmt.Errorf("%s is on tmpfs, where a sync costs nothing; give -dir a directory on a disk", *parent)
+	}
 	*all = results{
 		Version: strings.TrimSpace(string(version)), Kernel: unix.ByteSliceToString(kernel.Release[:]), CPUs: runtime.NumCPU(),
-		Rounds: *rounds, Scale: *scale, Absent: []string{},
+		FileSystem: fileSystem, Rounds: *rounds, Scale: *scale, Absent: []string{},
 	}
 	fmt.Print(tableHead)
 	return os.MkdirAll(*outDir, 0o755)
+}
+
+func fileSystemOf(dir string) (string, error) {
+	var stat unix.Stat_t
+	if err := unix.Stat(dir, &stat); err != nil {
+		return "", fmt.Errorf("%s: %w", dir, err)
+	}
+	mounts, err := mountinfo.GetMounts(nil)
+	for _, m := range mounts {
+		if m.Major == int(unix.Major(stat.Dev)) && m.Minor == int(unix.Minor(stat.Dev)) {
+			return m.FSType, nil
+		}
+	}
+	return "file system", err // a btrfs subvolume has a device number of its own
 }
 
 func (all *results) add(r row) {
@@ -120,7 +143,7 @@ func (all *results) write() error {
 	for _, r := range all.Figures {
 		table.WriteString(r.String())
 	}
-	fmt.Fprintf(&note, "\nThis is %s, on Linux %s with %d CPUs, at scale %d.\n", all.Version, all.Kernel, all.CPUs, all.Scale)
+	fmt.Fprintf(&note, "\nThis is %s, on Linux %s with %d CPUs and %s, at scale %d.\n", all.Version, all.Kernel, all.CPUs, hostFS(), all.Scale)
 	if len(all.Absent) > 0 {
 		fmt.Fprintf(&note, "Left out, since they are not on PATH: %s.\n", strings.Join(all.Absent, ", "))
 	}
