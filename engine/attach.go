@@ -57,12 +57,21 @@ func (e *Engine) attach() error {
 	case e.dir.used && e.dir.owner.bucket == bucketDir && !e.inFolder() && !e.opts.ReadOnly:
 		return e.moveToBucket()
 	case e.dir.used && e.dir.owner.bucket != "":
-		return errs.New(ErrNotFound, "%s holds no store, and this data directory's is in %s; pass that as --bucket, "+
-			"or copy all of it there first", e.opts.BucketName, e.dir.owner.where(e.dir))
+		return e.errStoreElsewhere()
 	case e.opts.TakeOver || e.opts.ReadOnly:
 		return errs.New(ErrNotFound, "%s holds no store; check its URL", e.opts.BucketName)
 	}
 	return e.createStore()
+}
+
+func (e *Engine) errStoreElsewhere() error {
+	return errs.New(ErrNotFound, "%s holds no store, and this data directory's is in %s; pass that as --bucket, "+
+		"or copy all of it there first", e.opts.BucketName, e.dir.owner.where(e.dir))
+}
+
+func (e *Engine) errAnotherStore() error {
+	return errs.New(ErrFenced, "%s holds another store than this data directory does, whose bucket is %s; "+
+		"to take it over or read it, use an empty data directory", e.opts.BucketName, e.dir.owner.where(e.dir))
 }
 
 // owns reports whether a HEAD is this data directory's. A folder that it has never left needs no proof.
@@ -267,8 +276,7 @@ func (e *Engine) follow(head packs.Head) error {
 func (e *Engine) refuseOrRescue(head packs.Head) error {
 	switch {
 	case head.Journal != e.dir.id.Journal:
-		return errs.New(ErrFenced, "%s holds another store than this data directory does, whose bucket is %s; "+
-			"to take it over or read it, use an empty data directory", e.opts.BucketName, e.dir.owner.where(e.dir))
+		return e.errAnotherStore()
 	case !e.opts.ReadOnly && e.dir.owner.bucket != e.bucketID() && e.dir.cluster == nil:
 		return errs.New(ErrFenced, "%s is an old copy of this data directory's bucket, or another server has taken it over; "+
 			"the bucket was last %s", e.opts.BucketName, e.dir.owner.where(e.dir))

@@ -97,10 +97,7 @@ func openDataDir(root string, opts *Options) (*dataDir, error) {
 	d.ballast = &index.Ballast{FS: d.fs, Dir: d.path(ballastDir), Size: d.reserve / 2}
 	// Space goes back a segment at a time, so they are small on a small host.
 	d.id = identity{Version: storeVersion, SegmentSize: cmp.Or(opts.segmentSize, max(1, d.reserve/4>>20)<<20)}
-	if err = d.identify(); err == nil {
-		d.owner, err = readOwner(d.fs, d.path(ownerFile))
-	}
-	if err != nil {
+	if err := d.inspect(); err != nil {
 		return nil, errors.Join(err, d.lock.Close())
 	}
 	_ = d.fs.RemoveAll(d.path(scratchDir)) // useScratch tries again if it matters
@@ -136,9 +133,17 @@ func (d *dataDir) makeDirs(path string) error {
 	return journal.SyncDir(d.fs, parent)
 }
 
+// inspect reads what says whose directory it is.
+func (d *dataDir) inspect() (err error) {
+	if err = d.identify(); err == nil {
+		d.owner, err = readOwner(d.fs, d.path(ownerFile))
+	}
+	return err
+}
+
 func (d *dataDir) identify() error {
 	segments, err := d.fs.List(d.path(journalDir))
-	if err != nil {
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
 		return errs.New(ErrFailed, "open the store: %w", err)
 	}
 	d.used = len(segments) > 0

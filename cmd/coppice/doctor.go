@@ -15,15 +15,20 @@ import (
 
 func (a *app) doctor() *cobra.Command {
 	var server doctor.Server
+	var keys keyFlags
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check this machine, the data directory and the bucket",
 		Long: `Tries FUSE, NBD, KVM, the data directory and the bucket, asks the server for any fault, and says how to fix
-what it finds. It needs no server, so run it first, as the user that the server will be.
+what it finds. It needs no server, so run it first, as the user and with the --data, --bucket and --key-file that
+the server will have.
 
 It exits 1 if a check fails. A warning, which costs only some feature or some safety, does not count.`,
 		Example: "  coppice doctor\n  coppice doctor --data /var/lib/coppice --bucket s3://my-bucket/host-1",
-		RunE: func(cmd *cobra.Command, _ []string) error {
+		RunE: func(cmd *cobra.Command, _ []string) (err error) {
+			if server.Key, server.OldKey, err = keys.read(); err != nil {
+				return err
+			}
 			if a.target.Server == "" {
 				server.DataDir = a.target.DataDir
 			}
@@ -33,7 +38,7 @@ It exits 1 if a check fails. A warning, which costs only some feature or some sa
 				findings[i].Detail = engine.Redact(findings[i].Detail)
 			}
 			failed := slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.State == doctor.Failed })
-			err := a.print(map[string]any{"ok": !failed, "checks": findings}, func(p page) {
+			err = a.print(map[string]any{"ok": !failed, "checks": findings}, func(p page) {
 				for _, f := range findings {
 					if p.row(f.Name, f.State, f.Detail); f.Fix != "" {
 						p.row("", "", "Fix: "+f.Fix)
@@ -47,6 +52,8 @@ It exits 1 if a check fails. A warning, which costs only some feature or some sa
 		},
 	}
 	cmd.Flags().StringVar(&server.BucketURL, "bucket", "", "try the bucket at this `URL`, by writing one small object and deleting it")
+	cmd.Flags().StringVar(&keys.file, "key-file", "", "try the secret in this `file` on what the bucket holds")
+	cmd.Flags().StringVar(&keys.oldFile, "old-key-file", "", "and the `file` that it replaces")
 	fromEnvironment(cmd.Flags())
 	return a.takes(cmd)
 }

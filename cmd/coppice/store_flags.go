@@ -12,7 +12,8 @@ import (
 
 // storeFlags are the flags of serve that adjust the engine.
 type storeFlags struct {
-	bucket, keyFile, oldKeyFile        string
+	bucket                             string
+	keys                               keyFlags
 	takeOver, readOnly, salvage, alone bool
 	memory, cacheSize, journalSize     size
 	grace, keepAutomatic               duration
@@ -30,8 +31,8 @@ func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 	flags.BoolVar(&s.takeOver, "take-over", false, "on an empty data directory, serve the bucket's disks and fence their last owner")
 	flags.BoolVar(&s.readOnly, "read-only", false, "change nothing; on an empty data directory, serve the bucket's last flush")
 	flags.BoolVar(&s.alone, "alone", false, "make a node of a cluster that has lost its majority a single node, for good")
-	flags.StringVar(&s.keyFile, "key-file", "", "encrypt what goes to the bucket with the secret in this `file`")
-	flags.StringVar(&s.oldKeyFile, "old-key-file", "", "the `file` that --key-file replaces; needed for one start")
+	flags.StringVar(&s.keys.file, "key-file", "", "encrypt what goes to the bucket with the secret in this `file`")
+	flags.StringVar(&s.keys.oldFile, "old-key-file", "", "the `file` that --key-file replaces; needed for one start")
 	flags.Var(&s.cacheSize, "cache-size", "the most host space for data that the bucket holds too")
 	flags.Var(&s.journalSize, "journal-size", "the most that may wait for the bucket before writes are refused")
 	flags.Var(&s.grace, "gc-grace", "how long a bucket keeps an object after its last use")
@@ -52,8 +53,6 @@ func (s *storeFlags) options() (opts engine.Options, err error) {
 		return opts, usagef("--take-over fences the bucket's owner and --read-only does not; pass one of them")
 	case s.takeOver && s.bucket == "":
 		return opts, usagef("--take-over needs the --bucket to take over")
-	case s.oldKeyFile != "" && s.keyFile == "":
-		return opts, usagef("--old-key-file needs the new --key-file too")
 	}
 	opts = engine.Options{
 		Memory: int64(s.memory), CacheSize: int64(s.cacheSize), JournalSize: int64(s.journalSize),
@@ -63,10 +62,20 @@ func (s *storeFlags) options() (opts engine.Options, err error) {
 	if s.grace.given {
 		opts.Grace = cmp.Or(s.grace.Duration, -time.Second)
 	}
-	if opts.Key, err = readKey(s.keyFile); err == nil {
-		opts.OldKey, err = readKey(s.oldKeyFile)
-	}
+	opts.Key, opts.OldKey, err = s.keys.read()
 	return opts, err
+}
+
+type keyFlags struct{ file, oldFile string }
+
+func (k keyFlags) read() (key, old []byte, err error) {
+	if k.oldFile != "" && k.file == "" {
+		return nil, nil, usagef("--old-key-file needs the new --key-file too")
+	}
+	if key, err = readKey(k.file); err == nil {
+		old, err = readKey(k.oldFile)
+	}
+	return key, old, err
 }
 
 func readKey(path string) (_ []byte, err error) {

@@ -11,6 +11,8 @@ import (
 
 	"github.com/dustin/go-humanize"
 	"golang.org/x/sys/unix"
+
+	"github.com/coppicefs/coppice/engine"
 )
 
 const (
@@ -25,8 +27,8 @@ var unfit = map[int64]string{
 	unix.NFS_SUPER_MAGIC: "NFS, whose locks may not keep a second server out", unix.SMB2_SUPER_MAGIC: "SMB, whose locks may not keep a second server out",
 }
 
-// checkData tries the directory, or else the one in which a server would make it.
-func checkData(dataDir string) Finding {
+// checkData tries the directory, or else the one in which a server would make it. It is told why the store there is unreadable, if it is.
+func checkData(dataDir string, unreadable error) Finding {
 	dir := dataDir
 	var space unix.Statfs_t
 	for errors.Is(unix.Statfs(dir, &space), fs.ErrNotExist) {
@@ -41,6 +43,10 @@ func checkData(dataDir string) Finding {
 		return Finding{State: Failed, Detail: left + ", so writes will soon be refused", Fix: "free some space, or choose another --data"}
 	case err != nil:
 		return Finding{State: Failed, Detail: fmt.Sprintf("%s cannot hold data: %v", dataDir, err), Fix: moveData}
+	case errors.Is(unreadable, engine.ErrNewerFormat):
+		return Finding{State: Failed, Detail: unreadable.Error(), Fix: "run the release that last used it, or a later one"}
+	case unreadable != nil:
+		return Finding{State: Failed, Detail: unreadable.Error(), Fix: "restore that file, or keep this directory and take the bucket over from an empty one"}
 	case unfit[space.Type] != "":
 		return Finding{State: Warning, Detail: dataDir + " is on " + unfit[space.Type], Fix: moveData}
 	case free < comfortableSpace:

@@ -12,6 +12,7 @@ import (
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 
+	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/host"
 )
 
@@ -36,10 +37,14 @@ type Finding struct {
 // Examine runs every check.
 func Examine(ctx context.Context, s Server) []Finding {
 	findings := []Finding{checkFUSE().named("fuse"), checkNBD().named("nbd"), checkKVM().named("kvm")}
+	outlook, unreadable := engine.Preflight(ctx, s.DataDir, engine.Options{})
 	if s.DataDir != "" {
-		findings = append(findings, checkData(s.DataDir).named("data"))
+		findings = append(findings, checkData(s.DataDir, unreadable).named("data"))
 	}
-	return append(findings, s.checkBucket(ctx).named("bucket"), s.check().named("server"))
+	if unreadable != nil {
+		s.DataDir = "" // the bucket can still be tried by itself
+	}
+	return append(findings, s.checkBucket(ctx, outlook.Bucket).named("bucket"), s.check().named("server"))
 }
 
 func (f Finding) named(name string) Finding {
@@ -51,7 +56,7 @@ func fine(format string, args ...any) Finding {
 	return Finding{State: OK, Detail: fmt.Sprintf(format, args...)}
 }
 
-// lacking is for an error of package host, which ends in its remedy.
+// lacking is for an error that ends in its remedy.
 func lacking(state State, cost string, err error) Finding {
 	cause, fix, _ := strings.Cut(err.Error(), "; ")
 	return Finding{State: state, Detail: cost + ": " + cause, Fix: fix}

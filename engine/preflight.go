@@ -1,0 +1,53 @@
+package engine
+
+import (
+	"cmp"
+	"context"
+)
+
+// Outlook is what a start would find.
+type Outlook struct {
+	// Bucket is the one that the data directory last used. It is empty for none, or for the folder inside it.
+	Bucket string
+	// HasStore is set if the bucket of the Options holds one, and IsOurs if that is the data directory's.
+	HasStore, IsOurs bool
+}
+
+// Preflight fails as Open would for a data directory that it cannot read, or a bucket or a key that does not go with it.
+// It changes nothing and takes no lock, so a server may be running. It does not replay the journal, or ask who owns the store now.
+// With no directory, it judges the bucket alone.
+func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, err error) {
+	if err := opts.fillDefaults(); err != nil {
+		return outlook, err
+	}
+	d := &dataDir{fs: opts.fs, root: dir, home: dir, owner: &owner{}}
+	if dir != "" {
+		err = d.inspect()
+	}
+	if err != nil {
+		return outlook, err
+	} else if d.used && !d.owner.inFolder() {
+		outlook.Bucket = d.owner.bucket
+	}
+	if opts.Bucket == nil {
+		return outlook, nil
+	}
+	e := newEngine(opts, d)
+	defer e.packMemory.Close()
+	defer e.startClose(ErrClosed)
+	e.packs = e.newStore(opts.Bucket, opts.BucketName, nil)
+	if err := e.packs.Load(ctx); err != nil {
+		return outlook, err
+	}
+	head, found := e.packs.Head()
+	outlook.HasStore, outlook.IsOurs = found, found && d.used && head.Journal == d.id.Journal
+	switch {
+	case !found && outlook.Bucket != "":
+		err = e.errStoreElsewhere()
+	case !found:
+		err = e.packs.RequireUnused(ctx, d.id.Journal)
+	case d.used && !outlook.IsOurs:
+		err = e.errAnotherStore()
+	}
+	return outlook, cmp.Or(e.refuseDowngrade(found), err)
+}

@@ -1,0 +1,79 @@
+package doctor
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/backends/bucketurl"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/bucketspec"
+)
+
+// checkBucket is given the bucket that the data directory last used, if any.
+func (s Server) checkBucket(ctx context.Context, last string) Finding {
+	const tryIt = "pass its whole URL as --bucket, to try it from here"
+	switch own := s.Status.GetBucket(); {
+	case s.BucketURL != "":
+		return s.tryBucket(ctx)
+	case s.Status == nil && last != "":
+		return Finding{State: Warning, Detail: "the data directory's store is in " + last + ", which was not tried", Fix: tryIt}
+	case s.Status != nil && !s.Status.GetAdmin(), s.Failure != nil:
+		return Finding{State: Warning, Detail: "it was not tried", Fix: tryIt}
+	case s.Status == nil || s.Status.GetHostOnly():
+		return Finding{State: Warning, Detail: "there is none, so disks would be lost with this host", Fix: "give serve a --bucket, and pass it here to try it first"}
+	case s.Status.GetFault() != "":
+		return Finding{State: Warning, Detail: "the server uses " + own + ", and has a fault", Fix: tryIt}
+	default:
+		return fine("the server uses %s; pass --bucket to try one from here", own)
+	}
+}
+
+var bucketFixes = []struct {
+	cause error
+	fix   string
+}{
+	{backends.ErrDenied, "set credentials in the provider's usual variables, which may list, read, write and delete under that prefix"},
+	{backends.ErrNoBucket, "create it, or correct its name, its region or its endpoint"},
+	{engine.ErrExists, "give the server an empty prefix of its own; 'coppice create --link' is for working on data that is there"},
+	{engine.ErrWrongKey, "pass the --key-file that serve gets"},
+	{engine.ErrNotFound, "pass the --bucket and the --data that go together"},
+	{engine.ErrFenced, "pass the --bucket and the --data that go together"},
+}
+
+func (s Server) tryBucket(ctx context.Context) Finding {
+	if err := bucketspec.CheckPlace(s.DataDir, s.BucketURL); err != nil {
+		return lacking(Failed, "a server would refuse it", err)
+	}
+	began := time.Now()
+	outlook, err := s.preflight(ctx)
+	if err != nil {
+		for _, known := range bucketFixes {
+			if errors.Is(err, known.cause) {
+				return Finding{State: Failed, Detail: err.Error(), Fix: known.fix}
+			}
+		}
+		return Finding{State: Failed, Detail: err.Error(), Fix: "check the URL and the credentials, and that this machine can reach the store"}
+	}
+	holds := "nothing"
+	if outlook.IsOurs {
+		holds = "this data directory's store"
+	} else if outlook.HasStore {
+		holds = "a store, which any server but its owner needs --take-over or --read-only to use"
+	}
+	return fine("%s can be listed, written, read and deleted from, and honours conditions; that took %v. It holds %s",
+		bucketspec.Name(s.BucketURL), time.Since(began).Round(time.Millisecond), holds)
+}
+
+func (s Server) preflight(ctx context.Context) (_ engine.Outlook, err error) {
+	bucket, err := bucketurl.Open(ctx, s.BucketURL, backends.Policy{Attempts: 2, Timeout: 5 * time.Second})
+	if err != nil {
+		return engine.Outlook{}, err
+	}
+	defer func() { err = errors.Join(err, bucket.Close()) }()
+	if err := backends.Probe(ctx, bucket); err != nil {
+		return engine.Outlook{}, err
+	}
+	return engine.Preflight(ctx, s.DataDir, engine.Options{Bucket: bucket, BucketName: bucketspec.Name(s.BucketURL), Key: s.Key, OldKey: s.OldKey})
+}
