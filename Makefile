@@ -6,6 +6,7 @@ LEAN := disable_grpc_modules
 # e2e-deps installs these, which is far quicker than building them.
 BUF = $(or $(wildcard $(TOOLS)/buf/bin/buf),go run github.com/bufbuild/buf/cmd/buf@v1.66.0)
 GOLANGCI_LINT = $(or $(wildcard $(TOOLS)/lint/bin/golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2)
+PROMTOOL := $(TOOLS)/prometheus/usr/bin/promtool
 # These need no cloud SDK, which would take minutes to build again for the race detector.
 RACY := ./client ./engine/... ./fuse ./internal/control ./internal/peer ./internal/transfer ./nbd ./s3gw ./sandbox/internal/...
 # Left to itself, the race detector maps new pages for each large allocation, which doubles its time in a virtual machine.
@@ -43,6 +44,7 @@ race: ## Run all of those, in full, with the race detector.
 
 lint: $(TOOLS)/python/bin/mypy
 	CGO_ENABLED=0 $(GOLANGCI_LINT) run
+	$(if $(wildcard $(PROMTOOL)),$(PROMTOOL) test rules e2e/testdata/alerts.yml)
 	$(BUF) breaking --against api/released.binpb
 	ruff check --no-cache && ruff format --no-cache --check
 	mypy --strict --cache-dir /dev/null sdk/python/src examples
@@ -50,6 +52,11 @@ lint: $(TOOLS)/python/bin/mypy
 $(TOOLS)/python/bin/mypy:
 	python3 -m venv "$(TOOLS)/python"
 	"$(TOOLS)/python/bin/pip" install -q -U boto3 mypy pytest ruff setuptools
+
+# Installing the package would start a server.
+$(PROMTOOL):
+	mkdir -p "$(TOOLS)/prometheus" && cd "$(TOOLS)/prometheus" && \
+		{ apt-get download promtool 2> /dev/null || apt-get download prometheus; } && dpkg-deb -x ./*.deb .
 
 e2e: guest ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
 	CGO_ENABLED=0 go test -tags $(LEAN),e2e$(MORE_TAGS) -count=1 -parallel 4 -timeout 22m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
@@ -63,7 +70,7 @@ e2e-deps: ## Install those programs, on Debian for amd64. Some need micromamba.
 		bsdutils busybox-static cpio curl e2fsprogs fdisk fio fuse3 git iproute2 libnbd-bin lz4 mount nftables openssl \
 		python3-venv qemu-system-x86 qemu-utils runsc sqlite3 util-linux xz-utils \
 		$(if $(shell command -v npm),,npm)
-	$(MAKE) "$(TOOLS)/python/bin/mypy" "$(TOOLS)/kernel"
+	$(MAKE) "$(TOOLS)/python/bin/mypy" "$(TOOLS)/kernel" "$(PROMTOOL)"
 	test -d "$(TOOLS)/conda" || micromamba create -y -q -p "$(TOOLS)/conda" -c conda-forge awscli minio-server rclone
 	test -d "$(TOOLS)/lint" || micromamba create -y -q -p "$(TOOLS)/lint" -c conda-forge golangci-lint=2.12.2
 	test -d "$(TOOLS)/buf" || micromamba create -y -q -p "$(TOOLS)/buf" -c conda-forge buf=1.66.0
@@ -90,7 +97,7 @@ fuzz: ## Fuzz each decoder in turn.
 	set -e; for target in $$(go test -tags fuzz -list '^Fuzz' ./fuzz | grep '^Fuzz'); do \
 		go test -tags fuzz -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) ./fuzz; done
 
-bench: build guest ## Measure the figures of docs/performance.md.
+bench: build $(if $(shell command -v apt-get),guest) ## Measure the figures of docs/performance.md.
 	go run -tags $(LEAN) ./bench $(ARGS)
 
 dist: ## Write static archives for amd64 and arm64, with their checksums, to bin/dist.

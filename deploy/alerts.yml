@@ -27,11 +27,21 @@ groups:
         for: 5m
         labels: {severity: page}
         annotations: {summary: "The data directory's disk is nearly full. Free space, or lower --cache-size."}
+      - alert: CoppiceMountIsDown
+        expr: coppice_mounts_down > 0
+        for: 1m
+        labels: {severity: page}
+        annotations: {summary: "A mount did not come back after a restart. 'coppice status' says why."}
+      - alert: CoppiceHasNoBucket
+        expr: coppice_host_only == 1
+        for: 15m
+        labels: {severity: ticket}
+        annotations: {summary: "Everything would be lost with the host. Give the server a --bucket."}
       - alert: CoppiceHasNoLeader
         expr: coppice_cluster_has_leader == 0
         for: 1m
         labels: {severity: page}
-        annotations: {summary: "This node cannot reach most of its cluster."}
+        annotations: {summary: "This node cannot reach most of its cluster, or none of those has reached the bucket since it started. Read its log."}
       - alert: CoppiceReplicaIsDown
         expr: coppice_replica_up == 0
         for: 5m

@@ -143,7 +143,7 @@ func TestAFlippedBitGivesEIOAndCheckNamesIt(t *testing.T) {
 	s.fails(fmt.Sprintf("qemu-io -f raw -c 'read 8192 512' '%s'", s.NBD("b")), "Input/output error")
 	s.fails("coppice export work out", `"dir/hit": bad checksum`)
 	s.fails("coppice check", "work, dir/hit, 19 bytes at offset 0: bad checksum")
-	s.fails("coppice check", " at offset 8192: bad checksum")
+	s.fails("coppice check --deep", " at offset 8192: bad checksum")
 	require.Equal(t, "fine", s.sh("cat work/spared"))
 }
 

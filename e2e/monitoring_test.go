@@ -16,6 +16,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppicefs/coppice/internal/buckettest"
 	"github.com/coppicefs/coppice/internal/doctor"
 	"github.com/coppicefs/coppice/internal/launch"
 	"github.com/coppicefs/coppice/internal/speed"
@@ -149,6 +150,38 @@ func TestTheServerTellsSystemdOnceItsMountsAreUp(t *testing.T) {
 	s.sh("mountpoint work; coppice status")
 }
 
+func TestAStartThatWaitsForItsBucketAnswersProbesAndCanBeStopped(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	silent, address := must(net.Listen("tcp", "127.0.0.1:0")), must(launch.FreeAddress())
+	defer func() { _ = silent.Close() }()
+	keys := []string{"env"}
+	for name, value := range buckettest.StaticAWSCredentials(launch.MinIOUser, launch.MinIOPassword) {
+		keys = append(keys, name+"="+value)
+	}
+	server := must(launch.Spawn(keys, binDir+"/coppice", s.data, s.path("server.log"), "--listen", address, "--bucket", "s3://bucket/a?endpoint=http://"+silent.Addr().String()))
+	defer server.Kill()
+	request := must(silent.Accept())
+	defer func() { _ = request.Close() }()
+	require.Equal(t, "200 503", s.sh("echo $(for p in healthz readyz; do curl -s -m 30 -o /dev/null -w '%%{http_code} ' http://%s/$p; done)", address))
+	require.ErrorContains(t, server.Stop(), "exit status 1")
+	require.Contains(t, s.log(), "stopped before the store had opened")
+}
+
+func TestAMountThatCannotBeMadeAgainShowsInDoctorAndTheMetrics(t *testing.T) {
+	t.Parallel()
+	s := serving(t)
+	s.sh("coppice create other; coppice mount other parent/other")
+	s.stop()
+	s.sh("rm -r parent; touch parent")
+	s.start()
+	require.Equal(t, 1, int(s.scrape("data")["coppice_mounts_down"]))
+	require.Equal(t, 1, int(s.scrape("data")["coppice_host_only"]))
+	s.fails("coppice doctor", "other could not be mounted again")
+	s.sh("rm parent; coppice mount other parent/other; coppice doctor")
+	s.awaitMetric("data", "coppice_mounts_down", zero)
+}
+
 func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since its namespaces would hold the mounts of others
 	s := newSite(t)
 	examine := func(command string) map[string]doctor.Finding {
@@ -171,7 +204,12 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 	within := func(setUp string) string {
 		return fmt.Sprintf(`unshare --mount sh -c '%s; coppice doctor "$@"' sh`, setUp)
 	}
-	s.sh("mkdir bucket small used store; touch file used/theirs store/HEAD")
+	s.sh("mkdir bucket small used store damaged; touch file used/theirs damaged/HEAD; openssl rand -hex 32 > key")
+	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("owner"), s.path("server.log"), "--bucket", "file://"+s.path("store"), "--key-file", s.path("key"))).Stop())
+	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("other"), s.path("server.log"))).Stop())
+	s.sh(`cp -a other newer; sed -i 's/"version":1/"version":9/' newer/store.json`)
+	const store, everything = " --bucket file://$PWD/store", "find . -type f -exec md5sum {} + -o -print | sort"
+	before := s.sh(everything)
 	for _, c := range []struct {
 		command, check string
 		state          doctor.State
@@ -182,7 +220,15 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 		{"coppice doctor --bucket file://$PWD/bucket", "bucket", doctor.OK, "honours conditions"},
 		{"coppice doctor --bucket file://$PWD/absent", "bucket", doctor.Failed, "create it"},
 		{"coppice doctor --bucket file://$PWD/used", "bucket", doctor.Failed, `other data, such as "theirs"`},
-		{"coppice doctor --bucket file://$PWD/store", "bucket", doctor.OK, "--take-over"},
+		{"coppice doctor --bucket file://$PWD/damaged", "bucket", doctor.Failed, "HEAD is damaged"},
+		{"coppice doctor --key-file key" + store, "bucket", doctor.OK, "--take-over"},
+		{"coppice doctor --data owner --key-file key" + store, "bucket", doctor.OK, "this data directory's store"},
+		{"coppice doctor --data owner" + store, "bucket", doctor.Failed, "it is encrypted"},
+		{"coppice doctor --data owner", "bucket", doctor.Warning, "/store, which was not tried"},
+		{"coppice doctor --data owner --bucket file://$PWD/bucket", "bucket", doctor.Failed, "holds no store, and this data directory's is in"},
+		{"coppice doctor --data other --key-file key" + store, "bucket", doctor.Failed, "another store"},
+		{"coppice doctor --data other --bucket file://$PWD/other/index", "bucket", doctor.Failed, "inside the data directory"},
+		{"coppice doctor --data newer", "data", doctor.Failed, "version 9"},
 		{"coppice doctor --bucket bucket", "bucket", doctor.Failed, "s3://"},
 		{"coppice doctor --data file/below", "data", doctor.Failed, "not a directory"},
 		{"setpriv --reuid 65534 coppice doctor", "data", doctor.Failed, "cannot write"},
@@ -197,7 +243,7 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 		require.Equal(t, c.state, f.State, "%s: %+v", c.command, f)
 		require.Contains(t, f.Detail+f.Fix, c.says)
 	}
-	require.Equal(t, "./bucket ./file ./small ./store ./store/HEAD ./used ./used/theirs", s.sh("echo $(find . -mindepth 1 | sort)"))
+	require.Equal(t, before, s.sh(everything))
 	s.start()
 	require.Contains(t, examine("coppice doctor")["server"].Detail, "no fault")
 }

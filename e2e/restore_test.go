@@ -71,8 +71,8 @@ func TestARefusingBucketFillsTheJournalAndThenDrains(t *testing.T) {
 	s.fails("cat /dev/urandom > work/junk", "No space left on device")
 	require.Regexp(t, `FAULT +writes are refused, because the journal is full .* access denied`, s.sh("coppice status"))
 	require.Regexp(t, `work@during .* local `, s.sh("coppice log"))
-	s.stop()
-	require.Contains(t, s.log(), "some writes are only in the data directory")
+	require.ErrorContains(t, s.Stop(), "exit status 1")
+	require.Contains(t, s.log(), "changes are only in the data directory, so keep that")
 	require.NotContains(t, s.log(), launch.MinIOPassword)
 
 	proxy.Refuse.Store(0)

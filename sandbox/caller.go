@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"net/http"
-	"strings"
 	"sync"
 	"time"
 
@@ -13,6 +12,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/socket"
 )
 
 // maxMessage is the most bytes in one request message.
@@ -62,9 +62,8 @@ func callerOf(ctx context.Context) caller { return ctx.Value(callerKey{}).(calle
 func (h *Host) identify(r *http.Request, trusted bool) (c caller, err error) {
 	opts := h.opts.Server
 	opts.Tenant = r.Header.Get(coppicev1.TenantHeader)
-	if header := r.Header.Get("Authorization"); header != "" || !trusted {
-		_, token, _ := strings.Cut(header, " ")
-		if opts.Token = strings.TrimSpace(token); opts.Token == "" {
+	if token, given := socket.BearerToken(r); given || !trusted {
+		if opts.Token = token; opts.Token == "" {
 			return c, failure(connect.CodeUnauthenticated, "this needs a token")
 		}
 	}

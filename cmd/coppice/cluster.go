@@ -73,7 +73,7 @@ func (c clusterStatus) print(p page) {
 		p.row(n.Name, n.Zone, n.Address, role, state)
 	}
 	if c.Leader == "" {
-		p.linef("This node knows of no leader. Most of the voters must be up and connected.")
+		p.linef("This node knows of no leader. Most of the voters must be up and connected, and a node leads only once it has reached the bucket.")
 	}
 }
 

@@ -20,7 +20,11 @@ func (a *app) diskStatus(ctx context.Context, name string) error {
 		p.row("Disk", d.Name+", a "+diskSummary(d.Disk))
 		p.row("Created", d.Created.Local().Format(time.DateTime))
 		p.row("Used", bytesText(d.Used))
-		p.row("Flushed", flushSummary(a.hostOnly(ctx), d.InBucket, result.OptionalTime(response.GetFlushed()), d.Fault))
+		flushed := flushSummary(a.hostOnly(ctx), d.InBucket, result.OptionalTime(response.GetFlushed()), d.Fault)
+		if d.Link != nil && d.Link.Pending > 0 {
+			flushed += " (the linked bucket is behind: see below)"
+		}
+		p.row("Flushed", flushed)
 		p.row("Origin", orDash(d.Origin))
 		p.row("Checkpoints", d.Checkpoints)
 		printHousekeeping(p, d.Disk)

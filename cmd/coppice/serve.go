@@ -28,9 +28,9 @@ func (a *app) serve() *cobra.Command {
 		Use:   "serve",
 		Short: "Run the server",
 		Long: `Runs the server in the foreground until SIGTERM or Ctrl-C, which pauses sandboxes, unmounts everything,
-makes every write durable, and tries to flush. Only 'coppice flush' proves that the bucket has it all, so
-run that before giving a host up. It listens on control.sock and nbd.sock in the data directory, and mounts
-again whatever was mounted when it last ran.
+makes every write durable, and tries to flush. If a single server is left with changes that the bucket lacks,
+it exits 1: keep its data directory. It listens on control.sock and nbd.sock there, and mounts again whatever
+was mounted when it last ran.
 
 Writes reach the bucket within seconds. Its URL is file:///path, s3://bucket/prefix,
 r2://bucket/prefix?account=ID, gs://bucket/prefix or azblob://container/prefix, and credentials come

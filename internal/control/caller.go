@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"net/http"
-	"strings"
 	"sync"
 	"time"
 
@@ -13,6 +12,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/machine"
+	"github.com/coppicefs/coppice/internal/socket"
 )
 
 // lastWords is how long a request may go on once its token has ended, which is enough to be told why.
@@ -45,8 +45,7 @@ func (h identifying) identify(r *http.Request) (a *engine.Access, err error) {
 	if h.trusted {
 		from = ""
 	}
-	if header := r.Header.Get("Authorization"); header != "" || !h.trusted {
-		_, token, _ := strings.Cut(header, " ")
+	if token, given := socket.BearerToken(r); given || !h.trusted {
 		if a, err = h.engine.Authenticate(token, from); err != nil {
 			return nil, err
 		}

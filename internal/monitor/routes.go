@@ -8,10 +8,10 @@ import (
 	"fmt"
 	"net/http"
 	"net/http/pprof"
-	"strings"
 	"time"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/socket"
 )
 
 // ErrStranger is for a token that is missing or unknown.
@@ -25,6 +25,8 @@ type Node interface {
 	Cluster() *engine.Cluster
 	// Halted returns a fault that only a restart mends.
 	Halted() error
+	// MountsDown counts those that could not be made again after a restart.
+	MountsDown() int64
 	// IsAdmin judges a request's token.
 	IsAdmin(*http.Request) (bool, error)
 }
@@ -51,6 +53,17 @@ func (s Routes) Before(next http.Handler, trusted bool) http.Handler {
 	return mux
 }
 
+// WhileStarting is Before for a node that has no engine yet.
+func WhileStarting(next http.Handler) http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("/", next)
+	mux.Handle("/healthz", probe(func() string { return "" }))
+	mux.Handle("/readyz", probe(func() string { return notServing }))
+	return mux
+}
+
+const notServing = "the server is starting or stopping"
+
 // These answer anybody, so they name no path, bucket or node.
 func (s Routes) unhealthy() string {
 	if s.Node.Halted() != nil {
@@ -61,7 +74,7 @@ func (s Routes) unhealthy() string {
 
 func (s Routes) unready() string {
 	if !s.Serving() {
-		return "the server is starting or stopping"
+		return notServing
 	} else if c := s.Node.Cluster(); c != nil && c.Leader == "" {
 		return "the cluster has no leader that this node can reach"
 	}
@@ -90,10 +103,9 @@ func probe(trouble func() string) http.HandlerFunc {
 func (s Routes) guarded(next http.Handler, trusted bool, secret []byte) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		skipBody(w, r)
-		header := r.Header.Get("Authorization")
-		_, token, _ := strings.Cut(header, " ")
-		admitted, err := header == "" && trusted || secret != nil && subtle.ConstantTimeCompare([]byte(token), secret) == 1, error(nil)
-		if !admitted && header == "" {
+		token, given := socket.BearerToken(r)
+		admitted, err := !given && trusted || secret != nil && subtle.ConstantTimeCompare([]byte(token), secret) == 1, error(nil)
+		if !admitted && !given {
 			err = ErrStranger
 		} else if !admitted {
 			admitted, err = s.Node.IsAdmin(r)

@@ -15,6 +15,7 @@ type state struct{ node Node }
 func (state) Describe(chan<- *prometheus.Desc) {}
 
 func (s state) Collect(out chan<- prometheus.Metric) {
+	sink(out).gauge("mounts_down", "Mounts that could not be made again after a restart.", float64(s.node.MountsDown()))
 	e := s.node.Engine()
 	if c := s.node.Cluster(); c != nil {
 		sink(out).cluster(*c, e != nil)
@@ -38,6 +39,7 @@ func (out sink) gauge(name, help string, value float64) {
 
 func (out sink) store(s engine.Status) {
 	out.gauge("fault", "1 while status reports a fault.", oneIf(s.Fault != nil))
+	out.gauge("host_only", "1 if the server has no bucket off its host.", oneIf(s.HostOnly))
 	out.gauge("disks", "Disks of all tenants.", float64(s.Disks))
 	out.gauge("checkpoints", "Checkpoints of all tenants.", float64(s.Checkpoints))
 	out.gauge("unflushed_bytes", "The part of the journal that the bucket lacks.", float64(s.LocalBytes))

@@ -81,7 +81,7 @@ func runMember(ctx context.Context, n *node, opts engine.Options) (err error) {
 	life, stopListening := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopListening()
 	listeners, life := errgroup.WithContext(life)
-	m.life = life
+	m.life, n.openControlPort = life, n.serveControlPort(life, listeners)
 	if err := n.serve(life, listeners, m.fronts(listeners), m); err != nil {
 		return err
 	}
@@ -118,7 +118,8 @@ func (m *member) restoreMounts(ctx context.Context) error {
 	return ctx.Err()
 }
 
-var errNoLeader = errors.New("the cluster has no leader that this node can reach; most of its nodes must be up and connected")
+var errNoLeader = errors.New("the cluster has no leader that this node can reach; most of its nodes must be up and connected, " +
+	"and a node leads only once it has reached the bucket")
 
 // awaitLeader returns once this node has an engine, or knows of another that leads. Given a leader that
 // has just failed a request, it first allows a moment for that to change.

@@ -139,12 +139,7 @@ func (n *node) serve(ctx context.Context, listeners *errgroup.Group, s *surfaces
 		n.log.Info("serving NBD", "address", l.Addr(), "tls", secure != nil)
 		serveNBD(l, s.remoteNBD)
 	}
-	if l := n.ports.control; l != nil {
-		n.log.Info("serving the control API", "address", l.Addr(), "tls", secure != nil)
-		listeners.Go(func() error {
-			return serveHTTP(ctx, netutil.LimitListener(l, maxConnections), n.controlServer(remote, secure))
-		})
-	}
+	n.openControlPort(remote)
 	if l := n.ports.s3; l != nil {
 		n.log.Info("serving S3", "address", l.Addr(), "tls", secure != nil)
 		listeners.Go(func() error { return serveHTTP(ctx, netutil.LimitListener(l, maxS3Connections), n.s3Server(s.s3)) })
@@ -156,7 +151,7 @@ func (n *node) httpServer(handler http.Handler, secure *tls.Config) *http.Server
 	server := &http.Server{
 		Handler: handler, Protocols: new(http.Protocols), TLSConfig: secure.Clone(),
 		ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, MaxHeaderBytes: 16 << 10,
-		ErrorLog: slog.NewLogLogger(withoutHangUps{n.log.Handler()}, slog.LevelWarn),
+		ErrorLog: slog.NewLogLogger(withoutHangUps{n.config.Log.Handler()}, slog.LevelWarn),
 	}
 	server.Protocols.SetHTTP1(true)
 	return server

@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"net/http"
-	"strings"
 
 	"connectrpc.com/connect"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/monitor"
+	"github.com/coppicefs/coppice/internal/socket"
 )
 
 // This file is how a single node, and a member of a cluster, answer package monitor.
@@ -20,14 +20,17 @@ func (n *node) withMonitoring(state monitor.Node, operator, remote http.Handler)
 	return routes.Before(operator, true), routes.Before(remote, false)
 }
 
-type alone struct{ e *engine.Engine }
+type alone struct {
+	*mountTable
+	e *engine.Engine
+}
 
 func (a alone) Engine() *engine.Engine   { return a.e }
 func (a alone) Cluster() *engine.Cluster { return nil }
 func (a alone) Halted() error            { return a.e.Halted() }
 
 func (a alone) IsAdmin(r *http.Request) (bool, error) {
-	_, token, _ := strings.Cut(r.Header.Get("Authorization"), " ")
+	token, _ := socket.BearerToken(r)
 	caller, err := a.e.Authenticate(token, r.RemoteAddr)
 	if errors.Is(err, engine.ErrBadToken) {
 		return false, monitor.ErrStranger

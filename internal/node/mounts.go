@@ -11,6 +11,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	"google.golang.org/protobuf/proto"
 
@@ -25,6 +26,7 @@ type mountTable struct {
 	disks   disks
 	dataDir string
 	log     *slog.Logger
+	down    atomic.Int64 // how many could not be made again
 
 	mu     sync.Mutex
 	mounts map[string]*mount // by canonical directory
@@ -45,6 +47,7 @@ func newMountTable(d disks, dataDir string, log *slog.Logger) *mountTable {
 func (t *mountTable) restore(ctx context.Context, wanted []*coppicev1.Mount) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
+	defer t.countDown()
 	remembered, err := loadMounts(t.dataDir)
 	if err != nil {
 		return err
@@ -233,8 +236,16 @@ func (t *mountTable) list() []*coppicev1.Mount {
 	return t.specs()
 }
 
+func (t *mountTable) countDown() {
+	t.down.Store(int64(len(slices.DeleteFunc(t.specs(), func(m *coppicev1.Mount) bool { return m.GetError() == "" }))))
+}
+
+// MountsDown is part of monitor.Node. It does not wait for a mount that is being made.
+func (t *mountTable) MountsDown() int64 { return t.down.Load() }
+
 // save does not fail a mount, which must work on a full host disk so that files can be deleted.
 func (t *mountTable) save() {
+	t.countDown()
 	if err := saveMounts(t.dataDir, t.specs()); err != nil {
 		t.log.Warn("cannot record the mounts, so a restart may not restore them as they are", "error", err)
 	}

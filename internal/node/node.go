@@ -1,15 +1,15 @@
 // Package node is a running server: it joins the engine to its surfaces and its listeners, and
 // remembers its mounts.
 //
-// It starts the engine, then the mounts, then the sockets, so a server that answers has its mounts
+// It starts the engine, then the mounts, then the sockets, so a server that answers more than a probe has its mounts
 // up. It pauses its sandboxes, and then stops those in the opposite order. In a cluster it forwards to the leader what it cannot serve.
 package node
 
 import (
 	"context"
 	"errors"
-	"fmt"
 	"log/slog"
+	"net/http"
 	"os"
 	"path/filepath"
 	"runtime"
@@ -57,6 +57,8 @@ type node struct {
 	metrics   *monitor.Metrics
 	serving   atomic.Bool   // from when its mounts are up until it is told to stop
 	sandboxes *sandbox.Host // nil if there are none
+
+	openControlPort func(http.Handler)
 }
 
 // Run serves until ctx ends, then makes every write durable.
@@ -71,8 +73,8 @@ func Run(ctx context.Context, config Config) (err error) {
 	opts.Log, opts.OnIdle, opts.OpenBucket, opts.OpenOrigin = config.Log, freeMemory, n.openTenantBucket, n.openOrigin
 	opts.StatusFile, opts.OnSync = config.statusFile, n.metrics.ObserveSync
 	if config.BucketURL != "" {
-		if folder, inside := folderInside(config.DataDir, config.BucketURL); inside && filepath.Clean(folder) != filepath.Join(config.DataDir, "bucket") {
-			return fmt.Errorf("%s is inside the data directory; put the bucket elsewhere, or leave --bucket out", folder)
+		if err := bucketspec.CheckPlace(config.DataDir, config.BucketURL); err != nil {
+			return err
 		}
 		// Not ctx, since the last flush needs credentials after that has ended.
 		if opts.Bucket, err = bucketurl.Open(context.WithoutCancel(ctx), config.BucketURL, n.metrics.Observing("store", backends.Policy{})); err != nil {
@@ -84,25 +86,31 @@ func Run(ctx context.Context, config Config) (err error) {
 	if config.Cluster != nil {
 		return runMember(ctx, n, opts)
 	}
-	e, err := engine.Open(config.DataDir, opts)
+	return n.runAlone(ctx, opts)
+}
+
+func (n *node) runAlone(ctx context.Context, opts engine.Options) (err error) {
+	life, stopListening := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopListening()
+	listeners, life := errgroup.WithContext(life)
+	n.openControlPort = n.serveControlPort(life, listeners)
+
+	e, err := openUnlessStopped(ctx, n.config.DataDir, opts)
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, e.Close()) }()
-
-	n.mountTable = newMountTable(inEngine{e}, config.DataDir, config.Log)
+	n.mountTable = newMountTable(inEngine{e}, n.config.DataDir, n.config.Log)
 	defer n.close()
-	if err := n.restore(ctx, config.Mounts); err != nil {
+	if ctx.Err() != nil {
+		return nil
+	} else if err := n.restore(ctx, n.config.Mounts); err != nil {
+		return err
+	} else if err := n.serve(life, listeners, n.newSurfaces(e), alone{n.mountTable, e}); err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-	life, stopListening := context.WithCancel(context.WithoutCancel(ctx))
-	defer stopListening()
-	listeners, life := errgroup.WithContext(life)
-	if err := n.serve(life, listeners, n.newSurfaces(e), alone{e}); err != nil {
-		return err
-	}
 	defer context.AfterFunc(life, stop)()
 	n.serveUntil(ctx)
 	n.pauseSandboxes()
@@ -111,6 +119,9 @@ func Run(ctx context.Context, config Config) (err error) {
 }
 
 func (n *node) serveUntil(ctx context.Context) {
+	if ctx.Err() != nil {
+		return
+	}
 	n.serving.Store(true)
 	defer n.serving.Store(false)
 	n.config.Ready()
@@ -121,13 +132,6 @@ func (n *node) serveUntil(ctx context.Context) {
 func freeMemory() {
 	runtime.GC()
 	debug.FreeOSMemory()
-}
-
-// folderInside reports whether a bucket is among the folders that the engine empties.
-func folderInside(dataDir, url string) (string, bool) {
-	folder, isFolder := bucketspec.Folder(url)
-	inside, err := filepath.Rel(dataDir, folder)
-	return folder, isFolder && err == nil && filepath.IsLocal(inside)
 }
 
 // statusFile is what a mount shows of its disk: the same JSON as the command prints.

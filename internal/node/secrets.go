@@ -15,6 +15,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/bucketspec"
 )
 
 const maxSecretFile = 64 << 10
@@ -79,7 +80,7 @@ func (n *node) openTenantBucket(b engine.TenantBucket) (opened engine.OpenedBuck
 		return opened, err
 	} else if opened.Key == nil && opened.OldKey != nil {
 		return opened, errors.New("a tenant's store cannot stop being encrypted")
-	} else if folder, inside := folderInside(n.config.DataDir, b.URL); inside {
+	} else if folder, inside := bucketspec.Inside(n.config.DataDir, b.URL); inside {
 		return opened, fmt.Errorf("%s is inside the data directory; put the tenant's bucket elsewhere", folder)
 	}
 	opened.Bucket, err = bucketurl.OpenOrigin(context.Background(), b.URL, credentials, n.metrics.Observing("tenant", tenantPolicy))

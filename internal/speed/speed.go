@@ -27,8 +27,9 @@ const (
 	// A latency is sampled until one of these runs out.
 	mostSamples, sampleTime = 1000, 2 * time.Second
 	// scratchLife is for the disks of a run that is killed.
-	scratchLife = 6 * time.Hour
-	hugeDisk    = 16 << 40
+	scratchLife  = 6 * time.Hour
+	tidyPatience = 5 * time.Second
+	hugeDisk     = 16 << 40
 )
 
 // Report is the command's JSON.
@@ -64,7 +65,7 @@ type run struct {
 // Measure writes about a given number of bytes, which is a multiple of Chunk, and then removes them. It tells doing of each step.
 func Measure(ctx context.Context, c *client.Client, size int64, doing func(string)) (report Report, err error) {
 	r := &run{Client: c, prefix: "bench-" + strings.ToLower(rand.Text()[:8])}
-	defer func() { err = errors.Join(err, r.tidy(context.WithoutCancel(ctx))) }()
+	defer func() { err = errors.Join(err, r.tidy(ctx)) }()
 	report.Checkpoints = []Checkpoint{{Size: Chunk}, {Size: size, Data: size}, {Size: hugeDisk, Data: min(size/8, 10_000*block)}}
 	for i, fill := range []func(*attach.Image) error{
 		func(disk *attach.Image) (err error) {
@@ -92,7 +93,9 @@ func Measure(ctx context.Context, c *client.Client, size int64, doing func(strin
 func (r *run) withNewDisk(ctx context.Context, size int64, use func(*attach.Image) error) error {
 	name := fmt.Sprint(r.prefix, "-", len(r.disks)+1)
 	request := &coppicev1.CreateDiskRequest{Name: name, Kind: string(engine.KindBlock), Size: size, Ttl: durationpb.New(scratchLife)}
-	if _, err := r.CreateDisk(context.WithoutCancel(ctx), request); err != nil {
+	creating, done := outlasting(ctx)
+	defer done()
+	if _, err := r.CreateDisk(creating, request); err != nil {
 		return fmt.Errorf("make a scratch disk: %w", err)
 	}
 	r.disks = append(r.disks, name)
@@ -103,7 +106,16 @@ func (r *run) withNewDisk(ctx context.Context, size int64, use func(*attach.Imag
 	return cmp.Or(use(disk), disk.Close())
 }
 
+// outlasting ends a while after ctx, which is for an interrupted run to tidy up in.
+func outlasting(ctx context.Context) (context.Context, context.CancelFunc) {
+	longer, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() { time.AfterFunc(tidyPatience, cancel) })
+	return longer, func() { stop(); cancel() }
+}
+
 func (r *run) tidy(ctx context.Context) (err error) {
+	ctx, done := outlasting(ctx)
+	defer done()
 	for _, name := range r.disks {
 		if _, failure := r.Remove(ctx, &coppicev1.RemoveRequest{Ref: name, Force: true}); failure != nil {
 			err = cmp.Or(err, fmt.Errorf("the scratch disks %s-* stay until they expire: %w", r.prefix, failure))
