@@ -26,7 +26,7 @@ type results struct {
 	FileSystem string `json:"file_system"`
 	Rounds     int    `json:"rounds"`
 	Scale      int64  `json:"scale"`
-	// Absent are the programs that were wanted, and are not on PATH.
+	// Absent are the programs that were wanted and are not on PATH, and the guest if there is none.
 	Absent  []string `json:"absent"`
 	Figures []row    `json:"figures"`
 
@@ -132,10 +132,16 @@ func (all *results) add(r row) {
 // installed names a missing program in the report.
 func installed(program string) bool {
 	_, err := exec.LookPath(program)
-	if err != nil && !slices.Contains(report.Absent, program) {
-		report.Absent = append(report.Absent, program)
+	if err != nil {
+		report.leaveOut(program)
 	}
 	return err == nil
+}
+
+func (all *results) leaveOut(what string) {
+	if !slices.Contains(all.Absent, what) {
+		all.Absent = append(all.Absent, what)
+	}
 }
 
 func (all *results) write() error {
@@ -145,7 +151,7 @@ func (all *results) write() error {
 	}
 	fmt.Fprintf(&note, "\nThis is %s, on Linux %s with %d CPUs and %s, at scale %d.\n", all.Version, all.Kernel, all.CPUs, hostFS(), all.Scale)
 	if len(all.Absent) > 0 {
-		fmt.Fprintf(&note, "Left out, since they are not on PATH: %s.\n", strings.Join(all.Absent, ", "))
+		fmt.Fprintf(&note, "Left out, since they were not found: %s.\n", strings.Join(all.Absent, ", "))
 	}
 	fmt.Printf("%sThe table, its JSON and its chart are in %s.\n", &note, *outDir)
 	text, jsonErr := json.MarshalIndent(all, "", "  ")

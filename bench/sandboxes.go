@@ -16,6 +16,17 @@ const guestMiB = 256
 
 func guestFile(name string) string { return filepath.Join(*guestDir, name) }
 
+// withGuest leaves a suite out, and says so, unless 'make guest' has been run.
+func withGuest(suite func(*run)) func(*run) {
+	return func(r *run) {
+		if _, err := os.Stat(guestFile("vmlinuz")); err == nil {
+			suite(r)
+		} else {
+			report.leaveOut("a guest for sandboxes")
+		}
+	}
+}
+
 func (r *run) bootSandbox(name string) {
 	kernel, initrd := must(os.Open(guestFile("vmlinuz"))), must(os.Open(guestFile("initrd")))
 	defer kernel.Close()

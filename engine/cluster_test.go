@@ -55,6 +55,31 @@ func TestASyncedWriteOutlivesItsLeaderBeforeItReachesTheBucket(t *testing.T) {
 	})
 }
 
+func TestASyncedWriteOutlivesAZoneThatHadTwoOfItsThreeCopies(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := newSimCluster(t, 0, "x", "x", "y", "y", "z")
+		for _, n := range c.nodes {
+			require.NoError(t, n.start())
+		}
+		c.awaitMembers("A B C D E")
+		time.Sleep(time.Second) // for every node to have read the bucket
+		f := c.transferTo(c.nodes[0])
+		c.bucketDown.Store(true)
+		c.isolate(c.nodes[2])
+		c.isolate(c.nodes[3])
+		require.NoError(t, f.create("a").Close())
+		synced(f, "file", noise(1, 700_000))
+		for _, n := range c.nodes[:2] {
+			n.losePower()
+			n.wipe()
+		}
+		c.heal()
+		_, f = c.leader()
+		require.Equal(t, noise(1, 700_000), contentOf(f, "a", "file"))
+		c.bucketDown.Store(false)
+	})
+}
+
 func TestWithoutAMajorityASyncFailsAndNothingIsRead(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := holding(t, "before")
