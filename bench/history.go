@@ -79,7 +79,11 @@ func (r *run) fragment(e *engine.Engine, name string) {
 	disk := must(e.OpenBlock(r.ctx, engine.Ref{Disk: name}, engine.OpenOptions{}))
 	defer disk.Close()
 	sector, rng := make([]byte, 512), rand.New(rand.NewPCG(1, 0))
-	for range scaled(million) {
+	ordered := scaled[int64](million) - million // which is far quicker, once the disk's index outgrows memory
+	for i := range ordered {
+		must(disk.WriteAt(sector, i*(size/block/ordered)*block))
+	}
+	for range million {
 		must(disk.WriteAt(sector, rng.Int64N(size/block)*block))
 	}
 }

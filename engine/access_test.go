@@ -114,6 +114,21 @@ func TestATokenMakesOnlyNarrowerOnesThatEndWithIt(t *testing.T) {
 	})
 }
 
+func TestExpiredTokensGoAmongManyThatLast(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f := newFixture(t)
+		for range 1000 {
+			f.grant(f.Access, TokenOptions{})
+		}
+		for range 50 {
+			f.grant(f.Access, TokenOptions{TTL: time.Millisecond})
+			time.Sleep(time.Second)
+			require.LessOrEqual(t, len(must(f.Tokens(t.Context()))), 1004)
+		}
+		require.GreaterOrEqual(t, len(must(f.Tokens(t.Context()))), 1000)
+	})
+}
+
 func TestOneTenantCannotFillTheCatalogForTheRest(t *testing.T) {
 	f, ctx := newFixture(t), t.Context()
 	f.opts.Memory = 1024 * 4 << 10

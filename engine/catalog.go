@@ -74,7 +74,8 @@ type catalog struct {
 	lastID   uint64
 	frozenID uint64 // lastID, when a commit last froze the trees
 
-	timetable timetable
+	timetable  timetable
+	tokensMade int // since the expired ones were last removed
 
 	requests sync.Map // for each receipt's key that a call is using, a channel that is closed after it
 

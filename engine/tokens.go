@@ -118,10 +118,7 @@ func (a *Access) CreateToken(ctx context.Context, opts TokenOptions) (made Token
 				grant.ExpiresUnixNano = min(last, cmp.Or(grant.GetExpiresUnixNano(), last))
 			}
 		}
-		c.removeTokens(func(t *record.Entry) bool { // so that short-lived ones do not pile up
-			expires := t.GetToken().GetExpiresUnixNano()
-			return expires != 0 && expires < c.now
-		})
+		c.sweepTokens()
 		c.after = func() { made = c.describeToken(info) }
 		return nil
 	})
@@ -146,6 +143,19 @@ func (a *Access) ReissueToken(ctx context.Context, id string) (secret string, er
 		info.Token.Hash = hashToken(secret)
 		c.put(info, 0)
 		return nil
+	})
+}
+
+// sweepTokens keeps short-lived ones from piling up. The more there are the less often it looks, so each new one costs the same.
+func (c *catalogChange) sweepTokens() {
+	const lookedAtForEach = 256
+	if c.tokensMade++; c.tokensMade*lookedAtForEach < len(c.tokens) {
+		return
+	}
+	c.tokensMade = 0
+	c.removeTokens(func(t *record.Entry) bool {
+		expires := t.GetToken().GetExpiresUnixNano()
+		return expires != 0 && expires < c.now
 	})
 }
 
@@ -189,7 +199,9 @@ func (a *Access) RevokeToken(ctx context.Context, id string) (err error) {
 		if t == nil || !a.manages(t.info.Load()) {
 			return errs.New(ErrNotFound, "there is no token %.20q", id)
 		}
-		c.removeTokens(func(other *record.Entry) bool { return other.GetId() == t.id() || other.GetMadeBy() == t.id() })
+		if c.op.Removes = append(c.op.Removes, t.id()); t.info.Load().GetToken().GetTarget() == 0 { // no other kind makes tokens
+			c.removeTokens(func(other *record.Entry) bool { return other.GetMadeBy() == t.id() })
+		}
 		return nil
 	})
 }
