@@ -73,7 +73,7 @@ func (r *run) mountPeer(dir, program string, args ...string) (unmount func()) {
 }
 
 // jobPatience is when a contestant is stopped, and is given that time for this job and the next.
-func jobPatience() time.Duration { return min(time.Duration(*scale)*100*time.Second, 5*time.Minute) }
+func jobPatience() time.Duration { return time.Duration(*scale) * 100 * time.Second }
 
 // within returns the seconds that work takes, which is the limit if the programs that it runs had to be stopped.
 func (r *run) within(limit time.Duration, work func()) (took float64) {

@@ -6,6 +6,8 @@ import (
 	"path/filepath"
 	"time"
 
+	"github.com/dustin/go-humanize"
+
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
 )
@@ -18,7 +20,8 @@ func (r *run) newTenant(name string) *client.Client {
 
 func manyTenants(r *run) {
 	r.start()
-	for i := range scaled(manyDisks) {
+	tenants := min(scaled(manyDisks), 80_000) // about the most that the default memory holds
+	for i := range tenants {
 		tenant := r.newTenant(fmt.Sprint("tenant", i))
 		must(tenant.CreateToken(r.ctx, &coppicev1.CreateTokenRequest{}))
 		r.importFiles(tenant, "disk", 10, inManyDirs)
@@ -26,7 +29,7 @@ func manyTenants(r *run) {
 	}
 	r.flush()
 	r.coppice("check")
-	r.reportPeak(many(manyDisks) + " tenants with a token and a disk each")
+	r.reportPeak(humanize.Comma(int64(tenants)) + " tenants with a token and a disk each")
 	r.reportIdle("those tenants")
 }
 
