@@ -3,7 +3,6 @@ package filesys
 import (
 	"cmp"
 	"encoding/binary"
-	"math"
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -61,12 +60,15 @@ func (v View) AtRisk(known *record.Known) (bool, error) {
 
 // FirstAtRisk returns the doubt of the first such object. Its Key is empty if there is none.
 func (v View) FirstAtRisk() (Doubt, error) {
-	doubts, err := v.Doubts("", math.MaxInt)
-	for _, d := range doubts {
-		known, errKnown := v.Known(d.Key)
+	for after := ""; ; {
+		doubts, err := v.Doubts(after, 1)
+		if err != nil || len(doubts) == 0 {
+			return Doubt{}, err
+		}
+		after = doubts[0].Key
+		known, errKnown := v.Known(after)
 		if atRisk, err := v.AtRisk(known); atRisk || errKnown != nil || err != nil {
-			return d, cmp.Or(errKnown, err)
+			return doubts[0], cmp.Or(errKnown, err)
 		}
 	}
-	return Doubt{}, err
 }
