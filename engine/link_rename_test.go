@@ -115,3 +115,19 @@ func TestAFileWhoseSecondObjectIsReplacedMakesDoWithItsFirst(t *testing.T) {
 		})
 	}
 }
+
+func TestACheckpointKeepsADirectorysModeOnceALaterOneIsRemoved(t *testing.T) {
+	f := newLinked(t, newMemoryOrigin(map[string]string{"dir/file": "content"}))
+	chmod := func(mode uint32) {
+		must(f.s.SetAttr(must(f.s.Resolve("dir")).Ino, AttrChange{Mode: &mode}))
+		f.writeBack()
+	}
+	f.checkpoint("a@first")
+	save(f.s, "dir/new", "content") // the link's past now has the folder, but not its mode
+	f.writeBack()
+	f.checkpoint("a@second")
+	chmod(0o700)
+	require.NoError(t, f.Remove(t.Context(), must(ParseRef("a@second")), RemoveOptions{}))
+	chmod(0o711)
+	require.EqualValues(t, 0o755, must(f.files("a@first").Resolve("dir")).Mode&0o777)
+}

@@ -27,13 +27,11 @@ func (l *Link) remember(ctx context.Context, key string, holds *record.Plain) er
 	}
 	return l.host.Past().Edit(ctx, Change{}, func(t *filesys.Txn) error {
 		for key, holds := key, holds; key != ""; key, holds = folderOf(key), l.folder(folderOf(key)) {
-			var last filesys.Before
-			if err := t.Befores(key, ticks[len(ticks)-1], func(b filesys.Before) bool { last = b; return false }); err != nil {
+			held, changed, err := before(t.View, key, ticks[len(ticks)-1])
+			if err != nil {
 				return err
-			} else if last.Tick == 0 {
+			} else if !changed || held != nil && held.GetTraits() == nil && holds.GetTraits() != nil {
 				t.SetBefore(filesys.Before{Key: key, Tick: t.Tick(), Object: holds})
-			} else if last.Object != nil && last.Object.GetTraits() == nil && holds.GetTraits() != nil {
-				t.SetBefore(filesys.Before{Key: key, Tick: last.Tick, Object: holds})
 			}
 		}
 		return nil
