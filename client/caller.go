@@ -25,6 +25,8 @@ const (
 	failoverTime = 30 * time.Second
 	// The pause after each round doubles from the first of these to the second.
 	shortPause, longPause = 10 * time.Millisecond, 200 * time.Millisecond
+	// A smallRequest is sent whole before any refusal can close its connection.
+	smallRequest = 16 << 10
 )
 
 // caller sends each request to a server that can answer it, and says who is calling. It follows no
@@ -34,7 +36,8 @@ type caller struct {
 	servers   []*url.URL
 	tls       *tls.Config
 	transport *http.Transport
-	preferred atomic.Int64 // the server to try first
+	quick     *http.Transport // HTTP/1.1, whose fewer wake-ups save a quarter of a local checkpoint's time
+	preferred atomic.Int64    // the server to try first
 }
 
 func (c *caller) dialPatience() time.Duration {
@@ -74,7 +77,9 @@ func (c *caller) Do(r *http.Request) (*http.Response, error) {
 	if r.Header.Get(coppicev1.RequestIDHeader) == "" {
 		r.Header.Set(coppicev1.RequestIDHeader, rand.Text())
 	}
-	if len(c.servers) == 1 {
+	if c.opts.Server == "" && !isStream(r) && r.ContentLength <= smallRequest {
+		return c.quick.RoundTrip(c.addressTo(c.servers[0], r))
+	} else if len(c.servers) == 1 {
 		return c.transport.RoundTrip(c.addressTo(c.servers[0], r))
 	} else if r.GetBody != nil || r.Body == nil || r.Body == http.NoBody {
 		response, _, err := c.goRound(r)
@@ -131,7 +136,7 @@ func (c *caller) try(server *url.URL, r *http.Request) (_ *http.Response, err er
 		}
 	}
 	response, err := c.transport.RoundTrip(r)
-	if err != nil || strings.HasPrefix(r.Header.Get("Content-Type"), "application/connect+") {
+	if err != nil || isStream(r) {
 		return response, err
 	}
 	defer response.Body.Close()
@@ -147,6 +152,10 @@ func (c *caller) prefer(i int, response *http.Response) {
 		i++
 	}
 	c.preferred.Store(int64(i % len(c.servers)))
+}
+
+func isStream(r *http.Request) bool {
+	return strings.HasPrefix(r.Header.Get("Content-Type"), "application/connect+")
 }
 
 func forwarded(r *http.Response) bool { return r.Header.Get(coppicev1.ForwardedHeader) != "" }

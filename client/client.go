@@ -79,6 +79,7 @@ func New(opts Options) (_ *Client, err error) {
 	}
 	c.transport.Protocols.SetHTTP2(true)
 	c.transport.Protocols.SetUnencryptedHTTP2(true)
+	c.quick = &http.Transport{DialContext: c.dial, DisableCompression: true, IdleConnTimeout: time.Minute}
 
 	const base = "http://server" // which the caller replaces
 	plain := connect.WithAcceptCompression("gzip", nil, nil)
@@ -90,7 +91,10 @@ func New(opts Options) (_ *Client, err error) {
 }
 
 // Close closes the connections that are not in use.
-func (c *Client) Close() { c.caller.transport.CloseIdleConnections() }
+func (c *Client) Close() {
+	c.caller.transport.CloseIdleConnections()
+	c.caller.quick.CloseIdleConnections()
+}
 
 func (o Options) serverURLs() (servers []*url.URL, err error) {
 	errMalformed := errors.New("a server's URL is like https://host:7070, with commas between several")
