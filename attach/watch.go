@@ -2,17 +2,23 @@ package attach
 
 import (
 	"errors"
+	"sync/atomic"
 	"time"
 
 	"github.com/coppicefs/coppice/engine"
 )
 
-const watchInterval = 250 * time.Millisecond
+// Each attachment is looked at every watchInterval, or less often if its process would take a look more than every watchGap.
+const watchInterval, watchGap = 250 * time.Millisecond, 2 * time.Millisecond
+
+var watched atomic.Int64
 
 // watch follows what others do: it ends an attachment whose ext4 or device they have removed, and finishes a resize.
 func (a *Attachment) watch() {
 	(*sizeWatcher)(a).InvalidateInode(engine.Ino(a.image.Load())) // it may have missed the first resize
-	for tick := time.Tick(watchInterval); !a.isDone(); <-tick {
+	watched.Add(1)
+	defer watched.Add(-1)
+	for ; !a.isDone(); time.Sleep(max(watchInterval, watchGap*time.Duration(watched.Load()))) {
 		if a.folder.owns(a.device) && (a.ext4 == "" || a.ext4.hasExt4Mounted()) {
 			a.resize()
 		} else if err := a.Detach(false); err != nil && !errors.Is(err, engine.ErrBusy) {

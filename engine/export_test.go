@@ -33,3 +33,6 @@ func (s Simulated) Link(name string, objects map[string]string) (contents func()
 	must(s.Create(s.t.Context(), name, CreateOptions{Link: &LinkOptions{URL: "s3://bucket"}}))
 	return o.contents
 }
+
+// StallWriters has them wait for the next commit.
+func (s Simulated) StallWriters() { s.backlog.add(stallAt*commitOps, 0) }

@@ -29,9 +29,11 @@ func (c *connection) call(r request) {
 		err = invalid("a read of %d bytes", n)
 	case c.reads.Acquire(c.ctx, n) == nil:
 		defer c.reads.Release(n)
-		payload = wire.Borrow(int(n))
-		defer wire.Return(payload)
-		payload, err = c.readFile(r.GetAt(), payload)
+		var giveBack func()
+		if payload, giveBack, err = c.borrow(c.forRead, int(n), func() {}); err == nil {
+			defer giveBack()
+			payload, err = c.readFile(r.GetAt(), payload)
+		}
 	}
 	c.calls.Release(1)
 	c.answer(r, reply, payload, err)

@@ -1,6 +1,7 @@
 package server
 
 import (
+	"cmp"
 	"fmt"
 	"time"
 
@@ -12,21 +13,16 @@ import (
 // since those behind it would meet a state that they were not made for.
 func (c *connection) makeChanges() {
 	var broken error
-	for {
-		select {
-		case r := <-c.changes:
-			reply, err := &wire.Reply{}, broken
-			if err == nil {
-				err = c.makeChange(c.lease.Load(), r, reply)
-			}
-			if r.GetStep().GetReplay() {
-				broken = err
-			}
-			wire.Return(r.payload)
-			c.answer(r, reply, nil, err)
-		case <-c.ctx.Done():
-			return
+	for r := range c.changes {
+		reply, err := &wire.Reply{}, cmp.Or(c.ctx.Err(), broken)
+		if err == nil {
+			err = c.makeChange(c.lease.Load(), r, reply)
 		}
+		if r.GetStep().GetReplay() {
+			broken = err
+		}
+		r.giveBack()
+		c.answer(r, reply, nil, err)
 	}
 }
 

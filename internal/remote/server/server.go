@@ -1,8 +1,8 @@
 // Package server answers a remote mount. It translates requests, and holds no storage logic: whatever
 // must outlast a connection is the engine's Lease.
 //
-// One goroutine reads requests, and never waits for one to run, so renewals get through however busy
-// the disk is. What bounds a connection is that it ends if its client passes one of the protocol's limits.
+// One goroutine reads requests, and waits for nothing but room for their payloads, so renewals get through however
+// busy the disk is. What bounds a connection is that it ends if its client passes one of the protocol's limits.
 // The only lock, that of the tables of files and waits, is never held across a call.
 package server
 
@@ -41,6 +41,8 @@ type connection struct {
 	waits    *semaphore.Weighted
 	reads    *semaphore.Weighted
 
+	forChange, forRead spare
+
 	mu      sync.Mutex
 	files   map[uint64]*engine.File
 	waiting map[uint64]context.CancelFunc // locks, by request
@@ -48,7 +50,8 @@ type connection struct {
 
 type request struct {
 	*wire.Request
-	payload []byte
+	payload  []byte
+	giveBack func() // the payload
 }
 
 // Serve answers one connection until it ends or ctx does, then closes it and says why. The session lives on.
@@ -57,7 +60,7 @@ func Serve(ctx context.Context, access *engine.Access, conn io.ReadWriteCloser) 
 		access: access, out: wire.NewWriter(conn),
 		changes: make(chan request, engine.MaxAwaited), renewals: make(chan request, 1), dropped: make(chan struct{}, 1),
 		calls: semaphore.NewWeighted(wire.MaxCalls), waits: semaphore.NewWeighted(wire.MaxLockWaits), reads: semaphore.NewWeighted(readBytes),
-		files: map[uint64]*engine.File{}, waiting: map[uint64]context.CancelFunc{},
+		forChange: make(spare, 1), forRead: make(spare, 1), files: map[uint64]*engine.File{}, waiting: map[uint64]context.CancelFunc{},
 	}
 	c.ctx, c.end = context.WithCancelCause(ctx)
 	c.idle = time.AfterFunc(engine.LeaseTime, func() { c.end(errors.New("the client fell silent")) })
@@ -69,6 +72,7 @@ func Serve(ctx context.Context, access *engine.Access, conn io.ReadWriteCloser) 
 	c.tasks.Go(c.renew)
 	c.tasks.Go(c.makeChanges)
 	c.end(c.read(wire.NewReader(conn, wire.MaxRequest)))
+	close(c.changes)
 	c.tasks.Wait()
 	return context.Cause(c.ctx)
 }
@@ -82,18 +86,29 @@ func (c *connection) read(in *wire.Reader) error {
 		} else if n > 0 && !r.GetOp().IsChange() || first != (r.GetOp() == wire.Op_OP_HELLO) {
 			return fmt.Errorf("%v is out of place", r.GetOp())
 		}
-		r.payload = wire.Borrow(n)
-		if err := in.Payload(r.payload); err != nil {
-			return err
-		}
 		c.idle.Reset(engine.LeaseTime)
 		if first {
 			c.tasks.Go(func() { c.hello(r) })
+			continue
 		} else if c.lease.Load() == nil {
 			return fmt.Errorf("%v came with no session", r.GetOp())
-		} else if !c.start(r) {
-			return fmt.Errorf("%v is past the limit of such requests", r.GetOp())
+		} else if r.payload, r.giveBack, err = c.borrow(c.forChange, n, c.standInForRenewals); err != nil {
+			return err
+		} else if err = in.Payload(r.payload); err == nil && !c.start(r) {
+			err = fmt.Errorf("%v is past the limit of such requests", r.GetOp())
 		}
+		if err != nil {
+			r.giveBack()
+			return err
+		}
+	}
+}
+
+// standInForRenewals keeps the lease of a client whose own are behind a payload that has not been read.
+func (c *connection) standInForRenewals() {
+	c.idle.Reset(engine.LeaseTime)
+	if err := c.lease.Load().Renew(); err != nil {
+		c.end(err)
 	}
 }
 

@@ -1,0 +1,64 @@
+package engine_test
+
+import (
+	"sync/atomic"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/remote"
+	"github.com/coppicefs/coppice/internal/remote/wire"
+)
+
+// The clients are bare ones, since the simulated clock stands still while a real one's senders wait for each other.
+func TestWritesThatWaitShareOneBudgetAndKeepTheirLeases(t *testing.T) {
+	const clients, budget = 12, 128
+	simulate(t, func(t *testing.T, h *host) {
+		ino := must(h.local().Make(engine.Root, "file", engine.Spec{Mode: 0o644})).Ino
+		var taken, written atomic.Int64
+		h.StallWriters()
+		for range clients {
+			conn := must((&mount{h: h}).dial(t.Context()))
+			in, out, at := wire.NewReader(conn, wire.MaxReply), wire.NewWriter(conn), &wire.Place{Ino: uint64(ino), Handle: 1}
+			go func() {
+				for reply := (&wire.Reply{}); ; {
+					if _, err := in.Next(reply); err != nil {
+						return
+					} else if reply.GetStep() != nil && reply.GetError() == nil {
+						written.Add(1)
+					}
+				}
+			}()
+			for _, r := range []*wire.Request{
+				{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{Ref: "a", Lease: remote.NewLease()}},
+				{Op: wire.Op_OP_REPLAYED}, {Op: wire.Op_OP_RESUMED}, {Op: wire.Op_OP_OPEN, At: at, Writable: true},
+			} {
+				require.NoError(t, out.Send(r, nil))
+				synctest.Wait()
+			}
+			go func() {
+				for n := range uint64(engine.MaxAwaited) {
+					if out.Send(&wire.Request{Op: wire.Op_OP_WRITE, At: at, Step: &wire.Step{Sequence: n + 1}}, make([]byte, wire.MaxPayload)) == nil {
+						taken.Add(1)
+					}
+				}
+				for out.Send(&wire.Request{Op: wire.Op_OP_RENEW}, nil) == nil {
+					time.Sleep(time.Second)
+				}
+			}()
+		}
+		time.Sleep(3 * engine.LeaseTime)
+		require.Greater(t, taken.Load(), int64(budget))
+		require.LessOrEqual(t, taken.Load(), int64(budget+clients))
+		require.Zero(t, written.Load())
+
+		require.NoError(t, h.Maintain())
+		synctest.Wait()
+		require.EqualValues(t, clients*engine.MaxAwaited, written.Load())
+		h.cut()
+		time.Sleep(time.Second)
+	})
+}
