@@ -27,7 +27,7 @@ func ext4Workloads(r *run) {
 			r.createBlock("disk", 20<<30)
 			defer r.discard("disk")
 			r.coppice("mount", "disk", r.path("disk"), "--fs", "ext4")
-			defer r.coppice("unmount", r.path("disk"))
+			defer r.regardless().coppice("unmount", r.path("disk"))
 			work(r.path("disk"), record)
 		}},
 		contestant{hostFS(), "", func(round int, record func(string, float64)) { work(r.onHost(round), record) }})
@@ -60,7 +60,7 @@ func attaching(r *run) {
 	}
 	byCommands := func(int) float64 {
 		name, device := next(), ""
-		defer func() { r.coppice("detach", device) }()
+		defer func() { r.regardless().coppice("detach", device) }()
 		return seconds(func() {
 			r.coppice("branch", "large", name)
 			device = r.coppice("attach", name)
@@ -84,7 +84,7 @@ func manyDevices(r *run) {
 	var devices []string
 	defer func() {
 		for _, device := range devices {
-			r.coppice("detach", "--force", device)
+			r.regardless().coppice("detach", "--force", device)
 		}
 	}()
 	for i := range scaled(disks) {

@@ -7,15 +7,19 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/http/httptest"
 	"os"
 	"regexp"
 	"strconv"
 	"strings"
+	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/internal/buckettest"
 	"github.com/coppicefs/coppice/internal/doctor"
 	"github.com/coppicefs/coppice/internal/launch"
@@ -168,6 +172,35 @@ func TestAStartThatWaitsForItsBucketAnswersProbesAndCanBeStopped(t *testing.T) {
 	require.Contains(t, s.log(), "stopped before the store had opened")
 }
 
+func TestAStartMayWaitForABucketThatIsDownButNotForOneThatRefuses(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	var status atomic.Int64
+	status.Store(http.StatusServiceUnavailable)
+	bucket := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(int(status.Load())) }))
+	defer bucket.Close()
+	keys := []string{"env", "COPPICE_WAIT_FOR_BUCKET=true"}
+	for name, value := range buckettest.StaticAWSCredentials(launch.MinIOUser, launch.MinIOPassword) {
+		keys = append(keys, name+"="+value)
+	}
+	server := must(launch.Spawn(keys, binDir+"/coppice", s.data, s.path("server.log"), "--bucket", "s3://bucket/a?endpoint="+bucket.URL))
+	defer server.Kill()
+	require.Eventually(t, func() bool { return strings.Contains(s.log(), "waiting for the bucket") }, time.Minute, 50*time.Millisecond)
+	status.Store(http.StatusForbidden)
+	require.Eventually(t, func() bool { return strings.Contains(s.log(), "\ncoppice: ") }, time.Minute, 50*time.Millisecond)
+	require.Contains(t, s.log(), "403")
+}
+
+func TestServeExitsTwoForAValueThatNoRestartWouldMend(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	for _, setting := range []string{
+		"BUCKET=my-bucket/host-1", "BUCKET='s3://b/a?bogus=1'", "BUCKET=file://" + s.data + "/index", "LISTEN=7070", "LISTEN=127.0.0.1:99999", "NBD=:10809", "MEMORY=lots",
+	} {
+		require.Equal(t, "2", s.sh("COPPICE_%s timeout 30 coppice serve 2> said || echo $?", setting), setting)
+	}
+}
+
 func TestAMountThatCannotBeMadeAgainShowsInDoctorAndTheMetrics(t *testing.T) {
 	t.Parallel()
 	s := serving(t)
@@ -207,6 +240,9 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 	s.sh("mkdir bucket small used store damaged; touch file used/theirs damaged/HEAD; openssl rand -hex 32 > key")
 	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("owner"), s.path("server.log"), "--bucket", "file://"+s.path("store"), "--key-file", s.path("key"))).Stop())
 	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("other"), s.path("server.log"))).Stop())
+	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("sealed"), s.path("server.log"), "--key-file", s.path("key"))).Stop())
+	s.sh("cp -a owner stale; openssl rand -hex 32 > wrong")
+	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("owner"), s.path("server.log"), "--bucket", "file://"+s.path("store"), "--key-file", s.path("key"))).Stop())
 	s.sh(`cp -a other newer; sed -i 's/"version":1/"version":9/' newer/store.json`)
 	const store, everything = " --bucket file://$PWD/store", "find . -type f -exec md5sum {} + -o -print | sort"
 	before := s.sh(everything)
@@ -228,6 +264,11 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 		{"coppice doctor --data owner --bucket file://$PWD/bucket", "bucket", doctor.Failed, "holds no store, and this data directory's is in"},
 		{"coppice doctor --data other --key-file key" + store, "bucket", doctor.Failed, "another store"},
 		{"coppice doctor --data other --bucket file://$PWD/other/index", "bucket", doctor.Failed, "inside the data directory"},
+		{"coppice doctor --data stale --key-file key" + store, "bucket", doctor.Failed, "has taken over"},
+		{"coppice doctor --data sealed --key-file key", "bucket", doctor.Warning, "lost with this host"},
+		{"coppice doctor --data sealed --key-file wrong", "bucket", doctor.Failed, "pass the --key-file"},
+		{"coppice doctor --data sealed --bucket file://$PWD/bucket", "bucket", doctor.Failed, "pass the --key-file"},
+		{"coppice doctor --data sealed --bucket file://$PWD/other/bucket", "bucket", doctor.Failed, "another store"},
 		{"coppice doctor --data newer", "data", doctor.Failed, "version 9"},
 		{"coppice doctor --bucket bucket", "bucket", doctor.Failed, "s3://"},
 		{"coppice doctor --data file/below", "data", doctor.Failed, "not a directory"},
@@ -261,4 +302,8 @@ func TestBenchMeasuresAServerThroughATokenAndLeavesNothing(t *testing.T) {
 	s.fails(bench+" --size 1T & until coppice --tenant acme ls | grep -q -- '-2 '; do sleep 0.05; done; kill $!; wait $!", "interrupted")
 	s.fails("coppice tenant set acme --quota 16M; "+bench, "quota")
 	require.NotContains(t, s.sh("coppice --tenant acme ls"), "bench-")
+
+	defer func() { require.NoError(t, s.Signal(syscall.SIGCONT)) }()
+	s.fails(fmt.Sprintf("timeout -s KILL 60 coppice bench --size 1T & until coppice ls | grep -q -- '-2 '; do sleep 0.05; done; sleep 0.2; kill -STOP %d; kill $!; wait $!",
+		must(s.GetStatus(t.Context(), &coppicev1.GetStatusRequest{})).GetPid()), "stay until they expire")
 }

@@ -3,6 +3,7 @@ package engine
 import (
 	"cmp"
 	"context"
+	"errors"
 )
 
 // Outlook is what a start would find.
@@ -14,8 +15,8 @@ type Outlook struct {
 }
 
 // Preflight fails as Open would for a data directory that it cannot read, or a bucket or a key that does not go with it.
-// It changes nothing and takes no lock, so a server may be running. It does not replay the journal, or ask who owns the store now.
-// With no directory, it judges the bucket alone.
+// It changes nothing and takes no lock, so a server may be running. It does not replay the journal.
+// With no directory, it judges the bucket alone. With neither a bucket nor a key, it judges the directory alone.
 func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, err error) {
 	if err := opts.fillDefaults(); err != nil {
 		return outlook, err
@@ -29,12 +30,15 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 	} else if d.used && !d.owner.inFolder() {
 		outlook.Bucket = d.owner.bucket
 	}
-	if opts.Bucket == nil {
+	if opts.Bucket == nil && opts.Key == nil {
 		return outlook, nil
 	}
 	e := newEngine(opts, d)
 	defer e.packMemory.Close()
 	defer e.startClose(ErrClosed)
+	if opts.Bucket == nil {
+		return outlook, e.tryFolder(ctx)
+	}
 	e.packs = e.newStore(opts.Bucket, opts.BucketName, nil)
 	if err := e.packs.Load(ctx); err != nil {
 		return outlook, err
@@ -45,9 +49,23 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 	case !found && outlook.Bucket != "":
 		err = e.errStoreElsewhere()
 	case !found:
-		err = e.packs.RequireUnused(ctx, d.id.Journal)
+		err = cmp.Or(e.tryFolder(ctx), e.packs.RequireUnused(ctx, d.id.Journal))
 	case d.used && !outlook.IsOurs:
 		err = e.errAnotherStore()
+	case d.used && d.cluster == nil && !opts.ReadOnly && !e.owns(head):
+		err = e.refuseOrRescue(head)
 	}
-	return outlook, cmp.Or(e.refuseDowngrade(found), err)
+	return outlook, cmp.Or(err, e.refuseDowngrade(found))
+}
+
+// tryFolder reads the store that is in the data directory's own folder, if there is one.
+func (e *Engine) tryFolder(ctx context.Context) error {
+	if _, err := e.opts.fs.Stat(e.dir.path(bucketDir)); !e.dir.used || e.dir.owner.bucket != bucketDir || err != nil {
+		return nil
+	}
+	folder, err := e.openFolder()
+	if err != nil {
+		return err
+	}
+	return errors.Join(folder.Load(ctx), e.folder.Close())
 }

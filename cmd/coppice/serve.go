@@ -15,6 +15,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/node"
+	"github.com/coppicefs/coppice/internal/socket"
 )
 
 func (a *app) serve() *cobra.Command {
@@ -45,7 +46,7 @@ each with the same --peers, --cluster-key-file and --bucket. One of them may be 
   coppice serve --node a --zone rack-1 --peers a=10.0.0.1:7070,b=10.0.0.2:7070,c=10.0.0.3:7070 --listen :7070 \
     --cluster-key-file /etc/cluster.key --bucket s3://my-bucket/cluster --tls-cert cert.pem --tls-key key.pem`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			opts, err := store.options()
+			opts, err := store.options(a.target.DataDir)
 			if err != nil {
 				return err
 			}
@@ -68,7 +69,7 @@ each with the same --peers, --cluster-key-file and --bucket. One of them may be 
 			log := a.logger(level)
 			err = node.Run(untilSignal(cmd.Context()), node.Config{
 				DataDir: a.target.DataDir, BucketURL: store.bucket, Engine: opts, Network: network, Cluster: cluster, Mounts: mounts,
-				Sandboxes: sandboxes, Version: version(), Log: log,
+				WaitForBucket: store.waitForBucket, Sandboxes: sandboxes, Version: version(), Log: log,
 				Ready: func() {
 					log.Info("ready", "data", a.target.DataDir, "pid", os.Getpid())
 					if _, err := daemon.SdNotify(true, daemon.SdNotifyReady); err != nil {
@@ -79,7 +80,9 @@ each with the same --peers, --cluster-key-file and --bucket. One of them may be 
 					}
 				},
 			})
-			if err == nil {
+			if errors.Is(err, socket.ErrAddress) {
+				return usageError{err}
+			} else if err == nil {
 				log.Info("stopped")
 			}
 			return err

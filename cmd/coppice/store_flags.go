@@ -7,6 +7,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/node"
 )
 
@@ -15,6 +16,7 @@ type storeFlags struct {
 	bucket                             string
 	keys                               keyFlags
 	takeOver, readOnly, salvage, alone bool
+	waitForBucket                      bool
 	memory, cacheSize, journalSize     size
 	grace, keepAutomatic               duration
 }
@@ -28,6 +30,7 @@ func newStoreFlags() *storeFlags {
 
 func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 	flags.StringVar(&s.bucket, "bucket", "", "the `URL` of the bucket to flush to")
+	flags.BoolVar(&s.waitForBucket, "wait-for-bucket", false, "at the start, keep trying a bucket that is down instead of exiting")
 	flags.BoolVar(&s.takeOver, "take-over", false, "on an empty data directory, serve the bucket's disks and fence their last owner")
 	flags.BoolVar(&s.readOnly, "read-only", false, "change nothing; on an empty data directory, serve the bucket's last flush")
 	flags.BoolVar(&s.alone, "alone", false, "make a node of a cluster that has lost its majority a single node, for good")
@@ -41,8 +44,14 @@ func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 	flags.BoolVar(&s.salvage, "salvage", false, "start even if a synced change is damaged, dropping it and all later ones")
 }
 
-func (s *storeFlags) options() (opts engine.Options, err error) {
+func (s *storeFlags) options(dataDir string) (opts engine.Options, err error) {
+	if s.bucket != "" {
+		_, _, err = bucketspec.Parse(s.bucket)
+		err = cmp.Or(err, bucketspec.CheckPlace(dataDir, s.bucket))
+	}
 	switch {
+	case err != nil:
+		return opts, usageError{err}
 	case s.memory < engine.MinMemory:
 		return opts, usagef("--memory must be at least %v", size(engine.MinMemory))
 	case s.cacheSize < engine.MinCacheSize:

@@ -14,9 +14,12 @@ import (
 // checkBucket is given the bucket that the data directory last used, if any.
 func (s Server) checkBucket(ctx context.Context, last string) Finding {
 	const tryIt = "pass its whole URL as --bucket, to try it from here"
-	switch own := s.Status.GetBucket(); {
-	case s.BucketURL != "":
+	if s.BucketURL != "" {
 		return s.tryBucket(ctx)
+	} else if _, err := engine.Preflight(ctx, s.DataDir, engine.Options{Key: s.Key, OldKey: s.OldKey}); err != nil {
+		return refused(err)
+	}
+	switch own := s.Status.GetBucket(); {
 	case s.Status == nil && last != "":
 		return Finding{State: Warning, Detail: "the data directory's store is in " + last + ", which was not tried", Fix: tryIt}
 	case s.Status != nil && !s.Status.GetAdmin(), s.Failure != nil:
@@ -42,6 +45,15 @@ var bucketFixes = []struct {
 	{engine.ErrFenced, "pass the --bucket and the --data that go together"},
 }
 
+func refused(err error) Finding {
+	for _, known := range bucketFixes {
+		if errors.Is(err, known.cause) {
+			return Finding{State: Failed, Detail: err.Error(), Fix: known.fix}
+		}
+	}
+	return Finding{State: Failed, Detail: err.Error(), Fix: "check the URL and the credentials, and that this machine can reach the store"}
+}
+
 func (s Server) tryBucket(ctx context.Context) Finding {
 	if err := bucketspec.CheckPlace(s.DataDir, s.BucketURL); err != nil {
 		return lacking(Failed, "a server would refuse it", err)
@@ -49,12 +61,7 @@ func (s Server) tryBucket(ctx context.Context) Finding {
 	began := time.Now()
 	outlook, err := s.preflight(ctx)
 	if err != nil {
-		for _, known := range bucketFixes {
-			if errors.Is(err, known.cause) {
-				return Finding{State: Failed, Detail: err.Error(), Fix: known.fix}
-			}
-		}
-		return Finding{State: Failed, Detail: err.Error(), Fix: "check the URL and the credentials, and that this machine can reach the store"}
+		return refused(err)
 	}
 	holds := "nothing"
 	if outlook.IsOurs {

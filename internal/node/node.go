@@ -35,6 +35,8 @@ type Config struct {
 	DataDir string // absolute
 	// BucketURL is empty for the folder in the data directory.
 	BucketURL string
+	// WaitForBucket has a single node go on trying while that is down.
+	WaitForBucket bool
 	// Engine lacks only its bucket and its log.
 	Engine  engine.Options
 	Network Network
@@ -73,9 +75,6 @@ func Run(ctx context.Context, config Config) (err error) {
 	opts.Log, opts.OnIdle, opts.OpenBucket, opts.OpenOrigin = config.Log, freeMemory, n.openTenantBucket, n.openOrigin
 	opts.StatusFile, opts.OnSync = config.statusFile, n.metrics.ObserveSync
 	if config.BucketURL != "" {
-		if err := bucketspec.CheckPlace(config.DataDir, config.BucketURL); err != nil {
-			return err
-		}
 		// Not ctx, since the last flush needs credentials after that has ended.
 		if opts.Bucket, err = bucketurl.Open(context.WithoutCancel(ctx), config.BucketURL, n.metrics.Observing("store", backends.Policy{})); err != nil {
 			return err
@@ -95,7 +94,7 @@ func (n *node) runAlone(ctx context.Context, opts engine.Options) (err error) {
 	listeners, life := errgroup.WithContext(life)
 	n.openControlPort = n.serveControlPort(life, listeners)
 
-	e, err := openUnlessStopped(ctx, n.config.DataDir, opts)
+	e, err := n.openUnlessStopped(ctx, opts)
 	if err != nil {
 		return err
 	}

@@ -9,6 +9,7 @@ import (
 	"golang.org/x/net/netutil"
 	"golang.org/x/sync/errgroup"
 
+	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/monitor"
 )
@@ -53,7 +54,7 @@ func (n *node) serveControlPort(ctx context.Context, listeners *errgroup.Group) 
 var errStartGivenUp = errors.New("stopped before the store had opened; what the data directory holds is as a crash would leave it, so keep that")
 
 // openUnlessStopped leaves a start that outlasts ctx to the end of the process, which is safe at any moment.
-func openUnlessStopped(ctx context.Context, dir string, opts engine.Options) (*engine.Engine, error) {
+func (n *node) openUnlessStopped(ctx context.Context, opts engine.Options) (*engine.Engine, error) {
 	type outcome struct {
 		e   *engine.Engine
 		err error
@@ -61,7 +62,7 @@ func openUnlessStopped(ctx context.Context, dir string, opts engine.Options) (*e
 	opened, givenUp := make(chan outcome), make(chan struct{})
 	defer context.AfterFunc(ctx, func() { time.AfterFunc(requestGrace, func() { close(givenUp) }) })()
 	go func() {
-		e, err := engine.Open(dir, opts)
+		e, err := n.open(ctx, opts)
 		select {
 		case opened <- outcome{e, err}:
 		case <-givenUp:
@@ -75,5 +76,21 @@ func openUnlessStopped(ctx context.Context, dir string, opts engine.Options) (*e
 		return o.e, o.err
 	case <-givenUp:
 		return nil, errStartGivenUp
+	}
+}
+
+// open may wait for a bucket that is down, but not for one that refuses.
+func (n *node) open(ctx context.Context, opts engine.Options) (*engine.Engine, error) {
+	for {
+		e, err := engine.Open(n.config.DataDir, opts)
+		if !n.config.WaitForBucket || !errors.Is(err, engine.ErrBucket) || backends.Permanent(err) {
+			return e, err
+		}
+		n.config.Log.Warn("waiting for the bucket", "error", err)
+		select {
+		case <-time.After(time.Second):
+		case <-ctx.Done():
+			return nil, err
+		}
 	}
 }

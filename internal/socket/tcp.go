@@ -2,10 +2,15 @@ package socket
 
 import (
 	"context"
-	"fmt"
+	"errors"
 	"net"
 	"net/netip"
+
+	"github.com/coppicefs/coppice/internal/errs"
 )
+
+// ErrAddress is for one that no later try could listen on.
+var ErrAddress = errors.New("the address cannot be used")
 
 // IsLoopback reports whether a host is this machine beyond doubt.
 func IsLoopback(host string) bool {
@@ -15,11 +20,14 @@ func IsLoopback(host string) bool {
 
 // ListenTCP listens on HOST:PORT. Unless what it carries is safe there, that must be on loopback.
 func ListenTCP(ctx context.Context, address string, safe bool) (net.Listener, error) {
-	host, _, err := net.SplitHostPort(address)
+	host, port, err := net.SplitHostPort(address)
+	if err == nil {
+		_, err = net.DefaultResolver.LookupPort(ctx, "tcp", port)
+	}
 	if err != nil {
-		return nil, fmt.Errorf("%q is not an address: write it like 127.0.0.1:7070, or :7070 for every interface", address)
+		return nil, errs.New(ErrAddress, "%q is not an address: write it like 127.0.0.1:7070, or :7070 for every interface", address)
 	} else if !safe && !IsLoopback(host) {
-		return nil, fmt.Errorf("%s can be reached from other machines, so it needs --tls-cert and --tls-key, or --insecure", address)
+		return nil, errs.New(ErrAddress, "%s can be reached from other machines, so it needs --tls-cert and --tls-key, or --insecure", address)
 	}
 	return new(net.ListenConfig).Listen(ctx, "tcp", address)
 }

@@ -65,7 +65,13 @@ type run struct {
 // Measure writes about a given number of bytes, which is a multiple of Chunk, and then removes them. It tells doing of each step.
 func Measure(ctx context.Context, c *client.Client, size int64, doing func(string)) (report Report, err error) {
 	r := &run{Client: c, prefix: "bench-" + strings.ToLower(rand.Text()[:8])}
-	defer func() { err = errors.Join(err, r.tidy(ctx)) }()
+	defer func() {
+		if left := r.tidy(ctx); ctx.Err() != nil { // of which the user knows
+			err = cmp.Or(left, err)
+		} else {
+			err = errors.Join(err, left)
+		}
+	}()
 	report.Checkpoints = []Checkpoint{{Size: Chunk}, {Size: size, Data: size}, {Size: hugeDisk, Data: min(size/8, 10_000*block)}}
 	for i, fill := range []func(*attach.Image) error{
 		func(disk *attach.Image) (err error) {
@@ -93,17 +99,27 @@ func Measure(ctx context.Context, c *client.Client, size int64, doing func(strin
 func (r *run) withNewDisk(ctx context.Context, size int64, use func(*attach.Image) error) error {
 	name := fmt.Sprint(r.prefix, "-", len(r.disks)+1)
 	request := &coppicev1.CreateDiskRequest{Name: name, Kind: string(engine.KindBlock), Size: size, Ttl: durationpb.New(scratchLife)}
-	creating, done := outlasting(ctx)
+	patience, done := outlasting(ctx)
 	defer done()
-	if _, err := r.CreateDisk(creating, request); err != nil {
+	_, err := r.CreateDisk(patience, request)
+	if err == nil || patience.Err() != nil { // it may yet be made
+		r.disks = append(r.disks, name)
+	}
+	if err != nil {
 		return fmt.Errorf("make a scratch disk: %w", err)
 	}
-	r.disks = append(r.disks, name)
 	disk, err := attach.OpenImage(ctx, r.Client, name)
 	if err != nil {
 		return err
 	}
-	return cmp.Or(use(disk), disk.Close())
+	used := make(chan error, 1)
+	go func() { used <- cmp.Or(use(disk), disk.Close()) }()
+	select {
+	case err := <-used:
+		return err
+	case <-patience.Done(): // an image waits minutes for its server
+		return ctx.Err()
+	}
 }
 
 // outlasting ends a while after ctx, which is for an interrupted run to tidy up in.
@@ -118,7 +134,7 @@ func (r *run) tidy(ctx context.Context) (err error) {
 	defer done()
 	for _, name := range r.disks {
 		if _, failure := r.Remove(ctx, &coppicev1.RemoveRequest{Ref: name, Force: true}); failure != nil {
-			err = cmp.Or(err, fmt.Errorf("the scratch disks %s-* stay until they expire: %w", r.prefix, failure))
+			err = cmp.Or(err, fmt.Errorf("the scratch disks %s-* stay until they expire: %s", r.prefix, failure.Error()))
 		}
 	}
 	return err
