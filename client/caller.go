@@ -21,12 +21,12 @@ import (
 const (
 	// A server has longPatience to take a connection, or shortPatience if there are others to try.
 	longPatience, shortPatience = 15 * time.Second, 2 * time.Second
+	// pingAfter is how long a lone server may be silent before it is asked whether it is there.
+	pingAfter = time.Minute
 	// failoverTime is how long a call goes round several servers.
 	failoverTime = 30 * time.Second
 	// The pause after each round doubles from the first of these to the second.
 	shortPause, longPause = 10 * time.Millisecond, 200 * time.Millisecond
-	// A smallRequest is sent whole before any refusal can close its connection.
-	smallRequest = 16 << 10
 )
 
 // caller sends each request to a server that can answer it, and says who is calling. It follows no
@@ -36,7 +36,7 @@ type caller struct {
 	servers   []*url.URL
 	tls       *tls.Config
 	transport *http.Transport
-	quick     *http.Transport // HTTP/1.1, whose fewer wake-ups save a quarter of a local checkpoint's time
+	local     *http.Transport // HTTP/1.1
 	preferred atomic.Int64    // the server to try first
 }
 
@@ -77,8 +77,8 @@ func (c *caller) Do(r *http.Request) (*http.Response, error) {
 	if r.Header.Get(coppicev1.RequestIDHeader) == "" {
 		r.Header.Set(coppicev1.RequestIDHeader, rand.Text())
 	}
-	if c.opts.Server == "" && !isStream(r) && r.ContentLength <= smallRequest {
-		return c.quick.RoundTrip(c.addressTo(c.servers[0], r))
+	if c.opts.Server == "" && isSmall(r) {
+		return c.callLocally(r)
 	} else if len(c.servers) == 1 {
 		return c.transport.RoundTrip(c.addressTo(c.servers[0], r))
 	} else if r.GetBody != nil || r.Body == nil || r.Body == http.NoBody {
@@ -105,7 +105,7 @@ func (c *caller) goRound(r *http.Request) (*http.Response, *url.URL, error) {
 	var reached error // the last failure of a try that may have taken effect
 	for tries := 0; ; tries++ {
 		i := (first + tries) % len(c.servers)
-		response, err := c.try(c.servers[i], r)
+		response, err := c.try(c.servers[i], r, time.Since(began))
 		late := time.Since(began) > failoverTime
 		if err == nil && (late || !leaderless(response)) {
 			c.prefer(i, response)
@@ -129,15 +129,25 @@ func (c *caller) goRound(r *http.Request) (*http.Response, *url.URL, error) {
 }
 
 // try reads the whole of an answer that is not a stream, so that one which is cut short is tried again.
-func (c *caller) try(server *url.URL, r *http.Request) (_ *http.Response, err error) {
-	if r = c.addressTo(server, r); r.GetBody != nil {
+func (c *caller) try(server *url.URL, r *http.Request, age time.Duration) (_ *http.Response, err error) {
+	r = c.addressTo(server, r)
+	if age >= time.Millisecond {
+		r.Header.Set(coppicev1.RequestAgeHeader, fmt.Sprint(age.Milliseconds()))
+	}
+	if r.GetBody != nil {
 		if r.Body, err = r.GetBody(); err != nil {
 			return nil, err
 		}
 	}
-	response, err := c.transport.RoundTrip(r)
-	if err != nil || isStream(r) {
-		return response, err
+	if isStream(r) {
+		return c.transport.RoundTrip(r)
+	}
+	return readWhole(c.transport.RoundTrip(r))
+}
+
+func readWhole(response *http.Response, err error) (*http.Response, error) {
+	if err != nil {
+		return nil, err
 	}
 	defer response.Body.Close()
 	body, err := io.ReadAll(response.Body)

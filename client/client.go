@@ -72,14 +72,14 @@ func New(opts Options) (_ *Client, err error) {
 	c.transport = &http.Transport{
 		DialContext: c.dial, TLSClientConfig: c.tls.Clone(), TLSHandshakeTimeout: c.dialPatience(),
 		Protocols: new(http.Protocols), DisableCompression: true,
-		HTTP2: &http.HTTP2Config{MaxReadFrameSize: 1 << 20, SendPingTimeout: time.Minute},
+		HTTP2: &http.HTTP2Config{MaxReadFrameSize: 1 << 20, SendPingTimeout: pingAfter},
 	}
 	if len(c.servers) > 1 {
 		c.transport.HTTP2.SendPingTimeout, c.transport.HTTP2.PingTimeout = time.Second, shortPatience
 	}
 	c.transport.Protocols.SetHTTP2(true)
 	c.transport.Protocols.SetUnencryptedHTTP2(true)
-	c.quick = &http.Transport{DialContext: c.dial, DisableCompression: true, IdleConnTimeout: time.Minute}
+	c.local = &http.Transport{DialContext: c.dial, DisableCompression: true, IdleConnTimeout: time.Minute}
 
 	const base = "http://server" // which the caller replaces
 	plain := connect.WithAcceptCompression("gzip", nil, nil)
@@ -93,7 +93,7 @@ func New(opts Options) (_ *Client, err error) {
 // Close closes the connections that are not in use.
 func (c *Client) Close() {
 	c.caller.transport.CloseIdleConnections()
-	c.caller.quick.CloseIdleConnections()
+	c.caller.local.CloseIdleConnections()
 }
 
 func (o Options) serverURLs() (servers []*url.URL, err error) {

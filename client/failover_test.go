@@ -135,3 +135,21 @@ func TestEveryURLOfAListIsChecked(t *testing.T) {
 		require.ErrorContains(t, err, message)
 	}
 }
+
+func TestAChangeIsNotRepeatedOnceItsIDHasBeenDropped(t *testing.T) {
+	e, leader := newLeader(t)
+	others := dial(t, serve(t, leader.ServeHTTP))
+	must(others.CreateDisk(t.Context(), &coppicev1.CreateDiskRequest{Name: "a"}))
+	const remembered = 1024
+	c := dial(t, serve(t, func(_ http.ResponseWriter, r *http.Request) {
+		leader.ServeHTTP(httptest.NewRecorder(), r)
+		for range remembered {
+			must(others.CreateCheckpoint(t.Context(), &coppicev1.CreateCheckpointRequest{Disk: "a"}))
+		}
+		panic(http.ErrAbortHandler)
+	}), serve(t, leader.ServeHTTP))
+
+	_, err := c.CreateCheckpoint(t.Context(), &coppicev1.CreateCheckpointRequest{Disk: "a"})
+	require.ErrorContains(t, err, "may or may not have taken effect")
+	require.Len(t, must(e.Checkpoints(t.Context(), "a")), 1+remembered)
+}

@@ -74,7 +74,7 @@ func (a *Access) changeCatalogAfter(
 func (a *Access) beginChange(
 	ctx context.Context, want right, priority journal.Priority, disk *entry, prepare func() error, build func(*catalogChange) error,
 ) (end journal.Position, err error) {
-	err = a.require(ctx, want)
+	err = cmp.Or(a.require(ctx, want), requireNoLostReceipt(ctx))
 	if err == nil {
 		err = a.e.admitBelow(stallCatalogAt, priority)
 	}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // A change to the catalog carries its receipt in its own op, so no crash keeps one without the other.
@@ -30,10 +31,22 @@ type Receipt struct {
 
 type receiptKey struct{}
 
+// pendingReceipt is in the context of a request that Once runs.
+type pendingReceipt struct {
+	key []byte
+	// tooLate is set if an earlier try's receipt would have been dropped by now.
+	tooLate bool
+}
+
+var errTooLate = errs.New(ErrStale,
+	"the request may or may not have taken effect: it was first sent too many changes ago to tell, so look before you make it again")
+
 // Once runs a request that makes at most one change to the catalog, with the context that it is given. If
 // this caller has made that change under the same id, even before a restart, it returns a Receipt instead.
-// It remembers a tenant's last 1,024 ids for an hour. A request that failed leaves none.
-func (a *Access) Once(ctx context.Context, id string, request func(context.Context) error) (_ *Receipt, err error) {
+// A request that failed leaves none. It remembers a tenant's last 1,024 ids for an hour, so it is told how long
+// ago the request was first sent. If ids that are as recent have been dropped, the change fails with ErrStale.
+func (a *Access) Once(ctx context.Context, id string, age time.Duration, request func(context.Context) error) (_ *Receipt, err error) {
+	firstSent := a.e.opts.now().Add(-age).UnixNano()
 	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %s", a.token.GetId(), a.tenant, id))
 	key, done := sum[:receiptKeyBytes], make(chan struct{})
 	for {
@@ -56,9 +69,10 @@ func (a *Access) Once(ctx context.Context, id string, request func(context.Conte
 	if i := slices.IndexFunc(kept, func(r *record.Receipt) bool { return bytes.Equal(r.GetKey(), key) }); i >= 0 {
 		first = kept[i]
 	}
+	tooLate := age >= receiptTime || age > 0 && len(kept) == maxReceipts && kept[0].GetUnixNano() >= firstSent
 	a.e.mu.RUnlock()
 	if first == nil {
-		return nil, request(context.WithValue(ctx, receiptKey{}, key))
+		return nil, request(context.WithValue(ctx, receiptKey{}, pendingReceipt{key, tooLate}))
 	} else if err := a.valid(ctx); err != nil {
 		return nil, err
 	}
@@ -71,6 +85,13 @@ func withoutReceipt(ctx context.Context) context.Context {
 	return context.WithValue(ctx, receiptKey{}, nil)
 }
 
+func requireNoLostReceipt(ctx context.Context) error {
+	if pending, _ := ctx.Value(receiptKey{}).(pendingReceipt); pending.tooLate {
+		return errTooLate
+	}
+	return nil
+}
+
 // receiptKeeper is the default tenant for an administrator, whose request may remove any other.
 func (a *Access) receiptKeeper() *entry {
 	if a.Admin() {
@@ -80,11 +101,11 @@ func (a *Access) receiptKeeper() *entry {
 }
 
 func (a *Access) addReceipt(ctx context.Context, c *catalogChange) {
-	key, once := ctx.Value(receiptKey{}).([]byte)
+	pending, once := ctx.Value(receiptKey{}).(pendingReceipt)
 	if !once {
 		return
 	}
-	r := &record.Receipt{Tenant: a.receiptKeeper().id(), Key: key, UnixNano: c.now}
+	r := &record.Receipt{Tenant: a.receiptKeeper().id(), Key: pending.key, UnixNano: c.now}
 	if rollback, puts := c.op.GetRollback(), c.op.GetPuts(); rollback != nil {
 		r.First, r.Last = rollback.GetBefore(), rollback.GetAfter()
 	} else if len(puts) > 0 {

@@ -4,12 +4,13 @@ import (
 	"context"
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/require"
 )
 
 func checkpointOnce(t *testing.T, a *Access, id string) (made Checkpoint, repeated bool) {
-	receipt, err := a.Once(t.Context(), id, func(ctx context.Context) (err error) {
+	receipt, err := a.Once(t.Context(), id, 0, func(ctx context.Context) (err error) {
 		made, err = a.Checkpoint(ctx, "a", CheckpointOptions{})
 		return err
 	})
@@ -45,4 +46,24 @@ func TestOnlyTheLatestRequestsAreRemembered(t *testing.T) {
 	require.True(t, repeated)
 	_, repeated = checkpointOnce(t, f.Access, "0")
 	require.False(t, repeated)
+}
+
+func TestARepeatWhoseIDMayHaveBeenDroppedChangesNothing(t *testing.T) {
+	f := newFixture(t)
+	f.create("a")
+	again := func(age time.Duration) error {
+		_, err := f.Once(t.Context(), "first", age, func(ctx context.Context) error {
+			_, err := f.Checkpoint(ctx, "a", CheckpointOptions{})
+			return err
+		})
+		return err
+	}
+	require.ErrorIs(t, again(receiptTime), ErrStale)
+	began := f.opts.now()
+	require.NoError(t, again(time.Minute), "nothing has been dropped yet")
+	for i := range maxReceipts {
+		checkpointOnce(t, f.Access, fmt.Sprint(i))
+	}
+	require.ErrorIs(t, again(f.opts.now().Sub(began)+time.Second), ErrStale)
+	require.Len(t, must(f.Checkpoints(t.Context(), "a")), maxReceipts+1)
 }

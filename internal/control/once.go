@@ -4,6 +4,9 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"net/http"
+	"strconv"
+	"time"
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
@@ -27,7 +30,11 @@ func once(next connect.UnaryFunc) connect.UnaryFunc {
 		if err != nil {
 			return nil, err
 		}
-		receipt, err := caller(ctx).Once(ctx, fmt.Sprintf("%q %s %s", id, request.Spec().Procedure, body), func(ctx context.Context) (err error) {
+		age, err := RequestAge(request.Header())
+		if err != nil {
+			return nil, err
+		}
+		receipt, err := caller(ctx).Once(ctx, fmt.Sprintf("%q %s %s", id, request.Spec().Procedure, body), age, func(ctx context.Context) (err error) {
 			response, err = next(ctx, request)
 			return err
 		})
@@ -84,4 +91,13 @@ func answerAgain(ctx context.Context, request any, made *engine.Receipt) (connec
 		return connect.NewResponse(&coppicev1.SetImageResponse{}), nil
 	}
 	return nil, fmt.Errorf("this request has already taken effect, so its id %w", engine.ErrExists)
+}
+
+// RequestAge reads that header. It is zero for a first try.
+func RequestAge(h http.Header) (time.Duration, error) {
+	ms, err := strconv.ParseUint(cmp.Or(h.Get(coppicev1.RequestAgeHeader), "0"), 10, 40)
+	if err != nil {
+		return 0, fmt.Errorf("%w: %s is a whole number of milliseconds", engine.ErrInvalid, coppicev1.RequestAgeHeader)
+	}
+	return time.Duration(ms) * time.Millisecond, nil
 }

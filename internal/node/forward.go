@@ -79,6 +79,9 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if f.service == operatorService {
 		r.Header.Set(coppicev1.MachineHeader, machine.Server(f.config.Cluster.Node))
 	}
+	if age, err := control.RequestAge(r.Header); f.way.identified && err == nil { // otherwise the leader refuses it
+		r = r.WithContext(context.WithValue(r.Context(), firstSentKey{}, time.Now().Add(-age)))
+	}
 	l, err := f.awaitLeader(r.Context(), time.Now().Add(leaderPatience), nil)
 	if err != nil {
 		f.refuse(w, r, err)

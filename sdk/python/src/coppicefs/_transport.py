@@ -131,7 +131,7 @@ class Transport:
     def call(self, method: str, request: Message) -> Message:
         """Goes round several servers for a while. The request's id keeps it from taking effect twice."""
         headers = {**self._headers, "Content-Type": "application/json", "Coppice-Request-Id": str(uuid.uuid4())}
-        deadline = time.monotonic() + _FAILOVER_SECONDS
+        began = time.monotonic()
         while True:
             final = False
             try:
@@ -145,10 +145,11 @@ class Transport:
                     answer: Message = json.load(response)
                     return answer
             except UnavailableError:
-                if final or len(self._servers) < 2 or time.monotonic() > deadline:
+                if final or len(self._servers) < 2 or time.monotonic() - began > _FAILOVER_SECONDS:
                     raise
                 self._servers = self._servers[1:] + self._servers[:1]
                 time.sleep(0.05)
+                headers["Coppice-Request-Age"] = str(int((time.monotonic() - began) * 1000))
 
     def stream(self, method: str, requests: Iterable[Message]) -> Stream:
         """A stream cannot be sent twice, so it goes to a server that has just answered something else."""
