@@ -1,7 +1,10 @@
 package engine
 
 import (
+	"context"
 	"fmt"
+	"runtime"
+	"sync"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -130,4 +133,30 @@ func TestACheckpointKeepsADirectorysModeOnceALaterOneIsRemoved(t *testing.T) {
 	require.NoError(t, f.Remove(t.Context(), must(ParseRef("a@second")), RemoveOptions{}))
 	chmod(0o711)
 	require.EqualValues(t, 0o755, must(f.files("a@first").Resolve("dir")).Mode&0o777)
+}
+
+func TestAFlushOfRenamedFoldersEndsWhileTheBackgroundDoesSomeOfIt(t *testing.T) {
+	f := newLinked(t, newMemoryOrigin(map[string]string{"a/x/p/file": "1", "a/file": "2", "a/b/c/d/file": "3", "b/file": "4"}))
+	link := f.s.d.visitor.Load().origin
+	var background sync.WaitGroup
+	defer background.Wait()
+	ctx, stop := context.WithCancel(t.Context())
+	defer stop()
+	background.Go(func() {
+		for ; ctx.Err() == nil; runtime.Gosched() {
+			must(link.WriteBack())
+		}
+	})
+	deep, flat, free := "a", "b", "c"
+	for i := range 200 {
+		if i%2 == 0 {
+			require.NoError(t, rename(f.s, deep, free))
+			deep, free = free, deep
+		} else {
+			require.NoError(t, f.s.Rename(Root, deep, Root, flat, RenameExchange))
+			deep, flat = flat, deep
+		}
+		f.writeBack()
+		require.Equal(t, map[string]string{deep + "/x/p/file": "1", deep + "/file": "2", deep + "/b/c/d/file": "3", flat + "/file": "4"}, f.origin.contents())
+	}
 }

@@ -24,7 +24,7 @@ func dirOf(route filesys.Route) filesys.Ino {
 // stepAside leaves a key to the outsider's version, and gives the disk's own another name beside it.
 func (j *job) stepAside(ino filesys.Ino, key string, known *record.Known) error {
 	defer j.diskVisitor().Expire()
-	return cmp.Or(j.disk.Edit(j.ctx, Change{Effect: Made}, func(t *filesys.Txn) error {
+	return cmp.Or(j.editAs(Change{Effect: Made}, func(t *filesys.Txn) error {
 		s, err := t.Standing(ino)
 		for _, route := range s.Routes {
 			if route.Key() != key {
@@ -94,7 +94,7 @@ func (j *job) takeIn() error {
 	if !errors.Is(err, ErrGone) {
 		return err
 	}
-	return cmp.Or(j.disk.Edit(j.ctx, Change{Effect: Made}, func(t *filesys.Txn) error {
+	return cmp.Or(j.editAs(Change{Effect: Made}, func(t *filesys.Txn) error {
 		s, err := t.Standing(j.ino)
 		if err != nil || s.Source == nil || len(s.Routes) == 0 {
 			return err

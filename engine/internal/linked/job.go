@@ -26,7 +26,7 @@ type job struct {
 	ino  filesys.Ino
 	// impatient lets an object and a folder have the same name for a while, which some stores show badly.
 	impatient bool
-	queued    bool // it has added other inodes to the queue
+	queued    bool // its edit has added other inodes to the queue
 	advanced  bool // it has taken a key, or given one up
 }
 
@@ -118,8 +118,15 @@ func (j *job) withKey(key string, work func(key string) error) error {
 	return work(key)
 }
 
-func (j *job) edit(operate func(*filesys.Txn) error) error {
-	return j.disk.Edit(j.ctx, Change{}, operate)
+func (j *job) edit(operate func(*filesys.Txn) error) error { return j.editAs(Change{}, operate) }
+
+func (j *job) editAs(c Change, operate func(*filesys.Txn) error) error {
+	err := j.disk.Edit(j.ctx, c, operate)
+	if j.queued {
+		j.writer.queuings.Add(1)
+	}
+	j.queued = false
+	return err
 }
 
 func (j *job) standing(ino filesys.Ino) (filesys.Standing, error) {

@@ -42,6 +42,10 @@ type writer struct {
 	keeping sync.RWMutex // held for reading while an object's bytes are being kept
 	untidy  atomic.Bool
 
+	// These count for every job, since the background or another Flush may do part of a Flush's work.
+	queuings atomic.Uint64 // edits that have queued other inodes
+	advances atomic.Uint64 // jobs that have got further
+
 	waited    map[filesys.Ino]time.Time // since when WriteBack has seen each in the queue
 	rechecked time.Time
 
@@ -89,6 +93,9 @@ func (l *Link) start(ctx context.Context, j *job, done func(error)) {
 	} else if !l.Go(func() {
 		defer w.slots.Release(1)
 		err := j.run()
+		if j.advanced {
+			w.advances.Add(1)
+		}
 		if ctx.Err() == nil {
 			w.note(j.ino, err, l.now())
 		}
@@ -172,13 +179,19 @@ func (l *Link) Flush(ctx context.Context) error {
 	} else if err := l.recheck(ctx, disk); err != nil {
 		return err
 	}
+	w, excuses := &l.writer, 64 // any job's progress may be what the rest wait for, but a busy disk always has some
 	for last, impatient := (tally{waiting: -1}), false; ; {
+		queuings, advances := w.queuings.Load(), w.advances.Load()
 		t := l.flushPass(ctx, disk, impatient)
-		stalled := !t.more && !t.advanced && t.waiting >= last.waiting && last.waiting >= 0
+		more := w.queuings.Load() != queuings
+		stalled := !more && !t.advanced && t.waiting >= last.waiting && last.waiting >= 0
+		if stalled && excuses > 0 && w.advances.Load() != advances {
+			stalled, excuses = false, excuses-1
+		}
 		switch {
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
-		case t.abandoned || !t.more && t.waiting == 0:
+		case t.abandoned || !more && t.waiting == 0:
 			return t.failure
 		case stalled && impatient:
 			return cmp.Or(t.failure, errs.New(errs.ErrBusy, "%d files keep being renamed, or wait for each other; try again", t.waiting))
@@ -190,7 +203,6 @@ func (l *Link) Flush(ctx context.Context) error {
 // tally is how a pass of Flush went.
 type tally struct {
 	waiting   int
-	more      bool // it has queued other inodes
 	advanced  bool // one that waits has got further
 	failure   error
 	abandoned bool
@@ -215,7 +227,7 @@ func (l *Link) flushPass(ctx context.Context, disk Disk, impatient bool) (t tall
 			w.jobs.unlock(p.Ino)
 			mu.Lock()
 			defer mu.Unlock()
-			if t.more = t.more || j.queued; errors.Is(err, errWaiting) {
+			if errors.Is(err, errWaiting) {
 				t.waiting, t.advanced = t.waiting+1, t.advanced || j.advanced
 			} else {
 				t.failure = cmp.Or(t.failure, err)
