@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
 )
 
 // upsetLeaders kills one leader, cuts the next off from everyone, and the third from the other nodes alone.
@@ -217,4 +219,15 @@ func TestASingleNodeGrowsAndItsNodesAreReplaced(t *testing.T) {
 	c.fails(serve("c", "--cluster-key-file", "other.key"), "nodes a and d refuse the cluster key of node c")
 	c.fails(serve("new", "--node", "a", "--zone", "zone-a"), `another node named "a" is running at 10.77.0.1:7070`)
 	c.fails(serve("b"), "is that of node b in zone zone-b")
+}
+
+func TestANodeThatForwardsARequestPassesOnItsAge(t *testing.T) {
+	c := startCluster(t)
+	follower := without(c.await(founders...))[0]
+	checkpoint := func(age time.Duration) string {
+		return c.sh(`curl -s --unix-socket %s/control.sock -H 'Content-Type: application/json' -H '%s: %d' -d '{"disk": "work"}' http://localhost%s`,
+			follower, coppicev1.RequestAgeHeader, age.Milliseconds(), coppicev1.DiskServiceCreateCheckpointProcedure)
+	}
+	require.Contains(t, checkpoint(time.Minute), `"checkpoint"`)
+	require.Contains(t, checkpoint(time.Hour), `"aborted"`)
 }

@@ -4,6 +4,8 @@ import (
 	"cmp"
 	"context"
 	"errors"
+
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Outlook is what a start would find.
@@ -60,8 +62,10 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 
 // tryFolder reads the store that is in the data directory's own folder, if there is one.
 func (e *Engine) tryFolder(ctx context.Context) error {
-	if _, err := e.opts.fs.Stat(e.dir.path(bucketDir)); !e.dir.used || e.dir.owner.bucket != bucketDir || err != nil {
+	if !e.dir.used || e.dir.owner.bucket != bucketDir {
 		return nil
+	} else if _, err := e.opts.fs.Stat(e.dir.path(bucketDir)); err != nil { // which opening it would make
+		return errs.New(ErrDamaged, "read the store's folder: %w", err)
 	}
 	folder, err := e.openFolder()
 	if err != nil {
