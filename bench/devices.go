@@ -80,7 +80,8 @@ func attaching(r *run) {
 // manyDevices attaches disks, and has them all write, flush and read at once.
 func manyDevices(r *run) {
 	const disks = 200
-	r.start()
+	budget := max(1, scaled[int64](disks)/1000) * engine.DefaultMemory // which holds 1,024
+	r.start("--memory", fmt.Sprint(budget))
 	var devices []string
 	defer func() {
 		for _, device := range devices {
@@ -103,6 +104,6 @@ func manyDevices(r *run) {
 	check(users.Wait())
 	server, kept := float64(must(r.PeakMemory())), float64(must(keeper.NewStatus()).VmHWM)
 	figure{name: "Memory with " + many(disks) + " disks attached, the server's and theirs", unit: mib, ours: once(idle)}.atMost(scaled[float64](1 << 30))
-	figure{name: "The server's peak while each writes and reads 16 MiB at once", unit: mib, ours: once(server)}.atMost(1 << 30)
+	figure{name: "The server's peak while each writes and reads 16 MiB at once", unit: mib, ours: once(server)}.atMost(float64(budget))
 	figure{name: "The peak of the process that serves them", unit: mib, ours: once(kept)}.aside()
 }

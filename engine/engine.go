@@ -87,6 +87,8 @@ type Engine struct {
 	staging   *semaphore.Weighted // bytes of uploads' buffers
 	bulky     *semaphore.Weighted // the turn of a change with many extents
 	comparing *semaphore.Weighted // the turn of a large diff or merge
+	greeting  *semaphore.Weighted // leases that are being opened
+	leasesOut atomic.Int64        // and those that are held
 	strangers *rate.Limiter       // on logging their refusals
 	unlogged  atomic.Int64
 	activity  atomic.Uint64 // reads and writes so far
@@ -132,6 +134,7 @@ func newEngine(opts Options, data *dataDir) *Engine {
 	e := &Engine{opts: opts, dir: data, commitMu: make(longMutex, 1), streams: semaphore.NewWeighted(maxStreams)}
 	e.staging, e.bulky = semaphore.NewWeighted(opts.Memory/16), semaphore.NewWeighted(1)
 	e.comparing, e.strangers = semaphore.NewWeighted(1), rate.NewLimiter(strangerRate, strangerBurst)
+	e.greeting = semaphore.NewWeighted(maxGreetings)
 	e.packMemory, e.sightings, e.homesAiling = packs.NewMemory(opts.Memory), &packs.Sightings{}, make(chan struct{}, 1)
 	e.backlog.init()
 	e.flusher.init()

@@ -74,6 +74,10 @@ func (a *Access) OpenLease(ctx context.Context, ref Ref, opts LeaseOptions) (h *
 }
 
 func (a *Access) openLease(ctx context.Context, ref Ref, opts LeaseOptions) (*Lease, *lease, error) {
+	if err := a.e.greeting.Acquire(ctx, 1); err != nil {
+		return nil, nil, err
+	}
+	defer a.e.greeting.Release(1)
 	d, unlock, err := a.lockToOpen(ctx, ref)
 	if err != nil {
 		return nil, nil, err
@@ -123,6 +127,8 @@ func (a *Access) grantLease(d *entry, ref Ref, opts LeaseOptions) (_ *lease, err
 	}
 	if err != nil {
 		return nil, err
+	} else if most := a.e.opts.maxLeasesOut(); a.e.leasesOut.Load() >= most {
+		return nil, errs.New(ErrTooLarge, "this memory budget holds at most %d remote mounts and attachments; end some, or raise it", most)
 	} else if err := a.admitSession(d, ref, &opts.OpenOptions); err != nil {
 		return nil, err
 	}

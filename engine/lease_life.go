@@ -16,8 +16,10 @@ const (
 	// CacheLease is how soon after it asked for its last renewal a client must have emptied its cache.
 	CacheLease = cachePatience
 
-	maxLeases   = 1024               // on one entry, with those that have ended
-	leaseMemory = 7 * 24 * time.Hour // for which an ended lease can tell its client what survived
+	// maxGreetings may queue for the engine's lock. The rest wait where a client that gives up and calls again leaves nothing behind.
+	maxGreetings = 16
+	maxLeases    = 1024               // on one entry, with those that have ended
+	leaseMemory  = 7 * 24 * time.Hour // for which an ended lease can tell its client what survived
 )
 
 var (
@@ -103,6 +105,9 @@ func (l *lease) start() {
 	l.end, l.feed = end, &cacheFeed{ended: ended, end: end, wake: make(chan struct{}, 1), lease: l}
 	l.pauses = make(chan *pause)
 	l.hear()
+	out := &l.d.account.e.leasesOut
+	out.Add(1)
+	context.AfterFunc(ended, func() { out.Add(-1) })
 	go l.watch(ended)
 }
 

@@ -62,3 +62,17 @@ func TestWritesThatWaitShareOneBudgetAndKeepTheirLeases(t *testing.T) {
 		time.Sleep(time.Second)
 	})
 }
+
+func TestTheMemoryBudgetLimitsRemoteSessions(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		h.SetMemory(engine.MinMemory)
+		for range engine.MinMemory >> 20 {
+			h.mount()
+		}
+		_, err := h.tryMount("", remote.Options{})
+		require.ErrorContains(t, err, "at most 128 remote mounts and attachments")
+		require.NoError(t, h.mounts[0].Close())
+		synctest.Wait()
+		h.mount()
+	})
+}

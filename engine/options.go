@@ -135,4 +135,5 @@ func (o *Options) nodeCacheBytes() int64  { return o.Memory / 6 }
 func (o *Options) indexCacheBytes() int64 { return min(o.Memory/64, 12<<20) }
 func (o *Options) dirtyBytes() int64      { return min(o.Memory/20, 64<<20) }
 func (o *Options) homePackBytes() int64   { return min(o.packBytes, o.Memory/256) }
+func (o *Options) maxLeasesOut() int64    { return o.Memory >> 20 }
 func (o *Options) maxEntries() int        { return int(o.Memory / (4 << 10)) }
