@@ -11,6 +11,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/attach"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/host"
 )
 
 // ext4Workloads unpacks Go's source tree and commits it, beside the host's own file system.
@@ -94,11 +95,15 @@ func manyDevices(r *run) {
 	}
 	keeper := must(procfs.NewProc(must(attach.List(r.ctx))[0].PID))
 	idle := float64(must(r.Memory())) + float64(must(keeper.NewStatus()).VmRSS)
+	direct := ""
+	if host.CheckFlusher() != nil { // so many dirty pages would stall the server
+		direct = "oflag=direct"
+	}
 	var users errgroup.Group
 	for _, device := range devices {
 		users.Go(func() error {
-			const use = `dd if="$1" of="$2" bs=1M count=16 conv=fsync status=none && cmp -n 16M "$1" "$2"`
-			return exec.CommandContext(r.ctx, "sh", "-c", use, "sh", *binary, device).Run()
+			const use = `dd if="$1" of="$2" bs=1M count=16 conv=fsync $3 status=none && cmp -n 16M "$1" "$2"`
+			return exec.CommandContext(r.ctx, "sh", "-c", use, "sh", *binary, device, direct).Run()
 		})
 	}
 	check(users.Wait())

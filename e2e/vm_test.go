@@ -11,6 +11,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"strconv"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -91,6 +92,15 @@ func TestTheKernelsNBDDriverInAGuest(t *testing.T) {
 		kill -9 $pid; while grep -qs 'State:.[^Z]' /proc/$pid/task/*/status; do sleep 0.1; done; coppice attach raw`))
 	require.Contains(t, s.sh("coppice status raw"), "crash")
 	require.Empty(t, g.sh("coppice detach /dev/nbd0 > /dev/null; find /sys/block/nbd*/ -maxdepth 1 -name pid; ls /run/coppice/attached"))
+
+	t.Log("a server on the same machine goes on writing when its device's dirty pages pass the kernel's limit")
+	g.sh(`unset COPPICE_SERVER COPPICE_TOKEN; export COPPICE_DATA=/own; coppice serve 2> /run/log & server=$!
+		until coppice create own --block 1G 2> /dev/null; do sleep 0.1; done
+		d=$(coppice attach own); exec 3< $d; dd if=/dev/urandom of=$d bs=1M count=64
+		echo 4000000 > /proc/sys/vm/dirty_bytes; sync $d; exec 3<&-
+		awk '{ print $9 }' /proc/$server/stat > /run/flags; coppice detach $d; kill $server; wait $server`)
+	const localThrottle = 0x100000
+	require.NotZero(t, must(strconv.Atoi(g.sh("cat /run/flags")))&localThrottle)
 }
 
 // countFlushes relays attachments to a server, and counts the flushes that they pass on. Their own syncs are another request.

@@ -66,7 +66,7 @@ func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, f
 		info, err = keeper.AttachDevice(ctx, keeper.DeviceRequest{Target: a.target, Ref: ref, Options: opts})
 	} else {
 		debug.SetGCPercent(100)
-		keeper.MarkAsFlusher()
+		host.MarkAsFlusher()
 		ctx, opts.Log = untilSignal(ctx), a.logger(slog.LevelInfo)
 		if held, err = attach.Attach(ctx, a.client, ref, opts); err == nil {
 			info = held.Info()
@@ -98,7 +98,7 @@ func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, f
 // keepDevices is the process that stays behind.
 func keepDevices(name string) {
 	debug.SetGCPercent(50) // nearly all of its memory is buffers, which are quick to collect
-	keeper.MarkAsFlusher()
+	host.MarkAsFlusher()
 	k := keeper.Devices{Log: new(app).logger(slog.LevelInfo), Explain: func(target client.Options, err error) error {
 		return reworded{err, (&app{target: target}).explain(err)}
 	}}

@@ -89,10 +89,12 @@ func checkNBD() Finding {
 	const cost = "attach, mount --fs and sandboxes will not work"
 	if err := host.CheckAttach(); err != nil {
 		return lacking(Warning, cost, err)
+	} else if err := host.CheckLoop(); err != nil && !host.HasNBD() {
+		return lacking(Warning, cost, err)
+	} else if err := host.CheckFlusher(); err != nil {
+		return lacking(Warning, "attached disks can stall, and then fail, if many are written at once", err)
 	} else if host.HasNBD() {
 		return fine("the kernel's NBD driver will serve attached disks")
-	} else if err := host.CheckLoop(); err != nil {
-		return lacking(Warning, cost, err)
 	}
 	return Finding{State: Warning, Detail: "the kernel offers no NBD here, so attached disks will be loop devices over FUSE",
 		Fix: "run 'modprobe nbd', on Linux 5.14 or later and in the host's network namespace"}

@@ -213,8 +213,3 @@ func (k *Devices) serve(ctx context.Context, conn net.Conn) {
 		k.Log.Error("cannot detach cleanly", "error", err)
 	}
 }
-
-// MarkAsFlusher tells the kernel that write-back depends on this process, which must therefore never be made to wait for it.
-func MarkAsFlusher() {
-	_, _, _ = syscall.AllThreadsSyscall(unix.SYS_PRCTL, unix.PR_SET_IO_FLUSHER, 1, 0) // it needs Linux 5.6, and a build without cgo
-}
