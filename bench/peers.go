@@ -12,13 +12,14 @@ import (
 	"github.com/moby/sys/mountinfo"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/launch"
 )
 
 // mountLinked leaves the server's own store in its data directory, as it is with no --bucket.
 func (s *site) mountLinked(prefix, dir string) (unmount func()) {
 	s.stop()
-	s.start()
+	s.start("--cache-size", fmt.Sprint(max(engine.DefaultCacheSize, scaled[int64](3<<30)))) // or a warm read would not be one
 	must(s.CreateDisk(s.ctx, &coppicev1.CreateDiskRequest{Name: "linked", Link: &coppicev1.LinkOptions{Url: bucketURL(prefix, s.proxy.URL)}}))
 	must(s.Mount(s.ctx, &coppicev1.MountRequest{Mount: &coppicev1.Mount{Ref: "linked", Dir: dir}}))
 	return func() {
