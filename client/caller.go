@@ -72,8 +72,7 @@ func (c *caller) addressTo(server *url.URL, r *http.Request) *http.Request {
 	return r
 }
 
-// Do is connect.HTTPClient's.
-func (c *caller) Do(r *http.Request) (*http.Response, error) {
+func (c *caller) send(r *http.Request) (*http.Response, error) {
 	if r.Header.Get(coppicev1.RequestIDHeader) == "" {
 		r.Header.Set(coppicev1.RequestIDHeader, rand.Text())
 	}

@@ -85,7 +85,7 @@ func usagef(format string, args ...any) error { return usageError{fmt.Errorf(for
 // explain words an error for a person.
 func (a *app) explain(err error) string {
 	if a.noServer(err) {
-		return fmt.Sprintf("no server is running on %s; start one with 'coppice serve', or pass its --data", a.target.DataDir)
+		return fmt.Sprintf("no server is running on %s, or it has yet to open its store; start one with 'coppice serve', or pass its --data", a.target.DataDir)
 	} else if dial, ok := errors.AsType[client.DialError](err); ok {
 		return fmt.Sprintf("cannot reach the server: %v", dial)
 	}
