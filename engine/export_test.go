@@ -34,7 +34,7 @@ func (s Simulated) Link(name string, objects map[string]string) (contents func()
 	return o.contents
 }
 
-func (s Simulated) SetMemory(n int64) { s.Engine.opts.Memory = n }
+func (s Simulated) SetMemory(n int64) { s.opts.Memory = n }
 
 // StallWriters has them wait for the next commit.
 func (s Simulated) StallWriters() { s.backlog.add(stallAt*commitOps, 0) }

@@ -57,6 +57,7 @@ func Run(ctx context.Context, config Config) error {
 	}
 	_, handler := coppicev1.NewNodeServiceHandler(k)
 	server := &http.Server{Handler: handler, Protocols: new(http.Protocols), ReadHeaderTimeout: time.Minute}
+	server.Protocols.SetHTTP1(true)
 	server.Protocols.SetUnencryptedHTTP2(true)
 	go func() { _ = server.Serve(l) }()                                // until the shutdown
 	defer func() { _ = server.Shutdown(context.WithoutCancel(ctx)) }() // which lets an Unmount answer
