@@ -1,6 +1,7 @@
 package client
 
 import (
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/tls"
@@ -15,6 +16,7 @@ import (
 	"time"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/resend"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
@@ -101,10 +103,11 @@ func (c *caller) send(r *http.Request) (*http.Response, error) {
 // goRound tries each server in turn until one answers, or it is time to give up.
 func (c *caller) goRound(r *http.Request) (*http.Response, *url.URL, error) {
 	first, began, pause := int(c.preferred.Load()), time.Now(), shortPause
-	var reached error // the last failure of a try that may have taken effect
+	var reached error       // the last failure of a try that may have taken effect
+	var firstSent time.Time // when the first of those began
 	for tries := 0; ; tries++ {
-		i := (first + tries) % len(c.servers)
-		response, err := c.try(c.servers[i], r, time.Since(began))
+		i, sent := (first+tries)%len(c.servers), time.Now()
+		response, err := c.try(c.servers[i], r, firstSent)
 		late := time.Since(began) > failoverTime
 		if err == nil && (late || !leaderless(response)) {
 			c.prefer(i, response)
@@ -114,7 +117,7 @@ func (c *caller) goRound(r *http.Request) (*http.Response, *url.URL, error) {
 			err = fmt.Errorf("%s has no leader", c.servers[i])
 		}
 		if _, unreached := errors.AsType[DialError](err); !unreached {
-			reached = err
+			reached, firstSent = err, cmp.Or(firstSent, sent)
 		}
 		if untrusted(err) || r.Context().Err() != nil || late && reached == nil {
 			return nil, nil, err
@@ -128,10 +131,10 @@ func (c *caller) goRound(r *http.Request) (*http.Response, *url.URL, error) {
 }
 
 // try reads the whole of an answer that is not a stream, so that one which is cut short is tried again.
-func (c *caller) try(server *url.URL, r *http.Request, age time.Duration) (_ *http.Response, err error) {
+func (c *caller) try(server *url.URL, r *http.Request, firstSent time.Time) (_ *http.Response, err error) {
 	r = c.addressTo(server, r)
-	if age >= time.Millisecond {
-		r.Header.Set(coppicev1.RequestAgeHeader, fmt.Sprint(age.Milliseconds()))
+	if !firstSent.IsZero() {
+		resend.Stamp(r.Header, firstSent)
 	}
 	if r.GetBody != nil {
 		if r.Body, err = r.GetBody(); err != nil {

@@ -153,3 +153,21 @@ func TestAChangeIsNotRepeatedOnceItsIDHasBeenDropped(t *testing.T) {
 	require.ErrorContains(t, err, "may or may not have taken effect")
 	require.Len(t, must(e.Checkpoints(t.Context(), "a")), 1+remembered)
 }
+
+func TestARequestThatReachedNoServerIsNotARepeat(t *testing.T) {
+	_, leader := newLeader(t)
+	dead, l := listen(t)
+	require.NoError(t, l.Close())
+	var ages []string
+	c := dial(t, dead, serve(t, func(w http.ResponseWriter, r *http.Request) {
+		if ages = append(ages, r.Header.Get(coppicev1.RequestAgeHeader)); len(ages) == 1 {
+			w.WriteHeader(http.StatusServiceUnavailable)
+		} else {
+			leader.ServeHTTP(w, r)
+		}
+	}))
+	must(c.CreateDisk(t.Context(), &coppicev1.CreateDiskRequest{Name: "a"}))
+	require.Len(t, ages, 2)
+	require.Empty(t, ages[0])
+	require.NotEmpty(t, ages[1])
+}

@@ -221,13 +221,20 @@ func TestASingleNodeGrowsAndItsNodesAreReplaced(t *testing.T) {
 	c.fails(serve("b"), "is that of node b in zone zone-b")
 }
 
-func TestANodeThatForwardsARequestPassesOnItsAge(t *testing.T) {
+func TestARequestAgesWhileItWaitsForALeader(t *testing.T) {
 	c := startCluster(t)
-	follower := without(c.await(founders...))[0]
-	checkpoint := func(age time.Duration) string {
-		return c.sh(`curl -s --unix-socket %s/control.sock -H 'Content-Type: application/json' -H '%s: %d' -d '{"disk": "work"}' http://localhost%s`,
-			follower, coppicev1.RequestAgeHeader, age.Milliseconds(), coppicev1.DiskServiceCreateCheckpointProcedure)
+	leader := c.await(founders...)
+	checkpoint := func(node string, age time.Duration) string {
+		return fmt.Sprintf(`curl -s --unix-socket %s/control.sock -H 'Content-Type: application/json' -H '%s: %d' -d '{"disk": "work"}' http://localhost%s`,
+			node, coppicev1.RequestAgeHeader, age.Milliseconds(), coppicev1.DiskServiceCreateCheckpointProcedure)
 	}
-	require.Contains(t, checkpoint(time.Minute), `"checkpoint"`)
-	require.Contains(t, checkpoint(time.Hour), `"aborted"`)
+	followers := without(leader)
+	require.Contains(t, c.sh("%s", checkpoint(followers[0], time.Minute)), `"checkpoint"`)
+
+	c.cut(followers[0])
+	c.kill(leader)
+	const almostForgotten = time.Hour - time.Second
+	answers := c.sh("%s & %s & sleep 2; %s nft flush ruleset; wait", // after which one of the two leads, and the other forwards
+		checkpoint(followers[0], almostForgotten), checkpoint(followers[1], almostForgotten), c.on(followers[0]))
+	require.Equal(t, 2, strings.Count(answers, `"aborted"`), answers)
 }

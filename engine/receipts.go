@@ -18,6 +18,8 @@ const (
 	maxReceipts     = 1024
 	receiptTime     = time.Hour
 	receiptKeyBytes = 16
+	// transitTime allows for a repeat's last journey, which its age cannot include.
+	transitTime = 250 * time.Millisecond
 )
 
 // Receipt is what a request made or changed, as that is now. It lacks whatever has been removed since.
@@ -46,6 +48,7 @@ var errTooLate = errs.New(ErrStale,
 // A request that failed leaves none. It remembers a tenant's last 1,024 ids for an hour, so it is told how long
 // ago the request was first sent. If ids that are as recent have been dropped, the change fails with ErrStale.
 func (a *Access) Once(ctx context.Context, id string, age time.Duration, request func(context.Context) error) (_ *Receipt, err error) {
+	age += min(age, transitTime)
 	firstSent := a.e.opts.now().Add(-age).UnixNano()
 	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %s", a.token.GetId(), a.tenant, id))
 	key, done := sum[:receiptKeyBytes], make(chan struct{})

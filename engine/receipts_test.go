@@ -65,5 +65,6 @@ func TestARepeatWhoseIDMayHaveBeenDroppedChangesNothing(t *testing.T) {
 		checkpointOnce(t, f.Access, fmt.Sprint(i))
 	}
 	require.ErrorIs(t, again(f.opts.now().Sub(began)+time.Second), ErrStale)
+	require.ErrorIs(t, again(receiptTime-transitTime), ErrStale, "it may have been on its way for that long")
 	require.Len(t, must(f.Checkpoints(t.Context(), "a")), maxReceipts+1)
 }

@@ -4,15 +4,13 @@ import (
 	"cmp"
 	"context"
 	"fmt"
-	"net/http"
-	"strconv"
-	"time"
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/resend"
 )
 
 const maxRequestID = 128
@@ -30,7 +28,7 @@ func once(next connect.UnaryFunc) connect.UnaryFunc {
 		if err != nil {
 			return nil, err
 		}
-		age, err := RequestAge(request.Header())
+		age, err := resend.Age(request.Header())
 		if err != nil {
 			return nil, err
 		}
@@ -91,13 +89,4 @@ func answerAgain(ctx context.Context, request any, made *engine.Receipt) (connec
 		return connect.NewResponse(&coppicev1.SetImageResponse{}), nil
 	}
 	return nil, fmt.Errorf("this request has already taken effect, so its id %w", engine.ErrExists)
-}
-
-// RequestAge reads that header. It is zero for a first try.
-func RequestAge(h http.Header) (time.Duration, error) {
-	ms, err := strconv.ParseUint(cmp.Or(h.Get(coppicev1.RequestAgeHeader), "0"), 10, 40)
-	if err != nil {
-		return 0, fmt.Errorf("%w: %s is a whole number of milliseconds", engine.ErrInvalid, coppicev1.RequestAgeHeader)
-	}
-	return time.Duration(ms) * time.Millisecond, nil
 }

@@ -19,6 +19,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/control"
 	"github.com/coppicefs/coppice/internal/machine"
+	"github.com/coppicefs/coppice/internal/resend"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
@@ -79,9 +80,7 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if f.service == operatorService {
 		r.Header.Set(coppicev1.MachineHeader, machine.Server(f.config.Cluster.Node))
 	}
-	if age, err := control.RequestAge(r.Header); f.way.identified && err == nil { // otherwise the leader refuses it
-		r = r.WithContext(context.WithValue(r.Context(), firstSentKey{}, time.Now().Add(-age)))
-	}
+	r = f.noteAge(r)
 	l, err := f.awaitLeader(r.Context(), time.Now().Add(leaderPatience), nil)
 	if err != nil {
 		f.refuse(w, r, err)
@@ -95,6 +94,23 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "the request's body ended early", http.StatusBadRequest)
 	} else if l.Engine == nil || !f.tryHere(l, w, r) {
 		f.forward(w, r)
+	}
+}
+
+type firstSentKey struct{}
+
+// noteAge lets updateAge count the time for which a request waits at this node.
+func (f *forwarder) noteAge(r *http.Request) *http.Request {
+	age, err := resend.Age(r.Header)
+	if !f.way.identified || err != nil { // the leader refuses a malformed one
+		return r
+	}
+	return r.WithContext(context.WithValue(r.Context(), firstSentKey{}, time.Now().Add(-age)))
+}
+
+func updateAge(r *http.Request) {
+	if firstSent, ok := r.Context().Value(firstSentKey{}).(time.Time); ok {
+		resend.Stamp(r.Header, firstSent)
 	}
 }
 
@@ -113,11 +129,13 @@ func (f *forwarder) serveHere(s *surfaces, w http.ResponseWriter, r *http.Reques
 		f.requests.count.Add(1)
 		defer f.requests.count.Add(-1)
 	}
+	updateAge(r)
 	f.pick(s).ServeHTTP(w, r)
 }
 
 // serveForwarded never forwards again. It says instead that the request has had no effect.
 func (f *forwarder) serveForwarded(w http.ResponseWriter, r *http.Request) {
+	r = f.noteAge(r)
 	if r.RemoteAddr = r.Header.Get(fromHeader); f.dialer.TLS {
 		r.TLS = &tls.ConnectionState{} // as the client came, since all nodes or none have it
 	}

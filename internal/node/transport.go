@@ -3,7 +3,6 @@ package node
 import (
 	"context"
 	"errors"
-	"fmt"
 	"io"
 	"net"
 	"net/http"
@@ -12,7 +11,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 )
 
@@ -27,10 +25,7 @@ type leaderTransport struct {
 	http1, http2 *http.Transport
 }
 
-type (
-	leaderKey    struct{}
-	firstSentKey struct{}
-)
+type leaderKey struct{}
 
 func newLeaderTransport(m *member, identified bool, dial func(ctx context.Context, name, address string) (net.Conn, error)) *leaderTransport {
 	t := &leaderTransport{member: m, identified: identified, http1: &http.Transport{
@@ -115,9 +110,7 @@ func (t *leaderTransport) try(in *http.Request, l engine.Leader, a *attempt) (_ 
 	go t.cancelIfReplaced(ctx, l, cancel)
 	r := in.Clone(httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { a.sent.Store(true) }}))
 	r.URL.Scheme, r.URL.Host = "http", l.Address
-	if firstSent, ok := ctx.Value(firstSentKey{}).(time.Time); ok {
-		r.Header.Set(coppicev1.RequestAgeHeader, fmt.Sprint(time.Since(firstSent).Milliseconds()))
-	}
+	updateAge(r)
 	if r.GetBody != nil {
 		r.Header.Del("Expect")
 		if r.Body, err = r.GetBody(); err != nil {

@@ -132,10 +132,15 @@ class Transport:
         """Goes round several servers for a while. The request's id keeps it from taking effect twice."""
         headers = {**self._headers, "Content-Type": "application/json", "Coppice-Request-Id": str(uuid.uuid4())}
         began = time.monotonic()
+        first_sent: float | None = None
         while True:
             final = False
             try:
                 connection, prefix = self._connect()
+                if first_sent is None:
+                    first_sent = time.monotonic()
+                else:
+                    headers["Coppice-Request-Age"] = str(int((time.monotonic() - first_sent) * 1000))
                 with closing(connection), _connected():
                     connection.request("POST", f"{prefix}/coppice.v1.{method}", json.dumps(request), headers)
                     response = connection.getresponse()
@@ -149,7 +154,6 @@ class Transport:
                     raise
                 self._servers = self._servers[1:] + self._servers[:1]
                 time.sleep(0.05)
-                headers["Coppice-Request-Age"] = str(int((time.monotonic() - began) * 1000))
 
     def stream(self, method: str, requests: Iterable[Message]) -> Stream:
         """A stream cannot be sent twice, so it goes to a server that has just answered something else."""
