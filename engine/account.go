@@ -24,6 +24,7 @@ type account struct {
 	written, committed atomic.Int64
 	unsynced           atomic.Int64
 	changes            atomic.Uint64
+	leasesOut          atomic.Int64
 
 	mu          sync.Mutex // lets one writer recount at a time
 	recounted   uint64     // changes, when one last did

@@ -127,8 +127,8 @@ func (a *Access) grantLease(d *entry, ref Ref, opts LeaseOptions) (_ *lease, err
 	}
 	if err != nil {
 		return nil, err
-	} else if most := a.e.opts.maxLeasesOut(); a.e.leasesOut.Load() >= most {
-		return nil, errs.New(ErrTooLarge, "this memory budget holds at most %d remote mounts and attachments; end some, or raise it", most)
+	} else if err := a.checkLeaseRoom(d, opts); err != nil {
+		return nil, err
 	} else if err := a.admitSession(d, ref, &opts.OpenOptions); err != nil {
 		return nil, err
 	}

@@ -105,9 +105,9 @@ func (l *lease) start() {
 	l.end, l.feed = end, &cacheFeed{ended: ended, end: end, wake: make(chan struct{}, 1), lease: l}
 	l.pauses = make(chan *pause)
 	l.hear()
-	out := &l.d.account.e.leasesOut
-	out.Add(1)
-	context.AfterFunc(ended, func() { out.Add(-1) })
+	account := l.d.account
+	account.countLeases(1)
+	context.AfterFunc(ended, func() { account.countLeases(-1) })
 	go l.watch(ended)
 }
 

@@ -76,3 +76,37 @@ func TestTheMemoryBudgetLimitsRemoteSessions(t *testing.T) {
 		h.mount()
 	})
 }
+
+func TestATenantWithManySessionsLeavesRoomForOthers(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		h.SetMemory(engine.MinMemory)
+		tokenOf := func(tenant string) string {
+			must(h.CreateTenant(t.Context(), tenant, engine.TenantOptions{}))
+			inside := must(h.In(tenant))
+			must(inside.Create(t.Context(), "a", engine.CreateOptions{}))
+			_, secret, err := inside.CreateToken(t.Context(), engine.TokenOptions{})
+			require.NoError(t, err)
+			return secret
+		}
+		many, few := tokenOf("many"), tokenOf("few")
+		away := must(h.tryMount(many, remote.Options{Patience: 2 * engine.LeaseTime}))
+		f := away.create("f", "")
+		away.apart.Store(true)
+		time.Sleep(engine.LeaseTime + 2*time.Second)
+		for range 112 {
+			must(h.tryMount(many, remote.Options{}))
+		}
+		_, err := h.tryMount(many, remote.Options{})
+		require.ErrorContains(t, err, "this tenant has 112")
+		must(h.tryMount(few, remote.Options{}))
+
+		away.apart.Store(false)
+		require.ErrorContains(t, f.Write([]byte("back"), 0, engine.WriteOptions{}), "this tenant has 112")
+		for _, m := range h.mounts[1:3] {
+			require.NoError(t, m.Close())
+		}
+		time.Sleep(time.Second)
+		require.NoError(t, f.Sync())
+		must(h.tryMount(many, remote.Options{Exclusive: true, Force: true}))
+	})
+}

@@ -72,11 +72,12 @@ func (s *session) report(level slog.Level, message string, attributes ...any) {
 
 func (s *session) reconnect() *link {
 	lost, back := time.Now(), false
+	var noRoom error // the last try's refusal, if it may pass; guarded by mu, as back is
 	giveUp := time.AfterFunc(s.opts.Patience, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
 		if s.link == nil && !back {
-			s.setLink(nil, fmt.Errorf("no server has answered for %v", s.opts.Patience))
+			s.setLink(nil, cmp.Or(noRoom, fmt.Errorf("no server has answered for %v", s.opts.Patience)))
 		}
 	})
 	defer func() {
@@ -96,6 +97,11 @@ func (s *session) reconnect() *link {
 			s.fail(err)
 			s.report(slog.LevelError, "I/O fails from now on; start again with a new mount or attachment", "cause", context.Cause(s.ended))
 		}
+		s.mu.Lock()
+		if noRoom = nil; errors.Is(err, engine.ErrTooLarge) {
+			noRoom = errors.New("the server has not taken the session back: " + err.Error()) // of no kind, so that programs get EIO
+		}
+		s.mu.Unlock()
 		select {
 		case <-time.After(pause):
 		case <-s.ended.Done():
