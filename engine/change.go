@@ -219,7 +219,10 @@ func (e *Engine) editTree(t *filesys.Txn, d *entry, by *Files, priority journal.
 		by.edited(edit.GetBatch(), t.Orphaned)
 	}
 	if t.Queues {
-		d.visitor.Load().origin.wake()
+		o := d.visitor.Load().origin
+		if o.wake(); t.MovedDir {
+			o.NoteMove()
+		}
 	}
 	return nil
 }

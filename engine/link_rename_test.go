@@ -1,6 +1,7 @@
 package engine
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"runtime"
@@ -159,4 +160,28 @@ func TestAFlushOfRenamedFoldersEndsWhileTheBackgroundDoesSomeOfIt(t *testing.T) 
 		f.writeBack()
 		require.Equal(t, map[string]string{deep + "/x/p/file": "1", deep + "/file": "2", deep + "/b/c/d/file": "3", flat + "/file": "4"}, f.origin.contents())
 	}
+}
+
+func TestAFlushGivesUpOnADirectoryThatKeepsMoving(t *testing.T) {
+	f := newLinked(t, newMemoryOrigin(map[string]string{"0/deep/file": "content"}))
+	var mu sync.Mutex
+	name := 0
+	move := func() error {
+		mu.Lock()
+		defer mu.Unlock()
+		name++
+		return rename(f.s, fmt.Sprint(name-1), fmt.Sprint(name))
+	}
+	require.NoError(t, move())
+	f.origin.intercept(func(verb, _ string, do func() error) error {
+		if verb == "put" {
+			return cmp.Or(move(), do())
+		}
+		return do()
+	})
+	require.ErrorIs(t, f.s.d.visitor.Load().origin.Flush(t.Context()), ErrBusy)
+
+	f.origin.mend()
+	f.writeBack()
+	require.Equal(t, map[string]string{fmt.Sprint(name, "/deep/file"): "content"}, f.origin.contents())
 }

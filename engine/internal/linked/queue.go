@@ -31,6 +31,8 @@ const (
 	maxSetbacks = 1024
 	maxWaited   = 1 << 16
 	queueBatch  = 256
+	// maxUpsets is how many passes of a Flush may have their work undone by the renaming of directories.
+	maxUpsets = 8
 )
 
 // writer is the state of write-back that need not survive a restart.
@@ -45,6 +47,7 @@ type writer struct {
 	// These count for every job, since the background or another Flush may do part of a Flush's work.
 	queuings atomic.Uint64 // edits that have queued other inodes
 	advances atomic.Uint64 // jobs that have got further
+	moves    atomic.Uint64 // users' renames of directories
 
 	waited    map[filesys.Ino]time.Time // since when WriteBack has seen each in the queue
 	rechecked time.Time
@@ -171,7 +174,11 @@ func (l *Link) WriteBack() (pending bool, err error) {
 	return pending || doubts, err
 }
 
-// Flush returns once the bucket has every change that the linked disk had at the call.
+// NoteMove is told of each directory that a user renames.
+func (l *Link) NoteMove() { l.writer.moves.Add(1) }
+
+// Flush returns once the bucket has every change that the linked disk had at the call. It gives up on one whose
+// directories move faster than their keys can follow.
 func (l *Link) Flush(ctx context.Context) error {
 	disk := l.host.Disk()
 	if disk == nil {
@@ -180,6 +187,7 @@ func (l *Link) Flush(ctx context.Context) error {
 		return err
 	}
 	w, excuses := &l.writer, 64 // any job's progress may be what the rest wait for, but a busy disk always has some
+	moves, upsets := w.moves.Load(), 0
 	for last, impatient := (tally{waiting: -1}), false; ; {
 		queuings, advances := w.queuings.Load(), w.advances.Load()
 		t := l.flushPass(ctx, disk, impatient)
@@ -188,11 +196,16 @@ func (l *Link) Flush(ctx context.Context) error {
 		if stalled && excuses > 0 && w.advances.Load() != advances {
 			stalled, excuses = false, excuses-1
 		}
+		if now := w.moves.Load(); now != moves {
+			moves, upsets = now, upsets+1
+		}
 		switch {
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
 		case t.abandoned || !more && t.waiting == 0:
 			return t.failure
+		case upsets > maxUpsets:
+			return cmp.Or(t.failure, errs.New(errs.ErrBusy, "directories keep being renamed, so the bucket has not caught up; try again"))
 		case stalled && impatient:
 			return cmp.Or(t.failure, errs.New(errs.ErrBusy, "%d files keep being renamed, or wait for each other; try again", t.waiting))
 		}
