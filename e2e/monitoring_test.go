@@ -243,6 +243,7 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("sealed"), s.path("server.log"), "--key-file", s.path("key"))).Stop())
 	s.sh("cp -a owner stale; openssl rand -hex 32 > wrong")
 	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("owner"), s.path("server.log"), "--bucket", "file://"+s.path("store"), "--key-file", s.path("key"))).Stop())
+	s.sh("cp -a other gone; mv gone/bucket moved; cp -a gone emptied; mkdir emptied/bucket")
 	s.sh(`cp -a other newer; sed -i 's/"version":1/"version":9/' newer/store.json`)
 	const store, everything = " --bucket file://$PWD/store", "find . -type f -exec md5sum {} + -o -print | sort"
 	before := s.sh(everything)
@@ -269,6 +270,10 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 		{"coppice doctor --data sealed --key-file wrong", "bucket", doctor.Failed, "pass the --key-file"},
 		{"coppice doctor --data sealed --bucket file://$PWD/bucket", "bucket", doctor.Failed, "pass the --key-file"},
 		{"coppice doctor --data sealed --bucket file://$PWD/other/bucket", "bucket", doctor.Failed, "another store"},
+		{"coppice doctor --data sealed", "bucket", doctor.Warning, "lost with this host"},
+		{"coppice doctor --data gone", "bucket", doctor.Failed, "put that folder back"},
+		{"coppice doctor --data emptied", "bucket", doctor.Failed, "put that folder back"},
+		{"coppice doctor --data gone --bucket file://$PWD/moved", "bucket", doctor.OK, "this data directory's store"},
 		{"coppice doctor --data newer", "data", doctor.Failed, "version 9"},
 		{"coppice doctor --bucket bucket", "bucket", doctor.Failed, "s3://"},
 		{"coppice doctor --data file/below", "data", doctor.Failed, "not a directory"},
@@ -285,6 +290,7 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 		require.Contains(t, f.Detail+f.Fix, c.says)
 	}
 	require.Equal(t, before, s.sh(everything))
+	s.fails("coppice serve --data gone", "put that folder back")
 	s.start()
 	require.Contains(t, examine("coppice doctor")["server"].Detail, "no fault")
 }

@@ -56,12 +56,19 @@ func (e *Engine) attach() error {
 			"or --read-only to read beside it", e.opts.BucketName, head.Host)
 	case e.dir.used && e.dir.owner.bucket == bucketDir && !e.inFolder() && !e.opts.ReadOnly:
 		return e.moveToBucket()
+	case e.dir.used && e.dir.owner.bucket == bucketDir && e.inFolder():
+		return e.errFolderGone()
 	case e.dir.used && e.dir.owner.bucket != "":
 		return e.errStoreElsewhere()
 	case e.opts.TakeOver || e.opts.ReadOnly:
 		return errs.New(ErrNotFound, "%s holds no store; check its URL", e.opts.BucketName)
 	}
 	return e.createStore()
+}
+
+func (e *Engine) errFolderGone() error {
+	return errs.New(ErrNotFound, "this data directory's store was in %s, which is missing or holds none; "+
+		"put that folder back, or pass where it is now as --bucket", e.dir.path(bucketDir))
 }
 
 func (e *Engine) errStoreElsewhere() error {
@@ -279,7 +286,7 @@ func (e *Engine) refuseOrRescue(head packs.Head) error {
 		return e.errAnotherStore()
 	case !e.opts.ReadOnly && e.dir.owner.bucket != e.bucketID() && e.dir.cluster == nil:
 		return errs.New(ErrFenced, "%s is an old copy of this data directory's bucket, or another server has taken it over; "+
-			"the bucket was last %s", e.opts.BucketName, e.dir.owner.where(e.dir))
+			"pass the bucket that it last used, %s", e.opts.BucketName, e.dir.owner.where(e.dir))
 	case !e.opts.ReadOnly:
 		return errs.New(ErrFenced, "a server on %q has taken over %s, or it has been put back to an old copy; pass --read-only "+
 			"to copy out what this data directory had not flushed, or take the store over from an empty one", head.Host, e.opts.BucketName)

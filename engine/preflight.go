@@ -4,8 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-
-	"github.com/coppicefs/coppice/internal/errs"
+	"io/fs"
 )
 
 // Outlook is what a start would find.
@@ -18,7 +17,7 @@ type Outlook struct {
 
 // Preflight fails as Open would for a data directory that it cannot read, or a bucket or a key that does not go with it.
 // It changes nothing and takes no lock, so a server may be running. It does not replay the journal.
-// With no directory, it judges the bucket alone. With neither a bucket nor a key, it judges the directory alone.
+// With no directory, it judges the bucket alone. With neither a bucket nor a key, it does not ask for a key.
 func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, err error) {
 	if err := opts.fillDefaults(); err != nil {
 		return outlook, err
@@ -32,14 +31,14 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 	} else if d.used && !d.owner.inFolder() {
 		outlook.Bucket = d.owner.bucket
 	}
-	if opts.Bucket == nil && opts.Key == nil {
-		return outlook, nil
-	}
 	e := newEngine(opts, d)
 	defer e.packMemory.Close()
 	defer e.startClose(ErrClosed)
 	if opts.Bucket == nil {
-		return outlook, e.tryFolder(ctx)
+		if err = e.tryFolder(ctx); opts.Key == nil && errors.Is(err, ErrWrongKey) {
+			err = nil
+		}
+		return outlook, err
 	}
 	e.packs = e.newStore(opts.Bucket, opts.BucketName, nil)
 	if err := e.packs.Load(ctx); err != nil {
@@ -64,12 +63,16 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 func (e *Engine) tryFolder(ctx context.Context) error {
 	if !e.dir.used || e.dir.owner.bucket != bucketDir {
 		return nil
-	} else if _, err := e.opts.fs.Stat(e.dir.path(bucketDir)); err != nil { // which opening it would make
-		return errs.New(ErrDamaged, "read the store's folder: %w", err)
+	} else if _, err := e.opts.fs.Stat(e.dir.path(bucketDir)); errors.Is(err, fs.ErrNotExist) { // which opening it would make
+		return e.errFolderGone()
 	}
 	folder, err := e.openFolder()
 	if err != nil {
 		return err
 	}
-	return errors.Join(folder.Load(ctx), e.folder.Close())
+	err = folder.Load(ctx)
+	if _, found := folder.Head(); err == nil && !found {
+		err = e.errFolderGone()
+	}
+	return errors.Join(err, e.folder.Close())
 }

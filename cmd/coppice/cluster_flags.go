@@ -53,7 +53,10 @@ func (c *clusterFlags) cluster(listen, bucket string) (_ *node.Cluster, err erro
 		if ip, _ := netip.ParseAddr(host); host == "" || ip.IsUnspecified() {
 			return nil, usagef("--peers must say where the others reach this node, as in %s=HOST:PORT", cluster.Node)
 		}
-		cluster.Peers = append(cluster.Peers, engine.Peer{Name: cluster.Node, Address: listen})
+		if err := c.peers.add(engine.Peer{Name: cluster.Node, Address: listen}); err != nil {
+			return nil, usagef("--peers lacks %s, and with its --listen %w", cluster.Node, err)
+		}
+		cluster.Peers = c.peers
 	}
 	cluster.Key, err = readKey(c.keyFile)
 	return cluster, err
@@ -68,11 +71,22 @@ func (p *peersFlag) Set(value string) error {
 		peer, err := parsePeer(text)
 		if err != nil {
 			return err
-		} else if slices.ContainsFunc(*p, func(o engine.Peer) bool { return o.Name == peer.Name }) {
-			return fmt.Errorf("two nodes are named %q", peer.Name)
+		} else if err := p.add(peer); err != nil {
+			return err
 		}
-		*p = append(*p, peer)
 	}
+	return nil
+}
+
+func (p *peersFlag) add(peer engine.Peer) error {
+	for _, other := range *p {
+		if other.Name == peer.Name {
+			return fmt.Errorf("two nodes are named %q", peer.Name)
+		} else if other.Address == peer.Address {
+			return fmt.Errorf("two nodes have the address %s", peer.Address)
+		}
+	}
+	*p = append(*p, peer)
 	return nil
 }
 

@@ -41,11 +41,12 @@ var bucketFixes = []struct {
 	{backends.ErrNoBucket, "create it, or correct its name, its region or its endpoint"},
 	{engine.ErrExists, "give the server an empty prefix of its own; 'coppice create --link' is for working on data that is there"},
 	{engine.ErrWrongKey, "pass the --key-file that serve gets"},
-	{engine.ErrNotFound, "pass the --bucket and the --data that go together"},
-	{engine.ErrFenced, "pass the --bucket and the --data that go together"},
 }
 
 func refused(err error) Finding {
+	if errors.Is(err, engine.ErrNotFound) || errors.Is(err, engine.ErrFenced) {
+		return lacking(Failed, "a server would refuse to start", err)
+	}
 	for _, known := range bucketFixes {
 		if errors.Is(err, known.cause) {
 			return Finding{State: Failed, Detail: err.Error(), Fix: known.fix}

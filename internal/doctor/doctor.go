@@ -38,6 +38,9 @@ type Finding struct {
 func Examine(ctx context.Context, s Server) []Finding {
 	findings := []Finding{checkFUSE().named("fuse"), checkNBD().named("nbd"), checkKVM().named("kvm")}
 	outlook, unreadable := engine.Preflight(ctx, s.DataDir, engine.Options{})
+	if errors.Is(unreadable, engine.ErrNotFound) { // its store has left it, which is for the bucket's check to judge
+		unreadable = nil
+	}
 	if s.DataDir != "" {
 		findings = append(findings, checkData(s.DataDir, unreadable).named("data"))
 	}
@@ -50,6 +53,14 @@ func Examine(ctx context.Context, s Server) []Finding {
 func (f Finding) named(name string) Finding {
 	f.Name = name
 	return f
+}
+
+// and adds a warning to a finding that is no worse.
+func (f Finding) and(more Finding) Finding {
+	if f.State != OK {
+		more.Detail, more.Fix = f.Detail+". Also, "+more.Detail, f.Fix+". Also, "+more.Fix
+	}
+	return more
 }
 
 func fine(format string, args ...any) Finding {
@@ -91,13 +102,16 @@ func checkNBD() Finding {
 		return lacking(Warning, cost, err)
 	} else if err := host.CheckLoop(); err != nil && !host.HasNBD() {
 		return lacking(Warning, cost, err)
-	} else if err := host.CheckFlusher(); err != nil {
-		return lacking(Warning, "attached disks can stall, and then fail, if many are written at once", err)
-	} else if host.HasNBD() {
-		return fine("the kernel's NBD driver will serve attached disks")
 	}
-	return Finding{State: Warning, Detail: "the kernel offers no NBD here, so attached disks will be loop devices over FUSE",
-		Fix: "run 'modprobe nbd', on Linux 5.14 or later and in the host's network namespace"}
+	f := fine("the kernel's NBD driver will serve attached disks")
+	if !host.HasNBD() {
+		f = Finding{State: Warning, Detail: "the kernel offers no NBD here, so attached disks will be loop devices over FUSE",
+			Fix: "run 'modprobe nbd', on Linux 5.14 or later and in the host's network namespace"}
+	}
+	if err := host.CheckFlusher(); err != nil {
+		return f.and(lacking(Warning, "attached disks can stall, and then fail, if many are written at once", err))
+	}
+	return f
 }
 
 func checkKVM() Finding {

@@ -20,10 +20,12 @@ func Unmarked(work func() error) error {
 	return work()
 }
 
-// CheckFlusher returns an error unless MarkAsFlusher has the capability that it needs.
+// CheckFlusher returns an error unless MarkAsFlusher has what it needs.
 func CheckFlusher() error {
 	if _, err := unix.PrctlRetInt(unix.PR_GET_IO_FLUSHER, 0, 0, 0, 0); err != nil {
 		return refusal("CAP_SYS_RESOURCE is missing; give it to the server and to attach, in a container with --cap-add SYS_RESOURCE")
+	} else if _, _, errno := syscall.AllThreadsSyscall(unix.SYS_GETPID, 0, 0, 0); errno != 0 {
+		return refusal("this program was built with cgo; build it with CGO_ENABLED=0, as make does")
 	}
 	return nil
 }

@@ -3,6 +3,7 @@ package node
 import (
 	"context"
 	"errors"
+	"fmt"
 	"net/http"
 	"time"
 
@@ -90,7 +91,7 @@ func (n *node) open(ctx context.Context, opts engine.Options) (*engine.Engine, e
 		select {
 		case <-time.After(time.Second):
 		case <-ctx.Done():
-			return nil, err
+			return nil, fmt.Errorf("%w (%w)", errStartGivenUp, err)
 		}
 	}
 }
