@@ -163,6 +163,12 @@ func (s *soak) holdings() map[string]float64 {
 	return held
 }
 
+// space tells growth from a backlog of cleaning.
+func (s *soak) space() string {
+	status, _ := s.nodes[survivor].GetStatus(s.t.Context(), &coppicev1.GetStatusRequest{})
+	return fmt.Sprintf("%d MiB live, %d dead, %d waiting", status.GetLiveBytes()>>20, status.GetDeadBytes()>>20, status.GetGarbageBytes()>>20)
+}
+
 // assertFlat compares the median of the last quarter with that of the second, by when the caches have filled.
 func assertFlat(t *testing.T, history map[string][]float64) {
 	for what, samples := range history {
@@ -201,7 +207,7 @@ func TestSoak(t *testing.T) {
 		what := s.trouble(random)
 		held := s.holdings()
 		faults[what]++
-		t.Log(time.Now().Format(time.TimeOnly), what, held)
+		t.Log(time.Now().Format(time.TimeOnly), what, held, s.space())
 		for name, value := range held {
 			history[name] = append(history[name], value)
 		}
@@ -224,6 +230,12 @@ func TestSoak(t *testing.T) {
 	}
 	s.unmountAll()
 	t.Log(s.sh("coppice flush; coppice check --deep"))
+
+	t.Log("a last cleaning leaves little but what is live")
+	s.sh("coppice gc --grace 0s")
+	status := must(s.nodes[survivor].GetStatus(t.Context(), &coppicev1.GetStatusRequest{}))
+	t.Logf("%d MiB stored: %s", status.GetStoredBytes()>>20, s.space())
+	assert.LessOrEqual(t, status.GetStoredBytes(), status.GetLiveBytes()*3/2)
 
 	t.Log("and the bucket alone has the same")
 	const digests = "for disk in files objects trunk; do coppice export $disk - | sha256sum; done; rm -f image; coppice export block image > /dev/null; sha256sum image"
