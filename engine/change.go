@@ -219,10 +219,7 @@ func (e *Engine) editTree(t *filesys.Txn, d *entry, by *Files, priority journal.
 		by.edited(edit.GetBatch(), t.Orphaned)
 	}
 	if t.Queues {
-		o := d.visitor.Load().origin
-		if o.wake(); t.MovedDir {
-			o.NoteMove()
-		}
+		d.visitor.Load().origin.wake()
 	}
 	return nil
 }

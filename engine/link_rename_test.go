@@ -5,7 +5,9 @@ import (
 	"context"
 	"fmt"
 	"runtime"
+	"strings"
 	"sync"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -162,26 +164,68 @@ func TestAFlushOfRenamedFoldersEndsWhileTheBackgroundDoesSomeOfIt(t *testing.T) 
 	}
 }
 
-func TestAFlushGivesUpOnADirectoryThatKeepsMoving(t *testing.T) {
-	f := newLinked(t, newMemoryOrigin(map[string]string{"0/deep/file": "content"}))
+// atEachPut runs a user's step before each of write-back's puts, one at a time.
+func atEachPut(o *memoryOrigin, step func() error) {
 	var mu sync.Mutex
-	name := 0
-	move := func() error {
+	o.intercept(func(verb, _ string, do func() error) error {
+		if verb != "put" {
+			return do()
+		}
 		mu.Lock()
-		defer mu.Unlock()
+		err := step()
+		mu.Unlock()
+		return cmp.Or(err, do())
+	})
+}
+
+func TestAFlushGivesUpOnADirectoryThatKeepsMoving(t *testing.T) {
+	const files = 400
+	under := func(dir int) map[string]string {
+		objects := map[string]string{}
+		for i := range files {
+			objects[fmt.Sprint(dir, "/", i)] = "content"
+		}
+		return objects
+	}
+	f, name := newLinked(t, newMemoryOrigin(under(0))), 0
+	move := func() error {
 		name++
 		return rename(f.s, fmt.Sprint(name-1), fmt.Sprint(name))
 	}
 	require.NoError(t, move())
-	f.origin.intercept(func(verb, _ string, do func() error) error {
-		if verb == "put" {
-			return cmp.Or(move(), do())
+	puts := 0
+	atEachPut(f.origin, func() error {
+		if puts++; puts%10 != 0 {
+			return nil
 		}
-		return do()
+		return move()
 	})
-	require.ErrorIs(t, f.s.d.visitor.Load().origin.Flush(t.Context()), ErrBusy)
+	require.ErrorContains(t, f.s.d.visitor.Load().origin.Flush(t.Context()), "keeps being renamed")
+	require.Less(t, puts, 2*files)
 
 	f.origin.mend()
 	f.writeBack()
-	require.Equal(t, map[string]string{fmt.Sprint(name, "/deep/file"): "content"}, f.origin.contents())
+	require.Equal(t, under(name), f.origin.contents())
+}
+
+func TestAFlushOfADeepTreeOutlastsRenamesElsewhere(t *testing.T) {
+	objects, path := map[string]string{}, "old"
+	for range 40 {
+		path += "/d"
+		objects[path+"/file"] = "content"
+	}
+	f, made := newLinked(t, newMemoryOrigin(objects)), 0
+	require.NoError(t, rename(f.s, "old", "new"))
+	atEachPut(f.origin, func() error {
+		made++
+		_, err := f.s.Make(Root, "staging", Spec{Mode: syscall.S_IFDIR | 0o755})
+		return cmp.Or(err, rename(f.s, "staging", fmt.Sprint("package", made)))
+	})
+	require.NoError(t, f.s.d.visitor.Load().origin.Flush(t.Context()))
+	f.origin.mend()
+	contents := f.origin.contents()
+	for key := range objects {
+		require.NotContains(t, contents, key)
+		require.Contains(t, contents, "new"+strings.TrimPrefix(key, "old"))
+	}
 }

@@ -58,7 +58,7 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 // checkMove sets the change time of what moves, and refuses to move a directory below itself.
 func (t *Txn) checkMove(e DirEntry, from, to Ino) error {
 	_, err := t.edit(e.Ino)
-	if t.MovedDir = t.MovedDir || e.isDir(); !e.isDir() || from == to {
+	if !e.isDir() || from == to {
 		return err
 	}
 	for ; err == nil && to != 0; to, _, err = t.parent(to) {

@@ -89,8 +89,6 @@ type Txn struct {
 	Visitor uint64
 	// Orphaned is set to an inode that the operation left in use but with no name.
 	Orphaned Ino
-	// MovedDir is set if the operation renamed a directory.
-	MovedDir bool
 	// Fresh is the first range that the operation added to the journal, and that no tree holds yet.
 	Fresh journal.Range
 

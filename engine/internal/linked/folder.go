@@ -59,6 +59,7 @@ func (j *job) claim(dir filesys.Ino, key string) error {
 		}
 		claimed.Inode, j.queued = uint64(dir), j.queued || source != nil
 		j.advanced = true
+		j.chase.follow(dir, key)
 		t.SetKnown(claimed)
 		t.SetSource(dir, &record.Source{Object: j.folder(key), Listed: true, Moving: source != nil})
 		j.watches.touch(key)

@@ -24,6 +24,8 @@ type job struct {
 	ctx  context.Context
 	disk Disk
 	ino  filesys.Ino
+	// chase is nil in the background.
+	chase *chase
 	// impatient lets an object and a folder have the same name for a while, which some stores show badly.
 	impatient bool
 	queued    bool // its edit has added other inodes to the queue

@@ -31,8 +31,6 @@ const (
 	maxSetbacks = 1024
 	maxWaited   = 1 << 16
 	queueBatch  = 256
-	// maxUpsets is how many passes of a Flush may have their work undone by the renaming of directories.
-	maxUpsets = 8
 )
 
 // writer is the state of write-back that need not survive a restart.
@@ -47,7 +45,6 @@ type writer struct {
 	// These count for every job, since the background or another Flush may do part of a Flush's work.
 	queuings atomic.Uint64 // edits that have queued other inodes
 	advances atomic.Uint64 // jobs that have got further
-	moves    atomic.Uint64 // users' renames of directories
 
 	waited    map[filesys.Ino]time.Time // since when WriteBack has seen each in the queue
 	rechecked time.Time
@@ -174,11 +171,8 @@ func (l *Link) WriteBack() (pending bool, err error) {
 	return pending || doubts, err
 }
 
-// NoteMove is told of each directory that a user renames.
-func (l *Link) NoteMove() { l.writer.moves.Add(1) }
-
-// Flush returns once the bucket has every change that the linked disk had at the call. It gives up on one whose
-// directories move faster than their keys can follow.
+// Flush returns once the bucket has every change that the linked disk had at the call. It gives up on a directory
+// that moves faster than its keys can follow.
 func (l *Link) Flush(ctx context.Context) error {
 	disk := l.host.Disk()
 	if disk == nil {
@@ -187,25 +181,20 @@ func (l *Link) Flush(ctx context.Context) error {
 		return err
 	}
 	w, excuses := &l.writer, 64 // any job's progress may be what the rest wait for, but a busy disk always has some
-	moves, upsets := w.moves.Load(), 0
+	chase := newChase()
 	for last, impatient := (tally{waiting: -1}), false; ; {
 		queuings, advances := w.queuings.Load(), w.advances.Load()
-		t := l.flushPass(ctx, disk, impatient)
+		t := l.flushPass(ctx, disk, chase, impatient)
 		more := w.queuings.Load() != queuings
 		stalled := !more && !t.advanced && t.waiting >= last.waiting && last.waiting >= 0
 		if stalled && excuses > 0 && w.advances.Load() != advances {
 			stalled, excuses = false, excuses-1
-		}
-		if now := w.moves.Load(); now != moves {
-			moves, upsets = now, upsets+1
 		}
 		switch {
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
 		case t.abandoned || !more && t.waiting == 0:
 			return t.failure
-		case upsets > maxUpsets:
-			return cmp.Or(t.failure, errs.New(errs.ErrBusy, "directories keep being renamed, so the bucket has not caught up; try again"))
 		case stalled && impatient:
 			return cmp.Or(t.failure, errs.New(errs.ErrBusy, "%d files keep being renamed, or wait for each other; try again", t.waiting))
 		}
@@ -221,20 +210,20 @@ type tally struct {
 	abandoned bool
 }
 
-func (l *Link) flushPass(ctx context.Context, disk Disk, impatient bool) (t tally) {
+func (l *Link) flushPass(ctx context.Context, disk Disk, chase *chase, impatient bool) (t tally) {
 	w := &l.writer
 	var mu sync.Mutex
 	var running sync.WaitGroup
 	var stopped error
 	for p, err := range l.queue(disk, disk.LastInode()) {
-		if stopped = err; err == nil {
+		if stopped = cmp.Or(err, chase.lost()); stopped == nil {
 			stopped = w.jobs.lock(ctx, p.Ino)
 		}
 		if stopped != nil {
 			break
 		}
 		running.Add(1)
-		j := &job{Link: l, ctx: ctx, disk: disk, ino: p.Ino, impatient: impatient}
+		j := &job{Link: l, ctx: ctx, disk: disk, ino: p.Ino, chase: chase, impatient: impatient}
 		l.start(ctx, j, func(err error) {
 			defer running.Done()
 			w.jobs.unlock(p.Ino)
