@@ -140,6 +140,27 @@ func TestEachNodeOfAClusterSaysHowItIsWithOrWithoutALeader(t *testing.T) {
 	require.Equal(t, []string{"200", "503", "200"}, []string{remotely("/healthz", ""), remotely("/readyz", ""), remotely("/metrics", watcher)})
 }
 
+func TestDoctorKnowsTheNodesOfACluster(t *testing.T) {
+	c := startCluster(t)
+	c.await(founders...)
+	c.sh("coppice flush --data a; mkdir empty")
+	const doctor = "coppice doctor --bucket file://$PWD/bucket --data "
+	for _, node := range founders {
+		require.Contains(t, c.sh("%s", doctor+node), "this data directory's store")
+	}
+	for _, node := range founders {
+		c.kill(node)
+	}
+	for _, node := range founders {
+		require.Contains(t, c.sh("coppice doctor --data %s", node), "which was not tried")
+		require.Contains(t, c.sh("! coppice doctor --bucket file://$PWD/empty --data %s", node), "holds no store")
+	}
+	require.NoError(t, must(launch.Start(binDir+"/coppice", c.path("heir"), c.path("heir.log"), "--bucket", "file://"+c.path("bucket"), "--take-over")).Stop())
+	for _, node := range founders {
+		require.Contains(t, c.sh("! %s", doctor+node), "from this cluster")
+	}
+}
+
 func TestTheServerTellsSystemdOnceItsMountsAreUp(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
@@ -244,6 +265,7 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 	s.sh("cp -a owner stale; openssl rand -hex 32 > wrong")
 	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("owner"), s.path("server.log"), "--bucket", "file://"+s.path("store"), "--key-file", s.path("key"))).Stop())
 	s.sh("cp -a other gone; mv gone/bucket moved; cp -a gone emptied; mkdir emptied/bucket")
+	s.sh("cp -a other junk; echo junk > junk/bucket/HEAD; cp -a sealed swapped; rm -r swapped/bucket; cp -a other/bucket swapped")
 	s.sh(`cp -a other newer; sed -i 's/"version":1/"version":9/' newer/store.json`)
 	const store, everything = " --bucket file://$PWD/store", "find . -type f -exec md5sum {} + -o -print | sort"
 	before := s.sh(everything)
@@ -274,6 +296,8 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 		{"coppice doctor --data gone", "bucket", doctor.Failed, "put that folder back"},
 		{"coppice doctor --data emptied", "bucket", doctor.Failed, "put that folder back"},
 		{"coppice doctor --data gone --bucket file://$PWD/moved", "bucket", doctor.OK, "this data directory's store"},
+		{"coppice doctor --data junk", "bucket", doctor.Failed, "restore that object"},
+		{"coppice doctor --data swapped", "bucket", doctor.Failed, "another store"},
 		{"coppice doctor --data newer", "data", doctor.Failed, "version 9"},
 		{"coppice doctor --bucket bucket", "bucket", doctor.Failed, "s3://"},
 		{"coppice doctor --data file/below", "data", doctor.Failed, "not a directory"},
@@ -291,6 +315,7 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 	}
 	require.Equal(t, before, s.sh(everything))
 	s.fails("coppice serve --data gone", "put that folder back")
+	require.NoDirExists(t, s.path("gone/bucket"))
 	s.start()
 	require.Contains(t, examine("coppice doctor")["server"].Detail, "no fault")
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"slices"
 	"time"
 
@@ -54,9 +55,9 @@ func (e *Engine) attach() error {
 	case found:
 		return errs.New(ErrFenced, "%s holds a store that a server on %q owns; pass --take-over to replace that server, "+
 			"or --read-only to read beside it", e.opts.BucketName, head.Host)
-	case e.dir.used && e.dir.owner.bucket == bucketDir && !e.inFolder() && !e.opts.ReadOnly:
+	case e.dir.wasInFolder() && !e.inFolder() && !e.opts.ReadOnly:
 		return e.moveToBucket()
-	case e.dir.used && e.dir.owner.bucket == bucketDir && e.inFolder():
+	case e.dir.wasInFolder() && e.inFolder():
 		return e.errFolderGone()
 	case e.dir.used && e.dir.owner.bucket != "":
 		return e.errStoreElsewhere()
@@ -136,7 +137,9 @@ func (e *Engine) openBucket() (err error) {
 func (e *Engine) openFolder() (*packs.Store, error) {
 	path := e.dir.path(bucketDir)
 	if e.folder = e.opts.folder; e.folder == nil {
-		if err := e.dir.makeDirs(path); err != nil {
+		if _, err := e.opts.fs.Stat(path); e.dir.wasInFolder() && errors.Is(err, fs.ErrNotExist) {
+			return nil, e.errFolderGone() // an empty one would be in the way of putting it back
+		} else if err := e.dir.makeDirs(path); err != nil {
 			return nil, errs.New(ErrFailed, "create the bucket's folder: %w", err)
 		}
 		folder, err := dir.Open(path)

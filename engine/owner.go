@@ -85,6 +85,9 @@ func (o *owner) knows(token string) bool { return token != "" && slices.Contains
 // inFolder reports whether the store has had no bucket but the folder in its data directory.
 func (o *owner) inFolder() bool { return o.bucket == "" || o.bucket == bucketDir }
 
+// wasInFolder reports whether that folder has held its store, and no bucket has since.
+func (d *dataDir) wasInFolder() bool { return d.used && d.owner.bucket == bucketDir }
+
 func (o *owner) where(d *dataDir) string {
 	if o.inFolder() {
 		return d.path(bucketDir)

@@ -4,18 +4,25 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"io/fs"
+
+	"github.com/coppicefs/coppice/engine/internal/packs"
+	"github.com/coppicefs/coppice/engine/internal/replica"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Outlook is what a start would find.
 type Outlook struct {
+	// Readable is set if the data directory is sound, whatever is wrong with its store.
+	Readable bool
+	// Node is the data directory's name in its cluster, if it has one.
+	Node string
 	// Bucket is the one that the data directory last used. It is empty for none, or for the folder inside it.
 	Bucket string
 	// HasStore is set if the bucket of the Options holds one, and IsOurs if that is the data directory's.
 	HasStore, IsOurs bool
 }
 
-// Preflight fails as Open would for a data directory that it cannot read, or a bucket or a key that does not go with it.
+// Preflight fails as a start would for a data directory that it cannot read, or a bucket or a key that does not go with it.
 // It changes nothing and takes no lock, so a server may be running. It does not replay the journal.
 // With no directory, it judges the bucket alone. With neither a bucket nor a key, it does not ask for a key.
 func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, err error) {
@@ -24,55 +31,80 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 	}
 	d := &dataDir{fs: opts.fs, root: dir, home: dir, owner: &owner{}}
 	if dir != "" {
-		err = d.inspect()
+		if err := d.inspect(); err != nil {
+			return outlook, err
+		}
+		state, err := replica.ReadState(d.fs, d.path(replicaFile))
+		if err != nil {
+			return outlook, err
+		} else if d.cluster = state.GetCluster(); d.cluster != nil {
+			outlook.Node = state.GetName()
+		}
 	}
-	if err != nil {
-		return outlook, err
-	} else if d.used && !d.owner.inFolder() {
+	if outlook.Readable = true; d.used && !d.owner.inFolder() {
 		outlook.Bucket = d.owner.bucket
 	}
 	e := newEngine(opts, d)
 	defer e.packMemory.Close()
 	defer e.startClose(ErrClosed)
 	if opts.Bucket == nil {
-		if err = e.tryFolder(ctx); opts.Key == nil && errors.Is(err, ErrWrongKey) {
-			err = nil
-		}
-		return outlook, err
+		return outlook, e.tryFolder(ctx)
 	}
 	e.packs = e.newStore(opts.Bucket, opts.BucketName, nil)
 	if err := e.packs.Load(ctx); err != nil {
 		return outlook, err
 	}
 	head, found := e.packs.Head()
-	outlook.HasStore, outlook.IsOurs = found, found && d.used && head.Journal == d.id.Journal
+	outlook.HasStore, outlook.IsOurs = found, found && e.hasJournalOf(head)
 	switch {
 	case !found && outlook.Bucket != "":
 		err = e.errStoreElsewhere()
+	case !found && d.cluster != nil:
+		err = errs.New(ErrNotFound, "%s holds no store; every node needs the cluster's --bucket", opts.BucketName)
 	case !found:
-		err = cmp.Or(e.tryFolder(ctx), e.packs.RequireUnused(ctx, d.id.Journal))
+		unused := e.packs.RequireUnused(ctx, d.id.Journal)
+		return outlook, cmp.Or(e.tryFolder(ctx), unused)
+	case d.cluster != nil && !outlook.IsOurs:
+		err = e.errNotTheClusters()
+	case d.cluster != nil && !e.owns(head):
+		err = e.errTakenFromCluster(head)
 	case d.used && !outlook.IsOurs:
 		err = e.errAnotherStore()
-	case d.used && d.cluster == nil && !opts.ReadOnly && !e.owns(head):
+	case d.used && !opts.ReadOnly && !e.owns(head):
 		err = e.refuseOrRescue(head)
 	}
 	return outlook, cmp.Or(err, e.refuseDowngrade(found))
 }
 
-// tryFolder reads the store that is in the data directory's own folder, if there is one.
-func (e *Engine) tryFolder(ctx context.Context) error {
-	if !e.dir.used || e.dir.owner.bucket != bucketDir {
-		return nil
-	} else if _, err := e.opts.fs.Stat(e.dir.path(bucketDir)); errors.Is(err, fs.ErrNotExist) { // which opening it would make
-		return e.errFolderGone()
+func (e *Engine) hasJournalOf(head packs.Head) bool {
+	if c := e.dir.cluster; c != nil { // a new node has no journal yet
+		return uint32(head.Journal) == c.GetJournal()
 	}
-	folder, err := e.openFolder()
-	if err != nil {
+	return e.dir.used && head.Journal == e.dir.id.Journal
+}
+
+// tryFolder judges the store that is in the data directory's own folder, if there is one. That takes the bucket's place.
+func (e *Engine) tryFolder(ctx context.Context) error {
+	if !e.dir.wasInFolder() {
+		return nil
+	}
+	keyless := e.inFolder() && e.opts.Key == nil
+	var err error
+	e.opts.BucketName = e.dir.path(bucketDir)
+	if e.packs, err = e.openFolder(); err != nil {
 		return err
 	}
-	err = folder.Load(ctx)
-	if _, found := folder.Head(); err == nil && !found {
+	err = e.packs.Load(ctx)
+	switch head, found := e.packs.Head(); {
+	case keyless && errors.Is(err, ErrWrongKey):
+		err = nil
+	case err != nil:
+	case !found:
 		err = e.errFolderGone()
+	case !e.hasJournalOf(head):
+		err = e.errAnotherStore()
+	default:
+		err = e.refuseDowngrade(found)
 	}
 	return errors.Join(err, e.folder.Close())
 }

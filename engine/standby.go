@@ -132,14 +132,22 @@ func termOf(c *replica.Cluster, head packs.Head) (term uint64, ours bool) {
 	return term, c != nil && id == c.GetId() && uint32(head.Journal) == c.GetJournal()
 }
 
+func (e *Engine) errNotTheClusters() error {
+	return errs.New(ErrFenced, "%s holds another store than this cluster's; check --bucket and --data", e.opts.BucketName)
+}
+
+func (e *Engine) errTakenFromCluster(head packs.Head) error {
+	return errs.New(ErrFenced, "a server on %q has taken over %s from this cluster; to copy out what the cluster had "+
+		"not flushed, start a replica with --alone --read-only", head.Host, e.opts.BucketName)
+}
+
 func (e *Engine) admitHead(term uint64) func(packs.Head) error {
 	return func(head packs.Head) error {
 		switch theirs, ours := termOf(e.group.Cluster(), head); {
 		case head.Journal != e.dir.id.Journal:
-			return errs.New(ErrFenced, "%s holds another store than this cluster's; check --bucket and --data", e.opts.BucketName)
+			return e.errNotTheClusters()
 		case !ours:
-			return errs.New(ErrFenced, "a server on %q has taken over %s from this cluster; to copy out what the cluster had "+
-				"not flushed, start a replica with --alone --read-only", head.Host, e.opts.BucketName)
+			return e.errTakenFromCluster(head)
 		case theirs > term:
 			return errs.New(ErrFenced, "a later leader has claimed %s", e.opts.BucketName)
 		}

@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"time"
@@ -11,8 +12,8 @@ import (
 	"github.com/coppicefs/coppice/internal/bucketspec"
 )
 
-// checkBucket is given the bucket that the data directory last used, if any.
-func (s Server) checkBucket(ctx context.Context, last string) Finding {
+// checkBucket is given what the data directory alone has shown.
+func (s Server) checkBucket(ctx context.Context, known engine.Outlook) Finding {
 	const tryIt = "pass its whole URL as --bucket, to try it from here"
 	if s.BucketURL != "" {
 		return s.tryBucket(ctx)
@@ -20,8 +21,8 @@ func (s Server) checkBucket(ctx context.Context, last string) Finding {
 		return refused(err)
 	}
 	switch own := s.Status.GetBucket(); {
-	case s.Status == nil && last != "":
-		return Finding{State: Warning, Detail: "the data directory's store is in " + last + ", which was not tried", Fix: tryIt}
+	case s.Status == nil && known.Bucket+known.Node != "":
+		return Finding{State: Warning, Detail: "the data directory's store is in " + cmp.Or(known.Bucket, "its cluster's bucket") + ", which was not tried", Fix: tryIt}
 	case s.Status != nil && !s.Status.GetAdmin(), s.Failure != nil:
 		return Finding{State: Warning, Detail: "it was not tried", Fix: tryIt}
 	case s.Status == nil || s.Status.GetHostOnly():
@@ -41,6 +42,7 @@ var bucketFixes = []struct {
 	{backends.ErrNoBucket, "create it, or correct its name, its region or its endpoint"},
 	{engine.ErrExists, "give the server an empty prefix of its own; 'coppice create --link' is for working on data that is there"},
 	{engine.ErrWrongKey, "pass the --key-file that serve gets"},
+	{engine.ErrDamaged, "restore that object from a copy, or from an earlier version of it"},
 }
 
 func refused(err error) Finding {

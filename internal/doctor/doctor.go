@@ -38,7 +38,7 @@ type Finding struct {
 func Examine(ctx context.Context, s Server) []Finding {
 	findings := []Finding{checkFUSE().named("fuse"), checkNBD().named("nbd"), checkKVM().named("kvm")}
 	outlook, unreadable := engine.Preflight(ctx, s.DataDir, engine.Options{})
-	if errors.Is(unreadable, engine.ErrNotFound) { // its store has left it, which is for the bucket's check to judge
+	if outlook.Readable { // the rest is for the bucket's check to judge
 		unreadable = nil
 	}
 	if s.DataDir != "" {
@@ -47,7 +47,7 @@ func Examine(ctx context.Context, s Server) []Finding {
 	if unreadable != nil {
 		s.DataDir = "" // the bucket can still be tried by itself
 	}
-	return append(findings, s.checkBucket(ctx, outlook.Bucket).named("bucket"), s.check().named("server"))
+	return append(findings, s.checkBucket(ctx, outlook).named("bucket"), s.check().named("server"))
 }
 
 func (f Finding) named(name string) Finding {
