@@ -45,6 +45,18 @@ func TestAKnownPathTakesAFewRequestsAndThenNone(t *testing.T) {
 	require.Empty(t, f.damage())
 }
 
+func TestWarmReadsOfSmallObjectsCountAsCacheHits(t *testing.T) {
+	f := newLinked(t, newMemoryOrigin(map[string]string{"file": "content"}))
+	get(f.s, "file")
+	before := must(f.Status(t.Context()))
+	for range 3 {
+		require.Equal(t, "content", get(f.s, "file"))
+	}
+	after := must(f.Status(t.Context()))
+	require.Equal(t, before.CacheHits+3, after.CacheHits)
+	require.Equal(t, before.CacheMisses, after.CacheMisses)
+}
+
 func TestAFolderHidesTheObjectWithItsName(t *testing.T) {
 	for _, pageSize := range []int{1, 1000} {
 		contents := map[string]string{"a": "hidden", "a.txt": "text", "a/b": "below"}

@@ -30,7 +30,7 @@ type Status struct {
 	LocalBytes, JournalLimit int64
 	// CacheBytes is the host space for data that the bucket holds too, and CacheLimit is its limit.
 	CacheBytes, CacheLimit int64
-	// CacheMisses counts the reads of such data that waited for a bucket, and CacheHits those from the cache's files.
+	// CacheMisses counts the reads of such data that waited for a bucket, and CacheHits those that the cache answered.
 	CacheHits, CacheMisses int64
 	HostFreeBytes          int64
 

@@ -74,6 +74,7 @@ func (v *Visitor) ReadRemote(
 ) error {
 	if l := v.link; object.GetSize() <= smallObject && len(extents) == 1 && extents[0].From <= offset && offset+int64(len(p)) <= min(extents[0].To, object.GetSize()) {
 		if l.readSmall(object, p, offset) {
+			l.cache.Hits.Add(1)
 			return nil
 		} else if v.misses.reads.near(ino) {
 			v.fetchAround(ino)
