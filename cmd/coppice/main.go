@@ -12,6 +12,7 @@ import (
 	"runtime/debug"
 	"strings"
 	"syscall"
+	"time"
 
 	"connectrpc.com/connect"
 
@@ -65,15 +66,15 @@ type exitError struct {
 // errSaid is an exitError's cause if another program has had its say.
 var errSaid = errors.New("the command failed")
 
-// untilSignal is for the commands that have something to tidy. A second signal ends the process at
-// once, as the first does for every other command.
+// untilSignal is for the commands that have something to tidy. Repeats change nothing, since timeout(1) sends
+// each signal twice and some supervisors go on sending. Only a later Ctrl-C, which is a person's, ends the process at once.
 func untilSignal(ctx context.Context) context.Context {
 	signals := []os.Signal{syscall.SIGINT, syscall.SIGTERM}
 	if !signal.Ignored(syscall.SIGHUP) {
 		signals = append(signals, syscall.SIGHUP)
 	}
-	ctx, stop := signal.NotifyContext(ctx, signals...)
-	context.AfterFunc(ctx, stop)
+	ctx, _ = signal.NotifyContext(ctx, signals...)
+	context.AfterFunc(ctx, func() { time.AfterFunc(time.Second, func() { signal.Reset(syscall.SIGINT) }) })
 	return ctx
 }
 
