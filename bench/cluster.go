@@ -7,7 +7,6 @@ import (
 	"slices"
 	"strings"
 	"sync/atomic"
-	"syscall"
 	"time"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -126,12 +125,12 @@ func (c *cluster) slowed(contestant func(int) float64) func(int) float64 {
 		slow, done := c.nodes[(c.leader()+1)%len(c.nodes)], make(chan bool)
 		go func() {
 			for stopped := false; !stopped; {
-				_ = slow.Signal(syscall.SIGSTOP)
+				_ = slow.Freeze()
 				select {
 				case stopped = <-done:
 				case <-time.After(90 * time.Millisecond):
 				}
-				_ = slow.Signal(syscall.SIGCONT)
+				_ = slow.Thaw()
 				time.Sleep(10 * time.Millisecond)
 			}
 		}()
@@ -200,8 +199,8 @@ func failover(r *run) {
 		return func() { c.spawn(leader); check(c.nodes[leader].Await()) }
 	})}.atMost(3)
 	figure{name: "Longest wait when the leader falls silent", unit: secs, ours: longestWait(func(leader int) func() {
-		_ = c.nodes[leader].Signal(syscall.SIGSTOP)
-		return func() { check(c.nodes[leader].Signal(syscall.SIGCONT)) }
+		_ = c.nodes[leader].Freeze()
+		return func() { check(c.nodes[leader].Thaw()) }
 	})}.atMost(3)
 	figure{name: "Longest wait in a planned transfer", unit: ms, ours: longestWait(func(leader int) func() {
 		_, err := c.nodes[leader].TransferLead(r.ctx, &coppicev1.TransferLeadRequest{})

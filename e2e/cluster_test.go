@@ -8,7 +8,6 @@ import (
 	"os"
 	"os/exec"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -174,12 +173,12 @@ func TestAPausedLeaderServesNothingStaleAndALoneNodeSaysWhy(t *testing.T) {
 	stale := c.command(fmt.Sprintf(`(echo 'read -P 0 0 512'; until [ -e go ]; do sleep 0.05; done; echo 'read -P 0 0 512') | qemu-io -f raw '%s' > reads 2>&1`,
 		c.nodes[leader].NBD("vm")))
 	require.NoError(t, stale.Start())
-	c.sh("sleep 1")
-	require.NoError(t, c.nodes[leader].Signal(syscall.SIGSTOP))
+	c.sh(`timeout 30 sh -c "until grep -qs 'read 512/512' reads; do sleep 0.05; done"`)
+	require.NoError(t, c.nodes[leader].Freeze())
 	next := c.await(without(leader)...)
 	c.sh("qemu-io -f raw -c 'write -P 7 0 512' -c flush '%s'; touch go; sleep 0.5", c.nodes[next].NBD("vm"))
 	c.cut(leader)
-	require.NoError(t, c.nodes[leader].Signal(syscall.SIGCONT))
+	require.NoError(t, c.nodes[leader].Thaw())
 	require.Error(t, stale.Wait())
 	require.Equal(t, "1 1", c.sh("echo $(grep -c 'read 512/512' reads) $(grep -c 'read failed' reads)"))
 

@@ -8,7 +8,6 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
-	"syscall"
 	"testing"
 	"time"
 
@@ -153,7 +152,7 @@ func TestAServerStartsWhileAKilledOneIsStillEnding(t *testing.T) {
 	s := newSite(t)
 	s.start()
 	s.sh("coppice create kept")
-	require.NoError(t, s.Signal(syscall.SIGSTOP))
+	require.NoError(t, s.Freeze())
 	time.AfterFunc(time.Second, s.Kill)
 	s.start()
 	s.sh("coppice status kept")

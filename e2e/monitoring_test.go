@@ -19,7 +19,6 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/internal/buckettest"
 	"github.com/coppicefs/coppice/internal/doctor"
 	"github.com/coppicefs/coppice/internal/launch"
@@ -334,7 +333,14 @@ func TestBenchMeasuresAServerThroughATokenAndLeavesNothing(t *testing.T) {
 	s.fails("coppice tenant set acme --quota 16M; "+bench, "quota")
 	require.NotContains(t, s.sh("coppice --tenant acme ls"), "bench-")
 
-	defer func() { require.NoError(t, s.Signal(syscall.SIGCONT)) }()
-	s.fails(fmt.Sprintf("timeout -s KILL 60 coppice bench --size 1T & until coppice ls | grep -q -- '-2 '; do sleep 0.05; done; sleep 0.2; kill -STOP %d; kill $!; wait $!",
-		must(s.GetStatus(t.Context(), &coppicev1.GetStatusRequest{})).GetPid()), "stay until they expire")
+	var said strings.Builder
+	abandoned := s.command("exec timeout -s KILL 60 coppice bench --size 1T")
+	abandoned.Stderr = &said
+	require.NoError(t, abandoned.Start())
+	s.sh("until coppice ls | grep -q -- '-2 '; do sleep 0.05; done")
+	require.NoError(t, s.Freeze())
+	defer func() { require.NoError(t, s.Thaw()) }()
+	require.NoError(t, abandoned.Process.Signal(syscall.SIGTERM))
+	require.EqualError(t, abandoned.Wait(), "exit status 1")
+	require.Contains(t, said.String(), "stay until they expire")
 }

@@ -160,8 +160,8 @@ func TestWritesThatWaitForTheServerDoNotKeepASignalFromALockWaiter(t *testing.T)
 	}
 	time.Sleep(300 * time.Millisecond)
 
-	require.NoError(t, s.Signal(syscall.SIGSTOP))
-	rescue := time.AfterFunc(10*time.Second, func() { _ = s.Signal(syscall.SIGCONT) })
+	require.NoError(t, s.Freeze())
+	rescue := time.AfterFunc(10*time.Second, func() { _ = s.Thaw() })
 	var writes errgroup.Group
 	for _, f := range files {
 		writes.Go(func() error { _, err := f.WriteAt(make([]byte, 8192), 0); return err })

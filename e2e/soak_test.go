@@ -13,7 +13,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 	"testing"
 	"time"
 
@@ -124,9 +123,9 @@ func (s *soak) trouble(random *rand.Rand) (what string) {
 		return "killed majority"
 	case 4:
 		s.lead(victim)
-		require.NoError(s.t, s.nodes[victim].Signal(syscall.SIGSTOP))
+		require.NoError(s.t, s.nodes[victim].Freeze())
 		time.Sleep(lasting)
-		require.NoError(s.t, s.nodes[victim].Signal(syscall.SIGCONT))
+		require.NoError(s.t, s.nodes[victim].Thaw())
 		return "stalled leader"
 	case 5:
 		s.lead(victim)

@@ -14,6 +14,8 @@ import (
 	"syscall"
 	"time"
 
+	"golang.org/x/sys/unix"
+
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/internal/socket"
@@ -93,6 +95,17 @@ func (s *Server) Await() error {
 
 // Signal sends the server a signal.
 func (s *Server) Signal(signal os.Signal) error { return s.cmd.Process.Signal(signal) }
+
+// Freeze returns once every thread of the server has stopped, which on a busy machine is well after the signal.
+func (s *Server) Freeze() error {
+	if err := s.Signal(syscall.SIGSTOP); err != nil {
+		return err
+	}
+	return unix.Waitid(unix.P_PID, s.cmd.Process.Pid, nil, unix.WSTOPPED|unix.WNOWAIT, nil)
+}
+
+// Thaw undoes Freeze.
+func (s *Server) Thaw() error { return s.Signal(syscall.SIGCONT) }
 
 // Stop sends SIGTERM, and fails unless the server then exits cleanly.
 func (s *Server) Stop() error {
