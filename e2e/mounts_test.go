@@ -197,3 +197,14 @@ func TestARemoteMountSaysWhatWentWrong(t *testing.T) {
 	s.fails("coppice unmount work", "may not be durable")
 	s.start()
 }
+
+func TestUnmountPassesOverAnEndingMountThatHadTheSameDevice(t *testing.T) {
+	ending, next := servingFar(t, "work"), serving(t)
+	folder := ending.sh("echo unsynced > work/file; echo /run/coppice/$(mountpoint -d work)")
+	require.NoError(t, ending.Freeze())
+	defer func() { require.NoError(t, ending.Thaw()) }()
+	require.NoError(t, syscall.Unmount(ending.path("work"), syscall.MNT_DETACH))
+	// The kernel hands the device on by itself, but to whichever mount of the machine comes next.
+	next.sh("to=/run/coppice/$(mountpoint -d work); rm -rf $to; mv %s $to; coppice unmount work", folder)
+	require.NotContains(t, next.sh("cat /proc/mounts"), next.path("work"))
+}

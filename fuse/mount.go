@@ -13,6 +13,7 @@ import (
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 	"github.com/moby/sys/mountinfo"
+	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -151,21 +152,31 @@ func (m *Mount) Done() <-chan struct{} { return m.done }
 // Dir returns where the mount is now, since a directory above it may have been renamed. It is empty
 // once the mount has left the tree.
 func (m *Mount) Dir() string {
-	if own, _, _ := mountpoint.Locate(m.entry); own != nil {
+	if own, _, _ := m.locate(); own != nil {
 		return own.Mountpoint
 	}
 	return ""
 }
 
+// locate finds nothing once the kernel has hung up, since another mount may have this one's numbers by then.
+// That can be long before the last request has been answered.
+func (m *Mount) locate() (own, above *mountinfo.Info, err error) {
+	own, above, err = mountpoint.Locate(m.entry)
+	device := []unix.PollFd{{Revents: unix.POLLERR}} // as it stays if the descriptor has been closed
+	withDevice(m.server.Load(), func(fd int) {
+		device[0] = unix.PollFd{Fd: int32(fd)}
+		_, _ = unix.Poll(device, 0) // only a device that has nothing to report is interrupted
+	})
+	if device[0].Revents != 0 {
+		return nil, nil, nil
+	}
+	return own, above, err
+}
+
 // Unmount removes the mount and makes everything written to it durable. It fails with
 // engine.ErrBusy while a process or another mount is using it, unless forced; they then get errors.
 func (m *Mount) Unmount(force bool) error {
-	select {
-	case <-m.released: // another mount may have its numbers by now
-		return m.finish()
-	default:
-	}
-	own, above, err := mountpoint.Locate(m.entry)
+	own, above, err := m.locate()
 	switch {
 	case err != nil:
 		return err

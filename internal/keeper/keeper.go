@@ -102,7 +102,9 @@ func (k *keeper) mount(ctx context.Context, config Config) error {
 
 // Unmount is the NodeService's.
 func (k *keeper) Unmount(_ context.Context, r *coppicev1.UnmountRequest) (*coppicev1.UnmountResponse, error) {
-	if err := k.live.Unmount(r.GetForce()); errors.Is(err, engine.ErrBusy) {
+	if k.live.Dir() == "" { // it is waiting for its last writes, and the caller means the mount that has its device now
+		return nil, connect.NewError(connect.CodeNotFound, ErrNotKept)
+	} else if err := k.live.Unmount(r.GetForce()); errors.Is(err, engine.ErrBusy) {
 		return nil, connect.NewError(connect.CodeFailedPrecondition, err)
 	} else if err != nil && k.live.Dir() == "" {
 		return nil, connect.NewError(connect.CodeDataLoss, fmt.Errorf("%s is unmounted, but its last writes may not be durable: %w", r.GetDir(), err))
@@ -134,7 +136,7 @@ func Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (*coppicev1.Unmou
 	}
 	defer c.Close()
 	response, err := c.Unmount(ctx, r)
-	if !errors.Is(err, syscall.ECONNREFUSED) && !errors.Is(err, fs.ErrNotExist) {
+	if !errors.Is(err, syscall.ECONNREFUSED) && !errors.Is(err, fs.ErrNotExist) && connect.CodeOf(err) != connect.CodeNotFound {
 		return response, err
 	}
 	_ = os.RemoveAll(folder) // or a later keeper will
