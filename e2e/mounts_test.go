@@ -6,6 +6,7 @@ import (
 	"bytes"
 	"fmt"
 	"os"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -200,11 +201,13 @@ func TestARemoteMountSaysWhatWentWrong(t *testing.T) {
 
 func TestUnmountPassesOverAnEndingMountThatHadTheSameDevice(t *testing.T) {
 	ending, next := servingFar(t, "work"), serving(t)
-	folder := ending.sh("echo unsynced > work/file; echo /run/coppice/$(mountpoint -d work)")
+	device := ending.sh("echo unsynced > work/file; mountpoint -d work")
 	require.NoError(t, ending.Freeze())
 	defer func() { require.NoError(t, ending.Thaw()) }()
 	require.NoError(t, syscall.Unmount(ending.path("work"), syscall.MNT_DETACH))
-	// The kernel hands the device on by itself, but to whichever mount of the machine comes next.
-	next.sh("to=/run/coppice/$(mountpoint -d work); rm -rf $to; mv %s $to; coppice unmount work", folder)
-	require.NotContains(t, next.sh("cat /proc/mounts"), next.path("work"))
+	devices := next.sh("for dir in {1..20}; do coppice mount work $dir > /dev/null; mountpoint -d $dir; done")
+	if !slices.Contains(strings.Fields(devices), device) {
+		t.Skip("something else on this machine took the device")
+	}
+	require.Empty(t, next.sh("for dir in {1..20}; do coppice unmount $dir > /dev/null; findmnt -M $PWD/$dir || true; done"))
 }

@@ -81,3 +81,11 @@ func findFolder(dir string) (string, error) {
 	}
 	return "", fs.ErrNotExist
 }
+
+// Disown is for a new mount that has no keeper. An earlier mount's may still have the device's folder,
+// for as long as it waits for its server, and would take this one's Unmount for its own.
+func Disown(dir string) {
+	if path, err := findFolder(dir); err == nil {
+		_ = os.RemoveAll(path) // it is this user's own
+	}
+}

@@ -102,9 +102,7 @@ func (k *keeper) mount(ctx context.Context, config Config) error {
 
 // Unmount is the NodeService's.
 func (k *keeper) Unmount(_ context.Context, r *coppicev1.UnmountRequest) (*coppicev1.UnmountResponse, error) {
-	if k.live.Dir() == "" { // it is waiting for its last writes, and the caller means the mount that has its device now
-		return nil, connect.NewError(connect.CodeNotFound, ErrNotKept)
-	} else if err := k.live.Unmount(r.GetForce()); errors.Is(err, engine.ErrBusy) {
+	if err := k.live.Unmount(r.GetForce()); errors.Is(err, engine.ErrBusy) {
 		return nil, connect.NewError(connect.CodeFailedPrecondition, err)
 	} else if err != nil && k.live.Dir() == "" {
 		return nil, connect.NewError(connect.CodeDataLoss, fmt.Errorf("%s is unmounted, but its last writes may not be durable: %w", r.GetDir(), err))
@@ -136,7 +134,7 @@ func Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (*coppicev1.Unmou
 	}
 	defer c.Close()
 	response, err := c.Unmount(ctx, r)
-	if !errors.Is(err, syscall.ECONNREFUSED) && !errors.Is(err, fs.ErrNotExist) && connect.CodeOf(err) != connect.CodeNotFound {
+	if !errors.Is(err, syscall.ECONNREFUSED) && !errors.Is(err, fs.ErrNotExist) {
 		return response, err
 	}
 	_ = os.RemoveAll(folder) // or a later keeper will

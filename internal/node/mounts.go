@@ -18,6 +18,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/keeper"
 	"github.com/coppicefs/coppice/internal/mountpoint"
 )
 
@@ -122,6 +123,7 @@ func (t *mountTable) add(ctx context.Context, spec *coppicev1.Mount) error {
 	if err != nil {
 		return err
 	}
+	keeper.Disown(dir)
 	m := &mount{spec, live}
 	t.mounts[dir] = m
 	t.save()
