@@ -28,7 +28,11 @@ stdout; otherwise a folder. Nothing is overwritten: PATH must be new, or an empt
 			if path == "-" && (a.json || term.IsTerminal(int(os.Stdout.Fd()))) {
 				return usagef("'-' writes an archive to stdout; send it to a file or a pipe, without --json")
 			}
-			stream, err := a.client.Export(untilSignal(cmd.Context()), &coppicev1.ExportRequest{Ref: ref})
+			ctx := cmd.Context()
+			if path != "-" { // which leaves nothing to tidy, and may be stuck behind its reader
+				ctx = untilSignal(ctx)
+			}
+			stream, err := a.client.Export(ctx, &coppicev1.ExportRequest{Ref: ref})
 			if err != nil {
 				return err
 			}

@@ -73,6 +73,7 @@ func untilSignal(ctx context.Context) context.Context {
 	if !signal.Ignored(syscall.SIGHUP) {
 		signals = append(signals, syscall.SIGHUP)
 	}
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // Ctrl-C ends a tee that reads the log too; children would inherit an Ignore
 	ctx, _ = signal.NotifyContext(ctx, signals...)
 	context.AfterFunc(ctx, func() { time.AfterFunc(time.Second, func() { signal.Reset(syscall.SIGINT) }) })
 	return ctx
