@@ -155,15 +155,8 @@ func (h *sharedHistory) user() {
 	case n < 14:
 		h.note("rmdir %s: %v", name, s.Rmdir(dir.Ino, path.Base(name)))
 	case n < 45:
-		var looked atomic.Bool // a rename that lists its target's directory replaces what it finds there
-		h.origin.intercept(func(verb, key string, do func() error) error {
-			looked.CompareAndSwap(false, verb == "list" && path.Clean(key) == path.Dir(other))
-			return do()
-		})
-		if err = s.Rename(dir.Ino, path.Base(name), otherDir.Ino, path.Base(other), RenameReplace); looked.Load() {
-			replaced += h.origin.contents()[other]
-		}
-		if h.origin.mend(); err == nil && name != other {
+		replaced += h.foundBy(other, func() { err = s.Rename(dir.Ino, path.Base(name), otherDir.Ino, path.Base(other), RenameReplace) })
+		if err == nil && name != other {
 			h.owe(replaced, false)
 		}
 		h.note("rename %s %s: %v", name, other, err)
@@ -175,7 +168,8 @@ func (h *sharedHistory) user() {
 		h.note("make %s %s: %v", name, word, err)
 	case err != nil:
 	case n < 58:
-		h.note("remove %s %s: %v", name, text, s.Unlink(dir.Ino, path.Base(name)))
+		text += h.foundBy(name, func() { err = s.Unlink(dir.Ino, path.Base(name)) })
+		h.note("remove %s %s: %v", name, text, err)
 		h.owe(text, false)
 	case n < 66:
 		_, err = s.Link(attr.Ino, otherDir.Ino, path.Base(other))
@@ -188,6 +182,21 @@ func (h *sharedHistory) user() {
 		h.note("append %s %s: %v", name, word, err)
 		h.owe(word, err == nil)
 	}
+}
+
+// foundBy returns what the bucket has at a name, if an operation asks for that name or its folder. The operation then acts on
+// what it finds. It may ask just after a read did not, since a read-ahead that meets a change has the disk look again.
+func (h *sharedHistory) foundBy(name string, operation func()) string {
+	var asked atomic.Bool
+	h.origin.intercept(func(verb, key string, do func() error) error {
+		asked.CompareAndSwap(false, verb == "list" && (key == name || path.Clean(key) == path.Dir(name)))
+		return do()
+	})
+	defer h.origin.mend()
+	if operation(); asked.Load() {
+		return h.origin.contents()[name]
+	}
+	return ""
 }
 
 func (h *sharedHistory) finish() {
