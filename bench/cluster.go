@@ -199,7 +199,7 @@ func failover(r *run) {
 		return func() { c.spawn(leader); check(c.nodes[leader].Await()) }
 	})}.atMost(3)
 	figure{name: "Longest wait when the leader falls silent", unit: secs, ours: longestWait(func(leader int) func() {
-		_ = c.nodes[leader].Freeze()
+		check(c.nodes[leader].Freeze())
 		return func() { check(c.nodes[leader].Thaw()) }
 	})}.atMost(3)
 	figure{name: "Longest wait in a planned transfer", unit: ms, ours: longestWait(func(leader int) func() {

@@ -150,7 +150,7 @@ func mountOptions(opts Options, readOnly bool) *gofuse.MountOptions {
 func (m *Mount) Done() <-chan struct{} { return m.done }
 
 // Dir returns where the mount is now, since a directory above it may have been renamed. It is empty
-// once the mount has left the tree.
+// once the mount has left the tree, or the kernel has cut it off.
 func (m *Mount) Dir() string {
 	if own, _, _ := m.locate(); own != nil {
 		return own.Mountpoint

@@ -29,7 +29,7 @@ stdout; otherwise a folder. Nothing is overwritten: PATH must be new, or an empt
 				return usagef("'-' writes an archive to stdout; send it to a file or a pipe, without --json")
 			}
 			ctx := cmd.Context()
-			if path != "-" { // which leaves nothing to tidy, and may be stuck behind its reader
+			if path != "-" { // stdout leaves nothing to tidy, and may be stuck behind its reader
 				ctx = untilSignal(ctx)
 			}
 			stream, err := a.client.Export(ctx, &coppicev1.ExportRequest{Ref: ref})

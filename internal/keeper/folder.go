@@ -2,6 +2,7 @@ package keeper
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"io/fs"
 	"os"
@@ -84,8 +85,12 @@ func findFolder(dir string) (string, error) {
 
 // Disown is for a new mount that has no keeper. An earlier mount's may still have the device's folder,
 // for as long as it waits for its server, and would take this one's Unmount for its own.
-func Disown(dir string) {
-	if path, err := findFolder(dir); err == nil {
-		_ = os.RemoveAll(path) // it is this user's own
+func Disown(dir string) error {
+	path, err := findFolder(dir)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	} else if err != nil {
+		return err
 	}
+	return os.RemoveAll(path)
 }

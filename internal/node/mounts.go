@@ -123,7 +123,9 @@ func (t *mountTable) add(ctx context.Context, spec *coppicev1.Mount) error {
 	if err != nil {
 		return err
 	}
-	keeper.Disown(dir)
+	if err := keeper.Disown(dir); err != nil {
+		t.log.Warn("cannot clear an earlier mount's folder, whose process may answer this one's unmount", "dir", dir, "error", err)
+	}
 	m := &mount{spec, live}
 	t.mounts[dir] = m
 	t.save()
