@@ -13,6 +13,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/frame"
 	"github.com/coppicefs/coppice/engine/internal/linked"
+	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -75,7 +76,8 @@ type Options struct {
 	packBytes       int64
 	comparisonBytes int64
 	linkSizes       linked.Sizes
-	manual          bool // no background work
+	manual          bool   // no background work
+	newestFormat    uint32 // the latest format that this server knows
 }
 
 // Defaults and bounds of Options.
@@ -114,7 +116,7 @@ func (o *Options) fillDefaults() error {
 	}
 	o.Log = cmp.Or(o.Log, slog.New(slog.DiscardHandler))
 	o.fs, o.comparisonBytes = cmp.Or(o.fs, vfs.Default), cmp.Or(o.comparisonBytes, o.Memory/4)
-	o.random = cmp.Or(o.random, rand.Reader)
+	o.random, o.newestFormat = cmp.Or(o.random, rand.Reader), cmp.Or(o.newestFormat, record.NewestFormat)
 	if o.now == nil {
 		o.now = time.Now
 	}

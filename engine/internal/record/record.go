@@ -11,8 +11,13 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Version is the format version of every message here that has one.
-const Version = 1
+const (
+	// Version is written in every message that lies inside a store.
+	Version = 1
+	// NewestFormat is the latest format of a store as a whole. The structures through which a store is opened
+	// carry its format, so an older release refuses the store before it reads any field that it would misread.
+	NewestFormat = 2
+)
 
 // DefaultTenant is the id of the tenant that exists even where it is not stored.
 const DefaultTenant = 1
@@ -29,7 +34,7 @@ func Decode(b []byte, m Versioned) error {
 	if err := proto.Unmarshal(b, m); err != nil {
 		return errs.New(errs.ErrDamaged, "%s is malformed: %w", what, err)
 	}
-	return errs.Version(what, uint64(m.GetVersion()), Version)
+	return errs.Version(what, uint64(m.GetVersion()), NewestFormat)
 }
 
 // NewRange converts a journal range.
