@@ -1299,7 +1299,10 @@ type Entry struct {
 	// For a checkpoint, its disk's schedule made it.
 	Periodic bool `protobuf:"varint,26,opt,name=periodic,proto3" json:"periodic,omitempty"`
 	// For each of some other disks, the newest checkpoint that this state has by a branch or a merge. Oldest first.
-	Ancestors     []*Ancestor `protobuf:"bytes,27,rep,name=ancestors,proto3" json:"ancestors,omitempty"`
+	Ancestors []*Ancestor `protobuf:"bytes,27,rep,name=ancestors,proto3" json:"ancestors,omitempty"`
+	// For an image whose tree holds more than its files, the nameless entry that holds only the files. Branches of the
+	// image start from that entry. If it is missing, it is made again.
+	ImageFiles    uint64 `protobuf:"varint,28,opt,name=image_files,json=imageFiles,proto3" json:"image_files,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1521,6 +1524,13 @@ func (x *Entry) GetAncestors() []*Ancestor {
 		return x.Ancestors
 	}
 	return nil
+}
+
+func (x *Entry) GetImageFiles() uint64 {
+	if x != nil {
+		return x.ImageFiles
+	}
+	return 0
 }
 
 // Schedule asks for periodic checkpoints.
@@ -1957,8 +1967,11 @@ type Token struct {
 	Admin    bool   `protobuf:"varint,5,opt,name=admin,proto3" json:"admin,omitempty"`
 	// Zero is never.
 	ExpiresUnixNano int64 `protobuf:"varint,6,opt,name=expires_unix_nano,json=expiresUnixNano,proto3" json:"expires_unix_nano,omitempty"`
-	unknownFields   protoimpl.UnknownFields
-	sizeCache       protoimpl.SizeCache
+	// The SHA-256 of the token's S3 access key. The S3 secret key is derived from the access key, which is not stored.
+	// Empty for a token of format 1, whose access key is its id and whose secret key is derived from hash.
+	AccessKeyHash []byte `protobuf:"bytes,7,opt,name=access_key_hash,json=accessKeyHash,proto3" json:"access_key_hash,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Token) Reset() {
@@ -2031,6 +2044,13 @@ func (x *Token) GetExpiresUnixNano() int64 {
 		return x.ExpiresUnixNano
 	}
 	return 0
+}
+
+func (x *Token) GetAccessKeyHash() []byte {
+	if x != nil {
+		return x.AccessKeyHash
+	}
+	return nil
 }
 
 // Totals are the counters that travel with a tree.
@@ -2738,7 +2758,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x03key\x18\x02 \x01(\fR\x03key\x12\x1b\n" +
 	"\tunix_nano\x18\x03 \x01(\x03R\bunixNano\x12\x14\n" +
 	"\x05first\x18\x04 \x01(\x04R\x05first\x12\x12\n" +
-	"\x04last\x18\x05 \x01(\x04R\x04last\"\xf0\a\n" +
+	"\x04last\x18\x05 \x01(\x04R\x04last\"\x91\b\n" +
 	"\x05Entry\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -2770,7 +2790,9 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x11expires_unix_nano\x18\x18 \x01(\x03R\x0fexpiresUnixNano\x124\n" +
 	"\bschedule\x18\x19 \x01(\v2\x18.coppice.record.ScheduleR\bschedule\x12\x1a\n" +
 	"\bperiodic\x18\x1a \x01(\bR\bperiodic\x126\n" +
-	"\tancestors\x18\x1b \x03(\v2\x18.coppice.record.AncestorR\tancestors\x1a/\n" +
+	"\tancestors\x18\x1b \x03(\v2\x18.coppice.record.AncestorR\tancestors\x12\x1f\n" +
+	"\vimage_files\x18\x1c \x01(\x04R\n" +
+	"imageFiles\x1a/\n" +
 	"\x05Label\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value\"e\n" +
@@ -2808,14 +2830,15 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x10credentials_file\x18\x02 \x01(\tR\x0fcredentialsFile\x12\x19\n" +
 	"\bkey_file\x18\x03 \x01(\tR\akeyFile\x12 \n" +
 	"\fold_key_file\x18\x04 \x01(\tR\n" +
-	"oldKeyFile\"\xae\x01\n" +
+	"oldKeyFile\"\xd6\x01\n" +
 	"\x05Token\x12\x12\n" +
 	"\x04hash\x18\x01 \x01(\fR\x04hash\x12\x16\n" +
 	"\x06target\x18\x02 \x01(\x04R\x06target\x12\x1a\n" +
 	"\bbranches\x18\x03 \x01(\bR\bbranches\x12\x1b\n" +
 	"\tread_only\x18\x04 \x01(\bR\breadOnly\x12\x14\n" +
 	"\x05admin\x18\x05 \x01(\bR\x05admin\x12*\n" +
-	"\x11expires_unix_nano\x18\x06 \x01(\x03R\x0fexpiresUnixNano\"\x8d\x01\n" +
+	"\x11expires_unix_nano\x18\x06 \x01(\x03R\x0fexpiresUnixNano\x12&\n" +
+	"\x0faccess_key_hash\x18\a \x01(\fR\raccessKeyHash\"\x8d\x01\n" +
 	"\x06Totals\x12\x1d\n" +
 	"\n" +
 	"next_inode\x18\x01 \x01(\x04R\tnextInode\x12\x16\n" +
