@@ -88,7 +88,7 @@ func (a *Access) Create(ctx context.Context, name string, opts CreateOptions) (_
 			info.Name = ""
 		}
 		c.after = func() { d = c.byID[info.GetId()] }
-		return cmp.Or(c.mark(info, opts.Labels, opts.TTL), a.e.format(c, info))
+		return cmp.Or(c.mark(info, opts.Labels, opts.TTL), a.e.formatDisk(c, info))
 	})
 	if err == nil && opts.Fill != nil {
 		err = a.fill(ctx, d, name, opts.Fill)
@@ -116,7 +116,7 @@ func (c *catalogChange) checkFree(name string) error {
 	return CheckName(name)
 }
 
-func (e *Engine) format(c *catalogChange, info *record.Entry) error {
+func (e *Engine) formatDisk(c *catalogChange, info *record.Entry) error {
 	empty := e.trees.Open(tree.Ref{})
 	t := &filesys.Txn{View: e.view(&empty, false), Now: e.opts.now()}
 	uid, gid := uint32(os.Geteuid()), uint32(os.Getegid())
