@@ -3,7 +3,6 @@ package engine
 import (
 	"cmp"
 	"context"
-	"crypto/subtle"
 	"strings"
 
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -27,27 +26,38 @@ type Access struct {
 // the given place, such as an address.
 func (e *Engine) Authenticate(token, from string) (*Access, error) {
 	token = strings.TrimSpace(token)
-	return e.authenticate(tokenID(token), from, func(hash []byte) bool { return subtle.ConstantTimeCompare(hash, hashToken(token)) == 1 })
+	return e.authenticate(tokenID(token), from, func(stored *record.Entry) bool {
+		return matchesHash(token, stored.GetToken().GetHash())
+	})
 }
 
 // AuthenticateKey is Authenticate for a token's KeyPair. Signed is given the secret key that goes with an
 // access key, if there is one, and reports whether the request proves that it has it.
 func (e *Engine) AuthenticateKey(accessKey, from string, signed func(secretKey string) bool) (*Access, error) {
-	return e.authenticate(accessKey, from, func(hash []byte) bool { return signed(secretKey(hash)) })
+	return e.authenticate(tokenID(accessKey), from, func(stored *record.Entry) bool {
+		secret, ok := secretKeyFor(stored, accessKey)
+		return ok && signed(secret)
+	})
 }
 
-func (e *Engine) authenticate(id, from string, proves func(hash []byte) bool) (_ *Access, err error) {
+func (e *Engine) authenticate(id, from string, proves func(stored *record.Entry) bool) (_ *Access, err error) {
 	a := &Access{e: e, from: from}
 	defer a.auditRead(&err, "authenticate", "")
-	e.mu.RLock()
-	t := e.catalog.tokens[id]
-	e.mu.RUnlock()
 	if id == "" {
 		return nil, errs.New(ErrBadToken, "this needs a token")
-	} else if t == nil || !proves(t.info.Load().GetToken().GetHash()) {
+	}
+	var stored *record.Entry
+	var life *lifetime
+	e.mu.RLock()
+	t := e.catalog.tokens[id]
+	if t != nil {
+		stored, life = t.info.Load(), t.life // A reissue replaces both.
+	}
+	e.mu.RUnlock()
+	if t == nil || !proves(stored) {
 		return nil, errs.New(ErrBadToken, "the token is wrong, or was revoked")
 	}
-	a.token, a.ended, a.tenant = t.info.Load(), t.life.ended, t.info.Load().GetTenant()
+	a.token, a.ended, a.tenant = stored, life.ended, stored.GetTenant()
 	a.account, a.tenantName = t.account, t.account.tenant.info.Load().GetName()
 	if err := a.valid(context.Background()); err != nil {
 		return nil, err

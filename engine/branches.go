@@ -37,6 +37,11 @@ func (a *Access) BranchWith(ctx context.Context, source Ref, opts BranchOptions,
 	if len(names) == 0 || len(names) > MaxBranches {
 		return nil, errs.New(ErrInvalid, "one call makes 1 to %d branches", MaxBranches)
 	}
+	if opts.Image {
+		if err := a.prepareImage(ctx, source); err != nil {
+			return nil, err
+		}
+	}
 	resume, err := a.gatherWrites(ctx, source, mayRead)
 	if err != nil {
 		return nil, err
@@ -65,6 +70,14 @@ func (a *Access) addBranches(c *catalogChange, from *entry, opts BranchOptions, 
 	if origin.GetDisk() == 0 {
 		origin = c.automatic(from, "branch-", "branched as "+names[0])
 	}
+	content := origin
+	if opts.Image {
+		files := c.imageFiles(from)
+		if files == nil {
+			return errs.New(ErrBusy, "the image was just replaced; try again")
+		}
+		content = files.info.Load()
+	}
 	taken, ancestors := make(map[string]bool, len(names)), branchAncestors(origin)
 	for _, name := range names {
 		if err := c.checkFree(name); err != nil {
@@ -73,7 +86,7 @@ func (a *Access) addBranches(c *catalogChange, from *entry, opts BranchOptions, 
 			return errs.New(ErrInvalid, "%q is listed twice", name)
 		}
 		taken[name] = true
-		info := c.add(name, origin)
+		info := c.add(name, content)
 		info.Origin, info.Parent, info.Ancestors = origin.GetId(), origin.GetId(), ancestors
 		if a.token.GetToken().GetBranches() {
 			info.MadeBy = a.token.GetId()

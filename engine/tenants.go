@@ -100,8 +100,12 @@ func (a *Access) CreateTenant(ctx context.Context, name string, opts TenantOptio
 	return a.e.settleTenant(ctx, t, opts), nil
 }
 
-// SetTenant changes a tenant's settings. A limit below what it has only refuses more.
+// SetTenant changes a tenant's settings. A limit below what it has only refuses more. A new LinkCredentialsFile
+// withdraws the old one, so it waits for the bucket as RevokeToken does.
 func (a *Access) SetTenant(ctx context.Context, name string, opts TenantOptions) (_ Tenant, err error) {
+	if opts.LinkCredentialsFile != nil {
+		defer a.confirmWithdrawal(ctx, &err, "the tenant has its new settings")
+	}
 	defer a.audit(&err, "set tenant", name)
 	a.e.mu.RLock()
 	t, err := a.findTenant(ctx, name)
@@ -135,8 +139,10 @@ func (a *Access) SetTenant(ctx context.Context, name string, opts TenantOptions)
 }
 
 // RemoveTenant deletes a tenant and its tokens. With Force it deletes its disks too, even open ones.
-// Cleaning then takes every byte of it out of the server's bucket, or erases its own.
+// Cleaning then takes every byte of it out of the server's bucket, or erases its own. It waits for the bucket as
+// RevokeToken does.
 func (a *Access) RemoveTenant(ctx context.Context, name string, opts RemoveOptions) (err error) {
+	defer a.confirmWithdrawal(ctx, &err, "the tenant is removed")
 	defer a.audit(&err, "remove tenant", name)
 	return a.changeCatalog(ctx, mayAdminister, journal.Freeing, nil, func(c *catalogChange) error {
 		t, err := a.findTenant(ctx, name)

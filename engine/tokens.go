@@ -5,7 +5,6 @@ import (
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
-	"encoding/hex"
 	"slices"
 	"strings"
 	"time"
@@ -15,10 +14,12 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// A token is tokenPrefix, its id, an underscore and 128 random bits. Only its hash is stored.
+// A token is tokenPrefix, its id, an underscore and 160 random bits, or 130 in format 1. Only its hash is stored.
 const (
-	tokenPrefix   = "coppice_"
-	tokenIDLength = 16
+	tokenPrefix        = "coppice_"
+	tokenIDLength      = 16
+	tokenLength        = len(tokenPrefix) + tokenIDLength + 1 + 32
+	format1TokenLength = len(tokenPrefix) + tokenIDLength + 1 + 26
 	// maxTTL is the longest that a token can last, short of for ever.
 	maxTTL = 100 * 365 * 24 * time.Hour
 )
@@ -36,17 +37,6 @@ func tokenID(token string) string {
 func hashToken(token string) []byte {
 	sum := sha256.Sum256([]byte(token))
 	return sum[:]
-}
-
-// KeyPair returns a token in the form that S3 clients take. The pair works only there.
-func KeyPair(token string) (accessKey, secret string) {
-	return tokenID(token), secretKey(hashToken(token))
-}
-
-// secretKey goes by the stored hash, since checking a signature takes the very key that made it.
-func secretKey(hash []byte) string {
-	sum := sha256.Sum256(append([]byte("coppice s3 "), hash...))
-	return hex.EncodeToString(sum[:20])
 }
 
 // TokenOptions describe a new token. The zero value covers the whole tenant, for ever.
@@ -91,10 +81,10 @@ func (a *Access) CreateToken(ctx context.Context, opts TokenOptions) (made Token
 	id := strings.ToLower(rand.Text()[:tokenIDLength])
 	defer a.audit(&err, "create token", id,
 		"ref", opts.Ref, "branches", opts.Branches, "read_only", opts.ReadOnly, "admin", opts.Admin, "ttl", opts.TTL)
-	secret = newSecret(id)
 	// Not Ordinary, since a token may be what it takes to get data out of a full store.
 	err = a.changeCatalog(ctx, mayManage, journal.Adjusting, nil, func(c *catalogChange) error {
-		grant := &record.Token{Hash: hashToken(secret), Branches: opts.Branches, ReadOnly: opts.ReadOnly, Admin: opts.Admin}
+		grant := &record.Token{Branches: opts.Branches, ReadOnly: opts.ReadOnly, Admin: opts.Admin}
+		secret = a.e.drawSecret(id, grant)
 		if err := opts.check(); err != nil {
 			return err
 		} else if opts.Ref == (Ref{}) && !a.Admin() {
@@ -128,22 +118,52 @@ func (a *Access) CreateToken(ctx context.Context, opts TokenOptions) (made Token
 	return made, secret, nil
 }
 
-func newSecret(id string) string { return tokenPrefix + id + "_" + strings.ToLower(rand.Text()) }
+// drawSecret returns a new secret for the token with an id, and puts its hashes in the grant.
+func (e *Engine) drawSecret(id string, grant *record.Token) string {
+	random := tokenPrefix + id + "_" + strings.ToLower(rand.Text()+rand.Text())
+	if e.format() < 2 { // A node of release 1 may lead, and it takes the id for the whole access key.
+		secret := random[:format1TokenLength]
+		grant.Hash = hashToken(secret)
+		return secret
+	}
+	secret := random[:tokenLength]
+	accessKey, _ := KeyPair(secret)
+	grant.Hash, grant.AccessKeyHash = hashToken(secret), hashToken(accessKey)
+	return secret
+}
 
-// ReissueToken gives a token a new secret, for a caller that never had the first. The first stops working.
+// ReissueToken gives a token a new secret, for a caller that never had the first. The first stops working, and its
+// sessions end. It waits for the bucket as RevokeToken does, and returns the new secret even if that fails.
 func (a *Access) ReissueToken(ctx context.Context, id string) (secret string, err error) {
+	defer a.confirmWithdrawal(ctx, &err, "the token's old secret is revoked")
 	defer a.audit(&err, "reissue token", id)
-	secret = newSecret(id)
-	return secret, a.changeCatalog(ctx, mayManage, journal.Adjusting, nil, func(c *catalogChange) error {
-		t := c.tokens[id]
-		if t == nil || !a.manages(t.info.Load()) {
-			return errs.New(ErrNotFound, "there is no token %.20q", id)
+	err = a.changeCatalog(ctx, mayManage, journal.Adjusting, nil, func(c *catalogChange) error {
+		t, err := a.findToken(id)
+		if err != nil {
+			return err
 		}
 		info := t.copyInfo()
-		info.Token.Hash = hashToken(secret)
+		secret = a.e.drawSecret(id, info.GetToken())
 		c.put(info, 0)
+		c.after = func() {
+			t.life.end()
+			t.life = newLifetime(a.e.closing, info.GetToken())
+		}
 		return nil
 	})
+	if err != nil {
+		return "", err
+	}
+	return secret, nil
+}
+
+// findToken returns a token that the caller manages. It needs Engine.mu.
+func (a *Access) findToken(id string) (*entry, error) {
+	t := a.e.catalog.tokens[id]
+	if t == nil || !a.manages(t.info.Load()) {
+		return nil, errs.New(ErrNotFound, "there is no token %.20q", id)
+	}
+	return t, nil
 }
 
 // sweepTokens keeps short-lived ones from piling up. The more there are the less often it looks, so each new one costs the same.
@@ -190,14 +210,17 @@ func (a *Access) Tokens(ctx context.Context) (tokens []Token, err error) {
 	return tokens, nil
 }
 
-// RevokeToken ends a token, any that a tenant made with it, and all of their sessions.
+// RevokeToken ends a token, any that a tenant made with it, and all of their sessions. It returns once the bucket has
+// that, so that no take-over brings the token back. If the bucket does not have it within WithdrawalTimeout, it fails
+// with ErrBucket. The token is dead on this server all the same, and the next flush takes that to the bucket.
 func (a *Access) RevokeToken(ctx context.Context, id string) (err error) {
 	id = tokenID(id) // whoever passes the whole token means the same, and must not have it logged
+	defer a.confirmWithdrawal(ctx, &err, "the token is revoked")
 	defer a.audit(&err, "revoke token", id)
 	return a.changeCatalog(ctx, mayManage, journal.Freeing, nil, func(c *catalogChange) error {
-		t := c.tokens[id]
-		if t == nil || !a.manages(t.info.Load()) {
-			return errs.New(ErrNotFound, "there is no token %.20q", id)
+		t, err := a.findToken(id)
+		if err != nil {
+			return err
 		}
 		if c.op.Removes = append(c.op.Removes, t.id()); t.info.Load().GetToken().GetTarget() == 0 { // no other kind makes tokens
 			c.removeTokens(func(other *record.Entry) bool { return other.GetMadeBy() == t.id() })

@@ -12,7 +12,7 @@ import (
 
 // credentials are what a request says of who sent it.
 type credentials interface {
-	// accessKey is a token's id. An administrator adds a dot and a tenant's name.
+	// accessKey is that of a token's key pair. An administrator adds a dot and a tenant's name.
 	accessKey() string
 	signedWith(secretKey string) bool
 }

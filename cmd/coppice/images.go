@@ -11,9 +11,10 @@ import (
 
 func (a *app) image() *cobra.Command {
 	return family(&cobra.Command{
-		Use:     "image",
-		Short:   "Share checkpoints for every tenant to branch",
-		Long:    `An image is a checkpoint of the tenant "default" that every tenant may branch. Nothing else crosses tenants.`,
+		Use:   "image",
+		Short: "Share checkpoints for every tenant to branch",
+		Long: `An image is a checkpoint of the tenant "default" that every tenant may branch. A branch gets its files,
+and none of its old S3 versions or unfinished uploads. Nothing else crosses tenants.`,
 		Example: "  coppice image share debian@12\n  coppice --tenant acme branch --image debian@12 vm",
 	},
 		a.setImage("share", "Make a checkpoint an image", true, "Every tenant may now branch %s."),

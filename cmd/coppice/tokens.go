@@ -56,6 +56,10 @@ checkpoints, or one checkpoint. It is for that very disk, and not for a later on
 			return a.print(made, func(p page) {
 				fmt.Fprintf(os.Stderr, "Token %s covers %s. It is shown only now.\nFor S3: AWS_ACCESS_KEY_ID=%s AWS_SECRET_ACCESS_KEY=%s\n",
 					made.ID, made.summary(), made.S3AccessKey, made.S3SecretKey)
+				if made.S3AccessKey == made.ID {
+					fmt.Fprintln(os.Stderr, "The cluster still writes the format of release 1, in which this S3 secret key follows "+
+						"from an unencrypted bucket. Replace the token once every node has been upgraded.")
+				}
 				p.row(made.Token)
 			})
 		},
@@ -110,9 +114,14 @@ func (a *app) tokenList() *cobra.Command {
 
 func (a *app) tokenRevoke() *cobra.Command {
 	return a.takes(&cobra.Command{
-		Use:     "revoke ID",
-		Short:   "End a token and its open connections",
-		Long:    "Ends a token, any that a tenant made with it, and their open connections. The token itself works as its ID.",
+		Use:   "revoke ID",
+		Short: "End a token and its open connections",
+		Long: `Ends a token, any that a tenant made with it, and their open connections. The token itself, or its S3
+access key, works as its ID.
+
+It succeeds once the bucket has the revocation, so that no take-over brings the token back. If the
+bucket does not have it within 15 seconds, it fails and says so. The token is dead on this server
+all the same, and the revocation is safe once "coppice flush" succeeds.`,
 		Example: "  coppice token revoke k3v5n2qa7wm4xzte",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if _, err := a.client.RevokeToken(cmd.Context(), &coppicev1.RevokeTokenRequest{Id: args[0]}); err != nil {

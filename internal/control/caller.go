@@ -73,7 +73,11 @@ func (h identifying) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		defer ending.Done()
 		cancel(a.Err())
 		control, deadline := http.NewResponseController(w), time.Now().Add(lastWords)
-		_, _ = control.SetReadDeadline(deadline), control.SetWriteDeadline(deadline)
+		_ = control.SetReadDeadline(deadline)
+		if r.URL.Path == coppicev1.AccessServiceRevokeTokenProcedure { // A token that revokes itself is owed the outcome.
+			deadline = deadline.Add(engine.WithdrawalTimeout)
+		}
+		_ = control.SetWriteDeadline(deadline)
 	})
 	defer func() {
 		if !stop() {

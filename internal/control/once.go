@@ -39,8 +39,28 @@ func once(next connect.UnaryFunc) connect.UnaryFunc {
 		if receipt == nil || err != nil {
 			return response, err
 		}
+		if mayWithdrawAccess(caller(ctx), request.Any()) { // The first try may have ended before the bucket had it.
+			if err := caller(ctx).ConfirmWithdrawal(ctx); err != nil {
+				return nil, err
+			}
+		}
 		return answerAgain(ctx, request.Any(), receipt)
 	}
+}
+
+// mayWithdrawAccess reports whether a request is of a kind that succeeds only once the bucket has it.
+func mayWithdrawAccess(by *engine.Access, request any) bool {
+	switch r := request.(type) {
+	case *coppicev1.RevokeTokenRequest, *coppicev1.RemoveTenantRequest:
+		return true
+	case *coppicev1.SetImageRequest:
+		return !r.GetShared()
+	case *coppicev1.SetTenantRequest:
+		return tenantOptions(r.GetSettings()).LinkCredentialsFile != nil
+	case *coppicev1.RemoveRequest: // It may have removed an image.
+		return by.Admin() && by.Tenant() == engine.DefaultTenant
+	}
+	return false
 }
 
 // answerAgain gives the answer to a request that has already taken effect.
@@ -82,6 +102,9 @@ func answerAgain(ctx context.Context, request any, made *engine.Receipt) (connec
 		}
 		// The first secret was never stored. Whoever asks again did not get it.
 		secret, err := caller(ctx).ReissueToken(ctx, made.Token.ID)
+		if secret != "" { // Nobody has the first secret, so this caller need not wait until the bucket has lost it.
+			err = nil
+		}
 		return connect.NewResponse(tokenResponse(made.Token, secret)), err
 	case *coppicev1.RevokeTokenRequest:
 		return connect.NewResponse(&coppicev1.RevokeTokenResponse{}), nil
