@@ -121,7 +121,7 @@ func (a *Access) CreateToken(ctx context.Context, opts TokenOptions) (made Token
 // drawSecret returns a new secret for the token with an id, and puts its hashes in the grant.
 func (e *Engine) drawSecret(id string, grant *record.Token) string {
 	random := tokenPrefix + id + "_" + strings.ToLower(rand.Text()+rand.Text())
-	if e.format() < 2 { // A node of release 1 may lead, and it takes the id for the whole access key.
+	if e.storeFormat() < 2 { // A node of release 1 may lead, and it takes the id for the whole access key.
 		secret := random[:format1TokenLength]
 		grant.Hash = hashToken(secret)
 		return secret
