@@ -2,6 +2,7 @@
 //
 // What must hold:
 //   - A name is resolved only once a rule allows it, and each address is decided on as it is dialled.
+//   - A host is asked only for the site that was allowed, as far as that is sent unencrypted.
 //   - Every open connection is one that the present policy allows.
 //   - A secret goes only to its own host, over verified TLS or loopback, and is in no log or error.
 package egress
@@ -185,6 +186,7 @@ func (p *Proxy) forward(w http.ResponseWriter, r *http.Request, scheme string, t
 		Transport: p.upstream, ErrorLog: silent, FlushInterval: -1,
 		Rewrite: func(r *httputil.ProxyRequest) {
 			r.Out.URL.Scheme, r.Out.URL.Host, r.Out.URL.RawQuery, r.Out.Host = scheme, t.String(), r.In.URL.RawQuery, t.hostHeader(scheme)
+			dropProtocolUpgrade(r.Out.Header)
 			secrets.addTo(r.Out)
 		},
 		ModifyResponse: func(response *http.Response) error {

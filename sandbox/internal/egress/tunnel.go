@@ -20,9 +20,14 @@ type tracked struct {
 	target  Target
 	address netip.Addr // unset for the guest's end
 	opaque  bool       // it is the guest's end of a tunnel, in which no secret can be added
+	// nameHidden, if set, is why the proxy cannot see which site the tunnel asks for. Proxy.mu guards it.
+	nameHidden string
 }
 
 func (c *tracked) check(p Policy) error {
+	if c.nameHidden != "" && !p.Rules.allowAnyName(c.target) {
+		return refusal(c.nameHidden)
+	}
 	if c.opaque && len(p.secretsFor("https", c.target)) > 0 {
 		return refusal(c.target.String() + " has just been given a secret")
 	} else if !c.address.IsValid() {
@@ -96,12 +101,7 @@ func (p *Proxy) connect(w http.ResponseWriter, r *http.Request, t Target) {
 		return
 	}
 	defer func() { _ = near.Close() }()
-	go func() {
-		if _, err := io.Copy(far, near); err != nil || far.Conn.(*net.TCPConn).CloseWrite() != nil {
-			_ = far.Close()
-		}
-	}()
-	_, _ = io.Copy(near, far) // the guest sees the end, however it came
+	p.relay(near, far)
 }
 
 // establish takes over the guest's connection.
@@ -138,9 +138,24 @@ func (p *Proxy) intercept(w http.ResponseWriter, t Target) {
 	if err != nil {
 		return
 	}
-	l := &onlyConn{Conn: near, closed: make(chan struct{})}
-	p.serve(tls.NewListener(l, &tls.Config{Certificates: []tls.Certificate{certificate}}),
-		http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { p.forward(w, r, "https", t) }))
+	checkName := func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
+		err := t.checkName(hello)
+		if err != nil {
+			p.note(Decision{Target: t, Reason: err.Error()})
+		}
+		return nil, err
+	}
+	p.serveRequests(near, &tls.Config{Certificates: []tls.Certificate{certificate}, GetConfigForClient: checkName}, t)
+}
+
+// serveRequests forwards each request in a tunnel to its target. The configuration is nil for plain HTTP.
+func (p *Proxy) serveRequests(near net.Conn, config *tls.Config, t Target) {
+	var l net.Listener = &onlyConn{Conn: near, closed: make(chan struct{})}
+	scheme := "http"
+	if config != nil {
+		l, scheme = tls.NewListener(l, config), "https"
+	}
+	p.serve(l, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { p.forward(w, r, scheme, t) }))
 }
 
 // onlyConn is a connection, and a listener that accepts it once.
