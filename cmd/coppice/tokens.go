@@ -6,6 +6,7 @@ import (
 	"os"
 	"time"
 
+	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
 	"google.golang.org/protobuf/types/known/durationpb"
 
@@ -54,8 +55,8 @@ checkpoints, or one checkpoint. It is for that very disk, and not for a later on
 				S3SecretKey string `json:"s3_secret_key"`
 			}{tokenOf(response.GetToken()), response.GetSecret(), response.GetS3AccessKey(), response.GetS3SecretKey()}
 			return a.print(made, func(p page) {
-				fmt.Fprintf(os.Stderr, "Token %s covers %s. It is shown only now.\nFor S3: AWS_ACCESS_KEY_ID=%s AWS_SECRET_ACCESS_KEY=%s\n",
-					made.ID, made.summary(), made.S3AccessKey, made.S3SecretKey)
+				fmt.Fprintf(os.Stderr, "Token %s covers %s, and %s. It is shown only now.\n", made.ID, made.summary(), made.expiry())
+				fmt.Fprintf(os.Stderr, "For S3: AWS_ACCESS_KEY_ID=%s AWS_SECRET_ACCESS_KEY=%s\n", made.S3AccessKey, made.S3SecretKey)
 				if made.S3AccessKey == made.ID {
 					fmt.Fprintln(os.Stderr, "The cluster still writes the format of release 1, in which this S3 secret key follows "+
 						"from an unencrypted bucket. Replace the token once every node has been upgraded.")
@@ -87,6 +88,13 @@ func (t token) summary() string {
 		text += ", read-only"
 	}
 	return text
+}
+
+func (t token) expiry() string {
+	if t.Expires == nil {
+		return "never expires"
+	}
+	return fmt.Sprintf("expires at %s (%s)", t.Expires.Local().Format(time.DateTime), humanize.Time(*t.Expires))
 }
 
 func (a *app) tokenList() *cobra.Command {
