@@ -107,6 +107,6 @@ func (r *run) regardless() *run { return &run{r.Server, context.WithoutCancel(r.
 
 // discard gives a disk's space back now, so that no later turn pays for that.
 func (r *run) discard(disk string) {
-	must(r.Remove(r.ctx, &coppicev1.RemoveRequest{Ref: disk, Force: true}))
+	must(r.Remove(r.ctx, &coppicev1.RemoveRequest{Ref: disk, Force: true, Purge: true}))
 	r.coppice("gc", "--grace", "0s")
 }

@@ -71,6 +71,9 @@ func (c *caller) addressTo(server *url.URL, r *http.Request) *http.Request {
 	if c.opts.Tenant != "" {
 		r.Header.Set(coppicev1.TenantHeader, c.opts.Tenant)
 	}
+	if keys := tryKeys(r.Context()); keys != "" {
+		r.Header.Set(coppicev1.TryHeader, keys)
+	}
 	return r
 }
 

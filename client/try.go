@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"strings"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -14,8 +15,22 @@ import (
 // ErrTryLost means that the server ended a try by itself, or could not be told of its end. Its changes are rolled back.
 var ErrTryLost = errors.New("the try was interrupted")
 
+// tryVariable is the environment variable that lists the keys of the tries which a process is part of.
+const tryVariable = "COPPICE_TRY"
+
+type tryKeysKey struct{}
+
+// tryKeys lists the keys of the tries that a call is part of: those of its process, and those of its context.
+func tryKeys(ctx context.Context) string {
+	if keys, ok := ctx.Value(tryKeysKey{}).(string); ok {
+		return keys
+	}
+	return strings.TrimSpace(os.Getenv(tryVariable))
+}
+
 // Try makes work all-or-nothing on a disk: it checkpoints, runs work, and rolls back if that fails or panics, or if this
 // process or the server dies. Work must stop writing once its context ends. The command names it in the disk's report.
+// Only calls that are made with work's context may change the disk's files meanwhile. Others fail as unavailable.
 func (c *Client) Try(ctx context.Context, disk, command string, work func(context.Context) error) (ended *coppicev1.Try, err error) {
 	attempt, err := c.Attempt(ctx, disk, command)
 	if err != nil {
@@ -54,7 +69,8 @@ func (c *Client) Attempt(ctx context.Context, disk, command string) (*Attempt, e
 		hangUp()
 		return nil, err
 	}
-	alive, lose := context.WithCancelCause(ctx)
+	keys := strings.Trim(tryKeys(ctx)+","+stream.Msg().GetKey(), ",")
+	alive, lose := context.WithCancelCause(context.WithValue(ctx, tryKeysKey{}, keys))
 	a := &Attempt{Begun: stream.Msg().GetTry(), c: c, disk: disk, alive: alive, hangUp: hangUp}
 	go func() {
 		stream.Receive()
@@ -64,8 +80,12 @@ func (c *Client) Attempt(ctx context.Context, disk, command string) (*Attempt, e
 	return a, nil
 }
 
-// Context ends with the caller's, or with ErrTryLost for its cause once the try is over.
+// Context ends with the caller's, or with ErrTryLost for its cause once the try is over. A call that is made with it
+// is part of the try.
 func (a *Attempt) Context() context.Context { return a.alive }
+
+// Variable returns the NAME=VALUE to add to a child process's environment, so that its calls are part of the try.
+func (a *Attempt) Variable() string { return tryVariable + "=" + tryKeys(a.alive) }
 
 // End is given a request that lacks only its disk and its id. It fails with ErrTryLost if a success has not been kept.
 func (a *Attempt) End(ctx context.Context, result *coppicev1.EndTryRequest) (*coppicev1.Try, error) {

@@ -165,8 +165,9 @@ func (a *Access) requireWholeTenant(ctx context.Context) error {
 // covers reports whether the caller may see a disk or a checkpoint. It goes by ids, since a name may be
 // used again. It needs Engine.mu, as do the rest of these.
 func (a *Access) covers(d *entry) bool {
-	info, target := d.info.Load(), a.token.GetToken().GetTarget()
-	return info.GetTenant() == a.tenant && (target == 0 || info.GetId() == target || info.GetDisk() == target || a.made(d))
+	info, target := d.info.Load(), a.e.catalog.targetOf(a.token)
+	isTarget := target != 0 && (info.GetId() == target || info.GetDisk() == target)
+	return info.GetTenant() == a.tenant && (!a.Limited() || isTarget || a.made(d))
 }
 
 // made reports whether the token made the branch that an entry is, or is a checkpoint of.

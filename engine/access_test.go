@@ -162,7 +162,7 @@ func TestImagesCrossTenantsAndRemovingATenantRemovesItsData(t *testing.T) {
 
 	keeper, _ := f.grant(f.Access, TokenOptions{})
 	require.ErrorIs(t, keeper.Remove(ctx, Ref{Disk: "base"}, RemoveOptions{Force: true}), ErrDenied)
-	require.NoError(t, f.Remove(ctx, Ref{Disk: "base"}, RemoveOptions{Force: true}))
+	require.NoError(t, f.Remove(ctx, Ref{Disk: "base"}, RemoveOptions{Force: true, Purge: true}))
 	require.Empty(t, must(a.Images(ctx)))
 	s := f.filesAs(operator, "vm")
 	require.Equal(t, "shared", get(s, "file"))

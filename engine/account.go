@@ -1,12 +1,14 @@
 package engine
 
 import (
+	"context"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/dustin/go-humanize"
 
+	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -25,6 +27,10 @@ type account struct {
 	unsynced           atomic.Int64
 	changes            atomic.Uint64
 	leasesOut          atomic.Int64
+
+	// Guarded by Engine.mu.
+	deletedDisks     int
+	entriesOverLimit int // those that rollbacks have added since the tenant's entries last fitted the catalog
 
 	mu          sync.Mutex // lets one writer recount at a time
 	recounted   uint64     // changes, when one last did
@@ -117,6 +123,14 @@ func (a *account) requireQuota(priority journal.Priority, n int64) error {
 			return err
 		}
 	}
+	if !fits() && n <= quota {
+		full := shortage{reason: "the tenant's quota is used up", tenant: a.tenant.id(), over: fits, collect: a.releaseAll}
+		if err := a.e.relieve(full); isEnding(err) {
+			return err
+		} else if err != nil {
+			a.e.opts.Log.Warn("room could not be made in a quota", "tenant", a.tenant.info.Load().GetName(), "error", err)
+		}
+	}
 	if fits() {
 		return nil
 	}
@@ -126,6 +140,37 @@ func (a *account) requireQuota(priority journal.Priority, n int64) error {
 	}
 	return errs.New(ErrQuota, "the tenant has used %s of its quota of %s%s; delete files or checkpoints, or have it raised",
 		humanize.IBytes(uint64(a.used())), humanize.IBytes(uint64(quota)), wanted)
+}
+
+// releaseAll is recount, but does not return until all that was purged has stopped counting, even if that takes
+// nodes from the bucket.
+func (a *account) releaseAll() error {
+	if err := a.recount(); err != nil {
+		return err
+	}
+	e := a.e
+	ctx, done, err := e.beginLongCall(context.Background())
+	if err != nil {
+		return err
+	}
+	defer done()
+	progress, err := e.updateIndex(func() (index.Progress, error) { return e.index.Drain(e.trees, e.homeIsDown) })
+	if err != nil {
+		return err
+	}
+	uncounted := e.index.Applied().GetUncounted().Journal() != journal.Addr{}
+	if progress.Moved || len(progress.Cold) > 0 || uncounted {
+		ctx, cancel := context.WithTimeout(ctx, flushPatience)
+		defer cancel()
+		if err := e.cleaner.turn.Acquire(ctx, 1); err != nil {
+			return err
+		}
+		defer e.cleaner.turn.Release(1)
+		if err := e.finishCounting(ctx); err != nil {
+			return err
+		}
+	}
+	return a.home.trouble()
 }
 
 // recountPause is the multiple of a recount's time that must pass before the next, since a commit

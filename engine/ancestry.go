@@ -78,7 +78,7 @@ func (c *catalog) newestCommon(a, b reach) (bases []*entry, found bool) {
 	for _, id := range slices.Backward(slices.Sorted(maps.Keys(disks))) {
 		if covered[disks[id]] >= id {
 			continue
-		} else if c.byID[id] == nil {
+		} else if c.visible(id) == nil {
 			return nil, false
 		}
 		bases = append(bases, c.byID[id])
@@ -107,7 +107,8 @@ func (c *catalog) mergeBases(source, disk *entry) ([]*entry, error) {
 	}
 	bases, found := c.newestCommon(theirs, ours)
 	if !found {
-		return nil, errs.New(ErrNoBase, "the base is gone: the checkpoint at which %s and %s parted, or were last merged, has been removed", from, into)
+		return nil, errs.New(ErrNoBase, "the base is gone: the checkpoint at which %s and %s parted, or were last merged, "+
+			"has been removed, and can be restored only if it is still listed as deleted", from, into)
 	} else if len(bases) == 0 {
 		return nil, errs.New(ErrNoBase, "%s and %s are not known to have grown from one checkpoint", from, into)
 	}
@@ -116,7 +117,8 @@ func (c *catalog) mergeBases(source, disk *entry) ([]*entry, error) {
 
 // partingOf returns the first of two checkpoints if the second grew from it, or if it is gone. Otherwise a rollback
 // has left it behind, and the result is the newest that both grew from.
-func (c *catalog) partingOf(a, b uint64) uint64 {
+func (c *catalog) partingOf(first, second uint64) uint64 {
+	a, b := first, second
 	for a != b && c.byID[a] != nil && c.byID[b] != nil { // a parent is older than its child
 		if a > b {
 			a = c.byID[a].info.Load().GetParent()
@@ -124,7 +126,10 @@ func (c *catalog) partingOf(a, b uint64) uint64 {
 			b = c.byID[b].info.Load().GetParent()
 		}
 	}
-	return a
+	if a == first || c.visible(first) == nil {
+		return first
+	}
+	return c.skipDeleted(c.byID[first].info.Load().GetDisk(), a)
 }
 
 // adoptOrphans is part of apply. Before checkpoints of a disk are removed, it hands their children on that disk to
@@ -152,7 +157,7 @@ func (c *catalog) adoptOrphans(removed []uint64) {
 	}
 	for disk := range disks {
 		adopt(disk)
-		for _, checkpoint := range disk.checkpoints {
+		for checkpoint := range disk.allCheckpoints {
 			adopt(checkpoint)
 		}
 	}

@@ -42,6 +42,7 @@ func (a *Access) BranchWith(ctx context.Context, source Ref, opts BranchOptions,
 			return nil, err
 		}
 	}
+	defer a.pinCheckpoint(ctx, source)()
 	resume, err := a.gatherWrites(ctx, source, mayRead)
 	if err != nil {
 		return nil, err

@@ -25,13 +25,15 @@ type entry struct {
 	edited    atomic.Bool                  // for a disk, it may differ from its parent
 	try       atomic.Pointer[tryRun]       // set while one is running
 	visitor   atomic.Pointer[visitor]      // set if it shows a linked bucket
+	pins      atomic.Int32                 // calls and open files that keep a checkpoint from being purged for room
 
 	// Guarded by Engine.mu.
-	checkpoints map[string]*entry
-	sessions    []*Files
-	removed     bool
-	life        *lifetime         // a token's
-	receipts    []*record.Receipt // a tenant's, oldest first
+	checkpoints        map[string]*entry
+	deletedCheckpoints map[uint64]*entry // those that were deleted by themselves
+	sessions           []*Files
+	removed            bool
+	life               *lifetime         // a token's
+	receipts           []*record.Receipt // a tenant's, oldest first
 
 	// Changing the tree or the totals takes mu and Engine.mu. Reading them takes mu, or Engine.mu
 	// held for writing.
@@ -57,6 +59,20 @@ func (d *entry) isBlock() bool { return d.info.Load().GetKind() == record.Kind_K
 
 func byID(a, b *entry) int { return cmp.Compare(a.id(), b.id()) }
 
+// allCheckpoints yields a disk's checkpoints, with the deleted ones. It needs Engine.mu.
+func (d *entry) allCheckpoints(yield func(*entry) bool) {
+	for _, checkpoint := range d.checkpoints {
+		if !yield(checkpoint) {
+			return
+		}
+	}
+	for _, checkpoint := range d.deletedCheckpoints {
+		if !yield(checkpoint) {
+			return
+		}
+	}
+}
+
 // copyInfo returns a description to change and put back.
 func (d *entry) copyInfo() *record.Entry { return proto.CloneOf(d.info.Load()) }
 
@@ -74,8 +90,9 @@ type catalog struct {
 	lastID   uint64
 	frozenID uint64 // lastID, when a commit last froze the trees
 
-	timetable  timetable
-	tokensMade int // since the expired ones were last removed
+	timetable    timetable
+	reclaimOrder reclaimOrder
+	tokensMade   int // since the expired ones were last removed
 
 	requests sync.Map // for each receipt's key that a call is using, a channel that is closed after it
 
@@ -90,6 +107,7 @@ func (c *catalog) init(e *Engine) {
 	c.tenants, c.tokens, c.images = map[string]*entry{}, map[string]*entry{}, map[uint64]*entry{}
 	c.origins, c.timetable.scheduled = map[uint64]*origin{}, map[*entry]int64{}
 	c.held, c.changed, c.unswept = map[uint64]int{}, map[uint64]struct{}{}, map[*entry]struct{}{}
+	c.reclaimOrder = newReclaimOrder()
 }
 
 // start adds the default tenant, which every catalog has.
@@ -135,15 +153,11 @@ func (c *catalog) those(match func(*entry) bool) (found []*entry) {
 
 // refOf names an entry. It is zero if the entry has no name or was removed.
 func (c *catalog) refOf(id uint64) Ref {
-	d := c.byID[id]
+	d := c.visible(id)
 	if d == nil {
 		return Ref{}
 	}
-	info := d.info.Load()
-	if disk := c.byID[info.GetDisk()]; disk != nil {
-		return Ref{disk.info.Load().GetName(), info.GetName()}
-	}
-	return Ref{Disk: info.GetName()}
+	return c.lastRefOf(d)
 }
 
 func (c *catalog) markChanged(id uint64) {
@@ -184,9 +198,11 @@ func (c *catalog) set(info *record.Entry) (*entry, error) {
 	if c.timetable.note(d, was); d.written.Load() == 0 {
 		d.noteWrite()
 	}
+	c.reclaimOrder.update(was, info)
+	c.noteDeletion(d, was)
 	if info.GetSettings().GetLeaving() {
 		c.dropName(d)
-	} else if isNamed(info) {
+	} else if isNamed(info) && !isDeleted(info) {
 		c.namesFor(info)[info.GetName()] = d
 	}
 	if delete(c.images, info.GetId()); info.GetImage() {
@@ -224,11 +240,18 @@ func (c *catalog) dropName(d *entry) {
 }
 
 func (c *catalog) remove(d *entry) {
-	for _, checkpoint := range d.checkpoints {
+	if files := c.imageCopy(d); files != nil {
+		c.remove(files)
+	}
+	for checkpoint := range d.allCheckpoints {
 		c.remove(checkpoint)
 	}
 	info := d.info.Load()
 	c.dropName(d)
+	c.reclaimOrder.update(info, nil)
+	if isDeleted(info) {
+		c.forgetDeleted(d)
+	}
 	if h := d.account.home; h != nil && d == h.tenant {
 		c.e.homes.Delete(h.id.Home())
 		h.replaceConnection(nil)
@@ -239,18 +262,23 @@ func (c *catalog) remove(d *entry) {
 	if c.held[info.GetTenant()]--; c.held[info.GetTenant()] == 0 {
 		delete(c.held, info.GetTenant())
 	}
-	if disk := c.byID[info.GetDisk()]; disk != nil {
+	delete(c.disks, info.GetId())
+	delete(c.images, info.GetId())
+	delete(c.byID, info.GetId())
+	c.retire(d)
+	c.markChanged(info.GetId())
+}
+
+// retire tells whoever still holds an entry that the catalog no longer does.
+func (c *catalog) retire(d *entry) {
+	if disk := c.byID[d.info.Load().GetDisk()]; disk != nil {
 		disk.slots.drop(d)
 	} else if run := d.try.Swap(nil); run != nil {
 		close(run.over)
 	}
 	delete(c.timetable.scheduled, d)
-	delete(c.disks, info.GetId())
-	delete(c.images, info.GetId())
-	delete(c.byID, info.GetId())
 	d.removed = true
 	c.dropLink(d)
-	c.markChanged(info.GetId())
 }
 
 // apply makes the change that an op describes, in normal running and in replay alike. It fails
@@ -294,6 +322,9 @@ func (c *catalog) put(put *record.Put) error {
 	source := c.byID[put.GetCopyOf()]
 	if source == nil && put.GetCopyOf() != 0 {
 		return missingEntry(put.GetCopyOf())
+	}
+	if old := c.byID[put.GetEntry().GetId()]; old != nil && isDeleted(put.GetEntry()) && !isDeleted(old.info.Load()) {
+		c.cutOff(old)
 	}
 	d, err := c.set(put.GetEntry())
 	if err != nil {

@@ -24,6 +24,10 @@ type catalogChange struct {
 	now      int64
 	newestID uint64 // the catalog's lastID, once the op is applied
 	admin    bool   // it may use the last of the catalog's room
+	// savesState is set for a rollback or the end of a try, whose checkpoint may take the catalog past its limit.
+	savesState    bool
+	purgeLogs     []func() // for the entries that the op purges to make room
+	endedSessions []*Files // those on the entries that the op removes
 	// after runs once the op has been applied, still under the lock.
 	after func()
 }
@@ -87,10 +91,15 @@ func (a *Access) beginChange(
 	if err != nil {
 		return end, err
 	}
-	if err = a.e.warming(func(bool) (err error) {
+	submit := func(bool) (err error) {
 		end, err = a.submit(ctx, priority, disk, prepare, build)
 		return err
-	}); err == nil {
+	}
+	err = a.e.warming(submit)
+	if errors.Is(err, ErrNoSpace) && priority == journal.Adjusting && a.e.requireHostRoom() == nil {
+		err = a.e.warming(submit) // Such a change is admitted without a look at the host, which may now have room.
+	}
+	if err == nil {
 		a.account.changes.Add(1)
 	}
 	return end, err
@@ -127,7 +136,13 @@ func (a *Access) submit(
 	if err := build(c); err != nil {
 		return journal.Position{}, err
 	}
-	if err := c.checkEntries(); err != nil {
+	if disk != nil && c.changesStateOf(disk) {
+		if err := disk.admitRequest(tryKeysOf(ctx)); err != nil {
+			return journal.Position{}, err
+		}
+	}
+	c.purgeForDisks()
+	if err := c.fitEntries(); err != nil {
 		return journal.Position{}, err
 	}
 	if len(c.op.GetPuts())+len(c.op.GetRemoves()) > 0 || c.op.GetResume() != nil { // every other part comes with one of those
@@ -154,21 +169,11 @@ func (a *Access) record(ctx context.Context, c *catalogChange, priority journal.
 	for _, put := range c.op.GetPuts() {
 		c.byID[put.GetEntry().GetId()].lastWrite.Store(end.Byte)
 	}
-	return nil
-}
-
-// checkEntries bounds the catalog. Its last eighth is for administrators and for small tenants, so that
-// no tenant can stop the rest by filling it.
-func (c *catalogChange) checkEntries() error {
-	added, limit := int(c.newestID-c.lastID), c.e.opts.maxEntries()
-	switch total := len(c.byID) - 1 + added; { // less the default tenant
-	case added == 0:
-	case total > limit:
-		return errs.New(ErrTooLarge,
-			"this memory budget holds at most %d disks, checkpoints, tenants and tokens; remove some, or raise it", limit)
-	case total > limit-limit/8 && c.held[c.tenant]+added > limit/256 && !c.admin:
-		return errs.New(ErrTooLarge, "the server is nearly full of disks, checkpoints and tokens, and this tenant has %d; remove some",
-			c.held[c.tenant])
+	for _, s := range c.endedSessions {
+		s.end(errRemoved)
+	}
+	for _, log := range c.purgeLogs {
+		log()
 	}
 	return nil
 }
@@ -208,6 +213,9 @@ func (e *Engine) editTree(t *filesys.Txn, d *entry, by *Files, priority journal.
 	e.mu.RLock()
 	defer e.mu.RUnlock()
 	if by != nil && by.guest {
+		if err := d.admitRequest(by.tryKeys); err != nil {
+			return err
+		}
 		if err := d.admitGuest(); err != nil {
 			return err
 		}

@@ -166,25 +166,36 @@ func (c *check) run(snapshot *index.Snapshot, held packs.Contents) error {
 	unnamed := len(c.report.Damage)
 	suspect := len(c.damaged) > 0 || snapshot.Applied.GetUncounted().Journal() != journal.Addr{}
 	names := map[uint64]string{defaultTenantID: DefaultTenant}
+	deletedAs := map[uint64]uint64{} // For each hidden entry, the id of the entry whose deletion hid it.
 	audited := map[journal.Range]bool{}
 	err := snapshot.States(func(state *record.State) error {
 		info, root := state.GetEntry(), state.GetRoot().Journal()
 		ref := Ref{Disk: info.GetName()}
-		switch {
-		case info.GetName() == "" || !holdsFiles(info):
+		if info.GetName() == "" || !holdsFiles(info) {
 			names[info.GetId()] = info.GetName()
 			return nil
-		case info.GetDisk() == 0:
+		}
+		count := &c.report.Disks
+		if info.GetDisk() == 0 {
 			names[info.GetId()] = info.GetName()
-			c.report.Disks++
-		default:
-			ref = Ref{names[info.GetDisk()], info.GetName()}
-			c.report.Checkpoints++
+		} else {
+			ref, count = Ref{names[info.GetDisk()], info.GetName()}, &c.report.Checkpoints
+		}
+		deleted := deletedAs[info.GetDisk()]
+		if deleted == 0 && isDeleted(info) {
+			deleted, deletedAs[info.GetId()] = info.GetId(), info.GetId()
+		}
+		if deleted == 0 {
+			*count++
 		}
 		// Walking every checkpoint costs their number times their size, so it is kept for naming damage.
 		if suspect && len(c.report.Damage) < maxDamage || ref.Checkpoint == "" && !audited[root] {
-			audited[root] = true
+			audited[root] = deleted == 0
+			found := len(c.report.Damage)
 			c.walk(Damage{Ref: ref, Tenant: names[info.GetTenant()]}, state)
+			for i := found; i < len(c.report.Damage) && deleted != 0; i++ { // Its name may be another's by now.
+				c.report.Damage[i].Problem += fmt.Sprintf("; this is in what was deleted under the id %d, which can be purged", deleted)
+			}
 		}
 		return c.stop()
 	})

@@ -63,7 +63,7 @@ func (a *Access) Checkpoint(ctx context.Context, disk string, opts CheckpointOpt
 		var info *record.Entry
 		same := c.sameAs(d)
 		if opts.IfChanged && same != nil && d.mayReuse(same, opts) {
-			info, err = c.reuse(same, opts)
+			info, err = c.reuse(ctx, same, opts)
 		} else if d.checkpoints[opts.Name] != nil {
 			return errs.New(ErrExists, "checkpoint %s already exists", Ref{disk, opts.Name})
 		} else {
@@ -111,13 +111,16 @@ func (d *entry) mayReuse(checkpoint *entry, opts CheckpointOptions) bool {
 }
 
 // reuse has a checkpoint stand for one that was asked for.
-func (c *catalogChange) reuse(checkpoint *entry, opts CheckpointOptions) (*record.Entry, error) {
+func (c *catalogChange) reuse(ctx context.Context, checkpoint *entry, opts CheckpointOptions) (*record.Entry, error) {
 	info := checkpoint.copyInfo()
 	expires, err := c.expiry(opts.TTL)
 	if was := info.GetExpiresUnixNano(); expires == 0 || was != 0 && was < expires {
 		info.ExpiresUnixNano = expires
 	}
-	if info.Good = info.GetGood() || opts.Good; expires == 0 { // otherwise it must still outlast its time as a merge's base
+	if opts.Good {
+		c.markGood(ctx, info)
+	}
+	if expires == 0 { // otherwise it must still outlast its time as a merge's base
 		info.Automatic, info.Periodic = false, false
 	}
 	if err = cmp.Or(err, relabel(info, nil, opts.Labels)); !proto.Equal(info, checkpoint.info.Load()) {

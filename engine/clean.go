@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"math"
 	"sync/atomic"
 	"time"
 
@@ -30,7 +31,7 @@ func (c *cleaner) init() {
 
 // GCOptions adjust GC.
 type GCOptions struct {
-	// Grace, if set, replaces Options.Grace for this call.
+	// Grace, if set, replaces Options.Grace for this call. Zero also purges every deleted disk and checkpoint.
 	Grace *time.Duration
 }
 
@@ -62,6 +63,11 @@ func (a *Access) GC(ctx context.Context, opts GCOptions) (_ Collected, err error
 		return Collected{}, e.usable(ctx)
 	}
 	defer e.cleaner.turn.Release(1)
+	if opts.Grace != nil && *opts.Grace <= 0 {
+		if err := e.purgeDeletedBefore(math.MaxInt64, "garbage is being collected with no grace period"); err != nil {
+			return Collected{}, err
+		}
+	}
 	if err := e.tidyLinks(ctx); err != nil {
 		return Collected{}, cmp.Or(e.usable(ctx), err)
 	}

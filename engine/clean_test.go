@@ -59,7 +59,7 @@ func TestSpaceComesBackAndSmallPacksMergeByThemselves(t *testing.T) {
 			put(s, fmt.Sprint(i), noise(byte(i), 100))
 			time.Sleep(flushInterval)
 		}
-		require.NoError(t, f.Remove(t.Context(), Ref{Disk: "junk"}, RemoveOptions{Force: true}))
+		require.NoError(t, f.Remove(t.Context(), Ref{Disk: "junk"}, RemoveOptions{Force: true, Purge: true}))
 		time.Sleep(DefaultGrace + time.Minute)
 		require.Less(t, f.link.size(""), int64(50_000))
 		require.Less(t, len(f.keys()), 25)

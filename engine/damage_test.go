@@ -59,7 +59,7 @@ func TestAFlippedBitFailsItsReadAndCheckNamesTheFile(t *testing.T) {
 
 	require.NoError(t, s.Unlink(must(s.Resolve("dir")).Ino, "hit"))
 	require.NoError(t, hit.Close())
-	require.NoError(t, f.Remove(t.Context(), Ref{"a", "c"}, RemoveOptions{}))
+	require.NoError(t, f.Remove(t.Context(), Ref{"a", "c"}, RemoveOptions{Purge: true}))
 	require.Empty(t, f.damage())
 }
 
@@ -109,7 +109,7 @@ func TestADamagedNodeSparesOtherDisksAndCanBeRemoved(t *testing.T) {
 	require.Equal(t, "fine", get(f.files("b"), "file"))
 	require.Equal(t, Ref{Disk: "a"}, f.damage()[0].Ref)
 
-	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true}))
+	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true, Purge: true}))
 	require.Contains(t, f.damage()[0].Problem, "move data/index aside")
 	require.NoError(t, f.Close())
 	require.NoError(t, f.mem.RemoveAll("data/index"))

@@ -177,54 +177,85 @@ type RemoveOptions struct {
 	Force bool
 	// IfEmpty fails with ErrNotEmpty if a disk has any file, version or checkpoint.
 	IfEmpty bool
+	// Purge removes it for good. If nothing has the name, the last disk or checkpoint deleted under it is purged.
+	Purge bool
 }
 
 // Remove deletes a checkpoint, or a disk with its checkpoints. Branches made from them stay whole. A disk
 // with a locked version fails with ErrRetained, whatever the options. Nothing is deleted in a linked bucket.
+// Restore undoes the removal, within RestoreWindow and if KeepsDeleted.
 func (a *Access) Remove(ctx context.Context, ref Ref, opts RemoveOptions) (err error) {
-	defer a.audit(&err, "remove", ref)
+	var wasImage bool
+	defer func() {
+		if wasImage && err == nil {
+			a.confirmWithdrawal(ctx, &err, "the image is removed")
+		}
+	}()
+	defer a.audit(&err, "remove", ref, "purge", opts.Purge)
 	return a.changeCatalog(ctx, mayWrite, journal.Freeing, nil, func(c *catalogChange) error {
 		d, err := a.findToRemove(ctx, ref)
+		if err != nil && opts.Purge && c.isFree(ref) {
+			if deleted, _ := a.findDeleted(ctx, ref, 0); deleted != nil {
+				c.op.Removes = append(c.op.Removes, deleted.id())
+				return nil
+			}
+		}
 		if err == nil && opts.IfEmpty {
 			err = d.requireEmpty()
 		}
 		if err != nil {
 			return err
 		}
-		return c.removeAll([]*entry{d}, opts)
+		wasImage = c.holdsImage(d)
+		return c.removeEntry(d, opts)
 	})
 }
 
-// removeAll adds entries to the op, in order, and ends their sessions.
+func (c *catalogChange) isFree(ref Ref) bool {
+	d, _ := c.find(c.tenant, ref)
+	return d == nil
+}
+
+// removeAll has the op remove entries for good, in order.
 func (c *catalogChange) removeAll(entries []*entry, opts RemoveOptions) error {
-	var sessions []*Files
+	opts.Purge = true
 	for _, d := range entries {
-		if err := c.requireUnlocked(d); err != nil {
+		if err := c.removeEntry(d, opts); err != nil {
 			return err
 		}
-		for _, part := range append(slices.Collect(maps.Values(d.checkpoints)), d) {
-			if len(part.sessions) > 0 && !opts.Force {
-				return errs.New(ErrBusy, "%s is in use by %s", c.refOf(part.id()), part.sessions[0].holder)
-			}
-			sessions = append(sessions, part.sessions...)
+	}
+	return nil
+}
+
+// removeEntry has the op delete or purge an entry, and end its sessions. If it fails, the op is unchanged.
+func (c *catalogChange) removeEntry(d *entry, opts RemoveOptions) error {
+	if err := c.requireUnlocked(d); err != nil {
+		return err
+	}
+	var sessions []*Files
+	for _, part := range append(slices.Collect(maps.Values(d.checkpoints)), d) {
+		if len(part.sessions) > 0 && !opts.Force {
+			return errs.New(ErrBusy, "%s is in use by %s", c.refOf(part.id()), part.sessions[0].holder)
 		}
-		if disk := c.byID[d.info.Load().GetDisk()]; disk != nil && disk.triesFrom(d) {
-			return errs.New(ErrRetained, "a running try may yet return to %s; remove it once that has ended", c.refOf(d.id()))
-		} else if d.try.Load() != nil && !opts.Force {
+		sessions = append(sessions, part.sessions...)
+	}
+	if disk := c.byID[d.info.Load().GetDisk()]; disk != nil && disk.triesFrom(d) {
+		return errs.New(ErrRetained, "a running try may yet return to %s; remove it once that has ended", c.refOf(d.id()))
+	}
+	if !opts.Force {
+		if d.try.Load() != nil {
 			return errs.New(ErrBusy, "%s is in use by a try", c.refOf(d.id()))
 		}
-		if !opts.Force {
-			if err := d.requireWrittenBack(); err != nil {
-				return err
-			}
+		if err := d.requireWrittenBack(); err != nil {
+			return err
 		}
+	}
+	if opts.Purge || !c.e.KeepsDeleted() {
 		c.op.Removes = append(c.op.Removes, d.id())
+	} else {
+		c.delete(d)
 	}
-	c.after = func() {
-		for _, s := range sessions {
-			s.end(errRemoved)
-		}
-	}
+	c.endedSessions = append(c.endedSessions, sessions...)
 	return nil
 }
 

@@ -152,7 +152,7 @@ func TestAFrozenSessionOutlivesItsDisk(t *testing.T) {
 	live := put(f.create("a"), "file", "before")
 	frozen := must(f.OpenFiles(t.Context(), Ref{Disk: "a"}, OpenOptions{Frozen: true}))
 	must(live.WriteAt([]byte("after!"), 0))
-	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true}))
+	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true, Purge: true}))
 	require.ErrorIs(t, live.Sync(), ErrStale)
 	require.Positive(t, f.liveBytes())
 	require.Equal(t, "before", get(frozen, "file"))

@@ -12,6 +12,8 @@ var (
 	ErrInvalid = errs.ErrInvalid
 	// ErrBusy means that something else is using the disk or the data directory.
 	ErrBusy = errs.ErrBusy
+	// ErrTryRunning means that a running try could undo the change, so it was not made. It can be made again later.
+	ErrTryRunning = errs.ErrTryRunning
 	// ErrReadOnly means that the handle cannot write.
 	ErrReadOnly = errs.ErrReadOnly
 	// ErrDenied means that the caller's token does not allow it.

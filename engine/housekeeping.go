@@ -43,15 +43,22 @@ func (t *timetable) awaitsReturn(d *entry, now int64) bool {
 	return d.id() <= t.lastInherited && now < t.returnedBy && (now < t.visitsKnownFrom || !d.isUnvisitedCheckpoint())
 }
 
+// awaitsVisitor reports whether a mount or a connection of a checkpoint has gone silent, and may yet come back. Unlike
+// awaitsReturn, it goes by the visits that are known even after a take-over, since its caller needs room now.
+func (t *timetable) awaitsVisitor(d *entry, now int64) bool {
+	inherited := d.id() <= t.lastInherited && now < t.returnedBy && !d.isUnvisitedCheckpoint()
+	return inherited || d.leases.lapsedSince(now-int64(returnTime))
+}
+
 // note follows a new description of an entry.
 func (t *timetable) note(d *entry, was *record.Entry) {
 	info := d.info.Load()
 	if at := info.GetExpiresUnixNano(); at != 0 {
 		t.nextExpiry = min(t.nextExpiry, at)
 	}
-	if every := info.GetSchedule().GetEveryNanos(); every == 0 {
+	if every := info.GetSchedule().GetEveryNanos(); every == 0 || isDeleted(info) {
 		delete(t.scheduled, d)
-	} else if every != was.GetSchedule().GetEveryNanos() {
+	} else if every != was.GetSchedule().GetEveryNanos() || isDeleted(was) {
 		t.scheduled[d] = 0
 	}
 }
@@ -95,7 +102,7 @@ func (e *Engine) keepHouse(ctx context.Context) (err error) {
 			err = errors.Join(err, e.removeExpired(ctx, some))
 		}
 	}
-	return err
+	return errors.Join(err, e.purgeDeletedBefore(now-int64(RestoreWindow), "the day for restoring it is over"))
 }
 
 // actingFor is the operator's Access to an entry's tenant.
@@ -205,6 +212,9 @@ func (e *Engine) expiredEntries(now int64) (expired []*entry) {
 	next := int64(math.MaxInt64)
 	e.mu.RLock()
 	for _, d := range e.catalog.byID {
+		if e.catalog.isHidden(d) {
+			continue
+		}
 		if info := d.info.Load(); isExpired(info, now) && info.GetName() != "" {
 			expired, next = append(expired, d), min(next, now+int64(reprieve))
 		} else if info.GetExpiresUnixNano() != 0 {
@@ -226,10 +236,10 @@ func (e *Engine) expiredEntries(now int64) (expired []*entry) {
 type needs struct {
 	*catalog
 	bases    map[uint64]bool
-	lastGood map[*entry]*entry
+	lastGood map[*entry][2]*entry // each disk's, now and if its running try is rolled back
 }
 
-func (c *catalog) needs() *needs { return &needs{catalog: c, lastGood: map[*entry]*entry{}} }
+func (c *catalog) needs() *needs { return &needs{catalog: c, lastGood: map[*entry][2]*entry{}} }
 
 // has is true of what is in use, an image, a disk's last good checkpoint, and an automatic one that a merge may want for its base.
 func (n *needs) has(d *entry) bool {
@@ -240,9 +250,10 @@ func (n *needs) has(d *entry) bool {
 	} else if disk == nil {
 		return slices.ContainsFunc(slices.Collect(maps.Values(d.checkpoints)), (*entry).inUseOrShared)
 	} else if _, known := n.lastGood[disk]; !known {
-		n.lastGood[disk] = disk.lastGood()
+		n.lastGood[disk] = [2]*entry{disk.lastGood(), disk.lastGoodAfterRollback()}
 	}
-	return n.lastGood[disk] == d || disk.triesFrom(d) || info.GetAutomatic() && n.isBase(d)
+	good := n.lastGood[disk]
+	return slices.Contains(good[:], d) || disk.triesFrom(d) || info.GetAutomatic() && n.isBase(d)
 }
 
 func (d *entry) inUseOrShared() bool {
@@ -263,17 +274,24 @@ func (n *needs) isBase(d *entry) bool {
 	return n.bases[d.id()]
 }
 
-// removeExpired is given entries of one tenant. It leaves any that Remove would refuse.
+// removeExpired is given entries of one tenant. It leaves any that Remove would refuse. A periodic checkpoint
+// is purged at once, since its schedule says how many of those are kept.
 func (e *Engine) removeExpired(ctx context.Context, expired []*entry) error {
 	a := e.actingFor(expired[0])
 	var gone []Ref
 	err := a.changeCatalog(ctx, mayWrite, journal.Freeing, nil, func(c *catalogChange) error {
-		needed := c.needs()
+		needed, going := c.needs(), map[uint64]bool{}
 		gone = nil
 		for _, d := range expired {
-			if d.removed || !isExpired(d.info.Load(), c.now) || needed.has(d) || d.leases.lapsedSince(c.now-int64(returnTime)) {
+			info := d.info.Load()
+			if d.removed || !isExpired(info, c.now) || needed.has(d) || d.leases.lapsedSince(c.now-int64(returnTime)) {
 				continue
-			} else if err := c.removeAll([]*entry{d}, RemoveOptions{}); err == nil {
+			}
+			if going[info.GetDisk()] { // It is deleted with its disk.
+				continue
+			}
+			if err := c.removeEntry(d, RemoveOptions{Purge: info.GetPeriodic()}); err == nil {
+				going[d.id()] = true
 				gone = append(gone, c.refOf(d.id()))
 			} else if errors.Is(err, ErrCold) && d.account.home.trouble() == nil {
 				return err

@@ -164,11 +164,11 @@ func (a *Access) Update(ctx context.Context, ref Ref, opts UpdateOptions) (err e
 		}
 		info := d.copyInfo()
 		c.put(info, 0)
-		return c.update(info, opts)
+		return c.update(ctx, info, opts)
 	})
 }
 
-func (c *catalogChange) update(info *record.Entry, opts UpdateOptions) (err error) {
+func (c *catalogChange) update(ctx context.Context, info *record.Entry, opts UpdateOptions) (err error) {
 	if opts.TTL != nil { // from here on it lasts as it was asked to
 		info.Periodic, info.Automatic = false, false
 		info.ExpiresUnixNano, err = c.expiry(*opts.TTL)
@@ -179,8 +179,10 @@ func (c *catalogChange) update(info *record.Entry, opts UpdateOptions) (err erro
 	if opts.Message != nil && err == nil {
 		info.Message, err = *opts.Message, checkMessage(*opts.Message)
 	}
-	if opts.Good != nil {
-		info.Good = *opts.Good
+	if opts.Good != nil && *opts.Good {
+		c.markGood(ctx, info)
+	} else if opts.Good != nil {
+		info.Good = false
 	}
 	if err != nil {
 		return err

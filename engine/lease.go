@@ -63,6 +63,11 @@ func (a *Access) OpenLease(ctx context.Context, ref Ref, opts LeaseOptions) (h *
 			return nil, err
 		}
 	}
+	if !opts.Resume { // A rollback waits for the clients that resume.
+		if err := a.awaitTryBeforeWriting(ctx, ref, opts.OpenOptions); err != nil {
+			return nil, err
+		}
+	}
 	var l *lease
 	if err := a.e.warming(func(bool) (err error) {
 		h, l, err = a.openLease(ctx, ref, opts)

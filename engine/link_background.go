@@ -57,7 +57,7 @@ func (o *origin) work() {
 		if err == nil && time.Since(pruned) >= pruneInterval {
 			pruned, err = time.Now(), o.tidy(o.Ended())
 		}
-		busy, err = pending || o.IsUntidy(), errors.Join(err, o.Fault())
+		busy, err = pending || o.IsUntidy() && o.deletedDisk.Load() == nil, errors.Join(err, o.Fault())
 		if err != nil && !failing && !isEnding(err) && o.Ended().Err() == nil {
 			o.e.opts.Log.Error("a linked bucket is failing, and will be tried again", "bucket", o.past.info.Load().GetName(), "error", err)
 		}
@@ -72,6 +72,10 @@ func (o *origin) work() {
 func (o *origin) tidy(ctx context.Context) error {
 	e := o.e
 	e.mu.Lock()
+	if o.deletedDisk.Load() != nil { // The disk may need any of the past once it is restored.
+		e.mu.Unlock()
+		return nil
+	}
 	if ticks, _ := o.Ticks(); len(ticks) > 0 || o.disk.Load() != nil {
 		e.mu.Unlock()
 		return o.Prune(ctx)

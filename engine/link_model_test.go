@@ -402,11 +402,11 @@ func (h *linkedHistory) finish() {
 	past := h.s.d.visitor.Load().origin.past
 	for _, d := range must(h.Disks(ctx)) {
 		if d.Name != "a" {
-			require.NoError(h.t, h.Remove(ctx, Ref{Disk: d.Name}, RemoveOptions{}))
+			require.NoError(h.t, h.Remove(ctx, Ref{Disk: d.Name}, RemoveOptions{Purge: true}))
 		}
 	}
 	for _, c := range must(h.Checkpoints(ctx, "a")) {
-		require.NoError(h.t, h.Remove(ctx, c.Ref, RemoveOptions{}))
+		require.NoError(h.t, h.Remove(ctx, c.Ref, RemoveOptions{Purge: true}))
 	}
 	must(h.GC(ctx, GCOptions{}))
 	require.NoError(h.t, lentTree{past}.Read(func(v filesys.View) error {

@@ -15,10 +15,11 @@ import (
 // origin is a link's place in the catalog, and its linked.Host. It lasts as long as any entry shows its bucket.
 type origin struct {
 	*linked.Link
-	e     *Engine
-	past  *entry
-	disk  atomic.Pointer[entry] // nil once the linked disk is removed
-	clock atomic.Uint64         // never ahead of the past's
+	e           *Engine
+	past        *entry
+	disk        atomic.Pointer[entry] // nil once the linked disk is removed
+	deletedDisk atomic.Pointer[entry] // the linked disk, while it can be restored
+	clock       atomic.Uint64         // never ahead of the past's
 
 	wanted, working atomic.Bool
 
@@ -59,6 +60,10 @@ func (c *catalog) setLink(d *entry, was *record.Entry) error {
 		o := &origin{e: c.e, past: d, others: map[*entry]uint64{}}
 		o.Link, c.origins[info.GetId()] = linked.New(c.e.closing, c.e.links, o, info), o
 	}
+	if o := c.origins[info.GetLinkedTo()]; o != nil && d.isLinkedDisk() && was != nil && isDeleted(was) != isDeleted(info) {
+		o.setDisk(d)
+		o.wake()
+	}
 	if was.GetLinkedTo() == info.GetLinkedTo() && was.GetAsOf() == info.GetAsOf() && (d.visitor.Load() != nil) == (info.GetLinkedTo() != 0) {
 		return nil
 	} else if c.dropLink(d); info.GetLinkedTo() == 0 {
@@ -68,12 +73,23 @@ func (c *catalog) setLink(d *entry, was *record.Entry) error {
 	if o == nil {
 		return missingEntry(info.GetLinkedTo())
 	} else if d.isLinkedDisk() {
-		o.disk.Store(d)
+		o.setDisk(d)
 	} else {
 		o.changeOthers(func() { o.others[d] = info.GetAsOf() })
 	}
 	d.visitor.Store(&visitor{o.Visitor(lentTree{d}, info.GetAsOf()), o})
 	return nil
+}
+
+// setDisk gives the link its disk. A deleted one neither follows the bucket nor writes back to it.
+func (o *origin) setDisk(d *entry) {
+	if isDeleted(d.info.Load()) {
+		o.deletedDisk.Store(d)
+		o.disk.Store(nil)
+	} else {
+		o.disk.Store(d)
+		o.deletedDisk.Store(nil)
+	}
 }
 
 // dropLink is for an entry that no longer shows a bucket, or is the link itself and has gone.
@@ -90,6 +106,7 @@ func (c *catalog) dropLink(d *entry) {
 	}
 	o := v.origin
 	o.disk.CompareAndSwap(d, nil)
+	o.deletedDisk.CompareAndSwap(d, nil)
 	o.changeOthers(func() { delete(o.others, d) })
 	o.Untidy()
 	o.wake()

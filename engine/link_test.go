@@ -252,7 +252,7 @@ func TestOnlyAMaterializedCheckpointOutlivesTheBucketOrBecomesAnImage(t *testing
 	require.Nil(t, must(f.Branch(ctx, ref, "b"))[0].Link)
 
 	f.origin.fail(errUnplugged)
-	require.NoError(t, f.Remove(ctx, Ref{Disk: "a"}, RemoveOptions{Force: true}))
+	require.NoError(t, f.Remove(ctx, Ref{Disk: "a"}, RemoveOptions{Force: true, Purge: true}))
 	must(f.GC(ctx, GCOptions{}))
 	require.NoError(t, f.journal.SyncAll())
 	f.crash()

@@ -249,7 +249,7 @@ func TestChangesThatTheBucketRefusesAreReportedKeptAndSentLater(t *testing.T) {
 		f.origin.mend()
 		time.Sleep(15 * time.Second)
 		require.Len(t, f.origin.contents(), 101)
-		require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{}))
+		require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Purge: true}))
 		time.Sleep(time.Minute)
 		require.Len(t, f.origin.contents(), 101)
 		require.Empty(t, f.allOrigins())

@@ -71,7 +71,9 @@ func (a *Access) OpenObjects(ctx context.Context, ref Ref) (_ *Objects, err erro
 	}); err != nil {
 		return nil, err
 	}
-	return &Objects{a, ref, &Files{e: a.e, d: d, guest: true, ended: a.ended, readOnly: ref.Checkpoint != "" || a.ReadOnly()}}, nil
+	guest := &Files{e: a.e, d: d, guest: true, ended: a.ended, tryKeys: tryKeysOf(ctx)}
+	guest.readOnly = ref.Checkpoint != "" || a.ReadOnly()
+	return &Objects{a, ref, guest}, nil
 }
 
 // lockOwner is the disk whose locks hold in an entry.
@@ -162,7 +164,7 @@ func (o *Objects) require(want right) error {
 	case o.s.readOnly:
 		return errReadOnlyEngine
 	}
-	return nil
+	return o.s.d.awaitAdmission(o.s.ended, o.s.tryKeys)
 }
 
 // objectChange is one change to a key.

@@ -134,11 +134,11 @@ func (a *Access) describeReceipt(r *record.Receipt) *Receipt {
 	a.e.mu.Lock() // which stands for every disk's own
 	defer a.e.mu.Unlock()
 	c, receipt := &a.e.catalog, &Receipt{}
-	if target := c.byID[r.GetLast()]; r.GetLast() < r.GetFirst() && target != nil && target.info.Load().GetDisk() != 0 {
+	if target := c.visible(r.GetLast()); r.GetLast() < r.GetFirst() && target != nil && target.info.Load().GetDisk() != 0 {
 		receipt.Target = a.describeCheckpoint(target)
 	}
 	for id := r.GetFirst(); id <= max(r.GetFirst(), r.GetLast()); id++ {
-		d := c.byID[id]
+		d := c.visible(id)
 		if d == nil {
 			continue
 		}

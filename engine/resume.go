@@ -166,12 +166,17 @@ func (l *lease) endWriting(how record.How) {
 
 func (e *Engine) endWriters(d *entry, writers []*record.Writer, how record.How, survived int64) {
 	if len(writers) > 0 {
-		change := &record.ResumeChange{Ending: e.describeEnding(d, writers, how, survived)}
-		for _, w := range writers {
-			change.Ends = append(change.Ends, w.GetId())
-		}
-		e.changeResume(d, journal.Freeing, change)
+		e.changeResume(d, journal.Freeing, e.endingOf(d, writers, how, survived))
 	}
+}
+
+// endingOf returns the change that ends some of a disk's writers.
+func (e *Engine) endingOf(d *entry, writers []*record.Writer, how record.How, survived int64) *record.ResumeChange {
+	change := &record.ResumeChange{Entry: d.id(), Ending: e.describeEnding(d, writers, how, survived)}
+	for _, w := range writers {
+		change.Ends = append(change.Ends, w.GetId())
+	}
+	return change
 }
 
 func (e *Engine) describeEnding(d *entry, writers []*record.Writer, how record.How, survived int64) *record.Ending {

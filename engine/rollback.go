@@ -41,6 +41,7 @@ func (a *Access) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (d
 	} else if err := d.awaitOrphanedTry(ctx); err != nil {
 		return done, err
 	}
+	defer a.pinCheckpoint(ctx, ref)()
 	a.e.collectMappedWrites(d)
 	var swapped treeSwap
 	// Not Ordinary, because returning to a good state must work on a full host disk.
@@ -51,6 +52,7 @@ func (a *Access) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (d
 		} else if writer := d.writer(); writer != nil && d.isBlock() && !opts.Force {
 			return errs.New(ErrBusy, "%s is being written by %s", ref.Disk, writer.holder)
 		}
+		c.savesState = true
 		saved := c.automatic(d, "before-rollback-", "before the rollback to "+target.info.Load().GetName())
 		swapped, err = c.swapTree(d, target, saved)
 		c.after = func() {

@@ -24,6 +24,7 @@ type room struct {
 
 	mu        sync.Mutex // lets one writer reclaim host space at a time
 	reclaimed uint64     // the ops so far, when one last did
+	cleaned   bool       // it then left nothing more to clean
 }
 
 func (e *Engine) roomStep() int64 { return min(1<<20, e.dir.reserve/8) }
@@ -95,7 +96,8 @@ func (e *Engine) hostIsFull() bool {
 	return known && free+e.cachedBytes() < e.hostNeeds()
 }
 
-// requireHostRoom gives up the caches, then flushes and cleans, before it calls the host's disk full.
+// requireHostRoom gives up the caches, flushes and cleans, and then purges what nothing needs, before it
+// calls the host's disk full.
 func (e *Engine) requireHostRoom() error {
 	enough := func() bool {
 		free, known := e.hostFreeBytes()
@@ -109,11 +111,16 @@ func (e *Engine) requireHostRoom() error {
 	e.fitHost(true)
 	if ops := e.journal.Position().Ops; !enough() && ops != e.room.reclaimed {
 		if e.room.reclaimed = ops; e.inFolder() {
-			e.reclaimFolder(enough)
+			e.room.cleaned = e.reclaimFolder(enough) == nil
 		} else {
 			e.awaitBucket(ops)
 			e.fitHost(true)
 		}
+	}
+	if !enough() && e.inFolder() && e.room.cleaned { // With a bucket, purging would free nothing here.
+		collect := func() error { return e.reclaimFolder(enough) }
+		err := e.relieve(shortage{reason: "the host disk is full", tenant: everyTenant, over: enough, collect: collect})
+		e.room.cleaned = err == nil
 	}
 	if !enough() && e.inFolder() { // otherwise the journal goes on for as long as it can allocate
 		return errs.New(ErrNoSpace, "the host disk that holds %s is full", e.dir.root)
@@ -121,11 +128,12 @@ func (e *Engine) requireHostRoom() error {
 	return nil
 }
 
-// reclaimFolder flushes and cleans. The caller looks at what that freed, and Status at why it failed.
-func (e *Engine) reclaimFolder(enough func() bool) {
+// reclaimFolder flushes and cleans. The caller looks at what that freed. It fails if more could be freed later with
+// nothing purged, and Status then says why.
+func (e *Engine) reclaimFolder(enough func() bool) error {
 	ctx, done, err := e.beginLongCall(context.Background())
 	if err != nil {
-		return
+		return err
 	}
 	defer done()
 	if commit, err := e.flush(ctx); err == nil {
@@ -133,11 +141,19 @@ func (e *Engine) reclaimFolder(enough func() bool) {
 	}
 	wait, cancel := context.WithTimeout(ctx, flushPatience) // a check may have the turn
 	defer cancel()
-	if !enough() && e.cleaner.turn.Acquire(wait, 1) == nil {
-		defer e.cleaner.turn.Release(1)
-		_, err := e.clean(ctx, packs.Pressed, 0)
-		e.noteCleaning(err)
+	if enough() {
+		return nil
 	}
+	if err := e.cleaner.turn.Acquire(wait, 1); err != nil {
+		return err
+	}
+	defer e.cleaner.turn.Release(1)
+	_, err = e.clean(ctx, packs.Pressed, 0)
+	e.noteCleaning(err)
+	if e.folderIsFull(err) { // Dead packs are dropped unread, so a purge helps even then.
+		return nil
+	}
+	return err
 }
 
 // awaitBucket waits for the background to flush so many ops, for as long as that is getting anywhere.

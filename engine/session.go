@@ -27,7 +27,8 @@ type OpenOptions struct {
 	Force bool
 	// Holder says who has the session, in messages such as "a is in use by the mount at /work".
 	Holder string
-	// Machine says where its users are, so that a try can tell its own mount from others. Empty is anywhere.
+	// Machine says where its users are, so that a try can tell its own mount from others. If it is empty,
+	// a running try admits only the token and the host that began the try.
 	Machine string
 	// Cache is told what other sessions change. With one, an inode whose last name this session
 	// removes stays until Forget, since the cache may still hand it out.
@@ -46,7 +47,8 @@ type Files struct {
 	readOnly  bool
 	exclusive bool
 	frozen    bool
-	guest     bool // it stands for Objects, and is not among the disk's sessions
+	guest     bool    // it stands for Objects, and is not among the disk's sessions
+	tryKeys   tryKeys // those of a guest's request
 	shared    atomic.Bool
 	cache     *cacheFeed
 	lease     *lease  // set if its client is another process
@@ -65,6 +67,9 @@ func (a *Access) OpenFiles(ctx context.Context, ref Ref, opts OpenOptions) (s *F
 			a.auditRead(&err, "open", ref)
 		}
 	}()
+	if err := a.awaitTryBeforeWriting(ctx, ref, opts); err != nil {
+		return nil, err
+	}
 	if opts.Frozen {
 		resume, err := a.gatherWrites(ctx, ref, mayRead)
 		if err != nil {

@@ -35,7 +35,7 @@ func (a *Access) admitSession(d *entry, ref Ref, opts *OpenOptions) error {
 		return errs.New(ErrInvalid, "only a session that writes can be exclusive, and this one on %s is read-only", ref)
 	} else if opts.Force && !opts.Exclusive {
 		return errs.New(ErrInvalid, "only exclusive use can be taken by force")
-	} else if err := d.admitDuringTry(opts); err != nil {
+	} else if err := a.admitDuringTry(d, opts); err != nil {
 		return err
 	}
 	for _, other := range d.sessions {

@@ -23,7 +23,7 @@ func TestSharedDataIsCountedOnceAndDiesWithItsLastUser(t *testing.T) {
 	must(f.Branch(t.Context(), Ref{Disk: "a"}, "b"))
 	require.InDelta(t, mebibyte, f.liveBytes(), 1000)
 
-	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true}))
+	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true, Purge: true}))
 	require.NoError(t, f.files("b").Unlink(Root, "original"))
 	require.NoError(t, put(f.files("b"), "copy", "").Punch(4096, mebibyte))
 	require.InDelta(t, 4096, f.liveBytes(), 1000)
@@ -36,7 +36,7 @@ func TestALargeDeleteDrainsAcrossRestarts(t *testing.T) {
 		must(s.Make(Root, fmt.Sprintf("%0250d", i), Spec{Mode: syscall.S_IFLNK, Target: strings.Repeat("t", 500)}))
 	}
 	before := f.liveBytes()
-	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true}))
+	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true, Purge: true}))
 	require.NoError(t, f.commit())
 	left := must(f.Status(t.Context())).LiveBytes
 	require.True(t, 0 < left && left < before, "one commit does a bounded share: %d of %d", left, before)

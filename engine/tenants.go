@@ -197,7 +197,8 @@ func (c *catalog) describeTenant(t *entry) Tenant {
 	}
 }
 
-// checkRoom refuses more disks than the tenant's limit allows.
+// checkRoom refuses more disks than the tenant's limit allows. Deleted disks count too, but purgeForDisks has them
+// give way.
 func (c *catalogChange) checkRoom(more int) error {
 	if limit := int(c.byID[c.tenant].account.settings().GetMaxDisks()); limit > 0 && len(c.disks[c.tenant])+more > limit {
 		return errs.New(ErrTooLarge, "the tenant may have at most %d disks, and has %d", limit, len(c.disks[c.tenant]))

@@ -233,7 +233,7 @@ func (c *catalog) describeToken(info *record.Entry) Token {
 	grant := info.GetToken()
 	t := Token{
 		ID: info.GetName(), Tenant: c.byID[info.GetTenant()].info.Load().GetName(), Created: time.Unix(0, info.GetCreatedUnixNano()),
-		Limited: grant.GetTarget() != 0, Ref: c.refOf(grant.GetTarget()),
+		Limited: grant.GetTarget() != 0, Ref: c.refOf(c.targetOf(info)),
 		Branches: grant.GetBranches(), ReadOnly: grant.GetReadOnly(), Admin: grant.GetAdmin(),
 	}
 	if grant.GetExpiresUnixNano() != 0 {

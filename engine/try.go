@@ -3,7 +3,6 @@ package engine
 import (
 	"context"
 	"errors"
-	"strings"
 	"sync/atomic"
 	"time"
 
@@ -34,7 +33,9 @@ func (o Outcome) interrupts() bool { return o == TrySignalled || o == TryTimedOu
 
 // Try describes one.
 type Try struct {
-	ID      uint64
+	ID uint64
+	// Key is set only by BeginTry. The try's own requests carry it: see WithinTries.
+	Key     string
 	Command string
 	BeganAt time.Time
 	// Before is the checkpoint that it began from, while that exists.
@@ -57,7 +58,8 @@ type TryOptions struct {
 
 // BeginTry checkpoints a disk, to which it returns unless EndTry is told of success. If ctx ends first, that is taken for a
 // crash. Ended gets the try once it is over, or is closed if the engine is first. A disk has one try at a time, and refuses it
-// while another machine can write.
+// while another machine can write. Until the try ends, any request without its key that would change the disk's files
+// fails with ErrTryRunning.
 func (a *Access) BeginTry(ctx context.Context, disk string, opts TryOptions) (begun Try, ended <-chan Try, err error) {
 	defer a.audit(&err, "begin try", disk)
 	d, err := a.lookUp(ctx, Ref{Disk: disk}, mayWrite)
@@ -77,9 +79,11 @@ func (a *Access) BeginTry(ctx context.Context, disk string, opts TryOptions) (be
 		}
 		before := c.automaticUnlessSame(d, "before-try-", "before "+try.GetCommand())
 		try.Id, try.Before, try.BeganUnixNano = d.resume.GetEvents()+1, before.GetId(), c.now
+		try.LastId = c.newestID
 		c.op.Resume = &record.ResumeChange{Entry: d.id(), Try: try}
 		c.after = func() {
 			run, begun = newTryRun(try), *a.describeTry(try)
+			run.caller, begun.Key = a.identity(), tryKey(d, try)
 			d.try.Store(run)
 		}
 		return nil
@@ -102,58 +106,33 @@ func (a *Access) BeginTry(ctx context.Context, disk string, opts TryOptions) (be
 
 // tryRun is a running try's place in memory.
 type tryRun struct {
-	id, before uint64
-	over       chan struct{}
-	orphaned   atomic.Bool // nobody is left to end it
-	ended      *record.Try // set before over is closed, unless the disk was removed
+	begun    *record.Try
+	caller   callerIdentity // who began it, or the operator after a restart
+	over     chan struct{}
+	orphaned atomic.Bool // nobody is left to end it
+	ended    *record.Try // set before over is closed, unless the disk was removed
 }
 
 func newTryRun(t *record.Try) *tryRun {
-	return &tryRun{id: t.GetId(), before: t.GetBefore(), over: make(chan struct{})}
+	return &tryRun{begun: t, over: make(chan struct{})}
+}
+
+// orphanRunningTry is for a disk whose record may have a running try, of which nothing is in memory. It returns
+// that try, which is to be rolled back, or nil. It needs Engine.mu held for writing.
+func (d *entry) orphanRunningTry() *tryRun {
+	if d.resume.GetRunning() == nil {
+		return nil
+	}
+	run := newTryRun(d.resume.GetRunning())
+	run.orphaned.Store(true)
+	d.try.Store(run)
+	return run
 }
 
 // triesFrom reports whether a running try may yet return the disk to a checkpoint.
 func (d *entry) triesFrom(checkpoint *entry) bool {
 	run := d.try.Load()
-	return run != nil && run.before == checkpoint.id()
-}
-
-// admitTry needs entry.mu and Engine.mu.
-func (d *entry) admitTry(machine string) error {
-	info := d.info.Load()
-	if running := d.resume.GetRunning(); running != nil {
-		return errs.New(ErrBusy, "another try is running on %s, since %s: %.200s; wait for it, or use a branch",
-			info.GetName(), timeOf(running.GetBeganUnixNano()).Format(time.DateTime), running.GetCommand())
-	} else if info.GetObjectLock() != nil {
-		return errs.New(ErrInvalid, "Object Lock could keep %q from being rolled back; try on a branch, and merge that", info.GetName())
-	} else if writer := d.writer(); writer != nil && d.isBlock() {
-		return errs.New(ErrBusy, "%s is being written by %s, whose cache a rollback would corrupt; connect to it from within the command",
-			info.GetName(), writer.holder)
-	}
-	for _, s := range d.sessions {
-		if s.readOnly || s.machine == "" || machine == "" {
-			continue
-		} else if !strings.HasPrefix(s.machine, machine) {
-			return errs.New(ErrBusy, "another machine can write %s, through %s, and a rollback would take its writes too; "+
-				"run the try where that is mounted, or on a branch", info.GetName(), s.holder)
-		}
-		machine = s.machine
-	}
-	return nil
-}
-
-// admitDuringTry refuses a writer from another machine. It needs entry.mu.
-func (d *entry) admitDuringTry(opts *OpenOptions) error {
-	try := d.resume.GetRunning()
-	machine := try.GetMachine()
-	if d.isBlock() { // its writer comes from within the command, by any way
-		machine, _, _ = strings.Cut(machine, "/")
-	}
-	if run := d.try.Load(); try == nil || opts.ReadOnly || opts.Machine == "" || run.orphaned.Load() || strings.HasPrefix(opts.Machine, machine) {
-		return nil
-	}
-	return errs.New(ErrBusy, "a try from another machine is running on %s, and could roll this one's writes back: %.200s",
-		d.info.Load().GetName(), try.GetCommand())
+	return run != nil && run.begun.GetBefore() == checkpoint.id()
 }
 
 // TryResult is what became of a try's command.
@@ -195,11 +174,13 @@ func (a *Access) endTry(ctx context.Context, d *entry, id uint64, result TryResu
 			return errs.New(ErrNotFound, "disk %q has no try %d", d.info.Load().GetName(), id)
 		}
 		try, run := proto.CloneOf(d.resume.GetRunning()), d.try.Load()
+		c.savesState = true
 		try.Event, try.EndedUnixNano = d.resume.GetEvents()+1, c.now
 		try.Outcome, try.Detail = string(result.Outcome), validText(Redact(result.Detail), MaxMessageLength)
 		if try.RolledBack = result.Outcome != TrySucceeded; try.GetRolledBack() {
 			failed := c.automatic(d, "failed-try-", "left by "+try.GetCommand())
 			try.After = failed.GetId()
+			c.dropGoodMarks(d, try)
 			swapped, err = c.swapTree(d, c.byID[try.GetBefore()], failed)
 		} else if result.Good {
 			good := c.automatic(d, "verified-", "verified after "+try.GetCommand())
@@ -278,7 +259,7 @@ func (e *Engine) undoOrphan(d *entry, run *tryRun, why string) {
 
 func (e *Engine) undo(d *entry, run *tryRun, why string) error {
 	return e.beforeClose(func() error {
-		_, err := e.actingFor(d).endTry(e.closing, d, run.id, TryResult{Outcome: TryCrashed, Detail: why})
+		_, err := e.actingFor(d).endTry(e.closing, d, run.begun.GetId(), TryResult{Outcome: TryCrashed, Detail: why})
 		if err == nil {
 			e.opts.Log.Warn("rolled back an interrupted try", "disk", d.info.Load().GetName(), "reason", why)
 		}
@@ -291,11 +272,9 @@ func (e *Engine) undo(d *entry, run *tryRun, why string) error {
 func (e *Engine) undoTriesOfLastRun() {
 	const why = "the server stopped"
 	e.mu.Lock()
-	disks := e.catalog.those(func(d *entry) bool { return d.resume.GetRunning() != nil })
+	disks := e.catalog.those(func(d *entry) bool { return d.resume.GetRunning() != nil && !isDeleted(d.info.Load()) })
 	for _, d := range disks {
-		run := newTryRun(d.resume.GetRunning())
-		run.orphaned.Store(true)
-		d.try.Store(run)
+		d.orphanRunningTry()
 	}
 	e.mu.Unlock()
 	for _, d := range disks {

@@ -97,6 +97,7 @@ var codes = []struct {
 	{engine.ErrNoSpace, codeNoSpace, "the disk, or the server, is full"},
 	{engine.ErrFenced, codeUnavailable, "another server has taken the disk over"},
 	{engine.ErrBucket, codeUnavailable, "the storage behind the disk is not answering"},
+	{kind: engine.ErrTryRunning, code: codeSlowDown},
 	{kind: engine.ErrUnavailable, code: codeUnavailable},
 	{kind: engine.ErrClosed, code: codeUnavailable},
 	{kind: context.Canceled, code: codeUnavailable},
@@ -125,7 +126,7 @@ func (r *request) explain(err error) *failure {
 			break
 		}
 	}
-	if f.status() >= http.StatusInternalServerError && !errors.Is(err, context.Canceled) {
+	if f.status() >= http.StatusInternalServerError && !errors.Is(err, context.Canceled) && !errors.Is(err, engine.ErrTryRunning) {
 		r.g.Log.Warn("an S3 request failed", "request", r.id, "bucket", r.bucket, "error", err)
 	}
 	return f

@@ -22,6 +22,7 @@ import (
 	"github.com/johannesboyne/gofakes3"
 	"golang.org/x/sync/semaphore"
 
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 )
 
@@ -170,7 +171,7 @@ func (r *request) open(bucket string) (*engine.Objects, error) {
 	if err != nil {
 		return nil, failf(gofakes3.ErrNoSuchBucket, "a bucket is DISK or DISK.CHECKPOINT, and %v", err)
 	}
-	objects, err := r.caller.OpenObjects(r.Context(), ref)
+	objects, err := r.caller.OpenObjects(engine.WithinTries(r.Context(), r.Header.Get(coppicev1.TryHeader)), ref)
 	return objects, recode(err, engine.ErrNotFound, gofakes3.ErrNoSuchBucket)
 }
 

@@ -130,7 +130,7 @@ func (b *box) discard(ctx context.Context) error {
 	if s := b.h.session(b.key); s != nil {
 		s.release(refused("%s was removed", b.name))
 	}
-	_, err := b.store.Remove(ctx, &coppicev1.RemoveRequest{Ref: b.machineDisk(), Force: true})
+	_, err := b.store.Remove(ctx, &coppicev1.RemoveRequest{Ref: b.machineDisk(), Force: true, Purge: true})
 	if err = errors.Join(unless(connect.CodeNotFound, err), b.saveSecrets(nil)); err != nil {
 		return err
 	}

@@ -124,7 +124,7 @@ func (h *Host) adopt(
 		if err == nil {
 			made = append(made, b.describe())
 		} else {
-			_, removal := b.store.Remove(tidying, &coppicev1.RemoveRequest{Ref: b.name, Force: true})
+			_, removal := b.store.Remove(tidying, &coppicev1.RemoveRequest{Ref: b.name, Force: true, Purge: true})
 			b.logFailure(errors.Join(removal, b.discard(tidying)))
 		}
 	}

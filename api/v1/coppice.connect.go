@@ -50,6 +50,12 @@ const (
 	DiskServiceResizeDiskProcedure = "/coppice.v1.DiskService/ResizeDisk"
 	// DiskServiceRemoveProcedure is the fully-qualified name of the DiskService's Remove RPC.
 	DiskServiceRemoveProcedure = "/coppice.v1.DiskService/Remove"
+	// DiskServiceListDeletedProcedure is the fully-qualified name of the DiskService's ListDeleted RPC.
+	DiskServiceListDeletedProcedure = "/coppice.v1.DiskService/ListDeleted"
+	// DiskServiceRestoreProcedure is the fully-qualified name of the DiskService's Restore RPC.
+	DiskServiceRestoreProcedure = "/coppice.v1.DiskService/Restore"
+	// DiskServicePurgeProcedure is the fully-qualified name of the DiskService's Purge RPC.
+	DiskServicePurgeProcedure = "/coppice.v1.DiskService/Purge"
 	// DiskServiceExportProcedure is the fully-qualified name of the DiskService's Export RPC.
 	DiskServiceExportProcedure = "/coppice.v1.DiskService/Export"
 	// DiskServiceCreateCheckpointProcedure is the fully-qualified name of the DiskService's
@@ -123,8 +129,15 @@ type DiskServiceClient interface {
 	ListDisks(context.Context, *ListDisksRequest) (*ListDisksResponse, error)
 	GetDisk(context.Context, *GetDiskRequest) (*GetDiskResponse, error)
 	ResizeDisk(context.Context, *ResizeDiskRequest) (*ResizeDiskResponse, error)
-	// Remove deletes a checkpoint, or a disk with its checkpoints. Branches stay whole.
+	// Remove deletes a checkpoint, or a disk with its checkpoints. Branches stay whole. The name is free at once,
+	// and Restore can undo the removal for a day.
 	Remove(context.Context, *RemoveRequest) (*RemoveResponse, error)
+	// ListDeleted lists the disks and checkpoints that were removed or have expired, and can still be restored.
+	ListDeleted(context.Context, *ListDeletedRequest) (*ListDeletedResponse, error)
+	// Restore brings back a deleted disk with its checkpoints, or a deleted checkpoint.
+	Restore(context.Context, *RestoreRequest) (*RestoreResponse, error)
+	// Purge removes a deleted disk or checkpoint for good. It never touches one that has not been deleted.
+	Purge(context.Context, *PurgeRequest) (*PurgeResponse, error)
 	// Export streams one consistent state of a disk or a checkpoint.
 	Export(context.Context, *ExportRequest) (*connect.ServerStreamForClient[ExportResponse], error)
 	CreateCheckpoint(context.Context, *CreateCheckpointRequest) (*CreateCheckpointResponse, error)
@@ -192,6 +205,24 @@ func NewDiskServiceClient(httpClient connect.HTTPClient, baseURL string, opts ..
 			httpClient,
 			baseURL+DiskServiceRemoveProcedure,
 			connect.WithSchema(diskServiceMethods.ByName("Remove")),
+			connect.WithClientOptions(opts...),
+		),
+		listDeleted: connect.NewClient[ListDeletedRequest, ListDeletedResponse](
+			httpClient,
+			baseURL+DiskServiceListDeletedProcedure,
+			connect.WithSchema(diskServiceMethods.ByName("ListDeleted")),
+			connect.WithClientOptions(opts...),
+		),
+		restore: connect.NewClient[RestoreRequest, RestoreResponse](
+			httpClient,
+			baseURL+DiskServiceRestoreProcedure,
+			connect.WithSchema(diskServiceMethods.ByName("Restore")),
+			connect.WithClientOptions(opts...),
+		),
+		purge: connect.NewClient[PurgeRequest, PurgeResponse](
+			httpClient,
+			baseURL+DiskServicePurgeProcedure,
+			connect.WithSchema(diskServiceMethods.ByName("Purge")),
 			connect.WithClientOptions(opts...),
 		),
 		export: connect.NewClient[ExportRequest, ExportResponse](
@@ -271,6 +302,9 @@ type diskServiceClient struct {
 	getDisk          *connect.Client[GetDiskRequest, GetDiskResponse]
 	resizeDisk       *connect.Client[ResizeDiskRequest, ResizeDiskResponse]
 	remove           *connect.Client[RemoveRequest, RemoveResponse]
+	listDeleted      *connect.Client[ListDeletedRequest, ListDeletedResponse]
+	restore          *connect.Client[RestoreRequest, RestoreResponse]
+	purge            *connect.Client[PurgeRequest, PurgeResponse]
 	export           *connect.Client[ExportRequest, ExportResponse]
 	createCheckpoint *connect.Client[CreateCheckpointRequest, CreateCheckpointResponse]
 	listCheckpoints  *connect.Client[ListCheckpointsRequest, ListCheckpointsResponse]
@@ -328,6 +362,33 @@ func (c *diskServiceClient) ResizeDisk(ctx context.Context, req *ResizeDiskReque
 // Remove calls coppice.v1.DiskService.Remove.
 func (c *diskServiceClient) Remove(ctx context.Context, req *RemoveRequest) (*RemoveResponse, error) {
 	response, err := c.remove.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// ListDeleted calls coppice.v1.DiskService.ListDeleted.
+func (c *diskServiceClient) ListDeleted(ctx context.Context, req *ListDeletedRequest) (*ListDeletedResponse, error) {
+	response, err := c.listDeleted.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// Restore calls coppice.v1.DiskService.Restore.
+func (c *diskServiceClient) Restore(ctx context.Context, req *RestoreRequest) (*RestoreResponse, error) {
+	response, err := c.restore.CallUnary(ctx, connect.NewRequest(req))
+	if response != nil {
+		return response.Msg, err
+	}
+	return nil, err
+}
+
+// Purge calls coppice.v1.DiskService.Purge.
+func (c *diskServiceClient) Purge(ctx context.Context, req *PurgeRequest) (*PurgeResponse, error) {
+	response, err := c.purge.CallUnary(ctx, connect.NewRequest(req))
 	if response != nil {
 		return response.Msg, err
 	}
@@ -429,8 +490,15 @@ type DiskServiceHandler interface {
 	ListDisks(context.Context, *ListDisksRequest) (*ListDisksResponse, error)
 	GetDisk(context.Context, *GetDiskRequest) (*GetDiskResponse, error)
 	ResizeDisk(context.Context, *ResizeDiskRequest) (*ResizeDiskResponse, error)
-	// Remove deletes a checkpoint, or a disk with its checkpoints. Branches stay whole.
+	// Remove deletes a checkpoint, or a disk with its checkpoints. Branches stay whole. The name is free at once,
+	// and Restore can undo the removal for a day.
 	Remove(context.Context, *RemoveRequest) (*RemoveResponse, error)
+	// ListDeleted lists the disks and checkpoints that were removed or have expired, and can still be restored.
+	ListDeleted(context.Context, *ListDeletedRequest) (*ListDeletedResponse, error)
+	// Restore brings back a deleted disk with its checkpoints, or a deleted checkpoint.
+	Restore(context.Context, *RestoreRequest) (*RestoreResponse, error)
+	// Purge removes a deleted disk or checkpoint for good. It never touches one that has not been deleted.
+	Purge(context.Context, *PurgeRequest) (*PurgeResponse, error)
 	// Export streams one consistent state of a disk or a checkpoint.
 	Export(context.Context, *ExportRequest, *connect.ServerStream[ExportResponse]) error
 	CreateCheckpoint(context.Context, *CreateCheckpointRequest) (*CreateCheckpointResponse, error)
@@ -494,6 +562,24 @@ func NewDiskServiceHandler(svc DiskServiceHandler, opts ...connect.HandlerOption
 		DiskServiceRemoveProcedure,
 		svc.Remove,
 		connect.WithSchema(diskServiceMethods.ByName("Remove")),
+		connect.WithHandlerOptions(opts...),
+	)
+	diskServiceListDeletedHandler := connect.NewUnaryHandlerSimple(
+		DiskServiceListDeletedProcedure,
+		svc.ListDeleted,
+		connect.WithSchema(diskServiceMethods.ByName("ListDeleted")),
+		connect.WithHandlerOptions(opts...),
+	)
+	diskServiceRestoreHandler := connect.NewUnaryHandlerSimple(
+		DiskServiceRestoreProcedure,
+		svc.Restore,
+		connect.WithSchema(diskServiceMethods.ByName("Restore")),
+		connect.WithHandlerOptions(opts...),
+	)
+	diskServicePurgeHandler := connect.NewUnaryHandlerSimple(
+		DiskServicePurgeProcedure,
+		svc.Purge,
+		connect.WithSchema(diskServiceMethods.ByName("Purge")),
 		connect.WithHandlerOptions(opts...),
 	)
 	diskServiceExportHandler := connect.NewServerStreamHandlerSimple(
@@ -576,6 +662,12 @@ func NewDiskServiceHandler(svc DiskServiceHandler, opts ...connect.HandlerOption
 			diskServiceResizeDiskHandler.ServeHTTP(w, r)
 		case DiskServiceRemoveProcedure:
 			diskServiceRemoveHandler.ServeHTTP(w, r)
+		case DiskServiceListDeletedProcedure:
+			diskServiceListDeletedHandler.ServeHTTP(w, r)
+		case DiskServiceRestoreProcedure:
+			diskServiceRestoreHandler.ServeHTTP(w, r)
+		case DiskServicePurgeProcedure:
+			diskServicePurgeHandler.ServeHTTP(w, r)
 		case DiskServiceExportProcedure:
 			diskServiceExportHandler.ServeHTTP(w, r)
 		case DiskServiceCreateCheckpointProcedure:
@@ -629,6 +721,18 @@ func (UnimplementedDiskServiceHandler) ResizeDisk(context.Context, *ResizeDiskRe
 
 func (UnimplementedDiskServiceHandler) Remove(context.Context, *RemoveRequest) (*RemoveResponse, error) {
 	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.Remove is not implemented"))
+}
+
+func (UnimplementedDiskServiceHandler) ListDeleted(context.Context, *ListDeletedRequest) (*ListDeletedResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.ListDeleted is not implemented"))
+}
+
+func (UnimplementedDiskServiceHandler) Restore(context.Context, *RestoreRequest) (*RestoreResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.Restore is not implemented"))
+}
+
+func (UnimplementedDiskServiceHandler) Purge(context.Context, *PurgeRequest) (*PurgeResponse, error) {
+	return nil, connect.NewError(connect.CodeUnimplemented, errors.New("coppice.v1.DiskService.Purge is not implemented"))
 }
 
 func (UnimplementedDiskServiceHandler) Export(context.Context, *ExportRequest, *connect.ServerStream[ExportResponse]) error {

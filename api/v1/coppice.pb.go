@@ -1446,10 +1446,13 @@ func (*ImportDiskRequest_Piece) isImportDiskRequest_Step() {}
 func (*ImportDiskRequest_End) isImportDiskRequest_Step() {}
 
 type ImportDiskResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Disk          *Disk                  `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Disk  *Disk                  `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	// Disks do not store ACLs. These are the first 1,000 entries that had one, and the number of them all.
+	DroppedAcls     []*DroppedAcl `protobuf:"bytes,2,rep,name=dropped_acls,json=droppedAcls,proto3" json:"dropped_acls,omitempty"`
+	DroppedAclCount int64         `protobuf:"varint,3,opt,name=dropped_acl_count,json=droppedAclCount,proto3" json:"dropped_acl_count,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *ImportDiskResponse) Reset() {
@@ -1489,6 +1492,91 @@ func (x *ImportDiskResponse) GetDisk() *Disk {
 	return nil
 }
 
+func (x *ImportDiskResponse) GetDroppedAcls() []*DroppedAcl {
+	if x != nil {
+		return x.DroppedAcls
+	}
+	return nil
+}
+
+func (x *ImportDiskResponse) GetDroppedAclCount() int64 {
+	if x != nil {
+		return x.DroppedAclCount
+	}
+	return 0
+}
+
+// DroppedAcl is an entry that was imported without its ACLs, and with a mode that gives nobody more access than they did.
+type DroppedAcl struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Path  []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
+	// Any of "access", "default" and "nfs4".
+	Kinds []string `protobuf:"bytes,2,rep,name=kinds,proto3" json:"kinds,omitempty"`
+	// Permission bits, as the entry came and as it was stored.
+	OldMode       uint32 `protobuf:"varint,3,opt,name=old_mode,json=oldMode,proto3" json:"old_mode,omitempty"`
+	Mode          uint32 `protobuf:"varint,4,opt,name=mode,proto3" json:"mode,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DroppedAcl) Reset() {
+	*x = DroppedAcl{}
+	mi := &file_api_v1_coppice_proto_msgTypes[18]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DroppedAcl) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DroppedAcl) ProtoMessage() {}
+
+func (x *DroppedAcl) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[18]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DroppedAcl.ProtoReflect.Descriptor instead.
+func (*DroppedAcl) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{18}
+}
+
+func (x *DroppedAcl) GetPath() []byte {
+	if x != nil {
+		return x.Path
+	}
+	return nil
+}
+
+func (x *DroppedAcl) GetKinds() []string {
+	if x != nil {
+		return x.Kinds
+	}
+	return nil
+}
+
+func (x *DroppedAcl) GetOldMode() uint32 {
+	if x != nil {
+		return x.OldMode
+	}
+	return 0
+}
+
+func (x *DroppedAcl) GetMode() uint32 {
+	if x != nil {
+		return x.Mode
+	}
+	return 0
+}
+
 type ListDisksRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Each is KEY or KEY=VALUE, and a disk must have them all.
@@ -1499,7 +1587,7 @@ type ListDisksRequest struct {
 
 func (x *ListDisksRequest) Reset() {
 	*x = ListDisksRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[18]
+	mi := &file_api_v1_coppice_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1511,7 +1599,7 @@ func (x *ListDisksRequest) String() string {
 func (*ListDisksRequest) ProtoMessage() {}
 
 func (x *ListDisksRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[18]
+	mi := &file_api_v1_coppice_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1524,7 +1612,7 @@ func (x *ListDisksRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDisksRequest.ProtoReflect.Descriptor instead.
 func (*ListDisksRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{18}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *ListDisksRequest) GetLabels() []string {
@@ -1543,7 +1631,7 @@ type ListDisksResponse struct {
 
 func (x *ListDisksResponse) Reset() {
 	*x = ListDisksResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[19]
+	mi := &file_api_v1_coppice_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1555,7 +1643,7 @@ func (x *ListDisksResponse) String() string {
 func (*ListDisksResponse) ProtoMessage() {}
 
 func (x *ListDisksResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[19]
+	mi := &file_api_v1_coppice_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1568,7 +1656,7 @@ func (x *ListDisksResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListDisksResponse.ProtoReflect.Descriptor instead.
 func (*ListDisksResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{19}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ListDisksResponse) GetDisks() []*Disk {
@@ -1587,7 +1675,7 @@ type GetDiskRequest struct {
 
 func (x *GetDiskRequest) Reset() {
 	*x = GetDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[20]
+	mi := &file_api_v1_coppice_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1599,7 +1687,7 @@ func (x *GetDiskRequest) String() string {
 func (*GetDiskRequest) ProtoMessage() {}
 
 func (x *GetDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[20]
+	mi := &file_api_v1_coppice_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1612,7 +1700,7 @@ func (x *GetDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDiskRequest.ProtoReflect.Descriptor instead.
 func (*GetDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{20}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *GetDiskRequest) GetName() string {
@@ -1638,7 +1726,7 @@ type GetDiskResponse struct {
 
 func (x *GetDiskResponse) Reset() {
 	*x = GetDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[21]
+	mi := &file_api_v1_coppice_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1650,7 +1738,7 @@ func (x *GetDiskResponse) String() string {
 func (*GetDiskResponse) ProtoMessage() {}
 
 func (x *GetDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[21]
+	mi := &file_api_v1_coppice_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1663,7 +1751,7 @@ func (x *GetDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetDiskResponse.ProtoReflect.Descriptor instead.
 func (*GetDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{21}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *GetDiskResponse) GetDisk() *Disk {
@@ -1720,7 +1808,7 @@ type UpdateRequest struct {
 
 func (x *UpdateRequest) Reset() {
 	*x = UpdateRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[22]
+	mi := &file_api_v1_coppice_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1732,7 +1820,7 @@ func (x *UpdateRequest) String() string {
 func (*UpdateRequest) ProtoMessage() {}
 
 func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[22]
+	mi := &file_api_v1_coppice_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1745,7 +1833,7 @@ func (x *UpdateRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateRequest.ProtoReflect.Descriptor instead.
 func (*UpdateRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{22}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{23}
 }
 
 func (x *UpdateRequest) GetRef() string {
@@ -1810,7 +1898,7 @@ type UpdateResponse struct {
 
 func (x *UpdateResponse) Reset() {
 	*x = UpdateResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[23]
+	mi := &file_api_v1_coppice_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1822,7 +1910,7 @@ func (x *UpdateResponse) String() string {
 func (*UpdateResponse) ProtoMessage() {}
 
 func (x *UpdateResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[23]
+	mi := &file_api_v1_coppice_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1835,7 +1923,7 @@ func (x *UpdateResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UpdateResponse.ProtoReflect.Descriptor instead.
 func (*UpdateResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{23}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{24}
 }
 
 func (x *UpdateResponse) GetUpdated() isUpdateResponse_Updated {
@@ -1891,7 +1979,7 @@ type ResizeDiskRequest struct {
 
 func (x *ResizeDiskRequest) Reset() {
 	*x = ResizeDiskRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[24]
+	mi := &file_api_v1_coppice_proto_msgTypes[25]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1903,7 +1991,7 @@ func (x *ResizeDiskRequest) String() string {
 func (*ResizeDiskRequest) ProtoMessage() {}
 
 func (x *ResizeDiskRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[24]
+	mi := &file_api_v1_coppice_proto_msgTypes[25]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1916,7 +2004,7 @@ func (x *ResizeDiskRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeDiskRequest.ProtoReflect.Descriptor instead.
 func (*ResizeDiskRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{24}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{25}
 }
 
 func (x *ResizeDiskRequest) GetName() string {
@@ -1949,7 +2037,7 @@ type ResizeDiskResponse struct {
 
 func (x *ResizeDiskResponse) Reset() {
 	*x = ResizeDiskResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[25]
+	mi := &file_api_v1_coppice_proto_msgTypes[26]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1961,7 +2049,7 @@ func (x *ResizeDiskResponse) String() string {
 func (*ResizeDiskResponse) ProtoMessage() {}
 
 func (x *ResizeDiskResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[25]
+	mi := &file_api_v1_coppice_proto_msgTypes[26]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1974,7 +2062,7 @@ func (x *ResizeDiskResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResizeDiskResponse.ProtoReflect.Descriptor instead.
 func (*ResizeDiskResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{25}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{26}
 }
 
 func (x *ResizeDiskResponse) GetDisk() *Disk {
@@ -1988,14 +2076,16 @@ type RemoveRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Ref   string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	// Unmounts it first, and cuts off whatever else has it open.
-	Force         bool `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
+	Force bool `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
+	// Removes it for good. If nothing has the name now, this purges the last deleted disk or checkpoint that had it.
+	Purge         bool `protobuf:"varint,3,opt,name=purge,proto3" json:"purge,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RemoveRequest) Reset() {
 	*x = RemoveRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[26]
+	mi := &file_api_v1_coppice_proto_msgTypes[27]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2007,7 +2097,7 @@ func (x *RemoveRequest) String() string {
 func (*RemoveRequest) ProtoMessage() {}
 
 func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[26]
+	mi := &file_api_v1_coppice_proto_msgTypes[27]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2020,7 +2110,7 @@ func (x *RemoveRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveRequest.ProtoReflect.Descriptor instead.
 func (*RemoveRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{26}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{27}
 }
 
 func (x *RemoveRequest) GetRef() string {
@@ -2037,15 +2127,24 @@ func (x *RemoveRequest) GetForce() bool {
 	return false
 }
 
+func (x *RemoveRequest) GetPurge() bool {
+	if x != nil {
+		return x.Purge
+	}
+	return false
+}
+
 type RemoveResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Restore can undo the removal. That is false after a purge, and while a cluster has a node of release 1.
+	Restorable    bool `protobuf:"varint,1,opt,name=restorable,proto3" json:"restorable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *RemoveResponse) Reset() {
 	*x = RemoveResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[27]
+	mi := &file_api_v1_coppice_proto_msgTypes[28]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2057,7 +2156,7 @@ func (x *RemoveResponse) String() string {
 func (*RemoveResponse) ProtoMessage() {}
 
 func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[27]
+	mi := &file_api_v1_coppice_proto_msgTypes[28]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2070,7 +2169,513 @@ func (x *RemoveResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveResponse.ProtoReflect.Descriptor instead.
 func (*RemoveResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{27}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{28}
+}
+
+func (x *RemoveResponse) GetRestorable() bool {
+	if x != nil {
+		return x.Restorable
+	}
+	return false
+}
+
+// Deletion says when a disk or a checkpoint was deleted.
+type Deletion struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Tells it from other deleted ones that had the same name.
+	Id      uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
+	Deleted *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=deleted,proto3" json:"deleted,omitempty"`
+	// When it is purged, unless its room is needed sooner.
+	RestorableUntil *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=restorable_until,json=restorableUntil,proto3" json:"restorable_until,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
+}
+
+func (x *Deletion) Reset() {
+	*x = Deletion{}
+	mi := &file_api_v1_coppice_proto_msgTypes[29]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Deletion) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Deletion) ProtoMessage() {}
+
+func (x *Deletion) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[29]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Deletion.ProtoReflect.Descriptor instead.
+func (*Deletion) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{29}
+}
+
+func (x *Deletion) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *Deletion) GetDeleted() *timestamppb.Timestamp {
+	if x != nil {
+		return x.Deleted
+	}
+	return nil
+}
+
+func (x *Deletion) GetRestorableUntil() *timestamppb.Timestamp {
+	if x != nil {
+		return x.RestorableUntil
+	}
+	return nil
+}
+
+type DeletedDisk struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Disk          *Disk                  `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	Deletion      *Deletion              `protobuf:"bytes,2,opt,name=deletion,proto3" json:"deletion,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeletedDisk) Reset() {
+	*x = DeletedDisk{}
+	mi := &file_api_v1_coppice_proto_msgTypes[30]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeletedDisk) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeletedDisk) ProtoMessage() {}
+
+func (x *DeletedDisk) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[30]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeletedDisk.ProtoReflect.Descriptor instead.
+func (*DeletedDisk) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{30}
+}
+
+func (x *DeletedDisk) GetDisk() *Disk {
+	if x != nil {
+		return x.Disk
+	}
+	return nil
+}
+
+func (x *DeletedDisk) GetDeletion() *Deletion {
+	if x != nil {
+		return x.Deletion
+	}
+	return nil
+}
+
+type DeletedCheckpoint struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Checkpoint    *Checkpoint            `protobuf:"bytes,1,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
+	Deletion      *Deletion              `protobuf:"bytes,2,opt,name=deletion,proto3" json:"deletion,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DeletedCheckpoint) Reset() {
+	*x = DeletedCheckpoint{}
+	mi := &file_api_v1_coppice_proto_msgTypes[31]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DeletedCheckpoint) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DeletedCheckpoint) ProtoMessage() {}
+
+func (x *DeletedCheckpoint) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[31]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DeletedCheckpoint.ProtoReflect.Descriptor instead.
+func (*DeletedCheckpoint) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{31}
+}
+
+func (x *DeletedCheckpoint) GetCheckpoint() *Checkpoint {
+	if x != nil {
+		return x.Checkpoint
+	}
+	return nil
+}
+
+func (x *DeletedCheckpoint) GetDeletion() *Deletion {
+	if x != nil {
+		return x.Deletion
+	}
+	return nil
+}
+
+type ListDeletedRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Each is KEY or KEY=VALUE, and a disk or a checkpoint must have them all.
+	Labels        []string `protobuf:"bytes,1,rep,name=labels,proto3" json:"labels,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListDeletedRequest) Reset() {
+	*x = ListDeletedRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[32]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListDeletedRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListDeletedRequest) ProtoMessage() {}
+
+func (x *ListDeletedRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[32]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListDeletedRequest.ProtoReflect.Descriptor instead.
+func (*ListDeletedRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{32}
+}
+
+func (x *ListDeletedRequest) GetLabels() []string {
+	if x != nil {
+		return x.Labels
+	}
+	return nil
+}
+
+// Both lists are in the order of deletion.
+type ListDeletedResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Disks []*DeletedDisk         `protobuf:"bytes,1,rep,name=disks,proto3" json:"disks,omitempty"`
+	// Checkpoints that were deleted by themselves, from disks that exist.
+	Checkpoints   []*DeletedCheckpoint `protobuf:"bytes,2,rep,name=checkpoints,proto3" json:"checkpoints,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *ListDeletedResponse) Reset() {
+	*x = ListDeletedResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[33]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *ListDeletedResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*ListDeletedResponse) ProtoMessage() {}
+
+func (x *ListDeletedResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[33]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use ListDeletedResponse.ProtoReflect.Descriptor instead.
+func (*ListDeletedResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{33}
+}
+
+func (x *ListDeletedResponse) GetDisks() []*DeletedDisk {
+	if x != nil {
+		return x.Disks
+	}
+	return nil
+}
+
+func (x *ListDeletedResponse) GetCheckpoints() []*DeletedCheckpoint {
+	if x != nil {
+		return x.Checkpoints
+	}
+	return nil
+}
+
+type RestoreRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Ref   string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// Chooses among several that had the name. Zero is the one that was deleted last.
+	Id uint64 `protobuf:"varint,2,opt,name=id,proto3" json:"id,omitempty"`
+	// A new name for the disk or the checkpoint. Empty keeps the old one.
+	Name          string `protobuf:"bytes,3,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RestoreRequest) Reset() {
+	*x = RestoreRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RestoreRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RestoreRequest) ProtoMessage() {}
+
+func (x *RestoreRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RestoreRequest.ProtoReflect.Descriptor instead.
+func (*RestoreRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{34}
+}
+
+func (x *RestoreRequest) GetRef() string {
+	if x != nil {
+		return x.Ref
+	}
+	return ""
+}
+
+func (x *RestoreRequest) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+func (x *RestoreRequest) GetName() string {
+	if x != nil {
+		return x.Name
+	}
+	return ""
+}
+
+type RestoreResponse struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// Types that are valid to be assigned to Restored:
+	//
+	//	*RestoreResponse_Disk
+	//	*RestoreResponse_Checkpoint
+	Restored      isRestoreResponse_Restored `protobuf_oneof:"restored"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *RestoreResponse) Reset() {
+	*x = RestoreResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *RestoreResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*RestoreResponse) ProtoMessage() {}
+
+func (x *RestoreResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use RestoreResponse.ProtoReflect.Descriptor instead.
+func (*RestoreResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35}
+}
+
+func (x *RestoreResponse) GetRestored() isRestoreResponse_Restored {
+	if x != nil {
+		return x.Restored
+	}
+	return nil
+}
+
+func (x *RestoreResponse) GetDisk() *Disk {
+	if x != nil {
+		if x, ok := x.Restored.(*RestoreResponse_Disk); ok {
+			return x.Disk
+		}
+	}
+	return nil
+}
+
+func (x *RestoreResponse) GetCheckpoint() *Checkpoint {
+	if x != nil {
+		if x, ok := x.Restored.(*RestoreResponse_Checkpoint); ok {
+			return x.Checkpoint
+		}
+	}
+	return nil
+}
+
+type isRestoreResponse_Restored interface {
+	isRestoreResponse_Restored()
+}
+
+type RestoreResponse_Disk struct {
+	Disk *Disk `protobuf:"bytes,1,opt,name=disk,proto3,oneof"`
+}
+
+type RestoreResponse_Checkpoint struct {
+	Checkpoint *Checkpoint `protobuf:"bytes,2,opt,name=checkpoint,proto3,oneof"`
+}
+
+func (*RestoreResponse_Disk) isRestoreResponse_Restored() {}
+
+func (*RestoreResponse_Checkpoint) isRestoreResponse_Restored() {}
+
+type PurgeRequest struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Ref   string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
+	// Chooses among several that had the name. Zero is the one that was deleted last.
+	Id            uint64 `protobuf:"varint,2,opt,name=id,proto3" json:"id,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PurgeRequest) Reset() {
+	*x = PurgeRequest{}
+	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PurgeRequest) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PurgeRequest) ProtoMessage() {}
+
+func (x *PurgeRequest) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PurgeRequest.ProtoReflect.Descriptor instead.
+func (*PurgeRequest) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{36}
+}
+
+func (x *PurgeRequest) GetRef() string {
+	if x != nil {
+		return x.Ref
+	}
+	return ""
+}
+
+func (x *PurgeRequest) GetId() uint64 {
+	if x != nil {
+		return x.Id
+	}
+	return 0
+}
+
+type PurgeResponse struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *PurgeResponse) Reset() {
+	*x = PurgeResponse{}
+	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *PurgeResponse) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*PurgeResponse) ProtoMessage() {}
+
+func (x *PurgeResponse) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use PurgeResponse.ProtoReflect.Descriptor instead.
+func (*PurgeResponse) Descriptor() ([]byte, []int) {
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{37}
 }
 
 type ExportRequest struct {
@@ -2082,7 +2687,7 @@ type ExportRequest struct {
 
 func (x *ExportRequest) Reset() {
 	*x = ExportRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[28]
+	mi := &file_api_v1_coppice_proto_msgTypes[38]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2094,7 +2699,7 @@ func (x *ExportRequest) String() string {
 func (*ExportRequest) ProtoMessage() {}
 
 func (x *ExportRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[28]
+	mi := &file_api_v1_coppice_proto_msgTypes[38]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2107,7 +2712,7 @@ func (x *ExportRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportRequest.ProtoReflect.Descriptor instead.
 func (*ExportRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{28}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{38}
 }
 
 func (x *ExportRequest) GetRef() string {
@@ -2131,7 +2736,7 @@ type ExportResponse struct {
 
 func (x *ExportResponse) Reset() {
 	*x = ExportResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[29]
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2143,7 +2748,7 @@ func (x *ExportResponse) String() string {
 func (*ExportResponse) ProtoMessage() {}
 
 func (x *ExportResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[29]
+	mi := &file_api_v1_coppice_proto_msgTypes[39]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2156,7 +2761,7 @@ func (x *ExportResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse.ProtoReflect.Descriptor instead.
 func (*ExportResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{29}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39}
 }
 
 func (x *ExportResponse) GetStep() isExportResponse_Step {
@@ -2222,7 +2827,7 @@ type CreateCheckpointRequest struct {
 
 func (x *CreateCheckpointRequest) Reset() {
 	*x = CreateCheckpointRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[30]
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2234,7 +2839,7 @@ func (x *CreateCheckpointRequest) String() string {
 func (*CreateCheckpointRequest) ProtoMessage() {}
 
 func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[30]
+	mi := &file_api_v1_coppice_proto_msgTypes[40]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2247,7 +2852,7 @@ func (x *CreateCheckpointRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointRequest.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{30}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40}
 }
 
 func (x *CreateCheckpointRequest) GetDisk() string {
@@ -2324,7 +2929,7 @@ type CreateCheckpointResponse struct {
 
 func (x *CreateCheckpointResponse) Reset() {
 	*x = CreateCheckpointResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[31]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2336,7 +2941,7 @@ func (x *CreateCheckpointResponse) String() string {
 func (*CreateCheckpointResponse) ProtoMessage() {}
 
 func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[31]
+	mi := &file_api_v1_coppice_proto_msgTypes[41]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2349,7 +2954,7 @@ func (x *CreateCheckpointResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateCheckpointResponse.ProtoReflect.Descriptor instead.
 func (*CreateCheckpointResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{31}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41}
 }
 
 func (x *CreateCheckpointResponse) GetCheckpoint() *Checkpoint {
@@ -2376,7 +2981,7 @@ type ListCheckpointsRequest struct {
 
 func (x *ListCheckpointsRequest) Reset() {
 	*x = ListCheckpointsRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[32]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2388,7 +2993,7 @@ func (x *ListCheckpointsRequest) String() string {
 func (*ListCheckpointsRequest) ProtoMessage() {}
 
 func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[32]
+	mi := &file_api_v1_coppice_proto_msgTypes[42]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2401,7 +3006,7 @@ func (x *ListCheckpointsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsRequest.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{32}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42}
 }
 
 func (x *ListCheckpointsRequest) GetDisk() string {
@@ -2421,7 +3026,7 @@ type ListCheckpointsResponse struct {
 
 func (x *ListCheckpointsResponse) Reset() {
 	*x = ListCheckpointsResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[33]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2433,7 +3038,7 @@ func (x *ListCheckpointsResponse) String() string {
 func (*ListCheckpointsResponse) ProtoMessage() {}
 
 func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[33]
+	mi := &file_api_v1_coppice_proto_msgTypes[43]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2446,7 +3051,7 @@ func (x *ListCheckpointsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListCheckpointsResponse.ProtoReflect.Descriptor instead.
 func (*ListCheckpointsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{33}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{43}
 }
 
 func (x *ListCheckpointsResponse) GetCheckpoints() []*Checkpoint {
@@ -2474,7 +3079,7 @@ type CreateBranchRequest struct {
 
 func (x *CreateBranchRequest) Reset() {
 	*x = CreateBranchRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2486,7 +3091,7 @@ func (x *CreateBranchRequest) String() string {
 func (*CreateBranchRequest) ProtoMessage() {}
 
 func (x *CreateBranchRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[34]
+	mi := &file_api_v1_coppice_proto_msgTypes[44]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2499,7 +3104,7 @@ func (x *CreateBranchRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateBranchRequest.ProtoReflect.Descriptor instead.
 func (*CreateBranchRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{34}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{44}
 }
 
 func (x *CreateBranchRequest) GetSource() string {
@@ -2553,7 +3158,7 @@ type CreateBranchResponse struct {
 
 func (x *CreateBranchResponse) Reset() {
 	*x = CreateBranchResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2565,7 +3170,7 @@ func (x *CreateBranchResponse) String() string {
 func (*CreateBranchResponse) ProtoMessage() {}
 
 func (x *CreateBranchResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[35]
+	mi := &file_api_v1_coppice_proto_msgTypes[45]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2578,7 +3183,7 @@ func (x *CreateBranchResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateBranchResponse.ProtoReflect.Descriptor instead.
 func (*CreateBranchResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{35}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{45}
 }
 
 func (x *CreateBranchResponse) GetDisks() []*Disk {
@@ -2600,7 +3205,7 @@ type RollbackRequest struct {
 
 func (x *RollbackRequest) Reset() {
 	*x = RollbackRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2612,7 +3217,7 @@ func (x *RollbackRequest) String() string {
 func (*RollbackRequest) ProtoMessage() {}
 
 func (x *RollbackRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[36]
+	mi := &file_api_v1_coppice_proto_msgTypes[46]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2625,7 +3230,7 @@ func (x *RollbackRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackRequest.ProtoReflect.Descriptor instead.
 func (*RollbackRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{36}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{46}
 }
 
 func (x *RollbackRequest) GetRef() string {
@@ -2653,7 +3258,7 @@ type RollbackResponse struct {
 
 func (x *RollbackResponse) Reset() {
 	*x = RollbackResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2665,7 +3270,7 @@ func (x *RollbackResponse) String() string {
 func (*RollbackResponse) ProtoMessage() {}
 
 func (x *RollbackResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[37]
+	mi := &file_api_v1_coppice_proto_msgTypes[47]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2678,7 +3283,7 @@ func (x *RollbackResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RollbackResponse.ProtoReflect.Descriptor instead.
 func (*RollbackResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{37}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47}
 }
 
 func (x *RollbackResponse) GetTo() *Checkpoint {
@@ -2717,7 +3322,7 @@ type Mount struct {
 
 func (x *Mount) Reset() {
 	*x = Mount{}
-	mi := &file_api_v1_coppice_proto_msgTypes[38]
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2729,7 +3334,7 @@ func (x *Mount) String() string {
 func (*Mount) ProtoMessage() {}
 
 func (x *Mount) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[38]
+	mi := &file_api_v1_coppice_proto_msgTypes[48]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2742,7 +3347,7 @@ func (x *Mount) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Mount.ProtoReflect.Descriptor instead.
 func (*Mount) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{38}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{48}
 }
 
 func (x *Mount) GetRef() string {
@@ -2810,7 +3415,7 @@ type MountRequest struct {
 
 func (x *MountRequest) Reset() {
 	*x = MountRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2822,7 +3427,7 @@ func (x *MountRequest) String() string {
 func (*MountRequest) ProtoMessage() {}
 
 func (x *MountRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[39]
+	mi := &file_api_v1_coppice_proto_msgTypes[49]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2835,7 +3440,7 @@ func (x *MountRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MountRequest.ProtoReflect.Descriptor instead.
 func (*MountRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{49}
 }
 
 func (x *MountRequest) GetMount() *Mount {
@@ -2854,7 +3459,7 @@ type MountResponse struct {
 
 func (x *MountResponse) Reset() {
 	*x = MountResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2866,7 +3471,7 @@ func (x *MountResponse) String() string {
 func (*MountResponse) ProtoMessage() {}
 
 func (x *MountResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[40]
+	mi := &file_api_v1_coppice_proto_msgTypes[50]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2879,7 +3484,7 @@ func (x *MountResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MountResponse.ProtoReflect.Descriptor instead.
 func (*MountResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{40}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50}
 }
 
 func (x *MountResponse) GetMount() *Mount {
@@ -2900,7 +3505,7 @@ type UnmountRequest struct {
 
 func (x *UnmountRequest) Reset() {
 	*x = UnmountRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2912,7 +3517,7 @@ func (x *UnmountRequest) String() string {
 func (*UnmountRequest) ProtoMessage() {}
 
 func (x *UnmountRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[41]
+	mi := &file_api_v1_coppice_proto_msgTypes[51]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2925,7 +3530,7 @@ func (x *UnmountRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnmountRequest.ProtoReflect.Descriptor instead.
 func (*UnmountRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{41}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{51}
 }
 
 func (x *UnmountRequest) GetDir() string {
@@ -2951,7 +3556,7 @@ type UnmountResponse struct {
 
 func (x *UnmountResponse) Reset() {
 	*x = UnmountResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -2963,7 +3568,7 @@ func (x *UnmountResponse) String() string {
 func (*UnmountResponse) ProtoMessage() {}
 
 func (x *UnmountResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[42]
+	mi := &file_api_v1_coppice_proto_msgTypes[52]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -2976,7 +3581,7 @@ func (x *UnmountResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use UnmountResponse.ProtoReflect.Descriptor instead.
 func (*UnmountResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{42}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{52}
 }
 
 func (x *UnmountResponse) GetMount() *Mount {
@@ -2994,7 +3599,7 @@ type GetStatusRequest struct {
 
 func (x *GetStatusRequest) Reset() {
 	*x = GetStatusRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3006,7 +3611,7 @@ func (x *GetStatusRequest) String() string {
 func (*GetStatusRequest) ProtoMessage() {}
 
 func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[43]
+	mi := &file_api_v1_coppice_proto_msgTypes[53]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3019,7 +3624,7 @@ func (x *GetStatusRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusRequest.ProtoReflect.Descriptor instead.
 func (*GetStatusRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{43}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{53}
 }
 
 type GetStatusResponse struct {
@@ -3079,7 +3684,7 @@ type GetStatusResponse struct {
 
 func (x *GetStatusResponse) Reset() {
 	*x = GetStatusResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3091,7 +3696,7 @@ func (x *GetStatusResponse) String() string {
 func (*GetStatusResponse) ProtoMessage() {}
 
 func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[44]
+	mi := &file_api_v1_coppice_proto_msgTypes[54]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3104,7 +3709,7 @@ func (x *GetStatusResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use GetStatusResponse.ProtoReflect.Descriptor instead.
 func (*GetStatusResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{44}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{54}
 }
 
 func (x *GetStatusResponse) GetVersion() string {
@@ -3341,7 +3946,7 @@ type FlushRequest struct {
 
 func (x *FlushRequest) Reset() {
 	*x = FlushRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3353,7 +3958,7 @@ func (x *FlushRequest) String() string {
 func (*FlushRequest) ProtoMessage() {}
 
 func (x *FlushRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[45]
+	mi := &file_api_v1_coppice_proto_msgTypes[55]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3366,7 +3971,7 @@ func (x *FlushRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushRequest.ProtoReflect.Descriptor instead.
 func (*FlushRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{45}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{55}
 }
 
 func (x *FlushRequest) GetDisk() string {
@@ -3386,7 +3991,7 @@ type FlushResponse struct {
 
 func (x *FlushResponse) Reset() {
 	*x = FlushResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3398,7 +4003,7 @@ func (x *FlushResponse) String() string {
 func (*FlushResponse) ProtoMessage() {}
 
 func (x *FlushResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[46]
+	mi := &file_api_v1_coppice_proto_msgTypes[56]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3411,7 +4016,7 @@ func (x *FlushResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use FlushResponse.ProtoReflect.Descriptor instead.
 func (*FlushResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{46}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{56}
 }
 
 func (x *FlushResponse) GetFlushed() *timestamppb.Timestamp {
@@ -3431,7 +4036,7 @@ type CollectGarbageRequest struct {
 
 func (x *CollectGarbageRequest) Reset() {
 	*x = CollectGarbageRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3443,7 +4048,7 @@ func (x *CollectGarbageRequest) String() string {
 func (*CollectGarbageRequest) ProtoMessage() {}
 
 func (x *CollectGarbageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[47]
+	mi := &file_api_v1_coppice_proto_msgTypes[57]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3456,7 +4061,7 @@ func (x *CollectGarbageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CollectGarbageRequest.ProtoReflect.Descriptor instead.
 func (*CollectGarbageRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{47}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{57}
 }
 
 func (x *CollectGarbageRequest) GetGrace() *durationpb.Duration {
@@ -3479,7 +4084,7 @@ type CollectGarbageResponse struct {
 
 func (x *CollectGarbageResponse) Reset() {
 	*x = CollectGarbageResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3491,7 +4096,7 @@ func (x *CollectGarbageResponse) String() string {
 func (*CollectGarbageResponse) ProtoMessage() {}
 
 func (x *CollectGarbageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[48]
+	mi := &file_api_v1_coppice_proto_msgTypes[58]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3504,7 +4109,7 @@ func (x *CollectGarbageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CollectGarbageResponse.ProtoReflect.Descriptor instead.
 func (*CollectGarbageResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{48}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{58}
 }
 
 func (x *CollectGarbageResponse) GetRewrittenBytes() int64 {
@@ -3538,7 +4143,7 @@ type CheckRequest struct {
 
 func (x *CheckRequest) Reset() {
 	*x = CheckRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3550,7 +4155,7 @@ func (x *CheckRequest) String() string {
 func (*CheckRequest) ProtoMessage() {}
 
 func (x *CheckRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[49]
+	mi := &file_api_v1_coppice_proto_msgTypes[59]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3563,7 +4168,7 @@ func (x *CheckRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckRequest.ProtoReflect.Descriptor instead.
 func (*CheckRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{49}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{59}
 }
 
 func (x *CheckRequest) GetDeep() bool {
@@ -3586,7 +4191,7 @@ type CheckResponse struct {
 
 func (x *CheckResponse) Reset() {
 	*x = CheckResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3598,7 +4203,7 @@ func (x *CheckResponse) String() string {
 func (*CheckResponse) ProtoMessage() {}
 
 func (x *CheckResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[50]
+	mi := &file_api_v1_coppice_proto_msgTypes[60]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3611,7 +4216,7 @@ func (x *CheckResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse.ProtoReflect.Descriptor instead.
 func (*CheckResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60}
 }
 
 func (x *CheckResponse) GetStep() isCheckResponse_Step {
@@ -3671,7 +4276,7 @@ type Damage struct {
 
 func (x *Damage) Reset() {
 	*x = Damage{}
-	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3683,7 +4288,7 @@ func (x *Damage) String() string {
 func (*Damage) ProtoMessage() {}
 
 func (x *Damage) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[51]
+	mi := &file_api_v1_coppice_proto_msgTypes[61]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3696,7 +4301,7 @@ func (x *Damage) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Damage.ProtoReflect.Descriptor instead.
 func (*Damage) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{51}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61}
 }
 
 func (x *Damage) GetRef() string {
@@ -3764,7 +4369,7 @@ type Tenant struct {
 
 func (x *Tenant) Reset() {
 	*x = Tenant{}
-	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3776,7 +4381,7 @@ func (x *Tenant) String() string {
 func (*Tenant) ProtoMessage() {}
 
 func (x *Tenant) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[52]
+	mi := &file_api_v1_coppice_proto_msgTypes[62]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3789,7 +4394,7 @@ func (x *Tenant) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Tenant.ProtoReflect.Descriptor instead.
 func (*Tenant) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{52}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{62}
 }
 
 func (x *Tenant) GetName() string {
@@ -3881,7 +4486,7 @@ type TenantSettings struct {
 
 func (x *TenantSettings) Reset() {
 	*x = TenantSettings{}
-	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3893,7 +4498,7 @@ func (x *TenantSettings) String() string {
 func (*TenantSettings) ProtoMessage() {}
 
 func (x *TenantSettings) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[53]
+	mi := &file_api_v1_coppice_proto_msgTypes[63]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3906,7 +4511,7 @@ func (x *TenantSettings) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use TenantSettings.ProtoReflect.Descriptor instead.
 func (*TenantSettings) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{53}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{63}
 }
 
 func (x *TenantSettings) GetMaxDisks() uint32 {
@@ -3968,7 +4573,7 @@ type CreateTenantRequest struct {
 
 func (x *CreateTenantRequest) Reset() {
 	*x = CreateTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -3980,7 +4585,7 @@ func (x *CreateTenantRequest) String() string {
 func (*CreateTenantRequest) ProtoMessage() {}
 
 func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[54]
+	mi := &file_api_v1_coppice_proto_msgTypes[64]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -3993,7 +4598,7 @@ func (x *CreateTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantRequest.ProtoReflect.Descriptor instead.
 func (*CreateTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{54}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{64}
 }
 
 func (x *CreateTenantRequest) GetName() string {
@@ -4019,7 +4624,7 @@ type CreateTenantResponse struct {
 
 func (x *CreateTenantResponse) Reset() {
 	*x = CreateTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	mi := &file_api_v1_coppice_proto_msgTypes[65]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4031,7 +4636,7 @@ func (x *CreateTenantResponse) String() string {
 func (*CreateTenantResponse) ProtoMessage() {}
 
 func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[55]
+	mi := &file_api_v1_coppice_proto_msgTypes[65]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4044,7 +4649,7 @@ func (x *CreateTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTenantResponse.ProtoReflect.Descriptor instead.
 func (*CreateTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{55}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{65}
 }
 
 func (x *CreateTenantResponse) GetTenant() *Tenant {
@@ -4062,7 +4667,7 @@ type ListTenantsRequest struct {
 
 func (x *ListTenantsRequest) Reset() {
 	*x = ListTenantsRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	mi := &file_api_v1_coppice_proto_msgTypes[66]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4074,7 +4679,7 @@ func (x *ListTenantsRequest) String() string {
 func (*ListTenantsRequest) ProtoMessage() {}
 
 func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[56]
+	mi := &file_api_v1_coppice_proto_msgTypes[66]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4087,7 +4692,7 @@ func (x *ListTenantsRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsRequest.ProtoReflect.Descriptor instead.
 func (*ListTenantsRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{56}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{66}
 }
 
 type ListTenantsResponse struct {
@@ -4099,7 +4704,7 @@ type ListTenantsResponse struct {
 
 func (x *ListTenantsResponse) Reset() {
 	*x = ListTenantsResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	mi := &file_api_v1_coppice_proto_msgTypes[67]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4111,7 +4716,7 @@ func (x *ListTenantsResponse) String() string {
 func (*ListTenantsResponse) ProtoMessage() {}
 
 func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[57]
+	mi := &file_api_v1_coppice_proto_msgTypes[67]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4124,7 +4729,7 @@ func (x *ListTenantsResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTenantsResponse.ProtoReflect.Descriptor instead.
 func (*ListTenantsResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{57}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{67}
 }
 
 func (x *ListTenantsResponse) GetTenants() []*Tenant {
@@ -4144,7 +4749,7 @@ type SetTenantRequest struct {
 
 func (x *SetTenantRequest) Reset() {
 	*x = SetTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	mi := &file_api_v1_coppice_proto_msgTypes[68]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4156,7 +4761,7 @@ func (x *SetTenantRequest) String() string {
 func (*SetTenantRequest) ProtoMessage() {}
 
 func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[58]
+	mi := &file_api_v1_coppice_proto_msgTypes[68]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4169,7 +4774,7 @@ func (x *SetTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantRequest.ProtoReflect.Descriptor instead.
 func (*SetTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{58}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{68}
 }
 
 func (x *SetTenantRequest) GetName() string {
@@ -4195,7 +4800,7 @@ type SetTenantResponse struct {
 
 func (x *SetTenantResponse) Reset() {
 	*x = SetTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	mi := &file_api_v1_coppice_proto_msgTypes[69]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4207,7 +4812,7 @@ func (x *SetTenantResponse) String() string {
 func (*SetTenantResponse) ProtoMessage() {}
 
 func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[59]
+	mi := &file_api_v1_coppice_proto_msgTypes[69]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4220,7 +4825,7 @@ func (x *SetTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetTenantResponse.ProtoReflect.Descriptor instead.
 func (*SetTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{59}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{69}
 }
 
 func (x *SetTenantResponse) GetTenant() *Tenant {
@@ -4241,7 +4846,7 @@ type RemoveTenantRequest struct {
 
 func (x *RemoveTenantRequest) Reset() {
 	*x = RemoveTenantRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	mi := &file_api_v1_coppice_proto_msgTypes[70]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4253,7 +4858,7 @@ func (x *RemoveTenantRequest) String() string {
 func (*RemoveTenantRequest) ProtoMessage() {}
 
 func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[60]
+	mi := &file_api_v1_coppice_proto_msgTypes[70]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4266,7 +4871,7 @@ func (x *RemoveTenantRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantRequest.ProtoReflect.Descriptor instead.
 func (*RemoveTenantRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{70}
 }
 
 func (x *RemoveTenantRequest) GetName() string {
@@ -4291,7 +4896,7 @@ type RemoveTenantResponse struct {
 
 func (x *RemoveTenantResponse) Reset() {
 	*x = RemoveTenantResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	mi := &file_api_v1_coppice_proto_msgTypes[71]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4303,7 +4908,7 @@ func (x *RemoveTenantResponse) String() string {
 func (*RemoveTenantResponse) ProtoMessage() {}
 
 func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[61]
+	mi := &file_api_v1_coppice_proto_msgTypes[71]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4316,7 +4921,7 @@ func (x *RemoveTenantResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveTenantResponse.ProtoReflect.Descriptor instead.
 func (*RemoveTenantResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{61}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{71}
 }
 
 type Token struct {
@@ -4338,7 +4943,7 @@ type Token struct {
 
 func (x *Token) Reset() {
 	*x = Token{}
-	mi := &file_api_v1_coppice_proto_msgTypes[62]
+	mi := &file_api_v1_coppice_proto_msgTypes[72]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4350,7 +4955,7 @@ func (x *Token) String() string {
 func (*Token) ProtoMessage() {}
 
 func (x *Token) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[62]
+	mi := &file_api_v1_coppice_proto_msgTypes[72]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4363,7 +4968,7 @@ func (x *Token) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Token.ProtoReflect.Descriptor instead.
 func (*Token) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{62}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{72}
 }
 
 func (x *Token) GetId() string {
@@ -4446,7 +5051,7 @@ type CreateTokenRequest struct {
 
 func (x *CreateTokenRequest) Reset() {
 	*x = CreateTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[63]
+	mi := &file_api_v1_coppice_proto_msgTypes[73]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4458,7 +5063,7 @@ func (x *CreateTokenRequest) String() string {
 func (*CreateTokenRequest) ProtoMessage() {}
 
 func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[63]
+	mi := &file_api_v1_coppice_proto_msgTypes[73]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4471,7 +5076,7 @@ func (x *CreateTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenRequest.ProtoReflect.Descriptor instead.
 func (*CreateTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{63}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{73}
 }
 
 func (x *CreateTokenRequest) GetRef() string {
@@ -4523,7 +5128,7 @@ type CreateTokenResponse struct {
 
 func (x *CreateTokenResponse) Reset() {
 	*x = CreateTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[64]
+	mi := &file_api_v1_coppice_proto_msgTypes[74]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4535,7 +5140,7 @@ func (x *CreateTokenResponse) String() string {
 func (*CreateTokenResponse) ProtoMessage() {}
 
 func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[64]
+	mi := &file_api_v1_coppice_proto_msgTypes[74]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4548,7 +5153,7 @@ func (x *CreateTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CreateTokenResponse.ProtoReflect.Descriptor instead.
 func (*CreateTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{64}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{74}
 }
 
 func (x *CreateTokenResponse) GetToken() *Token {
@@ -4587,7 +5192,7 @@ type ListTokensRequest struct {
 
 func (x *ListTokensRequest) Reset() {
 	*x = ListTokensRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[65]
+	mi := &file_api_v1_coppice_proto_msgTypes[75]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4599,7 +5204,7 @@ func (x *ListTokensRequest) String() string {
 func (*ListTokensRequest) ProtoMessage() {}
 
 func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[65]
+	mi := &file_api_v1_coppice_proto_msgTypes[75]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4612,7 +5217,7 @@ func (x *ListTokensRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensRequest.ProtoReflect.Descriptor instead.
 func (*ListTokensRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{65}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{75}
 }
 
 type ListTokensResponse struct {
@@ -4624,7 +5229,7 @@ type ListTokensResponse struct {
 
 func (x *ListTokensResponse) Reset() {
 	*x = ListTokensResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[66]
+	mi := &file_api_v1_coppice_proto_msgTypes[76]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4636,7 +5241,7 @@ func (x *ListTokensResponse) String() string {
 func (*ListTokensResponse) ProtoMessage() {}
 
 func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[66]
+	mi := &file_api_v1_coppice_proto_msgTypes[76]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4649,7 +5254,7 @@ func (x *ListTokensResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListTokensResponse.ProtoReflect.Descriptor instead.
 func (*ListTokensResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{66}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{76}
 }
 
 func (x *ListTokensResponse) GetTokens() []*Token {
@@ -4668,7 +5273,7 @@ type RevokeTokenRequest struct {
 
 func (x *RevokeTokenRequest) Reset() {
 	*x = RevokeTokenRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[67]
+	mi := &file_api_v1_coppice_proto_msgTypes[77]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4680,7 +5285,7 @@ func (x *RevokeTokenRequest) String() string {
 func (*RevokeTokenRequest) ProtoMessage() {}
 
 func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[67]
+	mi := &file_api_v1_coppice_proto_msgTypes[77]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4693,7 +5298,7 @@ func (x *RevokeTokenRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenRequest.ProtoReflect.Descriptor instead.
 func (*RevokeTokenRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{67}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{77}
 }
 
 func (x *RevokeTokenRequest) GetId() string {
@@ -4711,7 +5316,7 @@ type RevokeTokenResponse struct {
 
 func (x *RevokeTokenResponse) Reset() {
 	*x = RevokeTokenResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[68]
+	mi := &file_api_v1_coppice_proto_msgTypes[78]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4723,7 +5328,7 @@ func (x *RevokeTokenResponse) String() string {
 func (*RevokeTokenResponse) ProtoMessage() {}
 
 func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[68]
+	mi := &file_api_v1_coppice_proto_msgTypes[78]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4736,7 +5341,7 @@ func (x *RevokeTokenResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RevokeTokenResponse.ProtoReflect.Descriptor instead.
 func (*RevokeTokenResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{68}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{78}
 }
 
 type SetImageRequest struct {
@@ -4749,7 +5354,7 @@ type SetImageRequest struct {
 
 func (x *SetImageRequest) Reset() {
 	*x = SetImageRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[69]
+	mi := &file_api_v1_coppice_proto_msgTypes[79]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4761,7 +5366,7 @@ func (x *SetImageRequest) String() string {
 func (*SetImageRequest) ProtoMessage() {}
 
 func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[69]
+	mi := &file_api_v1_coppice_proto_msgTypes[79]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4774,7 +5379,7 @@ func (x *SetImageRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageRequest.ProtoReflect.Descriptor instead.
 func (*SetImageRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{69}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{79}
 }
 
 func (x *SetImageRequest) GetRef() string {
@@ -4799,7 +5404,7 @@ type SetImageResponse struct {
 
 func (x *SetImageResponse) Reset() {
 	*x = SetImageResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[70]
+	mi := &file_api_v1_coppice_proto_msgTypes[80]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4811,7 +5416,7 @@ func (x *SetImageResponse) String() string {
 func (*SetImageResponse) ProtoMessage() {}
 
 func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[70]
+	mi := &file_api_v1_coppice_proto_msgTypes[80]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4824,7 +5429,7 @@ func (x *SetImageResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use SetImageResponse.ProtoReflect.Descriptor instead.
 func (*SetImageResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{70}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{80}
 }
 
 type ListImagesRequest struct {
@@ -4835,7 +5440,7 @@ type ListImagesRequest struct {
 
 func (x *ListImagesRequest) Reset() {
 	*x = ListImagesRequest{}
-	mi := &file_api_v1_coppice_proto_msgTypes[71]
+	mi := &file_api_v1_coppice_proto_msgTypes[81]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4847,7 +5452,7 @@ func (x *ListImagesRequest) String() string {
 func (*ListImagesRequest) ProtoMessage() {}
 
 func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[71]
+	mi := &file_api_v1_coppice_proto_msgTypes[81]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4860,7 +5465,7 @@ func (x *ListImagesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesRequest.ProtoReflect.Descriptor instead.
 func (*ListImagesRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{71}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{81}
 }
 
 type ListImagesResponse struct {
@@ -4872,7 +5477,7 @@ type ListImagesResponse struct {
 
 func (x *ListImagesResponse) Reset() {
 	*x = ListImagesResponse{}
-	mi := &file_api_v1_coppice_proto_msgTypes[72]
+	mi := &file_api_v1_coppice_proto_msgTypes[82]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4884,7 +5489,7 @@ func (x *ListImagesResponse) String() string {
 func (*ListImagesResponse) ProtoMessage() {}
 
 func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[72]
+	mi := &file_api_v1_coppice_proto_msgTypes[82]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4897,7 +5502,7 @@ func (x *ListImagesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListImagesResponse.ProtoReflect.Descriptor instead.
 func (*ListImagesResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{72}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{82}
 }
 
 func (x *ListImagesResponse) GetImages() []*Checkpoint {
@@ -4917,7 +5522,7 @@ type ExportResponse_Start struct {
 
 func (x *ExportResponse_Start) Reset() {
 	*x = ExportResponse_Start{}
-	mi := &file_api_v1_coppice_proto_msgTypes[77]
+	mi := &file_api_v1_coppice_proto_msgTypes[87]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4929,7 +5534,7 @@ func (x *ExportResponse_Start) String() string {
 func (*ExportResponse_Start) ProtoMessage() {}
 
 func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[77]
+	mi := &file_api_v1_coppice_proto_msgTypes[87]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4942,7 +5547,7 @@ func (x *ExportResponse_Start) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ExportResponse_Start.ProtoReflect.Descriptor instead.
 func (*ExportResponse_Start) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{29, 0}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{39, 0}
 }
 
 func (x *ExportResponse_Start) GetKind() string {
@@ -4969,7 +5574,7 @@ type CheckResponse_Progress struct {
 
 func (x *CheckResponse_Progress) Reset() {
 	*x = CheckResponse_Progress{}
-	mi := &file_api_v1_coppice_proto_msgTypes[80]
+	mi := &file_api_v1_coppice_proto_msgTypes[90]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -4981,7 +5586,7 @@ func (x *CheckResponse_Progress) String() string {
 func (*CheckResponse_Progress) ProtoMessage() {}
 
 func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[80]
+	mi := &file_api_v1_coppice_proto_msgTypes[90]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -4994,7 +5599,7 @@ func (x *CheckResponse_Progress) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Progress.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Progress) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50, 0}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60, 0}
 }
 
 func (x *CheckResponse_Progress) GetDone() int64 {
@@ -5024,7 +5629,7 @@ type CheckResponse_Report struct {
 
 func (x *CheckResponse_Report) Reset() {
 	*x = CheckResponse_Report{}
-	mi := &file_api_v1_coppice_proto_msgTypes[81]
+	mi := &file_api_v1_coppice_proto_msgTypes[91]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -5036,7 +5641,7 @@ func (x *CheckResponse_Report) String() string {
 func (*CheckResponse_Report) ProtoMessage() {}
 
 func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_coppice_proto_msgTypes[81]
+	mi := &file_api_v1_coppice_proto_msgTypes[91]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -5049,7 +5654,7 @@ func (x *CheckResponse_Report) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use CheckResponse_Report.ProtoReflect.Descriptor instead.
 func (*CheckResponse_Report) Descriptor() ([]byte, []int) {
-	return file_api_v1_coppice_proto_rawDescGZIP(), []int{50, 1}
+	return file_api_v1_coppice_proto_rawDescGZIP(), []int{60, 1}
 }
 
 func (x *CheckResponse_Report) GetDisks() int32 {
@@ -5208,9 +5813,17 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x04disk\x18\x01 \x01(\v2\x1d.coppice.v1.CreateDiskRequestH\x00R\x04disk\x12)\n" +
 	"\x05piece\x18\x02 \x01(\v2\x11.coppice.v1.PieceH\x00R\x05piece\x12\x12\n" +
 	"\x03end\x18\x03 \x01(\bH\x00R\x03endB\x06\n" +
-	"\x04step\":\n" +
+	"\x04step\"\xa1\x01\n" +
 	"\x12ImportDiskResponse\x12$\n" +
-	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\"*\n" +
+	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\x129\n" +
+	"\fdropped_acls\x18\x02 \x03(\v2\x16.coppice.v1.DroppedAclR\vdroppedAcls\x12*\n" +
+	"\x11dropped_acl_count\x18\x03 \x01(\x03R\x0fdroppedAclCount\"e\n" +
+	"\n" +
+	"DroppedAcl\x12\x12\n" +
+	"\x04path\x18\x01 \x01(\fR\x04path\x12\x14\n" +
+	"\x05kinds\x18\x02 \x03(\tR\x05kinds\x12\x19\n" +
+	"\bold_mode\x18\x03 \x01(\rR\aoldMode\x12\x12\n" +
+	"\x04mode\x18\x04 \x01(\rR\x04mode\"*\n" +
 	"\x10ListDisksRequest\x12\x16\n" +
 	"\x06labels\x18\x01 \x03(\tR\x06labels\";\n" +
 	"\x11ListDisksResponse\x12&\n" +
@@ -5248,11 +5861,47 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x04size\x18\x02 \x01(\x03R\x04size\x12\x16\n" +
 	"\x06shrink\x18\x03 \x01(\bR\x06shrink\":\n" +
 	"\x12ResizeDiskResponse\x12$\n" +
-	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\"7\n" +
+	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\"M\n" +
 	"\rRemoveRequest\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x14\n" +
-	"\x05force\x18\x02 \x01(\bR\x05force\"\x10\n" +
-	"\x0eRemoveResponse\"!\n" +
+	"\x05force\x18\x02 \x01(\bR\x05force\x12\x14\n" +
+	"\x05purge\x18\x03 \x01(\bR\x05purge\"0\n" +
+	"\x0eRemoveResponse\x12\x1e\n" +
+	"\n" +
+	"restorable\x18\x01 \x01(\bR\n" +
+	"restorable\"\x97\x01\n" +
+	"\bDeletion\x12\x0e\n" +
+	"\x02id\x18\x01 \x01(\x04R\x02id\x124\n" +
+	"\adeleted\x18\x02 \x01(\v2\x1a.google.protobuf.TimestampR\adeleted\x12E\n" +
+	"\x10restorable_until\x18\x03 \x01(\v2\x1a.google.protobuf.TimestampR\x0frestorableUntil\"e\n" +
+	"\vDeletedDisk\x12$\n" +
+	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\x120\n" +
+	"\bdeletion\x18\x02 \x01(\v2\x14.coppice.v1.DeletionR\bdeletion\"}\n" +
+	"\x11DeletedCheckpoint\x126\n" +
+	"\n" +
+	"checkpoint\x18\x01 \x01(\v2\x16.coppice.v1.CheckpointR\n" +
+	"checkpoint\x120\n" +
+	"\bdeletion\x18\x02 \x01(\v2\x14.coppice.v1.DeletionR\bdeletion\",\n" +
+	"\x12ListDeletedRequest\x12\x16\n" +
+	"\x06labels\x18\x01 \x03(\tR\x06labels\"\x85\x01\n" +
+	"\x13ListDeletedResponse\x12-\n" +
+	"\x05disks\x18\x01 \x03(\v2\x17.coppice.v1.DeletedDiskR\x05disks\x12?\n" +
+	"\vcheckpoints\x18\x02 \x03(\v2\x1d.coppice.v1.DeletedCheckpointR\vcheckpoints\"F\n" +
+	"\x0eRestoreRequest\x12\x10\n" +
+	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\x04R\x02id\x12\x12\n" +
+	"\x04name\x18\x03 \x01(\tR\x04name\"\x7f\n" +
+	"\x0fRestoreResponse\x12&\n" +
+	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskH\x00R\x04disk\x128\n" +
+	"\n" +
+	"checkpoint\x18\x02 \x01(\v2\x16.coppice.v1.CheckpointH\x00R\n" +
+	"checkpointB\n" +
+	"\n" +
+	"\brestored\"0\n" +
+	"\fPurgeRequest\x12\x10\n" +
+	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x0e\n" +
+	"\x02id\x18\x02 \x01(\x04R\x02id\"\x0f\n" +
+	"\rPurgeResponse\"!\n" +
 	"\rExportRequest\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\"\xae\x01\n" +
 	"\x0eExportResponse\x128\n" +
@@ -5477,7 +6126,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x10SetImageResponse\"\x13\n" +
 	"\x11ListImagesRequest\"D\n" +
 	"\x12ListImagesResponse\x12.\n" +
-	"\x06images\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\x06images2\xe7\t\n" +
+	"\x06images\x18\x01 \x03(\v2\x16.coppice.v1.CheckpointR\x06images2\xb9\v\n" +
 	"\vDiskService\x12K\n" +
 	"\n" +
 	"CreateDisk\x12\x1d.coppice.v1.CreateDiskRequest\x1a\x1e.coppice.v1.CreateDiskResponse\x12M\n" +
@@ -5487,7 +6136,10 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\aGetDisk\x12\x1a.coppice.v1.GetDiskRequest\x1a\x1b.coppice.v1.GetDiskResponse\x12K\n" +
 	"\n" +
 	"ResizeDisk\x12\x1d.coppice.v1.ResizeDiskRequest\x1a\x1e.coppice.v1.ResizeDiskResponse\x12?\n" +
-	"\x06Remove\x12\x19.coppice.v1.RemoveRequest\x1a\x1a.coppice.v1.RemoveResponse\x12A\n" +
+	"\x06Remove\x12\x19.coppice.v1.RemoveRequest\x1a\x1a.coppice.v1.RemoveResponse\x12N\n" +
+	"\vListDeleted\x12\x1e.coppice.v1.ListDeletedRequest\x1a\x1f.coppice.v1.ListDeletedResponse\x12B\n" +
+	"\aRestore\x12\x1a.coppice.v1.RestoreRequest\x1a\x1b.coppice.v1.RestoreResponse\x12<\n" +
+	"\x05Purge\x12\x18.coppice.v1.PurgeRequest\x1a\x19.coppice.v1.PurgeResponse\x12A\n" +
 	"\x06Export\x12\x19.coppice.v1.ExportRequest\x1a\x1a.coppice.v1.ExportResponse0\x01\x12]\n" +
 	"\x10CreateCheckpoint\x12#.coppice.v1.CreateCheckpointRequest\x1a$.coppice.v1.CreateCheckpointResponse\x12Z\n" +
 	"\x0fListCheckpoints\x12\".coppice.v1.ListCheckpointsRequest\x1a#.coppice.v1.ListCheckpointsResponse\x12Q\n" +
@@ -5531,7 +6183,7 @@ func file_api_v1_coppice_proto_rawDescGZIP() []byte {
 	return file_api_v1_coppice_proto_rawDescData
 }
 
-var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 82)
+var file_api_v1_coppice_proto_msgTypes = make([]protoimpl.MessageInfo, 92)
 var file_api_v1_coppice_proto_goTypes = []any{
 	(*Disk)(nil),                     // 0: coppice.v1.Disk
 	(*Schedule)(nil),                 // 1: coppice.v1.Schedule
@@ -5551,222 +6203,249 @@ var file_api_v1_coppice_proto_goTypes = []any{
 	(*Xattr)(nil),                    // 15: coppice.v1.Xattr
 	(*ImportDiskRequest)(nil),        // 16: coppice.v1.ImportDiskRequest
 	(*ImportDiskResponse)(nil),       // 17: coppice.v1.ImportDiskResponse
-	(*ListDisksRequest)(nil),         // 18: coppice.v1.ListDisksRequest
-	(*ListDisksResponse)(nil),        // 19: coppice.v1.ListDisksResponse
-	(*GetDiskRequest)(nil),           // 20: coppice.v1.GetDiskRequest
-	(*GetDiskResponse)(nil),          // 21: coppice.v1.GetDiskResponse
-	(*UpdateRequest)(nil),            // 22: coppice.v1.UpdateRequest
-	(*UpdateResponse)(nil),           // 23: coppice.v1.UpdateResponse
-	(*ResizeDiskRequest)(nil),        // 24: coppice.v1.ResizeDiskRequest
-	(*ResizeDiskResponse)(nil),       // 25: coppice.v1.ResizeDiskResponse
-	(*RemoveRequest)(nil),            // 26: coppice.v1.RemoveRequest
-	(*RemoveResponse)(nil),           // 27: coppice.v1.RemoveResponse
-	(*ExportRequest)(nil),            // 28: coppice.v1.ExportRequest
-	(*ExportResponse)(nil),           // 29: coppice.v1.ExportResponse
-	(*CreateCheckpointRequest)(nil),  // 30: coppice.v1.CreateCheckpointRequest
-	(*CreateCheckpointResponse)(nil), // 31: coppice.v1.CreateCheckpointResponse
-	(*ListCheckpointsRequest)(nil),   // 32: coppice.v1.ListCheckpointsRequest
-	(*ListCheckpointsResponse)(nil),  // 33: coppice.v1.ListCheckpointsResponse
-	(*CreateBranchRequest)(nil),      // 34: coppice.v1.CreateBranchRequest
-	(*CreateBranchResponse)(nil),     // 35: coppice.v1.CreateBranchResponse
-	(*RollbackRequest)(nil),          // 36: coppice.v1.RollbackRequest
-	(*RollbackResponse)(nil),         // 37: coppice.v1.RollbackResponse
-	(*Mount)(nil),                    // 38: coppice.v1.Mount
-	(*MountRequest)(nil),             // 39: coppice.v1.MountRequest
-	(*MountResponse)(nil),            // 40: coppice.v1.MountResponse
-	(*UnmountRequest)(nil),           // 41: coppice.v1.UnmountRequest
-	(*UnmountResponse)(nil),          // 42: coppice.v1.UnmountResponse
-	(*GetStatusRequest)(nil),         // 43: coppice.v1.GetStatusRequest
-	(*GetStatusResponse)(nil),        // 44: coppice.v1.GetStatusResponse
-	(*FlushRequest)(nil),             // 45: coppice.v1.FlushRequest
-	(*FlushResponse)(nil),            // 46: coppice.v1.FlushResponse
-	(*CollectGarbageRequest)(nil),    // 47: coppice.v1.CollectGarbageRequest
-	(*CollectGarbageResponse)(nil),   // 48: coppice.v1.CollectGarbageResponse
-	(*CheckRequest)(nil),             // 49: coppice.v1.CheckRequest
-	(*CheckResponse)(nil),            // 50: coppice.v1.CheckResponse
-	(*Damage)(nil),                   // 51: coppice.v1.Damage
-	(*Tenant)(nil),                   // 52: coppice.v1.Tenant
-	(*TenantSettings)(nil),           // 53: coppice.v1.TenantSettings
-	(*CreateTenantRequest)(nil),      // 54: coppice.v1.CreateTenantRequest
-	(*CreateTenantResponse)(nil),     // 55: coppice.v1.CreateTenantResponse
-	(*ListTenantsRequest)(nil),       // 56: coppice.v1.ListTenantsRequest
-	(*ListTenantsResponse)(nil),      // 57: coppice.v1.ListTenantsResponse
-	(*SetTenantRequest)(nil),         // 58: coppice.v1.SetTenantRequest
-	(*SetTenantResponse)(nil),        // 59: coppice.v1.SetTenantResponse
-	(*RemoveTenantRequest)(nil),      // 60: coppice.v1.RemoveTenantRequest
-	(*RemoveTenantResponse)(nil),     // 61: coppice.v1.RemoveTenantResponse
-	(*Token)(nil),                    // 62: coppice.v1.Token
-	(*CreateTokenRequest)(nil),       // 63: coppice.v1.CreateTokenRequest
-	(*CreateTokenResponse)(nil),      // 64: coppice.v1.CreateTokenResponse
-	(*ListTokensRequest)(nil),        // 65: coppice.v1.ListTokensRequest
-	(*ListTokensResponse)(nil),       // 66: coppice.v1.ListTokensResponse
-	(*RevokeTokenRequest)(nil),       // 67: coppice.v1.RevokeTokenRequest
-	(*RevokeTokenResponse)(nil),      // 68: coppice.v1.RevokeTokenResponse
-	(*SetImageRequest)(nil),          // 69: coppice.v1.SetImageRequest
-	(*SetImageResponse)(nil),         // 70: coppice.v1.SetImageResponse
-	(*ListImagesRequest)(nil),        // 71: coppice.v1.ListImagesRequest
-	(*ListImagesResponse)(nil),       // 72: coppice.v1.ListImagesResponse
-	nil,                              // 73: coppice.v1.Disk.LabelsEntry
-	nil,                              // 74: coppice.v1.Checkpoint.LabelsEntry
-	nil,                              // 75: coppice.v1.CreateDiskRequest.LabelsEntry
-	nil,                              // 76: coppice.v1.UpdateRequest.LabelsEntry
-	(*ExportResponse_Start)(nil),     // 77: coppice.v1.ExportResponse.Start
-	nil,                              // 78: coppice.v1.CreateCheckpointRequest.LabelsEntry
-	nil,                              // 79: coppice.v1.CreateBranchRequest.LabelsEntry
-	(*CheckResponse_Progress)(nil),   // 80: coppice.v1.CheckResponse.Progress
-	(*CheckResponse_Report)(nil),     // 81: coppice.v1.CheckResponse.Report
-	(*timestamppb.Timestamp)(nil),    // 82: google.protobuf.Timestamp
-	(*durationpb.Duration)(nil),      // 83: google.protobuf.Duration
-	(*Report)(nil),                   // 84: coppice.v1.Report
-	(*DiffRequest)(nil),              // 85: coppice.v1.DiffRequest
-	(*MergeRequest)(nil),             // 86: coppice.v1.MergeRequest
-	(*BeginTryRequest)(nil),          // 87: coppice.v1.BeginTryRequest
-	(*EndTryRequest)(nil),            // 88: coppice.v1.EndTryRequest
-	(*DiffResponse)(nil),             // 89: coppice.v1.DiffResponse
-	(*MergeResponse)(nil),            // 90: coppice.v1.MergeResponse
-	(*BeginTryResponse)(nil),         // 91: coppice.v1.BeginTryResponse
-	(*EndTryResponse)(nil),           // 92: coppice.v1.EndTryResponse
+	(*DroppedAcl)(nil),               // 18: coppice.v1.DroppedAcl
+	(*ListDisksRequest)(nil),         // 19: coppice.v1.ListDisksRequest
+	(*ListDisksResponse)(nil),        // 20: coppice.v1.ListDisksResponse
+	(*GetDiskRequest)(nil),           // 21: coppice.v1.GetDiskRequest
+	(*GetDiskResponse)(nil),          // 22: coppice.v1.GetDiskResponse
+	(*UpdateRequest)(nil),            // 23: coppice.v1.UpdateRequest
+	(*UpdateResponse)(nil),           // 24: coppice.v1.UpdateResponse
+	(*ResizeDiskRequest)(nil),        // 25: coppice.v1.ResizeDiskRequest
+	(*ResizeDiskResponse)(nil),       // 26: coppice.v1.ResizeDiskResponse
+	(*RemoveRequest)(nil),            // 27: coppice.v1.RemoveRequest
+	(*RemoveResponse)(nil),           // 28: coppice.v1.RemoveResponse
+	(*Deletion)(nil),                 // 29: coppice.v1.Deletion
+	(*DeletedDisk)(nil),              // 30: coppice.v1.DeletedDisk
+	(*DeletedCheckpoint)(nil),        // 31: coppice.v1.DeletedCheckpoint
+	(*ListDeletedRequest)(nil),       // 32: coppice.v1.ListDeletedRequest
+	(*ListDeletedResponse)(nil),      // 33: coppice.v1.ListDeletedResponse
+	(*RestoreRequest)(nil),           // 34: coppice.v1.RestoreRequest
+	(*RestoreResponse)(nil),          // 35: coppice.v1.RestoreResponse
+	(*PurgeRequest)(nil),             // 36: coppice.v1.PurgeRequest
+	(*PurgeResponse)(nil),            // 37: coppice.v1.PurgeResponse
+	(*ExportRequest)(nil),            // 38: coppice.v1.ExportRequest
+	(*ExportResponse)(nil),           // 39: coppice.v1.ExportResponse
+	(*CreateCheckpointRequest)(nil),  // 40: coppice.v1.CreateCheckpointRequest
+	(*CreateCheckpointResponse)(nil), // 41: coppice.v1.CreateCheckpointResponse
+	(*ListCheckpointsRequest)(nil),   // 42: coppice.v1.ListCheckpointsRequest
+	(*ListCheckpointsResponse)(nil),  // 43: coppice.v1.ListCheckpointsResponse
+	(*CreateBranchRequest)(nil),      // 44: coppice.v1.CreateBranchRequest
+	(*CreateBranchResponse)(nil),     // 45: coppice.v1.CreateBranchResponse
+	(*RollbackRequest)(nil),          // 46: coppice.v1.RollbackRequest
+	(*RollbackResponse)(nil),         // 47: coppice.v1.RollbackResponse
+	(*Mount)(nil),                    // 48: coppice.v1.Mount
+	(*MountRequest)(nil),             // 49: coppice.v1.MountRequest
+	(*MountResponse)(nil),            // 50: coppice.v1.MountResponse
+	(*UnmountRequest)(nil),           // 51: coppice.v1.UnmountRequest
+	(*UnmountResponse)(nil),          // 52: coppice.v1.UnmountResponse
+	(*GetStatusRequest)(nil),         // 53: coppice.v1.GetStatusRequest
+	(*GetStatusResponse)(nil),        // 54: coppice.v1.GetStatusResponse
+	(*FlushRequest)(nil),             // 55: coppice.v1.FlushRequest
+	(*FlushResponse)(nil),            // 56: coppice.v1.FlushResponse
+	(*CollectGarbageRequest)(nil),    // 57: coppice.v1.CollectGarbageRequest
+	(*CollectGarbageResponse)(nil),   // 58: coppice.v1.CollectGarbageResponse
+	(*CheckRequest)(nil),             // 59: coppice.v1.CheckRequest
+	(*CheckResponse)(nil),            // 60: coppice.v1.CheckResponse
+	(*Damage)(nil),                   // 61: coppice.v1.Damage
+	(*Tenant)(nil),                   // 62: coppice.v1.Tenant
+	(*TenantSettings)(nil),           // 63: coppice.v1.TenantSettings
+	(*CreateTenantRequest)(nil),      // 64: coppice.v1.CreateTenantRequest
+	(*CreateTenantResponse)(nil),     // 65: coppice.v1.CreateTenantResponse
+	(*ListTenantsRequest)(nil),       // 66: coppice.v1.ListTenantsRequest
+	(*ListTenantsResponse)(nil),      // 67: coppice.v1.ListTenantsResponse
+	(*SetTenantRequest)(nil),         // 68: coppice.v1.SetTenantRequest
+	(*SetTenantResponse)(nil),        // 69: coppice.v1.SetTenantResponse
+	(*RemoveTenantRequest)(nil),      // 70: coppice.v1.RemoveTenantRequest
+	(*RemoveTenantResponse)(nil),     // 71: coppice.v1.RemoveTenantResponse
+	(*Token)(nil),                    // 72: coppice.v1.Token
+	(*CreateTokenRequest)(nil),       // 73: coppice.v1.CreateTokenRequest
+	(*CreateTokenResponse)(nil),      // 74: coppice.v1.CreateTokenResponse
+	(*ListTokensRequest)(nil),        // 75: coppice.v1.ListTokensRequest
+	(*ListTokensResponse)(nil),       // 76: coppice.v1.ListTokensResponse
+	(*RevokeTokenRequest)(nil),       // 77: coppice.v1.RevokeTokenRequest
+	(*RevokeTokenResponse)(nil),      // 78: coppice.v1.RevokeTokenResponse
+	(*SetImageRequest)(nil),          // 79: coppice.v1.SetImageRequest
+	(*SetImageResponse)(nil),         // 80: coppice.v1.SetImageResponse
+	(*ListImagesRequest)(nil),        // 81: coppice.v1.ListImagesRequest
+	(*ListImagesResponse)(nil),       // 82: coppice.v1.ListImagesResponse
+	nil,                              // 83: coppice.v1.Disk.LabelsEntry
+	nil,                              // 84: coppice.v1.Checkpoint.LabelsEntry
+	nil,                              // 85: coppice.v1.CreateDiskRequest.LabelsEntry
+	nil,                              // 86: coppice.v1.UpdateRequest.LabelsEntry
+	(*ExportResponse_Start)(nil),     // 87: coppice.v1.ExportResponse.Start
+	nil,                              // 88: coppice.v1.CreateCheckpointRequest.LabelsEntry
+	nil,                              // 89: coppice.v1.CreateBranchRequest.LabelsEntry
+	(*CheckResponse_Progress)(nil),   // 90: coppice.v1.CheckResponse.Progress
+	(*CheckResponse_Report)(nil),     // 91: coppice.v1.CheckResponse.Report
+	(*timestamppb.Timestamp)(nil),    // 92: google.protobuf.Timestamp
+	(*durationpb.Duration)(nil),      // 93: google.protobuf.Duration
+	(*Report)(nil),                   // 94: coppice.v1.Report
+	(*DiffRequest)(nil),              // 95: coppice.v1.DiffRequest
+	(*MergeRequest)(nil),             // 96: coppice.v1.MergeRequest
+	(*BeginTryRequest)(nil),          // 97: coppice.v1.BeginTryRequest
+	(*EndTryRequest)(nil),            // 98: coppice.v1.EndTryRequest
+	(*DiffResponse)(nil),             // 99: coppice.v1.DiffResponse
+	(*MergeResponse)(nil),            // 100: coppice.v1.MergeResponse
+	(*BeginTryResponse)(nil),         // 101: coppice.v1.BeginTryResponse
+	(*EndTryResponse)(nil),           // 102: coppice.v1.EndTryResponse
 }
 var file_api_v1_coppice_proto_depIdxs = []int32{
-	82,  // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
+	92,  // 0: coppice.v1.Disk.created:type_name -> google.protobuf.Timestamp
 	5,   // 1: coppice.v1.Disk.sessions:type_name -> coppice.v1.Session
 	2,   // 2: coppice.v1.Disk.link:type_name -> coppice.v1.Link
-	73,  // 3: coppice.v1.Disk.labels:type_name -> coppice.v1.Disk.LabelsEntry
-	82,  // 4: coppice.v1.Disk.expires:type_name -> google.protobuf.Timestamp
+	83,  // 3: coppice.v1.Disk.labels:type_name -> coppice.v1.Disk.LabelsEntry
+	92,  // 4: coppice.v1.Disk.expires:type_name -> google.protobuf.Timestamp
 	1,   // 5: coppice.v1.Disk.schedule:type_name -> coppice.v1.Schedule
-	83,  // 6: coppice.v1.Schedule.every:type_name -> google.protobuf.Duration
-	83,  // 7: coppice.v1.Schedule.keep_for:type_name -> google.protobuf.Duration
-	83,  // 8: coppice.v1.Link.refresh:type_name -> google.protobuf.Duration
+	93,  // 6: coppice.v1.Schedule.every:type_name -> google.protobuf.Duration
+	93,  // 7: coppice.v1.Schedule.keep_for:type_name -> google.protobuf.Duration
+	93,  // 8: coppice.v1.Link.refresh:type_name -> google.protobuf.Duration
 	3,   // 9: coppice.v1.Link.conflicts:type_name -> coppice.v1.Conflict
 	4,   // 10: coppice.v1.Link.skipped:type_name -> coppice.v1.SkippedKey
-	82,  // 11: coppice.v1.Conflict.time:type_name -> google.protobuf.Timestamp
-	83,  // 12: coppice.v1.Session.silent:type_name -> google.protobuf.Duration
+	92,  // 11: coppice.v1.Conflict.time:type_name -> google.protobuf.Timestamp
+	93,  // 12: coppice.v1.Session.silent:type_name -> google.protobuf.Duration
 	6,   // 13: coppice.v1.Session.locks:type_name -> coppice.v1.Lock
-	82,  // 14: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
-	74,  // 15: coppice.v1.Checkpoint.labels:type_name -> coppice.v1.Checkpoint.LabelsEntry
-	82,  // 16: coppice.v1.Checkpoint.expires:type_name -> google.protobuf.Timestamp
+	92,  // 14: coppice.v1.Checkpoint.created:type_name -> google.protobuf.Timestamp
+	84,  // 15: coppice.v1.Checkpoint.labels:type_name -> coppice.v1.Checkpoint.LabelsEntry
+	92,  // 16: coppice.v1.Checkpoint.expires:type_name -> google.protobuf.Timestamp
 	9,   // 17: coppice.v1.CreateDiskRequest.link:type_name -> coppice.v1.LinkOptions
-	75,  // 18: coppice.v1.CreateDiskRequest.labels:type_name -> coppice.v1.CreateDiskRequest.LabelsEntry
-	83,  // 19: coppice.v1.CreateDiskRequest.ttl:type_name -> google.protobuf.Duration
-	83,  // 20: coppice.v1.LinkOptions.refresh:type_name -> google.protobuf.Duration
+	85,  // 18: coppice.v1.CreateDiskRequest.labels:type_name -> coppice.v1.CreateDiskRequest.LabelsEntry
+	93,  // 19: coppice.v1.CreateDiskRequest.ttl:type_name -> google.protobuf.Duration
+	93,  // 20: coppice.v1.LinkOptions.refresh:type_name -> google.protobuf.Duration
 	0,   // 21: coppice.v1.CreateDiskResponse.disk:type_name -> coppice.v1.Disk
 	14,  // 22: coppice.v1.Piece.entry:type_name -> coppice.v1.Entry
-	82,  // 23: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
+	92,  // 23: coppice.v1.Entry.modified:type_name -> google.protobuf.Timestamp
 	15,  // 24: coppice.v1.Entry.xattrs:type_name -> coppice.v1.Xattr
 	8,   // 25: coppice.v1.ImportDiskRequest.disk:type_name -> coppice.v1.CreateDiskRequest
 	13,  // 26: coppice.v1.ImportDiskRequest.piece:type_name -> coppice.v1.Piece
 	0,   // 27: coppice.v1.ImportDiskResponse.disk:type_name -> coppice.v1.Disk
-	0,   // 28: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
-	0,   // 29: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
-	84,  // 30: coppice.v1.GetDiskResponse.report:type_name -> coppice.v1.Report
-	82,  // 31: coppice.v1.GetDiskResponse.flushed:type_name -> google.protobuf.Timestamp
-	76,  // 32: coppice.v1.UpdateRequest.labels:type_name -> coppice.v1.UpdateRequest.LabelsEntry
-	83,  // 33: coppice.v1.UpdateRequest.ttl:type_name -> google.protobuf.Duration
-	1,   // 34: coppice.v1.UpdateRequest.schedule:type_name -> coppice.v1.Schedule
-	0,   // 35: coppice.v1.UpdateResponse.disk:type_name -> coppice.v1.Disk
-	7,   // 36: coppice.v1.UpdateResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	0,   // 37: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
-	77,  // 38: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
-	13,  // 39: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
-	78,  // 40: coppice.v1.CreateCheckpointRequest.labels:type_name -> coppice.v1.CreateCheckpointRequest.LabelsEntry
-	83,  // 41: coppice.v1.CreateCheckpointRequest.ttl:type_name -> google.protobuf.Duration
-	7,   // 42: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
-	7,   // 43: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
-	79,  // 44: coppice.v1.CreateBranchRequest.labels:type_name -> coppice.v1.CreateBranchRequest.LabelsEntry
-	83,  // 45: coppice.v1.CreateBranchRequest.ttl:type_name -> google.protobuf.Duration
-	0,   // 46: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
-	7,   // 47: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
-	7,   // 48: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
-	38,  // 49: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
-	38,  // 50: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
-	38,  // 51: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
-	38,  // 52: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
-	82,  // 53: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
-	82,  // 54: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
-	83,  // 55: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
-	80,  // 56: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
-	81,  // 57: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
-	53,  // 58: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	52,  // 59: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	52,  // 60: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
-	53,  // 61: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
-	52,  // 62: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
-	82,  // 63: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
-	82,  // 64: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
-	83,  // 65: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
-	62,  // 66: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
-	62,  // 67: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
-	7,   // 68: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
-	51,  // 69: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
-	8,   // 70: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
-	16,  // 71: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
-	18,  // 72: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
-	20,  // 73: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
-	24,  // 74: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
-	26,  // 75: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
-	28,  // 76: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
-	30,  // 77: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
-	32,  // 78: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
-	34,  // 79: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
-	36,  // 80: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
-	10,  // 81: coppice.v1.DiskService.Refresh:input_type -> coppice.v1.RefreshRequest
-	22,  // 82: coppice.v1.DiskService.Update:input_type -> coppice.v1.UpdateRequest
-	85,  // 83: coppice.v1.DiskService.Diff:input_type -> coppice.v1.DiffRequest
-	86,  // 84: coppice.v1.DiskService.Merge:input_type -> coppice.v1.MergeRequest
-	87,  // 85: coppice.v1.DiskService.BeginTry:input_type -> coppice.v1.BeginTryRequest
-	88,  // 86: coppice.v1.DiskService.EndTry:input_type -> coppice.v1.EndTryRequest
-	43,  // 87: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
-	39,  // 88: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
-	41,  // 89: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
-	45,  // 90: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
-	47,  // 91: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
-	49,  // 92: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
-	54,  // 93: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
-	56,  // 94: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
-	58,  // 95: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
-	60,  // 96: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
-	63,  // 97: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
-	65,  // 98: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
-	67,  // 99: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
-	69,  // 100: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
-	71,  // 101: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
-	12,  // 102: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
-	17,  // 103: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
-	19,  // 104: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
-	21,  // 105: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
-	25,  // 106: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
-	27,  // 107: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
-	29,  // 108: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
-	31,  // 109: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
-	33,  // 110: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
-	35,  // 111: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
-	37,  // 112: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
-	11,  // 113: coppice.v1.DiskService.Refresh:output_type -> coppice.v1.RefreshResponse
-	23,  // 114: coppice.v1.DiskService.Update:output_type -> coppice.v1.UpdateResponse
-	89,  // 115: coppice.v1.DiskService.Diff:output_type -> coppice.v1.DiffResponse
-	90,  // 116: coppice.v1.DiskService.Merge:output_type -> coppice.v1.MergeResponse
-	91,  // 117: coppice.v1.DiskService.BeginTry:output_type -> coppice.v1.BeginTryResponse
-	92,  // 118: coppice.v1.DiskService.EndTry:output_type -> coppice.v1.EndTryResponse
-	44,  // 119: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
-	40,  // 120: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
-	42,  // 121: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
-	46,  // 122: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
-	48,  // 123: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
-	50,  // 124: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
-	55,  // 125: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
-	57,  // 126: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
-	59,  // 127: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
-	61,  // 128: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
-	64,  // 129: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
-	66,  // 130: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
-	68,  // 131: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
-	70,  // 132: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
-	72,  // 133: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
-	102, // [102:134] is the sub-list for method output_type
-	70,  // [70:102] is the sub-list for method input_type
-	70,  // [70:70] is the sub-list for extension type_name
-	70,  // [70:70] is the sub-list for extension extendee
-	0,   // [0:70] is the sub-list for field type_name
+	18,  // 28: coppice.v1.ImportDiskResponse.dropped_acls:type_name -> coppice.v1.DroppedAcl
+	0,   // 29: coppice.v1.ListDisksResponse.disks:type_name -> coppice.v1.Disk
+	0,   // 30: coppice.v1.GetDiskResponse.disk:type_name -> coppice.v1.Disk
+	94,  // 31: coppice.v1.GetDiskResponse.report:type_name -> coppice.v1.Report
+	92,  // 32: coppice.v1.GetDiskResponse.flushed:type_name -> google.protobuf.Timestamp
+	86,  // 33: coppice.v1.UpdateRequest.labels:type_name -> coppice.v1.UpdateRequest.LabelsEntry
+	93,  // 34: coppice.v1.UpdateRequest.ttl:type_name -> google.protobuf.Duration
+	1,   // 35: coppice.v1.UpdateRequest.schedule:type_name -> coppice.v1.Schedule
+	0,   // 36: coppice.v1.UpdateResponse.disk:type_name -> coppice.v1.Disk
+	7,   // 37: coppice.v1.UpdateResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	0,   // 38: coppice.v1.ResizeDiskResponse.disk:type_name -> coppice.v1.Disk
+	92,  // 39: coppice.v1.Deletion.deleted:type_name -> google.protobuf.Timestamp
+	92,  // 40: coppice.v1.Deletion.restorable_until:type_name -> google.protobuf.Timestamp
+	0,   // 41: coppice.v1.DeletedDisk.disk:type_name -> coppice.v1.Disk
+	29,  // 42: coppice.v1.DeletedDisk.deletion:type_name -> coppice.v1.Deletion
+	7,   // 43: coppice.v1.DeletedCheckpoint.checkpoint:type_name -> coppice.v1.Checkpoint
+	29,  // 44: coppice.v1.DeletedCheckpoint.deletion:type_name -> coppice.v1.Deletion
+	30,  // 45: coppice.v1.ListDeletedResponse.disks:type_name -> coppice.v1.DeletedDisk
+	31,  // 46: coppice.v1.ListDeletedResponse.checkpoints:type_name -> coppice.v1.DeletedCheckpoint
+	0,   // 47: coppice.v1.RestoreResponse.disk:type_name -> coppice.v1.Disk
+	7,   // 48: coppice.v1.RestoreResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	87,  // 49: coppice.v1.ExportResponse.start:type_name -> coppice.v1.ExportResponse.Start
+	13,  // 50: coppice.v1.ExportResponse.piece:type_name -> coppice.v1.Piece
+	88,  // 51: coppice.v1.CreateCheckpointRequest.labels:type_name -> coppice.v1.CreateCheckpointRequest.LabelsEntry
+	93,  // 52: coppice.v1.CreateCheckpointRequest.ttl:type_name -> google.protobuf.Duration
+	7,   // 53: coppice.v1.CreateCheckpointResponse.checkpoint:type_name -> coppice.v1.Checkpoint
+	7,   // 54: coppice.v1.ListCheckpointsResponse.checkpoints:type_name -> coppice.v1.Checkpoint
+	89,  // 55: coppice.v1.CreateBranchRequest.labels:type_name -> coppice.v1.CreateBranchRequest.LabelsEntry
+	93,  // 56: coppice.v1.CreateBranchRequest.ttl:type_name -> google.protobuf.Duration
+	0,   // 57: coppice.v1.CreateBranchResponse.disks:type_name -> coppice.v1.Disk
+	7,   // 58: coppice.v1.RollbackResponse.to:type_name -> coppice.v1.Checkpoint
+	7,   // 59: coppice.v1.RollbackResponse.saved:type_name -> coppice.v1.Checkpoint
+	48,  // 60: coppice.v1.MountRequest.mount:type_name -> coppice.v1.Mount
+	48,  // 61: coppice.v1.MountResponse.mount:type_name -> coppice.v1.Mount
+	48,  // 62: coppice.v1.UnmountResponse.mount:type_name -> coppice.v1.Mount
+	48,  // 63: coppice.v1.GetStatusResponse.mounts:type_name -> coppice.v1.Mount
+	92,  // 64: coppice.v1.GetStatusResponse.flushed:type_name -> google.protobuf.Timestamp
+	92,  // 65: coppice.v1.FlushResponse.flushed:type_name -> google.protobuf.Timestamp
+	93,  // 66: coppice.v1.CollectGarbageRequest.grace:type_name -> google.protobuf.Duration
+	90,  // 67: coppice.v1.CheckResponse.progress:type_name -> coppice.v1.CheckResponse.Progress
+	91,  // 68: coppice.v1.CheckResponse.report:type_name -> coppice.v1.CheckResponse.Report
+	63,  // 69: coppice.v1.CreateTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	62,  // 70: coppice.v1.CreateTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	62,  // 71: coppice.v1.ListTenantsResponse.tenants:type_name -> coppice.v1.Tenant
+	63,  // 72: coppice.v1.SetTenantRequest.settings:type_name -> coppice.v1.TenantSettings
+	62,  // 73: coppice.v1.SetTenantResponse.tenant:type_name -> coppice.v1.Tenant
+	92,  // 74: coppice.v1.Token.created:type_name -> google.protobuf.Timestamp
+	92,  // 75: coppice.v1.Token.expires:type_name -> google.protobuf.Timestamp
+	93,  // 76: coppice.v1.CreateTokenRequest.ttl:type_name -> google.protobuf.Duration
+	72,  // 77: coppice.v1.CreateTokenResponse.token:type_name -> coppice.v1.Token
+	72,  // 78: coppice.v1.ListTokensResponse.tokens:type_name -> coppice.v1.Token
+	7,   // 79: coppice.v1.ListImagesResponse.images:type_name -> coppice.v1.Checkpoint
+	61,  // 80: coppice.v1.CheckResponse.Report.damage:type_name -> coppice.v1.Damage
+	8,   // 81: coppice.v1.DiskService.CreateDisk:input_type -> coppice.v1.CreateDiskRequest
+	16,  // 82: coppice.v1.DiskService.ImportDisk:input_type -> coppice.v1.ImportDiskRequest
+	19,  // 83: coppice.v1.DiskService.ListDisks:input_type -> coppice.v1.ListDisksRequest
+	21,  // 84: coppice.v1.DiskService.GetDisk:input_type -> coppice.v1.GetDiskRequest
+	25,  // 85: coppice.v1.DiskService.ResizeDisk:input_type -> coppice.v1.ResizeDiskRequest
+	27,  // 86: coppice.v1.DiskService.Remove:input_type -> coppice.v1.RemoveRequest
+	32,  // 87: coppice.v1.DiskService.ListDeleted:input_type -> coppice.v1.ListDeletedRequest
+	34,  // 88: coppice.v1.DiskService.Restore:input_type -> coppice.v1.RestoreRequest
+	36,  // 89: coppice.v1.DiskService.Purge:input_type -> coppice.v1.PurgeRequest
+	38,  // 90: coppice.v1.DiskService.Export:input_type -> coppice.v1.ExportRequest
+	40,  // 91: coppice.v1.DiskService.CreateCheckpoint:input_type -> coppice.v1.CreateCheckpointRequest
+	42,  // 92: coppice.v1.DiskService.ListCheckpoints:input_type -> coppice.v1.ListCheckpointsRequest
+	44,  // 93: coppice.v1.DiskService.CreateBranch:input_type -> coppice.v1.CreateBranchRequest
+	46,  // 94: coppice.v1.DiskService.Rollback:input_type -> coppice.v1.RollbackRequest
+	10,  // 95: coppice.v1.DiskService.Refresh:input_type -> coppice.v1.RefreshRequest
+	23,  // 96: coppice.v1.DiskService.Update:input_type -> coppice.v1.UpdateRequest
+	95,  // 97: coppice.v1.DiskService.Diff:input_type -> coppice.v1.DiffRequest
+	96,  // 98: coppice.v1.DiskService.Merge:input_type -> coppice.v1.MergeRequest
+	97,  // 99: coppice.v1.DiskService.BeginTry:input_type -> coppice.v1.BeginTryRequest
+	98,  // 100: coppice.v1.DiskService.EndTry:input_type -> coppice.v1.EndTryRequest
+	53,  // 101: coppice.v1.NodeService.GetStatus:input_type -> coppice.v1.GetStatusRequest
+	49,  // 102: coppice.v1.NodeService.Mount:input_type -> coppice.v1.MountRequest
+	51,  // 103: coppice.v1.NodeService.Unmount:input_type -> coppice.v1.UnmountRequest
+	55,  // 104: coppice.v1.NodeService.Flush:input_type -> coppice.v1.FlushRequest
+	57,  // 105: coppice.v1.NodeService.CollectGarbage:input_type -> coppice.v1.CollectGarbageRequest
+	59,  // 106: coppice.v1.NodeService.Check:input_type -> coppice.v1.CheckRequest
+	64,  // 107: coppice.v1.AccessService.CreateTenant:input_type -> coppice.v1.CreateTenantRequest
+	66,  // 108: coppice.v1.AccessService.ListTenants:input_type -> coppice.v1.ListTenantsRequest
+	68,  // 109: coppice.v1.AccessService.SetTenant:input_type -> coppice.v1.SetTenantRequest
+	70,  // 110: coppice.v1.AccessService.RemoveTenant:input_type -> coppice.v1.RemoveTenantRequest
+	73,  // 111: coppice.v1.AccessService.CreateToken:input_type -> coppice.v1.CreateTokenRequest
+	75,  // 112: coppice.v1.AccessService.ListTokens:input_type -> coppice.v1.ListTokensRequest
+	77,  // 113: coppice.v1.AccessService.RevokeToken:input_type -> coppice.v1.RevokeTokenRequest
+	79,  // 114: coppice.v1.AccessService.SetImage:input_type -> coppice.v1.SetImageRequest
+	81,  // 115: coppice.v1.AccessService.ListImages:input_type -> coppice.v1.ListImagesRequest
+	12,  // 116: coppice.v1.DiskService.CreateDisk:output_type -> coppice.v1.CreateDiskResponse
+	17,  // 117: coppice.v1.DiskService.ImportDisk:output_type -> coppice.v1.ImportDiskResponse
+	20,  // 118: coppice.v1.DiskService.ListDisks:output_type -> coppice.v1.ListDisksResponse
+	22,  // 119: coppice.v1.DiskService.GetDisk:output_type -> coppice.v1.GetDiskResponse
+	26,  // 120: coppice.v1.DiskService.ResizeDisk:output_type -> coppice.v1.ResizeDiskResponse
+	28,  // 121: coppice.v1.DiskService.Remove:output_type -> coppice.v1.RemoveResponse
+	33,  // 122: coppice.v1.DiskService.ListDeleted:output_type -> coppice.v1.ListDeletedResponse
+	35,  // 123: coppice.v1.DiskService.Restore:output_type -> coppice.v1.RestoreResponse
+	37,  // 124: coppice.v1.DiskService.Purge:output_type -> coppice.v1.PurgeResponse
+	39,  // 125: coppice.v1.DiskService.Export:output_type -> coppice.v1.ExportResponse
+	41,  // 126: coppice.v1.DiskService.CreateCheckpoint:output_type -> coppice.v1.CreateCheckpointResponse
+	43,  // 127: coppice.v1.DiskService.ListCheckpoints:output_type -> coppice.v1.ListCheckpointsResponse
+	45,  // 128: coppice.v1.DiskService.CreateBranch:output_type -> coppice.v1.CreateBranchResponse
+	47,  // 129: coppice.v1.DiskService.Rollback:output_type -> coppice.v1.RollbackResponse
+	11,  // 130: coppice.v1.DiskService.Refresh:output_type -> coppice.v1.RefreshResponse
+	24,  // 131: coppice.v1.DiskService.Update:output_type -> coppice.v1.UpdateResponse
+	99,  // 132: coppice.v1.DiskService.Diff:output_type -> coppice.v1.DiffResponse
+	100, // 133: coppice.v1.DiskService.Merge:output_type -> coppice.v1.MergeResponse
+	101, // 134: coppice.v1.DiskService.BeginTry:output_type -> coppice.v1.BeginTryResponse
+	102, // 135: coppice.v1.DiskService.EndTry:output_type -> coppice.v1.EndTryResponse
+	54,  // 136: coppice.v1.NodeService.GetStatus:output_type -> coppice.v1.GetStatusResponse
+	50,  // 137: coppice.v1.NodeService.Mount:output_type -> coppice.v1.MountResponse
+	52,  // 138: coppice.v1.NodeService.Unmount:output_type -> coppice.v1.UnmountResponse
+	56,  // 139: coppice.v1.NodeService.Flush:output_type -> coppice.v1.FlushResponse
+	58,  // 140: coppice.v1.NodeService.CollectGarbage:output_type -> coppice.v1.CollectGarbageResponse
+	60,  // 141: coppice.v1.NodeService.Check:output_type -> coppice.v1.CheckResponse
+	65,  // 142: coppice.v1.AccessService.CreateTenant:output_type -> coppice.v1.CreateTenantResponse
+	67,  // 143: coppice.v1.AccessService.ListTenants:output_type -> coppice.v1.ListTenantsResponse
+	69,  // 144: coppice.v1.AccessService.SetTenant:output_type -> coppice.v1.SetTenantResponse
+	71,  // 145: coppice.v1.AccessService.RemoveTenant:output_type -> coppice.v1.RemoveTenantResponse
+	74,  // 146: coppice.v1.AccessService.CreateToken:output_type -> coppice.v1.CreateTokenResponse
+	76,  // 147: coppice.v1.AccessService.ListTokens:output_type -> coppice.v1.ListTokensResponse
+	78,  // 148: coppice.v1.AccessService.RevokeToken:output_type -> coppice.v1.RevokeTokenResponse
+	80,  // 149: coppice.v1.AccessService.SetImage:output_type -> coppice.v1.SetImageResponse
+	82,  // 150: coppice.v1.AccessService.ListImages:output_type -> coppice.v1.ListImagesResponse
+	116, // [116:151] is the sub-list for method output_type
+	81,  // [81:116] is the sub-list for method input_type
+	81,  // [81:81] is the sub-list for extension type_name
+	81,  // [81:81] is the sub-list for extension extendee
+	0,   // [0:81] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_coppice_proto_init() }
@@ -5780,28 +6459,32 @@ func file_api_v1_coppice_proto_init() {
 		(*ImportDiskRequest_Piece)(nil),
 		(*ImportDiskRequest_End)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[22].OneofWrappers = []any{}
-	file_api_v1_coppice_proto_msgTypes[23].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[23].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[24].OneofWrappers = []any{
 		(*UpdateResponse_Disk)(nil),
 		(*UpdateResponse_Checkpoint)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[29].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[35].OneofWrappers = []any{
+		(*RestoreResponse_Disk)(nil),
+		(*RestoreResponse_Checkpoint)(nil),
+	}
+	file_api_v1_coppice_proto_msgTypes[39].OneofWrappers = []any{
 		(*ExportResponse_Start_)(nil),
 		(*ExportResponse_Piece)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[50].OneofWrappers = []any{
+	file_api_v1_coppice_proto_msgTypes[60].OneofWrappers = []any{
 		(*CheckResponse_Progress_)(nil),
 		(*CheckResponse_Report_)(nil),
 	}
-	file_api_v1_coppice_proto_msgTypes[53].OneofWrappers = []any{}
 	file_api_v1_coppice_proto_msgTypes[63].OneofWrappers = []any{}
+	file_api_v1_coppice_proto_msgTypes[73].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_coppice_proto_rawDesc), len(file_api_v1_coppice_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   82,
+			NumMessages:   92,
 			NumExtensions: 0,
 			NumServices:   3,
 		},

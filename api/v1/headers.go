@@ -18,6 +18,9 @@ const ForwardedHeader = "Coppice-Forwarded"
 // MachineHeader is how a node of a cluster tells the leader that a request came through its own socket.
 const MachineHeader = "Coppice-Machine"
 
+// TryHeader lists, with commas between them, the keys of the tries that a request is part of. The S3 API takes it too.
+const TryHeader = "Coppice-Try"
+
 // A remote mount starts with a GET of MountPath, which asks to upgrade to MountProtocol.
 const (
 	MountPath     = "/mount"

@@ -468,8 +468,11 @@ func (x *BeginTryRequest) GetMachine() string {
 }
 
 type BeginTryResponse struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Try           *Try                   `protobuf:"bytes,1,opt,name=try,proto3" json:"try,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Try   *Try                   `protobuf:"bytes,1,opt,name=try,proto3" json:"try,omitempty"`
+	// Set in the first message. While the try runs, a request that changes the disk's files must carry this key in
+	// the header "Coppice-Try". Any other is refused with the code "unavailable", since a rollback would undo it.
+	Key           string `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -509,6 +512,13 @@ func (x *BeginTryResponse) GetTry() *Try {
 		return x.Try
 	}
 	return nil
+}
+
+func (x *BeginTryResponse) GetKey() string {
+	if x != nil {
+		return x.Key
+	}
+	return ""
 }
 
 type EndTryRequest struct {
@@ -1715,9 +1725,10 @@ const file_api_v1_loop_proto_rawDesc = "" +
 	"\x0fBeginTryRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x18\n" +
 	"\acommand\x18\x02 \x01(\tR\acommand\x12\x18\n" +
-	"\amachine\x18\x03 \x01(\tR\amachine\"5\n" +
+	"\amachine\x18\x03 \x01(\tR\amachine\"G\n" +
 	"\x10BeginTryResponse\x12!\n" +
-	"\x03try\x18\x01 \x01(\v2\x0f.coppice.v1.TryR\x03try\"y\n" +
+	"\x03try\x18\x01 \x01(\v2\x0f.coppice.v1.TryR\x03try\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\tR\x03key\"y\n" +
 	"\rEndTryRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x04R\x02id\x12\x18\n" +

@@ -41,7 +41,8 @@ func (a *app) gc() *cobra.Command {
 		Long: `Flushes, rewrites sparse packs, and deletes what is no longer used, including what a crashed upload
 left. Writers go on meanwhile. A lighter cleaning happens by itself.
 
-An object stays for a grace period after its last use, since a read-only server may want it.`,
+An object stays for a grace period after its last use, since a read-only server may want it.
+--grace 0s also purges every tenant's deleted disks and checkpoints, which then cannot be restored.`,
 		Example: "  coppice gc\n  coppice gc --grace 0s",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			request := &coppicev1.CollectGarbageRequest{}
@@ -57,7 +58,7 @@ An object stays for a grace period after its last use, since a read-only server 
 			return a.print(c, func(p page) {
 				p.linef("Deleted %s, and wrote %s of denser packs.", bytesText(c.DeletedBytes), bytesText(c.RewrittenBytes))
 				if c.WaitingBytes > 0 {
-					p.linef("%s more goes when its grace period is over, or now with --grace 0s.", bytesText(c.WaitingBytes))
+					p.linef("%s more goes when its grace period is over, or now with --grace 0s, which also purges deleted disks.", bytesText(c.WaitingBytes))
 				}
 			})
 		},

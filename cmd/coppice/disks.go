@@ -1,8 +1,6 @@
 package main
 
 import (
-	"fmt"
-
 	"connectrpc.com/connect"
 	"github.com/dustin/go-humanize"
 	"github.com/spf13/cobra"
@@ -62,7 +60,7 @@ needed, and changes are written back as plain objects.`,
 				return err
 			}
 			d := result.DiskOf(made.GetDisk())
-			return a.print(d, func(p page) { p.linef("Created %s, a %s.", d.Name, diskSummary(d)) })
+			return a.print(d, func(p page) { p.linef("Created %s, a %s.%s", d.Name, diskSummary(d), expiryNote(d.Expires)) })
 		},
 	}
 	cmd.Flags().Var(&blockSize, "block", "make a block disk of this size, such as 20GiB")
@@ -87,12 +85,16 @@ func diskSummary(d result.Disk) string {
 
 func (a *app) ls() *cobra.Command {
 	request := &coppicev1.ListDisksRequest{}
+	var deleted bool
 	cmd := &cobra.Command{
 		Use:     "ls",
 		Aliases: []string{"list"},
 		Short:   "List disks",
-		Example: "  coppice ls\n  coppice ls --label task=42 --json",
+		Example: "  coppice ls\n  coppice ls --label task=42 --json\n  coppice ls --deleted",
 		RunE: func(cmd *cobra.Command, _ []string) error {
+			if deleted {
+				return a.listDeleted(cmd.Context(), request.GetLabels())
+			}
 			response, err := a.client.ListDisks(cmd.Context(), request)
 			if err != nil {
 				return err
@@ -112,39 +114,8 @@ func (a *app) ls() *cobra.Command {
 		},
 	}
 	cmd.Flags().StringArrayVarP(&request.Labels, "label", "l", nil, "only disks with the label `KEY[=VALUE]`; repeat it to need several")
+	cmd.Flags().BoolVar(&deleted, "deleted", false, "list the deleted disks and checkpoints that can still be restored")
 	return a.takes(cmd)
-}
-
-func (a *app) rm() *cobra.Command {
-	var force bool
-	cmd := &cobra.Command{
-		Use:     "rm REF...",
-		Aliases: []string{"remove"},
-		Short:   "Delete disks or checkpoints",
-		Long: `Deletes a checkpoint, or a disk with all its checkpoints. Branches made from them stay whole.
-This cannot be undone. It stops at the first REF that it cannot delete. Nothing is deleted in a
-linked disk's bucket.`,
-		Example: "  coppice rm work@c7\n  coppice rm attempt-1 attempt-2",
-		RunE: func(cmd *cobra.Command, refs []string) error {
-			for i, ref := range refs {
-				_, err := a.client.Remove(cmd.Context(), &coppicev1.RemoveRequest{Ref: ref, Force: force})
-				err = advise(err, connect.CodeFailedPrecondition, "unmount or disconnect it first, or pass --force")
-				err = advise(err, connect.CodeOutOfRange, "or pass --force to lose them")
-				if err != nil && i > 0 {
-					return fmt.Errorf("%w (those before %s were deleted)", err, ref)
-				} else if err != nil {
-					return err
-				}
-			}
-			return a.print(map[string]any{"removed": refs}, func(p page) {
-				for _, ref := range refs {
-					p.linef("Deleted %s.", ref)
-				}
-			})
-		},
-	}
-	cmd.Flags().BoolVarP(&force, "force", "f", false, "delete it even if it is mounted or connected, or has changes pending for a linked bucket")
-	return a.takes(cmd, refArg)
 }
 
 func (a *app) resize() *cobra.Command {

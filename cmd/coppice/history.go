@@ -45,6 +45,7 @@ has returned, and does not pause writers. With no NAME, one is made up.`,
 				fmt.Fprintln(os.Stderr, "coppice:", noBucket)
 			}
 			c := result.SavedOf(response)
+			a.tellExpiry(c.Ref, c.Expires)
 			return a.print(c, func(p page) { p.row(c.Ref) })
 		},
 	}
@@ -77,6 +78,11 @@ checkpointed first. A branch is a full disk, and outlives whatever it came from.
 				return err
 			}
 			list := result.DisksOf(response.GetDisks())
+			if len(list.Disks) == 1 {
+				a.tellExpiry(list.Disks[0].Name, list.Disks[0].Expires)
+			} else if len(list.Disks) > 1 {
+				a.tellExpiry("each branch", list.Disks[0].Expires)
+			}
 			return a.print(list, func(p page) {
 				for _, d := range list.Disks {
 					p.row(d.Name)

@@ -66,7 +66,7 @@ A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'.`,
 		}
 	}
 	group("Server", a.serve(), a.status(), a.flush(), a.gc(), a.check(), a.doctor(), a.bench(), a.cluster())
-	group("Disks", a.create(), a.ls(), a.mount(), a.unmount(), a.refresh(), a.resize(), a.set(), a.export(), a.rm())
+	group("Disks", a.create(), a.ls(), a.mount(), a.unmount(), a.refresh(), a.resize(), a.set(), a.export(), a.rm(), a.restore())
 	group("Devices", a.attach(), a.detach(), a.attachments())
 	group("History", a.checkpoint(), a.branch(), a.rollback(), a.log(), a.diff(), a.merge(), a.try(), a.mcp())
 	group("Sandboxes", a.sandbox())

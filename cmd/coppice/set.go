@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"os"
 	"slices"
 	"strings"
 	"time"
@@ -44,6 +45,25 @@ func expiryText(at *time.Time) string {
 		return "once unneeded"
 	}
 	return "in " + strings.TrimSpace(humanize.RelTime(time.Now(), at.Add(time.Until(*at)/100), "", "")) // so that 7d does not read as 6 days
+}
+
+// expiryNote is a sentence to follow another, or nothing for what never expires.
+func expiryNote(at *time.Time) string {
+	if at == nil {
+		return ""
+	}
+	return " It expires " + expiryInFull(*at) + "."
+}
+
+func expiryInFull(at time.Time) string {
+	return fmt.Sprintf("at %s (%s)", at.Local().Format("2006-01-02 15:04:05 MST"), expiryText(&at))
+}
+
+// tellExpiry is for a command whose output is names alone, which scripts read.
+func (a *app) tellExpiry(subject string, at *time.Time) {
+	if at != nil && !a.json {
+		fmt.Fprintf(os.Stderr, "coppice: %s expires %s\n", subject, expiryInFull(*at))
+	}
 }
 
 // marks are the flags of whatever is made with labels and a time to live.
@@ -104,11 +124,15 @@ checkpoints do. A disk's last good checkpoint never expires.`,
 			if err != nil {
 				return err
 			}
-			updated := any(result.DiskOf(response.GetDisk()))
+			updated, expires := any(result.DiskOf(response.GetDisk())), response.GetDisk().GetExpires()
 			if c := response.GetCheckpoint(); c != nil {
-				updated = result.CheckpointOf(c)
+				updated, expires = result.CheckpointOf(c), c.GetExpires()
 			}
-			return a.print(updated, func(p page) { p.linef("Updated %s.", args[0]) })
+			note := expiryNote(result.OptionalTime(expires))
+			if m.ttl.given && expires == nil {
+				note = " It never expires."
+			}
+			return a.print(updated, func(p page) { p.linef("Updated %s.%s", args[0], note) })
 		},
 	}
 	m = markFlags(cmd, "it")

@@ -49,7 +49,9 @@ rolled back. What it left is kept as a checkpoint, and 'coppice status DISK' say
 
 The command has the terminal, and its exit status is passed on: 128 plus the number for a signal, and
 124 for a timeout. It runs in the current directory, and reaches the disk through a mount that you
-have made. A rollback undoes every write to the disk meanwhile, and nothing outside it.`,
+have made. A rollback undoes every write to the disk meanwhile, and nothing outside it. So until the
+try ends, other callers' writes through S3 and the API are refused, with an error that says to retry.
+The command's own calls of coppice and its clients are let through, by $COPPICE_TRY.`,
 		Example: "  coppice try work -- pip install -r requirements.txt\n  coppice try work --verify 'pytest -q' --timeout 10m -- ./upgrade.sh",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) < 2 || cmd.ArgsLenAtDash() != 1 {
@@ -84,6 +86,10 @@ func (a *app) runTry(ctx context.Context, disk string, command []string, flags t
 		processes, err = supervise.Start()
 		return err
 	})
+	starting.Go(func() error {
+		warnOfOtherDisk(ctx, disk)
+		return nil
+	})
 	attempt, err := a.client.Attempt(ctx, disk, shellescape.QuoteCommand(command))
 	if err := starting.Wait(); err != nil {
 		return err
@@ -100,9 +106,9 @@ func (a *app) runTry(ctx context.Context, disk string, command []string, flags t
 		defer cancel()
 	}
 
-	v := a.runStep(alive, processes, command)
+	v := a.runStep(alive, processes, attempt, command)
 	if v.outcome == engine.TrySucceeded && flags.verify != "" {
-		if v = a.runStep(alive, processes, []string{"sh", "-c", flags.verify}); v.outcome == engine.TryFailed {
+		if v = a.runStep(alive, processes, attempt, []string{"sh", "-c", flags.verify}); v.outcome == engine.TryFailed {
 			v.outcome = engine.TryUnverified
 		}
 		v.detail = "--verify " + shellescape.Quote(flags.verify) + ": " + v.detail
@@ -128,8 +134,9 @@ type verdict struct {
 	status  int
 }
 
-func (a *app) runStep(ctx context.Context, processes *supervise.Supervisor, command []string) verdict {
+func (a *app) runStep(ctx context.Context, processes *supervise.Supervisor, attempt *client.Attempt, command []string) verdict {
 	cmd := exec.Command(command[0], command[1:]...)
+	cmd.Env = append(os.Environ(), attempt.Variable())
 	if cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr; a.json {
 		cmd.Stdout = os.Stderr
 	}

@@ -63,6 +63,7 @@ func (h identifying) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	ctx, cancel := context.WithCancelCause(context.WithValue(r.Context(), callerKey{}, a))
 	defer cancel(nil)
+	ctx = engine.WithinTries(ctx, r.Header.Get(coppicev1.TryHeader))
 	if h.trusted {
 		ctx = context.WithValue(ctx, machineKey{}, cmp.Or(r.Header.Get(coppicev1.MachineHeader), machine.Server("")))
 	}

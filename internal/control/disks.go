@@ -73,15 +73,6 @@ func (s diskService) ResizeDisk(ctx context.Context, r *coppicev1.ResizeDiskRequ
 	return &coppicev1.ResizeDiskResponse{Disk: diskMessage(disk)}, err
 }
 
-func (s diskService) Remove(ctx context.Context, r *coppicev1.RemoveRequest) (*coppicev1.RemoveResponse, error) {
-	ref, err := engine.ParseRef(r.GetRef())
-	if err != nil {
-		return nil, err
-	}
-	remove := func() error { return caller(ctx).Remove(ctx, ref, engine.RemoveOptions{Force: r.GetForce()}) }
-	return &coppicev1.RemoveResponse{}, whenFree(func() error { return s.node.Removing(caller(ctx).Tenant(), ref, remove) })
-}
-
 // whenFree retries briefly while a disk is busy. A client that has just exited may be noticed only
 // after the command that follows it in a script.
 func whenFree(attempt func() error) error {

@@ -22,7 +22,7 @@ func (s diskService) BeginTry(ctx context.Context, r *coppicev1.BeginTryRequest,
 		return err
 	}); err != nil {
 		return err
-	} else if err := stream.Send(&coppicev1.BeginTryResponse{Try: tryMessage(&try)}); err != nil {
+	} else if err := stream.Send(&coppicev1.BeginTryResponse{Try: tryMessage(&try), Key: try.Key}); err != nil {
 		return err
 	}
 	select {

@@ -72,7 +72,12 @@ func answerAgain(ctx context.Context, request any, made *engine.Receipt) (connec
 	case *coppicev1.ResizeDiskRequest:
 		return connect.NewResponse(&coppicev1.ResizeDiskResponse{Disk: disk(r.GetName())}), nil
 	case *coppicev1.RemoveRequest:
-		return connect.NewResponse(&coppicev1.RemoveResponse{}), nil
+		return connect.NewResponse(removeResponse(ctx, r)), nil
+	case *coppicev1.RestoreRequest:
+		response, err := describeRestored(ctx, r)
+		return connect.NewResponse(response), err
+	case *coppicev1.PurgeRequest:
+		return connect.NewResponse(&coppicev1.PurgeResponse{}), nil
 	case *coppicev1.CreateCheckpointRequest:
 		made.Checkpoint.Ref = cmp.Or(made.Checkpoint.Ref, engine.Ref{Disk: r.GetDisk(), Checkpoint: r.GetName()})
 		response, err := finishCheckpoint(ctx, r, made.Checkpoint)

@@ -14,6 +14,7 @@ var (
 	ErrExists      = errors.New("already exists")
 	ErrInvalid     = errors.New("invalid argument")
 	ErrBusy        = errors.New("in use")
+	ErrTryRunning  = errors.New("a try is running")
 	ErrReadOnly    = errors.New("read-only")
 	ErrDenied      = errors.New("not allowed")
 	ErrBadToken    = errors.New("the token is not valid")

@@ -61,6 +61,19 @@ func Top(dir string) (*mountinfo.Info, error) {
 	return mounts[len(mounts)-1], nil
 }
 
+// Holding returns the mount that a directory is on. The directory's path has no symbolic links.
+func Holding(dir string) (holder *mountinfo.Info, err error) {
+	mounts, err := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) {
+		return !strings.HasPrefix(dir+"/", strings.TrimSuffix(m.Mountpoint, "/")+"/"), false
+	})
+	for _, m := range mounts { // Of two at one place, the later is on top.
+		if holder == nil || len(m.Mountpoint) >= len(holder.Mountpoint) {
+			holder = m
+		}
+	}
+	return holder, err
+}
+
 // Locate finds a mount in the tree as it is now, and one that covers it or else lies inside it.
 func Locate(was *mountinfo.Info) (own, above *mountinfo.Info, err error) {
 	mounts, err := mountinfo.GetMounts(nil)

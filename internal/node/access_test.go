@@ -74,6 +74,10 @@ func newSite(t *testing.T) *site {
 		must(s.victim.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Kind: "block", Size: 64 << 20}))
 	}
 	must(s.victim.CreateCheckpoint(ctx, &coppicev1.CreateCheckpointRequest{Disk: "secret", Name: "hidden"}))
+	for _, name := range []string{"to-restore", "to-purge"} {
+		must(s.victim.CreateCheckpoint(ctx, &coppicev1.CreateCheckpointRequest{Disk: "secret", Name: name}))
+		must(s.victim.Remove(ctx, &coppicev1.RemoveRequest{Ref: "secret@" + name}))
+	}
 	owner := s.token("victim", &coppicev1.CreateTokenRequest{})
 	s.owner, s.tokenID = owner.GetSecret(), owner.GetToken().GetId()
 	s.fillBucket()
@@ -115,7 +119,8 @@ func (s *site) state() string {
 	for _, d := range must(s.victim.ListDisks(ctx, &coppicev1.ListDisksRequest{})).GetDisks() {
 		names = append(names, fmt.Sprint(d.GetName(), d.GetSize(), d.GetUsed(), d.GetCheckpoints()))
 	}
-	return fmt.Sprint(names, s.bucketState(), must(s.victim.ListTokens(ctx, &coppicev1.ListTokensRequest{})),
+	deleted := len(must(s.victim.ListDeleted(ctx, &coppicev1.ListDeletedRequest{})).GetCheckpoints())
+	return fmt.Sprint(names, deleted, s.bucketState(), must(s.victim.ListTokens(ctx, &coppicev1.ListTokensRequest{})),
 		must(s.admin.ListTenants(ctx, &coppicev1.ListTenantsRequest{})), must(s.admin.ListImages(ctx, &coppicev1.ListImagesRequest{})))
 }
 
@@ -273,6 +278,9 @@ var routes = func() map[string]route {
 		{reads, "DiskService/GetDisk", `{"name": "secret"}`},
 		{same, "DiskService/ResizeDisk", `{"name": "secret", "size": 1, "shrink": true}`},
 		{same, "DiskService/Remove", `{"ref": "secret@hidden", "force": true}`},
+		{anyone, "DiskService/ListDeleted", `{}`},
+		{same, "DiskService/Restore", `{"ref": "secret@to-restore"}`},
+		{same, "DiskService/Purge", `{"ref": "secret@to-purge"}`},
 		{reads, "DiskService/Export", `{"ref": "secret@hidden"}`},
 		{same, "DiskService/CreateCheckpoint", `{"disk": "secret"}`},
 		{anyone, "DiskService/ListCheckpoints", `{}`},
@@ -416,7 +424,7 @@ func TestAnAdministratorsTokenTakesEveryRoute(t *testing.T) {
 	admin := s.token("", &coppicev1.CreateTokenRequest{Admin: true}).GetSecret()
 	last := []string{"DiskService/Remove", "SandboxService/RemoveSandbox", "AccessService/RemoveTenant"}
 	for name, route := range routes {
-		if name != "NBD LIST" && !slices.Contains(last, name) {
+		if name != "NBD LIST" && name != "DiskService/Restore" && name != "DiskService/Purge" && !slices.Contains(last, name) {
 			answer, refused := route.try(s, admin, "victim")
 			require.False(t, refused, "%s: %s", name, answer)
 		}

@@ -133,7 +133,7 @@ func (r *run) tidy(ctx context.Context) (err error) {
 	ctx, done := outlasting(ctx)
 	defer done()
 	for _, name := range r.disks {
-		if _, failure := r.Remove(ctx, &coppicev1.RemoveRequest{Ref: name, Force: true}); failure != nil {
+		if _, failure := r.Remove(ctx, &coppicev1.RemoveRequest{Ref: name, Force: true, Purge: true}); failure != nil {
 			err = cmp.Or(err, fmt.Errorf("the scratch disks %s-* stay until they expire: %s", r.prefix, failure.Error()))
 		}
 	}

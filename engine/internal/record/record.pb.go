@@ -1302,9 +1302,18 @@ type Entry struct {
 	Ancestors []*Ancestor `protobuf:"bytes,27,rep,name=ancestors,proto3" json:"ancestors,omitempty"`
 	// For an image whose tree holds more than its files, the nameless entry that holds only the files. Branches of the
 	// image start from that entry. If it is missing, it is made again.
-	ImageFiles    uint64 `protobuf:"varint,28,opt,name=image_files,json=imageFiles,proto3" json:"image_files,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	ImageFiles uint64 `protobuf:"varint,28,opt,name=image_files,json=imageFiles,proto3" json:"image_files,omitempty"`
+	// When a disk or a checkpoint was deleted, or zero. A deleted entry does not hold its name, and stays until it is
+	// restored or purged. The checkpoints of a deleted disk are hidden with it. The op that sets this field also ends
+	// the leases on the entry and on its checkpoints. Format 2.
+	DeletedUnixNano int64 `protobuf:"varint,29,opt,name=deleted_unix_nano,json=deletedUnixNano,proto3" json:"deleted_unix_nano,omitempty"`
+	// A token whose id is at most this, and whose target is this entry or one of its checkpoints, covers neither.
+	// Deleting the entry sets it. Format 2.
+	TokensEndedThrough uint64 `protobuf:"varint,30,opt,name=tokens_ended_through,json=tokensEndedThrough,proto3" json:"tokens_ended_through,omitempty"`
+	// For a checkpoint that is older than a try, the id of the try whose command marked it good.
+	MarkedGoodByTry uint64 `protobuf:"varint,31,opt,name=marked_good_by_try,json=markedGoodByTry,proto3" json:"marked_good_by_try,omitempty"`
+	unknownFields   protoimpl.UnknownFields
+	sizeCache       protoimpl.SizeCache
 }
 
 func (x *Entry) Reset() {
@@ -1529,6 +1538,27 @@ func (x *Entry) GetAncestors() []*Ancestor {
 func (x *Entry) GetImageFiles() uint64 {
 	if x != nil {
 		return x.ImageFiles
+	}
+	return 0
+}
+
+func (x *Entry) GetDeletedUnixNano() int64 {
+	if x != nil {
+		return x.DeletedUnixNano
+	}
+	return 0
+}
+
+func (x *Entry) GetTokensEndedThrough() uint64 {
+	if x != nil {
+		return x.TokensEndedThrough
+	}
+	return 0
+}
+
+func (x *Entry) GetMarkedGoodByTry() uint64 {
+	if x != nil {
+		return x.MarkedGoodByTry
 	}
 	return 0
 }
@@ -2758,7 +2788,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x03key\x18\x02 \x01(\fR\x03key\x12\x1b\n" +
 	"\tunix_nano\x18\x03 \x01(\x03R\bunixNano\x12\x14\n" +
 	"\x05first\x18\x04 \x01(\x04R\x05first\x12\x12\n" +
-	"\x04last\x18\x05 \x01(\x04R\x04last\"\x91\b\n" +
+	"\x04last\x18\x05 \x01(\x04R\x04last\"\x9c\t\n" +
 	"\x05Entry\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x12\n" +
 	"\x04name\x18\x02 \x01(\tR\x04name\x12\x12\n" +
@@ -2792,7 +2822,10 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\bperiodic\x18\x1a \x01(\bR\bperiodic\x126\n" +
 	"\tancestors\x18\x1b \x03(\v2\x18.coppice.record.AncestorR\tancestors\x12\x1f\n" +
 	"\vimage_files\x18\x1c \x01(\x04R\n" +
-	"imageFiles\x1a/\n" +
+	"imageFiles\x12*\n" +
+	"\x11deleted_unix_nano\x18\x1d \x01(\x03R\x0fdeletedUnixNano\x120\n" +
+	"\x14tokens_ended_through\x18\x1e \x01(\x04R\x12tokensEndedThrough\x12+\n" +
+	"\x12marked_good_by_try\x18\x1f \x01(\x04R\x0fmarkedGoodByTry\x1a/\n" +
 	"\x05Label\x12\x10\n" +
 	"\x03key\x18\x01 \x01(\tR\x03key\x12\x14\n" +
 	"\x05value\x18\x02 \x01(\tR\x05value\"e\n" +

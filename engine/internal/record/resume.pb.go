@@ -529,6 +529,8 @@ type Try struct {
 	BeganUnixNano int64  `protobuf:"varint,4,opt,name=began_unix_nano,json=beganUnixNano,proto3" json:"began_unix_nano,omitempty"`
 	// The checkpoint to return to.
 	Before uint64 `protobuf:"varint,5,opt,name=before,proto3" json:"before,omitempty"`
+	// The catalog's last id when it began, so checkpoints with a higher id were made during it. Release 1 stored zero.
+	LastId uint64 `protobuf:"varint,12,opt,name=last_id,json=lastId,proto3" json:"last_id,omitempty"`
 	// The rest are set once it has ended.
 	Event         uint64 `protobuf:"varint,6,opt,name=event,proto3" json:"event,omitempty"`
 	EndedUnixNano int64  `protobuf:"varint,7,opt,name=ended_unix_nano,json=endedUnixNano,proto3" json:"ended_unix_nano,omitempty"`
@@ -602,6 +604,13 @@ func (x *Try) GetBeganUnixNano() int64 {
 func (x *Try) GetBefore() uint64 {
 	if x != nil {
 		return x.Before
+	}
+	return 0
+}
+
+func (x *Try) GetLastId() uint64 {
+	if x != nil {
+		return x.LastId
 	}
 	return 0
 }
@@ -808,13 +817,14 @@ const file_engine_internal_record_resume_proto_rawDesc = "" +
 	"\x05Break\x12.\n" +
 	"\x06ending\x18\x01 \x01(\v2\x16.coppice.record.EndingR\x06ending\x12\x17\n" +
 	"\alast_id\x18\x02 \x01(\x04R\x06lastId\x12\x14\n" +
-	"\x05start\x18\x03 \x01(\x03R\x05start\"\xb0\x02\n" +
+	"\x05start\x18\x03 \x01(\x03R\x05start\"\xc9\x02\n" +
 	"\x03Try\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x18\n" +
 	"\acommand\x18\x02 \x01(\tR\acommand\x12\x18\n" +
 	"\amachine\x18\x03 \x01(\tR\amachine\x12&\n" +
 	"\x0fbegan_unix_nano\x18\x04 \x01(\x03R\rbeganUnixNano\x12\x16\n" +
-	"\x06before\x18\x05 \x01(\x04R\x06before\x12\x14\n" +
+	"\x06before\x18\x05 \x01(\x04R\x06before\x12\x17\n" +
+	"\alast_id\x18\f \x01(\x04R\x06lastId\x12\x14\n" +
 	"\x05event\x18\x06 \x01(\x04R\x05event\x12&\n" +
 	"\x0fended_unix_nano\x18\a \x01(\x03R\rendedUnixNano\x12\x18\n" +
 	"\aoutcome\x18\b \x01(\tR\aoutcome\x12\x16\n" +

@@ -1,0 +1,154 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// This file decides who may write a disk while a try is running on it. A rollback undoes every write since the try
+// began, so only the try's own writers are admitted: sessions on its machine, and requests that carry its key.
+
+type tryKeysKey struct{}
+
+// WithinTries returns a context for a request that is part of some tries. Keys lists theirs, with commas between them.
+func WithinTries(ctx context.Context, keys string) context.Context {
+	if keys == "" {
+		return ctx
+	}
+	return context.WithValue(ctx, tryKeysKey{}, tryKeys(strings.Fields(strings.ReplaceAll(keys, ",", " "))))
+}
+
+// tryKeys are those that a request carries.
+type tryKeys []string
+
+func tryKeysOf(ctx context.Context) tryKeys {
+	keys, _ := ctx.Value(tryKeysKey{}).(tryKeys)
+	return keys
+}
+
+// include reports whether the request is part of a try on a disk. The try may be nil.
+func (keys tryKeys) include(d *entry, try *record.Try) bool {
+	return len(keys) > 0 && try != nil && slices.Contains(keys, tryKey(d, try))
+}
+
+// tryKey is no secret, since whoever may write the disk may end its try too. The time tells servers apart.
+func tryKey(d *entry, try *record.Try) string {
+	return fmt.Sprintf("%d-%d-%x", d.id(), try.GetId(), try.GetBeganUnixNano())
+}
+
+// admitRequest refuses a change from outside any session, if a try could undo it, or if it is the late work of a try
+// that has been undone. It needs entry.mu, or Engine.mu held for writing.
+func (d *entry) admitRequest(keys tryKeys) error {
+	name, running, last := d.info.Load().GetName(), d.resume.GetRunning(), d.resume.GetLastTry()
+	if last.GetRolledBack() && keys.include(d, last) {
+		return errs.New(ErrStale, "the try on %s that this request is part of has been rolled back", name)
+	}
+	if running != nil && !keys.include(d, running) {
+		return errs.New(ErrTryRunning,
+			"a try is running on %s, and its rollback would undo this change; send it again once the try has ended", name)
+	}
+	return nil
+}
+
+// awaitAdmission is admitRequest for a caller that holds no lock. It lets a rollback that is on its way happen first.
+func (d *entry) awaitAdmission(ctx context.Context, keys tryKeys) error {
+	if err := d.awaitOrphanedTry(ctx); err != nil {
+		return err
+	}
+	d.mu.RLock()
+	defer d.mu.RUnlock()
+	return d.admitRequest(keys)
+}
+
+// changesStateOf reports whether the op changes anything of a disk that a rollback would undo, other than by ending
+// the disk's try.
+func (c *catalogChange) changesStateOf(d *entry) bool {
+	if c.op.GetResume().GetTry() != nil {
+		return false
+	}
+	merges := slices.ContainsFunc(c.op.GetPuts(), func(put *record.Put) bool {
+		return put.GetEntry().GetId() == d.id() && !sameAncestors(put.GetEntry(), d.info.Load())
+	})
+	return merges || c.op.GetEdit() != nil || c.op.GetRollback() != nil
+}
+
+// admitTry needs entry.mu and Engine.mu.
+func (d *entry) admitTry(machine string) error {
+	info := d.info.Load()
+	if running := d.resume.GetRunning(); running != nil {
+		return errs.New(ErrBusy, "another try is running on %s, since %s: %.200s; wait for it, or use a branch",
+			info.GetName(), timeOf(running.GetBeganUnixNano()).Format(time.DateTime), running.GetCommand())
+	}
+	if info.GetObjectLock() != nil {
+		return errs.New(ErrInvalid,
+			"Object Lock could keep %q from being rolled back; try on a branch, and merge that", info.GetName())
+	}
+	if writer := d.writer(); writer != nil && d.isBlock() {
+		return errs.New(ErrBusy,
+			"%s is being written by %s, whose cache a rollback would corrupt; connect to it from within the command",
+			info.GetName(), writer.holder)
+	}
+	for _, s := range d.sessions {
+		if s.readOnly || s.machine == "" || machine == "" {
+			continue
+		}
+		if !strings.HasPrefix(s.machine, machine) {
+			return errs.New(ErrBusy, "another machine can write %s, through %s, and a rollback would take its writes too; "+
+				"run the try where that is mounted, or on a branch", info.GetName(), s.holder)
+		}
+		machine = s.machine
+	}
+	return nil
+}
+
+// awaitTryBeforeWriting lets a rollback that is on its way happen before a new session that may write begins. It
+// leaves a bad ref for the caller to report.
+func (a *Access) awaitTryBeforeWriting(ctx context.Context, ref Ref, opts OpenOptions) error {
+	d, _ := a.lookUp(ctx, ref, mayWrite)
+	if d == nil || opts.ReadOnly || opts.Frozen {
+		return nil
+	}
+	return d.awaitOrphanedTry(ctx)
+}
+
+// admitDuringTry refuses a session that may write, unless it can be the try's own. It needs entry.mu.
+func (a *Access) admitDuringTry(d *entry, opts *OpenOptions) error {
+	try, run := d.resume.GetRunning(), d.try.Load()
+	if try == nil || opts.ReadOnly {
+		return nil
+	}
+	machine := try.GetMachine()
+	if d.isBlock() { // Its writer comes from within the command, by any way.
+		machine, _, _ = strings.Cut(machine, "/")
+	}
+	own := strings.HasPrefix(opts.Machine, machine)
+	if opts.Machine == "" { // An NBD client cannot name its machine.
+		own = run != nil && run.caller == a.identity()
+	}
+	if own {
+		return nil
+	}
+	return errs.New(ErrBusy, "a try from another machine or caller is running on %s, and could roll this one's writes "+
+		"back; connect again once it has ended: %.200s", d.info.Load().GetName(), try.GetCommand())
+}
+
+// callerIdentity is a token, and the host from which it was used.
+type callerIdentity struct {
+	token uint64
+	host  netip.Addr // zero for the server's own machine
+}
+
+func (a *Access) identity() callerIdentity {
+	id := callerIdentity{token: a.token.GetId()}
+	if from, err := netip.ParseAddrPort(a.from); err == nil && !from.Addr().IsLoopback() {
+		id.host = from.Addr().Unmap()
+	}
+	return id
+}

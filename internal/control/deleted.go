@@ -1,0 +1,91 @@
+package control
+
+import (
+	"cmp"
+	"context"
+
+	"google.golang.org/protobuf/types/known/timestamppb"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+)
+
+// This file is removal, and undoing it.
+
+func (s diskService) Remove(ctx context.Context, r *coppicev1.RemoveRequest) (*coppicev1.RemoveResponse, error) {
+	ref, err := engine.ParseRef(r.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	response := removeResponse(ctx, r) // The format never falls, so what this promises holds for the removal.
+	opts := engine.RemoveOptions{Force: r.GetForce(), Purge: r.GetPurge()}
+	remove := func() error { return caller(ctx).Remove(ctx, ref, opts) }
+	return response, whenFree(func() error { return s.node.Removing(caller(ctx).Tenant(), ref, remove) })
+}
+
+func removeResponse(ctx context.Context, r *coppicev1.RemoveRequest) *coppicev1.RemoveResponse {
+	return &coppicev1.RemoveResponse{Restorable: !r.GetPurge() && caller(ctx).KeepsDeleted()}
+}
+
+func (diskService) ListDeleted(
+	ctx context.Context, r *coppicev1.ListDeletedRequest,
+) (*coppicev1.ListDeletedResponse, error) {
+	list, err := caller(ctx).ListDeleted(ctx)
+	response := &coppicev1.ListDeletedResponse{}
+	for _, d := range list.Disks {
+		if d.Labels.Match(r.GetLabels()...) {
+			response.Disks = append(response.Disks, &coppicev1.DeletedDisk{
+				Disk: diskMessage(d.Disk), Deletion: deletionMessage(d.DeletedInfo),
+			})
+		}
+	}
+	for _, c := range list.Checkpoints {
+		if c.Labels.Match(r.GetLabels()...) {
+			response.Checkpoints = append(response.Checkpoints, &coppicev1.DeletedCheckpoint{
+				Checkpoint: checkpointMessage(c.Checkpoint), Deletion: deletionMessage(c.DeletedInfo),
+			})
+		}
+	}
+	return response, err
+}
+
+func deletionMessage(d engine.DeletedInfo) *coppicev1.Deletion {
+	return &coppicev1.Deletion{
+		Id: d.ID, Deleted: timestamppb.New(d.Deleted), RestorableUntil: timestamppb.New(d.RestorableUntil),
+	}
+}
+
+func (diskService) Restore(ctx context.Context, r *coppicev1.RestoreRequest) (*coppicev1.RestoreResponse, error) {
+	ref, err := engine.ParseRef(r.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	if err := caller(ctx).Restore(ctx, ref, engine.RestoreOptions{ID: r.GetId(), Name: r.GetName()}); err != nil {
+		return nil, err
+	}
+	return describeRestored(ctx, r)
+}
+
+// describeRestored answers a request that has taken effect.
+func describeRestored(ctx context.Context, r *coppicev1.RestoreRequest) (*coppicev1.RestoreResponse, error) {
+	ref, err := engine.ParseRef(r.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	if ref.Checkpoint == "" {
+		disk, err := caller(ctx).Disk(ctx, cmp.Or(r.GetName(), ref.Disk))
+		return &coppicev1.RestoreResponse{Restored: &coppicev1.RestoreResponse_Disk{Disk: diskMessage(disk)}}, err
+	}
+	ref.Checkpoint = cmp.Or(r.GetName(), ref.Checkpoint)
+	checkpoint, err := caller(ctx).DescribeCheckpoint(ctx, ref)
+	restored := &coppicev1.RestoreResponse_Checkpoint{Checkpoint: checkpointMessage(checkpoint)}
+	return &coppicev1.RestoreResponse{Restored: restored}, err
+}
+
+func (diskService) Purge(ctx context.Context, r *coppicev1.PurgeRequest) (*coppicev1.PurgeResponse, error) {
+	ref, err := engine.ParseRef(r.GetRef())
+	if err != nil {
+		return nil, err
+	}
+	return &coppicev1.PurgeResponse{}, caller(ctx).Purge(ctx, ref, r.GetId())
+}
