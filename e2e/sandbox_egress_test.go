@@ -43,6 +43,9 @@ func TestAGuestReachesOnlyWhatIsAllowedAndNeverHasTheSecret(t *testing.T) {
 		mk box --from base --device virtio-rng-pci --session-limit 1h
 		refused 403 get $allowed; sb egress box --allow $allowed; refused 'certificate' get $allowed; refused 403 get $other`)
 	require.Equal(t, "you sent", m.sh("get --insecure $allowed"), "a tunnel is not opened up")
+	require.Regexp(t, vmmUser, m.sh("vm_users"), "a device does not make QEMU root")
+	m.sh(`refused 'access denied' get --insecure --connect-to ::${allowed#https://} https://other.example
+		coppice sandbox egress box | grep 'names "other.example"'`)
 	require.Equal(t, "198.18.0.0/30 dev eth0 scope link  src 198.18.0.2", m.sh("x box ip route"))
 	m.sh(`refused "onnect" x box curl -sS --noproxy '\*' $other; refused "onnect" x box curl -sS --noproxy '\*' ${other/127.0.0.1/198.18.0.1}`)
 
@@ -71,4 +74,16 @@ func TestAGuestReachesOnlyWhatIsAllowedAndNeverHasTheSecret(t *testing.T) {
 		require.False(t, bytes.Contains(content, []byte(first)) || bytes.Contains(content, []byte(second)))
 	}
 	require.Regexp(t, `^600 data/sandboxes/secrets/\w+$`, m.sh("stat -c '%%a %%n' $(grep -rl -e %s -e %s data)", first, second))
+
+	t.Log("so is the proxy's key, even where release 1 had put it among the records")
+	const recordsHaveNoKey = `coppice --tenant coppice-sandboxes export records - | grep -c 'PRIVATE KEY' || :`
+	require.Equal(t, "0", m.sh(recordsHaveNoKey))
+	s.stop()
+	m.sh("mv data/sandboxes/authority.pem old.pem")
+	s.flags = []string{"--vmm-as-root"}
+	s.start()
+	m.sh(`mkdir records; coppice --tenant coppice-sandboxes mount records records; cp old.pem records/authority.pem
+		coppice unmount records; sb resume box; get $allowed; cmp old.pem data/sandboxes/authority.pem`)
+	require.Equal(t, "0", m.sh(recordsHaveNoKey))
+	require.Equal(t, "0", m.sh("vm_users"), "an administrator asked for that")
 }

@@ -29,7 +29,11 @@ x() { box=$1; shift; coppice sandbox exec $box -- sh -ec "$*" < /dev/null; }
 refused() { why=$1; shift; if "$@" > refusal 2>&1; then echo "it succeeded"; false; fi; grep -q "$why" refusal || { cat refusal; false; }; }
 await_state() { until coppice sandbox status $1 | grep -q "State: *$2"; do sleep 0.1; done; }
 vms() { for task in /proc/$(coppice status --json | sed -n 's/.*"pid": \([0-9]*\).*/\1/p')/task/*; do cat $task/children 2> /dev/null || :; done; }
+vm_users() { for vm in $(vms); do awk '/^[UG]id:/ { print $2; print $3 }' /proc/$vm/status; done | sort -u; }
 `
+
+// vmmUser matches the id of a VMM's own user and group.
+const vmmUser = `^19\d{8}$`
 
 // machine runs scripts where sandboxes run.
 type machine struct {
@@ -82,7 +86,7 @@ func TestTheLifecycleOfASandboxOnFirecracker(t *testing.T) {
 	s := servingFar(t)
 	m, prelude := machine{t: t, run: s.sh}, "export COPPICE_FIRECRACKER=./"+filepath.Base(programs[0])
 	if jailer := os.Getenv("COPPICE_TEST_JAILER"); jailer != "" {
-		programs, prelude = append(programs, jailer), prelude+" COPPICE_JAILER=./"+filepath.Base(jailer)
+		programs = append(programs, jailer) // The server finds it beside Firecracker.
 	}
 	s.sh("mkdir own; cp %s/{vmlinux,initrd,rootfs.img} %s own", guestDir, strings.Join(programs, " "))
 	if host.CheckKVM() == nil {
@@ -91,17 +95,28 @@ func TestTheLifecycleOfASandboxOnFirecracker(t *testing.T) {
 		s.guestFiles()
 		s.sh("mv own root")
 		m.run, prelude = s.bootHost(s.flags[1], 1, nil).sh, prelude+"; unset COPPICE_SERVER COPPICE_TOKEN; cd /own; ip link set lo up\n"+nestedClock
+		m.sh("chgrp 36 /dev/kvm; chmod 660 /dev/kvm; chmod 666 /dev/net/tun") // as udev would
 	}
 	m.prelude = sandboxShell + prelude + `GUEST="--runtime firecracker --kernel vmlinux --initrd initrd --boot-args=$BOOT_ARGS"` + "\n"
 	lifecycle(m)
+
+	t.Log("it is in a jail if there is a jailer, and is root only on request")
+	m.prelude += serverShell
+	const root = "readlink /proc/$(echo $(vms))/ns/mnt | grep -qxF $(readlink /proc/self/ns/mnt) && echo free || echo jailed"
+	require.Equal(t, len(programs) > 1, m.sh("mk box --from base; %s", root) == "jailed")
+	require.Equal(t, "0", m.sh("down TERM; up --jailer none --vmm-as-root; sb resume box; vm_users"))
 }
+
+// serverShell starts and stops a server of the script's own.
+const serverShell = `export COPPICE_DATA=$PWD/node COPPICE_BUCKET=file://$PWD/bucket
+up() { coppice serve "$@" >> server.log 2>&1 & echo $! > pid; until coppice status > /dev/null 2>&1; do kill -0 $!; sleep 0.1; done; }
+down() { kill -$1 $(cat pid); while grep -qs 'State:.[^Z]' /proc/$(cat pid)/task/*/status; do sleep 0.1; done; rm pid; }
+`
 
 // lifecycle runs its own servers, so that it can run anywhere. It needs rootfs.img.
 func lifecycle(m machine) {
 	t := m.t
-	m.prelude += `export COPPICE_DATA=$PWD/node COPPICE_BUCKET=file://$PWD/bucket
-up() { coppice serve "$@" >> server.log 2>&1 & echo $! > pid; until coppice status > /dev/null 2>&1; do kill -0 $!; sleep 0.1; done; }
-down() { kill -$1 $(cat pid); while grep -qs 'State:.[^Z]' /proc/$(cat pid)/task/*/status; do sleep 0.1; done; rm pid; }
+	m.prelude += serverShell + `
 counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt $was; do sleep 0.1; done; awk "NR != \$1 { exit 1 }" /run/count'; }
 `
 	t.Cleanup(func() {
@@ -114,6 +129,7 @@ counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt
 		x box 'printf "#!/bin/sh\necho installed" > /usr/local/bin/tool; chmod +x /usr/local/bin/tool; : > /run/count
 			(i=0; while :; do i=$((i + 1)); echo $i >> /run/count; sleep 0.2; done) &'`)
 	require.Equal(t, "created: files kept, processes none, connections none", m.survived("box"))
+	require.Regexp(t, vmmUser, m.sh("vm_users"))
 
 	t.Log("a pause leaves nothing running, and outlasts the server")
 	m.sh(`coppice sandbox exec box -- sh -c 'echo begun; until test -e /run/go; do sleep 0.2; done; echo more; touch /run/went' > long 2>&1 < /dev/null &

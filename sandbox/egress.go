@@ -11,11 +11,12 @@ import (
 	"path/filepath"
 	"slices"
 
-	"github.com/google/renameio/v2"
+	"connectrpc.com/connect"
 	"google.golang.org/protobuf/proto"
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/sandbox/internal/egress"
 	"github.com/coppicefs/coppice/sandbox/internal/record"
 )
@@ -31,7 +32,37 @@ func (h service) GetEgress(ctx context.Context, r *coppicev1.GetEgressRequest) (
 	return &coppicev1.GetEgressResponse{Egress: now}, err
 }
 
+// SetEgress revokes a rule as the engine does a token: it succeeds only once a take-over would not bring the rule back.
 func (h service) SetEgress(ctx context.Context, r *coppicev1.SetEgressRequest) (*coppicev1.SetEgressResponse, error) {
+	response, err := h.changeEgress(ctx, r)
+	revoked := err == nil && (r.GetRevokeAll() || len(r.GetRevoke()) > 0)
+	// A request for a rule that has gone may be repeating one that did not reach the bucket.
+	if !revoked && !errors.Is(err, errNoRule) {
+		return response, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, engine.WithdrawalTimeout)
+	defer cancel()
+	if _, flushErr := h.records.Flush(ctx, &coppicev1.FlushRequest{Disk: recordsDisk}); flushErr != nil {
+		h.opts.Log.Warn("a rule was revoked, and the bucket does not have that yet", "sandbox", r.GetName(), "error", flushErr)
+		if revoked {
+			return nil, errUnconfirmed("the rule is revoked")
+		}
+		return nil, errUnconfirmed("there is no such rule")
+	}
+	return response, err
+}
+
+var errNoRule = errors.New("there is no rule")
+
+func errUnconfirmed(outcome string) error {
+	err := connect.NewError(connect.CodeUnavailable, fmt.Errorf("%s on this server, but the bucket does not have that yet, "+
+		"so a take-over would bring the rule back. The server keeps trying; the change is safe once "+
+		`"coppice flush" succeeds`, outcome))
+	err.Meta().Set(coppicev1.FinalHeader, "1") // Another node would say the same.
+	return err
+}
+
+func (h service) changeEgress(ctx context.Context, r *coppicev1.SetEgressRequest) (*coppicev1.SetEgressResponse, error) {
 	b, s, unlock, err := h.take(ctx, r.GetName(), mayManage)
 	if err != nil {
 		return nil, err
@@ -80,7 +111,7 @@ func changeRules(c caller, rec *record.Record, r *coppicev1.SetEgressRequest) er
 		if wider, covered := rest.Covering(rule); covered {
 			return invalid("the rule %s would still allow %s; revoke that too", wider, rule)
 		} else if !slices.Contains(rec.GetAllow(), rule.String()) {
-			return invalid("there is no rule %s to revoke", rule)
+			return invalid("%w %s to revoke", errNoRule, rule)
 		}
 	}
 	rec.Allow = staying
@@ -181,8 +212,8 @@ func (b *box) saveSecrets(secrets []egress.Secret) error {
 		return os.RemoveAll(b.secretsPath())
 	}
 	text, err := json.Marshal(secretsFile{recordVersion, secrets})
-	if err = cmp.Or(err, os.MkdirAll(filepath.Dir(b.secretsPath()), 0o700)); err != nil {
+	if err != nil {
 		return err
 	}
-	return renameio.WriteFile(b.secretsPath(), text, 0o600, renameio.WithTempDir(filepath.Dir(b.secretsPath())))
+	return writePrivate(b.secretsPath(), text)
 }

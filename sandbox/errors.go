@@ -8,6 +8,7 @@ import (
 
 	"connectrpc.com/connect"
 
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/intercept"
 )
@@ -46,10 +47,15 @@ func withCode(err error) error {
 			code = its
 		}
 	}
-	if coded, ok := errors.AsType[*connect.Error](err); ok {
+	coded, hasCode := errors.AsType[*connect.Error](err)
+	if hasCode {
 		code, text = coded.Code(), strings.Replace(text, coded.Error(), coded.Message(), 1)
 	}
-	return connect.NewError(code, errors.New(strings.ToValidUTF8(text, "?")))
+	whole := connect.NewError(code, errors.New(strings.ToValidUTF8(text, "?")))
+	if hasCode && coded.Meta().Get(coppicev1.FinalHeader) != "" {
+		whole.Meta().Set(coppicev1.FinalHeader, "1")
+	}
+	return whole
 }
 
 // errorCodes applies withCode to every handler.

@@ -31,6 +31,7 @@ import (
 
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/sandbox/internal/egress"
 	"github.com/coppicefs/coppice/sandbox/internal/vmm"
 )
 
@@ -38,12 +39,16 @@ import (
 type Options struct {
 	// Server must give an administrator's access.
 	Server client.Options
-	// Dir is the host's alone, and is made when it is needed. It holds secrets, and the folders of running VMs.
+	// Dir is the host's alone, and is made when it is needed. It holds secrets, the proxy's key, and the folders of running VMs.
 	Dir string
 	// Node tells this host from others of the same server.
 	Node string
-	// These are programs. The defaults are qemu-system-x86_64 and firecracker, from PATH, and no jailer.
+	// These are programs. The defaults are qemu-system-x86_64 and firecracker, from PATH, and the jailer that is beside
+	// Firecracker or on PATH. The Jailer "none" runs Firecracker without one.
 	QEMU, Firecracker, Jailer string
+	// VMMAsRoot lets two kinds of VMM run as root: Firecracker with no jailer, and QEMU for a sandbox with devices.
+	// Without it, each VMM runs as a user of its own.
+	VMMAsRoot bool
 	// Memory is the most bytes that running sandboxes have together. The default is three quarters of the machine's.
 	Memory int64
 	Log    *slog.Logger
@@ -65,6 +70,9 @@ type Host struct {
 	close    context.CancelCauseFunc
 	holders  sync.WaitGroup // of locks
 
+	authorityMu sync.Mutex
+	authority   *egress.Authority // nil until a sandbox needs it
+
 	mu       sync.Mutex
 	locks    map[key]chan struct{} // each is closed when it is let go
 	running  map[key]*session
@@ -83,8 +91,10 @@ func Open(opts Options) (*Host, error) {
 	h := &Host{
 		opts: opts, run: rand.Text(), locks: map[key]chan struct{}{}, running: map[key]*session{}, clients: map[string]*client.Client{},
 		runtimes: map[string]vmm.Runtime{
-			"qemu":        vmm.QEMU{Program: cmp.Or(opts.QEMU, "qemu-system-x86_64")},
-			"firecracker": vmm.Firecracker{Program: cmp.Or(opts.Firecracker, "firecracker"), Jailer: opts.Jailer},
+			"qemu": vmm.QEMU{Program: cmp.Or(opts.QEMU, "qemu-system-x86_64"), DevicesAsRoot: opts.VMMAsRoot},
+			"firecracker": vmm.Firecracker{
+				Program: cmp.Or(opts.Firecracker, "firecracker"), Jailer: opts.Jailer, AsRoot: opts.VMMAsRoot,
+			},
 		},
 	}
 	h.closing, h.close = context.WithCancelCause(context.Background())

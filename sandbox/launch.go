@@ -133,7 +133,7 @@ func (s *session) attachRoot(ctx context.Context) (err error) {
 
 // connect makes the sandbox's network, and its proxy.
 func (s *session) connect(ctx context.Context) (err error) {
-	if s.authority, err = s.h.records.authority(ctx); err != nil {
+	if s.authority, err = s.h.proxyAuthority(ctx); err != nil {
 		return err
 	}
 	policy, err := s.policy()

@@ -5,14 +5,12 @@ import (
 	"context"
 	"fmt"
 	"strings"
-	"sync"
 
 	"connectrpc.com/connect"
 	"google.golang.org/protobuf/encoding/protojson"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
-	"github.com/coppicefs/coppice/sandbox/internal/egress"
 	"github.com/coppicefs/coppice/sandbox/internal/record"
 )
 
@@ -20,16 +18,12 @@ import (
 const (
 	recordsTenant, recordsDisk = "coppice-sandboxes", "records"
 	recordSuffix               = ".json"
-	authorityPath              = "authority.pem"
 	recordVersion              = 1
 )
 
 type records struct {
 	*client.Client
 	top *client.Client // in a tenant that always exists
-
-	mu    sync.Mutex
-	proxy *egress.Authority
 }
 
 func (k key) path() string { return k.tenant + "/" + k.name + recordSuffix }
@@ -60,8 +54,10 @@ func (r *records) save(ctx context.Context, k key, rec *record.Record) error {
 	return nil
 }
 
-func (r *records) remove(ctx context.Context, k key) error {
-	_, err := r.RemoveFile(ctx, &coppicev1.RemoveFileRequest{Disk: recordsDisk, Path: []byte(k.path())})
+func (r *records) remove(ctx context.Context, k key) error { return r.removeFile(ctx, k.path()) }
+
+func (r *records) removeFile(ctx context.Context, path string) error {
+	_, err := r.RemoveFile(ctx, &coppicev1.RemoveFileRequest{Disk: recordsDisk, Path: []byte(path)})
 	return unless(connect.CodeNotFound, err)
 }
 
@@ -74,36 +70,12 @@ func (r *records) names(ctx context.Context, tenant string) (names []string, err
 	defer func() { _ = stream.Close() }()
 	for stream.Receive() {
 		for _, f := range stream.Msg().GetFiles() {
-			if name := string(f.GetName()); name != authorityPath {
+			if name := string(f.GetName()); name != authorityFile {
 				names = append(names, strings.TrimSuffix(name, recordSuffix))
 			}
 		}
 	}
 	return names, unless(connect.CodeNotFound, stream.Err())
-}
-
-// authority returns the proxy's, which every host shares so that a process still trusts it after a move. The first call
-// on a server makes it, and the place for records.
-func (r *records) authority(ctx context.Context) (*egress.Authority, error) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	if r.proxy != nil {
-		return r.proxy, nil
-	}
-	text, err := r.read(ctx, authorityPath)
-	if text == nil && err == nil {
-		if text, err = egress.NewAuthority(); err == nil {
-			err = r.write(ctx, authorityPath, text)
-		}
-	}
-	if err != nil {
-		return nil, err
-	}
-	made, err := egress.ParseAuthority(text)
-	if err == nil {
-		r.proxy = made
-	}
-	return made, err
 }
 
 // read returns nil if there is no such file.

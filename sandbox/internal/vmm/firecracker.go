@@ -12,18 +12,20 @@ import (
 	"net"
 	"net/http"
 	"os"
-	"os/exec"
-	"path/filepath"
-
-	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/internal/host"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
-// Firecracker works in a folder, which is its jail if there is a Jailer. A snapshot holds its disk's path, so all of its paths are
+// Firecracker works in a folder, which is its jail if there is a jailer. A snapshot holds its disk's path, so all of its paths are
 // relative and the same for every VM.
-type Firecracker struct{ Program, Jailer string }
+type Firecracker struct {
+	Program string
+	// Jailer defaults to the one beside Program or on PATH, if there is one. It may be NoJailer.
+	Jailer string
+	// AsRoot has it run as root where there is no jailer. Otherwise it runs as a user of its own.
+	AsRoot bool
+}
 
 type firecrackerVM struct {
 	process *Process
@@ -32,6 +34,7 @@ type firecrackerVM struct {
 	api     net.Conn // it is made once, before the guest has run
 	replies *bufio.Reader
 	booted  bool
+	jailed  bool
 }
 
 const apiSocket, diskNode = "api.sock", "disk"
@@ -42,16 +45,16 @@ func (f Firecracker) Launch(ctx context.Context, spec Spec) (VM, error) {
 		return nil, fmt.Errorf("the runtime firecracker needs KVM, and qemu does not: %w", err)
 	}
 	vm := &firecrackerVM{booted: spec.State != nil}
-	cmd, err := vm.prepare(f, spec)
-	if err != nil {
-		return nil, err
-	} else if vm.process, err = start(cmd, spec, nil, func() { _ = vm.folder.Close() }); err != nil {
+	if err := vm.start(f, spec); err != nil {
 		return nil, err
 	}
-	err = vm.process.Explain(vm.process.await(ctx, func() (bool, error) {
+	err := vm.process.Explain(vm.process.await(ctx, func() (bool, error) {
 		vm.api, _ = socket.Dial(ctx, vm.folder.Name(), apiSocket) // until it listens
 		return vm.api != nil, nil
 	}))
+	if err != nil && vm.jailed {
+		err = fmt.Errorf("%w\nthe jailer needs a static Firecracker of its own release; serve --jailer none goes without it", err)
+	}
 	if err == nil {
 		go func() {
 			<-vm.process.Ended()
@@ -68,48 +71,6 @@ func (f Firecracker) Launch(ctx context.Context, spec Spec) (VM, error) {
 		return nil, err
 	}
 	return vm, nil
-}
-
-// prepare makes the folder, with the disk in it.
-func (vm *firecrackerVM) prepare(f Firecracker, spec Spec) (*exec.Cmd, error) {
-	program, err := exec.LookPath(f.Program)
-	if err == nil {
-		program, err = filepath.EvalSymlinks(program) // the jailer names the jail after the real file
-	}
-	if err != nil {
-		return nil, err
-	}
-	const id = "vm"
-	cmd, dir := exec.Command(program, "--api-sock", apiSocket, "--level", "Warning"), filepath.Join(spec.Folder, filepath.Base(program), id, "root")
-	if err = os.MkdirAll(dir, 0o700); err != nil {
-		return nil, err
-	} else if f.Jailer == "" {
-		err = os.Symlink(spec.Disk, filepath.Join(dir, diskNode))
-	} else {
-		err = vm.grant(spec, filepath.Join(dir, diskNode))
-		user := fmt.Sprint(vm.user)
-		cmd = exec.Command(f.Jailer, append([]string{
-			"--id", id, "--exec-file", program, "--uid", user, "--gid", user, "--chroot-base-dir", spec.Folder, "--",
-		}, cmd.Args[1:]...)...)
-	}
-	if cmd.Dir = dir; err == nil {
-		vm.folder, err = os.OpenRoot(dir)
-	}
-	return cmd, err
-}
-
-// grant gives a jailed VMM's user the disk and the link.
-func (vm *firecrackerVM) grant(spec Spec, node string) error {
-	user, device, err := userFor(spec.Disk)
-	vm.user = user
-	return cmp.Or(err, unix.Mknod(node, unix.S_IFBLK|0o600, int(device)), os.Chown(node, user, user), spec.Network.inside(func() error {
-		tap, err := openTap()
-		if err != nil {
-			return err
-		}
-		defer tap.Close()
-		return unix.IoctlSetInt(int(tap.Fd()), unix.TUNSETOWNER, user)
-	}))
 }
 
 // lend gives the VMM files to use by name, until release is called. One that it has mapped stays whole.

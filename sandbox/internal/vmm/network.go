@@ -13,7 +13,7 @@ import (
 	"github.com/coppicefs/coppice/sandbox/internal/guest"
 )
 
-const tapName = "tap0"
+const tapName, tunDevice = "tap0", "/dev/net/tun"
 
 // Network is a namespace with one link, to a guest. It lasts until it is closed, and no process or socket is in it.
 type Network struct{ namespace *os.File }
@@ -76,9 +76,9 @@ func (n *Network) inside(work func() error) error {
 
 // openTap is called inside.
 func openTap() (*os.File, error) {
-	fd, err := unix.Open("/dev/net/tun", unix.O_RDWR|unix.O_CLOEXEC, 0)
+	fd, err := unix.Open(tunDevice, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
-		return nil, &os.PathError{Op: "open", Path: "/dev/net/tun", Err: err}
+		return nil, &os.PathError{Op: "open", Path: tunDevice, Err: err}
 	}
 	tap := os.NewFile(uintptr(fd), tapName)
 	request, _ := unix.NewIfreq(tapName) // the name is short

@@ -20,7 +20,11 @@ import (
 
 // QEMU is given descriptors and no paths, so it runs as a user who owns nothing. The guest's memory is a file that we share, and
 // that QEMU leaves out of the state that it saves. That state follows a line with the machine type and the accelerator.
-type QEMU struct{ Program string }
+type QEMU struct {
+	Program string
+	// DevicesAsRoot has it run as root for a VM with Devices, so that it can open the host's own.
+	DevicesAsRoot bool
+}
 
 type qemuVM struct {
 	process *Process
@@ -32,14 +36,8 @@ type qemuVM struct {
 // model is what a VM must keep to be resumed.
 type model struct{ machine, accelerator string }
 
-// kvmGroup is that of /dev/kvm, if it is backed by hardware. Other kinds do not boot ordinary kernels.
-var kvmGroup = sync.OnceValue(func() []uint32 {
-	var node unix.Stat_t
-	if host.CheckKVM() != nil || unix.Stat(host.KVM, &node) != nil {
-		return nil
-	}
-	return []uint32{node.Gid}
-})
+// hasKVM reports whether /dev/kvm is backed by hardware. Other kinds do not boot ordinary kernels.
+var hasKVM = sync.OnceValue(func() bool { return host.CheckKVM() == nil })
 
 // Launch is Runtime's.
 func (q QEMU) Launch(ctx context.Context, spec Spec) (_ VM, err error) {
@@ -47,7 +45,7 @@ func (q QEMU) Launch(ctx context.Context, spec Spec) (_ VM, err error) {
 	heading, state, _ := bytes.Cut(spec.State, []byte("\n"))
 	if spec.State != nil {
 		vm.model.machine, vm.model.accelerator, _ = strings.Cut(string(heading), " ")
-	} else if kvmGroup() != nil {
+	} else if hasKVM() {
 		vm.model.accelerator = "kvm"
 	}
 	if vm.memory, err = memoryFile("memory", func(f *os.File) error { return f.Truncate(spec.MemoryBytes) }); err != nil {
@@ -57,11 +55,14 @@ func (q QEMU) Launch(ctx context.Context, spec Spec) (_ VM, err error) {
 	if spec.State != nil { // QEMU does not touch it before it has the state
 		filling.Go(func() error { return spec.Memory(vm.memory) })
 	}
-	if err := vm.start(q.Program, spec); err != nil {
+	if err := vm.start(q, spec); err != nil {
 		_, _ = filling.Wait(), vm.memory.Close()
 		return nil, err
 	}
 	err = vm.process.Explain(vm.greet(ctx))
+	if err != nil && len(spec.Devices) > 0 && !q.DevicesAsRoot {
+		err = fmt.Errorf("%w\nQEMU is not root, which a device of the host may need; serve --vmm-as-root allows that", err)
+	}
 	if err = cmp.Or(err, filling.Wait()); err == nil && spec.State != nil {
 		err = vm.process.Explain(vm.restore(ctx, state))
 	}
@@ -96,9 +97,15 @@ func (d *descriptors) add(f *os.File, err error) int {
 	return 2 + len(d.files)
 }
 
+func (d *descriptors) close() {
+	for _, f := range d.files {
+		_ = f.Close() // The program has its own.
+	}
+}
+
 func ownPath(fd int) string { return fmt.Sprint("/proc/self/fd/", fd) }
 
-func (vm *qemuVM) start(program string, spec Spec) (err error) {
+func (vm *qemuVM) start(q QEMU, spec Spec) (err error) {
 	var given descriptors
 	var qmp, tap *os.File
 	memory := given.add(vm.memory, nil)
@@ -133,11 +140,10 @@ func (vm *qemuVM) start(program string, spec Spec) (err error) {
 	if spec.State != nil {
 		args = append(args, "-incoming", "defer")
 	}
-	id, _, err := userFor(spec.Disk)
-	user := &syscall.Credential{Uid: uint32(id), Gid: uint32(id), Groups: kvmGroup()}
 	for _, device := range spec.Devices {
-		args, user = append(args, "-device", device), nil // it must open the host's own
+		args = append(args, "-device", device)
 	}
+	user, err := q.user(spec, vm.model)
 	release := func() {
 		if vm.monitor != nil {
 			_, _ = vm.monitor.conn.Close(), vm.memory.Close()
@@ -147,10 +153,25 @@ func (vm *qemuVM) start(program string, spec Spec) (err error) {
 		release()
 		return err
 	}
-	cmd := exec.Command(program, args...)
+	cmd := exec.Command(q.Program, args...)
 	cmd.Dir, cmd.ExtraFiles = "/", given.files
 	vm.process, err = start(cmd, spec, user, release)
 	return err
+}
+
+// user returns nil for root.
+func (q QEMU) user(spec Spec, m model) (*syscall.Credential, error) {
+	if q.DevicesAsRoot && len(spec.Devices) > 0 {
+		return nil, nil
+	}
+	id, _, err := userFor(spec.Disk)
+	if err != nil {
+		return nil, err
+	}
+	if m.accelerator == "kvm" {
+		return credential(id, host.KVM)
+	}
+	return credential(id)
 }
 
 func (vm *qemuVM) greet(ctx context.Context) error {

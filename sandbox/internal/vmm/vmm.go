@@ -8,8 +8,6 @@ import (
 	"context"
 	"os"
 	"strings"
-
-	"golang.org/x/sys/unix"
 )
 
 // Runtime starts VMs.
@@ -57,14 +55,4 @@ const guestMAC = "06:00:c6:12:00:02"
 // commandLine has a guest that panics or reboots end its VM.
 func (s Spec) commandLine() string {
 	return strings.TrimSpace("console=ttyS0 quiet panic=-1 reboot=k root=/dev/vda rw init=/sbin/coppice-guest " + s.BootArgs)
-}
-
-// firstUser starts a range of ids that distributions leave unused.
-const firstUser = 1_900_000_000
-
-// userFor gives a VMM an id that no other on the machine has, since no other has its disk.
-func userFor(disk string) (id int, device uint64, err error) {
-	var node unix.Stat_t
-	err = unix.Stat(disk, &node)
-	return firstUser + int(unix.Minor(node.Rdev)), node.Rdev, err
 }

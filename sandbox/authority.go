@@ -1,0 +1,72 @@
+package sandbox
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"os"
+	"path/filepath"
+
+	"github.com/google/renameio/v2"
+
+	"github.com/coppicefs/coppice/sandbox/internal/egress"
+)
+
+// Guests trust the proxy's certificate authority for every site, so its key is a credential. Like secrets' values, it is
+// in a file of the host and in no disk, so it never reaches a bucket. A guest is given its host's certificate each time
+// that it is started or resumed.
+
+// authorityFile is in the host's folder. Release 1 had a file of this name among the records.
+const authorityFile = "authority.pem"
+
+// proxyAuthority returns the host's authority, which the first call on a machine makes.
+func (h *Host) proxyAuthority(ctx context.Context) (*egress.Authority, error) {
+	h.authorityMu.Lock()
+	defer h.authorityMu.Unlock()
+	if h.authority != nil {
+		return h.authority, nil
+	}
+	inRecords, err := h.records.read(ctx, authorityFile)
+	if err != nil {
+		return nil, err
+	}
+	path := filepath.Join(h.opts.Dir, authorityFile)
+	text, err := os.ReadFile(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		text, err = writeAuthority(path, inRecords)
+	}
+	if err != nil {
+		return nil, err
+	}
+	authority, err := egress.ParseAuthority(text)
+	if err != nil {
+		return nil, fmt.Errorf("%s is damaged (%w); remove it, and a new one is made", path, err)
+	}
+	if inRecords != nil {
+		if err := h.records.removeFile(ctx, authorityFile); err != nil {
+			return nil, err
+		}
+	}
+	h.authority = authority
+	return authority, nil
+}
+
+// writeAuthority stores the authority of release 1, which paused processes trust, or a new one if that is nil.
+func writeAuthority(path string, text []byte) (_ []byte, err error) {
+	if text == nil {
+		text, err = egress.NewAuthority()
+	}
+	if err != nil {
+		return nil, err
+	}
+	return text, writePrivate(path, text)
+}
+
+// writePrivate replaces a file that only root may read, in one step.
+func writePrivate(path string, text []byte) error {
+	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
+		return err
+	}
+	return renameio.WriteFile(path, text, 0o600, renameio.WithTempDir(filepath.Dir(path)))
+}
