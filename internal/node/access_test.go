@@ -115,6 +115,7 @@ func (s *site) revoke(token string) {
 // state is all that a route might change.
 func (s *site) state() string {
 	ctx := s.t.Context()
+	must(s.admin.Flush(ctx, &coppicev1.FlushRequest{})) // A tenant's use is exact only after a commit.
 	var names []string
 	for _, d := range must(s.victim.ListDisks(ctx, &coppicev1.ListDisksRequest{})).GetDisks() {
 		names = append(names, fmt.Sprint(d.GetName(), d.GetSize(), d.GetUsed(), d.GetCheckpoints()))
@@ -399,7 +400,7 @@ func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) {
 		require.True(t, refused || !strings.Contains(answer, "secret") && !strings.Contains(answer, s.tokenID), "%s: %s", name, answer)
 	}
 	for _, made := range []string{"new", "new-bucket"} {
-		must(s.client(client.Options{Server: s.control, Token: neighbour}).Remove(t.Context(), &coppicev1.RemoveRequest{Ref: made}))
+		must(s.client(client.Options{Server: s.control, Token: neighbour}).Remove(t.Context(), &coppicev1.RemoveRequest{Ref: made, Purge: true}))
 	}
 	require.Equal(t, before, s.state())
 
