@@ -555,7 +555,7 @@ func TestSpaceComesBackWhileTheLeadKeepsMoving(t *testing.T) {
 		require.NoError(t, f.Flush(t.Context()))
 		acme := f.housed("acme", noise(2, mebibyte))
 		require.NoError(t, acme.Flush(t.Context()))
-		require.NoError(t, acme.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true}))
+		require.NoError(t, acme.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true, Purge: true}))
 		require.NoError(t, acme.Flush(t.Context()))
 		terms := 0
 		rotate := func(lasting time.Duration) {

@@ -151,6 +151,9 @@ func (e *Engine) startBackground() {
 		e.background.Go(e.syncInBackground)
 		e.background.Go(e.commitInBackground)
 	}
+	if !e.opts.manual && e.opts.ReadOnly {
+		e.background.Go(e.followWithdrawals)
+	}
 	if !e.opts.manual && !e.opts.ReadOnly {
 		e.background.Go(e.flushInBackground)
 		e.background.Go(e.cleanInBackground)

@@ -35,7 +35,7 @@ func (f *fixture) makeCold() {
 	f.mustFlush()
 	name := fmt.Sprint("filler-", f.catalog.lastID)
 	put(f.create(name), "file", noise(0, int(f.dir.id.SegmentSize)))
-	require.NoError(f.t, f.Remove(f.t.Context(), Ref{Disk: name}, RemoveOptions{Force: true}))
+	require.NoError(f.t, f.Remove(f.t.Context(), Ref{Disk: name}, RemoveOptions{Force: true, Purge: true}))
 	f.mustFlush()
 	chill(f.Engine)
 }
@@ -268,7 +268,7 @@ func TestADamagedNodeNeverReplacesASoundFlush(t *testing.T) {
 			require.ErrorContains(t, f.Flush(t.Context()), "the bucket keeps its last sound state")
 		}
 		require.Equal(t, "content", get(f.beside(readOnly).files("a"), "early"))
-		require.NoError(t, f.Remove(t.Context(), f.damage()[0].Ref, RemoveOptions{}))
+		require.NoError(t, f.Remove(t.Context(), f.damage()[0].Ref, RemoveOptions{Purge: true}))
 		f.mustFlush()
 	}
 }

@@ -299,7 +299,7 @@ func (h *history) check() error {
 
 func (h *history) describeEngine() (lines []string, err error) {
 	for id, d := range maps.Clone(h.e.catalog.byID) {
-		if !holdsFiles(d.info.Load()) {
+		if !holdsFiles(d.info.Load()) || h.e.catalog.isHidden(d) {
 			continue
 		}
 		ref := h.e.catalog.refOf(id)

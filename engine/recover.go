@@ -48,7 +48,7 @@ func (e *Engine) resumeFrom(found *tail, states []*record.State) error {
 		return err
 	}
 	for _, d := range e.catalog.byID {
-		if d.info.Load().GetName() == "" {
+		if d.info.Load().GetName() == "" && !e.catalog.isImageCopy(d) {
 			e.catalog.remove(d)
 		}
 		if e.catalog.markUnswept(d); d.ready() != nil {
