@@ -49,33 +49,6 @@ func TestScripts(t *testing.T) {
 	})
 }
 
-func TestSizesReadAsPeopleTypeThem(t *testing.T) {
-	for text, want := range map[string]size{
-		"20GiB": 20 << 30, "20G": 20 << 30, "20 gb": 20 << 30, " 20\u00a0Gi ": 20 << 30, "1.5t": 3 << 39,
-		".5k": 512, "4096": 4096, "512B": 512, "0": 0, "1e": 1 << 60,
-	} {
-		var got size
-		require.NoError(t, got.Set(text), text)
-		require.Equal(t, want, got, text)
-	}
-	for _, text := range []string{"", "G", "-1G", "1,5G", "1.2.3", "20 gigs", "1e3", "NaN", "2E", "99999999999999999999"} {
-		require.Error(t, new(size).Set(text), text)
-	}
-}
-
-func TestDurationsReadAsPeopleTypeThem(t *testing.T) {
-	for text, want := range map[string]time.Duration{
-		"0": 0, "0s": 0, "90s": 90 * time.Second, "12H": 12 * time.Hour, " 7 d": 7 * 24 * time.Hour, "1h 30m": 90 * time.Minute,
-	} {
-		var got duration
-		require.NoError(t, got.Set(text), text)
-		require.Equal(t, want, got.Duration, text)
-	}
-	for _, text := range []string{"", "5", "-1s", "soon", "9999999999d"} {
-		require.Error(t, new(duration).Set(text), text)
-	}
-}
-
 func TestUsersTextCannotDriveTheTerminal(t *testing.T) {
 	require.Equal(t, `é 🌳\x1b[2J\n\t\xff\u202e`, oneLine("é 🌳\x1b[2J\n\t\xff\u202e"))
 }

@@ -58,6 +58,15 @@ func TestAnAgentWorksOverMCPWithinItsToken(t *testing.T) {
 		require.Contains(t, call(tool, arguments, true), "the token does not cover other")
 	}
 	require.Contains(t, call("checkpoint", `{"disk": "work", "ttl": "soon"}`, true), "not a length of time")
+	require.Contains(t, call("branch", `{"source": "work", "name": "c", "ttl": "1M"}`, true), "ambiguous")
+	require.Contains(t, call("branch", `{"source": "work", "name": "c", "ttl": "30 days"}`, false), `"expires":"20`)
+	for tool, required := range map[string]string{
+		"status": ``, "log": ``, "checkpoint": `"disk": "work",`, "rollback": `"disk": "work",`,
+		"branch": `"source": "work", "name": "d",`, "diff": `"from": "work", "to": "b",`,
+		"merge": `"source": "b", "disk": "work",`,
+	} {
+		require.Contains(t, call(tool, `{`+required+`"dryrun": true}`, true), "dryrun")
+	}
 	many := call("branch", `{"source": "work", "name": "many", "count": 501}`, false)
 	require.Contains(t, many, `"truncated":true`)
 	require.NotContains(t, many, "many-501")

@@ -4,7 +4,8 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from ._disks import Disk, FilePath, Seconds, State, marks
+from ._disks import Disk, FilePath, State, marks
+from ._durations import Seconds
 from ._sandboxes import Sandbox, boot, durations, listed
 from ._transport import Transport
 

@@ -8,24 +8,17 @@ import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
-from datetime import timedelta
 from pathlib import Path
 from typing import BinaryIO, Literal
 
+from ._durations import Seconds, _duration
 from ._errors import AttemptLostError, CoppiceError, MergeConflictError, NotFoundError
 from ._results import Change, CheckpointInfo, File, Merge, Message, Range, Status, Try
 from ._transport import Stream, Transport
 
-Seconds = float | timedelta
 FilePath = str | os.PathLike[str]
 
 _CHUNK_BYTES = 1 << 20
-
-
-def _duration(time: Seconds) -> str:
-    if isinstance(time, str):
-        raise TypeError(f"a time is a number of seconds or a timedelta, and not {time!r}")
-    return f"{time.total_seconds() if isinstance(time, timedelta) else time:.9f}s"
 
 
 def marks(labels: Mapping[str, str] | None, ttl: Seconds | None) -> Message:

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import BinaryIO
 
-from ._disks import _CHUNK_BYTES, Disk, FilePath, Seconds, _duration, _encoded
+from ._disks import _CHUNK_BYTES, Disk, FilePath, _encoded
+from ._durations import Seconds, _duration
 from ._errors import CoppiceError
 from ._results import Message, _optional_time, _time
 from ._transport import Transport
