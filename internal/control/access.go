@@ -4,21 +4,11 @@ import (
 	"context"
 	"fmt"
 
-	"google.golang.org/protobuf/encoding/protojson"
-	"google.golang.org/protobuf/proto"
-
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 )
 
 type accessService struct{ node Node }
-
-// strictJSON refuses unknown fields. Ignoring a misspelt limit would grant more than was asked for.
-type strictJSON string
-
-func (name strictJSON) Name() string               { return string(name) }
-func (strictJSON) Marshal(m any) ([]byte, error)   { return protojson.Marshal(m.(proto.Message)) }
-func (strictJSON) Unmarshal(b []byte, m any) error { return protojson.Unmarshal(b, m.(proto.Message)) }
 
 func tenantOptions(s *coppicev1.TenantSettings) (opts engine.TenantOptions) {
 	if s == nil {

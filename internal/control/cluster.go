@@ -10,6 +10,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/intercept"
 )
 
 type clusterService struct{}
@@ -57,7 +58,8 @@ func OwnViewHandler(r *engine.Replica) http.Handler {
 func OwnHandler(node Node, leader func(*http.Request) coppicev1.NodeServiceClient, operator func(*http.Request) bool) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		_, handler := coppicev1.NewNodeServiceHandler(ownService{node: node, leader: leader(r), operator: operator(r)},
-			connect.WithReadMaxBytes(64<<10), connect.WithInterceptors(errorCodes), connect.WithCompression("gzip", nil, nil))
+			connect.WithReadMaxBytes(64<<10), connect.WithInterceptors(errorCodes), connect.WithCompression("gzip", nil, nil),
+			intercept.KnownFields())
 		handler.ServeHTTP(w, r)
 	})
 }

@@ -42,14 +42,13 @@ func RemoteHandler(e *engine.Engine, node Node) http.Handler {
 
 func services(node Node) http.Handler {
 	options := connect.WithHandlerOptions(connect.WithReadMaxBytes(MaxMessage), connect.WithInterceptors(errorCodes, connect.UnaryInterceptorFunc(once)),
-		connect.WithCompression("gzip", nil, nil))
+		connect.WithCompression("gzip", nil, nil), intercept.KnownFields())
 	mux := http.NewServeMux()
 	mux.Handle(coppicev1.NewDiskServiceHandler(diskService{node}, options))
 	mux.Handle(coppicev1.NewNodeServiceHandler(nodeService{node}, options))
 	mux.Handle(coppicev1.NewFileServiceHandler(fileService{}, options))
 	mux.Handle(coppicev1.NewClusterServiceHandler(clusterService{}, options))
-	mux.Handle(coppicev1.NewAccessServiceHandler(accessService{node}, options,
-		connect.WithCodec(strictJSON("json")), connect.WithCodec(strictJSON("json; charset=utf-8"))))
+	mux.Handle(coppicev1.NewAccessServiceHandler(accessService{node}, options))
 	mux.HandleFunc("GET "+coppicev1.MountPath, serveMount)
 	return mux
 }
@@ -66,6 +65,7 @@ var codes = []struct {
 	{engine.ErrQuota, connect.CodeResourceExhausted},
 	{engine.ErrWrongKey, connect.CodeInvalidArgument},
 	{engine.ErrUnavailable, connect.CodeUnavailable},
+	{engine.ErrTryRunning, connect.CodeUnavailable},
 	{engine.ErrFenced, connect.CodeUnavailable},
 	{engine.ErrBucket, connect.CodeUnavailable},
 	{engine.ErrTooLarge, connect.CodeResourceExhausted},
@@ -99,7 +99,7 @@ func withCode(err error) error {
 		}
 	}
 	coded := connect.NewError(code, errors.New(strings.ToValidUTF8(engine.Redact(err.Error()), "?")))
-	if errors.Is(err, engine.ErrBucket) {
+	if errors.Is(err, engine.ErrBucket) || errors.Is(err, engine.ErrTryRunning) {
 		coded.Meta().Set(coppicev1.FinalHeader, "1")
 	}
 	return coded

@@ -23,6 +23,7 @@ import (
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/internal/intercept"
 	"github.com/coppicefs/coppice/internal/machine"
 	"github.com/coppicefs/coppice/internal/mountpoint"
 	"github.com/coppicefs/coppice/internal/remote"
@@ -55,7 +56,7 @@ func Run(ctx context.Context, config Config) error {
 	if err != nil {
 		return errors.Join(err, k.live.Unmount(true))
 	}
-	_, handler := coppicev1.NewNodeServiceHandler(k)
+	_, handler := coppicev1.NewNodeServiceHandler(k, intercept.KnownFields())
 	server := &http.Server{Handler: handler, Protocols: new(http.Protocols), ReadHeaderTimeout: time.Minute}
 	server.Protocols.SetHTTP1(true)
 	server.Protocols.SetUnencryptedHTTP2(true)
