@@ -50,6 +50,9 @@ const (
 // MaxFileName is the most bytes in a file's name.
 const MaxFileName = filesys.MaxName
 
+// MaxDepth is how deeply directories may nest. A change that would pass it fails with ErrNameTooLong.
+const MaxDepth = filesys.MaxDepth
+
 // Usage is what statfs reports.
 type Usage struct {
 	Used, Free int64 // bytes

@@ -60,7 +60,7 @@ type Merge struct {
 
 // Merge gives a disk what another state has changed since their base, in one step that shares the data. If there are
 // conflicts and no side is preferred, it changes nothing and returns them with no error. A block disk only fast-forwards.
-// Files that are open for writing, and that it replaces, fail with ErrStale.
+// The files that it changes get its time. Those that are open for writing, and that it replaces, fail with ErrStale.
 func (a *Access) Merge(ctx context.Context, source Ref, disk string, opts MergeOptions) (done Merge, err error) {
 	m := &merging{a: a, opts: opts, from: source, into: Ref{Disk: disk}}
 	defer func() {
@@ -70,6 +70,8 @@ func (a *Access) Merge(ctx context.Context, source Ref, disk string, opts MergeO
 			a.auditRead(&err, "merge", disk)
 		}
 	}()
+	defer a.pinCheckpoint(ctx, source)()
+	defer a.pinCheckpoint(ctx, opts.Base)()
 	if err := m.find(ctx); err != nil {
 		return done, err
 	}
@@ -148,9 +150,8 @@ func (m *merging) attempt(ctx context.Context) (done Merge, err error) {
 		return done, m.mergeBlocks(s, &done)
 	}
 	err = m.mergeFiles(s, &done)
-	if errors.Is(err, ErrTooLarge) && m.mayFastForward(s, base) {
-		done.Changes, done.Conflicts = nil, nil
-		err = m.fastForward(s, &done)
+	if errors.Is(err, ErrTooLarge) {
+		err = m.forwardFiles(s, base, &done, err)
 	}
 	return done, err
 }

@@ -3,8 +3,11 @@ package engine
 import (
 	"cmp"
 	"errors"
+	"fmt"
+	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/compare"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -34,7 +37,72 @@ func (m *merging) mergeBlocks(s mergeStates, done *Merge) error {
 	return m.fastForward(s, done)
 }
 
-// mayFastForward reports whether a files disk is its base, with nothing that the source's tree could not stand for.
+// forwardFiles is for a merge whose plan was too large. It returns that error unless the disk is still its base.
+func (m *merging) forwardFiles(s mergeStates, base *entry, done *Merge, tooLarge error) error {
+	if !m.mayFastForward(s, base) {
+		return tooLarge
+	}
+	unchanged, err := s.OnlyStamped(s.base.State, s.ours.State)
+	if err != nil || !unchanged {
+		return cmp.Or(err, tooLarge)
+	}
+	done.Changes, done.Conflicts = nil, nil
+	if err := m.fastForward(s, done); err != nil || m.opts.DryRun {
+		return err
+	}
+	if err := m.stampForwarded(s); err != nil {
+		return fmt.Errorf("%s has been merged, but some files still have their times from %s, so build afresh: %w",
+			m.into, m.from, err)
+	}
+	return nil
+}
+
+// stampsPerOp is how many files one op of stampForwarded stamps.
+const stampsPerOp = 256
+
+// stampForwarded gives the files that a fast-forward changed the merge's time. They are too many for one op. It
+// goes on if the caller leaves, since the merge itself has been made.
+func (m *merging) stampForwarded(s mergeStates) error {
+	e, now := m.a.e, m.a.e.opts.now()
+	disk := &Files{e: e, d: m.disk, guest: true, ended: e.closing}
+	var stamps []compare.Stamp
+	store := func() error {
+		defer func() { stamps = stamps[:0] }()
+		return disk.change(disk.ended, journal.Adjusting, func(t *filesys.Txn) error { return stampUnchanged(t, stamps, now) })
+	}
+	theirs := s.inMemory(s.theirs.Root)
+	theirs.Link = s.theirs.Link
+	err := s.ForwardStamps(s.ours.State, theirs, func(stamp compare.Stamp) error {
+		stamps = append(stamps, stamp)
+		if len(stamps) < stampsPerOp {
+			return nil
+		}
+		return store()
+	})
+	if err == nil {
+		err = store()
+	}
+	if err != nil {
+		return err
+	}
+	return disk.Sync()
+}
+
+// stampUnchanged passes over the files that somebody has written or removed since the fast-forward.
+func stampUnchanged(t *filesys.Txn, stamps []compare.Stamp, now time.Time) error {
+	for _, stamp := range stamps {
+		file, err := t.Stat(stamp.File)
+		if err == nil && file.Modified.Equal(stamp.Modified) {
+			err = t.Stamp(stamp.File, now.Add(stamp.Delay), stamp.Original)
+		}
+		if err != nil && !errors.Is(err, ErrStale) {
+			return err
+		}
+	}
+	return nil
+}
+
+// mayFastForward reports whether a files disk has no setting that the source's tree could not stand for.
 // It must not have used an inode number since, which the source may have too.
 func (m *merging) mayFastForward(s mergeStates, base *entry) bool {
 	d := m.disk
@@ -42,7 +110,7 @@ func (m *merging) mayFastForward(s mergeStates, base *entry) bool {
 	defer m.a.e.mu.Unlock()
 	versioned := s.ours.info.GetVersionedUnixNano() != 0 || s.theirs.info.GetVersionedUnixNano() != 0
 	fits := s.ours.info.GetSize() == 0 || s.theirs.Root.Mapped() <= s.ours.info.GetSize()
-	return s.ours.Root.Same(s.base.Root) && d.totals.NextIno == base.totals.NextIno && !d.isLinkedDisk() && !versioned && fits
+	return d.totals.NextIno == base.totals.NextIno && !d.isLinkedDisk() && !versioned && fits
 }
 
 func (m *merging) fastForward(s mergeStates, done *Merge) error {

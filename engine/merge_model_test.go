@@ -13,6 +13,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
 )
 
 var mergeSeeds = flag.Int("merge-seeds", 150, "how many random histories of diffs and merges to try")
@@ -22,8 +24,9 @@ type picture map[string]pictured
 
 type pictured struct {
 	modelNode
-	modified time.Time
-	ino      Ino
+	// modified is what it would be but for merges, and shown is what stat says.
+	modified, shown time.Time
+	ino             Ino
 }
 
 func pictureOf(s *Files) picture {
@@ -32,10 +35,11 @@ func pictureOf(s *Files) picture {
 	add = func(name string, ino Ino) {
 		attr := must(s.Stat(ino))
 		xattr, _ := s.Xattr(ino, modelXattr)
-		n := pictured{modelNode{mode: attr.Mode, xattr: string(xattr)}, attr.Modified, ino}
+		original := must(read(s.ended, s, func(v filesys.View) (time.Time, error) { return v.OriginalTime(attr) }))
+		n := pictured{modelNode{mode: attr.Mode, xattr: string(xattr)}, original, attr.Modified, ino}
 		switch {
 		case n.isDir():
-			n.modified = time.Time{}
+			n.modified, n.shown = time.Time{}, time.Time{}
 			for _, child := range namesIn(s, name) {
 				add(path.Join(name, child), must(s.Lookup(ino, child)).Ino)
 			}
@@ -208,6 +212,19 @@ func requireLinks(t *testing.T, ours, theirs, merged picture) {
 	}
 }
 
+// requireMergeTimes holds that no file's time goes back, and that each whose content has changed is new.
+func requireMergeTimes(t *testing.T, began time.Time, ours, merged picture) {
+	for name, is := range merged {
+		was := ours[name]
+		if is.isDir() || was.isDir() || was.mode == 0 {
+			continue
+		}
+		if was.modelNode != is.modelNode || !was.shown.Equal(is.shown) {
+			require.False(t, is.shown.Before(began), name)
+		}
+	}
+}
+
 func (f *fixture) diff(from, to string, opts DiffOptions) (changes []PathChange) {
 	require.NoError(f.t, f.Diff(f.t.Context(), must(ParseRef(from)), must(ParseRef(to)), opts, DiffVisitor{Change: func(c PathChange) error {
 		changes = append(changes, c)
@@ -239,6 +256,7 @@ func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
 				model.merge(".", false)
 				dry := must(f.Merge(t.Context(), Ref{Disk: from}, into, MergeOptions{Prefer: model.prefer, DryRun: true}))
 				require.Equal(t, ours, pictureOf(f.files(into)))
+				began := time.Now()
 				done := must(f.Merge(t.Context(), Ref{Disk: from}, into, MergeOptions{Prefer: model.prefer}))
 				require.Equal(t, dry.Changes, done.Changes)
 				var conflicts []string
@@ -255,6 +273,7 @@ func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
 					continue
 				}
 				require.Equal(t, model.result, merged.under("."))
+				requireMergeTimes(t, began, ours, merged)
 				require.Equal(t, theirs, pictureOf(f.files(from)))
 				if requireLinks(t, ours, theirs, merged); done.Saved != (Ref{}) {
 					require.Equal(t, ours, pictureOf(f.files(done.Saved.String())))

@@ -54,13 +54,17 @@ func (p *pair) aspects(a, b node) (Aspects, error) {
 	}
 	a, errA := p.a.whole(a)
 	b, errB := p.b.whole(b)
+	if err := cmp.Or(errA, errB); err != nil {
+		return 0, err
+	}
+	sameTime, err := p.sameTime(a, b)
 	const permissions = 0o7777
 	differs := when(a.Mode&permissions != b.Mode&permissions, Mode) | when(a.UID != b.UID || a.GID != b.GID, Owner) |
-		when(!xattrs, Xattrs) | when(!a.IsDir() && !a.Modified.Equal(b.Modified), Time)
-	if err := cmp.Or(errA, errB); err != nil || a.Type() != b.Type() {
+		when(!xattrs, Xattrs) | when(!sameTime, Time)
+	if err != nil || a.Type() != b.Type() {
 		return differs | Type | Content, err
 	}
-	same, err := a.Device == b.Device, error(nil)
+	same := a.Device == b.Device
 	switch a.Type() {
 	case syscall.S_IFREG:
 		details, failure := p.sameDetails(a, b)

@@ -81,27 +81,35 @@ func (d differ) oneSided(a, b node) error {
 	if a.exists() {
 		kind, at = Removed, a.path
 	}
-	if err := d.report(Change{Kind: kind, Path: at}, a, b); err != nil {
+	if err := d.report(Change{Kind: kind, Path: at.String()}, a, b); err != nil {
 		return err
 	}
 	return d.eachChild(a, b, false, d.compare)
 }
 
 // follow compares two nodes, of which one has taken the other's place.
-func (d differ) follow(a, b node, moved bool) (err error) {
-	c := Change{Kind: Modified, Path: b.path}
-	if c.Aspects, err = d.aspects(a, b); a.path != b.path || moved {
-		if c.From = a.path; moved || d.eachFile && !b.IsDir() {
-			c.Kind = Renamed
-		}
-	}
-	if err == nil && (c.Kind == Renamed || c.Aspects != 0) {
-		err = d.report(c, a, b)
-	}
-	if err != nil {
+func (d differ) follow(a, b node, moved bool) error {
+	elsewhere := moved || !a.path.equal(b.path)
+	if err := d.reportPair(a, b, elsewhere, moved || elsewhere && d.eachFile && !b.IsDir()); err != nil {
 		return err
 	}
-	return d.eachChild(a, b, d.eachFile && c.From != "", d.compare)
+	return d.eachChild(a, b, d.eachFile && elsewhere, d.compare)
+}
+
+// reportPair reports two nodes if they differ, or count as renamed.
+func (d differ) reportPair(a, b node, elsewhere, renamed bool) error {
+	aspects, err := d.aspects(a, b)
+	if err != nil || aspects == 0 && !renamed {
+		return err
+	}
+	c := Change{Kind: Modified, Path: b.path.String(), Aspects: aspects}
+	if renamed {
+		c.Kind = Renamed
+	}
+	if elsewhere {
+		c.From = a.path.String()
+	}
+	return d.report(c, a, b)
 }
 
 func (d differ) report(c Change, a, b node) error {

@@ -2,7 +2,6 @@ package compare
 
 import (
 	"cmp"
-	"path"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 )
@@ -40,7 +39,7 @@ type Merge struct {
 // position is what each state has at one path.
 type position struct {
 	base, ours, theirs node
-	path               string
+	path               *route
 	in                 *folder
 	// contested is set if one side has removed the directory that it is in.
 	contested bool
@@ -71,6 +70,11 @@ type merger struct {
 	namesLost map[ino]uint32
 	kept      []filesys.Place // names that were to be detached
 	removed   map[filesys.Place]Change
+	resolved  map[*route]node // what we have at the routes of the base and of theirs
+
+	products productFinder
+	// textBytes is the length of the paths that the outcome has gained since memory was last counted.
+	textBytes int64
 }
 
 // Plan works out a merge. It costs what theirs has changed, and if they removed a directory, what ours has too.
@@ -78,6 +82,7 @@ func (h Host) Plan(merge Merge) (*Plan, error) {
 	m := &merger{
 		Merge: merge, doomed: map[ino]bool{}, claimed: map[ino]bool{},
 		placed: map[ino]*ino{}, used: map[ino]bool{}, namesLost: map[ino]uint32{}, removed: map[filesys.Place]Change{},
+		resolved: map[*route]node{}, products: productFinder{state: merge.Theirs},
 		Plan:         &Plan{Host: h, began: merge.Ours.Root, detached: map[filesys.Place]ino{}, consulted: map[filesys.Place]bool{}, held: map[ino]bool{}},
 		theirChanges: &pair{Host: h, a: merge.Base, b: merge.Theirs},
 		ourChanges:   &pair{Host: h, a: merge.Base, b: merge.Ours},
@@ -87,8 +92,9 @@ func (h Host) Plan(merge Merge) (*Plan, error) {
 	ours, errO := m.Ours.root()
 	theirs, errT := m.Theirs.root()
 	err := cmp.Or(errB, errO, errT, m.theirChanges.mark())
+	m.resolved[nil] = ours
 	if err == nil {
-		err = m.mergeDirs(position{base: base, ours: ours, theirs: theirs, path: "."})
+		err = m.mergeDirs(position{base: base, ours: ours, theirs: theirs})
 	}
 	err = drain(err, &m.newDirs, m.addDir)
 	m.removing = true
@@ -115,11 +121,11 @@ func drain(err error, queue *[]position, plan func(position) error) error {
 
 // enter returns the position of a name in a directory.
 func (m *merger) enter(dir position, in *folder, name string) (at position, err error) {
-	at = position{path: path.Join(dir.path, name), in: in, contested: dir.base.IsDir() && (!dir.ours.exists() || !dir.theirs.exists())}
+	at = position{path: dir.path.join(name), in: in, contested: dir.base.IsDir() && (!dir.ours.exists() || !dir.theirs.exists())}
 	var errB, errO, errT error
-	at.base, errB = m.Base.child(dir.base, name)
+	at.base, errB = m.Base.childAt(dir.base, at.path)
 	at.ours, errO = m.ourChild(dir.ours, name)
-	at.theirs, errT = m.Theirs.child(dir.theirs, name)
+	at.theirs, errT = m.Theirs.childAt(dir.theirs, at.path)
 	if m.claimed[at.ours.Ino] {
 		at.base, at.ours = node{}, node{}
 	}
@@ -139,7 +145,19 @@ func (m *merger) ourChild(dir node, name string) (node, error) {
 	if m.consulted[n.Place] = true; n.exists() && !n.IsDir() {
 		m.held[n.Ino] = false
 	}
-	return n, cmp.Or(err, m.Spend(markBytes))
+	return n, cmp.Or(err, m.spend(markBytes))
+}
+
+// text returns a path for the outcome, whose memory the next call of spend counts.
+func (m *merger) text(at *route) string {
+	text := at.String()
+	m.textBytes += int64(len(text))
+	return text
+}
+
+func (m *merger) spend(bytes int64) error {
+	bytes, m.textBytes = bytes+pathCopies*m.textBytes, 0
+	return m.Spend(bytes)
 }
 
 // decide reports whether we have anything at a position afterwards, if theirs has nothing there.
@@ -214,7 +232,7 @@ func (m *merger) conflict(at position) bool {
 		}
 		return Modified
 	}
-	m.Conflicts = append(m.Conflicts, Conflict{at.path, did(at.ours), did(at.theirs)})
+	m.Conflicts = append(m.Conflicts, Conflict{m.text(at.path), did(at.ours), did(at.theirs)})
 	return m.Prefer == Theirs
 }
 
@@ -259,8 +277,20 @@ func (m *merger) reviveDir(at position) error {
 	return m.decideTheirChanges(at, dir)
 }
 
+// mergeLevelBytes is what a merge holds on its stack for each directory that it is in, beyond what any walk does.
+const mergeLevelBytes = 8 << 10
+
+// eachName is that of a pair, for a visit that may enter the directories that it meets.
+func (m *merger) eachName(p *pair, a, b node, visit func(name string) error) error {
+	err := m.spend(mergeLevelBytes)
+	if err == nil {
+		err = p.eachName(a, b, visit)
+	}
+	return cmp.Or(err, m.spend(-mergeLevelBytes))
+}
+
 func (m *merger) decideTheirChanges(dir position, in *folder) error {
-	return m.theirChanges.eachName(dir.base, dir.theirs, func(name string) error {
+	return m.eachName(m.theirChanges, dir.base, dir.theirs, func(name string) error {
 		at, err := m.enter(dir, in, name)
 		if err == nil {
 			_, err = m.decide(at)
@@ -279,7 +309,7 @@ func (m *merger) removeDir(dir position) (remains bool, err error) {
 		return false, err
 	}
 	remains = remains && !m.conflict(dir)
-	err = m.sides.eachName(dir.ours, node{}, func(name string) error {
+	err = m.eachName(m.sides, dir.ours, node{}, func(name string) error {
 		at, err := m.enter(dir, nil, name)
 		if err != nil {
 			return err

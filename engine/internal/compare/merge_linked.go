@@ -65,7 +65,7 @@ func (m *merger) doubt(at position) (doubt, error) {
 func (m *merger) sawAll(at position) (bool, error) {
 	var check func(dir position) error
 	check = func(dir position) error {
-		return m.theirChanges.eachName(dir.base, node{}, func(name string) error {
+		return m.eachName(m.theirChanges, dir.base, node{}, func(name string) error {
 			at, err := m.enter(position{base: dir.base}, nil, name)
 			if err != nil {
 				return err

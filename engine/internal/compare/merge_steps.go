@@ -2,8 +2,8 @@ package compare
 
 import (
 	"cmp"
+	"fmt"
 	"maps"
-	"path"
 	"slices"
 	"strings"
 	"syscall"
@@ -29,13 +29,13 @@ func (m *merger) take(at position) (err error) {
 	default:
 		m.newFiles = append(m.newFiles, at)
 	}
-	return cmp.Or(m.require(at.in), m.Spend(stepBytes))
+	return cmp.Or(m.require(at.in), m.spend(stepBytes))
 }
 
 func (m *merger) remove(at position) error {
 	m.detach(at.ours)
-	m.removed[at.ours.Place] = Change{Kind: Removed, Path: at.path, Old: at.ours.Attr}
-	return m.Spend(stepBytes / 2)
+	m.removed[at.ours.Place] = Change{Kind: Removed, Path: m.text(at.path), Old: at.ours.Attr}
+	return m.spend(stepBytes / 2)
 }
 
 func (m *merger) detach(n node) {
@@ -50,14 +50,17 @@ func (m *merger) purge(dir position) error {
 	if m.claimed[dir.ours.Ino] {
 		return nil
 	}
-	err := m.sides.eachName(dir.ours, node{}, func(name string) error {
+	err := m.eachName(m.sides, dir.ours, node{}, func(name string) error {
 		child, err := m.ourChild(dir.ours, name)
 		if err != nil || !child.exists() {
 			return err
 		}
-		return m.purge(position{ours: child, path: path.Join(dir.path, name)})
+		return m.purge(position{ours: child, path: dir.path.join(name)})
 	})
-	return cmp.Or(err, m.remove(dir))
+	if err != nil {
+		return err
+	}
+	return m.remove(dir)
 }
 
 // require plans to make a directory, and those above it, unless the result has it already.
@@ -66,13 +69,16 @@ func (m *merger) require(dir *folder) error {
 	if at == nil {
 		return nil
 	}
-	dir.missing = nil
+	if at.path.depth > filesys.MaxDepth {
+		return fmt.Errorf("%.200q: %w", at.path, filesys.ErrTooDeep)
+	}
+	dir.missing, m.deepest = nil, max(m.deepest, at.path.depth)
 	if err := m.require(at.in); err != nil {
 		return err
 	}
-	m.Changes = append(m.Changes, Change{Kind: Added, Path: at.path, New: at.theirs.Attr})
-	m.steps = append(m.steps, step{in: at.in, name: path.Base(at.path), inode: &dir.ino, differs: Content, theirs: at.theirs.Ino})
-	return nil
+	m.Changes = append(m.Changes, Change{Kind: Added, Path: m.text(at.path), New: at.theirs.Attr})
+	m.steps = append(m.steps, step{in: at.in, name: at.path.name, inode: &dir.ino, differs: Content, theirs: at.theirs.Ino})
+	return m.spend(0)
 }
 
 func (m *merger) restyleDir(at position) error {
@@ -80,7 +86,7 @@ func (m *merger) restyleDir(at position) error {
 	if _, held := m.held[at.ours.Ino]; !held {
 		m.held[at.ours.Ino] = false
 	}
-	m.Changes = append(m.Changes, Change{Kind: Modified, Path: at.path, Aspects: differs, Old: at.ours.Attr, New: at.theirs.Attr})
+	m.Changes = append(m.Changes, Change{Kind: Modified, Path: m.text(at.path), Aspects: differs, Old: at.ours.Attr, New: at.theirs.Attr})
 	m.steps = append(m.steps, step{inode: new(at.ours.Ino), differs: differs, ours: at.ours.Attr, theirs: at.theirs.Ino})
 	return err
 }
@@ -90,10 +96,13 @@ func (m *merger) addDir(at position) error {
 	if err != nil {
 		return err
 	} else if ours.exists() {
+		if err := m.noteMove(ours, at); err != nil {
+			return err
+		}
 		m.claimed[ours.Ino] = true
 		m.detach(ours)
-		m.Changes = append(m.Changes, Change{Kind: Renamed, Path: at.path, From: ours.path, Old: ours.Attr, New: at.theirs.Attr})
-		m.steps = append(m.steps, step{in: at.in, name: path.Base(at.path), inode: new(ours.Ino)})
+		m.Changes = append(m.Changes, Change{Kind: Renamed, Path: m.text(at.path), From: m.text(ours.path), Old: ours.Attr, New: at.theirs.Attr})
+		m.steps = append(m.steps, step{in: at.in, name: at.path.name, inode: new(ours.Ino)})
 		return m.mergeDirs(position{base: base, ours: ours, theirs: at.theirs, path: at.path})
 	}
 	dir := &folder{missing: &at}
@@ -105,8 +114,18 @@ func (m *merger) addDir(at position) error {
 		if err != nil {
 			return err
 		}
-		return m.take(position{theirs: child, path: path.Join(at.path, name), in: dir})
+		return m.take(position{theirs: child, path: at.path.join(name), in: dir})
 	})
+}
+
+// noteMove is for a directory of ours that moves to where theirs has it, with the same directories in it.
+func (m *merger) noteMove(ours node, to position) error {
+	if to.path.depth > max(ours.path.depth, filesys.MaxDepth) {
+		return fmt.Errorf("%.200q: %w", to.path, filesys.ErrTooDeep)
+	}
+	bound, err := get(m.Theirs, filesys.View.DepthBound)
+	m.deepest = max(m.deepest, bound)
+	return err
 }
 
 // movableDir finds what a directory of theirs was, if we have that unchanged where it is about to be removed.
@@ -121,8 +140,8 @@ func (m *merger) movableDir(theirs node) (base, ours node, err error) {
 	} else if base, err = m.Base.at(places[0]); err != nil {
 		return base, ours, err
 	}
-	doomed := false
-	ours, err = m.resolve(base.path, func(on node) { doomed = (doomed || m.doomed[on.Ino]) && !m.claimed[on.Ino] })
+	ours, err = m.resolve(base.path)
+	doomed := m.isDoomed(base.path)
 	if doomed && err == nil {
 		doomed, err = m.ourChanges.alike(base, ours)
 	}
@@ -132,16 +151,38 @@ func (m *merger) movableDir(theirs node) (base, ours node, err error) {
 	return base, ours, err
 }
 
-// resolve returns what we have at a path, and shows each node on the way.
-func (m *merger) resolve(at string, pass func(node)) (node, error) {
-	n, err := m.Ours.root()
-	for name := range strings.SplitSeq(at, "/") {
-		if err == nil {
-			n, err = m.ourChild(n, name)
-			pass(n)
+// resolve returns what we have at a route of another state. It looks each directory up once.
+func (m *merger) resolve(at *route) (n node, err error) {
+	var unknown []*route
+	for ; at != nil; at = at.parent {
+		if _, known := m.resolved[at]; known {
+			break
+		}
+		unknown = append(unknown, at)
+	}
+	n = m.resolved[at]
+	for _, next := range slices.Backward(unknown) {
+		if n, err = m.ourChild(n, next.name); err != nil {
+			return n, err
+		}
+		if n.IsDir() || next != unknown[0] {
+			m.resolved[next] = n
+			if err := m.spend(nodeBytes); err != nil {
+				return n, err
+			}
 		}
 	}
-	return n, err
+	return n, nil
+}
+
+// isDoomed reports whether what we have at a resolved route is about to be removed, and has not been moved away.
+func (m *merger) isDoomed(at *route) bool {
+	for ; at != nil; at = at.parent {
+		if inode := m.resolved[at].Ino; m.claimed[inode] || m.doomed[inode] {
+			return !m.claimed[inode]
+		}
+	}
+	return false
 }
 
 // addFile gives a name to anything but a directory.
@@ -149,7 +190,7 @@ func (m *merger) addFile(at position) (err error) {
 	if at.theirs, err = m.Theirs.whole(at.theirs); err != nil {
 		return err
 	}
-	s := step{in: at.in, name: path.Base(at.path), inode: m.placed[at.theirs.Ino]}
+	s := step{in: at.in, name: at.path.name, inode: m.placed[at.theirs.Ino]}
 	var twin node
 	var differs Aspects
 	if s.inode == nil {
@@ -164,12 +205,17 @@ func (m *merger) addFile(at position) (err error) {
 		m.kept = append(m.kept, twin.Place)
 	}
 	s.differs, s.ours, s.theirs = differs, twin.Attr, at.theirs.Ino
+	if s.in != nil || differs != 0 {
+		if s.stamp, err = m.products.stampFor(at.theirs.Attr, at.theirs.Place); err != nil {
+			return err
+		}
+	}
 	m.steps = append(m.steps, s)
 	return m.noteFile(at, twin, differs)
 }
 
 func (m *merger) noteFile(at position, twin node, differs Aspects) (err error) {
-	c := Change{Kind: Added, Path: at.path, New: at.theirs.Attr}
+	c := Change{Kind: Added, Path: m.text(at.path), New: at.theirs.Attr}
 	if _, freed := m.removed[twin.Place]; at.ours.exists() && !at.ours.IsDir() {
 		delete(m.removed, at.ours.Place)
 		if c.Kind, c.Old, c.Aspects = Modified, at.ours.Attr, differs; twin.Ino != at.ours.Ino {
@@ -177,10 +223,10 @@ func (m *merger) noteFile(at position, twin node, differs Aspects) (err error) {
 		}
 	} else if freed {
 		delete(m.removed, twin.Place)
-		c.Kind, c.From, c.Old, c.Aspects = Renamed, twin.path, twin.Attr, differs
+		c.Kind, c.From, c.Old, c.Aspects = Renamed, m.text(twin.path), twin.Attr, differs
 	}
 	m.Changes = append(m.Changes, c)
-	return err
+	return cmp.Or(err, m.spend(0))
 }
 
 // twin finds an inode of ours to stand for one of theirs, and says how it must change. That is one which has the
@@ -190,7 +236,7 @@ func (m *merger) twin(at position) (node, Aspects, error) {
 	for i := 0; i <= len(paths) && err == nil; i++ {
 		ours, shared := at.ours, false
 		if i < len(paths) {
-			ours, err = m.resolve(paths[i].path, func(node) {})
+			ours, err = m.resolve(paths[i].path)
 			shared = paths[i].current
 		}
 		_, losesName := m.detached[ours.Place]
@@ -210,7 +256,7 @@ func (m *merger) twin(at position) (node, Aspects, error) {
 }
 
 type formerPath struct {
-	path    string
+	path    *route
 	current bool // theirs has the inode under that name still
 }
 
@@ -247,6 +293,7 @@ func (m *merger) finish() (err error) {
 	if m.DryRun || len(m.Conflicts) > 0 && m.Prefer == "" {
 		m.steps, m.detached = nil, nil
 	}
+	m.orderStamps()
 	for i := 0; i < len(m.steps) && err == nil; i++ {
 		if s := &m.steps[i]; s.differs != 0 {
 			s.pattern, err = m.pattern(s.ours, s.theirs, s.differs)
@@ -285,7 +332,7 @@ func (m *merger) pattern(ours filesys.Attr, theirs ino, differs Aspects) (*files
 		for _, e := range extents {
 			p.Extents, from = append(p.Extents, e.Clip(p.From, p.To)), e.To
 		}
-		more, err = len(extents) == page && from < p.To, cmp.Or(err, m.Spend(extentBytes*int64(len(extents))))
+		more, err = len(extents) == page && from < p.To, cmp.Or(err, m.spend(extentBytes*int64(len(extents))))
 	}
 	return &p, err
 }

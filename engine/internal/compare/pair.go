@@ -66,14 +66,21 @@ func (p *pair) markName(at filesys.Place) error {
 
 // markWayTo stops at a directory that has a mark, since the way to that is marked already.
 func (p *pair) markWayTo(b filesys.View, changed ino) error {
-	places, err := b.Places(changed)
-	for i := 0; i < len(places) && err == nil; i++ {
-		reached := p.leads[places[i].Dir] != nil
-		if err = p.markName(places[i]); err == nil && !reached {
-			err = p.markWayTo(b, places[i].Dir)
+	for pending := []ino{changed}; len(pending) > 0; pending = pending[1:] {
+		places, err := b.Places(pending[0])
+		if err != nil {
+			return err
+		}
+		for _, at := range places {
+			if p.leads[at.Dir] == nil {
+				pending = append(pending, at.Dir)
+			}
+			if err := p.markName(at); err != nil {
+				return err
+			}
 		}
 	}
-	return err
+	return nil
 }
 
 // identical is true only if the marks show that two nodes are one inode, which has not changed.
@@ -95,8 +102,13 @@ func (p *pair) eachName(a, b node, visit func(name string) error) error {
 // eachChild is eachName, with what each side has there. With all, it leaves out none for being the same.
 func (p *pair) eachChild(a, b node, all bool, visit func(a, b node) error) error {
 	both := func(name string) error {
-		x, errA := p.a.child(a, name)
-		y, errB := p.b.child(b, name)
+		inA := a.path.join(name)
+		inB := inA // Sharing the route makes it quick to compare.
+		if b.path != a.path {
+			inB = b.path.join(name)
+		}
+		x, errA := p.a.childAt(a, inA)
+		y, errB := p.b.childAt(b, inB)
 		if err := cmp.Or(errA, errB); err != nil {
 			return err
 		}
@@ -117,13 +129,16 @@ func (p *pair) inOrder(gather func(add func(string) error) error, visit func(nam
 		names[name] = struct{}{}
 		return p.Spend(markBytes)
 	}
-	err := gather(add)
+	err := p.Spend(levelBytes)
+	if err == nil {
+		err = gather(add)
+	}
 	for _, name := range slices.Sorted(maps.Keys(names)) {
 		if err == nil {
 			err = visit(name)
 		}
 	}
-	return cmp.Or(err, p.Spend(-markBytes*int64(len(names))))
+	return cmp.Or(err, p.Spend(-levelBytes-markBytes*int64(len(names))))
 }
 
 func (p *pair) candidates(a, b node, add func(string) error) error {

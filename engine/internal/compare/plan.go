@@ -21,6 +21,7 @@ type Plan struct {
 
 	detached map[filesys.Place]ino // the names that go, before any step
 	steps    []step
+	deepest  int64 // a bound on the depth of the directories that it adds or moves, or zero if there are none
 
 	// What it went by in our tree: names, and inodes, each with all that is under it if it is marked true.
 	began     tree.Ref
@@ -38,6 +39,7 @@ type step struct {
 	ours    filesys.Attr
 	theirs  ino
 	pattern *filesys.Pattern
+	stamp   *Stamp
 }
 
 // ErrOvertaken means that our tree has changed where the plan went by it.
@@ -47,6 +49,7 @@ var ErrOvertaken = errors.New("the disk changed during the merge")
 func (p *Plan) Check(now tree.Ref) error {
 	v := p.frozen(now)
 	var last ino
+	checked := map[ino]bool{}
 	return p.Trees.Diff(p.began, now, func(key []byte) error {
 		owner := filesys.Owner(key)
 		if name, isName := filesys.Name(key); isName && p.consulted[filesys.Place{Dir: owner, Name: name}] {
@@ -57,19 +60,27 @@ func (p *Plan) Check(now tree.Ref) error {
 			return nil
 		}
 		last = owner
-		return p.checkAbove(v, owner)
+		return p.checkAbove(v, owner, checked)
 	})
 }
 
-func (p *Plan) checkAbove(v filesys.View, changed ino) error {
-	places, err := v.Places(changed)
-	for _, at := range places {
-		if p.held[at.Dir] {
-			return ErrOvertaken
+// checkAbove fails if an inode is under one that is held whole. It passes over directories that have been checked.
+func (p *Plan) checkAbove(v filesys.View, changed ino, checked map[ino]bool) error {
+	for pending := []ino{changed}; len(pending) > 0; pending = pending[1:] {
+		places, err := v.Places(pending[0])
+		if err != nil {
+			return err
 		}
-		err = cmp.Or(err, p.checkAbove(v, at.Dir))
+		for _, at := range places {
+			if p.held[at.Dir] {
+				return ErrOvertaken
+			}
+			if !checked[at.Dir] {
+				checked[at.Dir], pending = true, append(pending, at.Dir)
+			}
+		}
 	}
-	return err
+	return nil
 }
 
 // RewritesAny reports whether the plan changes, in place, the bytes of a file that matches.
@@ -95,6 +106,11 @@ func (p *Plan) Apply(run func(func(*filesys.Txn) error) error) (replaced []files
 			replaced = append(replaced, s.ours.Ino)
 		}
 	}
+	if p.deepest > 0 {
+		if err := run(func(t *filesys.Txn) error { return t.NoteDepth(p.deepest) }); err != nil {
+			return nil, err
+		}
+	}
 	for _, nameless := range slices.Compact(slices.Sorted(maps.Values(p.detached))) {
 		if err := run(func(t *filesys.Txn) error {
 			gone, err := t.Discard(nameless)
@@ -110,19 +126,25 @@ func (p *Plan) Apply(run func(func(*filesys.Txn) error) error) (replaced []files
 }
 
 func (s step) apply(run func(func(*filesys.Txn) error) error) error {
-	if s.pattern != nil && s.ours.Ino == 0 {
-		return run(func(t *filesys.Txn) (err error) {
-			*s.inode, err = t.MakeLike(filesys.Place{Dir: s.in.ino, Name: s.name}, *s.pattern)
+	return run(func(t *filesys.Txn) error {
+		if err := s.place(t); err != nil || s.stamp == nil {
 			return err
-		})
-	}
-	return run(func(t *filesys.Txn) (err error) {
-		if s.in != nil {
-			err = t.Attach(*s.inode, filesys.Place{Dir: s.in.ino, Name: s.name})
 		}
-		if s.pattern != nil && err == nil {
-			err = t.Imitate(*s.inode, *s.pattern)
-		}
-		return err
+		return t.Stamp(*s.inode, t.Now.Add(s.stamp.Delay), s.stamp.Original)
 	})
+}
+
+// place gives the step's inode its name and its pattern.
+func (s step) place(t *filesys.Txn) (err error) {
+	if s.pattern != nil && s.ours.Ino == 0 {
+		*s.inode, err = t.MakeLike(filesys.Place{Dir: s.in.ino, Name: s.name}, *s.pattern)
+		return err
+	}
+	if s.in != nil {
+		err = t.Attach(*s.inode, filesys.Place{Dir: s.in.ino, Name: s.name})
+	}
+	if s.pattern != nil && err == nil {
+		err = t.Imitate(*s.inode, *s.pattern)
+	}
+	return err
 }

@@ -35,6 +35,8 @@ type State struct {
 	// Link and AsOf are those of its entry. With a link, Past reads that one's tree.
 	Link, AsOf uint64
 	Past       func(func(filesys.View) error) error
+
+	routes map[ino]*route // by directory
 }
 
 // Host is the engine.
@@ -45,7 +47,13 @@ type Host struct {
 }
 
 // What a name or an inode costs while it is remembered, and what each step of a merge does.
-const markBytes, stepBytes, extentBytes = 128, 1024, 128
+const markBytes, nodeBytes, stepBytes, extentBytes = 128, 256, 1024, 128
+
+// levelBytes is what a walk holds on its stack for each directory that it is in.
+const levelBytes = 2 << 10
+
+// pathCopies is how often a path in a merge's outcome is held at once, on its way to the caller.
+const pathCopies = 3
 
 func (h Host) frozen(root tree.Ref) filesys.View {
 	t := h.Trees.Open(root)
@@ -65,22 +73,28 @@ func get[T any](s *State, read func(filesys.View) (T, error)) (result T, err err
 type node struct {
 	filesys.Attr
 	filesys.Place
-	path string
+	path *route
 }
 
 func (n node) exists() bool { return n.Ino != 0 }
 
 func (s *State) root() (node, error) {
 	attr, err := get(s, func(v filesys.View) (filesys.Attr, error) { return v.Stat(filesys.Root) })
-	return node{Attr: attr, path: "."}, err
+	return node{Attr: attr}, err
 }
 
-func (s *State) child(dir node, name string) (n node, err error) {
-	if n.path = path.Join(dir.path, name); !dir.IsDir() {
+func (s *State) child(dir node, name string) (node, error) {
+	return s.childAt(dir, dir.path.join(name))
+}
+
+// childAt is child for a caller that has its route already.
+func (s *State) childAt(dir node, at *route) (n node, err error) {
+	n.path = at
+	if !dir.IsDir() {
 		return n, nil
 	}
-	n.Place = filesys.Place{Dir: dir.Ino, Name: name}
-	n.Attr, err = get(s, func(v filesys.View) (filesys.Attr, error) { return v.Lookup(dir.Ino, name) })
+	n.Place = filesys.Place{Dir: dir.Ino, Name: at.name}
+	n.Attr, err = get(s, func(v filesys.View) (filesys.Attr, error) { return v.Lookup(dir.Ino, at.name) })
 	if errors.Is(err, errs.ErrNotFound) {
 		return n, nil
 	}
@@ -99,16 +113,15 @@ func (s *State) resolve(at string) (node, error) {
 
 // at returns the node that has a place.
 func (s *State) at(p filesys.Place) (node, error) {
-	dir, err := get(s, func(v filesys.View) (dir node, err error) {
-		if dir.Attr, err = v.Stat(p.Dir); err == nil {
-			dir.path, err = v.Path(p.Dir)
-		}
-		return dir, err
-	})
+	dir, err := get(s, func(v filesys.View) (filesys.Attr, error) { return v.Stat(p.Dir) })
 	if err != nil {
 		return node{}, err
 	}
-	return s.child(dir, p.Name)
+	way, err := s.routeTo(p.Dir)
+	if err != nil {
+		return node{}, err
+	}
+	return s.child(node{Attr: dir, path: way}, p.Name)
 }
 
 // whole gives a node the type, mode and times that only its object's metadata may tell.

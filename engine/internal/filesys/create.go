@@ -67,6 +67,11 @@ func (t *Txn) Make(dirIno Ino, name string, spec Spec) (Attr, error) {
 	if err != nil {
 		return Attr{}, err
 	}
+	if spec.Mode&syscall.S_IFMT == syscall.S_IFDIR {
+		if err := t.checkNewDir(dirIno); err != nil {
+			return Attr{}, err
+		}
+	}
 	n, err := t.add(dir, DirEntry{Name: name}, spec)
 	if err != nil {
 		return Attr{}, err

@@ -68,7 +68,7 @@ func (n *inode) encode(buf []byte) []byte {
 		buf = binary.AppendUvarint(buf, v)
 	}
 	for _, t := range n.times() {
-		buf = wire.AppendSize(binary.AppendVarint(buf, t.Unix()), t.Nanosecond())
+		buf = appendTime(buf, *t)
 	}
 	buf = binary.AppendUvarint(binary.AppendVarint(buf, n.written-n.Changed.UnixNano()), n.changes-n.rewritten)
 	if n.sketch {
@@ -86,7 +86,7 @@ func (n *inode) decode(ino Ino, b []byte) error {
 	n.Size, n.Allocated = in.Size(MaxFileSize), in.Size(math.MaxInt64)
 	n.changes, n.cookies, n.xattrBytes = in.Uint(), Cookie(in.Uint()), in.Size(maxXattrList)
 	for _, t := range n.times() {
-		*t = time.Unix(in.Int(), in.Size(int64(time.Second-1)))
+		*t = readTime(&in)
 	}
 	n.written = n.Changed.UnixNano() + in.Int()
 	n.rewritten, n.sketch = n.changes-in.Uint(), in.Size(1) == 1

@@ -27,6 +27,8 @@ const (
 	kindFate                // hash, key        -> record.Fate, of the object with the hash; the key is its successor's
 	kindSource              // key              -> record.Source; under its inode
 	kindDoubt               // key              -> until when a delete may yet happen; under inode 0
+	kindDepth               //                  -> depthNote; under the root
+	kindStamp               //                  -> the time that a merge gave it, and its time before that
 
 	prefixLen = 9
 )

@@ -30,7 +30,16 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 		t.edited = nil
 		return nil
 	}
-	if err := t.checkMove(from, fromIno, toIno); err != nil {
+	moves := []move{{from, fromIno, toIno}}
+	if mode == Exchange {
+		moves = append(moves, move{to, toIno, fromIno})
+	}
+	for _, m := range moves {
+		if _, err := t.edit(m.entry.Ino); err != nil { // This sets its change time.
+			return err
+		}
+	}
+	if err := t.checkMoves(moves...); err != nil {
 		return err
 	}
 
@@ -38,7 +47,6 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 	moved := DirEntry{toName, from.Ino, from.Type, to.Cookie}
 	switch {
 	case mode == Exchange:
-		err = t.checkMove(to, toIno, fromIno)
 		t.deleteEntry(toDir, to)
 	case to.Ino != 0:
 		err = t.unlink(toDir, to, from.isDir())
@@ -51,20 +59,6 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 	t.putEntry(toDir, moved)
 	if mode == Exchange {
 		t.putEntry(fromDir, DirEntry{fromName, to.Ino, to.Type, from.Cookie})
-	}
-	return err
-}
-
-// checkMove sets the change time of what moves, and refuses to move a directory below itself.
-func (t *Txn) checkMove(e DirEntry, from, to Ino) error {
-	_, err := t.edit(e.Ino)
-	if !e.isDir() || from == to {
-		return err
-	}
-	for ; err == nil && to != 0; to, _, err = t.parent(to) {
-		if to == e.Ino {
-			return errs.New(errs.ErrInvalid, "a directory cannot move below itself")
-		}
 	}
 	return err
 }

@@ -1,0 +1,232 @@
+package compare
+
+import (
+	"errors"
+	"slices"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// This file decides the times of merged files. Build tools go by modification times, and a merge must never
+// make an output look newer than a source that it was not built from. So:
+//
+//   - A file that a merge changes gets the merge's time, and is newer than all that the disk has built.
+//   - Those files keep their order, a nanosecond apart, so what was out of date in the source still is.
+//   - Files that are plainly a build's products keep their own times. They were built without the disk's changes.
+
+// Stamp is a file that gets a merge's time.
+type Stamp struct {
+	File filesys.Ino
+	// Modified is its time in the source, and Original is that before any earlier merge stamped it.
+	Modified, Original time.Time
+	// Delay is how long after the merge's time its own is.
+	Delay time.Duration
+}
+
+func (s *State) originalTime(file filesys.Attr) (time.Time, error) {
+	return get(s, func(v filesys.View) (time.Time, error) { return v.OriginalTime(file) })
+}
+
+// sameTime reports whether two files have one modification time, or would have but for merges. A
+// directory's time does not count.
+func (p *pair) sameTime(a, b node) (bool, error) {
+	if a.IsDir() || a.Modified.Equal(b.Modified) {
+		return true, nil
+	}
+	x, err := p.a.originalTime(a.Attr)
+	if err != nil {
+		return false, err
+	}
+	y, err := p.b.originalTime(b.Attr)
+	return x.Equal(y), err
+}
+
+// timeOrder is the modification times of the files that a merge stamps, in Unix nanoseconds.
+type timeOrder []int64
+
+func (o timeOrder) sorted() timeOrder {
+	slices.Sort(o)
+	return slices.Compact(o)
+}
+
+// delay needs a sorted order. A time that is not in it gets the delay of the next one.
+func (o timeOrder) delay(modified time.Time) time.Duration {
+	rank, _ := slices.BinarySearch(o, modified.UnixNano())
+	return time.Duration(rank)
+}
+
+// cacheTag marks a directory of files that can be made again, such as cargo's target. See bford.info/cachedir.
+const cacheTag = "CACHEDIR.TAG"
+
+// productFinder tells a state's build products from its other files.
+type productFinder struct {
+	state   *State
+	inCache map[ino]bool // by directory
+}
+
+// maxKnownDirs bounds a productFinder's memory.
+const maxKnownDirs = 1 << 16
+
+func (f *productFinder) isProduct(at filesys.Place) (bool, error) {
+	if strings.HasSuffix(at.Name, ".o") {
+		return true, nil
+	}
+	if f.inCache == nil || len(f.inCache) > maxKnownDirs {
+		f.inCache = map[ino]bool{filesys.Root: false}
+	}
+	var unknown []ino
+	dir := at.Dir
+	inCache, known := f.inCache[dir]
+	for !known {
+		unknown = append(unknown, dir)
+		err := f.state.Read(func(v filesys.View) error {
+			v.Visits = nil // A linked bucket is not asked for the tag.
+			_, err := v.Lookup(unknown[len(unknown)-1], cacheTag)
+			inCache = err == nil
+			if errors.Is(err, errs.ErrNotFound) {
+				dir, err = v.Parent(unknown[len(unknown)-1])
+			}
+			return err
+		})
+		if err != nil {
+			return false, err
+		}
+		if inCache {
+			break
+		}
+		inCache, known = f.inCache[dir]
+	}
+	for _, dir := range unknown {
+		f.inCache[dir] = inCache
+	}
+	return inCache, nil
+}
+
+// stampFor returns the stamp, but for its delay, of a file that a merge takes from the finder's state. It is nil
+// for a build product.
+func (f *productFinder) stampFor(file filesys.Attr, at filesys.Place) (*Stamp, error) {
+	if product, err := f.isProduct(at); product || err != nil {
+		return nil, err
+	}
+	original, err := f.state.originalTime(file)
+	return &Stamp{File: file.Ino, Modified: file.Modified, Original: original}, err
+}
+
+// orderStamps gives the stamps of a plan their delays.
+func (p *Plan) orderStamps() {
+	var order timeOrder
+	for _, s := range p.steps {
+		if s.stamp != nil {
+			order = append(order, s.stamp.Modified.UnixNano())
+		}
+	}
+	order = order.sorted()
+	for _, s := range p.steps {
+		if s.stamp != nil {
+			s.stamp.Delay = order.delay(s.stamp.Modified)
+		}
+	}
+}
+
+// maxOrdered bounds the memory of ForwardStamps to 8 MiB. Further files are ordered among the first, but may tie.
+const maxOrdered = 1 << 20
+
+// ForwardStamps visits the stamps of a fast-forward, which replaces a state with a descendant of it. Its time is
+// linear in what differs. A file may be visited twice.
+func (h Host) ForwardStamps(before, after *State, visit func(Stamp) error) error {
+	var order timeOrder
+	err := h.eachForwarded(before, after, func(s Stamp) error {
+		if len(order) < maxOrdered {
+			order = append(order, s.Modified.UnixNano())
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	order = order.sorted()
+	return h.eachForwarded(before, after, func(s Stamp) error {
+		s.Delay = order.delay(s.Modified)
+		return visit(s)
+	})
+}
+
+// eachForwarded visits the files that differ, and those in directories that have moved.
+func (h Host) eachForwarded(before, after *State, visit func(Stamp) error) error {
+	f := forwarder{before: h.frozen(before.Root), after: h.frozen(after.Root), products: productFinder{state: after}, visit: visit}
+	var lastChanged, lastMoved ino
+	return h.Trees.Diff(before.Root, after.Root, func(key []byte) error {
+		switch owner := filesys.Owner(key); {
+		case owner != lastChanged:
+			lastChanged = owner
+			return f.changed(owner)
+		case owner != lastMoved && filesys.IsParentKey(key):
+			lastMoved = owner
+			return f.moved(owner)
+		}
+		return nil
+	})
+}
+
+type forwarder struct {
+	before, after filesys.View
+	products      productFinder
+	visit         func(Stamp) error
+}
+
+// changed visits an inode if it is a file with a name. One that is as a linked bucket has it was only looked at.
+func (f *forwarder) changed(inode ino) error {
+	state := f.products.state
+	file, err := state.stat(inode)
+	if err != nil || file.Ino == 0 || file.IsDir() {
+		return err
+	}
+	origin, err := state.originOf(node{Attr: file})
+	if err != nil || origin.known != nil && origin.untouched() {
+		return err
+	}
+	places, err := f.after.Places(inode)
+	if err != nil || len(places) == 0 {
+		return err
+	}
+	stamp, err := f.products.stampFor(file, places[0])
+	if err != nil || stamp == nil {
+		return err
+	}
+	return f.visit(*stamp)
+}
+
+// moved visits the files in a directory that has another name than it had.
+func (f *forwarder) moved(dir ino) error {
+	if existed, err := f.before.Has(dir); !existed {
+		return err
+	}
+	var failure error
+	err := f.after.Walk(dir, func(e filesys.DirEntry, _ int64) bool {
+		if e.Type != syscall.S_IFDIR {
+			failure = f.changed(e.Ino)
+		}
+		return failure == nil
+	})
+	return errors.Join(err, failure)
+}
+
+// OnlyStamped reports whether a state is the same as an older one, but for the times that a merge has given it.
+func (h Host) OnlyStamped(older, newer *State) (bool, error) {
+	was, is := h.frozen(older.Root), h.frozen(newer.Root)
+	err := h.Trees.Diff(older.Root, newer.Root, func(key []byte) error {
+		stamped, err := is.OnlyStamped(was, key)
+		if err == nil && !stamped {
+			return errDiffer
+		}
+		return err
+	})
+	if errors.Is(err, errDiffer) {
+		return false, nil
+	}
+	return err == nil, err
+}
