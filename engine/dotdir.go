@@ -8,7 +8,6 @@ import (
 	"errors"
 	"hash/fnv"
 	"io"
-	"maps"
 	"slices"
 	"sync"
 	"syscall"
@@ -31,7 +30,8 @@ const DotDir = ".coppice"
 // Slot zero has the fixed part.
 const (
 	dotDirIno = filesys.FirstVirtual + 1 + iota
-	// StatusIno is that of status.json. Its size is given as zero, and each open has its own content, so nothing may cache it.
+	// StatusIno is that of status.json. Each open has its own content, and Stat gives its size as zero, so a
+	// surface that needs the size must read it.
 	StatusIno
 	checkpointsIno
 )
@@ -48,6 +48,14 @@ type slot struct {
 type slotTable struct {
 	mu    sync.Mutex
 	slots map[Ino]slot
+	held  map[*entry][]Ino // the slots of each checkpoint
+	// listed is the disk's checkpoints, newest first, as they were when a listing of them last began.
+	listed []listedCheckpoint
+}
+
+type listedCheckpoint struct {
+	name   string
+	cookie Cookie
 }
 
 const lowHalf Ino = 1<<32 - 1
@@ -58,14 +66,18 @@ func (t *slotTable) number(checkpoint *entry, ino Ino) Ino {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.slots == nil {
-		t.slots = map[Ino]slot{}
+		t.slots, t.held = map[Ino]slot{}, map[*entry][]Ino{}
 	}
 	for n := h.Sum32(); ; n++ {
 		high := filesys.FirstVirtual | Ino(n)<<32
-		if other, taken := t.slots[high]; high != filesys.FirstVirtual && (!taken || other == s) {
-			t.slots[high] = s
-			return high | ino&lowHalf
+		other, taken := t.slots[high]
+		if high == filesys.FirstVirtual || taken && other != s {
+			continue
 		}
+		if !taken {
+			t.slots[high], t.held[checkpoint] = s, append(t.held[checkpoint], high)
+		}
+		return high | ino&lowHalf
 	}
 }
 
@@ -73,7 +85,10 @@ func (t *slotTable) number(checkpoint *entry, ino Ino) Ino {
 func (t *slotTable) drop(checkpoint *entry) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	maps.DeleteFunc(t.slots, func(_ Ino, s slot) bool { return s.checkpoint == checkpoint })
+	for _, high := range t.held[checkpoint] {
+		delete(t.slots, high)
+	}
+	delete(t.held, checkpoint)
 }
 
 // shown is a checkpoint, as one session shows it. It keeps nobody from removing that.
@@ -203,28 +218,62 @@ func (s *Files) readVirtualDir(dir Ino, after Cookie, limit int, withAttrs bool)
 	return page, err
 }
 
+// firstFixedCookie is the least cookie of an entry. A fixed directory is listed in falling order of cookies.
+const firstFixedCookie = 3
+
+func checkpointCookie(checkpoint *entry) Cookie { return firstFixedCookie + Cookie(checkpoint.id()) }
+
 func (s *Files) readFixedDir(dir Ino, after Cookie, limit int) DirPage {
-	const firstCookie = 3
+	if dir == checkpointsIno {
+		return s.readCheckpoints(after, limit)
+	}
 	page := DirPage{Parent: Root}
 	add := func(name string, ino Ino, fileType uint32, cookie Cookie) {
-		if len(page.Entries) < limit && (after < firstCookie || cookie < after) {
+		if len(page.Entries) < limit && (after < firstFixedCookie || cookie < after) {
 			page.Entries = append(page.Entries, DirEntry{Name: name, Ino: ino, Type: fileType, Cookie: cookie})
 		}
 	}
-	if dir == dotDirIno {
-		if s.e.opts.StatusFile != nil {
-			add("status.json", StatusIno, syscall.S_IFREG, firstCookie+1)
-		}
-		add("checkpoints", checkpointsIno, syscall.S_IFDIR, firstCookie)
-		return page
+	if s.e.opts.StatusFile != nil {
+		add("status.json", StatusIno, syscall.S_IFREG, firstFixedCookie+1)
 	}
-	page.Parent = dotDirIno
+	add("checkpoints", checkpointsIno, syscall.S_IFDIR, firstFixedCookie)
+	return page
+}
+
+func (s *Files) readCheckpoints(after Cookie, limit int) DirPage {
+	page := DirPage{Parent: dotDirIno}
 	s.e.mu.RLock()
 	defer s.e.mu.RUnlock()
-	for _, c := range slices.Backward(slices.SortedFunc(maps.Values(s.d.checkpoints), byID)) {
-		add(c.info.Load().GetName(), s.d.slots.number(c, Root), syscall.S_IFDIR, firstCookie+Cookie(c.id()))
+	for _, listed := range s.d.slots.listAfter(s.d, after) {
+		if len(page.Entries) == limit {
+			break
+		}
+		if c := s.d.checkpoints[listed.name]; c != nil && checkpointCookie(c) == listed.cookie {
+			ino := s.d.slots.number(c, Root)
+			page.Entries = append(page.Entries, DirEntry{Name: listed.name, Ino: ino, Type: syscall.S_IFDIR, Cookie: listed.cookie})
+		}
 	}
 	return page
+}
+
+// listAfter returns the checkpoints that follow a cookie, some of which may have been removed. Only the first page
+// of a listing sorts them: later ones are newer than any cookie that it has handed out. It needs Engine.mu.
+func (t *slotTable) listAfter(disk *entry, after Cookie) []listedCheckpoint {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	newestFirst := func(c listedCheckpoint, cookie Cookie) int { return cmp.Compare(cookie, c.cookie) }
+	if after < firstFixedCookie || t.listed == nil {
+		t.listed = make([]listedCheckpoint, 0, len(disk.checkpoints))
+		for name, c := range disk.checkpoints {
+			t.listed = append(t.listed, listedCheckpoint{name, checkpointCookie(c)})
+		}
+		slices.SortFunc(t.listed, func(a, b listedCheckpoint) int { return newestFirst(a, b.cookie) })
+	}
+	if after < firstFixedCookie {
+		return t.listed
+	}
+	next, _ := slices.BinarySearchFunc(t.listed, after-1, newestFirst)
+	return t.listed[next:]
 }
 
 // throughDotDir runs a read of a virtual inode in its checkpoint. A fixed one gives the answer that is passed.
@@ -266,6 +315,9 @@ func (s *Files) openVirtual(ino Ino, writable bool) (*File, error) {
 	if err != nil {
 		f.end(err)
 		return nil, err
+	}
+	if ino != StatusIno { // A checkpoint is not purged for room while one of its files is open.
+		context.AfterFunc(f.ended, f.s.d.pin())
 	}
 	return f, nil
 }

@@ -40,7 +40,7 @@ type Disk struct {
 	Holders []string
 	// Sessions says more of them. Only Access.Disk sets it.
 	Sessions []Session
-	// InBucket is set while the bucket has every write to it.
+	// InBucket is set while the bucket has every write to it. With no bucket it never is.
 	InBucket bool
 	// Link is set for a linked disk, and for a branch that still shows its bucket.
 	Link *Link
@@ -162,7 +162,7 @@ func (a *Access) describeLocked(d *entry) Disk {
 	disk := Disk{
 		Name: info.GetName(), Kind: kindOf(info), Created: time.Unix(0, info.GetCreatedUnixNano()),
 		Size: info.GetSize(), Used: d.tree.Mapped(), Origin: a.refOf(info.GetOrigin()), Checkpoints: len(d.checkpoints),
-		InBucket: a.e.inBucket(d), Link: a.describeLink(d), Parent: a.refOf(info.GetParent()), Edited: d.edited.Load(),
+		InBucket: a.e.inBucket(d), Link: a.describeLink(d), Parent: a.refOf(a.e.catalog.parentOf(d)), Edited: d.edited.Load(),
 		Labels: labelsOf(info), Expires: timeOf(info.GetExpiresUnixNano()), Schedule: scheduleOf(info),
 	}
 	if !d.isBlock() {
@@ -182,14 +182,19 @@ func (a *Access) describeCheckpoint(d *entry) Checkpoint {
 	info := d.info.Load()
 	return Checkpoint{
 		Ref: a.e.catalog.refOf(info.GetId()), Created: time.Unix(0, info.GetCreatedUnixNano()), Message: info.GetMessage(),
-		Good: info.GetGood(), Automatic: info.GetAutomatic(), Image: info.GetImage(), Parent: a.refOf(info.GetParent()),
+		Good: info.GetGood(), Automatic: info.GetAutomatic(), Image: info.GetImage(), Parent: a.refOf(a.e.catalog.parentOf(d)),
 		Used: d.tree.Mapped(), InBucket: a.e.inBucket(d), Linked: info.GetLinkedTo() != 0,
 		Labels: labelsOf(info), Expires: timeOf(info.GetExpiresUnixNano()),
 	}
 }
 
+// HasBucket reports whether the tenant's data goes anywhere but the folder in the data directory.
+func (a *Access) HasBucket() bool { return a.account.hasBucket() }
+
+func (a *account) hasBucket() bool { return !a.e.inFolder() || a.home != nil }
+
 func (e *Engine) inBucket(d *entry) bool {
-	return d.lastWrite.Load() <= e.flushed().Reach(d.account.id.Home()).Position.Byte
+	return d.account.hasBucket() && d.lastWrite.Load() <= e.flushed().Reach(d.account.id.Home()).Position.Byte
 }
 
 func (d *entry) lastGood() (last *entry) {

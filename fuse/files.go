@@ -13,15 +13,15 @@ import (
 )
 
 func (h *handler) Open(_ <-chan struct{}, in *gofuse.OpenIn, out *gofuse.OpenOut) gofuse.Status {
+	if r := h.reports.get(in.NodeId); r != nil {
+		return h.openReport(r, in, out)
+	}
 	ino := node(&in.InHeader)
 	f, err := h.fs.Open(ino, in.Flags&syscall.O_ACCMODE != syscall.O_RDONLY)
 	if err != nil {
 		return h.status(err)
 	}
 	out.Fh, out.OpenFlags = h.files.add(f, ino), h.caching(in.Flags)
-	if ino == engine.StatusIno {
-		out.OpenFlags = gofuse.FOPEN_DIRECT_IO
-	}
 	return gofuse.OK
 }
 

@@ -27,6 +27,7 @@ type handler struct {
 	fs                   FileSystem
 	cacheTime            time.Duration
 	files                fileTable
+	reports              reportTable
 	log                  *slog.Logger
 	logged               rate.Sometimes
 	// mounted ends when the kernel lets go, and with it every wait for a lock.
@@ -51,7 +52,12 @@ func (h *handler) cacheTimeOf(ino engine.Ino) time.Duration {
 	return h.cacheTime
 }
 
-func node(in *gofuse.InHeader) engine.Ino { return engine.Ino(in.NodeId) }
+func node(in *gofuse.InHeader) engine.Ino {
+	if isReport(in.NodeId) {
+		return engine.StatusIno
+	}
+	return engine.Ino(in.NodeId)
+}
 
 func fillAttr(out *gofuse.Attr, a engine.Attr) {
 	*out = gofuse.Attr{
@@ -75,9 +81,18 @@ func (h *handler) replyAttr(out *gofuse.AttrOut, a engine.Attr, err error) gofus
 	return h.status(err)
 }
 
-func (h *handler) Forget(id, _ uint64) { h.fs.Forget(engine.Ino(id)) }
+func (h *handler) Forget(id, lookups uint64) {
+	if isReport(id) {
+		h.reports.forget(id, lookups)
+	} else {
+		h.fs.Forget(engine.Ino(id))
+	}
+}
 
 func (h *handler) GetAttr(_ <-chan struct{}, in *gofuse.GetAttrIn, out *gofuse.AttrOut) gofuse.Status {
+	if r := h.reports.get(in.NodeId); r != nil {
+		return h.replyAttr(out, r.attr, nil)
+	}
 	if in.Flags()&gofuse.FUSE_GETATTR_FH != 0 {
 		if f := h.files.get(in.Fh()); f != nil {
 			attr, err := f.Stat()

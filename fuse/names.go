@@ -17,6 +17,9 @@ func (h *handler) Lookup(_ <-chan struct{}, in *gofuse.InHeader, name string, ou
 		out.SetEntryTimeout(h.cacheTimeOf(node(in))) // an entry with no node is a missing name that the kernel may cache
 		return gofuse.OK
 	}
+	if err == nil && attr.Ino == engine.StatusIno {
+		return h.status(h.lookUpReport(attr, out))
+	}
 	h.fillEntry(out, attr)
 	return h.status(err)
 }

@@ -5,6 +5,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/result"
 )
 
 func (a *app) flush() *cobra.Command {
@@ -22,8 +23,12 @@ It also waits for write-back: that of DISK if it is a linked disk, or with no DI
 			if stop(); err != nil {
 				return err
 			}
-			return a.print(map[string]any{"flushed": response.GetFlushed().AsTime()}, func(p page) {
-				if a.hostOnly(cmd.Context()) {
+			hostOnly, flushed := a.hostOnly(cmd.Context()), result.OptionalTime(response.GetFlushed())
+			if hostOnly {
+				flushed = nil
+			}
+			return a.print(map[string]any{"flushed": flushed}, func(p page) {
+				if hostOnly {
 					p.linef("Flushed, but %s.", noBucket)
 				} else {
 					p.linef("The bucket has everything written so far.")

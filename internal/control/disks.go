@@ -115,7 +115,7 @@ func finishCheckpoint(
 		if err := caller(ctx).Flush(ctx); err != nil {
 			return nil, fmt.Errorf("checkpoint %s was made, but may not be in the bucket: %w", checkpoint.Ref, err)
 		}
-		checkpoint.InBucket = true
+		checkpoint.InBucket = caller(ctx).HasBucket()
 	}
 	return &coppicev1.CreateCheckpointResponse{Checkpoint: checkpointMessage(checkpoint), Unchanged: unchanged}, nil
 }

@@ -72,6 +72,9 @@ func checkpointMessage(c engine.Checkpoint) *coppicev1.Checkpoint {
 }
 
 func statusMessage(s engine.Status) *coppicev1.GetStatusResponse {
+	if s.HostOnly {
+		s.Flushed = time.Time{} // There is no bucket to have anything.
+	}
 	return &coppicev1.GetStatusResponse{
 		Disks: int32(s.Disks), Checkpoints: int32(s.Checkpoints),
 		Bucket: strings.ToValidUTF8(s.Bucket, "?"), Encrypted: s.Encrypted, ReadOnly: s.ReadOnly, Flushed: optionalTime(s.Flushed),

@@ -20,7 +20,10 @@ func DiskStatus(ctx context.Context, a *engine.Access, name, socket string) (*co
 	if err != nil {
 		return nil, err
 	}
-	status := &coppicev1.GetDiskResponse{Disk: diskMessage(disk), Report: reportMessage(report), Flushed: optionalTime(report.Flushed)}
+	status := &coppicev1.GetDiskResponse{Disk: diskMessage(disk), Report: reportMessage(report)}
+	if a.HasBucket() {
+		status.Flushed = optionalTime(report.Flushed)
+	}
 	status.Fault = cmp.Or(status.GetDisk().GetLink().GetFault(), faultText(report.Fault))
 	if disk.Kind == engine.KindBlock && a.Admin() {
 		if a.Tenant() != engine.DefaultTenant {
