@@ -100,7 +100,8 @@ func FuzzTar(f *testing.F) {
 	f.Fuzz(func(t *testing.T, archive []byte) {
 		ref := engine.Ref{Disk: "a"}
 		_, importErr := e.Create(t.Context(), ref.Disk, engine.CreateOptions{Fill: func(files *engine.Files) error {
-			return transfer.ToDisk(files, transfer.FromTar(bytes.NewReader(archive)))
+			_, err := transfer.ToDisk(files, transfer.FromTar(bytes.NewReader(archive)))
+			return err
 		}})
 		files, err := e.OpenFiles(t.Context(), ref, engine.OpenOptions{})
 		if importErr != nil {

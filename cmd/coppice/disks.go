@@ -23,7 +23,8 @@ func (a *app) create() *cobra.Command {
 
 --from fills it first. A folder or a tar archive (plain, gzip, zstd, xz or bzip2; '-' reads stdin)
 makes a files disk. A raw image makes a block disk, of the image's size unless --block gives a
-larger one. If the import fails, no disk is made.
+larger one. If the import fails, or its input is cut short, no disk is made. ACLs are not kept: each
+path that had one is named, and its mode is narrowed so that nobody gains access.
 
 --link makes it a view of an existing bucket, and copies nothing. Objects are read when they are
 needed, and changes are written back as plain objects.`,
@@ -47,20 +48,15 @@ needed, and changes are written back as plain objects.`,
 					return err
 				}
 			}
-			var made interface{ GetDisk() *coppicev1.Disk }
-			switch {
-			case !cmd.Flags().Changed("from"):
-				made, err = a.client.CreateDisk(cmd.Context(), request)
-			case from == "":
-				return usagef("--from needs a path")
-			default:
-				made, err = a.importDisk(cmd.Context(), request, from)
+			if cmd.Flags().Changed("from") {
+				return a.createFrom(cmd.Context(), request, from)
 			}
+			made, err := a.client.CreateDisk(cmd.Context(), request)
 			if err != nil {
 				return err
 			}
 			d := result.DiskOf(made.GetDisk())
-			return a.print(d, func(p page) { p.linef("Created %s, a %s.%s", d.Name, diskSummary(d), expiryNote(d.Expires)) })
+			return a.print(d, func(p page) { printCreated(p, d) })
 		},
 	}
 	cmd.Flags().Var(&blockSize, "block", "make a block disk of this size, such as 20GiB")
@@ -69,6 +65,10 @@ needed, and changes are written back as plain objects.`,
 	cmd.Flags().BoolVar(&readOnly, "read-only", false, "with --link, never write the bucket; branches can still be written")
 	refresh, m = refreshFlag(cmd, "--link"), markFlags(cmd, "it")
 	return a.takes(cmd, newNameArg)
+}
+
+func printCreated(p page, d result.Disk) {
+	p.linef("Created %s, a %s.%s", d.Name, diskSummary(d), expiryNote(d.Expires))
 }
 
 func diskSummary(d result.Disk) string {

@@ -6,10 +6,43 @@ import (
 	"fmt"
 	"io"
 	"os"
+	"slices"
+	"strings"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/result"
 	"github.com/coppicefs/coppice/internal/transfer"
 )
+
+func (a *app) createFrom(ctx context.Context, request *coppicev1.CreateDiskRequest, path string) error {
+	if path == "" {
+		return usagef("--from needs a path")
+	}
+	response, err := a.importDisk(ctx, request, path)
+	if err != nil {
+		return err
+	}
+	imported := result.ImportedOf(response)
+	warnOfDroppedACLs(imported)
+	return a.print(imported, func(p page) { printCreated(p, imported.Disk) })
+}
+
+func warnOfDroppedACLs(imported result.Imported) {
+	const mostNamed = 20
+	for _, d := range imported.DroppedACLs[:min(len(imported.DroppedACLs), mostNamed)] {
+		outcome := "its mode stays " + d.Mode
+		if d.Mode != d.OldMode {
+			outcome = fmt.Sprintf("its mode is %s in place of %s, so that nobody gains access", d.Mode, d.OldMode)
+		}
+		if slices.Contains(d.Kinds, "default") {
+			outcome += "; new files in it will follow the umask"
+		}
+		warn(fmt.Errorf("the %s ACL of %q, since disks store no ACLs; %s", strings.Join(d.Kinds, " and "), d.Path, outcome))
+	}
+	if imported.DroppedACLCount > mostNamed {
+		warn(fmt.Errorf("the ACLs of %d more paths", imported.DroppedACLCount-mostNamed))
+	}
+}
 
 func (a *app) importDisk(
 	ctx context.Context, request *coppicev1.CreateDiskRequest, path string,

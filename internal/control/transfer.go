@@ -22,8 +22,9 @@ func (s diskService) ImportDisk(
 	}
 	request := stream.Msg().GetDisk()
 	opts := createOptions(request)
-	opts.Fill = func(files *engine.Files) error {
-		return transfer.ToDisk(files, func(put transfer.Sink) error {
+	var report transfer.Report
+	opts.Fill = func(files *engine.Files) (err error) {
+		report, err = transfer.ToDisk(files, func(put transfer.Sink) error {
 			for stream.Receive() && stream.Msg().GetPiece() != nil {
 				if err := put(stream.Msg().GetPiece()); err != nil {
 					return err
@@ -34,9 +35,12 @@ func (s diskService) ImportDisk(
 			}
 			return nil
 		})
+		return err
 	}
 	disk, err := caller(ctx).Create(ctx, request.GetName(), opts)
-	return &coppicev1.ImportDiskResponse{Disk: diskMessage(disk)}, err
+	return &coppicev1.ImportDiskResponse{
+		Disk: diskMessage(disk), DroppedAcls: report.DroppedACLs, DroppedAclCount: report.DroppedACLCount,
+	}, err
 }
 
 func (s diskService) Export(

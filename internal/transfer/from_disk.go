@@ -3,7 +3,6 @@ package transfer
 import (
 	"fmt"
 	"io"
-	"path"
 	"slices"
 	"strings"
 	"syscall"
@@ -22,10 +21,12 @@ func FromDisk(files *engine.Files) Source {
 	return func(put Sink) error {
 		return send(put, func(s *sender) error {
 			r := diskReader{sender: s, files: files, linked: map[engine.Ino]string{}}
-			if files.Kind() == engine.KindBlock {
-				return r.children(".", engine.Root)
+			if files.Kind() != engine.KindBlock {
+				if _, err := r.visit(".", engine.Root); err != nil {
+					return err
+				}
 			}
-			return r.visit(".", engine.Root)
+			return r.walk()
 		})
 	}
 }
@@ -36,7 +37,58 @@ type diskReader struct {
 	linked map[engine.Ino]string // the first path of each file that has several
 }
 
-func (r diskReader) visit(name string, ino engine.Ino) error {
+// listing is a directory that is being read.
+type listing struct {
+	dir        engine.Ino
+	pathLength int // that of its path, with the slash after it
+	after      engine.Cookie
+	unvisited  []engine.DirEntry
+}
+
+// walk sends everything below the root, depth first. All levels share one buffer for their paths, so
+// its memory is linear in the depth.
+func (r diskReader) walk() error {
+	var path []byte
+	for stack := []*listing{{dir: engine.Root}}; len(stack) > 0; {
+		top := stack[len(stack)-1]
+		child, err := r.next(top)
+		if err != nil {
+			return err
+		}
+		if child.Ino == 0 {
+			stack = stack[:len(stack)-1]
+			continue
+		}
+		path = append(path[:top.pathLength], child.Name...)
+		isDir, err := r.visit(string(path), child.Ino)
+		if err != nil {
+			return err
+		}
+		if isDir {
+			path = append(path, '/')
+			stack = append(stack, &listing{dir: child.Ino, pathLength: len(path)})
+		}
+	}
+	return nil
+}
+
+// next returns a directory's next entry, which is zero at the end.
+func (r diskReader) next(l *listing) (engine.DirEntry, error) {
+	if len(l.unvisited) == 0 {
+		entries, err := r.files.ReadDir(l.dir, l.after, pageSize)
+		if len(entries) == 0 {
+			return engine.DirEntry{}, err
+		}
+		l.after, l.unvisited = entries[len(entries)-1].Cookie, entries
+		slices.SortFunc(entries, func(a, b engine.DirEntry) int { return strings.Compare(a.Name, b.Name) })
+	}
+	entry := l.unvisited[0]
+	l.unvisited = l.unvisited[1:]
+	return entry, nil
+}
+
+// visit sends one entry, with its data.
+func (r diskReader) visit(name string, ino engine.Ino) (isDir bool, err error) {
 	e, err := r.describe(name, ino)
 	if err == nil {
 		err = r.entry(e)
@@ -45,27 +97,9 @@ func (r diskReader) visit(name string, ino engine.Ino) error {
 		err = r.content(ino, e.GetSize())
 	}
 	if err != nil {
-		return fmt.Errorf("%q: %w", name, err)
-	} else if fileType(e) == syscall.S_IFDIR {
-		return r.children(name, ino)
+		return false, fmt.Errorf("%.500q: %w", name, err)
 	}
-	return nil
-}
-
-func (r diskReader) children(name string, dir engine.Ino) error {
-	for after := engine.Cookie(0); ; {
-		entries, err := r.files.ReadDir(dir, after, pageSize)
-		if len(entries) == 0 {
-			return err
-		}
-		after = entries[len(entries)-1].Cookie
-		slices.SortFunc(entries, func(a, b engine.DirEntry) int { return strings.Compare(a.Name, b.Name) })
-		for _, child := range entries {
-			if err := r.visit(path.Join(name, child.Name), child.Ino); err != nil {
-				return err
-			}
-		}
-	}
+	return fileType(e) == syscall.S_IFDIR, nil
 }
 
 func (r diskReader) describe(name string, ino engine.Ino) (*coppicev1.Entry, error) {

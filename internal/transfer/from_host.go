@@ -33,10 +33,16 @@ func FromImage(image *os.File, size int64) Source {
 }
 
 func (s *sender) sparseFile(f *os.File, size int64) error {
+	shrank := func() error { return fmt.Errorf("%s shrank while it was being read", f.Name()) }
 	for hole := int64(0); hole < size; {
 		data, err := f.Seek(hole, unix.SEEK_DATA)
 		if errors.Is(err, syscall.ENXIO) || err == nil && data >= size {
-			return nil
+			// Either the rest is a hole, or it is gone.
+			end, err := f.Seek(0, io.SeekEnd)
+			if err == nil && end < size {
+				return shrank()
+			}
+			return err
 		} else if err != nil {
 			return err
 		}
@@ -45,7 +51,7 @@ func (s *sender) sparseFile(f *os.File, size int64) error {
 		}
 		n := min(hole, size) - data
 		if err := s.data(io.NewSectionReader(f, data, n), data, n); errors.Is(err, io.ErrUnexpectedEOF) {
-			return fmt.Errorf("%s shrank while it was being read", f.Name())
+			return shrank()
 		} else if err != nil {
 			return err
 		}

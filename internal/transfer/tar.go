@@ -4,9 +4,11 @@ import (
 	"archive/tar"
 	"bytes"
 	"cmp"
+	"encoding/base64"
 	"errors"
 	"fmt"
 	"io"
+	"net/url"
 	"strings"
 	"syscall"
 
@@ -17,7 +19,10 @@ import (
 )
 
 const (
-	xattrRecord    = "SCHILY.xattr."
+	xattrRecord        = "SCHILY.xattr."
+	encodedXattrRecord = "LIBARCHIVE.xattr."
+	aclRecord          = "SCHILY.acl."
+
 	gnuVolumeLabel = 'V'
 	gnuDumpDir     = 'D'
 )
@@ -35,11 +40,11 @@ var (
 	}
 )
 
-// FromTar reads a tar archive, and then the rest of r, which must be padding.
+// FromTar reads a tar archive up to its end marker, and then the rest of r, which must be padding.
 func FromTar(r io.Reader) Source {
 	return func(put Sink) error {
-		err := send(put, func(s *sender) error {
-			archive := tar.NewReader(r)
+		return explainArchive(send(put, func(s *sender) error {
+			archive := tar.NewReader(unfinished{r})
 			for {
 				header, err := archive.Next()
 				if errors.Is(err, io.EOF) {
@@ -51,14 +56,33 @@ func FromTar(r io.Reader) Source {
 					return err
 				}
 			}
-		})
-		if errors.Is(err, io.ErrUnexpectedEOF) {
-			return errors.New("the archive is cut short")
-		} else if errors.Is(err, tar.ErrHeader) {
-			return errors.New("it is not one tar archive, or is a damaged one; a raw image must not be compressed")
-		}
-		return err
+		}))
 	}
+}
+
+func explainArchive(err error) error {
+	switch {
+	case errors.Is(err, io.ErrUnexpectedEOF):
+		return errors.New("the archive is cut short; copy or make it again")
+	case errors.Is(err, tar.ErrHeader):
+		return errors.New("it is not one tar archive, or is a damaged one; a raw image must not be compressed")
+	}
+	return err
+}
+
+// unfinished is a reader that must not end. Package tar takes the end of its input for the end of the
+// archive if that comes between entries or in padding, and stops reading at a real end marker.
+type unfinished struct{ io.Reader }
+
+func (u unfinished) Read(p []byte) (int, error) {
+	n, err := u.Reader.Read(p)
+	switch {
+	case !errors.Is(err, io.EOF):
+		return n, err
+	case n > 0:
+		return n, nil
+	}
+	return 0, io.ErrUnexpectedEOF
 }
 
 // requireZeros also has a decompressor check its checksum. A disk image that starts with zeros looks
@@ -95,15 +119,48 @@ func (s *sender) tarEntry(h *tar.Header, content io.Reader) error {
 	case kind == syscall.S_IFREG:
 		e.Size = h.Size
 	}
-	for key, value := range h.PAXRecords {
-		if name, ok := strings.CutPrefix(key, xattrRecord); ok {
-			e.Xattrs = append(e.Xattrs, &coppicev1.Xattr{Name: []byte(name), Value: []byte(value)})
-		}
+	xattrs, err := tarXattrs(h.PAXRecords)
+	if err != nil {
+		return fmt.Errorf("%q: %w", h.Name, err)
 	}
+	e.Xattrs = xattrs
 	if err := s.entry(e); err != nil {
 		return err
 	}
 	return s.data(content, 0, e.GetSize())
+}
+
+// tarXattrs returns an entry's extended attributes, with its ACLs among them.
+func tarXattrs(records map[string]string) (xattrs []*coppicev1.Xattr, err error) {
+	for key, value := range records {
+		xattr := &coppicev1.Xattr{Value: []byte(value)}
+		if name, ok := strings.CutPrefix(key, xattrRecord); ok {
+			xattr.Name = []byte(name)
+		} else if kind, ok := strings.CutPrefix(key, aclRecord); ok {
+			xattr.Name = []byte(textACLPrefix + kind)
+		} else if name, ok := strings.CutPrefix(key, encodedXattrRecord); ok {
+			if _, repeated := records[xattrRecord+name]; repeated {
+				continue
+			}
+			if xattr, err = decodeXattr(name, value); err != nil {
+				return nil, fmt.Errorf("its attribute %q is damaged: %w", name, err)
+			}
+		} else {
+			continue
+		}
+		xattrs = append(xattrs, xattr)
+	}
+	return xattrs, nil
+}
+
+// decodeXattr reads bsdtar's own form: a name escaped as in a URL, and a value in base64.
+func decodeXattr(escapedName, encodedValue string) (*coppicev1.Xattr, error) {
+	name, err := url.PathUnescape(escapedName)
+	if err != nil {
+		return nil, err
+	}
+	value, err := base64.RawStdEncoding.DecodeString(strings.TrimRight(encodedValue, "="))
+	return &coppicev1.Xattr{Name: []byte(name), Value: value}, err
 }
 
 // ToTar writes a source as a tar archive. It cannot hold sockets, which are passed to skipped, and

@@ -12,20 +12,31 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
+// maxListedACLs is how many of the entries that lost an ACL a Report lists.
+const maxListedACLs = 1000
+
+// Report says what an import could not keep.
+type Report struct {
+	// DroppedACLs are the first of the DroppedACLCount entries that had ACLs.
+	DroppedACLs     []*coppicev1.DroppedAcl
+	DroppedACLCount int64
+}
+
 // ToDisk writes a source into a new disk. As with tar, missing directories are made, a later entry
 // replaces an earlier one, and owners are kept only if the server runs as root.
-func ToDisk(files *engine.Files, source Source) error {
+func ToDisk(files *engine.Files, source Source) (Report, error) {
 	w := &diskWriter{files: files, dirTimes: map[engine.Ino]time.Time{}}
+	w.parents = cursor[engine.Ino]{root: engine.Root, enter: w.directory}
 	if err := receive(source, w); err != nil {
-		return err
+		return Report{}, err
 	}
 	for dir, modified := range w.dirTimes {
 		_, err := files.SetAttr(dir, engine.AttrChange{Modified: &modified})
 		if err != nil && !errors.Is(err, engine.ErrStale) { // a later entry replaced it
-			return err
+			return Report{}, err
 		}
 	}
-	return nil
+	return w.report, nil
 }
 
 type diskWriter struct {
@@ -35,8 +46,8 @@ type diskWriter struct {
 	ino  engine.Ino // the last entry's
 	file *engine.File
 
-	lastDir    string // most entries follow a sibling
-	lastDirIno engine.Ino
+	parents cursor[engine.Ino]
+	report  Report
 }
 
 func owner(uid, gid uint32) (uint32, uint32) {
@@ -47,35 +58,27 @@ func owner(uid, gid uint32) (uint32, uint32) {
 }
 
 // directory returns a directory's inode, making it if need be. It follows no symbolic link.
-func (w *diskWriter) directory(name string) (engine.Ino, error) {
-	switch name {
-	case ".":
-		return engine.Root, nil
-	case w.lastDir:
-		return w.lastDirIno, nil
-	}
-	parent, err := w.directory(path.Dir(name))
-	if err != nil {
-		return 0, err
-	}
-	attr, err := w.files.Lookup(parent, path.Base(name))
+func (w *diskWriter) directory(parent engine.Ino, name, path string) (engine.Ino, error) {
+	attr, err := w.files.Lookup(parent, name)
 	if errors.Is(err, engine.ErrNotFound) {
 		uid, gid := owner(0, 0)
-		attr, err = w.files.Make(parent, path.Base(name), engine.Spec{Mode: syscall.S_IFDIR | 0o755, UID: uid, GID: gid})
+		attr, err = w.files.Make(parent, name, engine.Spec{Mode: syscall.S_IFDIR | 0o755, UID: uid, GID: gid})
 	}
 	if err != nil {
 		return 0, err
 	} else if attr.Type() == syscall.S_IFLNK {
 		return 0, fmt.Errorf("%w: its path goes through the symbolic link %q, which could lead outside the disk",
-			engine.ErrInvalid, name)
+			engine.ErrInvalid, path)
 	} else if !attr.IsDir() {
-		return 0, fmt.Errorf("%q is %w", name, engine.ErrNotDir)
+		return 0, fmt.Errorf("%q is %w", path, engine.ErrNotDir)
 	}
-	w.lastDir, w.lastDirIno = name, attr.Ino
 	return attr.Ino, nil
 }
 
 func (w *diskWriter) start(name string, e *coppicev1.Entry) (err error) {
+	if e.GetLinkTo() == nil {
+		w.dropACLs(name, e)
+	}
 	var attr engine.Attr
 	switch {
 	case w.files.Kind() == engine.KindBlock || name == "." && fileType(e) == syscall.S_IFDIR:
@@ -92,6 +95,18 @@ func (w *diskWriter) start(name string, e *coppicev1.Entry) (err error) {
 		w.file, err = w.files.Open(attr.Ino, true)
 	}
 	return err
+}
+
+func (w *diskWriter) dropACLs(name string, e *coppicev1.Entry) {
+	dropped := narrowForACLs(e)
+	if dropped == nil {
+		return
+	}
+	w.report.DroppedACLCount++
+	if len(w.report.DroppedACLs) < maxListedACLs {
+		dropped.Path = []byte(name)
+		w.report.DroppedACLs = append(w.report.DroppedACLs, dropped)
+	}
 }
 
 func (w *diskWriter) link(name string, rawTarget []byte) error {
@@ -113,7 +128,7 @@ func (w *diskWriter) link(name string, rawTarget []byte) error {
 
 // place adds a name, replacing what has it unless both are directories.
 func (w *diskWriter) place(name string, isDir bool, add func(engine.Ino, string) (engine.Attr, error)) (engine.Attr, error) {
-	dir, err := w.directory(path.Dir(name))
+	dir, err := w.parents.seek(path.Dir(name))
 	if err != nil {
 		return engine.Attr{}, err
 	}
@@ -126,7 +141,7 @@ func (w *diskWriter) place(name string, isDir bool, add func(engine.Ino, string)
 	case err != nil || attr.IsDir() && isDir:
 		return attr, err
 	case attr.IsDir():
-		w.lastDir, err = "", w.files.Rmdir(dir, base)
+		err = w.files.Rmdir(dir, base)
 	default:
 		err = w.files.Unlink(dir, base)
 	}

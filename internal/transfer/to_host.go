@@ -2,6 +2,7 @@ package transfer
 
 import (
 	"errors"
+	"fmt"
 	"io/fs"
 	"os"
 	"path"
@@ -44,6 +45,12 @@ func ToFolder(dir string, isNew bool, source Source, skipped func(error)) error 
 	defer top.Close()
 
 	w := &folderWriter{root: root, skipped: skipped}
+	w.parents = cursor[*os.Root]{
+		root:  root,
+		enter: func(parent *os.Root, name, _ string) (*os.Root, error) { return parent.OpenRoot(name) },
+		leave: func(dir *os.Root) { _ = dir.Close() }, // Nothing was written through it.
+	}
+	defer w.parents.rewind(0)
 	if err := receive(source, w); err != nil {
 		return err
 	}
@@ -61,6 +68,7 @@ func ToFolder(dir string, isNew bool, source Source, skipped func(error)) error 
 type folderWriter struct {
 	imageWriter // the last entry, if it is a regular file
 	root        *os.Root
+	parents     cursor[*os.Root]
 	skipped     func(error)
 	dirs        []*coppicev1.Entry // their modes and times are set last
 	missing     bool               // the last entry was skipped
@@ -68,25 +76,33 @@ type folderWriter struct {
 
 func (w *folderWriter) start(name string, e *coppicev1.Entry) (err error) {
 	w.missing = false
+	if len(filepath.Join(w.root.Name(), name)) >= unix.PathMax {
+		return fmt.Errorf("a path in a folder must be under %d bytes; export to a tar archive instead", unix.PathMax)
+	}
+	parent, err := w.parents.seek(path.Dir(name))
+	if err != nil {
+		return err
+	}
+	base := path.Base(name)
 	switch {
 	case e.GetLinkTo() != nil:
 		return w.root.Link(string(e.GetLinkTo()), name)
 	case fileType(e) == syscall.S_IFDIR:
 		w.dirs = append(w.dirs, e)
-		return w.root.MkdirAll(name, 0o700)
+		return parent.MkdirAll(base, 0o700)
 	case fileType(e) == syscall.S_IFLNK:
-		return w.root.Symlink(string(e.GetTarget()), name)
+		return parent.Symlink(string(e.GetTarget()), base)
 	case fileType(e) != syscall.S_IFREG:
-		return w.makeNode(name, e)
+		return w.makeNode(parent, name, e)
 	}
-	if w.file, err = w.root.OpenFile(name, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err != nil {
+	if w.file, err = parent.OpenFile(base, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600); err != nil {
 		return err
 	}
 	return w.imageWriter.start(name, e)
 }
 
-func (w *folderWriter) makeNode(name string, e *coppicev1.Entry) error {
-	dir, err := w.root.Open(path.Dir(name))
+func (w *folderWriter) makeNode(parent *os.Root, name string, e *coppicev1.Entry) error {
+	dir, err := parent.Open(".")
 	if err != nil {
 		return err
 	}

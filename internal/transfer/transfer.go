@@ -34,14 +34,14 @@ func fileType(e *coppicev1.Entry) uint32 { return e.GetMode() & syscall.S_IFMT }
 
 func hasData(e *coppicev1.Entry) bool { return fileType(e) == syscall.S_IFREG && e.GetLinkTo() == nil }
 
-// keepsXattr leaves out ACLs, which disks do not enforce.
+// keepsXattr leaves out ACLs, which disks do not enforce. See narrowForACLs.
 func keepsXattr(name string) bool { return !strings.HasPrefix(name, "system.") }
 
 // cleanPath refuses a path that leads out of the root.
 func cleanPath(raw []byte) (string, error) {
 	name := string(raw)
-	if path.IsAbs(name) || slices.Contains(strings.Split(name, "/"), "..") {
-		return "", fmt.Errorf("%w: the path %q leads outside the disk", engine.ErrInvalid, name)
+	if path.IsAbs(name) || strings.Contains("/"+name+"/", "/../") {
+		return "", fmt.Errorf("%w: the path %.500q leads outside the disk", engine.ErrInvalid, name)
 	}
 	return path.Clean(name), nil
 }
@@ -122,7 +122,7 @@ func receive(source Source, w writer) error {
 	var written int64
 	about := func(err error) error {
 		if err != nil {
-			return fmt.Errorf("%q: %w", name, err)
+			return fmt.Errorf("%.500q: %w", name, err)
 		}
 		return nil
 	}

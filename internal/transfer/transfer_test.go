@@ -18,14 +18,29 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-func toDisk(t *testing.T, source Source) (*engine.Files, error) {
+func newEngine(t *testing.T) *engine.Engine {
 	e, err := engine.Open(t.TempDir(), engine.Options{})
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = e.Close() })
-	if _, err := e.Create(t.Context(), "a", engine.CreateOptions{Fill: func(f *engine.Files) error { return ToDisk(f, source) }}); err != nil {
-		return nil, err
+	return e
+}
+
+// importInto makes the disk "a".
+func importInto(t *testing.T, e *engine.Engine, source Source) (files *engine.Files, report Report, err error) {
+	fill := func(f *engine.Files) (err error) {
+		report, err = ToDisk(f, source)
+		return err
 	}
-	return e.OpenFiles(t.Context(), engine.Ref{Disk: "a"}, engine.OpenOptions{})
+	if _, err := e.Create(t.Context(), "a", engine.CreateOptions{Fill: fill}); err != nil {
+		return nil, report, err
+	}
+	files, err = e.OpenFiles(t.Context(), engine.Ref{Disk: "a"}, engine.OpenOptions{})
+	return files, report, err
+}
+
+func toDisk(t *testing.T, source Source) (*engine.Files, error) {
+	files, _, err := importInto(t, newEngine(t), source)
+	return files, err
 }
 
 // describe gives a line for each entry and each piece of data.
