@@ -76,7 +76,7 @@ func (e *Engine) dropAccessMissingFrom(flush packs.Contents) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	for id, token := range e.catalog.tokens {
-		if !holdsToken(flush, token.info.Load()) {
+		if !e.catalog.holdsToken(flush, token.info.Load()) {
 			e.catalog.remove(token)
 			e.opts.Log.Info("the store's owner has ended a token", "token", id)
 		}
@@ -91,13 +91,17 @@ func (e *Engine) dropAccessMissingFrom(flush packs.Contents) {
 	}
 }
 
-// holdsToken reports whether a flush has the token with the same secret, and still has the disk that it is for.
-func holdsToken(flush packs.Contents, token *record.Entry) bool {
+// holdsToken reports whether a flush has a token with the same secret, and has not deleted what the token covers here.
+func (c *catalog) holdsToken(flush packs.Contents, token *record.Entry) bool {
 	if !proto.Equal(entryIn(flush, token.GetId()).GetToken(), token.GetToken()) {
 		return false
 	}
-	target := token.GetToken().GetTarget()
-	return target == 0 || entryIn(flush, target) != nil
+	for d := c.byID[c.targetOf(token)]; d != nil; d = c.byID[d.info.Load().GetDisk()] {
+		if now := entryIn(flush, d.id()); now == nil || token.GetId() <= now.GetTokensEndedThrough() {
+			return false
+		}
+	}
+	return true
 }
 
 // entryIn returns nil if the flush has no such entry.

@@ -79,6 +79,19 @@ func TestAWithdrawalOfAccessSurvivesAKillAndATakeOver(t *testing.T) {
 	}
 }
 
+func TestRemovingAnImageIsAWithdrawal(t *testing.T) {
+	for _, ref := range []Ref{{Disk: "base"}, {"base", "v1"}} {
+		g := newGranted(t)
+		require.NoError(t, g.Remove(t.Context(), ref, RemoveOptions{}))
+		require.False(t, g.imageWorks(g.beside(readOnly)))
+
+		g = newGranted(t)
+		g.link.fail(errUnplugged)
+		require.ErrorIs(t, g.Remove(t.Context(), ref, RemoveOptions{}), ErrBucket)
+		require.False(t, g.imageWorks(g.fixture))
+	}
+}
+
 func TestAWithdrawalThatTheBucketLacksSaysSoUntilItHasIt(t *testing.T) {
 	for name, w := range withdrawals {
 		t.Run(name, func(t *testing.T) {
