@@ -106,6 +106,7 @@ var codes = []struct {
 	{kind: engine.ErrNotEmpty, code: gofakes3.ErrBucketNotEmpty},
 	{kind: engine.ErrNotDir, code: codePathConflict},
 	{kind: engine.ErrIsDir, code: codePathConflict},
+	{kind: engine.ErrExists, code: codePathConflict},
 	{kind: engine.ErrNotPermitted, code: codeBadState},
 	{kind: engine.ErrNameTooLong, code: gofakes3.ErrKeyTooLong},
 	{kind: engine.ErrTooLarge, code: codeTooLarge},

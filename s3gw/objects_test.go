@@ -6,6 +6,7 @@ import (
 	"slices"
 	"strings"
 	"sync"
+	"syscall"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -101,6 +102,17 @@ func TestOfRacingConditionalPutsExactlyOneWins(t *testing.T) {
 		require.Equal(t, 7, strings.Count(fmt.Sprint(outcomes), "PreconditionFailed"), outcomes)
 		require.True(t, content(slices.Index(outcomes, "200")) == s.get("lock"))
 	}
+}
+
+func TestAPutThatMayOnlyCreateSparesASymbolicLink(t *testing.T) {
+	s := newSite(t)
+	files := must(s.engine.OpenFiles(t.Context(), engine.Ref{Disk: *b}, engine.OpenOptions{}))
+	defer files.Close()
+	link := must(files.Make(engine.Root, "link", engine.Spec{Mode: syscall.S_IFLNK | 0o777, Target: "k"}))
+	require.Equal(t, "KeyConflictsWithPath", s.ask("PUT /b/link", "new", "If-None-Match", "*").outcome)
+	require.Equal(t, link.Ino, must(files.Lookup(engine.Root, "link")).Ino)
+	s.put("link", "new")
+	require.Equal(t, "new", s.get("link"))
 }
 
 func TestCheckpointsAreBucketsAndABucketCanBeInTheHostName(t *testing.T) {

@@ -50,7 +50,14 @@ func (v View) historyToPut(objectKey string, c Condition) (h history, err error)
 	} else if h.place.blocked != nil {
 		return h, h.place.blocked
 	}
-	return h, v.require(c, h, h.latest)
+	if err := v.require(c, h, h.latest); err != nil {
+		return h, err
+	}
+	// A condition cannot see what is not an object, and its caller must not destroy something unseen.
+	if c != nil && h.place.entry.Ino != 0 && h.file.Ino == 0 {
+		return h, errs.New(errs.ErrExists, "a symbolic link or a special file has that path; a write with no condition replaces it")
+	}
+	return h, nil
 }
 
 // PutObject makes a payload a key's latest version, and the file at its path. Staged is how much of the
