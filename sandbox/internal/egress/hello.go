@@ -7,7 +7,6 @@ import (
 	"encoding/binary"
 	"errors"
 	"io"
-	"net"
 	"slices"
 )
 
@@ -26,7 +25,7 @@ const (
 // accessDeniedAlert is the record with which a server refuses a client.
 var accessDeniedAlert = []byte{21, 3, 3, 0, 2, 2, 49}
 
-var errBadHello = refusal("the tunnel began as TLS, but not with a ClientHello that can be read")
+const errBadHello = refusal("the tunnel began as TLS, but not with a ClientHello that can be read")
 
 // readRecord returns one TLS record, with its header.
 func readRecord(r io.Reader) ([]byte, error) {
@@ -72,7 +71,7 @@ func parseHello(records []byte) (*tls.ClientHelloInfo, error) {
 		hello = info
 		return nil, errors.ErrUnsupported
 	}}
-	_ = tls.Server(recording{in: bytes.NewReader(records)}, config).Handshake() // It always fails.
+	_ = tls.Server(recording{continued{in: bytes.NewReader(records)}}, config).Handshake() // It always fails.
 	if hello == nil {
 		return nil, errBadHello
 	}
@@ -80,13 +79,9 @@ func parseHello(records []byte) (*tls.ClientHelloInfo, error) {
 }
 
 // recording is a connection that yields bytes which were read earlier, and drops what is written to it.
-type recording struct {
-	net.Conn
-	in io.Reader
-}
+type recording struct{ continued }
 
-func (r recording) Read(b []byte) (int, error)  { return r.in.Read(b) }
-func (r recording) Write(b []byte) (int, error) { return len(b), nil }
+func (recording) Write(b []byte) (int, error) { return len(b), nil }
 
 // encryptsName reports whether a hello has Encrypted Client Hello, or its forerunner, Encrypted SNI.
 func encryptsName(hello *tls.ClientHelloInfo) bool {

@@ -2,6 +2,7 @@ package egress
 
 import (
 	"bufio"
+	"bytes"
 	"crypto/tls"
 	"errors"
 	"fmt"
@@ -102,10 +103,9 @@ func (t *tunnel) sendToHost() error {
 	case carried == tlsProtocol:
 		err = t.sendHandshake()
 	case carried == httpProtocol || carried == unknownProtocol && port == httpPort:
-		t.serveHTTP()
-		return net.ErrClosed
+		return t.serveHTTP(nil)
 	case carried == unknownProtocol && port == httpsPort: // A TLS server may skip such bytes, and then take any name.
-		err = t.near.hideName("the tunnel carries neither TLS, HTTP nor SSH")
+		err = t.near.hideName(errUnknownProtocol)
 	}
 	if err != nil {
 		return err
@@ -114,16 +114,30 @@ func (t *tunnel) sendToHost() error {
 	return err
 }
 
-// serveHTTP handles a tunnel's plain requests like those that come with no tunnel, which sets their Host header.
-func (t *tunnel) serveHTTP() {
+// serveHTTP handles a tunnel's requests like those that come with no tunnel, which sets their Host header. The
+// configuration is nil for plain HTTP. It always ends in an error, since nothing is left to relay.
+func (t *tunnel) serveHTTP(config *tls.Config) error {
 	t.servingHTTP.Store(true)
 	_ = t.far.Close()
-	t.near.proxy.serveRequests(readAhead{t.near, t.guest}, nil, t.near.target)
+	t.near.proxy.serveRequests(continued{t.near, t.guest}, config, t.near.target)
+	return net.ErrClosed
 }
+
+// continued is a connection whose bytes now come through a reader.
+type continued struct {
+	net.Conn
+	in io.Reader
+}
+
+func (c continued) Read(b []byte) (int, error) { return c.in.Read(b) }
 
 // sendHandshake sends the guest's ClientHello on, and the second one too if the host asks for that.
 func (t *tunnel) sendHandshake() error {
-	if err := t.sendHello(); err != nil {
+	records, err := t.sendHello()
+	if errors.Is(err, errEncryptedName) {
+		return t.endTLS(records)
+	}
+	if err != nil {
 		return err
 	}
 	if _, err := t.guest.Peek(1); err != nil {
@@ -138,7 +152,8 @@ func (t *tunnel) sendHandshake() error {
 			return err
 		}
 		if kind[0] == recordHandshake {
-			return t.sendHello()
+			_, err := t.sendHello()
+			return err
 		}
 		record, err := readRecord(t.guest)
 		if err != nil {
@@ -150,29 +165,48 @@ func (t *tunnel) sendHandshake() error {
 	}
 }
 
-func (t *tunnel) sendHello() error {
-	records, err := readHello(t.guest)
+const (
+	errNoName          = refusal("the TLS hello names no server")
+	errEncryptedName   = refusal("the TLS hello has Encrypted Client Hello, which may hide another name")
+	errUnknownProtocol = refusal("the tunnel carries neither TLS, HTTP nor SSH")
+)
+
+// sendHello returns the records of the hello even if it refuses to send them.
+func (t *tunnel) sendHello() (records []byte, err error) {
+	records, err = readHello(t.guest)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	hello, err := parseHello(records)
 	if err != nil {
-		return err
+		return records, err
 	}
 	if err := t.near.target.checkName(hello); err != nil {
-		return err
+		return records, err
 	}
 	switch {
 	case hello.ServerName == "":
-		err = t.near.hideName("the TLS hello names no server")
+		err = t.near.hideName(errNoName)
 	case encryptsName(hello):
-		err = t.near.hideName("the TLS hello may hide another name; turn Encrypted Client Hello off in the client")
+		err = t.near.hideName(errEncryptedName)
 	}
+	if err == nil {
+		_, err = t.far.Write(records)
+	}
+	return records, err
+}
+
+// endTLS answers a hello here, in place of the host. Browsers send Encrypted Client Hello to every site, mostly with
+// nothing hidden in it, and some cannot be told not to. This way they work if they trust the proxy's authority.
+func (t *tunnel) endTLS(hello []byte) error {
+	p, target := t.near.proxy, t.near.target
+	config, err := p.tlsConfigFor(target)
 	if err != nil {
 		return err
 	}
-	_, err = t.far.Write(records)
-	return err
+	p.note(Decision{Target: target, Allowed: true, Reason: string(errEncryptedName) + ", so the proxy ends TLS itself"})
+	t.guest = bufio.NewReader(io.MultiReader(bytes.NewReader(hello), t.guest))
+	return t.serveHTTP(config)
 }
 
 // checkName refuses a hello that names another server than the target.
@@ -185,11 +219,14 @@ func (t Target) checkName(hello *tls.ClientHelloInfo) error {
 }
 
 // hideName decides on a tunnel in which the proxy cannot see which site is asked for. The reason says why it cannot.
-func (c *tracked) hideName(reason string) error {
+func (c *tracked) hideName(reason refusal) error {
 	c.proxy.mu.Lock()
 	defer c.proxy.mu.Unlock()
+	if !c.proxy.policy.Rules.allowAnyName(c.target) {
+		return reason
+	}
 	c.nameHidden = reason
-	return c.check(c.proxy.policy)
+	return nil
 }
 
 // allowAnyName reports whether the rules allow every site that a target's address may serve. They do if they allow every

@@ -130,7 +130,6 @@ func TestNoByteOfARefusedHelloReachesTheHost(t *testing.T) {
 		"another name":       {other, "other.example"},
 		"in fragments":       {fragmented(other), "other.example"},
 		"no name":            {helloFor(""), "names no server"},
-		"an encrypted name":  {encryptedHello("localhost", "other.example"), "Encrypted Client Hello"},
 		"after an alert":     {append([]byte{21, 3, 3, 0, 2, 1, 90}, other...), "can be read"},
 		"two in one record":  {twoInOne, "can be read"},
 		"malformed":          {[]byte{22, 3, 1, 0, 5, 1, 0, 0, 1, 0}, "can be read"},
@@ -173,6 +172,16 @@ func TestTheHelloThatFollowsARetryIsCheckedToo(t *testing.T) {
 	must(host.Write(append([]byte{22, 3, 3, 0, 38, 2, 0, 0, 34, 3, 3}, retryRandom[:]...)))
 	require.Equal(t, changeCipherSpec, must(io.ReadAll(host)))
 	require.Contains(t, s.lastDecision().Reason, "other.example")
+}
+
+func TestAHelloThatMayHideANameIsAnsweredByTheProxy(t *testing.T) {
+	s := newSite(t, nil)
+	guest, host := s.rawTunnel(t)
+	must(guest.Write(encryptedHello("localhost", "other.example")))
+	require.Empty(t, must(io.ReadAll(host)))
+	const serverHello = 2
+	require.EqualValues(t, serverHello, must(readRecord(guest))[recordHeaderBytes])
+	require.Contains(t, s.lastDecision().Reason, "ends TLS itself")
 }
 
 func TestAHiddenNamePassesOnlyWhileEveryHostIsAllowed(t *testing.T) {

@@ -21,12 +21,12 @@ type tracked struct {
 	address netip.Addr // unset for the guest's end
 	opaque  bool       // it is the guest's end of a tunnel, in which no secret can be added
 	// nameHidden, if set, is why the proxy cannot see which site the tunnel asks for. Proxy.mu guards it.
-	nameHidden string
+	nameHidden refusal
 }
 
 func (c *tracked) check(p Policy) error {
 	if c.nameHidden != "" && !p.Rules.allowAnyName(c.target) {
-		return refusal(c.nameHidden)
+		return c.nameHidden
 	}
 	if c.opaque && len(p.secretsFor("https", c.target)) > 0 {
 		return refusal(c.target.String() + " has just been given a secret")
@@ -129,7 +129,7 @@ func (c readAhead) Read(b []byte) (int, error) {
 
 // intercept ends the guest's TLS here, so that each request can be given its secrets.
 func (p *Proxy) intercept(w http.ResponseWriter, t Target) {
-	certificate, err := p.authority.issue(t.Host)
+	config, err := p.tlsConfigFor(t)
 	if err != nil {
 		p.fail(w, t, err)
 		return
@@ -138,6 +138,12 @@ func (p *Proxy) intercept(w http.ResponseWriter, t Target) {
 	if err != nil {
 		return
 	}
+	p.serveRequests(near, config, t)
+}
+
+// tlsConfigFor has the proxy answer a guest's TLS as a target would.
+func (p *Proxy) tlsConfigFor(t Target) (*tls.Config, error) {
+	certificate, err := p.authority.issue(t.Host)
 	checkName := func(hello *tls.ClientHelloInfo) (*tls.Config, error) {
 		err := t.checkName(hello)
 		if err != nil {
@@ -145,7 +151,7 @@ func (p *Proxy) intercept(w http.ResponseWriter, t Target) {
 		}
 		return nil, err
 	}
-	p.serveRequests(near, &tls.Config{Certificates: []tls.Certificate{certificate}, GetConfigForClient: checkName}, t)
+	return &tls.Config{Certificates: []tls.Certificate{certificate}, GetConfigForClient: checkName}, err
 }
 
 // serveRequests forwards each request in a tunnel to its target. The configuration is nil for plain HTTP.
