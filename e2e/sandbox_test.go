@@ -300,7 +300,7 @@ func TestGVisorRunsWithAFilesDiskAsItsRoot(t *testing.T) {
 		run() {
 			rm -rf bundle; mkdir bundle; (cd bundle; runsc spec -- /bin/sh -c "$2")
 			sed -i 's|"path": "rootfs"|"path": "'$PWD/$1'"|; s|"readonly": true|"readonly": false|' bundle/config.json
-			runsc --root state --network none --ignore-cgroups run --bundle bundle $1 < /dev/null | cat
+			runsc --root state --network none --overlay2=none --ignore-cgroups run --bundle bundle $1 < /dev/null | cat
 		}
 		run work 'echo first > /history'; coppice branch work attempt > /dev/null; coppice mount attempt attempt > /dev/null
 		run attempt 'echo second >> /history; cat /history'; cat work/history`))
