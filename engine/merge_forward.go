@@ -46,6 +46,9 @@ func (m *merging) forwardFiles(s mergeStates, base *entry, done *Merge, tooLarge
 	if err != nil || !unchanged {
 		return cmp.Or(err, tooLarge)
 	}
+	if err := s.CheckForwardDepth(s.ours.State, s.theirs.State); err != nil {
+		return err
+	}
 	done.Changes, done.Conflicts = nil, nil
 	if err := m.fastForward(s, done); err != nil || m.opts.DryRun {
 		return err

@@ -147,7 +147,13 @@ func (p *pair) requireAlike(a, b node) error {
 	} else if differs, err := p.aspects(a, b); err != nil || differs&^Time != 0 {
 		return cmp.Or(err, errDiffer)
 	}
-	return p.eachChild(a, b, false, p.requireAlike)
+	return p.eachName(a, b, func(name string) error {
+		x, y, err := p.children(a, b, name)
+		if err != nil {
+			return err
+		}
+		return p.requireAlike(x, y)
+	})
 }
 
 // AlikeAt reports whether two states have the same at and under a path, but for times.

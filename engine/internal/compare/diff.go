@@ -37,7 +37,7 @@ func (h Host) Diff(a, b *State, eachFile bool, visit func(Change) error) error {
 	if err := cmp.Or(errA, errB, d.mark()); err != nil {
 		return err
 	}
-	return d.follow(x, y, false)
+	return d.walk(match{a: x, b: y})
 }
 
 type differ struct {
@@ -46,58 +46,95 @@ type differ struct {
 	visit    func(Change) error
 }
 
-// compare is given what each state has at one name.
-func (d differ) compare(a, b node) error {
-	if a.exists() && a.Ino == b.Ino && a.Place == b.Place && a.IsDir() == b.IsDir() && a.Born.Equal(b.Born) && (a.IsDir() || a.Links+b.Links == 2) {
-		return d.follow(a, b, false) // it has no other name to have moved from
-	}
-	away, errA := d.movedAway(a)
-	source, errB := d.movedFrom(b)
-	if err := cmp.Or(errA, errB); err != nil {
-		return err
-	} else if source.exists() && source.Place == a.Place { // its directory has been replaced by another
-		return d.follow(a, b, false)
-	} else if away {
-		a = node{}
-	}
-	if a.exists() && b.exists() && !source.exists() && a.IsDir() == b.IsDir() {
-		return d.follow(a, b, false)
-	} else if a.exists() {
-		if err := d.oneSided(a, node{}); err != nil {
+// match is two nodes of which one has taken the other's place, or one that was added or removed.
+type match struct {
+	a, b  node
+	moved bool
+}
+
+// level is a match whose names are being compared.
+type level struct {
+	match
+	names   []string // those that are left
+	pending []match  // those of the last name that have yet to be reported
+	spent   int64
+}
+
+// walk goes depth first. It keeps a stack of its own, which takes much less for each level than recursion would.
+func (d differ) walk(root match) error {
+	for stack := []*level{{pending: []match{root}}}; len(stack) > 0; {
+		var err error
+		switch top := stack[len(stack)-1]; {
+		case len(top.pending) > 0:
+			var below *level
+			below, err = d.enter(top.pending[0])
+			top.pending, stack = top.pending[1:], append(stack, below)
+		case len(top.names) > 0:
+			top.pending, err = d.matchesAt(top.match, top.names[0])
+			top.names = top.names[1:]
+		default:
+			stack, err = stack[:len(stack)-1], d.Spend(-top.spent)
+		}
+		if err != nil {
 			return err
 		}
-	}
-	switch {
-	case source.exists():
-		return d.follow(source, b, true)
-	case b.exists():
-		return d.oneSided(node{}, b)
 	}
 	return nil
 }
 
-func (d differ) oneSided(a, b node) error {
-	kind, at := Added, b.path
-	if a.exists() {
-		kind, at = Removed, a.path
+// enter reports a match, and finds the names under it.
+func (d differ) enter(m match) (*level, error) {
+	elsewhere := m.a.exists() && m.b.exists() && (m.moved || !m.a.path.equal(m.b.path))
+	if err := d.reportMatch(m, elsewhere); err != nil {
+		return nil, err
 	}
-	if err := d.report(Change{Kind: kind, Path: at.String()}, a, b); err != nil {
-		return err
+	names, spent, err := d.namesUnder(m.a, m.b, d.eachFile && elsewhere)
+	if err != nil {
+		return nil, err
 	}
-	return d.eachChild(a, b, false, d.compare)
+	return &level{match: m, names: names, spent: spent + levelBytes}, d.Spend(levelBytes)
 }
 
-// follow compares two nodes, of which one has taken the other's place.
-func (d differ) follow(a, b node, moved bool) error {
-	elsewhere := moved || !a.path.equal(b.path)
-	if err := d.reportPair(a, b, elsewhere, moved || elsewhere && d.eachFile && !b.IsDir()); err != nil {
-		return err
+// matchesAt finds the counterparts of what each state has at one name.
+func (d differ) matchesAt(dir match, name string) (matches []match, err error) {
+	a, b, err := d.children(dir.a, dir.b, name)
+	if err != nil {
+		return nil, err
 	}
-	return d.eachChild(a, b, d.eachFile && elsewhere, d.compare)
+	sameInode := a.exists() && a.Ino == b.Ino && a.Place == b.Place && a.IsDir() == b.IsDir() && a.Born.Equal(b.Born)
+	if sameInode && (a.IsDir() || a.Links+b.Links == 2) { // It has no other name to have moved from.
+		return []match{{a: a, b: b}}, nil
+	}
+	away, errA := d.movedAway(a)
+	source, errB := d.movedFrom(b)
+	if err := cmp.Or(errA, errB); err != nil {
+		return nil, err
+	}
+	if source.exists() && source.Place == a.Place { // Its directory has been replaced by another.
+		return []match{{a: a, b: b}}, nil
+	}
+	if a.exists() && !away {
+		if b.exists() && !source.exists() && a.IsDir() == b.IsDir() {
+			return []match{{a: a, b: b}}, nil
+		}
+		matches = append(matches, match{a: a})
+	}
+	if b.exists() {
+		matches = append(matches, match{a: source, b: b, moved: source.exists()})
+	}
+	return matches, nil
 }
 
-// reportPair reports two nodes if they differ, or count as renamed.
-func (d differ) reportPair(a, b node, elsewhere, renamed bool) error {
+// reportMatch reports one unless its nodes are the same, and do not count as renamed.
+func (d differ) reportMatch(m match, elsewhere bool) error {
+	a, b := m.a, m.b
+	switch {
+	case !a.exists():
+		return d.report(Change{Kind: Added, Path: b.path.String()}, a, b)
+	case !b.exists():
+		return d.report(Change{Kind: Removed, Path: a.path.String()}, a, b)
+	}
+	renamed := m.moved || elsewhere && d.eachFile && !b.IsDir()
 	aspects, err := d.aspects(a, b)
 	if err != nil || aspects == 0 && !renamed {
 		return err

@@ -278,7 +278,7 @@ func (m *merger) reviveDir(at position) error {
 }
 
 // mergeLevelBytes is what a merge holds on its stack for each directory that it is in, beyond what any walk does.
-const mergeLevelBytes = 8 << 10
+const mergeLevelBytes = 2 << 10
 
 // eachName is that of a pair, for a visit that may enter the directories that it meets.
 func (m *merger) eachName(p *pair, a, b node, visit func(name string) error) error {

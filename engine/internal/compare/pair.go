@@ -96,31 +96,20 @@ func (p *pair) sameView() bool { return p.sameLink() && p.a.AsOf != 0 && p.a.AsO
 
 // eachName visits, in order, the names under two nodes that may differ. Either may be nothing, or no directory.
 func (p *pair) eachName(a, b node, visit func(name string) error) error {
-	return p.inOrder(func(add func(string) error) error { return p.candidates(a, b, add) }, visit)
+	names, held, err := p.namesUnder(a, b, false)
+	if err == nil {
+		held += stackBytes
+		err = p.Spend(stackBytes)
+	}
+	for i := 0; i < len(names) && err == nil; i++ {
+		err = visit(names[i])
+	}
+	return cmp.Or(err, p.Spend(-held))
 }
 
-// eachChild is eachName, with what each side has there. With all, it leaves out none for being the same.
-func (p *pair) eachChild(a, b node, all bool, visit func(a, b node) error) error {
-	both := func(name string) error {
-		inA := a.path.join(name)
-		inB := inA // Sharing the route makes it quick to compare.
-		if b.path != a.path {
-			inB = b.path.join(name)
-		}
-		x, errA := p.a.childAt(a, inA)
-		y, errB := p.b.childAt(b, inB)
-		if err := cmp.Or(errA, errB); err != nil {
-			return err
-		}
-		return visit(x, y)
-	}
-	if !all {
-		return p.eachName(a, b, both)
-	}
-	return p.inOrder(func(add func(string) error) error { return p.listBoth(a, b, true, add) }, both)
-}
-
-func (p *pair) inOrder(gather func(add func(string) error) error, visit func(name string) error) error {
+// namesUnder returns the names that eachName visits. With all, it leaves out none for being the same. It has
+// spent the bytes that it returns, even if it fails.
+func (p *pair) namesUnder(a, b node, all bool) (sorted []string, spent int64, err error) {
 	names := map[string]struct{}{}
 	add := func(name string) error {
 		if _, has := names[name]; has {
@@ -129,16 +118,26 @@ func (p *pair) inOrder(gather func(add func(string) error) error, visit func(nam
 		names[name] = struct{}{}
 		return p.Spend(markBytes)
 	}
-	err := p.Spend(levelBytes)
-	if err == nil {
-		err = gather(add)
+	if all {
+		err = p.listBoth(a, b, true, add)
+	} else {
+		err = p.candidates(a, b, add)
 	}
-	for _, name := range slices.Sorted(maps.Keys(names)) {
-		if err == nil {
-			err = visit(name)
-		}
+	return slices.Sorted(maps.Keys(names)), markBytes * int64(len(names)), err
+}
+
+// children returns what each side has at a name under two nodes.
+func (p *pair) children(a, b node, name string) (x, y node, err error) {
+	inA := a.path.join(name)
+	inB := inA // Sharing the route makes it quick to compare.
+	if b.path != a.path {
+		inB = b.path.join(name)
 	}
-	return cmp.Or(err, p.Spend(-levelBytes-markBytes*int64(len(names))))
+	if x, err = p.a.childAt(a, inA); err != nil {
+		return x, y, err
+	}
+	y, err = p.b.childAt(b, inB)
+	return x, y, err
 }
 
 func (p *pair) candidates(a, b node, add func(string) error) error {

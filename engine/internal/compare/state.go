@@ -49,8 +49,8 @@ type Host struct {
 // What a name or an inode costs while it is remembered, and what each step of a merge does.
 const markBytes, nodeBytes, stepBytes, extentBytes = 128, 256, 1024, 128
 
-// levelBytes is what a walk holds on its stack for each directory that it is in.
-const levelBytes = 2 << 10
+// For each directory that it is in, a diff holds levelBytes, and a recursive walk has stackBytes of stack.
+const levelBytes, stackBytes = 1 << 10, 3 << 10
 
 // pathCopies is how often a path in a merge's outcome is held at once, on its way to the caller.
 const pathCopies = 3

@@ -95,6 +95,30 @@ func (t *Txn) checkNewDir(parent Ino) error {
 	return nil
 }
 
+// DepthChecker refuses the inodes of one tree that are directories past MaxDepth. It is quickest when it is given
+// them in order of number.
+type DepthChecker struct {
+	View
+	last depthNote
+}
+
+// Check passes anything but such a directory.
+func (c *DepthChecker) Check(ino Ino) error {
+	if has, err := c.Has(ino); !has {
+		return err
+	}
+	attr, err := c.Stat(ino)
+	if err != nil || !attr.IsDir() {
+		return err
+	}
+	depth, err := c.depth(ino, c.last)
+	if err == nil && depth > MaxDepth {
+		return ErrTooDeep
+	}
+	c.last = depthNote{dir: ino, dirDepth: depth}
+	return err
+}
+
 // move is an entry that goes from one directory to another.
 type move struct {
 	entry    DirEntry

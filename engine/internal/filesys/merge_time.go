@@ -65,9 +65,6 @@ func (v View) OnlyStamped(older View, k []byte) (bool, error) {
 	return is == was, nil
 }
 
-// IsParentKey reports whether a key says where one of its inode's names is.
-func IsParentKey(k []byte) bool { return kindOf(k) == kindParent }
-
 func appendTime(buf []byte, t time.Time) []byte {
 	return wire.AppendSize(binary.AppendVarint(buf, t.Unix()), t.Nanosecond())
 }

@@ -1,0 +1,65 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"os"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+const makefile = `program: main.o
+	cp main.o program
+main.o: main.c header.h
+	cat main.c header.h > main.o
+`
+
+func TestMakeRebuildsWhatAMergeChanged(t *testing.T) {
+	need(t, "make")
+	t.Parallel()
+	s := serving(t)
+	require.NoError(t, os.WriteFile(s.path("work/Makefile"), []byte(makefile), 0o644))
+	s.sh("echo old > work/main.c; echo old > work/header.h; coppice branch work first; coppice mount first first")
+	const build = "make -s -C work 2>&1; xargs < work/program"
+
+	s.sh("echo new > first/main.c")
+	require.Equal(t, "old old", s.sh(build))
+	s.sh("coppice merge first work")
+	require.Equal(t, "new old", s.sh(build))
+
+	// What a branch built lacks the disk's own changes.
+	s.sh("coppice branch work second; coppice mount second second; echo newer > second/main.c; make -C second")
+	s.sh("echo new > work/header.h; coppice merge second work")
+	require.Equal(t, "newer new", s.sh(build))
+	s.sh("make -q -C work")
+}
+
+const copyTheReport = `
+import json, mmap, os, shutil, subprocess, sys
+report = sys.argv[1] + "/.coppice/status.json"
+with open(report, "rb") as earlier:
+    subprocess.run(["coppice", "set", "work", "--label", sys.argv[1] + "=" + "x" * 100], check=True)
+    shutil.copy(report, "by-shutil")
+    subprocess.run(["cp", report, "by-cp"], check=True)
+    subprocess.run(f"tar -cf - -C {os.path.dirname(report)} status.json | tar -xO > by-tar", shell=True, check=True)
+    with open(report, "rb") as source, open("by-sendfile", "wb") as copy:
+        os.sendfile(copy.fileno(), source.fileno(), 0, 1 << 20)
+        text = source.read()
+        assert os.fstat(source.fileno()).st_size == len(text)
+        assert mmap.mmap(source.fileno(), 0, prot=mmap.PROT_READ)[:] == text
+    for copy in "by-shutil", "by-cp", "by-tar", "by-sendfile":
+        status = json.load(open(copy))
+        assert sys.argv[1] in status["labels"] and status["in_bucket"] is False, copy
+        os.remove(copy)
+    assert sys.argv[1] not in json.load(earlier)["labels"]
+`
+
+func TestEveryWayOfCopyingTheStatusFileGivesTheReport(t *testing.T) {
+	need(t, "python3")
+	t.Parallel()
+	s := servingFar(t, "far")
+	s.sh("coppice mount work near")
+	require.NoError(t, os.WriteFile(s.path("copies.py"), []byte(copyTheReport), 0o644))
+	s.sh("python3 copies.py near; python3 copies.py far")
+}

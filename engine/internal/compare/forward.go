@@ -1,0 +1,133 @@
+package compare
+
+import (
+	"errors"
+	"syscall"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// This file serves a fast-forward, which replaces a state with a descendant of it. That is for changes that are too
+// many to plan, so everything here streams through the keys that differ, and remembers none of them.
+
+// maxOrdered bounds the memory of ForwardStamps to 8 MiB. Further files are ordered among the first, but may tie.
+const maxOrdered = 1 << 20
+
+// ForwardStamps visits the stamps of a fast-forward. A file may be visited twice.
+func (h Host) ForwardStamps(before, after *State, visit func(Stamp) error) error {
+	var order timeOrder
+	err := h.eachForwarded(before, after, func(s Stamp) error {
+		if len(order) < maxOrdered {
+			order = append(order, s.Modified.UnixNano())
+		}
+		return nil
+	})
+	if err != nil {
+		return err
+	}
+	order = order.sorted()
+	return h.eachForwarded(before, after, func(s Stamp) error {
+		s.Delay = order.delay(s.Modified)
+		return visit(s)
+	})
+}
+
+// eachForwarded visits the files that differ, and those in directories that have moved.
+func (h Host) eachForwarded(before, after *State, visit func(Stamp) error) error {
+	f := forwarder{
+		before: h.frozen(before.Root), after: h.frozen(after.Root), products: productFinder{state: after}, visit: visit,
+	}
+	var last ino
+	return h.Trees.Diff(before.Root, after.Root, func(key []byte) error {
+		owner := filesys.Owner(key)
+		if name, isName := filesys.Name(key); isName {
+			return f.named(filesys.Place{Dir: owner, Name: name})
+		}
+		if owner == last {
+			return nil
+		}
+		last = owner
+		return f.changed(owner)
+	})
+}
+
+type forwarder struct {
+	before, after filesys.View
+	products      productFinder
+	visit         func(Stamp) error
+}
+
+// changed visits an inode if it is a file with a name. One that is as a linked bucket has it was only looked at.
+func (f *forwarder) changed(inode ino) error {
+	state := f.products.state
+	file, err := state.stat(inode)
+	if err != nil || file.Ino == 0 || file.IsDir() {
+		return err
+	}
+	origin, err := state.originOf(node{Attr: file})
+	if err != nil || origin.known != nil && origin.untouched() {
+		return err
+	}
+	places, err := f.after.Places(inode)
+	if err != nil || len(places) == 0 {
+		return err
+	}
+	stamp, err := f.products.stampFor(file, places[0])
+	if err != nil || stamp == nil {
+		return err
+	}
+	return f.visit(*stamp)
+}
+
+// named is for a name that differs. If a directory has moved there, it visits the files in that.
+func (f *forwarder) named(at filesys.Place) error {
+	dir, err := f.after.Lookup(at.Dir, at.Name)
+	if errors.Is(err, errs.ErrNotFound) || errors.Is(err, errs.ErrStale) || err == nil && !dir.IsDir() {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	if existed, err := f.before.Has(dir.Ino); !existed {
+		return err
+	}
+	var failure error
+	err = f.after.Walk(dir.Ino, func(e filesys.DirEntry, _ int64) bool {
+		if e.Type != syscall.S_IFDIR {
+			failure = f.changed(e.Ino)
+		}
+		return failure == nil
+	})
+	return errors.Join(err, failure)
+}
+
+// OnlyStamped reports whether a state is the same as an older one, but for the times that a merge has given it.
+func (h Host) OnlyStamped(older, newer *State) (bool, error) {
+	was, is := h.frozen(older.Root), h.frozen(newer.Root)
+	err := h.Trees.Diff(older.Root, newer.Root, func(key []byte) error {
+		stamped, err := is.OnlyStamped(was, key)
+		if err == nil && !stamped {
+			return errDiffer
+		}
+		return err
+	})
+	if errors.Is(err, errDiffer) {
+		return false, nil
+	}
+	return err == nil, err
+}
+
+// CheckForwardDepth refuses a fast-forward that would bring in a directory past the limit of depth.
+func (h Host) CheckForwardDepth(before, after *State) error {
+	checker := filesys.DepthChecker{View: h.frozen(after.Root)}
+	var last ino
+	return h.Trees.Diff(before.Root, after.Root, func(key []byte) error {
+		owner := filesys.Owner(key)
+		if owner == last {
+			return nil
+		}
+		last = owner
+		return checker.Check(owner)
+	})
+}

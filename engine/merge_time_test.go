@@ -1,0 +1,125 @@
+package engine
+
+import (
+	"fmt"
+	"io"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+)
+
+func modified(s *Files, name string) time.Time { return must(s.Resolve(name)).Modified }
+
+func setModified(s *Files, name string, unix int64) {
+	must(s.SetAttr(must(s.Resolve(name)).Ino, AttrChange{Modified: new(time.Unix(unix, 0))}))
+}
+
+// eitherWay runs a test with merges that are planned, and with merges so large that they fast-forward.
+func eitherWay(t *testing.T, test func(t *testing.T, f *fixture, merge func(source, disk string))) {
+	for _, forward := range []bool{false, true} {
+		t.Run(fmt.Sprint("fast-forward=", forward), func(t *testing.T) {
+			f := newFixture(t)
+			test(t, f, func(source, disk string) {
+				budget := f.opts.comparisonBytes
+				if forward {
+					f.opts.comparisonBytes = 1
+				}
+				done := f.merge(source, disk, MergeOptions{})
+				f.opts.comparisonBytes = budget
+				require.Equal(t, []bool{true, forward}, []bool{done.Merged, done.FastForward})
+			})
+			require.Empty(t, f.damage())
+		})
+	}
+}
+
+func TestMergedFilesHaveTheMergesTimeAndKeepTheirOrder(t *testing.T) {
+	eitherWay(t, func(t *testing.T, f *fixture, merge func(source, disk string)) {
+		a := f.create("a")
+		for _, name := range []string{"same", "edited", "moved", "touched", "src/main", "next/main"} {
+			if dir, _, below := strings.Cut(name, "/"); below {
+				mkdir(a, dir)
+			}
+			save(a, name, name)
+			setModified(a, name, 100)
+		}
+		b := f.branch("a", "b")
+		save(b, "edited", "new")
+		save(b, "built-before-the-edit", "x")
+		setModified(b, "built-before-the-edit", 200)
+		setModified(b, "touched", 50)
+		require.NoError(t, rename(b, "moved", "renamed"))
+		require.NoError(t, rename(b, "src", "old"))
+		require.NoError(t, rename(b, "next", "src"))
+		for i := range stampsPerOp {
+			save(b, fmt.Sprint("many-", i), "x")
+		}
+
+		began := time.Now()
+		merge("b", "a")
+		f.crash()
+		a = f.files("a")
+		for _, name := range []string{"edited", "built-before-the-edit", "renamed", "touched", "src/main", "many-0", "many-255"} {
+			require.WithinRange(t, modified(a, name), began, time.Now(), name)
+		}
+		require.EqualValues(t, 100, modified(a, "same").Unix())
+		require.True(t, modified(a, "edited").After(modified(a, "built-before-the-edit")))
+		require.EqualValues(t, 200, modified(f.files("b"), "built-before-the-edit").Unix())
+	})
+}
+
+func TestWhatABranchBuiltIsNotMadeToLookUpToDate(t *testing.T) {
+	eitherWay(t, func(t *testing.T, f *fixture, merge func(source, disk string)) {
+		a := f.create("a")
+		b := f.branch("a", "b")
+		mkdir(b, "target")
+		mkdir(b, "target/debug")
+		products := []string{"main.o", "target/CACHEDIR.TAG", "target/debug/program"}
+		for _, name := range products {
+			save(b, name, "x")
+			setModified(b, name, 100)
+		}
+		merge("b", "a")
+		for _, name := range products {
+			require.EqualValues(t, 100, modified(a, name).Unix(), name)
+		}
+	})
+}
+
+func TestAMergesTimeIsNoChangeToDiffsOrLaterMerges(t *testing.T) {
+	eitherWay(t, func(t *testing.T, f *fixture, merge func(source, disk string)) {
+		a := f.create("a")
+		b := f.branch("a", "b")
+		save(b, "file", "one")
+		merge("b", "a")
+		require.Empty(t, f.diff("a", "b", DiffOptions{}))
+		require.Empty(t, f.merge("a", "b", MergeOptions{DryRun: true}).Changes)
+
+		first := modified(a, "file")
+		setModified(b, "file", 100)
+		merge("b", "a")
+		require.True(t, modified(a, "file").After(first))
+
+		setModified(a, "file", 200)
+		require.Equal(t, []string{"mtime"}, f.diff("a", "b", DiffOptions{})[0].Differs)
+		save(b, "file", "two")
+		f.opts.comparisonBytes = 1
+		require.ErrorIs(t, second(f.Merge(t.Context(), Ref{Disk: "b"}, "a", MergeOptions{})), ErrTooLarge, "a has changed")
+	})
+}
+
+func TestAMergedObjectKeepsItsETag(t *testing.T) {
+	eitherWay(t, func(t *testing.T, f *fixture, merge func(source, disk string)) {
+		f.create("a")
+		f.branch("a", "b")
+		objects := must(f.OpenObjects(t.Context(), Ref{Disk: "b"}))
+		must(objects.Put(NewObject{Key: "k", Sums: Sums{ETag: "its-md5"}}, must(objects.Stage(strings.NewReader("x"), 1, io.Discard))))
+		began := time.Now()
+		merge("b", "a")
+		got := must(must(f.OpenObjects(t.Context(), Ref{Disk: "a"})).Describe(ObjectRef{Key: "k"}))
+		require.Equal(t, "its-md5", got.ETag)
+		require.False(t, got.Modified.Before(began))
+	})
+}
