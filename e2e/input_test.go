@@ -4,8 +4,12 @@ package e2e
 
 import (
 	"os"
+	"strings"
 	"testing"
+	"time"
 
+	"github.com/aws/aws-sdk-go-v2/aws"
+	"github.com/aws/aws-sdk-go-v2/service/s3"
 	"github.com/stretchr/testify/require"
 )
 
@@ -62,4 +66,20 @@ func TestEveryWayOfCopyingTheStatusFileGivesTheReport(t *testing.T) {
 	s.sh("coppice mount work near")
 	require.NoError(t, os.WriteFile(s.path("copies.py"), []byte(copyTheReport), 0o644))
 	s.sh("python3 copies.py near; python3 copies.py far")
+}
+
+func TestAChangeToALinkedObjectKeepsItsExpiresHeader(t *testing.T) {
+	s := linkedSite{newSite(t), startStore(t, minIO), "site"}
+	s.start()
+	outsider := s.store.outsider.(s3Outsider)
+	must(outsider.PutObject(t.Context(), &s3.PutObjectInput{
+		Bucket: new("bucket"), Key: new("site/page"), Body: strings.NewReader("old"),
+		Expires: new(time.Date(2040, time.January, 1, 0, 0, 0, 0, time.UTC)),
+	}))
+	s.link("data", "")
+	for _, change := range []string{"chmod 600 data/page", "echo new > data/page"} {
+		s.sh("%s; coppice flush", change)
+		head := must(outsider.HeadObject(t.Context(), &s3.HeadObjectInput{Bucket: new("bucket"), Key: new("site/page")}))
+		require.Equal(t, "Sun, 01 Jan 2040 00:00:00 GMT", aws.ToString(head.ExpiresString), change)
+	}
 }

@@ -22,6 +22,8 @@ const (
 	settingBucketKey  = "bucket-key"
 	settingClass      = "class"
 	settingTags       = "tags"
+	settingExpires    = "expires"
+	settingRedirect   = "redirect"
 )
 
 // Browse is part of backends.Origin.
@@ -75,6 +77,7 @@ func (b *Bucket) Describe(ctx context.Context, key string) (backends.Entry, erro
 		Metadata: out.Metadata,
 		Settings: map[string]string{
 			settingEncryption: string(out.ServerSideEncryption), settingKey: aws.ToString(out.SSEKMSKeyId), settingClass: string(out.StorageClass),
+			settingExpires: aws.ToString(out.ExpiresString), settingRedirect: aws.ToString(out.WebsiteRedirectLocation),
 		},
 	}
 	if aws.ToBool(out.BucketKeyEnabled) {

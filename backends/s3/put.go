@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"net/http"
 	"net/url"
 	"strings"
 	"time"
@@ -107,6 +108,10 @@ func (u upload) describe() *s3.PutObjectInput {
 		ContentLanguage: optional(h.ContentLanguage), ContentType: optional(h.ContentType), Metadata: u.Metadata,
 		ServerSideEncryption: types.ServerSideEncryption(u.Settings[settingEncryption]), SSEKMSKeyId: optional(u.Settings[settingKey]),
 		StorageClass: types.StorageClass(u.Settings[settingClass]), Tagging: optional(u.Settings[settingTags]),
+		WebsiteRedirectLocation: optional(u.Settings[settingRedirect]),
+	}
+	if expires, err := http.ParseTime(u.Settings[settingExpires]); err == nil { // The SDK can send only a date.
+		in.Expires = &expires
 	}
 	if u.Settings[settingBucketKey] != "" {
 		in.BucketKeyEnabled = aws.Bool(true)
@@ -150,6 +155,7 @@ func (u upload) copy(ctx context.Context) (etag, versionID *string, err error) {
 		CopySource: u.source(), CopySourceIfMatch: optional(u.Start.Version), MetadataDirective: types.MetadataDirectiveReplace,
 		CacheControl: d.CacheControl, ContentDisposition: d.ContentDisposition, ContentEncoding: d.ContentEncoding,
 		ContentLanguage: d.ContentLanguage, ContentType: d.ContentType, Metadata: d.Metadata, StorageClass: d.StorageClass,
+		Expires: d.Expires, WebsiteRedirectLocation: d.WebsiteRedirectLocation,
 		ServerSideEncryption: d.ServerSideEncryption, SSEKMSKeyId: d.SSEKMSKeyId, BucketKeyEnabled: d.BucketKeyEnabled,
 	})
 	if err != nil {
@@ -177,6 +183,7 @@ func (u upload) inParts(ctx context.Context) (etag, versionID *string, err error
 		Bucket: d.Bucket, Key: d.Key, Tagging: d.Tagging,
 		CacheControl: d.CacheControl, ContentDisposition: d.ContentDisposition, ContentEncoding: d.ContentEncoding,
 		ContentLanguage: d.ContentLanguage, ContentType: d.ContentType, Metadata: d.Metadata, StorageClass: d.StorageClass,
+		Expires: d.Expires, WebsiteRedirectLocation: d.WebsiteRedirectLocation,
 		ServerSideEncryption: d.ServerSideEncryption, SSEKMSKeyId: d.SSEKMSKeyId, BucketKeyEnabled: d.BucketKeyEnabled,
 	})
 	if err != nil {
