@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -32,7 +33,8 @@ func (a *app) root() *cobra.Command {
 		Long: `Coppice stores disks that checkpoint and branch in constant time, and serves them through
 FUSE, NBD and S3. Start a server with 'coppice serve'; the other commands talk to it.
 
-A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'.`,
+A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'. Sizes are like
+512MiB or 20G, and durations like 90s, 12h, '30 days', 1mo or 1y.`,
 		Example: `  coppice serve --mount work:./work &
   coppice checkpoint work before-upgrade --good
   coppice branch work@before-upgrade attempt --count 8
@@ -142,13 +144,15 @@ func (a *app) configure(cmd *cobra.Command) (err error) {
 	return err
 }
 
+// readFile returns a text file, less the byte order mark that an editor may put before it.
 func readFile(path string) ([]byte, error) {
 	f, err := openFile(path)
 	if err != nil {
 		return nil, err
 	}
 	defer f.Close()
-	return io.ReadAll(f)
+	text, err := io.ReadAll(f)
+	return bytes.TrimPrefix(text, []byte("\uFEFF")), err
 }
 
 func openFile(path string) (*os.File, error) {

@@ -2,7 +2,9 @@ package main
 
 import (
 	"encoding/json"
+	"encoding/pem"
 	"os"
+	"path/filepath"
 	"testing"
 
 	"github.com/spf13/cobra"
@@ -59,4 +61,12 @@ func TestEveryFlagThatTakesADurationReadsTheSameForms(t *testing.T) {
 		}
 	}
 	visit(new(app).root())
+}
+
+func TestACertificateFileMayStartWithAByteOrderMark(t *testing.T) {
+	const text = "-----BEGIN CERTIFICATE-----\r\nAAAA\r\n-----END CERTIFICATE-----\r\n"
+	path := filepath.Join(t.TempDir(), "ca.pem")
+	require.NoError(t, os.WriteFile(path, []byte("\uFEFF"+text), 0o600))
+	block, _ := pem.Decode(must(readFile(path)))
+	require.NotNil(t, block)
 }

@@ -9,6 +9,8 @@ import (
 	"io/fs"
 	"os"
 	"path/filepath"
+	"regexp"
+	"strings"
 
 	"github.com/joho/godotenv"
 
@@ -63,8 +65,24 @@ func readCredentials(path string) (backends.Credentials, error) {
 	if err != nil { // whose text may quote a secret
 		return nil, fmt.Errorf("%s must be lines of NAME=value, such as AWS_ACCESS_KEY_ID=AKIA123", path)
 	}
-	return variables, nil
+	for _, use := range variableUse.FindAllSubmatch(content, -1) {
+		if _, defined := variables[string(use[2])]; !defined {
+			return nil, fmt.Errorf("in %s, the value of %s has a $ that names no variable; put it in single quotes", path, use[1])
+		}
+	}
+	credentials := backends.Credentials{}
+	for name, value := range variables {
+		upper := strings.ToUpper(name) // The AWS command's own files have them in lower case.
+		if _, repeated := variables[upper]; name == upper || !repeated {
+			credentials[upper] = value
+		}
+	}
+	return credentials, nil
 }
+
+// variableUse matches a line whose value refers to a variable. If the file does not define that, godotenv would
+// silently cut it out of the secret.
+var variableUse = regexp.MustCompile(`(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*[=:][ \t]*"?(?:[^'\s\\$]|\\.)*\$\{?([A-Z0-9_]+)`)
 
 // tenantPolicy gives up sooner than the server's own, since cleaning waits its turn behind one tenant.
 var tenantPolicy = backends.Policy{Attempts: 4}
