@@ -127,6 +127,22 @@ func (w *folderWriter) finish(name string, e *coppicev1.Entry) error {
 	return w.setAttrs(name, e)
 }
 
+// exportedMode returns the permission bits of an entry that a user exports. Only root keeps owners, and a setuid
+// program of somebody else's must not become one that runs as that user.
+func exportedMode(e *coppicev1.Entry, uid, gid int) uint32 {
+	mode := e.GetMode() &^ syscall.S_IFMT
+	if uid == 0 || fileType(e) == syscall.S_IFDIR {
+		return mode
+	}
+	if int(e.GetUid()) != uid {
+		mode &^= syscall.S_ISUID
+	}
+	if int(e.GetGid()) != gid {
+		mode &^= syscall.S_ISGID
+	}
+	return mode
+}
+
 // setAttrs can go by path, since the root has already made the name.
 func (w *folderWriter) setAttrs(name string, e *coppicev1.Entry) error {
 	path := filepath.Join(w.root.Name(), name)
@@ -144,7 +160,7 @@ func (w *folderWriter) setAttrs(name string, e *coppicev1.Entry) error {
 		}
 	}
 	if fileType(e) != syscall.S_IFLNK {
-		if err := unix.Chmod(path, e.GetMode()&^syscall.S_IFMT); err != nil {
+		if err := unix.Chmod(path, exportedMode(e, os.Geteuid(), os.Getegid())); err != nil {
 			return err
 		}
 	}

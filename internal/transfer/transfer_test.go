@@ -164,3 +164,11 @@ func TestImagesThatAreNotRawAreRefused(t *testing.T) {
 		require.NoError(t, f.Close())
 	}
 }
+
+func TestAnExportDoesNotMakeAnothersProgramRunAsTheExporter(t *testing.T) {
+	program := &coppicev1.Entry{Mode: syscall.S_IFREG | 0o6755, Uid: 1000, Gid: 100}
+	require.EqualValues(t, 0o6755, exportedMode(program, 0, 0))
+	require.EqualValues(t, 0o6755, exportedMode(program, 1000, 100))
+	require.EqualValues(t, 0o2755, exportedMode(program, 1001, 100))
+	require.EqualValues(t, 0o755, exportedMode(program, 1001, 101))
+}
