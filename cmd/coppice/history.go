@@ -102,7 +102,8 @@ func (a *app) rollback() *cobra.Command {
 		Use:   "rollback DISK[@CHECKPOINT]",
 		Short: "Return a disk to a checkpoint",
 		Long: `Returns a disk to a checkpoint, by default its last good one. The present state is saved as a
-checkpoint first, so this can be undone. Mounts stay up, and open files that changed get ESTALE.`,
+checkpoint first, so this can be undone. Mounts stay up, and open files that changed get ESTALE.
+Files get their old times back too, so keep a build's output on the disk, where it goes back with them.`,
 		Example: "  coppice rollback work\n  coppice rollback work@c7",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request.Ref = args[0]

@@ -20,7 +20,7 @@ func (a *app) merge() *cobra.Command {
 		Short: "Give a disk what another has changed",
 		Long: `Gives DISK what REF has changed since their base, path by path, in one step that copies no data. DISK
 is checkpointed first, so this can be undone. The base is the checkpoint that the branch began from,
-or was last merged at.
+or was last merged at. Changed files get the merge's time, so that build tools see them as new.
 
 If both have changed a path in different ways, nothing is merged, the conflicts are listed, and the exit
 status is 1. A block disk can only fast-forward. Merging into a linked disk publishes to its bucket.`,
