@@ -16,6 +16,9 @@ func IsProbe(key string) bool {
 	return strings.HasPrefix(key, probePrefix) && !strings.Contains(key, "/")
 }
 
+// NewProbeKey returns a key that nothing has yet, and for which IsProbe is true.
+func NewProbeKey() string { return probePrefix + rand.Text() }
+
 // Text returns a body for Put.
 func Text(s string) *io.SectionReader {
 	return io.NewSectionReader(strings.NewReader(s), 0, int64(len(s)))
@@ -27,7 +30,7 @@ func Probe(ctx context.Context, b Bucket) (err error) {
 	if _, err := b.List(ctx, probePrefix, "", 1); err != nil {
 		return fmt.Errorf("the bucket cannot be listed: %w", err)
 	}
-	key := probePrefix + rand.Text()
+	key := NewProbeKey()
 	first, err := b.Put(ctx, key, Text("first"), Condition{Absent: true})
 	if err != nil {
 		return fmt.Errorf("the bucket cannot be written: %w", err)

@@ -7,6 +7,7 @@
 package record
 
 import (
+	lineage "github.com/coppicefs/coppice/engine/internal/lineage"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
@@ -97,7 +98,18 @@ type Head struct {
 	// None before the first flush. Each applies on top of those before it.
 	Manifests []*Object `protobuf:"bytes,5,rep,name=manifests,proto3" json:"manifests,omitempty"`
 	// In a tenant's own bucket, that tenant. A server that takes this bucket itself over clears it.
-	Tenant        uint64 `protobuf:"varint,6,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	Tenant uint64 `protobuf:"varint,6,opt,name=tenant,proto3" json:"tenant,omitempty"`
+	// The id of the owner's data directory. Zero for a cluster, and in a tenant's own bucket.
+	Directory uint64 `protobuf:"fixed64,7,opt,name=directory,proto3" json:"directory,omitempty"`
+	// The first rises at each claim, and the second at each manifest that an owner writes.
+	Generation uint64 `protobuf:"varint,8,opt,name=generation,proto3" json:"generation,omitempty"`
+	Sequence   uint64 `protobuf:"varint,9,opt,name=sequence,proto3" json:"sequence,omitempty"`
+	// The runs that wrote the owner's journal.
+	Lineage []*lineage.Run `protobuf:"bytes,10,rep,name=lineage,proto3" json:"lineage,omitempty"`
+	// The highest epoch of any run that has claimed the store, in this lineage or another.
+	LastEpoch uint32 `protobuf:"varint,11,opt,name=last_epoch,json=lastEpoch,proto3" json:"last_epoch,omitempty"`
+	// The owner acknowledges no more writes, and the bucket has all that it did acknowledge.
+	Released      bool `protobuf:"varint,12,opt,name=released,proto3" json:"released,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -174,6 +186,48 @@ func (x *Head) GetTenant() uint64 {
 	return 0
 }
 
+func (x *Head) GetDirectory() uint64 {
+	if x != nil {
+		return x.Directory
+	}
+	return 0
+}
+
+func (x *Head) GetGeneration() uint64 {
+	if x != nil {
+		return x.Generation
+	}
+	return 0
+}
+
+func (x *Head) GetSequence() uint64 {
+	if x != nil {
+		return x.Sequence
+	}
+	return 0
+}
+
+func (x *Head) GetLineage() []*lineage.Run {
+	if x != nil {
+		return x.Lineage
+	}
+	return nil
+}
+
+func (x *Head) GetLastEpoch() uint32 {
+	if x != nil {
+		return x.LastEpoch
+	}
+	return 0
+}
+
+func (x *Head) GetReleased() bool {
+	if x != nil {
+		return x.Released
+	}
+	return false
+}
+
 // Object is a pack or a manifest.
 type Object struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -181,7 +235,9 @@ type Object struct {
 	Name string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	Size int64  `protobuf:"varint,2,opt,name=size,proto3" json:"size,omitempty"`
 	// The data key that seals it, counting from one. Zero is none.
-	Key           uint32 `protobuf:"varint,3,opt,name=key,proto3" json:"key,omitempty"`
+	Key uint32 `protobuf:"varint,3,opt,name=key,proto3" json:"key,omitempty"`
+	// For a manifest, how many of its last bytes are a spare HEAD.
+	SpareHead     int64 `protobuf:"varint,4,opt,name=spare_head,json=spareHead,proto3" json:"spare_head,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -233,6 +289,13 @@ func (x *Object) GetSize() int64 {
 func (x *Object) GetKey() uint32 {
 	if x != nil {
 		return x.Key
+	}
+	return 0
+}
+
+func (x *Object) GetSpareHead() int64 {
+	if x != nil {
+		return x.SpareHead
 	}
 	return 0
 }
@@ -369,7 +432,11 @@ type Manifest struct {
 	Packs   []*Pack  `protobuf:"bytes,8,rep,name=packs,proto3" json:"packs,omitempty"`
 	Dropped []string `protobuf:"bytes,9,rep,name=dropped,proto3" json:"dropped,omitempty"`
 	// Homes to put. Each goes when its tenant's entry does.
-	Homes         []*Home `protobuf:"bytes,10,rep,name=homes,proto3" json:"homes,omitempty"`
+	Homes []*Home `protobuf:"bytes,10,rep,name=homes,proto3" json:"homes,omitempty"`
+	// The last bytes of the commit's record, which are random.
+	Nonce []byte `protobuf:"bytes,11,opt,name=nonce,proto3" json:"nonce,omitempty"`
+	// In a tenant's own bucket, what the server's bucket knew of it when this was written.
+	Basis         *Basis `protobuf:"bytes,12,opt,name=basis,proto3" json:"basis,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -474,6 +541,75 @@ func (x *Manifest) GetHomes() []*Home {
 	return nil
 }
 
+func (x *Manifest) GetNonce() []byte {
+	if x != nil {
+		return x.Nonce
+	}
+	return nil
+}
+
+func (x *Manifest) GetBasis() *Basis {
+	if x != nil {
+		return x.Basis
+	}
+	return nil
+}
+
+// Basis is what a server's bucket knows of a tenant's own.
+type Basis struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The first 8 bytes of the SHA-256 of the name of the server's bucket, big-endian.
+	Bucket uint64 `protobuf:"fixed64,1,opt,name=bucket,proto3" json:"bucket,omitempty"`
+	// The place in `flushed` of the tenant's Home.
+	Place         int64 `protobuf:"varint,2,opt,name=place,proto3" json:"place,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Basis) Reset() {
+	*x = Basis{}
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Basis) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Basis) ProtoMessage() {}
+
+func (x *Basis) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Basis.ProtoReflect.Descriptor instead.
+func (*Basis) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *Basis) GetBucket() uint64 {
+	if x != nil {
+		return x.Bucket
+	}
+	return 0
+}
+
+func (x *Basis) GetPlace() int64 {
+	if x != nil {
+		return x.Place
+	}
+	return 0
+}
+
 // Home is what the server's bucket knows of a tenant's own.
 type Home struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
@@ -490,7 +626,7 @@ type Home struct {
 
 func (x *Home) Reset() {
 	*x = Home{}
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[5]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -502,7 +638,7 @@ func (x *Home) String() string {
 func (*Home) ProtoMessage() {}
 
 func (x *Home) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[5]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -515,7 +651,7 @@ func (x *Home) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Home.ProtoReflect.Descriptor instead.
 func (*Home) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{5}
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Home) GetTenant() uint64 {
@@ -557,23 +693,35 @@ var File_engine_internal_record_bucket_proto protoreflect.FileDescriptor
 
 const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"\n" +
-	"#engine/internal/record/bucket.proto\x12\x0ecoppice.record\x1a#engine/internal/record/record.proto\"N\n" +
+	"#engine/internal/record/bucket.proto\x12\x0ecoppice.record\x1a%engine/internal/lineage/lineage.proto\x1a#engine/internal/record/record.proto\"N\n" +
 	"\n" +
 	"SealedHead\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x12\n" +
 	"\x04head\x18\x02 \x01(\fR\x04head\x12\x12\n" +
-	"\x04keys\x18\x03 \x01(\fR\x04keys\"\xb2\x01\n" +
+	"\x04keys\x18\x03 \x01(\fR\x04keys\"\xf7\x02\n" +
 	"\x04Head\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x18\n" +
 	"\ajournal\x18\x02 \x01(\aR\ajournal\x12\x14\n" +
 	"\x05owner\x18\x03 \x01(\tR\x05owner\x12\x12\n" +
 	"\x04host\x18\x04 \x01(\tR\x04host\x124\n" +
 	"\tmanifests\x18\x05 \x03(\v2\x16.coppice.record.ObjectR\tmanifests\x12\x16\n" +
-	"\x06tenant\x18\x06 \x01(\x04R\x06tenant\"B\n" +
+	"\x06tenant\x18\x06 \x01(\x04R\x06tenant\x12\x1c\n" +
+	"\tdirectory\x18\a \x01(\x06R\tdirectory\x12\x1e\n" +
+	"\n" +
+	"generation\x18\b \x01(\x04R\n" +
+	"generation\x12\x1a\n" +
+	"\bsequence\x18\t \x01(\x04R\bsequence\x12.\n" +
+	"\alineage\x18\n" +
+	" \x03(\v2\x14.coppice.lineage.RunR\alineage\x12\x1d\n" +
+	"\n" +
+	"last_epoch\x18\v \x01(\rR\tlastEpoch\x12\x1a\n" +
+	"\breleased\x18\f \x01(\bR\breleased\"a\n" +
 	"\x06Object\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x03R\x04size\x12\x10\n" +
-	"\x03key\x18\x03 \x01(\rR\x03key\"\xa4\x02\n" +
+	"\x03key\x18\x03 \x01(\rR\x03key\x12\x1d\n" +
+	"\n" +
+	"spare_head\x18\x04 \x01(\x03R\tspareHead\"\xa4\x02\n" +
 	"\x04Pack\x12.\n" +
 	"\x06object\x18\x01 \x01(\v2\x16.coppice.record.ObjectR\x06object\x12(\n" +
 	"\x04lane\x18\x02 \x01(\x0e2\x14.coppice.record.LaneR\x04lane\x12(\n" +
@@ -583,7 +731,7 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"\x06ranges\x18\x06 \x01(\x03R\x06ranges\x12\x14\n" +
 	"\x05bytes\x18\a \x01(\x03R\x05bytes\x12\x12\n" +
 	"\x04home\x18\b \x01(\x04R\x04home\x12\x18\n" +
-	"\atenants\x18\t \x03(\x04R\atenants\"\xe9\x02\n" +
+	"\atenants\x18\t \x03(\x04R\atenants\"\xac\x03\n" +
 	"\bManifest\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x124\n" +
 	"\bposition\x18\x02 \x01(\v2\x18.coppice.record.PositionR\bposition\x12*\n" +
@@ -595,7 +743,12 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"\x05packs\x18\b \x03(\v2\x14.coppice.record.PackR\x05packs\x12\x18\n" +
 	"\adropped\x18\t \x03(\tR\adropped\x12*\n" +
 	"\x05homes\x18\n" +
-	" \x03(\v2\x14.coppice.record.HomeR\x05homes\"\xd7\x01\n" +
+	" \x03(\v2\x14.coppice.record.HomeR\x05homes\x12\x14\n" +
+	"\x05nonce\x18\v \x01(\fR\x05nonce\x12+\n" +
+	"\x05basis\x18\f \x01(\v2\x15.coppice.record.BasisR\x05basis\"5\n" +
+	"\x05Basis\x12\x16\n" +
+	"\x06bucket\x18\x01 \x01(\x06R\x06bucket\x12\x14\n" +
+	"\x05place\x18\x02 \x01(\x03R\x05place\"\xd7\x01\n" +
 	"\x04Home\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\x04R\x06tenant\x122\n" +
 	"\aflushed\x18\x02 \x01(\v2\x18.coppice.record.PositionR\aflushed\x12\x1c\n" +
@@ -615,36 +768,40 @@ func file_engine_internal_record_bucket_proto_rawDescGZIP() []byte {
 	return file_engine_internal_record_bucket_proto_rawDescData
 }
 
-var file_engine_internal_record_bucket_proto_msgTypes = make([]protoimpl.MessageInfo, 6)
+var file_engine_internal_record_bucket_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_engine_internal_record_bucket_proto_goTypes = []any{
-	(*SealedHead)(nil), // 0: coppice.record.SealedHead
-	(*Head)(nil),       // 1: coppice.record.Head
-	(*Object)(nil),     // 2: coppice.record.Object
-	(*Pack)(nil),       // 3: coppice.record.Pack
-	(*Manifest)(nil),   // 4: coppice.record.Manifest
-	(*Home)(nil),       // 5: coppice.record.Home
-	(Lane)(0),          // 6: coppice.record.Lane
-	(*Addr)(nil),       // 7: coppice.record.Addr
-	(*Position)(nil),   // 8: coppice.record.Position
+	(*SealedHead)(nil),  // 0: coppice.record.SealedHead
+	(*Head)(nil),        // 1: coppice.record.Head
+	(*Object)(nil),      // 2: coppice.record.Object
+	(*Pack)(nil),        // 3: coppice.record.Pack
+	(*Manifest)(nil),    // 4: coppice.record.Manifest
+	(*Basis)(nil),       // 5: coppice.record.Basis
+	(*Home)(nil),        // 6: coppice.record.Home
+	(*lineage.Run)(nil), // 7: coppice.lineage.Run
+	(Lane)(0),           // 8: coppice.record.Lane
+	(*Addr)(nil),        // 9: coppice.record.Addr
+	(*Position)(nil),    // 10: coppice.record.Position
 }
 var file_engine_internal_record_bucket_proto_depIdxs = []int32{
 	2,  // 0: coppice.record.Head.manifests:type_name -> coppice.record.Object
-	2,  // 1: coppice.record.Pack.object:type_name -> coppice.record.Object
-	6,  // 2: coppice.record.Pack.lane:type_name -> coppice.record.Lane
-	7,  // 3: coppice.record.Pack.from:type_name -> coppice.record.Addr
-	7,  // 4: coppice.record.Pack.to:type_name -> coppice.record.Addr
-	8,  // 5: coppice.record.Manifest.position:type_name -> coppice.record.Position
-	8,  // 6: coppice.record.Manifest.end:type_name -> coppice.record.Position
-	3,  // 7: coppice.record.Manifest.packs:type_name -> coppice.record.Pack
-	5,  // 8: coppice.record.Manifest.homes:type_name -> coppice.record.Home
-	8,  // 9: coppice.record.Home.flushed:type_name -> coppice.record.Position
-	8,  // 10: coppice.record.Home.since:type_name -> coppice.record.Position
-	8,  // 11: coppice.record.Home.since_end:type_name -> coppice.record.Position
-	12, // [12:12] is the sub-list for method output_type
-	12, // [12:12] is the sub-list for method input_type
-	12, // [12:12] is the sub-list for extension type_name
-	12, // [12:12] is the sub-list for extension extendee
-	0,  // [0:12] is the sub-list for field type_name
+	7,  // 1: coppice.record.Head.lineage:type_name -> coppice.lineage.Run
+	2,  // 2: coppice.record.Pack.object:type_name -> coppice.record.Object
+	8,  // 3: coppice.record.Pack.lane:type_name -> coppice.record.Lane
+	9,  // 4: coppice.record.Pack.from:type_name -> coppice.record.Addr
+	9,  // 5: coppice.record.Pack.to:type_name -> coppice.record.Addr
+	10, // 6: coppice.record.Manifest.position:type_name -> coppice.record.Position
+	10, // 7: coppice.record.Manifest.end:type_name -> coppice.record.Position
+	3,  // 8: coppice.record.Manifest.packs:type_name -> coppice.record.Pack
+	6,  // 9: coppice.record.Manifest.homes:type_name -> coppice.record.Home
+	5,  // 10: coppice.record.Manifest.basis:type_name -> coppice.record.Basis
+	10, // 11: coppice.record.Home.flushed:type_name -> coppice.record.Position
+	10, // 12: coppice.record.Home.since:type_name -> coppice.record.Position
+	10, // 13: coppice.record.Home.since_end:type_name -> coppice.record.Position
+	14, // [14:14] is the sub-list for method output_type
+	14, // [14:14] is the sub-list for method input_type
+	14, // [14:14] is the sub-list for extension type_name
+	14, // [14:14] is the sub-list for extension extendee
+	0,  // [0:14] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_bucket_proto_init() }
@@ -659,7 +816,7 @@ func file_engine_internal_record_bucket_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_bucket_proto_rawDesc), len(file_engine_internal_record_bucket_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   6,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

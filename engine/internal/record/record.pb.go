@@ -2479,8 +2479,10 @@ type Commit struct {
 	Removed  []uint64               `protobuf:"varint,6,rep,packed,name=removed,proto3" json:"removed,omitempty"`
 	// Set if states and unchanged together are the whole catalog, so that a reader who has lost an
 	// earlier commit can go on from this one.
-	Whole         bool     `protobuf:"varint,7,opt,name=whole,proto3" json:"whole,omitempty"`
-	Unchanged     []*State `protobuf:"bytes,8,rep,name=unchanged,proto3" json:"unchanged,omitempty"`
+	Whole     bool     `protobuf:"varint,7,opt,name=whole,proto3" json:"whole,omitempty"`
+	Unchanged []*State `protobuf:"bytes,8,rep,name=unchanged,proto3" json:"unchanged,omitempty"`
+	// Random, and always the last bytes of the record.
+	Nonce         []byte `protobuf:"bytes,15,opt,name=nonce,proto3" json:"nonce,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2567,6 +2569,13 @@ func (x *Commit) GetWhole() bool {
 func (x *Commit) GetUnchanged() []*State {
 	if x != nil {
 		return x.Unchanged
+	}
+	return nil
+}
+
+func (x *Commit) GetNonce() []byte {
+	if x != nil {
+		return x.Nonce
 	}
 	return nil
 }
@@ -2902,7 +2911,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\breceipts\x18\b \x03(\v2\x17.coppice.record.ReceiptR\breceipts\x12.\n" +
 	"\x06resume\x18\t \x01(\v2\x16.coppice.record.ResumeR\x06resume\x12\x16\n" +
 	"\x06edited\x18\n" +
-	" \x01(\bR\x06edited\"\xb3\x02\n" +
+	" \x01(\bR\x06edited\"\xc9\x02\n" +
 	"\x06Commit\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12,\n" +
 	"\x04base\x18\x02 \x01(\v2\x18.coppice.record.PositionR\x04base\x124\n" +
@@ -2911,7 +2920,8 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x06states\x18\x05 \x03(\v2\x15.coppice.record.StateR\x06states\x12\x18\n" +
 	"\aremoved\x18\x06 \x03(\x04R\aremoved\x12\x14\n" +
 	"\x05whole\x18\a \x01(\bR\x05whole\x123\n" +
-	"\tunchanged\x18\b \x03(\v2\x15.coppice.record.StateR\tunchanged\"\xf1\x01\n" +
+	"\tunchanged\x18\b \x03(\v2\x15.coppice.record.StateR\tunchanged\x12\x14\n" +
+	"\x05nonce\x18\x0f \x01(\fR\x05nonce\"\xf1\x01\n" +
 	"\aApplied\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x124\n" +
 	"\bposition\x18\x02 \x01(\v2\x18.coppice.record.PositionR\bposition\x12*\n" +
