@@ -1,17 +1,16 @@
 package engine
 
 import (
-	"cmp"
-
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/engine/internal/replica"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// leaveCluster refuses a replica's data directory, unless Options.Alone is set. Then recover calls
-// leave before it touches the journal, which the cluster could not take back afterwards.
-// A read-only engine works on a copy instead.
-func (e *Engine) leaveCluster() error {
+// This file opens a replica's data directory without its cluster.
+
+// inspectReplica refuses a replica's data directory, unless Options.Alone is set. It changes nothing.
+func (e *Engine) inspectReplica() error {
 	d := e.dir
 	state, err := replica.ReadState(d.fs, d.path(replicaFile))
 	switch {
@@ -28,36 +27,48 @@ func (e *Engine) leaveCluster() error {
 	synced := state.GetSynced()
 	d.cluster, d.used, d.id.Start = state.GetCluster(), true, max(d.id.Start, state.GetStart())
 	d.synced = journal.Position{Epoch: journal.Epoch(d.id.Journal)<<32 | journal.Epoch(synced.GetTerm()), Byte: synced.GetPlace(), Ops: synced.GetOps()}
-	d.leave = func() error {
-		if err := e.skipToBucket(); err != nil {
-			return err
-		} else if e.opts.ReadOnly {
-			return d.useCopy(min(d.synced.Byte, e.packs.Contents().Position.Byte))
-		}
-		state.Left, d.id.Checksum = true, d.id.checksum()
-		return cmp.Or(replica.WriteState(d.fs, d.path(replicaFile), state), d.writeIdentity(d.id))
-	}
-	return nil
-}
-
-// skipToBucket has the journal go on as after a take-over, if the bucket has left this replica behind. All that
-// the replica then holds is in the bucket, or was never committed.
-func (e *Engine) skipToBucket() error {
-	d, flushed := e.dir, e.flushed()
-	files, err := journal.OpenCopy(d.journalOptions())
-	if err != nil {
-		return err
-	}
-	defer files.Close()
-	term, end := uint32(d.synced.Epoch), d.synced.Byte
-	err = files.Scan(end, func(b journal.Batch, _ bool) error {
-		term, end = max(term, uint32(b.Term)), b.End
-		return nil
-	})
-	if err == nil && (end < flushed.Position.Byte || term < uint32(flushed.Position.Epoch)) {
-		d.follow(d.id.Journal, journal.Position{Byte: max(end, flushed.End.Byte, d.id.Start)})
+	d.replica, err = replica.Inspect(state, d.journalOptions())
+	if err == nil && state.GetLeft() && len(d.owner.lineage()) > 0 { // An earlier start with --alone was cut short.
+		d.replica.Lineage = laterOf(d.replica.Lineage, d.owner.lineage())
 	}
 	return err
+}
+
+func laterOf(a, b lineage.Lineage) lineage.Lineage {
+	if b.Last().GetEpoch() > a.Last().GetEpoch() {
+		return b
+	}
+	return a
+}
+
+// mayDropTail reports whether a replica that has diverged from the bucket has done so only in writes that it does not
+// know to be committed. That is the usual state of a leader that crashed.
+func (e *Engine) mayDropTail() bool {
+	head, _ := e.packs.Head()
+	log := e.dir.replica
+	return log != nil && log.Committed <= e.packs.Contents().End.Byte &&
+		lineage.Compare(log.Lineage, head.Lineage, log.Committed) != lineage.Different
+}
+
+// leaveCluster comes before anything touches a replica's journal, which the cluster could not take back afterwards.
+// A read-only engine works on a copy instead.
+func (e *Engine) leaveCluster() error {
+	d := e.dir
+	switch {
+	case d.replica == nil:
+		return nil
+	case e.opts.ReadOnly:
+		return d.useCopy(d.replica.Committed)
+	}
+	state := d.replica.State
+	state.Left, d.id.Checksum = true, d.id.checksum()
+	if err := replica.WriteState(d.fs, d.path(replicaFile), state); err != nil {
+		return err
+	}
+	if err := d.writeIdentity(d.id); err != nil {
+		return errs.New(ErrFailed, "leave the cluster: %w", err)
+	}
+	return nil
 }
 
 // resumeAlone takes the bucket from the cluster, after which the data directory is like any other.

@@ -63,26 +63,6 @@ func TestAnOwnerWhoseFlushesFailStillNoticesATakeOver(t *testing.T) {
 	require.ErrorIs(t, old.Flush(t.Context()), ErrFenced)
 }
 
-func TestTwoCopiesOfADataDirectoryCannotBothOwnTheBucket(t *testing.T) {
-	f := newFixture(t, remote)
-	s := f.create("a")
-	clone := func() *fixture {
-		other := newHost(t, f.link.memoryBucket, remote)
-		other.mem = smallHost(f.mem.CrashClone(vfs.CrashCloneCfg{}))
-		return other
-	}
-	stale := clone()
-	put(s, "file", noise(1, 4*mebibyte))
-	f.mustFlush()
-	require.ErrorContains(t, second(Open("data", stale.options())), "the journal ends before")
-	f.mustFlush()
-
-	first, late := clone(), clone()
-	first.start()
-	require.ErrorIs(t, f.Flush(t.Context()), ErrFenced)
-	require.ErrorIs(t, second(Open("data", late.options())), ErrFenced)
-}
-
 func TestAReadOnlyServerWritesNothingAndOutlastsACleaning(t *testing.T) {
 	f := newFixture(t, remote)
 	content := f.halfDead()

@@ -143,6 +143,7 @@ func (n *simNode) options() Options {
 		fs: hookFS{host.fs(), func(f vfs.File) vfs.File { return slowFile{f} }}, segmentSize: 128 << 10, packBytes: 256 << 10,
 		Bucket: l, CacheSize: MinCacheSize, Grace: -1, Log: slog.New(slog.NewTextHandler(&c.log, nil)).With("at", n.Name),
 	}
+	host.place.locate(&opts)
 	n.adjust(&opts)
 	return opts
 }

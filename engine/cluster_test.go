@@ -448,6 +448,11 @@ func TestASurvivorThatTheBucketHasLeftBehindServesTheBucket(t *testing.T) {
 					require.NoError(t, err)
 					f := &fixture{t: t, Engine: e}
 					require.Equal(t, "kept", contentOf(f, "a", "file"))
+					if opts.ReadOnly && sizes.own > 0 { // The tail is its own to show, since it cannot know who was told of it.
+						require.ErrorIs(t, second(f.files("a").Resolve("missed")), ErrNotFound)
+						require.NoError(t, f.Close())
+						continue
+					}
 					require.Equal(t, noise(2, sizes.missed), contentOf(f, "a", "missed"))
 					require.Empty(t, contentOf(f, "a", "lonely"))
 					if !opts.ReadOnly {

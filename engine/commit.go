@@ -117,7 +117,7 @@ func (e *Engine) writeCommit(c cut) error {
 	if err != nil {
 		return err
 	}
-	_, end, err := e.journal.Append(journal.Commit, journal.Upkeep, payload)
+	_, end, err := e.journal.Append(journal.Commit, journal.Upkeep, appendNonce(payload))
 	if err != nil {
 		return err
 	}

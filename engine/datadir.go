@@ -18,6 +18,8 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/lineage"
+	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/replica"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -65,10 +67,25 @@ type dataDir struct {
 	reserve int64 // host space that users' writes must leave
 	ballast *index.Ballast
 	onSync  func(time.Duration)
+	locate  func(path string) *record.Location
+
+	lastEpoch uint32 // the journal opens with a higher one
+	runBegun  bool   // the owner file already has the run that the journal is about to start
+
 	// These are set while a replica leaves its cluster.
 	cluster *replica.Cluster
 	synced  journal.Position
-	leave   func() error
+	replica *replica.Summary
+}
+
+func (d *dataDir) ownerPath() string { return d.fs.PathJoin(d.root, ownerFile) }
+
+// lineage returns the runs that wrote the journal.
+func (d *dataDir) lineage() lineage.Lineage {
+	if d.replica != nil {
+		return d.replica.Lineage
+	}
+	return d.owner.lineage()
 }
 
 func (d *dataDir) path(name string) string { return d.fs.PathJoin(d.home, name) }
@@ -76,12 +93,19 @@ func (d *dataDir) path(name string) string { return d.fs.PathJoin(d.home, name) 
 func (d *dataDir) journalOptions() journal.Options {
 	return journal.Options{
 		FS: d.fs, Dir: d.path(journalDir), ID: d.id.Journal, SegmentSize: d.id.SegmentSize, Start: d.id.Start,
-		Reserve: d.reserve, MayGrow: d.ballast.Hold, OnSync: d.onSync,
+		LastEpoch: d.lastEpoch, Reserve: d.reserve, MayGrow: d.ballast.Hold, OnSync: d.onSync,
 	}
 }
 
+// newDataDir describes a data directory that has not been looked at yet.
+func newDataDir(root string, opts *Options) *dataDir {
+	d := &dataDir{fs: opts.fs, root: root, home: root, reserve: maxReserve, onSync: opts.OnSync, locate: opts.locate}
+	d.owner = &owner{dir: d}
+	return d
+}
+
 func openDataDir(root string, opts *Options) (*dataDir, error) {
-	d := &dataDir{fs: opts.fs, root: root, home: root, reserve: maxReserve, onSync: opts.OnSync}
+	d := newDataDir(root, opts)
 	if err := d.makeDirs(d.path(journalDir)); err != nil {
 		return nil, errs.New(ErrFailed, "create the data directory: %w", err)
 	}
@@ -101,6 +125,7 @@ func openDataDir(root string, opts *Options) (*dataDir, error) {
 		return nil, errors.Join(err, d.lock.Close())
 	}
 	_ = d.fs.RemoveAll(d.path(scratchDir)) // useScratch tries again if it matters
+	d.expireCopies(opts)
 	return d, nil
 }
 
@@ -136,7 +161,7 @@ func (d *dataDir) makeDirs(path string) error {
 // inspect reads what says whose directory it is.
 func (d *dataDir) inspect() (err error) {
 	if err = d.identify(); err == nil {
-		d.owner, err = readOwner(d.fs, d.path(ownerFile))
+		d.owner, err = readOwner(d)
 	}
 	return err
 }
@@ -213,36 +238,16 @@ func (d *dataDir) useScratch() error {
 	return nil
 }
 
-// useCopy is useScratch, with what the journal and the index hold. It links the files that nothing writes
-// to: the index's tables, and the journal's segments before a place.
+// useCopy is useScratch, with what the journal and the index hold. Nothing will write to the journal before the
+// settled place.
 func (d *dataDir) useCopy(settled int64) error {
 	if err := d.useScratch(); err != nil {
 		return err
 	}
-	err := cmp.Or(
-		d.copyToScratch(journalDir, func(name string) bool { return journal.EndsBy(name, d.id.SegmentSize, settled) }),
-		d.copyToScratch(indexDir, func(name string) bool { return strings.HasSuffix(name, ".sst") }),
-	)
-	if err != nil {
+	if err := d.copyJournalAndIndex(d.home, 0, settled); err != nil {
 		return errs.New(ErrFailed, "copy the end of the journal, and the index, to a scratch folder: %w", err)
 	}
 	return nil
-}
-
-func (d *dataDir) copyToScratch(folder string, immutable func(name string) bool) error {
-	names, err := d.fs.List(d.fs.PathJoin(d.root, folder))
-	if errors.Is(err, fs.ErrNotExist) {
-		return nil
-	}
-	err = cmp.Or(err, d.makeDirs(d.path(folder)))
-	for i := 0; i < len(names) && err == nil; i++ {
-		duplicate := vfs.Copy
-		if immutable(names[i]) {
-			duplicate = vfs.LinkOrCopy
-		}
-		err = duplicate(d.fs, d.fs.PathJoin(d.root, folder, names[i]), d.fs.PathJoin(d.home, folder, names[i]))
-	}
-	return err
 }
 
 // save writes the store file. An index that an earlier use left would not suit it.

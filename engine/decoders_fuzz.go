@@ -25,7 +25,7 @@ import (
 var Decoders = map[string]func([]byte) error{
 	"store":   func(b []byte) error { _, err := decodeIdentity(storeFile, b); return err },
 	"node":    tree.CheckNode,
-	"owner":   func(b []byte) error { return new(owner).decode(b) },
+	"owner":   func(b []byte) error { _, err := decodeOwner(b); return err },
 	"counts":  index.CheckRuns,
 	"count":   index.CheckNode,
 	"commit":  func(b []byte) error { return (&tail{states: map[uint64]*record.State{}}).Commit(b, journal.Position{}) },

@@ -81,6 +81,7 @@ type Engine struct {
 	backlog   backlog
 	flusher   flusher
 	cleaner   cleaner
+	handOver  handOver
 	room      room
 	turns     turns
 	streams   *semaphore.Weighted // files that are looking ahead
@@ -155,11 +156,15 @@ func (e *Engine) startBackground() {
 		e.background.Go(e.followWithdrawals)
 	}
 	if !e.opts.manual && !e.opts.ReadOnly {
+		wake(e.flusher.wanted) // That stores a spare HEAD for the new owner, and in a cluster claims the bucket first.
 		e.background.Go(e.flushInBackground)
 		e.background.Go(e.cleanInBackground)
 		e.background.Go(e.catchUpInBackground)
 		e.startHousekeeping()
 		e.startLinks()
+	}
+	if !e.opts.manual && !e.opts.ReadOnly && !e.inFolder() {
+		e.startAnswering()
 	}
 	e.undoTriesOfLastRun()
 }
@@ -187,6 +192,7 @@ func (e *Engine) shutDown() error {
 		return e.release()
 	}
 	e.endOpenSessions()
+	e.journal.RefuseOps(ErrClosed)
 	if err := e.commit(); err != nil {
 		e.opts.Log.Warn("the last commit failed, so the next start replays the journal", "error", err)
 	}
@@ -195,8 +201,14 @@ func (e *Engine) shutDown() error {
 
 // release closes whatever is open.
 func (e *Engine) release() (err error) {
+	if e.handOver.stopAnswering != nil {
+		e.handOver.stopAnswering()
+	}
 	if e.journal != nil {
 		err = e.journal.Close()
+	}
+	if errors.Is(err, ErrFenced) && e.handOver.released.Load() { // Its successor has every write.
+		err = nil
 	}
 	if e.index != nil {
 		if err := e.index.Close(); err != nil {

@@ -30,7 +30,7 @@ func TestMain(m *testing.M) {
 
 // simulated returns options for an engine on fs that does nothing in the background.
 func simulated(fs vfs.FS, folder backends.Bucket) Options {
-	return Options{fs: fs, folder: folder, segmentSize: 128 << 10, manual: true}
+	return Options{fs: fs, folder: folder, segmentSize: 128 << 10, manual: true, TakeOverWait: -1}
 }
 
 // smallHost makes the engine keep a small reserve, which memory can afford.
@@ -60,6 +60,7 @@ type fixture struct {
 	mem    *vfs.MemFS
 	wrap   func(vfs.File) vfs.File
 	link   *link
+	place  place
 	adjust []func(*Options)
 }
 
@@ -90,6 +91,7 @@ func inBackground(o *Options) { o.manual = false }
 
 func (f *fixture) options() Options {
 	opts := simulated(hookFS{f.mem, f.wrap}, f.link)
+	f.place.locate(&opts)
 	for _, adjust := range f.adjust {
 		adjust(&opts)
 	}

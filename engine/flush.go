@@ -156,6 +156,14 @@ func (e *Engine) flush(ctx context.Context) (commit *index.Snapshot, err error) 
 	return commit, err
 }
 
+func (e *Engine) flushEverything(ctx context.Context) error {
+	commit, err := e.flush(ctx)
+	if err != nil {
+		return err
+	}
+	return commit.Close()
+}
+
 func (e *Engine) upload(ctx context.Context) (*index.Snapshot, error) {
 	// If this commit fails, flushing the one before may be what frees the space for it.
 	commitErr := cmp.Or(e.journal.Err(), e.commit())
@@ -198,9 +206,17 @@ func (e *Engine) store(ctx context.Context, commit *index.Snapshot, asOf time.Ti
 	if err != nil {
 		return err
 	}
+	if next.Position != last.Position {
+		if next.Nonce, err = readNonce(e.journal, next.End); err != nil {
+			return err
+		}
+	}
 	homes, err := e.flushHomes(ctx, commit, last, next)
-	if err != nil || next.Position == last.Position && maps.Equal(next.Homes, last.Homes) {
+	if err != nil {
 		return err
+	}
+	if next.Position == last.Position && maps.Equal(next.Homes, last.Homes) {
+		return e.packs.RenewSpareHead(ctx)
 	}
 	done, err := e.packs.Flush(ctx, packs.Flush{Commit: commit, From: last.Mark, To: next, Homes: homes, Progress: func(sent int64) {
 		e.activity.Add(1) // so that its buffers are let go of afterwards
@@ -277,12 +293,12 @@ func (e *Engine) lastFlush() error {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), flushPatience)
 	defer cancel()
-	commit, err := e.flush(ctx)
-	if err == nil {
-		err = commit.Close()
-	}
+	err := e.flushEverything(ctx)
 	if local := e.localBytes(); err != nil && local > 0 {
 		return errs.New(ErrBucket, "%d bytes of changes are only in the data directory, so keep that; the next start flushes them: %w", local, err)
+	}
+	if err == nil && !e.opts.founding {
+		e.releaseStore()
 	}
 	return nil
 }

@@ -2,6 +2,8 @@ package engine
 
 import (
 	"context"
+	"crypto/sha256"
+	"encoding/binary"
 	"errors"
 	"strings"
 	"sync"
@@ -161,13 +163,24 @@ func (e *Engine) dial(ctx context.Context, id journal.Home, settings *record.Buc
 	c.Store = packs.New(e.closing, e.packMemory, packs.Options{
 		Bucket: opened.Bucket, Name: bucketName(settings), Cache: e.cache, Keys: keyList(opened.Key, opened.OldKey),
 		PackBytes: e.opts.homePackBytes(), Fetches: homeFetches, Tenant: id, Local: e.readUnhomed, Fenced: func(error) {}, Now: e.opts.now,
-		Sightings: e.sightings,
+		Sightings: e.sightings, Format: e.storeFormat,
 	})
-	if err := c.Load(ctx); err != nil {
+	if err := e.loadTenantHead(ctx, c, id); err != nil {
 		return nil, errors.Join(err, c.bucket.Close())
 	}
 	c.found = c.Contents().Position
 	return c, nil
+}
+
+// loadTenantHead falls back on a spare HEAD under Options.Salvage.
+func (e *Engine) loadTenantHead(ctx context.Context, c *connection, id journal.Home) error {
+	if err := c.Load(ctx); err != nil {
+		return err
+	}
+	if _, found := c.Head(); found || !e.opts.Salvage || e.flushed().Homes[id].Flushed.Byte == 0 {
+		return nil
+	}
+	return c.LoadSpare(ctx, func(packs.Head, packs.Contents) bool { return true })
 }
 
 // current reports whether a connection knows of the last flush, which may have gone through the one before it.
@@ -235,7 +248,8 @@ func (h *home) recognize(c *connection) error {
 		return errs.New(ErrExists, "%s holds another store than the tenant's", name)
 	case h.settings().GetLeaving():
 	case !found && known.Flushed.Byte > 0:
-		return errs.New(ErrNotFound, "%s holds no store; check its URL, or copy all of the tenant's objects there first", name)
+		return errs.New(ErrNotFound, "%s holds no store; check its URL, or copy all of the tenant's objects there first. If "+
+			"it has only lost its HEAD, restart the server with --salvage", name)
 	case c.found.Byte < known.Flushed.Byte:
 		return errs.New(ErrInvalid, "%s holds an old copy of the tenant's store", name)
 	case known.Encrypted && !c.HasKey():
@@ -260,12 +274,40 @@ func (h *home) claim(ctx context.Context, c *connection) error {
 	}
 	if err := h.e.packs.Verify(ctx); err != nil {
 		return errs.New(ErrBucket, "it cannot be claimed while the server's own bucket fails")
-	} else if err := c.Claim(ctx, h.e.dir.id.Journal, newOwnerToken()); err != nil {
+	} else if err := h.requireNoNewerHistory(c); err != nil {
+		return err
+	} else if err := c.Claim(ctx, packs.Claim{Journal: h.e.dir.id.Journal, Owner: newOwnerToken()}); err != nil {
 		return err
 	}
 	c.claimed = true
 	h.takenOver.Store(nil)
 	return nil
+}
+
+// basis says what the server's bucket knows of the tenant's.
+func (h *home) basis() packs.Basis {
+	name := sha256.Sum256([]byte(h.e.bucketID()))
+	return packs.Basis{Bucket: binary.BigEndian.Uint64(name[:]), Place: h.e.flushed().Homes[h.id.Home()].Flushed.Byte}
+}
+
+// requireNoNewerHistory keeps a server that runs on a copy of its bucket from overwriting what the original has flushed
+// to the tenant's. That bucket is written first, so it may also be ahead by a flush that its server never finished.
+func (h *home) requireNoNewerHistory(c *connection) error {
+	e, held := h.e, c.Contents()
+	ours, known := h.basis(), e.flushed().Homes[h.id.Home()].Flushed
+	switch {
+	case held.Position == known, held.Basis == packs.Basis{}, e.opts.Salvage:
+		return nil
+	case held.Basis.Bucket == ours.Bucket && held.Basis.Place <= ours.Place:
+		return nil
+	}
+	inJournal, _, err := compareNonce(e.journal, held)
+	if err != nil || inJournal {
+		return err
+	}
+	return errs.New(ErrInvalid, "%s has later changes than %s knows of, so the server's bucket must be an old copy. To "+
+		"read those changes, serve the tenant's bucket with --read-only; to drop them, restart this server with --salvage",
+		bucketName(c.settings), e.opts.BucketName)
 }
 
 // readAt reads from the tenant's bucket.

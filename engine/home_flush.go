@@ -157,7 +157,7 @@ func (h *home) flush(
 	defer cancel(nil)
 	timer := time.AfterFunc(stall, func() { cancel(errs.New(ErrBucket, "it has taken nothing for %v", stall)) })
 	defer timer.Stop()
-	to.States, to.Homes = states, nil
+	to.States, to.Homes, to.Basis = states, nil, h.basis()
 	f := packs.Flush{Commit: commit, From: reach, To: to, Homes: []journal.Home{h.id.Home()}, Progress: func(int64) {
 		timer.Reset(stall)
 		h.e.flusher.update(func() {

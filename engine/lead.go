@@ -9,6 +9,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/replica"
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // This file is a replica's life: one Engine after another, each of which stands by, and then perhaps leads
@@ -66,6 +67,9 @@ func (r *Replica) serveOnce(ctx context.Context, g *replica.Group) error {
 			e.beginClose(term.Err())
 		}()
 		err = e.takeLead(term)
+		if errors.Is(err, ErrFenced) { // The next standby reads HEAD, and finds out whether the cluster has lost the bucket.
+			err = errs.New(ErrUnavailable, "%v", err)
+		}
 	}
 	if r.bucket = e.packs; err != nil {
 		if term := g.Elected(); term != nil {
@@ -164,11 +168,13 @@ func (e *Engine) takeLead(term *replica.Term) error {
 		return err
 	}
 	e.term = term
-	e.packs.Succeed(e.ownerToken(term.Number()), e.admitHead(term.Number()))
+	e.packs.Succeed(e.termClaim(term), e.admitToClaim)
+	if err := e.cancelHandOver(); err != nil {
+		return err
+	}
 	if err := e.resumeFrom(found, states); err != nil {
 		return err
 	}
-	wake(e.flusher.wanted) // which claims the bucket
 	e.startBackground()
 	return nil
 }

@@ -36,6 +36,7 @@ func (h *history) bucketStep() (err error) {
 	}
 	if err == nil && !h.host.lostPower() {
 		h.floor, h.flushFloor, h.flushable = len(h.states)-1, len(h.states)-1, nil
+		h.ancestry.flushed = h.states[h.floor]
 	}
 	return err
 }

@@ -13,6 +13,7 @@ import (
 type faultyHost struct {
 	mem         *vfs.MemFS
 	ignoreSyncs bool
+	place       place
 
 	mu           sync.Mutex
 	rng          *rand.Rand
@@ -91,6 +92,9 @@ func (f *faultyHost) reboot(losePower bool) (next *faultyHost) {
 			f.survivor = f.mem.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: 100, RNG: f.rng})
 		}
 		next = newFaultyHost(f.survivor, f.rng.Uint64(), f.ignoreSyncs)
+		if next.place = f.place; losePower {
+			next.place = f.place.rebooted()
+		}
 	})
 	return next
 }

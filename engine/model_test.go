@@ -21,11 +21,10 @@ var (
 )
 
 // A history is random work on an engine and on a plain model, with power cuts, host errors,
-// bucket errors, restarts and take-overs at any point. After each, the store must be a state that the
-// model passed through, no older than the last acknowledged sync, or after a take-over flush. Check
-// must find nothing.
-// A seed fixes the work; which
-// unsynced pages survive, and when Pebble compacts, vary from run to run.
+// bucket errors, restarts, take-overs, restored backups, running copies and the loss of HEAD at any point. After each,
+// the store must be a state that the model passed through, no older than the last acknowledged sync, or after a
+// take-over flush. Check must find nothing.
+// A seed fixes the work; which unsynced pages survive, and when Pebble compacts, vary from run to run.
 func TestRandomHistoriesMatchTheModel(t *testing.T) {
 	const shards = 4
 	for shard := range uint64(shards) {
@@ -66,6 +65,9 @@ type history struct {
 	key, oldKey []byte
 	home        *network // the work is a tenant's, whose own bucket this is
 	moved       bool     // the data directory is new
+	salvage     bool     // the bucket may have lost its HEAD
+	ancestry    ancestry
+	backups     []backup
 
 	model      modelStore
 	states     []modelStore   // every state since the last start
@@ -80,6 +82,7 @@ type history struct {
 
 func runHistory(seed uint64, ignoreSyncs bool) error {
 	h := &history{rng: rand.New(rand.NewPCG(seed, 0)), states: []modelStore{{}}, folder: seed%5 == 4}
+	h.ancestry.add(h.states[0], nil)
 	h.net = &network{bucket: newMemoryBucket(), slow: !h.folder}
 	h.host = newFaultyHost(vfs.NewCrashableMem(), seed, ignoreSyncs)
 	if seed%3 == 2 {
@@ -128,13 +131,18 @@ func (h *history) start() (err error) {
 	return h.findState()
 }
 
-func (h *history) open(host *faultyHost) (*Engine, error) {
+func (h *history) open(host *faultyHost, adjust ...func(*Options)) (*Engine, error) {
 	opts := simulated(host.fs(), host.link(h.net))
 	if !h.folder {
 		remote(&opts)
 	}
 	opts.segmentSize, opts.packBytes, opts.CacheSize, opts.Grace = 32<<10, 96<<10, MinCacheSize, -1
 	opts.Key, opts.OldKey, opts.TakeOver = h.key, h.oldKey, h.moved
+	opts.Salvage = h.salvage
+	host.place.locate(&opts)
+	for _, adjust := range adjust {
+		adjust(&opts)
+	}
 	opts.OpenBucket = func(TenantBucket) (OpenedBucket, error) {
 		return OpenedBucket{Bucket: host.link(h.home), Key: tenantsKey}, nil
 	}
@@ -150,7 +158,7 @@ func (h *history) findState() error {
 	if h.moved {
 		h.states, h.floor = h.flushable, 0
 	}
-	h.moved, h.oldKey = false, nil
+	h.moved, h.salvage, h.oldKey = false, false, nil
 	got, err := h.describeEngine()
 	if err != nil {
 		return err
@@ -168,7 +176,13 @@ func (h *history) findState() error {
 }
 
 func (h *history) stop() error {
-	switch choice := h.rng.IntN(6); {
+	switch choice := h.rng.IntN(9); {
+	case choice == 8 && !h.folder:
+		return h.handOver()
+	case choice == 7 && len(h.backups) > 0:
+		return h.restore()
+	case choice == 6:
+		return h.loseHead()
 	case choice == 5 && !h.folder:
 		return h.takeOver()
 	case choice == 4 && !h.folder:
@@ -219,7 +233,7 @@ func (h *history) work() error {
 
 func (h *history) act() (err error) {
 	disks := h.refs(isDisk)
-	choice := h.rng.IntN(47)
+	choice := h.rng.IntN(49)
 	if len(disks) == 0 || choice < 5 {
 		return h.take(h.catalogStep)
 	}
@@ -240,6 +254,10 @@ func (h *history) act() (err error) {
 			err = h.take(func() step { return h.contentStep(disk, true) })
 		}
 		return err
+	case choice == 48 && !h.folder:
+		return h.startCopy()
+	case choice == 47 && !h.folder:
+		h.backUp()
 	case choice >= 40:
 		err = h.bucketStep()
 	case choice < 26 && !h.model[disk].block:
@@ -256,6 +274,7 @@ func (h *history) act() (err error) {
 func (h *history) take(next func() step) error {
 	before := h.model
 	h.model = maps.Clone(before)
+	h.ancestry.add(h.model, before)
 	s := next()
 	h.trail = append(h.trail, s.name)
 	err := s.run()

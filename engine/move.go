@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -32,9 +33,15 @@ func (e *Engine) moveToBucket() error {
 	if err != nil {
 		return err
 	} else if _, found := folder.Head(); !found {
-		return errs.New(ErrDamaged, "%s has lost its HEAD, so it cannot be moved to a bucket", e.dir.path(bucketDir))
+		return errs.New(ErrDamaged, "%s has lost its HEAD, so it cannot be moved to a bucket yet; start once with --salvage "+
+			"and no --bucket", e.dir.path(bucketDir))
 	} else if e.opts.Key != nil && !folder.Encrypted() {
 		return errEncryptFirst
+	}
+	if standing, err := e.compareWithBucket(folder.Latest()); err != nil {
+		return err
+	} else if standing != holdsBucket {
+		return errs.New(ErrDamaged, "the journal of %s does not go with its folder; start once with no --bucket", e.dir.root)
 	}
 
 	e.opts.Log.Info("moving the store to the bucket", "from", e.dir.path(bucketDir))
@@ -45,7 +52,7 @@ func (e *Engine) moveToBucket() error {
 	} else if err := patiently(e.claim); err != nil {
 		return err
 	}
-	folder.Keep()
+	folder.Keep(packs.Claim{})
 	if err := folder.Erase(e.closing); err != nil {
 		e.opts.Log.Warn("the store has moved, and its old folder can be deleted", "error", err)
 	}

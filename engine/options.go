@@ -24,7 +24,7 @@ type Options struct {
 	// Log receives what goes wrong in the background. The default discards it.
 	Log *slog.Logger
 	// Salvage lets Open go on when a synced change is damaged and cannot be replayed. That change
-	// and all later ones are dropped.
+	// and all later ones are dropped. It also lets Open write the HEAD of a bucket that has lost it.
 	Salvage bool
 	// OnIdle is called when the engine has been idle for a while and has let go of its caches.
 	OnIdle func()
@@ -37,8 +37,12 @@ type Options struct {
 	Bucket backends.Bucket
 	// BucketName stands for it in messages.
 	BucketName string
-	// TakeOver lets an unused data directory take the bucket's store, and fence its last owner.
+	// TakeOver lets an unused data directory, or a copy of one, take the bucket's store. An owner that is running hands it
+	// over with every write that it has acknowledged.
 	TakeOver bool
+	// TakeOverWait is how long the store's last owner must be silent before it is taken for dead, and fenced. The default
+	// is DefaultTakeOverWait. If it is negative, the owner is not asked.
+	TakeOverWait time.Duration
 	// ReadOnly refuses every change and never writes the bucket. An unused data directory then
 	// serves the bucket's last flush, and any other serves what it holds itself.
 	ReadOnly bool
@@ -67,7 +71,10 @@ type Options struct {
 	// StatusFile returns what a mount shows as status.json in its DotDir. Without it, there is no such file.
 	StatusFile func(ctx context.Context, a *Access, disk string) ([]byte, error)
 
+	founding bool // the engine prepares a store for a cluster, so it does not release it
+
 	// Tests replace these.
+	locate          func(path string) *record.Location
 	fs              vfs.FS
 	folder          backends.Bucket
 	now             func() time.Time
@@ -91,6 +98,7 @@ const (
 	DefaultGrace       = 5 * time.Minute
 	MinKey             = frame.MinSecret
 
+	DefaultTakeOverWait  = 10 * time.Second
 	DefaultKeepAutomatic = 7 * 24 * time.Hour
 )
 
@@ -117,6 +125,10 @@ func (o *Options) fillDefaults() error {
 	o.Log = cmp.Or(o.Log, slog.New(slog.DiscardHandler))
 	o.fs, o.comparisonBytes = cmp.Or(o.fs, vfs.Default), cmp.Or(o.comparisonBytes, o.Memory/4)
 	o.random, o.newestFormat = cmp.Or(o.random, rand.Reader), cmp.Or(o.newestFormat, record.NewestFormat)
+	o.TakeOverWait = cmp.Or(o.TakeOverWait, DefaultTakeOverWait)
+	if o.locate == nil {
+		o.locate = locateOnHost
+	}
 	if o.now == nil {
 		o.now = time.Now
 	}

@@ -29,7 +29,7 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 	if err := opts.fillDefaults(); err != nil {
 		return outlook, err
 	}
-	d := &dataDir{fs: opts.fs, root: dir, home: dir, owner: &owner{}}
+	d := newDataDir(dir, &opts)
 	if dir != "" {
 		if err := d.inspect(); err != nil {
 			return outlook, err
@@ -42,7 +42,7 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 		}
 	}
 	if outlook.Readable = true; d.used && !d.owner.inFolder() {
-		outlook.Bucket = d.owner.bucket
+		outlook.Bucket = d.owner.bucket()
 	}
 	e := newEngine(opts, d)
 	defer e.packMemory.Close()
@@ -56,6 +56,11 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 	}
 	head, found := e.packs.Head()
 	outlook.HasStore, outlook.IsOurs = found, found && e.hasJournalOf(head)
+	if !found && !e.isMovingToBucket() {
+		if err := e.requireNoLostHead(ctx); err != nil {
+			return outlook, err
+		}
+	}
 	switch {
 	case !found && outlook.Bucket != "":
 		err = e.errStoreElsewhere()
@@ -70,8 +75,8 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 		err = e.errTakenFromCluster(head)
 	case d.used && !outlook.IsOurs:
 		err = e.errAnotherStore()
-	case d.used && !opts.ReadOnly && !e.owns(head):
-		err = e.refuseOrRescue(head)
+	case d.used && !opts.ReadOnly && d.cluster == nil:
+		_, err = e.requireResumable()
 	}
 	return outlook, cmp.Or(err, e.refuseDowngrade(found))
 }
@@ -100,7 +105,7 @@ func (e *Engine) tryFolder(ctx context.Context) error {
 		err = nil
 	case err != nil:
 	case !found:
-		err = e.errFolderGone()
+		err = cmp.Or(e.requireNoLostHead(ctx), e.errFolderGone())
 	case !e.hasJournalOf(head):
 		err = e.errAnotherStore()
 	default:

@@ -16,10 +16,8 @@ import (
 
 // recover loads the last commit and replays the ops after it.
 func (e *Engine) recover() error {
-	if e.dir.leave != nil {
-		if err := e.dir.leave(); err != nil {
-			return err
-		}
+	if !e.dir.runBegun {
+		e.dir.lastEpoch = e.lastEpoch()
 	}
 	e.trees = tree.NewStore((*dataLog)(e), e.opts.nodeCacheBytes())
 	_ = e.dir.ballast.Hold() // a full host disk must not stop a start; writes will ask again
@@ -32,6 +30,9 @@ func (e *Engine) recover() error {
 		}
 	}
 	if err != nil {
+		return err
+	}
+	if err := e.beginRun(); err != nil {
 		return err
 	}
 	return e.resumeFrom(found, states)

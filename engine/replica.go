@@ -10,6 +10,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/packs"
+	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/replica"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -53,6 +54,9 @@ type Replica struct {
 	node    *replica.Node
 	bucket  *packs.Store // the last engine's, so that the next needs no answer from the bucket
 
+	bucketMoved     atomic.Bool // HEAD is not as that engine knew it, so the next must read it
+	bucketConfirmed atomic.Bool // the other nodes have the same bucket
+
 	sightings packs.Sightings
 
 	stopping context.Context
@@ -83,9 +87,11 @@ func OpenReplica(dir string, opts Options, cluster ClusterOptions) (_ *Replica, 
 	r.retiring, r.retire = context.WithCancel(r.stopping)
 	r.leader.Current, r.endCurrent = context.WithCancel(context.Background())
 
+	path := r.dir.path(replicaFile)
 	node := replica.Options{
-		Name: cluster.Node, Zone: cluster.Zone, Dial: cluster.Dial, FS: opts.fs, Path: r.dir.path(replicaFile),
+		Name: cluster.Node, Zone: cluster.Zone, Dial: cluster.Dial, FS: opts.fs, Path: path,
 		HasData: r.dir.used, HasStore: r.dir.used || opts.TakeOver, OnLeader: r.noteLeader, Log: opts.Log, Faults: cluster.faults,
+		Locate: func() *record.Location { return opts.locate(path) }, BucketName: opts.BucketName, NewestFormat: opts.newestFormat,
 	}
 	for _, p := range cluster.Peers {
 		node.Peers = append(node.Peers, &replica.Member{Name: p.Name, Address: p.Address})
@@ -93,8 +99,10 @@ func OpenReplica(dir string, opts Options, cluster ClusterOptions) (_ *Replica, 
 	if r.node, err = replica.Open(node, (*replicaHost)(r)); err != nil {
 		return nil, errors.Join(err, r.dir.lock.Close())
 	}
+	go r.dir.expireCopiesDaily(r.stopping, &opts)
 	go func() {
 		defer close(r.done)
+		defer r.stop()
 		err := r.node.Run(r.stopping)
 		if r.stopping.Err() == nil {
 			r.err = err
@@ -191,10 +199,12 @@ type replicaHost Replica
 func (h *replicaHost) Journal() journal.Options { return h.dir.journalOptions() }
 
 // Found runs the store alone for a moment, which also makes, takes over or moves it as any start would.
-func (h *replicaHost) Found() (*replica.Cluster, *replica.Point, error) {
+func (h *replicaHost) Found() (*replica.Cluster, *replica.Base, error) {
 	_ = h.dir.lock.Close() // Open takes it
 	h.dir.lock = noLock{}
-	e, err := Open(h.dir.root, h.opts)
+	opts := h.opts
+	opts.founding = true
+	e, err := Open(h.dir.root, opts)
 	if err != nil {
 		return nil, nil, err
 	} else if err := errors.Join(e.Flush(h.stopping), e.Close()); err != nil {
@@ -210,8 +220,13 @@ func (h *replicaHost) Found() (*replica.Cluster, *replica.Point, error) {
 		return nil, nil, err
 	}
 	h.dir = dir
+	genesis := &replica.Point{Term: uint64(uint32(end.Epoch)), Place: end.Byte, Ops: end.Ops}
 	return &replica.Cluster{Id: head.Owner, Journal: uint32(head.Journal), Genesis: end.Byte},
-		&replica.Point{Term: uint64(uint32(end.Epoch)), Place: end.Byte, Ops: end.Ops}, nil
+		&replica.Base{Point: genesis, Lineage: head.Lineage}, nil
+}
+
+func (h *replicaHost) KeepCopy(from, settled int64) error {
+	return h.dir.keepCopy(&h.opts, from, settled)
 }
 
 func (h *replicaHost) Adopt(c *replica.Cluster) error { return h.dir.adopt(journal.ID(c.GetJournal())) }

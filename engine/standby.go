@@ -4,13 +4,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"strconv"
-	"strings"
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
-	"github.com/coppicefs/coppice/engine/internal/packs"
+	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/engine/internal/replica"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -23,6 +21,9 @@ import (
 // moment keeps its index. A start reads all of the log.
 const logSlack = 256 << 20
 
+// behindBucketInterval is how often a follower that is behind the bucket looks whether it has caught up.
+const behindBucketInterval = 100 * time.Millisecond
+
 // standBy returns when the node is elected.
 func (e *Engine) standBy(ctx context.Context) (*replica.Term, error) {
 	if err := e.openStandby(ctx); err != nil {
@@ -30,20 +31,48 @@ func (e *Engine) standBy(ctx context.Context) (*replica.Term, error) {
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	e.background.Go(func() { cancel(e.followBucket(ctx)) })
-	for retiring := e.replica.retiring; ; {
+	bucketNews := make(chan struct{}, 1)
+	e.background.Go(func() { cancel(e.followBucket(ctx, bucketNews)) })
+	e.background.Go(func() {
+		if err := e.confirmBucket(ctx); err != nil {
+			cancel(err)
+		}
+		wake(bucketNews)
+	})
+	for {
 		if term := e.group.Elected(); term != nil {
 			return term, nil
 		} else if _, err := e.followLog(e.group.ReplayCommits); err != nil {
 			return nil, err
 		}
-		e.group.SetEligible(retiring.Err() == nil)
+		holds, err := e.reviewEligibility()
+		if err != nil {
+			return nil, err
+		}
+		var again <-chan time.Time
+		if !holds {
+			again = time.After(behindBucketInterval)
+		}
 		select {
 		case <-e.group.News():
+		case <-bucketNews:
+		case <-again:
 		case <-ctx.Done():
 			return nil, context.Cause(ctx)
 		}
 	}
+}
+
+// reviewEligibility lets the node stand for election only if its log holds all that it knows the bucket to hold, which
+// it also reports.
+func (e *Engine) reviewEligibility() (bool, error) {
+	holds, err := e.logHolds(e.packs.Latest())
+	if err != nil {
+		return false, err
+	}
+	e.group.SetBehindBucket(!holds)
+	e.group.SetEligible(holds && e.replica.bucketConfirmed.Load() && e.replica.retiring.Err() == nil)
+	return holds, nil
 }
 
 func (e *Engine) openStandby(ctx context.Context) error {
@@ -53,17 +82,19 @@ func (e *Engine) openStandby(ctx context.Context) error {
 	} else if last := e.replica.bucket; last != nil {
 		e.packs.Inherit(last)
 	}
-	if _, loaded := e.packs.Head(); !loaded || !e.group.Reaches(e.flushed().Position.Byte) {
+	if _, loaded := e.packs.Head(); !loaded || e.replica.bucketMoved.Load() || !e.group.Reaches(e.flushed().Position.Byte) {
 		patient, cancel := context.WithTimeout(ctx, startPatience)
 		defer cancel()
-		if err := e.packs.Follow(patient, e.admitHead(anyTerm)); err != nil {
+		if err := e.followHead(patient); err != nil {
 			return err
 		}
+		e.replica.bucketMoved.Store(false)
 	}
 	if e.opts.Key != nil && !e.packs.HasKey() {
 		return errs.New(ErrWrongKey, "%s is not encrypted, and a cluster's store keeps the kind of key that it was founded with", e.opts.BucketName)
 	} else if !e.group.Reaches(e.flushed().Position.Byte) {
-		return errs.New(ErrDamaged, "%s is older than the cluster's journal; restore the bucket's latest objects", e.opts.BucketName)
+		return errs.New(ErrDamaged, "%s is older than the cluster's journal; if it is an old copy, give this node the --bucket "+
+			"of the others, and otherwise restore the bucket's latest objects", e.opts.BucketName)
 	}
 	_ = e.dir.ballast.Hold() // a full host disk must not stop a start
 
@@ -89,7 +120,7 @@ func (e *Engine) followLog(replay func(after int64, to journal.Replayer) error) 
 }
 
 // followBucket returns only what ends the standby.
-func (e *Engine) followBucket(ctx context.Context) error {
+func (e *Engine) followBucket(ctx context.Context, news chan struct{}) error {
 	tick := time.NewTicker(flushInterval)
 	defer tick.Stop()
 	for {
@@ -99,9 +130,10 @@ func (e *Engine) followBucket(ctx context.Context) error {
 			return nil
 		}
 		if e.index.Applied().GetPosition().GetByte() > e.flushed().Position.Byte || e.replica.Leader().Name == "" {
-			if err := e.packs.Follow(ctx, e.admitHead(anyTerm)); errors.Is(err, ErrFenced) || errors.Is(err, ErrWrongKey) {
+			if err := e.packs.Follow(ctx, e.admitToFollow); errors.Is(err, ErrFenced) || errors.Is(err, ErrWrongKey) {
 				return err
 			}
+			wake(news)
 		}
 		e.fitHost(true)
 		e.replica.noteRoom(e)
@@ -113,44 +145,9 @@ func (e *Engine) followBucket(ctx context.Context) error {
 // releaseLog is Trim in a cluster. The index of a follower may be behind the bucket.
 func (e *Engine) releaseLog(before int64) error {
 	held := min(e.flushed().Position.Byte, e.index.Applied().GetPosition().GetByte())
-	return e.group.Release(min(held, max(before, held-logSlack)), before)
-}
-
-// A cluster's HEAD is owned by its id, and after the first election by that and a term. So a leader
-// takes it from any earlier one and from no later one, and a take-over fences them all.
-
-const anyTerm = 1<<64 - 1
-
-func (e *Engine) ownerToken(term uint64) string {
-	return fmt.Sprintf("%s/%d", e.group.Cluster().GetId(), term)
-}
-
-// termOf reports whether a HEAD is a cluster's, and which of its terms claimed it.
-func termOf(c *replica.Cluster, head packs.Head) (term uint64, ours bool) {
-	id, number, _ := strings.Cut(head.Owner, "/")
-	term, _ = strconv.ParseUint(number, 10, 64)
-	return term, c != nil && id == c.GetId() && uint32(head.Journal) == c.GetJournal()
-}
-
-func (e *Engine) errNotTheClusters() error {
-	return errs.New(ErrFenced, "%s holds another store than this cluster's; check --bucket and --data", e.opts.BucketName)
-}
-
-func (e *Engine) errTakenFromCluster(head packs.Head) error {
-	return errs.New(ErrFenced, "a server on %q has taken over %s from this cluster; to copy out what the cluster had "+
-		"not flushed, start a replica with --alone --read-only", head.Host, e.opts.BucketName)
-}
-
-func (e *Engine) admitHead(term uint64) func(packs.Head) error {
-	return func(head packs.Head) error {
-		switch theirs, ours := termOf(e.group.Cluster(), head); {
-		case head.Journal != e.dir.id.Journal:
-			return e.errNotTheClusters()
-		case !ours:
-			return e.errTakenFromCluster(head)
-		case theirs > term:
-			return errs.New(ErrFenced, "a later leader has claimed %s", e.opts.BucketName)
-		}
-		return nil
+	head, _ := e.packs.Head()
+	if runs, _ := e.group.Lineage(); lineage.Compare(runs, head.Lineage, held) == lineage.Different {
+		return nil // The bucket holds another history, so this log may be the only copy of its own.
 	}
+	return e.group.Release(min(held, max(before, held-logSlack)), before)
 }

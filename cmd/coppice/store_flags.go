@@ -18,20 +18,22 @@ type storeFlags struct {
 	takeOver, readOnly, salvage, alone bool
 	waitForBucket                      bool
 	memory, cacheSize, journalSize     size
-	grace, keepAutomatic               duration
+	grace, keepAutomatic, takeOverWait duration
 }
 
 func newStoreFlags() *storeFlags {
 	return &storeFlags{
 		memory: engine.DefaultMemory, cacheSize: engine.DefaultCacheSize, journalSize: engine.DefaultJournalSize,
 		grace: duration{Duration: engine.DefaultGrace}, keepAutomatic: duration{Duration: engine.DefaultKeepAutomatic},
+		takeOverWait: duration{Duration: engine.DefaultTakeOverWait},
 	}
 }
 
 func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 	flags.StringVar(&s.bucket, "bucket", "", "the `URL` of the bucket to flush to")
 	flags.BoolVar(&s.waitForBucket, "wait-for-bucket", false, "at the start, keep trying a bucket that is down instead of exiting")
-	flags.BoolVar(&s.takeOver, "take-over", false, "on an empty data directory, serve the bucket's disks and fence their last owner")
+	flags.BoolVar(&s.takeOver, "take-over", false, "on an empty data directory or a copy of one, have the bucket's owner hand its disks over")
+	flags.Var(&s.takeOverWait, "take-over-wait", "how long the bucket's last owner must be silent before it is fenced; 0s does not ask it")
 	flags.BoolVar(&s.readOnly, "read-only", false, "change nothing; on an empty data directory, serve the bucket's last flush")
 	flags.BoolVar(&s.alone, "alone", false, "make a node of a cluster that has lost its majority a single node, for good")
 	flags.StringVar(&s.keys.file, "key-file", "", "encrypt what goes to the bucket with the secret in this `file`")
@@ -41,7 +43,7 @@ func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 	flags.Var(&s.grace, "gc-grace", "how long a bucket keeps an object after its last use")
 	flags.Var(&s.keepAutomatic, "keep-automatic", "how long a checkpoint that nobody asked for is kept; 0 is for ever")
 	flags.Var(&s.memory, "memory", "the most memory to use")
-	flags.BoolVar(&s.salvage, "salvage", false, "start even if a synced change is damaged, dropping it and all later ones")
+	flags.BoolVar(&s.salvage, "salvage", false, "write a missing HEAD again, and start even if a synced change is damaged, dropping it and all later ones")
 }
 
 func (s *storeFlags) options(dataDir string) (opts engine.Options, err error) {
@@ -59,14 +61,14 @@ func (s *storeFlags) options(dataDir string) (opts engine.Options, err error) {
 	case s.journalSize < engine.MinJournalSize:
 		return opts, usagef("--journal-size must be at least %v", size(engine.MinJournalSize))
 	case s.takeOver && s.readOnly:
-		return opts, usagef("--take-over fences the bucket's owner and --read-only does not; pass one of them")
+		return opts, usagef("--take-over replaces the bucket's owner and --read-only does not; pass one of them")
 	case s.takeOver && s.bucket == "":
 		return opts, usagef("--take-over needs the --bucket to take over")
 	}
 	opts = engine.Options{
 		Memory: int64(s.memory), CacheSize: int64(s.cacheSize), JournalSize: int64(s.journalSize),
 		TakeOver: s.takeOver, ReadOnly: s.readOnly, Salvage: s.salvage, Alone: s.alone,
-		KeepAutomatic: cmp.Or(s.keepAutomatic.Duration, -time.Second),
+		KeepAutomatic: cmp.Or(s.keepAutomatic.Duration, -time.Second), TakeOverWait: cmp.Or(s.takeOverWait.Duration, -time.Second),
 	}
 	if s.grace.given {
 		opts.Grace = cmp.Or(s.grace.Duration, -time.Second)

@@ -16,6 +16,8 @@ type Batch struct {
 	// Note is set on a batch that changes the cluster's members.
 	Note      []byte
 	HasCommit bool
+	// RunID is set on the batch that opens a term. It tells that term from another of the same number.
+	RunID uint64
 }
 
 // Follows reports whether a batch is the one after prev.
@@ -39,10 +41,17 @@ func (b *Batch) appendSeal(buf []byte, place int64, id ID) []byte {
 	return sealed
 }
 
-// Opening returns the empty batch with which a term begins, and its bytes.
-func (c *Copy) Opening(prev Batch, term uint64) (Batch, []byte) {
+// Opening returns the batch with which a term begins, and its bytes. The run's id follows a mark that vouches for
+// nothing, so a reader that does not know of runs passes it by.
+func (c *Copy) Opening(prev Batch, term, runID uint64) (Batch, []byte) {
 	b := prev.next(term)
-	bytes := b.appendSeal(nil, b.Start, c.opts.ID)
+	b.RunID = runID
+	var payload []byte
+	for _, n := range [...]uint64{b.Ops, 0, runID} {
+		payload = binary.AppendUvarint(payload, n)
+	}
+	bytes, _ := appendRecord(nil, b.Start, makeEpoch(c.opts.ID, uint32(term)), mark, payload)
+	bytes = b.appendSeal(bytes, b.Start+int64(len(bytes)), c.opts.ID)
 	return b, bytes
 }
 
@@ -59,6 +68,11 @@ func (g *batcher) take(f found) error {
 	term := uint64(f.epoch.number())
 	g.broken = g.broken || f.kind == gap || g.next.Term != 0 && g.next.Term != term
 	g.next.Term, g.next.HasCommit = term, g.next.HasCommit || f.kind == Commit
+	if f.kind == mark {
+		_, rest := cutUvarint(f.payload)
+		_, rest = cutUvarint(rest)
+		g.next.RunID, _ = cutUvarint(rest)
+	}
 	if f.kind != seal {
 		return nil
 	}

@@ -35,6 +35,8 @@ type Options struct {
 	// Start is the place at which this directory's part of the journal begins. It is zero unless
 	// the store was taken over, or the directory joined a cluster.
 	Start int64
+	// LastEpoch is the highest epoch that any copy of the journal is known to have used. Open starts a higher one.
+	LastEpoch uint32
 	// Reserve is the host space held past the tail and closed to Ordinary appends.
 	Reserve int64
 	// MayGrow is asked before an Ordinary append takes more host space.
@@ -62,6 +64,7 @@ type Journal struct {
 	opts     Options
 	files    *segments
 	epoch    Epoch
+	began    int64    // the place at which Open started the epoch
 	replicas Replicas // nil on a single node
 	quorum   Quorum   // nil unless it leads
 
@@ -77,6 +80,7 @@ type Journal struct {
 	space    space
 	syncing  bool
 	failure  error
+	refusal  error // why ops are refused for now
 
 	sealed     Batch // the last, in a cluster
 	lastCommit int64 // the end of the last commit record
@@ -98,6 +102,9 @@ func (j *Journal) append(kind Kind, priority Priority, payload []byte, how cachi
 	defer j.mu.Unlock()
 	if j.failure != nil {
 		return Range{}, Position{}, j.failure
+	}
+	if kind == Op && j.refusal != nil {
+		return Range{}, Position{}, j.refusal
 	}
 	if kind == Op {
 		j.scratch = append(binary.AppendUvarint(j.scratch[:0], j.ops), payload...)
@@ -144,6 +151,16 @@ func (j *Journal) Err() error {
 
 // Written is about where the next record will go, and takes no lock.
 func (j *Journal) Written() int64 { return j.written.Load() }
+
+// Began returns the position at which Open started this journal's epoch. Its Ops is not set.
+func (j *Journal) Began() Position { return Position{Epoch: j.epoch, Byte: j.began} }
+
+// RefuseOps fails every later op with the reason, until it is called with nil. Commits and syncs go on.
+func (j *Journal) RefuseOps(reason error) {
+	j.mu.Lock()
+	defer j.mu.Unlock()
+	j.refusal = reason
+}
 
 // Stop makes what was appended durable, then fails every later append and sync with the reason.
 func (j *Journal) Stop(reason error) {

@@ -68,7 +68,7 @@ func (r *recovery) scan(from, known Position) (Epoch, error) {
 		return 0, err
 	}
 	r.tail, r.ops = max(r.tail, known.Byte), max(r.ops, known.Ops)
-	return max(s.epoch, known.Epoch, makeEpoch(r.j.opts.ID, 0)), nil
+	return max(s.epoch, known.Epoch, makeEpoch(r.j.opts.ID, r.j.opts.LastEpoch)), nil
 }
 
 func (r *recovery) consider(f found) error {
@@ -127,7 +127,7 @@ func (j *Journal) startEpoch(epoch Epoch, durable, tail int64, ops uint64) error
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.epoch, j.ops, j.space.allocated = epoch, ops, tail
-	j.bufStart = tail
+	j.began, j.bufStart = tail, tail
 	j.written.Store(tail)
 	j.synced.Store(tail)
 	j.appendMark()

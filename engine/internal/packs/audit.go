@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 
+	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -30,7 +31,7 @@ type Duty struct {
 // pack's footer, and with deep every frame. No Clean may run meanwhile. The next one rewrites what
 // it found damaged, if there is another copy.
 func (s *Store) Audit(ctx context.Context, commit *index.Snapshot, duties []Duty, deep bool, a Auditor) error {
-	if _, err := s.load(ctx); errors.Is(err, errs.ErrDamaged) {
+	if err := s.auditManifests(ctx); errors.Is(err, errs.ErrDamaged) {
 		a.Flawed(err)
 		s.distrust(headName)
 	} else if err != nil {
@@ -42,6 +43,26 @@ func (s *Store) Audit(ctx context.Context, commit *index.Snapshot, duties []Duty
 			if err := s.auditShelf(ctx, commit, shelf, duty.From.Limit(lane), duty.To.Limit(lane), deep, a); err != nil {
 				return err
 			}
+		}
+	}
+	return nil
+}
+
+func (s *Store) auditManifests(ctx context.Context) error {
+	e, err := s.load(ctx)
+	if err != nil {
+		return err
+	}
+	for _, manifest := range e.head.GetManifests() {
+		if manifest.GetSpareHead() == 0 {
+			continue
+		}
+		tail := make([]byte, manifest.GetSpareHead())
+		if err := s.get(ctx, manifest, manifest.GetSize()-manifest.GetSpareHead(), tail); err != nil {
+			return err
+		}
+		if _, err := decodeSpare(backends.Object{Key: manifest.GetName()}, string(tail)); err != nil {
+			return errs.New(errs.ErrDamaged, "the spare HEAD in %s is damaged", manifest.GetName())
 		}
 	}
 	return nil

@@ -30,12 +30,24 @@ func (m Mark) Limit(lane record.Lane) journal.Addr {
 // be changed.
 type Contents struct {
 	Mark
+	// Nonce is the last bytes of the commit's record. A journal that has them at End holds this very commit.
+	Nonce  string
 	LastID uint64
 	// Time is a moment before which every write is included.
 	Time time.Time
 	// States are the catalog's entries, encoded.
 	States map[uint64]string
 	Homes  map[journal.Home]Home
+	// Basis is set in a tenant's own bucket.
+	Basis Basis
+}
+
+// Basis is what the server's bucket knew of a tenant's own when that was written.
+type Basis struct {
+	// Bucket is a hash of the name of the server's bucket.
+	Bucket uint64
+	// Place is that of the last flush to the tenant's bucket that it had recorded.
+	Place int64
 }
 
 // Home is what the server's bucket knows of a tenant's own.
@@ -57,11 +69,14 @@ func (c Contents) Reach(home journal.Home) Mark {
 }
 
 // Next returns the contents of a later commit, which includes every write before the given time. It
-// has a map of homes of its own.
+// has a map of homes of its own. The caller sets the Nonce of a new commit.
 func (c Contents) Next(commit *index.Snapshot, asOf time.Time) (Contents, error) {
-	next := Contents{MarkOf(commit), commit.Applied.GetLastId(), asOf, c.States, map[journal.Home]Home{}}
+	next := Contents{
+		Mark: MarkOf(commit), LastID: commit.Applied.GetLastId(), Time: asOf, States: c.States, Homes: map[journal.Home]Home{},
+	}
 	maps.Copy(next.Homes, c.Homes)
 	if next.Position == c.Position {
+		next.Nonce = c.Nonce
 		return next, nil
 	}
 	next.States = map[uint64]string{}

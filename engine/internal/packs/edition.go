@@ -21,7 +21,9 @@ type edition struct {
 	keys    frame.Keyring
 	keyUsed int // which of Options.Keys wraps them
 	encoded string
-	version backends.Version
+	version backends.Version // empty until HEAD is in the bucket
+	// lastGeneration is the highest of any spare HEAD, if this edition was loaded from one.
+	lastGeneration uint64
 
 	base  *edition // as of the first manifest
 	spent int64    // on manifests since that one

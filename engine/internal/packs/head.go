@@ -1,8 +1,10 @@
 package packs
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 	"strings"
 
@@ -11,6 +13,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/frame"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -22,12 +25,33 @@ const (
 	maxKeys   = 1000
 )
 
+// ErrSuperseded is the kind of ErrFenced that a later claim causes, as opposed to a HEAD that was put back.
+var ErrSuperseded = errs.New(errs.ErrFenced, "a later server has claimed the bucket")
+
+// Claim says who owns a store.
+type Claim struct {
+	Journal journal.ID
+	// Owner is a token that differs for each claim.
+	Owner string
+	// Directory is the id of the owner's data directory.
+	Directory uint64
+	// Generation rises with each claim. For a new one, it is the last that the owner knows of.
+	Generation uint64
+	// Lineage is that of the owner's journal.
+	Lineage lineage.Lineage
+}
+
 // Head says whose store a bucket holds.
 type Head struct {
-	Journal     journal.ID
-	Owner, Host string
+	Claim
+	Format uint32
+	Host   string
 	// Tenant is set while the bucket is a tenant's, within the store.
 	Tenant journal.Home
+	// LastEpoch is the highest epoch that any owner has had.
+	LastEpoch uint32
+	// Released is set if the owner has stopped, and the bucket has all that it acknowledged.
+	Released bool
 }
 
 // Head returns what the bucket's HEAD said when it was last read or written, if there was one.
@@ -36,8 +60,34 @@ func (s *Store) Head() (Head, bool) {
 	return e.describe(), e.head != nil
 }
 
+// Latest returns Head and Contents as they were at one moment.
+func (s *Store) Latest() (Head, Contents) {
+	e := s.current.Load()
+	return e.describe(), e.Contents
+}
+
 func (e *edition) describe() Head {
-	return Head{journal.ID(e.head.GetJournal()), e.head.GetOwner(), e.head.GetHost(), journal.Home(e.head.GetTenant())}
+	h := e.head
+	return Head{
+		Claim: Claim{
+			Journal: journal.ID(h.GetJournal()), Owner: h.GetOwner(), Directory: h.GetDirectory(),
+			Generation: h.GetGeneration(), Lineage: h.GetLineage(),
+		},
+		Format: h.GetVersion(), Host: h.GetHost(), Tenant: journal.Home(h.GetTenant()), Released: h.GetReleased(),
+		LastEpoch: max(h.GetLastEpoch(), uint32(e.End.Epoch)),
+	}
+}
+
+// compareHeads orders HEADs by when they were written. Those of release 1 are all equal, and come first.
+func compareHeads(a, b *record.Head) int {
+	return cmp.Or(cmp.Compare(a.GetGeneration(), b.GetGeneration()), cmp.Compare(a.GetSequence(), b.GetSequence()))
+}
+
+func (e *edition) nextGeneration() uint64 { return max(e.head.GetGeneration(), e.lastGeneration) + 1 }
+
+func hostName() string {
+	host, _ := os.Hostname() // only for messages
+	return strings.ToValidUTF8(host, "?")
 }
 
 // readHead returns an empty HEAD if there is none.
@@ -55,7 +105,7 @@ func (e *edition) encodeHead(secrets [][]byte) error {
 	if err != nil {
 		return err
 	}
-	sealed := &record.SealedHead{Version: record.Version, Head: head}
+	sealed := &record.SealedHead{Version: e.head.GetVersion(), Head: head}
 	if len(secrets) > 0 {
 		sealed.Keys, e.keyUsed = e.keys.Wrap(secrets[0], head), 0
 	}
@@ -68,7 +118,8 @@ func (e *edition) encodeHead(secrets [][]byte) error {
 func decodeHead(encoded string) (*record.SealedHead, *record.Head, error) {
 	stored, ours := strings.CutPrefix(encoded, headMagic)
 	if !ours {
-		return nil, nil, errs.New(errs.ErrDamaged, "its HEAD is damaged, or is somebody else's; Coppice needs a prefix of its own")
+		return nil, nil, errs.New(errs.ErrDamaged, "its HEAD is damaged, or is somebody else's; Coppice needs a prefix of its "+
+			"own, and if this is that prefix, delete HEAD and start with --salvage")
 	}
 	sealed, head := &record.SealedHead{}, &record.Head{}
 	content, err := frame.NewCodec(headName, nil).Open([]byte(stored), int64(len(headMagic)))
@@ -77,6 +128,9 @@ func decodeHead(encoded string) (*record.SealedHead, *record.Head, error) {
 	}
 	if err == nil {
 		err = record.Decode(sealed.GetHead(), head)
+	}
+	if errors.Is(err, errs.ErrDamaged) {
+		err = fmt.Errorf("%w; delete HEAD and start with --salvage, which writes it anew", err)
 	}
 	return sealed, head, err
 }
@@ -96,22 +150,22 @@ func (e *edition) unwrapKeys(sealed *record.SealedHead, secrets [][]byte) error 
 	return errs.New(errs.ErrWrongKey, "it is encrypted with another key; to change keys, pass the old one with --old-key-file")
 }
 
-// NeedsNewKey reports whether the user's key is not yet the one in use, which a Claim puts right.
-func (s *Store) NeedsNewKey() bool {
+// needsNewKey reports whether the user's key is not yet the one in use, which a Claim puts right.
+func (s *Store) needsNewKey() bool {
 	e := s.current.Load()
 	return len(s.opts.Keys) > 0 && (e.keys.Newest() == 0 || e.keyUsed > 0)
 }
 
 // Claim makes this server the owner of the store that Load found, or of a new one. It fails with
 // ErrFenced, and changes nothing, if HEAD has changed since.
-func (s *Store) Claim(ctx context.Context, id journal.ID, owner string) error {
+func (s *Store) Claim(ctx context.Context, claim Claim) error {
 	next := *s.current.Load()
-	host, _ := os.Hostname() // only for messages
-	next.head = &record.Head{
-		Version: record.Version, Journal: uint32(id), Owner: owner, Manifests: next.head.GetManifests(),
-		Host: strings.ToValidUTF8(host, "?"), Tenant: uint64(s.opts.Tenant),
-	}
-	if s.NeedsNewKey() { // a new data key too, which the old key has never wrapped
+	next.head = s.nextHead(&next)
+	next.head.Journal, next.head.Owner, next.head.Directory = uint32(claim.Journal), claim.Owner, claim.Directory
+	next.head.Host, next.head.Tenant, next.head.Released = hostName(), uint64(s.opts.Tenant), false
+	next.head.Generation = max(next.nextGeneration(), claim.Generation+1)
+	setLineage(next.head, claim.Lineage)
+	if s.needsNewKey() { // a new data key too, which the old key has never wrapped
 		if next.keys = next.keys.Extended(); next.keys.Newest() > maxKeys {
 			return errs.New(errs.ErrTooLarge, "a store's key can be changed at most %d times", maxKeys)
 		}
@@ -122,8 +176,51 @@ func (s *Store) Claim(ctx context.Context, id journal.ID, owner string) error {
 	return err
 }
 
-// Keep makes this server the owner with no swap, for a bucket that no other server can reach.
-func (s *Store) Keep() { s.owned.Store(true) }
+func setLineage(head *record.Head, runs lineage.Lineage) {
+	head.Lineage, head.LastEpoch = runs, max(head.GetLastEpoch(), runs.Last().GetEpoch())
+}
+
+// nextHead returns a copy of an edition's HEAD, to change and swap in. No two of them have the same bytes, so a late
+// request never meets its condition a second time.
+func (s *Store) nextHead(last *edition) *record.Head {
+	head := cmp.Or(proto.CloneOf(last.head), &record.Head{})
+	s.sequence = max(s.sequence, head.GetSequence()) + 1
+	head.Version, head.Sequence = max(head.GetVersion(), s.opts.Format()), s.sequence
+	if s.kept != nil {
+		setLineage(head, s.kept.Lineage)
+	}
+	return head
+}
+
+// MayKeep reports whether HEAD is in the bucket, with the key and the format that a Claim would give it.
+func (s *Store) MayKeep() bool {
+	e := s.current.Load()
+	return e.version != "" && e.head.GetVersion() >= s.opts.Format() && !s.needsNewKey() && !s.SpareHeadHasOldKey()
+}
+
+// Keep makes this server the owner with no swap, for a bucket that no other server can reach. The next swap records the
+// claim's lineage.
+func (s *Store) Keep(claim Claim) {
+	s.kept = &claim
+	if listed := s.current.Load().head.GetManifests(); len(listed) > 0 && listed[len(listed)-1].GetSpareHead() > 0 {
+		s.spareFormat.Store(s.opts.Format())
+	}
+	s.owned.Store(true)
+}
+
+// SetReleased says in HEAD whether another server may take the store without asking. The owner must acknowledge no
+// write from before it sets that until it has cleared it again.
+func (s *Store) SetReleased(ctx context.Context, released bool) error {
+	return s.exclusively(ctx, func(last *edition) error {
+		if last.head.GetReleased() == released {
+			return nil
+		}
+		next := *last
+		next.head = s.nextHead(last)
+		next.head.Released = released
+		return s.swap(ctx, &next)
+	})
+}
 
 // exclusively runs work while HEAD is known, as far as anyone has seen still ours, and left alone.
 func (s *Store) exclusively(ctx context.Context, work func(*edition) error) error {
@@ -201,14 +298,25 @@ func (s *Store) verify(ctx context.Context, e *edition) error {
 	return err
 }
 
-// lose explains a HEAD that is not ours. Only a sound one with another owner fences this server;
-// anything else may be a bucket that is unmounted, or being repaired.
+// lose explains a HEAD that is not ours. Only a sound one with another owner fences this server, or a later one that a
+// clone of this very process wrote. Anything else may be a bucket that is unmounted, or being repaired.
 func (s *Store) lose(found string) error {
-	_, head, err := decodeHead(found)
-	if err != nil && !errors.Is(err, errs.ErrNewerFormat) || s.owned.Load() && head.GetOwner() == s.current.Load().head.GetOwner() {
-		return errs.New(errs.ErrBucket, "%s: its HEAD is missing, or is not as this server left it", s.opts.Name)
+	if found == "" {
+		return errs.New(errs.ErrBucket, "%s: its HEAD is missing; if it has been deleted, start this server again with "+
+			"--salvage, which writes it anew", s.opts.Name)
 	}
-	err = errs.New(errs.ErrFenced, "a server on %q has taken over %s, so this one takes no more writes", head.GetHost(), s.opts.Name)
+	_, head, err := decodeHead(found)
+	ours := s.current.Load().head
+	later := compareHeads(head, ours) > 0
+	if err != nil && !errors.Is(err, errs.ErrNewerFormat) || s.owned.Load() && head.GetOwner() == ours.GetOwner() && !later {
+		return errs.New(errs.ErrBucket, "%s: its HEAD is not as this server left it; put the latest one back, or delete "+
+			"it and start this server again with --salvage", s.opts.Name)
+	}
+	kind := errs.ErrFenced
+	if later {
+		kind = ErrSuperseded
+	}
+	err = errs.New(kind, "a server on %q has taken over %s, so this one takes no more writes", head.GetHost(), s.opts.Name)
 	if s.owned.Load() {
 		s.setFence(err)
 	}

@@ -48,7 +48,12 @@ func (s *Store) loadFromHead(ctx context.Context, e *edition) error {
 	sealed, head, err := decodeHead(e.encoded)
 	if err != nil {
 		return err
-	} else if err := e.unwrapKeys(sealed, s.opts.Keys); err != nil {
+	}
+	return s.loadManifests(ctx, e, sealed, head)
+}
+
+func (s *Store) loadManifests(ctx context.Context, e *edition, sealed *record.SealedHead, head *record.Head) error {
+	if err := e.unwrapKeys(sealed, s.opts.Keys); err != nil {
 		return err
 	} else if s.HasKey() && e.keys.Newest() == 0 {
 		return errs.New(errs.ErrWrongKey, "it was encrypted, and its HEAD no longer is")
@@ -78,10 +83,10 @@ func (s *Store) getManifest(ctx context.Context, keys frame.Keyring, object *rec
 	codec, err := keys.Codec(object.GetName(), object.GetKey())
 	if err != nil {
 		return nil, err
-	} else if object.GetSize() < 0 || object.GetSize() > frame.MaxContent {
+	} else if object.GetSpareHead() < 0 || object.GetSize() < object.GetSpareHead() || object.GetSize() > frame.MaxContent {
 		return nil, errs.New(errs.ErrDamaged, "HEAD gives %s an impossible size", object.GetName())
 	}
-	stored := make([]byte, object.GetSize())
+	stored := make([]byte, object.GetSize()-object.GetSpareHead())
 	if err := s.get(ctx, object, 0, stored); err != nil {
 		return nil, err
 	}
@@ -118,7 +123,13 @@ func (e *edition) apply(encoded []byte) error {
 	for _, home := range m.GetHomes() {
 		homes[journal.Home(home.GetTenant())] = decodeHome(home)
 	}
-	e.Contents = Contents{Mark{m.GetPosition().Journal(), m.GetEnd().Journal()}, m.GetLastId(), time.Unix(0, m.GetTimeUnixNano()), states, homes}
+	e.Contents = Contents{
+		Mark: Mark{m.GetPosition().Journal(), m.GetEnd().Journal()}, Nonce: string(m.GetNonce()), LastID: m.GetLastId(),
+		States: states, Homes: homes, Basis: Basis{m.GetBasis().GetBucket(), m.GetBasis().GetPlace()},
+	}
+	if m.GetTimeUnixNano() != 0 {
+		e.Time = time.Unix(0, m.GetTimeUnixNano())
+	}
 	e.dropRemovedHomes()
 	e.replace(m.GetDropped(), m.GetPacks())
 	return nil
@@ -128,7 +139,13 @@ func (e *edition) apply(encoded []byte) error {
 func (e *edition) since(base *edition) *record.Manifest {
 	m := &record.Manifest{
 		Version: record.Version, Position: record.NewPosition(e.Position), End: record.NewPosition(e.End),
-		LastId: e.LastID, TimeUnixNano: e.Time.UnixNano(),
+		LastId: e.LastID, Nonce: []byte(e.Nonce),
+	}
+	if !e.Time.IsZero() {
+		m.TimeUnixNano = e.Time.UnixNano()
+	}
+	if e.Basis != (Basis{}) {
+		m.Basis = &record.Basis{Bucket: e.Basis.Bucket, Place: e.Basis.Place}
 	}
 	for _, id := range slices.Sorted(maps.Keys(e.States)) {
 		if e.States[id] != base.States[id] {
@@ -161,7 +178,7 @@ func (s *Store) publish(ctx context.Context, change func(*edition)) error {
 	return s.exclusively(ctx, func(last *edition) error {
 		next := *last
 		change(&next)
-		next.head = proto.CloneOf(last.head)
+		next.head = s.nextHead(last)
 		base, listed := next.base, last.head.GetManifests()
 		whole := base == nil || last.spent >= listed[0].GetSize() || listed[0].GetKey() != last.keys.Newest() ||
 			len(next.States) < len(base.States)/2
@@ -176,13 +193,21 @@ func (s *Store) publish(ctx context.Context, change func(*edition)) error {
 			return err
 		}
 		object, codec := last.newObject(manifestFolder)
-		if err := s.put(ctx, object, codec.Append(nil, content)); err != nil {
+		next.head.Manifests = append(next.head.Manifests, object)
+		stored, err := next.appendSpareHead(codec.Append(nil, content), s.opts.Keys)
+		if err != nil {
 			return err
 		}
-		next.head.Manifests = append(next.head.Manifests, object)
+		if err := s.put(ctx, object, stored); err != nil {
+			return err
+		}
 		if next.spent += object.GetSize(); whole {
 			next.rebase()
 		}
-		return s.swap(ctx, &next)
+		if err := s.swap(ctx, &next); err != nil {
+			return err
+		}
+		s.spareFormat.Store(next.head.GetVersion())
+		return nil
 	})
 }

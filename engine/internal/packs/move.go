@@ -3,8 +3,6 @@ package packs
 import (
 	"context"
 
-	"google.golang.org/protobuf/proto"
-
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -18,7 +16,7 @@ import (
 func (s *Store) RequireUnused(ctx context.Context, id journal.ID) error {
 	var foreign error
 	err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
-		if !o.MarksFolder() && o.Key != headName && !backends.IsProbe(o.Key) && !belongsTo(id, o.Key) {
+		if !o.MarksFolder() && o.Key != headName && !isMessage(o.Key) && !backends.IsProbe(o.Key) && !belongsTo(id, o.Key) {
 			foreign = errs.New(errs.ErrExists, "%s already holds other data, such as %q; Coppice needs an empty prefix of its own", s.opts.Name, o.Key)
 		}
 		return foreign
@@ -30,9 +28,11 @@ func (s *Store) RequireUnused(ctx context.Context, id journal.ID) error {
 }
 
 // RequireWhole refuses a copy of a store that lacks any of its objects.
-func (s *Store) RequireWhole(ctx context.Context) error {
+func (s *Store) RequireWhole(ctx context.Context) error { return s.requireWhole(ctx, s.current.Load()) }
+
+func (s *Store) requireWhole(ctx context.Context, e *edition) error {
 	wanted := map[string]int64{}
-	for object := range s.current.Load().objects() {
+	for object := range e.objects() {
 		wanted[object.GetName()] = object.GetSize()
 	}
 	if err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
@@ -71,7 +71,7 @@ func (s *Store) CopyFrom(ctx context.Context, from *Store) error {
 func (s *Store) Erase(ctx context.Context) error {
 	head, _ := s.Head()
 	err := s.exclusively(ctx, func(e *edition) error {
-		next := &edition{head: proto.CloneOf(e.head), keys: e.keys}
+		next := &edition{head: s.nextHead(e), keys: e.keys}
 		next.head.Manifests = nil
 		return s.swap(ctx, next)
 	})
@@ -79,7 +79,7 @@ func (s *Store) Erase(ctx context.Context) error {
 		return err
 	}
 	err = backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
-		if belongsTo(head.Journal, o.Key) {
+		if belongsTo(head.Journal, o.Key) || isMessage(o.Key) {
 			return s.opts.Bucket.Delete(ctx, o.Key)
 		}
 		return nil

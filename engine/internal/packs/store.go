@@ -2,7 +2,7 @@
 // and cleans away what has died. Only this package knows where an address lives in the bucket.
 //
 // What must hold:
-//   - Packs are stored first, then the manifest that lists them, then HEAD. Only HEAD is ever
+//   - Packs are stored first, then the manifest that lists them, then HEAD. Of these only HEAD is ever
 //     replaced, and only on condition that it is still the one that this server wrote.
 //   - The packs that HEAD leads to hold every byte that its catalog reaches.
 //   - An object is deleted only if HEAD does not lead to it, no upload is about to, a grace period
@@ -48,6 +48,8 @@ type Options struct {
 	Sightings *Sightings
 	// Local reads what the engine holds without this bucket.
 	Local func(lane record.Lane, p []byte, addr journal.Addr) error
+	// Format returns the format to write. It never falls.
+	Format func() uint32
 	// Fenced is called once, when another server turns out to have taken the store over.
 	Fenced func(error)
 	Now    func() time.Time
@@ -61,8 +63,12 @@ type Store struct {
 
 	swapping *semaphore.Weighted
 	doubt    *edition // a swap that may or may not have happened
+	sequence uint64   // the highest that this Store has given to a HEAD, whether or not its swap happened
+	kept     *Claim   // a claim that the next swap is to record
 	owned    atomic.Bool
 	heir     atomic.Pointer[heir]
+
+	spareFormat atomic.Uint32 // the format of this owner's last spare HEAD; zero if it has stored none
 
 	mu        sync.Mutex
 	fence     error

@@ -15,15 +15,21 @@ const claimTries = 10
 
 // heir is a claim that is still to be made.
 type heir struct {
-	owner string
-	admit func(Head) error
+	claim Claim
+	admit Admit
 }
+
+// Admit fails for a HEAD that a node of a cluster must not go by.
+type Admit func(Head, Contents) error
+
+// ErrNoHead is the kind of ErrNotFound for a bucket that has no HEAD.
+var ErrNoHead = errs.New(errs.ErrNotFound, "the bucket has no HEAD")
 
 // Inherit starts from what an earlier Store knew of the same bucket.
 func (s *Store) Inherit(from *Store) { s.current.Store(from.current.Load()) }
 
 // Follow is Load, but keeps what it had if admit refuses the HEAD. It does nothing after Succeed.
-func (s *Store) Follow(ctx context.Context, admit func(Head) error) error {
+func (s *Store) Follow(ctx context.Context, admit Admit) error {
 	if err := s.swapping.Acquire(ctx, 1); err != nil {
 		return err
 	}
@@ -34,21 +40,22 @@ func (s *Store) Follow(ctx context.Context, admit func(Head) error) error {
 	return s.follow(ctx, admit)
 }
 
-func (s *Store) follow(ctx context.Context, admit func(Head) error) error {
+func (s *Store) follow(ctx context.Context, admit Admit) error {
 	e, err := s.load(ctx)
 	if err != nil {
 		return err
 	} else if e.head == nil {
-		return errs.New(errs.ErrNotFound, "%s holds no store; every node needs the cluster's --bucket", s.opts.Name)
-	} else if err := admit(e.describe()); err != nil {
+		return errs.New(ErrNoHead, "%s holds no store; every node needs the cluster's --bucket, and if that has lost its "+
+			"HEAD, start one node with --salvage", s.opts.Name)
+	} else if err := admit(e.describe(), e.Contents); err != nil {
 		return err
 	}
 	s.current.Store(e)
 	return nil
 }
 
-// Succeed has the store claimed for an owner before it is first changed, if admit allows the HEAD then.
-func (s *Store) Succeed(owner string, admit func(Head) error) { s.heir.Store(&heir{owner, admit}) }
+// Succeed has the store claimed before it is first changed, if admit allows the HEAD then.
+func (s *Store) Succeed(claim Claim, admit Admit) { s.heir.Store(&heir{claim, admit}) }
 
 // requireOwned needs swapping.
 func (s *Store) requireOwned(ctx context.Context) error {
@@ -66,8 +73,7 @@ func (s *Store) requireOwned(ctx context.Context) error {
 		if err != nil {
 			return err
 		}
-		head, _ := s.Head()
-		if err := s.Claim(ctx, head.Journal, h.owner); !errors.Is(err, errs.ErrFenced) {
+		if err := s.Claim(ctx, h.claim); !errors.Is(err, errs.ErrFenced) {
 			return err
 		}
 	}

@@ -17,6 +17,9 @@ var ErrCompacted = errs.New(errs.ErrStale, "the log no longer reaches back that 
 // Reader returns the journal as a follower has it.
 func (g *Group) Reader() *journal.Journal { return g.files.Reader(g) }
 
+// Files returns the journal's files, to read without repairing them.
+func (g *Group) Files() *journal.Copy { return g.files }
+
 // Fail is part of journal.Replicas.
 func (g *Group) Fail(err error) { g.fail(err) }
 
@@ -119,9 +122,10 @@ func (g *Group) Release(logFrom, filesFrom int64) error {
 	before := g.log.baseIndex()
 	b := g.log.at(max(before, min(g.log.endingBy(logFrom), g.applied)))
 	members, err := g.log.membersAt(b.Index)
+	base := &Base{Members: members.GetMembers(), Settings: members.GetSettings(), Lineage: g.log.lineage.Before(b.End)}
 	g.mu.Unlock()
 	if err == nil && b.Index > before {
-		err = g.compact(b, members)
+		err = g.compact(b, base)
 	}
 	if err != nil {
 		return err
@@ -129,14 +133,16 @@ func (g *Group) Release(logFrom, filesFrom int64) error {
 	return g.files.Trim(min(filesFrom, g.node.storedBase().GetPoint().GetPlace()))
 }
 
-func (g *Group) compact(b journal.Batch, members roster) error {
+// compact makes a batch the log's base. It is given all of that base but its point.
+func (g *Group) compact(b journal.Batch, base *Base) error {
 	batches, err := g.read(make([]byte, b.End-b.Start), b.Start) // for its Ops
 	if errors.Is(err, errs.ErrDamaged) {
 		return nil // a later batch will do
 	} else if err != nil {
 		return err
 	}
-	c := compaction{&Base{Point: pointOf(batches[0]), Members: members}, make(chan struct{})}
+	base.Point = pointOf(batches[0])
+	c := compaction{base, make(chan struct{})}
 	g.mu.Lock()
 	held := g.log.holds(b.Index, b.Term)
 	if held {

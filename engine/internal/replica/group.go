@@ -5,6 +5,7 @@ import (
 	"context"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"go.etcd.io/raft/v3"
@@ -38,6 +39,9 @@ type Group struct {
 	tasks   sync.WaitGroup
 	writer  writer
 
+	settings     atomic.Pointer[Settings] // as of applied
+	behindBucket atomic.Bool
+
 	mu       sync.Mutex
 	raft     *raft.RawNode
 	log      *log
@@ -46,7 +50,9 @@ type Group struct {
 	members  roster // as of applied
 	peers    map[uint64]*peer
 	leader   uint64
-	term     *Term // while it leads
+	term     *Term  // while it leads
+	lastLed  uint64 // the last term that it led
+	bestLog  *Point // what a restored node must match, once it knows
 	eligible bool
 	news     chan struct{}
 	errand   *errand // of the caller, if it has one
@@ -61,6 +67,7 @@ func newGroup(ctx context.Context, n *Node, state *State, files *journal.Copy, l
 	commit := max(state.GetCommit(), g.applied, l.lastNote(max(1, l.lastNote(l.last.Index))-1))
 	l.hard = &pb.HardState{Term: new(state.GetTerm()), Vote: new(state.GetVote()), Commit: &commit}
 	g.hard = l.hard
+	g.settings.Store(l.base.GetSettings())
 	g.writer = writer{
 		g: g, state: state, written: l.last, wake: make(chan struct{}, 1), turn: make(chan struct{}, 1), compactions: make(chan compaction),
 	}
@@ -108,6 +115,20 @@ func (g *Group) SetEligible(eligible bool) {
 	g.eligible = eligible
 }
 
+// mayStand needs mu.
+func (g *Group) mayStand() bool { return g.eligible && !g.node.restored.Load() }
+
+// latestMembers includes any change that is not known to be committed. With no leader, a node may never learn that.
+func (g *Group) latestMembers() roster {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	latest, err := g.log.membersAt(g.log.last.Index)
+	if err != nil { // Applying that change ends the group.
+		return g.members
+	}
+	return latest.GetMembers()
+}
+
 func signal(c chan struct{}) {
 	select {
 	case c <- struct{}{}:
@@ -147,16 +168,32 @@ func (g *Group) receive(in *arrival, own *errand) {
 	if p := g.peers[m.GetFrom()]; p != nil {
 		p.hear(m, g.log)
 	}
-	switch {
-	case g.life.Err() != nil, m.GetType() == pb.MsgTimeoutNow && !g.eligible:
-	case m.GetType() == pb.MsgHeartbeat && m.GetTerm() >= g.hard.GetTerm() && m.GetCommit() > g.log.last.Index:
-		g.fail(errLostLog)
-	default:
-		_ = g.raft.Step(m) // it refuses only what comes from a node that is no longer a member
-		g.errand = own
-		g.advance(in)
-		g.errand = nil
+	if g.life.Err() != nil || !g.admits(in) {
+		return
 	}
+	_ = g.raft.Step(m) // it refuses only what comes from a node that is no longer a member
+	g.errand = own
+	g.advance(in)
+	g.errand = nil
+}
+
+// admits reports whether Raft may be given a message. It may end the group instead. It needs mu.
+func (g *Group) admits(in *arrival) bool {
+	switch m := in.message; {
+	case m.GetType() == pb.MsgTimeoutNow:
+		return g.mayStand()
+	case m.GetType() == pb.MsgVote, m.GetType() == pb.MsgPreVote:
+		return g.mayVoteFor(m)
+	case !isFromLeader(m) || m.GetTerm() < g.hard.GetTerm():
+		return true
+	case len(in.lineage) > 0 && uint64(in.lineage.Last().GetEpoch()) != m.GetTerm():
+		return false // The connection is from before the term, and its leader has made a new one.
+	}
+	err := g.checkLeader(in.message, in.sender, in.lineage)
+	if err != nil {
+		g.fail(err)
+	}
+	return err == nil
 }
 
 // advance does all that Raft wants done, or queues it. It follows every call on Raft, under mu, and is
@@ -225,7 +262,7 @@ func (g *Group) store(m *pb.Message, newVote bool, in *arrival) {
 			return
 		}
 		*g.log = *newLog(w.base)
-		g.setMembers(w.base.GetMembers())
+		g.setMembers(w.base.members())
 	}
 	for i, entry := range m.GetEntries() {
 		if i == 0 && entry.GetIndex() <= g.log.last.Index {
@@ -292,7 +329,9 @@ func (g *Group) deliver(responses []*pb.Message) {
 	}
 }
 
-func (g *Group) setMembers(members roster) {
+func (g *Group) setMembers(latest *Members) {
+	members := roster(latest.GetMembers())
+	g.settings.Store(latest.GetSettings())
 	if g.members.withID(g.id) != nil && members.withID(g.id) == nil {
 		g.node.opts.Log.Warn("this node has been removed from its cluster, and can be stopped")
 	}

@@ -9,7 +9,7 @@ import (
 
 	"google.golang.org/protobuf/encoding/protodelim"
 
-	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -23,8 +23,12 @@ const (
 func (n *Node) introduce(h *Hello) *Hello {
 	n.mu.Lock()
 	defer n.mu.Unlock()
-	h.Version, h.Name, h.Zone, h.Address, h.Instance = record.Version, n.opts.Name, n.opts.Zone, n.address, n.instance
+	h.Name, h.Zone, h.Address, h.Instance = n.opts.Name, n.opts.Zone, n.address, n.instance
 	h.Id, h.Cluster = n.stored.GetId(), n.stored.GetCluster()
+	h.Version, h.NewestFormat = n.stored.GetVersion(), n.opts.NewestFormat
+	if g := n.group.Load(); g != nil { // The replica file lags.
+		h.Version = max(h.GetVersion(), g.Settings().StoreFormat())
+	}
 	return h
 }
 
@@ -42,12 +46,12 @@ func (u unbuffered) ReadByte() (byte, error) {
 	return b[0], err
 }
 
-func readHello(conn net.Conn) (*Hello, error) {
+func (n *Node) readHello(conn net.Conn) (*Hello, error) {
 	h := &Hello{}
 	if err := (protodelim.UnmarshalOptions{MaxSize: maxHello}).UnmarshalFrom(unbuffered{conn}, h); err != nil {
 		return nil, err
 	}
-	return h, errs.Version("the protocol of node "+h.GetName(), uint64(h.GetVersion()), record.Version)
+	return h, errs.Version("the protocol of node "+h.GetName(), uint64(h.GetVersion()), uint64(n.opts.NewestFormat))
 }
 
 // call exchanges hellos with a node, and passes the connection on until ctx ends.
@@ -63,7 +67,7 @@ func (n *Node) call(ctx context.Context, address string, h *Hello, use func(net.
 	defer context.AfterFunc(ctx, hangUp)()
 	answered := context.AfterFunc(greeting, hangUp)
 	if err = writeHello(conn, n.introduce(h)); err == nil {
-		h, err = readHello(conn)
+		h, err = n.readHello(conn)
 	}
 	if answered(); err != nil {
 		return err
@@ -71,8 +75,12 @@ func (n *Node) call(ctx context.Context, address string, h *Hello, use func(net.
 	return use(conn, h)
 }
 
-func (n *Node) greet(ctx context.Context, address string) (answer *Hello, err error) {
-	err = n.call(ctx, address, &Hello{}, func(_ net.Conn, h *Hello) error {
+func (n *Node) greet(ctx context.Context, address string) (*Hello, error) {
+	return n.greetWith(ctx, address, &Hello{})
+}
+
+func (n *Node) greetWith(ctx context.Context, address string, call *Hello) (answer *Hello, err error) {
+	err = n.call(ctx, address, call, func(_ net.Conn, h *Hello) error {
 		answer = h
 		return nil
 	})
@@ -99,12 +107,16 @@ func (n *Node) greetAll(ctx context.Context, members roster) []answer {
 	return answers
 }
 
-// fetch fills p with what another replica's files have at a place, unverified.
-func (n *Node) fetch(ctx context.Context, address string, p []byte, place int64) (err error) {
+// fetch fills p with what another replica's files have at a place, unverified. The bytes are wanted from the given run,
+// so it fails if that replica has another run of the same term.
+func (n *Node) fetch(ctx context.Context, address string, p []byte, place int64, run *lineage.Run) (err error) {
 	for ; len(p) > 0 && err == nil; p, place = p[min(len(p), maxFetch):], place+maxFetch {
 		part := p[:min(len(p), maxFetch)]
 		patient, cancel := context.WithTimeout(ctx, 2*helloPatience)
-		err = n.call(patient, address, &Hello{ReadPlace: place, ReadLength: int64(len(part))}, func(conn net.Conn, _ *Hello) error {
+		err = n.call(patient, address, &Hello{ReadPlace: place, ReadLength: int64(len(part))}, func(conn net.Conn, h *Hello) error {
+			if theirs := lineage.Lineage(h.GetLineage()).OfEpoch(run.GetEpoch()); theirs != nil && !theirs.Is(run) {
+				return errs.New(errs.ErrDamaged, "node %s has another history", h.GetName())
+			}
 			_, err := io.ReadFull(conn, part)
 			return err
 		})
@@ -120,8 +132,14 @@ func (n *Node) Accept(conn net.Conn) {
 	silent := time.AfterFunc(2*helloPatience, func() { _ = conn.Close() })
 	defer silent.Stop()
 	n.opts.Faults.await()
-	call, err := readHello(conn)
+	call, err := n.readHello(conn)
 	reply, g := n.describe()
+	if call.GetLookFor() != "" {
+		reply.Bucket, reply.HasObject = n.opts.BucketName, n.lookFor(call.GetLookFor())
+	}
+	if g == nil && call.GetCluster() != nil {
+		n.noteCaller(call)
+	}
 	if call == nil || writeHello(conn, reply) != nil || err != nil || call.GetCluster().GetId() != reply.GetCluster().GetId() {
 		return
 	}
@@ -138,11 +156,12 @@ func (n *Node) Accept(conn net.Conn) {
 
 func (n *Node) describe() (*Hello, *Group) {
 	h, g := n.introduce(&Hello{HasStore: n.opts.HasStore, Base: n.storedBase()}), n.group.Load()
-	if h.Members = h.GetBase().GetMembers(); g != nil {
-		h.Leads = g.Elected() != nil
+	h.Members, h.Lineage = h.GetBase().GetMembers(), n.storedState().GetLineage()
+	if g != nil {
+		h.Leads, h.BehindBucket = g.Elected() != nil, g.behindBucket.Load()
 		g.mu.Lock()
 		defer g.mu.Unlock()
-		h.Members = g.members
+		h.Members, h.Lineage, h.Last = g.members, g.log.lineage, pointOf(g.log.last)
 	}
 	return h, g
 }

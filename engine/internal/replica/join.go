@@ -10,7 +10,7 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// This file is how a node with no log finds its cluster, and how any node finds out that it is misplaced.
+// This file is how a node with no log finds its cluster.
 
 const (
 	joinInterval = 100 * time.Millisecond
@@ -24,6 +24,9 @@ func (n *Node) join(ctx context.Context, state *State) error {
 		answers := n.greetAll(ctx, n.opts.Peers)
 		if err := n.checkWelcome(state, n.opts.Peers, answers); err != nil {
 			return err
+		}
+		if i := slices.IndexFunc(answers, func(a answer) bool { return errors.Is(a.err, errs.ErrNewerFormat) }); i >= 0 {
+			return answers[i].err
 		}
 		var guide *Hello
 		var missing roster
@@ -42,6 +45,9 @@ func (n *Node) join(ctx context.Context, state *State) error {
 			case a.GetName() != m.GetName() || a.GetCluster() != nil:
 				missing, why = append(missing, m), errs.New(errs.ErrInvalid, "the node there is named %q", a.GetName())
 			}
+		}
+		if guide == nil {
+			guide = n.findGuideElsewhere(ctx, state)
 		}
 		if guide != nil {
 			return n.follow(ctx, state, guide)
@@ -62,6 +68,34 @@ func (n *Node) join(ctx context.Context, state *State) error {
 	}
 }
 
+// findGuideElsewhere is for a member whose peers have all been replaced since it was configured. It returns nil unless
+// another node counts it as a member.
+func (n *Node) findGuideElsewhere(ctx context.Context, state *State) *Hello {
+	for _, a := range n.greetAll(ctx, n.acquaintances(state)) {
+		ofCluster := state.GetCluster() == nil || a.inCluster(state)
+		if a.GetBase() != nil && ofCluster && roster(a.GetMembers()).named(n.opts.Name) != nil {
+			return a.Hello
+		}
+	}
+	return nil
+}
+
+// acquaintances returns the members that the node last knew, and any node that has called it since.
+func (n *Node) acquaintances(state *State) roster {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	if n.caller == nil {
+		return state.GetLastMembers()
+	}
+	return append(slices.Clip(state.GetLastMembers()), n.caller)
+}
+
+func (n *Node) noteCaller(call *Hello) {
+	n.mu.Lock()
+	defer n.mu.Unlock()
+	n.caller = &Member{Name: call.GetName(), Address: call.GetAddress()}
+}
+
 // found founds the cluster, if that falls to this node: the one with a store, or else the first by name.
 func (n *Node) found(ctx context.Context, state *State, answers []answer) (done bool, err error) {
 	var members, owners roster
@@ -69,6 +103,11 @@ func (n *Node) found(ctx context.Context, state *State, answers []answer) (done 
 		m := &Member{Id: a.GetId(), Name: a.GetName(), Zone: a.GetZone(), Address: n.opts.Peers[i].GetAddress(), Votes: true}
 		if members = append(members, m); a.GetHasStore() {
 			owners = append(owners, m)
+		}
+		if a.newestFormat() != n.opts.NewestFormat {
+			pause(ctx, lastWords)
+			return false, errs.New(errs.ErrInvalid, "nodes %s and %s run different releases; a new cluster needs the same one "+
+				"on every node", n.opts.Name, a.GetName())
 		}
 	}
 	slices.SortFunc(members, func(a, b *Member) int { return cmp.Compare(a.GetName(), b.GetName()) })
@@ -88,14 +127,15 @@ func (n *Node) found(ctx context.Context, state *State, answers []answer) (done 
 		return false, err
 	}
 	n.opts.Log.Info("founded a cluster", "nodes", members.String())
-	genesis.Index = 1
-	state.begin(cluster, &Base{Point: genesis, Members: members}, 0) // its own files reach further back
+	genesis.Point.Index, genesis.Members, genesis.Settings = 1, members, &Settings{Format: n.opts.NewestFormat}
+	state.begin(cluster, genesis, 0) // its own files reach further back
 	return true, n.save(state)
 }
 
 func (s *State) begin(cluster *Cluster, base *Base, start int64) {
 	p := base.GetPoint()
 	s.Cluster, s.Base, s.Start, s.Term, s.Vote, s.Commit, s.Synced = cluster, base, start, p.GetTerm(), 0, p.GetIndex(), p
+	s.Lineage, s.LastMembers = base.runs(), base.GetMembers()
 }
 
 // follow starts an empty log at another replica's base.
@@ -117,58 +157,4 @@ func (n *Node) follow(ctx context.Context, state *State, guide *Hello) error {
 	}
 	state.begin(guide.GetCluster(), guide.GetBase(), guide.GetBase().GetPoint().GetPlace())
 	return n.save(state)
-}
-
-// checkWelcome fails if the answers of some members show that this node is the one that is wrong.
-func (n *Node) checkWelcome(state *State, members roster, answers []answer) error {
-	var wrongKey, otherCluster roster
-	for i, a := range answers {
-		switch m := members[i]; {
-		case m.GetName() == n.opts.Name && a.GetName() == n.opts.Name && a.GetInstance() != n.instance:
-			return errs.New(errs.ErrExists, "another node named %q is running at %s; each needs a --node of its own", n.opts.Name, m.GetAddress())
-		case m.GetName() == n.opts.Name:
-		case errors.Is(a.err, errs.ErrWrongKey):
-			wrongKey = append(wrongKey, m)
-		case state.GetCluster() != nil && a.GetCluster() != nil && !a.inCluster(state):
-			otherCluster = append(otherCluster, m)
-		}
-	}
-	names := func(r roster) string { return r[0].GetName() + " and " + r[1].GetName() }
-	if most := max(2, len(members)/2+1); len(wrongKey) >= most {
-		return errs.New(errs.ErrWrongKey, "nodes %s refuse the cluster key of node %s; every node needs the same --cluster-key-file",
-			names(wrongKey), n.opts.Name)
-	} else if len(otherCluster) >= most {
-		return errs.New(errs.ErrInvalid, "this data directory belongs to another cluster than nodes %s do; "+
-			"check --data and --peers, or give node %s an empty one", names(otherCluster), n.opts.Name)
-	}
-	return nil
-}
-
-// watch looks for the cause whenever a group has no leader, or is not a member.
-func (n *Node) watch(g *Group, state *State) {
-	for first := true; first || pause(g.life, time.Second); first = false {
-		g.mu.Lock()
-		led := g.leader != 0 && g.members.withID(g.id) != nil
-		members, err := g.log.membersAt(g.log.last.Index) // with no leader, it may never learn that they were committed
-		g.mu.Unlock()
-		if led && !first || err != nil {
-			continue
-		}
-		answers := n.greetAll(g.life, members)
-		err = n.checkWelcome(state, members, answers)
-		if err == nil && first {
-			err = n.checkWelcome(state, n.opts.Peers, n.greetAll(g.life, n.opts.Peers))
-		}
-		if err != nil {
-			g.fail(err)
-		} else if i := slices.IndexFunc(answers, func(a answer) bool { return a.GetLeads() && a.inCluster(state) }); i >= 0 {
-			known := roster(answers[i].GetMembers())
-			add := "run 'coppice cluster add " + n.opts.Name + "=" + n.address + "' on another"
-			if self := known.withID(g.id); self == nil && known.named(n.opts.Name).GetAddress() != n.address {
-				n.warn("this node is not a member; to make it one, " + add)
-			} else if self != nil && self.GetAddress() != n.address && !first {
-				n.warn("the cluster looks for this node at " + self.GetAddress() + "; if it has moved, " + add)
-			}
-		}
-	}
 }

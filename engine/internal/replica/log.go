@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/lineage"
 )
 
 // Raft never sees a batch's bytes, so it never copies them or waits for a disk. An entry's data is a
@@ -23,25 +24,26 @@ type log struct {
 	base    *Base
 	last    journal.Batch
 	ends    []int64 // of each batch after the base
-	terms   []run
+	terms   []termStart
+	lineage lineage.Lineage
 	commits []uint64          // the batches that hold commit records
 	notes   map[uint64][]byte // by index
 	hard    *pb.HardState     // at the start
 }
 
-// run is the batches of one term.
-type run struct{ first, term uint64 }
+// termStart is the first batch of a term.
+type termStart struct{ first, term uint64 }
 
 func newLog(base *Base) *log {
 	p := base.GetPoint()
-	return &log{base: base, last: p.batch(), terms: []run{{p.GetIndex(), p.GetTerm()}}, notes: map[uint64][]byte{}}
+	return &log{base: base, last: p.batch(), terms: []termStart{{p.GetIndex(), p.GetTerm()}}, lineage: base.runs(), notes: map[uint64][]byte{}}
 }
 
 func (l *log) baseIndex() uint64 { return l.base.GetPoint().GetIndex() }
 
 func (l *log) append(b journal.Batch) {
 	if b.Term != l.last.Term {
-		l.terms = append(l.terms, run{b.Index, b.Term})
+		l.terms, l.lineage = append(l.terms, termStart{b.Index, b.Term}), l.lineage.With(runOf(b))
 	}
 	if b.HasCommit {
 		l.commits = append(l.commits, b.Index)
@@ -77,7 +79,8 @@ func (l *log) endingBy(place int64) uint64 {
 // truncate drops the batches after an index. More must be appended next.
 func (l *log) truncate(index uint64) {
 	l.last, l.ends = l.at(index), l.ends[:index-l.baseIndex()]
-	l.terms = slices.DeleteFunc(l.terms, func(r run) bool { return r.first > index })
+	l.terms = slices.DeleteFunc(l.terms, func(r termStart) bool { return r.first > index })
+	l.lineage = l.lineage.Before(l.last.End)
 	l.forget(func(i uint64) bool { return i > index })
 }
 
@@ -85,8 +88,8 @@ func (l *log) truncate(index uint64) {
 func (l *log) compact(base *Base) {
 	p := base.GetPoint()
 	l.ends = slices.Clone(l.ends[p.GetIndex()-l.baseIndex():])
-	later := slices.DeleteFunc(l.terms, func(r run) bool { return r.first <= p.GetIndex() })
-	l.base, l.terms = base, slices.Insert(later, 0, run{p.GetIndex(), p.GetTerm()})
+	later := slices.DeleteFunc(l.terms, func(r termStart) bool { return r.first <= p.GetIndex() })
+	l.base, l.terms = base, slices.Insert(later, 0, termStart{p.GetIndex(), p.GetTerm()})
 	l.forget(func(i uint64) bool { return i <= p.GetIndex() })
 }
 
@@ -109,12 +112,17 @@ func (l *log) lastNote(upTo uint64) (last uint64) {
 	return last
 }
 
-func (l *log) membersAt(index uint64) (roster, error) {
+// membersAt returns the members and the settings as of an index.
+func (l *log) membersAt(index uint64) (*Members, error) {
 	if last := l.lastNote(index); last != 0 {
 		_, members, err := decodeChange(l.notes[last])
 		return members, err
 	}
-	return l.base.GetMembers(), nil
+	return l.base.members(), nil
+}
+
+func (b *Base) members() *Members {
+	return &Members{Members: b.GetMembers(), Settings: b.GetSettings()}
 }
 
 func entryOf(b journal.Batch) *pb.Entry {

@@ -5,6 +5,7 @@
 //   - A batch has the same bytes at the same place on every replica that has it.
 //   - Nothing is said to a peer about a vote or a batch until it is durable.
 //   - A replica that lacks what it once synced never votes under that id again.
+//   - A replica never drops a batch that it knows to be committed, and keeps a copy of any that may have been.
 //   - The voters are 3 or 5, and no zone has a majority of them.
 //   - The bucket holds everything before a log's base.
 //
@@ -26,6 +27,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -39,6 +41,12 @@ type Options struct {
 
 	FS   vfs.FS
 	Path string // of the replica file
+	// Locate says where the replica file is.
+	Locate func() *record.Location
+	// BucketName is for messages.
+	BucketName string
+	// NewestFormat is the latest storage format that the node can read.
+	NewestFormat uint32
 	// HasData is set if the data directory holds a store, and HasStore also if it is to take one over.
 	HasData, HasStore bool
 	// OnLeader is told who leads, or nil. It must not wait.
@@ -50,12 +58,17 @@ type Options struct {
 // Host is the engine's side of a node.
 type Host interface {
 	// Found puts all of the node's store, which it makes if need be, in the bucket. It returns where
-	// the journal ends, with the last epoch as the term.
-	Found() (*Cluster, *Point, error)
+	// the journal ends, with the last epoch as the term, and the journal's lineage.
+	Found() (*Cluster, *Base, error)
 	// Adopt empties the data directory, and makes it a cluster's.
 	Adopt(*Cluster) error
 	// Journal says where the files are.
 	Journal() journal.Options
+	// KeepCopy copies the data directory, with the journal from one place on. The journal never changes again before the
+	// settled place.
+	KeepCopy(from, settled int64) error
+	// HasObject asks the node's bucket.
+	HasObject(ctx context.Context, key string) (bool, error)
 	// Serve follows and leads until the group ends with ctx, or the node should stop.
 	Serve(ctx context.Context, g *Group) error
 }
@@ -85,9 +98,12 @@ type Node struct {
 	instance uint64
 	warnings sync.Map // a rate.Sometimes for each message
 	group    atomic.Pointer[Group]
+	restored atomic.Bool // its data directory is a copy, and it has not caught up since
+	kept     *Point      // the end of its log when it last kept a copy of itself
 
 	mu     sync.Mutex
-	stored *State // what the replica file holds
+	stored *State  // what the replica file holds
+	caller *Member // while it has no group, the last node of a cluster that called it
 
 	filesMu sync.RWMutex
 	files   *journal.Copy
@@ -100,8 +116,14 @@ func Open(opts Options, host Host) (*Node, error) {
 		return nil, err
 	}
 	n := &Node{opts: opts, host: host, address: roster(opts.Peers).named(opts.Name).GetAddress(), instance: newID(), stored: state}
+	n.restored.Store(state.GetBase() != nil && opts.Locate().IsCopyOf(state.GetLocation()))
+	if err := errs.Version(opts.Path, uint64(max(1, state.GetVersion())), uint64(opts.NewestFormat)); err != nil {
+		return nil, err
+	}
 	if state.GetLeft() {
 		return nil, errs.New(errs.ErrInvalid, "this data directory has been opened with --alone, so it cannot rejoin its cluster; use an empty one")
+	} else if state.GetName() == opts.Name && state.GetZone() == opts.Zone && state.GetLocation() == nil {
+		return n, n.save(proto.CloneOf(state)) // Release 1 did not record where the file is.
 	} else if state.GetName() == opts.Name && state.GetZone() == opts.Zone {
 		return n, nil
 	} else if state.GetCluster() != nil {
@@ -115,6 +137,9 @@ func Open(opts Options, host Host) (*Node, error) {
 func newID() uint64 { return 1 + rand.Uint64()>>1 }
 
 func (n *Node) save(state *State) error {
+	if !n.restored.Load() {
+		state.Location = n.opts.Locate()
+	}
 	if err := WriteState(n.opts.FS, n.opts.Path, state); err != nil {
 		return err
 	}
@@ -142,14 +167,28 @@ func (n *Node) warn(message string, attributes ...any) {
 func (n *Node) Run(ctx context.Context) error {
 	for {
 		err := n.runOnce(ctx)
-		if !errors.Is(err, errLostLog) {
+		if tail, inDoubt := errors.AsType[*tailInDoubt](err); inDoubt {
+			err = n.keepCopy(tail)
+		} else if errors.Is(err, errLostLog) {
+			err = n.forgetLog()
+		} else {
 			return err
 		}
-		n.opts.Log.Warn("this replica has lost part of its journal, so it starts again from the bucket and the leader")
-		if err := n.save(&State{Id: newID(), Name: n.opts.Name, Zone: n.opts.Zone, Cluster: n.storedState().GetCluster()}); err != nil {
+		if err != nil {
 			return err
 		}
 	}
+}
+
+// forgetLog has the node join its cluster again under a new id.
+func (n *Node) forgetLog() error {
+	n.opts.Log.Warn("this replica has lost part of its journal, so it starts again from the bucket and the leader")
+	n.restored.Store(false)
+	old := n.storedState()
+	return n.save(&State{
+		Version: old.GetVersion(), Id: newID(), Name: n.opts.Name, Zone: n.opts.Zone, Cluster: old.GetCluster(),
+		LastMembers: old.GetLastMembers(),
+	})
 }
 
 func (n *Node) runOnce(ctx context.Context) error {

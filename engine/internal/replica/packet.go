@@ -10,6 +10,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -76,6 +77,7 @@ func (g *Group) appendBatches(buf []byte, first uint64, last *pb.Entry) (_ []byt
 // arrival is a message from a peer, with the batches of its entries.
 type arrival struct {
 	sender  *Member
+	lineage lineage.Lineage // the sender's, when it connected
 	message *pb.Message
 	batches []journal.Batch
 	bytes   []byte

@@ -69,6 +69,20 @@ func (g *Group) meetMembers() {
 	}
 }
 
+// reconnect makes new connections to every peer, since a connection's hello is what tells the peer this node's lineage.
+// It needs mu.
+func (g *Group) reconnect() {
+	old := g.peers
+	g.peers = map[uint64]*peer{}
+	for id, p := range old {
+		p.stop()
+		g.meet(p.member)
+		if renewed := g.peers[id]; renewed != nil {
+			renewed.heard, renewed.answered = p.heard, p.answered
+		}
+	}
+}
+
 func (g *Group) meet(m *Member) {
 	if old := g.peers[m.GetId()]; m.GetId() == g.id || g.life.Err() != nil || old != nil && old.member.GetAddress() == m.GetAddress() {
 		return
@@ -85,7 +99,7 @@ func (g *Group) meet(m *Member) {
 // send needs mu. A message that cannot be queued is lost, which Raft allows for.
 func (g *Group) send(m *pb.Message) {
 	p := g.peers[m.GetTo()]
-	if p == nil || m.GetType() == pb.MsgPreVote && !g.eligible {
+	if p == nil || m.GetType() == pb.MsgPreVote && !g.mayStand() {
 		return
 	}
 	l := p.rest
@@ -118,7 +132,8 @@ func (g *Group) snapshotFor(m *Member, snapshot *pb.Snapshot) *pb.Snapshot {
 
 func (g *Group) keepConnected(ctx context.Context, m *Member, l *lane) {
 	for {
-		err := g.node.call(ctx, m.GetAddress(), &Hello{MessagesFor: m.GetId()}, func(conn net.Conn, answer *Hello) error {
+		runs, _ := g.Lineage()
+		err := g.node.call(ctx, m.GetAddress(), &Hello{MessagesFor: m.GetId(), Lineage: runs}, func(conn net.Conn, answer *Hello) error {
 			if answer.GetId() != m.GetId() || answer.GetCluster().GetId() != g.cluster.GetId() {
 				return nil // the steward, or that node itself, sees to it
 			}
@@ -182,8 +197,9 @@ func (g *Group) listen(conn net.Conn, from *Hello) error {
 		if err != nil {
 			return err
 		}
+		a.sender, a.lineage = sender, from.GetLineage()
 		var own *errand
-		if a.sender = sender; 0 < len(a.bytes) && len(a.bytes) < smallBatch && in.Buffered() == 0 {
+		if 0 < len(a.bytes) && len(a.bytes) < smallBatch && in.Buffered() == 0 {
 			own = &errand{}
 		}
 		g.node.opts.Faults.await()

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -17,26 +18,26 @@ const maxRepair = 256 << 20
 func (g *Group) Repair(place int64) error {
 	g.mu.Lock()
 	before := g.log.endingBy(place)
-	prev, members := g.log.at(before), g.members
+	prev, members, runs := g.log.at(before), g.members, g.log.lineage
 	if place < prev.End || before >= g.applied {
 		g.mu.Unlock()
 		return ErrCompacted
 	}
 	damaged := g.log.at(before + 1)
 	g.mu.Unlock()
-	return g.node.mend(g.life, g.files, members, prev, damaged)
+	return g.node.mend(g.life, g.files, members, runs, prev, damaged)
 }
 
 // mend replaces the batches after prev, up to last, with a peer's. Each seal names the term before it, so
-// a run that ends with the right one is the right run, whatever else the peer's files hold.
-func (n *Node) mend(ctx context.Context, files *journal.Copy, members roster, prev, last journal.Batch) error {
+// batches that end with the right one are the right ones, if that one's term is the same run in both lineages.
+func (n *Node) mend(ctx context.Context, files *journal.Copy, members roster, runs lineage.Lineage, prev, last journal.Batch) error {
 	failure := errs.New(errs.ErrDamaged, "no other replica has a sound copy")
 	if last.End-prev.End > maxRepair {
 		return failure
 	}
 	bytes := make([]byte, last.End-prev.End)
 	for _, m := range members {
-		if m.GetName() == n.opts.Name || n.fetch(ctx, m.GetAddress(), bytes, prev.End) != nil {
+		if m.GetName() == n.opts.Name || n.fetch(ctx, m.GetAddress(), bytes, prev.End, runs.OfEpoch(uint32(last.Term))) != nil {
 			continue
 		}
 		batches, err := files.Verify(bytes, prev.End)
@@ -71,22 +72,33 @@ func (n *Node) recoverLog(ctx context.Context, state *State, files *journal.Copy
 			return l, files.Resume(synced.End, l.last.End)
 		}
 
-		members, err := l.membersAt(l.last.Index)
+		known, err := l.membersAt(l.last.Index)
 		if err != nil {
 			return nil, err
 		}
-		members = slices.Concat(members, n.opts.Peers)
-		if err := n.mend(ctx, files, members, l.last, anchor); err == nil {
+		members := slices.Concat(roster(known.GetMembers()), n.opts.Peers, n.acquaintances(state)).distinct()
+		if err := n.mend(ctx, files, members, state.GetLineage(), l.last, anchor); err == nil {
 			continue
 		} else if !errors.Is(err, errs.ErrDamaged) {
 			return nil, err
 		}
-		if slices.ContainsFunc(n.greetAll(ctx, members), func(a answer) bool { return a.GetLeads() && a.inCluster(state) }) {
-			return nil, errLostLog
+		for _, a := range n.greetAll(ctx, members) {
+			if a.GetLeads() && a.inCluster(state) {
+				return nil, n.giveUpLog(state, l, a.GetLineage())
+			}
 		}
 		n.warn("the journal is damaged, and this replica waits for another that can repair it", "place", l.last.End)
 		if !pause(ctx, time.Second) {
 			return nil, context.Cause(ctx)
 		}
 	}
+}
+
+// giveUpLog returns errLostLog for a damaged log. If the leader may lack what is still sound in it, that is kept first.
+func (n *Node) giveUpLog(state *State, sound *log, leaders lineage.Lineage) error {
+	synced := state.GetSynced()
+	if lineage.Compare(state.GetLineage(), leaders, synced.GetPlace()) != lineage.Same && !n.hasKept(synced) {
+		return &tailInDoubt{last: synced, base: sound.base.GetPoint().GetPlace(), committed: sound.base.GetPoint().GetPlace()}
+	}
+	return errLostLog
 }

@@ -7,6 +7,8 @@
 package replica
 
 import (
+	lineage "github.com/coppicefs/coppice/engine/internal/lineage"
+	record "github.com/coppicefs/coppice/engine/internal/record"
 	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
 	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
@@ -185,6 +187,7 @@ func (x *Member) GetLeaving() bool {
 type Members struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Members       []*Member              `protobuf:"bytes,1,rep,name=members,proto3" json:"members,omitempty"`
+	Settings      *Settings              `protobuf:"bytes,2,opt,name=settings,proto3" json:"settings,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -226,6 +229,68 @@ func (x *Members) GetMembers() []*Member {
 	return nil
 }
 
+func (x *Members) GetSettings() *Settings {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+// Settings are what every leader of a cluster must go by.
+type Settings struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The storage format that every member can read. Zero stands for 1.
+	Format uint32 `protobuf:"varint,1,opt,name=format,proto3" json:"format,omitempty"`
+	// A leader has begun to hand the store to another server. No later one may serve until it has claimed the bucket.
+	HandingOver   bool `protobuf:"varint,2,opt,name=handing_over,json=handingOver,proto3" json:"handing_over,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Settings) Reset() {
+	*x = Settings{}
+	mi := &file_engine_internal_replica_replica_proto_msgTypes[3]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Settings) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Settings) ProtoMessage() {}
+
+func (x *Settings) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_replica_replica_proto_msgTypes[3]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Settings.ProtoReflect.Descriptor instead.
+func (*Settings) Descriptor() ([]byte, []int) {
+	return file_engine_internal_replica_replica_proto_rawDescGZIP(), []int{3}
+}
+
+func (x *Settings) GetFormat() uint32 {
+	if x != nil {
+		return x.Format
+	}
+	return 0
+}
+
+func (x *Settings) GetHandingOver() bool {
+	if x != nil {
+		return x.HandingOver
+	}
+	return false
+}
+
 // Point is the end of a batch.
 type Point struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -239,7 +304,7 @@ type Point struct {
 
 func (x *Point) Reset() {
 	*x = Point{}
-	mi := &file_engine_internal_replica_replica_proto_msgTypes[3]
+	mi := &file_engine_internal_replica_replica_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -251,7 +316,7 @@ func (x *Point) String() string {
 func (*Point) ProtoMessage() {}
 
 func (x *Point) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_replica_replica_proto_msgTypes[3]
+	mi := &file_engine_internal_replica_replica_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -264,7 +329,7 @@ func (x *Point) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Point.ProtoReflect.Descriptor instead.
 func (*Point) Descriptor() ([]byte, []int) {
-	return file_engine_internal_replica_replica_proto_rawDescGZIP(), []int{3}
+	return file_engine_internal_replica_replica_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *Point) GetIndex() uint64 {
@@ -297,16 +362,19 @@ func (x *Point) GetOps() uint64 {
 
 // Base is where a log begins, and the data of a Raft snapshot. The bucket holds everything before it.
 type Base struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Point         *Point                 `protobuf:"bytes,1,opt,name=point,proto3" json:"point,omitempty"`
-	Members       []*Member              `protobuf:"bytes,2,rep,name=members,proto3" json:"members,omitempty"`
+	state    protoimpl.MessageState `protogen:"open.v1"`
+	Point    *Point                 `protobuf:"bytes,1,opt,name=point,proto3" json:"point,omitempty"`
+	Members  []*Member              `protobuf:"bytes,2,rep,name=members,proto3" json:"members,omitempty"`
+	Settings *Settings              `protobuf:"bytes,3,opt,name=settings,proto3" json:"settings,omitempty"`
+	// The runs that wrote the journal up to the point.
+	Lineage       []*lineage.Run `protobuf:"bytes,4,rep,name=lineage,proto3" json:"lineage,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Base) Reset() {
 	*x = Base{}
-	mi := &file_engine_internal_replica_replica_proto_msgTypes[4]
+	mi := &file_engine_internal_replica_replica_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -318,7 +386,7 @@ func (x *Base) String() string {
 func (*Base) ProtoMessage() {}
 
 func (x *Base) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_replica_replica_proto_msgTypes[4]
+	mi := &file_engine_internal_replica_replica_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -331,7 +399,7 @@ func (x *Base) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Base.ProtoReflect.Descriptor instead.
 func (*Base) Descriptor() ([]byte, []int) {
-	return file_engine_internal_replica_replica_proto_rawDescGZIP(), []int{4}
+	return file_engine_internal_replica_replica_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Base) GetPoint() *Point {
@@ -344,6 +412,20 @@ func (x *Base) GetPoint() *Point {
 func (x *Base) GetMembers() []*Member {
 	if x != nil {
 		return x.Members
+	}
+	return nil
+}
+
+func (x *Base) GetSettings() *Settings {
+	if x != nil {
+		return x.Settings
+	}
+	return nil
+}
+
+func (x *Base) GetLineage() []*lineage.Run {
+	if x != nil {
+		return x.Lineage
 	}
 	return nil
 }
@@ -367,14 +449,20 @@ type State struct {
 	Commit uint64 `protobuf:"varint,10,opt,name=commit,proto3" json:"commit,omitempty"`
 	Synced *Point `protobuf:"bytes,11,opt,name=synced,proto3" json:"synced,omitempty"`
 	// It has been opened as a single node, so its journal is no longer the cluster's.
-	Left          bool `protobuf:"varint,12,opt,name=left,proto3" json:"left,omitempty"`
+	Left bool `protobuf:"varint,12,opt,name=left,proto3" json:"left,omitempty"`
+	// The runs that wrote the journal up to synced.
+	Lineage []*lineage.Run `protobuf:"bytes,13,rep,name=lineage,proto3" json:"lineage,omitempty"`
+	// Where this file was when the node was last known to lack nothing that it had acknowledged.
+	Location *record.Location `protobuf:"bytes,14,opt,name=location,proto3" json:"location,omitempty"`
+	// The members that it last knew, through which it finds its cluster if it loses its log.
+	LastMembers   []*Member `protobuf:"bytes,15,rep,name=last_members,json=lastMembers,proto3" json:"last_members,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *State) Reset() {
 	*x = State{}
-	mi := &file_engine_internal_replica_replica_proto_msgTypes[5]
+	mi := &file_engine_internal_replica_replica_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -386,7 +474,7 @@ func (x *State) String() string {
 func (*State) ProtoMessage() {}
 
 func (x *State) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_replica_replica_proto_msgTypes[5]
+	mi := &file_engine_internal_replica_replica_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -399,7 +487,7 @@ func (x *State) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use State.ProtoReflect.Descriptor instead.
 func (*State) Descriptor() ([]byte, []int) {
-	return file_engine_internal_replica_replica_proto_rawDescGZIP(), []int{5}
+	return file_engine_internal_replica_replica_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *State) GetVersion() uint32 {
@@ -486,6 +574,27 @@ func (x *State) GetLeft() bool {
 	return false
 }
 
+func (x *State) GetLineage() []*lineage.Run {
+	if x != nil {
+		return x.Lineage
+	}
+	return nil
+}
+
+func (x *State) GetLocation() *record.Location {
+	if x != nil {
+		return x.Location
+	}
+	return nil
+}
+
+func (x *State) GetLastMembers() []*Member {
+	if x != nil {
+		return x.LastMembers
+	}
+	return nil
+}
+
 // Hello is the first message in each direction of a connection between nodes.
 type Hello struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -497,6 +606,10 @@ type Hello struct {
 	// Drawn at each start, so that a node knows its own answer from a namesake's.
 	Instance uint64   `protobuf:"fixed64,6,opt,name=instance,proto3" json:"instance,omitempty"`
 	Cluster  *Cluster `protobuf:"bytes,7,opt,name=cluster,proto3" json:"cluster,omitempty"`
+	// The latest storage format that the node can read. Zero stands for 1. The version is its cluster's format.
+	NewestFormat uint32 `protobuf:"varint,15,opt,name=newest_format,json=newestFormat,proto3" json:"newest_format,omitempty"`
+	// The runs that wrote its journal.
+	Lineage []*lineage.Run `protobuf:"bytes,16,rep,name=lineage,proto3" json:"lineage,omitempty"`
 	// In an answer.
 	Base    *Base     `protobuf:"bytes,8,opt,name=base,proto3" json:"base,omitempty"`
 	Members []*Member `protobuf:"bytes,9,rep,name=members,proto3" json:"members,omitempty"`
@@ -504,19 +617,28 @@ type Hello struct {
 	HasStore bool `protobuf:"varint,10,opt,name=has_store,json=hasStore,proto3" json:"has_store,omitempty"`
 	// It leads a cluster that has a majority.
 	Leads bool `protobuf:"varint,11,opt,name=leads,proto3" json:"leads,omitempty"`
-	// In a call. With neither of these, the connection ends after the answer.
+	// The end of its log, once it has read that.
+	Last *Point `protobuf:"bytes,17,opt,name=last,proto3" json:"last,omitempty"`
+	// Its log lacks part of what the bucket holds.
+	BehindBucket bool `protobuf:"varint,18,opt,name=behind_bucket,json=behindBucket,proto3" json:"behind_bucket,omitempty"`
+	// The name of its bucket, and whether that has the object that the call asked about.
+	Bucket    string `protobuf:"bytes,19,opt,name=bucket,proto3" json:"bucket,omitempty"`
+	HasObject *bool  `protobuf:"varint,20,opt,name=has_object,json=hasObject,proto3,oneof" json:"has_object,omitempty"`
+	// In a call. With none of these, the connection ends after the answer.
 	// Raft's messages for this id follow.
 	MessagesFor uint64 `protobuf:"fixed64,12,opt,name=messages_for,json=messagesFor,proto3" json:"messages_for,omitempty"`
 	// The answer is to be followed by these bytes of the journal.
-	ReadPlace     int64 `protobuf:"varint,13,opt,name=read_place,json=readPlace,proto3" json:"read_place,omitempty"`
-	ReadLength    int64 `protobuf:"varint,14,opt,name=read_length,json=readLength,proto3" json:"read_length,omitempty"`
+	ReadPlace  int64 `protobuf:"varint,13,opt,name=read_place,json=readPlace,proto3" json:"read_place,omitempty"`
+	ReadLength int64 `protobuf:"varint,14,opt,name=read_length,json=readLength,proto3" json:"read_length,omitempty"`
+	// The answer is to say whether the node's bucket has this object.
+	LookFor       string `protobuf:"bytes,21,opt,name=look_for,json=lookFor,proto3" json:"look_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Hello) Reset() {
 	*x = Hello{}
-	mi := &file_engine_internal_replica_replica_proto_msgTypes[6]
+	mi := &file_engine_internal_replica_replica_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -528,7 +650,7 @@ func (x *Hello) String() string {
 func (*Hello) ProtoMessage() {}
 
 func (x *Hello) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_replica_replica_proto_msgTypes[6]
+	mi := &file_engine_internal_replica_replica_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -541,7 +663,7 @@ func (x *Hello) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Hello.ProtoReflect.Descriptor instead.
 func (*Hello) Descriptor() ([]byte, []int) {
-	return file_engine_internal_replica_replica_proto_rawDescGZIP(), []int{6}
+	return file_engine_internal_replica_replica_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Hello) GetVersion() uint32 {
@@ -593,6 +715,20 @@ func (x *Hello) GetCluster() *Cluster {
 	return nil
 }
 
+func (x *Hello) GetNewestFormat() uint32 {
+	if x != nil {
+		return x.NewestFormat
+	}
+	return 0
+}
+
+func (x *Hello) GetLineage() []*lineage.Run {
+	if x != nil {
+		return x.Lineage
+	}
+	return nil
+}
+
 func (x *Hello) GetBase() *Base {
 	if x != nil {
 		return x.Base
@@ -621,6 +757,34 @@ func (x *Hello) GetLeads() bool {
 	return false
 }
 
+func (x *Hello) GetLast() *Point {
+	if x != nil {
+		return x.Last
+	}
+	return nil
+}
+
+func (x *Hello) GetBehindBucket() bool {
+	if x != nil {
+		return x.BehindBucket
+	}
+	return false
+}
+
+func (x *Hello) GetBucket() string {
+	if x != nil {
+		return x.Bucket
+	}
+	return ""
+}
+
+func (x *Hello) GetHasObject() bool {
+	if x != nil && x.HasObject != nil {
+		return *x.HasObject
+	}
+	return false
+}
+
 func (x *Hello) GetMessagesFor() uint64 {
 	if x != nil {
 		return x.MessagesFor
@@ -642,11 +806,18 @@ func (x *Hello) GetReadLength() int64 {
 	return 0
 }
 
+func (x *Hello) GetLookFor() string {
+	if x != nil {
+		return x.LookFor
+	}
+	return ""
+}
+
 var File_engine_internal_replica_replica_proto protoreflect.FileDescriptor
 
 const file_engine_internal_replica_replica_proto_rawDesc = "" +
 	"\n" +
-	"%engine/internal/replica/replica.proto\x12\x0fcoppice.replica\"M\n" +
+	"%engine/internal/replica/replica.proto\x12\x0fcoppice.replica\x1a%engine/internal/lineage/lineage.proto\x1a\"engine/internal/record/owner.proto\"M\n" +
 	"\aCluster\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\tR\x02id\x12\x18\n" +
 	"\ajournal\x18\x02 \x01(\aR\ajournal\x12\x18\n" +
@@ -658,17 +829,23 @@ const file_engine_internal_replica_replica_proto_rawDesc = "" +
 	"\aaddress\x18\x04 \x01(\tR\aaddress\x12\x14\n" +
 	"\x05votes\x18\x05 \x01(\bR\x05votes\x12\x14\n" +
 	"\x05voted\x18\x06 \x01(\bR\x05voted\x12\x18\n" +
-	"\aleaving\x18\a \x01(\bR\aleaving\"<\n" +
+	"\aleaving\x18\a \x01(\bR\aleaving\"s\n" +
 	"\aMembers\x121\n" +
-	"\amembers\x18\x01 \x03(\v2\x17.coppice.replica.MemberR\amembers\"Y\n" +
+	"\amembers\x18\x01 \x03(\v2\x17.coppice.replica.MemberR\amembers\x125\n" +
+	"\bsettings\x18\x02 \x01(\v2\x19.coppice.replica.SettingsR\bsettings\"E\n" +
+	"\bSettings\x12\x16\n" +
+	"\x06format\x18\x01 \x01(\rR\x06format\x12!\n" +
+	"\fhanding_over\x18\x02 \x01(\bR\vhandingOver\"Y\n" +
 	"\x05Point\x12\x14\n" +
 	"\x05index\x18\x01 \x01(\x04R\x05index\x12\x12\n" +
 	"\x04term\x18\x02 \x01(\x04R\x04term\x12\x14\n" +
 	"\x05place\x18\x03 \x01(\x03R\x05place\x12\x10\n" +
-	"\x03ops\x18\x04 \x01(\x04R\x03ops\"g\n" +
+	"\x03ops\x18\x04 \x01(\x04R\x03ops\"\xce\x01\n" +
 	"\x04Base\x12,\n" +
 	"\x05point\x18\x01 \x01(\v2\x16.coppice.replica.PointR\x05point\x121\n" +
-	"\amembers\x18\x02 \x03(\v2\x17.coppice.replica.MemberR\amembers\"\xd2\x02\n" +
+	"\amembers\x18\x02 \x03(\v2\x17.coppice.replica.MemberR\amembers\x125\n" +
+	"\bsettings\x18\x03 \x01(\v2\x19.coppice.replica.SettingsR\bsettings\x12.\n" +
+	"\alineage\x18\x04 \x03(\v2\x14.coppice.lineage.RunR\alineage\"\xf4\x03\n" +
 	"\x05State\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x06R\x02id\x12\x12\n" +
@@ -682,7 +859,10 @@ const file_engine_internal_replica_replica_proto_rawDesc = "" +
 	"\x06commit\x18\n" +
 	" \x01(\x04R\x06commit\x12.\n" +
 	"\x06synced\x18\v \x01(\v2\x16.coppice.replica.PointR\x06synced\x12\x12\n" +
-	"\x04left\x18\f \x01(\bR\x04left\"\xb7\x03\n" +
+	"\x04left\x18\f \x01(\bR\x04left\x12.\n" +
+	"\alineage\x18\r \x03(\v2\x14.coppice.lineage.RunR\alineage\x124\n" +
+	"\blocation\x18\x0e \x01(\v2\x18.coppice.record.LocationR\blocation\x12:\n" +
+	"\flast_members\x18\x0f \x03(\v2\x17.coppice.replica.MemberR\vlastMembers\"\xc3\x05\n" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x06R\x02id\x12\x12\n" +
@@ -690,17 +870,26 @@ const file_engine_internal_replica_replica_proto_rawDesc = "" +
 	"\x04zone\x18\x04 \x01(\tR\x04zone\x12\x18\n" +
 	"\aaddress\x18\x05 \x01(\tR\aaddress\x12\x1a\n" +
 	"\binstance\x18\x06 \x01(\x06R\binstance\x122\n" +
-	"\acluster\x18\a \x01(\v2\x18.coppice.replica.ClusterR\acluster\x12)\n" +
+	"\acluster\x18\a \x01(\v2\x18.coppice.replica.ClusterR\acluster\x12#\n" +
+	"\rnewest_format\x18\x0f \x01(\rR\fnewestFormat\x12.\n" +
+	"\alineage\x18\x10 \x03(\v2\x14.coppice.lineage.RunR\alineage\x12)\n" +
 	"\x04base\x18\b \x01(\v2\x15.coppice.replica.BaseR\x04base\x121\n" +
 	"\amembers\x18\t \x03(\v2\x17.coppice.replica.MemberR\amembers\x12\x1b\n" +
 	"\thas_store\x18\n" +
 	" \x01(\bR\bhasStore\x12\x14\n" +
-	"\x05leads\x18\v \x01(\bR\x05leads\x12!\n" +
+	"\x05leads\x18\v \x01(\bR\x05leads\x12*\n" +
+	"\x04last\x18\x11 \x01(\v2\x16.coppice.replica.PointR\x04last\x12#\n" +
+	"\rbehind_bucket\x18\x12 \x01(\bR\fbehindBucket\x12\x16\n" +
+	"\x06bucket\x18\x13 \x01(\tR\x06bucket\x12\"\n" +
+	"\n" +
+	"has_object\x18\x14 \x01(\bH\x00R\thasObject\x88\x01\x01\x12!\n" +
 	"\fmessages_for\x18\f \x01(\x06R\vmessagesFor\x12\x1d\n" +
 	"\n" +
 	"read_place\x18\r \x01(\x03R\treadPlace\x12\x1f\n" +
 	"\vread_length\x18\x0e \x01(\x03R\n" +
-	"readLengthB6Z4github.com/coppicefs/coppice/engine/internal/replicab\x06proto3"
+	"readLength\x12\x19\n" +
+	"\blook_for\x18\x15 \x01(\tR\alookForB\r\n" +
+	"\v_has_objectB6Z4github.com/coppicefs/coppice/engine/internal/replicab\x06proto3"
 
 var (
 	file_engine_internal_replica_replica_proto_rawDescOnce sync.Once
@@ -714,31 +903,42 @@ func file_engine_internal_replica_replica_proto_rawDescGZIP() []byte {
 	return file_engine_internal_replica_replica_proto_rawDescData
 }
 
-var file_engine_internal_replica_replica_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_engine_internal_replica_replica_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_engine_internal_replica_replica_proto_goTypes = []any{
-	(*Cluster)(nil), // 0: coppice.replica.Cluster
-	(*Member)(nil),  // 1: coppice.replica.Member
-	(*Members)(nil), // 2: coppice.replica.Members
-	(*Point)(nil),   // 3: coppice.replica.Point
-	(*Base)(nil),    // 4: coppice.replica.Base
-	(*State)(nil),   // 5: coppice.replica.State
-	(*Hello)(nil),   // 6: coppice.replica.Hello
+	(*Cluster)(nil),         // 0: coppice.replica.Cluster
+	(*Member)(nil),          // 1: coppice.replica.Member
+	(*Members)(nil),         // 2: coppice.replica.Members
+	(*Settings)(nil),        // 3: coppice.replica.Settings
+	(*Point)(nil),           // 4: coppice.replica.Point
+	(*Base)(nil),            // 5: coppice.replica.Base
+	(*State)(nil),           // 6: coppice.replica.State
+	(*Hello)(nil),           // 7: coppice.replica.Hello
+	(*lineage.Run)(nil),     // 8: coppice.lineage.Run
+	(*record.Location)(nil), // 9: coppice.record.Location
 }
 var file_engine_internal_replica_replica_proto_depIdxs = []int32{
-	1, // 0: coppice.replica.Members.members:type_name -> coppice.replica.Member
-	3, // 1: coppice.replica.Base.point:type_name -> coppice.replica.Point
-	1, // 2: coppice.replica.Base.members:type_name -> coppice.replica.Member
-	0, // 3: coppice.replica.State.cluster:type_name -> coppice.replica.Cluster
-	4, // 4: coppice.replica.State.base:type_name -> coppice.replica.Base
-	3, // 5: coppice.replica.State.synced:type_name -> coppice.replica.Point
-	0, // 6: coppice.replica.Hello.cluster:type_name -> coppice.replica.Cluster
-	4, // 7: coppice.replica.Hello.base:type_name -> coppice.replica.Base
-	1, // 8: coppice.replica.Hello.members:type_name -> coppice.replica.Member
-	9, // [9:9] is the sub-list for method output_type
-	9, // [9:9] is the sub-list for method input_type
-	9, // [9:9] is the sub-list for extension type_name
-	9, // [9:9] is the sub-list for extension extendee
-	0, // [0:9] is the sub-list for field type_name
+	1,  // 0: coppice.replica.Members.members:type_name -> coppice.replica.Member
+	3,  // 1: coppice.replica.Members.settings:type_name -> coppice.replica.Settings
+	4,  // 2: coppice.replica.Base.point:type_name -> coppice.replica.Point
+	1,  // 3: coppice.replica.Base.members:type_name -> coppice.replica.Member
+	3,  // 4: coppice.replica.Base.settings:type_name -> coppice.replica.Settings
+	8,  // 5: coppice.replica.Base.lineage:type_name -> coppice.lineage.Run
+	0,  // 6: coppice.replica.State.cluster:type_name -> coppice.replica.Cluster
+	5,  // 7: coppice.replica.State.base:type_name -> coppice.replica.Base
+	4,  // 8: coppice.replica.State.synced:type_name -> coppice.replica.Point
+	8,  // 9: coppice.replica.State.lineage:type_name -> coppice.lineage.Run
+	9,  // 10: coppice.replica.State.location:type_name -> coppice.record.Location
+	1,  // 11: coppice.replica.State.last_members:type_name -> coppice.replica.Member
+	0,  // 12: coppice.replica.Hello.cluster:type_name -> coppice.replica.Cluster
+	8,  // 13: coppice.replica.Hello.lineage:type_name -> coppice.lineage.Run
+	5,  // 14: coppice.replica.Hello.base:type_name -> coppice.replica.Base
+	1,  // 15: coppice.replica.Hello.members:type_name -> coppice.replica.Member
+	4,  // 16: coppice.replica.Hello.last:type_name -> coppice.replica.Point
+	17, // [17:17] is the sub-list for method output_type
+	17, // [17:17] is the sub-list for method input_type
+	17, // [17:17] is the sub-list for extension type_name
+	17, // [17:17] is the sub-list for extension extendee
+	0,  // [0:17] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_replica_replica_proto_init() }
@@ -746,13 +946,14 @@ func file_engine_internal_replica_replica_proto_init() {
 	if File_engine_internal_replica_replica_proto != nil {
 		return
 	}
+	file_engine_internal_replica_replica_proto_msgTypes[7].OneofWrappers = []any{}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_replica_replica_proto_rawDesc), len(file_engine_internal_replica_replica_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -41,6 +41,13 @@ func (r roster) named(name string) *Member {
 	return r.staying().first(func(m *Member) bool { return m.GetName() == name })
 }
 
+// distinct keeps the first member at each address.
+func (r roster) distinct() roster {
+	return r.where(func(m *Member) bool {
+		return m == r.first(func(other *Member) bool { return other.GetAddress() == m.GetAddress() })
+	})
+}
+
 func (r roster) joint() bool { return r.first((*Member).GetVoted) != nil }
 
 // edited returns a copy in which each member has been through edit.
@@ -114,7 +121,7 @@ func (r roster) bestVoters(up func(*Member) bool) (best roster) {
 
 // encodeChange returns the configuration change that takes one roster to the next. Voters change only
 // through joint consensus. Raft could leave that by itself, but only the journal may add to the log.
-func encodeChange(before, after roster) ([]byte, error) {
+func encodeChange(before, after roster, settings *Settings) ([]byte, error) {
 	change := &pb.ConfChangeV2{}
 	add := func(kind pb.ConfChangeType, id uint64) {
 		change.Changes = append(change.Changes, &pb.ConfChangeSingle{Type: &kind, NodeId: &id})
@@ -137,16 +144,16 @@ func encodeChange(before, after roster) ([]byte, error) {
 		add(pb.ConfChangeUpdateNode, 0)
 	}
 	var err error
-	if change.Context, err = proto.Marshal(&Members{Members: after}); err != nil {
+	if change.Context, err = proto.Marshal(&Members{Members: after, Settings: settings}); err != nil {
 		return nil, err
 	}
 	return proto.Marshal(change)
 }
 
-func decodeChange(note []byte) (*pb.ConfChangeV2, roster, error) {
+func decodeChange(note []byte) (*pb.ConfChangeV2, *Members, error) {
 	change, members := &pb.ConfChangeV2{}, &Members{}
 	if proto.Unmarshal(note, change) != nil || proto.Unmarshal(change.GetContext(), members) != nil {
 		return nil, nil, errs.New(errs.ErrDamaged, "a change of the cluster's members is malformed")
 	}
-	return change, members.GetMembers(), nil
+	return change, members, nil
 }

@@ -1,71 +1,47 @@
 package replica
 
 import (
-	"encoding/binary"
 	"errors"
-	"hash/crc32"
-	"io"
 	"io/fs"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/slotfile"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// The replica file holds its State twice. The copies are rewritten in place, one after the other, so
-// that needs no space on a full host disk, and neither a torn write nor a bad sector loses a vote.
-//
-//	0         4        8                    slotSize
-//	+---------+--------+-------+------------+
-//	| CRC-32  | length | State | left over  |    twice
-//	+---------+--------+-------+------------+
-const slotSize = 16 << 10
-
 // ReadState returns the content of a replica file, which is empty if there is none.
 func ReadState(fsys vfs.FS, path string) (*State, error) {
-	f, err := fsys.Open(path)
+	content, err := slotfile.ReadAll(fsys, path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return &State{}, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, errs.New(errs.ErrFailed, "open the store: %w", err)
 	}
-	b, err := io.ReadAll(f)
-	if err = errors.Join(err, f.Close()); err != nil {
-		return nil, errs.New(errs.ErrFailed, "open the store: %w", err)
-	}
-	return decodeState(path, b)
+	return decodeState(path, content)
 }
 
-func decodeState(path string, b []byte) (*State, error) {
-	for ; len(b) >= slotSize; b = b[slotSize:] {
-		end := 8 + uint64(binary.LittleEndian.Uint32(b[4:]))
-		if end <= slotSize && binary.LittleEndian.Uint32(b) == crc32.ChecksumIEEE(b[4:end]) {
-			state := &State{}
-			return state, record.Decode(b[8:end], state)
-		}
+func decodeState(path string, content []byte) (*State, error) {
+	encoded, ok := slotfile.Decode(content)
+	if !ok {
+		return nil, errs.New(errs.ErrDamaged, "%s is damaged; empty the data directory, and the node rejoins its cluster", path)
 	}
-	return nil, errs.New(errs.ErrDamaged, "%s is damaged; empty the data directory, and the node rejoins its cluster", path)
+	state := &State{}
+	return state, record.Decode(encoded, state)
 }
 
-// WriteState makes a state durable. The first time, the file appears whole or not at all.
+// WriteState makes a state durable. Its version is the format of its cluster, so that a release which cannot read that
+// format refuses the data directory.
 func WriteState(fsys vfs.FS, path string, state *State) error {
-	state.Version = record.Version
-	slot, err := proto.MarshalOptions{}.MarshalAppend(make([]byte, 8, slotSize), state)
-	if err != nil || len(slot) > slotSize {
-		return errs.New(errs.ErrInvalid, "the cluster's description does not fit %s", path)
-	}
-	binary.LittleEndian.PutUint32(slot[4:], uint32(len(slot)-8))
-	binary.LittleEndian.PutUint32(slot, crc32.ChecksumIEEE(slot[4:]))
-
-	if _, err = fsys.Stat(path); errors.Is(err, fs.ErrNotExist) {
-		if err = writeSlots(fsys, path+".new", slot[:slotSize]); err == nil {
-			err = errors.Join(fsys.Rename(path+".new", path), journal.SyncDir(fsys, fsys.PathDir(path)))
-		}
-	} else if err == nil {
-		err = writeSlots(fsys, path, slot)
+	state.Version = max(state.GetVersion(), state.GetBase().GetSettings().StoreFormat())
+	encoded, err := proto.Marshal(state)
+	if err == nil {
+		err = slotfile.Write(fsys, path, encoded)
 	}
 	if err != nil {
 		return errs.New(errs.ErrFailed, "write %s: %w", path, err)
@@ -73,17 +49,54 @@ func WriteState(fsys vfs.FS, path string, state *State) error {
 	return nil
 }
 
-func writeSlots(fsys vfs.FS, path string, slot []byte) error {
-	f, err := fsys.OpenReadWrite(path, vfs.WriteCategoryUnspecified)
+// StoreFormat returns the format that the cluster writes.
+func (s *Settings) StoreFormat() uint32 { return max(1, s.GetFormat()) }
+
+// Summary describes a replica that is not running.
+type Summary struct {
+	State *State
+	// Lineage is that of all that its files hold.
+	Lineage lineage.Lineage
+	// Committed is the place up to which it knows its log to be committed.
+	Committed int64
+}
+
+// Inspect reads a replica's log, and changes nothing.
+func Inspect(state *State, opts journal.Options) (*Summary, error) {
+	files, err := journal.OpenCopy(opts)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	for at := int64(0); at < 2*slotSize && err == nil; at += slotSize {
-		if _, err = f.WriteAt(slot, at); err == nil {
-			err = f.SyncData()
+	defer files.Close()
+	base := state.GetBase()
+	s := &Summary{State: state, Lineage: base.runs(), Committed: base.GetPoint().GetPlace()}
+	if stored := lineage.Lineage(state.GetLineage()); stored.Last().GetEpoch() > s.Lineage.Last().GetEpoch() {
+		s.Lineage = stored // It has the ids of any terms whose openings are damaged.
+	}
+	err = files.Scan(s.Committed, func(b journal.Batch, _ bool) error {
+		if uint32(b.Term) > s.Lineage.Last().GetEpoch() {
+			s.Lineage = s.Lineage.With(runOf(b))
 		}
+		if b.Index <= state.GetCommit() {
+			s.Committed = b.End
+		}
+		return nil
+	})
+	return s, err
+}
+
+// runs returns the lineage up to the base. Of one that release 1 stored, only the last term is known.
+func (b *Base) runs() lineage.Lineage {
+	runs, point := lineage.Lineage(b.GetLineage()), b.GetPoint()
+	if runs.Last().GetEpoch() == uint32(point.GetTerm()) {
+		return runs
 	}
-	return errors.Join(err, f.Close())
+	return lineage.Lineage{{Epoch: uint32(point.GetTerm()), Start: point.GetPlace() - 1}}
+}
+
+// runOf describes the term that a batch opens.
+func runOf(opening journal.Batch) *lineage.Run {
+	return &lineage.Run{Epoch: uint32(opening.Term), Id: opening.RunID, Start: opening.Start}
 }
 
 func pointOf(b journal.Batch) *Point {

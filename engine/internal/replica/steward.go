@@ -8,6 +8,7 @@ import (
 
 	"go.etcd.io/raft/v3"
 	"go.etcd.io/raft/v3/tracker"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -67,8 +68,11 @@ func (g *Group) match(m *Member) (index uint64) {
 	return index
 }
 
-// change replaces the roster with what edit makes of it under mu, unless that is nil.
-func (t *Term) change(ctx context.Context, edit func(roster) (roster, error)) error {
+// rosterEdit returns the next roster, or nil for no change. It runs under mu, and may also change the settings.
+type rosterEdit func(roster, *Settings) (roster, error)
+
+// change returns once an edit is committed.
+func (t *Term) change(ctx context.Context, edit rosterEdit) error {
 	select {
 	case t.changing <- struct{}{}:
 		defer func() { <-t.changing }()
@@ -76,8 +80,8 @@ func (t *Term) change(ctx context.Context, edit func(roster) (roster, error)) er
 		return context.Cause(ctx)
 	}
 	t.mu.Lock()
-	before := t.members
-	after, err := edit(before)
+	before, settings := t.members, cmp.Or(proto.CloneOf(t.Settings()), &Settings{})
+	after, err := edit(before, settings)
 	if t.log.lastNote(t.log.last.Index) > t.applied { // Raft would pass over a second change, which the followers would then apply
 		err = errs.New(errs.ErrBusy, "the cluster's last change of members has yet to take effect")
 	}
@@ -86,25 +90,25 @@ func (t *Term) change(ctx context.Context, edit func(roster) (roster, error)) er
 	if err != nil || after == nil {
 		return err
 	}
-	note, err := encodeChange(before, after)
+	note, err := encodeChange(before, after, settings)
 	if err == nil {
 		err = t.journal.SyncNote(note)
 	}
-	if err == nil && !after.joint() {
+	if err == nil && !after.joint() && !slices.Equal(before, after) {
 		t.node.opts.Log.Info("the cluster has changed", "voters", after.where((*Member).GetVotes).String(), "members", len(after))
 	}
 	return err
 }
 
 // request is change for an administrator, who waits for the voters to finish changing.
-func (t *Term) request(ctx context.Context, edit func(roster) (roster, error)) error {
+func (t *Term) request(ctx context.Context, edit rosterEdit) error {
 	for {
 		var joint bool
-		err := t.change(ctx, func(members roster) (roster, error) {
+		err := t.change(ctx, func(members roster, settings *Settings) (roster, error) {
 			if joint = members.joint(); joint {
 				return nil, nil
 			}
-			return edit(members)
+			return edit(members, settings)
 		})
 		if err != nil || !joint || !pause(ctx, stewardInterval) {
 			return cmp.Or(err, ctx.Err())
@@ -120,13 +124,15 @@ func (t *Term) Add(ctx context.Context, name, address string) error {
 		return errs.New(errs.ErrInvalid, "node %s must be running at %s first: %v", name, address, err)
 	case hello.GetName() != name:
 		return errs.New(errs.ErrInvalid, "the node at %s is named %q, not %q", address, hello.GetName(), name)
+	case hello.newestFormat() < t.Settings().StoreFormat():
+		return errs.New(errs.ErrInvalid, "node %s runs a release that cannot read this cluster's format; upgrade it first", name)
 	case hello.GetCluster() == nil || hello.GetBase() == nil:
 		return errs.New(errs.ErrBusy, "node %s has not found this cluster yet; check its --peers, and its log", name)
 	case hello.GetCluster().GetId() != t.cluster.GetId():
 		return errs.New(errs.ErrInvalid, "node %s at %s has the data directory of another cluster", name, address)
 	}
 	joiner := &Member{Id: hello.GetId(), Name: name, Zone: hello.GetZone(), Address: address}
-	return t.request(ctx, func(members roster) (roster, error) { return t.admit(members, joiner) })
+	return t.request(ctx, func(members roster, _ *Settings) (roster, error) { return t.admit(members, joiner) })
 }
 
 func (t *Term) admit(members roster, joiner *Member) (roster, error) {
@@ -156,7 +162,7 @@ func (t *Term) admit(members roster, joiner *Member) (roster, error) {
 
 // Remove has a member leave, if the rest make a cluster.
 func (t *Term) Remove(ctx context.Context, name string) error {
-	return t.request(ctx, func(members roster) (roster, error) {
+	return t.request(ctx, func(members roster, _ *Settings) (roster, error) {
 		if members.first(func(m *Member) bool { return m.GetName() == name }) == nil {
 			return nil, errs.New(errs.ErrNotFound, "the cluster has no node %.80q", name)
 		}
@@ -175,12 +181,13 @@ func (t *Term) Remove(ctx context.Context, name string) error {
 func (t *Term) steward() {
 	var target uint64 // a learner that has this much has caught up
 	for round := 1; pause(t.ended, stewardInterval); round++ {
-		_ = t.change(t.ended, func(members roster) (roster, error) { // if it fails, the next round tries again
+		_ = t.change(t.ended, func(members roster, _ *Settings) (roster, error) { // if it fails, the next round tries again
 			defer func() { target = t.applied }()
 			return t.nextStep(members, max(target, t.opening.Index)), nil
 		})
 		if round%10 == 0 {
 			t.replaceWiped()
+			t.raiseFormat()
 		}
 	}
 }
@@ -211,7 +218,8 @@ func (t *Term) nextStep(members roster, target uint64) roster {
 	return members.edited(func(m *Member) { m.Voted, m.Votes = m.GetVotes(), voters.withID(m.GetId()) != nil })
 }
 
-// replaceWiped looks for members that have come back at their own address under a new id.
+// replaceWiped looks for members that have come back at their own address under a new id. The call itself tells one that
+// has lost its way where its cluster is.
 func (t *Term) replaceWiped() {
 	t.mu.Lock()
 	down := t.members.staying().where(func(m *Member) bool { return !t.isUp(m) })

@@ -9,6 +9,7 @@ import (
 	pb "go.etcd.io/raft/v3/raftpb"
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -42,13 +43,11 @@ type Term struct {
 
 func (g *Group) beginTerm(number uint64) {
 	t := &Term{Group: g, number: number, progress: time.Now(), retiring: make(chan struct{}, 1), changing: make(chan struct{}, 1)}
-	t.opening, t.openingBytes = g.files.Opening(g.log.last, number)
+	t.opening, t.openingBytes = g.files.Opening(g.log.last, number, lineage.NewID())
 	t.ended, t.end = context.WithCancel(context.Background())
 	t.stored.L, t.agreed.L = &g.mu, &g.mu
-	g.term = t
-	for _, p := range g.peers {
-		p.stored = 0
-	}
+	g.term, g.lastLed = t, number
+	g.reconnect()
 }
 
 func (g *Group) endTerm(reason error) {

@@ -200,11 +200,14 @@ func (w *writer) sync() error {
 
 func (w *writer) mark() error {
 	w.g.mu.Lock()
-	applied := w.g.applied
+	applied, members, runs := w.g.applied, w.g.members, w.g.log.lineage.Before(w.written.End)
 	w.g.mu.Unlock()
-	if applied <= w.state.GetCommit() && w.written.End == w.state.GetSynced().GetPlace() {
+	caughtUp := !w.g.node.restored.Load() && w.g.node.opts.Locate().IsCopyOf(w.state.GetLocation())
+	if applied <= w.state.GetCommit() && w.written.End == w.state.GetSynced().GetPlace() && !caughtUp {
 		return nil
 	}
+	w.state.Version = max(w.state.GetVersion(), w.g.Settings().StoreFormat())
+	w.state.Lineage, w.state.LastMembers = runs, members
 	w.state.Commit, w.state.Synced = max(applied, w.state.GetCommit()), pointOf(w.written)
 	return w.save()
 }

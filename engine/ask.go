@@ -1,0 +1,146 @@
+package engine
+
+import (
+	"context"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/lineage"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// This file is how a server that is starting asks the store's owner before it claims the bucket. handover.go is the
+// owner's side.
+
+const (
+	// questionInterval is how often the question is written again. Some providers allow one write a second to a key.
+	questionInterval = time.Second
+	// answerPollInterval is how often the asker reads the answer and HEAD.
+	answerPollInterval = 200 * time.Millisecond
+	// cleanUpTimeout bounds a request that only tidies up.
+	cleanUpTimeout = 2 * time.Second
+)
+
+// inquiry is the state of one start's questions.
+type inquiry struct {
+	e        *Engine
+	question *record.Question
+	lastSeen uint64    // the id of the answer that was last read, which may be from before this start
+	lastLife time.Time // when the owner last showed that it runs
+	flushes  int       // changes of HEAD meanwhile
+}
+
+// requireOwnerStopped returns once the owner has released the store, or has been silent for Options.TakeOverWait. It
+// fails if the owner answers.
+func (e *Engine) requireOwnerStopped() error { return e.askOwner(false) }
+
+// requestHandOver returns once the owner has released the store, or has been silent for Options.TakeOverWait.
+func (e *Engine) requestHandOver() error { return e.askOwner(true) }
+
+// askOwner leaves the latest HEAD loaded.
+func (e *Engine) askOwner(handOver bool) error {
+	head, _ := e.packs.Head()
+	if head.Released || e.opts.TakeOverWait < 0 {
+		return nil
+	}
+	e.opts.Log.Info("asking the store's last owner before claiming the bucket", "host", head.Host,
+		"silence_allowed", e.opts.TakeOverWait)
+	q := &inquiry{e: e, question: &record.Question{Asker: lineage.NewID(), HandOver: handOver}}
+	defer q.cleanUp()
+	if err := patiently(q.begin); err != nil {
+		return err
+	}
+	for began, asked := time.Now(), time.Now(); ; {
+		time.Sleep(min(answerPollInterval, e.opts.TakeOverWait))
+		silence := time.Since(q.lastLife) // Time that a slow request takes below does not count.
+		lastLife := q.lastLife
+		if err := patiently(q.listen); err != nil {
+			return err
+		}
+		head, _ := e.packs.Head()
+		switch {
+		case head.Released:
+			e.opts.Log.Info("the store's owner has released it", "host", head.Host)
+			return nil
+		case q.lastLife.Equal(lastLife) && silence >= e.opts.TakeOverWait:
+			e.opts.Log.Warn("the store's last owner does not answer; whatever it had not flushed stays in its data "+
+				"directory", "host", head.Host)
+			return nil
+		case q.question.GetHeard() == 0 && q.flushes > 1 && time.Since(began) >= e.opts.TakeOverWait:
+			return errs.New(ErrFenced, "a server on %q is writing to %s and does not answer, as is the case with release "+
+				"1; stop it first, so that none of its writes is lost", head.Host, e.opts.BucketName)
+		case time.Since(asked) >= min(questionInterval, e.opts.TakeOverWait/2):
+			asked = time.Now()
+			if err := patiently(q.ask); err != nil {
+				return err
+			}
+		}
+	}
+}
+
+func (q *inquiry) begin(ctx context.Context) error {
+	stale, err := q.e.packs.Answer(ctx)
+	if err != nil {
+		return err
+	}
+	err = q.ask(ctx)
+	q.lastSeen, q.lastLife = stale.GetId(), time.Now()
+	return err
+}
+
+func (q *inquiry) ask(ctx context.Context) error {
+	q.question.Number++
+	return q.e.packs.Ask(ctx, q.question)
+}
+
+// listen looks for signs of life. An answer to another asker is one too.
+func (q *inquiry) listen(ctx context.Context) error {
+	e := q.e
+	answer, err := e.packs.Answer(ctx)
+	if err != nil {
+		return err
+	}
+	if answer.GetId() != 0 && answer.GetId() != q.lastSeen {
+		q.lastSeen, q.question.Heard, q.lastLife = answer.GetId(), answer.GetId(), time.Now()
+	}
+	if answer.GetAsker() == q.question.GetAsker() {
+		if err := q.judge(answer); err != nil {
+			return err
+		}
+	}
+
+	moved, err := e.packs.MovedOn(ctx)
+	if err != nil || !moved {
+		return err
+	}
+	q.flushes, q.lastLife = q.flushes+1, time.Now()
+	before, _ := e.packs.Head()
+	if err := e.packs.Load(ctx); err != nil {
+		return err
+	}
+	if head, found := e.packs.Head(); !found || head.Journal != before.Journal {
+		return errs.New(ErrBucket, "the HEAD of %s was removed or replaced during this start; try again", e.opts.BucketName)
+	}
+	return nil
+}
+
+func (q *inquiry) judge(answer *record.Answer) error {
+	name := q.e.opts.BucketName
+	switch {
+	case !q.question.GetHandOver():
+		return errs.New(ErrFenced, "a server on %q is running on %s, and this one would fence it; stop that server "+
+			"first, pass --read-only to read beside it, or start an empty data directory with --take-over to have it hand "+
+			"the store over", answer.GetHost(), name)
+	case answer.GetRefusal() != "":
+		return errs.New(ErrFenced, "the server on %q cannot hand %s over: %s. Put that right and try again, or pass "+
+			"--take-over-wait 0s to go on without what it has not flushed", answer.GetHost(), name, answer.GetRefusal())
+	}
+	return nil
+}
+
+// cleanUp may fail, since messages that are left over do no harm.
+func (q *inquiry) cleanUp() {
+	ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
+	defer cancel()
+	_ = q.e.packs.DeleteMessages(ctx)
+}
