@@ -29,6 +29,9 @@ guest: $(TOOLS)/kernel ## Write a guest for sandboxes to bin/guest, from Debian'
 $(TOOLS)/kernel:
 	scripts/fetch-kernel "$@"
 
+bin/release-1/coppice:
+	scripts/build-release d5f9a84 "$@"
+
 run: build ## Serve a disk mounted at ./work.
 	@bin/coppice serve --mount work:./work
 
@@ -58,8 +61,8 @@ $(PROMTOOL):
 	mkdir -p "$(TOOLS)/prometheus" && cd "$(TOOLS)/prometheus" && \
 		{ apt-get download promtool 2> /dev/null || apt-get download prometheus; } && dpkg-deb -x ./*.deb .
 
-e2e: guest ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
-	CGO_ENABLED=0 go test -tags $(LEAN),e2e$(MORE_TAGS) -count=1 -parallel 4 -timeout 22m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
+e2e: guest bin/release-1/coppice ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
+	CGO_ENABLED=0 go test -tags $(LEAN),e2e$(MORE_TAGS) -count=1 -parallel 4 -timeout 30m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
 
 outside: MORE_TAGS := ,outside
 outside: e2e ## Run those, with the outside suites that ARGS names.

@@ -108,7 +108,7 @@ func TestMetricsFollowSyncsTheCacheAndAnOutageOfTheBucket(t *testing.T) {
 	require.Greater(t, warm["coppice_cache_hits_total"], cold["coppice_cache_hits_total"])
 
 	t.Log("a server that has been taken over is not healthy")
-	successor := must(launch.Start(binDir+"/coppice", s.path("successor"), s.path("server.log"), s.flags[0], s.flags[1], "--take-over"))
+	successor := must(launch.Start(binDir+"/coppice", s.path("successor"), s.path("server.log"), s.flags[0], s.flags[1], "--take-over", "--take-over-wait", "0s"))
 	defer func() { require.NoError(t, successor.Stop()) }()
 	s.sh("echo lost > work/file; ! coppice flush")
 	require.Contains(t, s.get("data", "/healthz"), "takes no more writes")
@@ -154,7 +154,7 @@ func TestDoctorKnowsTheNodesOfACluster(t *testing.T) {
 		require.Contains(t, c.sh("coppice doctor --data %s", node), "which was not tried")
 		require.Contains(t, c.sh("! coppice doctor --bucket file://$PWD/empty --data %s", node), "holds no store")
 	}
-	require.NoError(t, must(launch.Start(binDir+"/coppice", c.path("heir"), c.path("heir.log"), "--bucket", "file://"+c.path("bucket"), "--take-over")).Stop())
+	require.NoError(t, must(launch.Start(binDir+"/coppice", c.path("heir"), c.path("heir.log"), "--bucket", "file://"+c.path("bucket"), "--take-over", "--take-over-wait", "0s")).Stop())
 	for _, node := range founders {
 		require.Contains(t, c.sh("! %s", doctor+node), "from this cluster")
 	}

@@ -30,7 +30,7 @@ func TestARepositoryAndAnExt4ImageSurviveTheLossOfTheDataDirectory(t *testing.T)
 			s.Kill()
 			require.NoError(t, os.RemoveAll(s.data))
 
-			s.flags = append(s.flags, "--take-over")
+			s.flags = append(s.flags, "--take-over", "--take-over-wait", "0s")
 			s.start()
 			s.sh(`coppice mount work work; git -C work fsck --strict; git -C work diff --exit-code HEAD
 				nbdcopy '%s' copy.img; e2fsck -fn copy.img; coppice mount vm vm`, s.NBD("vm@saved"))
@@ -42,12 +42,11 @@ func TestARepositoryAndAnExt4ImageSurviveTheLossOfTheDataDirectory(t *testing.T)
 	}
 }
 
-func TestAnOldOwnerThatIsStillRunningIsFenced(t *testing.T) {
+func TestAnOldOwnerThatIsNotAskedIsFenced(t *testing.T) {
 	url := minIO(t)
 	old, heir := serving(t, "--bucket", url), newSite(t)
 	old.sh("echo flushed > work/file; coppice flush")
-	heir.fails("coppice serve --bucket '"+url+"'", "pass --take-over")
-	heir.flags = []string{"--bucket", url, "--take-over", "--mount", "work:" + heir.path("work")}
+	heir.flags = []string{"--bucket", url, "--take-over", "--take-over-wait", "0s", "--mount", "work:" + heir.path("work")}
 	heir.start()
 
 	old.fails("echo stale > work/file || true; coppice flush", "has taken over s3://bucket/prefix")

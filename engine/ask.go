@@ -67,8 +67,9 @@ func (e *Engine) askOwner(handOver bool) error {
 				"directory", "host", head.Host)
 			return nil
 		case q.question.GetHeard() == 0 && q.flushes > 1 && time.Since(began) >= e.opts.TakeOverWait:
-			return errs.New(ErrFenced, "a server on %q is writing to %s and does not answer, as is the case with release "+
-				"1; stop it first, so that none of its writes is lost", head.Host, e.opts.BucketName)
+			return errs.New(ErrFenced, "a server on %q is writing to %s, and cannot hand it over, because it runs release 1 "+
+				"or has this bucket for one of its tenants; stop it first, so that none of its writes is lost",
+				head.Host, e.opts.BucketName)
 		case time.Since(asked) >= min(questionInterval, e.opts.TakeOverWait/2):
 			asked = time.Now()
 			if err := patiently(q.ask); err != nil {

@@ -42,11 +42,10 @@ var bucketFixes = []struct {
 	{backends.ErrNoBucket, "create it, or correct its name, its region or its endpoint"},
 	{engine.ErrExists, "give the server an empty prefix of its own; 'coppice create --link' is for working on data that is there"},
 	{engine.ErrWrongKey, "pass the --key-file that serve gets"},
-	{engine.ErrDamaged, "restore that object from a copy, or from an earlier version of it"},
 }
 
 func refused(err error) Finding {
-	if errors.Is(err, engine.ErrNotFound) || errors.Is(err, engine.ErrFenced) {
+	if errors.Is(err, engine.ErrNotFound) || errors.Is(err, engine.ErrFenced) || errors.Is(err, engine.ErrDamaged) {
 		return lacking(Failed, "a server would refuse to start", err)
 	}
 	for _, known := range bucketFixes {

@@ -2,7 +2,7 @@
 ip link set lo up
 mount --bind . /mnt
 cd /mnt
-export COPPICE_DATA=/mnt/single COPPICE_KEY_FILE=/mnt/key COPPICE_KEEP_AUTOMATIC=0 AWS_EC2_METADATA_DISABLED=true
+export COPPICE_DATA=/mnt/single COPPICE_KEY_FILE=/mnt/key COPPICE_KEEP_AUTOMATIC=0 COPPICE_TAKE_OVER_WAIT=1s AWS_EC2_METADATA_DISABLED=true
 
 await() { until coppice status "$@" > /dev/null 2>&1; do kill -0 $! || exit; sleep 0.1; done; }
 up() {

@@ -1,0 +1,95 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+)
+
+// syncInALoop writes and syncs files in the mount "work" until one fails, and lists those that did not in "acknowledged".
+func (s *site) syncInALoop() (wait func()) {
+	writer := s.command(`n=0; while n=$((n + 1)); echo $n | dd of=work/file-$n conv=fsync status=none; do
+		echo $n >> acknowledged; sleep 0.02; done`)
+	require.NoError(s.t, writer.Start())
+	s.sh("until test -s acknowledged; do sleep 0.02; done")
+	return func() { require.NoError(s.t, writer.Wait()) }
+}
+
+func TestALiveOwnerHandsOverWithEverySyncedFile(t *testing.T) {
+	url := minIO(t)
+	old, heir := serving(t, "--bucket", url), newSite(t)
+	wait := old.syncInALoop()
+	heir.fails("coppice serve --bucket '"+url+"'", "pass --take-over")
+	heir.flags = []string{"--bucket", url, "--take-over", "--mount", "work:" + heir.path("work")}
+	heir.start()
+	wait()
+	heir.sh("while read -r n; do cat work/file-$n; done < %[1]s | cmp - %[1]s; coppice check --deep", old.path("acknowledged"))
+	old.fails("coppice flush", "has taken over s3://bucket/prefix")
+	old.stop()
+}
+
+func TestACopyOfARunningServersDirectoryStartsOnlyByTakingOver(t *testing.T) {
+	t.Parallel()
+	url := "file://" + t.TempDir()
+	original, twin := serving(t, "--bucket", url), newSite(t)
+	original.sh("coppice flush")
+	require.NoError(t, original.Freeze()) // so that no file goes from under cp
+	original.sh("cp -a data %s; rm %s", twin.data, twin.path("data/mounts.json"))
+	require.NoError(t, original.Thaw())
+	wait := original.syncInALoop()
+	twin.fails("coppice serve --bucket "+url, "is a copy of a data directory")
+	original.sh("coppice flush")
+
+	twin.flags = []string{"--bucket", url, "--take-over", "--mount", "work:" + twin.path("work")}
+	twin.start()
+	wait()
+	twin.sh("while read -r n; do cat work/file-$n; done < %[1]s | cmp - %[1]s", original.path("acknowledged"))
+}
+
+func TestSalvageWritesADeletedHeadAgain(t *testing.T) {
+	t.Parallel()
+	bucket, s := t.TempDir(), newSite(t)
+	s.sh("head -c 32 /dev/urandom > key")
+	s.flags = []string{"--bucket", "file://" + bucket, "--key-file", s.path("key"), "--mount", "work:" + s.path("work")}
+	s.start()
+	s.sh("echo flushed > work/file; coppice flush; rm %s/HEAD; echo unflushed >> work/file", bucket)
+	require.ErrorContains(t, s.Stop(), "exit status 1")
+	s.Server = nil
+	s.fails("coppice serve "+strings.Join(s.flags, " "), "start with --salvage")
+	s.flags = append(s.flags, "--salvage", "--take-over-wait", "0s")
+	for _, alsoLose := range []string{"", "data " + bucket + "/HEAD"} {
+		s.sh("rm -rf %s", alsoLose)
+		s.start()
+		require.Equal(t, "flushed\nunflushed", s.sh("coppice check --deep > /dev/null; cat work/file"))
+		s.stop()
+	}
+}
+
+func TestNodesThatAreRestoredFromCopiesLeaveTheirNewerBucketAlone(t *testing.T) {
+	c := startCluster(t)
+	for _, name := range founders {
+		c.kill(name)
+		c.sh("cp -a %[1]s %[1]s.backup", name)
+	}
+	c.startNodes(founders...)
+	c.sh("head -c 1M /dev/urandom > image; coppice --data a create newer --from image; coppice --data a flush")
+	for _, name := range founders {
+		c.kill(name)
+		c.sh("rm -r %[1]s; cp -a %[1]s.backup %[1]s", name)
+	}
+	c.sh("cp -a bucket bucket.before")
+	for _, name := range founders {
+		c.spawn(name)
+	}
+	for _, name := range founders {
+		require.ErrorContains(t, c.nodes[name].Await(), "is newer than the journal of every node")
+	}
+	c.sh("diff -r bucket bucket.before")
+
+	c.data, c.flags = c.path("a"), []string{"--alone", "--take-over-wait", "0s", "--bucket", "file://" + c.path("bucket")}
+	c.start()
+	c.sh("coppice export newer back; cmp image back; coppice check --deep")
+}

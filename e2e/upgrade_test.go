@@ -1,0 +1,51 @@
+//go:build e2e
+
+package e2e
+
+import (
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/internal/launch"
+)
+
+// release1 is the program that make builds from the commit of that release.
+const release1 = "../bin/release-1/coppice"
+
+func TestARelease1ClusterUpgradesOneNodeAtATime(t *testing.T) {
+	need(t, release1)
+	c := newClusterSite(t)
+	for _, name := range founders {
+		c.nodes[name] = must(launch.Spawn(strings.Fields(c.on(name)), release1, c.path(name), c.path(name+".log"), c.serveFlags(name)...))
+	}
+	c.await(founders...)
+	c.token = c.sh("coppice --data a token create 2> /dev/null")
+	c.sh("coppice --data a create work")
+	c.mount("m")
+	startRelease1 := func(flags ...string) error {
+		reader, err := launch.Start(release1, t.TempDir(), c.path("reader.log"), append(flags, "--bucket", "file://"+c.path("bucket"))...)
+		if err != nil {
+			return err
+		}
+		return reader.Stop()
+	}
+
+	rounds := c.meanwhile("echo $round >> m/log; sync m/log", func() {
+		for upgraded, name := range founders {
+			require.NoError(t, startRelease1("--read-only"), "the bucket must still be of format 1")
+			require.NoError(t, c.nodes[name].Stop())
+			c.startNodes(name)
+			c.await(founders...)
+			for _, leader := range founders { // Either release leads the other.
+				c.sh(`export COPPICE_DATA=%s; coppice cluster transfer %s; coppice branch work b-%[2]s-%d; coppice rm b-%[2]s-%[3]d
+					coppice flush; coppice check`, name, leader, upgraded)
+			}
+		}
+		c.sh("until grep -q 'now writes a newer format' ?.log; do sleep 0.1; done")
+	})
+	require.Equal(t, c.sh("seq %s", rounds), c.sh("cat m/log"))
+	c.sh("export COPPICE_DATA=a; coppice create last; coppice rm last; coppice restore last; coppice gc --grace 0s; coppice check --deep")
+	require.ErrorContains(t, startRelease1("--read-only"), "has format version 2")
+}
