@@ -70,8 +70,8 @@ outside: e2e ## Run those, with the outside suites that ARGS names.
 e2e-deps: ## Install those programs, on Debian for amd64. Some need micromamba.
 	$(SUDO) apt-get update
 	$(SUDO) env DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-		bsdutils busybox-static cpio curl e2fsprogs fdisk fio fuse3 git iproute2 libnbd-bin lz4 mount nftables openssl \
-		python3-venv qemu-system-x86 qemu-utils runsc sqlite3 util-linux xz-utils \
+		acl bsdutils busybox-static bzip2 cpio curl e2fsprogs fdisk fio fuse3 git iproute2 libarchive-tools libnbd-bin lz4 \
+		mount nftables openssl python3-venv qemu-system-x86 qemu-utils runsc sqlite3 util-linux xz-utils zstd \
 		$(if $(shell command -v npm),,npm)
 	$(MAKE) "$(TOOLS)/python/bin/mypy" "$(TOOLS)/kernel" "$(PROMTOOL)"
 	test -d "$(TOOLS)/conda" || micromamba create -y -q -p "$(TOOLS)/conda" -c conda-forge awscli minio-server rclone
