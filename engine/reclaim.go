@@ -87,6 +87,15 @@ func (c *catalog) deletedEntries(tenant uint64) iter.Seq[*entry] {
 	return c.queued(tenant, deletedQueue)
 }
 
+// lastDeletion returns the time of the newest of those deletions, or zero.
+func (c *catalog) lastDeletion(tenant uint64) int64 {
+	end, start := reclaimKey{tenant: tenant, queue: deletedQueue + 1}, reclaimKey{tenant: tenant, queue: deletedQueue}
+	for key := range c.reclaimOrder.keys.Descend(btreemap.LT(end), btreemap.GE(start)) {
+		return key.deletedUnixNano
+	}
+	return 0
+}
+
 // unneededCheckpoints yields a tenant's automatic checkpoints that nothing needs, oldest first.
 func (c *catalog) unneededCheckpoints(tenant uint64) iter.Seq[*entry] {
 	return func(yield func(*entry) bool) {

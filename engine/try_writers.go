@@ -121,18 +121,19 @@ func (a *Access) awaitTryBeforeWriting(ctx context.Context, ref Ref, opts OpenOp
 // admitDuringTry refuses a session that may write, unless it can be the try's own. It needs entry.mu.
 func (a *Access) admitDuringTry(d *entry, opts *OpenOptions) error {
 	try, run := d.resume.GetRunning(), d.try.Load()
-	if try == nil || opts.ReadOnly {
+	if run == nil || opts.ReadOnly {
 		return nil
 	}
 	machine := try.GetMachine()
 	if d.isBlock() { // Its writer comes from within the command, by any way.
 		machine, _, _ = strings.Cut(machine, "/")
 	}
-	own := strings.HasPrefix(opts.Machine, machine)
-	if opts.Machine == "" { // An NBD client cannot name its machine.
-		own = run != nil && run.caller == a.identity()
+	caller := a.identity()
+	if opts.Machine == "" && caller == run.caller { // An NBD client cannot name its machine.
+		return nil
 	}
-	if own {
+	otherToken := caller.token != 0 && run.caller.token != 0 && caller.token != run.caller.token
+	if opts.Machine != "" && strings.HasPrefix(opts.Machine, machine) && !otherToken {
 		return nil
 	}
 	return errs.New(ErrBusy, "a try from another machine or caller is running on %s, and could roll this one's writes "+

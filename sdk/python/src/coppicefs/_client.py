@@ -6,6 +6,7 @@ from pathlib import Path
 
 from ._disks import Disk, FilePath, State, marks
 from ._durations import Seconds
+from ._results import Deleted
 from ._sandboxes import Sandbox, boot, durations, listed
 from ._transport import Transport
 
@@ -43,6 +44,26 @@ class Client:
         """Lists the disks that have every one of the labels, each given as KEY or KEY=VALUE."""
         found = self._transport.call("DiskService/ListDisks", {"labels": labels})
         return [Disk(self._transport, disk["name"]) for disk in found.get("disks", [])]
+
+    def deleted(self, *labels: str) -> list[Deleted]:
+        """Lists the disks and checkpoints that can be restored, in the order of deletion. Labels are as for `disks`."""
+        found = self._transport.call("DiskService/ListDeleted", {"labels": labels})
+        entries = map(Deleted._read, found.get("disks", []) + found.get("checkpoints", []))
+        return sorted(entries, key=lambda entry: entry.deleted)
+
+    def restore(self, name: str, *, id: int = 0, rename: str = "") -> Disk:
+        """Brings back a disk that was deleted or has expired within the last day, with its checkpoints.
+
+        Of several that had the name, it takes the last to be deleted, or the one with an `id` from `deleted`.
+        """
+        if "@" in name:
+            raise ValueError(f"{name!r} is a checkpoint; use its disk's restore_checkpoint")
+        restored = self._transport.call("DiskService/Restore", {"ref": name, "id": id, "name": rename})
+        return Disk(self._transport, restored["disk"]["name"])
+
+    def purge(self, ref: str, *, id: int = 0) -> None:
+        """Removes for good a disk or a checkpoint that has already been deleted. `id` is as for `restore`."""
+        self._transport.call("DiskService/Purge", {"ref": ref, "id": id})
 
     def create_sandbox(
         self,

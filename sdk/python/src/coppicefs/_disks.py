@@ -130,9 +130,12 @@ class State:
         finally:
             self._transport.call("NodeService/Unmount", {"dir": str(folder)})
 
-    def delete(self, *, force: bool = False) -> None:
-        """Deletes it for good, and a disk's checkpoints with it. Branches stay whole."""
-        self._call("DiskService/Remove", {"ref": self.ref, "force": force})
+    def delete(self, *, force: bool = False, purge: bool = False) -> None:
+        """Deletes it, and a disk's checkpoints with it. Branches stay whole.
+
+        `Client.restore` undoes that for a day, unless `purge` is set.
+        """
+        self._call("DiskService/Remove", {"ref": self.ref, "force": force} | ({"purge": True} if purge else {}))
 
 
 class Checkpoint(State):
@@ -153,6 +156,8 @@ class Attempt:
     """A block whose changes are all kept or all undone. `result` is set once it has ended."""
 
     result: Try | None = None
+    key: str = ""
+    """A subprocess is part of the attempt if its variable COPPICE_TRY holds this."""
     _good: bool = False
 
     def mark_good(self) -> None:
@@ -165,6 +170,7 @@ class Disk(State):
         super().__init__(transport, name)
         self.name = name
         self._attempt: Stream | None = None
+        self._attempt_key = ""
 
     def _require_attempt(self) -> None:
         if (attempt := self._attempt) is not None and attempt.has_news():
@@ -172,7 +178,8 @@ class Disk(State):
 
     def _call(self, method: str, request: Message) -> Message:
         self._require_attempt()
-        return super()._call(method, request)
+        with self._transport.within(self._attempt_key):
+            return super()._call(method, request)
 
     def status(self) -> Status:
         """Says how the last session ended, what survived, and what has changed since the last good checkpoint."""
@@ -193,7 +200,8 @@ class Disk(State):
             self._require_attempt()
             yield request | {"data": _encoded(chunk), "end": True}
 
-        list(self._stream("FileService/WriteFile", requests()))
+        with self._transport.within(self._attempt_key):
+            list(self._stream("FileService/WriteFile", requests()))
 
     def remove(self, path: FilePath) -> None:
         """Removes a file, or an empty directory."""
@@ -227,6 +235,12 @@ class Disk(State):
                 return checkpoint
         raise NotFoundError(f"disk {self.name!r} has no checkpoint {name!r}", "not_found")
 
+    def restore_checkpoint(self, name: str, *, id: int = 0, rename: str = "") -> Checkpoint:
+        """Brings back a checkpoint that was deleted or has expired. The options are those of `Client.restore`."""
+        ref = f"{self.name}@{name.removeprefix(self.name + '@')}"
+        restored = self._call("DiskService/Restore", {"ref": ref, "id": id, "name": rename})
+        return Checkpoint(self._transport, restored["checkpoint"])
+
     def checkpoint_every(self, interval: Seconds, *, keep: int = 0, keep_for: Seconds = 0) -> None:
         """Has the server checkpoint it whenever it has changed. An interval of 0 stops that."""
         schedule = {"every": _duration(interval), "keep": keep, "keepFor": _duration(keep_for)}
@@ -256,23 +270,26 @@ class Disk(State):
     def attempt(self, description: str = "an attempt from Python") -> Iterator[Attempt]:
         """Rolls the disk back if the block raises, or if this process or the server dies in it.
 
-        The state that it left is kept as a checkpoint, which the attempt's `result.after` names.
+        The state that it left is kept as a checkpoint, which the attempt's `result.after` names. Meanwhile only
+        this object, and its client within the block, can change the disk's files. Others get `UnavailableError`.
         """
         machine = Path("/proc/sys/kernel/random/boot_id")
         request = {"disk": self.name, "command": _text(description)}
         request["machine"] = machine.read_text().strip() if machine.exists() else ""
         with closing(self._transport.stream("DiskService/BeginTry", [request])) as stream:
-            begun, attempt = next(iter(stream))["try"], Attempt()
+            first = next(iter(stream))
+            begun, attempt = first["try"], Attempt(key=first.get("key", ""))
 
             def end(outcome: str, detail: str) -> Try:
-                self._attempt = None
+                self._attempt, self._attempt_key = None, ""
                 ending = {"disk": self.name, "id": begun["id"], "outcome": outcome, "good": attempt._good}
                 attempt.result = Try._read(self._call("DiskService/EndTry", ending | {"detail": _text(detail)})["try"])
                 return attempt.result
 
-            self._attempt = stream
+            self._attempt, self._attempt_key = stream, attempt.key
             try:
-                yield attempt
+                with self._transport.within(attempt.key):
+                    yield attempt
                 self._require_attempt()
             except BaseException as failure:
                 with suppress(CoppiceError):  # the server rolls back by itself once the stream is closed

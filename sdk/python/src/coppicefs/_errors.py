@@ -28,7 +28,10 @@ class BusyError(CoppiceError):
 
 
 class UnavailableError(CoppiceError):
-    """The server, or its bucket, did not answer. A change may or may not have been made."""
+    """The server, or its bucket, did not answer. A change may or may not have been made.
+
+    It is also raised, with nothing changed, while somebody else's attempt is running on the disk.
+    """
 
 
 class AttemptLostError(CoppiceError):

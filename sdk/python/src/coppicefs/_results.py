@@ -82,6 +82,27 @@ class CheckpointInfo:
 
 
 @dataclass(frozen=True)
+class Deleted:
+    """A disk or a checkpoint that can be restored. `id` tells it from others that had the same ref."""
+
+    ref: str
+    id: int
+    deleted: datetime
+    restorable_until: datetime
+    info: DiskInfo | CheckpointInfo
+
+    @classmethod
+    def _read(cls, m: Message) -> Deleted:
+        info: DiskInfo | CheckpointInfo
+        if checkpoint := m.get("checkpoint"):
+            ref, info = f"{checkpoint['disk']}@{checkpoint['name']}", CheckpointInfo._read(checkpoint)
+        else:
+            ref, info = m["disk"]["name"], DiskInfo._read(m["disk"])
+        deletion = m["deletion"]
+        return cls(ref, int(deletion["id"]), _time(deletion["deleted"]), _time(deletion["restorableUntil"]), info)
+
+
+@dataclass(frozen=True)
 class Try:
     """An attempt, or a `coppice try`. `before` and `after` are refs of checkpoints."""
 

@@ -12,6 +12,7 @@ import time
 import uuid
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from contextvars import ContextVar
 from urllib.parse import SplitResult, urlsplit
 
 from ._errors import CoppiceError, UnavailableError, from_wire
@@ -21,6 +22,9 @@ _CONNECT_SECONDS = 5
 _FAILOVER_SECONDS = 30
 _ENVELOPE = struct.Struct(">BI")
 _END_OF_STREAM = 2
+
+# The key of each attempt that the running thread or task is inside, with the transport that began it.
+_attempts: ContextVar[tuple[tuple["Transport", str], ...]] = ContextVar("attempts", default=())
 
 
 class _SocketConnection(http.client.HTTPConnection):
@@ -110,6 +114,22 @@ class Transport:
         secure = any(url.scheme == "https" for url in self._servers)
         self._tls = ssl.create_default_context(cafile=ca) if secure else None
 
+    @contextmanager
+    def within(self, key: str) -> Iterator[None]:
+        """Makes this thread's or task's calls part of the attempt with a key. An empty key changes nothing."""
+        outer = _attempts.get()
+        _attempts.set((*outer, (self, key)))
+        try:
+            yield
+        finally:
+            _attempts.set(outer)
+
+    def _caller_headers(self) -> dict[str, str]:
+        """Says who is calling, and as part of which attempts. `coppice try` gives its key to its command."""
+        keys = [os.environ.get("COPPICE_TRY", "").strip(), *(key for by, key in _attempts.get() if by is self)]
+        listed = ",".join(filter(None, keys))
+        return self._headers | ({"Coppice-Try": listed} if listed else {})
+
     def _connect(self) -> tuple[http.client.HTTPConnection, str]:
         """Returns a connection, and the path that the API is under."""
         connection: http.client.HTTPConnection = _SocketConnection(self._data)
@@ -130,7 +150,7 @@ class Transport:
 
     def call(self, method: str, request: Message) -> Message:
         """Goes round several servers for a while. The request's id keeps it from taking effect twice."""
-        headers = {**self._headers, "Content-Type": "application/json", "Coppice-Request-Id": str(uuid.uuid4())}
+        headers = self._caller_headers() | {"Content-Type": "application/json", "Coppice-Request-Id": str(uuid.uuid4())}
         began = time.monotonic()
         first_sent: float | None = None
         while True:
@@ -164,7 +184,7 @@ class Transport:
             with _connected():
                 connection.putrequest("POST", f"{prefix}/coppice.v1.{method}")
                 sent = {"Content-Type": "application/connect+json", "Transfer-Encoding": "chunked"}
-                for name, value in {**self._headers, **sent}.items():
+                for name, value in (self._caller_headers() | sent).items():
                     connection.putheader(name, value)
                 connection.endheaders()
             _send(connection, requests)
