@@ -45,7 +45,10 @@ var signatures = func() map[string]protocol {
 func sniff(guest *bufio.Reader) (protocol, error) {
 	for n := 1; ; n++ {
 		start, err := guest.Peek(n)
-		if len(start) == 0 {
+		if errors.Is(err, io.EOF) { // The guest sent too little to be any of them.
+			return unknownProtocol, nil
+		}
+		if err != nil {
 			return unknownProtocol, err
 		}
 		if found, ok := signatures[string(start)]; ok {
@@ -55,7 +58,7 @@ func sniff(guest *bufio.Reader) (protocol, error) {
 		for signature := range signatures {
 			undecided = undecided || strings.HasPrefix(signature, string(start))
 		}
-		if !undecided || err != nil {
+		if !undecided {
 			return unknownProtocol, nil
 		}
 	}
@@ -97,9 +100,11 @@ func (p *Proxy) relay(near, far *tracked) {
 
 func (t *tunnel) sendToHost() error {
 	carried, err := sniff(t.guest)
+	if err != nil || t.guest.Buffered() == 0 {
+		return err
+	}
 	port := t.near.target.Port
 	switch {
-	case err != nil:
 	case carried == tlsProtocol:
 		err = t.sendHandshake()
 	case carried == httpProtocol || carried == unknownProtocol && port == httpPort:
