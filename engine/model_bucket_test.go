@@ -35,8 +35,7 @@ func (h *history) bucketStep() (err error) {
 		return nil
 	}
 	if err == nil && !h.host.lostPower() {
-		h.floor, h.flushFloor, h.flushable = len(h.states)-1, len(h.states)-1, nil
-		h.ancestry.flushed = h.states[h.floor]
+		h.noteFlush()
 	}
 	return err
 }

@@ -41,16 +41,28 @@ func (a *ancestry) after(past ...modelStore) []modelStore {
 type backup struct {
 	host   *faultyHost
 	synced modelStore
+	of     *Engine
+	// inBucket is set once that engine has flushed all that the backup holds.
+	inBucket bool
+}
+
+func (h *history) noteFlush() {
+	h.floor, h.flushFloor, h.flushable = len(h.states)-1, len(h.states)-1, nil
+	h.ancestry.flushed = h.states[h.floor]
+	for i, b := range h.backups {
+		h.backups[i].inBucket = b.inBucket || b.of == h.e
+	}
 }
 
 func (h *history) backUp() {
 	h.trail = append(h.trail, "back up")
-	h.backups = append(h.backups, backup{h.host.cloneTo(h.host.place), h.states[h.floor]})
+	h.backups = append(h.backups, backup{host: h.host.cloneTo(h.host.place), synced: h.states[h.floor], of: h.e})
 }
 
-// restore stops the server, and starts a backup in its place: a snapshot, or a copy that is told to take over. That may
-// be refused, and must then change nothing. Otherwise it must have all that it had acknowledged, and all that the bucket
-// had. The directory that it replaces becomes a backup itself, which is likely to diverge.
+// restore stops the server, and starts a backup in its place: a snapshot, or a copy that is told to take over. Unless it
+// is such a copy and merely behind, that may be refused, and must then change nothing. Otherwise it must have all that it
+// had acknowledged and all that the bucket had, and use no address again. The directory that it replaces becomes a backup
+// itself, which is likely to diverge.
 func (h *history) restore() error {
 	chosen := pick(h, h.backups)
 	h.host.cutPower()
@@ -68,11 +80,14 @@ func (h *history) restore() error {
 	}
 	restored, before := chosen.host.cloneTo(where), h.net.bucket.head()
 	e, err := h.open(restored, func(o *Options) { o.TakeOver = isCopy })
-	if errors.Is(err, ErrFenced) && h.net.bucket.head() == before {
+	if errors.Is(err, ErrFenced) && h.net.bucket.head() == before && (!isCopy || !chosen.inBucket) {
 		h.trail = append(h.trail, "refused")
 		return nil
 	} else if err != nil {
 		return fmt.Errorf("restore: %w", err)
+	}
+	if e.journal.Position().Epoch <= h.e.journal.Position().Epoch {
+		return errors.Join(errors.New("a restored backup uses addresses again"), e.Close())
 	}
 	h.e, h.host, h.floor = e, restored, 0
 	h.flushable = append(h.flushable, h.states[h.flushFloor:]...)
@@ -115,9 +130,8 @@ func (h *history) handOver() error {
 	if err != nil {
 		return fmt.Errorf("hand over: %w", err)
 	}
+	h.noteFlush()
 	h.e, h.host = e, next
-	h.floor, h.flushFloor, h.flushable = len(h.states)-1, len(h.states)-1, nil
-	h.ancestry.flushed = h.states[h.floor]
 	return nil
 }
 
