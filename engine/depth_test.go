@@ -39,11 +39,16 @@ func NestPastLimit(s *Files, name string, depth int) (dirs []Ino) {
 
 // Allocations counts those that a function makes, which stand for its work.
 func Allocations(work func()) float64 {
+	count, _ := allocated(work)
+	return count
+}
+
+func allocated(work func()) (count, bytes float64) {
 	var before, after runtime.MemStats
 	runtime.ReadMemStats(&before)
 	work()
 	runtime.ReadMemStats(&after)
-	return float64(after.Mallocs - before.Mallocs)
+	return float64(after.Mallocs - before.Mallocs), float64(after.TotalAlloc - before.TotalAlloc)
 }
 
 // RequireLinear holds that four times the size takes under six times the work. A square would take sixteen.
@@ -121,10 +126,21 @@ func TestMovingALargeFolderDoesNotVisitIt(t *testing.T) {
 	require.Less(t, cost(4000), 2*cost(500))
 }
 
+// A walk to the root allocates nothing, so this cuts the way there, and sees that the depth is known all the same.
+func TestMakingADeepFolderDoesNotVisitItsAncestors(t *testing.T) {
+	a := newFixture(t).create("a")
+	dirs := nest(a, Root, "d", 1000)
+	cut := func(t *filesys.Txn) error { return t.Detach(filesys.Place{Dir: dirs[989], Name: "d"}) }
+	require.NoError(t, a.change(a.ended, journal.Ordinary, cut))
+	nest(a, dirs[999], "d", 5)
+	require.EqualValues(t, 1005, must(read(a.ended, a, filesys.View.DepthBound)))
+}
+
 func TestWorkIsLinearInTheDepthOfATree(t *testing.T) {
 	RequireLinear(t, MaxDepth, func(depth int) map[string]float64 {
 		f, ctx, work := newFixture(t), t.Context(), map[string]float64{}
-		a := must(f.OpenFiles(ctx, Ref{Disk: must(f.Create(ctx, "a", CreateOptions{})).Name}, OpenOptions{Cache: idleCache{}}))
+		f.create("a")
+		a := must(f.OpenFiles(ctx, Ref{Disk: "a"}, OpenOptions{Cache: idleCache{}}))
 		must(f.Checkpoint(ctx, "a", CheckpointOptions{Name: "empty", Good: true}))
 		b := f.branch("a@empty", "b")
 		var dirs []Ino
@@ -134,7 +150,9 @@ func TestWorkIsLinearInTheDepthOfATree(t *testing.T) {
 		}
 		diffAndMerge := func(of string) {
 			work["diff of "+of] = Allocations(func() { require.NotEmpty(t, f.diff("a", "b", DiffOptions{})) })
-			work["merge of "+of] = Allocations(func() { require.NotEmpty(t, f.merge("b", "a", MergeOptions{}).Changes) })
+			work["merge of "+of] = Allocations(func() {
+				require.NotEmpty(t, f.merge("b", "a", MergeOptions{}).Changes)
+			})
 		}
 		diffAndMerge("new folders")
 		for _, dir := range dirs {
@@ -172,13 +190,14 @@ func TestATreeThatIsAlreadyTooDeepTakesBoundedMemoryAndCanBeRemoved(t *testing.T
 	require.Empty(t, f.damage())
 
 	before, seen, held := liveBytesOfProcess(), 0, int64(0)
-	require.NoError(t, f.Diff(ctx, Ref{Disk: "a"}, Ref{Disk: "b"}, DiffOptions{}, DiffVisitor{Change: func(PathChange) error {
+	visitor := DiffVisitor{Change: func(PathChange) error {
 		seen++
 		if seen == depth {
 			held = liveBytesOfProcess() - before
 		}
 		return nil
-	}}))
+	}}
+	require.NoError(t, f.Diff(ctx, Ref{Disk: "a"}, Ref{Disk: "b"}, DiffOptions{}, visitor))
 	require.Equal(t, depth, seen)
 	require.Less(t, held, int64(16<<20), "the paths alone come to 600 MB")
 
@@ -206,7 +225,7 @@ func TestListingCheckpointsIsLinearInTheirNumber(t *testing.T) {
 		}
 		mount := must(f.OpenFiles(t.Context(), Ref{Disk: "a"}, OpenOptions{Cache: idleCache{}}))
 		var names []string
-		work := Allocations(func() {
+		_, work := allocated(func() {
 			for page := must(mount.ReadDir(checkpointsIno, 0, 2)); len(page) > 0; {
 				for _, e := range page {
 					names = append(names, e.Name)

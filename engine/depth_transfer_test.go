@@ -46,7 +46,8 @@ func TestImportsAndExportsAreLinearInTheDepthOfATree(t *testing.T) {
 		require.NoError(t, err)
 		for _, name := range []string{"folder", "archive.tar"} {
 			work["export to "+name] = engine.Allocations(func() {
-				require.NoError(t, transfer.Save(filepath.Join(t.TempDir(), name), engine.KindFiles, transfer.FromDisk(files), nil))
+				path := filepath.Join(t.TempDir(), name)
+				require.NoError(t, transfer.Save(path, engine.KindFiles, transfer.FromDisk(files), nil))
 			})
 		}
 		return work

@@ -249,8 +249,9 @@ func (s *Files) readCheckpoints(after Cookie, limit int) DirPage {
 			break
 		}
 		if c := s.d.checkpoints[listed.name]; c != nil && checkpointCookie(c) == listed.cookie {
-			ino := s.d.slots.number(c, Root)
-			page.Entries = append(page.Entries, DirEntry{Name: listed.name, Ino: ino, Type: syscall.S_IFDIR, Cookie: listed.cookie})
+			page.Entries = append(page.Entries, DirEntry{
+				Name: listed.name, Ino: s.d.slots.number(c, Root), Type: syscall.S_IFDIR, Cookie: listed.cookie,
+			})
 		}
 	}
 	return page

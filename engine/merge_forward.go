@@ -67,11 +67,13 @@ const stampsPerOp = 256
 // goes on if the caller leaves, since the merge itself has been made.
 func (m *merging) stampForwarded(s mergeStates) error {
 	e, now := m.a.e, m.a.e.opts.now()
-	disk := &Files{e: e, d: m.disk, guest: true, ended: e.closing}
+	disk := &Files{e: e, d: m.disk, guest: true, ended: e.closing, tryKeys: tryKeysOf(s.ctx)}
 	var stamps []compare.Stamp
 	store := func() error {
 		defer func() { stamps = stamps[:0] }()
-		return disk.change(disk.ended, journal.Adjusting, func(t *filesys.Txn) error { return stampUnchanged(t, stamps, now) })
+		return disk.change(disk.ended, journal.Adjusting, func(t *filesys.Txn) error {
+			return stampUnchanged(t, stamps, now)
+		})
 	}
 	theirs := s.inMemory(s.theirs.Root)
 	theirs.Link = s.theirs.Link

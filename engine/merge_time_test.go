@@ -61,7 +61,7 @@ func TestMergedFilesHaveTheMergesTimeAndKeepTheirOrder(t *testing.T) {
 		merge("b", "a")
 		f.crash()
 		a = f.files("a")
-		for _, name := range []string{"edited", "built-before-the-edit", "renamed", "touched", "src/main", "many-0", "many-255"} {
+		for _, name := range strings.Fields("edited built-before-the-edit renamed touched src/main many-0 many-255") {
 			require.WithinRange(t, modified(a, name), began, time.Now(), name)
 		}
 		require.EqualValues(t, 100, modified(a, "same").Unix())
@@ -106,7 +106,8 @@ func TestAMergesTimeIsNoChangeToDiffsOrLaterMerges(t *testing.T) {
 		require.Equal(t, []string{"mtime"}, f.diff("a", "b", DiffOptions{})[0].Differs)
 		save(b, "file", "two")
 		f.opts.comparisonBytes = 1
-		require.ErrorIs(t, second(f.Merge(t.Context(), Ref{Disk: "b"}, "a", MergeOptions{})), ErrTooLarge, "a has changed")
+		_, err := f.Merge(t.Context(), Ref{Disk: "b"}, "a", MergeOptions{})
+		require.ErrorIs(t, err, ErrTooLarge, "the disk has changed, so it cannot fast-forward")
 	})
 }
 
@@ -115,11 +116,23 @@ func TestAMergedObjectKeepsItsETag(t *testing.T) {
 		f.create("a")
 		f.branch("a", "b")
 		objects := must(f.OpenObjects(t.Context(), Ref{Disk: "b"}))
-		must(objects.Put(NewObject{Key: "k", Sums: Sums{ETag: "its-md5"}}, must(objects.Stage(strings.NewReader("x"), 1, io.Discard))))
+		content := must(objects.Stage(strings.NewReader("x"), 1, io.Discard))
+		must(objects.Put(NewObject{Key: "k", Sums: Sums{ETag: "its-md5"}}, content))
 		began := time.Now()
 		merge("b", "a")
 		got := must(must(f.OpenObjects(t.Context(), Ref{Disk: "a"})).Describe(ObjectRef{Key: "k"}))
 		require.Equal(t, "its-md5", got.ETag)
 		require.False(t, got.Modified.Before(began))
 	})
+}
+
+func TestAFastForwardWithinATrySetsTimesToo(t *testing.T) {
+	f := newFixture(t)
+	a := f.create("a")
+	save(f.branch("a", "b"), "file", "x")
+	try, _ := f.try(t.Context())
+	f.opts.comparisonBytes = 1
+	began := time.Now()
+	require.True(t, must(f.Merge(WithinTries(t.Context(), try.Key), Ref{Disk: "b"}, "a", MergeOptions{})).FastForward)
+	require.False(t, modified(a, "file").Before(began))
 }

@@ -37,7 +37,8 @@ func warnOfDroppedACLs(imported result.Imported) {
 		if slices.Contains(d.Kinds, "default") {
 			outcome += "; new files in it will follow the umask"
 		}
-		warn(fmt.Errorf("the %s ACL of %q, since disks store no ACLs; %s", strings.Join(d.Kinds, " and "), d.Path, outcome))
+		kinds := strings.Join(d.Kinds, " and ")
+		warn(fmt.Errorf("the %s ACL of %q, since disks store no ACLs; %s", kinds, d.Path, outcome))
 	}
 	if imported.DroppedACLCount > mostNamed {
 		warn(fmt.Errorf("the ACLs of %d more paths", imported.DroppedACLCount-mostNamed))

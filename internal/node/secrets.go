@@ -67,7 +67,8 @@ func readCredentials(path string) (backends.Credentials, error) {
 	}
 	for _, use := range variableUse.FindAllSubmatch(content, -1) {
 		if _, defined := variables[string(use[2])]; !defined {
-			return nil, fmt.Errorf("in %s, the value of %s has a $ that names no variable; put it in single quotes", path, use[1])
+			return nil, fmt.Errorf("in %s, the value of %s has a $ that names no variable; put it in single quotes",
+				path, use[1])
 		}
 	}
 	credentials := backends.Credentials{}
@@ -82,7 +83,8 @@ func readCredentials(path string) (backends.Credentials, error) {
 
 // variableUse matches a line whose value refers to a variable. If the file does not define that, godotenv would
 // silently cut it out of the secret.
-var variableUse = regexp.MustCompile(`(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*[=:][ \t]*"?(?:[^'\s\\$]|\\.)*\$\{?([A-Z0-9_]+)`)
+var variableUse = regexp.MustCompile(
+	`(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*[=:][ \t]*"?(?:[^'\s\\$]|\\.)*\$\{?([A-Z0-9_]+)`)
 
 // tenantPolicy gives up sooner than the server's own, since cleaning waits its turn behind one tenant.
 var tenantPolicy = backends.Policy{Attempts: 4}

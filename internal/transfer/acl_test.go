@@ -99,7 +99,7 @@ func TestACLsOfOtherSystemsNarrowTheModeToo(t *testing.T) {
 	denying := nfs4(deny, read, "lisa@example", allow, read, "EVERYONE@")
 	for _, test := range []struct{ record, value, want string }{
 		{"SCHILY.acl.access", "user::rw-,user:lisa:rw-:502,group::---,mask::rw-,other::r--", "0604 [access]"},
-		{"SCHILY.acl.access", "user::rw-\nuser:lisa:rwx\t#effective:rw-\ngroup::r--\nmask::rw-\nother::r--\n", "0644 [access]"},
+		{"SCHILY.acl.access", "user::rw-\nuser:al:rwx\t#effective:rw-\ngroup::r--\nmask::rw-\nother::r--\n", "0644 [access]"},
 		{"SCHILY.acl.access", "user::rw-,group::rw-,other::r--", ""},
 		{"SCHILY.acl.access", "nonsense", "0600 [access]"},
 		{"SCHILY.acl.ace", usual, ""},
@@ -111,7 +111,9 @@ func TestACLsOfOtherSystemsNarrowTheModeToo(t *testing.T) {
 		{"SCHILY.xattr.system.nfs4_acl", denying[:30], "0600 [nfs4]"},
 		{"LIBARCHIVE.xattr.system.nfs4_acl", base64.RawStdEncoding.EncodeToString([]byte(denying)), "0600 [nfs4]"},
 	} {
-		content := archive(t, tar.Header{Name: "f", Mode: 0o664, PAXRecords: map[string]string{test.record: test.value}})
-		require.Equal(t, test.want, importedModes(t, FromTar(bytes.NewReader(content)))["f"], "%s=%q", test.record, test.value)
+		records := map[string]string{test.record: test.value}
+		content := archive(t, tar.Header{Name: "f", Mode: 0o664, PAXRecords: records})
+		modes := importedModes(t, FromTar(bytes.NewReader(content)))
+		require.Equal(t, test.want, modes["f"], "%s=%q", test.record, test.value)
 	}
 }

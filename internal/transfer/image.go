@@ -36,7 +36,8 @@ func declaredSize(head []byte) (what string, size uint64) {
 	}
 	super := head[superblockAt:]
 	shift := numbers.Uint32(super[logBlockSize:])
-	if numbers.Uint16(super[magic:]) != extMagic || numbers.Uint32(super[revision:]) > 1 || shift > largestLogBlockSize {
+	isExt := numbers.Uint16(super[magic:]) == extMagic && numbers.Uint32(super[revision:]) <= 1
+	if !isExt || shift > largestLogBlockSize {
 		return "", 0
 	}
 	blocks := uint64(numbers.Uint32(super[blocksLow:]))

@@ -97,7 +97,7 @@ func Identify(f *os.File, raw bool) (Input, error) {
 		return Input{}, fmt.Errorf("%s is a zip archive; unpack it, and import the folder", f.Name())
 	case len(head) < tarBlockSize && (f == os.Stdin || bytes.IndexByte(head, 0) >= 0):
 		// It is too short to recognise, and much likelier to be the start of an archive than a whole image.
-		return Input{}, fmt.Errorf("%s is cut short: an archive or an image has more than %d bytes", f.Name(), len(head))
+		return Input{}, fmt.Errorf("%s is cut short: it has only %d bytes", f.Name(), len(head))
 	case archiveName.MatchString(f.Name()):
 		return Input{Source: FromTar(content), Kind: engine.KindFiles}, nil
 	}

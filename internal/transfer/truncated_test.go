@@ -66,7 +66,8 @@ func TestAPlainArchiveCutAnywhereIsRefused(t *testing.T) {
 }
 
 func TestACompressedArchiveCutAnywhereIsRefused(t *testing.T) {
-	for compressor, ending := range map[string]string{"gzip": ".tgz", "zstd": ".tar.zst", "xz": ".tar.xz", "bzip2": ".tar.bz2"} {
+	endings := map[string]string{"gzip": ".tgz", "zstd": ".tar.zst", "xz": ".tar.xz", "bzip2": ".tar.bz2"}
+	for compressor, ending := range endings {
 		t.Run(compressor, func(t *testing.T) {
 			compress := func(content []byte) []byte {
 				cmd := program(t, compressor, "-1")
@@ -100,11 +101,11 @@ func TestAnArchiveThatIsCutShortLeavesNoDisk(t *testing.T) {
 
 func TestAnImageShorterThanItsFileSystemOrPartitionTableIsRefused(t *testing.T) {
 	const size = 4 << 20
-	for what, command := range map[string][]string{"file system": {"mkfs.ext4", "-q"}, "partition table": {"sfdisk", "-q"}} {
+	for what, maker := range map[string]string{"file system": "mkfs.ext4", "partition table": "sfdisk"} {
 		t.Run(what, func(t *testing.T) {
 			path := filepath.Join(t.TempDir(), "disk.img")
 			require.NoError(t, os.WriteFile(path, make([]byte, size), 0o600))
-			cmd := program(t, command[0], command[1], path)
+			cmd := program(t, maker, "-q", path)
 			cmd.Stdin = strings.NewReader("label: gpt\n,\n")
 			require.NoError(t, cmd.Run())
 			whole, err := os.ReadFile(path)

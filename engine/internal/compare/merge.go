@@ -73,7 +73,7 @@ type merger struct {
 	resolved  map[*route]node // what we have at the routes of the base and of theirs
 
 	products productFinder
-	// textBytes is the length of the paths that the outcome has gained since memory was last counted.
+	// textBytes is the excess length of the paths that the outcome has gained since memory was last counted.
 	textBytes int64
 }
 
@@ -121,7 +121,8 @@ func drain(err error, queue *[]position, plan func(position) error) error {
 
 // enter returns the position of a name in a directory.
 func (m *merger) enter(dir position, in *folder, name string) (at position, err error) {
-	at = position{path: dir.path.join(name), in: in, contested: dir.base.IsDir() && (!dir.ours.exists() || !dir.theirs.exists())}
+	contested := dir.base.IsDir() && (!dir.ours.exists() || !dir.theirs.exists())
+	at = position{path: dir.path.join(name), in: in, contested: contested}
 	var errB, errO, errT error
 	at.base, errB = m.Base.childAt(dir.base, at.path)
 	at.ours, errO = m.ourChild(dir.ours, name)
@@ -151,7 +152,7 @@ func (m *merger) ourChild(dir node, name string) (node, error) {
 // text returns a path for the outcome, whose memory the next call of spend counts.
 func (m *merger) text(at *route) string {
 	text := at.String()
-	m.textBytes += int64(len(text))
+	m.textBytes += int64(max(0, len(text)-usualPath))
 	return text
 }
 

@@ -77,7 +77,9 @@ func (m *merger) require(dir *folder) error {
 		return err
 	}
 	m.Changes = append(m.Changes, Change{Kind: Added, Path: m.text(at.path), New: at.theirs.Attr})
-	m.steps = append(m.steps, step{in: at.in, name: at.path.name, inode: &dir.ino, differs: Content, theirs: at.theirs.Ino})
+	m.steps = append(m.steps, step{
+		in: at.in, name: at.path.name, inode: &dir.ino, differs: Content, theirs: at.theirs.Ino,
+	})
 	return m.spend(0)
 }
 
@@ -86,7 +88,9 @@ func (m *merger) restyleDir(at position) error {
 	if _, held := m.held[at.ours.Ino]; !held {
 		m.held[at.ours.Ino] = false
 	}
-	m.Changes = append(m.Changes, Change{Kind: Modified, Path: m.text(at.path), Aspects: differs, Old: at.ours.Attr, New: at.theirs.Attr})
+	m.Changes = append(m.Changes, Change{
+		Kind: Modified, Path: m.text(at.path), Aspects: differs, Old: at.ours.Attr, New: at.theirs.Attr,
+	})
 	m.steps = append(m.steps, step{inode: new(at.ours.Ino), differs: differs, ours: at.ours.Attr, theirs: at.theirs.Ino})
 	return err
 }
@@ -101,7 +105,9 @@ func (m *merger) addDir(at position) error {
 		}
 		m.claimed[ours.Ino] = true
 		m.detach(ours)
-		m.Changes = append(m.Changes, Change{Kind: Renamed, Path: m.text(at.path), From: m.text(ours.path), Old: ours.Attr, New: at.theirs.Attr})
+		m.Changes = append(m.Changes, Change{
+			Kind: Renamed, Path: m.text(at.path), From: m.text(ours.path), Old: ours.Attr, New: at.theirs.Attr,
+		})
 		m.steps = append(m.steps, step{in: at.in, name: at.path.name, inode: new(ours.Ino)})
 		return m.mergeDirs(position{base: base, ours: ours, theirs: at.theirs, path: at.path})
 	}

@@ -55,6 +55,9 @@ const levelBytes, stackBytes = 1 << 10, 3 << 10
 // pathCopies is how often a path in a merge's outcome is held at once, on its way to the caller.
 const pathCopies = 3
 
+// usualPath is the length of path that the cost of a step allows for.
+const usualPath = 64
+
 func (h Host) frozen(root tree.Ref) filesys.View {
 	t := h.Trees.Open(root)
 	return filesys.View{Tree: t.Waiting()}
