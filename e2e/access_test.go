@@ -68,7 +68,7 @@ func TestRevokedAccessStaysRevokedOnEveryServerOfABucket(t *testing.T) {
 	owner.Kill()
 	owner.Server = nil
 	reader.sh("for i in $(seq 600); do %s ls 2> /dev/null || exit 0; sleep 0.1; done; false", as(readerURL, late))
-	heir, heirURL := listening(t, "--bucket", bucket, "--take-over")
+	heir, heirURL := listening(t, "--bucket", bucket, "--take-over", "--take-over-wait", "0s")
 	require.NotContains(t, heir.sh("coppice sandbox egress box --json"), ".example")
 	for _, url := range []string{readerURL, heirURL} {
 		heir.sh("%s ls", as(url, lasting))

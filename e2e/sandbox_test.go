@@ -102,9 +102,11 @@ func TestTheLifecycleOfASandboxOnFirecracker(t *testing.T) {
 
 	t.Log("it is in a jail if there is a jailer, and is root only on request")
 	m.prelude += serverShell
-	const root = "readlink /proc/$(echo $(vms))/ns/mnt | grep -qxF $(readlink /proc/self/ns/mnt) && echo free || echo jailed"
-	require.Equal(t, len(programs) > 1, m.sh("mk box --from base; %s", root) == "jailed")
-	require.Equal(t, "0", m.sh("down TERM; up --jailer none --vmm-as-root; sb resume box; vm_users"))
+	m.sh("mk box --from base")
+	jailed := m.sh("readlink /proc/$(echo $(vms))/ns/mnt") != m.sh("readlink /proc/self/ns/mnt")
+	require.Equal(t, len(programs) > 1, jailed)
+	m.sh("down TERM; up --jailer none --vmm-as-root; sb resume box")
+	require.Equal(t, "0", m.sh("vm_users"))
 }
 
 // serverShell starts and stops a server of the script's own.

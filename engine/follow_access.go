@@ -13,8 +13,8 @@ import (
 )
 
 // A read-only server shows the disks as they were when it started, but it must not go on granting access that the
-// store's owner has withdrawn since. So it keeps reading the bucket's catalog, and drops each token and image that is no
-// longer there. It never gains any.
+// store's owner has withdrawn since. So it keeps reading the bucket's catalog, and drops each token and image that is
+// no longer there. It never gains any.
 
 // followInterval is how often a read-only server reads the bucket's HEAD.
 const followInterval = 2 * time.Second

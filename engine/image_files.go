@@ -10,8 +10,8 @@ import (
 )
 
 // An image gives other tenants a checkpoint's files, and nothing else that its tree holds: no old versions, delete
-// markers, uploads, or files that were deleted while open. The checkpoint must keep those for its own tenant. So where it
-// has any, the image gets a nameless copy of the tree without them, and branches start from that copy.
+// markers, uploads, or files that were deleted while open. The checkpoint must keep those for its own tenant. So where
+// it has any, the image gets a nameless copy of the tree without them, and branches start from that copy.
 //
 // Entry.image_files names the copy, or the checkpoint itself if that holds only files. The copy is made once, when the
 // image is shared. An image that was shared by release 1 gets its copy when it is first branched.

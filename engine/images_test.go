@@ -45,12 +45,13 @@ func newCrowded(t *testing.T, adjust ...func(*Options)) crowded {
 
 // shareAsRelease1 only marks the checkpoint.
 func (c crowded) shareAsRelease1() {
-	require.NoError(c.t, c.changeCatalog(c.t.Context(), mayAdminister, journal.Adjusting, nil, func(change *catalogChange) error {
+	mark := func(change *catalogChange) error {
 		info := must(change.find(defaultTenantID, c.ref)).copyInfo()
 		info.Image = true
 		change.put(info, 0)
 		return nil
-	}))
+	}
+	require.NoError(c.t, c.changeCatalog(c.t.Context(), mayAdminister, journal.Adjusting, nil, mark))
 }
 
 func (c crowded) branchImage(a *Access, name string) Disk {

@@ -36,9 +36,11 @@ func TestNoS3KeyFollowsFromWhatIsStored(t *testing.T) {
 			require.NotContains(t, state, string(must(hex.DecodeString(private))))
 			require.NotContains(t, state, secret)
 		}
+		anySignature := func(string) bool { return true }
+		wrong := id + "_" + strings.Repeat("0", 32)
 		// Whatever the signature, only the whole access key is taken.
-		for _, partial := range []string{id, id + "_", id + "_" + strings.Repeat("0", 32), accessKey[:len(accessKey)-1]} {
-			require.ErrorIs(t, second(heir.AuthenticateKey(partial, "", func(string) bool { return true })), ErrBadToken)
+		for _, partial := range []string{id, id + "_", wrong, accessKey[:len(accessKey)-1]} {
+			require.ErrorIs(t, second(heir.AuthenticateKey(partial, "", anySignature)), ErrBadToken)
 		}
 		require.ErrorIs(t, heir.signIn(accessKey, secretKey(hashToken(token), "")), ErrBadToken)
 		require.ErrorIs(t, second(heir.Authenticate(accessKey, "")), ErrBadToken)

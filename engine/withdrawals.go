@@ -9,14 +9,16 @@ import (
 )
 
 // A withdrawal is a change that takes access away: revoking or reissuing a token, removing a tenant, ending an image,
-// or changing the credentials of a tenant's linked disks. It takes effect here at once, like any change. But a take-over
-// and a read-only server know only what the bucket holds, so a withdrawal succeeds only once the bucket has it too.
+// or changing the credentials of a tenant's linked disks. It takes effect here at once, like any change. But a
+// take-over and a read-only server know only what the bucket holds, so a withdrawal succeeds only once the bucket has
+// it too.
 
 // WithdrawalTimeout is how long a call that takes access away waits for the bucket.
 const WithdrawalTimeout = 15 * time.Second
 
-// ConfirmWithdrawal returns once the bucket has every withdrawal of access that has been made here, and otherwise fails
-// with ErrBucket. The calls that withdraw access do this themselves. It is for a caller that has only their Receipt.
+// ConfirmWithdrawal returns once the bucket has every withdrawal of access that has been made here, and otherwise
+// fails with ErrBucket. The calls that withdraw access do this themselves. It is for a caller that has only their
+// Receipt.
 func (a *Access) ConfirmWithdrawal(ctx context.Context) (err error) {
 	a.confirmWithdrawal(ctx, &err, "the change has been made")
 	return err
@@ -24,8 +26,8 @@ func (a *Access) ConfirmWithdrawal(ctx context.Context) (err error) {
 
 // confirmWithdrawal is deferred by a call that takes access away. The outcome says what the call has achieved.
 //
-// A call that found nothing to withdraw waits too. It may be repeating one that did not reach the bucket, and its caller
-// will take ErrNotFound to mean that the access is gone.
+// A call that found nothing to withdraw waits too. It may be repeating one that did not reach the bucket, and its
+// caller will take ErrNotFound to mean that the access is gone.
 func (a *Access) confirmWithdrawal(ctx context.Context, err *error, outcome string) {
 	if errors.Is(*err, ErrNotFound) {
 		outcome = (*err).Error()
@@ -44,19 +46,21 @@ func (a *Access) confirmWithdrawal(ctx context.Context, err *error, outcome stri
 
 func (a *Access) explainUnconfirmed(outcome string, failure error) error {
 	if ending := causeOf(a.e.closing); ending != nil { // In a cluster, the client asks the next leader.
-		return errs.New(ending, "%s on this server, which stopped before the bucket had that; run the command again", outcome)
+		return errs.New(ending,
+			"%s on this server, which stopped before the bucket had that; run the command again", outcome)
 	}
 	if errors.Is(failure, ErrFenced) {
-		return errs.New(ErrBucket, "%s on this server, but another server has taken the store over; run the command there", outcome)
+		return errs.New(ErrBucket,
+			"%s on this server, but another server has taken the store over; run the command there", outcome)
 	}
 	a.e.opts.Log.Warn("access was withdrawn, and the bucket does not have that yet", "error", failure)
 	cause := "The server's operator can see why"
 	if a.Admin() {
 		cause = "The cause: " + failure.Error()
 	}
-	return errs.New(ErrBucket, "%s on this server, but the bucket does not have that yet, so a take-over would bring the "+
-		"access back and read-only servers still allow it. The server keeps trying; the change is safe once "+
-		"\"coppice flush\" succeeds. %s", outcome, cause)
+	return errs.New(ErrBucket, "%s on this server, but the bucket does not have that yet, so a take-over would "+
+		"bring the access back and read-only servers still allow it. The server keeps trying; the change is safe "+
+		"once \"coppice flush\" succeeds. %s", outcome, cause)
 }
 
 // flushWithdrawals returns once the server's bucket has every op so far. Tenants' own buckets hold no tokens or

@@ -13,9 +13,9 @@ import (
 	"github.com/coppicefs/coppice/sandbox/internal/egress"
 )
 
-// Guests trust the proxy's certificate authority for every site, so its key is a credential. Like secrets' values, it is
-// in a file of the host and in no disk, so it never reaches a bucket. A guest is given its host's certificate each time
-// that it is started or resumed.
+// Guests trust the proxy's certificate authority for every site, so its key is a credential. Like secrets' values, it
+// is in a file of the host and in no disk, so it never reaches a bucket. A guest is given its host's certificate each
+// time that it is started or resumed.
 
 // authorityFile is in the host's folder. Release 1 had a file of this name among the records.
 const authorityFile = "authority.pem"

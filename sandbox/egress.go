@@ -43,7 +43,8 @@ func (h service) SetEgress(ctx context.Context, r *coppicev1.SetEgressRequest) (
 	ctx, cancel := context.WithTimeout(ctx, engine.WithdrawalTimeout)
 	defer cancel()
 	if _, flushErr := h.records.Flush(ctx, &coppicev1.FlushRequest{Disk: recordsDisk}); flushErr != nil {
-		h.opts.Log.Warn("a rule was revoked, and the bucket does not have that yet", "sandbox", r.GetName(), "error", flushErr)
+		h.opts.Log.Warn("a rule was revoked, and the bucket does not have that yet",
+			"sandbox", r.GetName(), "error", flushErr)
 		if revoked {
 			return nil, errUnconfirmed("the rule is revoked")
 		}
@@ -55,14 +56,16 @@ func (h service) SetEgress(ctx context.Context, r *coppicev1.SetEgressRequest) (
 var errNoRule = errors.New("there is no rule")
 
 func errUnconfirmed(outcome string) error {
-	err := connect.NewError(connect.CodeUnavailable, fmt.Errorf("%s on this server, but the bucket does not have that yet, "+
-		"so a take-over would bring the rule back. The server keeps trying; the change is safe once "+
-		`"coppice flush" succeeds`, outcome))
+	cause := fmt.Errorf("%s on this server, but the bucket does not have that yet, so a take-over would bring the "+
+		`rule back. The server keeps trying; the change is safe once "coppice flush" succeeds`, outcome)
+	err := connect.NewError(connect.CodeUnavailable, cause)
 	err.Meta().Set(coppicev1.FinalHeader, "1") // Another node would say the same.
 	return err
 }
 
-func (h service) changeEgress(ctx context.Context, r *coppicev1.SetEgressRequest) (*coppicev1.SetEgressResponse, error) {
+func (h service) changeEgress(
+	ctx context.Context, r *coppicev1.SetEgressRequest,
+) (*coppicev1.SetEgressResponse, error) {
 	b, s, unlock, err := h.take(ctx, r.GetName(), mayManage)
 	if err != nil {
 		return nil, err

@@ -39,7 +39,8 @@ import (
 type Options struct {
 	// Server must give an administrator's access.
 	Server client.Options
-	// Dir is the host's alone, and is made when it is needed. It holds secrets, the proxy's key, and the folders of running VMs.
+	// Dir is the host's alone, and is made when it is needed. It holds secrets, the proxy's key, and the folders of
+	// running VMs.
 	Dir string
 	// Node tells this host from others of the same server.
 	Node string

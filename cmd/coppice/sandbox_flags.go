@@ -20,8 +20,10 @@ func (s *sandboxFlags) addTo(flags *pflag.FlagSet) {
 	flags.Var(&s.memory, "sandbox-memory", "the most memory that running sandboxes have together (default 3/4 of the machine's)")
 	flags.StringVar(&s.opts.QEMU, "qemu", "", "the `program` for sandboxes on QEMU (default qemu-system-x86_64)")
 	flags.StringVar(&s.opts.Firecracker, "firecracker", "", "the `program` for sandboxes on Firecracker (default firecracker)")
-	flags.StringVar(&s.opts.Jailer, "jailer", "", "run Firecracker through this jailer `program`, or none (default the one beside it or on PATH)")
-	flags.BoolVar(&s.opts.VMMAsRoot, "vmm-as-root", false, "run Firecracker as root if it has no jailer, and QEMU if it is given a --device")
+	flags.StringVar(&s.opts.Jailer, "jailer", "",
+		"run Firecracker through this jailer `program`, or none (default the one beside it or on PATH)")
+	flags.BoolVar(&s.opts.VMMAsRoot, "vmm-as-root", false,
+		"run Firecracker as root if it has no jailer, and QEMU if it is given a --device")
 }
 
 // options returns nil for no sandboxes.

@@ -55,11 +55,14 @@ checkpoints, or one checkpoint. It is for that very disk, and not for a later on
 				S3SecretKey string `json:"s3_secret_key"`
 			}{tokenOf(response.GetToken()), response.GetSecret(), response.GetS3AccessKey(), response.GetS3SecretKey()}
 			return a.print(made, func(p page) {
-				fmt.Fprintf(os.Stderr, "Token %s covers %s, and %s. It is shown only now.\n", made.ID, made.summary(), made.expiry())
-				fmt.Fprintf(os.Stderr, "For S3: AWS_ACCESS_KEY_ID=%s AWS_SECRET_ACCESS_KEY=%s\n", made.S3AccessKey, made.S3SecretKey)
+				fmt.Fprintf(os.Stderr, "Token %s covers %s, and %s. It is shown only now.\n",
+					made.ID, made.summary(), made.expiry())
+				fmt.Fprintf(os.Stderr, "For S3: AWS_ACCESS_KEY_ID=%s AWS_SECRET_ACCESS_KEY=%s\n",
+					made.S3AccessKey, made.S3SecretKey)
 				if made.S3AccessKey == made.ID {
-					fmt.Fprintln(os.Stderr, "The cluster still writes the format of release 1, in which this S3 secret key follows "+
-						"from an unencrypted bucket. Replace the token once every node has been upgraded.")
+					fmt.Fprintln(os.Stderr, "The cluster still writes the format of release 1, in which this S3 "+
+						"secret key follows from an unencrypted bucket. "+
+						"Replace the token once every node has been upgraded.")
 				}
 				p.row(made.Token)
 			})

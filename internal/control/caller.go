@@ -75,7 +75,8 @@ func (h identifying) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		cancel(a.Err())
 		control, deadline := http.NewResponseController(w), time.Now().Add(lastWords)
 		_ = control.SetReadDeadline(deadline)
-		if r.URL.Path == coppicev1.AccessServiceRevokeTokenProcedure { // A token that revokes itself is owed the outcome.
+		// A token that revokes itself is owed the outcome.
+		if r.URL.Path == coppicev1.AccessServiceRevokeTokenProcedure {
 			deadline = deadline.Add(engine.WithdrawalTimeout)
 		}
 		_ = control.SetWriteDeadline(deadline)

@@ -55,7 +55,8 @@ func (v View) historyToPut(objectKey string, c Condition) (h history, err error)
 	}
 	// A condition cannot see what is not an object, and its caller must not destroy something unseen.
 	if c != nil && h.place.entry.Ino != 0 && h.file.Ino == 0 {
-		return h, errs.New(errs.ErrExists, "a symbolic link or a special file has that path; a write with no condition replaces it")
+		return h, errs.New(errs.ErrExists,
+			"a symbolic link or a special file has that path; a write with no condition replaces it")
 	}
 	return h, nil
 }

@@ -15,9 +15,9 @@ import (
 	"sync/atomic"
 )
 
-// One address often serves many sites, and chooses among them by the name that a client gives in its TLS hello or in its
-// Host header. So a rule that allows a tunnel to one site must also hold the guest to that site's name. This file looks
-// at what a guest first sends through a tunnel, and does that before any of it reaches the host.
+// One address often serves many sites, and chooses among them by the name that a client gives in its TLS hello or in
+// its Host header. So a rule that allows a tunnel to one site must also hold the guest to that site's name. This file
+// looks at what a guest first sends through a tunnel, and does that before any of it reaches the host.
 
 // protocol is what a guest's first bytes show a tunnel to carry.
 type protocol int
@@ -234,15 +234,15 @@ func (c *tracked) hideName(reason refusal) error {
 	return nil
 }
 
-// allowAnyName reports whether the rules allow every site that a target's address may serve. They do if they allow every
-// host, or the address itself.
+// allowAnyName reports whether the rules allow every site that a target's address may serve. They do if they allow
+// every host, or the address itself.
 func (rules Rules) allowAnyName(t Target) bool {
 	_, notAddress := netip.ParseAddr(t.Host)
 	return notAddress == nil || slices.ContainsFunc(rules, func(r Rule) bool { return r.Host == "*" && r.matches(t) })
 }
 
-// dropProtocolUpgrade keeps a request from switching to HTTP/2 or to TLS, after which the guest would name its own site.
-// A host is free to ignore that offer, so every client goes on without it.
+// dropProtocolUpgrade keeps a request from switching to HTTP/2 or to TLS, after which the guest would name its own
+// site. A host is free to ignore that offer, so every client goes on without it.
 func dropProtocolUpgrade(header http.Header) {
 	offer := strings.ToLower(header.Get("Upgrade"))
 	if strings.Contains(offer, "h2") || strings.Contains(offer, "tls") {

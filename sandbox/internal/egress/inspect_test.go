@@ -65,9 +65,11 @@ func helloOf(config *tls.Config) []byte {
 	return must(readRecord(server))
 }
 
-func helloFor(name string) []byte {
-	return helloOf(&tls.Config{ServerName: name, InsecureSkipVerify: true})
+func naming(server string) *tls.Config {
+	return &tls.Config{ServerName: server, InsecureSkipVerify: true}
 }
+
+func helloFor(server string) []byte { return helloOf(naming(server)) }
 
 // encryptedHello shows one name, and hides another.
 func encryptedHello(outer, inner string) []byte {
@@ -103,7 +105,7 @@ func TestATunnelReachesOnlyTheSiteThatItNamed(t *testing.T) {
 	s := newSite(t, nil)
 	name := s.allowByName(s.host.Listener)
 	shake := func(target Target, serverName string) error {
-		return tls.Client(s.connectTo(t, target), &tls.Config{ServerName: serverName, InsecureSkipVerify: true}).Handshake()
+		return tls.Client(s.connectTo(t, target), naming(serverName)).Handshake()
 	}
 	require.NoError(t, shake(name, "LocalHost"))
 	require.NoError(t, shake(s.target, s.target.Host), "a client sends no name for an address")
@@ -161,7 +163,7 @@ func TestTheHelloThatFollowsARetryIsCheckedToo(t *testing.T) {
 	picky.TLS = &tls.Config{CurvePreferences: []tls.CurveID{tls.CurveP384}} // which no client offers at first
 	picky.StartTLS()
 	defer picky.Close()
-	conn := tls.Client(s.connectTo(t, s.allowByName(picky.Listener)), &tls.Config{ServerName: "localhost", InsecureSkipVerify: true})
+	conn := tls.Client(s.connectTo(t, s.allowByName(picky.Listener)), naming("localhost"))
 	require.NoError(t, conn.Handshake())
 	require.True(t, conn.ConnectionState().HelloRetryRequest)
 
@@ -208,7 +210,7 @@ func TestOtherProtocolsPassOnAPortThatARuleNames(t *testing.T) {
 func TestOnlyKnownProtocolsPassOnThePortOfHTTPS(t *testing.T) {
 	s, target := newSite(t, nil), Target{"a.example", httpsPort}
 	s.SetPolicy(Policy{Rules: Rules{{Host: target.Host}}})
-	for sent, passes := range map[string]bool{"SSH-2.0-client\r\n": true, "\x16\x00\x00": false, "\x80\x2e\x01": false} {
+	for sent, passes := range map[string]bool{"SSH-2.0-x\r\n": true, "\x16\x00\x00": false, "\x80\x2e\x01": false} {
 		far, host := net.Pipe()
 		received := make(chan []byte)
 		go func() { received <- must(io.ReadAll(host)) }()
@@ -237,7 +239,8 @@ func TestPlainHTTPNamesTheAllowedSiteWithOrWithoutATunnel(t *testing.T) {
 	} {
 		replies := bufio.NewReader(conn)
 		for _, uri := range uris {
-			must(fmt.Fprintf(conn, "GET %s HTTP/1.1\r\nHost: other.example\r\nConnection: Upgrade\r\nUpgrade: h2c\r\n\r\n", uri))
+			must(fmt.Fprintf(conn, "GET %s HTTP/1.1\r\nHost: other.example\r\n"+
+				"Connection: Upgrade\r\nUpgrade: h2c\r\n\r\n", uri))
 			response := must(http.ReadResponse(replies, nil))
 			require.Equal(t, target.String(), string(must(io.ReadAll(response.Body))))
 			require.NoError(t, response.Body.Close())
@@ -250,7 +253,8 @@ func TestAWebSocketWorksInAPlainTunnel(t *testing.T) {
 	echo := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
 		conn, buffered, _ := http.NewResponseController(w).Hijack()
 		defer conn.Close()
-		must(io.WriteString(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: websocket\r\n\r\n"))
+		must(io.WriteString(conn, "HTTP/1.1 101 Switching Protocols\r\n"+
+			"Connection: Upgrade\r\nUpgrade: websocket\r\n\r\n"))
 		_, _ = io.Copy(conn, buffered)
 	}))
 	defer echo.Close()

@@ -17,8 +17,8 @@ import (
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
-// Firecracker works in a folder, which is its jail if there is a jailer. A snapshot holds its disk's path, so all of its paths are
-// relative and the same for every VM.
+// Firecracker works in a folder, which is its jail if there is a jailer. A snapshot holds its disk's path, so all of
+// its paths are relative and the same for every VM.
 type Firecracker struct {
 	Program string
 	// Jailer defaults to the one beside Program or on PATH, if there is one. It may be NoJailer.
@@ -53,7 +53,8 @@ func (f Firecracker) Launch(ctx context.Context, spec Spec) (VM, error) {
 		return vm.api != nil, nil
 	}))
 	if err != nil && vm.jailed {
-		err = fmt.Errorf("%w\nthe jailer needs a static Firecracker of its own release; serve --jailer none goes without it", err)
+		err = fmt.Errorf("%w\nthe jailer needs a static Firecracker of its own release; "+
+			"serve --jailer none goes without it", err)
 	}
 	if err == nil {
 		go func() {

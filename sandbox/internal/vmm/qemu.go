@@ -61,7 +61,8 @@ func (q QEMU) Launch(ctx context.Context, spec Spec) (_ VM, err error) {
 	}
 	err = vm.process.Explain(vm.greet(ctx))
 	if err != nil && len(spec.Devices) > 0 && !q.DevicesAsRoot {
-		err = fmt.Errorf("%w\nQEMU is not root, which a device of the host may need; serve --vmm-as-root allows that", err)
+		err = fmt.Errorf("%w\nQEMU is not root, which a device of the host may need; "+
+			"serve --vmm-as-root allows that", err)
 	}
 	if err = cmp.Or(err, filling.Wait()); err == nil && spec.State != nil {
 		err = vm.process.Explain(vm.restore(ctx, state))
