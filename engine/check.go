@@ -194,7 +194,7 @@ func (c *check) run(snapshot *index.Snapshot, held packs.Contents) error {
 			found := len(c.report.Damage)
 			c.walk(Damage{Ref: ref, Tenant: names[info.GetTenant()]}, state)
 			for i := found; i < len(c.report.Damage) && deleted != 0; i++ { // Its name may be another's by now.
-				c.report.Damage[i].Problem += fmt.Sprintf("; this is in what was deleted under the id %d, which can be purged", deleted)
+				c.report.Damage[i].Problem += fmt.Sprintf("; it was deleted under the id %d, and can be purged", deleted)
 			}
 		}
 		return c.stop()

@@ -44,7 +44,7 @@ type Restorable struct {
 }
 
 // KeepsDeleted reports whether a removal can be undone. It cannot while a cluster has a node of release 1.
-func (a *Access) KeepsDeleted() bool { return a.e.storeFormat() > record.NewestFormat }
+func (a *Access) KeepsDeleted() bool { return a.e.storeFormat() >= 2 }
 
 // ListDeleted returns the deleted disks and checkpoints that the caller may see.
 func (a *Access) ListDeleted(ctx context.Context) (list Restorable, err error) {
@@ -187,7 +187,8 @@ func (a *Access) Purge(ctx context.Context, ref Ref, id uint64) (err error) {
 // delete has the op delete a disk or a checkpoint, so that it can be restored.
 func (c *catalogChange) delete(d *entry) {
 	info := d.copyInfo()
-	info.DeletedUnixNano, info.TokensEndedThrough = c.now, c.lastID
+	// The order of deletions must hold even if the clock steps back, or another node's is behind.
+	info.DeletedUnixNano, info.TokensEndedThrough = max(c.now, c.lastDeletion(c.tenant)+1), c.lastID
 	c.putUnshared(d, info)
 	for _, image := range c.images {
 		if image.info.Load().GetDisk() == d.id() {

@@ -48,18 +48,20 @@ func TestRandomHistoriesOfALinkedDiskMatchTheModel(t *testing.T) {
 
 type linkedHistory struct {
 	*linkedFixture
-	mu     sync.Mutex // held for a step that write-back's own goroutines take
-	rng    *rand.Rand
-	states map[string]*modelFS // by ref
-	made   int
-	late   []string // the keys of deletes that had no answer
-	log    []string
+	mu      sync.Mutex // held for a step that write-back's own goroutines take
+	rng     *rand.Rand
+	states  map[string]*modelFS // by ref
+	deleted map[string]*modelFS // checkpoints to restore at the end
+	made    int
+	late    []string // the keys of deletes that had no answer
+	log     []string
 }
 
 var linkedNames = []string{"a", "a.b", "b", "c", "d"}
 
 func newLinkedHistory(t *testing.T, seed uint64) *linkedHistory {
 	h := &linkedHistory{rng: rand.New(rand.NewPCG(seed, 6)), states: map[string]*modelFS{"a": newModelFS(0)}}
+	h.deleted = map[string]*modelFS{}
 	o := newMemoryOrigin(nil)
 	o.likeGCS, o.noCopies, o.pageSize = seed%2 == 1, seed%5 == 4, []int{1, 3, 1000}[seed%3]
 	m := h.states["a"]
@@ -177,8 +179,12 @@ func (h *linkedHistory) useDisks() error {
 		return err
 	case n < 17 && !isDiskRef(ref):
 		h.note("remove %s", ref)
+		purge := n%2 == 0
+		if !purge {
+			h.deleted[ref] = h.states[ref]
+		}
 		delete(h.states, ref)
-		return h.Remove(ctx, must(ParseRef(ref)), RemoveOptions{})
+		return h.Remove(ctx, must(ParseRef(ref)), RemoveOptions{Purge: purge})
 	case n < 19 && !isDiskRef(ref) && !strings.HasPrefix(ref, "a@"):
 		h.note("roll back to %s", ref)
 		h.states[must(ParseRef(ref)).Disk] = h.states[ref].clone()
@@ -394,6 +400,10 @@ func (h *linkedHistory) finish() {
 	h.requireBucketMatches()
 	must(h.GC(ctx, GCOptions{}))
 	h.expire()
+	for ref, state := range h.deleted {
+		h.restore(ref)
+		h.states[ref] = state
+	}
 	for ref := range h.states {
 		require.NoError(h.t, h.compare(ref))
 	}

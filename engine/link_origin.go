@@ -60,7 +60,8 @@ func (c *catalog) setLink(d *entry, was *record.Entry) error {
 		o := &origin{e: c.e, past: d, others: map[*entry]uint64{}}
 		o.Link, c.origins[info.GetId()] = linked.New(c.e.closing, c.e.links, o, info), o
 	}
-	if o := c.origins[info.GetLinkedTo()]; o != nil && d.isLinkedDisk() && was != nil && isDeleted(was) != isDeleted(info) {
+	deletedOrRestored := was != nil && isDeleted(was) != isDeleted(info)
+	if o := c.origins[info.GetLinkedTo()]; o != nil && d.isLinkedDisk() && deletedOrRestored {
 		o.setDisk(d)
 		o.wake()
 	}

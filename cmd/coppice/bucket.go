@@ -63,7 +63,8 @@ An object stays for a grace period after its last use, since a read-only server 
 			return a.print(c, func(p page) {
 				p.linef("Deleted %s, and wrote %s of denser packs.", bytesText(c.DeletedBytes), bytesText(c.RewrittenBytes))
 				if c.WaitingBytes > 0 {
-					p.linef("%s more goes when its grace period is over, or now with --grace 0s, which also purges deleted disks.", bytesText(c.WaitingBytes))
+					p.linef("%s more goes when its grace period is over, or now with --grace 0s, which also purges deleted disks.",
+						bytesText(c.WaitingBytes))
 				}
 			})
 		},

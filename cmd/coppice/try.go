@@ -134,7 +134,9 @@ type verdict struct {
 	status  int
 }
 
-func (a *app) runStep(ctx context.Context, processes *supervise.Supervisor, attempt *client.Attempt, command []string) verdict {
+func (a *app) runStep(
+	ctx context.Context, processes *supervise.Supervisor, attempt *client.Attempt, command []string,
+) verdict {
 	cmd := exec.Command(command[0], command[1:]...)
 	cmd.Env = append(os.Environ(), attempt.Variable())
 	if cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr; a.json {

@@ -425,14 +425,14 @@ func TestAnAdministratorsTokenTakesEveryRoute(t *testing.T) {
 	admin := s.token("", &coppicev1.CreateTokenRequest{Admin: true}).GetSecret()
 	last := []string{"DiskService/Remove", "SandboxService/RemoveSandbox", "AccessService/RemoveTenant"}
 	for name, route := range routes {
-		if name != "NBD LIST" && name != "DiskService/Restore" && name != "DiskService/Purge" && !slices.Contains(last, name) {
+		if name != "NBD LIST" && !slices.Contains(last, name) {
 			answer, refused := route.try(s, admin, "victim")
 			require.False(t, refused, "%s: %s", name, answer)
 		}
 	}
 	for _, name := range last {
 		answer, _ := routes[name].try(s, admin, "victim")
-		require.Equal(t, "{}", answer)
+		require.Contains(t, []string{"{}", `{"restorable":true}`}, answer)
 	}
 }
 

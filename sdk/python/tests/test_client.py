@@ -9,6 +9,7 @@ import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
 
@@ -92,6 +93,37 @@ def test_a_source_that_fails_halfway_writes_nothing(disk):
     with pytest.raises(FileNotFoundError, match="mine"):
         disk.write("f", Failing(bytes(9 << 20)))
     assert disk.read_text("f") == "old"
+
+
+def test_a_deleted_disk_and_a_deleted_checkpoint_come_back(server, disk):
+    client = server.client
+    disk.write("f", "old")
+    disk.checkpoint("c").delete()
+    disk.delete()
+    client.create("work", labels={"k": "v"}).delete()
+    client.create("work").delete(purge=True)
+    first, second = client.deleted()
+    assert (client.deleted("k=v"), first.restorable_until - first.deleted) == ([second], timedelta(days=1))
+    old = client.restore("work", id=first.id, rename="old")
+    assert [entry.ref for entry in client.deleted()] == ["old@c", "work"]
+    assert old.restore_checkpoint("c").read_text("f") == "old"
+    client.purge("work")
+    with pytest.raises(coppicefs.NotFoundError):
+        client.restore("work")
+
+
+def test_an_attempt_admits_its_own_writes_and_refuses_other_callers(server, disk):
+    script = "import coppicefs; coppicefs.connect().disk('work').write('child', '')"
+    with ThreadPoolExecutor() as pool, disk.attempt() as attempt:
+        server.client.disk("work").write("same-client", "")
+        pool.submit(disk.write, "same-object", "").result()
+        subprocess.run([sys.executable, "-c", script], env=os.environ | {"COPPICE_TRY": attempt.key}, check=True)
+        with pytest.raises(coppicefs.UnavailableError, match="a try is running"):
+            coppicefs.connect().disk("work").write("other-client", "")
+        with pytest.raises(coppicefs.UnavailableError, match="a try is running"):
+            pool.submit(server.client.disk("work").remove, "child").result()
+    subprocess.run(["coppice", "try", "work", "--", sys.executable, "-c", script], check=True)
+    assert names(disk) == ["child", "same-client", "same-object"]
 
 
 def test_a_merge_raises_its_conflicts_and_can_be_undone(server, disk):
