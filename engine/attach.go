@@ -101,6 +101,8 @@ func (e *Engine) attachWithoutHead() error {
 		return e.errFolderGone()
 	case e.dir.used && e.dir.owner.bucket() != "":
 		return e.errStoreElsewhere()
+	case e.opts.TakeOver && e.inFolder():
+		return errs.New(ErrInvalid, "--take-over needs the --bucket to take over")
 	case e.opts.TakeOver || e.opts.ReadOnly || e.dir.cluster != nil:
 		return errs.New(ErrNotFound, "%s holds no store; check its URL", e.opts.BucketName)
 	}
@@ -331,9 +333,8 @@ func (e *Engine) resume() error {
 	if err := e.recover(); err != nil {
 		return err
 	}
-	if e.inFolder() && e.dir.owner.bucket() == bucketDir && e.packs.MayKeep() {
-		e.packs.Keep(e.newClaim("")) // The directory's lock keeps others out, and this works on a full host disk.
-		return nil
+	if e.inFolder() {
+		return e.claimFolder()
 	}
 	return patiently(e.claim)
 }
@@ -359,8 +360,7 @@ func (e *Engine) requireOwnership(head packs.Head) error {
 	case isCopy && e.opts.TakeOver && !isOlder:
 		return nil
 	case e.owns(head) && isCopy && !e.opts.TakeOver && (!head.Released || !d.owner.state().GetReleased()):
-		return errs.New(ErrFenced, "%s is a copy of a data directory, whose server may be running or may have writes that %s "+
-			"lacks; pass --read-only to look at this copy, or --take-over to make it the store's owner", d.root, name)
+		return e.errIsCopy(name)
 	case e.owns(head):
 		return nil
 	case d.cluster != nil:
@@ -374,6 +374,11 @@ func (e *Engine) requireOwnership(head packs.Head) error {
 	}
 	return errs.New(ErrFenced, "a server on %q has taken over %s; pass --read-only to copy out what this data directory "+
 		"had not flushed, or start an empty one with --take-over", head.Host, name)
+}
+
+func (e *Engine) errIsCopy(sharedBucket string) error {
+	return errs.New(ErrFenced, "%s is a copy of a data directory, whose server may be running or may have writes that %s "+
+		"lacks; pass --read-only to look at this copy, or --take-over to make it the store's owner", e.dir.root, sharedBucket)
 }
 
 // awaitLastOwner returns once no other server can be acknowledging writes, as far as that can be known.

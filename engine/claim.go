@@ -3,6 +3,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"fmt"
 
 	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/engine/internal/packs"
@@ -29,6 +30,20 @@ func (e *Engine) claim(ctx context.Context) error {
 			return lost
 		}
 	}
+}
+
+// claimFolder is claim for the folder in the data directory. A copy of the directory has a folder of its own, and shares
+// only tenants' buckets with its original.
+func (e *Engine) claimFolder() error {
+	known, isCopy := e.dir.owner.state(), e.dir.owner.isCopy()
+	if homes := e.allHomes(); isCopy && len(homes) > 0 && !known.GetReleased() && !e.opts.TakeOver {
+		return e.errIsCopy(fmt.Sprintf("the bucket of tenant %q", homes[0].name()))
+	}
+	if isCopy || known.GetBucket() != bucketDir || !e.packs.MayKeep() {
+		return patiently(e.claim)
+	}
+	e.packs.Keep(e.newClaim("")) // The directory's lock keeps others out, and this works on a full host disk.
+	return e.dir.owner.update(func(next *record.Owner) { next.Released = false })
 }
 
 // isLateRequest reports whether a HEAD that got in first is from an earlier run of this data directory. A flush that

@@ -288,7 +288,11 @@ func (e *Engine) flushInBackground() {
 
 // lastFlush is part of Close. The folder in the data directory would gain nothing from it.
 func (e *Engine) lastFlush() error {
-	if e.inFolder() || e.opts.ReadOnly || e.opts.manual || e.journal.Err() != nil {
+	if e.opts.ReadOnly || e.opts.manual || e.journal.Err() != nil {
+		return nil
+	}
+	if e.inFolder() {
+		e.releaseStore()
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), flushPatience)
@@ -297,7 +301,7 @@ func (e *Engine) lastFlush() error {
 	if local := e.localBytes(); err != nil && local > 0 {
 		return errs.New(ErrBucket, "%d bytes of changes are only in the data directory, so keep that; the next start flushes them: %w", local, err)
 	}
-	if err == nil && !e.opts.founding {
+	if err == nil {
 		e.releaseStore()
 	}
 	return nil

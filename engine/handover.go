@@ -192,9 +192,15 @@ func (e *Engine) takeWritesAgain(ctx context.Context) {
 // releaseStore is the end of a clean stop. Once HEAD says that the bucket has everything, a take-over need not wait.
 // If that fails, a take-over waits as it does after a crash.
 func (e *Engine) releaseStore() {
-	ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
-	defer cancel()
-	err := e.packs.SetReleased(ctx, true)
+	if e.opts.founding || e.inFolder() && len(e.allHomes()) == 0 { // No other server can want that folder.
+		return
+	}
+	var err error
+	if !e.inFolder() {
+		ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
+		defer cancel()
+		err = e.packs.SetReleased(ctx, true)
+	}
 	if err == nil {
 		err = e.dir.owner.update(func(next *record.Owner) { next.Released = true })
 	}

@@ -286,8 +286,12 @@ func (h *home) claim(ctx context.Context, c *connection) error {
 
 // basis says what the server's bucket knows of the tenant's.
 func (h *home) basis() packs.Basis {
-	name := sha256.Sum256([]byte(h.e.bucketID()))
-	return packs.Basis{Bucket: binary.BigEndian.Uint64(name[:]), Place: h.e.flushed().Homes[h.id.Home()].Flushed.Byte}
+	name := sha256.Sum256([]byte(h.e.opts.BucketName))
+	basis := packs.Basis{Bucket: binary.BigEndian.Uint64(name[:]), Place: h.e.flushed().Homes[h.id.Home()].Flushed.Byte}
+	if h.e.inFolder() { // Its name does not tell it from a copy on another machine.
+		basis.Bucket = h.e.dir.owner.state().GetDirectory()
+	}
+	return basis
 }
 
 // requireNoNewerHistory keeps a server that runs on a copy of its bucket from overwriting what the original has flushed

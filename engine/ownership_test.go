@@ -216,3 +216,29 @@ func TestAJournalThatHasLostItsFilesIsNotTakenForABackup(t *testing.T) {
 		})
 	}
 }
+
+func TestACopyOfAServerWithNoBucketLeavesItsTenantsBucketsAlone(t *testing.T) {
+	var w world
+	f := newFixture(t, w.reachable, inBackground)
+	require.NoError(t, f.housed("acme", "first").Flush(t.Context()))
+	copyOf := func() *fixture {
+		other := newHost(t, f.link.clone(), w.reachable)
+		other.mem, other.place = cloneFS(f.mem), f.place.copied()
+		return other
+	}
+	require.ErrorContains(t, copyOf().startFailure(), `the bucket of tenant "acme" lacks`)
+	require.NoError(t, copyOf().startFailure(takeOver))
+
+	require.NoError(t, f.Close())
+	backup := copyOf()
+	f.start()
+	acme := must(f.In("acme"))
+	put(f.filesAs(acme, "a"), "file", "second")
+	require.NoError(t, acme.Flush(t.Context()))
+	head := w.link("acme").head()
+	backup.start()
+	acme = must(backup.In("acme"))
+	put(backup.filesAs(acme, "a"), "file", "third")
+	require.ErrorContains(t, acme.Flush(t.Context()), "must be an old copy")
+	require.Equal(t, head, w.link("acme").head())
+}

@@ -62,8 +62,6 @@ func (s *storeFlags) options(dataDir string) (opts engine.Options, err error) {
 		return opts, usagef("--journal-size must be at least %v", size(engine.MinJournalSize))
 	case s.takeOver && s.readOnly:
 		return opts, usagef("--take-over replaces the bucket's owner and --read-only does not; pass one of them")
-	case s.takeOver && s.bucket == "":
-		return opts, usagef("--take-over needs the --bucket to take over")
 	}
 	opts = engine.Options{
 		Memory: int64(s.memory), CacheSize: int64(s.cacheSize), JournalSize: int64(s.journalSize),

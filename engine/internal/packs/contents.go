@@ -44,7 +44,7 @@ type Contents struct {
 
 // Basis is what the server's bucket knew of a tenant's own when that was written.
 type Basis struct {
-	// Bucket is a hash of the name of the server's bucket.
+	// Bucket tells the server's bucket from a copy of it.
 	Bucket uint64
 	// Place is that of the last flush to the tenant's bucket that it had recorded.
 	Place int64

@@ -558,7 +558,8 @@ func (x *Manifest) GetBasis() *Basis {
 // Basis is what a server's bucket knows of a tenant's own.
 type Basis struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The first 8 bytes of the SHA-256 of the name of the server's bucket, big-endian.
+	// The first 8 bytes of the SHA-256 of the name of the server's bucket, big-endian. For the folder in a data
+	// directory, the id of that directory.
 	Bucket uint64 `protobuf:"fixed64,1,opt,name=bucket,proto3" json:"bucket,omitempty"`
 	// The place in `flushed` of the tenant's Home.
 	Place         int64 `protobuf:"varint,2,opt,name=place,proto3" json:"place,omitempty"`
