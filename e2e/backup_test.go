@@ -48,7 +48,7 @@ func TestTheManualsCommandsBackUpTestAndRestoreAStore(t *testing.T) {
 	s.sh("cp large work/; echo second > work/file; coppice gc --grace 0s")
 	run("Back up")
 	require.Contains(t, run("Test a backup"), "No damage in 1 disk")
-	s.sh("echo third > work/file; coppice flush; coppice unmount --force work; rmdir work")
+	s.sh("echo third > work/file; coppice flush; touch stop")
 	wait()
 	s.stop()
 

@@ -9,9 +9,10 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// syncInALoop writes and syncs files in the mount "work" until one fails, and lists those that did not in "acknowledged".
+// syncInALoop writes and syncs files in the mount "work" until one fails or the file "stop" appears. It lists
+// those that succeeded in "acknowledged".
 func (s *site) syncInALoop() (wait func()) {
-	writer := s.command(`n=0; while n=$((n + 1)); echo $n | dd of=work/file-$n conv=fsync status=none; do
+	writer := s.command(`n=0; while n=$((n + 1)); test ! -e stop && echo $n | dd of=work/file-$n conv=fsync status=none; do
 		echo $n >> acknowledged; sleep 0.02; done`)
 	require.NoError(s.t, writer.Start())
 	s.sh("until test -s acknowledged; do sleep 0.02; done")
