@@ -23,12 +23,12 @@ import (
 	"time"
 
 	"github.com/coppicefs/coppice/client"
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/host"
 	"github.com/coppicefs/coppice/internal/machine"
 	"github.com/coppicefs/coppice/internal/mountpoint"
 	"github.com/coppicefs/coppice/internal/remote"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // DefaultPatience is how long a request may wait, unless Options say otherwise.
@@ -73,10 +73,10 @@ type Attachment struct {
 	folder  *folder
 	session *remote.Device
 
-	image         atomic.Uint64                // its inode
-	fuseCache     atomic.Pointer[engine.Cache] // set for a loop device
-	asking        sync.Mutex                   // held from asking for the disk's size until the answer has been used
-	size, resized atomic.Int64                 // what the device should have, and what it was last given
+	image         atomic.Uint64             // its inode
+	fuseCache     atomic.Pointer[vfs.Cache] // set for a loop device
+	asking        sync.Mutex                // held from asking for the disk's size until the answer has been used
+	size, resized atomic.Int64              // what the device should have, and what it was last given
 
 	kernel  sync.Mutex // held while anything is being done to the device, and through a pause
 	driver  driver
@@ -98,7 +98,7 @@ type driver interface {
 
 // Attach returns once the device is usable. Only that wait is bound by ctx. The client must stay usable until it is detached.
 func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ *Attachment, err error) {
-	parsed, err := engine.ParseRef(ref)
+	parsed, err := vfs.ParseRef(ref)
 	if err != nil {
 		return nil, err
 	} else if err := cmp.Or(host.CheckAttach(), opts.complete(parsed)); err != nil {
@@ -134,19 +134,19 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 	return a, nil
 }
 
-func (o *Options) complete(ref engine.Ref) (err error) {
+func (o *Options) complete(ref vfs.Ref) (err error) {
 	o.Patience, o.Log = cmp.Or(o.Patience, DefaultPatience), cmp.Or(o.Log, slog.New(slog.DiscardHandler))
 	if o.Patience < 0 {
-		return errs.New(engine.ErrInvalid, "the patience is less than no time")
+		return errs.New(vfs.ErrInvalid, "the patience is less than no time")
 	} else if o.Force && (o.ReadOnly || ref.Checkpoint != "") {
-		return errs.New(engine.ErrInvalid, "force takes a disk from its writer, and a read-only attachment has no need to")
+		return errs.New(vfs.ErrInvalid, "force takes a disk from its writer, and a read-only attachment has no need to")
 	} else if o.Dir != "" {
 		o.Dir, err = mountpoint.Canonical(o.Dir)
 	}
 	return err
 }
 
-func (a *Attachment) openSession(ctx context.Context, c *client.Client, ref engine.Ref) (err error) {
+func (a *Attachment) openSession(ctx context.Context, c *client.Client, ref vfs.Ref) (err error) {
 	host, _ := os.Hostname() // it only helps people to find the attachment
 	holder := fmt.Sprintf("%s on %s", a.folder.label(), host)
 	if a.opts.Dir != "" {
@@ -156,7 +156,7 @@ func (a *Attachment) openSession(ctx context.Context, c *client.Client, ref engi
 		Ref: ref, Lease: a.folder.lease, ReadOnly: a.opts.ReadOnly, Force: a.opts.Force, Holder: holder,
 		Machine: machine.Mount(a.folder.path), Patience: a.opts.Patience, Log: a.opts.Log,
 	}, (*sizeWatcher)(a))
-	if errors.Is(err, engine.ErrBusy) {
+	if errors.Is(err, vfs.ErrBusy) {
 		return withLocalWriter(err)
 	}
 	return err
@@ -174,11 +174,11 @@ func withLocalWriter(busy error) error {
 
 func (a *Attachment) makeDevice(ctx context.Context) error {
 	a.info.ReadOnly = a.session.ReadOnly()
-	image, err := a.session.Lookup(engine.Root, engine.ImageName)
+	image, err := a.session.Lookup(vfs.Root, vfs.ImageName)
 	if err != nil {
 		return err
 	} else if image.Size%sectorSize != 0 {
-		return errs.New(engine.ErrInvalid, "%s has %d bytes, and a device has whole sectors of %d; resize it to %d",
+		return errs.New(vfs.ErrInvalid, "%s has %d bytes, and a device has whole sectors of %d; resize it to %d",
 			a.info.Ref, image.Size, sectorSize, (image.Size/sectorSize+1)*sectorSize)
 	}
 	a.size.Store(image.Size)
@@ -223,7 +223,7 @@ func (a *Attachment) findPartitions() error {
 
 // read goes past the kernel.
 func (a *Attachment) read(p []byte, offset int64) error {
-	image, err := a.session.Open(engine.Ino(a.image.Load()), false)
+	image, err := a.session.Open(vfs.Ino(a.image.Load()), false)
 	if err != nil {
 		return err
 	}

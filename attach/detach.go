@@ -7,21 +7,21 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // serverTime is how long a detach waits for a server that is away.
 const serverTime = 3 * time.Second
 
 // Detach unmounts any ext4 and removes the device, and returns nil only if every write to it is durable. It fails with
-// engine.ErrBusy while the device is in use or no server answers. If forced it goes on, and answers only for the writes that
+// vfs.ErrBusy while the device is in use or no server answers. If forced it goes on, and answers only for the writes that
 // returned before the call: users of the device get errors, and with no server what was not flushed is lost.
 func (a *Attachment) Detach(force bool) error {
 	if force {
 		go a.failWithoutServer()
 	} else if !a.info.ReadOnly && a.serverIsAway() {
-		return errs.New(engine.ErrBusy, "no server answers, so the last writes to %s cannot be made durable", a.info.Device)
+		return errs.New(vfs.ErrBusy, "no server answers, so the last writes to %s cannot be made durable", a.info.Device)
 	}
 	a.kernel.Lock()
 	defer a.kernel.Unlock()

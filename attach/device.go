@@ -13,8 +13,8 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // device is the kernel's name for a block device or a partition, such as "nbd0".
@@ -67,7 +67,7 @@ func (d device) mounts() []*mountinfo.Info {
 func (d device) prepare() error {
 	var node unix.Stat_t
 	if unix.Stat(d.path(), &node) != nil || node.Rdev != d.id() {
-		return errs.New(engine.ErrNoSpace, "there is no free device: the kernel's next is %s, which this machine's /dev lacks; "+
+		return errs.New(vfs.ErrNoSpace, "there is no free device: the kernel's next is %s, which this machine's /dev lacks; "+
 			"detach another, or give the container the host's /dev", d)
 	}
 	_, _ = run("sync", d.path())
@@ -115,7 +115,7 @@ func (d device) requireClosed() error {
 		ids = append(ids, part.id())
 	}
 	if user := findUser(ids); user != "" {
-		return errs.New(engine.ErrBusy, "%s is busy: %s has it open", d.path(), user)
+		return errs.New(vfs.ErrBusy, "%s is busy: %s has it open", d.path(), user)
 	}
 	return nil
 }
@@ -123,7 +123,7 @@ func (d device) requireClosed() error {
 func (d device) requireIdle() error {
 	for _, part := range d.withPartitions() {
 		if mounts := part.mounts(); len(mounts) > 0 {
-			return errs.New(engine.ErrBusy, "%s is busy: %s is mounted at %s", d.path(), part.path(), mounts[0].Mountpoint)
+			return errs.New(vfs.ErrBusy, "%s is busy: %s is mounted at %s", d.path(), part.path(), mounts[0].Mountpoint)
 		}
 	}
 	if err := d.requireClosed(); err != nil {
@@ -131,7 +131,7 @@ func (d device) requireIdle() error {
 	}
 	claim, err := os.OpenFile(d.path(), os.O_RDONLY|os.O_EXCL, 0)
 	if errors.Is(err, unix.EBUSY) {
-		return errs.New(engine.ErrBusy, "%s is busy: it is mounted in another namespace, or is part of another device", d.path())
+		return errs.New(vfs.ErrBusy, "%s is busy: it is mounted in another namespace, or is part of another device", d.path())
 	} else if err == nil {
 		_ = claim.Close() // nothing was written
 	}

@@ -9,9 +9,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/mountpoint"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // mounting keeps two of this process's attachments from taking one directory.
@@ -79,13 +79,13 @@ func (a *Attachment) findExt4() (device, error) {
 	}
 	switch ref := a.info.Ref; {
 	case len(found) == 0 && a.session.Blank():
-		return "", errs.New(engine.ErrInvalid, "%s is blank, and cannot be formatted since it is read-only", ref)
+		return "", errs.New(vfs.ErrInvalid, "%s is blank, and cannot be formatted since it is read-only", ref)
 	case len(found) == 0:
-		return "", errs.New(engine.ErrInvalid, "%s holds no ext4, and a disk that has been written is never formatted; attach it to see what it holds", ref)
+		return "", errs.New(vfs.ErrInvalid, "%s holds no ext4, and a disk that has been written is never formatted; attach it to see what it holds", ref)
 	case len(found) > 1:
-		return "", errs.New(engine.ErrInvalid, "%s has %d ext4 partitions; attach it, and mount the one that you want", ref, len(found))
+		return "", errs.New(vfs.ErrInvalid, "%s has %d ext4 partitions; attach it, and mount the one that you want", ref, len(found))
 	case unclean && a.info.ReadOnly:
-		return "", errs.New(engine.ErrInvalid, "the ext4 on %s was in use, and a read-only mount cannot replay its journal; branch it, and mount the branch", ref)
+		return "", errs.New(vfs.ErrInvalid, "the ext4 on %s was in use, and a read-only mount cannot replay its journal; branch it, and mount the branch", ref)
 	}
 	return found[0], nil
 }
@@ -100,20 +100,20 @@ func (d device) hasExt4Mounted() bool {
 func (d device) unmount(lazy bool) error {
 	mounts := d.mounts()
 	if len(mounts) > 1 && !lazy {
-		return errs.New(engine.ErrBusy, "%s is busy: it is also mounted at %s", mounts[0].Mountpoint, mounts[1].Mountpoint)
+		return errs.New(vfs.ErrBusy, "%s is busy: it is also mounted at %s", mounts[0].Mountpoint, mounts[1].Mountpoint)
 	}
 	for _, m := range mounts {
 		if !d.isOnTop(m.Mountpoint) && lazy {
 			continue
 		} else if !d.isOnTop(m.Mountpoint) {
-			return errs.New(engine.ErrBusy, "%s is busy: another file system is mounted over it", m.Mountpoint)
+			return errs.New(vfs.ErrBusy, "%s is busy: another file system is mounted over it", m.Mountpoint)
 		}
 		_, err := run("umount", m.Mountpoint)
 		if err != nil && lazy {
 			_, err = run("umount", "-l", m.Mountpoint)
 		}
 		if err != nil && strings.Contains(err.Error(), "busy") {
-			return errs.New(engine.ErrBusy, "%s is busy: a process has a file open or is working there, or something is mounted inside it", m.Mountpoint)
+			return errs.New(vfs.ErrBusy, "%s is busy: a process has a file open or is working there, or something is mounted inside it", m.Mountpoint)
 		} else if err != nil {
 			return err
 		}

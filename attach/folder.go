@@ -13,9 +13,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/remote"
 	"github.com/coppicefs/coppice/internal/socket"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // home has a folder for each of the machine's attachments.
@@ -114,7 +114,7 @@ func (f *folder) remove() {
 }
 
 // image is a loop device's file, and backend is an NBD device's name for its server.
-func (f *folder) image() string   { return filepath.Join(f.path, imageDir, engine.ImageName) }
+func (f *folder) image() string   { return filepath.Join(f.path, imageDir, vfs.ImageName) }
 func (f *folder) backend() string { return "coppice:" + filepath.Base(f.path) }
 
 // label is the server's name for the attachment.

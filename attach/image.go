@@ -8,22 +8,21 @@ import (
 	"slices"
 
 	"github.com/coppicefs/coppice/client"
-	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/remote"
 	"github.com/coppicefs/coppice/internal/remote/wire"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // Image is an attachment with no device, for a process that reads and writes a block disk itself. It needs no root, and outlasts
 // the server as a device does. It is safe for concurrent use.
 type Image struct {
 	session *remote.Device
-	file    fuse.File
+	file    vfs.File
 }
 
 // OpenImage returns a disk's one writer, or a reader of a checkpoint. Only the opening is bound by ctx.
 func OpenImage(ctx context.Context, c *client.Client, ref string) (*Image, error) {
-	parsed, err := engine.ParseRef(ref)
+	parsed, err := vfs.ParseRef(ref)
 	if err != nil {
 		return nil, err
 	}
@@ -33,7 +32,7 @@ func OpenImage(ctx context.Context, c *client.Client, ref string) (*Image, error
 	if m.session, err = remote.OpenDevice(ctx, c.DialMount, opts, noCache{}); err != nil {
 		return nil, err
 	}
-	attr, err := m.session.Lookup(engine.Root, engine.ImageName)
+	attr, err := m.session.Lookup(vfs.Root, vfs.ImageName)
 	if err == nil {
 		m.file, err = m.session.Open(attr.Ino, !m.session.ReadOnly())
 	}
@@ -47,8 +46,8 @@ func OpenImage(ctx context.Context, c *client.Client, ref string) (*Image, error
 
 type noCache struct{}
 
-func (noCache) InvalidateName(engine.Ino, string) {}
-func (noCache) InvalidateInode(engine.Ino)        {}
+func (noCache) InvalidateName(vfs.Ino, string) {}
+func (noCache) InvalidateInode(vfs.Ino)        {}
 
 // ReadAt is io.ReaderAt's.
 func (m *Image) ReadAt(p []byte, offset int64) (int, error) { return m.file.ReadAt(p, offset) }
@@ -56,7 +55,7 @@ func (m *Image) ReadAt(p []byte, offset int64) (int, error) { return m.file.Read
 // WriteAt is io.WriterAt's.
 func (m *Image) WriteAt(p []byte, offset int64) (n int, err error) {
 	for part := range slices.Chunk(p, wire.MaxPayload) {
-		if err := m.file.Write(part, offset+int64(n), engine.WriteOptions{}); err != nil {
+		if err := m.file.Write(part, offset+int64(n), vfs.WriteOptions{}); err != nil {
 			return n, err
 		}
 		n += len(part)

@@ -6,10 +6,10 @@ import (
 	"strings"
 	"sync"
 
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/host"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // findingLoop spares this process's attachments a race that losetup would have to retry.
@@ -22,15 +22,15 @@ type loopDriver struct {
 }
 
 // keptOpen is a session that outlasts its mount.
-type keptOpen struct{ fuse.FileSystem }
+type keptOpen struct{ vfs.FileSystem }
 
 func (keptOpen) Close() error { return nil }
 
 func (a *Attachment) connectLoop() error {
 	if err := host.CheckLoop(); err != nil {
-		return errs.New(engine.ErrNoSpace, "there is no free device: %w", err)
+		return errs.New(vfs.ErrNoSpace, "there is no free device: %w", err)
 	}
-	mount, err := fuse.New(filepath.Dir(a.folder.image()), func(cache engine.Cache) (fuse.FileSystem, error) {
+	mount, err := fuse.New(filepath.Dir(a.folder.image()), func(cache vfs.Cache) (vfs.FileSystem, error) {
 		a.fuseCache.Store(&cache)
 		return keptOpen{a.session}, nil
 	}, fuse.Options{Source: a.info.Ref, Lean: true, Log: a.opts.Log})
@@ -48,7 +48,7 @@ func (a *Attachment) connectLoop() error {
 	defer findingLoop.Unlock()
 	path, err := run("losetup", args...)
 	if err != nil && strings.HasPrefix(err.Error(), "losetup failed") {
-		return errs.New(engine.ErrNoSpace, "there is no free device (%w); detach another, or give the container the host's /dev", err)
+		return errs.New(vfs.ErrNoSpace, "there is no free device (%w); detach another, or give the container the host's /dev", err)
 	} else if err != nil {
 		return err
 	}

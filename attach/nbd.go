@@ -14,10 +14,9 @@ import (
 	"github.com/mdlayher/netlink"
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/host"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // The kernel's netlink family for NBD, named as in linux/nbd-netlink.h.
@@ -74,10 +73,10 @@ func askNBD(command uint8, encode func(*netlink.AttributeEncoder)) (index uint32
 type nbdDriver struct {
 	folder *folder
 	device device
-	image  fuse.File
+	image  vfs.File
 }
 
-func (a *Attachment) connectNBD(image engine.Attr) error {
+func (a *Attachment) connectNBD(image vfs.Attr) error {
 	file, err := a.session.Open(image.Ino, !a.info.ReadOnly)
 	if err != nil {
 		return err
@@ -129,7 +128,7 @@ func (a *Attachment) configureNBD(size int64, sockets []*os.File) (device, error
 		})
 	})
 	if err != nil {
-		return "", errs.New(engine.ErrNoSpace, "the kernel gave no free NBD device (%w); detach another", err)
+		return "", errs.New(vfs.ErrNoSpace, "the kernel gave no free NBD device (%w); detach another", err)
 	}
 	return device(fmt.Sprint("nbd", index)), nil
 }

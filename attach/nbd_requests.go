@@ -13,9 +13,8 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/nbdwire"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 const (
@@ -44,7 +43,7 @@ var errDisconnected = errors.New("the kernel disconnected")
 
 // serveKernel serves a disk, whose every call may wait for a network, in the background. When one ends it closes them all, since the kernel would send its requests
 // again on the others, and the first tries could then land after later writes.
-func serveKernel(disk fuse.File, conns ...*net.UnixConn) *kernelServer {
+func serveKernel(disk vfs.File, conns ...*net.UnixConn) *kernelServer {
 	k, buffers := &kernelServer{}, nbdwire.NewBufferPool(kernelBuffers)
 	k.ended, k.end = context.WithCancelCause(context.Background())
 	for _, conn := range conns {
@@ -84,7 +83,7 @@ func (k *kernelServer) wait() error {
 }
 
 type kernelConnection struct {
-	disk    fuse.File
+	disk    vfs.File
 	conn    *net.UnixConn
 	in      *bufio.Reader
 	buffers *nbdwire.BufferPool
@@ -114,7 +113,7 @@ func (k *kernelConnection) run(ctx context.Context) error {
 		if r.Command == nbdwire.CmdRead || r.Command == nbdwire.CmdWrite {
 			carried = int(r.Length)
 		}
-		if !ok || carried > engine.MaxWrite {
+		if !ok || carried > vfs.MaxWrite {
 			return fmt.Errorf("the kernel sent a malformed request: %+v", r)
 		} else if r.Command == nbdwire.CmdDisconnect {
 			_, _ = io.Copy(io.Discard, k.in) // it says so on each connection, and then shuts them down
@@ -142,13 +141,13 @@ func (k *kernelConnection) carryOut(r nbdwire.Request, data []byte) (err error) 
 	case nbdwire.CmdWrite:
 		const piece = 1 << 20 // the most that a remote session takes at once
 		for done := 0; done < len(data) && err == nil; done += piece {
-			err = k.disk.Write(data[done:min(done+piece, len(data))], offset+int64(done), engine.WriteOptions{})
+			err = k.disk.Write(data[done:min(done+piece, len(data))], offset+int64(done), vfs.WriteOptions{})
 		}
 	case nbdwire.CmdTrim, nbdwire.CmdWriteZeroes:
 		err = k.disk.Punch(offset, int64(r.Length))
 	case nbdwire.CmdFlush:
 	default:
-		err = engine.ErrInvalid
+		err = vfs.ErrInvalid
 	}
 	if err == nil && r.WantsSync() {
 		err = k.disk.Sync()

@@ -15,13 +15,13 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/client"
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/ask"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/host"
 	"github.com/coppicefs/coppice/internal/mountpoint"
 	"github.com/coppicefs/coppice/internal/remote"
 	"github.com/coppicefs/coppice/internal/socket"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // This file reaches the attachments of any process on the machine, and clears up after those that have died.
@@ -98,7 +98,7 @@ func Detach(ctx context.Context, c *client.Client, path string, force bool) (Inf
 	if !errors.Is(err, unix.ECONNREFUSED) && !errors.Is(err, fs.ErrNotExist) {
 		return info, err
 	} else if err := f.lock(); err != nil {
-		return info, errs.New(engine.ErrBusy, "%s is being attached or detached; try again", path)
+		return info, errs.New(vfs.ErrBusy, "%s is being attached or detached; try again", path)
 	} else if info, err = f.clear(ctx, c, true, force); err != nil || info.ReadOnly {
 		return info, err
 	}
@@ -156,9 +156,9 @@ func reclaim(ctx context.Context, c *client.Client, dir string) {
 // clear is given a dead attachment's folder, locked, and lets go of it.
 func (f *folder) clear(ctx context.Context, c *client.Client, unmount, force bool) (Info, error) {
 	info, _ := f.read() // without it, the lease expires by itself
-	ref, _ := engine.ParseRef(info.Ref)
+	ref, _ := vfs.ParseRef(info.Ref)
 	// The client may be for another server or token. The folder then stays for one that can end the lease.
-	leased := f.sinceFoundDead() < engine.LeaseTime && !remote.Abandon(ctx, c.DialMount, ref, f.lease)
+	leased := f.sinceFoundDead() < vfs.LeaseTime && !remote.Abandon(ctx, c.DialMount, ref, f.lease)
 	err := f.clearDevice(unmount && info.Dir != "", force)
 	if err == nil {
 		_, err = mountpoint.ClearDead(filepath.Dir(f.image()))

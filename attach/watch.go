@@ -5,7 +5,7 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // Each attachment is looked at every watchInterval, or less often if its process would take a look more than every watchGap.
@@ -15,13 +15,13 @@ var watched atomic.Int64
 
 // watch follows what others do: it ends an attachment whose ext4 or device they have removed, and finishes a resize.
 func (a *Attachment) watch() {
-	(*sizeWatcher)(a).InvalidateInode(engine.Ino(a.image.Load())) // it may have missed the first resize
+	(*sizeWatcher)(a).InvalidateInode(vfs.Ino(a.image.Load())) // it may have missed the first resize
 	watched.Add(1)
 	defer watched.Add(-1)
 	for ; !a.isDone(); time.Sleep(max(watchInterval, watchGap*time.Duration(watched.Load()))) {
 		if a.folder.owns(a.device) && (a.ext4 == "" || a.ext4.hasExt4Mounted()) {
 			a.resize()
-		} else if err := a.Detach(false); err != nil && !errors.Is(err, engine.ErrBusy) {
+		} else if err := a.Detach(false); err != nil && !errors.Is(err, vfs.ErrBusy) {
 			a.opts.Log.Error("the attachment was removed from outside", "error", err)
 		}
 	}
@@ -49,12 +49,12 @@ func (a *Attachment) resize() {
 	}
 }
 
-// sizeWatcher is the session's engine.Cache. A resize waits for it, so the device has grown by the time that returns.
+// sizeWatcher is the session's vfs.Cache. A resize waits for it, so the device has grown by the time that returns.
 type sizeWatcher Attachment
 
-func (w *sizeWatcher) InvalidateName(engine.Ino, string) {} // a block disk's never change
+func (w *sizeWatcher) InvalidateName(vfs.Ino, string) {} // a block disk's never change
 
-func (w *sizeWatcher) InvalidateInode(ino engine.Ino) {
+func (w *sizeWatcher) InvalidateInode(ino vfs.Ino) {
 	if cache := w.fuseCache.Load(); cache != nil {
 		(*cache).InvalidateInode(ino)
 	}

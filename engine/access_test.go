@@ -60,9 +60,9 @@ func TestADiskTokenCoversThatVeryDiskAndItsOwnBranches(t *testing.T) {
 	plain, _ := f.grant(f.Access, TokenOptions{Ref: Ref{Disk: "a"}})
 	must(agent.Branch(ctx, Ref{Disk: "a"}, "b"))
 	must(agent.Checkpoint(ctx, "b", CheckpointOptions{Name: "c"}))
-	must(agent.Branch(ctx, Ref{"b", "c"}, "d"))
+	must(agent.Branch(ctx, Ref{Disk: "b", Checkpoint: "c"}, "d"))
 	require.NoError(t, agent.Remove(ctx, Ref{Disk: "d"}, RemoveOptions{}))
-	require.ErrorIs(t, second(agent.Rollback(ctx, Ref{"a", "absent"}, RollbackOptions{})), ErrNotFound)
+	require.ErrorIs(t, second(agent.Rollback(ctx, Ref{Disk: "a", Checkpoint: "absent"}, RollbackOptions{})), ErrNotFound)
 	for _, err := range []error{
 		second(rival.Disk(ctx, "b")), second(rival.Disk(ctx, "absent")), second(plain.Branch(ctx, Ref{Disk: "a"}, "e")),
 		agent.Remove(ctx, Ref{Disk: "a"}, RemoveOptions{Force: true}), second(agent.Resize(ctx, "b", 1<<40, ResizeOptions{})),
@@ -81,16 +81,16 @@ func TestACheckpointTokenSeesNothingElseOfItsDisk(t *testing.T) {
 	put(f.create("a"), "file", "content")
 	f.checkpoint("a@earlier")
 	f.checkpoint("a@given")
-	a, _ := f.grant(f.Access, TokenOptions{Ref: Ref{"a", "given"}})
+	a, _ := f.grant(f.Access, TokenOptions{Ref: Ref{Disk: "a", Checkpoint: "given"}})
 	require.Equal(t, "content", get(f.filesAs(a, "a@given"), "file"))
 	listed := must(a.Checkpoints(ctx, ""))
 	require.Len(t, listed, 1)
 	require.Zero(t, listed[0].Parent)
-	for _, ref := range []Ref{{Disk: "a"}, {"a", "earlier"}, {"a", "absent"}} {
+	for _, ref := range []Ref{{Disk: "a"}, {Disk: "a", Checkpoint: "earlier"}, {Disk: "a", Checkpoint: "absent"}} {
 		require.ErrorIs(t, second(a.OpenFiles(ctx, ref, OpenOptions{})), ErrDenied)
 	}
-	require.ErrorIs(t, second(a.Rollback(ctx, Ref{"a", "given"}, RollbackOptions{})), ErrDenied)
-	require.ErrorIs(t, a.Remove(ctx, Ref{"a", "given"}, RemoveOptions{Force: true}), ErrDenied)
+	require.ErrorIs(t, second(a.Rollback(ctx, Ref{Disk: "a", Checkpoint: "given"}, RollbackOptions{})), ErrDenied)
+	require.ErrorIs(t, a.Remove(ctx, Ref{Disk: "a", Checkpoint: "given"}, RemoveOptions{Force: true}), ErrDenied)
 }
 
 func TestATokenMakesOnlyNarrowerOnesThatEndWithIt(t *testing.T) {
@@ -152,7 +152,7 @@ func TestImagesCrossTenantsAndRemovingATenantRemovesItsData(t *testing.T) {
 	f.checkpoint("base@v1")
 	operator := f.tenant("acme")
 	a, secret := f.grant(operator, TokenOptions{})
-	image := Ref{"base", "v1"}
+	image := Ref{Disk: "base", Checkpoint: "v1"}
 	require.ErrorIs(t, second(a.BranchWith(ctx, image, BranchOptions{Image: true}, "vm")), ErrNotFound)
 	require.NoError(t, f.Share(ctx, image, true))
 	must(f.SetTenant(ctx, "acme", TenantOptions{MaxDisks: new(1)}))

@@ -24,7 +24,7 @@ func TestAQuotaCountsWhatIsStoredAndRefusesNoDelete(t *testing.T) {
 		require.NoError(t, put(s, "file", noise(i, 400_000)).Close())
 	}
 	must(a.Checkpoint(ctx, "a", CheckpointOptions{Name: "c"}))
-	must(a.Branch(ctx, Ref{"a", "c"}, "b", "d", "e")) // which store nothing
+	must(a.Branch(ctx, Ref{Disk: "a", Checkpoint: "c"}, "b", "d", "e")) // which store nothing
 	file := put(s, "file", noise(30, 400_000))
 	require.ErrorIs(t, second(file.WriteAt(make([]byte, 300_000), 400_000)), ErrQuota)
 	require.InDelta(t, 800_000, must(a.Status(ctx)).Used, 2000)

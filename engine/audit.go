@@ -3,17 +3,15 @@ package engine
 import (
 	"errors"
 	"fmt"
-	"regexp"
+
+	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Those with no valid token get this many refusals logged a second, and this many at once.
 const strangerRate, strangerBurst = 5, 500
 
-// secretPattern matches a token or an S3 access key. Its groups are the parts that only identify one.
-var secretPattern = regexp.MustCompile(`(` + tokenPrefix + `[a-z0-9]+_)[a-z0-9]+|([a-z2-7]{16}_)[0-9a-f]{32}`)
-
 // Redact hides any token or S3 access key in a message. People pass them where names go, and errors repeat names.
-func Redact(message string) string { return secretPattern.ReplaceAllString(message, "${1}${2}...") }
+func Redact(message string) string { return errs.Redact(message) }
 
 // audit logs a change or a refusal, with who asked. It is deferred, so that it runs with no lock held.
 func (a *Access) audit(err *error, action string, target any, details ...any) {

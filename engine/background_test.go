@@ -64,7 +64,7 @@ func TestAStuckCacheDelaysOthersOnce(t *testing.T) {
 			must(s.Make(Root, fmt.Sprint(i), Spec{}))
 		}
 		require.NoError(t, s.Sync())
-		must(f.Rollback(t.Context(), Ref{"a", "empty"}, RollbackOptions{}))
+		must(f.Rollback(t.Context(), Ref{Disk: "a", Checkpoint: "empty"}, RollbackOptions{}))
 		require.Equal(t, cachePatience, time.Since(began))
 	})
 }

@@ -11,15 +11,6 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Cache is something, such as a kernel, that remembers a session's answers. The engine calls it
-// from one goroutine, holding no lock.
-type Cache interface {
-	// InvalidateInode says that an inode's attributes or content changed.
-	InvalidateInode(ino Ino)
-	// InvalidateName says that a name in a directory came, went or changed.
-	InvalidateName(dir Ino, name string)
-}
-
 const (
 	// maxNotices is how many invalidations may wait before writers slow down.
 	maxNotices = 4096
@@ -27,14 +18,8 @@ const (
 	mostNotices = 1 << 18
 	// cachePatience bounds a wait for a cache. A kernel may need a lock that the waiter's own
 	// request holds, or that a stuck process does.
-	cachePatience = 2 * time.Second
+	cachePatience = CacheLease
 )
-
-// Notice is what a cache must drop: an inode, or with a name an entry in it. The zero Notice is everything.
-type Notice struct {
-	Ino  Ino
-	Name string
-}
 
 // cacheFeed queues invalidations for one cache.
 type cacheFeed struct {
@@ -70,7 +55,7 @@ func startCacheFeed(ended context.Context, end context.CancelCauseFunc, cache Ca
 func (f *cacheFeed) addKey(key []byte) {
 	if ino := filesys.Owner(key); ino != 0 {
 		name, _ := filesys.Name(key)
-		f.add(Notice{ino, name})
+		f.add(Notice{Ino: ino, Name: name})
 	}
 }
 

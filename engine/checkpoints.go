@@ -39,7 +39,7 @@ func (a *Access) Checkpoint(ctx context.Context, disk string, opts CheckpointOpt
 		if made.Reused {
 			a.auditRead(&err, "checkpoint", made.Ref)
 		} else {
-			a.audit(&err, "checkpoint", Ref{disk, made.Ref.Checkpoint})
+			a.audit(&err, "checkpoint", Ref{Disk: disk, Checkpoint: made.Ref.Checkpoint})
 		}
 	}()
 	if opts.Name != "" {
@@ -65,7 +65,7 @@ func (a *Access) Checkpoint(ctx context.Context, disk string, opts CheckpointOpt
 		if opts.IfChanged && same != nil && d.mayReuse(same, opts) {
 			info, err = c.reuse(ctx, same, opts)
 		} else if d.checkpoints[opts.Name] != nil {
-			return errs.New(ErrExists, "checkpoint %s already exists", Ref{disk, opts.Name})
+			return errs.New(ErrExists, "checkpoint %s already exists", Ref{Disk: disk, Checkpoint: opts.Name})
 		} else {
 			info = c.checkpoint(d, "c")
 			info.Name, info.Message, info.Good = cmp.Or(opts.Name, info.GetName()), opts.Message, opts.Good

@@ -245,7 +245,7 @@ func (s *simulation) readEverything() {
 			s.breaks("client %d's region: %v", id, err)
 		}
 		for name, synced := range s.checkpoints {
-			if err := c.readNumber(Ref{"block", name}, id, synced[id]); err != nil {
+			if err := c.readNumber(Ref{Disk: "block", Checkpoint: name}, id, synced[id]); err != nil {
 				s.breaks("checkpoint %s: %v", name, err)
 			}
 		}

@@ -51,7 +51,7 @@ func TestAFlippedBitFailsItsReadAndCheckNamesTheFile(t *testing.T) {
 	require.Equal(t, "fine", get(s, "spared"))
 	damage := f.damage()
 	require.Len(t, damage, 2)
-	for i, ref := range []Ref{{Disk: "a"}, {"a", "c"}} {
+	for i, ref := range []Ref{{Disk: "a"}, {Disk: "a", Checkpoint: "c"}} {
 		require.Equal(t, ref, damage[i].Ref)
 		require.Equal(t, "dir/hit", damage[i].Path)
 		require.True(t, damage[i].Offset <= 20_000 && 20_000 < damage[i].Offset+damage[i].Length && damage[i].Length <= 4096)
@@ -59,7 +59,7 @@ func TestAFlippedBitFailsItsReadAndCheckNamesTheFile(t *testing.T) {
 
 	require.NoError(t, s.Unlink(must(s.Resolve("dir")).Ino, "hit"))
 	require.NoError(t, hit.Close())
-	require.NoError(t, f.Remove(t.Context(), Ref{"a", "c"}, RemoveOptions{Purge: true}))
+	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a", Checkpoint: "c"}, RemoveOptions{Purge: true}))
 	require.Empty(t, f.damage())
 }
 
@@ -229,7 +229,7 @@ func TestNoFlippedBitInTheJournalGoesUnnoticed(t *testing.T) {
 			continue
 		}
 		require.NoError(t, err)
-		files := must(e.OpenFiles(t.Context(), Ref{"a", "c"}, OpenOptions{}))
+		files := must(e.OpenFiles(t.Context(), Ref{Disk: "a", Checkpoint: "c"}, OpenOptions{}))
 		for name, want := range map[string]string{"committed": "first", "synced": "second"} {
 			got, err := readWhole(files, must(files.Resolve(name)))
 			require.True(t, errors.Is(err, ErrDamaged) || err == nil && got == want, "byte %d: %s is %q, %v", at, name, got, err)

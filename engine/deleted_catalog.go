@@ -32,7 +32,7 @@ func (c *catalog) visible(id uint64) *entry {
 func (c *catalog) lastRefOf(d *entry) Ref {
 	info := d.info.Load()
 	if disk := c.byID[info.GetDisk()]; disk != nil {
-		return Ref{disk.info.Load().GetName(), info.GetName()}
+		return Ref{Disk: disk.info.Load().GetName(), Checkpoint: info.GetName()}
 	}
 	return Ref{Disk: info.GetName()}
 }

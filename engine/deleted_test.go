@@ -55,7 +55,7 @@ func TestADeletedDiskComesBackWholeAfterAnything(t *testing.T) {
 
 			f = meanwhile(f)
 			require.Equal(t, []string{"a"}, f.deleted(f.Access))
-			require.ErrorContains(t, f.Restore(ctx, Ref{"a", "c"}, RestoreOptions{}), "restore the disk")
+			require.ErrorContains(t, f.Restore(ctx, Ref{Disk: "a", Checkpoint: "c"}, RestoreOptions{}), "restore the disk")
 			f.restore("a")
 			require.Error(t, second(open.WriteAt([]byte("late"), 0)))
 			require.Len(t, f.catalog.timetable.scheduled, 1)
@@ -125,7 +125,7 @@ func TestWhatHasExpiredCanBeRestoredForADay(t *testing.T) {
 		f.pass(RestoreWindow - time.Second)
 		f.restore("wanted")
 		f.restore("a@wanted")
-		require.True(t, exists(f.Access, Ref{"wanted", "brief"}))
+		require.True(t, exists(f.Access, Ref{Disk: "wanted", Checkpoint: "brief"}))
 		f.pass(time.Second)
 		require.Equal(t, []string{"wanted@brief"}, f.deleted(f.Access), "only what was restored by name has its time lifted")
 		f.pass(RestoreWindow)
@@ -145,10 +145,10 @@ func TestARestoredDisksTokensStayDead(t *testing.T) {
 		_, secrets[ref] = f.grant(f.Access, TokenOptions{Ref: must(ParseRef(ref))})
 	}
 	holder := func(ref string) *Access { return must(f.Authenticate(secrets[ref], "")) }
-	require.NoError(t, holder("a").Remove(ctx, Ref{"a", "d"}, RemoveOptions{}))
+	require.NoError(t, holder("a").Remove(ctx, Ref{Disk: "a", Checkpoint: "d"}, RemoveOptions{}))
 	require.Equal(t, [][]string{{"a@d"}, nil}, [][]string{f.deleted(holder("a")), f.deleted(holder("a@d"))})
-	require.NoError(t, holder("a").Restore(ctx, Ref{"a", "d"}, RestoreOptions{}))
-	require.Equal(t, []bool{true, false}, []bool{exists(holder("a"), Ref{"a", "d"}), exists(holder("a@d"), Ref{"a", "d"})})
+	require.NoError(t, holder("a").Restore(ctx, Ref{Disk: "a", Checkpoint: "d"}, RestoreOptions{}))
+	require.Equal(t, []bool{true, false}, []bool{exists(holder("a"), Ref{Disk: "a", Checkpoint: "d"}), exists(holder("a@d"), Ref{Disk: "a", Checkpoint: "d"})})
 
 	objects := f.objectsAs(holder("a"), "a")
 	f.delete("a")
@@ -165,8 +165,8 @@ func TestARestoredDisksTokensStayDead(t *testing.T) {
 	for _, token := range must(f.Tokens(ctx)) {
 		require.Zero(t, token.Ref)
 	}
-	fresh, _ := f.grant(f.Access, TokenOptions{Ref: Ref{"a", "c"}})
-	require.True(t, exists(fresh, Ref{"a", "c"}))
+	fresh, _ := f.grant(f.Access, TokenOptions{Ref: Ref{Disk: "a", Checkpoint: "c"}})
+	require.True(t, exists(fresh, Ref{Disk: "a", Checkpoint: "c"}))
 }
 
 func TestARestoredImageIsNotShared(t *testing.T) {
@@ -175,14 +175,14 @@ func TestARestoredImageIsNotShared(t *testing.T) {
 		f.create("a")
 		must(f.objects("a").StartUpload(NewObject{Key: "k"})) // So the image has a copy of the files.
 		f.checkpoint("a@v1")
-		require.NoError(t, f.Share(ctx, Ref{"a", "v1"}, true))
+		require.NoError(t, f.Share(ctx, Ref{Disk: "a", Checkpoint: "v1"}, true))
 		f.delete(ref)
 		require.Empty(t, must(f.Images(ctx)))
 		f.restore(ref)
 		require.Len(t, f.catalog.byID, 3)
 		f.crash()
 		require.Empty(t, must(f.Images(ctx)))
-		require.NoError(t, f.Share(ctx, Ref{"a", "v1"}, true))
+		require.NoError(t, f.Share(ctx, Ref{Disk: "a", Checkpoint: "v1"}, true))
 	}
 }
 
@@ -194,15 +194,17 @@ func TestARestoredCheckpointTakesItsPlaceInHistoryAgain(t *testing.T) {
 	f.checkpoint("a@base")
 	f.checkpoint("a@last")
 	save(f.branch("a@base", "b"), "theirs", "x")
-	parent := func() string { return must(f.DescribeCheckpoint(ctx, Ref{"a", "last"})).Parent.Checkpoint }
+	parent := func() string {
+		return must(f.DescribeCheckpoint(ctx, Ref{Disk: "a", Checkpoint: "last"})).Parent.Checkpoint
+	}
 	f.delete("a@base")
 	require.Equal(t, "first", parent())
 	require.ErrorIs(t, second(f.Merge(ctx, Ref{Disk: "b"}, "a", MergeOptions{})), ErrNoBase)
 	f.checkpoint("a@base")
-	require.ErrorIs(t, f.Restore(ctx, Ref{"a", "base"}, RestoreOptions{}), ErrExists)
-	require.NoError(t, f.Restore(ctx, Ref{"a", "base"}, RestoreOptions{Name: "old-base"}))
+	require.ErrorIs(t, f.Restore(ctx, Ref{Disk: "a", Checkpoint: "base"}, RestoreOptions{}), ErrExists)
+	require.NoError(t, f.Restore(ctx, Ref{Disk: "a", Checkpoint: "base"}, RestoreOptions{Name: "old-base"}))
 	require.Equal(t, "old-base", parent())
-	require.Equal(t, Ref{"a", "old-base"}, f.merge("b", "a", MergeOptions{}).Base)
+	require.Equal(t, Ref{Disk: "a", Checkpoint: "old-base"}, f.merge("b", "a", MergeOptions{}).Base)
 }
 
 func TestARestoredBranchGetsBackTheBaseThatExpiredWithoutIt(t *testing.T) {
@@ -280,7 +282,7 @@ func TestTheDayEndsEarlyForAPurgeAGCWithNoGraceOrARemovedTenant(t *testing.T) {
 		save(s, "file", noise(1, 10_000))
 		f.checkpointAs(a, "a@kept")
 		f.checkpointAs(a, "a@deleted")
-		for _, ref := range []Ref{{"a", "deleted"}, {Disk: "a"}} {
+		for _, ref := range []Ref{{Disk: "a", Checkpoint: "deleted"}, {Disk: "a"}} {
 			require.NoError(t, a.Remove(t.Context(), ref, RemoveOptions{Force: true}))
 		}
 		require.Greater(t, f.liveBytes(), int64(10_000))

@@ -95,7 +95,7 @@ func TestNoChangeNestsFoldersPastTheLimit(t *testing.T) {
 
 	merged := f.create("merged")
 	f.checkpoint("merged@empty")
-	f.merge("a", "merged", MergeOptions{Base: Ref{"merged", "empty"}})
+	f.merge("a", "merged", MergeOptions{Base: Ref{Disk: "merged", Checkpoint: "empty"}})
 	require.ErrorIs(t, rename(merged, "higher", "d/higher"), ErrNameTooLong)
 	require.Empty(t, f.damage())
 }
@@ -174,7 +174,7 @@ func TestWorkIsLinearInTheDepthOfATree(t *testing.T) {
 		}
 		f.checkpoint("a@full")
 		diffAndMerge("removed folders")
-		work["rollback"] = Allocations(func() { must(f.Rollback(ctx, Ref{"a", "full"}, RollbackOptions{})) })
+		work["rollback"] = Allocations(func() { must(f.Rollback(ctx, Ref{Disk: "a", Checkpoint: "full"}, RollbackOptions{})) })
 		must(a.Resolve(strings.Repeat("d/", depth)))
 		return work
 	})
@@ -231,7 +231,7 @@ func TestListingCheckpointsIsLinearInTheirNumber(t *testing.T) {
 					names = append(names, e.Name)
 				}
 				if len(names) == 2 {
-					require.NoError(t, f.Remove(t.Context(), Ref{"a", "c7"}, RemoveOptions{}))
+					require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a", Checkpoint: "c7"}, RemoveOptions{}))
 					f.checkpoint("a@c7")
 				}
 				page = must(mount.ReadDir(checkpointsIno, page[len(page)-1].Cookie, 2))

@@ -20,8 +20,6 @@ import (
 const (
 	// MaxDiskSize is the size of the largest block disk, and of the largest file.
 	MaxDiskSize = filesys.MaxFileSize
-	// ImageName is the one file that a block disk shows through OpenFiles.
-	ImageName = "disk.img"
 
 	imageIno = Root + 1
 )

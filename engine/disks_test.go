@@ -59,7 +59,7 @@ func TestTheCatalogIsBoundedByMemory(t *testing.T) {
 	f.opts.Memory = 8 << 10
 	f.checkpoint("a@fits")
 	require.ErrorIs(t, second(f.Checkpoint(t.Context(), "a", CheckpointOptions{})), ErrTooLarge)
-	require.NoError(t, f.Remove(t.Context(), Ref{"a", "fits"}, RemoveOptions{}))
+	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a", Checkpoint: "fits"}, RemoveOptions{}))
 	f.opts.Memory = DefaultMemory
 }
 
@@ -115,13 +115,13 @@ func TestABlockDiskWithAWriterIsProtected(t *testing.T) {
 	f.checkpoint("b@empty")
 	must(disk.WriteAt([]byte("end"), 64<<40-3))
 	require.ErrorIs(t, second(disk.WriteAt([]byte("past"), 64<<40-3)), ErrNoSpace)
-	require.ErrorIs(t, second(f.Rollback(t.Context(), Ref{"b", "empty"}, RollbackOptions{})), ErrBusy)
+	require.ErrorIs(t, second(f.Rollback(t.Context(), Ref{Disk: "b", Checkpoint: "empty"}, RollbackOptions{})), ErrBusy)
 	require.ErrorIs(t, second(f.Resize(t.Context(), "b", 1<<20, ResizeOptions{})), ErrWouldLose)
 	require.ErrorIs(t, second(f.Resize(t.Context(), "b", 1<<20, ResizeOptions{Shrink: true})), ErrBusy)
 	require.ErrorIs(t, f.Remove(t.Context(), Ref{Disk: "b"}, RemoveOptions{}), ErrBusy)
 	require.ErrorIs(t, f.files("b").Unlink(Root, ImageName), ErrNotPermitted)
 
-	must(f.Rollback(t.Context(), Ref{"b", "empty"}, RollbackOptions{Force: true}))
+	must(f.Rollback(t.Context(), Ref{Disk: "b", Checkpoint: "empty"}, RollbackOptions{Force: true}))
 	require.ErrorIs(t, second(disk.WriteAt([]byte("late"), 0)), ErrStale)
 	require.ErrorIs(t, disk.Sync(), ErrStale)
 }

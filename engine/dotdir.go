@@ -14,6 +14,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // A mount of a disk also shows a read-only directory, DotDir, which no listing has and no tree holds:
@@ -27,17 +28,11 @@ import (
 // DotDir is that directory's name. A real file of that name in the root takes its place.
 const DotDir = ".coppice"
 
-// Slot zero has the fixed part.
+// Slot zero has the fixed part: these two directories, and StatusIno between them.
 const (
-	dotDirIno = filesys.FirstVirtual + 1 + iota
-	// StatusIno is that of status.json. Each open has its own content, and Stat gives its size as zero, so a
-	// surface that needs the size must read it.
-	StatusIno
-	checkpointsIno
+	dotDirIno      = StatusIno - 1
+	checkpointsIno = StatusIno + 1
 )
-
-// IsVirtual reports whether an inode is DotDir or is under it. A Cache is not told when one changes.
-func IsVirtual(ino Ino) bool { return ino >= filesys.FirstVirtual }
 
 type slot struct {
 	checkpoint *entry
@@ -69,9 +64,9 @@ func (t *slotTable) number(checkpoint *entry, ino Ino) Ino {
 		t.slots, t.held = map[Ino]slot{}, map[*entry][]Ino{}
 	}
 	for n := h.Sum32(); ; n++ {
-		high := filesys.FirstVirtual | Ino(n)<<32
+		high := vfs.FirstVirtual | Ino(n)<<32
 		other, taken := t.slots[high]
-		if high == filesys.FirstVirtual || taken && other != s {
+		if high == vfs.FirstVirtual || taken && other != s {
 			continue
 		}
 		if !taken {

@@ -1,70 +1,42 @@
 package engine
 
-import "github.com/coppicefs/coppice/internal/errs"
+import "github.com/coppicefs/coppice/vfs"
 
-// Every error from this package matches one of these with errors.Is, or is a context's.
+// Every error from this package matches one of these with errors.Is, or is a context's error.
+// Package vfs says what each means.
 var (
-	// ErrNotFound means that there is no such disk, checkpoint or file.
-	ErrNotFound = errs.ErrNotFound
-	// ErrExists means that the name is taken.
-	ErrExists = errs.ErrExists
-	// ErrInvalid means that the request makes no sense as it stands.
-	ErrInvalid = errs.ErrInvalid
-	// ErrBusy means that something else is using the disk or the data directory.
-	ErrBusy = errs.ErrBusy
-	// ErrTryRunning means that a running try could undo the change, so it was not made. It can be made again later.
-	ErrTryRunning = errs.ErrTryRunning
-	// ErrReadOnly means that the handle cannot write.
-	ErrReadOnly = errs.ErrReadOnly
-	// ErrDenied means that the caller's token does not allow it.
-	ErrDenied = errs.ErrDenied
-	// ErrBadToken means that the token is missing, wrong, expired or revoked.
-	ErrBadToken = errs.ErrBadToken
-	// ErrRetained means that Object Lock keeps a version that the request would destroy.
-	ErrRetained = errs.ErrRetained
-	// ErrStale means that what the handle referred to was removed or rolled back.
-	ErrStale = errs.ErrStale
-	// ErrNoSpace means that the disk, or the host's, is full.
-	ErrNoSpace = errs.ErrNoSpace
-	// ErrQuota means that the tenant stores as much as it may.
-	ErrQuota = errs.ErrQuota
-	// ErrTooLarge means that the request is past a stated limit.
-	ErrTooLarge = errs.ErrTooLarge
-	// ErrWouldLose means that the request would discard data, and did not say that it may.
-	ErrWouldLose = errs.ErrWouldLose
-	// ErrNoBase means that a merge must be told its base, since that is gone or not known.
-	ErrNoBase = errs.ErrNoBase
-	// ErrDamaged means that stored bytes did not verify.
-	ErrDamaged = errs.ErrDamaged
-	// ErrFailed means that the host's storage returned an error.
-	ErrFailed = errs.ErrFailed
-	// ErrBucket means that the bucket failed, refused, or did not answer.
-	ErrBucket = errs.ErrBucket
-	// ErrFenced means that another server owns the bucket.
-	ErrFenced = errs.ErrFenced
-	// ErrUnavailable means that this node does not lead its cluster, or cannot reach a majority. A change
-	// that fails with it may yet survive.
-	ErrUnavailable = errs.ErrUnavailable
-	// ErrWrongKey means that the key, or having none, does not suit the bucket.
-	ErrWrongKey = errs.ErrWrongKey
-	// ErrCold means that TryReadAt would have had to wait.
-	ErrCold = errs.ErrCold
-	// ErrNewerFormat means that a later release wrote the data.
-	ErrNewerFormat = errs.ErrNewerFormat
-	// ErrClosed means that the engine or the handle was closed.
-	ErrClosed = errs.ErrClosed
-)
-
-// These mean what their POSIX namesakes do.
-var (
-	ErrNotDir       = errs.ErrNotDir       // ENOTDIR
-	ErrIsDir        = errs.ErrIsDir        // EISDIR
-	ErrNotEmpty     = errs.ErrNotEmpty     // ENOTEMPTY
-	ErrNameTooLong  = errs.ErrNameTooLong  // ENAMETOOLONG
-	ErrNotPermitted = errs.ErrNotPermitted // EPERM
-	ErrNoXattr      = errs.ErrNoXattr      // ENODATA
-	ErrNoData       = errs.ErrNoData       // ENXIO, from a seek
-	ErrLocked       = errs.ErrLocked       // EAGAIN
-	ErrNoLocks      = errs.ErrNoLocks      // ENOLCK
-	ErrDeadlock     = errs.ErrDeadlock     // EDEADLK
+	ErrNotFound     = vfs.ErrNotFound
+	ErrExists       = vfs.ErrExists
+	ErrInvalid      = vfs.ErrInvalid
+	ErrBusy         = vfs.ErrBusy
+	ErrTryRunning   = vfs.ErrTryRunning
+	ErrReadOnly     = vfs.ErrReadOnly
+	ErrDenied       = vfs.ErrDenied
+	ErrBadToken     = vfs.ErrBadToken
+	ErrRetained     = vfs.ErrRetained
+	ErrStale        = vfs.ErrStale
+	ErrNoSpace      = vfs.ErrNoSpace
+	ErrQuota        = vfs.ErrQuota
+	ErrTooLarge     = vfs.ErrTooLarge
+	ErrWouldLose    = vfs.ErrWouldLose
+	ErrNoBase       = vfs.ErrNoBase
+	ErrDamaged      = vfs.ErrDamaged
+	ErrFailed       = vfs.ErrFailed
+	ErrBucket       = vfs.ErrBucket
+	ErrFenced       = vfs.ErrFenced
+	ErrUnavailable  = vfs.ErrUnavailable
+	ErrWrongKey     = vfs.ErrWrongKey
+	ErrCold         = vfs.ErrCold
+	ErrNewerFormat  = vfs.ErrNewerFormat
+	ErrClosed       = vfs.ErrClosed
+	ErrNotDir       = vfs.ErrNotDir
+	ErrIsDir        = vfs.ErrIsDir
+	ErrNotEmpty     = vfs.ErrNotEmpty
+	ErrNameTooLong  = vfs.ErrNameTooLong
+	ErrNotPermitted = vfs.ErrNotPermitted
+	ErrNoXattr      = vfs.ErrNoXattr
+	ErrNoData       = vfs.ErrNoData
+	ErrLocked       = vfs.ErrLocked
+	ErrNoLocks      = vfs.ErrNoLocks
+	ErrDeadlock     = vfs.ErrDeadlock
 )

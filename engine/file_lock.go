@@ -8,23 +8,6 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-type (
-	// Lock is an advisory lock in some Mode on the bytes First to Last, held by an Owner within
-	// one session. Flock marks it as flock's, not fcntl's; PID is only reported.
-	Lock = locks.Lock
-	// LockMode is what a Lock asks for.
-	LockMode = locks.Mode
-)
-
-// The modes of a Lock, and the Last of one that runs to the end of the file.
-const (
-	LockNone      = locks.Unlock
-	LockShared    = locks.Shared
-	LockExclusive = locks.Exclusive
-
-	LockToEnd = locks.End
-)
-
 func (f *File) claim(l Lock) locks.Claim {
 	if held := f.s.lease; held != nil { // whose locks outlast its connections
 		return locks.Claim{Lock: l, File: uint64(f.ino), Session: held, Handle: leasedHandle{held, f.handle}}

@@ -10,21 +10,9 @@ import (
 )
 
 const (
-	// MaxWrite is the largest write that a crash keeps or loses whole.
-	MaxWrite = 32 << 20
 	// maxDataRecord bounds how long one write keeps others out of the journal.
 	maxDataRecord = 1 << 20
 )
-
-// WriteOptions adjust Write.
-type WriteOptions struct {
-	// Append writes at the end of the file, wherever that is by then.
-	Append bool
-	// DropSetID clears the setuid and setgid bits, as a write by an unprivileged user must.
-	DropSetID bool
-	// bulk keeps the data out of the host's page cache, where the host can do that.
-	bulk bool
-}
 
 // WriteAt is io.WriterAt's. A block disk does not grow: past its end, it returns ErrNoSpace.
 func (f *File) WriteAt(p []byte, offset int64) (n int, err error) {
@@ -53,7 +41,7 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	// The data goes first, with no lock held. It means nothing until an op points to it.
 	data := make([]journal.Range, 0, 1)
 	owner, first, store := f.s.d.account, true, (*account).Put
-	if opts.bulk {
+	if opts.Bulk {
 		store = (*account).putBulk
 	}
 	put := func() error {
@@ -178,14 +166,6 @@ func (f *File) Punch(offset, n int64) error {
 		return err
 	}
 	return f.edit(journal.Adjusting, func(c filesys.Content) error { return c.Punch(offset, offset+n) })
-}
-
-// AllocateOptions adjust Allocate.
-type AllocateOptions struct {
-	// KeepSize leaves the file's size alone when the span reaches past its end.
-	KeepSize bool
-	// Zero replaces the span's data with zeros too.
-	Zero bool
 }
 
 // Allocate turns the holes in n bytes at offset into zeros that count as allocated. It sets no

@@ -11,53 +11,8 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-type (
-	// Ino is an inode number. A disk never uses one twice, even across rollbacks.
-	Ino = filesys.Ino
-	// Attr is what stat reports: Ino, Mode, UID, GID, Links, Device, Size and Allocated, and the
-	// times Accessed, Modified, Changed and Born.
-	Attr = filesys.Attr
-	// AttrChange points to the attributes to set: Mode, UID, GID, Size, Accessed and Modified.
-	// DropSetID clears the setuid and setgid bits.
-	AttrChange = filesys.AttrChange
-	// Spec describes an inode to make: Mode (type and permission bits), UID, GID, and a Device
-	// number or a link's Target.
-	Spec = filesys.Spec
-	// DirEntry is a Name in a directory, with its Ino, Type and Cookie.
-	DirEntry = filesys.DirEntry
-	// Cookie is an entry's place in a listing. Zero is the start, and 1 and 2 are never used.
-	Cookie = filesys.Cookie
-	// RenameMode says what Rename does when the new name is taken.
-	RenameMode = filesys.RenameMode
-	// XattrMode says whether an extended attribute may or must exist already.
-	XattrMode = filesys.XattrMode
-)
-
-// Root is a disk's top directory.
-const Root = filesys.Root
-
-// The modes of renameat2(2) and setxattr(2).
-const (
-	RenameReplace   = filesys.Replace
-	RenameNoReplace = filesys.NoReplace
-	RenameExchange  = filesys.Exchange
-
-	XattrAny     = filesys.XattrAny
-	XattrCreate  = filesys.XattrCreate
-	XattrReplace = filesys.XattrReplace
-)
-
-// MaxFileName is the most bytes in a file's name.
-const MaxFileName = filesys.MaxName
-
 // MaxDepth is how deeply directories may nest. A change that would pass it fails with ErrNameTooLong.
 const MaxDepth = filesys.MaxDepth
-
-// Usage is what statfs reports.
-type Usage struct {
-	Used, Free int64 // bytes
-	Inodes     int64
-}
 
 // bucketRoom is reported as free when there is a real bucket, whose size nobody knows.
 const bucketRoom = 1 << 50
@@ -129,15 +84,6 @@ func (s *Files) Resolve(path string) (Attr, error) {
 func (s *Files) ReadDir(dir Ino, after Cookie, limit int) ([]DirEntry, error) {
 	page, err := s.ReadDirPage(dir, after, limit, false)
 	return page.Entries, err
-}
-
-// DirPage is part of a directory.
-type DirPage struct {
-	// Parent is set on the first page.
-	Parent  Ino
-	Entries []DirEntry
-	// Attrs, if asked for, has one for each entry. That of an inode which cannot be read is zero.
-	Attrs []Attr
 }
 
 // ReadDirPage is ReadDir, Parent and perhaps a Stat of each entry, all at one moment.

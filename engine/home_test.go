@@ -89,10 +89,10 @@ func TestABranchOfAnImageIsRestoredFromBothBuckets(t *testing.T) {
 	f, ctx := newFixture(t, remote, w.reachable), t.Context()
 	put(f.create("base"), "shared", noise(1, 100_000))
 	f.checkpoint("base@v1")
-	require.NoError(t, f.Share(ctx, Ref{"base", "v1"}, true))
+	require.NoError(t, f.Share(ctx, Ref{Disk: "base", Checkpoint: "v1"}, true))
 	for _, name := range []string{"one", "two"} {
 		a := f.housed(name, name)
-		must(a.BranchWith(ctx, Ref{"base", "v1"}, BranchOptions{Image: true}, "b"))
+		must(a.BranchWith(ctx, Ref{Disk: "base", Checkpoint: "v1"}, BranchOptions{Image: true}, "b"))
 		require.Less(t, must(a.Status(ctx)).Used, int64(10_000))
 	}
 	require.NoError(t, f.Remove(ctx, Ref{Disk: "base"}, RemoveOptions{Force: true}))

@@ -38,7 +38,7 @@ func TestWhatHasExpiredGoesUnlessItIsNeeded(t *testing.T) {
 		require.Len(t, must(f.Disks(ctx)), 4)
 		f.pass(time.Second)
 		require.Equal(t, []string{"plain", "good", "branch", "before-rollback"}, f.checkpointNames())
-		require.Equal(t, Ref{"a", "plain"}, must(f.DescribeCheckpoint(ctx, Ref{"a", "good"})).Parent)
+		require.Equal(t, Ref{Disk: "a", Checkpoint: "plain"}, must(f.DescribeCheckpoint(ctx, Ref{Disk: "a", Checkpoint: "good"})).Parent)
 		require.Len(t, must(f.Disks(ctx)), 3)
 
 		require.NoError(t, mounted.Close())
@@ -126,7 +126,7 @@ func TestLabelsAreCheckedAndATokenCannotExpireItsOwnDisk(t *testing.T) {
 }
 
 func TestATokenForACheckpointCannotChangeIt(t *testing.T) {
-	f, ctx, ref := newFixture(t), t.Context(), Ref{"a", "release"}
+	f, ctx, ref := newFixture(t), t.Context(), Ref{Disk: "a", Checkpoint: "release"}
 	f.create("a")
 	must(f.Checkpoint(ctx, "a", CheckpointOptions{Name: "release", Good: true}))
 	a, _ := f.grant(f.Access, TokenOptions{Ref: ref, Branches: true})
@@ -181,7 +181,7 @@ func TestAStartHoldsBackOnlyTheCheckpointsThatHaveBeenOpen(t *testing.T) {
 				}
 				f.files("a@opened")
 				interrupt(f)
-				must(f.OpenLease(ctx, Ref{"a", "leased"}, LeaseOptions{ID: 1}))
+				must(f.OpenLease(ctx, Ref{Disk: "a", Checkpoint: "leased"}, LeaseOptions{ID: 1}))
 				interrupt(f)
 				f.startHousekeeping()
 				f.pass(returnTime - time.Second)

@@ -22,7 +22,7 @@ type crowded struct {
 const hiddenBytes = 100 << 10
 
 func newCrowded(t *testing.T, adjust ...func(*Options)) crowded {
-	c := crowded{fixture: newFixture(t, adjust...), ref: Ref{"base", "v1"}}
+	c := crowded{fixture: newFixture(t, adjust...), ref: Ref{Disk: "base", Checkpoint: "v1"}}
 	s, o := c.create("base"), c.objects("base")
 	require.NoError(t, o.SetVersioning(t.Context(), true))
 	c.deleted = must(putObject(o, "deleted", noise(1, hiddenBytes)))
@@ -182,7 +182,7 @@ func TestTheCopyOfAnImagesFilesGoesWithTheImage(t *testing.T) {
 }
 
 func TestAnImageThatHoldsOnlyFilesNeedsNoCopy(t *testing.T) {
-	c := crowded{fixture: newFixture(t), ref: Ref{"base", "v1"}}
+	c := crowded{fixture: newFixture(t), ref: Ref{Disk: "base", Checkpoint: "v1"}}
 	put(c.create("base"), "file", strings.Repeat("public", 100))
 	c.checkpoint("base@v1")
 	require.NoError(t, c.Share(t.Context(), c.ref, true))

@@ -10,9 +10,6 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// MaxHolder is the most bytes in the Holder of a lease.
-const MaxHolder = 512
-
 // LeaseOptions describe a session whose client is another process.
 type LeaseOptions struct {
 	// OpenOptions take no Cache, and are not Frozen.

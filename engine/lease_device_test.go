@@ -10,15 +10,15 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/remote"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // device is an attachment of the block disk "b", whose kernel holds one write back.
 type device struct {
 	*remote.Device
 	*mount
-	image  fuse.File
+	image  vfs.File
 	cached atomic.Pointer[string]
 	// A pause takes delay, and then fails with any failure.
 	delay   time.Duration

@@ -13,9 +13,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/remote"
 	"github.com/coppicefs/coppice/internal/remote/server"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 func must[T any](v T, err error) T {
@@ -85,7 +85,7 @@ func (h *host) disk() engine.Disk { return must(h.Disk(h.t.Context(), "a")) }
 
 // mount is a client, with the network to it and the kernel above it.
 type mount struct {
-	fuse.FileSystem
+	vfs.FileSystem
 	h     *host
 	token string
 	// While it is apart, nothing gets through either way. While it is deaf, only its requests do.
@@ -160,14 +160,14 @@ func (m *mount) hasDropped(n engine.Notice) bool {
 	return m.dropped[n]
 }
 
-func (m *mount) create(name, content string) fuse.File {
+func (m *mount) create(name, content string) vfs.File {
 	f, _, err := m.Create(engine.Root, name, engine.Spec{Mode: 0o644})
 	require.NoError(m.h.t, err)
 	require.NoError(m.h.t, f.Write([]byte(content), 0, engine.WriteOptions{}))
 	return f
 }
 
-func (m *mount) open(name string) fuse.File {
+func (m *mount) open(name string) vfs.File {
 	return must(m.Open(must(m.Lookup(engine.Root, name)).Ino, true))
 }
 

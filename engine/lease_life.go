@@ -11,10 +11,6 @@ import (
 )
 
 const (
-	// LeaseTime is how long a lease outlasts its client's last word, or the engine's start.
-	LeaseTime = 10 * time.Second
-	// CacheLease is how soon after it asked for its last renewal a client must have emptied its cache.
-	CacheLease = cachePatience
 
 	// maxGreetings may queue for the engine's lock. The rest wait where a client that gives up and calls again leaves nothing behind.
 	maxGreetings = 16

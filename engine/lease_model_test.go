@@ -16,7 +16,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 var replaySeeds = flag.Int("replay-seeds", 30, "how many histories to replay")
@@ -27,14 +27,14 @@ type worker struct {
 	name   string
 	rng    *rand.Rand
 	dir    engine.Ino
-	log    fuse.File
+	log    vfs.File
 	lines  []string
 	files  map[string]*modelFile // those whose names start with a dot have been unlinked
 	serial int
 }
 
 type modelFile struct {
-	fuse.File
+	vfs.File
 	data []byte
 	attr engine.Attr // as last seen, if it has not changed since
 }

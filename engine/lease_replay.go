@@ -21,8 +21,6 @@ import (
 //   - A change knows how many edits others had made before it. If they have made more, it is refused.
 
 const (
-	// MaxAwaited is the most changes for which a client may be awaiting replies.
-	MaxAwaited = 16
 	// graceTime is how long a start waits for a client to return. One that has may take up to LeaseTime.
 	graceTime = 2 * time.Second
 )

@@ -242,7 +242,7 @@ func TestATenantLinksOnlyWithItsOwnCredentials(t *testing.T) {
 
 func TestOnlyAMaterializedCheckpointOutlivesTheBucketOrBecomesAnImage(t *testing.T) {
 	f := newLinked(t, newMemoryOrigin(manyObjects("d/e%d/file", 50)))
-	ctx, ref := t.Context(), Ref{"a", "whole"}
+	ctx, ref := t.Context(), Ref{Disk: "a", Checkpoint: "whole"}
 	f.checkpoint("a@whole")
 	_, err := f.Rollback(ctx, ref, RollbackOptions{})
 	require.ErrorContains(t, err, "would rewrite its linked bucket")

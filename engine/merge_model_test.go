@@ -239,7 +239,7 @@ func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
 			r, f := rand.New(rand.NewPCG(seed, 7)), newFixture(t)
 			scramble(r, f.create("a"), 10+r.IntN(40))
 			f.checkpoint("a@base")
-			must(f.Branch(t.Context(), Ref{"a", "base"}, "b"))
+			must(f.Branch(t.Context(), Ref{Disk: "a", Checkpoint: "base"}, "b"))
 			first := pictureOf(f.files("a"))
 			for round, base := 0, first; round < 4; round++ {
 				into, from := "a", "b"

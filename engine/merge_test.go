@@ -69,14 +69,14 @@ func TestTheBaseFollowsMergesAndRollbacksAndIsMissedWhenGone(t *testing.T) {
 	c := f.branch("b", "c")
 	save(c, "second", "x")
 	done := f.merge("c", "a", MergeOptions{})
-	require.Equal(t, []any{Ref{"a", "start"}, []string{"first", "second"}}, []any{done.Base, namesIn(a, ".")})
+	require.Equal(t, []any{Ref{Disk: "a", Checkpoint: "start"}, []string{"first", "second"}}, []any{done.Base, namesIn(a, ".")})
 
 	require.NoError(t, a.Unlink(Root, "first"))
 	require.Equal(t, Merge{Merged: true, Base: must(f.Disk(ctx, "c")).Origin}, f.merge("b", "a", MergeOptions{}), "what was deleted stays so")
 	must(f.Rollback(ctx, done.Saved, RollbackOptions{}))
 	require.Len(t, f.merge("b", "a", MergeOptions{DryRun: true}).Changes, 1)
 
-	require.NoError(t, f.Remove(ctx, Ref{"a", "start"}, RemoveOptions{}))
+	require.NoError(t, f.Remove(ctx, Ref{Disk: "a", Checkpoint: "start"}, RemoveOptions{}))
 	_, err := f.Merge(ctx, Ref{Disk: "b"}, "a", MergeOptions{})
 	require.ErrorIs(t, err, ErrNoBase)
 	require.ErrorContains(t, err, "the base is gone")

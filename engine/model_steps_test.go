@@ -54,7 +54,9 @@ func (h *history) catalogStep() step {
 	}
 	disk, ref := pick(h, disks), pick(h, h.refs(func(Ref) bool { return true }))
 	// An automatic checkpoint is named for its id, which is the next one.
-	automatic := func(prefix string) Ref { return Ref{ref.Disk, fmt.Sprint(prefix, e.catalog.lastID+1)} }
+	automatic := func(prefix string) Ref {
+		return Ref{Disk: ref.Disk, Checkpoint: fmt.Sprint(prefix, e.catalog.lastID+1)}
+	}
 	var s step
 	switch choice := h.rng.IntN(8); {
 	case len(h.model) > 8 || choice == 0:
@@ -74,7 +76,7 @@ func (h *history) catalogStep() step {
 		h.edit(disk).truncate("/"+ImageName, size)
 		s.name, s.run = "resize", func() error { return second(e.Resize(ctx, disk.Disk, int64(size), ResizeOptions{Shrink: true})) }
 	default:
-		h.model[Ref{disk.Disk, name}] = h.model[disk]
+		h.model[Ref{Disk: disk.Disk, Checkpoint: name}] = h.model[disk]
 		s.name, s.run = "checkpoint", func() error { return second(e.Checkpoint(ctx, disk.Disk, CheckpointOptions{Name: name})) }
 	}
 	return s

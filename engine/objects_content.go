@@ -148,7 +148,7 @@ func (e *Engine) stream(f *File, body io.Reader, digest io.Writer) (total int64,
 		buf := buffers[i%uploadBuffers][:]
 		if n, err = fill(body, buf); err == nil {
 			filled <- buf[:n]
-			err = f.Write(buf[:n], total, WriteOptions{bulk: total >= cachedObject})
+			err = f.Write(buf[:n], total, WriteOptions{Bulk: total >= cachedObject})
 			total += int64(n)
 		}
 	}

@@ -253,10 +253,10 @@ func TestNoRouteDestroysALockedVersion(t *testing.T) {
 	}
 	require.NoError(t, s.Close())
 	must(a.Checkpoint(ctx, "a", CheckpointOptions{Name: "after"}))
-	must(a.Branch(ctx, Ref{"a", "after"}, "branch"))
+	must(a.Branch(ctx, Ref{Disk: "a", Checkpoint: "after"}, "branch"))
 	require.NoError(t, deleteObject(f.objectsAs(a, "branch"), Deletion{Key: "k", Version: locked.Version}))
 	require.NoError(t, a.Remove(ctx, Ref{Disk: "branch"}, RemoveOptions{}))
-	require.NoError(t, a.Remove(ctx, Ref{"a", "after"}, RemoveOptions{}))
+	require.NoError(t, a.Remove(ctx, Ref{Disk: "a", Checkpoint: "after"}, RemoveOptions{}))
 	f.makeCold()
 	f.gc()
 
@@ -267,7 +267,7 @@ func TestNoRouteDestroysALockedVersion(t *testing.T) {
 		"delete":   deleteObject(o, Deletion{Key: "k", Version: locked.Version, Bypass: true}),
 		"shorten":  second(o.SetRetention(locked, Compliance, now.Add(time.Minute), true)),
 		"weaken":   second(o.SetRetention(locked, Governance, until, true)),
-		"rollback": second(a.Rollback(ctx, Ref{"a", "before"}, RollbackOptions{Force: true})),
+		"rollback": second(a.Rollback(ctx, Ref{Disk: "a", Checkpoint: "before"}, RollbackOptions{Force: true})),
 		"rm":       a.Remove(ctx, Ref{Disk: "a"}, RemoveOptions{Force: true}),
 		"tenant":   f.RemoveTenant(ctx, "acme", RemoveOptions{Force: true}),
 	} {

@@ -161,7 +161,7 @@ func TestDeletedDisksGiveWayAtTheLimitOnDisks(t *testing.T) {
 	must(f.SetTenant(ctx, DefaultTenant, TenantOptions{MaxDisks: new(3)}))
 	f.create("a")
 	f.checkpoint("a@c")
-	must(f.Branch(ctx, Ref{"a", "c"}, "b", "c"))
+	must(f.Branch(ctx, Ref{Disk: "a", Checkpoint: "c"}, "b", "c"))
 	for _, ref := range []string{"a@c", "b", "c"} {
 		require.NoError(t, f.Remove(ctx, must(ParseRef(ref)), RemoveOptions{}))
 	}
@@ -201,11 +201,11 @@ func TestAtTheLimitOnEntriesWhatIsUnneededGivesWayAndRollbackWorks(t *testing.T)
 		f.checkpoint("a@start")
 		f.checkpoint("a@deleted")
 		older, newer := leaveFailedTry(f, a, s, 1, 10), leaveFailedTry(f, a, s, 2, 10)
-		require.NoError(t, a.Remove(ctx, Ref{"a", "deleted"}, RemoveOptions{Purge: true}))
+		require.NoError(t, a.Remove(ctx, Ref{Disk: "a", Checkpoint: "deleted"}, RemoveOptions{Purge: true}))
 		f.checkpoint("a@deleted")
-		require.NoError(t, a.Remove(ctx, Ref{"a", "deleted"}, RemoveOptions{}))
+		require.NoError(t, a.Remove(ctx, Ref{Disk: "a", Checkpoint: "deleted"}, RemoveOptions{}))
 		fillCatalog(f, a, full)
-		require.ErrorIs(t, second(a.Branch(ctx, Ref{"a", "start"}, "w", "x", "y", "z")), ErrTooLarge)
+		require.ErrorIs(t, second(a.Branch(ctx, Ref{Disk: "a", Checkpoint: "start"}, "w", "x", "y", "z")), ErrTooLarge)
 		require.Empty(t, log.purged(), "what is refused purges nothing")
 
 		f.checkpointAs(a, "a@one")
@@ -218,7 +218,7 @@ func TestAtTheLimitOnEntriesWhatIsUnneededGivesWayAndRollbackWorks(t *testing.T)
 
 		for range 10 { // Each saves the state in place of the last.
 			save(s, "file", "unsaved")
-			done := must(a.Rollback(ctx, Ref{"a", "start"}, RollbackOptions{}))
+			done := must(a.Rollback(ctx, Ref{Disk: "a", Checkpoint: "start"}, RollbackOptions{}))
 			require.Equal(t, "unsaved", get(f.files(done.Saved.Ref.String()), "file"))
 			require.NoError(t, f.catalog.byID[f.catalog.lastID].sessions[0].Close())
 			leaveFailedTry(f, a, s, 3, 10)
@@ -228,7 +228,7 @@ func TestAtTheLimitOnEntriesWhatIsUnneededGivesWayAndRollbackWorks(t *testing.T)
 		var err error
 		for i := 0; i < limit && err == nil; i++ { // Keeping each one must not be a way past the limit.
 			var done Rollback
-			if done, err = a.Rollback(ctx, Ref{"a", "start"}, RollbackOptions{}); err == nil {
+			if done, err = a.Rollback(ctx, Ref{Disk: "a", Checkpoint: "start"}, RollbackOptions{}); err == nil {
 				err = a.Update(ctx, done.Saved.Ref, UpdateOptions{TTL: new(time.Duration(0))})
 			}
 		}

@@ -115,7 +115,7 @@ func TestAFullHostRefusesWritesButNotDeletes(t *testing.T) {
 	}
 	require.ErrorIs(t, err, ErrNoSpace)
 	require.NoError(t, s.Unlink(Root, "junk"))
-	require.NoError(t, f.Remove(t.Context(), Ref{"a", "c"}, RemoveOptions{}))
+	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a", Checkpoint: "c"}, RemoveOptions{}))
 	require.NoError(t, s.Sync())
 	require.Empty(t, f.damage())
 

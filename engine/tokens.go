@@ -16,7 +16,7 @@ import (
 
 // A token is tokenPrefix, its id, an underscore and 160 random bits, or 130 in format 1. Only its hash is stored.
 const (
-	tokenPrefix        = "coppice_"
+	tokenPrefix        = errs.TokenPrefix
 	tokenIDLength      = 16
 	tokenLength        = len(tokenPrefix) + tokenIDLength + 1 + 32
 	format1TokenLength = len(tokenPrefix) + tokenIDLength + 1 + 26

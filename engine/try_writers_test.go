@@ -31,7 +31,9 @@ func changesOfA(f *fixture, upload string) map[string]func(context.Context) erro
 		},
 		"abort upload": func(ctx context.Context) error { return objects(ctx).AbortUpload("k", upload) },
 		"merge":        func(ctx context.Context) error { return second(f.Merge(ctx, Ref{Disk: "b"}, "a", MergeOptions{})) },
-		"rollback":     func(ctx context.Context) error { return second(f.Rollback(ctx, Ref{"a", "old"}, RollbackOptions{})) },
+		"rollback": func(ctx context.Context) error {
+			return second(f.Rollback(ctx, Ref{Disk: "a", Checkpoint: "old"}, RollbackOptions{}))
+		},
 	}
 }
 
@@ -165,13 +167,13 @@ func TestGoodMarksGoWithATryThatIsRolledBack(t *testing.T) {
 		try, _ := f.try(ctx)
 		own := WithinTries(ctx, try.Key)
 		require.True(t, must(f.Checkpoint(own, "a", CheckpointOptions{Good: true, IfChanged: true})).Reused)
-		require.NoError(t, f.Update(own, Ref{"a", "sound"}, good))
-		require.NoError(t, f.Update(own, Ref{"a", "by-command"}, good))
-		require.NoError(t, f.Update(ctx, Ref{"a", "by-another"}, good))
+		require.NoError(t, f.Update(own, Ref{Disk: "a", Checkpoint: "sound"}, good))
+		require.NoError(t, f.Update(own, Ref{Disk: "a", Checkpoint: "by-command"}, good))
+		require.NoError(t, f.Update(ctx, Ref{Disk: "a", Checkpoint: "by-another"}, good))
 		save(s, "broken", "x")
 		must(f.Checkpoint(own, "a", CheckpointOptions{Name: "inside", Good: true}))
 		must(f.Checkpoint(ctx, "a", CheckpointOptions{Name: "watched", Good: true}))
-		require.NoError(t, f.Remove(ctx, Ref{"a", "watched"}, RemoveOptions{}))
+		require.NoError(t, f.Remove(ctx, Ref{Disk: "a", Checkpoint: "watched"}, RemoveOptions{}))
 
 		switch ending {
 		case "failure":
@@ -180,7 +182,7 @@ func TestGoodMarksGoWithATryThatIsRolledBack(t *testing.T) {
 			must(f.EndTry(ctx, "a", try.ID, TryResult{Outcome: TrySucceeded}))
 		}
 		f.crash()
-		require.NoError(t, f.Restore(ctx, Ref{"a", "watched"}, RestoreOptions{}))
+		require.NoError(t, f.Restore(ctx, Ref{Disk: "a", Checkpoint: "watched"}, RestoreOptions{}))
 		require.Equal(t, want, f.goodCheckpoints(), ending)
 		must(f.Rollback(ctx, Ref{Disk: "a"}, RollbackOptions{}))
 		require.Equal(t, ending == "success", len(namesIn(f.files("a"), ".")) > 0, ending)

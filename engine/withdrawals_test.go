@@ -16,7 +16,7 @@ type granted struct {
 }
 
 func newGranted(t *testing.T, adjust ...func(*Options)) granted {
-	g := granted{fixture: newFixture(t, append(adjust, remote)...), image: Ref{"base", "v1"}}
+	g := granted{fixture: newFixture(t, append(adjust, remote)...), image: Ref{Disk: "base", Checkpoint: "v1"}}
 	require.NoError(t, g.create("base").Close())
 	g.checkpoint("base@v1")
 	require.NoError(t, g.Share(t.Context(), g.image, true))
@@ -80,7 +80,7 @@ func TestAWithdrawalOfAccessSurvivesAKillAndATakeOver(t *testing.T) {
 }
 
 func TestRemovingAnImageIsAWithdrawal(t *testing.T) {
-	for _, ref := range []Ref{{Disk: "base"}, {"base", "v1"}} {
+	for _, ref := range []Ref{{Disk: "base"}, {Disk: "base", Checkpoint: "v1"}} {
 		g := newGranted(t)
 		require.NoError(t, g.Remove(t.Context(), ref, RemoveOptions{}))
 		require.False(t, g.imageWorks(g.beside(readOnly)))

@@ -7,33 +7,33 @@ import (
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 var errnos = []struct {
 	kind  error
 	errno syscall.Errno
 }{
-	{engine.ErrNoXattr, syscall.ENODATA},
-	{engine.ErrNotFound, syscall.ENOENT},
-	{engine.ErrExists, syscall.EEXIST},
-	{engine.ErrInvalid, syscall.EINVAL},
-	{engine.ErrBusy, syscall.EBUSY},
-	{engine.ErrReadOnly, syscall.EROFS},
-	{engine.ErrStale, syscall.ESTALE},
-	{engine.ErrNoSpace, syscall.ENOSPC},
-	{engine.ErrQuota, syscall.EDQUOT},
-	{engine.ErrTooLarge, syscall.EFBIG},
-	{engine.ErrClosed, syscall.ENOTCONN},
-	{engine.ErrNotDir, syscall.ENOTDIR},
-	{engine.ErrIsDir, syscall.EISDIR},
-	{engine.ErrNotEmpty, syscall.ENOTEMPTY},
-	{engine.ErrNameTooLong, syscall.ENAMETOOLONG},
-	{engine.ErrNotPermitted, syscall.EPERM},
-	{engine.ErrNoData, syscall.ENXIO},
-	{engine.ErrLocked, syscall.EAGAIN},
-	{engine.ErrNoLocks, syscall.ENOLCK},
-	{engine.ErrDeadlock, syscall.EDEADLK},
+	{vfs.ErrNoXattr, syscall.ENODATA},
+	{vfs.ErrNotFound, syscall.ENOENT},
+	{vfs.ErrExists, syscall.EEXIST},
+	{vfs.ErrInvalid, syscall.EINVAL},
+	{vfs.ErrBusy, syscall.EBUSY},
+	{vfs.ErrReadOnly, syscall.EROFS},
+	{vfs.ErrStale, syscall.ESTALE},
+	{vfs.ErrNoSpace, syscall.ENOSPC},
+	{vfs.ErrQuota, syscall.EDQUOT},
+	{vfs.ErrTooLarge, syscall.EFBIG},
+	{vfs.ErrClosed, syscall.ENOTCONN},
+	{vfs.ErrNotDir, syscall.ENOTDIR},
+	{vfs.ErrIsDir, syscall.EISDIR},
+	{vfs.ErrNotEmpty, syscall.ENOTEMPTY},
+	{vfs.ErrNameTooLong, syscall.ENAMETOOLONG},
+	{vfs.ErrNotPermitted, syscall.EPERM},
+	{vfs.ErrNoData, syscall.ENXIO},
+	{vfs.ErrLocked, syscall.EAGAIN},
+	{vfs.ErrNoLocks, syscall.ENOLCK},
+	{vfs.ErrDeadlock, syscall.EDEADLK},
 	{context.Canceled, syscall.EINTR},
 }
 

@@ -9,7 +9,7 @@ import (
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 func (h *handler) Open(_ <-chan struct{}, in *gofuse.OpenIn, out *gofuse.OpenOut) gofuse.Status {
@@ -35,8 +35,8 @@ func (h *handler) caching(openFlags uint32) uint32 {
 }
 
 func (h *handler) Create(_ <-chan struct{}, in *gofuse.CreateIn, name string, out *gofuse.CreateOut) gofuse.Status {
-	f, attr, err := h.fs.Create(node(&in.InHeader), name, engine.Spec{Mode: in.Mode, UID: in.Uid, GID: in.Gid})
-	if errors.Is(err, engine.ErrExists) && in.Flags&syscall.O_EXCL == 0 {
+	f, attr, err := h.fs.Create(node(&in.InHeader), name, vfs.Spec{Mode: in.Mode, UID: in.Uid, GID: in.Gid})
+	if errors.Is(err, vfs.ErrExists) && in.Flags&syscall.O_EXCL == 0 {
 		// Another mount has just made it. ESTALE has the kernel look again, check permission, and open it.
 		return gofuse.Status(syscall.ESTALE)
 	} else if err != nil {
@@ -81,7 +81,7 @@ func (h *handler) Read(_ <-chan struct{}, in *gofuse.ReadIn, buf []byte) (gofuse
 }
 
 func (h *handler) Write(_ <-chan struct{}, in *gofuse.WriteIn, data []byte) (uint32, gofuse.Status) {
-	opts := engine.WriteOptions{
+	opts := vfs.WriteOptions{
 		// The kernel knows where the end is unless another session has moved it. It also sets O_APPEND on
 		// writes that asked not to append, so its offset is preferred.
 		Append:    in.Flags&syscall.O_APPEND != 0 && h.fs.Shared(),
@@ -108,7 +108,7 @@ func (h *handler) Fallocate(_ <-chan struct{}, in *gofuse.FallocateIn) gofuse.St
 		if in.Mode&unix.FALLOC_FL_PUNCH_HOLE != 0 {
 			return f.Punch(int64(in.Offset), int64(in.Length))
 		}
-		return f.Allocate(int64(in.Offset), int64(in.Length), engine.AllocateOptions{
+		return f.Allocate(int64(in.Offset), int64(in.Length), vfs.AllocateOptions{
 			KeepSize: in.Mode&unix.FALLOC_FL_KEEP_SIZE != 0, Zero: in.Mode&unix.FALLOC_FL_ZERO_RANGE != 0,
 		})
 	})
@@ -130,7 +130,7 @@ func (h *handler) CopyFileRange(_ <-chan struct{}, in *gofuse.CopyFileRangeIn) (
 	source := h.files.get(in.FhIn)
 	if source == nil {
 		return 0, gofuse.EBADF
-	} else if engine.IsVirtual(source.ino) { // the kernel then copies the bytes itself
+	} else if vfs.IsVirtual(source.ino) { // the kernel then copies the bytes itself
 		return 0, gofuse.EXDEV
 	}
 	var copied int64

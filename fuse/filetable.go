@@ -4,12 +4,12 @@ import (
 	"sync"
 	"sync/atomic"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 type openFile struct {
-	File
-	ino    engine.Ino
+	vfs.File
+	ino    vfs.Ino
 	locked atomic.Bool // a lock was taken through it
 }
 
@@ -22,7 +22,7 @@ type fileTable struct {
 	closing map[*openFile]struct{}
 }
 
-func (t *fileTable) add(f File, ino engine.Ino) uint64 {
+func (t *fileTable) add(f vfs.File, ino vfs.Ino) uint64 {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.open == nil {
@@ -52,7 +52,7 @@ func (t *fileTable) markClosing(f *openFile) {
 	t.closing[f] = struct{}{}
 }
 
-func (t *fileTable) isClosing(ino engine.Ino) bool {
+func (t *fileTable) isClosing(ino vfs.Ino) bool {
 	t.mu.RLock()
 	defer t.mu.RUnlock()
 	for f := range t.closing {

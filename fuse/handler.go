@@ -10,7 +10,7 @@ import (
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/time/rate"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 const (
@@ -24,7 +24,7 @@ const (
 // handler answers the kernel's requests.
 type handler struct {
 	gofuse.RawFileSystem // ENOSYS for the rest, which the kernel then stops sending
-	fs                   FileSystem
+	fs                   vfs.FileSystem
 	cacheTime            time.Duration
 	files                fileTable
 	reports              reportTable
@@ -35,7 +35,7 @@ type handler struct {
 	unmounted context.CancelFunc
 }
 
-func newHandler(fs FileSystem, log *slog.Logger) *handler {
+func newHandler(fs vfs.FileSystem, log *slog.Logger) *handler {
 	h := &handler{
 		RawFileSystem: gofuse.NewDefaultRawFileSystem(), fs: fs, log: log, logged: rate.Sometimes{Interval: time.Second},
 		cacheTime: cmp.Or(fs.CacheTime(), longestCacheTime),
@@ -45,21 +45,21 @@ func newHandler(fs FileSystem, log *slog.Logger) *handler {
 }
 
 // cacheTimeOf is none where the engine pushes no changes.
-func (h *handler) cacheTimeOf(ino engine.Ino) time.Duration {
-	if engine.IsVirtual(ino) {
+func (h *handler) cacheTimeOf(ino vfs.Ino) time.Duration {
+	if vfs.IsVirtual(ino) {
 		return 0
 	}
 	return h.cacheTime
 }
 
-func node(in *gofuse.InHeader) engine.Ino {
+func node(in *gofuse.InHeader) vfs.Ino {
 	if isReport(in.NodeId) {
-		return engine.StatusIno
+		return vfs.StatusIno
 	}
-	return engine.Ino(in.NodeId)
+	return vfs.Ino(in.NodeId)
 }
 
-func fillAttr(out *gofuse.Attr, a engine.Attr) {
+func fillAttr(out *gofuse.Attr, a vfs.Attr) {
 	*out = gofuse.Attr{
 		Ino: uint64(a.Ino), Mode: a.Mode, Nlink: a.Links, Rdev: a.Device, Owner: gofuse.Owner{Uid: a.UID, Gid: a.GID},
 		Size: uint64(a.Size), Blocks: uint64(a.Allocated+511) / 512, Blksize: ioSize,
@@ -67,7 +67,7 @@ func fillAttr(out *gofuse.Attr, a engine.Attr) {
 	out.SetTimes(&a.Accessed, &a.Modified, &a.Changed)
 }
 
-func (h *handler) fillEntry(out *gofuse.EntryOut, a engine.Attr) {
+func (h *handler) fillEntry(out *gofuse.EntryOut, a vfs.Attr) {
 	// A crash may lose a file, and its number go to another, while a remote mount's kernel still knows it.
 	out.NodeId, out.Generation = uint64(a.Ino), uint64(a.Born.UnixNano())
 	out.SetEntryTimeout(h.cacheTimeOf(a.Ino))
@@ -75,7 +75,7 @@ func (h *handler) fillEntry(out *gofuse.EntryOut, a engine.Attr) {
 	fillAttr(&out.Attr, a)
 }
 
-func (h *handler) replyAttr(out *gofuse.AttrOut, a engine.Attr, err error) gofuse.Status {
+func (h *handler) replyAttr(out *gofuse.AttrOut, a vfs.Attr, err error) gofuse.Status {
 	out.SetTimeout(h.cacheTimeOf(a.Ino))
 	fillAttr(&out.Attr, a)
 	return h.status(err)
@@ -85,7 +85,7 @@ func (h *handler) Forget(id, lookups uint64) {
 	if isReport(id) {
 		h.reports.forget(id, lookups)
 	} else {
-		h.fs.Forget(engine.Ino(id))
+		h.fs.Forget(vfs.Ino(id))
 	}
 }
 
@@ -104,7 +104,7 @@ func (h *handler) GetAttr(_ <-chan struct{}, in *gofuse.GetAttrIn, out *gofuse.A
 }
 
 func (h *handler) SetAttr(_ <-chan struct{}, in *gofuse.SetAttrIn, out *gofuse.AttrOut) gofuse.Status {
-	change := engine.AttrChange{
+	change := vfs.AttrChange{
 		Mode: optional(in.GetMode()), UID: optional(in.GetUID()), GID: optional(in.GetGID()),
 		Accessed: optional(in.GetATime()), Modified: optional(in.GetMTime()),
 		// Before it lets a setuid file be written, the kernel sends a request that sets nothing.
@@ -144,7 +144,7 @@ func (h *handler) StatFs(_ <-chan struct{}, _ *gofuse.InHeader, out *gofuse.Stat
 	used, free := uint64(u.Used+blockSize-1)/blockSize, uint64(u.Free)/blockSize
 	*out = gofuse.StatfsOut{
 		Bsize: blockSize, Frsize: blockSize, Blocks: used + free, Bfree: free, Bavail: free,
-		Files: uint64(u.Inodes) + freeInodes, Ffree: freeInodes, NameLen: engine.MaxFileName,
+		Files: uint64(u.Inodes) + freeInodes, Ffree: freeInodes, NameLen: vfs.MaxFileName,
 	}
 	return h.status(err)
 }

@@ -8,7 +8,7 @@ import (
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // releaseGrace is how long a lock that must not wait does wait, if the holder may have been closed.
@@ -16,16 +16,16 @@ import (
 const releaseGrace = 20 * time.Millisecond
 
 var (
-	lockModes = map[uint32]engine.LockMode{
-		syscall.F_UNLCK: engine.LockNone, syscall.F_RDLCK: engine.LockShared, syscall.F_WRLCK: engine.LockExclusive,
+	lockModes = map[uint32]vfs.LockMode{
+		syscall.F_UNLCK: vfs.LockNone, syscall.F_RDLCK: vfs.LockShared, syscall.F_WRLCK: vfs.LockExclusive,
 	}
-	lockTypes = map[engine.LockMode]uint32{
-		engine.LockNone: syscall.F_UNLCK, engine.LockShared: syscall.F_RDLCK, engine.LockExclusive: syscall.F_WRLCK,
+	lockTypes = map[vfs.LockMode]uint32{
+		vfs.LockNone: syscall.F_UNLCK, vfs.LockShared: syscall.F_RDLCK, vfs.LockExclusive: syscall.F_WRLCK,
 	}
 )
 
-func lockOf(in *gofuse.LkIn) engine.Lock {
-	return engine.Lock{
+func lockOf(in *gofuse.LkIn) vfs.Lock {
+	return vfs.Lock{
 		Mode: lockModes[in.Lk.Typ], First: int64(in.Lk.Start), Last: int64(in.Lk.End),
 		Owner: in.Owner, Flock: in.LkFlags&gofuse.FUSE_LK_FLOCK != 0, PID: in.Lk.Pid,
 	}
@@ -44,7 +44,7 @@ func (h *handler) SetLk(_ <-chan struct{}, in *gofuse.LkIn) gofuse.Status {
 		f.locked.Store(true)
 		closing := h.files.isClosing(f.ino) || h.fs.Shared() // another mount does not say
 		err := f.TryLock(lockOf(in))
-		if !errors.Is(err, engine.ErrLocked) || !closing {
+		if !errors.Is(err, vfs.ErrLocked) || !closing {
 			return err
 		}
 		grace, cancel := context.WithTimeout(context.Background(), releaseGrace)
@@ -72,6 +72,6 @@ func (h *handler) Flush(_ <-chan struct{}, in *gofuse.FlushIn) gofuse.Status {
 		if f.locked.Load() {
 			h.files.markClosing(f)
 		}
-		return f.TryLock(engine.Lock{Mode: engine.LockNone, Last: engine.LockToEnd, Owner: in.LockOwner})
+		return f.TryLock(vfs.Lock{Mode: vfs.LockNone, Last: vfs.LockToEnd, Owner: in.LockOwner})
 	})
 }

@@ -15,10 +15,10 @@ import (
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/host"
 	"github.com/coppicefs/coppice/internal/mountpoint"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 const (
@@ -45,7 +45,7 @@ type Options struct {
 // Mount is a mounted file system.
 type Mount struct {
 	entry  *mountinfo.Info // as it was mounted
-	fs     FileSystem
+	fs     vfs.FileSystem
 	server atomic.Pointer[gofuse.Server]
 
 	released chan struct{} // closed when the kernel lets go
@@ -55,7 +55,7 @@ type Mount struct {
 
 // New mounts a session at dir, which it creates if need be, and returns once the mount is usable.
 // Root's mounts are open to all users, under the usual permissions; anyone else's only to them.
-func New(dir string, open Opener, opts Options) (*Mount, error) {
+func New(dir string, open vfs.Opener, opts Options) (*Mount, error) {
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
 	if err := opts.check(dir); err != nil { // first, since a session may push others out
 		return nil, err
@@ -95,7 +95,7 @@ func (opts Options) check(dir string) error {
 	if err := host.CheckFUSE(); err != nil {
 		return err
 	} else if opts.Privileged && os.Geteuid() != 0 {
-		return errs.New(engine.ErrNotPermitted, "only a mount served by root can honour setuid bits and device nodes")
+		return errs.New(vfs.ErrNotPermitted, "only a mount served by root can honour setuid bits and device nodes")
 	} else if err := mountpoint.Check(dir); !opts.OverFiles || !errors.Is(err, mountpoint.ErrHasFiles) {
 		return err
 	}
@@ -174,19 +174,19 @@ func (m *Mount) locate() (own, above *mountinfo.Info, err error) {
 }
 
 // Unmount removes the mount and makes everything written to it durable. It fails with
-// engine.ErrBusy while a process or another mount is using it, unless forced; they then get errors.
+// vfs.ErrBusy while a process or another mount is using it, unless forced; they then get errors.
 func (m *Mount) Unmount(force bool) error {
 	own, above, err := m.locate()
 	switch {
 	case err != nil:
 		return err
 	case above != nil && !force:
-		return errs.New(engine.ErrBusy, "%s is busy: a %s file system is mounted at %s", own.Mountpoint, above.FSType, above.Mountpoint)
+		return errs.New(vfs.ErrBusy, "%s is busy: a %s file system is mounted at %s", own.Mountpoint, above.FSType, above.Mountpoint)
 	case own == nil, above != nil && above.Mountpoint == own.Mountpoint: // unmounting by name would hit that one
 		return m.finish()
 	}
 	err = mountpoint.Unmount(own.Mountpoint, false)
-	if errors.Is(err, engine.ErrBusy) && force {
+	if errors.Is(err, vfs.ErrBusy) && force {
 		mountpoint.WriteBack(own.Mountpoint)
 		if err := mountpoint.Unmount(own.Mountpoint, true); err != nil {
 			return err

@@ -7,24 +7,24 @@ import (
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 func (h *handler) Lookup(_ <-chan struct{}, in *gofuse.InHeader, name string, out *gofuse.EntryOut) gofuse.Status {
 	attr, err := h.fs.Lookup(node(in), name)
-	if errors.Is(err, engine.ErrNotFound) {
+	if errors.Is(err, vfs.ErrNotFound) {
 		*out = gofuse.EntryOut{}
 		out.SetEntryTimeout(h.cacheTimeOf(node(in))) // an entry with no node is a missing name that the kernel may cache
 		return gofuse.OK
 	}
-	if err == nil && attr.Ino == engine.StatusIno {
+	if err == nil && attr.Ino == vfs.StatusIno {
 		return h.status(h.lookUpReport(attr, out))
 	}
 	h.fillEntry(out, attr)
 	return h.status(err)
 }
 
-func (h *handler) make(in *gofuse.InHeader, name string, spec engine.Spec, out *gofuse.EntryOut) gofuse.Status {
+func (h *handler) make(in *gofuse.InHeader, name string, spec vfs.Spec, out *gofuse.EntryOut) gofuse.Status {
 	spec.UID, spec.GID = in.Uid, in.Gid
 	attr, err := h.fs.Make(node(in), name, spec)
 	h.fillEntry(out, attr)
@@ -32,19 +32,19 @@ func (h *handler) make(in *gofuse.InHeader, name string, spec engine.Spec, out *
 }
 
 func (h *handler) Mknod(_ <-chan struct{}, in *gofuse.MknodIn, name string, out *gofuse.EntryOut) gofuse.Status {
-	return h.make(&in.InHeader, name, engine.Spec{Mode: in.Mode, Device: in.Rdev}, out)
+	return h.make(&in.InHeader, name, vfs.Spec{Mode: in.Mode, Device: in.Rdev}, out)
 }
 
 func (h *handler) Mkdir(_ <-chan struct{}, in *gofuse.MkdirIn, name string, out *gofuse.EntryOut) gofuse.Status {
-	return h.make(&in.InHeader, name, engine.Spec{Mode: syscall.S_IFDIR | in.Mode}, out)
+	return h.make(&in.InHeader, name, vfs.Spec{Mode: syscall.S_IFDIR | in.Mode}, out)
 }
 
 func (h *handler) Symlink(_ <-chan struct{}, in *gofuse.InHeader, target, name string, out *gofuse.EntryOut) gofuse.Status {
-	return h.make(in, name, engine.Spec{Mode: syscall.S_IFLNK | 0o777, Target: target}, out)
+	return h.make(in, name, vfs.Spec{Mode: syscall.S_IFLNK | 0o777, Target: target}, out)
 }
 
 func (h *handler) Link(_ <-chan struct{}, in *gofuse.LinkIn, name string, out *gofuse.EntryOut) gofuse.Status {
-	attr, err := h.fs.Link(engine.Ino(in.Oldnodeid), node(&in.InHeader), name)
+	attr, err := h.fs.Link(vfs.Ino(in.Oldnodeid), node(&in.InHeader), name)
 	h.fillEntry(out, attr)
 	return h.status(err)
 }
@@ -57,10 +57,10 @@ func (h *handler) Rmdir(_ <-chan struct{}, in *gofuse.InHeader, name string) gof
 	return h.status(h.fs.Rmdir(node(in), name))
 }
 
-var renameModes = map[uint32]engine.RenameMode{
-	0:                     engine.RenameReplace,
-	unix.RENAME_NOREPLACE: engine.RenameNoReplace,
-	unix.RENAME_EXCHANGE:  engine.RenameExchange,
+var renameModes = map[uint32]vfs.RenameMode{
+	0:                     vfs.RenameReplace,
+	unix.RENAME_NOREPLACE: vfs.RenameNoReplace,
+	unix.RENAME_EXCHANGE:  vfs.RenameExchange,
 }
 
 func (h *handler) Rename(_ <-chan struct{}, in *gofuse.RenameIn, from, to string) gofuse.Status {
@@ -68,7 +68,7 @@ func (h *handler) Rename(_ <-chan struct{}, in *gofuse.RenameIn, from, to string
 	if !ok {
 		return gofuse.EINVAL
 	}
-	return h.status(h.fs.Rename(node(&in.InHeader), from, engine.Ino(in.Newdir), to, mode))
+	return h.status(h.fs.Rename(node(&in.InHeader), from, vfs.Ino(in.Newdir), to, mode))
 }
 
 // OpenDir's refusal has the kernel open directories by itself, and cache their listings. Cookies
@@ -114,22 +114,22 @@ func (h *handler) ReadDirPlus(_ <-chan struct{}, in *gofuse.ReadIn, out *gofuse.
 const dotCookie, dotDotCookie = 1, 2
 
 // list returns at least as many entries as fit the reply, unless the directory ends first.
-func (h *handler) list(in *gofuse.ReadIn, smallestEntry uint32, withAttrs bool) (engine.DirPage, error) {
-	dir, after := node(&in.InHeader), engine.Cookie(in.Offset)
+func (h *handler) list(in *gofuse.ReadIn, smallestEntry uint32, withAttrs bool) (vfs.DirPage, error) {
+	dir, after := node(&in.InHeader), vfs.Cookie(in.Offset)
 	page, err := h.fs.ReadDirPage(dir, after, int(in.Size/smallestEntry)+1, withAttrs)
 	if err != nil {
-		return engine.DirPage{}, err
+		return vfs.DirPage{}, err
 	} else if after >= dotDotCookie {
 		return page, nil
 	}
-	dots := []engine.DirEntry{
+	dots := []vfs.DirEntry{
 		{Name: ".", Ino: dir, Type: syscall.S_IFDIR, Cookie: dotCookie},
 		{Name: "..", Ino: page.Parent, Type: syscall.S_IFDIR, Cookie: dotDotCookie},
 	}[after:]
-	page.Entries, page.Attrs = append(dots, page.Entries...), append(make([]engine.Attr, len(dots)), page.Attrs...)
+	page.Entries, page.Attrs = append(dots, page.Entries...), append(make([]vfs.Attr, len(dots)), page.Attrs...)
 	return page, nil
 }
 
-func dirEntry(e engine.DirEntry) gofuse.DirEntry {
+func dirEntry(e vfs.DirEntry) gofuse.DirEntry {
 	return gofuse.DirEntry{Name: e.Name, Ino: uint64(e.Ino), Mode: e.Type, Off: uint64(e.Cookie)}
 }

@@ -8,13 +8,13 @@ import (
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // kernelCache passes the engine's invalidations on. They fail only for what the kernel does not hold.
 type kernelCache Mount
 
-func (k *kernelCache) InvalidateInode(ino engine.Ino) {
+func (k *kernelCache) InvalidateInode(ino vfs.Ino) {
 	if server := k.server.Load(); server != nil {
 		server.InodeNotify(uint64(ino), 0, 0)
 	}
@@ -22,7 +22,7 @@ func (k *kernelCache) InvalidateInode(ino engine.Ino) {
 
 // InvalidateName has the kernel ask again at the name's next use. The library's EntryNotify would drop the name, even if it has
 // not changed: getcwd would then fail below it, and whatever is mounted there would be unmounted. Before Linux 6.2 this does too.
-func (k *kernelCache) InvalidateName(dir engine.Ino, name string) {
+func (k *kernelCache) InvalidateName(dir vfs.Ino, name string) {
 	server := k.server.Load()
 	if server == nil {
 		return

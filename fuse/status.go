@@ -10,7 +10,7 @@ import (
 
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // The kernel keeps one size and one page cache for each node, and sendfile and mmap go by those. But the report in
@@ -19,7 +19,7 @@ import (
 
 // The node ids of reports are a range of virtual numbers that the engine does not use.
 const (
-	firstReportNode = engine.StatusIno + 1<<8
+	firstReportNode = vfs.StatusIno + 1<<8
 	reportNodes     = 1 << 31
 )
 
@@ -29,7 +29,7 @@ func isReport(id uint64) bool { return id-uint64(firstReportNode) < reportNodes 
 type report struct {
 	*bytes.Reader
 	content []byte
-	attr    engine.Attr
+	attr    vfs.Attr
 	id      uint64
 	lookups uint64 // those that the kernel has yet to forget
 }
@@ -43,7 +43,7 @@ type reportTable struct {
 }
 
 // add counts a lookup of a report, which is a new node unless it is the same as the last.
-func (t *reportTable) add(attr engine.Attr, content []byte) *report {
+func (t *reportTable) add(attr vfs.Attr, content []byte) *report {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.latest == nil || !bytes.Equal(t.latest.content, content) {
@@ -81,7 +81,7 @@ func (t *reportTable) forget(id, lookups uint64) {
 	}
 }
 
-func (h *handler) lookUpReport(attr engine.Attr, out *gofuse.EntryOut) error {
+func (h *handler) lookUpReport(attr vfs.Attr, out *gofuse.EntryOut) error {
 	f, err := h.fs.Open(attr.Ino, false)
 	if err != nil {
 		return err
@@ -97,13 +97,13 @@ func (h *handler) lookUpReport(attr engine.Attr, out *gofuse.EntryOut) error {
 	return nil
 }
 
-func (r *report) Stat() (engine.Attr, error) { return r.attr, nil }
-func (*report) Sync() error                  { return nil }
-func (*report) Close() error                 { return nil }
+func (r *report) Stat() (vfs.Attr, error) { return r.attr, nil }
+func (*report) Sync() error               { return nil }
+func (*report) Close() error              { return nil }
 
 func (r *report) SeekData(offset int64) (int64, error) {
 	if offset >= r.Size() {
-		return 0, engine.ErrNoData
+		return 0, vfs.ErrNoData
 	}
 	return offset, nil
 }
@@ -113,23 +113,23 @@ func (r *report) SeekHole(offset int64) (int64, error) {
 	return r.Size(), err
 }
 
-func (*report) SetAttr(engine.AttrChange) (engine.Attr, error) {
-	return engine.Attr{}, engine.ErrReadOnly
+func (*report) SetAttr(vfs.AttrChange) (vfs.Attr, error) {
+	return vfs.Attr{}, vfs.ErrReadOnly
 }
-func (*report) Write([]byte, int64, engine.WriteOptions) error      { return engine.ErrReadOnly }
-func (*report) Punch(_, _ int64) error                              { return engine.ErrReadOnly }
-func (*report) Allocate(_, _ int64, _ engine.AllocateOptions) error { return engine.ErrReadOnly }
+func (*report) Write([]byte, int64, vfs.WriteOptions) error      { return vfs.ErrReadOnly }
+func (*report) Punch(_, _ int64) error                           { return vfs.ErrReadOnly }
+func (*report) Allocate(_, _ int64, _ vfs.AllocateOptions) error { return vfs.ErrReadOnly }
 
 // Every lock is granted, since nobody can write a report.
 
-func (*report) TestLock(engine.Lock) (engine.Lock, bool, error) { return engine.Lock{}, false, nil }
-func (*report) TryLock(engine.Lock) error                       { return nil }
-func (*report) Lock(context.Context, engine.Lock) error         { return nil }
+func (*report) TestLock(vfs.Lock) (vfs.Lock, bool, error) { return vfs.Lock{}, false, nil }
+func (*report) TryLock(vfs.Lock) error                    { return nil }
+func (*report) Lock(context.Context, vfs.Lock) error      { return nil }
 
 func (h *handler) openReport(r *report, in *gofuse.OpenIn, out *gofuse.OpenOut) gofuse.Status {
 	if in.Flags&syscall.O_ACCMODE != syscall.O_RDONLY {
 		return gofuse.EROFS
 	}
-	out.Fh = h.files.add(r, engine.StatusIno)
+	out.Fh = h.files.add(r, vfs.StatusIno)
 	return gofuse.OK
 }

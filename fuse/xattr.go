@@ -6,7 +6,7 @@ import (
 	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // supported refuses ACLs and the like. Storing one without enforcing it would be a lie, and would
@@ -46,10 +46,10 @@ func (h *handler) ListXAttr(_ <-chan struct{}, in *gofuse.InHeader, dest []byte)
 	return replyBytes(dest, list)
 }
 
-var xattrModes = map[uint32]engine.XattrMode{
-	0:                  engine.XattrAny,
-	unix.XATTR_CREATE:  engine.XattrCreate,
-	unix.XATTR_REPLACE: engine.XattrReplace,
+var xattrModes = map[uint32]vfs.XattrMode{
+	0:                  vfs.XattrAny,
+	unix.XATTR_CREATE:  vfs.XattrCreate,
+	unix.XATTR_REPLACE: vfs.XattrReplace,
 }
 
 func (h *handler) SetXAttr(_ <-chan struct{}, in *gofuse.SetXAttrIn, name string, value []byte) gofuse.Status {

@@ -1,5 +1,5 @@
 // Package errs holds the engine's one set of errors, so that every layer can return them.
-// Package engine exports and documents them.
+// Package vfs exports and documents them.
 package errs
 
 import (

@@ -21,13 +21,13 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/intercept"
 	"github.com/coppicefs/coppice/internal/machine"
 	"github.com/coppicefs/coppice/internal/mountpoint"
 	"github.com/coppicefs/coppice/internal/remote"
 	"github.com/coppicefs/coppice/internal/socket"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // Config describes a keeper.
@@ -81,7 +81,7 @@ type keeper struct {
 
 func (k *keeper) mount(ctx context.Context, config Config) error {
 	spec := k.spec
-	ref, err := engine.ParseRef(spec.GetRef())
+	ref, err := vfs.ParseRef(spec.GetRef())
 	if err != nil {
 		return err
 	} else if spec.Dir, err = mountpoint.Canonical(spec.GetDir()); err != nil {
@@ -93,7 +93,7 @@ func (k *keeper) mount(ctx context.Context, config Config) error {
 		Holder: fmt.Sprintf("the mount at %s:%s", host, spec.GetDir()), Machine: machine.Mount(spec.GetDir()),
 		Patience: config.Patience, Log: config.Log,
 	})
-	k.live, err = fuse.New(spec.GetDir(), func(cache engine.Cache) (fuse.FileSystem, error) {
+	k.live, err = fuse.New(spec.GetDir(), func(cache vfs.Cache) (vfs.FileSystem, error) {
 		session, err := open(cache)
 		spec.ReadOnly = err == nil && session.ReadOnly() // a checkpoint is, as is whatever a read-only token mounts
 		return session, err
@@ -103,7 +103,7 @@ func (k *keeper) mount(ctx context.Context, config Config) error {
 
 // Unmount is the NodeService's.
 func (k *keeper) Unmount(_ context.Context, r *coppicev1.UnmountRequest) (*coppicev1.UnmountResponse, error) {
-	if err := k.live.Unmount(r.GetForce()); errors.Is(err, engine.ErrBusy) {
+	if err := k.live.Unmount(r.GetForce()); errors.Is(err, vfs.ErrBusy) {
 		return nil, connect.NewError(connect.CodeFailedPrecondition, err)
 	} else if err != nil && k.live.Dir() == "" {
 		return nil, connect.NewError(connect.CodeDataLoss, fmt.Errorf("%s is unmounted, but its last writes may not be durable: %w", r.GetDir(), err))

@@ -6,7 +6,7 @@ import (
 	"encoding/binary"
 	"errors"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 var be = binary.BigEndian
@@ -91,13 +91,13 @@ func AppendSimpleHead(b []byte, r Request, code uint32) []byte {
 // ErrorCode maps one of the engine's errors.
 func ErrorCode(err error) uint32 {
 	switch {
-	case errors.Is(err, engine.ErrReadOnly) || errors.Is(err, engine.ErrBadToken):
+	case errors.Is(err, vfs.ErrReadOnly) || errors.Is(err, vfs.ErrBadToken):
 		return ErrPerm
-	case errors.Is(err, engine.ErrInvalid):
+	case errors.Is(err, vfs.ErrInvalid):
 		return ErrInvalid
-	case errors.Is(err, engine.ErrNoSpace), errors.Is(err, engine.ErrQuota):
+	case errors.Is(err, vfs.ErrNoSpace), errors.Is(err, vfs.ErrQuota):
 		return ErrNoSpace
-	case errors.Is(err, engine.ErrClosed):
+	case errors.Is(err, vfs.ErrClosed):
 		return errShutdown
 	}
 	return ErrIO

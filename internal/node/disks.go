@@ -10,15 +10,15 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/machine"
 	"github.com/coppicefs/coppice/internal/remote"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // disks is how a node's own mounts reach the store.
 type disks interface {
 	createIfMissing(ctx context.Context, spec *coppicev1.Mount) error
-	opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (fuse.Opener, error)
+	opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (vfs.Opener, error)
 }
 
 // inEngine is a single node's.
@@ -35,13 +35,13 @@ func (e inEngine) createIfMissing(ctx context.Context, spec *coppicev1.Mount) er
 	return err
 }
 
-func (e inEngine) opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (fuse.Opener, error) {
+func (e inEngine) opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (vfs.Opener, error) {
 	a, err := e.In(spec.GetTenant())
 	if err == nil {
 		d, _ := a.Disk(ctx, ref.Disk) // opening it meets any error too
 		err = checkOutsideLink(spec.GetDir(), d.Link)
 	}
-	return fuse.Local(ctx, a, ref, engine.OpenOptions{
+	return a.Opener(ctx, ref, engine.OpenOptions{
 		ReadOnly: spec.GetReadOnly(), Exclusive: spec.GetExclusive(), Force: spec.GetForce(), Holder: "the mount at " + spec.GetDir(),
 		Machine: machine.Server(""),
 	}), err
@@ -68,7 +68,7 @@ func (s throughSocket) createIfMissing(ctx context.Context, spec *coppicev1.Moun
 	return err
 }
 
-func (s throughSocket) opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (fuse.Opener, error) {
+func (s throughSocket) opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (vfs.Opener, error) {
 	c, err := s.client(spec)
 	if err != nil {
 		return nil, err

@@ -11,8 +11,8 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/remote/wire"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 const (
@@ -101,9 +101,9 @@ func (b *backlog) reconcile(welcome *wire.Welcome) error {
 // change makes a change exactly once, on as many links as it takes. It does not keep the payload.
 func (s *session) change(c *change) error {
 	if s.readOnly {
-		return engine.ErrReadOnly
+		return vfs.ErrReadOnly
 	} else if len(c.payload) > wire.MaxPayload {
-		return fmt.Errorf("%w: one change carries at most %d bytes", engine.ErrTooLarge, wire.MaxPayload)
+		return fmt.Errorf("%w: one change carries at most %d bytes", vfs.ErrTooLarge, wire.MaxPayload)
 	} else if err := s.awaitRoom(); err != nil {
 		return err
 	}
@@ -169,7 +169,7 @@ func (s *session) noteReply(c *change, reply *wire.Reply) {
 		c.succeeded(reply)
 	}
 	if reply.GetOrphaned() != 0 {
-		s.orphans[engine.Ino(reply.GetOrphaned())] = struct{}{}
+		s.orphans[vfs.Ino(reply.GetOrphaned())] = struct{}{}
 	}
 	if kept.request == nil {
 		return

@@ -8,13 +8,13 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/remote/wire"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 const (
 	// cacheTime leaves part of the lease for the kernel to do the dropping in.
-	cacheTime = engine.CacheLease * 3 / 4
+	cacheTime = vfs.CacheLease * 3 / 4
 	// maxKnown is how many inodes and names the kernel may be told of before it must drop them all.
 	maxKnown = 1 << 17
 	// arrival is how long an answer may take to reach the kernel. Dropping it sooner might come too soon.
@@ -25,19 +25,19 @@ const (
 
 // cache knows what the kernel may hold, since a kernel cannot be told to drop everything at once.
 type cache struct {
-	kernel  engine.Cache
+	kernel  vfs.Cache
 	trusted atomic.Pointer[time.Time] // until when
 	full    chan struct{}
 
 	mu    sync.Mutex
-	known map[engine.Notice]time.Time // when each was last told
-	fresh bool                        // something has been, since the last drop began
+	known map[vfs.Notice]time.Time // when each was last told
+	fresh bool                     // something has been, since the last drop began
 
 	dropping sync.Mutex // held while a drop has not yet reached everything that it took
 }
 
-func newCache(kernel engine.Cache) *cache {
-	c := &cache{kernel: kernel, known: map[engine.Notice]time.Time{}, full: make(chan struct{}, 1)}
+func newCache(kernel vfs.Cache) *cache {
+	c := &cache{kernel: kernel, known: map[vfs.Notice]time.Time{}, full: make(chan struct{}, 1)}
 	c.renewed(time.Now())
 	return c
 }
@@ -45,13 +45,13 @@ func newCache(kernel engine.Cache) *cache {
 func (c *cache) renewed(asked time.Time) { c.trusted.Store(new(asked.Add(cacheTime))) }
 
 // note is called with each answer, before the kernel has it.
-func (c *cache) note(told ...engine.Notice) {
+func (c *cache) note(told ...vfs.Notice) {
 	now := time.Now()
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, n := range told {
 		if n.Ino != 0 {
-			c.known[n], c.known[engine.Notice{Ino: n.Ino}], c.fresh = now, now, true
+			c.known[n], c.known[vfs.Notice{Ino: n.Ino}], c.fresh = now, now, true
 		}
 	}
 	if len(c.known) >= maxKnown {
@@ -71,7 +71,7 @@ func (c *cache) follow(l *link) {
 				if n.GetIno() == 0 {
 					c.dropAll()()
 				} else {
-					c.drop(engine.Notice{Ino: n.Inode(), Name: n.Text()})
+					c.drop(vfs.Notice{Ino: n.Inode(), Name: n.Text()})
 				}
 			}
 			l.send(&wire.Request{Op: wire.Op_OP_DROPPED}, nil)
@@ -107,7 +107,7 @@ func (c *cache) guard(ended context.Context) {
 	}
 }
 
-func (c *cache) drop(n engine.Notice) {
+func (c *cache) drop(n vfs.Notice) {
 	if n.Name == "" {
 		c.kernel.InvalidateInode(n.Ino)
 	} else {
@@ -143,13 +143,13 @@ func (c *cache) dropAll() (wait func()) {
 }
 
 // take returns everything known, in groups that the kernel may hold up as one.
-func (c *cache) take() (inodes, names [][]engine.Notice) {
+func (c *cache) take() (inodes, names [][]vfs.Notice) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	byDir, arrived := map[engine.Ino][]engine.Notice{}, time.Now().Add(-arrival)
+	byDir, arrived := map[vfs.Ino][]vfs.Notice{}, time.Now().Add(-arrival)
 	for n, told := range c.known {
 		if n.Name == "" {
-			inodes = append(inodes, []engine.Notice{n})
+			inodes = append(inodes, []vfs.Notice{n})
 		} else {
 			byDir[n.Ino] = append(byDir[n.Ino], n)
 		}

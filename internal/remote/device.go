@@ -7,9 +7,8 @@ import (
 	"math"
 	"time"
 
-	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/remote/wire"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // Device is a session on a block disk, for a kernel's block device.
@@ -24,7 +23,7 @@ type Device struct {
 
 // OpenDevice starts a session, which is exclusive if it can write. Only that start is bound by ctx. The cache is
 // told when the disk may have another size.
-func OpenDevice(ctx context.Context, dial Dial, opts Options, cache engine.Cache) (*Device, error) {
+func OpenDevice(ctx context.Context, dial Dial, opts Options, cache vfs.Cache) (*Device, error) {
 	d := &Device{patience: opts.Patience}
 	opts.Patience, opts.Exclusive = math.MaxInt64, !opts.ReadOnly && opts.Ref.Checkpoint == ""
 	d.session = newSession(dial, opts, cache)
@@ -57,7 +56,7 @@ func (d *Device) Fail(cause error) {
 }
 
 // Abandon ends the lease of a session that has died, and reports whether it has. Otherwise it expires by itself.
-func Abandon(ctx context.Context, dial Dial, ref engine.Ref, lease uint64) bool {
+func Abandon(ctx context.Context, dial Dial, ref vfs.Ref, lease uint64) bool {
 	ctx, cancel := context.WithTimeout(ctx, dialTime)
 	defer cancel()
 	conn, err := dial(ctx)
@@ -107,16 +106,16 @@ func (d *Device) vital(call func() error) error {
 	return err
 }
 
-// Close is fuse.FileSystem's.
+// Close is vfs.FileSystem's.
 func (d *Device) Close() error { return d.bounded(d.session.Close) }
 
-// Copy is fuse.FileSystem's.
-func (d *Device) Copy(fuse.File, int64, fuse.File, int64, int64) (int64, error) {
-	return 0, engine.ErrNotPermitted
+// Copy is vfs.FileSystem's.
+func (d *Device) Copy(vfs.File, int64, vfs.File, int64, int64) (int64, error) {
+	return 0, vfs.ErrNotPermitted
 }
 
-// Open is fuse.FileSystem's.
-func (d *Device) Open(ino engine.Ino, writable bool) (f fuse.File, err error) {
+// Open is vfs.FileSystem's.
+func (d *Device) Open(ino vfs.Ino, writable bool) (f vfs.File, err error) {
 	if err := d.bounded(func() (err error) {
 		f, err = d.session.Open(ino, writable)
 		return err
@@ -128,7 +127,7 @@ func (d *Device) Open(ino engine.Ino, writable bool) (f fuse.File, err error) {
 
 // image is a Device's open file.
 type image struct {
-	fuse.File
+	vfs.File
 	d *Device
 }
 
@@ -137,13 +136,13 @@ func (m image) ReadAt(p []byte, offset int64) (n int, err error) {
 		n, err = m.File.ReadAt(p, offset)
 		return err
 	})
-	if errors.Is(err, engine.ErrStale) { // it was rolled back
+	if errors.Is(err, vfs.ErrStale) { // it was rolled back
 		m.d.Fail(err)
 	}
 	return n, err
 }
 
-func (m image) Write(p []byte, offset int64, opts engine.WriteOptions) error {
+func (m image) Write(p []byte, offset int64, opts vfs.WriteOptions) error {
 	return m.d.vital(func() error { return m.File.Write(p, offset, opts) })
 }
 
@@ -151,7 +150,7 @@ func (m image) Punch(offset, n int64) error {
 	return m.d.vital(func() error { return m.File.Punch(offset, n) })
 }
 
-func (m image) Allocate(offset, n int64, opts engine.AllocateOptions) error {
+func (m image) Allocate(offset, n int64, opts vfs.AllocateOptions) error {
 	return m.d.vital(func() error { return m.File.Allocate(offset, n, opts) })
 }
 

@@ -6,16 +6,15 @@ import (
 	"slices"
 	"sync/atomic"
 
-	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/remote/wire"
+	"github.com/coppicefs/coppice/vfs"
 )
 
-// file is a fuse.File, which each new link opens again.
+// file is a vfs.File, which each new link opens again.
 type file struct {
 	s        *session
 	number   uint64
-	ino      engine.Ino
+	ino      vfs.Ino
 	writable bool
 	born     *wire.Time
 	era      atomic.Int64 // the disk's, when the file last worked
@@ -37,12 +36,12 @@ func (s *session) newFile(writable bool) (*file, error) {
 
 // opened needs session.mu.
 func (f *file) opened(attr *wire.Attr) {
-	f.ino, f.born = engine.Ino(attr.GetIno()), attr.GetBorn()
+	f.ino, f.born = vfs.Ino(attr.GetIno()), attr.GetBorn()
 	f.s.files[f.ino] = append(f.s.files[f.ino], f)
 	f.s.opened++
 }
 
-func (s *session) Open(ino engine.Ino, writable bool) (fuse.File, error) {
+func (s *session) Open(ino vfs.Ino, writable bool) (vfs.File, error) {
 	f, err := s.newFile(writable)
 	if err != nil {
 		return nil, err
@@ -62,10 +61,10 @@ func (s *session) Open(ino engine.Ino, writable bool) (fuse.File, error) {
 	return f, nil
 }
 
-func (s *session) Create(dir engine.Ino, name string, spec engine.Spec) (fuse.File, engine.Attr, error) {
+func (s *session) Create(dir vfs.Ino, name string, spec vfs.Spec) (vfs.File, vfs.Attr, error) {
 	f, err := s.newFile(true)
 	if err != nil {
-		return nil, engine.Attr{}, err
+		return nil, vfs.Attr{}, err
 	}
 	c := newChange(&wire.Request{Op: wire.Op_OP_CREATE, At: place(dir, name), Spec: wire.NewSpec(spec)})
 	c.request.At.Handle = f.number
@@ -83,7 +82,7 @@ func (s *session) Create(dir engine.Ino, name string, spec engine.Spec) (fuse.Fi
 	return f, attr, nil
 }
 
-func (s *session) Copy(to fuse.File, offset int64, source fuse.File, from, n int64) (int64, error) {
+func (s *session) Copy(to vfs.File, offset int64, source vfs.File, from, n int64) (int64, error) {
 	c := to.(*file).newChange(wire.Op_OP_COPY, offset)
 	c.request.From, c.request.Count = source.(*file).at(from), n
 	err := s.change(c)
@@ -147,18 +146,18 @@ func (f *file) ReadAt(p []byte, offset int64) (n int, err error) {
 	return n, nil
 }
 
-func (f *file) Stat() (engine.Attr, error) {
+func (f *file) Stat() (vfs.Attr, error) {
 	c := f.newCall(wire.Op_OP_STAT, 0)
 	return attrOf(c, f.do(c))
 }
 
-func (f *file) SetAttr(change engine.AttrChange) (engine.Attr, error) {
+func (f *file) SetAttr(change vfs.AttrChange) (vfs.Attr, error) {
 	c := f.newChange(wire.Op_OP_SET_ATTR, 0)
 	c.request.Change = wire.NewAttrChange(change)
 	return f.s.editAttr(c, f.ino)
 }
 
-func (f *file) Write(p []byte, offset int64, opts engine.WriteOptions) error {
+func (f *file) Write(p []byte, offset int64, opts vfs.WriteOptions) error {
 	c := f.newChange(wire.Op_OP_WRITE, offset)
 	c.payload, c.request.Append, c.request.DropSetId = p, opts.Append, opts.DropSetID
 	return f.change(c)
@@ -170,7 +169,7 @@ func (f *file) Punch(offset, n int64) error {
 	return f.change(c)
 }
 
-func (f *file) Allocate(offset, n int64, opts engine.AllocateOptions) error {
+func (f *file) Allocate(offset, n int64, opts vfs.AllocateOptions) error {
 	c := f.newChange(wire.Op_OP_ALLOCATE, offset)
 	c.request.Count, c.request.KeepSize, c.request.Zero = n, opts.KeepSize, opts.Zero
 	return f.change(c)

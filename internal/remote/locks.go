@@ -4,34 +4,34 @@ import (
 	"context"
 	"errors"
 
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/remote/wire"
+	"github.com/coppicefs/coppice/vfs"
 )
 
-func (f *file) lockCall(op wire.Op, l engine.Lock) *call {
+func (f *file) lockCall(op wire.Op, l vfs.Lock) *call {
 	c := f.newCall(op, 0)
 	c.request.Lock = wire.NewLock(l)
 	return c
 }
 
-func (f *file) TestLock(l engine.Lock) (engine.Lock, bool, error) {
+func (f *file) TestLock(l vfs.Lock) (vfs.Lock, bool, error) {
 	c := f.lockCall(wire.Op_OP_TEST_LOCK, l)
 	err := f.s.do(c)
 	blocker := c.reply.GetLock().Engine()
-	return blocker, blocker.Mode != engine.LockNone, err
+	return blocker, blocker.Mode != vfs.LockNone, err
 }
 
 // TryLock costs nothing for the unlock that comes with every close(2), unless its owner may hold a lock.
-func (f *file) TryLock(l engine.Lock) error {
+func (f *file) TryLock(l vfs.Lock) error {
 	return f.lock(context.Background(), wire.Op_OP_TRY_LOCK, l, f.s.calls)
 }
 
-func (f *file) Lock(ctx context.Context, l engine.Lock) error {
+func (f *file) Lock(ctx context.Context, l vfs.Lock) error {
 	return f.lock(ctx, wire.Op_OP_LOCK, l, f.s.lockWaits)
 }
 
 // noteOwner reports whether a lock's owner may already hold one on the file. It takes flock's always to.
-func (f *file) noteOwner(l engine.Lock) (mayHold bool) {
+func (f *file) noteOwner(l vfs.Lock) (mayHold bool) {
 	if l.Flock {
 		return true
 	}
@@ -42,7 +42,7 @@ func (f *file) noteOwner(l engine.Lock) (mayHold bool) {
 			mayHold = true
 		}
 	}
-	if l.Mode != engine.LockNone {
+	if l.Mode != vfs.LockNone {
 		if f.owners == nil {
 			f.owners = map[uint64]struct{}{}
 		}
@@ -60,11 +60,11 @@ func (f *file) forgetOwner(owner uint64) {
 }
 
 // lock asks again on each new link, since the same owner asking for the same lock changes nothing.
-func (f *file) lock(ctx context.Context, op wire.Op, l engine.Lock, places chan struct{}) error {
+func (f *file) lock(ctx context.Context, op wire.Op, l vfs.Lock, places chan struct{}) error {
 	mayHold := f.noteOwner(l)
-	if l.Mode == engine.LockNone && !mayHold {
+	if l.Mode == vfs.LockNone && !mayHold {
 		return nil
-	} else if l.Mode == engine.LockNone && !l.Flock && l.First == 0 && l.Last == engine.LockToEnd {
+	} else if l.Mode == vfs.LockNone && !l.Flock && l.First == 0 && l.Last == vfs.LockToEnd {
 		f.forgetOwner(l.Owner) // first, since another of its threads may take a lock meanwhile
 	}
 	select {
@@ -84,7 +84,7 @@ func (f *file) lock(ctx context.Context, op wire.Op, l engine.Lock, places chan 
 			continue
 		}
 		// An fcntl lock that may have replaced others of its owner's cannot be taken back. It goes at close.
-		mustUnlock := l.Mode == engine.LockNone || inDoubt && (l.Flock || !mayHold)
+		mustUnlock := l.Mode == vfs.LockNone || inDoubt && (l.Flock || !mayHold)
 		if !mustUnlock || f.unlockLater(l) {
 			return err
 		}
@@ -102,7 +102,7 @@ func (c *call) waitOrInterrupt(ctx context.Context, l *link) error {
 }
 
 // unlockLater leaves an unlock for the next link, unless that has come already.
-func (f *file) unlockLater(l engine.Lock) bool {
+func (f *file) unlockLater(l vfs.Lock) bool {
 	s := f.s
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -113,7 +113,7 @@ func (f *file) unlockLater(l engine.Lock) bool {
 	} else if len(s.unlocks) >= wire.MaxLockWaits {
 		s.end(failure{errors.New("too many locks were given up while there was no server"), len(s.backlog.unsynced) > 0})
 	}
-	l.Mode = engine.LockNone
+	l.Mode = vfs.LockNone
 	s.unlocks = append(s.unlocks, f.lockCall(wire.Op_OP_TRY_LOCK, l).request)
 	return true
 }

@@ -11,8 +11,8 @@ import (
 
 	"connectrpc.com/connect"
 
-	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/remote/wire"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 const (
@@ -32,7 +32,7 @@ func (f final) Unwrap() error { return f.error }
 
 // asFinal marks the errors by which a server that has the disk refuses the session.
 func asFinal(err error) error {
-	kinds := []error{engine.ErrStale, engine.ErrNotFound, engine.ErrBusy, engine.ErrDenied, engine.ErrBadToken, engine.ErrInvalid}
+	kinds := []error{vfs.ErrStale, vfs.ErrNotFound, vfs.ErrBusy, vfs.ErrDenied, vfs.ErrBadToken, vfs.ErrInvalid}
 	codes := []connect.Code{connect.CodeUnauthenticated, connect.CodePermissionDenied, connect.CodeNotFound}
 	if slices.ContainsFunc(kinds, func(kind error) bool { return errors.Is(err, kind) }) || slices.Contains(codes, connect.CodeOf(err)) {
 		return final{err}
@@ -98,7 +98,7 @@ func (s *session) reconnect() *link {
 			s.report(slog.LevelError, "I/O fails from now on; start again with a new mount or attachment", "cause", context.Cause(s.ended))
 		}
 		s.mu.Lock()
-		if noRoom = nil; errors.Is(err, engine.ErrTooLarge) {
+		if noRoom = nil; errors.Is(err, vfs.ErrTooLarge) {
 			noRoom = errors.New("the server has not taken the session back: " + err.Error()) // of no kind, so that programs get EIO
 		}
 		s.mu.Unlock()
@@ -209,7 +209,7 @@ func (s *session) replay(l *link) error {
 	s.mu.Lock()
 	lost := slices.Clone(s.backlog.unsynced)
 	s.mu.Unlock()
-	for batch := range slices.Chunk(lost, engine.MaxAwaited) {
+	for batch := range slices.Chunk(lost, vfs.MaxAwaited) {
 		var calls []*call
 		for _, made := range batch {
 			calls = append(calls, l.start(&call{request: made.request, payload: made.payload}))

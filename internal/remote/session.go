@@ -6,7 +6,7 @@
 //   - Every change that has returned is durable, or is in the backlog.
 //   - A connection carries no new request until the backlog has been replayed on it, in order.
 //   - If that cannot be done, the session fails, and every call fails from then on.
-//   - What the kernel has been told is dropped within engine.CacheLease of asking for the last renewal.
+//   - What the kernel has been told is dropped within vfs.CacheLease of asking for the last renewal.
 //
 // Lock order: session.ordering, session.mu, then any mutex of a smaller part. Nothing waits for the network
 // under session.mu.
@@ -26,9 +26,8 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/remote/wire"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // DefaultPatience is how long calls wait for a server, unless Options say otherwise.
@@ -36,7 +35,7 @@ const DefaultPatience = time.Minute
 
 // Options describe a session.
 type Options struct {
-	Ref engine.Ref
+	Ref vfs.Ref
 	// These mean what they do in engine.OpenOptions.
 	ReadOnly, Exclusive, Force bool
 	Holder, Machine            string
@@ -52,8 +51,8 @@ type Options struct {
 type Dial func(context.Context) (net.Conn, error)
 
 // Opener starts a session for a mount. Only that start is bound by ctx.
-func Opener(ctx context.Context, dial Dial, opts Options) fuse.Opener {
-	return func(cache engine.Cache) (fuse.FileSystem, error) {
+func Opener(ctx context.Context, dial Dial, opts Options) vfs.Opener {
+	return func(cache vfs.Cache) (vfs.FileSystem, error) {
 		s := newSession(dial, opts, cache)
 		if err := s.start(ctx); err != nil {
 			return nil, err
@@ -105,23 +104,23 @@ type session struct {
 	absent   error         // set once there has been none for longer than calls wait
 	moved    chan struct{} // closed when either of those changes
 	backlog  backlog
-	files    map[engine.Ino][]*file
+	files    map[vfs.Ino][]*file
 	lastFile uint64
 	opened   int
-	orphans  map[engine.Ino]struct{} // those that the server keeps for the kernel
-	unlocks  []*wire.Request         // for locks that may have been granted after their callers gave up
+	orphans  map[vfs.Ino]struct{} // those that the server keeps for the kernel
+	unlocks  []*wire.Request      // for locks that may have been granted after their callers gave up
 }
 
-func newSession(dial Dial, opts Options, kernel engine.Cache) *session {
+func newSession(dial Dial, opts Options, kernel vfs.Cache) *session {
 	opts.Patience, opts.Log = cmp.Or(opts.Patience, DefaultPatience), cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
 	for _, text := range []*string{&opts.Holder, &opts.Machine} {
-		*text = strings.ToValidUTF8((*text)[:min(len(*text), engine.MaxHolder)], "")
+		*text = strings.ToValidUTF8((*text)[:min(len(*text), vfs.MaxHolder)], "")
 	}
 	s := &session{
 		dial: dial, opts: opts, lease: cmp.Or(opts.Lease, NewLease()), cache: newCache(kernel),
-		calls: make(chan struct{}, wire.MaxCalls), changes: make(chan struct{}, engine.MaxAwaited),
+		calls: make(chan struct{}, wire.MaxCalls), changes: make(chan struct{}, vfs.MaxAwaited),
 		lockWaits: make(chan struct{}, wire.MaxLockWaits), wantSettle: make(chan struct{}, 1),
-		moved: make(chan struct{}), files: map[engine.Ino][]*file{}, orphans: map[engine.Ino]struct{}{},
+		moved: make(chan struct{}), files: map[vfs.Ino][]*file{}, orphans: map[vfs.Ino]struct{}{},
 	}
 	s.backlog.awaited = map[uint64]*change{}
 	s.ended, s.end = context.WithCancelCause(context.Background())
@@ -186,7 +185,7 @@ func (f failure) Error() string {
 }
 
 func (f failure) Is(kind error) bool {
-	return !f.lost && kind == engine.ErrStale || kind == errUnmounted && errors.Is(f.cause, errUnmounted)
+	return !f.lost && kind == vfs.ErrStale || kind == errUnmounted && errors.Is(f.cause, errUnmounted)
 }
 
 func (s *session) fail(cause error) {
@@ -207,7 +206,7 @@ func (s *session) Close() error {
 	}
 	s.fail(cmp.Or(err, errUnmounted))
 	s.tasks.Wait()
-	if err := context.Cause(s.ended); !errors.Is(err, engine.ErrStale) {
+	if err := context.Cause(s.ended); !errors.Is(err, vfs.ErrStale) {
 		return err
 	}
 	return nil

@@ -2,22 +2,11 @@ package filesys
 
 import (
 	"syscall"
-	"time"
 
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
 const permissionBits = 0o7777
-
-// AttrChange lists attributes to set. A nil field is left alone.
-type AttrChange struct {
-	Mode               *uint32 // permission bits
-	UID, GID           *uint32
-	Size               *int64
-	Accessed, Modified *time.Time
-	// DropSetID clears the setuid and setgid bits, as a change by an unprivileged user must.
-	DropSetID bool
-}
 
 // SetAttr changes an inode's attributes.
 func (t *Txn) SetAttr(ino Ino, c AttrChange) (Attr, error) {

@@ -97,7 +97,7 @@ func (a *Audit) part(item tree.Item) error {
 		a.count(1, fact{kindListing, n.Ino, e})
 		e.Name = ""
 		a.count(1, fact{kindParent, n.Ino, e})
-		if a.entries++; e.isDir() {
+		if a.entries++; e.IsDir() {
 			a.subdirectories++
 		}
 		return err

@@ -8,14 +8,6 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Spec describes an inode to make.
-type Spec struct {
-	Mode     uint32 // type and permission bits; no type means a regular file
-	UID, GID uint32
-	Device   uint32 // for a device node
-	Target   string // for a symbolic link
-}
-
 // Format makes the root directory of an empty tree.
 func (t *Txn) Format(uid, gid uint32) {
 	t.Totals.NextIno = Root
@@ -171,7 +163,7 @@ func (t *Txn) Link(ino, dirIno Ino, name string) (Attr, error) {
 		t.unorphan(ino)
 	}
 	n.Links++
-	t.putEntry(dir, DirEntry{name, ino, n.Type(), dir.nextCookie()})
+	t.putEntry(dir, DirEntry{Name: name, Ino: ino, Type: n.Type(), Cookie: dir.nextCookie()})
 	return n.Attr, nil
 }
 

@@ -130,7 +130,7 @@ func (t *Txn) checkMoves(moves ...move) error {
 	var deepest int64
 	movesDir := false
 	for _, m := range moves {
-		if !m.entry.isDir() || m.from == m.to {
+		if !m.entry.IsDir() || m.from == m.to {
 			continue
 		}
 		depth, err := t.deepestAfter(m)
@@ -186,7 +186,7 @@ func (v View) depthOutside(dir, moving Ino) (depth int64, err error) {
 func (v View) measure(dir Ino, depth int64, entries int) (deepest int64, whole bool, err error) {
 	deepest = depth
 	err = v.Walk(dir, func(e DirEntry, below int64) bool {
-		if e.isDir() {
+		if e.IsDir() {
 			deepest = max(deepest, depth+below)
 		}
 		entries--
@@ -215,7 +215,7 @@ func (v View) Walk(dir Ino, visit func(e DirEntry, depth int64) bool) error {
 			if e, broken = decodeEntry(item); broken != nil {
 				return false
 			}
-			if e.isDir() {
+			if e.IsDir() {
 				pending = append(pending, level{e.Ino, at.depth + 1})
 			}
 			more = visit(e, at.depth)

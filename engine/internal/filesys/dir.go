@@ -11,24 +11,12 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Cookie is an entry's place in its directory's listing. It stays valid whatever else is added or
-// removed, and across restarts. Zero is the start; 1 and 2 are left free for "." and "..".
-type Cookie uint64
-
 const reservedCookies = 2
-
-// DirEntry is one name in a directory.
-type DirEntry struct {
-	Name   string
-	Ino    Ino
-	Type   uint32 // the mode's type bits
-	Cookie Cookie
-}
 
 // An entry is stored twice, by name and by cookie. Each value ends with what its key lacks:
 //
 //	inode type>>12 ( cookie | name )
-func (e DirEntry) head() []byte {
+func entryHead(e DirEntry) []byte {
 	return append(binary.AppendUvarint(make([]byte, 0, 16+len(e.Name)), uint64(e.Ino)), byte(e.Type>>12))
 }
 
@@ -46,8 +34,8 @@ func decodeEntry(item tree.Item) (e DirEntry, err error) {
 func listingKey(dir Ino, c Cookie) []byte { return key(dir, kindListing, ^uint64(c)) }
 
 func (t *Txn) putEntry(dir *inode, e DirEntry) {
-	t.batch.Put(tree.Item{Key: namedKey(dir.Ino, kindName, e.Name), Value: binary.AppendUvarint(e.head(), uint64(e.Cookie))})
-	t.batch.Put(tree.Item{Key: listingKey(dir.Ino, e.Cookie), Value: wire.AppendBytes(e.head(), []byte(e.Name))})
+	t.batch.Put(tree.Item{Key: namedKey(dir.Ino, kindName, e.Name), Value: binary.AppendUvarint(entryHead(e), uint64(e.Cookie))})
+	t.batch.Put(tree.Item{Key: listingKey(dir.Ino, e.Cookie), Value: wire.AppendBytes(entryHead(e), []byte(e.Name))})
 	t.batch.Put(tree.Item{Key: key(e.Ino, kindParent, uint64(dir.Ino), uint64(e.Cookie))})
 	dir.countEntry(e, 1, t)
 }
@@ -65,7 +53,7 @@ func (t *Txn) deleteEntry(dir *inode, e DirEntry) {
 func (n *inode) countEntry(e DirEntry, by int32, t *Txn) {
 	n.Size += int64(by)
 	n.Modified = t.Now
-	if e.isDir() {
+	if e.IsDir() {
 		n.Links += uint32(by)
 	}
 }
@@ -74,8 +62,6 @@ func (n *inode) nextCookie() Cookie {
 	n.cookies = max(n.cookies, reservedCookies) + 1
 	return n.cookies
 }
-
-func (e DirEntry) isDir() bool { return (&Attr{Mode: e.Type}).IsDir() }
 
 func checkName(name string) error {
 	switch {

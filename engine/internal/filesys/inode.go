@@ -10,34 +10,6 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Ino is an inode number. A disk never uses one twice, even across rollbacks.
-type Ino uint64
-
-// Root is a disk's top directory.
-const Root Ino = 1
-
-// FirstVirtual is the first of the numbers that no tree has, and that a session may give to what it only shows.
-const FirstVirtual Ino = 1 << 63
-
-// Attr is what stat reports.
-type Attr struct {
-	Ino       Ino
-	Mode      uint32 // type and permission bits, as in stat(2)
-	UID, GID  uint32
-	Links     uint32
-	Device    uint32
-	Size      int64
-	Allocated int64 // bytes that are not holes
-
-	Accessed, Modified, Changed, Born time.Time
-}
-
-// Type returns the mode's type bits.
-func (a *Attr) Type() uint32 { return a.Mode & syscall.S_IFMT }
-
-// IsDir reports whether the inode is a directory.
-func (a *Attr) IsDir() bool { return a.Type() == syscall.S_IFDIR }
-
 // inode is stored as varints, in this order:
 //
 //	version mode uid gid links device size allocated changes cookies xattrBytes

@@ -105,9 +105,9 @@ func (im *Import) Add(f Found, replace bool) (hidden string, err error) {
 			return "", err
 		}
 		return "", im.add(f, 0)
-	} else if e.isDir() && !IsFolder(f.GetKey()) {
+	} else if e.IsDir() && !IsFolder(f.GetKey()) {
 		return path, nil
-	} else if e.isDir() || !replace && !IsFolder(f.GetKey()) {
+	} else if e.IsDir() || !replace && !IsFolder(f.GetKey()) {
 		return "", nil
 	}
 
@@ -199,7 +199,7 @@ func (im *Import) remove(known *record.Known, e DirEntry) error {
 		return err
 	}
 	im.t.DropKnown(known)
-	return im.t.unlink(dir, e, e.isDir())
+	return im.t.unlink(dir, e, e.IsDir())
 }
 
 // Sketch returns the object of an inode that has yet to be given its traits, or nil.

@@ -74,7 +74,7 @@ func (n *inode) standing() Standing {
 
 // Key is that of the object which a route leads to.
 func (r Route) Key() string {
-	if len(r) > 0 && r[len(r)-1].isDir() {
+	if len(r) > 0 && r[len(r)-1].IsDir() {
 		return r.Path() + "/"
 	}
 	return r.Path()
@@ -138,7 +138,7 @@ func (v View) At(objectKey string) (Ino, error) {
 		return 0, err
 	case IsFolder(objectKey):
 		return p.dir(), nil
-	case p.entry.isDir() || !hasObject(p.entry.Type):
+	case p.entry.IsDir() || !hasObject(p.entry.Type):
 		return 0, nil
 	}
 	return p.entry.Ino, nil

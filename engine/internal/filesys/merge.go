@@ -88,7 +88,7 @@ func (t *Txn) MakeLike(at Place, p Pattern) (Ino, error) {
 	} else {
 		n.Size = p.Size
 	}
-	t.putEntry(dir, DirEntry{at.Name, n.Ino, n.Type(), dir.nextCookie()})
+	t.putEntry(dir, DirEntry{Name: at.Name, Ino: n.Ino, Type: n.Type(), Cookie: dir.nextCookie()})
 	return n.Ino, t.imitate(n, p)
 }
 
@@ -154,7 +154,7 @@ func (t *Txn) Attach(ino Ino, at Place) error {
 	} else if !n.IsDir() {
 		n.Links++
 	}
-	t.putEntry(dir, DirEntry{at.Name, ino, n.Type(), dir.nextCookie()})
+	t.putEntry(dir, DirEntry{Name: at.Name, Ino: ino, Type: n.Type(), Cookie: dir.nextCookie()})
 	return nil
 }
 

@@ -46,14 +46,14 @@ func (v View) locate(key string) (p place, err error) {
 		e, err := v.find(p.dir(), p.missing[0])
 		if err != nil || e.Ino == 0 {
 			return p, err
-		} else if !e.isDir() {
+		} else if !e.IsDir() {
 			p.blocked = errs.New(errs.ErrNotDir, "the key cannot be a path, since %q is not a directory", strings.Join(names[:len(p.dirs)], "/"))
 			return p, nil
 		}
 		p.dirs = append(p.dirs, e)
 	}
 	if p.name != "" {
-		if p.entry, err = v.find(p.dir(), p.name); p.entry.isDir() {
+		if p.entry, err = v.find(p.dir(), p.name); p.entry.IsDir() {
 			p.blocked = errs.New(errs.ErrIsDir, "the key cannot be a file's path, since it is a directory's")
 		}
 	}
@@ -193,7 +193,7 @@ func (v View) nextFileIn(dir Ino, base, from string) (found keyedFile, err error
 		if err == nil && v.Visits != nil && checkName(name) == nil {
 			err = v.requireName(dir, name, e)
 		}
-		if err == nil && e.isDir() && isKey(base, name+"/") {
+		if err == nil && e.IsDir() && isKey(base, name+"/") {
 			if found, err = v.nextFileIn(e.Ino, base+name+"/", rest); found.ino != 0 {
 				return found, err
 			}
@@ -206,7 +206,7 @@ func (v View) nextFileIn(dir Ino, base, from string) (found keyedFile, err error
 		e, err := v.leastEntry(dir, base, from)
 		if err != nil || e.Ino == 0 {
 			return found, err
-		} else if !e.isDir() {
+		} else if !e.IsDir() {
 			return keyedFile{base + e.Name, e.Ino}, nil
 		} else if found, err := v.nextFileIn(e.Ino, base+e.Name+"/", ""); found.ino != 0 || err != nil {
 			return found, err
@@ -228,10 +228,10 @@ func (v View) leastEntry(dir Ino, base, from string) (least DirEntry, err error)
 	var leastPart string
 	consider := func(e DirEntry) {
 		part := e.Name
-		if e.isDir() {
+		if e.IsDir() {
 			part += "/"
 		}
-		if (e.isDir() || e.Type == syscall.S_IFREG) && isKey(base, part) && (least.Ino == 0 || part < leastPart) {
+		if (e.IsDir() || e.Type == syscall.S_IFREG) && isKey(base, part) && (least.Ino == 0 || part < leastPart) {
 			least, leastPart = e, part
 		}
 	}
@@ -240,7 +240,7 @@ func (v View) leastEntry(dir Ino, base, from string) (least DirEntry, err error)
 			e, err := v.entry(dir, from[:i])
 			if err != nil {
 				return least, err
-			} else if e.isDir() {
+			} else if e.IsDir() {
 				consider(e)
 			}
 		}
@@ -270,7 +270,7 @@ func (v View) Empty() (bool, error) {
 		entries, err := v.ReadDir(dirs[0], 0, maxEmptyDirs)
 		for _, e := range entries {
 			_, stored, failure := v.Tree.Get(facetKey(e.Ino, facetLabel))
-			if dirs = append(dirs, e.Ino); stored || failure != nil || !e.isDir() || len(dirs) >= maxEmptyDirs {
+			if dirs = append(dirs, e.Ino); stored || failure != nil || !e.IsDir() || len(dirs) >= maxEmptyDirs {
 				return false, failure
 			}
 		}

@@ -1,19 +1,12 @@
 package filesys
 
-import "github.com/coppicefs/coppice/internal/errs"
-
-// RenameMode says what a rename does when the new name is taken.
-type RenameMode int
-
-// The modes of renameat2(2).
-const (
-	Replace RenameMode = iota
-	NoReplace
-	Exchange
+import (
+	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // Rename moves a name in one step.
-func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mode RenameMode) error {
+func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mode vfs.RenameMode) error {
 	fromDir, from, err := t.editEntry(fromIno, fromName)
 	if err != nil {
 		return err
@@ -22,16 +15,16 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 	switch {
 	case err != nil:
 		return err
-	case from.Ino == 0 || mode == Exchange && to.Ino == 0:
+	case from.Ino == 0 || mode == vfs.RenameExchange && to.Ino == 0:
 		return errs.ErrNotFound
-	case mode == NoReplace && to.Ino != 0:
+	case mode == vfs.RenameNoReplace && to.Ino != 0:
 		return errs.ErrExists
 	case from.Ino == to.Ino:
 		t.edited = nil
 		return nil
 	}
 	moves := []move{{from, fromIno, toIno}}
-	if mode == Exchange {
+	if mode == vfs.RenameExchange {
 		moves = append(moves, move{to, toIno, fromIno})
 	}
 	for _, m := range moves {
@@ -44,12 +37,12 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 	}
 
 	// A name keeps its place in the listing where it can, so that a reader sees it exactly once.
-	moved := DirEntry{toName, from.Ino, from.Type, to.Cookie}
+	moved := DirEntry{Name: toName, Ino: from.Ino, Type: from.Type, Cookie: to.Cookie}
 	switch {
-	case mode == Exchange:
+	case mode == vfs.RenameExchange:
 		t.deleteEntry(toDir, to)
 	case to.Ino != 0:
-		err = t.unlink(toDir, to, from.isDir())
+		err = t.unlink(toDir, to, from.IsDir())
 	case fromIno == toIno:
 		moved.Cookie = from.Cookie
 	default:
@@ -57,8 +50,8 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 	}
 	t.deleteEntry(fromDir, from)
 	t.putEntry(toDir, moved)
-	if mode == Exchange {
-		t.putEntry(fromDir, DirEntry{fromName, to.Ino, to.Type, from.Cookie})
+	if mode == vfs.RenameExchange {
+		t.putEntry(fromDir, DirEntry{Name: fromName, Ino: to.Ino, Type: to.Type, Cookie: from.Cookie})
 	}
 	return err
 }

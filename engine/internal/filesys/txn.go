@@ -18,11 +18,12 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // Limits.
 const (
-	MaxName     = 255
+	MaxName     = vfs.MaxFileName
 	MaxTarget   = 4095
 	MaxXattr    = 64 << 10
 	MaxFileSize = 1 << 60
@@ -133,7 +134,7 @@ func (v View) load(ino Ino, n *inode) error {
 	item, ok, err := v.Tree.Get(key(ino, kindInode))
 	if err != nil {
 		return err
-	} else if !ok && ino >= FirstVirtual {
+	} else if !ok && ino >= vfs.FirstVirtual {
 		return errs.ErrReadOnly
 	} else if !ok {
 		return errs.New(errs.ErrStale, "inode %d is gone", ino)

@@ -6,16 +6,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
-)
-
-// XattrMode says whether an extended attribute may or must exist already.
-type XattrMode int
-
-// The modes of setxattr(2).
-const (
-	XattrAny XattrMode = iota
-	XattrCreate
-	XattrReplace
+	"github.com/coppicefs/coppice/vfs"
 )
 
 func xattrKey(ino Ino, name string) ([]byte, error) {
@@ -59,16 +50,16 @@ func (t *Txn) findXattr(ino Ino, name string) (n *inode, k []byte, exists bool, 
 }
 
 // SetXattr sets an extended attribute.
-func (t *Txn) SetXattr(ino Ino, name string, value []byte, mode XattrMode) error {
+func (t *Txn) SetXattr(ino Ino, name string, value []byte, mode vfs.XattrMode) error {
 	n, k, exists, err := t.findXattr(ino, name)
 	switch {
 	case err != nil:
 		return err
 	case len(value) > MaxXattr:
 		return errs.New(errs.ErrTooLarge, "an attribute's value is at most 64 KiB")
-	case exists && mode == XattrCreate:
+	case exists && mode == vfs.XattrCreate:
 		return errs.ErrExists
-	case !exists && mode == XattrReplace:
+	case !exists && mode == vfs.XattrReplace:
 		return errs.ErrNoXattr
 	case !exists:
 		if n.xattrBytes += int64(len(name) + 1); n.xattrBytes > maxXattrList {

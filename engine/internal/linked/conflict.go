@@ -10,6 +10,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // This file is what write-back does when an outsider has come first.
@@ -35,7 +36,7 @@ func (j *job) stepAside(ino filesys.Ino, key string, known *record.Known) error 
 			if j.queued = true; known != nil {
 				j.forget(t, known)
 			}
-			return cmp.Or(err, t.Rename(dir, name, dir, aside, filesys.NoReplace), t.AddConflict(route.Path(), ino, aside))
+			return cmp.Or(err, t.Rename(dir, name, dir, aside, vfs.RenameNoReplace), t.AddConflict(route.Path(), ino, aside))
 		}
 		return err
 	}), errOvertaken)

@@ -6,41 +6,19 @@ package locks
 
 import (
 	"context"
-	"math"
 	"slices"
 	"sync"
 
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/vfs"
 )
-
-// Mode is what a lock request asks for.
-type Mode int
-
-// The modes.
-const (
-	Unlock Mode = iota
-	Shared
-	Exclusive
-)
-
-// End is the Last of a lock that runs to the end of the file, however it grows.
-const End = math.MaxInt64
 
 // maxPerFile bounds the table, and the scan that each request makes.
 const maxPerFile = 16_384
 
-// Lock is a request, or a lock that is held.
-type Lock struct {
-	Mode        Mode
-	First, Last int64  // bytes, both included
-	Owner       uint64 // an owner's own locks never conflict; they are replaced
-	Flock       bool   // flock locks and fcntl locks ignore each other
-	PID         uint32 // only reported
-}
-
 // Claim is a Lock and where it came from.
 type Claim struct {
-	Lock
+	vfs.Lock
 	File    uint64
 	Session any // owners of different sessions are different
 	Handle  any // the open file that took it
@@ -65,13 +43,13 @@ type Table struct {
 }
 
 // Test returns a lock that stands in the claim's way, if there is one.
-func (t *Table) Test(c Claim) (Lock, bool) {
+func (t *Table) Test(c Claim) (vfs.Lock, bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if b := t.blocker(&c); b != nil {
 		return b.Lock, true
 	}
-	return Lock{}, false
+	return vfs.Lock{}, false
 }
 
 // Holds reports whether anyone has a lock on a file.
@@ -167,13 +145,15 @@ func (t *Table) All() (claims []Claim) {
 	return claims
 }
 
-func (t *Table) full(c *Claim) bool { return c.Mode != Unlock && len(t.held[c.File]) >= maxPerFile }
+func (t *Table) full(c *Claim) bool {
+	return c.Mode != vfs.LockNone && len(t.held[c.File]) >= maxPerFile
+}
 
 func (t *Table) blocker(c *Claim) *Claim {
 	held := t.held[c.File]
 	for i := range held {
 		h := &held[i]
-		if c.Mode != Unlock && h.owner() != c.owner() && h.overlaps(c) && (h.Mode == Exclusive || c.Mode == Exclusive) {
+		if c.Mode != vfs.LockNone && h.owner() != c.owner() && h.overlaps(c) && (h.Mode == vfs.LockExclusive || c.Mode == vfs.LockExclusive) {
 			return h
 		}
 	}
@@ -204,7 +184,7 @@ func (t *Table) grant(c *Claim) bool {
 	}
 	if c.Flock { // flock lets go before it waits, or two readers could never both upgrade
 		release := *c
-		release.Mode = Unlock
+		release.Mode = vfs.LockNone
 		t.replace(release)
 	}
 	return false
@@ -213,7 +193,7 @@ func (t *Table) grant(c *Claim) bool {
 // replace sets the owner's lock on a span, keeping what it holds outside and joining like with like.
 func (t *Table) replace(c Claim) {
 	var kept []Claim
-	changed := c.Mode != Unlock
+	changed := c.Mode != vfs.LockNone
 	span := c
 	for _, h := range t.held[c.File] {
 		own := h.owner() == c.owner() && h.Flock == c.Flock
@@ -234,7 +214,7 @@ func (t *Table) replace(c Claim) {
 			kept = append(kept, h)
 		}
 	}
-	if c.Mode != Unlock {
+	if c.Mode != vfs.LockNone {
 		kept = append(kept, c)
 	}
 	if changed {

@@ -3,7 +3,7 @@ package wire
 import (
 	"time"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // Each New function here converts a value of the engine's, and each Engine method converts it back.
@@ -32,7 +32,7 @@ func (t *Time) optional() *time.Time {
 }
 
 // NewAttr is nil for the zero Attr.
-func NewAttr(a engine.Attr) *Attr {
+func NewAttr(a vfs.Attr) *Attr {
 	if a.Ino == 0 {
 		return nil
 	}
@@ -43,56 +43,56 @@ func NewAttr(a engine.Attr) *Attr {
 }
 
 // Engine is the inverse of NewAttr.
-func (a *Attr) Engine() engine.Attr {
-	return engine.Attr{
-		Ino: engine.Ino(a.GetIno()), Mode: a.GetMode(), UID: a.GetUid(), GID: a.GetGid(), Links: a.GetLinks(), Device: a.GetDevice(),
+func (a *Attr) Engine() vfs.Attr {
+	return vfs.Attr{
+		Ino: vfs.Ino(a.GetIno()), Mode: a.GetMode(), UID: a.GetUid(), GID: a.GetGid(), Links: a.GetLinks(), Device: a.GetDevice(),
 		Size: a.GetSize(), Allocated: a.GetAllocated(),
 		Accessed: a.GetAccessed().Engine(), Modified: a.GetModified().Engine(), Changed: a.GetChanged().Engine(), Born: a.GetBorn().Engine(),
 	}
 }
 
 // NewAttrChange shares c's pointers.
-func NewAttrChange(c engine.AttrChange) *AttrChange {
+func NewAttrChange(c vfs.AttrChange) *AttrChange {
 	return &AttrChange{
 		Mode: c.Mode, Uid: c.UID, Gid: c.GID, Size: c.Size, Accessed: NewTime(c.Accessed), Modified: NewTime(c.Modified), DropSetId: c.DropSetID,
 	}
 }
 
 // Engine is the inverse of NewAttrChange.
-func (c *AttrChange) Engine() engine.AttrChange {
+func (c *AttrChange) Engine() vfs.AttrChange {
 	if c == nil {
-		return engine.AttrChange{}
+		return vfs.AttrChange{}
 	}
-	return engine.AttrChange{
+	return vfs.AttrChange{
 		Mode: c.Mode, UID: c.Uid, GID: c.Gid, Size: c.Size,
 		Accessed: c.GetAccessed().optional(), Modified: c.GetModified().optional(), DropSetID: c.GetDropSetId(),
 	}
 }
 
 // NewSpec converts a Spec.
-func NewSpec(s engine.Spec) *Spec {
+func NewSpec(s vfs.Spec) *Spec {
 	return &Spec{Mode: s.Mode, Uid: s.UID, Gid: s.GID, Device: s.Device, Target: []byte(s.Target)}
 }
 
 // Engine is the inverse of NewSpec.
-func (s *Spec) Engine() engine.Spec {
-	return engine.Spec{Mode: s.GetMode(), UID: s.GetUid(), GID: s.GetGid(), Device: s.GetDevice(), Target: string(s.GetTarget())}
+func (s *Spec) Engine() vfs.Spec {
+	return vfs.Spec{Mode: s.GetMode(), UID: s.GetUid(), GID: s.GetGid(), Device: s.GetDevice(), Target: string(s.GetTarget())}
 }
 
 // NewLock converts a Lock.
-func NewLock(l engine.Lock) *Lock {
+func NewLock(l vfs.Lock) *Lock {
 	return &Lock{Mode: uint32(l.Mode), First: l.First, Last: l.Last, Owner: l.Owner, Flock: l.Flock, Pid: l.PID}
 }
 
 // Engine is the inverse of NewLock.
-func (l *Lock) Engine() engine.Lock {
-	return engine.Lock{
-		Mode: engine.LockMode(l.GetMode()), First: l.GetFirst(), Last: l.GetLast(), Owner: l.GetOwner(), Flock: l.GetFlock(), PID: l.GetPid(),
+func (l *Lock) Engine() vfs.Lock {
+	return vfs.Lock{
+		Mode: vfs.LockMode(l.GetMode()), First: l.GetFirst(), Last: l.GetLast(), Owner: l.GetOwner(), Flock: l.GetFlock(), PID: l.GetPid(),
 	}
 }
 
 // Inode is the place's, as the engine takes it.
-func (p *Place) Inode() engine.Ino { return engine.Ino(p.GetIno()) }
+func (p *Place) Inode() vfs.Ino { return vfs.Ino(p.GetIno()) }
 
 // Text is the place's name, as the engine takes it.
 func (p *Place) Text() string { return string(p.GetName()) }

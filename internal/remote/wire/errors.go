@@ -6,15 +6,16 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/vfs"
 )
 
 // kinds are numbered by their place, so a new one goes at the end.
 var kinds = []error{
-	engine.ErrNoXattr, engine.ErrNotFound, engine.ErrExists, engine.ErrInvalid, engine.ErrBusy, engine.ErrReadOnly,
-	engine.ErrDenied, engine.ErrBadToken, engine.ErrStale, engine.ErrNoSpace, engine.ErrQuota, engine.ErrTooLarge,
-	engine.ErrNotDir, engine.ErrIsDir, engine.ErrNotEmpty, engine.ErrNameTooLong, engine.ErrNotPermitted, engine.ErrNoData,
-	engine.ErrLocked, engine.ErrNoLocks, engine.ErrDeadlock, context.Canceled,
+	vfs.ErrNoXattr, vfs.ErrNotFound, vfs.ErrExists, vfs.ErrInvalid, vfs.ErrBusy, vfs.ErrReadOnly,
+	vfs.ErrDenied, vfs.ErrBadToken, vfs.ErrStale, vfs.ErrNoSpace, vfs.ErrQuota, vfs.ErrTooLarge,
+	vfs.ErrNotDir, vfs.ErrIsDir, vfs.ErrNotEmpty, vfs.ErrNameTooLong, vfs.ErrNotPermitted, vfs.ErrNoData,
+	vfs.ErrLocked, vfs.ErrNoLocks, vfs.ErrDeadlock, context.Canceled,
 }
 
 // NewError converts an engine's error, which may be nil.
@@ -23,7 +24,7 @@ func NewError(err error) *Error {
 		return nil
 	}
 	kind := slices.IndexFunc(kinds, func(kind error) bool { return errors.Is(err, kind) })
-	return &Error{Kind: uint32(kind + 1), Message: strings.ToValidUTF8(engine.Redact(err.Error()), "?")}
+	return &Error{Kind: uint32(kind + 1), Message: strings.ToValidUTF8(errs.Redact(err.Error()), "?")}
 }
 
 // Err is the inverse of NewError.

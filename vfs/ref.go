@@ -1,4 +1,4 @@
-package engine
+package vfs
 
 import (
 	"regexp"
@@ -39,7 +39,7 @@ func ParseRef(s string) (Ref, error) {
 	if checkpoint == "" {
 		return Ref{}, errs.New(ErrInvalid, "%q names no checkpoint: put a name after the '@', or drop it to mean the disk", s)
 	}
-	return Ref{disk, checkpoint}, CheckName(checkpoint)
+	return Ref{Disk: disk, Checkpoint: checkpoint}, CheckName(checkpoint)
 }
 
 func (r Ref) String() string {

@@ -1,0 +1,110 @@
+package vfs
+
+import (
+	"syscall"
+	"time"
+)
+
+// Ino is an inode number. A disk never uses one twice, even across rollbacks.
+type Ino uint64
+
+const (
+	// Root is a disk's top directory.
+	Root Ino = 1
+	// FirstVirtual is the lowest virtual inode number. A disk stores no inode with such a number: a session uses them
+	// for the read-only directory .coppice and for what is under it.
+	FirstVirtual Ino = 1 << 63
+	// StatusIno is the inode of .coppice/status.json. Each open file has its own content, and Stat gives the size as
+	// zero, so a surface that needs the size must read the file.
+	StatusIno = FirstVirtual + 2
+)
+
+// IsVirtual reports whether an inode is .coppice or is under it. A Cache is not told when such an inode changes.
+func IsVirtual(ino Ino) bool { return ino >= FirstVirtual }
+
+// MaxFileName is the most bytes in a file's name.
+const MaxFileName = 255
+
+// ImageName is the name of the one file that a session on a block disk shows.
+const ImageName = "disk.img"
+
+// Attr is what stat reports.
+type Attr struct {
+	Ino       Ino
+	Mode      uint32 // type and permission bits, as in stat(2)
+	UID, GID  uint32
+	Links     uint32
+	Device    uint32
+	Size      int64
+	Allocated int64 // bytes that are not holes
+
+	Accessed, Modified, Changed, Born time.Time
+}
+
+// Type returns the mode's type bits.
+func (a *Attr) Type() uint32 { return a.Mode & syscall.S_IFMT }
+
+// IsDir reports whether the inode is a directory.
+func (a *Attr) IsDir() bool { return a.Type() == syscall.S_IFDIR }
+
+// AttrChange lists attributes to set. A nil field is left alone.
+type AttrChange struct {
+	Mode               *uint32 // permission bits
+	UID, GID           *uint32
+	Size               *int64
+	Accessed, Modified *time.Time
+	// DropSetID clears the setuid and setgid bits, as a change by an unprivileged user must.
+	DropSetID bool
+}
+
+// Spec describes an inode to make.
+type Spec struct {
+	Mode     uint32 // type and permission bits; no type means a regular file
+	UID, GID uint32
+	Device   uint32 // for a device node
+	Target   string // for a symbolic link
+}
+
+// Cookie is an entry's position in its directory's listing. It stays valid whatever else is added or removed, and
+// across restarts. Zero is the start, and 1 and 2 are left free for "." and "..".
+type Cookie uint64
+
+// DirEntry is one name in a directory.
+type DirEntry struct {
+	Name   string
+	Ino    Ino
+	Type   uint32 // the mode's type bits
+	Cookie Cookie
+}
+
+// IsDir reports whether the entry names a directory.
+func (e DirEntry) IsDir() bool { return e.Type&syscall.S_IFMT == syscall.S_IFDIR }
+
+// DirPage is part of a directory's listing.
+type DirPage struct {
+	// Parent is the directory above. It is set only on the first page.
+	Parent  Ino
+	Entries []DirEntry
+	// Attrs, if they were asked for, has one element for each entry. It is zero for an inode that cannot be read.
+	Attrs []Attr
+}
+
+// RenameMode says what a rename does when the new name is taken.
+type RenameMode int
+
+// The modes of renameat2(2).
+const (
+	RenameReplace RenameMode = iota
+	RenameNoReplace
+	RenameExchange
+)
+
+// XattrMode says whether an extended attribute may or must exist already.
+type XattrMode int
+
+// The modes of setxattr(2).
+const (
+	XattrAny XattrMode = iota
+	XattrCreate
+	XattrReplace
+)
