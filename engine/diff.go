@@ -67,11 +67,15 @@ type DiffVisitor struct {
 // A directory that was renamed is one change, and one that was added or removed is one for each path.
 func (a *Access) Diff(ctx context.Context, from, to Ref, opts DiffOptions, visit DiffVisitor) (err error) {
 	defer a.auditRead(&err, "diff", from)
-	older, errFrom := a.lookUp(ctx, from, mayRead)
-	newer, errTo := a.lookUp(ctx, to, mayRead)
-	if err := cmp.Or(errFrom, errTo); err != nil {
+	older, err := a.lookUp(ctx, from, mayRead)
+	if err != nil {
 		return err
-	} else if err := requireOneKind(from, to, older, newer); err != nil {
+	}
+	newer, err := a.lookUp(ctx, to, mayRead)
+	if err != nil {
+		return err
+	}
+	if err := requireOneKind(from, to, older, newer); err != nil {
 		return err
 	}
 	return a.e.diff(ctx, older, newer, opts, visit)
@@ -90,9 +94,15 @@ func (e *Engine) diff(ctx context.Context, from, to *entry, opts DiffOptions, vi
 		return err
 	}
 	defer c.end()
-	a, errA := c.pin(from)
-	b, errB := c.pin(to)
-	if err := cmp.Or(errA, errB, e.confirm()); err != nil {
+	a, err := c.pin(from)
+	if err != nil {
+		return err
+	}
+	b, err := c.pin(to)
+	if err != nil {
+		return err
+	}
+	if err := e.confirm(); err != nil {
 		return err
 	}
 	if visit.Start != nil && from.isBlock() {
@@ -137,11 +147,18 @@ func (c *PathChange) compareLines(a, b *compare.State, withPatch bool) error {
 	if c.Binary = large(c.Old) || large(c.New); c.Binary {
 		return nil
 	}
-	before, errA := a.Text(c.Old)
-	after, errB := b.Text(c.New)
+	before, err := a.Text(c.Old)
+	if err != nil {
+		return err
+	}
+	after, err := b.Text(c.New)
+	if err != nil {
+		return err
+	}
 	isText := func(p []byte) bool { return utf8.Valid(p) && bytes.IndexByte(p, 0) < 0 }
-	if c.Binary = !isText(before) || !isText(after); c.Binary || errA != nil || errB != nil {
-		return cmp.Or(errA, errB)
+	c.Binary = !isText(before) || !isText(after)
+	if c.Binary {
+		return nil
 	}
 	_, hunks, _ := strings.Cut(string(textdiff.Diff("a", before, "b", after)), "+++ b\n")
 	if c.LinesAdded, c.LinesRemoved = strings.Count(hunks, "\n+"), strings.Count(hunks, "\n-"); withPatch {

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"cmp"
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
@@ -35,7 +34,10 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	} else if err := f.s.admit(f.ended, journal.Ordinary, int64(len(p))); err != nil || len(p) == 0 {
 		return err
 	}
-	if err := cmp.Or(f.checkFits(offset, int64(len(p)), opts), f.copyUp()); err != nil {
+	if err := f.checkFits(offset, int64(len(p)), opts); err != nil {
+		return err
+	}
+	if err := f.copyUp(); err != nil {
 		return err
 	}
 	// The data goes first, with no lock held. It means nothing until an op points to it.

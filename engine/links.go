@@ -157,7 +157,10 @@ func (a *Access) WriteBack(ctx context.Context, disk string) (err error) {
 	err = a.drainDevices(ctx, disk)
 	for _, d := range a.linkedDisks(false) {
 		if name := d.info.Load().GetName(); (disk == "" || name == disk) && !a.e.opts.ReadOnly {
-			failure := cmp.Or(d.awaitGrace(ctx), d.visitor.Load().origin.Flush(ctx))
+			failure := d.awaitGrace(ctx)
+			if failure == nil {
+				failure = d.visitor.Load().origin.Flush(ctx)
+			}
 			if failure != nil && err == nil && !a.e.isRemoved(d) {
 				err = errs.New(ErrBucket, "disk %q keeps changes that its bucket has not taken: %w", name, failure)
 			}

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -173,7 +172,10 @@ func (m *merging) mergeFiles(s mergeStates, done *Merge) error {
 	nothing := len(plan.Changes)+len(plan.Conflicts) == 0 && !plan.Agreed
 	if nothing || m.opts.DryRun || len(plan.Conflicts) > 0 && m.opts.Prefer == "" {
 		done.Merged = nothing && !m.opts.DryRun
-		return cmp.Or(s.checkPlan(d, plan), e.confirm())
+		if err := s.checkPlan(d, plan); err != nil {
+			return err
+		}
+		return e.confirm()
 	}
 	source, err := m.keepSource(s)
 	if err != nil {
@@ -272,7 +274,10 @@ func (e *Engine) rehearse(d *entry, plan *compare.Plan) (edits mergeEdits, err e
 	e.mu.Lock()
 	before := d.tree.Freeze()
 	e.mu.Unlock()
-	if err := cmp.Or(d.ready(), plan.Check(before)); err != nil {
+	if err := d.ready(); err != nil {
+		return edits, err
+	}
+	if err := plan.Check(before); err != nil {
 		return edits, err
 	}
 	scratch := e.trees.Open(before)

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"cmp"
 	"strconv"
 	"strings"
 
@@ -127,7 +126,10 @@ func (c *comparison) inMemory(root tree.Ref) *compare.State {
 				extents = append(extents, e)
 				return true
 			})
-			return cmp.Or(err, filesys.ReadExtents(data, p, offset, extents))
+			if err != nil {
+				return err
+			}
+			return filesys.ReadExtents(data, p, offset, extents)
 		},
 	}
 }

@@ -1,7 +1,6 @@
 package engine
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -85,7 +84,13 @@ func (c *catalogChange) swapTree(d, target *entry, saved *record.Entry) (treeSwa
 
 // swapTreeAs is swapTree, given the disk's next description.
 func (c *catalogChange) swapTreeAs(d *entry, info *record.Entry, target *entry, saved *record.Entry) (s treeSwap, err error) {
-	if err := cmp.Or(d.ready(), target.ready(), c.requireUnlocked(d)); err != nil {
+	if err := d.ready(); err != nil {
+		return s, err
+	}
+	if err := target.ready(); err != nil {
+		return s, err
+	}
+	if err := c.requireUnlocked(d); err != nil {
 		return s, err
 	}
 	to := target.info.Load()

@@ -47,14 +47,20 @@ func (p *pair) aspects(a, b node) (Aspects, error) {
 	if p.identical(a, b) {
 		return 0, nil
 	}
-	xattrs, errX := p.sameXattrs(a, b)
-	imported, errI := p.sameImport(a, b)
-	if err := cmp.Or(errX, errI); imported || err != nil {
+	xattrs, err := p.sameXattrs(a, b)
+	if err != nil {
+		return 0, err
+	}
+	imported, err := p.sameImport(a, b)
+	if imported || err != nil {
 		return when(!xattrs, Xattrs), err
 	}
-	a, errA := p.a.whole(a)
-	b, errB := p.b.whole(b)
-	if err := cmp.Or(errA, errB); err != nil {
+	a, err = p.a.whole(a)
+	if err != nil {
+		return 0, err
+	}
+	b, err = p.b.whole(b)
+	if err != nil {
 		return 0, err
 	}
 	sameTime, err := p.sameTime(a, b)
@@ -67,9 +73,13 @@ func (p *pair) aspects(a, b node) (Aspects, error) {
 	same := a.Device == b.Device
 	switch a.Type() {
 	case syscall.S_IFREG:
-		details, failure := p.sameDetails(a, b)
+		var sameDetails bool
+		sameDetails, err = p.sameDetails(a, b)
+		if err != nil {
+			return 0, err
+		}
+		differs |= when(!sameDetails, Metadata)
 		same, err = p.sameContent(a, b)
-		differs, err = differs|when(!details, Metadata), cmp.Or(failure, err)
 	case syscall.S_IFLNK:
 		same, err = p.sameValue(a, b, filesys.View.Readlink)
 	}
@@ -81,9 +91,12 @@ func (p *pair) sameImport(a, b node) (bool, error) {
 	if !p.sameView() {
 		return false, nil
 	}
-	x, errA := p.a.originOf(a)
-	y, errB := p.b.originOf(b)
-	return x.untouched() && y.untouched() && sameObject(x.known, y.known), cmp.Or(errA, errB)
+	x, err := p.a.originOf(a)
+	if err != nil {
+		return false, err
+	}
+	y, err := p.b.originOf(b)
+	return x.untouched() && y.untouched() && sameObject(x.known, y.known), err
 }
 
 // sameDetails leaves a linked bucket to keep those of its own objects, which a tree knows only in part.
@@ -91,9 +104,12 @@ func (p *pair) sameDetails(a, b node) (bool, error) {
 	if p.a.Link != 0 || p.b.Link != 0 {
 		return true, nil
 	}
-	x, errA := p.a.details(a.Ino)
-	y, errB := p.b.details(b.Ino)
-	return slices.Equal(x.Headers, y.Headers) && slices.Equal(x.Tags, y.Tags), cmp.Or(errA, errB)
+	x, err := p.a.details(a.Ino)
+	if err != nil {
+		return false, err
+	}
+	y, err := p.b.details(b.Ino)
+	return slices.Equal(x.Headers, y.Headers) && slices.Equal(x.Tags, y.Tags), err
 }
 
 func (s *State) details(of ino) (filesys.Details, error) {
@@ -105,9 +121,12 @@ func (s *State) details(of ino) (filesys.Details, error) {
 }
 
 func (p *pair) sameXattrs(a, b node) (bool, error) {
-	names, errA := get(p.a, func(v filesys.View) ([]string, error) { return v.Xattrs(a.Ino) })
-	others, errB := get(p.b, func(v filesys.View) ([]string, error) { return v.Xattrs(b.Ino) })
-	same, err := slices.Equal(names, others), cmp.Or(errA, errB)
+	names, err := get(p.a, func(v filesys.View) ([]string, error) { return v.Xattrs(a.Ino) })
+	if err != nil {
+		return false, err
+	}
+	others, err := get(p.b, func(v filesys.View) ([]string, error) { return v.Xattrs(b.Ino) })
+	same := slices.Equal(names, others)
 	for i := 0; i < len(names) && same && err == nil; i++ {
 		same, err = p.sameValue(a, b, func(v filesys.View, of ino) (filesys.Blob, error) { return v.Xattr(of, names[i]) })
 	}
@@ -123,9 +142,12 @@ func (s *State) value(of ino, find func(filesys.View, ino) (filesys.Blob, error)
 }
 
 func (p *pair) sameValue(a, b node, find func(filesys.View, ino) (filesys.Blob, error)) (bool, error) {
-	x, errA := p.a.value(a.Ino, find)
-	y, errB := p.b.value(b.Ino, find)
-	return bytes.Equal(x, y), cmp.Or(errA, errB)
+	x, err := p.a.value(a.Ino, find)
+	if err != nil {
+		return false, err
+	}
+	y, err := p.b.value(b.Ino, find)
+	return bytes.Equal(x, y), err
 }
 
 var errDiffer = errors.New("they differ")
@@ -158,9 +180,12 @@ func (p *pair) requireAlike(a, b node) error {
 
 // AlikeAt reports whether two states have the same at and under a path, but for times.
 func (h Host) AlikeAt(a, b *State, at string) (bool, error) {
-	x, errA := a.resolve(at)
-	y, errB := b.resolve(at)
-	if err := cmp.Or(errA, errB); err != nil {
+	x, err := a.resolve(at)
+	if err != nil {
+		return false, err
+	}
+	y, err := b.resolve(at)
+	if err != nil {
 		return false, err
 	}
 	return (&pair{Host: h, a: a, b: b}).alike(x, y)

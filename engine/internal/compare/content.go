@@ -2,7 +2,6 @@ package compare
 
 import (
 	"bytes"
-	"cmp"
 	"errors"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
@@ -50,17 +49,29 @@ func (s *State) extents(file ino, from, to int64, limit int) ([]filesys.Extent, 
 // differing visits the parts of a span in which two files do not share their bytes.
 func (p *pair) differing(a, b ino, from, to int64, visit func(x, y filesys.Extent) error) error {
 	oneSource, err := p.sameSource(a, b)
+	if err != nil {
+		return err
+	}
 	left, right := cursor{s: p.a, file: a, to: to}, cursor{s: p.b, file: b, to: to}
-	for from < to && err == nil {
-		x, errA := left.at(from)
-		y, errB := right.at(from)
+	for from < to {
+		x, err := left.at(from)
+		if err != nil {
+			return err
+		}
+		y, err := right.at(from)
+		if err != nil {
+			return err
+		}
 		end := min(x.To, y.To)
 		x, y = x.Clip(from, end), y.Clip(from, end)
-		if from, err = end, cmp.Or(errA, errB); err == nil && (x != y || x.Remote && !oneSource) {
-			err = visit(x, y)
+		if x != y || x.Remote && !oneSource {
+			if err := visit(x, y); err != nil {
+				return err
+			}
 		}
+		from = end
 	}
-	return err
+	return nil
 }
 
 func (p *pair) sameSource(a, b ino) (bool, error) {
@@ -74,9 +85,12 @@ func (p *pair) sameSource(a, b ino) (bool, error) {
 		}
 		return s.latest(filesys.IDOf(source.GetObject()))
 	}
-	x, errA := source(p.a, a)
-	y, errB := source(p.b, b)
-	return x == y, cmp.Or(errA, errB)
+	x, err := source(p.a, a)
+	if err != nil {
+		return false, err
+	}
+	y, err := source(p.b, b)
+	return x == y, err
 }
 
 // latest follows an object through the renames and appends that write-back has made of it.
@@ -96,12 +110,15 @@ func (s *State) latest(id filesys.ObjectID) (filesys.ObjectID, error) {
 
 // startOf returns the least offset at which an extent starts that ends no sooner than a given one.
 func (p *pair) startOf(file ino, end int64) (int64, error) {
-	x, errA := p.a.extents(file, end-1, end, 1)
-	y, errB := p.b.extents(file, end-1, end, 1)
+	x, err := p.a.extents(file, end-1, end, 1)
+	if err != nil {
+		return 0, err
+	}
+	y, err := p.b.extents(file, end-1, end, 1)
 	for _, e := range append(x, y...) {
 		end = min(end, e.From)
 	}
-	return end, cmp.Or(errA, errB)
+	return end, err
 }
 
 // sameContent reads only the bytes that two files do not share, up to the first that differs.
@@ -125,11 +142,17 @@ func (p *pair) sameContent(a, b node) (_ bool, err error) {
 			if int64(len(left)) < n {
 				left, right = make([]byte, n), make([]byte, n)
 			}
-			err := cmp.Or(p.a.ReadFile(a.Ino, left[:n], at), p.b.ReadFile(b.Ino, right[:n], at))
-			if replaced := errors.Is(err, errs.ErrStale) && (x.Remote || y.Remote); replaced || err == nil && !bytes.Equal(left[:n], right[:n]) {
+			err := p.a.ReadFile(a.Ino, left[:n], at)
+			if err == nil {
+				err = p.b.ReadFile(b.Ino, right[:n], at)
+			}
+			switch {
+			case errors.Is(err, errs.ErrStale) && (x.Remote || y.Remote): // The object has been replaced in its bucket.
 				return errDiffer
-			} else if err != nil {
+			case err != nil:
 				return err
+			case !bytes.Equal(left[:n], right[:n]):
+				return errDiffer
 			}
 		}
 		return nil

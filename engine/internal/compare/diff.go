@@ -1,7 +1,6 @@
 package compare
 
 import (
-	"cmp"
 	"syscall"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
@@ -32,9 +31,15 @@ type Change struct {
 // added or removed is a change too. What is in one that was renamed is so only if it has changed, or with eachFile.
 func (h Host) Diff(a, b *State, eachFile bool, visit func(Change) error) error {
 	d := differ{&pair{Host: h, a: a, b: b}, eachFile, visit}
-	x, errA := a.root()
-	y, errB := b.root()
-	if err := cmp.Or(errA, errB, d.mark()); err != nil {
+	x, err := a.root()
+	if err != nil {
+		return err
+	}
+	y, err := b.root()
+	if err != nil {
+		return err
+	}
+	if err := d.mark(); err != nil {
 		return err
 	}
 	return d.walk(match{a: x, b: y})
@@ -105,9 +110,12 @@ func (d differ) matchesAt(dir match, name string) (matches []match, err error) {
 	if sameInode && (a.IsDir() || a.Links+b.Links == 2) { // It has no other name to have moved from.
 		return []match{{a: a, b: b}}, nil
 	}
-	away, errA := d.movedAway(a)
-	source, errB := d.movedFrom(b)
-	if err := cmp.Or(errA, errB); err != nil {
+	away, err := d.movedAway(a)
+	if err != nil {
+		return nil, err
+	}
+	source, err := d.movedFrom(b)
+	if err != nil {
 		return nil, err
 	}
 	if source.exists() && source.Place == a.Place { // Its directory has been replaced by another.
@@ -150,11 +158,15 @@ func (d differ) reportMatch(m match, elsewhere bool) error {
 }
 
 func (d differ) report(c Change, a, b node) error {
-	a, errA := d.a.whole(a)
-	b, errB := d.b.whole(b)
-	if c.Old, c.New = a.Attr, b.Attr; errA != nil || errB != nil {
-		return cmp.Or(errA, errB)
+	a, err := d.a.whole(a)
+	if err != nil {
+		return err
 	}
+	b, err = d.b.whole(b)
+	if err != nil {
+		return err
+	}
+	c.Old, c.New = a.Attr, b.Attr
 	return d.visit(c)
 }
 

@@ -88,14 +88,23 @@ func (h Host) Plan(merge Merge) (*Plan, error) {
 		ourChanges:   &pair{Host: h, a: merge.Base, b: merge.Ours},
 		sides:        &pair{Host: h, a: merge.Ours, b: merge.Theirs},
 	}
-	base, errB := m.Base.root()
-	ours, errO := m.Ours.root()
-	theirs, errT := m.Theirs.root()
-	err := cmp.Or(errB, errO, errT, m.theirChanges.mark())
-	m.resolved[nil] = ours
-	if err == nil {
-		err = m.mergeDirs(position{base: base, ours: ours, theirs: theirs})
+	base, err := m.Base.root()
+	if err != nil {
+		return nil, err
 	}
+	ours, err := m.Ours.root()
+	if err != nil {
+		return nil, err
+	}
+	theirs, err := m.Theirs.root()
+	if err != nil {
+		return nil, err
+	}
+	if err := m.theirChanges.mark(); err != nil {
+		return nil, err
+	}
+	m.resolved[nil] = ours
+	err = m.mergeDirs(position{base: base, ours: ours, theirs: theirs})
 	err = drain(err, &m.newDirs, m.addDir)
 	m.removing = true
 	err = drain(err, &m.removals, func(at position) error {
@@ -123,15 +132,20 @@ func drain(err error, queue *[]position, plan func(position) error) error {
 func (m *merger) enter(dir position, in *folder, name string) (at position, err error) {
 	contested := dir.base.IsDir() && (!dir.ours.exists() || !dir.theirs.exists())
 	at = position{path: dir.path.join(name), in: in, contested: contested}
-	var errB, errO, errT error
-	at.base, errB = m.Base.childAt(dir.base, at.path)
-	at.ours, errO = m.ourChild(dir.ours, name)
-	at.theirs, errT = m.Theirs.childAt(dir.theirs, at.path)
+	at.base, err = m.Base.childAt(dir.base, at.path)
+	if err != nil {
+		return at, err
+	}
+	at.ours, err = m.ourChild(dir.ours, name)
+	if err != nil {
+		return at, err
+	}
+	at.theirs, err = m.Theirs.childAt(dir.theirs, at.path)
+	if err != nil {
+		return at, err
+	}
 	if m.claimed[at.ours.Ino] {
 		at.base, at.ours = node{}, node{}
-	}
-	if err := cmp.Or(errB, errO, errT); err != nil {
-		return at, err
 	}
 	at.key, err = m.keyIn(dir, name)
 	return at, err
@@ -146,7 +160,10 @@ func (m *merger) ourChild(dir node, name string) (node, error) {
 	if m.consulted[n.Place] = true; n.exists() && !n.IsDir() {
 		m.held[n.Ino] = false
 	}
-	return n, cmp.Or(err, m.spend(markBytes))
+	if err != nil {
+		return n, err
+	}
+	return n, m.spend(markBytes)
 }
 
 // text returns a path for the outcome, whose memory the next call of spend counts.
@@ -287,7 +304,8 @@ func (m *merger) eachName(p *pair, a, b node, visit func(name string) error) err
 	if err == nil {
 		err = p.eachName(a, b, visit)
 	}
-	return cmp.Or(err, m.spend(-mergeLevelBytes))
+	refundErr := m.spend(-mergeLevelBytes) // The memory is given back even after a failure.
+	return cmp.Or(err, refundErr)
 }
 
 func (m *merger) decideTheirChanges(dir position, in *folder) error {

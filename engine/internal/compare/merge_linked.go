@@ -25,14 +25,20 @@ func (m *merger) keyIn(dir position, name string) (string, error) {
 	if !m.theirChanges.sameLink() || !m.theirChanges.sameView() && !publishes {
 		return "", nil
 	}
-	base, errB := m.Base.originOf(dir.base)
-	theirs, errT := m.Theirs.originOf(dir.theirs)
+	base, err := m.Base.originOf(dir.base)
+	if err != nil {
+		return "", err
+	}
+	theirs, err := m.Theirs.originOf(dir.theirs)
+	if err != nil {
+		return "", err
+	}
 	for _, o := range []origin{base, theirs} {
 		if folder, lazy := o.folder(); lazy {
-			return folder + name, cmp.Or(errB, errT)
+			return folder + name, nil
 		}
 	}
-	return "", cmp.Or(errB, errT)
+	return "", nil
 }
 
 // found returns what a state has met at a key, as a folder or else as an object.
@@ -47,12 +53,21 @@ func (m *merger) doubt(at position) (doubt, error) {
 	if at.key == "" {
 		return noDoubt, nil
 	}
-	base, errB := m.Base.found(at.key)
-	theirs, errT := m.Theirs.found(at.key)
+	base, err := m.Base.found(at.key)
+	if err != nil {
+		return noDoubt, err
+	}
+	theirs, err := m.Theirs.found(at.key)
+	if err != nil {
+		return noDoubt, err
+	}
 	o, err := m.Theirs.originOf(at.theirs)
+	if err != nil {
+		return noDoubt, err
+	}
 	switch asFound := at.theirs.exists() && ino(theirs.GetInode()) == at.theirs.Ino; {
-	case cmp.Or(errB, errT, err) != nil, base == nil && theirs == nil, sameObject(base, theirs):
-		return noDoubt, cmp.Or(errB, errT, err)
+	case base == nil && theirs == nil, sameObject(base, theirs):
+		return noDoubt, nil
 	case theirs == nil && !at.theirs.exists(), asFound && !at.theirs.IsDir() && o.untouched():
 		return notTheirDoing, nil
 	case at.theirs.IsDir() && (at.ours.IsDir() || asFound && !at.ours.exists()):

@@ -1,7 +1,6 @@
 package compare
 
 import (
-	"cmp"
 	"fmt"
 	"maps"
 	"slices"
@@ -29,7 +28,10 @@ func (m *merger) take(at position) (err error) {
 	default:
 		m.newFiles = append(m.newFiles, at)
 	}
-	return cmp.Or(m.require(at.in), m.spend(stepBytes))
+	if err := m.require(at.in); err != nil {
+		return err
+	}
+	return m.spend(stepBytes)
 }
 
 func (m *merger) remove(at position) error {
@@ -232,7 +234,10 @@ func (m *merger) noteFile(at position, twin node, differs Aspects) (err error) {
 		c.Kind, c.From, c.Old, c.Aspects = Renamed, m.text(twin.path), twin.Attr, differs
 	}
 	m.Changes = append(m.Changes, c)
-	return cmp.Or(err, m.spend(0))
+	if err != nil {
+		return err
+	}
+	return m.spend(0)
 }
 
 // twin finds an inode of ours to stand for one of theirs, and says how it must change. That is one which has the
@@ -279,8 +284,12 @@ func (m *merger) pathsOf(theirs node) (paths []formerPath, err error) {
 	}
 	was, err := m.Theirs.counterpart(theirs.Ino, m.Base)
 	if was != 0 && err == nil {
-		moves, failure := m.theirChanges.movesOf(was, theirs.Ino)
-		err = cmp.Or(failure, add(m.Base, was, moves.lost))
+		var moved moves
+		moved, err = m.theirChanges.movesOf(was, theirs.Ino)
+		if err != nil {
+			return nil, err
+		}
+		err = add(m.Base, was, moved.lost)
 	}
 	if theirs.Links > 1 && err == nil {
 		err = add(m.Theirs, theirs.Ino, nil)
@@ -335,10 +344,14 @@ func (m *merger) pattern(ours filesys.Attr, theirs ino, differs Aspects) (*files
 	for from, more := p.From, p.From < p.To; more && err == nil; {
 		var extents []filesys.Extent
 		extents, err = m.Theirs.extents(theirs, from, p.To, page)
+		if err != nil {
+			return nil, err
+		}
 		for _, e := range extents {
 			p.Extents, from = append(p.Extents, e.Clip(p.From, p.To)), e.To
 		}
-		more, err = len(extents) == page && from < p.To, cmp.Or(err, m.spend(extentBytes*int64(len(extents))))
+		more = len(extents) == page && from < p.To
+		err = m.spend(extentBytes * int64(len(extents)))
 	}
 	return &p, err
 }

@@ -1,8 +1,6 @@
 package compare
 
 import (
-	"cmp"
-
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 )
 
@@ -23,9 +21,12 @@ func (s *State) counterpart(of ino, other *State) (ino, error) {
 
 // guessCounterpart goes by number and birth. States that each took it from their linked bucket go by its key.
 func (s *State) guessCounterpart(of ino, other *State) (ino, error) {
-	here, errHere := s.stat(of)
-	there, errThere := other.stat(of)
-	if err := cmp.Or(errHere, errThere); err != nil {
+	here, err := s.stat(of)
+	if err != nil {
+		return 0, err
+	}
+	there, err := other.stat(of)
+	if err != nil {
 		return 0, err
 	} else if of == filesys.Root || there.Ino != 0 && there.Born.Equal(here.Born) && there.IsDir() == here.IsDir() {
 		return of, nil
@@ -51,9 +52,12 @@ func (p *pair) movesOf(a, b ino) (m moves, err error) {
 	if m, cached := p.moved[a]; cached || a == 0 || b == 0 {
 		return m, nil
 	}
-	before, errA := p.a.places(a)
-	after, errB := p.b.places(b)
-	if err := cmp.Or(errA, errB); err != nil {
+	before, err := p.a.places(a)
+	if err != nil {
+		return m, err
+	}
+	after, err := p.b.places(b)
+	if err != nil {
 		return m, err
 	}
 	unmatched := map[filesys.Place]bool{}
@@ -99,10 +103,13 @@ func (p *pair) movedAway(a node) (bool, error) {
 	if !a.exists() {
 		return false, nil
 	}
-	b, errB := p.a.counterpart(a.Ino, p.b)
+	b, err := p.a.counterpart(a.Ino, p.b)
+	if err != nil {
+		return false, err
+	}
 	m, err := p.movesOf(a.Ino, b)
 	_, moved := across(a.Place, m.lost, m.gained)
-	return moved, cmp.Or(errB, err)
+	return moved, err
 }
 
 // movedFrom returns what b's node was in a, if it had another name there.
@@ -110,10 +117,13 @@ func (p *pair) movedFrom(b node) (node, error) {
 	if !b.exists() {
 		return node{}, nil
 	}
-	a, errA := p.b.counterpart(b.Ino, p.a)
+	a, err := p.b.counterpart(b.Ino, p.a)
+	if err != nil {
+		return node{}, err
+	}
 	m, err := p.movesOf(a, b.Ino)
 	from, moved := across(b.Place, m.gained, m.lost)
-	if err = cmp.Or(errA, err); !moved || err != nil {
+	if !moved || err != nil {
 		return node{}, err
 	}
 	return p.a.at(from)

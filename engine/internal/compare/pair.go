@@ -34,9 +34,11 @@ func (p *pair) mark() error {
 	return p.Trees.Diff(p.a.Root, p.b.Root, func(key []byte) (err error) {
 		if next := filesys.Owner(key); next != owner {
 			owner = next
-			inA, errA := a.Has(owner)
-			inB, errB := b.Has(owner)
-			if shared, err = inA && inB, cmp.Or(errA, errB); shared && err == nil {
+			shared, err = a.Has(owner)
+			if shared && err == nil {
+				shared, err = b.Has(owner)
+			}
+			if shared && err == nil {
 				err = p.markWayTo(b, owner)
 			} else if err == nil {
 				err = p.Spend(0) // which ends a call that has been given up
@@ -104,7 +106,8 @@ func (p *pair) eachName(a, b node, visit func(name string) error) error {
 	for i := 0; i < len(names) && err == nil; i++ {
 		err = visit(names[i])
 	}
-	return cmp.Or(err, p.Spend(-held))
+	refundErr := p.Spend(-held) // The memory is given back even after a failure.
+	return cmp.Or(err, refundErr)
 }
 
 // namesUnder returns the names that eachName visits. With all, it leaves out none for being the same. It has
@@ -146,13 +149,17 @@ func (p *pair) candidates(a, b node, add func(string) error) error {
 	} else if err := p.mark(); err != nil || p.identical(a, b) && p.leads[a.Ino] == nil {
 		return err
 	}
-	x, errA := p.a.originOf(a)
-	y, errB := p.b.originOf(b)
+	x, err := p.a.originOf(a)
+	if err != nil {
+		return err
+	}
+	y, err := p.b.originOf(b)
+	if err != nil {
+		return err
+	}
 	folder, lazyA := x.folder()
 	other, lazyB := y.folder()
 	switch oneFolder := lazyA && lazyB && p.sameLink() && folder == other; {
-	case errA != nil || errB != nil:
-		return cmp.Or(errA, errB)
 	case a.Ino == b.Ino && (p.identical(a, b) || p.wasWhole(p.a, a) && p.wasWhole(p.b, b)):
 		for name := range p.leads[a.Ino] {
 			if err := add(name); err != nil {
@@ -163,7 +170,13 @@ func (p *pair) candidates(a, b node, add func(string) error) error {
 	case oneFolder && x.unentered() && y.unentered():
 		return nil
 	case oneFolder && p.sameView(): // a name that neither has met is the same in both
-		return cmp.Or(p.listBoth(a, b, false, add), p.a.listMet(folder, add), p.b.listMet(folder, add))
+		if err := p.listBoth(a, b, false, add); err != nil {
+			return err
+		}
+		if err := p.a.listMet(folder, add); err != nil {
+			return err
+		}
+		return p.b.listMet(folder, add)
 	}
 	return p.listBoth(a, b, true, add)
 }
