@@ -22,6 +22,6 @@ linters:
   exclusions:
     rules:
       # These functions are the values of a table, whose type sets their results.
-      - {linters: [unparam], path: internal/transfer/(open|save)\.go, text: is always nil}
+      - {linters: [unparam], path: internal/protocol/transfer/(open|save)\.go, text: is always nil}
 formatters:
   enable: [gofmt, goimports]

@@ -8,7 +8,7 @@ BUF = $(or $(wildcard $(TOOLS)/buf/bin/buf),go run github.com/bufbuild/buf/cmd/b
 GOLANGCI_LINT = $(or $(wildcard $(TOOLS)/lint/bin/golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2)
 PROMTOOL := $(TOOLS)/prometheus/usr/bin/promtool
 # These need no cloud SDK, which would take minutes to build again for the race detector.
-RACY := ./client ./engine/... ./fuse ./internal/control ./internal/peer ./internal/transfer ./nbd ./s3gw ./sandbox/internal/...
+RACY := ./client ./engine/... ./fuse ./internal/server/control ./internal/server/peer ./internal/protocol/transfer ./nbd ./s3gw ./sandbox/internal/...
 # Left to itself, the race detector maps new pages for each large allocation, which doubles its time in a virtual machine.
 export GORACE ?= clear_shadow_mmap_threshold=1073741824
 SEEDS ?= 10000

@@ -24,10 +24,10 @@ import (
 
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/internal/errs"
-	"github.com/coppicefs/coppice/internal/host"
+	"github.com/coppicefs/coppice/internal/host/kernel"
+	"github.com/coppicefs/coppice/internal/host/mountpoint"
+	"github.com/coppicefs/coppice/internal/host/remote"
 	"github.com/coppicefs/coppice/internal/machine"
-	"github.com/coppicefs/coppice/internal/mountpoint"
-	"github.com/coppicefs/coppice/internal/remote"
 	"github.com/coppicefs/coppice/vfs"
 )
 
@@ -101,7 +101,7 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 	parsed, err := vfs.ParseRef(ref)
 	if err != nil {
 		return nil, err
-	} else if err := cmp.Or(host.CheckAttach(), opts.complete(parsed)); err != nil {
+	} else if err := cmp.Or(kernel.CheckAttach(), opts.complete(parsed)); err != nil {
 		return nil, err
 	}
 	reclaim(ctx, c, opts.Dir)
@@ -184,7 +184,7 @@ func (a *Attachment) makeDevice(ctx context.Context) error {
 	a.size.Store(image.Size)
 	a.resized.Store(image.Size)
 	a.image.Store(uint64(image.Ino))
-	if host.HasNBD() {
+	if kernel.HasNBD() {
 		err = a.connectNBD(image)
 	} else {
 		err = a.connectLoop()

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/internal/errs"
-	"github.com/coppicefs/coppice/internal/mountpoint"
+	"github.com/coppicefs/coppice/internal/host/mountpoint"
 	"github.com/coppicefs/coppice/vfs"
 )
 

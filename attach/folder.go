@@ -13,7 +13,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/internal/remote"
+	"github.com/coppicefs/coppice/internal/host/remote"
 	"github.com/coppicefs/coppice/internal/socket"
 	"github.com/coppicefs/coppice/vfs"
 )

@@ -8,8 +8,8 @@ import (
 	"slices"
 
 	"github.com/coppicefs/coppice/client"
-	"github.com/coppicefs/coppice/internal/remote"
-	"github.com/coppicefs/coppice/internal/remote/wire"
+	"github.com/coppicefs/coppice/internal/host/remote"
+	"github.com/coppicefs/coppice/internal/protocol/wire"
 	"github.com/coppicefs/coppice/vfs"
 )
 

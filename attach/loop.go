@@ -8,7 +8,7 @@ import (
 
 	"github.com/coppicefs/coppice/fuse"
 	"github.com/coppicefs/coppice/internal/errs"
-	"github.com/coppicefs/coppice/internal/host"
+	"github.com/coppicefs/coppice/internal/host/kernel"
 	"github.com/coppicefs/coppice/vfs"
 )
 
@@ -27,7 +27,7 @@ type keptOpen struct{ vfs.FileSystem }
 func (keptOpen) Close() error { return nil }
 
 func (a *Attachment) connectLoop() error {
-	if err := host.CheckLoop(); err != nil {
+	if err := kernel.CheckLoop(); err != nil {
 		return errs.New(vfs.ErrNoSpace, "there is no free device: %w", err)
 	}
 	mount, err := fuse.New(filepath.Dir(a.folder.image()), func(cache vfs.Cache) (vfs.FileSystem, error) {

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/internal/errs"
-	"github.com/coppicefs/coppice/internal/host"
+	"github.com/coppicefs/coppice/internal/host/kernel"
 	"github.com/coppicefs/coppice/vfs"
 )
 
@@ -44,7 +44,7 @@ const (
 
 // askNBD sends one command, and returns the index in any reply.
 func askNBD(command uint8, encode func(*netlink.AttributeEncoder)) (index uint32, err error) {
-	conn, family, err := host.DialNBD()
+	conn, family, err := kernel.DialNBD()
 	if err != nil {
 		return 0, err
 	}

@@ -17,9 +17,9 @@ import (
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/internal/ask"
 	"github.com/coppicefs/coppice/internal/errs"
-	"github.com/coppicefs/coppice/internal/host"
-	"github.com/coppicefs/coppice/internal/mountpoint"
-	"github.com/coppicefs/coppice/internal/remote"
+	"github.com/coppicefs/coppice/internal/host/kernel"
+	"github.com/coppicefs/coppice/internal/host/mountpoint"
+	"github.com/coppicefs/coppice/internal/host/remote"
 	"github.com/coppicefs/coppice/internal/socket"
 	"github.com/coppicefs/coppice/vfs"
 )
@@ -58,7 +58,7 @@ func (a *Attachment) answer(_ context.Context, r request) (Info, error) {
 
 // List describes the machine's attachments, whichever processes serve them.
 func List(ctx context.Context) (all []Info, err error) {
-	if err := host.CheckAttach(); err != nil {
+	if err := kernel.CheckAttach(); err != nil {
 		return nil, err
 	}
 	silent := map[int]bool{}
@@ -91,7 +91,7 @@ func Detach(ctx context.Context, c *client.Client, path string, force bool) (Inf
 	f, err := findFolder(path)
 	if err != nil {
 		return Info{}, err
-	} else if err := host.CheckAttach(); err != nil {
+	} else if err := kernel.CheckAttach(); err != nil {
 		return Info{}, err
 	}
 	info, err := ask.Call[Info](ctx, f.path, socket.Control, request{Detach: true, Force: force})

@@ -6,7 +6,7 @@ import (
 	"flag"
 	"testing"
 
-	"github.com/coppicefs/coppice/internal/buckettest"
+	"github.com/coppicefs/coppice/internal/testutil/buckettest"
 )
 
 var bucketURL = flag.String("url", "", "a real bucket to run the conformance suite on")

@@ -14,7 +14,7 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/bucketurl"
-	"github.com/coppicefs/coppice/internal/buckettest"
+	"github.com/coppicefs/coppice/internal/testutil/buckettest"
 )
 
 // fakeS3 returns the endpoint of a store that has the bucket "bucket". Requests pass through front.

@@ -13,8 +13,8 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/buckettest"
-	"github.com/coppicefs/coppice/internal/launch"
+	"github.com/coppicefs/coppice/internal/testutil/buckettest"
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 const bucketLatency = 30 * time.Millisecond

@@ -10,7 +10,7 @@ import (
 	"time"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/internal/launch"
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 // cluster is three nodes on loopback, with a folder for their bucket.

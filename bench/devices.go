@@ -11,7 +11,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/attach"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/host"
+	"github.com/coppicefs/coppice/internal/host/kernel"
 )
 
 // ext4Workloads unpacks Go's source tree and commits it, beside the host's own file system.
@@ -96,7 +96,7 @@ func manyDevices(r *run) {
 	keeper := must(procfs.NewProc(must(attach.List(r.ctx))[0].PID))
 	idle := float64(must(r.Memory())) + float64(must(keeper.NewStatus()).VmRSS)
 	direct := ""
-	if host.CheckFlusher() != nil { // so many dirty pages would stall the server
+	if kernel.CheckFlusher() != nil { // so many dirty pages would stall the server
 		direct = "oflag=direct"
 	}
 	var users errgroup.Group

@@ -13,8 +13,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/internal/host"
-	"github.com/coppicefs/coppice/internal/launch"
+	"github.com/coppicefs/coppice/internal/host/kernel"
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 // plainQEMU is a sandbox's guest with no Coppice: on a file, and saved by QEMU's own migration.
@@ -54,7 +54,7 @@ func (r *run) startQEMU(state *os.File) *plainQEMU {
 
 // accelerator is the one that a sandbox gets.
 func accelerator() string {
-	if host.CheckKVM() == nil {
+	if kernel.CheckKVM() == nil {
 		return "kvm"
 	}
 	return "tcg"

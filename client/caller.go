@@ -16,7 +16,7 @@ import (
 	"time"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/internal/resend"
+	"github.com/coppicefs/coppice/internal/protocol/rpc"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
@@ -137,7 +137,7 @@ func (c *caller) goRound(r *http.Request) (*http.Response, *url.URL, error) {
 func (c *caller) try(server *url.URL, r *http.Request, firstSent time.Time) (_ *http.Response, err error) {
 	r = c.addressTo(server, r)
 	if !firstSent.IsZero() {
-		resend.Stamp(r.Header, firstSent)
+		rpc.SetRequestAge(r.Header, firstSent)
 	}
 	if r.GetBody != nil {
 		if r.Body, err = r.GetBody(); err != nil {

@@ -13,7 +13,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/control"
+	"github.com/coppicefs/coppice/internal/server/control"
 )
 
 func must[T any](v T, err error) T {

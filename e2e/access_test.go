@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/internal/launch"
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 // listening starts a server whose control API is on loopback, and returns that API's URL.

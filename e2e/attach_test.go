@@ -16,7 +16,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/attach"
-	"github.com/coppicefs/coppice/internal/launch"
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 // attaching is a site that must leave no device.

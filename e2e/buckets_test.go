@@ -14,8 +14,8 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/bucketurl"
-	"github.com/coppicefs/coppice/internal/buckettest"
-	"github.com/coppicefs/coppice/internal/launch"
+	"github.com/coppicefs/coppice/internal/testutil/buckettest"
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 // startMinIO runs MinIO until the test ends, and puts its credentials in the environment.

@@ -14,7 +14,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/internal/launch"
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 // clusterSite is hosts in network namespaces of their own, on one bridge. Nodes a, b, c and d have a host each,

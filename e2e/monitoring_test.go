@@ -19,10 +19,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/internal/buckettest"
-	"github.com/coppicefs/coppice/internal/doctor"
-	"github.com/coppicefs/coppice/internal/launch"
-	"github.com/coppicefs/coppice/internal/speed"
+	"github.com/coppicefs/coppice/internal/cli/doctor"
+	"github.com/coppicefs/coppice/internal/cli/speed"
+	"github.com/coppicefs/coppice/internal/testutil/buckettest"
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 // get asks a node through its socket.

@@ -9,7 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/internal/launch"
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 func TestARepositoryAndAnExt4ImageSurviveTheLossOfTheDataDirectory(t *testing.T) {

@@ -15,8 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/attach"
-	"github.com/coppicefs/coppice/internal/host"
-	"github.com/coppicefs/coppice/internal/result"
+	"github.com/coppicefs/coppice/internal/host/kernel"
+	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
 // guestDir is where make guest writes.
@@ -89,7 +89,7 @@ func TestTheLifecycleOfASandboxOnFirecracker(t *testing.T) {
 		programs = append(programs, jailer) // The server finds it beside Firecracker.
 	}
 	s.sh("mkdir own; cp %s/{vmlinux,initrd,rootfs.img} %s own", guestDir, strings.Join(programs, " "))
-	if host.CheckKVM() == nil {
+	if kernel.CheckKVM() == nil {
 		prelude += " BOOT_ARGS=; cd own\n"
 	} else {
 		s.guestFiles()

@@ -15,8 +15,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/internal/launch"
-	"github.com/coppicefs/coppice/internal/supervise"
+	"github.com/coppicefs/coppice/internal/host/supervise"
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 // binDir holds the program under test.

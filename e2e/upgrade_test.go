@@ -8,7 +8,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/internal/launch"
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 // release1 is the program that make builds from the commit of that release.

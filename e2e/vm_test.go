@@ -18,7 +18,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/internal/remote/wire"
+	"github.com/coppicefs/coppice/internal/protocol/wire"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 

@@ -12,7 +12,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/transfer"
+	"github.com/coppicefs/coppice/internal/protocol/transfer"
 )
 
 // importFiles makes a disk from an archive that has only an empty file at each path.

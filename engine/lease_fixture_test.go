@@ -13,8 +13,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/remote"
-	"github.com/coppicefs/coppice/internal/remote/server"
+	"github.com/coppicefs/coppice/internal/host/remote"
+	"github.com/coppicefs/coppice/internal/server/session"
 	"github.com/coppicefs/coppice/vfs"
 )
 
@@ -122,7 +122,7 @@ func (m *mount) dial(context.Context) (_ net.Conn, err error) {
 	near, far := net.Pipe()
 	h.conns = append(h.conns, near, far)
 	h.serving.Go(func() {
-		_ = server.Serve(context.Background(), access, &lossy{Conn: far, loses: func() bool { return m.apart.Load() || m.deaf.Load() }})
+		_ = session.Serve(context.Background(), access, &lossy{Conn: far, loses: func() bool { return m.apart.Load() || m.deaf.Load() }})
 	})
 	return &lossy{Conn: near, loses: func() bool {
 		m.sent.Add(1)

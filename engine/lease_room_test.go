@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/remote"
-	"github.com/coppicefs/coppice/internal/remote/wire"
+	"github.com/coppicefs/coppice/internal/host/remote"
+	"github.com/coppicefs/coppice/internal/protocol/wire"
 )
 
 // The clients are bare ones, since the simulated clock stands still while a real one's senders wait for each other.

@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/remote"
+	"github.com/coppicefs/coppice/internal/host/remote"
 )
 
 var (

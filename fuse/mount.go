@@ -16,8 +16,8 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/internal/errs"
-	"github.com/coppicefs/coppice/internal/host"
-	"github.com/coppicefs/coppice/internal/mountpoint"
+	"github.com/coppicefs/coppice/internal/host/kernel"
+	"github.com/coppicefs/coppice/internal/host/mountpoint"
 	"github.com/coppicefs/coppice/vfs"
 )
 
@@ -92,7 +92,7 @@ func New(dir string, open vfs.Opener, opts Options) (*Mount, error) {
 }
 
 func (opts Options) check(dir string) error {
-	if err := host.CheckFUSE(); err != nil {
+	if err := kernel.CheckFUSE(); err != nil {
 		return err
 	} else if opts.Privileged && os.Geteuid() != 0 {
 		return errs.New(vfs.ErrNotPermitted, "only a mount served by root can honour setuid bits and device nodes")

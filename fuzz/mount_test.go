@@ -12,8 +12,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/remote/server"
-	"github.com/coppicefs/coppice/internal/remote/wire"
+	"github.com/coppicefs/coppice/internal/protocol/wire"
+	"github.com/coppicefs/coppice/internal/server/session"
 )
 
 // scriptedMount says hello and, once it has been answered, sends fixed bytes. It ignores the replies.
@@ -70,7 +70,7 @@ func FuzzMount(f *testing.F) {
 		answered := make(chan struct{})
 		hello := frames(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{Ref: ref.Disk, Lease: 1}})
 		mount := scriptedMount{bytes.NewReader(hello), bytes.NewReader(traffic), answered, sync.OnceFunc(func() { close(answered) })}
-		require.Error(t, server.Serve(t.Context(), e.Access, mount))
+		require.Error(t, session.Serve(t.Context(), e.Access, mount))
 		report, err := e.Check(t.Context(), engine.CheckOptions{})
 		require.NoError(t, err)
 		require.Empty(t, report.Damage)

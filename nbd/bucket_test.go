@@ -12,7 +12,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/backends/dir"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/nbdwire"
+	"github.com/coppicefs/coppice/internal/protocol/nbdwire"
 )
 
 // gated is a bucket whose gets wait while it is locked.

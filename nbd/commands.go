@@ -6,7 +6,7 @@ import (
 	"fmt"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/nbdwire"
+	"github.com/coppicefs/coppice/internal/protocol/nbdwire"
 )
 
 // maxSpans bounds one block status reply. The client asks again from where it stops.

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sync/errgroup"
 
-	"github.com/coppicefs/coppice/internal/nbdwire"
+	"github.com/coppicefs/coppice/internal/protocol/nbdwire"
 )
 
 const (

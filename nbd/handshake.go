@@ -8,7 +8,7 @@ import (
 	"golang.org/x/crypto/cryptobyte"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/nbdwire"
+	"github.com/coppicefs/coppice/internal/protocol/nbdwire"
 )
 
 // agreement is what a handshake settles.

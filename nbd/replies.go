@@ -1,6 +1,6 @@
 package nbd
 
-import "github.com/coppicefs/coppice/internal/nbdwire"
+import "github.com/coppicefs/coppice/internal/protocol/nbdwire"
 
 // Every request gets one reply, which is simple or, if the client asked for that, structured:
 //

@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/nbdwire"
+	"github.com/coppicefs/coppice/internal/protocol/nbdwire"
 )
 
 // These tests send what real clients never would. The e2e tests use real clients.

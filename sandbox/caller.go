@@ -12,7 +12,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/intercept"
+	"github.com/coppicefs/coppice/internal/protocol/rpc"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
@@ -28,7 +28,7 @@ func (h *Host) RemoteHandler() http.Handler { return h.handler(false) }
 
 func (h *Host) handler(trusted bool) http.Handler {
 	_, services := coppicev1.NewSandboxServiceHandler(service{h}, connect.WithReadMaxBytes(maxMessage),
-		connect.WithInterceptors(errorCodes), connect.WithCompression("gzip", nil, nil), intercept.KnownFields())
+		connect.WithInterceptors(errorCodes), connect.WithCompression("gzip", nil, nil), rpc.KnownFields())
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		stopReading := func() { _ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second)) }
 		c, err := h.identify(r, trusted)

@@ -10,7 +10,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/intercept"
+	"github.com/coppicefs/coppice/internal/protocol/rpc"
 )
 
 func failure(code connect.Code, format string, args ...any) error {
@@ -59,4 +59,4 @@ func withCode(err error) error {
 }
 
 // errorCodes applies withCode to every handler.
-var errorCodes = intercept.Errors(func(_ context.Context, err error) error { return withCode(err) })
+var errorCodes = rpc.MapErrors(func(_ context.Context, err error) error { return withCode(err) })

@@ -16,7 +16,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/attach"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/result"
+	"github.com/coppicefs/coppice/internal/protocol/result"
 	"github.com/coppicefs/coppice/sandbox/internal/egress"
 	"github.com/coppicefs/coppice/sandbox/internal/guest"
 	"github.com/coppicefs/coppice/sandbox/internal/record"

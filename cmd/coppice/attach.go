@@ -15,8 +15,8 @@ import (
 	"github.com/coppicefs/coppice/attach"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/host"
-	"github.com/coppicefs/coppice/internal/keeper"
+	"github.com/coppicefs/coppice/internal/host/kernel"
+	"github.com/coppicefs/coppice/internal/host/mountd"
 )
 
 func (a *app) attach() *cobra.Command {
@@ -63,10 +63,10 @@ func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, f
 	var info attach.Info
 	var held *attach.Attachment
 	if !foreground {
-		info, err = keeper.AttachDevice(ctx, keeper.DeviceRequest{Target: a.target, Ref: ref, Options: opts})
+		info, err = mountd.AttachDevice(ctx, mountd.DeviceRequest{Target: a.target, Ref: ref, Options: opts})
 	} else {
 		debug.SetGCPercent(100)
-		host.MarkAsFlusher()
+		kernel.MarkAsFlusher()
 		ctx, opts.Log = untilSignal(ctx), a.logger(slog.LevelInfo)
 		if held, err = attach.Attach(ctx, a.client, ref, opts); err == nil {
 			info = held.Info()
@@ -98,8 +98,8 @@ func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, f
 // keepDevices is the process that stays behind.
 func keepDevices(name string) {
 	debug.SetGCPercent(50) // nearly all of its memory is buffers, which are quick to collect
-	host.MarkAsFlusher()
-	k := keeper.Devices{Log: new(app).logger(slog.LevelInfo), Explain: func(target client.Options, err error) error {
+	kernel.MarkAsFlusher()
+	k := mountd.Devices{Log: new(app).logger(slog.LevelInfo), Explain: func(target client.Options, err error) error {
 		return reworded{err, (&app{target: target}).explain(err)}
 	}}
 	if err := k.Keep(untilSignal(context.Background()), name); err != nil {
@@ -125,7 +125,7 @@ func (a *app) detach() *cobra.Command {
 while the device is in use, or no server answers. It needs neither a token nor --server.`,
 		Example: "  coppice detach /dev/nbd0",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if err := host.CheckAttach(); err != nil {
+			if err := kernel.CheckAttach(); err != nil {
 				return err
 			}
 			path, err := absolute(args[0])

@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"github.com/coppicefs/coppice/internal/speed"
+	"github.com/coppicefs/coppice/internal/cli/speed"
 )
 
 func (a *app) bench() *cobra.Command {

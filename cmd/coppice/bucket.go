@@ -5,7 +5,7 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/internal/result"
+	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
 func (a *app) flush() *cobra.Command {

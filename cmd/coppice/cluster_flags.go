@@ -12,7 +12,7 @@ import (
 	"github.com/spf13/pflag"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/node"
+	"github.com/coppicefs/coppice/internal/server/node"
 )
 
 // clusterFlags are the flags of serve that make it one node of a cluster.

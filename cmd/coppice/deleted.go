@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/internal/result"
+	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
 // This file is removal, and undoing it.

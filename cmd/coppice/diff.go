@@ -13,7 +13,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/result"
+	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
 func (a *app) diff() *cobra.Command {

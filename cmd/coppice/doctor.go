@@ -10,7 +10,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/doctor"
+	"github.com/coppicefs/coppice/internal/cli/doctor"
 )
 
 func (a *app) doctor() *cobra.Command {

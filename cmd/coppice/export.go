@@ -12,7 +12,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/transfer"
+	"github.com/coppicefs/coppice/internal/protocol/transfer"
 )
 
 func (a *app) export() *cobra.Command {

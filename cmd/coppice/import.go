@@ -10,8 +10,8 @@ import (
 	"strings"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/internal/result"
-	"github.com/coppicefs/coppice/internal/transfer"
+	"github.com/coppicefs/coppice/internal/protocol/result"
+	"github.com/coppicefs/coppice/internal/protocol/transfer"
 )
 
 func (a *app) createFrom(ctx context.Context, request *coppicev1.CreateDiskRequest, path string) error {

@@ -16,7 +16,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/bucketspec"
-	"github.com/coppicefs/coppice/internal/result"
+	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
 func isURL(text string) bool { return strings.Contains(text, "://") }

@@ -18,8 +18,8 @@ import (
 
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/keeper"
-	"github.com/coppicefs/coppice/internal/supervise"
+	"github.com/coppicefs/coppice/internal/host/mountd"
+	"github.com/coppicefs/coppice/internal/host/supervise"
 )
 
 const (
@@ -34,7 +34,7 @@ func main() {
 	if len(os.Args) == 4 && os.Args[1] == supervise.GuardArg {
 		supervise.Guard(os.Args[2], os.Args[3])
 		return
-	} else if len(os.Args) == 3 && os.Args[1] == keeper.DevicesArg {
+	} else if len(os.Args) == 3 && os.Args[1] == mountd.DevicesArg {
 		keepDevices(os.Args[2])
 		return
 	}

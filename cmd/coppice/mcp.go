@@ -12,7 +12,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/result"
+	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
 const mcpInstructions = `Coppice keeps your files on disks that checkpoint, branch and roll back at once, whatever their size.

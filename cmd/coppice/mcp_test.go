@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/internal/launch"
+	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
 func must[T any](v T, err error) T {

@@ -8,8 +8,8 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/attach"
-	"github.com/coppicefs/coppice/internal/keeper"
-	"github.com/coppicefs/coppice/internal/remote"
+	"github.com/coppicefs/coppice/internal/host/mountd"
+	"github.com/coppicefs/coppice/internal/host/remote"
 )
 
 func (a *app) mount() *cobra.Command {
@@ -107,8 +107,8 @@ func (a *app) unmount() *cobra.Command {
 			if err := a.detachAt(cmd.Context(), request.GetDir(), request.GetForce()); !errors.Is(err, attach.ErrNotAttached) {
 				return err
 			}
-			response, err := keeper.Unmount(cmd.Context(), request)
-			if errors.Is(err, keeper.ErrNotKept) && a.target.Server == "" {
+			response, err := mountd.Unmount(cmd.Context(), request)
+			if errors.Is(err, mountd.ErrNotKept) && a.target.Server == "" {
 				response, err = a.client.Unmount(cmd.Context(), request)
 			}
 			if err != nil {

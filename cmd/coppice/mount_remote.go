@@ -18,7 +18,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/keeper"
+	"github.com/coppicefs/coppice/internal/host/mountd"
 )
 
 // detachedVariable tells a process that it is the one which stays behind.
@@ -35,7 +35,7 @@ func (a *app) mountRemotely(ctx context.Context, spec *coppicev1.Mount, flags re
 	}
 	debug.SetGCPercent(100)
 	spec.Tenant = a.target.Tenant
-	err := keeper.Run(untilSignal(ctx), keeper.Config{
+	err := mountd.Run(untilSignal(ctx), mountd.Config{
 		Client: a.client, Mount: spec, Patience: flags.patience.Duration, Log: a.logger(slog.LevelInfo),
 		Ready: func(made *coppicev1.Mount, folder string) error {
 			if err := a.printMounted(made); err != nil || os.Getenv(detachedVariable) == "" {
@@ -71,7 +71,7 @@ func (a *app) leaveBehind(spec *coppicev1.Mount, flags remoteFlags) error {
 	if a.target.CA != nil { // its file may have been a pipe, which is now empty
 		cmd.Stdin, cmd.Env = bytes.NewReader(a.target.CA), append(cmd.Env, "COPPICE_CA=/dev/stdin")
 	}
-	said, result, err := start(keeper.Apart(cmd))
+	said, result, err := start(mountd.Apart(cmd))
 	if err != nil {
 		return err
 	}

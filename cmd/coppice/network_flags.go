@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/coppicefs/coppice/internal/node"
+	"github.com/coppicefs/coppice/internal/server/node"
 )
 
 // networkFlags are the flags of serve that open it to the network.

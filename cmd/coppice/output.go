@@ -16,7 +16,7 @@ import (
 	"golang.org/x/term"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/result"
+	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
 // page is a result for people. Cells line up in columns.

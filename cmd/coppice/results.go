@@ -4,7 +4,7 @@ import (
 	"time"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/internal/result"
+	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
 // These are what --json prints, besides those of package result.

@@ -14,7 +14,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/internal/result"
+	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
 func (a *app) sandboxEgress() *cobra.Command {

@@ -14,8 +14,8 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/host"
-	"github.com/coppicefs/coppice/internal/node"
+	"github.com/coppicefs/coppice/internal/host/kernel"
+	"github.com/coppicefs/coppice/internal/server/node"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
@@ -67,7 +67,7 @@ each with the same --peers, --cluster-key-file and --bucket. One of them may be 
 				m.Tenant = a.target.Tenant
 			}
 			limitMemory(opts.Memory)
-			host.MarkAsFlusher() // the dirty pages of devices on this machine get clean only through it
+			kernel.MarkAsFlusher() // the dirty pages of devices on this machine get clean only through it
 			log := a.logger(level)
 			err = node.Run(untilSignal(cmd.Context()), node.Config{
 				DataDir: a.target.DataDir, BucketURL: store.bucket, Engine: opts, Network: network, Cluster: cluster, Mounts: mounts,

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/coppicefs/coppice/internal/result"
+	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
 // quietAfter is the silence of a remote mount that is worth mentioning.

@@ -8,7 +8,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/bucketspec"
-	"github.com/coppicefs/coppice/internal/node"
+	"github.com/coppicefs/coppice/internal/server/node"
 )
 
 // storeFlags are the flags of serve that adjust the engine.

@@ -20,8 +20,8 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/internal/result"
-	"github.com/coppicefs/coppice/internal/supervise"
+	"github.com/coppicefs/coppice/internal/host/supervise"
+	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
 // These are as for timeout(1), and a shell.

@@ -9,7 +9,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/attach"
-	"github.com/coppicefs/coppice/internal/mountpoint"
+	"github.com/coppicefs/coppice/internal/host/mountpoint"
 )
 
 // warnOfOtherDisk warns if the working directory is on another disk than the one that a try will roll back.

@@ -11,7 +11,7 @@ import (
 	"net"
 	"time"
 
-	"github.com/coppicefs/coppice/internal/remote/wire"
+	"github.com/coppicefs/coppice/internal/protocol/wire"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 

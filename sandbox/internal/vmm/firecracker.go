@@ -13,7 +13,7 @@ import (
 	"net/http"
 	"os"
 
-	"github.com/coppicefs/coppice/internal/host"
+	"github.com/coppicefs/coppice/internal/host/kernel"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
@@ -41,7 +41,7 @@ const apiSocket, diskNode = "api.sock", "disk"
 
 // Launch is Runtime's.
 func (f Firecracker) Launch(ctx context.Context, spec Spec) (VM, error) {
-	if err := host.CheckKVM(); err != nil {
+	if err := kernel.CheckKVM(); err != nil {
 		return nil, fmt.Errorf("the runtime firecracker needs KVM, and qemu does not: %w", err)
 	}
 	vm := &firecrackerVM{booted: spec.State != nil}

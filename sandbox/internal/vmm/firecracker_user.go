@@ -11,7 +11,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/internal/host"
+	"github.com/coppicefs/coppice/internal/host/kernel"
 )
 
 // This file decides who Firecracker runs as, and gives that user what the VM needs.
@@ -23,7 +23,7 @@ const NoJailer = "none"
 const jailID = "vm"
 
 // hostDevices are those that Firecracker opens by their paths. The jailer makes its own nodes for them.
-var hostDevices = []string{host.KVM, tunDevice}
+var hostDevices = []string{kernel.KVM, tunDevice}
 
 // locate returns the real path of Firecracker, and that of the jailer, which is empty if none is to be used.
 func (f Firecracker) locate() (program, jailer string, err error) {

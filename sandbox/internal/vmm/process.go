@@ -15,7 +15,7 @@ import (
 	"github.com/prometheus/procfs"
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/internal/host"
+	"github.com/coppicefs/coppice/internal/host/kernel"
 )
 
 const (
@@ -44,7 +44,7 @@ func start(cmd *exec.Cmd, spec Spec, user *syscall.Credential, release func()) (
 		defer release()
 		runtime.LockOSThread() // the signal comes when this thread ends
 		defer runtime.UnlockOSThread()
-		err := spec.Network.inside(func() error { return host.Unmarked(cmd.Start) })
+		err := spec.Network.inside(func() error { return kernel.Unmarked(cmd.Start) })
 		if started <- err; err == nil {
 			_ = cmd.Wait() // the state says how it ended
 		}

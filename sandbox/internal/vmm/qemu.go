@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/internal/host"
+	"github.com/coppicefs/coppice/internal/host/kernel"
 )
 
 // QEMU is given descriptors and no paths, so it runs as a user who owns nothing. The guest's memory is a file that we share, and
@@ -37,7 +37,7 @@ type qemuVM struct {
 type model struct{ machine, accelerator string }
 
 // hasKVM reports whether /dev/kvm is backed by hardware. Other kinds do not boot ordinary kernels.
-var hasKVM = sync.OnceValue(func() bool { return host.CheckKVM() == nil })
+var hasKVM = sync.OnceValue(func() bool { return kernel.CheckKVM() == nil })
 
 // Launch is Runtime's.
 func (q QEMU) Launch(ctx context.Context, spec Spec) (_ VM, err error) {
@@ -170,7 +170,7 @@ func (q QEMU) user(spec Spec, m model) (*syscall.Credential, error) {
 		return nil, err
 	}
 	if m.accelerator == "kvm" {
-		return credential(id, host.KVM)
+		return credential(id, kernel.KVM)
 	}
 	return credential(id)
 }

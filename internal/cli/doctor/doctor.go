@@ -1,0 +1,133 @@
+// Package doctor tries what a server needs of its machine and its bucket, and says how to mend what is missing. It leaves nothing behind.
+package doctor
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"runtime"
+	"strings"
+
+	gofuse "github.com/hanwen/go-fuse/v2/fuse"
+
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/host/kernel"
+)
+
+// State is how a check went.
+type State string
+
+// A Warning costs some feature or some safety. After a failure, the main job cannot be done.
+const (
+	OK      State = "ok"
+	Warning State = "warning"
+	Failed  State = "failed"
+)
+
+// Finding is the result of one check, and is the command's JSON.
+type Finding struct {
+	Name   string `json:"name"`
+	State  State  `json:"state"`
+	Detail string `json:"detail"`
+	Fix    string `json:"fix,omitempty"`
+}
+
+// Examine runs every check.
+func Examine(ctx context.Context, s Server) []Finding {
+	findings := []Finding{checkFUSE().named("fuse"), checkNBD().named("nbd"), checkKVM().named("kvm")}
+	outlook, unreadable := engine.Preflight(ctx, s.DataDir, engine.Options{})
+	if outlook.Readable { // the rest is for the bucket's check to judge
+		unreadable = nil
+	}
+	if s.DataDir != "" {
+		findings = append(findings, checkData(s.DataDir, unreadable).named("data"))
+	}
+	if unreadable != nil {
+		s.DataDir = "" // the bucket can still be tried by itself
+	}
+	return append(findings, s.checkBucket(ctx, outlook).named("bucket"), s.check().named("server"))
+}
+
+func (f Finding) named(name string) Finding {
+	f.Name = name
+	return f
+}
+
+// and adds a warning to a finding that is no worse.
+func (f Finding) and(more Finding) Finding {
+	if f.State != OK {
+		more.Detail, more.Fix = f.Detail+". Also, "+more.Detail, f.Fix+". Also, "+more.Fix
+	}
+	return more
+}
+
+func fine(format string, args ...any) Finding {
+	return Finding{State: OK, Detail: fmt.Sprintf(format, args...)}
+}
+
+// lacking is for an error that ends in its remedy.
+func lacking(state State, cost string, err error) Finding {
+	cause, fix, _ := strings.Cut(err.Error(), "; ")
+	return Finding{State: state, Detail: cost + ": " + cause, Fix: fix}
+}
+
+func checkFUSE() Finding {
+	if err := kernel.CheckFUSE(); err != nil {
+		return lacking(Failed, "nothing can be mounted", err)
+	} else if err := tryMount(); err != nil {
+		return Finding{State: Failed, Detail: "a trial mount failed: " + err.Error(),
+			Fix: "in a container, add --cap-add SYS_ADMIN and --security-opt apparmor=unconfined; elsewhere, " + kernel.FUSEHelper + " must be setuid root"}
+	}
+	return fine("a trial mount worked")
+}
+
+func tryMount() error {
+	dir, err := os.MkdirTemp("", "coppice-doctor")
+	if err != nil {
+		return err
+	}
+	server, err := gofuse.NewServer(gofuse.NewDefaultRawFileSystem(), dir, &gofuse.MountOptions{DirectMountStrict: os.Geteuid() == 0})
+	if err == nil {
+		go server.Serve()
+		err = errors.Join(server.WaitMount(), server.Unmount())
+	}
+	return errors.Join(err, os.Remove(dir))
+}
+
+func checkNBD() Finding {
+	const cost = "attach, mount --fs and sandboxes will not work"
+	if err := kernel.CheckAttach(); err != nil {
+		return lacking(Warning, cost, err)
+	} else if err := kernel.CheckLoop(); err != nil && !kernel.HasNBD() {
+		return lacking(Warning, cost, err)
+	}
+	f := fine("the kernel's NBD driver will serve attached disks")
+	if !kernel.HasNBD() {
+		f = Finding{State: Warning, Detail: "the kernel offers no NBD here, so attached disks will be loop devices over FUSE",
+			Fix: "run 'modprobe nbd', on Linux 5.14 or later and in the host's network namespace"}
+	}
+	if err := kernel.CheckFlusher(); err != nil {
+		return f.and(lacking(Warning, "attached disks can stall, and then fail, if many are written at once", err))
+	}
+	return f
+}
+
+func checkKVM() Finding {
+	var runtimes []string
+	for _, program := range []string{"firecracker", "qemu-system-x86_64"} {
+		if _, err := exec.LookPath(program); err == nil {
+			runtimes = append(runtimes, program)
+		}
+	}
+	if runtime.GOARCH != "amd64" {
+		return Finding{State: Warning, Detail: "sandboxes will not work on " + runtime.GOARCH, Fix: "run them on x86-64"}
+	} else if err := kernel.CheckKVM(); err != nil {
+		return lacking(Warning, "sandboxes can only be emulated by QEMU, which is slow", err)
+	} else if runtimes == nil {
+		return Finding{State: Warning, Detail: "KVM works, but no program for sandboxes is on PATH",
+			Fix: "install Firecracker or qemu-system-x86, or name one with serve --firecracker or --qemu"}
+	}
+	return fine("sandboxes will use KVM, with %s", strings.Join(runtimes, " or "))
+}

@@ -1,0 +1,165 @@
+package remote
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/coppicefs/coppice/internal/protocol/wire"
+	"github.com/coppicefs/coppice/vfs"
+)
+
+const (
+	// cacheTime leaves part of the lease for the kernel to do the dropping in.
+	cacheTime = vfs.CacheLease * 3 / 4
+	// maxKnown is how many inodes and names the kernel may be told of before it must drop them all.
+	maxKnown = 1 << 17
+	// arrival is how long an answer may take to reach the kernel. Dropping it sooner might come too soon.
+	arrival = time.Second
+	// stall is how long one invalidation may hold up the rest.
+	stall = 2 * time.Millisecond
+)
+
+// cache knows what the kernel may hold, since a kernel cannot be told to drop everything at once.
+type cache struct {
+	kernel  vfs.Cache
+	trusted atomic.Pointer[time.Time] // until when
+	full    chan struct{}
+
+	mu    sync.Mutex
+	known map[vfs.Notice]time.Time // when each was last told
+	fresh bool                     // something has been, since the last drop began
+
+	dropping sync.Mutex // held while a drop has not yet reached everything that it took
+}
+
+func newCache(kernel vfs.Cache) *cache {
+	c := &cache{kernel: kernel, known: map[vfs.Notice]time.Time{}, full: make(chan struct{}, 1)}
+	c.renewed(time.Now())
+	return c
+}
+
+func (c *cache) renewed(asked time.Time) { c.trusted.Store(new(asked.Add(cacheTime))) }
+
+// note is called with each answer, before the kernel has it.
+func (c *cache) note(told ...vfs.Notice) {
+	now := time.Now()
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for _, n := range told {
+		if n.Ino != 0 {
+			c.known[n], c.known[vfs.Notice{Ino: n.Ino}], c.fresh = now, now, true
+		}
+	}
+	if len(c.known) >= maxKnown {
+		select {
+		case c.full <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// follow does as a link's server says.
+func (c *cache) follow(l *link) {
+	for {
+		select {
+		case notices := <-l.notices:
+			for _, n := range notices {
+				if n.GetIno() == 0 {
+					c.dropAll()()
+				} else {
+					c.drop(vfs.Notice{Ino: n.Inode(), Name: n.Text()})
+				}
+			}
+			l.send(&wire.Request{Op: wire.Op_OP_DROPPED}, nil)
+		case <-l.ended.Done():
+			return
+		}
+	}
+}
+
+// guard empties the kernel's cache whenever it cannot be trusted, and when the session fails.
+func (c *cache) guard(ended context.Context) {
+	for emptied := time.Now(); ; {
+		left := time.Until(*c.trusted.Load())
+		c.mu.Lock()
+		fresh := c.fresh
+		c.mu.Unlock()
+		if left <= 0 && fresh {
+			c.dropAll()
+		}
+		select {
+		case <-time.After(max(left, renewal/2)):
+		case <-c.full:
+			if time.Since(emptied) > arrival { // for which it keeps what is newest
+				c.dropAll()
+				emptied = time.Now()
+			}
+		case <-ended.Done():
+			if !errors.Is(context.Cause(ended), errUnmounted) {
+				c.dropAll()
+			}
+			return
+		}
+	}
+}
+
+func (c *cache) drop(n vfs.Notice) {
+	if n.Name == "" {
+		c.kernel.InvalidateInode(n.Ino)
+	} else {
+		c.kernel.InvalidateName(n.Ino, n.Name)
+	}
+}
+
+// dropAll returns a function that waits for the last of it. The kernel holds a file's pages, or a directory's
+// names, for as long as a request about it is paused, and that must not keep the rest in its cache. Those
+// names are out of reach meanwhile: every inode goes first, and a path needs each directory's attributes.
+func (c *cache) dropAll() (wait func()) {
+	c.dropping.Lock()
+	defer c.dropping.Unlock()
+	inodes, names := c.take()
+	var groups sync.WaitGroup
+	timer := time.NewTimer(stall)
+	defer timer.Stop()
+	for _, group := range slices.Concat(inodes, names) {
+		done := make(chan struct{})
+		groups.Go(func() {
+			defer close(done)
+			for _, n := range group {
+				c.drop(n)
+			}
+		})
+		timer.Reset(stall)
+		select {
+		case <-done:
+		case <-timer.C:
+		}
+	}
+	return groups.Wait
+}
+
+// take returns everything known, in groups that the kernel may hold up as one.
+func (c *cache) take() (inodes, names [][]vfs.Notice) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	byDir, arrived := map[vfs.Ino][]vfs.Notice{}, time.Now().Add(-arrival)
+	for n, told := range c.known {
+		if n.Name == "" {
+			inodes = append(inodes, []vfs.Notice{n})
+		} else {
+			byDir[n.Ino] = append(byDir[n.Ino], n)
+		}
+		if told.Before(arrived) {
+			delete(c.known, n)
+		}
+	}
+	for _, group := range byDir {
+		names = append(names, group)
+	}
+	c.fresh = false
+	return inodes, names
+}

@@ -1,0 +1,159 @@
+package remote
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math"
+	"time"
+
+	"github.com/coppicefs/coppice/internal/protocol/wire"
+	"github.com/coppicefs/coppice/vfs"
+)
+
+// Device is a session on a block disk, for a kernel's block device.
+//
+// A kernel forgets a write that has failed, and a file system goes on from there. So where a mount's call would give up
+// and leave the next to try again, a Device fails for good: at a call that takes longer than Options.Patience, and at
+// a change or a sync that fails, even for want of space. The disk is then as a power cut would have left it.
+type Device struct {
+	*session
+	patience time.Duration
+}
+
+// OpenDevice starts a session, which is exclusive if it can write. Only that start is bound by ctx. The cache is
+// told when the disk may have another size.
+func OpenDevice(ctx context.Context, dial Dial, opts Options, cache vfs.Cache) (*Device, error) {
+	d := &Device{patience: opts.Patience}
+	opts.Patience, opts.Exclusive = math.MaxInt64, !opts.ReadOnly && opts.Ref.Checkpoint == ""
+	d.session = newSession(dial, opts, cache)
+	d.device = true
+	if err := d.start(ctx); err != nil {
+		return nil, err
+	}
+	return d, nil
+}
+
+// Blank is that of engine.Lease, as the session began.
+func (d *Device) Blank() bool { return d.blank }
+
+// Err is why the session has ended, or nil.
+func (d *Device) Err() error { return context.Cause(d.ended) }
+
+// AwaitServer returns once there is a server, or the session or ctx has ended.
+func (d *Device) AwaitServer(ctx context.Context) error {
+	_, err := d.await(ctx)
+	return err
+}
+
+// Fail ends the session, and tells a server that can be reached, so that nobody waits for the lease.
+func (d *Device) Fail(cause error) {
+	if d.Err() == nil {
+		d.fail(cause)
+		d.opts.Log.Error("the device has failed", "cause", d.Err())
+		Abandon(context.Background(), d.dial, d.opts.Ref, d.lease)
+	}
+}
+
+// Abandon ends the lease of a session that has died, and reports whether it has. Otherwise it expires by itself.
+func Abandon(ctx context.Context, dial Dial, ref vfs.Ref, lease uint64) bool {
+	ctx, cancel := context.WithTimeout(ctx, dialTime)
+	defer cancel()
+	conn, err := dial(ctx)
+	if err != nil {
+		return false
+	}
+	l := newLink(conn)
+	context.AfterFunc(ctx, func() { l.cut(ctx.Err()) })
+	if _, err = l.ask(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{Ref: ref.String(), Lease: lease, Resume: true}}); err == nil {
+		_, err = l.ask(&wire.Request{Op: wire.Op_OP_ABANDON})
+	}
+	return err == nil
+}
+
+// ServePauses answers the server until the session ends. Pause must write back all that the kernel holds, and may keep
+// more from being written until resume is called. That follows whatever becomes of the server.
+func (d *Device) ServePauses(pause func() (resume func(), err error)) {
+	d.calls <- struct{}{}
+	for {
+		l, err := d.await(context.Background())
+		if err != nil {
+			return
+		} else if _, err := l.ask(&wire.Request{Op: wire.Op_OP_AWAIT_PAUSE}); err != nil {
+			l.cut(err)
+			continue
+		}
+		resume, failure := pause()
+		_, _ = l.ask(&wire.Request{Op: wire.Op_OP_PAUSED, Failure: wire.NewError(failure)})
+		if failure == nil {
+			resume()
+		}
+	}
+}
+
+// bounded fails the device if a call takes too long.
+func (d *Device) bounded(call func() error) error {
+	defer time.AfterFunc(d.patience, func() { d.Fail(fmt.Errorf("a request has had no answer for %v", d.patience)) }).Stop()
+	return call()
+}
+
+// vital is bounded, and also fails the device if the call does.
+func (d *Device) vital(call func() error) error {
+	err := d.bounded(call)
+	if err != nil {
+		d.Fail(err)
+	}
+	return err
+}
+
+// Close is vfs.FileSystem's.
+func (d *Device) Close() error { return d.bounded(d.session.Close) }
+
+// Copy is vfs.FileSystem's.
+func (d *Device) Copy(vfs.File, int64, vfs.File, int64, int64) (int64, error) {
+	return 0, vfs.ErrNotPermitted
+}
+
+// Open is vfs.FileSystem's.
+func (d *Device) Open(ino vfs.Ino, writable bool) (f vfs.File, err error) {
+	if err := d.bounded(func() (err error) {
+		f, err = d.session.Open(ino, writable)
+		return err
+	}); err != nil {
+		return nil, err
+	}
+	return image{f, d}, nil
+}
+
+// image is a Device's open file.
+type image struct {
+	vfs.File
+	d *Device
+}
+
+func (m image) ReadAt(p []byte, offset int64) (n int, err error) {
+	err = m.d.bounded(func() (err error) {
+		n, err = m.File.ReadAt(p, offset)
+		return err
+	})
+	if errors.Is(err, vfs.ErrStale) { // it was rolled back
+		m.d.Fail(err)
+	}
+	return n, err
+}
+
+func (m image) Write(p []byte, offset int64, opts vfs.WriteOptions) error {
+	return m.d.vital(func() error { return m.File.Write(p, offset, opts) })
+}
+
+func (m image) Punch(offset, n int64) error {
+	return m.d.vital(func() error { return m.File.Punch(offset, n) })
+}
+
+func (m image) Allocate(offset, n int64, opts vfs.AllocateOptions) error {
+	return m.d.vital(func() error { return m.File.Allocate(offset, n, opts) })
+}
+
+func (m image) Sync() error { return m.d.vital(m.File.Sync) }
+
+func (m image) Close() error { return m.d.bounded(m.File.Close) }

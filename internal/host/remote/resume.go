@@ -1,0 +1,253 @@
+package remote
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"slices"
+	"time"
+
+	"connectrpc.com/connect"
+
+	"github.com/coppicefs/coppice/internal/protocol/wire"
+	"github.com/coppicefs/coppice/vfs"
+)
+
+const (
+	renewal = 250 * time.Millisecond
+	// dialTime bounds one try at reaching a server, so that a try which was lost does not hold up the next.
+	dialTime = 2 * time.Second
+	// The pause between tries doubles from the first of these to the second.
+	shortPause, longPause = 10 * time.Millisecond, 200 * time.Millisecond
+	// firstTries is how many connections a new session may lose before it gives up.
+	firstTries = 5
+)
+
+// final is a reason not to try again.
+type final struct{ error }
+
+func (f final) Unwrap() error { return f.error }
+
+// asFinal marks the errors by which a server that has the disk refuses the session.
+func asFinal(err error) error {
+	kinds := []error{vfs.ErrStale, vfs.ErrNotFound, vfs.ErrBusy, vfs.ErrDenied, vfs.ErrBadToken, vfs.ErrInvalid}
+	codes := []connect.Code{connect.CodeUnauthenticated, connect.CodePermissionDenied, connect.CodeNotFound}
+	if slices.ContainsFunc(kinds, func(kind error) bool { return errors.Is(err, kind) }) || slices.Contains(codes, connect.CodeOf(err)) {
+		return final{err}
+	}
+	return err
+}
+
+func (s *session) begin(ctx context.Context) (l *link, err error) {
+	for range firstTries {
+		if l, err = s.connect(ctx, false); !errors.Is(err, errCut) {
+			break
+		}
+	}
+	return l, err
+}
+
+// stayConnected replaces each link that is cut, until the session ends.
+func (s *session) stayConnected(l *link) {
+	for l != nil {
+		<-l.drained
+		if s.ended.Err() != nil {
+			return
+		}
+		s.mu.Lock()
+		s.setLink(nil, nil)
+		s.mu.Unlock()
+		s.report(slog.LevelWarn, "lost the server, so I/O is paused", "cause", context.Cause(l.ended))
+		l = s.reconnect()
+	}
+}
+
+func (s *session) report(level slog.Level, message string, attributes ...any) {
+	if !s.leaving.Load() {
+		s.opts.Log.Log(context.Background(), level, message, attributes...)
+	}
+}
+
+func (s *session) reconnect() *link {
+	lost, back := time.Now(), false
+	var noRoom error // the last try's refusal, if it may pass; guarded by mu, as back is
+	giveUp := time.AfterFunc(s.opts.Patience, func() {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		if s.link == nil && !back {
+			s.setLink(nil, cmp.Or(noRoom, fmt.Errorf("no server has answered for %v", s.opts.Patience)))
+		}
+	})
+	defer func() {
+		giveUp.Stop()
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		back = true
+	}()
+	for pause := shortPause; ; pause = min(2*pause, longPause) {
+		ctx, cancel := context.WithTimeout(s.ended, dialTime)
+		l, err := s.connect(ctx, true)
+		cancel()
+		if err == nil {
+			s.report(slog.LevelInfo, "I/O has resumed", "after", time.Since(lost).Round(time.Millisecond))
+			return l
+		} else if _, refused := errors.AsType[final](err); refused {
+			s.fail(err)
+			s.report(slog.LevelError, "I/O fails from now on; start again with a new mount or attachment", "cause", context.Cause(s.ended))
+		}
+		s.mu.Lock()
+		if noRoom = nil; errors.Is(err, vfs.ErrTooLarge) {
+			noRoom = errors.New("the server has not taken the session back: " + err.Error()) // of no kind, so that programs get EIO
+		}
+		s.mu.Unlock()
+		select {
+		case <-time.After(pause):
+		case <-s.ended.Done():
+			return nil
+		}
+	}
+}
+
+// connect returns a link that has become the session's. Only dialling is bound by ctx, since a server
+// that falls silent after that cuts the link.
+func (s *session) connect(ctx context.Context, resume bool) (*link, error) {
+	conn, err := s.dial(ctx)
+	if err != nil {
+		return nil, asFinal(err)
+	}
+	l := newLink(conn)
+	stop := context.AfterFunc(s.ended, func() { l.cut(context.Cause(s.ended)) })
+	context.AfterFunc(l.ended, func() { stop() })
+	if err = s.hello(l, resume); err == nil {
+		s.tasks.Go(func() { s.renew(l) })
+		go s.cache.follow(l) // which may be waiting for the kernel when the session ends
+		err = s.resume(l)
+	}
+	if _, failed := errors.AsType[final](err); failed {
+		_, _ = l.ask(&wire.Request{Op: wire.Op_OP_GOODBYE}) // so that nobody waits for its lease, if it still has one
+	}
+	if err != nil {
+		l.cut(err)
+		<-l.drained
+		return nil, err
+	}
+	return l, nil
+}
+
+func (s *session) hello(l *link, resume bool) error {
+	asked := time.Now()
+	reply, err := l.ask(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{
+		Ref: s.opts.Ref.String(), Lease: s.lease, Resume: resume, Device: s.device,
+		Holder: s.opts.Holder, Machine: s.opts.Machine, ReadOnly: s.opts.ReadOnly, Exclusive: s.opts.Exclusive, Force: s.opts.Force,
+	}})
+	welcome := reply.GetWelcome()
+	if welcome == nil {
+		return asFinal(cmp.Or(err, errors.New("the server did not say what became of the session")))
+	} else if !resume {
+		s.readOnly, s.blank, s.cacheTime = welcome.GetReadOnly(), welcome.GetBlank(), time.Duration(welcome.GetCacheNanos())
+		s.cache.renewed(asked)
+	}
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if lost := s.backlog.reconcile(welcome); lost != nil {
+		return final{lost}
+	}
+	return asFinal(err)
+}
+
+// renew keeps the lease. A server that refuses is asked why on a new link.
+func (s *session) renew(l *link) {
+	for {
+		asked := time.Now()
+		if _, err := l.ask(&wire.Request{Op: wire.Op_OP_RENEW}); err != nil {
+			l.cut(err)
+			return
+		}
+		s.cache.renewed(asked)
+		select {
+		case <-time.After(renewal - time.Since(asked)):
+		case <-l.ended.Done():
+			return
+		}
+	}
+}
+
+// resume puts the server back where the last link left it, and then lets calls use this one.
+func (s *session) resume(l *link) error {
+	if err := s.replay(l); err != nil {
+		return err
+	} else if _, err := l.ask(&wire.Request{Op: wire.Op_OP_REPLAYED}); err != nil {
+		return err
+	} else if err := s.reopen(l); err != nil {
+		return err
+	} else if _, err := l.ask(&wire.Request{Op: wire.Op_OP_RESUMED}); err != nil {
+		return err
+	}
+	for {
+		s.mu.Lock()
+		if len(s.unlocks) == 0 {
+			clear(s.orphans)
+			s.setLink(l, nil)
+			s.mu.Unlock()
+			return nil
+		}
+		unlock := s.unlocks[0]
+		s.mu.Unlock()
+		if _, err := l.ask(unlock); errors.Is(err, errCut) { // any other is for a file that has gone, with its locks
+			return err
+		}
+		s.mu.Lock()
+		s.unlocks = s.unlocks[1:]
+		s.mu.Unlock()
+	}
+}
+
+// replay makes the backlog's changes again. Nothing else touches the backlog while there is no link.
+func (s *session) replay(l *link) error {
+	s.mu.Lock()
+	lost := slices.Clone(s.backlog.unsynced)
+	s.mu.Unlock()
+	for batch := range slices.Chunk(lost, vfs.MaxAwaited) {
+		var calls []*call
+		for _, made := range batch {
+			calls = append(calls, l.start(&call{request: made.request, payload: made.payload}))
+		}
+		for i, c := range calls {
+			if err := c.wait(); errors.Is(err, errCut) {
+				return err
+			} else if err != nil {
+				return asFinal(fmt.Errorf("a change that the server lost cannot be made again: %w", err))
+			} else if c.reply.GetAttr().GetIno() != batch[i].ino || c.reply.GetCount() != batch[i].count {
+				return final{errors.New("a change that the server lost has had another outcome")}
+			}
+		}
+	}
+	return nil
+}
+
+func (s *session) reopen(l *link) error {
+	var files []*file
+	s.mu.Lock()
+	for _, same := range s.files {
+		files = append(files, same...)
+	}
+	s.mu.Unlock()
+	for batch := range slices.Chunk(slices.DeleteFunc(files, func(f *file) bool { return f.stale.Load() }), wire.MaxEntries) {
+		request := &wire.Request{Op: wire.Op_OP_REOPEN}
+		for _, f := range batch {
+			request.Reopen = append(request.Reopen,
+				&wire.Handle{Number: f.number, Ino: uint64(f.ino), Writable: f.writable, Born: f.born, Era: f.era.Load()})
+		}
+		reply, err := l.ask(request)
+		if err != nil {
+			return err
+		}
+		for _, f := range batch {
+			f.stale.Store(slices.Contains(reply.GetStale(), f.number))
+			f.era.Store(reply.GetEra())
+		}
+	}
+	return nil
+}

@@ -1,0 +1,117 @@
+// Package control serves the control API, whose schema and clients are in api/v1. It translates
+// requests, and holds no storage logic and no locks.
+package control
+
+import (
+	"context"
+	"errors"
+	"net/http"
+	"strings"
+
+	"connectrpc.com/connect"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/protocol/rpc"
+)
+
+// MaxMessage is the most bytes in one request message.
+const MaxMessage = 4 << 20
+
+// Node is the running server, as the API needs it.
+type Node interface {
+	// Describe fills in what the engine cannot say about the server, as far as status.Admin allows.
+	Describe(status *coppicev1.GetStatusResponse)
+	// NBDSocket is its path.
+	NBDSocket() string
+	Mount(ctx context.Context, m *coppicev1.Mount) (*coppicev1.Mount, error)
+	Unmount(dir string, force bool) (*coppicev1.Mount, error)
+	// Removing runs remove, and if that succeeds drops the mounts of a tenant's disk or checkpoint, or
+	// for a zero ref all of the tenant's.
+	Removing(tenant string, ref engine.Ref, remove func() error) error
+}
+
+// Handler serves every service over Connect, gRPC and gRPC-Web. It takes a request with no token for
+// the operator's, so it is only for a socket that nobody else can open.
+func Handler(e *engine.Engine, node Node) http.Handler { return identifying{e, true, services(node)} }
+
+// RemoteHandler is Handler, but every request needs a token.
+func RemoteHandler(e *engine.Engine, node Node) http.Handler {
+	return identifying{e, false, services(node)}
+}
+
+func services(node Node) http.Handler {
+	options := connect.WithHandlerOptions(connect.WithReadMaxBytes(MaxMessage), connect.WithInterceptors(errorCodes, connect.UnaryInterceptorFunc(once)),
+		connect.WithCompression("gzip", nil, nil), rpc.KnownFields())
+	mux := http.NewServeMux()
+	mux.Handle(coppicev1.NewDiskServiceHandler(diskService{node}, options))
+	mux.Handle(coppicev1.NewNodeServiceHandler(nodeService{node}, options))
+	mux.Handle(coppicev1.NewFileServiceHandler(fileService{}, options))
+	mux.Handle(coppicev1.NewClusterServiceHandler(clusterService{}, options))
+	mux.Handle(coppicev1.NewAccessServiceHandler(accessService{node}, options))
+	mux.HandleFunc("GET "+coppicev1.MountPath, serveMount)
+	return mux
+}
+
+var codes = []struct {
+	kind error
+	code connect.Code
+}{
+	{engine.ErrBadToken, connect.CodeUnauthenticated},
+	{engine.ErrDenied, connect.CodePermissionDenied},
+	{engine.ErrRetained, connect.CodePermissionDenied},
+	{engine.ErrDamaged, connect.CodeDataLoss},
+	{engine.ErrNoSpace, connect.CodeResourceExhausted},
+	{engine.ErrQuota, connect.CodeResourceExhausted},
+	{engine.ErrWrongKey, connect.CodeInvalidArgument},
+	{engine.ErrUnavailable, connect.CodeUnavailable},
+	{engine.ErrTryRunning, connect.CodeUnavailable},
+	{engine.ErrFenced, connect.CodeUnavailable},
+	{engine.ErrBucket, connect.CodeUnavailable},
+	{engine.ErrTooLarge, connect.CodeResourceExhausted},
+	{engine.ErrInvalid, connect.CodeInvalidArgument},
+	{engine.ErrNameTooLong, connect.CodeInvalidArgument},
+	{engine.ErrWouldLose, connect.CodeOutOfRange},
+	{engine.ErrNoBase, connect.CodeOutOfRange},
+	{engine.ErrNotFound, connect.CodeNotFound},
+	{engine.ErrExists, connect.CodeAlreadyExists},
+	{engine.ErrBusy, connect.CodeFailedPrecondition},
+	{engine.ErrReadOnly, connect.CodePermissionDenied},
+	{engine.ErrNotDir, connect.CodeInvalidArgument},
+	{engine.ErrIsDir, connect.CodeInvalidArgument},
+	{engine.ErrNotEmpty, connect.CodeInvalidArgument},
+	{engine.ErrNotPermitted, connect.CodePermissionDenied},
+	{engine.ErrStale, connect.CodeAborted},
+	{engine.ErrClosed, connect.CodeUnavailable},
+	{context.Canceled, connect.CodeCanceled},
+	{context.DeadlineExceeded, connect.CodeDeadlineExceeded},
+}
+
+func withCode(err error) error {
+	if _, coded := errors.AsType[*connect.Error](err); err == nil || coded {
+		return err
+	}
+	code := connect.CodeInternal
+	for _, known := range codes {
+		if errors.Is(err, known.kind) {
+			code = known.code
+			break
+		}
+	}
+	coded := connect.NewError(code, errors.New(strings.ToValidUTF8(engine.Redact(err.Error()), "?")))
+	if errors.Is(err, engine.ErrBucket) || errors.Is(err, engine.ErrTryRunning) {
+		coded.Meta().Set(coppicev1.FinalHeader, "1")
+	}
+	return coded
+}
+
+// explained tells a request that the server cut short from one that its client gave up on.
+func explained(ctx context.Context, err error) error {
+	if errors.Is(err, context.Canceled) && ctx.Err() != nil {
+		return context.Cause(ctx)
+	}
+	return err
+}
+
+// errorCodes gives every handler's error its Connect code.
+var errorCodes = rpc.MapErrors(func(ctx context.Context, err error) error { return withCode(explained(ctx, err)) })

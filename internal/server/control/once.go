@@ -1,0 +1,120 @@
+package control
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"connectrpc.com/connect"
+	"google.golang.org/protobuf/proto"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/protocol/rpc"
+)
+
+const maxRequestID = 128
+
+// once keeps a request with an id from taking effect twice. The same id on a different request is another id.
+func once(next connect.UnaryFunc) connect.UnaryFunc {
+	return func(ctx context.Context, request connect.AnyRequest) (response connect.AnyResponse, err error) {
+		id := request.Header().Get(coppicev1.RequestIDHeader)
+		if id == "" {
+			return next(ctx, request)
+		} else if len(id) > maxRequestID {
+			return nil, fmt.Errorf("%w: %s is at most %d bytes", engine.ErrInvalid, coppicev1.RequestIDHeader, maxRequestID)
+		}
+		body, err := proto.MarshalOptions{Deterministic: true}.Marshal(request.Any().(proto.Message))
+		if err != nil {
+			return nil, err
+		}
+		age, err := rpc.RequestAge(request.Header())
+		if err != nil {
+			return nil, err
+		}
+		receipt, err := caller(ctx).Once(ctx, fmt.Sprintf("%q %s %s", id, request.Spec().Procedure, body), age, func(ctx context.Context) (err error) {
+			response, err = next(ctx, request)
+			return err
+		})
+		if receipt == nil || err != nil {
+			return response, err
+		}
+		if mayWithdrawAccess(caller(ctx), request.Any()) { // The first try may have ended before the bucket had it.
+			if err := caller(ctx).ConfirmWithdrawal(ctx); err != nil {
+				return nil, err
+			}
+		}
+		return answerAgain(ctx, request.Any(), receipt)
+	}
+}
+
+// mayWithdrawAccess reports whether a request is of a kind that succeeds only once the bucket has it.
+func mayWithdrawAccess(by *engine.Access, request any) bool {
+	switch r := request.(type) {
+	case *coppicev1.RevokeTokenRequest, *coppicev1.RemoveTenantRequest:
+		return true
+	case *coppicev1.SetImageRequest:
+		return !r.GetShared()
+	case *coppicev1.SetTenantRequest:
+		return tenantOptions(r.GetSettings()).LinkCredentialsFile != nil
+	case *coppicev1.RemoveRequest: // It may have removed an image.
+		return by.Admin() && by.Tenant() == engine.DefaultTenant
+	}
+	return false
+}
+
+// answerAgain gives the answer to a request that has already taken effect.
+func answerAgain(ctx context.Context, request any, made *engine.Receipt) (connect.AnyResponse, error) {
+	disk := func(name string) *coppicev1.Disk { return diskMessage(append(made.Disks, engine.Disk{Name: name})[0]) }
+	switch r := request.(type) {
+	case *coppicev1.CreateDiskRequest:
+		return connect.NewResponse(&coppicev1.CreateDiskResponse{Disk: disk(r.GetName())}), nil
+	case *coppicev1.ResizeDiskRequest:
+		return connect.NewResponse(&coppicev1.ResizeDiskResponse{Disk: disk(r.GetName())}), nil
+	case *coppicev1.RemoveRequest:
+		return connect.NewResponse(removeResponse(ctx, r)), nil
+	case *coppicev1.RestoreRequest:
+		response, err := describeRestored(ctx, r)
+		return connect.NewResponse(response), err
+	case *coppicev1.PurgeRequest:
+		return connect.NewResponse(&coppicev1.PurgeResponse{}), nil
+	case *coppicev1.CreateCheckpointRequest:
+		made.Checkpoint.Ref = cmp.Or(made.Checkpoint.Ref, engine.Ref{Disk: r.GetDisk(), Checkpoint: r.GetName()})
+		response, err := finishCheckpoint(ctx, r, made.Checkpoint)
+		return connect.NewResponse(response), err
+	case *coppicev1.CreateBranchRequest:
+		return connect.NewResponse(&coppicev1.CreateBranchResponse{Disks: messages(made.Disks, diskMessage)}), nil
+	case *coppicev1.RollbackRequest:
+		return connect.NewResponse(&coppicev1.RollbackResponse{To: checkpointMessage(made.Target), Saved: checkpointMessage(made.Checkpoint)}), nil
+	case *coppicev1.UpdateRequest:
+		ref, _ := engine.ParseRef(r.GetRef()) // the first try has read it
+		response, err := describeUpdated(ctx, ref)
+		return connect.NewResponse(response), err
+	case *coppicev1.MergeRequest:
+		return connect.NewResponse(&coppicev1.MergeResponse{Merged: true, Saved: made.Checkpoint.Ref.String()}), nil
+	case *coppicev1.EndTryRequest:
+		response, err := diskService{}.EndTry(ctx, r)
+		return connect.NewResponse(response), err
+	case *coppicev1.CreateTenantRequest:
+		return connect.NewResponse(&coppicev1.CreateTenantResponse{Tenant: tenantMessage(made.Tenant)}), nil
+	case *coppicev1.SetTenantRequest:
+		return connect.NewResponse(&coppicev1.SetTenantResponse{Tenant: tenantMessage(made.Tenant)}), nil
+	case *coppicev1.RemoveTenantRequest:
+		return connect.NewResponse(&coppicev1.RemoveTenantResponse{}), nil
+	case *coppicev1.CreateTokenRequest:
+		if made.Token.ID == "" {
+			return nil, fmt.Errorf("the token that this request made has been revoked, so it was %w", engine.ErrNotFound)
+		}
+		// The first secret was never stored. Whoever asks again did not get it.
+		secret, err := caller(ctx).ReissueToken(ctx, made.Token.ID)
+		if secret != "" { // Nobody has the first secret, so this caller need not wait until the bucket has lost it.
+			err = nil
+		}
+		return connect.NewResponse(tokenResponse(made.Token, secret)), err
+	case *coppicev1.RevokeTokenRequest:
+		return connect.NewResponse(&coppicev1.RevokeTokenResponse{}), nil
+	case *coppicev1.SetImageRequest:
+		return connect.NewResponse(&coppicev1.SetImageResponse{}), nil
+	}
+	return nil, fmt.Errorf("this request has already taken effect, so its id %w", engine.ErrExists)
+}

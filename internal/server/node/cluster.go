@@ -1,0 +1,236 @@
+package node
+
+import (
+	"context"
+	"errors"
+	"net"
+	"net/http"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/errgroup"
+	"golang.org/x/time/rate"
+
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/server/control"
+	"github.com/coppicefs/coppice/internal/server/peer"
+	"github.com/coppicefs/coppice/internal/socket"
+)
+
+// Cluster makes a node one replica of a cluster.
+type Cluster struct {
+	Node, Zone string
+	Peers      []engine.Peer
+	Key        []byte
+}
+
+// The services that nodes offer each other.
+const (
+	raftService     = "raft"
+	operatorService = "operator"
+	controlService  = "control"
+	s3Service       = "s3"
+	localNBDService = "operator-nbd"
+	nbdService      = "nbd"
+)
+
+// leaderPatience is how long a request waits for there to be a leader.
+const leaderPatience = 10 * time.Second
+
+// member is a node of a cluster. It serves what it is asked while it leads, and otherwise forwards it.
+type member struct {
+	*node
+	replica  *engine.Replica
+	dialer   peer.Dialer
+	life     context.Context // ends when the listeners stop
+	restored chan struct{}   // closed once the mounts are up
+	requests inFlight
+	remote   *forwarder // of the control API over TCP
+
+	mu       sync.Mutex
+	engine   *engine.Engine // the last that it led with
+	surfaces *surfaces      // and that engine's
+}
+
+// runMember is Run in a cluster. The listeners come first and go last, since the other nodes, and this
+// one's own mounts, come in through them.
+func runMember(ctx context.Context, n *node, opts engine.Options) (err error) {
+	c, network := n.config.Cluster, n.config.Network
+	m := &member{node: n, restored: make(chan struct{}), dialer: peer.Dialer{Key: c.Key, TLS: network.TLS != nil, Insecure: network.Insecure}}
+	for _, p := range c.Peers {
+		if err := m.dialer.Check(p.Address); err != nil {
+			return err
+		}
+	}
+	eager := m.dialer
+	eager.Stall = 1500 * time.Millisecond
+	m.replica, err = engine.OpenReplica(n.config.DataDir, opts, engine.ClusterOptions{
+		Node: c.Node, Zone: c.Zone, Peers: c.Peers, Drain: m.requests.drain,
+		Dial: func(ctx context.Context, address string) (net.Conn, error) {
+			return eager.Dial(ctx, address, raftService)
+		},
+	})
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, m.replica.Close()) }()
+	n.mountTable = newMountTable(throughSocket{n.config}, n.config.DataDir, n.config.Log)
+
+	life, stopListening := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopListening()
+	listeners, life := errgroup.WithContext(life)
+	m.life, n.openControlPort = life, n.serveControlPort(life, listeners)
+	if err := n.serve(life, listeners, m.fronts(listeners), m); err != nil {
+		return err
+	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	go func() {
+		select {
+		case <-m.replica.Done():
+		case <-life.Done():
+		}
+		stop()
+	}()
+
+	if err = m.restoreMounts(ctx); err == nil {
+		n.serveUntil(ctx)
+	} else if ctx.Err() != nil {
+		err = nil
+	}
+	n.pauseSandboxes()
+	n.close()
+	m.replica.Retire()
+	stopListening()
+	return errors.Join(err, listeners.Wait())
+}
+
+func (m *member) restoreMounts(ctx context.Context) error {
+	defer close(m.restored)
+	m.log.Info("looking for the cluster", "node", m.config.Cluster.Node, "zone", m.config.Cluster.Zone)
+	for ctx.Err() == nil {
+		if _, err := m.awaitLeader(ctx, time.Now().Add(leaderPatience), nil); err == nil {
+			return m.restore(ctx, m.config.Mounts)
+		}
+	}
+	return ctx.Err()
+}
+
+var errNoLeader = errors.New("the cluster has no leader that this node can reach; most of its nodes must be up and connected, " +
+	"and a node leads only once it has reached the bucket")
+
+// awaitLeader returns once this node has an engine, or knows of another that leads. Given a leader that
+// has just failed a request, it first allows a moment for that to change.
+func (m *member) awaitLeader(ctx context.Context, deadline time.Time, failed context.Context) (engine.Leader, error) {
+	for {
+		l := m.replica.Leader()
+		usable := l.Engine != nil || l.Name != "" && l.Name != m.config.Cluster.Node
+		wait := time.Until(deadline)
+		if usable && l.Current != failed {
+			return l, nil
+		} else if wait <= 0 {
+			return l, errNoLeader
+		} else if usable {
+			wait = retryPause
+		}
+		select {
+		case <-l.Current.Done():
+		case <-time.After(wait):
+		case <-ctx.Done():
+			return l, context.Cause(ctx)
+		case <-m.life.Done():
+			return l, errors.New("this node is stopping")
+		}
+		failed = nil
+	}
+}
+
+// awaitOwnEngine is for what another node has forwarded. It returns nil unless this node leads, or is about to.
+func (m *member) awaitOwnEngine(ctx context.Context) *surfaces {
+	l, _ := m.awaitLeader(ctx, time.Now().Add(leaderPatience), nil)
+	return m.surfacesOf(l.Engine)
+}
+
+func (m *member) surfacesOf(e *engine.Engine) *surfaces {
+	if e == nil {
+		return nil
+	}
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.engine != e {
+		m.engine, m.surfaces = e, m.newSurfaces(e)
+	}
+	return m.surfaces
+}
+
+// fronts are the node's listeners' services, and it starts those behind them for the other nodes.
+func (m *member) fronts(listeners *errgroup.Group) *surfaces {
+	peers := map[string]func(net.Conn){
+		raftService:     m.replica.Accept,
+		localNBDService: m.takeNBD(func(s *surfaces) connService { return s.localNBD }),
+		nbdService:      m.takeNBD(func(s *surfaces) connService { return s.relayedNBD }),
+	}
+	front := func(service string, pick func(*surfaces) http.Handler) *forwarder {
+		queue := socket.NewQueue()
+		peers[service] = func(conn net.Conn) { queue.Put(struct{ net.Conn }{conn}) } // a server would not look for HTTP/2 on a tls.Conn
+		f := newForwarder(m, service, queue, pick)
+		server := m.controlServer(http.HandlerFunc(f.serveForwarded), nil)
+		server.MaxHeaderBytes *= 8
+		listeners.Go(func() error { return serveHTTP(m.life, queue, server) })
+		return f
+	}
+	operator := front(operatorService, func(s *surfaces) http.Handler { return s.operator })
+	m.remote = front(controlService, func(s *surfaces) http.Handler { return s.control })
+	s3 := front(s3Service, func(s *surfaces) http.Handler { return s.s3 })
+
+	warnings := rate.Sometimes{Interval: 10 * time.Second}
+	fromPeers := peer.Handler(m.dialer.Key, peers, func(address string) {
+		warnings.Do(func() { m.log.Warn("refused a node that has another cluster key", "from", address) })
+	})
+	ownControl := m.withOwnProcedures(m.remote)
+	return &surfaces{
+		operator: m.withOwnProcedures(operator), s3: s3,
+		control: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+			if strings.HasPrefix(r.URL.Path, peer.Path) {
+				fromPeers.ServeHTTP(w, r)
+			} else {
+				ownControl.ServeHTTP(w, r)
+			}
+		}),
+		localNBD:  m.forwardNBD(localNBDService, nil, func(s *surfaces) connService { return s.localNBD }),
+		remoteNBD: m.forwardNBD(nbdService, m.config.Network.TLS, func(s *surfaces) connService { return s.remoteNBD }),
+	}
+}
+
+// withOwnProcedures keeps back the requests that are about this node.
+func (m *member) withOwnProcedures(f *forwarder) http.Handler {
+	mux := http.NewServeMux()
+	mux.Handle("/", f)
+	own := control.OwnHandler(m.node, f.clientFor, f.fromOperator)
+	for _, procedure := range control.OwnProcedures {
+		mux.HandleFunc(procedure, func(w http.ResponseWriter, r *http.Request) {
+			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyPatience)) // nobody knows yet who sent it
+			select {
+			case <-m.restored:
+				own.ServeHTTP(w, r)
+			case <-time.After(leaderPatience):
+				f.refuse(w, r, errNoLeader)
+			}
+		})
+	}
+	return mux
+}
+
+// inFlight counts the short requests that this node's engine is serving.
+type inFlight struct{ count atomic.Int64 }
+
+// drainPatience is all that writers can spare for them at a handover.
+const drainPatience = 50 * time.Millisecond
+
+func (f *inFlight) drain() {
+	for began := time.Now(); f.count.Load() > 0 && time.Since(began) < drainPatience; {
+		time.Sleep(time.Millisecond)
+	}
+}

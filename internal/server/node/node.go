@@ -1,0 +1,157 @@
+// Package node is a running server: it joins the engine to its surfaces and its listeners, and
+// remembers its mounts.
+//
+// It starts the engine, then the mounts, then the sockets, so a server that answers more than a probe has its mounts
+// up. It pauses its sandboxes, and then stops those in the opposite order. In a cluster it forwards to the leader what it cannot serve.
+package node
+
+import (
+	"context"
+	"errors"
+	"log/slog"
+	"net/http"
+	"os"
+	"path/filepath"
+	"runtime"
+	"runtime/debug"
+	"sync/atomic"
+
+	"golang.org/x/sync/errgroup"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/backends/bucketurl"
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/bucketspec"
+	"github.com/coppicefs/coppice/internal/protocol/result"
+	"github.com/coppicefs/coppice/internal/server/control"
+	"github.com/coppicefs/coppice/internal/server/monitor"
+	"github.com/coppicefs/coppice/internal/socket"
+	"github.com/coppicefs/coppice/sandbox"
+)
+
+// Config describes a node.
+type Config struct {
+	DataDir string // absolute
+	// BucketURL is empty for the folder in the data directory.
+	BucketURL string
+	// WaitForBucket has a single node go on trying while that is down.
+	WaitForBucket bool
+	// Engine lacks only its bucket and its log.
+	Engine  engine.Options
+	Network Network
+	// Cluster is nil for a single node.
+	Cluster *Cluster
+	// Sandboxes lacks its server, its folder, its node and its log. It is nil for none.
+	Sandboxes *sandbox.Options
+	// Mounts are made at the start, along with any disk that they name and that does not exist.
+	Mounts  []*coppicev1.Mount
+	Version string
+	Log     *slog.Logger
+	// Ready is called once the node is serving.
+	Ready func()
+}
+
+type node struct {
+	*mountTable
+	config    Config
+	ports     ports
+	metrics   *monitor.Metrics
+	serving   atomic.Bool   // from when its mounts are up until it is told to stop
+	sandboxes *sandbox.Host // nil if there are none
+
+	openControlPort func(http.Handler)
+}
+
+// Run serves until ctx ends, then makes every write durable.
+func Run(ctx context.Context, config Config) (err error) {
+	ports, err := config.Network.listen(ctx)
+	defer ports.close()
+	if err != nil {
+		return err
+	}
+	n := &node{config: config, ports: ports, metrics: monitor.NewMetrics(config.Version, config.DataDir)}
+	opts := config.Engine
+	opts.Log, opts.OnIdle, opts.OpenBucket, opts.OpenOrigin = config.Log, freeMemory, n.openTenantBucket, n.openOrigin
+	opts.StatusFile, opts.OnSync = config.statusFile, n.metrics.ObserveSync
+	if config.BucketURL != "" {
+		// Not ctx, since the last flush needs credentials after that has ended.
+		if opts.Bucket, err = bucketurl.Open(context.WithoutCancel(ctx), config.BucketURL, n.metrics.Observing("store", backends.Policy{})); err != nil {
+			return err
+		}
+		defer func() { err = errors.Join(err, opts.Bucket.Close()) }()
+		opts.BucketName = bucketspec.Name(config.BucketURL)
+	}
+	if config.Cluster != nil {
+		return runMember(ctx, n, opts)
+	}
+	return n.runAlone(ctx, opts)
+}
+
+func (n *node) runAlone(ctx context.Context, opts engine.Options) (err error) {
+	life, stopListening := context.WithCancel(context.WithoutCancel(ctx))
+	defer stopListening()
+	listeners, life := errgroup.WithContext(life)
+	n.openControlPort = n.serveControlPort(life, listeners)
+
+	e, err := n.openUnlessStopped(ctx, opts)
+	if err != nil {
+		return err
+	}
+	defer func() { err = errors.Join(err, e.Close()) }()
+	n.mountTable = newMountTable(inEngine{e}, n.config.DataDir, n.config.Log)
+	defer n.close()
+	if ctx.Err() != nil {
+		return nil
+	} else if err := n.restore(ctx, n.config.Mounts); err != nil {
+		return err
+	} else if err := n.serve(life, listeners, n.newSurfaces(e), alone{n.mountTable, e}); err != nil {
+		return err
+	}
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	defer context.AfterFunc(life, stop)()
+	n.serveUntil(ctx)
+	n.pauseSandboxes()
+	stopListening()
+	return listeners.Wait()
+}
+
+func (n *node) serveUntil(ctx context.Context) {
+	if ctx.Err() != nil {
+		return
+	}
+	n.serving.Store(true)
+	defer n.serving.Store(false)
+	n.config.Ready()
+	<-ctx.Done()
+}
+
+// freeMemory collects twice, since pooled buffers outlast one collection.
+func freeMemory() {
+	runtime.GC()
+	debug.FreeOSMemory()
+}
+
+// statusFile is what a mount shows of its disk: the same JSON as the command prints.
+func (c Config) statusFile(ctx context.Context, a *engine.Access, disk string) ([]byte, error) {
+	status, err := control.DiskStatus(ctx, a, disk, c.nbdSocket())
+	if err != nil {
+		return nil, err
+	}
+	return result.JSON(result.DiskStatusOf(status))
+}
+
+func (c Config) nbdSocket() string { return filepath.Join(c.DataDir, socket.NBD) }
+
+// NBDSocket is part of control.Node.
+func (n *node) NBDSocket() string { return n.config.nbdSocket() }
+
+// Describe is part of control.Node.
+func (n *node) Describe(status *coppicev1.GetStatusResponse) {
+	if status.Version = n.config.Version; status.GetAdmin() {
+		status.Pid, status.Mounts = int32(os.Getpid()), n.list()
+		status.DataDir, status.NbdSocket = n.config.DataDir, n.NBDSocket()
+		status.ControlAddress, status.NbdAddress, status.S3Address = addressOf(n.ports.control), addressOf(n.ports.nbd), addressOf(n.ports.s3)
+	}
+}

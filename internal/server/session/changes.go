@@ -1,0 +1,124 @@
+package session
+
+import (
+	"cmp"
+	"fmt"
+	"time"
+
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/protocol/wire"
+)
+
+// makeChanges runs them in the order in which they came. Once a replay has failed it makes no more,
+// since those behind it would meet a state that they were not made for.
+func (c *connection) makeChanges() {
+	var broken error
+	for r := range c.changes {
+		reply, err := &wire.Reply{}, cmp.Or(c.ctx.Err(), broken)
+		if err == nil {
+			err = c.makeChange(c.lease.Load(), r, reply)
+		}
+		if r.GetStep().GetReplay() {
+			broken = err
+		}
+		r.giveBack()
+		c.answer(r, reply, nil, err)
+	}
+}
+
+func (c *connection) makeChange(lease *engine.Lease, r request, reply *wire.Reply) error {
+	step := r.GetStep()
+	change := &engine.Change{
+		Sequence: step.GetSequence(), Awaited: step.GetAwaited(), Piecemeal: r.GetOp() == wire.Op_OP_ALLOCATE || r.GetOp() == wire.Op_OP_COPY,
+		Replay: step.GetReplay(), Time: time.Unix(0, step.GetUnixNano()), Others: step.GetOthers(),
+	}
+	reply.Era = lease.Era()
+	err := lease.Apply(change, func() (uint64, error) {
+		var err error
+		if r.GetAt().GetHandle() != 0 && r.GetOp() != wire.Op_OP_CREATE {
+			err = c.changeFile(lease, r, reply)
+		} else {
+			err = c.changeSession(lease, r, reply)
+		}
+		return uint64(reply.GetCount()), err
+	})
+	if err == nil && change.Edits > 0 {
+		reply.Step = &wire.Step{Sequence: change.Sequence, Replay: true, UnixNano: change.Time.UnixNano(), Others: change.Others}
+		reply.Orphaned = uint64(change.Orphaned)
+	}
+	return err
+}
+
+func (c *connection) changeSession(lease *engine.Lease, r request, reply *wire.Reply) error {
+	at, from := r.GetAt(), r.GetFrom()
+	if r.GetMode() > max(uint32(engine.RenameExchange), uint32(engine.XattrReplace)) {
+		return invalid("%d is not a mode", r.GetMode())
+	}
+	switch r.GetOp() {
+	case wire.Op_OP_MAKE:
+		return withAttr(reply)(lease.Make(at.Inode(), at.Text(), r.GetSpec().Engine()))
+	case wire.Op_OP_CREATE:
+		f, attr, err := lease.Create(at.Inode(), at.Text(), r.GetSpec().Engine())
+		if reply.Attr = wire.NewAttr(attr); err != nil {
+			return err
+		} else if r.GetStep().GetReplay() {
+			return f.Close()
+		}
+		return c.keep(lease, at.GetHandle(), f)
+	case wire.Op_OP_LINK:
+		return withAttr(reply)(lease.Link(from.Inode(), at.Inode(), at.Text()))
+	case wire.Op_OP_UNLINK:
+		return lease.Unlink(at.Inode(), at.Text())
+	case wire.Op_OP_RMDIR:
+		return lease.Rmdir(at.Inode(), at.Text())
+	case wire.Op_OP_RENAME:
+		return lease.Rename(from.Inode(), from.Text(), at.Inode(), at.Text(), engine.RenameMode(r.GetMode()))
+	case wire.Op_OP_SET_ATTR:
+		return withAttr(reply)(lease.SetAttr(at.Inode(), r.GetChange().Engine()))
+	case wire.Op_OP_SET_XATTR:
+		return lease.SetXattr(at.Inode(), at.Text(), r.payload, engine.XattrMode(r.GetMode()))
+	case wire.Op_OP_REMOVE_XATTR:
+		return lease.RemoveXattr(at.Inode(), at.Text())
+	}
+	return invalid("%v is not a change to names or attributes", r.GetOp())
+}
+
+// fileFor opens the file afresh for a replay, since the client may have closed it long ago.
+func (c *connection) fileFor(lease *engine.Lease, r request, at *wire.Place) (_ *engine.File, done func(), err error) {
+	if !r.GetStep().GetReplay() {
+		f, err := c.file(at)
+		return f, func() {}, err
+	}
+	f, err := lease.Reopen(engine.Handle{Ino: at.Inode(), Writable: true, Era: lease.Era()})
+	if err != nil {
+		return nil, nil, fmt.Errorf("open inode %d: %w", at.Inode(), err)
+	}
+	return f, func() { _ = f.Close() }, nil // it has no locks to drop
+}
+
+func (c *connection) changeFile(lease *engine.Lease, r request, reply *wire.Reply) error {
+	f, done, err := c.fileFor(lease, r, r.GetAt())
+	if err != nil {
+		return err
+	}
+	defer done()
+	switch offset := r.GetAt().GetOffset(); r.GetOp() {
+	case wire.Op_OP_WRITE:
+		return f.Write(r.payload, offset, engine.WriteOptions{Append: r.GetAppend(), DropSetID: r.GetDropSetId()})
+	case wire.Op_OP_SET_ATTR:
+		return withAttr(reply)(f.SetAttr(r.GetChange().Engine()))
+	case wire.Op_OP_PUNCH:
+		return f.Punch(offset, r.GetCount())
+	case wire.Op_OP_ALLOCATE:
+		return f.Allocate(offset, r.GetCount(), engine.AllocateOptions{KeepSize: r.GetKeepSize(), Zero: r.GetZero()})
+	case wire.Op_OP_COPY:
+		source, done, err := c.fileFor(lease, r, r.GetFrom())
+		if err != nil {
+			return err
+		}
+		defer done()
+		reply.Count, err = f.CopyFrom(source, r.GetFrom().GetOffset(), offset, r.GetCount())
+		return err
+	}
+	return invalid("%v is not a change to an open file", r.GetOp())
+}

@@ -1,0 +1,226 @@
+// Package session answers a remote mount. It translates requests, and holds no storage logic: whatever
+// must outlast a connection is the engine's Lease.
+//
+// One goroutine reads requests, and waits for nothing but room for their payloads, so renewals get through however
+// busy the disk is. What bounds a connection is that it ends if its client passes one of the protocol's limits.
+// The only lock, that of the tables of files and waits, is never held across a call.
+package session
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/protocol/wire"
+)
+
+// readBytes bounds the buffers of one connection's reads.
+const readBytes = 8 * wire.MaxPayload
+
+type connection struct {
+	access *engine.Access
+	ctx    context.Context
+	end    context.CancelCauseFunc
+	out    *wire.Writer
+	tasks  sync.WaitGroup
+	lease  atomic.Pointer[engine.Lease]
+	idle   *time.Timer
+	hold   atomic.Pointer[func(error)] // that of the pause which the client was last asked for
+
+	changes  chan request
+	renewals chan request
+	dropped  chan struct{}
+	calls    *semaphore.Weighted
+	waits    *semaphore.Weighted
+	reads    *semaphore.Weighted
+
+	forChange, forRead spare
+
+	mu      sync.Mutex
+	files   map[uint64]*engine.File
+	waiting map[uint64]context.CancelFunc // locks, by request
+}
+
+type request struct {
+	*wire.Request
+	payload  []byte
+	giveBack func() // the payload
+}
+
+// Serve answers one connection until it ends or ctx does, then closes it and says why. The session lives on.
+func Serve(ctx context.Context, access *engine.Access, conn io.ReadWriteCloser) error {
+	c := &connection{
+		access: access, out: wire.NewWriter(conn),
+		changes: make(chan request, engine.MaxAwaited), renewals: make(chan request, 1), dropped: make(chan struct{}, 1),
+		calls: semaphore.NewWeighted(wire.MaxCalls), waits: semaphore.NewWeighted(wire.MaxLockWaits), reads: semaphore.NewWeighted(readBytes),
+		forChange: make(spare, 1), forRead: make(spare, 1), files: map[uint64]*engine.File{}, waiting: map[uint64]context.CancelFunc{},
+	}
+	c.ctx, c.end = context.WithCancelCause(ctx)
+	c.idle = time.AfterFunc(engine.LeaseTime, func() { c.end(errors.New("the client fell silent")) })
+	defer c.idle.Stop()
+	c.tasks.Go(func() {
+		<-c.ctx.Done()
+		_ = conn.Close() // whatever is unsent, the client will ask for again
+	})
+	c.tasks.Go(c.renew)
+	c.tasks.Go(c.makeChanges)
+	c.end(c.read(wire.NewReader(conn, wire.MaxRequest)))
+	close(c.changes)
+	c.tasks.Wait()
+	return context.Cause(c.ctx)
+}
+
+func (c *connection) read(in *wire.Reader) error {
+	for first := true; ; first = false {
+		r := request{Request: &wire.Request{}}
+		n, err := in.Next(r.Request)
+		if err != nil {
+			return err
+		} else if n > 0 && !r.GetOp().IsChange() || first != (r.GetOp() == wire.Op_OP_HELLO) {
+			return fmt.Errorf("%v is out of place", r.GetOp())
+		}
+		c.idle.Reset(engine.LeaseTime)
+		if first {
+			c.tasks.Go(func() { c.hello(r) })
+			continue
+		} else if c.lease.Load() == nil {
+			return fmt.Errorf("%v came with no session", r.GetOp())
+		} else if r.payload, r.giveBack, err = c.borrow(c.forChange, n, c.standInForRenewals); err != nil {
+			return err
+		} else if err = in.Payload(r.payload); err == nil && !c.start(r) {
+			err = fmt.Errorf("%v is past the limit of such requests", r.GetOp())
+		}
+		if err != nil {
+			r.giveBack()
+			return err
+		}
+	}
+}
+
+// standInForRenewals keeps the lease of a client whose own are behind a payload that has not been read.
+func (c *connection) standInForRenewals() {
+	c.idle.Reset(engine.LeaseTime)
+	if err := c.lease.Load().Renew(); err != nil {
+		c.end(err)
+	}
+}
+
+func offer[T any](queue chan T, value T) bool {
+	select {
+	case queue <- value:
+		return true
+	default:
+		return false
+	}
+}
+
+// start reports whether there was room for the request.
+func (c *connection) start(r request) bool {
+	switch op := r.GetOp(); {
+	case op.IsChange():
+		return offer(c.changes, r)
+	case op == wire.Op_OP_RENEW:
+		return offer(c.renewals, r)
+	case op == wire.Op_OP_DROPPED:
+		return offer(c.dropped, struct{}{})
+	case op == wire.Op_OP_INTERRUPT:
+		c.stopWaiting(uint64(r.GetCount()))
+	case op == wire.Op_OP_FORGET:
+		c.lease.Load().Forget(r.GetAt().Inode())
+	case op == wire.Op_OP_LOCK:
+		return c.startLock(r)
+	case c.calls.TryAcquire(1):
+		c.tasks.Go(func() { c.call(r) })
+	default:
+		return false
+	}
+	return true
+}
+
+// answer ends the connection instead if the engine can no longer speak for the disk. The client then
+// finds the one that can, and learns there whether the request took effect.
+func (c *connection) answer(r request, reply *wire.Reply, payload []byte, err error) {
+	if errors.Is(err, engine.ErrUnavailable) || errors.Is(err, engine.ErrClosed) {
+		c.end(err)
+	}
+	reply.Id, reply.Error = r.GetId(), wire.NewError(err)
+	c.send(reply, payload)
+}
+
+func (c *connection) send(reply *wire.Reply, payload []byte) {
+	if c.ctx.Err() != nil {
+		return
+	} else if err := c.out.Send(reply, payload); err != nil {
+		c.end(err)
+	}
+}
+
+func (c *connection) hello(r request) {
+	hello := r.GetHello()
+	ref, err := engine.ParseRef(hello.GetRef())
+	var lease *engine.Lease
+	if err == nil {
+		lease, err = c.access.OpenLease(c.ctx, ref, engine.LeaseOptions{
+			ID: hello.GetLease(), Resume: hello.GetResume(), Device: hello.GetDevice(),
+			OpenOptions: engine.OpenOptions{
+				Holder: hello.GetHolder(), Machine: hello.GetMachine(),
+				ReadOnly: hello.GetReadOnly(), Exclusive: hello.GetExclusive(), Force: hello.GetForce(),
+			},
+		})
+	}
+	if err != nil {
+		c.answer(r, &wire.Reply{}, nil, err)
+		return
+	}
+	reply := &wire.Reply{Welcome: &wire.Welcome{Applied: lease.Applied, Results: lease.Results, Blank: lease.Blank}}
+	if lease.Refusal != nil {
+		c.answer(r, reply, nil, lease.Refusal)
+		return
+	}
+	reply.Welcome.ReadOnly, reply.Welcome.Era, reply.Welcome.CacheNanos = lease.ReadOnly(), lease.Era(), int64(lease.CacheTime())
+	c.lease.Store(lease)
+	c.answer(r, reply, nil, nil)
+	c.notify(lease)
+}
+
+// renew also sends the pulses, so they stop while the engine cannot confirm that it leads.
+func (c *connection) renew() {
+	for {
+		select {
+		case r := <-c.renewals:
+			c.answer(r, &wire.Reply{}, nil, c.lease.Load().Renew())
+		case <-time.After(wire.Pulse):
+			c.send(&wire.Reply{}, nil)
+		case <-c.ctx.Done():
+			return
+		}
+	}
+}
+
+// notify pushes what the client's cache must drop, one batch at a time.
+func (c *connection) notify(lease *engine.Lease) {
+	for {
+		notices, delivered, err := lease.Notices(c.ctx)
+		if err != nil { // the client learns why from its next renewal
+			return
+		}
+		reply := &wire.Reply{}
+		for _, n := range notices {
+			reply.Notices = append(reply.Notices, &wire.Place{Ino: uint64(n.Ino), Name: []byte(n.Name)})
+		}
+		c.send(reply, nil)
+		select {
+		case <-c.dropped:
+			delivered()
+		case <-c.ctx.Done():
+			return
+		}
+	}
+}
