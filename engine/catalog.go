@@ -367,11 +367,11 @@ func missingEntry(id uint64) error {
 }
 
 func encodeTotals(t filesys.Totals) *record.Totals {
-	return &record.Totals{NextInode: uint64(t.NextIno), Inodes: t.Inodes, Orphans: t.Orphans, Visited: t.Visited, Written: t.Written}
+	return &record.Totals{NextInode: uint64(t.NextIno), Inodes: t.Inodes, Orphans: t.Orphans, Visited: t.Imported, Written: t.Written}
 }
 
 func decodeTotals(t *record.Totals) filesys.Totals {
 	return filesys.Totals{
-		NextIno: Ino(t.GetNextInode()), Inodes: t.GetInodes(), Orphans: t.GetOrphans(), Visited: t.GetVisited(), Written: t.GetWritten(),
+		NextIno: Ino(t.GetNextInode()), Inodes: t.GetInodes(), Orphans: t.GetOrphans(), Imported: t.GetVisited(), Written: t.GetWritten(),
 	}
 }

@@ -9,6 +9,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
@@ -214,7 +215,7 @@ func (c *check) run(snapshot *index.Snapshot, held packs.Contents) error {
 // walk audits one tree, and names what the damaged bytes belong to.
 func (c *check) walk(in Damage, state *record.State) {
 	t := c.e.trees.Open(storedRoot(state))
-	audit := filesys.Audit{Fixed: kindOf(state.GetEntry()) == KindBlock}
+	audit := objectfs.NewAudit(kindOf(state.GetEntry()) == KindBlock)
 	blame := func(key []byte, d Damage) {
 		if d.Ref, d.Tenant = in.Ref, in.Tenant; !audit.Fixed {
 			d.Path, _ = c.e.view(&t, true).Path(max(Root, filesys.Owner(key))) // the path may be what is damaged

@@ -12,6 +12,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/replica"
@@ -65,7 +66,7 @@ func decodeItems(b []byte) error {
 		return err
 	}
 	t.Apply(batch)
-	var audit filesys.Audit
+	audit := objectfs.NewAudit(false)
 	if err := t.Scan(nil, []byte{0xff}, func(item tree.Item) bool { audit.Item(item); return true }); err != nil {
 		return err
 	}

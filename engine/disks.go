@@ -12,6 +12,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -119,7 +120,7 @@ func (e *Engine) formatDisk(c *catalogChange, info *record.Entry) error {
 	t := &filesys.Txn{View: e.view(&empty, false), Now: e.opts.now()}
 	uid, gid := uint32(os.Geteuid()), uint32(os.Getegid())
 	if t.Format(uid, gid); info.GetLinkedTo() != 0 {
-		t.SetSource(Root, &record.Source{Object: &record.Plain{}})
+		linkfs.SetSource(t, Root, &record.Source{Object: &record.Plain{}})
 	}
 	if kindOf(info) == KindBlock {
 		if _, err := t.Make(Root, ImageName, Spec{Mode: syscall.S_IFREG | 0o600, UID: uid, GID: gid}); err != nil {

@@ -155,7 +155,7 @@ func (s *Files) statVirtual(ino Ino) (Attr, error) {
 // lookUpDotDir asks no linked bucket, so that the report can be read while that is down.
 func (s *Files) lookUpDotDir() (Attr, error) {
 	_, err := readUnconfirmed(s.ended, s, func(v filesys.View) (Attr, error) {
-		v.Visits = nil
+		v.Guard = nil
 		return v.Lookup(Root, DotDir)
 	})
 	if errors.Is(err, ErrNotFound) {

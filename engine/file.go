@@ -41,14 +41,14 @@ func (s *Files) Open(ino Ino, writable bool) (f *File, err error) {
 	} else if IsVirtual(ino) {
 		return s.openVirtual(ino, writable)
 	}
-	err = s.visiting(s.ended, false, func(wait bool, visits filesys.Visits) error {
+	err = s.visiting(s.ended, false, func(wait bool, guard filesys.ImportGuard) error {
 		s.d.mu.Lock()
 		defer s.d.mu.Unlock()
 		if err := s.err(); err != nil {
 			return err
 		}
 		v := s.e.view(&s.d.tree, wait)
-		v.Visits = visits
+		v.Guard = guard
 		attr, err := v.Stat(ino)
 		if err != nil {
 			return err

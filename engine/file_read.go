@@ -5,6 +5,7 @@ import (
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -54,7 +55,7 @@ func (f *File) readAt(p []byte, offset int64, data filesys.Reader) (int, error) 
 		})
 		if err == nil && slices.ContainsFunc(extents, func(e filesys.Extent) bool { return e.Remote }) {
 			visitor = f.s.d.visitor.Load()
-			source, err = v.Source(f.ino)
+			source, err = linkfs.Source(v, f.ino)
 		}
 		return extents, err
 	}

@@ -96,14 +96,14 @@ func (s *Files) ReadDirPage(dir Ino, after Cookie, limit int, withAttrs bool) (D
 		if page.Entries, err = v.ReadDir(dir, after, limit); err == nil && after <= lastUnusedCookie {
 			page.Parent, err = v.Parent(dir)
 		}
-		if err != nil || !withAttrs && v.Visits == nil {
+		if err != nil || !withAttrs && v.Guard == nil {
 			return page, err
 		} else if withAttrs {
 			page.Attrs = make([]Attr, len(page.Entries))
 		}
 		for i, e := range page.Entries {
 			attr, err := s.complete(v.Stat(e.Ino))
-			_, sketch := errors.AsType[filesys.Unvisited](err)
+			_, sketch := errors.AsType[filesys.NotImported](err)
 			switch {
 			case err == nil && withAttrs:
 				page.Attrs[i] = attr

@@ -5,6 +5,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -94,7 +95,7 @@ func (e *Engine) findOrCopyFiles(ctx context.Context, checkpoint *entry) (*entry
 		if err := checkpoint.ready(); err != nil {
 			return err
 		}
-		hasUnnamed, err = e.view(&checkpoint.tree, wait).HasUnnamed()
+		hasUnnamed, err = objectfs.HasUnnamed(e.view(&checkpoint.tree, wait))
 		return err
 	})
 	if err != nil || !hasUnnamed {
@@ -134,7 +135,7 @@ func (e *Engine) dropSomeUnnamed(ctx context.Context, d *entry) (more bool, err 
 		d.mu.Lock()
 		defer d.mu.Unlock()
 		return e.editTree(e.newTxn(d, wait), d, nil, journal.Adjusting, func(t *filesys.Txn) (err error) {
-			more, err = t.DropUnnamed(sweepBatch)
+			more, err = objectfs.DropUnnamed(t, sweepBatch)
 			return err
 		})
 	})

@@ -9,6 +9,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/linked"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -49,7 +50,7 @@ func (d *entry) linkIsReadOnly() bool {
 func (c *catalog) inheritLink(info, source *record.Entry) {
 	info.LinkedTo, info.AsOf = source.GetLinkedTo(), source.GetAsOf()
 	if o := c.origins[info.GetLinkedTo()]; o != nil && info.GetAsOf() == 0 {
-		info.AsOf = o.past.totals.Clock()
+		info.AsOf = linkfs.Clock(o.past.totals)
 	}
 }
 

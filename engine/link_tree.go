@@ -8,6 +8,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/linked"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -94,7 +95,7 @@ func (l lentTree) editOnce(effect linked.Effect, priority journal.Priority, wait
 	t, info := e.newTxn(d, wait), d.info.Load()
 	t.Queues, t.BeingWritten = effect == linked.Made, d.beingWritten
 	if info.GetDisk() != 0 || info.GetName() == "" {
-		t.Visitor = d.id()
+		t.ImportingCheckpoint = d.id()
 	}
 	if e.opts.ReadOnly {
 		t.Data = unwritable{t.Data}
@@ -115,7 +116,7 @@ func (l lentTree) editOnce(effect linked.Effect, priority journal.Priority, wait
 	defer locker.Unlock()
 	err := e.storeEdit(t, d, edit, priority, !l.unrecorded())
 	if o := e.catalog.origins[d.id()]; o != nil {
-		o.clock.Store(d.totals.Clock())
+		o.clock.Store(linkfs.Clock(d.totals))
 	} else if err == nil && effect == linked.Made {
 		d.invalidate(edit.GetBatch(), nil)
 	}
@@ -150,17 +151,18 @@ func (l lentTree) LastInode() Ino {
 
 // visiting is warming for an operation of a session. If the session's tree shows a linked bucket, whatever the
 // operation lacks of that is fetched with no lock held, and it starts again.
-func (s *Files) visiting(alive context.Context, replay bool, operate func(wait bool, visits filesys.Visits) error) error {
+func (s *Files) visiting(alive context.Context, replay bool, operate func(wait bool, guard filesys.ImportGuard) error) error {
 	v := s.d.visitor.Load()
 	if v == nil {
 		return s.e.warming(func(wait bool) error { return operate(wait, nil) })
 	}
 	visit := v.Begin()
 	visit.Replay = replay
+	guard := linkfs.Guard{Freshness: visit}
 	const mostRepeats = 8
-	for last, repeats := (filesys.Unvisited{}), 0; ; {
-		err := s.e.warming(func(wait bool) error { return operate(wait, visit) })
-		need, lacking := errors.AsType[filesys.Unvisited](err)
+	for last, repeats := (filesys.NotImported{}), 0; ; {
+		err := s.e.warming(func(wait bool) error { return operate(wait, guard) })
+		need, lacking := errors.AsType[filesys.NotImported](err)
 		if !lacking {
 			return err
 		} else if repeats++; need != last {

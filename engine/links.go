@@ -12,6 +12,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/linked"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -63,7 +64,7 @@ type Link struct {
 type (
 	// Conflict is a Key that an outsider changed first, and the Time when that was found. Their version has
 	// the key, and the disk's own, if it had one, is KeptAs another path.
-	Conflict = filesys.Conflict
+	Conflict = linkfs.Conflict
 	// SkippedKey is a Key that cannot be a path, and Why.
 	SkippedKey = linked.Problem
 )
@@ -204,7 +205,7 @@ func (a *Access) Materialize(ctx context.Context, ref Ref) (_ Checkpoint, err er
 			info, t := d.copyInfo(), a.e.newTxn(d, false)
 			info.LinkedTo, info.AsOf = 0, 0
 			c.put(info, 0)
-			t.Unlinked()
+			linkfs.ForgetBucket(t)
 			return d.tree.Prepare(c.edit(d.id(), t))
 		})
 	}
@@ -245,12 +246,12 @@ func (d *entry) requireWrittenBack() error {
 		return err
 	}
 	v, name := filesys.View{Tree: &d.tree}, d.info.Load().GetName()
-	if queued, err := v.Queued(0, 1); err != nil {
+	if queued, err := linkfs.Queued(v, 0, 1); err != nil {
 		return err
 	} else if len(queued) > 0 {
 		return errs.New(ErrWouldLose, "disk %q has changes that are still pending for its bucket; flush it first", name)
 	}
-	doubt, err := v.FirstAtRisk()
+	doubt, err := linkfs.FirstAtRisk(v)
 	if err == nil && doubt.Key != "" {
 		return errs.New(ErrWouldLose, "disk %q has the only safe copy of %.200q, since its bucket may yet carry out a delete that failed; flush it after %s",
 			name, doubt.Key, doubt.Until.Format(time.RFC3339))

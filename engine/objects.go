@@ -8,6 +8,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -15,33 +16,33 @@ import (
 type (
 	// Object describes one Version of a Key: whether it is the Latest or a DeleteMarker, its Size, when it
 	// was Modified, its Sums and its Lock, and the PartCount and Upload that made it, if one did.
-	Object = filesys.Object
+	Object = objectfs.Object
 	// Sums are an ETag, and perhaps an Algorithm with its Checksum, which may be Composite. They come from
 	// whoever stores the content. A file that was written in any other way has a made-up ETag.
-	Sums = filesys.Sums
+	Sums = objectfs.Sums
 	// Details are an object's Headers and Tags.
-	Details = filesys.Details
+	Details = objectfs.Details
 	// Pair is a header's or a tag's Name and Value.
-	Pair = filesys.Pair
+	Pair = objectfs.Pair
 	// Part is the Number, Size and Sums of a part, and when it was Modified.
-	Part = filesys.Part
+	Part = objectfs.Part
 	// Condition may refuse a change with any error. It is given the version in question or nil, and runs
 	// with the disk locked, perhaps more than once.
-	Condition = filesys.Condition
+	Condition = objectfs.Condition
 	// ListOptions choose up to Limit keys with a Prefix, After a key and perhaps AfterID among its versions or
 	// uploads. Those with a Delimiter after the prefix are listed as one.
-	ListOptions = filesys.ListOptions
+	ListOptions = objectfs.ListOptions
 	// Listing is a page of Objects and Prefixes, and the options for the Next if there is one.
-	Listing = filesys.Listing
+	Listing = objectfs.Listing
 )
 
 // Limits and names of objects.
 const (
-	MaxKeyLength = filesys.MaxKey
-	MaxParts     = filesys.MaxParts
-	MaxPartSize  = filesys.MaxPartSize
+	MaxKeyLength = objectfs.MaxKey
+	MaxParts     = objectfs.MaxParts
+	MaxPartSize  = objectfs.MaxPartSize
 	// NullVersion is the version of what was stored while a disk made none.
-	NullVersion = filesys.NullVersion
+	NullVersion = objectfs.NullVersion
 )
 
 // Objects is a disk or a checkpoint, seen as a bucket. Every regular file is an object whose key is its
@@ -80,10 +81,9 @@ func (a *Access) OpenObjects(ctx context.Context, ref Ref) (_ *Objects, err erro
 func (d *entry) lockOwner() uint64 { return cmp.Or(d.info.Load().GetDisk(), d.id()) }
 
 // readObjects reads the disk, or a session on a frozen copy of it.
-func readObjects[T any](o *Objects, s *Files, get func(filesys.View) (T, error)) (T, error) {
+func readObjects[T any](o *Objects, s *Files, get func(objectfs.View) (T, error)) (T, error) {
 	result, err := readUnconfirmed(s.ended, s, func(v filesys.View) (T, error) {
-		v.Disk, v.VersionedAt = o.s.d.lockOwner(), o.s.d.info.Load().GetVersionedUnixNano()
-		return get(v)
+		return get(objectfs.NewView(v, o.s.d.info.Load()))
 	})
 	return result, cmp.Or(o.settle(), err)
 }
@@ -98,16 +98,16 @@ func (o *Objects) settle() error {
 func (s *Files) completeObject(o *Object) {
 	if info := s.d.info.Load(); s.d.isBlock() {
 		written := s.d.written.Load()
-		o.Size, o.Modified, o.Sums = info.GetSize(), time.Unix(0, written), Sums{ETag: filesys.MadeUpETag(written)}
+		o.Size, o.Modified, o.Sums = info.GetSize(), time.Unix(0, written), Sums{ETag: objectfs.MadeUpETag(written)}
 	}
 }
 
-func (o *Objects) list(opts ListOptions, list func(filesys.View, ListOptions) (Listing, error)) (Listing, error) {
+func (o *Objects) list(opts ListOptions, list func(objectfs.View, ListOptions) (Listing, error)) (Listing, error) {
 	if strings.Contains(opts.Prefix+opts.After, "\x00") {
 		return Listing{}, errs.New(ErrInvalid, "no key holds a zero byte")
 	}
-	return readObjects(o, o.s, func(v filesys.View) (Listing, error) {
-		v.Sketches = true // as in the bucket's own listing
+	return readObjects(o, o.s, func(v objectfs.View) (Listing, error) {
+		v.AllowProvisional = true // as in the bucket's own listing
 		page, err := list(v, opts)
 		for i := range page.Objects {
 			o.s.completeObject(&page.Objects[i])
@@ -118,22 +118,22 @@ func (o *Objects) list(opts ListOptions, list func(filesys.View, ListOptions) (L
 
 // List returns a page of the objects, in order of key. It costs the same however many there are.
 func (o *Objects) List(opts ListOptions) (Listing, error) {
-	return o.list(opts, filesys.View.ListObjects)
+	return o.list(opts, objectfs.View.ListObjects)
 }
 
 // ListVersions is List with every version and delete marker of each key, newest first.
 func (o *Objects) ListVersions(opts ListOptions) (Listing, error) {
-	return o.list(opts, filesys.View.ListVersions)
+	return o.list(opts, objectfs.View.ListVersions)
 }
 
 // ListUploads is List for the uploads in progress, each described as the object that it will be.
 func (o *Objects) ListUploads(opts ListOptions) (Listing, error) {
-	return o.list(opts, filesys.View.ListUploads)
+	return o.list(opts, objectfs.View.ListUploads)
 }
 
 // Upload describes an upload in progress, with up to limit of its parts that follow the one with a number.
 func (o *Objects) Upload(key, id string, after, limit int) (upload Object, parts []Part, err error) {
-	upload, err = readObjects(o, o.s, func(v filesys.View) (Object, error) {
+	upload, err = readObjects(o, o.s, func(v objectfs.View) (Object, error) {
 		upload, err := v.Upload(key, id)
 		if err == nil && limit > 0 {
 			parts, err = v.Parts(upload, max(after, 0), limit)
@@ -175,14 +175,14 @@ type objectChange struct {
 }
 
 // change is edit, and then a sync.
-func (o *Objects) change(c objectChange, operate func(*filesys.Txn) error) error {
+func (o *Objects) change(c objectChange, operate func(*objectfs.Txn) error) error {
 	if err := o.edit(c, operate); err != nil {
 		return cmp.Or(o.settle(), err)
 	}
 	return o.s.Sync()
 }
 
-func (o *Objects) edit(c objectChange, operate func(*filesys.Txn) error) (err error) {
+func (o *Objects) edit(c objectChange, operate func(*objectfs.Txn) error) (err error) {
 	defer o.a.audit(&err, c.action, o.ref, "key", Redact(c.key))
 	if err := o.require(mayWrite); err != nil {
 		return err
@@ -196,10 +196,10 @@ func (o *Objects) edit(c objectChange, operate func(*filesys.Txn) error) (err er
 			return err
 		}
 		return o.s.changeAdmitted(alive, c.priority, renew, func(t *filesys.Txn) error {
-			info := o.s.d.info.Load()
-			t.Disk, t.Versioning, t.VersionedAt, t.ObjectLock = info.GetId(), info.GetVersioning(), info.GetVersionedUnixNano(), info.GetObjectLock()
-			t.Fresh, t.Bulky = c.content.fresh(), bulky
-			return operate(t)
+			t.Fresh = c.content.fresh()
+			objects := objectfs.NewTxn(t, o.s.d.info.Load())
+			objects.Bulky = bulky
+			return operate(objects)
 		})
 	})
 }

@@ -5,7 +5,7 @@ import (
 	"errors"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 )
 
 // A change to an object of very many extents is one large op, which takes much memory and holds up commits,
@@ -17,7 +17,7 @@ const (
 
 // pacingBulky runs a change as a small one. If that turns out not to be so, it runs it again in its turn.
 func (e *Engine) pacingBulky(ctx context.Context, change func(bulky bool) error) error {
-	if err := change(false); !errors.Is(err, filesys.ErrBulky) {
+	if err := change(false); !errors.Is(err, objectfs.ErrBulky) {
 		return err
 	} else if e.bulky.Acquire(ctx, 1) != nil {
 		return causeOf(ctx)

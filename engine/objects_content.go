@@ -10,12 +10,13 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Content is bytes to store as an object or a part. It is for one goroutine.
 type Content struct {
-	payload filesys.Payload
+	payload objectfs.Payload
 	small   []byte // if it is only in memory
 	file    *File  // otherwise, what keeps the payload alive
 	offset  int64  // in that file
@@ -39,7 +40,7 @@ func (r *ObjectReader) Content(offset, n int64) (*Content, error) {
 	if r.file == nil || offset < 0 || n < 0 || n > r.Size-offset {
 		return nil, errs.New(ErrInvalid, "only bytes within an object that was opened to share can be shared")
 	}
-	return &Content{payload: filesys.Payload{Size: n}, file: r.file, offset: offset}, nil
+	return &Content{payload: objectfs.Payload{Size: n}, file: r.file, offset: offset}, nil
 }
 
 // gather finds the extents of content that is in a file. They can be many, so it is left until they are needed.
@@ -47,9 +48,8 @@ func (c *Content) gather(bulky bool) error {
 	if c == nil || c.file == nil {
 		return nil
 	}
-	payload, err := read(c.file.ended, c.file.s, func(v filesys.View) (p filesys.Payload, err error) {
-		v.Bulky = bulky
-		err = v.Gather(&p, c.file.ino, c.offset, c.Size())
+	payload, err := read(c.file.ended, c.file.s, func(v filesys.View) (p objectfs.Payload, err error) {
+		err = objectfs.View{View: v, Bulky: bulky}.Gather(&p, c.file.ino, c.offset, c.Size())
 		return p, err
 	})
 	if err == nil {
@@ -75,7 +75,7 @@ func (o *Objects) Stage(body io.Reader, size int64, digest io.Writer) (*Content,
 		return nil, errs.New(ErrInvalid, "the body is longer than it was said to be")
 	}
 	_, err = digest.Write(small[:n])
-	return &Content{payload: filesys.Payload{Size: int64(n)}, small: small[:n]}, err
+	return &Content{payload: objectfs.Payload{Size: int64(n)}, small: small[:n]}, err
 }
 
 // fill is io.ReadFull, but a body's own io.ErrUnexpectedEOF is not taken for its end.

@@ -7,6 +7,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -14,18 +15,18 @@ import (
 type (
 	// ObjectLock keeps a version from being deleted: in some Mode Until a time, or while a legal Hold is on.
 	// Meanwhile its disk can be neither removed nor rolled back. A branch has the version, but not the lock.
-	ObjectLock = filesys.ObjectLock
+	ObjectLock = objectfs.ObjectLock
 	// Retention says who may shorten a lock.
-	Retention = filesys.Retention
+	Retention = objectfs.Retention
 	// Versioning says whether a disk keeps the objects that are replaced or deleted.
 	Versioning int
 )
 
 // The modes of retention. Whoever may manage the tenant can bypass Governance, and nobody Compliance.
 const (
-	NoRetention = filesys.NoRetention
-	Governance  = filesys.Governance
-	Compliance  = filesys.Compliance
+	NoRetention = objectfs.NoRetention
+	Governance  = objectfs.Governance
+	Compliance  = objectfs.Compliance
 )
 
 // The states of versioning, in the order of record.Versioning. A disk never returns to the first.
@@ -124,7 +125,7 @@ func (o *Objects) SetLegalHold(ref ObjectRef, on bool) (_ Object, err error) {
 }
 
 func (o *Objects) setLock(action string, ref ObjectRef, bypass bool, change func(*ObjectLock)) (changed Object, err error) {
-	err = o.change(objectChange{action, ref.Key, journal.Adjusting, nil}, func(t *filesys.Txn) (err error) {
+	err = o.change(objectChange{action, ref.Key, journal.Adjusting, nil}, func(t *objectfs.Txn) (err error) {
 		changed, err = t.SetLock(ref.Key, ref.Version, change, bypass)
 		return err
 	})
@@ -138,7 +139,7 @@ func (c *catalogChange) requireUnlocked(d *entry) error {
 	} else if err := d.ready(); err != nil {
 		return err
 	}
-	locked, err := filesys.View{Tree: &d.tree, Disk: d.id()}.Locked(time.Unix(0, c.now))
+	locked, err := objectfs.NewView(filesys.View{Tree: &d.tree}, d.info.Load()).Locked(time.Unix(0, c.now))
 	if locked {
 		return errs.New(ErrRetained, "disk %q has versions under Object Lock, so it cannot be removed or rolled back until their "+
 			"retentions and holds end; branch a checkpoint to return to it", d.info.Load().GetName())
@@ -153,7 +154,7 @@ func (d *entry) requireEmpty() error {
 	} else if d.visitor.Load() != nil {
 		return errs.New(ErrNotEmpty, "it shows a linked bucket")
 	}
-	empty, err := filesys.View{Tree: &d.tree}.Empty()
+	empty, err := objectfs.NewView(filesys.View{Tree: &d.tree}, d.info.Load()).Empty()
 	if err == nil && !empty {
 		return errs.New(ErrNotEmpty, "it still has files or versions")
 	} else if err == nil && len(d.checkpoints) > 0 {

@@ -6,6 +6,7 @@ import (
 	"io"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 )
 
 // maxUnpinned is the largest object that Open reads at once. Any other is read from a frozen copy of its disk.
@@ -49,19 +50,19 @@ func (o *Objects) Describe(ref ObjectRef) (Description, error) {
 // describe also reads the object's bytes, if they are no more than most and none is in a linked bucket.
 func (o *Objects) describe(s *Files, ref ObjectRef, most int64) (d Description, content []byte, err error) {
 	err = rereading(func() error {
-		var payload filesys.Payload
-		facets, err := readObjects(o, s, func(v filesys.View) (_ filesys.Facets, err error) {
+		var payload objectfs.Payload
+		facets, err := readObjects(o, s, func(v objectfs.View) (_ objectfs.Metadata, err error) {
 			if d.Object, err = v.Object(ref.Key, ref.Version); err != nil {
-				return filesys.Facets{}, err
+				return objectfs.Metadata{}, err
 			}
-			payload = filesys.Payload{}
+			payload = objectfs.Payload{}
 			if s.completeObject(&d.Object); d.Size <= most {
-				err = v.Gather(&payload, filesys.Inode(d.Object), 0, d.Size)
+				err = v.Gather(&payload, objectfs.Inode(d.Object), 0, d.Size)
 			}
-			if _, remote := errors.AsType[filesys.Unvisited](err); remote {
-				payload, err = filesys.Payload{}, nil
+			if _, remote := errors.AsType[filesys.NotImported](err); remote {
+				payload, err = objectfs.Payload{}, nil
 			}
-			facets, failure := v.Facets(d.Object)
+			facets, failure := v.Metadata(d.Object)
 			return facets, errors.Join(err, failure)
 		})
 		data := (*waitingLog)(s.e)
@@ -111,7 +112,7 @@ func (o *Objects) openFrozen(ref ObjectRef) (*ObjectReader, error) {
 	}
 	s.d.mu.Lock()
 	defer s.d.mu.Unlock()
-	f := s.openFile(Attr{Ino: filesys.Inode(d.Object)}, false)
+	f := s.openFile(Attr{Ino: objectfs.Inode(d.Object)}, false)
 	f.ownsSession = true
 	if d.Size > cachedObject {
 		return &ObjectReader{d, streamed{f}, f}, nil

@@ -27,14 +27,14 @@ func (s *Files) Confirm() error {
 }
 
 func readUnconfirmed[T any](alive context.Context, s *Files, get func(filesys.View) (T, error)) (result T, err error) {
-	err = s.visiting(alive, false, func(wait bool, visits filesys.Visits) (err error) {
-		result, err = readOnce(alive, s, wait, visits, get)
+	err = s.visiting(alive, false, func(wait bool, guard filesys.ImportGuard) (err error) {
+		result, err = readOnce(alive, s, wait, guard, get)
 		return err
 	})
 	return result, err
 }
 
-func readOnce[T any](alive context.Context, s *Files, wait bool, visits filesys.Visits, get func(filesys.View) (T, error)) (result T, err error) {
+func readOnce[T any](alive context.Context, s *Files, wait bool, guard filesys.ImportGuard, get func(filesys.View) (T, error)) (result T, err error) {
 	s.e.activity.Add(1)
 	s.d.mu.RLock()
 	defer s.d.mu.RUnlock()
@@ -42,7 +42,7 @@ func readOnce[T any](alive context.Context, s *Files, wait bool, visits filesys.
 		return result, err
 	}
 	v := s.e.view(&s.d.tree, wait)
-	v.Visits = visits
+	v.Guard = guard
 	return get(v)
 }
 
@@ -71,7 +71,7 @@ func (s *Files) change(alive context.Context, priority journal.Priority, operate
 
 // changeAdmitted takes a renew for outrunningCommits.
 func (s *Files) changeAdmitted(alive context.Context, priority journal.Priority, renew func() error, operate func(*filesys.Txn) error) error {
-	err := s.visiting(alive, s.current.replays(), func(wait bool, visits filesys.Visits) error {
+	err := s.visiting(alive, s.current.replays(), func(wait bool, guard filesys.ImportGuard) error {
 		return s.e.outrunningCommits(renew, func() error {
 			if err := s.d.takeTurn(s.lease); err != nil {
 				return err
@@ -83,7 +83,7 @@ func (s *Files) changeAdmitted(alive context.Context, priority journal.Priority,
 				return err
 			}
 			t := s.e.newTxn(s.d, wait)
-			t.Visits = visits
+			t.Guard = guard
 			return s.e.editTree(t, s.d, s, priority, operate)
 		})
 	})

@@ -8,6 +8,7 @@ import (
 	"syscall"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 )
 
 // Aspects is a set of ways in which two inodes differ. A directory's entries and time are none of them, and
@@ -112,10 +113,10 @@ func (p *pair) sameDetails(a, b node) (bool, error) {
 	return slices.Equal(x.Headers, y.Headers) && slices.Equal(x.Tags, y.Tags), err
 }
 
-func (s *State) details(of ino) (filesys.Details, error) {
-	facets, err := get(s, func(v filesys.View) (filesys.Facets, error) { return v.Headers(of) })
+func (s *State) details(of ino) (objectfs.Details, error) {
+	facets, err := get(s, func(v filesys.View) (objectfs.Metadata, error) { return objectfs.FileMetadata(v, of) })
 	if err != nil {
-		return filesys.Details{}, err
+		return objectfs.Details{}, err
 	}
 	return facets.Details(s.Data)
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -78,12 +79,12 @@ func (p *pair) sameSource(a, b ino) (bool, error) {
 	if !p.sameLink() || a == 0 {
 		return false, nil
 	}
-	source := func(s *State, file ino) (filesys.ObjectID, error) {
-		source, err := get(s, func(v filesys.View) (*record.Source, error) { return v.Source(file) })
+	source := func(s *State, file ino) (linkfs.ObjectID, error) {
+		source, err := get(s, func(v filesys.View) (*record.Source, error) { return linkfs.Source(v, file) })
 		if source == nil {
-			return filesys.ObjectID{}, err
+			return linkfs.ObjectID{}, err
 		}
-		return s.latest(filesys.IDOf(source.GetObject()))
+		return s.latest(linkfs.IDOf(source.GetObject()))
 	}
 	x, err := source(p.a, a)
 	if err != nil {
@@ -94,16 +95,16 @@ func (p *pair) sameSource(a, b ino) (bool, error) {
 }
 
 // latest follows an object through the renames and appends that write-back has made of it.
-func (s *State) latest(id filesys.ObjectID) (filesys.ObjectID, error) {
-	for seen := map[filesys.ObjectID]bool{}; !seen[id]; {
+func (s *State) latest(id linkfs.ObjectID) (linkfs.ObjectID, error) {
+	for seen := map[linkfs.ObjectID]bool{}; !seen[id]; {
 		var fate *record.Fate
 		if err := s.Past(func(v filesys.View) (err error) {
-			fate, err = v.Fate(id)
+			fate, err = linkfs.Fate(v, id)
 			return err
 		}); err != nil || fate.GetSuccessor() == nil {
 			return id, err
 		}
-		seen[id], id = true, filesys.IDOf(fate.GetSuccessor())
+		seen[id], id = true, linkfs.IDOf(fate.GetSuccessor())
 	}
 	return id, nil
 }

@@ -106,7 +106,7 @@ func (d differ) matchesAt(dir match, name string) (matches []match, err error) {
 	if err != nil {
 		return nil, err
 	}
-	sameInode := a.exists() && a.Ino == b.Ino && a.Place == b.Place && a.IsDir() == b.IsDir() && a.Born.Equal(b.Born)
+	sameInode := a.exists() && a.Ino == b.Ino && a.Dentry == b.Dentry && a.IsDir() == b.IsDir() && a.Born.Equal(b.Born)
 	if sameInode && (a.IsDir() || a.Links+b.Links == 2) { // It has no other name to have moved from.
 		return []match{{a: a, b: b}}, nil
 	}
@@ -118,7 +118,7 @@ func (d differ) matchesAt(dir match, name string) (matches []match, err error) {
 	if err != nil {
 		return nil, err
 	}
-	if source.exists() && source.Place == a.Place { // Its directory has been replaced by another.
+	if source.exists() && source.Dentry == a.Dentry { // Its directory has been replaced by another.
 		return []match{{a: a, b: b}}, nil
 	}
 	if a.exists() && !away {

@@ -42,7 +42,7 @@ func (h Host) eachForwarded(before, after *State, visit func(Stamp) error) error
 	return h.Trees.Diff(before.Root, after.Root, func(key []byte) error {
 		owner := filesys.Owner(key)
 		if name, isName := filesys.Name(key); isName {
-			return f.named(filesys.Place{Dir: owner, Name: name})
+			return f.named(filesys.Dentry{Dir: owner, Name: name})
 		}
 		if owner == last {
 			return nil
@@ -69,11 +69,11 @@ func (f *forwarder) changed(inode ino) error {
 	if err != nil || origin.known != nil && origin.untouched() {
 		return err
 	}
-	places, err := f.after.Places(inode)
-	if err != nil || len(places) == 0 {
+	dentries, err := f.after.Dentries(inode)
+	if err != nil || len(dentries) == 0 {
 		return err
 	}
-	stamp, err := f.products.stampFor(file, places[0])
+	stamp, err := f.products.stampFor(file, dentries[0])
 	if err != nil || stamp == nil {
 		return err
 	}
@@ -81,7 +81,7 @@ func (f *forwarder) changed(inode ino) error {
 }
 
 // named is for a name that differs. If a directory has moved there, it visits the files in that.
-func (f *forwarder) named(at filesys.Place) error {
+func (f *forwarder) named(at filesys.Dentry) error {
 	dir, err := f.after.Lookup(at.Dir, at.Name)
 	if errors.Is(err, errs.ErrNotFound) || errors.Is(err, errs.ErrStale) || err == nil && !dir.IsDir() {
 		return nil

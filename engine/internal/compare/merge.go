@@ -68,8 +68,8 @@ type merger struct {
 	placed    map[ino]*ino // by theirs
 	used      map[ino]bool
 	namesLost map[ino]uint32
-	kept      []filesys.Place // names that were to be detached
-	removed   map[filesys.Place]Change
+	kept      []filesys.Dentry // names that were to be detached
+	removed   map[filesys.Dentry]Change
 	resolved  map[*route]node // what we have at the routes of the base and of theirs
 
 	products productFinder
@@ -81,9 +81,9 @@ type merger struct {
 func (h Host) Plan(merge Merge) (*Plan, error) {
 	m := &merger{
 		Merge: merge, doomed: map[ino]bool{}, claimed: map[ino]bool{},
-		placed: map[ino]*ino{}, used: map[ino]bool{}, namesLost: map[ino]uint32{}, removed: map[filesys.Place]Change{},
+		placed: map[ino]*ino{}, used: map[ino]bool{}, namesLost: map[ino]uint32{}, removed: map[filesys.Dentry]Change{},
 		resolved: map[*route]node{}, products: productFinder{state: merge.Theirs},
-		Plan:         &Plan{Host: h, began: merge.Ours.Root, detached: map[filesys.Place]ino{}, consulted: map[filesys.Place]bool{}, held: map[ino]bool{}},
+		Plan:         &Plan{Host: h, began: merge.Ours.Root, detached: map[filesys.Dentry]ino{}, consulted: map[filesys.Dentry]bool{}, held: map[ino]bool{}},
 		theirChanges: &pair{Host: h, a: merge.Base, b: merge.Theirs},
 		ourChanges:   &pair{Host: h, a: merge.Base, b: merge.Ours},
 		sides:        &pair{Host: h, a: merge.Ours, b: merge.Theirs},
@@ -157,7 +157,7 @@ func (m *merger) ourChild(dir node, name string) (node, error) {
 	if err == nil {
 		n, err = m.Ours.whole(n) // as any change to it would
 	}
-	if m.consulted[n.Place] = true; n.exists() && !n.IsDir() {
+	if m.consulted[n.Dentry] = true; n.exists() && !n.IsDir() {
 		m.held[n.Ino] = false
 	}
 	if err != nil {

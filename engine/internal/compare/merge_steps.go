@@ -8,6 +8,8 @@ import (
 	"syscall"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 )
 
 // This file turns what a merge has decided into steps. It uses our own inodes wherever it can, so that hard links
@@ -36,13 +38,13 @@ func (m *merger) take(at position) (err error) {
 
 func (m *merger) remove(at position) error {
 	m.detach(at.ours)
-	m.removed[at.ours.Place] = Change{Kind: Removed, Path: m.text(at.path), Old: at.ours.Attr}
+	m.removed[at.ours.Dentry] = Change{Kind: Removed, Path: m.text(at.path), Old: at.ours.Attr}
 	return m.spend(stepBytes / 2)
 }
 
 func (m *merger) detach(n node) {
-	if _, done := m.detached[n.Place]; !done {
-		m.detached[n.Place], m.held[n.Ino] = n.Ino, n.IsDir()
+	if _, done := m.detached[n.Dentry]; !done {
+		m.detached[n.Dentry], m.held[n.Ino] = n.Ino, n.IsDir()
 		m.namesLost[n.Ino]++
 	}
 }
@@ -142,10 +144,10 @@ func (m *merger) movableDir(theirs node) (base, ours node, err error) {
 	if was == 0 {
 		return base, ours, err
 	}
-	places, err := m.Base.places(was)
-	if len(places) == 0 {
+	dentries, err := m.Base.dentries(was)
+	if len(dentries) == 0 {
 		return base, ours, err
-	} else if base, err = m.Base.at(places[0]); err != nil {
+	} else if base, err = m.Base.at(dentries[0]); err != nil {
 		return base, ours, err
 	}
 	ours, err = m.resolve(base.path)
@@ -208,13 +210,13 @@ func (m *merger) addFile(at position) (err error) {
 		s.inode, m.used[twin.Ino] = new(twin.Ino), true
 		m.placed[at.theirs.Ino] = s.inode
 	}
-	if twin.exists() && at.ours.exists() && twin.Place == at.ours.Place { // it keeps its name
+	if twin.exists() && at.ours.exists() && twin.Dentry == at.ours.Dentry { // it keeps its name
 		s.in = nil
-		m.kept = append(m.kept, twin.Place)
+		m.kept = append(m.kept, twin.Dentry)
 	}
 	s.differs, s.ours, s.theirs = differs, twin.Attr, at.theirs.Ino
 	if s.in != nil || differs != 0 {
-		if s.stamp, err = m.products.stampFor(at.theirs.Attr, at.theirs.Place); err != nil {
+		if s.stamp, err = m.products.stampFor(at.theirs.Attr, at.theirs.Dentry); err != nil {
 			return err
 		}
 	}
@@ -224,13 +226,13 @@ func (m *merger) addFile(at position) (err error) {
 
 func (m *merger) noteFile(at position, twin node, differs Aspects) (err error) {
 	c := Change{Kind: Added, Path: m.text(at.path), New: at.theirs.Attr}
-	if _, freed := m.removed[twin.Place]; at.ours.exists() && !at.ours.IsDir() {
-		delete(m.removed, at.ours.Place)
+	if _, freed := m.removed[twin.Dentry]; at.ours.exists() && !at.ours.IsDir() {
+		delete(m.removed, at.ours.Dentry)
 		if c.Kind, c.Old, c.Aspects = Modified, at.ours.Attr, differs; twin.Ino != at.ours.Ino {
 			c.Aspects, err = m.sides.aspects(at.ours, at.theirs)
 		}
 	} else if freed {
-		delete(m.removed, twin.Place)
+		delete(m.removed, twin.Dentry)
 		c.Kind, c.From, c.Old, c.Aspects = Renamed, m.text(twin.path), twin.Attr, differs
 	}
 	m.Changes = append(m.Changes, c)
@@ -250,7 +252,7 @@ func (m *merger) twin(at position) (node, Aspects, error) {
 			ours, err = m.resolve(paths[i].path)
 			shared = paths[i].current
 		}
-		_, losesName := m.detached[ours.Place]
+		_, losesName := m.detached[ours.Dentry]
 		if err != nil || !ours.exists() || ours.Type() != at.theirs.Type() || m.used[ours.Ino] || !losesName && !shared {
 			continue
 		}
@@ -273,12 +275,12 @@ type formerPath struct {
 
 // pathsOf returns those of a file of theirs in the base, and then its own if it has several.
 func (m *merger) pathsOf(theirs node) (paths []formerPath, err error) {
-	add := func(s *State, of ino, lost []filesys.Place) error {
-		places, err := s.places(of)
-		for i := 0; i < len(places) && err == nil; i++ {
+	add := func(s *State, of ino, lost []filesys.Dentry) error {
+		dentries, err := s.dentries(of)
+		for i := 0; i < len(dentries) && err == nil; i++ {
 			var n node
-			n, err = s.at(places[i])
-			paths = append(paths, formerPath{n.path, !slices.Contains(lost, places[i])})
+			n, err = s.at(dentries[i])
+			paths = append(paths, formerPath{n.path, !slices.Contains(lost, dentries[i])})
 		}
 		return err
 	}
@@ -311,10 +313,22 @@ func (m *merger) finish() (err error) {
 	m.orderStamps()
 	for i := 0; i < len(m.steps) && err == nil; i++ {
 		if s := &m.steps[i]; s.differs != 0 {
-			s.pattern, err = m.pattern(s.ours, s.theirs, s.differs)
+			err = m.readSource(s)
 		}
 	}
 	return err
+}
+
+// readSource gives a step all that it copies from their inode.
+func (m *merger) readSource(s *step) (err error) {
+	s.pattern, err = m.pattern(s.ours, s.theirs, s.differs)
+	if err != nil {
+		return err
+	}
+	return m.Theirs.Read(func(v filesys.View) (err error) {
+		s.template, err = objectfs.TemplateOf(v, s.theirs)
+		return err
+	})
 }
 
 func (m *merger) pattern(ours filesys.Attr, theirs ino, differs Aspects) (*filesys.Pattern, error) {
@@ -323,7 +337,6 @@ func (m *merger) pattern(ours filesys.Attr, theirs ino, differs Aspects) (*files
 		p, err = v.Pattern(theirs)
 		return err
 	})
-	p.Metadata = differs&Metadata != 0
 	if p.Content = differs&Content != 0 && p.Type() == syscall.S_IFREG; !p.Content || err != nil {
 		return &p, err
 	}
@@ -336,7 +349,7 @@ func (m *merger) pattern(ours filesys.Attr, theirs ino, differs Aspects) (*files
 		if !e.Remote {
 			return nil
 		}
-		return m.Theirs.Read(func(v filesys.View) error { return v.RequireLocal(theirs, e.From, e.To) })
+		return m.Theirs.Read(func(v filesys.View) error { return linkfs.RequireLocal(v, theirs, e.From, e.To) })
 	})
 	if ours.Size > p.Size {
 		p.To = filesys.MaxFileSize

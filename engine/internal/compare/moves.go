@@ -46,21 +46,21 @@ func (s *State) guessCounterpart(of ino, other *State) (ino, error) {
 }
 
 // moves are the names that an inode has lost and gained. The first of one went to the first of the other, and so on.
-type moves struct{ lost, gained []filesys.Place }
+type moves struct{ lost, gained []filesys.Dentry }
 
 func (p *pair) movesOf(a, b ino) (m moves, err error) {
 	if m, cached := p.moved[a]; cached || a == 0 || b == 0 {
 		return m, nil
 	}
-	before, err := p.a.places(a)
+	before, err := p.a.dentries(a)
 	if err != nil {
 		return m, err
 	}
-	after, err := p.b.places(b)
+	after, err := p.b.dentries(b)
 	if err != nil {
 		return m, err
 	}
-	unmatched := map[filesys.Place]bool{}
+	unmatched := map[filesys.Dentry]bool{}
 	for _, at := range after {
 		unmatched[at] = true
 	}
@@ -68,7 +68,7 @@ func (p *pair) movesOf(a, b ino) (m moves, err error) {
 		dir, err := p.a.counterpart(at.Dir, p.b)
 		if err != nil {
 			return m, err
-		} else if there := (filesys.Place{Dir: dir, Name: at.Name}); unmatched[there] {
+		} else if there := (filesys.Dentry{Dir: dir, Name: at.Name}); unmatched[there] {
 			delete(unmatched, there)
 		} else {
 			m.lost = append(m.lost, at)
@@ -89,13 +89,13 @@ func (p *pair) movesOf(a, b ino) (m moves, err error) {
 }
 
 // across returns the place in one list that goes with a place in the other.
-func across(at filesys.Place, these, those []filesys.Place) (filesys.Place, bool) {
+func across(at filesys.Dentry, these, those []filesys.Dentry) (filesys.Dentry, bool) {
 	for i := range min(len(these), len(those)) {
 		if these[i] == at {
 			return those[i], true
 		}
 	}
-	return filesys.Place{}, false
+	return filesys.Dentry{}, false
 }
 
 // movedAway reports whether a's node has another name in b.
@@ -108,7 +108,7 @@ func (p *pair) movedAway(a node) (bool, error) {
 		return false, err
 	}
 	m, err := p.movesOf(a.Ino, b)
-	_, moved := across(a.Place, m.lost, m.gained)
+	_, moved := across(a.Dentry, m.lost, m.gained)
 	return moved, err
 }
 
@@ -122,7 +122,7 @@ func (p *pair) movedFrom(b node) (node, error) {
 		return node{}, err
 	}
 	m, err := p.movesOf(a, b.Ino)
-	from, moved := across(b.Place, m.gained, m.lost)
+	from, moved := across(b.Dentry, m.gained, m.lost)
 	if !moved || err != nil {
 		return node{}, err
 	}

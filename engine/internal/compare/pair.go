@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 )
 
 // pair is two states, and what is known of where they differ.
@@ -47,7 +48,7 @@ func (p *pair) mark() error {
 		if name, isName := filesys.Name(key); !shared || err != nil {
 			return err
 		} else if isName {
-			return p.markName(filesys.Place{Dir: owner, Name: name})
+			return p.markName(filesys.Dentry{Dir: owner, Name: name})
 		}
 		ends := p.changed[owner]
 		if end, isExtent := filesys.ExtentEnd(key); isExtent {
@@ -58,7 +59,7 @@ func (p *pair) mark() error {
 	})
 }
 
-func (p *pair) markName(at filesys.Place) error {
+func (p *pair) markName(at filesys.Dentry) error {
 	if p.leads[at.Dir] == nil {
 		p.leads[at.Dir] = map[string]struct{}{}
 	}
@@ -69,11 +70,11 @@ func (p *pair) markName(at filesys.Place) error {
 // markWayTo stops at a directory that has a mark, since the way to that is marked already.
 func (p *pair) markWayTo(b filesys.View, changed ino) error {
 	for pending := []ino{changed}; len(pending) > 0; pending = pending[1:] {
-		places, err := b.Places(pending[0])
+		dentries, err := b.Dentries(pending[0])
 		if err != nil {
 			return err
 		}
-		for _, at := range places {
+		for _, at := range dentries {
 			if p.leads[at.Dir] == nil {
 				pending = append(pending, at.Dir)
 			}
@@ -193,6 +194,6 @@ func (p *pair) wasWhole(s *State, dir node) bool {
 	if s.Link == 0 {
 		return true
 	}
-	source, err := p.frozen(s.Root).Source(dir.Ino)
+	source, err := linkfs.Source(p.frozen(s.Root), dir.Ino)
 	return err == nil && (source == nil || source.GetListed())
 }

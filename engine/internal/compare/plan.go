@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
 
@@ -19,13 +20,13 @@ type Plan struct {
 	// Agreed is set if both sides have made some change alike, which takes no step.
 	Agreed bool
 
-	detached map[filesys.Place]ino // the names that go, before any step
+	detached map[filesys.Dentry]ino // the names that go, before any step
 	steps    []step
 	deepest  int64 // a bound on the depth of the directories that it adds or moves, or zero if there are none
 
 	// What it went by in our tree: names, and inodes, each with all that is under it if it is marked true.
 	began     tree.Ref
-	consulted map[filesys.Place]bool
+	consulted map[filesys.Dentry]bool
 	held      map[ino]bool
 }
 
@@ -35,11 +36,12 @@ type step struct {
 	name  string
 	inode *ino
 
-	differs Aspects
-	ours    filesys.Attr
-	theirs  ino
-	pattern *filesys.Pattern
-	stamp   *Stamp
+	differs  Aspects
+	ours     filesys.Attr
+	theirs   ino
+	pattern  *filesys.Pattern
+	template *objectfs.Template // nil unless the source file was stored as an object
+	stamp    *Stamp
 }
 
 // ErrOvertaken means that our tree has changed where the plan went by it.
@@ -52,7 +54,7 @@ func (p *Plan) Check(now tree.Ref) error {
 	checked := map[ino]bool{}
 	return p.Trees.Diff(p.began, now, func(key []byte) error {
 		owner := filesys.Owner(key)
-		if name, isName := filesys.Name(key); isName && p.consulted[filesys.Place{Dir: owner, Name: name}] {
+		if name, isName := filesys.Name(key); isName && p.consulted[filesys.Dentry{Dir: owner, Name: name}] {
 			return ErrOvertaken
 		} else if _, held := p.held[owner]; held {
 			return ErrOvertaken
@@ -67,11 +69,11 @@ func (p *Plan) Check(now tree.Ref) error {
 // checkAbove fails if an inode is under one that is held whole. It passes over directories that have been checked.
 func (p *Plan) checkAbove(v filesys.View, changed ino, checked map[ino]bool) error {
 	for pending := []ino{changed}; len(pending) > 0; pending = pending[1:] {
-		places, err := v.Places(pending[0])
+		dentries, err := v.Dentries(pending[0])
 		if err != nil {
 			return err
 		}
-		for _, at := range places {
+		for _, at := range dentries {
 			if p.held[at.Dir] {
 				return ErrOvertaken
 			}
@@ -93,7 +95,7 @@ func (s step) rewrites() bool { return s.ours.Ino != 0 && s.differs&Content != 0
 // Apply carries the plan out, in operations that each see what those before it did. It returns the inodes
 // that are gone, or whose bytes have changed. After a failure it can be applied to a fresh copy of the tree.
 func (p *Plan) Apply(run func(func(*filesys.Txn) error) error) (replaced []filesys.Ino, err error) {
-	names := slices.SortedFunc(maps.Keys(p.detached), func(a, b filesys.Place) int { return cmp.Or(cmp.Compare(a.Dir, b.Dir), cmp.Compare(a.Name, b.Name)) })
+	names := slices.SortedFunc(maps.Keys(p.detached), func(a, b filesys.Dentry) int { return cmp.Or(cmp.Compare(a.Dir, b.Dir), cmp.Compare(a.Name, b.Name)) })
 	for _, at := range names {
 		if err := run(func(t *filesys.Txn) error { return t.Detach(at) }); err != nil {
 			return nil, err
@@ -127,24 +129,36 @@ func (p *Plan) Apply(run func(func(*filesys.Txn) error) error) (replaced []files
 
 func (s step) apply(run func(func(*filesys.Txn) error) error) error {
 	return run(func(t *filesys.Txn) error {
-		if err := s.place(t); err != nil || s.stamp == nil {
+		if err := s.edit(t); err != nil || s.stamp == nil {
 			return err
 		}
 		return t.Stamp(*s.inode, t.Now.Add(s.stamp.Delay), s.stamp.Original)
 	})
 }
 
-// place gives the step's inode its name and its pattern.
-func (s step) place(t *filesys.Txn) (err error) {
+// edit gives the step's inode its name, its pattern and its metadata as an object.
+func (s step) edit(t *filesys.Txn) error {
+	if err := s.editInode(t); err != nil || s.pattern == nil {
+		return err
+	}
+	if s.differs&Metadata != 0 || s.pattern.Content && s.template != nil {
+		return objectfs.ApplyTemplate(t, *s.inode, s.template)
+	}
+	return nil
+}
+
+func (s step) editInode(t *filesys.Txn) (err error) {
 	if s.pattern != nil && s.ours.Ino == 0 {
-		*s.inode, err = t.MakeLike(filesys.Place{Dir: s.in.ino, Name: s.name}, *s.pattern)
+		*s.inode, err = t.MakeFromPattern(filesys.Dentry{Dir: s.in.ino, Name: s.name}, *s.pattern)
 		return err
 	}
 	if s.in != nil {
-		err = t.Attach(*s.inode, filesys.Place{Dir: s.in.ino, Name: s.name})
+		if err := t.Attach(*s.inode, filesys.Dentry{Dir: s.in.ino, Name: s.name}); err != nil {
+			return err
+		}
 	}
-	if s.pattern != nil && err == nil {
-		err = t.Imitate(*s.inode, *s.pattern)
+	if s.pattern == nil {
+		return nil
 	}
-	return err
+	return t.ApplyPattern(*s.inode, *s.pattern)
 }

@@ -59,14 +59,14 @@ func (s *State) routeTo(dir ino) (*route, error) {
 	var unknown []step
 	r, known := s.routes[dir]
 	for !known {
-		places, err := s.places(dir)
+		dentries, err := s.dentries(dir)
 		if err != nil {
 			return nil, err
 		}
-		if len(places) == 0 {
+		if len(dentries) == 0 {
 			return nil, errs.ErrNotFound
 		}
-		unknown, dir = append(unknown, step{dir, places[0].Name}), places[0].Dir
+		unknown, dir = append(unknown, step{dir, dentries[0].Name}), dentries[0].Dir
 		r, known = s.routes[dir]
 	}
 	for _, next := range slices.Backward(unknown) {

@@ -16,6 +16,7 @@ import (
 	"strings"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -65,7 +66,7 @@ func (h Host) frozen(root tree.Ref) filesys.View {
 
 func get[T any](s *State, read func(filesys.View) (T, error)) (result T, err error) {
 	err = s.Read(func(v filesys.View) (err error) {
-		v.Sketches = true // most are never compared
+		v.AllowProvisional = true // most are never compared
 		result, err = read(v)
 		return err
 	})
@@ -75,7 +76,7 @@ func get[T any](s *State, read func(filesys.View) (T, error)) (result T, err err
 // node is what a state has at a path. Its Attr is zero if that is nothing.
 type node struct {
 	filesys.Attr
-	filesys.Place
+	filesys.Dentry
 	path *route
 }
 
@@ -96,7 +97,7 @@ func (s *State) childAt(dir node, at *route) (n node, err error) {
 	if !dir.IsDir() {
 		return n, nil
 	}
-	n.Place = filesys.Place{Dir: dir.Ino, Name: at.name}
+	n.Dentry = filesys.Dentry{Dir: dir.Ino, Name: at.name}
 	n.Attr, err = get(s, func(v filesys.View) (filesys.Attr, error) { return v.Lookup(dir.Ino, at.name) })
 	if errors.Is(err, errs.ErrNotFound) {
 		return n, nil
@@ -115,7 +116,7 @@ func (s *State) resolve(at string) (node, error) {
 }
 
 // at returns the node that has a place.
-func (s *State) at(p filesys.Place) (node, error) {
+func (s *State) at(p filesys.Dentry) (node, error) {
 	dir, err := get(s, func(v filesys.View) (filesys.Attr, error) { return v.Stat(p.Dir) })
 	if err != nil {
 		return node{}, err
@@ -139,8 +140,8 @@ func (s *State) whole(n node) (node, error) {
 	return n, err
 }
 
-func (s *State) places(of ino) ([]filesys.Place, error) {
-	return get(s, func(v filesys.View) ([]filesys.Place, error) { return v.Places(of) })
+func (s *State) dentries(of ino) ([]filesys.Dentry, error) {
+	return get(s, func(v filesys.View) ([]filesys.Dentry, error) { return v.Dentries(of) })
 }
 
 const page = 1024
@@ -150,7 +151,7 @@ func (s *State) list(dir node, all bool, visit func(name string) error) error {
 	for after := filesys.Cookie(0); dir.IsDir(); {
 		entries, err := get(s, func(v filesys.View) ([]filesys.DirEntry, error) {
 			if !all {
-				v.Visits = nil
+				v.Guard = nil
 			}
 			return v.ReadDir(dir.Ino, after, page)
 		})
@@ -167,7 +168,7 @@ func (s *State) list(dir node, all bool, visit func(name string) error) error {
 // listMet visits the names that a linked state has ever met in a folder of its bucket.
 func (s *State) listMet(folder string, visit func(name string) error) error {
 	for after := ""; ; {
-		keys, err := get(s, func(v filesys.View) ([]string, error) { return v.KnownIn(folder, after, page) })
+		keys, err := get(s, func(v filesys.View) ([]string, error) { return linkfs.KnownIn(v, folder, after, page) })
 		for i := 0; i < len(keys) && err == nil; i++ {
 			after, err = keys[i], visit(strings.TrimSuffix(keys[i][len(folder):], "/"))
 		}
@@ -179,7 +180,7 @@ func (s *State) listMet(folder string, visit func(name string) error) error {
 
 // origin is how an inode relates to a linked bucket. It is zero for one that has nothing to do with any.
 type origin struct {
-	filesys.Standing
+	linkfs.InodeState
 	known *record.Known // of the key that it was made from, or has been written to
 }
 
@@ -188,9 +189,9 @@ func (s *State) originOf(n node) (origin, error) {
 		return origin{}, nil
 	}
 	return get(s, func(v filesys.View) (o origin, err error) {
-		o.Standing, err = v.Standing(n.Ino)
-		for i := 0; i < len(o.Placed) && err == nil && o.known == nil; i++ {
-			if o.known, err = v.Known(o.Placed[i]); !o.Owns(o.known) {
+		o.InodeState, err = linkfs.StateOf(v, n.Ino)
+		for i := 0; i < len(o.Keys) && err == nil && o.known == nil; i++ {
+			if o.known, err = linkfs.Known(v, o.Keys[i]); !o.Owns(o.known) {
 				o.known = nil
 			}
 		}
@@ -211,11 +212,11 @@ func (o origin) unentered() bool { return o.Changes == 0 && !o.Source.GetListed(
 // sameObject takes two folders for one if they have one key.
 func sameObject(a, b *record.Known) bool {
 	x, y := a.GetObject(), b.GetObject()
-	return a != nil && b != nil && x.GetKey() == y.GetKey() && (filesys.IsFolder(x.GetKey()) || x.GetTag() == y.GetTag())
+	return a != nil && b != nil && x.GetKey() == y.GetKey() && (linkfs.IsFolder(x.GetKey()) || x.GetTag() == y.GetTag())
 }
 
 func (s *State) known(key string) (*record.Known, error) {
-	return get(s, func(v filesys.View) (*record.Known, error) { return v.Known(key) })
+	return get(s, func(v filesys.View) (*record.Known, error) { return linkfs.Known(v, key) })
 }
 
 // meet is known, but has the state look in the bucket for a key that it has yet to meet.

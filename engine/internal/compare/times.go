@@ -70,7 +70,7 @@ type productFinder struct {
 // maxKnownDirs bounds a productFinder's memory.
 const maxKnownDirs = 1 << 16
 
-func (f *productFinder) isProduct(at filesys.Place) (bool, error) {
+func (f *productFinder) isProduct(at filesys.Dentry) (bool, error) {
 	if strings.HasSuffix(at.Name, ".o") {
 		return true, nil
 	}
@@ -83,7 +83,7 @@ func (f *productFinder) isProduct(at filesys.Place) (bool, error) {
 	for !known {
 		unknown = append(unknown, dir)
 		err := f.state.Read(func(v filesys.View) error {
-			v.Visits = nil // A linked bucket is not asked for the tag.
+			v.Guard = nil // A linked bucket is not asked for the tag.
 			_, err := v.Lookup(unknown[len(unknown)-1], cacheTag)
 			inCache = err == nil
 			if errors.Is(err, errs.ErrNotFound) {
@@ -107,7 +107,7 @@ func (f *productFinder) isProduct(at filesys.Place) (bool, error) {
 
 // stampFor returns the stamp, but for its delay, of a file that a merge takes from the finder's state. It is nil
 // for a build product.
-func (f *productFinder) stampFor(file filesys.Attr, at filesys.Place) (*Stamp, error) {
+func (f *productFinder) stampFor(file filesys.Attr, at filesys.Dentry) (*Stamp, error) {
 	if product, err := f.isProduct(at); product || err != nil {
 		return nil, err
 	}

@@ -10,28 +10,35 @@ const permissionBits = 0o7777
 
 // SetAttr changes an inode's attributes.
 func (t *Txn) SetAttr(ino Ino, c AttrChange) (Attr, error) {
-	n, err := t.edit(ino)
+	n, err := t.Edit(ino)
 	if err != nil {
 		return Attr{}, err
 	}
 	if c.Size != nil {
-		err = t.truncate(n, *c.Size)
+		if err := t.truncate(n, *c.Size); err != nil {
+			return Attr{}, err
+		}
 	}
-	if err == nil && (c.Size != nil || c.UID != nil || c.GID != nil) && !n.IsDir() {
-		err = t.dropCapabilities(n)
+	if (c.Size != nil || c.UID != nil || c.GID != nil) && !n.IsDir() {
+		if err := t.dropCapabilities(n); err != nil {
+			return Attr{}, err
+		}
 	}
 	if c.DropSetID && !n.IsDir() {
 		n.dropSetID()
 	}
 	if c.Mode != nil {
-		n.Mode = n.Type() | *c.Mode&permissionBits
+		n.SetPermissions(*c.Mode)
 	}
 	set(&n.UID, c.UID)
 	set(&n.GID, c.GID)
 	set(&n.Accessed, c.Accessed)
 	set(&n.Modified, c.Modified)
-	return n.Attr, err
+	return n.Attr, nil
 }
+
+// SetPermissions sets all of the inode's mode but its type.
+func (n *Inode) SetPermissions(mode uint32) { n.Mode = n.Type() | mode&permissionBits }
 
 func set[T any](field, value *T) {
 	if value != nil {
@@ -39,17 +46,18 @@ func set[T any](field, value *T) {
 	}
 }
 
-func (n *inode) dropSetID() {
+func (n *Inode) dropSetID() {
 	n.Mode &^= syscall.S_ISUID
-	if n.Mode&syscall.S_IXGRP != 0 { // without it, setgid grants nothing
+	if n.Mode&syscall.S_IXGRP != 0 { // Without it, setgid grants nothing.
 		n.Mode &^= syscall.S_ISGID
 	}
 }
 
-func (t *Txn) truncate(n *inode, size int64) error {
+func (t *Txn) truncate(n *Inode, size int64) error {
 	if err := RequireFile(n.Attr); err != nil {
 		return err
-	} else if err := CheckSpan(size, 0); err != nil {
+	}
+	if err := CheckSpan(size, 0); err != nil {
 		return err
 	}
 	before := n.Size
@@ -58,10 +66,10 @@ func (t *Txn) truncate(n *inode, size int64) error {
 	n.noteWrite(t.Now)
 	switch {
 	case size == 0:
-		t.batch.DeleteRange(key(n.Ino, kindExtent), key(n.Ino, kindExtent+1))
+		t.DropExtents(n.Ino)
 		n.Allocated = 0
 	case size <= before:
-		return t.splice(n, size, MaxFileSize, nil)
+		return t.Splice(n, size, MaxFileSize, nil)
 	}
 	return nil
 }
@@ -70,7 +78,7 @@ func (t *Txn) truncate(n *inode, size int64) error {
 func CheckSpan(offset, n int64) error {
 	switch {
 	case offset < 0 || n < 0:
-		return errs.New(errs.ErrInvalid, "a negative offset or length")
+		return errs.New(errs.ErrInvalid, "an offset or a length must not be negative")
 	case offset > MaxFileSize-n:
 		return errs.New(errs.ErrTooLarge, "a file holds at most 1 EiB")
 	}

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"hash/maphash"
 
+	"github.com/coppicefs/coppice/engine/internal/fskey"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -14,13 +15,15 @@ import (
 type Audit struct {
 	// Fixed is set for a block disk, whose image's inode does not count its extents.
 	Fixed bool
+	// HiddenInode returns the hidden inode that the item of a version or an upload stands for, or zero.
+	HiddenInode func(tree.Item) (Ino, error)
 
 	seed    maphash.Seed
 	balance uint64
 	found   Totals
 	fault   error
 
-	current                        inode
+	current                        Inode
 	names, entries, subdirectories int64
 	allocated, end, xattrBytes     int64
 	remote, source                 bool
@@ -28,7 +31,7 @@ type Audit struct {
 
 // fact is something that must be stated on two sides.
 type fact struct {
-	kind  byte
+	kind  fskey.Kind
 	dir   Ino
 	entry DirEntry
 }
@@ -46,62 +49,65 @@ func (a *Audit) require(ok bool, ino Ino, what string) {
 	}
 }
 
-// Item takes the next item.
+// Item checks the tree's next item.
 func (a *Audit) Item(item tree.Item) {
 	if a.fault != nil {
 		return
 	}
-	ino, kind := Owner(item.Key), kindOf(item.Key)
+	ino, kind := Owner(item.Key), fskey.KindOf(item.Key)
 	switch {
-	case kind == kindOrphan:
+	case kind == fskey.Orphan:
 		a.found.Orphans++
-		a.count(1, fact{kind: kindOrphan, dir: Ino(number(item.Key, 0))})
-	case kind == kindVersion:
-		ver, err := decodeVersion(item)
-		if a.fault = err; ver.ino != 0 {
-			a.count(1, fact{kind: kindVersion, dir: ver.ino})
+		a.count(1, fact{kind: fskey.Orphan, dir: Ino(fskey.Number(item.Key, 0))})
+	case kind == fskey.Version || kind == fskey.Upload:
+		var hidden Ino
+		hidden, a.fault = a.HiddenInode(item)
+		if hidden != 0 || kind == fskey.Upload { // Only a delete marker has no inode.
+			a.count(1, fact{kind: fskey.Version, dir: hidden})
 		}
-	case kind == kindUpload:
-		a.count(1, fact{kind: kindVersion, dir: uploadInode(item)})
-	case kind == kindNull || kind == kindDoubt || kindLock <= kind && kind <= kindConflict:
-	case kind == kindInode:
+	case kind == fskey.NullVersion || kind == fskey.Uncertain || fskey.Lock <= kind && kind <= fskey.Conflict:
+		// These are stored under inode 0, and no inode has to agree with them.
+	case kind == fskey.Inode:
 		a.finishInode()
 		a.fault = errors.Join(a.fault, a.current.decode(ino, item.Value))
-		if a.found.Inodes++; ino < firstVisited {
+		a.found.Inodes++
+		if ino < firstImported {
 			a.found.NextIno = ino + 1
 		}
 	case ino != a.current.Ino || kind == 0:
 		a.require(false, ino, "is gone, but left items behind")
 	default:
-		a.fault = a.part(item)
+		a.fault = a.checkPart(item)
 	}
 }
 
-func (a *Audit) part(item tree.Item) error {
+// checkPart checks an item that belongs to the current inode.
+func (a *Audit) checkPart(item tree.Item) error {
 	n := &a.current
-	switch kind := kindOf(item.Key); kind {
-	case kindParent:
+	switch kind := fskey.KindOf(item.Key); kind {
+	case fskey.Parent:
 		a.names++
-		entry := DirEntry{Ino: n.Ino, Type: n.Type(), Cookie: Cookie(number(item.Key, 1))}
-		a.count(-1, fact{kindParent, Ino(number(item.Key, 0)), entry})
-	case kindSource:
+		entry := DirEntry{Ino: n.Ino, Type: n.Type(), Cookie: Cookie(fskey.Number(item.Key, 1))}
+		a.count(-1, fact{fskey.Parent, Ino(fskey.Number(item.Key, 0)), entry})
+	case fskey.Source:
 		a.source = true
-	case kindXattr:
-		a.xattrBytes += int64(len(item.Key) - prefixLen + 1)
-	case kindName, kindListing:
+	case fskey.Xattr:
+		a.xattrBytes += int64(len(fskey.Suffix(item.Key)) + 1)
+	case fskey.Name, fskey.Listing:
 		e, err := decodeEntry(item)
-		if kind == kindListing {
-			a.count(-1, fact{kindListing, n.Ino, e})
+		if kind == fskey.Listing {
+			a.count(-1, fact{fskey.Listing, n.Ino, e})
 			return err
 		}
-		a.count(1, fact{kindListing, n.Ino, e})
+		a.count(1, fact{fskey.Listing, n.Ino, e})
 		e.Name = ""
-		a.count(1, fact{kindParent, n.Ino, e})
-		if a.entries++; e.IsDir() {
+		a.count(1, fact{fskey.Parent, n.Ino, e})
+		a.entries++
+		if e.IsDir() {
 			a.subdirectories++
 		}
 		return err
-	case kindExtent:
+	case fskey.Extent:
 		e, err := decodeExtent(item)
 		a.require(e.From >= a.end, n.Ino, "has overlapping extents")
 		a.require(!e.IsData() || e.To <= n.Size, n.Ino, "has data past its end")
@@ -120,12 +126,12 @@ func (a *Audit) finishInode() {
 	links := a.names
 	if n.IsDir() && (a.names == 1 || n.Ino == Root) {
 		links = 2 + a.subdirectories
-	} else if n.held() {
+	} else if n.isHidden() {
 		links++
-		a.count(-1, fact{kind: kindVersion, dir: n.Ino})
+		a.count(-1, fact{kind: fskey.Version, dir: n.Ino})
 	}
 	if links == 0 {
-		a.count(-1, fact{kind: kindOrphan, dir: n.Ino})
+		a.count(-1, fact{kind: fskey.Orphan, dir: n.Ino})
 	}
 	a.require(int64(n.Links) == links, n.Ino, "has a wrong link count")
 	a.require(!n.IsDir() || n.Size == a.entries, n.Ino, "has a wrong count of entries")

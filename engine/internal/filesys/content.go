@@ -1,6 +1,7 @@
 package filesys
 
 import (
+	"github.com/coppicefs/coppice/engine/internal/fskey"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -11,7 +12,7 @@ const maxExtentsAtOnce = 1024
 // Content changes the bytes of one file.
 type Content struct {
 	t *Txn
-	n *inode
+	n *Inode
 	// fixed is set for a block disk's image, whose size is a limit and whose inode is not kept up,
 	// so that a write dirties only the leaf of its extent.
 	fixed bool
@@ -21,10 +22,11 @@ type Content struct {
 
 // EditFile starts a change to a regular file, which sets its times and drops its privileges.
 func (t *Txn) EditFile(ino Ino, dropSetID bool) (Content, error) {
-	n, err := t.edit(ino)
+	n, err := t.Edit(ino)
 	if err != nil {
 		return Content{}, err
-	} else if err := RequireFile(n.Attr); err != nil {
+	}
+	if err := RequireFile(n.Attr); err != nil {
 		return Content{}, err
 	}
 	n.noteWrite(t.Now)
@@ -37,28 +39,29 @@ func (t *Txn) EditFile(ino Ino, dropSetID bool) (Content, error) {
 
 // EditImage starts a change to a block disk's image.
 func (t *Txn) EditImage(ino Ino, size int64) Content {
-	return Content{t: t, n: &inode{Attr: Attr{Ino: ino, Size: size}}, fixed: true}
+	return Content{t: t, n: &Inode{Attr: Attr{Ino: ino, Size: size}}, fixed: true}
 }
 
 // ResizeImage sets the size of a block disk's image.
 func (t *Txn) ResizeImage(ino Ino, size int64) error {
-	n, err := t.edit(ino)
+	n, err := t.Edit(ino)
 	if err != nil {
 		return err
 	}
 	n.Size = size
-	err = t.EditImage(ino, size).Punch(size, size+1) // splits the extent there; the rest go unread
-	t.batch.DeleteRange(extentKey(ino, size+1), key(ino, kindExtent+1))
+	// Punching one byte splits the extent at the new end, so that the extents after it can be dropped unread.
+	err = t.EditImage(ino, size).Punch(size, size+1)
+	t.Batch.DeleteRange(extentKey(ino, size+1), fskey.End(ino, fskey.Extent))
 	return err
 }
 
-// Size is the file's size, with the changes so far.
+// Size returns the file's size, with the changes so far.
 func (c Content) Size() int64 { return c.n.Size }
 
 // Extend makes the file at least size bytes long.
 func (c Content) Extend(size int64) error {
 	if c.fixed && size > c.n.Size {
-		return errs.New(errs.ErrNoSpace, "past the end of the block disk")
+		return errs.New(errs.ErrNoSpace, "the write goes past the end of the block disk")
 	}
 	c.n.Size = max(c.n.Size, size)
 	return CheckSpan(size, 0)
@@ -77,13 +80,13 @@ func (c Content) Write(offset int64, data []journal.Range) error {
 	if err := c.Extend(end); err != nil {
 		return err
 	}
-	return c.t.splice(c.n, offset, end, extents)
+	return c.t.Splice(c.n, offset, end, extents)
 }
 
 // Punch makes a span a hole.
 func (c Content) Punch(from, to int64) error {
 	c.n.noteSpan(from)
-	return c.t.splice(c.n, from, to, nil)
+	return c.t.Splice(c.n, from, to, nil)
 }
 
 // Allocate turns a span's holes, or all of it, into allocated zeros, which take no space. It
@@ -91,12 +94,12 @@ func (c Content) Punch(from, to int64) error {
 func (c Content) Allocate(from, to int64, all bool) (int64, error) {
 	if all {
 		c.n.noteSpan(from)
-		return to, c.t.splice(c.n, from, to, []Extent{{From: from, To: to}})
+		return to, c.t.Splice(c.n, from, to, []Extent{{From: from, To: to}})
 	}
 	holes := 0
 	fill := func(until int64) {
 		if from < until {
-			c.t.putExtent(c.n.Ino, Extent{From: from, To: until})
+			c.t.PutExtent(c.n.Ino, Extent{From: from, To: until})
 			c.n.Allocated += until - from
 			holes++
 		}
@@ -116,33 +119,34 @@ func (c Content) Allocate(from, to int64, all bool) (int64, error) {
 // Copy makes up to n bytes at offset share the extents of another span, and returns how many it did.
 func (c Content) Copy(offset int64, source Ino, from, n int64) (int64, error) {
 	var extents []Extent
-	var remote error
+	var notImported error
 	err := c.t.Extents(source, from, from+n, func(e Extent) bool {
 		e = e.Clip(from, from+n)
 		if e.Remote && e.From == from {
-			remote = e.unvisited(source)
+			notImported = e.NotImported(source)
 		}
 		if len(extents) == maxExtentsAtOnce || e.Remote {
 			n = e.From - from
 			return false
 		}
-		extents = append(extents, e.shifted(offset-from))
+		extents = append(extents, e.Shifted(offset-from))
 		return true
 	})
-	if c.n.noteSpan(offset); err == nil {
-		err = remote
-	}
-	if err == nil {
-		err = c.Extend(offset + n)
-	}
 	if err != nil {
 		return 0, err
 	}
-	return n, c.t.splice(c.n, offset, offset+n, extents)
+	if notImported != nil {
+		return 0, notImported
+	}
+	c.n.noteSpan(offset)
+	if err := c.Extend(offset + n); err != nil {
+		return 0, err
+	}
+	return n, c.t.Splice(c.n, offset, offset+n, extents)
 }
 
-// A log written a line at a time would stay an extent a line for ever. So when a small write
-// finishes a chunk that is in many pieces, the chunk is written again as one.
+// A log that is written one line at a time would keep one extent for each line. So when a small write
+// finishes a chunk that is in many pieces, the chunk is written again as one extent.
 const (
 	smallWrite     = 4 << 10
 	chunkSize      = 32 << 10
@@ -173,9 +177,9 @@ func (t *Txn) Coalesce(ino Ino, end int64) error {
 	if err := ReadExtents(t.Data, chunk, from, pieces); err != nil {
 		return err
 	}
-	stored, err := t.putData(chunk)
+	stored, err := t.PutData(chunk)
 	if err != nil {
 		return err
 	}
-	return t.splice(&inode{Attr: Attr{Ino: ino}}, from, end, []Extent{{From: from, To: end, Data: stored}})
+	return t.Remap(ino, from, end, []Extent{{From: from, To: end, Data: stored}})
 }

@@ -4,6 +4,7 @@ import (
 	"strings"
 	"syscall"
 
+	"github.com/coppicefs/coppice/engine/internal/fskey"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -14,24 +15,36 @@ func (t *Txn) Format(uid, gid uint32) {
 	t.allocate(Spec{Mode: syscall.S_IFDIR | 0o755, UID: uid, GID: gid}).Links = 2
 }
 
-func (t *Txn) allocate(spec Spec) *inode {
-	n := &inode{Attr: Attr{Ino: t.Totals.NextIno, Mode: spec.Mode, UID: spec.UID, GID: spec.GID, Device: spec.Device}}
+// allocate makes an inode that has no links yet.
+func (t *Txn) allocate(spec Spec) *Inode {
+	n := &Inode{Attr: Attr{Mode: spec.Mode, UID: spec.UID, GID: spec.GID, Device: spec.Device}}
+	if t.ImportingCheckpoint == 0 {
+		n.Ino = t.Totals.NextIno
+		t.Totals.NextIno++
+	} else {
+		n.Ino = importedIno(t.ImportingCheckpoint, t.Totals.Imported)
+		t.Totals.Imported++
+	}
+	t.Totals.Inodes++
 	for _, at := range n.times() {
 		*at = t.Now
 	}
 	n.noteWrite(t.Now)
-	if t.Totals.Inodes++; t.Visitor == 0 {
-		t.Totals.NextIno++
-	} else {
-		n.Ino, t.Totals.Visited = visitedInode(t.Visitor, t.Totals.Visited), t.Totals.Visited+1
-	}
 	t.edited = append(t.edited, n)
 	return n
 }
 
-// editDir returns a directory that can take entries.
-func (t *Txn) editDir(ino Ino) (*inode, error) {
-	dir, err := t.edit(ino)
+// NewHidden makes an inode that has no name and no type, such as an object's version or an upload. No POSIX operation
+// can change it, and it lasts until Destroy.
+func (t *Txn) NewHidden() *Inode {
+	n := t.allocate(Spec{})
+	n.Links = 1
+	return n
+}
+
+// EditDir is Edit for a directory that is to gain or lose entries.
+func (t *Txn) EditDir(ino Ino) (*Inode, error) {
+	dir, err := t.Edit(ino)
 	switch {
 	case err != nil:
 		return nil, err
@@ -43,14 +56,16 @@ func (t *Txn) editDir(ino Ino) (*inode, error) {
 	return dir, nil
 }
 
-// editDirWithout is editDir for a directory that must not have the name yet.
-func (t *Txn) editDirWithout(ino Ino, name string) (*inode, error) {
-	if e, err := t.find(ino, name); err != nil {
+// editDirWithout is EditDir for a directory that must not have the name yet.
+func (t *Txn) editDirWithout(ino Ino, name string) (*Inode, error) {
+	e, err := t.Find(ino, name)
+	if err != nil {
 		return nil, err
-	} else if e.Ino != 0 {
+	}
+	if e.Ino != 0 {
 		return nil, errs.ErrExists
 	}
-	return t.editDir(ino)
+	return t.EditDir(ino)
 }
 
 // Make adds an inode of any type under a new name.
@@ -64,27 +79,34 @@ func (t *Txn) Make(dirIno Ino, name string, spec Spec) (Attr, error) {
 			return Attr{}, err
 		}
 	}
-	n, err := t.add(dir, DirEntry{Name: name}, spec)
+	n, err := t.AddInode(dir, DirEntry{Name: name}, spec)
 	if err != nil {
 		return Attr{}, err
 	}
 	return n.Attr, nil
 }
 
-// add makes an inode for an entry whose name is free, and which may bring its place in the listing.
-func (t *Txn) add(dir *inode, e DirEntry, spec Spec) (*inode, error) {
+// AddInode makes an inode under the Name of an entry, which must be free. If the entry has a Cookie, the name takes
+// that position in the listing. It does not check the depth of a new directory.
+func (t *Txn) AddInode(dir *Inode, e DirEntry, spec Spec) (*Inode, error) {
 	n, err := t.newInode(&dir.Attr, spec)
 	if err != nil {
 		return nil, err
 	}
-	if n.Links = 1; n.IsDir() {
+	t.addFirstName(dir, e, n)
+	return n, nil
+}
+
+func (t *Txn) addFirstName(dir *Inode, e DirEntry, n *Inode) {
+	n.Links = 1
+	if n.IsDir() {
 		n.Links = 2
 	}
-	if e.Ino, e.Type = n.Ino, n.Type(); e.Cookie == 0 {
+	e.Ino, e.Type = n.Ino, n.Type()
+	if e.Cookie == 0 {
 		e.Cookie = dir.nextCookie()
 	}
 	t.putEntry(dir, e)
-	return n, nil
 }
 
 // MakeUnnamed adds a file that has no name until it is linked, as O_TMPFILE does.
@@ -92,7 +114,8 @@ func (t *Txn) MakeUnnamed(dirIno Ino, spec Spec) (Attr, error) {
 	dir, err := t.Stat(dirIno)
 	if err != nil {
 		return Attr{}, err
-	} else if !dir.IsDir() {
+	}
+	if !dir.IsDir() {
 		return Attr{}, errs.ErrNotDir
 	}
 	n, err := t.newInode(&dir, spec)
@@ -103,7 +126,7 @@ func (t *Txn) MakeUnnamed(dirIno Ino, spec Spec) (Attr, error) {
 	return n.Attr, RequireFile(n.Attr)
 }
 
-func (t *Txn) newInode(dir *Attr, spec Spec) (*inode, error) {
+func (t *Txn) newInode(dir *Attr, spec Spec) (*Inode, error) {
 	if spec.Mode&syscall.S_IFMT == 0 {
 		spec.Mode |= syscall.S_IFREG
 	}
@@ -124,25 +147,28 @@ func (t *Txn) newInode(dir *Attr, spec Spec) (*inode, error) {
 	return nil, errs.New(errs.ErrInvalid, "mode %#o has no known file type", spec.Mode)
 }
 
-func (t *Txn) setTarget(n *inode, target string) error {
+func (t *Txn) setTarget(n *Inode, target string) error {
 	if len(target) > MaxTarget {
-		return errs.New(errs.ErrNameTooLong, "a link target of %d bytes is longer than the limit of %d", len(target), MaxTarget)
-	} else if target == "" || strings.Contains(target, "\x00") {
+		return errs.New(errs.ErrNameTooLong,
+			"a link target of %d bytes is longer than the limit of %d", len(target), MaxTarget)
+	}
+	if target == "" || strings.Contains(target, "\x00") {
 		return errs.New(errs.ErrInvalid, "%q cannot be a link target", target)
 	}
 	n.Size = int64(len(target))
-	return t.putBlob(key(n.Ino, kindTarget), []byte(target))
+	return t.putBlob(fskey.New(n.Ino, fskey.Target), []byte(target))
 }
 
 // Readlink returns a symbolic link's target.
 func (v View) Readlink(ino Ino) (Blob, error) {
-	target, ok, err := v.getBlob(key(ino, kindTarget))
-	if err == nil && !ok {
-		if _, err = v.Stat(ino); err == nil {
-			err = errs.New(errs.ErrInvalid, "not a symbolic link")
-		}
+	target, found, err := v.getBlob(fskey.New(ino, fskey.Target))
+	if err != nil || found {
+		return target, err
 	}
-	return target, err
+	if _, err := v.Stat(ino); err != nil {
+		return Blob{}, err
+	}
+	return Blob{}, errs.New(errs.ErrInvalid, "not a symbolic link")
 }
 
 // Link gives an inode another name.
@@ -151,7 +177,7 @@ func (t *Txn) Link(ino, dirIno Ino, name string) (Attr, error) {
 	if err != nil {
 		return Attr{}, err
 	}
-	n, err := t.edit(ino)
+	n, err := t.Edit(ino)
 	switch {
 	case err != nil:
 		return Attr{}, err
@@ -168,12 +194,12 @@ func (t *Txn) Link(ino, dirIno Ino, name string) (Attr, error) {
 }
 
 func (t *Txn) orphan(ino Ino) {
-	t.batch.Put(tree.Item{Key: key(0, kindOrphan, uint64(ino))})
+	t.Batch.Put(tree.Item{Key: fskey.New(0, fskey.Orphan, uint64(ino))})
 	t.Totals.Orphans++
 	t.Orphaned = ino
 }
 
 func (t *Txn) unorphan(ino Ino) {
-	t.batch.Delete(key(0, kindOrphan, uint64(ino)))
+	t.Batch.Delete(fskey.New(0, fskey.Orphan, uint64(ino)))
 	t.Totals.Orphans--
 }

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"math"
 
+	"github.com/coppicefs/coppice/engine/internal/fskey"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/engine/internal/wire"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -15,11 +16,14 @@ import (
 const MaxDepth = 2048
 
 // ErrTooDeep refuses a change that would pass MaxDepth.
-var ErrTooDeep = errs.New(errs.ErrNameTooLong, "folders can be nested at most %d deep; make the tree flatter", MaxDepth)
+var ErrTooDeep = errs.New(errs.ErrNameTooLong,
+	"folders can be nested at most %d deep; make the tree flatter", MaxDepth)
+
+// UncheckedDepth is the depth to which AddInode may make directories, without a check or a call of NoteDepth.
+// It is as deep as an object's key can reach.
+const UncheckedDepth = 512
 
 const (
-	// keyDepth is the depth that an object's key can reach. Objects therefore need no check, and leave no note.
-	keyDepth = MaxKey / 2
 	// shallowDepth is the depth up to which counting a directory's ancestors is cheaper than keeping a note.
 	shallowDepth = 32
 	// smallTree is the number of entries up to which a directory that moves down is simply measured.
@@ -30,7 +34,7 @@ const (
 // root, which most trees never get. It never causes a refusal by itself, since an earlier release may have
 // changed the tree without updating it.
 type depthNote struct {
-	// No directory is deeper than the greater of deepest and keyDepth.
+	// No directory is deeper than the greater of deepest and UncheckedDepth.
 	deepest int64
 	// dir is the directory in which a deep one was last made, or zero, and dirDepth is its depth.
 	dir      Ino
@@ -38,7 +42,7 @@ type depthNote struct {
 }
 
 func (v View) depthNote() (depthNote, error) {
-	item, found, err := v.Tree.Get(key(Root, kindDepth))
+	item, found, err := v.Tree.Get(fskey.New(Root, fskey.Depth))
 	if !found {
 		return depthNote{}, err
 	}
@@ -49,7 +53,7 @@ func (v View) depthNote() (depthNote, error) {
 
 // replaceDepthNote stores a note if it says anything new.
 func (t *Txn) replaceDepthNote(old, note depthNote) {
-	if note.deepest <= keyDepth {
+	if note.deepest <= UncheckedDepth {
 		note.deepest = 0
 	}
 	if note == old {
@@ -58,7 +62,7 @@ func (t *Txn) replaceDepthNote(old, note depthNote) {
 	value := binary.AppendUvarint(nil, uint64(note.deepest))
 	value = binary.AppendUvarint(value, uint64(note.dir))
 	value = binary.AppendUvarint(value, uint64(note.dirDepth))
-	t.batch.Put(tree.Item{Key: key(Root, kindDepth), Value: value})
+	t.Batch.Put(tree.Item{Key: fskey.New(Root, fskey.Depth), Value: value})
 }
 
 // depth counts the directories above one, as far as the note's. It stops counting past MaxDepth.
@@ -209,12 +213,7 @@ func (v View) Walk(dir Ino, visit func(e DirEntry, depth int64) bool) error {
 	for pending := []level{{dir, 1}}; len(pending) > 0 && more; {
 		at := pending[len(pending)-1]
 		pending = pending[:len(pending)-1]
-		var broken error
-		err := v.scanKind(at.dir, kindName, func(item tree.Item) bool {
-			var e DirEntry
-			if e, broken = decodeEntry(item); broken != nil {
-				return false
-			}
+		err := v.ScanNames(at.dir, "", func(e DirEntry) bool {
 			if e.IsDir() {
 				pending = append(pending, level{e.Ino, at.depth + 1})
 			}
@@ -224,9 +223,6 @@ func (v View) Walk(dir Ino, visit func(e DirEntry, depth int64) bool) error {
 		if err != nil {
 			return err
 		}
-		if broken != nil {
-			return broken
-		}
 	}
 	return nil
 }
@@ -234,7 +230,7 @@ func (v View) Walk(dir Ino, visit func(e DirEntry, depth int64) bool) error {
 // DepthBound returns a depth that no directory exceeds, unless an earlier release made it.
 func (v View) DepthBound() (int64, error) {
 	note, err := v.depthNote()
-	return max(note.deepest, keyDepth), err
+	return max(note.deepest, UncheckedDepth), err
 }
 
 // NoteDepth must follow any change that moves directories, or that adds them other than by Make. None of those

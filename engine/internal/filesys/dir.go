@@ -1,11 +1,11 @@
 package filesys
 
 import (
-	"cmp"
 	"encoding/binary"
-	"slices"
 	"strings"
+	"time"
 
+	"github.com/coppicefs/coppice/engine/internal/fskey"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/engine/internal/wire"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -26,44 +26,47 @@ func decodeEntry(item tree.Item) (e DirEntry, err error) {
 	if name, ok := Name(item.Key); ok {
 		e.Name, e.Cookie = name, Cookie(in.Uint())
 	} else {
-		e.Name, e.Cookie = string(in.Bytes(MaxName)), Cookie(^number(item.Key, 0))
+		e.Name, e.Cookie = string(in.Bytes(MaxName)), Cookie(^fskey.Number(item.Key, 0))
 	}
 	return e, in.Finish("a directory entry")
 }
 
-func listingKey(dir Ino, c Cookie) []byte { return key(dir, kindListing, ^uint64(c)) }
+func listingKey(dir Ino, c Cookie) []byte { return fskey.New(dir, fskey.Listing, ^uint64(c)) }
 
-func (t *Txn) putEntry(dir *inode, e DirEntry) {
-	t.batch.Put(tree.Item{Key: namedKey(dir.Ino, kindName, e.Name), Value: binary.AppendUvarint(entryHead(e), uint64(e.Cookie))})
-	t.batch.Put(tree.Item{Key: listingKey(dir.Ino, e.Cookie), Value: wire.AppendBytes(entryHead(e), []byte(e.Name))})
-	t.batch.Put(tree.Item{Key: key(e.Ino, kindParent, uint64(dir.Ino), uint64(e.Cookie))})
-	dir.countEntry(e, 1, t)
+func (t *Txn) putEntry(dir *Inode, e DirEntry) {
+	byName := binary.AppendUvarint(entryHead(e), uint64(e.Cookie))
+	t.Batch.Put(tree.Item{Key: fskey.Named(dir.Ino, fskey.Name, e.Name), Value: byName})
+	t.Batch.Put(tree.Item{Key: listingKey(dir.Ino, e.Cookie), Value: wire.AppendBytes(entryHead(e), []byte(e.Name))})
+	t.Batch.Put(tree.Item{Key: fskey.New(e.Ino, fskey.Parent, uint64(dir.Ino), uint64(e.Cookie))})
+	dir.countEntry(e, 1, t.Now)
 }
 
-func (t *Txn) deleteEntry(dir *inode, e DirEntry) {
-	t.batch.Delete(namedKey(dir.Ino, kindName, e.Name))
-	t.batch.Delete(listingKey(dir.Ino, e.Cookie))
-	t.batch.Delete(key(e.Ino, kindParent, uint64(dir.Ino), uint64(e.Cookie)))
-	if dir.countEntry(e, -1, t); t.Queues {
+func (t *Txn) deleteEntry(dir *Inode, e DirEntry) {
+	t.Batch.Delete(fskey.Named(dir.Ino, fskey.Name, e.Name))
+	t.Batch.Delete(listingKey(dir.Ino, e.Cookie))
+	t.Batch.Delete(fskey.New(e.Ino, fskey.Parent, uint64(dir.Ino), uint64(e.Cookie)))
+	dir.countEntry(e, -1, t.Now)
+	if t.Queues {
 		t.Queue(e.Ino)
 	}
 }
 
 // countEntry keeps a directory's size equal to its entries, and its links to two plus its subdirectories.
-func (n *inode) countEntry(e DirEntry, by int32, t *Txn) {
+func (n *Inode) countEntry(e DirEntry, by int32, now time.Time) {
 	n.Size += int64(by)
-	n.Modified = t.Now
+	n.Modified = now
 	if e.IsDir() {
 		n.Links += uint32(by)
 	}
 }
 
-func (n *inode) nextCookie() Cookie {
-	n.cookies = max(n.cookies, reservedCookies) + 1
-	return n.cookies
+func (n *Inode) nextCookie() Cookie {
+	n.lastCookie = max(n.lastCookie, reservedCookies) + 1
+	return n.lastCookie
 }
 
-func checkName(name string) error {
+// CheckName refuses a string that cannot be a file's name.
+func CheckName(name string) error {
 	switch {
 	case len(name) > MaxName:
 		return errs.New(errs.ErrNameTooLong, "a name of %d bytes is longer than the limit of %d", len(name), MaxName)
@@ -73,21 +76,21 @@ func checkName(name string) error {
 	return nil
 }
 
-// find returns a directory's entry with the given name, or one with no inode.
-func (v View) find(dir Ino, name string) (DirEntry, error) {
-	if err := checkName(name); err != nil {
+// Find returns a directory's entry with the given name, or a zero entry if it has none.
+func (v View) Find(dir Ino, name string) (DirEntry, error) {
+	if err := CheckName(name); err != nil {
 		return DirEntry{}, err
 	}
-	e, err := v.entry(dir, name)
-	if err == nil && v.Visits != nil {
-		err = v.requireName(dir, name, e)
+	e, err := v.Entry(dir, name)
+	if err != nil || v.Guard == nil {
+		return e, err
 	}
-	return e, err
+	return e, v.Guard.RequireName(v, dir, name, e.Ino != 0)
 }
 
-// entry is find for any string.
-func (v View) entry(dir Ino, name string) (DirEntry, error) {
-	item, ok, err := v.Tree.Get(namedKey(dir, kindName, name))
+// Entry is like Find, but takes any string, and sees only the names that have been imported.
+func (v View) Entry(dir Ino, name string) (DirEntry, error) {
+	item, ok, err := v.Tree.Get(fskey.Named(dir, fskey.Name, name))
 	if !ok {
 		return DirEntry{}, err
 	}
@@ -96,10 +99,11 @@ func (v View) entry(dir Ino, name string) (DirEntry, error) {
 
 // Lookup returns the attributes of a name in a directory.
 func (v View) Lookup(dir Ino, name string) (Attr, error) {
-	e, err := v.find(dir, name)
+	e, err := v.Find(dir, name)
 	if err != nil {
 		return Attr{}, err
-	} else if e.Ino != 0 {
+	}
+	if e.Ino != 0 {
 		return v.Stat(e.Ino)
 	}
 	if err := v.requireDir(dir); err != nil {
@@ -119,87 +123,37 @@ func (v View) requireDir(ino Ino) error {
 // ReadDir returns up to limit entries that follow the one with the given cookie. The newest come
 // first, so a listing ends even if its reader adds a file for each one that it sees.
 func (v View) ReadDir(dir Ino, after Cookie, limit int) (entries []DirEntry, err error) {
-	from := key(dir, kindListing)
+	from := fskey.New(dir, fskey.Listing)
 	if after > reservedCookies {
 		from = listingKey(dir, after-1)
-	} else if err := v.requireListing(dir); err != nil {
+	} else if err := v.RequireListing(dir); err != nil {
 		return nil, err
 	}
-	var broken error
-	err = v.Tree.Scan(from, key(dir, kindListing+1), func(item tree.Item) bool {
-		var e DirEntry
-		e, broken = decodeEntry(item)
+	err = v.scanEntries(from, fskey.End(dir, fskey.Listing), func(e DirEntry) bool {
 		entries = append(entries, e)
-		return broken == nil && len(entries) < limit
+		return len(entries) < limit
 	})
-	switch {
-	case err != nil:
+	if err != nil {
 		return nil, err
-	case broken != nil:
-		return nil, broken
-	case len(entries) == 0:
+	}
+	if len(entries) == 0 {
 		return nil, v.requireDir(dir)
 	}
 	return entries, nil
 }
 
-// parent returns where one of an inode's names is. The directory is zero if it has none.
-func (v View) parent(ino Ino) (dir Ino, c Cookie, err error) {
-	err = v.scanKind(ino, kindParent, func(item tree.Item) bool {
-		dir, c = Ino(number(item.Key, 0)), Cookie(number(item.Key, 1))
-		return false
+// ScanNames visits a directory's entries in order of name, from a given name on, until visit returns false. It sees
+// only the names that have been imported.
+func (v View) ScanNames(dir Ino, from string, visit func(DirEntry) bool) error {
+	return v.scanEntries(fskey.Named(dir, fskey.Name, from), fskey.End(dir, fskey.Name), visit)
+}
+
+func (v View) scanEntries(from, to []byte, visit func(DirEntry) bool) error {
+	return v.Scan(from, to, func(item tree.Item) (bool, error) {
+		e, err := decodeEntry(item)
+		if err != nil {
+			return false, err
+		}
+		return visit(e), nil
 	})
-	return dir, c, err
-}
-
-// Parent returns the directory above a directory. The root, and a removed one, is its own.
-func (v View) Parent(dir Ino) (Ino, error) {
-	above, _, err := v.parent(dir)
-	if above == 0 {
-		return dir, err
-	}
-	return above, err
-}
-
-// Path returns one of an inode's paths, without a leading slash.
-func (v View) Path(ino Ino) (string, error) {
-	route, err := v.Route(ino)
-	return route.Path(), err
-}
-
-// Route is the entries that lead from the root to an inode.
-type Route []DirEntry
-
-// Path has no leading slash.
-func (r Route) Path() string {
-	names := make([]string, len(r))
-	for i, e := range r {
-		names[i] = e.Name
-	}
-	return strings.Join(names, "/")
-}
-
-// Route returns one of an inode's routes.
-func (v View) Route(ino Ino) (route Route, err error) {
-	for ino != Root {
-		dir, cookie, err := v.parent(ino)
-		if err != nil {
-			return nil, err
-		}
-		e, err := v.entryAt(dir, cookie)
-		if err != nil {
-			return nil, err
-		}
-		route, ino = append(route, e), dir
-	}
-	slices.Reverse(route)
-	return route, nil
-}
-
-func (v View) entryAt(dir Ino, c Cookie) (DirEntry, error) {
-	item, ok, err := v.Tree.Get(listingKey(dir, c))
-	if !ok {
-		return DirEntry{}, cmp.Or(err, errs.ErrNotFound)
-	}
-	return decodeEntry(item)
 }

@@ -1,6 +1,7 @@
 package filesys
 
 import (
+	"github.com/coppicefs/coppice/engine/internal/fskey"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/engine/internal/wire"
@@ -12,14 +13,15 @@ import (
 type Extent struct {
 	From, To int64
 	Data     journal.Range // empty for zeros that were allocated but not written
-	// Remote is set instead if the bytes are those at the same offsets in the file's Source.
+	// Remote is set instead if the bytes are those at the same offsets in the file's object in a linked bucket.
 	Remote bool
 }
 
-// IsData reports whether it is anything but allocated zeros.
+// IsData reports whether the extent is anything but allocated zeros.
 func (e Extent) IsData() bool { return e.Data.Len > 0 || e.Remote }
 
-func (e Extent) shifted(by int64) Extent {
+// Shifted returns a local extent with the same data at another offset.
+func (e Extent) Shifted(by int64) Extent {
 	return Extent{From: e.From + by, To: e.To + by, Data: e.Data}
 }
 
@@ -44,7 +46,8 @@ func decodeExtent(item tree.Item) (Extent, error) {
 	return Extent{end - length, end, item.Data, remote}, in.Finish("an extent")
 }
 
-func (t *Txn) putExtent(ino Ino, e Extent) {
+// PutExtent adds an extent where a file has a hole. The caller must count it in the inode's Allocated.
+func (t *Txn) PutExtent(ino Ino, e Extent) {
 	item := tree.Item{Key: extentKey(ino, e.To), Data: e.Data}
 	if e.Data.Len == 0 {
 		item.Value = wire.AppendSize(nil, e.To-e.From)
@@ -52,27 +55,37 @@ func (t *Txn) putExtent(ino Ino, e Extent) {
 	if e.Remote {
 		item.Value = append(item.Value, 1)
 	}
-	t.batch.Put(item)
+	t.Batch.Put(item)
+}
+
+// DropExtents removes all of a file's extents, and leaves its inode to the caller.
+func (t *Txn) DropExtents(ino Ino) {
+	t.Batch.DeleteRange(fskey.New(ino, fskey.Extent), fskey.End(ino, fskey.Extent))
 }
 
 // Extents visits, whole and in order, a file's extents that overlap a span, until visit returns false.
 func (v View) Extents(ino Ino, from, to int64, visit func(Extent) bool) error {
-	var broken error
-	err := v.Tree.Scan(extentKey(ino, from+1), key(ino, kindExtent+1), func(item tree.Item) bool {
+	var decodeErr error
+	err := v.Tree.Scan(extentKey(ino, from+1), fskey.End(ino, fskey.Extent), func(item tree.Item) bool {
 		var e Extent
-		e, broken = decodeExtent(item)
-		return broken == nil && e.From < to && visit(e) && e.To < to
+		e, decodeErr = decodeExtent(item)
+		return decodeErr == nil && e.From < to && visit(e) && e.To < to
 	})
 	if err != nil {
 		return err
 	}
-	return broken
+	return decodeErr
 }
 
-// splice replaces a span of a file with the given extents, which lie in order inside it.
-func (t *Txn) splice(n *inode, from, to int64, extents []Extent) error {
+// Remap is Splice for extents that read the same as those which they replace, so that the inode need not change.
+func (t *Txn) Remap(ino Ino, from, to int64, extents []Extent) error {
+	return t.Splice(&Inode{Attr: Attr{Ino: ino}}, from, to, extents)
+}
+
+// Splice replaces a span of a file with the given extents, which lie in order inside it.
+func (t *Txn) Splice(n *Inode, from, to int64, extents []Extent) error {
 	var first, last Extent
-	var stale bool // a key in the span will not be overwritten
+	var stale bool // whether the span has a key that no new extent will overwrite
 	var growth int64
 	err := t.Extents(n.Ino, from, to, func(e Extent) bool {
 		if first.To == 0 {
@@ -80,9 +93,9 @@ func (t *Txn) splice(n *inode, from, to int64, extents []Extent) error {
 		}
 		last = e
 		stale = stale || e.To <= to && (len(extents) == 0 || e.To != extents[len(extents)-1].To)
-		cut := e.Clip(from, to)
-		n.Allocated -= cut.To - cut.From
-		growth -= cut.Data.Len
+		replaced := e.Clip(from, to)
+		n.Allocated -= replaced.To - replaced.From
+		growth -= replaced.Data.Len
 		return true
 	})
 	if err != nil {
@@ -90,18 +103,18 @@ func (t *Txn) splice(n *inode, from, to int64, extents []Extent) error {
 	}
 
 	if stale {
-		t.batch.DeleteRange(extentKey(n.Ino, from+1), extentKey(n.Ino, to+1))
+		t.Batch.DeleteRange(extentKey(n.Ino, from+1), extentKey(n.Ino, to+1))
 	}
 	if first.To != 0 && first.From < from {
-		t.putExtent(n.Ino, first.Clip(0, from))
+		t.PutExtent(n.Ino, first.Clip(0, from))
 	}
 	for _, e := range extents {
-		t.putExtent(n.Ino, e)
+		t.PutExtent(n.Ino, e)
 		n.Allocated += e.To - e.From
 		growth += e.Data.Len
 	}
 	if last.To > to {
-		t.putExtent(n.Ino, last.Clip(to, last.To))
+		t.PutExtent(n.Ino, last.Clip(to, last.To))
 	}
 	if t.Limit > 0 && growth > 0 && t.Tree.Mapped()+growth > t.Limit {
 		return errs.New(errs.ErrNoSpace, "the disk is full; resize it or delete files")
@@ -109,17 +122,21 @@ func (t *Txn) splice(n *inode, from, to int64, extents []Extent) error {
 	return nil
 }
 
-// ReadExtents fills p, which starts at offset, from the extents that overlap it. It leaves the remote ones to the caller.
+// ReadExtents fills p, which starts at offset, from the extents that overlap it. It leaves the bytes of remote
+// extents to the caller.
 func ReadExtents(data Reader, p []byte, offset int64, extents []Extent) error {
 	var filled int64
 	for _, e := range extents {
-		if e = e.Clip(offset, offset+int64(len(p))); !e.IsData() {
+		e = e.Clip(offset, offset+int64(len(p)))
+		if !e.IsData() {
 			continue
 		}
 		clear(p[filled : e.From-offset])
-		if filled = e.To - offset; e.Remote {
+		filled = e.To - offset
+		if e.Remote {
 			continue
-		} else if err := data.ReadAt(p[e.From-offset:filled], e.Data.Addr); err != nil {
+		}
+		if err := data.ReadAt(p[e.From-offset:filled], e.Data.Addr); err != nil {
 			return err
 		}
 	}

@@ -4,6 +4,7 @@ import (
 	"encoding/binary"
 	"time"
 
+	"github.com/coppicefs/coppice/engine/internal/fskey"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/engine/internal/wire"
 )
@@ -17,18 +18,18 @@ import (
 
 // Stamp gives a file a merge's time in place of its original one. It keeps its ETag, since its bytes stay.
 func (t *Txn) Stamp(ino Ino, stamp, original time.Time) error {
-	n, err := t.edit(ino)
+	n, err := t.Edit(ino)
 	if err != nil {
 		return err
 	}
 	n.Modified = stamp
-	t.batch.Put(tree.Item{Key: key(ino, kindStamp), Value: appendTime(appendTime(nil, stamp), original)})
+	t.Batch.Put(tree.Item{Key: fskey.New(ino, fskey.Stamp), Value: appendTime(appendTime(nil, stamp), original)})
 	return nil
 }
 
 // OriginalTime returns the modification time that a file would have if no merge had stamped it.
 func (v View) OriginalTime(file Attr) (time.Time, error) {
-	item, found, err := v.Tree.Get(key(file.Ino, kindStamp))
+	item, found, err := v.Tree.Get(fskey.New(file.Ino, fskey.Stamp))
 	if !found {
 		return file.Modified, err
 	}
@@ -42,27 +43,32 @@ func (v View) OriginalTime(file Attr) (time.Time, error) {
 
 // OnlyStamped reports whether a key that differs from an older tree's does so only because of Stamp.
 func (v View) OnlyStamped(older View, k []byte) (bool, error) {
-	if kindOf(k) != kindInode {
-		return kindOf(k) == kindStamp, nil
+	if fskey.KindOf(k) != fskey.Inode {
+		return fskey.KindOf(k) == fskey.Stamp, nil
 	}
-	var was, is inode
-	for _, side := range []struct {
-		View
-		*inode
-	}{{older, &was}, {v, &is}} {
-		if has, err := side.Has(Owner(k)); !has {
-			return false, err
-		}
-		err := side.load(Owner(k), side.inode)
-		if err == nil {
-			side.Modified, err = side.OriginalTime(side.Attr)
-		}
-		if err != nil {
-			return false, err
-		}
+	was, found, err := older.loadUnstamped(Owner(k))
+	if err != nil || !found {
+		return false, err
 	}
-	is.Changed, is.changes = was.Changed, was.changes
+	is, found, err := v.loadUnstamped(Owner(k))
+	if err != nil || !found {
+		return false, err
+	}
+	is.Changed, is.Changes = was.Changed, was.Changes
 	return is == was, nil
+}
+
+// loadUnstamped returns an inode with its OriginalTime as its modification time.
+func (v View) loadUnstamped(ino Ino) (n Inode, found bool, err error) {
+	found, err = v.Has(ino)
+	if !found {
+		return n, false, err
+	}
+	if err := v.Load(ino, &n); err != nil {
+		return n, false, err
+	}
+	n.Modified, err = v.OriginalTime(n.Attr)
+	return n, true, err
 }
 
 func appendTime(buf []byte, t time.Time) []byte {

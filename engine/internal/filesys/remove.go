@@ -1,6 +1,7 @@
 package filesys
 
 import (
+	"github.com/coppicefs/coppice/engine/internal/fskey"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -10,26 +11,28 @@ func (t *Txn) Remove(dirIno Ino, name string, isDir bool) error {
 	dir, e, err := t.editEntry(dirIno, name)
 	if err != nil {
 		return err
-	} else if e.Ino == 0 {
+	}
+	if e.Ino == 0 {
 		return errs.ErrNotFound
 	}
-	return t.unlink(dir, e, isDir)
+	return t.UnlinkEntry(dir, e, isDir)
 }
 
 // editEntry returns a directory to change, and its entry with the name if it has one.
-func (t *Txn) editEntry(dirIno Ino, name string) (*inode, DirEntry, error) {
-	e, err := t.find(dirIno, name)
+func (t *Txn) editEntry(dirIno Ino, name string) (*Inode, DirEntry, error) {
+	e, err := t.Find(dirIno, name)
 	if err != nil {
 		return nil, e, err
 	}
-	dir, err := t.editDir(dirIno)
+	dir, err := t.EditDir(dirIno)
 	return dir, e, err
 }
 
-func (t *Txn) unlink(dir *inode, e DirEntry, isDir bool) error {
-	n, err := t.edit(e.Ino)
-	if err == nil && isDir && n.IsDir() {
-		err = t.requireEmptiness(&n.Attr)
+// UnlinkEntry is Remove for a caller that has the directory and the entry already.
+func (t *Txn) UnlinkEntry(dir *Inode, e DirEntry, isDir bool) error {
+	n, err := t.Edit(e.Ino)
+	if err == nil && isDir && n.IsDir() && n.Size == 0 {
+		err = t.RequireListing(n.Ino) // A directory that seems empty may have names in a linked bucket.
 	}
 	switch {
 	case err != nil:
@@ -52,21 +55,21 @@ func (t *Txn) unlink(dir *inode, e DirEntry, isDir bool) error {
 	return nil
 }
 
-// release is for an inode that has lost its last name.
-func (t *Txn) release(n *inode) {
+// release destroys an inode that has lost its last name, or makes it an orphan if it is in use.
+func (t *Txn) release(n *Inode) {
 	if t.InUse(n.Ino) {
 		t.orphan(n.Ino)
 	} else {
-		t.destroy(n)
+		t.Destroy(n.Ino)
 	}
 }
 
 // Reap destroys an inode if it has no name and is no longer in use.
 func (t *Txn) Reap(ino Ino) error {
-	_, orphaned, err := t.Tree.Get(key(0, kindOrphan, uint64(ino)))
+	_, orphaned, err := t.Tree.Get(fskey.New(0, fskey.Orphan, uint64(ino)))
 	if orphaned && !t.InUse(ino) {
 		t.unorphan(ino)
-		t.destroy(&inode{Attr: Attr{Ino: ino}})
+		t.Destroy(ino)
 	}
 	return err
 }
@@ -74,10 +77,10 @@ func (t *Txn) Reap(ino Ino) error {
 // ReapSome reaps up to limit inodes, such as those that were open in a crash. It reports whether
 // there may be more.
 func (t *Txn) ReapSome(limit int) (more bool, err error) {
-	err = t.scanKind(0, kindOrphan, func(item tree.Item) bool {
-		if ino := Ino(number(item.Key, 0)); !t.InUse(ino) {
+	err = t.scanKind(0, fskey.Orphan, func(item tree.Item) bool {
+		if ino := Ino(fskey.Number(item.Key, 0)); !t.InUse(ino) {
 			t.unorphan(ino)
-			t.destroy(&inode{Attr: Attr{Ino: ino}})
+			t.Destroy(ino)
 			limit--
 		}
 		return limit > 0

@@ -28,7 +28,7 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 		moves = append(moves, move{to, toIno, fromIno})
 	}
 	for _, m := range moves {
-		if _, err := t.edit(m.entry.Ino); err != nil { // This sets its change time.
+		if _, err := t.Edit(m.entry.Ino); err != nil { // This sets its change time.
 			return err
 		}
 	}
@@ -36,13 +36,15 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 		return err
 	}
 
-	// A name keeps its place in the listing where it can, so that a reader sees it exactly once.
+	// A name keeps its position in the listing where it can, so that a reader sees it exactly once.
 	moved := DirEntry{Name: toName, Ino: from.Ino, Type: from.Type, Cookie: to.Cookie}
 	switch {
 	case mode == vfs.RenameExchange:
 		t.deleteEntry(toDir, to)
 	case to.Ino != 0:
-		err = t.unlink(toDir, to, from.IsDir())
+		if err := t.UnlinkEntry(toDir, to, from.IsDir()); err != nil {
+			return err
+		}
 	case fromIno == toIno:
 		moved.Cookie = from.Cookie
 	default:
@@ -53,5 +55,5 @@ func (t *Txn) Rename(fromIno Ino, fromName string, toIno Ino, toName string, mod
 	if mode == vfs.RenameExchange {
 		t.putEntry(fromDir, DirEntry{Name: fromName, Ino: to.Ino, Type: to.Type, Cookie: from.Cookie})
 	}
-	return err
+	return nil
 }

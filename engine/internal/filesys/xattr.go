@@ -4,6 +4,7 @@ import (
 	"errors"
 	"strings"
 
+	"github.com/coppicefs/coppice/engine/internal/fskey"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
@@ -13,7 +14,7 @@ func xattrKey(ino Ino, name string) ([]byte, error) {
 	if name == "" || len(name) > MaxName || strings.Contains(name, "\x00") {
 		return nil, errs.New(errs.ErrInvalid, "an attribute's name is 1 to %d bytes, none of them zero", MaxName)
 	}
-	return namedKey(ino, kindXattr, name), nil
+	return fskey.Named(ino, fskey.Xattr, name), nil
 }
 
 // Xattr returns an extended attribute's value.
@@ -31,21 +32,24 @@ func (v View) Xattr(ino Ino, name string) (Blob, error) {
 
 // Xattrs returns the names of an inode's extended attributes, sorted.
 func (v View) Xattrs(ino Ino) (names []string, err error) {
-	err = v.scanKind(ino, kindXattr, func(item tree.Item) bool {
-		names = append(names, string(item.Key[prefixLen:]))
+	err = v.scanKind(ino, fskey.Xattr, func(item tree.Item) bool {
+		names = append(names, string(fskey.Suffix(item.Key)))
 		return true
 	})
 	return names, err
 }
 
 // findXattr returns an inode to change, and the key of an attribute that it may have.
-func (t *Txn) findXattr(ino Ino, name string) (n *inode, k []byte, exists bool, err error) {
-	if k, err = xattrKey(ino, name); err == nil {
-		n, err = t.edit(ino)
+func (t *Txn) findXattr(ino Ino, name string) (n *Inode, k []byte, exists bool, err error) {
+	k, err = xattrKey(ino, name)
+	if err != nil {
+		return nil, nil, false, err
 	}
-	if err == nil && n.xattrBytes > 0 {
-		_, exists, err = t.Tree.Get(k)
+	n, err = t.Edit(ino)
+	if err != nil || n.xattrBytes == 0 {
+		return n, k, false, err
 	}
+	_, exists, err = t.Tree.Get(k)
 	return n, k, exists, err
 }
 
@@ -62,7 +66,8 @@ func (t *Txn) SetXattr(ino Ino, name string, value []byte, mode vfs.XattrMode) e
 	case !exists && mode == vfs.XattrReplace:
 		return errs.ErrNoXattr
 	case !exists:
-		if n.xattrBytes += int64(len(name) + 1); n.xattrBytes > maxXattrList {
+		n.xattrBytes += int64(len(name) + 1)
+		if n.xattrBytes > maxXattrList {
 			return errs.New(errs.ErrNoSpace, "the names of a file's attributes take at most 64 KiB")
 		}
 	}
@@ -74,16 +79,17 @@ func (t *Txn) RemoveXattr(ino Ino, name string) error {
 	n, k, exists, err := t.findXattr(ino, name)
 	if err != nil {
 		return err
-	} else if !exists {
+	}
+	if !exists {
 		return errs.ErrNoXattr
 	}
 	n.xattrBytes -= int64(len(name) + 1)
-	t.batch.Delete(k)
+	t.Batch.Delete(k)
 	return nil
 }
 
 // dropCapabilities takes file capabilities from a program whose content or owner changes.
-func (t *Txn) dropCapabilities(n *inode) error {
+func (t *Txn) dropCapabilities(n *Inode) error {
 	if n.xattrBytes == 0 {
 		return nil
 	}

@@ -5,6 +5,7 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -44,7 +45,7 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 	if err != nil {
 		return err
 	}
-	known := &record.Known{Object: object, Inode: uint64(st.ino), Changes: st.changes, Look: st.look, Since: filesys.Never, Ours: was.GetOurs()}
+	known := &record.Known{Object: object, Inode: uint64(st.ino), Changes: st.changes, Look: st.look, Since: linkfs.Never, Ours: was.GetOurs()}
 	source := s.Source.GetObject()
 	var left *record.Known // that of the source
 	switch {
@@ -52,7 +53,7 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 		source = was.GetObject()
 		known.Since, err = j.forward(j.ctx, st.ino, source, was.GetSince(), object, "")
 	case leftSource(s) && source.GetKey() != key:
-		if left, err = j.known(source.GetKey()); filesys.IDOf(left.GetObject()) != filesys.IDOf(source) {
+		if left, err = j.known(source.GetKey()); linkfs.IDOf(left.GetObject()) != linkfs.IDOf(source) {
 			left = nil
 		}
 		if err == nil {
@@ -63,18 +64,18 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 	}
 	if err != nil {
 		return err
-	} else if filesys.IDOf(was.GetObject()) == filesys.IDOf(object) { // whoever needed it still does
+	} else if linkfs.IDOf(was.GetObject()) == linkfs.IDOf(object) { // whoever needed it still does
 		known.Since = min(known.GetSince(), was.GetSince())
 	}
 	return j.edit(func(t *filesys.Txn) error {
-		s, errStanding := t.Standing(st.ino)
-		doubt, errDoubt := t.Doubt(key)
+		s, errStanding := linkfs.StateOf(t.View, st.ino)
+		doubt, errDoubt := linkfs.UncertainUntil(t.View, key)
 		err := cmp.Or(errStanding, errDoubt)
 		if err != nil {
 			return err
 		}
-		if source != nil && filesys.IDOf(s.Source.GetObject()) == filesys.IDOf(source) {
-			t.SetSource(st.ino, &record.Source{Object: object, Changes: st.changes})
+		if source != nil && linkfs.IDOf(s.Source.GetObject()) == linkfs.IDOf(source) {
+			linkfs.SetSource(t, st.ino, &record.Source{Object: object, Changes: st.changes})
 		}
 		if left != nil {
 			err = superseded(t, left)
@@ -82,21 +83,21 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 		if s.Matches(known) && s.Size >= j.sizes.Release && s.Allocated >= s.Size && len(s.Routes) == 1 && !t.BeingWritten(st.ino) && doubt.IsZero() {
 			_, clock := j.host.Ticks()
 			known.Since = min(known.GetSince(), clock)
-			t.Release(s, object)
+			linkfs.MakeRemote(t, s, object)
 		}
-		t.DropKnown(was)
-		t.SetKnown(known)
+		linkfs.DropKnown(t, was)
+		linkfs.SetKnown(t, known)
 		j.watches.touch(key)
-		return cmp.Or(err, t.QueueNow(filesys.Ino(was.GetInode())), t.QueueNow(st.ino))
+		return cmp.Or(err, linkfs.QueueNow(t, filesys.Ino(was.GetInode())), linkfs.QueueNow(t, st.ino))
 	})
 }
 
 // superseded notes that an object's bytes need not be kept, since it has a successor.
 func superseded(t *filesys.Txn, was *record.Known) error {
-	known, err := t.Known(was.GetObject().GetKey())
-	if known != nil && filesys.IDOf(known.GetObject()) == filesys.IDOf(was.GetObject()) {
-		known.Since = filesys.Never
-		t.SetKnown(known)
+	known, err := linkfs.Known(t.View, was.GetObject().GetKey())
+	if known != nil && linkfs.IDOf(known.GetObject()) == linkfs.IDOf(was.GetObject()) {
+		known.Since = linkfs.Never
+		linkfs.SetKnown(t, known)
 	}
 	return err
 }

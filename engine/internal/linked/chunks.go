@@ -9,7 +9,7 @@ import (
 	"strconv"
 	"sync"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -38,7 +38,7 @@ type cached struct {
 }
 
 func (l *Link) cached(o *record.Plain) cached {
-	id := filesys.IDOf(o)
+	id := linkfs.IDOf(o)
 	sum := sha256.Sum256(fmt.Appendf(id[:], "%d %s", l.tenant, l.settings.GetUrl()))
 	return cached{o, fmt.Sprintf("linked-%x-", sum[:16])}
 }

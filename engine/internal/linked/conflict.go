@@ -8,6 +8,8 @@ import (
 	"strings"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
@@ -26,9 +28,9 @@ func dirOf(route filesys.Route) filesys.Ino {
 func (j *job) stepAside(ino filesys.Ino, key string, known *record.Known) error {
 	defer j.diskVisitor().Expire()
 	return cmp.Or(j.editAs(Change{Effect: Made}, func(t *filesys.Txn) error {
-		s, err := t.Standing(ino)
+		s, err := linkfs.StateOf(t.View, ino)
 		for _, route := range s.Routes {
-			if route.Key() != key {
+			if linkfs.KeyOf(route) != key {
 				continue
 			}
 			dir, name := dirOf(route), route[len(route)-1].Name
@@ -36,7 +38,7 @@ func (j *job) stepAside(ino filesys.Ino, key string, known *record.Known) error 
 			if j.queued = true; known != nil {
 				j.forget(t, known)
 			}
-			return cmp.Or(err, t.Rename(dir, name, dir, aside, vfs.RenameNoReplace), t.AddConflict(route.Path(), ino, aside))
+			return cmp.Or(err, t.Rename(dir, name, dir, aside, vfs.RenameNoReplace), linkfs.AddConflict(t, route.Path(), ino, aside))
 		}
 		return err
 	}), errOvertaken)
@@ -72,7 +74,7 @@ func freeName(t *filesys.Txn, dir filesys.Ino, key string) (string, error) {
 	mark := ".conflict-" + t.Now.UTC().Format("20060102-150405")
 	for suffix, n := mark+extension, 2; ; suffix, n = fmt.Sprintf("%s-%d%s", mark, n, extension), n+1 {
 		stem := strings.TrimSuffix(name, extension)
-		room := max(0, min(filesys.MaxName, filesys.MaxKey-len(folder))-len(suffix))
+		room := max(0, min(filesys.MaxName, objectfs.MaxKey-len(folder))-len(suffix))
 		aside := strings.ToValidUTF8(stem[:min(len(stem), room)], "") + suffix
 		if _, err := t.Lookup(dir, aside); errors.Is(err, errs.ErrNotFound) {
 			return aside, nil
@@ -96,7 +98,7 @@ func (j *job) takeIn() error {
 		return err
 	}
 	return cmp.Or(j.editAs(Change{Effect: Made}, func(t *filesys.Txn) error {
-		s, err := t.Standing(j.ino)
+		s, err := linkfs.StateOf(t.View, j.ino)
 		if err != nil || s.Source == nil || len(s.Routes) == 0 {
 			return err
 		} else if object := s.Source.GetObject(); !s.Extends(s.Source.GetChanges()) || s.Size != object.GetSize() || t.BeingWritten(j.ino) {
@@ -104,7 +106,7 @@ func (j *job) takeIn() error {
 		}
 		route := s.Routes[0]
 		j.queued = true // its directory, which may now need a marker
-		return cmp.Or(t.Remove(dirOf(route), route[len(route)-1].Name, false), t.AddConflict(s.Source.GetObject().GetKey(), 0, ""))
+		return cmp.Or(t.Remove(dirOf(route), route[len(route)-1].Name, false), linkfs.AddConflict(t, s.Source.GetObject().GetKey(), 0, ""))
 	}), errOvertaken)
 }
 
@@ -114,17 +116,17 @@ func (j *job) takeInSpares() error {
 	if err != nil {
 		return err
 	}
-	for _, key := range s.Placed {
+	for _, key := range s.Keys {
 		var spare *record.Plain
 		err := j.edit(func(t *filesys.Txn) error {
-			known, err := t.Known(key)
-			if spare = nil; !s.Owns(known) || filesys.IDOf(known.GetObject()) == filesys.IDOf(s.Source.GetObject()) {
+			known, err := linkfs.Known(t.View, key)
+			if spare = nil; !s.Owns(known) || linkfs.IDOf(known.GetObject()) == linkfs.IDOf(s.Source.GetObject()) {
 				return err
 			} else if s.Extends(known.GetChanges()) {
 				spare = known.GetObject()
 			}
 			known.Since = 0 // other states can no longer rely on its successor
-			t.SetKnown(known)
+			linkfs.SetKnown(t, known)
 			return nil
 		})
 		if err == nil && spare != nil {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -43,10 +44,10 @@ func (v *Visitor) describe(ctx context.Context, ino filesys.Ino) error {
 
 // describeAll returns why each could not be described, and an error if none could.
 func (v *Visitor) describeAll(ctx context.Context, inodes []filesys.Ino) (failures []error, err error) {
-	sketches, found, failures := make([]*record.Plain, len(inodes)), make([]filesys.Found, len(inodes)), make([]error, len(inodes))
+	sketches, found, failures := make([]*record.Plain, len(inodes)), make([]linkfs.Found, len(inodes)), make([]error, len(inodes))
 	if err := v.tree().Read(func(view filesys.View) (err error) {
 		for i := 0; i < len(inodes) && err == nil; i++ {
-			sketches[i], err = view.Sketch(inodes[i])
+			sketches[i], err = linkfs.ProvisionalObject(view, inodes[i])
 		}
 		return err
 	}); err != nil {
@@ -61,7 +62,7 @@ func (v *Visitor) describeAll(ctx context.Context, inodes []filesys.Ino) (failur
 	return failures, v.tree().Edit(ctx, Change{Effect: Learnt}, func(t *filesys.Txn) (err error) {
 		for i := 0; i < len(inodes) && err == nil; i++ {
 			if sketches[i] != nil && failures[i] == nil {
-				err = t.Flesh(inodes[i], found[i])
+				err = linkfs.CompleteAttrs(t, inodes[i], found[i])
 			}
 		}
 		return err
@@ -69,12 +70,12 @@ func (v *Visitor) describeAll(ctx context.Context, inodes []filesys.Ino) (failur
 }
 
 // flesh finds the traits of one version of an object. One that has gone keeps the defaults.
-func (v *Visitor) flesh(ctx context.Context, o *record.Plain) (f filesys.Found, err error) {
-	l, isFolder := v.link, filesys.IsFolder(o.GetKey())
+func (v *Visitor) flesh(ctx context.Context, o *record.Plain) (f linkfs.Found, err error) {
+	l, isFolder := v.link, linkfs.IsFolder(o.GetKey())
 	if isFolder {
 		o = l.folder(o.GetKey())
 	}
-	f = filesys.Found{Plain: l.sketch(o).Plain}
+	f = linkfs.Found{Plain: l.sketch(o).Plain}
 	current, err := l.bucket.describe(ctx, o.GetKey())
 	switch {
 	case err != nil && !errors.Is(err, backends.ErrRefused): // as an object with a key of its own is
@@ -102,7 +103,7 @@ func (v *Visitor) flesh(ctx context.Context, o *record.Plain) (f filesys.Found, 
 }
 
 // withTarget reads a symbolic link's. An object that cannot be one stays a file.
-func (l *Link) withTarget(ctx context.Context, f filesys.Found) (filesys.Found, error) {
+func (l *Link) withTarget(ctx context.Context, f linkfs.Found) (linkfs.Found, error) {
 	if 0 < f.GetSize() && f.GetSize() <= filesys.MaxTarget {
 		target := make([]byte, f.GetSize())
 		if err := l.ReadAt(ctx, f.Plain, target, 0); err != nil && !errors.Is(err, ErrGone) {

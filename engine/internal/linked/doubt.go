@@ -8,6 +8,7 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 )
 
 // A store may carry out a delete long after the request has timed out, and no condition stops that once the key holds
@@ -23,7 +24,7 @@ const (
 // delete makes every edit so far durable, and then deletes an object. It holds the key.
 func (j *job) delete(current *backends.Entry) error {
 	doubt := func(until time.Time) error {
-		return j.edit(func(t *filesys.Txn) error { t.SetDoubt(current.Key, until); return nil })
+		return j.edit(func(t *filesys.Txn) error { linkfs.SetUncertainUntil(t, current.Key, until); return nil })
 	}
 	until, err := j.doubt(current.Key)
 	if err != nil {
@@ -41,11 +42,11 @@ func (j *job) delete(current *backends.Entry) error {
 }
 
 func (j *job) doubt(key string) (until time.Time, err error) {
-	return get(j.disk, func(v filesys.View) (time.Time, error) { return v.Doubt(key) })
+	return get(j.disk, func(v filesys.View) (time.Time, error) { return linkfs.UncertainUntil(v, key) })
 }
 
 func hasDoubts(disk Disk) (bool, error) {
-	doubts, err := get(disk, func(v filesys.View) ([]filesys.Doubt, error) { return v.Doubts("", 1) })
+	doubts, err := get(disk, func(v filesys.View) ([]linkfs.UncertainDelete, error) { return linkfs.UncertainDeletes(v, "", 1) })
 	return len(doubts) > 0, err
 }
 
@@ -53,9 +54,9 @@ func hasDoubts(disk Disk) (bool, error) {
 func (l *Link) recheck(ctx context.Context, disk Disk) error {
 	more, err := hasDoubts(disk)
 	for after := ""; more && err == nil; {
-		var doubts []filesys.Doubt
+		var doubts []linkfs.UncertainDelete
 		err = disk.Edit(ctx, Change{}, func(t *filesys.Txn) (err error) {
-			doubts, err = t.Doubts(after, queueBatch)
+			doubts, err = linkfs.UncertainDeletes(t.View, after, queueBatch)
 			for _, d := range doubts {
 				err = cmp.Or(err, distrust(t, d, l.now()))
 			}
@@ -68,22 +69,22 @@ func (l *Link) recheck(ctx context.Context, disk Disk) error {
 	return err
 }
 
-func distrust(t *filesys.Txn, d filesys.Doubt, now time.Time) error {
-	known, err := t.Known(d.Key)
+func distrust(t *filesys.Txn, d linkfs.UncertainDelete, now time.Time) error {
+	known, err := linkfs.Known(t.View, d.Key)
 	if err != nil || known.GetNonce() != "" || known != nil && known.GetLook() == 0 {
 		return err // its job may have looked too early to have the last word
 	}
-	atRisk, err := t.AtRisk(known)
+	atRisk, err := linkfs.AtRisk(t.View, known)
 	if now.After(d.Until) {
-		t.SetDoubt(d.Key, time.Time{})
+		linkfs.SetUncertainUntil(t, d.Key, time.Time{})
 	}
 	if !atRisk {
 		return err
-	} else if filesys.IsFolder(d.Key) {
+	} else if linkfs.IsFolder(d.Key) {
 		known.Look = 0
 	} else {
 		known.Nonce = rand.Text()
 	}
-	t.SetKnown(known)
-	return t.QueueNow(filesys.Ino(known.GetInode()))
+	linkfs.SetKnown(t, known)
+	return linkfs.QueueNow(t, filesys.Ino(known.GetInode()))
 }

@@ -6,6 +6,7 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -14,7 +15,7 @@ import (
 // placeFolders gives each directory on a route the folder of its path, from the top down.
 func (j *job) placeFolders(route filesys.Route) error {
 	for i, e := range route {
-		if err := j.withKey(route[:i+1].Key(), func(key string) error { return j.claim(e.Ino, key) }); err != nil {
+		if err := j.withKey(linkfs.KeyOf(route[:i+1]), func(key string) error { return j.claim(e.Ino, key) }); err != nil {
 			return err
 		}
 	}
@@ -25,7 +26,7 @@ func (j *job) placeFolders(route filesys.Route) error {
 // first, while it is still where they expect it. So is what others have changed there.
 func (j *job) claim(dir filesys.Ino, key string) error {
 	known, errKnown := j.known(key)
-	source, errSource := get(j.disk, func(v filesys.View) (*record.Source, error) { return v.Source(dir) })
+	source, errSource := get(j.disk, func(v filesys.View) (*record.Source, error) { return linkfs.Source(v, dir) })
 	if err := cmp.Or(errKnown, errSource); err != nil || filesys.Ino(known.GetInode()) == dir && source.GetObject().GetKey() == key {
 		return err
 	} else if file, err := j.known(strings.TrimSuffix(key, "/")); err != nil || file != nil && !j.impatient {
@@ -46,24 +47,24 @@ func (j *job) claim(dir filesys.Ino, key string) error {
 	began := j.diskVisitor().beginCheck()
 	defer j.diskVisitor().listed(dir, began, 1, true)
 	return j.edit(func(t *filesys.Txn) error {
-		if at, err := t.At(key); at != dir {
+		if at, err := linkfs.InodeAt(t.View, key); at != dir {
 			return cmp.Or(err, errOvertaken)
 		}
 		folder := j.folder(key)
-		claimed, err := t.Known(key)
+		claimed, err := linkfs.Known(t.View, key)
 		if claimed == nil {
-			claimed = &record.Known{Object: folder, Look: filesys.Look(j.defaultTraits(folder))}
+			claimed = &record.Known{Object: folder, Look: linkfs.HashTraits(j.defaultTraits(folder))}
 		} else {
-			t.DropKnown(claimed)
-			err = t.QueueNow(filesys.Ino(claimed.GetInode()))
+			linkfs.DropKnown(t, claimed)
+			err = linkfs.QueueNow(t, filesys.Ino(claimed.GetInode()))
 		}
 		claimed.Inode, j.queued = uint64(dir), j.queued || source != nil
 		j.advanced = true
 		j.chase.follow(dir, key)
-		t.SetKnown(claimed)
-		t.SetSource(dir, &record.Source{Object: j.folder(key), Listed: true, Moving: source != nil})
+		linkfs.SetKnown(t, claimed)
+		linkfs.SetSource(t, dir, &record.Source{Object: j.folder(key), Listed: true, Moving: source != nil})
 		j.watches.touch(key)
-		return cmp.Or(err, t.QueueNow(dir))
+		return cmp.Or(err, linkfs.QueueNow(t, dir))
 	})
 }
 
@@ -71,7 +72,7 @@ func (j *job) visitWholly(dir filesys.Ino) error {
 	s, err := j.standing(dir)
 	if err != nil || s.Source == nil || s.Links == 0 {
 		return err
-	} else if s.Sketch {
+	} else if s.Provisional {
 		err = j.diskVisitor().describe(j.ctx, dir)
 	}
 	if err != nil || s.Source.GetListed() && j.diskVisitor().isFresh(dir) {
@@ -84,10 +85,10 @@ func (j *job) visitWholly(dir filesys.Ino) error {
 func (j *job) placeDirectory(route filesys.Route) error {
 	if err := j.placeFolders(route); err != nil {
 		return err
-	} else if err := j.queueEntries(route.Key()); err != nil {
+	} else if err := j.queueEntries(linkfs.KeyOf(route)); err != nil {
 		return err
 	}
-	return j.withKey(route.Key(), j.mark)
+	return j.withKey(linkfs.KeyOf(route), j.mark)
 }
 
 // queueEntries adds to the queue all that a directory has taken along to a new folder.
@@ -95,17 +96,17 @@ func (j *job) queueEntries(key string) (err error) {
 	for after, more := filesys.Cookie(0), true; more && err == nil; {
 		var entries []filesys.DirEntry
 		err = j.edit(func(t *filesys.Txn) error {
-			source, err := t.Source(j.ino)
+			source, err := linkfs.Source(t.View, j.ino)
 			if entries = nil; err != nil || !source.GetMoving() {
 				return err
 			} else if source.GetObject().GetKey() != key {
 				return errOvertaken
 			} else if entries, err = t.ReadDir(j.ino, after, queueBatch); len(entries) < queueBatch {
 				source.Moving = false
-				t.SetSource(j.ino, source)
+				linkfs.SetSource(t, j.ino, source)
 			}
 			for _, e := range entries {
-				err, j.queued = cmp.Or(err, t.QueueNow(e.Ino)), true
+				err, j.queued = cmp.Or(err, linkfs.QueueNow(t, e.Ino)), true
 			}
 			return err
 		})
@@ -117,7 +118,7 @@ func (j *job) queueEntries(key string) (err error) {
 }
 
 // lacksMarker reports whether nothing in the bucket shows an empty directory.
-func lacksMarker(s filesys.Standing, known *record.Known) bool {
+func lacksMarker(s linkfs.InodeState, known *record.Known) bool {
 	return s.Size == 0 && known.GetObject().GetTag() == ""
 }
 
@@ -145,7 +146,7 @@ func (j *job) mark(key string) error {
 	if err != nil {
 		return err
 	}
-	traits := filesys.TraitsOf(s.Attr)
+	traits := linkfs.TraitsOf(s.Attr)
 	if current == nil || current.Size == 0 { // one with content is somebody's data
 		w := backends.Write{Key: key, Body: backends.Text(""), When: backends.Condition{Absent: current == nil, Version: backends.Version(tagOf(current))}}
 		if w.Headers.ContentType = "application/x-directory"; cmp.Or(current, former) != nil {
@@ -160,13 +161,13 @@ func (j *job) mark(key string) error {
 			return err
 		}
 	}
-	known.Object, known.Look = plainOf(*current), filesys.Look(traits)
+	known.Object, known.Look = plainOf(*current), linkfs.HashTraits(traits)
 	return j.setKnown(known)
 }
 
 // formerMarker returns one that a directory has left behind, or nil.
-func (j *job) formerMarker(s filesys.Standing, key string) (*backends.Entry, error) {
-	for _, other := range s.Placed {
+func (j *job) formerMarker(s linkfs.InodeState, key string) (*backends.Entry, error) {
+	for _, other := range s.Keys {
 		if known, err := j.known(other); err != nil {
 			return nil, err
 		} else if other != key && s.Owns(known) && known.GetObject().GetTag() != "" {
@@ -196,7 +197,7 @@ func (j *job) beforeMarkerChanges(known *record.Known, current *backends.Entry) 
 // removeFolder gives up a folder that the directory has left, once all that was in it has.
 func (j *job) removeFolder(key string) error {
 	heir, err := get(j.disk, func(v filesys.View) (filesys.Route, error) {
-		ino, err := v.At(key)
+		ino, err := linkfs.InodeAt(v, key)
 		if ino == 0 || ino == j.ino {
 			return nil, err
 		}
@@ -215,7 +216,7 @@ func (j *job) unmark(key string) error {
 	if ours, err := j.mayVacate(key); !ours {
 		return err
 	}
-	inside, err := get(j.disk, func(v filesys.View) ([]string, error) { return v.KnownIn(key, "", 1) })
+	inside, err := get(j.disk, func(v filesys.View) ([]string, error) { return linkfs.KnownIn(v, key, "", 1) })
 	if err != nil || len(inside) > 0 {
 		return cmp.Or(err, errWaiting)
 	}

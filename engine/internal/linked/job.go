@@ -7,6 +7,8 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -36,8 +38,8 @@ func (j *job) run() error {
 	const tries = 6
 	for range tries {
 		s, err := j.standing(j.ino)
-		if err == nil && s.Sketch {
-			err = j.diskVisitor().await(j.ctx, errand{need: filesys.NeedTraits, place: place{dir: j.ino}}, patience)
+		if err == nil && s.Provisional {
+			err = j.diskVisitor().await(j.ctx, errand{need: filesys.NeedAttrs, place: place{dir: j.ino}}, patience)
 			if err == nil {
 				continue
 			}
@@ -51,8 +53,8 @@ func (j *job) run() error {
 	return errWaiting
 }
 
-func (j *job) reconcile(s filesys.Standing) error {
-	for _, key := range s.Placed {
+func (j *job) reconcile(s linkfs.InodeState) error {
+	for _, key := range s.Keys {
 		if err := j.withKey(key, j.settle); err != nil {
 			return err
 		}
@@ -63,7 +65,7 @@ func (j *job) reconcile(s filesys.Standing) error {
 		}
 	}
 	var waiting error
-	for _, key := range slices.Backward(s.Placed) { // one folder that it has left may be inside another
+	for _, key := range slices.Backward(s.Keys) { // one folder that it has left may be inside another
 		if s.Wants(key) {
 			continue
 		} else if err := j.vacate(key); errors.Is(err, errWaiting) {
@@ -79,10 +81,10 @@ func (j *job) reconcile(s filesys.Standing) error {
 }
 
 func (j *job) place(route filesys.Route) error {
-	key := route.Key()
-	if err := filesys.CheckKey(key); err != nil {
+	key := linkfs.KeyOf(route)
+	if err := objectfs.CheckKey(key); err != nil {
 		return err
-	} else if filesys.IsFolder(key) {
+	} else if linkfs.IsFolder(key) {
 		return j.placeDirectory(route)
 	} else if err := j.placeFolders(route[:len(route)-1]); err != nil {
 		return err
@@ -91,7 +93,7 @@ func (j *job) place(route filesys.Route) error {
 }
 
 func (j *job) vacate(key string) error {
-	if filesys.IsFolder(key) {
+	if linkfs.IsFolder(key) {
 		return j.removeFolder(key)
 	}
 	return j.withKey(key, j.remove)
@@ -99,16 +101,16 @@ func (j *job) vacate(key string) error {
 
 // finish takes the inode out of the queue, unless it has changed again.
 func (j *job) finish(t *filesys.Txn) error {
-	s, err := t.Standing(j.ino)
-	if err != nil || len(s.Placed) != len(s.Routes) || s.Source.GetMoving() && len(s.Routes) > 0 {
+	s, err := linkfs.StateOf(t.View, j.ino)
+	if err != nil || len(s.Keys) != len(s.Routes) || s.Source.GetMoving() && len(s.Routes) > 0 {
 		return err
 	}
 	for _, route := range s.Routes {
-		if known, err := t.Known(route.Key()); !s.Matches(known) || known.GetNonce() != "" || s.IsDir() && lacksMarker(s, known) {
+		if known, err := linkfs.Known(t.View, linkfs.KeyOf(route)); !s.Matches(known) || known.GetNonce() != "" || s.IsDir() && lacksMarker(s, known) {
 			return err
 		}
 	}
-	t.Dequeue(j.ino)
+	linkfs.Dequeue(t, j.ino)
 	return nil
 }
 
@@ -131,26 +133,26 @@ func (j *job) editAs(c Change, operate func(*filesys.Txn) error) error {
 	return err
 }
 
-func (j *job) standing(ino filesys.Ino) (filesys.Standing, error) {
-	return get(j.disk, func(v filesys.View) (filesys.Standing, error) { return v.Standing(ino) })
+func (j *job) standing(ino filesys.Ino) (linkfs.InodeState, error) {
+	return get(j.disk, func(v filesys.View) (linkfs.InodeState, error) { return linkfs.StateOf(v, ino) })
 }
 
 func (j *job) known(key string) (*record.Known, error) {
-	return get(j.disk, func(v filesys.View) (*record.Known, error) { return v.Known(key) })
+	return get(j.disk, func(v filesys.View) (*record.Known, error) { return linkfs.Known(v, key) })
 }
 
 func (j *job) setKnown(known *record.Known) error {
 	return j.edit(func(t *filesys.Txn) error {
-		t.SetKnown(known)
+		linkfs.SetKnown(t, known)
 		j.watches.touch(known.GetObject().GetKey())
 		return nil
 	})
 }
 
 // hasPlace reports whether an inode's file is in the bucket under a key that it should have, or should have none.
-func hasPlace(v filesys.View, s filesys.Standing) (bool, error) {
+func hasPlace(v filesys.View, s linkfs.InodeState) (bool, error) {
 	for _, route := range s.Routes {
-		if known, err := v.Known(route.Key()); s.Owns(known) || err != nil {
+		if known, err := linkfs.Known(v, linkfs.KeyOf(route)); s.Owns(known) || err != nil {
 			return err == nil, err
 		}
 	}
@@ -160,7 +162,7 @@ func hasPlace(v filesys.View, s filesys.Standing) (bool, error) {
 // forget drops what the disk knew of a key that it has left.
 func (j *job) forget(t *filesys.Txn, known *record.Known) {
 	j.advanced = true
-	t.DropKnown(known)
-	t.Unplace(j.ino, known.GetObject().GetKey())
+	linkfs.DropKnown(t, known)
+	linkfs.RemoveInodeKey(t, j.ino, known.GetObject().GetKey())
 	j.watches.touch(known.GetObject().GetKey())
 }

@@ -9,6 +9,8 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -28,7 +30,7 @@ type merge struct {
 
 // beginMerge returns nil if the directory has no folder. Otherwise the caller stops its watch.
 func (v *Visitor) beginMerge(ctx context.Context, dir filesys.Ino) (*merge, error) {
-	source, err := get(v.tree(), func(view filesys.View) (*record.Source, error) { return view.Source(dir) })
+	source, err := get(v.tree(), func(view filesys.View) (*record.Source, error) { return linkfs.Source(view, dir) })
 	if source == nil {
 		return nil, err
 	}
@@ -127,7 +129,7 @@ func (l *Link) find(ctx context.Context, path string) (found []backends.Entry, e
 
 // exists reports whether the bucket has an object, or for a folder any object in it.
 func (l *Link) exists(ctx context.Context, key string) (bool, error) {
-	isFolder := filesys.IsFolder(key)
+	isFolder := linkfs.IsFolder(key)
 	page, err := l.firstPage(ctx, backends.Query{Prefix: key, Deep: isFolder, Limit: 1})
 	return len(page.Entries) > 0 && (isFolder || page.Entries[0].Key == key), err
 }
@@ -143,17 +145,17 @@ func (l *Link) firstPage(ctx context.Context, q backends.Query) (backends.Listin
 }
 
 // usable turns entries into what a tree can hold, and reports the keys that cannot be names.
-func (m *merge) usable(entries []backends.Entry) (found []filesys.Found) {
+func (m *merge) usable(entries []backends.Entry) (found []linkfs.Found) {
 	l := m.link
 	for _, e := range entries {
 		name, inside := strings.CutPrefix(e.Key, m.folder)
-		switch err := filesys.CheckKey(e.Key); {
+		switch err := objectfs.CheckKey(e.Key); {
 		case name == "" || !inside || backends.IsProbe(e.Key):
 		case err != nil:
 			l.skipped.add(e.Key, err.Error())
 		case strings.Contains(strings.TrimSuffix(name, "/"), "/"):
 			l.skipped.add(e.Key, "the store listed it in the wrong folder")
-		case filesys.IsFolder(e.Key):
+		case linkfs.IsFolder(e.Key):
 			found = append(found, l.sketch(l.folder(e.Key)))
 		case e.Version == "" || len(e.Version) > maxVersionBytes || !utf8.ValidString(string(e.Version)) || filesys.CheckSpan(0, e.Size) != nil:
 			l.skipped.add(e.Key, "the store gave it no usable version or size")
@@ -167,12 +169,12 @@ func (m *merge) usable(entries []backends.Entry) (found []filesys.Found) {
 }
 
 // undo gives a checkpoint or a branch the bucket without the linked disk's later changes. More are other keys to look at.
-func (m *merge) undo(found []filesys.Found, more []string) ([]filesys.Found, error) {
+func (m *merge) undo(found []linkfs.Found, more []string) ([]linkfs.Found, error) {
 	if m.live() {
 		return found, nil
 	}
-	return get(m.link.host.Past(), func(v filesys.View) (undone []filesys.Found, err error) {
-		now := map[string]filesys.Found{}
+	return get(m.link.host.Past(), func(v filesys.View) (undone []linkfs.Found, err error) {
+		now := map[string]linkfs.Found{}
 		keys := slices.Clone(more)
 		for _, f := range found {
 			now[f.GetKey()], keys = f, append(keys, f.GetKey())
@@ -186,10 +188,10 @@ func (m *merge) undo(found []filesys.Found, more []string) ([]filesys.Found, err
 			case !changed && there:
 				undone = append(undone, f)
 			case held == nil:
-			case held.GetTraits() == nil || isSymlink(held) || filesys.IsFolder(key):
+			case held.GetTraits() == nil || isSymlink(held) || linkfs.IsFolder(key):
 				undone = append(undone, m.link.sketch(held))
 			default:
-				undone = append(undone, filesys.Found{Plain: held})
+				undone = append(undone, linkfs.Found{Plain: held})
 			}
 		}
 		return undone, nil
@@ -199,7 +201,7 @@ func (m *merge) undo(found []filesys.Found, more []string) ([]filesys.Found, err
 // addChanged adds what the linked disk has deleted or moved since, and a listing therefore lacks.
 func (m *merge) addChanged() error {
 	for after := ""; ; {
-		keys, err := get(m.link.host.Past(), func(v filesys.View) ([]string, error) { return v.ChangedIn(m.folder, after, pageSize) })
+		keys, err := get(m.link.host.Past(), func(v filesys.View) ([]string, error) { return linkfs.ChangedIn(v, m.folder, after, pageSize) })
 		if err != nil || len(keys) == 0 {
 			return err
 		} else if err := m.add(nil, keys, false); err != nil {
@@ -210,9 +212,9 @@ func (m *merge) addChanged() error {
 }
 
 // edit does nothing if the directory no longer has the folder.
-func (m *merge) edit(change func(*filesys.Import) error, listed bool) error {
+func (m *merge) edit(change func(*linkfs.Importer) error, listed bool) error {
 	return m.tree().Edit(m.ctx, Change{Effect: Learnt}, func(t *filesys.Txn) error {
-		im, err := t.Import(m.dir, m.folder)
+		im, err := linkfs.NewImporter(t, m.dir, m.folder)
 		if im == nil {
 			return err
 		}
@@ -238,7 +240,7 @@ func (m *merge) add(entries []backends.Entry, more []string, listed bool) error 
 		}
 		byName[path] = i
 	}
-	return m.edit(func(im *filesys.Import) error {
+	return m.edit(func(im *linkfs.Importer) error {
 		for i, f := range found {
 			if byName[strings.TrimSuffix(f.GetKey(), "/")] != i || m.live() && m.watch.saw(f.GetKey()) {
 				continue
@@ -254,15 +256,15 @@ func (m *merge) add(entries []backends.Entry, more []string, listed bool) error 
 
 // withoutRemnants drops the folders that are new to a listed directory and hold no object. MinIO goes on listing one
 // whose objects have old versions, or in which a put was cut off, so a directory that was removed or renamed would come back.
-func (m *merge) withoutRemnants(found []filesys.Found) ([]filesys.Found, error) {
+func (m *merge) withoutRemnants(found []linkfs.Found) ([]linkfs.Found, error) {
 	var unmet []int
 	if err := m.tree().Read(func(v filesys.View) error {
-		source, err := v.Source(m.dir)
+		source, err := linkfs.Source(v, m.dir)
 		unmet = nil
 		for i := 0; i < len(found) && source.GetListed() && err == nil; i++ {
-			if key := found[i].GetKey(); filesys.IsFolder(key) {
+			if key := found[i].GetKey(); linkfs.IsFolder(key) {
 				var known *record.Known
-				if known, err = v.Known(key); known == nil {
+				if known, err = linkfs.Known(v, key); known == nil {
 					unmet = append(unmet, i)
 				}
 			}
@@ -278,7 +280,7 @@ func (m *merge) withoutRemnants(found []filesys.Found) ([]filesys.Found, error) 
 		}
 		return err
 	})
-	return slices.DeleteFunc(found, func(f filesys.Found) bool { return f.Plain == nil }), err
+	return slices.DeleteFunc(found, func(f linkfs.Found) bool { return f.Plain == nil }), err
 }
 
 const hiddenByFolder = "a folder has the same name"
@@ -286,7 +288,7 @@ const hiddenByFolder = "a folder has the same name"
 // removeMissing takes from the linked disk the keys of a span that a page lacks.
 func (m *merge) removeMissing(page []backends.Entry, after, through string, certain bool) error {
 	for after < through {
-		keys, err := get(m.tree(), func(v filesys.View) ([]string, error) { return v.KnownIn(m.folder, after, pageSize) })
+		keys, err := get(m.tree(), func(v filesys.View) ([]string, error) { return linkfs.KnownIn(v, m.folder, after, pageSize) })
 		if err != nil || len(keys) == 0 {
 			return err
 		}
@@ -305,9 +307,9 @@ func (m *merge) remove(keys []string, certain bool) error {
 		return nil
 	}
 	inodes := make([]filesys.Ino, len(keys))
-	err := m.edit(func(im *filesys.Import) (err error) {
+	err := m.edit(func(im *linkfs.Importer) (err error) {
 		for i := 0; i < len(keys) && err == nil; i++ {
-			inodes[i], err = im.Untouched(keys[i])
+			inodes[i], err = im.Unchanged(keys[i])
 		}
 		return err
 	}, false)
@@ -324,14 +326,14 @@ func (m *merge) remove(keys []string, certain bool) error {
 		})
 	}
 	for i := 0; i < len(keys) && err == nil; i++ {
-		if inodes[i] != 0 && filesys.IsFolder(keys[i]) {
+		if inodes[i] != 0 && linkfs.IsFolder(keys[i]) {
 			err = m.list(m.ctx, inodes[i], 0)
 		}
 	}
 	if err != nil {
 		return err
 	}
-	return m.edit(func(im *filesys.Import) (err error) {
+	return m.edit(func(im *linkfs.Importer) (err error) {
 		for i := 0; i < len(keys) && err == nil; i++ {
 			if inodes[i] != 0 && !m.watch.saw(keys[i]) {
 				err = im.Remove(keys[i])

@@ -11,6 +11,8 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -57,21 +59,21 @@ func (l *Link) folder(key string) *record.Plain {
 
 func (l *Link) defaultTraits(o *record.Plain) *record.Traits {
 	t := &record.Traits{Mode: syscall.S_IFDIR | 0o755, Uid: l.settings.GetUid(), Gid: l.settings.GetGid()}
-	if !filesys.IsFolder(o.GetKey()) {
+	if !linkfs.IsFolder(o.GetKey()) {
 		t.Mode, t.ModifiedSeconds = syscall.S_IFREG|0o644, o.GetModifiedUnixNano()/1e9 // only listings have more than seconds
 	}
 	return t
 }
 
 // sketch is an object whose metadata has not been read.
-func (l *Link) sketch(o *record.Plain) filesys.Found {
+func (l *Link) sketch(o *record.Plain) linkfs.Found {
 	o.Traits = l.defaultTraits(o)
-	return filesys.Found{Plain: o, Sketch: true}
+	return linkfs.Found{Plain: o, Provisional: true}
 }
 
 // found reads an object's metadata, and passes over any that makes no sense.
-func (l *Link) found(e backends.Entry) filesys.Found {
-	f, metadata := filesys.Found{Plain: plainOf(e), Headers: pairsOf(e.Properties)}, e.Properties.Metadata
+func (l *Link) found(e backends.Entry) linkfs.Found {
+	f, metadata := linkfs.Found{Plain: plainOf(e), Headers: pairsOf(e.Properties)}, e.Properties.Metadata
 	f.Traits = l.defaultTraits(f.Plain)
 	t := f.Traits
 	if mode, ok := parseMode(metadata[modeName]); ok {
@@ -88,7 +90,7 @@ func (l *Link) found(e backends.Entry) filesys.Found {
 	whole, fraction, _ := strings.Cut(metadata[mtimeName], ".")
 	seconds, errSeconds := strconv.ParseInt(whole, 10, 40)
 	nanos, errNanos := strconv.ParseUint((fraction + "000000000")[:9], 10, 32)
-	if errSeconds == nil && errNanos == nil && !filesys.IsFolder(e.Key) {
+	if errSeconds == nil && errNanos == nil && !linkfs.IsFolder(e.Key) {
 		t.ModifiedSeconds, t.ModifiedNanos = seconds, int64(nanos)
 	}
 	return f
@@ -132,23 +134,23 @@ func headerFields(h *backends.Headers) map[string]*string {
 }
 
 // pairsOf returns the headers that the S3 surface shows for an object.
-func pairsOf(p *backends.Properties) (pairs []filesys.Pair) {
+func pairsOf(p *backends.Properties) (pairs []objectfs.Pair) {
 	for name, value := range headerFields(&p.Headers) {
 		if *value != "" {
-			pairs = append(pairs, filesys.Pair{Name: name, Value: *value})
+			pairs = append(pairs, objectfs.Pair{Name: name, Value: *value})
 		}
 	}
 	for name, value := range p.Metadata {
 		if !slices.Contains([]string{modeName, uidName, gidName, mtimeName, stampName}, name) {
-			pairs = append(pairs, filesys.Pair{Name: metadataPrefix + strings.ToLower(name), Value: value})
+			pairs = append(pairs, objectfs.Pair{Name: metadataPrefix + strings.ToLower(name), Value: value})
 		}
 	}
-	slices.SortFunc(pairs, func(a, b filesys.Pair) int { return cmp.Compare(a.Name, b.Name) })
+	slices.SortFunc(pairs, func(a, b objectfs.Pair) int { return cmp.Compare(a.Name, b.Name) })
 	return pairs
 }
 
 // propertiesOf is the inverse of pairsOf.
-func propertiesOf(pairs []filesys.Pair) backends.Properties {
+func propertiesOf(pairs []objectfs.Pair) backends.Properties {
 	p := backends.Properties{Metadata: map[string]string{}}
 	fields := headerFields(&p.Headers)
 	for _, pair := range pairs {

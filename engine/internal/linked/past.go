@@ -11,6 +11,7 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -31,7 +32,7 @@ func (l *Link) remember(ctx context.Context, key string, holds *record.Plain) er
 			if err != nil {
 				return err
 			} else if !changed || held != nil && held.GetTraits() == nil && holds.GetTraits() != nil {
-				t.SetBefore(filesys.Before{Key: key, Tick: t.Tick(), Object: holds})
+				linkfs.SetBefore(t, linkfs.Before{Key: key, Tick: linkfs.Tick(t), Object: holds})
 			}
 		}
 		return nil
@@ -43,7 +44,7 @@ func folderOf(key string) string { return key[:strings.LastIndex(strings.TrimSuf
 
 // before returns what a key held at a tick, if the linked disk has changed it since. It has traits if any record does.
 func before(v filesys.View, key string, asOf uint64) (held *record.Plain, changed bool, err error) {
-	err = v.Befores(key, asOf, func(b filesys.Before) bool {
+	err = linkfs.Befores(v, key, asOf, func(b linkfs.Before) bool {
 		if !changed || b.Object.GetTraits() != nil {
 			held = b.Object
 		}
@@ -62,12 +63,12 @@ func needed(ticks []uint64, since, until uint64) bool {
 // editFate changes that of an object, which states from a tick on may need. It returns the result.
 func (l *Link) editFate(ctx context.Context, o *record.Plain, since uint64, change func(*filesys.Txn, *record.Fate)) (fate *record.Fate, err error) {
 	err = l.host.Past().Edit(ctx, Change{}, func(t *filesys.Txn) (err error) {
-		if fate, err = t.Fate(filesys.IDOf(o)); fate == nil {
+		if fate, err = linkfs.Fate(t.View, linkfs.IDOf(o)); fate == nil {
 			fate = &record.Fate{Since: since}
 		}
 		fate.Since = min(fate.GetSince(), since) // a key can hold the same version twice
 		change(t, fate)
-		t.SetFate(filesys.IDOf(o), fate)
+		linkfs.SetFate(t, linkfs.IDOf(o), fate)
 		return err
 	})
 	l.writer.untidy.Store(true)
@@ -91,8 +92,8 @@ func (l *Link) keep(ctx context.Context, o *record.Plain, since uint64) error {
 	defer l.writer.keeping.RUnlock()
 	past := l.host.Past()
 	fate, err := l.editFate(ctx, o, since, func(t *filesys.Txn, fate *record.Fate) {
-		if fate.Until = t.Tick(); fate.GetKept() == 0 {
-			fate.Kept = uint64(t.NewKept())
+		if fate.Until = linkfs.Tick(t); fate.GetKept() == 0 {
+			fate.Kept = uint64(linkfs.NewKept(t))
 		}
 	})
 	if err != nil || fate.GetWhole() {
@@ -104,7 +105,7 @@ func (l *Link) keep(ctx context.Context, o *record.Plain, since uint64) error {
 	for offset := attr.Size; offset < o.GetSize() && err == nil; offset += chunkSize {
 		p := buffer[:min(chunkSize, o.GetSize()-offset)]
 		if err = l.readInOrder(ctx, stream, o, p, offset); err == nil {
-			err = past.Edit(ctx, Change{Bytes: int64(len(p))}, func(t *filesys.Txn) error { return t.Keep(kept, offset, p) })
+			err = past.Edit(ctx, Change{Bytes: int64(len(p))}, func(t *filesys.Txn) error { return linkfs.Keep(t, kept, offset, p) })
 		}
 	}
 	if err == nil {
@@ -121,10 +122,10 @@ type trail struct {
 
 func (l *Link) trail(o *record.Plain) (trail, error) {
 	return get(l.host.Past(), func(v filesys.View) (t trail, err error) {
-		seen := map[filesys.ObjectID]bool{}
-		for next := o; next.GetTag() != "" && !t.last.GetWhole() && !seen[filesys.IDOf(next)] && err == nil; next = t.last.GetSuccessor() {
-			seen[filesys.IDOf(next)], t.objects = true, append(t.objects, next)
-			t.last, err = v.Fate(filesys.IDOf(next))
+		seen := map[linkfs.ObjectID]bool{}
+		for next := o; next.GetTag() != "" && !t.last.GetWhole() && !seen[linkfs.IDOf(next)] && err == nil; next = t.last.GetSuccessor() {
+			seen[linkfs.IDOf(next)], t.objects = true, append(t.objects, next)
+			t.last, err = linkfs.Fate(v, linkfs.IDOf(next))
 		}
 		return t, err
 	})
@@ -196,19 +197,19 @@ func (l *Link) Prune(ctx context.Context) error {
 }
 
 func (l *Link) pruneBefores(ctx context.Context) (err error) {
-	for last, more := (filesys.Before{}), true; more && err == nil; {
-		var all []filesys.Before
+	for last, more := (linkfs.Before{}), true; more && err == nil; {
+		var all []linkfs.Before
 		err = l.host.Past().Edit(ctx, Change{}, func(t *filesys.Txn) (err error) {
-			all, err = t.BeforesAfter(last, pruneBatch)
+			all, err = linkfs.BeforesAfter(t.View, last, pruneBatch)
 			ticks, _ := l.host.Ticks()
 			previous := last
 			for _, b := range all {
 				since := previous.Tick + 1
-				if previous.Key != b.Key || filesys.IsFolder(b.Key) && b.Object.GetTraits() != nil { // earlier records may lack them
+				if previous.Key != b.Key || linkfs.IsFolder(b.Key) && b.Object.GetTraits() != nil { // earlier records may lack them
 					since = 0
 				}
 				if previous = b; !needed(ticks, since, b.Tick) {
-					t.DropBefore(b)
+					linkfs.DropBefore(t, b)
 				}
 			}
 			return err
@@ -222,12 +223,12 @@ func (l *Link) pruneBefores(ctx context.Context) (err error) {
 
 func (l *Link) pruneFates(ctx context.Context) error {
 	past := l.host.Past()
-	var id filesys.ObjectID
+	var id linkfs.ObjectID
 	for skip := false; ; skip = true {
 		var fate *record.Fate
 		after := id
 		err := past.Read(func(v filesys.View) (err error) {
-			id, fate, err = v.NextFate(after, skip)
+			id, fate, err = linkfs.NextFate(v, after, skip)
 			return err
 		})
 		if err != nil || fate == nil {
@@ -247,28 +248,28 @@ func (l *Link) pruneFates(ctx context.Context) error {
 
 // diskRelies reports whether the linked disk, and so any state that is made now, may yet come to need a fate: its
 // inode still has the object as a source, and is still being written back.
-func (l *Link) diskRelies(id filesys.ObjectID, fate *record.Fate) (bool, error) {
+func (l *Link) diskRelies(id linkfs.ObjectID, fate *record.Fate) (bool, error) {
 	disk, ino := l.host.Disk(), filesys.Ino(fate.GetInode())
 	if fate.GetUntil() != 0 || disk == nil {
 		return false, nil
 	}
 	return get(disk, func(v filesys.View) (bool, error) {
-		source, errSource := v.Source(ino)
-		queued, errQueue := v.IsQueued(ino)
-		return queued && source != nil && filesys.IDOf(source.GetObject()) == id, cmp.Or(errSource, errQueue)
+		source, errSource := linkfs.Source(v, ino)
+		queued, errQueue := linkfs.IsQueued(v, ino)
+		return queued && source != nil && linkfs.IDOf(source.GetObject()) == id, cmp.Or(errSource, errQueue)
 	})
 }
 
-func (l *Link) pruneFate(t *filesys.Txn, id filesys.ObjectID, seen *record.Fate) error {
-	fate, err := t.Fate(id)
+func (l *Link) pruneFate(t *filesys.Txn, id linkfs.ObjectID, seen *record.Fate) error {
+	fate, err := linkfs.Fate(t.View, id)
 	if err != nil || !proto.Equal(fate, seen) {
 		return err
 	}
 	if ticks, clock := l.host.Ticks(); !needed(ticks, fate.GetSince(), cmp.Or(fate.GetUntil(), clock)) {
-		t.DropFate(id, fate)
+		linkfs.DropFate(t, id, fate)
 	} else if fate.GetUntil() == 0 {
-		fate.Until = t.Tick()
-		t.SetFate(id, fate)
+		fate.Until = linkfs.Tick(t)
+		linkfs.SetFate(t, id, fate)
 	}
 	return nil
 }

@@ -13,6 +13,8 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -56,7 +58,7 @@ func (j *job) put(key string) error {
 }
 
 // leftSource reports whether a file reads from a key that it should no longer have.
-func leftSource(s filesys.Standing) bool {
+func leftSource(s linkfs.InodeState) bool {
 	return s.Source != nil && !s.Wants(s.Source.GetObject().GetKey())
 }
 
@@ -65,7 +67,7 @@ func leftSource(s filesys.Standing) bool {
 func (j *job) awaitWay(key string, known *record.Known) error {
 	const longestCycle = 1000
 	return j.disk.Read(func(v filesys.View) error {
-		if folder, err := v.Known(key + "/"); err != nil || folder != nil && !j.impatient {
+		if folder, err := linkfs.Known(v, key+"/"); err != nil || folder != nil && !j.impatient {
 			return cmp.Or(err, errWaiting)
 		}
 		for hops, next := 0, known; hops < longestCycle; hops++ {
@@ -73,7 +75,7 @@ func (j *job) awaitWay(key string, known *record.Known) error {
 			if owner == j.ino {
 				return nil
 			}
-			s, err := v.Standing(owner)
+			s, err := linkfs.StateOf(v, owner)
 			if err != nil {
 				return err
 			}
@@ -84,7 +86,7 @@ func (j *job) awaitWay(key string, known *record.Known) error {
 			case free:
 				return errWaiting
 			}
-			if next, err = v.Known(s.Routes[0].Key()); err != nil {
+			if next, err = linkfs.Known(v, linkfs.KeyOf(s.Routes[0])); err != nil {
 				return err
 			}
 		}
@@ -109,13 +111,13 @@ func (j *job) send(key string, known *record.Known, current *backends.Entry) err
 	} else if w.Body, err = j.body(frozen, s); err != nil {
 		return err
 	}
-	traits := filesys.TraitsOf(s.Attr)
-	st := stamp{nonce: cmp.Or(known.GetNonce(), rand.Text()), ino: j.ino, changes: s.Changes, look: filesys.Look(traits)}
-	st.extends = current != nil && s.Source != nil && filesys.IDOf(s.Source.GetObject()) == filesys.IDOf(plainOf(*current))
+	traits := linkfs.TraitsOf(s.Attr)
+	st := stamp{nonce: cmp.Or(known.GetNonce(), rand.Text()), ino: j.ino, changes: s.Changes, look: linkfs.HashTraits(traits)}
+	st.extends = current != nil && s.Source != nil && linkfs.IDOf(s.Source.GetObject()) == linkfs.IDOf(plainOf(*current))
 	w.Properties = withTraits(w.Properties, traits, w.IsCopy())
 	w.Metadata[stampName] = st.String()
 
-	known = cmp.Or(known, &record.Known{Object: &record.Plain{Key: key}, Inode: uint64(j.ino), Since: filesys.Never})
+	known = cmp.Or(known, &record.Known{Object: &record.Plain{Key: key}, Inode: uint64(j.ino), Since: linkfs.Never})
 	known.Nonce, known.Ours = st.nonce, ours
 	if err := j.prepare(known, current, st); err != nil {
 		return err
@@ -137,12 +139,12 @@ func (j *job) send(key string, known *record.Known, current *backends.Entry) err
 // freeze returns the state to send. A file that has been changed in any way but at its end no longer relies on its
 // object by then, so that object's successors always start with all its bytes. Nor does one with several names,
 // since an outsider who replaced that object would take the bytes of them all.
-func (j *job) freeze() (frozen Tree, s filesys.Standing, release func(), err error) {
+func (j *job) freeze() (frozen Tree, s linkfs.InodeState, release func(), err error) {
 	for {
 		if frozen, release, err = j.disk.Freeze(); err != nil {
 			return nil, s, nil, err
 		}
-		s, err = get(frozen, func(v filesys.View) (filesys.Standing, error) { return v.Standing(j.ino) })
+		s, err = get(frozen, func(v filesys.View) (linkfs.InodeState, error) { return linkfs.StateOf(v, j.ino) })
 		if err == nil && (s.Source == nil || s.Extends(s.Source.GetChanges()) && len(s.Routes) <= 1) {
 			return frozen, s, release, nil
 		} else if release(); err == nil {
@@ -155,7 +157,7 @@ func (j *job) freeze() (frozen Tree, s filesys.Standing, release func(), err err
 }
 
 // basis finds an object that the store can copy from, and the properties to keep. It reports whether those are only ours.
-func (j *job) basis(w *backends.Write, frozen Tree, s filesys.Standing, known *record.Known, current *backends.Entry) (ours bool, err error) {
+func (j *job) basis(w *backends.Write, frozen Tree, s linkfs.InodeState, known *record.Known, current *backends.Entry) (ours bool, err error) {
 	former, was, err := j.formerObject(s, known, current)
 	if err != nil {
 		return false, err
@@ -164,7 +166,7 @@ func (j *job) basis(w *backends.Write, frozen Tree, s filesys.Standing, known *r
 	} else if former != nil && former.Size > 0 && s.Extends(was.GetChanges()) {
 		w.Start = former
 	}
-	facets, err := get(frozen, func(v filesys.View) (filesys.Facets, error) { return v.Headers(j.ino) })
+	facets, err := get(frozen, func(v filesys.View) (objectfs.Metadata, error) { return objectfs.FileMetadata(v, j.ino) })
 	if err != nil {
 		return false, err
 	}
@@ -186,11 +188,11 @@ func (j *job) basis(w *backends.Write, frozen Tree, s filesys.Standing, known *r
 
 // formerObject returns one that the inode has in the bucket, and its Known. That is the file's source if it has one,
 // and otherwise at best the one at the key itself.
-func (j *job) formerObject(s filesys.Standing, known *record.Known, current *backends.Entry) (*backends.Entry, *record.Known, error) {
+func (j *job) formerObject(s linkfs.InodeState, known *record.Known, current *backends.Entry) (*backends.Entry, *record.Known, error) {
 	if current != nil && s.Owns(known) && (s.Source == nil || s.Source.GetObject().GetKey() == current.Key && s.Extends(known.GetChanges())) {
 		return current, known, nil
 	}
-	keys := s.Placed
+	keys := s.Keys
 	if s.Source != nil {
 		keys = []string{s.Source.GetObject().GetKey()}
 	}
@@ -207,7 +209,7 @@ func (j *job) formerObject(s filesys.Standing, known *record.Known, current *bac
 	return nil, nil, nil
 }
 
-func (j *job) body(frozen Tree, s filesys.Standing) (*io.SectionReader, error) {
+func (j *job) body(frozen Tree, s linkfs.InodeState) (*io.SectionReader, error) {
 	if s.Type() != syscall.S_IFLNK {
 		return io.NewSectionReader(sent{file{j.ctx, j.Link, frozen, j.ino, s.Source.GetObject(), &Stream{}}}, 0, s.Size), nil
 	}
@@ -234,8 +236,8 @@ func (s sent) ReadAt(p []byte, offset int64) (int, error) {
 func (j *job) prepare(known *record.Known, current *backends.Entry, st stamp) error {
 	key := known.GetObject().GetKey()
 	err := j.edit(func(t *filesys.Txn) error {
-		t.SetKnown(known)
-		t.Place(j.ino, key)
+		linkfs.SetKnown(t, known)
+		linkfs.AddInodeKey(t, j.ino, key)
 		return nil
 	})
 	switch {

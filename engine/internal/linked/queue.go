@@ -13,6 +13,7 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -65,12 +66,12 @@ func (w *writer) init() {
 }
 
 // queue yields the queue's inodes up to a given one, or an error.
-func (l *Link) queue(disk Tree, last filesys.Ino) iter.Seq2[filesys.Pending, error] {
-	return func(yield func(filesys.Pending, error) bool) {
+func (l *Link) queue(disk Tree, last filesys.Ino) iter.Seq2[linkfs.Pending, error] {
+	return func(yield func(linkfs.Pending, error) bool) {
 		for after := filesys.Ino(0); ; {
-			batch, err := get(disk, func(v filesys.View) ([]filesys.Pending, error) { return v.Queued(after, queueBatch) })
+			batch, err := get(disk, func(v filesys.View) ([]linkfs.Pending, error) { return linkfs.Queued(v, after, queueBatch) })
 			if err != nil {
-				yield(filesys.Pending{}, err)
+				yield(linkfs.Pending{}, err)
 				return
 			}
 			for _, p := range batch {

@@ -5,6 +5,7 @@ import (
 	"sync"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -90,10 +91,10 @@ func (v *Visitor) fetchAround(ino filesys.Ino) {
 	_ = v.tree().Read(func(view filesys.View) error { // the reads themselves will meet any error
 		objects = objects[:0]
 		for other := range around(ino) {
-			source, err := view.Source(other)
+			source, err := linkfs.Source(view, other)
 			if o := source.GetObject(); err != nil {
 				return err
-			} else if 0 < o.GetSize() && o.GetSize() <= smallObject && !filesys.IsFolder(o.GetKey()) {
+			} else if 0 < o.GetSize() && o.GetSize() <= smallObject && !linkfs.IsFolder(o.GetKey()) {
 				objects = append(objects, o)
 			}
 		}

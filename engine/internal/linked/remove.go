@@ -5,6 +5,7 @@ import (
 	"crypto/rand"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 )
 
 // remove deletes the object at a key that the inode has left. It holds the key.
@@ -24,7 +25,7 @@ func (j *job) remove(key string) error {
 			if j.forget(t, known); known.GetObject().GetTag() == "" { // the disk never had anything there
 				return nil
 			}
-			return t.AddConflict(key, 0, "")
+			return linkfs.AddConflict(t, key, 0, "")
 		})
 	case current != nil:
 		known.Nonce = cmp.Or(known.GetNonce(), rand.Text()) // so that nobody takes the object to be there
@@ -42,14 +43,14 @@ func (j *job) remove(key string) error {
 // mayVacate reports whether a key is the inode's to delete now. If another has the name, it is left to be replaced in one step.
 func (j *job) mayVacate(key string) (ours bool, err error) {
 	err = j.edit(func(t *filesys.Txn) error {
-		known, err := t.Known(key)
+		known, err := linkfs.Known(t.View, key)
 		if ours = filesys.Ino(known.GetInode()) == j.ino; !ours && err == nil {
-			t.Unplace(j.ino, key)
+			linkfs.RemoveInodeKey(t, j.ino, key)
 			return nil
 		}
-		s, errStanding := t.Standing(j.ino)
+		s, errStanding := linkfs.StateOf(t.View, j.ino)
 		placed, errPlace := hasPlace(t.View, s)
-		heir, errHeir := t.At(key)
+		heir, errHeir := linkfs.InodeAt(t.View, key)
 		switch err = cmp.Or(err, errStanding, errPlace, errHeir); {
 		case err != nil:
 			return err

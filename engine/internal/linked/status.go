@@ -8,6 +8,7 @@ import (
 	"sync"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 )
 
 const maxReported = 20
@@ -33,7 +34,7 @@ func (s *skipped) add(key, why string) {
 type Status struct {
 	// Pending counts the files and directories that have changed, and have yet to be dealt with.
 	Pending   int64
-	Conflicts []filesys.Conflict
+	Conflicts []linkfs.Conflict
 	Skipped   []Problem
 	Fault     error
 }
@@ -54,7 +55,7 @@ func (v *Visitor) Status() (s Status, err error) {
 		}
 	}
 	return s, cmp.Or(err, v.tree().Read(func(view filesys.View) (err error) {
-		s.Conflicts, _, err = view.Conflicts(l.now())
+		s.Conflicts, _, err = linkfs.Conflicts(view, l.now())
 		return err
 	}))
 }
@@ -76,14 +77,14 @@ func (w *writer) fault() error {
 }
 
 // named says which file an error is about.
-func named(s filesys.Standing, err error) error {
+func named(s linkfs.InodeState, err error) error {
 	switch {
 	case err == nil:
 		return nil
 	case len(s.Routes) > 0:
 		return fmt.Errorf("%.200q: %w", s.Routes[0].Path(), err)
-	case len(s.Placed) > 0:
-		return fmt.Errorf("%.200q: %w", s.Placed[0], err)
+	case len(s.Keys) > 0:
+		return fmt.Errorf("%.200q: %w", s.Keys[0], err)
 	}
 	return err
 }

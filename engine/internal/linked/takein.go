@@ -6,6 +6,7 @@ import (
 	"errors"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -24,7 +25,7 @@ func (v *Visitor) takeInFrom(ctx context.Context, ino filesys.Ino, spare *record
 		var source *record.Source
 		var next filesys.Extent
 		if err := tree.Read(func(view filesys.View) (err error) {
-			source, next, err = view.NextRemote(ino, from)
+			source, next, err = linkfs.NextRemote(view, ino, from)
 			return err
 		}); err != nil || source == nil {
 			return err
@@ -43,11 +44,11 @@ func (v *Visitor) takeInFrom(ctx context.Context, ino filesys.Ino, spare *record
 		}
 		stored := false
 		if err := tree.Edit(ctx, Change{Bytes: int64(len(p))}, func(t *filesys.Txn) error {
-			now, err := t.Source(ino)
-			if stored = filesys.IDOf(now.GetObject()) == filesys.IDOf(source.GetObject()); !stored {
+			now, err := linkfs.Source(t.View, ino)
+			if stored = linkfs.IDOf(now.GetObject()) == linkfs.IDOf(source.GetObject()); !stored {
 				return err
 			}
-			return t.TakeIn(ino, next.From, p)
+			return linkfs.CopyIn(t, ino, next.From, p)
 		}); err != nil {
 			return err
 		} else if stored {
@@ -57,17 +58,17 @@ func (v *Visitor) takeInFrom(ctx context.Context, ino filesys.Ino, spare *record
 }
 
 func (v *Visitor) hasSource(ino filesys.Ino, object *record.Plain) bool {
-	source, err := get(v.tree(), func(view filesys.View) (*record.Source, error) { return view.Source(ino) })
-	return err != nil || filesys.IDOf(source.GetObject()) == filesys.IDOf(object)
+	source, err := get(v.tree(), func(view filesys.View) (*record.Source, error) { return linkfs.Source(view, ino) })
+	return err != nil || linkfs.IDOf(source.GetObject()) == linkfs.IDOf(object)
 }
 
 func (v *Visitor) dropSpentSource(ctx context.Context, ino filesys.Ino) error {
 	return v.tree().Edit(ctx, Change{}, func(t *filesys.Txn) error {
-		source, next, err := t.NextRemote(ino, 0)
-		if sketch, failure := t.Sketch(ino); source == nil || next.Remote || sketch != nil || err != nil || failure != nil {
+		source, next, err := linkfs.NextRemote(t.View, ino, 0)
+		if sketch, failure := linkfs.ProvisionalObject(t.View, ino); source == nil || next.Remote || sketch != nil || err != nil || failure != nil {
 			return cmp.Or(err, failure)
 		}
-		t.SetSource(ino, nil)
+		linkfs.SetSource(t, ino, nil)
 		return nil
 	})
 }
@@ -78,7 +79,7 @@ func (v *Visitor) takeInAll(ctx context.Context, ino filesys.Ino) error {
 
 // BeforeWrite copies a small object in. It fails only if that has gone, since writes go on while the bucket is down.
 func (v *Visitor) BeforeWrite(ctx context.Context, ino filesys.Ino) error {
-	source, _ := get(v.tree(), func(view filesys.View) (*record.Source, error) { return view.Source(ino) })
+	source, _ := get(v.tree(), func(view filesys.View) (*record.Source, error) { return linkfs.Source(view, ino) })
 	if object := source.GetObject(); source == nil || object.GetSize() > v.link.sizes.CopyUp {
 		return nil
 	} else if v.link.bucket.trouble() != nil && !v.link.cache.Has(v.link.cached(object).chunkName(0)) {
@@ -109,7 +110,7 @@ func (v *Visitor) Materialize(ctx context.Context) error {
 }
 
 func (v *Visitor) materialize(ctx context.Context, ino filesys.Ino) error {
-	s, err := get(v.tree(), func(view filesys.View) (filesys.Standing, error) { return view.Standing(ino) })
+	s, err := get(v.tree(), func(view filesys.View) (linkfs.InodeState, error) { return linkfs.StateOf(view, ino) })
 	switch {
 	case err != nil || s.Source == nil || s.Links == 0 || s.Source.GetListed():
 		return err

@@ -156,7 +156,7 @@ type Visit struct {
 // Begin starts one.
 func (v *Visitor) Begin() *Visit { return &Visit{Visitor: v, began: v.link.now()} }
 
-// Due is part of filesys.Visits. A kernel may keep an answer for a quarter of what the link allows. In the quarter
+// Due is part of linkfs.Freshness. A kernel may keep an answer for a quarter of what the link allows. In the quarter
 // before the rest runs out, a directory that is in use is listed in the background, so that nobody waits.
 func (v *Visit) Due(dir filesys.Ino, name string, answered bool) bool {
 	v.answered = answered
@@ -193,11 +193,11 @@ func (v *Visit) Due(dir filesys.Ino, name string, answered bool) bool {
 }
 
 // Provide gets what an operation has failed for lack of.
-func (v *Visit) Provide(ctx context.Context, need filesys.Unvisited) error {
+func (v *Visit) Provide(ctx context.Context, need filesys.NotImported) error {
 	switch need.Need {
 	case filesys.NeedBytes:
 		return v.TakeIn(ctx, need.Ino, need.From, need.To)
-	case filesys.NeedTraits:
+	case filesys.NeedAttrs:
 		era := v.beginCheck().era
 		err := v.await(ctx, errand{need: need.Need, place: place{dir: need.Ino}}, v.link.bucket.patience())
 		if v.beginCheck().era != era && !v.again { // the object has changed since it was listed
@@ -257,7 +257,7 @@ func (v *Visitor) start(e errand) *outcome {
 
 func (v *Visitor) run(e errand) error {
 	switch ctx := v.link.ended; e.need {
-	case filesys.NeedTraits:
+	case filesys.NeedAttrs:
 		return v.describe(ctx, e.dir)
 	case filesys.NeedName:
 		return v.probe(ctx, e.place)

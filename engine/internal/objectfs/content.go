@@ -1,0 +1,151 @@
+package objectfs
+
+import (
+	"errors"
+	"time"
+
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/vfs"
+)
+
+const (
+	// MaxExtents is the most extents that one operation copies. It bounds the size of the operation's record.
+	MaxExtents = 1 << 18
+	// bulkyExtents is the most that an operation copies unless its View is Bulky.
+	bulkyExtents = 1 << 12
+)
+
+// ErrBulky asks for an operation to be run again in a Bulky view.
+var ErrBulky = errors.New("the object has many extents")
+
+// Payload is content that is already in the journal. Its owner must keep it alive until a tree points to it.
+type Payload struct {
+	Size    int64
+	Extents []filesys.Extent
+}
+
+// Gather appends n bytes of an inode to a payload, which then shares them.
+func (v View) Gather(p *Payload, ino vfs.Ino, from, n int64) error {
+	if n == 0 {
+		return nil
+	}
+	limit := bulkyExtents
+	if v.Bulky {
+		limit = MaxExtents
+	}
+	shift := p.Size - from
+	var notImported error
+	err := v.Extents(ino, from, from+n, func(e filesys.Extent) bool {
+		e = e.Clip(from, from+n)
+		if e.Remote {
+			notImported = e.NotImported(ino)
+			return false
+		}
+		if e.Data.Len > 0 {
+			p.Extents = append(p.Extents, e.Shifted(shift))
+		}
+		return len(p.Extents) <= limit
+	})
+	p.Size += n
+	switch {
+	case err != nil:
+		return err
+	case len(p.Extents) <= limit:
+		return notImported
+	case !v.Bulky:
+		return ErrBulky
+	}
+	return errs.New(errs.ErrTooLarge, "an object that is copied, joined or kept as a version is in at most %d pieces; "+
+		"rewrite or remove it through a mount", MaxExtents)
+}
+
+// content is all that a file has in common with the kept version that it matches.
+type content struct {
+	Payload
+	metadata Metadata
+	label    *record.Label
+	modified time.Time
+	// access is the owner and permissions. It is nil for new content, and for a directory.
+	access *vfs.Spec
+}
+
+// contentOf returns the content of a file or a kept version, without its lock.
+func (v View) contentOf(ino vfs.Ino) (content, error) {
+	l, err := v.loadLabelled(ino)
+	if err != nil {
+		return content{}, err
+	}
+	c := content{label: l.label, modified: l.Modified}
+	c.label.Lock, c.label.Kept = nil, 0
+	if !l.IsDir() {
+		c.access = new(accessOf(l.Attr))
+	}
+	c.metadata, err = v.metadataOf(l)
+	if err != nil {
+		return content{}, err
+	}
+	err = v.Gather(&c.Payload, ino, 0, l.Size)
+	return c, err
+}
+
+// putMetadata stores the content's label and metadata under an inode that has none. Kept is the inode of the kept
+// version that this one matches, or zero.
+func (c content) putMetadata(t *filesys.Txn, n *filesys.Inode, kept vfs.Ino, lock *record.Lock) {
+	label := proto.CloneOf(c.label)
+	label.Kept, label.Lock, label.Headers = uint64(kept), lock, !c.metadata[fieldHeaders].IsEmpty()
+	putLabel(t, n, label)
+	for field, value := range c.metadata {
+		putField(t, n.Ino, byte(field), value)
+	}
+}
+
+// fill gives content to an inode that has neither extents nor metadata.
+func (t *Txn) fill(n *filesys.Inode, c content, kept vfs.Ino, lock *record.Lock) error {
+	c.putMetadata(t.fs, n, kept, lock)
+	n.Modified = c.modified
+	if !n.IsDir() {
+		n.Size = c.Size
+	}
+	if len(c.Extents) == 0 {
+		return nil
+	}
+	return t.fs.Splice(n, 0, c.Size, c.Extents)
+}
+
+// accessOf returns the owner and permissions that a file passes on to its versions, and to what replaces it.
+func accessOf(a vfs.Attr) vfs.Spec { return vfs.Spec{Mode: a.Mode & 0o777, UID: a.UID, GID: a.GID} }
+
+func setAccess(n *filesys.Inode, s vfs.Spec) { n.Mode, n.UID, n.GID = n.Type()|s.Mode, s.UID, s.GID }
+
+// Template is a file's ETag, headers, tags and parts, which a merge copies to a file of another tree.
+type Template struct{ content content }
+
+// TemplateOf returns the Template of a file. It is nil for a directory, and for a file that was never stored as
+// an object.
+func TemplateOf(fs filesys.View, ino vfs.Ino) (*Template, error) {
+	v := View{View: fs}
+	l, err := v.loadLabelled(ino)
+	if err != nil || !l.stored || l.IsDir() {
+		return nil, err
+	}
+	metadata, err := v.metadataOf(l)
+	return &Template{content{label: l.label, metadata: metadata}}, err
+}
+
+// ApplyTemplate replaces a file's ETag, headers, tags and parts. A nil template leaves it with none. The call must
+// follow the transaction's changes to the file's bytes, since those would outdate the ETag.
+func ApplyTemplate(t *filesys.Txn, ino vfs.Ino, template *Template) error {
+	n, err := t.Edit(ino)
+	if err != nil {
+		return err
+	}
+	t.Batch.DeleteRange(fieldKey(ino, fieldLabel), fieldKey(ino, fieldParts+1))
+	if template != nil {
+		template.content.putMetadata(t, n, 0, nil)
+	}
+	return nil
+}
