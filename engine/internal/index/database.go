@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"sync/atomic"
 	"syscall"
 	"time"
 
@@ -33,9 +32,9 @@ type trouble struct{ cause error }
 func openDatabase(opts Options) (*database, error) {
 	d := &database{log: opts.Log, troubles: make(chan trouble, 1)}
 	d.dead, d.die = context.WithCancelCause(context.Background())
-	compactions := &gate{CompactionScheduler: pebble.NewConcurrencyLimitSchedulerWithNoPeriodicGrantingForTest()}
+	compactions := newScheduler()
 	makeRoom := func() {
-		if compactions.opened.Load() {
+		if compactions.enabled.Load() {
 			opts.Ballast.Spare()
 		} else {
 			opts.Ballast.release(0)
@@ -60,37 +59,18 @@ func openDatabase(opts Options) (*database, error) {
 	config.Experimental.CompactionScheduler = compactions
 	config.Levels[0].FilterPolicy = bloom.FilterPolicy(10)
 	return d, d.guard(func() (err error) {
-		if d.db, err = pebble.Open(opts.Dir, config); err == nil {
-			compactions.open(d.db)
+		d.db, err = pebble.Open(opts.Dir, config)
+		if err == nil {
+			compactions.start()
+			return nil
 		}
-		// Only the host's own errors may pass. Anything else, a missing file included, would stay.
+		// Only the host's own errors can be temporary. Any other, or a missing file, calls for a rebuild.
 		var errno syscall.Errno
-		if err != nil && (!errors.As(err, &errno) || errno == syscall.ENOENT) {
+		if !errors.As(err, &errno) || errno == syscall.ENOENT {
 			return fmt.Errorf("%w: %w", ErrCorrupt, err)
 		}
 		return explain(err)
 	})
-}
-
-// gate holds compactions back until Open has succeeded. One that outlives a failed Open panics.
-// The scheduler inside needs no timer, since its limit never changes.
-type gate struct {
-	pebble.CompactionScheduler
-	opened atomic.Bool
-}
-
-func (g *gate) TrySchedule() (bool, pebble.CompactionGrantHandle) {
-	if !g.opened.Load() {
-		return false, nil
-	}
-	return g.CompactionScheduler.TrySchedule()
-}
-
-func (g *gate) open(db *pebble.DB) {
-	g.opened.Store(true)
-	if ok, grant := g.TrySchedule(); ok && !db.Schedule(grant) {
-		grant.Done()
-	}
 }
 
 // guard runs work, but stops waiting for it if Pebble dies meanwhile.
