@@ -5,11 +5,10 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/readahead"
 )
 
 const (
-	// minStreak is how much a file must be read in order before anything is read ahead.
-	minStreak = 1 << 20
 	// maxReadAhead keeps enough requests going for a gigabyte a second from a store 50 ms away.
 	maxReadAhead = 64 << 20
 	// maxStreams is how many files may be looking ahead at one moment.
@@ -21,14 +20,10 @@ const (
 // readAhead follows the reads of one open file. It goes by the file's extents, not by addresses, so
 // it works for a file that was written in any order.
 type readAhead struct {
-	mu           sync.Mutex
-	next, streak int64 // where reads have got to, and how much they have read in order
-	done, wanted int64 // offsets in the file
-	running      bool
+	mu       sync.Mutex
+	detector readahead.Detector
+	running  bool // a goroutine is looking ahead
 }
-
-// due waits until a good stretch is wanted, so that its chunks can share requests.
-func (a *readAhead) due() bool { return a.wanted-a.done > (a.wanted-a.next)/8 }
 
 // noteRead starts to fetch what follows a read, if the file is being read in order.
 func (f *File) noteRead(offset, n int64) {
@@ -38,15 +33,12 @@ func (f *File) noteRead(offset, n int64) {
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if slack := min(32*n, 16<<20); offset < a.next-slack || offset > a.next+slack { // a deep queue reorders them
-		a.next, a.streak, a.done, a.wanted = offset, 0, 0, 0
-	}
-	if a.next, a.streak = max(a.next, offset+n), a.streak+n; a.streak < max(minStreak, 3*n) {
+	policy := readahead.Policy{MinBytes: 1 << 20, MinReads: 3, Growth: 8, MaxWindow: min(maxReadAhead, e.opts.CacheSize/4)}
+	sequential := a.detector.Observe(offset, n, policy)
+	if !sequential || a.running || !a.detector.Due() {
 		return
 	}
-	window := min(8*a.streak, maxReadAhead, e.opts.CacheSize/4)
-	a.done, a.wanted = max(a.done, a.next), a.next+window
-	if !a.running && a.due() && e.streams.TryAcquire(1) {
+	if e.streams.TryAcquire(1) {
 		a.running = true
 		go func() {
 			defer e.streams.Release(1)
@@ -60,8 +52,8 @@ func (f *File) noteRead(offset, n int64) {
 func (f *File) lookAhead() bool {
 	e, a := f.s.e, &f.ahead
 	a.mu.Lock()
-	from, to := a.done, a.wanted
-	a.running = a.due() && f.ended.Err() == nil
+	from, to := a.detector.Pending()
+	a.running = a.detector.Due() && f.ended.Err() == nil
 	running := a.running
 	a.mu.Unlock()
 	if !running {
@@ -90,8 +82,6 @@ func (f *File) lookAhead() bool {
 
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	if from <= a.done && a.done < reached { // otherwise the reader has jumped
-		a.done = reached
-	}
+	a.detector.Requested(from, reached)
 	return true
 }

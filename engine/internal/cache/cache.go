@@ -9,49 +9,48 @@ package cache
 import (
 	"errors"
 	"io/fs"
-	"math"
 	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
-	"github.com/hashicorp/golang-lru/v2/simplelru"
 	"golang.org/x/sys/unix"
 
+	"github.com/coppicefs/coppice/engine/internal/lru"
 	"github.com/coppicefs/coppice/internal/uncached"
 )
 
 // Cache is safe for concurrent use.
 type Cache struct {
-	// Its users count the reads that did not wait for a bucket, and those that did.
+	// The cache's users count the reads that did not wait for a bucket, and those that did.
 	Hits, Misses atomic.Int64
 
-	fs   vfs.FS
-	dir  string
-	used atomic.Int64
+	fs       vfs.FS
+	dir      string
+	files    *lru.Cache[string, struct{}] // by name; removing an entry deletes its file
+	reserved atomic.Int64                 // the space for files that are being written
 
-	mu    sync.Mutex
-	limit int64
-	files *simplelru.LRU[string, int64] // the space that each takes
+	mu     sync.Mutex // held for any change to files or reserved
+	limit  int64
+	closed bool
 }
 
-// Open returns the cache in a folder. It answers reads at once, while it takes stock of the folder
-// in the background.
+// Open returns the cache in a folder. It answers reads at once, while it scans the folder in the background.
 func Open(fsys vfs.FS, dir string, limit int64) *Cache {
 	c := &Cache{fs: fsys, dir: dir, limit: limit}
-	c.files, _ = simplelru.NewLRU(math.MaxInt, func(name string, space int64) {
-		_ = c.fs.Remove(c.path(name)) // one that stays is found at the next start
-		c.used.Add(-space)
+	c.files = lru.New[string, struct{}](limit, func(name string) {
+		_ = c.fs.Remove(c.path(name)) // A file that stays is found at the next start.
 	})
 	c.mu.Lock()
 	go func() {
 		defer c.mu.Unlock()
-		c.takeStock()
+		c.scan()
 	}()
 	return c
 }
 
-func (c *Cache) takeStock() {
+// scan adopts the files that an earlier run left, oldest first.
+func (c *Cache) scan() {
 	names, _ := c.fs.List(c.dir)
 	var found []fs.FileInfo
 	for _, name := range names {
@@ -61,32 +60,28 @@ func (c *Cache) takeStock() {
 	}
 	slices.SortFunc(found, func(a, b fs.FileInfo) int { return a.ModTime().Compare(b.ModTime()) })
 	for _, info := range found {
-		c.used.Add(spaceFor(info.Size()))
-		c.files.Add(info.Name(), spaceFor(info.Size()))
+		c.files.Add(info.Name(), struct{}{}, spaceFor(info.Size()))
 	}
 	c.evict()
 }
 
 func (c *Cache) path(name string) string { return c.fs.PathJoin(c.dir, name) }
 
-// spaceFor allows for the host's blocks, and for the file's name.
+// spaceFor returns the host space that a file takes, with whole blocks and its name.
 func spaceFor(size int64) int64 { return (size+4095)&^4095 + 256 }
 
-func (c *Cache) evict() {
-	for c.used.Load() > c.limit && c.files.Len() > 0 {
-		c.files.RemoveOldest()
-	}
-}
+// evict deletes files until they fit beside those that are being written. The caller holds mu.
+func (c *Cache) evict() { c.files.SetLimit(c.limit - c.reserved.Load()) }
 
-// Close waits until the cache has taken stock, which may delete files.
+// Close waits for the scan, which may delete files. Later puts store nothing.
 func (c *Cache) Close() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.limit = 0
+	c.closed = true
 }
 
 // Used is the host space that the cache takes.
-func (c *Cache) Used() int64 { return c.used.Load() }
+func (c *Cache) Used() int64 { return c.files.Used() + c.reserved.Load() }
 
 // SetLimit changes the limit, and evicts what is past it.
 func (c *Cache) SetLimit(limit int64) {
@@ -105,7 +100,7 @@ func (c *Cache) Has(name string) bool {
 // ReadAt fills p from a piece, and reports whether it could.
 func (c *Cache) ReadAt(name string, p []byte, offset int64) bool {
 	n, found := c.read(c.path(name), p, offset)
-	if found && c.mu.TryLock() { // a read is not worth waiting to record
+	if found && c.mu.TryLock() { // Recording the use is not worth a wait.
 		c.files.Get(name)
 		c.mu.Unlock()
 	}
@@ -133,28 +128,43 @@ func (c *Cache) read(path string, p []byte, offset int64) (n int, found bool) {
 // Put stores a piece, making room for it first.
 func (c *Cache) Put(name string, piece []byte) { c.put(name, piece, uncached.File.WriteAt) }
 
-// PutBulk is Put for a piece that is not worth a place in the host's page cache.
+// PutBulk is Put for a piece that should stay out of the host's page cache.
 func (c *Cache) PutBulk(name string, piece []byte) { c.put(name, piece, uncached.WriteAt) }
 
 type writeAt func(uncached.File, []byte, int64) (int, error)
 
 func (c *Cache) put(name string, piece []byte, write writeAt) {
 	space := spaceFor(int64(len(piece)))
-	c.mu.Lock()
-	c.files.Remove(name)
-	c.used.Add(space)
-	c.evict()
-	fits := c.used.Load() <= c.limit
-	c.mu.Unlock()
+	if !c.reserve(name, space) {
+		return
+	}
+	err := c.store(name, piece, write)
 
-	stored := fits && c.store(name, piece, write) == nil
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.files.Contains(name) {
-		c.used.Add(-space) // another Put of it was quicker
-	} else if c.files.Add(name, space); !stored {
+	c.reserved.Add(-space)
+	c.evict()
+	c.files.Add(name, struct{}{}, space)
+	if err != nil {
 		c.files.Remove(name)
 	}
+	c.evict() // The limit may have fallen meanwhile.
+}
+
+// reserve drops any older piece of that name, and makes room for a new one. It reports whether the new one fits.
+func (c *Cache) reserve(name string, space int64) bool {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.closed {
+		return false
+	}
+	c.files.Remove(name)
+	if c.reserved.Load()+space > c.limit {
+		return false
+	}
+	c.files.SetLimit(c.limit - c.reserved.Load() - space)
+	c.reserved.Add(space)
+	return true
 }
 
 func (c *Cache) store(name string, piece []byte, write writeAt) error {
@@ -174,6 +184,6 @@ func (c *Cache) Drop(name string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.files.Remove(name) {
-		_ = c.fs.Remove(c.path(name)) // somebody else may have put it there
+		_ = c.fs.Remove(c.path(name)) // Somebody else may have put the file there.
 	}
 }

@@ -1,6 +1,7 @@
 package linked
 
 import (
+	"context"
 	"crypto/sha256"
 	"encoding/binary"
 	"fmt"
@@ -9,6 +10,7 @@ import (
 	"strconv"
 	"sync"
 
+	"github.com/coppicefs/coppice/engine/internal/fetch"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
@@ -19,7 +21,7 @@ import (
 //
 // A checksum covers the chunk's name and the block's number too.
 const (
-	chunkSize = 1 << 20
+	chunkSize = fetch.ChunkSize
 	blockSize = 32 << 10
 	sumSize   = 4
 )
@@ -31,34 +33,41 @@ var (
 
 type chunkBuffer [chunkSize / blockSize * (blockSize + sumSize)]byte
 
-// cached is an object, with its name in the cache. Tenants share nothing there.
-type cached struct {
-	*record.Plain
-	name string
+// chunkedObject is one version of an object, as a fetch.Object.
+type chunkedObject struct {
+	link   *Link
+	object *record.Plain
+	prefix string // of its chunks' names, which differ between tenants
 }
 
-func (l *Link) cached(o *record.Plain) cached {
+func (l *Link) chunked(o *record.Plain) *chunkedObject {
 	id := linkfs.IDOf(o)
 	sum := sha256.Sum256(fmt.Appendf(id[:], "%d %s", l.tenant, l.settings.GetUrl()))
-	return cached{o, fmt.Sprintf("linked-%x-", sum[:16])}
+	return &chunkedObject{l, o, fmt.Sprintf("linked-%x-", sum[:16])}
 }
 
-func (o cached) chunks() int64                { return (o.GetSize() + chunkSize - 1) / chunkSize }
-func (o cached) chunkName(index int64) string { return o.name + strconv.FormatInt(index, 10) }
+func (o *chunkedObject) Size() int64 { return o.object.GetSize() }
 
-// chunkBytes is the size of n chunks from one on.
-func (o cached) chunkBytes(index, n int64) int64 {
-	return min(n*chunkSize, o.GetSize()-index*chunkSize)
+func (o *chunkedObject) ChunkName(index int64) string { return o.prefix + strconv.FormatInt(index, 10) }
+
+func (o *chunkedObject) Download(ctx context.Context, p []byte, offset int64) error {
+	return o.link.download(ctx, o.object, p, offset)
+}
+
+// chunkBytes returns the size of n chunks, starting at index.
+func (o *chunkedObject) chunkBytes(index, n int64) int64 {
+	return min(n*chunkSize, o.Size()-index*chunkSize)
 }
 
 func blockSum(name string, number int64, block []byte) uint32 {
 	return crc32.Update(crc32.Checksum([]byte(name), castagnoli)+uint32(number), castagnoli, block)
 }
 
-func (l *Link) storeChunk(o cached, index int64, chunk []byte, put func(name string, piece []byte)) {
+// WriteCached adds a checksum to each block.
+func (o *chunkedObject) WriteCached(index int64, chunk []byte, put func(name string, piece []byte)) {
 	buffer := chunkBuffers.Get().(*chunkBuffer)
 	defer chunkBuffers.Put(buffer)
-	name, piece := o.chunkName(index), buffer[:0]
+	name, piece := o.ChunkName(index), buffer[:0]
 	for block := range slices.Chunk(chunk, blockSize) {
 		number := int64(len(piece) / (blockSize + sumSize))
 		piece = binary.LittleEndian.AppendUint32(append(piece, block...), blockSum(name, number, block))
@@ -66,23 +75,28 @@ func (l *Link) storeChunk(o cached, index int64, chunk []byte, put func(name str
 	put(name, piece)
 }
 
-// readChunk fills p from a chunk in the cache, and reports whether it could.
-func (l *Link) readChunk(o cached, index int64, p []byte, skip int64) bool {
+// ReadCached verifies the blocks that it reads, and drops a chunk that is damaged.
+func (o *chunkedObject) ReadCached(index int64, p []byte, skip int64) bool {
 	buffer := chunkBuffers.Get().(*chunkBuffer)
 	defer chunkBuffers.Put(buffer)
-	name, first, end := o.chunkName(index), skip/blockSize, (skip+int64(len(p))+blockSize-1)/blockSize
-	piece := buffer[:min(end*blockSize, o.chunkBytes(index, 1))-first*blockSize+(end-first)*sumSize]
-	if !l.cache.ReadAt(name, piece, first*(blockSize+sumSize)) {
+	name := o.ChunkName(index)
+	first, end := skip/blockSize, (skip+int64(len(p))+blockSize-1)/blockSize
+	dataBytes := min(end*blockSize, o.chunkBytes(index, 1)) - first*blockSize
+	piece := buffer[:dataBytes+(end-first)*sumSize]
+	if !o.link.cache.ReadAt(name, piece, first*(blockSize+sumSize)) {
 		return false
 	}
+	number := first
 	skip -= first * blockSize
-	for block := range slices.Chunk(piece, blockSize+sumSize) {
-		block, sum := block[:len(block)-sumSize], block[len(block)-sumSize:]
-		if blockSum(name, first, block) != binary.LittleEndian.Uint32(sum) {
-			l.cache.Drop(name)
+	for stored := range slices.Chunk(piece, blockSize+sumSize) {
+		block, sum := stored[:len(stored)-sumSize], stored[len(stored)-sumSize:]
+		if blockSum(name, number, block) != binary.LittleEndian.Uint32(sum) {
+			o.link.cache.Drop(name)
 			return false
 		}
-		p, skip, first = p[copy(p, block[skip:]):], 0, first+1
+		p = p[copy(p, block[skip:]):]
+		skip = 0
+		number++
 	}
 	return true
 }

@@ -21,7 +21,9 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/cache"
+	"github.com/coppicefs/coppice/engine/internal/fetch"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/lru"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -91,10 +93,10 @@ var DefaultSizes = Sizes{CopyUp: 8 << 20, Release: 64 << 20}
 // Commons is what all of an engine's links share.
 type Commons struct {
 	cache  *cache.Cache
-	hot    *hotObjects
+	hot    *lru.Cache[hotKey, []byte]
 	sizes  Sizes
 	window int64               // the most that one file is read ahead
-	ahead  *semaphore.Weighted // bytes that are being
+	ahead  *semaphore.Weighted // limits the bytes that are being read ahead
 	now    func() time.Time
 
 	mu     sync.Mutex
@@ -105,7 +107,8 @@ type Commons struct {
 // NewCommons is told the engine's memory budget, and the size of its cache.
 func NewCommons(c *cache.Cache, memory, cacheSize int64, sizes Sizes, now func() time.Time) *Commons {
 	return &Commons{
-		cache: c, hot: newHotObjects(memory / 64), sizes: sizes, window: min(memory/16, cacheSize/4), ahead: semaphore.NewWeighted(memory / 12), now: now,
+		cache: c, hot: lru.New[hotKey, []byte](memory/64, nil), sizes: sizes,
+		window: min(memory/16, cacheSize/4), ahead: semaphore.NewWeighted(memory / 12), now: now,
 	}
 }
 
@@ -140,7 +143,7 @@ type Link struct {
 	end   context.CancelFunc
 
 	bucket  bucket
-	reader  reader
+	fetcher *fetch.Fetcher
 	writer  writer
 	watches watches
 	skipped skipped
@@ -155,6 +158,12 @@ func New(ctx context.Context, commons *Commons, host Host, info *record.Entry) *
 	}
 	l.ended, l.end = context.WithCancel(ctx)
 	l.bucket.link = l
+	l.fetcher = fetch.New(l.ended, fetch.Options{
+		Cache: l.cache, Go: l.Go,
+		Await: func(ctx context.Context, done <-chan struct{}) error {
+			return l.bucket.await(ctx, done, l.bucket.patience())
+		},
+	})
 	l.writer.init()
 	l.diskVisitor = sync.OnceValue(func() *Visitor { return &Visitor{link: l} })
 	return l

@@ -131,8 +131,8 @@ func (l *Link) trail(o *record.Plain) (trail, error) {
 	})
 }
 
-// fetch reads an object's bytes from wherever they are now. Write-back may move them meanwhile.
-func (l *Link) fetch(ctx context.Context, o *record.Plain, p []byte, offset int64) error {
+// download reads an object's bytes from wherever they are now. Write-back may move them meanwhile.
+func (l *Link) download(ctx context.Context, o *record.Plain, p []byte, offset int64) error {
 	for tried := (trail{}); ; {
 		t, err := l.trail(o)
 		if err != nil {

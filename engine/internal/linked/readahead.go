@@ -4,69 +4,74 @@ import (
 	"context"
 	"sync"
 
+	"github.com/coppicefs/coppice/engine/internal/fetch"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
+	"github.com/coppicefs/coppice/engine/internal/readahead"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
 const (
-	// minStreak is how much of an object must be read in order before anything is read ahead.
-	minStreak = 512 << 10
-	// Objects up to smallObject are fetched by the dozen, once a program reads them one after another.
+	// Read-ahead of an object of at least bulkObject bytes bypasses the host's page cache, where it would push out what
+	// other disks use.
+	bulkObject = 16 << 20
+	// Objects of up to smallObject bytes are fetched by the dozen, once a program reads them one after another.
 	smallObject = 256 << 10
-	// neighbourhood is how many inodes to each side are looked at for that, and for their traits. A listing
-	// numbers them in order.
+	// neighbourhood is how many inodes on each side of a file count as its neighbours. A listing numbers them in order.
 	neighbourhood = 32
 )
 
 // Stream follows the reads of one open file. The zero Stream is ready to use.
 type Stream struct {
-	mu           sync.Mutex
-	next, streak int64 // where reads have got to, and how much they have read in order
-	asked        int64 // the chunk that read-ahead has got to
+	mu       sync.Mutex
+	detector readahead.Detector
 }
 
 // readInOrder is ReadAt, but first starts to fetch what follows if the stream is being read in order.
 func (l *Link) readInOrder(ctx context.Context, s *Stream, object *record.Plain, p []byte, offset int64) error {
 	if s != nil && object.GetSize() > chunkSize {
-		l.readAhead(s, l.cached(object), offset, int64(len(p)))
+		l.readAhead(s, object, offset, int64(len(p)))
 	}
 	return l.ReadAt(ctx, object, p, offset)
 }
 
-func (l *Link) readAhead(s *Stream, o cached, offset, n int64) {
+func (l *Link) readAhead(s *Stream, object *record.Plain, offset, n int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if slack := min(32*n, 16<<20); offset < s.next-slack || offset > s.next+slack { // a deep queue reorders them
-		s.next, s.streak, s.asked = offset, 0, 0
-	}
-	if s.next, s.streak = max(s.next, offset+n), s.streak+n; s.streak < max(minStreak, 2*n) {
+	if !s.detector.Observe(offset, n, readahead.Policy{MinBytes: 512 << 10, MinReads: 2, Growth: 16, MaxWindow: l.window}) {
 		return
 	}
-	end := min((s.next+min(16*s.streak, l.window))/chunkSize, o.chunks())
-	for s.asked = max(s.asked, s.next/chunkSize); s.asked+maxFlight <= end || s.asked < end && end == o.chunks(); {
-		took, ok := l.prefetch(o, s.asked, min(maxFlight, end-s.asked))
+	from, to := s.detector.Pending()
+	chunks := (object.GetSize() + chunkSize - 1) / chunkSize
+	next, end := from/chunkSize, min(to/chunkSize, chunks)
+	// Only the request at the end of the object may be short.
+	for next+fetch.MaxChunks <= end || next < end && end == chunks {
+		taken, ok := l.prefetch(l.chunked(object), next, min(fetch.MaxChunks, end-next))
 		if !ok {
 			return
 		}
-		s.asked += max(took, 1)
+		next += max(taken, 1)
+		s.detector.Requested(from, next*chunkSize)
 	}
 }
 
-// prefetch starts to fetch up to n chunks that the cache lacks, and returns how many. It fails if too much is under way.
-func (l *Link) prefetch(o cached, first, n int64) (took int64, ok bool) {
-	var wanted int64
-	for wanted < n && !l.cache.Has(o.chunkName(first+wanted)) {
-		wanted++
-	}
-	size := max(o.chunkBytes(first, wanted), smallObject) // which bounds the number of requests too
-	if wanted == 0 {
+// prefetch starts to fetch up to n chunks that the cache lacks, and returns how many. It reports false if too much is
+// under way, or if the bucket is failing.
+func (l *Link) prefetch(o *chunkedObject, first, n int64) (taken int64, ok bool) {
+	missing := l.fetcher.Missing(o, first, n)
+	if missing == 0 {
 		return 0, true
-	} else if l.bucket.trouble() != nil || !l.ahead.TryAcquire(size) {
+	}
+	cost := max(o.chunkBytes(first, missing), smallObject) // The minimum bounds the number of requests too.
+	if l.bucket.trouble() != nil || !l.ahead.TryAcquire(cost) {
 		return 0, false
 	}
-	_, took = l.launch(o, first, wanted, func() { l.ahead.Release(size) })
-	return took, true
+	bulk := missing > 1 && o.Size() >= bulkObject
+	taken = l.fetcher.Prefetch(o, first, missing, bulk, func(int64) { l.ahead.Release(cost) })
+	if taken == 0 {
+		l.ahead.Release(cost)
+	}
+	return taken, true
 }
 
 // ReadRemote fills in the parts of p that filesys.ReadExtents leaves, from a file's source.
@@ -101,6 +106,6 @@ func (v *Visitor) fetchAround(ino filesys.Ino) {
 		return nil
 	})
 	for _, o := range objects {
-		l.prefetch(l.cached(o), 0, 1)
+		l.prefetch(l.chunked(o), 0, 1)
 	}
 }

@@ -77,14 +77,18 @@ func (v *Visitor) takeInAll(ctx context.Context, ino filesys.Ino) error {
 	return v.TakeIn(ctx, ino, 0, filesys.MaxFileSize)
 }
 
-// BeforeWrite copies a small object in. It fails only if that has gone, since writes go on while the bucket is down.
+// BeforeWrite copies a small object into the tree. It fails only if the object has gone, since writes go on while the
+// bucket is down.
 func (v *Visitor) BeforeWrite(ctx context.Context, ino filesys.Ino) error {
 	source, _ := get(v.tree(), func(view filesys.View) (*record.Source, error) { return linkfs.Source(view, ino) })
-	if object := source.GetObject(); source == nil || object.GetSize() > v.link.sizes.CopyUp {
+	l, object := v.link, source.GetObject()
+	if source == nil || object.GetSize() > l.sizes.CopyUp {
 		return nil
-	} else if v.link.bucket.trouble() != nil && !v.link.cache.Has(v.link.cached(object).chunkName(0)) {
+	}
+	if l.bucket.trouble() != nil && !l.cache.Has(l.chunked(object).ChunkName(0)) {
 		return nil
-	} else if err := v.takeInAll(ctx, ino); errors.Is(err, ErrGone) {
+	}
+	if err := v.takeInAll(ctx, ino); errors.Is(err, ErrGone) {
 		return err
 	}
 	return nil

@@ -1,48 +1,68 @@
 package packs
 
 import (
-	"iter"
+	"context"
 	"path"
 	"strconv"
 
+	"github.com/coppicefs/coppice/engine/internal/fetch"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// chunkSize is the least that one request fetches, and what one cache file holds. It takes little longer than 4 KiB
-// would, and neighbours in the journal tend to be read together. Chunks are cached as they are
-// stored, so the frames' own checksums verify them.
-const chunkSize = 1 << 20
-
-// chunk is an aligned part of a pack.
-type chunk struct {
+// chunkedPack is a pack as a fetch.Object. Its chunks are cached just as the bucket stores them, so the frames' own
+// checksums verify them.
+type chunkedPack struct {
+	store  *Store
 	object *record.Object
-	offset int64
 }
 
-func (c chunk) name() string {
-	return path.Base(c.object.GetName()) + "." + strconv.FormatInt(c.offset/chunkSize, 10)
+func (c chunkedPack) Size() int64 { return c.object.GetSize() }
+
+func (c chunkedPack) ChunkName(index int64) string {
+	return path.Base(c.object.GetName()) + "." + strconv.FormatInt(index, 10)
 }
 
-func (c chunk) size() int64 { return min(chunkSize, c.object.GetSize()-c.offset) }
+func (c chunkedPack) Download(ctx context.Context, p []byte, offset int64) error {
+	return c.store.get(ctx, c.object, offset, p)
+}
 
-// chunks yields those that n bytes at offset lie in.
-func chunks(object *record.Object, offset, n int64) iter.Seq[chunk] {
-	return func(yield func(chunk) bool) {
-		for at := offset - offset%chunkSize; at < offset+n && yield(chunk{object, at}); at += chunkSize {
-		}
+func (c chunkedPack) WriteCached(index int64, chunk []byte, put func(name string, piece []byte)) {
+	put(c.ChunkName(index), chunk)
+}
+
+func (c chunkedPack) ReadCached(index int64, p []byte, skip int64) bool {
+	return c.store.opts.Cache.ReadAt(c.ChunkName(index), p, skip)
+}
+
+// readStored fills p from a pack, and does not verify it.
+func (s *Store) readStored(object *record.Object, p []byte, offset int64, wait bool) error {
+	if s.opts.Cache == nil {
+		return s.get(s.life, object, offset, p)
+	}
+	return s.fetcher.Read(s.life, chunkedPack{s, object}, p, offset, wait)
+}
+
+// evict drops from the cache the chunks that hold n bytes of a pack.
+func (s *Store) evict(object *record.Object, offset, n int64) {
+	s.fetcher.Evict(chunkedPack{s, object}, offset, n)
+}
+
+// addToCache caches a pack that has just been uploaded.
+func (s *Store) addToCache(object *record.Object, content []byte) {
+	for index := int64(0); len(content) > 0; index++ {
+		n := min(len(content), fetch.ChunkSize)
+		chunkedPack{s, object}.WriteCached(index, content[:n], s.opts.Cache.Put)
+		content = content[n:]
 	}
 }
 
-// keep puts a pack that is being uploaded in the cache too.
-func (s *Store) keep(object *record.Object, content []byte) {
-	for c := range chunks(object, 0, object.GetSize()) {
-		s.opts.Cache.Put(c.name(), content[c.offset:][:c.size()])
-	}
-}
-
+// isCached reports whether the cache has any chunk of a pack.
 func (s *Store) isCached(object *record.Object) bool {
-	for c := range chunks(object, 0, object.GetSize()) {
-		if s.opts.Cache != nil && s.opts.Cache.Has(c.name()) {
+	if s.opts.Cache == nil {
+		return false
+	}
+	for index := int64(0); index*fetch.ChunkSize < object.GetSize(); index++ {
+		if s.opts.Cache.Has(chunkedPack{s, object}.ChunkName(index)) {
 			return true
 		}
 	}

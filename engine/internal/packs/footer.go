@@ -2,11 +2,7 @@ package packs
 
 import (
 	"encoding/binary"
-	"math"
 	"sort"
-	"sync"
-
-	"github.com/hashicorp/golang-lru/v2/simplelru"
 
 	"github.com/coppicefs/coppice/engine/internal/frame"
 	"github.com/coppicefs/coppice/engine/internal/journal"
@@ -136,39 +132,3 @@ func (p part) of(content []byte) ([]byte, error) {
 }
 
 func (f *footer) memory() int64 { return int64(256 + 8*len(f.frameEnds) + 40*len(f.ranges)) }
-
-// footerCache holds decoded footers, by their pack's name, within a limit on memory.
-type footerCache struct {
-	mu          sync.Mutex
-	byName      *simplelru.LRU[string, *footer]
-	used, limit int64
-}
-
-func (c *footerCache) init(limit int64) {
-	c.limit = limit
-	c.byName, _ = simplelru.NewLRU(math.MaxInt, func(_ string, f *footer) { c.used -= f.memory() })
-}
-
-func (c *footerCache) get(name string) (*footer, bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.byName.Get(name)
-}
-
-func (c *footerCache) add(name string, f *footer) {
-	c.trim(c.limit - f.memory())
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.byName.Contains(name) {
-		c.byName.Add(name, f)
-		c.used += f.memory()
-	}
-}
-
-func (c *footerCache) trim(bytes int64) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for c.used > max(bytes, 0) {
-		c.byName.RemoveOldest()
-	}
-}

@@ -3,31 +3,40 @@ package packs
 import (
 	"sync"
 
-	lru "github.com/hashicorp/golang-lru/v2"
 	"golang.org/x/sync/semaphore"
+
+	"github.com/coppicefs/coppice/engine/internal/fetch"
+	"github.com/coppicefs/coppice/engine/internal/lru"
 )
 
 // Memory is the caches and the read-ahead budget that all of an engine's stores share.
 type Memory struct {
 	frames     *lru.Cache[frameKey, []byte]
-	footers    footerCache
-	prefetches *semaphore.Weighted
+	footers    *lru.Cache[string, *footer] // by the pack's name
+	prefetches *semaphore.Weighted         // in chunks
 	work       sync.WaitGroup
 }
 
-// NewMemory is told the engine's budget. With the stores' buffers, it takes about a fifth.
+// NewMemory takes the engine's whole memory budget. Together with the stores' buffers, it uses about a fifth of that.
 func NewMemory(budget int64) *Memory {
-	m := &Memory{prefetches: semaphore.NewWeighted(min(budget/16/chunkSize, 256))}
-	m.frames, _ = lru.New[frameKey, []byte](int(budget / 64 / frameSize))
-	m.footers.init(budget / 32)
-	return m
+	return &Memory{
+		frames:     lru.New[frameKey, []byte](budget/64, nil),
+		footers:    lru.New[string, *footer](budget/32, nil),
+		prefetches: semaphore.NewWeighted(min(budget/16/fetch.ChunkSize, 256)),
+	}
 }
 
-// Close waits for read-ahead, which ends with the stores' life.
+// start runs read-ahead in the background, which it always can.
+func (m *Memory) start(work func()) bool {
+	m.work.Go(work)
+	return true
+}
+
+// Close waits for read-ahead, which ends with the stores' contexts.
 func (m *Memory) Close() { m.work.Wait() }
 
-// Rest lets go of what is cached.
+// Rest empties the caches.
 func (m *Memory) Rest() {
-	m.frames.Purge()
-	m.footers.trim(0)
+	m.frames.Trim(0)
+	m.footers.Trim(0)
 }

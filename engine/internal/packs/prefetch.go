@@ -1,115 +1,116 @@
 package packs
 
 import (
+	"github.com/coppicefs/coppice/engine/internal/fetch"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// Prefetch starts to fetch the given data into the cache. It returns once all of it is under way,
-// and gives up quietly. All read-ahead shares one budget, apart from that of reads that somebody waits on.
+// Prefetch starts to fetch the given data into the cache. It returns once all of it is under way, and reports no
+// failure. All read-ahead shares one budget, which is apart from that of the reads that somebody waits for.
 func (s *Store) Prefetch(ranges []journal.Range) {
 	if s.opts.Cache == nil {
 		return
 	}
 	p := prefetcher{Store: s, tables: s.current.Load().tables}
-	defer p.depart()
-	for _, r := range ranges { // every footer first, so that none holds up the rest
+	defer p.send()
+	for _, r := range ranges { // Every footer goes first, so that none holds up the data behind it.
 		p.wantFooters(r)
 	}
 	for _, r := range ranges {
-		if !p.wantData(r) {
+		if err := p.wantData(r); err != nil {
 			return
 		}
 	}
 }
 
-// prefetcher gathers neighbouring chunks into flights.
+// prefetcher gathers consecutive chunks into requests.
 type prefetcher struct {
 	*Store
 	tables map[record.Shelf]table
-	last   chunk // the last that was asked for
-	next   []chunk
+
+	// The last chunk that was wanted is the one before end in pack. The last few of those may not have been sent for.
+	pack        chunkedPack
+	end, unsent int64
 }
 
 func (p *prefetcher) tableOf(r journal.Range) table {
 	return p.tables[record.Shelf{Home: r.Account.Home(), Lane: record.Data}]
 }
 
-// wantFooters goes one pack past a large range, since read-ahead would stand still while that footer came.
+// wantFooters asks for the footers of a range's packs. For a large range it also asks for the next pack's, since
+// read-ahead would stand still while that footer came.
 func (p *prefetcher) wantFooters(r journal.Range) {
 	for _, pack := range p.tableOf(r).from(r.Addr) {
-		past := pack.GetFrom().Journal().Compare(r.Next()) >= 0
-		if _, known := p.memory.footers.get(nameOf(pack)); !known && (!past || r.Len >= chunkSize) {
+		pastRange := pack.GetFrom().Journal().Compare(r.Next()) >= 0
+		_, known := p.memory.footers.Get(nameOf(pack))
+		if !known && (!pastRange || r.Len >= fetch.ChunkSize) {
 			p.want(pack.GetObject(), pack.GetFooter(), pack.GetObject().GetSize()-pack.GetFooter())
 		}
-		if past {
+		if pastRange {
 			return
 		}
 	}
 }
 
-func (p *prefetcher) wantData(r journal.Range) bool {
-	for pack := p.tableOf(r).find(r.Addr); r.Len > 0 && pack != nil; pack = p.tableOf(r).find(r.Addr) {
-		f, known := p.memory.footers.get(nameOf(pack))
-		if !known {
-			p.depart()
-			var err error
-			if f, err = p.footer(pack, true); err != nil {
-				return false
-			}
+// wantData asks for the frames that hold a range, as far as the packs hold it.
+func (p *prefetcher) wantData(r journal.Range) error {
+	for r.Len > 0 {
+		pack := p.tableOf(r).find(r.Addr)
+		if pack == nil {
+			return nil
+		}
+		if _, known := p.memory.footers.Peek(nameOf(pack)); !known {
+			p.send() // What has been gathered should not wait for the footer.
+		}
+		f, err := p.footer(pack, true)
+		if err != nil {
+			return err
 		}
 		at, ok := f.locate(r)
 		if !ok {
-			break
+			return nil
 		}
 		offset, size := f.frameAt(at.frame)
 		p.want(pack.GetObject(), offset, size)
 		r = r.Slice(at.len, r.Len-at.len)
 	}
-	return true
+	return nil
 }
 
+// want gathers the chunks that hold n bytes of a pack.
 func (p *prefetcher) want(object *record.Object, offset, n int64) {
-	for c := range chunks(object, offset, n) {
-		if c == p.last {
+	pack := chunkedPack{p.Store, object}
+	for index := offset / fetch.ChunkSize; index*fetch.ChunkSize < offset+n; index++ {
+		if pack == p.pack && index == p.end-1 {
 			continue
 		}
-		if c != (chunk{p.last.object, p.last.offset + chunkSize}) || len(p.next) == maxFlight {
-			p.depart()
+		missing := p.fetcher.Missing(pack, index, 1)
+		if missing == 0 || pack != p.pack || index != p.end || p.unsent == fetch.MaxChunks {
+			p.send()
 		}
-		if p.last = c; p.lacks(c) {
-			p.next = append(p.next, c)
-		} else {
-			p.depart()
-		}
+		p.pack, p.end = pack, index+1
+		p.unsent += missing
 	}
 }
 
-func (p *prefetcher) lacks(c chunk) bool {
-	_, underWay := p.flightOf(c)
-	return !underWay && !p.opts.Cache.Has(c.name())
-}
-
-// depart sends for the gathered chunks. They board only once there is room in the budget, so no read
-// waits behind read-ahead.
-func (p *prefetcher) depart() {
-	next := p.next
-	if p.next = nil; len(next) == 0 || p.memory.prefetches.Acquire(p.life, int64(len(next))) != nil {
+// send starts to fetch the gathered chunks. It claims them only once the budget has room, so that a read never waits
+// behind read-ahead that has yet to start.
+func (p *prefetcher) send() {
+	budget, n := p.memory.prefetches, p.unsent
+	p.unsent = 0
+	if n == 0 {
 		return
 	}
-	for len(next) > 0 {
-		f := newFlight()
-		for len(next) > 0 && p.lacks(next[0]) && p.board(f, next[0]) == nil {
-			next = next[1:]
+	if err := budget.Acquire(p.life, n); err != nil {
+		return
+	}
+	for first := p.end - n; first < p.end; {
+		missing := p.fetcher.Missing(p.pack, first, p.end-first)
+		taken := p.fetcher.Prefetch(p.pack, first, missing, true, budget.Release)
+		if taken == 0 { // A read got to this chunk first.
+			budget.Release(1)
 		}
-		if len(f.chunks) == 0 { // a read got there first
-			next = next[1:]
-			p.memory.prefetches.Release(1)
-			continue
-		}
-		p.memory.work.Go(func() {
-			defer p.memory.prefetches.Release(int64(len(f.chunks)))
-			p.flyAhead(f)
-		})
+		first += max(taken, 1)
 	}
 }

@@ -80,7 +80,7 @@ func (s *Store) readPart(pack *record.Pack, p []byte, addr journal.Addr, wait bo
 		if content, err = s.open(pack, stored, offset, wait); err != nil {
 			return 0, err
 		} else if at.len < frameSize {
-			s.memory.frames.Add(key, content)
+			s.memory.frames.Add(key, content, frameSize)
 		}
 	}
 	content, err = at.of(content)
@@ -88,7 +88,7 @@ func (s *Store) readPart(pack *record.Pack, p []byte, addr journal.Addr, wait bo
 }
 
 func (s *Store) footer(pack *record.Pack, wait bool) (*footer, error) {
-	if f, ok := s.memory.footers.get(nameOf(pack)); ok {
+	if f, ok := s.memory.footers.Get(nameOf(pack)); ok {
 		return f, nil
 	}
 	content, err := s.open(pack, make([]byte, pack.GetObject().GetSize()-pack.GetFooter()), pack.GetFooter(), wait)
@@ -97,7 +97,7 @@ func (s *Store) footer(pack *record.Pack, wait bool) (*footer, error) {
 	}
 	f, err := decodeFooter(content, pack.GetFooter())
 	if err == nil {
-		s.memory.footers.add(nameOf(pack), f)
+		s.memory.footers.Add(nameOf(pack), f, f.memory())
 	}
 	return f, err
 }

@@ -24,6 +24,7 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/cache"
+	"github.com/coppicefs/coppice/engine/internal/fetch"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -79,17 +80,17 @@ type Store struct {
 
 	memory  *Memory
 	reloads singleflight.Group
-	flights sync.Map // by chunk name
-	fetches *semaphore.Weighted
+	fetcher *fetch.Fetcher
 }
 
 // New returns a Store that has not yet looked at its bucket. Reads fail once life has ended.
 func New(life context.Context, memory *Memory, opts Options) *Store {
 	s := &Store{
-		opts: opts, life: life, memory: memory, swapping: semaphore.NewWeighted(1), fetches: semaphore.NewWeighted(opts.Fetches),
+		opts: opts, life: life, memory: memory, swapping: semaphore.NewWeighted(1),
 		uploading: map[string]bool{}, garbage: map[string]garbage{}, held: map[journal.Home]int{},
 		cleaner: cleaner{damaged: map[string]bool{}},
 	}
+	s.fetcher = fetch.New(life, fetch.Options{Cache: opts.Cache, Go: memory.start, Reads: semaphore.NewWeighted(opts.Fetches)})
 	s.current.Store(&edition{})
 	return s
 }

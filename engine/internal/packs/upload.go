@@ -153,7 +153,7 @@ func (u *upload) cut() {
 			return err
 		}
 		if keep {
-			u.s.keep(pack.GetObject(), *buf)
+			u.s.addToCache(pack.GetObject(), *buf)
 		}
 		if u.stored != nil {
 			u.stored(pack)

@@ -3,13 +3,10 @@ package tree
 import (
 	"errors"
 	"fmt"
-	"math"
-	"sync"
 	"sync/atomic"
 
-	"github.com/hashicorp/golang-lru/v2/simplelru"
-
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/lru"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -31,51 +28,23 @@ type Store struct {
 	source Source
 	owners atomic.Uint64
 	dirty  atomic.Int64
-
-	mu     sync.Mutex
-	cache  *simplelru.LRU[journal.Addr, *node]
-	cached int64
-	limit  int64
+	cache  *lru.Cache[journal.Addr, *node]
 }
 
 // NewStore returns a Store whose cache takes at most cacheBytes.
 func NewStore(source Source, cacheBytes int64) *Store {
-	s := &Store{source: source, limit: cacheBytes}
-	s.cache, _ = simplelru.NewLRU(math.MaxInt, func(_ journal.Addr, n *node) { s.cached -= n.memory() })
-	return s
+	return &Store{source: source, cache: lru.New[journal.Addr, *node](cacheBytes, nil)}
 }
 
 // Dirtied is the memory that changes to trees have taken since the Store was made.
 func (s *Store) Dirtied() int64 { return s.dirty.Load() }
 
 // Trim evicts nodes until the cache takes at most the given bytes.
-func (s *Store) Trim(bytes int64) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.trim(bytes)
-}
-
-func (s *Store) trim(bytes int64) {
-	for s.cached > bytes {
-		s.cache.RemoveOldest()
-	}
-}
-
-func (s *Store) remember(addr journal.Addr, n *node) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	if !s.cache.Contains(addr) {
-		s.cache.Add(addr, n)
-		s.cached += n.memory()
-		s.trim(s.limit)
-	}
-}
+func (s *Store) Trim(bytes int64) { s.cache.Trim(bytes) }
 
 // Cached fills p with a node's stored bytes from the cache alone, and reports whether it could.
 func (s *Store) Cached(p []byte, addr journal.Addr) bool {
-	s.mu.Lock()
 	n, ok := s.cache.Peek(addr)
-	s.mu.Unlock()
 	if !ok {
 		return false
 	}
@@ -84,11 +53,7 @@ func (s *Store) Cached(p []byte, addr journal.Addr) bool {
 }
 
 // Forget drops a node that nothing refers to any more.
-func (s *Store) Forget(addr journal.Addr) {
-	s.mu.Lock()
-	defer s.mu.Unlock()
-	s.cache.Remove(addr)
-}
+func (s *Store) Forget(addr journal.Addr) { s.cache.Remove(addr) }
 
 var emptyLeaf = &node{}
 
@@ -105,10 +70,7 @@ func (s *Store) load(ref Ref, wait bool) (*node, error) {
 	} else if stored.Len == 0 {
 		return emptyLeaf, nil
 	}
-	s.mu.Lock()
-	n, ok := s.cache.Get(stored.Addr)
-	s.mu.Unlock()
-	if ok {
+	if n, ok := s.cache.Get(stored.Addr); ok {
 		return n, nil
 	}
 
@@ -122,7 +84,7 @@ func (s *Store) load(ref Ref, wait bool) (*node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("load a tree node: %w", err)
 	}
-	s.remember(stored.Addr, n)
+	s.cache.Add(stored.Addr, n, n.memory())
 	return n, nil
 }
 
@@ -146,7 +108,7 @@ func (s *Store) Write(root Ref, put func([]byte) (journal.Range, error)) error {
 		if err != nil {
 			return err
 		}
-		s.remember(stored.Addr, n)
+		s.cache.Add(stored.Addr, n, n.memory())
 		ref.draft.stored = stored
 		ref.draft.node.Store(nil)
 		return nil
