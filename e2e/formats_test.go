@@ -11,7 +11,7 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/kballard/go-shellquote"
+	"al.essio.dev/pkg/shellescape"
 	"github.com/stretchr/testify/require"
 )
 
@@ -24,7 +24,7 @@ var (
 func (s *site) apart(script string) string {
 	s.t.Helper()
 	return s.sh("PATH=%s:$PATH FORMATS=%s GUEST=%s unshare --mount --net --pid --mount-proc --kill-child bash -euo pipefail -c %s",
-		filepath.Dir(must(exec.LookPath("pytest"))), formatsDir, guestDir, shellquote.Join(". $FORMATS/setting.sh\n"+script))
+		filepath.Dir(must(exec.LookPath("pytest"))), formatsDir, guestDir, shellescape.Quote(". $FORMATS/setting.sh\n"+script))
 }
 
 func TestWhatEachFormatVersionStoredOpensWhole(t *testing.T) { // not beside other tests, whose mounts its namespaces would hold

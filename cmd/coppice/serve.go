@@ -8,8 +8,8 @@ import (
 	"runtime/debug"
 	"strings"
 
+	"al.essio.dev/pkg/shellescape"
 	"github.com/coreos/go-systemd/v22/daemon"
-	"github.com/kballard/go-shellquote"
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
@@ -138,7 +138,7 @@ Disk %[2]s is mounted at %[3]s. In another terminal, try:
 
 Ctrl-C stops the server.
 
-`, oneLine(shellquote.Join(command...)), mounts[0].GetRef(), oneLine(shellquote.Join(mounts[0].GetDir())))
+`, oneLine(shellescape.QuoteCommand(command)), mounts[0].GetRef(), oneLine(shellescape.Quote(mounts[0].GetDir())))
 }
 
 // mountFlag collects DISK:DIR values.
