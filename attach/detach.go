@@ -65,7 +65,7 @@ func (a *Attachment) leave(onlyIfIdle bool) error {
 			return err
 		} else if !onlyIfIdle {
 			inUse = a.device.requireIdle() != nil
-		} else if err := patiently(a.device.requireIdle); err != nil && a.ext4 != "" {
+		} else if err := retryBriefly(a.device.requireIdle); err != nil && a.ext4 != "" {
 			return fmt.Errorf("%s is unmounted, but %w", a.opts.Dir, err)
 		} else if err != nil {
 			return err
@@ -93,7 +93,7 @@ func (a *Attachment) unmountExt4(force bool) error {
 	if a.ext4 == "" {
 		return nil
 	} else if !force {
-		if err := patiently(a.device.requireClosed); err != nil {
+		if err := retryBriefly(a.device.requireClosed); err != nil {
 			return err
 		}
 	}

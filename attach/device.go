@@ -8,11 +8,11 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
+	"github.com/coppicefs/coppice/internal/backoff"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )
@@ -99,14 +99,9 @@ func (d device) writeBack() error {
 	return err
 }
 
-// patiently allows for those, such as udev, that look at a device for a moment.
-func patiently(require func() error) error {
-	err := require()
-	for pause := 5 * time.Millisecond; err != nil && pause < 200*time.Millisecond; pause *= 2 {
-		time.Sleep(pause)
-		err = require()
-	}
-	return err
+// retryBriefly repeats a check that a device is free, since programs such as udev open a device for a moment.
+func retryBriefly(check func() error) error {
+	return backoff.Briefly(check, func(error) bool { return true })
 }
 
 func (d device) requireClosed() error {

@@ -13,6 +13,7 @@ import (
 	"golang.org/x/sync/errgroup"
 	"golang.org/x/sys/unix"
 
+	"github.com/coppicefs/coppice/internal/backoff"
 	"github.com/coppicefs/coppice/internal/protocol/nbdwire"
 	"github.com/coppicefs/coppice/vfs"
 )
@@ -44,7 +45,7 @@ var errDisconnected = errors.New("the kernel disconnected")
 // serveKernel serves a disk, whose every call may wait for a network, in the background. When one ends it closes them all, since the kernel would send its requests
 // again on the others, and the first tries could then land after later writes.
 func serveKernel(disk vfs.File, conns ...*net.UnixConn) *kernelServer {
-	k, buffers := &kernelServer{}, nbdwire.NewBufferPool(kernelBuffers)
+	k, buffers := &kernelServer{}, nbdwire.NewBufferBudget(kernelBuffers)
 	k.ended, k.end = context.WithCancelCause(context.Background())
 	for _, conn := range conns {
 		context.AfterFunc(k.ended, func() { _ = conn.Close() })
@@ -64,11 +65,12 @@ func serveKernel(disk vfs.File, conns ...*net.UnixConn) *kernelServer {
 func (k *kernelServer) listens(within time.Duration) bool {
 	deadline := time.Now().Add(within)
 	for _, c := range k.conns {
-		for pause := 50 * time.Microsecond; c.hasUnread(); pause = min(2*pause, within/16) {
+		delays := backoff.Backoff{First: 50 * time.Microsecond, Max: within / 16}
+		for c.hasUnread() {
 			if time.Now().After(deadline) {
 				return false
 			}
-			time.Sleep(pause)
+			time.Sleep(delays.Next())
 		}
 	}
 	return true
@@ -86,7 +88,7 @@ type kernelConnection struct {
 	disk    vfs.File
 	conn    *net.UnixConn
 	in      *bufio.Reader
-	buffers *nbdwire.BufferPool
+	buffers *nbdwire.BufferBudget
 	running errgroup.Group
 
 	sending sync.Mutex

@@ -7,8 +7,9 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"math/rand/v2"
 	"time"
+
+	"github.com/coppicefs/coppice/internal/backoff"
 )
 
 // Policy says how long Reliable tries. The zero value is ready to use.
@@ -24,10 +25,10 @@ type Policy struct {
 
 const (
 	slowestRate = 256 << 10
-	firstPause  = 100 * time.Millisecond
-	// throttledPause is the least after ErrThrottled. R2 and GCS take one write to a key a second.
-	throttledPause = time.Second
-	longestPause   = 10 * time.Second
+	firstDelay  = 100 * time.Millisecond
+	// throttledDelay is the shortest delay after ErrThrottled. R2 and GCS take one write to a key a second.
+	throttledDelay = time.Second
+	longestDelay   = 10 * time.Second
 )
 
 // Try is one request to a store.
@@ -63,7 +64,8 @@ type call struct {
 }
 
 func (r *Reliable) do(ctx context.Context, c call) error {
-	timeout, pause := r.policy.Timeout+time.Duration(c.size/slowestRate)*time.Second, firstPause
+	timeout := r.policy.Timeout + time.Duration(c.size/slowestRate)*time.Second
+	delays := backoff.Backoff{First: firstDelay, Max: longestDelay, Jitter: true}
 	for attempt := 1; ; attempt++ {
 		err := r.once(ctx, c, timeout)
 		switch {
@@ -78,13 +80,10 @@ func (r *Reliable) do(ctx context.Context, c call) error {
 		case errors.Is(err, errTimedOut):
 			timeout *= 2
 		case errors.Is(err, ErrThrottled):
-			pause = max(pause, throttledPause)
+			delays.AtLeast(throttledDelay)
 		}
-		select {
-		case <-time.After(pause + rand.N(pause)):
-			pause = min(2*pause, longestPause)
-		case <-ctx.Done():
-			return ctx.Err()
+		if err := delays.Wait(ctx); err != nil {
+			return err
 		}
 	}
 }

@@ -16,6 +16,7 @@ import (
 	"time"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/backoff"
 	"github.com/coppicefs/coppice/internal/protocol/rpc"
 	"github.com/coppicefs/coppice/internal/socket"
 )
@@ -27,8 +28,8 @@ const (
 	pingAfter = time.Minute
 	// failoverTime is how long a call goes round several servers.
 	failoverTime = 30 * time.Second
-	// The pause after each round doubles from the first of these to the second.
-	shortPause, longPause = 10 * time.Millisecond, 200 * time.Millisecond
+	// The delay after each round of the servers doubles from the first of these to the second.
+	firstDelay, longestDelay = 10 * time.Millisecond, 200 * time.Millisecond
 )
 
 // caller sends each request to a server that can answer it, and says who is calling. It follows no
@@ -105,7 +106,8 @@ func (c *caller) send(r *http.Request) (*http.Response, error) {
 
 // goRound tries each server in turn until one answers, or it is time to give up.
 func (c *caller) goRound(r *http.Request) (*http.Response, *url.URL, error) {
-	first, began, pause := int(c.preferred.Load()), time.Now(), shortPause
+	first, began := int(c.preferred.Load()), time.Now()
+	delays := backoff.Backoff{First: firstDelay, Max: longestDelay}
 	var reached error       // the last failure of a try that may have taken effect
 	var firstSent time.Time // when the first of those began
 	for tries := 0; ; tries++ {
@@ -127,8 +129,7 @@ func (c *caller) goRound(r *http.Request) (*http.Response, *url.URL, error) {
 		} else if late {
 			return nil, nil, fmt.Errorf("no server could answer for %v, and the request may or may not have taken effect: %w", failoverTime, reached)
 		} else if (tries+1)%len(c.servers) == 0 {
-			sleep(r.Context(), pause)
-			pause = min(2*pause, longPause)
+			_ = delays.Wait(r.Context()) // The next attempt reports a context that has ended.
 		}
 	}
 }
@@ -182,11 +183,4 @@ func leaderless(r *http.Response) bool {
 func untrusted(err error) bool {
 	_, is := errors.AsType[*tls.CertificateVerificationError](err)
 	return is
-}
-
-func sleep(ctx context.Context, d time.Duration) {
-	select {
-	case <-time.After(d):
-	case <-ctx.Done():
-	}
 }

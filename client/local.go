@@ -5,6 +5,8 @@ import (
 	"errors"
 	"net/http"
 	"time"
+
+	"github.com/coppicefs/coppice/internal/backoff"
 )
 
 // Small calls on the socket use HTTP/1.1, whose fewer wake-ups save a quarter of a checkpoint's time.
@@ -20,7 +22,7 @@ func (c *caller) callLocally(r *http.Request) (*http.Response, error) {
 	defer cancel(nil)
 	defer time.AfterFunc(pingAfter, func() {
 		for ctx.Err() == nil && !c.isFrozen(ctx) {
-			sleep(ctx, pingAfter)
+			_ = backoff.Sleep(ctx, pingAfter) // The loop checks ctx.
 		}
 		cancel(errFrozen)
 	}).Stop()

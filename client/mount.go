@@ -18,6 +18,7 @@ import (
 	"connectrpc.com/connect"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/internal/backoff"
 )
 
 // leaderTime is how long a connection that is forwarded waits to see if the leader takes one itself.
@@ -80,14 +81,15 @@ func refused(err error) bool {
 
 func (c *caller) keepAsking(ctx context.Context, server *url.URL) upgraded {
 	var last upgraded
-	for pause := shortPause; ; pause = min(2*pause, longPause/2) {
+	delays := backoff.Backoff{First: firstDelay, Max: longestDelay / 2}
+	for {
 		u := c.upgrade(ctx, server)
 		if u.err == nil || len(c.servers) == 1 || refused(u.err) || untrusted(u.err) {
 			return u
 		} else if ctx.Err() == nil || last.err == nil {
 			last = u
 		}
-		if sleep(ctx, pause); ctx.Err() != nil {
+		if err := delays.Wait(ctx); err != nil {
 			return last
 		}
 	}

@@ -51,7 +51,7 @@ type Server struct {
 	warnings *rate.Limiter
 	slots    *semaphore.Weighted
 	// Reads that wait for the bucket have their own, so that they hold up no others.
-	buffers, coldBuffers *nbdwire.BufferPool
+	buffers, coldBuffers *nbdwire.BufferBudget
 }
 
 // NewRemoteServer returns a server whose clients need a token, and TLS if config is set.
@@ -65,8 +65,8 @@ func NewRemoteServer(e *engine.Engine, log *slog.Logger, config *tls.Config) *Se
 func NewServer(e *engine.Engine, log *slog.Logger) *Server {
 	return &Server{
 		engine: e, log: cmp.Or(log, slog.New(slog.DiscardHandler)), logged: rate.Sometimes{Interval: time.Second},
-		slots: semaphore.NewWeighted(MaxConnections), buffers: nbdwire.NewBufferPool(largeBuffers),
-		coldBuffers: nbdwire.NewBufferPool(MaxRequest), warnings: rate.NewLimiter(1, 100),
+		slots: semaphore.NewWeighted(MaxConnections), buffers: nbdwire.NewBufferBudget(largeBuffers),
+		coldBuffers: nbdwire.NewBufferBudget(MaxRequest), warnings: rate.NewLimiter(1, 100),
 	}
 }
 

@@ -14,11 +14,11 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
-	"time"
 
 	"github.com/moby/sys/mountinfo"
 	"golang.org/x/sys/unix"
 
+	"github.com/coppicefs/coppice/internal/backoff"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/host/kernel"
 )
@@ -166,13 +166,12 @@ func WriteBack(dir string) {
 }
 
 // Unmount takes a mount out of the tree: at once if lazy, and otherwise only if nothing uses it.
-func Unmount(dir string, lazy bool) (err error) {
+func Unmount(dir string, lazy bool) error {
 	// The kernel closes files in the background, so a mount may look busy for a moment after its last use.
-	for pause := 5 * time.Millisecond; pause < 200*time.Millisecond; pause *= 2 {
-		if err = unmountOnce(dir, lazy); !errors.Is(err, syscall.EBUSY) {
-			return err
-		}
-		time.Sleep(pause)
+	isBusy := func(err error) bool { return errors.Is(err, syscall.EBUSY) }
+	err := backoff.Briefly(func() error { return unmountOnce(dir, lazy) }, isBusy)
+	if !isBusy(err) {
+		return err
 	}
 	return errs.New(errs.ErrBusy, "%s is busy: a process has a file open or is working there", dir)
 }

@@ -11,6 +11,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppicefs/coppice/internal/bufpool"
 	"github.com/coppicefs/coppice/internal/protocol/wire"
 	"github.com/coppicefs/coppice/vfs"
 )
@@ -76,7 +77,7 @@ func (b *backlog) trim(durable uint64) {
 	n := 0
 	for ; n < len(b.unsynced) && b.unsynced[n].request.GetStep().GetSequence() <= durable; n++ {
 		b.count(-changeCost - cap(b.unsynced[n].payload))
-		wire.Return(b.unsynced[n].payload)
+		bufpool.Put(b.unsynced[n].payload)
 		b.durable = b.unsynced[n].request.GetStep().GetSequence()
 	}
 	b.unsynced = slices.Delete(b.unsynced, 0, n)
@@ -157,7 +158,7 @@ func (s *session) send(l *link, c *change) bool {
 func (s *session) noteReply(c *change, reply *wire.Reply) {
 	var kept made
 	if reply.GetStep() != nil {
-		kept = made{proto.CloneOf(c.request), wire.Borrow(len(c.payload)), reply.GetAttr().GetIno(), reply.GetCount()}
+		kept = made{proto.CloneOf(c.request), bufpool.Get(len(c.payload)), reply.GetAttr().GetIno(), reply.GetCount()}
 		kept.request.Step = reply.GetStep()
 		copy(kept.payload, c.payload)
 	}

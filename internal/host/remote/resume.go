@@ -11,6 +11,7 @@ import (
 
 	"connectrpc.com/connect"
 
+	"github.com/coppicefs/coppice/internal/backoff"
 	"github.com/coppicefs/coppice/internal/protocol/wire"
 	"github.com/coppicefs/coppice/vfs"
 )
@@ -19,8 +20,8 @@ const (
 	renewal = 250 * time.Millisecond
 	// dialTime bounds one try at reaching a server, so that a try which was lost does not hold up the next.
 	dialTime = 2 * time.Second
-	// The pause between tries doubles from the first of these to the second.
-	shortPause, longPause = 10 * time.Millisecond, 200 * time.Millisecond
+	// The delay between tries doubles from the first of these to the second.
+	firstDelay, longestDelay = 10 * time.Millisecond, 200 * time.Millisecond
 	// firstTries is how many connections a new session may lose before it gives up.
 	firstTries = 5
 )
@@ -86,7 +87,8 @@ func (s *session) reconnect() *link {
 		defer s.mu.Unlock()
 		back = true
 	}()
-	for pause := shortPause; ; pause = min(2*pause, longPause) {
+	delays := backoff.Backoff{First: firstDelay, Max: longestDelay}
+	for {
 		ctx, cancel := context.WithTimeout(s.ended, dialTime)
 		l, err := s.connect(ctx, true)
 		cancel()
@@ -102,9 +104,7 @@ func (s *session) reconnect() *link {
 			noRoom = errors.New("the server has not taken the session back: " + err.Error()) // of no kind, so that programs get EIO
 		}
 		s.mu.Unlock()
-		select {
-		case <-time.After(pause):
-		case <-s.ended.Done():
+		if err := delays.Wait(s.ended); err != nil {
 			return nil
 		}
 	}

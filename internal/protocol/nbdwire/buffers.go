@@ -2,47 +2,42 @@ package nbdwire
 
 import (
 	"context"
-	"math/bits"
-	"sync"
 
 	"golang.org/x/sync/semaphore"
+
+	"github.com/coppicefs/coppice/internal/bufpool"
 )
 
-// BufferPool lends large buffers within one budget.
-type BufferPool struct {
-	budget *semaphore.Weighted
-	size   int64                    // the budget's; a larger buffer takes all of it
-	bySize [bits.UintSize]sync.Pool // by power of two
+// BufferBudget lends buffers, and bounds the bytes that are lent at once.
+type BufferBudget struct {
+	free *semaphore.Weighted
+	size int64
 }
 
-// NewBufferPool takes that budget, in bytes.
-func NewBufferPool(size int64) *BufferPool {
-	return &BufferPool{budget: semaphore.NewWeighted(size), size: size}
+// NewBufferBudget returns a budget of size bytes. A buffer that is larger than that takes all of it.
+func NewBufferBudget(size int64) *BufferBudget {
+	return &BufferBudget{free: semaphore.NewWeighted(size), size: size}
 }
 
-// Lend returns a buffer of n bytes, waiting for room if need be.
-func (p *BufferPool) Lend(ctx context.Context, n int) (_ []byte, giveBack func(), err error) {
-	class := bits.Len(uint(max(n, 1) - 1))
-	weight := min(1<<class, p.size)
-	if err := p.budget.Acquire(ctx, weight); err != nil {
+// Lend returns a buffer of n bytes, once the budget allows it. The caller must call release when it is done.
+func (b *BufferBudget) Lend(ctx context.Context, n int) (_ []byte, release func(), err error) {
+	weight := min(int64(bufpool.RoundUp(n)), b.size)
+	if err := b.free.Acquire(ctx, weight); err != nil {
 		return nil, nil, err
 	}
-	buf, _ := p.bySize[class].Get().(*[]byte)
-	if buf == nil {
-		buf = new(make([]byte, 1<<class))
-	}
-	return (*buf)[:n], func() {
-		p.bySize[class].Put(buf)
-		p.budget.Release(weight)
+	buf := bufpool.Get(n)
+	return buf, func() {
+		bufpool.Put(buf)
+		b.free.Release(weight)
 	}, nil
 }
 
-// Borrow runs use with a buffer that is lent for that long.
-func (p *BufferPool) Borrow(ctx context.Context, n int, use func([]byte) error) error {
-	buf, giveBack, err := p.Lend(ctx, n)
+// Borrow calls use with a buffer of n bytes, and releases the buffer when use returns.
+func (b *BufferBudget) Borrow(ctx context.Context, n int, use func([]byte) error) error {
+	buf, release, err := b.Lend(ctx, n)
 	if err != nil {
 		return err
 	}
-	defer giveBack()
+	defer release()
 	return use(buf)
 }

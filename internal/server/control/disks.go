@@ -5,12 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"time"
 
 	"golang.org/x/sync/errgroup"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/backoff"
 )
 
 // maxRefreshes is how many linked disks one request refreshes at a time.
@@ -76,12 +76,7 @@ func (s diskService) ResizeDisk(ctx context.Context, r *coppicev1.ResizeDiskRequ
 // whenFree retries briefly while a disk is busy. A client that has just exited may be noticed only
 // after the command that follows it in a script.
 func whenFree(attempt func() error) error {
-	err := attempt()
-	for pause := time.Millisecond; pause < 200*time.Millisecond && errors.Is(err, engine.ErrBusy); pause *= 2 {
-		time.Sleep(pause)
-		err = attempt()
-	}
-	return err
+	return backoff.Briefly(attempt, func(err error) bool { return errors.Is(err, engine.ErrBusy) })
 }
 
 func (s diskService) CreateCheckpoint(

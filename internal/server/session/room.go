@@ -5,6 +5,7 @@ import (
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/coppicefs/coppice/internal/bufpool"
 	"github.com/coppicefs/coppice/internal/protocol/wire"
 )
 
@@ -28,6 +29,9 @@ func (c *connection) borrow(own spare, n int, waiting func()) (_ []byte, giveBac
 			return nil, nil, c.ctx.Err()
 		}
 	}
-	buffer := wire.Borrow(n)
-	return buffer, func() { wire.Return(buffer); release() }, nil
+	buffer := bufpool.Get(n)
+	return buffer, func() {
+		bufpool.Put(buffer)
+		release()
+	}, nil
 }
