@@ -135,7 +135,7 @@ counts() { x $1 'was=$(wc -l < /run/count); until test $(wc -l < /run/count) -gt
 
 	t.Log("a pause leaves nothing running, and outlasts the server")
 	m.sh(`coppice sandbox exec box -- sh -c 'echo begun; until test -e /run/go; do sleep 0.2; done; echo more; touch /run/went' > long 2>&1 < /dev/null &
-		until grep -q begun long; do sleep 0.1; done; sb pause box; ! wait $! || false; grep 'goes on when it is resumed' long
+		until grep -q begun long; do sleep 0.1; done; sb pause box; ! wait $! || false; grep 'will continue after a resume' long
 		test -z "$(vms)"; coppice ls --json | grep -c '"holders": \[\]' | grep -x 3; refused 'resume it first' x box true
 		down KILL; sleep 3; up; sb resume box; counts box; x box 'touch /run/go; until test -e /run/went; do sleep 0.1; done'
 		before=$(date +%%s); test $(x box date +%%s) -ge $((before - 1))`)

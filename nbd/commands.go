@@ -47,7 +47,7 @@ func (c *connection) change(r nbdwire.Request, payload []byte) error {
 func (c *connection) read(ctx context.Context, r nbdwire.Request) error {
 	err := c.check(r, engine.ErrInvalid)
 	if r.Length > MaxRequest {
-		err = fmt.Errorf("%w: a read is at most %d bytes", engine.ErrInvalid, MaxRequest)
+		err = fmt.Errorf("%w: a read must be at most %d bytes", engine.ErrInvalid, MaxRequest)
 	}
 	if err == nil && !c.confirmed {
 		err = c.disk.Confirm()

@@ -77,7 +77,8 @@ func readCounted(in *cryptobyte.String) (string, bool) {
 
 func (h *handshake) list(ctx context.Context) error {
 	if h.server.remote {
-		return h.refuse(nbdwire.RepErrPolicy, "this option has no place for a token; use 'coppice ls'")
+		return h.refuse(nbdwire.RepErrPolicy,
+			"exports cannot be listed here, since this option carries no token; use 'coppice ls'")
 	}
 	disks, err := h.server.engine.Disks(ctx)
 	if err != nil {

@@ -80,7 +80,7 @@ func (s *Server) Serve(ctx context.Context, l net.Listener) {
 func (s *Server) ServeConn(ctx context.Context, socket net.Conn) {
 	defer socket.Close()
 	if !s.slots.TryAcquire(1) {
-		s.warn("refused an NBD client, since there are too many", "limit", MaxConnections)
+		s.warn("refused an NBD client: too many connections", "limit", MaxConnections)
 		return
 	}
 	defer s.slots.Release(1)
@@ -121,7 +121,7 @@ func (s *Server) serve(ctx context.Context, socket net.Conn) error {
 		ending = engine.EndedCrash
 	}
 	if !stop() {
-		err = errors.New("its token has ended, or the server has stopped serving")
+		err = errors.New("the client's token has expired or been revoked, or the server has stopped serving")
 	}
 	return errors.Join(err, h.disk.CloseAs(ending))
 }

@@ -54,7 +54,7 @@ func (r *request) getAttributes() error {
 				return err
 			}
 		default:
-			return failf(gofakes3.ErrInvalidArgument, "%.40q is not an attribute", name)
+			return failf(gofakes3.ErrInvalidArgument, "%.40q is not an object attribute", name)
 		}
 	}
 	r.set("Last-Modified", d.Modified.UTC().Format(http.TimeFormat))

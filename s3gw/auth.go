@@ -26,7 +26,8 @@ func (r *request) credentials() (_ credentials, err error) {
 	header := r.Header.Get("Authorization")
 	switch {
 	case header != "" && (r.query.Has("X-Amz-Signature") || r.query.Has("Signature")):
-		return nil, failf(gofakes3.ErrInvalidArgument, "a request is signed in its headers or in its URL, not both")
+		return nil, failf(gofakes3.ErrInvalidArgument,
+			"a request must be signed either in its headers or in its URL, not both")
 	case header != "":
 		r.signature, err = r.signatureInHeader(header)
 	case r.query.Has("X-Amz-Algorithm") || r.query.Has("X-Amz-Signature"):
@@ -54,9 +55,10 @@ func (r *request) authenticate() error {
 	})
 	switch {
 	case id == "":
-		return failf(codeAccessDenied, "this needs a token's key pair")
+		return failf(codeAccessDenied, "the request must be signed with a token's S3 key pair")
 	case known && !signed && legacy:
-		return failf(codeBadSignature, "the signature is wrong; check the secret key, and presign anything but an object with SigV4")
+		return failf(codeBadSignature,
+			"the signature is wrong; check the secret key, and use SigV4 unless the URL is for an object")
 	case known && !signed:
 		return failf(codeBadSignature, "the signature is wrong; check the secret key")
 	case err != nil:

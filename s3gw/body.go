@@ -38,7 +38,7 @@ type body struct {
 func (r *request) openBody(limit int64, tooLarge code) (b *body, err error) {
 	b = &body{
 		in: wire{r}, size: r.ContentLength, limit: limit, md5: md5.New(), trailer: strings.ToLower(r.Header.Get("X-Amz-Trailer")),
-		tooLarge: failf(tooLarge, "this request's body is at most %d bytes", limit),
+		tooLarge: failf(tooLarge, "this request's body must be at most %d bytes", limit),
 	}
 	if err := b.chooseEncoding(r); err != nil {
 		return nil, err
@@ -47,7 +47,7 @@ func (r *request) openBody(limit int64, tooLarge code) (b *body, err error) {
 	}
 	if values, has := r.Header["Content-Md5"]; has {
 		if b.wantMD5, err = base64.StdEncoding.DecodeString(values[0]); err != nil || len(b.wantMD5) != md5.Size {
-			return nil, failf(gofakes3.ErrInvalidDigest, "Content-MD5 is 16 bytes in base64")
+			return nil, failf(gofakes3.ErrInvalidDigest, "Content-MD5 must be 16 bytes in base64")
 		}
 	}
 	if r.route.name == "CompleteMultipartUpload" { // whose checksum is the object's
@@ -65,16 +65,17 @@ func (b *body) chooseEncoding(r *request) (err error) {
 		b.in, b.size = b.chunks, -1
 		if length := r.Header.Get("X-Amz-Decoded-Content-Length"); length != "" {
 			if b.size, err = strconv.ParseInt(length, 10, 64); err != nil || b.size < 0 {
-				return failf(gofakes3.ErrInvalidArgument, "x-amz-decoded-content-length is a number of bytes")
+				return failf(gofakes3.ErrInvalidArgument, "x-amz-decoded-content-length must be a number of bytes")
 			}
 		}
 	case strings.HasPrefix(payload, "STREAMING-"):
 		return failf(gofakes3.ErrNotImplemented, "this server cannot read a body that is sent as %.80s", payload)
 	case b.trailer != "":
-		return failf(codeInvalidRequest, "only an aws-chunked body has a trailer")
+		return failf(codeInvalidRequest, "only an aws-chunked body may have a trailer")
 	case payload != "" && payload != unsignedPayload:
 		if b.wantSHA256, err = hex.DecodeString(payload); err != nil || len(b.wantSHA256) != sha256.Size {
-			return failf(gofakes3.ErrInvalidArgument, "x-amz-content-sha256 is a SHA-256 in hex, or %s", unsignedPayload)
+			return failf(gofakes3.ErrInvalidArgument,
+				"x-amz-content-sha256 must be a SHA-256 in hex, or %s", unsignedPayload)
 		}
 		b.sha256 = sha256.New()
 	}
@@ -97,7 +98,7 @@ func (b *body) chooseChecksum(r *request) (err error) {
 func (b *body) requireChecksum(name string) error {
 	a, err := algorithmNamed(name)
 	if a != nil && b.algorithm != nil && a != b.algorithm {
-		return failf(codeInvalidRequest, "the checksum must be %s, and is %s", a.name, b.algorithm.name)
+		return failf(codeInvalidRequest, "the checksum algorithm must be %s, not %s", a.name, b.algorithm.name)
 	} else if b.algorithm = cmp.Or(b.algorithm, a); b.algorithm != nil {
 		b.checksum = b.algorithm.new()
 	}
@@ -168,11 +169,11 @@ func (r *request) readXML(message any, limit int64, optional bool) error {
 	} else if _, err := b.verify(); err != nil || optional && len(text) == 0 {
 		return err
 	} else if bytes.Count(text, []byte("<")) > maxTagsInMessage {
-		return failf(gofakes3.ErrMalformedXML, "the message has too many elements")
+		return failf(gofakes3.ErrMalformedXML, "the XML body has too many elements")
 	} else if err := xml.Unmarshal(text, message); errors.As(err, new(*failure)) {
 		return err
 	} else if err != nil {
-		return failf(gofakes3.ErrMalformedXML, "the message cannot be read: %.200v", err.Error())
+		return failf(gofakes3.ErrMalformedXML, "the XML body cannot be parsed: %.200v", err.Error())
 	}
 	return nil
 }

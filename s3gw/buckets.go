@@ -67,7 +67,8 @@ func (r *request) createBucket() error {
 	existing, err := r.caller.OpenObjects(r.Context(), engine.Ref{Disk: r.bucket})
 	if errors.Is(err, engine.ErrNotFound) {
 		if len(r.bucket) < minBucketName {
-			return failf(gofakes3.ErrInvalidBucketName, "a new bucket's name has at least %d characters", minBucketName)
+			return failf(gofakes3.ErrInvalidBucketName,
+				"a new bucket's name must have at least %d characters", minBucketName)
 		}
 		_, err = r.caller.Create(r.Context(), r.bucket, engine.CreateOptions{ObjectLock: locks})
 	} else if err == nil {
@@ -76,7 +77,7 @@ func (r *request) createBucket() error {
 		}
 	}
 	if errors.Is(err, engine.ErrExists) && locks {
-		return failf(codeAlreadyOwned, "the bucket exists already, so its Object Lock is as it was")
+		return failf(codeAlreadyOwned, "the bucket already exists, so its Object Lock setting was not changed")
 	} else if err != nil && !errors.Is(err, engine.ErrExists) {
 		return recode(err, engine.ErrTooLarge, gofakes3.ErrTooManyBuckets)
 	}
@@ -116,9 +117,9 @@ func (r *request) putVersioning() error {
 	if err := r.readXML(&message, maxSetting, false); err != nil {
 		return err
 	} else if message.MFADelete.Enabled() {
-		return failf(gofakes3.ErrNotImplemented, "this server has no MFA delete")
+		return failf(gofakes3.ErrNotImplemented, "this server does not support MFA delete")
 	} else if message.Status == gofakes3.VersioningNone {
-		return failf(gofakes3.ErrIllegalVersioningConfiguration, "the status is Enabled or Suspended")
+		return failf(gofakes3.ErrIllegalVersioningConfiguration, "the versioning status must be Enabled or Suspended")
 	} else if err := r.objects.SetVersioning(r.Context(), message.Enabled()); err != nil {
 		return err
 	}

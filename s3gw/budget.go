@@ -66,4 +66,4 @@ func (r *request) reserve(size int64, patient bool) bool {
 	return false
 }
 
-var errTooManyMessages = failf(codeSlowDown, "too many large messages are under way at once")
+var errTooManyMessages = failf(codeSlowDown, "too many large XML bodies and listings are in progress; try again")

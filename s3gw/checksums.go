@@ -62,7 +62,7 @@ var encodeSum = base64.StdEncoding.EncodeToString
 func (r *request) declaredChecksum() (found *algorithm, value string, err error) {
 	for _, a := range algorithms {
 		if v := r.Header.Get(checksumHeader(a.name)); v != "" && found != nil {
-			return nil, "", failf(codeInvalidRequest, "a request has at most one checksum")
+			return nil, "", failf(codeInvalidRequest, "a request may have at most one checksum")
 		} else if v != "" {
 			found, value = a, v
 		}
@@ -73,12 +73,12 @@ func (r *request) declaredChecksum() (found *algorithm, value string, err error)
 // of reads content to find its checksum, for as long as the client waits.
 func (a *algorithm) of(ctx context.Context, content io.ReaderAt, offset, n int64) (string, error) {
 	if n > engine.MaxPartSize {
-		return "", failf(codeTooLarge, "a copy that needs a new checksum is at most 5 GiB; copy it in parts")
+		return "", failf(codeTooLarge, "a copy that needs a new checksum must be at most 5 GiB; copy it in parts")
 	}
 	h, in := a.new(), io.NewSectionReader(content, offset, n)
 	for ; n > 0; n -= largeBuffer {
 		if ctx.Err() != nil {
-			return "", failf(codeTimeout, "the client did not wait")
+			return "", failf(codeTimeout, "the request was cancelled while its checksum was being computed")
 		} else if _, err := io.CopyN(h, in, min(n, largeBuffer)); err != nil {
 			return "", err
 		}

@@ -117,7 +117,7 @@ func (d *dechunker) readTrailers() error {
 	if err != nil {
 		return err
 	} else if len(rest) > maxTrailers {
-		return failf(codeBadTrailer, "the body goes on after its last chunk")
+		return failf(codeBadTrailer, "the body has data after its last chunk")
 	}
 	var signed, signature string
 	for line := range strings.Lines(string(rest)) {
@@ -125,7 +125,7 @@ func (d *dechunker) readTrailers() error {
 		switch name, value = strings.ToLower(name), strings.TrimSpace(value); {
 		case name == "" && !found:
 		case !found:
-			return failf(codeBadTrailer, "a trailer is a name, a colon and a value")
+			return failf(codeBadTrailer, "a trailer must have the form NAME:VALUE")
 		case name == "x-amz-trailer-signature":
 			signature = value
 		default:

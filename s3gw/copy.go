@@ -31,7 +31,8 @@ func (r *request) openSource(withParts bool) (source, error) {
 	path, err := url.PathUnescape(escaped)
 	bucket, key, _ := strings.Cut(strings.TrimPrefix(path, "/"), "/")
 	if err != nil || key == "" || named && version == "" {
-		return source{}, failf(gofakes3.ErrInvalidArgument, "a copy's source is BUCKET/KEY, escaped as in a URL, and perhaps ?versionId=ID")
+		return source{}, failf(gofakes3.ErrInvalidArgument,
+			"a copy's source must be BUCKET/KEY, URL-encoded, with an optional ?versionId=ID")
 	}
 	objects, err := r.open(bucket)
 	if err != nil {
@@ -60,7 +61,7 @@ func (r *request) openSource(withParts bool) (source, error) {
 func (r *request) replaces(header string) (bool, error) {
 	directive := cmp.Or(r.Header.Get(header), "COPY")
 	if directive != "COPY" && directive != "REPLACE" {
-		return false, failf(gofakes3.ErrInvalidArgument, "%s is COPY or REPLACE", header)
+		return false, failf(gofakes3.ErrInvalidArgument, "%s must be COPY or REPLACE", header)
 	}
 	return directive == "REPLACE", nil
 }
@@ -80,7 +81,7 @@ func (r *request) copyObject() error {
 	if err := cmp.Or(err, badHeaders, badTags, unknown); err != nil {
 		return err
 	} else if r.Header.Get(sourceHeader+"-Range") != "" {
-		return failf(gofakes3.ErrInvalidArgument, "only a part can be a copy of a range")
+		return failf(gofakes3.ErrInvalidArgument, "only UploadPartCopy can copy a range")
 	}
 	from, err := r.openSource(true)
 	if err != nil {
@@ -161,11 +162,11 @@ func (r *request) rangeToCopy(size int64) (offset, n int64, err error) {
 	}
 	switch n = last + 1 - offset; {
 	case text != "" && (bounds == nil || n <= 0):
-		return 0, 0, failf(gofakes3.ErrInvalidArgument, "a range to copy is bytes=FIRST-LAST")
+		return 0, 0, failf(gofakes3.ErrInvalidArgument, "a range to copy must have the form bytes=FIRST-LAST")
 	case last >= size:
 		return 0, 0, failf(gofakes3.ErrInvalidRange, "the range goes past the source's %d bytes", size)
 	case n > engine.MaxPartSize:
-		return 0, 0, failf(codeTooLarge, "a part is at most 5 GiB")
+		return 0, 0, failf(codeTooLarge, "a part must be at most 5 GiB")
 	}
 	return offset, n, nil
 }

@@ -63,7 +63,7 @@ func (r *request) deleteObjects() error {
 	} else if err := r.readXML(&message, maxList, false); err != nil {
 		return err
 	} else if n := len(message.Objects); n == 0 || n > maxPage {
-		return failf(gofakes3.ErrMalformedXML, "one request deletes from 1 to %d objects", maxPage)
+		return failf(gofakes3.ErrMalformedXML, "one request must delete from 1 to %d objects", maxPage)
 	}
 	deletions := make([]engine.Deletion, len(message.Objects))
 	for i, o := range message.Objects {

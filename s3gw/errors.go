@@ -96,7 +96,7 @@ var codes = []struct {
 	{kind: engine.ErrQuota, code: codeQuota},
 	{engine.ErrNoSpace, codeNoSpace, "the disk, or the server, is full"},
 	{engine.ErrFenced, codeUnavailable, "another server has taken the disk over"},
-	{engine.ErrBucket, codeUnavailable, "the storage behind the disk is not answering"},
+	{engine.ErrBucket, codeUnavailable, "the storage behind the disk is not responding"},
 	{kind: engine.ErrTryRunning, code: codeSlowDown},
 	{kind: engine.ErrUnavailable, code: codeUnavailable},
 	{kind: engine.ErrClosed, code: codeUnavailable},

@@ -121,7 +121,7 @@ func (r *request) parse() (err error) {
 		}
 	}
 	if size > maxHeaders {
-		return failf(codeHeadersTooLarge, "a request's URL and headers take at most %d KiB", maxHeaders>>10)
+		return failf(codeHeadersTooLarge, "a request's URL and headers must total at most %d KiB", maxHeaders>>10)
 	} else if r.query, err = url.ParseQuery(r.URL.RawQuery); err != nil {
 		return failf(gofakes3.ErrInvalidURI, "the query cannot be read: %v", err)
 	}
@@ -130,7 +130,7 @@ func (r *request) parse() (err error) {
 		r.bucket, r.key, _ = strings.Cut(r.key, "/")
 	}
 	if len(r.key) > engine.MaxKeyLength {
-		return failf(gofakes3.ErrKeyTooLong, "a key is at most %d bytes", engine.MaxKeyLength)
+		return failf(gofakes3.ErrKeyTooLong, "a key must be at most %d bytes", engine.MaxKeyLength)
 	}
 	return nil
 }
@@ -169,7 +169,7 @@ func bucketOf(ref engine.Ref) string { return strings.Replace(ref.String(), "@",
 func (r *request) open(bucket string) (*engine.Objects, error) {
 	ref, err := refOf(bucket)
 	if err != nil {
-		return nil, failf(gofakes3.ErrNoSuchBucket, "a bucket is DISK or DISK.CHECKPOINT, and %v", err)
+		return nil, failf(gofakes3.ErrNoSuchBucket, "a bucket's name must be DISK or DISK.CHECKPOINT: %v", err)
 	}
 	objects, err := r.caller.OpenObjects(engine.WithinTries(r.Context(), r.Header.Get(coppicev1.TryHeader)), ref)
 	return objects, recode(err, engine.ErrNotFound, gofakes3.ErrNoSuchBucket)

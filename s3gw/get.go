@@ -153,7 +153,7 @@ func (r *request) spanOf(d engine.Description) (span, error) {
 	}
 	if first >= d.Size {
 		r.set("Content-Range", fmt.Sprint("bytes */", d.Size))
-		return whole, failf(gofakes3.ErrInvalidRange, "the range has none of the object's %d bytes", d.Size)
+		return whole, failf(gofakes3.ErrInvalidRange, "the range is outside the object's %d bytes", d.Size)
 	}
 	return span{offset: first, n: min(last, d.Size-1) - first + 1, partial: true}, nil
 }

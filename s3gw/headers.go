@@ -49,7 +49,7 @@ func (r *request) headersToKeep() (kept []engine.Pair, err error) {
 		}
 	}
 	if size > maxMetadata {
-		return nil, failf(gofakes3.ErrMetadataTooLarge, "an object's metadata takes at most %d bytes", maxMetadata)
+		return nil, failf(gofakes3.ErrMetadataTooLarge, "an object's metadata must total at most %d bytes", maxMetadata)
 	}
 	return kept, nil
 }

@@ -140,7 +140,8 @@ func (r *request) listObjectsV2() error {
 	token, start := r.query["continuation-token"], r.query.Get("start-after")
 	after, err := base64.RawURLEncoding.DecodeString(r.query.Get("continuation-token"))
 	if err != nil || r.query.Get("list-type") != "2" {
-		return failf(gofakes3.ErrInvalidArgument, "the list-type must be 2, and a continuation token one that the server gave")
+		return failf(gofakes3.ErrInvalidArgument,
+			"list-type must be 2, and any continuation-token must be one that this server returned")
 	}
 	p, err := r.list(r.objects.List, "max-keys", cmp.Or(string(after), start), "")
 	if err != nil {

@@ -47,7 +47,7 @@ func (m retention) parse(wrong code) (mode engine.Retention, until time.Time, er
 	if mode, err = named(retentionNames, m.Mode, wrong); err != nil || m.RetainUntilDate == "" {
 		return mode, until, err
 	} else if until, err = time.Parse(time.RFC3339, m.RetainUntilDate); err != nil {
-		err = failf(wrong, "a retention's date is like 2030-01-31T00:00:00Z")
+		err = failf(wrong, "a retention's date must be like 2030-01-31T00:00:00Z")
 	}
 	return mode, until, err
 }
@@ -105,7 +105,7 @@ func (r *request) putLockSettings() (err error) {
 		if d.Mode, err = named(retentionNames, rule.Mode, gofakes3.ErrMalformedXML); err != nil {
 			return err
 		} else if d.Mode == engine.NoRetention || (rule.Days == nil) == (rule.Years == nil) {
-			return failf(gofakes3.ErrMalformedXML, "a default retention has a mode, and either days or years")
+			return failf(gofakes3.ErrMalformedXML, "a default retention must have a mode, and either days or years")
 		}
 		d.Days, d.Years = *cmp.Or(rule.Days, new(0)), *cmp.Or(rule.Years, new(0))
 	}

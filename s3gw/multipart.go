@@ -27,7 +27,8 @@ func (r *request) checksumOfUpload() (engine.Sums, error) {
 	case a != nil && (kind == "COMPOSITE" || kind == "") && a.name != "CRC64NVME":
 		return engine.Sums{Algorithm: a.name, Composite: true}, nil
 	}
-	return engine.Sums{}, failf(codeInvalidRequest, "a checksum's type is FULL_OBJECT for a CRC, or COMPOSITE for any algorithm but CRC64NVME")
+	return engine.Sums{}, failf(codeInvalidRequest,
+		"a checksum's type must be FULL_OBJECT for a CRC, or COMPOSITE for any algorithm but CRC64NVME")
 }
 
 func (r *request) startUpload() error {
@@ -52,7 +53,7 @@ func (r *request) startUpload() error {
 func (r *request) partNumber() (int, error) {
 	n, err := strconv.Atoi(r.query.Get("partNumber"))
 	if err != nil || n < 1 || n > engine.MaxParts {
-		return 0, failf(gofakes3.ErrInvalidArgument, "a part's number is from 1 to %d", engine.MaxParts)
+		return 0, failf(gofakes3.ErrInvalidArgument, "a part's number must be from 1 to %d", engine.MaxParts)
 	}
 	return n, nil
 }
@@ -148,7 +149,7 @@ func choose(wanted []wantedPart, stored []engine.Part) (chosen []engine.Part, er
 		if next := i + 1; next < len(wanted) && wanted[next].PartNumber == w.PartNumber {
 			continue // the client sent it again, and lists both answers
 		} else if next < len(wanted) && wanted[next].PartNumber < w.PartNumber {
-			return nil, failf(gofakes3.ErrInvalidPartOrder, "parts are listed in order of number")
+			return nil, failf(gofakes3.ErrInvalidPartOrder, "parts must be listed in ascending order")
 		}
 		at, found := slices.BinarySearchFunc(stored, w.PartNumber, func(p engine.Part, number int) int { return cmp.Compare(p.Number, number) })
 		if !found || !w.is(stored[at]) {
@@ -158,7 +159,8 @@ func choose(wanted []wantedPart, stored []engine.Part) (chosen []engine.Part, er
 	}
 	for _, p := range chosen[:len(chosen)-1] {
 		if p.Size < minPart {
-			return nil, failf(codeTooSmall, "part %d has %d bytes, and any but the last needs 5 MiB", p.Number, p.Size)
+			return nil, failf(codeTooSmall,
+				"part %d has %d bytes, but every part except the last must have at least 5 MiB", p.Number, p.Size)
 		}
 	}
 	return chosen, nil
@@ -182,7 +184,8 @@ func (r *request) join(kind engine.Sums, parts []engine.Part) (engine.Sums, erro
 	}
 	sums := joinSums(kind, parts)
 	if wanted := r.Header.Get("X-Amz-Mp-Object-Size"); wanted != "" && wanted != strconv.FormatInt(size, 10) {
-		return sums, failf(codeInvalidRequest, "the parts have %d bytes, and x-amz-mp-object-size says otherwise", size)
+		return sums, failf(codeInvalidRequest,
+			"the parts have %d bytes, which does not match x-amz-mp-object-size", size)
 	} else if bare, _, _ := strings.Cut(sums.Checksum, "-"); declared != nil && (declared.name != sums.Algorithm || want != sums.Checksum && want != bare) {
 		return sums, failf(gofakes3.ErrBadDigest, "the object does not match its %s", declared.name)
 	}

@@ -123,7 +123,7 @@ var knownHeaders = func() map[string][]string {
 
 func (r *request) checkHeaders() error {
 	if r.Header.Get("Content-Range") != "" {
-		return failf(gofakes3.ErrNotImplemented, "an object cannot be written in part")
+		return failf(gofakes3.ErrNotImplemented, "this server does not support writing part of an object")
 	}
 	for header, values := range r.Header {
 		name, special := strings.CutPrefix(strings.ToLower(header), "x-amz-")

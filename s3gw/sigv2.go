@@ -68,7 +68,7 @@ func requireUnambiguous(query url.Values) error {
 	for name, values := range query {
 		lower := strings.ToLower(name)
 		if seen[lower] || len(values) > 1 || strings.ContainsAny(name, ":\n&=") || hidesAnother.MatchString(values[0]) {
-			return failf(codeBadSignature, "version 2 cannot sign the parameter %.80q as it stands; use SigV4", name)
+			return failf(codeBadSignature, "SigV2 cannot sign the parameter %.80q in this form; use SigV4", name)
 		}
 		seen[lower] = true
 	}

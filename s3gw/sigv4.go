@@ -51,7 +51,8 @@ func (r *request) signatureInHeader(header string) (*signature, error) {
 	if err != nil {
 		return nil, failf(codeAccessDenied, "a signed request needs a valid x-amz-date")
 	} else if skew := time.Since(at).Abs(); skew > maxSkew {
-		return nil, failf(gofakes3.ErrRequestTimeTooSkewed, "the request's time is %v from the server's", skew.Round(time.Second))
+		return nil, failf(gofakes3.ErrRequestTimeTooSkewed,
+			"the request's time differs from the server's by %v; check the clock", skew.Round(time.Second))
 	} else if r.Header.Get(payloadHeader) == "" {
 		return nil, failf(codeInvalidRequest, "a signed request needs x-amz-content-sha256")
 	}
@@ -64,9 +65,10 @@ func (r *request) signatureInURL() (*signature, error) {
 	seconds, unreadable := strconv.ParseInt(get("X-Amz-Expires"), 10, 32)
 	switch life := time.Duration(seconds) * time.Second; {
 	case get("X-Amz-Algorithm") != sigV4 || err != nil || unreadable != nil:
-		return nil, failf(codeBadPresigning, "a presigned URL has X-Amz-Algorithm=%s, an X-Amz-Date and an X-Amz-Expires", sigV4)
+		return nil, failf(codeBadPresigning,
+			"a presigned URL must have X-Amz-Algorithm=%s, an X-Amz-Date and an X-Amz-Expires", sigV4)
 	case life > maxExpiry:
-		return nil, failf(codeBadPresigning, "a presigned URL lasts at most a week")
+		return nil, failf(codeBadPresigning, "a presigned URL must expire within a week")
 	case time.Since(at) > life:
 		return nil, failf(codeAccessDenied, "the URL has expired")
 	case time.Until(at) > maxSkew:
@@ -82,7 +84,7 @@ func (r *request) newSignature(malformed code, credential, headers, value string
 	s.id, s.scope, _ = strings.Cut(credential, "/")
 	signed := strings.Split(headers, ";")
 	if strings.Count(s.scope, "/") != 3 || !strings.HasPrefix(s.scope, s.time[:8]+"/") || !strings.HasSuffix(s.scope, "/s3/aws4_request") {
-		return nil, failf(malformed, "a credential is KEY/DATE/REGION/s3/aws4_request, with the request's date")
+		return nil, failf(malformed, "a credential must be KEY/DATE/REGION/s3/aws4_request, with the request's date")
 	} else if !slices.Contains(signed, "host") || value == "" {
 		return nil, failf(malformed, "there must be a signature, and it must cover the host")
 	}
@@ -137,7 +139,7 @@ func (s *signature) signedWith(secretKey string) bool {
 // follows verifies the signature of the next chunk, or of the trailer.
 func (s *signature) follows(value, kind string, hashes ...string) error {
 	if !s.matches(value, sigV4+kind, append([]string{s.value}, hashes...)...) {
-		return failf(codeBadSignature, "the signature of a part of the body is wrong")
+		return failf(codeBadSignature, "the signature of a chunk of the body is wrong")
 	}
 	s.value = value
 	return nil

@@ -21,7 +21,7 @@ const maxTags, maxTagName, maxTagValue = 10, 128, 256
 func parseTags(header string) (tags []engine.Pair, err error) {
 	values, err := url.ParseQuery(header)
 	if err != nil {
-		return nil, failf(gofakes3.ErrInvalidArgument, "x-amz-tagging is written like a URL's query")
+		return nil, failf(gofakes3.ErrInvalidArgument, "x-amz-tagging must be written like a URL's query")
 	}
 	for name := range values {
 		for _, value := range values[name] {
@@ -34,15 +34,16 @@ func parseTags(header string) (tags []engine.Pair, err error) {
 // sortTags also checks them.
 func sortTags(tags []engine.Pair) error {
 	if len(tags) > maxTags {
-		return failf(gofakes3.ErrInvalidTag, "an object has at most %d tags", maxTags)
+		return failf(gofakes3.ErrInvalidTag, "an object may have at most %d tags", maxTags)
 	}
 	slices.SortFunc(tags, func(a, b engine.Pair) int { return cmp.Compare(a.Name, b.Name) })
 	for i, tag := range tags {
 		switch both := tag.Name + " " + tag.Value; {
 		case tag.Name == "" || utf8.RuneCountInString(tag.Name) > maxTagName || utf8.RuneCountInString(tag.Value) > maxTagValue:
-			return failf(gofakes3.ErrInvalidTag, "a tag's name is 1 to %d characters, and its value at most %d", maxTagName, maxTagValue)
+			return failf(gofakes3.ErrInvalidTag,
+				"a tag's name must be 1 to %d characters, and its value at most %d", maxTagName, maxTagValue)
 		case !utf8.ValidString(both) || strings.ContainsFunc(both, unicode.IsControl):
-			return failf(gofakes3.ErrInvalidTag, "a tag is UTF-8, with no control characters")
+			return failf(gofakes3.ErrInvalidTag, "a tag must be UTF-8, with no control characters")
 		case i > 0 && tag.Name == tags[i-1].Name:
 			return failf(gofakes3.ErrInvalidTag, "the tag %q is given twice", tag.Name)
 		}

@@ -41,7 +41,7 @@ func (h *Host) proxyAuthority(ctx context.Context) (*egress.Authority, error) {
 	}
 	authority, err := egress.ParseAuthority(text)
 	if err != nil {
-		return nil, fmt.Errorf("%s is damaged (%w); remove it, and a new one is made", path, err)
+		return nil, fmt.Errorf("%s is damaged (%w); remove it, and the server will make a new one", path, err)
 	}
 	if inRecords != nil {
 		if err := h.records.removeFile(ctx, authorityFile); err != nil {

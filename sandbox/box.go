@@ -37,7 +37,7 @@ func (b *box) machineDisk() string                  { return b.rec.GetSandbox().
 
 func (b *box) logFailure(err error) {
 	if err != nil {
-		b.log.Error("cannot finish a change", "error", err)
+		b.log.Error("cannot finish changing the sandbox's state", "error", err)
 	}
 }
 
@@ -115,7 +115,7 @@ func (h *Host) take(ctx context.Context, name string, want right) (b *box, s *se
 		b = s.box
 	case b.state() != stateRunning:
 	case b.rec.GetSandbox().GetNode() != h.opts.Node:
-		err = refused("%s is running on node %s, so call that one", name, b.rec.GetSandbox().GetNode())
+		err = refused("%s is running on node %s, so send the command to that node", name, b.rec.GetSandbox().GetNode())
 	default: // its end could not be recorded
 		err = b.update(func(rec *record.Record) { end(rec, stateDied, vmDeath("its end was not recorded")) })
 	}

@@ -28,7 +28,7 @@ const (
 
 type createStream = connect.ClientStream[coppicev1.CreateSandboxRequest]
 
-var errCutShort = invalid("a request to create a sandbox describes it, then has its files, and then an end")
+var errCutShort = invalid("the stream must describe the sandbox, then send its files, and then set end")
 
 // CreateSandbox leaves nothing behind if it fails.
 func (h service) CreateSandbox(ctx context.Context, stream *createStream) (*coppicev1.CreateSandboxResponse, error) {
@@ -52,7 +52,7 @@ func (h service) CreateSandbox(ctx context.Context, stream *createStream) (*copp
 		if err := checkMachine(); err != nil {
 			return err
 		} else if branched.GetDisks()[0].GetKind() != string(engine.KindBlock) {
-			return invalid("%s is a files disk, and a sandbox boots from a block disk with an ext4", r.GetSource())
+			return invalid("%s is a files disk, but a sandbox needs a block disk that holds ext4", r.GetSource())
 		} else if err := boxes[0].receiveBootFiles(ctx, stream); err != nil {
 			return err
 		}
@@ -71,15 +71,15 @@ func (h *Host) complete(c caller, given *coppicev1.SandboxSettings) (*coppicev1.
 	badTime := func(d *durationpb.Duration) bool { return d.AsDuration() != 0 && d.AsDuration() < time.Second }
 	switch {
 	case h.runtimes[s.GetRuntime()] == nil:
-		return nil, invalid("the runtime is firecracker or qemu, and not %.40q", s.GetRuntime())
+		return nil, invalid("the runtime must be firecracker or qemu, not %.40q", s.GetRuntime())
 	case s.GetCpus() < 1 || s.GetCpus() > maxCPUs:
-		return nil, invalid("a sandbox has 1 to %d CPUs", maxCPUs)
+		return nil, invalid("a sandbox must have 1 to %d CPUs", maxCPUs)
 	case s.GetMemory() < minMemory || s.GetMemory() > maxMemory:
-		return nil, invalid("a sandbox has from 64 MiB to 1 TiB of memory")
+		return nil, invalid("a sandbox must have from 64 MiB to 1 TiB of memory")
 	case len(s.GetBootArgs()) > maxBootArgs || strings.ContainsFunc(s.GetBootArgs(), unicode.IsControl):
-		return nil, invalid("boot arguments are one line of at most %d bytes", maxBootArgs)
+		return nil, invalid("boot arguments must be one line of at most %d bytes", maxBootArgs)
 	case badTime(s.GetIdle()) || badTime(s.GetSessionLimit()):
-		return nil, invalid("an idle time or a session limit is at least a second")
+		return nil, invalid("an idle time or a session limit must be at least a second")
 	case len(s.GetDevices()) > 0 && s.GetRuntime() != "qemu":
 		return nil, invalid("only the runtime qemu takes devices")
 	}
@@ -154,7 +154,7 @@ func (b *box) receiveBootFiles(ctx context.Context, stream *createStream) error 
 	var kernel, initrd int64
 	add := func(at int64, size *int64, data []byte) error {
 		if *size += int64(len(data)); *size > maxBootFile {
-			return invalid("a kernel or an initrd is at most %d MiB", maxBootFile>>20)
+			return invalid("a kernel or an initrd must be at most %d MiB", maxBootFile>>20)
 		}
 		_, err := image.WriteAt(data, at+*size-int64(len(data)))
 		return err

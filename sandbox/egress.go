@@ -43,7 +43,7 @@ func (h service) SetEgress(ctx context.Context, r *coppicev1.SetEgressRequest) (
 	ctx, cancel := context.WithTimeout(ctx, engine.WithdrawalTimeout)
 	defer cancel()
 	if _, flushErr := h.records.Flush(ctx, &coppicev1.FlushRequest{Disk: recordsDisk}); flushErr != nil {
-		h.opts.Log.Warn("a rule was revoked, and the bucket does not have that yet",
+		h.opts.Log.Warn("a rule was revoked, but the revocation is not in the bucket yet",
 			"sandbox", r.GetName(), "error", flushErr)
 		if revoked {
 			return nil, errUnconfirmed("the rule is revoked")
@@ -119,7 +119,7 @@ func changeRules(c caller, rec *record.Record, r *coppicev1.SetEgressRequest) er
 	}
 	rec.Allow = staying
 	if rec.Allow = slices.Compact(slices.Sorted(slices.Values(append(rec.GetAllow(), add.Strings()...)))); len(rec.GetAllow()) > maxRules {
-		return invalid("a sandbox has at most %d rules", maxRules)
+		return invalid("a sandbox may have at most %d rules", maxRules)
 	}
 	return nil
 }
@@ -141,7 +141,7 @@ func changeSecrets(secrets []egress.Secret, r *coppicev1.SetEgressRequest) ([]eg
 		}
 		secrets = append(slices.DeleteFunc(secrets, secret.SamePlace), secret)
 		if len(secrets) > maxSecrets {
-			return nil, invalid("a sandbox has at most %d secrets", maxSecrets)
+			return nil, invalid("a sandbox may have at most %d secrets", maxSecrets)
 		}
 	}
 	return secrets, nil

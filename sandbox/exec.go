@@ -28,9 +28,9 @@ func (h service) Exec(ctx context.Context, r *coppicev1.ExecRequest, stream *exe
 	if len(command.Args) == 0 || command.Args[0] == "" {
 		return invalid("there is no command")
 	} else if slices.ContainsFunc(command.Env, func(v string) bool { return strings.Index(v, "=") < 1 }) {
-		return invalid("each variable is NAME=VALUE")
+		return invalid("each variable must have the form NAME=VALUE")
 	} else if command.Timeout < 0 {
-		return invalid("the timeout is less than no time")
+		return invalid("the timeout must not be negative")
 	}
 	s, err := h.admit(ctx, r.GetName(), command.ID)
 	if err != nil {
@@ -48,7 +48,7 @@ func (h service) Exec(ctx context.Context, r *coppicev1.ExecRequest, stream *exe
 	defer context.AfterFunc(s.alive, func() { cancel(context.Cause(s.alive)) })()
 	go callerOf(ctx).keepAuthorizing(ctx, s.name, cancel)
 	if command.Timeout > 0 { // the guest keeps the time, unless it has hung
-		late := failure(connect.CodeDeadlineExceeded, "the command's time is up, and the guest does not answer")
+		late := failure(connect.CodeDeadlineExceeded, "the command has timed out, and the guest is not responding")
 		defer time.AfterFunc(max(command.Timeout, command.Timeout+answerTime), func() { cancel(late) }).Stop()
 	}
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
@@ -108,7 +108,8 @@ func (s *session) startCommand(command guest.Command, hasInput bool) (*guest.Con
 	}
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	if err = conn.SendJSON(guest.KindRequest, guest.Request{Run: &command}); errors.Is(err, guest.ErrTooLong) {
-		return nil, cmp.Or(invalid("a command and its variables are at most %d MiB", guest.MaxPayload>>20), conn.Close())
+		return nil, cmp.Or(invalid(
+			"a command and its variables must total at most %d MiB", guest.MaxPayload>>20), conn.Close())
 	} else if err == nil && !hasInput {
 		err = conn.Send(guest.KindInput, nil)
 	}
@@ -146,7 +147,8 @@ func (c caller) keepAuthorizing(ctx context.Context, name string, cancel context
 
 // SendInput succeeds at once if the command has ended, since that need not have read its input.
 func (h service) SendInput(ctx context.Context, stream *connect.ClientStream[coppicev1.SendInputRequest]) (*coppicev1.SendInputResponse, error) {
-	errCutShort, done := invalid("input names its command, and then has an end"), &coppicev1.SendInputResponse{}
+	errCutShort, done := invalid(
+		"the input stream must name its command first, and set end last"), &coppicev1.SendInputResponse{}
 	if !stream.Receive() {
 		return nil, cmp.Or(stream.Err(), errCutShort)
 	}

@@ -20,7 +20,7 @@ func (h service) ForkSandbox(ctx context.Context, r *coppicev1.ForkSandboxReques
 	if err := engine.CheckName(r.GetName()); err != nil {
 		return nil, err
 	} else if r.GetCount() < 0 || r.GetCount() > maxForks {
-		return nil, invalid("one call makes 1 to %d forks", maxForks)
+		return nil, invalid("the number of forks must be from 1 to %d", maxForks)
 	}
 	parent, s, unlock, err := h.take(ctx, r.GetSource(), mayWrite)
 	if err != nil {

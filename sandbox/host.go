@@ -117,7 +117,7 @@ func (h *Host) vmFolders() string { return filepath.Join(h.opts.Dir, "running") 
 // Close pauses every running sandbox, or stops one that cannot be paused. The server must still be up.
 func (h *Host) Close() {
 	h.mu.Lock()
-	h.close(failure(connect.CodeUnavailable, "the sandboxes' host is stopping"))
+	h.close(failure(connect.CodeUnavailable, "the server is stopping its sandboxes"))
 	h.mu.Unlock()
 	h.holders.Wait()
 	var pauses errgroup.Group
@@ -128,7 +128,8 @@ func (h *Host) Close() {
 			if s.buryIfDead() {
 				return nil
 			} else if err := s.pause(why); err != nil {
-				s.log.Error("cannot pause, so stopping", "error", err)
+				s.log.Error(
+					"cannot pause the sandbox, so it is being stopped, and its processes are lost", "error", err)
 				s.logFailure(s.stop(why + ", and could not store its memory"))
 			}
 			return nil

@@ -114,7 +114,8 @@ func whenFree[T any](open func() (T, error)) (T, error) {
 func (b *box) openMachine(ctx context.Context, ref string) (*attach.Image, error) {
 	image, err := whenFree(func() (*attach.Image, error) { return attach.OpenImage(ctx, b.store, ref) })
 	if errors.Is(err, engine.ErrNotFound) {
-		return nil, refused("%s, which held its kernel, has been removed; to go on with its files, create another sandbox from the disk %s", ref, b.name)
+		return nil, refused("%s, which held its kernel, has been removed; to keep using its files, "+
+			"create another sandbox from the disk %s", ref, b.name)
 	}
 	return image, err
 }

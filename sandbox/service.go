@@ -53,12 +53,12 @@ func (h service) ListSandboxes(ctx context.Context, _ *coppicev1.ListSandboxesRe
 		} else if !isCode(err, connect.CodeNotFound) {
 			return nil, err
 		} else if err := h.sweep(ctx, c.key(name)); err != nil {
-			h.opts.Log.Warn("cannot clear up after a removed sandbox", "sandbox", name, "error", err)
+			h.opts.Log.Warn("cannot clean up after a removed sandbox", "sandbox", name, "error", err)
 		}
 	}
 	if c.require(mayAdminister, "") == nil {
 		if err := h.sweepTenants(ctx); err != nil {
-			h.opts.Log.Warn("cannot clear up after a removed tenant", "error", err)
+			h.opts.Log.Warn("cannot clean up after a removed tenant", "error", err)
 		}
 	}
 	return response, nil
@@ -83,7 +83,7 @@ func (h service) StartSandbox(ctx context.Context, r *coppicev1.StartSandboxRequ
 		case b.state() == statePaused:
 			return b.launch(context.WithoutCancel(ctx)) // to give up halfway could leave the root disk changed
 		case b.rec.GetKernelSize() == 0:
-			return refused("the making of %s was cut short; remove it", b.name)
+			return refused("the creation of %s was interrupted; remove it", b.name)
 		}
 		err := b.launch(ctx)
 		if err == nil && b.state() == stateDied { // it may have been resumed or forked before that
@@ -99,7 +99,7 @@ func (h service) ResumeSandbox(ctx context.Context, r *coppicev1.ResumeSandboxRe
 		if b.state() == statePaused {
 			return b.launch(context.WithoutCancel(ctx))
 		} else if s == nil {
-			return refused("%s has %s, so its processes are lost; start it to go on from its files", b.name, b.state())
+			return refused("%s has %s, so its processes are lost; start it to boot from its files", b.name, b.state())
 		}
 		return nil
 	})

@@ -87,7 +87,9 @@ func (s *session) pause(why string) error {
 	}); err != nil {
 		return err
 	}
-	s.release(failure(connect.CodeAborted, "%s was paused (%s); the command goes on when it is resumed, but its output is dropped, and any input that it waits for never comes", s.name, why))
+	s.release(failure(connect.CodeAborted,
+		"%s was paused (%s); the command will continue after a resume, "+
+			"but its output is discarded and it gets no more input", s.name, why))
 	s.dropCheckpoints(name)
 	return nil
 }

@@ -31,7 +31,8 @@ func (s *session) capture(commit func(*record.Snapshot) error) error {
 	snapshot := &record.Snapshot{Checkpoint: "pause-" + newID()[:12]}
 	frozen := s.ask(guest.Request{Freeze: s.turn})
 	if snapshot.Synced = frozen == nil; frozen != nil {
-		s.log.Warn("the guest has not written its cache back, so that is only in its memory", "error", frozen)
+		s.log.Warn("the guest did not write its page cache back, "+
+			"so those writes are only in its stored memory", "error", frozen)
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), captureTime)
 	defer cancel()
@@ -129,7 +130,8 @@ func (b *box) forgetMemory(ctx context.Context) error {
 }
 
 func (b *box) mismatch(what, otherwise string) error {
-	return refused("the memory of %s does not match its disks: %s. %sTo go on with its files alone, stop it and start it", b.name, what, otherwise)
+	return refused("the memory of %s does not match its disks: %s. "+
+		"%sTo boot from its files and lose its processes, stop it and start it", b.name, what, otherwise)
 }
 
 // verify refuses a snapshot unless both of its checkpoints are those that were made, and the root disk is still as its own.
@@ -166,7 +168,7 @@ func (s *session) addSnapshot(spec *vmm.Spec, machine blockDisk) error {
 	if _, err := machine.ReadAt(spec.State, stateAt); err != nil {
 		return err
 	} else if digest := sha256.Sum256(spec.State); !bytes.Equal(digest[:], snapshot.GetStateSha256()) {
-		return s.mismatch("its machine disk is not as it was written", "")
+		return s.mismatch("the disk that holds its memory has been changed", "")
 	}
 	s.pages, s.pagesOf = newPageSums(spec.MemoryBytes), snapshot.GetCheckpoint()
 	spec.Memory = func(f *os.File) error { return s.pages.load(machine, f) }

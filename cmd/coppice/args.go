@@ -44,7 +44,7 @@ func (a *app) takes(cmd *cobra.Command, kinds ...arg) *cobra.Command {
 		}
 		for i, value := range args {
 			if kind, ok := kindAt(i); !ok {
-				return fmt.Errorf("%q is one argument too many: the command is '%s'", value, whole())
+				return fmt.Errorf("unexpected argument %q: the command is '%s'", value, whole())
 			} else if err := kind.check(value); err != nil {
 				return err
 			}

@@ -16,12 +16,12 @@ func (a *app) bench() *cobra.Command {
 		Long: `Measures a running server from this machine: a 4 KiB write with its sync; a sequential write with its sync,
 and a read of it, in 1 MiB requests at depth 8; and checkpoints of an empty disk, a full one and a huge one.
 
-It makes three scratch disks, so a token must cover the whole tenant, and then removes them. Their data is
-replicated and flushed like any other, and the server's other users share the load.`,
+It makes three scratch disks and then removes them, so a token must cover the whole tenant. Their data is
+replicated and flushed like any other, so the server's other users may notice the load.`,
 		Example: "  coppice bench\n  coppice --server https://host:7070 bench --size 4GiB --json",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			if amount < speed.Chunk || amount > 1<<40 {
-				return usagef("--size is from 1 MiB to 1 TiB")
+				return usagef("--size must be from 1 MiB to 1 TiB")
 			}
 			stop := func() {}
 			r, err := speed.Measure(untilSignal(cmd.Context()), a.client, int64(amount)/speed.Chunk*speed.Chunk, func(step string) {

@@ -15,7 +15,8 @@ func (a *app) flush() *cobra.Command {
 		Long: `Returns once the bucket has everything written so far, to every disk. That also happens by itself
 within seconds. Pages dirtied through mmap, or cached in a guest, have not been written yet.
 
-It also waits for write-back: that of DISK if it is a linked disk, or with no DISK that of every one.`,
+If DISK is a linked disk, it also waits until that disk's changes are in the linked bucket. With no
+DISK, it waits for every linked disk.`,
 		Example: "  coppice flush\n  coppice flush work",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			stop := spin("flushing")
@@ -44,9 +45,9 @@ func (a *app) gc() *cobra.Command {
 		Use:   "gc",
 		Short: "Give back the space of deleted and overwritten data",
 		Long: `Flushes, rewrites sparse packs, and deletes what is no longer used, including what a crashed upload
-left. Writers go on meanwhile. A lighter cleaning happens by itself.
+left. Writers are not stopped. The server also does a lighter cleaning automatically.
 
-An object stays for a grace period after its last use, since a read-only server may want it.
+An object is kept for a grace period after its last use, since a read-only server may still need it.
 --grace 0s also purges every tenant's deleted disks and checkpoints, which then cannot be restored.`,
 		Example: "  coppice gc\n  coppice gc --grace 0s",
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -63,12 +64,14 @@ An object stays for a grace period after its last use, since a read-only server 
 			return a.print(c, func(p page) {
 				p.linef("Deleted %s, and wrote %s of denser packs.", bytesText(c.DeletedBytes), bytesText(c.RewrittenBytes))
 				if c.WaitingBytes > 0 {
-					p.linef("%s more goes when its grace period is over, or now with --grace 0s, which also purges deleted disks.",
+					p.linef("%s more will be deleted after its grace period. --grace 0s deletes it now, "+
+						"and purges deleted disks.",
 						bytesText(c.WaitingBytes))
 				}
 			})
 		},
 	}
-	cmd.Flags().Var(&grace, "grace", "how long an object stays after its last use; the default is the server's --gc-grace")
+	cmd.Flags().Var(&grace, "grace",
+		"how long to keep an object after its last use; the default is the server's --gc-grace")
 	return a.takes(cmd)
 }

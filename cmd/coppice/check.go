@@ -16,9 +16,9 @@ func (a *app) check() *cobra.Command {
 		Use:   "check",
 		Short: "Verify everything stored",
 		Long: `Flushes, verifies that every live byte is stored, recounts every reference, and audits each disk's
-file system, while the server goes on. It names what any damage hit, and then exits 1.
+file system, while the server keeps running. If it finds damage, it lists what is affected and exits 1.
 
-From a bucket it reads each disk's map and each pack's footer, and with --deep every pack whole. With
+From a bucket it reads each disk's map and each pack's footer, and with --deep all of every pack. With
 no --bucket, it always reads everything.`,
 		Example: "  coppice check\n  coppice check --deep",
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -36,8 +36,9 @@ no --bucket, it always reads everything.`,
 				}
 			})
 			if err == nil && !r.OK {
-				return errors.New("the store is damaged. Put back any missing object, and run gc to repair what has another copy;\n" +
-					"then replace or delete what is still named, or roll back to a checkpoint that is not")
+				return errors.New(
+					"the store is damaged. Put back any missing object, and run gc to repair what has a good copy;\n" +
+						"then replace or delete whatever check still lists, or roll back to an undamaged checkpoint")
 			}
 			return err
 		},

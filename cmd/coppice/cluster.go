@@ -84,7 +84,7 @@ func (a *app) printCluster(ctx context.Context, doing string, wanted func(cluste
 	for last := time.Now(); ; time.Sleep(20 * time.Millisecond) {
 		c, err := a.getCluster(ctx)
 		if err != nil {
-			return fmt.Errorf("the change has begun, but its end cannot be seen: %w", err)
+			return fmt.Errorf("the change has begun, but checking whether it has finished failed: %w", err)
 		} else if c.Leader != "" && wanted(c) {
 			stop()
 			return a.print(c, c.print)
@@ -102,7 +102,9 @@ func (c clusterStatus) any(match func(clusterNode) bool) bool {
 
 func (a *app) clusterStatus() *cobra.Command {
 	return a.takes(&cobra.Command{
-		Use: "status", Aliases: []string{"ls"}, Short: "List the nodes, and say which leads", Example: "  coppice cluster status --json",
+		Use: "status", Aliases: []string{"ls"},
+		Short:   "List the nodes, and show which is the leader",
+		Example: "  coppice cluster status --json",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			c, err := a.getCluster(cmd.Context())
 			if err != nil {
@@ -116,9 +118,10 @@ func (a *app) clusterStatus() *cobra.Command {
 func (a *app) clusterAdd() *cobra.Command {
 	return a.takes(&cobra.Command{
 		Use:   "add NAME=ADDR",
-		Short: "Add a node, or replace the one of its name",
-		Long: `Adds a node that has been started with an empty data directory, and returns once it has caught up. It takes
-the place of any node of its name that is down. A fourth node is a spare until there is a fifth, or one is removed.`,
+		Short: "Add a node, or replace one with the same name",
+		Long: `Adds a node that has been started with an empty data directory, and returns once it has caught up.
+If a node with the same name is down, the new node replaces it. A fourth node is a spare until a fifth
+is added or a voter is removed.`,
 		Example: "  coppice cluster add d=10.0.0.4:7070",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			peer, _ := parsePeer(args[0]) // it has been checked
@@ -141,7 +144,9 @@ the place of any node of its name that is down. A fourth node is a spare until t
 
 func (a *app) clusterRemove() *cobra.Command {
 	return a.takes(&cobra.Command{
-		Use: "remove NAME", Aliases: []string{"rm"}, Short: "Remove a node, if the rest make a cluster", Example: "  coppice cluster remove a",
+		Use: "remove NAME", Aliases: []string{"rm"},
+		Short:   "Remove a node, if the others are enough for a cluster",
+		Example: "  coppice cluster remove a",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if _, err := a.client.RemoveNode(cmd.Context(), &coppicev1.RemoveNodeRequest{Name: args[0]}); err != nil {
 				return err
@@ -155,7 +160,7 @@ func (a *app) clusterRemove() *cobra.Command {
 
 func (a *app) clusterTransfer() *cobra.Command {
 	return a.takes(&cobra.Command{
-		Use: "transfer [NAME]", Short: "Hand the lead to another node", Example: "  coppice cluster transfer b",
+		Use: "transfer [NAME]", Short: "Make another node the leader", Example: "  coppice cluster transfer b",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			next, err := a.client.TransferLead(cmd.Context(), &coppicev1.TransferLeadRequest{Name: strings.Join(args, "")})
 			if err != nil {
@@ -167,7 +172,8 @@ func (a *app) clusterTransfer() *cobra.Command {
 				return leader == next.GetName() || c.Term > next.GetTerm()
 			}, nil)
 			if err == nil && leader != next.GetName() {
-				return fmt.Errorf("node %s did not take the lead, and its log may say why; %s has it", next.GetName(), leader)
+				return fmt.Errorf("node %s did not become the leader, and its log may say why; "+
+					"the leader is %s", next.GetName(), leader)
 			}
 			return err
 		},

@@ -23,8 +23,9 @@ type clusterFlags struct {
 
 func (c *clusterFlags) addTo(flags *pflag.FlagSet) {
 	flags.StringVar(&c.node, "node", "", "run as the node of this `name` in a cluster")
-	flags.StringVar(&c.zone, "zone", "", "the `name` of what this node may fail together with, such as a rack")
-	flags.Var(&c.peers, "peers", "the cluster's nodes, by the addresses of their --listen")
+	flags.StringVar(&c.zone, "zone", "",
+		"the `name` of this node's failure domain, such as a rack or an availability zone")
+	flags.Var(&c.peers, "peers", "the cluster's nodes, each with its --listen address")
 	flags.StringVar(&c.keyFile, "cluster-key-file", "", "the `file` with the secret that the nodes share")
 }
 
@@ -54,7 +55,8 @@ func (c *clusterFlags) cluster(listen, bucket string) (_ *node.Cluster, err erro
 			return nil, usagef("--peers must say where the others reach this node, as in %s=HOST:PORT", cluster.Node)
 		}
 		if err := c.peers.add(engine.Peer{Name: cluster.Node, Address: listen}); err != nil {
-			return nil, usagef("--peers lacks %s, and with its --listen %w", cluster.Node, err)
+			return nil, usagef(
+				"--peers does not list %s, and its --listen address cannot be used instead: %w", cluster.Node, err)
 		}
 		cluster.Peers = c.peers
 	}

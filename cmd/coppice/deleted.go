@@ -26,10 +26,10 @@ func (a *app) rm() *cobra.Command {
 		Aliases: []string{"remove"},
 		Short:   "Delete disks or checkpoints",
 		Long: `Deletes a checkpoint, or a disk with all its checkpoints. The name is free at once, and
-'coppice restore' undoes it for a day. Branches made from them stay whole, and nothing is deleted in a
+'coppice restore' undoes it for a day. Branches made from them are not affected, nor is a
 linked disk's bucket. It stops at the first REF that it cannot delete.
 
---purge removes REF for good. If nothing has that name now, it purges the last one deleted under it.
+--purge removes REF permanently. If nothing has that name now, it purges the last one deleted under it.
 With --id it purges the deleted one that 'coppice ls --deleted' shows with that id, and no other.`,
 		Example: `  coppice rm work@c7
   coppice rm attempt-1 attempt-2
@@ -37,14 +37,14 @@ With --id it purges the deleted one that 'coppice ls --deleted' shows with that 
   coppice rm --purge work --id 12`,
 		RunE: func(cmd *cobra.Command, refs []string) error {
 			if cmd.Flags().Changed("id") && (!flags.purge || len(refs) > 1 || flags.id == 0) {
-				return usagef("--id takes an id from 'coppice ls --deleted', and goes with --purge and one REF")
+				return usagef("--id needs --purge, one REF, and an id from 'coppice ls --deleted'")
 			}
 			return a.removeAll(cmd.Context(), refs, flags)
 		},
 	}
 	cmd.Flags().BoolVarP(&flags.force, "force", "f", false,
 		"delete it even if it is mounted or connected, or has changes pending for a linked bucket")
-	cmd.Flags().BoolVar(&flags.purge, "purge", false, "remove it for good")
+	cmd.Flags().BoolVar(&flags.purge, "purge", false, "remove it permanently, so that it cannot be restored")
 	cmd.Flags().Uint64Var(&flags.id, "id", 0, "with --purge, the `id` of one that was deleted earlier")
 	return a.takes(cmd, refArg)
 }
@@ -112,11 +112,11 @@ func (a *app) restore() *cobra.Command {
 		Use:   "restore REF",
 		Short: "Bring back a deleted disk or checkpoint",
 		Long: `Brings back a disk with its checkpoints, or a checkpoint, that was removed or has expired within the
-last day. 'coppice ls --deleted' lists them. Of several that had one name, it takes the last to be
-deleted, unless --id chooses another.
+last day. 'coppice ls --deleted' lists them. If several had the same name, it takes the one that
+was deleted last, unless --id chooses another.
 
-Tokens that were made for it stay dead, an image must be shared again, and a time to live that has
-run out is lifted. Deleted disks are purged early, oldest first, when their room is needed.`,
+Tokens that were made for it stay invalid, an image must be shared again, and a time to live that has
+run out is cleared. Deleted disks are purged early, oldest first, when their space is needed.`,
 		Example: `  coppice restore work
   coppice restore work@c7
   coppice restore work --id 12 --as old-work`,

@@ -22,8 +22,8 @@ func (a *app) diff() *cobra.Command {
 		Use:   "diff REF REF",
 		Short: "Show what changed from one state to another",
 		Long: `Lists the paths that were added, removed, modified or renamed from the first REF to the second, or for
-block disks the ranges that were written. It costs what changed, however much the disks hold.
-A path with anything unusual in it is quoted, as in C.`,
+block disks the ranges that were written. The time that it takes depends on how much changed, not on
+how much the disks hold. A path with special characters is quoted, as in C.`,
 		Example: "  coppice diff work@tests-pass work\n  coppice diff work attempt-3 --stat\n  coppice diff work@c7 work --patch | git apply",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request.From, request.To = args[0], args[1]

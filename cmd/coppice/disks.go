@@ -40,9 +40,10 @@ needed, and changes are written back as plain objects.`,
 				}
 			}
 			if flags := cmd.Flags(); !flags.Changed("link") && (flags.Changed("refresh") || readOnly) {
-				return usagef("--refresh and --read-only go with --link")
+				return usagef("--refresh and --read-only need --link")
 			} else if flags.Changed("link") && (flags.Changed("block") || flags.Changed("from")) {
-				return usagef("a linked disk starts as its bucket, so --link goes with neither --block nor --from")
+				return usagef(
+					"a linked disk gets its files from its bucket, so --link cannot be used with --block or --from")
 			} else if flags.Changed("link") {
 				if request.Link, err = linkOptions(url, refresh, readOnly); err != nil {
 					return err

@@ -23,7 +23,7 @@ func (a *app) doctor() *cobra.Command {
 what it finds. It needs no server, so run it first, as the user and with the --data, --bucket and --key-file that
 the server will have.
 
-It exits 1 if a check fails. A warning, which costs only some feature or some safety, does not count.`,
+It exits 1 if a check fails. A warning means that a feature or a safeguard is missing, and is not a failure.`,
 		Example: "  coppice doctor\n  coppice doctor --data /var/lib/coppice --bucket s3://my-bucket/host-1",
 		RunE: func(cmd *cobra.Command, _ []string) (err error) {
 			if server.Key, server.OldKey, err = keys.read(); err != nil {
@@ -51,9 +51,11 @@ It exits 1 if a check fails. A warning, which costs only some feature or some sa
 			return err
 		},
 	}
-	cmd.Flags().StringVar(&server.BucketURL, "bucket", "", "try the bucket at this `URL`, by writing one small object and deleting it")
-	cmd.Flags().StringVar(&keys.file, "key-file", "", "try the secret in this `file` on what the bucket holds")
-	cmd.Flags().StringVar(&keys.oldFile, "old-key-file", "", "and the `file` that it replaces")
+	cmd.Flags().StringVar(&server.BucketURL, "bucket", "",
+		"test the bucket at this `URL`, by writing one small object and deleting it")
+	cmd.Flags().StringVar(&keys.file, "key-file", "", "check that the key in this `file` opens the store in the bucket")
+	cmd.Flags().StringVar(&keys.oldFile, "old-key-file", "",
+		"the `file` with the previous key, if --key-file is a new one")
 	fromEnvironment(cmd.Flags())
 	return a.takes(cmd)
 }

@@ -19,7 +19,7 @@ func (a *app) export() *cobra.Command {
 	return a.takes(&cobra.Command{
 		Use:   "export REF PATH",
 		Short: "Copy a disk or a checkpoint out",
-		Long: `Copies one consistent state out, while writers go on. A block disk becomes a sparse raw image.
+		Long: `Copies out one consistent state, without stopping writers. A block disk becomes a sparse raw image.
 A files disk becomes a tar archive if PATH ends in .tar, .tar.gz, .tgz or .tar.zst, or is '-' for
 stdout; otherwise a folder. Nothing is overwritten: PATH must be new, or an empty folder.`,
 		Example: "  coppice export work@c7 ./copy\n  coppice export work work.tar.gz\n  coppice export vm disk.img",
@@ -67,7 +67,7 @@ func save(path string, kind engine.Kind, source transfer.Source) error {
 	case path != "-":
 		return transfer.Save(path, kind, source, warn)
 	case kind == engine.KindBlock:
-		return errors.New("a block disk goes to a file; to stream one, use nbdcopy")
+		return errors.New("a block disk can only be exported to a file; to stream one, use nbdcopy")
 	}
 	return transfer.ToTar(os.Stdout, source, warn)
 }

@@ -28,11 +28,11 @@ func (a *app) checkpoint() *cobra.Command {
 		Use:   "checkpoint DISK [NAME]",
 		Short: "Save a disk's present state",
 		Long: `Saves a disk's present state, durably, and prints the checkpoint's REF. It holds every write that
-has returned, and does not pause writers. With no NAME, one is made up.`,
+has returned, and does not pause writers. With no NAME, a name is generated.`,
 		Example: "  coppice checkpoint work\n  coppice checkpoint work tests-pass --good -m 'before the upgrade'",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if wait := request.GetWait(); wait != "local" && wait != "bucket" {
-				return usagef("--wait is local or bucket")
+				return usagef("--wait must be local or bucket")
 			}
 			request.Disk, request.Name = args[0], optionalArg(args, 1)
 			request.Message = strings.ToValidUTF8(request.GetMessage(), "\uFFFD")
@@ -51,9 +51,11 @@ has returned, and does not pause writers. With no NAME, one is made up.`,
 	}
 	cmd.Flags().BoolVar(&request.Good, "good", false, "mark it known good, so that a plain rollback returns to it")
 	cmd.Flags().StringVarP(&request.Message, "message", "m", "", "a note to keep with it")
-	cmd.Flags().BoolVar(&request.Materialize, "materialize", false, "copy in all that it shows of a linked bucket, however long that takes")
+	cmd.Flags().BoolVar(&request.Materialize, "materialize", false,
+		"copy all of a linked disk's objects into the checkpoint, however long that takes")
 	cmd.Flags().StringVar(&request.Wait, "wait", "local", "return once it is durable in this `place`: local or bucket")
-	cmd.Flags().BoolVar(&request.IfChanged, "if-changed", false, "if nothing has changed since the previous checkpoint, print that and make none")
+	cmd.Flags().BoolVar(&request.IfChanged, "if-changed", false,
+		"if nothing has changed since the previous checkpoint, print its REF and make no new one")
 	m = markFlags(cmd, "it")
 	return a.takes(cmd, diskArg, newNameArg)
 }
@@ -91,7 +93,8 @@ checkpointed first. A branch is a full disk, and outlives whatever it came from.
 		},
 	}
 	cmd.Flags().Int32Var(&request.Count, "count", 0, "make NEW-1 to NEW-`N`, all or none")
-	cmd.Flags().BoolVar(&request.Image, "image", false, "REF is an image, and not one of the tenant's own")
+	cmd.Flags().BoolVar(&request.Image, "image", false,
+		"REF names a shared image, rather than one of the tenant's own checkpoints")
 	m = markFlags(cmd, "each")
 	return a.takes(cmd, refArg, newNameArg)
 }
@@ -103,7 +106,7 @@ func (a *app) rollback() *cobra.Command {
 		Short: "Return a disk to a checkpoint",
 		Long: `Returns a disk to a checkpoint, by default its last good one. The present state is saved as a
 checkpoint first, so this can be undone. Mounts stay up, and open files that changed get ESTALE.
-Files get their old times back too, so keep a build's output on the disk, where it goes back with them.`,
+Files get their old times back too, so keep build output on the disk, where it is rolled back too.`,
 		Example: "  coppice rollback work\n  coppice rollback work@c7",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request.Ref = args[0]
@@ -117,6 +120,7 @@ Files get their old times back too, so keep a build's output on the disk, where 
 			})
 		},
 	}
-	cmd.Flags().BoolVarP(&request.Force, "force", "f", false, "roll a block disk back under its writer, which gets errors from then on")
+	cmd.Flags().BoolVarP(&request.Force, "force", "f", false,
+		"roll back a block disk even while it is being written; the writer gets errors from then on")
 	return a.takes(cmd, refArg)
 }

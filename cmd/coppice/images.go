@@ -14,11 +14,12 @@ func (a *app) image() *cobra.Command {
 		Use:   "image",
 		Short: "Share checkpoints for every tenant to branch",
 		Long: `An image is a checkpoint of the tenant "default" that every tenant may branch. A branch gets its files,
-and none of its old S3 versions or unfinished uploads. Nothing else crosses tenants.`,
+and none of its old S3 versions or unfinished uploads. Tenants share nothing else.`,
 		Example: "  coppice image share debian@12\n  coppice --tenant acme branch --image debian@12 vm",
 	},
 		a.setImage("share", "Make a checkpoint an image", true, "Every tenant may now branch %s."),
-		a.setImage("unshare", "Stop a checkpoint being an image; its branches stay whole", false, "%s is no longer an image."),
+		a.setImage("unshare",
+			"Stop sharing an image; its branches are not affected", false, "%s is no longer an image."),
 		a.imageList())
 }
 

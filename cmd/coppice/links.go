@@ -29,9 +29,9 @@ func refreshFlag(cmd *cobra.Command, with string) *duration {
 
 func linkOptions(url string, refresh *duration, readOnly bool) (*coppicev1.LinkOptions, error) {
 	if refresh.Duration < engine.MinRefresh {
-		return nil, usagef("--refresh is at least %v", engine.MinRefresh)
+		return nil, usagef("--refresh must be at least %v", engine.MinRefresh)
 	} else if !isURL(url) {
-		return nil, usagef("a link is a bucket's URL, such as s3://bucket/prefix")
+		return nil, usagef("a link must be a bucket's URL, such as s3://bucket/prefix")
 	}
 	return &coppicev1.LinkOptions{Url: strings.TrimSpace(url), Refresh: durationpb.New(refresh.Duration), ReadOnly: readOnly}, nil
 }
@@ -77,9 +77,9 @@ func (a *app) linkedDisk(ctx context.Context, link *coppicev1.LinkOptions) (*cop
 func (a *app) refresh() *cobra.Command {
 	return a.takes(&cobra.Command{
 		Use:   "refresh [DISK]",
-		Short: "Have a linked disk show its bucket as it is now",
-		Long: `Returns once a linked disk, or every one, shows all that others have changed in its bucket. That also
-happens by itself, within the disk's --refresh time.`,
+		Short: "Update a linked disk with others' changes to its bucket",
+		Long: `Returns once DISK shows all that others have changed in its bucket. With no DISK, it refreshes every
+linked disk. This also happens automatically, within each disk's --refresh time.`,
 		Example: "  coppice refresh data",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			response, err := a.client.Refresh(cmd.Context(), &coppicev1.RefreshRequest{Disk: optionalArg(args, 0)})
@@ -110,9 +110,9 @@ func printLink(p page, l *result.LinkStatus) {
 		p.row("Write-back", map[bool]string{true: "up to date", false: count(l.Pending, "change") + " pending"}[l.Pending == 0])
 	}
 	for _, c := range l.Conflicts {
-		outcome := "theirs stands, and this disk had no bytes of its own for it"
+		outcome := "their version was kept, since this disk had not written to the file"
 		if c.KeptAs != "" {
-			outcome = "theirs has the name, and this disk's is " + c.KeptAs
+			outcome = "their version has the name, and this disk's version is " + c.KeptAs
 		}
 		p.row("CONFLICT", c.Path+" was changed in the bucket too; "+outcome)
 	}

@@ -20,8 +20,8 @@ func (a *app) log() *cobra.Command {
 		Use:   "log [DISK]",
 		Short: "Draw the tree of checkpoints and branches",
 		Long: `Draws how checkpoints and disks grew from one another, oldest first: all of them, or those of DISK and
-its branches. DURABLE is "bucket" once a state is there, and "local" while only the server, or its
-cluster, has it.`,
+its branches. The DURABLE column says "bucket" once a state is in the bucket, and "local" while only
+the server or its cluster has it.`,
 		Example: "  coppice log\n  coppice log work --json",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			h, err := a.history(cmd.Context(), optionalArg(args, 0), labels)

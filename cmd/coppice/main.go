@@ -92,7 +92,8 @@ func (a *app) explain(err error) string {
 		return fmt.Sprintf("cannot reach the server: %v", dial)
 	}
 	if untrusted, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
-		return fmt.Sprintf("cannot trust the server (%v); check its name, or pass its authority's certificate with --ca", untrusted.Err)
+		return fmt.Sprintf(
+			"cannot trust the server (%v); check its name, or pass its CA certificate with --ca", untrusted.Err)
 	}
 	if errors.Is(err, context.Canceled) {
 		return "interrupted"

@@ -40,12 +40,14 @@ func (a *app) mcpServer() *mcp.Server {
 	offer(a, s, "status", reads, a.statusTool,
 		"Says how a disk's last session ended, which writes survived, and what has changed since its last good checkpoint. With no disk, lists the disks.")
 	offer(a, s, "checkpoint", adds, a.checkpointTool, "Saves a disk's present state, durably.")
-	offer(a, s, "branch", adds, a.branchTool, "Makes disks that start as a checkpoint, or as another disk is now.")
+	offer(a, s, "branch", adds, a.branchTool,
+		"Makes new disks that start as copies of a checkpoint, or of another disk's present state.")
 	offer(a, s, "diff", reads, a.diffTool, "Lists the paths that were added, removed, modified or renamed from one state to another.")
 	offer(a, s, "rollback", changes, a.rollbackTool,
-		"Returns a disk to a checkpoint. Its present state is saved as another first, so this can be undone.")
+		"Returns a disk to a checkpoint. Its present state is checkpointed first, so this can be undone.")
 	offer(a, s, "merge", changes, a.mergeTool,
-		"Gives a disk what a branch has changed, in one step. If merged is false and there are conflicts, nothing has changed.")
+		"Applies a branch's changes to a disk, in one step. If merged is false and there are conflicts, "+
+			"nothing has changed.")
 	offer(a, s, "log", reads, a.logTool, "Lists the newest checkpoints of a disk and of its branches.")
 	return s
 }
@@ -125,7 +127,7 @@ func (in marksInput) encode() (_ map[string]string, _ *durationpb.Duration, err 
 
 type checkpointInput struct {
 	Disk      string `json:"disk"`
-	Name      string `json:"name,omitempty" jsonschema:"1 to 63 of a-z, 0-9 and '-'; by default one is made up"`
+	Name      string `json:"name,omitempty" jsonschema:"1 to 63 of a-z, 0-9 and '-'; by default a name is generated"`
 	Message   string `json:"message,omitempty"`
 	Good      bool   `json:"good,omitempty" jsonschema:"mark it known good, so that a rollback with no checkpoint returns to it"`
 	IfChanged bool   `json:"if_changed,omitempty" jsonschema:"return the previous checkpoint if nothing has changed since"`
@@ -143,7 +145,7 @@ func (a *app) checkpointTool(ctx context.Context, in checkpointInput) (_ any, er
 
 type branchInput struct {
 	Source string `json:"source" jsonschema:"a ref"`
-	Name   string `json:"name" jsonschema:"the new disk's"`
+	Name   string `json:"name" jsonschema:"the new disk's name"`
 	Count  int32  `json:"count,omitempty" jsonschema:"make NAME-1 to NAME-COUNT"`
 	marksInput
 }
@@ -185,7 +187,7 @@ func (a *app) diffTool(ctx context.Context, in diffInput) (any, error) {
 
 type rollbackInput struct {
 	Disk       string `json:"disk"`
-	Checkpoint string `json:"checkpoint,omitempty" jsonschema:"one of the disk's own; by default its last good one"`
+	Checkpoint string `json:"checkpoint,omitempty" jsonschema:"a checkpoint of this disk; by default its last good one"`
 }
 
 func (a *app) rollbackTool(ctx context.Context, in rollbackInput) (any, error) {
@@ -198,7 +200,7 @@ type mergeInput struct {
 	Source string `json:"source" jsonschema:"the ref whose changes are wanted"`
 	Disk   string `json:"disk" jsonschema:"the disk to change"`
 	Base   string `json:"base,omitempty" jsonschema:"a ref; by default the checkpoint that the branch began from, or was last merged at"`
-	Prefer string `json:"prefer,omitempty" jsonschema:"ours decides each conflict for the disk, and theirs for the source"`
+	Prefer string `json:"prefer,omitempty" jsonschema:"in a conflict, ours keeps the disk's file, and theirs the source's"`
 	DryRun bool   `json:"dry_run,omitempty"`
 }
 

@@ -17,8 +17,8 @@ func (a *app) merge() *cobra.Command {
 	var ours, theirs bool
 	cmd := &cobra.Command{
 		Use:   "merge REF DISK",
-		Short: "Give a disk what another has changed",
-		Long: `Gives DISK what REF has changed since their base, path by path, in one step that copies no data. DISK
+		Short: "Apply one disk's changes to another",
+		Long: `Applies to DISK the changes that REF has made since their base, in one step that copies no data. DISK
 is checkpointed first, so this can be undone. The base is the checkpoint that the branch began from,
 or was last merged at. Changed files get the merge's time, so that build tools see them as new.
 
@@ -28,7 +28,8 @@ status is 1. A block disk can only fast-forward. Merging into a linked disk publ
 		RunE: func(cmd *cobra.Command, args []string) error {
 			switch request.Source, request.Disk = args[0], args[1]; {
 			case ours && theirs:
-				return usagef("--ours decides conflicts for DISK and --theirs for REF; pass one of them")
+				return usagef(
+					"--ours keeps DISK's version of each conflict, and --theirs takes REF's; pass only one of them")
 			case ours:
 				request.Prefer = string(engine.Ours)
 			case theirs:
@@ -45,14 +46,15 @@ status is 1. A block disk can only fast-forward. Merging into a linked disk publ
 			} else if err := a.print(result.MergeOf(response), func(p page) { printMerge(p, request, response) }); err != nil {
 				return err
 			} else if n := len(response.GetConflicts()); n > 0 && request.GetPrefer() == "" {
-				return fmt.Errorf("%s, so nothing was merged; settle that on either side, or pass --ours or --theirs", count(n, "conflict"))
+				return fmt.Errorf("%s, so nothing was merged; make both sides agree, "+
+					"or pass --ours or --theirs", count(n, "conflict"))
 			}
 			return nil
 		},
 	}
 	cmd.Flags().StringVar(&request.Base, "base", "", "take REF's changes since this `ref`")
-	cmd.Flags().BoolVar(&ours, "ours", false, "decide each conflict for DISK")
-	cmd.Flags().BoolVar(&theirs, "theirs", false, "decide each conflict for REF")
+	cmd.Flags().BoolVar(&ours, "ours", false, "in each conflict, keep DISK's version")
+	cmd.Flags().BoolVar(&theirs, "theirs", false, "in each conflict, take REF's version")
 	cmd.Flags().BoolVarP(&request.DryRun, "dry-run", "n", false, "show what would change, and change nothing")
 	return a.takes(cmd, refArg, diskArg)
 }

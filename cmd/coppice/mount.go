@@ -29,7 +29,7 @@ bucket, and is made if need be.
 With --fs ext4, a block disk is attached, and the ext4 on it is mounted. That needs root, and is
 as fast as the host's own. A disk is formatted only if it has never been written.
 
-With --server, the mount is on this machine, and a process that stays behind serves it. It pauses
+With --server, the mount is on this machine, and a background process serves it. It pauses
 while the server restarts or a cluster changes its leader, and open files stay valid.`,
 		Example: "  coppice mount work ./work\n  coppice mount work@c7 /tmp/before\n  coppice mount s3://datasets/corpus ./corpus\n" +
 			"  coppice mount build ./build --fs ext4\n  coppice --server https://a:7070,https://b:7070 mount work ./work --exclusive",
@@ -39,19 +39,21 @@ while the server restarts or a cluster changes its leader, and open files stay v
 			case err != nil:
 				return err
 			case remotely.patience.Duration <= 0:
-				return usagef("--patience is more than no time")
+				return usagef("--patience must be more than zero")
 			case cmd.Flags().Changed("fs"):
 				return a.mountFS(cmd, fs, spec, remotely)
 			case spec.GetForce() && !spec.GetExclusive():
-				return usagef("--force takes exclusive use from another mount, so it goes with --exclusive")
+				return usagef("--force takes exclusive use from another mount, so it needs --exclusive")
 			case a.target.Server == "" && (cmd.Flags().Changed("foreground") || cmd.Flags().Changed("patience")):
-				return usagef("--foreground and --patience go with --server or --fs; otherwise the server itself serves the mount")
+				return usagef(
+					"--foreground and --patience need --server or --fs; otherwise the server itself serves the mount")
 			case isURL(args[0]):
 				if err := a.useLinkedDisk(cmd.Context(), spec, refresh); err != nil {
 					return err
 				}
 			case refresh.given:
-				return usagef("--refresh goes with a bucket's URL; a linked disk keeps the time that it was made with")
+				return usagef("--refresh needs a bucket's URL; " +
+					"an existing linked disk keeps the --refresh that it was created with")
 			}
 			if a.target.Server != "" {
 				return a.mountRemotely(cmd.Context(), spec, remotely)
@@ -64,11 +66,12 @@ while the server restarts or a cluster changes its leader, and open files stay v
 		},
 	}
 	cmd.Flags().BoolVar(&spec.ReadOnly, "read-only", false, "refuse writes")
-	cmd.Flags().BoolVar(&spec.Exclusive, "exclusive", false, "let nothing else write the disk meanwhile")
-	cmd.Flags().BoolVar(&spec.Force, "force", false, "with --exclusive or --fs, cut off whatever else writes the disk")
+	cmd.Flags().BoolVar(&spec.Exclusive, "exclusive", false, "be the disk's only writer")
+	cmd.Flags().BoolVar(&spec.Force, "force", false,
+		"with --exclusive or --fs, disconnect any other writer of the disk")
 	cmd.Flags().BoolVar(&remotely.foreground, "foreground", false, "with --server or --fs, serve the mount from this process until it is unmounted")
 	cmd.Flags().Var(&remotely.patience, "patience", "with --server or --fs, how long calls wait for a server before they fail; with --fs the default is 5m")
-	cmd.Flags().StringVar(&fs, "fs", "", "mount the file system of this `type` that a block disk holds: ext4")
+	cmd.Flags().StringVar(&fs, "fs", "", "mount the file system on a block disk; the only `type` is ext4")
 	cmd.Flags().BoolVar(&spec.Privileged, "privileged", false, "honour setuid bits and device nodes (needs root to serve the mount)")
 	refresh = refreshFlag(cmd, "a URL")
 	return a.takes(cmd, refOrURLArg, pathArg)
@@ -112,7 +115,7 @@ func (a *app) unmount() *cobra.Command {
 				response, err = a.client.Unmount(cmd.Context(), request)
 			}
 			if err != nil {
-				return advise(err, connect.CodeFailedPrecondition, "end that first, or pass --force")
+				return advise(err, connect.CodeFailedPrecondition, "stop whatever is using it, or pass --force")
 			}
 			m := mountOf(response.GetMount())
 			return a.print(m, func(p page) { p.linef("Unmounted %s from %s.", m.Ref, m.Dir) })

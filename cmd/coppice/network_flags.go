@@ -17,13 +17,15 @@ type networkFlags struct {
 }
 
 func (n *networkFlags) addTo(flags *pflag.FlagSet) {
-	flags.StringVar(&n.control, "listen", "", "serve the control API on this `address` too, to those with a token")
-	flags.StringVar(&n.nbd, "nbd", "", "serve NBD on this `address` too, to those with a token")
-	flags.StringVar(&n.s3, "s3", "", "serve S3 on this `address`, to those with a token")
-	flags.StringSliceVar(&n.s3Domains, "s3-domain", nil, "take S3 requests to BUCKET.`NAME` as for that bucket")
-	flags.StringVar(&n.s3Region, "s3-region", "", "the `name` that S3 clients are told of the region; they may sign for any")
+	flags.StringVar(&n.control, "listen", "", "also serve the control API on this TCP `address`; clients need a token")
+	flags.StringVar(&n.nbd, "nbd", "", "also serve NBD on this TCP `address`; clients need a token")
+	flags.StringVar(&n.s3, "s3", "", "serve S3 on this TCP `address`; clients need a token")
+	flags.StringSliceVar(&n.s3Domains, "s3-domain", nil, "accept S3 requests whose host name is BUCKET.`NAME`")
+	flags.StringVar(&n.s3Region, "s3-region", "",
+		"the region `name` to report to S3 clients, which may sign for any region")
 	flags.StringVar(&n.metricsTokenFile, "metrics-token-file", "", "let the secret in this `file` read /metrics, and nothing else")
-	flags.StringVar(&n.certFile, "tls-cert", "", "require TLS on those, with the PEM certificates in this `file`")
+	flags.StringVar(&n.certFile, "tls-cert", "",
+		"require TLS on --listen, --nbd and --s3, with the PEM certificates in this `file`")
 	flags.StringVar(&n.keyFile, "tls-key", "", "the PEM `file` with the certificate's key")
 }
 
@@ -32,7 +34,7 @@ func (n *networkFlags) network(insecure bool) (network node.Network, err error) 
 	if network.MetricsToken, err = readKey(n.metricsTokenFile); err != nil {
 		return network, fmt.Errorf("--metrics-token-file: %w", err)
 	} else if (n.certFile == "") != (n.keyFile == "") {
-		return network, usagef("--tls-cert and --tls-key go together")
+		return network, usagef("--tls-cert and --tls-key must be given together")
 	} else if n.certFile == "" {
 		return network, nil
 	}

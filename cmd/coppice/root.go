@@ -51,7 +51,8 @@ A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'. Sizes a
 	flags := root.PersistentFlags()
 	flags.StringVar(&a.target.DataDir, "data", defaultDataDir(), "the server's data `directory`")
 	flags.StringVar(&a.target.Server, "server", "", "call the server at this `URL`, and not the one on this machine")
-	flags.StringVar(&a.target.Token, "token", "", "call with this `token`; the variable keeps it from other users")
+	flags.StringVar(&a.target.Token, "token", "",
+		"authenticate with this `token`; use the variable so that other users cannot see it")
 	flags.StringVar(&a.target.Tenant, "tenant", "", "as an administrator, work in the tenant of this `name`")
 	flags.StringVar(&a.caFile, "ca", "", "trust the PEM certificates in this `file`, and not the system's")
 	flags.BoolVar(&a.target.Insecure, "insecure", false, "allow tokens and data to cross the network without TLS")

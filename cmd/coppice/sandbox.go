@@ -41,9 +41,10 @@ reach nothing until 'coppice sandbox egress' allows it. The server must run as r
 		a.sandboxCall("pause", "Store a sandbox's memory, and end its VM", func(ctx context.Context, name string) (hasSandbox, error) {
 			return a.client.PauseSandbox(ctx, &coppicev1.PauseSandboxRequest{Name: name})
 		}),
-		a.sandboxCall("resume", "Have a paused sandbox's processes go on", func(ctx context.Context, name string) (hasSandbox, error) {
-			return a.client.ResumeSandbox(ctx, &coppicev1.ResumeSandboxRequest{Name: name})
-		}),
+		a.sandboxCall("resume",
+			"Resume a paused sandbox, with its processes", func(ctx context.Context, name string) (hasSandbox, error) {
+				return a.client.ResumeSandbox(ctx, &coppicev1.ResumeSandboxRequest{Name: name})
+			}),
 		a.sandboxFork(),
 		a.sandboxCall("stop", "End a sandbox's processes, even paused ones, and keep its files", func(ctx context.Context, name string) (hasSandbox, error) {
 			return a.client.StopSandbox(ctx, &coppicev1.StopSandboxRequest{Name: name})
@@ -109,8 +110,9 @@ func (a *app) sandboxCreate() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "create NAME",
 		Short: "Branch a block disk, and boot it",
-		Long: `Branches a block disk with an ext4 as NAME, boots it, and returns once exec works. The kernel and the
-initrd are stored with the sandbox, so it needs neither file again. 'make guest' builds them.`,
+		Long: `Makes a branch named NAME of a block disk that holds ext4, boots it, and returns once exec works.
+The kernel and the initrd are stored with the sandbox, so it needs neither file again. 'make guest'
+builds them.`,
 		Example: "  coppice sandbox create box --from base@v1 --runtime firecracker --kernel bin/guest/vmlinux --initrd bin/guest/initrd --allow pypi --idle 10m",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if _, err := engine.ParseRef(request.GetSource()); err != nil {
@@ -139,8 +141,10 @@ initrd are stored with the sandbox, so it needs neither file again. 'make guest'
 	flags, s := cmd.Flags(), request.GetSettings()
 	flags.SortFlags = false
 	flags.StringVar(&request.Source, "from", "", "the `REF` of the root disk to branch")
-	flags.BoolVar(&request.Image, "image", false, "that is an image, and not the tenant's own")
-	flags.StringVar(&s.Runtime, "runtime", "", "the VMM's `name`: firecracker, or qemu, which needs no KVM")
+	flags.BoolVar(&request.Image, "image", false,
+		"--from names a shared image, rather than one of the tenant's own disks")
+	flags.StringVar(&s.Runtime, "runtime", "",
+		"the `name` of the virtual machine monitor: firecracker, or qemu, which needs no KVM")
 	flags.StringVar(&kernelPath, "kernel", "", "the kernel's `file`; Firecracker takes only an ELF vmlinux")
 	flags.StringVar(&initrdPath, "initrd", "", "the initrd's `file`; without one, the root disk must have /sbin/coppice-guest")
 	flags.Int32Var(&s.Cpus, "cpus", 0, "give it `N` CPUs (default 1)")
@@ -167,12 +171,13 @@ func (a *app) sandboxFork() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "fork NAME NEW",
 		Short: "Start copies of a sandbox, with its processes",
-		Long: `Stops a sandbox for as long as it takes to store its memory, and starts copies from that. Each has its
-files, processes, rules and secrets, and a name, a machine id and entropy of its own. A paused one stays paused.`,
+		Long: `Stops a sandbox for as long as it takes to store its memory, and starts copies from that. Each copy has
+the original's files, processes, rules and secrets, but its own name, machine id and entropy. If the
+original is paused, it stays paused.`,
 		Example: "  coppice sandbox fork box attempt --count 8",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if request.Source, request.Name = args[0], args[1]; cmd.Flags().Changed("count") && request.GetCount() < 1 {
-				return usagef("--count is at least 1")
+				return usagef("--count must be at least 1")
 			}
 			response, err := a.client.ForkSandbox(cmd.Context(), request)
 			if err != nil {

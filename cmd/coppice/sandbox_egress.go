@@ -22,16 +22,18 @@ func (a *app) sandboxEgress() *cobra.Command {
 	var secretHosts []string
 	cmd := &cobra.Command{
 		Use:   "egress NAME",
-		Short: "Show or change what a sandbox may reach, and the secrets that are added for it",
+		Short: "Show or change the hosts that a sandbox may reach, and its secrets",
 		Long: `Shows a sandbox's rules, its secrets' names and the proxy's last decisions, after making any change.
 A change takes effect at once, and closes the connections that it no longer allows.
 
-A rule is HOST, *.DOMAIN, * or an address, with :PORT unless that is 80 and 443. The presets are
-'registries', which is pypi, npm, go, crates, maven, rubygems, debian, ubuntu and alpine, and 'git', which
-is github, gitlab, bitbucket and codeberg. An address that is not public is refused unless an administrator's rule names it.
+A rule is HOST, *.DOMAIN, * or an IP address. It allows ports 80 and 443, unless it ends in :PORT.
+An address that is not public is refused, unless an administrator's rule names it.
 
---secret reads "Header: value" lines from the input. The proxy adds them to HTTPS requests for that
-host, which a rule must allow, and the guest never has them. To rotate one, set it again.`,
+The presets are pypi, npm, go, crates, maven, rubygems, debian, ubuntu and alpine, or 'registries' for
+all of those; and github, gitlab, bitbucket and codeberg, or 'git' for all of those.
+
+--secret reads "Header: value" lines from stdin. The proxy adds them to HTTPS requests for that
+host, which a rule must allow, and the guest never sees them. To rotate a secret, set it again.`,
 		Example: `  coppice sandbox egress box --allow pypi,github --allow '*.example.com'
   echo "Authorization: Bearer $TOKEN" | coppice sandbox egress box --secret api.github.com
   coppice sandbox egress box --revoke-all`,
@@ -57,8 +59,10 @@ host, which a rule must allow, and the guest never has them. To rotate one, set 
 	flags.StringArrayVar(&request.Allow, "allow", nil, "add a `rule` or a preset; may be repeated")
 	flags.StringArrayVar(&request.Revoke, "revoke", nil, "remove a `rule` or a preset; may be repeated")
 	flags.BoolVar(&request.RevokeAll, "revoke-all", false, "first remove every rule")
-	flags.StringArrayVar(&secretHosts, "secret", nil, "add the input's headers for this `host`; may be repeated")
-	flags.StringArrayVar(&request.RemoveSecrets, "remove-secret", nil, "remove those of this `host`; may be repeated")
+	flags.StringArrayVar(&secretHosts, "secret", nil,
+		"add the headers on stdin to requests for this `host`; may be repeated")
+	flags.StringArrayVar(&request.RemoveSecrets, "remove-secret", nil,
+		"remove the secrets of this `host`; may be repeated")
 	return a.takes(cmd, sandboxArg)
 }
 
@@ -77,7 +81,7 @@ func readSecrets(hosts []string) (secrets []*coppicev1.Secret, err error) {
 	if err != nil {
 		return nil, err
 	}
-	errNoHeader := usagef("--secret reads lines like 'Authorization: Bearer TOKEN' from the input")
+	errNoHeader := usagef("--secret reads lines like 'Authorization: Bearer TOKEN' from stdin")
 	for _, line := range strings.FieldsFunc(string(text), func(c rune) bool { return c == '\n' || c == '\r' }) {
 		header, value, found := strings.Cut(line, ":")
 		if strings.TrimSpace(line) == "" {

@@ -24,14 +24,14 @@ func (a *app) sandboxExec() *cobra.Command {
 		Use:   "exec NAME -- CMD...",
 		Short: "Run a command in a sandbox",
 		Long: `Runs a command as root, and passes on its input, its output and its exit status, which is 124 for a
-timeout. When it returns, what the command wrote to the root disk is durable. Whatever it left in the
-background goes on. If this process is ended, the command is killed.`,
+timeout. When it returns, what the command wrote to the root disk is durable. Its background processes
+keep running. If this process is killed, so is the command.`,
 		Example: "  coppice sandbox exec box -- sh -c 'cd /src && make test'\n  tar -c src | coppice sandbox exec box -- tar -x -C /",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) < 2 || cmd.ArgsLenAtDash() != 1 {
 				return errors.New("the command is 'coppice sandbox exec NAME -- CMD...', with '--' between the sandbox and what to run")
 			} else if !utf8.ValidString(strings.Join(slices.Concat(args, request.GetEnv()), " ") + request.GetDir()) {
-				return errors.New("a command and its variables are UTF-8; send other bytes as its input")
+				return errors.New("a command and its variables must be UTF-8; send other bytes as its input")
 			}
 			return sandboxArg.check(args[0])
 		},
@@ -61,6 +61,6 @@ background goes on. If this process is ended, the command is killed.`,
 	cmd.Flags().StringArrayVarP(&request.Env, "env", "e", nil, "set a variable, as `NAME=VALUE`; may be repeated")
 	cmd.Flags().StringVar(&request.Dir, "dir", "", "run in this `directory` of the guest (default /)")
 	cmd.Flags().Var(&timeout, "timeout", "kill its process group after this long")
-	cmd.Flags().BoolVarP(&interactive, "interactive", "i", false, "pass the input on even if it is a terminal")
+	cmd.Flags().BoolVarP(&interactive, "interactive", "i", false, "pass stdin to the command even if it is a terminal")
 	return cmd
 }

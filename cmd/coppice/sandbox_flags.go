@@ -17,7 +17,8 @@ type sandboxFlags struct {
 
 func (s *sandboxFlags) addTo(flags *pflag.FlagSet) {
 	flags.BoolVar(&s.off, "no-sandboxes", false, "run no sandboxes")
-	flags.Var(&s.memory, "sandbox-memory", "the most memory that running sandboxes have together (default 3/4 of the machine's)")
+	flags.Var(&s.memory, "sandbox-memory",
+		"the limit on the total memory of running sandboxes (default 3/4 of the machine's)")
 	flags.StringVar(&s.opts.QEMU, "qemu", "", "the `program` for sandboxes on QEMU (default qemu-system-x86_64)")
 	flags.StringVar(&s.opts.Firecracker, "firecracker", "", "the `program` for sandboxes on Firecracker (default firecracker)")
 	flags.StringVar(&s.opts.Jailer, "jailer", "",

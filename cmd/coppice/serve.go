@@ -29,17 +29,19 @@ func (a *app) serve() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the server",
-		Long: `Runs the server in the foreground until SIGTERM or Ctrl-C, which pauses sandboxes, unmounts everything,
-makes every write durable, and tries to flush. If a single server is left with changes that the bucket lacks,
-it exits 1: keep its data directory. It listens on control.sock and nbd.sock there, and mounts again whatever
-was mounted when it last ran.
+		Long: `Runs the server in the foreground. It listens on control.sock and nbd.sock in the data directory,
+and mounts again whatever was mounted when it last ran.
+
+On SIGTERM or Ctrl-C it pauses sandboxes, unmounts everything, makes every write durable, and tries to flush.
+If a single server still has changes that are not in its bucket, it exits 1: keep its data directory.
 
 Writes reach the bucket within seconds. Its URL is file:///path, s3://bucket/prefix,
 r2://bucket/prefix?account=ID, gs://bucket/prefix or azblob://container/prefix, and credentials come
 from the provider's usual variables and files. With no --bucket, a folder in the data directory is used.
 
-With --node, it is one of 3 or 5 in a cluster, and a sync returns once most of them have the data. Start
-each with the same --peers, --cluster-key-file and --bucket. One of them may be a single node with data.`,
+With --node, it is one node of a cluster of 3 or 5, and a sync returns once a majority have the data. Start
+each node with the same --peers, --cluster-key-file and --bucket. To grow a single server into a cluster,
+start one of the nodes on that server's data directory.`,
 		Example: `  coppice serve --mount work:./work
   coppice serve --data /var/lib/coppice --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key
   coppice serve --data /var/lib/restored --bucket s3://my-bucket/host-1 --key-file /etc/coppice.key --take-over
@@ -97,7 +99,7 @@ each with the same --peers, --cluster-key-file and --bucket. One of them may be 
 	tcp.addTo(flags)
 	peers.addTo(flags)
 	vms.addTo(flags)
-	flags.TextVar(&level, "log-level", level, "the least `level` to log: debug, info, warn or error")
+	flags.TextVar(&level, "log-level", level, "the lowest `level` to log: debug, info, warn or error")
 	fromEnvironment(flags)
 	return a.takes(cmd)
 }

@@ -95,7 +95,7 @@ func (a *app) set() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "set REF",
 		Short: "Change labels, times to live and periodic checkpoints",
-		Long: `Changes what is said of a disk or a checkpoint, and leaves alone whatever has no flag.
+		Long: `Changes the settings of a disk or a checkpoint. Only the settings that you pass are changed.
 
 --checkpoint-every has the server checkpoint a disk at that interval, whenever it has changed. --keep and
 --keep-for say how many of those stay, and for how long. With neither, they expire as other automatic
@@ -118,7 +118,7 @@ checkpoints do. A disk's last good checkpoint never expires.`,
 				}
 			}
 			if proto.Equal(request, &coppicev1.UpdateRequest{Ref: args[0]}) {
-				return usagef("say what to change, with a flag")
+				return usagef("there is nothing to set; pass a flag such as --label or --ttl")
 			}
 			response, err := a.client.Update(cmd.Context(), request)
 			if err != nil {
@@ -136,8 +136,8 @@ checkpoints do. A disk's last good checkpoint never expires.`,
 		},
 	}
 	m = markFlags(cmd, "it")
-	cmd.Flags().StringArrayVar(&request.RemoveLabels, "unlabel", nil, "take away the label with this `key`")
-	cmd.Flags().BoolVar(&good, "good", false, "mark a checkpoint known good; --good=false takes that back")
+	cmd.Flags().StringArrayVar(&request.RemoveLabels, "unlabel", nil, "remove the label with this `key`")
+	cmd.Flags().BoolVar(&good, "good", false, "mark a checkpoint known good; --good=false removes the mark")
 	cmd.Flags().StringVarP(&message, "message", "m", "", "replace a checkpoint's note")
 	cmd.Flags().Var(&schedule.every, "checkpoint-every", "checkpoint a disk at this interval; 0 stops that")
 	cmd.Flags().Int32Var(&schedule.keep, "keep", 0, "keep the newest `N` periodic checkpoints")
@@ -164,7 +164,7 @@ func (a *app) amendSchedule(ctx context.Context, ref string, flags scheduleFlags
 	if flags.every.given {
 		s.Every = durationpb.New(flags.every.Duration)
 	} else if s.GetEvery().AsDuration() == 0 {
-		return nil, usagef("--keep and --keep-for go with --checkpoint-every")
+		return nil, usagef("--keep and --keep-for need --checkpoint-every")
 	}
 	if flags.keepGiven {
 		s.Keep = flags.keep

@@ -32,18 +32,25 @@ func newStoreFlags() *storeFlags {
 func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 	flags.StringVar(&s.bucket, "bucket", "", "the `URL` of the bucket to flush to")
 	flags.BoolVar(&s.waitForBucket, "wait-for-bucket", false, "at the start, keep trying a bucket that is down instead of exiting")
-	flags.BoolVar(&s.takeOver, "take-over", false, "on an empty data directory or a copy of one, have the bucket's owner hand its disks over")
-	flags.Var(&s.takeOverWait, "take-over-wait", "how long the bucket's last owner must be silent before it is fenced; 0s does not ask it")
+	flags.BoolVar(&s.takeOver, "take-over", false,
+		"take the bucket's store over from its previous server; for an empty or copied data directory")
+	flags.Var(&s.takeOverWait, "take-over-wait",
+		"how long to wait for the previous server to answer before taking the store from it; 0s does not ask")
 	flags.BoolVar(&s.readOnly, "read-only", false, "change nothing; on an empty data directory, serve the bucket's last flush")
-	flags.BoolVar(&s.alone, "alone", false, "make a node of a cluster that has lost its majority a single node, for good")
+	flags.BoolVar(&s.alone, "alone", false,
+		"permanently turn this node of a cluster that has lost its majority into a single server")
 	flags.StringVar(&s.keys.file, "key-file", "", "encrypt what goes to the bucket with the secret in this `file`")
 	flags.StringVar(&s.keys.oldFile, "old-key-file", "", "the `file` that --key-file replaces; needed for one start")
-	flags.Var(&s.cacheSize, "cache-size", "the most host space for data that the bucket holds too")
-	flags.Var(&s.journalSize, "journal-size", "the most that may wait for the bucket before writes are refused")
+	flags.Var(&s.cacheSize, "cache-size", "the limit on local copies of data that is in the bucket")
+	flags.Var(&s.journalSize, "journal-size",
+		"the limit on data that is not yet in the bucket; past it, writes are refused")
 	flags.Var(&s.grace, "gc-grace", "how long a bucket keeps an object after its last use")
-	flags.Var(&s.keepAutomatic, "keep-automatic", "how long a checkpoint that nobody asked for is kept; 0 is for ever")
+	flags.Var(&s.keepAutomatic, "keep-automatic",
+		"how long to keep the checkpoints that branch, rollback, merge and try make; 0 is for ever")
 	flags.Var(&s.memory, "memory", "the most memory to use")
-	flags.BoolVar(&s.salvage, "salvage", false, "write a missing HEAD again, and start even if a synced change is damaged, dropping it and all later ones")
+	flags.BoolVar(&s.salvage, "salvage", false,
+		"restore a missing HEAD object; and if a synced change is damaged, "+
+			"drop it and all later ones in order to start")
 }
 
 func (s *storeFlags) options(dataDir string) (opts engine.Options, err error) {

@@ -16,8 +16,8 @@ func (a *app) tenant() *cobra.Command {
 	return family(&cobra.Command{
 		Use:   "tenant",
 		Short: "Manage tenants, which each have their own disks and tokens",
-		Long: `A tenant has its own disk names and tokens, and no path into another's. The tenant "default" always
-exists. An administrator runs any other command in a tenant with --tenant.`,
+		Long: `A tenant has its own disk names and tokens, and cannot reach another tenant's. The tenant
+"default" always exists. An administrator runs any other command in a tenant with --tenant.`,
 		Example: "  coppice tenant create acme --quota 100GiB\n  coppice --tenant acme token create",
 	}, a.tenantCreate(), a.tenantList(), a.tenantSet(), a.tenantRemove())
 }
@@ -32,7 +32,8 @@ func (a *app) settingsFlags(cmd *cobra.Command) func() (*coppicev1.TenantSetting
 	bucket := flags.String("bucket", "", "the `URL` of a bucket of its own")
 	flags.String("credentials-file", "", "the `file` on the server with that bucket's credentials, as NAME=value lines")
 	flags.String("key-file", "", "encrypt what goes to that bucket with the secret in this `file` on the server")
-	flags.String("old-key-file", "", "the `file` with the secret that --key-file replaces, if that has moved")
+	flags.String("old-key-file", "",
+		"the `file` with the previous key, if it is no longer at the previous --key-file path")
 	flags.String("link-credentials-file", "", "the `file` on the server with the credentials for its linked disks, if not its bucket's")
 	return func() (*coppicev1.TenantSettings, error) {
 		if flags.Changed("quota") {

@@ -17,7 +17,7 @@ import (
 func (a *app) token() *cobra.Command {
 	return family(&cobra.Command{
 		Use:     "token",
-		Short:   "Manage tokens, which reach a server over the network",
+		Short:   "Manage the tokens that clients need over the network",
 		Example: "  coppice token create --disk work --branches --ttl 1h\n  coppice token ls",
 	}, a.tokenCreate(), a.tokenList(), a.tokenRevoke())
 }
@@ -30,7 +30,7 @@ func (a *app) tokenCreate() *cobra.Command {
 		Use:   "create",
 		Short: "Make a token",
 		Long: `Makes a token and prints it, once. It covers the whole tenant, or with --disk one disk and its
-checkpoints, or one checkpoint. It is for that very disk, and not for a later one with the same name.`,
+checkpoints, or one checkpoint. It does not cover a later disk that has the same name.`,
 		Example: `  coppice token create --disk work --branches --ttl 1h
   coppice token create --disk work@reviewed --read-only --ttl 7d
   coppice token create --tenant acme
@@ -61,7 +61,7 @@ checkpoints, or one checkpoint. It is for that very disk, and not for a later on
 					made.S3AccessKey, made.S3SecretKey)
 				if made.S3AccessKey == made.ID {
 					fmt.Fprintln(os.Stderr, "The cluster still writes the format of release 1, in which this S3 "+
-						"secret key follows from an unencrypted bucket. "+
+						"secret key can be derived from an unencrypted bucket. "+
 						"Replace the token once every node has been upgraded.")
 				}
 				p.row(made.Token)
@@ -70,8 +70,8 @@ checkpoints, or one checkpoint. It is for that very disk, and not for a later on
 	}
 	flags := cmd.Flags()
 	flags.StringVar(&ref, "disk", "", "cover only this `REF`")
-	flags.BoolVar(&request.Branches, "branches", false, "with --disk, let it make branches, and cover those too")
-	flags.BoolVar(&request.ReadOnly, "read-only", false, "let it change nothing")
+	flags.BoolVar(&request.Branches, "branches", false, "with --disk, also let it make branches and use them")
+	flags.BoolVar(&request.ReadOnly, "read-only", false, "allow only reading")
 	flags.BoolVar(&request.Admin, "admin", false, "cover every tenant and the server")
 	flags.Var(&ttl, "ttl", "how long it lasts; the default is for ever")
 	return a.takes(cmd)
@@ -126,13 +126,13 @@ func (a *app) tokenList() *cobra.Command {
 func (a *app) tokenRevoke() *cobra.Command {
 	return a.takes(&cobra.Command{
 		Use:   "revoke ID",
-		Short: "End a token and its open connections",
-		Long: `Ends a token, any that a tenant made with it, and their open connections. The token itself, or its S3
-access key, works as its ID.
+		Short: "Revoke a token, and close its connections",
+		Long: `Revokes a token and closes its connections. The tokens that it made are revoked too, unless it is an
+administrator's. ID can also be the token itself, or its S3 access key.
 
 It succeeds once the bucket has the revocation, so that no take-over brings the token back. If the
-bucket does not have it within 15 seconds, it fails and says so. The token is dead on this server
-all the same, and the revocation is safe once "coppice flush" succeeds.`,
+bucket does not have it within 15 seconds, it fails and says so. The token still stops working on
+this server, and the revocation is safe once "coppice flush" succeeds.`,
 		Example: "  coppice token revoke k3v5n2qa7wm4xzte",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if _, err := a.client.RevokeToken(cmd.Context(), &coppicev1.RevokeTokenRequest{Id: args[0]}); err != nil {

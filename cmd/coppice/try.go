@@ -44,14 +44,14 @@ func (a *app) try() *cobra.Command {
 		Use:   "try DISK -- CMD...",
 		Short: "Run a command whose changes to a disk are all kept, or all undone",
 		Long: `Checkpoints a disk, runs a command, and keeps its changes if it succeeds. If it fails, gets a signal
-or times out, or if this process or the server dies, all that it started is killed and the disk is
-rolled back. What it left is kept as a checkpoint, and 'coppice status DISK' says what happened.
+or times out, or if this process or the server dies, the command's processes are killed and the disk
+is rolled back. The failed state is kept as a checkpoint, and 'coppice status DISK' says what happened.
 
 The command has the terminal, and its exit status is passed on: 128 plus the number for a signal, and
 124 for a timeout. It runs in the current directory, and reaches the disk through a mount that you
 have made. A rollback undoes every write to the disk meanwhile, and nothing outside it. So until the
 try ends, other callers' writes through S3 and the API are refused, with an error that says to retry.
-The command's own calls of coppice and its clients are let through, by $COPPICE_TRY.`,
+The command itself can still use coppice and its client libraries, which send the key in $COPPICE_TRY.`,
 		Example: "  coppice try work -- pip install -r requirements.txt\n  coppice try work --verify 'pytest -q' --timeout 10m -- ./upgrade.sh",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) < 2 || cmd.ArgsLenAtDash() != 1 {
@@ -72,7 +72,8 @@ The command's own calls of coppice and its clients are let through, by $COPPICE_
 			return a.runTry(cmd.Context(), args[0], args[1:], flags)
 		},
 	}
-	cmd.Flags().StringVar(&flags.verify, "verify", "", "a shell `command` that must then pass too, which marks the result good")
+	cmd.Flags().StringVar(&flags.verify, "verify", "",
+		"a shell `command` to run afterwards; if it succeeds too, the result is checkpointed and marked good")
 	cmd.Flags().Var(&flags.timeout, "timeout", "give up after this long, for the command and --verify together")
 	return cmd
 }
@@ -169,9 +170,9 @@ func (a *app) explainLostTry(disk string, v verdict, err error) error {
 	if errors.Is(err, client.ErrTryLost) {
 		return err
 	}
-	fate := "it is rolled back as soon as the server can"
+	fate := "the server will roll it back as soon as it can"
 	if _, unsent := errors.AsType[client.DialError](err); v.outcome == engine.TrySucceeded && !unsent {
-		fate = "it is rolled back unless the server had just taken its success"
+		fate = "it will be rolled back, unless the server had already recorded its success"
 	}
 	return exitError{fmt.Errorf("the try on %s could not be ended (%s); %s, and 'coppice status %s' will say", disk, a.explain(err), fate, disk), max(v.status, exitFailure)}
 }
@@ -200,6 +201,7 @@ func printTryRow(p page, title string, t *result.Try) {
 	}
 	text := fmt.Sprintf("%s: %s (%s), %s", t.Command, t.Outcome, orDash(t.Detail), t.EndedAt.Local().Format(time.DateTime))
 	if p.row(title, text); t.RolledBack {
-		p.row("", "rolled back to "+cmp.Or(t.Before, "a checkpoint that is gone")+"; what it left is "+cmp.Or(t.After, "gone"))
+		p.row("", "rolled back to "+cmp.Or(t.Before,
+			"a checkpoint that has since been removed")+"; what it left is "+cmp.Or(t.After, "gone"))
 	}
 }

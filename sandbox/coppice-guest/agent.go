@@ -121,7 +121,7 @@ func (a *agent) answer(raw net.Conn) {
 	case r.Halt:
 		err = halt()
 	default:
-		err = errors.New("the guest's agent is too old for that")
+		err = errors.New("the guest's agent is too old for this request")
 	}
 	if err != nil {
 		result.Error = err.Error()

@@ -36,7 +36,7 @@ func main() {
 	if len(os.Args) == 2 && os.Args[1] == agentArg && os.Getppid() == 1 {
 		log.Fatal(serve())
 	} else if os.Getpid() != 1 {
-		log.Fatal("this is a sandbox's init, and runs nowhere else")
+		log.Fatal("this program is a sandbox's init process, and cannot run outside a sandbox")
 	} else if err := boot(); err != nil {
 		log.Print(err)
 	} else {

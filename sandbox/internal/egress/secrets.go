@@ -40,11 +40,11 @@ func ParseSecret(host, header, value string) (s Secret, err error) {
 	switch s.Target, err = ParseTarget(host); {
 	case err != nil:
 	case strings.HasPrefix(strings.ToLower(strings.TrimSpace(host)), "http://") && !s.Target.isLoopback():
-		err = errors.New("a secret goes only over HTTPS")
+		err = errors.New("a secret can be sent only over HTTPS")
 	case !httpguts.ValidHeaderFieldName(s.Header) || len(s.Header) > 100 || slices.Contains(framing, s.Header) || likeAToken(s.Header):
-		err = errors.New("a secret's header has a name like Authorization or X-Api-Key")
+		err = errors.New("a secret's header must have a name like Authorization or X-Api-Key")
 	case !httpguts.ValidHeaderFieldValue(s.Value) || len(s.Value) > maxSecret:
-		err = fmt.Errorf("a secret's value is one line of at most %d bytes", maxSecret)
+		err = fmt.Errorf("a secret's value must be one line of at most %d bytes", maxSecret)
 	case len(secrets{s}.tokens()) == 0:
 		err = fmt.Errorf("the secret is missing, or has no word of %d bytes; check that its variable is set", minToken)
 	}
@@ -91,7 +91,7 @@ func (all secrets) check(r *http.Request) error {
 		if s.Value == "" {
 			return refusal(fmt.Sprintf("this machine lacks the secret for %s; set it again", s.Target))
 		} else if strings.EqualFold(r.Method, http.MethodTrace) || r.Header.Get("Upgrade") != "" {
-			return refusal(fmt.Sprintf("%s has a secret, so it takes neither TRACE nor Upgrade", s.Target))
+			return refusal(fmt.Sprintf("%s has a secret, so TRACE and Upgrade requests to it are refused", s.Target))
 		}
 	}
 	return nil
@@ -109,7 +109,7 @@ func (all secrets) hideIn(response *http.Response) error {
 	if len(all) == 0 {
 		return nil
 	} else if coding := response.Header.Get("Content-Encoding"); coding != "" && coding != "identity" {
-		return refusal("the host compressed its answer unasked, so that cannot be searched for the secret")
+		return refusal("the host compressed its response without being asked to, so the secret cannot be masked in it")
 	}
 	for _, values := range response.Header {
 		for i := range values {
