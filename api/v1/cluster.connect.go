@@ -47,13 +47,15 @@ const (
 
 // ClusterServiceClient is a client for the coppice.v1.ClusterService service.
 type ClusterServiceClient interface {
-	// GetCluster gives the leader's view. Through a node's own socket, it gives that node's while there is no leader.
+	// GetCluster gives the leader's view. While there is no leader, a node's own socket gives that node's view.
 	GetCluster(context.Context, *GetClusterRequest) (*GetClusterResponse, error)
-	// AddNode makes a running node a member, in the place of any of its name that is down. It catches up afterwards.
+	// AddNode makes a running node a member, replacing any node of that name that is down. The node catches up after the
+	// call returns.
 	AddNode(context.Context, *AddNodeRequest) (*AddNodeResponse, error)
-	// RemoveNode has a node leave, which takes a moment more. The rest must make a cluster.
+	// RemoveNode starts to remove a node, which finishes shortly after the call. The other nodes must be enough for a
+	// cluster.
 	RemoveNode(context.Context, *RemoveNodeRequest) (*RemoveNodeResponse, error)
-	// TransferLead begins to hand the lead over.
+	// TransferLead starts to make another node the leader.
 	TransferLead(context.Context, *TransferLeadRequest) (*TransferLeadResponse, error)
 }
 
@@ -141,13 +143,15 @@ func (c *clusterServiceClient) TransferLead(ctx context.Context, req *TransferLe
 
 // ClusterServiceHandler is an implementation of the coppice.v1.ClusterService service.
 type ClusterServiceHandler interface {
-	// GetCluster gives the leader's view. Through a node's own socket, it gives that node's while there is no leader.
+	// GetCluster gives the leader's view. While there is no leader, a node's own socket gives that node's view.
 	GetCluster(context.Context, *GetClusterRequest) (*GetClusterResponse, error)
-	// AddNode makes a running node a member, in the place of any of its name that is down. It catches up afterwards.
+	// AddNode makes a running node a member, replacing any node of that name that is down. The node catches up after the
+	// call returns.
 	AddNode(context.Context, *AddNodeRequest) (*AddNodeResponse, error)
-	// RemoveNode has a node leave, which takes a moment more. The rest must make a cluster.
+	// RemoveNode starts to remove a node, which finishes shortly after the call. The other nodes must be enough for a
+	// cluster.
 	RemoveNode(context.Context, *RemoveNodeRequest) (*RemoveNodeResponse, error)
-	// TransferLead begins to hand the lead over.
+	// TransferLead starts to make another node the leader.
 	TransferLead(context.Context, *TransferLeadRequest) (*TransferLeadResponse, error)
 }
 

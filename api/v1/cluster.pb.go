@@ -28,9 +28,9 @@ type ClusterNode struct {
 	Address string                 `protobuf:"bytes,3,opt,name=address,proto3" json:"address,omitempty"`
 	// False for a spare, and for a node that is catching up.
 	Votes bool `protobuf:"varint,4,opt,name=votes,proto3" json:"votes,omitempty"`
-	// It is being removed or replaced.
+	// True while the node is being removed or replaced.
 	Leaving bool `protobuf:"varint,5,opt,name=leaving,proto3" json:"leaving,omitempty"`
-	// Only the leader knows these.
+	// These two fields are set only in the leader's view.
 	Up            bool  `protobuf:"varint,6,opt,name=up,proto3" json:"up,omitempty"`
 	BehindBytes   int64 `protobuf:"varint,7,opt,name=behind_bytes,json=behindBytes,proto3" json:"behind_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -154,7 +154,7 @@ func (*GetClusterRequest) Descriptor() ([]byte, []int) {
 
 type GetClusterResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Empty if there is none.
+	// The leader's name, or empty if there is no leader.
 	Leader string `protobuf:"bytes,1,opt,name=leader,proto3" json:"leader,omitempty"`
 	// Rises with each election.
 	Term          uint64         `protobuf:"varint,2,opt,name=term,proto3" json:"term,omitempty"`
@@ -217,7 +217,7 @@ func (x *GetClusterResponse) GetNodes() []*ClusterNode {
 type AddNodeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// That of its --listen, as the other nodes reach it.
+	// The node's --listen address, as the other nodes reach it.
 	Address       string `protobuf:"bytes,2,opt,name=address,proto3" json:"address,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -385,7 +385,7 @@ func (*RemoveNodeResponse) Descriptor() ([]byte, []int) {
 
 type TransferLeadRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Empty for the voter that is furthest on.
+	// The new leader. Empty means the voter that is most up to date.
 	Name          string `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -2,8 +2,8 @@
 //
 // Source: api/v1/coppice.proto
 
-// The control API. A ref is "DISK" or "DISK@CHECKPOINT". Sizes are in bytes. A request is for the
-// tenant of the token in its "Authorization: Bearer" header, or the one in "Coppice-Tenant".
+// The control API. A ref is "DISK" or "DISK@CHECKPOINT". Sizes are in bytes. A request acts in the
+// tenant of the token in its "Authorization: Bearer" header. An administrator can name another in "Coppice-Tenant".
 package coppicev1
 
 import (
@@ -129,14 +129,14 @@ type DiskServiceClient interface {
 	ListDisks(context.Context, *ListDisksRequest) (*ListDisksResponse, error)
 	GetDisk(context.Context, *GetDiskRequest) (*GetDiskResponse, error)
 	ResizeDisk(context.Context, *ResizeDiskRequest) (*ResizeDiskResponse, error)
-	// Remove deletes a checkpoint, or a disk with its checkpoints. Branches stay whole. The name is free at once,
-	// and Restore can undo the removal for a day.
+	// Remove deletes a checkpoint, or a disk with its checkpoints. Branches are not affected. The name is free at
+	// once, and Restore can undo the removal for a day.
 	Remove(context.Context, *RemoveRequest) (*RemoveResponse, error)
 	// ListDeleted lists the disks and checkpoints that were removed or have expired, and can still be restored.
 	ListDeleted(context.Context, *ListDeletedRequest) (*ListDeletedResponse, error)
 	// Restore brings back a deleted disk with its checkpoints, or a deleted checkpoint.
 	Restore(context.Context, *RestoreRequest) (*RestoreResponse, error)
-	// Purge removes a deleted disk or checkpoint for good. It never touches one that has not been deleted.
+	// Purge removes a deleted disk or checkpoint permanently. It never touches one that has not been deleted.
 	Purge(context.Context, *PurgeRequest) (*PurgeResponse, error)
 	// Export streams one consistent state of a disk or a checkpoint.
 	Export(context.Context, *ExportRequest) (*connect.ServerStreamForClient[ExportResponse], error)
@@ -144,19 +144,19 @@ type DiskServiceClient interface {
 	ListCheckpoints(context.Context, *ListCheckpointsRequest) (*ListCheckpointsResponse, error)
 	CreateBranch(context.Context, *CreateBranchRequest) (*CreateBranchResponse, error)
 	Rollback(context.Context, *RollbackRequest) (*RollbackResponse, error)
-	// Refresh has linked disks show their buckets as they are now.
+	// Refresh updates linked disks with the changes that others have made in their buckets.
 	Refresh(context.Context, *RefreshRequest) (*RefreshResponse, error)
 	// Update changes the labels of a disk or a checkpoint, and how long it is kept.
 	Update(context.Context, *UpdateRequest) (*UpdateResponse, error)
 	// Diff streams what differs between two states of one kind.
 	Diff(context.Context, *DiffRequest) (*connect.ServerStreamForClient[DiffResponse], error)
-	// Merge gives a disk what another state has changed since their base, in one step. Conflicts are not
+	// Merge applies to a disk the changes that another state has made since their base, in one step. Conflicts are not
 	// an error: the response lists them, and says that nothing was merged.
 	Merge(context.Context, *MergeRequest) (*MergeResponse, error)
-	// BeginTry checkpoints a disk, and sends the try. It sends it again once it has ended. If the call or
-	// the server ends before EndTry is called, the disk is rolled back.
+	// BeginTry checkpoints a disk. It sends one message when the try begins, and another when it has ended. If the
+	// stream is closed or the server stops before EndTry is called, the disk is rolled back.
 	BeginTry(context.Context, *BeginTryRequest) (*connect.ServerStreamForClient[BeginTryResponse], error)
-	// EndTry keeps a try's changes or rolls them back. For one that has just ended, it says how that went.
+	// EndTry keeps a try's changes or rolls them back. If the try has already ended, it returns the outcome.
 	EndTry(context.Context, *EndTryRequest) (*EndTryResponse, error)
 }
 
@@ -490,14 +490,14 @@ type DiskServiceHandler interface {
 	ListDisks(context.Context, *ListDisksRequest) (*ListDisksResponse, error)
 	GetDisk(context.Context, *GetDiskRequest) (*GetDiskResponse, error)
 	ResizeDisk(context.Context, *ResizeDiskRequest) (*ResizeDiskResponse, error)
-	// Remove deletes a checkpoint, or a disk with its checkpoints. Branches stay whole. The name is free at once,
-	// and Restore can undo the removal for a day.
+	// Remove deletes a checkpoint, or a disk with its checkpoints. Branches are not affected. The name is free at
+	// once, and Restore can undo the removal for a day.
 	Remove(context.Context, *RemoveRequest) (*RemoveResponse, error)
 	// ListDeleted lists the disks and checkpoints that were removed or have expired, and can still be restored.
 	ListDeleted(context.Context, *ListDeletedRequest) (*ListDeletedResponse, error)
 	// Restore brings back a deleted disk with its checkpoints, or a deleted checkpoint.
 	Restore(context.Context, *RestoreRequest) (*RestoreResponse, error)
-	// Purge removes a deleted disk or checkpoint for good. It never touches one that has not been deleted.
+	// Purge removes a deleted disk or checkpoint permanently. It never touches one that has not been deleted.
 	Purge(context.Context, *PurgeRequest) (*PurgeResponse, error)
 	// Export streams one consistent state of a disk or a checkpoint.
 	Export(context.Context, *ExportRequest, *connect.ServerStream[ExportResponse]) error
@@ -505,19 +505,19 @@ type DiskServiceHandler interface {
 	ListCheckpoints(context.Context, *ListCheckpointsRequest) (*ListCheckpointsResponse, error)
 	CreateBranch(context.Context, *CreateBranchRequest) (*CreateBranchResponse, error)
 	Rollback(context.Context, *RollbackRequest) (*RollbackResponse, error)
-	// Refresh has linked disks show their buckets as they are now.
+	// Refresh updates linked disks with the changes that others have made in their buckets.
 	Refresh(context.Context, *RefreshRequest) (*RefreshResponse, error)
 	// Update changes the labels of a disk or a checkpoint, and how long it is kept.
 	Update(context.Context, *UpdateRequest) (*UpdateResponse, error)
 	// Diff streams what differs between two states of one kind.
 	Diff(context.Context, *DiffRequest, *connect.ServerStream[DiffResponse]) error
-	// Merge gives a disk what another state has changed since their base, in one step. Conflicts are not
+	// Merge applies to a disk the changes that another state has made since their base, in one step. Conflicts are not
 	// an error: the response lists them, and says that nothing was merged.
 	Merge(context.Context, *MergeRequest) (*MergeResponse, error)
-	// BeginTry checkpoints a disk, and sends the try. It sends it again once it has ended. If the call or
-	// the server ends before EndTry is called, the disk is rolled back.
+	// BeginTry checkpoints a disk. It sends one message when the try begins, and another when it has ended. If the
+	// stream is closed or the server stops before EndTry is called, the disk is rolled back.
 	BeginTry(context.Context, *BeginTryRequest, *connect.ServerStream[BeginTryResponse]) error
-	// EndTry keeps a try's changes or rolls them back. For one that has just ended, it says how that went.
+	// EndTry keeps a try's changes or rolls them back. If the try has already ended, it returns the outcome.
 	EndTry(context.Context, *EndTryRequest) (*EndTryResponse, error)
 }
 
@@ -789,7 +789,7 @@ type NodeServiceClient interface {
 	Flush(context.Context, *FlushRequest) (*FlushResponse, error)
 	// CollectGarbage flushes, then gives back all the space that it can.
 	CollectGarbage(context.Context, *CollectGarbageRequest) (*CollectGarbageResponse, error)
-	// Check verifies everything stored. It streams its progress, and last its report.
+	// Check verifies everything stored. It streams its progress, and ends with a report.
 	Check(context.Context, *CheckRequest) (*connect.ServerStreamForClient[CheckResponse], error)
 }
 
@@ -913,7 +913,7 @@ type NodeServiceHandler interface {
 	Flush(context.Context, *FlushRequest) (*FlushResponse, error)
 	// CollectGarbage flushes, then gives back all the space that it can.
 	CollectGarbage(context.Context, *CollectGarbageRequest) (*CollectGarbageResponse, error)
-	// Check verifies everything stored. It streams its progress, and last its report.
+	// Check verifies everything stored. It streams its progress, and ends with a report.
 	Check(context.Context, *CheckRequest, *connect.ServerStream[CheckResponse]) error
 }
 
@@ -1017,7 +1017,7 @@ type AccessServiceClient interface {
 	ListTokens(context.Context, *ListTokensRequest) (*ListTokensResponse, error)
 	// RevokeToken ends a token, those that it made, and their open connections.
 	RevokeToken(context.Context, *RevokeTokenRequest) (*RevokeTokenResponse, error)
-	// SetImage says whether every tenant may branch a checkpoint of the tenant "default".
+	// SetImage sets whether every tenant may branch a checkpoint of the tenant "default".
 	SetImage(context.Context, *SetImageRequest) (*SetImageResponse, error)
 	ListImages(context.Context, *ListImagesRequest) (*ListImagesResponse, error)
 }
@@ -1194,7 +1194,7 @@ type AccessServiceHandler interface {
 	ListTokens(context.Context, *ListTokensRequest) (*ListTokensResponse, error)
 	// RevokeToken ends a token, those that it made, and their open connections.
 	RevokeToken(context.Context, *RevokeTokenRequest) (*RevokeTokenResponse, error)
-	// SetImage says whether every tenant may branch a checkpoint of the tenant "default".
+	// SetImage sets whether every tenant may branch a checkpoint of the tenant "default".
 	SetImage(context.Context, *SetImageRequest) (*SetImageResponse, error)
 	ListImages(context.Context, *ListImagesRequest) (*ListImagesResponse, error)
 }

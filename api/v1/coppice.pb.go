@@ -4,8 +4,8 @@
 // 	protoc        (unknown)
 // source: api/v1/coppice.proto
 
-// The control API. A ref is "DISK" or "DISK@CHECKPOINT". Sizes are in bytes. A request is for the
-// tenant of the token in its "Authorization: Bearer" header, or the one in "Coppice-Tenant".
+// The control API. A ref is "DISK" or "DISK@CHECKPOINT". Sizes are in bytes. A request acts in the
+// tenant of the token in its "Authorization: Bearer" header. An administrator can name another in "Coppice-Tenant".
 
 package coppicev1
 
@@ -37,26 +37,26 @@ type Disk struct {
 	// The data that the disk holds, whether or not others share it.
 	Used   int64 `protobuf:"varint,5,opt,name=used,proto3" json:"used,omitempty"`
 	Inodes int64 `protobuf:"varint,6,opt,name=inodes,proto3" json:"inodes,omitempty"`
-	// The checkpoint that a branch began as, while that exists.
+	// For a branch, the checkpoint that it started from, if that still exists.
 	Origin      string `protobuf:"bytes,7,opt,name=origin,proto3" json:"origin,omitempty"`
 	Checkpoints int32  `protobuf:"varint,8,opt,name=checkpoints,proto3" json:"checkpoints,omitempty"`
 	// The name of the newest checkpoint marked good.
 	LastGood string `protobuf:"bytes,9,opt,name=last_good,json=lastGood,proto3" json:"last_good,omitempty"`
-	// Who has the disk open, in words.
+	// A description of each mount or connection that has the disk open.
 	Holders []string `protobuf:"bytes,10,rep,name=holders,proto3" json:"holders,omitempty"`
-	// The bucket has every write to it.
+	// True if every write to the disk is in the bucket.
 	InBucket bool `protobuf:"varint,11,opt,name=in_bucket,json=inBucket,proto3" json:"in_bucket,omitempty"`
-	// More about the holders. Only GetDisk sets it.
+	// Details of each holder. Only GetDisk sets this field.
 	Sessions []*Session `protobuf:"bytes,12,rep,name=sessions,proto3" json:"sessions,omitempty"`
 	// Set for a linked disk, and for a branch that still shows its bucket.
 	Link   *Link             `protobuf:"bytes,13,opt,name=link,proto3" json:"link,omitempty"`
 	Labels map[string]string `protobuf:"bytes,14,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// When it is removed, once nothing is using it. Unset for never.
+	// When the disk expires. It is removed once it has expired and nothing is using it. Unset means never.
 	Expires  *timestamppb.Timestamp `protobuf:"bytes,15,opt,name=expires,proto3" json:"expires,omitempty"`
 	Schedule *Schedule              `protobuf:"bytes,16,opt,name=schedule,proto3" json:"schedule,omitempty"`
-	// The checkpoint that its present state grew from, while that exists.
+	// The checkpoint that the disk's present state descends from, if that still exists.
 	Parent string `protobuf:"bytes,17,opt,name=parent,proto3" json:"parent,omitempty"`
-	// It may differ from that.
+	// True if the disk may have changed since its parent.
 	Edited        bool `protobuf:"varint,18,opt,name=edited,proto3" json:"edited,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -221,9 +221,9 @@ func (x *Disk) GetEdited() bool {
 // Schedule asks for a checkpoint at intervals, whenever the disk has changed.
 type Schedule struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// At least a second. Zero is no schedule.
+	// The interval, which must be at least a second. Zero means no schedule.
 	Every *durationpb.Duration `protobuf:"bytes,1,opt,name=every,proto3" json:"every,omitempty"`
-	// How many of those are kept, and for how long. With neither, they last as other automatic ones do.
+	// How many scheduled checkpoints to keep, and for how long. With neither, they expire like automatic checkpoints.
 	Keep          int32                `protobuf:"varint,2,opt,name=keep,proto3" json:"keep,omitempty"`
 	KeepFor       *durationpb.Duration `protobuf:"bytes,3,opt,name=keep_for,json=keepFor,proto3" json:"keep_for,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -283,16 +283,16 @@ func (x *Schedule) GetKeepFor() *durationpb.Duration {
 
 type Link struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Only an administrator is shown an endpoint.
+	// The bucket's URL. Its endpoint option is shown only to an administrator.
 	Url      string               `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
 	Refresh  *durationpb.Duration `protobuf:"bytes,2,opt,name=refresh,proto3" json:"refresh,omitempty"`
 	ReadOnly bool                 `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
-	// It is a branch's, which never writes the bucket and does not follow it.
+	// True for a branch of a linked disk, which never writes to the bucket and does not follow its changes.
 	Private bool `protobuf:"varint,4,opt,name=private,proto3" json:"private,omitempty"`
-	// Only GetDisk sets the rest. This counts the files and directories that wait for write-back.
+	// The number of files and directories that are waiting for write-back. Only GetDisk sets this and the later fields.
 	Pending   int64       `protobuf:"varint,5,opt,name=pending,proto3" json:"pending,omitempty"`
 	Conflicts []*Conflict `protobuf:"bytes,6,rep,name=conflicts,proto3" json:"conflicts,omitempty"`
-	// The latest keys that listings have left out.
+	// The most recent keys that were left out because they are not valid paths.
 	Skipped []*SkippedKey `protobuf:"bytes,7,rep,name=skipped,proto3" json:"skipped,omitempty"`
 	// Why the bucket cannot be read, or why a change is not reaching it.
 	Fault         string `protobuf:"bytes,8,opt,name=fault,proto3" json:"fault,omitempty"`
@@ -386,11 +386,11 @@ func (x *Link) GetFault() string {
 	return ""
 }
 
-// Conflict is a path that somebody else changed in the bucket first. Their version has the path.
+// Conflict is a path that somebody else changed in the bucket first. Their version keeps the path.
 type Conflict struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Path  []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
-	// Where the disk's own version is, if it had one.
+	// The path under which the disk's own version was kept, if it had one.
 	KeptAs        []byte                 `protobuf:"bytes,2,opt,name=kept_as,json=keptAs,proto3" json:"kept_as,omitempty"`
 	Time          *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=time,proto3" json:"time,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -507,7 +507,7 @@ type Session struct {
 	Exclusive bool                   `protobuf:"varint,3,opt,name=exclusive,proto3" json:"exclusive,omitempty"`
 	// For a remote mount, the time since it was last heard from.
 	Silent *durationpb.Duration `protobuf:"bytes,4,opt,name=silent,proto3" json:"silent,omitempty"`
-	// At most 100, of lock_count.
+	// Up to 100 of the session's locks. lock_count is the total.
 	Locks         []*Lock `protobuf:"bytes,5,rep,name=locks,proto3" json:"locks,omitempty"`
 	LockCount     int32   `protobuf:"varint,6,opt,name=lock_count,json=lockCount,proto3" json:"lock_count,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -592,12 +592,12 @@ type Lock struct {
 	Path      []byte `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
 	Inode     uint64 `protobuf:"varint,2,opt,name=inode,proto3" json:"inode,omitempty"`
 	Exclusive bool   `protobuf:"varint,3,opt,name=exclusive,proto3" json:"exclusive,omitempty"`
-	// It is flock's, and not fcntl's.
+	// True for a flock lock, and false for an fcntl lock.
 	Flock bool  `protobuf:"varint,4,opt,name=flock,proto3" json:"flock,omitempty"`
 	Start int64 `protobuf:"varint,5,opt,name=start,proto3" json:"start,omitempty"`
-	// Zero runs to the end of the file.
+	// Zero means to the end of the file.
 	Length int64 `protobuf:"varint,6,opt,name=length,proto3" json:"length,omitempty"`
-	// On the holder's machine.
+	// The process id on the holder's machine.
 	Pid           uint32 `protobuf:"varint,7,opt,name=pid,proto3" json:"pid,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -689,18 +689,18 @@ type Checkpoint struct {
 	Created *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=created,proto3" json:"created,omitempty"`
 	Message string                 `protobuf:"bytes,4,opt,name=message,proto3" json:"message,omitempty"`
 	Good    bool                   `protobuf:"varint,5,opt,name=good,proto3" json:"good,omitempty"`
-	// Made by a branch, a rollback, a merge, a try or a schedule.
+	// True if a branch, a rollback, a merge, a try or a schedule made the checkpoint.
 	Automatic bool `protobuf:"varint,6,opt,name=automatic,proto3" json:"automatic,omitempty"`
-	// The checkpoint that this state grew from, while that exists.
+	// The checkpoint that this one descends from, if that still exists.
 	Parent   string `protobuf:"bytes,7,opt,name=parent,proto3" json:"parent,omitempty"`
 	Used     int64  `protobuf:"varint,8,opt,name=used,proto3" json:"used,omitempty"`
 	InBucket bool   `protobuf:"varint,9,opt,name=in_bucket,json=inBucket,proto3" json:"in_bucket,omitempty"`
-	// Every tenant may branch it.
+	// True if every tenant may branch the checkpoint.
 	Image bool `protobuf:"varint,10,opt,name=image,proto3" json:"image,omitempty"`
-	// It needs a linked bucket.
+	// True if some of the checkpoint's content is only in a linked bucket.
 	Linked bool              `protobuf:"varint,11,opt,name=linked,proto3" json:"linked,omitempty"`
 	Labels map[string]string `protobuf:"bytes,12,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// When it is removed, unless it is in use or its disk's last good one. Unset for never.
+	// When the checkpoint is removed, unless it is in use or is its disk's last good one. Unset means never.
 	Expires       *timestamppb.Timestamp `protobuf:"bytes,13,opt,name=expires,proto3" json:"expires,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -833,10 +833,10 @@ type CreateDiskRequest struct {
 	// "files", the default, or "block".
 	Kind string `protobuf:"bytes,2,opt,name=kind,proto3" json:"kind,omitempty"`
 	Size int64  `protobuf:"varint,3,opt,name=size,proto3" json:"size,omitempty"`
-	// Makes it a view of an existing bucket.
+	// If set, the disk is a linked disk, which shows an existing bucket.
 	Link   *LinkOptions      `protobuf:"bytes,4,opt,name=link,proto3" json:"link,omitempty"`
 	Labels map[string]string `protobuf:"bytes,5,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// Unset for ever.
+	// The time to live. Unset means no expiry.
 	Ttl           *durationpb.Duration `protobuf:"bytes,6,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -919,7 +919,7 @@ type LinkOptions struct {
 	Url   string                 `protobuf:"bytes,1,opt,name=url,proto3" json:"url,omitempty"`
 	// How long a change in the bucket may take to show. The default is 5 seconds.
 	Refresh *durationpb.Duration `protobuf:"bytes,2,opt,name=refresh,proto3" json:"refresh,omitempty"`
-	// Never write the bucket. It is implied if the credentials may not.
+	// Never write to the bucket. This is implied if the credentials do not allow writes.
 	ReadOnly      bool `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -978,7 +978,7 @@ func (x *LinkOptions) GetReadOnly() bool {
 
 type RefreshRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Empty for every linked disk.
+	// Empty means every linked disk.
 	Disk          string `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1114,7 +1114,7 @@ func (x *CreateDiskResponse) GetDisk() *Disk {
 type Piece struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Entry *Entry                 `protobuf:"bytes,1,opt,name=entry,proto3" json:"entry,omitempty"`
-	// Data comes in order of offset. What no piece covers is zeros.
+	// A file's pieces come in order of offset. Bytes that no piece covers are zeros.
 	Offset        int64  `protobuf:"varint,2,opt,name=offset,proto3" json:"offset,omitempty"`
 	Data          []byte `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1346,7 +1346,7 @@ func (x *Xattr) GetValue() []byte {
 	return nil
 }
 
-// The stream is a disk, any number of pieces, and then end.
+// An import's stream is one message with disk, any number with a piece, and then one with end.
 type ImportDiskRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Step:
@@ -1448,7 +1448,7 @@ func (*ImportDiskRequest_End) isImportDiskRequest_Step() {}
 type ImportDiskResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Disk  *Disk                  `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
-	// Disks do not store ACLs. These are the first 1,000 entries that had one, and the number of them all.
+	// Disks do not store ACLs. These are the first 1,000 entries that had one, and the total number.
 	DroppedAcls     []*DroppedAcl `protobuf:"bytes,2,rep,name=dropped_acls,json=droppedAcls,proto3" json:"dropped_acls,omitempty"`
 	DroppedAclCount int64         `protobuf:"varint,3,opt,name=dropped_acl_count,json=droppedAclCount,proto3" json:"dropped_acl_count,omitempty"`
 	unknownFields   protoimpl.UnknownFields
@@ -1506,13 +1506,14 @@ func (x *ImportDiskResponse) GetDroppedAclCount() int64 {
 	return 0
 }
 
-// DroppedAcl is an entry that was imported without its ACLs, and with a mode that gives nobody more access than they did.
+// DroppedAcl is an entry that was imported without its ACLs, and with a mode that gives nobody more access than the
+// ACLs did.
 type DroppedAcl struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Path  []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
 	// Any of "access", "default" and "nfs4".
 	Kinds []string `protobuf:"bytes,2,rep,name=kinds,proto3" json:"kinds,omitempty"`
-	// Permission bits, as the entry came and as it was stored.
+	// The permission bits in the source, and those that were stored.
 	OldMode       uint32 `protobuf:"varint,3,opt,name=old_mode,json=oldMode,proto3" json:"old_mode,omitempty"`
 	Mode          uint32 `protobuf:"varint,4,opt,name=mode,proto3" json:"mode,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1789,13 +1790,13 @@ func (x *GetDiskResponse) GetNbd() string {
 	return ""
 }
 
-// UpdateRequest changes only what is present.
+// UpdateRequest changes only the fields that are set.
 type UpdateRequest struct {
 	state        protoimpl.MessageState `protogen:"open.v1"`
 	Ref          string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
 	Labels       map[string]string      `protobuf:"bytes,2,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
 	RemoveLabels []string               `protobuf:"bytes,3,rep,name=remove_labels,json=removeLabels,proto3" json:"remove_labels,omitempty"`
-	// From now. Zero is for ever.
+	// The time to live, counted from now. Zero means no expiry.
 	Ttl *durationpb.Duration `protobuf:"bytes,4,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	// For a checkpoint.
 	Good    *bool   `protobuf:"varint,5,opt,name=good,proto3,oneof" json:"good,omitempty"`
@@ -2075,9 +2076,9 @@ func (x *ResizeDiskResponse) GetDisk() *Disk {
 type RemoveRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Ref   string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
-	// Unmounts it first, and cuts off whatever else has it open.
+	// Unmounts the disk or checkpoint first, and disconnects its other clients.
 	Force bool `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
-	// Removes it for good. If nothing has the name now, this purges the last deleted disk or checkpoint that had it.
+	// Removes it permanently. If nothing has the name now, this purges the last deleted disk or checkpoint that had it.
 	Purge         bool `protobuf:"varint,3,opt,name=purge,proto3" json:"purge,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2136,7 +2137,7 @@ func (x *RemoveRequest) GetPurge() bool {
 
 type RemoveResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Restore can undo the removal. That is false after a purge, and while a cluster has a node of release 1.
+	// True if Restore can undo the removal. It is false after a purge, and while a cluster has a node of release 1.
 	Restorable    bool `protobuf:"varint,1,opt,name=restorable,proto3" json:"restorable,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2182,10 +2183,10 @@ func (x *RemoveResponse) GetRestorable() bool {
 // Deletion says when a disk or a checkpoint was deleted.
 type Deletion struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Tells it from other deleted ones that had the same name.
+	// Distinguishes it from other deleted disks or checkpoints that had the same name.
 	Id      uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
 	Deleted *timestamppb.Timestamp `protobuf:"bytes,2,opt,name=deleted,proto3" json:"deleted,omitempty"`
-	// When it is purged, unless its room is needed sooner.
+	// When it is purged, unless its space is needed sooner.
 	RestorableUntil *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=restorable_until,json=restorableUntil,proto3" json:"restorable_until,omitempty"`
 	unknownFields   protoimpl.UnknownFields
 	sizeCache       protoimpl.SizeCache
@@ -2395,7 +2396,7 @@ func (x *ListDeletedRequest) GetLabels() []string {
 type ListDeletedResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Disks []*DeletedDisk         `protobuf:"bytes,1,rep,name=disks,proto3" json:"disks,omitempty"`
-	// Checkpoints that were deleted by themselves, from disks that exist.
+	// Checkpoints that were deleted separately, from disks that still exist.
 	Checkpoints   []*DeletedCheckpoint `protobuf:"bytes,2,rep,name=checkpoints,proto3" json:"checkpoints,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2722,7 +2723,7 @@ func (x *ExportRequest) GetRef() string {
 	return ""
 }
 
-// The stream is a start, then pieces.
+// An export's stream is one message with start, and then any number with a piece.
 type ExportResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// Types that are valid to be assigned to Step:
@@ -2812,14 +2813,15 @@ type CreateCheckpointRequest struct {
 	Name    string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	Message string `protobuf:"bytes,3,opt,name=message,proto3" json:"message,omitempty"`
 	Good    bool   `protobuf:"varint,4,opt,name=good,proto3" json:"good,omitempty"`
-	// "bucket" returns once the bucket has it. The default, "local", returns once it is durable.
+	// With "bucket", the call returns once the checkpoint is in the bucket. With "local", the default, it returns once
+	// the checkpoint is durable on the server.
 	Wait string `protobuf:"bytes,5,opt,name=wait,proto3" json:"wait,omitempty"`
-	// Copies in all that it shows of a linked bucket, which takes as long as that does.
+	// Copies all of a linked disk's objects into the checkpoint, however long that takes.
 	Materialize bool              `protobuf:"varint,6,opt,name=materialize,proto3" json:"materialize,omitempty"`
 	Labels      map[string]string `protobuf:"bytes,7,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// Unset for ever.
+	// The time to live. Unset means no expiry.
 	Ttl *durationpb.Duration `protobuf:"bytes,8,opt,name=ttl,proto3" json:"ttl,omitempty"`
-	// If nothing has changed since the previous checkpoint, returns that, under the name and message that it has.
+	// If nothing has changed since the previous checkpoint, returns that checkpoint, with its own name and message.
 	IfChanged     bool `protobuf:"varint,9,opt,name=if_changed,json=ifChanged,proto3" json:"if_changed,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2921,7 +2923,7 @@ func (x *CreateCheckpointRequest) GetIfChanged() bool {
 type CreateCheckpointResponse struct {
 	state      protoimpl.MessageState `protogen:"open.v1"`
 	Checkpoint *Checkpoint            `protobuf:"bytes,1,opt,name=checkpoint,proto3" json:"checkpoint,omitempty"`
-	// It is the previous one.
+	// True if if_changed found no change, so that this is the previous checkpoint.
 	Unchanged     bool `protobuf:"varint,2,opt,name=unchanged,proto3" json:"unchanged,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -2973,7 +2975,7 @@ func (x *CreateCheckpointResponse) GetUnchanged() bool {
 
 type ListCheckpointsRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Empty for every disk.
+	// Empty means every disk.
 	Disk          string `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -3063,15 +3065,15 @@ func (x *ListCheckpointsResponse) GetCheckpoints() []*Checkpoint {
 
 type CreateBranchRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A ref. A disk is checkpointed first.
+	// The ref to branch. If it is a disk, the disk is checkpointed first.
 	Source string `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
 	Name   string `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
 	// If set, makes NAME-1 to NAME-COUNT, all or none.
 	Count int32 `protobuf:"varint,3,opt,name=count,proto3" json:"count,omitempty"`
-	// The source is an image, and not the tenant's own.
+	// True if source names a shared image, rather than one of the tenant's own refs.
 	Image  bool              `protobuf:"varint,4,opt,name=image,proto3" json:"image,omitempty"`
 	Labels map[string]string `protobuf:"bytes,5,rep,name=labels,proto3" json:"labels,omitempty" protobuf_key:"bytes,1,opt,name=key" protobuf_val:"bytes,2,opt,name=value"`
-	// Unset for ever.
+	// The time to live. Unset means no expiry.
 	Ttl           *durationpb.Duration `protobuf:"bytes,6,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -3195,9 +3197,9 @@ func (x *CreateBranchResponse) GetDisks() []*Disk {
 
 type RollbackRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A checkpoint, or a disk for its last good one.
+	// The checkpoint to return to. A disk's name means its last good checkpoint.
 	Ref string `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
-	// Cuts off whatever is writing a block disk.
+	// Disconnects any writer of a block disk.
 	Force         bool `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -3250,7 +3252,7 @@ func (x *RollbackRequest) GetForce() bool {
 type RollbackResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	To    *Checkpoint            `protobuf:"bytes,1,opt,name=to,proto3" json:"to,omitempty"`
-	// Holds the state that was replaced.
+	// The checkpoint that holds the disk's state from before the rollback.
 	Saved         *Checkpoint `protobuf:"bytes,2,opt,name=saved,proto3" json:"saved,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -3314,7 +3316,7 @@ type Mount struct {
 	Error string `protobuf:"bytes,6,opt,name=error,proto3" json:"error,omitempty"`
 	// In a response, the tenant whose disk it is.
 	Tenant string `protobuf:"bytes,7,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	// In a request with exclusive, cuts off every other writer. It is not repeated after a restart.
+	// In a request with exclusive, disconnects every other writer. That is not repeated after a restart.
 	Force         bool `protobuf:"varint,8,opt,name=force,proto3" json:"force,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -3636,7 +3638,7 @@ type GetStatusResponse struct {
 	Disks       int32                  `protobuf:"varint,5,opt,name=disks,proto3" json:"disks,omitempty"`
 	Checkpoints int32                  `protobuf:"varint,6,opt,name=checkpoints,proto3" json:"checkpoints,omitempty"`
 	Mounts      []*Mount               `protobuf:"bytes,7,rep,name=mounts,proto3" json:"mounts,omitempty"`
-	// Why writes are refused or are not reaching the bucket, or why space is not coming back.
+	// Why writes are refused or are not reaching the bucket, or why space is not being freed.
 	Fault string `protobuf:"bytes,8,opt,name=fault,proto3" json:"fault,omitempty"`
 	// The bucket's URL without its options, or the folder in the data directory.
 	Bucket    string `protobuf:"bytes,9,opt,name=bucket,proto3" json:"bucket,omitempty"`
@@ -3644,28 +3646,28 @@ type GetStatusResponse struct {
 	ReadOnly  bool   `protobuf:"varint,11,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
 	// The bucket has every write before this time. Unset before the first flush.
 	Flushed *timestamppb.Timestamp `protobuf:"bytes,12,opt,name=flushed,proto3" json:"flushed,omitempty"`
-	// What the disks hold, with shared data counted for each.
+	// What the disks hold, with shared data counted once for each disk.
 	LogicalBytes int64 `protobuf:"varint,13,opt,name=logical_bytes,json=logicalBytes,proto3" json:"logical_bytes,omitempty"`
 	// What disks and checkpoints needed at the last commit, with shared data counted once.
 	LiveBytes int64 `protobuf:"varint,14,opt,name=live_bytes,json=liveBytes,proto3" json:"live_bytes,omitempty"`
-	// Set after a take-over or a rebuild, for as long as live_bytes is too low.
+	// True while live bytes are still being counted, after a take-over or a rebuild. live_bytes is too low meanwhile.
 	Counting bool `protobuf:"varint,15,opt,name=counting,proto3" json:"counting,omitempty"`
-	// What packs hold, before compression, that is no longer needed.
+	// The data in packs that is no longer needed, before compression.
 	DeadBytes int64 `protobuf:"varint,16,opt,name=dead_bytes,json=deadBytes,proto3" json:"dead_bytes,omitempty"`
-	// What the bucket holds, and the part of it that only waits out its grace period.
+	// What the bucket holds, and the part of that which will be deleted after its grace period.
 	StoredBytes  int64 `protobuf:"varint,17,opt,name=stored_bytes,json=storedBytes,proto3" json:"stored_bytes,omitempty"`
 	GarbageBytes int64 `protobuf:"varint,18,opt,name=garbage_bytes,json=garbageBytes,proto3" json:"garbage_bytes,omitempty"`
-	// The part of the journal that the bucket lacks, and its limit.
+	// The part of the journal that is not yet in the bucket, and its limit.
 	LocalBytes   int64 `protobuf:"varint,19,opt,name=local_bytes,json=localBytes,proto3" json:"local_bytes,omitempty"`
 	JournalLimit int64 `protobuf:"varint,20,opt,name=journal_limit,json=journalLimit,proto3" json:"journal_limit,omitempty"`
-	// The host space for data that the bucket holds too, and its limit.
+	// The host space used for local copies of data that is in the bucket, and its limit.
 	CacheBytes    int64 `protobuf:"varint,21,opt,name=cache_bytes,json=cacheBytes,proto3" json:"cache_bytes,omitempty"`
 	CacheLimit    int64 `protobuf:"varint,22,opt,name=cache_limit,json=cacheLimit,proto3" json:"cache_limit,omitempty"`
 	HostFreeBytes int64 `protobuf:"varint,23,opt,name=host_free_bytes,json=hostFreeBytes,proto3" json:"host_free_bytes,omitempty"`
 	// The request's tenant.
 	Tenant string `protobuf:"bytes,24,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	// Anyone else is told only the version, read_only, flushed, quota, used, whether there is a fault, and the
-	// disks, checkpoints and logical_bytes that their token covers.
+	// True if the caller is an administrator. Other callers get only version, read_only, flushed, quota, used,
+	// whether there is a fault, and the disks, checkpoints and logical_bytes that their token covers.
 	Admin bool `protobuf:"varint,25,opt,name=admin,proto3" json:"admin,omitempty"`
 	// The TCP addresses that the server listens on, if any.
 	ControlAddress string `protobuf:"bytes,26,opt,name=control_address,json=controlAddress,proto3" json:"control_address,omitempty"`
@@ -3674,9 +3676,10 @@ type GetStatusResponse struct {
 	// The tenant's quota, if it has one, and what counts against it.
 	Quota int64 `protobuf:"varint,29,opt,name=quota,proto3" json:"quota,omitempty"`
 	Used  int64 `protobuf:"varint,30,opt,name=used,proto3" json:"used,omitempty"`
-	// The request's token covers less than its tenant.
+	// True if the caller's token covers less than its whole tenant.
 	Limited bool `protobuf:"varint,31,opt,name=limited,proto3" json:"limited,omitempty"`
-	// The server was given no bucket, so what it has flushed is only in a folder of its data directory. Anyone is told this.
+	// True if the server has no bucket, so that it flushes only to a folder in its data directory. Every caller gets this
+	// field.
 	HostOnly      bool `protobuf:"varint,32,opt,name=host_only,json=hostOnly,proto3" json:"host_only,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -3938,7 +3941,7 @@ func (x *GetStatusResponse) GetHostOnly() bool {
 
 type FlushRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// If set, it must exist. A flush always covers every disk.
+	// If set, the disk must exist. A flush always covers every disk.
 	Disk          string `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -4073,10 +4076,10 @@ func (x *CollectGarbageRequest) GetGrace() *durationpb.Duration {
 
 type CollectGarbageResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The new packs that replaced sparse ones.
+	// The size of the new packs that replaced sparse ones.
 	RewrittenBytes int64 `protobuf:"varint,1,opt,name=rewritten_bytes,json=rewrittenBytes,proto3" json:"rewritten_bytes,omitempty"`
 	DeletedBytes   int64 `protobuf:"varint,2,opt,name=deleted_bytes,json=deletedBytes,proto3" json:"deleted_bytes,omitempty"`
-	// No longer used, and deleted once its grace period is over.
+	// The size of the objects that are no longer used, and will be deleted after their grace period.
 	WaitingBytes  int64 `protobuf:"varint,3,opt,name=waiting_bytes,json=waitingBytes,proto3" json:"waiting_bytes,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -4355,7 +4358,7 @@ type Tenant struct {
 	Quota    int64  `protobuf:"varint,4,opt,name=quota,proto3" json:"quota,omitempty"`
 	// What its disks and checkpoints store, with shared data counted once.
 	Used int64 `protobuf:"varint,5,opt,name=used,proto3" json:"used,omitempty"`
-	// Its own bucket, if it has one, and the files on the server's host that go with that.
+	// Its own bucket, if it has one, and the files on the server's host that hold its credentials and key.
 	Bucket          string `protobuf:"bytes,6,opt,name=bucket,proto3" json:"bucket,omitempty"`
 	CredentialsFile string `protobuf:"bytes,7,opt,name=credentials_file,json=credentialsFile,proto3" json:"credentials_file,omitempty"`
 	KeyFile         string `protobuf:"bytes,8,opt,name=key_file,json=keyFile,proto3" json:"key_file,omitempty"`
@@ -4467,12 +4470,12 @@ func (x *Tenant) GetLinkCredentialsFile() string {
 	return ""
 }
 
-// TenantSettings changes only those that are present.
+// TenantSettings changes only the fields that are set.
 type TenantSettings struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
 	MaxDisks *uint32                `protobuf:"varint,1,opt,name=max_disks,json=maxDisks,proto3,oneof" json:"max_disks,omitempty"`
 	Quota    *int64                 `protobuf:"varint,2,opt,name=quota,proto3,oneof" json:"quota,omitempty"`
-	// A URL. Only a new tenant can be given a bucket, and a later one is for a copy of the same objects.
+	// A URL. Only a new tenant can be given a bucket. Later, the URL can only be changed to a copy of that bucket.
 	Bucket *string `protobuf:"bytes,3,opt,name=bucket,proto3,oneof" json:"bucket,omitempty"`
 	// Absolute paths on the server's host.
 	CredentialsFile *string `protobuf:"bytes,4,opt,name=credentials_file,json=credentialsFile,proto3,oneof" json:"credentials_file,omitempty"`
@@ -4928,14 +4931,14 @@ type Token struct {
 	state  protoimpl.MessageState `protogen:"open.v1"`
 	Id     string                 `protobuf:"bytes,1,opt,name=id,proto3" json:"id,omitempty"`
 	Tenant string                 `protobuf:"bytes,2,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	// It covers less than the tenant: ref, which is empty once that has been deleted.
+	// True if the token covers only ref, rather than the whole tenant. ref is empty once it has been deleted.
 	Limited  bool                   `protobuf:"varint,3,opt,name=limited,proto3" json:"limited,omitempty"`
 	Ref      string                 `protobuf:"bytes,4,opt,name=ref,proto3" json:"ref,omitempty"`
 	Branches bool                   `protobuf:"varint,5,opt,name=branches,proto3" json:"branches,omitempty"`
 	ReadOnly bool                   `protobuf:"varint,6,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
 	Admin    bool                   `protobuf:"varint,7,opt,name=admin,proto3" json:"admin,omitempty"`
 	Created  *timestamppb.Timestamp `protobuf:"bytes,8,opt,name=created,proto3" json:"created,omitempty"`
-	// Unset for never.
+	// Unset means never.
 	Expires       *timestamppb.Timestamp `protobuf:"bytes,9,opt,name=expires,proto3" json:"expires,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -5038,12 +5041,12 @@ type CreateTokenRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// The one disk or checkpoint to cover. Without it, the token covers the tenant.
 	Ref *string `protobuf:"bytes,1,opt,name=ref,proto3,oneof" json:"ref,omitempty"`
-	// With ref, it may make branches, and covers those too.
+	// With ref, lets the token make branches and use them.
 	Branches bool `protobuf:"varint,2,opt,name=branches,proto3" json:"branches,omitempty"`
 	ReadOnly bool `protobuf:"varint,3,opt,name=read_only,json=readOnly,proto3" json:"read_only,omitempty"`
-	// It covers every tenant and the server.
+	// Makes an administrator's token, which covers every tenant and the server.
 	Admin bool `protobuf:"varint,4,opt,name=admin,proto3" json:"admin,omitempty"`
-	// Unset for ever.
+	// The time to live. Unset means no expiry.
 	Ttl           *durationpb.Duration `protobuf:"bytes,5,opt,name=ttl,proto3" json:"ttl,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -5117,7 +5120,7 @@ func (x *CreateTokenRequest) GetTtl() *durationpb.Duration {
 type CreateTokenResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Token *Token                 `protobuf:"bytes,1,opt,name=token,proto3" json:"token,omitempty"`
-	// The token itself, which cannot be had again.
+	// The token itself. It is not stored, so it cannot be shown again.
 	Secret string `protobuf:"bytes,2,opt,name=secret,proto3" json:"secret,omitempty"`
 	// The same token as a key pair for S3.
 	S3AccessKey   string `protobuf:"bytes,3,opt,name=s3_access_key,json=s3AccessKey,proto3" json:"s3_access_key,omitempty"`

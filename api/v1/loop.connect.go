@@ -47,10 +47,10 @@ const (
 type FileServiceClient interface {
 	// ReadFile streams one consistent state of a regular file.
 	ReadFile(context.Context, *ReadFileRequest) (*connect.ServerStreamForClient[ReadFileResponse], error)
-	// WriteFile replaces a file in one durable step, and makes the directories on its way.
+	// WriteFile replaces a file in one durable step, and makes any missing parent directories.
 	WriteFile(context.Context) (*connect.ClientStreamForClientSimple[WriteFileRequest, WriteFileResponse], error)
 	ListFiles(context.Context, *ListFilesRequest) (*connect.ServerStreamForClient[ListFilesResponse], error)
-	// RemoveFile removes anything but a directory that has entries.
+	// RemoveFile removes a file of any type, or an empty directory.
 	RemoveFile(context.Context, *RemoveFileRequest) (*RemoveFileResponse, error)
 }
 
@@ -128,10 +128,10 @@ func (c *fileServiceClient) RemoveFile(ctx context.Context, req *RemoveFileReque
 type FileServiceHandler interface {
 	// ReadFile streams one consistent state of a regular file.
 	ReadFile(context.Context, *ReadFileRequest, *connect.ServerStream[ReadFileResponse]) error
-	// WriteFile replaces a file in one durable step, and makes the directories on its way.
+	// WriteFile replaces a file in one durable step, and makes any missing parent directories.
 	WriteFile(context.Context, *connect.ClientStream[WriteFileRequest]) (*WriteFileResponse, error)
 	ListFiles(context.Context, *ListFilesRequest, *connect.ServerStream[ListFilesResponse]) error
-	// RemoveFile removes anything but a directory that has entries.
+	// RemoveFile removes a file of any type, or an empty directory.
 	RemoveFile(context.Context, *RemoveFileRequest) (*RemoveFileResponse, error)
 }
 

@@ -28,7 +28,7 @@ const (
 type Report struct {
 	state       protoimpl.MessageState `protogen:"open.v1"`
 	LastSession *LastSession           `protobuf:"bytes,1,opt,name=last_session,json=lastSession,proto3" json:"last_session,omitempty"`
-	// Unset if no checkpoint is marked good.
+	// The changes since the last good checkpoint. Unset if no checkpoint is marked good.
 	SinceGood     *Tally `protobuf:"bytes,2,opt,name=since_good,json=sinceGood,proto3" json:"since_good,omitempty"`
 	RunningTry    *Try   `protobuf:"bytes,3,opt,name=running_try,json=runningTry,proto3" json:"running_try,omitempty"`
 	LastTry       *Try   `protobuf:"bytes,4,opt,name=last_try,json=lastTry,proto3" json:"last_try,omitempty"`
@@ -97,7 +97,7 @@ func (x *Report) GetLastTry() *Try {
 // LastSession is how the last mount or connection that could write the disk ended.
 type LastSession struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// "clean", "interrupted", "crash", "fenced", "restored", or "none" if none has.
+	// "clean", "interrupted", "crash", "fenced", "restored", or "none" if no session has ended.
 	Ended   string                 `protobuf:"bytes,1,opt,name=ended,proto3" json:"ended,omitempty"`
 	Holder  string                 `protobuf:"bytes,2,opt,name=holder,proto3" json:"holder,omitempty"`
 	BeganAt *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=began_at,json=beganAt,proto3" json:"began_at,omitempty"`
@@ -105,7 +105,7 @@ type LastSession struct {
 	// Every write that returned before this time survived.
 	SurvivedUntil        *timestamppb.Timestamp `protobuf:"bytes,5,opt,name=survived_until,json=survivedUntil,proto3" json:"survived_until,omitempty"`
 	LaterWritesMayBeLost bool                   `protobuf:"varint,6,opt,name=later_writes_may_be_lost,json=laterWritesMayBeLost,proto3" json:"later_writes_may_be_lost,omitempty"`
-	// At most 1,000, and whether there were more.
+	// Up to 1,000 paths that were open for writing, and whether there may have been more.
 	OpenForWrite     [][]byte `protobuf:"bytes,7,rep,name=open_for_write,json=openForWrite,proto3" json:"open_for_write,omitempty"`
 	MoreOpenForWrite bool     `protobuf:"varint,8,opt,name=more_open_for_write,json=moreOpenForWrite,proto3" json:"more_open_for_write,omitempty"`
 	// The last try that a signal, a timeout or a crash cut short, until a later session ends.
@@ -216,7 +216,7 @@ type Tally struct {
 	Renamed  int64                  `protobuf:"varint,4,opt,name=renamed,proto3" json:"renamed,omitempty"`
 	// The size of the files that were added or whose content changed, or of a block disk's changed ranges.
 	Bytes int64 `protobuf:"varint,5,opt,name=bytes,proto3" json:"bytes,omitempty"`
-	// Counting was cut short, so there may be more.
+	// True if counting ran out of time, so that there may be more changes.
 	Partial       bool `protobuf:"varint,6,opt,name=partial,proto3" json:"partial,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -299,9 +299,10 @@ type Try struct {
 	Id      uint64                 `protobuf:"varint,1,opt,name=id,proto3" json:"id,omitempty"`
 	Command string                 `protobuf:"bytes,2,opt,name=command,proto3" json:"command,omitempty"`
 	BeganAt *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=began_at,json=beganAt,proto3" json:"began_at,omitempty"`
-	// The checkpoint that it began from, while that exists.
+	// The checkpoint that the try began from, if that still exists.
 	Before string `protobuf:"bytes,4,opt,name=before,proto3" json:"before,omitempty"`
-	// The rest are set once it has ended. The outcome is "succeeded", "failed", "unverified", "signal", "timeout" or "crash".
+	// This and the later fields are set once the try has ended. The outcome is "succeeded", "failed", "unverified",
+	// "signal", "timeout" or "crash".
 	Outcome    string                 `protobuf:"bytes,5,opt,name=outcome,proto3" json:"outcome,omitempty"`
 	Detail     string                 `protobuf:"bytes,6,opt,name=detail,proto3" json:"detail,omitempty"`
 	EndedAt    *timestamppb.Timestamp `protobuf:"bytes,7,opt,name=ended_at,json=endedAt,proto3" json:"ended_at,omitempty"`
@@ -408,9 +409,9 @@ func (x *Try) GetAfter() string {
 type BeginTryRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Disk  string                 `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
-	// For the report. It is cut to 1,024 bytes.
+	// A description of the command, for the resume report. It is cut to 1,024 bytes.
 	Command string `protobuf:"bytes,2,opt,name=command,proto3" json:"command,omitempty"`
-	// Over the network, the caller's /proc/sys/kernel/random/boot_id, by which its own mount is told from others.
+	// Over the network, the caller's /proc/sys/kernel/random/boot_id, which identifies the caller's own mount.
 	Machine       string `protobuf:"bytes,3,opt,name=machine,proto3" json:"machine,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -525,7 +526,7 @@ type EndTryRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Disk  string                 `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
 	Id    uint64                 `protobuf:"varint,2,opt,name=id,proto3" json:"id,omitempty"`
-	// Any but "succeeded" rolls back.
+	// Any outcome other than "succeeded" rolls the disk back.
 	Outcome string `protobuf:"bytes,3,opt,name=outcome,proto3" json:"outcome,omitempty"`
 	Detail  string `protobuf:"bytes,4,opt,name=detail,proto3" json:"detail,omitempty"`
 	// With "succeeded", checkpoints the result and marks it good.
@@ -645,12 +646,12 @@ func (x *EndTryResponse) GetTry() *Try {
 
 type DiffRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// Refs.
+	// The two refs to compare.
 	From string `protobuf:"bytes,1,opt,name=from,proto3" json:"from,omitempty"`
 	To   string `protobuf:"bytes,2,opt,name=to,proto3" json:"to,omitempty"`
 	// Counts the lines that each text file gained and lost.
 	Stat bool `protobuf:"varint,3,opt,name=stat,proto3" json:"stat,omitempty"`
-	// Sends a patch for each too, and names every file in a renamed directory.
+	// Also sends a patch for each text file, and names every file in a renamed directory.
 	Patch         bool `protobuf:"varint,4,opt,name=patch,proto3" json:"patch,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -719,7 +720,7 @@ type DiffResponse struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Changes []*Change              `protobuf:"bytes,1,rep,name=changes,proto3" json:"changes,omitempty"`
 	Ranges  []*Range               `protobuf:"bytes,2,rep,name=ranges,proto3" json:"ranges,omitempty"`
-	// The first has the kind of the disks, and the size of each if they are block disks.
+	// The first message has the kind of the disks, and the size of each if they are block disks.
 	Kind          string `protobuf:"bytes,3,opt,name=kind,proto3" json:"kind,omitempty"`
 	OldSize       int64  `protobuf:"varint,4,opt,name=old_size,json=oldSize,proto3" json:"old_size,omitempty"`
 	Size          int64  `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
@@ -797,18 +798,19 @@ type Change struct {
 	Path  []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
 	// "added", "removed", "modified" or "renamed".
 	Change string `protobuf:"bytes,2,opt,name=change,proto3" json:"change,omitempty"`
-	// The path that it had, if that was another.
+	// The previous path, if it was different.
 	From []byte `protobuf:"bytes,3,opt,name=from,proto3" json:"from,omitempty"`
 	// "file", "directory", "symlink" or "special".
 	Type string `protobuf:"bytes,4,opt,name=type,proto3" json:"type,omitempty"`
 	// What differs besides the path: "type", "content", "mode", "owner", "xattrs", "metadata" or "mtime".
 	Differs []string `protobuf:"bytes,5,rep,name=differs,proto3" json:"differs,omitempty"`
-	// As in stat(2). Zero where it does not exist.
+	// As in stat(2). A mode is zero on the side where the path does not exist.
 	OldMode uint32 `protobuf:"varint,6,opt,name=old_mode,json=oldMode,proto3" json:"old_mode,omitempty"`
 	Mode    uint32 `protobuf:"varint,7,opt,name=mode,proto3" json:"mode,omitempty"`
 	OldSize int64  `protobuf:"varint,8,opt,name=old_size,json=oldSize,proto3" json:"old_size,omitempty"`
 	Size    int64  `protobuf:"varint,9,opt,name=size,proto3" json:"size,omitempty"`
-	// With stat or patch, if the content differs. Binary is set if either side is not text, or is over 1 MiB.
+	// These are set with stat or patch, if the content differs. binary is true if either side is not text, or is over 1
+	// MiB.
 	Binary       bool  `protobuf:"varint,10,opt,name=binary,proto3" json:"binary,omitempty"`
 	LinesAdded   int32 `protobuf:"varint,11,opt,name=lines_added,json=linesAdded,proto3" json:"lines_added,omitempty"`
 	LinesRemoved int32 `protobuf:"varint,12,opt,name=lines_removed,json=linesRemoved,proto3" json:"lines_removed,omitempty"`
@@ -993,12 +995,12 @@ func (x *Range) GetLength() int64 {
 
 type MergeRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// A ref.
+	// The ref whose changes are applied.
 	Source string `protobuf:"bytes,1,opt,name=source,proto3" json:"source,omitempty"`
 	Disk   string `protobuf:"bytes,2,opt,name=disk,proto3" json:"disk,omitempty"`
-	// A ref. The default is the newest checkpoint that both have, by a branch or a merge.
+	// The ref to use as the base. The default is the newest checkpoint that both descend from, by a branch or a merge.
 	Base string `protobuf:"bytes,3,opt,name=base,proto3" json:"base,omitempty"`
-	// "ours" decides each conflict for the disk, and "theirs" for the source.
+	// In each conflict, "ours" keeps the disk's version, and "theirs" takes the source's.
 	Prefer        string `protobuf:"bytes,4,opt,name=prefer,proto3" json:"prefer,omitempty"`
 	DryRun        bool   `protobuf:"varint,5,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1072,15 +1074,15 @@ func (x *MergeRequest) GetDryRun() bool {
 
 type MergeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// It was carried out, or there was nothing to do. Unset for a dry run, or for conflicts that were not decided.
+	// True if the merge was applied, or there was nothing to do. False for a dry run, or if conflicts stopped it.
 	Merged bool   `protobuf:"varint,1,opt,name=merged,proto3" json:"merged,omitempty"`
 	Base   string `protobuf:"bytes,2,opt,name=base,proto3" json:"base,omitempty"`
-	// The checkpoint of the disk from just before. Rolling back to it undoes the merge.
+	// The checkpoint of the disk from just before the merge. Rolling back to it undoes the merge.
 	Saved string `protobuf:"bytes,3,opt,name=saved,proto3" json:"saved,omitempty"`
-	// What it does to the disk. A request that is repeated under its id has none of these, and no conflicts.
+	// The changes to the disk. The response to a retried request lists no changes and no conflicts.
 	Changes   []*Change        `protobuf:"bytes,4,rep,name=changes,proto3" json:"changes,omitempty"`
 	Conflicts []*MergeConflict `protobuf:"bytes,5,rep,name=conflicts,proto3" json:"conflicts,omitempty"`
-	// A block disk takes all of the source's state.
+	// True if a block disk took the source's whole state.
 	FastForward   bool `protobuf:"varint,6,opt,name=fast_forward,json=fastForward,proto3" json:"fast_forward,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1315,7 +1317,7 @@ func (x *ReadFileResponse) GetData() []byte {
 	return nil
 }
 
-// The first of the stream names the file, any may have data, and the last has end.
+// The first message of the stream names the file, any message may have data, and the last sets end.
 type WriteFileRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Disk          string                 `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`

@@ -78,23 +78,25 @@ type SandboxServiceClient interface {
 	CreateSandbox(context.Context) (*connect.ClientStreamForClientSimple[CreateSandboxRequest, CreateSandboxResponse], error)
 	ListSandboxes(context.Context, *ListSandboxesRequest) (*ListSandboxesResponse, error)
 	GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error)
-	// StopSandbox keeps files only. It discards the memory of one that is paused.
+	// StopSandbox ends a sandbox's processes and keeps its files. It discards a paused sandbox's memory.
 	StopSandbox(context.Context, *StopSandboxRequest) (*StopSandboxResponse, error)
-	// StartSandbox boots one that has stopped or died, and resumes one that is paused.
+	// StartSandbox boots a sandbox that has stopped or died, and resumes one that is paused.
 	StartSandbox(context.Context, *StartSandboxRequest) (*StartSandboxResponse, error)
-	// PauseSandbox stores its memory durably, and ends its VM.
+	// PauseSandbox stores a sandbox's memory durably, and ends its VM.
 	PauseSandbox(context.Context, *PauseSandboxRequest) (*PauseSandboxResponse, error)
 	ResumeSandbox(context.Context, *ResumeSandboxRequest) (*ResumeSandboxResponse, error)
-	// ForkSandbox starts copies, with its processes, rules and secrets: all or none.
+	// ForkSandbox starts copies of a sandbox, with its processes, rules and secrets. It starts all of them or none.
 	ForkSandbox(context.Context, *ForkSandboxRequest) (*ForkSandboxResponse, error)
-	// RemoveSandbox ends its VM, and deletes its disks and secrets.
+	// RemoveSandbox ends a sandbox's VM, and deletes its disks and secrets.
 	RemoveSandbox(context.Context, *RemoveSandboxRequest) (*RemoveSandboxResponse, error)
-	// Exec sends an id, then output, then the exit. If the caller hangs up, the command is killed.
+	// Exec runs a command, and streams its id, its output, and then its exit status. If the caller disconnects, the
+	// command is killed.
 	Exec(context.Context, *ExecRequest) (*connect.ServerStreamForClient[ExecResponse], error)
-	// SendInput feeds a command that asked for it. If the stream breaks before its end, the command is killed.
+	// SendInput sends stdin to a command that was started with input set. If the stream breaks before its end, the
+	// command is killed.
 	SendInput(context.Context) (*connect.ClientStreamForClientSimple[SendInputRequest, SendInputResponse], error)
 	GetEgress(context.Context, *GetEgressRequest) (*GetEgressResponse, error)
-	// SetEgress takes effect at once. It needs a token for the whole tenant.
+	// SetEgress changes a sandbox's rules and secrets, with immediate effect. It needs a token for the whole tenant.
 	SetEgress(context.Context, *SetEgressRequest) (*SetEgressResponse, error)
 }
 
@@ -318,23 +320,25 @@ type SandboxServiceHandler interface {
 	CreateSandbox(context.Context, *connect.ClientStream[CreateSandboxRequest]) (*CreateSandboxResponse, error)
 	ListSandboxes(context.Context, *ListSandboxesRequest) (*ListSandboxesResponse, error)
 	GetSandbox(context.Context, *GetSandboxRequest) (*GetSandboxResponse, error)
-	// StopSandbox keeps files only. It discards the memory of one that is paused.
+	// StopSandbox ends a sandbox's processes and keeps its files. It discards a paused sandbox's memory.
 	StopSandbox(context.Context, *StopSandboxRequest) (*StopSandboxResponse, error)
-	// StartSandbox boots one that has stopped or died, and resumes one that is paused.
+	// StartSandbox boots a sandbox that has stopped or died, and resumes one that is paused.
 	StartSandbox(context.Context, *StartSandboxRequest) (*StartSandboxResponse, error)
-	// PauseSandbox stores its memory durably, and ends its VM.
+	// PauseSandbox stores a sandbox's memory durably, and ends its VM.
 	PauseSandbox(context.Context, *PauseSandboxRequest) (*PauseSandboxResponse, error)
 	ResumeSandbox(context.Context, *ResumeSandboxRequest) (*ResumeSandboxResponse, error)
-	// ForkSandbox starts copies, with its processes, rules and secrets: all or none.
+	// ForkSandbox starts copies of a sandbox, with its processes, rules and secrets. It starts all of them or none.
 	ForkSandbox(context.Context, *ForkSandboxRequest) (*ForkSandboxResponse, error)
-	// RemoveSandbox ends its VM, and deletes its disks and secrets.
+	// RemoveSandbox ends a sandbox's VM, and deletes its disks and secrets.
 	RemoveSandbox(context.Context, *RemoveSandboxRequest) (*RemoveSandboxResponse, error)
-	// Exec sends an id, then output, then the exit. If the caller hangs up, the command is killed.
+	// Exec runs a command, and streams its id, its output, and then its exit status. If the caller disconnects, the
+	// command is killed.
 	Exec(context.Context, *ExecRequest, *connect.ServerStream[ExecResponse]) error
-	// SendInput feeds a command that asked for it. If the stream breaks before its end, the command is killed.
+	// SendInput sends stdin to a command that was started with input set. If the stream breaks before its end, the
+	// command is killed.
 	SendInput(context.Context, *connect.ClientStream[SendInputRequest]) (*SendInputResponse, error)
 	GetEgress(context.Context, *GetEgressRequest) (*GetEgressResponse, error)
-	// SetEgress takes effect at once. It needs a token for the whole tenant.
+	// SetEgress changes a sandbox's rules and secrets, with immediate effect. It needs a token for the whole tenant.
 	SetEgress(context.Context, *SetEgressRequest) (*SetEgressResponse, error)
 }
 

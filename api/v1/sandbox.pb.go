@@ -136,7 +136,8 @@ type SandboxSettings struct {
 	Memory int64 `protobuf:"varint,3,opt,name=memory,proto3" json:"memory,omitempty"`
 	// Added to the kernel's command line.
 	BootArgs string `protobuf:"bytes,4,opt,name=boot_args,json=bootArgs,proto3" json:"boot_args,omitempty"`
-	// It is paused after this long with no command running and no egress, or this long after any start. Unset for never.
+	// The sandbox is paused once it has had no command running and no egress for idle, or session_limit after any start.
+	// Unset means never.
 	Idle         *durationpb.Duration `protobuf:"bytes,5,opt,name=idle,proto3" json:"idle,omitempty"`
 	SessionLimit *durationpb.Duration `protobuf:"bytes,6,opt,name=session_limit,json=sessionLimit,proto3" json:"session_limit,omitempty"`
 	// For an administrator, values for QEMU's -device, such as "vfio-pci,host=01:00.0".
@@ -229,17 +230,17 @@ type SandboxReport struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// "created", "paused", "forked", "stopped", "vm_died" or "host_died".
 	Event string `protobuf:"bytes,1,opt,name=event,proto3" json:"event,omitempty"`
-	// In words.
+	// The cause, for people to read.
 	Detail string `protobuf:"bytes,2,opt,name=detail,proto3" json:"detail,omitempty"`
-	// What was kept is as it was at this time. Unset if that is not known.
+	// The time as of which the state was kept. Unset if that is not known.
 	AsOf *timestamppb.Timestamp `protobuf:"bytes,3,opt,name=as_of,json=asOf,proto3" json:"as_of,omitempty"`
-	// Unset until it starts again.
+	// When the sandbox started again. Unset until it has.
 	StartedAt *timestamppb.Timestamp `protobuf:"bytes,4,opt,name=started_at,json=startedAt,proto3" json:"started_at,omitempty"`
 	// Each is "kept" or "lost", or "none" for what a new sandbox never had.
 	Files       string `protobuf:"bytes,5,opt,name=files,proto3" json:"files,omitempty"`
 	Processes   string `protobuf:"bytes,6,opt,name=processes,proto3" json:"processes,omitempty"`
 	Connections string `protobuf:"bytes,7,opt,name=connections,proto3" json:"connections,omitempty"`
-	// Files may lack the last writes.
+	// True if the files may be missing the last writes.
 	LaterWritesMayBeLost bool `protobuf:"varint,8,opt,name=later_writes_may_be_lost,json=laterWritesMayBeLost,proto3" json:"later_writes_may_be_lost,omitempty"`
 	// What it was branched or forked from, if that was the event.
 	Source        string `protobuf:"bytes,9,opt,name=source,proto3" json:"source,omitempty"`
@@ -340,16 +341,17 @@ func (x *SandboxReport) GetSource() string {
 	return ""
 }
 
-// The first of the stream describes the sandbox, any may have the next part of a file, and the last has end.
+// The first message of the stream describes the sandbox, any message may have the next part of the kernel or the
+// initrd, and the last sets end.
 type CreateSandboxRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// A ref: a block disk with an ext4.
+	// The ref of a block disk that holds ext4.
 	Source string `protobuf:"bytes,2,opt,name=source,proto3" json:"source,omitempty"`
-	// The source is an image, and not the tenant's own.
+	// True if source names a shared image, rather than one of the tenant's own refs.
 	Image    bool             `protobuf:"varint,3,opt,name=image,proto3" json:"image,omitempty"`
 	Settings *SandboxSettings `protobuf:"bytes,4,opt,name=settings,proto3" json:"settings,omitempty"`
-	// As in SetEgressRequest.
+	// Egress rules, as in SetEgressRequest.
 	Allow         []string `protobuf:"bytes,5,rep,name=allow,proto3" json:"allow,omitempty"`
 	Kernel        []byte   `protobuf:"bytes,6,opt,name=kernel,proto3" json:"kernel,omitempty"`
 	Initrd        []byte   `protobuf:"bytes,7,opt,name=initrd,proto3" json:"initrd,omitempty"`
@@ -1202,9 +1204,9 @@ type ExecRequest struct {
 	Env []string `protobuf:"bytes,3,rep,name=env,proto3" json:"env,omitempty"`
 	// The default is "/".
 	Dir string `protobuf:"bytes,4,opt,name=dir,proto3" json:"dir,omitempty"`
-	// Its process group is killed after this long. Unset for never.
+	// The command's process group is killed after this long. Unset means never.
 	Timeout *durationpb.Duration `protobuf:"bytes,5,opt,name=timeout,proto3" json:"timeout,omitempty"`
-	// SendInput will follow. Otherwise its input is empty.
+	// True if the caller will send stdin with SendInput. Otherwise stdin is empty.
 	Input         bool `protobuf:"varint,6,opt,name=input,proto3" json:"input,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1385,7 +1387,7 @@ type ExecResponse_Stderr struct {
 }
 
 type ExecResponse_Exit struct {
-	// What it wrote to the root disk is now durable.
+	// Sent once what the command wrote to the root disk is durable.
 	Exit *Exit `protobuf:"bytes,4,opt,name=exit,proto3,oneof"`
 }
 
@@ -1450,7 +1452,7 @@ func (x *Exit) GetTimedOut() bool {
 	return false
 }
 
-// The first of the stream names the command, any may have data, and the last has end.
+// The first message of the stream names the command, any message may have data, and the last sets end.
 type SendInputRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Name          string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
@@ -1559,7 +1561,7 @@ type Egress struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
 	Allow   []string               `protobuf:"bytes,1,rep,name=allow,proto3" json:"allow,omitempty"`
 	Secrets []*Secret              `protobuf:"bytes,2,rep,name=secrets,proto3" json:"secrets,omitempty"`
-	// The last 100 since it started, oldest first.
+	// The proxy's last 100 decisions since the sandbox started, oldest first.
 	Decisions     []*EgressDecision `protobuf:"bytes,3,rep,name=decisions,proto3" json:"decisions,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
@@ -1694,7 +1696,7 @@ type EgressDecision struct {
 	// HOST:PORT.
 	Target  string `protobuf:"bytes,2,opt,name=target,proto3" json:"target,omitempty"`
 	Allowed bool   `protobuf:"varint,3,opt,name=allowed,proto3" json:"allowed,omitempty"`
-	// A secret was added.
+	// True if the proxy added a secret to the request.
 	Brokered      bool   `protobuf:"varint,4,opt,name=brokered,proto3" json:"brokered,omitempty"`
 	Reason        string `protobuf:"bytes,5,opt,name=reason,proto3" json:"reason,omitempty"`
 	unknownFields protoimpl.UnknownFields
@@ -1854,18 +1856,18 @@ func (x *GetEgressResponse) GetEgress() *Egress {
 	return nil
 }
 
-// SetEgressRequest removes, and then adds.
+// SetEgressRequest applies its removals first, and then its additions.
 type SetEgressRequest struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Name  string                 `protobuf:"bytes,1,opt,name=name,proto3" json:"name,omitempty"`
-	// Each is a preset, HOST, *.DOMAIN, * or an address, with :PORT unless that is 80 and 443.
+	// Each rule is a preset, HOST, *.DOMAIN, * or an IP address. It allows ports 80 and 443, unless it ends in :PORT.
 	// Only an administrator may name an address that is not public.
 	Allow     []string `protobuf:"bytes,2,rep,name=allow,proto3" json:"allow,omitempty"`
 	Revoke    []string `protobuf:"bytes,3,rep,name=revoke,proto3" json:"revoke,omitempty"`
 	RevokeAll bool     `protobuf:"varint,4,opt,name=revoke_all,json=revokeAll,proto3" json:"revoke_all,omitempty"`
-	// Each replaces any for the same host and header.
+	// Each replaces any existing secret for the same host and header.
 	Secrets []*Secret `protobuf:"bytes,5,rep,name=secrets,proto3" json:"secrets,omitempty"`
-	// Hosts.
+	// The hosts whose secrets are to be removed.
 	RemoveSecrets []string `protobuf:"bytes,6,rep,name=remove_secrets,json=removeSecrets,proto3" json:"remove_secrets,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache

@@ -1,4 +1,4 @@
-"""The way to a server."""
+"""Connecting to a server, and the calls that are not about one disk or sandbox."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -12,7 +12,7 @@ from ._transport import Transport
 
 
 class Client:
-    """One server, or one cluster, as one caller sees it. Threads can share it."""
+    """A client of one server or cluster, with one caller's token. Threads can share it."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -26,7 +26,7 @@ class Client:
         labels: Mapping[str, str] | None = None,
         ttl: Seconds | None = None,
     ) -> Disk:
-        """Makes a files disk, or a block disk of a size in bytes, or a view of the bucket at a URL."""
+        """Makes a files disk, a block disk of a given size in bytes, or a linked disk for a bucket's URL."""
         request = {"name": name, **marks(labels, ttl)}
         if block is not None:
             request |= {"kind": "block", "size": block}
@@ -36,7 +36,7 @@ class Client:
         return Disk(self._transport, name)
 
     def disk(self, name: str) -> Disk:
-        """Returns a disk that exists."""
+        """Returns an existing disk, or raises `NotFoundError`."""
         self._transport.call("DiskService/GetDisk", {"name": name})
         return Disk(self._transport, name)
 
@@ -54,7 +54,7 @@ class Client:
     def restore(self, name: str, *, id: int = 0, rename: str = "") -> Disk:
         """Brings back a disk that was deleted or has expired within the last day, with its checkpoints.
 
-        Of several that had the name, it takes the last to be deleted, or the one with an `id` from `deleted`.
+        If several had the name, it takes the one deleted last, unless `id` chooses another from `deleted`.
         """
         if "@" in name:
             raise ValueError(f"{name!r} is a checkpoint; use its disk's restore_checkpoint")
@@ -62,7 +62,7 @@ class Client:
         return Disk(self._transport, restored["disk"]["name"])
 
     def purge(self, ref: str, *, id: int = 0) -> None:
-        """Removes for good a disk or a checkpoint that has already been deleted. `id` is as for `restore`."""
+        """Permanently removes a disk or a checkpoint that has already been deleted. `id` is as for `restore`."""
         self._transport.call("DiskService/Purge", {"ref": ref, "id": id})
 
     def create_sandbox(
@@ -88,7 +88,7 @@ class Client:
         return boot(self._transport, request, kernel, initrd)
 
     def sandbox(self, name: str) -> Sandbox:
-        """Returns a sandbox that exists."""
+        """Returns an existing sandbox, or raises `NotFoundError`."""
         self._transport.call("SandboxService/GetSandbox", {"name": name})
         return Sandbox(self._transport, name)
 
@@ -108,8 +108,8 @@ def connect(
 ) -> Client:
     """Returns a client, which connects when it is first used.
 
-    With no server, it uses the socket in the data directory. Each argument defaults to the command's variable for it,
-    such as COPPICE_TOKEN.
+    With no `server`, it uses the socket in the data directory. Each argument defaults to the environment variable
+    that the `coppice` command reads, such as COPPICE_TOKEN.
     """
 
     def setting(name: str, given: str | os.PathLike[str] | None) -> str:

@@ -1,4 +1,4 @@
-"""Disks and checkpoints. Each is only a name, so what it says is always current."""
+"""Disks and checkpoints. Each object is a handle, whose methods call the server and cache nothing."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ class State:
         return [{"ref": self.ref, "path": _encoded(os.fsencode(path))}]
 
     def read_chunks(self, path: FilePath) -> Iterator[bytes]:
-        """Yields a file of any size, as it was when the first chunk was asked for."""
+        """Yields a file's content in chunks, as it was when the first chunk was requested."""
         for message in self._stream("FileService/ReadFile", self._at(path)):
             yield base64.b64decode(message["data"])
 
@@ -82,7 +82,7 @@ class State:
         return self._stream("DiskService/Diff", [{"from": self.ref, "to": str(to), **options}])
 
     def diff(self, to: State | str, *, stat: bool = False, patch: bool = False) -> list[Change]:
-        """Lists what changed from this state to another. `stat` counts lines, and `patch` gives them."""
+        """Lists what changed from this state to another. `stat` counts lines, and `patch` adds a patch."""
         changes = []
         for part in self._diff(to, stat=stat, patch=patch):
             if part.get("kind") == "block":
@@ -91,7 +91,7 @@ class State:
         return changes
 
     def changed_ranges(self, to: State | str) -> list[Range]:
-        """Is `diff` for block disks."""
+        """Lists the byte ranges that were written from this state of a block disk to another."""
         ranges = []
         for part in self._diff(to):
             if part.get("kind") == "files":
@@ -110,19 +110,19 @@ class State:
     def branches(
         self, name: str, count: int, *, labels: Mapping[str, str] | None = None, ttl: Seconds | None = None
     ) -> list[Disk]:
-        """Makes NAME-1 to NAME-COUNT, all or none."""
+        """Makes the branches NAME-1 to NAME-COUNT, either all of them or none."""
         return self._branch({"name": name, "count": count, **marks(labels, ttl)}) if count else []
 
     def set(
         self, *, labels: Mapping[str, str] | None = None, unlabel: Iterable[str] = (), ttl: Seconds | None = None
     ) -> None:
-        """Adds and removes labels, and sets the time to live from now, of which 0 is for ever."""
+        """Adds and removes labels, and sets the time to live, counted from now. A `ttl` of 0 means no expiry."""
         removed = [unlabel] if isinstance(unlabel, str) else list(unlabel)
         self._call("DiskService/Update", {"ref": self.ref, "removeLabels": removed, **marks(labels, ttl)})
 
     @contextmanager
     def mounted(self, at: FilePath) -> Iterator[Path]:
-        """Mounts it on the server's machine for the length of a block. That takes an administrator."""
+        """Mounts this state on the server's machine during a `with` block. Only an administrator may do so."""
         folder = Path(at).absolute()
         self._call("NodeService/Mount", {"mount": {"ref": self.ref, "dir": str(folder)}})
         try:
@@ -131,7 +131,7 @@ class State:
             self._transport.call("NodeService/Unmount", {"dir": str(folder)})
 
     def delete(self, *, force: bool = False, purge: bool = False) -> None:
-        """Deletes it, and a disk's checkpoints with it. Branches stay whole.
+        """Deletes this checkpoint, or this disk with its checkpoints. Branches are not affected.
 
         `Client.restore` undoes that for a day, unless `purge` is set.
         """
@@ -153,15 +153,15 @@ class Checkpoint(State):
 
 @dataclass
 class Attempt:
-    """A block whose changes are all kept or all undone. `result` is set once it has ended."""
+    """A `with` block whose changes are all kept or all undone. `result` is set once it has ended."""
 
     result: Try | None = None
     key: str = ""
-    """A subprocess is part of the attempt if its variable COPPICE_TRY holds this."""
+    """The attempt's key. To make a subprocess part of the attempt, pass it this in COPPICE_TRY."""
     _good: bool = False
 
     def mark_good(self) -> None:
-        """Has the result checkpointed and marked good, if the block succeeds."""
+        """Asks for the result to be checkpointed and marked good, if the block succeeds."""
         self._good = True
 
 
@@ -186,7 +186,7 @@ class Disk(State):
         return Status._read(self._transport.call("DiskService/GetDisk", {"name": self.name}))
 
     def write(self, path: FilePath, data: str | bytes | BinaryIO) -> None:
-        """Replaces a file in one durable step, and makes the directories on its way. Text is written as UTF-8."""
+        """Replaces a file in one durable step, and makes any missing parent directories. Text is UTF-8."""
         if isinstance(data, str):
             data = data.encode()
         source = io.BytesIO(data) if isinstance(data, bytes | bytearray | memoryview) else data
@@ -224,12 +224,12 @@ class Disk(State):
         return Checkpoint(self._transport, made["checkpoint"])
 
     def checkpoints(self) -> list[Checkpoint]:
-        """Lists them, oldest first."""
+        """Lists the disk's checkpoints, oldest first."""
         found = self._call("DiskService/ListCheckpoints", {"disk": self.name})
         return [Checkpoint(self._transport, message) for message in found.get("checkpoints", [])]
 
     def at(self, name: str) -> Checkpoint:
-        """Returns one of its checkpoints, given that one's name or ref."""
+        """Returns one of the disk's checkpoints, by name or by ref."""
         for checkpoint in self.checkpoints():
             if name in (checkpoint.name, checkpoint.ref):
                 return checkpoint
@@ -242,7 +242,7 @@ class Disk(State):
         return Checkpoint(self._transport, restored["checkpoint"])
 
     def checkpoint_every(self, interval: Seconds, *, keep: int = 0, keep_for: Seconds = 0) -> None:
-        """Has the server checkpoint it whenever it has changed. An interval of 0 stops that."""
+        """Schedules a checkpoint at each interval in which the disk has changed. An interval of 0 stops that."""
         schedule = {"every": _duration(interval), "keep": keep, "keepFor": _duration(keep_for)}
         self._call("DiskService/Update", {"ref": self.name, "schedule": schedule})
 
@@ -259,7 +259,7 @@ class Disk(State):
         prefer: Literal["ours", "theirs"] | None = None,
         dry_run: bool = False,
     ) -> Merge:
-        """Takes what the source has changed since their base. A dry run returns any conflicts, and does not raise."""
+        """Applies the source's changes since their base. A dry run returns conflicts instead of raising them."""
         request = {"source": str(source), "disk": self.name, "base": str(base), "prefer": prefer, "dryRun": dry_run}
         merge = Merge._read(self._call("DiskService/Merge", request))
         if not merge.merged and not dry_run:
@@ -270,8 +270,9 @@ class Disk(State):
     def attempt(self, description: str = "an attempt from Python") -> Iterator[Attempt]:
         """Rolls the disk back if the block raises, or if this process or the server dies in it.
 
-        The state that it left is kept as a checkpoint, which the attempt's `result.after` names. Meanwhile only
-        this object, and its client within the block, can change the disk's files. Others get `UnavailableError`.
+        The failed state is kept as a checkpoint, which the attempt's `result.after` names. During the attempt,
+        the disk's files can be changed only through this object, or through its client from within the block.
+        Other callers get `UnavailableError`.
         """
         machine = Path("/proc/sys/kernel/random/boot_id")
         request = {"disk": self.name, "command": _text(description)}

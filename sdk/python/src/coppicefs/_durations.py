@@ -1,4 +1,4 @@
-"""Lengths of time. Text is read exactly as the command reads it, and both are tested against one table."""
+"""Durations. Text is parsed exactly as the `coppice` command parses it, and one table tests both."""
 
 import re
 from datetime import timedelta

@@ -1,10 +1,10 @@
-"""What can go wrong."""
+"""The exceptions that this package raises."""
 
 from ._results import Conflict
 
 
 class CoppiceError(Exception):
-    """Any failure. `code` is the API's, such as "not_found"."""
+    """The base class of every failed call. `code` is the API's error code, such as "not_found"."""
 
     def __init__(self, message: str, code: str = "unknown") -> None:
         super().__init__(message)
@@ -20,11 +20,11 @@ class AlreadyExistsError(CoppiceError):
 
 
 class DeniedError(CoppiceError):
-    """The token is not valid, or does not allow it."""
+    """The token is not valid, or does not allow the call."""
 
 
 class BusyError(CoppiceError):
-    """Something else is using the disk, or the sandbox is not in a state for that."""
+    """Something else is using the disk, or the sandbox's state does not allow the call."""
 
 
 class UnavailableError(CoppiceError):
@@ -35,7 +35,7 @@ class UnavailableError(CoppiceError):
 
 
 class AttemptLostError(CoppiceError):
-    """The server ended an attempt by itself, so its changes are rolled back."""
+    """The server ended an attempt before its block finished, so its changes are rolled back."""
 
 
 class MergeConflictError(CoppiceError):

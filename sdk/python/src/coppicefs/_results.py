@@ -1,4 +1,4 @@
-"""What the server answers, read from the API's JSON. That leaves out whatever is zero, and has paths in base64."""
+"""The results of calls, parsed from the API's JSON, which omits zero values and has paths in base64."""
 
 from __future__ import annotations
 
@@ -83,7 +83,7 @@ class CheckpointInfo:
 
 @dataclass(frozen=True)
 class Deleted:
-    """A disk or a checkpoint that can be restored. `id` tells it from others that had the same ref."""
+    """A disk or a checkpoint that can be restored. `id` distinguishes it from others with the same ref."""
 
     ref: str
     id: int
@@ -253,7 +253,7 @@ class Conflict:
 
 @dataclass(frozen=True)
 class Merge:
-    """`saved` is the ref of the checkpoint that undoes it, if it changed the disk."""
+    """The result of a merge. If it changed the disk, rolling back to the checkpoint `saved` undoes it."""
 
     merged: bool
     base: str | None

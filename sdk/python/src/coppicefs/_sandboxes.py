@@ -67,7 +67,7 @@ class SandboxStatus:
 
 @dataclass(frozen=True)
 class Completed:
-    """A command that has ended. Output that went to a file is not here."""
+    """A command that has ended. Output that was sent to a file is not included."""
 
     status: int
     timed_out: bool
@@ -80,7 +80,7 @@ class Secret:
     host: str
     header: str
     missing: bool
-    """The server's machine lacks its value."""
+    """True if the server's machine does not have the secret's value, which must then be set again."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +137,7 @@ def boot(transport: Transport, request: Message, kernel: FilePath, initrd: FileP
 
 
 class Sandbox:
-    """It is only a name, so what it says is always current."""
+    """A handle to a sandbox. Its methods call the server, and cache nothing."""
 
     def __init__(self, transport: Transport, name: str) -> None:
         self._transport, self.name = transport, name
@@ -147,7 +147,7 @@ class Sandbox:
 
     @property
     def disk(self) -> Disk:
-        """Its root disk."""
+        """The sandbox's root disk."""
         return Disk(self._transport, self.name)
 
     def _call(self, method: str, **request: object) -> Message:
@@ -160,32 +160,32 @@ class Sandbox:
         return self._become("Get")
 
     def pause(self) -> SandboxStatus:
-        """Stores its memory, and ends its VM."""
+        """Stores the sandbox's memory, and ends its VM."""
         return self._become("Pause")
 
     def resume(self) -> SandboxStatus:
         return self._become("Resume")
 
     def stop(self) -> SandboxStatus:
-        """Ends its processes, even paused ones, and keeps its files."""
+        """Ends the sandbox's processes, even paused ones, and keeps its files."""
         return self._become("Stop")
 
     def start(self) -> SandboxStatus:
-        """Boots it if it has stopped or died, and resumes it if it is paused."""
+        """Boots the sandbox if it has stopped or died, and resumes it if it is paused."""
         return self._become("Start")
 
     def delete(self) -> None:
         self._call("RemoveSandbox")
 
     def fork(self, name: str) -> Sandbox:
-        """Starts a copy, with its processes."""
+        """Starts a copy of the sandbox, with its processes."""
         self._call("ForkSandbox", source=self.name, name=name)
         return Sandbox(self._transport, name)
 
     def forks(self, name: str, count: int) -> list[Sandbox]:
-        """Starts NAME-1 to NAME-COUNT, all or none."""
+        """Starts the copies NAME-1 to NAME-COUNT, either all of them or none."""
         if count < 1:
-            raise ValueError("count is at least 1")
+            raise ValueError("count must be at least 1")
         made = self._call("ForkSandbox", source=self.name, name=name, count=count)
         return [Sandbox(self._transport, sandbox["name"]) for sandbox in made["sandboxes"]]
 
@@ -200,7 +200,7 @@ class Sandbox:
         dir: str = "/",
         timeout: Seconds | None = None,
     ) -> Completed:
-        """Runs a program with its arguments, or gives a string to sh. Output goes to any file as it comes."""
+        """Runs a list of arguments as a program, or a string with sh. Output can be streamed to files."""
         request = {
             "name": self.name,
             "command": ["sh", "-c", command] if isinstance(command, str) else [os.fspath(word) for word in command],
@@ -225,7 +225,7 @@ class Sandbox:
         return Completed(ended.get("status", 0), ended.get("timedOut", False), out.getvalue(), err.getvalue())
 
     def _feed(self, command: str, data: str | bytes | BinaryIO, failures: list[Exception]) -> None:
-        """Input that cannot be read is left without its end, so the server kills the command."""
+        """Sends a command's input. If reading it fails, no end is sent, so the server kills the command."""
 
         def messages() -> Iterator[Message]:
             yield {"name": self.name, "id": command}
@@ -242,23 +242,23 @@ class Sandbox:
             list(stream)
 
     def egress(self) -> Egress:
-        """Returns its rules, its secrets' names and the proxy's last decisions."""
+        """Returns the sandbox's rules, its secrets' names and the proxy's last decisions."""
         return Egress._read(self._call("GetEgress").get("egress", {}))
 
     def allow(self, *rules: str) -> None:
-        """Takes presets, HOST, *.DOMAIN, * and addresses, with :PORT unless that is 80 and 443."""
+        """Adds egress rules: presets, HOST, *.DOMAIN, * or addresses. Without :PORT, they allow 80 and 443."""
         self._call("SetEgress", allow=rules)
 
     def revoke(self, *rules: str) -> None:
-        """Also closes the connections that only they allowed."""
+        """Removes egress rules, and closes the connections that are no longer allowed."""
         self._call("SetEgress", revoke=rules)
 
     def set_rules(self, rules: Iterable[str]) -> None:
-        """Replaces them all in one step."""
+        """Replaces all of the sandbox's egress rules in one step."""
         self._call("SetEgress", revokeAll=True, allow=listed(rules))
 
     def set_secret(self, host: str, header: str, value: str) -> None:
-        """Has the proxy add a header to HTTPS requests for a host. The guest never has the value."""
+        """Makes the proxy add a header to HTTPS requests for a host. The guest never sees the value."""
         self._call("SetEgress", secrets=[{"host": host, "header": header, "value": str(value)}])
 
     def remove_secrets(self, host: str) -> None:

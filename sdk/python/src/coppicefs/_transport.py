@@ -72,7 +72,7 @@ def _failure(response: http.client.HTTPResponse) -> CoppiceError:
 
 
 class Stream:
-    """The messages of one answer."""
+    """The messages of one streamed response."""
 
     def __init__(self, connection: http.client.HTTPConnection, response: http.client.HTTPResponse) -> None:
         self._connection, self._response = connection, response
@@ -97,7 +97,7 @@ class Stream:
             return data
 
     def has_news(self) -> bool:
-        """Reports whether the server has said more, or has hung up."""
+        """Reports whether the server has sent more, or has closed the connection."""
         poll = select.poll()
         poll.register(self._response, select.POLLIN)
         return bool(poll.poll(0))
@@ -125,7 +125,7 @@ class Transport:
             _attempts.set(outer)
 
     def _caller_headers(self) -> dict[str, str]:
-        """Says who is calling, and as part of which attempts. `coppice try` gives its key to its command."""
+        """Returns the headers that identify the caller and its attempts, including an enclosing `coppice try`."""
         keys = [os.environ.get("COPPICE_TRY", "").strip(), *(key for by, key in _attempts.get() if by is self)]
         listed = ",".join(filter(None, keys))
         return self._headers | ({"Coppice-Try": listed} if listed else {})
@@ -149,7 +149,7 @@ class Transport:
         return connection, prefix
 
     def call(self, method: str, request: Message) -> Message:
-        """Goes round several servers for a while. The request's id keeps it from taking effect twice."""
+        """Makes a call, trying each of several servers for a while. A request id makes the retries safe."""
         headers = self._caller_headers() | {"Content-Type": "application/json", "Coppice-Request-Id": str(uuid.uuid4())}
         began = time.monotonic()
         first_sent: float | None = None
@@ -176,7 +176,7 @@ class Transport:
                 time.sleep(0.05)
 
     def stream(self, method: str, requests: Iterable[Message]) -> Stream:
-        """A stream cannot be sent twice, so it goes to a server that has just answered something else."""
+        """Starts a streaming call. It cannot be retried, so it goes to a server that has just answered a call."""
         if len(self._servers) > 1:
             self.call("NodeService/GetStatus", {})
         connection, prefix = self._connect()
@@ -198,7 +198,7 @@ class Transport:
 
 
 def _send(connection: http.client.HTTPConnection, requests: Iterable[Message]) -> None:
-    """Stops early if the server does. Its answer then says why."""
+    """Sends a stream's requests. It stops early if the server stops reading, and the response then says why."""
 
     def chunk(data: bytes) -> bool:
         try:
