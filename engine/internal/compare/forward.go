@@ -36,7 +36,7 @@ func (h Host) ForwardStamps(before, after *State, visit func(Stamp) error) error
 // eachForwarded visits the files that differ, and those in directories that have moved.
 func (h Host) eachForwarded(before, after *State, visit func(Stamp) error) error {
 	f := forwarder{
-		before: h.frozen(before.Root), after: h.frozen(after.Root), products: productFinder{state: after}, visit: visit,
+		before: h.frozenView(before.Root), after: h.frozenView(after.Root), products: productFinder{state: after}, visit: visit,
 	}
 	var last ino
 	return h.Trees.Diff(before.Root, after.Root, func(key []byte) error {
@@ -104,7 +104,7 @@ func (f *forwarder) named(at filesys.Dentry) error {
 
 // OnlyStamped reports whether a state is the same as an older one, but for the times that a merge has given it.
 func (h Host) OnlyStamped(older, newer *State) (bool, error) {
-	was, is := h.frozen(older.Root), h.frozen(newer.Root)
+	was, is := h.frozenView(older.Root), h.frozenView(newer.Root)
 	err := h.Trees.Diff(older.Root, newer.Root, func(key []byte) error {
 		stamped, err := is.OnlyStamped(was, key)
 		if err == nil && !stamped {
@@ -120,7 +120,7 @@ func (h Host) OnlyStamped(older, newer *State) (bool, error) {
 
 // CheckForwardDepth refuses a fast-forward that would bring in a directory past the limit of depth.
 func (h Host) CheckForwardDepth(before, after *State) error {
-	checker := filesys.DepthChecker{View: h.frozen(after.Root)}
+	checker := filesys.DepthChecker{View: h.frozenView(after.Root)}
 	var last ino
 	return h.Trees.Diff(before.Root, after.Root, func(key []byte) error {
 		owner := filesys.Owner(key)

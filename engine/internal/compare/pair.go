@@ -29,7 +29,7 @@ func (p *pair) mark() error {
 		return nil
 	}
 	p.changed, p.leads = map[ino]extentEnds{}, map[ino]map[string]struct{}{}
-	a, b := p.frozen(p.a.Root), p.frozen(p.b.Root)
+	a, b := p.frozenView(p.a.Root), p.frozenView(p.b.Root)
 	var owner ino
 	var shared bool
 	return p.Trees.Diff(p.a.Root, p.b.Root, func(key []byte) (err error) {
@@ -194,6 +194,6 @@ func (p *pair) wasWhole(s *State, dir node) bool {
 	if s.Link == 0 {
 		return true
 	}
-	source, err := linkfs.Source(p.frozen(s.Root), dir.Ino)
+	source, err := linkfs.Source(p.frozenView(s.Root), dir.Ino)
 	return err == nil && (source == nil || source.GetListed())
 }

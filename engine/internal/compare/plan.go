@@ -49,7 +49,7 @@ var ErrOvertaken = errors.New("the disk changed during the merge")
 
 // Check fails with ErrOvertaken unless the plan holds for our tree as it now is. It costs what has changed since.
 func (p *Plan) Check(now tree.Ref) error {
-	v := p.frozen(now)
+	v := p.frozenView(now)
 	var last ino
 	checked := map[ino]bool{}
 	return p.Trees.Diff(p.began, now, func(key []byte) error {

@@ -59,9 +59,19 @@ const pathCopies = 3
 // usualPath is the length of path that the cost of a step allows for.
 const usualPath = 64
 
-func (h Host) frozen(root tree.Ref) filesys.View {
+func (h Host) frozenView(root tree.Ref) filesys.View {
 	t := h.Trees.Open(root)
 	return filesys.View{Tree: t.Waiting()}
+}
+
+// Frozen returns the state of a tree that never changes. Its files must have no bytes in a linked bucket.
+func (h Host) Frozen(root tree.Ref, data filesys.Reader) *State {
+	v := h.frozenView(root)
+	return &State{
+		Root: root, Data: data,
+		Read:     func(read func(filesys.View) error) error { return read(v) },
+		ReadFile: func(file ino, p []byte, offset int64) error { return v.ReadLocal(data, file, p, offset) },
+	}
 }
 
 func get[T any](s *State, read func(filesys.View) (T, error)) (result T, err error) {

@@ -170,3 +170,17 @@ func (v View) SeekHole(ino Ino, offset, size int64) (int64, error) {
 	})
 	return min(offset, size), err
 }
+
+// ReadLocal fills p from a file that has no remote bytes. It is for a tree that needs no lock, since it reads the
+// data too.
+func (v View) ReadLocal(data Reader, ino Ino, p []byte, offset int64) error {
+	var extents []Extent
+	err := v.Extents(ino, offset, offset+int64(len(p)), func(e Extent) bool {
+		extents = append(extents, e)
+		return true
+	})
+	if err != nil {
+		return err
+	}
+	return ReadExtents(data, p, offset, extents)
+}

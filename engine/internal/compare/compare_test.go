@@ -1,0 +1,182 @@
+package compare_test
+
+import (
+	"slices"
+	"strconv"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/compare"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/filesys/fstest"
+	"github.com/coppicefs/coppice/engine/internal/objectfs"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/vfs"
+)
+
+func hostOf(fs *fstest.FS) compare.Host {
+	return compare.Host{Trees: fs.Trees, Spend: func(int64) error { return nil }}
+}
+
+func stateOf(fs *fstest.FS) *compare.State { return hostOf(fs).Frozen(fs.Tree.Freeze(), fs.Data) }
+
+// newBase returns the state that the tests branch from.
+func newBase(t testing.TB) *fstest.FS {
+	fs := fstest.New(t)
+	fs.Mkdir("dir")
+	for _, name := range []string{"a", "b", "dir/c"} {
+		fs.WriteFile(name, "base\n")
+	}
+	return fs
+}
+
+func diff(from, to *fstest.FS) (lines []string) {
+	err := hostOf(from).Diff(stateOf(from), stateOf(to), false, func(c compare.Change) error {
+		words := append([]string{string(c.Kind), c.From, c.Path}, c.Aspects.Names()...)
+		lines = append(lines, strings.Join(slices.DeleteFunc(words, func(w string) bool { return w == "" }), " "))
+		return nil
+	})
+	require.NoError(from.T, err)
+	return lines
+}
+
+func plan(base, ours, theirs *fstest.FS, prefer compare.Side) *compare.Plan {
+	return fstest.Must(hostOf(base).Plan(compare.Merge{
+		Base: stateOf(base), Ours: stateOf(ours), Theirs: stateOf(theirs), Prefer: prefer,
+		IsOpen: func(vfs.Ino) bool { return false },
+	}))
+}
+
+func merge(base, ours, theirs *fstest.FS, prefer compare.Side) []compare.Conflict {
+	p := plan(base, ours, theirs, prefer)
+	fstest.Must(p.Apply(ours.Edit))
+	require.NoError(ours.T, ours.Audit())
+	return p.Conflicts
+}
+
+func TestADiffNamesEachKindOfChangeInOrderOfPath(t *testing.T) {
+	base := newBase(t)
+	next := base.Branch()
+	next.WriteFile("a", "next\n")
+	require.NoError(t, next.Remove("b"))
+	require.NoError(t, next.Rename("dir", "moved"))
+	next.WriteFile("new", "")
+	require.Equal(t, []string{"modified a content mtime", "removed b", "renamed dir moved", "added new"}, diff(base, next))
+}
+
+func TestADiffReadsNoBytesThatTwoStatesShare(t *testing.T) {
+	base := newBase(t)
+	next := base.Branch()
+	next.SetAttr(next.Stat("a").Ino, vfs.AttrChange{Mode: new(uint32(0o600))})
+	require.Equal(t, []string{"modified a mode"}, diff(base, next))
+	require.Zero(t, base.Data.Reads)
+}
+
+func TestTwoBranchesThatReuseAnInodeNumberAreNotTakenForARename(t *testing.T) {
+	left := newBase(t)
+	right := left.Branch()
+	require.Equal(t, left.WriteFile("left", "same"), right.WriteFile("right", "same"))
+	require.Equal(t, []string{"removed left", "added right"}, diff(left, right))
+}
+
+func TestADiffStopsAtItsFirstFailedRead(t *testing.T) {
+	base := newBase(t)
+	broken, other := stateOf(base), stateOf(base)
+	broken.Read = func(func(filesys.View) error) error { return errs.ErrFailed }
+	other.Read = func(func(filesys.View) error) error {
+		t.Error("the diff went on after a failure")
+		return nil
+	}
+	require.ErrorIs(t, hostOf(base).Diff(broken, other, false, nil), errs.ErrFailed)
+}
+
+func TestAMergeKeepsWhatEachSideChanged(t *testing.T) {
+	base := newBase(t)
+	ours, theirs := base.Branch(), base.Branch()
+	ours.WriteFile("a", "ours")
+	theirs.WriteFile("b", "theirs")
+	require.NoError(t, theirs.Rename("dir", "moved"))
+	moved := ours.Stat("dir/c").Ino
+
+	require.Empty(t, merge(base, ours, theirs, ""))
+	require.Equal(t, []string{"modified a content mtime"}, diff(theirs, ours))
+	require.Equal(t, moved, ours.Stat("moved/c").Ino, "a renamed directory is moved, not copied")
+}
+
+func TestAConflictChangesNothingUnlessASideIsPreferred(t *testing.T) {
+	base := newBase(t)
+	theirs := base.Branch()
+	theirs.WriteFile("a", "theirs")
+	theirs.WriteFile("b", "theirs")
+	for prefer, want := range map[compare.Side][2]string{
+		"": {"ours", "base\n"}, compare.Ours: {"ours", "theirs"}, compare.Theirs: {"theirs", "theirs"},
+	} {
+		ours := base.Branch()
+		ours.WriteFile("a", "ours")
+		conflict := compare.Conflict{Path: "a", Ours: compare.Modified, Theirs: compare.Modified}
+		require.Equal(t, []compare.Conflict{conflict}, merge(base, ours, theirs, prefer))
+		require.Equal(t, want, [2]string{ours.ReadFile("a"), ours.ReadFile("b")}, "preferring %q", prefer)
+	}
+}
+
+func TestRemovingADirectoryConflictsWithAddingToIt(t *testing.T) {
+	base := newBase(t)
+	ours, theirs := base.Branch(), base.Branch()
+	ours.WriteFile("dir/new", "ours")
+	require.NoError(t, theirs.Remove("dir/c"))
+	require.NoError(t, theirs.Remove("dir"))
+
+	conflict := compare.Conflict{Path: "dir/new", Ours: compare.Added, Theirs: compare.Removed}
+	require.Equal(t, []compare.Conflict{conflict}, merge(base, ours, theirs, compare.Ours))
+	require.Equal(t, []string{"removed dir/c", "added dir/new"}, diff(base, ours))
+}
+
+func TestAPlanIsOvertakenOnlyByChangesToWhatItRead(t *testing.T) {
+	base := newBase(t)
+	ours, theirs := base.Branch(), base.Branch()
+	theirs.WriteFile("a", "theirs")
+	p := plan(base, ours, theirs, "")
+
+	ours.WriteFile("b", "unrelated")
+	require.NoError(t, p.Check(ours.Tree.Freeze()))
+	ours.WriteFile("a", "late")
+	require.ErrorIs(t, p.Check(ours.Tree.Freeze()), compare.ErrOvertaken)
+}
+
+func TestAMergeCarriesAnObjectsETagAndTags(t *testing.T) {
+	base, info := newBase(t), &record.Entry{Id: 1}
+	ours, theirs := base.Branch(), base.Branch()
+	details := objectfs.Details{Tags: []objectfs.Pair{{Name: "n", Value: "v"}}}
+	keys := []string{"a", "new"}
+	for _, key := range keys {
+		theirs.MustEdit(func(txn *filesys.Txn) error {
+			object := objectfs.NewObject{Key: key, Sums: objectfs.Sums{ETag: "md5"}, Details: details}
+			_, err := objectfs.NewTxn(txn, info).PutObject(object, objectfs.Payload{}, 0)
+			return err
+		})
+	}
+	merge(base, ours, theirs, "")
+	for _, key := range keys {
+		v := objectfs.NewView(ours.View(), info)
+		o := fstest.Must(v.Object(key, ""))
+		require.Equal(t, "md5", o.ETag)
+		require.Equal(t, details, fstest.Must(fstest.Must(v.Metadata(o)).Details(ours.Data)))
+	}
+}
+
+// BenchmarkDiffOfOneChange should cost the same however many files the two states share.
+func BenchmarkDiffOfOneChange(b *testing.B) {
+	base := newBase(b)
+	for i := range 10_000 {
+		base.Make("dir/"+strconv.Itoa(i), vfs.Spec{})
+	}
+	next := base.Branch()
+	next.WriteFile("dir/c", "next\n")
+	b.ReportAllocs()
+	for b.Loop() {
+		diff(base, next)
+	}
+}
