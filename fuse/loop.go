@@ -4,6 +4,8 @@ import (
 	"context"
 	"encoding/binary"
 	"errors"
+	"fmt"
+	"log/slog"
 	"runtime"
 	"sync/atomic"
 	"syscall"
@@ -14,135 +16,169 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// spinTime is how long a reader stays awake after a reply, while a program is sending one request straight after another.
-// Waking its CPU would cost about as much.
+// spinTime is how long a reader stays awake after a reply, while a program is sending one request straight after
+// another. Waking the reader's CPU would cost about as much.
 const spinTime = 50 * time.Microsecond
 
-// These bound the data of a mount's requests in hand, in multiples of its largest. Past the first, no request is read until one is over.
-// The second is what the kernel's own queue allows for reading ahead.
+// These bound the memory of a mount's unanswered requests, in multiples of its largest request.
 const (
-	writesInHand = 32
-	readsInHand  = maxBackground
+	// maxWriteBuffers bounds the data that requests bring. At the limit, no request is read until one is answered.
+	maxWriteBuffers = 32
+	// maxReadBuffers bounds the data of replies to reads. It is what the kernel's own queue allows for read-ahead.
+	maxReadBuffers = maxBackground
 )
 
-// spinners counts them for the process. They never take more than half of its CPUs.
+// spinners counts the process's readers that are spinning. They never take more than half of its CPUs.
 var spinners atomic.Int32
 
-// loop carries requests from a mount's device to the library's parser, and replies back. It stands in for the library's own
-// loop, which always keeps spare readers.
+// loop carries requests from a mount's device to go-fuse's parser, and the replies back. It replaces the loop of
+// go-fuse's Server, which always keeps spare readers and so is slower for a program that waits for each reply.
 type loop struct {
-	device     int
+	fd         int // the device's descriptor, which stays open until serve has returned
 	protocol   *gofuse.ProtocolServer
 	handler    *handler
 	maxRequest int
 	readers    readers
-	replies    *semaphore.Weighted
-	awaited    atomic.Int32 // requests in hand that a program waits for
+	replies    *semaphore.Weighted // counts the bytes of replies to reads
+	awaited    atomic.Int32        // counts the unanswered requests that a program is waiting for
 }
 
-// serve returns once the kernel has let go of a mount, and every request is over.
-func serve(server *gofuse.Server, h *handler, opts *gofuse.MountOptions) {
-	l := &loop{protocol: gofuse.NewProtocolServer(h, opts), handler: h, maxRequest: opts.MaxWrite}
-	l.readers.budget, l.replies = writesInHand*l.maxRequest, semaphore.NewWeighted(readsInHand*int64(l.maxRequest))
-	// The server has had the kernel's greeting, whose terms the parser must know too.
-	greeting, _ := binary.Append(nil, binary.NativeEndian, server.KernelSettings()) // its size is fixed
-	l.protocol.HandleRequest([][]byte{greeting}, [][]byte{make([]byte, headroom)})
-	withDevice(server, func(fd int) {
-		l.device, l.readers.read = fd, l.read
-		l.readers.run()
+func newLoop(dev *device, h *handler, opts Options) *loop {
+	l := &loop{fd: dev.fd, handler: h, maxRequest: opts.maxRequest()}
+	l.readers.read = l.read
+	l.readers.budget = maxWriteBuffers * l.maxRequest
+	l.replies = semaphore.NewWeighted(maxReadBuffers * int64(l.maxRequest))
+	l.protocol = gofuse.NewProtocolServer(h, &gofuse.MountOptions{
+		MaxWrite: l.maxRequest, MaxBackground: maxBackground,
+		EnableLocks: true, EnableSymlinkCaching: true, ExplicitDataCacheControl: true,
+		ExtraCapabilities: gofuse.CAP_HANDLE_KILLPRIV_V2 | // This saves a round trip before each write.
+			gofuse.CAP_ASYNC_DIO | // This lets a loop device queue requests.
+			gofuse.CAP_DIRECT_IO_ALLOW_MMAP,
+		Logger: slog.NewLogLogger(opts.Log.Handler(), slog.LevelDebug),
+		// After a panic the trees in memory cannot be trusted, but the journal can, so the process must end.
+		PanicHandler: func(cause any) gofuse.Status { panic(cause) },
 	})
-	server.Serve() // which finds the same end, and closes the device
+	return l
 }
 
+// handshake answers the kernel's first request, INIT, which settles the protocol's version and features.
+func (l *loop) handshake() error {
+	q, err := l.receive()
+	if err != nil {
+		return fmt.Errorf("read the kernel's first request: %w", err)
+	}
+	defer buffers.Put(q)
+	reply := l.handle(q, make([]byte, headroom))
+	if replyFailed(reply) {
+		return errors.New("this kernel's version of the FUSE protocol is not supported")
+	}
+	if _, err := syscall.Write(l.fd, reply); err != nil {
+		return fmt.Errorf("answer the kernel's first request: %w", err)
+	}
+	return nil
+}
+
+// serve returns once the kernel has let go of the mount, and every request has been answered.
+func (l *loop) serve() { l.readers.run() }
+
+// read is one reader. It answers requests until the mount ends or has no more need of it.
 func (l *loop) read() {
 	for stay, hurried := true, false; stay; {
 		began := time.Now()
 		if hurried {
 			l.spin(began)
 		}
-		q, held, err := l.receive()
+		q, err := l.receive()
 		if err != nil {
 			l.end(err)
 			return
 		}
-		soon := time.Since(began) < 2*spinTime // allowing for a wake-up
+		soon := time.Since(began) < 2*spinTime // The second spinTime allows for a wake-up.
 		var alone bool
-		alone, stay = l.answer(q, held.room())
+		alone, stay = l.answer(q, cap(q)-headroom)
 		hurried = alone && soon
-		held.giveBack()
+		buffers.Put(q)
 	}
 }
 
+// spin stays awake until a request arrives, or spinTime has passed.
 func (l *loop) spin(since time.Time) {
 	defer spinners.Add(-1)
 	if int(spinners.Add(1)) > runtime.GOMAXPROCS(0)/2 {
 		return
 	}
 	for !l.hasRequest() && time.Since(since) < spinTime {
-		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // in case the program is on this CPU
+		_, _, _ = unix.RawSyscall(unix.SYS_SCHED_YIELD, 0, 0, 0) // The program may be waiting for this CPU.
 	}
 }
 
 func (l *loop) hasRequest() bool {
-	ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(l.device), Events: unix.POLLIN}}, 0)
+	ready, _ := unix.Poll([]unix.PollFd{{Fd: int32(l.fd), Events: unix.POLLIN}}, 0)
 	return ready > 0
 }
 
 func (l *loop) end(cause error) {
 	if errors.Is(cause, syscall.ENODEV) {
 		l.handler.unmounted()
-	} else { // the library's loop takes over, once every reader has left
-		l.handler.log.Error("cannot read the kernel's requests", "error", cause)
+	} else {
+		l.handler.log.Error("cannot read the kernel's requests, so the mount will fail; unmount it and mount it again", "error", cause)
 	}
 }
 
-// receive waits for a request. All but the largest move to a buffer that fits, so that many can wait for locks or for a bucket.
-func (l *loop) receive() (request, *buffer, error) {
-	b := takeBuffer(l.maxRequest)
-	n, err := syscall.Read(l.device, b.bytes)
-	for errors.Is(err, syscall.EINTR) || errors.Is(err, syscall.ENOENT) { // the kernel withdrew one
-		n, err = syscall.Read(l.device, b.bytes)
+// receive waits for a request, and returns it in a buffer that the caller must put back. All but the largest requests
+// are copied to a buffer that fits them, so that many can wait for locks or for a bucket.
+func (l *loop) receive() (request, error) {
+	b := buffers.Get(l.maxRequest)
+	n, err := syscall.Read(l.fd, b)
+	for errors.Is(err, syscall.EINTR) || errors.Is(err, syscall.ENOENT) { // ENOENT: the kernel withdrew a request.
+		n, err = syscall.Read(l.fd, b)
 	}
 	if err != nil {
-		return nil, nil, err
-	} else if n-headroom > l.maxRequest/8 {
-		return b.bytes[:n], b, nil
+		return nil, err
 	}
-	defer b.giveBack()
-	fitting := takeBuffer(n - headroom)
-	return append(fitting.bytes[:0], b.bytes[:n]...), fitting, nil
+	if n-headroom > l.maxRequest/8 {
+		return b[:n], nil
+	}
+	defer buffers.Put(b)
+	fitting := buffers.Get(max(n-headroom, 0))
+	return append(fitting[:0], b[:n]...), nil
 }
 
+// answer handles a request whose buffer holds weight bytes. It reports whether requests have been coming one at a
+// time, and whether this reader should take another.
 func (l *loop) answer(q request, weight int) (alone, stay bool) {
-	awaited := q.isAwaited()
-	alone = l.readers.took(q, weight, awaited && l.awaited.Add(1) > 1)
+	awaited, overlaps := q.isAwaited(), false
+	if awaited {
+		overlaps = l.awaited.Add(1) > 1
+	}
+	alone = l.readers.took(q, weight, overlaps)
 	if q.opcode() == opRead {
 		size := int64(q.replyData())
-		_ = l.replies.Acquire(context.Background(), size) // which only its context can fail
+		_ = l.replies.Acquire(context.Background(), size) // It fails only if its context ends.
 		defer l.replies.Release(size)
 	}
-	room := takeBuffer(q.replyData())
-	defer room.giveBack()
-	reply := l.handle(q, room.bytes)
+	out := buffers.Get(q.replyData())
+	defer buffers.Put(out)
+	reply := l.handle(q, out)
 	if awaited {
 		l.awaited.Add(-1)
 	}
-	keptOthersWaiting := alone && awaited && l.hasRequest() // asked before the reply can bring the next
+	keptOthersWaiting := alone && awaited && l.hasRequest() // The reply may bring the next request.
 	if len(reply) > 0 {
-		if _, err := syscall.Write(l.device, reply); err != nil {
+		if _, err := syscall.Write(l.fd, reply); err != nil {
 			l.handler.log.Debug("the kernel did not take a reply", "opcode", q.opcode(), "error", err)
 		}
 	}
 	return alone, l.readers.done(weight, keptOthersWaiting)
 }
 
-// handle returns the reply, which is empty if the request takes none.
-func (l *loop) handle(q request, room []byte) []byte {
-	n, status := l.protocol.HandleRequest([][]byte{q}, [][]byte{room})
+// handle writes the reply into out and returns it. It is empty if the request takes none.
+func (l *loop) handle(q request, out []byte) []byte {
+	n, status := l.protocol.HandleRequest([][]byte{q}, [][]byte{out})
 	if !status.Ok() {
 		refusal := gofuse.OutHeader{Status: -int32(status), Unique: q.id()}
 		refusal.Length = uint32(binary.Size(refusal))
-		n, _ = binary.Encode(room, binary.NativeEndian, refusal) // its size is fixed
+		n, _ = binary.Encode(out, binary.NativeEndian, refusal) // A struct of fixed size always encodes.
 	}
-	return room[:n]
+	return out[:n]
 }

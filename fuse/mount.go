@@ -8,12 +8,9 @@ import (
 	"os"
 	"sync"
 	"sync/atomic"
-	"syscall"
 	"time"
 
-	gofuse "github.com/hanwen/go-fuse/v2/fuse"
 	"github.com/moby/sys/mountinfo"
-	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/host/kernel"
@@ -44,9 +41,9 @@ type Options struct {
 
 // Mount is a mounted file system.
 type Mount struct {
-	entry  *mountinfo.Info // as it was mounted
+	entry  *mountinfo.Info // its line in the mount table, as it was when mounted
 	fs     vfs.FileSystem
-	server atomic.Pointer[gofuse.Server]
+	device atomic.Pointer[device] // nil until the kernel has agreed on the protocol
 
 	released chan struct{} // closed when the kernel lets go
 	finish   func() error
@@ -69,81 +66,72 @@ func New(dir string, open vfs.Opener, opts Options) (*Mount, error) {
 	if err := mountpoint.Make(dir); err != nil {
 		return nil, errors.Join(err, m.fs.Close())
 	}
-	h, terms := newHandler(m.fs, opts.Log), mountOptions(opts, m.fs.ReadOnly())
-	server, err := newServer(h, dir, terms)
-	if err != nil {
-		return nil, errors.Join(fmt.Errorf("mount %s: %w", dir, err), m.fs.Close())
+	if err := m.start(dir, opts); err != nil {
+		return nil, errors.Join(fmt.Errorf("mount %s: %w", dir, err), m.finish())
 	}
-	m.server.Store(server)
+	return m, nil
+}
+
+// start mounts the session and serves it in the background. If it fails, it leaves nothing mounted.
+func (m *Mount) start(dir string, opts Options) error {
+	dev, err := mountDevice(dir, opts, m.fs.ReadOnly())
+	if err != nil {
+		return err
+	}
+	l := newLoop(dev, newHandler(m.fs, opts.Log), opts)
+	if err := l.handshake(); err != nil {
+		dev.close()
+		return errors.Join(err, mountpoint.Unmount(dir, true))
+	}
+	m.device.Store(dev)
 	go func() {
-		serve(server, h, terms)
+		l.serve()
+		dev.close()
 		close(m.released)
 		if err := m.finish(); err != nil {
 			opts.Log.Error("the last writes to a mount are not durable", "dir", dir, "error", err)
 		}
 	}()
-	if err = server.WaitMount(); err == nil {
-		m.entry, err = mountpoint.Top(dir)
+	if err := m.awaitUsable(dir); err != nil {
+		return errors.Join(err, mountpoint.Unmount(dir, true))
 	}
-	if err != nil || m.entry == nil {
-		return nil, errors.Join(fmt.Errorf("the mount at %s did not come up", dir), err, mountpoint.Unmount(dir, true), m.finish())
-	}
-	return m, nil
-}
-
-func (opts Options) check(dir string) error {
-	if err := kernel.CheckFUSE(); err != nil {
-		return err
-	} else if opts.Privileged && os.Geteuid() != 0 {
-		return errs.New(vfs.ErrNotPermitted, "only a mount served by root can honour setuid bits and device nodes")
-	} else if err := mountpoint.Check(dir); !opts.OverFiles || !errors.Is(err, mountpoint.ErrHasFiles) {
-		return err
-	}
-	opts.Log.Warn("the mount hides files that were written there while it was down; unmount it to see them")
 	return nil
 }
 
-// newServer keeps the device from child processes, which the library does not when it mounts by itself. A child that held it
-// would keep the mount from ending when this process dies.
-func newServer(h *handler, dir string, opts *gofuse.MountOptions) (*gofuse.Server, error) {
-	if opts.DirectMountStrict { // otherwise it starts a child of its own
-		syscall.ForkLock.RLock()
-		defer syscall.ForkLock.RUnlock()
+// awaitUsable returns once the mount has answered a request, and records its entry in the mount table.
+func (m *Mount) awaitUsable(dir string) (err error) {
+	if err := disablePolling(dir); err != nil {
+		return err
 	}
-	server, err := gofuse.NewServer(h, dir, opts)
-	if err == nil {
-		withDevice(server, syscall.CloseOnExec)
+	m.entry, err = mountpoint.Top(dir)
+	if err == nil && m.entry == nil {
+		return errors.New("the new mount is not in the mount table")
 	}
-	return server, err
+	return err
 }
 
-func mountOptions(opts Options, readOnly bool) *gofuse.MountOptions {
-	root := os.Geteuid() == 0
-	m := &gofuse.MountOptions{
-		Name: mountpoint.Subtype, FsName: opts.Source, Options: []string{"default_permissions"},
-		AllowOther: root, DirectMountStrict: root, DirectMountFlags: syscall.MS_NOATIME | syscall.MS_NOSUID | syscall.MS_NODEV,
-		MaxWrite: maxRequest, MaxBackground: maxBackground,
-		EnableLocks: true, EnableSymlinkCaching: true, ExplicitDataCacheControl: true, DisableSplice: true,
-		ExtraCapabilities: gofuse.CAP_HANDLE_KILLPRIV_V2 | // saves a round trip before each write
-			gofuse.CAP_ASYNC_DIO | // lets a loop device queue requests
-			gofuse.CAP_DIRECT_IO_ALLOW_MMAP,
-		Logger: slog.NewLogLogger(opts.Log.Handler(), slog.LevelDebug),
-		// After a panic the trees in memory cannot be trusted, and the journal can.
-		PanicHandler: func(cause any) gofuse.Status { panic(cause) },
+// check returns an error unless this process can make such a mount at dir.
+func (opts Options) check(dir string) error {
+	if err := kernel.CheckFUSE(); err != nil {
+		return err
 	}
+	if opts.Privileged && os.Geteuid() != 0 {
+		return errs.New(vfs.ErrNotPermitted, "only a mount served by root can honour setuid bits and device nodes")
+	}
+	err := mountpoint.Check(dir)
+	if opts.OverFiles && errors.Is(err, mountpoint.ErrHasFiles) {
+		opts.Log.Warn("the mount hides files that were written there while it was down; unmount it to see them")
+		return nil
+	}
+	return err
+}
+
+// maxRequest returns the most data that one request or reply may carry.
+func (opts Options) maxRequest() int {
 	if opts.Lean {
-		m.MaxWrite /= 8
+		return maxRequest / 8
 	}
-	if !root {
-		m.Options = append(m.Options, "noatime")
-	}
-	if readOnly {
-		m.Options = append(m.Options, "ro")
-	}
-	if opts.Privileged {
-		m.Options = append(m.Options, "suid", "dev")
-	}
-	return m
+	return maxRequest
 }
 
 // Done is closed once the mount is gone, whoever unmounted it.
@@ -158,16 +146,12 @@ func (m *Mount) Dir() string {
 	return ""
 }
 
-// locate finds nothing once the kernel has hung up, since another mount may have this one's numbers by then.
-// That can be long before the last request has been answered.
+// locate finds the mount in the mount table, and any mount that covers it or lies inside it. It finds nothing once the
+// kernel has hung up, since another mount may have this one's numbers by then. That can be long before the last
+// request has been answered.
 func (m *Mount) locate() (own, above *mountinfo.Info, err error) {
 	own, above, err = mountpoint.Locate(m.entry)
-	device := []unix.PollFd{{Revents: unix.POLLERR}} // as it stays if the descriptor has been closed
-	withDevice(m.server.Load(), func(fd int) {
-		device[0] = unix.PollFd{Fd: int32(fd)}
-		_, _ = unix.Poll(device, 0) // only a device that has nothing to report is interrupted
-	})
-	if device[0].Revents != 0 {
+	if m.device.Load().hasHungUp() {
 		return nil, nil, nil
 	}
 	return own, above, err

@@ -2,8 +2,8 @@ package fuse
 
 import (
 	"encoding/binary"
-	"math/bits"
-	"sync"
+
+	"github.com/coppicefs/coppice/internal/bufpool"
 )
 
 // The few opcodes that matter before a request is parsed, as in linux/fuse.h.
@@ -54,19 +54,8 @@ func (q request) replyData() int {
 	return longestPath
 }
 
-// buffer has headroom, and a power of two for data. All mounts share them.
-type buffer struct{ bytes []byte }
+// replyFailed reports whether the header of a reply holds an error.
+func replyFailed(reply []byte) bool { return binary.NativeEndian.Uint32(reply[4:]) != 0 }
 
-var buffers [bits.UintSize]sync.Pool
-
-func takeBuffer(data int) *buffer {
-	class := bits.Len(uint(max(data, 1) - 1))
-	if b, ok := buffers[class].Get().(*buffer); ok {
-		return b
-	}
-	return &buffer{make([]byte, headroom+1<<class)}
-}
-
-func (b *buffer) room() int { return len(b.bytes) - headroom }
-
-func (b *buffer) giveBack() { buffers[bits.Len(uint(b.room()-1))].Put(b) }
+// buffers hold requests and replies. All mounts share them.
+var buffers = bufpool.Pool{Headroom: headroom}

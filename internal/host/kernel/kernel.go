@@ -16,7 +16,10 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// FUSEHelper mounts and unmounts for those who are not root.
+// FUSEDevice is the device through which a process serves a mount.
+const FUSEDevice = "/dev/fuse"
+
+// FUSEHelper is the program that mounts and unmounts for users other than root.
 const FUSEHelper = "fusermount3"
 
 // KVM is the device that runs guests on the real CPU.
@@ -28,10 +31,9 @@ func refusal(format string, args ...any) error {
 
 // CheckFUSE returns an error unless this process has what a mount needs.
 func CheckFUSE() error {
-	const device = "/dev/fuse"
-	f, err := os.OpenFile(device, os.O_RDWR, 0)
+	f, err := os.OpenFile(FUSEDevice, os.O_RDWR, 0)
 	if errors.Is(err, fs.ErrNotExist) {
-		return refusal("%s is missing; load the fuse module, or give the container the device with --device %[1]s", device)
+		return refusal("%s is missing; load the fuse module, or give the container the device with --device %[1]s", FUSEDevice)
 	} else if err != nil {
 		return refusal("this user cannot use FUSE (%w); the usual mode of that device is 666", err)
 	}
