@@ -101,7 +101,11 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 	parsed, err := vfs.ParseRef(ref)
 	if err != nil {
 		return nil, err
-	} else if err := cmp.Or(kernel.CheckAttach(), opts.complete(parsed)); err != nil {
+	}
+	if err := kernel.CheckAttach(); err != nil {
+		return nil, err
+	}
+	if err := opts.complete(parsed); err != nil {
 		return nil, err
 	}
 	reclaim(ctx, c, opts.Dir)
@@ -137,9 +141,9 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 func (o *Options) complete(ref vfs.Ref) (err error) {
 	o.Patience, o.Log = cmp.Or(o.Patience, DefaultPatience), cmp.Or(o.Log, slog.New(slog.DiscardHandler))
 	if o.Patience < 0 {
-		return errs.New(vfs.ErrInvalid, "the patience is less than no time")
+		return errs.New(vfs.ErrInvalid, "the patience must not be negative")
 	} else if o.Force && (o.ReadOnly || ref.Checkpoint != "") {
-		return errs.New(vfs.ErrInvalid, "force takes a disk from its writer, and a read-only attachment has no need to")
+		return errs.New(vfs.ErrInvalid, "force takes a disk from its writer, so it cannot go with a read-only attachment")
 	} else if o.Dir != "" {
 		o.Dir, err = mountpoint.Canonical(o.Dir)
 	}
@@ -193,7 +197,10 @@ func (a *Attachment) makeDevice(ctx context.Context) error {
 		return err
 	}
 	a.info.Device, a.info.Driver = a.device.path(), a.device.driver()
-	if err := cmp.Or(a.device.prepare(), a.folder.write(a.info)); err != nil {
+	if err := a.device.prepare(); err != nil {
+		return err
+	}
+	if err := a.folder.write(a.info); err != nil {
 		return err
 	} else if err := a.findPartitions(); err != nil {
 		return err
@@ -205,7 +212,7 @@ func (a *Attachment) makeDevice(ctx context.Context) error {
 	if err := ctx.Err(); err != nil {
 		return err
 	}
-	return a.folder.listen(a)
+	return a.serveControl()
 }
 
 // findPartitions makes up for a kernel that was built to read no partition tables.

@@ -1,9 +1,9 @@
 package attach
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
+	"net"
 	"os"
 	"path/filepath"
 	"slices"
@@ -14,7 +14,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/internal/host/remote"
-	"github.com/coppicefs/coppice/internal/socket"
 	"github.com/coppicefs/coppice/vfs"
 )
 
@@ -25,31 +24,49 @@ const (
 	infoFile = "info.json"
 	imageDir = "image"
 	deadFile = "dead"
+
+	controlSocket = "attachment.sock"
+	// release1Socket is where release 1 listened, with another protocol.
+	release1Socket = "control.sock"
 )
 
 // folder is how other processes find an attachment. It is named for the session's lease, and locked for as long as the
 // attachment's process lives. The device carries the name too, so nobody takes another's for it once its number is reused.
 type folder struct {
-	path  string
-	lease uint64
-	held  *os.File // nil unless this process has the lock
-	stop  func()   // ends its control socket
+	path     string
+	lease    uint64
+	held     *os.File     // nil unless this process has the lock
+	listener net.Listener // nil unless this process serves the control socket
 }
 
 func makeFolder(info Info) (*folder, error) {
 	lease := remote.NewLease()
 	name := strconv.FormatUint(lease, 16)
-	f := &folder{path: filepath.Join(home, "."+name), lease: lease} // nobody sees it until it is locked
-	err := cmp.Or(os.MkdirAll(f.path, 0o700), f.lock(), f.write(info))
-	if err == nil {
-		err = os.Rename(f.path, filepath.Join(home, name))
-	}
-	if err != nil {
+	f := &folder{path: filepath.Join(home, "."+name), lease: lease}
+	if err := f.create(info, filepath.Join(home, name)); err != nil {
 		f.remove()
 		return nil, fmt.Errorf("record the attachment: %w", err)
 	}
-	f.path = filepath.Join(home, name)
 	return f, nil
+}
+
+// create makes the folder under its hidden name, and moves it to path only once it is locked and filled. Another
+// process would take a folder that is not locked for that of a dead attachment.
+func (f *folder) create(info Info, path string) error {
+	if err := os.MkdirAll(f.path, 0o700); err != nil {
+		return err
+	}
+	if err := f.lock(); err != nil {
+		return err
+	}
+	if err := f.write(info); err != nil {
+		return err
+	}
+	if err := os.Rename(f.path, path); err != nil {
+		return err
+	}
+	f.path = path
+	return nil
 }
 
 func folders() (all []*folder) {
@@ -67,7 +84,8 @@ func (f *folder) lock() error {
 	if err != nil {
 		return err
 	} else if err := unix.Flock(int(held.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
-		return cmp.Or(err, held.Close())
+		_ = held.Close() // It was only opened.
+		return err
 	}
 	f.held = held
 	return nil
@@ -77,8 +95,11 @@ func (f *folder) unlock() { _ = f.held.Close() }
 
 func (f *folder) write(info Info) error {
 	text, err := json.Marshal(info)
+	if err != nil {
+		return err
+	}
 	path := filepath.Join(f.path, infoFile)
-	if err := cmp.Or(err, os.WriteFile(path+"~", text, 0o600)); err != nil {
+	if err := os.WriteFile(path+"~", text, 0o600); err != nil {
 		return err
 	}
 	return os.Rename(path+"~", path) // with no sync, since it need not outlast the kernel
@@ -104,10 +125,10 @@ func (f *folder) sinceFoundDead() time.Duration {
 
 // remove goes by name, so that it never descends into a mount.
 func (f *folder) remove() {
-	if f.stop != nil {
-		f.stop()
+	if f.listener != nil {
+		_ = f.listener.Close() // The socket is removed below in any case.
 	}
-	for _, name := range []string{imageDir, socket.Control, deadFile, infoFile + "~", infoFile, ""} {
+	for _, name := range []string{imageDir, controlSocket, release1Socket, deadFile, infoFile + "~", infoFile, ""} {
 		_ = os.Remove(filepath.Join(f.path, name)) // a later attachment clears what is left
 	}
 	f.unlock()

@@ -3,6 +3,8 @@
 package e2e
 
 import (
+	"fmt"
+	"path/filepath"
 	"strings"
 	"testing"
 
@@ -48,4 +50,22 @@ func TestARelease1ClusterUpgradesOneNodeAtATime(t *testing.T) {
 	require.Equal(t, c.sh("seq %s", rounds), c.sh("cat m/log"))
 	c.sh("export COPPICE_DATA=a; coppice create last; coppice rm last; coppice restore last; coppice gc --grace 0s; coppice check --deep")
 	require.ErrorContains(t, startRelease1("--read-only"), "has format version 2")
+}
+
+func TestADeviceThatRelease1AttachedWorksOnAndSaysHowToDetachIt(t *testing.T) {
+	need(t, release1)
+	s := attaching(t).withBlockDisk("8M")
+	old := must(filepath.Abs(release1))
+	device := s.sh("%s attach a", old)
+	attached := s.attachments()[0]
+	require.Contains(t, attached.Error, "release 1")
+	s.fails("coppice detach --force "+device, fmt.Sprintf("kill %d", attached.PID))
+
+	s.sh("echo kept > %s; %s detach %[1]s", device, old)
+	require.Equal(t, "kept", s.sh("d=$(coppice attach a); head -n 1 $d; coppice detach $d > /dev/null"))
+
+	t.Log("ending its process detaches it too, and keeps what was written")
+	s.sh("d=$(%s attach a); echo again > $d", old)
+	s.sh("kill %d; while [ -e /proc/%[1]d/fd/0 ]; do sleep 0.02; done", s.attachments()[0].PID)
+	require.Equal(t, "again", s.sh("d=$(coppice attach a); head -n 1 $d; coppice detach $d > /dev/null"))
 }

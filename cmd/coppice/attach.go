@@ -102,7 +102,7 @@ func keepDevices(name string) {
 	k := mountd.Devices{Log: new(app).logger(slog.LevelInfo), Explain: func(target client.Options, err error) error {
 		return reworded{err, (&app{target: target}).explain(err)}
 	}}
-	if err := k.Keep(untilSignal(context.Background()), name); err != nil {
+	if err := k.Serve(untilSignal(context.Background()), name); err != nil {
 		k.Log.Error("cannot serve devices", "error", err)
 	}
 }

@@ -71,7 +71,7 @@ func (a *app) leaveBehind(spec *coppicev1.Mount, flags remoteFlags) error {
 	if a.target.CA != nil { // its file may have been a pipe, which is now empty
 		cmd.Stdin, cmd.Env = bytes.NewReader(a.target.CA), append(cmd.Env, "COPPICE_CA=/dev/stdin")
 	}
-	said, result, err := start(mountd.Apart(cmd))
+	said, result, err := start(mountd.Daemonize(cmd))
 	if err != nil {
 		return err
 	}

@@ -23,47 +23,54 @@ import (
 
 	"github.com/coppicefs/coppice/attach"
 	"github.com/coppicefs/coppice/client"
-	"github.com/coppicefs/coppice/internal/ask"
 	"github.com/coppicefs/coppice/internal/host/kernel"
+	"github.com/coppicefs/coppice/internal/host/localrpc"
 	"github.com/coppicefs/coppice/internal/host/supervise"
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
-// A process for each attachment would take more memory than the server does, and longer to start than all the rest. So
-// attachments share a keeper, but only those whose own keepers would have lived and died together anyway.
+// A process for each attachment would take more memory than the server does, and starting it would take longer than
+// the rest of attaching. So attachments share a daemon, but only if separate daemons would have had the same view of
+// the machine and would have been ended together. The daemon's socket is named for those circumstances.
 
-// DevicesArg, as the program's first argument, must make it call Devices.Keep with the next.
+// DevicesArg, as the program's first argument, must make it call Devices.Serve with the second.
 const DevicesArg = "keep-devices"
 
 const (
-	devicesHome = "/run/coppice/keepers"
-	devicesLog  = "/run/coppice/attachments.log"
-	// linger is how long a keeper with no attachment waits for another.
+	socketsDir = "/run/coppice/keepers"
+	devicesLog = "/run/coppice/attachments.log"
+	// linger is how long a daemon with no attachment waits for another.
 	linger = 2 * time.Second
 )
 
-// DeviceRequest is the arguments of attach.Attach.
+const attachMethod localrpc.Method[DeviceRequest, attach.Info] = "/coppice.local.Devices/Attach"
+
+// DeviceRequest holds the arguments of attach.Attach.
 type DeviceRequest struct {
 	Target  client.Options
 	Ref     string
 	Options attach.Options
 }
 
-// AttachDevice has a keeper make an attachment, and starts one if need be.
+// AttachDevice has a daemon make an attachment, and starts the daemon if need be.
 func AttachDevice(ctx context.Context, r DeviceRequest) (info attach.Info, err error) {
 	if err := kernel.CheckAttach(); err != nil {
 		return info, err
-	} else if !utf8.ValidString(r.Options.Dir + r.Target.DataDir) {
-		return info, fmt.Errorf("%q or %q is not UTF-8; choose another directory", r.Options.Dir, r.Target.DataDir)
 	}
-	name := circumstances()
-	for range 5 { // a keeper may be leaving just as it is called
-		info, err = ask.Call[attach.Info](ctx, devicesHome, name, r)
-		if isAbsent(err) {
-			if err := startKeeper(ctx, name); err != nil {
+	for _, dir := range []string{r.Options.Dir, r.Target.DataDir} {
+		if !utf8.ValidString(dir) {
+			return info, fmt.Errorf("%q is not UTF-8; choose another directory", dir)
+		}
+	}
+	name := socketName()
+	for range 5 { // A daemon may be exiting just as it is called.
+		info, err = attachMethod.Call(ctx, socketsDir, name, r)
+		switch {
+		case isAbsent(err):
+			if err := startDaemon(ctx, name); err != nil {
 				return info, fmt.Errorf("start the process that serves devices: %w", err)
 			}
-		} else if !errors.Is(err, ask.ErrNoAnswer) {
+		case !errors.Is(err, localrpc.ErrDisconnected):
 			return info, err
 		}
 	}
@@ -74,17 +81,19 @@ func isAbsent(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED)
 }
 
-// inherited is the variables that say which certificates to trust, and those by which a try finds the processes to end.
-func inherited() []string {
+// inheritedEnv returns the variables that a daemon needs: those that say which certificates to trust, and those by
+// which a try finds the processes to end.
+func inheritedEnv() []string {
 	return slices.DeleteFunc(slices.Sorted(slices.Values(os.Environ())), func(v string) bool {
 		return !strings.HasPrefix(v, supervise.MarkPrefix) && !strings.HasPrefix(v, "SSL_CERT_")
 	})
 }
 
-// circumstances names what a process started from here would see, and what would end it.
-func circumstances() string {
-	cgroup, _ := os.ReadFile("/proc/self/cgroup") // a kernel that lacks one of these cannot differ in it
-	facts := fmt.Sprint(string(cgroup), inherited())
+// socketName hashes what a daemon started from this process would see, and what would end it. The program's file is
+// part of that, so a command never calls a daemon of another release.
+func socketName() string {
+	cgroup, _ := os.ReadFile("/proc/self/cgroup") // What the kernel lacks is the same for every process.
+	facts := fmt.Sprint(string(cgroup), inheritedEnv())
 	for _, name := range []string{"exe", "root", "ns/mnt", "ns/net", "ns/pid", "ns/user"} {
 		var s unix.Stat_t
 		_ = unix.Stat("/proc/self/"+name, &s)
@@ -93,12 +102,12 @@ func circumstances() string {
 	return fmt.Sprintf("%.12x", sha256.Sum256([]byte(facts)))
 }
 
-// lockKeepers keeps any other from starting or leaving.
-func lockKeepers() (*os.File, error) {
-	if err := os.MkdirAll(devicesHome, 0o700); err != nil {
+// lockSockets keeps any other daemon from starting or exiting, until the caller closes the file.
+func lockSockets() (*os.File, error) {
+	if err := os.MkdirAll(socketsDir, 0o700); err != nil {
 		return nil, err
 	}
-	home, err := os.Open(devicesHome)
+	home, err := os.Open(socketsDir)
 	if err != nil {
 		return nil, err
 	} else if err := unix.Flock(int(home.Fd()), unix.LOCK_EX); err != nil {
@@ -107,17 +116,18 @@ func lockKeepers() (*os.File, error) {
 	return home, nil
 }
 
-// startKeeper makes the socket itself, so that callers can queue there while the keeper starts.
-func startKeeper(ctx context.Context, name string) error {
-	lock, err := lockKeepers()
+// startDaemon starts a daemon, unless one is listening already. It makes the socket itself, so that callers can queue
+// there while the daemon starts.
+func startDaemon(ctx context.Context, name string) error {
+	lock, err := lockSockets()
 	if err != nil {
 		return err
 	}
 	defer lock.Close()
-	if conn, err := socket.Dial(ctx, devicesHome, name); err == nil {
+	if conn, err := socket.Dial(ctx, socketsDir, name); err == nil {
 		return conn.Close()
 	}
-	listener, err := socket.ListenForChild(ctx, devicesHome, name)
+	listener, err := socket.ListenForChild(ctx, socketsDir, name)
 	if err != nil {
 		return err
 	}
@@ -132,84 +142,106 @@ func startKeeper(ctx context.Context, name string) error {
 		return err
 	}
 	cmd := exec.Command(program, DevicesArg, name)
-	cmd.Env = append(inherited(), "PATH="+os.Getenv("PATH"))
+	cmd.Env = append(inheritedEnv(), "PATH="+os.Getenv("PATH"))
 	cmd.Stderr, cmd.ExtraFiles = log, []*os.File{listener}
-	return Apart(cmd).Start()
+	return Daemonize(cmd).Start()
 }
 
-// Apart prepares a process that will outlast this one, with none of its terminal, directory, locks or pipes.
-func Apart(cmd *exec.Cmd) *exec.Cmd {
+// Daemonize prepares a process that will outlast this one, with none of its terminal, directory, locks or pipes.
+func Daemonize(cmd *exec.Cmd) *exec.Cmd {
 	cmd.Dir, cmd.SysProcAttr = "/", &syscall.SysProcAttr{Setsid: true}
-	_ = unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC) // an old kernel passes them on
+	_ = unix.CloseRange(3, math.MaxUint32, unix.CLOSE_RANGE_CLOEXEC) // An old kernel passes the descriptors on.
 	return cmd
 }
 
-// Devices is a keeper of attachments.
+// Devices is a daemon that serves attachments.
 type Devices struct {
-	// Explain words an error, since its type does not reach the caller.
+	// Explain words an error for the user, since the error's type does not reach the caller.
 	Explain func(client.Options, error) error
 	Log     *slog.Logger
 
+	attachments sync.WaitGroup
+
 	mu    sync.Mutex
-	users int // attachments, and calls
-	idle  *time.Timer
+	users int         // attachments and open connections
+	idle  *time.Timer // runs while there are no users, and stops the daemon
 }
 
-// Keep serves attachments until it has none. When ctx ends it detaches them by force.
-func (k *Devices) Keep(ctx context.Context, name string) error {
-	given := os.NewFile(3, name)
-	l, err := net.FileListener(given)
-	if err := errors.Join(err, given.Close()); err != nil {
+// Serve takes calls on the socket that it inherited as descriptor 3, and returns once it has had no attachment for a
+// while. When ctx ends, it detaches its attachments by force.
+func (d *Devices) Serve(ctx context.Context, name string) error {
+	inherited := os.NewFile(3, name)
+	l, err := net.FileListener(inherited)
+	if err := errors.Join(err, inherited.Close()); err != nil {
 		return err
 	}
-	leave := sync.OnceFunc(func() {
-		if lock, err := lockKeepers(); err == nil {
+	stopListening := sync.OnceFunc(func() {
+		if lock, err := lockSockets(); err == nil {
 			defer lock.Close()
 		}
-		_, _ = os.Remove(filepath.Join(devicesHome, name)), l.Close() // a socket that is left is replaced
+		_ = os.Remove(filepath.Join(socketsDir, name)) // The next daemon replaces a socket that is left.
+		_ = l.Close()
 	})
-	k.idle = time.AfterFunc(linger, leave)
-	context.AfterFunc(ctx, leave)
-	socket.Serve(context.WithoutCancel(ctx), l, k.Log, func(_ context.Context, conn net.Conn) { k.serve(ctx, conn) })
-	return nil
-}
+	d.idle = time.AfterFunc(linger, stopListening)
+	context.AfterFunc(ctx, stopListening)
 
-func (k *Devices) count(change int) {
-	k.mu.Lock()
-	defer k.mu.Unlock()
-	if k.users += change; k.users == 0 {
-		k.idle.Reset(linger)
-	} else {
-		k.idle.Stop()
-	}
-}
-
-// serve returns once whatever the call attached has been detached.
-func (k *Devices) serve(ctx context.Context, conn net.Conn) {
-	k.count(1)
-	defer k.count(-1)
-	var made *attach.Attachment
-	err := ask.Answer(ctx, conn, func(ctx context.Context, r DeviceRequest) (attach.Info, error) {
-		c, err := client.New(r.Target)
-		if err == nil {
-			r.Options.Log = k.Log.With("ref", r.Ref)
-			made, err = attach.Attach(ctx, c, r.Ref, r.Options)
-		}
+	server := localrpc.Server{OnConnection: d.countUsers}
+	attachMethod.Handle(&server, func(call context.Context, r DeviceRequest) (attach.Info, error) {
+		made, err := d.attach(call, r)
 		if err != nil {
-			return attach.Info{}, k.Explain(r.Target, err)
+			return attach.Info{}, d.Explain(r.Target, err)
 		}
+		d.hold(ctx, made)
 		return made.Info(), nil
 	})
-	if made == nil {
-		return
-	} else if err == nil { // otherwise nobody knows of it
+	defer d.attachments.Wait()
+	return server.Serve(ctx, l)
+}
+
+func (d *Devices) countUsers(change int) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.users += change
+	if d.users == 0 {
+		d.idle.Reset(linger)
+	} else {
+		d.idle.Stop()
+	}
+}
+
+// attach makes an attachment, and removes it again if the caller has gone by then, since nobody would know of it.
+func (d *Devices) attach(call context.Context, r DeviceRequest) (*attach.Attachment, error) {
+	c, err := client.New(r.Target)
+	if err != nil {
+		return nil, err
+	}
+	r.Options.Log = d.Log.With("ref", r.Ref)
+	made, err := attach.Attach(call, c, r.Ref, r.Options)
+	if err != nil {
+		return nil, err
+	}
+	if err := call.Err(); err != nil {
+		d.forceDetach(made)
+		return nil, err
+	}
+	return made, nil
+}
+
+// hold keeps the daemon running until an attachment is detached, and detaches it when ctx ends.
+func (d *Devices) hold(ctx context.Context, made *attach.Attachment) {
+	d.countUsers(1)
+	d.attachments.Go(func() {
+		defer d.countUsers(-1)
 		select {
 		case <-made.Done():
-			return
 		case <-ctx.Done():
+			d.forceDetach(made)
 		}
-	}
+	})
+}
+
+func (d *Devices) forceDetach(made *attach.Attachment) {
 	if err := made.Detach(true); err != nil {
-		k.Log.Error("cannot detach cleanly", "error", err)
+		d.Log.Error("cannot detach a device cleanly", "device", made.Info().Device, "error", err)
 	}
 }
