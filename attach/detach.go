@@ -80,7 +80,8 @@ func (a *Attachment) leave(onlyIfIdle bool) error {
 	if a.driver != nil {
 		lost = cmp.Or(a.driver.release(inUse), lost)
 	}
-	lost = cmp.Or(a.session.Err(), a.session.Close(), lost)
+	failure := a.session.Err() // This comes first, since closing the session ends it too.
+	lost = cmp.Or(failure, a.session.Close(), lost)
 	a.folder.remove()
 	if lost != nil && !a.info.ReadOnly {
 		a.outcome = fmt.Errorf("%s is detached, but its last writes may not be durable: %w", a.info.Device, lost)

@@ -37,8 +37,12 @@ func (c *Client) BootSandbox(ctx context.Context, request *coppicev1.CreateSandb
 	} else if err := stream.Send(request); err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
 	}
-	if err := cmp.Or(sendParts(kernel, func(part []byte) error { return stream.Send(&coppicev1.CreateSandboxRequest{Kernel: part}) }),
-		sendParts(initrd, func(part []byte) error { return stream.Send(&coppicev1.CreateSandboxRequest{Initrd: part}) })); err != nil {
+	sendKernel := func(part []byte) error { return stream.Send(&coppicev1.CreateSandboxRequest{Kernel: part}) }
+	sendInitrd := func(part []byte) error { return stream.Send(&coppicev1.CreateSandboxRequest{Initrd: part}) }
+	if err := sendParts(kernel, sendKernel); err != nil {
+		return nil, err
+	}
+	if err := sendParts(initrd, sendInitrd); err != nil {
 		return nil, err
 	}
 	_ = stream.Send(&coppicev1.CreateSandboxRequest{End: true})

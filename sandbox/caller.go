@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 	"net/http"
 	"sync"
@@ -102,7 +101,10 @@ func (c caller) key(name string) key { return key{c.status.GetTenant(), name} }
 
 // authorize returns a sandbox's root disk, if the caller may do so much to it.
 func (c caller) authorize(ctx context.Context, name string, want right) (*coppicev1.GetDiskResponse, error) {
-	if err := cmp.Or(engine.CheckName(name), c.require(want, "changing egress")); err != nil {
+	if err := engine.CheckName(name); err != nil {
+		return nil, err
+	}
+	if err := c.require(want, "changing egress"); err != nil {
 		return nil, err
 	}
 	root, err := c.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: name})

@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"strings"
@@ -110,7 +109,10 @@ func (r *records) write(ctx context.Context, path string, text []byte) error {
 	} else if !isCode(err, connect.CodeNotFound) {
 		return err
 	}
-	return cmp.Or(r.makeDisk(ctx), write())
+	if err := r.makeDisk(ctx); err != nil {
+		return err
+	}
+	return write()
 }
 
 func (r *records) makeDisk(ctx context.Context) error {

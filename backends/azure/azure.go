@@ -128,7 +128,10 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 	out, err := b.blob(key).DownloadStream(ctx, &blob.DownloadStreamOptions{Range: blob.HTTPRange{Offset: offset, Count: int64(len(p))}})
 	if bloberror.HasCode(err, bloberror.InvalidRange) {
 		o, err := b.head(ctx, key)
-		return o, cmp.Or(err, rest.PastEnd(o, offset))
+		if err != nil {
+			return o, err
+		}
+		return o, rest.PastEnd(o, offset)
 	} else if err != nil {
 		return backends.Object{}, sorted(err)
 	}

@@ -3,7 +3,6 @@
 package gcs
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -105,7 +104,10 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 	r, err := b.object(key).NewRangeReader(ctx, offset, int64(len(p)))
 	if answer, ok := errors.AsType[*googleapi.Error](err); ok && answer.Code == http.StatusRequestedRangeNotSatisfiable {
 		o, err := b.head(ctx, key)
-		return o, cmp.Or(err, rest.PastEnd(o, offset))
+		if err != nil {
+			return o, err
+		}
+		return o, rest.PastEnd(o, offset)
 	} else if err != nil {
 		return backends.Object{}, sorted(err)
 	}

@@ -187,7 +187,10 @@ func (b *Bucket) join(ctx context.Context, w backends.Write) (*storage.ObjectAtt
 		return nil, err
 	}
 	defer func() { _ = b.Delete(ctx, key) }()
-	if err := cmp.Or(b.check(ctx, w.Start.Key, backends.Condition{Version: w.Start.Version}), b.check(ctx, w.Key, w.When)); err != nil {
+	if err := b.check(ctx, w.Start.Key, backends.Condition{Version: w.Start.Version}); err != nil {
+		return nil, err
+	}
+	if err := b.check(ctx, w.Key, w.When); err != nil {
 		return nil, err
 	}
 	composer := b.guarded(w.Key, w.When).ComposerFrom(b.start(w), b.object(key).Generation(tail.Generation))

@@ -124,7 +124,10 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 	})
 	if statusOf(err) == http.StatusRequestedRangeNotSatisfiable {
 		o, err := b.head(ctx, key)
-		return o, cmp.Or(err, rest.PastEnd(o, offset))
+		if err != nil {
+			return o, err
+		}
+		return o, rest.PastEnd(o, offset)
 	} else if err != nil {
 		return backends.Object{}, sorted(err)
 	}

@@ -1,7 +1,6 @@
 package doctor
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -63,11 +62,18 @@ func trySync(dir string) (took time.Duration, err error) {
 		return 0, err
 	}
 	defer f.Close()
-	err = os.Remove(f.Name())
-	for range 2 { // the first also allocates
-		began := time.Now()
-		_, failure := f.WriteAt(make([]byte, 4<<10), 0)
-		err, took = cmp.Or(err, failure, unix.Fdatasync(int(f.Fd()))), time.Since(began)
+	if err := os.Remove(f.Name()); err != nil {
+		return 0, err
 	}
-	return took, err
+	for range 2 { // The first write also allocates, so only the second is timed.
+		began := time.Now()
+		if _, err := f.WriteAt(make([]byte, 4<<10), 0); err != nil {
+			return 0, err
+		}
+		if err := unix.Fdatasync(int(f.Fd())); err != nil {
+			return 0, err
+		}
+		took = time.Since(began)
+	}
+	return took, nil
 }

@@ -29,8 +29,10 @@ func noise(n int) []byte {
 func timeSyncs(ctx context.Context, disk *attach.Image) (Latency, error) {
 	data := noise(block)
 	took, err := inTurn(ctx, mostSamples, func() error {
-		_, err := disk.WriteAt(data, 0)
-		return cmp.Or(err, disk.Sync())
+		if _, err := disk.WriteAt(data, 0); err != nil {
+			return err
+		}
+		return disk.Sync()
 	})
 	if err != nil {
 		return Latency{}, err
@@ -42,11 +44,15 @@ func timeSyncs(ctx context.Context, disk *attach.Image) (Latency, error) {
 func timeStreams(ctx context.Context, disk *attach.Image, size int64) (write, read float64, err error) {
 	const stamp = 8
 	data, began := noise(Chunk), time.Now()
-	if err := cmp.Or(spread(ctx, size/Chunk, data, func(chunk []byte, i int64) error {
+	err = spread(ctx, size/Chunk, data, func(chunk []byte, i int64) error {
 		binary.BigEndian.PutUint64(chunk, uint64(i))
 		_, err := disk.WriteAt(chunk, i*Chunk)
 		return err
-	}), disk.Sync()); err != nil {
+	})
+	if err != nil {
+		return 0, 0, err
+	}
+	if err := disk.Sync(); err != nil {
 		return 0, 0, err
 	}
 	write, began = float64(size)/time.Since(began).Seconds(), time.Now()

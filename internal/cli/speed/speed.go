@@ -77,7 +77,10 @@ func Measure(ctx context.Context, c *client.Client, size int64, doing func(strin
 		func(disk *attach.Image) (err error) {
 			doing("Timing syncs")
 			report.Sync, err = timeSyncs(ctx, disk)
-			return cmp.Or(err, disk.Punch(0, Chunk))
+			if err != nil {
+				return err
+			}
+			return disk.Punch(0, Chunk)
 		},
 		func(disk *attach.Image) (err error) {
 			doing("Writing and reading")

@@ -49,10 +49,14 @@ func makeFolder(dir string) (folder, error) {
 			continue
 		}
 		f := folder{path: filepath.Join(home, id.Device)}
-		if err = cmp.Or(os.RemoveAll(f.path), os.Mkdir(f.path, 0o700)); err == nil {
-			f.held, err = os.Open(f.path)
-			return f, err
+		if err = os.RemoveAll(f.path); err != nil {
+			continue
 		}
+		if err = os.Mkdir(f.path, 0o700); err != nil {
+			continue
+		}
+		f.held, err = os.Open(f.path)
+		return f, err
 	}
 	return folder{}, fmt.Errorf("make a place for the mount's socket: %w", err)
 }

@@ -1,7 +1,6 @@
 package guest
 
 import (
-	"cmp"
 	"fmt"
 	"net"
 	"net/netip"
@@ -21,11 +20,19 @@ func BringUp(name string, address netip.Addr, prefixBits int) error {
 		return err
 	}
 	set := func(what uint, value []byte) error {
-		return cmp.Or(request.SetInet4Addr(value), unix.IoctlIfreq(fd, what, request))
+		if err := request.SetInet4Addr(value); err != nil {
+			return err
+		}
+		return unix.IoctlIfreq(fd, what, request)
 	}
-	err = cmp.Or(set(unix.SIOCSIFADDR, address.AsSlice()), set(unix.SIOCSIFNETMASK, net.CIDRMask(prefixBits, 32)))
+	if err := set(unix.SIOCSIFADDR, address.AsSlice()); err != nil {
+		return fmt.Errorf("set the address of %s: %w", name, err)
+	}
+	if err := set(unix.SIOCSIFNETMASK, net.CIDRMask(prefixBits, 32)); err != nil {
+		return fmt.Errorf("set the netmask of %s: %w", name, err)
+	}
 	request.SetUint16(unix.IFF_UP)
-	if err = cmp.Or(err, unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, request)); err != nil {
+	if err := unix.IoctlIfreq(fd, unix.SIOCSIFFLAGS, request); err != nil {
 		return fmt.Errorf("bring up %s: %w", name, err)
 	}
 	return nil

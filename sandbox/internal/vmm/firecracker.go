@@ -3,7 +3,6 @@ package vmm
 import (
 	"bufio"
 	"bytes"
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -105,18 +104,31 @@ func (vm *firecrackerVM) configure(ctx context.Context, spec Spec) error {
 	if err != nil {
 		return err
 	}
-	return cmp.Or(vm.ask(ctx, http.MethodPut, "/machine-config", object{"vcpu_count": spec.CPUs, "mem_size_mib": spec.MemoryBytes >> 20}),
-		vm.ask(ctx, http.MethodPut, "/boot-source", source),
-		vm.ask(ctx, http.MethodPut, "/network-interfaces/eth0", object{"iface_id": "eth0", "host_dev_name": tapName, "guest_mac": guestMAC}),
-		vm.ask(ctx, http.MethodPut, "/drives/root", object{
-			"drive_id": "root", "path_on_host": diskNode, "is_root_device": true, "is_read_only": false,
-			"cache_type": "Writeback", // with the default, a guest's fsync does nothing
-		}))
+	machine := object{"vcpu_count": spec.CPUs, "mem_size_mib": spec.MemoryBytes >> 20}
+	network := object{"iface_id": "eth0", "host_dev_name": tapName, "guest_mac": guestMAC}
+	if err := vm.ask(ctx, http.MethodPut, "/machine-config", machine); err != nil {
+		return err
+	}
+	if err := vm.ask(ctx, http.MethodPut, "/boot-source", source); err != nil {
+		return err
+	}
+	if err := vm.ask(ctx, http.MethodPut, "/network-interfaces/eth0", network); err != nil {
+		return err
+	}
+	return vm.ask(ctx, http.MethodPut, "/drives/root", object{
+		"drive_id": "root", "path_on_host": diskNode, "is_root_device": true, "is_read_only": false,
+		"cache_type": "Writeback", // With the default, a guest's fsync does nothing.
+	})
 }
 
 func (vm *firecrackerVM) restore(ctx context.Context, spec Spec) error {
 	_, release, err := vm.lend(map[string]Fill{
-		"memory": func(f *os.File) error { return cmp.Or(f.Truncate(spec.MemoryBytes), spec.Memory(f)) },
+		"memory": func(f *os.File) error {
+			if err := f.Truncate(spec.MemoryBytes); err != nil {
+				return err
+			}
+			return spec.Memory(f)
+		},
 		"state": func(f *os.File) error {
 			_, err := f.Write(spec.State)
 			return err

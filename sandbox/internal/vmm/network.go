@@ -30,7 +30,10 @@ func NewNetwork() (*Network, error) {
 			return err
 		}
 		defer tap.Close()
-		return cmp.Or(unix.IoctlSetInt(int(tap.Fd()), unix.TUNSETPERSIST, 1), guest.BringUp(tapName, guest.ProxyAddress.Addr(), guest.LinkBits))
+		if err := unix.IoctlSetInt(int(tap.Fd()), unix.TUNSETPERSIST, 1); err != nil {
+			return err
+		}
+		return guest.BringUp(tapName, guest.ProxyAddress.Addr(), guest.LinkBits)
 	})
 	if err != nil {
 		n.Close()

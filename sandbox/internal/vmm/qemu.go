@@ -177,13 +177,22 @@ func (q QEMU) user(spec Spec, m model) (*syscall.Credential, error) {
 
 func (vm *qemuVM) greet(ctx context.Context) error {
 	const unlimited = 1 << 40
-	var kind string // such as "pc-q35-7.2-machine", where "q35" would change with QEMU
-	err := cmp.Or(vm.monitor.ask(ctx, "qmp_capabilities", nil, nil),
-		vm.monitor.ask(ctx, "migrate-set-capabilities", object{"capabilities": []object{{"capability": "x-ignore-shared", "state": true}}}, nil),
-		vm.monitor.ask(ctx, "migrate-set-parameters", object{"max-bandwidth": unlimited}, nil),
-		vm.monitor.ask(ctx, "qom-get", object{"path": "/machine", "property": "type"}, &kind))
+	if err := vm.monitor.ask(ctx, "qmp_capabilities", nil, nil); err != nil {
+		return err
+	}
+	capabilities := object{"capabilities": []object{{"capability": "x-ignore-shared", "state": true}}}
+	if err := vm.monitor.ask(ctx, "migrate-set-capabilities", capabilities, nil); err != nil {
+		return err
+	}
+	if err := vm.monitor.ask(ctx, "migrate-set-parameters", object{"max-bandwidth": unlimited}, nil); err != nil {
+		return err
+	}
+	var kind string // It is such as "pc-q35-7.2-machine". A bare "q35" would change its meaning with QEMU's version.
+	if err := vm.monitor.ask(ctx, "qom-get", object{"path": "/machine", "property": "type"}, &kind); err != nil {
+		return err
+	}
 	vm.model.machine = strings.TrimSuffix(kind, "-machine")
-	return err
+	return nil
 }
 
 func (vm *qemuVM) restore(ctx context.Context, state []byte) error {
