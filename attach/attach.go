@@ -73,7 +73,7 @@ type Attachment struct {
 	folder  *folder
 	session *remote.Device
 
-	image         atomic.Uint64             // its inode
+	image         atomic.Uint64             // the inode of the disk's image
 	fuseCache     atomic.Pointer[vfs.Cache] // set for a loop device
 	asking        sync.Mutex                // held from asking for the disk's size until the answer has been used
 	size, resized atomic.Int64              // what the device should have, and what it was last given
@@ -88,7 +88,7 @@ type Attachment struct {
 	answered chan struct{} // closed after done, once other processes have had their answers
 }
 
-// driver is one of the kernel's ways to have a process serve a device.
+// driver is one of the kernel's ways to have a process serve a device: NBD, or a loop device over FUSE.
 type driver interface {
 	// resize may leave the device as it was, and is then called again.
 	resize(size int64) error
@@ -109,7 +109,7 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 		return nil, err
 	}
 	reclaim(ctx, c, opts.Dir)
-	if opts.Dir != "" { // first, since a session may push others out
+	if opts.Dir != "" { // This comes first, since opening a session by force cuts other writers off.
 		if err := mountpoint.Check(opts.Dir); err != nil {
 			return nil, err
 		}
@@ -125,10 +125,10 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 		a.folder.remove()
 		return nil, err
 	} else if err := a.makeDevice(ctx); err != nil {
-		if cause := a.session.Err(); cause != nil { // of which a program saw only EIO
+		if cause := a.session.Err(); cause != nil { // The program that failed saw only EIO.
 			err = fmt.Errorf("%w (%w)", err, cause)
 		}
-		_ = a.leave(false) // the first error is the one to know
+		_ = a.leave(false) // The first error is the one to report.
 		return nil, err
 	}
 	if !a.info.ReadOnly {
@@ -166,7 +166,8 @@ func (a *Attachment) openSession(ctx context.Context, c *client.Client, ref vfs.
 	return err
 }
 
-// withLocalWriter names the device, which the server does not know.
+// withLocalWriter adds the device's path to the error if the disk's writer is an attachment on this machine. The
+// server does not know the path.
 func withLocalWriter(busy error) error {
 	for _, f := range folders() {
 		if info, err := f.read(); err == nil && info.Device != "" && strings.Contains(busy.Error(), f.label()) {
@@ -228,7 +229,7 @@ func (a *Attachment) findPartitions() error {
 	return nil
 }
 
-// read goes past the kernel.
+// read reads the disk through the session, and not through the kernel's device.
 func (a *Attachment) read(p []byte, offset int64) error {
 	image, err := a.session.Open(vfs.Ino(a.image.Load()), false)
 	if err != nil {

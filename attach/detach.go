@@ -11,8 +11,8 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// serverTime is how long a detach waits for a server that is away.
-const serverTime = 3 * time.Second
+// serverTimeout is how long a detach waits for a server that is away.
+const serverTimeout = 3 * time.Second
 
 // Detach unmounts any ext4 and removes the device, and returns nil only if every write to it is durable. It fails with
 // vfs.ErrBusy while the device is in use or no server answers. If forced it goes on, and answers only for the writes that
@@ -41,12 +41,12 @@ func (a *Attachment) isDone() bool {
 }
 
 func (a *Attachment) serverIsAway() bool {
-	ctx, cancel := context.WithTimeout(context.Background(), serverTime)
+	ctx, cancel := context.WithTimeout(context.Background(), serverTimeout)
 	defer cancel()
 	return a.session.AwaitServer(ctx) != nil && a.session.Err() == nil
 }
 
-// failWithoutServer ends whatever a forced detach would wait for.
+// failWithoutServer fails the session as soon as no server answers, so that a forced detach never waits for one.
 func (a *Attachment) failWithoutServer() {
 	for a.session.Err() == nil {
 		if a.serverIsAway() {
@@ -56,7 +56,7 @@ func (a *Attachment) failWithoutServer() {
 	}
 }
 
-// leave takes down as much as has been made. It needs kernel.
+// leave takes down as much of the attachment as has been made. The caller holds a.kernel.
 func (a *Attachment) leave(onlyIfIdle bool) error {
 	var lost error
 	inUse := false
@@ -70,11 +70,11 @@ func (a *Attachment) leave(onlyIfIdle bool) error {
 		} else if err != nil {
 			return err
 		}
-		if !a.info.ReadOnly { // last, since a user that has just gone may have left writes behind
+		if !a.info.ReadOnly { // This comes last, since a user that has just gone may have left writes behind.
 			lost = a.device.writeBack()
 		}
 	}
-	if a.info.ReadOnly { // it has nothing to wait for
+	if a.info.ReadOnly { // There are no writes for which to wait.
 		go a.failWithoutServer()
 	}
 	if a.driver != nil {

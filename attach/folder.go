@@ -17,8 +17,8 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// home has a folder for each of the machine's attachments.
-const home = "/run/coppice/attached"
+// stateDir has a folder for each of the machine's attachments.
+const stateDir = "/run/coppice/attached"
 
 const (
 	infoFile = "info.json"
@@ -42,8 +42,8 @@ type folder struct {
 func makeFolder(info Info) (*folder, error) {
 	lease := remote.NewLease()
 	name := strconv.FormatUint(lease, 16)
-	f := &folder{path: filepath.Join(home, "."+name), lease: lease}
-	if err := f.create(info, filepath.Join(home, name)); err != nil {
+	f := &folder{path: filepath.Join(stateDir, "."+name), lease: lease}
+	if err := f.create(info, filepath.Join(stateDir, name)); err != nil {
 		f.remove()
 		return nil, fmt.Errorf("record the attachment: %w", err)
 	}
@@ -70,10 +70,10 @@ func (f *folder) create(info Info, path string) error {
 }
 
 func folders() (all []*folder) {
-	entries, _ := os.ReadDir(home) // it is made with the first
+	entries, _ := os.ReadDir(stateDir) // it is made with the first
 	for _, entry := range entries {
 		if lease, err := strconv.ParseUint(entry.Name(), 16, 64); err == nil {
-			all = append(all, &folder{path: filepath.Join(home, entry.Name()), lease: lease})
+			all = append(all, &folder{path: filepath.Join(stateDir, entry.Name()), lease: lease})
 		}
 	}
 	return all
@@ -113,7 +113,7 @@ func (f *folder) read() (info Info, err error) {
 	return info, err
 }
 
-// sinceFoundDead counts from its first call by any process.
+// sinceFoundDead returns how long ago any process first called it for this folder.
 func (f *folder) sinceFoundDead() time.Duration {
 	path := filepath.Join(f.path, deadFile)
 	if info, err := os.Stat(path); err == nil {
@@ -123,7 +123,7 @@ func (f *folder) sinceFoundDead() time.Duration {
 	return 0
 }
 
-// remove goes by name, so that it never descends into a mount.
+// remove deletes the folder's files by name, so that it never descends into a mount.
 func (f *folder) remove() {
 	if f.listener != nil {
 		_ = f.listener.Close() // The socket is removed below in any case.
@@ -145,10 +145,11 @@ func (f *folder) owns(d device) bool {
 	if d.driver() == "nbd" {
 		return d.attribute("backend") == f.backend()
 	}
-	return d != "" && strings.HasSuffix(d.attribute("loop/backing_file"), strings.TrimPrefix(f.image(), home))
+	return d != "" && strings.HasSuffix(d.attribute("loop/backing_file"), strings.TrimPrefix(f.image(), stateDir))
 }
 
-// findDevice does not go by the info, which its process may not have lived to write.
+// findDevice returns the attachment's device, or "". It does not rely on the info, which the process may not have
+// lived to write.
 func (f *folder) findDevice() device {
 	all := slices.Concat(devicesLike("nbd*"), devicesLike("loop*"))
 	if i := slices.IndexFunc(all, f.owns); i >= 0 {

@@ -39,7 +39,7 @@ func OpenImage(ctx context.Context, c *client.Client, ref string) (*Image, error
 	if err != nil {
 		return nil, cmp.Or(err, m.session.Close())
 	} else if !m.session.ReadOnly() {
-		go m.session.ServePauses(func() (func(), error) { return func() {}, nil }) // it holds nothing back
+		go m.session.ServePauses(func() (func(), error) { return func() {}, nil }) // An Image has no cache to write back.
 	}
 	return m, nil
 }
@@ -49,10 +49,10 @@ type noCache struct{}
 func (noCache) InvalidateName(vfs.Ino, string) {}
 func (noCache) InvalidateInode(vfs.Ino)        {}
 
-// ReadAt is io.ReaderAt's.
+// ReadAt implements io.ReaderAt.
 func (m *Image) ReadAt(p []byte, offset int64) (int, error) { return m.file.ReadAt(p, offset) }
 
-// WriteAt is io.WriterAt's.
+// WriteAt implements io.WriterAt.
 func (m *Image) WriteAt(p []byte, offset int64) (n int, err error) {
 	for part := range slices.Chunk(p, wire.MaxPayload) {
 		if err := m.file.Write(part, offset+int64(n), vfs.WriteOptions{}); err != nil {
@@ -69,7 +69,7 @@ func (m *Image) Sync() error { return m.file.Sync() }
 // Punch makes a range a hole, which reads as zeros.
 func (m *Image) Punch(offset, n int64) error { return m.file.Punch(offset, n) }
 
-// SeekData is engine.File's.
+// SeekData returns the offset of the first data at or after offset, or vfs.ErrNoData if there is none.
 func (m *Image) SeekData(offset int64) (int64, error) { return m.file.SeekData(offset) }
 
 // Close returns nil only if every write is durable.

@@ -42,8 +42,9 @@ type kernelServer struct {
 
 var errDisconnected = errors.New("the kernel disconnected")
 
-// serveKernel serves a disk, whose every call may wait for a network, in the background. When one ends it closes them all, since the kernel would send its requests
-// again on the others, and the first tries could then land after later writes.
+// serveKernel serves a disk on the connections, in the background. When one connection ends it closes them all.
+// Otherwise the kernel would send that one's requests again on the others, and the first attempts, which may be waiting
+// for the network, could land after later writes.
 func serveKernel(disk vfs.File, conns ...*net.UnixConn) *kernelServer {
 	k, buffers := &kernelServer{}, nbdwire.NewBufferBudget(kernelBuffers)
 	k.ended, k.end = context.WithCancelCause(context.Background())

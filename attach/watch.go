@@ -8,12 +8,12 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// Each attachment is looked at every watchInterval, or less often if its process would take a look more than every watchGap.
+// Each attachment is polled every watchInterval, or less often if the process's polls would be closer than watchGap.
 const watchInterval, watchGap = 250 * time.Millisecond, 2 * time.Millisecond
 
 var watched atomic.Int64
 
-// watch follows what others do: it ends an attachment whose ext4 or device they have removed, and finishes a resize.
+// watch polls for what others do. It ends an attachment whose ext4 or device has been removed, and finishes a resize.
 func (a *Attachment) watch() {
 	(*sizeWatcher)(a).InvalidateInode(vfs.Ino(a.image.Load())) // it may have missed the first resize
 	watched.Add(1)

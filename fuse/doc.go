@@ -5,5 +5,5 @@
 // Node ids are inode numbers, so a mount keeps no table of them and its memory does not grow with
 // the files that the kernel knows.
 //
-// Its two locks, those of the open files and of the readers, are never held across a call.
+// The package has two locks, one for the table of open files and one for the readers. Neither is held across a call.
 package fuse

@@ -44,7 +44,8 @@ func newHandler(fs vfs.FileSystem, log *slog.Logger) *handler {
 	return h
 }
 
-// cacheTimeOf is none where the engine pushes no changes.
+// cacheTimeOf returns how long the kernel may cache an inode. That is zero for a virtual inode, whose changes the
+// engine does not announce.
 func (h *handler) cacheTimeOf(ino vfs.Ino) time.Duration {
 	if vfs.IsVirtual(ino) {
 		return 0

@@ -6,7 +6,8 @@ import (
 )
 
 const (
-	// stallTime is how often the watch looks at a mount's only reader. One slow request holds up others for at most twice that.
+	// stallTime is how often the watchdog checks a mount's only reader. One slow request holds up others for at most
+	// twice that.
 	stallTime = time.Millisecond
 	// calmAfter is how many requests must each come alone before a mount is down to one reader again.
 	calmAfter = 64
@@ -19,19 +20,19 @@ const (
 // Most work is one program that waits for every reply. One reader is then the quickest, since a second is only woken to find that there
 // was no need. So more are added once requests overlap, or when the only one is held up.
 type readers struct {
-	read    func() // is a reader's life, in which it calls took and done in turn
-	budget  int    // no reader is added while the requests in hand take this many bytes
+	read    func() // runs one reader, which calls took and done in turn
+	budget  int    // no reader is added while unanswered requests hold this many bytes
 	running sync.WaitGroup
 
 	mu      sync.Mutex
-	free    int // readers with no request in hand
-	held    int // bytes, of the budget
+	free    int // readers that are waiting for a request
+	held    int // bytes that unanswered requests hold
 	crowded int // counts down from calmAfter
 	taken   uint64
 
 	watch    *time.Timer
 	watching bool
-	seen     uint64 // taken, when the watch last looked
+	seen     uint64 // taken, when the watchdog last checked
 }
 
 // run returns once every reader has left.
@@ -43,7 +44,7 @@ func (r *readers) run() {
 	r.running.Wait()
 }
 
-// add is only called while another reader is running, or by run.
+// add starts a reader, unless one is free or the budget is used up. Only run may call it while no reader is running.
 func (r *readers) add() {
 	if r.free == 0 && r.held < r.budget {
 		r.free++
@@ -59,7 +60,7 @@ func (r *readers) took(q request, weight int, overlaps bool) (alone bool) {
 	if r.held += weight; overlaps {
 		r.crowded = calmAfter
 	}
-	if r.crowded > 0 && !q.isForget() { // which cost the kernel nothing to send in floods
+	if r.crowded > 0 && !q.isForget() { // The kernel sends forgets in floods, which must not add readers.
 		r.add()
 	} else if r.free == 0 && !r.watching {
 		r.watching = true
@@ -81,7 +82,8 @@ func (r *readers) done(weight int, keptOthersWaiting bool) (stay bool) {
 	return stay
 }
 
-// look is the watch. It stops when requests do, so an idle mount costs nothing.
+// look is the watchdog: it adds a reader if no request has been taken since its last check. It stops when requests do,
+// so an idle mount costs nothing.
 func (r *readers) look() {
 	r.mu.Lock()
 	defer r.mu.Unlock()

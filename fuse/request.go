@@ -28,7 +28,7 @@ const (
 	longestPath  = 4096
 )
 
-// request is the kernel's bytes.
+// request is a request as the kernel sent it.
 type request []byte
 
 func (q request) opcode() uint32 { return binary.NativeEndian.Uint32(q[4:]) }
@@ -37,12 +37,12 @@ func (q request) id() uint64 { return binary.NativeEndian.Uint64(q[8:]) }
 
 func (q request) isForget() bool { return q.opcode() == opForget || q.opcode() == opBatchForget }
 
-// isAwaited is false for what a program leaves behind as it goes on to its next request.
+// isAwaited reports whether a program waits for the reply. It does not for a forget or a release.
 func (q request) isAwaited() bool {
 	return !q.isForget() && q.opcode() != opRelease && q.opcode() != opReleaseDir
 }
 
-// replyData is the most data that its reply may carry.
+// replyData returns the most data that the request's reply may carry.
 func (q request) replyData() int {
 	const sizeAt = 40 + 16 // past the header, the handle and the offset
 	switch q.opcode() {

@@ -107,13 +107,13 @@ func lockSockets() (*os.File, error) {
 	if err := os.MkdirAll(socketsDir, 0o700); err != nil {
 		return nil, err
 	}
-	home, err := os.Open(socketsDir)
+	stateDir, err := os.Open(socketsDir)
 	if err != nil {
 		return nil, err
-	} else if err := unix.Flock(int(home.Fd()), unix.LOCK_EX); err != nil {
-		return nil, errors.Join(err, home.Close())
+	} else if err := unix.Flock(int(stateDir.Fd()), unix.LOCK_EX); err != nil {
+		return nil, errors.Join(err, stateDir.Close())
 	}
-	return home, nil
+	return stateDir, nil
 }
 
 // startDaemon starts a daemon, unless one is listening already. It makes the socket itself, so that callers can queue

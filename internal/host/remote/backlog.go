@@ -17,27 +17,27 @@ import (
 )
 
 const (
-	// maxBacklog is the bytes at which changes wait for a sync. One starts in the background at half of it.
+	// maxBacklog is the size in bytes at which new changes wait for a sync. A background sync starts at half of it.
 	maxBacklog = 32 << 20
-	// maxBacklogs is the bytes that a process's sessions keep together, beyond which each syncs at leastBacklog.
+	// maxBacklogs bounds the backlogs of all the process's sessions. Past it, each session syncs at leastBacklog.
 	maxBacklogs, leastBacklog = 96 << 20, 256 << 10
-	// changeCost is what a change counts for besides its payload. It keeps the longest replay to 4,096 of them.
+	// changeCost is what a change counts for besides its payload. It limits a replay to 4,096 changes.
 	changeCost = 8 << 10
-	// settleTime is how long a change stays in the backlog if nobody syncs.
-	settleTime = 500 * time.Millisecond
+	// syncDelay is how long a change stays in the backlog if nobody syncs.
+	syncDelay = 500 * time.Millisecond
 )
 
 var errRestored = errors.New("the server lacks changes that were synced, so it was restored from an older state")
 
-// backlogs is the bytes in those of all sessions that have not ended.
+// backlogs counts the bytes in the backlogs of all sessions that have not ended.
 var backlogs atomic.Int64
 
-// backlog is the changes that a crash of the server could take away. session.mu guards it.
+// backlog holds the changes that a crash of the server could take away. session.mu guards it.
 type backlog struct {
-	sequence uint64             // the last that was given out
+	sequence uint64             // the number of the newest change
 	durable  uint64             // no server may lack a change up to this one
 	awaited  map[uint64]*change // sent, with no reply yet
-	unsynced []made             // in order
+	unsynced []pastChange       // in order
 	bytes    int
 	ended    bool
 }
@@ -55,21 +55,21 @@ func (b *backlog) end() {
 	b.ended = true
 }
 
-// made is a change that has returned, as it would be replayed.
-type made struct {
+// pastChange is a change that has returned to its caller, in the form in which it would be replayed.
+type pastChange struct {
 	request *wire.Request
-	payload []byte // borrowed
-	ino     uint64 // with count, its outcome
+	payload []byte // from bufpool
+	ino     uint64 // ino and count are its outcome, which a replay must repeat
 	count   int64
 }
 
-// change is one that has not returned.
+// change is a change whose caller is still waiting.
 type change struct {
 	call
 	// survived is set if its reply was lost, and the next server had it all the same.
 	survived bool
 	result   uint64
-	// succeeded, if set, runs under session.mu once it is known to have.
+	// succeeded, if set, runs under session.mu once the change is known to have succeeded.
 	succeeded func(*wire.Reply)
 }
 
@@ -83,7 +83,8 @@ func (b *backlog) trim(durable uint64) {
 	b.unsynced = slices.Delete(b.unsynced, 0, n)
 }
 
-// reconcile leaves what a new server lacks, and tells each change that had no reply whether it has been made.
+// reconcile trims the backlog to what a new server lacks. It also records, for each change that had no reply, whether
+// the server has it.
 func (b *backlog) reconcile(welcome *wire.Welcome) error {
 	if welcome.GetApplied() < b.durable {
 		return errRestored
@@ -99,34 +100,35 @@ func (b *backlog) reconcile(welcome *wire.Welcome) error {
 	return nil
 }
 
-// change makes a change exactly once, on as many links as it takes. It does not keep the payload.
+// change makes a change exactly once, however often the connection is lost. It does not keep the payload.
 func (s *session) change(c *change) error {
 	if s.readOnly {
 		return vfs.ErrReadOnly
 	} else if len(c.payload) > wire.MaxPayload {
 		return fmt.Errorf("%w: one change carries at most %d bytes", vfs.ErrTooLarge, wire.MaxPayload)
-	} else if err := s.awaitRoom(); err != nil {
+	} else if err := s.awaitBacklogSpace(); err != nil {
 		return err
 	}
 	s.changes <- struct{}{}
 	defer func() { <-s.changes }()
 	c.answered = func(reply *wire.Reply) { s.noteReply(c, reply) }
 	for {
-		l, err := s.await(context.Background())
+		conn, err := s.await(context.Background())
 		if s.hasSurvived(c, err != nil) {
 			c.reply = &wire.Reply{Count: int64(c.result)}
 			return nil
 		} else if err != nil {
 			return err
-		} else if s.send(l, c) {
-			if err := c.wait(); !errors.Is(err, errCut) {
+		} else if s.send(conn, c) {
+			if err := c.wait(); !errors.Is(err, errDisconnected) {
 				return err
 			}
 		}
 	}
 }
 
-// hasSurvived reports on a change's last try, and forgets that if the caller is giving up.
+// hasSurvived reports whether the server has a change whose reply was lost. If the caller is giving up, the change is
+// no longer awaited.
 func (s *session) hasSurvived(c *change, givingUp bool) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -136,12 +138,12 @@ func (s *session) hasSurvived(c *change, givingUp bool) bool {
 	return c.survived
 }
 
-// send numbers a change, unless the link is no longer the session's.
-func (s *session) send(l *link, c *change) bool {
+// send numbers a change and sends it. It does nothing, and returns false, if conn is no longer the session's connection.
+func (s *session) send(conn *connection, c *change) bool {
 	s.ordering.Lock()
 	defer s.ordering.Unlock()
 	s.mu.Lock()
-	b, current := &s.backlog, s.link == l
+	b, current := &s.backlog, s.conn == conn
 	if current {
 		b.sequence++
 		b.awaited[b.sequence] = c
@@ -149,16 +151,16 @@ func (s *session) send(l *link, c *change) bool {
 	}
 	s.mu.Unlock()
 	if current {
-		l.start(&c.call)
+		conn.start(&c.call)
 	}
 	return current
 }
 
 // noteReply copies a change into the backlog before it can return.
 func (s *session) noteReply(c *change, reply *wire.Reply) {
-	var kept made
+	var kept pastChange
 	if reply.GetStep() != nil {
-		kept = made{proto.CloneOf(c.request), bufpool.Get(len(c.payload)), reply.GetAttr().GetIno(), reply.GetCount()}
+		kept = pastChange{proto.CloneOf(c.request), bufpool.Get(len(c.payload)), reply.GetAttr().GetIno(), reply.GetCount()}
 		kept.request.Step = reply.GetStep()
 		copy(kept.payload, c.payload)
 	}
@@ -179,7 +181,7 @@ func (s *session) noteReply(c *change, reply *wire.Reply) {
 	b.count(changeCost + cap(kept.payload))
 	if len(b.unsynced) == 1 || b.bytes >= maxBacklog/2 {
 		select {
-		case s.wantSettle <- struct{}{}:
+		case s.wantSync <- struct{}{}:
 		default:
 		}
 	}
@@ -191,13 +193,14 @@ func (s *session) backlogBytes() int {
 	return s.backlog.bytes
 }
 
-// isFull depends on other sessions, but a sync of this one always ends it, so none waits for another's server.
+// isFull reports whether new changes must wait for a sync. That depends on other sessions too, but a sync of this
+// session always makes room, so no session waits for another's server.
 func (s *session) isFull() bool {
 	own := s.backlogBytes()
 	return own >= maxBacklog || own >= leastBacklog && backlogs.Load() >= maxBacklogs
 }
 
-func (s *session) awaitRoom() error {
+func (s *session) awaitBacklogSpace() error {
 	for s.isFull() {
 		if err := s.sync(&call{request: &wire.Request{Op: wire.Op_OP_SETTLE}}); err != nil {
 			return err
@@ -206,7 +209,7 @@ func (s *session) awaitRoom() error {
 	return nil
 }
 
-// noteDurable has a request's success trim the changes that have returned so far.
+// noteDurable arranges that, if the call succeeds, the changes that have returned so far leave the backlog.
 func (s *session) noteDurable(c *call) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -229,16 +232,16 @@ func (s *session) sync(c *call) error {
 	return s.do(c)
 }
 
-func (s *session) settleInBackground() {
+func (s *session) syncInBackground() {
 	for failed := false; ; {
 		var due <-chan time.Time
 		bytes := s.backlogBytes()
 		if bytes > 0 {
-			due = time.After(settleTime)
+			due = time.After(syncDelay)
 		}
 		if bytes < maxBacklog/2 || failed {
 			select {
-			case <-s.wantSettle:
+			case <-s.wantSync:
 				failed = false
 				continue
 			case <-due:
@@ -246,6 +249,6 @@ func (s *session) settleInBackground() {
 				return
 			}
 		}
-		failed = s.sync(&call{request: &wire.Request{Op: wire.Op_OP_SETTLE}}) != nil // the next fsync says why
+		failed = s.sync(&call{request: &wire.Request{Op: wire.Op_OP_SETTLE}}) != nil // The next fsync reports the cause.
 	}
 }

@@ -13,25 +13,26 @@ import (
 )
 
 const (
-	// cacheTime leaves part of the lease for the kernel to do the dropping in.
+	// cacheTime is how long a renewal is trusted. The rest of the lease gives the kernel time to drop its cache.
 	cacheTime = vfs.CacheLease * 3 / 4
 	// maxKnown is how many inodes and names the kernel may be told of before it must drop them all.
 	maxKnown = 1 << 17
-	// arrival is how long an answer may take to reach the kernel. Dropping it sooner might come too soon.
+	// arrival is how long an answer may take to reach the kernel. An invalidation that is sent sooner may overtake the
+	// answer, so the entry is remembered for the next drop too.
 	arrival = time.Second
 	// stall is how long one invalidation may hold up the rest.
 	stall = 2 * time.Millisecond
 )
 
-// cache knows what the kernel may hold, since a kernel cannot be told to drop everything at once.
+// cache lists what the kernel may have cached, since a kernel cannot be told to drop everything at once.
 type cache struct {
 	kernel  vfs.Cache
-	trusted atomic.Pointer[time.Time] // until when
+	trusted atomic.Pointer[time.Time] // when the last renewal runs out
 	full    chan struct{}
 
 	mu    sync.Mutex
-	known map[vfs.Notice]time.Time // when each was last told
-	fresh bool                     // something has been, since the last drop began
+	known map[vfs.Notice]time.Time // when the kernel was last told of each
+	fresh bool                     // the kernel has been told of something since the last drop began
 
 	dropping sync.Mutex // held while a drop has not yet reached everything that it took
 }
@@ -62,11 +63,11 @@ func (c *cache) note(told ...vfs.Notice) {
 	}
 }
 
-// follow does as a link's server says.
-func (c *cache) follow(l *link) {
+// follow carries out the invalidations that a server sends, and acknowledges each batch.
+func (c *cache) follow(conn *connection) {
 	for {
 		select {
-		case notices := <-l.notices:
+		case notices := <-conn.notices:
 			for _, n := range notices {
 				if n.GetIno() == 0 {
 					c.dropAll()()
@@ -74,8 +75,8 @@ func (c *cache) follow(l *link) {
 					c.drop(vfs.Notice{Ino: n.Inode(), Name: n.Text()})
 				}
 			}
-			l.send(&wire.Request{Op: wire.Op_OP_DROPPED}, nil)
-		case <-l.ended.Done():
+			conn.send(&wire.Request{Op: wire.Op_OP_DROPPED}, nil)
+		case <-conn.ended.Done():
 			return
 		}
 	}
@@ -94,7 +95,7 @@ func (c *cache) guard(ended context.Context) {
 		select {
 		case <-time.After(max(left, renewal/2)):
 		case <-c.full:
-			if time.Since(emptied) > arrival { // for which it keeps what is newest
+			if time.Since(emptied) > arrival { // Newer entries would stay in the list anyway.
 				c.dropAll()
 				emptied = time.Now()
 			}
@@ -115,9 +116,11 @@ func (c *cache) drop(n vfs.Notice) {
 	}
 }
 
-// dropAll returns a function that waits for the last of it. The kernel holds a file's pages, or a directory's
-// names, for as long as a request about it is paused, and that must not keep the rest in its cache. Those
-// names are out of reach meanwhile: every inode goes first, and a path needs each directory's attributes.
+// dropAll starts to invalidate everything that the kernel may hold, and returns a function that waits for the end.
+//
+// The kernel blocks the invalidation of a file's pages, or of a directory's names, while a request about it is waiting
+// for the server. That must not hold up the rest, so dropAll goes on after a moment. Programs cannot reach the blocked
+// names meanwhile, because every inode is invalidated first, and a path lookup needs each directory's attributes.
 func (c *cache) dropAll() (wait func()) {
 	c.dropping.Lock()
 	defer c.dropping.Unlock()
@@ -142,7 +145,7 @@ func (c *cache) dropAll() (wait func()) {
 	return groups.Wait
 }
 
-// take returns everything known, in groups that the kernel may hold up as one.
+// take returns everything known, in groups. One waiting request can block only one group.
 func (c *cache) take() (inodes, names [][]vfs.Notice) {
 	c.mu.Lock()
 	defer c.mu.Unlock()

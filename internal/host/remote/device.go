@@ -34,10 +34,10 @@ func OpenDevice(ctx context.Context, dial Dial, opts Options, cache vfs.Cache) (
 	return d, nil
 }
 
-// Blank is that of engine.Lease, as the session began.
+// Blank reports whether the disk had never been written when the session began.
 func (d *Device) Blank() bool { return d.blank }
 
-// Err is why the session has ended, or nil.
+// Err returns why the session has ended, or nil if it has not.
 func (d *Device) Err() error { return context.Cause(d.ended) }
 
 // AwaitServer returns once there is a server, or the session or ctx has ended.
@@ -55,49 +55,50 @@ func (d *Device) Fail(cause error) {
 	}
 }
 
-// Abandon ends the lease of a session that has died, and reports whether it has. Otherwise it expires by itself.
+// Abandon ends the lease of a session that has died, and reports whether it succeeded. If not, the lease expires
+// by itself.
 func Abandon(ctx context.Context, dial Dial, ref vfs.Ref, lease uint64) bool {
-	ctx, cancel := context.WithTimeout(ctx, dialTime)
+	ctx, cancel := context.WithTimeout(ctx, dialTimeout)
 	defer cancel()
-	conn, err := dial(ctx)
+	socket, err := dial(ctx)
 	if err != nil {
 		return false
 	}
-	l := newLink(conn)
-	context.AfterFunc(ctx, func() { l.cut(ctx.Err()) })
-	if _, err = l.ask(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{Ref: ref.String(), Lease: lease, Resume: true}}); err == nil {
-		_, err = l.ask(&wire.Request{Op: wire.Op_OP_ABANDON})
+	conn := newConnection(socket)
+	context.AfterFunc(ctx, func() { conn.disconnect(ctx.Err()) })
+	if _, err = conn.roundTrip(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{Ref: ref.String(), Lease: lease, Resume: true}}); err == nil {
+		_, err = conn.roundTrip(&wire.Request{Op: wire.Op_OP_ABANDON})
 	}
 	return err == nil
 }
 
 // ServePauses answers the server until the session ends. Pause must write back all that the kernel holds, and may keep
-// more from being written until resume is called. That follows whatever becomes of the server.
+// more from being written until resume is called. It is called even if the server is lost.
 func (d *Device) ServePauses(pause func() (resume func(), err error)) {
 	d.calls <- struct{}{}
 	for {
-		l, err := d.await(context.Background())
+		conn, err := d.await(context.Background())
 		if err != nil {
 			return
-		} else if _, err := l.ask(&wire.Request{Op: wire.Op_OP_AWAIT_PAUSE}); err != nil {
-			l.cut(err)
+		} else if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_AWAIT_PAUSE}); err != nil {
+			conn.disconnect(err)
 			continue
 		}
 		resume, failure := pause()
-		_, _ = l.ask(&wire.Request{Op: wire.Op_OP_PAUSED, Failure: wire.NewError(failure)})
+		_, _ = conn.roundTrip(&wire.Request{Op: wire.Op_OP_PAUSED, Failure: wire.NewError(failure)})
 		if failure == nil {
 			resume()
 		}
 	}
 }
 
-// bounded fails the device if a call takes too long.
+// bounded makes a call, and fails the device if the call takes too long.
 func (d *Device) bounded(call func() error) error {
 	defer time.AfterFunc(d.patience, func() { d.Fail(fmt.Errorf("a request has had no answer for %v", d.patience)) }).Stop()
 	return call()
 }
 
-// vital is bounded, and also fails the device if the call does.
+// vital is like bounded, but also fails the device if the call fails.
 func (d *Device) vital(call func() error) error {
 	err := d.bounded(call)
 	if err != nil {
@@ -106,15 +107,15 @@ func (d *Device) vital(call func() error) error {
 	return err
 }
 
-// Close is vfs.FileSystem's.
+// Close makes the writes durable and ends the session.
 func (d *Device) Close() error { return d.bounded(d.session.Close) }
 
-// Copy is vfs.FileSystem's.
+// Copy always fails, since a device has no use for it.
 func (d *Device) Copy(vfs.File, int64, vfs.File, int64, int64) (int64, error) {
 	return 0, vfs.ErrNotPermitted
 }
 
-// Open is vfs.FileSystem's.
+// Open opens the disk's image.
 func (d *Device) Open(ino vfs.Ino, writable bool) (f vfs.File, err error) {
 	if err := d.bounded(func() (err error) {
 		f, err = d.session.Open(ino, writable)
@@ -136,7 +137,7 @@ func (m image) ReadAt(p []byte, offset int64) (n int, err error) {
 		n, err = m.File.ReadAt(p, offset)
 		return err
 	})
-	if errors.Is(err, vfs.ErrStale) { // it was rolled back
+	if errors.Is(err, vfs.ErrStale) { // The disk was rolled back.
 		m.d.Fail(err)
 	}
 	return n, err

@@ -10,17 +10,17 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// file is a vfs.File, which each new link opens again.
+// file is a vfs.File, which each new connection opens again.
 type file struct {
 	s        *session
 	number   uint64
 	ino      vfs.Ino
 	writable bool
 	born     *wire.Time
-	era      atomic.Int64 // the disk's, when the file last worked
+	era      atomic.Int64 // the disk's era at the file's last successful request
 	stale    atomic.Bool  // it could not be opened again, so no server knows its number
 
-	owners map[uint64]struct{} // those that may have taken fcntl locks through it; session.mu guards it
+	owners map[uint64]struct{} // the owners that may have taken fcntl locks through it; session.mu guards it
 }
 
 func (s *session) newFile(writable bool) (*file, error) {
@@ -34,7 +34,7 @@ func (s *session) newFile(writable bool) (*file, error) {
 	return &file{s: s, number: s.lastFile, writable: writable}, nil
 }
 
-// opened needs session.mu.
+// opened adds the file to the session's table. The caller holds session.mu.
 func (f *file) opened(attr *wire.Attr) {
 	f.ino, f.born = vfs.Ino(attr.GetIno()), attr.GetBorn()
 	f.s.files[f.ino] = append(f.s.files[f.ino], f)
@@ -66,7 +66,7 @@ func (s *session) Create(dir vfs.Ino, name string, spec vfs.Spec) (vfs.File, vfs
 	if err != nil {
 		return nil, vfs.Attr{}, err
 	}
-	c := newChange(&wire.Request{Op: wire.Op_OP_CREATE, At: place(dir, name), Spec: wire.NewSpec(spec)})
+	c := newChange(&wire.Request{Op: wire.Op_OP_CREATE, At: target(dir, name), Spec: wire.NewSpec(spec)})
 	c.request.At.Handle = f.number
 	c.succeeded = func(reply *wire.Reply) {
 		f.era.Store(reply.GetEra())
@@ -74,7 +74,7 @@ func (s *session) Create(dir vfs.Ino, name string, spec vfs.Spec) (vfs.File, vfs
 	}
 	attr, err := s.editAttr(c, 0)
 	if err != nil && c.survived {
-		_ = f.Close() // it was made, and then could not be described
+		_ = f.Close() // The file was created, but its attributes could not be read.
 	}
 	if err != nil {
 		return nil, attr, err
@@ -107,9 +107,9 @@ func (f *file) newChange(op wire.Op, offset int64) *change {
 	return c
 }
 
-// do makes a request that fails if the file is stale, so that its success shows that the file was not.
+// do makes a request that fails if the file is stale, so on success the file is known to be of the current era.
 func (f *file) do(c *call) error {
-	defer f.s.told(c)
+	defer f.s.noteCached(c)
 	err := f.s.do(c)
 	if err == nil {
 		f.era.Store(c.reply.GetEra())
@@ -118,7 +118,7 @@ func (f *file) do(c *call) error {
 }
 
 func (f *file) change(c *change) error {
-	defer f.s.told(&c.call)
+	defer f.s.noteCached(&c.call)
 	return f.s.change(c)
 }
 

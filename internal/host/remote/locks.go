@@ -17,7 +17,7 @@ func (f *file) lockCall(op wire.Op, l vfs.Lock) *call {
 func (f *file) TestLock(l vfs.Lock) (vfs.Lock, bool, error) {
 	c := f.lockCall(wire.Op_OP_TEST_LOCK, l)
 	err := f.s.do(c)
-	blocker := c.reply.GetLock().Engine()
+	blocker := c.reply.GetLock().VFS()
 	return blocker, blocker.Mode != vfs.LockNone, err
 }
 
@@ -30,7 +30,8 @@ func (f *file) Lock(ctx context.Context, l vfs.Lock) error {
 	return f.lock(ctx, wire.Op_OP_LOCK, l, f.s.lockWaits)
 }
 
-// noteOwner reports whether a lock's owner may already hold one on the file. It takes flock's always to.
+// noteOwner reports whether a lock's owner may already hold one on the file. For flock locks it always returns
+// true. It also records the owner of a new fcntl lock.
 func (f *file) noteOwner(l vfs.Lock) (mayHold bool) {
 	if l.Flock {
 		return true
@@ -59,26 +60,27 @@ func (f *file) forgetOwner(owner uint64) {
 	}
 }
 
-// lock asks again on each new link, since the same owner asking for the same lock changes nothing.
-func (f *file) lock(ctx context.Context, op wire.Op, l vfs.Lock, places chan struct{}) error {
+// lock takes or releases a lock. It repeats the request on each new connection, which is harmless: an owner that asks
+// for the same lock twice changes nothing.
+func (f *file) lock(ctx context.Context, op wire.Op, l vfs.Lock, slots chan struct{}) error {
 	mayHold := f.noteOwner(l)
 	if l.Mode == vfs.LockNone && !mayHold {
 		return nil
 	} else if l.Mode == vfs.LockNone && !l.Flock && l.First == 0 && l.Last == vfs.LockToEnd {
-		f.forgetOwner(l.Owner) // first, since another of its threads may take a lock meanwhile
+		f.forgetOwner(l.Owner) // This comes first, since another of the owner's threads may take a lock meanwhile.
 	}
 	select {
-	case places <- struct{}{}:
-		defer func() { <-places }()
+	case slots <- struct{}{}:
+		defer func() { <-slots }()
 	case <-ctx.Done():
 		return ctx.Err()
 	}
 	c := f.lockCall(op, l)
 	f.s.noteDurable(c)
 	for inDoubt := false; ; inDoubt = true {
-		link, err := f.s.await(ctx)
+		conn, err := f.s.await(ctx)
 		if err == nil {
-			if err = link.start(c).waitOrInterrupt(ctx, link); !errors.Is(err, errCut) {
+			if err = conn.start(c).waitOrInterrupt(ctx, conn); !errors.Is(err, errDisconnected) {
 				return err
 			}
 			continue
@@ -91,24 +93,25 @@ func (f *file) lock(ctx context.Context, op wire.Op, l vfs.Lock, places chan str
 	}
 }
 
-// waitOrInterrupt waits for the server's word even after ctx has ended, since the lock may have been granted.
-func (c *call) waitOrInterrupt(ctx context.Context, l *link) error {
+// waitOrInterrupt waits for the server's reply even after ctx has ended, since the lock may have been granted.
+func (c *call) waitOrInterrupt(ctx context.Context, conn *connection) error {
 	select {
 	case <-c.done:
 	case <-ctx.Done():
-		l.send(&wire.Request{Op: wire.Op_OP_INTERRUPT, Count: int64(c.request.GetId())}, nil)
+		conn.send(&wire.Request{Op: wire.Op_OP_INTERRUPT, Count: int64(c.request.GetId())}, nil)
 	}
 	return c.wait()
 }
 
-// unlockLater leaves an unlock for the next link, unless that has come already.
+// unlockLater queues an unlock for the next connection. It returns false if there is a connection already, on which
+// the caller must try again.
 func (f *file) unlockLater(l vfs.Lock) bool {
 	s := f.s
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if s.ended.Err() != nil {
 		return true
-	} else if s.link != nil && s.link.ended.Err() == nil {
+	} else if s.conn != nil && s.conn.ended.Err() == nil {
 		return false
 	} else if len(s.unlocks) >= wire.MaxLockWaits {
 		s.end(failure{errors.New("too many locks were given up while there was no server"), len(s.backlog.unsynced) > 0})

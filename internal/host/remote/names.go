@@ -7,14 +7,14 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// This file and files.go are vfs.FileSystem.
+// This file and files.go implement vfs.FileSystem.
 
-func place(ino vfs.Ino, name string) *wire.Place {
+func target(ino vfs.Ino, name string) *wire.Place {
 	return &wire.Place{Ino: uint64(ino), Name: []byte(name)}
 }
 
-// told notes whatever a request and its outcome may leave in the kernel's cache.
-func (s *session) told(c *call) {
+// noteCached records whatever a request and its outcome may leave in the kernel's cache.
+func (s *session) noteCached(c *call) {
 	at, from := c.request.GetAt(), c.request.GetFrom()
 	s.cache.note(vfs.Notice{Ino: at.Inode(), Name: at.Text()}, vfs.Notice{Ino: from.Inode(), Name: from.Text()},
 		vfs.Notice{Ino: vfs.Ino(c.reply.GetAttr().GetIno())})
@@ -23,7 +23,7 @@ func (s *session) told(c *call) {
 // read makes a request whose answer the kernel may keep.
 func (s *session) read(op wire.Op, at *wire.Place) (*call, error) {
 	c := &call{request: &wire.Request{Op: op, At: at}}
-	defer s.told(c)
+	defer s.noteCached(c)
 	return c, s.do(c)
 }
 
@@ -31,18 +31,18 @@ func attrOf(c *call, err error) (vfs.Attr, error) {
 	if err != nil {
 		return vfs.Attr{}, err
 	}
-	return c.reply.GetAttr().Engine(), nil
+	return c.reply.GetAttr().VFS(), nil
 }
 
 func (s *session) edit(r *wire.Request, payload []byte) error {
 	c := &change{call: call{request: r, payload: payload}}
-	defer s.told(&c.call)
+	defer s.noteCached(&c.call)
 	return s.change(c)
 }
 
-// editAttr makes a change that answers with the attributes of an inode, or for zero of the one that it makes.
+// editAttr makes a change that answers with the attributes of an inode, which is the one that it creates if ino is zero.
 func (s *session) editAttr(c *change, ino vfs.Ino) (vfs.Attr, error) {
-	defer s.told(&c.call)
+	defer s.noteCached(&c.call)
 	if err := s.change(c); err != nil || !c.survived {
 		return attrOf(&c.call, err)
 	} else if ino == 0 {
@@ -55,7 +55,8 @@ func (s *session) ReadOnly() bool { return s.readOnly }
 
 func (s *session) CacheTime() time.Duration { return s.cacheTime }
 
-// Shared does not wait to be told of another writer, whose first append could come before the news.
+// Shared reports whether the disk may have another writer. It does not wait for one to appear, since that writer's
+// first append could come before the server says so.
 func (s *session) Shared() bool { return !s.opts.Exclusive }
 
 func (s *session) Usage() (vfs.Usage, error) {
@@ -72,34 +73,34 @@ func (s *session) Sync() error {
 }
 
 func (s *session) Stat(ino vfs.Ino) (vfs.Attr, error) {
-	return attrOf(s.read(wire.Op_OP_STAT, place(ino, "")))
+	return attrOf(s.read(wire.Op_OP_STAT, target(ino, "")))
 }
 
 func (s *session) SetAttr(ino vfs.Ino, c vfs.AttrChange) (vfs.Attr, error) {
-	return s.editAttr(newChange(&wire.Request{Op: wire.Op_OP_SET_ATTR, At: place(ino, ""), Change: wire.NewAttrChange(c)}), ino)
+	return s.editAttr(newChange(&wire.Request{Op: wire.Op_OP_SET_ATTR, At: target(ino, ""), Change: wire.NewAttrChange(c)}), ino)
 }
 
 func newChange(r *wire.Request) *change { return &change{call: call{request: r}} }
 
 func (s *session) Readlink(ino vfs.Ino) (string, error) {
-	c, err := s.read(wire.Op_OP_READLINK, place(ino, ""))
+	c, err := s.read(wire.Op_OP_READLINK, target(ino, ""))
 	return string(c.data), err
 }
 
-// Forget troubles the server only for an inode that it is keeping. A new link keeps none.
+// Forget sends a request only for an unlinked inode that the server is keeping. It keeps none for a new connection.
 func (s *session) Forget(ino vfs.Ino) {
 	s.mu.Lock()
 	_, kept := s.orphans[ino]
 	delete(s.orphans, ino)
-	l := s.link
+	conn := s.conn
 	s.mu.Unlock()
-	if kept && l != nil {
-		l.send(&wire.Request{Op: wire.Op_OP_FORGET, At: place(ino, "")}, nil)
+	if kept && conn != nil {
+		conn.send(&wire.Request{Op: wire.Op_OP_FORGET, At: target(ino, "")}, nil)
 	}
 }
 
 func (s *session) Lookup(dir vfs.Ino, name string) (vfs.Attr, error) {
-	return attrOf(s.read(wire.Op_OP_LOOKUP, place(dir, name)))
+	return attrOf(s.read(wire.Op_OP_LOOKUP, target(dir, name)))
 }
 
 func (s *session) ReadDirPage(dir vfs.Ino, after vfs.Cookie, limit int, withAttrs bool) (page vfs.DirPage, err error) {
@@ -113,7 +114,7 @@ func (s *session) ReadDirPage(dir vfs.Ino, after vfs.Cookie, limit int, withAttr
 	for _, e := range c.reply.GetEntries() {
 		entry := vfs.DirEntry{Name: string(e.GetName()), Ino: vfs.Ino(e.GetIno()), Type: e.GetType(), Cookie: vfs.Cookie(e.GetCookie())}
 		if page.Entries = append(page.Entries, entry); withAttrs {
-			page.Attrs = append(page.Attrs, e.GetAttr().Engine())
+			page.Attrs = append(page.Attrs, e.GetAttr().VFS())
 			told = append(told, vfs.Notice{Ino: dir, Name: entry.Name}, vfs.Notice{Ino: entry.Ino})
 		}
 	}
@@ -123,35 +124,35 @@ func (s *session) ReadDirPage(dir vfs.Ino, after vfs.Cookie, limit int, withAttr
 }
 
 func (s *session) Make(dir vfs.Ino, name string, spec vfs.Spec) (vfs.Attr, error) {
-	return s.editAttr(newChange(&wire.Request{Op: wire.Op_OP_MAKE, At: place(dir, name), Spec: wire.NewSpec(spec)}), 0)
+	return s.editAttr(newChange(&wire.Request{Op: wire.Op_OP_MAKE, At: target(dir, name), Spec: wire.NewSpec(spec)}), 0)
 }
 
 func (s *session) Link(ino, dir vfs.Ino, name string) (vfs.Attr, error) {
-	return s.editAttr(newChange(&wire.Request{Op: wire.Op_OP_LINK, At: place(dir, name), From: place(ino, "")}), ino)
+	return s.editAttr(newChange(&wire.Request{Op: wire.Op_OP_LINK, At: target(dir, name), From: target(ino, "")}), ino)
 }
 
 func (s *session) Unlink(dir vfs.Ino, name string) error {
-	return s.edit(&wire.Request{Op: wire.Op_OP_UNLINK, At: place(dir, name)}, nil)
+	return s.edit(&wire.Request{Op: wire.Op_OP_UNLINK, At: target(dir, name)}, nil)
 }
 
 func (s *session) Rmdir(dir vfs.Ino, name string) error {
-	return s.edit(&wire.Request{Op: wire.Op_OP_RMDIR, At: place(dir, name)}, nil)
+	return s.edit(&wire.Request{Op: wire.Op_OP_RMDIR, At: target(dir, name)}, nil)
 }
 
 func (s *session) Rename(fromDir vfs.Ino, from string, toDir vfs.Ino, to string, mode vfs.RenameMode) error {
-	return s.edit(&wire.Request{Op: wire.Op_OP_RENAME, At: place(toDir, to), From: place(fromDir, from), Mode: uint32(mode)}, nil)
+	return s.edit(&wire.Request{Op: wire.Op_OP_RENAME, At: target(toDir, to), From: target(fromDir, from), Mode: uint32(mode)}, nil)
 }
 
 // The kernel keeps no extended attributes, and their names are not those of files.
 
 func (s *session) Xattr(ino vfs.Ino, name string) ([]byte, error) {
-	c := &call{request: &wire.Request{Op: wire.Op_OP_XATTR, At: place(ino, name)}}
+	c := &call{request: &wire.Request{Op: wire.Op_OP_XATTR, At: target(ino, name)}}
 	err := s.do(c)
 	return c.data, err
 }
 
 func (s *session) Xattrs(ino vfs.Ino) (names []string, err error) {
-	c, err := s.read(wire.Op_OP_XATTRS, place(ino, ""))
+	c, err := s.read(wire.Op_OP_XATTRS, target(ino, ""))
 	for _, name := range c.reply.GetNames() {
 		names = append(names, string(name))
 	}
@@ -159,11 +160,11 @@ func (s *session) Xattrs(ino vfs.Ino) (names []string, err error) {
 }
 
 func (s *session) SetXattr(ino vfs.Ino, name string, value []byte, mode vfs.XattrMode) error {
-	c := newChange(&wire.Request{Op: wire.Op_OP_SET_XATTR, At: place(ino, name), Mode: uint32(mode)})
+	c := newChange(&wire.Request{Op: wire.Op_OP_SET_XATTR, At: target(ino, name), Mode: uint32(mode)})
 	c.payload = value
 	return s.change(c)
 }
 
 func (s *session) RemoveXattr(ino vfs.Ino, name string) error {
-	return s.change(newChange(&wire.Request{Op: wire.Op_OP_REMOVE_XATTR, At: place(ino, name)}))
+	return s.change(newChange(&wire.Request{Op: wire.Op_OP_REMOVE_XATTR, At: target(ino, name)}))
 }

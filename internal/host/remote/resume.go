@@ -18,15 +18,15 @@ import (
 
 const (
 	renewal = 250 * time.Millisecond
-	// dialTime bounds one try at reaching a server, so that a try which was lost does not hold up the next.
-	dialTime = 2 * time.Second
+	// dialTimeout bounds one attempt to reach a server, so that a lost attempt does not hold up the next.
+	dialTimeout = 2 * time.Second
 	// The delay between tries doubles from the first of these to the second.
 	firstDelay, longestDelay = 10 * time.Millisecond, 200 * time.Millisecond
 	// firstTries is how many connections a new session may lose before it gives up.
 	firstTries = 5
 )
 
-// final is a reason not to try again.
+// final marks an error after which the session must not connect again.
 type final struct{ error }
 
 func (f final) Unwrap() error { return f.error }
@@ -41,27 +41,27 @@ func asFinal(err error) error {
 	return err
 }
 
-func (s *session) begin(ctx context.Context) (l *link, err error) {
+func (s *session) begin(ctx context.Context) (conn *connection, err error) {
 	for range firstTries {
-		if l, err = s.connect(ctx, false); !errors.Is(err, errCut) {
+		if conn, err = s.connect(ctx, false); !errors.Is(err, errDisconnected) {
 			break
 		}
 	}
-	return l, err
+	return conn, err
 }
 
-// stayConnected replaces each link that is cut, until the session ends.
-func (s *session) stayConnected(l *link) {
-	for l != nil {
-		<-l.drained
+// stayConnected reslots each connection that is lost, until the session ends.
+func (s *session) stayConnected(conn *connection) {
+	for conn != nil {
+		<-conn.drained
 		if s.ended.Err() != nil {
 			return
 		}
 		s.mu.Lock()
-		s.setLink(nil, nil)
+		s.setConnection(nil, nil)
 		s.mu.Unlock()
-		s.report(slog.LevelWarn, "lost the server, so I/O is paused", "cause", context.Cause(l.ended))
-		l = s.reconnect()
+		s.report(slog.LevelWarn, "lost the server, so I/O is paused", "cause", context.Cause(conn.ended))
+		conn = s.reconnect()
 	}
 }
 
@@ -71,14 +71,14 @@ func (s *session) report(level slog.Level, message string, attributes ...any) {
 	}
 }
 
-func (s *session) reconnect() *link {
+func (s *session) reconnect() *connection {
 	lost, back := time.Now(), false
-	var noRoom error // the last try's refusal, if it may pass; guarded by mu, as back is
+	var noRoom error // The last attempt's refusal, if it is temporary. mu guards it, and back.
 	giveUp := time.AfterFunc(s.opts.Patience, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if s.link == nil && !back {
-			s.setLink(nil, cmp.Or(noRoom, fmt.Errorf("no server has answered for %v", s.opts.Patience)))
+		if s.conn == nil && !back {
+			s.setConnection(nil, cmp.Or(noRoom, fmt.Errorf("no server has answered for %v", s.opts.Patience)))
 		}
 	})
 	defer func() {
@@ -89,19 +89,19 @@ func (s *session) reconnect() *link {
 	}()
 	delays := backoff.Backoff{First: firstDelay, Max: longestDelay}
 	for {
-		ctx, cancel := context.WithTimeout(s.ended, dialTime)
-		l, err := s.connect(ctx, true)
+		ctx, cancel := context.WithTimeout(s.ended, dialTimeout)
+		conn, err := s.connect(ctx, true)
 		cancel()
 		if err == nil {
 			s.report(slog.LevelInfo, "I/O has resumed", "after", time.Since(lost).Round(time.Millisecond))
-			return l
+			return conn
 		} else if _, refused := errors.AsType[final](err); refused {
 			s.fail(err)
 			s.report(slog.LevelError, "I/O fails from now on; start again with a new mount or attachment", "cause", context.Cause(s.ended))
 		}
 		s.mu.Lock()
 		if noRoom = nil; errors.Is(err, vfs.ErrTooLarge) {
-			noRoom = errors.New("the server has not taken the session back: " + err.Error()) // of no kind, so that programs get EIO
+			noRoom = errors.New("the server has not taken the session back: " + err.Error()) // Unwrapped, so programs get EIO.
 		}
 		s.mu.Unlock()
 		if err := delays.Wait(s.ended); err != nil {
@@ -110,41 +110,41 @@ func (s *session) reconnect() *link {
 	}
 }
 
-// connect returns a link that has become the session's. Only dialling is bound by ctx, since a server
-// that falls silent after that cuts the link.
-func (s *session) connect(ctx context.Context, resume bool) (*link, error) {
-	conn, err := s.dial(ctx)
+// connect returns a connection that has become the session's. Only dialling is bound by ctx, since a server
+// that falls silent after that is noticed by the connection itself.
+func (s *session) connect(ctx context.Context, resume bool) (*connection, error) {
+	socket, err := s.dial(ctx)
 	if err != nil {
 		return nil, asFinal(err)
 	}
-	l := newLink(conn)
-	stop := context.AfterFunc(s.ended, func() { l.cut(context.Cause(s.ended)) })
-	context.AfterFunc(l.ended, func() { stop() })
-	if err = s.hello(l, resume); err == nil {
-		s.tasks.Go(func() { s.renew(l) })
-		go s.cache.follow(l) // which may be waiting for the kernel when the session ends
-		err = s.resume(l)
+	conn := newConnection(socket)
+	stop := context.AfterFunc(s.ended, func() { conn.disconnect(context.Cause(s.ended)) })
+	context.AfterFunc(conn.ended, func() { stop() })
+	if err = s.hello(conn, resume); err == nil {
+		s.tasks.Go(func() { s.renew(conn) })
+		go s.cache.follow(conn) // Close does not wait for this, since it may be waiting for the kernel.
+		err = s.resume(conn)
 	}
 	if _, failed := errors.AsType[final](err); failed {
-		_, _ = l.ask(&wire.Request{Op: wire.Op_OP_GOODBYE}) // so that nobody waits for its lease, if it still has one
+		_, _ = conn.roundTrip(&wire.Request{Op: wire.Op_OP_GOODBYE}) // This spares others the wait for its lease to expire.
 	}
 	if err != nil {
-		l.cut(err)
-		<-l.drained
+		conn.disconnect(err)
+		<-conn.drained
 		return nil, err
 	}
-	return l, nil
+	return conn, nil
 }
 
-func (s *session) hello(l *link, resume bool) error {
+func (s *session) hello(conn *connection, resume bool) error {
 	asked := time.Now()
-	reply, err := l.ask(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{
+	reply, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{
 		Ref: s.opts.Ref.String(), Lease: s.lease, Resume: resume, Device: s.device,
 		Holder: s.opts.Holder, Machine: s.opts.Machine, ReadOnly: s.opts.ReadOnly, Exclusive: s.opts.Exclusive, Force: s.opts.Force,
 	}})
 	welcome := reply.GetWelcome()
 	if welcome == nil {
-		return asFinal(cmp.Or(err, errors.New("the server did not say what became of the session")))
+		return asFinal(cmp.Or(err, errors.New("the server's greeting lacks the session's state")))
 	} else if !resume {
 		s.readOnly, s.blank, s.cacheTime = welcome.GetReadOnly(), welcome.GetBlank(), time.Duration(welcome.GetCacheNanos())
 		s.cache.renewed(asked)
@@ -157,45 +157,45 @@ func (s *session) hello(l *link, resume bool) error {
 	return asFinal(err)
 }
 
-// renew keeps the lease. A server that refuses is asked why on a new link.
-func (s *session) renew(l *link) {
+// renew keeps the lease alive. If the server refuses, it drops the connection, and the next greeting says why.
+func (s *session) renew(conn *connection) {
 	for {
 		asked := time.Now()
-		if _, err := l.ask(&wire.Request{Op: wire.Op_OP_RENEW}); err != nil {
-			l.cut(err)
+		if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_RENEW}); err != nil {
+			conn.disconnect(err)
 			return
 		}
 		s.cache.renewed(asked)
 		select {
 		case <-time.After(renewal - time.Since(asked)):
-		case <-l.ended.Done():
+		case <-conn.ended.Done():
 			return
 		}
 	}
 }
 
-// resume puts the server back where the last link left it, and then lets calls use this one.
-func (s *session) resume(l *link) error {
-	if err := s.replay(l); err != nil {
+// resume puts the server back where the last connection left it, and then lets calls use this one.
+func (s *session) resume(conn *connection) error {
+	if err := s.replay(conn); err != nil {
 		return err
-	} else if _, err := l.ask(&wire.Request{Op: wire.Op_OP_REPLAYED}); err != nil {
+	} else if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_REPLAYED}); err != nil {
 		return err
-	} else if err := s.reopen(l); err != nil {
+	} else if err := s.reopen(conn); err != nil {
 		return err
-	} else if _, err := l.ask(&wire.Request{Op: wire.Op_OP_RESUMED}); err != nil {
+	} else if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_RESUMED}); err != nil {
 		return err
 	}
 	for {
 		s.mu.Lock()
 		if len(s.unlocks) == 0 {
 			clear(s.orphans)
-			s.setLink(l, nil)
+			s.setConnection(conn, nil)
 			s.mu.Unlock()
 			return nil
 		}
 		unlock := s.unlocks[0]
 		s.mu.Unlock()
-		if _, err := l.ask(unlock); errors.Is(err, errCut) { // any other is for a file that has gone, with its locks
+		if _, err := conn.roundTrip(unlock); errors.Is(err, errDisconnected) { // Any other error is for a file that is gone.
 			return err
 		}
 		s.mu.Lock()
@@ -204,30 +204,30 @@ func (s *session) resume(l *link) error {
 	}
 }
 
-// replay makes the backlog's changes again. Nothing else touches the backlog while there is no link.
-func (s *session) replay(l *link) error {
+// replay makes the backlog's changes again. Nothing else touches the backlog while there is no connection.
+func (s *session) replay(conn *connection) error {
 	s.mu.Lock()
 	lost := slices.Clone(s.backlog.unsynced)
 	s.mu.Unlock()
 	for batch := range slices.Chunk(lost, vfs.MaxAwaited) {
 		var calls []*call
 		for _, made := range batch {
-			calls = append(calls, l.start(&call{request: made.request, payload: made.payload}))
+			calls = append(calls, conn.start(&call{request: made.request, payload: made.payload}))
 		}
 		for i, c := range calls {
-			if err := c.wait(); errors.Is(err, errCut) {
+			if err := c.wait(); errors.Is(err, errDisconnected) {
 				return err
 			} else if err != nil {
 				return asFinal(fmt.Errorf("a change that the server lost cannot be made again: %w", err))
 			} else if c.reply.GetAttr().GetIno() != batch[i].ino || c.reply.GetCount() != batch[i].count {
-				return final{errors.New("a change that the server lost has had another outcome")}
+				return final{errors.New("a change that the server lost had a different outcome when it was made again")}
 			}
 		}
 	}
 	return nil
 }
 
-func (s *session) reopen(l *link) error {
+func (s *session) reopen(conn *connection) error {
 	var files []*file
 	s.mu.Lock()
 	for _, same := range s.files {
@@ -240,7 +240,7 @@ func (s *session) reopen(l *link) error {
 			request.Reopen = append(request.Reopen,
 				&wire.Handle{Number: f.number, Ino: uint64(f.ino), Writable: f.writable, Born: f.born, Era: f.era.Load()})
 		}
-		reply, err := l.ask(request)
+		reply, err := conn.roundTrip(request)
 		if err != nil {
 			return err
 		}

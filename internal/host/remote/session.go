@@ -1,12 +1,12 @@
-// Package remote is the session of a mount or a device with a server in another process. It gives package fuse a file
-// system that outlasts the server: when the connection is lost, calls pause until there is another,
-// and the changes that the server lost are made again.
+// Package remote is the client's side of a session with a server in another process. It gives a mount or a device a
+// vfs.FileSystem that outlasts the server: when the connection is lost, calls wait for a new one, and the changes that
+// the server lost are replayed.
 //
 // What must hold:
 //   - Every change that has returned is durable, or is in the backlog.
 //   - A connection carries no new request until the backlog has been replayed on it, in order.
 //   - If that cannot be done, the session fails, and every call fails from then on.
-//   - What the kernel has been told is dropped within vfs.CacheLease of asking for the last renewal.
+//   - The kernel's cache is dropped within vfs.CacheLease of asking for the last renewal that was granted.
 //
 // Lock order: session.ordering, session.mu, then any mutex of a smaller part. Nothing waits for the network
 // under session.mu.
@@ -64,19 +64,19 @@ func Opener(ctx context.Context, dial Dial, opts Options) vfs.Opener {
 // NewLease draws an id for a session.
 func NewLease() uint64 {
 	var id [8]byte
-	_, _ = rand.Read(id[:]) // it never fails
+	_, _ = rand.Read(id[:]) // It never fails.
 	return binary.BigEndian.Uint64(id[:]) | 1
 }
 
 func (s *session) start(ctx context.Context) error {
-	l, err := s.begin(ctx)
+	conn, err := s.begin(ctx)
 	if err != nil {
 		s.fail(err)
 		return err
 	}
-	s.tasks.Go(func() { s.stayConnected(l) })
-	s.tasks.Go(s.settleInBackground)
-	go s.cache.guard(s.ended) // which may be waiting for the kernel when the session ends
+	s.tasks.Go(func() { s.stayConnected(conn) })
+	s.tasks.Go(s.syncInBackground)
+	go s.cache.guard(s.ended) // Close does not wait for this, since it may be waiting for the kernel.
 	return nil
 }
 
@@ -92,23 +92,23 @@ type session struct {
 	ended     context.Context // cancelled, with the reason, when the session fails or is closed
 	end       context.CancelCauseFunc
 	tasks     sync.WaitGroup
-	leaving   atomic.Bool // it has said goodbye, so a server that no longer knows it is no news
+	leaving   atomic.Bool // set once Close says goodbye, after which a lost connection is not logged
 
-	// Each holds a place for every request of its kind that awaits a reply.
+	// These are semaphores. Each has a slot taken for every request of its kind that awaits a reply.
 	calls, changes, lockWaits chan struct{}
 	ordering                  sync.Mutex // held from when a change is numbered until it has been sent
-	wantSettle                chan struct{}
+	wantSync                  chan struct{}
 
-	mu       sync.Mutex
-	link     *link         // nil while there is none that has resumed
-	absent   error         // set once there has been none for longer than calls wait
-	moved    chan struct{} // closed when either of those changes
-	backlog  backlog
-	files    map[vfs.Ino][]*file
-	lastFile uint64
-	opened   int
-	orphans  map[vfs.Ino]struct{} // those that the server keeps for the kernel
-	unlocks  []*wire.Request      // for locks that may have been granted after their callers gave up
+	mu          sync.Mutex
+	conn        *connection   // nil until a connection has replayed the backlog
+	unreachable error         // set once there has been no connection for Options.Patience
+	connChanged chan struct{} // closed and replaced when either of those changes
+	backlog     backlog
+	files       map[vfs.Ino][]*file
+	lastFile    uint64
+	opened      int
+	orphans     map[vfs.Ino]struct{} // unlinked inodes that the server keeps until Forget
+	unlocks     []*wire.Request      // for locks that may have been granted after their callers gave up
 }
 
 func newSession(dial Dial, opts Options, kernel vfs.Cache) *session {
@@ -119,51 +119,52 @@ func newSession(dial Dial, opts Options, kernel vfs.Cache) *session {
 	s := &session{
 		dial: dial, opts: opts, lease: cmp.Or(opts.Lease, NewLease()), cache: newCache(kernel),
 		calls: make(chan struct{}, wire.MaxCalls), changes: make(chan struct{}, vfs.MaxAwaited),
-		lockWaits: make(chan struct{}, wire.MaxLockWaits), wantSettle: make(chan struct{}, 1),
-		moved: make(chan struct{}), files: map[vfs.Ino][]*file{}, orphans: map[vfs.Ino]struct{}{},
+		lockWaits: make(chan struct{}, wire.MaxLockWaits), wantSync: make(chan struct{}, 1),
+		connChanged: make(chan struct{}), files: map[vfs.Ino][]*file{}, orphans: map[vfs.Ino]struct{}{},
 	}
 	s.backlog.awaited = map[uint64]*change{}
 	s.ended, s.end = context.WithCancelCause(context.Background())
 	return s
 }
 
-// setLink needs mu.
-func (s *session) setLink(l *link, absent error) {
-	s.link, s.absent = l, absent
-	close(s.moved)
-	s.moved = make(chan struct{})
+// setConnection reslots the session's connection, and wakes the calls that wait for one. The caller holds mu.
+func (s *session) setConnection(conn *connection, unreachable error) {
+	s.conn, s.unreachable = conn, unreachable
+	close(s.connChanged)
+	s.connChanged = make(chan struct{})
 }
 
-// await returns a link that has resumed, even if ctx has ended.
-func (s *session) await(ctx context.Context) (*link, error) {
+// await waits for a connection that has replayed the backlog. If there is one already, it returns that even if
+// ctx has ended.
+func (s *session) await(ctx context.Context) (*connection, error) {
 	for {
 		s.mu.Lock()
-		l, absent, moved := s.link, s.absent, s.moved
+		conn, unreachable, connChanged := s.conn, s.unreachable, s.connChanged
 		s.mu.Unlock()
 		if s.ended.Err() != nil {
 			return nil, context.Cause(s.ended)
-		} else if l != nil && l.ended.Err() == nil {
-			return l, nil
-		} else if err := cmp.Or(absent, ctx.Err()); err != nil {
+		} else if conn != nil && conn.ended.Err() == nil {
+			return conn, nil
+		} else if err := cmp.Or(unreachable, ctx.Err()); err != nil {
 			return nil, err
 		}
 		select {
-		case <-moved:
+		case <-connChanged:
 		case <-ctx.Done():
 		case <-s.ended.Done():
 		}
 	}
 }
 
-// do makes a request that is harmless to repeat, on as many links as it takes.
+// do makes a request that is harmless to repeat, and repeats it on each new connection until it is answered.
 func (s *session) do(c *call) error {
 	s.calls <- struct{}{}
 	defer func() { <-s.calls }()
 	for {
-		l, err := s.await(context.Background())
+		conn, err := s.await(context.Background())
 		if err != nil {
 			return err
-		} else if err := l.start(c).wait(); !errors.Is(err, errCut) {
+		} else if err := conn.start(c).wait(); !errors.Is(err, errDisconnected) {
 			return err
 		}
 	}
@@ -171,7 +172,7 @@ func (s *session) do(c *call) error {
 
 var errUnmounted = errors.New("it was unmounted")
 
-// failure is the error of a session that has failed. Only if it lost nothing is it merely stale.
+// failure is the error of a session that has failed. It matches vfs.ErrStale only if no change was lost.
 type failure struct {
 	cause error
 	lost  bool
@@ -214,15 +215,15 @@ func (s *session) Close() error {
 
 func (s *session) sayGoodbye() {
 	s.leaving.Store(true)
-	ctx, cancel := context.WithTimeout(context.Background(), dialTime)
+	ctx, cancel := context.WithTimeout(context.Background(), dialTimeout)
 	defer cancel()
 	s.calls <- struct{}{}
 	defer func() { <-s.calls }()
 	for ctx.Err() == nil {
-		l, err := s.await(ctx)
+		conn, err := s.await(ctx)
 		if err != nil {
 			return
-		} else if _, err := l.ask(&wire.Request{Op: wire.Op_OP_GOODBYE}); !errors.Is(err, errCut) {
+		} else if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_GOODBYE}); !errors.Is(err, errDisconnected) {
 			return
 		}
 	}

@@ -6,7 +6,7 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// Each New function here converts a value of the engine's, and each Engine method converts it back.
+// Each New function here converts a value of package vfs to a message, and each VFS method converts it back.
 
 // NewTime converts a time that may be nil.
 func NewTime(t *time.Time) *Time {
@@ -16,8 +16,8 @@ func NewTime(t *time.Time) *Time {
 	return &Time{Seconds: t.Unix(), Nanos: uint32(t.Nanosecond())}
 }
 
-// Engine is the zero time for nil.
-func (t *Time) Engine() time.Time {
+// VFS is the inverse of NewTime. It returns the zero time for nil.
+func (t *Time) VFS() time.Time {
 	if t == nil {
 		return time.Time{}
 	}
@@ -28,10 +28,10 @@ func (t *Time) optional() *time.Time {
 	if t == nil {
 		return nil
 	}
-	return new(t.Engine())
+	return new(t.VFS())
 }
 
-// NewAttr is nil for the zero Attr.
+// NewAttr converts an Attr. It returns nil for the zero Attr.
 func NewAttr(a vfs.Attr) *Attr {
 	if a.Ino == 0 {
 		return nil
@@ -42,24 +42,24 @@ func NewAttr(a vfs.Attr) *Attr {
 	}
 }
 
-// Engine is the inverse of NewAttr.
-func (a *Attr) Engine() vfs.Attr {
+// VFS is the inverse of NewAttr.
+func (a *Attr) VFS() vfs.Attr {
 	return vfs.Attr{
 		Ino: vfs.Ino(a.GetIno()), Mode: a.GetMode(), UID: a.GetUid(), GID: a.GetGid(), Links: a.GetLinks(), Device: a.GetDevice(),
 		Size: a.GetSize(), Allocated: a.GetAllocated(),
-		Accessed: a.GetAccessed().Engine(), Modified: a.GetModified().Engine(), Changed: a.GetChanged().Engine(), Born: a.GetBorn().Engine(),
+		Accessed: a.GetAccessed().VFS(), Modified: a.GetModified().VFS(), Changed: a.GetChanged().VFS(), Born: a.GetBorn().VFS(),
 	}
 }
 
-// NewAttrChange shares c's pointers.
+// NewAttrChange converts an AttrChange. The result shares its pointers.
 func NewAttrChange(c vfs.AttrChange) *AttrChange {
 	return &AttrChange{
 		Mode: c.Mode, Uid: c.UID, Gid: c.GID, Size: c.Size, Accessed: NewTime(c.Accessed), Modified: NewTime(c.Modified), DropSetId: c.DropSetID,
 	}
 }
 
-// Engine is the inverse of NewAttrChange.
-func (c *AttrChange) Engine() vfs.AttrChange {
+// VFS is the inverse of NewAttrChange.
+func (c *AttrChange) VFS() vfs.AttrChange {
 	if c == nil {
 		return vfs.AttrChange{}
 	}
@@ -74,8 +74,8 @@ func NewSpec(s vfs.Spec) *Spec {
 	return &Spec{Mode: s.Mode, Uid: s.UID, Gid: s.GID, Device: s.Device, Target: []byte(s.Target)}
 }
 
-// Engine is the inverse of NewSpec.
-func (s *Spec) Engine() vfs.Spec {
+// VFS is the inverse of NewSpec.
+func (s *Spec) VFS() vfs.Spec {
 	return vfs.Spec{Mode: s.GetMode(), UID: s.GetUid(), GID: s.GetGid(), Device: s.GetDevice(), Target: string(s.GetTarget())}
 }
 
@@ -84,15 +84,15 @@ func NewLock(l vfs.Lock) *Lock {
 	return &Lock{Mode: uint32(l.Mode), First: l.First, Last: l.Last, Owner: l.Owner, Flock: l.Flock, Pid: l.PID}
 }
 
-// Engine is the inverse of NewLock.
-func (l *Lock) Engine() vfs.Lock {
+// VFS is the inverse of NewLock.
+func (l *Lock) VFS() vfs.Lock {
 	return vfs.Lock{
 		Mode: vfs.LockMode(l.GetMode()), First: l.GetFirst(), Last: l.GetLast(), Owner: l.GetOwner(), Flock: l.GetFlock(), PID: l.GetPid(),
 	}
 }
 
-// Inode is the place's, as the engine takes it.
+// Inode returns the inode number that a request is about.
 func (p *Place) Inode() vfs.Ino { return vfs.Ino(p.GetIno()) }
 
-// Text is the place's name, as the engine takes it.
+// Text returns the name that a request is about.
 func (p *Place) Text() string { return string(p.GetName()) }

@@ -10,7 +10,7 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// kinds are numbered by their place, so a new one goes at the end.
+// kinds are numbered on the wire by their position here, so a new one goes at the end.
 var kinds = []error{
 	vfs.ErrNoXattr, vfs.ErrNotFound, vfs.ErrExists, vfs.ErrInvalid, vfs.ErrBusy, vfs.ErrReadOnly,
 	vfs.ErrDenied, vfs.ErrBadToken, vfs.ErrStale, vfs.ErrNoSpace, vfs.ErrQuota, vfs.ErrTooLarge,

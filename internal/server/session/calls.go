@@ -153,10 +153,10 @@ func (c *connection) callFile(r request, reply *wire.Reply) error {
 	case wire.Op_OP_SEEK_HOLE:
 		reply.Count, err = f.SeekHole(r.GetAt().GetOffset())
 	case wire.Op_OP_TRY_LOCK:
-		err = f.TryLock(r.GetLock().Engine())
+		err = f.TryLock(r.GetLock().VFS())
 	case wire.Op_OP_TEST_LOCK:
 		var blocker engine.Lock
-		blocker, _, err = f.TestLock(r.GetLock().Engine())
+		blocker, _, err = f.TestLock(r.GetLock().VFS())
 		blocker.Owner = 0 // it means nothing to another kernel
 		reply.Lock = wire.NewLock(blocker)
 	default:
@@ -178,7 +178,7 @@ func (c *connection) startLock(r request) bool {
 		defer cancel()
 		f, err := c.file(r.GetAt())
 		if err == nil {
-			err = f.Lock(ctx, r.GetLock().Engine())
+			err = f.Lock(ctx, r.GetLock().VFS())
 		}
 		c.stopWaiting(r.GetId())
 		c.waits.Release(1)

@@ -9,7 +9,7 @@ import (
 	"github.com/coppicefs/coppice/internal/protocol/wire"
 )
 
-// makeChanges runs them in the order in which they came. Once a replay has failed it makes no more,
+// makeChanges runs the client's changes in the order in which they came. Once a replay has failed it makes no more,
 // since those behind it would meet a state that they were not made for.
 func (c *connection) makeChanges() {
 	var broken error
@@ -56,9 +56,9 @@ func (c *connection) changeSession(lease *engine.Lease, r request, reply *wire.R
 	}
 	switch r.GetOp() {
 	case wire.Op_OP_MAKE:
-		return withAttr(reply)(lease.Make(at.Inode(), at.Text(), r.GetSpec().Engine()))
+		return withAttr(reply)(lease.Make(at.Inode(), at.Text(), r.GetSpec().VFS()))
 	case wire.Op_OP_CREATE:
-		f, attr, err := lease.Create(at.Inode(), at.Text(), r.GetSpec().Engine())
+		f, attr, err := lease.Create(at.Inode(), at.Text(), r.GetSpec().VFS())
 		if reply.Attr = wire.NewAttr(attr); err != nil {
 			return err
 		} else if r.GetStep().GetReplay() {
@@ -74,7 +74,7 @@ func (c *connection) changeSession(lease *engine.Lease, r request, reply *wire.R
 	case wire.Op_OP_RENAME:
 		return lease.Rename(from.Inode(), from.Text(), at.Inode(), at.Text(), engine.RenameMode(r.GetMode()))
 	case wire.Op_OP_SET_ATTR:
-		return withAttr(reply)(lease.SetAttr(at.Inode(), r.GetChange().Engine()))
+		return withAttr(reply)(lease.SetAttr(at.Inode(), r.GetChange().VFS()))
 	case wire.Op_OP_SET_XATTR:
 		return lease.SetXattr(at.Inode(), at.Text(), r.payload, engine.XattrMode(r.GetMode()))
 	case wire.Op_OP_REMOVE_XATTR:
@@ -106,7 +106,7 @@ func (c *connection) changeFile(lease *engine.Lease, r request, reply *wire.Repl
 	case wire.Op_OP_WRITE:
 		return f.Write(r.payload, offset, engine.WriteOptions{Append: r.GetAppend(), DropSetID: r.GetDropSetId()})
 	case wire.Op_OP_SET_ATTR:
-		return withAttr(reply)(f.SetAttr(r.GetChange().Engine()))
+		return withAttr(reply)(f.SetAttr(r.GetChange().VFS()))
 	case wire.Op_OP_PUNCH:
 		return f.Punch(offset, r.GetCount())
 	case wire.Op_OP_ALLOCATE:

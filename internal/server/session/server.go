@@ -51,7 +51,7 @@ type connection struct {
 type request struct {
 	*wire.Request
 	payload  []byte
-	giveBack func() // the payload
+	giveBack func() // releases the payload's buffer
 }
 
 // Serve answers one connection until it ends or ctx does, then closes it and says why. The session lives on.
@@ -84,18 +84,18 @@ func (c *connection) read(in *wire.Reader) error {
 		if err != nil {
 			return err
 		} else if n > 0 && !r.GetOp().IsChange() || first != (r.GetOp() == wire.Op_OP_HELLO) {
-			return fmt.Errorf("%v is out of place", r.GetOp())
+			return fmt.Errorf("the client sent %v at a point where the protocol does not allow it", r.GetOp())
 		}
 		c.idle.Reset(engine.LeaseTime)
 		if first {
 			c.tasks.Go(func() { c.hello(r) })
 			continue
 		} else if c.lease.Load() == nil {
-			return fmt.Errorf("%v came with no session", r.GetOp())
+			return fmt.Errorf("the client sent %v before it had a session", r.GetOp())
 		} else if r.payload, r.giveBack, err = c.borrow(c.forChange, n, c.standInForRenewals); err != nil {
 			return err
 		} else if err = in.Payload(r.payload); err == nil && !c.start(r) {
-			err = fmt.Errorf("%v is past the limit of such requests", r.GetOp())
+			err = fmt.Errorf("the client has too many %v requests unanswered", r.GetOp())
 		}
 		if err != nil {
 			r.giveBack()
@@ -104,7 +104,7 @@ func (c *connection) read(in *wire.Reader) error {
 	}
 }
 
-// standInForRenewals keeps the lease of a client whose own are behind a payload that has not been read.
+// standInForRenewals renews the lease for a client whose own renewals are queued behind a payload that has not been read.
 func (c *connection) standInForRenewals() {
 	c.idle.Reset(engine.LeaseTime)
 	if err := c.lease.Load().Renew(); err != nil {
@@ -121,7 +121,7 @@ func offer[T any](queue chan T, value T) bool {
 	}
 }
 
-// start reports whether there was room for the request.
+// start runs a request in the background. It returns false if the client has too many such requests unanswered.
 func (c *connection) start(r request) bool {
 	switch op := r.GetOp(); {
 	case op.IsChange():
