@@ -87,7 +87,10 @@ func (a *Access) Create(ctx context.Context, name string, opts CreateOptions) (_
 			info.Name = ""
 		}
 		c.after = func() { d = c.byID[info.GetId()] }
-		return cmp.Or(c.mark(info, opts.Labels, opts.TTL), a.e.formatDisk(c, info))
+		if err := c.mark(info, opts.Labels, opts.TTL); err != nil {
+			return err
+		}
+		return a.e.formatDisk(c, info)
 	})
 	if err == nil && opts.Fill != nil {
 		err = a.fill(ctx, d, name, opts.Fill)

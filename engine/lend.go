@@ -100,7 +100,7 @@ func (c *comparison) lend(d *entry, live bool) (l lent, err error) {
 		},
 	}
 	if v := s.d.visitor.Load(); v != nil {
-		l.Past = v.origin.Past().Read
+		l.History = v.origin.Past().Read
 	}
 	return l, nil
 }

@@ -2,7 +2,6 @@ package compare
 
 import (
 	"bytes"
-	"cmp"
 	"errors"
 	"slices"
 	"syscall"
@@ -26,7 +25,7 @@ const (
 	Time
 )
 
-// Names returns one for each that is in the set.
+// Names returns the name of each aspect in the set.
 func (a Aspects) Names() (names []string) {
 	for i, name := range []string{"type", "content", "mode", "owner", "xattrs", "metadata", "mtime"} {
 		if a&(1<<i) != 0 {
@@ -56,11 +55,11 @@ func (p *pair) aspects(a, b node) (Aspects, error) {
 	if imported || err != nil {
 		return when(!xattrs, Xattrs), err
 	}
-	a, err = p.a.whole(a)
+	a, err = p.a.withRealAttrs(a)
 	if err != nil {
 		return 0, err
 	}
-	b, err = p.b.whole(b)
+	b, err = p.b.withRealAttrs(b)
 	if err != nil {
 		return 0, err
 	}
@@ -87,20 +86,21 @@ func (p *pair) aspects(a, b node) (Aspects, error) {
 	return differs | when(!same, Content), err
 }
 
-// sameImport tells, with no request, that two nodes are one object of a linked bucket.
+// sameImport reports whether two nodes are unchanged imports of one object. It makes no request to the bucket.
 func (p *pair) sameImport(a, b node) (bool, error) {
 	if !p.sameView() {
 		return false, nil
 	}
-	x, err := p.a.originOf(a)
+	x, err := p.a.provenanceOf(a)
 	if err != nil {
 		return false, err
 	}
-	y, err := p.b.originOf(b)
-	return x.untouched() && y.untouched() && sameObject(x.known, y.known), err
+	y, err := p.b.provenanceOf(b)
+	return x.unchanged() && y.unchanged() && sameObject(x.known, y.known), err
 }
 
-// sameDetails leaves a linked bucket to keep those of its own objects, which a tree knows only in part.
+// sameDetails compares two files' headers and tags. With a linked bucket they count as equal, since the bucket keeps
+// them and a tree knows them only in part.
 func (p *pair) sameDetails(a, b node) (bool, error) {
 	if p.a.Link != 0 || p.b.Link != 0 {
 		return true, nil
@@ -129,7 +129,9 @@ func (p *pair) sameXattrs(a, b node) (bool, error) {
 	others, err := get(p.b, func(v filesys.View) ([]string, error) { return v.Xattrs(b.Ino) })
 	same := slices.Equal(names, others)
 	for i := 0; i < len(names) && same && err == nil; i++ {
-		same, err = p.sameValue(a, b, func(v filesys.View, of ino) (filesys.Blob, error) { return v.Xattr(of, names[i]) })
+		same, err = p.sameValue(a, b, func(v filesys.View, of ino) (filesys.Blob, error) {
+			return v.Xattr(of, names[i])
+		})
 	}
 	return same, err
 }
@@ -165,10 +167,16 @@ func (p *pair) alike(a, b node) (bool, error) {
 func (p *pair) requireAlike(a, b node) error {
 	if a.exists() != b.exists() || a.IsDir() != b.IsDir() {
 		return errDiffer
-	} else if !a.exists() {
+	}
+	if !a.exists() {
 		return nil
-	} else if differs, err := p.aspects(a, b); err != nil || differs&^Time != 0 {
-		return cmp.Or(err, errDiffer)
+	}
+	differs, err := p.aspects(a, b)
+	if err != nil {
+		return err
+	}
+	if differs&^Time != 0 {
+		return errDiffer
 	}
 	return p.eachName(a, b, func(name string) error {
 		x, y, err := p.children(a, b, name)
@@ -179,7 +187,7 @@ func (p *pair) requireAlike(a, b node) error {
 	})
 }
 
-// AlikeAt reports whether two states have the same at and under a path, but for times.
+// AlikeAt reports whether two states are the same at a path and under it, apart from times.
 func (h Host) AlikeAt(a, b *State, at string) (bool, error) {
 	x, err := a.resolve(at)
 	if err != nil {

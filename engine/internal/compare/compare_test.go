@@ -64,7 +64,8 @@ func TestADiffNamesEachKindOfChangeInOrderOfPath(t *testing.T) {
 	require.NoError(t, next.Remove("b"))
 	require.NoError(t, next.Rename("dir", "moved"))
 	next.WriteFile("new", "")
-	require.Equal(t, []string{"modified a content mtime", "removed b", "renamed dir moved", "added new"}, diff(base, next))
+	want := []string{"modified a content mtime", "removed b", "renamed dir moved", "added new"}
+	require.Equal(t, want, diff(base, next))
 }
 
 func TestADiffReadsNoBytesThatTwoStatesShare(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// cursor goes through a file's extents. With no inode, it finds none.
+// cursor steps through a file's extents. If file is zero, it finds none.
 type cursor struct {
 	s       *State
 	file    ino
@@ -19,14 +19,14 @@ type cursor struct {
 	drained bool
 }
 
-// at returns what a file has from an offset up to its next edge. A hole is an extent with no data.
+// at returns the extent that starts at an offset. It returns a hole as an extent with no data.
 func (c *cursor) at(offset int64) (_ filesys.Extent, err error) {
 	for len(c.ahead) > 0 && c.ahead[0].To <= offset {
 		c.ahead = c.ahead[1:]
 	}
 	if len(c.ahead) == 0 && !c.drained && c.file != 0 {
-		c.ahead, err = c.s.extents(c.file, offset, c.to, page)
-		c.drained = len(c.ahead) < page
+		c.ahead, err = c.s.extents(c.file, offset, c.to, pageSize)
+		c.drained = len(c.ahead) < pageSize
 	}
 	switch {
 	case len(c.ahead) == 0:
@@ -75,6 +75,7 @@ func (p *pair) differing(a, b ino, from, to int64, visit func(x, y filesys.Exten
 	return nil
 }
 
+// sameSource reports whether two files' remote bytes come from the same object.
 func (p *pair) sameSource(a, b ino) (bool, error) {
 	if !p.sameLink() || a == 0 {
 		return false, nil
@@ -98,7 +99,7 @@ func (p *pair) sameSource(a, b ino) (bool, error) {
 func (s *State) latest(id linkfs.ObjectID) (linkfs.ObjectID, error) {
 	for seen := map[linkfs.ObjectID]bool{}; !seen[id]; {
 		var fate *record.Fate
-		if err := s.Past(func(v filesys.View) (err error) {
+		if err := s.History(func(v filesys.View) (err error) {
 			fate, err = linkfs.Fate(v, id)
 			return err
 		}); err != nil || fate.GetSuccessor() == nil {
@@ -109,7 +110,7 @@ func (s *State) latest(id linkfs.ObjectID) (linkfs.ObjectID, error) {
 	return id, nil
 }
 
-// startOf returns the least offset at which an extent starts that ends no sooner than a given one.
+// startOf returns where the extent that covers the byte before end starts, in whichever state that is sooner.
 func (p *pair) startOf(file ino, end int64) (int64, error) {
 	x, err := p.a.extents(file, end-1, end, 1)
 	if err != nil {
@@ -127,8 +128,10 @@ func (p *pair) sameContent(a, b node) (_ bool, err error) {
 	from, to := int64(0), a.Size
 	if a.Size != b.Size {
 		return false, nil
-	} else if ends, marked := p.changed[a.Ino]; marked && a.Ino == b.Ino && p.a.Link == 0 && p.b.Link == 0 {
-		if to = min(to, ends.greatest); to > 0 {
+	}
+	if ends, marked := p.changed[a.Ino]; marked && a.Ino == b.Ino && p.a.Link == 0 && p.b.Link == 0 {
+		to = min(to, ends.greatest)
+		if to > 0 {
 			from, err = p.startOf(a.Ino, ends.least)
 		}
 	}
@@ -181,9 +184,10 @@ func (h Host) Ranges(a, b *State, image filesys.Ino, visit func(offset, length i
 			return nil
 		}
 		start, err := p.startOf(image, end)
-		if start, done = max(start, done), end; err != nil {
+		if err != nil {
 			return err
 		}
+		start, done = max(start, done), end
 		return p.differing(image, image, start, end, func(x, _ filesys.Extent) (err error) {
 			if x.From != to {
 				err, from = finish(), x.From

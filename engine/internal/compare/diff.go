@@ -20,10 +20,10 @@ const (
 // Change is one path that differs. The root's is ".".
 type Change struct {
 	Kind Kind
-	// Path is the new one, or the old if it was removed. From is the old if that is another, or if it stayed behind when its directory was renamed.
+	// Path is the new path, or the old one if it was removed. From is the old path, if that is different.
 	Path, From string
 	Aspects    Aspects
-	// Either is zero where it does not exist.
+	// Old and New are zero where the path does not exist.
 	Old, New filesys.Attr
 }
 
@@ -51,7 +51,7 @@ type differ struct {
 	visit    func(Change) error
 }
 
-// match is two nodes of which one has taken the other's place, or one that was added or removed.
+// match is a node of each state that correspond. One of them is missing if the other was added or removed.
 type match struct {
 	a, b  node
 	moved bool
@@ -60,8 +60,8 @@ type match struct {
 // level is a match whose names are being compared.
 type level struct {
 	match
-	names   []string // those that are left
-	pending []match  // those of the last name that have yet to be reported
+	names   []string // the names that are left to compare
+	pending []match  // the matches at the last name that have not been reported yet
 	spent   int64
 }
 
@@ -133,7 +133,8 @@ func (d differ) matchesAt(dir match, name string) (matches []match, err error) {
 	return matches, nil
 }
 
-// reportMatch reports one unless its nodes are the same, and do not count as renamed.
+// reportMatch reports a match as a change, unless its nodes are the same and do not count as renamed. Elsewhere says
+// that their paths differ.
 func (d differ) reportMatch(m match, elsewhere bool) error {
 	a, b := m.a, m.b
 	switch {
@@ -158,11 +159,11 @@ func (d differ) reportMatch(m match, elsewhere bool) error {
 }
 
 func (d differ) report(c Change, a, b node) error {
-	a, err := d.a.whole(a)
+	a, err := d.a.withRealAttrs(a)
 	if err != nil {
 		return err
 	}
-	b, err = d.b.whole(b)
+	b, err = d.b.withRealAttrs(b)
 	if err != nil {
 		return err
 	}

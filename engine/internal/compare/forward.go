@@ -36,7 +36,8 @@ func (h Host) ForwardStamps(before, after *State, visit func(Stamp) error) error
 // eachForwarded visits the files that differ, and those in directories that have moved.
 func (h Host) eachForwarded(before, after *State, visit func(Stamp) error) error {
 	f := forwarder{
-		before: h.frozenView(before.Root), after: h.frozenView(after.Root), products: productFinder{state: after}, visit: visit,
+		before: h.frozenView(before.Root), after: h.frozenView(after.Root),
+		products: productFinder{state: after}, visit: visit,
 	}
 	var last ino
 	return h.Trees.Diff(before.Root, after.Root, func(key []byte) error {
@@ -58,15 +59,15 @@ type forwarder struct {
 	visit         func(Stamp) error
 }
 
-// changed visits an inode if it is a file with a name. One that is as a linked bucket has it was only looked at.
+// changed visits an inode if it is a file with a name. It skips a file that was only imported from a linked bucket.
 func (f *forwarder) changed(inode ino) error {
 	state := f.products.state
 	file, err := state.stat(inode)
 	if err != nil || file.Ino == 0 || file.IsDir() {
 		return err
 	}
-	origin, err := state.originOf(node{Attr: file})
-	if err != nil || origin.known != nil && origin.untouched() {
+	origin, err := state.provenanceOf(node{Attr: file})
+	if err != nil || origin.known != nil && origin.unchanged() {
 		return err
 	}
 	dentries, err := f.after.Dentries(inode)
@@ -80,7 +81,7 @@ func (f *forwarder) changed(inode ino) error {
 	return f.visit(*stamp)
 }
 
-// named is for a name that differs. If a directory has moved there, it visits the files in that.
+// named handles a name that differs. If a directory has moved there, it visits the files in that directory.
 func (f *forwarder) named(at filesys.Dentry) error {
 	dir, err := f.after.Lookup(at.Dir, at.Name)
 	if errors.Is(err, errs.ErrNotFound) || errors.Is(err, errs.ErrStale) || err == nil && !dir.IsDir() {
@@ -89,7 +90,8 @@ func (f *forwarder) named(at filesys.Dentry) error {
 	if err != nil {
 		return err
 	}
-	if existed, err := f.before.Has(dir.Ino); !existed {
+	existed, err := f.before.Has(dir.Ino)
+	if !existed {
 		return err
 	}
 	var failure error

@@ -6,10 +6,10 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 )
 
-// This file decides a merge, path by path. A side that has changed a path wins over one that has not, and times
-// alone are no change to stand in another's way. Directories are entered, unless the other side has something else there.
+// This file decides a merge, path by path. A side that has changed a path wins over one that has not. A change of
+// time alone never conflicts. Directories are merged name by name, unless one side has something else at that path.
 
-// Side is one of the two in a merge. Ours is the one that is changed.
+// Side is one of the two sides of a merge. Ours is the one that the merge changes.
 type Side string
 
 // The sides.
@@ -18,39 +18,40 @@ const (
 	Theirs Side = "theirs"
 )
 
-// Conflict is a path that both sides have changed, each in its own way. To remove a directory is also to remove whatever
-// the other side adds to it.
+// Conflict is a path that both sides have changed, each in its own way. Removing a directory also conflicts with
+// whatever the other side adds to it.
 type Conflict struct {
 	Path         string
 	Ours, Theirs Kind
 }
 
-// Merge describes one.
+// Merge describes a three-way merge.
 type Merge struct {
 	Base, Ours, Theirs *State
 	// Prefer decides conflicts. With neither side, the plan has no steps if there are any.
 	Prefer Side
 	// DryRun leaves the steps out.
 	DryRun bool
-	// IsOpen reports whether one of our files is. It is then replaced, and its readers keep what it held.
+	// IsOpen reports whether one of our files is open. Such a file is replaced and not rewritten, so that its
+	// readers keep its old content.
 	IsOpen func(filesys.Ino) bool
 }
 
 // position is what each state has at one path.
 type position struct {
 	base, ours, theirs node
-	path               *route
-	in                 *folder
+	path               *pathNode
+	in                 *resultDir
 	// contested is set if one side has removed the directory that it is in.
 	contested bool
-	// key is its own in a linked bucket, if that matters.
+	// key is the path's key in a linked bucket, if theirs and the base may have imported different things there.
 	key string
 }
 
-// folder is a directory of the result.
-type folder struct {
+// resultDir is a directory of the merged tree.
+type resultDir struct {
 	ino ino // zero for a new one, until the plan is applied
-	// missing is set while no step makes it.
+	// missing is set until a step makes the directory.
 	missing *position
 }
 
@@ -61,16 +62,16 @@ type merger struct {
 
 	// Additions are planned before removals, since a directory that is in both can be moved.
 	newDirs, removals, purges, newFiles []position
-	doomed, claimed                     map[ino]bool
+	toRemove, movedDirs                 map[ino]bool
 	removing                            bool
 
 	// These are for finding an inode of ours to stand for each file of theirs.
-	placed    map[ino]*ino // by theirs
+	inodeFor  map[ino]*ino // by their inode
 	used      map[ino]bool
 	namesLost map[ino]uint32
-	kept      []filesys.Dentry // names that were to be detached
+	kept      []filesys.Dentry // names that need not be detached after all
 	removed   map[filesys.Dentry]Change
-	resolved  map[*route]node // what we have at the routes of the base and of theirs
+	resolved  map[*pathNode]node // what we have at the paths of the base and of theirs
 
 	products productFinder
 	// textBytes is the excess length of the paths that the outcome has gained since memory was last counted.
@@ -80,10 +81,15 @@ type merger struct {
 // Plan works out a merge. It costs what theirs has changed, and if they removed a directory, what ours has too.
 func (h Host) Plan(merge Merge) (*Plan, error) {
 	m := &merger{
-		Merge: merge, doomed: map[ino]bool{}, claimed: map[ino]bool{},
-		placed: map[ino]*ino{}, used: map[ino]bool{}, namesLost: map[ino]uint32{}, removed: map[filesys.Dentry]Change{},
-		resolved: map[*route]node{}, products: productFinder{state: merge.Theirs},
-		Plan:         &Plan{Host: h, began: merge.Ours.Root, detached: map[filesys.Dentry]ino{}, consulted: map[filesys.Dentry]bool{}, held: map[ino]bool{}},
+		Merge: merge,
+		Plan: &Plan{
+			Host: h, detached: map[filesys.Dentry]ino{},
+			plannedOn: merge.Ours.Root, namesRead: map[filesys.Dentry]bool{}, inodesRead: map[ino]bool{},
+		},
+		toRemove: map[ino]bool{}, movedDirs: map[ino]bool{},
+		inodeFor: map[ino]*ino{}, used: map[ino]bool{}, namesLost: map[ino]uint32{},
+		removed: map[filesys.Dentry]Change{}, resolved: map[*pathNode]node{},
+		products:     productFinder{state: merge.Theirs},
 		theirChanges: &pair{Host: h, a: merge.Base, b: merge.Theirs},
 		ourChanges:   &pair{Host: h, a: merge.Base, b: merge.Ours},
 		sides:        &pair{Host: h, a: merge.Ours, b: merge.Theirs},
@@ -104,22 +110,36 @@ func (h Host) Plan(merge Merge) (*Plan, error) {
 		return nil, err
 	}
 	m.resolved[nil] = ours
-	err = m.mergeDirs(position{base: base, ours: ours, theirs: theirs})
-	err = drain(err, &m.newDirs, m.addDir)
-	m.removing = true
-	err = drain(err, &m.removals, func(at position) error {
-		_, err := m.removeDir(at)
-		return err
-	})
-	err = drain(err, &m.purges, m.purge)
-	if err = drain(err, &m.newFiles, m.addFile); err != nil {
+	if err := m.planFrom(position{base: base, ours: ours, theirs: theirs}); err != nil {
 		return nil, err
 	}
 	return m.Plan, m.finish()
 }
 
-// drain does nothing after an error. The queue may grow meanwhile.
-func drain(err error, queue *[]position, plan func(position) error) error {
+// planFrom walks down from the root, and then plans what that walk has queued.
+func (m *merger) planFrom(root position) error {
+	if err := m.mergeDirs(root); err != nil {
+		return err
+	}
+	if err := drain(&m.newDirs, m.addDir); err != nil {
+		return err
+	}
+	m.removing = true
+	err := drain(&m.removals, func(at position) error {
+		_, err := m.removeDir(at)
+		return err
+	})
+	if err != nil {
+		return err
+	}
+	if err := drain(&m.purges, m.purge); err != nil {
+		return err
+	}
+	return drain(&m.newFiles, m.addFile)
+}
+
+// drain plans each position in a queue, which may grow meanwhile.
+func drain(queue *[]position, plan func(position) error) (err error) {
 	for err == nil && len(*queue) > 0 {
 		next := (*queue)[0]
 		*queue = (*queue)[1:]
@@ -129,7 +149,7 @@ func drain(err error, queue *[]position, plan func(position) error) error {
 }
 
 // enter returns the position of a name in a directory.
-func (m *merger) enter(dir position, in *folder, name string) (at position, err error) {
+func (m *merger) enter(dir position, in *resultDir, name string) (at position, err error) {
 	contested := dir.base.IsDir() && (!dir.ours.exists() || !dir.theirs.exists())
 	at = position{path: dir.path.join(name), in: in, contested: contested}
 	at.base, err = m.Base.childAt(dir.base, at.path)
@@ -144,30 +164,32 @@ func (m *merger) enter(dir position, in *folder, name string) (at position, err 
 	if err != nil {
 		return at, err
 	}
-	if m.claimed[at.ours.Ino] {
+	if m.movedDirs[at.ours.Ino] {
 		at.base, at.ours = node{}, node{}
 	}
 	at.key, err = m.keyIn(dir, name)
 	return at, err
 }
 
-// ourChild notes that the plan goes by what we have at a name.
+// ourChild returns what we have at a name, and records that the plan depends on it.
 func (m *merger) ourChild(dir node, name string) (node, error) {
 	n, err := m.Ours.child(dir, name)
-	if err == nil {
-		n, err = m.Ours.whole(n) // as any change to it would
-	}
-	if m.consulted[n.Dentry] = true; n.exists() && !n.IsDir() {
-		m.held[n.Ino] = false
-	}
 	if err != nil {
 		return n, err
+	}
+	n, err = m.Ours.withRealAttrs(n) // Any change to the inode would need them.
+	if err != nil {
+		return n, err
+	}
+	m.namesRead[n.Dentry] = true
+	if n.exists() && !n.IsDir() {
+		m.inodesRead[n.Ino] = false
 	}
 	return n, m.spend(markBytes)
 }
 
 // text returns a path for the outcome, whose memory the next call of spend counts.
-func (m *merger) text(at *route) string {
+func (m *merger) text(at *pathNode) string {
 	text := at.String()
 	m.textBytes += int64(max(0, len(text)-usualPath))
 	return text
@@ -178,68 +200,84 @@ func (m *merger) spend(bytes int64) error {
 	return m.Spend(bytes)
 }
 
-// decide reports whether we have anything at a position afterwards, if theirs has nothing there.
+// decide plans the merge of one position. If theirs has nothing there, it reports whether ours will still have
+// anything.
 func (m *merger) decide(at position) (remains bool, err error) {
-	switch doubt, err := m.doubt(at); {
-	case err != nil || doubt == notTheirDoing:
+	effect, err := m.bucketEffectAt(at)
+	switch {
+	case err != nil || effect == onlyImported:
 		return at.ours.exists(), err
-	case doubt == unknownBase:
-		return m.contest(at)
+	case effect == otherBase:
+		return m.resolveBothChanged(at)
 	case at.theirs.IsDir() && at.ours.IsDir():
 		return true, m.mergeDirs(at)
-	case at.theirs.IsDir() && !at.ours.exists() && (at.base.IsDir() || doubt == bucketsFolder):
-		return false, m.reviveDir(at)
+	case at.theirs.IsDir() && !at.ours.exists() && (at.base.IsDir() || effect == importedFolder):
+		return false, m.restoreDir(at)
 	case !at.theirs.exists() && at.ours.IsDir() && at.base.IsDir() && m.removing:
 		return m.removeDir(at)
 	case !at.theirs.exists() && at.ours.IsDir() && at.base.IsDir():
-		m.doomed[at.ours.Ino], m.removals = true, append(m.removals, at)
+		m.toRemove[at.ours.Ino], m.removals = true, append(m.removals, at)
 		return true, nil
 	case at.contested && !at.base.exists():
-		return m.contest(at)
+		return m.resolveBothChanged(at)
 	}
 	return m.decideWhole(at)
 }
 
+// decideWhole plans a position as a unit: the result has all of ours there, or all of theirs.
 func (m *merger) decideWhole(at position) (remains bool, err error) {
-	if unchanged, err := m.theirChanges.alike(at.base, at.theirs); err != nil {
+	theirsUnchanged, err := m.theirChanges.alike(at.base, at.theirs)
+	if err != nil {
 		return false, err
-	} else if unchanged {
+	}
+	if theirsUnchanged {
 		return at.ours.exists(), m.carryTime(at)
 	}
-	unchanged, err := m.ourChanges.alike(at.base, at.ours)
-	if unchanged && err == nil {
-		unchanged, err = m.sawAll(at)
+	canTake, err := m.ourChanges.alike(at.base, at.ours)
+	if canTake && err == nil {
+		canTake, err = m.importedAll(at)
 	}
 	if err != nil {
 		return false, err
-	} else if unchanged {
+	}
+	if canTake {
 		return false, m.take(at)
 	}
-	return m.contest(at)
+	return m.resolveBothChanged(at)
 }
 
-// carryTime takes a file that theirs has only touched, if ours has not.
+// carryTime takes a file whose time alone they have changed, unless we have changed it in any way.
 func (m *merger) carryTime(at position) error {
 	if !at.base.exists() || at.base.IsDir() || !at.ours.exists() || at.ours.IsDir() {
 		return nil
-	} else if differs, err := m.theirChanges.aspects(at.base, at.theirs); differs == 0 || err != nil {
+	}
+	if differs, err := m.theirChanges.aspects(at.base, at.theirs); differs == 0 || err != nil {
 		return err
-	} else if differs, err := m.ourChanges.aspects(at.base, at.ours); differs != 0 || err != nil {
+	}
+	if differs, err := m.ourChanges.aspects(at.base, at.ours); differs != 0 || err != nil {
 		return err
 	}
 	return m.take(at)
 }
 
-// contest is for a position that both sides have changed, perhaps in the same way.
-func (m *merger) contest(at position) (remains bool, err error) {
-	if agreed, err := m.sides.alike(at.ours, at.theirs); agreed || err != nil || !m.conflict(at) {
-		m.Agreed = m.Agreed || agreed
-		return at.ours.exists(), err
+// resolveBothChanged plans a position that both sides have changed, perhaps in the same way.
+func (m *merger) resolveBothChanged(at position) (remains bool, err error) {
+	agreed, err := m.sides.alike(at.ours, at.theirs)
+	if err != nil {
+		return false, err
+	}
+	if agreed {
+		m.Agreed = true
+		return at.ours.exists(), nil
+	}
+	theirsWins := m.conflict(at)
+	if !theirsWins {
+		return at.ours.exists(), nil
 	}
 	return false, m.take(at)
 }
 
-// conflict notes one, and reports whether theirs wins it.
+// conflict records a conflict, and reports whether theirs wins it.
 func (m *merger) conflict(at position) bool {
 	did := func(n node) Kind {
 		switch {
@@ -254,7 +292,7 @@ func (m *merger) conflict(at position) bool {
 	return m.Prefer == Theirs
 }
 
-// dirsDiffer compares a directory's own attributes. Anything else differs from one.
+// dirsDiffer compares two directories' own attributes. It is true if either node is not a directory.
 func dirsDiffer(p *pair, a, b node) (bool, error) {
 	if !a.IsDir() || !b.IsDir() {
 		return true, nil
@@ -263,32 +301,54 @@ func dirsDiffer(p *pair, a, b node) (bool, error) {
 	return differs != 0, err
 }
 
-// mergeDirs is for a directory that both sides have.
+// mergeDirs plans a directory that both sides have.
 func (m *merger) mergeDirs(at position) error {
-	differ, err := dirsDiffer(m.theirChanges, at.base, at.theirs)
-	if differ && err == nil {
-		differ, err = dirsDiffer(m.sides, at.ours, at.theirs)
-		m.Agreed = m.Agreed || !differ
+	if err := m.mergeDirAttrs(at); err != nil {
+		return err
 	}
-	if differ && err == nil {
-		var both bool
-		if both, err = dirsDiffer(m.ourChanges, at.base, at.ours); err == nil && (!both || m.conflict(at)) {
-			err = m.restyleDir(at)
-		}
+	return m.decideTheirChanges(at, &resultDir{ino: at.ours.Ino})
+}
+
+// mergeDirAttrs plans the mode, owner and extended attributes of a directory that both sides have.
+func (m *merger) mergeDirAttrs(at position) error {
+	theirsChanged, err := dirsDiffer(m.theirChanges, at.base, at.theirs)
+	if err != nil || !theirsChanged {
+		return err
 	}
+	sidesDiffer, err := dirsDiffer(m.sides, at.ours, at.theirs)
 	if err != nil {
 		return err
 	}
-	return m.decideTheirChanges(at, &folder{ino: at.ours.Ino})
+	if !sidesDiffer {
+		m.Agreed = true
+		return nil
+	}
+	oursChanged, err := dirsDiffer(m.ourChanges, at.base, at.ours)
+	if err != nil {
+		return err
+	}
+	if oursChanged {
+		theirsWins := m.conflict(at)
+		if !theirsWins {
+			return nil
+		}
+	}
+	return m.copyDirAttrs(at)
 }
 
-// reviveDir is for one that we have removed. It comes back only for what theirs wins in it.
-func (m *merger) reviveDir(at position) error {
-	dir := &folder{missing: &at}
-	if differs, err := dirsDiffer(m.theirChanges, at.base, at.theirs); err != nil {
+// restoreDir plans a directory that we have removed. It comes back only if theirs wins something in it.
+func (m *merger) restoreDir(at position) error {
+	dir := &resultDir{missing: &at}
+	differs, err := dirsDiffer(m.theirChanges, at.base, at.theirs)
+	if err != nil {
 		return err
-	} else if differs && at.base.IsDir() && m.conflict(at) {
-		if err := m.require(dir); err != nil {
+	}
+	theirsWins := false
+	if differs && at.base.IsDir() {
+		theirsWins = m.conflict(at)
+	}
+	if theirsWins {
+		if err := m.ensureDir(dir); err != nil {
 			return err
 		}
 	}
@@ -298,7 +358,7 @@ func (m *merger) reviveDir(at position) error {
 // mergeLevelBytes is what a merge holds on its stack for each directory that it is in, beyond what any walk does.
 const mergeLevelBytes = 2 << 10
 
-// eachName is that of a pair, for a visit that may enter the directories that it meets.
+// eachName is pair.eachName for a visit that may recurse, and so accounts for the stack.
 func (m *merger) eachName(p *pair, a, b node, visit func(name string) error) error {
 	err := m.spend(mergeLevelBytes)
 	if err == nil {
@@ -308,7 +368,7 @@ func (m *merger) eachName(p *pair, a, b node, visit func(name string) error) err
 	return cmp.Or(err, refundErr)
 }
 
-func (m *merger) decideTheirChanges(dir position, in *folder) error {
+func (m *merger) decideTheirChanges(dir position, in *resultDir) error {
 	return m.eachName(m.theirChanges, dir.base, dir.theirs, func(name string) error {
 		at, err := m.enter(dir, in, name)
 		if err == nil {
@@ -318,16 +378,20 @@ func (m *merger) decideTheirChanges(dir position, in *folder) error {
 	})
 }
 
-// removeDir is for one that theirs has removed. It stays only for what we win in it.
+// removeDir plans a directory that they have removed. It stays only if we win something in it.
 func (m *merger) removeDir(dir position) (remains bool, err error) {
-	if m.claimed[dir.ours.Ino] {
+	if m.movedDirs[dir.ours.Ino] {
 		return false, nil
 	}
-	m.held[dir.ours.Ino] = true
-	if remains, err = dirsDiffer(m.ourChanges, dir.base, dir.ours); err != nil {
+	m.inodesRead[dir.ours.Ino] = true
+	oursChanged, err := dirsDiffer(m.ourChanges, dir.base, dir.ours)
+	if err != nil {
 		return false, err
 	}
-	remains = remains && !m.conflict(dir)
+	if oursChanged {
+		theirsWins := m.conflict(dir)
+		remains = !theirsWins
+	}
 	err = m.eachName(m.sides, dir.ours, node{}, func(name string) error {
 		at, err := m.enter(dir, nil, name)
 		if err != nil {

@@ -1,39 +1,41 @@
 package compare
 
 import (
-	"cmp"
 	"errors"
 
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// A branch and its base each look in a linked bucket when they first need to, so they may find different things. That
-// difference is an outsider's doing. Taking it for the branch's would delete or overwrite what the outsider wrote.
+// A branch and its base each import from a linked bucket when they first need to, so they may find different things.
+// Such a difference was made by someone else in the bucket. Taking it for a change by the branch would delete or
+// overwrite what that other writer wrote.
 
-type doubt int
+// bucketEffect says how far the linked bucket explains a difference between theirs and the base.
+type bucketEffect int
 
 const (
-	noDoubt       doubt = iota
-	notTheirDoing       // theirs has what it found, or has never looked
-	bucketsFolder       // theirs has found a folder that the base has not
-	unknownBase         // theirs has changed something other than what the base found
+	noEffect       bucketEffect = iota // both imported the same thing, or nothing
+	onlyImported                       // theirs has just what it imported, or has never looked
+	importedFolder                     // theirs has imported a folder that the base has not
+	otherBase                          // theirs has changed something other than what the base imported
 )
 
-// keyIn returns that of a name, or nothing if theirs and the base cannot have found different things there.
+// keyIn returns the object key of a name in a directory. It returns "" if theirs and the base cannot have imported
+// different things there.
 func (m *merger) keyIn(dir position, name string) (string, error) {
 	publishes := m.Ours.Link == m.Theirs.Link && m.Ours.AsOf == 0
 	if !m.theirChanges.sameLink() || !m.theirChanges.sameView() && !publishes {
 		return "", nil
 	}
-	base, err := m.Base.originOf(dir.base)
+	base, err := m.Base.provenanceOf(dir.base)
 	if err != nil {
 		return "", err
 	}
-	theirs, err := m.Theirs.originOf(dir.theirs)
+	theirs, err := m.Theirs.provenanceOf(dir.theirs)
 	if err != nil {
 		return "", err
 	}
-	for _, o := range []origin{base, theirs} {
+	for _, o := range []provenance{base, theirs} {
 		if folder, lazy := o.folder(); lazy {
 			return folder + name, nil
 		}
@@ -41,58 +43,66 @@ func (m *merger) keyIn(dir position, name string) (string, error) {
 	return "", nil
 }
 
-// found returns what a state has met at a key, as a folder or else as an object.
-func (s *State) found(key string) (*record.Known, error) {
+// knownAt returns what a state has seen at a key, as a folder or else as an object.
+func (s *State) knownAt(key string) (*record.Known, error) {
 	if known, err := s.known(key + "/"); known != nil || err != nil {
 		return known, err
 	}
 	return s.known(key)
 }
 
-func (m *merger) doubt(at position) (doubt, error) {
+func (m *merger) bucketEffectAt(at position) (bucketEffect, error) {
 	if at.key == "" {
-		return noDoubt, nil
+		return noEffect, nil
 	}
-	base, err := m.Base.found(at.key)
+	base, err := m.Base.knownAt(at.key)
 	if err != nil {
-		return noDoubt, err
+		return noEffect, err
 	}
-	theirs, err := m.Theirs.found(at.key)
+	theirs, err := m.Theirs.knownAt(at.key)
 	if err != nil {
-		return noDoubt, err
+		return noEffect, err
 	}
-	o, err := m.Theirs.originOf(at.theirs)
+	o, err := m.Theirs.provenanceOf(at.theirs)
 	if err != nil {
-		return noDoubt, err
+		return noEffect, err
 	}
-	switch asFound := at.theirs.exists() && ino(theirs.GetInode()) == at.theirs.Ino; {
+	asFound := at.theirs.exists() && ino(theirs.GetInode()) == at.theirs.Ino
+	switch {
 	case base == nil && theirs == nil, sameObject(base, theirs):
-		return noDoubt, nil
-	case theirs == nil && !at.theirs.exists(), asFound && !at.theirs.IsDir() && o.untouched():
-		return notTheirDoing, nil
+		return noEffect, nil
+	case theirs == nil && !at.theirs.exists(), asFound && !at.theirs.IsDir() && o.unchanged():
+		return onlyImported, nil
 	case at.theirs.IsDir() && (at.ours.IsDir() || asFound && !at.ours.exists()):
-		return bucketsFolder, nil
+		return importedFolder, nil
 	}
-	return unknownBase, nil
+	return otherBase, nil
 }
 
-// sawAll reports whether theirs had met all that is in a directory which it has replaced with something else.
-func (m *merger) sawAll(at position) (bool, error) {
+// importedAll reports whether theirs had imported all that the base has in a directory, before it replaced that
+// directory with something else.
+func (m *merger) importedAll(at position) (bool, error) {
 	var check func(dir position) error
 	check = func(dir position) error {
 		return m.eachName(m.theirChanges, dir.base, node{}, func(name string) error {
 			at, err := m.enter(position{base: dir.base}, nil, name)
 			if err != nil {
 				return err
-			} else if doubt, err := m.doubt(at); doubt != noDoubt || err != nil {
-				return cmp.Or(err, errDiffer)
+			}
+			effect, err := m.bucketEffectAt(at)
+			if err != nil {
+				return err
+			}
+			if effect != noEffect {
+				return errDiffer
 			}
 			return check(at)
 		})
 	}
 	if at.key == "" {
 		return true, nil
-	} else if err := check(at); !errors.Is(err, errDiffer) {
+	}
+	if err := check(at); !errors.Is(err, errDiffer) {
 		return true, err
 	}
 	return false, nil

@@ -18,7 +18,7 @@ import (
 // take plans to replace whatever we have at a position with whatever theirs has.
 func (m *merger) take(at position) (err error) {
 	if at.ours.IsDir() {
-		m.doomed[at.ours.Ino], m.purges = true, append(m.purges, at)
+		m.toRemove[at.ours.Ino], m.purges = true, append(m.purges, at)
 	} else if at.ours.exists() {
 		err = m.remove(at)
 	}
@@ -30,7 +30,7 @@ func (m *merger) take(at position) (err error) {
 	default:
 		m.newFiles = append(m.newFiles, at)
 	}
-	if err := m.require(at.in); err != nil {
+	if err := m.ensureDir(at.in); err != nil {
 		return err
 	}
 	return m.spend(stepBytes)
@@ -44,14 +44,14 @@ func (m *merger) remove(at position) error {
 
 func (m *merger) detach(n node) {
 	if _, done := m.detached[n.Dentry]; !done {
-		m.detached[n.Dentry], m.held[n.Ino] = n.Ino, n.IsDir()
+		m.detached[n.Dentry], m.inodesRead[n.Ino] = n.Ino, n.IsDir()
 		m.namesLost[n.Ino]++
 	}
 }
 
-// purge removes a directory with all that is in it.
+// purge plans to remove whatever we have at a position, with all that is under it.
 func (m *merger) purge(dir position) error {
-	if m.claimed[dir.ours.Ino] {
+	if m.movedDirs[dir.ours.Ino] {
 		return nil
 	}
 	err := m.eachName(m.sides, dir.ours, node{}, func(name string) error {
@@ -67,8 +67,8 @@ func (m *merger) purge(dir position) error {
 	return m.remove(dir)
 }
 
-// require plans to make a directory, and those above it, unless the result has it already.
-func (m *merger) require(dir *folder) error {
+// ensureDir plans to make a directory, and those above it, unless the result has it already.
+func (m *merger) ensureDir(dir *resultDir) error {
 	at := dir.missing
 	if at == nil {
 		return nil
@@ -77,7 +77,7 @@ func (m *merger) require(dir *folder) error {
 		return fmt.Errorf("%.200q: %w", at.path, filesys.ErrTooDeep)
 	}
 	dir.missing, m.deepest = nil, max(m.deepest, at.path.depth)
-	if err := m.require(at.in); err != nil {
+	if err := m.ensureDir(at.in); err != nil {
 		return err
 	}
 	m.Changes = append(m.Changes, Change{Kind: Added, Path: m.text(at.path), New: at.theirs.Attr})
@@ -87,15 +87,17 @@ func (m *merger) require(dir *folder) error {
 	return m.spend(0)
 }
 
-func (m *merger) restyleDir(at position) error {
+func (m *merger) copyDirAttrs(at position) error {
 	differs, err := m.sides.aspects(at.ours, at.theirs)
-	if _, held := m.held[at.ours.Ino]; !held {
-		m.held[at.ours.Ino] = false
+	if _, held := m.inodesRead[at.ours.Ino]; !held {
+		m.inodesRead[at.ours.Ino] = false
 	}
 	m.Changes = append(m.Changes, Change{
 		Kind: Modified, Path: m.text(at.path), Aspects: differs, Old: at.ours.Attr, New: at.theirs.Attr,
 	})
-	m.steps = append(m.steps, step{inode: new(at.ours.Ino), differs: differs, ours: at.ours.Attr, theirs: at.theirs.Ino})
+	m.steps = append(m.steps, step{
+		inode: new(at.ours.Ino), differs: differs, ours: at.ours.Attr, theirs: at.theirs.Ino,
+	})
 	return err
 }
 
@@ -103,11 +105,12 @@ func (m *merger) addDir(at position) error {
 	base, ours, err := m.movableDir(at.theirs)
 	if err != nil {
 		return err
-	} else if ours.exists() {
+	}
+	if ours.exists() {
 		if err := m.noteMove(ours, at); err != nil {
 			return err
 		}
-		m.claimed[ours.Ino] = true
+		m.movedDirs[ours.Ino] = true
 		m.detach(ours)
 		m.Changes = append(m.Changes, Change{
 			Kind: Renamed, Path: m.text(at.path), From: m.text(ours.path), Old: ours.Attr, New: at.theirs.Attr,
@@ -115,8 +118,8 @@ func (m *merger) addDir(at position) error {
 		m.steps = append(m.steps, step{in: at.in, name: at.path.name, inode: new(ours.Ino)})
 		return m.mergeDirs(position{base: base, ours: ours, theirs: at.theirs, path: at.path})
 	}
-	dir := &folder{missing: &at}
-	if err := m.require(dir); err != nil {
+	dir := &resultDir{missing: &at}
+	if err := m.ensureDir(dir); err != nil {
 		return err
 	}
 	return m.sides.eachName(node{}, at.theirs, func(name string) error {
@@ -128,7 +131,7 @@ func (m *merger) addDir(at position) error {
 	})
 }
 
-// noteMove is for a directory of ours that moves to where theirs has it, with the same directories in it.
+// noteMove checks and records the depth of a directory of ours that moves to where theirs has it.
 func (m *merger) noteMove(ours node, to position) error {
 	if to.path.depth > max(ours.path.depth, filesys.MaxDepth) {
 		return fmt.Errorf("%.200q: %w", to.path, filesys.ErrTooDeep)
@@ -138,7 +141,8 @@ func (m *merger) noteMove(ours node, to position) error {
 	return err
 }
 
-// movableDir finds what a directory of theirs was, if we have that unchanged where it is about to be removed.
+// movableDir finds a directory of ours that can be moved to stand for one that they renamed. That is the one at its
+// path in the base, if we have not changed it and the merge is about to remove it.
 func (m *merger) movableDir(theirs node) (base, ours node, err error) {
 	was, err := m.Theirs.counterpart(theirs.Ino, m.Base)
 	if was == 0 {
@@ -147,23 +151,24 @@ func (m *merger) movableDir(theirs node) (base, ours node, err error) {
 	dentries, err := m.Base.dentries(was)
 	if len(dentries) == 0 {
 		return base, ours, err
-	} else if base, err = m.Base.at(dentries[0]); err != nil {
+	}
+	if base, err = m.Base.at(dentries[0]); err != nil {
 		return base, ours, err
 	}
 	ours, err = m.resolve(base.path)
-	doomed := m.isDoomed(base.path)
-	if doomed && err == nil {
-		doomed, err = m.ourChanges.alike(base, ours)
+	movable := m.willBeRemoved(base.path)
+	if movable && err == nil {
+		movable, err = m.ourChanges.alike(base, ours)
 	}
-	if !doomed {
+	if !movable {
 		return base, node{}, err
 	}
 	return base, ours, err
 }
 
-// resolve returns what we have at a route of another state. It looks each directory up once.
-func (m *merger) resolve(at *route) (n node, err error) {
-	var unknown []*route
+// resolve returns what we have at a path of another state. It looks each directory up once.
+func (m *merger) resolve(at *pathNode) (n node, err error) {
+	var unknown []*pathNode
 	for ; at != nil; at = at.parent {
 		if _, known := m.resolved[at]; known {
 			break
@@ -185,55 +190,56 @@ func (m *merger) resolve(at *route) (n node, err error) {
 	return n, nil
 }
 
-// isDoomed reports whether what we have at a resolved route is about to be removed, and has not been moved away.
-func (m *merger) isDoomed(at *route) bool {
+// willBeRemoved reports whether what we have at a resolved path is about to be removed, and has not been moved away.
+func (m *merger) willBeRemoved(at *pathNode) bool {
 	for ; at != nil; at = at.parent {
-		if inode := m.resolved[at].Ino; m.claimed[inode] || m.doomed[inode] {
-			return !m.claimed[inode]
+		if inode := m.resolved[at].Ino; m.movedDirs[inode] || m.toRemove[inode] {
+			return !m.movedDirs[inode]
 		}
 	}
 	return false
 }
 
-// addFile gives a name to anything but a directory.
+// addFile plans to give us a file, or any other inode of theirs that is not a directory.
 func (m *merger) addFile(at position) (err error) {
-	if at.theirs, err = m.Theirs.whole(at.theirs); err != nil {
+	if at.theirs, err = m.Theirs.withRealAttrs(at.theirs); err != nil {
 		return err
 	}
-	s := step{in: at.in, name: at.path.name, inode: m.placed[at.theirs.Ino]}
-	var twin node
+	s := step{in: at.in, name: at.path.name, inode: m.inodeFor[at.theirs.Ino]}
+	var reused node
 	var differs Aspects
 	if s.inode == nil {
-		if twin, differs, err = m.twin(at); err != nil {
+		if reused, differs, err = m.reusableInode(at); err != nil {
 			return err
 		}
-		s.inode, m.used[twin.Ino] = new(twin.Ino), true
-		m.placed[at.theirs.Ino] = s.inode
+		s.inode, m.used[reused.Ino] = new(reused.Ino), true
+		m.inodeFor[at.theirs.Ino] = s.inode
 	}
-	if twin.exists() && at.ours.exists() && twin.Dentry == at.ours.Dentry { // it keeps its name
+	if reused.exists() && at.ours.exists() && reused.Dentry == at.ours.Dentry { // The inode keeps its name.
 		s.in = nil
-		m.kept = append(m.kept, twin.Dentry)
+		m.kept = append(m.kept, reused.Dentry)
 	}
-	s.differs, s.ours, s.theirs = differs, twin.Attr, at.theirs.Ino
+	s.differs, s.ours, s.theirs = differs, reused.Attr, at.theirs.Ino
 	if s.in != nil || differs != 0 {
 		if s.stamp, err = m.products.stampFor(at.theirs.Attr, at.theirs.Dentry); err != nil {
 			return err
 		}
 	}
 	m.steps = append(m.steps, s)
-	return m.noteFile(at, twin, differs)
+	return m.noteFile(at, reused, differs)
 }
 
-func (m *merger) noteFile(at position, twin node, differs Aspects) (err error) {
+func (m *merger) noteFile(at position, reused node, differs Aspects) (err error) {
 	c := Change{Kind: Added, Path: m.text(at.path), New: at.theirs.Attr}
-	if _, freed := m.removed[twin.Dentry]; at.ours.exists() && !at.ours.IsDir() {
+	if _, freed := m.removed[reused.Dentry]; at.ours.exists() && !at.ours.IsDir() {
 		delete(m.removed, at.ours.Dentry)
-		if c.Kind, c.Old, c.Aspects = Modified, at.ours.Attr, differs; twin.Ino != at.ours.Ino {
+		c.Kind, c.Old, c.Aspects = Modified, at.ours.Attr, differs
+		if reused.Ino != at.ours.Ino {
 			c.Aspects, err = m.sides.aspects(at.ours, at.theirs)
 		}
 	} else if freed {
-		delete(m.removed, twin.Dentry)
-		c.Kind, c.From, c.Old, c.Aspects = Renamed, m.text(twin.path), twin.Attr, differs
+		delete(m.removed, reused.Dentry)
+		c.Kind, c.From, c.Old, c.Aspects = Renamed, m.text(reused.path), reused.Attr, differs
 	}
 	m.Changes = append(m.Changes, c)
 	if err != nil {
@@ -242,9 +248,10 @@ func (m *merger) noteFile(at position, twin node, differs Aspects) (err error) {
 	return m.spend(0)
 }
 
-// twin finds an inode of ours to stand for one of theirs, and says how it must change. That is one which has the
-// same content under a name that they share, or one that is losing all its names. With none, all of it is new.
-func (m *merger) twin(at position) (node, Aspects, error) {
+// reusableInode finds an inode of ours to stand for one of theirs, and says how it must change. That is one which has
+// the same content under a name that they share, or one that is losing all its names. If there is none, the node is
+// zero and all of the content is new.
+func (m *merger) reusableInode(at position) (node, Aspects, error) {
 	paths, err := m.pathsOf(at.theirs)
 	for i := 0; i <= len(paths) && err == nil; i++ {
 		ours, shared := at.ours, false
@@ -253,12 +260,14 @@ func (m *merger) twin(at position) (node, Aspects, error) {
 			shared = paths[i].current
 		}
 		_, losesName := m.detached[ours.Dentry]
-		if err != nil || !ours.exists() || ours.Type() != at.theirs.Type() || m.used[ours.Ino] || !losesName && !shared {
+		available := ours.exists() && ours.Type() == at.theirs.Type() && !m.used[ours.Ino]
+		if err != nil || !available || !losesName && !shared {
 			continue
 		}
 		differs, err := m.sides.aspects(ours, at.theirs)
 		rewritable := ours.Type() == syscall.S_IFREG && differs&Content != 0 && !m.IsOpen(ours.Ino)
-		switch free := m.namesLost[ours.Ino] == ours.Links; {
+		free := m.namesLost[ours.Ino] == ours.Links
+		switch {
 		case err != nil, free && (differs&Content == 0 || rewritable):
 			return ours, differs, err
 		case differs == 0, differs == Time && !losesName:
@@ -269,11 +278,11 @@ func (m *merger) twin(at position) (node, Aspects, error) {
 }
 
 type formerPath struct {
-	path    *route
+	path    *pathNode
 	current bool // theirs has the inode under that name still
 }
 
-// pathsOf returns those of a file of theirs in the base, and then its own if it has several.
+// pathsOf returns the paths that a file of theirs had in the base, and then its present paths if it is hard-linked.
 func (m *merger) pathsOf(theirs node) (paths []formerPath, err error) {
 	add := func(s *State, of ino, lost []filesys.Dentry) error {
 		dentries, err := s.dentries(of)
@@ -299,7 +308,7 @@ func (m *merger) pathsOf(theirs node) (paths []formerPath, err error) {
 	return paths, err
 }
 
-// finish reads what the steps need of theirs, if they are to be taken.
+// finish sorts the outcome. If the steps are to be taken, it also reads what they copy from theirs.
 func (m *merger) finish() (err error) {
 	for _, at := range m.kept {
 		delete(m.detached, at)
@@ -331,19 +340,22 @@ func (m *merger) readSource(s *step) (err error) {
 	})
 }
 
+// pattern returns what makes our inode like theirs. Of a file's content, it covers only the span that differs.
 func (m *merger) pattern(ours filesys.Attr, theirs ino, differs Aspects) (*filesys.Pattern, error) {
 	var p filesys.Pattern
 	err := m.Theirs.Read(func(v filesys.View) (err error) {
 		p, err = v.Pattern(theirs)
 		return err
 	})
-	if p.Content = differs&Content != 0 && p.Type() == syscall.S_IFREG; !p.Content || err != nil {
+	p.Content = differs&Content != 0 && p.Type() == syscall.S_IFREG
+	if !p.Content || err != nil {
 		return &p, err
 	}
 	p.From, p.To = p.Size, p.Size
 	first := true
 	err = m.sides.differing(ours.Ino, theirs, 0, p.Size, func(_, e filesys.Extent) error {
-		if p.To = e.To; first {
+		p.To = e.To
+		if first {
 			p.From, first = e.From, false
 		}
 		if !e.Remote {
@@ -356,14 +368,14 @@ func (m *merger) pattern(ours filesys.Attr, theirs ino, differs Aspects) (*files
 	}
 	for from, more := p.From, p.From < p.To; more && err == nil; {
 		var extents []filesys.Extent
-		extents, err = m.Theirs.extents(theirs, from, p.To, page)
+		extents, err = m.Theirs.extents(theirs, from, p.To, pageSize)
 		if err != nil {
 			return nil, err
 		}
 		for _, e := range extents {
 			p.Extents, from = append(p.Extents, e.Clip(p.From, p.To)), e.To
 		}
-		more = len(extents) == page && from < p.To
+		more = len(extents) == pageSize && from < p.To
 		err = m.spend(extentBytes * int64(len(extents)))
 	}
 	return &p, err

@@ -6,7 +6,7 @@ import (
 
 // This file follows an inode from one state to another.
 
-// counterpart returns what an inode has become in another state, or what it was there, or zero.
+// counterpart returns the inode of another state that corresponds to one of this state, or zero.
 func (s *State) counterpart(of ino, other *State) (ino, error) {
 	there, err := s.guessCounterpart(of, other)
 	if there == 0 || there == of || err != nil {
@@ -19,7 +19,8 @@ func (s *State) counterpart(of ino, other *State) (ino, error) {
 	return there, err
 }
 
-// guessCounterpart goes by number and birth. States that each took it from their linked bucket go by its key.
+// guessCounterpart matches inodes by number and birth time. Inodes that each state imported from one linked bucket
+// are matched by their object's key.
 func (s *State) guessCounterpart(of ino, other *State) (ino, error) {
 	here, err := s.stat(of)
 	if err != nil {
@@ -28,16 +29,18 @@ func (s *State) guessCounterpart(of ino, other *State) (ino, error) {
 	there, err := other.stat(of)
 	if err != nil {
 		return 0, err
-	} else if of == filesys.Root || there.Ino != 0 && there.Born.Equal(here.Born) && there.IsDir() == here.IsDir() {
+	}
+	if of == filesys.Root || there.Ino != 0 && there.Born.Equal(here.Born) && there.IsDir() == here.IsDir() {
 		return of, nil
-	} else if s.Link != other.Link {
+	}
+	if s.Link != other.Link {
 		return 0, nil
 	}
-	o, err := s.originOf(node{Attr: here})
+	o, err := s.provenanceOf(node{Attr: here})
 	if o.known == nil {
 		return 0, err
 	}
-	known, err := other.meet(o.known.GetObject().GetKey())
+	known, err := other.importKey(o.known.GetObject().GetKey())
 	if !sameObject(o.known, known) {
 		return 0, err
 	}
@@ -45,7 +48,8 @@ func (s *State) guessCounterpart(of ino, other *State) (ino, error) {
 	return there.Ino, err
 }
 
-// moves are the names that an inode has lost and gained. The first of one went to the first of the other, and so on.
+// moves are the names that an inode has lost and gained. The first lost name counts as renamed to the first gained
+// one, and so on.
 type moves struct{ lost, gained []filesys.Dentry }
 
 func (p *pair) movesOf(a, b ino) (m moves, err error) {
@@ -68,7 +72,9 @@ func (p *pair) movesOf(a, b ino) (m moves, err error) {
 		dir, err := p.a.counterpart(at.Dir, p.b)
 		if err != nil {
 			return m, err
-		} else if there := (filesys.Dentry{Dir: dir, Name: at.Name}); unmatched[there] {
+		}
+		there := filesys.Dentry{Dir: dir, Name: at.Name}
+		if unmatched[there] {
 			delete(unmatched, there)
 		} else {
 			m.lost = append(m.lost, at)
@@ -81,15 +87,16 @@ func (p *pair) movesOf(a, b ino) (m moves, err error) {
 	}
 	if len(before)+len(after) <= 2 {
 		return m, nil
-	} else if p.moved == nil {
+	}
+	if p.moved == nil {
 		p.moved = map[ino]moves{}
 	}
 	p.moved[a] = m
 	return m, p.Spend(markBytes * int64(1+len(m.lost)+len(m.gained)))
 }
 
-// across returns the place in one list that goes with a place in the other.
-func across(at filesys.Dentry, these, those []filesys.Dentry) (filesys.Dentry, bool) {
+// matchingName finds a name in one list, and returns the name at the same index in the other.
+func matchingName(at filesys.Dentry, these, those []filesys.Dentry) (filesys.Dentry, bool) {
 	for i := range min(len(these), len(those)) {
 		if these[i] == at {
 			return those[i], true
@@ -108,7 +115,7 @@ func (p *pair) movedAway(a node) (bool, error) {
 		return false, err
 	}
 	m, err := p.movesOf(a.Ino, b)
-	_, moved := across(a.Dentry, m.lost, m.gained)
+	_, moved := matchingName(a.Dentry, m.lost, m.gained)
 	return moved, err
 }
 
@@ -122,7 +129,7 @@ func (p *pair) movedFrom(b node) (node, error) {
 		return node{}, err
 	}
 	m, err := p.movesOf(a, b.Ino)
-	from, moved := across(b.Dentry, m.gained, m.lost)
+	from, moved := matchingName(b.Dentry, m.gained, m.lost)
 	if !moved || err != nil {
 		return node{}, err
 	}

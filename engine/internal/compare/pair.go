@@ -14,40 +14,34 @@ type pair struct {
 	Host
 	a, b *State
 
-	// These are nil until mark has run. They are only of inodes that both trees have.
-	changed map[ino]extentEnds
-	leads   map[ino]map[string]struct{} // the names in a directory that differ, or lead to something that does
+	// The next two maps are the marks. They are nil until mark has run, and cover only inodes that both trees have.
+	changed      map[ino]extentEnds          // the inodes that differ
+	changedNames map[ino]map[string]struct{} // by directory, the names that differ or lead to something that does
 
-	moved map[ino]moves // by a's inode, for files with several names
+	moved map[ino]moves // caches movesOf for files with several names, by their inode in a
 }
 
 // extentEnds are the least and the greatest end of the extents that differ, or zero.
 type extentEnds struct{ least, greatest int64 }
 
+// mark finds the inodes and names that differ between the two trees, unless it has done so already.
 func (p *pair) mark() error {
 	if p.changed != nil {
 		return nil
 	}
-	p.changed, p.leads = map[ino]extentEnds{}, map[ino]map[string]struct{}{}
+	p.changed, p.changedNames = map[ino]extentEnds{}, map[ino]map[string]struct{}{}
 	a, b := p.frozenView(p.a.Root), p.frozenView(p.b.Root)
 	var owner ino
-	var shared bool
+	var inBoth bool
 	return p.Trees.Diff(p.a.Root, p.b.Root, func(key []byte) (err error) {
-		if next := filesys.Owner(key); next != owner {
-			owner = next
-			shared, err = a.Has(owner)
-			if shared && err == nil {
-				shared, err = b.Has(owner)
-			}
-			if shared && err == nil {
-				err = p.markWayTo(b, owner)
-			} else if err == nil {
-				err = p.Spend(0) // which ends a call that has been given up
-			}
+		if filesys.Owner(key) != owner {
+			owner = filesys.Owner(key)
+			inBoth, err = p.markInode(a, b, owner)
 		}
-		if name, isName := filesys.Name(key); !shared || err != nil {
+		if err != nil || !inBoth {
 			return err
-		} else if isName {
+		}
+		if name, isName := filesys.Name(key); isName {
 			return p.markName(filesys.Dentry{Dir: owner, Name: name})
 		}
 		ends := p.changed[owner]
@@ -59,23 +53,38 @@ func (p *pair) mark() error {
 	})
 }
 
-func (p *pair) markName(at filesys.Dentry) error {
-	if p.leads[at.Dir] == nil {
-		p.leads[at.Dir] = map[string]struct{}{}
+// markInode reports whether both trees have an inode that differs, and if so marks the names that lead to it.
+func (p *pair) markInode(a, b filesys.View, changed ino) (inBoth bool, err error) {
+	for _, v := range [...]filesys.View{a, b} {
+		has, err := v.Has(changed)
+		if err != nil {
+			return false, err
+		}
+		if !has {
+			return false, p.Spend(0) // This fails if the caller has given up.
+		}
 	}
-	p.leads[at.Dir][at.Name] = struct{}{}
+	return true, p.markAncestors(b, changed)
+}
+
+func (p *pair) markName(at filesys.Dentry) error {
+	if p.changedNames[at.Dir] == nil {
+		p.changedNames[at.Dir] = map[string]struct{}{}
+	}
+	p.changedNames[at.Dir][at.Name] = struct{}{}
 	return p.Spend(markBytes + int64(len(at.Name)))
 }
 
-// markWayTo stops at a directory that has a mark, since the way to that is marked already.
-func (p *pair) markWayTo(b filesys.View, changed ino) error {
+// markAncestors marks the names that lead to an inode. It stops at a directory that has a mark, since the names that
+// lead there are marked already.
+func (p *pair) markAncestors(b filesys.View, changed ino) error {
 	for pending := []ino{changed}; len(pending) > 0; pending = pending[1:] {
 		dentries, err := b.Dentries(pending[0])
 		if err != nil {
 			return err
 		}
 		for _, at := range dentries {
-			if p.leads[at.Dir] == nil {
+			if p.changedNames[at.Dir] == nil {
 				pending = append(pending, at.Dir)
 			}
 			if err := p.markName(at); err != nil {
@@ -94,10 +103,11 @@ func (p *pair) identical(a, b node) bool {
 
 func (p *pair) sameLink() bool { return p.a.Link != 0 && p.a.Link == p.b.Link }
 
-// sameView is true if neither state can have changed what the other finds in their bucket.
+// sameView reports whether both states see one linked bucket as of one tick, so that they import the same things.
 func (p *pair) sameView() bool { return p.sameLink() && p.a.AsOf != 0 && p.a.AsOf == p.b.AsOf }
 
-// eachName visits, in order, the names under two nodes that may differ. Either may be nothing, or no directory.
+// eachName visits, in order, the names under two nodes that may differ. Either node may be missing, or not a
+// directory.
 func (p *pair) eachName(a, b node, visit func(name string) error) error {
 	names, held, err := p.namesUnder(a, b, false)
 	if err == nil {
@@ -111,8 +121,8 @@ func (p *pair) eachName(a, b node, visit func(name string) error) error {
 	return cmp.Or(err, refundErr)
 }
 
-// namesUnder returns the names that eachName visits. With all, it leaves out none for being the same. It has
-// spent the bytes that it returns, even if it fails.
+// namesUnder returns the names that eachName visits, or with all set every name. It also returns the memory that it
+// has spent, even if it fails.
 func (p *pair) namesUnder(a, b node, all bool) (sorted []string, spent int64, err error) {
 	names := map[string]struct{}{}
 	add := func(name string) error {
@@ -144,40 +154,42 @@ func (p *pair) children(a, b node, name string) (x, y node, err error) {
 	return x, y, err
 }
 
+// candidates passes to add every name under two nodes that may differ.
 func (p *pair) candidates(a, b node, add func(string) error) error {
 	if !a.IsDir() || !b.IsDir() {
 		return p.listBoth(a, b, true, add)
-	} else if err := p.mark(); err != nil || p.identical(a, b) && p.leads[a.Ino] == nil {
+	}
+	if err := p.mark(); err != nil || p.identical(a, b) && p.changedNames[a.Ino] == nil {
 		return err
 	}
-	x, err := p.a.originOf(a)
+	x, err := p.a.provenanceOf(a)
 	if err != nil {
 		return err
 	}
-	y, err := p.b.originOf(b)
+	y, err := p.b.provenanceOf(b)
 	if err != nil {
 		return err
 	}
 	folder, lazyA := x.folder()
 	other, lazyB := y.folder()
 	switch oneFolder := lazyA && lazyB && p.sameLink() && folder == other; {
-	case a.Ino == b.Ino && (p.identical(a, b) || p.wasWhole(p.a, a) && p.wasWhole(p.b, b)):
-		for name := range p.leads[a.Ino] {
+	case a.Ino == b.Ino && (p.identical(a, b) || p.wasListed(p.a, a) && p.wasListed(p.b, b)):
+		for name := range p.changedNames[a.Ino] {
 			if err := add(name); err != nil {
 				return err
 			}
 		}
 		return nil
-	case oneFolder && x.unentered() && y.unentered():
+	case oneFolder && x.nothingImported() && y.nothingImported():
 		return nil
-	case oneFolder && p.sameView(): // a name that neither has met is the same in both
+	case oneFolder && p.sameView(): // A name that neither state has seen is the same in both.
 		if err := p.listBoth(a, b, false, add); err != nil {
 			return err
 		}
-		if err := p.a.listMet(folder, add); err != nil {
+		if err := p.a.listKnown(folder, add); err != nil {
 			return err
 		}
-		return p.b.listMet(folder, add)
+		return p.b.listKnown(folder, add)
 	}
 	return p.listBoth(a, b, true, add)
 }
@@ -189,8 +201,8 @@ func (p *pair) listBoth(a, b node, all bool, add func(string) error) error {
 	return p.b.list(b, all, add)
 }
 
-// wasWhole reports whether a directory had all of its names when the marks' tree was frozen.
-func (p *pair) wasWhole(s *State, dir node) bool {
+// wasListed reports whether a directory had imported all of its names when the comparison began.
+func (p *pair) wasListed(s *State, dir node) bool {
 	if s.Link == 0 {
 		return true
 	}

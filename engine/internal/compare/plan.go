@@ -14,25 +14,26 @@ import (
 // Plan is a merge that has been worked out, with no lock held.
 type Plan struct {
 	Host
-	// Both are in order of path.
+	// Changes and Conflicts are in order of path.
 	Changes   []Change
 	Conflicts []Conflict
-	// Agreed is set if both sides have made some change alike, which takes no step.
+	// Agreed is set if both sides have made the same change somewhere, which needs no step.
 	Agreed bool
 
-	detached map[filesys.Dentry]ino // the names that go, before any step
+	detached map[filesys.Dentry]ino // the names to remove before any step
 	steps    []step
 	deepest  int64 // a bound on the depth of the directories that it adds or moves, or zero if there are none
 
-	// What it went by in our tree: names, and inodes, each with all that is under it if it is marked true.
-	began     tree.Ref
-	consulted map[filesys.Dentry]bool
-	held      map[ino]bool
+	// The rest is what the plan depends on in our tree.
+	plannedOn  tree.Ref
+	namesRead  map[filesys.Dentry]bool
+	inodesRead map[ino]bool // true for a directory if the plan depends on everything under it
 }
 
-// step gives an inode a name if it has a folder, and a pattern if it differs. An inode that is zero is made.
+// step edits one inode. It creates the inode if ours is zero, links it as name if in is set, and copies the aspects
+// in differs from pattern and template.
 type step struct {
-	in    *folder
+	in    *resultDir
 	name  string
 	inode *ino
 
@@ -44,7 +45,7 @@ type step struct {
 	stamp    *Stamp
 }
 
-// ErrOvertaken means that our tree has changed where the plan went by it.
+// ErrOvertaken means that our tree has changed in a part that the plan depends on.
 var ErrOvertaken = errors.New("the disk changed during the merge")
 
 // Check fails with ErrOvertaken unless the plan holds for our tree as it now is. It costs what has changed since.
@@ -52,13 +53,15 @@ func (p *Plan) Check(now tree.Ref) error {
 	v := p.frozenView(now)
 	var last ino
 	checked := map[ino]bool{}
-	return p.Trees.Diff(p.began, now, func(key []byte) error {
+	return p.Trees.Diff(p.plannedOn, now, func(key []byte) error {
 		owner := filesys.Owner(key)
-		if name, isName := filesys.Name(key); isName && p.consulted[filesys.Dentry{Dir: owner, Name: name}] {
+		if name, isName := filesys.Name(key); isName && p.namesRead[filesys.Dentry{Dir: owner, Name: name}] {
 			return ErrOvertaken
-		} else if _, held := p.held[owner]; held {
+		}
+		if _, read := p.inodesRead[owner]; read {
 			return ErrOvertaken
-		} else if owner == last {
+		}
+		if owner == last {
 			return nil
 		}
 		last = owner
@@ -66,7 +69,8 @@ func (p *Plan) Check(now tree.Ref) error {
 	})
 }
 
-// checkAbove fails if an inode is under one that is held whole. It passes over directories that have been checked.
+// checkAbove fails if an inode is under a directory on whose whole content the plan depends. It skips directories
+// that have been checked.
 func (p *Plan) checkAbove(v filesys.View, changed ino, checked map[ino]bool) error {
 	for pending := []ino{changed}; len(pending) > 0; pending = pending[1:] {
 		dentries, err := v.Dentries(pending[0])
@@ -74,7 +78,7 @@ func (p *Plan) checkAbove(v filesys.View, changed ino, checked map[ino]bool) err
 			return err
 		}
 		for _, at := range dentries {
-			if p.held[at.Dir] {
+			if p.inodesRead[at.Dir] {
 				return ErrOvertaken
 			}
 			if !checked[at.Dir] {
@@ -95,7 +99,9 @@ func (s step) rewrites() bool { return s.ours.Ino != 0 && s.differs&Content != 0
 // Apply carries the plan out, in operations that each see what those before it did. It returns the inodes
 // that are gone, or whose bytes have changed. After a failure it can be applied to a fresh copy of the tree.
 func (p *Plan) Apply(run func(func(*filesys.Txn) error) error) (replaced []filesys.Ino, err error) {
-	names := slices.SortedFunc(maps.Keys(p.detached), func(a, b filesys.Dentry) int { return cmp.Or(cmp.Compare(a.Dir, b.Dir), cmp.Compare(a.Name, b.Name)) })
+	names := slices.SortedFunc(maps.Keys(p.detached), func(a, b filesys.Dentry) int {
+		return cmp.Or(cmp.Compare(a.Dir, b.Dir), cmp.Compare(a.Name, b.Name))
+	})
 	for _, at := range names {
 		if err := run(func(t *filesys.Txn) error { return t.Detach(at) }); err != nil {
 			return nil, err
@@ -104,7 +110,8 @@ func (p *Plan) Apply(run func(func(*filesys.Txn) error) error) (replaced []files
 	for _, s := range p.steps {
 		if err := s.apply(run); err != nil {
 			return nil, err
-		} else if s.rewrites() {
+		}
+		if s.rewrites() {
 			replaced = append(replaced, s.ours.Ino)
 		}
 	}

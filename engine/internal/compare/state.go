@@ -24,30 +24,36 @@ import (
 
 type ino = filesys.Ino
 
-// State is a file system, as the engine lends it.
+// State is one side of a comparison: a file system, and the means to read it.
 type State struct {
-	// Root is its tree at the start. A linked one then learns more of its bucket.
+	// Root is the tree when the comparison began. A tree that shows a linked bucket goes on importing from it.
 	Root tree.Ref
-	// Read gives the tree whatever it lacks of a linked bucket, and so may run its function more than once.
+	// Read reads the present tree. It imports whatever its function lacks, and so may run that more than once.
 	Read func(func(filesys.View) error) error
-	// ReadFile fills p from a file's bytes, and Data reads long values.
+	// ReadFile fills p from a file's bytes.
 	ReadFile func(file filesys.Ino, p []byte, offset int64) error
-	Data     filesys.Reader
-	// Link and AsOf are those of its entry. With a link, Past reads that one's tree.
-	Link, AsOf uint64
-	Past       func(func(filesys.View) error) error
+	// Data reads the values that are too long to be in the tree.
+	Data filesys.Reader
 
-	routes map[ino]*route // by directory
+	// Link is the id of the link whose bucket the state shows, or zero.
+	Link uint64
+	// AsOf is the tick of the link's history at which the state sees the bucket. It is zero for the linked disk.
+	AsOf uint64
+	// History reads the link's history. It is nil if there is no link.
+	History func(func(filesys.View) error) error
+
+	paths map[ino]*pathNode // by directory
 }
 
-// Host is the engine.
+// Host is what a comparison needs of the engine, besides its states.
 type Host struct {
 	Trees *tree.Store
-	// Spend is told of about how many more bytes of memory the work takes, or fewer. It may refuse.
+	// Spend accounts for memory that the comparison takes, or with a negative number gives back. An error from it
+	// ends the comparison.
 	Spend func(bytes int64) error
 }
 
-// What a name or an inode costs while it is remembered, and what each step of a merge does.
+// These estimate the memory of a remembered name, a remembered inode, a step of a merge, and an extent.
 const markBytes, nodeBytes, stepBytes, extentBytes = 128, 256, 1024, 128
 
 // For each directory that it is in, a diff holds levelBytes, and a recursive walk has stackBytes of stack.
@@ -76,18 +82,18 @@ func (h Host) Frozen(root tree.Ref, data filesys.Reader) *State {
 
 func get[T any](s *State, read func(filesys.View) (T, error)) (result T, err error) {
 	err = s.Read(func(v filesys.View) (err error) {
-		v.AllowProvisional = true // most are never compared
+		v.AllowProvisional = true // Most inodes are never compared, so their metadata need not be fetched.
 		result, err = read(v)
 		return err
 	})
 	return result, err
 }
 
-// node is what a state has at a path. Its Attr is zero if that is nothing.
+// node is what a state has at a path. Its Attr is zero if the path does not exist there.
 type node struct {
 	filesys.Attr
 	filesys.Dentry
-	path *route
+	path *pathNode
 }
 
 func (n node) exists() bool { return n.Ino != 0 }
@@ -101,8 +107,8 @@ func (s *State) child(dir node, name string) (node, error) {
 	return s.childAt(dir, dir.path.join(name))
 }
 
-// childAt is child for a caller that has its route already.
-func (s *State) childAt(dir node, at *route) (n node, err error) {
+// childAt is child for a caller that has built the child's path already.
+func (s *State) childAt(dir node, at *pathNode) (n node, err error) {
 	n.path = at
 	if !dir.IsDir() {
 		return n, nil
@@ -125,21 +131,21 @@ func (s *State) resolve(at string) (node, error) {
 	return n, err
 }
 
-// at returns the node that has a place.
+// at returns the node with a name in a directory.
 func (s *State) at(p filesys.Dentry) (node, error) {
 	dir, err := get(s, func(v filesys.View) (filesys.Attr, error) { return v.Stat(p.Dir) })
 	if err != nil {
 		return node{}, err
 	}
-	way, err := s.routeTo(p.Dir)
+	way, err := s.pathTo(p.Dir)
 	if err != nil {
 		return node{}, err
 	}
 	return s.child(node{Attr: dir, path: way}, p.Name)
 }
 
-// whole gives a node the type, mode and times that only its object's metadata may tell.
-func (s *State) whole(n node) (node, error) {
+// withRealAttrs replaces a node's provisional attributes, which may take a request to the linked bucket.
+func (s *State) withRealAttrs(n node) (node, error) {
 	if s.Link == 0 || !n.exists() {
 		return n, nil
 	}
@@ -154,54 +160,58 @@ func (s *State) dentries(of ino) ([]filesys.Dentry, error) {
 	return get(s, func(v filesys.View) ([]filesys.Dentry, error) { return v.Dentries(of) })
 }
 
-const page = 1024
+const pageSize = 1024
 
-// list visits a directory's names. Unless it is to have them all, those in a linked bucket are not fetched.
+// list visits a directory's names. Unless all is set, it leaves out those that a linked bucket has but that have not
+// been imported.
 func (s *State) list(dir node, all bool, visit func(name string) error) error {
 	for after := filesys.Cookie(0); dir.IsDir(); {
 		entries, err := get(s, func(v filesys.View) ([]filesys.DirEntry, error) {
 			if !all {
 				v.Guard = nil
 			}
-			return v.ReadDir(dir.Ino, after, page)
+			return v.ReadDir(dir.Ino, after, pageSize)
 		})
 		for i := 0; i < len(entries) && err == nil; i++ {
 			after, err = entries[i].Cookie, visit(entries[i].Name)
 		}
-		if err != nil || len(entries) < page {
+		if err != nil || len(entries) < pageSize {
 			return err
 		}
 	}
 	return nil
 }
 
-// listMet visits the names that a linked state has ever met in a folder of its bucket.
-func (s *State) listMet(folder string, visit func(name string) error) error {
+// listKnown visits the names that a state has ever imported from, or written to, a folder of its linked bucket.
+func (s *State) listKnown(folder string, visit func(name string) error) error {
 	for after := ""; ; {
-		keys, err := get(s, func(v filesys.View) ([]string, error) { return linkfs.KnownIn(v, folder, after, page) })
+		keys, err := get(s, func(v filesys.View) ([]string, error) {
+			return linkfs.KnownIn(v, folder, after, pageSize)
+		})
 		for i := 0; i < len(keys) && err == nil; i++ {
 			after, err = keys[i], visit(strings.TrimSuffix(keys[i][len(folder):], "/"))
 		}
-		if err != nil || len(keys) < page {
+		if err != nil || len(keys) < pageSize {
 			return err
 		}
 	}
 }
 
-// origin is how an inode relates to a linked bucket. It is zero for one that has nothing to do with any.
-type origin struct {
+// provenance is how an inode relates to a linked bucket. It is zero for an inode that has nothing to do with any.
+type provenance struct {
 	linkfs.InodeState
-	known *record.Known // of the key that it was made from, or has been written to
+	known *record.Known // the key that the inode was imported from, or was written back to
 }
 
-func (s *State) originOf(n node) (origin, error) {
+func (s *State) provenanceOf(n node) (provenance, error) {
 	if s.Link == 0 || !n.exists() {
-		return origin{}, nil
+		return provenance{}, nil
 	}
-	return get(s, func(v filesys.View) (o origin, err error) {
+	return get(s, func(v filesys.View) (o provenance, err error) {
 		o.InodeState, err = linkfs.StateOf(v, n.Ino)
 		for i := 0; i < len(o.Keys) && err == nil && o.known == nil; i++ {
-			if o.known, err = linkfs.Known(v, o.Keys[i]); !o.Owns(o.known) {
+			o.known, err = linkfs.Known(v, o.Keys[i])
+			if !o.Owns(o.known) {
 				o.known = nil
 			}
 		}
@@ -209,17 +219,17 @@ func (s *State) originOf(n node) (origin, error) {
 	})
 }
 
-// folder is the key of that from which a directory takes its names.
-func (o origin) folder() (string, bool) {
+// folder returns the key of the folder from which a directory imports its names, if there is one.
+func (o provenance) folder() (string, bool) {
 	return o.Source.GetObject().GetKey(), o.Source != nil && o.IsDir()
 }
 
-func (o origin) untouched() bool { return o.Matches(o.known) }
+func (o provenance) unchanged() bool { return o.Matches(o.known) }
 
-// unentered is true of a directory from whose folder nothing has been taken.
-func (o origin) unentered() bool { return o.Changes == 0 && !o.Source.GetListed() }
+// nothingImported reports whether a directory has imported no name from its folder yet.
+func (o provenance) nothingImported() bool { return o.Changes == 0 && !o.Source.GetListed() }
 
-// sameObject takes two folders for one if they have one key.
+// sameObject reports whether two records are of one version of one object. Folders have no versions.
 func sameObject(a, b *record.Known) bool {
 	x, y := a.GetObject(), b.GetObject()
 	return a != nil && b != nil && x.GetKey() == y.GetKey() && (linkfs.IsFolder(x.GetKey()) || x.GetTag() == y.GetTag())
@@ -229,8 +239,8 @@ func (s *State) known(key string) (*record.Known, error) {
 	return get(s, func(v filesys.View) (*record.Known, error) { return linkfs.Known(v, key) })
 }
 
-// meet is known, but has the state look in the bucket for a key that it has yet to meet.
-func (s *State) meet(key string) (*record.Known, error) {
+// importKey is like known, but asks the bucket about a key that the state has not seen yet.
+func (s *State) importKey(key string) (*record.Known, error) {
 	known, err := s.known(key)
 	if known != nil || err != nil {
 		return known, err
@@ -238,8 +248,9 @@ func (s *State) meet(key string) (*record.Known, error) {
 	dir := filesys.Root
 	folder, name := path.Split(strings.TrimSuffix(key, "/"))
 	if folder != "" {
-		above, err := s.meet(folder)
-		if dir = ino(above.GetInode()); dir == 0 {
+		above, err := s.importKey(folder)
+		dir = ino(above.GetInode())
+		if dir == 0 {
 			return nil, err
 		}
 	}
@@ -253,7 +264,7 @@ func (s *State) meet(key string) (*record.Known, error) {
 	return s.known(key)
 }
 
-// stat is zero for an inode that is gone.
+// stat returns zero attributes for an inode that is gone.
 func (s *State) stat(of ino) (filesys.Attr, error) {
 	return get(s, func(v filesys.View) (filesys.Attr, error) {
 		attr, err := v.Stat(of)

@@ -18,7 +18,8 @@ func TestImpossibleNamesAreRefused(t *testing.T) {
 	fs := fstest.New(t)
 	fs.WriteFile("taken", "")
 	for name, want := range map[string]error{
-		"": errs.ErrInvalid, ".": errs.ErrInvalid, "..": errs.ErrInvalid, "a/b": errs.ErrInvalid, "a\x00": errs.ErrInvalid,
+		"": errs.ErrInvalid, ".": errs.ErrInvalid, "..": errs.ErrInvalid,
+		"a/b": errs.ErrInvalid, "a\x00": errs.ErrInvalid,
 		"taken": errs.ErrExists, strings.Repeat("n", filesys.MaxName+1): errs.ErrNameTooLong,
 	} {
 		err := fs.Edit(func(txn *filesys.Txn) error {

@@ -189,6 +189,7 @@ func TestChangedInListsEachKeyOrSubfolderOnce(t *testing.T) {
 			return nil
 		})
 	}
-	require.Equal(t, []string{"dir/a", "dir/sub/", "dir/z"}, fstest.Must(linkfs.ChangedIn(history.View(), "dir/", "", 9)))
+	all := fstest.Must(linkfs.ChangedIn(history.View(), "dir/", "", 9))
+	require.Equal(t, []string{"dir/a", "dir/sub/", "dir/z"}, all)
 	require.Equal(t, []string{"dir/z"}, fstest.Must(linkfs.ChangedIn(history.View(), "dir/", "dir/sub/", 9)))
 }

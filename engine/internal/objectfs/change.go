@@ -86,7 +86,8 @@ func (t *Txn) PutObject(o NewObject, p Payload, staged int64) (Object, error) {
 
 func (t *Txn) putLatest(h history, c content, lock ObjectLock) (Object, error) {
 	if strings.HasSuffix(h.key, "/") && c.Size > 0 {
-		return Object{}, errs.New(errs.ErrInvalid, "a key that ends in a slash is a directory's, and cannot have content")
+		return Object{}, errs.New(errs.ErrInvalid,
+			"a key that ends in a slash is a directory's, and cannot have content")
 	}
 	lock, err := t.initialLock(lock)
 	if err != nil {

@@ -42,7 +42,9 @@ type Txn struct {
 
 // NewTxn returns a Txn on the disk that a catalog entry describes.
 func NewTxn(fs *filesys.Txn, info *record.Entry) *Txn {
-	return &Txn{View: NewView(fs.View, info), fs: fs, versioning: info.GetVersioning(), objectLock: info.GetObjectLock()}
+	return &Txn{
+		View: NewView(fs.View, info), fs: fs, versioning: info.GetVersioning(), objectLock: info.GetObjectLock(),
+	}
 }
 
 // Object describes one version of an object.

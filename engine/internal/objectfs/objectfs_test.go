@@ -55,6 +55,11 @@ func (b bucket) put(key, text string) objectfs.Object {
 	return fstest.Must(b.store(objectfs.NewObject{Key: key}, text))
 }
 
+func (b bucket) startUpload(key string) (id string) {
+	start := func(t *objectfs.Txn) (string, error) { return t.StartUpload(objectfs.NewObject{Key: key}) }
+	return fstest.Must(edit(b, start))
+}
+
 func (b bucket) delete(d objectfs.Deletion) error {
 	_, err := edit(b, func(t *objectfs.Txn) (objectfs.Object, error) { return t.DeleteObject(d) })
 	return err
@@ -188,7 +193,7 @@ func TestALockHoldsOnItsOwnDiskUntilItEnds(t *testing.T) {
 
 func TestCompletingAnUploadJoinsTheChosenPartsAndCanBeRepeated(t *testing.T) {
 	b := newBucket(t)
-	id := fstest.Must(edit(b, func(t *objectfs.Txn) (string, error) { return t.StartUpload(objectfs.NewObject{Key: "k"}) }))
+	id := b.startUpload("k")
 	for number, text := range map[int]string{1: "one ", 2: "two", 9: "left out"} {
 		fstest.Must(edit(b, func(t *objectfs.Txn) (objectfs.Part, error) {
 			return t.PutPart("k", id, number, objectfs.Sums{}, b.payload(text), 0)
@@ -216,7 +221,7 @@ func TestDropUnnamedLeavesOnlyTheFiles(t *testing.T) {
 	b := newVersionedBucket(t)
 	b.put("k", "old")
 	b.put("k", "new")
-	fstest.Must(edit(b, func(t *objectfs.Txn) (string, error) { return t.StartUpload(objectfs.NewObject{Key: "k"}) }))
+	b.startUpload("k")
 	b.Open[b.WriteFile("open", "orphan")] = true
 	require.NoError(t, b.Remove("open"))
 
