@@ -135,7 +135,10 @@ func (r *request) getRetention() error {
 
 func (r *request) putRetention() error {
 	var message retention
-	if err := cmp.Or(r.objects.Writable(), r.requireLockSettings()); err != nil {
+	if err := r.objects.Writable(); err != nil {
+		return err
+	}
+	if err := r.requireLockSettings(); err != nil {
 		return err
 	} else if err := r.readXML(&message, maxSetting, false); err != nil {
 		return err
@@ -164,7 +167,10 @@ func (r *request) getLegalHold() error {
 
 func (r *request) putLegalHold() error {
 	var message legalHold
-	if err := cmp.Or(r.objects.Writable(), r.requireLockSettings()); err != nil {
+	if err := r.objects.Writable(); err != nil {
+		return err
+	}
+	if err := r.requireLockSettings(); err != nil {
 		return err
 	} else if err := r.readXML(&message, maxSetting, false); err != nil {
 		return err

@@ -41,7 +41,10 @@ func (h service) CreateSandbox(ctx context.Context, stream *createStream) (*copp
 		return nil, err
 	}
 	rec := &record.Record{Sandbox: &coppicev1.Sandbox{Settings: settings}}
-	if err := cmp.Or(engine.CheckName(r.GetName()), changeRules(c, rec, &coppicev1.SetEgressRequest{Allow: r.GetAllow()})); err != nil {
+	if err := engine.CheckName(r.GetName()); err != nil {
+		return nil, err
+	}
+	if err := changeRules(c, rec, &coppicev1.SetEgressRequest{Allow: r.GetAllow()}); err != nil {
 		return nil, err
 	}
 	branched, err := c.CreateBranch(ctx, &coppicev1.CreateBranchRequest{Source: r.GetSource(), Name: r.GetName(), Image: r.GetImage()})
@@ -161,7 +164,11 @@ func (b *box) receiveBootFiles(ctx context.Context, stream *createStream) error 
 	}
 	for err == nil {
 		part := stream.Msg()
-		if err = cmp.Or(add(kernelAt, &kernel, part.GetKernel()), add(initrdAt, &initrd, part.GetInitrd())); err != nil || part.GetEnd() {
+		if err = add(kernelAt, &kernel, part.GetKernel()); err != nil {
+			break
+		}
+		err = add(initrdAt, &initrd, part.GetInitrd())
+		if err != nil || part.GetEnd() {
 			break
 		} else if !stream.Receive() {
 			err = cmp.Or(stream.Err(), errCutShort)

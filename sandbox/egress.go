@@ -77,7 +77,10 @@ func (h service) changeEgress(
 	}
 	next := proto.CloneOf(b.rec)
 	secrets, err := changeSecrets(policy.Secrets, r)
-	if err := cmp.Or(err, changeRules(callerOf(ctx), next, r)); err != nil {
+	if err != nil {
+		return nil, err
+	}
+	if err := changeRules(callerOf(ctx), next, r); err != nil {
 		return nil, err
 	} else if err := b.saveSecrets(secrets); err != nil {
 		return nil, err

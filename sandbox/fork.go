@@ -1,7 +1,6 @@
 package sandbox
 
 import (
-	"cmp"
 	"context"
 
 	"golang.org/x/sync/errgroup"
@@ -77,11 +76,15 @@ func (b *box) inherit(ctx context.Context, machine string, parents *record.Snaps
 	}); err != nil {
 		return err
 	}
-	var rootErr, machineErr error
+	var err error
 	own := proto.CloneOf(parents)
-	own.RootCreated, rootErr = b.checkpoint(ctx, b.name, own.GetCheckpoint())
-	own.MachineCreated, machineErr = b.checkpoint(ctx, b.machineDisk(), own.GetCheckpoint())
-	if err := cmp.Or(rootErr, machineErr, b.saveSecrets(secrets)); err != nil {
+	if own.RootCreated, err = b.checkpoint(ctx, b.name, own.GetCheckpoint()); err != nil {
+		return err
+	}
+	if own.MachineCreated, err = b.checkpoint(ctx, b.machineDisk(), own.GetCheckpoint()); err != nil {
+		return err
+	}
+	if err := b.saveSecrets(secrets); err != nil {
 		return err
 	}
 	return b.update(func(rec *record.Record) { endWithMemory(rec, own, rec.GetSandbox().GetReport()) })

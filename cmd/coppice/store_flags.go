@@ -55,12 +55,14 @@ func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 
 func (s *storeFlags) options(dataDir string) (opts engine.Options, err error) {
 	if s.bucket != "" {
-		_, _, err = bucketspec.Parse(s.bucket)
-		err = cmp.Or(err, bucketspec.CheckPlace(dataDir, s.bucket))
+		if _, _, err := bucketspec.Parse(s.bucket); err != nil {
+			return opts, usageError{err}
+		}
+		if err := bucketspec.CheckPlace(dataDir, s.bucket); err != nil {
+			return opts, usageError{err}
+		}
 	}
 	switch {
-	case err != nil:
-		return opts, usageError{err}
 	case s.memory < engine.MinMemory:
 		return opts, usagef("--memory must be at least %v", size(engine.MinMemory))
 	case s.cacheSize < engine.MinCacheSize:

@@ -1,7 +1,6 @@
 package main
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
@@ -32,7 +31,10 @@ type agent struct {
 
 func serve() error {
 	random, err := os.Open("/dev/urandom")
-	if err = cmp.Or(err, setOOMScore(neverKilled)); err != nil {
+	if err != nil {
+		return err
+	}
+	if err := setOOMScore(neverKilled); err != nil {
 		return err
 	}
 	a := &agent{random: random, commands: map[string]context.CancelFunc{}}

@@ -75,18 +75,37 @@ func boot() error {
 	if hosts, _ := os.ReadFile("/etc/hosts"); len(hosts) == 0 { // as in a container image, whose runtime would fill it
 		_ = os.WriteFile("/etc/hosts", []byte("127.0.0.1 localhost\n::1 localhost\n"), 0o644) // a full disk must still boot
 	}
-	return cmp.Or(makeHome(), os.Mkdir(cgroup, 0o755),
-		guest.BringUp("lo", netip.MustParseAddr("127.0.0.1"), 8), guest.BringUp("eth0", guest.AgentAddress.Addr(), guest.LinkBits))
+	if err := makeHome(); err != nil {
+		return err
+	}
+	if err := os.Mkdir(cgroup, 0o755); err != nil {
+		return err
+	}
+	if err := guest.BringUp("lo", netip.MustParseAddr("127.0.0.1"), 8); err != nil {
+		return err
+	}
+	return guest.BringUp("eth0", guest.AgentAddress.Addr(), guest.LinkBits)
 }
 
-// makeHome keeps it out of the way of whatever fills /run, or empties it.
+// makeHome gives the agent's folder a mount of its own, out of the way of whatever fills /run or empties it.
 func makeHome() error {
-	return cmp.Or(mount("tmpfs", home, "tmpfs", 0, "mode=755"), os.Chdir(home),
-		mount(home, home, "", unix.MS_BIND, ""), mount("", home, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, ""))
+	if err := mount("tmpfs", home, "tmpfs", 0, "mode=755"); err != nil {
+		return err
+	}
+	if err := os.Chdir(home); err != nil {
+		return err
+	}
+	if err := mount(home, home, "", unix.MS_BIND, ""); err != nil {
+		return err
+	}
+	return mount("", home, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, "")
 }
 
 func mount(source, dir, kind string, flags uintptr, options string) error {
-	if err := cmp.Or(os.MkdirAll(dir, 0o755), unix.Mount(source, dir, kind, flags, options)); err != nil {
+	if err := os.MkdirAll(dir, 0o755); err != nil {
+		return err
+	}
+	if err := unix.Mount(source, dir, kind, flags, options); err != nil {
 		return fmt.Errorf("mount %s at %s as %s: %w", source, dir, kind, err)
 	}
 	return nil
@@ -99,8 +118,14 @@ func enterRoot() error {
 	modules, _ := filepath.Glob("/modules/*") // the pattern is well formed
 	for _, path := range modules {
 		image, err := os.ReadFile(path)
-		if err = cmp.Or(err, unix.InitModule(image, ""), os.Remove(path)); err != nil {
+		if err != nil {
+			return err
+		}
+		if err := unix.InitModule(image, ""); err != nil {
 			return fmt.Errorf("load %s, which must be built for this kernel: %w", path, err)
+		}
+		if err := os.Remove(path); err != nil {
+			return err
 		}
 	}
 	for deadline := time.Now().Add(10 * time.Second); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
@@ -111,7 +136,16 @@ func enterRoot() error {
 	if err := mount(rootDevice, "/root", "ext4", 0, ""); err != nil {
 		return err
 	}
-	return cmp.Or(os.Chdir("/root"), unix.Mount(".", "/", "", unix.MS_MOVE, ""), unix.Chroot("."), os.Chdir("/"))
+	if err := os.Chdir("/root"); err != nil {
+		return err
+	}
+	if err := unix.Mount(".", "/", "", unix.MS_MOVE, ""); err != nil {
+		return err
+	}
+	if err := unix.Chroot("."); err != nil {
+		return err
+	}
+	return os.Chdir("/")
 }
 
 func keepAgent() {
