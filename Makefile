@@ -1,4 +1,5 @@
 SUDO := $(if $(filter 0,$(shell id -u)),,sudo)
+AS_ROOT = $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"')
 TOOLS := $(CURDIR)/bin/tools
 export PATH := $(TOOLS)/bin:$(TOOLS)/python/bin:$(PATH):/usr/sbin:/sbin:$(TOOLS)/azurite/node_modules/.bin
 # This leaves out the GCS client's gRPC load balancing, which is a fifth of the program and is never used.
@@ -8,7 +9,8 @@ BUF = $(or $(wildcard $(TOOLS)/buf/bin/buf),go run github.com/bufbuild/buf/cmd/b
 GOLANGCI_LINT = $(or $(wildcard $(TOOLS)/lint/bin/golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2)
 PROMTOOL := $(TOOLS)/prometheus/usr/bin/promtool
 # These need no cloud SDK, which would take minutes to build again for the race detector.
-RACY := ./client ./engine/... ./fuse ./internal/server/control ./internal/server/peer ./internal/protocol/transfer ./nbd ./s3gw ./sandbox/internal/...
+RACY := ./attach ./client ./engine/... ./fuse ./internal/backoff ./internal/bufpool ./internal/host/... \
+	./internal/protocol/... ./internal/server/... ./nbd ./s3gw ./sandbox/internal/...
 # Left to itself, the race detector maps new pages for each large allocation, which doubles its time in a virtual machine.
 export GORACE ?= clear_shadow_mmap_threshold=1073741824
 SEEDS ?= 10000
@@ -62,7 +64,8 @@ $(PROMTOOL):
 		{ apt-get download promtool 2> /dev/null || apt-get download prometheus; } && dpkg-deb -x ./*.deb .
 
 e2e: guest bin/release-1/coppice ## Run the tests that need root, /dev/fuse and the programs of e2e-deps.
-	CGO_ENABLED=0 go test -tags $(LEAN),e2e$(MORE_TAGS) -count=1 -parallel 4 -timeout 30m -v $(if $(SUDO),-exec 'sudo -E env "PATH=$(PATH)"') ./e2e $(ARGS)
+	CGO_ENABLED=0 go test -tags $(LEAN),e2e$(MORE_TAGS) -count=1 -parallel 4 -timeout 30m -v $(AS_ROOT) ./e2e $(ARGS)
+	$(if $(ARGS),,CGO_ENABLED=1 go test -race -tags "$(LEAN),e2e" -count=1 -v $(AS_ROOT) ./attach)
 
 outside: MORE_TAGS := ,outside
 outside: e2e ## Run those, with the outside suites that ARGS names.

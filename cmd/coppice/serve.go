@@ -13,6 +13,7 @@ import (
 	"github.com/spf13/cobra"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/host/kernel"
 	"github.com/coppicefs/coppice/internal/server/node"
@@ -73,7 +74,7 @@ start one of the nodes on that server's data directory.`,
 			log := a.logger(level)
 			err = node.Run(untilSignal(cmd.Context()), node.Config{
 				DataDir: a.target.DataDir, BucketURL: store.bucket, Engine: opts, Network: network, Cluster: cluster, Mounts: mounts,
-				WaitForBucket: store.waitForBucket, Sandboxes: sandboxes, Version: version(), Log: log,
+				OpenBucket: bucketurl.OpenOrigin, WaitForBucket: store.waitForBucket, Sandboxes: sandboxes, Version: version(), Log: log,
 				Ready: func() {
 					log.Info("ready", "data", a.target.DataDir, "pid", os.Getpid())
 					if _, err := daemon.SdNotify(true, daemon.SdNotifyReady); err != nil {

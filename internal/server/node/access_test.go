@@ -24,8 +24,11 @@ import (
 	"google.golang.org/protobuf/types/known/durationpb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/backends/dir"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/host/remote"
 	"github.com/coppicefs/coppice/sandbox"
 )
@@ -48,6 +51,22 @@ type site struct {
 	uploadID         string
 }
 
+// openFolder opens only file: URLs, since the cloud SDKs take minutes to build for the race detector.
+func openFolder(_ context.Context, url string, _ backends.Credentials, p backends.Policy) (*backends.ReliableOrigin, error) {
+	parsed, _, err := bucketspec.Parse(url)
+	if err != nil {
+		return nil, err
+	}
+	if parsed.Scheme != "file" {
+		return nil, fmt.Errorf("these tests cannot open %s", url)
+	}
+	folder, err := dir.Open(parsed.Path)
+	if err != nil {
+		return nil, err
+	}
+	return backends.NewReliableOrigin(folder, p), nil
+}
+
 func newSite(t *testing.T) *site {
 	s, ready, done := &site{t: t, dir: t.TempDir(), logFile: t.TempDir() + "/log"}, make(chan struct{}), make(chan error, 1)
 	log := must(os.Create(s.logFile))
@@ -55,7 +74,8 @@ func newSite(t *testing.T) *site {
 	go func() {
 		done <- Run(ctx, Config{
 			DataDir: s.dir, Network: Network{Control: "127.0.0.1:0", NBD: "127.0.0.1:0", S3: "127.0.0.1:0", MetricsToken: []byte(metricsToken)},
-			Sandboxes: &sandbox.Options{}, Log: slog.New(slog.NewTextHandler(log, nil)), Ready: func() { close(ready) },
+			OpenBucket: openFolder,
+			Sandboxes:  &sandbox.Options{}, Log: slog.New(slog.NewTextHandler(log, nil)), Ready: func() { close(ready) },
 		})
 	}()
 	t.Cleanup(func() {

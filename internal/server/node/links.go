@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"github.com/coppicefs/coppice/backends"
-	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/host/mountpoint"
@@ -46,7 +45,7 @@ func (n *node) openOrigin(b engine.LinkedBucket) (backends.Origin, error) {
 	if err != nil {
 		return nil, err
 	}
-	origin, err := bucketurl.OpenOrigin(context.Background(), b.URL, credentials, n.metrics.Observing("linked", linkPolicy))
+	origin, err := n.config.OpenBucket(context.Background(), b.URL, credentials, n.metrics.Observing("linked", linkPolicy))
 	if err != nil {
 		return nil, err
 	}

@@ -20,7 +20,6 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/backends"
-	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/protocol/result"
@@ -35,6 +34,9 @@ type Config struct {
 	DataDir string // absolute
 	// BucketURL is empty for the folder in the data directory.
 	BucketURL string
+	// OpenBucket opens the bucket at a URL, as bucketurl.OpenOrigin does. The program supplies it, so that this
+	// package links no cloud SDK.
+	OpenBucket func(context.Context, string, backends.Credentials, backends.Policy) (*backends.ReliableOrigin, error)
 	// WaitForBucket has a single node go on trying while that is down.
 	WaitForBucket bool
 	// Engine lacks only its bucket and its log.
@@ -75,10 +77,13 @@ func Run(ctx context.Context, config Config) (err error) {
 	opts.Log, opts.OnIdle, opts.OpenBucket, opts.OpenOrigin = config.Log, freeMemory, n.openTenantBucket, n.openOrigin
 	opts.StatusFile, opts.OnSync = config.statusFile, n.metrics.ObserveSync
 	if config.BucketURL != "" {
-		// Not ctx, since the last flush needs credentials after that has ended.
-		if opts.Bucket, err = bucketurl.Open(context.WithoutCancel(ctx), config.BucketURL, n.metrics.Observing("store", backends.Policy{})); err != nil {
-			return err
+		// The last flush needs credentials after ctx has ended.
+		policy := n.metrics.Observing("store", backends.Policy{})
+		origin, openErr := config.OpenBucket(context.WithoutCancel(ctx), config.BucketURL, nil, policy)
+		if openErr != nil {
+			return openErr
 		}
+		opts.Bucket = origin.Reliable
 		defer func() { err = errors.Join(err, opts.Bucket.Close()) }()
 		opts.BucketName = bucketspec.Name(config.BucketURL)
 	}

@@ -15,7 +15,6 @@ import (
 	"github.com/joho/godotenv"
 
 	"github.com/coppicefs/coppice/backends"
-	"github.com/coppicefs/coppice/backends/bucketurl"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/bucketspec"
 )
@@ -103,6 +102,6 @@ func (n *node) openTenantBucket(b engine.TenantBucket) (opened engine.OpenedBuck
 	} else if folder, inside := bucketspec.Inside(n.config.DataDir, b.URL); inside {
 		return opened, fmt.Errorf("%s is inside the data directory; put the tenant's bucket elsewhere", folder)
 	}
-	opened.Bucket, err = bucketurl.OpenOrigin(context.Background(), b.URL, credentials, n.metrics.Observing("tenant", tenantPolicy))
+	opened.Bucket, err = n.config.OpenBucket(context.Background(), b.URL, credentials, n.metrics.Observing("tenant", tenantPolicy))
 	return opened, err
 }
