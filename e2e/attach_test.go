@@ -141,7 +141,7 @@ func TestAFencedOrAbandonedDeviceFailsForGood(t *testing.T) {
 		s.fails("coppice detach "+device, "is detached, but its last writes may not be durable")
 	}
 	first := s.sh("coppice checkpoint a blank > /dev/null; coppice attach a")
-	s.fails("coppice attach a", "(it is "+first+" here); end that first, or pass --force")
+	s.fails("coppice attach a", "(it is "+first+" here); unmount or detach that first, or pass --force")
 	s.fails("coppice mount a m", "exclusive use allows one writer")
 	second := s.sh("coppice attach a --force")
 	failed(first, "by force")

@@ -24,33 +24,34 @@ func (a *app) attach() *cobra.Command {
 	flags := remoteFlags{patience: duration{Duration: attach.DefaultPatience}}
 	cmd := &cobra.Command{
 		Use:   "attach REF",
-		Short: "Make a block disk a device of this machine's kernel",
+		Short: "Attach a block disk as a device on this machine",
 		Long: `Makes a block disk a device, and prints its path: /dev/nbdN, or /dev/loopN where the kernel has no
 NBD. A checkpoint is read-only, and a disk has one writer at a time. It needs root.
 
-A process that stays behind serves the device. While the server restarts or a cluster changes its
-leader, I/O pauses and then goes on. A checkpoint first has this machine write its cache back.`,
+A background process serves the device. While the server restarts or a cluster changes its leader,
+I/O pauses and then continues. A checkpoint includes writes that were still in this machine's cache.`,
 		Example: "  device=$(coppice attach vm-1)\n  coppice attach vm-1@before-upgrade",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if opts.Patience = flags.patience.Duration; opts.Patience <= 0 {
-				return usagef("--patience is more than no time")
+				return usagef("--patience must be more than zero")
 			}
 			return a.attachWith(cmd.Context(), args[0], opts, flags.foreground)
 		},
 	}
-	cmd.Flags().BoolVar(&opts.ReadOnly, "read-only", false, "refuse writes, and let others write")
-	cmd.Flags().BoolVar(&opts.Force, "force", false, "cut off whatever else writes the disk")
+	cmd.Flags().BoolVar(&opts.ReadOnly, "read-only", false, "attach read-only, which leaves the disk free for a writer")
+	cmd.Flags().BoolVar(&opts.Force, "force", false, "disconnect any other writer of the disk")
 	cmd.Flags().BoolVar(&flags.foreground, "foreground", false, "serve the device from this process until it is detached")
-	cmd.Flags().Var(&flags.patience, "patience", "how long a request waits, for a server or its bucket, before the device fails")
+	cmd.Flags().Var(&flags.patience, "patience",
+		"how long a request may wait for a server or its bucket before the device fails")
 	return a.takes(cmd, refArg)
 }
 
 // mountFS is mount with --fs.
 func (a *app) mountFS(cmd *cobra.Command, fs string, spec *coppicev1.Mount, flags remoteFlags) error {
 	if !strings.EqualFold(strings.TrimSpace(fs), "ext4") {
-		return usagef("--fs takes ext4; for another file system, use 'coppice attach' and mount the device")
+		return usagef("--fs supports only ext4; for another file system, use 'coppice attach' and mount the device")
 	} else if isURL(spec.GetRef()) || cmd.Flags().Changed("refresh") {
-		return usagef("--fs goes with a block disk, and a bucket mounts without it")
+		return usagef("--fs is only for block disks; mount a bucket without it")
 	}
 	opts := attach.Options{Dir: spec.GetDir(), ReadOnly: spec.GetReadOnly(), Force: spec.GetForce(), Privileged: spec.GetPrivileged()}
 	if cmd.Flags().Changed("patience") {
@@ -73,7 +74,7 @@ func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, f
 		}
 	}
 	if errors.Is(err, engine.ErrBusy) && strings.Contains(err.Error(), "exclusive use") {
-		return fmt.Errorf("%w; end that first, or pass --force", err)
+		return fmt.Errorf("%w; unmount or detach that first, or pass --force", err)
 	} else if err != nil {
 		return err
 	}
@@ -138,7 +139,8 @@ while the device is in use, or no server answers. It needs neither a token nor -
 			return err
 		},
 	}
-	cmd.Flags().BoolVarP(&force, "force", "f", false, "detach even so; its users get errors, and with no server unflushed writes are lost")
+	cmd.Flags().BoolVarP(&force, "force", "f", false,
+		"detach even if it is in use (its users get errors) or no server answers (unsynced writes are lost)")
 	return a.takes(cmd, pathArg)
 }
 

@@ -45,7 +45,7 @@ func (a *app) mountRemotely(ctx context.Context, spec *coppicev1.Mount, flags re
 		},
 	})
 	if errors.Is(err, engine.ErrBusy) && spec.GetExclusive() && strings.Contains(err.Error(), "exclusive use") {
-		return fmt.Errorf("%w; end that first, or pass --force", err)
+		return fmt.Errorf("%w; unmount or detach that first, or pass --force", err)
 	}
 	return err
 }
@@ -83,7 +83,7 @@ func (a *app) leaveBehind(spec *coppicev1.Mount, flags remoteFlags) error {
 	if _, why, found := strings.Cut("\n"+string(said), "\ncoppice: "); found {
 		return errors.New(why)
 	}
-	return fmt.Errorf("the process that was to serve the mount ended (%w): %s", err, said)
+	return fmt.Errorf("the mount's background process exited (%w): %s", err, said)
 }
 
 // start returns what a process writes until it ends, or lets go of its output.
