@@ -35,7 +35,7 @@ func (c *Claim) overlaps(o *Claim) bool {
 	return c.Flock == o.Flock && c.First <= o.Last && o.First <= c.Last
 }
 
-// Table is ready to use when zero.
+// Table holds a disk's locks. Its zero value is ready to use.
 type Table struct {
 	mu      sync.Mutex
 	held    map[uint64][]Claim
@@ -65,7 +65,9 @@ func (t *Table) Try(c Claim) error {
 	defer t.mu.Unlock()
 	if t.full(&c) {
 		return errs.ErrNoLocks
-	} else if !t.grant(&c) {
+	}
+	granted := t.grant(&c)
+	if !granted {
 		return errs.ErrLocked
 	}
 	return nil
@@ -132,7 +134,8 @@ func (t *Table) Of(file uint64, session any) []Claim {
 func (t *Table) Set(file uint64, session any, claims []Claim) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	t.store(file, append(slices.DeleteFunc(t.held[file], func(c Claim) bool { return c.Session == session }), claims...))
+	others := slices.DeleteFunc(t.held[file], func(c Claim) bool { return c.Session == session })
+	t.store(file, append(others, claims...))
 }
 
 // All returns every lock, in no order.
@@ -149,11 +152,13 @@ func (t *Table) full(c *Claim) bool {
 	return c.Mode != vfs.LockNone && len(t.held[c.File]) >= maxPerFile
 }
 
+// blocker returns a lock of another owner that conflicts with the claim, or nil.
 func (t *Table) blocker(c *Claim) *Claim {
 	held := t.held[c.File]
 	for i := range held {
 		h := &held[i]
-		if c.Mode != vfs.LockNone && h.owner() != c.owner() && h.overlaps(c) && (h.Mode == vfs.LockExclusive || c.Mode == vfs.LockExclusive) {
+		exclusive := h.Mode == vfs.LockExclusive || c.Mode == vfs.LockExclusive
+		if exclusive && c.Mode != vfs.LockNone && h.owner() != c.owner() && h.overlaps(c) {
 			return h
 		}
 	}
@@ -182,7 +187,7 @@ func (t *Table) grant(c *Claim) bool {
 		t.replace(*c)
 		return true
 	}
-	if c.Flock { // flock lets go before it waits, or two readers could never both upgrade
+	if c.Flock { // A flock is released before it waits, or two readers could never both upgrade.
 		release := *c
 		release.Mode = vfs.LockNone
 		t.replace(release)
@@ -190,7 +195,7 @@ func (t *Table) grant(c *Claim) bool {
 	return false
 }
 
-// replace sets the owner's lock on a span, keeping what it holds outside and joining like with like.
+// replace sets the owner's lock on a span, and keeps what it holds outside. Adjacent locks of one mode are joined.
 func (t *Table) replace(c Claim) {
 	var kept []Claim
 	changed := c.Mode != vfs.LockNone
@@ -226,7 +231,8 @@ func (t *Table) store(file uint64, claims []Claim) {
 	if t.held == nil {
 		t.held = map[uint64][]Claim{}
 	}
-	if t.held[file] = claims; len(claims) == 0 {
+	t.held[file] = claims
+	if len(claims) == 0 {
 		delete(t.held, file)
 	}
 	for w, changed := range t.waiting {

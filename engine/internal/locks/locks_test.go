@@ -26,7 +26,8 @@ func TestRangesMatchAByteByByteModel(t *testing.T) {
 		free := true
 		for other := range model {
 			for _, held := range model[other][first : last+1] {
-				free = free && (other == owner || mode == vfs.LockNone || held == vfs.LockNone || held == vfs.LockShared && mode == vfs.LockShared)
+				bothShared := held == vfs.LockShared && mode == vfs.LockShared
+				free = free && (other == owner || mode == vfs.LockNone || held == vfs.LockNone || bothShared)
 			}
 		}
 		require.Equal(t, free, table.Try(claim(uint64(owner), mode, int64(first), int64(last))) == nil)
