@@ -12,10 +12,10 @@ import (
 )
 
 const (
-	// patience is how long a caller waits for a bucket that answers nothing, and shortPatience how long if
-	// it is known to be failing, or if there is an old answer to go by.
-	patience      = 20 * time.Second
-	shortPatience = 3 * time.Second
+	// requestTimeout is how long a caller waits for a bucket that answers nothing. shortTimeout applies instead if the
+	// bucket is known to be failing, or if there is an old answer to go by.
+	requestTimeout = 20 * time.Second
+	shortTimeout   = 3 * time.Second
 	// reconnectTime is how often credentials are read again while the bucket refuses them.
 	reconnectTime = 2 * time.Second
 )
@@ -41,7 +41,8 @@ func (b *bucket) connect() (*connection, error) {
 	defer b.mu.Unlock()
 	if err := b.link.ended.Err(); err != nil {
 		return nil, err
-	} else if b.current == nil {
+	}
+	if b.current == nil {
 		origin, err := b.link.host.Open()
 		if err != nil {
 			return nil, err
@@ -52,7 +53,8 @@ func (b *bucket) connect() (*connection, error) {
 	return b.current, nil
 }
 
-// disconnect lets go of a connection, or with nil of any.
+// disconnect closes the given connection once it is idle, if it is still the current one. With nil, it closes
+// whichever is current.
 func (b *bucket) disconnect(only *connection) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
@@ -60,7 +62,7 @@ func (b *bucket) disconnect(only *connection) {
 		b.current = nil
 		go func() {
 			c.users.Wait()
-			_ = c.Close() // it holds nothing unsent
+			_ = c.Close() // The connection holds nothing unsent.
 		}()
 	}
 }
@@ -78,13 +80,15 @@ func (b *bucket) do(ctx context.Context, reads bool, request func(context.Contex
 	c, err := b.connect()
 	if err == nil {
 		err = request(ctx, c)
-		if c.users.Done(); errors.Is(err, backends.ErrDenied) && time.Since(c.opened) > reconnectTime {
+		c.users.Done()
+		if errors.Is(err, backends.ErrDenied) && time.Since(c.opened) > reconnectTime {
 			b.disconnect(c)
 		}
 	}
 	if errors.Is(err, context.Canceled) {
-		return errs.New(errs.ErrClosed, "the request to %s was given up: %w", b.link.name, err)
-	} else if errors.Is(err, context.DeadlineExceeded) {
+		return errs.New(errs.ErrClosed, "the request to %s was cancelled: %w", b.link.name, err)
+	}
+	if errors.Is(err, context.DeadlineExceeded) {
 		err = errSilent
 	}
 	if err != nil {
@@ -103,21 +107,22 @@ func (b *bucket) do(ctx context.Context, reads bool, request func(context.Contex
 
 var errSilent = errors.New("the bucket does not answer")
 
-// trouble is why the bucket cannot be read, if that is so.
-func (b *bucket) trouble() error {
+// readError returns why the last read of the bucket failed, or nil if it did not.
+func (b *bucket) readError() error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	return b.failure
 }
 
-func (b *bucket) patience() time.Duration {
-	if b.trouble() != nil {
-		return shortPatience
+func (b *bucket) timeout() time.Duration {
+	if b.readError() != nil {
+		return shortTimeout
 	}
-	return patience
+	return requestTimeout
 }
 
-// await waits for requests in the background, for as long as the bucket answers any within a time.
+// await waits for background requests to close done. It fails once the bucket has answered no request at all for the
+// given time.
 func (b *bucket) await(ctx context.Context, done <-chan struct{}, silence time.Duration) error {
 	for timer := time.NewTimer(silence); ; {
 		select {
@@ -134,22 +139,23 @@ func (b *bucket) await(ctx context.Context, done <-chan struct{}, silence time.D
 			b.failure = errs.New(errs.ErrBucket, "%s: %w", b.link.name, errSilent)
 		}
 		failure := b.failure
-		if b.mu.Unlock(); left <= 0 {
+		b.mu.Unlock()
+		if left <= 0 {
 			return failure
 		}
 		timer.Reset(left)
 	}
 }
 
-// ask is do for a small request that reads.
-func (b *bucket) ask(ctx context.Context, request func(context.Context, backends.Origin) error) error {
-	ctx, cancel := context.WithTimeout(ctx, patience)
+// query makes a small request that only reads, with a timeout.
+func (b *bucket) query(ctx context.Context, request func(context.Context, backends.Origin) error) error {
+	ctx, cancel := context.WithTimeout(ctx, requestTimeout)
 	defer cancel()
 	return b.do(ctx, true, request)
 }
 
 func (b *bucket) browse(ctx context.Context, q backends.Query) (page backends.Listing, err error) {
-	err = b.ask(ctx, func(ctx context.Context, o backends.Origin) (err error) {
+	err = b.query(ctx, func(ctx context.Context, o backends.Origin) (err error) {
 		page, err = o.Browse(ctx, q)
 		return err
 	})
@@ -159,13 +165,14 @@ func (b *bucket) browse(ctx context.Context, q backends.Query) (page backends.Li
 // describe returns nil for a key that has no object.
 func (b *bucket) describe(ctx context.Context, key string) (*backends.Entry, error) {
 	var e backends.Entry
-	err := b.ask(ctx, func(ctx context.Context, o backends.Origin) (err error) {
+	err := b.query(ctx, func(ctx context.Context, o backends.Origin) (err error) {
 		e, err = o.Describe(ctx, key)
 		return err
 	})
 	if errors.Is(err, backends.ErrNotFound) {
 		return nil, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	return &e, nil
@@ -183,11 +190,12 @@ func (b *bucket) write(ctx context.Context, w backends.Write) (e backends.Entry,
 	return e, err
 }
 
-// remove also reports whether none of its requests can still take effect.
+// remove deletes an object. It reports the delete as settled if none of its requests can still take effect.
 func (b *bucket) remove(ctx context.Context, e *backends.Entry) (settled bool, err error) {
 	err = b.do(ctx, false, func(ctx context.Context, o backends.Origin) error {
 		err := o.Remove(ctx, e.Key, e.Version)
-		if settled = err == nil || errors.Is(err, backends.ErrCondition); errors.Is(err, backends.ErrUnanswered) {
+		settled = err == nil || errors.Is(err, backends.ErrCondition)
+		if errors.Is(err, backends.ErrUnanswered) {
 			return nil
 		}
 		return err

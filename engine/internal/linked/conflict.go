@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"slices"
 	"strings"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
@@ -15,7 +16,7 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// This file is what write-back does when an outsider has come first.
+// This file is what write-back does when an outsider, meaning any other user of the bucket, has changed a key first.
 
 func dirOf(route filesys.Route) filesys.Ino {
 	if len(route) == 1 {
@@ -24,29 +25,48 @@ func dirOf(route filesys.Route) filesys.Ino {
 	return route[len(route)-2].Ino
 }
 
-// stepAside leaves a key to the outsider's version, and gives the disk's own another name beside it.
-func (j *job) stepAside(ino filesys.Ino, key string, known *record.Known) error {
+// renameForConflict leaves a key to the outsider's version, and gives the disk's own version another name beside it.
+// It returns errRestart once it has.
+func (j *job) renameForConflict(ino filesys.Ino, key string, known *record.Known) error {
 	defer j.diskVisitor().Expire()
-	return cmp.Or(j.editAs(Change{Effect: Made}, func(t *filesys.Txn) error {
+	return j.editAndRestart(func(t *filesys.Txn) error {
 		s, err := linkfs.StateOf(t.View, ino)
-		for _, route := range s.Routes {
-			if linkfs.KeyOf(route) != key {
-				continue
-			}
-			dir, name := dirOf(route), route[len(route)-1].Name
-			aside, err := freeName(t, dir, route.Path())
-			if j.queued = true; known != nil {
-				j.forget(t, known)
-			}
-			return cmp.Or(err, t.Rename(dir, name, dir, aside, vfs.RenameNoReplace), linkfs.AddConflict(t, route.Path(), ino, aside))
+		if err != nil {
+			return err
 		}
-		return err
-	}), errOvertaken)
+		i := slices.IndexFunc(s.Routes, func(route filesys.Route) bool { return linkfs.KeyOf(route) == key })
+		if i < 0 {
+			return nil
+		}
+		route := s.Routes[i]
+		dir, name := dirOf(route), route[len(route)-1].Name
+		newName, err := freeName(t, dir, route.Path())
+		if err != nil {
+			return err
+		}
+		j.queued = true
+		if known != nil {
+			j.forget(t, known)
+		}
+		if err := t.Rename(dir, name, dir, newName, vfs.RenameNoReplace); err != nil {
+			return err
+		}
+		return linkfs.AddConflict(t, route.Path(), ino, newName)
+	})
 }
 
-// yieldToNamesake steps aside if an outsider has made a folder with the name of a new object, or an object with that
-// of a new folder. No condition tells of those, and one of the two would be hidden. It holds the key.
-func (j *job) yieldToNamesake(ino filesys.Ino, key string, known *record.Known) error {
+// editAndRestart makes a change that sessions can see, and returns errRestart once it has.
+func (j *job) editAndRestart(operate func(*filesys.Txn) error) error {
+	if err := j.editAs(Change{Effect: Made}, operate); err != nil {
+		return err
+	}
+	return errRestart
+}
+
+// avoidNameClash renames an inode if an outsider has made a folder with the name of our new object, or an object with
+// the name of our new folder. A write's condition cannot detect that, and one of the two would be hidden. The caller
+// holds the key's lock.
+func (j *job) avoidNameClash(ino filesys.Ino, key string, known *record.Known) error {
 	namesake, isFolder := strings.CutSuffix(key, "/")
 	if !isFolder {
 		namesake += "/"
@@ -57,13 +77,15 @@ func (j *job) yieldToNamesake(ino filesys.Ino, key string, known *record.Known) 
 	there, err := j.exists(j.ctx, namesake)
 	if err != nil || !there {
 		return err
-	} else if ours, err := j.known(namesake); ours != nil || err != nil {
-		return cmp.Or(err, errOvertaken)
 	}
-	return j.stepAside(ino, key, known)
+	if ours, err := j.known(namesake); ours != nil || err != nil {
+		return cmp.Or(err, errRestart)
+	}
+	return j.renameForConflict(ino, key, known)
 }
 
-// freeName makes "report.conflict-20260102-150405.txt" of "report.txt".
+// freeName returns an unused name for the losing side of a conflict. For "report.txt" it is like
+// "report.conflict-20260102-150405.txt".
 func freeName(t *filesys.Txn, dir filesys.Ino, key string) (string, error) {
 	const longestExtension = 16
 	folder, name := path.Split(key)
@@ -74,11 +96,13 @@ func freeName(t *filesys.Txn, dir filesys.Ino, key string) (string, error) {
 	mark := ".conflict-" + t.Now.UTC().Format("20060102-150405")
 	for suffix, n := mark+extension, 2; ; suffix, n = fmt.Sprintf("%s-%d%s", mark, n, extension), n+1 {
 		stem := strings.TrimSuffix(name, extension)
-		room := max(0, min(filesys.MaxName, objectfs.MaxKey-len(folder))-len(suffix))
-		aside := strings.ToValidUTF8(stem[:min(len(stem), room)], "") + suffix
-		if _, err := t.Lookup(dir, aside); errors.Is(err, errs.ErrNotFound) {
+		maxStem := max(0, min(filesys.MaxName, objectfs.MaxKey-len(folder))-len(suffix))
+		aside := strings.ToValidUTF8(stem[:min(len(stem), maxStem)], "") + suffix
+		_, err := t.Lookup(dir, aside)
+		if errors.Is(err, errs.ErrNotFound) {
 			return aside, nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return "", err
 		}
 	}
@@ -87,32 +111,45 @@ func freeName(t *filesys.Txn, dir filesys.Ino, key string) (string, error) {
 var errPartlyGone = errs.New(errs.ErrStale,
 	"somebody else replaced or deleted the object that holds the rest of this file; save what was written to it, and remove it")
 
-// takeIn copies the inode's remote bytes in. If an outsider has taken those away, a file with none of its own
-// goes too, since it was only their object under another name or mode.
-func (j *job) takeIn() error {
-	err := j.diskVisitor().takeInAll(j.ctx, j.ino)
+// copyIn copies the inode's remote bytes into the tree. If an outsider has taken those away, a file with no bytes of
+// its own is removed, since it was only the outsider's object under another name or mode.
+func (j *job) copyIn() error {
+	err := j.diskVisitor().copyInAll(j.ctx, j.ino)
 	if errors.Is(err, ErrGone) {
-		err = j.takeInSpares()
+		err = j.copyInFromOtherObjects()
 	}
 	if !errors.Is(err, ErrGone) {
 		return err
 	}
-	return cmp.Or(j.editAs(Change{Effect: Made}, func(t *filesys.Txn) error {
+	return j.editAndRestart(func(t *filesys.Txn) error {
 		s, err := linkfs.StateOf(t.View, j.ino)
 		if err != nil || s.Source == nil || len(s.Routes) == 0 {
 			return err
-		} else if object := s.Source.GetObject(); !s.Extends(s.Source.GetChanges()) || s.Size != object.GetSize() || t.BeingWritten(j.ino) {
+		}
+		object, route := s.Source.GetObject(), s.Routes[0]
+		if !s.Extends(s.Source.GetChanges()) || s.Size != object.GetSize() || t.BeingWritten(j.ino) {
 			return errPartlyGone
 		}
-		route := s.Routes[0]
-		j.queued = true // its directory, which may now need a marker
-		return cmp.Or(t.Remove(dirOf(route), route[len(route)-1].Name, false), linkfs.AddConflict(t, s.Source.GetObject().GetKey(), 0, ""))
-	}), errOvertaken)
+		j.queued = true // The removal queues the file's directory, which may now need a marker.
+		if err := t.Remove(dirOf(route), route[len(route)-1].Name, false); err != nil {
+			return err
+		}
+		return linkfs.AddConflict(t, object.GetKey(), 0, "")
+	})
 }
 
-// takeInSpares copies what it can from the file's other objects, which a move has yet to delete, and then the rest.
-func (j *job) takeInSpares() error {
-	s, err := j.standing(j.ino)
+// copyInAndRestart returns errRestart once the inode's remote bytes are in the tree.
+func (j *job) copyInAndRestart() error {
+	if err := j.copyIn(); err != nil {
+		return err
+	}
+	return errRestart
+}
+
+// copyInFromOtherObjects copies what it can from the file's other objects, which a move has yet to delete, and then
+// tries the source again.
+func (j *job) copyInFromOtherObjects() error {
+	s, err := j.stateOf(j.ino)
 	if err != nil {
 		return err
 	}
@@ -120,21 +157,23 @@ func (j *job) takeInSpares() error {
 		var spare *record.Plain
 		err := j.edit(func(t *filesys.Txn) error {
 			known, err := linkfs.Known(t.View, key)
-			if spare = nil; !s.Owns(known) || linkfs.IDOf(known.GetObject()) == linkfs.IDOf(s.Source.GetObject()) {
+			spare = nil
+			if !s.Owns(known) || linkfs.IDOf(known.GetObject()) == linkfs.IDOf(s.Source.GetObject()) {
 				return err
-			} else if s.Extends(known.GetChanges()) {
+			}
+			if s.Extends(known.GetChanges()) {
 				spare = known.GetObject()
 			}
-			known.Since = 0 // other states can no longer rely on its successor
+			known.Since = 0 // Other states can no longer rely on the object's successor.
 			linkfs.SetKnown(t, known)
 			return nil
 		})
 		if err == nil && spare != nil {
-			err = j.diskVisitor().takeInFrom(j.ctx, j.ino, spare, 0, spare.GetSize())
+			err = j.diskVisitor().copyInFrom(j.ctx, j.ino, spare, 0, spare.GetSize())
 		}
 		if err != nil && !errors.Is(err, ErrGone) {
 			return err
 		}
 	}
-	return j.diskVisitor().takeInAll(j.ctx, j.ino)
+	return j.diskVisitor().copyInAll(j.ctx, j.ino)
 }

@@ -26,8 +26,8 @@ func inParallel(n int, do func(i int) error) error {
 	return group.Wait()
 }
 
-// describe gives an inode its traits, which S3 leaves out of listings. If more are likely to be wanted, it
-// gives those beside it theirs too.
+// describe gives an inode its attributes, which S3 leaves out of listings. If a program seems to be going through many
+// files, it describes the inode's neighbours too.
 func (v *Visitor) describe(ctx context.Context, ino filesys.Ino) error {
 	inodes := []filesys.Ino{ino}
 	if v.misses.traits.near(ino) {
@@ -42,26 +42,26 @@ func (v *Visitor) describe(ctx context.Context, ino filesys.Ino) error {
 	return failures[0]
 }
 
-// describeAll returns why each could not be described, and an error if none could.
+// describeAll describes several inodes at once. It returns each inode's failure, or an error that applies to them all.
 func (v *Visitor) describeAll(ctx context.Context, inodes []filesys.Ino) (failures []error, err error) {
-	sketches, found, failures := make([]*record.Plain, len(inodes)), make([]linkfs.Found, len(inodes)), make([]error, len(inodes))
+	objects, found, failures := make([]*record.Plain, len(inodes)), make([]linkfs.Found, len(inodes)), make([]error, len(inodes))
 	if err := v.tree().Read(func(view filesys.View) (err error) {
 		for i := 0; i < len(inodes) && err == nil; i++ {
-			sketches[i], err = linkfs.ProvisionalObject(view, inodes[i])
+			objects[i], err = linkfs.ProvisionalObject(view, inodes[i])
 		}
 		return err
 	}); err != nil {
 		return nil, err
 	}
 	_ = inParallel(len(inodes), func(i int) error {
-		if sketches[i] != nil {
-			found[i], failures[i] = v.flesh(ctx, sketches[i])
+		if objects[i] != nil {
+			found[i], failures[i] = v.readAttrs(ctx, objects[i])
 		}
 		return nil
 	})
 	return failures, v.tree().Edit(ctx, Change{Effect: Learnt}, func(t *filesys.Txn) (err error) {
 		for i := 0; i < len(inodes) && err == nil; i++ {
-			if sketches[i] != nil && failures[i] == nil {
+			if objects[i] != nil && failures[i] == nil {
 				err = linkfs.CompleteAttrs(t, inodes[i], found[i])
 			}
 		}
@@ -69,30 +69,31 @@ func (v *Visitor) describeAll(ctx context.Context, inodes []filesys.Ino) (failur
 	})
 }
 
-// flesh finds the traits of one version of an object. One that has gone keeps the defaults.
-func (v *Visitor) flesh(ctx context.Context, o *record.Plain) (f linkfs.Found, err error) {
+// readAttrs finds the attributes of one version of an object. An object that has gone keeps the defaults.
+func (v *Visitor) readAttrs(ctx context.Context, o *record.Plain) (f linkfs.Found, err error) {
 	l, isFolder := v.link, linkfs.IsFolder(o.GetKey())
 	if isFolder {
 		o = l.folder(o.GetKey())
 	}
-	f = linkfs.Found{Plain: l.sketch(o).Plain}
+	f = linkfs.Found{Plain: l.provisional(o).Plain}
 	current, err := l.bucket.describe(ctx, o.GetKey())
 	switch {
-	case err != nil && !errors.Is(err, backends.ErrRefused): // as an object with a key of its own is
+	case err != nil && !errors.Is(err, backends.ErrRefused): // The store refuses to describe an object that its owner encrypted.
 		return f, err
 	case current != nil && (isFolder || tagOf(current) == o.GetTag()):
 		f = l.found(*current)
 	case err == nil && !isFolder && v.live():
 		v.Expire()
 	}
-	if !v.live() { // afterwards, since the past is written before the bucket is
+	if !v.live() { // The past is read after the bucket, since it is written before the bucket is.
 		held, err := get(l.host.Past(), func(view filesys.View) (*record.Plain, error) {
 			held, _, err := before(view, o.GetKey(), v.asOf)
 			return held, err
 		})
 		if err != nil {
 			return f, err
-		} else if held.GetTraits() != nil && (isFolder || held.GetTag() == o.GetTag()) {
+		}
+		if held.GetTraits() != nil && (isFolder || held.GetTag() == o.GetTag()) {
 			f.Plain = held
 		}
 	}
@@ -102,13 +103,15 @@ func (v *Visitor) flesh(ctx context.Context, o *record.Plain) (f linkfs.Found, e
 	return f, nil
 }
 
-// withTarget reads a symbolic link's. An object that cannot be one stays a file.
+// withTarget reads a symbolic link's target. An object that cannot be a target shows as a regular file.
 func (l *Link) withTarget(ctx context.Context, f linkfs.Found) (linkfs.Found, error) {
 	if 0 < f.GetSize() && f.GetSize() <= filesys.MaxTarget {
 		target := make([]byte, f.GetSize())
-		if err := l.ReadAt(ctx, f.Plain, target, 0); err != nil && !errors.Is(err, ErrGone) {
+		err := l.ReadAt(ctx, f.Plain, target, 0)
+		if err != nil && !errors.Is(err, ErrGone) {
 			return f, err
-		} else if err == nil && !strings.Contains(string(target), "\x00") {
+		}
+		if err == nil && !strings.Contains(string(target), "\x00") {
 			f.Target = string(target)
 			return f, nil
 		}

@@ -12,8 +12,8 @@ import (
 
 // This file writes directories back. A folder needs no object, so most of it makes no request.
 
-// placeFolders gives each directory on a route the folder of its path, from the top down.
-func (j *job) placeFolders(route filesys.Route) error {
+// claimFolders gives each directory on a route the folder of its path, from the top down.
+func (j *job) claimFolders(route filesys.Route) error {
 	for i, e := range route {
 		if err := j.withKey(linkfs.KeyOf(route[:i+1]), func(key string) error { return j.claim(e.Ino, key) }); err != nil {
 			return err
@@ -22,73 +22,101 @@ func (j *job) placeFolders(route filesys.Route) error {
 	return nil
 }
 
-// claim makes a folder a directory's. Whatever that, or the folder's last directory, has yet to list is listed
-// first, while it is still where they expect it. So is what others have changed there.
+// claim makes a folder belong to a directory. It first imports whatever that directory, or the folder's last one, has
+// yet to list, while the objects are still where those directories expect them. The caller holds the key's lock.
 func (j *job) claim(dir filesys.Ino, key string) error {
-	known, errKnown := j.known(key)
-	source, errSource := get(j.disk, func(v filesys.View) (*record.Source, error) { return linkfs.Source(v, dir) })
-	if err := cmp.Or(errKnown, errSource); err != nil || filesys.Ino(known.GetInode()) == dir && source.GetObject().GetKey() == key {
+	known, err := j.known(key)
+	if err != nil {
 		return err
-	} else if file, err := j.known(strings.TrimSuffix(key, "/")); err != nil || file != nil && !j.impatient {
-		return cmp.Or(err, errWaiting)
+	}
+	source, err := get(j.disk, func(v filesys.View) (*record.Source, error) { return linkfs.Source(v, dir) })
+	if err != nil {
+		return err
+	}
+	if filesys.Ino(known.GetInode()) == dir && source.GetObject().GetKey() == key {
+		return nil
+	}
+	file, err := j.known(strings.TrimSuffix(key, "/"))
+	if err != nil {
+		return err
+	}
+	if file != nil && !j.allowNameClash {
+		return errWaiting
 	}
 	for _, ino := range []filesys.Ino{dir, filesys.Ino(known.GetInode())} {
-		if err := j.visitWholly(ino); err != nil {
+		if err := j.importAll(ino); err != nil {
 			return err
 		}
 	}
 	if known == nil {
-		if err := j.yieldToNamesake(dir, key, nil); err != nil {
+		if err := j.avoidNameClash(dir, key, nil); err != nil {
 			return err
-		} else if err := j.remember(j.ctx, key, nil); err != nil {
+		}
+		if err := j.remember(j.ctx, key, nil); err != nil {
 			return err
 		}
 	}
 	began := j.diskVisitor().beginCheck()
 	defer j.diskVisitor().listed(dir, began, 1, true)
-	return j.edit(func(t *filesys.Txn) error {
-		if at, err := linkfs.InodeAt(t.View, key); at != dir {
-			return cmp.Or(err, errOvertaken)
-		}
-		folder := j.folder(key)
-		claimed, err := linkfs.Known(t.View, key)
-		if claimed == nil {
-			claimed = &record.Known{Object: folder, Look: linkfs.HashTraits(j.defaultTraits(folder))}
-		} else {
-			linkfs.DropKnown(t, claimed)
-			err = linkfs.QueueNow(t, filesys.Ino(claimed.GetInode()))
-		}
-		claimed.Inode, j.queued = uint64(dir), j.queued || source != nil
-		j.advanced = true
-		j.chase.follow(dir, key)
-		linkfs.SetKnown(t, claimed)
-		linkfs.SetSource(t, dir, &record.Source{Object: j.folder(key), Listed: true, Moving: source != nil})
-		j.watches.touch(key)
-		return cmp.Or(err, linkfs.QueueNow(t, dir))
-	})
+	return j.edit(func(t *filesys.Txn) error { return j.recordClaim(t, dir, key, source != nil) })
 }
 
-func (j *job) visitWholly(dir filesys.Ino) error {
-	s, err := j.standing(dir)
+// recordClaim is the edit of claim. The directory is moving if it had another folder before.
+func (j *job) recordClaim(t *filesys.Txn, dir filesys.Ino, key string, moving bool) error {
+	at, err := linkfs.InodeAt(t.View, key)
+	if err != nil {
+		return err
+	}
+	if at != dir {
+		return errRestart
+	}
+	known, err := linkfs.Known(t.View, key)
+	if err != nil {
+		return err
+	}
+	if known == nil {
+		folder := j.folder(key)
+		known = &record.Known{Object: folder, Look: linkfs.HashTraits(j.defaultTraits(folder))}
+	} else {
+		linkfs.DropKnown(t, known)
+		if err := linkfs.QueueNow(t, filesys.Ino(known.GetInode())); err != nil {
+			return err
+		}
+	}
+	known.Inode = uint64(dir)
+	j.queued = j.queued || moving
+	j.advanced = true
+	j.renames.add(dir, key)
+	linkfs.SetKnown(t, known)
+	linkfs.SetSource(t, dir, &record.Source{Object: j.folder(key), Listed: true, Moving: moving})
+	j.watches.touch(key)
+	return linkfs.QueueNow(t, dir)
+}
+
+// importAll gives a directory its attributes and a whole, fresh listing.
+func (j *job) importAll(dir filesys.Ino) error {
+	s, err := j.stateOf(dir)
 	if err != nil || s.Source == nil || s.Links == 0 {
 		return err
-	} else if s.Provisional {
+	}
+	if s.Provisional {
 		err = j.diskVisitor().describe(j.ctx, dir)
 	}
 	if err != nil || s.Source.GetListed() && j.diskVisitor().isFresh(dir) {
 		return err
 	}
-	return j.diskVisitor().await(j.ctx, errand{filesys.NeedListing, place{dir: dir}, 0}, patience)
+	return j.diskVisitor().await(j.ctx, importRequest{filesys.NeedListing, dirent{dir: dir}, 0}, requestTimeout)
 }
 
-// placeDirectory is the part of a directory's own job that is about where it is now.
-func (j *job) placeDirectory(route filesys.Route) error {
-	if err := j.placeFolders(route); err != nil {
-		return err
-	} else if err := j.queueEntries(linkfs.KeyOf(route)); err != nil {
+// putDirectory gives a directory the folder of its present path, with a marker if it needs one.
+func (j *job) putDirectory(route filesys.Route) error {
+	if err := j.claimFolders(route); err != nil {
 		return err
 	}
-	return j.withKey(linkfs.KeyOf(route), j.mark)
+	if err := j.queueEntries(linkfs.KeyOf(route)); err != nil {
+		return err
+	}
+	return j.withKey(linkfs.KeyOf(route), j.putMarker)
 }
 
 // queueEntries adds to the queue all that a directory has taken along to a new folder.
@@ -97,20 +125,31 @@ func (j *job) queueEntries(key string) (err error) {
 		var entries []filesys.DirEntry
 		err = j.edit(func(t *filesys.Txn) error {
 			source, err := linkfs.Source(t.View, j.ino)
-			if entries = nil; err != nil || !source.GetMoving() {
+			entries = nil
+			if err != nil || !source.GetMoving() {
 				return err
-			} else if source.GetObject().GetKey() != key {
-				return errOvertaken
-			} else if entries, err = t.ReadDir(j.ino, after, queueBatch); len(entries) < queueBatch {
+			}
+			if source.GetObject().GetKey() != key {
+				return errRestart
+			}
+			entries, err = t.ReadDir(j.ino, after, queueBatch)
+			if err != nil {
+				return err
+			}
+			if len(entries) < queueBatch {
 				source.Moving = false
 				linkfs.SetSource(t, j.ino, source)
 			}
 			for _, e := range entries {
-				err, j.queued = cmp.Or(err, linkfs.QueueNow(t, e.Ino)), true
+				j.queued = true
+				if err := linkfs.QueueNow(t, e.Ino); err != nil {
+					return err
+				}
 			}
-			return err
+			return nil
 		})
-		if more = len(entries) == queueBatch; more {
+		more = len(entries) == queueBatch
+		if more {
 			after = entries[len(entries)-1].Cookie
 		}
 	}
@@ -122,20 +161,23 @@ func lacksMarker(s linkfs.InodeState, known *record.Known) bool {
 	return s.Size == 0 && known.GetObject().GetTag() == ""
 }
 
-// mark writes a directory's marker if it is empty, if its traits are not those in the bucket, or if it had one
-// where it came from. It holds the key.
-func (j *job) mark(key string) error {
-	s, err := j.standing(j.ino)
-	if err == nil && s.Size == 0 && !s.Source.GetListed() { // it may only seem empty
-		err = j.diskVisitor().list(j.ctx, j.ino, 1)
-		if s, _ = j.standing(j.ino); err == nil && s.Size == 0 {
-			err = j.visitWholly(j.ino)
-		}
-		return cmp.Or(err, errOvertaken)
+// putMarker writes a directory's marker, which is an empty object with the folder's key. It does so if the directory
+// is empty, if its attributes are not those in the bucket, or if it had a marker before it moved. The caller holds the
+// key's lock.
+func (j *job) putMarker(key string) error {
+	s, err := j.stateOf(j.ino)
+	if err != nil {
+		return err
 	}
-	known, failure := j.known(key)
-	if err = cmp.Or(err, failure); err != nil || !s.Wants(key) || !s.Owns(known) {
-		return cmp.Or(err, errOvertaken)
+	if s.Size == 0 && !s.Source.GetListed() {
+		return j.listAndRestart()
+	}
+	known, err := j.known(key)
+	if err != nil {
+		return err
+	}
+	if !s.Wants(key) || !s.Owns(known) {
+		return errRestart
 	}
 	former, err := j.formerMarker(s, key)
 	if err != nil || s.Matches(known) && !lacksMarker(s, known) && (former == nil || known.GetObject().GetTag() != "") {
@@ -147,17 +189,19 @@ func (j *job) mark(key string) error {
 		return err
 	}
 	traits := linkfs.TraitsOf(s.Attr)
-	if current == nil || current.Size == 0 { // one with content is somebody's data
-		w := backends.Write{Key: key, Body: backends.Text(""), When: backends.Condition{Absent: current == nil, Version: backends.Version(tagOf(current))}}
-		if w.Headers.ContentType = "application/x-directory"; cmp.Or(current, former) != nil {
-			w.Properties = *cmp.Or(current, former).Properties
+	if current == nil || current.Size == 0 { // A marker with content is somebody's data, and is left alone.
+		w := backends.Write{Key: key, Body: backends.Text(""), When: unchanged(current)}
+		w.Headers.ContentType = "application/x-directory"
+		if earlier := cmp.Or(current, former); earlier != nil {
+			w.Properties = *earlier.Properties
 		}
 		w.Properties = withTraits(w.Properties, traits, true)
 		if err := j.beforeMarkerChanges(known, current); err != nil {
 			return err
 		}
 		stored, err := j.bucket.write(j.ctx, w)
-		if current = &stored; err != nil {
+		current = &stored
+		if err != nil {
 			return err
 		}
 	}
@@ -165,26 +209,47 @@ func (j *job) mark(key string) error {
 	return j.setKnown(known)
 }
 
-// formerMarker returns one that a directory has left behind, or nil.
+// listAndRestart is for a directory that may only seem empty, since it has never been listed. It returns errRestart
+// once the directory has an entry, or is known to have none.
+func (j *job) listAndRestart() error {
+	if err := j.diskVisitor().list(j.ctx, j.ino, 1); err != nil {
+		return err
+	}
+	s, err := j.stateOf(j.ino)
+	if err != nil {
+		return err
+	}
+	if s.Size == 0 {
+		if err := j.importAll(j.ino); err != nil {
+			return err
+		}
+	}
+	return errRestart
+}
+
+// formerMarker returns the marker that a directory has left behind in another folder, or nil.
 func (j *job) formerMarker(s linkfs.InodeState, key string) (*backends.Entry, error) {
 	for _, other := range s.Keys {
-		if known, err := j.known(other); err != nil {
+		known, err := j.known(other)
+		if err != nil {
 			return nil, err
-		} else if other != key && s.Owns(known) && known.GetObject().GetTag() != "" {
+		}
+		if other != key && s.Owns(known) && known.GetObject().GetTag() != "" {
 			return j.bucket.describe(j.ctx, other)
 		}
 	}
 	return nil, nil
 }
 
-// beforeMarkerChanges also forgets the marker's traits, so that it is written again if the reply is lost.
+// beforeMarkerChanges makes durable what other states need of a marker. It also forgets the marker's attributes, so
+// that the marker is written again if the reply is lost.
 func (j *job) beforeMarkerChanges(known *record.Known, current *backends.Entry) error {
 	key := known.GetObject().GetKey()
 	known.Look = 0
 	if err := j.setKnown(known); err != nil {
 		return err
 	}
-	held := j.sketch(j.folder(key)).Plain
+	held := j.provisional(j.folder(key)).Plain
 	if current != nil {
 		held = j.found(*current).Plain
 	}
@@ -194,9 +259,9 @@ func (j *job) beforeMarkerChanges(known *record.Known, current *backends.Entry) 
 	return j.host.Sync()
 }
 
-// removeFolder gives up a folder that the directory has left, once all that was in it has.
+// removeFolder gives up a folder that the directory has left, once everything in the folder has left too.
 func (j *job) removeFolder(key string) error {
-	heir, err := get(j.disk, func(v filesys.View) (filesys.Route, error) {
+	nextOwner, err := get(j.disk, func(v filesys.View) (filesys.Route, error) {
 		ino, err := linkfs.InodeAt(v, key)
 		if ino == 0 || ino == j.ino {
 			return nil, err
@@ -204,15 +269,15 @@ func (j *job) removeFolder(key string) error {
 		return v.Route(ino)
 	})
 	if err == nil {
-		err = j.placeFolders(heir)
+		err = j.claimFolders(nextOwner)
 	}
 	if err != nil {
 		return err
 	}
-	return j.withKey(key, j.unmark)
+	return j.withKey(key, j.removeMarker)
 }
 
-func (j *job) unmark(key string) error {
+func (j *job) removeMarker(key string) error {
 	if ours, err := j.mayVacate(key); !ours {
 		return err
 	}

@@ -13,10 +13,10 @@ import (
 )
 
 var (
-	// errOvertaken starts a job again, since the disk or the bucket has changed under it.
-	errOvertaken = errors.New("it changed meanwhile")
-	// errWaiting leaves an inode in the queue, until another's job has made way.
-	errWaiting = errors.New("it waits for another file")
+	// errRestart starts a job again, since the disk or the bucket has changed under it.
+	errRestart = errors.New("the disk or the bucket changed during write-back")
+	// errWaiting leaves an inode in the queue, until another inode's job has freed what it needs.
+	errWaiting = errors.New("write-back is waiting for another file")
 )
 
 // job makes the bucket match one inode: it puts the keys that the inode should have, and then removes those
@@ -26,27 +26,27 @@ type job struct {
 	ctx  context.Context
 	disk Disk
 	ino  filesys.Ino
-	// chase is nil in the background.
-	chase *chase
-	// impatient lets an object and a folder have the same name for a while, which some stores show badly.
-	impatient bool
-	queued    bool // its edit has added other inodes to the queue
-	advanced  bool // it has taken a key, or given one up
+	// renames is nil in the background.
+	renames *renameCounter
+	// allowNameClash lets an object and a folder have the same name for a while, which some stores show badly.
+	allowNameClash bool
+	queued         bool // the present edit has added other inodes to the queue
+	advanced       bool // the job has taken a key, or given one up
 }
 
 func (j *job) run() error {
 	const tries = 6
 	for range tries {
-		s, err := j.standing(j.ino)
+		s, err := j.stateOf(j.ino)
 		if err == nil && s.Provisional {
-			err = j.diskVisitor().await(j.ctx, errand{need: filesys.NeedAttrs, place: place{dir: j.ino}}, patience)
+			err = j.diskVisitor().await(j.ctx, importRequest{need: filesys.NeedAttrs, dirent: dirent{dir: j.ino}}, requestTimeout)
 			if err == nil {
 				continue
 			}
 		} else if err == nil {
 			err = j.reconcile(s)
 		}
-		if !errors.Is(err, errOvertaken) && !errors.Is(err, backends.ErrCondition) {
+		if !errors.Is(err, errRestart) && !errors.Is(err, backends.ErrCondition) {
 			return named(s, err)
 		}
 	}
@@ -55,21 +55,22 @@ func (j *job) run() error {
 
 func (j *job) reconcile(s linkfs.InodeState) error {
 	for _, key := range s.Keys {
-		if err := j.withKey(key, j.settle); err != nil {
+		if err := j.withKey(key, j.resolveLostWrite); err != nil {
 			return err
 		}
 	}
 	for _, route := range s.Routes {
-		if err := j.place(route); err != nil {
+		if err := j.putRoute(route); err != nil {
 			return err
 		}
 	}
 	var waiting error
-	for _, key := range slices.Backward(s.Keys) { // one folder that it has left may be inside another
+	for _, key := range slices.Backward(s.Keys) { // One folder that the inode has left may be inside another.
 		if s.Wants(key) {
 			continue
-		} else if err := j.vacate(key); errors.Is(err, errWaiting) {
-			waiting = err // perhaps for a file that waits for one of the rest
+		}
+		if err := j.vacate(key); errors.Is(err, errWaiting) {
+			waiting = err // The file that it waits for may itself wait for one of the remaining keys.
 		} else if err != nil {
 			return err
 		}
@@ -80,13 +81,15 @@ func (j *job) reconcile(s linkfs.InodeState) error {
 	return j.edit(j.finish)
 }
 
-func (j *job) place(route filesys.Route) error {
+func (j *job) putRoute(route filesys.Route) error {
 	key := linkfs.KeyOf(route)
 	if err := objectfs.CheckKey(key); err != nil {
 		return err
-	} else if linkfs.IsFolder(key) {
-		return j.placeDirectory(route)
-	} else if err := j.placeFolders(route[:len(route)-1]); err != nil {
+	}
+	if linkfs.IsFolder(key) {
+		return j.putDirectory(route)
+	}
+	if err := j.claimFolders(route[:len(route)-1]); err != nil {
 		return err
 	}
 	return j.withKey(key, j.put)
@@ -106,7 +109,8 @@ func (j *job) finish(t *filesys.Txn) error {
 		return err
 	}
 	for _, route := range s.Routes {
-		if known, err := linkfs.Known(t.View, linkfs.KeyOf(route)); !s.Matches(known) || known.GetNonce() != "" || s.IsDir() && lacksMarker(s, known) {
+		known, err := linkfs.Known(t.View, linkfs.KeyOf(route))
+		if !s.Matches(known) || known.GetNonce() != "" || s.IsDir() && lacksMarker(s, known) {
 			return err
 		}
 	}
@@ -127,13 +131,13 @@ func (j *job) edit(operate func(*filesys.Txn) error) error { return j.editAs(Cha
 func (j *job) editAs(c Change, operate func(*filesys.Txn) error) error {
 	err := j.disk.Edit(j.ctx, c, operate)
 	if j.queued {
-		j.writer.queuings.Add(1)
+		j.writer.queueEdits.Add(1)
 	}
 	j.queued = false
 	return err
 }
 
-func (j *job) standing(ino filesys.Ino) (linkfs.InodeState, error) {
+func (j *job) stateOf(ino filesys.Ino) (linkfs.InodeState, error) {
 	return get(j.disk, func(v filesys.View) (linkfs.InodeState, error) { return linkfs.StateOf(v, ino) })
 }
 
@@ -149,8 +153,8 @@ func (j *job) setKnown(known *record.Known) error {
 	})
 }
 
-// hasPlace reports whether an inode's file is in the bucket under a key that it should have, or should have none.
-func hasPlace(v filesys.View, s linkfs.InodeState) (bool, error) {
+// isInBucket reports whether an inode's file is in the bucket under a key that it should have, or needs no key.
+func isInBucket(v filesys.View, s linkfs.InodeState) (bool, error) {
 	for _, route := range s.Routes {
 		if known, err := linkfs.Known(v, linkfs.KeyOf(route)); s.Owns(known) || err != nil {
 			return err == nil, err

@@ -27,8 +27,8 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// Tree is a disk, a checkpoint or a link's past, as the engine lends it. A function that it is given may run
-// more than once.
+// Tree is a disk, a checkpoint or a link's past, which is the history of what write-back has replaced. A function that
+// a Tree is given may run more than once.
 type Tree interface {
 	Read(func(filesys.View) error) error
 	Edit(ctx context.Context, c Change, operate func(*filesys.Txn) error) error
@@ -66,7 +66,7 @@ type Disk interface {
 type Host interface {
 	// ReadAt reads the data of any of the trees.
 	filesys.Reader
-	// Open makes no request.
+	// Open returns a client for the bucket. It makes no request.
 	Open() (backends.Origin, error)
 	Past() Tree
 	// Disk is nil once the linked disk has been removed.
@@ -104,7 +104,7 @@ type Commons struct {
 	work   sync.WaitGroup
 }
 
-// NewCommons is told the engine's memory budget, and the size of its cache.
+// NewCommons takes the engine's whole memory budget, and the size of its cache.
 func NewCommons(c *cache.Cache, memory, cacheSize int64, sizes Sizes, now func() time.Time) *Commons {
 	return &Commons{
 		cache: c, hot: lru.New[hotKey, []byte](memory/64, nil), sizes: sizes,
@@ -151,7 +151,7 @@ type Link struct {
 	diskVisitor func() *Visitor
 }
 
-// New makes no request. The link lasts until it is closed, or ctx ends.
+// New returns a Link, and makes no request. The Link lasts until it is closed, or ctx ends.
 func New(ctx context.Context, commons *Commons, host Host, info *record.Entry) *Link {
 	l := &Link{
 		Commons: commons, host: host, settings: info.GetLink(), name: info.GetName(), tenant: info.GetTenant(), created: info.GetCreatedUnixNano(),
@@ -161,7 +161,7 @@ func New(ctx context.Context, commons *Commons, host Host, info *record.Entry) *
 	l.fetcher = fetch.New(l.ended, fetch.Options{
 		Cache: l.cache, Go: l.Go,
 		Await: func(ctx context.Context, done <-chan struct{}) error {
-			return l.bucket.await(ctx, done, l.bucket.patience())
+			return l.bucket.await(ctx, done, l.bucket.timeout())
 		},
 	})
 	l.writer.init()
@@ -181,7 +181,7 @@ func (l *Link) Close() {
 // Refresh is how long a change in the bucket may take to show on the linked disk.
 func (l *Link) Refresh() time.Duration { return time.Duration(l.settings.GetRefreshNanos()) }
 
-// CacheTime is the part of that for which a kernel may keep an answer.
+// CacheTime is the part of the refresh time for which a kernel may keep an answer.
 func (l *Link) CacheTime() time.Duration { return min(l.Refresh()/4, time.Second) }
 
 func get[T any](t Tree, read func(filesys.View) (T, error)) (result T, err error) {

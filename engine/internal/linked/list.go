@@ -28,7 +28,7 @@ type merge struct {
 	watch  *watch
 }
 
-// beginMerge returns nil if the directory has no folder. Otherwise the caller stops its watch.
+// beginMerge returns nil if the directory has no folder. Otherwise the caller must stop the merge's watch.
 func (v *Visitor) beginMerge(ctx context.Context, dir filesys.Ino) (*merge, error) {
 	source, err := get(v.tree(), func(view filesys.View) (*record.Source, error) { return linkfs.Source(view, dir) })
 	if source == nil {
@@ -69,7 +69,9 @@ func (v *Visitor) list(ctx context.Context, dir filesys.Ino, limit int) error {
 		}
 		if err != nil {
 			return err
-		} else if q.From = page.Next; last || pages == limit {
+		}
+		q.From = page.Next
+		if last || pages == limit {
 			v.listed(dir, began, pages, last)
 			return nil
 		}
@@ -77,7 +79,7 @@ func (v *Visitor) list(ctx context.Context, dir filesys.Ino, limit int) error {
 }
 
 // probe looks for one name.
-func (v *Visitor) probe(ctx context.Context, at place) error {
+func (v *Visitor) probe(ctx context.Context, at dirent) error {
 	began := v.beginCheck()
 	m, err := v.beginMerge(ctx, at.dir)
 	if m == nil {
@@ -113,15 +115,18 @@ func (l *Link) find(ctx context.Context, path string) (found []backends.Entry, e
 	page, err := l.firstPage(ctx, backends.Query{Prefix: path, Limit: probePageSize})
 	if err != nil || len(page.Entries) == 0 {
 		return nil, err
-	} else if i := slices.IndexFunc(page.Entries, func(e backends.Entry) bool { return e.Key == path }); i >= 0 {
+	}
+	if i := slices.IndexFunc(page.Entries, func(e backends.Entry) bool { return e.Key == path }); i >= 0 {
 		found = append(found, page.Entries[i])
 	}
 	if hasKey(page.Entries, folder.Key) {
 		return append(found, folder), nil
-	} else if page.Next == "" || page.Entries[len(page.Entries)-1].Key > folder.Key {
+	}
+	if page.Next == "" || page.Entries[len(page.Entries)-1].Key > folder.Key {
 		return found, nil
 	}
-	if page, err = l.firstPage(ctx, backends.Query{Prefix: folder.Key, Limit: 1}); len(page.Entries) > 0 {
+	page, err = l.firstPage(ctx, backends.Query{Prefix: folder.Key, Limit: 1})
+	if len(page.Entries) > 0 {
 		found = append(found, folder)
 	}
 	return found, err
@@ -134,11 +139,12 @@ func (l *Link) exists(ctx context.Context, key string) (bool, error) {
 	return len(page.Entries) > 0 && (isFolder || page.Entries[0].Key == key), err
 }
 
-// firstPage passes over empty ones.
+// firstPage returns the first page of a listing that is not empty.
 func (l *Link) firstPage(ctx context.Context, q backends.Query) (backends.Listing, error) {
 	for {
 		page, err := l.bucket.browse(ctx, q)
-		if q.From = page.Next; err != nil || len(page.Entries) > 0 || page.Next == "" {
+		q.From = page.Next
+		if err != nil || len(page.Entries) > 0 || page.Next == "" {
 			return page, err
 		}
 	}
@@ -156,11 +162,11 @@ func (m *merge) usable(entries []backends.Entry) (found []linkfs.Found) {
 		case strings.Contains(strings.TrimSuffix(name, "/"), "/"):
 			l.skipped.add(e.Key, "the store listed it in the wrong folder")
 		case linkfs.IsFolder(e.Key):
-			found = append(found, l.sketch(l.folder(e.Key)))
+			found = append(found, l.provisional(l.folder(e.Key)))
 		case e.Version == "" || len(e.Version) > maxVersionBytes || !utf8.ValidString(string(e.Version)) || filesys.CheckSpan(0, e.Size) != nil:
 			l.skipped.add(e.Key, "the store gave it no usable version or size")
 		case e.Properties == nil || isSymlink(l.found(e).Plain):
-			found = append(found, l.sketch(plainOf(e)))
+			found = append(found, l.provisional(plainOf(e)))
 		default:
 			found = append(found, l.found(e))
 		}
@@ -168,7 +174,8 @@ func (m *merge) usable(entries []backends.Entry) (found []linkfs.Found) {
 	return found
 }
 
-// undo gives a checkpoint or a branch the bucket without the linked disk's later changes. More are other keys to look at.
+// undo turns what a listing found into what a checkpoint or a branch should see, by reversing the linked disk's later
+// changes. It also looks at the keys in more.
 func (m *merge) undo(found []linkfs.Found, more []string) ([]linkfs.Found, error) {
 	if m.live() {
 		return found, nil
@@ -189,7 +196,7 @@ func (m *merge) undo(found []linkfs.Found, more []string) ([]linkfs.Found, error
 				undone = append(undone, f)
 			case held == nil:
 			case held.GetTraits() == nil || isSymlink(held) || linkfs.IsFolder(key):
-				undone = append(undone, m.link.sketch(held))
+				undone = append(undone, m.link.provisional(held))
 			default:
 				undone = append(undone, linkfs.Found{Plain: held})
 			}
@@ -204,14 +211,15 @@ func (m *merge) addChanged() error {
 		keys, err := get(m.link.host.Past(), func(v filesys.View) ([]string, error) { return linkfs.ChangedIn(v, m.folder, after, pageSize) })
 		if err != nil || len(keys) == 0 {
 			return err
-		} else if err := m.add(nil, keys, false); err != nil {
+		}
+		if err := m.add(nil, keys, false); err != nil {
 			return err
 		}
 		after = keys[len(keys)-1]
 	}
 }
 
-// edit does nothing if the directory no longer has the folder.
+// edit imports changes into the directory, unless the directory no longer has the folder.
 func (m *merge) edit(change func(*linkfs.Importer) error, listed bool) error {
 	return m.tree().Edit(m.ctx, Change{Effect: Learnt}, func(t *filesys.Txn) error {
 		im, err := linkfs.NewImporter(t, m.dir, m.folder)
@@ -227,7 +235,7 @@ func (m *merge) edit(change func(*linkfs.Importer) error, listed bool) error {
 func (m *merge) add(entries []backends.Entry, more []string, listed bool) error {
 	found, err := m.undo(m.usable(entries), more)
 	if err == nil && m.live() {
-		found, err = m.withoutRemnants(found)
+		found, err = m.withoutEmptyFolders(found)
 	}
 	if err != nil {
 		return err
@@ -244,7 +252,8 @@ func (m *merge) add(entries []backends.Entry, more []string, listed bool) error 
 		for i, f := range found {
 			if byName[strings.TrimSuffix(f.GetKey(), "/")] != i || m.live() && m.watch.saw(f.GetKey()) {
 				continue
-			} else if hidden, err := im.Add(f, m.live()); err != nil {
+			}
+			if hidden, err := im.Add(f, m.live()); err != nil {
 				return err
 			} else if hidden != "" {
 				m.link.skipped.add(hidden, hiddenByFolder)
@@ -254,18 +263,19 @@ func (m *merge) add(entries []backends.Entry, more []string, listed bool) error 
 	}, listed)
 }
 
-// withoutRemnants drops the folders that are new to a listed directory and hold no object. MinIO goes on listing one
+// withoutEmptyFolders drops the folders that are new to a listed directory and hold no object. MinIO goes on listing one
 // whose objects have old versions, or in which a put was cut off, so a directory that was removed or renamed would come back.
-func (m *merge) withoutRemnants(found []linkfs.Found) ([]linkfs.Found, error) {
-	var unmet []int
+func (m *merge) withoutEmptyFolders(found []linkfs.Found) ([]linkfs.Found, error) {
+	var newFolders []int
 	if err := m.tree().Read(func(v filesys.View) error {
 		source, err := linkfs.Source(v, m.dir)
-		unmet = nil
+		newFolders = nil
 		for i := 0; i < len(found) && source.GetListed() && err == nil; i++ {
 			if key := found[i].GetKey(); linkfs.IsFolder(key) {
 				var known *record.Known
-				if known, err = linkfs.Known(v, key); known == nil {
-					unmet = append(unmet, i)
+				known, err = linkfs.Known(v, key)
+				if known == nil {
+					newFolders = append(newFolders, i)
 				}
 			}
 		}
@@ -273,10 +283,10 @@ func (m *merge) withoutRemnants(found []linkfs.Found) ([]linkfs.Found, error) {
 	}); err != nil {
 		return nil, err
 	}
-	err := inParallel(len(unmet), func(i int) error {
-		there, err := m.link.exists(m.ctx, found[unmet[i]].GetKey())
+	err := inParallel(len(newFolders), func(i int) error {
+		there, err := m.link.exists(m.ctx, found[newFolders[i]].GetKey())
 		if !there {
-			found[unmet[i]].Plain = nil
+			found[newFolders[i]].Plain = nil
 		}
 		return err
 	})
@@ -300,8 +310,8 @@ func (m *merge) removeMissing(page []backends.Entry, after, through string, cert
 	return nil
 }
 
-// remove takes away the untouched entries of keys that seem to be gone. Not every store keeps its pages in
-// order, so unless that is certain it asks. A directory is emptied by its own listing first.
+// remove takes away the unchanged entries of keys that seem to be gone. Not every store keeps its pages in order, so
+// it asks about each key unless it is certain. A directory is first emptied by its own listing.
 func (m *merge) remove(keys []string, certain bool) error {
 	if len(keys) == 0 {
 		return nil

@@ -44,7 +44,12 @@ func plainOf(e backends.Entry) *record.Plain {
 	return o
 }
 
-// tagOf is empty for no object.
+// unchanged returns the condition that a key still holds an object, or with nil that it still holds none.
+func unchanged(e *backends.Entry) backends.Condition {
+	return backends.Condition{Absent: e == nil, Version: backends.Version(tagOf(e))}
+}
+
+// tagOf returns an object's version, which is empty for no object.
 func tagOf(e *backends.Entry) string {
 	if e == nil {
 		return ""
@@ -52,7 +57,7 @@ func tagOf(e *backends.Entry) string {
 	return string(e.Version)
 }
 
-// folder is one that has no marker, or whose marker has not been looked for.
+// folder describes a folder that has no marker, or whose marker has not been looked for.
 func (l *Link) folder(key string) *record.Plain {
 	return &record.Plain{Key: key, ModifiedUnixNano: l.created}
 }
@@ -60,13 +65,13 @@ func (l *Link) folder(key string) *record.Plain {
 func (l *Link) defaultTraits(o *record.Plain) *record.Traits {
 	t := &record.Traits{Mode: syscall.S_IFDIR | 0o755, Uid: l.settings.GetUid(), Gid: l.settings.GetGid()}
 	if !linkfs.IsFolder(o.GetKey()) {
-		t.Mode, t.ModifiedSeconds = syscall.S_IFREG|0o644, o.GetModifiedUnixNano()/1e9 // only listings have more than seconds
+		t.Mode, t.ModifiedSeconds = syscall.S_IFREG|0o644, o.GetModifiedUnixNano()/1e9 // Only listings are more precise than a second.
 	}
 	return t
 }
 
-// sketch is an object whose metadata has not been read.
-func (l *Link) sketch(o *record.Plain) linkfs.Found {
+// provisional gives default attributes to an object whose metadata has not been read.
+func (l *Link) provisional(o *record.Plain) linkfs.Found {
 	o.Traits = l.defaultTraits(o)
 	return linkfs.Found{Plain: o, Provisional: true}
 }
@@ -96,7 +101,7 @@ func (l *Link) found(e backends.Entry) linkfs.Found {
 	return f
 }
 
-// parseMode also takes the octal that rclone writes.
+// parseMode accepts a mode in decimal, or in the octal that rclone writes.
 func parseMode(text string) (uint32, bool) {
 	for _, base := range []int{10, 8} {
 		mode, err := strconv.ParseUint(text, base, 16)
@@ -179,7 +184,7 @@ func (s stamp) String() string {
 	return fmt.Sprintf(stampFormat, s.nonce, s.ino, s.changes, s.look, s.extends)
 }
 
-// stampOf returns an object's, if it has the nonce.
+// stampOf returns an object's stamp, and reports whether the stamp has the given nonce.
 func stampOf(e *backends.Entry, nonce string) (s stamp, ok bool) {
 	if e == nil || nonce == "" {
 		return s, false

@@ -31,7 +31,8 @@ func (l *Link) remember(ctx context.Context, key string, holds *record.Plain) er
 			held, changed, err := before(t.View, key, ticks[len(ticks)-1])
 			if err != nil {
 				return err
-			} else if !changed || held != nil && held.GetTraits() == nil && holds.GetTraits() != nil {
+			}
+			if !changed || held != nil && held.GetTraits() == nil && holds.GetTraits() != nil {
 				linkfs.SetBefore(t, linkfs.Before{Key: key, Tick: linkfs.Tick(t), Object: holds})
 			}
 		}
@@ -60,18 +61,20 @@ func needed(ticks []uint64, since, until uint64) bool {
 	return i < len(ticks) && ticks[i] <= until
 }
 
-// editFate changes that of an object, which states from a tick on may need. It returns the result.
+// editFate changes the record of what became of an object, which states from a tick on may need. It returns the new
+// record.
 func (l *Link) editFate(ctx context.Context, o *record.Plain, since uint64, change func(*filesys.Txn, *record.Fate)) (fate *record.Fate, err error) {
 	err = l.host.Past().Edit(ctx, Change{}, func(t *filesys.Txn) (err error) {
-		if fate, err = linkfs.Fate(t.View, linkfs.IDOf(o)); fate == nil {
+		fate, err = linkfs.Fate(t.View, linkfs.IDOf(o))
+		if fate == nil {
 			fate = &record.Fate{Since: since}
 		}
-		fate.Since = min(fate.GetSince(), since) // a key can hold the same version twice
+		fate.Since = min(fate.GetSince(), since) // A key can hold the same version twice.
 		change(t, fate)
 		linkfs.SetFate(t, linkfs.IDOf(o), fate)
 		return err
 	})
-	l.writer.untidy.Store(true)
+	l.writer.needsPrune.Store(true)
 	return fate, err
 }
 
@@ -83,7 +86,8 @@ func (l *Link) forward(ctx context.Context, ino filesys.Ino, o *record.Plain, si
 	return fate.GetSince(), err
 }
 
-// keep copies an object's bytes, if a state from a tick on may need them. The linked disk must no longer.
+// keep copies an object's bytes into the link's past, if a state from a tick on may need them. The linked disk itself
+// must no longer need them.
 func (l *Link) keep(ctx context.Context, o *record.Plain, since uint64) error {
 	if ticks, clock := l.host.Ticks(); o.GetSize() == 0 || !needed(ticks, since, clock) {
 		return nil
@@ -92,7 +96,8 @@ func (l *Link) keep(ctx context.Context, o *record.Plain, since uint64) error {
 	defer l.writer.keeping.RUnlock()
 	past := l.host.Past()
 	fate, err := l.editFate(ctx, o, since, func(t *filesys.Txn, fate *record.Fate) {
-		if fate.Until = linkfs.Tick(t); fate.GetKept() == 0 {
+		fate.Until = linkfs.Tick(t)
+		if fate.GetKept() == 0 {
 			fate.Kept = uint64(linkfs.NewKept(t))
 		}
 	})
@@ -104,7 +109,8 @@ func (l *Link) keep(ctx context.Context, o *record.Plain, since uint64) error {
 	buffer, stream := make([]byte, min(chunkSize, o.GetSize())), &Stream{}
 	for offset := attr.Size; offset < o.GetSize() && err == nil; offset += chunkSize {
 		p := buffer[:min(chunkSize, o.GetSize()-offset)]
-		if err = l.readInOrder(ctx, stream, o, p, offset); err == nil {
+		err = l.readInOrder(ctx, stream, o, p, offset)
+		if err == nil {
 			err = past.Edit(ctx, Change{Bytes: int64(len(p))}, func(t *filesys.Txn) error { return linkfs.Keep(t, kept, offset, p) })
 		}
 	}
@@ -114,14 +120,14 @@ func (l *Link) keep(ctx context.Context, o *record.Plain, since uint64) error {
 	return err
 }
 
-// trail is where an object's bytes may be.
-type trail struct {
-	objects []*record.Plain // itself, and each successor
-	last    *record.Fate    // that of the last of them
+// successorChain is the objects in which one object's bytes may now be.
+type successorChain struct {
+	objects []*record.Plain // the object itself, and each successor
+	last    *record.Fate    // the fate of the last of them
 }
 
-func (l *Link) trail(o *record.Plain) (trail, error) {
-	return get(l.host.Past(), func(v filesys.View) (t trail, err error) {
+func (l *Link) successorChain(o *record.Plain) (successorChain, error) {
+	return get(l.host.Past(), func(v filesys.View) (t successorChain, err error) {
 		seen := map[linkfs.ObjectID]bool{}
 		for next := o; next.GetTag() != "" && !t.last.GetWhole() && !seen[linkfs.IDOf(next)] && err == nil; next = t.last.GetSuccessor() {
 			seen[linkfs.IDOf(next)], t.objects = true, append(t.objects, next)
@@ -133,34 +139,39 @@ func (l *Link) trail(o *record.Plain) (trail, error) {
 
 // download reads an object's bytes from wherever they are now. Write-back may move them meanwhile.
 func (l *Link) download(ctx context.Context, o *record.Plain, p []byte, offset int64) error {
-	for tried := (trail{}); ; {
-		t, err := l.trail(o)
+	for tried := (successorChain{}); ; {
+		t, err := l.successorChain(o)
 		if err != nil {
 			return err
-		} else if len(t.objects) == len(tried.objects) && proto.Equal(t.last, tried.last) {
+		}
+		if len(t.objects) == len(tried.objects) && proto.Equal(t.last, tried.last) {
 			l.diskVisitor().Expire()
 			return ErrGone
-		} else if err := l.follow(ctx, t, p, offset); !errors.Is(err, backends.ErrCondition) {
+		}
+		if err := l.follow(ctx, t, p, offset); !errors.Is(err, backends.ErrCondition) {
 			return err
 		}
 		tried = t
 	}
 }
 
-func (l *Link) follow(ctx context.Context, t trail, p []byte, offset int64) error {
+// follow reads from the kept copy at the end of a chain, or else from the newest of its objects that the bucket still
+// has. It returns backends.ErrCondition if there is none.
+func (l *Link) follow(ctx context.Context, t successorChain, p []byte, offset int64) error {
 	if t.last.GetWhole() {
 		_, err := file{ctx: ctx, link: l, tree: l.host.Past(), ino: filesys.Ino(t.last.GetKept())}.ReadAt(p, offset)
-		if now, _ := l.trail(t.objects[0]); now.last.GetKept() != t.last.GetKept() { // it was pruned, and would read as zeros
+		if now, _ := l.successorChain(t.objects[0]); now.last.GetKept() != t.last.GetKept() { // The copy was pruned, and read as zeros.
 			return backends.ErrCondition
 		}
 		return err
 	}
-	const mostTries = 3                            // the others are there only if a move has yet to delete its source
-	circle := t.last.GetSuccessor().GetTag() != "" // a move has come back, to any of them
+	const maxTries = 3                             // Earlier objects remain only if a move has yet to delete its source.
+	cyclic := t.last.GetSuccessor().GetTag() != "" // A move has come back to one of the objects, which may be any.
 	for i := len(t.objects) - 1; i >= 0; i-- {
-		if !circle && i > 0 && i < len(t.objects)-mostTries {
+		if !cyclic && i > 0 && i < len(t.objects)-maxTries {
 			continue
-		} else if err := l.bucket.read(ctx, t.objects[i], offset, p); !errors.Is(err, backends.ErrCondition) {
+		}
+		if err := l.bucket.read(ctx, t.objects[i], offset, p); !errors.Is(err, backends.ErrCondition) {
 			return err
 		}
 	}
@@ -175,21 +186,24 @@ func (l *Link) follow(ctx context.Context, t trail, p []byte, offset int64) erro
 }
 
 // Untidy asks for the next Prune to look at everything, since a state has gone.
-func (l *Link) Untidy() { l.writer.untidy.Store(true) }
+func (l *Link) Untidy() { l.writer.needsPrune.Store(true) }
 
 // IsUntidy reports whether Prune has anything to look at.
-func (l *Link) IsUntidy() bool { return l.writer.untidy.Load() }
+func (l *Link) IsUntidy() bool { return l.writer.needsPrune.Load() }
 
 // Prune drops whatever of the past no state needs any more.
 func (l *Link) Prune(ctx context.Context) error {
-	if !l.writer.keeping.TryLock() { // an object that is being kept asks for another turn
+	if !l.writer.keeping.TryLock() { // Keeping an object asks for another Prune when it is done.
 		return nil
 	}
 	defer l.writer.keeping.Unlock()
-	if !l.writer.untidy.Swap(false) {
+	if !l.writer.needsPrune.Swap(false) {
 		return nil
 	}
-	err := cmp.Or(l.pruneBefores(ctx), l.pruneFates(ctx))
+	err := l.pruneBefores(ctx)
+	if err == nil {
+		err = l.pruneFates(ctx)
+	}
 	if err != nil {
 		l.Untidy()
 	}
@@ -205,16 +219,18 @@ func (l *Link) pruneBefores(ctx context.Context) (err error) {
 			previous := last
 			for _, b := range all {
 				since := previous.Tick + 1
-				if previous.Key != b.Key || linkfs.IsFolder(b.Key) && b.Object.GetTraits() != nil { // earlier records may lack them
+				if previous.Key != b.Key || linkfs.IsFolder(b.Key) && b.Object.GetTraits() != nil { // Earlier records may lack the attributes.
 					since = 0
 				}
-				if previous = b; !needed(ticks, since, b.Tick) {
+				previous = b
+				if !needed(ticks, since, b.Tick) {
 					linkfs.DropBefore(t, b)
 				}
 			}
 			return err
 		})
-		if more = len(all) == pruneBatch; more {
+		more = len(all) == pruneBatch
+		if more {
 			last = all[len(all)-1]
 		}
 	}
@@ -254,9 +270,11 @@ func (l *Link) diskRelies(id linkfs.ObjectID, fate *record.Fate) (bool, error) {
 		return false, nil
 	}
 	return get(disk, func(v filesys.View) (bool, error) {
-		source, errSource := linkfs.Source(v, ino)
-		queued, errQueue := linkfs.IsQueued(v, ino)
-		return queued && source != nil && linkfs.IDOf(source.GetObject()) == id, cmp.Or(errSource, errQueue)
+		source, err := linkfs.Source(v, ino)
+		if err != nil || source == nil || linkfs.IDOf(source.GetObject()) != id {
+			return false, err
+		}
+		return linkfs.IsQueued(v, ino)
 	})
 }
 

@@ -18,39 +18,44 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// put makes a key's object match the inode. It holds the key.
+// put makes a key's object match the inode. The caller holds the key's lock.
 func (j *job) put(key string) error {
 	known, err := j.known(key)
 	if err != nil {
 		return err
 	}
-	s, err := j.standing(j.ino)
+	s, err := j.stateOf(j.ino)
 	switch {
 	case err != nil:
 		return err
 	case !s.Wants(key):
-		return errOvertaken
+		return errRestart
 	case s.Matches(known) && known.GetNonce() == "" && !leftSource(s):
 		return nil
 	}
-	if err := j.awaitWay(key, known); err != nil {
+	if err := j.requireKeyFree(key, known); err != nil {
 		return err
-	} else if until, err := j.doubt(key); err != nil || !until.IsZero() && s.Source != nil {
-		return cmp.Or(err, j.takeIn(), errOvertaken)
+	}
+	until, err := j.uncertainUntil(key)
+	if err != nil {
+		return err
+	}
+	if !until.IsZero() && s.Source != nil { // A late delete may take the new object, so the file must not rely on it.
+		return j.copyInAndRestart()
 	}
 	known, current, err := j.observe(key)
 	switch {
 	case err != nil:
 		return err
 	case current != nil && tagOf(current) != known.GetObject().GetTag():
-		return j.stepAside(j.ino, key, known)
-	case s.Matches(known) && current != nil && leftSource(s): // it has come back to an object that it had
-		return j.arrived(known, known.GetObject(), stamp{ino: j.ino, changes: known.GetChanges(), look: known.GetLook()})
-	case s.Matches(known) && current != nil: // a write or a delete never arrived, and is no longer needed
+		return j.renameForConflict(j.ino, key, known)
+	case s.Matches(known) && current != nil && leftSource(s): // The file has come back to an object that it had.
+		return j.recordWrite(known, known.GetObject(), stamp{ino: j.ino, changes: known.GetChanges(), look: known.GetLook()})
+	case s.Matches(known) && current != nil: // A write or a delete never arrived, and is no longer needed.
 		known.Nonce = ""
 		return j.setKnown(known)
 	case current == nil:
-		if err := j.yieldToNamesake(j.ino, key, known); err != nil {
+		if err := j.avoidNameClash(j.ino, key, known); err != nil {
 			return err
 		}
 	}
@@ -62,12 +67,12 @@ func leftSource(s linkfs.InodeState) bool {
 	return s.Source != nil && !s.Wants(s.Source.GetObject().GetKey())
 }
 
-// awaitWay holds a put back while the key has the only object of a file that has moved on, unless that file waits
-// for this one. It also waits for a folder with the same name to go.
-func (j *job) awaitWay(key string, known *record.Known) error {
+// requireKeyFree returns errWaiting while the key has the only object of a file that has moved elsewhere, unless that
+// file waits for this one. It does the same while a folder has the key's name.
+func (j *job) requireKeyFree(key string, known *record.Known) error {
 	const longestCycle = 1000
 	return j.disk.Read(func(v filesys.View) error {
-		if folder, err := linkfs.Known(v, key+"/"); err != nil || folder != nil && !j.impatient {
+		if folder, err := linkfs.Known(v, key+"/"); err != nil || folder != nil && !j.allowNameClash {
 			return cmp.Or(err, errWaiting)
 		}
 		for hops, next := 0, known; hops < longestCycle; hops++ {
@@ -79,14 +84,15 @@ func (j *job) awaitWay(key string, known *record.Known) error {
 			if err != nil {
 				return err
 			}
-			placed, err := hasPlace(v, s)
-			switch free := placed || next.GetObject().GetTag() == ""; {
+			inBucket, err := isInBucket(v, s)
+			switch free := inBucket || next.GetObject().GetTag() == ""; {
 			case err != nil || free && hops == 0:
 				return err
 			case free:
 				return errWaiting
 			}
-			if next, err = linkfs.Known(v, linkfs.KeyOf(s.Routes[0])); err != nil {
+			next, err = linkfs.Known(v, linkfs.KeyOf(s.Routes[0]))
+			if err != nil {
 				return err
 			}
 		}
@@ -94,7 +100,7 @@ func (j *job) awaitWay(key string, known *record.Known) error {
 	})
 }
 
-// send writes the inode to a key that holds current, as the disk knows.
+// send writes the inode to a key. The bucket has current there, and the disk has known.
 func (j *job) send(key string, known *record.Known, current *backends.Entry) error {
 	frozen, s, release, err := j.freeze()
 	if err != nil {
@@ -102,13 +108,15 @@ func (j *job) send(key string, known *record.Known, current *backends.Entry) err
 	}
 	defer release()
 	if !s.Wants(key) {
-		return errOvertaken
+		return errRestart
 	}
-	w := backends.Write{Key: key, When: backends.Condition{Absent: current == nil, Version: backends.Version(tagOf(current))}}
-	ours, err := j.basis(&w, frozen, s, known, current)
+	w := backends.Write{Key: key, When: unchanged(current)}
+	ours, err := j.chooseBase(&w, frozen, s, known, current)
 	if err != nil {
 		return err
-	} else if w.Body, err = j.body(frozen, s); err != nil {
+	}
+	w.Body, err = j.body(frozen, s)
+	if err != nil {
 		return err
 	}
 	traits := linkfs.TraitsOf(s.Attr)
@@ -133,22 +141,25 @@ func (j *job) send(key string, known *record.Known, current *backends.Entry) err
 		return err
 	}
 	j.advanced = j.advanced || !s.Owns(known)
-	return j.arrived(known, plainOf(stored), st)
+	return j.recordWrite(known, plainOf(stored), st)
 }
 
-// freeze returns the state to send. A file that has been changed in any way but at its end no longer relies on its
-// object by then, so that object's successors always start with all its bytes. Nor does one with several names,
-// since an outsider who replaced that object would take the bytes of them all.
+// freeze returns the state of the disk to send. It first copies in a file that has been changed anywhere but at its
+// end, so that an object's successors always start with all of its bytes. It also copies in a file with several names,
+// since an outsider who replaced its object would take the bytes of them all.
 func (j *job) freeze() (frozen Tree, s linkfs.InodeState, release func(), err error) {
 	for {
-		if frozen, release, err = j.disk.Freeze(); err != nil {
+		frozen, release, err = j.disk.Freeze()
+		if err != nil {
 			return nil, s, nil, err
 		}
 		s, err = get(frozen, func(v filesys.View) (linkfs.InodeState, error) { return linkfs.StateOf(v, j.ino) })
 		if err == nil && (s.Source == nil || s.Extends(s.Source.GetChanges()) && len(s.Routes) <= 1) {
 			return frozen, s, release, nil
-		} else if release(); err == nil {
-			err = j.takeIn()
+		}
+		release()
+		if err == nil {
+			err = j.copyIn()
 		}
 		if err != nil {
 			return nil, s, nil, err
@@ -156,29 +167,33 @@ func (j *job) freeze() (frozen Tree, s linkfs.InodeState, release func(), err er
 	}
 }
 
-// basis finds an object that the store can copy from, and the properties to keep. It reports whether those are only ours.
-func (j *job) basis(w *backends.Write, frozen Tree, s linkfs.InodeState, known *record.Known, current *backends.Entry) (ours bool, err error) {
+// chooseBase fills in the object that the store can copy from, and the properties to keep. It reports whether this
+// disk alone chose those properties.
+func (j *job) chooseBase(w *backends.Write, frozen Tree, s linkfs.InodeState, known *record.Known, current *backends.Entry) (ours bool, err error) {
 	former, was, err := j.formerObject(s, known, current)
 	if err != nil {
 		return false, err
-	} else if s.Source != nil && (former == nil || !s.Extends(was.GetChanges())) {
-		return false, cmp.Or(j.takeIn(), errOvertaken) // from the cache, or from an old version
-	} else if former != nil && former.Size > 0 && s.Extends(was.GetChanges()) {
+	}
+	if s.Source != nil && (former == nil || !s.Extends(was.GetChanges())) {
+		return false, j.copyInAndRestart() // The bytes may still be in the cache, or in an old version.
+	}
+	if former != nil && former.Size > 0 && s.Extends(was.GetChanges()) {
 		w.Start = former
 	}
-	facets, err := get(frozen, func(v filesys.View) (objectfs.Metadata, error) { return objectfs.FileMetadata(v, j.ino) })
+	metadata, err := get(frozen, func(v filesys.View) (objectfs.Metadata, error) { return objectfs.FileMetadata(v, j.ino) })
 	if err != nil {
 		return false, err
 	}
-	details, err := facets.Details(j.host)
+	details, err := metadata.Details(j.host)
 	switch {
 	case former != nil && (current == nil || !was.GetOurs() || former == current):
 		w.Properties, ours = *former.Properties, was.GetOurs()
 	case former == nil && len(details.Headers) > 0:
-		if w.Properties = propertiesOf(details.Headers); current != nil {
+		w.Properties = propertiesOf(details.Headers)
+		if current != nil {
 			w.Settings = current.Properties.Settings
 		}
-	case current != nil: // as when an editor saves by renaming
+	case current != nil: // This is how an editor saves: by renaming a new file over the old.
 		w.Properties, ours = *current.Properties, known.GetOurs()
 	default:
 		w.Headers.ContentType, ours = cmp.Or(mime.TypeByExtension(path.Ext(w.Key)), "application/octet-stream"), true
@@ -186,8 +201,8 @@ func (j *job) basis(w *backends.Write, frozen Tree, s linkfs.InodeState, known *
 	return ours, err
 }
 
-// formerObject returns one that the inode has in the bucket, and its Known. That is the file's source if it has one,
-// and otherwise at best the one at the key itself.
+// formerObject returns an object that the inode has in the bucket, and what the disk knows of it. That is the file's
+// source if it has one. Otherwise the object at the key itself is preferred.
 func (j *job) formerObject(s linkfs.InodeState, known *record.Known, current *backends.Entry) (*backends.Entry, *record.Known, error) {
 	if current != nil && s.Owns(known) && (s.Source == nil || s.Source.GetObject().GetKey() == current.Key && s.Extends(known.GetChanges())) {
 		return current, known, nil
@@ -200,9 +215,11 @@ func (j *job) formerObject(s linkfs.InodeState, known *record.Known, current *ba
 		was, err := j.known(key)
 		if err != nil {
 			return nil, nil, err
-		} else if !s.Owns(was) {
+		}
+		if !s.Owns(was) {
 			continue
-		} else if e, err := j.bucket.describe(j.ctx, key); err != nil || tagOf(e) == was.GetObject().GetTag() {
+		}
+		if e, err := j.bucket.describe(j.ctx, key); err != nil || tagOf(e) == was.GetObject().GetTag() {
 			return e, was, err
 		}
 	}
@@ -211,7 +228,7 @@ func (j *job) formerObject(s linkfs.InodeState, known *record.Known, current *ba
 
 func (j *job) body(frozen Tree, s linkfs.InodeState) (*io.SectionReader, error) {
 	if s.Type() != syscall.S_IFLNK {
-		return io.NewSectionReader(sent{file{j.ctx, j.Link, frozen, j.ino, s.Source.GetObject(), &Stream{}}}, 0, s.Size), nil
+		return io.NewSectionReader(uploadBody{file{j.ctx, j.Link, frozen, j.ino, s.Source.GetObject(), &Stream{}}}, 0, s.Size), nil
 	}
 	blob, err := get(frozen, func(v filesys.View) (filesys.Blob, error) { return v.Readlink(j.ino) })
 	if err != nil {
@@ -221,10 +238,10 @@ func (j *job) body(frozen Tree, s linkfs.InodeState) (*io.SectionReader, error) 
 	return io.NewSectionReader(strings.NewReader(string(target)), 0, s.Size), err
 }
 
-// sent is a file that a provider reads. One whose source has gone is not worth another try.
-type sent struct{ file }
+// uploadBody is a file that a provider reads for an upload. If its source has gone, the provider must not retry.
+type uploadBody struct{ file }
 
-func (s sent) ReadAt(p []byte, offset int64) (int, error) {
+func (s uploadBody) ReadAt(p []byte, offset int64) (int, error) {
 	n, err := s.file.ReadAt(p, offset)
 	if errors.Is(err, ErrGone) {
 		err = fmt.Errorf("%w: %w", backends.ErrCondition, err)
@@ -232,7 +249,8 @@ func (s sent) ReadAt(p []byte, offset int64) (int, error) {
 	return n, err
 }
 
-// prepare makes durable all that must be before a write.
+// prepare makes durable everything that must be durable before a write: the state that it sends, its nonce, and what
+// other states need of the object that it replaces.
 func (j *job) prepare(known *record.Known, current *backends.Entry, st stamp) error {
 	key := known.GetObject().GetKey()
 	err := j.edit(func(t *filesys.Txn) error {
@@ -246,7 +264,8 @@ func (j *job) prepare(known *record.Known, current *backends.Entry, st stamp) er
 	case current == nil:
 		err = j.remember(j.ctx, key, nil)
 	case st.extends:
-		if err = j.remember(j.ctx, key, j.found(*current).Plain); err == nil {
+		err = j.remember(j.ctx, key, j.found(*current).Plain)
+		if err == nil {
 			_, err = j.forward(j.ctx, j.ino, known.GetObject(), known.GetSince(), &record.Plain{Key: key}, st.nonce)
 		}
 	default:
@@ -258,13 +277,15 @@ func (j *job) prepare(known *record.Known, current *backends.Entry, st stamp) er
 	return j.host.Sync()
 }
 
-// preserve gives everyone who shows an object another way to its bytes: first its own file, then the other states.
+// preserve gives every file that shows an object another way to the object's bytes: first the linked disk's own file,
+// and then those of other states.
 func (j *job) preserve(known *record.Known, current *backends.Entry) error {
 	object, owner := j.found(*current).Plain, filesys.Ino(known.GetInode())
 	var err error
 	if visitor := j.diskVisitor(); visitor.hasSource(owner, object) {
-		if _, err = visitor.describeAll(j.ctx, []filesys.Ino{owner}); err == nil {
-			err = visitor.takeInAll(j.ctx, owner)
+		_, err = visitor.describeAll(j.ctx, []filesys.Ino{owner})
+		if err == nil {
+			err = visitor.copyInAll(j.ctx, owner)
 		}
 	}
 	if err == nil {
@@ -274,7 +295,7 @@ func (j *job) preserve(known *record.Known, current *backends.Entry) error {
 		err = j.keep(j.ctx, plainOf(*current), known.GetSince())
 	}
 	if errors.Is(err, ErrGone) {
-		return errOvertaken
+		return errRestart
 	}
 	return err
 }

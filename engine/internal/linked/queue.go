@@ -20,49 +20,50 @@ import (
 const (
 	// SettleTime is how long a file must go unchanged before it is written back, so that short-lived ones never are.
 	SettleTime = 5 * time.Second
-	// restlessTime is how long one waits that never does.
-	restlessTime = time.Minute
+	// maxWriteBackDelay is how long a file that keeps changing waits before it is written back anyway.
+	maxWriteBackDelay = time.Minute
 	// retryTime is the pause after a failure.
 	retryTime = 3 * time.Second
 	// maxJobs is how many inodes are written back at a time. As many failures in a row end a pass.
 	maxJobs = 32
-	// maxLarge of them may be sending more than largeBytes, since each request must make its own headway.
-	maxLarge    = 4
-	largeBytes  = 1 << 20
-	maxSetbacks = 1024
-	maxWaited   = 1 << 16
-	queueBatch  = 256
+	// maxLarge is how many jobs may be sending more than largeBytes at once, so that each request gets enough
+	// bandwidth not to time out.
+	maxLarge      = 4
+	largeBytes    = 1 << 20
+	maxFailedJobs = 1024
+	maxWaited     = 1 << 16
+	queueBatch    = 256
 )
 
 // writer is the state of write-back that need not survive a restart.
 type writer struct {
-	slots   *semaphore.Weighted
-	large   *semaphore.Weighted
-	jobs    locks[filesys.Ino]
-	keys    locks[string]
-	keeping sync.RWMutex // held for reading while an object's bytes are being kept
-	untidy  atomic.Bool
+	slots      *semaphore.Weighted
+	large      *semaphore.Weighted
+	jobs       locks[filesys.Ino]
+	keys       locks[string]
+	keeping    sync.RWMutex // held for reading while an object's bytes are being kept
+	needsPrune atomic.Bool
 
 	// These count for every job, since the background or another Flush may do part of a Flush's work.
-	queuings atomic.Uint64 // edits that have queued other inodes
-	advances atomic.Uint64 // jobs that have got further
+	queueEdits atomic.Uint64 // edits that have queued other inodes
+	advances   atomic.Uint64 // jobs that have got further
 
-	waited    map[filesys.Ino]time.Time // since when WriteBack has seen each in the queue
+	waited    map[filesys.Ino]time.Time // when WriteBack first saw each inode in the queue
 	rechecked time.Time
 
-	mu       sync.Mutex
-	setbacks map[filesys.Ino]setback
-	failures int // of the bucket, in a row
+	mu         sync.Mutex
+	failedJobs map[filesys.Ino]jobFailure
+	failures   int // consecutive failures of the bucket
 }
 
-type setback struct {
+type jobFailure struct {
 	cause error
 	at    time.Time
 }
 
 func (w *writer) init() {
-	w.slots, w.large, w.setbacks = semaphore.NewWeighted(maxJobs), semaphore.NewWeighted(maxLarge), map[filesys.Ino]setback{}
-	w.untidy.Store(true)
+	w.slots, w.large, w.failedJobs = semaphore.NewWeighted(maxJobs), semaphore.NewWeighted(maxLarge), map[filesys.Ino]jobFailure{}
+	w.needsPrune.Store(true)
 }
 
 // queue yields the queue's inodes up to a given one, or an error.
@@ -75,7 +76,8 @@ func (l *Link) queue(disk Tree, last filesys.Ino) iter.Seq2[linkfs.Pending, erro
 				return
 			}
 			for _, p := range batch {
-				if after = p.Ino; after > last || !yield(p, nil) {
+				after = p.Ino
+				if after > last || !yield(p, nil) {
 					return
 				}
 			}
@@ -86,12 +88,15 @@ func (l *Link) queue(disk Tree, last filesys.Ino) iter.Seq2[linkfs.Pending, erro
 	}
 }
 
-// start runs an inode's job in the background, once there is a slot. The caller holds the inode, and done lets go of it.
+// start runs an inode's job in the background, once there is a slot. The caller holds the inode's lock, and done
+// releases it.
 func (l *Link) start(ctx context.Context, j *job, done func(error)) {
 	w := &l.writer
 	if err := w.slots.Acquire(ctx, 1); err != nil {
 		done(err)
-	} else if !l.Go(func() {
+		return
+	}
+	started := l.Go(func() {
 		defer w.slots.Release(1)
 		err := j.run()
 		if j.advanced {
@@ -101,7 +106,8 @@ func (l *Link) start(ctx context.Context, j *job, done func(error)) {
 			w.note(j.ino, err, l.now())
 		}
 		done(err)
-	}) {
+	})
+	if !started {
 		w.slots.Release(1)
 		done(errs.ErrClosed)
 	}
@@ -115,8 +121,9 @@ func (w *writer) note(ino filesys.Ino, err error, now time.Time) {
 	} else if err == nil {
 		w.failures = 0
 	}
-	if delete(w.setbacks, ino); err != nil && !errors.Is(err, errWaiting) && len(w.setbacks) < maxSetbacks {
-		w.setbacks[ino] = setback{err, now}
+	delete(w.failedJobs, ino)
+	if err != nil && !errors.Is(err, errWaiting) && len(w.failedJobs) < maxFailedJobs {
+		w.failedJobs[ino] = jobFailure{err, now}
 	}
 }
 
@@ -134,7 +141,7 @@ func (w *writer) failing() bool {
 func (w *writer) backingOff(ino filesys.Ino, now time.Time) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	s, failed := w.setbacks[ino]
+	s, failed := w.failedJobs[ino]
 	return failed && now.Sub(s.at) < retryTime
 }
 
@@ -154,22 +161,23 @@ func (l *Link) WriteBack() (pending bool, err error) {
 	waited := map[filesys.Ino]time.Time{}
 	defer func() { w.waited = waited }()
 	for p, err := range l.queue(disk, disk.LastInode()) {
-		if pending = true; err != nil || w.failing() {
+		pending = true
+		if err != nil || w.failing() {
 			return true, err
 		}
 		now := l.now()
 		since, age := cmp.Or(w.waited[p.Ino], now), now.Sub(p.Changed)
-		overdue := now.Sub(since) >= restlessTime
+		overdue := now.Sub(since) >= maxWriteBackDelay
 		if !overdue && len(waited) < maxWaited {
 			waited[p.Ino] = since
 		}
 		if (age >= SettleTime || age < 0 || overdue) && !w.backingOff(p.Ino, now) && w.jobs.try(p.Ino) {
-			j := &job{Link: l, ctx: l.ended, disk: disk, ino: p.Ino, impatient: overdue}
+			j := &job{Link: l, ctx: l.ended, disk: disk, ino: p.Ino, allowNameClash: overdue}
 			l.start(l.ended, j, func(error) { w.jobs.unlock(p.Ino) })
 		}
 	}
-	doubts, err := hasDoubts(disk)
-	return pending || doubts, err
+	uncertain, err := hasUncertainDeletes(disk)
+	return pending || uncertain, err
 }
 
 // Flush returns once the bucket has every change that the linked disk had at the call. It gives up on a directory
@@ -178,53 +186,55 @@ func (l *Link) Flush(ctx context.Context) error {
 	disk := l.host.Disk()
 	if disk == nil {
 		return nil
-	} else if err := l.recheck(ctx, disk); err != nil {
+	}
+	if err := l.recheck(ctx, disk); err != nil {
 		return err
 	}
-	w, excuses := &l.writer, 64 // any job's progress may be what the rest wait for, but a busy disk always has some
-	chase := newChase()
-	for last, impatient := (tally{waiting: -1}), false; ; {
-		queuings, advances := w.queuings.Load(), w.advances.Load()
-		t := l.flushPass(ctx, disk, chase, impatient)
-		more := w.queuings.Load() != queuings
+	w, extraPasses := &l.writer, 64 // Any job's progress earns another pass, but a busy disk always has some.
+	renames := newRenameCounter()
+	for last, allowNameClash := (passResult{waiting: -1}), false; ; {
+		queueEdits, advances := w.queueEdits.Load(), w.advances.Load()
+		t := l.flushPass(ctx, disk, renames, allowNameClash)
+		more := w.queueEdits.Load() != queueEdits
 		stalled := !more && !t.advanced && t.waiting >= last.waiting && last.waiting >= 0
-		if stalled && excuses > 0 && w.advances.Load() != advances {
-			stalled, excuses = false, excuses-1
+		if stalled && extraPasses > 0 && w.advances.Load() != advances {
+			stalled, extraPasses = false, extraPasses-1
 		}
 		switch {
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
 		case t.abandoned || !more && t.waiting == 0:
 			return t.failure
-		case stalled && impatient:
+		case stalled && allowNameClash:
 			return cmp.Or(t.failure, errs.New(errs.ErrBusy, "%d files keep being renamed, or wait for each other; try again", t.waiting))
 		}
-		last, impatient = t, stalled
+		last, allowNameClash = t, stalled
 	}
 }
 
-// tally is how a pass of Flush went.
-type tally struct {
+// passResult is how a pass of Flush went.
+type passResult struct {
 	waiting   int
-	advanced  bool // one that waits has got further
+	advanced  bool // a job that waits has got further
 	failure   error
 	abandoned bool
 }
 
-func (l *Link) flushPass(ctx context.Context, disk Disk, chase *chase, impatient bool) (t tally) {
+func (l *Link) flushPass(ctx context.Context, disk Disk, renames *renameCounter, allowNameClash bool) (t passResult) {
 	w := &l.writer
 	var mu sync.Mutex
 	var running sync.WaitGroup
 	var stopped error
 	for p, err := range l.queue(disk, disk.LastInode()) {
-		if stopped = cmp.Or(err, chase.lost()); stopped == nil {
+		stopped = cmp.Or(err, renames.err())
+		if stopped == nil {
 			stopped = w.jobs.lock(ctx, p.Ino)
 		}
 		if stopped != nil {
 			break
 		}
 		running.Add(1)
-		j := &job{Link: l, ctx: ctx, disk: disk, ino: p.Ino, chase: chase, impatient: impatient}
+		j := &job{Link: l, ctx: ctx, disk: disk, ino: p.Ino, renames: renames, allowNameClash: allowNameClash}
 		l.start(ctx, j, func(err error) {
 			defer running.Done()
 			w.jobs.unlock(p.Ino)
@@ -259,7 +269,8 @@ func (ls *locks[K]) take(k K) <-chan struct{} {
 	defer ls.mu.Unlock()
 	if released := ls.held[k]; released != nil {
 		return released
-	} else if ls.held == nil {
+	}
+	if ls.held == nil {
 		ls.held = map[K]chan struct{}{}
 	}
 	ls.held[k] = make(chan struct{})

@@ -51,7 +51,8 @@ func (f file) ReadAt(p []byte, offset int64) (int, error) {
 
 func (l *Link) readRemote(ctx context.Context, s *Stream, object *record.Plain, p []byte, offset int64, extents []filesys.Extent) error {
 	for _, e := range extents {
-		if e = e.Clip(offset, offset+int64(len(p))); e.Remote {
+		e = e.Clip(offset, offset+int64(len(p)))
+		if e.Remote {
 			if err := l.readInOrder(ctx, s, object, p[e.From-offset:e.To-offset], e.From); err != nil {
 				return err
 			}

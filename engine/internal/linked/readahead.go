@@ -63,7 +63,7 @@ func (l *Link) prefetch(o *chunkedObject, first, n int64) (taken int64, ok bool)
 		return 0, true
 	}
 	cost := max(o.chunkBytes(first, missing), smallObject) // The minimum bounds the number of requests too.
-	if l.bucket.trouble() != nil || !l.ahead.TryAcquire(cost) {
+	if l.bucket.readError() != nil || !l.ahead.TryAcquire(cost) {
 		return 0, false
 	}
 	bulk := missing > 1 && o.Size() >= bulkObject
@@ -82,7 +82,8 @@ func (v *Visitor) ReadRemote(
 		if l.readSmall(object, p, offset) {
 			l.cache.Hits.Add(1)
 			return nil
-		} else if v.misses.reads.near(ino) {
+		}
+		if v.misses.reads.near(ino) {
 			v.fetchAround(ino)
 		}
 	}

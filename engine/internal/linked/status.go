@@ -45,35 +45,41 @@ func (v *Visitor) Status() (s Status, err error) {
 	l.skipped.mu.Lock()
 	s.Skipped = slices.Clone(l.skipped.latest)
 	l.skipped.mu.Unlock()
-	if s.Fault = l.bucket.trouble(); !v.live() {
+	s.Fault = l.bucket.readError()
+	if !v.live() {
 		return s, nil
 	}
 	s.Fault = l.Fault()
 	for _, failure := range l.queue(v.tree(), ^filesys.Ino(0)) {
-		if err = failure; err == nil {
+		err = failure
+		if err == nil {
 			s.Pending++
 		}
 	}
-	return s, cmp.Or(err, v.tree().Read(func(view filesys.View) (err error) {
+	if err != nil {
+		return s, err
+	}
+	err = v.tree().Read(func(view filesys.View) (err error) {
 		s.Conflicts, _, err = linkfs.Conflicts(view, l.now())
 		return err
-	}))
+	})
+	return s, err
 }
 
 // Fault is why the bucket cannot be read, or why something is not reaching it.
-func (l *Link) Fault() error { return cmp.Or(l.writer.fault(), l.bucket.trouble()) }
+func (l *Link) Fault() error { return cmp.Or(l.writer.fault(), l.bucket.readError()) }
 
 func (w *writer) fault() error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if len(w.setbacks) == 0 {
+	if len(w.failedJobs) == 0 {
 		return nil
 	}
-	first := w.setbacks[slices.Min(slices.Collect(maps.Keys(w.setbacks)))].cause
-	if len(w.setbacks) == 1 {
+	first := w.failedJobs[slices.Min(slices.Collect(maps.Keys(w.failedJobs)))].cause
+	if len(w.failedJobs) == 1 {
 		return fmt.Errorf("a change is not reaching the bucket: %w", first)
 	}
-	return fmt.Errorf("%d or more changes are not reaching the bucket, such as %w", len(w.setbacks), first)
+	return fmt.Errorf("%d or more changes are not reaching the bucket, such as %w", len(w.failedJobs), first)
 }
 
 // named says which file an error is about.

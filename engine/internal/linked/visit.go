@@ -14,9 +14,9 @@ import (
 )
 
 const (
-	// maxChecks is for how many directories, and how many names, a tree knows when it last asked.
+	// maxChecks is how many directories, and how many names, a tree remembers having checked.
 	maxChecks = 8192
-	// burstTime is how close together needs must come to be taken for one program's walk.
+	// burstTime is how close together misses must come to count as one program's walk through the files.
 	burstTime = 2 * time.Second
 )
 
@@ -25,37 +25,37 @@ const (
 type Visitor struct {
 	link *Link
 	own  Tree   // nil for the linked disk
-	asOf uint64 // likewise zero
+	asOf uint64 // zero for the linked disk
 
-	mu      sync.Mutex
-	era     uint64 // checks from an earlier one no longer count
-	dirs    *simplelru.LRU[filesys.Ino, *dirCheck]
-	names   *simplelru.LRU[place, check]
-	errands map[errand]*outcome
-	retried time.Time // when it last asked a bucket that is failing
+	mu         sync.Mutex
+	generation uint64 // rises at each Expire; earlier checks no longer count
+	dirs       *simplelru.LRU[filesys.Ino, *dirCheck]
+	names      *simplelru.LRU[dirent, check]
+	pending    map[importRequest]*pendingImport
+	retried    time.Time // when it last asked a bucket that is failing
 
-	misses struct{ reads, traits, listings burst }
+	misses struct{ reads, traits, listings accessPattern }
 }
 
-// place is a name in a directory, or with no name the directory.
-type place struct {
+// dirent is a name in a directory. With no name, it is the directory itself.
+type dirent struct {
 	dir  filesys.Ino
 	name string
 }
 
 // check is a time at which the bucket was as the tree shows it.
 type check struct {
-	at  time.Time
-	era uint64
+	at         time.Time
+	generation uint64
 }
 
 type dirCheck struct {
 	check
-	pages  int // that its listing takes, as far as that is known
-	probes int // for single names, since it was last listed
+	pages  int // the pages that the directory's listing takes, as far as is known
+	probes int // the requests for single names since the last listing
 }
 
-// Visitor returns one for a tree whose entry has the given AsOf. The linked disk's is always the same.
+// Visitor returns the Visitor for a tree whose entry has the given AsOf. The linked disk always gets the same one.
 func (l *Link) Visitor(t Tree, asOf uint64) *Visitor {
 	if asOf == 0 {
 		return l.diskVisitor()
@@ -68,7 +68,8 @@ func (v *Visitor) live() bool { return v.own == nil }
 func (v *Visitor) tree() Tree {
 	if !v.live() {
 		return v.own
-	} else if disk := v.link.host.Disk(); disk != nil {
+	}
+	if disk := v.link.host.Disk(); disk != nil {
 		return disk
 	}
 	return removed{}
@@ -81,16 +82,17 @@ var errRemoved = errs.New(errs.ErrStale, "the linked disk was removed")
 func (removed) Read(func(filesys.View) error) error                          { return errRemoved }
 func (removed) Edit(context.Context, Change, func(*filesys.Txn) error) error { return errRemoved }
 
-// lock makes what a visitor that is never used can do without.
+// lock takes mu. It makes the tables on first use, since many Visitors are never used.
 func (v *Visitor) lock() {
-	if v.mu.Lock(); v.dirs == nil {
+	v.mu.Lock()
+	if v.dirs == nil {
 		v.dirs, _ = simplelru.NewLRU[filesys.Ino, *dirCheck](maxChecks, nil)
-		v.names, _ = simplelru.NewLRU[place, check](maxChecks, nil)
-		v.errands = map[errand]*outcome{}
+		v.names, _ = simplelru.NewLRU[dirent, check](maxChecks, nil)
+		v.pending = map[importRequest]*pendingImport{}
 	}
 }
 
-// dir needs mu.
+// dir returns what is known of a directory's last listing. The caller holds mu.
 func (v *Visitor) dir(ino filesys.Ino) *dirCheck {
 	d, ok := v.dirs.Get(ino)
 	if !ok {
@@ -103,14 +105,14 @@ func (v *Visitor) dir(ino filesys.Ino) *dirCheck {
 func (v *Visitor) beginCheck() check {
 	v.lock()
 	defer v.mu.Unlock()
-	return check{v.link.now(), v.era}
+	return check{v.link.now(), v.generation}
 }
 
 // Expire has the linked disk ask again before it gives any answer.
 func (v *Visitor) Expire() {
 	v.lock()
 	defer v.mu.Unlock()
-	v.era++
+	v.generation++
 }
 
 // Refresh is Expire, and returns once no kernel has an older answer either. It fails if the bucket does.
@@ -128,9 +130,10 @@ func (v *Visitor) Refresh(ctx context.Context) error {
 	}
 }
 
-// fresh reports whether a check is good at a time, for a share of what the link allows. It needs mu.
+// fresh reports whether a check is younger, at a given time, than so many quarters of the link's refresh time. The
+// caller holds mu.
 func (v *Visitor) fresh(c check, at time.Time, quarters time.Duration) bool {
-	return c.era == v.era && at.Sub(c.at) < v.link.Refresh()/4*quarters
+	return c.generation == v.generation && at.Sub(c.at) < v.link.Refresh()/4*quarters
 }
 
 // isFresh reports whether a directory's listing is as recent as the link demands.
@@ -146,14 +149,14 @@ type Visit struct {
 	began time.Time
 	// Replay is set for a change that has met this very state before.
 	Replay bool
-	asked  map[place]bool
-	stale  bool // the bucket has failed it once
-	again  bool // it has started over once
+	asked  map[dirent]bool
+	stale  bool // the bucket has failed this Visit once
+	again  bool // this Visit has started over once
 	// answered is what Due was last told.
 	answered bool
 }
 
-// Begin starts one.
+// Begin starts a Visit.
 func (v *Visitor) Begin() *Visit { return &Visit{Visitor: v, began: v.link.now()} }
 
 // Due is part of linkfs.Freshness. A kernel may keep an answer for a quarter of what the link allows. In the quarter
@@ -162,22 +165,26 @@ func (v *Visit) Due(dir filesys.Ino, name string, answered bool) bool {
 	v.answered = answered
 	if v.Replay || answered && (!v.live() || v.stale) {
 		return false
-	} else if name == "" && !answered {
+	}
+	if name == "" && !answered {
 		return true
-	} else if v.asked[place{dir, name}] {
+	}
+	if v.asked[dirent{dir, name}] {
 		return false
 	}
 	v.lock()
 	defer v.mu.Unlock()
-	named, checked := v.names.Get(place{dir, name})
+	named, checked := v.names.Get(dirent{dir, name})
 	if !v.live() {
 		return !checked
-	} else if checked && v.fresh(named, v.began, 3) {
+	}
+	if checked && v.fresh(named, v.began, 3) {
 		return false
-	} else if !answered {
+	}
+	if !answered {
 		return true
 	}
-	d, failing := v.dir(dir), v.link.bucket.trouble() != nil
+	d, failing := v.dir(dir), v.link.bucket.readError() != nil
 	switch {
 	case v.fresh(d.check, v.began, 2):
 	case failing && v.began.Sub(v.retried) >= time.Second:
@@ -198,55 +205,55 @@ func (v *Visit) Provide(ctx context.Context, need filesys.NotImported) error {
 	case filesys.NeedBytes:
 		return v.TakeIn(ctx, need.Ino, need.From, need.To)
 	case filesys.NeedAttrs:
-		era := v.beginCheck().era
-		err := v.await(ctx, errand{need: need.Need, place: place{dir: need.Ino}}, v.link.bucket.patience())
-		if v.beginCheck().era != era && !v.again { // the object has changed since it was listed
+		generation := v.beginCheck().generation
+		err := v.await(ctx, importRequest{need: need.Need, dirent: dirent{dir: need.Ino}}, v.link.bucket.timeout())
+		if v.beginCheck().generation != generation && !v.again { // the object has changed since it was listed
 			v.asked, v.again = nil, true
 		}
 		return err
 	}
 	if v.asked == nil {
-		v.asked = map[place]bool{}
+		v.asked = map[dirent]bool{}
 	}
-	at := place{need.Ino, need.Name}
+	at := dirent{need.Ino, need.Name}
 	if !v.answered {
 		v.asked[at] = true
-		return v.ask(ctx, at, v.link.bucket.patience())
+		return v.importDirent(ctx, at, v.link.bucket.timeout())
 	}
 	v.refreshNeighbours(at.dir)
-	err := v.ask(ctx, at, shortPatience)
+	err := v.importDirent(ctx, at, shortTimeout)
 	v.asked[at], v.stale = true, err != nil
 	if ctx.Err() != nil || errors.Is(err, errs.ErrUnavailable) {
 		return err
 	}
-	return nil // an old answer is better than none, and the link's status says why
+	return nil // An old answer is better than none, and the link's status shows the failure.
 }
 
-// errand is a request that several may be waiting for.
-type errand struct {
+// importRequest is a request to the bucket that several operations may be waiting for.
+type importRequest struct {
 	need filesys.Need
-	place
+	dirent
 	pages int // the most that a listing may take, or zero
 }
 
-type outcome struct {
+type pendingImport struct {
 	began check
 	done  chan struct{}
 	err   error
 }
 
-// start needs mu.
-func (v *Visitor) start(e errand) *outcome {
-	if o := v.errands[e]; o != nil {
+// start runs a request in the background, unless it is already running. The caller holds mu.
+func (v *Visitor) start(e importRequest) *pendingImport {
+	if o := v.pending[e]; o != nil {
 		return o
 	}
-	o := &outcome{began: check{v.link.now(), v.era}, done: make(chan struct{})}
-	v.errands[e] = o
+	o := &pendingImport{began: check{v.link.now(), v.generation}, done: make(chan struct{})}
+	v.pending[e] = o
 	if !v.link.Go(func() {
 		o.err = v.run(e)
 		v.lock()
 		defer v.mu.Unlock()
-		delete(v.errands, e)
+		delete(v.pending, e)
 		close(o.done)
 	}) {
 		o.err = errs.ErrClosed
@@ -255,69 +262,71 @@ func (v *Visitor) start(e errand) *outcome {
 	return o
 }
 
-func (v *Visitor) run(e errand) error {
+func (v *Visitor) run(e importRequest) error {
 	switch ctx := v.link.ended; e.need {
 	case filesys.NeedAttrs:
 		return v.describe(ctx, e.dir)
 	case filesys.NeedName:
-		return v.probe(ctx, e.place)
+		return v.probe(ctx, e.dirent)
 	default:
 		return v.list(ctx, e.dir, e.pages)
 	}
 }
 
-// await runs an errand, or joins one that began since the last Expire.
-func (v *Visitor) await(ctx context.Context, e errand, silence time.Duration) error {
-	for era := v.beginCheck().era; ; {
+// await runs a request, or joins one that began since the last Expire.
+func (v *Visitor) await(ctx context.Context, e importRequest, silence time.Duration) error {
+	for generation := v.beginCheck().generation; ; {
 		v.lock()
 		o := v.start(e)
 		v.mu.Unlock()
 		if err := v.link.bucket.await(ctx, o.done, silence); err != nil {
 			return err
-		} else if o.err != nil || o.began.era >= era {
+		}
+		if o.err != nil || o.began.generation >= generation {
 			return o.err
 		}
 	}
 }
 
-// listInBackground needs mu.
+// listInBackground starts to list a directory's first page. The caller holds mu.
 func (v *Visitor) listInBackground(dir filesys.Ino) {
-	v.start(errand{filesys.NeedListing, place{dir: dir}, 1})
+	v.start(importRequest{filesys.NeedListing, dirent{dir: dir}, 1})
 }
 
 // A directory's first page costs no more than a request for one name. If it has more, names are asked for one
 // by one, until that has cost as much as a listing would. A huge one is listed only when somebody reads it.
 const (
-	firstGuess = 8
-	mostPages  = 64
+	firstGuess     = 8
+	maxProbedPages = 64
 )
 
-func (v *Visitor) ask(ctx context.Context, at place, silence time.Duration) error {
+func (v *Visitor) importDirent(ctx context.Context, at dirent, silence time.Duration) error {
 	if at.name == "" {
 		v.misses.traits.walk()
-		return v.await(ctx, errand{filesys.NeedListing, at, 0}, silence)
+		return v.await(ctx, importRequest{filesys.NeedListing, at, 0}, silence)
 	}
 	v.lock()
 	d := v.dir(at.dir)
 	d.probes++
 	pages := max(d.pages, 1)
-	worthListing := pages <= min(d.probes, mostPages)
+	worthListing := pages <= min(d.probes, maxProbedPages)
 	v.mu.Unlock()
 	if worthListing {
-		err := v.await(ctx, errand{filesys.NeedListing, place{dir: at.dir}, pages}, silence)
+		err := v.await(ctx, importRequest{filesys.NeedListing, dirent{dir: at.dir}, pages}, silence)
 		v.lock()
 		whole := v.dir(at.dir).pages <= pages
-		if v.mu.Unlock(); err != nil || whole {
+		v.mu.Unlock()
+		if err != nil || whole {
 			return err
 		}
 	}
-	return v.await(ctx, errand{need: filesys.NeedName, place: at}, silence)
+	return v.await(ctx, importRequest{need: filesys.NeedName, dirent: at}, silence)
 }
 
 // listed notes how many pages a listing took, and whether they were all. A huge one that outlasted what the link
 // allows stays good for as long again, or every use of it would start another.
 func (v *Visitor) listed(dir filesys.Ino, began check, pages int, whole bool) {
-	if took := v.link.now().Sub(began.at); pages > mostPages && took > v.link.Refresh()/2 {
+	if took := v.link.now().Sub(began.at); pages > maxProbedPages && took > v.link.Refresh()/2 {
 		began.at = began.at.Add(2 * took)
 	}
 	v.lock()
@@ -340,8 +349,8 @@ func (v *Visitor) refreshNeighbours(dir filesys.Ino) {
 	v.lock()
 	defer v.mu.Unlock()
 	now, dirs := v.link.now(), v.dirs.Keys()
-	for i, left := len(dirs)-1, min(most, 4<<min(n, 8))-len(v.errands); i >= 0 && left > 0; i-- {
-		_, running := v.errands[errand{filesys.NeedListing, place{dir: dirs[i]}, 1}]
+	for i, left := len(dirs)-1, min(most, 4<<min(n, 8))-len(v.pending); i >= 0 && left > 0; i-- {
+		_, running := v.pending[importRequest{filesys.NeedListing, dirent{dir: dirs[i]}, 1}]
 		if d, _ := v.dirs.Peek(dirs[i]); dirs[i] != dir && !running && d.pages == 1 && !v.fresh(d.check, now, 2) {
 			v.listInBackground(dirs[i])
 			left--
@@ -349,8 +358,8 @@ func (v *Visitor) refreshNeighbours(dir filesys.Ino) {
 	}
 }
 
-// burst tells a program that goes through many files from one that wants a few.
-type burst struct {
+// accessPattern tells a program that goes through many files from one that wants only a few.
+type accessPattern struct {
 	mu      sync.Mutex
 	last    time.Time
 	ino     filesys.Ino
@@ -358,8 +367,8 @@ type burst struct {
 	walking time.Time
 }
 
-// count notes a need, and returns how many have come close together.
-func (b *burst) count() int {
+// count notes a miss, and returns how many have come close together.
+func (b *accessPattern) count() int {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if time.Since(b.last) > burstTime {
@@ -370,14 +379,14 @@ func (b *burst) count() int {
 }
 
 // walk notes that a directory has been read.
-func (b *burst) walk() {
+func (b *accessPattern) walk() {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	b.walking = time.Now()
 }
 
-// near notes a need, and reports whether more are likely beside it.
-func (b *burst) near(ino filesys.Ino) bool {
+// near notes a miss, and reports whether the inode's neighbours are likely to be wanted too.
+func (b *accessPattern) near(ino filesys.Ino) bool {
 	const few = 8
 	n := b.count()
 	b.mu.Lock()

@@ -14,11 +14,11 @@ import (
 
 // TakeIn copies a file's remote bytes in a span. Once none is left, the file has no source.
 func (v *Visitor) TakeIn(ctx context.Context, ino filesys.Ino, from, to int64) error {
-	return v.takeInFrom(ctx, ino, nil, from, to)
+	return v.copyInFrom(ctx, ino, nil, from, to)
 }
 
-// takeInFrom reads an object that the file starts with, or with nil its source.
-func (v *Visitor) takeInFrom(ctx context.Context, ino filesys.Ino, spare *record.Plain, from, to int64) error {
+// copyInFrom is like TakeIn, but reads from spare, another object that the file starts with, unless that is nil.
+func (v *Visitor) copyInFrom(ctx context.Context, ino filesys.Ino, spare *record.Plain, from, to int64) error {
 	tree, stream := v.tree(), &Stream{}
 	var buffer []byte
 	for {
@@ -29,8 +29,9 @@ func (v *Visitor) takeInFrom(ctx context.Context, ino filesys.Ino, spare *record
 			return err
 		}); err != nil || source == nil {
 			return err
-		} else if !next.Remote || next.From >= to {
-			return v.dropSpentSource(ctx, ino)
+		}
+		if !next.Remote || next.From >= to {
+			return v.dropUnusedSource(ctx, ino)
 		}
 		object := cmp.Or(spare, source.GetObject())
 		if buffer == nil {
@@ -45,13 +46,15 @@ func (v *Visitor) takeInFrom(ctx context.Context, ino filesys.Ino, spare *record
 		stored := false
 		if err := tree.Edit(ctx, Change{Bytes: int64(len(p))}, func(t *filesys.Txn) error {
 			now, err := linkfs.Source(t.View, ino)
-			if stored = linkfs.IDOf(now.GetObject()) == linkfs.IDOf(source.GetObject()); !stored {
+			stored = linkfs.IDOf(now.GetObject()) == linkfs.IDOf(source.GetObject())
+			if !stored {
 				return err
 			}
 			return linkfs.CopyIn(t, ino, next.From, p)
 		}); err != nil {
 			return err
-		} else if stored {
+		}
+		if stored {
 			from = next.From + int64(len(p))
 		}
 	}
@@ -62,18 +65,21 @@ func (v *Visitor) hasSource(ino filesys.Ino, object *record.Plain) bool {
 	return err != nil || linkfs.IDOf(source.GetObject()) == linkfs.IDOf(object)
 }
 
-func (v *Visitor) dropSpentSource(ctx context.Context, ino filesys.Ino) error {
+func (v *Visitor) dropUnusedSource(ctx context.Context, ino filesys.Ino) error {
 	return v.tree().Edit(ctx, Change{}, func(t *filesys.Txn) error {
 		source, next, err := linkfs.NextRemote(t.View, ino, 0)
-		if sketch, failure := linkfs.ProvisionalObject(t.View, ino); source == nil || next.Remote || sketch != nil || err != nil || failure != nil {
-			return cmp.Or(err, failure)
+		if err != nil || source == nil || next.Remote {
+			return err
+		}
+		if provisional, err := linkfs.ProvisionalObject(t.View, ino); err != nil || provisional != nil {
+			return err
 		}
 		linkfs.SetSource(t, ino, nil)
 		return nil
 	})
 }
 
-func (v *Visitor) takeInAll(ctx context.Context, ino filesys.Ino) error {
+func (v *Visitor) copyInAll(ctx context.Context, ino filesys.Ino) error {
 	return v.TakeIn(ctx, ino, 0, filesys.MaxFileSize)
 }
 
@@ -85,10 +91,10 @@ func (v *Visitor) BeforeWrite(ctx context.Context, ino filesys.Ino) error {
 	if source == nil || object.GetSize() > l.sizes.CopyUp {
 		return nil
 	}
-	if l.bucket.trouble() != nil && !l.cache.Has(l.chunked(object).ChunkName(0)) {
+	if l.bucket.readError() != nil && !l.cache.Has(l.chunked(object).ChunkName(0)) {
 		return nil
 	}
-	if err := v.takeInAll(ctx, ino); errors.Is(err, ErrGone) {
+	if err := v.copyInAll(ctx, ino); errors.Is(err, ErrGone) {
 		return err
 	}
 	return nil
@@ -104,10 +110,12 @@ func (v *Visitor) Materialize(ctx context.Context) error {
 			return err
 		}
 		failures, err := v.describeAll(ctx, inodes)
-		if err = cmp.Or(err, cmp.Or(failures...)); err == nil {
+		err = cmp.Or(err, cmp.Or(failures...))
+		if err == nil {
 			err = inParallel(len(inodes), func(i int) error { return v.materialize(ctx, inodes[i]) })
 		}
-		if after = inodes[len(inodes)-1]; err != nil {
+		after = inodes[len(inodes)-1]
+		if err != nil {
 			return err
 		}
 	}
@@ -121,5 +129,5 @@ func (v *Visitor) materialize(ctx context.Context, ino filesys.Ino) error {
 	case s.IsDir():
 		return v.list(ctx, ino, 0)
 	}
-	return named(s, v.takeInAll(ctx, ino))
+	return named(s, v.copyInAll(ctx, ino))
 }

@@ -1,8 +1,6 @@
 package linked
 
 import (
-	"cmp"
-
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
@@ -11,8 +9,8 @@ import (
 
 // This file records the writes that have reached the bucket.
 
-// settle finds out how a write to a key ended whose reply was lost. It holds the key.
-func (j *job) settle(key string) error {
+// resolveLostWrite finds out whether a write whose reply was lost has reached a key. The caller holds the key's lock.
+func (j *job) resolveLostWrite(key string) error {
 	known, err := j.known(key)
 	if known.GetNonce() != "" {
 		_, _, err = j.observe(key)
@@ -20,16 +18,19 @@ func (j *job) settle(key string) error {
 	return err
 }
 
-// observe returns what the disk knows of a key, and what the bucket has there now. It takes an unknown key to
-// have nothing, which the condition of a write then tests. It holds the key.
+// observe returns what the disk knows of a key, and what the bucket has there now. It assumes that an unknown key
+// holds nothing, which the condition of a write then tests. The caller holds the key's lock.
 func (j *job) observe(key string) (known *record.Known, current *backends.Entry, err error) {
-	if known, err = j.known(key); known == nil {
+	known, err = j.known(key)
+	if known == nil {
 		return nil, nil, err
-	} else if current, err = j.bucket.describe(j.ctx, key); err != nil {
+	}
+	current, err = j.bucket.describe(j.ctx, key)
+	if err != nil {
 		return nil, nil, err
 	}
 	if st, ours := stampOf(current, known.GetNonce()); ours {
-		if err := j.arrived(known, plainOf(*current), st); err != nil {
+		if err := j.recordWrite(known, plainOf(*current), st); err != nil {
 			return nil, nil, err
 		}
 		known, err = j.known(key)
@@ -37,23 +38,24 @@ func (j *job) observe(key string) (known *record.Known, current *backends.Entry,
 	return known, current, err
 }
 
-// arrived records that an object has replaced what was known at its key. If that was its file's source, or the file
-// has left its source's key, the new object takes over as the source.
-func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
+// recordWrite records that an object has replaced what was known at its key. The new object becomes the file's source
+// if it extends the old source, or if the file has left the old source's key.
+func (j *job) recordWrite(was *record.Known, object *record.Plain, st stamp) error {
 	key := object.GetKey()
-	s, err := j.standing(st.ino)
+	s, err := j.stateOf(st.ino)
 	if err != nil {
 		return err
 	}
 	known := &record.Known{Object: object, Inode: uint64(st.ino), Changes: st.changes, Look: st.look, Since: linkfs.Never, Ours: was.GetOurs()}
 	source := s.Source.GetObject()
-	var left *record.Known // that of the source
+	var left *record.Known // what is known of the source, if the file has left its key
 	switch {
 	case st.extends:
 		source = was.GetObject()
 		known.Since, err = j.forward(j.ctx, st.ino, source, was.GetSince(), object, "")
 	case leftSource(s) && source.GetKey() != key:
-		if left, err = j.known(source.GetKey()); linkfs.IDOf(left.GetObject()) != linkfs.IDOf(source) {
+		left, err = j.known(source.GetKey())
+		if linkfs.IDOf(left.GetObject()) != linkfs.IDOf(source) {
 			left = nil
 		}
 		if err == nil {
@@ -64,13 +66,16 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 	}
 	if err != nil {
 		return err
-	} else if linkfs.IDOf(was.GetObject()) == linkfs.IDOf(object) { // whoever needed it still does
+	}
+	if linkfs.IDOf(was.GetObject()) == linkfs.IDOf(object) { // Any state that needed the object still does.
 		known.Since = min(known.GetSince(), was.GetSince())
 	}
 	return j.edit(func(t *filesys.Txn) error {
-		s, errStanding := linkfs.StateOf(t.View, st.ino)
-		doubt, errDoubt := linkfs.UncertainUntil(t.View, key)
-		err := cmp.Or(errStanding, errDoubt)
+		s, err := linkfs.StateOf(t.View, st.ino)
+		if err != nil {
+			return err
+		}
+		uncertainUntil, err := linkfs.UncertainUntil(t.View, key)
 		if err != nil {
 			return err
 		}
@@ -78,9 +83,12 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 			linkfs.SetSource(t, st.ino, &record.Source{Object: object, Changes: st.changes})
 		}
 		if left != nil {
-			err = superseded(t, left)
+			if err := markSuperseded(t, left); err != nil {
+				return err
+			}
 		}
-		if s.Matches(known) && s.Size >= j.sizes.Release && s.Allocated >= s.Size && len(s.Routes) == 1 && !t.BeingWritten(st.ino) && doubt.IsZero() {
+		worthReleasing := s.Size >= j.sizes.Release && s.Allocated >= s.Size && len(s.Routes) == 1
+		if s.Matches(known) && worthReleasing && !t.BeingWritten(st.ino) && uncertainUntil.IsZero() {
 			_, clock := j.host.Ticks()
 			known.Since = min(known.GetSince(), clock)
 			linkfs.MakeRemote(t, s, object)
@@ -88,12 +96,15 @@ func (j *job) arrived(was *record.Known, object *record.Plain, st stamp) error {
 		linkfs.DropKnown(t, was)
 		linkfs.SetKnown(t, known)
 		j.watches.touch(key)
-		return cmp.Or(err, linkfs.QueueNow(t, filesys.Ino(was.GetInode())), linkfs.QueueNow(t, st.ino))
+		if err := linkfs.QueueNow(t, filesys.Ino(was.GetInode())); err != nil {
+			return err
+		}
+		return linkfs.QueueNow(t, st.ino)
 	})
 }
 
-// superseded notes that an object's bytes need not be kept, since it has a successor.
-func superseded(t *filesys.Txn, was *record.Known) error {
+// markSuperseded notes that an object's bytes need not be kept, since it has a successor.
+func markSuperseded(t *filesys.Txn, was *record.Known) error {
 	known, err := linkfs.Known(t.View, was.GetObject().GetKey())
 	if known != nil && linkfs.IDOf(known.GetObject()) == linkfs.IDOf(was.GetObject()) {
 		known.Since = linkfs.Never
