@@ -91,7 +91,8 @@ func nonce(offset int64) []byte {
 // it is, which is quicker to read.
 func (c Codec) Append(object, content []byte) []byte {
 	start := len(object)
-	if object = encoder().EncodeAll(content, object); len(object)-start >= len(content)-len(content)/6 {
+	object = encoder().EncodeAll(content, object)
+	if len(object)-start >= len(content)-len(content)/6 {
 		return c.AppendPlain(object[:start], content)
 	}
 	return c.seal(object, start, codecZstd)

@@ -48,7 +48,8 @@ func (b *Ballast) Hold() error {
 	for i := 0; i < pieces && err == nil; i++ {
 		err = b.allocate(i)
 	}
-	if b.whole = err == nil; !b.whole {
+	b.whole = err == nil
+	if !b.whole {
 		return errs.New(errs.ErrNoSpace, "set aside host space: %w", err)
 	}
 	return nil

@@ -123,7 +123,8 @@ func get(db pebble.Reader, key []byte, use func([]byte) error) error {
 	value, closer, err := db.Get(key)
 	if errors.Is(err, pebble.ErrNotFound) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return explain(err)
 	}
 	return errors.Join(use(value), closer.Close())

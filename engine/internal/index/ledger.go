@@ -35,7 +35,8 @@ type ledger struct {
 type nodeCount struct{ stored, now int64 }
 
 func (l *ledger) count(node journal.Range) (c *nodeCount, err error) {
-	if c = l.counts[node]; c != nil {
+	c = l.counts[node]
+	if c != nil {
 		return c, nil
 	}
 	c = &nodeCount{}
@@ -55,7 +56,8 @@ func (l *ledger) refs(node journal.Range, by int64) (children []journal.Range, e
 }
 
 func (l *ledger) countData(data journal.Range, by int64) {
-	if l.data[data] += by; l.data[data] == 0 {
+	l.data[data] += by
+	if l.data[data] == 0 {
 		delete(l.data, data)
 	}
 }
@@ -87,7 +89,8 @@ func (l *ledger) countedRefs(node journal.Range, by int64) ([]journal.Range, err
 // retain adds a reference to a node. Its first reference counts its children too.
 func (l *ledger) retain(node journal.Range) error {
 	c, err := l.count(node)
-	if c.now++; err != nil || c.now > 1 {
+	c.now++
+	if err != nil || c.now > 1 {
 		return err
 	}
 	l.born++
@@ -114,7 +117,8 @@ func (l *ledger) release(budget int) error {
 			if errors.Is(err, errs.ErrCold) {
 				l.cold = append(l.cold, node)
 				continue
-			} else if err != nil {
+			}
+			if err != nil {
 				return err
 			}
 			l.nodes.Forget(node.Addr)
@@ -132,7 +136,8 @@ func (l *ledger) countDown(downTo journal.Addr, budget int) error {
 	var due []journal.Range // every live node from least up, in order
 	least := downTo
 	err := eachNode(l.db, nodesBetween(downTo, l.uncounted).reversed(), func(node journal.Range, _ int64) error {
-		if due = append(due, node); len(due) == budget {
+		due = append(due, node)
+		if len(due) == budget {
 			least = node.Addr
 			return errEnough
 		}
@@ -146,15 +151,18 @@ func (l *ledger) countDown(downTo journal.Addr, budget int) error {
 		if errors.Is(err, errs.ErrCold) {
 			l.cold = append(l.cold, node)
 			return nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 		due, l.uncounted, l.moved = due[:len(due)-1], node.Addr, true
 		for _, child := range children {
 			c, err := l.count(child)
-			if c.now++; err != nil {
+			c.now++
+			if err != nil {
 				return err
-			} else if c.now == 1 && child.Compare(least) >= 0 {
+			}
+			if c.now == 1 && child.Compare(least) >= 0 {
 				at, _ := slices.BinarySearchFunc(due, child.Addr, journal.Range.Compare)
 				due = slices.Insert(due, at, child)
 			}
@@ -202,7 +210,8 @@ func (l *ledger) writeWindows(batch *pebble.Batch) error {
 		var before runs
 		var err error
 		if w.start.Compare(l.unseen) < 0 {
-			if before, err = readWindow(l.db, w); err != nil {
+			before, err = readWindow(l.db, w)
+			if err != nil {
 				return err
 			}
 		}

@@ -27,7 +27,8 @@ func queue(db pebble.Reader, visit func(node journal.Range, references uint64) e
 func (l *ledger) takeQueue(batch *pebble.Batch, limit int, skip func(journal.Home) bool) (more bool, err error) {
 	err = queue(l.db, func(node journal.Range, references uint64) error {
 		if full := len(l.pending) >= limit; full || skip(node.Account.Home()) {
-			if more = true; full {
+			more = true
+			if full {
 				return errEnough
 			}
 			return nil

@@ -56,7 +56,8 @@ func (s *Snapshot) Live(shelf record.Shelf, from, to journal.Addr, visit func(jo
 		})
 	}
 	return eachRun(s.db, span{from: windowOf(shelf.Home, from).key(), to: window{shelf.Home, to}.key()}, func(r journal.Range, _ int64) error {
-		if r = r.Clip(from, to); r.Len == 0 {
+		r = r.Clip(from, to)
+		if r.Len == 0 {
 			return nil
 		}
 		return visit(r)
@@ -101,7 +102,8 @@ func (s *Snapshot) Recount(nodes Nodes, stop func() error) error {
 		return stop()
 	}
 	usage, err := s.Usage()
-	if err = cmp.Or(err, eachNode(s.db, all(nodePrefix), subtract), eachRun(s.db, all(windowPrefix), subtract)); err != nil {
+	err = cmp.Or(err, eachNode(s.db, all(nodePrefix), subtract), eachRun(s.db, all(windowPrefix), subtract))
+	if err != nil {
 		return err
 	}
 	if r.sum != 0 || live != s.Applied.GetLiveBytes() || !maps.Equal(used, usage) {
@@ -124,11 +126,13 @@ func (r *recount) add(stored journal.Range, count int64) {
 }
 
 func (r *recount) visit(node journal.Range) error {
-	if r.add(node, 1); node.Len == 0 || r.shared[node.Addr] || node.Compare(r.Applied.GetUncounted().Journal()) < 0 {
+	r.add(node, 1)
+	if node.Len == 0 || r.shared[node.Addr] || node.Compare(r.Applied.GetUncounted().Journal()) < 0 {
 		return nil
 	}
 	references, err := readNode(r.db, node.Addr)
-	if err = errors.Join(err, r.stop()); err != nil {
+	err = errors.Join(err, r.stop())
+	if err != nil {
 		return err
 	}
 	if references > 1 {

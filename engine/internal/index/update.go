@@ -52,7 +52,8 @@ func (x *Index) Reset() error {
 		for _, prefix := range []byte{windowPrefix, nodePrefix, queuePrefix, usagePrefix} {
 			err = errors.Join(err, u.batch.DeleteRange(all(prefix).from, all(prefix).to, nil))
 		}
-		if err = errors.Join(err, states(x.db, u.retain), u.finish()); err != nil {
+		err = errors.Join(err, states(x.db, u.retain), u.finish())
+		if err != nil {
 			return err
 		}
 		return u.apply()
@@ -99,7 +100,8 @@ func (x *Index) Drain(nodes Nodes, skip func(journal.Home) bool) (Progress, erro
 		return Progress{}, nil
 	}
 	return x.share(nodes, func(u *Update) (err error) {
-		if u.queued, err = u.ledger.takeQueue(u.batch, nodeBudget, skip); err != nil {
+		u.queued, err = u.ledger.takeQueue(u.batch, nodeBudget, skip)
+		if err != nil {
 			return err
 		}
 		x.queued.Store(u.queued || len(u.ledger.pending) > 0)
@@ -126,7 +128,8 @@ func (x *Index) share(nodes Nodes, work func(*Update) error) (Progress, error) {
 	err := x.guard(func() error {
 		if err := x.awaitFlush(); err != nil {
 			return err
-		} else if err := work(u); err != nil || !u.ledger.moved {
+		}
+		if err := work(u); err != nil || !u.ledger.moved {
 			return err
 		}
 		return u.apply()
@@ -160,7 +163,8 @@ func (u *Update) replace(id uint64, state *record.State) error {
 	deferredData(before, func(data journal.Range) { u.ledger.countData(data, -1) })
 	if state == nil {
 		return u.batch.Delete(key, nil)
-	} else if err := u.retain(state); err != nil {
+	}
+	if err := u.retain(state); err != nil {
 		return err
 	}
 	return u.set(key, state)
@@ -198,7 +202,8 @@ func (u *Update) apply() error {
 	}
 	if err := u.set(appliedKey, u.applied); err != nil {
 		return err
-	} else if err := u.commitWithUsage(); err != nil {
+	}
+	if err := u.commitWithUsage(); err != nil {
 		return err
 	}
 	u.x.applied.Store(u.applied)

@@ -40,7 +40,8 @@ func readUsage(db pebble.Reader) (map[journal.Account]int64, error) {
 func (u *Update) commitWithUsage() (err error) {
 	totals := map[journal.Account]int64{}
 	for a, by := range u.ledger.grown {
-		if totals[a] = by; !u.afresh {
+		totals[a] = by
+		if !u.afresh {
 			totals[a] += u.x.Usage(a)
 		}
 		if key := newKey(usagePrefix, uint64(a)); totals[a] == 0 {

@@ -109,7 +109,8 @@ func sum(parts runs) (runs, bool) {
 		default:
 			total = append(total, run{from, s.at, count, account})
 		}
-		if count, from = count+s.by, s.at; s.opens != nil {
+		count, from = count+s.by, s.at
+		if s.opens != nil {
 			account = s.opens.account
 		}
 	}

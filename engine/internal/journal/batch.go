@@ -80,7 +80,8 @@ func (g *batcher) take(f found) error {
 	for _, n := range [...]*uint64{&b.Ops, &b.Index, &b.PrevTerm} {
 		*n, rest = cutUvarint(rest)
 	}
-	if b.End = f.end; len(rest) > 0 {
+	b.End = f.end
+	if len(rest) > 0 {
 		b.Note = rest
 	}
 	g.next, g.broken = Batch{Start: f.end}, false
@@ -98,7 +99,8 @@ func (c *Copy) Verify(bytes []byte, start int64) (batches []Batch, err error) {
 		return nil
 	}}
 	s := scanner{id: c.opts.ID, emit: g.take}
-	if err = s.runOver(bytes, start); err == nil && (len(batches) == 0 || g.next.Start != start+int64(len(bytes))) {
+	err = s.runOver(bytes, start)
+	if err == nil && (len(batches) == 0 || g.next.Start != start+int64(len(bytes))) {
 		err = c.files.damageAt(g.next.Start)
 	}
 	return batches, err
@@ -130,7 +132,8 @@ func replayRecords(records []found, ops uint64, after int64, replay Replayer) (e
 	for i := 0; i < len(records) && err == nil; i++ {
 		switch f := records[i]; {
 		case f.kind == Op:
-			if ops++; f.end > after {
+			ops++
+			if f.end > after {
 				err = replay.Op(cutUvarint(f.payload))
 			}
 		case f.end > after:

@@ -15,7 +15,8 @@ func (b *buffer) tail() int64 { return b.bufStart + int64(len(b.buf)) }
 
 // writeOut returns once the host has everything, or the journal has failed.
 func (j *Journal) writeOut() {
-	if j.awaitBehind(); len(j.buf) == 0 || j.failure != nil {
+	j.awaitBehind()
+	if len(j.buf) == 0 || j.failure != nil {
 		return
 	}
 	if err := j.store(j.buf, j.bufStart, kept); err != nil {
@@ -28,7 +29,8 @@ func (j *Journal) writeOut() {
 // writeBehind lets appends go on while the host takes the buffer, which can be half of a writer's time.
 // A failure comes to light before anything later is written, and so before any sync.
 func (j *Journal) writeBehind(how caching) {
-	if j.awaitBehind(); j.failure != nil {
+	j.awaitBehind()
+	if j.failure != nil {
 		return
 	}
 	full, place, done := j.buf, j.bufStart, make(chan error, 1)

@@ -61,7 +61,8 @@ func (c *Copy) Erase(from int64) error {
 		}
 	}
 	err := c.files.syncer(math.MaxInt64)()
-	if c.reach = from; err != nil {
+	c.reach = from
+	if err != nil {
 		return errs.New(errs.ErrFailed, "sync the journal: %w", err)
 	}
 	return nil

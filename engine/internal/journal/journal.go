@@ -180,7 +180,8 @@ func (j *Journal) Close() error {
 		j.syncDone.Wait()
 	}
 	j.awaitBehind()
-	if j.failure = errs.ErrClosed; j.replicas == nil {
+	j.failure = errs.ErrClosed
+	if j.replicas == nil {
 		j.files.close()
 	}
 	return err

@@ -66,7 +66,8 @@ func (j *Journal) seal(note []byte, awaited bool) {
 	b := j.sealed.next(j.sealed.Term)
 	b.Ops, b.Note, b.HasCommit = j.ops, note, j.lastCommit > b.Start
 	j.buf = b.appendSeal(j.buf, j.tail(), j.opts.ID)
-	if j.writeOut(); j.failure == nil {
+	j.writeOut()
+	if j.failure == nil {
 		j.sealed, j.failure = b, j.quorum.Propose(b, awaited)
 	}
 }
@@ -81,7 +82,8 @@ func (j *Journal) awaitQuorum() {
 	}
 	b := j.sealed
 	err := j.unlocked(func() error { return j.quorum.Await(b.Index) })
-	if j.failure = cmp.Or(j.failure, err); err == nil {
+	j.failure = cmp.Or(j.failure, err)
+	if err == nil {
 		j.synced.Store(b.End)
 	}
 }

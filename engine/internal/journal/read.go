@@ -100,7 +100,8 @@ func (j *Journal) payloadAt(block []byte, start int64, addr Addr) ([]byte, bool)
 			if careful {
 				f, skipped = nextIntact(j.opts.ID, block[at:], start+int64(at))
 			}
-			if at += skipped; f == nil || at+headerSize > want {
+			at += skipped
+			if f == nil || at+headerSize > want {
 				break
 			}
 			if want < at+len(f) && f.epoch(j.opts.ID) == addr.Epoch && f.intact(j.opts.ID, start+int64(at)) {
@@ -119,7 +120,8 @@ func (j *Journal) awaitWritten(end int64) error {
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	if j.writeOut(); end <= j.written.Load() {
+	j.writeOut()
+	if end <= j.written.Load() {
 		return nil
 	}
 	return j.failure

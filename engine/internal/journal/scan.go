@@ -81,7 +81,8 @@ func (s *scanner) take(f fragment, place int64) error {
 	if err := errs.Version("a journal record", f.version(), frameVersion); err != nil {
 		return err
 	}
-	if s.reach = place + int64(len(f)); f.epoch(s.id) < s.epoch {
+	s.reach = place + int64(len(f))
+	if f.epoch(s.id) < s.epoch {
 		return s.gap(place)
 	}
 	s.epoch = f.epoch(s.id)

@@ -144,7 +144,8 @@ func (s *segments) readAt(p []byte, place int64, how caching) error {
 		if errors.Is(err, fs.ErrNotExist) {
 			clear(p[lo:hi])
 			return nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 		defer f.release()
@@ -272,7 +273,8 @@ func (s *segments) remove(start int64) error {
 	err := s.fs.Remove(s.path(start))
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.reading.Remove(start); errors.Is(err, fs.ErrNotExist) {
+	s.reading.Remove(start)
+	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	return err

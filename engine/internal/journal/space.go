@@ -32,7 +32,8 @@ func (s *space) grow(files *segments, need int64) error {
 		err := files.allocate(s.allocated, n)
 		if errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT) {
 			return errs.New(errs.ErrNoSpace, "the host disk that holds %s is full", files.dir)
-		} else if err != nil {
+		}
+		if err != nil {
 			return errs.New(errs.ErrFailed, "extend the journal: %w", err)
 		}
 		s.allocated += n

@@ -78,9 +78,11 @@ func (s *Store) auditShelf(ctx context.Context, commit *index.Snapshot, shelf re
 	for pack, fetched := range s.images(ctx, s.current.Load().tables[shelf].upTo(limit), deep) {
 		if fetched.err != nil && !errors.Is(fetched.err, errs.ErrDamaged) {
 			return fetched.err
-		} else if err := unpacked(pack.GetFrom().Journal()); err != nil {
+		}
+		if err := unpacked(pack.GetFrom().Journal()); err != nil {
 			return err
-		} else if err := s.auditPack(commit, pack, fetched, deep, a); err != nil {
+		}
+		if err := s.auditPack(commit, pack, fetched, deep, a); err != nil {
 			return err
 		}
 		done = pack.GetTo().Journal()
@@ -101,11 +103,13 @@ func (s *Store) auditPack(commit *index.Snapshot, pack *record.Pack, m fetchedIm
 			n, cause := r.Len, m.err
 			if m.err == nil {
 				at, ok := m.footer.locate(r)
-				if n, cause = at.len, flaws[at.frame]; !ok {
+				n, cause = at.len, flaws[at.frame]
+				if !ok {
 					n, cause = r.Blocks()[0].Len, absent(r.Addr)
 				}
 			}
-			if hit = hit || cause != nil; cause != nil {
+			hit = hit || cause != nil
+			if cause != nil {
 				a.Unreadable(r.Slice(0, n), cause)
 			} else {
 				a.Sound(n)

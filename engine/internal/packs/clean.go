@@ -68,7 +68,8 @@ func (s *Store) Hold(home journal.Home) (release func()) {
 	add := func(n int) {
 		s.mu.Lock()
 		defer s.mu.Unlock()
-		if s.held[home] += n; s.held[home] == 0 {
+		s.held[home] += n
+		if s.held[home] == 0 {
 			delete(s.held, home)
 		}
 	}
@@ -89,14 +90,16 @@ func (s *Store) isHeld(home journal.Home) bool {
 func (s *Store) Clean(ctx context.Context, commit *index.Snapshot, effort Effort, published func() error) (written int64, err error) {
 	if commit.Applied.GetUncounted().Journal() != (journal.Addr{}) {
 		return 0, errs.New(errs.ErrBusy, "nothing is cleaned until the store's references have been counted")
-	} else if err := s.Verify(ctx); err != nil {
+	}
+	if err := s.Verify(ctx); err != nil {
 		return 0, err
 	}
 	jobs, dead, err := s.survey(commit, effort)
 	var damage error
 	for i := 0; i < len(jobs) && err == nil; i++ {
 		var n int64
-		if n, err = s.rewrite(ctx, commit, jobs[i]); err == nil {
+		n, err = s.rewrite(ctx, commit, jobs[i])
+		if err == nil {
 			written, dead, err = written+n, dead-jobs[i].dead, published()
 		} else if errors.Is(err, errs.ErrDamaged) {
 			damage, err = err, nil
@@ -134,7 +137,8 @@ func (s *Store) survey(commit *index.Snapshot, effort Effort) (jobs []job, dead 
 			}); err != nil {
 				return nil, 0, err
 			}
-			if dead += p.GetBytes() - live[p]; live[p] > 0 {
+			dead += p.GetBytes() - live[p]
+			if live[p] > 0 {
 				kept = append(kept, p)
 			} else {
 				drop.packs, drop.dead = append(drop.packs, p), drop.dead+p.GetBytes()
@@ -171,7 +175,8 @@ func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (job
 	for _, p := range t {
 		switch {
 		case s.distrusts(nameOf(p)): // alone, since it may fail
-			if endRun(); effort == Thorough {
+			endRun()
+			if effort == Thorough {
 				jobs = append(jobs, s.split(table{p}, live)...)
 			}
 		case due(p) || s.isSmall(p):
@@ -211,7 +216,8 @@ func (s *Store) split(run table, live func(*record.Pack) int64) (jobs []job) {
 	size := most
 	for _, p := range run {
 		kept := int64(float64(p.GetObject().GetSize()) * float64(live(p)) / float64(p.GetBytes()))
-		if size += kept; size > most || len(jobs) == 0 {
+		size += kept
+		if size > most || len(jobs) == 0 {
 			jobs, size = append(jobs, job{}), kept
 		}
 		j := &jobs[len(jobs)-1]

@@ -81,7 +81,8 @@ func (c Contents) Next(commit *index.Snapshot, asOf time.Time) (Contents, error)
 	}
 	next.States = map[uint64]string{}
 	err := commit.EncodedStates(func(id uint64, state []byte) {
-		if next.States[id] = c.States[id]; c.States[id] != string(state) { // most are shared
+		next.States[id] = c.States[id]
+		if c.States[id] != string(state) { // most are shared
 			next.States[id] = string(state)
 		}
 	})

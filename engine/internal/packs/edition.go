@@ -90,7 +90,8 @@ func (t table) upTo(addr journal.Addr) table { return t[:len(t)-len(t.from(addr)
 
 // find returns the only pack that may hold an address, or nil.
 func (t table) find(addr journal.Addr) *record.Pack {
-	if t = t.from(addr); len(t) == 0 || t[0].GetFrom().Journal().Compare(addr) > 0 {
+	t = t.from(addr)
+	if len(t) == 0 || t[0].GetFrom().Journal().Compare(addr) > 0 {
 		return nil
 	}
 	return t[0]

@@ -72,7 +72,8 @@ func (f *footer) encode() []byte {
 	buf = wire.AppendSize(buf, len(f.ranges))
 	var next journal.Addr
 	for _, r := range f.ranges {
-		if buf = binary.AppendUvarint(buf, uint64(r.Epoch-next.Epoch)); r.Epoch != next.Epoch {
+		buf = binary.AppendUvarint(buf, uint64(r.Epoch-next.Epoch))
+		if r.Epoch != next.Epoch {
 			next.Offset = 0
 		}
 		buf, next = wire.AppendSize(wire.AppendSize(buf, r.Offset-next.Offset), r.Len), r.Next()

@@ -119,7 +119,8 @@ func (s *Store) DeleteGarbage(ctx context.Context, grace time.Duration) (deleted
 	s.mu.Unlock()
 	if len(due) == 0 {
 		return 0, nil
-	} else if err := s.Verify(ctx); err != nil {
+	}
+	if err := s.Verify(ctx); err != nil {
 		return 0, err
 	}
 

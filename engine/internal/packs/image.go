@@ -27,9 +27,11 @@ func (s *Store) fetchImage(ctx context.Context, pack *record.Pack, whole bool) (
 		from = 0
 	}
 	m = &image{stored: make([]byte, object.GetSize()-from)}
-	if m.codec, err = s.current.Load().keys.Codec(object.GetName(), object.GetKey()); err != nil {
+	m.codec, err = s.current.Load().keys.Codec(object.GetName(), object.GetKey())
+	if err != nil {
 		return nil, err
-	} else if err := s.get(ctx, object, from, m.stored); err != nil {
+	}
+	if err := s.get(ctx, object, from, m.stored); err != nil {
 		return nil, err
 	}
 	content, err := m.codec.Open(m.stored[pack.GetFooter()-from:], pack.GetFooter())
@@ -43,7 +45,8 @@ func (m *image) frame(i int) (_ []byte, err error) {
 	if m.opened != i+1 {
 		offset, size := m.footer.frameAt(i)
 		m.opened = 0
-		if m.content, err = m.codec.Open(m.stored[offset:][:size], offset); err != nil {
+		m.content, err = m.codec.Open(m.stored[offset:][:size], offset)
+		if err != nil {
 			return nil, err
 		}
 		m.opened = i + 1
@@ -96,7 +99,8 @@ func (s *Store) images(ctx context.Context, packs table, whole bool) iter.Seq2[*
 				}()
 			}
 			fetched := <-waiting[0]
-			if waiting = waiting[1:]; !yield(pack, fetched) {
+			waiting = waiting[1:]
+			if !yield(pack, fetched) {
 				return
 			}
 		}

@@ -32,12 +32,15 @@ func (s *Store) Load(ctx context.Context) error {
 func (s *Store) load(ctx context.Context) (*edition, error) {
 	for last := ""; ; {
 		e, err := &edition{}, error(nil)
-		if e.encoded, e.version, err = s.readHead(ctx); err != nil || e.version == "" {
+		e.encoded, e.version, err = s.readHead(ctx)
+		if err != nil || e.version == "" {
 			return e, err
 		}
-		if err = s.loadFromHead(ctx, e); err == nil || errors.Is(err, errs.ErrBucket) {
+		err = s.loadFromHead(ctx, e)
+		if err == nil || errors.Is(err, errs.ErrBucket) {
 			return e, err
-		} else if !errors.Is(err, errMissing) || e.encoded == last { // otherwise its owner has just moved on
+		}
+		if !errors.Is(err, errMissing) || e.encoded == last { // otherwise its owner has just moved on
 			return nil, fmt.Errorf("%s: %w", s.opts.Name, err)
 		}
 		last = e.encoded
@@ -55,7 +58,8 @@ func (s *Store) loadFromHead(ctx context.Context, e *edition) error {
 func (s *Store) loadManifests(ctx context.Context, e *edition, sealed *record.SealedHead, head *record.Head) error {
 	if err := e.unwrapKeys(sealed, s.opts.Keys); err != nil {
 		return err
-	} else if s.HasKey() && e.keys.Newest() == 0 {
+	}
+	if s.HasKey() && e.keys.Newest() == 0 {
 		return errs.New(errs.ErrWrongKey, "it was encrypted, and its HEAD no longer is")
 	}
 	e.head = head
@@ -67,7 +71,8 @@ func (s *Store) loadManifests(ctx context.Context, e *edition, sealed *record.Se
 		content, err := s.getManifest(ctx, e.keys, object)
 		if err != nil {
 			return err
-		} else if err := e.apply(content); err != nil {
+		}
+		if err := e.apply(content); err != nil {
 			return err
 		}
 		if i == 0 {
@@ -83,7 +88,8 @@ func (s *Store) getManifest(ctx context.Context, keys frame.Keyring, object *rec
 	codec, err := keys.Codec(object.GetName(), object.GetKey())
 	if err != nil {
 		return nil, err
-	} else if object.GetSpareHead() < 0 || object.GetSize() < object.GetSpareHead() || object.GetSize() > frame.MaxContent {
+	}
+	if object.GetSpareHead() < 0 || object.GetSize() < object.GetSpareHead() || object.GetSize() > frame.MaxContent {
 		return nil, errs.New(errs.ErrDamaged, "HEAD gives %s an impossible size", object.GetName())
 	}
 	stored := make([]byte, object.GetSize()-object.GetSpareHead())
@@ -182,7 +188,8 @@ func (s *Store) publish(ctx context.Context, change func(*edition)) error {
 		base, listed := next.base, last.head.GetManifests()
 		whole := base == nil || last.spent >= listed[0].GetSize() || listed[0].GetKey() != last.keys.Newest() ||
 			len(next.States) < len(base.States)/2
-		if next.head.Manifests = nil; whole {
+		next.head.Manifests = nil
+		if whole {
 			base = &edition{}
 		} else {
 			next.head.Manifests = listed[:1:1]
@@ -201,7 +208,8 @@ func (s *Store) publish(ctx context.Context, change func(*edition)) error {
 		if err := s.put(ctx, object, stored); err != nil {
 			return err
 		}
-		if next.spent += object.GetSize(); whole {
+		next.spent += object.GetSize()
+		if whole {
 			next.rebase()
 		}
 		if err := s.swap(ctx, &next); err != nil {

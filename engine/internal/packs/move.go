@@ -58,7 +58,8 @@ func (s *Store) CopyFrom(ctx context.Context, from *Store) error {
 		content := make([]byte, object.GetSize())
 		if err := from.get(ctx, object, 0, content); err != nil {
 			return err
-		} else if err := s.put(ctx, &record.Object{Name: object.GetName()}, content); err != nil {
+		}
+		if err := s.put(ctx, &record.Object{Name: object.GetName()}, content); err != nil {
 			return err
 		}
 	}

@@ -25,7 +25,8 @@ func (s *Store) ReadAt(lane record.Lane, p []byte, addr journal.Addr, wait bool)
 		n, err := s.readPart(pack, p, addr, wait)
 		if errors.Is(err, errMissing) && s.moved(pack, addr) {
 			continue
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 		p, addr.Offset = p[n:], addr.Offset+int64(n)
@@ -77,9 +78,11 @@ func (s *Store) readPart(pack *record.Pack, p []byte, addr journal.Addr, wait bo
 		} else {
 			stored = make([]byte, size)
 		}
-		if content, err = s.open(pack, stored, offset, wait); err != nil {
+		content, err = s.open(pack, stored, offset, wait)
+		if err != nil {
 			return 0, err
-		} else if at.len < frameSize {
+		}
+		if at.len < frameSize {
 			s.memory.frames.Add(key, content, frameSize)
 		}
 	}
@@ -114,7 +117,8 @@ func (s *Store) open(pack *record.Pack, stored []byte, offset int64, wait bool) 
 		if err := s.readStored(object, stored, offset, wait); err != nil {
 			return nil, err
 		}
-		if content, err = codec.Open(stored, offset); !errors.Is(err, errs.ErrDamaged) || s.opts.Cache == nil {
+		content, err = codec.Open(stored, offset)
+		if !errors.Is(err, errs.ErrDamaged) || s.opts.Cache == nil {
 			break
 		}
 		s.evict(object, offset, int64(len(stored)))

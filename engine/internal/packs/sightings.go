@@ -27,7 +27,8 @@ func (s *Sightings) first(tenant journal.Home, name string, now time.Time) time.
 	defer s.mu.Unlock()
 	if then, seen := s.times[sighting{tenant, name}]; seen {
 		return then
-	} else if s.times == nil {
+	}
+	if s.times == nil {
 		s.times = map[sighting]time.Time{}
 	}
 	s.times[sighting{tenant, name}] = now

@@ -44,10 +44,12 @@ func (s *Store) follow(ctx context.Context, admit Admit) error {
 	e, err := s.load(ctx)
 	if err != nil {
 		return err
-	} else if e.head == nil {
+	}
+	if e.head == nil {
 		return errs.New(ErrNoHead, "%s holds no store; every node needs the cluster's --bucket, and if that has lost its "+
 			"HEAD, start one node with --salvage", s.opts.Name)
-	} else if err := admit(e.describe(), e.Contents); err != nil {
+	}
+	if err := admit(e.describe(), e.Contents); err != nil {
 		return err
 	}
 	s.current.Store(e)
@@ -62,7 +64,8 @@ func (s *Store) requireOwned(ctx context.Context) error {
 	h := s.heir.Load()
 	if s.owned.Load() {
 		return nil
-	} else if h == nil {
+	}
+	if h == nil {
 		return errs.New(errs.ErrReadOnly, "this server is read-only")
 	}
 	for range claimTries {

@@ -70,7 +70,8 @@ func (u *upload) add(lane record.Lane, r journal.Range, read func([]byte, journa
 	} else if err != nil {
 		return err
 	}
-	if u.content = grown; u.pack == nil {
+	u.content = grown
+	if u.pack == nil {
 		u.begin(lane, r.Addr)
 	}
 	if at, listed := slices.BinarySearch(u.pack.Tenants, r.Account.Tenant()); !listed {

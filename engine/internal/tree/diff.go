@@ -35,7 +35,8 @@ func diffItems(left, right *frontier, visit func(key []byte) error) error {
 		return visit(r.Key)
 	}
 	left.skip()
-	if right.skip(); l.Data != r.Data || !bytes.Equal(l.Value, r.Value) {
+	right.skip()
+	if l.Data != r.Data || !bytes.Equal(l.Value, r.Value) {
 		return visit(l.Key)
 	}
 	return nil
@@ -73,14 +74,16 @@ func (f frontier) item() Item {
 }
 
 func (f *frontier) skip() {
-	if f.top().next++; f.top().next == len(f.top().slots) {
+	f.top().next++
+	if f.top().next == len(f.top().slots) {
 		*f = (*f)[:len(*f)-1]
 	}
 }
 
 func (f *frontier) enter(s *Store) error {
 	n, err := s.load(*f.subtree(), true)
-	if f.skip(); err == nil && len(n.slots) > 0 {
+	f.skip()
+	if err == nil && len(n.slots) > 0 {
 		*f = append(*f, unvisited{node: n})
 	}
 	return err

@@ -50,7 +50,8 @@ func (t *Tree) merge(n *node, i int) bool {
 	if err != nil || !left.fitsWith(right) {
 		return false
 	}
-	if left, err = t.own(&n.kids[i]); err != nil {
+	left, err = t.own(&n.kids[i])
+	if err != nil {
 		return false
 	}
 	left.absorb(right, n.key(i+1))

@@ -67,7 +67,8 @@ func (s *Store) load(ref Ref, wait bool) (*node, error) {
 	n, stored := ref.resolve()
 	if n != nil {
 		return n, nil
-	} else if stored.Len == 0 {
+	}
+	if stored.Len == 0 {
 		return emptyLeaf, nil
 	}
 	if n, ok := s.cache.Get(stored.Addr); ok {
@@ -78,7 +79,8 @@ func (s *Store) load(ref Ref, wait bool) (*node, error) {
 	err := s.source.ReadNode(b, stored.Addr, wait)
 	if errors.Is(err, errs.ErrCold) {
 		return nil, Cold{stored}
-	} else if err == nil {
+	}
+	if err == nil {
 		n, err = decodeNode(b)
 	}
 	if err != nil {

@@ -165,7 +165,8 @@ func (t *Tree) put(ref *Ref, item Item) (least []byte, right Ref) {
 		before := n.kids[i].mapped
 		least, right = t.put(&n.kids[i], item)
 		ref.mapped += n.kids[i].mapped + right.mapped - before
-		if i++; !right.empty() {
+		i++
+		if !right.empty() {
 			n.insertChild(i, least, right)
 		}
 	case exact:
@@ -195,7 +196,8 @@ func (t *Tree) deleteRange(ref *Ref, from, to []byte) {
 	first, end := 0, len(n.slots) // the slots to drop whole
 	switch {
 	case n.leaf():
-		if first, _ = n.search(from); to != nil {
+		first, _ = n.search(from)
+		if to != nil {
 			end, _ = n.search(to)
 		}
 	case from != nil && to != nil && n.route(from) == n.route(to):
