@@ -306,7 +306,9 @@ func (g *Group) apply(m *pb.Message) {
 			g.fail(err)
 			return
 		}
-		g.raft.ApplyConfChange(change)
+		for _, step := range withoutAutoLeave(change) {
+			g.raft.ApplyConfChange(step)
+		}
 		g.setMembers(members)
 	}
 	before := g.applied

@@ -150,6 +150,20 @@ func encodeChange(before, after roster, settings *Settings) ([]byte, error) {
 	return proto.Marshal(change)
 }
 
+// withoutAutoLeave returns a change as steps after which Raft adds no entry of its own, which no journal would hold.
+// Raft takes any change of several members for joint consensus that it should leave by itself. Release 1 wrote such
+// changes, only to remove learners, and they can as safely go one by one.
+func withoutAutoLeave(change *pb.ConfChangeV2) []*pb.ConfChangeV2 {
+	if autoLeave, _ := change.EnterJoint(); !autoLeave {
+		return []*pb.ConfChangeV2{change}
+	}
+	var steps []*pb.ConfChangeV2
+	for _, single := range change.GetChanges() {
+		steps = append(steps, &pb.ConfChangeV2{Changes: []*pb.ConfChangeSingle{single}})
+	}
+	return steps
+}
+
 func decodeChange(note []byte) (*pb.ConfChangeV2, *Members, error) {
 	change, members := &pb.ConfChangeV2{}, &Members{}
 	if proto.Unmarshal(note, change) != nil || proto.Unmarshal(change.GetContext(), members) != nil {

@@ -196,8 +196,10 @@ func (t *Term) steward() {
 func (t *Term) nextStep(members roster, target uint64) roster {
 	if members.joint() {
 		return members.edited(func(m *Member) { m.Voted = false })
-	} else if rest := members.where(func(m *Member) bool { return m.GetVotes() || !m.GetLeaving() }); len(rest) < len(members) {
-		return rest
+	}
+	// Members go one at a time. A node of release 1 would take a change of several for the start of joint consensus.
+	if gone := members.first(func(m *Member) bool { return m.GetLeaving() && !m.GetVotes() }); gone != nil {
+		return members.where(func(m *Member) bool { return m != gone })
 	}
 	var able roster
 	for _, m := range members.staying() {
