@@ -1,8 +1,8 @@
 // Package attach makes a block disk a device of this machine's kernel, and can mount the ext4 on it. It needs root.
 //
 // The calling process serves the device: through the kernel's NBD client, or where there is none through a loop device
-// over FUSE. It keeps the writes that are not yet durable, so while the server restarts or fails over, I/O pauses and then
-// goes on. If that cannot be done the device fails for good, and no flush succeeds over a lost write.
+// over FUSE. It keeps the writes that are not yet durable, so while the server restarts or fails over, I/O pauses and
+// then goes on. If that cannot be done the device fails for good, and no flush succeeds over a lost write.
 //
 // A process that serves a device must not wait on it: if it were killed meanwhile, the waiting thread would keep its
 // descriptors open, and so wait for ever. Whatever may wait is therefore left to the usual programs, such as mount(8).
@@ -38,7 +38,8 @@ const sectorSize = 512
 
 // Options describe an attachment.
 type Options struct {
-	// ReadOnly refuses writes, as a checkpoint or a read-only token does. Otherwise the attachment is the disk's one writer.
+	// ReadOnly refuses writes, as a checkpoint or a read-only token does. Otherwise the attachment is the disk's one
+	// writer.
 	ReadOnly bool
 	// Force cuts off whatever else writes the disk.
 	Force bool
@@ -96,7 +97,8 @@ type driver interface {
 	release(inUse bool) error
 }
 
-// Attach returns once the device is usable. Only that wait is bound by ctx. The client must stay usable until it is detached.
+// Attach returns once the device is usable. Only that wait is bound by ctx. The client must stay usable until it is
+// detached.
 func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ *Attachment, err error) {
 	parsed, err := vfs.ParseRef(ref)
 	if err != nil {
@@ -124,7 +126,8 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 	if err := a.openSession(ctx, c, parsed); err != nil {
 		a.folder.remove()
 		return nil, err
-	} else if err := a.makeDevice(ctx); err != nil {
+	}
+	if err := a.makeDevice(ctx); err != nil {
 		if cause := a.session.Err(); cause != nil { // The program that failed saw only EIO.
 			err = fmt.Errorf("%w (%w)", err, cause)
 		}
@@ -142,9 +145,11 @@ func (o *Options) complete(ref vfs.Ref) (err error) {
 	o.Patience, o.Log = cmp.Or(o.Patience, DefaultPatience), cmp.Or(o.Log, slog.New(slog.DiscardHandler))
 	if o.Patience < 0 {
 		return errs.New(vfs.ErrInvalid, "the patience must not be negative")
-	} else if o.Force && (o.ReadOnly || ref.Checkpoint != "") {
-		return errs.New(vfs.ErrInvalid, "force takes a disk from its writer, so it cannot go with a read-only attachment")
-	} else if o.Dir != "" {
+	}
+	if o.Force && (o.ReadOnly || ref.Checkpoint != "") {
+		return errs.New(vfs.ErrInvalid, "force takes a disk from its writer, so it cannot go with read-only")
+	}
+	if o.Dir != "" {
 		o.Dir, err = mountpoint.Canonical(o.Dir)
 	}
 	return err
@@ -182,7 +187,8 @@ func (a *Attachment) makeDevice(ctx context.Context) error {
 	image, err := a.session.Lookup(vfs.Root, vfs.ImageName)
 	if err != nil {
 		return err
-	} else if image.Size%sectorSize != 0 {
+	}
+	if image.Size%sectorSize != 0 {
 		return errs.New(vfs.ErrInvalid, "%s has %d bytes, and a device has whole sectors of %d; resize it to %d",
 			a.info.Ref, image.Size, sectorSize, (image.Size/sectorSize+1)*sectorSize)
 	}
@@ -203,9 +209,11 @@ func (a *Attachment) makeDevice(ctx context.Context) error {
 	}
 	if err := a.folder.write(a.info); err != nil {
 		return err
-	} else if err := a.findPartitions(); err != nil {
+	}
+	if err := a.findPartitions(); err != nil {
 		return err
-	} else if a.opts.Dir != "" {
+	}
+	if a.opts.Dir != "" {
 		if err := a.mountExt4(); err != nil {
 			return err
 		}
@@ -221,9 +229,11 @@ func (a *Attachment) findPartitions() error {
 	var first [sectorSize]byte
 	if len(a.device.partitions()) > 0 {
 		return nil
-	} else if err := a.read(first[:], 0); err != nil {
+	}
+	if err := a.read(first[:], 0); err != nil {
 		return err
-	} else if string(first[sectorSize-2:]) == "\x55\xaa" { // a GPT starts with an MBR too
+	}
+	if string(first[sectorSize-2:]) == "\x55\xaa" { // a GPT starts with an MBR too
 		_, _ = run("partx", "--add", a.device.path()) // it may be a mere boot sector
 	}
 	return nil

@@ -33,7 +33,8 @@ func (a *Attachment) serveControl() error {
 	go func() {
 		defer close(a.answered)
 		if err := server.Serve(context.Background(), l); err != nil {
-			a.opts.Log.Error("other processes can no longer list or detach this device", "device", a.info.Device, "error", err)
+			a.opts.Log.Error("other processes can no longer list or detach this device",
+				"device", a.info.Device, "error", err)
 		}
 		<-a.done
 	}()

@@ -15,13 +15,14 @@ import (
 const serverTimeout = 3 * time.Second
 
 // Detach unmounts any ext4 and removes the device, and returns nil only if every write to it is durable. It fails with
-// vfs.ErrBusy while the device is in use or no server answers. If forced it goes on, and answers only for the writes that
-// returned before the call: users of the device get errors, and with no server what was not flushed is lost.
+// vfs.ErrBusy while the device is in use or no server answers. If forced it goes on, and answers only for the writes
+// that returned before the call: users of the device get errors, and with no server what was not flushed is lost.
 func (a *Attachment) Detach(force bool) error {
 	if force {
 		go a.failWithoutServer()
 	} else if !a.info.ReadOnly && a.serverIsAway() {
-		return errs.New(vfs.ErrBusy, "no server answers, so the last writes to %s cannot be made durable", a.info.Device)
+		return errs.New(vfs.ErrBusy, "no server answers, so the last writes to %s cannot be made durable",
+			a.info.Device)
 	}
 	a.kernel.Lock()
 	defer a.kernel.Unlock()
@@ -63,7 +64,8 @@ func (a *Attachment) leave(onlyIfIdle bool) error {
 	if a.folder.owns(a.device) {
 		if err := a.unmountExt4(!onlyIfIdle); err != nil {
 			return err
-		} else if !onlyIfIdle {
+		}
+		if !onlyIfIdle {
 			inUse = a.device.requireIdle() != nil
 		} else if err := retryBriefly(a.device.requireIdle); err != nil && a.ext4 != "" {
 			return fmt.Errorf("%s is unmounted, but %w", a.opts.Dir, err)
@@ -93,7 +95,8 @@ func (a *Attachment) leave(onlyIfIdle bool) error {
 func (a *Attachment) unmountExt4(force bool) error {
 	if a.ext4 == "" {
 		return nil
-	} else if !force {
+	}
+	if !force {
 		if err := retryBriefly(a.device.requireClosed); err != nil {
 			return err
 		}

@@ -57,18 +57,24 @@ func (d device) withPartitions() []device { return append(d.partitions(), d) }
 // mounts are those in this process's namespace.
 func (d device) mounts() []*mountinfo.Info {
 	id := d.id()
-	mounts, _ := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) { // a failure finds none, and nothing is harmed by that
+	// A failure finds none, and nothing is harmed by that.
+	mounts, _ := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) {
 		return id == 0 || unix.Mkdev(uint32(m.Major), uint32(m.Minor)) != id, false
 	})
 	return mounts
 }
 
-// prepare opens a new device once. That reads its partitions, and takes any error that its last user left for the next fsync.
+// prepare opens a new device once. That reads its partitions, and takes any error that its last user left for the next
+// fsync.
 func (d device) prepare() error {
 	var node unix.Stat_t
 	if unix.Stat(d.path(), &node) != nil || node.Rdev != d.id() {
-		return errs.New(vfs.ErrNoSpace, "there is no free device: the kernel's next is %s, which this machine's /dev lacks; "+
-			"detach another, or give the container the host's /dev", d)
+		return errs.New(
+			vfs.ErrNoSpace,
+			"there is no free device: the kernel's next is %s, which this machine's /dev lacks; "+
+				"detach another, or give the container the host's /dev",
+			d,
+		)
 	}
 	_, _ = run("sync", d.path())
 	return nil
@@ -126,14 +132,17 @@ func (d device) requireIdle() error {
 	}
 	claim, err := os.OpenFile(d.path(), os.O_RDONLY|os.O_EXCL, 0)
 	if errors.Is(err, unix.EBUSY) {
-		return errs.New(vfs.ErrBusy, "%s is busy: it is mounted in another namespace, or is part of another device", d.path())
-	} else if err == nil {
+		return errs.New(vfs.ErrBusy, "%s is busy: it is mounted in another namespace, or is part of another device",
+			d.path())
+	}
+	if err == nil {
 		_ = claim.Close() // nothing was written
 	}
 	return nil
 }
 
-// findUser names a process that has one of the devices open. The kernel does not say, and a VMM takes no claim on its drives.
+// findUser names a process that has one of the devices open. The kernel does not say, and a VMM takes no claim on its
+// drives.
 func findUser(ids []uint64) string {
 	processes, _ := filepath.Glob("/proc/[0-9]*") // the pattern is well formed
 	for _, process := range processes {
@@ -141,7 +150,8 @@ func findUser(ids []uint64) string {
 		for _, fd := range open {
 			var file unix.Statx_t
 			err := unix.Statx(unix.AT_FDCWD, process+"/fd/"+fd.Name(), unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE, &file)
-			if err == nil && file.Mode&unix.S_IFMT == unix.S_IFBLK && slices.Contains(ids, unix.Mkdev(file.Rdev_major, file.Rdev_minor)) {
+			if err == nil && file.Mode&unix.S_IFMT == unix.S_IFBLK &&
+				slices.Contains(ids, unix.Mkdev(file.Rdev_major, file.Rdev_minor)) {
 				name, _ := os.ReadFile(process + "/comm")
 				return fmt.Sprintf("%s (pid %s)", strings.TrimSpace(string(name)), filepath.Base(process))
 			}

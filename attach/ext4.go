@@ -21,9 +21,11 @@ func (a *Attachment) mountExt4() (err error) {
 	part := a.device
 	if a.session.Blank() && !a.info.ReadOnly {
 		// The disk reads as zeros, so its tables and its journal need no clearing, now or once it is mounted.
-		_, err = run("mkfs.ext4", "-q", "-b", "4096", "-m", "0", "-E", "nodiscard,lazy_itable_init=1,lazy_journal_init=1", part.path())
+		_, err = run("mkfs.ext4", "-q", "-b", "4096", "-m", "0",
+			"-E", "nodiscard,lazy_itable_init=1,lazy_journal_init=1", part.path())
 		if err != nil {
-			err = fmt.Errorf("%s is not formatted, and may no longer be blank, so remove it and create it again: %w", a.info.Ref, err)
+			err = fmt.Errorf("%s is not formatted, and may no longer be blank, so remove it and create it again: %w",
+				a.info.Ref, err)
 		}
 	} else {
 		part, err = a.findExt4()
@@ -42,9 +44,11 @@ func (a *Attachment) mountExt4() (err error) {
 	defer mounting.Unlock()
 	if err := mountpoint.Check(a.opts.Dir); err != nil {
 		return err
-	} else if err := os.MkdirAll(a.opts.Dir, 0o755); err != nil {
+	}
+	if err := os.MkdirAll(a.opts.Dir, 0o755); err != nil {
 		return err
-	} else if _, err := run("mount", "-t", "ext4", "-o", options, part.path(), a.opts.Dir); err != nil {
+	}
+	if _, err := run("mount", "-t", "ext4", "-o", options, part.path(), a.opts.Dir); err != nil {
 		return err
 	}
 	a.ext4 = part
@@ -71,9 +75,11 @@ func (a *Attachment) findExt4() (device, error) {
 		var s superblock
 		if part.number("size")*sectorSize < superblockOffset+int64(len(s)) {
 			continue
-		} else if err := a.read(s[:], part.number("start")*sectorSize+superblockOffset); err != nil {
+		}
+		if err := a.read(s[:], part.number("start")*sectorSize+superblockOffset); err != nil {
 			return "", err
-		} else if s.isExt4() {
+		}
+		if s.isExt4() {
 			found, unclean = append(found, part), s.needsRecovery()
 		}
 	}
@@ -81,11 +87,14 @@ func (a *Attachment) findExt4() (device, error) {
 	case len(found) == 0 && a.session.Blank():
 		return "", errs.New(vfs.ErrInvalid, "%s is blank, and cannot be formatted since it is read-only", ref)
 	case len(found) == 0:
-		return "", errs.New(vfs.ErrInvalid, "%s holds no ext4, and a disk that has been written is never formatted; attach it to see what it holds", ref)
+		return "", errs.New(vfs.ErrInvalid, "%s holds no ext4, and a disk that has been written is never formatted; "+
+			"attach it to see what it holds", ref)
 	case len(found) > 1:
-		return "", errs.New(vfs.ErrInvalid, "%s has %d ext4 partitions; attach it, and mount the one that you want", ref, len(found))
+		return "", errs.New(vfs.ErrInvalid, "%s has %d ext4 partitions; attach it, and mount the one that you want",
+			ref, len(found))
 	case unclean && a.info.ReadOnly:
-		return "", errs.New(vfs.ErrInvalid, "the ext4 on %s was in use, and a read-only mount cannot replay its journal; branch it, and mount the branch", ref)
+		return "", errs.New(vfs.ErrInvalid, "the ext4 on %s was in use, and a read-only mount cannot replay its "+
+			"journal; branch it, and mount the branch", ref)
 	}
 	return found[0], nil
 }
@@ -96,7 +105,8 @@ func (d device) hasExt4Mounted() bool {
 	return err == nil
 }
 
-// unmount removes the mount that an attachment made, wherever it has been moved to. It refuses if there is another, unless it is lazy.
+// unmount removes the mount that an attachment made, wherever it has been moved to. It refuses if there is another,
+// unless it is lazy.
 func (d device) unmount(lazy bool) error {
 	mounts := d.mounts()
 	if len(mounts) > 1 && !lazy {
@@ -105,7 +115,8 @@ func (d device) unmount(lazy bool) error {
 	for _, m := range mounts {
 		if !d.isOnTop(m.Mountpoint) && lazy {
 			continue
-		} else if !d.isOnTop(m.Mountpoint) {
+		}
+		if !d.isOnTop(m.Mountpoint) {
 			return errs.New(vfs.ErrBusy, "%s is busy: another file system is mounted over it", m.Mountpoint)
 		}
 		_, err := run("umount", m.Mountpoint)
@@ -113,8 +124,10 @@ func (d device) unmount(lazy bool) error {
 			_, err = run("umount", "-l", m.Mountpoint)
 		}
 		if err != nil && strings.Contains(err.Error(), "busy") {
-			return errs.New(vfs.ErrBusy, "%s is busy: a process has a file open or is working there, or something is mounted inside it", m.Mountpoint)
-		} else if err != nil {
+			return errs.New(vfs.ErrBusy, "%s is busy: a process has a file open or is working there, or something is "+
+				"mounted inside it", m.Mountpoint)
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -124,5 +137,6 @@ func (d device) unmount(lazy bool) error {
 // isOnTop reports whether a path leads to the device's file system.
 func (d device) isOnTop(path string) bool {
 	var at unix.Statx_t
-	return unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_DONT_SYNC, 0, &at) == nil && unix.Mkdev(at.Dev_major, at.Dev_minor) == d.id()
+	return unix.Statx(unix.AT_FDCWD, path, unix.AT_STATX_DONT_SYNC, 0, &at) == nil &&
+		unix.Mkdev(at.Dev_major, at.Dev_minor) == d.id()
 }

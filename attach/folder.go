@@ -31,7 +31,8 @@ const (
 )
 
 // folder is how other processes find an attachment. It is named for the session's lease, and locked for as long as the
-// attachment's process lives. The device carries the name too, so nobody takes another's for it once its number is reused.
+// attachment's process lives. The device carries the name too, so nobody takes another's for it once its number is
+// reused.
 type folder struct {
 	path     string
 	lease    uint64
@@ -83,7 +84,8 @@ func (f *folder) lock() error {
 	held, err := os.Open(f.path)
 	if err != nil {
 		return err
-	} else if err := unix.Flock(int(held.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
+	}
+	if err := unix.Flock(int(held.Fd()), unix.LOCK_EX|unix.LOCK_NB); err != nil {
 		_ = held.Close() // It was only opened.
 		return err
 	}
@@ -162,7 +164,8 @@ func (f *folder) findDevice() device {
 func (f *folder) disconnect(d device) (err error) {
 	if !f.owns(d) {
 		return nil
-	} else if d.driver() == "nbd" {
+	}
+	if d.driver() == "nbd" {
 		return disconnectNBD(d)
 	}
 	_, err = run("losetup", "--detach", d.path())

@@ -13,8 +13,8 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// Image is an attachment with no device, for a process that reads and writes a block disk itself. It needs no root, and outlasts
-// the server as a device does. It is safe for concurrent use.
+// Image is an attachment with no device, for a process that reads and writes a block disk itself. It needs no root, and
+// outlasts the server as a device does. It is safe for concurrent use.
 type Image struct {
 	session *remote.Device
 	file    vfs.File
@@ -27,7 +27,11 @@ func OpenImage(ctx context.Context, c *client.Client, ref string) (*Image, error
 		return nil, err
 	}
 	host, _ := os.Hostname() // it only helps people to find the holder
-	opts := remote.Options{Ref: parsed, Holder: fmt.Sprintf("process %d on %s", os.Getpid(), host), Patience: DefaultPatience}
+	opts := remote.Options{
+		Ref:      parsed,
+		Holder:   fmt.Sprintf("process %d on %s", os.Getpid(), host),
+		Patience: DefaultPatience,
+	}
 	m := &Image{}
 	if m.session, err = remote.OpenDevice(ctx, c.DialMount, opts, noCache{}); err != nil {
 		return nil, err
@@ -38,8 +42,10 @@ func OpenImage(ctx context.Context, c *client.Client, ref string) (*Image, error
 	}
 	if err != nil {
 		return nil, cmp.Or(err, m.session.Close())
-	} else if !m.session.ReadOnly() {
-		go m.session.ServePauses(func() (func(), error) { return func() {}, nil }) // An Image has no cache to write back.
+	}
+	if !m.session.ReadOnly() {
+		// An Image has no cache to write back.
+		go m.session.ServePauses(func() (func(), error) { return func() {}, nil })
 	}
 	return m, nil
 }

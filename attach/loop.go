@@ -48,8 +48,10 @@ func (a *Attachment) connectLoop() error {
 	defer findingLoop.Unlock()
 	path, err := run("losetup", args...)
 	if err != nil && strings.HasPrefix(err.Error(), "losetup failed") {
-		return errs.New(vfs.ErrNoSpace, "there is no free device (%w); detach another, or give the container the host's /dev", err)
-	} else if err != nil {
+		return errs.New(vfs.ErrNoSpace, "there is no free device (%w); "+
+			"detach another, or give the container the host's /dev", err)
+	}
+	if err != nil {
 		return err
 	}
 	a.device = device(filepath.Base(path))

@@ -124,8 +124,9 @@ func findFolder(path string) (*folder, Info, error) {
 }
 
 func (d device) isMountedAt(dir string) bool {
+	isAtDir := func(m *mountinfo.Info) bool { return m.Mountpoint == dir }
 	for _, part := range d.withPartitions() {
-		if part.isOnTop(dir) && slices.ContainsFunc(part.mounts(), func(m *mountinfo.Info) bool { return m.Mountpoint == dir }) {
+		if part.isOnTop(dir) && slices.ContainsFunc(part.mounts(), isAtDir) {
 			return true
 		}
 	}

@@ -59,7 +59,11 @@ func askNBD(command uint8, encode func(*netlink.AttributeEncoder)) (index uint32
 	if command != cmdConnect { // which alone has a reply
 		flags |= netlink.Acknowledge
 	}
-	replies, err := conn.Execute(genetlink.Message{Header: genetlink.Header{Command: command, Version: family.Version}, Data: data}, family.ID, flags)
+	replies, err := conn.Execute(
+		genetlink.Message{Header: genetlink.Header{Command: command, Version: family.Version}, Data: data},
+		family.ID,
+		flags,
+	)
 	if err != nil || command != cmdConnect {
 		return 0, err
 	}
@@ -94,7 +98,8 @@ func (a *Attachment) connectNBD(image vfs.Attr) error {
 		}
 		if err != nil {
 			return err
-		} else if connections == 1 || kernel.listens(listenTime) {
+		}
+		if connections == 1 || kernel.listens(listenTime) {
 			a.device = driver.device
 			go func() {
 				if err := kernel.wait(); err != nil {
@@ -102,7 +107,8 @@ func (a *Attachment) connectNBD(image vfs.Attr) error {
 				}
 			}()
 			break
-		} else if err := a.folder.disconnect(driver.device); err != nil {
+		}
+		if err := a.folder.disconnect(driver.device); err != nil {
 			return err
 		}
 	}

@@ -30,10 +30,12 @@ func kernelFlags(readOnly bool) uint64 {
 	if readOnly {
 		return nbdwire.FlagHasFlags | nbdwire.FlagCanMultiConn | nbdwire.FlagReadOnly
 	}
-	return nbdwire.FlagHasFlags | nbdwire.FlagCanMultiConn | nbdwire.FlagSendFlush | nbdwire.FlagSendFUA | nbdwire.FlagSendTrim | nbdwire.FlagSendWriteZeroes
+	return nbdwire.FlagHasFlags | nbdwire.FlagCanMultiConn | nbdwire.FlagSendFlush | nbdwire.FlagSendFUA |
+		nbdwire.FlagSendTrim | nbdwire.FlagSendWriteZeroes
 }
 
-// kernelServer serves the connections of one of the kernel's devices, which have no handshake, and runs their requests concurrently.
+// kernelServer serves the connections of one of the kernel's devices, which have no handshake, and runs their requests
+// concurrently.
 type kernelServer struct {
 	conns []*kernelConnection
 	ended context.Context
@@ -61,8 +63,9 @@ func serveKernel(disk vfs.File, conns ...*net.UnixConn) *kernelServer {
 	return k
 }
 
-// listens reports whether the kernel begins to read replies on every connection, within a time. A kernel that is slow to start
-// threads hands all of them to its one rescuer, which never gets past the first. Requests on the rest would wait for ever.
+// listens reports whether the kernel begins to read replies on every connection, within a time. A kernel that is slow
+// to start threads hands all of them to its one rescuer, which never gets past the first. Requests on the rest would
+// wait for ever.
 func (k *kernelServer) listens(within time.Duration) bool {
 	deadline := time.Now().Add(within)
 	for _, c := range k.conns {
@@ -79,7 +82,8 @@ func (k *kernelServer) listens(within time.Duration) bool {
 
 // wait returns once the connections have ended: nil if the kernel disconnected.
 func (k *kernelServer) wait() error {
-	if <-k.ended.Done(); errors.Is(context.Cause(k.ended), errDisconnected) {
+	<-k.ended.Done()
+	if errors.Is(context.Cause(k.ended), errDisconnected) {
 		return nil
 	}
 	return context.Cause(k.ended)
@@ -93,7 +97,8 @@ type kernelConnection struct {
 	running errgroup.Group
 
 	sending sync.Mutex
-	// sentAhead is how much of the next reply has been sent. Every reply starts alike, and that byte shows whether anyone reads.
+	// sentAhead is how much of the next reply has been sent. Every reply starts alike, and that byte shows whether
+	// anyone reads.
 	sentAhead int
 }
 
@@ -118,7 +123,8 @@ func (k *kernelConnection) run(ctx context.Context) error {
 		}
 		if !ok || carried > vfs.MaxWrite {
 			return fmt.Errorf("the kernel sent a malformed request: %+v", r)
-		} else if r.Command == nbdwire.CmdDisconnect {
+		}
+		if r.Command == nbdwire.CmdDisconnect {
 			_, _ = io.Copy(io.Discard, k.in) // it says so on each connection, and then shuts them down
 			return errDisconnected
 		}

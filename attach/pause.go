@@ -43,14 +43,15 @@ func (a *Attachment) pause() (resume func(), err error) {
 	}, nil
 }
 
-// openRoot returns nil unless the device is mounted within reach. A path could come to lead to the host's own file system,
-// which must never be frozen.
+// openRoot returns nil unless the device is mounted within reach. A path could come to lead to the host's own file
+// system, which must never be frozen.
 func (d device) openRoot() *os.File {
 	for _, m := range d.mounts() {
 		root, err := os.OpenFile(m.Mountpoint, os.O_RDONLY|syscall.O_DIRECTORY, 0)
 		if err != nil {
 			continue
-		} else if info, err := root.Stat(); err == nil && info.Sys().(*syscall.Stat_t).Dev == d.id() {
+		}
+		if info, err := root.Stat(); err == nil && info.Sys().(*syscall.Stat_t).Dev == d.id() {
 			return root
 		}
 		_ = root.Close()
@@ -64,14 +65,17 @@ func (a *Attachment) freeze(root *os.File) (thaw func(), err error) {
 	cmd.ExtraFiles, cmd.Stderr = []*os.File{root}, &said
 	input, inputErr := cmd.StdinPipe()
 	output, outputErr := cmd.StdoutPipe()
-	if err = cmp.Or(inputErr, outputErr); err == nil {
+	err = cmp.Or(inputErr, outputErr)
+	if err == nil {
 		err = cmd.Start()
 	}
-	if _ = root.Close(); err != nil {
+	_ = root.Close()
+	if err != nil {
 		return nil, err
 	}
 	if _, err := bufio.NewReader(output).ReadString('\n'); err != nil {
-		if _ = cmd.Wait(); strings.Contains(said.String(), "busy") { // its user has frozen it, and will thaw it
+		_ = cmd.Wait()
+		if strings.Contains(said.String(), "busy") { // its user has frozen it, and will thaw it
 			return func() {}, nil
 		}
 		return nil, fmt.Errorf("its ext4 cannot be frozen: %s", strings.TrimSpace(said.String()))
@@ -79,7 +83,8 @@ func (a *Attachment) freeze(root *os.File) (thaw func(), err error) {
 	overdue := time.AfterFunc(longestFreeze, func() { _ = input.Close() })
 	return func() {
 		overdue.Stop()
-		if _ = input.Close(); cmd.Wait() != nil && !a.ext4.thaw() {
+		_ = input.Close()
+		if cmd.Wait() != nil && !a.ext4.thaw() {
 			a.opts.Log.Warn("the thaw failed", "dir", a.opts.Dir, "error", said.String())
 		}
 	}, nil

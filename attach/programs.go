@@ -24,7 +24,8 @@ func run(program string, args ...string) (string, error) {
 	const notFound = 127
 	output, err := script(`exec "$@"`, append([]string{program}, args...)...).Output()
 	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == notFound {
-		return "", fmt.Errorf("%s is missing; attaching needs the programs of util-linux and coreutils, and ext4 those of e2fsprogs", program)
+		return "", fmt.Errorf("%s is missing; attaching needs the programs of util-linux and coreutils, and ext4 "+
+			"those of e2fsprogs", program)
 	} else if ok {
 		return "", fmt.Errorf("%s failed: %s", program, strings.Join(strings.Fields(string(exit.Stderr)), " "))
 	}

@@ -54,7 +54,8 @@ func (f *folder) clearDevice(unmount, force bool) error {
 		return nil
 	}
 	if d.driver() == "nbd" {
-		// The requests that the process died with would wait for the kernel's timeout, and unmounting would wait for them.
+		// The requests that the process died with would wait for the kernel's timeout, and unmounting would wait for
+		// them.
 		if err := disconnectNBD(d); err != nil {
 			return err
 		}

@@ -41,10 +41,12 @@ func (a *Attachment) resize() {
 	err := a.driver.resize(size)
 	if err == nil && a.device.number("size")*sectorSize != size {
 		return
-	} else if err == nil && a.ext4 == a.device && !a.info.ReadOnly {
+	}
+	if err == nil && a.ext4 == a.device && !a.info.ReadOnly {
 		_, err = run("resize2fs", a.device.path())
 	}
-	if a.resized.Store(size); err != nil {
+	a.resized.Store(size)
+	if err != nil {
 		a.opts.Log.Error("cannot follow the disk's new size", "device", a.info.Device, "error", err)
 	}
 }

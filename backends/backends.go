@@ -101,7 +101,8 @@ func Each(ctx context.Context, b Bucket, prefix string, visit func(Object) error
 		for i := 0; i < len(page.Objects) && err == nil; i++ {
 			err = visit(page.Objects[i])
 		}
-		if from = page.Next; err != nil || from == "" {
+		from = page.Next
+		if err != nil || from == "" {
 			return err
 		}
 	}

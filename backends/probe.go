@@ -55,7 +55,8 @@ func Probe(ctx context.Context, b Bucket) (err error) {
 	got := make([]byte, len(last))
 	if _, err := b.Get(ctx, key, 0, got); err != nil {
 		return fmt.Errorf("the bucket cannot be read: %w", err)
-	} else if string(got) != last {
+	}
+	if string(got) != last {
 		return errors.New("the bucket does not return what was last written to it")
 	}
 	return nil

@@ -135,7 +135,8 @@ func (r *Reliable) Put(ctx context.Context, key string, body *io.SectionReader, 
 	found, checkErr := r.holds(ctx, key, body)
 	if checkErr != nil {
 		return "", fmt.Errorf("put %q may or may not have happened: %s", key, checkErr.Error())
-	} else if found == "" {
+	}
+	if found == "" {
 		return "", err
 	}
 	return found, nil
@@ -149,14 +150,16 @@ func (r *Reliable) holds(ctx context.Context, key string, body *io.SectionReader
 		o, err := r.Get(ctx, key, offset, got)
 		if errors.Is(err, ErrNotFound) {
 			return "", nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return "", err
 		}
 		n, err := body.ReadAt(want, offset)
 		if err != nil && !errors.Is(err, io.EOF) {
 			return "", err
 		}
-		if version = cmp.Or(version, o.Version); o.Version != version || o.Size != body.Size() || !bytes.Equal(got[:n], want[:n]) {
+		version = cmp.Or(version, o.Version)
+		if o.Version != version || o.Size != body.Size() || !bytes.Equal(got[:n], want[:n]) {
 			return "", nil
 		}
 	}

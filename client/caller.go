@@ -84,9 +84,11 @@ func (c *caller) send(r *http.Request) (*http.Response, error) {
 	}
 	if c.opts.Server == "" && isSmall(r) {
 		return c.callLocally(r)
-	} else if len(c.servers) == 1 {
+	}
+	if len(c.servers) == 1 {
 		return c.transport.RoundTrip(c.addressTo(c.servers[0], r))
-	} else if r.GetBody != nil || r.Body == nil || r.Body == http.NoBody {
+	}
+	if r.GetBody != nil || r.Body == nil || r.Body == http.NoBody {
 		response, _, err := c.goRound(r)
 		return response, err
 	}
@@ -117,7 +119,8 @@ func (c *caller) goRound(r *http.Request) (*http.Response, *url.URL, error) {
 		if err == nil && (late || !leaderless(response)) {
 			c.prefer(i, response)
 			return response, c.servers[i], nil
-		} else if err == nil {
+		}
+		if err == nil {
 			_ = response.Body.Close()
 			err = fmt.Errorf("%s has no leader", c.servers[i])
 		}
@@ -126,9 +129,11 @@ func (c *caller) goRound(r *http.Request) (*http.Response, *url.URL, error) {
 		}
 		if untrusted(err) || r.Context().Err() != nil || late && reached == nil {
 			return nil, nil, err
-		} else if late {
+		}
+		if late {
 			return nil, nil, fmt.Errorf("no server could answer for %v, and the request may or may not have taken effect: %w", failoverTime, reached)
-		} else if (tries+1)%len(c.servers) == 0 {
+		}
+		if (tries+1)%len(c.servers) == 0 {
 			_ = delays.Wait(r.Context()) // The next attempt reports a context that has ended.
 		}
 	}

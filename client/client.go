@@ -57,14 +57,16 @@ var plainWord = regexp.MustCompile(`^[\w-]*$`)
 
 // New returns a client. It connects when it is first used.
 func New(opts Options) (_ *Client, err error) {
-	if opts.Token = strings.TrimSpace(opts.Token); !plainWord.MatchString(opts.Token + opts.Tenant) {
+	opts.Token = strings.TrimSpace(opts.Token)
+	if !plainWord.MatchString(opts.Token + opts.Tenant) {
 		return nil, errors.New("a token, and a tenant's name, hold only letters, digits, '_' and '-'")
 	}
 	c := &caller{opts: opts, servers: []*url.URL{{Scheme: "http", Host: "localhost"}}} // only a name
 	if opts.Server != "" {
 		if c.servers, err = opts.serverURLs(); err != nil {
 			return nil, err
-		} else if c.tls, err = opts.tlsConfig(); err != nil {
+		}
+		if c.tls, err = opts.tlsConfig(); err != nil {
 			return nil, err
 		}
 	}

@@ -9,7 +9,8 @@ import (
 	"connectrpc.com/connect"
 )
 
-// Connect gives a reset connection the code canceled, which is right in a server. To a client it means that the server has gone.
+// Connect gives a reset connection the code canceled, which is right in a server. To a client it means that the server
+// has gone.
 
 // Do is connect.HTTPClient's.
 func (c *caller) Do(r *http.Request) (*http.Response, error) {

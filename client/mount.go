@@ -86,7 +86,8 @@ func (c *caller) keepAsking(ctx context.Context, server *url.URL) upgraded {
 		u := c.upgrade(ctx, server)
 		if u.err == nil || len(c.servers) == 1 || refused(u.err) || untrusted(u.err) {
 			return u
-		} else if ctx.Err() == nil || last.err == nil {
+		}
+		if ctx.Err() == nil || last.err == nil {
 			last = u
 		}
 		if err := delays.Wait(ctx); err != nil {
@@ -125,12 +126,14 @@ func (c *caller) askToUpgrade(server *url.URL, out io.Writer, in *bufio.Reader) 
 		Method: http.MethodGet, URL: &url.URL{Path: coppicev1.MountPath},
 		Header: http.Header{"Connection": {"Upgrade"}, "Upgrade": {coppicev1.MountProtocol}},
 	})
-	if err = r.Write(out); err == nil {
+	err = r.Write(out)
+	if err == nil {
 		response, err = http.ReadResponse(in, r)
 	}
 	if err != nil {
 		return nil, connect.NewError(connect.CodeUnavailable, err)
-	} else if response.StatusCode == http.StatusSwitchingProtocols {
+	}
+	if response.StatusCode == http.StatusSwitchingProtocols {
 		return response, nil
 	}
 	const maxRefusal = 4 << 10

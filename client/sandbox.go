@@ -20,7 +20,8 @@ func sendParts(r io.Reader, send func([]byte) error) error {
 		n, err := r.Read(buffer)
 		if sent := n == 0 || send(buffer[:n]) == nil; !sent || errors.Is(err, io.EOF) {
 			break
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -34,7 +35,8 @@ func (c *Client) BootSandbox(ctx context.Context, request *coppicev1.CreateSandb
 	stream, err := c.CreateSandbox(ctx)
 	if err != nil {
 		return nil, err
-	} else if err := stream.Send(request); err != nil && !errors.Is(err, io.EOF) {
+	}
+	if err := stream.Send(request); err != nil && !errors.Is(err, io.EOF) {
 		return nil, err
 	}
 	sendKernel := func(part []byte) error { return stream.Send(&coppicev1.CreateSandboxRequest{Kernel: part}) }
@@ -50,8 +52,8 @@ func (c *Client) BootSandbox(ctx context.Context, request *coppicev1.CreateSandb
 	return response.GetSandbox(), err
 }
 
-// RunInSandbox is Exec with a command's three streams, of which the input may be nil. A status other than 0 is no error. If the
-// command ends first, a read of the input may still be waiting when this returns.
+// RunInSandbox is Exec with a command's three streams, of which the input may be nil. A status other than 0 is no
+// error. If the command ends first, a read of the input may still be waiting when this returns.
 func (c *Client) RunInSandbox(ctx context.Context, request *coppicev1.ExecRequest, stdin io.Reader, stdout, stderr io.Writer) (*coppicev1.Exit, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)

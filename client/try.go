@@ -28,9 +28,10 @@ func tryKeys(ctx context.Context) string {
 	return strings.TrimSpace(os.Getenv(tryVariable))
 }
 
-// Try makes work all-or-nothing on a disk: it checkpoints, runs work, and rolls back if that fails or panics, or if this
-// process or the server dies. Work must stop writing once its context ends. The command names it in the disk's report.
-// Only calls that are made with work's context may change the disk's files meanwhile. Others fail as unavailable.
+// Try makes work all-or-nothing on a disk: it checkpoints, runs work, and rolls back if that fails or panics, or if
+// this process or the server dies. Work must stop writing once its context ends. The command names it in the disk's
+// report. Only calls that are made with work's context may change the disk's files meanwhile. Others fail as
+// unavailable.
 func (c *Client) Try(ctx context.Context, disk, command string, work func(context.Context) error) (ended *coppicev1.Try, err error) {
 	attempt, err := c.Attempt(ctx, disk, command)
 	if err != nil {

@@ -39,7 +39,8 @@ func (h *handler) Create(_ <-chan struct{}, in *gofuse.CreateIn, name string, ou
 	if errors.Is(err, vfs.ErrExists) && in.Flags&syscall.O_EXCL == 0 {
 		// Another mount has just made it. ESTALE has the kernel look again, check permission, and open it.
 		return gofuse.Status(syscall.ESTALE)
-	} else if err != nil {
+	}
+	if err != nil {
 		return h.status(err)
 	}
 	h.fillEntry(&out.EntryOut, attr)
@@ -69,7 +70,8 @@ func (h *handler) with(fh uint64, use func(*openFile) error) gofuse.Status {
 func (h *handler) Read(_ <-chan struct{}, in *gofuse.ReadIn, buf []byte) (gofuse.ReadResult, gofuse.Status) {
 	var n int
 	status := h.with(in.Fh, func(f *openFile) (err error) {
-		if n, err = f.ReadAt(buf[:in.Size], int64(in.Offset)); errors.Is(err, io.EOF) {
+		n, err = f.ReadAt(buf[:in.Size], int64(in.Offset))
+		if errors.Is(err, io.EOF) {
 			return nil
 		}
 		return err
@@ -130,7 +132,8 @@ func (h *handler) CopyFileRange(_ <-chan struct{}, in *gofuse.CopyFileRangeIn) (
 	source := h.files.get(in.FhIn)
 	if source == nil {
 		return 0, gofuse.EBADF
-	} else if vfs.IsVirtual(source.ino) { // the kernel then copies the bytes itself
+	}
+	if vfs.IsVirtual(source.ino) { // the kernel then copies the bytes itself
 		return 0, gofuse.EXDEV
 	}
 	var copied int64

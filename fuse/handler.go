@@ -37,7 +37,8 @@ type handler struct {
 
 func newHandler(fs vfs.FileSystem, log *slog.Logger) *handler {
 	h := &handler{
-		RawFileSystem: gofuse.NewDefaultRawFileSystem(), fs: fs, log: log, logged: rate.Sometimes{Interval: time.Second},
+		RawFileSystem: gofuse.NewDefaultRawFileSystem(), fs: fs, log: log,
+		logged:    rate.Sometimes{Interval: time.Second},
 		cacheTime: cmp.Or(fs.CacheTime(), longestCacheTime),
 	}
 	h.mounted, h.unmounted = context.WithCancel(context.Background())

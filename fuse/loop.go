@@ -121,7 +121,8 @@ func (l *loop) end(cause error) {
 	if errors.Is(cause, syscall.ENODEV) {
 		l.handler.unmounted()
 	} else {
-		l.handler.log.Error("cannot read the kernel's requests, so the mount will fail; unmount it and mount it again", "error", cause)
+		l.handler.log.Error("cannot read the kernel's requests, so the mount will fail; unmount it and mount it again",
+			"error", cause)
 	}
 }
 

@@ -165,7 +165,8 @@ func (m *Mount) Unmount(force bool) error {
 	case err != nil:
 		return err
 	case above != nil && !force:
-		return errs.New(vfs.ErrBusy, "%s is busy: a %s file system is mounted at %s", own.Mountpoint, above.FSType, above.Mountpoint)
+		return errs.New(vfs.ErrBusy, "%s is busy: a %s file system is mounted at %s",
+			own.Mountpoint, above.FSType, above.Mountpoint)
 	case own == nil, above != nil && above.Mountpoint == own.Mountpoint: // unmounting by name would hit that one
 		return m.finish()
 	}
@@ -176,7 +177,8 @@ func (m *Mount) Unmount(force bool) error {
 			return err
 		}
 		return m.finish()
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	select {

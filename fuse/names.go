@@ -14,7 +14,8 @@ func (h *handler) Lookup(_ <-chan struct{}, in *gofuse.InHeader, name string, ou
 	attr, err := h.fs.Lookup(node(in), name)
 	if errors.Is(err, vfs.ErrNotFound) {
 		*out = gofuse.EntryOut{}
-		out.SetEntryTimeout(h.cacheTimeOf(node(in))) // an entry with no node is a missing name that the kernel may cache
+		// An entry with no node is a missing name that the kernel may cache.
+		out.SetEntryTimeout(h.cacheTimeOf(node(in)))
 		return gofuse.OK
 	}
 	if err == nil && attr.Ino == vfs.StatusIno {
@@ -39,7 +40,12 @@ func (h *handler) Mkdir(_ <-chan struct{}, in *gofuse.MkdirIn, name string, out 
 	return h.make(&in.InHeader, name, vfs.Spec{Mode: syscall.S_IFDIR | in.Mode}, out)
 }
 
-func (h *handler) Symlink(_ <-chan struct{}, in *gofuse.InHeader, target, name string, out *gofuse.EntryOut) gofuse.Status {
+func (h *handler) Symlink(
+	_ <-chan struct{},
+	in *gofuse.InHeader,
+	target, name string,
+	out *gofuse.EntryOut,
+) gofuse.Status {
 	return h.make(in, name, vfs.Spec{Mode: syscall.S_IFLNK | 0o777, Target: target}, out)
 }
 
@@ -119,7 +125,8 @@ func (h *handler) list(in *gofuse.ReadIn, smallestEntry uint32, withAttrs bool) 
 	page, err := h.fs.ReadDirPage(dir, after, int(in.Size/smallestEntry)+1, withAttrs)
 	if err != nil {
 		return vfs.DirPage{}, err
-	} else if after >= dotDotCookie {
+	}
+	if after >= dotDotCookie {
 		return page, nil
 	}
 	dots := []vfs.DirEntry{

@@ -17,8 +17,8 @@ const (
 
 // readers decides how many goroutines read a mount's requests. Each answers the request that it has read.
 //
-// Most work is one program that waits for every reply. One reader is then the quickest, since a second is only woken to find that there
-// was no need. So more are added once requests overlap, or when the only one is held up.
+// Most work is one program that waits for every reply. One reader is then the quickest, since a second is only woken to
+// find that there was no need. So more are added once requests overlap, or when the only one is held up.
 type readers struct {
 	read    func() // runs one reader, which calls took and done in turn
 	budget  int    // no reader is added while unanswered requests hold this many bytes
@@ -57,7 +57,8 @@ func (r *readers) took(q request, weight int, overlaps bool) (alone bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.free, r.taken, r.crowded = r.free-1, r.taken+1, max(0, r.crowded-1)
-	if r.held += weight; overlaps {
+	r.held += weight
+	if overlaps {
 		r.crowded = calmAfter
 	}
 	if r.crowded > 0 && !q.isForget() { // The kernel sends forgets in floods, which must not add readers.
@@ -73,10 +74,12 @@ func (r *readers) took(q request, weight int, overlaps bool) (alone bool) {
 func (r *readers) done(weight int, keptOthersWaiting bool) (stay bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.held -= weight; keptOthersWaiting {
+	r.held -= weight
+	if keptOthersWaiting {
 		r.crowded = calmAfter
 	}
-	if stay = r.held < r.budget && (r.free == 0 || r.crowded > 0 && r.free < crowdReaders); stay {
+	stay = r.held < r.budget && (r.free == 0 || r.crowded > 0 && r.free < crowdReaders)
+	if stay {
 		r.free++
 	}
 	return stay
@@ -87,7 +90,8 @@ func (r *readers) done(weight int, keptOthersWaiting bool) (stay bool) {
 func (r *readers) look() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	if r.watching = r.taken != r.seen; r.watching {
+	r.watching = r.taken != r.seen
+	if r.watching {
 		r.seen = r.taken
 		r.watch.Reset(stallTime)
 	} else {

@@ -56,7 +56,8 @@ func (h *handler) SetXAttr(_ <-chan struct{}, in *gofuse.SetXAttrIn, name string
 	mode, ok := xattrModes[in.Flags]
 	if !ok {
 		return gofuse.EINVAL
-	} else if !supported(name) {
+	}
+	if !supported(name) {
 		return gofuse.ENOTSUP
 	}
 	return h.status(h.fs.SetXattr(node(&in.InHeader), name, value, mode))

@@ -15,14 +15,16 @@ func (h *handshake) resolve(name string) (a *engine.Access, ref engine.Ref, err 
 		token, rest, ok := strings.Cut(name, "/")
 		if !ok {
 			return nil, ref, fmt.Errorf("%w: name the export as TOKEN/DISK", engine.ErrBadToken)
-		} else if a, err = h.server.engine.Authenticate(token, h.Socket.RemoteAddr().String()); err != nil {
+		}
+		if a, err = h.server.engine.Authenticate(token, h.Socket.RemoteAddr().String()); err != nil {
 			return nil, ref, err
 		}
 		name = rest
 	}
 	if name == "" {
 		return nil, ref, errors.New("name a disk as the export, as in nbd+unix:///DISK?socket=PATH")
-	} else if tenant, rest, ok := strings.Cut(name, "/"); ok {
+	}
+	if tenant, rest, ok := strings.Cut(name, "/"); ok {
 		if a, err = a.In(tenant); err != nil {
 			return nil, ref, err
 		}

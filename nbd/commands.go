@@ -16,7 +16,8 @@ const maxSpans = 1024
 func (c *connection) check(r nbdwire.Request, pastEnd error) error {
 	if r.Flags&^nbdwire.CmdFlagsKnown != 0 {
 		return fmt.Errorf("%w: unknown flags %#x", engine.ErrInvalid, r.Flags)
-	} else if size := uint64(c.size); r.Offset > size || uint64(r.Length) > size-r.Offset {
+	}
+	if size := uint64(c.size); r.Offset > size || uint64(r.Length) > size-r.Offset {
 		return fmt.Errorf("%w: past the end of the disk", pastEnd)
 	}
 	return nil

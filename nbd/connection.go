@@ -60,7 +60,8 @@ func (c *connection) flush(payload []byte) error {
 	c.sending.Lock()
 	defer c.sending.Unlock()
 	_, err := c.socket.Write(c.out)
-	if c.out = c.out[:0]; err == nil && len(payload) > 0 {
+	c.out = c.out[:0]
+	if err == nil && len(payload) > 0 {
 		_, err = c.socket.Write(payload)
 	}
 	return err

@@ -32,7 +32,8 @@ func (h *handshake) run(ctx context.Context, socket net.Conn) (err error) {
 	h.Negotiation, err = nbdwire.Greet(ctx, socket, h.server.tls)
 	for err == nil && h.disk == nil {
 		var data []byte
-		if data, err = h.Next(); err == nil {
+		data, err = h.Next()
+		if err == nil {
 			err = h.answer(ctx, data)
 		}
 	}
@@ -55,7 +56,8 @@ func (h *handshake) answer(ctx context.Context, data []byte) error {
 	case nbdwire.OptList, nbdwire.OptStructuredReply:
 		if len(data) > 0 {
 			return h.refuse(nbdwire.RepErrInvalid, "this option takes no data")
-		} else if h.Option == nbdwire.OptList {
+		}
+		if h.Option == nbdwire.OptList {
 			return h.list(ctx)
 		}
 		h.structured = true
@@ -154,7 +156,8 @@ func (h *handshake) info(ctx context.Context, in cryptobyte.String) error {
 	export, err := h.open(ctx, name, h.Option == nbdwire.OptInfo)
 	if errors.Is(err, engine.ErrBusy) || errors.Is(err, engine.ErrDenied) || errors.Is(err, engine.ErrBadToken) {
 		return h.refuse(nbdwire.RepErrPolicy, err.Error())
-	} else if err != nil {
+	}
+	if err != nil {
 		return h.refuse(nbdwire.RepErrUnknown, err.Error())
 	}
 
@@ -183,7 +186,8 @@ func (h *handshake) metaContext(in cryptobyte.String) error {
 	}
 	if !ok || !in.Empty() {
 		return h.refuse(nbdwire.RepErrInvalid, "malformed option")
-	} else if !listing && !h.structured {
+	}
+	if !listing && !h.structured {
 		return h.refuse(nbdwire.RepErrInvalid, "negotiate structured replies first")
 	}
 

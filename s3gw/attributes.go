@@ -67,13 +67,16 @@ func (r *request) partsAttribute(d engine.Description) (a *partsAttribute, err e
 		return nil, nil
 	}
 	a = &partsAttribute{PartsCount: len(d.Parts)}
-	if a.MaxParts, err = count("x-amz-max-parts", r.Header.Get("X-Amz-Max-Parts"), maxPage); err == nil {
+	a.MaxParts, err = count("x-amz-max-parts", r.Header.Get("X-Amz-Max-Parts"), maxPage)
+	if err == nil {
 		a.PartNumberMarker, err = count("x-amz-part-number-marker", cmp.Or(r.Header.Get("X-Amz-Part-Number-Marker"), "0"), engine.MaxParts)
 	}
 	for _, p := range d.Parts {
 		if p.Number <= a.PartNumberMarker {
 			continue
-		} else if a.IsTruncated = len(a.Parts) == a.MaxParts; a.IsTruncated {
+		}
+		a.IsTruncated = len(a.Parts) == a.MaxParts
+		if a.IsTruncated {
 			break
 		}
 		listed := listedPart{PartNumber: p.Number, Size: p.Size}

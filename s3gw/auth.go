@@ -64,7 +64,8 @@ func (r *request) authenticate() error {
 	case err != nil:
 		return err
 	}
-	if r.caller, err = caller.In(tenant); errors.Is(err, engine.ErrNotFound) {
+	r.caller, err = caller.In(tenant)
+	if errors.Is(err, engine.ErrNotFound) {
 		return failf(codeBadKey, "%v", err)
 	}
 	r.lowerHeaders()

@@ -42,11 +42,13 @@ func (r *request) openBody(limit int64, tooLarge code) (b *body, err error) {
 	}
 	if err := b.chooseEncoding(r); err != nil {
 		return nil, err
-	} else if b.size > limit {
+	}
+	if b.size > limit {
 		return nil, b.tooLarge
 	}
 	if values, has := r.Header["Content-Md5"]; has {
-		if b.wantMD5, err = base64.StdEncoding.DecodeString(values[0]); err != nil || len(b.wantMD5) != md5.Size {
+		b.wantMD5, err = base64.StdEncoding.DecodeString(values[0])
+		if err != nil || len(b.wantMD5) != md5.Size {
 			return nil, failf(gofakes3.ErrInvalidDigest, "Content-MD5 must be 16 bytes in base64")
 		}
 	}
@@ -64,7 +66,8 @@ func (b *body) chooseEncoding(r *request) (err error) {
 		b.chunks = newDechunker(b.in, map[bool]*signature{true: r.signature}[signed])
 		b.in, b.size = b.chunks, -1
 		if length := r.Header.Get("X-Amz-Decoded-Content-Length"); length != "" {
-			if b.size, err = strconv.ParseInt(length, 10, 64); err != nil || b.size < 0 {
+			b.size, err = strconv.ParseInt(length, 10, 64)
+			if err != nil || b.size < 0 {
 				return failf(gofakes3.ErrInvalidArgument, "x-amz-decoded-content-length must be a number of bytes")
 			}
 		}
@@ -73,7 +76,8 @@ func (b *body) chooseEncoding(r *request) (err error) {
 	case b.trailer != "":
 		return failf(codeInvalidRequest, "only an aws-chunked body may have a trailer")
 	case payload != "" && payload != unsignedPayload:
-		if b.wantSHA256, err = hex.DecodeString(payload); err != nil || len(b.wantSHA256) != sha256.Size {
+		b.wantSHA256, err = hex.DecodeString(payload)
+		if err != nil || len(b.wantSHA256) != sha256.Size {
 			return failf(gofakes3.ErrInvalidArgument,
 				"x-amz-content-sha256 must be a SHA-256 in hex, or %s", unsignedPayload)
 		}
@@ -99,7 +103,9 @@ func (b *body) requireChecksum(name string) error {
 	a, err := algorithmNamed(name)
 	if a != nil && b.algorithm != nil && a != b.algorithm {
 		return failf(codeInvalidRequest, "the checksum algorithm must be %s, not %s", a.name, b.algorithm.name)
-	} else if b.algorithm = cmp.Or(b.algorithm, a); b.algorithm != nil {
+	}
+	b.algorithm = cmp.Or(b.algorithm, a)
+	if b.algorithm != nil {
 		b.checksum = b.algorithm.new()
 	}
 	return err
@@ -107,7 +113,8 @@ func (b *body) requireChecksum(name string) error {
 
 func (b *body) Read(p []byte) (int, error) {
 	n, err := b.in.Read(p)
-	switch b.read += int64(n); {
+	b.read += int64(n)
+	switch {
 	case b.read > b.limit:
 		return 0, b.tooLarge
 	case b.size >= 0 && (b.read > b.size || err == io.EOF && b.read < b.size):
@@ -133,14 +140,16 @@ func (b *body) verify() (engine.Sums, error) {
 	}
 	if b.chunks != nil {
 		value := b.chunks.trailers[b.trailer]
-		if delete(b.chunks.trailers, b.trailer); len(b.chunks.trailers) > 0 || b.trailer != "" && value == "" {
+		delete(b.chunks.trailers, b.trailer)
+		if len(b.chunks.trailers) > 0 || b.trailer != "" && value == "" {
 			return sums, failf(codeBadTrailer, "the body's trailer is not the one that x-amz-trailer names")
 		}
 		wanted = append(wanted, value)
 	}
 	if b.sha256 != nil && !bytes.Equal(b.sha256.Sum(nil), b.wantSHA256) {
 		return sums, failf(codeBadPayloadHash, "the body does not match x-amz-content-sha256")
-	} else if b.wantMD5 != nil && !bytes.Equal(sum, b.wantMD5) {
+	}
+	if b.wantMD5 != nil && !bytes.Equal(sum, b.wantMD5) {
 		return sums, failf(gofakes3.ErrBadDigest, "the body does not match Content-MD5")
 	}
 	for _, want := range wanted {
@@ -166,11 +175,14 @@ func (r *request) readXML(message any, limit int64, optional bool) error {
 	text, err := io.ReadAll(io.TeeReader(b, b))
 	if err != nil {
 		return err
-	} else if _, err := b.verify(); err != nil || optional && len(text) == 0 {
+	}
+	if _, err := b.verify(); err != nil || optional && len(text) == 0 {
 		return err
-	} else if bytes.Count(text, []byte("<")) > maxTagsInMessage {
+	}
+	if bytes.Count(text, []byte("<")) > maxTagsInMessage {
 		return failf(gofakes3.ErrMalformedXML, "the XML body has too many elements")
-	} else if err := xml.Unmarshal(text, message); errors.As(err, new(*failure)) {
+	}
+	if err := xml.Unmarshal(text, message); errors.As(err, new(*failure)) {
 		return err
 	} else if err != nil {
 		return failf(gofakes3.ErrMalformedXML, "the XML body cannot be parsed: %.200v", err.Error())

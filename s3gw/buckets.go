@@ -46,7 +46,8 @@ func (r *request) listBuckets() error {
 		Buckets                   struct{ Bucket gofakes3.Buckets }
 		Prefix, ContinuationToken string `xml:",omitempty"`
 	}{Owner: r.owner(), Prefix: r.query.Get("prefix")}
-	if result.Buckets.Bucket = buckets; r.query.Has("max-buckets") && limit > 0 && len(buckets) > limit {
+	result.Buckets.Bucket = buckets
+	if r.query.Has("max-buckets") && limit > 0 && len(buckets) > limit {
 		result.Buckets.Bucket, result.ContinuationToken = buckets[:limit], buckets[limit-1].Name
 	}
 	return r.replyXML("ListAllMyBucketsResult", result)
@@ -61,7 +62,8 @@ func (r *request) createBucket() error {
 	}
 	if err := r.readXML(&anyRegion, maxSetting, true); err != nil {
 		return err
-	} else if err := engine.CheckName(r.bucket); err != nil {
+	}
+	if err := engine.CheckName(r.bucket); err != nil {
 		return failf(gofakes3.ErrInvalidBucketName, "%v", err)
 	}
 	existing, err := r.caller.OpenObjects(r.Context(), engine.Ref{Disk: r.bucket})
@@ -72,13 +74,15 @@ func (r *request) createBucket() error {
 		}
 		_, err = r.caller.Create(r.Context(), r.bucket, engine.CreateOptions{ObjectLock: locks})
 	} else if err == nil {
-		if err = existing.Writable(); err == nil && locks && !existing.Settings().ObjectLock {
+		err = existing.Writable()
+		if err == nil && locks && !existing.Settings().ObjectLock {
 			err = engine.ErrExists
 		}
 	}
 	if errors.Is(err, engine.ErrExists) && locks {
 		return failf(codeAlreadyOwned, "the bucket already exists, so its Object Lock setting was not changed")
-	} else if err != nil && !errors.Is(err, engine.ErrExists) {
+	}
+	if err != nil && !errors.Is(err, engine.ErrExists) {
 		return recode(err, engine.ErrTooLarge, gofakes3.ErrTooManyBuckets)
 	}
 	r.set("Location", "/"+r.bucket)
@@ -94,7 +98,8 @@ func (r *request) headBucket() error {
 func (r *request) deleteBucket() error {
 	if err := r.objects.Writable(); err != nil {
 		return err
-	} else if err := r.caller.Remove(r.Context(), engine.Ref{Disk: r.bucket}, engine.RemoveOptions{IfEmpty: true}); err != nil {
+	}
+	if err := r.caller.Remove(r.Context(), engine.Ref{Disk: r.bucket}, engine.RemoveOptions{IfEmpty: true}); err != nil {
 		return err
 	}
 	return r.reply(http.StatusNoContent)
@@ -116,11 +121,14 @@ func (r *request) putVersioning() error {
 	var message gofakes3.VersioningConfiguration
 	if err := r.readXML(&message, maxSetting, false); err != nil {
 		return err
-	} else if message.MFADelete.Enabled() {
+	}
+	if message.MFADelete.Enabled() {
 		return failf(gofakes3.ErrNotImplemented, "this server does not support MFA delete")
-	} else if message.Status == gofakes3.VersioningNone {
+	}
+	if message.Status == gofakes3.VersioningNone {
 		return failf(gofakes3.ErrIllegalVersioningConfiguration, "the versioning status must be Enabled or Suspended")
-	} else if err := r.objects.SetVersioning(r.Context(), message.Enabled()); err != nil {
+	}
+	if err := r.objects.SetVersioning(r.Context(), message.Enabled()); err != nil {
 		return err
 	}
 	return r.reply(http.StatusOK)

@@ -35,7 +35,8 @@ func (b *budget) join(tenant string, users int) *share {
 		s = &share{Weighted: semaphore.NewWeighted(shareBytes)}
 		b.shares[tenant] = s
 	}
-	if s.users += users; s.users == 0 {
+	s.users += users
+	if s.users == 0 {
 		delete(b.shares, tenant)
 	}
 	return s
@@ -43,7 +44,8 @@ func (b *budget) join(tenant string, users int) *share {
 
 // reserve takes bytes for the rest of a request, and reports whether it could. It waits only if it is patient.
 func (r *request) reserve(size int64, patient bool) bool {
-	if size = min(size, shareBytes); size <= smallBuffer {
+	size = min(size, shareBytes)
+	if size <= smallBuffer {
 		return true
 	}
 	ctx, cancel := context.WithTimeout(r.Context(), r.g.stallTime)

@@ -79,7 +79,8 @@ func (a *algorithm) of(ctx context.Context, content io.ReaderAt, offset, n int64
 	for ; n > 0; n -= largeBuffer {
 		if ctx.Err() != nil {
 			return "", failf(codeTimeout, "the request was cancelled while its checksum was being computed")
-		} else if _, err := io.CopyN(h, in, min(n, largeBuffer)); err != nil {
+		}
+		if _, err := io.CopyN(h, in, min(n, largeBuffer)); err != nil {
 			return "", err
 		}
 	}
@@ -133,11 +134,13 @@ func joinSums(kind engine.Sums, parts []engine.Part) engine.Sums {
 	composite := a.new()
 	for _, p := range parts {
 		sum, _ := base64.StdEncoding.DecodeString(p.Checksum)
-		if composite.Write(sum); !kind.Composite {
+		composite.Write(sum)
+		if !kind.Composite {
 			crc = a.extend(crc, p.Size) ^ binary.BigEndian.Uint64(append(make([]byte, 8, 16), sum...)[len(sum):])
 		}
 	}
-	if kind.Checksum = encodeSum(composite.Sum(nil)) + count; !kind.Composite {
+	kind.Checksum = encodeSum(composite.Sum(nil)) + count
+	if !kind.Composite {
 		kind.Checksum = encodeSum(binary.BigEndian.AppendUint64(nil, crc)[8-composite.Size():])
 	}
 	return kind

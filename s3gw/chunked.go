@@ -51,10 +51,12 @@ func (d *dechunker) Read(p []byte) (n int, err error) {
 	}
 	if err == nil && d.ended {
 		return 0, io.EOF
-	} else if err == nil {
+	}
+	if err == nil {
 		n, err = d.in.Read(p[:min(int64(len(p)), d.left)])
 	}
-	if d.left -= int64(n); d.signer != nil {
+	d.left -= int64(n)
+	if d.signer != nil {
 		d.sum.Write(p[:n])
 	}
 	if err == nil && d.left == 0 {
@@ -84,9 +86,12 @@ func (d *dechunker) startChunk() error {
 	left, err := strconv.ParseUint(size, 16, 63)
 	if err != nil {
 		return errBadChunk
-	} else if d.left, d.signature = int64(left), strings.TrimPrefix(extension, "chunk-signature="); d.left > 0 {
+	}
+	d.left, d.signature = int64(left), strings.TrimPrefix(extension, "chunk-signature=")
+	if d.left > 0 {
 		return nil
-	} else if err := d.verifyChunk(); err != nil {
+	}
+	if err := d.verifyChunk(); err != nil {
 		return err
 	}
 	d.ended = true
@@ -116,13 +121,15 @@ func (d *dechunker) readTrailers() error {
 	rest, err := io.ReadAll(io.LimitReader(d.in, maxTrailers+1))
 	if err != nil {
 		return err
-	} else if len(rest) > maxTrailers {
+	}
+	if len(rest) > maxTrailers {
 		return failf(codeBadTrailer, "the body has data after its last chunk")
 	}
 	var signed, signature string
 	for line := range strings.Lines(string(rest)) {
 		name, value, found := strings.Cut(strings.TrimSpace(line), ":")
-		switch name, value = strings.ToLower(name), strings.TrimSpace(value); {
+		name, value = strings.ToLower(name), strings.TrimSpace(value)
+		switch {
 		case name == "" && !found:
 		case !found:
 			return failf(codeBadTrailer, "a trailer must have the form NAME:VALUE")

@@ -21,7 +21,8 @@ var (
 // matches reports whether a list of ETags, with or without their quotes, has an object's.
 func matches(list string, o *engine.Object) bool {
 	for etag := range strings.SplitSeq(list, ",") {
-		if etag = strings.Trim(strings.TrimPrefix(strings.TrimSpace(etag), "W/"), `"`); etag == "*" || etag == o.ETag && etag != "" {
+		etag = strings.Trim(strings.TrimPrefix(strings.TrimSpace(etag), "W/"), `"`)
+		if etag == "*" || etag == o.ETag && etag != "" {
 			return true
 		}
 	}

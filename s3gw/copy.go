@@ -80,7 +80,8 @@ func (r *request) copyObject() error {
 	algorithm, unknown := algorithmNamed(r.Header.Get("X-Amz-Checksum-Algorithm"))
 	if err := cmp.Or(err, badHeaders, badTags, unknown); err != nil {
 		return err
-	} else if r.Header.Get(sourceHeader+"-Range") != "" {
+	}
+	if r.Header.Get(sourceHeader+"-Range") != "" {
 		return failf(gofakes3.ErrInvalidArgument, "only UploadPartCopy can copy a range")
 	}
 	from, err := r.openSource(true)
@@ -91,7 +92,8 @@ func (r *request) copyObject() error {
 	if from.isTarget && !newHeaders && algorithm == nil {
 		return failf(codeInvalidRequest, "copying an object to itself must change its metadata")
 	}
-	if o.Sums, o.Parts = from.Sums, from.Parts; !newHeaders {
+	o.Sums, o.Parts = from.Sums, from.Parts
+	if !newHeaders {
 		o.Headers = from.Headers
 	}
 	if !newTags {
@@ -160,7 +162,8 @@ func (r *request) rangeToCopy(size int64) (offset, n int64, err error) {
 		offset, _ = strconv.ParseInt(bounds[1], 10, 64) // the pattern has checked them
 		last, _ = strconv.ParseInt(bounds[2], 10, 64)
 	}
-	switch n = last + 1 - offset; {
+	n = last + 1 - offset
+	switch {
 	case text != "" && (bounds == nil || n <= 0):
 		return 0, 0, failf(gofakes3.ErrInvalidArgument, "a range to copy must have the form bytes=FIRST-LAST")
 	case last >= size:

@@ -30,7 +30,8 @@ func (r *request) deleteObject() error {
 	outcomes, err := r.objects.Delete(engine.Deletion{Key: ref.Key, Version: ref.Version, Bypass: r.bypasses(), If: condition.check()})
 	if err != nil {
 		return err
-	} else if err := failureOf(outcomes[0]); err != nil {
+	}
+	if err := failureOf(outcomes[0]); err != nil {
 		return err
 	}
 	r.setVersion(outcomes[0].Object)
@@ -60,9 +61,11 @@ func (r *request) deleteObjects() error {
 	var message deleteRequest
 	if err := r.objects.Writable(); err != nil {
 		return err
-	} else if err := r.readXML(&message, maxList, false); err != nil {
+	}
+	if err := r.readXML(&message, maxList, false); err != nil {
 		return err
-	} else if n := len(message.Objects); n == 0 || n > maxPage {
+	}
+	if n := len(message.Objects); n == 0 || n > maxPage {
 		return failf(gofakes3.ErrMalformedXML, "one request must delete from 1 to %d objects", maxPage)
 	}
 	deletions := make([]engine.Deletion, len(message.Objects))
@@ -70,7 +73,8 @@ func (r *request) deleteObjects() error {
 		deletions[i] = engine.Deletion{Key: o.Key, Bypass: r.bypasses(), If: o.check()}
 		if o.Key == "" || o.Version != nil && *o.Version == "" {
 			return failf(gofakes3.ErrMalformedXML, "neither a key nor a version's id can be empty")
-		} else if o.Version != nil {
+		}
+		if o.Version != nil {
 			deletions[i].Version = *o.Version
 		}
 	}

@@ -55,7 +55,8 @@ func (g *gateway) pieces(content *io.SectionReader) iter.Seq2[[]byte, error] {
 		}
 		for i := int64(0); i*largeBuffer < size; i++ {
 			p := ring[i%count]
-			if p.reading.Wait(); !yield(p.content, p.err) {
+			p.reading.Wait()
+			if !yield(p.content, p.err) {
 				return
 			}
 			start(p, i+count)

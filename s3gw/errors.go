@@ -117,7 +117,8 @@ var codes = []struct {
 func (r *request) explain(err error) *failure {
 	if f, ok := errors.AsType[*failure](err); ok {
 		return &failure{f.code, engine.Redact(f.message)}
-	} else if errors.Is(err, engine.ErrNotFound) {
+	}
+	if errors.Is(err, engine.ErrNotFound) {
 		return &failure{r.missing(), engine.Redact(err.Error())}
 	}
 	f := &failure{gofakes3.ErrInternal, "the server failed, and its log says why"}

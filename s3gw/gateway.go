@@ -99,7 +99,8 @@ func (g *gateway) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 func (r *request) serve() (err error) {
 	if err := r.parse(); err != nil {
 		return err
-	} else if err := r.authenticate(); err != nil {
+	}
+	if err := r.authenticate(); err != nil {
 		return err
 	} else if r.route, err = r.findRoute(); err != nil {
 		return err
@@ -122,11 +123,13 @@ func (r *request) parse() (err error) {
 	}
 	if size > maxHeaders {
 		return failf(codeHeadersTooLarge, "a request's URL and headers must total at most %d KiB", maxHeaders>>10)
-	} else if r.query, err = url.ParseQuery(r.URL.RawQuery); err != nil {
+	}
+	if r.query, err = url.ParseQuery(r.URL.RawQuery); err != nil {
 		return failf(gofakes3.ErrInvalidURI, "the query cannot be read: %v", err)
 	}
 	r.key = strings.TrimPrefix(r.URL.Path, "/")
-	if r.bucket, r.hosted = r.g.hostedBucket(r.Host); !r.hosted {
+	r.bucket, r.hosted = r.g.hostedBucket(r.Host)
+	if !r.hosted {
 		r.bucket, r.key, _ = strings.Cut(r.key, "/")
 	}
 	if len(r.key) > engine.MaxKeyLength {
@@ -149,7 +152,8 @@ func (g *gateway) hostedBucket(host string) (bucket string, hosted bool) {
 	for _, domain := range g.Domains {
 		if host == domain {
 			return "", false
-		} else if before, found := strings.CutSuffix(host, "."+domain); found && (!hosted || len(before) < len(bucket)) {
+		}
+		if before, found := strings.CutSuffix(host, "."+domain); found && (!hosted || len(before) < len(bucket)) {
 			bucket, hosted = before, true
 		}
 	}
@@ -198,7 +202,8 @@ func (r *request) replyXML(name string, message any) error {
 
 func (r *request) sendXML(status int, name string, message any, attributes ...xml.Attr) error {
 	r.set("Content-Type", "application/xml")
-	if _ = r.reply(status); r.Method != http.MethodHead { // if a write fails, the client has gone
+	_ = r.reply(status)
+	if r.Method != http.MethodHead { // if a write fails, the client has gone
 		_, _ = io.WriteString(r.w, xml.Header)
 		_ = xml.NewEncoder(wire{r}).EncodeElement(message, xml.StartElement{Name: xml.Name{Local: name}, Attr: attributes})
 	}

@@ -29,7 +29,9 @@ func (r *request) requireObject(o engine.Object, err error) error {
 	}
 	if err != nil || !o.DeleteMarker {
 		return err
-	} else if r.setVersion(o); !r.query.Has("versionId") {
+	}
+	r.setVersion(o)
+	if !r.query.Has("versionId") {
 		return errNoSuchKey
 	}
 	r.set("Allow", http.MethodDelete)
@@ -87,7 +89,8 @@ func (r *request) sendObject(d engine.Description, content io.ReaderAt) error {
 	s, err := r.spanOf(d)
 	if err != nil {
 		return err
-	} else if content == nil || s.n == 0 {
+	}
+	if content == nil || s.n == 0 {
 		return r.startObject(d, s)
 	}
 
@@ -95,7 +98,8 @@ func (r *request) sendObject(d engine.Description, content io.ReaderAt) error {
 	for piece, err := range r.g.pieces(io.NewSectionReader(content, s.offset, s.n)) {
 		if err != nil && !started {
 			return err
-		} else if err != nil {
+		}
+		if err != nil {
 			_ = r.explain(err)
 			panic(http.ErrAbortHandler) // so the client sees that its bytes were cut short
 		} else if !started {
@@ -133,7 +137,8 @@ func (r *request) spanOf(d engine.Description) (span, error) {
 	whole := span{n: d.Size, sums: d.Sums}
 	if r.query.Has("partNumber") && r.Header.Get("Range") != "" {
 		return whole, failf(codeInvalidRequest, "ask for a part or for a range, not both")
-	} else if r.query.Has("partNumber") {
+	}
+	if r.query.Has("partNumber") {
 		return r.spanOfPart(d, whole)
 	}
 	bounds, unchanged := rangePattern.FindStringSubmatch(r.Header.Get("Range")), r.Header.Get("If-Range")
@@ -162,7 +167,8 @@ func (r *request) spanOfPart(d engine.Description, whole span) (span, error) {
 	number, err := r.partNumber()
 	if err != nil || number == 1 && len(d.Parts) == 0 {
 		return whole, err
-	} else if number > len(d.Parts) {
+	}
+	if number > len(d.Parts) {
 		return whole, failf(gofakes3.ErrInvalidPart, "the object has no part %d", number)
 	}
 	part := d.Parts[number-1]

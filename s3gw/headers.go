@@ -59,7 +59,8 @@ func (r *request) newObject() (o engine.NewObject, err error) {
 	o.Key, o.If = r.key, r.writeCondition()
 	if o.Headers, err = r.headersToKeep(); err != nil {
 		return o, err
-	} else if o.Tags, err = parseTags(r.Header.Get("X-Amz-Tagging")); err != nil {
+	}
+	if o.Tags, err = parseTags(r.Header.Get("X-Amz-Tagging")); err != nil {
 		return o, err
 	}
 	o.Lock, err = r.requestedLock()
@@ -77,7 +78,8 @@ func versionOf(objects *engine.Objects, o engine.Object) string {
 }
 
 func (r *request) setVersion(o engine.Object) {
-	if r.set("x-amz-version-id", versionOf(r.objects, o)); o.DeleteMarker {
+	r.set("x-amz-version-id", versionOf(r.objects, o))
+	if o.DeleteMarker {
 		r.set("x-amz-delete-marker", "true")
 	}
 }

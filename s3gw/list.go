@@ -56,7 +56,9 @@ func (p *page) text(key string) text {
 func (r *request) list(list func(engine.ListOptions) (engine.Listing, error), limitName, after, afterID string) (p page, err error) {
 	if p.limit, err = count(limitName, r.query.Get(limitName), maxPage); err != nil {
 		return p, err
-	} else if p.EncodingType = r.query.Get("encoding-type"); p.EncodingType != "" && p.EncodingType != "url" {
+	}
+	p.EncodingType = r.query.Get("encoding-type")
+	if p.EncodingType != "" && p.EncodingType != "url" {
 		return p, failf(gofakes3.ErrInvalidArgument, "the only encoding-type is url")
 	}
 	opts := engine.ListOptions{Prefix: r.query.Get("prefix"), Delimiter: r.query.Get("delimiter"), After: after, AfterID: afterID, Limit: p.limit}
@@ -71,7 +73,8 @@ func (r *request) list(list func(engine.ListOptions) (engine.Listing, error), li
 	for _, prefix := range found.Prefixes {
 		p.CommonPrefixes = append(p.CommonPrefixes, struct{ Prefix text }{p.text(prefix)})
 	}
-	if p.IsTruncated = found.Next != nil; p.IsTruncated {
+	p.IsTruncated = found.Next != nil
+	if p.IsTruncated {
 		p.next = *found.Next
 	}
 	return p, err

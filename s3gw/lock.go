@@ -44,9 +44,11 @@ type retention struct {
 }
 
 func (m retention) parse(wrong code) (mode engine.Retention, until time.Time, err error) {
-	if mode, err = named(retentionNames, m.Mode, wrong); err != nil || m.RetainUntilDate == "" {
+	mode, err = named(retentionNames, m.Mode, wrong)
+	if err != nil || m.RetainUntilDate == "" {
 		return mode, until, err
-	} else if until, err = time.Parse(time.RFC3339, m.RetainUntilDate); err != nil {
+	}
+	if until, err = time.Parse(time.RFC3339, m.RetainUntilDate); err != nil {
 		err = failf(wrong, "a retention's date must be like 2030-01-31T00:00:00Z")
 	}
 	return mode, until, err
@@ -55,7 +57,8 @@ func (m retention) parse(wrong code) (mode engine.Retention, until time.Time, er
 // requestedLock is what the headers ask for a new object.
 func (r *request) requestedLock() (lock engine.ObjectLock, err error) {
 	asked := retention{Mode: r.Header.Get("X-Amz-Object-Lock-Mode"), RetainUntilDate: r.Header.Get("X-Amz-Object-Lock-Retain-Until-Date")}
-	if lock.Mode, lock.Until, err = asked.parse(gofakes3.ErrInvalidArgument); err == nil {
+	lock.Mode, lock.Until, err = asked.parse(gofakes3.ErrInvalidArgument)
+	if err == nil {
 		lock.Hold, err = named(holdNames, cmp.Or(r.Header.Get("X-Amz-Object-Lock-Legal-Hold"), "OFF"), gofakes3.ErrInvalidArgument)
 	}
 	if err == nil && lock != (engine.ObjectLock{}) {
@@ -104,7 +107,8 @@ func (r *request) putLockSettings() (err error) {
 	} else if rule := message.Default; rule != nil {
 		if d.Mode, err = named(retentionNames, rule.Mode, gofakes3.ErrMalformedXML); err != nil {
 			return err
-		} else if d.Mode == engine.NoRetention || (rule.Days == nil) == (rule.Years == nil) {
+		}
+		if d.Mode == engine.NoRetention || (rule.Days == nil) == (rule.Years == nil) {
 			return failf(gofakes3.ErrMalformedXML, "a default retention must have a mode, and either days or years")
 		}
 		d.Days, d.Years = *cmp.Or(rule.Days, new(0)), *cmp.Or(rule.Years, new(0))
@@ -127,7 +131,8 @@ func (r *request) getRetention() error {
 	lock, err := r.lockOfVersion()
 	if err != nil {
 		return err
-	} else if lock.Mode == engine.NoRetention {
+	}
+	if lock.Mode == engine.NoRetention {
 		return failf(codeNoLock, "the version has no retention")
 	}
 	return r.replyXML("Retention", retention{Mode: retentionNames[lock.Mode], RetainUntilDate: lock.Until.UTC().Format(time.RFC3339Nano)})
@@ -140,7 +145,8 @@ func (r *request) putRetention() error {
 	}
 	if err := r.requireLockSettings(); err != nil {
 		return err
-	} else if err := r.readXML(&message, maxSetting, false); err != nil {
+	}
+	if err := r.readXML(&message, maxSetting, false); err != nil {
 		return err
 	}
 	mode, until, err := message.parse(gofakes3.ErrMalformedXML)
@@ -172,7 +178,8 @@ func (r *request) putLegalHold() error {
 	}
 	if err := r.requireLockSettings(); err != nil {
 		return err
-	} else if err := r.readXML(&message, maxSetting, false); err != nil {
+	}
+	if err := r.readXML(&message, maxSetting, false); err != nil {
 		return err
 	}
 	on, err := named(holdNames, message.Status, gofakes3.ErrMalformedXML)

@@ -35,7 +35,8 @@ func (r *request) startUpload() error {
 	o, err := r.newObject()
 	if err != nil {
 		return err
-	} else if o.Sums, err = r.checksumOfUpload(); err != nil {
+	}
+	if o.Sums, err = r.checksumOfUpload(); err != nil {
 		return err
 	}
 	id, err := r.objects.StartUpload(o)
@@ -59,7 +60,8 @@ func (r *request) partNumber() (int, error) {
 }
 
 func (r *request) uploadToAddTo() (upload engine.Object, number int, err error) {
-	if err = r.objects.Writable(); err == nil {
+	err = r.objects.Writable()
+	if err == nil {
 		number, err = r.partNumber()
 	}
 	if err == nil {
@@ -76,7 +78,8 @@ func (r *request) putPart() error {
 	b, err := r.openContent()
 	if err != nil {
 		return err
-	} else if err := b.requireChecksum(upload.Algorithm); err != nil {
+	}
+	if err := b.requireChecksum(upload.Algorithm); err != nil {
 		return err
 	}
 	content, sums, err := r.stage(b)
@@ -171,12 +174,14 @@ func (r *request) join(kind engine.Sums, parts []engine.Part) (engine.Sums, erro
 	declared, want, err := r.declaredChecksum()
 	if err != nil {
 		return kind, err
-	} else if declared != nil && kind.Algorithm == "" { // which the upload did not ask for, but its parts may have
+	}
+	if declared != nil && kind.Algorithm == "" { // which the upload did not ask for, but its parts may have
 		kind = engine.Sums{Algorithm: declared.name, Composite: declared.polynomial == 0 || strings.Contains(want, "-")}
 	}
 	var size int64
 	for i := range parts {
-		if size += parts[i].Size; kind.Algorithm == "" {
+		size += parts[i].Size
+		if kind.Algorithm == "" {
 			parts[i].Checksum = ""
 		} else if parts[i].Algorithm != kind.Algorithm {
 			return kind, failf(codeInvalidRequest, "part %d has no %s", parts[i].Number, kind.Algorithm)
@@ -186,7 +191,8 @@ func (r *request) join(kind engine.Sums, parts []engine.Part) (engine.Sums, erro
 	if wanted := r.Header.Get("X-Amz-Mp-Object-Size"); wanted != "" && wanted != strconv.FormatInt(size, 10) {
 		return sums, failf(codeInvalidRequest,
 			"the parts have %d bytes, which does not match x-amz-mp-object-size", size)
-	} else if bare, _, _ := strings.Cut(sums.Checksum, "-"); declared != nil && (declared.name != sums.Algorithm || want != sums.Checksum && want != bare) {
+	}
+	if bare, _, _ := strings.Cut(sums.Checksum, "-"); declared != nil && (declared.name != sums.Algorithm || want != sums.Checksum && want != bare) {
 		return sums, failf(gofakes3.ErrBadDigest, "the object does not match its %s", declared.name)
 	}
 	return sums, nil
@@ -196,15 +202,18 @@ func (r *request) completeUpload() error {
 	var message struct{ Part []wantedPart }
 	if err := r.objects.Writable(); err != nil {
 		return err
-	} else if err := r.readXML(&message, maxList, false); err != nil {
+	}
+	if err := r.readXML(&message, maxList, false); err != nil {
 		return err
-	} else if len(message.Part) == 0 {
+	}
+	if len(message.Part) == 0 {
 		return failf(gofakes3.ErrMalformedXML, "an object needs at least one part")
 	}
 	stored, err := r.objects.CompleteUpload(engine.Completion{
 		Key: r.key, Upload: r.query.Get("uploadId"), If: r.writeCondition(),
 		Choose: func(upload engine.Object, parts []engine.Part) (_ []engine.Part, sums engine.Sums, err error) {
-			if parts, err = choose(message.Part, parts); err == nil {
+			parts, err = choose(message.Part, parts)
+			if err == nil {
 				sums, err = r.join(upload.Sums, parts)
 			}
 			return parts, sums, err

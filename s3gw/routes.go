@@ -129,7 +129,8 @@ func (r *request) checkHeaders() error {
 		name, special := strings.CutPrefix(strings.ToLower(header), "x-amz-")
 		if !special || strings.HasPrefix(name, "meta-") {
 			continue
-		} else if allowed, known := knownHeaders[name]; !known {
+		}
+		if allowed, known := knownHeaders[name]; !known {
 			return failf(gofakes3.ErrNotImplemented, "this server does not implement x-amz-%.80s, and has changed nothing", name)
 		} else if allowed != nil && values[0] != "" && !slices.Contains(allowed, values[0]) {
 			return failf(gofakes3.ErrNotImplemented, "x-amz-%s can only be %s", name, strings.Join(allowed, " or "))

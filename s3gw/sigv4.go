@@ -50,10 +50,12 @@ func (r *request) signatureInHeader(header string) (*signature, error) {
 	}
 	if err != nil {
 		return nil, failf(codeAccessDenied, "a signed request needs a valid x-amz-date")
-	} else if skew := time.Since(at).Abs(); skew > maxSkew {
+	}
+	if skew := time.Since(at).Abs(); skew > maxSkew {
 		return nil, failf(gofakes3.ErrRequestTimeTooSkewed,
 			"the request's time differs from the server's by %v; check the clock", skew.Round(time.Second))
-	} else if r.Header.Get(payloadHeader) == "" {
+	}
+	if r.Header.Get(payloadHeader) == "" {
 		return nil, failf(codeInvalidRequest, "a signed request needs x-amz-content-sha256")
 	}
 	return r.newSignature(codeBadAuthorization, fields["Credential"], fields["SignedHeaders"], fields["Signature"], at, r.Header.Get(payloadHeader))
@@ -85,7 +87,8 @@ func (r *request) newSignature(malformed code, credential, headers, value string
 	signed := strings.Split(headers, ";")
 	if strings.Count(s.scope, "/") != 3 || !strings.HasPrefix(s.scope, s.time[:8]+"/") || !strings.HasSuffix(s.scope, "/s3/aws4_request") {
 		return nil, failf(malformed, "a credential must be KEY/DATE/REGION/s3/aws4_request, with the request's date")
-	} else if !slices.Contains(signed, "host") || value == "" {
+	}
+	if !slices.Contains(signed, "host") || value == "" {
 		return nil, failf(malformed, "there must be a signature, and it must cover the host")
 	}
 	for header := range r.Header {

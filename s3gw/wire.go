@@ -36,7 +36,8 @@ func (w wire) Write(p []byte) (total int, err error) {
 	for piece := range slices.Chunk(p, leastProgress) {
 		w.renew(w.control.SetWriteDeadline)
 		n, err := w.w.Write(piece)
-		if total += n; err != nil {
+		total += n
+		if err != nil {
 			return total, err
 		}
 	}

@@ -23,7 +23,8 @@ func (s *session) dial(ctx context.Context) (*guest.Conn, error) {
 	for patience := dialTime; ; patience += patience / 16 { // for a guest that takes longer than that to answer at all
 		try, cancel := context.WithTimeout(ctx, patience)
 		conn, err := s.network.DialAgent(try)
-		if cancel(); err == nil {
+		cancel()
+		if err == nil {
 			return &guest.Conn{Conn: conn}, nil
 		}
 		select {
@@ -65,9 +66,11 @@ func converse(ctx context.Context, conn *guest.Conn, request guest.Request) erro
 func agentError(ctx context.Context, outcome guest.Result, err error) error {
 	if err != nil && ctx.Err() != nil {
 		return context.Cause(ctx)
-	} else if err != nil {
+	}
+	if err != nil {
 		return fmt.Errorf("lost the connection to the guest's agent: %w", err)
-	} else if outcome.Error != "" {
+	}
+	if outcome.Error != "" {
 		return fmt.Errorf("in the guest: %.500s", outcome.Error)
 	}
 	return nil

@@ -47,7 +47,8 @@ func (b *box) update(change func(*record.Record)) error {
 	change(next)
 	if err := b.h.records.save(context.Background(), b.key, next); err != nil {
 		return err
-	} else if state := next.GetSandbox().GetState(); state != b.state() {
+	}
+	if state := next.GetSandbox().GetState(); state != b.state() {
 		b.log.Info("sandbox "+state, "event", next.GetSandbox().GetReport().GetEvent(), "detail", next.GetSandbox().GetReport().GetDetail())
 	}
 	b.rec = next
@@ -67,7 +68,8 @@ func (h *Host) find(ctx context.Context, k key, root *coppicev1.GetDiskResponse)
 	}
 	if !belongsTo(rec, root) {
 		return nil, errNoSandbox(k.name)
-	} else if rec.GetSandbox().GetState() == stateRunning && h.hostIsDead(rec, root) {
+	}
+	if rec.GetSandbox().GetState() == stateRunning && h.hostIsDead(rec, root) {
 		rec = proto.CloneOf(rec)
 		end(rec, stateDied, hostDeath(rec, root))
 	}
@@ -103,7 +105,8 @@ func (h *Host) take(ctx context.Context, name string, want right) (b *box, s *se
 		return nil, nil, nil, err
 	}
 	root, err := c.authorize(ctx, name, want)
-	if s = h.session(c.key(name)); err == nil && s != nil && s.buryIfDead() {
+	s = h.session(c.key(name))
+	if err == nil && s != nil && s.buryIfDead() {
 		s = nil
 	}
 	if err == nil {
@@ -137,7 +140,8 @@ func (b *box) discard(ctx context.Context) error {
 	return b.h.records.remove(ctx, b.key)
 }
 
-// discardIfStale clears what is left of a sandbox whose root disk was removed directly, or with its tenant. It needs the lock.
+// discardIfStale clears what is left of a sandbox whose root disk was removed directly, or with its tenant. It needs
+// the lock.
 func (h *Host) discardIfStale(ctx context.Context, k key) error {
 	rec, err := h.records.load(ctx, k)
 	if rec == nil {

@@ -18,8 +18,8 @@ import (
 // maxMessage is the most bytes in one request message.
 const maxMessage = 4 << 20
 
-// Handler serves the SandboxService. It takes a request with no token for the operator's, so it is only for a socket that
-// nobody else can open.
+// Handler serves the SandboxService. It takes a request with no token for the operator's, so it is only for a socket
+// that nobody else can open.
 func (h *Host) Handler() http.Handler { return h.handler(true) }
 
 // RemoteHandler is Handler, but every request needs a token.
@@ -63,13 +63,15 @@ func (h *Host) identify(r *http.Request, trusted bool) (c caller, err error) {
 	opts := h.opts.Server
 	opts.Tenant = r.Header.Get(coppicev1.TenantHeader)
 	if token, given := socket.BearerToken(r); given || !trusted {
-		if opts.Token = token; opts.Token == "" {
+		opts.Token = token
+		if opts.Token == "" {
 			return c, failure(connect.CodeUnauthenticated, "this needs a token")
 		}
 	}
 	if c.Client, err = client.New(opts); err != nil {
 		return c, connect.NewError(connect.CodeUnauthenticated, err)
-	} else if c.status, err = c.GetStatus(r.Context(), &coppicev1.GetStatusRequest{}); err != nil {
+	}
+	if c.status, err = c.GetStatus(r.Context(), &coppicev1.GetStatusRequest{}); err != nil {
 		c.Close()
 	}
 	return c, err

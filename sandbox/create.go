@@ -54,9 +54,11 @@ func (h service) CreateSandbox(ctx context.Context, stream *createStream) (*copp
 	made, err := h.adopt(ctx, branched.GetDisks(), rec, creation(r.GetSource()), func(boxes []*box) error {
 		if err := checkMachine(); err != nil {
 			return err
-		} else if branched.GetDisks()[0].GetKind() != string(engine.KindBlock) {
+		}
+		if branched.GetDisks()[0].GetKind() != string(engine.KindBlock) {
 			return invalid("%s is a files disk, but a sandbox needs a block disk that holds ext4", r.GetSource())
-		} else if err := boxes[0].receiveBootFiles(ctx, stream); err != nil {
+		}
+		if err := boxes[0].receiveBootFiles(ctx, stream); err != nil {
 			return err
 		}
 		return boxes[0].launch(ctx)
@@ -107,13 +109,16 @@ func (h *Host) adopt(
 	var boxes []*box
 	for _, root := range roots {
 		unlock, lockErr := h.lock(tidying, c.key(root.GetName()))
-		if err = cmp.Or(err, lockErr); lockErr == nil {
+		err = cmp.Or(err, lockErr)
+		if lockErr == nil {
 			defer unlock()
 		}
 		b, boxErr := h.newBox(c.key(root.GetName()), recordFor(root, like, why))
 		if boxErr != nil {
 			return nil, boxErr
-		} else if boxes = append(boxes, b); err == nil {
+		}
+		boxes = append(boxes, b)
+		if err == nil {
 			err = h.discardIfStale(ctx, b.key)
 		}
 		if err == nil {
@@ -156,7 +161,8 @@ func (b *box) receiveBootFiles(ctx context.Context, stream *createStream) error 
 	}
 	var kernel, initrd int64
 	add := func(at int64, size *int64, data []byte) error {
-		if *size += int64(len(data)); *size > maxBootFile {
+		*size += int64(len(data))
+		if *size > maxBootFile {
 			return invalid("a kernel or an initrd must be at most %d MiB", maxBootFile>>20)
 		}
 		_, err := image.WriteAt(data, at+*size-int64(len(data)))
@@ -170,13 +176,15 @@ func (b *box) receiveBootFiles(ctx context.Context, stream *createStream) error 
 		err = add(initrdAt, &initrd, part.GetInitrd())
 		if err != nil || part.GetEnd() {
 			break
-		} else if !stream.Receive() {
+		}
+		if !stream.Receive() {
 			err = cmp.Or(stream.Err(), errCutShort)
 		}
 	}
 	if err = cmp.Or(err, image.Close()); err != nil {
 		return err
-	} else if kernel == 0 {
+	}
+	if kernel == 0 {
 		return invalid("the kernel is empty")
 	}
 	return b.update(func(rec *record.Record) { rec.KernelSize, rec.InitrdSize = kernel, initrd })

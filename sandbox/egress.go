@@ -82,13 +82,16 @@ func (h service) changeEgress(
 	}
 	if err := changeRules(callerOf(ctx), next, r); err != nil {
 		return nil, err
-	} else if err := b.saveSecrets(secrets); err != nil {
+	}
+	if err := b.saveSecrets(secrets); err != nil {
 		return nil, err
-	} else if err := b.update(func(rec *record.Record) { rec.Allow, rec.Secrets = next.GetAllow(), withoutValues(secrets) }); err != nil {
+	}
+	if err := b.update(func(rec *record.Record) { rec.Allow, rec.Secrets = next.GetAllow(), withoutValues(secrets) }); err != nil {
 		return nil, err
 	}
 	b.log.Info("egress changed", "allow", b.rec.GetAllow(), "secrets", len(secrets))
-	if policy, err = b.policy(); s != nil {
+	policy, err = b.policy()
+	if s != nil {
 		s.proxy.SetPolicy(policy) // which on an error allows nothing
 	}
 	now, describeErr := b.describeEgress()
@@ -116,12 +119,14 @@ func changeRules(c caller, rec *record.Record, r *coppicev1.SetEgressRequest) er
 	for _, rule := range remove {            // or a caller could think that it had shut a host out
 		if wider, covered := rest.Covering(rule); covered {
 			return invalid("the rule %s would still allow %s; revoke that too", wider, rule)
-		} else if !slices.Contains(rec.GetAllow(), rule.String()) {
+		}
+		if !slices.Contains(rec.GetAllow(), rule.String()) {
 			return invalid("%w %s to revoke", errNoRule, rule)
 		}
 	}
 	rec.Allow = staying
-	if rec.Allow = slices.Compact(slices.Sorted(slices.Values(append(rec.GetAllow(), add.Strings()...)))); len(rec.GetAllow()) > maxRules {
+	rec.Allow = slices.Compact(slices.Sorted(slices.Values(append(rec.GetAllow(), add.Strings()...))))
+	if len(rec.GetAllow()) > maxRules {
 		return invalid("a sandbox may have at most %d rules", maxRules)
 	}
 	return nil
@@ -131,9 +136,11 @@ func changeSecrets(secrets []egress.Secret, r *coppicev1.SetEgressRequest) ([]eg
 	for _, host := range r.GetRemoveSecrets() {
 		target, err := egress.ParseTarget(host)
 		had := len(secrets)
-		if secrets = slices.DeleteFunc(secrets, func(s egress.Secret) bool { return s.Target == target }); err != nil {
+		secrets = slices.DeleteFunc(secrets, func(s egress.Secret) bool { return s.Target == target })
+		if err != nil {
 			return nil, invalid("%w", err)
-		} else if len(secrets) == had {
+		}
+		if len(secrets) == had {
 			return nil, invalid("there is no secret for %s", target)
 		}
 	}
@@ -167,7 +174,8 @@ func (b *box) policy() (p egress.Policy, err error) {
 		secret := egress.Secret{Header: named.GetHeader(), Version: named.GetVersion()}
 		if secret.Target, err = egress.ParseTarget(named.GetHost()); err != nil {
 			return p, err
-		} else if i := slices.IndexFunc(held, secret.SamePlace); i >= 0 && held[i].Version == secret.Version {
+		}
+		if i := slices.IndexFunc(held, secret.SamePlace); i >= 0 && held[i].Version == secret.Version {
 			secret = held[i]
 		}
 		p.Secrets = append(p.Secrets, secret)
@@ -205,9 +213,11 @@ func (b *box) loadSecrets() ([]egress.Secret, error) {
 	text, err := os.ReadFile(b.secretsPath())
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
-	} else if json.Unmarshal(text, &file) != nil || file.Version != recordVersion {
+	}
+	if json.Unmarshal(text, &file) != nil || file.Version != recordVersion {
 		return nil, refused("%s is damaged, or from a later release; remove it, and set the sandbox's secrets again", b.secretsPath())
 	}
 	return file.Secrets, nil

@@ -27,9 +27,11 @@ func (h service) Exec(ctx context.Context, r *coppicev1.ExecRequest, stream *exe
 	command := guest.Command{ID: rand.Text(), Args: r.GetCommand(), Env: r.GetEnv(), Dir: r.GetDir(), Timeout: r.GetTimeout().AsDuration()}
 	if len(command.Args) == 0 || command.Args[0] == "" {
 		return invalid("there is no command")
-	} else if slices.ContainsFunc(command.Env, func(v string) bool { return strings.Index(v, "=") < 1 }) {
+	}
+	if slices.ContainsFunc(command.Env, func(v string) bool { return strings.Index(v, "=") < 1 }) {
 		return invalid("each variable must have the form NAME=VALUE")
-	} else if command.Timeout < 0 {
+	}
+	if command.Timeout < 0 {
 		return invalid("the timeout must not be negative")
 	}
 	s, err := h.admit(ctx, r.GetName(), command.ID)
@@ -107,10 +109,12 @@ func (s *session) startCommand(command guest.Command, hasInput bool) (*guest.Con
 		return nil, err
 	}
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	if err = conn.SendJSON(guest.KindRequest, guest.Request{Run: &command}); errors.Is(err, guest.ErrTooLong) {
+	err = conn.SendJSON(guest.KindRequest, guest.Request{Run: &command})
+	if errors.Is(err, guest.ErrTooLong) {
 		return nil, cmp.Or(invalid(
 			"a command and its variables must total at most %d MiB", guest.MaxPayload>>20), conn.Close())
-	} else if err == nil && !hasInput {
+	}
+	if err == nil && !hasInput {
 		err = conn.Send(guest.KindInput, nil)
 	}
 	if err == nil {
@@ -167,10 +171,12 @@ func (h service) SendInput(ctx context.Context, stream *connect.ClientStream[cop
 		}
 		if conn == nil {
 			break
-		} else if stream.Msg().GetEnd() {
+		}
+		if stream.Msg().GetEnd() {
 			_ = conn.Send(guest.KindInput, nil) // the command's own stream says if the guest has gone
 			break
-		} else if !stream.Receive() {
+		}
+		if !stream.Receive() {
 			if s.command(id) != nil {
 				s.kill(id)
 			}

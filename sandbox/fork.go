@@ -18,7 +18,8 @@ const maxForks = 1000
 func (h service) ForkSandbox(ctx context.Context, r *coppicev1.ForkSandboxRequest) (*coppicev1.ForkSandboxResponse, error) {
 	if err := engine.CheckName(r.GetName()); err != nil {
 		return nil, err
-	} else if r.GetCount() < 0 || r.GetCount() > maxForks {
+	}
+	if r.GetCount() < 0 || r.GetCount() > maxForks {
 		return nil, invalid("the number of forks must be from 1 to %d", maxForks)
 	}
 	parent, s, unlock, err := h.take(ctx, r.GetSource(), mayWrite)
@@ -48,7 +49,8 @@ func (h service) ForkSandbox(ctx context.Context, r *coppicev1.ForkSandboxReques
 	machine := parent.machineDisk() + "@" + snapshot.GetCheckpoint()
 	made, err := h.adopt(ctx, branched.GetDisks(), parent.rec, forking(parent.name, snapshot), func(children []*box) error {
 		err := forEach(ctx, children, func(b *box, ctx context.Context) error { return b.inherit(ctx, machine, snapshot, secrets) })
-		if unlock(); err != nil {
+		unlock()
+		if err != nil {
 			return err
 		}
 		return forEach(ctx, children, (*box).launch)
@@ -59,9 +61,11 @@ func (h service) ForkSandbox(ctx context.Context, r *coppicev1.ForkSandboxReques
 func (b *box) snapshotToFork(ctx context.Context, s *session) (snapshot *record.Snapshot, err error) {
 	if b.state() == statePaused {
 		return b.rec.GetSnapshot(), b.verify(ctx)
-	} else if s == nil {
+	}
+	if s == nil {
 		return nil, refused("%s has no memory to fork, since it has %s; start it, or create a sandbox from its disk", b.name, b.state())
-	} else if err := s.capture(func(made *record.Snapshot) error { snapshot = made; return nil }); err != nil {
+	}
+	if err := s.capture(func(made *record.Snapshot) error { snapshot = made; return nil }); err != nil {
 		return nil, err
 	}
 	s.goOn()

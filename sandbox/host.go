@@ -1,8 +1,8 @@
-// Package sandbox runs microVMs on block disks, and keeps their memory in disks too. It serves the API's SandboxService, and is
-// itself only a client of the rest. It needs root, on x86-64.
+// Package sandbox runs microVMs on block disks, and keeps their memory in disks too. It serves the API's
+// SandboxService, and is itself only a client of the rest. It needs root, on x86-64.
 //
-// A sandbox is three things: a root disk of its name; a machine disk, with its kernel and its stored memory; and a record,
-// which only the operator can write. Writing the record is the one step that changes its state.
+// A sandbox is three things: a root disk of its name; a machine disk, with its kernel and its stored memory; and a
+// record, which only the operator can write. Writing the record is the one step that changes its state.
 //
 // What must hold:
 //   - A record names a snapshot only once both of its checkpoints are durable, and says "running" before the guest runs.
@@ -127,7 +127,8 @@ func (h *Host) Close() {
 			const why = "its host was stopped"
 			if s.buryIfDead() {
 				return nil
-			} else if err := s.pause(why); err != nil {
+			}
+			if err := s.pause(why); err != nil {
 				s.log.Error(
 					"cannot pause the sandbox, so it is being stopped, and its processes are lost", "error", err)
 				s.logFailure(s.stop(why + ", and could not store its memory"))
@@ -148,7 +149,8 @@ func (h *Host) lock(ctx context.Context, k key) (unlock func(), err error) {
 	for {
 		h.mu.Lock()
 		held, busy := h.locks[k]
-		if err = context.Cause(h.closing); err == nil && !busy {
+		err = context.Cause(h.closing)
+		if err == nil && !busy {
 			held = make(chan struct{})
 			h.locks[k] = held
 			h.holders.Add(1)
@@ -156,7 +158,8 @@ func (h *Host) lock(ctx context.Context, k key) (unlock func(), err error) {
 		h.mu.Unlock()
 		if err != nil {
 			return nil, err
-		} else if !busy {
+		}
+		if !busy {
 			return sync.OnceFunc(func() {
 				h.mu.Lock()
 				defer h.mu.Unlock()
@@ -195,10 +198,12 @@ func (h *Host) reserve(bytes int64) error {
 func (h *Host) operator(tenant string) (c *client.Client, err error) {
 	h.mu.Lock()
 	defer h.mu.Unlock()
-	if c = h.clients[tenant]; c == nil {
+	c = h.clients[tenant]
+	if c == nil {
 		opts := h.opts.Server
 		opts.Tenant = tenant
-		if c, err = client.New(opts); err == nil {
+		c, err = client.New(opts)
+		if err == nil {
 			h.clients[tenant] = c
 		}
 	}

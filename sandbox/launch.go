@@ -29,7 +29,8 @@ const bootTime = 3 * time.Minute
 func checkMachine() error {
 	if runtime.GOARCH != "amd64" {
 		return refused("sandboxes run only on x86-64")
-	} else if os.Geteuid() != 0 {
+	}
+	if os.Geteuid() != 0 {
 		return refused("sandboxes need a server that runs as root, to attach their disks and make their networks")
 	}
 	return nil
@@ -42,11 +43,13 @@ func (b *box) launch(ctx context.Context) (err error) {
 	defer context.AfterFunc(b.h.closing, func() { cancel(context.Cause(b.h.closing)) })()
 	if err := checkMachine(); err != nil {
 		return err
-	} else if err := b.h.reserve(b.settings().GetMemory()); err != nil {
+	}
+	if err := b.h.reserve(b.settings().GetMemory()); err != nil {
 		return err
 	}
 	s := newSession(b)
-	if err = s.prepare(ctx); err == nil {
+	err = s.prepare(ctx)
+	if err == nil {
 		err = s.begin(ctx)
 	}
 	if err != nil {
@@ -90,7 +93,8 @@ func (s *session) prepare(ctx context.Context) (err error) {
 		Disk: s.root.Info().Device, Network: s.network, Folder: s.folder(),
 		Kernel: bootFile(image, kernelAt, s.rec.GetKernelSize()), Initrd: bootFile(image, initrdAt, s.rec.GetInitrdSize()),
 	}
-	if err = os.MkdirAll(spec.Folder, 0o700); err == nil && s.state() == statePaused {
+	err = os.MkdirAll(spec.Folder, 0o700)
+	if err == nil && s.state() == statePaused {
 		err = s.addSnapshot(&spec, image)
 	}
 	if err == nil {
@@ -140,7 +144,8 @@ func (s *session) connect(ctx context.Context) (err error) {
 	policy, err := s.policy()
 	if err != nil {
 		return err
-	} else if s.network, err = vmm.NewNetwork(); err != nil {
+	}
+	if s.network, err = vmm.NewNetwork(); err != nil {
 		return err
 	}
 	l, err := s.network.ListenForProxy()

@@ -47,8 +47,9 @@ func bootFile(disk blockDisk, offset, size int64) vmm.Fill {
 	}
 }
 
-// pageSums has a hash of each page of a stored memory, or 0 for one of zeros. So the next capture writes only the pages that have
-// changed, and the rest stay shared with forks. The seed is this process's secret, so a change is missed once in 2^64.
+// pageSums has a hash of each page of a stored memory, or 0 for one of zeros. So the next capture writes only the pages
+// that have changed, and the rest stay shared with forks. The seed is this process's secret, so a change is missed once
+// in 2^64.
 type pageSums []uint64
 
 var (
@@ -82,7 +83,8 @@ func (sums pageSums) update(chunk []byte, offset int64, apply func(run []byte, o
 		}
 		if change == running {
 			continue
-		} else if running != same {
+		}
+		if running != same {
 			if err := apply(chunk[start:at], offset+int64(start), running == nowZeros); err != nil {
 				return err
 			}
@@ -146,7 +148,8 @@ func (sums pageSums) store(disk blockDisk, memory *os.File) error {
 	var data int64 = -1
 	return sums.eachChunk(func(offset int64) (_ int64, err error) {
 		if data < offset {
-			if data, err = memory.Seek(offset, unix.SEEK_DATA); errors.Is(err, unix.ENXIO) {
+			data, err = memory.Seek(offset, unix.SEEK_DATA)
+			if errors.Is(err, unix.ENXIO) {
 				data, err = noMore, nil
 			}
 		}

@@ -13,7 +13,8 @@ import (
 	"github.com/coppicefs/coppice/sandbox/internal/record"
 )
 
-// Records are in a tenant of their own, so they are replicated and restored with the disks, and no other tenant's token reaches them.
+// Records are in a tenant of their own, so they are replicated and restored with the disks, and no other tenant's token
+// reaches them.
 const (
 	recordsTenant, recordsDisk = "coppice-sandboxes", "records"
 	recordSuffix               = ".json"
@@ -36,7 +37,8 @@ func (r *records) load(ctx context.Context, k key) (*record.Record, error) {
 	rec := &record.Record{}
 	if err := (protojson.UnmarshalOptions{DiscardUnknown: true}).Unmarshal(text, rec); err != nil {
 		return nil, failure(connect.CodeDataLoss, "the record of sandbox %q is damaged: %w", k.name, err)
-	} else if rec.GetVersion() != recordVersion {
+	}
+	if rec.GetVersion() != recordVersion {
 		return nil, refused("the record of sandbox %q has format %d, and this release reads %d", k.name, rec.GetVersion(), recordVersion)
 	}
 	return rec, nil

@@ -52,7 +52,8 @@ func vmDeath(why string) *report {
 // hostDeath takes what it can from the root disk's own report.
 func hostDeath(rec *record.Record, root *coppicev1.GetDiskResponse) *report {
 	r, last := vmDeath("its host ended without pausing it"), root.GetReport().GetLastSession()
-	if r.Event = "host_died"; last.GetEnded() == "restored" && !last.GetEndedAt().AsTime().Before(rec.GetSandbox().GetReport().GetStartedAt().AsTime()) {
+	r.Event = "host_died"
+	if last.GetEnded() == "restored" && !last.GetEndedAt().AsTime().Before(rec.GetSandbox().GetReport().GetStartedAt().AsTime()) {
 		r.Detail, r.AsOf = "its disk was restored from the bucket, which may lack even writes that were synced", last.GetSurvivedUntil()
 	}
 	return r

@@ -98,7 +98,8 @@ func (h service) ResumeSandbox(ctx context.Context, r *coppicev1.ResumeSandboxRe
 	now, err := h.change(ctx, r.GetName(), func(b *box, s *session) error {
 		if b.state() == statePaused {
 			return b.launch(context.WithoutCancel(ctx))
-		} else if s == nil {
+		}
+		if s == nil {
 			return refused("%s has %s, so its processes are lost; start it to boot from its files", b.name, b.state())
 		}
 		return nil
@@ -110,7 +111,8 @@ func (h service) PauseSandbox(ctx context.Context, r *coppicev1.PauseSandboxRequ
 	now, err := h.change(ctx, r.GetName(), func(b *box, s *session) error {
 		if s != nil {
 			return s.pause(asked)
-		} else if b.state() != statePaused {
+		}
+		if b.state() != statePaused {
 			return refused("%s has %s, so it has no memory to keep", b.name, b.state())
 		}
 		return nil

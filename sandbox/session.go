@@ -60,7 +60,8 @@ func (s *session) release(cause error) {
 	if s.alive.Err() != nil {
 		return
 	}
-	if s.end(cause); s.vm != nil {
+	s.end(cause)
+	if s.vm != nil {
 		s.vm.Process().Kill()
 	}
 	if s.proxy != nil {
@@ -139,7 +140,8 @@ func (s *session) overdue() string {
 	idle, limit := settings.GetIdle().AsDuration(), settings.GetSessionLimit().AsDuration()
 	if limit > 0 && time.Since(s.began) > limit {
 		return fmt.Sprintf("it reached its session limit of %v", limit)
-	} else if idle > 0 && len(s.commands) == 0 && min(time.Since(s.began), time.Since(s.lastCommand), time.Since(s.proxy.LastUsed())) > idle {
+	}
+	if idle > 0 && len(s.commands) == 0 && min(time.Since(s.began), time.Since(s.lastCommand), time.Since(s.proxy.LastUsed())) > idle {
 		return fmt.Sprintf("it was idle for %v", idle)
 	}
 	return ""
@@ -159,7 +161,8 @@ func (s *session) watch() {
 		unlock, err := s.h.lock(s.alive, s.key)
 		if err != nil {
 			return
-		} else if why := s.overdue(); !s.buryIfDead() && why != "" {
+		}
+		if why := s.overdue(); !s.buryIfDead() && why != "" {
 			s.logFailure(s.pause(why))
 			failedAt = time.Now()
 		}

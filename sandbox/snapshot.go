@@ -26,11 +26,13 @@ const ownLabel = "coppice.sandbox"
 
 const captureTime = 10 * time.Minute
 
-// capture stores a running sandbox's memory and checkpoints its root disk. It leaves the guest stopped, unless it fails.
+// capture stores a running sandbox's memory and checkpoints its root disk. It leaves the guest stopped, unless it
+// fails.
 func (s *session) capture(commit func(*record.Snapshot) error) error {
 	snapshot := &record.Snapshot{Checkpoint: "pause-" + newID()[:12]}
 	frozen := s.ask(guest.Request{Freeze: s.turn})
-	if snapshot.Synced = frozen == nil; frozen != nil {
+	snapshot.Synced = frozen == nil
+	if frozen != nil {
 		s.log.Warn("the guest did not write its page cache back, "+
 			"so those writes are only in its stored memory", "error", frozen)
 	}
@@ -91,7 +93,8 @@ func (s *session) storeMachine(ctx context.Context, state []byte, memory *os.Fil
 	if err != nil {
 		return nil, err
 	}
-	if pages, s.pages = s.pages, nil; pages == nil || disk.GetDisk().GetEdited() || disk.GetDisk().GetParent() != s.machineDisk()+"@"+s.pagesOf {
+	pages, s.pages = s.pages, nil
+	if pages == nil || disk.GetDisk().GetEdited() || disk.GetDisk().GetParent() != s.machineDisk()+"@"+s.pagesOf {
 		pages, err = newPageSums(s.settings().GetMemory()), s.clearMemory(image)
 	}
 	if err == nil {
@@ -134,14 +137,16 @@ func (b *box) mismatch(what, otherwise string) error {
 		"%sTo boot from its files and lose its processes, stop it and start it", b.name, what, otherwise)
 }
 
-// verify refuses a snapshot unless both of its checkpoints are those that were made, and the root disk is still as its own.
+// verify refuses a snapshot unless both of its checkpoints are those that were made, and the root disk is still as its
+// own.
 func (b *box) verify(ctx context.Context) error {
 	snapshot := b.rec.GetSnapshot()
 	for disk, created := range map[string]*timestamppb.Timestamp{b.name: snapshot.GetRootCreated(), b.machineDisk(): snapshot.GetMachineCreated()} {
 		all, err := b.store.ListCheckpoints(ctx, &coppicev1.ListCheckpointsRequest{Disk: disk})
 		if err != nil {
 			return err
-		} else if !slices.ContainsFunc(all.GetCheckpoints(), func(c *coppicev1.Checkpoint) bool {
+		}
+		if !slices.ContainsFunc(all.GetCheckpoints(), func(c *coppicev1.Checkpoint) bool {
 			return c.GetName() == snapshot.GetCheckpoint() && proto.Equal(c.GetCreated(), created)
 		}) {
 			return b.mismatch(fmt.Sprintf("%s@%s has been removed", disk, snapshot.GetCheckpoint()), "")
@@ -167,7 +172,8 @@ func (s *session) addSnapshot(spec *vmm.Spec, machine blockDisk) error {
 	spec.State = make([]byte, snapshot.GetStateSize())
 	if _, err := machine.ReadAt(spec.State, stateAt); err != nil {
 		return err
-	} else if digest := sha256.Sum256(spec.State); !bytes.Equal(digest[:], snapshot.GetStateSha256()) {
+	}
+	if digest := sha256.Sum256(spec.State); !bytes.Equal(digest[:], snapshot.GetStateSha256()) {
 		return s.mismatch("the disk that holds its memory has been changed", "")
 	}
 	s.pages, s.pagesOf = newPageSums(spec.MemoryBytes), snapshot.GetCheckpoint()

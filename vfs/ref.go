@@ -15,8 +15,12 @@ var namePattern = regexp.MustCompile(`^[a-z0-9]([a-z0-9-]*[a-z0-9])?$`)
 // CheckName returns an ErrInvalid unless name can name a disk or a checkpoint.
 func CheckName(name string) error {
 	if len(name) > MaxNameLength || !namePattern.MatchString(name) {
-		return errs.New(ErrInvalid,
-			"%.80q is not a valid name: use 1 to %d of a-z, 0-9 and '-', with no '-' at either end", name, MaxNameLength)
+		return errs.New(
+			ErrInvalid,
+			"%.80q is not a valid name: use 1 to %d of a-z, 0-9 and '-', with no '-' at either end",
+			name,
+			MaxNameLength,
+		)
 	}
 	return nil
 }
@@ -37,7 +41,8 @@ func ParseRef(s string) (Ref, error) {
 		return Ref{Disk: disk}, nil
 	}
 	if checkpoint == "" {
-		return Ref{}, errs.New(ErrInvalid, "%q names no checkpoint: put a name after the '@', or drop it to mean the disk", s)
+		return Ref{}, errs.New(ErrInvalid, "%q names no checkpoint: put a name after the '@', or drop it to mean the "+
+			"disk", s)
 	}
 	return Ref{Disk: disk, Checkpoint: checkpoint}, CheckName(checkpoint)
 }

@@ -76,7 +76,8 @@ func connect(c Config) (*container.Client, error) {
 			return nil, errors.New("AZURE_STORAGE_KEY is not base64")
 		}
 		return container.NewClientWithSharedKeyCredential(address, credential, options)
-	} else if c.Credentials != nil {
+	}
+	if c.Credentials != nil {
 		return nil, errors.New("the credentials must set AZURE_STORAGE_KEY, or AZURE_STORAGE_CONNECTION_STRING")
 	}
 	credential, err := azidentity.NewDefaultAzureCredential(nil)
@@ -132,7 +133,8 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 			return o, err
 		}
 		return o, rest.PastEnd(o, offset)
-	} else if err != nil {
+	}
+	if err != nil {
 		return backends.Object{}, sorted(err)
 	}
 	o := backends.Object{Key: key, Modified: value(out.LastModified), Version: backends.Version(value(out.ETag))}

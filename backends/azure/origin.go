@@ -99,7 +99,8 @@ func (b *Bucket) find(ctx context.Context, key string) (backends.Entry, error) {
 	e, err := b.describe(ctx, key)
 	name, isFolder := strings.CutSuffix(key, "/")
 	if isFolder && name != "" && errors.Is(err, backends.ErrNotFound) {
-		if e, err = b.describe(ctx, name); err == nil && !marksFolder(e) {
+		e, err = b.describe(ctx, name)
+		if err == nil && !marksFolder(e) {
 			err = backends.ErrNotFound
 		}
 	} else if err == nil && marksFolder(e) {
@@ -126,7 +127,8 @@ func (b *Bucket) describe(ctx context.Context, name string) (backends.Entry, err
 	out, err := b.blob(name).GetProperties(ctx, nil)
 	if err != nil {
 		return backends.Entry{}, sorted(err)
-	} else if value(out.CopyStatus) == blob.CopyStatusTypePending {
+	}
+	if value(out.CopyStatus) == blob.CopyStatusTypePending {
 		return backends.Entry{}, errStillCopying
 	}
 	p := &backends.Properties{
@@ -153,7 +155,8 @@ func (b *Bucket) Read(ctx context.Context, o backends.Entry, offset int64, p []b
 	err := read(ctx, b.blob(o.Key), o, offset, p)
 	if !errors.Is(err, backends.ErrCondition) || o.VersionID == "" {
 		return err
-	} else if client, bad := b.blob(o.Key).WithVersionID(o.VersionID); bad != nil {
+	}
+	if client, bad := b.blob(o.Key).WithVersionID(o.VersionID); bad != nil {
 		return bad
 	} else if old := read(ctx, client, o, offset, p); !backends.Permanent(old) {
 		return old
@@ -168,7 +171,8 @@ func read(ctx context.Context, client *blob.Client, o backends.Entry, offset int
 	if err != nil {
 		return rest.Superseded(statusOf(err), sorted(err))
 	}
-	if _, err = rest.WholeSize(value(out.ContentRange), value(out.ContentLength), offset); err == nil && version(out.ETag) != o.Version {
+	_, err = rest.WholeSize(value(out.ContentRange), value(out.ContentLength), offset)
+	if err == nil && version(out.ETag) != o.Version {
 		err = backends.ErrCondition
 	}
 	if err != nil {
@@ -183,7 +187,8 @@ func (b *Bucket) Remove(ctx context.Context, key string, version backends.Versio
 	if err == nil {
 		_, err = b.blob(name).Delete(ctx, &blob.DeleteOptions{AccessConditions: conditions(backends.Condition{Version: version})})
 	}
-	if err = sorted(err); errors.Is(err, backends.ErrCondition) { // which is the answer for a missing blob too
+	err = sorted(err)
+	if errors.Is(err, backends.ErrCondition) { // which is the answer for a missing blob too
 		if _, missing := b.describe(ctx, name); missing != nil {
 			err = missing
 		}

@@ -76,7 +76,8 @@ func (b *Bucket) Write(ctx context.Context, w backends.Write) (o backends.Entry,
 		}
 	}
 	done, err := b.newUpload(name, w).send(ctx)
-	if err = sorted(err); errors.Is(err, backends.ErrNotFound) && (w.When.Version != "" || w.Start != nil) {
+	err = sorted(err)
+	if errors.Is(err, backends.ErrNotFound) && (w.When.Version != "" || w.Start != nil) {
 		err = backends.ErrCondition
 	}
 	o.Object = backends.Object{Key: w.Key, Size: w.Body.Size(), Modified: time.Now(), Version: version(done.etag)}
@@ -141,7 +142,8 @@ func (u upload) copy(ctx context.Context) (stored, error) {
 	for err == nil && status == blob.CopyStatusTypePending {
 		time.Sleep(copyPollTime)
 		var now blob.GetPropertiesResponse
-		if now, err = u.client.GetProperties(ctx, nil); err == nil && value(now.CopyID) != value(out.CopyID) {
+		now, err = u.client.GetProperties(ctx, nil)
+		if err == nil && value(now.CopyID) != value(out.CopyID) {
 			return done, backends.ErrCondition
 		}
 		done, status = stored{now.ETag, now.VersionID}, value(now.CopyStatus)
@@ -152,7 +154,8 @@ func (u upload) copy(ctx context.Context) (stored, error) {
 	return done, err
 }
 
-// extend adds blocks to those that the blob has. One that came in a single request has none, and is sent again in blocks.
+// extend adds blocks to those that the blob has. One that came in a single request has none, and is sent again in
+// blocks.
 func (u upload) extend(ctx context.Context) (stored, error) {
 	out, err := u.client.GetBlockList(ctx, blockblob.BlockListTypeCommitted, nil)
 	if err != nil {

@@ -83,11 +83,13 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 	info, err := f.Stat()
 	if err != nil {
 		return backends.Object{}, err
-	} else if info.IsDir() {
+	}
+	if info.IsDir() {
 		return backends.Object{}, backends.ErrNotFound
 	}
 	o := describe(key, info)
-	if p = p[:o.Filled(offset, len(p))]; uncached.IsOnce(ctx) {
+	p = p[:o.Filled(offset, len(p))]
+	if uncached.IsOnce(ctx) {
 		_, err = uncached.ReadDirect(f, p, offset)
 	} else {
 		_, err = f.ReadAt(p, offset)
@@ -104,7 +106,8 @@ func (b *Bucket) Put(_ context.Context, key string, body *io.SectionReader, when
 func (b *Bucket) put(key string, body *io.SectionReader, when backends.Condition, folders fs.FileMode, label func(*os.File) error) (backends.Version, error) {
 	if err := checkKey(key); err != nil {
 		return "", err
-	} else if err := b.makeFolder(path.Dir(key), folders); err != nil {
+	}
+	if err := b.makeFolder(path.Dir(key), folders); err != nil {
 		return "", sorted(err)
 	}
 	draft := path.Join(path.Dir(key), draftPrefix+rand.Text())
@@ -115,7 +118,8 @@ func (b *Bucket) put(key string, body *io.SectionReader, when backends.Condition
 	defer func() { _, _ = f.Close(), b.root.Remove(draft) }() // it has gone, unless the put failed
 	if err := syscall.Flock(int(f.Fd()), syscall.LOCK_EX); err != nil {
 		return "", err
-	} else if _, err := io.Copy(f, io.NewSectionReader(body, 0, body.Size())); err != nil {
+	}
+	if _, err := io.Copy(f, io.NewSectionReader(body, 0, body.Size())); err != nil {
 		return "", err
 	}
 	if err := b.publish(f, draft, key, when, label); err != nil {
@@ -166,7 +170,8 @@ func (b *Bucket) changeFolder(name string, change func() error) error {
 	defer folder.Close()
 	if err := syscall.Flock(int(folder.Fd()), syscall.LOCK_EX); err != nil {
 		return err
-	} else if err := change(); err != nil {
+	}
+	if err := change(); err != nil {
 		return err
 	}
 	return folder.Sync()
@@ -175,7 +180,8 @@ func (b *Bucket) changeFolder(name string, change func() error) error {
 func (b *Bucket) makeFolder(name string, mode fs.FileMode) error {
 	if _, err := b.root.Stat(name); name == "." || !errors.Is(err, fs.ErrNotExist) {
 		return err
-	} else if err := b.makeFolder(path.Dir(name), mode); err != nil {
+	}
+	if err := b.makeFolder(path.Dir(name), mode); err != nil {
 		return err
 	}
 	return b.changeFolder(path.Dir(name), func() error { return b.root.MkdirAll(name, mode) })

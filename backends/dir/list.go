@@ -37,7 +37,8 @@ func (l *listing) walk(folder string) error {
 	entries, err := fs.ReadDir(l.root.FS(), path.Clean(folder))
 	if l.plain && folder != "" && errors.Is(err, fs.ErrNotExist) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	keyOf := func(e fs.DirEntry) string {

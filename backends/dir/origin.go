@@ -60,13 +60,15 @@ func (b *Bucket) openPlain(key string) (*os.File, backends.Entry, error) {
 	name, isFolder := strings.CutSuffix(key, "/")
 	if err := checkKey(name); err != nil {
 		return nil, backends.Entry{}, err
-	} else if b.passedOver(name) != "" {
+	}
+	if b.passedOver(name) != "" {
 		return nil, backends.Entry{}, backends.ErrNotFound
 	}
 	f, err := b.root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
 	if errors.Is(err, syscall.ENOTDIR) {
 		return nil, backends.Entry{}, backends.ErrNotFound
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, backends.Entry{}, sorted(err)
 	}
 	info, err := f.Stat()
@@ -105,7 +107,8 @@ func (b *Bucket) Read(_ context.Context, o backends.Entry, offset int64, p []byt
 	f, _, err := b.openPlain(o.Key)
 	if errors.Is(err, backends.ErrNotFound) {
 		return backends.ErrCondition
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	defer f.Close()

@@ -108,7 +108,8 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 			return o, err
 		}
 		return o, rest.PastEnd(o, offset)
-	} else if err != nil {
+	}
+	if err != nil {
 		return backends.Object{}, sorted(err)
 	}
 	o := backends.Object{Key: key, Size: r.Attrs.Size, Modified: r.Attrs.LastModified, Version: version(r.Attrs.Generation)}

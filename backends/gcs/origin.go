@@ -103,9 +103,11 @@ func (b *Bucket) Read(ctx context.Context, o backends.Entry, offset int64, p []b
 	}
 	if err != nil {
 		return rest.Superseded(0, sorted(err))
-	} else if version(r.Attrs.Generation) != o.Version {
+	}
+	if version(r.Attrs.Generation) != o.Version {
 		return errors.Join(backends.ErrCondition, r.Close())
-	} else if r.Attrs.StartOffset != offset || r.Attrs.Decompressed {
+	}
+	if r.Attrs.StartOffset != offset || r.Attrs.Decompressed {
 		return errors.Join(fmt.Errorf("%w: the store did not send the stored bytes from %d", backends.ErrRefused, offset), r.Close())
 	}
 	return rest.Fill(p, r)
@@ -163,7 +165,8 @@ func (b *Bucket) check(ctx context.Context, key string, when backends.Condition)
 	o, err := b.head(ctx, key)
 	if err != nil && !errors.Is(err, backends.ErrNotFound) {
 		return err
-	} else if o.Version != when.Version {
+	}
+	if o.Version != when.Version {
 		return backends.ErrCondition
 	}
 	return nil

@@ -40,7 +40,8 @@ func (b *Bucket) Browse(ctx context.Context, q backends.Query) (page backends.Li
 		return page, sorted(err)
 	}
 	add := func(key *string, e backends.Entry) {
-		if e.Key = aws.ToString(key); out.EncodingType == types.EncodingTypeUrl && err == nil {
+		e.Key = aws.ToString(key)
+		if out.EncodingType == types.EncodingTypeUrl && err == nil {
 			e.Key, err = url.QueryUnescape(e.Key)
 		}
 		e.Key = strings.TrimPrefix(e.Key, b.config.Prefix)
@@ -52,8 +53,10 @@ func (b *Bucket) Browse(ctx context.Context, q backends.Query) (page backends.Li
 	for _, folder := range out.CommonPrefixes {
 		add(folder.Prefix, backends.Entry{Folder: true})
 	}
-	if rest.Sort(page.Entries); aws.ToBool(out.IsTruncated) {
-		if page.Next = backends.Token(aws.ToString(out.NextContinuationToken)); page.Next == "" {
+	rest.Sort(page.Entries)
+	if aws.ToBool(out.IsTruncated) {
+		page.Next = backends.Token(aws.ToString(out.NextContinuationToken))
+		if page.Next == "" {
 			return page, fmt.Errorf("%w: the store cut a listing short and gave no way to go on", backends.ErrRefused)
 		}
 	}
@@ -109,7 +112,8 @@ func (b *Bucket) Read(ctx context.Context, o backends.Entry, offset int64, p []b
 	err := b.read(ctx, o, "", offset, p)
 	if !errors.Is(err, backends.ErrCondition) || o.VersionID == "" {
 		return err
-	} else if old := b.read(ctx, o, o.VersionID, offset, p); !backends.Permanent(old) {
+	}
+	if old := b.read(ctx, o, o.VersionID, offset, p); !backends.Permanent(old) {
 		return old
 	}
 	return err
@@ -140,7 +144,8 @@ func (b *Bucket) Remove(ctx context.Context, key string, version backends.Versio
 		in.IfMatch = optional(version)
 	}
 	_, err := b.client.DeleteObject(ctx, in)
-	if err = sorted(err); errors.Is(err, backends.ErrNotFound) {
+	err = sorted(err)
+	if errors.Is(err, backends.ErrNotFound) {
 		return nil
 	}
 	return err

@@ -64,14 +64,16 @@ func (b *Bucket) Write(ctx context.Context, w backends.Write) (backends.Entry, e
 			return o, err
 		}
 	}
-	if u.Start = nil; w.Body.Size() > rest.LargestWholePut {
+	u.Start = nil
+	if w.Body.Size() > rest.LargestWholePut {
 		return u.result(u.inParts(ctx))
 	}
 	return u.result(u.whole(ctx))
 }
 
 func (u upload) result(etag, versionID *string, err error) (backends.Entry, error) {
-	if err = sorted(err); errors.Is(err, backends.ErrNotFound) && (u.When.Version != "" || u.Start != nil) {
+	err = sorted(err)
+	if errors.Is(err, backends.ErrNotFound) && (u.When.Version != "" || u.Start != nil) {
 		err = backends.ErrCondition // S3 answers 404 to If-Match on a missing key
 	}
 	o := backends.Object{Key: u.Key, Size: u.Body.Size(), Modified: time.Now(), Version: version(etag)}
@@ -86,7 +88,8 @@ func (u upload) check(ctx context.Context) error {
 	o, err := u.head(ctx, u.Key)
 	if err != nil && !errors.Is(err, backends.ErrNotFound) {
 		return err
-	} else if o.Version != u.When.Version {
+	}
+	if o.Version != u.When.Version {
 		return backends.ErrCondition
 	}
 	return nil
@@ -160,7 +163,8 @@ func (u upload) copy(ctx context.Context) (etag, versionID *string, err error) {
 	})
 	if err != nil {
 		return nil, nil, err
-	} else if out.CopyObjectResult == nil {
+	}
+	if out.CopyObjectResult == nil {
 		return nil, nil, errors.New("the store did not say how a copy ended")
 	}
 	return aws.String(`"` + strings.Trim(aws.ToString(out.CopyObjectResult.ETag), `"`) + `"`), out.VersionId, nil
@@ -227,7 +231,8 @@ func (u upload) part(ctx context.Context, id *string, number *int32, part *io.Se
 		})
 		if err != nil {
 			return nil, err
-		} else if out.CopyPartResult == nil {
+		}
+		if out.CopyPartResult == nil {
 			return nil, errors.New("the store did not say how a copy ended")
 		}
 		return out.CopyPartResult.ETag, nil

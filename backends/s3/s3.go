@@ -128,7 +128,8 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 			return o, err
 		}
 		return o, rest.PastEnd(o, offset)
-	} else if err != nil {
+	}
+	if err != nil {
 		return backends.Object{}, sorted(err)
 	}
 	o := backends.Object{Key: key, Modified: aws.ToTime(out.LastModified), Version: backends.Version(aws.ToString(out.ETag))}

@@ -21,7 +21,8 @@ func Serve(ctx context.Context, l net.Listener, log *slog.Logger, serve func(con
 		conn, err := l.Accept()
 		if errors.Is(err, net.ErrClosed) {
 			return
-		} else if err != nil {
+		}
+		if err != nil {
 			log.Warn("cannot accept a client", "address", l.Addr(), "error", err)
 			time.Sleep(acceptPause)
 			continue

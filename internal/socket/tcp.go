@@ -26,7 +26,8 @@ func ListenTCP(ctx context.Context, address string, safe bool) (net.Listener, er
 	}
 	if err != nil {
 		return nil, errs.New(ErrAddress, "%q is not an address: write it like 127.0.0.1:7070, or :7070 for every interface", address)
-	} else if !safe && !IsLoopback(host) {
+	}
+	if !safe && !IsLoopback(host) {
 		return nil, errs.New(ErrAddress, "%s can be reached from other machines, so it needs --tls-cert and --tls-key, or --insecure", address)
 	}
 	return new(net.ListenConfig).Listen(ctx, "tcp", address)

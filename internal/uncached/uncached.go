@@ -29,12 +29,14 @@ func WriteAt(f File, p []byte, offset int64) (int, error) {
 	return transfer(f, unix.Pwritev2, f.WriteAt, p, offset)
 }
 
-// TryReadAt is the file's own, but fails with ErrWouldWait unless the page cache has it all. The kernel then begins to read it.
+// TryReadAt is the file's own, but fails with ErrWouldWait unless the page cache has it all. The kernel then begins to
+// read it.
 func TryReadAt(f File, p []byte, offset int64) (int, error) {
 	n, err := unix.Preadv2(int(f.Fd()), [][]byte{p}, offset, unix.RWF_NOWAIT)
 	if errors.Is(err, unix.EAGAIN) || err == nil && 0 < n && n < len(p) {
 		return 0, ErrWouldWait
-	} else if err == nil && n == len(p) {
+	}
+	if err == nil && n == len(p) {
 		return n, nil
 	}
 	return f.ReadAt(p, offset)

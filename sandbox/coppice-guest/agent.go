@@ -110,7 +110,8 @@ func (a *agent) answer(raw net.Conn) {
 	if err != nil {
 		return
 	}
-	switch err = json.Unmarshal(payload, &r); {
+	err = json.Unmarshal(payload, &r)
+	switch {
 	case err != nil:
 	case r.Run != nil:
 		result, err = a.run(conn, *r.Run)
@@ -157,8 +158,8 @@ func awaitCgroup(event string, patience time.Duration) bool {
 	return false
 }
 
-// wake lets no command run before the guest has its own entropy. It only logs any other failure, which is the guest's own
-// doing and must not cost it its processes.
+// wake lets no command run before the guest has its own entropy. It only logs any other failure, which is the guest's
+// own doing and must not cost it its processes.
 func (a *agent) wake(w guest.Wake) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()

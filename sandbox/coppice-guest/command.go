@@ -50,7 +50,8 @@ func (a *agent) run(conn *guest.Conn, c guest.Command) (result guest.Result, err
 		}
 		return guest.Result{Status: statusCannotExecute}, nil
 	}
-	if result.Status = int32(status.ExitStatus()); status.Signaled() {
+	result.Status = int32(status.ExitStatus())
+	if status.Signaled() {
 		result.Status, result.TimedOut = statusSignalled+int32(status.Signal()), errors.Is(ctx.Err(), context.DeadlineExceeded)
 	}
 	if err := syncRoot(); err != nil {
@@ -149,7 +150,8 @@ func feed(input io.WriteCloser, conn *guest.Conn) {
 		_, data, err := conn.Receive()
 		if err != nil {
 			return
-		} else if len(data) == 0 {
+		}
+		if len(data) == 0 {
 			_ = input.Close()
 			return
 		}

@@ -1,5 +1,5 @@
-// Coppice-guest is a sandbox's init and its agent. As /init of an initrd it loads /modules/* in order and mounts /dev/vda,
-// so the root disk needs nothing of ours. With no initrd it is /sbin/coppice-guest on that disk.
+// Coppice-guest is a sandbox's init and its agent. As /init of an initrd it loads /modules/* in order and mounts
+// /dev/vda, so the root disk needs nothing of ours. With no initrd it is /sbin/coppice-guest on that disk.
 //
 // Process 1 only reaps orphans, and keeps a second process running that answers the host.
 package main
@@ -24,7 +24,8 @@ import (
 const (
 	agentArg   = "--agent"
 	rootDevice = "/dev/vda"
-	// home has what the host tells the guest. Others see it read-only, and the agent writes it as its working directory.
+	// home has what the host tells the guest. Others see it read-only, and the agent writes it as its working
+	// directory.
 	home = "/run/coppice"
 	// cgroup holds every command, and not the agent.
 	cgroup = "/sys/fs/cgroup/sandbox"

@@ -130,7 +130,8 @@ func SendParts[R any](
 	for i := range receipts {
 		from := int64(i) * size
 		senders.Go(func() (err error) {
-			if err = ctx.Err(); err == nil {
+			err = ctx.Err()
+			if err == nil {
 				receipts[i], err = send(ctx, i, io.NewSectionReader(body, from, min(size, body.Size()-from)))
 			}
 			return err

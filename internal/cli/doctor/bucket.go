@@ -17,7 +17,8 @@ func (s Server) checkBucket(ctx context.Context, known engine.Outlook) Finding {
 	const tryIt = "pass its whole URL as --bucket, to try it from here"
 	if s.BucketURL != "" {
 		return s.tryBucket(ctx)
-	} else if _, err := engine.Preflight(ctx, s.DataDir, engine.Options{Key: s.Key, OldKey: s.OldKey}); err != nil {
+	}
+	if _, err := engine.Preflight(ctx, s.DataDir, engine.Options{Key: s.Key, OldKey: s.OldKey}); err != nil {
 		return refused(err)
 	}
 	switch own := s.Status.GetBucket(); {

@@ -26,7 +26,8 @@ var unfit = map[int64]string{
 	unix.NFS_SUPER_MAGIC: "NFS, whose locks may not keep a second server out", unix.SMB2_SUPER_MAGIC: "SMB, whose locks may not keep a second server out",
 }
 
-// checkData tries the directory, or else the one in which a server would make it. It is told why the store there is unreadable, if it is.
+// checkData tries the directory, or else the one in which a server would make it. It is told why the store there is
+// unreadable, if it is.
 func checkData(dataDir string, unreadable error) Finding {
 	dir := dataDir
 	var space unix.Statfs_t

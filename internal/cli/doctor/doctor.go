@@ -1,4 +1,5 @@
-// Package doctor tries what a server needs of its machine and its bucket, and says how to mend what is missing. It leaves nothing behind.
+// Package doctor tries what a server needs of its machine and its bucket, and says how to mend what is missing. It
+// leaves nothing behind.
 package doctor
 
 import (
@@ -76,7 +77,8 @@ func lacking(state State, cost string, err error) Finding {
 func checkFUSE() Finding {
 	if err := kernel.CheckFUSE(); err != nil {
 		return lacking(Failed, "nothing can be mounted", err)
-	} else if err := tryMount(); err != nil {
+	}
+	if err := tryMount(); err != nil {
 		return Finding{State: Failed, Detail: "a trial mount failed: " + err.Error(),
 			Fix: "in a container, add --cap-add SYS_ADMIN and --security-opt apparmor=unconfined; elsewhere, " + kernel.FUSEHelper + " must be setuid root"}
 	}
@@ -100,7 +102,8 @@ func checkNBD() Finding {
 	const cost = "attach, mount --fs and sandboxes will not work"
 	if err := kernel.CheckAttach(); err != nil {
 		return lacking(Warning, cost, err)
-	} else if err := kernel.CheckLoop(); err != nil && !kernel.HasNBD() {
+	}
+	if err := kernel.CheckLoop(); err != nil && !kernel.HasNBD() {
 		return lacking(Warning, cost, err)
 	}
 	f := fine("the kernel's NBD driver will serve attached disks")
@@ -123,9 +126,11 @@ func checkKVM() Finding {
 	}
 	if runtime.GOARCH != "amd64" {
 		return Finding{State: Warning, Detail: "sandboxes will not work on " + runtime.GOARCH, Fix: "run them on x86-64"}
-	} else if err := kernel.CheckKVM(); err != nil {
+	}
+	if err := kernel.CheckKVM(); err != nil {
 		return lacking(Warning, "sandboxes can only be emulated by QEMU, which is slow", err)
-	} else if runtimes == nil {
+	}
+	if runtimes == nil {
 		return Finding{State: Warning, Detail: "KVM works, but no program for sandboxes is on PATH",
 			Fix: "install Firecracker or qemu-system-x86, or name one with serve --firecracker or --qemu"}
 	}

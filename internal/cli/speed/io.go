@@ -40,7 +40,8 @@ func timeSyncs(ctx context.Context, disk *attach.Image) (Latency, error) {
 	return took[0], nil
 }
 
-// timeStreams fills a disk, and reads it back. Each chunk is the same noise after its own offset, so all of it is verified.
+// timeStreams fills a disk, and reads it back. Each chunk is the same noise after its own offset, so all of it is
+// verified.
 func timeStreams(ctx context.Context, disk *attach.Image, size int64) (write, read float64, err error) {
 	const stamp = 8
 	data, began := noise(Chunk), time.Now()

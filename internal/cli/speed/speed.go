@@ -1,4 +1,5 @@
-// Package speed measures a running server through its client, on scratch disks of its own. It needs no root and no mount.
+// Package speed measures a running server through its client, on scratch disks of its own. It needs no root and no
+// mount.
 package speed
 
 import (
@@ -62,7 +63,8 @@ type run struct {
 	disks  []string
 }
 
-// Measure writes about a given number of bytes, which is a multiple of Chunk, and then removes them. It tells doing of each step.
+// Measure writes about a given number of bytes, which is a multiple of Chunk, and then removes them. It tells doing of
+// each step.
 func Measure(ctx context.Context, c *client.Client, size int64, doing func(string)) (report Report, err error) {
 	r := &run{Client: c, prefix: "bench-" + strings.ToLower(rand.Text()[:8])}
 	defer func() {

@@ -33,8 +33,10 @@ func refusal(format string, args ...any) error {
 func CheckFUSE() error {
 	f, err := os.OpenFile(FUSEDevice, os.O_RDWR, 0)
 	if errors.Is(err, fs.ErrNotExist) {
-		return refusal("%s is missing; load the fuse module, or give the container the device with --device %[1]s", FUSEDevice)
-	} else if err != nil {
+		return refusal("%s is missing; load the fuse module, or give the container the device with --device %[1]s",
+			FUSEDevice)
+	}
+	if err != nil {
 		return refusal("this user cannot use FUSE (%w); the usual mode of that device is 666", err)
 	}
 	_ = f.Close() // nothing was written
@@ -49,10 +51,13 @@ func CheckAttach() error {
 	var granted [2]unix.CapUserData
 	if os.Geteuid() != 0 {
 		return refusal("only root can attach or detach a device; use sudo, with the server's --data")
-	} else if err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &granted[0]); err != nil {
+	}
+	if err := unix.Capget(&unix.CapUserHeader{Version: unix.LINUX_CAPABILITY_VERSION_3}, &granted[0]); err != nil {
 		return fmt.Errorf("read this process's capabilities: %w", err)
-	} else if granted[0].Effective&(1<<unix.CAP_SYS_ADMIN) == 0 {
-		return refusal("attaching or detaching a device needs CAP_SYS_ADMIN, which this process lacks; run it on the host, or in a privileged container")
+	}
+	if granted[0].Effective&(1<<unix.CAP_SYS_ADMIN) == 0 {
+		return refusal("attaching or detaching a device needs CAP_SYS_ADMIN, which this process lacks; " +
+			"run it on the host, or in a privileged container")
 	}
 	return nil
 }
@@ -83,17 +88,21 @@ var HasNBD = sync.OnceValue(func() bool {
 // CheckLoop returns an error unless there are loop devices, which stand in for NBD.
 func CheckLoop() error {
 	if _, err := os.Stat("/dev/loop-control"); err != nil {
-		return errors.New("this machine offers neither NBD nor /dev/loop-control; load the nbd module, or give the container the host's /dev")
+		return errors.New("this machine offers neither NBD nor /dev/loop-control; " +
+			"load the nbd module, or give the container the host's /dev")
 	}
 	return nil
 }
 
-// CheckKVM returns an error unless KVM can run an ordinary guest. Some hosts have the device without the CPU's help, and it cannot.
+// CheckKVM returns an error unless KVM can run an ordinary guest. Some hosts have the device without the CPU's help,
+// and it cannot.
 func CheckKVM() error {
 	cpus, _ := os.ReadFile("/proc/cpuinfo") // without it, there is no telling
 	if !regexp.MustCompile(`(?m)^flags.*\b(vmx|svm)\b`).Match(cpus) {
-		return refusal("the CPU offers neither VMX nor SVM; turn virtualization on in the firmware, or choose a machine with nested virtualization")
-	} else if err := unix.Access(KVM, unix.R_OK|unix.W_OK); errors.Is(err, fs.ErrNotExist) {
+		return refusal("the CPU offers neither VMX nor SVM; " +
+			"turn virtualization on in the firmware, or choose a machine with nested virtualization")
+	}
+	if err := unix.Access(KVM, unix.R_OK|unix.W_OK); errors.Is(err, fs.ErrNotExist) {
 		return refusal("%s is missing; load the kvm_intel or kvm_amd module, or give the container the device", KVM)
 	} else if err != nil {
 		return refusal("this user cannot use %s (%w); run the server as root", KVM, err)

@@ -66,7 +66,11 @@ func (m Method[Request, Response]) Call(ctx context.Context, dir, name string, r
 }
 
 func (m Method[Request, Response]) send(ctx context.Context, client *http.Client, request Request) (Response, error) {
-	procedure := connect.NewClient[Request, Response](client, "http://localhost"+string(m), connect.WithCodec(jsonCodec{}))
+	procedure := connect.NewClient[Request, Response](
+		client,
+		"http://localhost"+string(m),
+		connect.WithCodec(jsonCodec{}),
+	)
 	response, err := procedure.CallUnary(ctx, connect.NewRequest(&request))
 	if err != nil {
 		var none Response

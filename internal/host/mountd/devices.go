@@ -110,7 +110,8 @@ func lockSockets() (*os.File, error) {
 	stateDir, err := os.Open(socketsDir)
 	if err != nil {
 		return nil, err
-	} else if err := unix.Flock(int(stateDir.Fd()), unix.LOCK_EX); err != nil {
+	}
+	if err := unix.Flock(int(stateDir.Fd()), unix.LOCK_EX); err != nil {
 		return nil, errors.Join(err, stateDir.Close())
 	}
 	return stateDir, nil

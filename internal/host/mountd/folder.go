@@ -93,7 +93,8 @@ func Disown(dir string) error {
 	path, err := findFolder(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	return os.RemoveAll(path)

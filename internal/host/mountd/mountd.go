@@ -84,7 +84,8 @@ func (d *daemon) mount(ctx context.Context, config Config) error {
 	ref, err := vfs.ParseRef(spec.GetRef())
 	if err != nil {
 		return err
-	} else if spec.Dir, err = mountpoint.Canonical(spec.GetDir()); err != nil {
+	}
+	if spec.Dir, err = mountpoint.Canonical(spec.GetDir()); err != nil {
 		return err
 	}
 	host, _ := os.Hostname() // The name only helps people to find the mount.
@@ -106,7 +107,10 @@ func (d *daemon) Unmount(_ context.Context, r *coppicev1.UnmountRequest) (*coppi
 	if err := d.live.Unmount(r.GetForce()); errors.Is(err, vfs.ErrBusy) {
 		return nil, connect.NewError(connect.CodeFailedPrecondition, err)
 	} else if err != nil && d.live.Dir() == "" {
-		return nil, connect.NewError(connect.CodeDataLoss, fmt.Errorf("%s is unmounted, but its last writes may not be durable: %w", r.GetDir(), err))
+		return nil, connect.NewError(
+			connect.CodeDataLoss,
+			fmt.Errorf("%s is unmounted, but its last writes may not be durable: %w", r.GetDir(), err),
+		)
 	} else if err != nil {
 		return nil, err
 	}
@@ -126,7 +130,8 @@ func Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (*coppicev1.Unmou
 	folder, err := findFolder(dir)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, noDaemon
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	c, err := client.New(client.Options{DataDir: folder})
@@ -144,5 +149,6 @@ func Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (*coppicev1.Unmou
 	} else if !dead {
 		return nil, noDaemon // The folder was that of an earlier mount with the same device number.
 	}
-	return nil, fmt.Errorf("%s is unmounted, but its process had died, so writes that were not synced may not be durable", dir)
+	return nil, fmt.Errorf("%s is unmounted, but its process had died, so writes that were not synced may not be "+
+		"durable", dir)
 }

@@ -1,5 +1,5 @@
-// Package mountpoint finds, checks and removes Coppice's FUSE mounts in the host's mount table. It asks nothing of a mount that
-// could wait for its server.
+// Package mountpoint finds, checks and removes Coppice's FUSE mounts in the host's mount table. It asks nothing of a
+// mount that could wait for its server.
 package mountpoint
 
 import (
@@ -35,7 +35,8 @@ func Canonical(dir string) (string, error) {
 	}
 	if _, found, _ := Identify(dir); found { // looking at it would wait for a server that may be away
 		return dir, nil
-	} else if resolved, err := filepath.EvalSymlinks(dir); err == nil {
+	}
+	if resolved, err := filepath.EvalSymlinks(dir); err == nil {
 		return resolved, nil
 	}
 	parent, err := Canonical(filepath.Dir(dir))
@@ -148,14 +149,16 @@ func Check(dir string) error {
 	d, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return badMountPoint(dir, err)
 	}
 	defer d.Close()
 	if _, err := d.Readdirnames(1); errors.Is(err, io.EOF) {
 		return nil
 	}
-	return errs.New(errs.ErrBusy, "%s %w, and a mount would hide its files; choose an empty directory", dir, ErrHasFiles)
+	return errs.New(errs.ErrBusy, "%s %w, and a mount would hide its files; choose an empty directory",
+		dir, ErrHasFiles)
 }
 
 // WriteBack has the kernel hand over what was written through mmap, as far as it can.
@@ -194,7 +197,8 @@ func unmountOnce(dir string, lazy bool) error {
 	output, err := exec.Command(kernel.FUSEHelper, option, "--", dir).CombinedOutput()
 	if bytes.Contains(output, []byte("busy")) {
 		return syscall.EBUSY
-	} else if err != nil {
+	}
+	if err != nil {
 		return fmt.Errorf("unmount %s: %w: %s", dir, err, bytes.TrimSpace(output))
 	}
 	return nil

@@ -43,7 +43,8 @@ type backlog struct {
 }
 
 func (b *backlog) count(bytes int) {
-	if b.bytes += bytes; !b.ended {
+	b.bytes += bytes
+	if !b.ended {
 		backlogs.Add(int64(bytes))
 	}
 }
@@ -92,7 +93,8 @@ func (b *backlog) reconcile(welcome *wire.Welcome) error {
 	b.trim(welcome.GetApplied())
 	b.durable = welcome.GetApplied()
 	for sequence, c := range b.awaited {
-		if c.result, c.survived = welcome.GetResults()[sequence]; c.survived && c.succeeded != nil {
+		c.result, c.survived = welcome.GetResults()[sequence]
+		if c.survived && c.succeeded != nil {
 			c.succeeded(&wire.Reply{Attr: &wire.Attr{Ino: c.result}, Era: welcome.GetEra()})
 		}
 	}
@@ -104,9 +106,11 @@ func (b *backlog) reconcile(welcome *wire.Welcome) error {
 func (s *session) change(c *change) error {
 	if s.readOnly {
 		return vfs.ErrReadOnly
-	} else if len(c.payload) > wire.MaxPayload {
+	}
+	if len(c.payload) > wire.MaxPayload {
 		return fmt.Errorf("%w: one change carries at most %d bytes", vfs.ErrTooLarge, wire.MaxPayload)
-	} else if err := s.awaitBacklogSpace(); err != nil {
+	}
+	if err := s.awaitBacklogSpace(); err != nil {
 		return err
 	}
 	s.changes <- struct{}{}
@@ -117,9 +121,11 @@ func (s *session) change(c *change) error {
 		if s.hasSurvived(c, err != nil) {
 			c.reply = &wire.Reply{Count: int64(c.result)}
 			return nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
-		} else if s.send(conn, c) {
+		}
+		if s.send(conn, c) {
 			if err := c.wait(); !errors.Is(err, errDisconnected) {
 				return err
 			}
@@ -138,7 +144,8 @@ func (s *session) hasSurvived(c *change, givingUp bool) bool {
 	return c.survived
 }
 
-// send numbers a change and sends it. It does nothing, and returns false, if conn is no longer the session's connection.
+// send numbers a change and sends it. It does nothing, and returns false, if conn is no longer the session's
+// connection.
 func (s *session) send(conn *connection, c *change) bool {
 	s.ordering.Lock()
 	defer s.ordering.Unlock()
@@ -160,7 +167,12 @@ func (s *session) send(conn *connection, c *change) bool {
 func (s *session) noteReply(c *change, reply *wire.Reply) {
 	var kept pastChange
 	if reply.GetStep() != nil {
-		kept = pastChange{proto.CloneOf(c.request), bufpool.Get(len(c.payload)), reply.GetAttr().GetIno(), reply.GetCount()}
+		kept = pastChange{
+			proto.CloneOf(c.request),
+			bufpool.Get(len(c.payload)),
+			reply.GetAttr().GetIno(),
+			reply.GetCount(),
+		}
 		kept.request.Step = reply.GetStep()
 		copy(kept.payload, c.payload)
 	}
@@ -249,6 +261,7 @@ func (s *session) syncInBackground() {
 				return
 			}
 		}
-		failed = s.sync(&call{request: &wire.Request{Op: wire.Op_OP_SETTLE}}) != nil // The next fsync reports the cause.
+		// The next fsync reports the cause.
+		failed = s.sync(&call{request: &wire.Request{Op: wire.Op_OP_SETTLE}}) != nil
 	}
 }

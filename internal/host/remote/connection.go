@@ -79,7 +79,8 @@ func (conn *connection) receive(in *wire.Reader) error {
 		n, err := in.Next(reply)
 		if err != nil {
 			return err
-		} else if reply.GetId() != 0 {
+		}
+		if reply.GetId() != 0 {
 			err = conn.finish(in, reply, n)
 		} else if n > 0 || len(conn.notices) > 0 && len(reply.GetNotices()) > 0 {
 			err = errors.New("the server sent an invalidation that the protocol does not allow here")
@@ -107,7 +108,8 @@ func (conn *connection) finish(in *wire.Reader, reply *wire.Reply, payload int) 
 	if err := in.Payload(c.data); err != nil {
 		return err
 	}
-	if c.reply = reply; c.answered != nil {
+	c.reply = reply
+	if c.answered != nil {
 		c.answered(reply)
 	}
 	conn.mu.Lock()
@@ -141,7 +143,8 @@ func (conn *connection) send(r *wire.Request, payload []byte) {
 }
 
 func (c *call) wait() error {
-	if <-c.done; c.reply == nil {
+	<-c.done
+	if c.reply == nil {
 		return errDisconnected
 	}
 	return c.reply.GetError().Err()

@@ -66,7 +66,10 @@ func Abandon(ctx context.Context, dial Dial, ref vfs.Ref, lease uint64) bool {
 	}
 	conn := newConnection(socket)
 	context.AfterFunc(ctx, func() { conn.disconnect(ctx.Err()) })
-	if _, err = conn.roundTrip(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{Ref: ref.String(), Lease: lease, Resume: true}}); err == nil {
+	_, err = conn.roundTrip(
+		&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{Ref: ref.String(), Lease: lease, Resume: true}},
+	)
+	if err == nil {
 		_, err = conn.roundTrip(&wire.Request{Op: wire.Op_OP_ABANDON})
 	}
 	return err == nil
@@ -80,7 +83,8 @@ func (d *Device) ServePauses(pause func() (resume func(), err error)) {
 		conn, err := d.await(context.Background())
 		if err != nil {
 			return
-		} else if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_AWAIT_PAUSE}); err != nil {
+		}
+		if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_AWAIT_PAUSE}); err != nil {
 			conn.disconnect(err)
 			continue
 		}
@@ -94,7 +98,10 @@ func (d *Device) ServePauses(pause func() (resume func(), err error)) {
 
 // bounded makes a call, and fails the device if the call takes too long.
 func (d *Device) bounded(call func() error) error {
-	defer time.AfterFunc(d.patience, func() { d.Fail(fmt.Errorf("a request has had no answer for %v", d.patience)) }).Stop()
+	timeout := time.AfterFunc(d.patience, func() {
+		d.Fail(fmt.Errorf("a request has had no answer for %v", d.patience))
+	})
+	defer timeout.Stop()
 	return call()
 }
 

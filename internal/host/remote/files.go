@@ -46,7 +46,13 @@ func (s *session) Open(ino vfs.Ino, writable bool) (vfs.File, error) {
 	if err != nil {
 		return nil, err
 	}
-	c := &call{request: &wire.Request{Op: wire.Op_OP_OPEN, At: &wire.Place{Ino: uint64(ino), Handle: f.number}, Writable: writable}}
+	c := &call{
+		request: &wire.Request{
+			Op:       wire.Op_OP_OPEN,
+			At:       &wire.Place{Ino: uint64(ino), Handle: f.number},
+			Writable: writable,
+		},
+	}
 	c.answered = func(reply *wire.Reply) {
 		if reply.GetError() == nil {
 			s.mu.Lock()
@@ -125,7 +131,8 @@ func (f *file) change(c *change) error {
 func (f *file) Close() error {
 	s := f.s
 	s.mu.Lock()
-	if s.files[f.ino] = slices.DeleteFunc(s.files[f.ino], func(o *file) bool { return o == f }); len(s.files[f.ino]) == 0 {
+	s.files[f.ino] = slices.DeleteFunc(s.files[f.ino], func(o *file) bool { return o == f })
+	if len(s.files[f.ino]) == 0 {
 		delete(s.files, f.ino)
 	}
 	s.opened--
@@ -139,7 +146,9 @@ func (f *file) ReadAt(p []byte, offset int64) (n int, err error) {
 		c.into, c.request.Count = part, int64(len(part))
 		if err := f.do(c); err != nil {
 			return n, err
-		} else if n += len(c.data); len(c.data) < len(part) {
+		}
+		n += len(c.data)
+		if len(c.data) < len(part) {
 			return n, io.EOF
 		}
 	}

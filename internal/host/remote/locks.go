@@ -66,7 +66,8 @@ func (f *file) lock(ctx context.Context, op wire.Op, l vfs.Lock, slots chan stru
 	mayHold := f.noteOwner(l)
 	if l.Mode == vfs.LockNone && !mayHold {
 		return nil
-	} else if l.Mode == vfs.LockNone && !l.Flock && l.First == 0 && l.Last == vfs.LockToEnd {
+	}
+	if l.Mode == vfs.LockNone && !l.Flock && l.First == 0 && l.Last == vfs.LockToEnd {
 		f.forgetOwner(l.Owner) // This comes first, since another of the owner's threads may take a lock meanwhile.
 	}
 	select {
@@ -80,7 +81,8 @@ func (f *file) lock(ctx context.Context, op wire.Op, l vfs.Lock, slots chan stru
 	for inDoubt := false; ; inDoubt = true {
 		conn, err := f.s.await(ctx)
 		if err == nil {
-			if err = conn.start(c).waitOrInterrupt(ctx, conn); !errors.Is(err, errDisconnected) {
+			err = conn.start(c).waitOrInterrupt(ctx, conn)
+			if !errors.Is(err, errDisconnected) {
 				return err
 			}
 			continue
@@ -111,10 +113,14 @@ func (f *file) unlockLater(l vfs.Lock) bool {
 	defer s.mu.Unlock()
 	if s.ended.Err() != nil {
 		return true
-	} else if s.conn != nil && s.conn.ended.Err() == nil {
+	}
+	if s.conn != nil && s.conn.ended.Err() == nil {
 		return false
-	} else if len(s.unlocks) >= wire.MaxLockWaits {
-		s.end(failure{errors.New("too many locks were given up while there was no server"), len(s.backlog.unsynced) > 0})
+	}
+	if len(s.unlocks) >= wire.MaxLockWaits {
+		s.end(
+			failure{errors.New("too many locks were given up while there was no server"), len(s.backlog.unsynced) > 0},
+		)
 	}
 	l.Mode = vfs.LockNone
 	s.unlocks = append(s.unlocks, f.lockCall(wire.Op_OP_TRY_LOCK, l).request)

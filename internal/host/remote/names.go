@@ -40,12 +40,14 @@ func (s *session) edit(r *wire.Request, payload []byte) error {
 	return s.change(c)
 }
 
-// editAttr makes a change that answers with the attributes of an inode, which is the one that it creates if ino is zero.
+// editAttr makes a change that answers with the attributes of an inode, which is the one that it creates if ino is
+// zero.
 func (s *session) editAttr(c *change, ino vfs.Ino) (vfs.Attr, error) {
 	defer s.noteCached(&c.call)
 	if err := s.change(c); err != nil || !c.survived {
 		return attrOf(&c.call, err)
-	} else if ino == 0 {
+	}
+	if ino == 0 {
 		ino = vfs.Ino(c.result)
 	}
 	return s.Stat(ino)
@@ -77,7 +79,10 @@ func (s *session) Stat(ino vfs.Ino) (vfs.Attr, error) {
 }
 
 func (s *session) SetAttr(ino vfs.Ino, c vfs.AttrChange) (vfs.Attr, error) {
-	return s.editAttr(newChange(&wire.Request{Op: wire.Op_OP_SET_ATTR, At: target(ino, ""), Change: wire.NewAttrChange(c)}), ino)
+	return s.editAttr(
+		newChange(&wire.Request{Op: wire.Op_OP_SET_ATTR, At: target(ino, ""), Change: wire.NewAttrChange(c)}),
+		ino,
+	)
 }
 
 func newChange(r *wire.Request) *change { return &change{call: call{request: r}} }
@@ -105,15 +110,22 @@ func (s *session) Lookup(dir vfs.Ino, name string) (vfs.Attr, error) {
 
 func (s *session) ReadDirPage(dir vfs.Ino, after vfs.Cookie, limit int, withAttrs bool) (page vfs.DirPage, err error) {
 	c := &call{request: &wire.Request{
-		Op: wire.Op_OP_READ_DIR, At: &wire.Place{Ino: uint64(dir), Offset: int64(after)}, Count: int64(limit), WithAttrs: withAttrs,
+		Op: wire.Op_OP_READ_DIR, At: &wire.Place{Ino: uint64(dir), Offset: int64(after)}, Count: int64(limit),
+		WithAttrs: withAttrs,
 	}}
 	if err := s.do(c); err != nil {
 		return page, err
 	}
 	told := []vfs.Notice{{Ino: dir}}
 	for _, e := range c.reply.GetEntries() {
-		entry := vfs.DirEntry{Name: string(e.GetName()), Ino: vfs.Ino(e.GetIno()), Type: e.GetType(), Cookie: vfs.Cookie(e.GetCookie())}
-		if page.Entries = append(page.Entries, entry); withAttrs {
+		entry := vfs.DirEntry{
+			Name:   string(e.GetName()),
+			Ino:    vfs.Ino(e.GetIno()),
+			Type:   e.GetType(),
+			Cookie: vfs.Cookie(e.GetCookie()),
+		}
+		page.Entries = append(page.Entries, entry)
+		if withAttrs {
 			page.Attrs = append(page.Attrs, e.GetAttr().VFS())
 			told = append(told, vfs.Notice{Ino: dir, Name: entry.Name}, vfs.Notice{Ino: entry.Ino})
 		}
@@ -140,7 +152,10 @@ func (s *session) Rmdir(dir vfs.Ino, name string) error {
 }
 
 func (s *session) Rename(fromDir vfs.Ino, from string, toDir vfs.Ino, to string, mode vfs.RenameMode) error {
-	return s.edit(&wire.Request{Op: wire.Op_OP_RENAME, At: target(toDir, to), From: target(fromDir, from), Mode: uint32(mode)}, nil)
+	return s.edit(
+		&wire.Request{Op: wire.Op_OP_RENAME, At: target(toDir, to), From: target(fromDir, from), Mode: uint32(mode)},
+		nil,
+	)
 }
 
 // The kernel keeps no extended attributes, and their names are not those of files.

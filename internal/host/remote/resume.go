@@ -35,7 +35,8 @@ func (f final) Unwrap() error { return f.error }
 func asFinal(err error) error {
 	kinds := []error{vfs.ErrStale, vfs.ErrNotFound, vfs.ErrBusy, vfs.ErrDenied, vfs.ErrBadToken, vfs.ErrInvalid}
 	codes := []connect.Code{connect.CodeUnauthenticated, connect.CodePermissionDenied, connect.CodeNotFound}
-	if slices.ContainsFunc(kinds, func(kind error) bool { return errors.Is(err, kind) }) || slices.Contains(codes, connect.CodeOf(err)) {
+	isKind := func(kind error) bool { return errors.Is(err, kind) }
+	if slices.ContainsFunc(kinds, isKind) || slices.Contains(codes, connect.CodeOf(err)) {
 		return final{err}
 	}
 	return err
@@ -43,7 +44,8 @@ func asFinal(err error) error {
 
 func (s *session) begin(ctx context.Context) (conn *connection, err error) {
 	for range firstTries {
-		if conn, err = s.connect(ctx, false); !errors.Is(err, errDisconnected) {
+		conn, err = s.connect(ctx, false)
+		if !errors.Is(err, errDisconnected) {
 			break
 		}
 	}
@@ -95,13 +97,17 @@ func (s *session) reconnect() *connection {
 		if err == nil {
 			s.report(slog.LevelInfo, "I/O has resumed", "after", time.Since(lost).Round(time.Millisecond))
 			return conn
-		} else if _, refused := errors.AsType[final](err); refused {
+		}
+		if _, refused := errors.AsType[final](err); refused {
 			s.fail(err)
-			s.report(slog.LevelError, "I/O fails from now on; start again with a new mount or attachment", "cause", context.Cause(s.ended))
+			s.report(slog.LevelError, "I/O fails from now on; start again with a new mount or attachment",
+				"cause", context.Cause(s.ended))
 		}
 		s.mu.Lock()
-		if noRoom = nil; errors.Is(err, vfs.ErrTooLarge) {
-			noRoom = errors.New("the server has not taken the session back: " + err.Error()) // Unwrapped, so programs get EIO.
+		noRoom = nil
+		if errors.Is(err, vfs.ErrTooLarge) {
+			// Unwrapped, so programs get EIO.
+			noRoom = errors.New("the server has not taken the session back: " + err.Error())
 		}
 		s.mu.Unlock()
 		if err := delays.Wait(s.ended); err != nil {
@@ -120,13 +126,15 @@ func (s *session) connect(ctx context.Context, resume bool) (*connection, error)
 	conn := newConnection(socket)
 	stop := context.AfterFunc(s.ended, func() { conn.disconnect(context.Cause(s.ended)) })
 	context.AfterFunc(conn.ended, func() { stop() })
-	if err = s.hello(conn, resume); err == nil {
+	err = s.hello(conn, resume)
+	if err == nil {
 		s.tasks.Go(func() { s.renew(conn) })
 		go s.cache.follow(conn) // Close does not wait for this, since it may be waiting for the kernel.
 		err = s.resume(conn)
 	}
 	if _, failed := errors.AsType[final](err); failed {
-		_, _ = conn.roundTrip(&wire.Request{Op: wire.Op_OP_GOODBYE}) // This spares others the wait for its lease to expire.
+		// This spares others the wait for its lease to expire.
+		_, _ = conn.roundTrip(&wire.Request{Op: wire.Op_OP_GOODBYE})
 	}
 	if err != nil {
 		conn.disconnect(err)
@@ -140,13 +148,16 @@ func (s *session) hello(conn *connection, resume bool) error {
 	asked := time.Now()
 	reply, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{
 		Ref: s.opts.Ref.String(), Lease: s.lease, Resume: resume, Device: s.device,
-		Holder: s.opts.Holder, Machine: s.opts.Machine, ReadOnly: s.opts.ReadOnly, Exclusive: s.opts.Exclusive, Force: s.opts.Force,
+		Holder: s.opts.Holder, Machine: s.opts.Machine, ReadOnly: s.opts.ReadOnly,
+		Exclusive: s.opts.Exclusive, Force: s.opts.Force,
 	}})
 	welcome := reply.GetWelcome()
 	if welcome == nil {
 		return asFinal(cmp.Or(err, errors.New("the server's greeting lacks the session's state")))
-	} else if !resume {
-		s.readOnly, s.blank, s.cacheTime = welcome.GetReadOnly(), welcome.GetBlank(), time.Duration(welcome.GetCacheNanos())
+	}
+	if !resume {
+		s.readOnly, s.blank = welcome.GetReadOnly(), welcome.GetBlank()
+		s.cacheTime = time.Duration(welcome.GetCacheNanos())
 		s.cache.renewed(asked)
 	}
 	s.mu.Lock()
@@ -178,11 +189,14 @@ func (s *session) renew(conn *connection) {
 func (s *session) resume(conn *connection) error {
 	if err := s.replay(conn); err != nil {
 		return err
-	} else if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_REPLAYED}); err != nil {
+	}
+	if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_REPLAYED}); err != nil {
 		return err
-	} else if err := s.reopen(conn); err != nil {
+	}
+	if err := s.reopen(conn); err != nil {
 		return err
-	} else if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_RESUMED}); err != nil {
+	}
+	if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_RESUMED}); err != nil {
 		return err
 	}
 	for {
@@ -195,7 +209,8 @@ func (s *session) resume(conn *connection) error {
 		}
 		unlock := s.unlocks[0]
 		s.mu.Unlock()
-		if _, err := conn.roundTrip(unlock); errors.Is(err, errDisconnected) { // Any other error is for a file that is gone.
+		// Any other error is for a file that is gone.
+		if _, err := conn.roundTrip(unlock); errors.Is(err, errDisconnected) {
 			return err
 		}
 		s.mu.Lock()
@@ -234,11 +249,20 @@ func (s *session) reopen(conn *connection) error {
 		files = append(files, same...)
 	}
 	s.mu.Unlock()
-	for batch := range slices.Chunk(slices.DeleteFunc(files, func(f *file) bool { return f.stale.Load() }), wire.MaxEntries) {
+	files = slices.DeleteFunc(files, func(f *file) bool { return f.stale.Load() })
+	for batch := range slices.Chunk(files, wire.MaxEntries) {
 		request := &wire.Request{Op: wire.Op_OP_REOPEN}
 		for _, f := range batch {
-			request.Reopen = append(request.Reopen,
-				&wire.Handle{Number: f.number, Ino: uint64(f.ino), Writable: f.writable, Born: f.born, Era: f.era.Load()})
+			request.Reopen = append(
+				request.Reopen,
+				&wire.Handle{
+					Number:   f.number,
+					Ino:      uint64(f.ino),
+					Writable: f.writable,
+					Born:     f.born,
+					Era:      f.era.Load(),
+				},
+			)
 		}
 		reply, err := conn.roundTrip(request)
 		if err != nil {

@@ -143,9 +143,11 @@ func (s *session) await(ctx context.Context) (*connection, error) {
 		s.mu.Unlock()
 		if s.ended.Err() != nil {
 			return nil, context.Cause(s.ended)
-		} else if conn != nil && conn.ended.Err() == nil {
+		}
+		if conn != nil && conn.ended.Err() == nil {
 			return conn, nil
-		} else if err := cmp.Or(unreachable, ctx.Err()); err != nil {
+		}
+		if err := cmp.Or(unreachable, ctx.Err()); err != nil {
 			return nil, err
 		}
 		select {
@@ -164,7 +166,8 @@ func (s *session) do(c *call) error {
 		conn, err := s.await(context.Background())
 		if err != nil {
 			return err
-		} else if err := conn.start(c).wait(); !errors.Is(err, errDisconnected) {
+		}
+		if err := conn.start(c).wait(); !errors.Is(err, errDisconnected) {
 			return err
 		}
 	}
@@ -223,7 +226,8 @@ func (s *session) sayGoodbye() {
 		conn, err := s.await(ctx)
 		if err != nil {
 			return
-		} else if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_GOODBYE}); !errors.Is(err, errDisconnected) {
+		}
+		if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_GOODBYE}); !errors.Is(err, errDisconnected) {
 			return
 		}
 	}

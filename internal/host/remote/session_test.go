@@ -159,7 +159,12 @@ func TestTheKernelsCacheIsDroppedOnlyWhenTheLeaseIsNotRenewed(t *testing.T) {
 func TestADeviceFailsForGoodAtAFailedWriteAndGivesUpItsLease(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		server := &scriptedServer{}
-		device, err := OpenDevice(t.Context(), server.dial, Options{Ref: vfs.Ref{Disk: "a"}, Patience: time.Minute}, server)
+		device, err := OpenDevice(
+			t.Context(),
+			server.dial,
+			Options{Ref: vfs.Ref{Disk: "a"}, Patience: time.Minute},
+			server,
+		)
 		require.NoError(t, err)
 		defer func() { _ = device.Close() }()
 		image, err := device.Open(fileIno, true)

@@ -40,7 +40,8 @@ func (f family) members() (pids []int, err error) {
 			continue
 		}
 		children[stat.PPID] = append(children[stat.PPID], p.PID)
-		if env, _ := p.Environ(); p.PID == f.root || f.mark != "" && slices.Contains(env, f.mark) { // another user's cannot be read
+		// Another user's cannot be read.
+		if env, _ := p.Environ(); p.PID == f.root || f.mark != "" && slices.Contains(env, f.mark) {
 			next = append(next, p.PID)
 		}
 	}
@@ -69,11 +70,13 @@ func (f family) kill() error {
 		pids, err := f.members()
 		if len(pids) == 0 || err != nil {
 			return err
-		} else if time.Since(began) > patience {
+		}
+		if time.Since(began) > patience {
 			return fmt.Errorf("processes %v could not be killed, and may go on writing", pids)
 		}
 		sig := syscall.SIGKILL
-		if slices.ContainsFunc(pids, func(pid int) bool { return !slices.Contains(stopped, pid) }) && time.Since(began) < patience/10 {
+		if slices.ContainsFunc(pids, func(pid int) bool { return !slices.Contains(stopped, pid) }) &&
+			time.Since(began) < patience/10 {
 			sig, stopped = syscall.SIGSTOP, pids
 		}
 		for _, pid := range pids {

@@ -52,10 +52,12 @@ func Start() (s *Supervisor, err error) {
 	}
 	guard := exec.Command("/bin/sh", "-c", guardScript, program, s.mark)
 	guard.Dir, guard.SysProcAttr = "/", &syscall.SysProcAttr{Setsid: true}
-	if s.toGuard, err = guard.StdinPipe(); err == nil {
+	s.toGuard, err = guard.StdinPipe()
+	if err == nil {
 		err = errors.Join(guard.Start(), unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
 	}
-	if s.guard = guard.Process; err != nil {
+	s.guard = guard.Process
+	if err != nil {
 		return nil, fmt.Errorf("start the process that guards the command: %w", err)
 	}
 	return s, nil
@@ -75,7 +77,8 @@ type Exit struct {
 	Stopped error
 }
 
-// Run runs a command to its end. If ctx ends or a signal comes, it asks all of the command's processes to stop, and then makes them.
+// Run runs a command to its end. If ctx ends or a signal comes, it asks all of the command's processes to stop, and
+// then makes them.
 func (s *Supervisor) Run(ctx context.Context, cmd *exec.Cmd, patient func(cause error) bool) (exit Exit, err error) {
 	for _, sig := range []os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT} {
 		if !signal.Ignored(sig) {
@@ -100,11 +103,13 @@ func (s *Supervisor) Run(ctx context.Context, cmd *exec.Cmd, patient func(cause 
 		}
 		return exit, nil
 	case sig := <-s.signals:
-		if exit.Signal = sig.(syscall.Signal); !fromTerminal(exit.Signal) {
+		exit.Signal = sig.(syscall.Signal)
+		if !fromTerminal(exit.Signal) {
 			s.family().signal(exit.Signal)
 		}
 	case <-ctx.Done():
-		if exit.Stopped = context.Cause(ctx); patient(exit.Stopped) {
+		exit.Stopped = context.Cause(ctx)
+		if patient(exit.Stopped) {
 			s.family().signal(unix.SIGTERM)
 		} else {
 			grace = 0

@@ -1,5 +1,5 @@
-// Package nbdwire is what the NBD server shares with a kernel's device, which has no handshake, and with a node that relays to the leader.
-// The numbers are named as in the protocol's specification. Everything is big-endian.
+// Package nbdwire is what the NBD server shares with a kernel's device, which has no handshake, and with a node that
+// relays to the leader. The numbers are named as in the protocol's specification. Everything is big-endian.
 package nbdwire
 
 import (

@@ -68,15 +68,18 @@ func Greet(ctx context.Context, socket net.Conn, config *tls.Config) (*Negotiati
 	var flags [4]byte
 	if _, err := socket.Write(be.AppendUint16(greeting, FlagFixedNewstyle|FlagNoZeroes)); err != nil {
 		return nil, err
-	} else if _, err := io.ReadFull(socket, flags[:]); err != nil {
+	}
+	if _, err := io.ReadFull(socket, flags[:]); err != nil {
 		return nil, err
 	}
 	n := &Negotiation{Socket: socket, Flags: be.Uint32(flags[:])}
 	if n.Flags&^(FlagFixedNewstyle|FlagNoZeroes) != 0 {
 		return nil, fmt.Errorf("unknown client flags %#x", n.Flags)
-	} else if config == nil {
+	}
+	if config == nil {
 		return n, nil
-	} else if err := n.awaitStartTLS(); err != nil {
+	}
+	if err := n.awaitStartTLS(); err != nil {
 		return nil, err
 	}
 	secure := tls.Server(socket, config)
@@ -114,7 +117,8 @@ func (n *Negotiation) Next() ([]byte, error) {
 	length := be.Uint32(head[12:])
 	if be.Uint64(head[:]) != MagicOption {
 		return nil, errors.New("an option has the wrong magic number")
-	} else if length > maxOption {
+	}
+	if length > maxOption {
 		return nil, fmt.Errorf("an option of %d bytes is longer than the limit of %d", length, maxOption)
 	}
 	data := make([]byte, length)

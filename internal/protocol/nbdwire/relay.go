@@ -22,11 +22,14 @@ func Relay(ctx context.Context, client, server net.Conn, config *tls.Config) err
 		n, err := Greet(ctx, client, config)
 		if err != nil {
 			return err
-		} else if err := client.SetDeadline(time.Time{}); err != nil {
+		}
+		if err := client.SetDeadline(time.Time{}); err != nil {
 			return err
-		} else if _, err := io.CopyN(io.Discard, server, greetingSize); err != nil {
+		}
+		if _, err := io.CopyN(io.Discard, server, greetingSize); err != nil {
 			return err
-		} else if _, err := server.Write(be.AppendUint32(nil, n.Flags)); err != nil {
+		}
+		if _, err := server.Write(be.AppendUint32(nil, n.Flags)); err != nil {
 			return err
 		}
 		secured = n.Socket

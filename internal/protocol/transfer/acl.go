@@ -137,7 +137,8 @@ func textEntries(value []byte) (entries [][]string) {
 	for line := range strings.Lines(string(value)) {
 		line, _, _ = strings.Cut(line, "#")
 		for entry := range strings.SplitSeq(line, ",") {
-			if entry = strings.TrimSpace(entry); entry != "" {
+			entry = strings.TrimSpace(entry)
+			if entry != "" {
 				entries = append(entries, strings.Split(entry, ":"))
 			}
 		}

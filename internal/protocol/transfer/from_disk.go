@@ -114,7 +114,8 @@ func (r diskReader) describe(name string, ino engine.Ino) (*coppicev1.Entry, err
 	if first, ok := r.linked[ino]; ok {
 		e.LinkTo = []byte(first)
 		return e, nil
-	} else if attr.Links > 1 && !attr.IsDir() {
+	}
+	if attr.Links > 1 && !attr.IsDir() {
 		r.linked[ino] = name
 	}
 	switch attr.Type() {
@@ -148,7 +149,8 @@ func (r diskReader) content(ino engine.Ino, size int64) error {
 			return err
 		}
 		for _, span := range spans {
-			if offset = span.Offset + span.Length; span.Zero {
+			offset = span.Offset + span.Length
+			if span.Zero {
 				continue
 			}
 			if err := r.data(io.NewSectionReader(f, span.Offset, span.Length), span.Offset, span.Length); err != nil {

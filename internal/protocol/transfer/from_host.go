@@ -43,7 +43,8 @@ func (s *sender) sparseFile(f *os.File, size int64) error {
 				return shrank()
 			}
 			return err
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 		if hole, err = f.Seek(data, unix.SEEK_HOLE); err != nil {
@@ -113,7 +114,8 @@ func (r folderReader) describe(path string) (*coppicev1.Entry, error) {
 		Modified: timestamppb.New(info.ModTime()),
 	}
 	if id := [2]uint64{stat.Dev, stat.Ino}; stat.Nlink > 1 && !info.IsDir() {
-		if e.LinkTo = r.linked[id]; e.LinkTo != nil {
+		e.LinkTo = r.linked[id]
+		if e.LinkTo != nil {
 			return e, nil
 		}
 		r.linked[id] = e.GetPath()

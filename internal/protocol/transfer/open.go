@@ -76,7 +76,8 @@ func Identify(f *os.File, raw bool) (Input, error) {
 	head, err := content.Peek(sniffSize)
 	if err != nil && !errors.Is(err, io.EOF) {
 		return Input{}, err
-	} else if len(head) == 0 {
+	}
+	if len(head) == 0 {
 		return Input{}, fmt.Errorf("%s is empty", f.Name())
 	}
 	for format, magic := range imageFormats {

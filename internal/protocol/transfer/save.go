@@ -38,7 +38,8 @@ func Save(path string, kind engine.Kind, source Source, skipped func(error)) err
 	for ending, compress := range compressors {
 		if !strings.HasSuffix(strings.ToLower(path), ending) {
 			continue
-		} else if kind == engine.KindBlock {
+		}
+		if kind == engine.KindBlock {
 			return fmt.Errorf("a block disk becomes a raw image, so its name must not end in %s", ending)
 		}
 		return saveFile(path, func(f *os.File) error {
@@ -46,7 +47,8 @@ func Save(path string, kind engine.Kind, source Source, skipped func(error)) err
 			w, err := compress(buffered)
 			if err != nil {
 				return err
-			} else if err := ToTar(w, source, skipped); err != nil {
+			}
+			if err := ToTar(w, source, skipped); err != nil {
 				return err
 			}
 			return errors.Join(w.Close(), buffered.Flush())
@@ -54,7 +56,8 @@ func Save(path string, kind engine.Kind, source Source, skipped func(error)) err
 	}
 	if ending := strings.ToLower(filepath.Ext(path)); slices.Contains([]string{".gz", ".xz", ".bz2", ".zst", ".zip", ".qcow2"}, ending) {
 		return fmt.Errorf("a name that ends in %s promises a form that cannot be written; see the help for those that can", ending)
-	} else if kind == engine.KindBlock {
+	}
+	if kind == engine.KindBlock {
 		return saveFile(path, func(f *os.File) error { return ToImage(f, source) })
 	}
 	return saveFolder(path, source, skipped)
@@ -64,7 +67,8 @@ func Save(path string, kind engine.Kind, source Source, skipped func(error)) err
 func saveFile(path string, write func(*os.File) error) error {
 	if _, err := os.Lstat(path); err == nil {
 		return fmt.Errorf("%s already exists; remove it, or choose another path", path)
-	} else if _, err := os.Stat(filepath.Dir(path)); err != nil {
+	}
+	if _, err := os.Stat(filepath.Dir(path)); err != nil {
 		return err
 	}
 	f, err := renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithPermissions(0o666))
@@ -83,7 +87,8 @@ func saveFolder(path string, source Source, skipped func(error)) error {
 	isNew := errors.Is(err, fs.ErrNotExist)
 	if len(entries) > 0 {
 		return fmt.Errorf("%s is not empty; choose a new or empty folder", path)
-	} else if err != nil && !isNew {
+	}
+	if err != nil && !isNew {
 		return err
 	}
 	if err := os.MkdirAll(path, 0o777); err != nil {

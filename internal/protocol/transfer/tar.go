@@ -49,7 +49,8 @@ func FromTar(r io.Reader) Source {
 				header, err := archive.Next()
 				if errors.Is(err, io.EOF) {
 					return s.requireZeros(r)
-				} else if err != nil {
+				}
+				if err != nil {
 					return err
 				}
 				if err := s.tarEntry(header, archive); err != nil {
@@ -92,9 +93,11 @@ func (s *sender) requireZeros(r io.Reader) error {
 		n, err := r.Read(s.buf)
 		if !bytes.Equal(s.buf[:n], zeros[:n]) {
 			return tar.ErrHeader
-		} else if errors.Is(err, io.EOF) {
+		}
+		if errors.Is(err, io.EOF) {
 			return nil
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 	}
@@ -104,7 +107,8 @@ func (s *sender) tarEntry(h *tar.Header, content io.Reader) error {
 	kind, ok := fileTypes[h.Typeflag]
 	if h.Typeflag == tar.TypeXGlobalHeader || h.Typeflag == gnuVolumeLabel {
 		return nil
-	} else if !ok {
+	}
+	if !ok {
 		return fmt.Errorf("%q has the unsupported tar type %q", h.Name, h.Typeflag)
 	}
 	e := &coppicev1.Entry{
@@ -210,7 +214,8 @@ func (w *tarWriter) start(name string, e *coppicev1.Entry) error {
 func (w *tarWriter) write(offset int64, data []byte) error {
 	for w.written < offset {
 		n, err := w.archive.Write(zeros[:min(offset-w.written, pieceSize)])
-		if w.written += int64(n); err != nil {
+		w.written += int64(n)
+		if err != nil {
 			return err
 		}
 	}

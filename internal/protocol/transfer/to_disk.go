@@ -66,10 +66,12 @@ func (w *diskWriter) directory(parent engine.Ino, name, path string) (engine.Ino
 	}
 	if err != nil {
 		return 0, err
-	} else if attr.Type() == syscall.S_IFLNK {
+	}
+	if attr.Type() == syscall.S_IFLNK {
 		return 0, fmt.Errorf("%w: its path goes through the symbolic link %q, which could lead outside the disk",
 			engine.ErrInvalid, path)
-	} else if !attr.IsDir() {
+	}
+	if !attr.IsDir() {
 		return 0, fmt.Errorf("%q is %w", path, engine.ErrNotDir)
 	}
 	return attr.Ino, nil
@@ -91,7 +93,8 @@ func (w *diskWriter) start(name string, e *coppicev1.Entry) (err error) {
 			return w.files.Make(dir, base, spec)
 		})
 	}
-	if w.ino = attr.Ino; err == nil && hasData(e) {
+	w.ino = attr.Ino
+	if err == nil && hasData(e) {
 		w.file, err = w.files.Open(attr.Ino, true)
 	}
 	return err
@@ -117,7 +120,8 @@ func (w *diskWriter) link(name string, rawTarget []byte) error {
 	attr, err := w.files.Resolve(target)
 	if err != nil {
 		return fmt.Errorf("%w: it is a hard link to %q, which does not come before it", engine.ErrInvalid, target)
-	} else if target == name {
+	}
+	if target == name {
 		return nil // tar writes a file that is listed twice as a link to itself
 	}
 	_, err = w.place(name, false, func(dir engine.Ino, base string) (engine.Attr, error) {
@@ -137,7 +141,8 @@ func (w *diskWriter) place(name string, isDir bool, add func(engine.Ino, string)
 	if !errors.Is(err, engine.ErrExists) {
 		return attr, err
 	}
-	switch attr, err = w.files.Lookup(dir, base); {
+	attr, err = w.files.Lookup(dir, base)
+	switch {
 	case err != nil || attr.IsDir() && isDir:
 		return attr, err
 	case attr.IsDir():

@@ -108,7 +108,8 @@ func (w *folderWriter) makeNode(parent *os.Root, name string, e *coppicev1.Entry
 	}
 	defer dir.Close()
 	err = unix.Mknodat(int(dir.Fd()), path.Base(name), fileType(e)|0o600, int(e.GetDevice()))
-	if w.missing = errors.Is(err, syscall.EPERM); w.missing {
+	w.missing = errors.Is(err, syscall.EPERM)
+	if w.missing {
 		w.skipped(&fs.PathError{Op: "mknod", Path: name, Err: err})
 		return nil
 	}

@@ -148,7 +148,8 @@ func receive(source Source, w writer) error {
 		n := int64(len(p.GetData()))
 		if n == 0 {
 			return nil
-		} else if !hasData(last) || p.GetOffset() < written || last.GetSize() < n || p.GetOffset() > last.GetSize()-n {
+		}
+		if !hasData(last) || p.GetOffset() < written || last.GetSize() < n || p.GetOffset() > last.GetSize()-n {
 			return about(fmt.Errorf("%w: data is out of place", engine.ErrInvalid))
 		}
 		written = p.GetOffset() + n

@@ -37,24 +37,29 @@ func NewAttr(a vfs.Attr) *Attr {
 		return nil
 	}
 	return &Attr{
-		Ino: uint64(a.Ino), Mode: a.Mode, Uid: a.UID, Gid: a.GID, Links: a.Links, Device: a.Device, Size: a.Size, Allocated: a.Allocated,
-		Accessed: NewTime(&a.Accessed), Modified: NewTime(&a.Modified), Changed: NewTime(&a.Changed), Born: NewTime(&a.Born),
+		Ino: uint64(a.Ino), Mode: a.Mode, Uid: a.UID, Gid: a.GID, Links: a.Links, Device: a.Device,
+		Size: a.Size, Allocated: a.Allocated,
+		Accessed: NewTime(&a.Accessed), Modified: NewTime(&a.Modified), Changed: NewTime(&a.Changed),
+		Born: NewTime(&a.Born),
 	}
 }
 
 // VFS is the inverse of NewAttr.
 func (a *Attr) VFS() vfs.Attr {
 	return vfs.Attr{
-		Ino: vfs.Ino(a.GetIno()), Mode: a.GetMode(), UID: a.GetUid(), GID: a.GetGid(), Links: a.GetLinks(), Device: a.GetDevice(),
-		Size: a.GetSize(), Allocated: a.GetAllocated(),
-		Accessed: a.GetAccessed().VFS(), Modified: a.GetModified().VFS(), Changed: a.GetChanged().VFS(), Born: a.GetBorn().VFS(),
+		Ino: vfs.Ino(a.GetIno()), Mode: a.GetMode(), UID: a.GetUid(), GID: a.GetGid(), Links: a.GetLinks(),
+		Device: a.GetDevice(),
+		Size:   a.GetSize(), Allocated: a.GetAllocated(),
+		Accessed: a.GetAccessed().VFS(), Modified: a.GetModified().VFS(), Changed: a.GetChanged().VFS(),
+		Born: a.GetBorn().VFS(),
 	}
 }
 
 // NewAttrChange converts an AttrChange. The result shares its pointers.
 func NewAttrChange(c vfs.AttrChange) *AttrChange {
 	return &AttrChange{
-		Mode: c.Mode, Uid: c.UID, Gid: c.GID, Size: c.Size, Accessed: NewTime(c.Accessed), Modified: NewTime(c.Modified), DropSetId: c.DropSetID,
+		Mode: c.Mode, Uid: c.UID, Gid: c.GID, Size: c.Size, Accessed: NewTime(c.Accessed),
+		Modified: NewTime(c.Modified), DropSetId: c.DropSetID,
 	}
 }
 
@@ -76,7 +81,13 @@ func NewSpec(s vfs.Spec) *Spec {
 
 // VFS is the inverse of NewSpec.
 func (s *Spec) VFS() vfs.Spec {
-	return vfs.Spec{Mode: s.GetMode(), UID: s.GetUid(), GID: s.GetGid(), Device: s.GetDevice(), Target: string(s.GetTarget())}
+	return vfs.Spec{
+		Mode:   s.GetMode(),
+		UID:    s.GetUid(),
+		GID:    s.GetGid(),
+		Device: s.GetDevice(),
+		Target: string(s.GetTarget()),
+	}
 }
 
 // NewLock converts a Lock.
@@ -87,7 +98,8 @@ func NewLock(l vfs.Lock) *Lock {
 // VFS is the inverse of NewLock.
 func (l *Lock) VFS() vfs.Lock {
 	return vfs.Lock{
-		Mode: vfs.LockMode(l.GetMode()), First: l.GetFirst(), Last: l.GetLast(), Owner: l.GetOwner(), Flock: l.GetFlock(), PID: l.GetPid(),
+		Mode: vfs.LockMode(l.GetMode()), First: l.GetFirst(), Last: l.GetLast(), Owner: l.GetOwner(),
+		Flock: l.GetFlock(), PID: l.GetPid(),
 	}
 }
 

@@ -31,7 +31,8 @@ func NewError(err error) *Error {
 func (e *Error) Err() error {
 	if e == nil {
 		return nil
-	} else if e.GetKind() == 0 || e.GetKind() > uint32(len(kinds)) {
+	}
+	if e.GetKind() == 0 || e.GetKind() > uint32(len(kinds)) {
 		return errors.New(e.GetMessage())
 	}
 	return kinded{e.GetMessage(), kinds[e.GetKind()-1]}

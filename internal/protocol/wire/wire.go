@@ -68,7 +68,8 @@ func (r *Reader) Next(m proto.Message) (payload int, err error) {
 	size, extra := binary.BigEndian.Uint32(header[:]), binary.BigEndian.Uint32(header[4:])
 	if size > r.limit || extra > MaxPayload {
 		return 0, fmt.Errorf("a frame of %d and %d bytes is too large", size, extra)
-	} else if cap(r.message) < int(size) {
+	}
+	if cap(r.message) < int(size) {
 		r.message = make([]byte, size)
 	}
 	if _, err := io.ReadFull(r.in, r.message[:size]); err != nil {
@@ -97,7 +98,9 @@ func NewWriter(out io.Writer) *Writer { return &Writer{out: bufio.NewWriterSize(
 func (w *Writer) Send(m proto.Message, payload []byte) (err error) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
-	if w.frame, err = (proto.MarshalOptions{}).MarshalAppend(append(w.frame[:0], make([]byte, headerSize)...), m); err != nil {
+	w.frame = append(w.frame[:0], make([]byte, headerSize)...)
+	w.frame, err = proto.MarshalOptions{}.MarshalAppend(w.frame, m)
+	if err != nil {
 		return err
 	}
 	binary.BigEndian.PutUint32(w.frame, uint32(len(w.frame)-headerSize))

@@ -13,7 +13,8 @@ type accessService struct{ node Node }
 func tenantOptions(s *coppicev1.TenantSettings) (opts engine.TenantOptions) {
 	if s == nil {
 		return opts
-	} else if s.MaxDisks != nil {
+	}
+	if s.MaxDisks != nil {
 		opts.MaxDisks = new(int(s.GetMaxDisks()))
 	}
 	opts.Quota, opts.BucketURL, opts.CredentialsFile, opts.KeyFile, opts.OldKeyFile = s.Quota, s.Bucket, s.CredentialsFile, s.KeyFile, s.OldKeyFile
@@ -46,7 +47,8 @@ func (accessService) CreateToken(ctx context.Context, r *coppicev1.CreateTokenRe
 	opts := engine.TokenOptions{Branches: r.GetBranches(), ReadOnly: r.GetReadOnly(), Admin: r.GetAdmin(), TTL: r.GetTtl().AsDuration()}
 	if r.GetTtl() != nil && opts.TTL == 0 {
 		return nil, fmt.Errorf("%w: a token lasts for more than no time; leave the time out for one that never expires", engine.ErrInvalid)
-	} else if r.Ref != nil {
+	}
+	if r.Ref != nil {
 		if opts.Ref, err = engine.ParseRef(r.GetRef()); err != nil {
 			return nil, err
 		}

@@ -103,7 +103,8 @@ func (s ownService) administrator(ctx context.Context) (tenant string, err error
 
 func (s ownService) Mount(ctx context.Context, r *coppicev1.MountRequest) (_ *coppicev1.MountResponse, err error) {
 	wanted, response := cmp.Or(r.GetMount(), &coppicev1.Mount{}), &coppicev1.MountResponse{}
-	if wanted.Tenant, err = s.administrator(ctx); err == nil {
+	wanted.Tenant, err = s.administrator(ctx)
+	if err == nil {
 		response.Mount, err = s.node.Mount(ctx, wanted)
 	}
 	return response, relayed(err)

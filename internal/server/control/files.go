@@ -71,7 +71,8 @@ func (fileService) ReadFile(ctx context.Context, r *coppicev1.ReadFileRequest, s
 		buffer := make([]byte, min(attr.Size, batchBytes))
 		for offset := int64(0); offset < attr.Size && err == nil; offset += batchBytes {
 			part := buffer[:min(attr.Size-offset, batchBytes)]
-			if _, err = f.ReadAt(part, offset); err == nil {
+			_, err = f.ReadAt(part, offset)
+			if err == nil {
 				err = stream.Send(&coppicev1.ReadFileResponse{Data: part})
 			}
 		}
@@ -90,7 +91,8 @@ func (fileService) ListFiles(ctx context.Context, r *coppicev1.ListFilesRequest,
 			response := &coppicev1.ListFilesResponse{}
 			for _, e := range entries {
 				attr, err := files.Stat(e.Ino)
-				if after = e.Cookie; err != nil {
+				after = e.Cookie
+				if err != nil {
 					return err
 				}
 				response.Files = append(response.Files, &coppicev1.ListFilesResponse_File{
@@ -116,7 +118,8 @@ func (b *writeBody) Read(p []byte) (int, error) {
 	for len(b.left) == 0 {
 		if b.stream.Msg().GetEnd() {
 			return 0, io.EOF
-		} else if !b.stream.Receive() {
+		}
+		if !b.stream.Receive() {
 			return 0, cmp.Or(b.stream.Err(), errWriteCutShort)
 		}
 		b.left = b.stream.Msg().GetData()
@@ -131,9 +134,11 @@ func objectsAt(ctx context.Context, disk string, raw []byte) (*engine.Objects, s
 	name, errName := cleanPath(raw)
 	if err := cmp.Or(errRef, errName); err != nil {
 		return nil, "", err
-	} else if name == "" {
+	}
+	if name == "" {
 		return nil, "", about(name, engine.ErrIsDir)
-	} else if first, _, _ := strings.Cut(name, "/"); first == engine.DotDir {
+	}
+	if first, _, _ := strings.Cut(name, "/"); first == engine.DotDir {
 		return nil, "", about(name, engine.ErrReadOnly)
 	}
 	objects, err := caller(ctx).OpenObjects(ctx, ref)
@@ -148,11 +153,14 @@ func (fileService) WriteFile(ctx context.Context, stream *connect.ClientStream[c
 	objects, name, err := objectsAt(ctx, first.GetDisk(), first.GetPath())
 	if err != nil {
 		return nil, err
-	} else if strings.HasSuffix(string(first.GetPath()), "/") {
+	}
+	if strings.HasSuffix(string(first.GetPath()), "/") {
 		return nil, about(name+"/", engine.ErrIsDir)
-	} else if err := objects.CheckPut(engine.NewObject{Key: name}); err != nil {
+	}
+	if err := objects.CheckPut(engine.NewObject{Key: name}); err != nil {
 		return nil, about(name, err)
-	} else if first.GetEnd() {
+	}
+	if first.GetEnd() {
 		size = int64(len(first.GetData()))
 	}
 	digest := md5.New() // an object's ETag

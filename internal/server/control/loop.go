@@ -22,7 +22,8 @@ func (s diskService) BeginTry(ctx context.Context, r *coppicev1.BeginTryRequest,
 		return err
 	}); err != nil {
 		return err
-	} else if err := stream.Send(&coppicev1.BeginTryResponse{Try: tryMessage(&try), Key: try.Key}); err != nil {
+	}
+	if err := stream.Send(&coppicev1.BeginTryResponse{Try: tryMessage(&try), Key: try.Key}); err != nil {
 		return err
 	}
 	select {
@@ -63,7 +64,8 @@ func (s diskService) Diff(ctx context.Context, r *coppicev1.DiffRequest, stream 
 	}
 	next, size := &coppicev1.DiffResponse{}, 0
 	added := func(bytes int) (err error) {
-		if size += itemBytes + bytes; size >= batchBytes {
+		size += itemBytes + bytes
+		if size >= batchBytes {
 			err = stream.Send(next)
 			next, size = &coppicev1.DiffResponse{}, 0
 		}

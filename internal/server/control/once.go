@@ -21,7 +21,8 @@ func once(next connect.UnaryFunc) connect.UnaryFunc {
 		id := request.Header().Get(coppicev1.RequestIDHeader)
 		if id == "" {
 			return next(ctx, request)
-		} else if len(id) > maxRequestID {
+		}
+		if len(id) > maxRequestID {
 			return nil, fmt.Errorf("%w: %s is at most %d bytes", engine.ErrInvalid, coppicev1.RequestIDHeader, maxRequestID)
 		}
 		body, err := proto.MarshalOptions{Deterministic: true}.Marshal(request.Any().(proto.Message))

@@ -1,5 +1,5 @@
-// Package monitor serves what watches one node: its health, its Prometheus metrics and its profiles. Nothing here is forwarded,
-// and only the check of an administrator's token needs a cluster's leader.
+// Package monitor serves what watches one node: its health, its Prometheus metrics and its profiles. Nothing here is
+// forwarded, and only the check of an administrator's token needs a cluster's leader.
 package monitor
 
 import (
@@ -40,7 +40,8 @@ type Routes struct {
 	Serving func() bool
 }
 
-// Before returns a handler that leaves all other requests to next. If it is trusted, a request with no token is the operator's.
+// Before returns a handler that leaves all other requests to next. If it is trusted, a request with no token is the
+// operator's.
 func (s Routes) Before(next http.Handler, trusted bool) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("/", next)
@@ -75,7 +76,8 @@ func (s Routes) unhealthy() string {
 func (s Routes) unready() string {
 	if !s.Serving() {
 		return notServing
-	} else if c := s.Node.Cluster(); c != nil && c.Leader == "" {
+	}
+	if c := s.Node.Cluster(); c != nil && c.Leader == "" {
 		return "the cluster has no leader that this node can reach"
 	}
 	return s.unhealthy()

@@ -8,7 +8,8 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// state collects the metrics that are read from a node at each scrape. Only a cluster's leader has those of the store and the replicas.
+// state collects the metrics that are read from a node at each scrape. Only a cluster's leader has those of the store
+// and the replicas.
 type state struct{ node Node }
 
 // Describe names none, since which there are depends on who leads.
@@ -22,7 +23,8 @@ func (s state) Collect(out chan<- prometheus.Metric) {
 	}
 	if e == nil {
 		return
-	} else if status, err := e.Status(context.Background()); err == nil { // or it has just lost the lead
+	}
+	if status, err := e.Status(context.Background()); err == nil { // or it has just lost the lead
 		sink(out).store(status)
 	}
 }

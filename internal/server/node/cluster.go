@@ -95,7 +95,8 @@ func runMember(ctx context.Context, n *node, opts engine.Options) (err error) {
 		stop()
 	}()
 
-	if err = m.restoreMounts(ctx); err == nil {
+	err = m.restoreMounts(ctx)
+	if err == nil {
 		n.serveUntil(ctx)
 	} else if ctx.Err() != nil {
 		err = nil
@@ -130,9 +131,11 @@ func (m *member) awaitLeader(ctx context.Context, deadline time.Time, failed con
 		wait := time.Until(deadline)
 		if usable && l.Current != failed {
 			return l, nil
-		} else if wait <= 0 {
+		}
+		if wait <= 0 {
 			return l, errNoLeader
-		} else if usable {
+		}
+		if usable {
 			wait = retryPause
 		}
 		select {

@@ -29,7 +29,8 @@ func (e inEngine) createIfMissing(ctx context.Context, spec *coppicev1.Mount) er
 	if err != nil || strings.Contains(spec.GetRef(), "@") {
 		return err
 	}
-	if _, err = a.Disk(ctx, spec.GetRef()); errors.Is(err, engine.ErrNotFound) {
+	_, err = a.Disk(ctx, spec.GetRef())
+	if errors.Is(err, engine.ErrNotFound) {
 		_, err = a.Create(ctx, spec.GetRef(), engine.CreateOptions{})
 	}
 	return err
@@ -60,8 +61,10 @@ func (s throughSocket) createIfMissing(ctx context.Context, spec *coppicev1.Moun
 		return err
 	}
 	defer c.Close()
-	if _, err = c.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: spec.GetRef()}); connect.CodeOf(err) == connect.CodeNotFound {
-		if _, err = c.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: spec.GetRef()}); connect.CodeOf(err) == connect.CodeAlreadyExists {
+	_, err = c.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: spec.GetRef()})
+	if connect.CodeOf(err) == connect.CodeNotFound {
+		_, err = c.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: spec.GetRef()})
+		if connect.CodeOf(err) == connect.CodeAlreadyExists {
 			return nil // another node was quicker
 		}
 	}

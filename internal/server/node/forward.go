@@ -85,7 +85,8 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	if err != nil {
 		f.refuse(w, r, err)
 		return
-	} else if f.way.identified && r.Header.Get(coppicev1.RequestIDHeader) == "" {
+	}
+	if f.way.identified && r.Header.Get(coppicev1.RequestIDHeader) == "" {
 		r.Header.Set(coppicev1.RequestIDHeader, rand.Text())
 	}
 	if l.Engine != nil && !f.way.repeatable(r) {
@@ -136,7 +137,8 @@ func (f *forwarder) serveHere(s *surfaces, w http.ResponseWriter, r *http.Reques
 // serveForwarded never forwards again. It says instead that the request has had no effect.
 func (f *forwarder) serveForwarded(w http.ResponseWriter, r *http.Request) {
 	r = f.noteAge(r)
-	if r.RemoteAddr = r.Header.Get(fromHeader); f.dialer.TLS {
+	r.RemoteAddr = r.Header.Get(fromHeader)
+	if f.dialer.TLS {
 		r.TLS = &tls.ConnectionState{} // as the client came, since all nodes or none have it
 	}
 	if s := f.awaitOwnEngine(r.Context()); s != nil {

@@ -30,10 +30,12 @@ func (m *member) forwardNBD(service string, secure *tls.Config, pick func(*surfa
 			l, err := m.awaitLeader(ctx, deadline, failed)
 			if err != nil {
 				return
-			} else if l.Engine != nil {
+			}
+			if l.Engine != nil {
 				pick(m.surfacesOf(l.Engine))(ctx, client)
 				return
-			} else if m.relayNBD(ctx, client, l, service, secure) {
+			}
+			if m.relayNBD(ctx, client, l, service, secure) {
 				return
 			}
 			failed = l.Current

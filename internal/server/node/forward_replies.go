@@ -21,7 +21,8 @@ type firstTry struct {
 func (t *firstTry) Unwrap() http.ResponseWriter { return t.ResponseWriter }
 
 func (t *firstTry) WriteHeader(status int) {
-	if t.withheld = status == http.StatusServiceUnavailable && endsSoon(t.term); t.withheld {
+	t.withheld = status == http.StatusServiceUnavailable && endsSoon(t.term)
+	if t.withheld {
 		clear(t.Header())
 	} else {
 		t.ResponseWriter.WriteHeader(status)
@@ -50,7 +51,8 @@ func (s s3Spelling) WriteHeader(status int) {
 	header := s.Header()
 	for _, name := range slices.Collect(maps.Keys(header)) {
 		values := header[name]
-		if delete(header, name); name == "Etag" {
+		delete(header, name)
+		if name == "Etag" {
 			name = "ETag"
 		} else if strings.HasPrefix(name, "X-Amz-Meta-") {
 			name = strings.ToLower(name)

@@ -20,7 +20,8 @@ var linkPolicy = backends.Policy{Attempts: 3, Timeout: 8 * time.Second}
 func checkOutsideLink(dir string, link *engine.Link) error {
 	if link == nil {
 		return nil
-	} else if folder, isFolder := bucketspec.Folder(link.URL); isFolder {
+	}
+	if folder, isFolder := bucketspec.Folder(link.URL); isFolder {
 		if folder, err := mountpoint.Canonical(folder); err == nil && within(dir, folder) {
 			return fmt.Errorf("%w: a mount at %s would be part of the folder that it shows; choose a directory outside %s", engine.ErrInvalid, dir, folder)
 		}
@@ -32,7 +33,8 @@ func (n *node) openOrigin(b engine.LinkedBucket) (backends.Origin, error) {
 	c := n.config
 	if err := bucketspec.Check(b.URL); err != nil {
 		return nil, err
-	} else if b.Public && !bucketspec.IsPublic(b.URL) {
+	}
+	if b.Public && !bucketspec.IsPublic(b.URL) {
 		return nil, fmt.Errorf("%w: only an administrator may link a file: URL, or one with an endpoint", engine.ErrDenied)
 	}
 	dataDir := (&url.URL{Scheme: "file", Path: c.DataDir}).String()

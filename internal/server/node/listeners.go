@@ -64,7 +64,8 @@ func (n Network) listen(ctx context.Context) (p ports, err error) {
 // domains are the names that S3 clients may know the server by.
 func (n Network) domains() (names []string) {
 	host, _, _ := net.SplitHostPort(n.S3) // it has been listened on
-	if names = append(names, n.S3Domains...); host != "" {
+	names = append(names, n.S3Domains...)
+	if host != "" {
 		names = append(names, host)
 	}
 	if n.TLS != nil && len(n.TLS.Certificates) > 0 && n.TLS.Certificates[0].Leaf != nil {

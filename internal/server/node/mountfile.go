@@ -37,13 +37,15 @@ func loadMounts(dataDir string) (specs []*coppicev1.Mount, err error) {
 	b, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, nil
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	var stored storedMounts
 	if err := json.Unmarshal(b, &stored); err != nil {
 		return nil, fmt.Errorf("%s is damaged (%w); it only lists mounts, so remove it and mount them again", path, err)
-	} else if stored.Version > mountFileVersion {
+	}
+	if stored.Version > mountFileVersion {
 		return nil, fmt.Errorf("%s has format version %d, and this release reads up to %d; upgrade Coppice",
 			path, stored.Version, mountFileVersion)
 	}

@@ -76,7 +76,8 @@ func (t *mountTable) restore(ctx context.Context, wanted []*coppicev1.Mount) err
 	for _, spec := range wanted {
 		if err := t.disks.createIfMissing(ctx, spec); err != nil {
 			return err
-		} else if err := t.add(ctx, spec); err != nil {
+		}
+		if err := t.add(ctx, spec); err != nil {
 			return err
 		}
 	}
@@ -108,7 +109,8 @@ func (t *mountTable) add(ctx context.Context, spec *coppicev1.Mount) error {
 	ref, err := engine.ParseRef(spec.GetRef())
 	if err != nil {
 		return err
-	} else if err := t.checkFree(dir); err != nil {
+	}
+	if err := t.checkFree(dir); err != nil {
 		return err
 	}
 	spec.Tenant, spec.ReadOnly = cmp.Or(spec.GetTenant(), engine.DefaultTenant), spec.GetReadOnly() || ref.Checkpoint != ""
@@ -177,7 +179,8 @@ func (t *mountTable) Unmount(dir string, force bool) (*coppicev1.Mount, error) {
 	}
 	if m != nil {
 		return m.spec, t.unmount(m, force)
-	} else if dead, err := mountpoint.ClearDead(dir); err != nil {
+	}
+	if dead, err := mountpoint.ClearDead(dir); err != nil {
 		return nil, err
 	} else if dead { // as 'umount -f' leaves one that was busy
 		return nil, fmt.Errorf("%s is unmounted, but it had been cut off, so writes that were not synced may not be durable", dir)

@@ -2,7 +2,8 @@
 // remembers its mounts.
 //
 // It starts the engine, then the mounts, then the sockets, so a server that answers more than a probe has its mounts
-// up. It pauses its sandboxes, and then stops those in the opposite order. In a cluster it forwards to the leader what it cannot serve.
+// up. It pauses its sandboxes, and then stops those in the opposite order. In a cluster it forwards to the leader what
+// it cannot serve.
 package node
 
 import (
@@ -108,9 +109,11 @@ func (n *node) runAlone(ctx context.Context, opts engine.Options) (err error) {
 	defer n.close()
 	if ctx.Err() != nil {
 		return nil
-	} else if err := n.restore(ctx, n.config.Mounts); err != nil {
+	}
+	if err := n.restore(ctx, n.config.Mounts); err != nil {
 		return err
-	} else if err := n.serve(life, listeners, n.newSurfaces(e), alone{n.mountTable, e}); err != nil {
+	}
+	if err := n.serve(life, listeners, n.newSurfaces(e), alone{n.mountTable, e}); err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancel(ctx)
@@ -154,7 +157,8 @@ func (n *node) NBDSocket() string { return n.config.nbdSocket() }
 
 // Describe is part of control.Node.
 func (n *node) Describe(status *coppicev1.GetStatusResponse) {
-	if status.Version = n.config.Version; status.GetAdmin() {
+	status.Version = n.config.Version
+	if status.GetAdmin() {
 		status.Pid, status.Mounts = int32(os.Getpid()), n.list()
 		status.DataDir, status.NbdSocket = n.config.DataDir, n.NBDSocket()
 		status.ControlAddress, status.NbdAddress, status.S3Address = addressOf(n.ports.control), addressOf(n.ports.nbd), addressOf(n.ports.s3)

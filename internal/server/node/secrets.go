@@ -46,7 +46,8 @@ func ReadKey(path string) ([]byte, error) {
 	key, err := readSecret(path)
 	if err != nil {
 		return nil, fmt.Errorf("read the key: %w", err)
-	} else if len(key) < engine.MinKey {
+	}
+	if len(key) < engine.MinKey {
 		return nil, fmt.Errorf("the key in %s must be at least %d bytes; make one with: openssl rand -hex 32", path, engine.MinKey)
 	}
 	return key, nil
@@ -92,14 +93,18 @@ func (n *node) openTenantBucket(b engine.TenantBucket) (opened engine.OpenedBuck
 	credentials, err := readCredentials(b.CredentialsFile)
 	if err != nil {
 		return opened, err
-	} else if opened.Key, err = ReadKey(b.KeyFile); err != nil {
+	}
+	if opened.Key, err = ReadKey(b.KeyFile); err != nil {
 		return opened, err
 	}
-	if opened.OldKey, err = ReadKey(b.OldKeyFile); err != nil && !errors.Is(err, fs.ErrNotExist) { // it is needed only once
+	opened.OldKey, err = ReadKey(b.OldKeyFile)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) { // it is needed only once
 		return opened, err
-	} else if opened.Key == nil && opened.OldKey != nil {
+	}
+	if opened.Key == nil && opened.OldKey != nil {
 		return opened, errors.New("a tenant's store cannot stop being encrypted")
-	} else if folder, inside := bucketspec.Inside(n.config.DataDir, b.URL); inside {
+	}
+	if folder, inside := bucketspec.Inside(n.config.DataDir, b.URL); inside {
 		return opened, fmt.Errorf("%s is inside the data directory; put the tenant's bucket elsewhere", folder)
 	}
 	opened.Bucket, err = n.config.OpenBucket(context.Background(), b.URL, credentials, n.metrics.Observing("tenant", tenantPolicy))

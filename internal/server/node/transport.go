@@ -62,7 +62,8 @@ func (t *leaderTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 		} else if response != nil && response.Body.Close() != nil || !again {
 			return nil, errNoLeader
 		}
-		if failed = l.Current; failed.Err() != nil {
+		failed = l.Current
+		if failed.Err() != nil {
 			deadline = time.Now().Add(leaderPatience)
 		}
 	}
@@ -97,7 +98,8 @@ type attempt struct {
 const unread, read, withdrawn = 0, 1, 2
 
 func (a *attempt) Read(p []byte) (int, error) {
-	if a.fate.CompareAndSwap(unread, read); a.fate.Load() == withdrawn {
+	a.fate.CompareAndSwap(unread, read)
+	if a.fate.Load() == withdrawn {
 		return 0, errNoLeader
 	}
 	return a.body.Read(p)

@@ -90,7 +90,8 @@ func (d Dialer) introduce(conn net.Conn, address, service string) error {
 	}
 	if err != nil {
 		return fmt.Errorf("no usable answer from %s (%w); all nodes or none must use TLS", address, err)
-	} else if response.StatusCode != http.StatusSwitchingProtocols {
+	}
+	if response.StatusCode != http.StatusSwitchingProtocols {
 		return fmt.Errorf("%s is not a node of a cluster, or differs from this one in using TLS (%s)", address, response.Status)
 	}
 	var state *tls.ConnectionState
@@ -100,7 +101,8 @@ func (d Dialer) introduce(conn net.Conn, address, service string) error {
 	ours, theirs, err := proofs(d.Key, state, service, nonce, response.Header.Get(nonceHeader))
 	if err != nil {
 		return err
-	} else if _, err := conn.Write(ours); err != nil {
+	}
+	if _, err := conn.Write(ours); err != nil {
 		return err
 	}
 	if proved, err := expect(conn, theirs); err != nil || proved {

@@ -30,7 +30,8 @@ func (c *connection) call(r request) {
 	case c.reads.Acquire(c.ctx, n) == nil:
 		defer c.reads.Release(n)
 		var giveBack func()
-		if payload, giveBack, err = c.borrow(c.forRead, int(n), func() {}); err == nil {
+		payload, giveBack, err = c.borrow(c.forRead, int(n), func() {})
+		if err == nil {
 			defer giveBack()
 			payload, err = c.readFile(r.GetAt(), payload)
 		}

@@ -29,8 +29,9 @@ func (c *connection) makeChanges() {
 func (c *connection) makeChange(lease *engine.Lease, r request, reply *wire.Reply) error {
 	step := r.GetStep()
 	change := &engine.Change{
-		Sequence: step.GetSequence(), Awaited: step.GetAwaited(), Piecemeal: r.GetOp() == wire.Op_OP_ALLOCATE || r.GetOp() == wire.Op_OP_COPY,
-		Replay: step.GetReplay(), Time: time.Unix(0, step.GetUnixNano()), Others: step.GetOthers(),
+		Sequence: step.GetSequence(), Awaited: step.GetAwaited(),
+		Piecemeal: r.GetOp() == wire.Op_OP_ALLOCATE || r.GetOp() == wire.Op_OP_COPY,
+		Replay:    step.GetReplay(), Time: time.Unix(0, step.GetUnixNano()), Others: step.GetOthers(),
 	}
 	reply.Era = lease.Era()
 	err := lease.Apply(change, func() (uint64, error) {
@@ -43,7 +44,12 @@ func (c *connection) makeChange(lease *engine.Lease, r request, reply *wire.Repl
 		return uint64(reply.GetCount()), err
 	})
 	if err == nil && change.Edits > 0 {
-		reply.Step = &wire.Step{Sequence: change.Sequence, Replay: true, UnixNano: change.Time.UnixNano(), Others: change.Others}
+		reply.Step = &wire.Step{
+			Sequence: change.Sequence,
+			Replay:   true,
+			UnixNano: change.Time.UnixNano(),
+			Others:   change.Others,
+		}
 		reply.Orphaned = uint64(change.Orphaned)
 	}
 	return err
@@ -59,9 +65,11 @@ func (c *connection) changeSession(lease *engine.Lease, r request, reply *wire.R
 		return withAttr(reply)(lease.Make(at.Inode(), at.Text(), r.GetSpec().VFS()))
 	case wire.Op_OP_CREATE:
 		f, attr, err := lease.Create(at.Inode(), at.Text(), r.GetSpec().VFS())
-		if reply.Attr = wire.NewAttr(attr); err != nil {
+		reply.Attr = wire.NewAttr(attr)
+		if err != nil {
 			return err
-		} else if r.GetStep().GetReplay() {
+		}
+		if r.GetStep().GetReplay() {
 			return f.Close()
 		}
 		return c.keep(lease, at.GetHandle(), f)

@@ -44,7 +44,14 @@ func (c *connection) open(lease *engine.Lease, r request, reply *wire.Reply) err
 func (c *connection) reopen(lease *engine.Lease, handles []*wire.Handle, reply *wire.Reply) error {
 	reply.Era = lease.Era()
 	for _, h := range handles {
-		f, err := lease.Reopen(engine.Handle{Ino: engine.Ino(h.GetIno()), Writable: h.GetWritable(), Born: h.GetBorn().VFS(), Era: h.GetEra()})
+		f, err := lease.Reopen(
+			engine.Handle{
+				Ino:      engine.Ino(h.GetIno()),
+				Writable: h.GetWritable(),
+				Born:     h.GetBorn().VFS(),
+				Era:      h.GetEra(),
+			},
+		)
 		if errors.Is(err, engine.ErrStale) || errors.Is(err, engine.ErrDamaged) {
 			reply.Stale = append(reply.Stale, h.GetNumber())
 		} else if err != nil {

@@ -58,9 +58,12 @@ type request struct {
 func Serve(ctx context.Context, access *engine.Access, conn io.ReadWriteCloser) error {
 	c := &connection{
 		access: access, out: wire.NewWriter(conn),
-		changes: make(chan request, engine.MaxAwaited), renewals: make(chan request, 1), dropped: make(chan struct{}, 1),
-		calls: semaphore.NewWeighted(wire.MaxCalls), waits: semaphore.NewWeighted(wire.MaxLockWaits), reads: semaphore.NewWeighted(readBytes),
-		forChange: make(spare, 1), forRead: make(spare, 1), files: map[uint64]*engine.File{}, waiting: map[uint64]context.CancelFunc{},
+		changes: make(chan request, engine.MaxAwaited), renewals: make(chan request, 1),
+		dropped: make(chan struct{}, 1),
+		calls:   semaphore.NewWeighted(wire.MaxCalls), waits: semaphore.NewWeighted(wire.MaxLockWaits),
+		reads:     semaphore.NewWeighted(readBytes),
+		forChange: make(spare, 1), forRead: make(spare, 1), files: map[uint64]*engine.File{},
+		waiting: map[uint64]context.CancelFunc{},
 	}
 	c.ctx, c.end = context.WithCancelCause(ctx)
 	c.idle = time.AfterFunc(engine.LeaseTime, func() { c.end(errors.New("the client fell silent")) })
@@ -83,18 +86,23 @@ func (c *connection) read(in *wire.Reader) error {
 		n, err := in.Next(r.Request)
 		if err != nil {
 			return err
-		} else if n > 0 && !r.GetOp().IsChange() || first != (r.GetOp() == wire.Op_OP_HELLO) {
+		}
+		if n > 0 && !r.GetOp().IsChange() || first != (r.GetOp() == wire.Op_OP_HELLO) {
 			return fmt.Errorf("the client sent %v at a point where the protocol does not allow it", r.GetOp())
 		}
 		c.idle.Reset(engine.LeaseTime)
 		if first {
 			c.tasks.Go(func() { c.hello(r) })
 			continue
-		} else if c.lease.Load() == nil {
+		}
+		if c.lease.Load() == nil {
 			return fmt.Errorf("the client sent %v before it had a session", r.GetOp())
-		} else if r.payload, r.giveBack, err = c.borrow(c.forChange, n, c.standInForRenewals); err != nil {
+		}
+		if r.payload, r.giveBack, err = c.borrow(c.forChange, n, c.standInForRenewals); err != nil {
 			return err
-		} else if err = in.Payload(r.payload); err == nil && !c.start(r) {
+		}
+		err = in.Payload(r.payload)
+		if err == nil && !c.start(r) {
 			err = fmt.Errorf("the client has too many %v requests unanswered", r.GetOp())
 		}
 		if err != nil {
@@ -104,7 +112,8 @@ func (c *connection) read(in *wire.Reader) error {
 	}
 }
 
-// standInForRenewals renews the lease for a client whose own renewals are queued behind a payload that has not been read.
+// standInForRenewals renews the lease for a client whose own renewals are queued behind a payload that has not been
+// read.
 func (c *connection) standInForRenewals() {
 	c.idle.Reset(engine.LeaseTime)
 	if err := c.lease.Load().Renew(); err != nil {
@@ -157,7 +166,8 @@ func (c *connection) answer(r request, reply *wire.Reply, payload []byte, err er
 func (c *connection) send(reply *wire.Reply, payload []byte) {
 	if c.ctx.Err() != nil {
 		return
-	} else if err := c.out.Send(reply, payload); err != nil {
+	}
+	if err := c.out.Send(reply, payload); err != nil {
 		c.end(err)
 	}
 }
@@ -184,7 +194,8 @@ func (c *connection) hello(r request) {
 		c.answer(r, reply, nil, lease.Refusal)
 		return
 	}
-	reply.Welcome.ReadOnly, reply.Welcome.Era, reply.Welcome.CacheNanos = lease.ReadOnly(), lease.Era(), int64(lease.CacheTime())
+	reply.Welcome.ReadOnly, reply.Welcome.Era = lease.ReadOnly(), lease.Era()
+	reply.Welcome.CacheNanos = int64(lease.CacheTime())
 	c.lease.Store(lease)
 	c.answer(r, reply, nil, nil)
 	c.notify(lease)

@@ -55,7 +55,8 @@ func (s suite) folders() {
 					require.True(s, e.Folder || e.Version == s.describe(key).Version, key)
 				}
 			}
-			if q.From = page.Next; q.From == "" {
+			q.From = page.Next
+			if q.From == "" {
 				break
 			}
 		}
@@ -103,7 +104,8 @@ func (s suite) copies() {
 			content = append(content, "one more line"...)
 		}
 		w := backends.Write{Properties: *o.Properties, Start: &o, When: backends.Condition{Absent: true}}
-		if w.Metadata["step"] = string(rune('0' + i)); o.Key == s.prefix+key {
+		w.Metadata["step"] = string(rune('0' + i))
+		if o.Key == s.prefix+key {
 			w.When = backends.Condition{Version: o.Version}
 		}
 		o = s.write(key, string(content), w)

@@ -79,7 +79,8 @@ func Spawn(under []string, binary, dataDir, logFile string, flags ...string) (*S
 func (s *Server) Await() error {
 	for s.Startup < patience {
 		_, err := s.GetStatus(context.Background(), &coppicev1.GetStatusRequest{})
-		if s.Startup = time.Since(s.began); err == nil {
+		s.Startup = time.Since(s.began)
+		if err == nil {
 			return nil
 		}
 		select {

@@ -28,7 +28,8 @@ func DialNBD(ctx context.Context, dataDir, export string) (*NBDClient, error) {
 	}
 	hello := append(binary.BigEndian.AppendUint32(nil, fixedNewstyleNoZeroes), "IHAVEOPT"...)
 	hello = binary.BigEndian.AppendUint32(binary.BigEndian.AppendUint32(hello, optExportName), uint32(len(export)))
-	if _, err = conn.Write(append(hello, export...)); err == nil {
+	_, err = conn.Write(append(hello, export...))
+	if err == nil {
 		_, err = io.CopyN(io.Discard, conn, greetingSize+answerSize)
 	}
 	if err != nil {
@@ -61,9 +62,11 @@ func (c *NBDClient) call(command uint32, offset int64, out, in []byte) error {
 	var reply [16]byte
 	if _, err := c.Write(c.request); err != nil {
 		return err
-	} else if _, err := io.ReadFull(c, reply[:]); err != nil {
+	}
+	if _, err := io.ReadFull(c, reply[:]); err != nil {
 		return err
-	} else if errno := binary.BigEndian.Uint32(reply[4:]); errno != 0 {
+	}
+	if errno := binary.BigEndian.Uint32(reply[4:]); errno != 0 {
 		return fmt.Errorf("an NBD request failed with error %d", errno)
 	}
 	_, err := io.ReadFull(c, in)

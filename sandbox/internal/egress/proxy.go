@@ -108,7 +108,8 @@ func (p *Proxy) SetPolicy(policy Policy) {
 	}
 	p.mu.Unlock()
 	for _, c := range refused {
-		if _ = c.Close(); c.address.IsValid() && p.closed.Err() == nil {
+		_ = c.Close()
+		if c.address.IsValid() && p.closed.Err() == nil {
 			p.note(Decision{Target: c.target, Reason: "a connection was closed, since the rules have changed"})
 		}
 	}

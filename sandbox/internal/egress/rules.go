@@ -94,19 +94,25 @@ func parseRule(text string) (r Rule, err error) {
 	u, err := url.Parse(text)
 	if err != nil || u.Scheme != "" && u.Scheme != "http" && u.Scheme != "https" {
 		return r, bad
-	} else if u.User != nil {
+	}
+	if u.User != nil {
 		return r, fmt.Errorf("the URL of %.300q has a user in it; give only the host", u.Host)
-	} else if strings.Trim(u.Path, "/")+u.RawQuery+u.Fragment != "" {
+	}
+	if strings.Trim(u.Path, "/")+u.RawQuery+u.Fragment != "" {
 		return r, fmt.Errorf("a rule covers the whole of one host; leave out what follows %.300q", u.Host)
-	} else if u.Port() != "" {
+	}
+	if u.Port() != "" {
 		port, err := strconv.ParseUint(u.Port(), 10, 16)
-		if r.Port = uint16(port); err != nil || port == 0 {
+		r.Port = uint16(port)
+		if err != nil || port == 0 {
 			return r, bad
 		}
 	}
-	if r.Host = strings.TrimSuffix(u.Hostname(), "."); r.Host == "*" {
+	r.Host = strings.TrimSuffix(u.Hostname(), ".")
+	if r.Host == "*" {
 		return r, nil
-	} else if address, err := netip.ParseAddr(r.Host); err == nil {
+	}
+	if address, err := netip.ParseAddr(r.Host); err == nil {
 		r.Host = address.Unmap().String()
 		return r, nil
 	}
@@ -135,9 +141,11 @@ func ParseRules(texts ...string) (rules Rules, err error) {
 func parseWord(word string) (Rules, error) {
 	if hosts, ok := presets[strings.ToLower(word)]; ok {
 		return ParseRules(hosts...)
-	} else if group, ok := presetGroups[strings.ToLower(word)]; ok {
+	}
+	if group, ok := presetGroups[strings.ToLower(word)]; ok {
 		return ParseRules(group)
-	} else if !strings.ContainsAny(word, ".:*") {
+	}
+	if !strings.ContainsAny(word, ".:*") {
 		names := slices.Concat(slices.Sorted(maps.Keys(presetGroups)), slices.Sorted(maps.Keys(presets)))
 		return nil, fmt.Errorf("there is no preset %.300q; choose from %s, or give a host with a dot or a port", word, strings.Join(names, ", "))
 	}
@@ -191,7 +199,8 @@ func (rules Rules) checkAddress(t Target, address netip.Addr) error {
 	return refusal(fmt.Sprintf("%s is not a public address, and no rule names it", at))
 }
 
-// reserved are the ranges that net/netip takes for global, and that lead to a provider's own services or wrap another address.
+// reserved are the ranges that net/netip takes for global, and that lead to a provider's own services or wrap another
+// address.
 var reserved = []netip.Prefix{
 	netip.MustParsePrefix("0.0.0.0/8"), netip.MustParsePrefix("100.64.0.0/10"), netip.MustParsePrefix("168.63.129.16/32"),
 	netip.MustParsePrefix("192.0.0.0/24"), netip.MustParsePrefix("198.18.0.0/15"), netip.MustParsePrefix("240.0.0.0/4"),

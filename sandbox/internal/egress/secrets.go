@@ -16,7 +16,8 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// A token is at least minToken bytes, so that hiding it spoils nothing else. It must fit in a transform.Reader's buffer.
+// A token is at least minToken bytes, so that hiding it spoils nothing else. It must fit in a transform.Reader's
+// buffer.
 const minToken, maxSecret = 8, 4000
 
 // Secret is a header for one target. Its value is empty on a machine that has not been given it.
@@ -37,7 +38,8 @@ func (s Secret) SamePlace(other Secret) bool {
 func ParseSecret(host, header, value string) (s Secret, err error) {
 	s.Header, s.Value, s.Version = http.CanonicalHeaderKey(strings.TrimSpace(header)), strings.TrimSpace(value), rand.Text()
 	framing := []string{"Connection", "Content-Length", "Host", "Te", "Trailer", "Transfer-Encoding", "Upgrade"}
-	switch s.Target, err = ParseTarget(host); {
+	s.Target, err = ParseTarget(host)
+	switch {
 	case err != nil:
 	case strings.HasPrefix(strings.ToLower(strings.TrimSpace(host)), "http://") && !s.Target.isLoopback():
 		err = errors.New("a secret can be sent only over HTTPS")
@@ -56,7 +58,8 @@ func likeAToken(name string) bool {
 	return slices.ContainsFunc(strings.Split(name, "-"), func(word string) bool { return len(word) >= 16 && strings.ContainsAny(word, "0123456789") })
 }
 
-// tokens are the parts of the values that may be secret, longest first: each long word, and the value in each NAME=VALUE.
+// tokens are the parts of the values that may be secret, longest first: each long word, and the value in each
+// NAME=VALUE.
 func (all secrets) tokens() (tokens []string) {
 	for _, s := range all {
 		for _, word := range strings.FieldsFunc(s.Value, func(c rune) bool { return strings.ContainsRune(" \t;,", c) }) {
@@ -90,7 +93,8 @@ func (all secrets) check(r *http.Request) error {
 	for _, s := range all {
 		if s.Value == "" {
 			return refusal(fmt.Sprintf("this machine lacks the secret for %s; set it again", s.Target))
-		} else if strings.EqualFold(r.Method, http.MethodTrace) || r.Header.Get("Upgrade") != "" {
+		}
+		if strings.EqualFold(r.Method, http.MethodTrace) || r.Header.Get("Upgrade") != "" {
 			return refusal(fmt.Sprintf("%s has a secret, so TRACE and Upgrade requests to it are refused", s.Target))
 		}
 	}
@@ -108,7 +112,8 @@ func (all secrets) addTo(r *http.Request) {
 func (all secrets) hideIn(response *http.Response) error {
 	if len(all) == 0 {
 		return nil
-	} else if coding := response.Header.Get("Content-Encoding"); coding != "" && coding != "identity" {
+	}
+	if coding := response.Header.Get("Content-Encoding"); coding != "" && coding != "identity" {
 		return refusal("the host compressed its response without being asked to, so the secret cannot be masked in it")
 	}
 	for _, values := range response.Header {

@@ -30,7 +30,8 @@ func (c *tracked) check(p Policy) error {
 	}
 	if c.opaque && len(p.secretsFor("https", c.target)) > 0 {
 		return refusal(c.target.String() + " has just been given a secret")
-	} else if !c.address.IsValid() {
+	}
+	if !c.address.IsValid() {
 		return p.Rules.check(c.target)
 	}
 	return p.Rules.checkAddress(c.target, c.address)
@@ -85,7 +86,8 @@ func (p *Proxy) connect(w http.ResponseWriter, r *http.Request, t Target) {
 	if err := policy.Rules.check(t); err != nil {
 		p.fail(w, t, err)
 		return
-	} else if len(policy.secretsFor("https", t)) > 0 {
+	}
+	if len(policy.secretsFor("https", t)) > 0 {
 		p.intercept(w, t)
 		return
 	}

@@ -4,8 +4,8 @@
 //
 //	kind (1 byte) | length (4 bytes, big-endian) | payload
 //
-// The first is a Request, and the agent's last is a Result. A paused guest keeps its agent, so the protocol may only be added to.
-// The host trusts nothing that it is sent.
+// The first is a Request, and the agent's last is a Result. A paused guest keeps its agent, so the protocol may only be
+// added to. The host trusts nothing that it is sent.
 package guest
 
 import (
@@ -50,7 +50,8 @@ type Request struct {
 	Run *Command `json:"run,omitempty"`
 	// Kill is a command's id.
 	Kill string `json:"kill,omitempty"`
-	// Freeze stops every command and writes the cache back. It is the last Wake's turn, so that it does nothing if it comes late.
+	// Freeze stops every command and writes the cache back. It is the last Wake's turn, so that it does nothing if it
+	// comes late.
 	Freeze string `json:"freeze,omitempty"`
 	Wake   *Wake  `json:"wake,omitempty"`
 	// Halt kills every command, and leaves the root disk clean.
@@ -138,7 +139,8 @@ func (c *Conn) Await(each func(Kind, []byte) error) (result Result, err error) {
 		kind, payload, err := c.Receive()
 		if err != nil {
 			return result, err
-		} else if kind != KindResult {
+		}
+		if kind != KindResult {
 			err = each(kind, payload)
 		} else if err = json.Unmarshal(payload, &result); err == nil {
 			return result, nil

@@ -60,7 +60,8 @@ func (f Firecracker) Launch(ctx context.Context, spec Spec) (VM, error) {
 			<-vm.process.Ended()
 			_ = vm.api.Close()
 		}()
-		if vm.replies = bufio.NewReader(vm.api); vm.booted {
+		vm.replies = bufio.NewReader(vm.api)
+		if vm.booted {
 			err = vm.restore(ctx, spec)
 		} else {
 			err = vm.configure(ctx, spec)
@@ -150,7 +151,8 @@ func (vm *firecrackerVM) ask(ctx context.Context, method, path string, body obje
 	request, err := http.NewRequestWithContext(ctx, method, "http://localhost"+path, bytes.NewReader(text))
 	if err != nil {
 		return err
-	} else if err := request.Write(vm.api); err != nil {
+	}
+	if err := request.Write(vm.api); err != nil {
 		return vm.process.Explain(err)
 	}
 	response, err := http.ReadResponse(vm.replies, request)
@@ -183,9 +185,11 @@ func (vm *firecrackerVM) Capture(ctx context.Context, keep func([]byte, *os.File
 	defer release()
 	if err != nil {
 		return err
-	} else if err := vm.ask(ctx, http.MethodPatch, "/vm", object{"state": "Paused"}); err != nil {
+	}
+	if err := vm.ask(ctx, http.MethodPatch, "/vm", object{"state": "Paused"}); err != nil {
 		return err
-	} else if err := vm.ask(ctx, http.MethodPut, "/snapshot/create", object{"snapshot_path": "state", "mem_file_path": "memory"}); err != nil {
+	}
+	if err := vm.ask(ctx, http.MethodPut, "/snapshot/create", object{"snapshot_path": "state", "mem_file_path": "memory"}); err != nil {
 		return err
 	}
 	state, err := io.ReadAll(io.LimitReader(files["state"], MaxState))

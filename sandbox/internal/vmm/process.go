@@ -45,13 +45,15 @@ func start(cmd *exec.Cmd, spec Spec, user *syscall.Credential, release func()) (
 		runtime.LockOSThread() // the signal comes when this thread ends
 		defer runtime.UnlockOSThread()
 		err := spec.Network.inside(func() error { return kernel.Unmarked(cmd.Start) })
-		if started <- err; err == nil {
+		started <- err
+		if err == nil {
 			_ = cmd.Wait() // the state says how it ended
 		}
 	}()
 	if err := <-started; err != nil {
 		return nil, err
-	} else if err := os.WriteFile(filepath.Join(spec.Folder, pidFile), []byte(describe(cmd.Process.Pid)), 0o600); err != nil {
+	}
+	if err := os.WriteFile(filepath.Join(spec.Folder, pidFile), []byte(describe(cmd.Process.Pid)), 0o600); err != nil {
 		p.Kill()
 		return nil, err
 	}
@@ -70,7 +72,8 @@ func describe(pid int) string {
 func KillLeftover(folder string) {
 	text, _ := os.ReadFile(filepath.Join(folder, pidFile)) // it may never have started
 	var pid int
-	if _, _ = fmt.Sscan(string(text), &pid); pid > 0 && describe(pid) == string(text) {
+	_, _ = fmt.Sscan(string(text), &pid)
+	if pid > 0 && describe(pid) == string(text) {
 		_ = unix.Kill(pid, unix.SIGKILL)
 	}
 }

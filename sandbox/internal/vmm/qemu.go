@@ -18,8 +18,9 @@ import (
 	"github.com/coppicefs/coppice/internal/host/kernel"
 )
 
-// QEMU is given descriptors and no paths, so it runs as a user who owns nothing. The guest's memory is a file that we share, and
-// that QEMU leaves out of the state that it saves. That state follows a line with the machine type and the accelerator.
+// QEMU is given descriptors and no paths, so it runs as a user who owns nothing. The guest's memory is a file that we
+// share, and that QEMU leaves out of the state that it saves. That state follows a line with the machine type and the
+// accelerator.
 type QEMU struct {
 	Program string
 	// DevicesAsRoot has it run as root for a VM with Devices, so that it can open the host's own.
@@ -64,7 +65,8 @@ func (q QEMU) Launch(ctx context.Context, spec Spec) (_ VM, err error) {
 		err = fmt.Errorf("%w\nQEMU is not root, which a device of the host may need; "+
 			"serve --vmm-as-root allows that", err)
 	}
-	if err = cmp.Or(err, filling.Wait()); err == nil && spec.State != nil {
+	err = cmp.Or(err, filling.Wait())
+	if err == nil && spec.State != nil {
 		err = vm.process.Explain(vm.restore(ctx, state))
 	}
 	if err != nil {
@@ -239,9 +241,11 @@ func (vm *qemuVM) Capture(ctx context.Context, keep func([]byte, *os.File) error
 	state := bytes.NewBufferString(vm.model.machine + " " + vm.model.accelerator + "\n")
 	if _, err := state.ReadFrom(io.LimitReader(ours, MaxState)); err != nil {
 		return err
-	} else if state.Len() > MaxState {
+	}
+	if state.Len() > MaxState {
 		return fmt.Errorf("the state of the VM's devices is over %d MiB", MaxState>>20)
-	} else if err := vm.process.await(ctx, func() (bool, error) { return vm.monitor.migrated(ctx) }); err != nil {
+	}
+	if err := vm.process.await(ctx, func() (bool, error) { return vm.monitor.migrated(ctx) }); err != nil {
 		return err
 	}
 	return keep(state.Bytes(), vm.memory)

@@ -59,11 +59,14 @@ func (m *monitor) ask(ctx context.Context, command string, arguments object, res
 			Return json.RawMessage
 			Error  *struct{ Desc string }
 		}
-		if err = m.in.Decode(&reply); reply.Error != nil {
+		err = m.in.Decode(&reply)
+		if reply.Error != nil {
 			return fmt.Errorf("QEMU refused %s: %s", command, reply.Error.Desc)
-		} else if reply.Return != nil && result != nil {
+		}
+		if reply.Return != nil && result != nil {
 			return json.Unmarshal(reply.Return, result)
-		} else if reply.Return != nil {
+		}
+		if reply.Return != nil {
 			return nil
 		}
 	}

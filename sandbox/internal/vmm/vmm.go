@@ -1,7 +1,8 @@
-// Package vmm runs one virtual machine, on QEMU or Firecracker. It knows nothing of disks' names, tenants or stored memory.
+// Package vmm runs one virtual machine, on QEMU or Firecracker. It knows nothing of disks' names, tenants or stored
+// memory.
 //
-// Each VMM runs in a network namespace of its own, whose one link leads to its guest. What a guest or a VMM can reach is
-// therefore only what the caller listens on there.
+// Each VMM runs in a network namespace of its own, whose one link leads to its guest. What a guest or a VMM can reach
+// is therefore only what the caller listens on there.
 package vmm
 
 import (
