@@ -7,7 +7,6 @@ import (
 	"hash/crc32"
 	"io"
 	"log/slog"
-	"math/rand/v2"
 	"slices"
 	"strings"
 	"sync"
@@ -18,6 +17,7 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/replica"
 )
 
@@ -29,7 +29,8 @@ type simCluster struct {
 	bucketDown atomic.Bool
 	nodes      []*simNode
 	peers      []Peer
-	faults     replica.Faults
+	seed       uint64
+	quorum     func(*replica.Term) journal.Quorum // if set, what leaders commit through
 	closing    sync.WaitGroup
 	log        lockedBuffer
 }
@@ -70,10 +71,30 @@ type run struct {
 
 func (r *run) dead() bool { return r.host.lostPower() }
 
+// awaitResume waits out a pause, during which the machine takes neither a tick nor a message.
+func (r *run) awaitResume() { time.Sleep(time.Until(time.Unix(0, r.pausedUntil.Load()))) }
+
+// ticker is the machine's clock, which stands still during a pause.
+func (r *run) ticker(ctx context.Context, interval time.Duration) <-chan time.Time {
+	ticks := make(chan time.Time)
+	go func() {
+		for {
+			time.Sleep(interval)
+			r.awaitResume()
+			select {
+			case ticks <- time.Now():
+			case <-ctx.Done():
+				return
+			}
+		}
+	}()
+	return ticks
+}
+
 // newSimCluster has a node in each zone, named a, b and so on. None has started.
 func newSimCluster(t *testing.T, seed uint64, zones ...string) *simCluster {
-	c := &simCluster{t: t, bucket: newMemoryBucket()}
-	c.wires = &wires{rng: rand.New(rand.NewPCG(seed, 2)), cut: map[[2]string]bool{}, runs: map[string]*run{}}
+	c := &simCluster{t: t, seed: seed, bucket: newMemoryBucket()}
+	c.wires = &wires{seed: seed, cut: map[[2]string]bool{}, runs: map[string]*run{}}
 	for _, zone := range zones {
 		c.peers = append(c.peers, c.addMachine(string(rune('a'+len(c.nodes))), zone).Peer)
 	}
@@ -114,7 +135,9 @@ func (c *simCluster) startAll() {
 }
 
 func (n *simNode) wipe() {
-	n.c.wires.locked(func() { n.host = newFaultyHost(vfs.NewCrashableMem(), n.c.wires.rng.Uint64(), false) })
+	n.c.wires.locked(func() {
+		n.host = newFaultyHost(vfs.NewCrashableMem(), randomFor(n.c.seed, "host", n.Address, period()).Uint64(), false)
+	})
 }
 
 func (n *simNode) running() (r *run) {
@@ -123,15 +146,19 @@ func (n *simNode) running() (r *run) {
 }
 
 // slowFile takes time to sync, so that things can happen meanwhile.
-type slowFile struct{ vfs.File }
+type slowFile struct {
+	vfs.File
+	seed uint64
+	node string
+}
 
 func (f slowFile) SyncData() error {
-	time.Sleep(time.Duration(rand.Int64N(int64(3 * time.Millisecond))))
+	time.Sleep(time.Duration(randomFor(f.seed, "sync", f.node, period()).Int64N(int64(3 * time.Millisecond))))
 	return f.File.SyncData()
 }
 
 func (n *simNode) options() Options {
-	c, host := n.c, n.host
+	c, host, name := n.c, n.host, n.Name
 	l := &link{memoryBucket: c.bucket}
 	l.intercept(func(_, _ string, do func() error) error {
 		if time.Sleep(10 * time.Millisecond); host.lostPower() || c.bucketDown.Load() {
@@ -140,7 +167,8 @@ func (n *simNode) options() Options {
 		return do()
 	})
 	opts := Options{
-		fs: hookFS{host.fs(), func(f vfs.File) vfs.File { return slowFile{f} }}, segmentSize: 128 << 10, packBytes: 256 << 10,
+		fs:          hookFS{host.fs(), func(f vfs.File) vfs.File { return slowFile{f, c.seed, name} }},
+		segmentSize: 128 << 10, packBytes: 256 << 10,
 		Bucket: l, CacheSize: MinCacheSize, Grace: -1, Log: slog.New(slog.NewTextHandler(&c.log, nil)).With("at", n.Name),
 	}
 	host.place.locate(&opts)
@@ -151,11 +179,10 @@ func (n *simNode) options() Options {
 func (n *simNode) start() (err error) {
 	c := n.c
 	r := &run{address: n.Address, key: n.key, host: n.host}
-	faults := c.faults
-	faults.Pause = func() { time.Sleep(time.Until(time.Unix(0, r.pausedUntil.Load()))) }
 	peers := append(slices.DeleteFunc(slices.Clone(c.peers), func(p Peer) bool { return p.Name == n.Name }), n.Peer)
 	r.Replica, err = OpenReplica("data", n.options(), ClusterOptions{
-		Node: n.Name, Zone: n.zone, Peers: peers, faults: &faults, Dial: c.wires.dialer(r),
+		Node: n.Name, Zone: n.zone, Peers: peers, Dial: c.wires.dialer(r),
+		faults: &replica.Environment{Ticker: r.ticker, Quorum: c.quorum},
 	})
 	if err == nil {
 		c.wires.locked(func() { c.wires.runs[n.Address] = r })

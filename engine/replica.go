@@ -29,7 +29,7 @@ type ClusterOptions struct {
 	// may give requests a moment to finish.
 	Drain func()
 
-	faults *replica.Faults
+	faults *replica.Environment
 }
 
 // Peer is a node of a cluster.
@@ -90,7 +90,7 @@ func OpenReplica(dir string, opts Options, cluster ClusterOptions) (_ *Replica, 
 	path := r.dir.path(replicaFile)
 	node := replica.Options{
 		Name: cluster.Node, Zone: cluster.Zone, Dial: cluster.Dial, FS: opts.fs, Path: path,
-		HasData: r.dir.used, HasStore: r.dir.used || opts.TakeOver, OnLeader: r.noteLeader, Log: opts.Log, Faults: cluster.faults,
+		HasData: r.dir.used, HasStore: r.dir.used || opts.TakeOver, OnLeader: r.noteLeader, Log: opts.Log, Environment: cluster.faults,
 		Locate: func() *record.Location { return opts.locate(path) }, BucketName: opts.BucketName, NewestFormat: opts.newestFormat,
 	}
 	for _, p := range cluster.Peers {

@@ -137,12 +137,10 @@ func signal(c chan struct{}) {
 }
 
 func (g *Group) keepTime() {
-	ticker := time.NewTicker(tick)
-	defer ticker.Stop()
+	ticks := g.node.opts.Environment.Ticker(g.life, tick)
 	for {
 		select {
-		case <-ticker.C:
-			g.node.opts.Faults.await()
+		case <-ticks:
 			g.mu.Lock()
 			g.raft.Tick()
 			g.advance(nil)

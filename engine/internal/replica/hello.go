@@ -131,7 +131,6 @@ func (n *Node) Accept(conn net.Conn) {
 	defer conn.Close()
 	silent := time.AfterFunc(2*helloPatience, func() { _ = conn.Close() })
 	defer silent.Stop()
-	n.opts.Faults.await()
 	call, err := n.readHello(conn)
 	reply, g := n.describe()
 	if call.GetLookFor() != "" {

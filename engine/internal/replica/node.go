@@ -13,6 +13,7 @@
 package replica
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"log/slog"
@@ -52,7 +53,27 @@ type Options struct {
 	// OnLeader is told who leads, or nil. It must not wait.
 	OnLeader func(*Member)
 	Log      *slog.Logger
-	Faults   *Faults
+	// Environment is nil except in a simulation.
+	Environment *Environment
+}
+
+// Environment is what a node depends on besides its disk and its network. Each nil field has a default.
+type Environment struct {
+	// Ticker is the clock that drives Raft. It delivers a value at each interval, until ctx ends.
+	Ticker func(ctx context.Context, interval time.Duration) <-chan time.Time
+	// Quorum returns what a leader's journal commits through. The default is the Term itself.
+	Quorum func(*Term) journal.Quorum
+}
+
+func (e *Environment) withDefaults() *Environment {
+	filled := *cmp.Or(e, &Environment{})
+	if filled.Ticker == nil {
+		filled.Ticker = func(_ context.Context, interval time.Duration) <-chan time.Time { return time.Tick(interval) }
+	}
+	if filled.Quorum == nil {
+		filled.Quorum = func(t *Term) journal.Quorum { return t }
+	}
+	return &filled
 }
 
 // Host is the engine's side of a node.
@@ -72,23 +93,6 @@ type Host interface {
 	// Serve follows and leads until the group ends with ctx, or the node should stop.
 	Serve(ctx context.Context, g *Group) error
 }
-
-// Faults are for simulations. A nil one has none.
-type Faults struct {
-	// Pause is called before a node acts on a tick or a message.
-	Pause func()
-	// These two break promises, to show that a simulation notices.
-	IgnoreMajority, TrustItself bool
-}
-
-func (f *Faults) await() {
-	if f != nil {
-		f.Pause()
-	}
-}
-
-func (f *Faults) ignoresMajority() bool { return f != nil && f.IgnoreMajority }
-func (f *Faults) trustsItself() bool    { return f != nil && f.TrustItself }
 
 // Node is one replica, through any changes of its id.
 type Node struct {
@@ -111,6 +115,7 @@ type Node struct {
 
 // Open reads the replica file, or makes one.
 func Open(opts Options, host Host) (*Node, error) {
+	opts.Environment = opts.Environment.withDefaults()
 	state, err := ReadState(opts.FS, opts.Path)
 	if err != nil {
 		return nil, err

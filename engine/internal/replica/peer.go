@@ -202,7 +202,6 @@ func (g *Group) listen(conn net.Conn, from *Hello) error {
 		if 0 < len(a.bytes) && len(a.bytes) < smallBatch && in.Buffered() == 0 {
 			own = &errand{}
 		}
-		g.node.opts.Faults.await()
 		g.receive(a, own)
 		a.keep()()
 		g.run(own)

@@ -76,7 +76,7 @@ func (g *Group) Elected() *Term {
 
 // Lead gives the term its one journal, which is from Reader, and begins to look after the members.
 func (t *Term) Lead(j *journal.Journal) error {
-	j.Lead(t, t.opening)
+	j.Lead(t.node.opts.Environment.Quorum(t), t.opening)
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.err != nil {
@@ -135,7 +135,7 @@ func (t *Term) Await(index uint64) error {
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for t.err == nil && t.applied < index && !t.node.opts.Faults.ignoresMajority() {
+	for t.err == nil && t.applied < index {
 		t.stored.Wait()
 	}
 	return t.err
@@ -153,7 +153,7 @@ func (t *Term) noteApplied(before uint64) {
 func (t *Term) Confirm() error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	for round := t.asked + 1; t.err == nil && t.answered < round && !t.node.opts.Faults.trustsItself(); {
+	for round := t.asked + 1; t.err == nil && t.answered < round; {
 		if t.asked > t.answered {
 			t.agreed.Wait()
 			continue
