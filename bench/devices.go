@@ -93,8 +93,8 @@ func manyDevices(r *run) {
 		r.createBlock(fmt.Sprint("disk", i), 20<<30)
 		devices = append(devices, r.coppice("attach", fmt.Sprint("disk", i)))
 	}
-	keeper := must(procfs.NewProc(must(attach.List(r.ctx))[0].PID))
-	idle := float64(must(r.Memory())) + float64(must(keeper.NewStatus()).VmRSS)
+	daemon := must(procfs.NewProc(must(attach.List(r.ctx))[0].PID))
+	idle := float64(must(r.Memory())) + float64(must(daemon.NewStatus()).VmRSS)
 	direct := ""
 	if kernel.CheckFlusher() != nil { // so many dirty pages would stall the server
 		direct = "oflag=direct"
@@ -107,7 +107,7 @@ func manyDevices(r *run) {
 		})
 	}
 	check(users.Wait())
-	server, kept := float64(must(r.PeakMemory())), float64(must(keeper.NewStatus()).VmHWM)
+	server, kept := float64(must(r.PeakMemory())), float64(must(daemon.NewStatus()).VmHWM)
 	figure{name: "Memory with " + many(disks) + " disks attached, the server's and theirs", unit: mib, ours: once(idle)}.atMost(scaled[float64](1 << 30))
 	figure{name: "The server's peak while each writes and reads 16 MiB at once", unit: mib, ours: once(server)}.atMost(float64(budget))
 	figure{name: "The peak of the process that serves them", unit: mib, ours: once(kept)}.aside()

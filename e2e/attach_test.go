@@ -46,7 +46,7 @@ func (s *site) attachments() []attach.Info {
 	})
 }
 
-func (s *site) killKeeper() {
+func (s *site) killDaemon() {
 	pid := s.attachments()[0].PID
 	require.NoError(s.t, syscall.Kill(pid, syscall.SIGKILL))
 	s.sh("while ls /proc/%d/task/*/fd/0 >& /dev/null; do sleep 0.02; done; sleep 0.1", pid)
@@ -124,7 +124,7 @@ func TestAFreezeEndsWhenTheServerOrTheAttachmentDies(t *testing.T) {
 	s.sh("timeout 30 sh -c 'echo thawed > m/file; sync m/file'; coppice checkpoint a")
 
 	s.sh(freeze)
-	s.killKeeper()
+	s.killDaemon()
 	s.sh("timeout 30 sh -c '! (echo lost > m/other && sync m/other)'")
 	s.sh("coppice mount a m --fs ext4; grep thawed m/file; coppice unmount m; timeout 30 sh -c 'until test -s outcome; do sleep 0.1; done'")
 	require.Contains(t, s.sh("cat outcome"), "without writing its cache back")
@@ -185,7 +185,7 @@ func TestWhatADeadAttachmentLeftIsReclaimed(t *testing.T) {
 	files := s.sh("losetup --noheadings --output BACK-FILE %s || true", devices[0])
 	held := must(os.Open(devices[1]))
 	defer held.Close()
-	s.killKeeper()
+	s.killDaemon()
 
 	s.sh("coppice detach $(coppice attach a); test -z '%s' || test ! -e '%[1]s'", files)
 	require.Contains(t, s.sh("coppice status b"), "crash")

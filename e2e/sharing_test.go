@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"fmt"
 	"os"
 	"syscall"
 	"testing"
@@ -89,6 +90,18 @@ func TestStoppingTheServerKeepsUnsyncedWritesOfABusyMount(t *testing.T) {
 	require.Equal(t, "unsynced", s.sh("cat work/file"))
 }
 
+// requireFUSECloseOnExec is a script that fails unless a process, given by its pid, has /dev/fuse open close-on-exec.
+// A child that inherited the descriptor would keep the mount from ending when that process dies.
+const requireFUSECloseOnExec = `fd=$(find /proc/%s/fd -lname '*/fuse' -printf '%%f'); test -n "$fd"
+	test $(( $(awk '/^flags/ {print $2}' /proc/%[1]s/fdinfo/$fd) & 02000000 )) -ne 0`
+
+func TestAServersChildrenDoNotInheritItsMounts(t *testing.T) {
+	s := newSite(t)
+	s.start()
+	s.sh("coppice create work; coppice mount work work")
+	s.sh(requireFUSECloseOnExec, fmt.Sprint(s.PID()))
+}
+
 // The next two run in a mount namespace of their own, with their own /dev/fuse.
 
 func TestAUserWhoIsNotRootCanMount(t *testing.T) {
@@ -98,6 +111,7 @@ func TestAUserWhoIsNotRootCanMount(t *testing.T) {
 		ready() { for i in $(seq 500); do coppice status >/dev/null 2>&1 && return; sleep 0.02; done; false; }
 		coppice serve --mount work:work 2>>log & ready
 		echo mine > work/file; coppice checkpoint work c >/dev/null
+		`+fmt.Sprintf(requireFUSECloseOnExec, "$!")+`
 		kill -9 $!; wait $! 2>/dev/null || true
 		coppice serve 2>>log & trap "kill $!; wait; grep -c $PWD /proc/mounts || true" EXIT; ready
 		coppice mount work@c old >/dev/null; cat work/file old/file; stat -c %u work

@@ -154,9 +154,9 @@ func (s *soak) holdings() map[string]float64 {
 		"MiB in the bucket": mebibytes(metrics["coppice_stored_bytes"]),
 	}
 	for _, a := range must(attach.List(s.t.Context())) {
-		if keeper := must(procfs.NewProc(a.PID)); a.Dir == s.path("device") {
-			held["the device's descriptors"] = float64(must(keeper.FileDescriptorsLen()))
-			held["the device's MiB"] = mebibytes(float64(must(keeper.NewStatus()).VmRSS))
+		if daemon := must(procfs.NewProc(a.PID)); a.Dir == s.path("device") {
+			held["the device's descriptors"] = float64(must(daemon.FileDescriptorsLen()))
+			held["the device's MiB"] = mebibytes(float64(must(daemon.NewStatus()).VmRSS))
 		}
 	}
 	return held

@@ -94,6 +94,9 @@ func (s *Server) Await() error {
 	return errors.New("the server never answered")
 }
 
+// PID returns the id of the server's process.
+func (s *Server) PID() int { return s.cmd.Process.Pid }
+
 // Signal sends the server a signal.
 func (s *Server) Signal(signal os.Signal) error { return s.cmd.Process.Signal(signal) }
 
