@@ -104,11 +104,11 @@ func (c Codec) AppendPlain(object, content []byte) []byte {
 }
 
 func (c Codec) seal(object []byte, start int, codec byte) []byte {
-	tail := []byte{codec, version}
+	trailer := []byte{codec, version}
 	if c.aead != nil {
-		object = c.aead.Seal(object[:start], nonce(int64(start)), object[start:], tail)
+		object = c.aead.Seal(object[:start], nonce(int64(start)), object[start:], trailer)
 	}
-	object = append(object, tail...)
+	object = append(object, trailer...)
 	return binary.LittleEndian.AppendUint32(object, c.checksum(int64(start), object[start:]))
 }
 
@@ -119,14 +119,14 @@ func (c Codec) Open(stored []byte, offset int64) (content []byte, err error) {
 	if n < 0 || binary.LittleEndian.Uint32(stored[n+2:]) != c.checksum(offset, stored[:n+2]) {
 		return nil, errs.New(errs.ErrDamaged, "bad checksum near byte %d of %s in the bucket", offset, c.name)
 	}
-	content, tail := stored[:n], stored[n:n+2]
-	if err := errs.Version(c.name+" in the bucket", uint64(tail[1]), version); err != nil {
+	content, trailer := stored[:n], stored[n:n+2]
+	if err := errs.Version(c.name+" in the bucket", uint64(trailer[1]), version); err != nil {
 		return nil, err
 	}
 	if c.aead != nil {
-		content, err = c.aead.Open(nil, nonce(offset), content, tail)
+		content, err = c.aead.Open(nil, nonce(offset), content, trailer)
 	}
-	if err == nil && tail[0] != codecNone {
+	if err == nil && trailer[0] != codecNone {
 		content, err = decoder().DecodeAll(content, nil)
 	}
 	if err != nil {

@@ -23,14 +23,14 @@ type database struct {
 	log      *slog.Logger
 	dead     context.Context // cancelled, with the cause, by a fault that Pebble cannot survive
 	die      context.CancelCauseFunc
-	troubles chan trouble // the latest failure of background work
+	failures chan backgroundFailure // the latest failure of background work
 	flushed  <-chan struct{}
 }
 
-type trouble struct{ cause error }
+type backgroundFailure struct{ cause error }
 
 func openDatabase(opts Options) (*database, error) {
-	d := &database{log: opts.Log, troubles: make(chan trouble, 1)}
+	d := &database{log: opts.Log, failures: make(chan backgroundFailure, 1)}
 	d.dead, d.die = context.WithCancelCause(context.Background())
 	compactions := newScheduler()
 	makeRoom := func() {
@@ -91,7 +91,7 @@ func (d *database) guard(work func() error) error {
 // startFlush begins to make everything applied so far durable.
 func (d *database) startFlush() error {
 	select {
-	case <-d.troubles:
+	case <-d.failures:
 	default:
 	}
 	var err error
@@ -108,7 +108,7 @@ func (d *database) awaitFlush() error {
 	case <-d.flushed:
 		d.flushed = nil
 		return nil
-	case t := <-d.troubles:
+	case t := <-d.failures:
 		return explain(t.cause)
 	}
 }
@@ -123,7 +123,7 @@ func (d *database) backgroundError(err error) {
 		return
 	}
 	select {
-	case d.troubles <- trouble{err}:
+	case d.failures <- backgroundFailure{err}:
 		d.log.Warn("background work on the index failed, and will be retried", "error", err)
 	default:
 	}

@@ -1,6 +1,6 @@
 // Package index keeps, in Pebble, what the journal's commits add up to: the catalog, and a count
-// of references to every stored byte. It is off the sync path and holds the only copy of nothing,
-// so it runs without a write-ahead log and can be rebuilt from the journal.
+// of references to every stored byte. It is off the sync path, and everything in it can be rebuilt
+// from the journal and the bucket, so it runs without a write-ahead log.
 //
 // What must hold:
 //   - A byte's count is the number of catalog states, counted nodes and queued releases that point

@@ -24,12 +24,12 @@ type ledger struct {
 	unseen    journal.Addr              // nothing from here on has a stored count
 	grown     map[journal.Account]int64 // bytes that gained a count, less those that lost theirs
 
-	data    map[journal.Range]int64
-	counts  map[journal.Range]*nodeCount
-	born    int             // nodes whose count rose from zero
-	pending []journal.Range // references still to release
-	cold    []journal.Range // nodes that could not be read without the bucket
-	moved   bool
+	data     map[journal.Range]int64
+	counts   map[journal.Range]*nodeCount
+	newNodes int             // nodes whose count rose from zero
+	pending  []journal.Range // references still to release
+	cold     []journal.Range // nodes that could not be read without the bucket
+	moved    bool
 }
 
 type nodeCount struct{ stored, now int64 }
@@ -93,7 +93,7 @@ func (l *ledger) retain(node journal.Range) error {
 	if err != nil || c.now > 1 {
 		return err
 	}
-	l.born++
+	l.newNodes++
 	children, err := l.countedRefs(node, 1)
 	for i := 0; i < len(children) && err == nil; i++ {
 		err = l.retain(children[i])
@@ -130,7 +130,7 @@ func (l *ledger) release(budget int) error {
 }
 
 // countDown counts what up to budget of the last uncounted nodes refer to. A node is written after
-// its children, so by the time its turn comes, everything that refers to it has been counted, and it
+// its children, so by the time the pass reaches it, everything that refers to it has been counted, and it
 // has a count if it is live. Commits meanwhile need only leave uncounted nodes unread.
 func (l *ledger) countDown(downTo journal.Addr, budget int) error {
 	var due []journal.Range // every live node from least up, in order

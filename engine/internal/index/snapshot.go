@@ -1,7 +1,6 @@
 package index
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 	"hash/maphash"
@@ -21,7 +20,7 @@ type Snapshot struct {
 	Applied *record.Applied
 }
 
-// Snapshot must not run beside an update.
+// Snapshot returns the index as it is now. It must not run beside an update.
 func (x *Index) Snapshot() (*Snapshot, error) {
 	s := &Snapshot{x: x, Applied: x.Applied()}
 	return s, x.guard(func() error {
@@ -44,8 +43,8 @@ func (s *Snapshot) EncodedStates(visit func(id uint64, state []byte)) error {
 	})
 }
 
-// Live visits, in order, the ranges of a shelf that have references, from one address up to another.
-// Neither address may lie inside a node.
+// Live visits, in order, the referenced ranges of one bucket and lane, from one address up to another. Neither address
+// may lie inside a node.
 func (s *Snapshot) Live(shelf record.Shelf, from, to journal.Addr, visit func(journal.Range) error) error {
 	if shelf.Lane == record.Nodes {
 		return eachNode(s.db, nodesBetween(from, to), func(node journal.Range, _ int64) error {
@@ -64,7 +63,7 @@ func (s *Snapshot) Live(shelf record.Shelf, from, to journal.Addr, visit func(jo
 	})
 }
 
-// Homes returns those that have live nodes from an address on. Any with new data has a new leaf too.
+// Homes returns the buckets that have live nodes from an address on. A bucket that has new data has a new leaf too.
 func (s *Snapshot) Homes(from journal.Addr) (map[journal.Home]bool, error) {
 	homes := map[journal.Home]bool{}
 	return homes, eachNode(s.db, nodesBetween(from, journal.Last), func(node journal.Range, _ int64) error {
@@ -102,8 +101,13 @@ func (s *Snapshot) Recount(nodes Nodes, stop func() error) error {
 		return stop()
 	}
 	usage, err := s.Usage()
-	err = cmp.Or(err, eachNode(s.db, all(nodePrefix), subtract), eachRun(s.db, all(windowPrefix), subtract))
 	if err != nil {
+		return err
+	}
+	if err := eachNode(s.db, all(nodePrefix), subtract); err != nil {
+		return err
+	}
+	if err := eachRun(s.db, all(windowPrefix), subtract); err != nil {
 		return err
 	}
 	if r.sum != 0 || live != s.Applied.GetLiveBytes() || !maps.Equal(used, usage) {
@@ -143,7 +147,7 @@ func (r *recount) visit(node journal.Range) error {
 		func(child journal.Range) { children = append(children, child) },
 		func(data journal.Range) { r.add(data, 1) })
 	if errors.Is(err, errs.ErrDamaged) {
-		return nil // reading the live bytes reports it
+		return nil // Reading the live bytes reports the damage.
 	}
 	for i := 0; i < len(children) && err == nil; i++ {
 		err = r.visit(children[i])

@@ -1,8 +1,6 @@
 package index
 
 import (
-	"errors"
-
 	"github.com/cockroachdb/pebble/v2"
 	"google.golang.org/protobuf/proto"
 
@@ -21,7 +19,7 @@ type Update struct {
 	ledger  ledger
 	applied *record.Applied
 	queued  bool
-	afresh  bool // every stored count is dropped
+	reset   bool // every stored count is dropped
 }
 
 // Plan does all the reading that a commit needs, so that what is left for Apply cannot fail by
@@ -45,15 +43,21 @@ func (x *Index) Seed(commit *record.Commit, end journal.Position) error {
 // go of deleted nodes that can never be read again.
 func (x *Index) Reset() error {
 	u := x.newUpdate(nil)
-	u.afresh, u.queued, u.applied.LiveBytes = true, false, 0
+	u.reset, u.queued, u.applied.LiveBytes = true, false, 0
 	u.ledger.uncounted, u.ledger.unseen = u.ledger.unseen, journal.Addr{}
 	return x.guard(func() error {
-		err := x.awaitFlush()
-		for _, prefix := range []byte{windowPrefix, nodePrefix, queuePrefix, usagePrefix} {
-			err = errors.Join(err, u.batch.DeleteRange(all(prefix).from, all(prefix).to, nil))
+		if err := x.awaitFlush(); err != nil {
+			return err
 		}
-		err = errors.Join(err, states(x.db, u.retain), u.finish())
-		if err != nil {
+		for _, prefix := range []byte{windowPrefix, nodePrefix, queuePrefix, usagePrefix} {
+			if err := u.batch.DeleteRange(all(prefix).from, all(prefix).to, nil); err != nil {
+				return err
+			}
+		}
+		if err := states(x.db, u.retain); err != nil {
+			return err
+		}
+		if err := u.finish(); err != nil {
 			return err
 		}
 		return u.apply()
@@ -99,7 +103,7 @@ func (x *Index) Drain(nodes Nodes, skip func(journal.Home) bool) (Progress, erro
 	if !x.queued.Load() {
 		return Progress{}, nil
 	}
-	return x.share(nodes, func(u *Update) (err error) {
+	return x.runStep(nodes, func(u *Update) (err error) {
 		u.queued, err = u.ledger.takeQueue(u.batch, nodeBudget, skip)
 		if err != nil {
 			return err
@@ -115,7 +119,7 @@ func (x *Index) Count(nodes Nodes, downTo journal.Addr) (Progress, error) {
 	if x.Uncounted().Compare(downTo) <= 0 {
 		return Progress{}, nil
 	}
-	return x.share(nodes, func(u *Update) error {
+	return x.runStep(nodes, func(u *Update) error {
 		if err := u.ledger.countDown(downTo, nodeBudget); err != nil {
 			return err
 		}
@@ -123,7 +127,7 @@ func (x *Index) Count(nodes Nodes, downTo journal.Addr) (Progress, error) {
 	})
 }
 
-func (x *Index) share(nodes Nodes, work func(*Update) error) (Progress, error) {
+func (x *Index) runStep(nodes Nodes, work func(*Update) error) (Progress, error) {
 	u := x.newUpdate(nodes)
 	err := x.guard(func() error {
 		if err := x.awaitFlush(); err != nil {
@@ -179,12 +183,15 @@ func (u *Update) retain(state *record.State) error {
 }
 
 func (u *Update) finish() error {
-	if err := u.ledger.release(nodeBudget + 2*u.ledger.born); err != nil {
+	if err := u.ledger.release(nodeBudget + 2*u.ledger.newNodes); err != nil {
 		return err
 	}
 	u.ledger.pending = append(u.ledger.pending, u.ledger.cold...)
 	u.queued = u.queued || len(u.ledger.pending) > 0
-	return errors.Join(u.ledger.writeCounts(u.batch), u.ledger.writeQueue(u.batch))
+	if err := u.ledger.writeCounts(u.batch); err != nil {
+		return err
+	}
+	return u.ledger.writeQueue(u.batch)
 }
 
 func (u *Update) set(key []byte, m proto.Message) error {

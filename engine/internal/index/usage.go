@@ -41,7 +41,7 @@ func (u *Update) commitWithUsage() (err error) {
 	totals := map[journal.Account]int64{}
 	for a, by := range u.ledger.grown {
 		totals[a] = by
-		if !u.afresh {
+		if !u.reset {
 			totals[a] += u.x.Usage(a)
 		}
 		if key := newKey(usagePrefix, uint64(a)); totals[a] == 0 {
@@ -60,7 +60,7 @@ func (u *Update) commitWithUsage() (err error) {
 	known := &u.x.usage
 	known.mu.Lock()
 	defer known.mu.Unlock()
-	if u.afresh {
+	if u.reset {
 		clear(known.bytes)
 	}
 	maps.Copy(known.bytes, totals)

@@ -11,7 +11,7 @@ type buffer struct {
 	behind chan error
 }
 
-func (b *buffer) tail() int64 { return b.bufStart + int64(len(b.buf)) }
+func (b *buffer) writeOffset() int64 { return b.bufStart + int64(len(b.buf)) }
 
 // writeOut returns once the host has everything, or the journal has failed.
 func (j *Journal) writeOut() {
@@ -19,11 +19,11 @@ func (j *Journal) writeOut() {
 	if len(j.buf) == 0 || j.failure != nil {
 		return
 	}
-	if err := j.store(j.buf, j.bufStart, kept); err != nil {
+	if err := j.store(j.buf, j.bufStart, keepCached); err != nil {
 		j.fail(err)
 		return
 	}
-	j.buf, j.bufStart = j.buf[:0], j.tail()
+	j.buf, j.bufStart = j.buf[:0], j.writeOffset()
 }
 
 // writeBehind lets appends go on while the host takes the buffer, which can be half of a writer's time.
@@ -34,7 +34,7 @@ func (j *Journal) writeBehind(how caching) {
 		return
 	}
 	full, place, done := j.buf, j.bufStart, make(chan error, 1)
-	j.buffer = buffer{buf: j.spare[:0], bufStart: j.tail(), spare: full, behind: done}
+	j.buffer = buffer{buf: j.spare[:0], bufStart: j.writeOffset(), spare: full, behind: done}
 	go func() { done <- j.store(full, place, how) }()
 }
 

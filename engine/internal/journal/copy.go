@@ -45,18 +45,18 @@ func (c *Copy) Scan(from int64, visit func(b Batch, sound bool) error) error {
 
 // Resume makes the bytes up to tail durable, of which those before synced are known to be, and erases
 // what a crash left after them.
-func (c *Copy) Resume(synced, tail int64) error {
-	if err := c.files.rewrite(synced, tail); err != nil {
+func (c *Copy) Resume(synced, writeOffset int64) error {
+	if err := c.files.rewrite(synced, writeOffset); err != nil {
 		return err
 	}
-	return c.Erase(tail)
+	return c.Erase(writeOffset)
 }
 
 // Erase durably takes back everything from a place on. Otherwise a crash could join new batches to old ones.
 func (c *Copy) Erase(from int64) error {
 	c.space = space{allocated: from}
 	for place := from; place < c.reach; place += int64(len(zeros)) {
-		if err := c.files.writeAt(zeros[:min(int64(len(zeros)), c.reach-place)], place, kept); err != nil {
+		if err := c.files.writeAt(zeros[:min(int64(len(zeros)), c.reach-place)], place, keepCached); err != nil {
 			return errs.New(errs.ErrFailed, "erase the journal's tail: %w", err)
 		}
 	}
@@ -86,7 +86,7 @@ func (c *Copy) Write(bytes []byte, place int64) error {
 }
 
 func (c *Copy) writeSmall(bytes []byte, place, end int64) error {
-	if err := c.files.writeAt(bytes, place, kept); err != nil {
+	if err := c.files.writeAt(bytes, place, keepCached); err != nil {
 		return err
 	}
 	return c.space.prewrite(c.files, end)
@@ -95,10 +95,10 @@ func (c *Copy) writeSmall(bytes []byte, place, end int64) error {
 // writeBulk passes the host's cache by, since a follower serves no reads. The last block stays, for the next batch to finish.
 func (c *Copy) writeBulk(bytes []byte, place, end int64) error {
 	whole := end - end%blockSize
-	if err := c.files.writeAt(bytes[:whole-place], place, passing); err != nil {
+	if err := c.files.writeAt(bytes[:whole-place], place, bypassCache); err != nil {
 		return err
 	}
-	return c.files.writeAt(bytes[whole-place:], whole, kept)
+	return c.files.writeAt(bytes[whole-place:], whole, keepCached)
 }
 
 // Sync makes everything before end durable. A failure is final.
@@ -112,7 +112,7 @@ func (c *Copy) Sync(end int64) error {
 
 // Read fills p with the bytes at a place, unverified.
 func (c *Copy) Read(p []byte, place int64) error {
-	if err := c.files.readAt(p, place, kept); err != nil {
+	if err := c.files.readAt(p, place, keepCached); err != nil {
 		return errs.New(errs.ErrFailed, "read the journal: %w", err)
 	}
 	return nil
@@ -151,7 +151,7 @@ func (c *Copy) Reader(replicas Replicas) *Journal {
 func (c *Copy) Depose(j *Journal, reason error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.failure, c.reach = reason, max(c.reach, j.tail())
+	j.failure, c.reach = reason, max(c.reach, j.writeOffset())
 }
 
 // Close closes the files.

@@ -89,12 +89,12 @@ type Journal struct {
 // Append adds a record, and returns its payload's range and the position after it. The payload
 // must not be empty. It is not durable until a sync.
 func (j *Journal) Append(kind Kind, priority Priority, payload []byte) (Range, Position, error) {
-	return j.append(kind, priority, payload, kept)
+	return j.append(kind, priority, payload, keepCached)
 }
 
 // AppendBulk adds ordinary data that is not worth a place in the host's page cache.
 func (j *Journal) AppendBulk(payload []byte) (Range, Position, error) {
-	return j.append(Data, Ordinary, payload, passing)
+	return j.append(Data, Ordinary, payload, bypassCache)
 }
 
 func (j *Journal) append(kind Kind, priority Priority, payload []byte, how caching) (Range, Position, error) {
@@ -115,8 +115,8 @@ func (j *Journal) append(kind Kind, priority Priority, payload []byte, how cachi
 	}
 
 	var stored Range
-	j.buf, stored = appendRecord(j.buf, j.tail(), j.epoch, kind, payload)
-	j.recorded = j.tail()
+	j.buf, stored = appendRecord(j.buf, j.writeOffset(), j.epoch, kind, payload)
+	j.recorded = j.writeOffset()
 	switch kind {
 	case Op:
 		j.ops++
@@ -187,12 +187,12 @@ func (j *Journal) Close() error {
 	return err
 }
 
-func (j *Journal) position() Position { return Position{j.epoch, j.tail(), j.ops} }
+func (j *Journal) position() Position { return Position{j.epoch, j.writeOffset(), j.ops} }
 
 // makeRoom allocates host space for n more bytes, and for the reserve that priority must leave.
 func (j *Journal) makeRoom(n int64, priority Priority) error {
 	fraction := [...]int64{Ordinary: 1, Adjusting: 2, Upkeep: 4, Freeing: 64}
-	need := j.tail() + n + j.opts.Reserve/fraction[priority]
+	need := j.writeOffset() + n + j.opts.Reserve/fraction[priority]
 	if need > j.space.allocated && priority == Ordinary && j.opts.MayGrow != nil {
 		if err := j.opts.MayGrow(); err != nil {
 			return err

@@ -137,8 +137,8 @@ func TestAnAddressInACutTailIsNeverReused(t *testing.T) {
 	j, _ := open(t, fs)
 	lost, _ := add(t, j, Data, strings.Repeat("a", 1000))
 	j, _ = open(t, fs.CrashClone(vfs.CrashCloneCfg{}))
-	kept, _ := add(t, j, Data, strings.Repeat("b", 2000))
-	require.Greater(t, kept.Epoch, lost.Epoch)
+	keepCached, _ := add(t, j, Data, strings.Repeat("b", 2000))
+	require.Greater(t, keepCached.Epoch, lost.Epoch)
 	require.ErrorIs(t, j.ReadAt(make([]byte, 1), lost.Slice(500, 1).Addr), errs.ErrDamaged)
 }
 

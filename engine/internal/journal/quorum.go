@@ -65,7 +65,7 @@ func (j *Journal) SyncNote(note []byte) error {
 func (j *Journal) seal(note []byte, awaited bool) {
 	b := j.sealed.next(j.sealed.Term)
 	b.Ops, b.Note, b.HasCommit = j.ops, note, j.lastCommit > b.Start
-	j.buf = b.appendSeal(j.buf, j.tail(), j.opts.ID)
+	j.buf = b.appendSeal(j.buf, j.writeOffset(), j.opts.ID)
 	j.writeOut()
 	if j.failure == nil {
 		j.sealed, j.failure = b, j.quorum.Propose(b, awaited)

@@ -22,7 +22,7 @@ func (j *Journal) ReadAt(p []byte, addr Addr) error {
 	if len(p) >= bulkRead {
 		return j.ReadOnce(p, addr)
 	}
-	return j.read(p, addr, kept)
+	return j.read(p, addr, keepCached)
 }
 
 // TryReadAt is ReadAt, but a small read fails with ErrCold rather than wait for the host's disk, so that many can wait at once.
@@ -34,7 +34,7 @@ func (j *Journal) TryReadAt(p []byte, addr Addr) error {
 }
 
 // ReadOnce is ReadAt, but adds nothing to the host's page cache.
-func (j *Journal) ReadOnce(p []byte, addr Addr) error { return j.read(p, addr, passing) }
+func (j *Journal) ReadOnce(p []byte, addr Addr) error { return j.read(p, addr, bypassCache) }
 
 func (j *Journal) read(p []byte, addr Addr, how caching) error {
 	if len(p) == 0 {

@@ -27,10 +27,10 @@ func Open(opts Options, from, known Position, replay Replayer) (*Journal, error)
 		from = Position{max(from.Epoch, known.Epoch), opts.Start, from.Ops}
 		known = from
 	}
-	r := recovery{j: j, replay: replay, tail: from.Byte, ops: from.Ops, durable: known.Byte}
+	r := recovery{j: j, replay: replay, writeOffset: from.Byte, ops: from.Ops, durable: known.Byte}
 	latest, err := r.scan(from, known)
 	if err == nil {
-		err = j.startEpoch(latest+1, min(r.durable, r.tail), r.tail, r.ops)
+		err = j.startEpoch(latest+1, min(r.durable, r.writeOffset), r.writeOffset, r.ops)
 	}
 	if err != nil {
 		j.files.close()
@@ -44,10 +44,10 @@ type recovery struct {
 	j      *Journal
 	replay Replayer
 
-	durable int64   // everything before this had been synced
-	waiting []found // a gap that may yet prove to be damage, and what follows it
-	tail    int64   // the end of the last accepted record
-	ops     uint64
+	durable     int64   // everything before this had been synced
+	waiting     []found // a gap that may yet prove to be damage, and what follows it
+	writeOffset int64   // the end of the last accepted record
+	ops         uint64
 }
 
 // scan returns the latest epoch that wrote anything.
@@ -67,7 +67,7 @@ func (r *recovery) scan(from, known Position) (Epoch, error) {
 	if err := s.run(from.Byte, end); err != nil {
 		return 0, err
 	}
-	r.tail, r.ops = max(r.tail, known.Byte), max(r.ops, known.Ops)
+	r.writeOffset, r.ops = max(r.writeOffset, known.Byte), max(r.ops, known.Ops)
 	return max(s.epoch, known.Epoch, makeEpoch(r.j.opts.ID, r.j.opts.LastEpoch)), nil
 }
 
@@ -105,7 +105,7 @@ func (r *recovery) accept(f found) error {
 	default:
 		return nil
 	}
-	r.tail = f.end
+	r.writeOffset = f.end
 	return err
 }
 
@@ -116,20 +116,20 @@ func cutUvarint(b []byte) (uint64, []byte) {
 
 // startEpoch makes the recovered tail durable, then opens the epoch with a mark that is synced
 // before any address is handed out. So an epoch that left a trace is never used again.
-func (j *Journal) startEpoch(epoch Epoch, durable, tail int64, ops uint64) error {
-	if err := j.files.rewrite(durable, tail); err != nil {
+func (j *Journal) startEpoch(epoch Epoch, durable, writeOffset int64, ops uint64) error {
+	if err := j.files.rewrite(durable, writeOffset); err != nil {
 		return err
 	}
-	if err := j.files.syncer(tail)(); err != nil {
+	if err := j.files.syncer(writeOffset)(); err != nil {
 		return errs.New(errs.ErrFailed, "sync the journal: %w", err)
 	}
 
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.epoch, j.ops, j.space.allocated = epoch, ops, tail
-	j.began, j.bufStart = tail, tail
-	j.written.Store(tail)
-	j.synced.Store(tail)
+	j.epoch, j.ops, j.space.allocated = epoch, ops, writeOffset
+	j.began, j.bufStart = writeOffset, writeOffset
+	j.written.Store(writeOffset)
+	j.synced.Store(writeOffset)
 	j.appendMark()
 	j.leadSync()
 	return j.failure
@@ -141,10 +141,10 @@ func (s *segments) rewrite(from, to int64) error {
 	chunk := make([]byte, max(0, min(scanChunk, to-from)))
 	for place := from; place < to; place += scanChunk {
 		part := chunk[:min(scanChunk, to-place)]
-		if err := s.readAt(part, place, kept); err != nil {
+		if err := s.readAt(part, place, keepCached); err != nil {
 			return errs.New(errs.ErrFailed, "read the journal: %w", err)
 		}
-		if err := s.writeAt(part, place, kept); err != nil {
+		if err := s.writeAt(part, place, keepCached); err != nil {
 			return errs.New(errs.ErrFailed, "rewrite the journal's tail: %w", err)
 		}
 	}

@@ -31,7 +31,7 @@ func (s *scanner) run(place, end int64) error {
 	chunk := make([]byte, scanChunk)
 	for place < end {
 		start := place - place%blockSize
-		if err := s.files.readAt(chunk, start, kept); err != nil {
+		if err := s.files.readAt(chunk, start, keepCached); err != nil {
 			return errs.New(errs.ErrFailed, "read the journal: %w", err)
 		}
 		n := min(scanChunk, (end-start+blockSize-1)/blockSize*blockSize)

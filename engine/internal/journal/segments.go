@@ -129,8 +129,8 @@ func (s *segments) extent(empty int64) (first, end int64, err error) {
 type caching int
 
 const (
-	kept caching = iota
-	passing
+	keepCached caching = iota
+	bypassCache
 	onlyIfKept // a read fails rather than wait for the disk
 )
 
@@ -138,7 +138,7 @@ type transfer func(uncached.File, []byte, int64) (int, error)
 
 // readAt fills p. Bytes that no file holds read as zeros, which never verify.
 func (s *segments) readAt(p []byte, place int64, how caching) error {
-	read := [...]transfer{kept: uncached.File.ReadAt, passing: uncached.ReadAt, onlyIfKept: uncached.TryReadAt}[how]
+	read := [...]transfer{keepCached: uncached.File.ReadAt, bypassCache: uncached.ReadAt, onlyIfKept: uncached.TryReadAt}[how]
 	return s.each(place, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.reader(start)
 		if errors.Is(err, fs.ErrNotExist) {
@@ -190,7 +190,7 @@ func (s *segments) writer(start int64) (vfs.File, error) {
 }
 
 func (s *segments) writeAt(p []byte, place int64, how caching) error {
-	write := [...]transfer{kept: uncached.File.WriteAt, passing: uncached.WriteAt}[how]
+	write := [...]transfer{keepCached: uncached.File.WriteAt, bypassCache: uncached.WriteAt}[how]
 	return s.each(place, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.writer(start)
 		if err == nil {

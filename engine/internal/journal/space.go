@@ -41,14 +41,14 @@ func (s *space) grow(files *segments, need int64) error {
 	return nil
 }
 
-func (s *space) prewrite(files *segments, tail int64) error {
-	if s.zeroed >= tail+smallSync {
+func (s *space) prewrite(files *segments, writeOffset int64) error {
+	if s.zeroed >= writeOffset+smallSync {
 		return nil
 	}
-	s.zeroed = max(s.zeroed, tail)
-	for end := min(tail+zeroAhead, s.allocated); s.zeroed < end; {
+	s.zeroed = max(s.zeroed, writeOffset)
+	for end := min(writeOffset+zeroAhead, s.allocated); s.zeroed < end; {
 		n := min(int64(len(zeros))-s.zeroed%int64(len(zeros)), s.allocated-s.zeroed)
-		if err := files.writeAt(zeros[:n], s.zeroed, kept); err != nil {
+		if err := files.writeAt(zeros[:n], s.zeroed, keepCached); err != nil {
 			return err
 		}
 		s.zeroed += n

@@ -24,7 +24,7 @@ func (j *Journal) sync(place int64) (proposed bool, err error) {
 	before, proposed := j.synced.Load(), min(place, j.recorded) > j.sealed.End
 	j.syncTo(place)
 	if n := j.synced.Load() - before; 0 < n && n < smallSync && j.failure == nil {
-		if err := j.space.prewrite(j.files, j.tail()); err != nil {
+		if err := j.space.prewrite(j.files, j.writeOffset()); err != nil {
 			j.fail(err)
 		}
 	}
@@ -61,7 +61,7 @@ func (j *Journal) leadSync() {
 	if j.failure != nil {
 		return
 	}
-	end := j.tail()
+	end := j.writeOffset()
 	if err := j.unlocked(j.files.syncer(end)); err != nil {
 		j.fail(err)
 		return
@@ -87,6 +87,6 @@ func (j *Journal) unlocked(wait func() error) error {
 func (j *Journal) appendMark() {
 	j.scratch = binary.AppendUvarint(j.scratch[:0], j.ops)
 	j.scratch = binary.AppendUvarint(j.scratch, uint64(j.synced.Load()))
-	j.buf, _ = appendRecord(j.buf, j.tail(), j.epoch, mark, j.scratch)
+	j.buf, _ = appendRecord(j.buf, j.writeOffset(), j.epoch, mark, j.scratch)
 	j.writeOut()
 }

@@ -33,14 +33,14 @@ type Duty struct {
 func (s *Store) Audit(ctx context.Context, commit *index.Snapshot, duties []Duty, deep bool, a Auditor) error {
 	if err := s.auditManifests(ctx); errors.Is(err, errs.ErrDamaged) {
 		a.Flawed(err)
-		s.distrust(headName)
+		s.markDamaged(headName)
 	} else if err != nil {
 		return err
 	}
 	for _, duty := range duties {
 		for _, lane := range record.Lanes {
-			shelf := record.Shelf{Home: duty.Home, Lane: lane}
-			if err := s.auditShelf(ctx, commit, shelf, duty.From.Limit(lane), duty.To.Limit(lane), deep, a); err != nil {
+			key := record.Shelf{Home: duty.Home, Lane: lane}
+			if err := s.auditTable(ctx, commit, key, duty.From.Limit(lane), duty.To.Limit(lane), deep, a); err != nil {
 				return err
 			}
 		}
@@ -57,25 +57,25 @@ func (s *Store) auditManifests(ctx context.Context) error {
 		if manifest.GetSpareHead() == 0 {
 			continue
 		}
-		tail := make([]byte, manifest.GetSpareHead())
-		if err := s.get(ctx, manifest, manifest.GetSize()-manifest.GetSpareHead(), tail); err != nil {
+		trailer := make([]byte, manifest.GetSpareHead())
+		if err := s.get(ctx, manifest, manifest.GetSize()-manifest.GetSpareHead(), trailer); err != nil {
 			return err
 		}
-		if _, err := decodeSpare(backends.Object{Key: manifest.GetName()}, string(tail)); err != nil {
+		if _, err := decodeSpare(backends.Object{Key: manifest.GetName()}, string(trailer)); err != nil {
 			return errs.New(errs.ErrDamaged, "the spare HEAD in %s is damaged", manifest.GetName())
 		}
 	}
 	return nil
 }
 
-func (s *Store) auditShelf(ctx context.Context, commit *index.Snapshot, shelf record.Shelf, done, limit journal.Addr, deep bool, a Auditor) error {
+func (s *Store) auditTable(ctx context.Context, commit *index.Snapshot, key record.Shelf, done, limit journal.Addr, deep bool, a Auditor) error {
 	unpacked := func(to journal.Addr) error {
-		return commit.Live(shelf, done, to, func(r journal.Range) error {
+		return commit.Live(key, done, to, func(r journal.Range) error {
 			a.Unreadable(r, absent(r.Addr))
 			return nil
 		})
 	}
-	for pack, fetched := range s.images(ctx, s.current.Load().tables[shelf].upTo(limit), deep) {
+	for pack, fetched := range s.rawPacks(ctx, s.current.Load().tables[key].upTo(limit), deep) {
 		if fetched.err != nil && !errors.Is(fetched.err, errs.ErrDamaged) {
 			return fetched.err
 		}
@@ -90,7 +90,7 @@ func (s *Store) auditShelf(ctx context.Context, commit *index.Snapshot, shelf re
 	return unpacked(limit)
 }
 
-func (s *Store) auditPack(commit *index.Snapshot, pack *record.Pack, m fetchedImage, deep bool, a Auditor) error {
+func (s *Store) auditPack(commit *index.Snapshot, pack *record.Pack, m fetchedPack, deep bool, a Auditor) error {
 	flaw, flaws := m.err, map[int]error{}
 	for i := 0; m.err == nil && deep && i < len(m.footer.frameEnds); i++ {
 		if _, err := m.frame(i); err != nil {
@@ -119,7 +119,7 @@ func (s *Store) auditPack(commit *index.Snapshot, pack *record.Pack, m fetchedIm
 		return nil
 	})
 	if flaw != nil || hit {
-		s.distrust(nameOf(pack))
+		s.markDamaged(nameOf(pack))
 	}
 	if flaw != nil && !hit {
 		a.Flawed(flaw)

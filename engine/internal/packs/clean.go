@@ -35,13 +35,13 @@ type cleaner struct {
 	damaged map[string]bool // packs, and HEAD for the manifests
 }
 
-func (s *Store) distrust(name string) {
+func (s *Store) markDamaged(name string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.cleaner.damaged[name] = true
 }
 
-func (s *Store) distrusts(name string) bool {
+func (s *Store) isDamaged(name string) bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	return s.cleaner.damaged[name]
@@ -94,7 +94,7 @@ func (s *Store) Clean(ctx context.Context, commit *index.Snapshot, effort Effort
 	if err := s.Verify(ctx); err != nil {
 		return 0, err
 	}
-	jobs, dead, err := s.survey(commit, effort)
+	jobs, dead, err := s.planJobs(commit, effort)
 	var damage error
 	for i := 0; i < len(jobs) && err == nil; i++ {
 		var n int64
@@ -116,22 +116,22 @@ func (s *Store) Clean(ctx context.Context, commit *index.Snapshot, effort Effort
 	return written, cmp.Or(err, damage)
 }
 
-// job replaces neighbouring packs of one shelf with packs of what is live in them, or drops dead ones.
+// job replaces neighbouring packs of one table with packs of what is live in them, or drops dead packs.
 type job struct {
 	packs      table
 	live, dead int64
 }
 
-// survey returns the work to do, and the dead bytes in the packs.
-func (s *Store) survey(commit *index.Snapshot, effort Effort) (jobs []job, dead int64, err error) {
+// planJobs returns the work to do, and the dead bytes in the packs.
+func (s *Store) planJobs(commit *index.Snapshot, effort Effort) (jobs []job, dead int64, err error) {
 	var drop job
-	for shelf, t := range s.current.Load().tables {
-		if s.isHeld(shelf.Home) {
+	for key, t := range s.current.Load().tables {
+		if s.isHeld(key.Home) {
 			continue
 		}
 		live, kept := map[*record.Pack]int64{}, table{}
-		for _, p := range t.upTo(MarkOf(commit).Limit(shelf.Lane)) {
-			if err := commit.Live(shelf, p.GetFrom().Journal(), p.GetTo().Journal(), func(r journal.Range) error {
+		for _, p := range t.upTo(MarkOf(commit).Limit(key.Lane)) {
+			if err := commit.Live(key, p.GetFrom().Journal(), p.GetTo().Journal(), func(r journal.Range) error {
 				live[p] += r.Len
 				return nil
 			}); err != nil {
@@ -146,7 +146,7 @@ func (s *Store) survey(commit *index.Snapshot, effort Effort) (jobs []job, dead 
 		}
 		jobs = append(jobs, s.plan(kept, func(p *record.Pack) int64 { return live[p] }, effort)...)
 	}
-	if len(drop.packs) > 0 { // first, since a merged pack may cover the addresses of these
+	if len(drop.packs) > 0 { // Dead packs go first, since a merged pack may cover their addresses.
 		jobs = slices.Insert(jobs, 0, drop)
 	}
 	return jobs, dead, nil
@@ -174,7 +174,7 @@ func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (job
 	}
 	for _, p := range t {
 		switch {
-		case s.distrusts(nameOf(p)): // alone, since it may fail
+		case s.isDamaged(nameOf(p)): // A damaged pack has a job to itself, since that job may fail.
 			endRun()
 			if effort == Thorough {
 				jobs = append(jobs, s.split(table{p}, live)...)
@@ -190,7 +190,7 @@ func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (job
 }
 
 // lacksTenant reports whether a tenant has been removed, whose bytes must then go whatever it costs.
-func (e *edition) lacksTenant(id uint64) bool {
+func (e *bucketState) lacksTenant(id uint64) bool {
 	return id != record.DefaultTenant && e.States[id] == ""
 }
 
@@ -201,13 +201,15 @@ func sizeOf(t table) (total int64) {
 	return total
 }
 
-// isSmall is true of under a quarter of each limit, so that a run of small packs always merges into fewer.
+// isSmall reports whether a pack is under a quarter of each limit, so that a run of small packs always merges into
+// fewer.
 func (s *Store) isSmall(p *record.Pack) bool {
 	full := s.opts.PackBytes
 	return p.GetObject().GetSize() < full/4 && p.GetBytes() < contentPerPack*full/4 && p.GetRanges() < maxRanges/4
 }
 
-// split bounds what a job writes before it frees anything, which matters most on the host's own disk.
+// split cuts a run into jobs, to bound what a job writes before it frees anything. That matters most on the host's own
+// disk.
 func (s *Store) split(run table, live func(*record.Pack) int64) (jobs []job) {
 	most := 8 * s.opts.PackBytes
 	if s.opts.Cache == nil {
@@ -234,13 +236,13 @@ func (s *Store) rewrite(ctx context.Context, commit *index.Snapshot, j job) (wri
 		dropped, u.keepData = append(dropped, nameOf(p)), u.keepData || s.isCached(p.GetObject())
 	}
 	if j.live > 0 {
-		for p, fetched := range s.images(ctx, j.packs, true) {
-			read := s.salvaging(p, fetched)
+		for p, fetched := range s.rawPacks(ctx, j.packs, true) {
+			read := s.salvagingReader(p, fetched)
 			err = commit.Live(p.Shelf(), p.GetFrom().Journal(), p.GetTo().Journal(), func(r journal.Range) error {
 				return u.add(p.GetLane(), r, read)
 			})
 			if errors.Is(err, errs.ErrDamaged) {
-				s.distrust(nameOf(p))
+				s.markDamaged(nameOf(p))
 			}
 			if err != nil {
 				return 0, err
@@ -250,12 +252,12 @@ func (s *Store) rewrite(ctx context.Context, commit *index.Snapshot, j job) (wri
 	if err := u.finish(); err != nil {
 		return 0, err
 	}
-	return sizeOf(u.packs), s.publish(ctx, func(e *edition) { e.replace(dropped, u.packs) })
+	return sizeOf(u.packs), s.publish(ctx, func(e *bucketState) { e.replace(dropped, u.packs) })
 }
 
-// salvaging reads from a pack, or where that is damaged, from the journal or the cache. With no sound
+// salvagingReader reads from a pack, or where that is damaged, from the journal or the cache. With no sound
 // copy it fails, and the pack stays for its owner to restore. What the pack never held is left out again.
-func (s *Store) salvaging(pack *record.Pack, m fetchedImage) func([]byte, journal.Addr) error {
+func (s *Store) salvagingReader(pack *record.Pack, m fetchedPack) func([]byte, journal.Addr) error {
 	return func(p []byte, addr journal.Addr) error {
 		err := m.err
 		if err == nil {
@@ -273,14 +275,14 @@ func (s *Store) salvaging(pack *record.Pack, m fetchedImage) func([]byte, journa
 	}
 }
 
-// renewManifests writes a whole manifest unless one sound one, under the newest key, is all there is.
+// renewManifests writes a whole manifest, unless there is only one, and it is sound and under the newest key.
 func (s *Store) renewManifests(ctx context.Context) error {
 	e := s.current.Load()
 	listed := e.head.GetManifests()
-	if len(listed) == 0 || len(listed) == 1 && listed[0].GetKey() == e.keys.Newest() && !s.distrusts(headName) {
+	if len(listed) == 0 || len(listed) == 1 && listed[0].GetKey() == e.keys.Newest() && !s.isDamaged(headName) {
 		return nil
 	}
-	err := s.publish(ctx, func(e *edition) { e.base = nil })
+	err := s.publish(ctx, func(e *bucketState) { e.base = nil })
 	if err == nil {
 		s.mu.Lock()
 		delete(s.cleaner.damaged, headName)

@@ -7,7 +7,7 @@ import "github.com/coppicefs/coppice/engine/internal/frame"
 // Decoders are this package's, for the engine to pass on to the fuzz targets. Each is given content
 // as if its frame had verified.
 var Decoders = map[string]func([]byte) error{
-	"manifest": func(b []byte) error { return new(edition).apply(b) },
+	"manifest": func(b []byte) error { return new(bucketState).apply(b) },
 	"footer": func(b []byte) error {
 		_, err := decodeFooter(b, 1)
 		return err

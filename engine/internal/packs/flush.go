@@ -33,9 +33,9 @@ type Flush struct {
 	Progress func(int64)
 }
 
-// Settled returns what the bucket holds, once no swap is in doubt.
+// Settled returns what the bucket holds, once the outcome of every swap is known.
 func (s *Store) Settled(ctx context.Context) (held Contents, err error) {
-	err = s.exclusively(ctx, func(e *edition) error {
+	err = s.withHeadLocked(ctx, func(e *bucketState) error {
 		held = e.Contents
 		return nil
 	})
@@ -53,7 +53,7 @@ func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 			f.Progress(0)
 		}
 	}
-	for _, lane := range slices.Backward(record.Lanes[:]) { // nodes first, since they may fail it
+	for _, lane := range slices.Backward(record.Lanes[:]) { // Nodes go first, since a damaged one fails the flush.
 		read := func(p []byte, addr journal.Addr) error {
 			err := s.opts.Local(lane, p, addr)
 			if lane == record.Data && errors.Is(err, errs.ErrDamaged) {
@@ -66,22 +66,22 @@ func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 			if err := f.Commit.Live(record.Shelf{Home: home, Lane: lane}, f.From.Limit(lane), f.To.Limit(lane), add); err != nil {
 				return done, err
 			}
-			u.cut()
+			u.finishPack()
 		}
 	}
 	if err := u.finish(); err != nil {
 		return done, err
 	}
-	return done, s.publish(ctx, func(e *edition) {
+	return done, s.publish(ctx, func(e *bucketState) {
 		e.Contents = f.To
 		e.replace(f.outdated(e), u.packs)
 	})
 }
 
-func (f Flush) outdated(e *edition) (names []string) {
-	for shelf, t := range e.tables {
-		if home, known := f.To.Homes[shelf.Home]; !known || home.Behind {
-			t = t.from(f.From.Limit(shelf.Lane))
+func (f Flush) outdated(e *bucketState) (names []string) {
+	for key, t := range e.tables {
+		if home, known := f.To.Homes[key.Home]; !known || home.Behind {
+			t = t.from(f.From.Limit(key.Lane))
 		}
 		for _, p := range t {
 			names = append(names, nameOf(p))

@@ -36,12 +36,12 @@ func absent(addr journal.Addr) error {
 
 type footer struct {
 	frameEnds []int64
-	ranges    []placed
+	ranges    []packedRange
 	bytes     int64 // of content
 }
 
-// placed is a range, and where it starts in the content.
-type placed struct {
+// packedRange is a range, and where it starts in the content.
+type packedRange struct {
 	journal.Range
 	at int64
 }
@@ -50,7 +50,7 @@ func (f *footer) add(r journal.Range) {
 	if last := len(f.ranges) - 1; last >= 0 && f.ranges[last].Next().Compare(r.Addr) == 0 {
 		f.ranges[last].Len += r.Len
 	} else {
-		f.ranges = append(f.ranges, placed{r, f.bytes})
+		f.ranges = append(f.ranges, packedRange{r, f.bytes})
 	}
 	f.bytes += r.Len
 }
@@ -90,7 +90,7 @@ func decodeFooter(b []byte, offset int64) (*footer, error) {
 		end += in.Size(frameSize + frame.Overhead)
 		f.frameEnds[i] = end
 	}
-	f.ranges = make([]placed, in.Size(int64(len(b))))
+	f.ranges = make([]packedRange, in.Size(int64(len(b))))
 	var next journal.Addr
 	for i := range f.ranges {
 		if rise := journal.Epoch(in.Uint()); rise > 0 {
@@ -100,7 +100,7 @@ func decodeFooter(b []byte, offset int64) (*footer, error) {
 		next.Offset += in.Size(maxOffset)
 		r := journal.Range{Addr: next, Len: in.Size(maxPackBytes)}
 		in.Require(r.Len > 0 && r.End() < maxOffset)
-		f.ranges[i], f.bytes, next = placed{r, f.bytes}, f.bytes+r.Len, r.Next()
+		f.ranges[i], f.bytes, next = packedRange{r, f.bytes}, f.bytes+r.Len, r.Next()
 	}
 	in.Require(end == offset && int64(len(f.frameEnds)) == (f.bytes+frameSize-1)/frameSize)
 	return f, in.Finish("a pack's footer")

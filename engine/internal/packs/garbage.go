@@ -25,7 +25,7 @@ type garbage struct {
 }
 
 // discard notes what a swap has dropped.
-func (s *Store) discard(last, next *edition) {
+func (s *Store) discard(last, next *bucketState) {
 	kept := next.names()
 	for object := range last.objects() {
 		if !kept[object.GetName()] {
@@ -90,7 +90,7 @@ func (s *Store) findLeftovers(ctx context.Context) error {
 		return s.failed(err)
 	}
 	// A later owner writes only after its swap. So if HEAD is still ours, the listing has nothing of theirs.
-	return s.exclusively(ctx, func(e *edition) error {
+	return s.withHeadLocked(ctx, func(e *bucketState) error {
 		if err := s.verify(ctx, e); err != nil {
 			return err
 		}

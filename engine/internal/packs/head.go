@@ -66,7 +66,7 @@ func (s *Store) Latest() (Head, Contents) {
 	return e.describe(), e.Contents
 }
 
-func (e *edition) describe() Head {
+func (e *bucketState) describe() Head {
 	h := e.head
 	return Head{
 		Claim: Claim{
@@ -83,7 +83,9 @@ func compareHeads(a, b *record.Head) int {
 	return cmp.Or(cmp.Compare(a.GetGeneration(), b.GetGeneration()), cmp.Compare(a.GetSequence(), b.GetSequence()))
 }
 
-func (e *edition) nextGeneration() uint64 { return max(e.head.GetGeneration(), e.lastGeneration) + 1 }
+func (e *bucketState) nextGeneration() uint64 {
+	return max(e.head.GetGeneration(), e.lastGeneration) + 1
+}
 
 func hostName() string {
 	host, _ := os.Hostname() // only for messages
@@ -100,7 +102,7 @@ func (s *Store) readHead(ctx context.Context) (string, backends.Version, error) 
 	return string(buf[:found.Filled(0, len(buf))]), found.Version, s.failed(err)
 }
 
-func (e *edition) encodeHead(secrets [][]byte) error {
+func (e *bucketState) encodeHead(secrets [][]byte) error {
 	head, err := proto.Marshal(e.head)
 	if err != nil {
 		return err
@@ -135,10 +137,11 @@ func decodeHead(encoded string) (*record.SealedHead, *record.Head, error) {
 	return sealed, head, err
 }
 
-func (e *edition) unwrapKeys(sealed *record.SealedHead, secrets [][]byte) error {
+func (e *bucketState) unwrapKeys(sealed *record.SealedHead, secrets [][]byte) error {
 	if len(sealed.GetKeys()) == 0 {
 		return nil
-	} else if len(secrets) == 0 {
+	}
+	if len(secrets) == 0 {
 		return errs.New(errs.ErrWrongKey, "it is encrypted; pass its key with --key-file")
 	}
 	for i, secret := range secrets {
@@ -165,13 +168,14 @@ func (s *Store) Claim(ctx context.Context, claim Claim) error {
 	next.head.Host, next.head.Tenant, next.head.Released = hostName(), uint64(s.opts.Tenant), false
 	next.head.Generation = max(next.nextGeneration(), claim.Generation+1)
 	setLineage(next.head, claim.Lineage)
-	if s.needsNewKey() { // a new data key too, which the old key has never wrapped
-		if next.keys = next.keys.Extended(); next.keys.Newest() > maxKeys {
+	if s.needsNewKey() { // Add a data key that the old key has never wrapped.
+		next.keys = next.keys.Extended()
+		if next.keys.Newest() > maxKeys {
 			return errs.New(errs.ErrTooLarge, "a store's key can be changed at most %d times", maxKeys)
 		}
 	}
 	err := s.swap(ctx, &next)
-	s.doubt = nil
+	s.unresolved = nil
 	s.owned.Store(err == nil)
 	return err
 }
@@ -180,9 +184,9 @@ func setLineage(head *record.Head, runs lineage.Lineage) {
 	head.Lineage, head.LastEpoch = runs, max(head.GetLastEpoch(), runs.Last().GetEpoch())
 }
 
-// nextHead returns a copy of an edition's HEAD, to change and swap in. No two of them have the same bytes, so a late
+// nextHead returns a copy of a state's HEAD, to change and swap in. No two of them have the same bytes, so a late
 // request never meets its condition a second time.
-func (s *Store) nextHead(last *edition) *record.Head {
+func (s *Store) nextHead(last *bucketState) *record.Head {
 	head := cmp.Or(proto.CloneOf(last.head), &record.Head{})
 	s.sequence = max(s.sequence, head.GetSequence()) + 1
 	head.Version, head.Sequence = max(head.GetVersion(), s.opts.Format()), s.sequence
@@ -211,7 +215,7 @@ func (s *Store) Keep(claim Claim) {
 // SetReleased says in HEAD whether another server may take the store without asking. The owner must acknowledge no
 // write from before it sets that until it has cleared it again.
 func (s *Store) SetReleased(ctx context.Context, released bool) error {
-	return s.exclusively(ctx, func(last *edition) error {
+	return s.withHeadLocked(ctx, func(last *bucketState) error {
 		if last.head.GetReleased() == released {
 			return nil
 		}
@@ -222,34 +226,37 @@ func (s *Store) SetReleased(ctx context.Context, released bool) error {
 	})
 }
 
-// exclusively runs work while HEAD is known, as far as anyone has seen still ours, and left alone.
-func (s *Store) exclusively(ctx context.Context, work func(*edition) error) error {
+// withHeadLocked runs work while no other swap can start. It first makes sure that HEAD is known, and that nobody has
+// seen it belong to another server.
+func (s *Store) withHeadLocked(ctx context.Context, work func(*bucketState) error) error {
 	if err := s.swapping.Acquire(ctx, 1); err != nil {
 		return err
 	}
 	defer s.swapping.Release(1)
 	if err := s.fenced(); err != nil {
 		return err
-	} else if err := s.requireOwned(ctx); err != nil {
+	}
+	if err := s.requireOwned(ctx); err != nil {
 		return err
-	} else if err := s.settle(ctx); err != nil {
+	}
+	if err := s.resolveSwap(ctx); err != nil {
 		return err
 	}
 	return work(s.current.Load())
 }
 
-func (s *Store) swap(ctx context.Context, next *edition) error {
+func (s *Store) swap(ctx context.Context, next *bucketState) error {
 	if err := next.encodeHead(s.opts.Keys); err != nil {
 		return err
 	}
-	s.doubt = next
-	return s.settle(ctx)
+	s.unresolved = next
+	return s.resolveSwap(ctx)
 }
 
-// settle repeats the swap that is in doubt until the bucket says how it ended. Reading HEAD would
-// not do, since a request that timed out may yet arrive.
-func (s *Store) settle(ctx context.Context) error {
-	next, last := s.doubt, s.current.Load()
+// resolveSwap repeats a swap whose outcome is unknown, until the bucket says how it ended. Reading HEAD would not do,
+// since a request that timed out may yet arrive.
+func (s *Store) resolveSwap(ctx context.Context) error {
+	next, last := s.unresolved, s.current.Load()
 	if next == nil {
 		return nil
 	}
@@ -257,31 +264,34 @@ func (s *Store) settle(ctx context.Context) error {
 	version, err := s.opts.Bucket.Put(ctx, headName, backends.Text(next.encoded), when)
 	if errors.Is(err, backends.ErrCondition) {
 		var found string
-		if found, version, err = s.readHead(ctx); err != nil {
+		found, version, err = s.readHead(ctx)
+		if err != nil {
 			return err
-		} else if found == last.encoded && version != last.version { // it was copied, or restored
+		}
+		if found == last.encoded && version != last.version { // The same HEAD was copied or restored.
 			s.current.Store(last.withVersion(version))
-			return s.settle(ctx)
-		} else if found != next.encoded {
-			return s.lose(found)
+			return s.resolveSwap(ctx)
+		}
+		if found != next.encoded {
+			return s.explainForeignHead(found)
 		}
 	} else if err != nil {
 		return s.failed(err)
 	}
 	s.current.Store(next.withVersion(version))
-	s.doubt = nil
+	s.unresolved = nil
 	s.discard(last, next)
 	return nil
 }
 
-func (e edition) withVersion(v backends.Version) *edition {
+func (e bucketState) withVersion(v backends.Version) *bucketState {
 	e.version = v
 	return &e
 }
 
 // Verify asks the bucket whether this server still owns it.
 func (s *Store) Verify(ctx context.Context) error {
-	return s.exclusively(ctx, func(e *edition) error { return s.verify(ctx, e) })
+	return s.withHeadLocked(ctx, func(e *bucketState) error { return s.verify(ctx, e) })
 }
 
 // MovedOn reports whether HEAD has changed since it was loaded, for a server that does not own it.
@@ -290,17 +300,18 @@ func (s *Store) MovedOn(ctx context.Context) (bool, error) {
 	return found != s.current.Load().encoded, err
 }
 
-func (s *Store) verify(ctx context.Context, e *edition) error {
+func (s *Store) verify(ctx context.Context, e *bucketState) error {
 	found, _, err := s.readHead(ctx)
 	if err == nil && found != e.encoded {
-		return s.lose(found)
+		return s.explainForeignHead(found)
 	}
 	return err
 }
 
-// lose explains a HEAD that is not ours. Only a sound one with another owner fences this server, or a later one that a
-// clone of this very process wrote. Anything else may be a bucket that is unmounted, or being repaired.
-func (s *Store) lose(found string) error {
+// explainForeignHead returns the error for a HEAD that is not ours. This server is fenced only by a sound HEAD with
+// another owner, or by a later one that a clone of this very process wrote. Anything else may be a bucket that is
+// unmounted, or being repaired.
+func (s *Store) explainForeignHead(found string) error {
 	if found == "" {
 		return errs.New(errs.ErrBucket, "%s: its HEAD is missing; if it has been deleted, start this server again with "+
 			"--salvage, which writes it anew", s.opts.Name)

@@ -29,9 +29,9 @@ func (s *Store) Load(ctx context.Context) error {
 	return err
 }
 
-func (s *Store) load(ctx context.Context) (*edition, error) {
+func (s *Store) load(ctx context.Context) (*bucketState, error) {
 	for last := ""; ; {
-		e, err := &edition{}, error(nil)
+		e, err := &bucketState{}, error(nil)
 		e.encoded, e.version, err = s.readHead(ctx)
 		if err != nil || e.version == "" {
 			return e, err
@@ -47,7 +47,7 @@ func (s *Store) load(ctx context.Context) (*edition, error) {
 	}
 }
 
-func (s *Store) loadFromHead(ctx context.Context, e *edition) error {
+func (s *Store) loadFromHead(ctx context.Context, e *bucketState) error {
 	sealed, head, err := decodeHead(e.encoded)
 	if err != nil {
 		return err
@@ -55,7 +55,7 @@ func (s *Store) loadFromHead(ctx context.Context, e *edition) error {
 	return s.loadManifests(ctx, e, sealed, head)
 }
 
-func (s *Store) loadManifests(ctx context.Context, e *edition, sealed *record.SealedHead, head *record.Head) error {
+func (s *Store) loadManifests(ctx context.Context, e *bucketState, sealed *record.SealedHead, head *record.Head) error {
 	if err := e.unwrapKeys(sealed, s.opts.Keys); err != nil {
 		return err
 	}
@@ -78,7 +78,7 @@ func (s *Store) loadManifests(ctx context.Context, e *edition, sealed *record.Se
 		if i == 0 {
 			e.rebase()
 		} else {
-			e.spent += object.GetSize()
+			e.deltaBytes += object.GetSize()
 		}
 	}
 	return nil
@@ -99,10 +99,12 @@ func (s *Store) getManifest(ctx context.Context, keys frame.Keyring, object *rec
 	return codec.Open(stored, 0)
 }
 
-func (e *edition) rebase() { e.base, e.spent = &edition{Contents: e.Contents, tables: e.tables}, 0 }
+func (e *bucketState) rebase() {
+	e.base, e.deltaBytes = &bucketState{Contents: e.Contents, tables: e.tables}, 0
+}
 
 // apply is the inverse of since.
-func (e *edition) apply(encoded []byte) error {
+func (e *bucketState) apply(encoded []byte) error {
 	m := &record.Manifest{}
 	if err := record.Decode(encoded, m); err != nil {
 		return err
@@ -141,8 +143,8 @@ func (e *edition) apply(encoded []byte) error {
 	return nil
 }
 
-// since returns the manifest that turns another edition into this one.
-func (e *edition) since(base *edition) *record.Manifest {
+// since returns the manifest that turns another state into this one.
+func (e *bucketState) since(base *bucketState) *record.Manifest {
 	m := &record.Manifest{
 		Version: record.Version, Position: record.NewPosition(e.Position), End: record.NewPosition(e.End),
 		LastId: e.LastID, Nonce: []byte(e.Nonce),
@@ -179,18 +181,18 @@ func (e *edition) since(base *edition) *record.Manifest {
 	return m
 }
 
-// publish stores a manifest for a changed copy of the current edition, and swaps HEAD to it.
-func (s *Store) publish(ctx context.Context, change func(*edition)) error {
-	return s.exclusively(ctx, func(last *edition) error {
+// publish stores a manifest for a changed copy of the current state, and swaps HEAD to it.
+func (s *Store) publish(ctx context.Context, change func(*bucketState)) error {
+	return s.withHeadLocked(ctx, func(last *bucketState) error {
 		next := *last
 		change(&next)
 		next.head = s.nextHead(last)
 		base, listed := next.base, last.head.GetManifests()
-		whole := base == nil || last.spent >= listed[0].GetSize() || listed[0].GetKey() != last.keys.Newest() ||
+		whole := base == nil || last.deltaBytes >= listed[0].GetSize() || listed[0].GetKey() != last.keys.Newest() ||
 			len(next.States) < len(base.States)/2
 		next.head.Manifests = nil
 		if whole {
-			base = &edition{}
+			base = &bucketState{}
 		} else {
 			next.head.Manifests = listed[:1:1]
 		}
@@ -208,7 +210,7 @@ func (s *Store) publish(ctx context.Context, change func(*edition)) error {
 		if err := s.put(ctx, object, stored); err != nil {
 			return err
 		}
-		next.spent += object.GetSize()
+		next.deltaBytes += object.GetSize()
 		if whole {
 			next.rebase()
 		}

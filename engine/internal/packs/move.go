@@ -30,7 +30,7 @@ func (s *Store) RequireUnused(ctx context.Context, id journal.ID) error {
 // RequireWhole refuses a copy of a store that lacks any of its objects.
 func (s *Store) RequireWhole(ctx context.Context) error { return s.requireWhole(ctx, s.current.Load()) }
 
-func (s *Store) requireWhole(ctx context.Context, e *edition) error {
+func (s *Store) requireWhole(ctx context.Context, e *bucketState) error {
 	wanted := map[string]int64{}
 	for object := range e.objects() {
 		wanted[object.GetName()] = object.GetSize()
@@ -71,8 +71,8 @@ func (s *Store) CopyFrom(ctx context.Context, from *Store) error {
 // until the end the bucket is neither taken for a store with data, nor given to another.
 func (s *Store) Erase(ctx context.Context) error {
 	head, _ := s.Head()
-	err := s.exclusively(ctx, func(e *edition) error {
-		next := &edition{head: s.nextHead(e), keys: e.keys}
+	err := s.withHeadLocked(ctx, func(e *bucketState) error {
+		next := &bucketState{head: s.nextHead(e), keys: e.keys}
 		next.head.Manifests = nil
 		return s.swap(ctx, next)
 	})

@@ -30,7 +30,7 @@ func belongsTo(id journal.ID, name string) bool {
 }
 
 // newObject names an object, and returns how to write its frames.
-func (e *edition) newObject(folder string) (*record.Object, frame.Codec) {
+func (e *bucketState) newObject(folder string) (*record.Object, frame.Codec) {
 	var random [16]byte
 	_, _ = rand.Read(random[:]) // it never fails
 	object := &record.Object{Name: fmt.Sprintf("%s/%08x-%x", folder, e.head.GetJournal(), random), Key: e.keys.Newest()}

@@ -44,7 +44,7 @@ func (s *Store) moved(pack *record.Pack, addr journal.Addr) bool {
 			latest, err := s.load(s.life)
 			if e := *last; err == nil && latest.head.GetJournal() == e.head.GetJournal() {
 				e.tables, e.keys, e.Homes = latest.tables, latest.keys, latest.Homes
-				s.current.CompareAndSwap(last, &e) // a claim meanwhile has read more
+				s.current.CompareAndSwap(last, &e) // A claim that was made meanwhile has read more.
 			}
 			return nil, err
 		})
@@ -70,7 +70,7 @@ func (s *Store) readPart(pack *record.Pack, p []byte, addr journal.Addr, wait bo
 	if !ok {
 		offset, size := f.frameAt(at.frame)
 		var stored []byte
-		if at.len == frameSize { // nobody is likely to want it again, so its buffer can be reused
+		if at.len == frameSize { // Nobody is likely to want a whole frame again, so its buffer can be reused.
 			buf := storedFrames.Get().(*[]byte)
 			defer storedFrames.Put(buf)
 			*buf = append((*buf)[:0], make([]byte, size)...)

@@ -25,8 +25,8 @@ const (
 	spareLengthSize       = 4
 )
 
-// appendSpareHead adds the edition's HEAD to the stored bytes of its last manifest.
-func (e *edition) appendSpareHead(stored []byte, secrets [][]byte) ([]byte, error) {
+// appendSpareHead adds the state's HEAD to the stored bytes of its last manifest.
+func (e *bucketState) appendSpareHead(stored []byte, secrets [][]byte) ([]byte, error) {
 	if e.head.GetVersion() < firstFormatWithSpares {
 		return stored, nil
 	}
@@ -48,7 +48,7 @@ func (s *Store) RenewSpareHead(ctx context.Context) error {
 	if format := s.opts.Format(); format < firstFormatWithSpares || s.spareFormat.Load() == format {
 		return nil
 	}
-	return s.publish(ctx, func(*edition) {})
+	return s.publish(ctx, func(*bucketState) {})
 }
 
 // SpareHeadHasOldKey reports whether the newest spare HEAD is from before the last change of key.
@@ -92,7 +92,7 @@ func (s *Store) LoadSpare(ctx context.Context, usable func(Head, Contents) bool)
 	if err != nil {
 		return err
 	}
-	var chosen *edition
+	var chosen *bucketState
 	for _, candidate := range spares {
 		e, err := s.loadSpare(ctx, candidate)
 		if errors.Is(err, errs.ErrDamaged) || err == nil && !usable(e.describe(), e.Contents) {
@@ -124,15 +124,15 @@ func (s *Store) LoadSpare(ctx context.Context, usable func(Head, Contents) bool)
 // readSpares returns the spare HEADs of some manifests, newest first.
 func (s *Store) readSpares(ctx context.Context, manifests []backends.Object) (spares []spare, err error) {
 	for _, manifest := range manifests {
-		tail := make([]byte, min(manifest.Size, maxHead+spareLengthSize))
-		_, err := s.opts.Bucket.Get(ctx, manifest.Key, manifest.Size-int64(len(tail)), tail)
+		trailer := make([]byte, min(manifest.Size, maxHead+spareLengthSize))
+		_, err := s.opts.Bucket.Get(ctx, manifest.Key, manifest.Size-int64(len(trailer)), trailer)
 		if errors.Is(err, backends.ErrNotFound) {
 			continue
 		}
 		if err != nil {
 			return nil, s.failed(err)
 		}
-		found, err := decodeSpare(manifest, string(tail))
+		found, err := decodeSpare(manifest, string(trailer))
 		if errors.Is(err, errs.ErrNewerFormat) {
 			return nil, fmt.Errorf("%s: %w", s.opts.Name, err)
 		}
@@ -147,17 +147,17 @@ func (s *Store) readSpares(ctx context.Context, manifests []backends.Object) (sp
 }
 
 // decodeSpare is given the last bytes of a manifest.
-func decodeSpare(manifest backends.Object, tail string) (spare, error) {
+func decodeSpare(manifest backends.Object, trailer string) (spare, error) {
 	errNone := errs.New(errs.ErrDamaged, "%s has no spare HEAD", manifest.Key)
-	end := len(tail) - spareLengthSize
+	end := len(trailer) - spareLengthSize
 	if end < 0 {
 		return spare{}, errNone
 	}
-	length := int64(binary.LittleEndian.Uint32([]byte(tail[end:])))
-	if length > int64(end) || !strings.HasPrefix(tail[end-int(length):], headMagic) {
+	length := int64(binary.LittleEndian.Uint32([]byte(trailer[end:])))
+	if length > int64(end) || !strings.HasPrefix(trailer[end-int(length):], headMagic) {
 		return spare{}, errNone
 	}
-	sealed, head, err := decodeHead(tail[end-int(length) : end])
+	sealed, head, err := decodeHead(trailer[end-int(length) : end])
 	if err != nil {
 		return spare{}, err
 	}
@@ -171,8 +171,8 @@ func decodeSpare(manifest backends.Object, tail string) (spare, error) {
 	return spare{sealed, head, manifest}, nil
 }
 
-func (s *Store) loadSpare(ctx context.Context, from spare) (*edition, error) {
-	e := &edition{}
+func (s *Store) loadSpare(ctx context.Context, from spare) (*bucketState, error) {
+	e := &bucketState{}
 	return e, s.loadManifests(ctx, e, from.sealed, from.head)
 }
 
@@ -189,6 +189,6 @@ func (s *Store) RestoreHead(ctx context.Context) error {
 	next.head = proto.CloneOf(next.head)
 	next.head.Generation = next.nextGeneration()
 	err := s.swap(ctx, &next)
-	s.doubt = nil
+	s.unresolved = nil
 	return err
 }

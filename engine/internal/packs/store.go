@@ -59,15 +59,15 @@ type Options struct {
 // Store is safe for concurrent use.
 type Store struct {
 	opts    Options
-	life    context.Context // reads end with it
-	current atomic.Pointer[edition]
+	life    context.Context // reads fail once it has ended
+	current atomic.Pointer[bucketState]
 
-	swapping *semaphore.Weighted
-	doubt    *edition // a swap that may or may not have happened
-	sequence uint64   // the highest that this Store has given to a HEAD, whether or not its swap happened
-	kept     *Claim   // a claim that the next swap is to record
-	owned    atomic.Bool
-	heir     atomic.Pointer[heir]
+	swapping     *semaphore.Weighted
+	unresolved   *bucketState // the result of a swap whose outcome is unknown
+	sequence     uint64       // the highest that this Store has given to a HEAD, whether or not its swap happened
+	kept         *Claim       // a claim that the next swap is to record
+	owned        atomic.Bool
+	pendingClaim atomic.Pointer[pendingClaim]
 
 	spareFormat atomic.Uint32 // the format of this owner's last spare HEAD; zero if it has stored none
 
@@ -91,7 +91,7 @@ func New(life context.Context, memory *Memory, opts Options) *Store {
 		cleaner: cleaner{damaged: map[string]bool{}},
 	}
 	s.fetcher = fetch.New(life, fetch.Options{Cache: opts.Cache, Go: memory.start, Reads: semaphore.NewWeighted(opts.Fetches)})
-	s.current.Store(&edition{})
+	s.current.Store(&bucketState{})
 	return s
 }
 

@@ -13,8 +13,8 @@ import (
 // claimTries allows for a predecessor that is still flushing.
 const claimTries = 10
 
-// heir is a claim that is still to be made.
-type heir struct {
+// pendingClaim is a claim that is to be made before the store is first changed.
+type pendingClaim struct {
 	claim Claim
 	admit Admit
 }
@@ -34,7 +34,7 @@ func (s *Store) Follow(ctx context.Context, admit Admit) error {
 		return err
 	}
 	defer s.swapping.Release(1)
-	if s.heir.Load() != nil {
+	if s.pendingClaim.Load() != nil {
 		return nil
 	}
 	return s.follow(ctx, admit)
@@ -57,11 +57,11 @@ func (s *Store) follow(ctx context.Context, admit Admit) error {
 }
 
 // Succeed has the store claimed before it is first changed, if admit allows the HEAD then.
-func (s *Store) Succeed(claim Claim, admit Admit) { s.heir.Store(&heir{claim, admit}) }
+func (s *Store) Succeed(claim Claim, admit Admit) { s.pendingClaim.Store(&pendingClaim{claim, admit}) }
 
-// requireOwned needs swapping.
+// requireOwned makes the pending claim, unless this server already owns the store. The caller holds swapping.
 func (s *Store) requireOwned(ctx context.Context) error {
-	h := s.heir.Load()
+	h := s.pendingClaim.Load()
 	if s.owned.Load() {
 		return nil
 	}

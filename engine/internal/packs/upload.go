@@ -17,7 +17,7 @@ const (
 	parallelUploads = 3
 	// contentPerPack bounds a pack's content, as a multiple of its size, however well it compresses.
 	contentPerPack = 4
-	maxUntried     = 15
+	maxPlainFrames = 15
 )
 
 var packBuffers = sync.Pool{New: func() any { return new([]byte) }}
@@ -25,12 +25,12 @@ var packBuffers = sync.Pool{New: func() any { return new([]byte) }}
 // upload turns ranges into packs, and stores them while it makes the next. Its packs are safe from
 // cleaning until it is closed, which must follow the swap that adds them.
 type upload struct {
-	s       *Store
-	edition *edition
-	ctx     context.Context
-	cancel  context.CancelFunc
-	puts    *errgroup.Group
-	packs   []*record.Pack
+	s      *Store
+	state  *bucketState
+	ctx    context.Context
+	cancel context.CancelFunc
+	puts   *errgroup.Group
+	packs  []*record.Pack
 	// keepData puts packs of data in the cache too. Nodes always go there, so that writes go on while
 	// the bucket is down.
 	keepData bool
@@ -44,11 +44,11 @@ type upload struct {
 	frames  *[]byte
 	content []byte // not yet in a frame
 
-	untried, backoff int // frames to leave uncompressed, now and after the next failure
+	plainFrames, backoff int // frames to leave uncompressed, now and after the next failure
 }
 
 func (s *Store) newUpload(ctx context.Context) *upload {
-	u := &upload{s: s, edition: s.current.Load()}
+	u := &upload{s: s, state: s.current.Load()}
 	ctx, u.cancel = context.WithCancel(ctx)
 	u.puts, u.ctx = errgroup.WithContext(ctx)
 	u.puts.SetLimit(parallelUploads)
@@ -58,7 +58,7 @@ func (s *Store) newUpload(ctx context.Context) *upload {
 // errSkip is how a reader has bytes left out of the packs.
 var errSkip = errors.New("leave these bytes out")
 
-// add appends a range. Ranges come in order within a shelf, and cut goes between shelves.
+// add appends a range. Ranges come in order within a bucket and lane, and finishPack goes between one bucket and lane and the next.
 func (u *upload) add(lane record.Lane, r journal.Range, read func([]byte, journal.Addr) error) error {
 	if err := context.Cause(u.ctx); err != nil {
 		return err
@@ -81,7 +81,7 @@ func (u *upload) add(lane record.Lane, r journal.Range, read func([]byte, journa
 	u.writeFrames(frameSize)
 	if full := u.s.opts.PackBytes; int64(len(*u.frames)+len(u.content)) >= full-full/16 ||
 		u.footer.bytes >= contentPerPack*full || len(u.footer.ranges) >= maxRanges {
-		u.cut()
+		u.finishPack()
 	}
 	return nil
 }
@@ -99,8 +99,8 @@ func (u *upload) addBlocks(lane record.Lane, r journal.Range, read func([]byte, 
 
 func (u *upload) begin(lane record.Lane, from journal.Addr) {
 	u.pack, u.footer = &record.Pack{Home: uint64(from.Account.Home()), Lane: lane, From: record.NewAddr(from)}, footer{}
-	u.pack.Object, u.codec = u.edition.newObject(packFolder)
-	u.untried, u.backoff = 0, 0
+	u.pack.Object, u.codec = u.state.newObject(packFolder)
+	u.plainFrames, u.backoff = 0, 0
 	u.frames = packBuffers.Get().(*[]byte)
 	*u.frames = (*u.frames)[:0]
 	u.packs = append(u.packs, u.pack)
@@ -123,21 +123,25 @@ func (u *upload) writeFrames(least int) {
 	}
 }
 
-// writeFrame tries to compress ever more rarely while that does not pay, since failing is slow.
+// writeFrame adds one frame. While compression does not pay, it is tried ever more rarely, since failing is slow.
 func (u *upload) writeFrame(content []byte) {
 	start := len(*u.frames)
-	if u.untried > 0 {
-		*u.frames, u.untried = u.codec.AppendPlain(*u.frames, content), u.untried-1
-	} else if *u.frames = u.codec.Append(*u.frames, content); len(*u.frames)-start > len(content) {
-		u.untried, u.backoff = u.backoff, min(2*u.backoff+1, maxUntried)
+	if u.plainFrames > 0 {
+		u.plainFrames--
+		*u.frames = u.codec.AppendPlain(*u.frames, content)
 	} else {
-		u.backoff = 0
+		*u.frames = u.codec.Append(*u.frames, content)
+		if shrank := len(*u.frames)-start <= len(content); shrank {
+			u.backoff = 0
+		} else {
+			u.plainFrames, u.backoff = u.backoff, min(2*u.backoff+1, maxPlainFrames)
+		}
 	}
 	u.footer.frameEnds = append(u.footer.frameEnds, int64(len(*u.frames)))
 }
 
-// cut ends the pack being made, if there is one, and starts to store it.
-func (u *upload) cut() {
+// finishPack ends the pack being made, if there is one, and starts to store it.
+func (u *upload) finishPack() {
 	if u.pack == nil {
 		return
 	}
@@ -165,7 +169,7 @@ func (u *upload) cut() {
 
 // finish returns once the bucket has every pack.
 func (u *upload) finish() error {
-	u.cut()
+	u.finishPack()
 	return u.puts.Wait()
 }
 

@@ -23,15 +23,15 @@ func (g *Group) Files() *journal.Copy { return g.files }
 // Fail is part of journal.Replicas.
 func (g *Group) Fail(err error) { g.fail(err) }
 
-// Reaches reports whether the log holds every change after a place.
-func (g *Group) Reaches(place int64) bool {
+// Reaches reports whether the log holds every change after an offset.
+func (g *Group) Reaches(offset int64) bool {
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	return g.reaches(place)
+	return g.reaches(offset)
 }
 
-func (g *Group) reaches(place int64) bool {
-	return max(place, g.cluster.GetGenesis()) >= g.log.base.GetPoint().GetPlace()
+func (g *Group) reaches(offset int64) bool {
+	return max(offset, g.cluster.GetGenesis()) >= g.log.base.GetPoint().GetPlace()
 }
 
 func (g *Group) commitsBetween(after, upTo uint64) []uint64 {
@@ -43,7 +43,7 @@ func (g *Group) commitsBetween(after, upTo uint64) []uint64 {
 // span is whole batches.
 type span struct{ start, end int64 }
 
-// ReplayCommits passes on the committed commit records after a place, and perhaps some ops.
+// ReplayCommits passes on the committed commit records after an offset, and perhaps some ops.
 func (g *Group) ReplayCommits(after int64, replay journal.Replayer) error {
 	return g.replay(after, replay, func(before uint64) (spans []span) {
 		for _, index := range g.commitsBetween(before, g.applied) {
@@ -54,7 +54,7 @@ func (g *Group) ReplayCommits(after int64, replay journal.Replayer) error {
 	})
 }
 
-// Replay passes on every committed op and commit record after a place.
+// Replay passes on every committed op and commit record after an offset.
 func (g *Group) Replay(after int64, replay journal.Replayer) error {
 	return g.replay(after, replay, func(before uint64) (spans []span) {
 		for before < g.applied {
@@ -66,31 +66,35 @@ func (g *Group) Replay(after int64, replay journal.Replayer) error {
 	})
 }
 
+// replay passes on the records in the spans that choose returns. It calls choose under mu, with the index of the last
+// batch that ends by the given offset.
 func (g *Group) replay(after int64, replay journal.Replayer, choose func(before uint64) []span) error {
 	g.mu.Lock()
 	spans, reaches := choose(g.log.endingBy(after)), g.reaches(after)
 	g.mu.Unlock()
-	var buf []byte
-	for i := 0; i < len(spans) && reaches; i++ {
-		s := spans[i]
-		buf = slices.Grow(buf[:0], int(s.end-s.start))[:s.end-s.start]
-		if _, err := g.read(buf, s.start); err != nil {
-			if reaches = g.Reaches(after); reaches {
-				return err
-			}
-		} else if err := g.files.Replay(buf, s.start, after, replay); err != nil {
-			return err
-		}
-	}
 	if !reaches {
 		return ErrCompacted
+	}
+	var buf []byte
+	for _, s := range spans {
+		buf = slices.Grow(buf[:0], int(s.end-s.start))[:s.end-s.start]
+		_, err := g.read(buf, s.start)
+		if err != nil && !g.Reaches(after) {
+			return ErrCompacted
+		}
+		if err != nil {
+			return err
+		}
+		if err := g.files.Replay(buf, s.start, after, replay); err != nil {
+			return err
+		}
 	}
 	return nil
 }
 
 // read fills p with whole batches, verified, and repaired if need be.
 func (g *Group) read(p []byte, start int64) ([]journal.Batch, error) {
-	for mended := int64(-1); ; {
+	for repaired := int64(-1); ; {
 		if err := g.files.Read(p, start); err != nil {
 			return nil, err
 		}
@@ -102,10 +106,10 @@ func (g *Group) read(p []byte, start int64) ([]journal.Batch, error) {
 		if len(batches) > 0 {
 			damaged = batches[len(batches)-1].End
 		}
-		if damaged == mended || g.Repair(damaged) != nil {
+		if damaged == repaired || g.Repair(damaged) != nil {
 			return nil, err
 		}
-		mended = damaged
+		repaired = damaged
 	}
 }
 
@@ -115,8 +119,8 @@ type compaction struct {
 	done chan struct{}
 }
 
-// Release says that the bucket and the index hold everything before a place. The log lets go of what
-// lies before logFrom, and the files of what lies before filesFrom too.
+// Release says that the bucket and the index hold everything before logFrom, so the log may drop it. The files may
+// also drop what lies before filesFrom.
 func (g *Group) Release(logFrom, filesFrom int64) error {
 	g.mu.Lock()
 	before := g.log.baseIndex()
@@ -138,7 +142,8 @@ func (g *Group) compact(b journal.Batch, base *Base) error {
 	batches, err := g.read(make([]byte, b.End-b.Start), b.Start) // for its Ops
 	if errors.Is(err, errs.ErrDamaged) {
 		return nil // a later batch will do
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	base.Point = pointOf(batches[0])
@@ -153,8 +158,8 @@ func (g *Group) compact(b journal.Batch, base *Base) error {
 		return nil
 	}
 	select {
-	case g.writer.turn <- struct{}{}:
-		g.writer.endTurn(func() error { return g.writer.compact(c) })
+	case g.writer.lock <- struct{}{}:
+		g.writer.runAndUnlock(func() error { return g.writer.compact(c) })
 	case g.writer.compactions <- c:
 		<-c.done
 	case <-g.life.Done():

@@ -17,13 +17,14 @@ func (g *Group) RequireSameBucket(ctx context.Context, put func(context.Context)
 	const keyLife = time.Minute // far less than the owner lets such an object lie
 	var key string
 	var stored time.Time
-	for ; ; pause(ctx, joinInterval) {
+	for ; ; sleep(ctx, joinInterval) {
 		if ctx.Err() != nil {
 			return context.Cause(ctx)
 		}
 		if time.Since(stored) > keyLife {
 			var err error
-			if key, err = put(ctx); err != nil {
+			key, err = put(ctx)
+			if err != nil {
 				return err
 			}
 			stored = time.Now()
@@ -31,9 +32,9 @@ func (g *Group) RequireSameBucket(ctx context.Context, put func(context.Context)
 		if same, err := g.askForObject(ctx, key); same || err != nil {
 			return err
 		}
-		if time.Since(stored) > 2*helloPatience {
+		if time.Since(stored) > 2*helloTimeout {
 			n.warn("this node cannot lead until most of the cluster has confirmed that it has the same bucket")
-			pause(ctx, time.Second)
+			sleep(ctx, time.Second)
 		}
 	}
 }
@@ -80,7 +81,7 @@ func (g *Group) askForObject(ctx context.Context, key string) (same bool, err er
 
 // lookFor returns nil if the bucket does not say in time.
 func (n *Node) lookFor(key string) *bool {
-	ctx, cancel := context.WithTimeout(context.Background(), helloPatience*3/4)
+	ctx, cancel := context.WithTimeout(context.Background(), helloTimeout*3/4)
 	defer cancel()
 	found, err := n.host.HasObject(ctx, key)
 	if err != nil {
@@ -93,7 +94,7 @@ func (n *Node) lookFor(key string) *bool {
 func (g *Group) SetBehindBucket(behind bool) { g.behindBucket.Store(behind) }
 
 // checkBehindBucket fails if no voter could ever lead, since all of them are behind the bucket.
-func (n *Node) checkBehindBucket(g *Group, state *State, members roster, answers []answer) error {
+func (n *Node) checkBehindBucket(g *Group, state *State, members memberList, answers []answer) error {
 	if !g.behindBucket.Load() {
 		return nil
 	}

@@ -13,25 +13,26 @@ import (
 // node in it can elect a leader that lacks committed batches, even under a term that has been used before. So a
 // follower compares its lineage with a leader's before it lets that leader change its log.
 
-// tailInDoubt ends a Group whose leader would have it drop batches that may have been acknowledged. The node keeps a
-// copy of itself, and then goes on.
-type tailInDoubt struct {
+// uncertainTail ends a Group whose leader would have it drop batches that may have been acknowledged. The node keeps a
+// copy of its data directory, and then goes on.
+type uncertainTail struct {
 	last            *Point
 	base, committed int64
 }
 
-func (*tailInDoubt) Error() string { return "the leader lacks the end of this replica's log" }
+func (*uncertainTail) Error() string { return "the leader lacks the end of this replica's log" }
 
 func isFromLeader(m *pb.Message) bool {
 	return m.GetType() == pb.MsgApp || m.GetType() == pb.MsgHeartbeat || m.GetType() == pb.MsgSnap
 }
 
-// checkLeader fails if the node must not go on with a leader's message as it is. It needs mu.
+// checkLeader fails if the node must not pass a leader's message to Raft as things stand. The caller holds mu.
 func (g *Group) checkLeader(m *pb.Message, sender *Member, theirs lineage.Lineage) error {
 	shared := g.log.last.Index
 	if lineage.Compare(g.log.lineage, theirs, g.log.last.End) != lineage.Same && len(theirs) > 0 { // Release 1 sends none.
 		var err error
-		if shared, err = g.checkTail(sender, theirs); err != nil {
+		shared, err = g.checkTail(sender, theirs)
+		if err != nil {
 			return err
 		}
 	}
@@ -61,9 +62,9 @@ func (g *Group) checkTail(leader *Member, theirs lineage.Lineage) (shared uint64
 	shared = committed + uint64(sort.Search(uncommitted, func(i int) bool {
 		return verdictAt(committed+1+uint64(i)) == lineage.Different
 	}))
-	inDoubt := verdictAt(l.last.Index) == lineage.Unknown || g.mayHaveAcknowledged(shared)
-	if last := pointOf(l.last); inDoubt && !g.node.hasKept(last) {
-		return 0, &tailInDoubt{last: last, base: l.base.GetPoint().GetPlace(), committed: l.at(committed).End}
+	uncertain := verdictAt(l.last.Index) == lineage.Unknown || g.mayHaveAcknowledged(shared)
+	if last := pointOf(l.last); uncertain && !g.node.hasKept(last) {
+		return 0, &uncertainTail{last: last, base: l.base.GetPoint().GetPlace(), committed: l.at(committed).End}
 	}
 	for _, ours := range l.lineage {
 		// Raft would take the batches of two terms with one number for the same, and never replace them.
@@ -91,7 +92,7 @@ func (n *Node) hasKept(last *Point) bool {
 }
 
 // keepCopy is called while the node has no group.
-func (n *Node) keepCopy(tail *tailInDoubt) error {
+func (n *Node) keepCopy(tail *uncertainTail) error {
 	if err := n.host.KeepCopy(tail.base, tail.committed); err != nil {
 		return err
 	}
@@ -99,7 +100,7 @@ func (n *Node) keepCopy(tail *tailInDoubt) error {
 	return nil
 }
 
-// Lineage returns that of the log, and the place at which the log ends.
+// Lineage returns the log's lineage, and the offset at which the log ends.
 func (g *Group) Lineage() (lineage.Lineage, int64) {
 	g.mu.Lock()
 	defer g.mu.Unlock()

@@ -46,8 +46,8 @@ type Group struct {
 	raft     *raft.RawNode
 	log      *log
 	hard     *pb.HardState
-	applied  uint64 // committed, and durable here
-	members  roster // as of applied
+	applied  uint64     // committed, and durable here
+	members  memberList // as of applied
 	peers    map[uint64]*peer
 	leader   uint64
 	term     *Term  // while it leads
@@ -55,7 +55,7 @@ type Group struct {
 	bestLog  *Point // what a restored node must match, once it knows
 	eligible bool
 	news     chan struct{}
-	errand   *errand // of the caller, if it has one
+	inline   *inlineWork // belongs to the goroutine that holds mu; may be nil
 }
 
 func newGroup(ctx context.Context, n *Node, state *State, files *journal.Copy, l *log) (*Group, error) {
@@ -69,14 +69,14 @@ func newGroup(ctx context.Context, n *Node, state *State, files *journal.Copy, l
 	g.hard = l.hard
 	g.settings.Store(l.base.GetSettings())
 	g.writer = writer{
-		g: g, state: state, written: l.last, wake: make(chan struct{}, 1), turn: make(chan struct{}, 1), compactions: make(chan compaction),
+		g: g, state: state, written: l.last, wake: make(chan struct{}, 1), lock: make(chan struct{}, 1), compactions: make(chan compaction),
 	}
 	var err error
 	g.raft, err = raft.NewRawNode(&raft.Config{
 		ID: g.id, Storage: l, Applied: g.applied, ElectionTick: electionTicks, HeartbeatTick: heartbeatTicks,
 		AsyncStorageWrites: true, PreVote: true, CheckQuorum: true, ReadOnlyOption: raft.ReadOnlySafe,
 		DisableProposalForwarding: true, StepDownOnRemoval: true,
-		MaxSizePerMsg: maxMessage / weightUnit, MaxInflightBytes: maxInflight / weightUnit, MaxInflightMsgs: queueLength / 2,
+		MaxSizePerMsg: maxMessage / placeholderScale, MaxInflightBytes: maxInflight / placeholderScale, MaxInflightMsgs: queueLength / 2,
 		MaxCommittedSizePerReady: 1 << 20, Logger: &raft.DefaultLogger{Logger: slog.NewLogLogger(n.opts.Log.Handler(), slog.LevelDebug)},
 	})
 	if err != nil {
@@ -85,9 +85,9 @@ func newGroup(ctx context.Context, n *Node, state *State, files *journal.Copy, l
 	g.life, g.fail = context.WithCancelCause(ctx)
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.meetMembers()
+	g.connectToMembers()
 	g.advance(nil)
-	g.tasks.Go(g.keepTime)
+	g.tasks.Go(g.runTicker)
 	g.tasks.Go(g.writer.run)
 	return g, nil
 }
@@ -102,7 +102,7 @@ func (g *Group) close(reason error) error {
 	return context.Cause(g.life)
 }
 
-// Cluster is the one that the group is of.
+// Cluster identifies the cluster that the group belongs to.
 func (g *Group) Cluster() *Cluster { return g.cluster }
 
 // News is signalled when there are commits to read, when the log's base has jumped, and when Elected has a term.
@@ -115,11 +115,12 @@ func (g *Group) SetEligible(eligible bool) {
 	g.eligible = eligible
 }
 
-// mayStand needs mu.
-func (g *Group) mayStand() bool { return g.eligible && !g.node.restored.Load() }
+// mayCampaign reports whether the node may stand for election. The caller holds mu.
+func (g *Group) mayCampaign() bool { return g.eligible && !g.node.restored.Load() }
 
-// latestMembers includes any change that is not known to be committed. With no leader, a node may never learn that.
-func (g *Group) latestMembers() roster {
+// latestMembers returns the members, with any change that is not yet known to be committed. With no leader, a node may
+// never learn that it is.
+func (g *Group) latestMembers() memberList {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	latest, err := g.log.membersAt(g.log.last.Index)
@@ -136,7 +137,7 @@ func signal(c chan struct{}) {
 	}
 }
 
-func (g *Group) keepTime() {
+func (g *Group) runTicker() {
 	ticks := g.node.opts.Environment.Ticker(g.life, tick)
 	for {
 		select {
@@ -144,7 +145,7 @@ func (g *Group) keepTime() {
 			g.mu.Lock()
 			g.raft.Tick()
 			g.advance(nil)
-			g.term.watch()
+			g.term.resignIfStalled()
 			g.mu.Unlock()
 		case <-g.life.Done():
 			g.mu.Lock()
@@ -156,30 +157,30 @@ func (g *Group) keepTime() {
 }
 
 // receive takes a message from a peer.
-func (g *Group) receive(in *arrival, own *errand) {
+func (g *Group) receive(in *incoming, own *inlineWork) {
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	m := in.message
-	if g.peers[m.GetFrom()] == nil { // a new replica's roster may not have its leader yet
-		g.meet(in.sender)
+	if g.peers[m.GetFrom()] == nil { // A new replica's member list may not have its leader yet.
+		g.connectTo(in.sender)
 	}
 	if p := g.peers[m.GetFrom()]; p != nil {
-		p.hear(m, g.log)
+		p.noteMessage(m, g.log)
 	}
 	if g.life.Err() != nil || !g.admits(in) {
 		return
 	}
-	_ = g.raft.Step(m) // it refuses only what comes from a node that is no longer a member
-	g.errand = own
+	_ = g.raft.Step(m) // Raft refuses only messages from a node that is no longer a member.
+	g.inline = own
 	g.advance(in)
-	g.errand = nil
+	g.inline = nil
 }
 
-// admits reports whether Raft may be given a message. It may end the group instead. It needs mu.
-func (g *Group) admits(in *arrival) bool {
+// admits reports whether Raft may be given a message. It may end the group instead. The caller holds mu.
+func (g *Group) admits(in *incoming) bool {
 	switch m := in.message; {
 	case m.GetType() == pb.MsgTimeoutNow:
-		return g.mayStand()
+		return g.mayCampaign()
 	case m.GetType() == pb.MsgVote, m.GetType() == pb.MsgPreVote:
 		return g.mayVoteFor(m)
 	case !isFromLeader(m) || m.GetTerm() < g.hard.GetTerm():
@@ -194,15 +195,16 @@ func (g *Group) admits(in *arrival) bool {
 	return err == nil
 }
 
-// advance does all that Raft wants done, or queues it. It follows every call on Raft, under mu, and is
-// given the message that the call was for.
-func (g *Group) advance(in *arrival) {
+// advance does or queues all that Raft wants done. It follows every call on Raft, under mu. If that call was for a
+// peer's message, in is the message.
+func (g *Group) advance(in *incoming) {
 	// Followers hear of commits with the next batch or heartbeat, so a sync wakes each of them only once.
 	quiet := in != nil && in.message.GetType() == pb.MsgAppResp && !in.message.GetReject()
 	for g.life.Err() == nil && g.raft.HasReady() {
 		ready := g.raft.Ready()
 		newVote := ready.HardState != nil && (ready.GetTerm() != g.hard.GetTerm() || ready.GetVote() != g.hard.GetVote())
-		if g.hard = cmp.Or(ready.HardState, g.hard); newVote || ready.SoftState != nil {
+		g.hard = cmp.Or(ready.HardState, g.hard)
+		if newVote || ready.SoftState != nil {
 			g.noteRole()
 		}
 		for _, m := range ready.Messages {
@@ -248,7 +250,7 @@ func (g *Group) setLeader(id uint64) {
 }
 
 // store brings the log up to date at once, and queues the writes that make it so.
-func (g *Group) store(m *pb.Message, newVote bool, in *arrival) {
+func (g *Group) store(m *pb.Message, newVote bool, in *incoming) {
 	w := write{responses: m.GetResponses()}
 	if newVote {
 		w.vote = g.hard
@@ -271,8 +273,9 @@ func (g *Group) store(m *pb.Message, newVote bool, in *arrival) {
 		if !b.Follows(g.log.last) {
 			g.fail(errs.New(errs.ErrDamaged, "batch %d of term %d does not follow this replica's log", entry.GetIndex(), entry.GetTerm()))
 			return
-		} else if i == 0 && bytes != nil {
-			w.place, w.bytes, w.done = b.Start, bytes, in.keep()
+		}
+		if i == 0 && bytes != nil {
+			w.offset, w.bytes, w.done = b.Start, bytes, in.keep()
 		}
 		g.log.append(b)
 		w.last = &b
@@ -282,8 +285,8 @@ func (g *Group) store(m *pb.Message, newVote bool, in *arrival) {
 	}
 }
 
-// batchOf returns an entry's batch, and unless the files have them, the bytes from there on.
-func (g *Group) batchOf(entry *pb.Entry, in *arrival) (journal.Batch, []byte) {
+// batchOf returns an entry's batch. Unless the files already have them, it also returns the bytes from that batch on.
+func (g *Group) batchOf(entry *pb.Entry, in *incoming) (journal.Batch, []byte) {
 	switch t := g.term; {
 	case t == nil:
 		return in.from(entry.GetIndex())
@@ -322,7 +325,7 @@ func (g *Group) apply(m *pb.Message) {
 func (g *Group) deliver(responses []*pb.Message) {
 	for _, m := range responses {
 		if m.GetTo() == g.id {
-			_ = g.raft.Step(m) // it is refused only if this node is no longer a member
+			_ = g.raft.Step(m) // Raft refuses it only if this node is no longer a member.
 		} else {
 			g.send(m)
 		}
@@ -330,11 +333,11 @@ func (g *Group) deliver(responses []*pb.Message) {
 }
 
 func (g *Group) setMembers(latest *Members) {
-	members := roster(latest.GetMembers())
+	members := memberList(latest.GetMembers())
 	g.settings.Store(latest.GetSettings())
 	if g.members.withID(g.id) != nil && members.withID(g.id) == nil {
 		g.node.opts.Log.Warn("this node has been removed from its cluster, and can be stopped")
 	}
 	g.members = members
-	g.meetMembers()
+	g.connectToMembers()
 }

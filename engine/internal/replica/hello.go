@@ -14,9 +14,9 @@ import (
 )
 
 const (
-	helloPatience = 2 * time.Second
-	maxHello      = 64 << 10
-	maxFetch      = 4 << 20
+	helloTimeout = 2 * time.Second
+	maxHello     = 64 << 10
+	maxFetch     = 4 << 20
 )
 
 // introduce fills in who this node is.
@@ -56,7 +56,7 @@ func (n *Node) readHello(conn net.Conn) (*Hello, error) {
 
 // call exchanges hellos with a node, and passes the connection on until ctx ends.
 func (n *Node) call(ctx context.Context, address string, h *Hello, use func(net.Conn, *Hello) error) error {
-	greeting, cancel := context.WithTimeout(ctx, helloPatience)
+	greeting, cancel := context.WithTimeout(ctx, helloTimeout)
 	defer cancel()
 	conn, err := n.opts.Dial(greeting, address)
 	if err != nil {
@@ -66,10 +66,12 @@ func (n *Node) call(ctx context.Context, address string, h *Hello, use func(net.
 	hangUp := func() { _ = conn.Close() }
 	defer context.AfterFunc(ctx, hangUp)()
 	answered := context.AfterFunc(greeting, hangUp)
-	if err = writeHello(conn, n.introduce(h)); err == nil {
+	err = writeHello(conn, n.introduce(h))
+	if err == nil {
 		h, err = n.readHello(conn)
 	}
-	if answered(); err != nil {
+	answered()
+	if err != nil {
 		return err
 	}
 	return use(conn, h)
@@ -97,7 +99,7 @@ func (a answer) inCluster(state *State) bool {
 	return a.GetCluster() != nil && a.GetCluster().GetId() == state.GetCluster().GetId()
 }
 
-func (n *Node) greetAll(ctx context.Context, members roster) []answer {
+func (n *Node) greetAll(ctx context.Context, members memberList) []answer {
 	answers := make([]answer, len(members))
 	var calls sync.WaitGroup
 	for i, m := range members {
@@ -107,13 +109,13 @@ func (n *Node) greetAll(ctx context.Context, members roster) []answer {
 	return answers
 }
 
-// fetch fills p with what another replica's files have at a place, unverified. The bytes are wanted from the given run,
+// fetch fills p with what another replica's files have at an offset, unverified. The bytes are wanted from the given run,
 // so it fails if that replica has another run of the same term.
-func (n *Node) fetch(ctx context.Context, address string, p []byte, place int64, run *lineage.Run) (err error) {
-	for ; len(p) > 0 && err == nil; p, place = p[min(len(p), maxFetch):], place+maxFetch {
+func (n *Node) fetch(ctx context.Context, address string, p []byte, offset int64, run *lineage.Run) (err error) {
+	for ; len(p) > 0 && err == nil; p, offset = p[min(len(p), maxFetch):], offset+maxFetch {
 		part := p[:min(len(p), maxFetch)]
-		patient, cancel := context.WithTimeout(ctx, 2*helloPatience)
-		err = n.call(patient, address, &Hello{ReadPlace: place, ReadLength: int64(len(part))}, func(conn net.Conn, h *Hello) error {
+		attempt, cancel := context.WithTimeout(ctx, 2*helloTimeout)
+		err = n.call(attempt, address, &Hello{ReadPlace: offset, ReadLength: int64(len(part))}, func(conn net.Conn, h *Hello) error {
 			if theirs := lineage.Lineage(h.GetLineage()).OfEpoch(run.GetEpoch()); theirs != nil && !theirs.Is(run) {
 				return errs.New(errs.ErrDamaged, "node %s has another history", h.GetName())
 			}
@@ -129,7 +131,7 @@ func (n *Node) fetch(ctx context.Context, address string, p []byte, place int64,
 // It returns when the connection has ended.
 func (n *Node) Accept(conn net.Conn) {
 	defer conn.Close()
-	silent := time.AfterFunc(2*helloPatience, func() { _ = conn.Close() })
+	silent := time.AfterFunc(2*helloTimeout, func() { _ = conn.Close() })
 	defer silent.Stop()
 	call, err := n.readHello(conn)
 	reply, g := n.describe()
@@ -139,17 +141,34 @@ func (n *Node) Accept(conn net.Conn) {
 	if g == nil && call.GetCluster() != nil {
 		n.noteCaller(call)
 	}
-	if call == nil || writeHello(conn, reply) != nil || err != nil || call.GetCluster().GetId() != reply.GetCluster().GetId() {
+	if call == nil {
 		return
 	}
-	if g != nil && call.GetMessagesFor() == g.id && silent.Stop() {
-		if err := g.listen(conn, call); err == errBadPacket { //nolint:errorlint // it is never wrapped
-			n.warn("dropped a connection", "node", call.GetName(), "error", err)
-		}
-	} else if length := call.GetReadLength(); 0 < length && length <= maxFetch && call.GetReadPlace() >= 0 {
-		if p := make([]byte, length); n.readFiles(p, call.GetReadPlace()) {
-			_, _ = conn.Write(p) // if that fails, the caller asks another
-		}
+	// Even a caller whose format is too new gets a reply, from which it learns why it is refused.
+	errReply := writeHello(conn, reply)
+	if err != nil || errReply != nil || call.GetCluster().GetId() != reply.GetCluster().GetId() {
+		return
+	}
+	if g == nil || call.GetMessagesFor() != g.id {
+		n.serveRead(conn, call.GetReadPlace(), call.GetReadLength())
+		return
+	}
+	if inTime := silent.Stop(); !inTime {
+		return
+	}
+	if err := g.listen(conn, call); err == errBadPacket { //nolint:errorlint // It is never wrapped.
+		n.warn("dropped a connection", "node", call.GetName(), "error", err)
+	}
+}
+
+// serveRead sends bytes of the journal's files, if the caller has asked for any. After a failure it asks another node.
+func (n *Node) serveRead(conn net.Conn, offset, length int64) {
+	if offset < 0 || length <= 0 || length > maxFetch {
+		return
+	}
+	p := make([]byte, length)
+	if n.readFiles(p, offset) {
+		_, _ = conn.Write(p)
 	}
 }
 
@@ -165,8 +184,8 @@ func (n *Node) describe() (*Hello, *Group) {
 	return h, g
 }
 
-func (n *Node) readFiles(p []byte, place int64) bool {
+func (n *Node) readFiles(p []byte, offset int64) bool {
 	n.filesMu.RLock()
 	defer n.filesMu.RUnlock()
-	return n.files != nil && n.files.Read(p, place) == nil
+	return n.files != nil && n.files.Read(p, offset) == nil
 }

@@ -14,22 +14,23 @@ import (
 
 const (
 	joinInterval = 100 * time.Millisecond
-	// lastWords is how long a node that cannot found a cluster still answers, so that the others see why too.
-	lastWords = time.Second
+	// exitDelay is how long a node that must stop still answers, so that the other nodes see the reason too.
+	exitDelay = time.Second
 )
 
-// join returns once the state has a base. Any replica's will do, since a base is committed.
+// join returns once the state has a base. Any replica's base will do, since a base is committed. The node that
+// supplies it is the sponsor.
 func (n *Node) join(ctx context.Context, state *State) error {
 	for began := time.Now(); ; {
 		answers := n.greetAll(ctx, n.opts.Peers)
-		if err := n.checkWelcome(state, n.opts.Peers, answers); err != nil {
+		if err := n.checkIdentity(state, n.opts.Peers, answers); err != nil {
 			return err
 		}
 		if i := slices.IndexFunc(answers, func(a answer) bool { return errors.Is(a.err, errs.ErrNewerFormat) }); i >= 0 {
 			return answers[i].err
 		}
-		var guide *Hello
-		var missing roster
+		var sponsor *Hello
+		var missing memberList
 		var why error
 		for i, a := range answers {
 			m := n.opts.Peers[i]
@@ -37,8 +38,8 @@ func (n *Node) join(ctx context.Context, state *State) error {
 			case m.GetName() == n.opts.Name:
 				answers[i].Hello, _ = n.describe()
 			case a.GetBase() != nil && (state.GetCluster() == nil || a.inCluster(state)):
-				if guide == nil || a.GetLeads() {
-					guide = a.Hello
+				if sponsor == nil || a.GetLeads() {
+					sponsor = a.Hello
 				}
 			case a.err != nil:
 				missing, why = append(missing, m), a.err
@@ -46,42 +47,44 @@ func (n *Node) join(ctx context.Context, state *State) error {
 				missing, why = append(missing, m), errs.New(errs.ErrInvalid, "the node there is named %q", a.GetName())
 			}
 		}
-		if guide == nil {
-			guide = n.findGuideElsewhere(ctx, state)
+		if sponsor == nil {
+			sponsor = n.findSponsorElsewhere(ctx, state)
 		}
-		if guide != nil {
-			return n.follow(ctx, state, guide)
-		} else if len(n.opts.Peers) == 2 && state.GetCluster() == nil && errors.Is(why, errs.ErrWrongKey) { // too few to be founders
+		if sponsor != nil {
+			return n.follow(ctx, state, sponsor)
+		}
+		if len(n.opts.Peers) == 2 && state.GetCluster() == nil && errors.Is(why, errs.ErrWrongKey) { // too few to be founders
 			return errs.New(errs.ErrWrongKey, "node %s refuses the cluster key of node %s; every node needs the same --cluster-key-file",
 				missing[0].GetName(), n.opts.Name)
-		} else if len(missing) == 0 && state.GetCluster() == nil { // so no listed node has ever been in a cluster
+		}
+		if len(missing) == 0 && state.GetCluster() == nil { // so no listed node has ever been in a cluster
 			if done, err := n.found(ctx, state, answers); done || err != nil {
 				return err
 			}
-		} else if len(missing) > 0 && time.Since(began) > helloPatience {
+		} else if len(missing) > 0 && time.Since(began) > helloTimeout {
 			n.warn("waiting for a node, since a new cluster needs all of them",
 				"node", missing[0].GetName(), "address", missing[0].GetAddress(), "error", why)
 		}
-		if !pause(ctx, joinInterval) {
+		if !sleep(ctx, joinInterval) {
 			return context.Cause(ctx)
 		}
 	}
 }
 
-// findGuideElsewhere is for a member whose peers have all been replaced since it was configured. It returns nil unless
+// findSponsorElsewhere is for a member whose peers have all been replaced since it was configured. It returns nil unless
 // another node counts it as a member.
-func (n *Node) findGuideElsewhere(ctx context.Context, state *State) *Hello {
-	for _, a := range n.greetAll(ctx, n.acquaintances(state)) {
+func (n *Node) findSponsorElsewhere(ctx context.Context, state *State) *Hello {
+	for _, a := range n.greetAll(ctx, n.knownMembers(state)) {
 		ofCluster := state.GetCluster() == nil || a.inCluster(state)
-		if a.GetBase() != nil && ofCluster && roster(a.GetMembers()).named(n.opts.Name) != nil {
+		if a.GetBase() != nil && ofCluster && memberList(a.GetMembers()).named(n.opts.Name) != nil {
 			return a.Hello
 		}
 	}
 	return nil
 }
 
-// acquaintances returns the members that the node last knew, and any node that has called it since.
-func (n *Node) acquaintances(state *State) roster {
+// knownMembers returns the members that the node last knew, and any node that has called it since.
+func (n *Node) knownMembers(state *State) memberList {
 	n.mu.Lock()
 	defer n.mu.Unlock()
 	if n.caller == nil {
@@ -98,27 +101,30 @@ func (n *Node) noteCaller(call *Hello) {
 
 // found founds the cluster, if that falls to this node: the one with a store, or else the first by name.
 func (n *Node) found(ctx context.Context, state *State, answers []answer) (done bool, err error) {
-	var members, owners roster
+	var members, owners memberList
 	for i, a := range answers {
 		m := &Member{Id: a.GetId(), Name: a.GetName(), Zone: a.GetZone(), Address: n.opts.Peers[i].GetAddress(), Votes: true}
-		if members = append(members, m); a.GetHasStore() {
+		members = append(members, m)
+		if a.GetHasStore() {
 			owners = append(owners, m)
 		}
 		if a.newestFormat() != n.opts.NewestFormat {
-			pause(ctx, lastWords)
+			sleep(ctx, exitDelay)
 			return false, errs.New(errs.ErrInvalid, "nodes %s and %s run different releases; a new cluster needs the same one "+
 				"on every node", n.opts.Name, a.GetName())
 		}
 	}
 	slices.SortFunc(members, func(a, b *Member) int { return cmp.Compare(a.GetName(), b.GetName()) })
-	if err = members.checkVoters(); err == nil && len(owners) > 1 {
+	err = members.checkVoters()
+	if err == nil && len(owners) > 1 {
 		err = errs.New(errs.ErrInvalid, "only one node of a new cluster may bring a store, and several have one (%v); "+
 			"give the others empty data directories, and no --take-over", owners)
 	}
 	if err != nil {
-		pause(ctx, lastWords)
+		sleep(ctx, exitDelay)
 		return false, err
-	} else if slices.Concat(owners, members)[0].GetId() != state.GetId() {
+	}
+	if slices.Concat(owners, members)[0].GetId() != state.GetId() {
 		return false, nil
 	}
 
@@ -139,22 +145,25 @@ func (s *State) begin(cluster *Cluster, base *Base, start int64) {
 }
 
 // follow starts an empty log at another replica's base.
-func (n *Node) follow(ctx context.Context, state *State, guide *Hello) error {
-	members := roster(guide.GetMembers())
+func (n *Node) follow(ctx context.Context, state *State, sponsor *Hello) error {
+	members := memberList(sponsor.GetMembers())
 	if state.GetCluster() == nil && n.opts.HasData {
 		return errs.New(errs.ErrExists, "node %s is already in a cluster, and this data directory holds a store of its own; "+
-			"a node joins with an empty one", guide.GetName())
-	} else if err := n.checkWelcome(state, members, n.greetAll(ctx, members)); err != nil {
+			"a node joins with an empty one", sponsor.GetName())
+	}
+	if err := n.checkIdentity(state, members, n.greetAll(ctx, members)); err != nil {
 		return err
-	} else if m := members.withID(state.GetId()); m != nil && (m.GetName() != n.opts.Name || m.GetZone() != n.opts.Zone) {
+	}
+	if m := members.withID(state.GetId()); m != nil && (m.GetName() != n.opts.Name || m.GetZone() != n.opts.Zone) {
 		return errs.New(errs.ErrInvalid, "the cluster knows this data directory as node %s in zone %s", m.GetName(), m.GetZone())
 	}
-	state.Cluster = guide.GetCluster() // first, so that what Adopt leaves is never taken for a store
+	state.Cluster = sponsor.GetCluster() // first, so that what Adopt leaves is never taken for a store
 	if err := n.save(state); err != nil {
 		return err
-	} else if err := n.host.Adopt(guide.GetCluster()); err != nil {
+	}
+	if err := n.host.Adopt(sponsor.GetCluster()); err != nil {
 		return err
 	}
-	state.begin(guide.GetCluster(), guide.GetBase(), guide.GetBase().GetPoint().GetPlace())
+	state.begin(sponsor.GetCluster(), sponsor.GetBase(), sponsor.GetBase().GetPoint().GetPlace())
 	return n.save(state)
 }

@@ -12,11 +12,11 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/lineage"
 )
 
-// Raft never sees a batch's bytes, so it never copies them or waits for a disk. An entry's data is a
-// stand-in, one byte for each weightUnit of the batch, by which Raft still bounds what is on its way.
-const weightUnit = 1 << 10
+// Raft never sees a batch's bytes, so it never copies them or waits for a disk. An entry's data is a placeholder, with
+// one byte for each placeholderScale bytes of the batch, so Raft's flow control still works.
+const placeholderScale = 1 << 10
 
-var standIn [maxInflight / weightUnit]byte
+var placeholder [maxInflight / placeholderScale]byte
 
 // log is where each batch lies in the journal. It includes those that are still to be written, and is
 // Raft's Storage.
@@ -54,12 +54,13 @@ func (l *log) append(b journal.Batch) {
 	l.ends, l.last = append(l.ends, b.End), b
 }
 
-// at describes the base, or a batch after it, but for its Ops.
+// at describes the base, or a batch after it. The result's Ops is not set.
 func (l *log) at(index uint64) journal.Batch {
 	later := sort.Search(len(l.terms), func(i int) bool { return l.terms[i].first > index })
 	b := journal.Batch{Index: index, Term: l.terms[later-1].term, End: l.base.GetPoint().GetPlace()}
 	if i := index - l.baseIndex(); i > 0 {
-		if b.Start, b.End = b.End, l.ends[i-1]; i > 1 {
+		b.Start, b.End = b.End, l.ends[i-1]
+		if i > 1 {
 			b.Start = l.ends[i-2]
 		}
 	}
@@ -71,9 +72,9 @@ func (l *log) holds(index, term uint64) bool {
 	return l.baseIndex() < index && index <= l.last.Index && l.at(index).Term == term
 }
 
-// endingBy returns the index of the last batch that ends no later than a place, or else the base's.
-func (l *log) endingBy(place int64) uint64 {
-	return l.baseIndex() + uint64(sort.Search(len(l.ends), func(i int) bool { return l.ends[i] > place }))
+// endingBy returns the index of the last batch that ends at or before an offset, or else the base's index.
+func (l *log) endingBy(offset int64) uint64 {
+	return l.baseIndex() + uint64(sort.Search(len(l.ends), func(i int) bool { return l.ends[i] > offset }))
 }
 
 // truncate drops the batches after an index. More must be appended next.
@@ -129,12 +130,12 @@ func entryOf(b journal.Batch) *pb.Entry {
 	if b.Note != nil {
 		return &pb.Entry{Index: &b.Index, Term: &b.Term, Type: pb.EntryConfChangeV2.Enum(), Data: b.Note}
 	}
-	return &pb.Entry{Index: &b.Index, Term: &b.Term, Data: standIn[:min(1+(b.End-b.Start)/weightUnit, int64(len(standIn)))]}
+	return &pb.Entry{Index: &b.Index, Term: &b.Term, Data: placeholder[:min(1+(b.End-b.Start)/placeholderScale, int64(len(placeholder)))]}
 }
 
 // InitialState is part of raft.Storage, as are the rest.
 func (l *log) InitialState() (*pb.HardState, *pb.ConfState, error) {
-	return l.hard, roster(l.base.GetMembers()).confState(), nil
+	return l.hard, memberList(l.base.GetMembers()).confState(), nil
 }
 
 func (l *log) FirstIndex() (uint64, error) { return l.baseIndex() + 1, nil }
@@ -143,7 +144,8 @@ func (l *log) LastIndex() (uint64, error)  { return l.last.Index, nil }
 func (l *log) Term(index uint64) (uint64, error) {
 	if index < l.baseIndex() {
 		return 0, raft.ErrCompacted
-	} else if index > l.last.Index {
+	}
+	if index > l.last.Index {
 		return 0, raft.ErrUnavailable
 	}
 	return l.at(index).Term, nil
@@ -152,14 +154,16 @@ func (l *log) Term(index uint64) (uint64, error) {
 func (l *log) Entries(lo, hi, maxSize uint64) (entries []*pb.Entry, err error) {
 	if lo <= l.baseIndex() {
 		return nil, raft.ErrCompacted
-	} else if hi > l.last.Index+1 {
+	}
+	if hi > l.last.Index+1 {
 		return nil, raft.ErrUnavailable
 	}
 	for size := uint64(0); lo < hi; lo++ {
 		b := l.at(lo)
 		b.Note = l.notes[lo]
 		entry := entryOf(b)
-		if size += uint64(proto.Size(entry)); size > maxSize && len(entries) > 0 {
+		size += uint64(proto.Size(entry))
+		if size > maxSize && len(entries) > 0 {
 			break
 		}
 		entries = append(entries, entry)
@@ -172,6 +176,6 @@ func (l *log) Snapshot() (*pb.Snapshot, error) { return snapshotOf(l.base) }
 func snapshotOf(base *Base) (*pb.Snapshot, error) {
 	data, err := proto.Marshal(base)
 	return &pb.Snapshot{Data: data, Metadata: &pb.SnapshotMetadata{
-		Index: new(base.GetPoint().GetIndex()), Term: new(base.GetPoint().GetTerm()), ConfState: roster(base.GetMembers()).confState(),
+		Index: new(base.GetPoint().GetIndex()), Term: new(base.GetPoint().GetTerm()), ConfState: memberList(base.GetMembers()).confState(),
 	}}, err
 }

@@ -11,7 +11,7 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-const testBatch = 10 * weightUnit
+const testBatch = 10 * placeholderScale
 
 // logOf returns a log whose base is batch 1 of term 1, and which then has one batch for each of the given runs. A run's
 // term is its id divided by ten, so 21 and 22 are two different runs of term 2.
@@ -76,7 +76,7 @@ func TestAFollowerStopsRatherThanDropCommittedBatches(t *testing.T) {
 }
 
 func TestAFollowerCopiesATailThatMayHaveBeenAcknowledgedBeforeItDropsIt(t *testing.T) {
-	var tail *tailInDoubt
+	var tail *uncertainTail
 	require.ErrorAs(t, meetLeader(logOf(20, 20, 20), 3, logOf(20, 20, 30)), &tail)
 	require.EqualValues(t, 4, tail.last.GetIndex())
 	require.NoError(t, meetLeader(logOf(20, 20, 30), 3, logOf(20, 20, 40)), "the opening of a term holds no write")

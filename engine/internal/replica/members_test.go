@@ -11,7 +11,7 @@ import (
 
 // parseMembers takes a word for each member: a name, which is a capital for a voter, then a zone, and then a minus
 // sign if the member is leaving.
-func parseMembers(text string) (members roster) {
+func parseMembers(text string) (members memberList) {
 	for _, word := range strings.Fields(text) {
 		name := strings.ToLower(word[:1])
 		members = append(members, &Member{
@@ -21,7 +21,7 @@ func parseMembers(text string) (members roster) {
 	return members
 }
 
-func namesOf(members roster) (names string) {
+func namesOf(members memberList) (names string) {
 	for _, m := range members {
 		names += m.GetName()
 	}
@@ -46,14 +46,14 @@ func TestASpareThatIsUpIsPreferredToOneThatIsDown(t *testing.T) {
 	require.Equal(t, "bcd", namesOf(voters))
 }
 
-// requireRaftAgrees gives Raft the change from each roster to the next. Raft must then have that roster's members,
+// requireRaftAgrees gives Raft the change from each member list to the next. Raft must then have those members,
 // and no wish to append an entry of its own.
-func requireRaftAgrees(t *testing.T, rosters ...roster) {
-	l := newLog(&Base{Point: &Point{Index: 1, Term: 1}, Members: rosters[0]})
+func requireRaftAgrees(t *testing.T, lists ...memberList) {
+	l := newLog(&Base{Point: &Point{Index: 1, Term: 1}, Members: lists[0]})
 	node, err := raft.NewRawNode(&raft.Config{ID: 'a', Storage: l, ElectionTick: 10, HeartbeatTick: 1, MaxInflightMsgs: 1})
 	require.NoError(t, err)
-	for i, after := range rosters[1:] {
-		note, err := encodeChange(rosters[i], after, nil)
+	for i, after := range lists[1:] {
+		note, err := encodeChange(lists[i], after, nil)
 		require.NoError(t, err)
 		change, members, err := decodeChange(note)
 		require.NoError(t, err)

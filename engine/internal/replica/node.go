@@ -2,7 +2,7 @@
 // batches. This package stores them, carries them, and decides who the members are.
 //
 // What must hold:
-//   - A batch has the same bytes at the same place on every replica that has it.
+//   - A batch has the same bytes at the same offset on every replica that has it.
 //   - Nothing is said to a peer about a vote or a batch until it is durable.
 //   - A replica that lacks what it once synced never votes under that id again.
 //   - A replica never drops a batch that it knows to be committed, and keeps a copy of any that may have been.
@@ -85,8 +85,8 @@ type Host interface {
 	Adopt(*Cluster) error
 	// Journal says where the files are.
 	Journal() journal.Options
-	// KeepCopy copies the data directory, with the journal from one place on. The journal never changes again before the
-	// settled place.
+	// KeepCopy copies the data directory, with the journal from one offset on. The journal never changes again before the
+	// settled offset.
 	KeepCopy(from, settled int64) error
 	// HasObject asks the node's bucket.
 	HasObject(ctx context.Context, key string) (bool, error)
@@ -120,18 +120,21 @@ func Open(opts Options, host Host) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &Node{opts: opts, host: host, address: roster(opts.Peers).named(opts.Name).GetAddress(), instance: newID(), stored: state}
+	n := &Node{opts: opts, host: host, address: memberList(opts.Peers).named(opts.Name).GetAddress(), instance: newID(), stored: state}
 	n.restored.Store(state.GetBase() != nil && opts.Locate().IsCopyOf(state.GetLocation()))
 	if err := errs.Version(opts.Path, uint64(max(1, state.GetVersion())), uint64(opts.NewestFormat)); err != nil {
 		return nil, err
 	}
 	if state.GetLeft() {
 		return nil, errs.New(errs.ErrInvalid, "this data directory has been opened with --alone, so it cannot rejoin its cluster; use an empty one")
-	} else if state.GetName() == opts.Name && state.GetZone() == opts.Zone && state.GetLocation() == nil {
+	}
+	if state.GetName() == opts.Name && state.GetZone() == opts.Zone && state.GetLocation() == nil {
 		return n, n.save(proto.CloneOf(state)) // Release 1 did not record where the file is.
-	} else if state.GetName() == opts.Name && state.GetZone() == opts.Zone {
+	}
+	if state.GetName() == opts.Name && state.GetZone() == opts.Zone {
 		return n, nil
-	} else if state.GetCluster() != nil {
+	}
+	if state.GetCluster() != nil {
 		return nil, errs.New(errs.ErrInvalid, "this data directory is that of node %s in zone %s; pass those as --node and --zone, "+
 			"or use an empty one", state.GetName(), state.GetZone())
 	}
@@ -172,7 +175,7 @@ func (n *Node) warn(message string, attributes ...any) {
 func (n *Node) Run(ctx context.Context) error {
 	for {
 		err := n.runOnce(ctx)
-		if tail, inDoubt := errors.AsType[*tailInDoubt](err); inDoubt {
+		if tail, uncertain := errors.AsType[*uncertainTail](err); uncertain {
 			err = n.keepCopy(tail)
 		} else if errors.Is(err, errLostLog) {
 			err = n.forgetLog()
@@ -204,7 +207,8 @@ func (n *Node) runOnce(ctx context.Context) error {
 		}
 	}
 	opts := n.host.Journal()
-	if opts.Start = max(opts.Start, state.GetStart()); uint32(opts.ID) != state.GetCluster().GetJournal() {
+	opts.Start = max(opts.Start, state.GetStart())
+	if uint32(opts.ID) != state.GetCluster().GetJournal() {
 		return errs.New(errs.ErrDamaged, "%s is not of the store beside it; empty the data directory, and the node rejoins", n.opts.Path)
 	}
 	files, err := journal.OpenCopy(opts)

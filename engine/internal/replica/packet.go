@@ -19,7 +19,7 @@ import (
 //
 //	0                8                16               24
 //	+----------------+----------------+----------------+---------+---------+
-//	| message length | batches length | batches' place | message | batches |
+//	| message length | batches length | batches' offset| message | batches |
 //	+----------------+----------------+----------------+---------+---------+
 const (
 	packetHeader = 24
@@ -28,30 +28,31 @@ const (
 
 // appendPacket leaves out a message whose batches the log no longer has.
 func (g *Group) appendPacket(buf []byte, m *pb.Message) []byte {
-	entries, mark := m.GetEntries(), len(buf)
+	entries, start := m.GetEntries(), len(buf)
 	m.Entries = nil
 	packet, err := proto.MarshalOptions{}.MarshalAppend(append(buf, make([]byte, packetHeader)...), m)
-	messageEnd, place := len(packet), int64(0)
+	messageEnd, offset := len(packet), int64(0)
 	if err == nil && len(entries) > 0 {
-		packet, place, err = g.appendBatches(packet, entries[0].GetIndex(), entries[len(entries)-1])
+		packet, offset, err = g.appendBatches(packet, entries[0].GetIndex(), entries[len(entries)-1])
 	}
 	if err != nil {
-		return packet[:mark]
+		return packet[:start]
 	}
-	for i, n := range [...]int{messageEnd - mark - packetHeader, len(packet) - messageEnd, int(place)} {
-		binary.LittleEndian.PutUint64(packet[mark+8*i:], uint64(n))
+	for i, n := range [...]int{messageEnd - start - packetHeader, len(packet) - messageEnd, int(offset)} {
+		binary.LittleEndian.PutUint64(packet[start+8*i:], uint64(n))
 	}
 	return packet
 }
 
-func (g *Group) appendBatches(buf []byte, first uint64, last *pb.Entry) (_ []byte, place int64, err error) {
+func (g *Group) appendBatches(buf []byte, first uint64, last *pb.Entry) (_ []byte, offset int64, err error) {
 	var opening []byte
 	locate := func() (s span, held, committed bool) {
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		if first <= g.log.baseIndex() || !g.log.holds(last.GetIndex(), last.GetTerm()) || g.term == nil {
 			return s, false, false
-		} else if last.GetIndex() == g.term.opening.Index { // which may not be in the files yet
+		}
+		if last.GetIndex() == g.term.opening.Index { // which may not be in the files yet
 			opening = g.term.openingBytes
 		}
 		return span{g.log.at(first).Start, g.log.at(last.GetIndex()).End - int64(len(opening))}, true, first <= g.applied
@@ -60,9 +61,10 @@ func (g *Group) appendBatches(buf []byte, first uint64, last *pb.Entry) (_ []byt
 	if !held {
 		return buf, 0, ErrCompacted
 	}
-	mark := len(buf)
-	if buf = slices.Grow(buf, int(s.end-s.start))[:mark+int(s.end-s.start)]; s.end > s.start {
-		_, err = g.read(buf[mark:], s.start)
+	start := len(buf)
+	buf = slices.Grow(buf, int(s.end-s.start))[:start+int(s.end-s.start)]
+	if s.end > s.start {
+		_, err = g.read(buf[start:], s.start)
 	}
 	if err != nil {
 		if _, held, committed := locate(); held && !committed { // nothing could ever be committed again
@@ -74,8 +76,8 @@ func (g *Group) appendBatches(buf []byte, first uint64, last *pb.Entry) (_ []byt
 	return append(buf, opening...), s.start, err
 }
 
-// arrival is a message from a peer, with the batches of its entries.
-type arrival struct {
+// incoming is a message from a peer, with the batches of its entries.
+type incoming struct {
 	sender  *Member
 	lineage lineage.Lineage // the sender's, when it connected
 	message *pb.Message
@@ -84,10 +86,10 @@ type arrival struct {
 	buf     *[]byte // nil once the writer has it
 }
 
-var arrivalBuffers = sync.Pool{New: func() any { return new([]byte) }}
+var incomingBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // from returns the batch with an index, and the bytes from there on.
-func (a *arrival) from(index uint64) (journal.Batch, []byte) {
+func (a *incoming) from(index uint64) (journal.Batch, []byte) {
 	if a == nil || index-a.message.GetIndex()-1 >= uint64(len(a.batches)) {
 		return journal.Batch{}, nil
 	}
@@ -96,18 +98,18 @@ func (a *arrival) from(index uint64) (journal.Batch, []byte) {
 }
 
 // keep holds on to the bytes until done is called.
-func (a *arrival) keep() (done func()) {
+func (a *incoming) keep() (done func()) {
 	if a == nil || a.buf == nil {
 		return func() {}
 	}
 	buf := a.buf
 	a.buf = nil
-	return func() { arrivalBuffers.Put(buf) }
+	return func() { incomingBuffers.Put(buf) }
 }
 
 var errBadPacket = errs.New(errs.ErrDamaged, "a peer's message is malformed")
 
-func (g *Group) readPacket(in io.Reader) (*arrival, error) {
+func (g *Group) readPacket(in io.Reader) (*incoming, error) {
 	var header [packetHeader]byte
 	if _, err := io.ReadFull(in, header[:]); err != nil {
 		return nil, err
@@ -116,7 +118,7 @@ func (g *Group) readPacket(in io.Reader) (*arrival, error) {
 	if length > maxMessage || batchesLength > maxPacket {
 		return nil, errBadPacket
 	}
-	a := &arrival{message: &pb.Message{}, buf: arrivalBuffers.Get().(*[]byte)}
+	a := &incoming{message: &pb.Message{}, buf: incomingBuffers.Get().(*[]byte)}
 	*a.buf = slices.Grow((*a.buf)[:0], int(length+batchesLength))[:length+batchesLength]
 	if _, err := io.ReadFull(in, *a.buf); err != nil {
 		return nil, err
@@ -124,7 +126,9 @@ func (g *Group) readPacket(in io.Reader) (*arrival, error) {
 	m := a.message
 	if proto.Unmarshal((*a.buf)[:length], m) != nil || len(m.GetEntries()) > 0 || m.GetTo() != g.id {
 		return nil, errBadPacket
-	} else if a.bytes = (*a.buf)[length:]; batchesLength == 0 {
+	}
+	a.bytes = (*a.buf)[length:]
+	if batchesLength == 0 {
 		return a, nil
 	}
 	var err error

@@ -19,21 +19,22 @@ const (
 	redialPause = 100 * time.Millisecond
 )
 
-// peer is the way to another member. Batches have a connection of their own, so that they never hold up a heartbeat.
+// peer is the connections to another member. Batches have their own connection, so they never hold up a heartbeat.
 type peer struct {
 	member        *Member
-	batches, rest *lane
+	batches, rest *outbox
 	stop          context.CancelFunc
 	// When it last took part, and last answered a heartbeat. Guarded by Group.mu.
 	heard, answered time.Time
 	stored          int64 // the end of what it has said that it has, in this term
 }
 
-func (p *peer) hear(m *pb.Message, l *log) {
-	if m.GetType() == pb.MsgPreVote { // it stands because it hears nothing, as when its address has changed
+func (p *peer) noteMessage(m *pb.Message, l *log) {
+	if m.GetType() == pb.MsgPreVote { // A node campaigns when it hears nothing, so it does not count as up.
 		return
 	}
-	switch p.heard = time.Now(); m.GetType() {
+	p.heard = time.Now()
+	switch m.GetType() {
 	case pb.MsgHeartbeatResp:
 		p.answered = p.heard
 	case pb.MsgAppResp:
@@ -43,75 +44,77 @@ func (p *peer) hear(m *pb.Message, l *log) {
 	}
 }
 
-// lane is one connection to a peer, whenever there is one.
-type lane struct {
+// outbox is a queue of messages for a peer, and the connection that carries them whenever there is one.
+type outbox struct {
 	queue chan *pb.Message
 	wake  chan struct{}
 	// idle holds the connection while nobody is writing to it.
 	idle chan net.Conn
-	buf  []byte // goes with the connection
+	buf  []byte // belongs to whoever holds the connection
 }
 
-func newLane() *lane {
-	return &lane{queue: make(chan *pb.Message, queueLength), wake: make(chan struct{}, 1), idle: make(chan net.Conn, 1)}
+func newOutbox() *outbox {
+	return &outbox{queue: make(chan *pb.Message, queueLength), wake: make(chan struct{}, 1), idle: make(chan net.Conn, 1)}
 }
 
-// meetMembers needs mu.
-func (g *Group) meetMembers() {
+// connectToMembers connects to each member, and drops the peers that have left. The caller holds mu.
+func (g *Group) connectToMembers() {
 	for id, p := range g.peers {
 		if g.members.withID(id) == nil && id != g.leader {
-			time.AfterFunc(time.Second, p.stop) // so that it hears that it has left
+			time.AfterFunc(time.Second, p.stop) // The delay lets the peer learn that it has been removed.
 			delete(g.peers, id)
 		}
 	}
 	for _, m := range g.members {
-		g.meet(m)
+		g.connectTo(m)
 	}
 }
 
 // reconnect makes new connections to every peer, since a connection's hello is what tells the peer this node's lineage.
-// It needs mu.
+// The caller holds mu.
 func (g *Group) reconnect() {
 	old := g.peers
 	g.peers = map[uint64]*peer{}
 	for id, p := range old {
 		p.stop()
-		g.meet(p.member)
+		g.connectTo(p.member)
 		if renewed := g.peers[id]; renewed != nil {
 			renewed.heard, renewed.answered = p.heard, p.answered
 		}
 	}
 }
 
-func (g *Group) meet(m *Member) {
-	if old := g.peers[m.GetId()]; m.GetId() == g.id || g.life.Err() != nil || old != nil && old.member.GetAddress() == m.GetAddress() {
+func (g *Group) connectTo(m *Member) {
+	old := g.peers[m.GetId()]
+	if m.GetId() == g.id || g.life.Err() != nil || old != nil && old.member.GetAddress() == m.GetAddress() {
 		return
-	} else if old != nil {
+	}
+	if old != nil {
 		old.stop()
 	}
 	ctx, stop := context.WithCancel(g.life)
-	p := &peer{member: m, batches: newLane(), rest: newLane(), stop: stop}
+	p := &peer{member: m, batches: newOutbox(), rest: newOutbox(), stop: stop}
 	g.peers[m.GetId()] = p
 	g.tasks.Go(func() { g.keepConnected(ctx, m, p.batches) })
 	g.tasks.Go(func() { g.keepConnected(ctx, m, p.rest) })
 }
 
-// send needs mu. A message that cannot be queued is lost, which Raft allows for.
+// send queues a message for its peer. One that cannot be queued is lost, which Raft allows for. The caller holds mu.
 func (g *Group) send(m *pb.Message) {
 	p := g.peers[m.GetTo()]
-	if p == nil || m.GetType() == pb.MsgPreVote && !g.mayStand() {
+	if p == nil || m.GetType() == pb.MsgPreVote && !g.mayCampaign() {
 		return
 	}
 	l := p.rest
 	if m.GetType() == pb.MsgApp {
 		l = p.batches
 	} else if m.GetType() == pb.MsgSnap {
-		g.raft.ReportSnapshot(m.GetTo(), raft.SnapshotFinish) // it is small, and is sent again if it is lost
+		g.raft.ReportSnapshot(m.GetTo(), raft.SnapshotFinish) // A snapshot is small, and is sent again if it is lost.
 		m.Snapshot = g.snapshotFor(p.member, m.GetSnapshot())
 	}
 	select {
 	case l.queue <- m:
-		if !g.errand.carries(l, m, p) {
+		if !g.inline.takeSend(l, m, p) {
 			signal(l.wake)
 		}
 	default:
@@ -121,7 +124,7 @@ func (g *Group) send(m *pb.Message) {
 
 // snapshotFor makes a member that joined after the base one of its learners. Raft would refuse it otherwise.
 func (g *Group) snapshotFor(m *Member, snapshot *pb.Snapshot) *pb.Snapshot {
-	if base := proto.CloneOf(g.log.base); roster(base.GetMembers()).withID(m.GetId()) == nil {
+	if base := proto.CloneOf(g.log.base); memberList(base.GetMembers()).withID(m.GetId()) == nil {
 		base.Members = append(base.Members, &Member{Id: m.GetId(), Name: m.GetName(), Zone: m.GetZone(), Address: m.GetAddress()})
 		if widened, err := snapshotOf(base); err == nil {
 			return widened
@@ -130,19 +133,19 @@ func (g *Group) snapshotFor(m *Member, snapshot *pb.Snapshot) *pb.Snapshot {
 	return snapshot
 }
 
-func (g *Group) keepConnected(ctx context.Context, m *Member, l *lane) {
+func (g *Group) keepConnected(ctx context.Context, m *Member, l *outbox) {
 	for {
 		runs, _ := g.Lineage()
 		err := g.node.call(ctx, m.GetAddress(), &Hello{MessagesFor: m.GetId(), Lineage: runs}, func(conn net.Conn, answer *Hello) error {
 			if answer.GetId() != m.GetId() || answer.GetCluster().GetId() != g.cluster.GetId() {
-				return nil // the steward, or that node itself, sees to it
+				return nil // Another node is at that address. The reconciler, or that node itself, deals with it.
 			}
 			return g.transmit(ctx, conn, l)
 		})
 		if errors.Is(err, errs.ErrWrongKey) || errors.Is(err, errs.ErrNewerFormat) {
 			g.node.warn("cannot talk to a node", "node", m.GetName(), "error", err)
 		}
-		if !pause(ctx, redialPause) {
+		if !sleep(ctx, redialPause) {
 			return
 		}
 		for len(l.queue) > 0 {
@@ -154,10 +157,10 @@ func (g *Group) keepConnected(ctx context.Context, m *Member, l *lane) {
 	}
 }
 
-func (g *Group) transmit(ctx context.Context, conn net.Conn, l *lane) error {
+func (g *Group) transmit(ctx context.Context, conn net.Conn, l *outbox) error {
 	ctx, hungUp := context.WithCancel(ctx)
 	defer hungUp()
-	go func() { // otherwise the first message after a peer's restart would be lost, and it may be a vote
+	go func() { // Unless a hang-up is noticed at once, the first message after a peer's restart is lost.
 		_, _ = conn.Read(make([]byte, 1))
 		hungUp()
 		_ = conn.Close()
@@ -176,7 +179,7 @@ func (g *Group) transmit(ctx context.Context, conn net.Conn, l *lane) error {
 }
 
 // writeQueued sends at most so many of the queued messages. If it cannot, it ends the connection.
-func (g *Group) writeQueued(conn net.Conn, l *lane, most int) {
+func (g *Group) writeQueued(conn net.Conn, l *outbox, most int) {
 	for l.buf = l.buf[:0]; most > 0 && len(l.queue) > 0 && len(l.buf) < 64<<10; most-- {
 		l.buf = g.appendPacket(l.buf, <-l.queue)
 	}
@@ -198,12 +201,12 @@ func (g *Group) listen(conn net.Conn, from *Hello) error {
 			return err
 		}
 		a.sender, a.lineage = sender, from.GetLineage()
-		var own *errand
+		var own *inlineWork
 		if 0 < len(a.bytes) && len(a.bytes) < smallBatch && in.Buffered() == 0 {
-			own = &errand{}
+			own = &inlineWork{}
 		}
 		g.receive(a, own)
 		a.keep()()
-		g.run(own)
+		g.doInline(own)
 	}
 }

@@ -15,22 +15,22 @@ import (
 const maxRepair = 256 << 20
 
 // Repair is part of journal.Replicas. It mends only committed batches, which nothing can be erasing.
-func (g *Group) Repair(place int64) error {
+func (g *Group) Repair(offset int64) error {
 	g.mu.Lock()
-	before := g.log.endingBy(place)
+	before := g.log.endingBy(offset)
 	prev, members, runs := g.log.at(before), g.members, g.log.lineage
-	if place < prev.End || before >= g.applied {
+	if offset < prev.End || before >= g.applied {
 		g.mu.Unlock()
 		return ErrCompacted
 	}
 	damaged := g.log.at(before + 1)
 	g.mu.Unlock()
-	return g.node.mend(g.life, g.files, members, runs, prev, damaged)
+	return g.node.repairFromPeer(g.life, g.files, members, runs, prev, damaged)
 }
 
-// mend replaces the batches after prev, up to last, with a peer's. Each seal names the term before it, so
+// repairFromPeer replaces the batches after prev, up to last, with a peer's. Each seal names the term before it, so
 // batches that end with the right one are the right ones, if that one's term is the same run in both lineages.
-func (n *Node) mend(ctx context.Context, files *journal.Copy, members roster, runs lineage.Lineage, prev, last journal.Batch) error {
+func (n *Node) repairFromPeer(ctx context.Context, files *journal.Copy, members memberList, runs lineage.Lineage, prev, last journal.Batch) error {
 	failure := errs.New(errs.ErrDamaged, "no other replica has a sound copy")
 	if last.End-prev.End > maxRepair {
 		return failure
@@ -58,7 +58,8 @@ func (n *Node) recoverLog(ctx context.Context, state *State, files *journal.Copy
 	for {
 		anchor, whole := synced, true
 		err := files.Scan(l.last.End, func(b journal.Batch, sound bool) error {
-			if whole = whole && sound && b.Follows(l.last); whole {
+			whole = whole && sound && b.Follows(l.last)
+			if whole {
 				l.append(b)
 			} else if b.End <= synced.End {
 				anchor = b
@@ -68,7 +69,8 @@ func (n *Node) recoverLog(ctx context.Context, state *State, files *journal.Copy
 		})
 		if err != nil && !errors.Is(err, errDamageFound) {
 			return nil, err
-		} else if l.last.End >= synced.End {
+		}
+		if l.last.End >= synced.End {
 			return l, files.Resume(synced.End, l.last.End)
 		}
 
@@ -76,29 +78,29 @@ func (n *Node) recoverLog(ctx context.Context, state *State, files *journal.Copy
 		if err != nil {
 			return nil, err
 		}
-		members := slices.Concat(roster(known.GetMembers()), n.opts.Peers, n.acquaintances(state)).distinct()
-		if err := n.mend(ctx, files, members, state.GetLineage(), l.last, anchor); err == nil {
+		members := slices.Concat(memberList(known.GetMembers()), n.opts.Peers, n.knownMembers(state)).distinct()
+		if err := n.repairFromPeer(ctx, files, members, state.GetLineage(), l.last, anchor); err == nil {
 			continue
 		} else if !errors.Is(err, errs.ErrDamaged) {
 			return nil, err
 		}
 		for _, a := range n.greetAll(ctx, members) {
 			if a.GetLeads() && a.inCluster(state) {
-				return nil, n.giveUpLog(state, l, a.GetLineage())
+				return nil, n.abandonLog(state, l, a.GetLineage())
 			}
 		}
 		n.warn("the journal is damaged, and this replica waits for another that can repair it", "place", l.last.End)
-		if !pause(ctx, time.Second) {
+		if !sleep(ctx, time.Second) {
 			return nil, context.Cause(ctx)
 		}
 	}
 }
 
-// giveUpLog returns errLostLog for a damaged log. If the leader may lack what is still sound in it, that is kept first.
-func (n *Node) giveUpLog(state *State, sound *log, leaders lineage.Lineage) error {
+// abandonLog returns errLostLog for a damaged log. If the leader may lack what is still sound in it, that is kept first.
+func (n *Node) abandonLog(state *State, sound *log, leaders lineage.Lineage) error {
 	synced := state.GetSynced()
 	if lineage.Compare(state.GetLineage(), leaders, synced.GetPlace()) != lineage.Same && !n.hasKept(synced) {
-		return &tailInDoubt{last: synced, base: sound.base.GetPoint().GetPlace(), committed: sound.base.GetPoint().GetPlace()}
+		return &uncertainTail{last: synced, base: sound.base.GetPoint().GetPlace(), committed: sound.base.GetPoint().GetPlace()}
 	}
 	return errLostLog
 }

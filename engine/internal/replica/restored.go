@@ -15,14 +15,14 @@ func compareLogs(a, b *Point) int {
 	return cmp.Or(cmp.Compare(a.GetTerm(), b.GetTerm()), cmp.Compare(a.GetIndex(), b.GetIndex()))
 }
 
-// mayVoteFor reports whether to pass on a request for this node's vote. It needs mu.
+// mayVoteFor reports whether to pass on a request for this node's vote. The caller holds mu.
 func (g *Group) mayVoteFor(request *pb.Message) bool {
 	candidate := &Point{Term: request.GetLogTerm(), Index: request.GetIndex()}
 	return !g.node.restored.Load() || g.bestLog != nil && compareLogs(candidate, g.bestLog) >= 0
 }
 
 // bestLogAmong returns the end of the log that a restored node must match, or else a voter that it has yet to hear from.
-func (n *Node) bestLogAmong(state *State, members roster, answers []answer) (best *Point, missing *Member) {
+func (n *Node) bestLogAmong(state *State, members memberList, answers []answer) (best *Point, missing *Member) {
 	best = &Point{}
 	for i, a := range answers {
 		switch m := members[i]; {
@@ -42,7 +42,7 @@ func (n *Node) bestLogAmong(state *State, members roster, answers []answer) (bes
 }
 
 // reviewRestored lets a restored node take its full part again, once it has caught up.
-func (n *Node) reviewRestored(g *Group, state *State, members roster, answers []answer) {
+func (n *Node) reviewRestored(g *Group, state *State, members memberList, answers []answer) {
 	best, missing := n.bestLogAmong(state, members, answers)
 	g.mu.Lock()
 	// Having a leader's log as it once was is enough, since a busy leader is always ahead.

@@ -19,7 +19,7 @@ func (t *Term) SetHandingOver(ctx context.Context, handingOver bool) error {
 
 // changeSettings waits for the voters to finish changing, since any note would end their joint consensus.
 func (t *Term) changeSettings(ctx context.Context, edit func(*Settings)) error {
-	return t.request(ctx, func(members roster, settings *Settings) (roster, error) {
+	return t.request(ctx, func(members memberList, settings *Settings) (memberList, error) {
 		before := proto.CloneOf(settings)
 		edit(settings)
 		if proto.Equal(before, settings) {
@@ -46,7 +46,7 @@ func (t *Term) raiseFormat() {
 		}
 	}
 	var raised bool
-	err := t.change(t.ended, func(now roster, settings *Settings) (roster, error) {
+	err := t.change(t.ended, func(now memberList, settings *Settings) (memberList, error) {
 		if now.joint() || now.first(func(m *Member) bool { return members.withID(m.GetId()) == nil }) != nil {
 			return nil, nil // The next round tries again.
 		}

@@ -57,7 +57,7 @@ type Summary struct {
 	State *State
 	// Lineage is that of all that its files hold.
 	Lineage lineage.Lineage
-	// Committed is the place up to which it knows its log to be committed.
+	// Committed is the offset up to which it knows its log to be committed.
 	Committed int64
 }
 

@@ -10,17 +10,18 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/lineage"
+	"github.com/coppicefs/coppice/internal/backoff"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
 const (
-	// commitPatience is how long a leader whose followers answer, but store nothing, keeps its syncs waiting.
-	commitPatience = 10 * time.Second
-	// transferPatience is how long a successor has to catch up, and then to be elected.
-	transferPatience = 2 * time.Second
+	// commitTimeout is how long a leader whose followers answer, but store nothing, keeps its syncs waiting.
+	commitTimeout = 10 * time.Second
+	// transferTimeout is how long a successor has to catch up, and then to be elected.
+	transferTimeout = 2 * time.Second
 )
 
-// Term is one spell as leader. It is the Quorum of one Journal, since an address names its term.
+// Term is one period as leader. It is the Quorum of exactly one Journal, since an address names its term.
 type Term struct {
 	*Group
 	number       uint64
@@ -35,7 +36,7 @@ type Term struct {
 	err             error
 	journal         *journal.Journal
 	proposed        journal.Batch
-	forAwait        *errand
+	deferred        *inlineWork
 	progress        time.Time
 	asked, answered uint64 // rounds of Confirm
 	stored, agreed  sync.Cond
@@ -59,7 +60,7 @@ func (g *Group) endTerm(reason error) {
 	t.end()
 	t.stored.Broadcast()
 	t.agreed.Broadcast()
-	if t.journal != nil { // what it has written past its last batch must go
+	if t.journal != nil { // What the journal has written past its last batch must be erased.
 		g.writer.add(write{deposed: t, keep: new(g.log.last)})
 	}
 }
@@ -74,7 +75,7 @@ func (g *Group) Elected() *Term {
 	return nil
 }
 
-// Lead gives the term its one journal, which is from Reader, and begins to look after the members.
+// Lead gives the term its one journal, which must be from Reader, and starts to reconcile the members.
 func (t *Term) Lead(j *journal.Journal) error {
 	j.Lead(t.node.opts.Environment.Quorum(t), t.opening)
 	t.mu.Lock()
@@ -83,7 +84,7 @@ func (t *Term) Lead(j *journal.Journal) error {
 		return t.err
 	}
 	t.journal = j
-	t.tasks.Go(t.steward)
+	t.tasks.Go(t.reconcileMembers)
 	return nil
 }
 
@@ -109,17 +110,19 @@ func (t *Term) Propose(b journal.Batch, awaited bool) error {
 	defer t.mu.Unlock()
 	if t.err != nil {
 		return t.err
-	} else if t.applied == t.log.last.Index {
+	}
+	if t.applied == t.log.last.Index {
 		t.progress = time.Now()
 	}
 	t.proposed = b
 	err := t.raft.Step(&pb.Message{Type: pb.MsgProp.Enum(), From: &t.id, Entries: []*pb.Entry{entryOf(b)}})
 	if awaited && b.End-b.Start < smallBatch {
-		t.errand = &errand{batch: b}
-		t.forAwait = t.errand
+		t.inline = &inlineWork{batch: b}
+		t.deferred = t.inline
 	}
 	t.advance(nil)
-	if t.errand = nil; err != nil {
+	t.inline = nil
+	if err != nil {
 		t.resign(errs.New(errs.ErrUnavailable, "this node is giving up the lead"))
 	}
 	return t.err
@@ -128,10 +131,10 @@ func (t *Term) Propose(b journal.Batch, awaited bool) error {
 // Await is part of journal.Quorum.
 func (t *Term) Await(index uint64) error {
 	t.mu.Lock()
-	own := t.forAwait
-	t.forAwait = nil
+	own := t.deferred
+	t.deferred = nil
 	t.mu.Unlock()
-	t.run(own)
+	t.doInline(own)
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -142,7 +145,8 @@ func (t *Term) Await(index uint64) error {
 }
 
 func (t *Term) noteApplied(before uint64) {
-	if t.progress = time.Now(); before < t.opening.Index {
+	t.progress = time.Now()
+	if before < t.opening.Index {
 		signal(t.news)
 	}
 	t.stored.Broadcast()
@@ -172,10 +176,10 @@ func (t *Term) noteConfirmed(round []byte) {
 	}
 }
 
-// watch gives up a lead that is of no use.
-func (t *Term) watch() {
-	if t != nil && t.applied < t.log.last.Index && time.Since(t.progress) > commitPatience {
-		t.resign(errs.New(errs.ErrUnavailable, "a majority of the cluster has stored nothing for %v; check the nodes' disks", commitPatience))
+// resignIfStalled ends a term in which batches have waited too long for a majority. A nil Term does nothing.
+func (t *Term) resignIfStalled() {
+	if t != nil && t.applied < t.log.last.Index && time.Since(t.progress) > commitTimeout {
+		t.resign(errs.New(errs.ErrUnavailable, "a majority of the cluster has stored nothing for %v; check the nodes' disks", commitTimeout))
 	}
 }
 
@@ -213,14 +217,15 @@ func (t *Term) Successor(ctx context.Context, name string) (*Member, error) {
 	case !next.GetVotes():
 		return nil, errs.New(errs.ErrInvalid, "node %s does not vote, so it cannot lead", name)
 	}
-	for began := time.Now(); time.Since(began) < transferPatience; {
+	for began := time.Now(); time.Since(began) < transferTimeout; {
 		t.mu.Lock()
 		p := t.peers[next.GetId()]
 		ready := p != nil && began.Sub(p.answered) < 2*heartbeatTicks*tick && t.match(next) >= target
 		t.mu.Unlock()
 		if ready {
 			return next, nil
-		} else if !pause(ctx, time.Millisecond) {
+		}
+		if !sleep(ctx, time.Millisecond) {
 			return nil, context.Cause(ctx)
 		}
 	}
@@ -236,15 +241,8 @@ func (t *Term) Transfer(to *Member) {
 		t.advance(nil)
 	}
 	t.mu.Unlock()
-	pause(t.ended, electionTicks*tick)
+	sleep(t.ended, electionTicks*tick)
 }
 
-// pause reports whether the time passed before ctx ended.
-func pause(ctx context.Context, d time.Duration) bool {
-	select {
-	case <-time.After(d):
-		return ctx.Err() == nil
-	case <-ctx.Done():
-		return false
-	}
-}
+// sleep waits for the given time, and reports whether that passed before ctx ended.
+func sleep(ctx context.Context, d time.Duration) bool { return backoff.Sleep(ctx, d) == nil }

@@ -10,9 +10,9 @@ import (
 
 // This file is how a node finds out that it is misplaced, or why its cluster has no leader.
 
-// checkWelcome fails if the answers of some members show that this node is the one that is wrong.
-func (n *Node) checkWelcome(state *State, members roster, answers []answer) error {
-	var wrongKey, otherCluster roster
+// checkIdentity fails if the answers of some members show that this node is the one that is wrong.
+func (n *Node) checkIdentity(state *State, members memberList, answers []answer) error {
+	var wrongKey, otherCluster memberList
 	for i, a := range answers {
 		switch m := members[i]; {
 		case m.GetName() == n.opts.Name && a.GetName() == n.opts.Name && a.GetInstance() != n.instance:
@@ -24,11 +24,13 @@ func (n *Node) checkWelcome(state *State, members roster, answers []answer) erro
 			otherCluster = append(otherCluster, m)
 		}
 	}
-	names := func(r roster) string { return r[0].GetName() + " and " + r[1].GetName() }
-	if most := max(2, len(members)/2+1); len(wrongKey) >= most {
+	names := func(r memberList) string { return r[0].GetName() + " and " + r[1].GetName() }
+	most := max(2, len(members)/2+1)
+	if len(wrongKey) >= most {
 		return errs.New(errs.ErrWrongKey, "nodes %s refuse the cluster key of node %s; every node needs the same --cluster-key-file",
 			names(wrongKey), n.opts.Name)
-	} else if len(otherCluster) >= most {
+	}
+	if len(otherCluster) >= most {
 		return errs.New(errs.ErrInvalid, "this data directory belongs to another cluster than nodes %s do; "+
 			"check --data and --peers, or give node %s an empty one", names(otherCluster), n.opts.Name)
 	}
@@ -37,7 +39,7 @@ func (n *Node) checkWelcome(state *State, members roster, answers []answer) erro
 
 // watch looks for the cause whenever a group has no leader, or is not a member.
 func (n *Node) watch(g *Group, state *State) {
-	for first := true; first || pause(g.life, n.watchInterval()); first = false {
+	for first := true; first || sleep(g.life, n.watchInterval()); first = false {
 		g.mu.Lock()
 		led, isMember := g.leader != 0, g.members.withID(g.id) != nil
 		g.mu.Unlock()
@@ -46,7 +48,7 @@ func (n *Node) watch(g *Group, state *State) {
 		}
 		members := g.latestMembers()
 		answers := n.greetAll(g.life, members)
-		if err := n.checkPlace(g, state, members, answers, first); err != nil {
+		if err := n.checkMembership(g, state, members, answers, first); err != nil {
 			g.fail(err)
 			return
 		}
@@ -59,7 +61,7 @@ func (n *Node) watch(g *Group, state *State) {
 		}
 		n.warnIfMajorityIsLost(members, answers)
 		if err := n.checkBehindBucket(g, state, members, answers); err != nil {
-			pause(g.life, 2*lastWords)
+			sleep(g.life, 2*exitDelay)
 			g.fail(err)
 			return
 		}
@@ -74,16 +76,17 @@ func (n *Node) watchInterval() time.Duration {
 	return time.Second
 }
 
-// checkPlace asks the peers of the command line too, the first time.
-func (n *Node) checkPlace(g *Group, state *State, members roster, answers []answer, first bool) error {
-	if err := n.checkWelcome(state, members, answers); err != nil || !first {
+// checkMembership runs checkIdentity on the members' answers. The first time, it also asks the peers from the command
+// line.
+func (n *Node) checkMembership(g *Group, state *State, members memberList, answers []answer, first bool) error {
+	if err := n.checkIdentity(state, members, answers); err != nil || !first {
 		return err
 	}
-	return n.checkWelcome(state, n.opts.Peers, n.greetAll(g.life, n.opts.Peers))
+	return n.checkIdentity(state, n.opts.Peers, n.greetAll(g.life, n.opts.Peers))
 }
 
-// warnIfUnknown is given the leader's members.
-func (n *Node) warnIfUnknown(g *Group, known roster, first bool) {
+// warnIfUnknown warns if the leader's member list lacks this node, or has it at another address.
+func (n *Node) warnIfUnknown(g *Group, known memberList, first bool) {
 	add := "run 'coppice cluster add " + n.opts.Name + "=" + n.address + "' on another"
 	if self := known.withID(g.id); self == nil && known.named(n.opts.Name).GetAddress() != n.address {
 		n.warn("this node is not a member; to make it one, " + add)
@@ -93,8 +96,8 @@ func (n *Node) warnIfUnknown(g *Group, known roster, first bool) {
 }
 
 // warnIfMajorityIsLost is for a cluster in which too many voters have come back without their data.
-func (n *Node) warnIfMajorityIsLost(members roster, answers []answer) {
-	var wiped roster
+func (n *Node) warnIfMajorityIsLost(members memberList, answers []answer) {
+	var wiped memberList
 	for i, a := range answers {
 		if m := members[i]; m.GetVotes() && a.GetName() == m.GetName() && a.GetId() != m.GetId() {
 			wiped = append(wiped, m)

@@ -10,8 +10,8 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// markInterval is how often the replica file learns how far the log is durable and committed.
-const markInterval = time.Second
+// progressInterval is how often the replica file learns how far the log is durable and committed.
+const progressInterval = time.Second
 
 // write is one step of storage work. Its parts happen in the order of its fields.
 type write struct {
@@ -19,75 +19,78 @@ type write struct {
 	vote    *pb.HardState
 	keep    *journal.Batch // what follows it is erased
 	base    *Base          // from a snapshot: the journal goes on from there
-	place   int64
+	offset  int64
 	bytes   []byte
-	done    func() // with bytes
+	done    func() // releases bytes
 	last    *journal.Batch
 	// responses are delivered once all that is durable.
 	responses []*pb.Message
 }
 
-// writer is Raft's append thread. It alone changes the replica file, and the journal but for a leader's appends.
-// Any goroutine may be that thread, for as long as it has the turn.
+// writer is Raft's append thread. Only it changes the replica file, and only it and a leader's appends change the
+// journal. Any goroutine may act as that thread while it holds lock.
 type writer struct {
 	g     *Group
 	queue []write // guarded by Group.mu
 	wake  chan struct{}
-	turn  chan struct{}
-	// A turn that is waiting for room takes compactions, since they may be what makes it.
+	lock  chan struct{}
+	// A goroutine that holds lock while it waits for disk space takes compactions from here, since they may free that
+	// space.
 	compactions chan compaction
 
 	state   *State
-	written journal.Batch // the last in the files
-	dirty   bool          // it may not be durable
+	written journal.Batch // the last batch in the files
+	dirty   bool          // written may not be durable yet
 	failed  bool
 }
 
 func (w *writer) add(work write) {
-	if w.queue = append(w.queue, work); !w.g.errand.stores() {
+	w.queue = append(w.queue, work)
+	if !w.g.inline.takeStore() {
 		signal(w.wake)
 	}
 }
 
 func (w *writer) run() {
-	marks := time.NewTicker(markInterval)
-	defer marks.Stop()
+	ticker := time.NewTicker(progressInterval)
+	defer ticker.Stop()
 	for {
 		select {
 		case <-w.wake:
-			w.inTurn(func() error { return w.drain(nil) })
-		case <-marks.C:
-			w.inTurn(w.mark)
+			w.withLock(func() error { return w.drain(nil) })
+		case <-ticker.C:
+			w.withLock(w.saveProgress)
 		case <-w.g.life.Done():
-			if w.turn <- struct{}{}; !w.failed { // and it keeps the turn
-				_ = w.mark() // it only helps the next start tell damage from a torn tail
+			w.lock <- struct{}{}
+			if !w.failed { // The lock is never released, so nothing is written after this.
+				_ = w.saveProgress() // This only helps the next start to tell damage from a torn tail.
 			}
 			return
 		}
 	}
 }
 
-func (w *writer) inTurn(work func() error) {
+func (w *writer) withLock(work func() error) {
 	select {
-	case w.turn <- struct{}{}:
-		w.endTurn(work)
+	case w.lock <- struct{}{}:
+		w.runAndUnlock(work)
 	case <-w.g.life.Done():
 	}
 }
 
-// endTurn does the work of a turn that has been taken. A failure is final.
-func (w *writer) endTurn(work func() error) {
+// runAndUnlock does some work and releases lock, which the caller holds. A failure ends the group.
+func (w *writer) runAndUnlock(work func() error) {
 	if !w.failed {
 		if err := work(); err != nil {
 			w.failed = true
 			w.g.fail(err)
 		}
 	}
-	<-w.turn
+	<-w.lock
 }
 
 // drain lets all the queued writes share one sync.
-func (w *writer) drain(own *errand) error {
+func (w *writer) drain(own *inlineWork) error {
 	g := w.g
 	g.mu.Lock()
 	queue := w.queue
@@ -104,7 +107,7 @@ func (w *writer) drain(own *errand) error {
 
 	g.mu.Lock()
 	defer g.mu.Unlock()
-	g.errand = own
+	g.inline = own
 	for _, work := range queue {
 		if work.base != nil {
 			g.applied = work.base.GetPoint().GetIndex()
@@ -112,13 +115,13 @@ func (w *writer) drain(own *errand) error {
 		}
 		g.deliver(work.responses)
 	}
-	g.errand = nil
+	g.inline = nil
 	g.advance(storedLocally)
 	return nil
 }
 
 // storedLocally stands for a leader's answer to itself.
-var storedLocally = &arrival{message: &pb.Message{Type: pb.MsgAppResp.Enum()}}
+var storedLocally = &incoming{message: &pb.Message{Type: pb.MsgAppResp.Enum()}}
 
 func (w *writer) do(work write) (err error) {
 	if t := work.deposed; t != nil {
@@ -134,7 +137,7 @@ func (w *writer) do(work write) (err error) {
 		err = w.erase(*work.keep, work.keep.End)
 	}
 	if err == nil && work.bytes != nil {
-		err = w.append(work.bytes, work.place)
+		err = w.append(work.bytes, work.offset)
 		work.done()
 	}
 	if err == nil && work.last != nil {
@@ -143,9 +146,10 @@ func (w *writer) do(work write) (err error) {
 	return err
 }
 
-// erase takes back the bytes from a place on. Only the batches up to keep are sure to stay.
+// erase takes back the journal's bytes from an offset on. Only the batches up to keep are sure to stay.
 func (w *writer) erase(keep journal.Batch, from int64) error {
-	if w.written = keep; keep.End < w.state.GetSynced().GetPlace() {
+	w.written = keep
+	if keep.End < w.state.GetSynced().GetPlace() {
 		w.state.Synced = pointOf(keep)
 		if err := w.save(); err != nil {
 			return err
@@ -154,7 +158,8 @@ func (w *writer) erase(keep journal.Batch, from int64) error {
 	return w.g.files.Erase(from)
 }
 
-// skipTo starts the log afresh. What this replica holds past the new base lost out to the leader's log.
+// skipTo starts the log afresh from a snapshot's base. Whatever this replica holds past that base has lost to the
+// leader's log.
 func (w *writer) skipTo(base *Base, committed journal.Batch) error {
 	p := base.GetPoint()
 	if err := w.erase(committed, p.GetPlace()); err != nil {
@@ -169,14 +174,16 @@ func (w *writer) skipTo(base *Base, committed journal.Batch) error {
 	return w.g.files.Skip(p.GetPlace())
 }
 
-// append waits for room on a full host disk. The others go on without this replica meanwhile.
-func (w *writer) append(bytes []byte, place int64) error {
+// append writes batches to the journal. On a full host disk it waits for space, and the other nodes go on without this
+// one.
+func (w *writer) append(bytes []byte, offset int64) error {
 	for warned := false; ; warned = true {
-		err := w.g.files.Write(bytes, place)
+		err := w.g.files.Write(bytes, offset)
 		if !errors.Is(err, errs.ErrNoSpace) {
 			return err
-		} else if !warned {
-			w.g.node.opts.Log.Error("this replica has stopped following, until it has room", "error", err)
+		}
+		if !warned {
+			w.g.node.opts.Log.Error("this replica's disk is full, so it stores nothing more until space is freed", "error", err)
 		}
 		select {
 		case c := <-w.compactions:
@@ -198,7 +205,8 @@ func (w *writer) sync() error {
 	return w.g.files.Sync(w.written.End)
 }
 
-func (w *writer) mark() error {
+// saveProgress records in the replica file how far the log is durable and committed.
+func (w *writer) saveProgress() error {
 	w.g.mu.Lock()
 	applied, members, runs := w.g.applied, w.g.members, w.g.log.lineage.Before(w.written.End)
 	w.g.mu.Unlock()
@@ -212,14 +220,15 @@ func (w *writer) mark() error {
 	return w.save()
 }
 
-// compact ignores a base that a snapshot has overtaken.
+// compact stores a new base, unless a snapshot has overtaken it.
 func (w *writer) compact(c compaction) error {
 	defer close(c.done)
 	p := c.base.GetPoint()
 	if p.GetIndex() <= w.state.GetBase().GetPoint().GetIndex() {
 		return nil
 	}
-	if w.state.Base = c.base; p.GetPlace() > w.state.GetSynced().GetPlace() {
+	w.state.Base = c.base
+	if p.GetPlace() > w.state.GetSynced().GetPlace() {
 		w.state.Synced = p
 	}
 	return w.save()

@@ -10,8 +10,8 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// image is a pack as the bucket has it, fetched past the cache.
-type image struct {
+// rawPack is a pack as the bucket stores it, fetched without the cache.
+type rawPack struct {
 	codec  frame.Codec
 	stored []byte
 	footer *footer
@@ -20,13 +20,13 @@ type image struct {
 	content []byte
 }
 
-// fetchImage fetches a whole pack, or only its footer.
-func (s *Store) fetchImage(ctx context.Context, pack *record.Pack, whole bool) (m *image, err error) {
+// fetchRaw fetches a whole pack, or only its footer.
+func (s *Store) fetchRaw(ctx context.Context, pack *record.Pack, whole bool) (m *rawPack, err error) {
 	object, from := pack.GetObject(), pack.GetFooter()
 	if whole {
 		from = 0
 	}
-	m = &image{stored: make([]byte, object.GetSize()-from)}
+	m = &rawPack{stored: make([]byte, object.GetSize()-from)}
 	m.codec, err = s.current.Load().keys.Codec(object.GetName(), object.GetKey())
 	if err != nil {
 		return nil, err
@@ -41,7 +41,7 @@ func (s *Store) fetchImage(ctx context.Context, pack *record.Pack, whole bool) (
 	return m, err
 }
 
-func (m *image) frame(i int) (_ []byte, err error) {
+func (m *rawPack) frame(i int) (_ []byte, err error) {
 	if m.opened != i+1 {
 		offset, size := m.footer.frameAt(i)
 		m.opened = 0
@@ -54,7 +54,7 @@ func (m *image) frame(i int) (_ []byte, err error) {
 	return m.content, nil
 }
 
-func (m *image) readAt(p []byte, addr journal.Addr) error {
+func (m *rawPack) readAt(p []byte, addr journal.Addr) error {
 	for len(p) > 0 {
 		at, ok := m.footer.locate(journal.Range{Addr: addr, Len: int64(len(p))})
 		if !ok {
@@ -72,17 +72,17 @@ func (m *image) readAt(p []byte, addr journal.Addr) error {
 	return nil
 }
 
-type fetchedImage struct {
-	*image
+type fetchedPack struct {
+	*rawPack
 	err error
 }
 
-// images fetches packs a few ahead of their use, and yields them in order.
-func (s *Store) images(ctx context.Context, packs table, whole bool) iter.Seq2[*record.Pack, fetchedImage] {
+// rawPacks fetches packs a few ahead of their use, and yields them in order.
+func (s *Store) rawPacks(ctx context.Context, packs table, whole bool) iter.Seq2[*record.Pack, fetchedPack] {
 	ahead := map[bool]int{true: 2, false: 16}[whole]
-	return func(yield func(*record.Pack, fetchedImage) bool) {
+	return func(yield func(*record.Pack, fetchedPack) bool) {
 		ctx, cancel := context.WithCancel(ctx)
-		var waiting []chan fetchedImage
+		var waiting []chan fetchedPack
 		defer func() {
 			cancel()
 			for _, result := range waiting {
@@ -91,11 +91,11 @@ func (s *Store) images(ctx context.Context, packs table, whole bool) iter.Seq2[*
 		}()
 		for i, pack := range packs {
 			for _, next := range packs[i+len(waiting) : min(len(packs), i+ahead)] {
-				result := make(chan fetchedImage, 1)
+				result := make(chan fetchedPack, 1)
 				waiting = append(waiting, result)
 				go func() {
-					m, err := s.fetchImage(ctx, next, whole)
-					result <- fetchedImage{m, cmp.Or(ctx.Err(), err)}
+					m, err := s.fetchRaw(ctx, next, whole)
+					result <- fetchedPack{m, cmp.Or(ctx.Err(), err)}
 				}()
 			}
 			fetched := <-waiting[0]

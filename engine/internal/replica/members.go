@@ -16,42 +16,44 @@ import (
 // maxMembers allows for five voters, their spares, and those being replaced.
 const maxMembers = 9
 
-// roster is a cluster's members. It is replaced, never changed.
-type roster []*Member
+// memberList is a cluster's members. It is replaced, never changed.
+type memberList []*Member
 
-func (r roster) where(match func(*Member) bool) roster {
+func (r memberList) where(match func(*Member) bool) memberList {
 	return slices.DeleteFunc(slices.Clone(r), func(m *Member) bool { return !match(m) })
 }
 
-func (r roster) first(match func(*Member) bool) *Member {
+func (r memberList) first(match func(*Member) bool) *Member {
 	if i := slices.IndexFunc(r, match); i >= 0 {
 		return r[i]
 	}
 	return nil
 }
 
-func (r roster) withID(id uint64) *Member {
+func (r memberList) withID(id uint64) *Member {
 	return r.first(func(m *Member) bool { return m.GetId() == id })
 }
 
-func (r roster) staying() roster { return r.where(func(m *Member) bool { return !m.GetLeaving() }) }
+func (r memberList) staying() memberList {
+	return r.where(func(m *Member) bool { return !m.GetLeaving() })
+}
 
-// named leaves out any that is leaving, whose successor may have its name.
-func (r roster) named(name string) *Member {
+// named returns the member with a name. It ignores one that is leaving, whose replacement may have the same name.
+func (r memberList) named(name string) *Member {
 	return r.staying().first(func(m *Member) bool { return m.GetName() == name })
 }
 
 // distinct keeps the first member at each address.
-func (r roster) distinct() roster {
+func (r memberList) distinct() memberList {
 	return r.where(func(m *Member) bool {
 		return m == r.first(func(other *Member) bool { return other.GetAddress() == m.GetAddress() })
 	})
 }
 
-func (r roster) joint() bool { return r.first((*Member).GetVoted) != nil }
+func (r memberList) joint() bool { return r.first((*Member).GetVoted) != nil }
 
 // edited returns a copy in which each member has been through edit.
-func (r roster) edited(edit func(*Member)) (edited roster) {
+func (r memberList) edited(edit func(*Member)) (edited memberList) {
 	for _, m := range r {
 		m = proto.CloneOf(m)
 		edit(m)
@@ -60,7 +62,7 @@ func (r roster) edited(edit func(*Member)) (edited roster) {
 	return edited
 }
 
-func (r roster) String() string {
+func (r memberList) String() string {
 	var names []string
 	for _, m := range r {
 		names = append(names, fmt.Sprintf("%s in %s", m.GetName(), m.GetZone()))
@@ -68,7 +70,7 @@ func (r roster) String() string {
 	return strings.Join(names, ", ")
 }
 
-func (r roster) confState() *pb.ConfState {
+func (r memberList) confState() *pb.ConfState {
 	state := &pb.ConfState{AutoLeave: new(false)}
 	for _, m := range r {
 		if m.GetVoted() {
@@ -88,7 +90,7 @@ func (r roster) confState() *pb.ConfState {
 
 // checkVoters refuses any number but 3 or 5, and a zone with a majority. So every majority spans two
 // zones, and the loss of any one zone leaves a majority.
-func (r roster) checkVoters() error {
+func (r memberList) checkVoters() error {
 	if len(r) != 3 && len(r) != 5 {
 		return errs.New(errs.ErrInvalid, "a cluster is 3 or 5 nodes, and this would be %d (%v)", len(r), r)
 	}
@@ -101,14 +103,14 @@ func (r roster) checkVoters() error {
 	return nil
 }
 
-// bestVoters returns the most that can vote together, or nil. It prefers those that vote already, then
-// those that are up.
-func (r roster) bestVoters(up func(*Member) bool) (best roster) {
-	compare := func(a, b roster) int {
+// bestVoters returns the largest set of members that may vote together, or nil. It prefers members that vote already,
+// and then those that are up.
+func (r memberList) bestVoters(up func(*Member) bool) (best memberList) {
+	compare := func(a, b memberList) int {
 		return cmp.Or(len(a)-len(b), len(a.where((*Member).GetVotes))-len(b.where((*Member).GetVotes)), len(a.where(up))-len(b.where(up)))
 	}
 	for set := range uint(1) << len(r) {
-		var voters roster
+		var voters memberList
 		for rest := set; rest != 0; rest &= rest - 1 {
 			voters = append(voters, r[bits.TrailingZeros(rest)])
 		}
@@ -119,9 +121,9 @@ func (r roster) bestVoters(up func(*Member) bool) (best roster) {
 	return best
 }
 
-// encodeChange returns the configuration change that takes one roster to the next. Voters change only
-// through joint consensus. Raft could leave that by itself, but only the journal may add to the log.
-func encodeChange(before, after roster, settings *Settings) ([]byte, error) {
+// encodeChange returns the configuration change that takes one member list to the next. Voters change only through
+// joint consensus. Raft could leave that by itself, but only the journal may add to the log.
+func encodeChange(before, after memberList, settings *Settings) ([]byte, error) {
 	change := &pb.ConfChangeV2{}
 	add := func(kind pb.ConfChangeType, id uint64) {
 		change.Changes = append(change.Changes, &pb.ConfChangeSingle{Type: &kind, NodeId: &id})
@@ -140,11 +142,12 @@ func encodeChange(before, after roster, settings *Settings) ([]byte, error) {
 	}
 	if after.joint() {
 		change.Transition = pb.ConfChangeTransitionJointExplicit.Enum()
-	} else if len(change.GetChanges()) == 0 && !before.joint() { // an empty change means to leave
+	} else if len(change.GetChanges()) == 0 && !before.joint() { // An empty change would mean leaving joint consensus.
 		add(pb.ConfChangeUpdateNode, 0)
 	}
 	var err error
-	if change.Context, err = proto.Marshal(&Members{Members: after, Settings: settings}); err != nil {
+	change.Context, err = proto.Marshal(&Members{Members: after, Settings: settings})
+	if err != nil {
 		return nil, err
 	}
 	return proto.Marshal(change)

@@ -13,11 +13,11 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Add and Remove only record a wish in the roster. The leader's steward then takes one step at a time
-// toward it, so a later leader finishes what an earlier one began.
+// Add and Remove only record the wanted membership in the member list. The leader's reconciler then moves toward it one
+// step at a time, so a later leader finishes what an earlier one began.
 
 const (
-	stewardInterval = 100 * time.Millisecond
+	reconcileInterval = 100 * time.Millisecond
 	// upWindow is how lately a member must have answered to count as up.
 	upWindow = electionTicks * tick
 )
@@ -29,7 +29,7 @@ type Status struct {
 	Members []MemberStatus
 }
 
-// MemberStatus is known only to the leader, but for the Member.
+// MemberStatus describes one member. Only the leader knows Up and Behind.
 type MemberStatus struct {
 	*Member
 	Up bool
@@ -52,13 +52,13 @@ func (g *Group) status() Status {
 	return s
 }
 
-// isUp and match need mu.
+// isUp reports whether a member has been heard from lately. The caller holds mu.
 func (g *Group) isUp(m *Member) bool {
 	p := g.peers[m.GetId()]
 	return m.GetId() == g.id || p != nil && time.Since(p.heard) < upWindow
 }
 
-// match is the last batch that a member is known to have stored.
+// match returns the index of the last batch that a member is known to have stored. The caller holds mu.
 func (g *Group) match(m *Member) (index uint64) {
 	g.raft.WithProgress(func(id uint64, _ raft.ProgressType, progress tracker.Progress) {
 		if id == m.GetId() {
@@ -68,11 +68,11 @@ func (g *Group) match(m *Member) (index uint64) {
 	return index
 }
 
-// rosterEdit returns the next roster, or nil for no change. It runs under mu, and may also change the settings.
-type rosterEdit func(roster, *Settings) (roster, error)
+// membersEdit returns the next member list, or nil for no change. It runs under mu, and may also change the settings.
+type membersEdit func(memberList, *Settings) (memberList, error)
 
 // change returns once an edit is committed.
-func (t *Term) change(ctx context.Context, edit rosterEdit) error {
+func (t *Term) change(ctx context.Context, edit membersEdit) error {
 	select {
 	case t.changing <- struct{}{}:
 		defer func() { <-t.changing }()
@@ -82,7 +82,7 @@ func (t *Term) change(ctx context.Context, edit rosterEdit) error {
 	t.mu.Lock()
 	before, settings := t.members, cmp.Or(proto.CloneOf(t.Settings()), &Settings{})
 	after, err := edit(before, settings)
-	if t.log.lastNote(t.log.last.Index) > t.applied { // Raft would pass over a second change, which the followers would then apply
+	if t.log.lastNote(t.log.last.Index) > t.applied { // Raft would ignore a second change, but followers would apply it.
 		err = errs.New(errs.ErrBusy, "the cluster's last change of members has yet to take effect")
 	}
 	err = cmp.Or(t.err, err)
@@ -100,17 +100,18 @@ func (t *Term) change(ctx context.Context, edit rosterEdit) error {
 	return err
 }
 
-// request is change for an administrator, who waits for the voters to finish changing.
-func (t *Term) request(ctx context.Context, edit rosterEdit) error {
+// request is like change, but first waits for any joint consensus to end. It is for an administrator's requests.
+func (t *Term) request(ctx context.Context, edit membersEdit) error {
 	for {
 		var joint bool
-		err := t.change(ctx, func(members roster, settings *Settings) (roster, error) {
-			if joint = members.joint(); joint {
+		err := t.change(ctx, func(members memberList, settings *Settings) (memberList, error) {
+			joint = members.joint()
+			if joint {
 				return nil, nil
 			}
 			return edit(members, settings)
 		})
-		if err != nil || !joint || !pause(ctx, stewardInterval) {
+		if err != nil || !joint || !sleep(ctx, reconcileInterval) {
 			return cmp.Or(err, ctx.Err())
 		}
 	}
@@ -132,13 +133,13 @@ func (t *Term) Add(ctx context.Context, name, address string) error {
 		return errs.New(errs.ErrInvalid, "node %s at %s has the data directory of another cluster", name, address)
 	}
 	joiner := &Member{Id: hello.GetId(), Name: name, Zone: hello.GetZone(), Address: address}
-	return t.request(ctx, func(members roster, _ *Settings) (roster, error) { return t.admit(members, joiner) })
+	return t.request(ctx, func(members memberList, _ *Settings) (memberList, error) { return t.admit(members, joiner) })
 }
 
-func (t *Term) admit(members roster, joiner *Member) (roster, error) {
-	known, namesake := members.withID(joiner.GetId()), members.named(joiner.GetName())
-	if namesake != nil && namesake.GetAddress() != joiner.GetAddress() && t.isUp(namesake) {
-		return nil, errs.New(errs.ErrExists, "a node named %q is already up at %s", joiner.GetName(), namesake.GetAddress())
+func (t *Term) admit(members memberList, joiner *Member) (memberList, error) {
+	known, sameName := members.withID(joiner.GetId()), members.named(joiner.GetName())
+	if sameName != nil && sameName.GetAddress() != joiner.GetAddress() && t.isUp(sameName) {
+		return nil, errs.New(errs.ErrExists, "a node named %q is already up at %s", joiner.GetName(), sameName.GetAddress())
 	}
 	after := members.edited(func(m *Member) {
 		if m.GetId() == joiner.GetId() {
@@ -162,7 +163,7 @@ func (t *Term) admit(members roster, joiner *Member) (roster, error) {
 
 // Remove has a member leave, if the rest make a cluster.
 func (t *Term) Remove(ctx context.Context, name string) error {
-	return t.request(ctx, func(members roster, _ *Settings) (roster, error) {
+	return t.request(ctx, func(members memberList, _ *Settings) (memberList, error) {
 		if members.first(func(m *Member) bool { return m.GetName() == name }) == nil {
 			return nil, errs.New(errs.ErrNotFound, "the cluster has no node %.80q", name)
 		}
@@ -171,17 +172,19 @@ func (t *Term) Remove(ctx context.Context, name string) error {
 		if voters == nil {
 			return nil, errs.New(errs.ErrInvalid, "the rest (%v) are not 3 nodes in different zones; add node %s's successor first",
 				after.staying(), name)
-		} else if len(voters.where(t.isUp)) <= len(voters)/2 {
+		}
+		if len(voters.where(t.isUp)) <= len(voters)/2 {
 			return nil, errs.New(errs.ErrBusy, "without node %s, most of the rest (%v) would be down", name, voters)
 		}
 		return after, nil
 	})
 }
 
-func (t *Term) steward() {
-	var target uint64 // a learner that has this much has caught up
-	for round := 1; pause(t.ended, stewardInterval); round++ {
-		_ = t.change(t.ended, func(members roster, _ *Settings) (roster, error) { // if it fails, the next round tries again
+// reconcileMembers runs for as long as the term lasts.
+func (t *Term) reconcileMembers() {
+	var target uint64 // A learner that has this batch has caught up.
+	for round := 1; sleep(t.ended, reconcileInterval); round++ {
+		_ = t.change(t.ended, func(members memberList, _ *Settings) (memberList, error) { // After a failure, the next round tries again.
 			defer func() { target = t.applied }()
 			return t.nextStep(members, max(target, t.opening.Index)), nil
 		})
@@ -192,8 +195,8 @@ func (t *Term) steward() {
 	}
 }
 
-// nextStep returns nil if there is nothing to do yet.
-func (t *Term) nextStep(members roster, target uint64) roster {
+// nextStep returns the next member list on the way to the wanted one, or nil if there is nothing to do yet.
+func (t *Term) nextStep(members memberList, target uint64) memberList {
 	if members.joint() {
 		return members.edited(func(m *Member) { m.Voted = false })
 	}
@@ -201,12 +204,12 @@ func (t *Term) nextStep(members roster, target uint64) roster {
 	if gone := members.first(func(m *Member) bool { return m.GetLeaving() && !m.GetVotes() }); gone != nil {
 		return members.where(func(m *Member) bool { return m != gone })
 	}
-	var able roster
+	var able memberList
 	for _, m := range members.staying() {
 		if m.GetVotes() || t.isUp(m) && t.match(m) >= target {
 			able = append(able, m)
 		} else if t.isUp(m) {
-			return nil // it is worth waiting for
+			return nil // This member is catching up, and is worth waiting for.
 		}
 	}
 	voters := able.bestVoters(t.isUp)
@@ -229,7 +232,7 @@ func (t *Term) replaceWiped() {
 	for i, answer := range t.node.greetAll(t.ended, down) {
 		if m := down[i]; answer.GetName() == m.GetName() && answer.GetId() != m.GetId() && answer.GetBase() != nil {
 			if err := t.Add(t.ended, m.GetName(), m.GetAddress()); err != nil && t.ended.Err() == nil {
-				t.node.warn("a node has lost its data, and cannot take its old place", "node", m.GetName(), "error", err)
+				t.node.warn("a node has come back without its data, and could not be added again", "node", m.GetName(), "error", err)
 			}
 		}
 	}

@@ -12,25 +12,25 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// edition is one version of HEAD, and all that it leads to. It never changes.
-type edition struct {
+// bucketState is one version of HEAD, and all that it leads to. It never changes.
+type bucketState struct {
 	Contents
 	tables map[record.Shelf]table
 
 	head    *record.Head // nil if the bucket has none
 	keys    frame.Keyring
-	keyUsed int // which of Options.Keys wraps them
+	keyUsed int // the index in Options.Keys of the key that wraps keys
 	encoded string
 	version backends.Version // empty until HEAD is in the bucket
-	// lastGeneration is the highest of any spare HEAD, if this edition was loaded from one.
+	// lastGeneration is the highest of any spare HEAD, if this state was loaded from one.
 	lastGeneration uint64
 
-	base  *edition // as of the first manifest
-	spent int64    // on manifests since that one
+	base       *bucketState // as of the first manifest
+	deltaBytes int64        // the bytes of the manifests that have been stored since then
 }
 
-// objects yields everything that the edition needs, but HEAD.
-func (e *edition) objects() iter.Seq[*record.Object] {
+// objects yields every object that the state needs, except HEAD.
+func (e *bucketState) objects() iter.Seq[*record.Object] {
 	return func(yield func(*record.Object) bool) {
 		for _, manifest := range e.head.GetManifests() {
 			if !yield(manifest) {
@@ -45,11 +45,11 @@ func (e *edition) objects() iter.Seq[*record.Object] {
 	}
 }
 
-func (e *edition) packs() iter.Seq[*record.Pack] {
+func (e *bucketState) packs() iter.Seq[*record.Pack] {
 	return slices.Values(slices.Concat(slices.Collect(maps.Values(e.tables))...))
 }
 
-func (e *edition) names() map[string]bool {
+func (e *bucketState) names() map[string]bool {
 	names := map[string]bool{}
 	for object := range e.objects() {
 		names[object.GetName()] = true
@@ -58,7 +58,7 @@ func (e *edition) names() map[string]bool {
 }
 
 // replace drops packs by name, and adds others.
-func (e *edition) replace(dropped []string, added []*record.Pack) {
+func (e *bucketState) replace(dropped []string, added []*record.Pack) {
 	drop := map[string]bool{}
 	for _, name := range dropped {
 		drop[name] = true
@@ -77,7 +77,7 @@ func (e *edition) replace(dropped []string, added []*record.Pack) {
 
 func nameOf(p *record.Pack) string { return p.GetObject().GetName() }
 
-// table is a shelf's packs, in order of address.
+// table is the packs of one bucket and lane, in order of address.
 type table []*record.Pack
 
 // from returns the packs that end past an address.
