@@ -1,109 +1,20 @@
 package journal
 
-import (
-	"cmp"
-	"fmt"
-	"math"
+import "github.com/coppicefs/coppice/engine/internal/address"
+
+// These are the types of package address, under the names by which the journal's users know them.
+type (
+	ID       = address.ID
+	Epoch    = address.Epoch
+	Addr     = address.Addr
+	Range    = address.Range
+	Position = address.Position
+	Account  = address.Account
+	Home     = address.Home
 )
 
-// ID tells one store's journal from every other. It is drawn at random when the store is created,
-// and a take-over keeps it, so a store's addresses only ever rise.
-type ID uint32
-
-// Epoch names one run of one journal: the ID in the high half, and in the low half a number that
-// rises at every start.
-type Epoch uint64
-
-func makeEpoch(id ID, number uint32) Epoch { return Epoch(id)<<32 | Epoch(number) }
-
-func (e Epoch) id() ID         { return ID(e >> 32) }
-func (e Epoch) number() uint32 { return uint32(e) }
-
-// Addr names a byte for life. A cut tail's offsets are written again, but under a later epoch.
-type Addr struct {
-	Epoch  Epoch
-	Offset int64
-	// Account travels with the address wherever a tree points to it. It has no part in the order.
-	Account Account
-}
-
-// Account is the tenant that wrote a byte: its id times two, plus one if it has a bucket of its own.
-type Account uint64
-
-// Home is the bucket that a byte belongs in: a tenant's id, or zero for the server's.
-type Home uint64
+// Last is past every address.
+var Last = address.Last
 
 // NewAccount returns a tenant's Account.
-func NewAccount(tenant uint64, ownBucket bool) Account {
-	if ownBucket {
-		return Account(tenant<<1 | 1)
-	}
-	return Account(tenant << 1)
-}
-
-// Tenant is the tenant's id.
-func (a Account) Tenant() uint64 { return uint64(a >> 1) }
-
-// Home is where the account's bytes belong.
-func (a Account) Home() Home { return Home(a >> 1 * (a & 1)) }
-
-// Last is past every address.
-var Last = Addr{Epoch: math.MaxUint64, Offset: math.MaxInt64}
-
-// Compare orders addresses by epoch, then by offset.
-func (a Addr) Compare(b Addr) int {
-	return cmp.Or(cmp.Compare(a.Epoch, b.Epoch), cmp.Compare(a.Offset, b.Offset))
-}
-
-func (a Addr) String() string {
-	return fmt.Sprintf("%08x.%d+%d", a.Epoch.id(), a.Epoch.number(), a.Offset)
-}
-
-// Range is Len consecutive bytes. The zero Range holds nothing.
-type Range struct {
-	Addr
-	Len int64
-}
-
-// End is the offset just past the range.
-func (r Range) End() int64 { return r.Offset + r.Len }
-
-// Next is the address just past the range.
-func (r Range) Next() Addr { return Addr{r.Epoch, r.End(), r.Account} }
-
-// Clip returns the part of r from one address up to another. Its Len is zero if there is none.
-func (r Range) Clip(from, to Addr) Range {
-	if r.Next().Compare(from) <= 0 || r.Compare(to) >= 0 {
-		return Range{}
-	}
-	start, end := r.Offset, r.End()
-	if from.Epoch == r.Epoch {
-		start = max(start, from.Offset)
-	}
-	if to.Epoch == r.Epoch {
-		end = min(end, to.Offset)
-	}
-	return r.Slice(start-r.Offset, max(0, end-start))
-}
-
-// Slice returns the n bytes that start skip bytes into r.
-func (r Range) Slice(skip, n int64) Range {
-	return Range{Addr{r.Epoch, r.Offset + skip, r.Account}, n}
-}
-
-// Overlaps reports whether the ranges share a byte.
-func (r Range) Overlaps(o Range) bool {
-	return r.Epoch == o.Epoch && r.Offset < o.End() && o.Offset < r.End()
-}
-
-// Position is a boundary between records, from which a scan can start.
-type Position struct {
-	Epoch Epoch
-	Byte  int64  // bytes before it in the segment files, framing included
-	Ops   uint64 // operation records before it
-}
-
-// Addr is past every record before the position, and not past any after it.
-func (p Position) Addr() Addr {
-	return Addr{Epoch: p.Epoch, Offset: offsetOf(max(p.Byte, p.Byte-p.Byte%blockSize+headerSize))}
-}
+func NewAccount(tenant uint64, ownBucket bool) Account { return address.NewAccount(tenant, ownBucket) }

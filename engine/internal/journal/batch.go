@@ -1,9 +1,13 @@
 package journal
 
-import "encoding/binary"
+import (
+	"encoding/binary"
+
+	"github.com/coppicefs/coppice/engine/internal/address"
+)
 
 // In a cluster the journal is also Raft's log. It is cut into batches, each of which is one entry, and
-// lies at the same place on every replica. A batch ends with a seal, so one fdatasync stores both the
+// lies at the same file offset on every replica. A batch ends with a seal, so one fdatasync stores both the
 // records and what Raft must know of them. The term that wrote a batch is its fragments' epoch.
 
 // Batch describes the records from one seal to the next.
@@ -30,14 +34,14 @@ func (b Batch) next(term uint64) Batch {
 	return Batch{Index: b.Index + 1, Term: term, PrevTerm: b.Term, Start: b.End, Ops: b.Ops}
 }
 
-// appendSeal frames the batch's seal onto buf, whose end lies at place, and sets its End.
-func (b *Batch) appendSeal(buf []byte, place int64, id ID) []byte {
+// appendSeal frames the batch's seal onto buf, whose end lies at fileOffset, and sets its End.
+func (b *Batch) appendSeal(buf []byte, fileOffset int64, id ID) []byte {
 	var payload []byte
 	for _, n := range [...]uint64{b.Ops, b.Index, b.PrevTerm} {
 		payload = binary.AppendUvarint(payload, n)
 	}
-	sealed, _ := appendRecord(buf, place, makeEpoch(id, uint32(b.Term)), seal, append(payload, b.Note...))
-	b.End = place + int64(len(sealed)-len(buf))
+	sealed, _ := appendRecord(buf, fileOffset, address.MakeEpoch(id, uint32(b.Term)), seal, append(payload, b.Note...))
+	b.End = fileOffset + int64(len(sealed)-len(buf))
 	return sealed
 }
 
@@ -50,14 +54,14 @@ func (c *Copy) Opening(prev Batch, term, runID uint64) (Batch, []byte) {
 	for _, n := range [...]uint64{b.Ops, 0, runID} {
 		payload = binary.AppendUvarint(payload, n)
 	}
-	bytes, _ := appendRecord(nil, b.Start, makeEpoch(c.opts.ID, uint32(term)), mark, payload)
+	bytes, _ := appendRecord(nil, b.Start, address.MakeEpoch(c.opts.ID, uint32(term)), mark, payload)
 	bytes = b.appendSeal(bytes, b.Start+int64(len(bytes)), c.opts.ID)
 	return b, bytes
 }
 
 // batcher gathers scanned records into batches.
 type batcher struct {
-	// emit is told whether every byte of the batch verified. If not, its Start is the last sound place.
+	// emit is told whether every byte of the batch verified. If not, its Start is the last sound file offset.
 	emit func(b Batch, sound bool) error
 
 	next   Batch
@@ -65,7 +69,7 @@ type batcher struct {
 }
 
 func (g *batcher) take(f found) error {
-	term := uint64(f.epoch.number())
+	term := uint64(f.epoch.Number())
 	g.broken = g.broken || f.kind == gap || g.next.Term != 0 && g.next.Term != term
 	g.next.Term, g.next.HasCommit = term, g.next.HasCommit || f.kind == Commit
 	if f.kind == mark {
@@ -106,7 +110,7 @@ func (c *Copy) Verify(bytes []byte, start int64) (batches []Batch, err error) {
 	return batches, err
 }
 
-// Replay passes on the ops and commits that end after a place, from verified batches that lie at start.
+// Replay passes on the ops and commits that end after a file offset, from verified batches that lie at start.
 func (c *Copy) Replay(bytes []byte, start, after int64, replay Replayer) error {
 	var records []found
 	var ops uint64 // those of records
@@ -137,7 +141,7 @@ func replayRecords(records []found, ops uint64, after int64, replay Replayer) (e
 				err = replay.Op(cutUvarint(f.payload))
 			}
 		case f.end > after:
-			err = replay.Commit(f.payload, Position{f.epoch, f.end, ops})
+			err = replay.Commit(f.payload, Position{Epoch: f.epoch, Byte: f.end, Ops: ops})
 		}
 	}
 	return err

@@ -33,9 +33,9 @@ func (j *Journal) writeBehind(how caching) {
 	if j.failure != nil {
 		return
 	}
-	full, place, done := j.buf, j.bufStart, make(chan error, 1)
+	full, fileOffset, done := j.buf, j.bufStart, make(chan error, 1)
 	j.buffer = buffer{buf: j.spare[:0], bufStart: j.writeOffset(), spare: full, behind: done}
-	go func() { done <- j.store(full, place, how) }()
+	go func() { done <- j.store(full, fileOffset, how) }()
 }
 
 func (j *Journal) awaitBehind() {
@@ -48,10 +48,10 @@ func (j *Journal) awaitBehind() {
 	j.behind = nil
 }
 
-func (j *Journal) store(p []byte, place int64, how caching) error {
-	err := j.files.writeAt(p, place, how)
+func (j *Journal) store(p []byte, fileOffset int64, how caching) error {
+	err := j.files.writeAt(p, fileOffset, how)
 	if err == nil {
-		j.written.Store(place + int64(len(p)))
+		j.written.Store(fileOffset + int64(len(p)))
 	}
 	return err
 }

@@ -30,7 +30,7 @@ func OpenCopy(opts Options) (*Copy, error) {
 	return c, nil
 }
 
-// Scan visits every batch from a place on whose seal verifies, and says whether the rest of it does too.
+// Scan visits every batch from a file offset on whose seal verifies, and says whether the rest of it does too.
 func (c *Copy) Scan(from int64, visit func(b Batch, sound bool) error) error {
 	_, end, err := c.files.extent(from)
 	if err != nil {
@@ -52,11 +52,11 @@ func (c *Copy) Resume(synced, writeOffset int64) error {
 	return c.Erase(writeOffset)
 }
 
-// Erase durably takes back everything from a place on. Otherwise a crash could join new batches to old ones.
+// Erase durably takes back everything from a file offset on. Otherwise a crash could join new batches to old ones.
 func (c *Copy) Erase(from int64) error {
 	c.space = space{allocated: from}
-	for place := from; place < c.reach; place += int64(len(zeros)) {
-		if err := c.files.writeAt(zeros[:min(int64(len(zeros)), c.reach-place)], place, keepCached); err != nil {
+	for fileOffset := from; fileOffset < c.reach; fileOffset += int64(len(zeros)) {
+		if err := c.files.writeAt(zeros[:min(int64(len(zeros)), c.reach-fileOffset)], fileOffset, keepCached); err != nil {
 			return errs.New(errs.ErrFailed, "erase the journal's tail: %w", err)
 		}
 	}
@@ -69,8 +69,8 @@ func (c *Copy) Erase(from int64) error {
 }
 
 // Write stores verified batches at the tail. After ErrNoSpace it may be tried again.
-func (c *Copy) Write(bytes []byte, place int64) error {
-	end := place + int64(len(bytes))
+func (c *Copy) Write(bytes []byte, fileOffset int64) error {
+	end := fileOffset + int64(len(bytes))
 	if err := c.space.grow(c.files, end); err != nil {
 		return err
 	}
@@ -79,26 +79,26 @@ func (c *Copy) Write(bytes []byte, place int64) error {
 	if len(bytes) >= smallSync {
 		store = c.writeBulk
 	}
-	if err := store(bytes, place, end); err != nil {
+	if err := store(bytes, fileOffset, end); err != nil {
 		return errs.New(errs.ErrFailed, "write the journal: %w", err)
 	}
 	return nil
 }
 
-func (c *Copy) writeSmall(bytes []byte, place, end int64) error {
-	if err := c.files.writeAt(bytes, place, keepCached); err != nil {
+func (c *Copy) writeSmall(bytes []byte, fileOffset, end int64) error {
+	if err := c.files.writeAt(bytes, fileOffset, keepCached); err != nil {
 		return err
 	}
 	return c.space.prewrite(c.files, end)
 }
 
 // writeBulk passes the host's cache by, since a follower serves no reads. The last block stays, for the next batch to finish.
-func (c *Copy) writeBulk(bytes []byte, place, end int64) error {
+func (c *Copy) writeBulk(bytes []byte, fileOffset, end int64) error {
 	whole := end - end%blockSize
-	if err := c.files.writeAt(bytes[:whole-place], place, bypassCache); err != nil {
+	if err := c.files.writeAt(bytes[:whole-fileOffset], fileOffset, bypassCache); err != nil {
 		return err
 	}
-	return c.files.writeAt(bytes[whole-place:], whole, keepCached)
+	return c.files.writeAt(bytes[whole-fileOffset:], whole, keepCached)
 }
 
 // Sync makes everything before end durable. A failure is final.
@@ -110,29 +110,29 @@ func (c *Copy) Sync(end int64) error {
 	return nil
 }
 
-// Read fills p with the bytes at a place, unverified.
-func (c *Copy) Read(p []byte, place int64) error {
-	if err := c.files.readAt(p, place, keepCached); err != nil {
+// Read fills p with the bytes at a file offset, unverified.
+func (c *Copy) Read(p []byte, fileOffset int64) error {
+	if err := c.files.readAt(p, fileOffset, keepCached); err != nil {
 		return errs.New(errs.ErrFailed, "read the journal: %w", err)
 	}
 	return nil
 }
 
-// Mend durably puts verified batches in the place of damaged ones.
-func (c *Copy) Mend(bytes []byte, place int64) error {
-	if err := c.files.patch(bytes, place); err != nil {
+// Mend durably puts verified batches in the file offset of damaged ones.
+func (c *Copy) Mend(bytes []byte, fileOffset int64) error {
+	if err := c.files.patch(bytes, fileOffset); err != nil {
 		return errs.New(errs.ErrFailed, "repair the journal: %w", err)
 	}
 	return nil
 }
 
-// Floor is the first place that the files hold.
+// Floor is the first file offset that the files hold.
 func (c *Copy) Floor() int64 { return c.files.floor.Load() }
 
-// Trim gives the host back the segments that lie wholly before a place.
+// Trim gives the host back the segments that lie wholly before a file offset.
 func (c *Copy) Trim(before int64) error { return c.files.trim(before) }
 
-// Skip lets go of everything before a place, from which the journal goes on.
+// Skip lets go of everything before a file offset, from which the journal goes on.
 func (c *Copy) Skip(to int64) error {
 	c.files.retire(to)
 	c.files.floor.Store(to)

@@ -3,6 +3,8 @@ package journal
 import (
 	"encoding/binary"
 	"hash/crc32"
+
+	"github.com/coppicefs/coppice/engine/internal/address"
 )
 
 // The journal is a stream of 4 KiB blocks. A record is cut into fragments so that none crosses a
@@ -14,14 +16,11 @@ import (
 //	+---------+---------+--------+--------+---------+---------+
 //
 // The checksum covers the rest of the fragment, and is seeded with the journal's ID and the
-// fragment's place, so bytes that were misplaced or left by an earlier use never verify.
-//
-// Addresses skip the header that opens each block. That makes a record's payload one unbroken
-// range of addresses, however many fragments hold it.
+// fragment's file offset, so bytes that were misplaced or left by an earlier use never verify.
 const (
-	blockSize     = 4096
-	headerSize    = 12
-	blockCapacity = blockSize - headerSize
+	blockSize     = address.BlockSize
+	headerSize    = address.HeaderSize
+	blockCapacity = address.BlockCapacity
 	frameVersion  = 1
 
 	flagFirst = 0x80
@@ -47,28 +46,9 @@ const (
 
 var castagnoli = crc32.MakeTable(crc32.Castagnoli)
 
-// offsetOf converts a payload byte's place in the files to its address offset.
-func offsetOf(place int64) int64 {
-	return place/blockSize*blockCapacity + place%blockSize - headerSize
-}
-
-// placeOf is the inverse of offsetOf.
-func placeOf(offset int64) int64 {
-	return offset/blockCapacity*blockSize + offset%blockCapacity + headerSize
-}
-
-// Blocks cuts a range where it crosses blocks, so that each part verifies or fails by itself.
-func (r Range) Blocks() (parts []Range) {
-	for r.Len > 0 {
-		n := min(r.Len, blockCapacity-r.Offset%blockCapacity)
-		parts, r = append(parts, r.Slice(0, n)), r.Slice(n, r.Len-n)
-	}
-	return parts
-}
-
-// padding is the gap to leave at place when its block has no room for another fragment.
-func padding(place int64) int64 {
-	if left := blockSize - place%blockSize; left <= headerSize {
+// padding is the gap to leave at fileOffset when its block has no room for another fragment.
+func padding(fileOffset int64) int64 {
+	if left := blockSize - fileOffset%blockSize; left <= headerSize {
 		return left
 	}
 	return 0
@@ -79,29 +59,29 @@ func framedSize(n int) int64 {
 	return int64(n + (n/blockCapacity+3)*headerSize)
 }
 
-func checksum(id ID, place int64, body []byte) uint32 {
-	return crc32.Update(uint32(id)^uint32(place)^uint32(place>>32)*0x9e3779b1, castagnoli, body)
+func checksum(id ID, fileOffset int64, body []byte) uint32 {
+	return crc32.Update(uint32(id)^uint32(fileOffset)^uint32(fileOffset>>32)*0x9e3779b1, castagnoli, body)
 }
 
-// appendRecord frames payload onto buf, whose end lies at place. It also returns the payload's range.
-func appendRecord(buf []byte, place int64, epoch Epoch, kind Kind, payload []byte) ([]byte, Range) {
-	pad := padding(place)
-	buf, place = append(buf, make([]byte, pad)...), place+pad
-	stored := Range{Addr{Epoch: epoch, Offset: offsetOf(place + headerSize)}, int64(len(payload))}
+// appendRecord frames payload onto buf, whose end lies at fileOffset. It also returns the payload's range.
+func appendRecord(buf []byte, fileOffset int64, epoch Epoch, kind Kind, payload []byte) ([]byte, Range) {
+	pad := padding(fileOffset)
+	buf, fileOffset = append(buf, make([]byte, pad)...), fileOffset+pad
+	stored := Range{Addr: Addr{Epoch: epoch, Offset: address.FromFileOffset(fileOffset + headerSize)}, Len: int64(len(payload))}
 
 	for flags := byte(kind) | flagFirst; flags&flagLast == 0; flags &^= flagFirst {
-		n := min(len(payload), int(blockCapacity-place%blockSize))
+		n := min(len(payload), int(blockCapacity-fileOffset%blockSize))
 		if n == len(payload) {
 			flags |= flagLast
 		}
 		start := len(buf)
 		buf = binary.LittleEndian.AppendUint32(buf, 0)
-		buf = binary.LittleEndian.AppendUint32(buf, epoch.number())
+		buf = binary.LittleEndian.AppendUint32(buf, epoch.Number())
 		buf = binary.LittleEndian.AppendUint16(buf, uint16(n))
 		buf = append(buf, flags, frameVersion)
 		buf = append(buf, payload[:n]...)
-		binary.LittleEndian.PutUint32(buf[start:], checksum(epoch.id(), place, buf[start+4:]))
-		payload, place = payload[n:], place+int64(headerSize+n)
+		binary.LittleEndian.PutUint32(buf[start:], checksum(epoch.ID(), fileOffset, buf[start+4:]))
+		payload, fileOffset = payload[n:], fileOffset+int64(headerSize+n)
 	}
 	return buf, stored
 }
@@ -121,22 +101,22 @@ func cutFragment(rest []byte) fragment {
 	return rest[:size]
 }
 
-func (f fragment) epoch(id ID) Epoch { return makeEpoch(id, binary.LittleEndian.Uint32(f[4:])) }
+func (f fragment) epoch(id ID) Epoch { return address.MakeEpoch(id, binary.LittleEndian.Uint32(f[4:])) }
 func (f fragment) kind() Kind        { return Kind(f[10] & kindMask) }
 func (f fragment) first() bool       { return f[10]&flagFirst != 0 }
 func (f fragment) last() bool        { return f[10]&flagLast != 0 }
 func (f fragment) version() uint64   { return uint64(f[11]) }
 func (f fragment) payload() []byte   { return f[headerSize:] }
 
-func (f fragment) intact(id ID, place int64) bool {
-	return binary.LittleEndian.Uint32(f) == checksum(id, place, f[4:])
+func (f fragment) intact(id ID, fileOffset int64) bool {
+	return binary.LittleEndian.Uint32(f) == checksum(id, fileOffset, f[4:])
 }
 
-// nextIntact returns the first fragment that verifies in the rest of a block, which lies at place,
+// nextIntact returns the first fragment that verifies in the rest of a block, which lies at fileOffset,
 // and how far in it starts. It tries every byte, since a damaged length leads nowhere.
-func nextIntact(id ID, rest []byte, place int64) (fragment, int) {
+func nextIntact(id ID, rest []byte, fileOffset int64) (fragment, int) {
 	for at := range rest {
-		if f := cutFragment(rest[at:]); f != nil && (at == 0 || f.version() == frameVersion) && f.intact(id, place+int64(at)) {
+		if f := cutFragment(rest[at:]); f != nil && (at == 0 || f.version() == frameVersion) && f.intact(id, fileOffset+int64(at)) {
 			return f, at
 		}
 	}

@@ -4,7 +4,7 @@ import "github.com/coppicefs/coppice/internal/errs"
 
 // This file looks at journal files without changing them, to judge them against a bucket.
 
-// End returns the place past the last byte that the files hold.
+// End returns the file offset past the last byte that the files hold.
 func (c *Copy) End() (int64, error) {
 	_, end, err := c.files.extent(c.opts.Start)
 	if err != nil {
@@ -13,7 +13,7 @@ func (c *Copy) End() (int64, error) {
 	return end, nil
 }
 
-// LastOp returns the place at which the last sound op record ends, or zero if the files hold none.
+// LastOp returns the file offset at which the last sound op record ends, or zero if the files hold none.
 func (c *Copy) LastOp() (int64, error) {
 	end, err := c.End()
 	if err != nil {

@@ -32,7 +32,7 @@ type Options struct {
 	Dir         string
 	ID          ID
 	SegmentSize int64 // a multiple of 4 KiB, fixed for the journal's life
-	// Start is the place at which this directory's part of the journal begins. It is zero unless
+	// Start is the file offset at which this directory's part of the journal begins. It is zero unless
 	// the store was taken over, or the directory joined a cluster.
 	Start int64
 	// LastEpoch is the highest epoch that any copy of the journal is known to have used. Open starts a higher one.
@@ -64,7 +64,7 @@ type Journal struct {
 	opts     Options
 	files    *segments
 	epoch    Epoch
-	began    int64    // the place at which Open started the epoch
+	began    int64    // the file offset at which Open started the epoch
 	replicas Replicas // nil on a single node
 	quorum   Quorum   // nil unless it leads
 
@@ -92,7 +92,7 @@ func (j *Journal) Append(kind Kind, priority Priority, payload []byte) (Range, P
 	return j.append(kind, priority, payload, keepCached)
 }
 
-// AppendBulk adds ordinary data that is not worth a place in the host's page cache.
+// AppendBulk adds ordinary data that should stay out of the host's page cache.
 func (j *Journal) AppendBulk(payload []byte) (Range, Position, error) {
 	return j.append(Data, Ordinary, payload, bypassCache)
 }
@@ -135,7 +135,7 @@ func (j *Journal) append(kind Kind, priority Priority, payload []byte, how cachi
 	return stored, end, j.failure
 }
 
-// Position returns the place where the next record will go.
+// Position returns the file offset where the next record will go.
 func (j *Journal) Position() Position {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -187,7 +187,9 @@ func (j *Journal) Close() error {
 	return err
 }
 
-func (j *Journal) position() Position { return Position{j.epoch, j.writeOffset(), j.ops} }
+func (j *Journal) position() Position {
+	return Position{Epoch: j.epoch, Byte: j.writeOffset(), Ops: j.ops}
+}
 
 // makeRoom allocates host space for n more bytes, and for the reserve that priority must leave.
 func (j *Journal) makeRoom(n int64, priority Priority) error {

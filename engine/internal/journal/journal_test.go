@@ -13,6 +13,7 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs/errorfs"
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -44,13 +45,13 @@ func add(t *testing.T, j *Journal, kind Kind, payload string) (Range, Position) 
 	return r, end
 }
 
-func flip(t *testing.T, j *Journal, place int64) {
-	f, err := j.opts.FS.OpenReadWrite(j.files.path(place-place%testSegment), vfs.WriteCategoryUnspecified)
+func flip(t *testing.T, j *Journal, fileOffset int64) {
+	f, err := j.opts.FS.OpenReadWrite(j.files.path(fileOffset-fileOffset%testSegment), vfs.WriteCategoryUnspecified)
 	require.NoError(t, err)
 	b := make([]byte, 1)
-	_, err = f.ReadAt(b, place%testSegment)
+	_, err = f.ReadAt(b, fileOffset%testSegment)
 	require.NoError(t, err)
-	_, err = f.WriteAt([]byte{b[0] ^ 4}, place%testSegment)
+	_, err = f.WriteAt([]byte{b[0] ^ 4}, fileOffset%testSegment)
 	require.NoError(t, err)
 	require.NoError(t, f.Close())
 }
@@ -107,10 +108,10 @@ func TestEveryFlippedBitIsCaught(t *testing.T) {
 	r, end := add(t, j, Data, payload)
 	require.NoError(t, j.SyncAll())
 	got := make([]byte, r.Len)
-	for place := start; place < end.Byte; place++ {
-		flip(t, j, place)
-		require.ErrorIs(t, j.ReadAt(got, r.Addr), errs.ErrDamaged, "byte %d", place)
-		flip(t, j, place)
+	for fileOffset := start; fileOffset < end.Byte; fileOffset++ {
+		flip(t, j, fileOffset)
+		require.ErrorIs(t, j.ReadAt(got, r.Addr), errs.ErrDamaged, "byte %d", fileOffset)
+		flip(t, j, fileOffset)
 	}
 	require.NoError(t, j.ReadAt(got, r.Addr))
 }
@@ -123,8 +124,8 @@ func TestDamageBeforeTheSyncedPointIsNotATornTail(t *testing.T) {
 	second, _ := add(t, j, Op, "second")
 	add(t, j, Op, "third")
 	require.NoError(t, j.Close())
-	flip(t, j, placeOf(data.Offset))
-	flip(t, j, placeOf(second.Offset))
+	flip(t, j, address.ToFileOffset(data.Offset))
+	flip(t, j, address.ToFileOffset(second.Offset))
 
 	j, ops := open(t, fs)
 	require.Equal(t, replayed{0: "first", 2: "third"}, ops)

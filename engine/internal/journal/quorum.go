@@ -1,14 +1,18 @@
 package journal
 
-import "cmp"
+import (
+	"cmp"
+
+	"github.com/coppicefs/coppice/engine/internal/address"
+)
 
 // batchSize is the size at which a batch is sent on its way though nobody has synced.
 const batchSize = 512 << 10
 
 // Replicas is the cluster, as any of its journals sees it.
 type Replicas interface {
-	// Repair replaces the batch that holds a place with another replica's copy.
-	Repair(place int64) error
+	// Repair replaces the batch that holds a file offset with another replica's copy.
+	Repair(fileOffset int64) error
 	// Fail is told that the host has failed a write. It must not wait.
 	Fail(error)
 }
@@ -28,7 +32,7 @@ type Quorum interface {
 func (j *Journal) Lead(q Quorum, opening Batch) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.quorum, j.failure, j.epoch, j.ops = q, nil, makeEpoch(j.opts.ID, uint32(opening.Term)), opening.Ops
+	j.quorum, j.failure, j.epoch, j.ops = q, nil, address.MakeEpoch(j.opts.ID, uint32(opening.Term)), opening.Ops
 	j.sealed, j.recorded, j.space.allocated = opening, opening.End, opening.End
 	j.bufStart = opening.End
 	j.written.Store(opening.End)

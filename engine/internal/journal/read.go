@@ -4,6 +4,7 @@ import (
 	"errors"
 	"sync"
 
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/uncached"
 )
@@ -40,13 +41,13 @@ func (j *Journal) read(p []byte, addr Addr, how caching) error {
 	if len(p) == 0 {
 		return nil
 	}
-	if addr.Offset < 0 || addr.Epoch.id() != j.opts.ID {
+	if addr.Offset < 0 || addr.Epoch.ID() != j.opts.ID {
 		return errs.New(errs.ErrDamaged, "address %v is not in this journal", addr)
 	}
 	if !j.Holds(addr) {
 		return ErrTrimmed
 	}
-	end := placeOf(addr.Offset+int64(len(p))-1) + 1
+	end := address.ToFileOffset(addr.Offset+int64(len(p))-1) + 1
 	if err := j.awaitWritten(end); err != nil {
 		return err
 	}
@@ -55,7 +56,7 @@ func (j *Journal) read(p []byte, addr Addr, how caching) error {
 	defer readBuffers.Put(buf)
 	repaired := int64(-1)
 	for len(p) > 0 {
-		start := placeOf(addr.Offset) / blockSize * blockSize
+		start := address.ToFileOffset(addr.Offset) / blockSize * blockSize
 		blocks := buf[:min(int64(len(buf)), (end-start+blockSize-1)/blockSize*blockSize)]
 		if err := j.files.readAt(blocks, start, how); errors.Is(err, uncached.ErrWouldWait) {
 			return errs.ErrCold
@@ -79,19 +80,19 @@ func (j *Journal) read(p []byte, addr Addr, how caching) error {
 }
 
 func (j *Journal) repair(addr Addr) bool {
-	return j.replicas != nil && j.Holds(addr) && j.replicas.Repair(placeOf(addr.Offset)) == nil
+	return j.replicas != nil && j.Holds(addr) && j.replicas.Repair(address.ToFileOffset(addr.Offset)) == nil
 }
 
 func (j *Journal) unreadable(addr Addr) error {
 	if !j.Holds(addr) {
 		return ErrTrimmed
 	}
-	return j.files.damageAt(placeOf(addr.Offset))
+	return j.files.damageAt(address.ToFileOffset(addr.Offset))
 }
 
 // payloadAt returns the bytes from addr to the end of its fragment, if that fragment verifies.
 func (j *Journal) payloadAt(block []byte, start int64, addr Addr) ([]byte, bool) {
-	want := int(placeOf(addr.Offset) - start)
+	want := int(address.ToFileOffset(addr.Offset) - start)
 	// The first pass trusts the lengths of the fragments before it. The second does not, so that
 	// damage to a neighbour costs nothing here.
 	for _, careful := range [...]bool{false, true} {

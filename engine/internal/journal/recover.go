@@ -3,6 +3,7 @@ package journal
 import (
 	"encoding/binary"
 
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -24,7 +25,7 @@ func Open(opts Options, from, known Position, replay Replayer) (*Journal, error)
 	j := &Journal{opts: opts, files: newSegments(opts.FS, opts.Dir, opts.SegmentSize)}
 	j.syncDone.L = &j.mu
 	if from.Byte < opts.Start { // what the last owner wrote after its last flush stayed with it
-		from = Position{max(from.Epoch, known.Epoch), opts.Start, from.Ops}
+		from = Position{Epoch: max(from.Epoch, known.Epoch), Byte: opts.Start, Ops: from.Ops}
 		known = from
 	}
 	r := recovery{j: j, replay: replay, writeOffset: from.Byte, ops: from.Ops, durable: known.Byte}
@@ -68,7 +69,7 @@ func (r *recovery) scan(from, known Position) (Epoch, error) {
 		return 0, err
 	}
 	r.writeOffset, r.ops = max(r.writeOffset, known.Byte), max(r.ops, known.Ops)
-	return max(s.epoch, known.Epoch, makeEpoch(r.j.opts.ID, r.j.opts.LastEpoch)), nil
+	return max(s.epoch, known.Epoch, address.MakeEpoch(r.j.opts.ID, r.j.opts.LastEpoch)), nil
 }
 
 func (r *recovery) consider(f found) error {
@@ -100,7 +101,7 @@ func (r *recovery) accept(f found) error {
 	case mark, seal:
 		r.ops, _ = cutUvarint(f.payload)
 	case Commit:
-		err = r.replay.Commit(f.payload, Position{f.epoch, f.end, r.ops})
+		err = r.replay.Commit(f.payload, Position{Epoch: f.epoch, Byte: f.end, Ops: r.ops})
 	case Data:
 	default:
 		return nil
@@ -139,12 +140,12 @@ func (j *Journal) startEpoch(epoch Epoch, durable, writeOffset int64, ops uint64
 // marked clean there, so only writing them again makes the next one cover them.
 func (s *segments) rewrite(from, to int64) error {
 	chunk := make([]byte, max(0, min(scanChunk, to-from)))
-	for place := from; place < to; place += scanChunk {
-		part := chunk[:min(scanChunk, to-place)]
-		if err := s.readAt(part, place, keepCached); err != nil {
+	for fileOffset := from; fileOffset < to; fileOffset += scanChunk {
+		part := chunk[:min(scanChunk, to-fileOffset)]
+		if err := s.readAt(part, fileOffset, keepCached); err != nil {
 			return errs.New(errs.ErrFailed, "read the journal: %w", err)
 		}
-		if err := s.writeAt(part, place, keepCached); err != nil {
+		if err := s.writeAt(part, fileOffset, keepCached); err != nil {
 			return errs.New(errs.ErrFailed, "rewrite the journal's tail: %w", err)
 		}
 	}

@@ -27,63 +27,63 @@ type scanner struct {
 }
 
 // run scans from place, which is a boundary between records, to end.
-func (s *scanner) run(place, end int64) error {
+func (s *scanner) run(fileOffset, end int64) error {
 	chunk := make([]byte, scanChunk)
-	for place < end {
-		start := place - place%blockSize
+	for fileOffset < end {
+		start := fileOffset - fileOffset%blockSize
 		if err := s.files.readAt(chunk, start, keepCached); err != nil {
 			return errs.New(errs.ErrFailed, "read the journal: %w", err)
 		}
 		n := min(scanChunk, (end-start+blockSize-1)/blockSize*blockSize)
-		if err := s.runOver(chunk[place-start:n], place); err != nil {
+		if err := s.runOver(chunk[fileOffset-start:n], fileOffset); err != nil {
 			return err
 		}
-		place = start + n
+		fileOffset = start + n
 	}
 	return nil
 }
 
-// runOver scans bytes that lie at a place.
-func (s *scanner) runOver(bytes []byte, place int64) error {
+// runOver scans bytes that lie at a file offset.
+func (s *scanner) runOver(bytes []byte, fileOffset int64) error {
 	for len(bytes) > 0 {
-		n := min(int64(len(bytes)), blockSize-place%blockSize)
-		if err := s.scanBlock(bytes[:n], place); err != nil {
+		n := min(int64(len(bytes)), blockSize-fileOffset%blockSize)
+		if err := s.scanBlock(bytes[:n], fileOffset); err != nil {
 			return err
 		}
-		bytes, place = bytes[n:], place+n
+		bytes, fileOffset = bytes[n:], fileOffset+n
 	}
 	return nil
 }
 
-func (s *scanner) scanBlock(rest []byte, place int64) error {
+func (s *scanner) scanBlock(rest []byte, fileOffset int64) error {
 	for len(rest) > headerSize {
-		f, skipped := nextIntact(s.id, rest, place)
+		f, skipped := nextIntact(s.id, rest, fileOffset)
 		if f == nil || skipped > 0 {
-			if err := s.gap(place); err != nil || f == nil {
+			if err := s.gap(fileOffset); err != nil || f == nil {
 				return err
 			}
 		}
-		place += int64(skipped)
-		if err := s.take(f, place); err != nil {
+		fileOffset += int64(skipped)
+		if err := s.take(f, fileOffset); err != nil {
 			return err
 		}
-		rest, place = rest[skipped+len(f):], place+int64(len(f))
+		rest, fileOffset = rest[skipped+len(f):], fileOffset+int64(len(f))
 	}
 	return nil
 }
 
-func (s *scanner) gap(place int64) error {
+func (s *scanner) gap(fileOffset int64) error {
 	s.partial = nil
-	return s.emit(found{kind: gap, end: place + 1})
+	return s.emit(found{kind: gap, end: fileOffset + 1})
 }
 
-func (s *scanner) take(f fragment, place int64) error {
+func (s *scanner) take(f fragment, fileOffset int64) error {
 	if err := errs.Version("a journal record", f.version(), frameVersion); err != nil {
 		return err
 	}
-	s.reach = place + int64(len(f))
+	s.reach = fileOffset + int64(len(f))
 	if f.epoch(s.id) < s.epoch {
-		return s.gap(place)
+		return s.gap(fileOffset)
 	}
 	s.epoch = f.epoch(s.id)
 	if f.first() {
@@ -91,7 +91,7 @@ func (s *scanner) take(f fragment, place int64) error {
 	}
 	record := s.partial
 	if record == nil || record.epoch != s.epoch {
-		return s.gap(place)
+		return s.gap(fileOffset)
 	}
 	if record.kind != Data {
 		record.payload = append(record.payload, f.payload()...)
@@ -99,7 +99,7 @@ func (s *scanner) take(f fragment, place int64) error {
 	if !f.last() {
 		return nil
 	}
-	record.end = place + int64(len(f))
+	record.end = fileOffset + int64(len(f))
 	s.partial = nil
 	return s.emit(*record)
 }

@@ -67,33 +67,33 @@ func startOf(name string) (int64, error) {
 	return strconv.ParseInt(strings.TrimSuffix(name, segmentSuffix), 16, 64)
 }
 
-// EndsBy reports whether a file's name is that of a segment which lies wholly before a place.
-func EndsBy(name string, segmentSize, place int64) bool {
+// EndsBy reports whether a file's name is that of a segment which lies wholly before a file offset.
+func EndsBy(name string, segmentSize, fileOffset int64) bool {
 	start, err := startOf(name)
-	return err == nil && start+segmentSize <= place
+	return err == nil && start+segmentSize <= fileOffset
 }
 
-// describe names a place in the stream as a person would look for it.
-func (s *segments) describe(place int64) string {
-	return fmt.Sprintf("byte %d of %s", place%s.size, s.path(place-place%s.size))
+// describe names a file offset in the stream as a person would look for it.
+func (s *segments) describe(fileOffset int64) string {
+	return fmt.Sprintf("byte %d of %s", fileOffset%s.size, s.path(fileOffset-fileOffset%s.size))
 }
 
 // damageAt explains bytes that do not verify.
-func (s *segments) damageAt(place int64) error {
-	path := s.path(place - place%s.size)
+func (s *segments) damageAt(fileOffset int64) error {
+	path := s.path(fileOffset - fileOffset%s.size)
 	if _, err := s.fs.Stat(path); errors.Is(err, fs.ErrNotExist) {
 		return errs.New(errs.ErrDamaged, "%s is missing", path)
 	}
-	return errs.New(errs.ErrDamaged, "bad checksum near %s", s.describe(place))
+	return errs.New(errs.ErrDamaged, "bad checksum near %s", s.describe(fileOffset))
 }
 
-// each calls visit for every segment's part of the n bytes at place. The part starts at offset
+// each calls visit for every segment's part of the n bytes at fileOffset. The part starts at offset
 // within the segment, and is the bytes from lo to hi of the n.
-func (s *segments) each(place, n int64, visit func(start, offset, lo, hi int64) error) error {
+func (s *segments) each(fileOffset, n int64, visit func(start, offset, lo, hi int64) error) error {
 	for lo := int64(0); lo < n; {
-		offset := (place + lo) % s.size
+		offset := (fileOffset + lo) % s.size
 		hi := min(n, lo+s.size-offset)
-		if err := visit(place+lo-offset, offset, lo, hi); err != nil {
+		if err := visit(fileOffset+lo-offset, offset, lo, hi); err != nil {
 			return err
 		}
 		lo = hi
@@ -101,7 +101,7 @@ func (s *segments) each(place, n int64, visit func(start, offset, lo, hi int64) 
 	return nil
 }
 
-// extent returns the first place that a segment holds, and the place past the last. Both are empty
+// extent returns the first file offset that a segment holds, and the file offset past the last. Both are empty
 // if there is no segment.
 func (s *segments) extent(empty int64) (first, end int64, err error) {
 	names, err := s.fs.List(s.dir)
@@ -137,9 +137,9 @@ const (
 type transfer func(uncached.File, []byte, int64) (int, error)
 
 // readAt fills p. Bytes that no file holds read as zeros, which never verify.
-func (s *segments) readAt(p []byte, place int64, how caching) error {
+func (s *segments) readAt(p []byte, fileOffset int64, how caching) error {
 	read := [...]transfer{keepCached: uncached.File.ReadAt, bypassCache: uncached.ReadAt, onlyIfKept: uncached.TryReadAt}[how]
-	return s.each(place, int64(len(p)), func(start, offset, lo, hi int64) error {
+	return s.each(fileOffset, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.reader(start)
 		if errors.Is(err, fs.ErrNotExist) {
 			clear(p[lo:hi])
@@ -189,9 +189,9 @@ func (s *segments) writer(start int64) (vfs.File, error) {
 	return f, nil
 }
 
-func (s *segments) writeAt(p []byte, place int64, how caching) error {
+func (s *segments) writeAt(p []byte, fileOffset int64, how caching) error {
 	write := [...]transfer{keepCached: uncached.File.WriteAt, bypassCache: uncached.WriteAt}[how]
-	return s.each(place, int64(len(p)), func(start, offset, lo, hi int64) error {
+	return s.each(fileOffset, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.writer(start)
 		if err == nil {
 			_, err = write(f, p[lo:hi], offset)
@@ -201,8 +201,8 @@ func (s *segments) writeAt(p []byte, place int64, how caching) error {
 }
 
 // patch durably replaces bytes that were synced long ago.
-func (s *segments) patch(p []byte, place int64) error {
-	return s.each(place, int64(len(p)), func(start, offset, lo, hi int64) error {
+func (s *segments) patch(p []byte, fileOffset int64) error {
+	return s.each(fileOffset, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.fs.OpenReadWrite(s.path(start), vfs.WriteCategoryUnspecified)
 		if err != nil {
 			return err
@@ -212,9 +212,9 @@ func (s *segments) patch(p []byte, place int64) error {
 	})
 }
 
-// allocate has the host set aside n bytes at place, where its file system can.
-func (s *segments) allocate(place, n int64) error {
-	return s.each(place, n, func(start, offset, lo, hi int64) error {
+// allocate has the host set aside n bytes at fileOffset, where its file system can.
+func (s *segments) allocate(fileOffset, n int64) error {
+	return s.each(fileOffset, n, func(start, offset, lo, hi int64) error {
 		f, err := s.writer(start)
 		if err != nil {
 			return err

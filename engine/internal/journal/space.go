@@ -23,7 +23,7 @@ var zeros [16 << 10]byte
 // space is how far the files have been made ready past the tail.
 type space struct{ allocated, zeroed int64 }
 
-// grow allocates host space up to a place. Steps end at the same places in every run, so after a restart
+// grow allocates host space up to a file offset. Steps end at the same places in every run, so after a restart
 // on a full host disk they ask only for space that the files already hold.
 func (s *space) grow(files *segments, need int64) error {
 	step := min(allocationStep, files.size)

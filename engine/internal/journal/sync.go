@@ -18,11 +18,11 @@ func (j *Journal) Sync(upTo Position) error {
 	return j.Confirm()
 }
 
-func (j *Journal) sync(place int64) (proposed bool, err error) {
+func (j *Journal) sync(fileOffset int64) (proposed bool, err error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	before, proposed := j.synced.Load(), min(place, j.recorded) > j.sealed.End
-	j.syncTo(place)
+	before, proposed := j.synced.Load(), min(fileOffset, j.recorded) > j.sealed.End
+	j.syncTo(fileOffset)
 	if n := j.synced.Load() - before; 0 < n && n < smallSync && j.failure == nil {
 		if err := j.space.prewrite(j.files, j.writeOffset()); err != nil {
 			j.fail(err)
@@ -42,8 +42,8 @@ func (j *Journal) SyncAll() error {
 // Unsynced is about how many bytes the next sync must write.
 func (j *Journal) Unsynced() int64 { return j.written.Load() - j.synced.Load() }
 
-func (j *Journal) syncTo(place int64) {
-	for j.failure == nil && j.synced.Load() < min(place, j.recorded) {
+func (j *Journal) syncTo(fileOffset int64) {
+	for j.failure == nil && j.synced.Load() < min(fileOffset, j.recorded) {
 		switch {
 		case j.syncing:
 			j.syncDone.Wait()

@@ -1,17 +1,20 @@
 package journal
 
-import "github.com/coppicefs/coppice/internal/errs"
+import (
+	"github.com/coppicefs/coppice/engine/internal/address"
+	"github.com/coppicefs/coppice/internal/errs"
+)
 
 // ErrTrimmed is the error for an address that the journal no longer holds.
 var ErrTrimmed = errs.New(errs.ErrDamaged, "the journal no longer holds it")
 
-// Floor is the first place that the journal still holds.
+// Floor is the first file offset that the journal still holds.
 func (j *Journal) Floor() int64 { return j.files.floor.Load() }
 
 // Holds reports whether an address has not been trimmed.
-func (j *Journal) Holds(addr Addr) bool { return placeOf(addr.Offset) >= j.Floor() }
+func (j *Journal) Holds(addr Addr) bool { return address.ToFileOffset(addr.Offset) >= j.Floor() }
 
-// Trim gives the host back the segments that lie wholly before a place and are synced. A
+// Trim gives the host back the segments that lie wholly before a file offset and are synced. A
 // crash may bring any of them back, which does no harm.
 func (j *Journal) Trim(before int64) error { return j.files.trim(min(before, j.synced.Load())) }
 

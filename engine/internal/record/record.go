@@ -7,7 +7,7 @@ package record
 import (
 	"google.golang.org/protobuf/proto"
 
-	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -38,22 +38,22 @@ func Decode(b []byte, m Versioned) error {
 }
 
 // NewRange converts a journal range.
-func NewRange(r journal.Range) *Range {
+func NewRange(r address.Range) *Range {
 	return &Range{Epoch: uint64(r.Epoch), Offset: r.Offset, Length: r.Len, Account: uint64(r.Account)}
 }
 
 // Journal is the inverse of NewRange.
-func (r *Range) Journal() journal.Range {
-	addr := journal.Addr{Epoch: journal.Epoch(r.GetEpoch()), Offset: r.GetOffset(), Account: journal.Account(r.GetAccount())}
-	return journal.Range{Addr: addr, Len: r.GetLength()}
+func (r *Range) Journal() address.Range {
+	addr := address.Addr{Epoch: address.Epoch(r.GetEpoch()), Offset: r.GetOffset(), Account: address.Account(r.GetAccount())}
+	return address.Range{Addr: addr, Len: r.GetLength()}
 }
 
 // NewAddr converts a journal address.
-func NewAddr(a journal.Addr) *Addr { return &Addr{Epoch: uint64(a.Epoch), Offset: a.Offset} }
+func NewAddr(a address.Addr) *Addr { return &Addr{Epoch: uint64(a.Epoch), Offset: a.Offset} }
 
 // Journal is the inverse of NewAddr.
-func (a *Addr) Journal() journal.Addr {
-	return journal.Addr{Epoch: journal.Epoch(a.GetEpoch()), Offset: a.GetOffset()}
+func (a *Addr) Journal() address.Addr {
+	return address.Addr{Epoch: address.Epoch(a.GetEpoch()), Offset: a.GetOffset()}
 }
 
 // The lanes, for short.
@@ -67,12 +67,12 @@ var Lanes = [...]Lane{Data, Nodes}
 
 // Shelf is the bytes of one lane that belong in one bucket. No pack holds two shelves.
 type Shelf struct {
-	Home journal.Home
+	Home address.Home
 	Lane Lane
 }
 
 // Shelf is the one that a pack holds part of.
-func (p *Pack) Shelf() Shelf { return Shelf{journal.Home(p.GetHome()), p.GetLane()} }
+func (p *Pack) Shelf() Shelf { return Shelf{address.Home(p.GetHome()), p.GetLane()} }
 
 // TenantID is the tenant that an entry is, or belongs to.
 func (e *Entry) TenantID() uint64 {
@@ -83,11 +83,11 @@ func (e *Entry) TenantID() uint64 {
 }
 
 // NewPosition converts a journal position.
-func NewPosition(p journal.Position) *Position {
+func NewPosition(p address.Position) *Position {
 	return &Position{Epoch: uint64(p.Epoch), Byte: p.Byte, Ops: p.Ops}
 }
 
 // Journal is the inverse of NewPosition.
-func (p *Position) Journal() journal.Position {
-	return journal.Position{Epoch: journal.Epoch(p.GetEpoch()), Byte: p.GetByte(), Ops: p.GetOps()}
+func (p *Position) Journal() address.Position {
+	return address.Position{Epoch: address.Epoch(p.GetEpoch()), Byte: p.GetByte(), Ops: p.GetOps()}
 }

@@ -5,7 +5,7 @@ import (
 	"encoding/binary"
 	"math"
 
-	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/wire"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -26,9 +26,9 @@ const (
 )
 
 // rangeCoder remembers the end of the previous range.
-type rangeCoder journal.Addr
+type rangeCoder address.Addr
 
-func (c *rangeCoder) append(buf []byte, r journal.Range) []byte {
+func (c *rangeCoder) append(buf []byte, r address.Range) []byte {
 	switch {
 	case r.Len == 0:
 		return append(buf, 0)
@@ -43,16 +43,16 @@ func (c *rangeCoder) append(buf []byte, r journal.Range) []byte {
 	return buf
 }
 
-func (c *rangeCoder) read(in *wire.Reader) journal.Range {
+func (c *rangeCoder) read(in *wire.Reader) address.Range {
 	head := in.Size(maxRange << 1)
 	if head == 0 {
-		return journal.Range{}
+		return address.Range{}
 	}
 	if head&1 != 0 {
-		c.Epoch, c.Account = journal.Epoch(in.Uint()), journal.Account(in.Uint())
+		c.Epoch, c.Account = address.Epoch(in.Uint()), address.Account(in.Uint())
 	}
 	c.Offset += in.Int()
-	r := journal.Range{Addr: journal.Addr(*c), Len: head >> 1}
+	r := address.Range{Addr: address.Addr(*c), Len: head >> 1}
 	in.Require(r.Len > 0 && 0 <= r.Offset && r.Offset < maxOffset)
 	c.Offset = r.End()
 	return r

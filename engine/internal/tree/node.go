@@ -7,7 +7,7 @@ import (
 	"sync/atomic"
 	"unsafe"
 
-	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/address"
 )
 
 // Nodes are small because a random write dirties a whole leaf: a full leaf of extents is stored in
@@ -26,12 +26,12 @@ const (
 type Item struct {
 	Key   []byte
 	Value []byte
-	Data  journal.Range // bytes that the item keeps alive, if any
+	Data  address.Range // bytes that the item keeps alive, if any
 }
 
 // Ref points to a subtree. The zero Ref is an empty tree.
 type Ref struct {
-	stored journal.Range
+	stored address.Range
 	draft  *draft
 	mapped int64
 }
@@ -40,17 +40,17 @@ type Ref struct {
 // so every tree that shares the draft lets go of the memory without being visited or locked.
 type draft struct {
 	node   atomic.Pointer[node]
-	stored journal.Range
+	stored address.Range
 }
 
 // StoredRef points to a subtree in the journal.
-func StoredRef(stored journal.Range, mapped int64) Ref { return Ref{stored: stored, mapped: mapped} }
+func StoredRef(stored address.Range, mapped int64) Ref { return Ref{stored: stored, mapped: mapped} }
 
 // Mapped is the total length of the Data of the subtree's items.
 func (r Ref) Mapped() int64 { return r.mapped }
 
 // Stored is the place of a subtree that has been written.
-func (r Ref) Stored() journal.Range {
+func (r Ref) Stored() address.Range {
 	_, stored := r.resolve()
 	return stored
 }
@@ -65,12 +65,12 @@ func (r Ref) Same(o Ref) bool {
 func (r Ref) empty() bool { return r.draft == nil && r.stored.Len == 0 }
 
 // resolve returns the node if it is unwritten, and otherwise its place.
-func (r Ref) resolve() (*node, journal.Range) {
+func (r Ref) resolve() (*node, address.Range) {
 	if r.draft == nil {
 		return nil, r.stored
 	}
 	if n := r.draft.node.Load(); n != nil {
-		return n, journal.Range{}
+		return n, address.Range{}
 	}
 	return nil, r.draft.stored
 }
@@ -97,7 +97,7 @@ type node struct {
 type slot struct {
 	at               uint32
 	keyLen, valueLen uint16
-	data             journal.Range
+	data             address.Range
 }
 
 func (s slot) size() int { return int(s.keyLen) + int(s.valueLen) }

@@ -5,7 +5,7 @@ import (
 	"fmt"
 	"sync/atomic"
 
-	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/lru"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -13,12 +13,12 @@ import (
 // Source holds stored nodes.
 type Source interface {
 	// ReadNode fails with errs.ErrCold if it would have to wait for the bucket, and may not.
-	ReadNode(p []byte, addr journal.Addr, wait bool) error
+	ReadNode(p []byte, addr address.Addr, wait bool) error
 }
 
 // Cold is the error for a node that is only in the bucket. The caller lets go of its locks, passes
 // the node to Fetch, and tries again.
-type Cold struct{ Node journal.Range }
+type Cold struct{ Node address.Range }
 
 func (Cold) Error() string { return errs.ErrCold.Error() }
 func (Cold) Unwrap() error { return errs.ErrCold }
@@ -28,12 +28,12 @@ type Store struct {
 	source Source
 	owners atomic.Uint64
 	dirty  atomic.Int64
-	cache  *lru.Cache[journal.Addr, *node]
+	cache  *lru.Cache[address.Addr, *node]
 }
 
 // NewStore returns a Store whose cache takes at most cacheBytes.
 func NewStore(source Source, cacheBytes int64) *Store {
-	return &Store{source: source, cache: lru.New[journal.Addr, *node](cacheBytes, nil)}
+	return &Store{source: source, cache: lru.New[address.Addr, *node](cacheBytes, nil)}
 }
 
 // Dirtied is the memory that changes to trees have taken since the Store was made.
@@ -43,7 +43,7 @@ func (s *Store) Dirtied() int64 { return s.dirty.Load() }
 func (s *Store) Trim(bytes int64) { s.cache.Trim(bytes) }
 
 // Cached fills p with a node's stored bytes from the cache alone, and reports whether it could.
-func (s *Store) Cached(p []byte, addr journal.Addr) bool {
+func (s *Store) Cached(p []byte, addr address.Addr) bool {
 	n, ok := s.cache.Peek(addr)
 	if !ok {
 		return false
@@ -53,12 +53,12 @@ func (s *Store) Cached(p []byte, addr journal.Addr) bool {
 }
 
 // Forget drops a node that nothing refers to any more.
-func (s *Store) Forget(addr journal.Addr) { s.cache.Remove(addr) }
+func (s *Store) Forget(addr address.Addr) { s.cache.Remove(addr) }
 
 var emptyLeaf = &node{}
 
 // Fetch brings a node into the cache, waiting for the bucket if need be.
-func (s *Store) Fetch(stored journal.Range) error {
+func (s *Store) Fetch(stored address.Range) error {
 	_, err := s.load(Ref{stored: stored}, true)
 	return err
 }
@@ -92,7 +92,7 @@ func (s *Store) load(ref Ref, wait bool) (*node, error) {
 
 // Write passes each unwritten node of a frozen tree to put, children first. After a failure it can
 // be called again, and goes on where it stopped. Only one Write may run at a time.
-func (s *Store) Write(root Ref, put func([]byte) (journal.Range, error)) error {
+func (s *Store) Write(root Ref, put func([]byte) (address.Range, error)) error {
 	var buf []byte
 	var write func(Ref) error
 	write = func(ref Ref) error {
@@ -119,7 +119,7 @@ func (s *Store) Write(root Ref, put func([]byte) (journal.Range, error)) error {
 }
 
 // Refs passes on what a stored node refers to: an interior node's children, or a leaf's data.
-func (s *Store) Refs(stored journal.Range, wait bool, child, data func(journal.Range)) error {
+func (s *Store) Refs(stored address.Range, wait bool, child, data func(address.Range)) error {
 	n, err := s.load(Ref{stored: stored}, wait)
 	if err != nil {
 		return err

@@ -11,7 +11,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -22,7 +22,7 @@ type memory struct {
 	broken bool
 }
 
-func (m *memory) ReadNode(p []byte, addr journal.Addr, _ bool) error {
+func (m *memory) ReadNode(p []byte, addr address.Addr, _ bool) error {
 	if m.reads++; m.broken {
 		return errs.ErrFailed
 	}
@@ -30,14 +30,14 @@ func (m *memory) ReadNode(p []byte, addr journal.Addr, _ bool) error {
 	return nil
 }
 
-func (m *memory) put(b []byte) (journal.Range, error) {
+func (m *memory) put(b []byte) (address.Range, error) {
 	m.bytes = append(m.bytes, b...)
-	return journal.Range{Addr: journal.Addr{Epoch: 1, Offset: int64(len(m.bytes) - len(b))}, Len: int64(len(b))}, nil
+	return address.Range{Addr: address.Addr{Epoch: 1, Offset: int64(len(m.bytes) - len(b))}, Len: int64(len(b))}, nil
 }
 
 type value struct {
 	text string
-	data journal.Range
+	data address.Range
 }
 
 func testKey(n int) []byte { return fmt.Appendf(nil, "%06d", n) }
@@ -73,7 +73,7 @@ func randomBatch(rng *rand.Rand, model map[string]value, keys int) (b Batch) {
 		default:
 			v := value{text: strings.Repeat("v", rng.IntN(1+MaxValue>>rng.IntN(3)))}
 			if rng.IntN(2) == 0 {
-				v.data = journal.Range{Addr: journal.Addr{Epoch: journal.Epoch(rng.IntN(3)), Offset: rng.Int64N(1 << 40)}, Len: 1 + rng.Int64N(1<<20)}
+				v.data = address.Range{Addr: address.Addr{Epoch: address.Epoch(rng.IntN(3)), Offset: rng.Int64N(1 << 40)}, Len: 1 + rng.Int64N(1<<20)}
 			}
 			b.Put(Item{testKey(at), []byte(v.text), v.data})
 			model[string(testKey(at))] = v
@@ -180,9 +180,9 @@ func TestAFailedPrepareOrWriteChangesNothing(t *testing.T) {
 
 	apply(t, &tree, b)
 	root, full, puts := tree.Freeze(), errors.New("full"), 0
-	require.ErrorIs(t, store.Write(root, func(b []byte) (journal.Range, error) {
+	require.ErrorIs(t, store.Write(root, func(b []byte) (address.Range, error) {
 		if puts++; puts > 2 {
-			return journal.Range{}, full
+			return address.Range{}, full
 		}
 		return source.put(b)
 	}), full)

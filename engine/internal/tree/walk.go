@@ -1,11 +1,11 @@
 package tree
 
-import "github.com/coppicefs/coppice/engine/internal/journal"
+import "github.com/coppicefs/coppice/engine/internal/address"
 
 // Walker is told of everything in a stored tree, in key order.
 type Walker struct {
 	// Enter is asked before each node is read, and may skip it. The node holds keys from least on.
-	Enter func(stored journal.Range, least []byte) bool
+	Enter func(stored address.Range, least []byte) bool
 	// Item is given each item.
 	Item func(Item)
 	// Unreadable is told of a node that cannot be loaded. The walk goes on after it.
