@@ -10,7 +10,7 @@ GOLANGCI_LINT = $(or $(wildcard $(TOOLS)/lint/bin/golangci-lint),go run github.c
 PROMTOOL := $(TOOLS)/prometheus/usr/bin/promtool
 # These need no cloud SDK, which would take minutes to build again for the race detector.
 RACY := ./attach ./client ./engine/... ./fuse ./internal/backoff ./internal/bufpool ./internal/host/... \
-	./internal/protocol/... ./internal/server/... ./nbd ./s3gw ./sandbox/internal/...
+	./internal/protocol/... ./internal/server/... ./nbd ./s3gw
 # Left to itself, the race detector maps new pages for each large allocation, which doubles its time in a virtual machine.
 export GORACE ?= clear_shadow_mmap_threshold=1073741824
 SEEDS ?= 10000

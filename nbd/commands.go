@@ -47,8 +47,8 @@ func (c *connection) change(r nbdwire.Request, payload []byte) error {
 
 func (c *connection) read(ctx context.Context, r nbdwire.Request) error {
 	err := c.check(r, engine.ErrInvalid)
-	if r.Length > MaxRequest {
-		err = fmt.Errorf("%w: a read must be at most %d bytes", engine.ErrInvalid, MaxRequest)
+	if r.Length > maxRequest {
+		err = fmt.Errorf("%w: a read must be at most %d bytes", engine.ErrInvalid, maxRequest)
 	}
 	if err == nil && !c.confirmed {
 		err = c.disk.Confirm()

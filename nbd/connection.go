@@ -123,8 +123,8 @@ func (c *connection) take(n int) ([]byte, error) {
 // receive reads all of a write's payload before it changes anything.
 func (c *connection) receive(ctx context.Context, r nbdwire.Request) error {
 	switch n := int(r.Length); {
-	case n > MaxRequest:
-		return fmt.Errorf("a write of %d bytes is larger than the limit of %d", n, MaxRequest)
+	case n > maxRequest:
+		return fmt.Errorf("a write of %d bytes is larger than the limit of %d", n, maxRequest)
 	case n <= bufferSize:
 		payload, err := c.take(n)
 		if err == nil {

@@ -163,7 +163,7 @@ func (h *handshake) info(ctx context.Context, in cryptobyte.String) error {
 
 	const smallest, preferred = 1, 4096
 	sizes := be.AppendUint16(nil, infoBlockSize)
-	sizes = be.AppendUint32(be.AppendUint32(be.AppendUint32(sizes, smallest), preferred), MaxRequest)
+	sizes = be.AppendUint32(be.AppendUint32(be.AppendUint32(sizes, smallest), preferred), maxRequest)
 	return errors.Join(
 		h.Reply(nbdwire.RepInfo, append(be.AppendUint16(nil, infoExport), export...)),
 		h.Reply(nbdwire.RepInfo, sizes),

@@ -30,13 +30,13 @@ import (
 )
 
 const (
-	// MaxRequest is the most bytes that one read or write may carry.
-	MaxRequest = engine.MaxWrite
+	// maxRequest is the most bytes that one read or write may carry.
+	maxRequest = engine.MaxWrite
 	// MaxConnections is the most clients at once. Any more are disconnected.
 	MaxConnections = 1024
 
 	// largeBuffers bounds the memory that all requests too large for a connection's own buffers take.
-	largeBuffers = 2 * MaxRequest
+	largeBuffers = 2 * maxRequest
 	// patience bounds a transfer that holds some of that memory.
 	patience = 30 * time.Second
 )
@@ -66,7 +66,7 @@ func NewServer(e *engine.Engine, log *slog.Logger) *Server {
 	return &Server{
 		engine: e, log: cmp.Or(log, slog.New(slog.DiscardHandler)), logged: rate.Sometimes{Interval: time.Second},
 		slots: semaphore.NewWeighted(MaxConnections), buffers: nbdwire.NewBufferBudget(largeBuffers),
-		coldBuffers: nbdwire.NewBufferBudget(MaxRequest), warnings: rate.NewLimiter(1, 100),
+		coldBuffers: nbdwire.NewBufferBudget(maxRequest), warnings: rate.NewLimiter(1, 100),
 	}
 }
 

@@ -137,7 +137,7 @@ func TestBadRequestsGetErrorsAndTheConnectionGoesOn(t *testing.T) {
 	c, readOnly := connect(t, address, "a"), connect(t, address, "a@c")
 	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdRead, Offset: diskSize - 1, Length: 2}, nil))
 	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdRead, Offset: 1<<64 - 1, Length: 2}, nil))
-	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdRead, Length: MaxRequest + 1}, nil))
+	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdRead, Length: maxRequest + 1}, nil))
 	require.EqualValues(t, nbdwire.ErrNoSpace, c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Offset: diskSize - 1, Length: 2}, []byte("no")))
 	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Flags: 1 << 15, Length: 2}, []byte("no")))
 	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdBlockStatus, Length: 1}, nil))
@@ -145,9 +145,9 @@ func TestBadRequestsGetErrorsAndTheConnectionGoesOn(t *testing.T) {
 	require.EqualValues(t, nbdwire.ErrPerm, readOnly.do(nbdwire.Request{Command: nbdwire.CmdWrite, Length: 2}, []byte("no")))
 	require.EqualValues(t, nbdwire.ErrPerm, readOnly.do(nbdwire.Request{Command: nbdwire.CmdTrim, Length: 2}, nil))
 
-	largest := bytes.Repeat([]byte("01234567"), MaxRequest/8)
-	require.Zero(t, c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Flags: nbdwire.CmdFlagFUA, Offset: 3, Length: MaxRequest}, largest))
-	require.True(t, bytes.Equal(largest, c.read(3, MaxRequest)))
+	largest := bytes.Repeat([]byte("01234567"), maxRequest/8)
+	require.Zero(t, c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Flags: nbdwire.CmdFlagFUA, Offset: 3, Length: maxRequest}, largest))
+	require.True(t, bytes.Equal(largest, c.read(3, maxRequest)))
 	require.Equal(t, "\x00\x000", string(c.read(1, 3)))
 }
 
@@ -156,7 +156,7 @@ func TestMalformedTrafficEndsOnlyItsConnectionAndChangesNothing(t *testing.T) {
 	bystander := connect(t, address, "a")
 	for name, traffic := range map[string][]byte{
 		"wrong magic":     make([]byte, nbdwire.RequestSize),
-		"oversized write": encode(nbdwire.Request{Command: nbdwire.CmdWrite, Length: MaxRequest + 1}),
+		"oversized write": encode(nbdwire.Request{Command: nbdwire.CmdWrite, Length: maxRequest + 1}),
 		"cut small write": append(encode(nbdwire.Request{Command: nbdwire.CmdWrite, Length: 100}), "part"...),
 		"cut large write": append(encode(nbdwire.Request{Command: nbdwire.CmdWrite, Length: 1 << 20}), bytes.Repeat([]byte("x"), 1<<19)...),
 	} {

@@ -5,7 +5,7 @@ import (
 
 	"github.com/spf13/pflag"
 
-	"github.com/coppicefs/coppice/sandbox"
+	"github.com/coppicefs/coppice/internal/server/sandbox"
 )
 
 // sandboxFlags are the flags of serve that describe its sandboxes' host.

@@ -30,7 +30,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/host/remote"
-	"github.com/coppicefs/coppice/sandbox"
+	"github.com/coppicefs/coppice/internal/server/sandbox"
 )
 
 func must[T any](v T, err error) T {

@@ -26,8 +26,8 @@ import (
 	"github.com/coppicefs/coppice/internal/protocol/result"
 	"github.com/coppicefs/coppice/internal/server/control"
 	"github.com/coppicefs/coppice/internal/server/monitor"
+	"github.com/coppicefs/coppice/internal/server/sandbox"
 	"github.com/coppicefs/coppice/internal/socket"
-	"github.com/coppicefs/coppice/sandbox"
 )
 
 // Config describes a node.

@@ -10,7 +10,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
-	"github.com/coppicefs/coppice/sandbox"
+	"github.com/coppicefs/coppice/internal/server/sandbox"
 )
 
 // withSandboxes opens the node's host, and puts it in front of the control API. The node must hold its data directory.

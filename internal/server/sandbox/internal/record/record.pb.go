@@ -2,7 +2,7 @@
 // versions:
 // 	protoc-gen-go v1.36.12
 // 	protoc        (unknown)
-// source: sandbox/internal/record/record.proto
+// source: internal/server/sandbox/internal/record/record.proto
 
 package record
 
@@ -45,7 +45,7 @@ type Record struct {
 
 func (x *Record) Reset() {
 	*x = Record{}
-	mi := &file_sandbox_internal_record_record_proto_msgTypes[0]
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[0]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -57,7 +57,7 @@ func (x *Record) String() string {
 func (*Record) ProtoMessage() {}
 
 func (x *Record) ProtoReflect() protoreflect.Message {
-	mi := &file_sandbox_internal_record_record_proto_msgTypes[0]
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[0]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -70,7 +70,7 @@ func (x *Record) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Record.ProtoReflect.Descriptor instead.
 func (*Record) Descriptor() ([]byte, []int) {
-	return file_sandbox_internal_record_record_proto_rawDescGZIP(), []int{0}
+	return file_internal_server_sandbox_internal_record_record_proto_rawDescGZIP(), []int{0}
 }
 
 func (x *Record) GetVersion() uint32 {
@@ -149,7 +149,7 @@ type Secret struct {
 
 func (x *Secret) Reset() {
 	*x = Secret{}
-	mi := &file_sandbox_internal_record_record_proto_msgTypes[1]
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[1]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -161,7 +161,7 @@ func (x *Secret) String() string {
 func (*Secret) ProtoMessage() {}
 
 func (x *Secret) ProtoReflect() protoreflect.Message {
-	mi := &file_sandbox_internal_record_record_proto_msgTypes[1]
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[1]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -174,7 +174,7 @@ func (x *Secret) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Secret.ProtoReflect.Descriptor instead.
 func (*Secret) Descriptor() ([]byte, []int) {
-	return file_sandbox_internal_record_record_proto_rawDescGZIP(), []int{1}
+	return file_internal_server_sandbox_internal_record_record_proto_rawDescGZIP(), []int{1}
 }
 
 func (x *Secret) GetHost() string {
@@ -216,7 +216,7 @@ type Snapshot struct {
 
 func (x *Snapshot) Reset() {
 	*x = Snapshot{}
-	mi := &file_sandbox_internal_record_record_proto_msgTypes[2]
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -228,7 +228,7 @@ func (x *Snapshot) String() string {
 func (*Snapshot) ProtoMessage() {}
 
 func (x *Snapshot) ProtoReflect() protoreflect.Message {
-	mi := &file_sandbox_internal_record_record_proto_msgTypes[2]
+	mi := &file_internal_server_sandbox_internal_record_record_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -241,7 +241,7 @@ func (x *Snapshot) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Snapshot.ProtoReflect.Descriptor instead.
 func (*Snapshot) Descriptor() ([]byte, []int) {
-	return file_sandbox_internal_record_record_proto_rawDescGZIP(), []int{2}
+	return file_internal_server_sandbox_internal_record_record_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Snapshot) GetCheckpoint() string {
@@ -286,11 +286,11 @@ func (x *Snapshot) GetSynced() bool {
 	return false
 }
 
-var File_sandbox_internal_record_record_proto protoreflect.FileDescriptor
+var File_internal_server_sandbox_internal_record_record_proto protoreflect.FileDescriptor
 
-const file_sandbox_internal_record_record_proto_rawDesc = "" +
+const file_internal_server_sandbox_internal_record_record_proto_rawDesc = "" +
 	"\n" +
-	"$sandbox/internal/record/record.proto\x12\x0fcoppice.sandbox\x1a\x14api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xba\x02\n" +
+	"4internal/server/sandbox/internal/record/record.proto\x12\x0fcoppice.sandbox\x1a\x14api/v1/sandbox.proto\x1a\x1fgoogle/protobuf/timestamp.proto\"\xba\x02\n" +
 	"\x06Record\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12-\n" +
 	"\asandbox\x18\x02 \x01(\v2\x13.coppice.v1.SandboxR\asandbox\x12\x0e\n" +
@@ -316,29 +316,29 @@ const file_sandbox_internal_record_record_proto_rawDesc = "" +
 	"\n" +
 	"state_size\x18\x04 \x01(\x03R\tstateSize\x12!\n" +
 	"\fstate_sha256\x18\x05 \x01(\fR\vstateSha256\x12\x16\n" +
-	"\x06synced\x18\x06 \x01(\bR\x06syncedB6Z4github.com/coppicefs/coppice/sandbox/internal/recordb\x06proto3"
+	"\x06synced\x18\x06 \x01(\bR\x06syncedBFZDgithub.com/coppicefs/coppice/internal/server/sandbox/internal/recordb\x06proto3"
 
 var (
-	file_sandbox_internal_record_record_proto_rawDescOnce sync.Once
-	file_sandbox_internal_record_record_proto_rawDescData []byte
+	file_internal_server_sandbox_internal_record_record_proto_rawDescOnce sync.Once
+	file_internal_server_sandbox_internal_record_record_proto_rawDescData []byte
 )
 
-func file_sandbox_internal_record_record_proto_rawDescGZIP() []byte {
-	file_sandbox_internal_record_record_proto_rawDescOnce.Do(func() {
-		file_sandbox_internal_record_record_proto_rawDescData = protoimpl.X.CompressGZIP(unsafe.Slice(unsafe.StringData(file_sandbox_internal_record_record_proto_rawDesc), len(file_sandbox_internal_record_record_proto_rawDesc)))
+func file_internal_server_sandbox_internal_record_record_proto_rawDescGZIP() []byte {
+	file_internal_server_sandbox_internal_record_record_proto_rawDescOnce.Do(func() {
+		file_internal_server_sandbox_internal_record_record_proto_rawDescData = protoimpl.X.CompressGZIP(unsafe.Slice(unsafe.StringData(file_internal_server_sandbox_internal_record_record_proto_rawDesc), len(file_internal_server_sandbox_internal_record_record_proto_rawDesc)))
 	})
-	return file_sandbox_internal_record_record_proto_rawDescData
+	return file_internal_server_sandbox_internal_record_record_proto_rawDescData
 }
 
-var file_sandbox_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
-var file_sandbox_internal_record_record_proto_goTypes = []any{
+var file_internal_server_sandbox_internal_record_record_proto_msgTypes = make([]protoimpl.MessageInfo, 3)
+var file_internal_server_sandbox_internal_record_record_proto_goTypes = []any{
 	(*Record)(nil),                // 0: coppice.sandbox.Record
 	(*Secret)(nil),                // 1: coppice.sandbox.Secret
 	(*Snapshot)(nil),              // 2: coppice.sandbox.Snapshot
 	(*v1.Sandbox)(nil),            // 3: coppice.v1.Sandbox
 	(*timestamppb.Timestamp)(nil), // 4: google.protobuf.Timestamp
 }
-var file_sandbox_internal_record_record_proto_depIdxs = []int32{
+var file_internal_server_sandbox_internal_record_record_proto_depIdxs = []int32{
 	3, // 0: coppice.sandbox.Record.sandbox:type_name -> coppice.v1.Sandbox
 	2, // 1: coppice.sandbox.Record.snapshot:type_name -> coppice.sandbox.Snapshot
 	1, // 2: coppice.sandbox.Record.secrets:type_name -> coppice.sandbox.Secret
@@ -351,26 +351,26 @@ var file_sandbox_internal_record_record_proto_depIdxs = []int32{
 	0, // [0:5] is the sub-list for field type_name
 }
 
-func init() { file_sandbox_internal_record_record_proto_init() }
-func file_sandbox_internal_record_record_proto_init() {
-	if File_sandbox_internal_record_record_proto != nil {
+func init() { file_internal_server_sandbox_internal_record_record_proto_init() }
+func file_internal_server_sandbox_internal_record_record_proto_init() {
+	if File_internal_server_sandbox_internal_record_record_proto != nil {
 		return
 	}
 	type x struct{}
 	out := protoimpl.TypeBuilder{
 		File: protoimpl.DescBuilder{
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
-			RawDescriptor: unsafe.Slice(unsafe.StringData(file_sandbox_internal_record_record_proto_rawDesc), len(file_sandbox_internal_record_record_proto_rawDesc)),
+			RawDescriptor: unsafe.Slice(unsafe.StringData(file_internal_server_sandbox_internal_record_record_proto_rawDesc), len(file_internal_server_sandbox_internal_record_record_proto_rawDesc)),
 			NumEnums:      0,
 			NumMessages:   3,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
-		GoTypes:           file_sandbox_internal_record_record_proto_goTypes,
-		DependencyIndexes: file_sandbox_internal_record_record_proto_depIdxs,
-		MessageInfos:      file_sandbox_internal_record_record_proto_msgTypes,
+		GoTypes:           file_internal_server_sandbox_internal_record_record_proto_goTypes,
+		DependencyIndexes: file_internal_server_sandbox_internal_record_record_proto_depIdxs,
+		MessageInfos:      file_internal_server_sandbox_internal_record_record_proto_msgTypes,
 	}.Build()
-	File_sandbox_internal_record_record_proto = out.File
-	file_sandbox_internal_record_record_proto_goTypes = nil
-	file_sandbox_internal_record_record_proto_depIdxs = nil
+	File_internal_server_sandbox_internal_record_record_proto = out.File
+	file_internal_server_sandbox_internal_record_record_proto_goTypes = nil
+	file_internal_server_sandbox_internal_record_record_proto_depIdxs = nil
 }

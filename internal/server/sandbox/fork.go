@@ -8,8 +8,8 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/sandbox/internal/egress"
-	"github.com/coppicefs/coppice/sandbox/internal/record"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/egress"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 )
 
 const maxForks = 1000

@@ -31,8 +31,8 @@ import (
 
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/sandbox/internal/egress"
-	"github.com/coppicefs/coppice/sandbox/internal/vmm"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/egress"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/vmm"
 )
 
 // Options describe a host.

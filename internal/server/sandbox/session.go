@@ -12,10 +12,10 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	"github.com/coppicefs/coppice/attach"
-	"github.com/coppicefs/coppice/sandbox/internal/egress"
-	"github.com/coppicefs/coppice/sandbox/internal/guest"
-	"github.com/coppicefs/coppice/sandbox/internal/record"
-	"github.com/coppicefs/coppice/sandbox/internal/vmm"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/egress"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/guest"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/vmm"
 )
 
 const (

@@ -10,7 +10,7 @@ import (
 
 	"github.com/google/renameio/v2"
 
-	"github.com/coppicefs/coppice/sandbox/internal/egress"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/egress"
 )
 
 // Guests trust the proxy's certificate authority for every site, so its key is a credential. Like secrets' values, it

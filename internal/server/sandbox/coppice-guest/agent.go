@@ -13,7 +13,7 @@ import (
 	"sync"
 	"time"
 
-	"github.com/coppicefs/coppice/sandbox/internal/guest"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/guest"
 )
 
 // localProxy is where commands find the proxy. The agent relays, so that it can end what a pause has cut off.

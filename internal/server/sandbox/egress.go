@@ -17,8 +17,8 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/sandbox/internal/egress"
-	"github.com/coppicefs/coppice/sandbox/internal/record"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/egress"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 )
 
 const maxRules, maxSecrets = 1000, 64

@@ -12,7 +12,7 @@ import (
 	"connectrpc.com/connect"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/sandbox/internal/guest"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/guest"
 )
 
 const (

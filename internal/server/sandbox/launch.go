@@ -17,10 +17,10 @@ import (
 	"github.com/coppicefs/coppice/attach"
 	"github.com/coppicefs/coppice/engine"
 	"github.com/coppicefs/coppice/internal/protocol/result"
-	"github.com/coppicefs/coppice/sandbox/internal/egress"
-	"github.com/coppicefs/coppice/sandbox/internal/guest"
-	"github.com/coppicefs/coppice/sandbox/internal/record"
-	"github.com/coppicefs/coppice/sandbox/internal/vmm"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/egress"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/guest"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/vmm"
 )
 
 // bootTime allows for a guest that is emulated, on a busy host.

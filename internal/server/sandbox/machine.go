@@ -13,7 +13,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/sandbox/internal/vmm"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/vmm"
 )
 
 // A machine disk is a block disk, and is holes wherever its content is zeros:

@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"time"
 
-	"github.com/coppicefs/coppice/sandbox/internal/guest"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/guest"
 )
 
 // This file calls the agent in a guest.

@@ -7,7 +7,7 @@ import (
 	"connectrpc.com/connect"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/sandbox/internal/record"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 )
 
 // service is the API's SandboxService. This file has its plainer calls.

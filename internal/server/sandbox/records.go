@@ -10,7 +10,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
-	"github.com/coppicefs/coppice/sandbox/internal/record"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 )
 
 // Records are in a tenant of their own, so they are replicated and restored with the disks, and no other tenant's token

@@ -16,9 +16,9 @@ import (
 	"google.golang.org/protobuf/types/known/timestamppb"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/sandbox/internal/guest"
-	"github.com/coppicefs/coppice/sandbox/internal/record"
-	"github.com/coppicefs/coppice/sandbox/internal/vmm"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/guest"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/vmm"
 )
 
 // ownLabel is on the checkpoints and the machine disks that a host makes. Its value is the sandbox's name.

@@ -11,7 +11,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/client"
-	"github.com/coppicefs/coppice/sandbox/internal/record"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 )
 
 // A sandbox's states.

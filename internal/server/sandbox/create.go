@@ -17,7 +17,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/attach"
 	"github.com/coppicefs/coppice/engine"
-	"github.com/coppicefs/coppice/sandbox/internal/record"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 )
 
 const (

@@ -10,7 +10,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"github.com/coppicefs/coppice/sandbox/internal/guest"
+	"github.com/coppicefs/coppice/internal/server/sandbox/internal/guest"
 )
 
 const tapName, tunDevice = "tap0", "/dev/net/tun"
