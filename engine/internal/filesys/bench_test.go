@@ -4,9 +4,9 @@ import (
 	"strconv"
 	"testing"
 
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/filesys/fstest"
-	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/vfs"
 )
 
@@ -51,7 +51,7 @@ func BenchmarkWriteExtent(b *testing.B) {
 	fs, names := filled(b)
 	ino := fs.Stat(names[0]).Ino
 	for i := int64(0); b.Loop(); i++ {
-		data := []journal.Range{{Addr: journal.Addr{Epoch: 1, Offset: i * block}, Len: block}}
+		data := []address.Range{{Addr: address.Addr{Epoch: 1, Offset: i * block}, Len: block}}
 		fs.MustEdit(func(txn *filesys.Txn) error {
 			return fstest.Must(txn.EditFile(ino, false)).Write(i*7919%blocks*block, data)
 		})

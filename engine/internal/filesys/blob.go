@@ -3,7 +3,7 @@ package filesys
 import (
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 )
 
@@ -13,7 +13,7 @@ const MaxInline = 512
 // Blob locates a value of any length, such as a symbolic link's target or an extended attribute's value.
 type Blob struct {
 	inline []byte
-	stored journal.Range
+	stored address.Range
 }
 
 // NewBlob prepares a value to be put in the tree. It stores a long one as data.

@@ -1,8 +1,8 @@
 package filesys
 
 import (
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/fskey"
-	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -68,7 +68,7 @@ func (c Content) Extend(size int64) error {
 }
 
 // Write places data that was just added to the journal at offset.
-func (c Content) Write(offset int64, data []journal.Range) error {
+func (c Content) Write(offset int64, data []address.Range) error {
 	c.t.Fresh = data[0]
 	extents := make([]Extent, len(data))
 	end := offset

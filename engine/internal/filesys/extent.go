@@ -1,8 +1,8 @@
 package filesys
 
 import (
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/fskey"
-	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/engine/internal/wire"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -12,7 +12,7 @@ import (
 // the one that covers an offset is the first after it.
 type Extent struct {
 	From, To int64
-	Data     journal.Range // empty for zeros that were allocated but not written
+	Data     address.Range // empty for zeros that were allocated but not written
 	// Remote is set instead if the bytes are those at the same offsets in the file's object in a linked bucket.
 	Remote bool
 }

@@ -4,8 +4,8 @@ import (
 	"slices"
 	"time"
 
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/fskey"
-	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -13,7 +13,7 @@ import (
 // Data keeps bytes outside the tree.
 type Data interface {
 	Reader
-	Put(p []byte) (journal.Range, error)
+	Put(p []byte) (address.Range, error)
 }
 
 // Totals are the counters that are stored with a tree.
@@ -45,7 +45,7 @@ type Txn struct {
 	// Orphaned is set to an inode that the operation left in use but with no name.
 	Orphaned Ino
 	// Fresh is the first range that the operation added to the journal, and that no tree holds yet.
-	Fresh journal.Range
+	Fresh address.Range
 	// Batch holds the edits so far, except for those to inodes, which Finish adds.
 	Batch tree.Batch
 
@@ -119,9 +119,9 @@ func (t *Txn) Destroy(ino Ino) {
 }
 
 // PutData adds bytes to the journal, for an item of this transaction to point to.
-func (t *Txn) PutData(p []byte) (journal.Range, error) {
+func (t *Txn) PutData(p []byte) (address.Range, error) {
 	stored, err := t.Data.Put(p)
-	if t.Fresh == (journal.Range{}) {
+	if t.Fresh == (address.Range{}) {
 		t.Fresh = stored
 	}
 	return stored, err

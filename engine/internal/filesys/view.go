@@ -14,8 +14,8 @@ package filesys
 import (
 	"bytes"
 
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/fskey"
-	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
@@ -34,7 +34,7 @@ const (
 
 // Reader reads the bytes that a tree points to.
 type Reader interface {
-	ReadAt(p []byte, addr journal.Addr) error
+	ReadAt(p []byte, addr address.Addr) error
 }
 
 // View reads one file system.

@@ -59,7 +59,8 @@ func (v View) nextFileIn(dir vfs.Ino, base, from string) (keyedFile, error) {
 // nextFileBelow is nextFileIn for the subdirectory with a name, if there is one. The name comes from a client's
 // prefix, so it may be any string.
 func (v View) nextFileBelow(dir vfs.Ino, base, name, from string) (keyedFile, error) {
-	if filesys.CheckName(name) != nil {
+	canExist := filesys.CheckName(name) == nil
+	if !canExist {
 		return keyedFile{}, nil
 	}
 	e, err := v.Find(dir, name)

@@ -10,8 +10,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
-	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/vfs"
@@ -40,16 +40,16 @@ type Data struct {
 }
 
 // Put is part of filesys.Data.
-func (d *Data) Put(p []byte) (journal.Range, error) {
+func (d *Data) Put(p []byte) (address.Range, error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	addr := journal.Addr{Epoch: 1, Offset: int64(len(d.bytes))}
+	addr := address.Addr{Epoch: 1, Offset: int64(len(d.bytes))}
 	d.bytes = append(d.bytes, p...)
-	return journal.Range{Addr: addr, Len: int64(len(p))}, nil
+	return address.Range{Addr: addr, Len: int64(len(p))}, nil
 }
 
 // ReadAt is part of filesys.Data.
-func (d *Data) ReadAt(p []byte, addr journal.Addr) error {
+func (d *Data) ReadAt(p []byte, addr address.Addr) error {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.Reads++
@@ -177,7 +177,7 @@ func (fs *FS) WriteAt(ino vfs.Ino, p []byte, offset int64) error {
 		if err != nil {
 			return err
 		}
-		return content.Write(offset, []journal.Range{stored})
+		return content.Write(offset, []address.Range{stored})
 	})
 }
 
