@@ -169,7 +169,8 @@ func (n *simNode) options() Options {
 	opts := Options{
 		fs:          hookFS{host.fs(), func(f vfs.File) vfs.File { return slowFile{f, c.seed, name} }},
 		segmentSize: 128 << 10, packBytes: 256 << 10,
-		Bucket: l, CacheSize: MinCacheSize, Grace: -1, Log: slog.New(slog.NewTextHandler(&c.log, nil)).With("at", n.Name),
+		Bucket: l, CacheSize: MinCacheSize, Grace: -1,
+		Log: slog.New(slog.NewTextHandler(&c.log, nil)).With("at", n.Name),
 	}
 	host.place.locate(&opts)
 	n.adjust(&opts)

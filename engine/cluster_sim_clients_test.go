@@ -24,7 +24,8 @@ type simClient struct {
 	steps uint64
 }
 
-// work keeps to a timetable, and skips the steps for which it is late. It gives up for good on an engine that keeps it waiting.
+// work keeps to a timetable, and skips the steps for which it is late. It gives up for good on an engine that keeps it
+// waiting.
 func (c *simClient) work(ctx context.Context) {
 	abandoned := map[*Engine]bool{}
 	next := time.Now()
@@ -204,7 +205,8 @@ func (c *simClient) readNames() error {
 	}
 	for client, number := range numbers {
 		if number < least[client] {
-			c.breaks("%s gave rename %d of client %d, and %d had been synced", c.run.address, number, client, least[client])
+			c.breaks("%s gave rename %d of client %d, and %d had been synced", c.run.address, number, client,
+				least[client])
 		}
 	}
 	return nil
@@ -305,7 +307,9 @@ func (s *Simulation) history() []porcupine.Operation {
 	for _, op := range s.operations {
 		seen[op.Output] = op.Output != ""
 	}
-	return slices.DeleteFunc(s.operations, func(op porcupine.Operation) bool { return op.Output == unknown && !seen[op.Input.(swap).value] })
+	return slices.DeleteFunc(s.operations, func(op porcupine.Operation) bool {
+		return op.Output == unknown && !seen[op.Input.(swap).value]
+	})
 }
 
 var registers = porcupine.Model{

@@ -38,7 +38,9 @@ func TestClusterHistoriesReplayEachChangeOfALeaseExactlyOnce(t *testing.T) {
 		var mounts []*clusterMount
 		var clients []func(context.Context)
 		for i := range uint64(clusterMounts) {
-			m := &clusterMount{t: t, cluster: s, serving: &serving, name: fmt.Sprint("m", i), rng: rand.New(rand.NewPCG(seed, i))}
+			m := &clusterMount{
+				t: t, cluster: s, serving: &serving, name: fmt.Sprint("m", i), rng: rand.New(rand.NewPCG(seed, i)),
+			}
 			m.open()
 			defer func() { assert.NoError(t, m.files.Close()) }()
 			mounts, clients = append(mounts, m), append(clients, m.work)
@@ -105,7 +107,8 @@ func (m *clusterMount) work(ctx context.Context) {
 }
 
 func (m *clusterMount) step() error {
-	if err := m.files.Rename(vfs.Root, m.lines[len(m.lines)-1], vfs.Root, m.nextLine(), vfs.RenameNoReplace); err != nil {
+	if err := m.files.Rename(vfs.Root, m.lines[len(m.lines)-1], vfs.Root, m.nextLine(),
+		vfs.RenameNoReplace); err != nil {
 		return err
 	}
 	if err := m.appendLine(); err != nil {

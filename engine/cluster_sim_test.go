@@ -24,7 +24,8 @@ import (
 
 var (
 	clusterSeeds   = flag.Uint64("cluster-seeds", 12, "how many histories the cluster's simulation runs")
-	clusterRepeats = flag.Int("cluster-repeats", 0, "how many times to run each seed, to measure how well failures repeat")
+	clusterRepeats = flag.Int("cluster-repeats", 0, "how many times to run each seed, to measure how well "+
+		"failures repeat")
 )
 
 // Clients write blocks, swap objects, rename files, take checkpoints and roll back. Meanwhile the network delays,

@@ -114,8 +114,8 @@ func (p Position) Addr() Addr {
 	return Addr{Epoch: p.Epoch, Offset: FromFileOffset(max(p.Byte, p.Byte-p.Byte%BlockSize+HeaderSize))}
 }
 
-// The journal's files are blocks, each of which opens with a header. Addresses skip those headers, so a record's payload
-// is one unbroken range of addresses, however many blocks hold it.
+// The journal's files are blocks, each of which opens with a header. Addresses skip those headers, so a record's
+// payload is one unbroken range of addresses, however many blocks hold it.
 const (
 	BlockSize     = 4096
 	HeaderSize    = 12

@@ -18,7 +18,8 @@ const (
 	// ChunkSize is the least that one request fetches, and what one file of the cache holds. It takes little longer to
 	// fetch than 4 KiB would, and neighbouring bytes tend to be read together.
 	ChunkSize = 1 << 20
-	// MaxChunks is the most chunks in one request. Larger requests cost less for each byte, but their readers wait longer.
+	// MaxChunks is the most chunks in one request. Larger requests cost less for each byte, but their readers wait
+	// longer.
 	MaxChunks = 4
 )
 
@@ -64,7 +65,8 @@ func New(life context.Context, opts Options) *Fetcher {
 // Read fills p from an object. If it would have to wait for the bucket and may not, it fails with errs.ErrCold.
 func (f *Fetcher) Read(ctx context.Context, o Object, p []byte, offset int64, wait bool) error {
 	if offset+int64(len(p)) > o.Size() {
-		return errs.New(errs.ErrDamaged, "a read of %d bytes at %d passes the end of an object of %d", len(p), offset, o.Size())
+		return errs.New(errs.ErrDamaged, "a read of %d bytes at %d passes the end of an object of %d", len(p), offset,
+			o.Size())
 	}
 	for len(p) > 0 {
 		index, skip := offset/ChunkSize, offset%ChunkSize

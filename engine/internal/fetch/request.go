@@ -39,10 +39,12 @@ type request struct {
 
 // join returns the request for a chunk, or nil. The caller must release it.
 func (f *Fetcher) join(o Object, index int64) *request {
-	name := o.ChunkName(index)
 	f.mu.Lock()
 	defer f.mu.Unlock()
-	r := f.active[name]
+	if len(f.active) == 0 { // Reads from a warm cache need not build the chunk's name here.
+		return nil
+	}
+	r := f.active[o.ChunkName(index)]
 	if r != nil {
 		r.refs.Add(1)
 	}
@@ -58,7 +60,9 @@ func (f *Fetcher) joinOrAdd(o Object, first, n int64) (r *request, isNew bool) {
 		r.refs.Add(1)
 		return r, false
 	}
-	r = &request{object: o, first: first, done: make(chan struct{}), consumed: make(chan struct{}), ended: make(chan struct{})}
+	r = &request{
+		object: o, first: first, done: make(chan struct{}), consumed: make(chan struct{}), ended: make(chan struct{}),
+	}
 	r.stopRetaining = sync.OnceFunc(func() { close(r.consumed) })
 	r.refs.Store(2)
 	for index := first; index < first+n; index++ {

@@ -34,7 +34,8 @@ func (k Keyring) Codec(name string, number uint32) (Codec, error) {
 	case number == 0:
 		return NewCodec(name, nil), nil
 	case number > k.Newest():
-		return Codec{}, errs.New(errs.ErrDamaged, "%s needs data key %d, and the store has %d", name, number, k.Newest())
+		return Codec{}, errs.New(errs.ErrDamaged, "%s needs data key %d, and the store has %d", name, number,
+			k.Newest())
 	}
 	return NewCodec(name, k[(number-1)*keySize:][:keySize]), nil
 }

@@ -54,7 +54,9 @@ func (s *Snapshot) Live(shelf record.Shelf, from, to journal.Addr, visit func(jo
 			return visit(node)
 		})
 	}
-	return eachRun(s.db, span{from: windowOf(shelf.Home, from).key(), to: window{shelf.Home, to}.key()}, func(r journal.Range, _ int64) error {
+	return eachRun(s.db, span{
+		from: windowOf(shelf.Home, from).key(), to: window{shelf.Home, to}.key(),
+	}, func(r journal.Range, _ int64) error {
 		r = r.Clip(from, to)
 		if r.Len == 0 {
 			return nil

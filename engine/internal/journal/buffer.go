@@ -6,7 +6,8 @@ const bufferSize = 256 << 10 // appended bytes gathered into one write
 type buffer struct {
 	buf      []byte // the bytes from bufStart to the tail
 	bufStart int64
-	// While behind is set, another goroutine is writing the spare, which holds the bytes just before bufStart. It takes no lock.
+	// While behind is set, another goroutine is writing the spare, which holds the bytes just before bufStart. It takes
+	// no lock.
 	spare  []byte
 	behind chan error
 }

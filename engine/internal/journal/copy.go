@@ -56,7 +56,8 @@ func (c *Copy) Resume(synced, writeOffset int64) error {
 func (c *Copy) Erase(from int64) error {
 	c.space = space{allocated: from}
 	for fileOffset := from; fileOffset < c.reach; fileOffset += int64(len(zeros)) {
-		if err := c.files.writeAt(zeros[:min(int64(len(zeros)), c.reach-fileOffset)], fileOffset, keepCached); err != nil {
+		if err := c.files.writeAt(zeros[:min(int64(len(zeros)), c.reach-fileOffset)], fileOffset,
+			keepCached); err != nil {
 			return errs.New(errs.ErrFailed, "erase the journal's tail: %w", err)
 		}
 	}
@@ -92,7 +93,8 @@ func (c *Copy) writeSmall(bytes []byte, fileOffset, end int64) error {
 	return c.space.prewrite(c.files, end)
 }
 
-// writeBulk passes the host's cache by, since a follower serves no reads. The last block stays, for the next batch to finish.
+// writeBulk passes the host's cache by, since a follower serves no reads. The last block stays, for the next batch to
+// finish.
 func (c *Copy) writeBulk(bytes []byte, fileOffset, end int64) error {
 	whole := end - end%blockSize
 	if err := c.files.writeAt(bytes[:whole-fileOffset], fileOffset, bypassCache); err != nil {

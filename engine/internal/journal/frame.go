@@ -67,7 +67,9 @@ func checksum(id ID, fileOffset int64, body []byte) uint32 {
 func appendRecord(buf []byte, fileOffset int64, epoch Epoch, kind Kind, payload []byte) ([]byte, Range) {
 	pad := padding(fileOffset)
 	buf, fileOffset = append(buf, make([]byte, pad)...), fileOffset+pad
-	stored := Range{Addr: Addr{Epoch: epoch, Offset: address.FromFileOffset(fileOffset + headerSize)}, Len: int64(len(payload))}
+	stored := Range{
+		Addr: Addr{Epoch: epoch, Offset: address.FromFileOffset(fileOffset + headerSize)}, Len: int64(len(payload)),
+	}
 
 	for flags := byte(kind) | flagFirst; flags&flagLast == 0; flags &^= flagFirst {
 		n := min(len(payload), int(blockCapacity-fileOffset%blockSize))
@@ -116,7 +118,8 @@ func (f fragment) intact(id ID, fileOffset int64) bool {
 // and how far in it starts. It tries every byte, since a damaged length leads nowhere.
 func nextIntact(id ID, rest []byte, fileOffset int64) (fragment, int) {
 	for at := range rest {
-		if f := cutFragment(rest[at:]); f != nil && (at == 0 || f.version() == frameVersion) && f.intact(id, fileOffset+int64(at)) {
+		if f := cutFragment(rest[at:]); f != nil && (at == 0 || f.version() == frameVersion) &&
+			f.intact(id, fileOffset+int64(at)) {
 			return f, at
 		}
 	}

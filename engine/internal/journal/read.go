@@ -26,12 +26,13 @@ func (j *Journal) ReadAt(p []byte, addr Addr) error {
 	return j.read(p, addr, keepCached)
 }
 
-// TryReadAt is ReadAt, but a small read fails with ErrCold rather than wait for the host's disk, so that many can wait at once.
+// TryReadAt is ReadAt, but a small read fails with ErrCold rather than wait for the host's disk, so that many can wait
+// at once.
 func (j *Journal) TryReadAt(p []byte, addr Addr) error {
 	if len(p) >= bulkRead {
 		return j.ReadOnce(p, addr)
 	}
-	return j.read(p, addr, onlyIfKept)
+	return j.read(p, addr, onlyIfCached)
 }
 
 // ReadOnce is ReadAt, but adds nothing to the host's page cache.

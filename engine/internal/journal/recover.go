@@ -59,7 +59,8 @@ func (r *recovery) scan(from, known Position) (Epoch, error) {
 	case err != nil:
 		return 0, errs.New(errs.ErrFailed, "list the journal: %w", err)
 	case end < known.Byte:
-		return 0, errs.New(errs.ErrDamaged, "the journal ends before %s, which had been synced; restore the missing files",
+		return 0, errs.New(errs.ErrDamaged, "the journal ends before %s, which had been synced; restore the "+
+			"missing files",
 			files.describe(known.Byte))
 	}
 	files.first = floor - floor%files.size

@@ -131,14 +131,16 @@ type caching int
 const (
 	keepCached caching = iota
 	bypassCache
-	onlyIfKept // a read fails rather than wait for the disk
+	onlyIfCached // a read fails rather than wait for the disk
 )
 
 type transfer func(uncached.File, []byte, int64) (int, error)
 
 // readAt fills p. Bytes that no file holds read as zeros, which never verify.
 func (s *segments) readAt(p []byte, fileOffset int64, how caching) error {
-	read := [...]transfer{keepCached: uncached.File.ReadAt, bypassCache: uncached.ReadAt, onlyIfKept: uncached.TryReadAt}[how]
+	read := [...]transfer{
+		keepCached: uncached.File.ReadAt, bypassCache: uncached.ReadAt, onlyIfCached: uncached.TryReadAt,
+	}[how]
 	return s.each(fileOffset, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.reader(start)
 		if errors.Is(err, fs.ErrNotExist) {

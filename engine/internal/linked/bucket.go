@@ -179,7 +179,9 @@ func (b *bucket) describe(ctx context.Context, key string) (*backends.Entry, err
 }
 
 func (b *bucket) read(ctx context.Context, object *record.Plain, offset int64, p []byte) error {
-	return b.do(ctx, true, func(ctx context.Context, o backends.Origin) error { return o.Read(ctx, entryOf(object), offset, p) })
+	return b.do(ctx, true, func(ctx context.Context, o backends.Origin) error {
+		return o.Read(ctx, entryOf(object), offset, p)
+	})
 }
 
 func (b *bucket) write(ctx context.Context, w backends.Write) (e backends.Entry, err error) {

@@ -109,7 +109,8 @@ func freeName(t *filesys.Txn, dir filesys.Ino, key string) (string, error) {
 }
 
 var errPartlyGone = errs.New(errs.ErrStale,
-	"somebody else replaced or deleted the object that holds the rest of this file; save what was written to it, and remove it")
+	"somebody else replaced or deleted the object that holds the rest of this file; save what was written to it, and "+
+		"remove it")
 
 // copyIn copies the inode's remote bytes into the tree. If an outsider has taken those away, a file with no bytes of
 // its own is removed, since it was only the outsider's object under another name or mode.

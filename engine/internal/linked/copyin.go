@@ -38,9 +38,11 @@ func (v *Visitor) copyInFrom(ctx context.Context, ino filesys.Ino, spare *record
 			buffer = make([]byte, min(chunkSize, object.GetSize()))
 		}
 		p := buffer[:min(int64(len(buffer)), chunkSize-next.From%chunkSize, object.GetSize()-next.From)]
-		if err := v.link.readInOrder(ctx, stream, object, p, next.From); errors.Is(err, ErrGone) && !v.hasSource(ino, source.GetObject()) {
+		err := v.link.readInOrder(ctx, stream, object, p, next.From)
+		if errors.Is(err, ErrGone) && !v.hasSource(ino, source.GetObject()) {
 			continue
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 		stored := false
@@ -105,7 +107,9 @@ func (v *Visitor) BeforeWrite(ctx context.Context, ino filesys.Ino) error {
 func (v *Visitor) Materialize(ctx context.Context) error {
 	const batch = 16
 	for after := filesys.Ino(0); ; {
-		inodes, err := get(v.tree(), func(view filesys.View) ([]filesys.Ino, error) { return view.Inodes(after, batch) })
+		inodes, err := get(v.tree(), func(view filesys.View) ([]filesys.Ino, error) {
+			return view.Inodes(after, batch)
+		})
 		if err != nil || len(inodes) == 0 {
 			return err
 		}

@@ -44,7 +44,8 @@ func (v *Visitor) describe(ctx context.Context, ino filesys.Ino) error {
 
 // describeAll describes several inodes at once. It returns each inode's failure, or an error that applies to them all.
 func (v *Visitor) describeAll(ctx context.Context, inodes []filesys.Ino) (failures []error, err error) {
-	objects, found, failures := make([]*record.Plain, len(inodes)), make([]linkfs.Found, len(inodes)), make([]error, len(inodes))
+	objects, found := make([]*record.Plain, len(inodes)), make([]linkfs.Found, len(inodes))
+	failures = make([]error, len(inodes))
 	if err := v.tree().Read(func(view filesys.View) (err error) {
 		for i := 0; i < len(inodes) && err == nil; i++ {
 			objects[i], err = linkfs.ProvisionalObject(view, inodes[i])
@@ -78,7 +79,8 @@ func (v *Visitor) readAttrs(ctx context.Context, o *record.Plain) (f linkfs.Foun
 	f = linkfs.Found{Plain: l.provisional(o).Plain}
 	current, err := l.bucket.describe(ctx, o.GetKey())
 	switch {
-	case err != nil && !errors.Is(err, backends.ErrRefused): // The store refuses to describe an object that its owner encrypted.
+	// An object that is encrypted with a key of its own is refused, and keeps the defaults.
+	case err != nil && !errors.Is(err, backends.ErrRefused):
 		return f, err
 	case current != nil && (isFolder || tagOf(current) == o.GetTag()):
 		f = l.found(*current)

@@ -15,7 +15,9 @@ import (
 // claimFolders gives each directory on a route the folder of its path, from the top down.
 func (j *job) claimFolders(route filesys.Route) error {
 	for i, e := range route {
-		if err := j.withKey(linkfs.KeyOf(route[:i+1]), func(key string) error { return j.claim(e.Ino, key) }); err != nil {
+		if err := j.withKey(linkfs.KeyOf(route[:i+1]), func(key string) error {
+			return j.claim(e.Ino, key)
+		}); err != nil {
 			return err
 		}
 	}

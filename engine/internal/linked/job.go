@@ -39,7 +39,8 @@ func (j *job) run() error {
 	for range tries {
 		s, err := j.stateOf(j.ino)
 		if err == nil && s.Provisional {
-			err = j.diskVisitor().await(j.ctx, importRequest{need: filesys.NeedAttrs, dirent: dirent{dir: j.ino}}, requestTimeout)
+			err = j.diskVisitor().await(j.ctx, importRequest{need: filesys.NeedAttrs, dirent: dirent{dir: j.ino}},
+				requestTimeout)
 			if err == nil {
 				continue
 			}

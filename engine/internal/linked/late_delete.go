@@ -12,7 +12,8 @@ import (
 )
 
 // A store may carry out a delete long after the request has timed out, and no condition stops that once the key holds
-// the same version again. So a file that takes such a key keeps all its bytes here, and is sent again if it goes missing.
+// the same version again. So a file that takes such a key keeps all its bytes here, and is sent again if it goes
+// missing.
 
 const (
 	// lateDeleteWindow is as long as S3 and Azure accept a signed request.
@@ -56,7 +57,9 @@ func (j *job) uncertainUntil(key string) (until time.Time, err error) {
 }
 
 func hasUncertainDeletes(disk Disk) (bool, error) {
-	uncertain, err := get(disk, func(v filesys.View) ([]linkfs.UncertainDelete, error) { return linkfs.UncertainDeletes(v, "", 1) })
+	uncertain, err := get(disk, func(v filesys.View) ([]linkfs.UncertainDelete, error) {
+		return linkfs.UncertainDeletes(v, "", 1)
+	})
 	return len(uncertain) > 0, err
 }
 

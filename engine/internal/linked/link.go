@@ -154,7 +154,8 @@ type Link struct {
 // New returns a Link, and makes no request. The Link lasts until it is closed, or ctx ends.
 func New(ctx context.Context, commons *Commons, host Host, info *record.Entry) *Link {
 	l := &Link{
-		Commons: commons, host: host, settings: info.GetLink(), name: info.GetName(), tenant: info.GetTenant(), created: info.GetCreatedUnixNano(),
+		Commons: commons, host: host, settings: info.GetLink(), name: info.GetName(), tenant: info.GetTenant(),
+		created: info.GetCreatedUnixNano(),
 	}
 	l.ended, l.end = context.WithCancel(ctx)
 	l.bucket.link = l

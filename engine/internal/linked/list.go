@@ -90,13 +90,16 @@ func (v *Visitor) probe(ctx context.Context, at dirent) error {
 	keys := []string{path, path + "/"}
 	entries, err := v.link.find(ctx, path)
 	if err == nil && v.live() {
-		err = m.remove(slices.DeleteFunc(slices.Clone(keys), func(key string) bool { return hasKey(entries, key) }), true)
+		err = m.remove(slices.DeleteFunc(slices.Clone(keys), func(key string) bool {
+			return hasKey(entries, key)
+		}), true)
 	}
 	if err == nil {
 		err = m.add(entries, keys, false)
 	}
 	// A rollback can take from a branch what it has been given, so only the absence of a name lasts there.
-	if changed, failure := m.undo(nil, keys); err == nil && failure == nil && (v.live() || len(entries)+len(changed) == 0) {
+	if changed, failure := m.undo(nil, keys); err == nil && failure == nil &&
+		(v.live() || len(entries)+len(changed) == 0) {
 		v.lock()
 		defer v.mu.Unlock()
 		v.names.Add(at, began)
@@ -105,7 +108,9 @@ func (v *Visitor) probe(ctx context.Context, at dirent) error {
 }
 
 func hasKey(entries []backends.Entry, key string) bool {
-	_, found := slices.BinarySearchFunc(entries, key, func(e backends.Entry, key string) int { return strings.Compare(e.Key, key) })
+	_, found := slices.BinarySearchFunc(entries, key, func(e backends.Entry, key string) int {
+		return strings.Compare(e.Key, key)
+	})
 	return found
 }
 
@@ -163,7 +168,8 @@ func (m *merge) usable(entries []backends.Entry) (found []linkfs.Found) {
 			l.skipped.add(e.Key, "the store listed it in the wrong folder")
 		case linkfs.IsFolder(e.Key):
 			found = append(found, l.provisional(l.folder(e.Key)))
-		case e.Version == "" || len(e.Version) > maxVersionBytes || !utf8.ValidString(string(e.Version)) || filesys.CheckSpan(0, e.Size) != nil:
+		case e.Version == "" || len(e.Version) > maxVersionBytes || !utf8.ValidString(string(e.Version)) ||
+			filesys.CheckSpan(0, e.Size) != nil:
 			l.skipped.add(e.Key, "the store gave it no usable version or size")
 		case e.Properties == nil || isSymlink(l.found(e).Plain):
 			found = append(found, l.provisional(plainOf(e)))
@@ -208,7 +214,9 @@ func (m *merge) undo(found []linkfs.Found, more []string) ([]linkfs.Found, error
 // addChanged adds what the linked disk has deleted or moved since, and a listing therefore lacks.
 func (m *merge) addChanged() error {
 	for after := ""; ; {
-		keys, err := get(m.link.host.Past(), func(v filesys.View) ([]string, error) { return linkfs.ChangedIn(v, m.folder, after, pageSize) })
+		keys, err := get(m.link.host.Past(), func(v filesys.View) ([]string, error) {
+			return linkfs.ChangedIn(v, m.folder, after, pageSize)
+		})
 		if err != nil || len(keys) == 0 {
 			return err
 		}
@@ -263,8 +271,9 @@ func (m *merge) add(entries []backends.Entry, more []string, listed bool) error 
 	}, listed)
 }
 
-// withoutEmptyFolders drops the folders that are new to a listed directory and hold no object. MinIO goes on listing one
-// whose objects have old versions, or in which a put was cut off, so a directory that was removed or renamed would come back.
+// withoutEmptyFolders drops the folders that are new to a listed directory and hold no object. MinIO goes on listing
+// one whose objects have old versions, or in which a put was cut off, so a directory that was removed or renamed would
+// come back.
 func (m *merge) withoutEmptyFolders(found []linkfs.Found) ([]linkfs.Found, error) {
 	var newFolders []int
 	if err := m.tree().Read(func(v filesys.View) error {
@@ -298,12 +307,16 @@ const hiddenByFolder = "a folder has the same name"
 // removeMissing takes from the linked disk the keys of a span that a page lacks.
 func (m *merge) removeMissing(page []backends.Entry, after, through string, certain bool) error {
 	for after < through {
-		keys, err := get(m.tree(), func(v filesys.View) ([]string, error) { return linkfs.KnownIn(v, m.folder, after, pageSize) })
+		keys, err := get(m.tree(), func(v filesys.View) ([]string, error) {
+			return linkfs.KnownIn(v, m.folder, after, pageSize)
+		})
 		if err != nil || len(keys) == 0 {
 			return err
 		}
 		after = keys[len(keys)-1]
-		if err := m.remove(slices.DeleteFunc(keys, func(key string) bool { return key > through || hasKey(page, key) }), certain); err != nil {
+		if err := m.remove(slices.DeleteFunc(keys, func(key string) bool {
+			return key > through || hasKey(page, key)
+		}), certain); err != nil {
 			return err
 		}
 	}

@@ -33,7 +33,8 @@ const (
 var outdatedNames = []string{"md5chksum", "s3cmd-attrs"}
 
 func entryOf(o *record.Plain) backends.Entry {
-	return backends.Entry{Object: backends.Object{Key: o.GetKey(), Size: o.GetSize(), Version: backends.Version(o.GetTag())}, VersionID: o.GetVersionId()}
+	object := backends.Object{Key: o.GetKey(), Size: o.GetSize(), Version: backends.Version(o.GetTag())}
+	return backends.Entry{Object: object, VersionID: o.GetVersionId()}
 }
 
 func plainOf(e backends.Entry) *record.Plain {
@@ -65,7 +66,8 @@ func (l *Link) folder(key string) *record.Plain {
 func (l *Link) defaultTraits(o *record.Plain) *record.Traits {
 	t := &record.Traits{Mode: syscall.S_IFDIR | 0o755, Uid: l.settings.GetUid(), Gid: l.settings.GetGid()}
 	if !linkfs.IsFolder(o.GetKey()) {
-		t.Mode, t.ModifiedSeconds = syscall.S_IFREG|0o644, o.GetModifiedUnixNano()/1e9 // Only listings are more precise than a second.
+		// Only listings are more precise than a second.
+		t.Mode, t.ModifiedSeconds = syscall.S_IFREG|0o644, o.GetModifiedUnixNano()/1e9
 	}
 	return t
 }
@@ -105,7 +107,8 @@ func (l *Link) found(e backends.Entry) linkfs.Found {
 func parseMode(text string) (uint32, bool) {
 	for _, base := range []int{10, 8} {
 		mode, err := strconv.ParseUint(text, base, 16)
-		if kind := mode & syscall.S_IFMT; err == nil && (kind == syscall.S_IFREG || kind == syscall.S_IFDIR || kind == syscall.S_IFLNK) {
+		if kind := mode & syscall.S_IFMT; err == nil &&
+			(kind == syscall.S_IFREG || kind == syscall.S_IFDIR || kind == syscall.S_IFLNK) {
 			return uint32(mode), true
 		}
 	}
@@ -123,7 +126,8 @@ func withTraits(p backends.Properties, t *record.Traits, sameContent bool) backe
 	maps.DeleteFunc(metadata, func(name, _ string) bool {
 		return name == stampName || !sameContent && slices.Contains(outdatedNames, name)
 	})
-	metadata[modeName], metadata[uidName], metadata[gidName] = fmt.Sprint(t.GetMode()), fmt.Sprint(t.GetUid()), fmt.Sprint(t.GetGid())
+	metadata[modeName] = fmt.Sprint(t.GetMode())
+	metadata[uidName], metadata[gidName] = fmt.Sprint(t.GetUid()), fmt.Sprint(t.GetGid())
 	if t.GetMode()&syscall.S_IFMT != syscall.S_IFDIR {
 		metadata[mtimeName] = fmt.Sprintf("%d.%09d", t.GetModifiedSeconds(), t.GetModifiedNanos())
 	}
@@ -133,7 +137,8 @@ func withTraits(p backends.Properties, t *record.Traits, sameContent bool) backe
 
 func headerFields(h *backends.Headers) map[string]*string {
 	return map[string]*string{
-		"Cache-Control": &h.CacheControl, "Content-Disposition": &h.ContentDisposition, "Content-Encoding": &h.ContentEncoding,
+		"Cache-Control": &h.CacheControl, "Content-Disposition": &h.ContentDisposition,
+		"Content-Encoding": &h.ContentEncoding,
 		"Content-Language": &h.ContentLanguage, "Content-Type": &h.ContentType,
 	}
 }
@@ -189,6 +194,7 @@ func stampOf(e *backends.Entry, nonce string) (s stamp, ok bool) {
 	if e == nil || nonce == "" {
 		return s, false
 	}
-	_, err := fmt.Sscanf(e.Properties.Metadata[stampName], stampFormat, &s.nonce, &s.ino, &s.changes, &s.look, &s.extends)
+	_, err := fmt.Sscanf(e.Properties.Metadata[stampName], stampFormat, &s.nonce, &s.ino, &s.changes, &s.look,
+		&s.extends)
 	return s, err == nil && s.nonce == nonce
 }

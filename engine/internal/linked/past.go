@@ -63,7 +63,9 @@ func needed(ticks []uint64, since, until uint64) bool {
 
 // editFate changes the record of what became of an object, which states from a tick on may need. It returns the new
 // record.
-func (l *Link) editFate(ctx context.Context, o *record.Plain, since uint64, change func(*filesys.Txn, *record.Fate)) (fate *record.Fate, err error) {
+func (l *Link) editFate(
+	ctx context.Context, o *record.Plain, since uint64, change func(*filesys.Txn, *record.Fate),
+) (fate *record.Fate, err error) {
 	err = l.host.Past().Edit(ctx, Change{}, func(t *filesys.Txn) (err error) {
 		fate, err = linkfs.Fate(t.View, linkfs.IDOf(o))
 		if fate == nil {
@@ -79,7 +81,9 @@ func (l *Link) editFate(ctx context.Context, o *record.Plain, since uint64, chan
 }
 
 // forward notes that an inode's object has a successor. It returns the first tick that may now need that one.
-func (l *Link) forward(ctx context.Context, ino filesys.Ino, o *record.Plain, since uint64, to *record.Plain, nonce string) (uint64, error) {
+func (l *Link) forward(
+	ctx context.Context, ino filesys.Ino, o *record.Plain, since uint64, to *record.Plain, nonce string,
+) (uint64, error) {
 	fate, err := l.editFate(ctx, o, since, func(_ *filesys.Txn, fate *record.Fate) {
 		fate.Successor, fate.Nonce, fate.Inode, fate.Until = to, nonce, uint64(ino), 0
 	})
@@ -111,7 +115,9 @@ func (l *Link) keep(ctx context.Context, o *record.Plain, since uint64) error {
 		p := buffer[:min(chunkSize, o.GetSize()-offset)]
 		err = l.readInOrder(ctx, stream, o, p, offset)
 		if err == nil {
-			err = past.Edit(ctx, Change{Bytes: int64(len(p))}, func(t *filesys.Txn) error { return linkfs.Keep(t, kept, offset, p) })
+			err = past.Edit(ctx, Change{Bytes: int64(len(p))}, func(t *filesys.Txn) error {
+				return linkfs.Keep(t, kept, offset, p)
+			})
 		}
 	}
 	if err == nil {
@@ -127,13 +133,17 @@ type successorChain struct {
 }
 
 func (l *Link) successorChain(o *record.Plain) (successorChain, error) {
-	return get(l.host.Past(), func(v filesys.View) (t successorChain, err error) {
+	return get(l.host.Past(), func(v filesys.View) (chain successorChain, err error) {
 		seen := map[linkfs.ObjectID]bool{}
-		for next := o; next.GetTag() != "" && !t.last.GetWhole() && !seen[linkfs.IDOf(next)] && err == nil; next = t.last.GetSuccessor() {
-			seen[linkfs.IDOf(next)], t.objects = true, append(t.objects, next)
-			t.last, err = linkfs.Fate(v, linkfs.IDOf(next))
+		for next := o; next.GetTag() != "" && !seen[linkfs.IDOf(next)]; next = chain.last.GetSuccessor() {
+			seen[linkfs.IDOf(next)] = true
+			chain.objects = append(chain.objects, next)
+			chain.last, err = linkfs.Fate(v, linkfs.IDOf(next))
+			if err != nil || chain.last.GetWhole() {
+				break
+			}
 		}
-		return t, err
+		return chain, err
 	})
 }
 
@@ -160,12 +170,14 @@ func (l *Link) download(ctx context.Context, o *record.Plain, p []byte, offset i
 func (l *Link) follow(ctx context.Context, t successorChain, p []byte, offset int64) error {
 	if t.last.GetWhole() {
 		_, err := file{ctx: ctx, link: l, tree: l.host.Past(), ino: filesys.Ino(t.last.GetKept())}.ReadAt(p, offset)
-		if now, _ := l.successorChain(t.objects[0]); now.last.GetKept() != t.last.GetKept() { // The copy was pruned, and read as zeros.
+		if now, _ := l.successorChain(t.objects[0]); now.last.GetKept() != t.last.GetKept() {
+			// The copy was pruned, and read as zeros.
 			return backends.ErrCondition
 		}
 		return err
 	}
-	const maxTries = 3                             // Earlier objects remain only if a move has yet to delete its source.
+	// Earlier objects remain only if a move has yet to delete its source.
+	const maxTries = 3
 	cyclic := t.last.GetSuccessor().GetTag() != "" // A move has come back to one of the objects, which may be any.
 	for i := len(t.objects) - 1; i >= 0; i-- {
 		if !cyclic && i > 0 && i < len(t.objects)-maxTries {
@@ -219,7 +231,8 @@ func (l *Link) pruneBefores(ctx context.Context) (err error) {
 			previous := last
 			for _, b := range all {
 				since := previous.Tick + 1
-				if previous.Key != b.Key || linkfs.IsFolder(b.Key) && b.Object.GetTraits() != nil { // Earlier records may lack the attributes.
+				if previous.Key != b.Key || linkfs.IsFolder(b.Key) && b.Object.GetTraits() != nil {
+					// Earlier records may lack the attributes.
 					since = 0
 				}
 				previous = b

@@ -50,7 +50,9 @@ func (j *job) put(key string) error {
 	case current != nil && tagOf(current) != known.GetObject().GetTag():
 		return j.renameForConflict(j.ino, key, known)
 	case s.Matches(known) && current != nil && leftSource(s): // The file has come back to an object that it had.
-		return j.recordWrite(known, known.GetObject(), stamp{ino: j.ino, changes: known.GetChanges(), look: known.GetLook()})
+		return j.recordWrite(known, known.GetObject(), stamp{
+			ino: j.ino, changes: known.GetChanges(), look: known.GetLook(),
+		})
 	case s.Matches(known) && current != nil: // A write or a delete never arrived, and is no longer needed.
 		known.Nonce = ""
 		return j.setKnown(known)
@@ -120,8 +122,11 @@ func (j *job) send(key string, known *record.Known, current *backends.Entry) err
 		return err
 	}
 	traits := linkfs.TraitsOf(s.Attr)
-	st := stamp{nonce: cmp.Or(known.GetNonce(), rand.Text()), ino: j.ino, changes: s.Changes, look: linkfs.HashTraits(traits)}
-	st.extends = current != nil && s.Source != nil && linkfs.IDOf(s.Source.GetObject()) == linkfs.IDOf(plainOf(*current))
+	st := stamp{
+		nonce: cmp.Or(known.GetNonce(), rand.Text()), ino: j.ino, changes: s.Changes, look: linkfs.HashTraits(traits),
+	}
+	st.extends = current != nil && s.Source != nil &&
+		linkfs.IDOf(s.Source.GetObject()) == linkfs.IDOf(plainOf(*current))
 	w.Properties = withTraits(w.Properties, traits, w.IsCopy())
 	w.Metadata[stampName] = st.String()
 
@@ -169,7 +174,9 @@ func (j *job) freeze() (frozen Tree, s linkfs.InodeState, release func(), err er
 
 // chooseBase fills in the object that the store can copy from, and the properties to keep. It reports whether this
 // disk alone chose those properties.
-func (j *job) chooseBase(w *backends.Write, frozen Tree, s linkfs.InodeState, known *record.Known, current *backends.Entry) (ours bool, err error) {
+func (j *job) chooseBase(
+	w *backends.Write, frozen Tree, s linkfs.InodeState, known *record.Known, current *backends.Entry,
+) (ours bool, err error) {
 	former, was, err := j.formerObject(s, known, current)
 	if err != nil {
 		return false, err
@@ -180,7 +187,9 @@ func (j *job) chooseBase(w *backends.Write, frozen Tree, s linkfs.InodeState, kn
 	if former != nil && former.Size > 0 && s.Extends(was.GetChanges()) {
 		w.Start = former
 	}
-	metadata, err := get(frozen, func(v filesys.View) (objectfs.Metadata, error) { return objectfs.FileMetadata(v, j.ino) })
+	metadata, err := get(frozen, func(v filesys.View) (objectfs.Metadata, error) {
+		return objectfs.FileMetadata(v, j.ino)
+	})
 	if err != nil {
 		return false, err
 	}
@@ -203,8 +212,11 @@ func (j *job) chooseBase(w *backends.Write, frozen Tree, s linkfs.InodeState, kn
 
 // formerObject returns an object that the inode has in the bucket, and what the disk knows of it. That is the file's
 // source if it has one. Otherwise the object at the key itself is preferred.
-func (j *job) formerObject(s linkfs.InodeState, known *record.Known, current *backends.Entry) (*backends.Entry, *record.Known, error) {
-	if current != nil && s.Owns(known) && (s.Source == nil || s.Source.GetObject().GetKey() == current.Key && s.Extends(known.GetChanges())) {
+func (j *job) formerObject(
+	s linkfs.InodeState, known *record.Known, current *backends.Entry,
+) (*backends.Entry, *record.Known, error) {
+	if current != nil && s.Owns(known) &&
+		(s.Source == nil || s.Source.GetObject().GetKey() == current.Key && s.Extends(known.GetChanges())) {
 		return current, known, nil
 	}
 	keys := s.Keys
@@ -228,7 +240,8 @@ func (j *job) formerObject(s linkfs.InodeState, known *record.Known, current *ba
 
 func (j *job) body(frozen Tree, s linkfs.InodeState) (*io.SectionReader, error) {
 	if s.Type() != syscall.S_IFLNK {
-		return io.NewSectionReader(uploadBody{file{j.ctx, j.Link, frozen, j.ino, s.Source.GetObject(), &Stream{}}}, 0, s.Size), nil
+		content := file{j.ctx, j.Link, frozen, j.ino, s.Source.GetObject(), &Stream{}}
+		return io.NewSectionReader(uploadBody{content}, 0, s.Size), nil
 	}
 	blob, err := get(frozen, func(v filesys.View) (filesys.Blob, error) { return v.Readlink(j.ino) })
 	if err != nil {

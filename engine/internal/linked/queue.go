@@ -62,7 +62,8 @@ type jobFailure struct {
 }
 
 func (w *writer) init() {
-	w.slots, w.large, w.failedJobs = semaphore.NewWeighted(maxJobs), semaphore.NewWeighted(maxLarge), map[filesys.Ino]jobFailure{}
+	w.slots, w.large = semaphore.NewWeighted(maxJobs), semaphore.NewWeighted(maxLarge)
+	w.failedJobs = map[filesys.Ino]jobFailure{}
 	w.needsPrune.Store(true)
 }
 
@@ -70,7 +71,9 @@ func (w *writer) init() {
 func (l *Link) queue(disk Tree, last filesys.Ino) iter.Seq2[linkfs.Pending, error] {
 	return func(yield func(linkfs.Pending, error) bool) {
 		for after := filesys.Ino(0); ; {
-			batch, err := get(disk, func(v filesys.View) ([]linkfs.Pending, error) { return linkfs.Queued(v, after, queueBatch) })
+			batch, err := get(disk, func(v filesys.View) ([]linkfs.Pending, error) {
+				return linkfs.Queued(v, after, queueBatch)
+			})
 			if err != nil {
 				yield(linkfs.Pending{}, err)
 				return
@@ -206,7 +209,8 @@ func (l *Link) Flush(ctx context.Context) error {
 		case t.abandoned || !more && t.waiting == 0:
 			return t.failure
 		case stalled && allowNameClash:
-			return cmp.Or(t.failure, errs.New(errs.ErrBusy, "%d files keep being renamed, or wait for each other; try again", t.waiting))
+			return cmp.Or(t.failure, errs.New(errs.ErrBusy, "%d files keep being renamed, or wait for each other; "+
+				"try again", t.waiting))
 		}
 		last, allowNameClash = t, stalled
 	}

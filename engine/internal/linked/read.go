@@ -49,7 +49,9 @@ func (f file) ReadAt(p []byte, offset int64) (int, error) {
 	return len(p), nil
 }
 
-func (l *Link) readRemote(ctx context.Context, s *Stream, object *record.Plain, p []byte, offset int64, extents []filesys.Extent) error {
+func (l *Link) readRemote(
+	ctx context.Context, s *Stream, object *record.Plain, p []byte, offset int64, extents []filesys.Extent,
+) error {
 	for _, e := range extents {
 		e = e.Clip(offset, offset+int64(len(p)))
 		if e.Remote {

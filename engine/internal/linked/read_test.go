@@ -128,7 +128,8 @@ func TestAReplacedObjectNeverReadsAsItsReplacement(t *testing.T) {
 
 func TestAReadPastTheEndOfAnObjectIsDamage(t *testing.T) {
 	b := newObject(1000)
-	require.ErrorIs(t, linkTo(t, b, 0, t.TempDir(), 1<<30).ReadAt(t.Context(), b.object, make([]byte, 10), 995), errs.ErrDamaged)
+	require.ErrorIs(t, linkTo(t, b, 0, t.TempDir(), 1<<30).ReadAt(t.Context(), b.object, make([]byte, 10), 995),
+		errs.ErrDamaged)
 }
 
 func TestSequentialReadsShareRequests(t *testing.T) {

@@ -38,7 +38,9 @@ func (l *Link) readInOrder(ctx context.Context, s *Stream, object *record.Plain,
 func (l *Link) readAhead(s *Stream, object *record.Plain, offset, n int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if !s.detector.Observe(offset, n, readahead.Policy{MinBytes: 512 << 10, MinReads: 2, Growth: 16, MaxWindow: l.window}) {
+	policy := readahead.Policy{MinBytes: 512 << 10, MinReads: 2, Growth: 16, MaxWindow: l.window}
+	sequential := s.detector.Observe(offset, n, policy)
+	if !sequential {
 		return
 	}
 	from, to := s.detector.Pending()
@@ -76,9 +78,12 @@ func (l *Link) prefetch(o *chunkedObject, first, n int64) (taken int64, ok bool)
 
 // ReadRemote fills in the parts of p that filesys.ReadExtents leaves, from a file's source.
 func (v *Visitor) ReadRemote(
-	ctx context.Context, s *Stream, ino filesys.Ino, object *record.Plain, p []byte, offset int64, extents []filesys.Extent,
+	ctx context.Context, s *Stream, ino filesys.Ino, object *record.Plain,
+	p []byte, offset int64, extents []filesys.Extent,
 ) error {
-	if l := v.link; object.GetSize() <= smallObject && len(extents) == 1 && extents[0].From <= offset && offset+int64(len(p)) <= min(extents[0].To, object.GetSize()) {
+	l, end := v.link, offset+int64(len(p))
+	inOneExtent := len(extents) == 1 && extents[0].From <= offset && end <= min(extents[0].To, object.GetSize())
+	if object.GetSize() <= smallObject && inOneExtent {
 		if l.readSmall(object, p, offset) {
 			l.cache.Hits.Add(1)
 			return nil
@@ -87,7 +92,7 @@ func (v *Visitor) ReadRemote(
 			v.fetchAround(ino)
 		}
 	}
-	return v.link.readRemote(ctx, s, object, p, offset, extents)
+	return l.readRemote(ctx, s, object, p, offset, extents)
 }
 
 // fetchAround starts to fetch the small files beside one.

@@ -34,7 +34,8 @@ func (c *renameCounter) add(dir filesys.Ino, key string) {
 	n, _ := c.moves.Get(dir)
 	c.moves.Add(dir, n+1)
 	if n >= maxMoves {
-		c.failure = errs.New(errs.ErrBusy, "the directory %q keeps being renamed, so the bucket has not caught up; try again", key)
+		c.failure = errs.New(errs.ErrBusy, "the directory %q keeps being renamed, so the bucket has not caught up; "+
+			"try again", key)
 	}
 }
 

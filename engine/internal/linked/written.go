@@ -46,7 +46,10 @@ func (j *job) recordWrite(was *record.Known, object *record.Plain, st stamp) err
 	if err != nil {
 		return err
 	}
-	known := &record.Known{Object: object, Inode: uint64(st.ino), Changes: st.changes, Look: st.look, Since: linkfs.Never, Ours: was.GetOurs()}
+	known := &record.Known{
+		Object: object, Inode: uint64(st.ino), Changes: st.changes, Look: st.look, Since: linkfs.Never,
+		Ours: was.GetOurs(),
+	}
 	source := s.Source.GetObject()
 	var left *record.Known // what is known of the source, if the file has left its key
 	switch {

@@ -68,7 +68,9 @@ func (s *Store) auditManifests(ctx context.Context) error {
 	return nil
 }
 
-func (s *Store) auditTable(ctx context.Context, commit *index.Snapshot, key record.Shelf, done, limit journal.Addr, deep bool, a Auditor) error {
+func (s *Store) auditTable(
+	ctx context.Context, commit *index.Snapshot, key record.Shelf, done, limit journal.Addr, deep bool, a Auditor,
+) error {
 	unpacked := func(to journal.Addr) error {
 		return commit.Live(key, done, to, func(r journal.Range) error {
 			a.Unreadable(r, absent(r.Addr))

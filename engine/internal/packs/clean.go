@@ -87,7 +87,9 @@ func (s *Store) isHeld(home journal.Home) bool {
 // once held. What is dead there is dead for good. Going by a later one breaks the bucket's own catalog
 // until the next flush. It returns the bytes that it wrote, and calls
 // published after each swap.
-func (s *Store) Clean(ctx context.Context, commit *index.Snapshot, effort Effort, published func() error) (written int64, err error) {
+func (s *Store) Clean(
+	ctx context.Context, commit *index.Snapshot, effort Effort, published func() error,
+) (written int64, err error) {
 	if commit.Applied.GetUncounted().Journal() != (journal.Addr{}) {
 		return 0, errs.New(errs.ErrBusy, "nothing is cleaned until the store's references have been counted")
 	}
@@ -158,7 +160,8 @@ func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (job
 	newestKey := e.keys.Newest()
 	due := func(p *record.Pack) bool {
 		key := p.GetObject().GetKey()
-		return float64(live(p)) < float64(effort)*float64(p.GetBytes()) || key != newestKey && (key == 0 || effort == Thorough) ||
+		return float64(live(p)) < float64(effort)*float64(p.GetBytes()) ||
+			key != newestKey && (key == 0 || effort == Thorough) ||
 			slices.ContainsFunc(p.GetTenants(), e.lacksTenant)
 	}
 	var run table

@@ -72,7 +72,8 @@ func (c Contents) Reach(home journal.Home) Mark {
 // has a map of homes of its own. The caller sets the Nonce of a new commit.
 func (c Contents) Next(commit *index.Snapshot, asOf time.Time) (Contents, error) {
 	next := Contents{
-		Mark: MarkOf(commit), LastID: commit.Applied.GetLastId(), Time: asOf, States: c.States, Homes: map[journal.Home]Home{},
+		Mark: MarkOf(commit), LastID: commit.Applied.GetLastId(), Time: asOf, States: c.States,
+		Homes: map[journal.Home]Home{},
 	}
 	maps.Copy(next.Homes, c.Homes)
 	if next.Position == c.Position {
@@ -103,5 +104,8 @@ func (h Home) encode(tenant journal.Home) *record.Home {
 }
 
 func decodeHome(m *record.Home) Home {
-	return Home{m.GetFlushed().Journal(), m.GetEncrypted(), m.GetSince() != nil, Mark{m.GetSince().Journal(), m.GetSinceEnd().Journal()}}
+	return Home{
+		m.GetFlushed().Journal(), m.GetEncrypted(), m.GetSince() != nil,
+		Mark{m.GetSince().Journal(), m.GetSinceEnd().Journal()},
+	}
 }

@@ -63,7 +63,8 @@ func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 		}
 		add := func(r journal.Range) error { return u.add(lane, r, read) }
 		for _, home := range f.Homes {
-			if err := f.Commit.Live(record.Shelf{Home: home, Lane: lane}, f.From.Limit(lane), f.To.Limit(lane), add); err != nil {
+			if err := f.Commit.Live(record.Shelf{Home: home, Lane: lane}, f.From.Limit(lane), f.To.Limit(lane),
+				add); err != nil {
 				return done, err
 			}
 			u.finishPack()

@@ -82,7 +82,8 @@ func (s *Store) findLeftovers(ctx context.Context) error {
 	id, inUse := journal.ID(before.head.GetJournal()), before.names()
 	var found []backends.Object
 	if err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
-		if belongsTo(id, o.Key) && !inUse[o.Key] || backends.IsProbe(o.Key) && s.opts.Now().Sub(o.Modified) > probeLife {
+		if belongsTo(id, o.Key) && !inUse[o.Key] ||
+			backends.IsProbe(o.Key) && s.opts.Now().Sub(o.Modified) > probeLife {
 			found = append(found, o)
 		}
 		return nil

@@ -120,8 +120,8 @@ func (e *bucketState) encodeHead(secrets [][]byte) error {
 func decodeHead(encoded string) (*record.SealedHead, *record.Head, error) {
 	stored, ours := strings.CutPrefix(encoded, headMagic)
 	if !ours {
-		return nil, nil, errs.New(errs.ErrDamaged, "its HEAD is damaged, or is somebody else's; Coppice needs a prefix of its "+
-			"own, and if this is that prefix, delete HEAD and start with --salvage")
+		return nil, nil, errs.New(errs.ErrDamaged, "its HEAD is damaged, or is somebody else's; Coppice needs a "+
+			"prefix of its own, and if this is that prefix, delete HEAD and start with --salvage")
 	}
 	sealed, head := &record.SealedHead{}, &record.Head{}
 	content, err := frame.NewCodec(headName, nil).Open([]byte(stored), int64(len(headMagic)))
@@ -150,7 +150,8 @@ func (e *bucketState) unwrapKeys(sealed *record.SealedHead, secrets [][]byte) er
 			return nil
 		}
 	}
-	return errs.New(errs.ErrWrongKey, "it is encrypted with another key; to change keys, pass the old one with --old-key-file")
+	return errs.New(errs.ErrWrongKey, "it is encrypted with another key; to change keys, pass the old one with "+
+		"--old-key-file")
 }
 
 // needsNewKey reports whether the user's key is not yet the one in use, which a Claim puts right.
@@ -313,21 +314,23 @@ func (s *Store) verify(ctx context.Context, e *bucketState) error {
 // unmounted, or being repaired.
 func (s *Store) explainForeignHead(found string) error {
 	if found == "" {
-		return errs.New(errs.ErrBucket, "%s: its HEAD is missing; if it has been deleted, start this server again with "+
-			"--salvage, which writes it anew", s.opts.Name)
+		return errs.New(errs.ErrBucket, "%s: its HEAD is missing; if it has been deleted, start this server "+
+			"again with --salvage, which writes it anew", s.opts.Name)
 	}
 	_, head, err := decodeHead(found)
 	ours := s.current.Load().head
 	later := compareHeads(head, ours) > 0
-	if err != nil && !errors.Is(err, errs.ErrNewerFormat) || s.owned.Load() && head.GetOwner() == ours.GetOwner() && !later {
-		return errs.New(errs.ErrBucket, "%s: its HEAD is not as this server left it; put the latest one back, or delete "+
-			"it and start this server again with --salvage", s.opts.Name)
+	if err != nil && !errors.Is(err, errs.ErrNewerFormat) || s.owned.Load() && head.GetOwner() == ours.GetOwner() &&
+		!later {
+		return errs.New(errs.ErrBucket, "%s: its HEAD is not as this server left it; put the latest one back, or "+
+			"delete it and start this server again with --salvage", s.opts.Name)
 	}
 	kind := errs.ErrFenced
 	if later {
 		kind = ErrSuperseded
 	}
-	err = errs.New(kind, "a server on %q has taken over %s, so this one takes no more writes", head.GetHost(), s.opts.Name)
+	err = errs.New(kind, "a server on %q has taken over %s, so this one takes no more writes", head.GetHost(),
+		s.opts.Name)
 	if s.owned.Load() {
 		s.setFence(err)
 	}

@@ -64,7 +64,8 @@ func (s *Store) loadManifests(ctx context.Context, e *bucketState, sealed *recor
 	}
 	e.head = head
 	for i, object := range head.GetManifests() {
-		if last := s.current.Load(); i == 0 && last.base != nil && last.head.GetManifests()[0].GetName() == object.GetName() {
+		if last := s.current.Load(); i == 0 && last.base != nil &&
+			last.head.GetManifests()[0].GetName() == object.GetName() {
 			e.Contents, e.tables, e.base = last.base.Contents, last.base.tables, last.base
 			continue
 		}

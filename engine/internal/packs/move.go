@@ -16,8 +16,10 @@ import (
 func (s *Store) RequireUnused(ctx context.Context, id journal.ID) error {
 	var foreign error
 	err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
-		if !o.MarksFolder() && o.Key != headName && !isMessage(o.Key) && !backends.IsProbe(o.Key) && !belongsTo(id, o.Key) {
-			foreign = errs.New(errs.ErrExists, "%s already holds other data, such as %q; Coppice needs an empty prefix of its own", s.opts.Name, o.Key)
+		if !o.MarksFolder() && o.Key != headName && !isMessage(o.Key) && !backends.IsProbe(o.Key) &&
+			!belongsTo(id, o.Key) {
+			foreign = errs.New(errs.ErrExists, "%s already holds other data, such as %q; Coppice needs an empty "+
+				"prefix of its own", s.opts.Name, o.Key)
 		}
 		return foreign
 	})
@@ -44,7 +46,8 @@ func (s *Store) requireWhole(ctx context.Context, e *bucketState) error {
 		return s.failed(err)
 	}
 	for name := range wanted {
-		return errs.New(errs.ErrDamaged, "%s is not a whole copy of the store: %d objects, such as %s, are missing or cut short",
+		return errs.New(errs.ErrDamaged, "%s is not a whole copy of the store: %d objects, such as %s, are missing "+
+			"or cut short",
 			s.opts.Name, len(wanted), name)
 	}
 	return nil

@@ -41,7 +41,8 @@ func (e *bucketState) newObject(folder string) (*record.Object, frame.Codec) {
 // put needs no condition, since no name is used twice.
 func (s *Store) put(ctx context.Context, object *record.Object, content []byte) error {
 	object.Size = int64(len(content))
-	_, err := s.opts.Bucket.Put(ctx, object.GetName(), io.NewSectionReader(bytes.NewReader(content), 0, object.GetSize()), backends.Condition{})
+	_, err := s.opts.Bucket.Put(ctx, object.GetName(),
+		io.NewSectionReader(bytes.NewReader(content), 0, object.GetSize()), backends.Condition{})
 	if err != nil {
 		s.mu.Lock()
 		s.cleaner.listed = false // it may have been stored all the same

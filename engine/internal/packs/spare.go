@@ -113,7 +113,8 @@ func (s *Store) LoadSpare(ctx context.Context, usable func(Head, Contents) bool)
 	}
 	if chosen == nil {
 		return errs.New(errs.ErrDamaged, "%s has lost its HEAD, and none of its manifests has a usable spare, which "+
-			"release 1 did not write; put HEAD back from a copy of the bucket, or from an earlier version of the object",
+			"release 1 did not write; put HEAD back from a copy of the bucket, or from an earlier version of "+
+			"the object",
 			s.opts.Name)
 	}
 	chosen.lastGeneration = spares[0].head.GetGeneration()

@@ -90,7 +90,9 @@ func New(life context.Context, memory *Memory, opts Options) *Store {
 		uploading: map[string]bool{}, garbage: map[string]garbage{}, held: map[journal.Home]int{},
 		cleaner: cleaner{damaged: map[string]bool{}},
 	}
-	s.fetcher = fetch.New(life, fetch.Options{Cache: opts.Cache, Go: memory.start, Reads: semaphore.NewWeighted(opts.Fetches)})
+	s.fetcher = fetch.New(life, fetch.Options{
+		Cache: opts.Cache, Go: memory.start, Reads: semaphore.NewWeighted(opts.Fetches),
+	})
 	s.current.Store(&bucketState{})
 	return s
 }
@@ -154,7 +156,8 @@ func (s *Store) get(ctx context.Context, object *record.Object, offset int64, p 
 	case err != nil:
 		return s.failed(err)
 	case found.Size != object.GetSize():
-		return errs.New(errs.ErrDamaged, "%s in the bucket has %d bytes, and should have %d", object.GetName(), found.Size, object.GetSize())
+		return errs.New(errs.ErrDamaged, "%s in the bucket has %d bytes, and should have %d", object.GetName(),
+			found.Size, object.GetSize())
 	}
 	return nil
 }

@@ -46,8 +46,8 @@ func (s *Store) follow(ctx context.Context, admit Admit) error {
 		return err
 	}
 	if e.head == nil {
-		return errs.New(ErrNoHead, "%s holds no store; every node needs the cluster's --bucket, and if that has lost its "+
-			"HEAD, start one node with --salvage", s.opts.Name)
+		return errs.New(ErrNoHead, "%s holds no store; every node needs the cluster's --bucket, and if that has "+
+			"lost its HEAD, start one node with --salvage", s.opts.Name)
 	}
 	if err := admit(e.describe(), e.Contents); err != nil {
 		return err

@@ -58,7 +58,7 @@ func (s *Store) newUpload(ctx context.Context) *upload {
 // errSkip is how a reader has bytes left out of the packs.
 var errSkip = errors.New("leave these bytes out")
 
-// add appends a range. Ranges come in order within a bucket and lane, and finishPack goes between one bucket and lane and the next.
+// add appends a range. Ranges must come in order, and the caller calls finishPack when their bucket or lane changes.
 func (u *upload) add(lane record.Lane, r journal.Range, read func([]byte, journal.Addr) error) error {
 	if err := context.Cause(u.ctx); err != nil {
 		return err

@@ -9,9 +9,9 @@ import (
 
 // This file is what nodes tell each other about their buckets.
 
-// RequireSameBucket returns once a majority of the voters have found a new object in their own buckets. A name would not
-// do: one bucket may have several, and a copy of it may have the same. It fails if the leader or a majority lacks the
-// object. put stores that object anew, and returns its key.
+// RequireSameBucket returns once a majority of the voters have found a new object in their own buckets. A name would
+// not do: one bucket may have several, and a copy of it may have the same. It fails if the leader or a majority lacks
+// the object. put stores that object anew, and returns its key.
 func (g *Group) RequireSameBucket(ctx context.Context, put func(context.Context) (string, error)) error {
 	n := g.node
 	const keyLife = time.Minute // far less than the owner lets such an object lie
@@ -65,8 +65,8 @@ func (g *Group) askForObject(ctx context.Context, key string) (same bool, err er
 		case a.HasObject != nil:
 			lacking++
 			if a.GetLeads() || lacking > len(voters)/2 {
-				return false, errs.New(errs.ErrInvalid, "%s is not the bucket that the cluster uses, though it may be an old "+
-					"copy of it; give node %s the --bucket of node %s, which is %s",
+				return false, errs.New(errs.ErrInvalid, "%s is not the bucket that the cluster uses, though it may "+
+					"be an old copy of it; give node %s the --bucket of node %s, which is %s",
 					n.opts.BucketName, n.opts.Name, a.GetName(), a.GetBucket())
 			}
 			n.warn("two nodes have different buckets; every node needs the same --bucket",
@@ -98,18 +98,18 @@ func (n *Node) checkBehindBucket(g *Group, state *State, members memberList, ans
 	if !g.behindBucket.Load() {
 		return nil
 	}
-	const remedy = "start one node with --alone, which goes on from the bucket, and grow the cluster from that one and " +
-		"empty data directories. --alone --read-only shows what a node holds"
+	const remedy = "start one node with --alone, which goes on from the bucket, and grow the cluster from that " +
+		"one and empty data directories. --alone --read-only shows what a node holds"
 	for i, a := range answers {
 		if !members[i].GetVotes() || a.GetBehindBucket() && a.inCluster(state) {
 			continue
 		}
 		if a.err != nil {
-			n.warn("the bucket is newer than this node's journal, so it waits for a node that is up to date. If there is none, "+
-				remedy, "waiting_for", members[i].GetName())
+			n.warn("the bucket is newer than this node's journal, so it waits for a node that is up to date. If "+
+				"there is none, "+remedy, "waiting_for", members[i].GetName())
 		}
 		return nil
 	}
-	return errs.New(errs.ErrFenced, "%s is newer than the journal of every node, as it is when they have all been restored "+
-		"from backups, and none of them may overwrite it; %s", n.opts.BucketName, remedy)
+	return errs.New(errs.ErrFenced, "%s is newer than the journal of every node, as it is when they have all been "+
+		"restored from backups, and none of them may overwrite it; %s", n.opts.BucketName, remedy)
 }

@@ -29,7 +29,8 @@ func isFromLeader(m *pb.Message) bool {
 // checkLeader fails if the node must not pass a leader's message to Raft as things stand. The caller holds mu.
 func (g *Group) checkLeader(m *pb.Message, sender *Member, theirs lineage.Lineage) error {
 	shared := g.log.last.Index
-	if lineage.Compare(g.log.lineage, theirs, g.log.last.End) != lineage.Same && len(theirs) > 0 { // Release 1 sends none.
+	// A leader of release 1 sends no lineage.
+	if len(theirs) > 0 && lineage.Compare(g.log.lineage, theirs, g.log.last.End) != lineage.Same {
 		var err error
 		shared, err = g.checkTail(sender, theirs)
 		if err != nil {
@@ -52,10 +53,10 @@ func (g *Group) checkTail(leader *Member, theirs lineage.Lineage) (shared uint64
 		if l.last.Index == l.baseIndex() && g.node.storedState().GetStart() == l.last.End {
 			return 0, errLostLog // It has only just joined, through a node that had diverged, and holds nothing.
 		}
-		return 0, errs.New(errs.ErrFenced, "this node has diverged from its cluster: it holds committed writes that the "+
-			"leader, node %s, lacks, as happens when other nodes are put back to backups or snapshots. Its data directory "+
-			"has not been changed. To export what it holds, start it with --alone --read-only. To have it rejoin, start it on "+
-			"an empty one", leader.GetName())
+		return 0, errs.New(errs.ErrFenced, "this node has diverged from its cluster: it holds committed writes "+
+			"that the leader, node %s, lacks, as happens when other nodes are put back to backups or snapshots. Its "+
+			"data directory has not been changed. To export what it holds, start it with --alone --read-only. To "+
+			"have it rejoin, start it on an empty one", leader.GetName())
 	}
 
 	uncommitted := int(l.last.Index - committed)

@@ -69,15 +69,18 @@ func newGroup(ctx context.Context, n *Node, state *State, files *journal.Copy, l
 	g.hard = l.hard
 	g.settings.Store(l.base.GetSettings())
 	g.writer = writer{
-		g: g, state: state, written: l.last, wake: make(chan struct{}, 1), lock: make(chan struct{}, 1), compactions: make(chan compaction),
+		g: g, state: state, written: l.last, wake: make(chan struct{}, 1), lock: make(chan struct{}, 1),
+		compactions: make(chan compaction),
 	}
 	var err error
 	g.raft, err = raft.NewRawNode(&raft.Config{
 		ID: g.id, Storage: l, Applied: g.applied, ElectionTick: electionTicks, HeartbeatTick: heartbeatTicks,
 		AsyncStorageWrites: true, PreVote: true, CheckQuorum: true, ReadOnlyOption: raft.ReadOnlySafe,
 		DisableProposalForwarding: true, StepDownOnRemoval: true,
-		MaxSizePerMsg: maxMessage / placeholderScale, MaxInflightBytes: maxInflight / placeholderScale, MaxInflightMsgs: queueLength / 2,
-		MaxCommittedSizePerReady: 1 << 20, Logger: &raft.DefaultLogger{Logger: slog.NewLogLogger(n.opts.Log.Handler(), slog.LevelDebug)},
+		MaxSizePerMsg: maxMessage / placeholderScale, MaxInflightBytes: maxInflight / placeholderScale,
+		MaxInflightMsgs:          queueLength / 2,
+		MaxCommittedSizePerReady: 1 << 20,
+		Logger:                   &raft.DefaultLogger{Logger: slog.NewLogLogger(n.opts.Log.Handler(), slog.LevelDebug)},
 	})
 	if err != nil {
 		return nil, err
@@ -202,7 +205,8 @@ func (g *Group) advance(in *incoming) {
 	quiet := in != nil && in.message.GetType() == pb.MsgAppResp && !in.message.GetReject()
 	for g.life.Err() == nil && g.raft.HasReady() {
 		ready := g.raft.Ready()
-		newVote := ready.HardState != nil && (ready.GetTerm() != g.hard.GetTerm() || ready.GetVote() != g.hard.GetVote())
+		newVote := ready.HardState != nil &&
+			(ready.GetTerm() != g.hard.GetTerm() || ready.GetVote() != g.hard.GetVote())
 		g.hard = cmp.Or(ready.HardState, g.hard)
 		if newVote || ready.SoftState != nil {
 			g.noteRole()
@@ -271,7 +275,8 @@ func (g *Group) store(m *pb.Message, newVote bool, in *incoming) {
 		}
 		b, bytes := g.batchOf(entry, in)
 		if !b.Follows(g.log.last) {
-			g.fail(errs.New(errs.ErrDamaged, "batch %d of term %d does not follow this replica's log", entry.GetIndex(), entry.GetTerm()))
+			g.fail(errs.New(errs.ErrDamaged, "batch %d of term %d does not follow this replica's log", entry.GetIndex(),
+				entry.GetTerm()))
 			return
 		}
 		if i == 0 && bytes != nil {

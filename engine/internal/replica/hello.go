@@ -109,19 +109,20 @@ func (n *Node) greetAll(ctx context.Context, members memberList) []answer {
 	return answers
 }
 
-// fetch fills p with what another replica's files have at an offset, unverified. The bytes are wanted from the given run,
-// so it fails if that replica has another run of the same term.
+// fetch fills p with what another replica's files have at an offset, unverified. The bytes are wanted from the given
+// run, so it fails if that replica has another run of the same term.
 func (n *Node) fetch(ctx context.Context, address string, p []byte, offset int64, run *lineage.Run) (err error) {
 	for ; len(p) > 0 && err == nil; p, offset = p[min(len(p), maxFetch):], offset+maxFetch {
 		part := p[:min(len(p), maxFetch)]
 		attempt, cancel := context.WithTimeout(ctx, 2*helloTimeout)
-		err = n.call(attempt, address, &Hello{ReadPlace: offset, ReadLength: int64(len(part))}, func(conn net.Conn, h *Hello) error {
-			if theirs := lineage.Lineage(h.GetLineage()).OfEpoch(run.GetEpoch()); theirs != nil && !theirs.Is(run) {
-				return errs.New(errs.ErrDamaged, "node %s has another history", h.GetName())
-			}
-			_, err := io.ReadFull(conn, part)
-			return err
-		})
+		err = n.call(attempt, address, &Hello{ReadPlace: offset, ReadLength: int64(len(part))},
+			func(conn net.Conn, h *Hello) error {
+				if theirs := lineage.Lineage(h.GetLineage()).OfEpoch(run.GetEpoch()); theirs != nil && !theirs.Is(run) {
+					return errs.New(errs.ErrDamaged, "node %s has another history", h.GetName())
+				}
+				_, err := io.ReadFull(conn, part)
+				return err
+			})
 		cancel()
 	}
 	return err

@@ -26,8 +26,10 @@ func (n *Node) join(ctx context.Context, state *State) error {
 		if err := n.checkIdentity(state, n.opts.Peers, answers); err != nil {
 			return err
 		}
-		if i := slices.IndexFunc(answers, func(a answer) bool { return errors.Is(a.err, errs.ErrNewerFormat) }); i >= 0 {
-			return answers[i].err
+		for _, a := range answers {
+			if errors.Is(a.err, errs.ErrNewerFormat) {
+				return a.err
+			}
 		}
 		var sponsor *Hello
 		var missing memberList
@@ -53,8 +55,10 @@ func (n *Node) join(ctx context.Context, state *State) error {
 		if sponsor != nil {
 			return n.follow(ctx, state, sponsor)
 		}
-		if len(n.opts.Peers) == 2 && state.GetCluster() == nil && errors.Is(why, errs.ErrWrongKey) { // too few to be founders
-			return errs.New(errs.ErrWrongKey, "node %s refuses the cluster key of node %s; every node needs the same --cluster-key-file",
+		if len(n.opts.Peers) == 2 && state.GetCluster() == nil && errors.Is(why, errs.ErrWrongKey) {
+			// Two nodes are too few to found a cluster, so this one was meant to join the other.
+			return errs.New(errs.ErrWrongKey, "node %s refuses the cluster key of node %s; every node needs the same "+
+				"--cluster-key-file",
 				missing[0].GetName(), n.opts.Name)
 		}
 		if len(missing) == 0 && state.GetCluster() == nil { // so no listed node has ever been in a cluster
@@ -71,8 +75,8 @@ func (n *Node) join(ctx context.Context, state *State) error {
 	}
 }
 
-// findSponsorElsewhere is for a member whose peers have all been replaced since it was configured. It returns nil unless
-// another node counts it as a member.
+// findSponsorElsewhere is for a member whose peers have all been replaced since it was configured. It returns nil
+// unless another node counts it as a member.
 func (n *Node) findSponsorElsewhere(ctx context.Context, state *State) *Hello {
 	for _, a := range n.greetAll(ctx, n.knownMembers(state)) {
 		ofCluster := state.GetCluster() == nil || a.inCluster(state)
@@ -103,15 +107,17 @@ func (n *Node) noteCaller(call *Hello) {
 func (n *Node) found(ctx context.Context, state *State, answers []answer) (done bool, err error) {
 	var members, owners memberList
 	for i, a := range answers {
-		m := &Member{Id: a.GetId(), Name: a.GetName(), Zone: a.GetZone(), Address: n.opts.Peers[i].GetAddress(), Votes: true}
+		m := &Member{
+			Id: a.GetId(), Name: a.GetName(), Zone: a.GetZone(), Address: n.opts.Peers[i].GetAddress(), Votes: true,
+		}
 		members = append(members, m)
 		if a.GetHasStore() {
 			owners = append(owners, m)
 		}
 		if a.newestFormat() != n.opts.NewestFormat {
 			sleep(ctx, exitDelay)
-			return false, errs.New(errs.ErrInvalid, "nodes %s and %s run different releases; a new cluster needs the same one "+
-				"on every node", n.opts.Name, a.GetName())
+			return false, errs.New(errs.ErrInvalid, "nodes %s and %s run different releases; a new cluster needs the "+
+				"same one on every node", n.opts.Name, a.GetName())
 		}
 	}
 	slices.SortFunc(members, func(a, b *Member) int { return cmp.Compare(a.GetName(), b.GetName()) })
@@ -140,7 +146,8 @@ func (n *Node) found(ctx context.Context, state *State, answers []answer) (done 
 
 func (s *State) begin(cluster *Cluster, base *Base, start int64) {
 	p := base.GetPoint()
-	s.Cluster, s.Base, s.Start, s.Term, s.Vote, s.Commit, s.Synced = cluster, base, start, p.GetTerm(), 0, p.GetIndex(), p
+	s.Cluster, s.Base, s.Start = cluster, base, start
+	s.Term, s.Vote, s.Commit, s.Synced = p.GetTerm(), 0, p.GetIndex(), p
 	s.Lineage, s.LastMembers = base.runs(), base.GetMembers()
 }
 
@@ -148,14 +155,15 @@ func (s *State) begin(cluster *Cluster, base *Base, start int64) {
 func (n *Node) follow(ctx context.Context, state *State, sponsor *Hello) error {
 	members := memberList(sponsor.GetMembers())
 	if state.GetCluster() == nil && n.opts.HasData {
-		return errs.New(errs.ErrExists, "node %s is already in a cluster, and this data directory holds a store of its own; "+
-			"a node joins with an empty one", sponsor.GetName())
+		return errs.New(errs.ErrExists, "node %s is already in a cluster, and this data directory holds a store of "+
+			"its own; a node joins with an empty one", sponsor.GetName())
 	}
 	if err := n.checkIdentity(state, members, n.greetAll(ctx, members)); err != nil {
 		return err
 	}
 	if m := members.withID(state.GetId()); m != nil && (m.GetName() != n.opts.Name || m.GetZone() != n.opts.Zone) {
-		return errs.New(errs.ErrInvalid, "the cluster knows this data directory as node %s in zone %s", m.GetName(), m.GetZone())
+		return errs.New(errs.ErrInvalid, "the cluster knows this data directory as node %s in zone %s", m.GetName(),
+			m.GetZone())
 	}
 	state.Cluster = sponsor.GetCluster() // first, so that what Adopt leaves is never taken for a store
 	if err := n.save(state); err != nil {

@@ -36,7 +36,10 @@ type termStart struct{ first, term uint64 }
 
 func newLog(base *Base) *log {
 	p := base.GetPoint()
-	return &log{base: base, last: p.batch(), terms: []termStart{{p.GetIndex(), p.GetTerm()}}, lineage: base.runs(), notes: map[uint64][]byte{}}
+	return &log{
+		base: base, last: p.batch(), terms: []termStart{{p.GetIndex(), p.GetTerm()}}, lineage: base.runs(),
+		notes: map[uint64][]byte{},
+	}
 }
 
 func (l *log) baseIndex() uint64 { return l.base.GetPoint().GetIndex() }
@@ -130,7 +133,8 @@ func entryOf(b journal.Batch) *pb.Entry {
 	if b.Note != nil {
 		return &pb.Entry{Index: &b.Index, Term: &b.Term, Type: pb.EntryConfChangeV2.Enum(), Data: b.Note}
 	}
-	return &pb.Entry{Index: &b.Index, Term: &b.Term, Data: placeholder[:min(1+(b.End-b.Start)/placeholderScale, int64(len(placeholder)))]}
+	size := min(1+(b.End-b.Start)/placeholderScale, int64(len(placeholder)))
+	return &pb.Entry{Index: &b.Index, Term: &b.Term, Data: placeholder[:size]}
 }
 
 // InitialState is part of raft.Storage, as are the rest.
@@ -176,6 +180,7 @@ func (l *log) Snapshot() (*pb.Snapshot, error) { return snapshotOf(l.base) }
 func snapshotOf(base *Base) (*pb.Snapshot, error) {
 	data, err := proto.Marshal(base)
 	return &pb.Snapshot{Data: data, Metadata: &pb.SnapshotMetadata{
-		Index: new(base.GetPoint().GetIndex()), Term: new(base.GetPoint().GetTerm()), ConfState: memberList(base.GetMembers()).confState(),
+		Index: new(base.GetPoint().GetIndex()), Term: new(base.GetPoint().GetTerm()),
+		ConfState: memberList(base.GetMembers()).confState(),
 	}}, err
 }

@@ -24,7 +24,9 @@ func logOf(runs ...uint64) *log {
 }
 
 func appendTo(l *log, run uint64) {
-	l.append(journal.Batch{Index: l.last.Index + 1, Term: run / 10, RunID: run, Start: l.last.End, End: l.last.End + testBatch})
+	l.append(journal.Batch{
+		Index: l.last.Index + 1, Term: run / 10, RunID: run, Start: l.last.End, End: l.last.End + testBatch,
+	})
 }
 
 func termsOf(t *testing.T, l *log) (terms []uint64) {
@@ -72,7 +74,8 @@ func meetLeader(follower *log, committed uint64, leader *log) error {
 func TestAFollowerStopsRatherThanDropCommittedBatches(t *testing.T) {
 	require.NoError(t, meetLeader(logOf(20, 20), 3, logOf(20, 20, 30)))
 	require.ErrorIs(t, meetLeader(logOf(20, 20, 20), 4, logOf(20, 20, 30)), errs.ErrFenced)
-	require.ErrorIs(t, meetLeader(logOf(21, 21), 3, logOf(22, 22, 30)), errs.ErrFenced, "a restored leader reused a term")
+	require.ErrorIs(t, meetLeader(logOf(21, 21), 3, logOf(22, 22, 30)), errs.ErrFenced,
+		"a restored leader reused a term")
 }
 
 func TestAFollowerCopiesATailThatMayHaveBeenAcknowledgedBeforeItDropsIt(t *testing.T) {

@@ -96,7 +96,8 @@ func (r memberList) checkVoters() error {
 	}
 	for _, m := range r {
 		if same := r.where(func(o *Member) bool { return o.GetZone() == m.GetZone() }); len(same) > len(r)/2 {
-			return errs.New(errs.ErrInvalid, "zone %q would hold a majority, %d of %d nodes (%v), so losing it could lose synced writes",
+			return errs.New(errs.ErrInvalid, "zone %q would hold a majority, %d of %d nodes (%v), so losing it could "+
+				"lose synced writes",
 				m.GetZone(), len(same), len(r), r)
 		}
 	}
@@ -107,7 +108,8 @@ func (r memberList) checkVoters() error {
 // and then those that are up.
 func (r memberList) bestVoters(up func(*Member) bool) (best memberList) {
 	compare := func(a, b memberList) int {
-		return cmp.Or(len(a)-len(b), len(a.where((*Member).GetVotes))-len(b.where((*Member).GetVotes)), len(a.where(up))-len(b.where(up)))
+		return cmp.Or(len(a)-len(b), len(a.where((*Member).GetVotes))-len(b.where((*Member).GetVotes)),
+			len(a.where(up))-len(b.where(up)))
 	}
 	for set := range uint(1) << len(r) {
 		var voters memberList

@@ -15,7 +15,8 @@ func parseMembers(text string) (members memberList) {
 	for _, word := range strings.Fields(text) {
 		name := strings.ToLower(word[:1])
 		members = append(members, &Member{
-			Id: uint64(name[0]), Name: name, Zone: word[1:2], Votes: name != word[:1], Leaving: strings.HasSuffix(word, "-"),
+			Id: uint64(name[0]), Name: name, Zone: word[1:2], Votes: name != word[:1],
+			Leaving: strings.HasSuffix(word, "-"),
 		})
 	}
 	return members
@@ -50,7 +51,9 @@ func TestASpareThatIsUpIsPreferredToOneThatIsDown(t *testing.T) {
 // and no wish to append an entry of its own.
 func requireRaftAgrees(t *testing.T, lists ...memberList) {
 	l := newLog(&Base{Point: &Point{Index: 1, Term: 1}, Members: lists[0]})
-	node, err := raft.NewRawNode(&raft.Config{ID: 'a', Storage: l, ElectionTick: 10, HeartbeatTick: 1, MaxInflightMsgs: 1})
+	node, err := raft.NewRawNode(&raft.Config{
+		ID: 'a', Storage: l, ElectionTick: 10, HeartbeatTick: 1, MaxInflightMsgs: 1,
+	})
 	require.NoError(t, err)
 	for i, after := range lists[1:] {
 		note, err := encodeChange(lists[i], after, nil)

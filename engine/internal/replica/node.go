@@ -85,8 +85,8 @@ type Host interface {
 	Adopt(*Cluster) error
 	// Journal says where the files are.
 	Journal() journal.Options
-	// KeepCopy copies the data directory, with the journal from one offset on. The journal never changes again before the
-	// settled offset.
+	// KeepCopy copies the data directory, with the journal from one offset on. The journal never changes again before
+	// the settled offset.
 	KeepCopy(from, settled int64) error
 	// HasObject asks the node's bucket.
 	HasObject(ctx context.Context, key string) (bool, error)
@@ -120,13 +120,17 @@ func Open(opts Options, host Host) (*Node, error) {
 	if err != nil {
 		return nil, err
 	}
-	n := &Node{opts: opts, host: host, address: memberList(opts.Peers).named(opts.Name).GetAddress(), instance: newID(), stored: state}
+	n := &Node{
+		opts: opts, host: host, address: memberList(opts.Peers).named(opts.Name).GetAddress(), instance: newID(),
+		stored: state,
+	}
 	n.restored.Store(state.GetBase() != nil && opts.Locate().IsCopyOf(state.GetLocation()))
 	if err := errs.Version(opts.Path, uint64(max(1, state.GetVersion())), uint64(opts.NewestFormat)); err != nil {
 		return nil, err
 	}
 	if state.GetLeft() {
-		return nil, errs.New(errs.ErrInvalid, "this data directory has been opened with --alone, so it cannot rejoin its cluster; use an empty one")
+		return nil, errs.New(errs.ErrInvalid, "this data directory has been opened with --alone, so it cannot rejoin "+
+			"its cluster; use an empty one")
 	}
 	if state.GetName() == opts.Name && state.GetZone() == opts.Zone && state.GetLocation() == nil {
 		return n, n.save(proto.CloneOf(state)) // Release 1 did not record where the file is.
@@ -135,8 +139,8 @@ func Open(opts Options, host Host) (*Node, error) {
 		return n, nil
 	}
 	if state.GetCluster() != nil {
-		return nil, errs.New(errs.ErrInvalid, "this data directory is that of node %s in zone %s; pass those as --node and --zone, "+
-			"or use an empty one", state.GetName(), state.GetZone())
+		return nil, errs.New(errs.ErrInvalid, "this data directory is that of node %s in zone %s; pass those as "+
+			"--node and --zone, or use an empty one", state.GetName(), state.GetZone())
 	}
 	return n, n.save(&State{Id: newID(), Name: opts.Name, Zone: opts.Zone})
 }
@@ -209,7 +213,8 @@ func (n *Node) runOnce(ctx context.Context) error {
 	opts := n.host.Journal()
 	opts.Start = max(opts.Start, state.GetStart())
 	if uint32(opts.ID) != state.GetCluster().GetJournal() {
-		return errs.New(errs.ErrDamaged, "%s is not of the store beside it; empty the data directory, and the node rejoins", n.opts.Path)
+		return errs.New(errs.ErrDamaged, "%s belongs to another store than the journal beside it; empty the data "+
+			"directory, and the node rejoins", n.opts.Path)
 	}
 	files, err := journal.OpenCopy(opts)
 	if err != nil {

@@ -55,7 +55,8 @@ func (g *Group) appendBatches(buf []byte, first uint64, last *pb.Entry) (_ []byt
 		if last.GetIndex() == g.term.opening.Index { // which may not be in the files yet
 			opening = g.term.openingBytes
 		}
-		return span{g.log.at(first).Start, g.log.at(last.GetIndex()).End - int64(len(opening))}, true, first <= g.applied
+		end := g.log.at(last.GetIndex()).End - int64(len(opening))
+		return span{g.log.at(first).Start, end}, true, first <= g.applied
 	}
 	s, held, _ := locate()
 	if !held {

@@ -54,7 +54,9 @@ type outbox struct {
 }
 
 func newOutbox() *outbox {
-	return &outbox{queue: make(chan *pb.Message, queueLength), wake: make(chan struct{}, 1), idle: make(chan net.Conn, 1)}
+	return &outbox{
+		queue: make(chan *pb.Message, queueLength), wake: make(chan struct{}, 1), idle: make(chan net.Conn, 1),
+	}
 }
 
 // connectToMembers connects to each member, and drops the peers that have left. The caller holds mu.
@@ -125,7 +127,9 @@ func (g *Group) send(m *pb.Message) {
 // snapshotFor makes a member that joined after the base one of its learners. Raft would refuse it otherwise.
 func (g *Group) snapshotFor(m *Member, snapshot *pb.Snapshot) *pb.Snapshot {
 	if base := proto.CloneOf(g.log.base); memberList(base.GetMembers()).withID(m.GetId()) == nil {
-		base.Members = append(base.Members, &Member{Id: m.GetId(), Name: m.GetName(), Zone: m.GetZone(), Address: m.GetAddress()})
+		base.Members = append(base.Members, &Member{
+			Id: m.GetId(), Name: m.GetName(), Zone: m.GetZone(), Address: m.GetAddress(),
+		})
 		if widened, err := snapshotOf(base); err == nil {
 			return widened
 		}
@@ -136,12 +140,13 @@ func (g *Group) snapshotFor(m *Member, snapshot *pb.Snapshot) *pb.Snapshot {
 func (g *Group) keepConnected(ctx context.Context, m *Member, l *outbox) {
 	for {
 		runs, _ := g.Lineage()
-		err := g.node.call(ctx, m.GetAddress(), &Hello{MessagesFor: m.GetId(), Lineage: runs}, func(conn net.Conn, answer *Hello) error {
-			if answer.GetId() != m.GetId() || answer.GetCluster().GetId() != g.cluster.GetId() {
-				return nil // Another node is at that address. The reconciler, or that node itself, deals with it.
-			}
-			return g.transmit(ctx, conn, l)
-		})
+		err := g.node.call(ctx, m.GetAddress(), &Hello{MessagesFor: m.GetId(), Lineage: runs},
+			func(conn net.Conn, answer *Hello) error {
+				if answer.GetId() != m.GetId() || answer.GetCluster().GetId() != g.cluster.GetId() {
+					return nil // Another node is at that address. The reconciler, or that node itself, deals with it.
+				}
+				return g.transmit(ctx, conn, l)
+			})
 		if errors.Is(err, errs.ErrWrongKey) || errors.Is(err, errs.ErrNewerFormat) {
 			g.node.warn("cannot talk to a node", "node", m.GetName(), "error", err)
 		}

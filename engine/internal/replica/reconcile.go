@@ -82,7 +82,8 @@ func (t *Term) change(ctx context.Context, edit membersEdit) error {
 	t.mu.Lock()
 	before, settings := t.members, cmp.Or(proto.CloneOf(t.Settings()), &Settings{})
 	after, err := edit(before, settings)
-	if t.log.lastNote(t.log.last.Index) > t.applied { // Raft would ignore a second change, but followers would apply it.
+	if t.log.lastNote(t.log.last.Index) > t.applied {
+		// Raft would ignore a second change, but followers would apply it.
 		err = errs.New(errs.ErrBusy, "the cluster's last change of members has yet to take effect")
 	}
 	err = cmp.Or(t.err, err)
@@ -95,7 +96,8 @@ func (t *Term) change(ctx context.Context, edit membersEdit) error {
 		err = t.journal.SyncNote(note)
 	}
 	if err == nil && !after.joint() && !slices.Equal(before, after) {
-		t.node.opts.Log.Info("the cluster has changed", "voters", after.where((*Member).GetVotes).String(), "members", len(after))
+		t.node.opts.Log.Info("the cluster has changed", "voters", after.where((*Member).GetVotes).String(),
+			"members", len(after))
 	}
 	return err
 }
@@ -126,7 +128,8 @@ func (t *Term) Add(ctx context.Context, name, address string) error {
 	case hello.GetName() != name:
 		return errs.New(errs.ErrInvalid, "the node at %s is named %q, not %q", address, hello.GetName(), name)
 	case hello.newestFormat() < t.Settings().StoreFormat():
-		return errs.New(errs.ErrInvalid, "node %s runs a release that cannot read this cluster's format; upgrade it first", name)
+		return errs.New(errs.ErrInvalid, "node %s runs a release that cannot read this cluster's format; upgrade "+
+			"it first", name)
 	case hello.GetCluster() == nil || hello.GetBase() == nil:
 		return errs.New(errs.ErrBusy, "node %s has not found this cluster yet; check its --peers, and its log", name)
 	case hello.GetCluster().GetId() != t.cluster.GetId():
@@ -139,7 +142,8 @@ func (t *Term) Add(ctx context.Context, name, address string) error {
 func (t *Term) admit(members memberList, joiner *Member) (memberList, error) {
 	known, sameName := members.withID(joiner.GetId()), members.named(joiner.GetName())
 	if sameName != nil && sameName.GetAddress() != joiner.GetAddress() && t.isUp(sameName) {
-		return nil, errs.New(errs.ErrExists, "a node named %q is already up at %s", joiner.GetName(), sameName.GetAddress())
+		return nil, errs.New(errs.ErrExists, "a node named %q is already up at %s", joiner.GetName(),
+			sameName.GetAddress())
 	}
 	after := members.edited(func(m *Member) {
 		if m.GetId() == joiner.GetId() {
@@ -154,7 +158,8 @@ func (t *Term) admit(members memberList, joiner *Member) (memberList, error) {
 	staying := after.staying()
 	switch voters := staying.bestVoters(t.isUp); {
 	case len(after) > maxMembers:
-		return nil, errs.New(errs.ErrTooLarge, "a cluster has at most %d nodes, spares included; remove one first", maxMembers)
+		return nil, errs.New(errs.ErrTooLarge, "a cluster has at most %d nodes, spares included; remove one first",
+			maxMembers)
 	case voters == nil || len(staying) == 5 && len(voters) < 5:
 		return nil, staying.checkVoters()
 	}
@@ -170,7 +175,8 @@ func (t *Term) Remove(ctx context.Context, name string) error {
 		after := members.edited(func(m *Member) { m.Leaving = m.GetLeaving() || m.GetName() == name })
 		voters := after.staying().bestVoters(t.isUp)
 		if voters == nil {
-			return nil, errs.New(errs.ErrInvalid, "the rest (%v) are not 3 nodes in different zones; add node %s's successor first",
+			return nil, errs.New(errs.ErrInvalid, "the rest (%v) are not 3 nodes in different zones; add node %s's "+
+				"successor first",
 				after.staying(), name)
 		}
 		if len(voters.where(t.isUp)) <= len(voters)/2 {
@@ -184,7 +190,8 @@ func (t *Term) Remove(ctx context.Context, name string) error {
 func (t *Term) reconcileMembers() {
 	var target uint64 // A learner that has this batch has caught up.
 	for round := 1; sleep(t.ended, reconcileInterval); round++ {
-		_ = t.change(t.ended, func(members memberList, _ *Settings) (memberList, error) { // After a failure, the next round tries again.
+		// After a failure, the next round tries again.
+		_ = t.change(t.ended, func(members memberList, _ *Settings) (memberList, error) {
 			defer func() { target = t.applied }()
 			return t.nextStep(members, max(target, t.opening.Index)), nil
 		})
@@ -223,8 +230,8 @@ func (t *Term) nextStep(members memberList, target uint64) memberList {
 	return members.edited(func(m *Member) { m.Voted, m.Votes = m.GetVotes(), voters.withID(m.GetId()) != nil })
 }
 
-// replaceWiped looks for members that have come back at their own address under a new id. The call itself tells one that
-// has lost its way where its cluster is.
+// replaceWiped looks for members that have come back at their own address under a new id. The call itself tells one
+// that has lost its way where its cluster is.
 func (t *Term) replaceWiped() {
 	t.mu.Lock()
 	down := t.members.staying().where(func(m *Member) bool { return !t.isUp(m) })
@@ -232,7 +239,8 @@ func (t *Term) replaceWiped() {
 	for i, answer := range t.node.greetAll(t.ended, down) {
 		if m := down[i]; answer.GetName() == m.GetName() && answer.GetId() != m.GetId() && answer.GetBase() != nil {
 			if err := t.Add(t.ended, m.GetName(), m.GetAddress()); err != nil && t.ended.Err() == nil {
-				t.node.warn("a node has come back without its data, and could not be added again", "node", m.GetName(), "error", err)
+				t.node.warn("a node has come back without its data, and could not be added again", "node", m.GetName(),
+					"error", err)
 			}
 		}
 	}

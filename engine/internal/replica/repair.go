@@ -30,19 +30,29 @@ func (g *Group) Repair(offset int64) error {
 
 // repairFromPeer replaces the batches after prev, up to last, with a peer's. Each seal names the term before it, so
 // batches that end with the right one are the right ones, if that one's term is the same run in both lineages.
-func (n *Node) repairFromPeer(ctx context.Context, files *journal.Copy, members memberList, runs lineage.Lineage, prev, last journal.Batch) error {
+func (n *Node) repairFromPeer(
+	ctx context.Context, files *journal.Copy, members memberList, runs lineage.Lineage, prev, last journal.Batch,
+) error {
 	failure := errs.New(errs.ErrDamaged, "no other replica has a sound copy")
 	if last.End-prev.End > maxRepair {
 		return failure
 	}
 	bytes := make([]byte, last.End-prev.End)
 	for _, m := range members {
-		if m.GetName() == n.opts.Name || n.fetch(ctx, m.GetAddress(), bytes, prev.End, runs.OfEpoch(uint32(last.Term))) != nil {
+		if m.GetName() == n.opts.Name {
+			continue
+		}
+		if err := n.fetch(ctx, m.GetAddress(), bytes, prev.End, runs.OfEpoch(uint32(last.Term))); err != nil {
 			continue
 		}
 		batches, err := files.Verify(bytes, prev.End)
-		if err == nil && batches[0].Follows(prev) && batches[len(batches)-1].Index == last.Index && batches[len(batches)-1].Term == last.Term {
-			n.opts.Log.Warn("repairing damage in the journal from another replica", "place", prev.End, "bytes", len(bytes), "from", m.GetName())
+		if err != nil {
+			continue
+		}
+		end := batches[len(batches)-1]
+		if batches[0].Follows(prev) && end.Index == last.Index && end.Term == last.Term {
+			n.opts.Log.Warn("repairing damage in the journal from another replica",
+				"offset", prev.End, "bytes", len(bytes), "from", m.GetName())
 			return files.Mend(bytes, prev.End)
 		}
 	}
@@ -89,18 +99,21 @@ func (n *Node) recoverLog(ctx context.Context, state *State, files *journal.Copy
 				return nil, n.abandonLog(state, l, a.GetLineage())
 			}
 		}
-		n.warn("the journal is damaged, and this replica waits for another that can repair it", "place", l.last.End)
+		n.warn("the journal is damaged, and this replica waits for another that can repair it", "offset", l.last.End)
 		if !sleep(ctx, time.Second) {
 			return nil, context.Cause(ctx)
 		}
 	}
 }
 
-// abandonLog returns errLostLog for a damaged log. If the leader may lack what is still sound in it, that is kept first.
+// abandonLog returns errLostLog for a damaged log. If the leader may lack what is still sound in it, that is kept
+// first.
 func (n *Node) abandonLog(state *State, sound *log, leaders lineage.Lineage) error {
 	synced := state.GetSynced()
 	if lineage.Compare(state.GetLineage(), leaders, synced.GetPlace()) != lineage.Same && !n.hasKept(synced) {
-		return &uncertainTail{last: synced, base: sound.base.GetPoint().GetPlace(), committed: sound.base.GetPoint().GetPlace()}
+		return &uncertainTail{
+			last: synced, base: sound.base.GetPoint().GetPlace(), committed: sound.base.GetPoint().GetPlace(),
+		}
 	}
 	return errLostLog
 }

@@ -6,9 +6,9 @@ import (
 	pb "go.etcd.io/raft/v3/raftpb"
 )
 
-// A node whose data directory is a copy may have forgotten batches that it had acknowledged. Its vote could then elect a
-// leader that lacks them. So until it has caught up, it votes only for a log that is as good as the leader's, or with no
-// leader as good as every other voter's. Until it has learnt how good that is, it does not vote at all.
+// A node whose data directory is a copy may have forgotten batches that it had acknowledged. Its vote could then elect
+// a leader that lacks them. So until it has caught up, it votes only for a log that is as good as the leader's, or with
+// no leader as good as every other voter's. Until it has learnt how good that is, it does not vote at all.
 
 // compareLogs orders the ends of two logs as an election does.
 func compareLogs(a, b *Point) int {
@@ -21,7 +21,8 @@ func (g *Group) mayVoteFor(request *pb.Message) bool {
 	return !g.node.restored.Load() || g.bestLog != nil && compareLogs(candidate, g.bestLog) >= 0
 }
 
-// bestLogAmong returns the end of the log that a restored node must match, or else a voter that it has yet to hear from.
+// bestLogAmong returns the end of the log that a restored node must match, or else a voter that it has yet to hear
+// from.
 func (n *Node) bestLogAmong(state *State, members memberList, answers []answer) (best *Point, missing *Member) {
 	best = &Point{}
 	for i, a := range answers {
@@ -55,8 +56,8 @@ func (n *Node) reviewRestored(g *Group, state *State, members memberList, answer
 	if caughtUp {
 		n.restored.Store(false)
 	} else if waiting {
-		n.warn("this data directory is a copy, and may lack writes that its node had acknowledged, so it does not vote until "+
-			"it has heard from a leader or from every voter. If that node is lost for good, start it on an empty data "+
-			"directory", "waiting_for", missing.GetName())
+		n.warn("this data directory is a copy, and may lack writes that its node had acknowledged, so it does not "+
+			"vote until it has heard from a leader or from every voter. If that node is lost for good, start it on "+
+			"an empty data directory", "waiting_for", missing.GetName())
 	}
 }

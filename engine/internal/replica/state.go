@@ -29,7 +29,8 @@ func ReadState(fsys vfs.FS, path string) (*State, error) {
 func decodeState(path string, content []byte) (*State, error) {
 	encoded, ok := slotfile.Decode(content)
 	if !ok {
-		return nil, errs.New(errs.ErrDamaged, "%s is damaged; empty the data directory, and the node rejoins its cluster", path)
+		return nil, errs.New(errs.ErrDamaged, "%s is damaged; empty the data directory, and the node rejoins its "+
+			"cluster", path)
 	}
 	state := &State{}
 	return state, record.Decode(encoded, state)

@@ -43,7 +43,10 @@ type Term struct {
 }
 
 func (g *Group) beginTerm(number uint64) {
-	t := &Term{Group: g, number: number, progress: time.Now(), retiring: make(chan struct{}, 1), changing: make(chan struct{}, 1)}
+	t := &Term{
+		Group: g, number: number, progress: time.Now(), retiring: make(chan struct{}, 1),
+		changing: make(chan struct{}, 1),
+	}
 	t.opening, t.openingBytes = g.files.Opening(g.log.last, number, lineage.NewID())
 	t.ended, t.end = context.WithCancel(context.Background())
 	t.stored.L, t.agreed.L = &g.mu, &g.mu
@@ -179,7 +182,8 @@ func (t *Term) noteConfirmed(round []byte) {
 // resignIfStalled ends a term in which batches have waited too long for a majority. A nil Term does nothing.
 func (t *Term) resignIfStalled() {
 	if t != nil && t.applied < t.log.last.Index && time.Since(t.progress) > commitTimeout {
-		t.resign(errs.New(errs.ErrUnavailable, "a majority of the cluster has stored nothing for %v; check the nodes' disks", commitTimeout))
+		t.resign(errs.New(errs.ErrUnavailable, "a majority of the cluster has stored nothing for %v; check the "+
+			"nodes' disks", commitTimeout))
 	}
 }
 

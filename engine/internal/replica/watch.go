@@ -16,7 +16,8 @@ func (n *Node) checkIdentity(state *State, members memberList, answers []answer)
 	for i, a := range answers {
 		switch m := members[i]; {
 		case m.GetName() == n.opts.Name && a.GetName() == n.opts.Name && a.GetInstance() != n.instance:
-			return errs.New(errs.ErrExists, "another node named %q is running at %s; each needs a --node of its own", n.opts.Name, m.GetAddress())
+			return errs.New(errs.ErrExists, "another node named %q is running at %s; each needs a --node of its own",
+				n.opts.Name, m.GetAddress())
 		case m.GetName() == n.opts.Name:
 		case errors.Is(a.err, errs.ErrWrongKey):
 			wrongKey = append(wrongKey, m)
@@ -27,7 +28,8 @@ func (n *Node) checkIdentity(state *State, members memberList, answers []answer)
 	names := func(r memberList) string { return r[0].GetName() + " and " + r[1].GetName() }
 	most := max(2, len(members)/2+1)
 	if len(wrongKey) >= most {
-		return errs.New(errs.ErrWrongKey, "nodes %s refuse the cluster key of node %s; every node needs the same --cluster-key-file",
+		return errs.New(errs.ErrWrongKey, "nodes %s refuse the cluster key of node %s; every node needs the same "+
+			"--cluster-key-file",
 			names(wrongKey), n.opts.Name)
 	}
 	if len(otherCluster) >= most {
@@ -104,7 +106,7 @@ func (n *Node) warnIfMajorityIsLost(members memberList, answers []answer) {
 		}
 	}
 	if 2*len(wiped) > len(members.where((*Member).GetVotes)) {
-		n.warn("most of the cluster has lost its data, so it cannot elect a leader; stop every node, start one that has kept "+
-			"its data with --alone, and grow the cluster from that", "lost", wiped.String())
+		n.warn("most of the cluster has lost its data, so it cannot elect a leader; stop every node, start one that "+
+			"has kept its data with --alone, and grow the cluster from that", "lost", wiped.String())
 	}
 }

@@ -183,7 +183,8 @@ func (w *writer) append(bytes []byte, offset int64) error {
 			return err
 		}
 		if !warned {
-			w.g.node.opts.Log.Error("this replica's disk is full, so it stores nothing more until space is freed", "error", err)
+			w.g.node.opts.Log.Error("this replica's disk is full, so it stores nothing more until space is freed",
+				"error", err)
 		}
 		select {
 		case c := <-w.compactions:

@@ -73,7 +73,11 @@ func randomBatch(rng *rand.Rand, model map[string]value, keys int) (b Batch) {
 		default:
 			v := value{text: strings.Repeat("v", rng.IntN(1+MaxValue>>rng.IntN(3)))}
 			if rng.IntN(2) == 0 {
-				v.data = address.Range{Addr: address.Addr{Epoch: address.Epoch(rng.IntN(3)), Offset: rng.Int64N(1 << 40)}, Len: 1 + rng.Int64N(1<<20)}
+				v.data = address.Range{
+					Addr: address.Addr{
+						Epoch: address.Epoch(rng.IntN(3)), Offset: rng.Int64N(1 << 40),
+					}, Len: 1 + rng.Int64N(1<<20),
+				}
 			}
 			b.Put(Item{testKey(at), []byte(v.text), v.data})
 			model[string(testKey(at))] = v
@@ -109,7 +113,10 @@ func TestTreesAndTheirFrozenStatesMatchAMap(t *testing.T) {
 			require.True(t, maps.Equal(models[i], contents(t, &old)), "seed %d, state %d", seed, i)
 			other := rng.IntN(len(frozen))
 			var got []string
-			require.NoError(t, store.Diff(root, frozen[other], func(key []byte) error { got = append(got, string(key)); return nil }))
+			require.NoError(t, store.Diff(root, frozen[other], func(key []byte) error {
+				got = append(got, string(key))
+				return nil
+			}))
 			require.Equal(t, differing(models[i], models[other]), got)
 		}
 	}
@@ -163,7 +170,10 @@ func TestDiffReadsOnlyWhatChanged(t *testing.T) {
 	apply(t, &tree, b)
 	source.reads = 0
 	var changed []string
-	require.NoError(t, store.Diff(before, tree.Freeze(), func(key []byte) error { changed = append(changed, string(key)); return nil }))
+	require.NoError(t, store.Diff(before, tree.Freeze(), func(key []byte) error {
+		changed = append(changed, string(key))
+		return nil
+	}))
 	require.Equal(t, []string{"025000"}, changed)
 	require.LessOrEqual(t, source.reads, 3)
 }

@@ -44,7 +44,8 @@ func New(t testing.TB) *Store {
 func (s *Store) open() {
 	var err error
 	s.Index, err = index.Open(index.Options{
-		FS: s.fs, Dir: "index", CacheBytes: 8 << 20, Ballast: &index.Ballast{FS: s.fs}, Log: slog.New(slog.DiscardHandler),
+		FS: s.fs, Dir: "index", CacheBytes: 8 << 20, Ballast: &index.Ballast{FS: s.fs},
+		Log: slog.New(slog.DiscardHandler),
 	})
 	require.NoError(s.t, err)
 }
@@ -65,7 +66,9 @@ func (s *Store) Append(p []byte) journal.Range {
 // End returns the end of the journal. A position counts a real journal's framing, which addresses do not.
 func (s *Store) End() journal.Position {
 	position := func(i int) journal.Position { return journal.Position{Epoch: epoch, Byte: int64(i)} }
-	return position(sort.Search(math.MaxInt32, func(i int) bool { return position(i).Addr().Offset >= int64(len(s.journal)) }))
+	return position(sort.Search(math.MaxInt32, func(i int) bool {
+		return position(i).Addr().Offset >= int64(len(s.journal))
+	}))
 }
 
 // Read fills p from the journal.
@@ -106,9 +109,12 @@ func (s *Store) Commit(trees map[uint64]*tree.Tree) {
 			continue
 		}
 		root := t.Freeze()
-		require.NoError(s.t, s.Trees.Write(root, func(node []byte) (journal.Range, error) { return s.Append(node), nil }))
+		require.NoError(s.t, s.Trees.Write(root, func(node []byte) (journal.Range, error) {
+			return s.Append(node), nil
+		}))
 		commit.States = append(commit.States, &record.State{
-			Version: record.Version, Entry: &record.Entry{Id: id}, Root: record.NewRange(root.Stored()), Mapped: root.Mapped(),
+			Version: record.Version, Entry: &record.Entry{Id: id}, Root: record.NewRange(root.Stored()),
+			Mapped: root.Mapped(),
 		})
 	}
 	update, err := s.Index.Plan(commit, s.Trees)
