@@ -45,10 +45,14 @@ func FromTar(r io.Reader) Source {
 	return func(put Sink) error {
 		return explainArchive(send(put, func(s *sender) error {
 			archive := tar.NewReader(unfinished{r})
-			for {
+			for empty := true; ; empty = false {
 				header, err := archive.Next()
 				if errors.Is(err, io.EOF) {
-					return s.requireZeros(r)
+					err = s.requireZeros(r)
+					if empty && errors.Is(err, errAfterEnd) {
+						return tar.ErrHeader // A disk image that starts with zeros looks like an empty archive.
+					}
+					return err
 				}
 				if err != nil {
 					return err
@@ -86,13 +90,15 @@ func (u unfinished) Read(p []byte) (int, error) {
 	return 0, io.ErrUnexpectedEOF
 }
 
-// requireZeros also has a decompressor check its checksum. A disk image that starts with zeros looks
-// like an empty archive until here.
+var errAfterEnd = errors.New("there is more data after the end of the tar archive, as when archives are concatenated; " +
+	"join them with 'tar --concatenate', or unpack them with 'tar --ignore-zeros' and import the directory")
+
+// requireZeros also has a decompressor check its checksum.
 func (s *sender) requireZeros(r io.Reader) error {
 	for {
 		n, err := r.Read(s.buf)
 		if !bytes.Equal(s.buf[:n], zeros[:n]) {
-			return tar.ErrHeader
+			return errAfterEnd
 		}
 		if errors.Is(err, io.EOF) {
 			return nil

@@ -119,6 +119,7 @@ func TestBadArchivesAreRefusedByName(t *testing.T) {
 		"longer than the limit of 255":       archive(t, tar.Header{Name: strings.Repeat("n", 256)}),
 		"cut short":                          archive(t, tar.Header{Name: "f", Size: 5000})[:2000],
 		"a raw image must not be compressed": append(make([]byte, 1024), "a superblock"...),
+		"archives are concatenated":          bytes.Repeat(archive(t, tar.Header{Name: "f", Size: 1}), 2),
 		"not one tar archive":                bytes.Repeat([]byte("junk"), 500),
 	} {
 		_, err := toDisk(t, FromTar(bytes.NewReader(content)))
