@@ -30,11 +30,7 @@ how much the disks hold. A path with special characters is quoted, as in C.`,
 			if !a.json {
 				return a.printDiff(cmd.Context(), request)
 			}
-			var whole result.Diff
-			if err := a.streamDiff(cmd.Context(), request, func(part *coppicev1.DiffResponse) bool { whole.Add(part); return true }); err != nil {
-				return err
-			}
-			return a.print(whole, nil)
+			return a.printDiffJSON(cmd.Context(), request)
 		},
 	}
 	cmd.Flags().BoolVar(&request.Stat, "stat", false, "show how much each path changed, and the totals")
@@ -53,6 +49,19 @@ func (a *app) streamDiff(ctx context.Context, request *coppicev1.DiffRequest, ta
 	for stream.Receive() && take(stream.Msg()) {
 	}
 	return stream.Err()
+}
+
+func (a *app) printDiffJSON(ctx context.Context, request *coppicev1.DiffRequest) error {
+	out := result.NewDiffWriter(os.Stdout)
+	var writeErr error
+	err := a.streamDiff(ctx, request, func(part *coppicev1.DiffResponse) bool {
+		writeErr = out.Add(part)
+		return writeErr == nil
+	})
+	if err != nil || writeErr != nil {
+		return cmp.Or(writeErr, err)
+	}
+	return out.Finish()
 }
 
 // diffPrinter writes a diff as it comes.

@@ -1,0 +1,88 @@
+package result
+
+import (
+	"bufio"
+	"bytes"
+	"encoding/json"
+	"fmt"
+	"io"
+
+	coppicev1 "github.com/coppicefs/coppice/api/v1"
+)
+
+// DiffWriter writes the JSON of a Diff part by part, so that its memory does not grow with the diff. The JSON is
+// incomplete until Finish is called.
+type DiffWriter struct {
+	out   *bufio.Writer // It keeps its first error, which Flush returns.
+	first *coppicev1.DiffResponse
+	// inRanges is set once the list of changes has ended, and hasItems once the open list has an item.
+	inRanges, hasItems bool
+}
+
+// NewDiffWriter returns a DiffWriter that writes nothing until it is given a part.
+func NewDiffWriter(out io.Writer) *DiffWriter { return &DiffWriter{out: bufio.NewWriter(out)} }
+
+// Add writes the next part. No change may come after a range.
+func (w *DiffWriter) Add(part *coppicev1.DiffResponse) error {
+	if w.first == nil {
+		w.first = &coppicev1.DiffResponse{OldSize: part.GetOldSize(), Size: part.GetSize()}
+		w.printf("{\n  \"kind\": %q,\n  \"changes\": [", part.GetKind())
+	}
+	for _, c := range part.GetChanges() {
+		if err := w.writeItem(ChangeOf(c)); err != nil {
+			return err
+		}
+	}
+	for _, r := range part.GetRanges() {
+		w.beginRanges()
+		if err := w.writeItem(Range{r.GetOffset(), r.GetLength()}); err != nil {
+			return err
+		}
+	}
+	return w.out.Flush()
+}
+
+// Finish ends the JSON, after at least one part.
+func (w *DiffWriter) Finish() error {
+	w.beginRanges()
+	w.endList()
+	w.printf("  \"old_size\": %d,\n  \"size\": %d\n}\n", w.first.GetOldSize(), w.first.GetSize())
+	return w.out.Flush()
+}
+
+func (w *DiffWriter) writeItem(item any) error {
+	const indent = "    "
+	text, err := JSON(item)
+	if err != nil {
+		return err
+	}
+	var indented bytes.Buffer
+	if err := json.Indent(&indented, bytes.TrimSpace(text), indent, "  "); err != nil {
+		return err
+	}
+	if w.hasItems {
+		w.printf(",")
+	}
+	w.hasItems = true
+	w.printf("\n%s%s", indent, indented.Bytes())
+	return nil
+}
+
+func (w *DiffWriter) beginRanges() {
+	if w.inRanges {
+		return
+	}
+	w.endList()
+	w.printf(`  "ranges": [`)
+	w.inRanges = true
+}
+
+func (w *DiffWriter) endList() {
+	if w.hasItems {
+		w.printf("\n  ")
+	}
+	w.printf("],\n")
+	w.hasItems = false
+}
+
+func (w *DiffWriter) printf(format string, args ...any) { _, _ = fmt.Fprintf(w.out, format, args...) }
