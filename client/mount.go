@@ -110,7 +110,7 @@ func (c *caller) upgrade(ctx context.Context, server *url.URL) upgraded {
 	}
 	stop := context.AfterFunc(ctx, func() { _ = raw.Close() })
 	in := bufio.NewReader(conn)
-	response, err := c.askToUpgrade(server, conn, in)
+	response, err := c.askToUpgrade(ctx, server, conn, in)
 	if !stop() && !connect.IsWireError(err) {
 		err = DialError{fmt.Errorf("%s did not answer: %w", server, ctx.Err())}
 	}
@@ -121,11 +121,14 @@ func (c *caller) upgrade(ctx context.Context, server *url.URL) upgraded {
 	return upgraded{conn: mountConn{conn, raw, in}, forwarded: forwarded(response)}
 }
 
-func (c *caller) askToUpgrade(server *url.URL, out io.Writer, in *bufio.Reader) (response *http.Response, err error) {
-	r := c.addressTo(server, &http.Request{
+func (c *caller) askToUpgrade(
+	ctx context.Context, server *url.URL, out io.Writer, in *bufio.Reader,
+) (response *http.Response, err error) {
+	r := &http.Request{
 		Method: http.MethodGet, URL: &url.URL{Path: coppicev1.MountPath},
 		Header: http.Header{"Connection": {"Upgrade"}, "Upgrade": {coppicev1.MountProtocol}},
-	})
+	}
+	r = c.addressTo(server, r.WithContext(ctx))
 	err = r.Write(out)
 	if err == nil {
 		response, err = http.ReadResponse(in, r)

@@ -28,6 +28,11 @@ func tryKeys(ctx context.Context) string {
 	return strings.TrimSpace(os.Getenv(tryVariable))
 }
 
+// WithinTries returns a context whose calls and mounts are part of some tries. Keys lists theirs, as $COPPICE_TRY does.
+func WithinTries(ctx context.Context, keys string) context.Context {
+	return context.WithValue(ctx, tryKeysKey{}, keys)
+}
+
 // Try makes work all-or-nothing on a disk: it checkpoints, runs work, and rolls back if that fails or panics, or if
 // this process or the server dies. Work must stop writing once its context ends. The command names it in the disk's
 // report. Only calls that are made with work's context may change the disk's files meanwhile. Others fail as
@@ -71,7 +76,7 @@ func (c *Client) Attempt(ctx context.Context, disk, command string) (*Attempt, e
 		return nil, err
 	}
 	keys := strings.Trim(tryKeys(ctx)+","+stream.Msg().GetKey(), ",")
-	alive, lose := context.WithCancelCause(context.WithValue(ctx, tryKeysKey{}, keys))
+	alive, lose := context.WithCancelCause(WithinTries(ctx, keys))
 	a := &Attempt{Begun: stream.Msg().GetTry(), c: c, disk: disk, alive: alive, hangUp: hangUp}
 	go func() {
 		stream.Receive()

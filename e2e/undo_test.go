@@ -56,6 +56,13 @@ func TestATrysCommandMayChangeItsDiskAndNobodyElseMay(t *testing.T) {
 	s.sh("ls work/theirs")
 }
 
+func TestATryHasNoMountButItsOwn(t *testing.T) {
+	s := serving(t)
+	s.fails("coppice try work -- env -u COPPICE_TRY coppice mount work second", "would undo this mount's writes")
+	s.sh("coppice try work -- coppice mount work second")
+	s.fails("coppice try work -- true", "work can be written through both")
+}
+
 func TestATryWarnsWhenItsDirectoryIsOnAnotherDisk(t *testing.T) {
 	s := serving(t)
 	s.sh("coppice create work2; coppice mount work2 work2; mkdir work2/dir; ln -s work2/dir link")

@@ -60,6 +60,7 @@ func (a *Access) OpenLease(ctx context.Context, ref Ref, opts LeaseOptions) (h *
 			return nil, err
 		}
 	}
+	opts.tryKeys, opts.resumes = tryKeysOf(ctx), opts.Resume
 	if !opts.Resume { // A rollback waits for the clients that resume.
 		if err := a.awaitTryBeforeWriting(ctx, ref, opts.OpenOptions); err != nil {
 			return nil, err

@@ -74,6 +74,9 @@ func (a *Access) Merge(ctx context.Context, source Ref, disk string, opts MergeO
 	if err := m.find(ctx); err != nil {
 		return done, err
 	}
+	if err := m.awaitSource(ctx); err != nil {
+		return done, err
+	}
 	resume, err := m.source.pauseDevice(ctx)
 	if err != nil {
 		return done, err
@@ -119,6 +122,20 @@ func (m *merging) find(ctx context.Context) (err error) {
 		return err
 	}
 	return requireOneKind(m.opts.Base, m.into, m.base, m.disk)
+}
+
+// awaitSource refuses a source that holds the unfinished work of another caller's try. It lets a rollback that is on
+// its way happen first. A try that begins later is caught by keepSource.
+func (m *merging) awaitSource(ctx context.Context) error {
+	if m.opts.DryRun {
+		return nil
+	}
+	if err := m.source.awaitOrphanedTry(ctx); err != nil {
+		return err
+	}
+	m.source.mu.RLock()
+	defer m.source.mu.RUnlock()
+	return m.source.admitMergeFrom(tryKeysOf(ctx))
 }
 
 // mergeStates are the three of one attempt.
@@ -235,6 +252,9 @@ func (m *merging) keepSource(s mergeStates) (*entry, error) {
 		return d, nil
 	}
 	_, err := m.a.beginChange(withoutReceipt(s.ctx), mayWrite, journal.Ordinary, d, nil, func(c *catalogChange) error {
+		if err := d.admitMergeFrom(tryKeysOf(s.ctx)); err != nil {
+			return err
+		}
 		id := c.automaticUnlessSame(d, "merged-", "merged into "+m.into.Disk).GetId()
 		same = d.tree.Freeze().Same(s.theirs.Root)
 		c.after = func() { m.source = c.byID[id] }

@@ -33,6 +33,9 @@ type OpenOptions struct {
 	// Cache is told what other sessions change. With one, an inode whose last name this session
 	// removes stays until Forget, since the cache may still hand it out.
 	Cache Cache
+
+	tryKeys tryKeys // those of the request that opens the session
+	resumes bool    // the session's client has had it before
 }
 
 // Files is a session on a disk or a checkpoint, seen as a POSIX file system. It does not check
@@ -67,6 +70,7 @@ func (a *Access) OpenFiles(ctx context.Context, ref Ref, opts OpenOptions) (s *F
 			a.auditRead(&err, "open", ref)
 		}
 	}()
+	opts.tryKeys = tryKeysOf(ctx)
 	if err := a.awaitTryBeforeWriting(ctx, ref, opts); err != nil {
 		return nil, err
 	}

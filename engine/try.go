@@ -58,8 +58,8 @@ type TryOptions struct {
 
 // BeginTry checkpoints a disk, to which it returns unless EndTry is told of success. If ctx ends first, that is taken for a
 // crash. Ended gets the try once it is over, or is closed if the engine is first. A disk has one try at a time, and refuses it
-// while another machine can write. Until the try ends, any request without its key that would change the disk's files
-// fails with ErrTryRunning.
+// while another machine or a second mount can write. Until the try ends, any request without its key that would change
+// the disk's files fails with ErrTryRunning, and a new writable mount without it fails with ErrBusy.
 func (a *Access) BeginTry(ctx context.Context, disk string, opts TryOptions) (begun Try, ended <-chan Try, err error) {
 	defer a.audit(&err, "begin try", disk)
 	d, err := a.lookUp(ctx, Ref{Disk: disk}, mayWrite)

@@ -98,8 +98,9 @@ func TestATryAndAnotherMachinesWriterExcludeEachOther(t *testing.T) {
 	_, _, err := f.BeginTry(ctx, "a", TryOptions{Machine: "here/"})
 	require.ErrorContains(t, err, "another machine can write a, through a mount on there/1")
 	require.NoError(t, other.Close())
-	_, _, err = f.BeginTry(ctx, "a", TryOptions{Machine: "here/"})
+	try, _, err := f.BeginTry(ctx, "a", TryOptions{Machine: "here/"})
 	require.NoError(t, err)
+	ctx = WithinTries(ctx, try.Key)
 	require.ErrorIs(t, second(open("there/1", false)), ErrBusy)
 	must(open("here/2", false))
 

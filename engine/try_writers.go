@@ -13,7 +13,8 @@ import (
 )
 
 // This file decides who may write a disk while a try is running on it. A rollback undoes every write since the try
-// began, so only the try's own writers are admitted: sessions on its machine, and requests that carry its key.
+// began, so only the try's own writers are admitted: the one mount that the disk had when the try began, and the
+// requests and new mounts that carry its key.
 
 type tryKeysKey struct{}
 
@@ -52,9 +53,21 @@ func (d *entry) admitRequest(keys tryKeys) error {
 	}
 	if running != nil && !keys.include(d, running) {
 		return errs.New(ErrTryRunning,
-			"a try is running on %s, and its rollback would undo this change; send it again once the try has ended", name)
+			"a try is running on %s, and its rollback would undo this change; send it again once the try has ended, "+
+				"or if it is part of the try, send $COPPICE_TRY in the header Coppice-Try", name)
 	}
 	return nil
+}
+
+// admitMergeFrom refuses to merge a disk's state into another disk while a try may yet undo that state, unless the
+// merge is part of the try. It needs entry.mu, or Engine.mu held for writing.
+func (d *entry) admitMergeFrom(keys tryKeys) error {
+	running := d.resume.GetRunning()
+	if running == nil || keys.include(d, running) {
+		return nil
+	}
+	return errs.New(ErrTryRunning, "a try is running on %s, and the merge would take its unfinished work; "+
+		"merge again once the try has ended, or merge a checkpoint", d.info.Load().GetName())
 }
 
 // awaitAdmission is admitRequest for a caller that holds no lock. It lets a rollback that is on its way happen first.
@@ -95,17 +108,24 @@ func (d *entry) admitTry(machine string) error {
 			"%s is being written by %s, whose cache a rollback would corrupt; connect to it from within the command",
 			info.GetName(), writer.holder)
 	}
-	for _, s := range d.sessions {
-		if s.readOnly || s.machine == "" || machine == "" {
-			continue
-		}
+	mounts := d.writableMounts()
+	for _, s := range mounts {
 		if !strings.HasPrefix(s.machine, machine) {
 			return errs.New(ErrBusy, "another machine can write %s, through %s, and a rollback would take its writes too; "+
 				"run the try where that is mounted, or on a branch", info.GetName(), s.holder)
 		}
-		machine = s.machine
+	}
+	if len(mounts) > 1 {
+		return errs.New(ErrBusy, "%s can be written through both %s and %s, and a rollback would take the writes of "+
+			"both; unmount one, mount it with --read-only, or run the try on a branch",
+			info.GetName(), mounts[0].holder, mounts[1].holder)
 	}
 	return nil
+}
+
+// writableMounts returns the sessions that may write and that name their machine. It needs Engine.mu.
+func (d *entry) writableMounts() []*Files {
+	return slices.DeleteFunc(slices.Clone(d.sessions), func(s *Files) bool { return s.readOnly || s.machine == "" })
 }
 
 // awaitTryBeforeWriting lets a rollback that is on its way happen before a new session that may write begins. It
@@ -118,7 +138,8 @@ func (a *Access) awaitTryBeforeWriting(ctx context.Context, ref Ref, opts OpenOp
 	return d.awaitOrphanedTry(ctx)
 }
 
-// admitDuringTry refuses a session that may write, unless it can be the try's own. It needs entry.mu.
+// admitDuringTry refuses a session that may write, unless it can be the try's own. It needs the locks of
+// lockToOpen.
 func (a *Access) admitDuringTry(d *entry, opts *OpenOptions) error {
 	try, run := d.resume.GetRunning(), d.try.Load()
 	if run == nil || opts.ReadOnly {
@@ -134,10 +155,26 @@ func (a *Access) admitDuringTry(d *entry, opts *OpenOptions) error {
 	}
 	otherToken := caller.token != 0 && run.caller.token != 0 && caller.token != run.caller.token
 	if opts.Machine != "" && strings.HasPrefix(opts.Machine, machine) && !otherToken {
-		return nil
+		return d.admitMount(opts)
 	}
 	return errs.New(ErrBusy, "a try from another machine or caller is running on %s, and could roll this one's writes "+
 		"back; connect again once it has ended: %.200s", d.info.Load().GetName(), try.GetCommand())
+}
+
+// admitMount decides on a writable mount from the machine of the running try.
+func (d *entry) admitMount(opts *OpenOptions) error {
+	if opts.tryKeys.include(d, d.resume.GetRunning()) {
+		return nil
+	}
+	if opts.resumes && len(d.writableMounts()) == 0 { // It is the disk's one mount, whose lease had lapsed.
+		return nil
+	}
+	kind := ErrBusy
+	if opts.resumes {
+		kind = ErrTryRunning // ErrBusy would end the mount for good. With this, it keeps asking.
+	}
+	return errs.New(kind, "a try is running on %s, and its rollback would undo this mount's writes; mount it once "+
+		"the try has ended, with --read-only, or from the try's own command", d.info.Load().GetName())
 }
 
 // callerIdentity is a token, and the host from which it was used.

@@ -114,11 +114,63 @@ func TestATryAdmitsNoNewMountWithAnotherToken(t *testing.T) {
 	must(f.Create(ctx, "a", CreateOptions{}))
 	own, _ := f.grant(f.Access, TokenOptions{})
 	other, _ := f.grant(f.Access, TokenOptions{})
-	_, _, err := own.BeginTry(ctx, "a", TryOptions{Machine: "here/"})
+	try, _, err := own.BeginTry(ctx, "a", TryOptions{Machine: "here/"})
 	require.NoError(t, err)
+	ctx = WithinTries(ctx, try.Key)
 	mount := OpenOptions{Machine: "here/1"}
 	require.ErrorIs(t, second(other.OpenFiles(ctx, Ref{Disk: "a"}, mount)), ErrBusy)
 	must(own.OpenFiles(ctx, Ref{Disk: "a"}, mount))
+}
+
+func TestATryExcludesASecondMountOnItsOwnMachine(t *testing.T) {
+	f, ctx := newFixture(t), t.Context()
+	must(f.Create(ctx, "a", CreateOptions{}))
+	a, mount := Ref{Disk: "a"}, OpenOptions{Machine: "here/server"}
+	must(f.OpenFiles(ctx, a, mount))
+	theirs := must(f.OpenFiles(ctx, a, mount))
+	_, _, err := f.BeginTry(ctx, "a", TryOptions{Machine: "here/"})
+	require.ErrorContains(t, err, "a can be written through both")
+	require.NoError(t, theirs.Close())
+
+	try, _, err := f.BeginTry(ctx, "a", TryOptions{Machine: "here/"})
+	require.NoError(t, err)
+	own, remotely := WithinTries(ctx, try.Key), LeaseOptions{ID: 1, OpenOptions: mount}
+	require.ErrorIs(t, second(f.OpenFiles(ctx, a, mount)), ErrBusy)
+	require.ErrorIs(t, second(f.OpenLease(ctx, a, remotely)), ErrBusy)
+	must(f.OpenFiles(ctx, a, OpenOptions{Machine: mount.Machine, ReadOnly: true}))
+	must(f.OpenFiles(own, a, mount))
+	must(f.OpenLease(own, a, remotely))
+}
+
+func TestAMountWhoseLeaseLapsedWaitsForATryUnlessItIsTheOnlyMount(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, ctx := newFixture(t), t.Context()
+		must(f.Create(ctx, "a", CreateOptions{}))
+		a, remotely := Ref{Disk: "a"}, LeaseOptions{ID: 1, OpenOptions: OpenOptions{Machine: "here/remote"}}
+		must(f.OpenLease(ctx, a, remotely))
+		f.pass(2 * LeaseTime)
+		local := must(f.OpenFiles(ctx, a, OpenOptions{Machine: "here/server"}))
+		_, _, err := f.BeginTry(ctx, "a", TryOptions{Machine: "here/"})
+		require.NoError(t, err)
+		remotely.Resume = true
+		require.ErrorIs(t, second(f.OpenLease(ctx, a, remotely)), ErrTryRunning)
+		require.NoError(t, local.Close())
+		require.NoError(t, must(f.OpenLease(ctx, a, remotely)).Refusal)
+	})
+}
+
+func TestOnlyATryItselfMayMergeItsUnfinishedWork(t *testing.T) {
+	f, ctx := newFixture(t), t.Context()
+	s, a := f.create("a"), Ref{Disk: "a"}
+	b := f.branch("a", "b")
+	try, _ := f.try(ctx)
+	save(s, "half", "x")
+	require.ErrorIs(t, second(f.Merge(ctx, a, "b", MergeOptions{})), ErrTryRunning)
+	require.Len(t, must(f.Merge(ctx, a, "b", MergeOptions{DryRun: true})).Changes, 1)
+	require.True(t, must(f.Merge(ctx, try.Before, "b", MergeOptions{})).Merged)
+	require.Empty(t, namesIn(b, "."))
+	must(f.Merge(WithinTries(ctx, try.Key), a, "b", MergeOptions{}))
+	require.Equal(t, []string{"half"}, namesIn(b, "."))
 }
 
 func TestWritersThatArriveJustAfterATryDiesWaitForItsRollback(t *testing.T) {

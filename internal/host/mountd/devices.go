@@ -81,11 +81,12 @@ func isAbsent(err error) bool {
 	return errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ECONNREFUSED)
 }
 
-// inheritedEnv returns the variables that a daemon needs: those that say which certificates to trust, and those by
-// which a try finds the processes to end.
+// inheritedEnv returns the variables that a daemon needs: those that say which certificates to trust, the keys of
+// the tries that it is part of, and those by which a try finds the processes to end.
 func inheritedEnv() []string {
 	return slices.DeleteFunc(slices.Sorted(slices.Values(os.Environ())), func(v string) bool {
-		return !strings.HasPrefix(v, supervise.MarkPrefix) && !strings.HasPrefix(v, "SSL_CERT_")
+		ofTry := strings.HasPrefix(v, "COPPICE_TRY=") || strings.HasPrefix(v, supervise.MarkPrefix)
+		return !ofTry && !strings.HasPrefix(v, "SSL_CERT_")
 	})
 }
 
