@@ -39,6 +39,26 @@ func TestMakeRebuildsWhatAMergeChanged(t *testing.T) {
 	s.sh("make -q -C work")
 }
 
+func TestMakeRebuildsMergedOutputThatLacksTheDisksEdit(t *testing.T) {
+	need(t, "make")
+	need(t, "cc")
+	t.Parallel()
+	for _, inputs := range []string{"a.c b.c", "a.o b.o"} {
+		s := serving(t)
+		for name, text := range map[string]string{
+			"Makefile": "program: " + inputs + "\n\tcc -o program " + inputs + "\n",
+			"a.c":      "int a(void) { return 1; }\n",
+			"b.c":      "#include <stdio.h>\nint a(void);\nint main(void) { printf(\"a=%d b=1\", a()); }\n",
+		} {
+			require.NoError(t, os.WriteFile(s.path("work/"+name), []byte(text), 0o644))
+		}
+		s.sh("coppice branch work other; coppice mount other other; sed -i s/b=1/b=2/ work/b.c")
+		s.sh("sed -i s/1/2/ other/a.c; make -C other; coppice merge other work")
+		require.Equal(t, "a=2 b=2", s.sh("make -s -C work; work/program"), inputs)
+		s.sh("make -q -C work")
+	}
+}
+
 const copyTheReport = `
 import json, mmap, os, shutil, subprocess, sys
 report = sys.argv[1] + "/.coppice/status.json"

@@ -88,6 +88,75 @@ func TestWhatABranchBuiltIsNotMadeToLookUpToDate(t *testing.T) {
 	})
 }
 
+// saveProgram writes a file that looks like a linker's output.
+func saveProgram(s *Files, name string) {
+	save(s, name, "\x7fELF"+name)
+	must(s.SetAttr(must(s.Resolve(name)).Ino, AttrChange{Mode: new(uint32(0o755))}))
+}
+
+func TestOutputOfEitherSideIsOlderThanTheOthersEdits(t *testing.T) {
+	for _, output := range []string{"program", "b.o", "lib.a"} {
+		t.Run(output, func(t *testing.T) {
+			f := newFixture(t)
+			a := f.create("a")
+			for _, name := range []string{"a.c", "b.c", "same.c"} {
+				save(a, name, "old")
+				setModified(a, name, 100)
+			}
+			b := f.branch("a", "b")
+			save(a, "our-stale-text", "x")
+			setModified(a, "our-stale-text", 150)
+			save(a, "b.c", "new")
+			setModified(a, "b.c", 200)
+			save(a, "our-text", "x")
+			saveProgram(a, "our-program")
+			save(b, "a.c", "new")
+			saveProgram(b, output)
+
+			done := f.merge("b", "a", MergeOptions{})
+			require.Len(t, done.Changes, 2)
+			f.crash()
+			a = f.files("a")
+			for _, pair := range [][2]string{
+				{output, "b.c"}, {"our-stale-text", "b.c"}, {"our-text", "a.c"}, {"our-program", "a.c"},
+			} {
+				require.True(t, modified(a, pair[0]).Before(modified(a, pair[1])), "%s is not older than %s", pair[0], pair[1])
+			}
+			if output == "lib.a" {
+				require.True(t, modified(a, "our-program").Before(modified(a, output)), "a library may be an input")
+			}
+			require.EqualValues(t, 100, modified(a, "same.c").Unix())
+			require.Equal(t, summary(done.Changes), summary(f.diff(done.Saved.String(), "a", DiffOptions{})))
+			require.Empty(t, f.damage())
+		})
+	}
+}
+
+func TestMergedOutputIsOlderThanALinkedDisksUnwrittenEdits(t *testing.T) {
+	o := newMemoryOrigin(map[string]string{"edited.c": "old", "dir/read.c": "x"})
+	f := newLinked(t, o)
+	a, b := f.files("a"), f.branch("a", "b")
+	save(a, "edited.c", "new")
+	imported := modified(a, "dir/read.c")
+	saveProgram(b, "program")
+	f.merge("b", "a", MergeOptions{})
+	f.writeBack()
+	require.True(t, modified(a, "program").Before(modified(a, "edited.c")))
+	require.Equal(t, imported, modified(a, "dir/read.c"))
+	require.Equal(t, "new", o.contents()["edited.c"])
+	require.Empty(t, f.damage())
+}
+
+func TestAMergeWithoutOutputLeavesTheDisksOwnTimes(t *testing.T) {
+	f := newFixture(t)
+	a := f.create("a")
+	save(f.branch("a", "b"), "theirs", "x")
+	save(a, "ours", "x")
+	setModified(a, "ours", 100)
+	f.merge("b", "a", MergeOptions{})
+	require.EqualValues(t, 100, modified(a, "ours").Unix())
+}
+
 func TestAMergesTimeIsNoChangeToDiffsOrLaterMerges(t *testing.T) {
 	eitherWay(t, func(t *testing.T, f *fixture, merge func(source, disk string)) {
 		a := f.create("a")

@@ -221,7 +221,7 @@ func (m *merger) addFile(at position) (err error) {
 	}
 	s.differs, s.ours, s.theirs = differs, reused.Attr, at.theirs.Ino
 	if s.in != nil || differs != 0 {
-		if s.stamp, err = m.products.stampFor(at.theirs.Attr, at.theirs.Dentry); err != nil {
+		if err := m.stampTheirs(&s, at.theirs); err != nil {
 			return err
 		}
 	}
@@ -319,7 +319,7 @@ func (m *merger) finish() (err error) {
 	if m.DryRun || len(m.Conflicts) > 0 && m.Prefer == "" {
 		m.steps, m.detached = nil, nil
 	}
-	m.orderStamps()
+	err = m.planTimes()
 	for i := 0; i < len(m.steps) && err == nil; i++ {
 		if s := &m.steps[i]; s.differs != 0 {
 			err = m.readSource(s)

@@ -136,6 +136,9 @@ func (p *Plan) Apply(run func(func(*filesys.Txn) error) error) (replaced []files
 
 func (s step) apply(run func(func(*filesys.Txn) error) error) error {
 	return run(func(t *filesys.Txn) error {
+		if s.stamp != nil && s.stamp.ours {
+			return s.stamp.applyToOurs(t)
+		}
 		if err := s.edit(t); err != nil || s.stamp == nil {
 			return err
 		}

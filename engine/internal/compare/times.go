@@ -16,6 +16,7 @@ import (
 //   - A file that a merge changes gets the merge's time, and is newer than all that the disk has built.
 //   - Those files keep their order, a nanosecond apart, so what was out of date in the source still is.
 //   - Files that are plainly a build's products keep their own times. They were built without the disk's changes.
+//   - If a merge brings build output, the files that the disk has changed become newer than that. See outputs.go.
 
 // Stamp is a file that gets a merge's time.
 type Stamp struct {
@@ -24,6 +25,9 @@ type Stamp struct {
 	Modified, Original time.Time
 	// Delay is how long after the merge's time its own is.
 	Delay time.Duration
+
+	compiled bool // The file is a program or a library.
+	ours     bool // The file is one that the disk itself has changed.
 }
 
 func (s *State) originalTime(file filesys.Attr) (time.Time, error) {
@@ -65,6 +69,8 @@ const cacheTag = "CACHEDIR.TAG"
 type productFinder struct {
 	state   *State
 	inCache map[ino]bool // by directory
+	// foundOutput is set once a merge has taken a product or a compiled file from the state.
+	foundOutput bool
 }
 
 // maxKnownDirs bounds a productFinder's memory.
@@ -113,20 +119,4 @@ func (f *productFinder) stampFor(file filesys.Attr, at filesys.Dentry) (*Stamp, 
 	}
 	original, err := f.state.originalTime(file)
 	return &Stamp{File: file.Ino, Modified: file.Modified, Original: original}, err
-}
-
-// orderStamps gives the stamps of a plan their delays.
-func (p *Plan) orderStamps() {
-	var order timeOrder
-	for _, s := range p.steps {
-		if s.stamp != nil {
-			order = append(order, s.stamp.Modified.UnixNano())
-		}
-	}
-	order = order.sorted()
-	for _, s := range p.steps {
-		if s.stamp != nil {
-			s.stamp.Delay = order.delay(s.stamp.Modified)
-		}
-	}
 }
