@@ -47,7 +47,7 @@ func (e *Engine) authenticate(id, from string, proves func(stored *record.Entry)
 		return nil, errs.New(ErrBadToken, "this needs a token")
 	}
 	var stored *record.Entry
-	var life *lifetime
+	var life *tokenLife
 	e.mu.RLock()
 	t := e.catalog.tokens[id]
 	if t != nil {

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 func (f *fixture) withQuota(quota int64) (*Access, *Files) {
@@ -59,9 +61,9 @@ func TestEmptyFilesFillAQuotaToo(t *testing.T) {
 	require.ErrorIs(t, err, ErrQuota)
 	require.InDelta(t, 100_000, must(a.Status(t.Context())).Used, 2000)
 
-	before := f.journal.Position()
+	before := f.store.Position()
 	require.ErrorIs(t, second(s.Make(Root, "refused", Spec{})), ErrQuota)
-	require.Equal(t, before, f.journal.Position())
+	require.Equal(t, before, f.store.Position())
 }
 
 func TestATenantLeavesLittleUnsyncedOnlyWhileAnotherIsSyncing(t *testing.T) {
@@ -69,12 +71,12 @@ func TestATenantLeavesLittleUnsyncedOnlyWhileAnotherIsSyncing(t *testing.T) {
 		f := newFixture(t)
 		_, s := f.withQuota(0)
 		bulk, small := put(s, "file", ""), put(f.create("a"), "file", "x")
-		write := func() error { return second(bulk.WriteAt(make([]byte, 6*burstBytes), 0)) }
+		write := func() error { return second(bulk.WriteAt(make([]byte, 6*store.BurstBytes), 0)) }
 		require.NoError(t, errors.Join(small.Sync(), write()))
-		require.Less(t, f.journal.Unsynced(), int64(2*burstBytes))
+		require.Less(t, f.store.Probe().Journal().Unsynced(), int64(2*store.BurstBytes))
 
-		time.Sleep(givingWay)
+		time.Sleep(store.YieldPeriod)
 		require.NoError(t, errors.Join(bulk.Sync(), bulk.Sync(), write()))
-		require.Greater(t, f.journal.Unsynced(), int64(5*burstBytes))
+		require.Greater(t, f.store.Probe().Journal().Unsynced(), int64(5*store.BurstBytes))
 	})
 }

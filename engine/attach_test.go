@@ -75,7 +75,7 @@ func TestAReadOnlyServerWritesNothingAndOutlastsACleaning(t *testing.T) {
 	require.ErrorIs(t, second(reader.Branch(t.Context(), Ref{Disk: "a"}, "b")), ErrReadOnly)
 	require.ErrorIs(t, reader.Flush(t.Context()), ErrReadOnly)
 	require.NoError(t, must(reader.OpenFiles(t.Context(), Ref{Disk: "a"}, OpenOptions{Frozen: true})).Close())
-	require.NoError(t, reader.maintain())
+	require.NoError(t, reader.store.Maintain())
 	require.Empty(t, reader.catalog.changed)
 
 	put(f.files("a"), "later", "content")

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 func TestWritesThatNobodySyncsAreDurableWithinASecond(t *testing.T) {
@@ -24,11 +26,11 @@ func TestAnIdleEngineWritesNothing(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFixture(t, inBackground)
 		put(f.create("a"), "file", "content")
-		time.Sleep(2 * commitInterval)
-		before := f.journal.Position()
-		require.Equal(t, before.Ops, f.index.Applied().GetPosition().GetOps())
+		time.Sleep(2 * store.CommitInterval)
+		before := f.store.Position()
+		require.Equal(t, before.Ops, f.store.Probe().Index().Applied().GetPosition().GetOps())
 		time.Sleep(time.Minute)
-		require.Equal(t, before, f.journal.Position())
+		require.Equal(t, before, f.store.Position())
 	})
 }
 
@@ -36,12 +38,12 @@ func TestWritersWaitWhileCommitsAreBehind(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFixture(t)
 		file := put(f.create("a"), "file", "")
-		f.backlog.add(2*commitOps, 0)
+		f.store.Probe().StallWriters()
 		written := make(chan error, 1)
 		go func() { written <- second(file.WriteAt([]byte("x"), 0)) }()
 		synctest.Wait()
 		require.Empty(t, written)
-		require.NoError(t, f.commit())
+		require.NoError(t, f.store.Commit())
 		require.NoError(t, <-written)
 	})
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/lifetime"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -65,7 +66,7 @@ func (f *cacheFeed) add(n Notice) {
 	if f.next == nil {
 		f.queued, f.next = map[Notice]struct{}{}, make(chan struct{})
 		f.delivered = f.next
-		wake(f.wake)
+		lifetime.Wake(f.wake)
 	}
 	_, everything := f.queued[Notice{}]
 	switch {

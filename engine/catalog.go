@@ -9,6 +9,7 @@ import (
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/lifetime"
 	"github.com/coppicefs/coppice/engine/internal/locks"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/tree"
@@ -32,7 +33,7 @@ type entry struct {
 	deletedCheckpoints map[uint64]*entry // those that were deleted by themselves
 	sessions           []*Files
 	removed            bool
-	life               *lifetime         // a token's
+	life               *tokenLife        // a token's
 	receipts           []*record.Receipt // a tenant's, oldest first
 
 	// Changing the tree or the totals takes mu and Engine.mu. Reading them takes mu, or Engine.mu
@@ -46,7 +47,7 @@ type entry struct {
 	leases   leaseTable
 	resume   *record.Resume
 
-	turn   sync.Mutex            // held from before a change waits for the last author's sync until it is made
+	turn   lifetime.LongMutex    // held from before a change waits for the last author's sync until it is made
 	author *lease                // who last took the turn; nil for everyone in this process
 	grace  atomic.Pointer[grace] // set after a start, while clients may still replay
 
@@ -182,7 +183,7 @@ func (c *catalog) set(info *record.Entry) (*entry, error) {
 	}
 	d := c.byID[info.GetId()]
 	if d == nil {
-		d = &entry{tree: c.trees.Open(tree.Ref{})}
+		d = &entry{tree: c.trees.Open(tree.Ref{}), turn: lifetime.NewLongMutex()}
 		if tenant := c.byID[info.GetTenant()]; info.GetKind() == record.Kind_KIND_TENANT {
 			d.info.Store(info)
 			d.account = c.e.newAccount(d)
@@ -209,7 +210,7 @@ func (c *catalog) set(info *record.Entry) (*entry, error) {
 		c.images[info.GetId()] = d
 	}
 	if info.GetKind() == record.Kind_KIND_TOKEN && d.life == nil {
-		d.life = newLifetime(c.e.closing, info.GetToken())
+		d.life = newTokenLife(c.e.life, info.GetToken())
 	}
 	return d, c.setLink(d, was)
 }
@@ -252,9 +253,8 @@ func (c *catalog) remove(d *entry) {
 	if isDeleted(info) {
 		c.forgetDeleted(d)
 	}
-	if h := d.account.home; h != nil && d == h.tenant {
-		c.e.homes.Delete(h.id.Home())
-		h.replaceConnection(nil)
+	if d == d.account.tenant {
+		d.account.Close()
 	}
 	if d.life != nil {
 		d.life.end()

@@ -5,8 +5,6 @@ import (
 	"context"
 	"errors"
 
-	"google.golang.org/protobuf/proto"
-
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -70,8 +68,7 @@ func (a *Access) changeCatalogAfter(
 	if err != nil {
 		return err
 	}
-	a.e.turns.noteSync(a.account)
-	return a.e.journal.Sync(end)
+	return a.account.Sync(end.Byte)
 }
 
 // beginChange is all of that but the sync, which must reach the place that it returns.
@@ -80,10 +77,10 @@ func (a *Access) beginChange(
 ) (end journal.Position, err error) {
 	err = cmp.Or(a.require(ctx, want), requireNoLostReceipt(ctx))
 	if err == nil {
-		err = a.e.admitBelow(stallCatalogAt, priority)
+		err = a.e.store.AdmitCatalogChange(priority)
 	}
 	if err == nil && priority == journal.Ordinary && want < mayAdminister {
-		err = cmp.Or(a.account.home.lost(), a.account.requireQuota(priority, 0))
+		err = cmp.Or(a.account.Bucket.TakenOver(), a.account.requireQuota(priority, 0))
 	}
 	if err == nil && disk != nil {
 		err = disk.awaitGrace(ctx)
@@ -96,11 +93,11 @@ func (a *Access) beginChange(
 		return err
 	}
 	err = a.e.warming(submit)
-	if errors.Is(err, ErrNoSpace) && priority == journal.Adjusting && a.e.requireHostRoom() == nil {
+	if errors.Is(err, ErrNoSpace) && priority == journal.Adjusting && a.e.store.RequireHostSpace() == nil {
 		err = a.e.warming(submit) // Such a change is admitted without a look at the host, which may now have room.
 	}
 	if err == nil {
-		a.account.changes.Add(1)
+		a.account.NoteChange(0)
 	}
 	return end, err
 }
@@ -158,7 +155,7 @@ func (a *Access) submit(
 
 func (a *Access) record(ctx context.Context, c *catalogChange, priority journal.Priority) error {
 	a.addReceipt(ctx, c)
-	end, err := a.e.appendOp(&c.op, priority)
+	end, err := a.e.store.AppendOp(&c.op, priority)
 	if err == nil {
 		err = c.apply(&c.op)
 	}
@@ -176,19 +173,6 @@ func (a *Access) record(ctx context.Context, c *catalogChange, priority journal.
 		log()
 	}
 	return nil
-}
-
-func (e *Engine) appendOp(op *record.Op, priority journal.Priority) (journal.Position, error) {
-	op.Version = record.Version
-	payload, err := proto.Marshal(op)
-	if err != nil {
-		return journal.Position{}, errs.New(ErrInvalid, "encode the change: %w", err)
-	}
-	_, end, err := e.journal.Append(journal.Op, priority, payload)
-	if err == nil {
-		e.backlog.add(1+len(op.GetPuts())+len(op.GetEdit().GetBatch())/editBytesPerOp, len(payload))
-	}
-	return end, err
 }
 
 // editTree runs one file system operation on a disk whose mu the caller holds for writing. The
@@ -246,25 +230,25 @@ func (d *entry) finishEdit(t *filesys.Txn, upkeep bool) *record.Edit {
 // storeEdit applies an edit, which goes in the journal first unless no restart will see its tree. It needs
 // entry.mu and Engine.mu.
 func (e *Engine) storeEdit(t *filesys.Txn, d *entry, edit *record.Edit, priority journal.Priority, recorded bool) error {
-	if err := e.usable(context.Background()); err != nil {
+	if err := e.life.Check(context.Background()); err != nil {
 		return err
 	} else if d.removed {
 		return errRemoved
-	} else if t.Fresh.Len > 0 && t.Fresh.Compare(e.lastCut) < 0 {
+	} else if t.Fresh.Len > 0 && t.Fresh.Compare(e.frozenAt) < 0 {
 		return errOvertaken
 	}
 	e.catalog.markChanged(d.id()) // even if the rest fails, a commit must take what Prepare copied
 	if err := d.tree.Prepare(edit.GetBatch()); err != nil {
 		return err
 	} else if recorded {
-		end, err := e.appendOp(&record.Op{Edit: edit}, priority)
+		end, err := e.store.AppendOp(&record.Op{Edit: edit}, priority)
 		if err != nil {
 			return err
 		}
 		defer d.lastWrite.Store(end.Byte)
 	}
 	d.applyEdit(edit)
-	d.account.wrote(len(edit.GetBatch()))
+	d.account.NoteChange(len(edit.GetBatch()))
 	return nil
 }
 
@@ -296,8 +280,8 @@ func (e *Engine) outrunningCommits(renew, try func() error) error {
 	if err := try(); !errors.Is(err, errOvertaken) {
 		return err
 	}
-	e.cutMu.RLock()
-	defer e.cutMu.RUnlock()
+	e.freezeMu.RLock()
+	defer e.freezeMu.RUnlock()
 	if renew != nil {
 		if err := renew(); err != nil {
 			return err

@@ -10,8 +10,8 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
-	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -56,63 +56,40 @@ func (a *Access) Check(ctx context.Context, opts CheckOptions) (_ Report, err er
 		return Report{}, err
 	}
 	e := a.e
-	ctx, done, err := e.beginLongCall(ctx)
+	ctx, done, err := e.life.BeginCall(ctx)
 	if err != nil {
 		return Report{}, err
 	}
 	defer done()
-	if e.deposed {
-		return Report{}, errDeposed
-	} else if err := e.cleaner.turn.Acquire(ctx, 1); err != nil {
-		return Report{}, e.usable(ctx)
-	}
-	defer e.cleaner.turn.Release(1)
-
-	c := &check{e: e, ctx: ctx, opts: opts, flaws: map[string]bool{}}
-	if !e.opts.ReadOnly {
-		err = e.packs.Verify(ctx)
-	}
-	if err == nil {
-		err = c.withSnapshot(c.run)
-	}
+	c := &check{e: e}
+	audit := store.AuditOptions{Deep: opts.Deep, Progress: opts.Progress, Problem: func(problem string) {
+		c.add(Damage{Problem: problem})
+	}}
+	err = e.store.Audit(ctx, audit, c.run)
 	if err == nil && len(c.report.Damage) > 0 {
-		err = c.refuseOldView()
+		err = e.refuseOldView(ctx)
 	}
-	if errors.Is(err, index.ErrCorrupt) {
-		c.add(Damage{Problem: fmt.Sprintf("%v. Stop the server and move %s aside, and the next start rebuilds it",
-			err, e.dir.path(indexDir))})
-		err = nil
-	}
-	return c.report, cmp.Or(e.usable(ctx), err)
-}
-
-type check struct {
-	e       *Engine
-	ctx     context.Context
-	opts    CheckOptions
-	report  Report
-	total   int64
-	failure error // of the bucket, which says nothing about damage
-	damaged []damagedSpan
-	flaws   map[string]bool
+	return c.report, cmp.Or(e.life.Check(ctx), err)
 }
 
 // refuseOldView keeps what another server has cleaned away from being called damage.
-func (c *check) refuseOldView() error {
-	if !c.e.opts.ReadOnly {
-		return nil
-	}
-	moved, err := c.e.packs.MovedOn(c.ctx)
+func (e *Engine) refuseOldView(ctx context.Context) error {
+	moved, err := e.store.BucketMovedOn(ctx)
 	if err == nil && moved {
 		return errs.New(ErrStale, "the store's owner has changed it since this server started; restart this one, or check there")
 	}
 	return err
 }
 
-func (c *check) stop() error {
-	c.e.activity.Add(1) // so that the caches it fills are let go of afterwards
-	return cmp.Or(c.e.usable(c.ctx), c.failure)
+// check walks the trees of an audited commit, and says which disks and files the damage is in.
+type check struct {
+	e       *Engine
+	audit   *store.Audit
+	report  Report
+	failure error // of the bucket, which says nothing about damage
 }
+
+func (c *check) stop() error { return cmp.Or(c.audit.Interrupted(), c.failure) }
 
 func (c *check) add(d Damage) {
 	if n := len(c.report.Damage); n > 0 && d.Length > 0 {
@@ -130,42 +107,11 @@ func (d Damage) leadsTo(next Damage) bool {
 	return d.Tenant == next.Tenant && d.Ref == next.Ref && d.Path == next.Path && d.Length > 0 && d.Offset+d.Length == next.Offset
 }
 
-// withSnapshot brings the index and the bucket up to date as far as it can. Then it passes on the
-// last commit, and what the bucket holds of it. All that the commit needs stays until use returns.
-func (c *check) withSnapshot(use func(*index.Snapshot, packs.Contents) error) error {
-	e := c.e
-	if err := errors.Join(e.sweep(true), e.commit()); errors.Is(err, ErrBucket) {
-		return err
-	} else if err != nil {
-		c.add(Damage{Problem: fmt.Sprintf("recent changes were not checked: %v", err)})
-	}
-	if err := e.finishCounting(c.ctx); errors.Is(err, ErrDamaged) && !errors.Is(err, index.ErrCorrupt) {
-		defer c.add(Damage{Problem: err.Error()})
-	} else if err != nil {
-		return err
-	}
-
-	var held packs.Contents
-	commit, err := e.flush(c.ctx)
-	if err == nil {
-		held.Mark = packs.MarkOf(commit)
-	} else {
-		e.room.holds.Add(1)
-		defer e.room.holds.Add(-1)
-		held = e.flushed()
-		if commit, _, err = e.snapshot(); err != nil {
-			return err
-		}
-	}
-	return errors.Join(use(commit, held), commit.Close())
-}
-
-func (c *check) run(snapshot *index.Snapshot, held packs.Contents) error {
-	if err := c.verifyBytes(snapshot, held); err != nil {
-		return err
-	}
+func (c *check) run(audit *store.Audit) error {
+	c.audit, c.report.Bytes = audit, audit.SoundBytes
+	snapshot := audit.Commit
 	unnamed := len(c.report.Damage)
-	suspect := len(c.damaged) > 0 || snapshot.Applied.GetUncounted().Journal() != journal.Addr{}
+	suspect := len(c.audit.Damaged) > 0 || snapshot.Applied.GetUncounted().Journal() != journal.Addr{}
 	names := map[uint64]string{defaultTenantID: DefaultTenant}
 	deletedAs := map[uint64]uint64{} // For each hidden entry, the id of the entry whose deletion hid it.
 	audited := map[journal.Range]bool{}
@@ -203,10 +149,10 @@ func (c *check) run(snapshot *index.Snapshot, held packs.Contents) error {
 	if err != nil {
 		return err
 	}
-	if len(c.damaged) > 0 && len(c.report.Damage) == unnamed {
-		c.add(Damage{Problem: fmt.Sprintf("%v; only an import, an export or a pending delete holds that data", c.damaged[0].cause)})
+	if len(c.audit.Damaged) > 0 && len(c.report.Damage) == unnamed {
+		c.add(Damage{Problem: fmt.Sprintf("%v; only an import, an export or a pending delete holds that data", c.audit.Damaged[0].Cause)})
 	}
-	if err = snapshot.Recount(c.e.trees, c.stop); errors.Is(err, index.ErrCorrupt) && len(c.damaged) > 0 {
+	if err = snapshot.Recount(c.e.trees, c.stop); errors.Is(err, index.ErrCorrupt) && len(c.audit.Damaged) > 0 {
 		return nil // an unreadable node explains it
 	}
 	return err
@@ -233,19 +179,19 @@ func (c *check) walk(in Damage, state *record.State) {
 	c.e.trees.Walk(storedRoot(state), tree.Walker{
 		Unreadable: unreadable,
 		Enter: func(node journal.Range, least []byte) bool {
-			if bad, ok := c.hit(node); ok { // the cache may hold it still
-				unreadable(least, bad.cause)
+			if bad, ok := c.audit.DamageIn(node); ok { // the cache may hold it still
+				unreadable(least, bad.Cause)
 				return false
 			}
 			return c.stop() == nil
 		},
 		Item: func(item tree.Item) {
 			audit.Item(item)
-			bad, ok := c.hit(item.Data)
+			bad, ok := c.audit.DamageIn(item.Data)
 			if !ok {
 				return
 			}
-			d := Damage{Problem: bad.cause.Error()}
+			d := Damage{Problem: bad.Cause.Error()}
 			if end, isExtent := filesys.ExtentEnd(item.Key); isExtent {
 				d.Offset, d.Length = end-(item.Data.End()-bad.Offset), bad.Len
 			}

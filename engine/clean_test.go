@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 // halfDead leaves a file of 1 MiB in packs that are half dead, and returns its content.
@@ -47,7 +48,7 @@ func TestGCGivesBackDeadSpaceAndKeepsWhatCheckpointsHold(t *testing.T) {
 	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true}))
 	f.gc()
 	require.Less(t, f.link.size(""), int64(1000))
-	require.Less(t, f.journal.Written()-f.journal.Floor(), 2*f.dir.id.SegmentSize)
+	require.Less(t, f.store.Probe().Journal().Written()-f.store.Probe().Journal().Floor(), 2*f.store.Probe().SegmentSize())
 }
 
 func TestSpaceComesBackAndSmallPacksMergeByThemselves(t *testing.T) {
@@ -57,7 +58,7 @@ func TestSpaceComesBackAndSmallPacksMergeByThemselves(t *testing.T) {
 		s := f.create("a")
 		for i := range 60 {
 			put(s, fmt.Sprint(i), noise(byte(i), 100))
-			time.Sleep(flushInterval)
+			time.Sleep(store.FlushInterval)
 		}
 		require.NoError(t, f.Remove(t.Context(), Ref{Disk: "junk"}, RemoveOptions{Force: true, Purge: true}))
 		time.Sleep(DefaultGrace + time.Minute)
@@ -109,8 +110,8 @@ func TestAnUploadThatStallsPastTheGracePeriodIsNotCleanedAway(t *testing.T) {
 			go func() { done <- stalls(f) }()
 			for range 3 {
 				time.Sleep(2 * DefaultGrace)
-				require.NoError(t, f.packs.FindLeftovers(t.Context(), true))
-				must(f.packs.DeleteGarbage(t.Context(), 0))
+				require.NoError(t, f.store.Probe().Packs().FindLeftovers(t.Context(), true))
+				must(f.store.Probe().Packs().DeleteGarbage(t.Context(), 0))
 			}
 			require.NoError(t, <-done)
 			f.link.mend()

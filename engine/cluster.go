@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 
+	"github.com/coppicefs/coppice/engine/internal/replica"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -30,8 +31,9 @@ type Node struct {
 }
 
 // Cluster needs no leader. It is empty until the replica has found its cluster.
-func (r *Replica) Cluster() Cluster {
-	status := r.node.Status()
+func (r *Replica) Cluster() Cluster { return describeCluster(r.node.Status()) }
+
+func describeCluster(status replica.Status) Cluster {
 	c := Cluster{Leader: status.Leader, Term: status.Term}
 	for _, m := range status.Members {
 		c.Nodes = append(c.Nodes, Node{Peer{m.GetName(), m.GetAddress()}, m.GetZone(), m.GetVotes(), m.GetLeaving(), m.Up, m.Behind})
@@ -40,7 +42,7 @@ func (r *Replica) Cluster() Cluster {
 }
 
 func (a *Access) requireCluster(ctx context.Context) error {
-	if err := a.require(ctx, mayAdminister); err != nil || a.e.replica != nil {
+	if err := a.require(ctx, mayAdminister); err != nil || a.e.leadership != nil {
 		return err
 	}
 	return errs.New(ErrInvalid, "this server is not in a cluster; to grow it into one, start it again with --node, --zone and --peers")
@@ -49,10 +51,11 @@ func (a *Access) requireCluster(ctx context.Context) error {
 // Cluster describes the cluster as its leader sees it.
 func (a *Access) Cluster(ctx context.Context) (_ Cluster, err error) {
 	defer a.auditRead(&err, "describe cluster", "")
-	if err := cmp.Or(a.requireCluster(ctx), a.e.confirm()); err != nil {
+	if err := a.requireCluster(ctx); err != nil {
 		return Cluster{}, err
 	}
-	return a.e.replica.Cluster(), nil
+	status, err := a.e.leadership.Status()
+	return describeCluster(status), err
 }
 
 // AddNode makes a running node a member. It votes once it has caught up, if that makes 3 or 5 voters with no
@@ -62,7 +65,7 @@ func (a *Access) AddNode(ctx context.Context, node Peer) (err error) {
 	if err := cmp.Or(a.requireCluster(ctx), node.check()); err != nil {
 		return err
 	}
-	return a.e.term.Add(ctx, node.Name, node.Address)
+	return a.e.leadership.Add(ctx, node.Name, node.Address)
 }
 
 // RemoveNode has a node leave, which takes a moment more. The rest must make a cluster.
@@ -71,27 +74,15 @@ func (a *Access) RemoveNode(ctx context.Context, name string) (err error) {
 	if err := a.requireCluster(ctx); err != nil {
 		return err
 	}
-	return a.e.term.Remove(ctx, name)
+	return a.e.leadership.Remove(ctx, name)
 }
 
 // TransferLead begins to hand the lead to a node, or with no name to the best one, and returns its name.
 // This Engine then closes.
 func (a *Access) TransferLead(ctx context.Context, name string) (_ string, err error) {
 	defer a.audit(&err, "transfer lead", name)
-	e := a.e
 	if err := a.requireCluster(ctx); err != nil {
 		return "", err
-	} else if name == e.replica.cluster.Node {
-		return name, e.confirm()
 	}
-	next, err := e.term.Successor(ctx, name)
-	if err != nil {
-		return "", err
-	}
-	select {
-	case e.replica.handOver <- next:
-		return next.GetName(), nil
-	case <-e.closing.Done():
-		return "", ErrClosed
-	}
+	return a.e.leadership.Transfer(ctx, name)
 }

@@ -183,7 +183,7 @@ func (n *simNode) start() (err error) {
 	peers := append(slices.DeleteFunc(slices.Clone(c.peers), func(p Peer) bool { return p.Name == n.Name }), n.Peer)
 	r.Replica, err = OpenReplica("data", n.options(), ClusterOptions{
 		Node: n.Name, Zone: n.zone, Peers: peers, Dial: c.wires.dialer(r),
-		faults: &replica.Environment{Ticker: r.ticker, Quorum: c.quorum},
+		environment: &replica.Environment{Ticker: r.ticker, Quorum: c.quorum},
 	})
 	if err == nil {
 		c.wires.locked(func() { c.wires.runs[n.Address] = r })

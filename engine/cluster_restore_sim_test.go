@@ -13,6 +13,8 @@ import (
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 // A writer syncs one new file after another. Meanwhile nodes lose power and are cut off, and an operator restores any of
@@ -219,14 +221,14 @@ func (m *mistakes) loseHead() {
 	m.note("delete HEAD and restart", n)
 	m.bucket.remove("HEAD")
 	m.write()
-	time.Sleep(time.Duration(m.rng.Int64N(int64(2 * flushInterval))))
+	time.Sleep(time.Duration(m.rng.Int64N(int64(2 * store.FlushInterval))))
 	n.losePower()
 	require.NoError(m.t, n.start())
 }
 
 // filesOf returns the files that an engine has whole.
 func filesOf(e *Engine) (fileSet, error) {
-	s, err := e.OpenFiles(e.closing, Ref{Disk: "a"}, OpenOptions{ReadOnly: true})
+	s, err := e.OpenFiles(e.life, Ref{Disk: "a"}, OpenOptions{ReadOnly: true})
 	if err != nil {
 		return nil, err
 	}

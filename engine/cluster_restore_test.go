@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 // backUp returns the node's disk as it is now.
@@ -149,7 +151,7 @@ func TestAReplicaKeepsACopyOfATailThatMayHaveBeenAcknowledged(t *testing.T) {
 		requireAll(old.exported("data/kept/"+copies[0]), []string{"acknowledged"})
 
 		require.NoError(t, old.stop())
-		old.adjust = func(o *Options) { o.now = func() time.Time { return time.Now().Add(keptFor) } }
+		old.adjust = func(o *Options) { o.now = func() time.Time { return time.Now().Add(store.KeptFor) } }
 		require.NoError(t, old.start())
 		require.Empty(t, must(old.host.mem.List("data/kept")))
 	})
@@ -177,11 +179,11 @@ func TestTwoTermsOfOneNumberAreToldApart(t *testing.T) {
 			f := c.transferTo(c.nodes[0])
 			synced(f, "file", fmt.Sprintf("%04d", len(terms)))
 			time.Sleep(2 * time.Second)
-			if twin := terms[f.term.Number()]; twin != nil {
+			if twin := terms[must(f.leadership.Status()).Term]; twin != nil {
 				c.nodes[2].restoreSnapshot(twin)
 				break
 			}
-			terms[f.term.Number()] = c.nodes[2].backUp()
+			terms[must(f.leadership.Status()).Term] = c.nodes[2].backUp()
 		}
 		require.NoError(t, c.nodes[2].start())
 		require.ErrorContains(t, c.nodes[2].failure(), "has diverged")
@@ -253,7 +255,7 @@ func TestAClusterWritesTheOldFormatUntilEveryMemberCanReadTheNew(t *testing.T) {
 		c := newSimCluster(t, 0, "x", "y", "z")
 		release1 := func(o *Options) { o.newestFormat = 1 }
 		formatOfBucket := func() uint32 {
-			head, _ := newHost(t, c.bucket).beside(readOnly).packs.Head()
+			head, _ := newHost(t, c.bucket).beside(readOnly).store.Probe().Packs().Head()
 			return head.Format
 		}
 		for _, n := range c.nodes {
@@ -263,7 +265,7 @@ func TestAClusterWritesTheOldFormatUntilEveryMemberCanReadTheNew(t *testing.T) {
 		_, f := c.leader()
 		require.NoError(t, f.create("a").Close())
 		for _, n := range c.nodes {
-			require.EqualValues(t, 1, c.transferTo(c.nodes[0]).storeFormat())
+			require.EqualValues(t, 1, c.transferTo(c.nodes[0]).store.Format())
 			require.EqualValues(t, 1, formatOfBucket())
 			require.NoError(t, n.stop())
 			n.adjust = func(*Options) {}
@@ -273,7 +275,7 @@ func TestAClusterWritesTheOldFormatUntilEveryMemberCanReadTheNew(t *testing.T) {
 			synced(f, n.Name, n.Name)
 			f.mustFlush()
 		}
-		require.EqualValues(t, 2, c.transferTo(c.nodes[0]).storeFormat())
+		require.EqualValues(t, 2, c.transferTo(c.nodes[0]).store.Format())
 		require.EqualValues(t, 2, formatOfBucket())
 		requireAll(newHost(t, c.bucket).beside(readOnly), []string{"a", "b", "c"})
 

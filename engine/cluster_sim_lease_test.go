@@ -21,9 +21,7 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// clusterMounts is one, since a second would wait on a sync.Mutex that the first holds across a wait for the majority,
-// and that stops the fake clock.
-const clusterMounts = 1
+const clusterMounts = 2
 
 // Remote mounts append to one log, and each renames a file of its own, while the cluster suffers the simulation's
 // faults. They seldom sync, so a new leader often lacks changes that were answered, and the mounts must replay them.

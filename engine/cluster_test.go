@@ -10,6 +10,8 @@ import (
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 // synced writes a file on the disk "a".
@@ -222,7 +224,7 @@ func TestFollowersKeepTheirIndexAndGiveTheirJournalsBack(t *testing.T) {
 		_, f := c.leader()
 		for round := range byte(6) {
 			synced(f, "large", noise(round, 3*mebibyte))
-			time.Sleep(2 * flushInterval)
+			time.Sleep(2 * store.FlushInterval)
 		}
 		live := f.liveBytes()
 		for _, n := range c.followers() {
@@ -247,7 +249,7 @@ func TestALeaderWhoseDiskIsFullHandsOverOnce(t *testing.T) {
 			require.NotEqual(t, full.Name, next.Name)
 			require.Equal(t, "kept", contentOf(f, "a", "file"))
 			smallHost(full.host.mem)
-			time.Sleep(2 * flushInterval)
+			time.Sleep(2 * store.FlushInterval)
 		}
 
 		for _, n := range c.nodes {
@@ -266,7 +268,7 @@ func TestDamageIsRepairedFromAnotherReplica(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := holding(t, content)
 		leader, f := c.leader()
-		leader.scribble(f.journal.Position().Byte - 100_000)
+		leader.scribble(f.store.Position().Byte - 100_000)
 		require.Equal(t, content, contentOf(f, "a", "file"))
 		require.Contains(t, c.log.String(), "repairing damage")
 	})
@@ -508,7 +510,7 @@ func TestATakeOverFencesAWholeCluster(t *testing.T) {
 		heir := newHost(t, c.bucket, remote, func(o *Options) { o.TakeOver = true })
 		heir.start()
 		file := put(f.files("a"), "late", "x")
-		time.Sleep(2 * flushInterval)
+		time.Sleep(2 * store.FlushInterval)
 		require.Error(t, file.Sync())
 		for _, n := range c.nodes {
 			require.ErrorIs(t, n.failure(), ErrFenced)

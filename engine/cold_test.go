@@ -65,7 +65,7 @@ func TestConcurrentReadersShareOneFetchAndHoldUpNobody(t *testing.T) {
 
 		f.checkpoint("a@c")
 		require.NoError(t, put(f.create("b"), "file", "content").Sync())
-		require.NoError(t, f.maintain())
+		require.NoError(t, f.store.Maintain())
 		require.Len(t, must(f.Disks(t.Context())), 2)
 		require.Zero(t, time.Since(began))
 		waiting.Wait()
@@ -102,7 +102,7 @@ func TestAnOperationOnMoreNodesThanTheCachesHoldFinishes(t *testing.T) {
 	}
 	f.makeCold()
 	f.link.intercept(func(_, _ string, do func() error) error {
-		chill(f.Engine)
+		f.Engine.store.DropCaches()
 		return do()
 	})
 	require.Len(t, must(disk.Spans(0, 1<<30, 2*extents)), extents)

@@ -12,6 +12,8 @@ import (
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 // rewrite passes each file of a directory to change, which edits it in place.
@@ -207,10 +209,10 @@ func TestNoFlippedBitInTheJournalGoesUnnoticed(t *testing.T) {
 	f := newFixture(t)
 	s := f.create("a")
 	put(s, "committed", "first")
-	require.NoError(t, f.commit())
+	require.NoError(t, f.store.Commit())
 	require.NoError(t, put(s, "synced", "second").Sync())
 	f.checkpoint("a@c")
-	end := f.journal.Position().Byte
+	end := f.store.Position().Byte
 	f.halt(100)
 	sound := f.mem
 
@@ -242,16 +244,16 @@ func TestARebuildStepsOverADamagedCommit(t *testing.T) {
 	f := newFixture(t)
 	f.create("a")
 	names := []string{"needle"}
-	for i := range 4 * entriesPerCommit { // so that most commits are partial
+	for i := range 4 * store.EntriesPerCommit { // so that most commits are partial
 		names = append(names, fmt.Sprint("b", i))
 	}
 	must(f.Branch(t.Context(), Ref{Disk: "a"}, names...))
-	require.NoError(t, f.commit())
+	require.NoError(t, f.store.Commit())
 	f.rewrite("data/journal", func(_ string, content []byte) {
 		copy(content, bytes.ReplaceAll(content, []byte("needle"), []byte("noodle")))
 	})
 	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "b0"}, RemoveOptions{}))
-	require.NoError(t, f.commit())
+	require.NoError(t, f.store.Commit())
 	put(f.files("needle"), "file", "later")
 	require.NoError(t, f.Close())
 
@@ -266,7 +268,7 @@ func TestSalvageOfADamagedMapSparesOtherDisks(t *testing.T) {
 	f := newFixture(t)
 	a, b := f.create("a"), f.create("b")
 	put(a, "needle", "")
-	require.NoError(t, f.commit())
+	require.NoError(t, f.store.Commit())
 	put(a, "later", "needs the damaged node")
 	require.NoError(t, put(b, "file", "precious").Sync())
 	f.halt(100)

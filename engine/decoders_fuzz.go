@@ -3,15 +3,12 @@
 package engine
 
 import (
-	"context"
 	"maps"
-	"time"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/index"
-	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -24,18 +21,15 @@ import (
 
 // Decoders each take stored bytes, and fail with ErrDamaged or ErrNewerFormat if they are unsound.
 var Decoders = map[string]func([]byte) error{
-	"store":   func(b []byte) error { _, err := decodeIdentity(storeFile, b); return err },
-	"node":    tree.CheckNode,
-	"owner":   func(b []byte) error { _, err := decodeOwner(b); return err },
-	"counts":  index.CheckRuns,
-	"count":   index.CheckNode,
-	"commit":  func(b []byte) error { return (&tail{states: map[uint64]*record.State{}}).Commit(b, journal.Position{}) },
-	"op":      decodeOp,
-	"items":   decodeItems,
-	"journal": decodeSegment,
+	"node":   tree.CheckNode,
+	"counts": index.CheckRuns,
+	"count":  index.CheckNode,
+	"op":     decodeOp,
+	"items":  decodeItems,
 }
 
 func init() {
+	maps.Copy(Decoders, store.Decoders)
 	maps.Copy(Decoders, packs.Decoders)
 	maps.Copy(Decoders, replica.Decoders)
 }
@@ -46,10 +40,16 @@ func decodeOp(b []byte) error {
 	if err := record.Decode(b, op); err != nil {
 		return err
 	}
-	life, end := context.WithCancel(context.Background())
-	defer end()
-	var c catalog
-	c.init(&Engine{closing: life, opts: Options{now: time.Now}})
+	opts := Options{fs: vfs.NewMem()}
+	if err := opts.fillDefaults(); err != nil {
+		return err
+	}
+	s, err := store.Open("data", opts.forStore())
+	if err != nil {
+		return err
+	}
+	defer s.Close()
+	c := &newEngine(s, opts, nil).catalog
 	c.start(tree.NewStore(nil, 0))
 	if _, err := c.set(&record.Entry{Id: 2, Tenant: defaultTenantID, Name: "a"}); err != nil {
 		return err
@@ -71,24 +71,4 @@ func decodeItems(b []byte) error {
 		return err
 	}
 	return audit.Finish(filesys.Totals{NextIno: Root + 1, Inodes: 1})
-}
-
-// decodeSegment recovers a journal whose first segment starts with b, and reads from all over it.
-func decodeSegment(b []byte) error {
-	fs := vfs.NewMem()
-	f, err := fs.Create("0000000000000000.seg", vfs.WriteCategoryUnspecified)
-	if err != nil {
-		return err
-	} else if _, err := f.Write(b); err != nil {
-		return err
-	}
-	opts := journal.Options{FS: fs, SegmentSize: 1 << 20}
-	j, err := journal.Open(opts, journal.Position{}, journal.Position{}, &tail{states: map[uint64]*record.State{}})
-	if err != nil {
-		return err
-	}
-	for offset := 0; offset < len(b); offset += 1 + len(b)/64 {
-		_ = j.ReadAt(make([]byte, 5), journal.Addr{Epoch: 1, Offset: int64(offset)})
-	}
-	return j.Close()
 }

@@ -29,7 +29,7 @@ func (d *entry) ready() error {
 // mayDefer reports whether an edit that could not be prepared is one to keep for later.
 func (d *entry) mayDefer(err error) bool {
 	cold, isCold := errors.AsType[tree.Cold](err)
-	return isCold && d.account.e.homeOf(cold.Node.Account.Home()) != nil || errors.Is(err, deferredError{d})
+	return isCold && d.account.e.store.HasTenantBucket(cold.Node.Account.Home()) || errors.Is(err, deferredError{d})
 }
 
 func (d *entry) deferEdit(edit *record.Edit) {

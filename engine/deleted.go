@@ -44,7 +44,7 @@ type Restorable struct {
 }
 
 // KeepsDeleted reports whether a removal can be undone. It cannot while a cluster has a node of release 1.
-func (a *Access) KeepsDeleted() bool { return a.e.storeFormat() >= 2 }
+func (a *Access) KeepsDeleted() bool { return a.e.store.Format() >= 2 }
 
 // ListDeleted returns the deleted disks and checkpoints that the caller may see.
 func (a *Access) ListDeleted(ctx context.Context) (list Restorable, err error) {

@@ -3,6 +3,7 @@ package engine
 import (
 	"google.golang.org/protobuf/proto"
 
+	"github.com/coppicefs/coppice/engine/internal/lifetime"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
@@ -108,6 +109,7 @@ func (c *catalog) forgetDeleted(d *entry) {
 func (c *catalog) cutOff(old *entry) {
 	info := old.info.Load()
 	d := &entry{
+		turn:    lifetime.NewLongMutex(),
 		account: old.account, tree: c.trees.Open(old.tree.Freeze()), totals: old.totals, deferred: old.deferred,
 		resume: proto.CloneOf(old.resume), checkpoints: old.checkpoints, deletedCheckpoints: old.deletedCheckpoints,
 	}

@@ -64,7 +64,7 @@ func (m *undoModel) step() {
 	case choice < 34:
 		m.bringBack(ref)
 	case choice < 36:
-		require.NoError(m.t, m.maintain())
+		require.NoError(m.t, m.store.Maintain())
 	case choice < 38:
 		m.crash()
 	case choice == 38:

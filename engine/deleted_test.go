@@ -330,9 +330,9 @@ func TestDeletingADiskWritesAsLittleWhateverItHolds(t *testing.T) {
 		f.checkpoint(fmt.Sprint("a@c", i))
 	}
 	require.NoError(t, s.Close())
-	require.NoError(t, f.commit())
-	before := f.journal.Position().Byte
+	require.NoError(t, f.store.Commit())
+	before := f.store.Position().Byte
 	f.delete("a")
-	require.Less(t, f.journal.Position().Byte-before, int64(200))
+	require.Less(t, f.store.Position().Byte-before, int64(200))
 	require.Len(t, f.catalog.changed, 1)
 }

@@ -133,7 +133,7 @@ func (e *Engine) diff(ctx context.Context, from, to *entry, opts DiffOptions, vi
 		})
 	}
 	if err != nil {
-		return cmp.Or(causeOf(e.closing), err)
+		return cmp.Or(causeOf(e.life), err)
 	}
 	return nil
 }

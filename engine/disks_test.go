@@ -34,7 +34,7 @@ func TestBranchesOutliveEveryAncestor(t *testing.T) {
 	for i := range 5 {
 		parent := Ref{Disk: fmt.Sprint("g", i)}
 		must(f.Branch(t.Context(), parent, fmt.Sprint("g", i+1)))
-		require.NoError(t, f.commit())
+		require.NoError(t, f.store.Commit())
 		require.NoError(t, f.Remove(t.Context(), parent, RemoveOptions{Force: true}))
 	}
 	f.crash()
@@ -77,7 +77,7 @@ func TestACheckpointHoldsAPrefixOfConcurrentWrites(t *testing.T) {
 		ref, atLeast := fmt.Sprint("a@c", i), returned.Load()
 		f.checkpoint(ref)
 		atMost := returned.Load() + 1
-		require.NoError(t, f.commit())
+		require.NoError(t, f.store.Commit())
 		got := get(f.files(ref), "log")
 		require.Equal(t, strings.Repeat("x", len(got)), got)
 		require.True(t, atLeast <= int64(len(got)) && int64(len(got)) <= atMost)
@@ -139,7 +139,7 @@ func TestAFailedOrInterruptedImportLeavesNothing(t *testing.T) {
 
 	_, err = f.Create(t.Context(), "a", CreateOptions{Fill: func(s *Files) error {
 		put(s, "file", "half")
-		require.NoError(t, f.commit())
+		require.NoError(t, f.store.Commit())
 		f.crash()
 		return nil
 	}})

@@ -13,6 +13,7 @@ import (
 	"syscall"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )
@@ -323,7 +324,7 @@ func (f *File) readVirtual(p []byte, offset int64) (int, error) {
 	if f.virtual.status != nil {
 		return bytes.NewReader(f.virtual.status).ReadAt(p, offset)
 	}
-	n, err := f.readAt(p, offset, (*waitingLog)(f.s.e))
+	n, err := f.readAt(p, offset, f.s.e.store.Reader(store.WaitForBucket))
 	if err != nil && f.s.e.isRemoved(f.s.d) && !errors.Is(err, io.EOF) {
 		return 0, errRemoved
 	}

@@ -13,10 +13,10 @@ func NewSimulated(t *testing.T) Simulated { return Simulated{newFixture(t)} }
 
 func (s Simulated) LosePower(unsyncedPercent int) { s.halt(unsyncedPercent) }
 func (s Simulated) Start()                        { s.start() }
-func (s Simulated) Maintain() error               { return s.maintain() }
+func (s Simulated) Maintain() error               { return s.store.Maintain() }
 func (s Simulated) KeepHouse() error              { return s.keepHouse(s.t.Context()) }
-func (s Simulated) SyncJournal() error            { return s.journal.SyncAll() }
-func (s Simulated) JournalEnd() int64             { return s.journal.Position().Byte }
+func (s Simulated) SyncJournal() error            { return s.store.SyncAll() }
+func (s Simulated) JournalEnd() int64             { return s.store.Position().Byte }
 func (s Simulated) Damage() []Damage              { return s.damage() }
 
 // BackUp returns a function after which the next loss of power leaves the data directory as it is now.
@@ -37,4 +37,4 @@ func (s Simulated) Link(name string, objects map[string]string) (contents func()
 func (s Simulated) SetMemory(n int64) { s.opts.Memory = n }
 
 // StallWriters has them wait for the next commit.
-func (s Simulated) StallWriters() { s.backlog.add(stallAt*commitOps, 0) }
+func (s Simulated) StallWriters() { s.store.Probe().StallWriters() }

@@ -7,6 +7,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -15,13 +16,13 @@ func (f *File) ReadAt(p []byte, offset int64) (int, error) {
 	if f.virtual != nil {
 		return f.readVirtual(p, offset)
 	}
-	return f.readAt(p, offset, (*waitingLog)(f.s.e))
+	return f.readAt(p, offset, f.s.e.store.Reader(store.WaitForBucket))
 }
 
 // TryReadAt is ReadAt, but fails with ErrCold rather than wait for the bucket, or for a small read of the journal. Nor does it ask a cluster
 // whether this node still leads: one Confirm does that for all the requests that came before it.
 func (f *File) TryReadAt(p []byte, offset int64) (int, error) {
-	return f.readAt(p, offset, (*hastyLog)(f.s.e))
+	return f.readAt(p, offset, f.s.e.store.Reader(store.WaitForNothing))
 }
 
 // Confirm is the session's Confirm.
@@ -34,10 +35,10 @@ func (s streamed) ReadAt(p []byte, offset int64) (int, error) {
 	if len(p) < maxDataRecord/4 { // small reads need the host's read-ahead
 		return s.f.ReadAt(p, offset)
 	}
-	return s.f.readAt(p, offset, (*streamingLog)(s.f.s.e))
+	return s.f.readAt(p, offset, s.f.s.e.store.Reader(store.Streaming))
 }
 
-func (f *File) readAt(p []byte, offset int64, data filesys.Reader) (int, error) {
+func (f *File) readAt(p []byte, offset int64, data *store.Reader) (int, error) {
 	if offset < 0 {
 		return 0, filesys.CheckSpan(offset, 0)
 	}
@@ -62,7 +63,7 @@ func (f *File) readAt(p []byte, offset int64, data filesys.Reader) (int, error) 
 	f.noteRead(offset, int64(len(p)))
 	err := rereading(func() (err error) {
 		var extents []filesys.Extent
-		_, impatient := data.(*hastyLog)
+		impatient := data.Mode == store.WaitForNothing
 		if impatient {
 			extents, err = readOnce(f.ended, f.s, false, nil, locate)
 		} else {

@@ -44,13 +44,13 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	data := make([]journal.Range, 0, 1)
 	owner, first, store := f.s.d.account, true, (*account).Put
 	if opts.Bulk {
-		store = (*account).putBulk
+		store = (*account).PutBulk
 	}
 	put := func() error {
 		data = data[:0]
 		for part := range slices.Chunk(p, maxDataRecord) {
 			if first && len(data) > 0 { // a second try holds commits off
-				f.s.e.turns.giveWay(owner)
+				owner.GiveWay()
 			}
 			stored, err := store(owner, part)
 			if err != nil {

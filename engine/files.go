@@ -8,6 +8,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -19,12 +20,12 @@ const bucketRoom = 1 << 50
 
 // Usage returns what the disk holds, and what more it can take.
 func (s *Files) Usage() (Usage, error) {
-	free, _ := s.e.hostFreeBytes() // a host that cannot say has nothing to promise
-	if !s.e.inFolder() {
+	free, _ := s.e.store.HostFreeBytes() // a host that cannot say has nothing to promise
+	if !s.e.store.InFolder() {
 		free = bucketRoom
 	}
-	if account := s.d.account; account.settings().GetQuota() > 0 {
-		free = max(0, min(free, account.settings().GetQuota()-account.used()))
+	if account := s.d.account; account.Settings().GetQuota() > 0 {
+		free = max(0, min(free, account.Settings().GetQuota()-account.Used()))
 	}
 	return read(s.ended, s, func(v filesys.View) (Usage, error) {
 		u := Usage{Used: v.Tree.Mapped(), Free: free, Inodes: s.d.totals.Inodes}
@@ -145,7 +146,7 @@ func (s *Files) readBlob(find func(filesys.View) (filesys.Blob, error)) (value [
 	err = rereading(func() error {
 		blob, err := read(s.ended, s, find)
 		if err == nil {
-			value, err = blob.Read((*waitingLog)(s.e))
+			value, err = blob.Read(s.e.store.Reader(store.WaitForBucket))
 		}
 		return err
 	})

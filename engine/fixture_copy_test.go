@@ -36,7 +36,7 @@ func askingBriefly(owner *Engine, b *memoryBucket) func(*Options) {
 	l.intercept(func(verb, key string, do func() error) error {
 		err := do()
 		if verb == "put" && key == "QUESTION" {
-			_ = owner.answerQuestion(context.Background())
+			_ = owner.store.Probe().AnswerQuestion(context.Background())
 		}
 		return err
 	})

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 // noise is bytes that do not compress.
@@ -34,10 +35,10 @@ func (f *fixture) gc() Collected {
 func (f *fixture) makeCold() {
 	f.mustFlush()
 	name := fmt.Sprint("filler-", f.catalog.lastID)
-	put(f.create(name), "file", noise(0, int(f.dir.id.SegmentSize)))
+	put(f.create(name), "file", noise(0, int(f.store.Probe().SegmentSize())))
 	require.NoError(f.t, f.Remove(f.t.Context(), Ref{Disk: name}, RemoveOptions{Force: true, Purge: true}))
 	f.mustFlush()
-	chill(f.Engine)
+	f.Engine.store.DropCaches()
 }
 
 func takeOver(o *Options) { o.TakeOver = true }
@@ -70,7 +71,7 @@ func TestWritesReachTheBucketByThemselvesAndAnIdleStoreWritesNothing(t *testing.
 	synctest.Test(t, func(t *testing.T) {
 		f := newFixture(t, remote, inBackground)
 		put(f.create("a"), "file", "content")
-		time.Sleep(flushInterval + time.Second)
+		time.Sleep(store.FlushInterval + time.Second)
 		require.Equal(t, "content", get(f.beside(readOnly).files("a"), "file"))
 		writes := f.link.writes.Load()
 		time.Sleep(10 * time.Minute)
@@ -103,7 +104,7 @@ func TestStatusSaysWhatIsOnlyLocalAcrossRestarts(t *testing.T) {
 
 	put(a, "committed", "x")
 	f.checkpoint("a@new")
-	require.NoError(t, f.commit())
+	require.NoError(t, f.store.Commit())
 	require.NoError(t, put(b, "replayed", "x").Sync())
 	for range 2 {
 		require.Equal(t, []string{"c", "a@old"}, inBucket())
@@ -119,10 +120,10 @@ func TestAWriteThatACommitOvertakesIsNotLost(t *testing.T) {
 	s := f.create("a")
 	file := put(s, "file", "")
 	s.d.mu.RLock() // which stops the write between its data and its op
-	before := f.journal.Position()
+	before := f.store.Position()
 	var writer sync.WaitGroup
 	writer.Go(func() { must(file.WriteAt([]byte("content"), 0)) })
-	require.Eventually(t, func() bool { return f.journal.Position() != before }, time.Minute, time.Millisecond)
+	require.Eventually(t, func() bool { return f.store.Position() != before }, time.Minute, time.Millisecond)
 	f.mustFlush()
 	s.d.mu.RUnlock()
 	writer.Wait()
@@ -174,7 +175,7 @@ func TestADiskManyTimesTheJournalAndTheCacheIsWrittenAtTheBucketsPace(t *testing
 		for i := range int64(pieces) {
 			piece[0] = byte(i)
 			must(disk.WriteAt(piece, i*mebibyte))
-			require.LessOrEqual(t, f.journal.Written()-f.journal.Floor(), int64(MinJournalSize+MinCacheSize))
+			require.LessOrEqual(t, f.store.Probe().Journal().Written()-f.store.Probe().Journal().Floor(), int64(MinJournalSize+MinCacheSize))
 		}
 		f.mustFlush()
 		got := make([]byte, mebibyte)
@@ -182,7 +183,7 @@ func TestADiskManyTimesTheJournalAndTheCacheIsWrittenAtTheBucketsPace(t *testing
 			piece[0] = byte(i)
 			must(disk.ReadAt(got, i*mebibyte))
 			require.True(t, bytes.Equal(piece, got))
-			require.LessOrEqual(t, f.status().CacheBytes, MinCacheSize+f.dir.id.SegmentSize)
+			require.LessOrEqual(t, f.status().CacheBytes, MinCacheSize+f.store.Probe().SegmentSize())
 		}
 	})
 }
@@ -212,7 +213,7 @@ func TestAStalledPutAndALostReplyHoldUpNothingElse(t *testing.T) {
 		began := time.Now()
 		require.NoError(t, put(s, "second", "content").Sync())
 		f.checkpoint("a@c")
-		require.NoError(t, f.maintain())
+		require.NoError(t, f.store.Maintain())
 		require.Equal(t, "old", get(s, "cold"))
 		require.ErrorContains(t, f.status().Fault, "the bucket has taken nothing for 30s")
 		require.Zero(t, time.Since(began))
@@ -257,7 +258,7 @@ func TestADamagedNodeNeverReplacesASoundFlush(t *testing.T) {
 		put(s, "early", "content")
 		f.mustFlush()
 		put(s, "needle", "")
-		require.NoError(t, f.commit())
+		require.NoError(t, f.store.Commit())
 		if f.flipNeedle(); inMemory {
 			f.mustFlush()
 			require.Empty(t, get(f.beside(readOnly).files("a"), "needle"))
@@ -281,7 +282,7 @@ func TestALowHostDiskAndAStalledBucketDoNotHangWriters(t *testing.T) {
 		f.mem.TestingSetDiskUsage(vfs.DiskUsage{TotalBytes: 2 << 20, AvailBytes: 1})
 		began := time.Now()
 		must(file.WriteAt([]byte("x"), 0))
-		require.Less(t, time.Since(began), 2*flushPatience)
+		require.Less(t, time.Since(began), 2*store.FlushTimeout)
 		f.link.mend()
 	})
 }
@@ -309,7 +310,7 @@ func TestWritersFlushesAndCleaningsRunTogether(t *testing.T) {
 		})
 	}
 	var done atomic.Bool
-	for _, work := range []func(){f.mustFlush, func() { f.gc(); chill(f.Engine); cleanings.Add(1) }, func() { require.Empty(t, f.damage()) }} {
+	for _, work := range []func(){f.mustFlush, func() { f.gc(); f.Engine.store.DropCaches(); cleanings.Add(1) }, func() { require.Empty(t, f.damage()) }} {
 		upkeep.Go(func() {
 			for !done.Load() {
 				work()

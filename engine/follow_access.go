@@ -9,6 +9,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -21,19 +22,19 @@ const followInterval = 2 * time.Second
 
 // followWithdrawals runs in the background of a read-only server.
 func (e *Engine) followWithdrawals() {
-	if e.inFolder() { // The data directory's lock keeps any other server from changing this store.
+	if e.store.InFolder() { // The data directory's lock keeps any other server from changing this store.
 		return
 	}
 	// This is a second view of the bucket, since e.packs must keep describing the state that is being served.
-	latest := e.newStore(e.opts.Bucket, e.opts.BucketName, nil)
+	latest := e.store.NewBucketView()
 	// The data directory may be ahead of this flush, so only a later one says that anything has been withdrawn.
-	startedFrom := e.flushed().Mark
+	startedFrom := e.store.Flushed().Mark
 	tick := time.NewTicker(followInterval)
 	defer tick.Stop()
 	for failing := false; ; {
 		err := e.followOnce(latest, startedFrom)
 		switch {
-		case e.closing.Err() != nil:
+		case e.life.Err() != nil:
 			return
 		case errors.Is(err, ErrWrongKey) || errors.Is(err, ErrNewerFormat):
 			e.opts.Log.Error("this server can no longer learn of revocations, so it refuses every token until it is "+
@@ -46,14 +47,14 @@ func (e *Engine) followWithdrawals() {
 			e.opts.Log.Info("revocations are arriving from the bucket again")
 		}
 		failing = err != nil
-		if !e.await(tick.C, nil) {
+		if !e.life.Await(tick.C, nil) {
 			return
 		}
 	}
 }
 
 func (e *Engine) followOnce(latest *packs.Store, startedFrom packs.Mark) error {
-	ctx, cancel := context.WithTimeout(e.closing, flushPatience)
+	ctx, cancel := context.WithTimeout(e.life, store.FlushTimeout)
 	defer cancel()
 	moved, err := latest.MovedOn(ctx)
 	if err != nil || !moved {

@@ -3,8 +3,6 @@ package engine
 import (
 	"cmp"
 	"errors"
-
-	"github.com/coppicefs/coppice/engine/internal/journal"
 )
 
 // In a cluster, an engine may have lost the lead without knowing it, and holds changes in memory that a
@@ -13,14 +11,14 @@ import (
 
 // confirm returns once this node is known to have led at some moment since the call. So what was read
 // before it, for a request that came before it, was not stale.
-func (e *Engine) confirm() error { return e.journal.Confirm() }
+func (e *Engine) confirm() error { return e.store.Confirm() }
 
 // settle is confirm, but also waits until the changes before a place would survive a failover.
 func (e *Engine) settle(place int64) error {
-	if !e.journal.Replicated() {
+	if !e.store.InCluster() {
 		return nil
 	}
-	return e.journal.Sync(journal.Position{Byte: place})
+	return e.store.Sync(place)
 }
 
 // settleCatalog is deferred by a call whose answer comes from the catalog.

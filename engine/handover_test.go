@@ -12,11 +12,12 @@ import (
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 // trySync writes and syncs a file on the disk "a", and reports whether that was acknowledged.
 func trySync(e *Engine, name, content string) error {
-	s, err := e.OpenFiles(e.closing, Ref{Disk: "a"}, OpenOptions{})
+	s, err := e.OpenFiles(e.life, Ref{Disk: "a"}, OpenOptions{})
 	if err != nil {
 		return err
 	}
@@ -81,7 +82,7 @@ func TestATakeOverOfALiveOwnerLosesNoAcknowledgedSync(t *testing.T) {
 				stop := keepSyncing(func() *Engine { return old.Engine })
 				time.Sleep(time.Second)
 				heir := old.beside(takeOver, asking)
-				time.Sleep(2 * flushInterval)
+				time.Sleep(2 * store.FlushInterval)
 				requireAll(heir, stop())
 				require.ErrorContains(t, trySync(old.Engine, "late", "x"), "has taken over")
 				require.NoError(t, old.Close(), "nothing is left in its data directory")
@@ -111,10 +112,10 @@ func TestAnOwnerGoesOnWhenTheAskerHasGone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		old := newFixture(t, remote, inBackground)
 		require.NoError(t, old.create("a").Close())
-		require.NoError(t, old.packs.Ask(t.Context(), &record.Question{Asker: 1, Number: 1, HandOver: true}))
+		require.NoError(t, old.store.Probe().Packs().Ask(t.Context(), &record.Question{Asker: 1, Number: 1, HandOver: true}))
 		for range 100 {
 			time.Sleep(100 * time.Millisecond)
-			require.False(t, old.handOver.running.Load(), "a question that was left behind starts nothing")
+			require.False(t, old.store.Probe().HandingOver(), "a question that was left behind starts nothing")
 		}
 
 		heir := newHost(t, old.link.memoryBucket, remote, takeOver, asking)
@@ -126,7 +127,7 @@ func TestAnOwnerGoesOnWhenTheAskerHasGone(t *testing.T) {
 		})
 		require.ErrorIs(t, heir.startFailure(), ErrBucket)
 		require.ErrorIs(t, trySync(old.Engine, "during", "x"), ErrFenced)
-		time.Sleep(askerTimeout + time.Second)
+		time.Sleep(store.AskerTimeout + time.Second)
 		require.NoError(t, trySync(old.Engine, "after", "after"))
 		requireAll(old.beside(takeOver, asking), []string{"after"})
 	})
@@ -135,7 +136,7 @@ func TestAnOwnerGoesOnWhenTheAskerHasGone(t *testing.T) {
 func TestAnOwnerThatWritesAndCannotAnswerIsNotFenced(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		old := newFixture(t, remote, inBackground)
-		old.handOver.stopAnswering() // as in release 1
+		old.store.Probe().StopAnswering() // as in release 1
 		require.NoError(t, old.create("a").Close())
 		stop := keepSyncing(func() *Engine { return old.Engine })
 		require.ErrorContains(t, old.refusal(takeOver, asking), "stop it first")
@@ -149,7 +150,7 @@ func TestATakeOverOfALiveClusterLosesNoAcknowledgedSync(t *testing.T) {
 		"with one leader": func(*simCluster) {},
 		"whose leader dies as it releases the store": func(c *simCluster) {
 			leader, f := c.leader()
-			c.await("release", f.handOver.released.Load)
+			c.await("release", f.store.Probe().Released)
 			leader.losePower()
 		},
 	} {
@@ -163,7 +164,7 @@ func TestATakeOverOfALiveClusterLosesNoAcknowledgedSync(t *testing.T) {
 				starting.Go(heir.start)
 				trouble(c)
 				starting.Wait()
-				time.Sleep(3 * flushInterval)
+				time.Sleep(3 * store.FlushInterval)
 				requireAll(heir, stop())
 				for _, n := range c.nodes {
 					if n.running() != nil {

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 // world is the buckets that tenants can be given, by URL. A key file's name stands for its content.
@@ -109,7 +110,10 @@ func TestAStalledTenantsBucketHoldsUpNobodyAndCatchesUp(t *testing.T) {
 		var w world
 		f, ctx := newFixture(t, remote, inBackground, w.reachable, func(o *Options) { o.JournalSize = MinJournalSize }), t.Context()
 		a, healthy := f.housed("acme", "first"), f.housed("healthy", "first")
-		w.link("acme").intercept(func(string, string, func() error) error { time.Sleep(homeStall + time.Second); return errUnplugged })
+		w.link("acme").intercept(func(string, string, func() error) error {
+			time.Sleep(store.TenantStallTimeout + time.Second)
+			return errUnplugged
+		})
 		s := f.filesAs(a, "a")
 		for i := range byte(2 * MinJournalSize / mebibyte) {
 			require.NoError(t, put(s, fmt.Sprint(i), noise(i, mebibyte)).Sync())
@@ -123,11 +127,11 @@ func TestAStalledTenantsBucketHoldsUpNobodyAndCatchesUp(t *testing.T) {
 		healthy, _ = f.grant(healthy, TokenOptions{})
 		require.NoError(t, must(healthy.Status(ctx)).Fault)
 		require.Error(t, must(f.Status(ctx)).Fault)
-		chill(f.Engine)
+		f.Engine.store.DropCaches()
 		require.True(t, f.link.holds(noise(3, mebibyte)[:100]))
 
 		w.link("acme").mend()
-		time.Sleep(DefaultGrace + 3*longestHomePause)
+		time.Sleep(DefaultGrace + 3*store.LongestBackoff)
 		require.NoError(t, must(f.Status(ctx)).Fault)
 		require.True(t, must(a.Disk(ctx, "a")).InBucket)
 		require.Zero(t, f.link.size("packs/"))
@@ -181,7 +185,7 @@ func TestTakingOverATenantsBucketFencesOnlyThatTenant(t *testing.T) {
 
 	require.NoError(t, f.RemoveTenant(ctx, "acme", RemoveOptions{Force: true}))
 	must(f.GC(ctx, GCOptions{}))
-	require.Empty(t, f.allHomes())
+	require.Zero(t, f.store.Probe().TenantBuckets())
 	require.Equal(t, "flushed", successor.readAs("acme", "a", "file"))
 	require.Empty(t, append(successor.damage(), f.damage()...))
 }

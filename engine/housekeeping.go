@@ -11,6 +11,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 // This file makes periodic checkpoints, and removes what has expired.
@@ -69,15 +70,15 @@ func (e *Engine) startHousekeeping() {
 	t := &e.catalog.timetable
 	t.lastInherited, t.returnedBy = e.catalog.lastID, e.opts.now().Add(returnTime).UnixNano()
 	t.visitsKnownFrom = e.lastBreak.GetEnding().GetEndedUnixNano() + int64(returnTime)
-	e.background.Go(e.keepHouseInBackground)
+	e.life.Go(e.keepHouseInBackground)
 }
 
 func (e *Engine) keepHouseInBackground() {
 	tick := time.NewTicker(housekeepingInterval)
 	defer tick.Stop()
-	for failing := false; e.await(tick.C, nil); {
-		err := e.keepHouse(e.closing)
-		if err != nil && !failing && !isEnding(err) && e.closing.Err() == nil {
+	for failing := false; e.life.Await(tick.C, nil); {
+		err := e.keepHouse(e.life)
+		if err != nil && !failing && !store.IsEnding(err) && e.life.Err() == nil {
 			e.opts.Log.Warn("a periodic checkpoint, or the removal of what has expired, failed", "error", err)
 		}
 		failing = err != nil
@@ -108,7 +109,7 @@ func (e *Engine) keepHouse(ctx context.Context) (err error) {
 // actingFor is the operator's Access to an entry's tenant.
 func (e *Engine) actingFor(d *entry) *Access {
 	tenant := d.account.tenant
-	return &Access{e: e, tenant: tenant.id(), tenantName: tenant.info.Load().GetName(), account: d.account, ended: e.closing}
+	return &Access{e: e, tenant: tenant.id(), tenantName: tenant.info.Load().GetName(), account: d.account, ended: e.life}
 }
 
 func (e *Engine) dueDisks(now int64) (due []*entry) {
@@ -155,14 +156,14 @@ func (e *Engine) checkpointDevice(ctx context.Context, l *lease) {
 	if l.periodic.Swap(true) {
 		return
 	}
-	e.background.Go(func() {
+	e.life.Go(func() {
 		defer l.periodic.Store(false)
 		resume, err := l.d.pauseDevice(ctx)
 		if err == nil {
 			defer resume()
 			err = e.checkpointPeriodically(ctx, l.d)
 		}
-		if err != nil && !isEnding(err) && e.closing.Err() == nil {
+		if err != nil && !store.IsEnding(err) && e.life.Err() == nil {
 			e.opts.Log.Warn("a periodic checkpoint failed", "error", err)
 		}
 	})
@@ -293,7 +294,7 @@ func (e *Engine) removeExpired(ctx context.Context, expired []*entry) error {
 			if err := c.removeEntry(d, RemoveOptions{Purge: info.GetPeriodic()}); err == nil {
 				going[d.id()] = true
 				gone = append(gone, c.refOf(d.id()))
-			} else if errors.Is(err, ErrCold) && d.account.home.trouble() == nil {
+			} else if errors.Is(err, ErrCold) && d.account.Bucket.Failure() == nil {
 				return err
 			}
 		}

@@ -90,12 +90,12 @@ func TestACheckpointOfNoChangeCostsNothing(t *testing.T) {
 	first := again(CheckpointOptions{})
 	require.NoError(t, open.Close()) // which changes the tree, and nothing that anyone can see
 	f.restart()
-	end := f.journal.Position()
+	end := f.store.Position()
 	require.Equal(t, []any{false, first.Ref, true}, []any{first.Reused, again(CheckpointOptions{Name: "other"}).Ref, again(CheckpointOptions{}).Reused})
-	require.Equal(t, end, f.journal.Position())
+	require.Equal(t, end, f.store.Position())
 
 	save(f.files("a"), "f", "x")
-	require.NoError(t, f.journal.SyncAll())
+	require.NoError(t, f.store.SyncAll())
 	f.crash()
 	brief := again(CheckpointOptions{TTL: time.Hour})
 	require.False(t, brief.Reused)

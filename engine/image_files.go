@@ -63,7 +63,7 @@ func (a *Access) setImageFiles(ctx context.Context, checkpoint *entry, amend fun
 		return err
 	}
 	// Without this commit, a later one might store the tree's nodes as those of the first tenant to branch it.
-	err = e.beforeClose(e.commit)
+	err = e.life.Run(e.store.Commit)
 	if err == nil {
 		err = a.changeCatalog(ctx, mayAdminister, journal.Adjusting, nil, func(c *catalogChange) error {
 			if checkpoint.removed || files.removed {
@@ -125,10 +125,10 @@ func (e *Engine) copyFiles(ctx context.Context, checkpoint *entry) (*entry, erro
 }
 
 func (e *Engine) dropSomeUnnamed(ctx context.Context, d *entry) (more bool, err error) {
-	if err := e.usable(ctx); err != nil {
+	if err := e.life.Check(ctx); err != nil {
 		return false, err
 	}
-	if err := e.admit(journal.Adjusting); err != nil {
+	if err := e.store.Admit(journal.Adjusting); err != nil {
 		return false, err
 	}
 	err = e.warming(func(wait bool) error {

@@ -153,9 +153,9 @@ func TestBranchingAnImageIsOneOpHoweverManyVersionsItLeavesOut(t *testing.T) {
 	require.NoError(t, c.Share(t.Context(), c.ref, true))
 	c.restart()
 
-	acme, before := must(c.In("acme")), c.journal.Position().Ops
+	acme, before := must(c.In("acme")), c.store.Position().Ops
 	c.branchImage(acme, "quick")
-	require.Equal(t, before+1, c.journal.Position().Ops)
+	require.Equal(t, before+1, c.store.Position().Ops)
 	c.requireOnlyFiles(acme, "checked")
 	require.Empty(t, c.damage())
 }

@@ -189,12 +189,10 @@ func (a *Access) describeCheckpoint(d *entry) Checkpoint {
 }
 
 // HasBucket reports whether the tenant's data goes anywhere but the folder in the data directory.
-func (a *Access) HasBucket() bool { return a.account.hasBucket() }
-
-func (a *account) hasBucket() bool { return !a.e.inFolder() || a.home != nil }
+func (a *Access) HasBucket() bool { return a.account.HasBucket() }
 
 func (e *Engine) inBucket(d *entry) bool {
-	return d.account.hasBucket() && d.lastWrite.Load() <= e.flushed().Reach(d.account.id.Home()).Position.Byte
+	return d.account.HasBucket() && d.lastWrite.Load() <= d.account.FlushedTo()
 }
 
 func (d *entry) lastGood() (last *entry) {

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/coppicefs/coppice/engine/internal/lifetime"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -179,7 +180,7 @@ func (h *Lease) Notices(ctx context.Context) (_ []Notice, delivered func(), err 
 		}
 		h.d.mu.RUnlock()
 		if err != nil {
-			wake(h.cache.wake) // in case this took the next connection's
+			lifetime.Wake(h.cache.wake) // in case this took the next connection's
 			return nil, nil, err
 		} else if len(queued) > 0 {
 			return slices.Collect(maps.Keys(queued)), delivered, nil

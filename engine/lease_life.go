@@ -5,7 +5,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -57,8 +56,7 @@ func (l *lease) sync() error {
 	if e.opts.ReadOnly {
 		return nil
 	}
-	e.turns.noteSync(l.d.account)
-	return e.journal.Sync(journal.Position{Byte: max(l.lastWrite.Load(), l.d.lastWrite.Load(), l.d.lastNote.Load())})
+	return l.d.account.Sync(max(l.lastWrite.Load(), l.d.lastWrite.Load(), l.d.lastNote.Load()))
 }
 
 // record needs entry.mu.
@@ -97,7 +95,7 @@ func (e *Engine) awaitClients() {
 
 // start begins a term. It needs entry.mu and Engine.mu held for writing, as do connect, stop and retire.
 func (l *lease) start() {
-	ended, end := context.WithCancelCause(l.d.account.e.closing)
+	ended, end := context.WithCancelCause(l.d.account.e.life)
 	l.end, l.feed = end, &cacheFeed{ended: ended, end: end, wake: make(chan struct{}, 1), lease: l}
 	l.pauses = make(chan *pause)
 	l.hear()
@@ -151,7 +149,7 @@ func (l *lease) watch(term context.Context) {
 		due := term.Err() == nil && (l.files.err() != nil || expired())
 		l.d.mu.RUnlock()
 		if due {
-			_ = l.d.account.e.beforeClose(func() error { return l.expire(term, expired) }) // the next tick tries again
+			_ = l.d.account.e.life.Run(func() error { return l.expire(term, expired) }) // the next tick tries again
 		}
 	}
 }

@@ -93,8 +93,8 @@ func (d *entry) pauseDevice(ctx context.Context) (resume func(), err error) {
 		return resume, nil
 	case errors.Is(ended, errReleased): // it wrote everything back as it left
 		return func() {}, nil
-	case causeOf(d.account.e.closing) != nil:
-		return nil, causeOf(d.account.e.closing)
+	case causeOf(d.account.e.life) != nil:
+		return nil, causeOf(d.account.e.life)
 	case ended != nil:
 		return nil, errs.New(ErrBusy, "the attachment of %s has ended without writing its cache back; try again to go on with what survived", d.info.Load().GetName())
 	}

@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
-	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -141,7 +140,7 @@ func (c *Change) made(t *filesys.Txn) {
 func (d *entry) takeTurn(author *lease) error {
 	d.turn.Lock()
 	if d.author != author {
-		if err := d.account.e.journal.Sync(journal.Position{Byte: d.lastWrite.Load()}); err != nil {
+		if err := d.account.e.store.Sync(d.lastWrite.Load()); err != nil {
 			d.turn.Unlock()
 			return err
 		}
@@ -173,7 +172,7 @@ func (d *entry) startGrace(writers []*lease) {
 			case <-time.After(stage):
 				g.drop(func(_ *lease, back bool) bool { return !back || stage != graceTime })
 			case <-g.over:
-			case <-d.account.e.closing.Done():
+			case <-d.account.e.life.Done():
 				return
 			}
 		}
@@ -216,7 +215,7 @@ func (d *entry) awaitGrace(ctx context.Context) error {
 	if g == nil {
 		return nil
 	}
-	closing := d.account.e.closing
+	closing := d.account.e.life
 	select {
 	case <-g.over:
 		return nil

@@ -124,7 +124,7 @@ func (d *entry) applyLeaseChange(change *record.LeaseChange) {
 // changeLeases journals and applies a change, and returns the place up to which a sync makes it
 // durable. It needs entry.mu and Engine.mu. A read-only engine keeps its leases in memory alone.
 func (e *Engine) changeLeases(d *entry, change *record.LeaseChange) (int64, error) {
-	if err := causeOf(e.closing); err != nil {
+	if err := causeOf(e.life); err != nil {
 		return 0, err
 	} else if d.removed {
 		return 0, errRemoved
@@ -134,7 +134,7 @@ func (e *Engine) changeLeases(d *entry, change *record.LeaseChange) (int64, erro
 	}
 	change.Disk = d.id()
 	op := &record.Op{Leases: change}
-	end, err := e.appendOp(op, journal.Freeing) // it may take a mount, and a lock, to delete from a full store
+	end, err := e.store.AppendOp(op, journal.Freeing) // it may take a mount, and a lock, to delete from a full store
 	if err != nil {
 		return 0, err
 	}

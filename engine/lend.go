@@ -8,6 +8,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/compare"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -30,7 +31,7 @@ const smallComparison = 2 << 20
 func (e *Engine) beginComparison(ctx context.Context) (c *comparison, err error) {
 	c = &comparison{e: e}
 	c.Host = compare.Host{Trees: e.trees, Spend: c.spend}
-	c.ctx, c.done, err = e.beginLongCall(ctx)
+	c.ctx, c.done, err = e.life.BeginCall(ctx)
 	return c, err
 }
 
@@ -41,7 +42,7 @@ func (c *comparison) spend(bytes int64) error {
 	} else if c.spent > smallComparison && !c.large {
 		c.large = c.e.comparing.Acquire(c.ctx, 1) == nil
 	}
-	return c.e.usable(c.ctx)
+	return c.e.life.Check(c.ctx)
 }
 
 func (c *comparison) end() {
@@ -89,7 +90,7 @@ func (c *comparison) lend(d *entry, live bool) (l lent, err error) {
 		return l, err
 	}
 	l.State = &compare.State{
-		Root: root, Link: s.d.info.Load().GetLinkedTo(), AsOf: s.d.info.Load().GetAsOf(), Data: (*waitingLog)(e),
+		Root: root, Link: s.d.info.Load().GetLinkedTo(), AsOf: s.d.info.Load().GetAsOf(), Data: e.store.Reader(store.WaitForBucket),
 		Read: func(read func(filesys.View) error) error {
 			_, err := readUnconfirmed(c.ctx, s, func(v filesys.View) (any, error) { return nil, read(v) })
 			return err

@@ -10,6 +10,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -28,7 +29,7 @@ func (e *Engine) allOrigins() []*origin {
 }
 
 func (e *Engine) startLinks() {
-	e.linksRun.Store(true)
+	e.linkWorkersEnabled.Store(true)
 	for _, o := range e.allOrigins() {
 		o.wake()
 	}
@@ -39,7 +40,7 @@ func (o *origin) wake() {
 	if !o.wanted.Load() {
 		o.wanted.Store(true)
 	}
-	if !o.working.Load() && o.e.linksRun.Load() && o.working.CompareAndSwap(false, true) {
+	if !o.working.Load() && o.e.linkWorkersEnabled.Load() && o.working.CompareAndSwap(false, true) {
 		o.Go(o.work)
 	}
 }
@@ -58,7 +59,7 @@ func (o *origin) work() {
 			pruned, err = time.Now(), o.tidy(o.Ended())
 		}
 		busy, err = pending || o.IsUntidy() && o.deletedDisk.Load() == nil, errors.Join(err, o.Fault())
-		if err != nil && !failing && !isEnding(err) && o.Ended().Err() == nil {
+		if err != nil && !failing && !store.IsEnding(err) && o.Ended().Err() == nil {
 			o.e.opts.Log.Error("a linked bucket is failing, and will be tried again", "bucket", o.past.info.Load().GetName(), "error", err)
 		}
 		failing = err != nil
@@ -81,11 +82,11 @@ func (o *origin) tidy(ctx context.Context) error {
 		return o.Prune(ctx)
 	}
 	defer e.mu.Unlock()
-	if err := e.usable(ctx); err != nil || o.past.removed {
+	if err := e.life.Check(ctx); err != nil || o.past.removed {
 		return err
 	}
 	op := &record.Op{Removes: []uint64{o.past.id()}}
-	if _, err := e.appendOp(op, journal.Freeing); err != nil {
+	if _, err := e.store.AppendOp(op, journal.Freeing); err != nil {
 		return err
 	}
 	return e.catalog.apply(op)
@@ -100,10 +101,10 @@ func (e *Engine) tidyLinks(ctx context.Context) (err error) {
 
 // lastWriteBack is the start of Close. In a cluster, the next leader does it.
 func (e *Engine) lastWriteBack() error {
-	if !e.linksRun.Load() || e.replica != nil {
+	if !e.linkWorkersEnabled.Load() || e.store.InCluster() {
 		return nil
 	}
-	ctx, cancel := context.WithTimeout(e.closing, lastWriteBackTime)
+	ctx, cancel := context.WithTimeout(e.life, lastWriteBackTime)
 	defer cancel()
 	var flushes sync.WaitGroup
 	disks := e.linkedDisks(true)
@@ -126,5 +127,7 @@ func (e *Engine) closeLinks() {
 	for _, o := range e.allOrigins() {
 		o.Close()
 	}
-	e.links.Close()
+	if e.links != nil { // A start may fail before the catalog is loaded.
+		e.links.Close()
+	}
 }

@@ -23,7 +23,7 @@ func newDoubting(t *testing.T, between func(*linkedFixture)) *doubting {
 	f.linkedFixture = newLinked(t, newMemoryOrigin(map[string]string{"file": "content"}), func(o *Options) {
 		o.now, o.linkSizes = func() time.Time { return f.now }, linked.Sizes{CopyUp: 1, Release: 1}
 	})
-	f.cache.SetLimit(0)
+	f.store.Cache().SetLimit(0)
 	must(f.s.Resolve("file"))
 	f.checkpoint("a@before")
 	require.NoError(t, rename(f.s, "file", "moved"))
@@ -42,7 +42,7 @@ func TestAFileOutlivesADeleteThatLandsAfterItHasComeBack(t *testing.T) {
 	for name, between := range map[string]func(*linkedFixture){
 		"at once":                      func(*linkedFixture) {},
 		"after another try":            (*linkedFixture).writeBack,
-		"after a restart and that try": func(f *linkedFixture) { f.losePower(); f.cache.SetLimit(0); f.writeBack() },
+		"after a restart and that try": func(f *linkedFixture) { f.losePower(); f.store.Cache().SetLimit(0); f.writeBack() },
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newDoubting(t, between)

@@ -84,7 +84,7 @@ func newLinkedHistory(t *testing.T, seed uint64) *linkedHistory {
 		o.linkSizes, o.CacheSize = linked.Sizes{CopyUp: 8, Release: 24}, MinCacheSize
 	})
 	if seed%4 < 2 {
-		h.cache.SetLimit(0)
+		h.store.Cache().SetLimit(0)
 	}
 	return h
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/linked"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 // origin is a link's place in the catalog, and its linked.Host. It lasts as long as any entry shows its bucket.
@@ -59,7 +60,7 @@ func (c *catalog) setLink(d *entry, was *record.Entry) error {
 	info := d.info.Load()
 	if info.GetKind() == record.Kind_KIND_LINK && c.origins[info.GetId()] == nil {
 		o := &origin{e: c.e, past: d, others: map[*entry]uint64{}}
-		o.Link, c.origins[info.GetId()] = linked.New(c.e.closing, c.e.links, o, info), o
+		o.Link, c.origins[info.GetId()] = linked.New(c.e.life, c.e.links, o, info), o
 	}
 	deletedOrRestored := was != nil && isDeleted(was) != isDeleted(info)
 	if o := c.origins[info.GetLinkedTo()]; o != nil && d.isLinkedDisk() && deletedOrRestored {
@@ -124,7 +125,9 @@ func (o *origin) changeOthers(change func()) {
 func (o *origin) settings() *record.Link { return o.past.info.Load().GetLink() }
 
 // ReadAt is part of linked.Host, as are the rest.
-func (o *origin) ReadAt(p []byte, addr journal.Addr) error { return (*waitingLog)(o.e).ReadAt(p, addr) }
+func (o *origin) ReadAt(p []byte, addr journal.Addr) error {
+	return o.e.store.Reader(store.WaitForBucket).ReadAt(p, addr)
+}
 
 func (o *origin) Open() (backends.Origin, error) {
 	return o.past.account.openOrigin(o.settings(), false)
@@ -152,9 +155,9 @@ func (o *origin) Ticks() (asOf []uint64, clock uint64) {
 }
 
 func (o *origin) Sync() error {
-	if err := o.e.journal.SyncAll(); err != nil {
+	if err := o.e.store.SyncAll(); err != nil {
 		return err
-	} else if err := o.past.account.home.lost(); err != nil {
+	} else if err := o.past.account.Bucket.TakenOver(); err != nil {
 		return err
 	}
 	return o.e.confirm()

@@ -27,7 +27,7 @@ func TestRandomOutsidersOfALinkedDiskLoseNothing(t *testing.T) {
 			o.likeGCS, o.noCopies, o.pageSize = seed%2 == 1, seed%5 == 4, []int{1, 3, 1000}[seed%3]
 			h := &sharedHistory{rng: rand.New(rand.NewPCG(seed, 7)), owed: map[string]bool{}, names: []string{"a", "b", "c"}[:2+seed/2%2]}
 			h.linkedFixture = newLinked(t, o, func(o *Options) { o.linkSizes = linked.Sizes{CopyUp: 1 << 10, Release: 1 << 20} })
-			h.cache.SetLimit(0)
+			h.store.Cache().SetLimit(0)
 			defer func() {
 				if t.Failed() {
 					t.Log(strings.Join(h.log, "\n"))
@@ -80,7 +80,7 @@ func (h *sharedHistory) step() {
 	case n < 34:
 		h.note("lose power")
 		h.losePower()
-		h.cache.SetLimit(0)
+		h.store.Cache().SetLimit(0)
 	case n < 44:
 		h.note("write back")
 		var mu sync.Mutex

@@ -14,7 +14,7 @@ import (
 
 func TestAHardLinkOutlivesTheObjectThatItWasMadeFrom(t *testing.T) {
 	f := newLinked(t, newMemoryOrigin(map[string]string{"file": "old"}), neverCopyUp)
-	f.cache.SetLimit(0)
+	f.store.Cache().SetLimit(0)
 	must(f.s.Link(must(f.s.Resolve("file")).Ino, Root, "backup"))
 	f.writeBack()
 	f.origin.set("file", "theirs", backends.Properties{})

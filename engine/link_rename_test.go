@@ -20,7 +20,7 @@ func TestACheckpointOutlivesARenameWhoseCopyArrivesLate(t *testing.T) {
 	for delay := range 6 {
 		t.Run(fmt.Sprint("by ", delay, " requests"), func(t *testing.T) {
 			f := newLinked(t, newMemoryOrigin(map[string]string{"file": "content"}))
-			f.cache.SetLimit(0)
+			f.store.Cache().SetLimit(0)
 			must(f.s.Resolve("file"))
 			f.checkpoint("a@before")
 			require.NoError(t, rename(f.s, "file", "moved"))
@@ -54,7 +54,7 @@ func TestACheckpointOutlivesARenameWhoseCopyArrivesLate(t *testing.T) {
 
 func TestACheckpointFollowsAFileThatIsRenamedInACircle(t *testing.T) {
 	f := newLinked(t, newMemoryOrigin(map[string]string{"0": "content"}))
-	f.cache.SetLimit(0)
+	f.store.Cache().SetLimit(0)
 	must(f.s.Resolve("0"))
 	f.checkpoint("a@first")
 	f.origin.loseDeletes()
@@ -98,7 +98,7 @@ func TestAFileWhoseSecondObjectIsReplacedMakesDoWithItsFirst(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f := newLinked(t, newMemoryOrigin(map[string]string{"file": "ours"}), func(o *Options) { o.linkSizes = linked.Sizes{CopyUp: 1, Release: 100} })
 			f.origin.noCopies = true
-			f.cache.SetLimit(0)
+			f.store.Cache().SetLimit(0)
 			must(f.s.Resolve("file"))
 			f.checkpoint("a@before")
 			require.NoError(t, rename(f.s, "file", "moved"))

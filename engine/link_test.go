@@ -254,7 +254,7 @@ func TestOnlyAMaterializedCheckpointOutlivesTheBucketOrBecomesAnImage(t *testing
 	f.origin.fail(errUnplugged)
 	require.NoError(t, f.Remove(ctx, Ref{Disk: "a"}, RemoveOptions{Force: true, Purge: true}))
 	must(f.GC(ctx, GCOptions{}))
-	require.NoError(t, f.journal.SyncAll())
+	require.NoError(t, f.store.SyncAll())
 	f.crash()
 	require.Empty(t, f.allOrigins())
 	require.Len(t, must(describeFiles(f.files("b"), "", Root)), 102)

@@ -10,6 +10,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/linked"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -51,7 +52,7 @@ func (l lentTree) Edit(ctx context.Context, c linked.Change, operate func(*files
 	if err != nil || c.Effect != linked.Learnt || len(edit.GetBatch()) == 0 || l.unrecorded() {
 		return err
 	}
-	return e.journal.Sync(journal.Position{Byte: d.lastWrite.Load()})
+	return e.store.Sync(d.lastWrite.Load())
 }
 
 // unrecorded is true of a tree that no restart will see.
@@ -61,7 +62,7 @@ func (l lentTree) unrecorded() bool {
 
 func (l lentTree) admit(ctx context.Context, c linked.Change, priority journal.Priority) error {
 	e := l.d.account.e
-	if err := e.usable(ctx); err != nil {
+	if err := e.life.Check(ctx); err != nil {
 		return err
 	} else if c.Effect != linked.Unseen {
 		if err := l.d.awaitGrace(ctx); err != nil {
@@ -72,7 +73,7 @@ func (l lentTree) admit(ctx context.Context, c linked.Change, priority journal.P
 	case !e.opts.ReadOnly:
 		return l.d.account.admit(priority, c.Bytes)
 	case c.Bytes > 0:
-		return errReadOnlyEngine
+		return store.ErrReadOnlyServer
 	case e.trees.Dirtied() > e.opts.Memory:
 		return errs.New(ErrNoSpace, "a read-only server keeps in memory all that it has seen of linked buckets, and has no more room")
 	}
@@ -125,7 +126,7 @@ func (l lentTree) editOnce(effect linked.Effect, priority journal.Priority, wait
 
 type unwritable struct{ filesys.Reader }
 
-func (unwritable) Put([]byte) (journal.Range, error) { return journal.Range{}, errReadOnlyEngine }
+func (unwritable) Put([]byte) (journal.Range, error) { return journal.Range{}, store.ErrReadOnlyServer }
 
 // beingWritten takes every inode to be, while a client has yet to say which files it has open. It needs entry.mu.
 func (d *entry) beingWritten(ino Ino) bool {

@@ -145,7 +145,7 @@ func TestAFileThatComesBackToAKeyThatAnOutsiderHasTakenIsKept(t *testing.T) {
 
 func TestAFileThatComesBackBeforeItsDeleteReadsFromItsFirstKeyAgain(t *testing.T) {
 	f := newLinked(t, newMemoryOrigin(map[string]string{"file": "ours"}))
-	f.cache.SetLimit(0)
+	f.store.Cache().SetLimit(0)
 	require.NoError(t, rename(f.s, "file", "moved"))
 	f.origin.loseDeletes()
 	require.Error(t, f.WriteBack(t.Context(), "a"))
@@ -165,7 +165,7 @@ func TestAnOpenFileOutlivesItsObject(t *testing.T) {
 	f := newLinked(t, newMemoryOrigin(map[string]string{"file": "content"}))
 	reader := must(f.s.Open(must(f.s.Resolve("file")).Ino, false))
 	require.NoError(t, f.s.Unlink(Root, "file"))
-	f.cache.SetLimit(0)
+	f.store.Cache().SetLimit(0)
 	f.writeBack()
 	require.Empty(t, f.origin.contents())
 	require.Equal(t, "content", must(readAll(reader)))

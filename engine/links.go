@@ -14,6 +14,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/linked"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -75,11 +76,11 @@ func linkName(url string) string {
 }
 
 func (a *account) linkCredentials() string {
-	return cmp.Or(a.settings().GetLinkCredentialsFile(), a.settings().GetBucket().GetCredentialsFile())
+	return cmp.Or(a.Settings().GetLinkCredentialsFile(), a.Settings().GetBucket().GetCredentialsFile())
 }
 
 func (a *account) openOrigin(link *record.Link, public bool) (backends.Origin, error) {
-	b := LinkedBucket{URL: link.GetUrl(), Public: public, TenantBucketURL: a.settings().GetBucket().GetUrl()}
+	b := LinkedBucket{URL: link.GetUrl(), Public: public, TenantBucketURL: a.Settings().GetBucket().GetUrl()}
 	if a.e.opts.OpenOrigin == nil {
 		return nil, errs.New(ErrInvalid, "this engine was opened without a way to reach linked buckets")
 	} else if link.GetServerCredentials() {
@@ -99,7 +100,7 @@ func (a *Access) tryLink(ctx context.Context, opts LinkOptions) (*record.Link, e
 	if err := a.require(ctx, mayManage); err != nil {
 		return nil, err
 	} else if a.e.opts.ReadOnly {
-		return nil, errReadOnlyEngine
+		return nil, store.ErrReadOnlyServer
 	} else if link.GetRefreshNanos() < int64(MinRefresh) {
 		return nil, errs.New(ErrInvalid, "the refresh time is at least %v", MinRefresh)
 	}
@@ -111,7 +112,7 @@ func (a *Access) tryLink(ctx context.Context, opts LinkOptions) (*record.Link, e
 	}
 	defer bucket.Close()
 
-	ctx, cancel := context.WithTimeoutCause(ctx, startPatience, errors.New("the bucket does not answer"))
+	ctx, cancel := context.WithTimeoutCause(ctx, store.StartTimeout, errors.New("the bucket does not answer"))
 	defer cancel()
 	if _, err = bucket.Browse(ctx, backends.Query{Limit: 1}); err == nil && !link.GetReadOnly() {
 		if err = backends.Probe(ctx, bucket); errors.Is(err, backends.ErrDenied) {
@@ -150,7 +151,7 @@ func (a *Access) WriteBack(ctx context.Context, disk string) (err error) {
 			return err
 		}
 	}
-	ctx, done, err := a.e.beginLongCall(ctx)
+	ctx, done, err := a.e.life.BeginCall(ctx)
 	if err != nil {
 		return err
 	}
@@ -167,7 +168,7 @@ func (a *Access) WriteBack(ctx context.Context, disk string) (err error) {
 			}
 		}
 	}
-	return cmp.Or(a.e.usable(ctx), err)
+	return cmp.Or(a.e.life.Check(ctx), err)
 }
 
 // linkedDisks returns those that the caller may see, perhaps in every tenant.
@@ -192,14 +193,14 @@ func (a *Access) Materialize(ctx context.Context, ref Ref) (_ Checkpoint, err er
 	} else if ref.Checkpoint == "" {
 		return Checkpoint{}, errs.New(ErrInvalid, "only a checkpoint can be materialized")
 	}
-	ctx, done, err := a.e.beginLongCall(ctx)
+	ctx, done, err := a.e.life.BeginCall(ctx)
 	if err != nil {
 		return Checkpoint{}, err
 	}
 	defer done()
 	if v := d.visitor.Load(); v != nil {
 		if err := v.Materialize(ctx); err != nil {
-			return Checkpoint{}, cmp.Or(a.e.usable(ctx), err)
+			return Checkpoint{}, cmp.Or(a.e.life.Check(ctx), err)
 		}
 		err = a.changeCatalog(ctx, mayWrite, journal.Adjusting, d, func(c *catalogChange) error {
 			info, t := d.copyInfo(), a.e.newTxn(d, false)

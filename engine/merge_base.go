@@ -6,6 +6,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/compare"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -115,7 +116,7 @@ func (f *baseFinder) refusal(bases []*entry, why string) error {
 
 // inMemory lends a tree that is in no entry. Its nodes and its data must be those of pinned ones, or new.
 func (c *comparison) inMemory(root tree.Ref) *compare.State {
-	t, data := c.e.trees.Open(root), (*waitingLog)(c.e)
+	t, data := c.e.trees.Open(root), c.e.store.Reader(store.WaitForBucket)
 	v := c.e.view(&t, true)
 	return &compare.State{
 		Root: root, Data: data,

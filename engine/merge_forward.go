@@ -67,7 +67,7 @@ const stampsPerOp = 256
 // goes on if the caller leaves, since the merge itself has been made.
 func (m *merging) stampForwarded(s mergeStates) error {
 	e, now := m.a.e, m.a.e.opts.now()
-	disk := &Files{e: e, d: m.disk, guest: true, ended: e.closing, tryKeys: tryKeysOf(s.ctx)}
+	disk := &Files{e: e, d: m.disk, guest: true, ended: e.life, tryKeys: tryKeysOf(s.ctx)}
 	var stamps []compare.Stamp
 	store := func() error {
 		defer func() { stamps = stamps[:0] }()

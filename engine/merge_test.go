@@ -51,9 +51,9 @@ func TestARenamedDirectoryIsOneChangeAndAMergeSharesItsData(t *testing.T) {
 	require.Equal(t, []any{true, 1, 1}, []any{changes[0].Binary, changes[3].LinesAdded, changes[3].LinesRemoved})
 	require.Len(t, f.diff("a", "b", DiffOptions{Patch: true}), 503)
 
-	dir, live, written := must(a.Resolve("dir")).Ino, f.liveBytes(), f.journal.Position().Byte
+	dir, live, written := must(a.Resolve("dir")).Ino, f.liveBytes(), f.store.Position().Byte
 	require.Len(t, f.merge("b", "a", MergeOptions{}).Changes, 4)
-	require.Less(t, f.journal.Position().Byte-written, int64(8<<10))
+	require.Less(t, f.store.Position().Byte-written, int64(8<<10))
 	require.Less(t, f.liveBytes()-live, int64(64<<10))
 	require.Equal(t, dir, must(a.Resolve("moved")).Ino)
 	require.Equal(t, must(a.Resolve("link")).Ino, must(a.Resolve("moved/8")).Ino)

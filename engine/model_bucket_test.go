@@ -6,8 +6,6 @@ import (
 	"fmt"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
-
-	"github.com/coppicefs/coppice/engine/internal/packs"
 )
 
 // bucketStep flushes, cleans or empties the caches, sometimes with trouble on the way.
@@ -28,24 +26,16 @@ func (h *history) bucketStep() (err error) {
 		_, err = h.e.GC(context.Background(), GCOptions{})
 	case 5:
 		h.trail = append(h.trail, "clean")
-		return second(h.e.clean(context.Background(), packs.Routine, 0))
+		return h.e.store.Clean(context.Background())
 	default:
 		h.trail = append(h.trail, "chill")
-		chill(h.e)
+		h.e.store.DropCaches()
 		return nil
 	}
 	if err == nil && !h.host.lostPower() {
 		h.noteFlush()
 	}
 	return err
-}
-
-// chill leaves as much as it can only in the bucket.
-func chill(e *Engine) {
-	e.cache.SetLimit(0)
-	e.fitHost(false)
-	e.trees.Trim(0)
-	e.packMemory.Rest()
 }
 
 func (h *history) emptyHost() *faultyHost {
@@ -57,7 +47,7 @@ func (h *history) takeOver() error {
 	h.trail = append(h.trail, "take over")
 	ctx, old, oldHost := context.Background(), h.e, h.host
 	defer old.Close()
-	healthy := !oldHost.lostPower() && old.journal.Err() == nil
+	healthy := !oldHost.lostPower() && old.store.Halted() == nil
 	h.e, h.host, h.moved = nil, h.emptyHost(), true
 	var failure error
 	start := func() {
@@ -94,10 +84,10 @@ func (h *history) requireNoLeftovers() error {
 	}
 	if _, err := h.e.GC(context.Background(), GCOptions{}); err != nil {
 		return err
-	} else if held, needed := h.net.bucket.size("packs/")+h.net.bucket.size("manifests/"), h.e.packs.StoredBytes(); held != needed {
+	} else if held, needed := h.net.bucket.size("packs/")+h.net.bucket.size("manifests/"), h.e.store.Probe().Packs().StoredBytes(); held != needed {
 		return fmt.Errorf("the bucket holds %d bytes, and needs %d", held, needed)
 	}
-	chill(h.e)
+	h.e.store.DropCaches()
 	return errors.Join(h.findState(), h.check())
 }
 

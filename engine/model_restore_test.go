@@ -86,7 +86,7 @@ func (h *history) restore() error {
 	} else if err != nil {
 		return fmt.Errorf("restore: %w", err)
 	}
-	if e.journal.Position().Epoch <= h.e.journal.Position().Epoch {
+	if e.store.Position().Epoch <= h.e.store.Position().Epoch {
 		return errors.Join(errors.New("a restored backup uses addresses again"), e.Close())
 	}
 	h.e, h.host, h.floor = e, restored, 0
@@ -117,7 +117,7 @@ func (h *history) startCopy() error {
 
 // handOver has an empty data directory, or a copy, take over from a server that is running. It must get every write.
 func (h *history) handOver() error {
-	if h.host.cancelTrouble(); h.host.lostPower() || h.e.journal.Err() != nil || h.host.injected() {
+	if h.host.cancelTrouble(); h.host.lostPower() || h.e.store.Halted() != nil || h.host.injected() {
 		return h.takeOver()
 	}
 	h.trail = append(h.trail, "hand over")

@@ -111,7 +111,7 @@ func runHistory(seed uint64, ignoreSyncs bool) error {
 // start opens the engine, sometimes through a failed or interrupted recovery first, and finds which
 // state survived.
 func (h *history) start() (err error) {
-	if h.e != nil && h.e.closing.Err() == nil { // it has just taken over
+	if h.e != nil && h.e.life.Err() == nil { // it has just taken over
 		return h.findState()
 	} else if h.rng.IntN(6) == 0 && !h.moved && h.oldKey == nil {
 		h.key, h.oldKey = []byte(h.text(MinKey+9)), h.key
@@ -217,7 +217,7 @@ func (h *history) work() error {
 		if err := h.act(); err != nil || h.host.lostPower() {
 			return err
 		}
-		if h.e.journal.Err() != nil {
+		if h.e.store.Halted() != nil {
 			return h.requireLoud()
 		}
 	}
@@ -248,9 +248,9 @@ func (h *history) act() (err error) {
 	case choice < 12:
 		h.trail = append(h.trail, "commit")
 		h.e.trees.Trim(0)
-		err = h.e.maintain()
+		err = h.e.store.Maintain()
 	case choice == 12: // enough extents to split leaves and to be coalesced
-		for i := 0; i < 250 && err == nil && h.e.journal.Err() == nil; i++ {
+		for i := 0; i < 250 && err == nil && h.e.store.Halted() == nil; i++ {
 			err = h.take(func() step { return h.contentStep(disk, true) })
 		}
 		return err
@@ -282,7 +282,7 @@ func (h *history) take(next func() step) error {
 		return nil
 	}
 	switch hostFault := h.host.injected() && (errors.Is(err, ErrFailed) || errors.Is(err, ErrNoSpace) || errors.Is(err, ErrBucket)); {
-	case hostFault && h.e.journal.Err() != nil: // it may or may not have reached the journal
+	case hostFault && h.e.store.Halted() != nil: // it may or may not have reached the journal
 		h.states = append(h.states, h.model)
 	case hostFault || s.want != nil && errors.Is(err, s.want):
 		h.model = before

@@ -10,6 +10,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -162,7 +163,7 @@ func (o *Objects) require(want right) error {
 	case o.s.d.linkIsReadOnly():
 		return errs.New(ErrReadOnly, "the disk may not write its linked bucket; write a branch of it")
 	case o.s.readOnly:
-		return errReadOnlyEngine
+		return store.ErrReadOnlyServer
 	}
 	return o.s.d.awaitAdmission(o.s.ended, o.s.tryKeys)
 }

@@ -7,6 +7,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 // maxUnpinned is the largest object that Open reads at once. Any other is read from a frozen copy of its disk.
@@ -65,7 +66,7 @@ func (o *Objects) describe(s *Files, ref ObjectRef, most int64) (d Description, 
 			facets, failure := v.Metadata(d.Object)
 			return facets, errors.Join(err, failure)
 		})
-		data := (*waitingLog)(s.e)
+		data := s.e.store.Reader(store.WaitForBucket)
 		if err == nil {
 			d.Details, err = facets.Details(data)
 		}

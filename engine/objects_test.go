@@ -27,7 +27,7 @@ func stage(o *Objects, content string) (*Content, Sums, error) {
 	return c, Sums{ETag: fmt.Sprintf("%x", sum.Sum(nil))}, err
 }
 
-func store(o *Objects, object NewObject, content string) (Object, error) {
+func storeObject(o *Objects, object NewObject, content string) (Object, error) {
 	c, sums, err := stage(o, content)
 	if err != nil {
 		return Object{}, err
@@ -38,7 +38,7 @@ func store(o *Objects, object NewObject, content string) (Object, error) {
 }
 
 func putObject(o *Objects, key, content string) (Object, error) {
-	return store(o, NewObject{Key: key}, content)
+	return storeObject(o, NewObject{Key: key}, content)
 }
 
 func getObject(o *Objects, key, version string) string {
@@ -66,7 +66,7 @@ func TestAnObjectIsAFileAndAFileIsAnObject(t *testing.T) {
 	f := newFixture(t)
 	s, o := f.create("a"), f.objects("a")
 	details := Details{Headers: []Pair{{Name: "Content-Type", Value: "text/x"}}, Tags: []Pair{{Name: "k", Value: noise(1, 3000)}}}
-	stored := must(store(o, NewObject{Key: "d/e/f", Details: details}, "one"))
+	stored := must(storeObject(o, NewObject{Key: "d/e/f", Details: details}, "one"))
 	require.Equal(t, "one", get(s, "d/e/f"))
 	must(s.SetAttr(must(s.Resolve("d/e/f")).Ino, AttrChange{Mode: new(uint32(0o700))}))
 	require.NoError(t, s.Rename(Root, "d", Root, "moved", 0))
@@ -149,7 +149,7 @@ func TestContentThatIsNotStoredLeavesNothing(t *testing.T) {
 	cut := io.MultiReader(strings.NewReader(noise(1, 3*mebibyte)), iotest.ErrReader(io.ErrUnexpectedEOF))
 	require.ErrorIs(t, second(o.Stage(cut, -1, io.Discard)), io.ErrUnexpectedEOF)
 	refuse := func(*Object) error { return ErrExists }
-	require.ErrorIs(t, second(store(o, NewObject{Key: "k", If: refuse}, noise(2, mebibyte))), ErrExists)
+	require.ErrorIs(t, second(storeObject(o, NewObject{Key: "k", If: refuse}, noise(2, mebibyte))), ErrExists)
 	require.Less(t, f.liveBytes(), int64(5000))
 
 	must(o.Stage(strings.NewReader(noise(3, mebibyte)), mebibyte, io.Discard))
@@ -239,7 +239,7 @@ func TestNoRouteDestroysALockedVersion(t *testing.T) {
 	must(a.Create(ctx, "a", CreateOptions{ObjectLock: true}))
 	must(a.Checkpoint(ctx, "a", CheckpointOptions{Name: "before"}))
 	o, s, until := f.objectsAs(a, "a"), f.filesAs(a, "a"), now.Add(time.Hour)
-	locked := ObjectRef{Key: "k", Version: must(store(o, NewObject{Key: "k", Lock: ObjectLock{Mode: Compliance, Until: until}}, content)).Version}
+	locked := ObjectRef{Key: "k", Version: must(storeObject(o, NewObject{Key: "k", Lock: ObjectLock{Mode: Compliance, Until: until}}, content)).Version}
 
 	must(put(s, "k", "scribble").SetAttr(AttrChange{Size: new(int64(3))}))
 	require.NoError(t, s.Unlink(Root, "k"))

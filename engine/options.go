@@ -14,6 +14,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/frame"
 	"github.com/coppicefs/coppice/engine/internal/linked"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -71,8 +72,6 @@ type Options struct {
 	// StatusFile returns what a mount shows as status.json in its DotDir. Without it, there is no such file.
 	StatusFile func(ctx context.Context, a *Access, disk string) ([]byte, error)
 
-	founding bool // the engine prepares a store for a cluster, so it does not release it
-
 	// Tests replace these.
 	locate          func(path string) *record.Location
 	fs              vfs.FS
@@ -127,7 +126,7 @@ func (o *Options) fillDefaults() error {
 	o.random, o.newestFormat = cmp.Or(o.random, rand.Reader), cmp.Or(o.newestFormat, record.NewestFormat)
 	o.TakeOverWait = cmp.Or(o.TakeOverWait, DefaultTakeOverWait)
 	if o.locate == nil {
-		o.locate = locateOnHost
+		o.locate = store.LocateOnHost
 	}
 	if o.now == nil {
 		o.now = time.Now
@@ -135,19 +134,21 @@ func (o *Options) fillDefaults() error {
 	return nil
 }
 
-// fitTo sizes packs. A full one goes up in a single request, and a small host has room to clean two.
-func (o *Options) fitTo(d *dataDir) {
-	size := min(o.Memory/64, 16<<20)
-	if o.Bucket == nil {
-		size = min(size, d.reserve/4)
+// forStore needs the defaults to have been filled in.
+func (o *Options) forStore() store.Options {
+	opts := store.Options{
+		Memory: o.Memory, CacheSize: o.CacheSize, JournalSize: o.JournalSize,
+		Bucket: o.Bucket, BucketName: o.BucketName, Key: o.Key, OldKey: o.OldKey, Grace: o.Grace,
+		TakeOver: o.TakeOver, ReadOnly: o.ReadOnly, Alone: o.Alone, Salvage: o.Salvage, TakeOverWait: o.TakeOverWait,
+		NewestFormat: o.newestFormat, Log: o.Log, OnSync: o.OnSync,
+		FS: o.fs, Now: o.now, Random: o.random, Locate: o.locate, Folder: o.folder,
+		SegmentSize: o.segmentSize, PackBytes: o.packBytes, Manual: o.manual,
 	}
-	o.packBytes = cmp.Or(o.packBytes, size)
+	if open := o.OpenBucket; open != nil {
+		opts.OpenBucket = func(settings *record.Bucket) (OpenedBucket, error) { return open(tenantBucketOf(settings)) }
+	}
+	return opts
 }
 
-// Shares of the memory budget. With that of the packs they are about half, and the garbage collector has the rest.
-func (o *Options) nodeCacheBytes() int64  { return o.Memory / 6 }
-func (o *Options) indexCacheBytes() int64 { return min(o.Memory/64, 12<<20) }
-func (o *Options) dirtyBytes() int64      { return min(o.Memory/20, 64<<20) }
-func (o *Options) homePackBytes() int64   { return min(o.packBytes, o.Memory/256) }
-func (o *Options) maxLeasesOut() int64    { return o.Memory >> 20 }
-func (o *Options) maxEntries() int        { return int(o.Memory / (4 << 10)) }
+func (o *Options) maxLeasesOut() int64 { return o.Memory >> 20 }
+func (o *Options) maxEntries() int     { return int(o.Memory / (4 << 10)) }

@@ -106,7 +106,7 @@ func TestABackupThatIsMerelyBehindCatchesUpFromTheBucket(t *testing.T) {
 			}
 			synced(f, "new", noise(1, 300_000))
 			f.gc()
-			lastEpoch := f.journal.Position().Epoch
+			lastEpoch := f.store.Position().Epoch
 			f.halt(0)
 
 			reader := backup.cloneTo(where, readOnly)
@@ -114,7 +114,7 @@ func TestABackupThatIsMerelyBehindCatchesUpFromTheBucket(t *testing.T) {
 			require.ErrorIs(t, second(reader.files("a").Resolve("new")), ErrNotFound, "it shows the backup itself")
 
 			backup.start()
-			require.Greater(t, backup.journal.Position().Epoch, lastEpoch, "addresses must stay unique")
+			require.Greater(t, backup.store.Position().Epoch, lastEpoch, "addresses must stay unique")
 			synced(backup, "later", noise(2, 900_000))
 			backup.gc()
 			backup.crash()
@@ -162,7 +162,7 @@ func TestACloneOfARunningProcessIsFencedAndKeepsItsWrites(t *testing.T) {
 	require.NoError(t, f.create("a").Close())
 	synced(f, "mine", "content")
 	// The clone has flushed under this very token.
-	twin := f.newStore(f.link, "the bucket", nil)
+	twin := f.store.NewBucketView()
 	require.NoError(t, twin.Load(t.Context()))
 	head, _ := twin.Head()
 	twin.Keep(head.Claim)

@@ -28,7 +28,7 @@ type readAhead struct {
 // noteRead starts to fetch what follows a read, if the file is being read in order.
 func (f *File) noteRead(offset, n int64) {
 	e, a := f.s.e, &f.ahead
-	if e.inFolder() && f.s.d.account.home == nil || e.journal.Floor() == 0 {
+	if !f.s.d.account.MayBeCold() {
 		return
 	}
 	a.mu.Lock()
@@ -63,7 +63,7 @@ func (f *File) lookAhead() bool {
 	reached := to
 	ranges, _ := read(f.ended, f.s, func(v filesys.View) (ranges []journal.Range, err error) { // a read will meet the error too
 		err = v.Extents(f.ino, from, to, func(x filesys.Extent) bool {
-			if x = x.Clip(from, to); x.Data.Len > 0 && !e.journal.Holds(x.Data.Addr) {
+			if x = x.Clip(from, to); x.Data.Len > 0 && !e.store.InJournal(x.Data.Addr) {
 				ranges = append(ranges, x.Data)
 			}
 			if len(ranges) == maxExtentsAhead {
@@ -73,12 +73,7 @@ func (f *File) lookAhead() bool {
 		})
 		return ranges, err
 	})
-	e.packs.Prefetch(ranges) // each store passes over what it does not hold
-	if h := f.s.d.account.home; h != nil {
-		if c := h.connection.Load(); c != nil {
-			c.Prefetch(ranges)
-		}
-	}
+	f.s.d.account.Prefetch(ranges)
 
 	a.mu.Lock()
 	defer a.mu.Unlock()

@@ -80,7 +80,7 @@ func (a *Access) Once(ctx context.Context, id string, age time.Duration, request
 		return nil, err
 	}
 	receipt := a.describeReceipt(first)
-	return receipt, a.e.journal.SyncAll() // the first try's sync may have failed
+	return receipt, a.e.store.SyncAll() // the first try's sync may have failed
 }
 
 // withoutReceipt is for a change that only prepares the request's own, and is harmless to repeat.

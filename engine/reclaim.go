@@ -165,16 +165,16 @@ func (e *Engine) purge(reason string, choose func(*catalog) []*entry) (int, erro
 func (e *Engine) recordPurge(reason string, choose func(*catalog) []*entry) (logs []func(), err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
-	if err := e.usable(context.Background()); err != nil {
+	if err := e.life.Check(context.Background()); err != nil {
 		return nil, err
 	}
 	op := &record.Op{}
 	for _, d := range choose(&e.catalog) {
 		op.Removes = append(op.Removes, d.id())
 		logs = append(logs, e.catalog.logOfPurge(d, reason))
-		d.account.changes.Add(1)
+		d.account.NoteChange(0)
 	}
-	end, err := e.appendOp(op, journal.Freeing)
+	end, err := e.store.AppendOp(op, journal.Freeing)
 	if err != nil {
 		return nil, err
 	}
@@ -197,7 +197,7 @@ type shortage struct {
 func (s shortage) oldest(c *catalog, n int) (chosen []*entry) {
 	for _, queue := range []iter.Seq[*entry]{c.deletedEntries(s.tenant), c.unneededCheckpoints(s.tenant)} {
 		for d := range queue {
-			if s.tenant == everyTenant && d.account.home != nil { // Its data is not on the host.
+			if s.tenant == everyTenant && d.account.Bucket != nil { // Its data is not on the host.
 				continue
 			}
 			chosen = append(chosen, d)
@@ -247,7 +247,7 @@ func (c *catalogChange) purgeForDisks() {
 		}
 	}
 	account := c.byID[c.tenant].account
-	limit := int(account.settings().GetMaxDisks())
+	limit := int(account.Settings().GetMaxDisks())
 	if added == 0 || limit == 0 {
 		return
 	}

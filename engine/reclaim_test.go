@@ -146,7 +146,7 @@ func TestDeletedDisksCountTowardsAQuotaAndGoBeforeAutomaticCheckpoints(t *testin
 			time.Sleep(time.Second)
 			require.NoError(t, a.Remove(ctx, Ref{Disk: name}, RemoveOptions{Force: true}))
 		}
-		require.NoError(t, f.maintain())
+		require.NoError(t, f.store.Maintain())
 		require.InDelta(t, 900_000, must(a.Status(ctx)).Used, 5000)
 		for i, want := range [][]string{{"first"}, {"second"}, {"a@before-try", "a@failed-try"}} {
 			save(s, fmt.Sprint(i), noise(byte(i), 300_000))

@@ -6,34 +6,38 @@ import (
 	"strings"
 
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // replay brings the catalog from the last commit to the end of the journal, with the leases of that moment.
-func (e *Engine) replay(found *tail) error {
-	if err := e.index.States(e.catalog.loadClients); err != nil {
-		return err
+func (e *Engine) replay(found *store.Recovered) error {
+	for _, state := range found.States {
+		if err := e.catalog.loadClients(state); err != nil {
+			return err
+		}
 	}
 	salvaged, err := e.replayOps(found)
 	if err != nil {
 		return err
 	}
-	e.endSessionsOfLastRun(salvaged)
-	if e.awaitClients(); salvaged {
-		return e.commit() // moves the start of replay past the damage
+	e.endSessionsOfLastRun(found, salvaged)
+	e.awaitClients()
+	if salvaged {
+		return e.store.Commit() // moves the start of replay past the damage
 	}
 	return nil
 }
 
 // replayOps applies the ops after the last commit. If damage keeps any from applying, it refuses, or
 // under Options.Salvage drops them and whatever builds on them.
-func (e *Engine) replayOps(found *tail) (salvaged bool, err error) {
-	r := replayer{catalog: &e.catalog, warming: e.warming, next: found.position.Ops, end: e.journal.Position().Byte, halted: map[uint64]bool{}}
-	for _, stored := range found.ops {
-		if stored.number != r.next {
+func (e *Engine) replayOps(found *store.Recovered) (salvaged bool, err error) {
+	r := replayer{catalog: &e.catalog, warming: e.warming, next: found.Committed.Ops, end: e.store.Position().Byte, halted: map[uint64]bool{}}
+	for _, stored := range found.Ops {
+		if stored.Number != r.next {
 			break
 		}
-		if err := r.apply(stored.payload); errors.Is(err, ErrDamaged) {
+		if err := r.apply(stored.Payload); errors.Is(err, ErrDamaged) {
 			break
 		} else if err != nil {
 			return false, err
@@ -41,9 +45,9 @@ func (e *Engine) replayOps(found *tail) (salvaged bool, err error) {
 		r.next++
 	}
 	// An op that cannot be read might have changed any disk.
-	if total := e.journal.Position().Ops; r.next < total {
+	if total := e.store.Position().Ops; r.next < total {
 		r.losses = append(r.losses, fmt.Sprintf("the last %d changes to the store, since the first of them does not verify in %s",
-			total-r.next, e.dir.path(journalDir)))
+			total-r.next, found.JournalDir))
 	}
 	if len(r.losses) == 0 {
 		return false, nil

@@ -1,17 +1,13 @@
 package engine
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"net"
-	"sync"
-	"sync/atomic"
 
-	"github.com/coppicefs/coppice/engine/internal/journal"
-	"github.com/coppicefs/coppice/engine/internal/packs"
-	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/cluster"
 	"github.com/coppicefs/coppice/engine/internal/replica"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -29,7 +25,7 @@ type ClusterOptions struct {
 	// may give requests a moment to finish.
 	Drain func()
 
-	faults *replica.Environment
+	environment *replica.Environment
 }
 
 // Peer is a node of a cluster.
@@ -47,69 +43,37 @@ type Leader struct {
 
 // Replica is a data directory that keeps a copy of a cluster's journal. While it leads, it has an Engine,
 // whose syncs return once a majority of the replicas have the data.
-type Replica struct {
-	opts    Options
-	cluster ClusterOptions
-	dir     *dataDir
-	node    *replica.Node
-	bucket  *packs.Store // the last engine's, so that the next needs no answer from the bucket
-
-	bucketMoved     atomic.Bool // HEAD is not as that engine knew it, so the next must read it
-	bucketConfirmed atomic.Bool // the other nodes have the same bucket
-
-	sightings packs.Sightings
-
-	stopping context.Context
-	stop     context.CancelFunc
-	done     chan struct{}
-	err      error
-	retiring context.Context
-	retire   context.CancelFunc
-	handOver chan *replica.Member
-	gaveWay  atomic.Bool // it has handed over for lack of room, and still has none
-
-	mu         sync.Mutex
-	leader     Leader
-	endCurrent context.CancelFunc
-}
+type Replica struct{ node *cluster.Replica[*Engine] }
 
 // OpenReplica returns at once, since the replica needs Accept to be served before it can find its cluster.
-func OpenReplica(dir string, opts Options, cluster ClusterOptions) (_ *Replica, err error) {
-	if err := cmp.Or(opts.fillDefaults(), cluster.check(opts)); err != nil {
+func OpenReplica(dir string, opts Options, member ClusterOptions) (*Replica, error) {
+	if err := opts.fillDefaults(); err != nil {
 		return nil, err
 	}
-	r := &Replica{opts: opts, cluster: cluster, done: make(chan struct{}), handOver: make(chan *replica.Member)}
-	if r.dir, err = openDataDir(dir, &r.opts); err != nil {
+	if err := member.check(opts); err != nil {
 		return nil, err
 	}
-	r.opts.fitTo(r.dir)
-	r.stopping, r.stop = context.WithCancel(context.Background())
-	r.retiring, r.retire = context.WithCancel(r.stopping)
-	r.leader.Current, r.endCurrent = context.WithCancel(context.Background())
-
-	path := r.dir.path(replicaFile)
-	node := replica.Options{
-		Name: cluster.Node, Zone: cluster.Zone, Dial: cluster.Dial, FS: opts.fs, Path: path,
-		HasData: r.dir.used, HasStore: r.dir.used || opts.TakeOver, OnLeader: r.noteLeader, Log: opts.Log, Environment: cluster.faults,
-		Locate: func() *record.Location { return opts.locate(path) }, BucketName: opts.BucketName, NewestFormat: opts.newestFormat,
+	self := replica.Options{Name: member.Node, Zone: member.Zone, Dial: member.Dial, Environment: member.environment}
+	for _, p := range member.Peers {
+		self.Peers = append(self.Peers, &replica.Member{Name: p.Name, Address: p.Address})
 	}
-	for _, p := range cluster.Peers {
-		node.Peers = append(node.Peers, &replica.Member{Name: p.Name, Address: p.Address})
+	node, err := cluster.Open(dir, cluster.Options[*Engine]{
+		Node: self, Store: opts.forStore(), Drain: member.Drain,
+		Serve: func(s *store.Store, leadership *cluster.Leadership) (*Engine, error) {
+			return start(s, opts, leadership)
+		},
+		RunAlone: func(ctx context.Context, dir string, alone store.Options) (*store.Store, error) {
+			e, err := open(dir, opts, alone)
+			if err != nil {
+				return nil, err
+			}
+			return e.store, errors.Join(e.Flush(ctx), e.Close())
+		},
+	})
+	if err != nil {
+		return nil, err
 	}
-	if r.node, err = replica.Open(node, (*replicaHost)(r)); err != nil {
-		return nil, errors.Join(err, r.dir.lock.Close())
-	}
-	go r.dir.expireCopiesDaily(r.stopping, &opts)
-	go func() {
-		defer close(r.done)
-		defer r.stop()
-		err := r.node.Run(r.stopping)
-		if r.stopping.Err() == nil {
-			r.err = err
-		}
-		r.err = errors.Join(r.err, r.dir.lock.Close())
-	}()
-	return r, nil
+	return &Replica{node}, nil
 }
 
 func (c ClusterOptions) check(opts Options) error {
@@ -152,85 +116,16 @@ func (r *Replica) Accept(conn net.Conn) { r.node.Accept(conn) }
 
 // Leader does not wait.
 func (r *Replica) Leader() Leader {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	return r.leader
+	l := r.node.Leader()
+	return Leader{Peer: Peer{l.Name, l.Address}, Engine: l.Service, Current: l.Current}
 }
 
-func (r *Replica) changeLeader(change func(*Leader)) {
-	r.mu.Lock()
-	defer r.mu.Unlock()
-	change(&r.leader)
-	r.endCurrent()
-	r.leader.Current, r.endCurrent = context.WithCancel(context.Background())
-}
-
-func (r *Replica) noteLeader(m *replica.Member) {
-	r.changeLeader(func(l *Leader) { l.Peer, l.Engine = Peer{m.GetName(), m.GetAddress()}, nil })
-}
-
-// Retire keeps the replica from leading, which it does by the time that it returns. If it did lead, it
-// flushes and hands over. It goes on following.
-func (r *Replica) Retire() {
-	r.retire()
-	for l := r.Leader(); l.Name == r.cluster.Node; l = r.Leader() {
-		select {
-		case <-l.Current.Done():
-		case <-r.done:
-			return
-		}
-	}
-}
+// Retire keeps the replica from leading, and returns once it does not. If it did lead, it first flushes and hands over.
+// It goes on following.
+func (r *Replica) Retire() { r.node.Retire() }
 
 // Done is closed once the replica has stopped. Close says why, if that was not Close itself.
-func (r *Replica) Done() <-chan struct{} { return r.done }
+func (r *Replica) Done() <-chan struct{} { return r.node.Done() }
 
 // Close retires the replica, stops it, and releases the data directory.
-func (r *Replica) Close() error {
-	r.Retire()
-	r.stop()
-	<-r.done
-	return r.err
-}
-
-// replicaHost is the Replica as its node sees it.
-type replicaHost Replica
-
-func (h *replicaHost) Journal() journal.Options { return h.dir.journalOptions() }
-
-// Found runs the store alone for a moment, which also makes, takes over or moves it as any start would.
-func (h *replicaHost) Found() (*replica.Cluster, *replica.Base, error) {
-	_ = h.dir.lock.Close() // Open takes it
-	h.dir.lock = noLock{}
-	opts := h.opts
-	opts.founding = true
-	e, err := Open(h.dir.root, opts)
-	if err != nil {
-		return nil, nil, err
-	} else if err := errors.Join(e.Flush(h.stopping), e.Close()); err != nil {
-		return nil, nil, err
-	}
-	head, _ := e.packs.Head()
-	end, flushed := e.journal.Position(), e.flushed().Position
-	if flushed.Ops != end.Ops || flushed != e.index.Applied().GetPosition().Journal() {
-		return nil, nil, errs.New(ErrBucket, "a cluster starts from the bucket, and %s did not take all of the store", h.opts.BucketName)
-	}
-	dir, err := openDataDir(h.dir.root, &h.opts)
-	if err != nil {
-		return nil, nil, err
-	}
-	h.dir = dir
-	genesis := &replica.Point{Term: uint64(uint32(end.Epoch)), Place: end.Byte, Ops: end.Ops}
-	return &replica.Cluster{Id: head.Owner, Journal: uint32(head.Journal), Genesis: end.Byte},
-		&replica.Base{Point: genesis, Lineage: head.Lineage}, nil
-}
-
-func (h *replicaHost) KeepCopy(from, settled int64) error {
-	return h.dir.keepCopy(&h.opts, from, settled)
-}
-
-func (h *replicaHost) Adopt(c *replica.Cluster) error { return h.dir.adopt(journal.ID(c.GetJournal())) }
-
-type noLock struct{}
-
-func (noLock) Close() error { return nil }
+func (r *Replica) Close() error { return r.node.Close() }

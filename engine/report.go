@@ -116,8 +116,8 @@ func (a *Access) ResumeReport(ctx context.Context, disk string) (r ResumeReport,
 // lastEnding needs entry.mu and Engine.mu.
 func (e *Engine) lastEnding(d *entry) *record.Ending {
 	last, broken := d.resume.GetLast(), e.lastBreak
-	if writers := d.resume.GetWriters(); len(writers) > 0 && errors.Is(e.journal.Err(), ErrFenced) {
-		return e.describeEnding(d, writers, record.How_HOW_FENCED, max(0, e.flushed().Time.UnixNano()))
+	if writers := d.resume.GetWriters(); len(writers) > 0 && errors.Is(e.store.Halted(), ErrFenced) {
+		return e.describeEnding(d, writers, record.How_HOW_FENCED, max(0, e.store.Flushed().Time.UnixNano()))
 	} else if d.id() <= broken.GetLastId() && last.GetBreaks() < broken.GetEnding().GetBreaks() {
 		return broken.GetEnding()
 	}
@@ -142,7 +142,7 @@ func timeOf(unixNano int64) time.Time {
 
 // pathIn finds a file whose path was not recorded.
 func pathIn(d *entry, f *record.OpenFile) (path string) {
-	if d != nil && len(f.GetPath()) == 0 && d.account.home.trouble() == nil {
+	if d != nil && len(f.GetPath()) == 0 && d.account.Bucket.Failure() == nil {
 		_ = lentTree{d}.Read(func(v filesys.View) (err error) { // the report says that there may be more
 			path, err = v.Path(Ino(f.GetInode()))
 			return err

@@ -31,7 +31,7 @@ func TestTheReportOfACrashStaysUntilALaterSessionEnds(t *testing.T) {
 		last := f.report("a").LastSession
 		require.Equal(t, []any{EndedCrash, true, []string{"new\nline"}}, []any{last.Ended, last.LaterWritesMayBeLost, last.OpenForWrite})
 		require.WithinRange(t, last.SurvivedUntil, before, after)
-		require.NoError(t, f.commit())
+		require.NoError(t, f.store.Commit())
 	}
 	require.NoError(t, must(f.OpenFiles(t.Context(), Ref{Disk: "a"}, OpenOptions{ReadOnly: true})).Close())
 	s = f.files("a")

@@ -9,6 +9,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 // This file keeps what the resume report is made from. A session that may write is in the journal before its first
@@ -112,7 +113,7 @@ func (e *Engine) changeResume(d *entry, priority journal.Priority, change *recor
 	if d.removed {
 		return
 	} else if !e.opts.ReadOnly {
-		if end, err := e.appendOp(&record.Op{Resume: change}, priority); err == nil {
+		if end, err := e.store.AppendOp(&record.Op{Resume: change}, priority); err == nil {
 			d.lastNote.Store(end.Byte)
 		}
 	}
@@ -236,21 +237,21 @@ func (s *Files) noteOpen(ino Ino) {
 	defer s.e.mu.RUnlock()
 	switch {
 	case s.err() != nil, open && len(w.GetOpen()) == MaxOpenListed && w.GetMoreOpen():
-	case open && s.e.unflushed() >= s.e.opts.JournalSize: // it could not be written either
+	case open && s.e.store.Unflushed() >= s.e.opts.JournalSize: // it could not be written either
 	default:
 		s.e.changeResume(s.d, journal.Adjusting, change)
 	}
 }
 
 // endSessionsOfLastRun is part of a start. A session with a lease outlasts that, unless synced changes may be lost.
-func (e *Engine) endSessionsOfLastRun(salvaged bool) {
+func (e *Engine) endSessionsOfLastRun(found *store.Recovered, salvaged bool) {
 	e.mu.Lock() // which stands for every disk's own, since none has been given to anyone yet
 	defer e.mu.Unlock()
-	survived := e.flushed().Time.UnixNano()
-	if e.flushed().Time.IsZero() {
+	survived := e.store.Flushed().Time.UnixNano()
+	if e.store.Flushed().Time.IsZero() {
 		survived = 0
 	}
-	how, broken := e.noteBreak(salvaged, survived)
+	how, broken := e.noteBreak(found, salvaged, survived)
 	for _, d := range e.catalog.byID {
 		if !salvaged { // the journal holds every write that returned before anything else in it began
 			survived = max(survived, d.resume.GetWrittenUnixNano(), d.info.Load().GetCreatedUnixNano())
@@ -269,18 +270,18 @@ func (e *Engine) endSessionsOfLastRun(salvaged bool) {
 
 // noteBreak returns how the last run's sessions ended, and whether there may have been more than the journal shows.
 // That is recorded once for the whole store, so that a take-over does not cost what it holds.
-func (e *Engine) noteBreak(salvaged bool, survived int64) (how record.How, broken bool) {
+func (e *Engine) noteBreak(found *store.Recovered, salvaged bool, survived int64) (how record.How, broken bool) {
 	home := e.account.tenant
 	e.lastBreak, how = home.resume.GetLastBreak(), record.How_HOW_CRASH
-	switch restored := e.dir.cluster != nil || e.group == nil && e.dir.id.Start != e.lastBreak.GetStart(); {
-	case e.deposed:
+	switch restored := found.LeftCluster || !e.store.InCluster() && found.JournalStart != e.lastBreak.GetStart(); {
+	case e.store.Deposed():
 		return record.How_HOW_FENCED, true
 	case restored:
 		how = record.How_HOW_RESTORED
 	case !salvaged:
 		return how, false
 	}
-	e.lastBreak = &record.Break{LastId: e.catalog.lastID, Start: e.dir.id.Start, Ending: &record.Ending{
+	e.lastBreak = &record.Break{LastId: e.catalog.lastID, Start: found.JournalStart, Ending: &record.Ending{
 		How: how, EndedUnixNano: e.opts.now().UnixNano(), SurvivedUnixNano: survived, Breaks: e.lastBreak.GetEnding().GetBreaks() + 1,
 	}}
 	e.changeResume(home, journal.Freeing, &record.ResumeChange{Break: e.lastBreak})

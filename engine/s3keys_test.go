@@ -31,7 +31,7 @@ func TestNoS3KeyFollowsFromWhatIsStored(t *testing.T) {
 		accessKey, secret := KeyPair(token)
 		private := strings.TrimPrefix(accessKey, id+"_")
 		require.Len(t, private, 32)
-		for _, state := range heir.flushed().States {
+		for _, state := range heir.store.Flushed().States {
 			require.NotContains(t, state, private)
 			require.NotContains(t, state, string(must(hex.DecodeString(private))))
 			require.NotContains(t, state, secret)

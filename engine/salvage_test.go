@@ -8,6 +8,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 func TestAStoreOutlivesTheLossOfItsHead(t *testing.T) {
@@ -137,7 +138,7 @@ func TestAClusterOutlivesTheLossOfItsHead(t *testing.T) {
 		require.ErrorContains(t, n.failure(), "start one node with --salvage")
 		n.adjust = salvage
 		require.NoError(t, n.start())
-		time.Sleep(4 * flushInterval)
+		time.Sleep(4 * store.FlushInterval)
 		c.awaitMembers("A B C")
 		requireAll(newHost(t, c.bucket).beside(readOnly), []string{"later"})
 	})

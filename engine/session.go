@@ -92,7 +92,7 @@ func (a *Access) OpenFiles(ctx context.Context, ref Ref, opts OpenOptions) (s *F
 		return nil, err
 	}
 	if opts.Force {
-		err = a.e.journal.SyncAll() // so that no restart gives the disk back
+		err = a.e.store.SyncAll() // so that no restart gives the disk back
 	} else {
 		s.syncNotes()
 		err = a.e.confirm()
@@ -124,7 +124,7 @@ func (a *Access) openFiles(ctx context.Context, ref Ref, opts OpenOptions) (*Fil
 // syncNotes makes the session's beginning or its end durable. If it cannot, no write is either.
 func (s *Files) syncNotes() {
 	if s.writer != 0 || s.d.info.Load().GetDisk() != 0 {
-		_ = s.e.journal.Sync(journal.Position{Byte: s.d.lastNote.Load()})
+		_ = s.e.store.Sync(s.d.lastNote.Load())
 	}
 }
 
@@ -221,7 +221,7 @@ func (s *Files) closeAs(how record.How) error {
 	d.mu.Lock()
 	s.closeFiles()
 	e.mu.RLock()
-	if e.closing.Err() == nil { // otherwise the engine says how it ended
+	if e.life.Err() == nil { // otherwise the engine says how it ended
 		s.endWriting(how)
 	}
 	e.mu.RUnlock()

@@ -35,7 +35,7 @@ func readUnconfirmed[T any](alive context.Context, s *Files, get func(filesys.Vi
 }
 
 func readOnce[T any](alive context.Context, s *Files, wait bool, guard filesys.ImportGuard, get func(filesys.View) (T, error)) (result T, err error) {
-	s.e.activity.Add(1)
+	s.e.store.NoteActivity()
 	s.d.mu.RLock()
 	defer s.d.mu.RUnlock()
 	if err := causeOf(alive); err != nil {

@@ -37,7 +37,7 @@ func TestALargeDeleteDrainsAcrossRestarts(t *testing.T) {
 	}
 	before := f.liveBytes()
 	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true, Purge: true}))
-	require.NoError(t, f.commit())
+	require.NoError(t, f.store.Commit())
 	left := must(f.Status(t.Context())).LiveBytes
 	require.True(t, 0 < left && left < before, "one commit does a bounded share: %d of %d", left, before)
 	f.crash()
@@ -75,9 +75,9 @@ func TestAFilesDiskKeepsToItsSize(t *testing.T) {
 	file := put(f.create("a"), "file", strings.Repeat("x", 1000))
 	require.ErrorIs(t, second(f.Resize(t.Context(), "a", 999, ResizeOptions{})), ErrInvalid)
 	must(f.Resize(t.Context(), "a", 1500, ResizeOptions{}))
-	before := f.journal.Position()
+	before := f.store.Position()
 	require.ErrorIs(t, second(file.WriteAt(make([]byte, 501), 1000)), ErrNoSpace)
-	require.Equal(t, before, f.journal.Position(), "a refused write takes no space")
+	require.Equal(t, before, f.store.Position(), "a refused write takes no space")
 	must(file.WriteAt(make([]byte, 1500), 0))
 }
 

@@ -8,9 +8,6 @@ import (
 	"maps"
 	"slices"
 	"time"
-
-	"github.com/coppicefs/coppice/engine/internal/journal"
-	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // Status describes the whole store.
@@ -61,8 +58,8 @@ func (a *Access) Status(ctx context.Context) (s Status, err error) {
 	} else {
 		s.ReadOnly = a.ReadOnly()
 	}
-	s.HostOnly = a.e.inFolder() && a.account.home == nil
-	s.Quota, s.Used, s.Flushed, s.Fault = a.account.settings().GetQuota(), a.account.used(), a.flushedTime(), cmp.Or(s.Fault, a.tenantFault())
+	s.HostOnly = a.e.store.InFolder() && a.account.Bucket == nil
+	s.Quota, s.Used, s.Flushed, s.Fault = a.account.Settings().GetQuota(), a.account.Used(), a.flushedTime(), cmp.Or(s.Fault, a.tenantFault())
 
 	for _, d := range a.linkedDisks(a.Admin()) {
 		if err := d.visitor.Load().origin.Fault(); err != nil && s.Fault == nil {
@@ -91,66 +88,31 @@ func (a *Access) Status(ctx context.Context) (s Status, err error) {
 }
 
 func (a *Access) flushedTime() time.Time {
-	if flushed := a.e.flushed(); !flushed.Homes[a.account.id.Home()].Behind {
-		return flushed.Time
+	if !a.account.BucketIsBehind() {
+		return a.e.store.Flushed().Time
 	}
 	return time.Time{}
 }
 
 // tenantFault is the server's, or else that of the tenant's own bucket.
 func (a *Access) tenantFault() error {
-	err := a.e.fault()
+	err := a.e.store.Fault()
 	if err != nil && !a.Admin() {
 		return errors.New("the server has a fault, and its operator can see what")
 	}
-	return cmp.Or(err, a.account.home.fault())
+	return cmp.Or(err, a.account.Bucket.Fault())
 }
 
 func (e *Engine) storeStatus() Status {
-	s := Status{
-		LiveBytes: e.index.Applied().GetLiveBytes(), Counting: e.index.Uncounted() != journal.Addr{},
-		StoredBytes: e.packs.StoredBytes(), GarbageBytes: e.packs.GarbageBytes(),
-		LocalBytes: e.localBytes(), JournalLimit: e.opts.JournalSize, CacheBytes: e.cachedBytes(), CacheLimit: e.opts.CacheSize,
-		Bucket: e.opts.BucketName, Encrypted: e.packs.Encrypted(), ReadOnly: e.opts.ReadOnly,
-		Fault: e.fault(),
+	s := e.store.Status()
+	return Status{
+		LiveBytes: s.LiveBytes, Counting: s.Counting, StoredBytes: s.StoredBytes, GarbageBytes: s.GarbageBytes,
+		DeadBytes: s.DeadBytes, LocalBytes: s.LocalBytes, JournalLimit: e.opts.JournalSize,
+		CacheBytes: s.CacheBytes, CacheLimit: e.opts.CacheSize, CacheHits: s.CacheHits, CacheMisses: s.CacheMisses,
+		HostFreeBytes: s.HostFreeBytes, Bucket: s.Bucket, Encrypted: s.Encrypted, ReadOnly: e.opts.ReadOnly, Fault: s.Fault,
 	}
-	s.StoredBytes += s.GarbageBytes
-	s.CacheHits, s.CacheMisses = e.cache.Hits.Load(), e.cache.Misses.Load()
-	for _, h := range e.allHomes() {
-		s.Fault = cmp.Or(s.Fault, h.fault())
-	}
-	s.HostFreeBytes, _ = e.hostFreeBytes()
-	if live := e.flusher.state().live; !s.Counting {
-		s.DeadBytes = max(0, e.packs.PackedBytes()-cmp.Or(live, s.LiveBytes-e.awayBytes()))
-	}
-	return s
 }
 
-// Halted returns why the engine takes no more writes until it is opened again, or nil. A full disk or a failing bucket does not halt it.
-func (e *Engine) Halted() error { return e.journal.Err() }
-
-var errDeposed = errs.New(ErrFenced, "another server has taken the store over, and this one shows what it held then")
-
-func (e *Engine) fault() error {
-	_, commitFailure := e.backlog.lastAttempt()
-	if err := cmp.Or(e.journal.Err(), commitFailure); err != nil {
-		return err
-	}
-	if e.deposed {
-		return errDeposed
-	}
-	flush := e.flusher.state()
-	if err := flush.trouble(e.opts.now()); err != nil && e.unflushed() >= e.opts.JournalSize {
-		return fmt.Errorf("writes are refused, because the journal is full and flushing has stopped: %w", err)
-	} else if err != nil {
-		return fmt.Errorf("flushing has stopped: %w", err)
-	} else if err := *e.cleaner.failure.Load(); err != nil {
-		return fmt.Errorf("cleaning has stopped: %w", err)
-	}
-	return flush.damage
-}
-
-func (e *Engine) hostFreeBytes() (free int64, known bool) {
-	usage, err := e.opts.fs.GetDiskUsage(e.dir.root)
-	return int64(usage.AvailBytes), err == nil && usage.TotalBytes > 0
-}
+// Halted returns why the engine takes no more writes until it is opened again, or nil. A full disk or a failing bucket
+// does not halt it.
+func (e *Engine) Halted() error { return e.store.Halted() }

@@ -80,7 +80,7 @@ func (a *Access) CreateTenant(ctx context.Context, name string, opts TenantOptio
 	defer a.audit(&err, "create tenant", name)
 	settings, err := opts.applyTo(nil)
 	if err = cmp.Or(a.require(ctx, mayAdminister), CheckName(name), err); err == nil && settings.GetBucket() != nil {
-		err = a.e.tryBucket(ctx, nil, settings.GetBucket())
+		err = a.e.store.TryBucket(ctx, nil, settings.GetBucket())
 	}
 	if err != nil {
 		return Tenant{}, err
@@ -113,18 +113,18 @@ func (a *Access) SetTenant(ctx context.Context, name string, opts TenantOptions)
 	if err != nil {
 		return Tenant{}, err
 	}
-	before := t.account.settings()
+	before := t.account.Settings()
 	settings, err := opts.applyTo(before)
-	if opts.changesBucket() && t.account.home == nil {
+	if opts.changesBucket() && t.account.Bucket == nil {
 		err = errs.New(ErrInvalid, "only a new tenant can be given a bucket of its own, and %q shares the server's", name)
 	} else if opts.changesBucket() && err == nil {
-		err = a.e.tryBucket(ctx, t.account.home, settings.GetBucket())
+		err = a.e.store.TryBucket(ctx, t.account.Bucket, settings.GetBucket())
 	}
 	if err != nil {
 		return Tenant{}, err
 	}
 	err = a.changeCatalog(ctx, mayAdminister, journal.Adjusting, nil, func(c *catalogChange) error {
-		if t.removed || t.account.settings() != before {
+		if t.removed || t.account.Settings() != before {
 			return errs.New(ErrBusy, "tenant %q was just changed by somebody else; try again", name)
 		}
 		info := t.copyInfo()
@@ -162,7 +162,7 @@ func (a *Access) RemoveTenant(ctx context.Context, name string, opts RemoveOptio
 				all = append(all, d)
 			}
 		}
-		if t.account.home == nil {
+		if t.account.Bucket == nil {
 			all = append(all, t)
 		} else {
 			info := t.copyInfo()
@@ -190,17 +190,17 @@ func (a *Access) Tenants(ctx context.Context) (tenants []Tenant, err error) {
 }
 
 func (c *catalog) describeTenant(t *entry) Tenant {
-	s := t.account.settings()
+	s := t.account.Settings()
 	return Tenant{
 		Name: t.info.Load().GetName(), Disks: len(c.disks[t.id()]), MaxDisks: int(s.GetMaxDisks()), Quota: s.GetQuota(),
-		Used: t.account.used(), Bucket: tenantBucketOf(s.GetBucket()), LinkCredentialsFile: s.GetLinkCredentialsFile(), Fault: t.account.home.fault(),
+		Used: t.account.Used(), Bucket: tenantBucketOf(s.GetBucket()), LinkCredentialsFile: s.GetLinkCredentialsFile(), Fault: t.account.Bucket.Fault(),
 	}
 }
 
 // checkRoom refuses more disks than the tenant's limit allows. Deleted disks count too, but purgeForDisks has them
 // give way.
 func (c *catalogChange) checkRoom(more int) error {
-	if limit := int(c.byID[c.tenant].account.settings().GetMaxDisks()); limit > 0 && len(c.disks[c.tenant])+more > limit {
+	if limit := int(c.byID[c.tenant].account.Settings().GetMaxDisks()); limit > 0 && len(c.disks[c.tenant])+more > limit {
 		return errs.New(ErrTooLarge, "the tenant may have at most %d disks, and has %d", limit, len(c.disks[c.tenant]))
 	}
 	return nil

@@ -121,7 +121,7 @@ func (a *Access) CreateToken(ctx context.Context, opts TokenOptions) (made Token
 // drawSecret returns a new secret for the token with an id, and puts its hashes in the grant.
 func (e *Engine) drawSecret(id string, grant *record.Token) string {
 	random := tokenPrefix + id + "_" + strings.ToLower(rand.Text()+rand.Text())
-	if e.storeFormat() < 2 { // A node of release 1 may lead, and it takes the id for the whole access key.
+	if e.store.Format() < 2 { // A node of release 1 may lead, and it takes the id for the whole access key.
 		secret := random[:format1TokenLength]
 		grant.Hash = hashToken(secret)
 		return secret
@@ -147,7 +147,7 @@ func (a *Access) ReissueToken(ctx context.Context, id string) (secret string, er
 		c.put(info, 0)
 		c.after = func() {
 			t.life.end()
-			t.life = newLifetime(a.e.closing, info.GetToken())
+			t.life = newTokenLife(a.e.life, info.GetToken())
 		}
 		return nil
 	})
@@ -242,19 +242,19 @@ func (c *catalog) describeToken(info *record.Entry) Token {
 	return t
 }
 
-// lifetime ends, with the reason, when a token does.
-type lifetime struct {
+// tokenLife ends, with the reason, when a token does.
+type tokenLife struct {
 	ended context.Context
 	end   func()
 }
 
-func newLifetime(engine context.Context, grant *record.Token) *lifetime {
+func newTokenLife(engine context.Context, grant *record.Token) *tokenLife {
 	ended, cancel := context.WithCancelCause(engine)
 	stopTimer := func() {}
 	if expires := grant.GetExpiresUnixNano(); expires != 0 {
 		ended, stopTimer = context.WithDeadlineCause(ended, time.Unix(0, expires), errExpired)
 	}
-	return &lifetime{ended, func() {
+	return &tokenLife{ended, func() {
 		cancel(errRevoked)
 		stopTimer()
 	}}

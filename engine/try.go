@@ -10,6 +10,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -221,7 +222,7 @@ func (a *Access) outcomeOf(d *entry, run *tryRun) (Try, bool) {
 	default:
 		return Try{}, false
 	}
-	if run.ended == nil || a.e.journal.SyncAll() != nil {
+	if run.ended == nil || a.e.store.SyncAll() != nil {
 		return Try{}, false
 	}
 	a.e.mu.RLock()
@@ -236,30 +237,30 @@ const quietTime, longestWait = 200 * time.Millisecond, 3 * time.Second
 // undoOrphan goes on until the try is over, or the engine or the disk is gone.
 func (e *Engine) undoOrphan(d *entry, run *tryRun, why string) {
 	run.orphaned.Store(true)
-	if d.awaitGrace(e.closing) != nil {
+	if d.awaitGrace(e.life) != nil {
 		return
 	}
 	for began, last := time.Now(), int64(-1); last != d.lastWrite.Load() && time.Since(began) < longestWait; {
-		if last = d.lastWrite.Load(); !e.await(time.After(quietTime), run.over) {
+		if last = d.lastWrite.Load(); !e.life.Await(time.After(quietTime), run.over) {
 			return
 		}
 	}
 	for logged := false; ; logged = true {
 		err := e.undo(d, run, why)
-		if err == nil || isEnding(err) || errors.Is(err, ErrNotFound) {
+		if err == nil || store.IsEnding(err) || errors.Is(err, ErrNotFound) {
 			return
 		} else if !logged {
 			e.opts.Log.Error("an interrupted try cannot be rolled back yet", "disk", d.info.Load().GetName(), "error", err)
 		}
-		if !e.await(time.After(time.Second), run.over) {
+		if !e.life.Await(time.After(time.Second), run.over) {
 			return
 		}
 	}
 }
 
 func (e *Engine) undo(d *entry, run *tryRun, why string) error {
-	return e.beforeClose(func() error {
-		_, err := e.actingFor(d).endTry(e.closing, d, run.begun.GetId(), TryResult{Outcome: TryCrashed, Detail: why})
+	return e.life.Run(func() error {
+		_, err := e.actingFor(d).endTry(e.life, d, run.begun.GetId(), TryResult{Outcome: TryCrashed, Detail: why})
 		if err == nil {
 			e.opts.Log.Warn("rolled back an interrupted try", "disk", d.info.Load().GetName(), "reason", why)
 		}
@@ -278,7 +279,7 @@ func (e *Engine) undoTriesOfLastRun() {
 	}
 	e.mu.Unlock()
 	for _, d := range disks {
-		if run := d.try.Load(); !e.opts.ReadOnly && (d.grace.Load() != nil || d.account.home != nil || e.undo(d, run, why) != nil) {
+		if run := d.try.Load(); !e.opts.ReadOnly && (d.grace.Load() != nil || d.account.Bucket != nil || e.undo(d, run, why) != nil) {
 			go e.undoOrphan(d, run, why)
 		}
 	}
@@ -293,7 +294,7 @@ func (d *entry) awaitOrphanedTry(ctx context.Context) error {
 		case <-ctx.Done():
 		}
 	}
-	return d.account.e.usable(ctx)
+	return d.account.e.life.Check(ctx)
 }
 
 // describeTry needs Engine.mu.

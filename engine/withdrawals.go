@@ -38,14 +38,14 @@ func (a *Access) confirmWithdrawal(ctx context.Context, err *error, outcome stri
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), WithdrawalTimeout)
 	defer cancel()
 	failure := a.e.flushWithdrawals(ctx)
-	if failure == nil || a.e.inFolder() { // Without a bucket, the data directory is the store and has the change.
+	if failure == nil || a.e.store.InFolder() { // Without a bucket, the data directory is the store and has the change.
 		return
 	}
 	*err = a.explainUnconfirmed(outcome, failure)
 }
 
 func (a *Access) explainUnconfirmed(outcome string, failure error) error {
-	if ending := causeOf(a.e.closing); ending != nil { // In a cluster, the client asks the next leader.
+	if ending := causeOf(a.e.life); ending != nil { // In a cluster, the client asks the next leader.
 		return errs.New(ending,
 			"%s on this server, which stopped before the bucket had that; run the command again", outcome)
 	}
@@ -66,31 +66,7 @@ func (a *Access) explainUnconfirmed(outcome string, failure error) error {
 // flushWithdrawals returns once the server's bucket has every op so far. Tenants' own buckets hold no tokens or
 // images, so they may lag.
 func (e *Engine) flushWithdrawals(ctx context.Context) error {
-	ops, before := e.journal.Position().Ops, e.flushed().Position
-	inBucket := func() bool { return e.flushed().Position.Ops >= ops }
-	flushCtx, done, err := e.beginLongCall(context.WithoutCancel(ctx))
-	if err != nil {
-		return err
-	}
-	// A flush that has begun outlasts the wait. Cancelling it would throw away what it had uploaded.
-	result := make(chan error, 1)
-	go func() {
-		defer done()
-		result <- e.inFlushTurn(ctx, func() error {
-			if e.flushed().Position != before && inBucket() {
-				return nil // The flush that this one waited for has covered it.
-			}
-			return e.flushAndVerify(flushCtx)
-		})
-	}()
-	select {
-	case err = <-result:
-	case <-ctx.Done():
-		err = ctx.Err()
-	}
-	if inBucket() && !errors.Is(err, ErrFenced) {
-		return nil
-	}
+	err := e.store.AwaitFlush(ctx)
 	if errors.Is(err, context.DeadlineExceeded) {
 		return errs.New(ErrBucket, "no flush has finished within %v", WithdrawalTimeout)
 	}

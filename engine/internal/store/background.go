@@ -1,0 +1,113 @@
+package store
+
+import (
+	"errors"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/lifetime"
+)
+
+const (
+	syncInterval   = 500 * time.Millisecond
+	CommitInterval = 5 * time.Second
+	commitBackoff  = 200 * time.Millisecond
+	idleCacheBytes = 4 << 20
+)
+
+func (s *Store) startBackground() {
+	if s.opts.Manual {
+		return
+	}
+	s.life.Go(s.syncInBackground)
+	s.life.Go(s.commitInBackground)
+	if s.opts.ReadOnly {
+		return
+	}
+	// The first flush stores a spare HEAD for the new owner, and in a cluster it claims the bucket.
+	lifetime.Wake(s.flusher.wanted)
+	s.life.Go(s.flushInBackground)
+	s.life.Go(s.cleanInBackground)
+	s.life.Go(s.catchUpInBackground)
+	if !s.InFolder() {
+		s.startAnswering()
+	}
+}
+
+// syncInBackground makes writes durable that nobody syncs.
+func (s *Store) syncInBackground() {
+	tick := time.NewTicker(syncInterval)
+	defer tick.Stop()
+	for s.life.Await(tick.C, s.backlog.wantSync) {
+		if err := s.journal.SyncAll(); err != nil {
+			if !IsEnding(err) {
+				s.opts.Log.Error("writes have stopped", "error", err)
+			}
+			return
+		}
+	}
+}
+
+func (s *Store) commitInBackground() {
+	tick := time.NewTicker(CommitInterval)
+	defer tick.Stop()
+	var lastActivity uint64
+	var failing, wasIdle bool
+	for {
+		err := s.Maintain()
+		if err != nil && !failing && !IsEnding(err) {
+			s.opts.Log.Error("background work failed, and will be retried", "error", err)
+		}
+		failing = err != nil
+		if failing {
+			s.life.Await(time.After(commitBackoff), nil)
+		}
+		if !s.awaitCommit(tick.C) {
+			return
+		}
+
+		activity := s.activity.Load()
+		idle := activity == lastActivity
+		if idle && !wasIdle {
+			s.rest()
+		}
+		lastActivity, wasIdle = activity, idle
+	}
+}
+
+// awaitCommit returns when a commit is due, or false once the store is closing. It ignores wake-ups that the last commit
+// has already answered.
+func (s *Store) awaitCommit(tick <-chan time.Time) bool {
+	for {
+		select {
+		case <-tick:
+			return true
+		case <-s.backlog.wantCommit:
+			if s.commitsDue() > 0 {
+				return true
+			}
+		case <-s.life.Done():
+			return false
+		}
+	}
+}
+
+// Maintain does the upkeep that needs nothing from a bucket: it sweeps, commits, and releases what was deleted.
+func (s *Store) Maintain() error {
+	sweepErr := s.catalog.Sweep(false) // The commit does not depend on it.
+	if err := errors.Join(sweepErr, s.Commit()); err != nil {
+		return err
+	}
+	return s.drainLocal()
+}
+
+// NoteActivity keeps the store from taking itself for idle.
+func (s *Store) NoteActivity() { s.activity.Add(1) }
+
+// WakeCleaner has the catalog swept soon, with leave to fetch from buckets.
+func (s *Store) WakeCleaner() { lifetime.Wake(s.cleaner.wanted) }
+
+func (s *Store) rest() {
+	s.trees.Trim(idleCacheBytes)
+	s.packMemory.Rest()
+	s.catalog.Rest()
+}

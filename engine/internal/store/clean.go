@@ -1,0 +1,154 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"sync/atomic"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+
+	"github.com/coppicefs/coppice/engine/internal/index"
+	"github.com/coppicefs/coppice/engine/internal/packs"
+)
+
+// cleanRetryPause is long, since cleaning is never urgent and may read a lot before it fails.
+const cleanRetryPause = 30 * time.Second
+
+// cleaner lets one cleaning or check run at a time.
+type cleaner struct {
+	running *semaphore.Weighted
+	wanted  chan struct{}
+	failure atomic.Pointer[error] // the last one's in the background
+}
+
+func (c *cleaner) init() {
+	c.running, c.wanted = semaphore.NewWeighted(1), make(chan struct{}, 1)
+	c.failure.Store(new(error))
+}
+
+// Collected is the outcome of a cleaning, in bytes of the bucket.
+type Collected struct {
+	// Rewritten is the new packs that replaced sparse ones.
+	Rewritten int64
+	Deleted   int64
+	// Waiting is no longer used, and is deleted once its grace period is over.
+	Waiting int64
+}
+
+// Collect flushes, and then gives back all the space that it can, in the buckets and in the journal. It deletes the objects
+// that have been unused for the given time, or with nil for Options.Grace.
+func (s *Store) Collect(ctx context.Context, grace *time.Duration) (Collected, error) {
+	if err := s.cleaner.running.Acquire(ctx, 1); err != nil {
+		return Collected{}, err
+	}
+	defer s.cleaner.running.Release(1)
+	collected, err := s.clean(ctx, packs.Thorough, *cmp.Or(grace, &s.opts.Grace))
+	if err == nil {
+		s.fitHost(false)
+		s.noteCleaning(nil)
+	}
+	return collected, err
+}
+
+// Clean runs the light cleaning that otherwise happens in the background.
+func (s *Store) Clean(ctx context.Context) error {
+	if err := s.cleaner.running.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer s.cleaner.running.Release(1)
+	effort := packs.Routine
+	if s.folderIsFull(s.flusher.state().failure) {
+		effort = packs.Pressed
+	}
+	_, err := s.clean(ctx, effort, s.opts.Grace)
+	return err
+}
+
+// clean needs cleaner.running. It stops at the first failure, before it has deleted anything more.
+func (s *Store) clean(ctx context.Context, effort packs.Effort, grace time.Duration) (c Collected, err error) {
+	if err := s.catalog.Sweep(true); err != nil {
+		return c, err
+	} else if effort != packs.Routine {
+		if err := s.Commit(); err != nil {
+			return c, err
+		}
+	}
+	if err := s.finishCounting(ctx); err != nil {
+		return c, err
+	} else if err := s.packs.FindLeftovers(ctx, effort == packs.Thorough); err != nil {
+		return c, err
+	}
+	deleteGarbage := func() error {
+		deleted, err := s.packs.DeleteGarbage(ctx, grace)
+		c.Deleted, c.Waiting = c.Deleted+deleted, s.packs.GarbageBytes()
+		return err
+	}
+	if effort != packs.Routine || s.packs.WorthCleaning(s.flusher.state().live) {
+		if c.Rewritten, err = s.repack(ctx, effort, deleteGarbage); err != nil {
+			return c, err
+		}
+	}
+	if err = deleteGarbage(); err == nil && effort != packs.Pressed {
+		err = s.cleanTenants(ctx, effort, grace, &c)
+	}
+	return c, err
+}
+
+func (s *Store) repack(ctx context.Context, effort packs.Effort, deleteGarbage func() error) (written int64, err error) {
+	cleanBy := func(commit *index.Snapshot) error {
+		n, err := s.packs.Clean(ctx, commit, effort, func() error {
+			s.activity.Add(1)
+			if s.InFolder() { // the next step may need the room
+				return deleteGarbage()
+			}
+			return nil
+		})
+		written += n
+		return errors.Join(err, commit.Close())
+	}
+	commit, err := s.flush(ctx)
+	if s.folderIsFull(err) {
+		err = s.withFlushLock(ctx, func() (err error) {
+			if err = s.cleanAheadOfFlush(cleanBy); err == nil || s.folderIsFull(err) {
+				commit, err = s.upload(ctx)
+			}
+			return err
+		})
+	}
+	if err == nil {
+		err = cleanBy(commit)
+	}
+	return written, err
+}
+
+// cleanAheadOfFlush is for a folder with no room for the flush that would free some. It goes by the last
+// commit, which is safe only there: the journal beside it has that commit, and shares its fate.
+func (s *Store) cleanAheadOfFlush(cleanBy func(*index.Snapshot) error) error {
+	if free, _ := s.HostFreeBytes(); free < s.dir.ballast.Size/32 { // not even for a manifest
+		s.dir.ballast.Spare()
+	}
+	commit, _, err := s.snapshot()
+	if err != nil {
+		return err
+	}
+	return cleanBy(commit)
+}
+
+// noteCleaning keeps for Status how a cleaning ended, and logs the first of a run of failures.
+func (s *Store) noteCleaning(err error) {
+	if last := s.cleaner.failure.Swap(&err); err != nil && *last == nil && !IsEnding(err) && s.life.Err() == nil {
+		s.opts.Log.Error("cleaning failed, and will be retried", "error", err)
+	}
+}
+
+func (s *Store) cleanInBackground() {
+	for s.life.Await(nil, s.cleaner.wanted) {
+		err := s.Clean(s.life)
+		s.noteCleaning(err)
+		if err != nil && !s.folderIsFull(err) {
+			s.life.Await(time.After(cleanRetryPause), nil)
+		}
+	}
+}

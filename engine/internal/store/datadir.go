@@ -1,0 +1,279 @@
+package store
+
+import (
+	"cmp"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/crc32"
+	"io"
+	"io/fs"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/cockroachdb/pebble/v2/vfs"
+
+	"github.com/coppicefs/coppice/engine/internal/index"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/lineage"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/replica"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// What the engine keeps in a data directory.
+const (
+	lockFile    = "lock"
+	storeFile   = "store.json"
+	ownerFile   = "owner"
+	replicaFile = "replica"
+	ballastDir  = "ballast"
+	journalDir  = "journal"
+	indexDir    = "index"
+	bucketDir   = "bucket"
+	cacheDir    = "cache"
+	scratchDir  = "scratch"
+
+	storeVersion = 1
+	maxReserve   = 64 << 20
+	lockTimeout  = 2 * time.Second
+)
+
+// identity is the content of the store file. It is written once.
+type identity struct {
+	Version     uint64     `json:"version"`
+	Journal     journal.ID `json:"journal"`
+	SegmentSize int64      `json:"segment_size"`
+	Start       int64      `json:"start"`
+	Checksum    uint32     `json:"checksum"`
+}
+
+func (id identity) checksum() uint32 {
+	return crc32.ChecksumIEEE(fmt.Appendf(nil, "%d %d %d %d", id.Version, id.Journal, id.SegmentSize, id.Start))
+}
+
+// dataDir is a data directory that this process has locked.
+type dataDir struct {
+	fs      vfs.FS
+	root    string
+	working string // the folder of the journal and the index: root, or its scratch folder
+	lock    io.Closer
+	id      identity
+	used    bool // its journal has begun
+	owner   *owner
+	reserve int64 // host space that users' writes must leave
+	ballast *index.Ballast
+	onSync  func(time.Duration)
+	locate  func(path string) *record.Location
+
+	lastEpoch uint32 // the journal opens with a higher one
+	runBegun  bool   // the owner file already has the run that the journal is about to start
+
+	// These are set while a replica leaves its cluster.
+	cluster *replica.Cluster
+	synced  journal.Position
+	replica *replica.Summary
+}
+
+func (d *dataDir) ownerPath() string { return d.fs.PathJoin(d.root, ownerFile) }
+
+// lineage returns the runs that wrote the journal.
+func (d *dataDir) lineage() lineage.Lineage {
+	if d.replica != nil {
+		return d.replica.Lineage
+	}
+	return d.owner.lineage()
+}
+
+func (d *dataDir) path(name string) string { return d.fs.PathJoin(d.working, name) }
+
+func (d *dataDir) journalOptions() journal.Options {
+	return journal.Options{
+		FS: d.fs, Dir: d.path(journalDir), ID: d.id.Journal, SegmentSize: d.id.SegmentSize, Start: d.id.Start,
+		LastEpoch: d.lastEpoch, Reserve: d.reserve, MayGrow: d.ballast.Hold, OnSync: d.onSync,
+	}
+}
+
+// newDataDir describes a data directory that has not been looked at yet.
+func newDataDir(root string, opts *Options) *dataDir {
+	d := &dataDir{fs: opts.FS, root: root, working: root, reserve: maxReserve, onSync: opts.OnSync, locate: opts.Locate}
+	d.owner = &owner{dir: d}
+	return d
+}
+
+func openDataDir(root string, opts *Options) (*dataDir, error) {
+	d := newDataDir(root, opts)
+	if err := d.makeDirs(d.path(journalDir)); err != nil {
+		return nil, errs.New(errs.ErrFailed, "create the data directory: %w", err)
+	}
+	err := d.takeLock()
+	if lockIsHeld(err) {
+		return nil, errs.New(errs.ErrBusy, "another Coppice server is using %s; stop it, or choose another data directory", root)
+	} else if err != nil {
+		return nil, errs.New(errs.ErrFailed, "lock the data directory: %w", err)
+	}
+	if usage, err := d.fs.GetDiskUsage(root); err == nil && usage.TotalBytes > 0 {
+		d.reserve = min(d.reserve, int64(usage.TotalBytes/8))
+	}
+	d.ballast = &index.Ballast{FS: d.fs, Dir: d.path(ballastDir), Size: d.reserve / 2}
+	// Space goes back a segment at a time, so they are small on a small host.
+	d.id = identity{Version: storeVersion, SegmentSize: cmp.Or(opts.SegmentSize, max(1, d.reserve/4>>20)<<20)}
+	if err := d.inspect(); err != nil {
+		return nil, errors.Join(err, d.lock.Close())
+	}
+	_ = d.fs.RemoveAll(d.path(scratchDir)) // useScratch tries again if it matters
+	d.expireCopies(opts)
+	return d, nil
+}
+
+// takeLock waits a little for another process, since one that was just killed keeps its locks until its last thread has gone.
+func (d *dataDir) takeLock() (err error) {
+	for began := time.Now(); ; time.Sleep(lockTimeout / 100) {
+		if d.lock, err = d.fs.Lock(d.path(lockFile)); !errors.Is(err, syscall.EAGAIN) || time.Since(began) > lockTimeout {
+			return err
+		}
+	}
+}
+
+// lockIsHeld knows the text of the error that Pebble gives when this very process has the lock.
+func lockIsHeld(err error) bool {
+	return errors.Is(err, syscall.EAGAIN) || err != nil && strings.Contains(err.Error(), "lock held by current process")
+}
+
+// makeDirs is MkdirAll, made durable.
+func (d *dataDir) makeDirs(path string) error {
+	if _, err := d.fs.Stat(path); !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	parent := filepath.Dir(path)
+	if err := d.makeDirs(parent); err != nil {
+		return err
+	}
+	if err := d.fs.MkdirAll(path, 0o700); err != nil {
+		return err
+	}
+	return journal.SyncDir(d.fs, parent)
+}
+
+// inspect reads what says whose directory it is.
+func (d *dataDir) inspect() (err error) {
+	if err = d.identify(); err == nil {
+		d.owner, err = readOwner(d)
+	}
+	return err
+}
+
+func (d *dataDir) identify() error {
+	segments, err := d.fs.List(d.path(journalDir))
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return errs.New(errs.ErrFailed, "open the store: %w", err)
+	}
+	d.used = len(segments) > 0
+	f, err := d.fs.Open(d.path(storeFile))
+	switch {
+	case errors.Is(err, fs.ErrNotExist) && d.used:
+		return errs.New(errs.ErrDamaged, "%s is missing, but %s is not empty; restore it, or choose another data directory",
+			d.path(storeFile), d.path(journalDir))
+	case errors.Is(err, fs.ErrNotExist):
+		return nil
+	case err != nil:
+		return errs.New(errs.ErrFailed, "open the store: %w", err)
+	}
+	b, err := io.ReadAll(f)
+	if err = errors.Join(err, f.Close(), journal.SyncDir(d.fs, d.root)); err != nil {
+		return errs.New(errs.ErrFailed, "open the store: %w", err)
+	}
+	d.id, err = decodeIdentity(d.path(storeFile), b)
+	return err
+}
+
+func decodeIdentity(path string, b []byte) (id identity, err error) {
+	if err := json.Unmarshal(b, &id); err != nil {
+		return id, errs.New(errs.ErrDamaged, "%s is damaged: %w", path, err)
+	}
+	if err := errs.Version(path, id.Version, storeVersion); err != nil {
+		return id, err
+	}
+	if id.Checksum != id.checksum() || id.SegmentSize <= 0 || id.Start < 0 {
+		return id, errs.New(errs.ErrDamaged, "%s is damaged: its checksum is wrong", path)
+	}
+	return id, nil
+}
+
+// create gives an unused directory a new store.
+func (d *dataDir) create(random io.Reader) error {
+	for d.id.Journal, d.id.Start = 0, 0; d.id.Journal == 0; {
+		if err := binary.Read(random, binary.LittleEndian, &d.id.Journal); err != nil {
+			return errs.New(errs.ErrFailed, "create the store: %w", err)
+		}
+	}
+	return d.save()
+}
+
+// follow makes an unused directory's journal go on from the end of another's.
+func (d *dataDir) follow(id journal.ID, end journal.Position) {
+	size := d.id.SegmentSize
+	d.id.Journal, d.id.Start = id, (end.Byte+size-1)/size*size
+}
+
+// adopt empties the journal, and makes it a cluster's.
+func (d *dataDir) adopt(id journal.ID) error {
+	if err := cmp.Or(d.fs.RemoveAll(d.path(journalDir)), d.makeDirs(d.path(journalDir))); err != nil {
+		return errs.New(errs.ErrFailed, "empty the journal: %w", err)
+	}
+	d.id.Journal, d.id.Start = id, 0
+	return d.save()
+}
+
+// useScratch moves the journal and the index to a folder that the next start deletes.
+func (d *dataDir) useScratch() error {
+	d.working = d.path(scratchDir)
+	d.ballast.Dir, d.ballast.Size = d.path(ballastDir), 0
+	if err := cmp.Or(d.fs.RemoveAll(d.working), d.makeDirs(d.path(journalDir))); err != nil {
+		return errs.New(errs.ErrFailed, "create a scratch folder: %w", err)
+	}
+	return nil
+}
+
+// useCopy is useScratch, with what the journal and the index hold. Nothing will write to the journal before the
+// settled place.
+func (d *dataDir) useCopy(settled int64) error {
+	if err := d.useScratch(); err != nil {
+		return err
+	}
+	if err := d.copyJournalAndIndex(d.working, 0, settled); err != nil {
+		return errs.New(errs.ErrFailed, "copy the end of the journal, and the index, to a scratch folder: %w", err)
+	}
+	return nil
+}
+
+// save writes the store file. An index that an earlier use left would not suit it.
+func (d *dataDir) save() error {
+	d.id.Checksum = d.id.checksum()
+	err := d.fs.RemoveAll(d.path(indexDir))
+	if err == nil {
+		err = d.writeIdentity(d.id)
+	}
+	if err != nil {
+		return errs.New(errs.ErrFailed, "create the store: %w", err)
+	}
+	return nil
+}
+
+func (d *dataDir) writeIdentity(id identity) error {
+	draft := d.path(storeFile + ".new")
+	f, err := d.fs.Create(draft, vfs.WriteCategoryUnspecified)
+	if err != nil {
+		return err
+	}
+	if err := errors.Join(json.NewEncoder(f).Encode(id), f.Sync(), f.Close()); err != nil {
+		return err
+	}
+	if err := d.fs.Rename(draft, d.path(storeFile)); err != nil {
+		return err
+	}
+	return journal.SyncDir(d.fs, d.root)
+}

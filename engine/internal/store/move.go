@@ -1,0 +1,50 @@
+package store
+
+import (
+	"errors"
+
+	"github.com/coppicefs/coppice/engine/internal/packs"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// ErrEncryptFirst is how Start refuses to move a folder that is not encrypted to a bucket that is to be. The caller must
+// open the store with its key and no bucket, collect its garbage, and try again.
+var ErrEncryptFirst = errors.New("the folder must be encrypted before it moves")
+
+// moveToBucket gives a real bucket to a store that has been using the folder.
+func (s *Store) moveToBucket() error {
+	folder, err := s.openFolder()
+	if err == nil {
+		err = withStartTimeout(folder.Load)
+	}
+	if err == nil {
+		err = withStartTimeout(s.prepareUnused)
+	}
+	if err != nil {
+		return err
+	} else if _, found := folder.Head(); !found {
+		return errs.New(errs.ErrDamaged, "%s has lost its HEAD, so it cannot be moved to a bucket yet; start once with --salvage "+
+			"and no --bucket", s.dir.path(bucketDir))
+	} else if s.opts.Key != nil && !folder.Encrypted() {
+		return ErrEncryptFirst
+	}
+	if standing, err := s.compareWithBucket(folder.Latest()); err != nil {
+		return err
+	} else if standing != holdsBucket {
+		return errs.New(errs.ErrDamaged, "the journal of %s does not go with its folder; start once with no --bucket", s.dir.root)
+	}
+
+	s.opts.Log.Info("moving the store to the bucket", "from", s.dir.path(bucketDir))
+	if err := s.packs.CopyFrom(s.life, folder); err != nil {
+		return err
+	} else if err := s.recover(); err != nil {
+		return err
+	} else if err := withStartTimeout(s.claim); err != nil {
+		return err
+	}
+	folder.Keep(packs.Claim{})
+	if err := folder.Erase(s.life); err != nil {
+		s.opts.Log.Warn("the store has moved, and its old folder can be deleted", "error", err)
+	}
+	return nil
+}

@@ -1,0 +1,214 @@
+package store
+
+import (
+	"context"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"github.com/dustin/go-humanize"
+
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/lifetime"
+	"github.com/coppicefs/coppice/engine/internal/packs"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// This file keeps the journal within its limit, and the journal and the cache within the host's disk.
+
+// slowestPause is how long writers wait for each step of the journal's last eighth.
+const slowestPause = 20 * time.Millisecond
+
+// space is what writers know of the journal's limit and the host's disk.
+type space struct {
+	until atomic.Int64 // the journal may grow to here before anyone looks again
+	holds atomic.Int32 // checks that are reading flushed segments
+
+	mu        sync.Mutex // lets one writer reclaim host space at a time
+	reclaimed uint64     // the ops so far, when one last did
+	cleaned   bool       // it then left nothing more to clean
+}
+
+func (s *Store) roomStep() int64 { return min(1<<20, s.dir.reserve/8) }
+
+// awaitRoom holds a writer to the bucket's pace once half of the journal's limit is waiting. The other
+// half is for what is written during a flush, and for when the bucket fails. The caller holds no lock.
+func (s *Store) awaitRoom(priority journal.Priority) error {
+	for limit := s.opts.JournalSize; ; {
+		tail := s.journal.Written()
+		if tail < s.space.until.Load() {
+			return nil
+		}
+		local, flush := s.Unflushed(), s.flusher.state()
+		if local > limit/4 {
+			lifetime.Wake(s.flusher.wanted)
+		}
+		stalled := flush.stallError(s.opts.Now())
+		switch {
+		case priority != journal.Ordinary && local < limit+limit/4*int64(priority):
+			return nil
+		case (local-flush.sent >= limit/2 || local >= limit) && stalled == nil && !s.opts.Manual:
+			if err := s.awaitFlusher(flush); err != nil {
+				return err
+			}
+			continue
+		case local >= limit:
+			return errs.New(errs.ErrNoSpace, "the journal has reached its limit of %s, because flushing has stopped: %v",
+				humanize.IBytes(uint64(limit)), stalled)
+		case local >= limit-limit/8:
+			time.Sleep(slowestPause)
+		}
+		if err := s.RequireHostSpace(); err != nil {
+			return err
+		}
+		s.space.until.Store(tail + s.roomStep())
+		return nil
+	}
+}
+
+// Unflushed returns how much of the journal the bucket lacks. It also counts the data of writes that failed, which no op holds.
+func (s *Store) Unflushed() int64 {
+	return max(s.LocalBytes(), s.journal.Written()-max(s.Flushed().End.Byte, s.journal.Floor()))
+}
+
+func (s *Store) awaitFlusher(flush flushState) error {
+	select {
+	case <-flush.changed:
+	case <-time.After(time.Second): // it may have stalled
+	case <-s.life.Done():
+		return context.Cause(s.life)
+	}
+	return s.journal.Err()
+}
+
+// hostNeeds is the free space that writers must leave. The folder needs room for a flush and a cleaning.
+func (s *Store) hostNeeds() int64 {
+	if s.InFolder() {
+		return s.dir.reserve + s.Unflushed()
+	}
+	return s.dir.reserve / 2
+}
+
+// HostHasSpace reports whether writers may go on without anything being given back first.
+func (s *Store) HostHasSpace() bool {
+	free, known := s.HostFreeBytes()
+	return !known || free >= s.hostNeeds()
+}
+
+// HostIsFull reports whether writers would lack room even without the caches, and after any flush that can be had.
+func (s *Store) HostIsFull() bool {
+	free, known := s.HostFreeBytes()
+	if s.flusher.state().stallError(s.opts.Now()) == nil {
+		free += s.Unflushed()
+	}
+	return known && free+s.cachedBytes() < s.hostNeeds()
+}
+
+// RequireHostSpace gives up the caches, flushes and cleans, and then purges what nothing needs, before it
+// calls the host's disk full.
+func (s *Store) RequireHostSpace() error {
+	enough := s.HostHasSpace
+	if enough() {
+		return nil
+	}
+	s.space.mu.Lock()
+	defer s.space.mu.Unlock()
+	s.fitHost(true)
+	if ops := s.journal.Position().Ops; !enough() && ops != s.space.reclaimed {
+		s.space.reclaimed = ops
+		if s.InFolder() {
+			s.space.cleaned = s.reclaimFolder(enough) == nil
+		} else {
+			s.awaitBucket(ops)
+			s.fitHost(true)
+		}
+	}
+	if !enough() && s.InFolder() && s.space.cleaned { // With a bucket, purging would free nothing here.
+		collect := func() error { return s.reclaimFolder(enough) }
+		err := s.catalog.Purge(enough, collect)
+		s.space.cleaned = err == nil
+	}
+	if !enough() && s.InFolder() { // otherwise the journal goes on for as long as it can allocate
+		return errs.New(errs.ErrNoSpace, "the host disk that holds %s is full", s.dir.root)
+	}
+	return nil
+}
+
+// reclaimFolder flushes and cleans. The caller looks at what that freed. It fails if more could be freed later with
+// nothing purged, and Status then says why.
+func (s *Store) reclaimFolder(enough func() bool) error {
+	ctx, done, err := s.life.BeginCall(context.Background())
+	if err != nil {
+		return err
+	}
+	defer done()
+	if commit, err := s.flush(ctx); err == nil {
+		_ = commit.Close()
+	}
+	wait, cancel := context.WithTimeout(ctx, FlushTimeout) // a check may have the lock
+	defer cancel()
+	if enough() {
+		return nil
+	}
+	if err := s.cleaner.running.Acquire(wait, 1); err != nil {
+		return err
+	}
+	defer s.cleaner.running.Release(1)
+	_, err = s.clean(ctx, packs.Pressed, 0)
+	s.noteCleaning(err)
+	if s.folderIsFull(err) { // Dead packs are dropped unread, so a purge helps even then.
+		return nil
+	}
+	return err
+}
+
+// awaitBucket waits for the background to flush so many ops, for as long as that is getting anywhere.
+func (s *Store) awaitBucket(ops uint64) {
+	lifetime.Wake(s.flusher.wanted)
+	for !s.opts.Manual {
+		flush := s.flusher.state()
+		if s.Flushed().Position.Ops >= ops || flush.stallError(s.opts.Now()) != nil || s.awaitFlusher(flush) != nil {
+			return
+		}
+	}
+}
+
+// hotBytes is the segments that are wholly flushed, and still there.
+func (s *Store) hotBytes() int64 {
+	return max(0, s.wholeSegments(s.Flushed().Position.Byte)-s.journal.Floor())
+}
+
+func (s *Store) wholeSegments(bytes int64) int64 { return bytes - bytes%s.dir.id.SegmentSize }
+
+func (s *Store) cachedBytes() int64 { return s.hotBytes() + s.cache.Used() }
+
+// fitHost trims the journal and sizes the cache. What stays of the flushed journal counts as cache,
+// and together they take at most half of what the host could spare.
+func (s *Store) fitHost(keepHot bool) {
+	budget := s.opts.CacheSize
+	if free, known := s.HostFreeBytes(); known {
+		budget = max(0, min(budget, (free+s.cachedBytes()-s.hostNeeds()-s.dir.reserve)/2))
+	}
+	before := s.Flushed().Position.Byte
+	if keepHot {
+		before -= s.wholeSegments(budget / 2) // where a small read costs a block, and in a pack a frame
+	}
+	if s.space.holds.Load() == 0 && !s.opts.ReadOnly {
+		trim := s.journal.Trim
+		if s.group != nil {
+			trim = s.releaseLog
+		}
+		if err := trim(before); err != nil && s.life.Err() == nil {
+			s.opts.Log.Warn("the journal could not give back its space", "error", err)
+		}
+	}
+	s.cache.SetLimit(max(0, budget-s.hotBytes()))
+}
+
+// DropCaches leaves as much as it can only in the bucket, as if the store had just been taken over.
+func (s *Store) DropCaches() {
+	s.cache.SetLimit(0)
+	s.fitHost(false)
+	s.trees.Trim(0)
+	s.packMemory.Rest()
+}

@@ -1,0 +1,196 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/index"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/lifetime"
+	"github.com/coppicefs/coppice/engine/internal/lineage"
+	"github.com/coppicefs/coppice/engine/internal/replica"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// A follower's store has no catalog and no trees of its own. It gives its index the leader's commits, and
+// learns from the bucket what its journal may let go of.
+
+// logSlack is how much of the flushed journal stays in the log, so that a replica which was away for a
+// moment keeps its index. A start reads all of the log.
+const logSlack = 256 << 20
+
+// behindBucketInterval is how often a follower that is behind the bucket looks whether it has caught up.
+const behindBucketInterval = 100 * time.Millisecond
+
+// Standby is what a follower asks of its node.
+type Standby struct {
+	// MayLead reports whether the node is still willing to lead.
+	MayLead func() bool
+	// HasLeader reports whether the node knows of a leader.
+	HasLeader func() bool
+	// OnTick is called every few seconds.
+	OnTick func()
+}
+
+// StandBy follows the cluster's log, and returns when the node is elected. The store's lifetime then ends with the term.
+func (s *Store) StandBy(ctx context.Context, node Standby) (*replica.Term, error) {
+	term, err := s.awaitElection(ctx, node)
+	s.member.lastBucket = s.packs
+	if err != nil {
+		return nil, err
+	}
+	s.term = term
+	go func() {
+		<-term.Ended()
+		s.life.End(term.Err())
+	}()
+	return term, nil
+}
+
+// lead is recover for a follower that has been elected, whose index lacks only the last few seconds.
+func (s *Store) lead() error {
+	found, err := s.followLog(s.group.Replay)
+	if err != nil {
+		return err
+	}
+	states, err := s.indexedStates()
+	if err != nil {
+		return err
+	}
+	if err := s.term.Lead(s.journal); err != nil {
+		return err
+	}
+	s.packs.Succeed(s.termClaim(s.term), s.admitToClaim)
+	if err := s.cancelHandOver(); err != nil {
+		return err
+	}
+	return s.loadCatalog(found, states)
+}
+
+func (s *Store) awaitElection(ctx context.Context, node Standby) (*replica.Term, error) {
+	if err := s.openStandby(ctx); err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	bucketNews := make(chan struct{}, 1)
+	s.life.Go(func() { cancel(s.followBucket(ctx, node, bucketNews)) })
+	s.life.Go(func() {
+		if err := s.confirmBucket(ctx); err != nil {
+			cancel(err)
+		}
+		lifetime.Wake(bucketNews)
+	})
+	for {
+		if term := s.group.Elected(); term != nil {
+			return term, nil
+		} else if _, err := s.followLog(s.group.ReplayCommits); err != nil {
+			return nil, err
+		}
+		holds, err := s.reviewEligibility(node)
+		if err != nil {
+			return nil, err
+		}
+		var again <-chan time.Time
+		if !holds {
+			again = time.After(behindBucketInterval)
+		}
+		select {
+		case <-s.group.News():
+		case <-bucketNews:
+		case <-again:
+		case <-ctx.Done():
+			return nil, context.Cause(ctx)
+		}
+	}
+}
+
+// reviewEligibility lets the node stand for election only if its log holds all that it knows the bucket to hold, which
+// it also reports.
+func (s *Store) reviewEligibility(node Standby) (bool, error) {
+	holds, err := s.logHolds(s.packs.Latest())
+	if err != nil {
+		return false, err
+	}
+	s.group.SetBehindBucket(!holds)
+	s.group.SetEligible(holds && s.member.bucketConfirmed.Load() && node.MayLead())
+	return holds, nil
+}
+
+func (s *Store) openStandby(ctx context.Context) error {
+	if err := s.openBucket(); err != nil {
+		return err
+	} else if last := s.member.lastBucket; last != nil {
+		s.packs.Inherit(last)
+	}
+	if _, loaded := s.packs.Head(); !loaded || s.member.bucketMoved.Load() || !s.group.Reaches(s.Flushed().Position.Byte) {
+		patient, cancel := context.WithTimeout(ctx, StartTimeout)
+		defer cancel()
+		if err := s.followHead(patient); err != nil {
+			return err
+		}
+		s.member.bucketMoved.Store(false)
+	}
+	if s.opts.Key != nil && !s.packs.HasKey() {
+		return errs.New(errs.ErrWrongKey, "%s is not encrypted, and a cluster's store keeps the kind of key that it was founded with", s.opts.BucketName)
+	} else if !s.group.Reaches(s.Flushed().Position.Byte) {
+		return errs.New(errs.ErrDamaged, "%s is older than the cluster's journal; if it is an old copy, give this node the --bucket "+
+			"of the others, and otherwise restore the bucket's latest objects", s.opts.BucketName)
+	}
+	_ = s.dir.ballast.Hold() // a full host disk must not stop a start
+
+	if err := s.openIndex(); err != nil {
+		return err
+	} else if at := s.index.Applied().GetPosition(); at != nil && !s.group.Reaches(at.GetByte()) {
+		return fmt.Errorf("%w: it is older than the log", index.ErrCorrupt)
+	}
+	return nil
+}
+
+// followLog gives the index the commits that it lacks, and returns what follows them.
+func (s *Store) followLog(replay func(after int64, to journal.Replayer) error) (*replayed, error) {
+	s.commitMu.Lock()
+	defer s.commitMu.Unlock()
+	found, _, err := s.startOfReplay()
+	if err != nil {
+		return nil, err
+	} else if err := replay(found.position.Byte, found); err != nil {
+		return nil, err
+	}
+	return found, s.absorb(found)
+}
+
+// followBucket returns only what ends the standby.
+func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct{}) error {
+	tick := time.NewTicker(FlushInterval)
+	defer tick.Stop()
+	for {
+		select {
+		case <-tick.C:
+		case <-ctx.Done():
+			return nil
+		}
+		if s.index.Applied().GetPosition().GetByte() > s.Flushed().Position.Byte || !node.HasLeader() {
+			if err := s.packs.Follow(ctx, s.admitToFollow); errors.Is(err, errs.ErrFenced) || errors.Is(err, errs.ErrWrongKey) {
+				return err
+			}
+			lifetime.Wake(news)
+		}
+		s.fitHost(true)
+		node.OnTick()
+		_ = s.finishCounting(ctx) // what a follower cannot count waits until it leads
+		s.trees.Trim(s.opts.nodeCacheBytes() / 4)
+	}
+}
+
+// releaseLog is Trim in a cluster. The index of a follower may be behind the bucket.
+func (s *Store) releaseLog(before int64) error {
+	held := min(s.Flushed().Position.Byte, s.index.Applied().GetPosition().GetByte())
+	head, _ := s.packs.Head()
+	if runs, _ := s.group.Lineage(); lineage.Compare(runs, head.Lineage, held) == lineage.Different {
+		return nil // The bucket holds another history, so this log may be the only copy of its own.
+	}
+	return s.group.Release(min(held, max(before, held-logSlack)), before)
+}

@@ -1,0 +1,129 @@
+package store
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/index"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/packs"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// tenantCleanTimeout is how long one tenant's bucket may keep the cleaner from the rest. What was done by
+// then stays done.
+const tenantCleanTimeout = time.Minute
+
+// cleanTenants cleans tenants' own buckets, and erases those of removed tenants. A routine cleaning leaves
+// alone those that have not been written since the start. It needs cleaner.running.
+func (s *Store) cleanTenants(ctx context.Context, effort packs.Effort, grace time.Duration, c *Collected) (failures error) {
+	for _, b := range s.tenantBuckets() {
+		flushing, cleaning := b.backoffs()
+		leaving := b.account.Settings().GetLeaving()
+		if known := b.connection.Load(); flushing.cause != nil && !leaving ||
+			effort != packs.Thorough && (!cleaning.due() || !leaving && (known == nil || !known.claimed)) {
+			continue
+		}
+		limited, cancel := ctx, func() {}
+		if effort != packs.Thorough {
+			limited, cancel = context.WithTimeout(ctx, tenantCleanTimeout)
+		}
+		var err error
+		if leaving {
+			err = b.leave(limited)
+		} else {
+			err = b.clean(limited, effort, grace, c)
+		}
+		if cancel(); err != nil {
+			err = fmt.Errorf("the bucket of tenant %q: %w", b.tenantName(), err)
+		}
+		b.mu.Lock()
+		b.cleaning = b.cleaning.after(err)
+		b.mu.Unlock()
+		if effort == packs.Thorough { // otherwise the tenant's status has it
+			failures = errors.Join(failures, err)
+		}
+	}
+	return failures
+}
+
+func (b *TenantBucket) clean(ctx context.Context, effort packs.Effort, grace time.Duration, total *Collected) error {
+	c, err := b.connect(ctx, true)
+	if err != nil {
+		return err
+	} else if err := c.FindLeftovers(ctx, effort == packs.Thorough); err != nil {
+		return err
+	}
+	if effort == packs.Thorough || c.WorthCleaning(b.store.index.Usage(b.account.ID)) {
+		written, err := b.repack(ctx, c, effort)
+		if total.Rewritten += written; err != nil {
+			return err
+		}
+	}
+	deleted, err := c.DeleteGarbage(ctx, grace)
+	total.Deleted, total.Waiting = total.Deleted+deleted, total.Waiting+c.GarbageBytes()
+	return err
+}
+
+// repack goes by a commit that both the server's bucket and the tenant's have reached.
+func (b *TenantBucket) repack(ctx context.Context, c *connection, effort packs.Effort) (int64, error) {
+	s, id := b.store, b.home
+	if c.Contents().Position != s.Flushed().Homes[id].Flushed { // a take-over may have dropped what it holds
+		b.outdated.Store(true)
+	}
+	commit, err := s.flush(ctx)
+	if err != nil {
+		return 0, err
+	}
+	var written int64
+	if known := s.Flushed().Homes[id]; !known.Behind && !b.outdated.Load() {
+		written, err = c.Clean(ctx, commit, effort, func() error { return nil })
+	}
+	return written, errors.Join(err, commit.Close())
+}
+
+// leave erases a removed tenant's bucket once nothing needs it, not even a take-over, and then forgets
+// the tenant. A bucket that is no longer ours to erase is left as it is.
+func (b *TenantBucket) leave(ctx context.Context) error {
+	s := b.store
+	if !decodeState(s.Flushed().States[uint64(b.home)]).GetEntry().GetSettings().GetLeaving() || s.index.Uncounted() != (journal.Addr{}) {
+		return nil
+	}
+	if s.index.Usage(b.account.ID) > 0 && b.Failure() == nil {
+		return nil // its trees are still being released
+	} else if s.index.Usage(b.account.ID) > 0 { // and now they cannot be read
+		if _, err := s.updateIndex(func() (index.Progress, error) { return index.Progress{}, s.index.Reset() }); err != nil {
+			return err
+		} else if err := s.finishCounting(ctx); err != nil {
+			return err
+		}
+	}
+
+	if err := b.erase(ctx); err != nil && (ctx.Err() != nil || errors.Is(err, errs.ErrBucket) && !backends.Permanent(err)) {
+		return err
+	} else if err != nil {
+		s.opts.Log.Warn("a removed tenant's bucket was not erased", "tenant", b.tenantName(), "error", err)
+	}
+	return s.catalog.RemoveTenant(ctx, uint64(b.home))
+}
+
+func (b *TenantBucket) erase(ctx context.Context) error {
+	if err := b.flushLock.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer b.flushLock.Release(1)
+	c, err := b.reconnect(ctx, false)
+	if err != nil {
+		return err
+	}
+	defer c.bucket.Close()
+	if _, found := c.Head(); !found {
+		return nil
+	} else if err := b.claim(ctx, c); err != nil {
+		return err
+	}
+	return c.Erase(ctx)
+}

@@ -1,0 +1,299 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"golang.org/x/sync/semaphore"
+	"google.golang.org/protobuf/proto"
+
+	"github.com/coppicefs/coppice/engine/internal/index"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/lifetime"
+	"github.com/coppicefs/coppice/engine/internal/packs"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// A flush goes to tenants' own buckets first. Whatever one of them does not take in time goes to the
+// server's bucket with the rest, so that the journal drains. That bucket is then behind, and no flush
+// waits for it again until it has caught up in the background.
+const (
+	// TenantStallTimeout is how long a flush waits for a tenant's bucket that stores nothing.
+	TenantStallTimeout = 10 * time.Second
+	// tenantFlushTimeout is how long it waits for all of them.
+	tenantFlushTimeout = 30 * time.Second
+	// catchUpStallTimeout is longer than TenantStallTimeout, since nobody else is waiting.
+	catchUpStallTimeout = 2 * time.Minute
+	maxCatchUps         = 4
+)
+
+// flushTenants takes the tenants' buckets to the next commit, and notes in it how far each got. It
+// returns the buckets whose new bytes the server's bucket must take.
+func (s *Store) flushTenants(ctx context.Context, commit *index.Snapshot, last, next packs.Contents) ([]journal.Home, error) {
+	due, err := s.tenantsDue(commit, last, next)
+	if err != nil || len(due) == 0 {
+		return []journal.Home{0}, err
+	}
+	ctx, cancel := context.WithTimeoutCause(ctx, tenantFlushTimeout, errs.New(errs.ErrBucket, "it is too slow to keep up"))
+	defer cancel()
+	states, outcomes := s.statesOf(due, next), make([]*packs.Home, len(due))
+	buffers := semaphore.NewWeighted(s.opts.Memory / 8)
+	var flushes sync.WaitGroup
+	for i, b := range due {
+		flushes.Go(func() {
+			if b.Failure() != nil || b.account.Settings().GetLeaving() || !b.flushLock.TryAcquire(1) {
+				return
+			}
+			defer b.flushLock.Release(1)
+			if need := b.bufferBytes(last); buffers.Acquire(ctx, need) == nil {
+				defer buffers.Release(need)
+				outcomes[i], _ = b.flush(ctx, TenantStallTimeout, commit, last.Reach(b.home), next, states[uint64(b.home)])
+			}
+		})
+	}
+	flushes.Wait()
+
+	kept := []journal.Home{0}
+	for i, b := range due {
+		id := b.home
+		if outcomes[i] != nil {
+			next.Homes[id] = *outcomes[i]
+			continue
+		}
+		known := last.Homes[id]
+		known.Behind, known.Since = true, last.Reach(id)
+		next.Homes[id], kept = known, append(kept, id)
+	}
+	return kept, nil
+}
+
+// tenantsDue returns those whose bucket lacks something of the next commit.
+func (s *Store) tenantsDue(commit *index.Snapshot, last, next packs.Contents) ([]*TenantBucket, error) {
+	buckets := s.tenantBuckets()
+	if len(buckets) == 0 {
+		return nil, nil
+	}
+	changed, err := commit.Homes(last.Limit(record.Nodes))
+	for _, pair := range [][2]packs.Contents{{last, next}, {next, last}} {
+		for id, encoded := range pair[0].States {
+			if encoded != pair[1].States[id] {
+				if info := decodeState(encoded).GetEntry(); travels(info) {
+					changed[journal.Home(info.TenantID())] = true
+				}
+			}
+		}
+	}
+	return slices.DeleteFunc(buckets, func(b *TenantBucket) bool {
+		id := b.home
+		return next.States[uint64(id)] == "" || !changed[id] && !last.Homes[id].Behind && !b.outdated.Load()
+	}), err
+}
+
+// travels reports whether an entry goes to its tenant's bucket. Tokens do not, since they are for this server.
+func travels(info *record.Entry) bool {
+	return info.GetName() != "" && info.GetKind() != record.Kind_KIND_TOKEN
+}
+
+// decodeState is for those of a commit, which were checked when they were read.
+func decodeState(encoded string) *record.State {
+	state := &record.State{}
+	_ = record.Decode([]byte(encoded), state)
+	return state
+}
+
+// statesOf returns the catalog that each tenant's bucket holds.
+func (s *Store) statesOf(buckets []*TenantBucket, all packs.Contents) map[uint64]map[uint64]string {
+	states, unknown := map[uint64]map[uint64]string{}, map[uint64]string{}
+	for _, b := range buckets {
+		states[uint64(b.home)] = map[uint64]string{}
+	}
+	add := func(info *record.Entry, encoded string) {
+		if own := states[info.TenantID()]; own != nil && travels(info) {
+			own[info.GetId()] = encoded
+		}
+	}
+	for id, encoded := range all.States {
+		if tenant, known := s.catalog.TenantOf(id); !known || states[tenant] != nil { // Only these are worth decoding.
+			unknown[id] = encoded
+		}
+	}
+
+	for _, encoded := range unknown {
+		state := decodeState(encoded)
+		if settings := state.GetEntry().GetSettings(); settings != nil || state.GetLeases() != nil {
+			if settings != nil {
+				settings.Bucket = nil // a server on that bucket has it for its own
+			}
+			state.Leases, state.Receipts = nil, nil // they are for this server, as tokens are
+			stripped, _ := proto.Marshal(state)     // it was just decoded
+			encoded = string(stripped)
+		}
+		add(state.GetEntry(), encoded)
+	}
+	return states
+}
+
+// bufferBytes is about the memory that the home's next flush takes.
+func (b *TenantBucket) bufferBytes(last packs.Contents) int64 {
+	most := 4 * b.store.opts.tenantPackBytes()
+	if last.Homes[b.home].Behind {
+		return most
+	}
+	return min(most, 1<<20+b.account.written.Load()-b.flushed.Load())
+}
+
+// flush makes the tenant's bucket hold its part of a commit, given how far it is known to reach. It needs
+// the bucket's flushLock, and gives up if nothing is stored for the given time.
+func (b *TenantBucket) flush(
+	ctx context.Context, stall time.Duration, commit *index.Snapshot, reach packs.Mark, to packs.Contents, states map[uint64]string,
+) (outcome *packs.Home, err error) {
+	limited, cancel := context.WithCancelCause(ctx)
+	defer cancel(nil)
+	timer := time.AfterFunc(stall, func() { cancel(errs.New(errs.ErrBucket, "it has taken nothing for %v", stall)) })
+	defer timer.Stop()
+	to.States, to.Homes, to.Basis = states, nil, b.basis()
+	f := packs.Flush{Commit: commit, From: reach, To: to, Homes: []journal.Home{b.home}, Progress: func(int64) {
+		timer.Reset(stall)
+		b.store.flusher.update(func() {
+			if !b.store.flusher.moved.IsZero() && stall == TenantStallTimeout { // the flush that waits for this one is not stuck
+				b.store.flusher.moved = b.store.opts.Now()
+			}
+		})
+		b.store.activity.Add(1)
+	}}
+	if outcome, err = b.tryFlush(limited, f); errors.Is(err, errs.ErrFenced) { // connecting again shows by whom
+		_ = b.note(err)
+		outcome, err = b.tryFlush(limited, f)
+	}
+	if err != nil && errors.Is(context.Cause(ctx), context.Canceled) {
+		return nil, err // which says nothing about the bucket
+	} else if err != nil {
+		err = cmp.Or(context.Cause(limited), err)
+	}
+	return outcome, b.note(err)
+}
+
+func (b *TenantBucket) tryFlush(ctx context.Context, f packs.Flush) (*packs.Home, error) {
+	c, err := b.connect(ctx, true)
+	if err != nil {
+		return nil, err
+	}
+	held, err := c.Settled(ctx)
+	if err != nil {
+		return nil, err
+	} else if held.Position != c.found && held.Position.Byte > f.From.Position.Byte {
+		f.From = held.Mark
+	}
+	if f.Commit.Applied.GetUncounted().Journal().Compare(f.From.Limit(record.Nodes)) > 0 {
+		return nil, errs.New(errs.ErrBusy, "what waits for it is still being counted")
+	}
+	done, err := c.Flush(ctx, f)
+	if err != nil {
+		return nil, err
+	}
+	b.outdated.Store(false)
+	b.store.noteDamage(done.Damage)
+	return &packs.Home{Flushed: f.To.Position, Encrypted: c.HasKey()}, nil
+}
+
+// catchUp brings a bucket that has failed up to the last flush, so that the next can use it again.
+func (b *TenantBucket) catchUp(ctx context.Context) error {
+	if err := b.flushLock.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer b.flushLock.Release(1)
+	if b.Failure() == nil {
+		return nil
+	} else if err := b.probe(ctx); err != nil {
+		return b.note(err)
+	}
+	s, id := b.store, b.home
+	defer s.packs.Hold(id)() // a cleaning by a later commit would drop what this one needs
+	if err := s.countDownTo(ctx, s.Flushed().Reach(id).Limit(record.Nodes)); err != nil {
+		return b.note(err)
+	}
+	commit, err := s.flush(ctx)
+	if err != nil {
+		return err
+	}
+	held := s.Flushed()
+	to, err := held.Next(commit, held.Time)
+	if err == nil {
+		_, err = b.flush(ctx, catchUpStallTimeout, commit, held.Reach(id), to, s.statesOf([]*TenantBucket{b}, to)[uint64(b.home)])
+	}
+	lifetime.Wake(s.flusher.wanted)
+	return errors.Join(err, commit.Close())
+}
+
+func (b *TenantBucket) probe(ctx context.Context) error {
+	ctx, cancel := context.WithTimeout(ctx, StartTimeout)
+	defer cancel()
+	c, err := b.connect(ctx, true)
+	if err != nil {
+		return err
+	}
+	return c.Verify(ctx)
+}
+
+func (s *Store) catchUpInBackground() {
+	running := semaphore.NewWeighted(maxCatchUps)
+	var busy sync.Map
+	for again := (<-chan time.Time)(nil); s.life.Await(again, s.tenantBucketFailed); {
+		again = nil
+		for _, b := range s.tenantBuckets() {
+			failed, _ := b.backoffs()
+			if failed.cause == nil || b.account.Settings().GetLeaving() {
+				continue
+			}
+			if _, already := busy.Load(b); !already && failed.due() && running.TryAcquire(1) {
+				busy.Store(b, true)
+				s.life.Go(func() {
+					defer running.Release(1)
+					defer busy.Delete(b)
+					_ = b.catchUp(s.life) // Status shows it
+				})
+			}
+			again = time.After(firstBackoff)
+		}
+	}
+}
+
+// awaitRoom holds a tenant to its bucket's pace, so that a flush need never wait long for that.
+func (b *TenantBucket) awaitRoom() error {
+	if b == nil {
+		return nil
+	}
+	s := b.store
+	for limit := s.opts.JournalSize / 16; b.account.written.Load()-b.flushed.Load() > limit/4; {
+		lifetime.Wake(s.flusher.wanted)
+		flush := s.flusher.state()
+		if b.account.written.Load()-b.flushed.Load() < limit || s.opts.Manual || b.Failure() != nil || flush.stallError(s.opts.Now()) != nil {
+			break
+		} else if err := s.awaitFlusher(flush); err != nil {
+			return err
+		}
+	}
+	return b.TakenOver()
+}
+
+// coveredByCommit returns how much of each home's writing the last commit covers.
+func (s *Store) coveredByCommit() map[*TenantBucket]int64 {
+	covered := map[*TenantBucket]int64{}
+	for _, b := range s.tenantBuckets() {
+		covered[b] = b.account.committed.Load()
+	}
+	return covered
+}
+
+// bytesInTenantBuckets is about how many live bytes only tenants' own buckets hold.
+func (s *Store) bytesInTenantBuckets() (total int64) {
+	for id := range s.Flushed().Homes {
+		total += max(0, s.index.Usage(journal.NewAccount(uint64(id), true))-s.packs.PackedBytesOf(id))
+	}
+	return total
+}

@@ -1,0 +1,74 @@
+package store
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+
+	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// TryBucket proves that settings suit a tenant's bucket, or with a nil one a new tenant. It changes nothing.
+func (s *Store) TryBucket(ctx context.Context, b *TenantBucket, settings *record.Bucket) error {
+	if s.opts.ReadOnly {
+		return ErrReadOnlyServer
+	} else if settings.GetKeyFile() != "" && !s.InFolder() && !s.packs.HasKey() {
+		return errs.New(errs.ErrInvalid, "a tenant's key needs the server to have one too, for what waits in its bucket while the tenant's is down")
+	}
+	ctx, cancel := context.WithTimeout(ctx, StartTimeout)
+	defer cancel()
+	var id journal.Home
+	if b != nil {
+		id = b.home
+	}
+	c, err := s.dial(ctx, id, settings)
+	if err != nil {
+		return err
+	}
+	defer c.bucket.Close()
+
+	switch head, found := c.Head(); {
+	case found && (b == nil || head.Tenant != id):
+		return errs.New(errs.ErrExists, "%s already holds a store; a tenant needs an empty prefix of its own", nameOfBucket(settings))
+	case found:
+		err = cmp.Or(b.recognize(c), c.RequireWhole(ctx))
+	case b != nil:
+		err = b.recognize(c)
+	default:
+		err = c.RequireUnused(ctx, s.dir.id.Journal)
+	}
+	if err != nil {
+		return err
+	} else if err := backends.Probe(ctx, c.bucket); err != nil {
+		return errs.New(errs.ErrBucket, "%s: %w", nameOfBucket(settings), err)
+	}
+	return nil
+}
+
+// Reconnect claims the bucket with the tenant's present settings, so that no other tenant is given it, and so that a new
+// key is in force. A failure shows in Fault.
+func (b *TenantBucket) Reconnect(ctx context.Context) {
+	if c := b.connection.Load(); c != nil {
+		c.stale.Store(true)
+	}
+	if err := b.probe(ctx); err != nil {
+		_ = b.note(err)
+	}
+}
+
+// Fault returns what the tenant and the operator should be told of the bucket, or nil.
+func (b *TenantBucket) Fault() error {
+	flushing, cleaning := b.backoffs()
+	switch {
+	case b.TakenOver() != nil:
+		return b.TakenOver()
+	case flushing.cause != nil && !b.account.Settings().GetLeaving():
+		return fmt.Errorf("writes wait in the server's bucket, because of %w", flushing.cause)
+	case cleaning.cause != nil:
+		return fmt.Errorf("cleaning has stopped in %w", cleaning.cause)
+	}
+	return nil
+}
