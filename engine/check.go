@@ -126,7 +126,7 @@ func (c *check) run(audit *store.Audit) error {
 		if info.GetDisk() == 0 {
 			names[info.GetId()] = info.GetName()
 		} else {
-			ref, count = Ref{names[info.GetDisk()], info.GetName()}, &c.report.Checkpoints
+			ref, count = Ref{Disk: names[info.GetDisk()], Checkpoint: info.GetName()}, &c.report.Checkpoints
 		}
 		deleted := deletedAs[info.GetDisk()]
 		if deleted == 0 && isDeleted(info) {

@@ -33,7 +33,7 @@ func keyIn(file string) []byte {
 
 func (w *world) reachable(o *Options) {
 	o.OpenBucket = func(b TenantBucket) (OpenedBucket, error) {
-		return OpenedBucket{w.link(b.URL), keyIn(b.KeyFile), keyIn(b.OldKeyFile)}, nil
+		return OpenedBucket{Bucket: w.link(b.URL), Key: keyIn(b.KeyFile), OldKey: keyIn(b.OldKeyFile)}, nil
 	}
 }
 

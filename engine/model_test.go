@@ -38,7 +38,7 @@ func TestRandomHistoriesMatchTheModel(t *testing.T) {
 }
 
 func TestTheModelNoticesAMissingFdatasync(t *testing.T) {
-	for seed := range uint64(5) {
+	for seed := range uint64(100) { // One history notices only if the unsynced pages that it needs happen to be lost.
 		if runHistory(seed, true) != nil {
 			return
 		}
