@@ -185,6 +185,10 @@ func (a *Access) find(ctx context.Context, ref Ref, want right) (*entry, error) 
 	if a.Limited() && (nearest == nil || !a.covers(nearest)) {
 		return nil, errs.New(ErrDenied, "the token does not cover %.130s", ref)
 	}
+	if nearest == nil && a.e.catalog.keepsDeletedDisk(a.tenant, ref.Disk) {
+		return nil, errs.New(ErrNotFound,
+			"there is no disk %q; it was removed or has expired, and \"coppice restore %s\" brings it back", ref.Disk, ref.Disk)
+	}
 	return d, err
 }
 

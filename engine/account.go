@@ -27,6 +27,7 @@ type account struct {
 	mu          sync.Mutex // lets one writer recount at a time
 	recounted   uint64     // the tenant's changes, when one last did
 	nextRecount time.Time
+	purges      recentPurges
 }
 
 func (e *Engine) newAccount(tenant *entry) *account {
@@ -65,7 +66,10 @@ func (a *account) requireQuota(priority journal.Priority, n int64) error {
 		}
 	}
 	if !fits() && n <= quota {
-		full := shortage{reason: "the tenant's quota is used up", tenant: a.tenant.id(), over: fits, collect: a.releaseAll}
+		full := shortage{
+			reason: "the tenant's quota is used up", tenant: a.tenant.id(),
+			over: fits, collect: a.releaseAll, purged: a.notePurges,
+		}
 		if err := a.e.relieve(full); store.IsEnding(err) {
 			return err
 		} else if err != nil {
@@ -79,8 +83,9 @@ func (a *account) requireQuota(priority journal.Priority, n int64) error {
 	if n > 0 {
 		wanted = ", and this needs " + humanize.IBytes(uint64(n))
 	}
-	return errs.New(ErrQuota, "the tenant has used %s of its quota of %s%s; delete files or checkpoints, or have it raised",
-		humanize.IBytes(uint64(a.Used())), humanize.IBytes(uint64(quota)), wanted)
+	return errs.New(ErrQuota,
+		"the tenant has used %s of its quota of %s%s; delete files or checkpoints, or have it raised%s",
+		humanize.IBytes(uint64(a.Used())), humanize.IBytes(uint64(quota)), wanted, a.purgeNotice())
 }
 
 // releaseAll is recount, but does not return until all that was purged has stopped counting, even if that takes

@@ -172,7 +172,9 @@ func (c *catalogChange) restoreBases(disk *record.Entry) {
 }
 
 // Purge removes a deleted disk or checkpoint for good. An id of zero is the last one that was deleted under the name.
+// It succeeds only once the bucket has the purge.
 func (a *Access) Purge(ctx context.Context, ref Ref, id uint64) (err error) {
+	defer a.confirmPurge(ctx, &err, ref)
 	defer a.audit(&err, "purge", ref, "id", id)
 	return a.changeCatalog(ctx, mayWrite, journal.Freeing, nil, func(c *catalogChange) error {
 		d, err := a.findDeleted(ctx, ref, id)
@@ -222,7 +224,7 @@ func (e *Engine) purgeDeletedBefore(unixNano int64, reason string) error {
 			}
 			return due
 		})
-		if purged == 0 || err != nil {
+		if len(purged) == 0 || err != nil {
 			return err
 		}
 	}

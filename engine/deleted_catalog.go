@@ -29,6 +29,16 @@ func (c *catalog) visible(id uint64) *entry {
 	return nil
 }
 
+// keepsDeletedDisk reports whether a tenant has a deleted disk that had a name.
+func (c *catalog) keepsDeletedDisk(tenant uint64, name string) bool {
+	for d := range c.deletedEntries(tenant) {
+		if info := d.info.Load(); info.GetDisk() == 0 && info.GetName() == name {
+			return true
+		}
+	}
+	return false
+}
+
 // lastRefOf returns the name that an entry has, or had when it was deleted.
 func (c *catalog) lastRefOf(d *entry) Ref {
 	info := d.info.Load()
@@ -66,6 +76,17 @@ func (c *catalog) targetOf(token *record.Entry) uint64 {
 		}
 	}
 	return token.GetToken().GetTarget()
+}
+
+// isTargetOfToken reports whether any token is limited to an entry, or to one of its checkpoints.
+func (c *catalog) isTargetOfToken(d *entry) bool {
+	for _, token := range c.tokens {
+		target := c.byID[c.targetOf(token.info.Load())]
+		if target != nil && (target == d || target.info.Load().GetDisk() == d.id()) {
+			return true
+		}
+	}
+	return false
 }
 
 // noteDeletion follows a new description of an entry, which may have deleted or restored it.

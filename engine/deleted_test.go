@@ -336,3 +336,13 @@ func TestDeletingADiskWritesAsLittleWhateverItHolds(t *testing.T) {
 	require.Less(t, f.store.Position().Byte-before, int64(200))
 	require.Len(t, f.catalog.changed, 1)
 }
+
+func TestTheErrorForAMissingDiskSaysIfItCanBeRestored(t *testing.T) {
+	f, ctx := newFixture(t), t.Context()
+	must(f.Create(ctx, "a", CreateOptions{}))
+	require.NoError(t, f.Remove(ctx, Ref{Disk: "a"}, RemoveOptions{}))
+	require.ErrorContains(t, second(f.Disk(ctx, "a")), `"coppice restore a" brings it back`)
+	require.EqualError(t, second(f.tenant("other").Disk(ctx, "a")), `there is no disk "a"`)
+	require.NoError(t, f.Purge(ctx, Ref{Disk: "a"}, 0))
+	require.EqualError(t, second(f.Disk(ctx, "a")), `there is no disk "a"`)
+}

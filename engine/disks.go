@@ -181,20 +181,42 @@ type RemoveOptions struct {
 	IfEmpty bool
 	// Purge removes it for good. If nothing has the name, the last disk or checkpoint deleted under it is purged.
 	Purge bool
+	// NoWait lets a purge return before the bucket has it, unless it ends a token or an image. It is for a purge that
+	// only gives back space.
+	NoWait bool
 }
 
 // Remove deletes a checkpoint, or a disk with its checkpoints. Branches made from them stay whole. A disk
 // with a locked version fails with ErrRetained, whatever the options. Nothing is deleted in a linked bucket.
 // Restore undoes the removal, within RestoreWindow and if KeepsDeleted.
-func (a *Access) Remove(ctx context.Context, ref Ref, opts RemoveOptions) (err error) {
-	var wasImage bool
-	defer func() {
-		if wasImage && err == nil {
-			a.confirmWithdrawal(ctx, &err, "the image is removed")
-		}
-	}()
+//
+// A removal that purges, or that ends a token or an image, is a withdrawal: it succeeds only once the bucket has it.
+func (a *Access) Remove(ctx context.Context, ref Ref, opts RemoveOptions) error {
+	return a.RemoveWithin(ctx, ref, opts, func(remove func() error) error { return remove() })
+}
+
+// RemoveWithin is Remove for a caller that has its own cleaning up to do. Within must call remove, which succeeds if
+// the entry is gone from this server. Any wait for the bucket comes after within has returned.
+func (a *Access) RemoveWithin(
+	ctx context.Context, ref Ref, opts RemoveOptions, within func(remove func() error) error,
+) error {
+	var endedAccess bool
+	err := within(func() (err error) {
+		endedAccess, err = a.remove(ctx, ref, opts)
+		return err
+	})
+	if endedAccess {
+		a.confirmWithdrawal(ctx, &err, ref.String()+" is removed")
+	} else if opts.Purge && !opts.NoWait {
+		a.confirmPurge(ctx, &err, ref)
+	}
+	return err
+}
+
+// remove also reports whether the removal ended a token or an image.
+func (a *Access) remove(ctx context.Context, ref Ref, opts RemoveOptions) (endedAccess bool, err error) {
 	defer a.audit(&err, "remove", ref, "purge", opts.Purge)
-	return a.changeCatalog(ctx, mayWrite, journal.Freeing, nil, func(c *catalogChange) error {
+	err = a.changeCatalog(ctx, mayWrite, journal.Freeing, nil, func(c *catalogChange) error {
 		d, err := a.findToRemove(ctx, ref)
 		if err != nil && opts.Purge && c.isFree(ref) {
 			if deleted, _ := a.findDeleted(ctx, ref, 0); deleted != nil {
@@ -208,9 +230,10 @@ func (a *Access) Remove(ctx context.Context, ref Ref, opts RemoveOptions) (err e
 		if err != nil {
 			return err
 		}
-		wasImage = c.holdsImage(d)
+		endedAccess = c.holdsImage(d) || c.isTargetOfToken(d)
 		return c.removeEntry(d, opts)
 	})
+	return endedAccess, err
 }
 
 func (c *catalogChange) isFree(ref Ref) bool {

@@ -146,40 +146,41 @@ func (c *catalog) logOfPurge(d *entry, reason string) func() {
 	}
 }
 
-// purge removes for good the entries that choose returns, and says how many those were. Choose may be run twice. The
+// purge removes for good the entries that choose returns, and returns their names. Choose may be run twice. The
 // op is not synced, since nobody has been promised that the entries are gone.
-func (e *Engine) purge(reason string, choose func(*catalog) []*entry) (int, error) {
+func (e *Engine) purge(reason string, choose func(*catalog) []*entry) ([]Ref, error) {
 	e.mu.RLock()
 	none := len(choose(&e.catalog)) == 0
 	e.mu.RUnlock()
 	if none {
-		return 0, nil
+		return nil, nil
 	}
-	logs, err := e.recordPurge(reason, choose)
+	purged, logs, err := e.recordPurge(reason, choose)
 	for _, log := range logs {
 		log()
 	}
-	return len(logs), err
+	return purged, err
 }
 
-func (e *Engine) recordPurge(reason string, choose func(*catalog) []*entry) (logs []func(), err error) {
+func (e *Engine) recordPurge(reason string, choose func(*catalog) []*entry) (purged []Ref, logs []func(), err error) {
 	e.mu.Lock()
 	defer e.mu.Unlock()
 	if err := e.life.Check(context.Background()); err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	op := &record.Op{}
 	for _, d := range choose(&e.catalog) {
 		op.Removes = append(op.Removes, d.id())
+		purged = append(purged, e.catalog.lastRefOf(d))
 		logs = append(logs, e.catalog.logOfPurge(d, reason))
 		d.account.NoteChange(0)
 	}
 	end, err := e.store.AppendOp(op, journal.Freeing)
 	if err != nil {
-		return nil, err
+		return nil, nil, err
 	}
 	e.catalogWritten.Store(end.Byte)
-	return logs, e.catalog.apply(op)
+	return purged, logs, e.catalog.apply(op)
 }
 
 // shortage is a lack of bytes, which purging may end.
@@ -191,6 +192,8 @@ type shortage struct {
 	over func() bool
 	// collect makes the room of all that has been purged available. If it cannot, nothing more is purged.
 	collect func() error
+	// purged, if it is set, is told the names of what has been purged.
+	purged func([]Ref)
 }
 
 // oldest returns up to n of the entries that are next to be purged.
@@ -222,11 +225,14 @@ func (e *Engine) relieve(s shortage) error {
 		if err := s.collect(); err != nil || s.over() {
 			return err
 		}
-		n, err := e.purge(s.reason, func(c *catalog) []*entry { return s.oldest(c, max(1, purged/4)) })
-		if n == 0 || err != nil {
+		gone, err := e.purge(s.reason, func(c *catalog) []*entry { return s.oldest(c, max(1, purged/4)) })
+		if len(gone) == 0 || err != nil {
 			return err
 		}
-		purged += n
+		if s.purged != nil {
+			s.purged(gone)
+		}
+		purged += len(gone)
 	}
 }
 

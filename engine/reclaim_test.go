@@ -69,6 +69,25 @@ func TestFailedTriesGiveWayOldestFirstBeforeAQuotaRefusesAWrite(t *testing.T) {
 	}
 }
 
+func TestAQuotasErrorSaysWhatWasPurgedInVain(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, ctx := newFixture(t), t.Context()
+		a, s := f.withQuota(mebibyte)
+		must(a.Create(ctx, "old", CreateOptions{}))
+		require.NoError(t, a.Remove(ctx, Ref{Disk: "old"}, RemoveOptions{}))
+		failed := leaveFailedTry(f, a, s, 1, 1000)
+		file := put(s, "file", noise(2, 600_000))
+		write := func() error { return second(file.WriteAt([]byte(noise(3, 600_000)), 600_000)) }
+		require.ErrorContains(t, write(), "purged 3 deleted disks or unneeded checkpoints: old, a@before-try")
+		require.ErrorContains(t, write(), failed.String(), "a later write is told too")
+
+		f.grant(a, TokenOptions{Ref: Ref{Disk: "a"}})
+		require.ErrorContains(t, write(), "unneeded checkpoints, which its log names")
+		time.Sleep(purgeNoticeTime + time.Second)
+		require.NotContains(t, write().Error(), "purged")
+	})
+}
+
 func (f *fixture) checkpointAs(a *Access, ref string) {
 	r := must(ParseRef(ref))
 	must(a.Checkpoint(f.t.Context(), r.Disk, CheckpointOptions{Name: r.Checkpoint}))

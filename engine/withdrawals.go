@@ -9,9 +9,9 @@ import (
 )
 
 // A withdrawal is a change that takes access away: revoking or reissuing a token, removing a tenant, ending an image,
-// or changing the credentials of a tenant's linked disks. It takes effect here at once, like any change. But a
-// take-over and a read-only server know only what the bucket holds, so a withdrawal succeeds only once the bucket has
-// it too.
+// changing the credentials of a tenant's linked disks, purging a disk or a checkpoint, or removing one that a token is
+// limited to. It takes effect here at once, like any change. But a take-over and a read-only server know only what
+// the bucket holds, so a withdrawal succeeds only once the bucket has it too.
 
 // WithdrawalTimeout is how long a call that takes access away waits for the bucket.
 const WithdrawalTimeout = 15 * time.Second
@@ -42,6 +42,13 @@ func (a *Access) confirmWithdrawal(ctx context.Context, err *error, outcome stri
 		return
 	}
 	*err = a.explainUnconfirmed(outcome, failure)
+}
+
+// confirmPurge is confirmWithdrawal for a purge. Without a bucket, the journal is enough.
+func (a *Access) confirmPurge(ctx context.Context, err *error, ref Ref) {
+	if !a.e.store.InFolder() {
+		a.confirmWithdrawal(ctx, err, ref.String()+" is purged")
+	}
 }
 
 func (a *Access) explainUnconfirmed(outcome string, failure error) error {

@@ -92,6 +92,53 @@ func TestRemovingAnImageIsAWithdrawal(t *testing.T) {
 	}
 }
 
+func TestARemovalThatPurgesOrEndsATokenSurvivesAKillAndATakeOver(t *testing.T) {
+	disk, checkpoint := Ref{Disk: "a"}, Ref{Disk: "a", Checkpoint: "c"}
+	for name, test := range map[string]struct {
+		tokenFor, remove Ref
+		opts             RemoveOptions
+		deletedFirst     bool
+	}{
+		"a token's disk":            {tokenFor: disk, remove: disk},
+		"a token's checkpoint":      {tokenFor: checkpoint, remove: checkpoint},
+		"that checkpoint's disk":    {tokenFor: checkpoint, remove: disk},
+		"a token's disk, hurriedly": {tokenFor: disk, remove: disk, opts: RemoveOptions{Purge: true, NoWait: true}},
+		"a purge":                   {remove: disk, opts: RemoveOptions{Purge: true}},
+		"a purge after removal":     {remove: disk, opts: RemoveOptions{Purge: true}, deletedFirst: true},
+	} {
+		synctest.Test(t, func(t *testing.T) {
+			f, ctx := newFixture(t, remote), t.Context()
+			must(f.Create(ctx, "a", CreateOptions{}))
+			f.checkpoint("a@c")
+			f.grant(f.Access, TokenOptions{Ref: test.tokenFor, ReadOnly: true})
+			f.mustFlush()
+			if test.deletedFirst {
+				require.NoError(t, f.Remove(ctx, disk, RemoveOptions{}))
+			}
+			require.NoError(t, f.Remove(ctx, test.remove, test.opts), name)
+			f.halt(0)
+			heir := f.beside(takeOver)
+			require.False(t, exists(heir.Access, test.remove), name)
+			require.Equal(t, test.opts.Purge, len(heir.deleted(heir.Access)) == 0, name)
+		})
+	}
+}
+
+func TestOnlyARemovalThatIsAWithdrawalNeedsTheBucket(t *testing.T) {
+	f, ctx := newFixture(t, remote), t.Context()
+	for _, name := range []string{"plain", "space", "secret"} {
+		must(f.Create(ctx, name, CreateOptions{}))
+	}
+	f.mustFlush()
+	f.link.fail(errUnplugged)
+	require.NoError(t, f.Remove(ctx, Ref{Disk: "plain"}, RemoveOptions{}))
+	require.NoError(t, f.Remove(ctx, Ref{Disk: "space"}, RemoveOptions{Purge: true, NoWait: true}))
+	require.ErrorIs(t, f.Purge(ctx, Ref{Disk: "plain"}, 0), ErrBucket)
+	for range 2 { // The second call finds nothing left to purge.
+		require.ErrorIs(t, f.Remove(ctx, Ref{Disk: "secret"}, RemoveOptions{Purge: true}), ErrBucket)
+	}
+}
+
 func TestAWithdrawalThatTheBucketLacksSaysSoUntilItHasIt(t *testing.T) {
 	for name, w := range withdrawals {
 		t.Run(name, func(t *testing.T) {

@@ -2079,7 +2079,11 @@ type RemoveRequest struct {
 	// Unmounts the disk or checkpoint first, and disconnects its other clients.
 	Force bool `protobuf:"varint,2,opt,name=force,proto3" json:"force,omitempty"`
 	// Removes it permanently. If nothing has the name now, this purges the last deleted disk or checkpoint that had it.
-	Purge         bool `protobuf:"varint,3,opt,name=purge,proto3" json:"purge,omitempty"`
+	// The call succeeds only once the bucket has the purge.
+	Purge bool `protobuf:"varint,3,opt,name=purge,proto3" json:"purge,omitempty"`
+	// Lets a purge return before the bucket has it, unless it ends a token or an image. It is for a purge that only
+	// gives back space.
+	NoWait        bool `protobuf:"varint,4,opt,name=no_wait,json=noWait,proto3" json:"no_wait,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -2131,6 +2135,13 @@ func (x *RemoveRequest) GetForce() bool {
 func (x *RemoveRequest) GetPurge() bool {
 	if x != nil {
 		return x.Purge
+	}
+	return false
+}
+
+func (x *RemoveRequest) GetNoWait() bool {
+	if x != nil {
+		return x.NoWait
 	}
 	return false
 }
@@ -5864,11 +5875,12 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x04size\x18\x02 \x01(\x03R\x04size\x12\x16\n" +
 	"\x06shrink\x18\x03 \x01(\bR\x06shrink\":\n" +
 	"\x12ResizeDiskResponse\x12$\n" +
-	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\"M\n" +
+	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\"f\n" +
 	"\rRemoveRequest\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x14\n" +
 	"\x05force\x18\x02 \x01(\bR\x05force\x12\x14\n" +
-	"\x05purge\x18\x03 \x01(\bR\x05purge\"0\n" +
+	"\x05purge\x18\x03 \x01(\bR\x05purge\x12\x17\n" +
+	"\ano_wait\x18\x04 \x01(\bR\x06noWait\"0\n" +
 	"\x0eRemoveResponse\x12\x1e\n" +
 	"\n" +
 	"restorable\x18\x01 \x01(\bR\n" +

@@ -18,9 +18,10 @@ func (s diskService) Remove(ctx context.Context, r *coppicev1.RemoveRequest) (*c
 		return nil, err
 	}
 	response := removeResponse(ctx, r) // The format never falls, so what this promises holds for the removal.
-	opts := engine.RemoveOptions{Force: r.GetForce(), Purge: r.GetPurge()}
-	remove := func() error { return caller(ctx).Remove(ctx, ref, opts) }
-	return response, whenFree(func() error { return s.node.Removing(caller(ctx).Tenant(), ref, remove) })
+	opts := engine.RemoveOptions{Force: r.GetForce(), Purge: r.GetPurge(), NoWait: r.GetNoWait()}
+	return response, caller(ctx).RemoveWithin(ctx, ref, opts, func(remove func() error) error {
+		return whenFree(func() error { return s.node.Removing(caller(ctx).Tenant(), ref, remove) })
+	})
 }
 
 func removeResponse(ctx context.Context, r *coppicev1.RemoveRequest) *coppicev1.RemoveResponse {

@@ -40,7 +40,7 @@ func once(next connect.UnaryFunc) connect.UnaryFunc {
 		if receipt == nil || err != nil {
 			return response, err
 		}
-		if mayWithdrawAccess(caller(ctx), request.Any()) { // The first try may have ended before the bucket had it.
+		if mayWithdrawAccess(request.Any()) { // The first try may have ended before the bucket had it.
 			if err := caller(ctx).ConfirmWithdrawal(ctx); err != nil {
 				return nil, err
 			}
@@ -50,16 +50,16 @@ func once(next connect.UnaryFunc) connect.UnaryFunc {
 }
 
 // mayWithdrawAccess reports whether a request is of a kind that succeeds only once the bucket has it.
-func mayWithdrawAccess(by *engine.Access, request any) bool {
+func mayWithdrawAccess(request any) bool {
 	switch r := request.(type) {
-	case *coppicev1.RevokeTokenRequest, *coppicev1.RemoveTenantRequest:
+	case *coppicev1.RevokeTokenRequest, *coppicev1.RemoveTenantRequest, *coppicev1.PurgeRequest:
 		return true
 	case *coppicev1.SetImageRequest:
 		return !r.GetShared()
 	case *coppicev1.SetTenantRequest:
 		return tenantOptions(r.GetSettings()).LinkCredentialsFile != nil
-	case *coppicev1.RemoveRequest: // It may have removed an image.
-		return by.Admin() && by.Tenant() == engine.DefaultTenant
+	case *coppicev1.RemoveRequest: // It may have ended a token or an image.
+		return true
 	}
 	return false
 }

@@ -133,7 +133,7 @@ func (b *box) discard(ctx context.Context) error {
 	if s := b.h.session(b.key); s != nil {
 		s.release(refused("%s was removed", b.name))
 	}
-	_, err := b.store.Remove(ctx, &coppicev1.RemoveRequest{Ref: b.machineDisk(), Force: true, Purge: true})
+	_, err := b.store.Remove(ctx, &coppicev1.RemoveRequest{Ref: b.machineDisk(), Force: true, Purge: true, NoWait: true})
 	if err = errors.Join(unless(connect.CodeNotFound, err), b.saveSecrets(nil)); err != nil {
 		return err
 	}

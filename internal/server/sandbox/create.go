@@ -132,7 +132,7 @@ func (h *Host) adopt(
 		if err == nil {
 			made = append(made, b.describe())
 		} else {
-			_, removal := b.store.Remove(tidying, &coppicev1.RemoveRequest{Ref: b.name, Force: true, Purge: true})
+			_, removal := b.store.Remove(tidying, &coppicev1.RemoveRequest{Ref: b.name, Force: true, Purge: true, NoWait: true})
 			b.logFailure(errors.Join(removal, b.discard(tidying)))
 		}
 	}

@@ -116,7 +116,8 @@ func (b *box) dropCheckpoints(but string) {
 		all, _ := b.store.ListCheckpoints(context.Background(), &coppicev1.ListCheckpointsRequest{Disk: disk})
 		for _, c := range all.GetCheckpoints() {
 			if c.GetLabels()[ownLabel] == b.name && c.GetName() != but && !c.GetGood() && !c.GetImage() {
-				_, _ = b.store.Remove(context.Background(), &coppicev1.RemoveRequest{Ref: disk + "@" + c.GetName(), Purge: true})
+				request := &coppicev1.RemoveRequest{Ref: disk + "@" + c.GetName(), Purge: true, NoWait: true}
+				_, _ = b.store.Remove(context.Background(), request)
 			}
 		}
 	}
