@@ -229,6 +229,10 @@ func TestATryIsRolledBackWhenItsClustersLeaderDies(t *testing.T) {
 	c.sh("%s try work -- touch %s/kept", c.client(host), host)
 	leader := c.await(founders...)
 	c.fails("coppice --data "+leader+" try work -- true", "another machine")
+	c.sh("%s create own", c.client(host))
+	for _, node := range founders { // Each node passes the try's key on to the leader.
+		c.sh("export COPPICE_DATA=%s; coppice try own -- coppice mount own own; coppice unmount own", node)
+	}
 	_, wait := c.background(fmt.Sprintf("exec %s try work -- sh -c 'while :; do echo x >> %s/half; done'", c.client(host), host))
 	c.awaitFile(host + "/half")
 	c.kill(leader)

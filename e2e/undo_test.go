@@ -68,6 +68,8 @@ func TestATryWarnsWhenItsDirectoryIsOnAnotherDisk(t *testing.T) {
 	s.sh("coppice create work2; coppice mount work2 work2; mkdir work2/dir; ln -s work2/dir link")
 	require.Contains(t, s.sh("cd link; coppice try work -- true"), "warning: the working directory is on work2, and not on work")
 	require.Empty(t, s.sh("coppice try work -- true; cd link; coppice try work2 -- true"))
+	s.sh("coppice tenant create acme; coppice --tenant acme create work")
+	require.Contains(t, s.sh("cd work; coppice --tenant acme try work -- true"), "is on another tenant's or server's work")
 }
 
 func TestWorkGoesOnAfterATryFillsTheHost(t *testing.T) {

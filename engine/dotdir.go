@@ -150,6 +150,10 @@ func (s *Files) statVirtual(ino Ino) (Attr, error) {
 	if ino == StatusIno {
 		a.Mode = syscall.S_IFREG | 0o444
 	}
+	if ino == checkpointsIno {
+		// Programs cannot see Born through FUSE. "coppice try" reads this to tell apart disks of one name.
+		a.Accessed = a.Born
+	}
 	return a, s.err()
 }
 

@@ -48,8 +48,8 @@ or times out, or if this process or the server dies, the command's processes are
 is rolled back. The failed state is kept as a checkpoint, and 'coppice status DISK' says what happened.
 
 The command has the terminal, and its exit status is passed on: 128 plus the number for a signal, and
-124 for a timeout. It runs in the current directory, and reaches the disk through a mount that you
-have made. A rollback undoes every write to the disk meanwhile, and nothing outside it. So until the
+124 for a timeout. It runs in the current directory, and reaches the disk through its one
+writable mount. A rollback undoes every write to the disk meanwhile, and nothing outside it. So until the
 try ends, other callers' writes through S3 and the API are refused, with an error that says to retry.
 The command itself can still use coppice and its client libraries, which send the key in $COPPICE_TRY.`,
 		Example: "  coppice try work -- pip install -r requirements.txt\n  coppice try work --verify 'pytest -q' --timeout 10m -- ./upgrade.sh",
@@ -88,7 +88,7 @@ func (a *app) runTry(ctx context.Context, disk string, command []string, flags t
 		return err
 	})
 	starting.Go(func() error {
-		warnOfOtherDisk(ctx, disk)
+		a.warnOfOtherDisk(ctx, disk)
 		return nil
 	})
 	attempt, err := a.client.Attempt(ctx, disk, shellescape.QuoteCommand(command))
