@@ -3,6 +3,7 @@
 package e2e
 
 import (
+	"encoding/json"
 	"os"
 	"strings"
 	"testing"
@@ -57,6 +58,19 @@ func TestMakeRebuildsMergedOutputThatLacksTheDisksEdit(t *testing.T) {
 		require.Equal(t, "a=2 b=2", s.sh("make -s -C work; work/program"), inputs)
 		s.sh("make -q -C work")
 	}
+}
+
+func TestTheJSONOfALongDiffIsOneDocument(t *testing.T) {
+	t.Parallel()
+	s := serving(t)
+	s.sh(`coppice branch work before; cd work; touch $(seq -f "%%0250g" 2000)`)
+	var diff struct {
+		Kind    string
+		Changes []struct{ Path string }
+	}
+	require.NoError(t, json.Unmarshal([]byte(s.sh("coppice diff before work --json")), &diff))
+	require.Equal(t, "files", diff.Kind)
+	require.Len(t, diff.Changes, 2000)
 }
 
 const copyTheReport = `
