@@ -17,8 +17,8 @@ linters:
         - (*github.com/coppicefs/coppice/engine.Engine).Close
         - (*github.com/coppicefs/coppice/engine.File).Close
         - (*github.com/coppicefs/coppice/engine.Files).Close
-        - (*github.com/coppicefs/coppice/engine.Content).Close
-        - (*github.com/coppicefs/coppice/engine.ObjectReader).Close
+        - (*github.com/coppicefs/coppice/engine/internal/objects.Content).Close
+        - (*github.com/coppicefs/coppice/engine/internal/objects.Reader).Close
   exclusions:
     rules:
       # These functions are the values of a table, whose type sets their results.

@@ -196,11 +196,8 @@ func (e *Engine) editTree(t *filesys.Txn, d *entry, by *Files, priority journal.
 
 	e.mu.RLock()
 	defer e.mu.RUnlock()
-	if by != nil && by.guest {
-		if err := d.admitRequest(by.tryKeys); err != nil {
-			return err
-		}
-		if err := d.admitGuest(); err != nil {
+	if by != nil {
+		if err := by.kind.admitEdit(d); err != nil {
 			return err
 		}
 	}

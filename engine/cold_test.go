@@ -11,6 +11,8 @@ import (
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/objects"
 )
 
 func (f *fixture) delayGets(d time.Duration) {
@@ -168,7 +170,7 @@ func TestALargeObjectIsReadRightOrNotAtAll(t *testing.T) {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t, where)
 			f.create("a")
-			content := noise(1, 2*mebibyte) + strings.Repeat("compressible", cachedObject/12) + noise(2, 2*mebibyte)
+			content := noise(1, 2*mebibyte) + strings.Repeat("compressible", objects.MaxCached/12) + noise(2, 2*mebibyte)
 			must(putObject(f.objects("a"), "k", content))
 			f.makeCold()
 			restore := f.flipInBucket(content[len(content)-mebibyte-1000:][:20])

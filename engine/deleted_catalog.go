@@ -1,6 +1,8 @@
 package engine
 
 import (
+	"cmp"
+
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/lifetime"
@@ -63,7 +65,7 @@ func (c *catalog) skipDeleted(disk, id uint64) uint64 {
 
 // parentOf returns the id of the checkpoint that users see as an entry's parent.
 func (c *catalog) parentOf(d *entry) uint64 {
-	return c.skipDeleted(d.lockOwner(), d.info.Load().GetParent())
+	return c.skipDeleted(cmp.Or(d.info.Load().GetDisk(), d.id()), d.info.Load().GetParent())
 }
 
 // targetOf returns the id of the disk or the checkpoint that a token is limited to. It is zero if the token has no

@@ -102,7 +102,9 @@ func (s *Files) show(checkpoint *entry) (shown, error) {
 		}
 		return checkpoint.ready()
 	})
-	return shown{&Files{e: s.e, d: checkpoint, guest: true, readOnly: true, ended: s.ended}, s}, err
+	inner := s.e.transientSession(s.ended, checkpoint, nil)
+	inner.readOnly = true
+	return shown{inner, s}, err
 }
 
 // inside returns the checkpoint that a virtual inode is in, and its number there.

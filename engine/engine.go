@@ -25,6 +25,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/lifetime"
 	"github.com/coppicefs/coppice/engine/internal/linked"
+	"github.com/coppicefs/coppice/engine/internal/objects"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/engine/internal/tree"
@@ -54,8 +55,7 @@ type Engine struct {
 	catalogWritten atomic.Int64 // the end of the last op that changed the catalog
 
 	streams   *semaphore.Weighted // files that are looking ahead
-	staging   *semaphore.Weighted // bytes of uploads' buffers
-	bulky     *semaphore.Weighted // the turn of a change with many extents
+	objects   *objects.Service
 	comparing *semaphore.Weighted // the turn of a large diff or merge
 	greeting  *semaphore.Weighted // leases that are being opened
 	leasesOut atomic.Int64        // and those that are held
@@ -122,7 +122,7 @@ func start(s *store.Store, opts Options, leadership *cluster.Leadership) (*Engin
 func newEngine(s *store.Store, opts Options, leadership *cluster.Leadership) *Engine {
 	e := &Engine{opts: opts, store: s, trees: s.Trees(), life: s.Lifetime(), leadership: leadership}
 	e.streams = semaphore.NewWeighted(maxStreams)
-	e.staging, e.bulky = semaphore.NewWeighted(opts.Memory/16), semaphore.NewWeighted(1)
+	e.objects = objects.NewService(opts.Memory / 16)
 	e.comparing, e.strangers = semaphore.NewWeighted(1), rate.NewLimiter(strangerRate, strangerBurst)
 	e.greeting = semaphore.NewWeighted(maxGreetings)
 	e.Access = &Access{e: e, tenant: defaultTenantID, tenantName: DefaultTenant, ended: e.life}

@@ -14,13 +14,8 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-const (
-	writeBackInterval = time.Second
-	// pruneInterval is longer, since pruning reads all of a link's past.
-	pruneInterval = 30 * time.Second
-	// lastWriteBackTime is what a shutdown spends on changes that are pending.
-	lastWriteBackTime = 10 * time.Second
-)
+// lastWriteBackTime is how long a shutdown waits for the changes that are pending for linked buckets.
+const lastWriteBackTime = 10 * time.Second
 
 func (e *Engine) allOrigins() []*origin {
 	e.mu.RLock()
@@ -35,45 +30,26 @@ func (e *Engine) startLinks() {
 	}
 }
 
-// wake starts the link's worker, which runs only while it has something to do.
-func (o *origin) wake() {
-	if !o.wanted.Load() {
-		o.wanted.Store(true)
-	}
-	if !o.working.Load() && o.e.linkWorkersEnabled.Load() && o.working.CompareAndSwap(false, true) {
-		o.Go(o.work)
+// wake tells the link's worker that there may be work.
+func (o *origin) wake() { o.worker.Wake() }
+
+// MayWork is part of linked.WorkerHost, as are the next three methods.
+func (o *origin) MayWork() bool { return o.e.linkWorkersEnabled.Load() }
+
+// KeepsHistory is true while the linked disk is deleted, since it may need any of the history once it is restored.
+func (o *origin) KeepsHistory() bool { return o.deletedDisk.Load() != nil }
+
+func (o *origin) ReportFailure(err error) {
+	if !store.IsEnding(err) {
+		o.e.opts.Log.Error("a linked bucket is failing, and will be tried again",
+			"bucket", o.past.info.Load().GetName(), "error", err)
 	}
 }
 
-func (o *origin) work() {
-	var pruned time.Time
-	for busy, failing := true, false; busy || o.wanted.Load(); {
-		select {
-		case <-time.After(writeBackInterval):
-		case <-o.Ended().Done():
-			return
-		}
-		o.wanted.Store(false)
-		pending, err := o.WriteBack()
-		if err == nil && time.Since(pruned) >= pruneInterval {
-			pruned, err = time.Now(), o.tidy(o.Ended())
-		}
-		busy, err = pending || o.IsUntidy() && o.deletedDisk.Load() == nil, errors.Join(err, o.Fault())
-		if err != nil && !failing && !store.IsEnding(err) && o.Ended().Err() == nil {
-			o.e.opts.Log.Error("a linked bucket is failing, and will be tried again", "bucket", o.past.info.Load().GetName(), "error", err)
-		}
-		failing = err != nil
-	}
-	if o.working.Store(false); o.wanted.Load() {
-		o.wake()
-	}
-}
-
-// tidy drops what no state needs of the link's past, or the link itself once nothing shows its bucket.
-func (o *origin) tidy(ctx context.Context) error {
+func (o *origin) Tidy(ctx context.Context) error {
 	e := o.e
 	e.mu.Lock()
-	if o.deletedDisk.Load() != nil { // The disk may need any of the past once it is restored.
+	if o.KeepsHistory() {
 		e.mu.Unlock()
 		return nil
 	}
@@ -94,12 +70,13 @@ func (o *origin) tidy(ctx context.Context) error {
 
 func (e *Engine) tidyLinks(ctx context.Context) (err error) {
 	for _, o := range e.allOrigins() {
-		err = errors.Join(err, o.tidy(ctx))
+		err = errors.Join(err, o.Tidy(ctx))
 	}
 	return err
 }
 
-// lastWriteBack is the start of Close. In a cluster, the next leader does it.
+// lastWriteBack sends the pending changes of every linked disk, as the first step of Close. In a cluster that is
+// left to the next leader.
 func (e *Engine) lastWriteBack() error {
 	if !e.linkWorkersEnabled.Load() || e.store.InCluster() {
 		return nil
@@ -113,8 +90,13 @@ func (e *Engine) lastWriteBack() error {
 		flushes.Go(func() {
 			v := d.visitor.Load()
 			err := v.origin.Flush(ctx)
-			if s, unknown := v.Status(); err != nil && (s.Pending > 0 || unknown != nil) {
-				failures[i] = errs.New(ErrBucket, "%d changes are pending for the linked bucket of disk %q; they are kept, and sent after the next start: %w",
+			if err == nil {
+				return
+			}
+			s, statusErr := v.Status()
+			if s.Pending > 0 || statusErr != nil {
+				failures[i] = errs.New(ErrBucket, "%d changes are pending for the linked bucket of disk %q; "+
+					"they are kept, and sent after the next start: %w",
 					s.Pending, d.info.Load().GetName(), err)
 			}
 		})

@@ -419,7 +419,7 @@ func (h *linkedHistory) finish() {
 		require.NoError(h.t, h.Remove(ctx, c.Ref, RemoveOptions{Purge: true}))
 	}
 	must(h.GC(ctx, GCOptions{}))
-	require.NoError(h.t, lentTree{past}.Read(func(v filesys.View) error {
+	require.NoError(h.t, linkedTree{past}.Read(func(v filesys.View) error {
 		return v.Tree.Scan(nil, []byte{0xff}, func(item tree.Item) bool {
 			h.t.Errorf("the link's past still holds %q", item.Key)
 			return false

@@ -1,9 +1,6 @@
 package engine
 
 import (
-	"maps"
-	"slices"
-	"sync"
 	"sync/atomic"
 
 	"github.com/coppicefs/coppice/backends"
@@ -14,23 +11,19 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
-// origin is a link's place in the catalog, and its linked.Host. It lasts as long as any entry shows its bucket.
+// origin ties a link to the catalog, and is its linked.Host. It lasts as long as any entry shows the link's bucket.
 type origin struct {
 	*linked.Link
+	snapshots linked.Snapshots
+	worker    *linked.Worker
+
 	e           *Engine
-	past        *entry
-	disk        atomic.Pointer[entry] // nil once the linked disk is removed
-	deletedDisk atomic.Pointer[entry] // the linked disk, while it can be restored
-	clock       atomic.Uint64         // never ahead of the past's
-
-	wanted, working atomic.Bool
-
-	mu     sync.Mutex
-	others map[*entry]uint64 // the checkpoints, branches and pins, with the AsOf of each
-	ticks  []uint64          // nil when it is out of date
+	past        *entry                // the link's own entry, whose tree is its history
+	disk        atomic.Pointer[entry] // the linked disk, or nil once that is removed
+	deletedDisk atomic.Pointer[entry] // the linked disk, while it is deleted but can be restored
 }
 
-// visitor is an entry's way to its linked bucket.
+// visitor imports into one entry's tree from its linked bucket.
 type visitor struct {
 	*linked.Visitor
 	origin *origin
@@ -47,7 +40,8 @@ func (d *entry) linkIsReadOnly() bool {
 	return v != nil && d.isLinkedDisk() && v.origin.settings().GetReadOnly()
 }
 
-// inheritLink gives a new entry its source's. It needs Engine.mu held for writing, as do the next two.
+// inheritLink makes a new entry show its source's linked bucket, as that is now. It needs Engine.mu held for
+// writing, as do setLink and dropLink.
 func (c *catalog) inheritLink(info, source *record.Entry) {
 	info.LinkedTo, info.AsOf = source.GetLinkedTo(), source.GetAsOf()
 	if o := c.origins[info.GetLinkedTo()]; o != nil && info.GetAsOf() == 0 {
@@ -55,32 +49,39 @@ func (c *catalog) inheritLink(info, source *record.Entry) {
 	}
 }
 
-// setLink follows a new description of an entry.
+// setLink brings an entry's ties to its link up to date with its new description. Was is the old one, or nil.
 func (c *catalog) setLink(d *entry, was *record.Entry) error {
 	info := d.info.Load()
 	if info.GetKind() == record.Kind_KIND_LINK && c.origins[info.GetId()] == nil {
-		o := &origin{e: c.e, past: d, others: map[*entry]uint64{}}
-		o.Link, c.origins[info.GetId()] = linked.New(c.e.life, c.e.links, o, info), o
+		o := &origin{e: c.e, past: d}
+		o.Link = linked.New(c.e.life, c.e.links, o, info)
+		o.worker = linked.NewWorker(o.Link, o)
+		c.origins[info.GetId()] = o
 	}
+	o := c.origins[info.GetLinkedTo()]
 	deletedOrRestored := was != nil && isDeleted(was) != isDeleted(info)
-	if o := c.origins[info.GetLinkedTo()]; o != nil && d.isLinkedDisk() && deletedOrRestored {
+	if o != nil && d.isLinkedDisk() && deletedOrRestored {
 		o.setDisk(d)
 		o.wake()
 	}
-	if was.GetLinkedTo() == info.GetLinkedTo() && was.GetAsOf() == info.GetAsOf() && (d.visitor.Load() != nil) == (info.GetLinkedTo() != 0) {
-		return nil
-	} else if c.dropLink(d); info.GetLinkedTo() == 0 {
+	isLinked := info.GetLinkedTo() != 0
+	sameLink := was.GetLinkedTo() == info.GetLinkedTo() && was.GetAsOf() == info.GetAsOf()
+	if sameLink && isLinked == (d.visitor.Load() != nil) {
 		return nil
 	}
-	o := c.origins[info.GetLinkedTo()]
-	if o == nil {
+
+	c.dropLink(d)
+	switch {
+	case !isLinked:
+		return nil
+	case o == nil:
 		return missingEntry(info.GetLinkedTo())
-	} else if d.isLinkedDisk() {
+	case d.isLinkedDisk():
 		o.setDisk(d)
-	} else {
-		o.changeOthers(func() { o.others[d] = info.GetAsOf() })
+	default:
+		o.snapshots.Add(d, info.GetAsOf())
 	}
-	d.visitor.Store(&visitor{o.Visitor(lentTree{d}, info.GetAsOf()), o})
+	d.visitor.Store(&visitor{o.Visitor(linkedTree{d}, info.GetAsOf()), o})
 	return nil
 }
 
@@ -95,7 +96,7 @@ func (o *origin) setDisk(d *entry) {
 	}
 }
 
-// dropLink is for an entry that no longer shows a bucket, or is the link itself and has gone.
+// dropLink unties an entry that no longer shows a bucket. If the entry is a link that was removed, it closes that.
 func (c *catalog) dropLink(d *entry) {
 	if o := c.origins[d.id()]; o != nil && d.removed {
 		delete(c.origins, d.id())
@@ -104,22 +105,16 @@ func (c *catalog) dropLink(d *entry) {
 	v := d.visitor.Load()
 	if v == nil {
 		return
-	} else if !d.removed { // or a late reader would take it for a disk like any other
+	}
+	if !d.removed { // A late reader of a removed entry must not take it for a disk with no link.
 		d.visitor.Store(nil)
 	}
 	o := v.origin
 	o.disk.CompareAndSwap(d, nil)
 	o.deletedDisk.CompareAndSwap(d, nil)
-	o.changeOthers(func() { delete(o.others, d) })
+	o.snapshots.Remove(d)
 	o.Untidy()
 	o.wake()
-}
-
-func (o *origin) changeOthers(change func()) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	change()
-	o.ticks = nil
 }
 
 func (o *origin) settings() *record.Link { return o.past.info.Load().GetLink() }
@@ -133,31 +128,22 @@ func (o *origin) Open() (backends.Origin, error) {
 	return o.past.account.openOrigin(o.settings(), false)
 }
 
-func (o *origin) Past() linked.Tree { return lentTree{o.past} }
+func (o *origin) Past() linked.Tree { return linkedTree{o.past} }
 
 func (o *origin) Disk() linked.Disk {
 	if d := o.disk.Load(); d != nil {
-		return lentTree{d}
+		return linkedTree{d}
 	}
 	return nil
 }
 
-func (o *origin) Ticks() (asOf []uint64, clock uint64) {
-	o.mu.Lock()
-	defer o.mu.Unlock()
-	if o.ticks == nil {
-		o.ticks = slices.Compact(slices.Sorted(maps.Values(o.others)))
-	}
-	if clock = max(1, o.clock.Load()); len(o.ticks) > 0 {
-		clock = max(clock, o.ticks[len(o.ticks)-1])
-	}
-	return o.ticks, clock
-}
+func (o *origin) Ticks() (asOf []uint64, clock uint64) { return o.snapshots.Ticks() }
 
 func (o *origin) Sync() error {
 	if err := o.e.store.SyncAll(); err != nil {
 		return err
-	} else if err := o.past.account.Bucket.TakenOver(); err != nil {
+	}
+	if err := o.past.account.Bucket.TakenOver(); err != nil {
 		return err
 	}
 	return o.e.confirm()

@@ -83,10 +83,14 @@ func (a *account) openOrigin(link *record.Link, public bool) (backends.Origin, e
 	b := LinkedBucket{URL: link.GetUrl(), Public: public, TenantBucketURL: a.Settings().GetBucket().GetUrl()}
 	if a.e.opts.OpenOrigin == nil {
 		return nil, errs.New(ErrInvalid, "this engine was opened without a way to reach linked buckets")
-	} else if link.GetServerCredentials() {
+	}
+	if link.GetServerCredentials() {
 		return a.e.opts.OpenOrigin(b)
-	} else if b.CredentialsFile = a.linkCredentials(); b.CredentialsFile == "" {
-		return nil, errs.New(ErrDenied, "the tenant has no credentials for linked buckets; an administrator can give it some")
+	}
+	b.CredentialsFile = a.linkCredentials()
+	if b.CredentialsFile == "" {
+		return nil, errs.New(ErrDenied,
+			"the tenant has no credentials for linked buckets; an administrator can give it some")
 	}
 	return a.e.opts.OpenOrigin(b)
 }
@@ -94,28 +98,34 @@ func (a *account) openOrigin(link *record.Link, public bool) (backends.Origin, e
 // tryLink returns the settings for a bucket, once it has proved to be there.
 func (a *Access) tryLink(ctx context.Context, opts LinkOptions) (*record.Link, error) {
 	link := &record.Link{
-		Url: strings.TrimSpace(opts.URL), RefreshNanos: int64(cmp.Or(opts.Refresh, DefaultRefresh)), ReadOnly: opts.ReadOnly,
-		ServerCredentials: a.Admin() && a.account.linkCredentials() == "", Uid: uint32(os.Geteuid()), Gid: uint32(os.Getegid()),
+		Url: strings.TrimSpace(opts.URL), RefreshNanos: int64(cmp.Or(opts.Refresh, DefaultRefresh)),
+		ReadOnly: opts.ReadOnly, ServerCredentials: a.Admin() && a.account.linkCredentials() == "",
+		Uid: uint32(os.Geteuid()), Gid: uint32(os.Getegid()),
 	}
 	if err := a.require(ctx, mayManage); err != nil {
 		return nil, err
-	} else if a.e.opts.ReadOnly {
+	}
+	if a.e.opts.ReadOnly {
 		return nil, store.ErrReadOnlyServer
-	} else if link.GetRefreshNanos() < int64(MinRefresh) {
-		return nil, errs.New(ErrInvalid, "the refresh time is at least %v", MinRefresh)
+	}
+	if link.GetRefreshNanos() < int64(MinRefresh) {
+		return nil, errs.New(ErrInvalid, "the refresh time must be at least %v", MinRefresh)
 	}
 	bucket, err := a.account.openOrigin(link, !a.Admin())
 	if errors.Is(err, ErrDenied) {
 		return nil, err
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, errs.New(ErrInvalid, "%w", err)
 	}
 	defer bucket.Close()
 
 	ctx, cancel := context.WithTimeoutCause(ctx, store.StartTimeout, errors.New("the bucket does not answer"))
 	defer cancel()
-	if _, err = bucket.Browse(ctx, backends.Query{Limit: 1}); err == nil && !link.GetReadOnly() {
-		if err = backends.Probe(ctx, bucket); errors.Is(err, backends.ErrDenied) {
+	_, err = bucket.Browse(ctx, backends.Query{Limit: 1})
+	if err == nil && !link.GetReadOnly() {
+		err = backends.Probe(ctx, bucket)
+		if errors.Is(err, backends.ErrDenied) {
 			link.ReadOnly, err = true, nil
 		}
 	}
@@ -131,10 +141,13 @@ func (a *Access) Refresh(ctx context.Context, disk string) (err error) {
 	d, err := a.lookUp(ctx, Ref{Disk: disk}, mayRead)
 	if err != nil {
 		return err
-	} else if d.visitor.Load() == nil {
+	}
+	if d.visitor.Load() == nil {
 		return errs.New(ErrInvalid, "disk %q is not linked to a bucket", disk)
-	} else if !d.isLinkedDisk() {
-		return errs.New(ErrInvalid, "%q is a branch, which keeps what it first saw of the bucket; branch the linked disk again", disk)
+	}
+	if !d.isLinkedDisk() {
+		return errs.New(ErrInvalid,
+			"%q is a branch, which keeps what it first saw of the bucket; branch the linked disk again", disk)
 	}
 	return d.visitor.Load().Refresh(ctx)
 }
@@ -146,7 +159,8 @@ func (a *Access) WriteBack(ctx context.Context, disk string) (err error) {
 	defer a.auditRead(&err, "write back", disk)
 	if err := a.require(ctx, mayWrite); err != nil {
 		return err
-	} else if disk != "" {
+	}
+	if disk != "" {
 		if _, err := a.lookUp(ctx, Ref{Disk: disk}, mayWrite); err != nil {
 			return err
 		}
@@ -171,7 +185,7 @@ func (a *Access) WriteBack(ctx context.Context, disk string) (err error) {
 	return cmp.Or(a.e.life.Check(ctx), err)
 }
 
-// linkedDisks returns those that the caller may see, perhaps in every tenant.
+// linkedDisks returns the linked disks that the caller may see, or with everywhere set those of every tenant.
 func (a *Access) linkedDisks(everywhere bool) (disks []*entry) {
 	a.e.mu.RLock()
 	defer a.e.mu.RUnlock()
@@ -190,7 +204,8 @@ func (a *Access) Materialize(ctx context.Context, ref Ref) (_ Checkpoint, err er
 	d, err := a.lookUp(ctx, ref, mayWrite)
 	if err != nil {
 		return Checkpoint{}, err
-	} else if ref.Checkpoint == "" {
+	}
+	if ref.Checkpoint == "" {
 		return Checkpoint{}, errs.New(ErrInvalid, "only a checkpoint can be materialized")
 	}
 	ctx, done, err := a.e.life.BeginCall(ctx)
@@ -215,14 +230,17 @@ func (a *Access) Materialize(ctx context.Context, ref Ref) (_ Checkpoint, err er
 	return a.describeCheckpoint(d), err
 }
 
-// describeLink is nil for an entry that shows no bucket. An endpoint is the operator's business.
+// describeLink returns nil for an entry that shows no bucket. Only an administrator sees a URL's endpoint.
 func (a *Access) describeLink(d *entry) *Link {
 	v := d.visitor.Load()
 	if v == nil {
 		return nil
 	}
 	s := v.origin.settings()
-	link := &Link{LinkOptions: LinkOptions{s.GetUrl(), time.Duration(s.GetRefreshNanos()), s.GetReadOnly()}, Private: !d.isLinkedDisk()}
+	link := &Link{
+		LinkOptions: LinkOptions{s.GetUrl(), time.Duration(s.GetRefreshNanos()), s.GetReadOnly()},
+		Private:     !d.isLinkedDisk(),
+	}
 	if !a.Admin() && strings.Contains(link.URL, "endpoint=") {
 		link.URL = linkName(link.URL)
 	}
@@ -239,23 +257,28 @@ func (l *Link) addStatus(d *entry) error {
 	return err
 }
 
-// requireWrittenBack needs Engine.mu held for writing.
+// requireWrittenBack refuses to drop a linked disk that has data which is not safe in its bucket. It needs Engine.mu
+// held for writing.
 func (d *entry) requireWrittenBack() error {
 	if !d.isLinkedDisk() {
 		return nil
-	} else if err := d.ready(); err != nil {
+	}
+	if err := d.ready(); err != nil {
 		return err
 	}
 	v, name := filesys.View{Tree: &d.tree}, d.info.Load().GetName()
-	if queued, err := linkfs.Queued(v, 0, 1); err != nil {
+	queued, err := linkfs.Queued(v, 0, 1)
+	if err != nil {
 		return err
-	} else if len(queued) > 0 {
+	}
+	if len(queued) > 0 {
 		return errs.New(ErrWouldLose, "disk %q has changes that are still pending for its bucket; flush it first", name)
 	}
-	doubt, err := linkfs.FirstAtRisk(v)
-	if err == nil && doubt.Key != "" {
-		return errs.New(ErrWouldLose, "disk %q has the only safe copy of %.200q, since its bucket may yet carry out a delete that failed; flush it after %s",
-			name, doubt.Key, doubt.Until.Format(time.RFC3339))
+	uncertain, err := linkfs.FirstAtRisk(v)
+	if err == nil && uncertain.Key != "" {
+		return errs.New(ErrWouldLose, "disk %q has the only safe copy of %.200q, since its bucket may yet carry out "+
+			"a delete that failed; flush it after %s",
+			name, uncertain.Key, uncertain.Until.Format(time.RFC3339))
 	}
 	return err
 }

@@ -9,12 +9,11 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
-	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // A merge is planned with no lock held, since that may read data and wait for buckets. Then one op checkpoints
-// the disk and makes every edit, if nothing that the plan went by has changed. Otherwise it is planned again.
+// the disk and makes every edit, if nothing that the plan depends on has changed. Otherwise it is planned again.
 
 type (
 	// Side is one of the two in a merge.
@@ -57,9 +56,10 @@ type Merge struct {
 	FastForward bool
 }
 
-// Merge gives a disk what another state has changed since their base, in one step that shares the data. If there are
-// conflicts and no side is preferred, it changes nothing and returns them with no error. A block disk only fast-forwards.
-// The files that it changes get its time. Those that are open for writing, and that it replaces, fail with ErrStale.
+// Merge gives a disk what another state has changed since their base, in one step that shares the data. If there
+// are conflicts and no side is preferred, it changes nothing and returns them with no error. A block disk only
+// fast-forwards. The files that the merge changes get its time. If it replaces a file that is open for writing, that
+// handle fails with ErrStale.
 func (a *Access) Merge(ctx context.Context, source Ref, disk string, opts MergeOptions) (done Merge, err error) {
 	m := &merging{a: a, opts: opts, from: source, into: Ref{Disk: disk}}
 	defer func() {
@@ -87,38 +87,50 @@ func (a *Access) Merge(ctx context.Context, source Ref, disk string, opts MergeO
 			return done, err
 		}
 	}
-	return Merge{}, errs.New(ErrBusy, "%s is being written at the very paths that the merge goes by, so nothing was merged; stop that first", disk)
+	return Merge{}, errs.New(ErrBusy,
+		"%s is being written at the paths that the merge needs, so nothing was merged; stop those writes first", disk)
 }
 
+// merging is one call of Merge, which may take several attempts.
 type merging struct {
 	a                  *Access
 	opts               MergeOptions
 	from, into         Ref
 	source, disk, base *entry
-	// wary is set once a file has been opened that a plan would have changed in place. The next plan changes none so.
-	wary bool
+	// replaceFiles is set once someone has opened a file that a plan was to rewrite in place. Later plans then
+	// replace every file that they change.
+	replaceFiles bool
 }
 
+// find checks the options, and looks up the entries that the merge names.
 func (m *merging) find(ctx context.Context) (err error) {
+	if side := m.opts.Prefer; side != "" && side != Ours && side != Theirs {
+		return errs.New(ErrInvalid, "%.40q is not a side: use %q or %q", side, Ours, Theirs)
+	}
 	a, want := m.a, mayWrite
-	if p := m.opts.Prefer; p != "" && p != Ours && p != Theirs {
-		return errs.New(ErrInvalid, "%.40q is not a side: use %q or %q", p, Ours, Theirs)
-	} else if m.opts.DryRun {
+	if m.opts.DryRun {
 		want = mayRead
 	}
 	a.e.mu.RLock()
 	defer a.e.mu.RUnlock()
-	if m.source, err = a.find(ctx, m.from, want); err != nil {
+	m.source, err = a.find(ctx, m.from, want)
+	if err != nil {
 		return err
-	} else if m.disk, err = a.find(ctx, m.into, want); err != nil {
+	}
+	m.disk, err = a.find(ctx, m.into, want)
+	switch {
+	case err != nil:
 		return err
-	} else if m.source == m.disk {
+	case m.source == m.disk:
 		return errs.New(ErrInvalid, "%s cannot be merged into itself", m.into)
-	} else if m.disk.linkIsReadOnly() && !m.opts.DryRun {
+	case m.disk.linkIsReadOnly() && !m.opts.DryRun:
 		return errs.New(ErrReadOnly, "%s may not write its linked bucket", m.into)
-	} else if err := requireOneKind(m.from, m.into, m.source, m.disk); err != nil || m.opts.Base == (Ref{}) {
+	}
+	if err := requireOneKind(m.from, m.into, m.source, m.disk); err != nil || m.opts.Base == (Ref{}) {
 		return err
-	} else if m.base, err = a.find(ctx, m.opts.Base, mayRead); err != nil {
+	}
+	m.base, err = a.find(ctx, m.opts.Base, mayRead)
+	if err != nil {
 		return err
 	}
 	return requireOneKind(m.opts.Base, m.into, m.base, m.disk)
@@ -138,10 +150,10 @@ func (m *merging) awaitSource(ctx context.Context) error {
 	return m.source.admitMergeFrom(tryKeysOf(ctx))
 }
 
-// mergeStates are the three of one attempt.
+// mergeStates are the three states of one attempt.
 type mergeStates struct {
 	*comparison
-	base, ours, theirs lent
+	base, ours, theirs pinnedState
 }
 
 func (m *merging) attempt(ctx context.Context) (done Merge, err error) {
@@ -150,9 +162,12 @@ func (m *merging) attempt(ctx context.Context) (done Merge, err error) {
 		return done, err
 	}
 	defer s.end()
-	if s.ours, err = s.lend(m.disk, !m.disk.isBlock()); err != nil {
+	s.ours, err = s.pinState(m.disk, !m.disk.isBlock())
+	if err != nil {
 		return done, err
-	} else if s.theirs, err = s.pin(m.source); err != nil {
+	}
+	s.theirs, err = s.pin(m.source)
+	if err != nil {
 		return done, err
 	}
 	base, err := m.findBase(&s)
@@ -176,10 +191,10 @@ func (m *merging) mergeFiles(s mergeStates, done *Merge) error {
 	e, d := m.a.e, m.disk
 	plan, err := s.Plan(compare.Merge{
 		Base: s.base.State, Ours: s.ours.State, Theirs: s.theirs.State, Prefer: m.opts.Prefer, DryRun: m.opts.DryRun,
-		IsOpen: func(ino Ino) bool { return m.wary || d.isOpen(ino) },
+		IsOpen: func(ino Ino) bool { return m.replaceFiles || d.isOpen(ino) },
 	})
 	if err != nil {
-		return m.unlessOvertaken(s, err)
+		return m.explainFailedPlan(s, err)
 	}
 	for _, c := range plan.Changes {
 		done.Changes = append(done.Changes, describeChange(c))
@@ -201,7 +216,7 @@ func (m *merging) mergeFiles(s mergeStates, done *Merge) error {
 	var edits mergeEdits
 	prepare := func() (err error) {
 		if plan.RewritesAny(d.inUse) {
-			m.wary = true
+			m.replaceFiles = true
 			return compare.ErrOvertaken
 		}
 		edits, err = e.rehearse(d, plan)
@@ -211,15 +226,18 @@ func (m *merging) mergeFiles(s mergeStates, done *Merge) error {
 		saved, _, err := m.begin(c, s, source)
 		if err != nil {
 			return err
-		} else if len(edits.batch) > 0 {
-			c.op.Edit = &record.Edit{Disk: d.id(), Batch: edits.batch, Totals: encodeTotals(edits.totals), UnixNano: c.now}
+		}
+		if len(edits.Batch) > 0 {
+			c.op.Edit = &record.Edit{
+				Disk: d.id(), Batch: edits.Batch, Totals: encodeTotals(edits.Totals), UnixNano: c.now,
+			}
 		}
 		c.after = func() {
 			done.Merged, done.Saved = true, c.refOf(saved.GetId())
 			d.afterMerge(&edits)
 		}
 		c.markChanged(d.id()) // even if the rest fails, a commit must take what Prepare copied
-		return d.tree.Prepare(edits.batch)
+		return d.tree.Prepare(edits.Batch)
 	})
 	if err != nil {
 		return err
@@ -227,25 +245,31 @@ func (m *merging) mergeFiles(s mergeStates, done *Merge) error {
 	return edits.tellCaches(d)
 }
 
-// unlessOvertaken is for a plan that failed. It read the disk as that changed, which may be why.
-func (m *merging) unlessOvertaken(s mergeStates, err error) error {
-	vanished := errors.Is(err, ErrStale) || errors.Is(err, ErrNotFound) || errors.Is(err, ErrNotDir) || errors.Is(err, io.EOF)
-	if now, failure := s.lend(m.disk, true); vanished && failure == nil && !now.Root.Same(s.ours.Root) {
+// explainFailedPlan returns ErrOvertaken if planning may have failed only because the disk changed under it.
+func (m *merging) explainFailedPlan(s mergeStates, planErr error) error {
+	vanished := errors.Is(planErr, ErrStale) || errors.Is(planErr, ErrNotFound) || errors.Is(planErr, ErrNotDir) ||
+		errors.Is(planErr, io.EOF)
+	if !vanished {
+		return planErr
+	}
+	now, err := s.pinState(m.disk, true)
+	if err == nil && !now.Root.Same(s.ours.Root) {
 		return compare.ErrOvertaken
 	}
-	return err
+	return planErr
 }
 
 func (s mergeStates) checkPlan(d *entry, plan *compare.Plan) error {
-	now, err := s.lend(d, true)
+	now, err := s.pinState(d, true)
 	if err != nil {
 		return err
 	}
 	return plan.Check(now.Root)
 }
 
-// keepSource returns a checkpoint of the very state that is being merged, which is the next merge's base. If the source
-// has moved on since it was pinned, the next attempt is of that checkpoint. The merge's own sync covers it.
+// keepSource returns a checkpoint of the state that is being merged, which will be the next merge's base. If the
+// source has changed since it was pinned, the next attempt merges that checkpoint. The merge's own sync makes it
+// durable.
 func (m *merging) keepSource(s mergeStates) (*entry, error) {
 	d, same := m.source, true
 	if s.theirs.info.GetDisk() != 0 {
@@ -271,7 +295,8 @@ func (m *merging) begin(c *catalogChange, s mergeStates, source *entry) (saved, 
 	d := m.disk
 	if !sameAncestors(s.ours.info, d.info.Load()) {
 		return nil, nil, compare.ErrOvertaken // by another merge, or a rollback
-	} else if err := d.admitGuest(); err != nil {
+	}
+	if err := d.admitUnregisteredWriter(); err != nil {
 		return nil, nil, err
 	}
 	saved = c.automatic(d, "before-merge-", "before the merge of "+m.from.String())
@@ -284,9 +309,7 @@ func (m *merging) begin(c *catalogChange, s mergeStates, source *entry) (saved, 
 // mergeEdits are what a plan does to a disk's tree.
 type mergeEdits struct {
 	treeSwap
-	batch    tree.Batch
-	totals   filesys.Totals
-	replaced []Ino
+	compare.Edits
 }
 
 // rehearse carries a plan out on a copy of the disk's tree. It needs entry.mu, and holds up no other disk.
@@ -301,45 +324,30 @@ func (e *Engine) rehearse(d *entry, plan *compare.Plan) (edits mergeEdits, err e
 		return edits, err
 	}
 	scratch := e.trees.Open(before)
-	edits, err = e.applyPlan(plan, &scratch, filesys.Txn{Totals: d.totals, InUse: d.inUse, Queues: d.isLinkedDisk()})
-	edits.before = before
-	if size := d.info.Load().GetSize(); err == nil && size > 0 && scratch.Mapped() > max(size, before.Mapped()) {
-		return edits, errs.New(ErrNoSpace, "the merge would take disk %q past its size; resize it first", d.info.Load().GetName())
-	}
-	return edits, err
-}
-
-// applyPlan changes a tree that is in no entry. Each step begins as a copy of like.
-func (e *Engine) applyPlan(plan *compare.Plan, scratch *tree.Tree, like filesys.Txn) (edits mergeEdits, err error) {
-	like.Now, edits.totals = e.opts.now(), like.Totals
-	edits.replaced, err = plan.Apply(func(operate func(*filesys.Txn) error) error {
-		t := like
-		t.View, t.Totals = e.view(scratch, false), edits.totals
-		if err := operate(&t); err != nil {
-			return err
-		}
-		batch := t.Finish()
-		if err := scratch.Prepare(batch); err != nil {
-			return err
-		}
-		scratch.Apply(batch)
-		edits.batch, edits.totals = append(edits.batch, batch...), t.Totals
-		return nil
+	edits.Edits, err = plan.ApplyTo(&scratch, filesys.Txn{
+		Totals: d.totals, Now: e.opts.now(), InUse: d.inUse, Queues: d.isLinkedDisk(),
 	})
+	edits.before = before
+	size := d.info.Load().GetSize()
+	if err == nil && size > 0 && scratch.Mapped() > max(size, before.Mapped()) {
+		return edits, errs.New(ErrNoSpace,
+			"the merge would take disk %q past its size; resize it first", d.info.Load().GetName())
+	}
 	return edits, err
 }
 
 // afterMerge needs entry.mu and Engine.mu held for writing.
 func (d *entry) afterMerge(edits *mergeEdits) {
 	edits.after = d.tree.Freeze()
-	for _, ino := range edits.replaced {
+	for _, ino := range edits.Replaced {
 		for _, f := range d.open[ino] {
 			if f.writable {
 				f.end(errs.New(ErrStale, "a merge has replaced the file"))
 			}
 		}
 	}
-	if d.account.e.catalog.markUnswept(d); d.isLinkedDisk() {
+	d.account.e.catalog.markUnswept(d)
+	if d.isLinkedDisk() {
 		d.visitor.Load().origin.wake()
 	}
 }

@@ -6,14 +6,13 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/compare"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
-	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Two states may have several checkpoints in common, none of which has all of another: say, once both have merged a third.
-// Going by any one of them would mistake the undoing of another's change for no change. So the base is then their own merge,
-// made in memory.
+// Two states may have several checkpoints in common, none of which contains another: say, once both have merged a
+// third. With any one of those as the base, the undoing of another's change would look like no change. So the base is
+// then the merge of those checkpoints, made in memory.
 
 // maxBaseMerges bounds how many of those one merge may take, since they may have several bases too.
 const maxBaseMerges = 32
@@ -27,12 +26,12 @@ type baseFinder struct {
 
 // combined is a base, with what it takes to merge another into it.
 type combined struct {
-	lent
+	pinnedState
 	totals filesys.Totals
 	has    reach
 }
 
-// findBase lends the base to an attempt, and returns its checkpoint, or the newest of several.
+// findBase gives an attempt its base, and returns its checkpoint, or the newest of several.
 func (m *merging) findBase(s *mergeStates) (newest *entry, err error) {
 	bases := []*entry{m.base}
 	if m.base == nil {
@@ -44,7 +43,7 @@ func (m *merging) findBase(s *mergeStates) (newest *entry, err error) {
 		return nil, err
 	}
 	base, err := (&baseFinder{merging: m, states: *s}).combine(bases)
-	s.base = base.lent
+	s.base = base.pinnedState
 	return bases[0], err
 }
 
@@ -53,12 +52,17 @@ func (f *baseFinder) combine(bases []*entry) (all combined, err error) {
 		next, err := f.states.pin(base)
 		if err != nil {
 			return all, err
-		} else if i == 0 {
+		}
+		if i == 0 {
 			all = combined{next, base.totals, reachOf(next.info)}
 			continue
-		} else if f.merges++; f.merges > maxBaseMerges || all.Link != 0 || next.Link != 0 || base.isBlock() {
+		}
+		f.merges++
+		if f.merges > maxBaseMerges || all.Link != 0 || next.Link != 0 || base.isBlock() {
 			return all, f.refusal(bases, "cannot be combined")
-		} else if all, err = f.add(all, next, bases); err != nil {
+		}
+		all, err = f.add(all, next, bases)
+		if err != nil {
 			return all, err
 		}
 	}
@@ -66,7 +70,7 @@ func (f *baseFinder) combine(bases []*entry) (all combined, err error) {
 }
 
 // add merges one of several bases into those before it.
-func (f *baseFinder) add(all combined, next lent, bases []*entry) (_ combined, err error) {
+func (f *baseFinder) add(all combined, next pinnedState, bases []*entry) (_ combined, err error) {
 	s, has := f.states, reachOf(next.info)
 	s.e.mu.RLock()
 	older, found := s.e.catalog.newestCommon(all.has, has)
@@ -78,26 +82,30 @@ func (f *baseFinder) add(all combined, next lent, bases []*entry) (_ combined, e
 	if err != nil {
 		return all, err
 	}
-	plan, err := s.Plan(compare.Merge{Base: below.State, Ours: all.State, Theirs: next.State, Prefer: Ours, IsOpen: never})
+	plan, err := s.Plan(compare.Merge{
+		Base: below.State, Ours: all.State, Theirs: next.State, Prefer: Ours, IsOpen: never,
+	})
 	if err != nil {
 		return all, err
 	}
 	for _, c := range plan.Conflicts { // what the base has there matters only if the two sides differ
-		if alike, err := s.AlikeAt(s.ours.State, s.theirs.State, c.Path); err != nil {
+		alike, err := s.AlikeAt(s.ours.State, s.theirs.State, c.Path)
+		if err != nil {
 			return all, err
-		} else if !alike {
+		}
+		if !alike {
 			return all, f.refusal(bases, "conflict at "+strconv.Quote(c.Path))
 		}
 	}
 	var scratch tree.Tree
-	var edits mergeEdits
+	var edits compare.Edits
 	err = s.e.warming(func(bool) (err error) {
 		scratch = s.e.trees.Open(all.Root)
-		edits, err = s.e.applyPlan(plan, &scratch, filesys.Txn{Totals: all.totals, InUse: never})
+		edits, err = plan.ApplyTo(&scratch, filesys.Txn{Totals: all.totals, Now: s.e.opts.now(), InUse: never})
 		return err
 	})
 	all.has.add(has)
-	return combined{lent{s.inMemory(scratch.Freeze()), all.info}, edits.totals, all.has}, err
+	return combined{pinnedState{s.inMemory(scratch.Freeze()), all.info}, edits.Totals, all.has}, err
 }
 
 func never(Ino) bool { return false }
@@ -111,26 +119,6 @@ func (f *baseFinder) refusal(bases []*entry, why string) error {
 			names = append(names, ref.String())
 		}
 	}
-	return errs.New(ErrNoBase, "%s and %s have grown from %d checkpoints (%s), which %s", f.from, f.into, len(bases), strings.Join(names, ", "), why)
-}
-
-// inMemory lends a tree that is in no entry. Its nodes and its data must be those of pinned ones, or new.
-func (c *comparison) inMemory(root tree.Ref) *compare.State {
-	t, data := c.e.trees.Open(root), c.e.store.Reader(store.WaitForBucket)
-	v := c.e.view(&t, true)
-	return &compare.State{
-		Root: root, Data: data,
-		Read: func(read func(filesys.View) error) error { return read(v) },
-		ReadFile: func(ino Ino, p []byte, offset int64) error {
-			var extents []filesys.Extent
-			err := v.Extents(ino, offset, offset+int64(len(p)), func(e filesys.Extent) bool {
-				extents = append(extents, e)
-				return true
-			})
-			if err != nil {
-				return err
-			}
-			return filesys.ReadExtents(data, p, offset, extents)
-		},
-	}
+	return errs.New(ErrNoBase, "%s and %s have grown from %d checkpoints (%s), which %s",
+		f.from, f.into, len(bases), strings.Join(names, ", "), why)
 }

@@ -2,9 +2,7 @@ package engine
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
-	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/compare"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
@@ -14,25 +12,31 @@ import (
 
 // This file is the merge that gives a disk all of another state, as a rollback does.
 
-var errChanged = errors.New("it has changed")
-
-func (s mergeStates) blocksChanged(in lent) (bool, error) {
-	err := s.Ranges(s.base.State, in.State, imageIno, func(int64, int64) error { return errChanged })
-	if errors.Is(err, errChanged) {
+// blocksChanged reports whether a block disk's state differs from the base.
+func (s mergeStates) blocksChanged(side pinnedState) (bool, error) {
+	if side.info.GetSize() != s.base.info.GetSize() {
 		return true, nil
 	}
-	return in.info.GetSize() != s.base.info.GetSize(), err
+	return s.AnyRange(s.base.State, side.State, imageIno)
 }
 
 func (m *merging) mergeBlocks(s mergeStates, done *Merge) error {
-	if changed, err := s.blocksChanged(s.theirs); !changed || err != nil {
-		done.Merged = !m.opts.DryRun
-		return cmp.Or(err, m.a.e.confirm())
-	} else if changed, err := s.blocksChanged(s.ours); err != nil {
+	theirsChanged, err := s.blocksChanged(s.theirs)
+	if err != nil {
 		return err
-	} else if changed {
-		return errs.New(ErrWouldLose, "%s has changed since the base too, and a block disk can only fast-forward, since mixing "+
-			"two sides' blocks would corrupt what they hold; roll it back to the base first, or keep the branch", m.into)
+	}
+	if !theirsChanged {
+		done.Merged = !m.opts.DryRun
+		return m.a.e.confirm()
+	}
+	oursChanged, err := s.blocksChanged(s.ours)
+	if err != nil {
+		return err
+	}
+	if oursChanged {
+		return errs.New(ErrWouldLose, "%s has changed since the base too, and a block disk can only fast-forward, "+
+			"since mixing two sides' blocks would corrupt what they hold; roll it back to the base first, or keep "+
+			"the branch", m.into)
 	}
 	return m.fastForward(s, done)
 }
@@ -67,12 +71,12 @@ const stampsPerOp = 256
 // goes on if the caller leaves, since the merge itself has been made.
 func (m *merging) stampForwarded(s mergeStates) error {
 	e, now := m.a.e, m.a.e.opts.now()
-	disk := &Files{e: e, d: m.disk, guest: true, ended: e.life, tryKeys: tryKeysOf(s.ctx)}
+	disk := e.transientSession(e.life, m.disk, tryKeysOf(s.ctx))
 	var stamps []compare.Stamp
 	store := func() error {
 		defer func() { stamps = stamps[:0] }()
 		return disk.change(disk.ended, journal.Adjusting, func(t *filesys.Txn) error {
-			return stampUnchanged(t, stamps, now)
+			return compare.ApplyStamps(t, stamps, now)
 		})
 	}
 	theirs := s.inMemory(s.theirs.Root)
@@ -93,25 +97,11 @@ func (m *merging) stampForwarded(s mergeStates) error {
 	return disk.Sync()
 }
 
-// stampUnchanged passes over the files that somebody has written or removed since the fast-forward.
-func stampUnchanged(t *filesys.Txn, stamps []compare.Stamp, now time.Time) error {
-	for _, stamp := range stamps {
-		file, err := t.Stat(stamp.File)
-		if err == nil && file.Modified.Equal(stamp.Modified) {
-			err = t.Stamp(stamp.File, now.Add(stamp.Delay), stamp.Original)
-		}
-		if err != nil && !errors.Is(err, ErrStale) {
-			return err
-		}
-	}
-	return nil
-}
-
 // mayFastForward reports whether a files disk has no setting that the source's tree could not stand for.
 // It must not have used an inode number since, which the source may have too.
 func (m *merging) mayFastForward(s mergeStates, base *entry) bool {
 	d := m.disk
-	m.a.e.mu.Lock() // which stands for each entry's own
+	m.a.e.mu.Lock() // Holding it for writing excludes edits, as each entry's own lock would.
 	defer m.a.e.mu.Unlock()
 	versioned := s.ours.info.GetVersionedUnixNano() != 0 || s.theirs.info.GetVersionedUnixNano() != 0
 	fits := s.ours.info.GetSize() == 0 || s.theirs.Root.Mapped() <= s.ours.info.GetSize()
@@ -120,7 +110,8 @@ func (m *merging) mayFastForward(s mergeStates, base *entry) bool {
 
 func (m *merging) fastForward(s mergeStates, done *Merge) error {
 	d := m.disk
-	if done.FastForward = true; m.opts.DryRun {
+	done.FastForward = true
+	if m.opts.DryRun {
 		return m.a.e.confirm()
 	}
 	source, err := m.keepSource(s)
@@ -131,9 +122,11 @@ func (m *merging) fastForward(s mergeStates, done *Merge) error {
 	err = m.a.changeCatalog(s.ctx, mayWrite, journal.Ordinary, d, func(c *catalogChange) error {
 		if writer := d.writer(); writer != nil && d.isBlock() {
 			return errs.New(ErrBusy, "%s is being written by %s", m.into, writer.holder)
-		} else if source.removed {
+		}
+		if source.removed {
 			return errs.New(ErrNotFound, "%s was just removed", m.from)
-		} else if !d.tree.Freeze().Same(s.ours.Root) {
+		}
+		if !d.tree.Freeze().Same(s.ours.Root) {
 			return compare.ErrOvertaken
 		}
 		saved, info, err := m.begin(c, s, source)

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"strings"
-	"sync"
 	"syscall"
 	"testing"
 	"testing/iotest"
@@ -331,7 +330,7 @@ func TestAnUploadsIDMeansNothingOnALaterDiskOfTheSameName(t *testing.T) {
 	})
 }
 
-func TestOnlyChangesWithManyExtentsWaitForATurn(t *testing.T) {
+func TestAnObjectOfManyExtentsCanBeCopiedAndKeptAsAVersion(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const extents = 1 << 13
 		f := newFixture(t)
@@ -344,17 +343,9 @@ func TestOnlyChangesWithManyExtentsWaitForATurn(t *testing.T) {
 		source := must(o.OpenToShare(ObjectRef{Key: "scattered"}))
 		defer source.Close()
 
-		require.True(t, f.bulky.TryAcquire(1))
-		var waiting sync.WaitGroup
-		waiting.Go(func() { must(o.Put(NewObject{Key: "copy"}, must(source.Content(0, extents)))) })
-		waiting.Go(func() { must(putObject(o, "scattered", "keeps the file as a version")) })
-		synctest.Wait()
-		must(o.Put(NewObject{Key: "small"}, must(source.Content(0, 10))))
-		require.Len(t, must(o.ListVersions(ListOptions{Limit: 10})).Objects, 2)
-
-		f.bulky.Release(1)
-		waiting.Wait()
-		require.Len(t, must(o.ListVersions(ListOptions{Limit: 10})).Objects, 4)
+		must(o.Put(NewObject{Key: "copy"}, must(source.Content(0, extents))))
+		must(putObject(o, "scattered", "keeps the file as a version"))
+		require.Len(t, must(o.ListVersions(ListOptions{Limit: 10})).Objects, 3)
 		require.Equal(t, strings.Repeat("x", extents), get(s, "copy"))
 	})
 }

@@ -143,7 +143,7 @@ func timeOf(unixNano int64) time.Time {
 // pathIn finds a file whose path was not recorded.
 func pathIn(d *entry, f *record.OpenFile) (path string) {
 	if d != nil && len(f.GetPath()) == 0 && d.account.Bucket.Failure() == nil {
-		_ = lentTree{d}.Read(func(v filesys.View) (err error) { // the report says that there may be more
+		_ = linkedTree{d}.Read(func(v filesys.View) (err error) { // the report says that there may be more
 			path, err = v.Path(Ino(f.GetInode()))
 			return err
 		})

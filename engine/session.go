@@ -50,8 +50,7 @@ type Files struct {
 	readOnly  bool
 	exclusive bool
 	frozen    bool
-	guest     bool    // it stands for Objects, and is not among the disk's sessions
-	tryKeys   tryKeys // those of a guest's request
+	kind      sessionKind
 	shared    atomic.Bool
 	cache     *cacheFeed
 	lease     *lease  // set if its client is another process
@@ -164,7 +163,8 @@ func (a *Access) OpenBlock(ctx context.Context, ref Ref, opts OpenOptions) (*Fil
 // newSession needs Engine.mu held for writing.
 func (a *Access) newSession(d *entry, opts OpenOptions) *Files {
 	s := &Files{
-		e: a.e, d: d, access: a, holder: cmp.Or(opts.Holder, "a program"), machine: opts.Machine,
+		e: a.e, d: d, kind: registered{}, access: a,
+		holder: cmp.Or(opts.Holder, "a program"), machine: opts.Machine,
 		readOnly: opts.ReadOnly, exclusive: opts.Exclusive, frozen: opts.Frozen,
 	}
 	s.ended, s.end = context.WithCancelCause(a.ended)

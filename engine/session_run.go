@@ -34,6 +34,12 @@ func readUnconfirmed[T any](alive context.Context, s *Files, get func(filesys.Vi
 	return result, err
 }
 
+// readTree is readUnconfirmed for a read with no result.
+func (s *Files) readTree(alive context.Context, read func(filesys.View) error) error {
+	_, err := readUnconfirmed(alive, s, func(v filesys.View) (struct{}, error) { return struct{}{}, read(v) })
+	return err
+}
+
 func readOnce[T any](alive context.Context, s *Files, wait bool, guard filesys.ImportGuard, get func(filesys.View) (T, error)) (result T, err error) {
 	s.e.store.NoteActivity()
 	s.d.mu.RLock()
@@ -87,10 +93,7 @@ func (s *Files) changeAdmitted(alive context.Context, priority journal.Priority,
 			return s.e.editTree(t, s.d, s, priority, operate)
 		})
 	})
-	if s.guest { // Objects settles its own failures
-		return err
-	}
-	return s.confirmFailure(err)
+	return s.kind.finishEdit(s, err)
 }
 
 // confirmFailure makes sure that a refusal did not come from stale state.

@@ -1,12 +1,15 @@
 package compare_test
 
 import (
+	"fmt"
 	"slices"
 	"strconv"
 	"strings"
+	"syscall"
 	"testing"
 
 	"github.com/stretchr/testify/require"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/coppicefs/coppice/engine/internal/compare"
 	"github.com/coppicefs/coppice/engine/internal/filesys"
@@ -34,7 +37,7 @@ func newBase(t testing.TB) *fstest.FS {
 }
 
 func diff(from, to *fstest.FS) (lines []string) {
-	err := hostOf(from).Diff(stateOf(from), stateOf(to), false, func(c compare.Change) error {
+	err := hostOf(from).Diff(stateOf(from), stateOf(to), func(c compare.Change) error {
 		words := append([]string{string(c.Kind), c.From, c.Path}, c.Aspects.Names()...)
 		lines = append(lines, strings.Join(slices.DeleteFunc(words, func(w string) bool { return w == "" }), " "))
 		return nil
@@ -43,16 +46,19 @@ func diff(from, to *fstest.FS) (lines []string) {
 	return lines
 }
 
+func neverOpen(vfs.Ino) bool { return false }
+
 func plan(base, ours, theirs *fstest.FS, prefer compare.Side) *compare.Plan {
 	return fstest.Must(hostOf(base).Plan(compare.Merge{
 		Base: stateOf(base), Ours: stateOf(ours), Theirs: stateOf(theirs), Prefer: prefer,
-		IsOpen: func(vfs.Ino) bool { return false },
+		IsOpen: neverOpen,
 	}))
 }
 
 func merge(base, ours, theirs *fstest.FS, prefer compare.Side) []compare.Conflict {
 	p := plan(base, ours, theirs, prefer)
-	fstest.Must(p.Apply(ours.Edit))
+	like := filesys.Txn{Totals: ours.Totals, Now: ours.Now, InUse: neverOpen}
+	ours.Totals = fstest.Must(p.ApplyTo(&ours.Tree, like)).Totals
 	require.NoError(ours.T, ours.Audit())
 	return p.Conflicts
 }
@@ -91,7 +97,42 @@ func TestADiffStopsAtItsFirstFailedRead(t *testing.T) {
 		t.Error("the diff went on after a failure")
 		return nil
 	}
-	require.ErrorIs(t, hostOf(base).Diff(broken, other, false, nil), errs.ErrFailed)
+	require.ErrorIs(t, hostOf(base).Diff(broken, other, nil), errs.ErrFailed)
+}
+
+func TestAPatchHasEachFileOfARenamedDirectoryAndNoChangeOfType(t *testing.T) {
+	base := newBase(t)
+	next := base.Branch()
+	require.NoError(t, next.Remove("a"))
+	next.Make("a", vfs.Spec{Mode: syscall.S_IFLNK, Target: "b"})
+	next.WriteFile("b", "\x00")
+	require.NoError(t, next.Rename("dir", "moved"))
+
+	var got []string
+	a, b := stateOf(base), stateOf(next)
+	require.NoError(t, hostOf(base).DiffForPatch(a, b, func(c compare.Change) error {
+		lines, err := compare.DiffLines(a, b, c)
+		got = append(got, fmt.Sprintf("%s %s +%d -%d %t", c.Kind, c.Path, lines.Added, lines.Removed, lines.Binary))
+		return err
+	}))
+	require.Equal(t, []string{
+		"removed a +0 -1 false", "added a +1 -0 false", "modified b +0 -0 true",
+		"renamed moved +0 -0 false", "renamed moved/c +0 -0 false",
+	}, got)
+}
+
+func TestOnlyOneLargeComparisonRunsAtATime(t *testing.T) {
+	const large = 8 << 20
+	slot := semaphore.NewWeighted(1)
+	first, second := compare.Budget{Limit: large, Large: slot}, compare.Budget{Limit: large, Large: slot}
+	require.NoError(t, first.Spend(t.Context(), large))
+	require.ErrorIs(t, first.Spend(t.Context(), 1), errs.ErrTooLarge)
+	require.NoError(t, second.Spend(t.Context(), 1))
+	require.False(t, slot.TryAcquire(1))
+
+	first.Release()
+	require.NoError(t, second.Spend(t.Context(), large-1))
+	require.False(t, slot.TryAcquire(1))
 }
 
 func TestAMergeKeepsWhatEachSideChanged(t *testing.T) {

@@ -201,3 +201,12 @@ func (h Host) Ranges(a, b *State, image filesys.Ino, visit func(offset, length i
 	}
 	return finish()
 }
+
+// AnyRange reports whether Ranges would visit anything.
+func (h Host) AnyRange(a, b *State, image filesys.Ino) (bool, error) {
+	err := h.Ranges(a, b, image, func(int64, int64) error { return errDiffer })
+	if errors.Is(err, errDiffer) {
+		return true, nil
+	}
+	return false, err
+}

@@ -1,8 +1,6 @@
 package compare
 
 import (
-	"syscall"
-
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 )
 
@@ -28,8 +26,11 @@ type Change struct {
 }
 
 // Diff visits what differs from a to b, directory by directory in order of name. Everything in a directory that was
-// added or removed is a change too. What is in one that was renamed is so only if it has changed, or with eachFile.
-func (h Host) Diff(a, b *State, eachFile bool, visit func(Change) error) error {
+// added or removed is a change too. What is in a renamed directory is one only if it has changed itself.
+func (h Host) Diff(a, b *State, visit func(Change) error) error { return h.diff(a, b, false, visit) }
+
+// diff is Diff, but with eachFile set it also reports every file in a renamed directory.
+func (h Host) diff(a, b *State, eachFile bool, visit func(Change) error) error {
 	d := differ{&pair{Host: h, a: a, b: b}, eachFile, visit}
 	x, err := a.root()
 	if err != nil {
@@ -169,16 +170,4 @@ func (d differ) report(c Change, a, b node) error {
 	}
 	c.Old, c.New = a.Attr, b.Attr
 	return d.visit(c)
-}
-
-// Text returns a file's bytes or a link's target, or nothing for any other inode.
-func (s *State) Text(of filesys.Attr) ([]byte, error) {
-	switch of.Type() {
-	case syscall.S_IFLNK:
-		return s.value(of.Ino, filesys.View.Readlink)
-	case syscall.S_IFREG:
-		text := make([]byte, of.Size)
-		return text, s.ReadFile(of.Ino, text, 0)
-	}
-	return nil, nil
 }

@@ -3,6 +3,7 @@ package compare
 import (
 	"errors"
 	"syscall"
+	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -31,6 +32,21 @@ func (h Host) ForwardStamps(before, after *State, visit func(Stamp) error) error
 		s.Delay = order.delay(s.Modified)
 		return visit(s)
 	})
+}
+
+// ApplyStamps gives files the time of a fast-forward that has been made. It skips those that somebody has written or
+// removed since.
+func ApplyStamps(t *filesys.Txn, stamps []Stamp, now time.Time) error {
+	for _, stamp := range stamps {
+		file, err := t.Stat(stamp.File)
+		if err == nil && file.Modified.Equal(stamp.Modified) {
+			err = t.Stamp(stamp.File, now.Add(stamp.Delay), stamp.Original)
+		}
+		if err != nil && !errors.Is(err, errs.ErrStale) {
+			return err
+		}
+	}
+	return nil
 }
 
 // eachForwarded visits the files that differ, and those in directories that have moved.

@@ -96,9 +96,38 @@ func (p *Plan) RewritesAny(match func(filesys.Ino) bool) bool {
 
 func (s step) rewrites() bool { return s.ours.Ino != 0 && s.differs&Content != 0 }
 
-// Apply carries the plan out, in operations that each see what those before it did. It returns the inodes
-// that are gone, or whose bytes have changed. After a failure it can be applied to a fresh copy of the tree.
-func (p *Plan) Apply(run func(func(*filesys.Txn) error) error) (replaced []filesys.Ino, err error) {
+// Edits are what a plan has done to a tree.
+type Edits struct {
+	// Batch makes the same change, in one step, to the tree as it was before.
+	Batch  tree.Batch
+	Totals filesys.Totals
+	// Replaced are the inodes that are gone, or whose bytes have changed.
+	Replaced []filesys.Ino
+}
+
+// ApplyTo carries the plan out on a private copy of our tree. Each step's transaction begins as a copy of like. After
+// a failure, the plan can be applied to a fresh copy of the tree.
+func (p *Plan) ApplyTo(scratch *tree.Tree, like filesys.Txn) (edits Edits, err error) {
+	edits.Totals = like.Totals
+	edits.Replaced, err = p.apply(func(operate func(*filesys.Txn) error) error {
+		t := like
+		t.View, t.Totals = filesys.View{Tree: scratch}, edits.Totals
+		if err := operate(&t); err != nil {
+			return err
+		}
+		batch := t.Finish()
+		if err := scratch.Prepare(batch); err != nil {
+			return err
+		}
+		scratch.Apply(batch)
+		edits.Batch, edits.Totals = append(edits.Batch, batch...), t.Totals
+		return nil
+	})
+	return edits, err
+}
+
+// apply passes each of the plan's operations to run, which must let it see what the earlier ones did.
+func (p *Plan) apply(run func(func(*filesys.Txn) error) error) (replaced []filesys.Ino, err error) {
 	names := slices.SortedFunc(maps.Keys(p.detached), func(a, b filesys.Dentry) int {
 		return cmp.Or(cmp.Compare(a.Dir, b.Dir), cmp.Compare(a.Name, b.Name))
 	})
