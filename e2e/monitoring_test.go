@@ -263,7 +263,8 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("sealed"), s.path("server.log"), "--key-file", s.path("key"))).Stop())
 	s.sh("openssl rand -hex 32 > wrong")
 	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("owner"), s.path("server.log"), "--bucket", "file://"+s.path("store"), "--key-file", s.path("key"), "--take-over")).Stop())
-	s.sh("cp -a other gone; mv gone/bucket moved; cp -a gone emptied; mkdir emptied/bucket")
+	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("gone"), s.path("server.log"))).Stop())
+	s.sh("mv gone/bucket moved; cp -a gone emptied; mkdir emptied/bucket")
 	s.sh("cp -a other junk; echo junk > junk/bucket/HEAD; cp -a sealed swapped; rm -r swapped/bucket; cp -a other/bucket swapped")
 	s.sh(`cp -a other newer; sed -i 's/"version":1/"version":9/' newer/store.json`)
 	const store, everything = " --bucket file://$PWD/store", "find . -type f -exec md5sum {} + -o -print | sort"

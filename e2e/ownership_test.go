@@ -38,7 +38,7 @@ func TestACopyOfARunningServersDirectoryStartsOnlyByTakingOver(t *testing.T) {
 	original, twin := serving(t, "--bucket", url), newSite(t)
 	original.sh("coppice flush")
 	require.NoError(t, original.Freeze()) // so that no file goes from under cp
-	original.sh("cp -a data %s; rm %s", twin.data, twin.path("data/mounts.json"))
+	original.sh("cp -a data %s", twin.data)
 	require.NoError(t, original.Thaw())
 	wait := original.syncInALoop()
 	twin.fails("coppice serve --bucket "+url, "is a copy of a data directory")
@@ -93,4 +93,20 @@ func TestNodesThatAreRestoredFromCopiesLeaveTheirNewerBucketAlone(t *testing.T) 
 	c.data, c.flags = c.path("a"), []string{"--alone", "--take-over-wait", "0s", "--bucket", "file://" + c.path("bucket")}
 	c.start()
 	c.sh("coppice export newer back; cmp image back; coppice check --deep")
+}
+
+func TestACopyOfADataDirectoryLeavesTheOriginalsMountPointAlone(t *testing.T) {
+	t.Parallel()
+	original, twin := serving(t), newSite(t)
+	original.sh("echo kept > work/file")
+	original.stop()
+	original.sh("cp -a data %s", twin.data)
+	twin.start()
+	require.Empty(t, original.sh("ls work"))
+	twin.stop()
+
+	original.data = original.path("moved")
+	original.sh("mv data moved")
+	original.start()
+	require.Equal(t, "kept", original.sh("cat work/file"))
 }

@@ -242,3 +242,38 @@ func TestACopyOfAServerWithNoBucketLeavesItsTenantsBucketsAlone(t *testing.T) {
 	require.ErrorContains(t, acme.Flush(t.Context()), "must be an old copy")
 	require.Equal(t, head, w.link("acme").head())
 }
+
+func TestABackupCopiedOverItsDataDirectoryIsRefused(t *testing.T) {
+	home := t.TempDir()
+	data, backup := filepath.Join(home, "data"), filepath.Join(home, "backup")
+	copyOver := func(from, to string) { require.NoError(t, exec.Command("cp", "-a", from+"/.", to).Run()) }
+	run := func(dir string, opts Options) { require.NoError(t, must(Open(dir, opts)).Close()) }
+	run(data, Options{})
+	copyOver(data, backup)
+	run(data, Options{})
+	copyOver(backup, data)
+	require.ErrorContains(t, second(Open(data, Options{})), "restore the backup into an empty directory")
+	run(data, Options{Salvage: true})
+	run(data, Options{})
+
+	copyOver(data, backup) // A newer backup may replace an older one in this way.
+	run(backup, Options{})
+}
+
+func TestAnOldCopyOfTheBucketIsRefusedUnderAnotherName(t *testing.T) {
+	f := newFixture(t, remote)
+	require.NoError(t, f.create("a").Close())
+	f.mustFlush()
+	old := f.link.clone()
+	synced(f, "later", "x")
+	f.mustFlush()
+	f.halt(0)
+	in := func(b *memoryBucket) func(*Options) {
+		return func(o *Options) { o.Bucket, o.BucketName = &link{memoryBucket: b}, "the copy" }
+	}
+	before := old.head()
+	require.ErrorContains(t, f.startFailure(in(old)), "the copy is an old copy of this data directory's bucket, the bucket")
+	require.Equal(t, before, old.head())
+	require.NoError(t, f.cloneTo(f.place, in(f.link.clone())).startFailure(), "a whole copy is a move")
+	require.NoError(t, f.startFailure(in(old), salvage))
+}

@@ -16,8 +16,8 @@ import (
 // uncertainTail ends a Group whose leader would have it drop batches that may have been acknowledged. The node keeps a
 // copy of its data directory, and then goes on.
 type uncertainTail struct {
-	last            *Point
-	base, committed int64
+	last                    *Point
+	base, committed, shared int64
 }
 
 func (*uncertainTail) Error() string { return "the leader lacks the end of this replica's log" }
@@ -65,7 +65,9 @@ func (g *Group) checkTail(leader *Member, theirs lineage.Lineage) (shared uint64
 	}))
 	uncertain := verdictAt(l.last.Index) == lineage.Unknown || g.mayHaveAcknowledged(shared)
 	if last := pointOf(l.last); uncertain && !g.node.hasKept(last) {
-		return 0, &uncertainTail{last: last, base: l.base.GetPoint().GetPlace(), committed: l.at(committed).End}
+		return 0, &uncertainTail{
+			last: last, base: l.base.GetPoint().GetPlace(), committed: l.at(committed).End, shared: l.at(shared).End,
+		}
 	}
 	for _, ours := range l.lineage {
 		// Raft would take the batches of two terms with one number for the same, and never replace them.
@@ -94,7 +96,7 @@ func (n *Node) hasKept(last *Point) bool {
 
 // keepCopy is called while the node has no group.
 func (n *Node) keepCopy(tail *uncertainTail) error {
-	if err := n.host.KeepCopy(tail.base, tail.committed); err != nil {
+	if err := n.host.KeepCopy(tail.base, tail.committed, tail.shared); err != nil {
 		return err
 	}
 	n.kept = tail.last

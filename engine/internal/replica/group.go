@@ -275,7 +275,9 @@ func (g *Group) store(m *pb.Message, newVote bool, in *incoming) {
 		}
 		b, bytes := g.batchOf(entry, in)
 		if !b.Follows(g.log.last) {
-			g.fail(errs.New(errs.ErrDamaged, "batch %d of term %d does not follow this replica's log", entry.GetIndex(),
+			g.fail(errs.New(errs.ErrDamaged, "batch %d of term %d does not follow this replica's log, as happens when "+
+				"nodes are put back to snapshots. To export what this node holds, start it with --alone --read-only. "+
+				"To have it rejoin, start it on an empty data directory", entry.GetIndex(),
 				entry.GetTerm()))
 			return
 		}

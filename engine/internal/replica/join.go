@@ -156,7 +156,8 @@ func (n *Node) follow(ctx context.Context, state *State, sponsor *Hello) error {
 	members := memberList(sponsor.GetMembers())
 	if state.GetCluster() == nil && n.opts.HasData {
 		return errs.New(errs.ErrExists, "node %s is already in a cluster, and this data directory holds a store of "+
-			"its own; a node joins with an empty one", sponsor.GetName())
+			"its own. To join that cluster, use an empty directory. To grow a new cluster from this store, as after "+
+			"--alone, keep this directory and start the other nodes on empty ones", sponsor.GetName())
 	}
 	if err := n.checkIdentity(state, members, n.greetAll(ctx, members)); err != nil {
 		return err

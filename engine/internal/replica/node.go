@@ -87,7 +87,8 @@ type Host interface {
 	Journal() journal.Options
 	// KeepCopy copies the data directory, with the journal from one offset on. The journal never changes again before
 	// the settled offset.
-	KeepCopy(from, settled int64) error
+	// The log is then cut back to the shared offset, so the host must forget whatever it has applied beyond that.
+	KeepCopy(from, settled, shared int64) error
 	// HasObject asks the node's bucket.
 	HasObject(ctx context.Context, key string) (bool, error)
 	// Serve follows and leads until the group ends with ctx, or the node should stop.

@@ -7,13 +7,15 @@
 package replica
 
 import (
-	lineage "github.com/coppicefs/coppice/engine/internal/lineage"
-	record "github.com/coppicefs/coppice/engine/internal/record"
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
+
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
+
+	lineage "github.com/coppicefs/coppice/engine/internal/lineage"
+	record "github.com/coppicefs/coppice/engine/internal/record"
 )
 
 const (

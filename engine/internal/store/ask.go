@@ -40,7 +40,12 @@ func (s *Store) requestHandOver() error { return s.askOwner(true) }
 // askOwner leaves the latest HEAD loaded.
 func (s *Store) askOwner(handOver bool) error {
 	head, _ := s.packs.Head()
-	if head.Released || s.opts.TakeOverWait < 0 {
+	if head.Released {
+		return nil
+	}
+	if s.opts.TakeOverWait < 0 {
+		s.opts.Log.Warn("--take-over-wait is 0s, so the store's last owner is not asked. If it is running, whatever "+
+			"it has not flushed stays in its data directory", "host", head.Host)
 		return nil
 	}
 	s.opts.Log.Info("asking the store's last owner before claiming the bucket", "host", head.Host,

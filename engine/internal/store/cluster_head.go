@@ -44,7 +44,8 @@ func (s *Store) errNotTheClusters() error {
 
 func (s *Store) errTakenFromCluster(head packs.Head) error {
 	return errs.New(errs.ErrFenced, "a server on %q has taken over %s from this cluster; to copy out what the cluster had "+
-		"not flushed, start a replica with --alone --read-only", head.Host, s.opts.BucketName)
+		"not flushed, start a replica with --alone --read-only. To join that server's cluster, use an empty data "+
+		"directory", head.Host, s.opts.BucketName)
 }
 
 // admitToFollow refuses a HEAD that is not the cluster's.

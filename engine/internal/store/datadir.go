@@ -124,6 +124,9 @@ func openDataDir(root string, opts *Options) (*dataDir, error) {
 	if err := d.inspect(); err != nil {
 		return nil, errors.Join(err, d.lock.Close())
 	}
+	if err := d.requireUnmixed(opts); err != nil {
+		return nil, errors.Join(err, d.lock.Close())
+	}
 	_ = d.fs.RemoveAll(d.path(scratchDir)) // useScratch tries again if it matters
 	d.expireCopies(opts)
 	return d, nil
@@ -221,18 +224,26 @@ func (d *dataDir) follow(id journal.ID, end journal.Position) {
 
 // adopt empties the journal, and makes it a cluster's.
 func (d *dataDir) adopt(id journal.ID) error {
-	if err := cmp.Or(d.fs.RemoveAll(d.path(journalDir)), d.makeDirs(d.path(journalDir))); err != nil {
+	if err := d.emptyJournalIn(d.path(journalDir)); err != nil {
 		return errs.New(errs.ErrFailed, "empty the journal: %w", err)
 	}
 	d.id.Journal, d.id.Start = id, 0
 	return d.save()
 }
 
+// emptyJournalIn deletes a folder that is or holds the journal's, and makes the journal's again.
+func (d *dataDir) emptyJournalIn(folder string) error {
+	if err := d.fs.RemoveAll(folder); err != nil {
+		return err
+	}
+	return d.makeDirs(d.path(journalDir))
+}
+
 // useScratch moves the journal and the index to a folder that the next start deletes.
 func (d *dataDir) useScratch() error {
 	d.working = d.path(scratchDir)
 	d.ballast.Dir, d.ballast.Size = d.path(ballastDir), 0
-	if err := cmp.Or(d.fs.RemoveAll(d.working), d.makeDirs(d.path(journalDir))); err != nil {
+	if err := d.emptyJournalIn(d.working); err != nil {
 		return errs.New(errs.ErrFailed, "create a scratch folder: %w", err)
 	}
 	return nil

@@ -31,6 +31,7 @@ func OpenMember(ctx context.Context, dir string, opts Options) (*Member, error) 
 	if err != nil {
 		return nil, err
 	}
+	data.countStart(&opts)
 	go data.expireCopiesDaily(ctx, &opts)
 	m := &Member{opts: opts, dir: data}
 	m.opts.fitTo(data)
@@ -91,8 +92,22 @@ func (m *Member) Journal() journal.Options { return m.dir.journalOptions() }
 // Adopt empties the journal, and makes it a cluster's.
 func (m *Member) Adopt(c *replica.Cluster) error { return m.dir.adopt(journal.ID(c.GetJournal())) }
 
-// KeepCopy copies the data directory into a folder inside it.
-func (m *Member) KeepCopy(from, settled int64) error { return m.dir.keepCopy(&m.opts, from, settled) }
+// KeepCopy copies the data directory into a folder inside it, before the log is cut back to the shared place.
+func (m *Member) KeepCopy(from, settled, shared int64) error {
+	if err := m.dir.keepCopy(&m.opts, from, settled); err != nil {
+		return err
+	}
+	// A restart forgets how much of the log was committed, so the index may have taken in some of what is dropped.
+	s := &Store{opts: m.opts, dir: m.dir}
+	if s.openIndex() != nil {
+		return m.DropIndex()
+	}
+	applied := s.index.Applied().GetEnd().GetByte()
+	if err := s.index.Close(); err != nil || applied <= shared {
+		return err
+	}
+	return m.DropIndex()
+}
 
 // HasObject asks the node's bucket.
 func (m *Member) HasObject(ctx context.Context, key string) (bool, error) {

@@ -342,6 +342,9 @@ func (s *Store) requireResumable() (standing, error) {
 	if err := s.requireOwnership(head); err != nil {
 		return diverged, err
 	}
+	if err := s.requireNoOldCopy(); err != nil {
+		return diverged, err
+	}
 	standing, err := s.standing()
 	if err == nil && standing == diverged && !s.mayDropTail() {
 		err = s.errDiverged()

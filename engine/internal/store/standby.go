@@ -139,6 +139,9 @@ func (s *Store) openStandby(ctx context.Context) error {
 		return errs.New(errs.ErrDamaged, "%s is older than the cluster's journal; if it is an old copy, give this node the --bucket "+
 			"of the others, and otherwise restore the bucket's latest objects", s.opts.BucketName)
 	}
+	if err := s.requireNoOldCopy(); err != nil {
+		return err
+	}
 	_ = s.dir.ballast.Hold() // a full host disk must not stop a start
 
 	if err := s.openIndex(); err != nil {
@@ -178,9 +181,15 @@ func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct
 			}
 			lifetime.Wake(news)
 		}
+		if s.member.bucketConfirmed.Load() {
+			s.noteFlushed()
+		}
 		s.fitHost(true)
 		node.OnTick()
-		_ = s.finishCounting(ctx) // what a follower cannot count waits until it leads
+		// Counting reads the bucket's nodes from the log first. What a follower cannot count waits until it leads.
+		if !s.divergesBefore(s.Flushed().End.Byte) {
+			_ = s.finishCounting(ctx)
+		}
 		s.trees.Trim(s.opts.nodeCacheBytes() / 4)
 	}
 }
@@ -188,9 +197,15 @@ func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct
 // releaseLog is Trim in a cluster. The index of a follower may be behind the bucket.
 func (s *Store) releaseLog(before int64) error {
 	held := min(s.Flushed().Position.Byte, s.index.Applied().GetPosition().GetByte())
-	head, _ := s.packs.Head()
-	if runs, _ := s.group.Lineage(); lineage.Compare(runs, head.Lineage, held) == lineage.Different {
+	if s.divergesBefore(held) {
 		return nil // The bucket holds another history, so this log may be the only copy of its own.
 	}
 	return s.group.Release(min(held, max(before, held-logSlack)), before)
+}
+
+// divergesBefore reports whether the log and the bucket hold different histories before a place.
+func (s *Store) divergesBefore(place int64) bool {
+	head, _ := s.packs.Head()
+	runs, end := s.group.Lineage()
+	return lineage.Compare(runs, head.Lineage, min(place, end)) == lineage.Different
 }

@@ -115,6 +115,9 @@ func (s *Store) Start(catalog Catalog) error {
 	if err := start(); err != nil {
 		return err
 	}
+	if s.member == nil {
+		s.dir.countStart(&s.opts)
+	}
 	s.started = true
 	s.startBackground()
 	return nil

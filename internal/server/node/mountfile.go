@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"log/slog"
 	"os"
 	"path/filepath"
 
@@ -20,6 +21,7 @@ const (
 
 type storedMounts struct {
 	Version int           `json:"version"`
+	Data    string        `json:"data,omitempty"` // the data directory that wrote the file
 	Mounts  []storedMount `json:"mounts"`
 }
 
@@ -32,7 +34,8 @@ type storedMount struct {
 	Privileged bool   `json:"privileged,omitempty"`
 }
 
-func loadMounts(dataDir string) (specs []*coppicev1.Mount, err error) {
+// loadMounts returns none for a copy of a data directory that is still there, since the mount points are the original's.
+func loadMounts(dataDir string, log *slog.Logger) (specs []*coppicev1.Mount, err error) {
 	path := filepath.Join(dataDir, mountFile)
 	b, err := os.ReadFile(path)
 	if errors.Is(err, fs.ErrNotExist) {
@@ -49,6 +52,10 @@ func loadMounts(dataDir string) (specs []*coppicev1.Mount, err error) {
 		return nil, fmt.Errorf("%s has format version %d, and this release reads up to %d; upgrade Coppice",
 			path, stored.Version, mountFileVersion)
 	}
+	if len(stored.Mounts) > 0 && isAnotherDataDir(stored.Data, dataDir) {
+		log.Warn("this data directory is a copy, so the mounts of its original are not made", "original", stored.Data)
+		return nil, nil
+	}
 	for _, m := range stored.Mounts {
 		specs = append(specs, &coppicev1.Mount{
 			Tenant: m.Tenant, Ref: m.Ref, Dir: m.Dir, ReadOnly: m.ReadOnly, Exclusive: m.Exclusive, Privileged: m.Privileged,
@@ -57,8 +64,22 @@ func loadMounts(dataDir string) (specs []*coppicev1.Mount, err error) {
 	return specs, nil
 }
 
+// isAnotherDataDir reports whether a path still leads to a list of mounts, and that is not the data directory's own.
+func isAnotherDataDir(path, dataDir string) bool {
+	theirs, err := os.Stat(filepath.Join(path, mountFile))
+	if path == "" || err != nil {
+		return false
+	}
+	ours, err := os.Stat(filepath.Join(dataDir, mountFile))
+	return err == nil && !os.SameFile(ours, theirs)
+}
+
 func saveMounts(dataDir string, specs []*coppicev1.Mount) error {
-	stored := storedMounts{Version: mountFileVersion, Mounts: []storedMount{}}
+	dataDir, err := filepath.Abs(dataDir)
+	if err != nil {
+		return err
+	}
+	stored := storedMounts{Version: mountFileVersion, Data: dataDir, Mounts: []storedMount{}}
 	for _, m := range specs {
 		stored.Mounts = append(stored.Mounts,
 			storedMount{m.GetTenant(), m.GetRef(), m.GetDir(), m.GetReadOnly(), m.GetExclusive(), m.GetPrivileged()})

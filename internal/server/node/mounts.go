@@ -49,7 +49,7 @@ func (t *mountTable) restore(ctx context.Context, wanted []*coppicev1.Mount) err
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	defer t.countDown()
-	remembered, err := loadMounts(t.dataDir)
+	remembered, err := loadMounts(t.dataDir, t.log)
 	if err != nil {
 		return err
 	}
