@@ -296,7 +296,7 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 		{"coppice doctor --data gone", "bucket", doctor.Failed, "put that folder back"},
 		{"coppice doctor --data emptied", "bucket", doctor.Failed, "put that folder back"},
 		{"coppice doctor --data gone --bucket file://$PWD/moved", "bucket", doctor.OK, "this data directory's store"},
-		{"coppice doctor --data junk", "bucket", doctor.Failed, "restore that object"},
+		{"coppice doctor --data junk", "bucket", doctor.Failed, "delete HEAD and start with --salvage"},
 		{"coppice doctor --data swapped", "bucket", doctor.Failed, "another store"},
 		{"coppice doctor --data newer", "data", doctor.Failed, "version 9"},
 		{"coppice doctor --bucket bucket", "bucket", doctor.Failed, "s3://"},
