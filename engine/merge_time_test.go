@@ -177,6 +177,7 @@ func TestAMergesTimeIsNoChangeToDiffsOrLaterMerges(t *testing.T) {
 		f.opts.comparisonBytes = 1
 		_, err := f.Merge(t.Context(), Ref{Disk: "b"}, "a", MergeOptions{})
 		require.ErrorIs(t, err, ErrTooLarge, "the disk has changed, so it cannot fast-forward")
+		require.ErrorContains(t, err, "--memory")
 	})
 }
 
