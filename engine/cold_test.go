@@ -104,7 +104,7 @@ func TestAnOperationOnMoreNodesThanTheCachesHoldFinishes(t *testing.T) {
 	}
 	f.makeCold()
 	f.link.intercept(func(_, _ string, do func() error) error {
-		f.Engine.store.DropCaches()
+		f.store.DropCaches()
 		return do()
 	})
 	require.Len(t, must(disk.Spans(0, 1<<30, 2*extents)), extents)

@@ -49,7 +49,7 @@ func decodeOp(b []byte) error {
 	if err != nil {
 		return err
 	}
-	defer s.Close()
+	defer func() { _ = s.Close() }()
 	c := &newEngine(s, opts, nil).catalog
 	c.start(tree.NewStore(nil, 0))
 	if _, err := c.set(&record.Entry{Id: 2, Tenant: defaultTenantID, Name: "a"}); err != nil {

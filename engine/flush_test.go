@@ -38,7 +38,7 @@ func (f *fixture) makeCold() {
 	put(f.create(name), "file", noise(0, int(f.store.Probe().SegmentSize())))
 	require.NoError(f.t, f.Remove(f.t.Context(), Ref{Disk: name}, RemoveOptions{Force: true, Purge: true}))
 	f.mustFlush()
-	f.Engine.store.DropCaches()
+	f.store.DropCaches()
 }
 
 func takeOver(o *Options) { o.TakeOver = true }
@@ -310,7 +310,7 @@ func TestWritersFlushesAndCleaningsRunTogether(t *testing.T) {
 		})
 	}
 	var done atomic.Bool
-	for _, work := range []func(){f.mustFlush, func() { f.gc(); f.Engine.store.DropCaches(); cleanings.Add(1) }, func() { require.Empty(t, f.damage()) }} {
+	for _, work := range []func(){f.mustFlush, func() { f.gc(); f.store.DropCaches(); cleanings.Add(1) }, func() { require.Empty(t, f.damage()) }} {
 		upkeep.Go(func() {
 			for !done.Load() {
 				work()
