@@ -7,6 +7,7 @@ import (
 	"testing/synctest"
 	"time"
 
+	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine/internal/store"
@@ -154,6 +155,40 @@ func TestAReplicaKeepsACopyOfATailThatMayHaveBeenAcknowledged(t *testing.T) {
 		old.adjust = func(o *Options) { o.now = func() time.Time { return time.Now().Add(store.KeptFor) } }
 		require.NoError(t, old.start())
 		require.Empty(t, must(old.host.mem.List("data/kept")))
+	})
+}
+
+func TestAFollowersIndexForgetsACommitThatItsLogDrops(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := holding(t, "old")
+		c.bucketDown.Store(false)
+		leader, f := c.leader()
+		f.mustFlush()
+		time.Sleep(2 * time.Second)
+		witness, other := c.followers()[0], c.followers()[1]
+		leaderBackup, otherBackup, beforeNote := leader.backUp(), other.backUp(), witness.backUp()
+		c.bucketDown.Store(true)
+		synced(f, "forgotten", noise(1, 10_000))
+		require.NoError(t, f.store.Commit())
+		synced(f, "tells the followers of the commit", "x")
+		time.Sleep(20 * time.Millisecond)
+		// The witness's index reaches its disk, and its note of what is committed does not.
+		require.NoError(t, witness.stop())
+		require.NoError(t, vfs.CopyAcrossFS(beforeNote.mem, "data/replica", witness.host.mem, "data/replica"))
+
+		leader.restoreSnapshot(leaderBackup)
+		other.restoreSnapshot(otherBackup)
+		c.bucketDown.Store(false)
+		require.NoError(t, leader.start())
+		require.NoError(t, other.start())
+		_, f = c.leader()
+		synced(f, "new", noise(2, 50_000))
+		f.mustFlush()
+		require.NoError(t, witness.start())
+		f = c.transferTo(witness)
+		require.Len(t, must(witness.host.mem.List("data/kept")), 1)
+		require.Equal(t, noise(2, 50_000), contentOf(f, "a", "new"))
+		require.Empty(t, f.damage())
 	})
 }
 
