@@ -48,19 +48,19 @@ type Engine struct {
 	// the catalog changes or a commit freezes the trees. So both see whole changes only.
 	mu        sync.RWMutex
 	catalog   catalog
-	lastBreak *record.Break // set by the start
+	lastBreak *record.Break // the last start that may have lost synced changes; set during recovery
 	frozenAt  journal.Addr  // where a commit last froze the trees
 	freezeMu  sync.RWMutex  // held for reading to put off the next freeze
 
 	catalogWritten atomic.Int64 // the end of the last op that changed the catalog
 
-	streams   *semaphore.Weighted // files that are looking ahead
+	streams   *semaphore.Weighted // limits how many files read ahead at once
 	objects   *objects.Service
-	comparing *semaphore.Weighted // the turn of a large diff or merge
-	greeting  *semaphore.Weighted // leases that are being opened
-	leasesOut atomic.Int64        // and those that are held
-	strangers *rate.Limiter       // on logging their refusals
-	unlogged  atomic.Int64
+	comparing *semaphore.Weighted // admits one large diff, large merge or copy of an image's files at a time
+	greeting  *semaphore.Weighted // limits how many leases are being opened at once
+	leasesOut atomic.Int64        // counts the leases that clients hold, in all tenants
+	strangers *rate.Limiter       // limits logging of failed authentication
+	unlogged  atomic.Int64        // counts the refusals left out of the log since the last one in it
 
 	closeOnce func() error
 }

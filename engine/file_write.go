@@ -114,7 +114,8 @@ func (f *File) checkFits(offset, n int64, opts WriteOptions) error {
 	}))
 }
 
-// coalesce only makes later reads faster, so its failure is nobody's concern.
+// coalesce rewrites the chunk that ends at end as one extent, if it is in many pieces and has no holes.
+// That only makes later reads faster, so a failure is ignored.
 func (f *File) coalesce(end int64) {
 	d := f.s.d
 	d.mu.Lock()

@@ -120,7 +120,8 @@ func (e *Engine) changeResume(d *entry, priority journal.Priority, change *recor
 	e.catalog.applyToResume(change)
 }
 
-// noteBeginning needs entry.mu and Engine.mu, as do endWriting and endWriters.
+// noteBeginning records, for the resume report, that a session which may write has begun. It also marks a checkpoint
+// as visited by its first session. It needs entry.mu and Engine.mu, as do endWriting and endWriters.
 func (s *Files) noteBeginning() {
 	if s.d.isUnvisitedCheckpoint() {
 		s.e.changeResume(s.d, journal.Freeing, &record.ResumeChange{Visited: true})

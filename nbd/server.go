@@ -91,7 +91,7 @@ func (s *Server) ServeConn(ctx context.Context, socket net.Conn) {
 	}
 }
 
-// warn is for what any client can cause, as often as it likes.
+// warn logs at a limited rate, since any client can cause these warnings as often as it likes.
 func (s *Server) warn(message string, attributes ...any) {
 	if s.warnings.Allow() {
 		s.log.Warn(message, attributes...)

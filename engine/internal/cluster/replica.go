@@ -26,7 +26,7 @@ type Service interface {
 
 // Options describe a node.
 type Options[S Service] struct {
-	// Node lacks what the data directory and this package know.
+	// Node configures package replica. Open sets its OnLeader, and the fields that store.Member.Describe fills in.
 	Node  replica.Options
 	Store store.Options
 	// Serve starts a store whose node has been elected.

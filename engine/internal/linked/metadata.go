@@ -66,7 +66,7 @@ func (l *Link) folder(key string) *record.Plain {
 func (l *Link) defaultTraits(o *record.Plain) *record.Traits {
 	t := &record.Traits{Mode: syscall.S_IFDIR | 0o755, Uid: l.settings.GetUid(), Gid: l.settings.GetGid()}
 	if !linkfs.IsFolder(o.GetKey()) {
-		// Only listings are more precise than a second.
+		// The time is cut to whole seconds, since only a listing gives an object's time more precisely than that.
 		t.Mode, t.ModifiedSeconds = syscall.S_IFREG|0o644, o.GetModifiedUnixNano()/1e9
 	}
 	return t

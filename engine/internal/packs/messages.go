@@ -27,7 +27,7 @@ func (s *Store) Ask(ctx context.Context, question *record.Question) error {
 	return s.putMessage(ctx, questionName, question)
 }
 
-// Question returns an empty question if there is none.
+// Question reads a starting server's question from the bucket. It returns an empty one if that is missing or damaged.
 func (s *Store) Question(ctx context.Context) (*record.Question, error) {
 	question := &record.Question{}
 	return question, s.getMessage(ctx, questionName, question)
@@ -39,7 +39,7 @@ func (s *Store) Reply(ctx context.Context, answer *record.Answer) error {
 	return s.putMessage(ctx, answerName, answer)
 }
 
-// Answer returns an empty answer if there is none.
+// Answer reads the owner's answer from the bucket. It returns an empty answer if that is missing or damaged.
 func (s *Store) Answer(ctx context.Context) (*record.Answer, error) {
 	answer := &record.Answer{}
 	return answer, s.getMessage(ctx, answerName, answer)

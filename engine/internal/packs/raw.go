@@ -16,7 +16,7 @@ type rawPack struct {
 	stored []byte
 	footer *footer
 
-	opened  int // one more than the frame that content is from
+	opened  int // one more than the index of the frame that content holds, or zero if it holds none
 	content []byte
 }
 

@@ -42,7 +42,7 @@ func (a *Account) Close() {
 	}
 }
 
-// Settings returns the tenant's.
+// Settings returns the tenant's settings.
 func (a *Account) Settings() *record.Settings { return a.tenant().GetSettings() }
 
 // ReadAt reads data, and fails with ErrCold rather than wait for a bucket.

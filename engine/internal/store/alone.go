@@ -51,7 +51,7 @@ func (s *Store) mayDropTail() bool {
 }
 
 // leaveCluster comes before anything touches a replica's journal, which the cluster could not take back afterwards.
-// A read-only engine works on a copy instead.
+// A read-only Store works on a copy instead.
 func (s *Store) leaveCluster() error {
 	d := s.dir
 	switch {

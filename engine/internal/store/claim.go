@@ -95,7 +95,7 @@ func (s *Store) newClaim(token string) packs.Claim {
 	}
 }
 
-// fence is called once the bucket has shown that this engine no longer owns it.
+// fence is called once the bucket has shown that this Store no longer owns it.
 func (s *Store) fence(reason error) {
 	if s.member != nil {
 		s.giveUpLead(reason)

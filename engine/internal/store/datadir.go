@@ -24,7 +24,7 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// What the engine keeps in a data directory.
+// These name what a Store keeps in its data directory.
 const (
 	lockFile    = "lock"
 	storeFile   = "store.json"

@@ -119,7 +119,7 @@ func (h *handOver) refuse(asker uint64, reason error) {
 	h.refused, h.refusal = asker, strings.ToValidUTF8(fmt.Sprintf("%.*s", maxRefusal, reason), "?")
 }
 
-// startHandOver does nothing once the engine is closing, since that releases the store too.
+// startHandOver does nothing once the Store is closing, since Close releases the store too.
 func (s *Store) startHandOver(question *record.Question) {
 	ctx, done, err := s.life.BeginCall(context.Background())
 	if err != nil {

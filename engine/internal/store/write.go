@@ -24,8 +24,8 @@ func (s *Store) AppendOp(op *record.Op, priority journal.Priority) (journal.Posi
 	return end, err
 }
 
-// Sync returns once the journal is durable up to a place: on this host's disk, or in a cluster on those of a majority.
-// In a cluster it also does what Confirm does.
+// Sync returns once the journal is durable up to a place, which is a Position's Byte. Durable means on this host's
+// disk, or in a cluster on the disks of a majority. In a cluster it also does what Confirm does.
 func (s *Store) Sync(place int64) error { return s.journal.Sync(journal.Position{Byte: place}) }
 
 // SyncAll makes every record so far durable.

@@ -21,7 +21,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// GuardArg, as the program's first argument, must make it call Guard with the next two.
+// GuardArg marks a guard process. If it is the first argument, main must call Guard with the next two arguments.
 const GuardArg = "try-guard"
 
 // MarkPrefix starts the name of the variable that each try adds to its commands' environment.

@@ -25,9 +25,9 @@ type Node interface {
 	Cluster() *engine.Cluster
 	// Halted returns a fault that only a restart mends.
 	Halted() error
-	// MountsDown counts those that could not be made again after a restart.
+	// MountsDown counts the mounts that could not be made again after a restart.
 	MountsDown() int64
-	// IsAdmin judges a request's token.
+	// IsAdmin reports whether a request has an administrator's token. It fails with ErrStranger for an invalid one.
 	IsAdmin(*http.Request) (bool, error)
 }
 
