@@ -18,7 +18,7 @@ type account struct {
 	e      *Engine
 	tenant *entry
 
-	leasesOut atomic.Int64 // counts the leases that the tenant's clients hold
+	heldLeases atomic.Int64 // counts the leases that the tenant's clients hold
 
 	// Guarded by Engine.mu.
 	deletedDisks     int

@@ -8,7 +8,7 @@ import (
 )
 
 // Those with no valid token get this many refusals logged a second, and this many at once.
-const strangerRate, strangerBurst = 5, 500
+const refusalLogRate, refusalLogBurst = 5, 500
 
 // Redact hides any token or S3 access key in a message. People pass them where names go, and errors repeat names.
 func Redact(message string) string { return errs.Redact(message) }
@@ -28,12 +28,12 @@ func (a *Access) auditRead(err *error, action string, target any) {
 	}
 	if *err == nil || !errors.Is(*err, ErrDenied) && !errors.Is(*err, ErrBadToken) && !errors.Is(*err, ErrRetained) {
 		return
-	} else if a.tenant == 0 && !a.e.strangers.Allow() {
-		a.e.unlogged.Add(1)
+	} else if a.tenant == 0 && !a.e.refusalLog.Allow() {
+		a.e.unloggedRefusals.Add(1)
 		return
 	}
 	attributes := append(a.attributes(action, target), "reason", Redact((*err).Error()))
-	if n := a.e.unlogged.Swap(0); n > 0 {
+	if n := a.e.unloggedRefusals.Swap(0); n > 0 {
 		attributes = append(attributes, "not_logged_before", n)
 	}
 	a.e.opts.Log.Warn("refused", attributes...)

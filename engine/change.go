@@ -232,7 +232,7 @@ func (e *Engine) storeEdit(t *filesys.Txn, d *entry, edit *record.Edit, priority
 	} else if d.removed {
 		return errRemoved
 	} else if t.Fresh.Len > 0 && t.Fresh.Compare(e.frozenAt) < 0 {
-		return errOvertaken
+		return errCommitCameFirst
 	}
 	e.catalog.markChanged(d.id()) // even if the rest fails, a commit must take what Prepare copied
 	if err := d.tree.Prepare(edit.GetBatch()); err != nil {
@@ -267,14 +267,14 @@ func (e *Engine) view(t *tree.Tree, wait bool) filesys.View {
 	return filesys.View{Tree: t}
 }
 
-// errOvertaken is for an edit whose new data is older than the last commit. That commit found the data
+// errCommitCameFirst is for an edit whose new data is older than the last commit. That commit found the data
 // dead, so its flush leaves it out, and it must not come to life again.
-var errOvertaken = errors.New("a commit overtook the write")
+var errCommitCameFirst = errors.New("a commit overtook the write")
 
-// outrunningCommits tries an edit again, with commits held off, if one overtakes it. Then renew, if set, adds
+// retryIfCommitCameFirst tries an edit again, with commits held off, if one overtakes it. Then renew, if set, adds
 // its data to the journal again.
-func (e *Engine) outrunningCommits(renew, try func() error) error {
-	if err := try(); !errors.Is(err, errOvertaken) {
+func (e *Engine) retryIfCommitCameFirst(renew, try func() error) error {
+	if err := try(); !errors.Is(err, errCommitCameFirst) {
 		return err
 	}
 	e.freezeMu.RLock()

@@ -22,7 +22,7 @@ type comparison struct {
 }
 
 func (e *Engine) beginComparison(ctx context.Context) (c *comparison, err error) {
-	c = &comparison{e: e, budget: compare.Budget{Limit: e.opts.comparisonBytes, Large: e.comparing}}
+	c = &comparison{e: e, budget: compare.Budget{Limit: e.opts.comparisonBytes, Large: e.largeComparisons}}
 	c.Host = compare.Host{Trees: e.trees, Spend: c.spend}
 	c.ctx, c.done, err = e.life.BeginCall(ctx)
 	return c, err

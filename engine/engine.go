@@ -54,13 +54,13 @@ type Engine struct {
 
 	catalogWritten atomic.Int64 // the end of the last op that changed the catalog
 
-	streams   *semaphore.Weighted // limits how many files read ahead at once
-	objects   *objects.Service
-	comparing *semaphore.Weighted // admits one large diff, large merge or copy of an image's files at a time
-	greeting  *semaphore.Weighted // limits how many leases are being opened at once
-	leasesOut atomic.Int64        // counts the leases that clients hold, in all tenants
-	strangers *rate.Limiter       // limits logging of failed authentication
-	unlogged  atomic.Int64        // counts the refusals left out of the log since the last one in it
+	readAheads       *semaphore.Weighted // limits how many files read ahead at once
+	objects          *objects.Service
+	largeComparisons *semaphore.Weighted // admits one large diff, large merge or copy of an image's files at a time
+	leaseOpenings    *semaphore.Weighted // limits how many leases are being opened at once
+	heldLeases       atomic.Int64        // counts the leases that clients hold, in all tenants
+	refusalLog       *rate.Limiter       // limits logging of failed authentication
+	unloggedRefusals atomic.Int64        // counts the refusals left out of the log since the last one in it
 
 	closeOnce func() error
 }
@@ -121,10 +121,10 @@ func start(s *store.Store, opts Options, leadership *cluster.Leadership) (*Engin
 
 func newEngine(s *store.Store, opts Options, leadership *cluster.Leadership) *Engine {
 	e := &Engine{opts: opts, store: s, trees: s.Trees(), life: s.Lifetime(), leadership: leadership}
-	e.streams = semaphore.NewWeighted(maxStreams)
+	e.readAheads = semaphore.NewWeighted(maxReadAheads)
 	e.objects = objects.NewService(opts.Memory / 16)
-	e.comparing, e.strangers = semaphore.NewWeighted(1), rate.NewLimiter(strangerRate, strangerBurst)
-	e.greeting = semaphore.NewWeighted(maxGreetings)
+	e.largeComparisons, e.refusalLog = semaphore.NewWeighted(1), rate.NewLimiter(refusalLogRate, refusalLogBurst)
+	e.leaseOpenings = semaphore.NewWeighted(maxLeaseOpenings)
 	e.Access = &Access{e: e, tenant: defaultTenantID, tenantName: DefaultTenant, ended: e.life}
 	e.catalog.init(e)
 	e.closeOnce = sync.OnceValue(e.close)
@@ -164,5 +164,5 @@ func (e *Engine) endWork() {
 	e.mu.Unlock()
 	e.life.Wait()
 	e.closeLinks()
-	_ = e.streams.Acquire(context.Background(), maxStreams) // It cannot fail.
+	_ = e.readAheads.Acquire(context.Background(), maxReadAheads) // It cannot fail.
 }

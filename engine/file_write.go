@@ -31,7 +31,8 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	}
 	if err := f.checkWritable(offset, int64(len(p))); err != nil {
 		return err
-	} else if err := f.s.admit(f.ended, journal.Ordinary, int64(len(p))); err != nil || len(p) == 0 {
+	}
+	if err := f.s.admit(f.ended, journal.Ordinary, int64(len(p))); err != nil || len(p) == 0 {
 		return err
 	}
 	if err := f.checkFits(offset, int64(len(p)), opts); err != nil {
@@ -42,9 +43,9 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	}
 	// The data goes first, with no lock held. It means nothing until an op points to it.
 	data := make([]journal.Range, 0, 1)
-	owner, first, store := f.s.d.account, true, (*account).Put
+	owner, first, appendData := f.s.d.account, true, (*account).Put
 	if opts.Bulk {
-		store = (*account).PutBulk
+		appendData = (*account).PutBulk
 	}
 	put := func() error {
 		data = data[:0]
@@ -52,7 +53,7 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 			if first && len(data) > 0 { // a second try holds commits off
 				owner.GiveWay()
 			}
-			stored, err := store(owner, part)
+			stored, err := appendData(owner, part)
 			if err != nil {
 				return err
 			}
@@ -64,18 +65,19 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	if err := put(); err != nil {
 		return err
 	}
-	var surprise bool // the session's cache cannot know what this write did
+	var cacheIsStale bool // the session's cache cannot know what this write did
 	err := f.s.changeAdmitted(f.ended, journal.Ordinary, put, func(t *filesys.Txn) error {
 		c, err := f.content(t, opts.DropSetID)
 		if err != nil {
 			return err
 		}
-		if surprise = surprise || c.DroppedSetID; opts.Append && offset != c.Size() {
-			offset, surprise = c.Size(), true
+		cacheIsStale = cacheIsStale || c.DroppedSetID
+		if opts.Append && offset != c.Size() {
+			offset, cacheIsStale = c.Size(), true
 		}
 		return c.Write(offset, data)
 	})
-	if surprise && f.s.cache != nil {
+	if cacheIsStale && f.s.cache != nil {
 		f.s.cache.add(Notice{Ino: f.ino})
 	}
 	if end, ok := filesys.FinishedChunk(offset, int64(len(p))); ok && err == nil {

@@ -54,10 +54,10 @@ func (c *catalog) holdsImage(d *entry) bool {
 func (a *Access) setImageFiles(ctx context.Context, checkpoint *entry, amend func(*record.Entry) error) error {
 	e := a.e
 	// Taking turns keeps several callers from copying one image at once.
-	if err := e.comparing.Acquire(ctx, 1); err != nil {
+	if err := e.largeComparisons.Acquire(ctx, 1); err != nil {
 		return err
 	}
-	defer e.comparing.Release(1)
+	defer e.largeComparisons.Release(1)
 	files, err := e.findOrCopyFiles(ctx, checkpoint)
 	if err != nil {
 		return err

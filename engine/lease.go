@@ -78,10 +78,10 @@ func (a *Access) OpenLease(ctx context.Context, ref Ref, opts LeaseOptions) (h *
 }
 
 func (a *Access) openLease(ctx context.Context, ref Ref, opts LeaseOptions) (*Lease, *lease, error) {
-	if err := a.e.greeting.Acquire(ctx, 1); err != nil {
+	if err := a.e.leaseOpenings.Acquire(ctx, 1); err != nil {
 		return nil, nil, err
 	}
-	defer a.e.greeting.Release(1)
+	defer a.e.leaseOpenings.Release(1)
 	d, unlock, err := a.lockToOpen(ctx, ref)
 	if err != nil {
 		return nil, nil, err

@@ -11,10 +11,10 @@ import (
 
 const (
 
-	// maxGreetings may queue for the engine's lock. The rest wait where a client that gives up and calls again leaves nothing behind.
-	maxGreetings = 16
-	maxLeases    = 1024               // on one entry, with those that have ended
-	leaseMemory  = 7 * 24 * time.Hour // for which an ended lease can tell its client what survived
+	// maxLeaseOpenings may queue for the engine's lock. The rest wait where a client that gives up and calls again leaves nothing behind.
+	maxLeaseOpenings = 16
+	maxLeases        = 1024               // on one entry, with those that have ended
+	leaseMemory      = 7 * 24 * time.Hour // for which an ended lease can tell its client what survived
 )
 
 var (

@@ -3,14 +3,14 @@ package engine
 import "github.com/coppicefs/coppice/internal/errs"
 
 func (a *account) countLeases(n int64) {
-	a.leasesOut.Add(n)
-	a.e.leasesOut.Add(n)
+	a.heldLeases.Add(n)
+	a.e.heldLeases.Add(n)
 }
 
 // checkLeaseRoom keeps the last eighth of the server's leases for tenants that hold few, and for administrators.
 // It needs the locks of lockToOpen.
 func (a *Access) checkLeaseRoom(d *entry, opts LeaseOptions) error {
-	total, own, limit := a.e.leasesOut.Load(), d.account.leasesOut.Load(), a.e.opts.maxLeasesOut()
+	total, own, limit := a.e.heldLeases.Load(), d.account.heldLeases.Load(), a.e.opts.maxHeldLeases()
 	switch {
 	case opts.Force && d.hasLeasedWriter(): // whose place it takes
 	case total >= limit:

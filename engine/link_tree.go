@@ -44,7 +44,7 @@ func (l linkedTree) Edit(ctx context.Context, c linked.Change, operate func(*fil
 	}
 	var edit *record.Edit
 	err := e.warming(func(wait bool) error {
-		return e.outrunningCommits(nil, func() (err error) {
+		return e.retryIfCommitCameFirst(nil, func() (err error) {
 			edit, err = l.editOnce(c.Effect, priority, wait, operate)
 			return err
 		})

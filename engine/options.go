@@ -150,5 +150,5 @@ func (o *Options) forStore() store.Options {
 	return opts
 }
 
-func (o *Options) maxLeasesOut() int64 { return o.Memory >> 20 }
-func (o *Options) maxEntries() int     { return int(o.Memory / (4 << 10)) }
+func (o *Options) maxHeldLeases() int64 { return o.Memory >> 20 }
+func (o *Options) maxEntries() int      { return int(o.Memory / (4 << 10)) }

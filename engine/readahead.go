@@ -11,8 +11,8 @@ import (
 const (
 	// maxReadAhead keeps enough requests going for a gigabyte a second from a store 50 ms away.
 	maxReadAhead = 64 << 20
-	// maxStreams is how many files may be looking ahead at one moment.
-	maxStreams = 16
+	// maxReadAheads is how many files may be looking ahead at one moment.
+	maxReadAheads = 16
 	// maxExtentsAhead bounds one look at a fragmented file.
 	maxExtentsAhead = 4096
 )
@@ -38,10 +38,10 @@ func (f *File) noteRead(offset, n int64) {
 	if !sequential || a.running || !a.detector.Due() {
 		return
 	}
-	if e.streams.TryAcquire(1) {
+	if e.readAheads.TryAcquire(1) {
 		a.running = true
 		go func() {
-			defer e.streams.Release(1)
+			defer e.readAheads.Release(1)
 			for f.lookAhead() {
 			}
 		}()

@@ -75,10 +75,10 @@ func (s *Files) change(alive context.Context, priority journal.Priority, operate
 	return s.changeAdmitted(alive, priority, nil, operate)
 }
 
-// changeAdmitted takes a renew for outrunningCommits.
+// changeAdmitted takes a renew for retryIfCommitCameFirst.
 func (s *Files) changeAdmitted(alive context.Context, priority journal.Priority, renew func() error, operate func(*filesys.Txn) error) error {
 	err := s.visiting(alive, s.current.replays(), func(wait bool, guard filesys.ImportGuard) error {
-		return s.e.outrunningCommits(renew, func() error {
+		return s.e.retryIfCommitCameFirst(renew, func() error {
 			if err := s.d.takeTurn(s.lease); err != nil {
 				return err
 			}

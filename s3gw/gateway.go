@@ -29,8 +29,8 @@ import (
 const (
 	// maxHeaders is the most bytes in a request's headers and URL.
 	maxHeaders = 16 << 10
-	// lastWords is how long a request may go on once it has been refused, or its token has ended.
-	lastWords = time.Second
+	// closingGrace is how long a request may go on once it has been refused, or its token has ended.
+	closingGrace = time.Second
 	// downloadBytes bounds the large buffers of all downloads together.
 	downloadBytes = 32 << 20
 )
@@ -89,7 +89,7 @@ func (g *gateway) ServeHTTP(w http.ResponseWriter, in *http.Request) {
 	w.Header()["X-Amz-Request-Id"], w.Header()["X-Content-Type-Options"] = []string{r.id}, []string{"nosniff"}
 	_ = r.control.SetWriteDeadline(time.Time{}) // the last request's
 	if r.ContentLength != 0 {                   // the server reads the rest of a body that nobody wanted
-		defer func() { _ = r.control.SetReadDeadline(time.Now().Add(lastWords)) }()
+		defer func() { _ = r.control.SetReadDeadline(time.Now().Add(closingGrace)) }()
 	}
 	if err := r.serve(); err != nil {
 		r.fail(err)

@@ -58,7 +58,7 @@ func (r *request) endWithToken() (done func()) {
 	ending.Add(1)
 	stop := r.caller.OnEnd(func() {
 		defer ending.Done()
-		deadline := time.Now().Add(lastWords)
+		deadline := time.Now().Add(closingGrace)
 		r.cutOff.Store(&deadline)
 		_, _ = r.control.SetReadDeadline(deadline), r.control.SetWriteDeadline(deadline)
 	})

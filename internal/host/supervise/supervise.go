@@ -31,8 +31,8 @@ const MarkPrefix = "COPPICE_TRY_"
 // run the program, which takes ten times as long to start as a shell.
 const guardScript = `while read -r pid; do last=$pid; done; exec "$0" ` + GuardArg + ` "$1" "$last"`
 
-// lastWords is how long a command has to exit by itself, once it has been asked to.
-const lastWords = 2 * time.Second
+// exitGrace is how long a command has to exit by itself, once it has been asked to.
+const exitGrace = 2 * time.Second
 
 // Supervisor is for one goroutine, in a process that starts no other children.
 type Supervisor struct {
@@ -93,7 +93,7 @@ func (s *Supervisor) Run(ctx context.Context, cmd *exec.Cmd, patient func(cause 
 	exited := make(chan syscall.WaitStatus, 1)
 	go reap(cmd.Process.Pid, exited)
 
-	grace := lastWords
+	grace := exitGrace
 	select {
 	case exit.Status = <-exited:
 		select {

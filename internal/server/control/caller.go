@@ -15,8 +15,8 @@ import (
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
-// lastWords is how long a request may go on once its token has ended, which is enough to be told why.
-const lastWords = time.Second
+// closingGrace is how long a request may go on once its token has ended, which is enough to be told why.
+const closingGrace = time.Second
 
 type callerKey struct{}
 
@@ -57,7 +57,7 @@ func (h identifying) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	a, err := h.identify(r)
 	if err != nil {
 		// Otherwise the server would wait for the rest of the body, for as long as a stranger liked.
-		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(lastWords))
+		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(closingGrace))
 		_ = connect.NewErrorWriter().Write(w, r, withCode(err)) // if that fails, the client has gone
 		return
 	}
@@ -73,7 +73,7 @@ func (h identifying) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	stop := a.OnEnd(func() {
 		defer ending.Done()
 		cancel(a.Err())
-		control, deadline := http.NewResponseController(w), time.Now().Add(lastWords)
+		control, deadline := http.NewResponseController(w), time.Now().Add(closingGrace)
 		_ = control.SetReadDeadline(deadline)
 		// A token that revokes itself is owed the outcome.
 		if r.URL.Path == coppicev1.AccessServiceRevokeTokenProcedure {

@@ -36,8 +36,8 @@ const (
 	nbdService      = "nbd"
 )
 
-// leaderPatience is how long a request waits for there to be a leader.
-const leaderPatience = 10 * time.Second
+// leaderTimeout is how long a request waits for there to be a leader.
+const leaderTimeout = 10 * time.Second
 
 // member is a node of a cluster. It serves what it is asked while it leads, and otherwise forwards it.
 type member struct {
@@ -112,7 +112,7 @@ func (m *member) restoreMounts(ctx context.Context) error {
 	defer close(m.restored)
 	m.log.Info("looking for the cluster", "node", m.config.Cluster.Node, "zone", m.config.Cluster.Zone)
 	for ctx.Err() == nil {
-		if _, err := m.awaitLeader(ctx, time.Now().Add(leaderPatience), nil); err == nil {
+		if _, err := m.awaitLeader(ctx, time.Now().Add(leaderTimeout), nil); err == nil {
 			return m.restore(ctx, m.config.Mounts)
 		}
 	}
@@ -152,7 +152,7 @@ func (m *member) awaitLeader(ctx context.Context, deadline time.Time, failed con
 
 // awaitOwnEngine is for what another node has forwarded. It returns nil unless this node leads, or is about to.
 func (m *member) awaitOwnEngine(ctx context.Context) *surfaces {
-	l, _ := m.awaitLeader(ctx, time.Now().Add(leaderPatience), nil)
+	l, _ := m.awaitLeader(ctx, time.Now().Add(leaderTimeout), nil)
 	return m.surfacesOf(l.Engine)
 }
 
@@ -218,7 +218,7 @@ func (m *member) withOwnProcedures(f *forwarder) http.Handler {
 			select {
 			case <-m.restored:
 				own.ServeHTTP(w, r)
-			case <-time.After(leaderPatience):
+			case <-time.After(leaderTimeout):
 				f.refuse(w, r, errNoLeader)
 			}
 		})

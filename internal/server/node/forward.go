@@ -81,7 +81,7 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		r.Header.Set(coppicev1.MachineHeader, machine.Server(f.config.Cluster.Node))
 	}
 	r = f.noteAge(r)
-	l, err := f.awaitLeader(r.Context(), time.Now().Add(leaderPatience), nil)
+	l, err := f.awaitLeader(r.Context(), time.Now().Add(leaderTimeout), nil)
 	if err != nil {
 		f.refuse(w, r, err)
 		return

@@ -26,7 +26,7 @@ func (m *member) forwardNBD(service string, secure *tls.Config, pick func(*surfa
 		}
 		defer slots.Release(1)
 		var failed context.Context
-		for deadline := time.Now().Add(leaderPatience); ; {
+		for deadline := time.Now().Add(leaderTimeout); ; {
 			l, err := m.awaitLeader(ctx, deadline, failed)
 			if err != nil {
 				return

@@ -45,7 +45,7 @@ func (m *member) Cluster() *engine.Cluster { return new(m.replica.Cluster()) }
 func (m *member) Halted() error { return nil }
 
 func (m *member) IsAdmin(r *http.Request) (bool, error) {
-	ctx, cancel := context.WithTimeout(r.Context(), leaderPatience)
+	ctx, cancel := context.WithTimeout(r.Context(), leaderTimeout)
 	defer cancel()
 	status, err := m.remote.clientFor(r).GetStatus(ctx, &coppicev1.GetStatusRequest{})
 	if connect.CodeOf(err) == connect.CodeUnauthenticated {

@@ -32,7 +32,7 @@ func newLeaderTransport(m *member, identified bool, dial func(ctx context.Contex
 		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
 			return dial(ctx, ctx.Value(leaderKey{}).(string), address)
 		},
-		DisableCompression: true, MaxIdleConnsPerHost: 64, IdleConnTimeout: 30 * time.Second, ExpectContinueTimeout: leaderPatience,
+		DisableCompression: true, MaxIdleConnsPerHost: 64, IdleConnTimeout: 30 * time.Second, ExpectContinueTimeout: leaderTimeout,
 	}}
 	t.http2 = t.http1.Clone()
 	t.http2.Protocols, t.http2.HTTP2 = new(http.Protocols), &http.HTTP2Config{SendPingTimeout: 5 * time.Second, PingTimeout: 5 * time.Second}
@@ -44,7 +44,7 @@ func newLeaderTransport(m *member, identified bool, dial func(ctx context.Contex
 
 func (t *leaderTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 	var failed context.Context
-	for deadline := time.Now().Add(leaderPatience); ; {
+	for deadline := time.Now().Add(leaderTimeout); ; {
 		l, err := t.awaitLeader(r.Context(), deadline, failed)
 		if err != nil {
 			return nil, err
@@ -64,7 +64,7 @@ func (t *leaderTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 		}
 		failed = l.Current
 		if failed.Err() != nil {
-			deadline = time.Now().Add(leaderPatience)
+			deadline = time.Now().Add(leaderTimeout)
 		}
 	}
 }
@@ -139,7 +139,7 @@ var errReplaced = errors.New("it no longer leads")
 
 // cancelIfReplaced ends a wait for a leader that may be paused or cut off, and so never answer.
 func (m *member) cancelIfReplaced(ctx context.Context, l engine.Leader, cancel context.CancelCauseFunc) {
-	for name := l.Name; l.Name == name; l, _ = m.awaitLeader(ctx, time.Now().Add(leaderPatience/4), nil) {
+	for name := l.Name; l.Name == name; l, _ = m.awaitLeader(ctx, time.Now().Add(leaderTimeout/4), nil) {
 		select {
 		case <-l.Current.Done():
 		case <-ctx.Done():
