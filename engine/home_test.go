@@ -127,7 +127,7 @@ func TestAStalledTenantsBucketHoldsUpNobodyAndCatchesUp(t *testing.T) {
 		healthy, _ = f.grant(healthy, TokenOptions{})
 		require.NoError(t, must(healthy.Status(ctx)).Fault)
 		require.Error(t, must(f.Status(ctx)).Fault)
-		f.Engine.store.DropCaches()
+		f.store.DropCaches()
 		require.True(t, f.link.holds(noise(3, mebibyte)[:100]))
 
 		w.link("acme").mend()
