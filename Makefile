@@ -7,6 +7,8 @@ LEAN := disable_grpc_modules
 # e2e-deps installs these, which is far quicker than building them.
 BUF = $(or $(wildcard $(TOOLS)/buf/bin/buf),go run github.com/bufbuild/buf/cmd/buf@v1.66.0)
 GOLANGCI_LINT = $(or $(wildcard $(TOOLS)/lint/bin/golangci-lint),go run github.com/golangci/golangci-lint/v2/cmd/golangci-lint@v2.12.2)
+# The linter's cache names files by absolute path, so a cache shared with another checkout reports that one's files.
+export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 PROMTOOL := $(TOOLS)/prometheus/usr/bin/promtool
 # These need no cloud SDK, which would take minutes to build again for the race detector.
 RACY := ./attach ./client ./engine/... ./fuse ./internal/backoff ./internal/bufpool ./internal/host/... \
