@@ -54,7 +54,7 @@ func (a *account) sync(upTo int64) error {
 // requireQuota lets deletes through always, and renames and the like up to twice the quota.
 func (a *account) requireQuota(priority journal.Priority, n int64) error {
 	quota := a.Settings().GetQuota()
-	fits := func() bool { return a.Used()+n <= quota || priority != journal.Ordinary && a.Used()/2 <= quota }
+	fits := func() bool { return a.Used()+n <= quota || priority != journal.UserData && a.Used()/2 <= quota }
 	if quota == 0 || priority == journal.Freeing || fits() {
 		return nil
 	}

@@ -48,7 +48,7 @@ func (a *Access) BranchWith(ctx context.Context, source Ref, opts BranchOptions,
 		return nil, err
 	}
 	defer resume()
-	err = a.changeCatalog(ctx, mayWrite, journal.Ordinary, nil, func(c *catalogChange) error {
+	err = a.changeCatalog(ctx, mayWrite, journal.UserData, nil, func(c *catalogChange) error {
 		from, err := findSource(ctx, source)
 		if err != nil {
 			return err

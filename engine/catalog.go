@@ -25,7 +25,7 @@ type entry struct {
 	lastNote  atomic.Int64                 // likewise to hold what is known of its sessions
 	edited    atomic.Bool                  // for a disk, it may differ from its parent
 	try       atomic.Pointer[tryRun]       // set while one is running
-	visitor   atomic.Pointer[visitor]      // set if it shows a linked bucket
+	loader    atomic.Pointer[loader]       // set if it shows a linked bucket
 	pins      atomic.Int32                 // calls and open files that keep a checkpoint from being purged for room
 
 	// Guarded by Engine.mu.

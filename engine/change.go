@@ -79,7 +79,7 @@ func (a *Access) beginChange(
 	if err == nil {
 		err = a.e.store.AdmitCatalogChange(priority)
 	}
-	if err == nil && priority == journal.Ordinary && want < mayAdminister {
+	if err == nil && priority == journal.UserData && want < mayAdminister {
 		err = cmp.Or(a.account.Bucket.TakenOver(), a.account.requireQuota(priority, 0))
 	}
 	if err == nil && disk != nil {
@@ -93,7 +93,7 @@ func (a *Access) beginChange(
 		return err
 	}
 	err = a.e.warming(submit)
-	if errors.Is(err, ErrNoSpace) && priority == journal.Adjusting && a.e.store.RequireHostSpace() == nil {
+	if errors.Is(err, ErrNoSpace) && priority == journal.Metadata && a.e.store.RequireHostSpace() == nil {
 		err = a.e.warming(submit) // Such a change is admitted without a look at the host, which may now have room.
 	}
 	if err == nil {
@@ -208,7 +208,7 @@ func (e *Engine) editTree(t *filesys.Txn, d *entry, by *Files, priority journal.
 		by.edited(edit.GetBatch(), t.Orphaned)
 	}
 	if t.Queues {
-		d.visitor.Load().origin.wake()
+		d.loader.Load().origin.wake()
 	}
 	return nil
 }

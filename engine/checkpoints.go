@@ -55,7 +55,7 @@ func (a *Access) Checkpoint(ctx context.Context, disk string, opts CheckpointOpt
 		return made, err
 	}
 	defer resume()
-	err = a.changeCatalog(ctx, mayWrite, journal.Ordinary, nil, func(c *catalogChange) error {
+	err = a.changeCatalog(ctx, mayWrite, journal.UserData, nil, func(c *catalogChange) error {
 		d, err := a.find(ctx, Ref{Disk: disk}, mayWrite)
 		if err != nil {
 			return err

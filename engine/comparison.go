@@ -99,8 +99,8 @@ func (c *comparison) stateOf(d *entry, root tree.Ref) *compare.State {
 			return err
 		},
 	}
-	if v := d.visitor.Load(); v != nil {
-		state.History = v.origin.Past().Read
+	if v := d.loader.Load(); v != nil {
+		state.History = v.origin.History().Read
 	}
 	return state
 }

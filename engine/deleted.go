@@ -116,7 +116,7 @@ func (a *Access) Restore(ctx context.Context, ref Ref, opts RestoreOptions) (err
 	defer a.audit(&err, "restore", ref, "id", opts.ID, "name", opts.Name)
 	var d *entry
 	var interrupted *tryRun
-	err = a.changeCatalog(ctx, mayWrite, journal.Adjusting, nil, func(c *catalogChange) (err error) {
+	err = a.changeCatalog(ctx, mayWrite, journal.Metadata, nil, func(c *catalogChange) (err error) {
 		d, err = a.findDeleted(ctx, ref, opts.ID)
 		if err != nil {
 			return err

@@ -28,7 +28,7 @@ func nest(s *Files, dir Ino, name string, depth int) (dirs []Ino) {
 func NestPastLimit(s *Files, name string, depth int) (dirs []Ino) {
 	dir := Root
 	for range depth {
-		must(0, s.change(s.ended, journal.Ordinary, func(t *filesys.Txn) (err error) {
+		must(0, s.change(s.ended, journal.UserData, func(t *filesys.Txn) (err error) {
 			dir, err = t.MakeFromPattern(filesys.Dentry{Dir: dir, Name: name}, filesys.Pattern{Attr: Attr{Mode: dirSpec.Mode}})
 			return err
 		}))
@@ -131,7 +131,7 @@ func TestMakingADeepFolderDoesNotVisitItsAncestors(t *testing.T) {
 	a := newFixture(t).create("a")
 	dirs := nest(a, Root, "d", 1000)
 	cut := func(t *filesys.Txn) error { return t.Detach(filesys.Dentry{Dir: dirs[989], Name: "d"}) }
-	require.NoError(t, a.change(a.ended, journal.Ordinary, cut))
+	require.NoError(t, a.change(a.ended, journal.UserData, cut))
 	nest(a, dirs[999], "d", 5)
 	require.EqualValues(t, 1005, must(read(a.ended, a, filesys.View.DepthBound)))
 }

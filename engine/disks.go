@@ -68,17 +68,17 @@ func (a *Access) Create(ctx context.Context, name string, opts CreateOptions) (_
 	}
 
 	var d *entry
-	err = a.changeCatalog(ctx, mayManage, journal.Ordinary, nil, func(c *catalogChange) error {
+	err = a.changeCatalog(ctx, mayManage, journal.UserData, nil, func(c *catalogChange) error {
 		if err := cmp.Or(c.checkFree(name), c.checkRoom(1)); err != nil {
 			return err
 		}
-		var past *record.Entry
+		var linkEntry *record.Entry
 		if link != nil {
-			past = c.add(linkName(link.GetUrl()), &record.Entry{Kind: record.Kind_KIND_LINK})
-			past.Link = link
+			linkEntry = c.add(linkName(link.GetUrl()), &record.Entry{Kind: record.Kind_KIND_LINK})
+			linkEntry.Link = link
 		}
 		info := c.add(name, template)
-		info.LinkedTo = past.GetId()
+		info.LinkedTo = linkEntry.GetId()
 		if opts.ObjectLock {
 			info.Versioning, info.ObjectLock = record.Versioning_VERSIONING_ENABLED, &record.ObjectLock{}
 			info.VersionedUnixNano = c.now
@@ -145,7 +145,7 @@ func (a *Access) fill(ctx context.Context, d *entry, name string, fill func(*Fil
 	e.mu.Unlock()
 	err := errors.Join(fill(files), files.Close())
 	if err == nil {
-		err = a.changeCatalog(ctx, mayManage, journal.Ordinary, nil, func(c *catalogChange) error {
+		err = a.changeCatalog(ctx, mayManage, journal.UserData, nil, func(c *catalogChange) error {
 			info := d.copyInfo()
 			info.Name = name
 			c.put(info, 0)
@@ -298,7 +298,7 @@ func (a *Access) Resize(ctx context.Context, name string, size int64, opts Resiz
 	if err != nil {
 		return Disk{}, err
 	}
-	err = a.changeCatalog(ctx, mayManage, journal.Adjusting, d, func(c *catalogChange) error {
+	err = a.changeCatalog(ctx, mayManage, journal.Metadata, d, func(c *catalogChange) error {
 		info := d.copyInfo()
 		info.Size = size
 		c.put(info, 0)

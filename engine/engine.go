@@ -41,7 +41,7 @@ type Engine struct {
 	life       *lifetime.Lifetime  // ends when the engine closes, or stops leading its cluster
 	leadership *cluster.Leadership // nil on a single server
 
-	links              *linked.Commons
+	links              *linked.Shared
 	linkWorkersEnabled atomic.Bool
 
 	// mu is held for reading while a disk's change is journalled and applied, and for writing while

@@ -67,7 +67,7 @@ func (s *Files) Open(ino Ino, writable bool) (f *File, err error) {
 // Create makes a regular file and opens it for writing. With an empty name the file has none, and
 // goes when it is closed unless it was linked first.
 func (s *Files) Create(dir Ino, name string, spec Spec) (f *File, attr Attr, err error) {
-	err = s.changeNames(journal.Ordinary, func(t *filesys.Txn) error {
+	err = s.changeNames(journal.UserData, func(t *filesys.Txn) error {
 		if f != nil { // an earlier try got this far
 			s.d.closeFile(f.ino, f)
 			s.noteOpen(f.ino)

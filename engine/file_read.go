@@ -44,7 +44,7 @@ func (f *File) readAt(p []byte, offset int64, data *store.Reader) (int, error) {
 	}
 	var n int64
 	var source *record.Source
-	var visitor *visitor
+	var loader *loader
 	locate := func(v filesys.View) (extents []filesys.Extent, err error) {
 		size, err := f.size(v)
 		if n, source = max(0, min(int64(len(p)), size-offset)), nil; err != nil || n == 0 {
@@ -55,7 +55,7 @@ func (f *File) readAt(p []byte, offset int64, data *store.Reader) (int, error) {
 			return true
 		})
 		if err == nil && slices.ContainsFunc(extents, func(e filesys.Extent) bool { return e.Remote }) {
-			visitor = f.s.d.visitor.Load()
+			loader = f.s.d.loader.Load()
 			source, err = linkfs.Source(v, f.ino)
 		}
 		return extents, err
@@ -77,10 +77,10 @@ func (f *File) readAt(p []byte, offset int64, data *store.Reader) (int, error) {
 			return err
 		} else if impatient {
 			return ErrCold
-		} else if visitor == nil {
+		} else if loader == nil {
 			return errs.New(ErrStale, "the file was in a linked bucket, and is gone")
 		}
-		return visitor.ReadRemote(f.ended, &f.stream, f.ino, source.GetObject(), p[:n], offset, extents)
+		return loader.ReadRemote(f.ended, &f.stream, f.ino, source.GetObject(), p[:n], offset, extents)
 	})
 	switch {
 	case err != nil:

@@ -32,7 +32,7 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	if err := f.checkWritable(offset, int64(len(p))); err != nil {
 		return err
 	}
-	if err := f.s.admit(f.ended, journal.Ordinary, int64(len(p))); err != nil || len(p) == 0 {
+	if err := f.s.admit(f.ended, journal.UserData, int64(len(p))); err != nil || len(p) == 0 {
 		return err
 	}
 	if err := f.checkFits(offset, int64(len(p)), opts); err != nil {
@@ -66,7 +66,7 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 		return err
 	}
 	var cacheIsStale bool // the session's cache cannot know what this write did
-	err := f.s.changeAdmitted(f.ended, journal.Ordinary, put, func(t *filesys.Txn) error {
+	err := f.s.changeAdmitted(f.ended, journal.UserData, put, func(t *filesys.Txn) error {
 		c, err := f.content(t, opts.DropSetID)
 		if err != nil {
 			return err
@@ -88,7 +88,7 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 
 // copyUp is for a file's first write, if its bytes may be in a linked bucket.
 func (f *File) copyUp() error {
-	v := f.s.d.visitor.Load()
+	v := f.s.d.loader.Load()
 	if v == nil || f.written.Load() || f.s.current.replays() {
 		return nil
 	}
@@ -122,7 +122,7 @@ func (f *File) coalesce(end int64) {
 	d := f.s.d
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	_ = f.s.e.editTree(f.s.e.newTxn(d, false), d, nil, journal.Ordinary, func(t *filesys.Txn) error { return t.Coalesce(f.ino, end) })
+	_ = f.s.e.editTree(f.s.e.newTxn(d, false), d, nil, journal.UserData, func(t *filesys.Txn) error { return t.Coalesce(f.ino, end) })
 }
 
 func (f *File) checkWritable(offset, n int64) error {
@@ -167,21 +167,21 @@ func (f *File) SetAttr(c AttrChange) (attr Attr, err error) {
 
 // Punch turns n bytes at offset into a hole. The file's size stays.
 func (f *File) Punch(offset, n int64) error {
-	if err := f.admit(journal.Adjusting, offset, n); err != nil || n == 0 {
+	if err := f.admit(journal.Metadata, offset, n); err != nil || n == 0 {
 		return err
 	}
-	return f.edit(journal.Adjusting, func(c filesys.Content) error { return c.Punch(offset, offset+n) })
+	return f.edit(journal.Metadata, func(c filesys.Content) error { return c.Punch(offset, offset+n) })
 }
 
 // Allocate turns the holes in n bytes at offset into zeros that count as allocated. It sets no
 // host space aside, since every write goes to a new place.
 func (f *File) Allocate(offset, n int64, opts AllocateOptions) error {
 	for end := offset + n; ; {
-		if err := f.admit(journal.Ordinary, offset, end-offset); err != nil || offset == end {
+		if err := f.admit(journal.UserData, offset, end-offset); err != nil || offset == end {
 			return err
 		}
 		from := offset
-		err := f.edit(journal.Ordinary, func(c filesys.Content) (err error) {
+		err := f.edit(journal.UserData, func(c filesys.Content) (err error) {
 			if !opts.KeepSize {
 				err = c.Extend(end)
 			}
@@ -207,7 +207,7 @@ func (f *File) CopyFrom(source *File, from, offset, n int64) (copied int64, err 
 		err = filesys.CheckSpan(from, n)
 	}
 	if err == nil {
-		err = f.admit(journal.Ordinary, offset, n)
+		err = f.admit(journal.UserData, offset, n)
 	}
 	if err != nil || n == 0 {
 		return 0, err
@@ -216,9 +216,9 @@ func (f *File) CopyFrom(source *File, from, offset, n int64) (copied int64, err 
 	}
 	for copied < n {
 		var step int64
-		err = f.s.admit(f.ended, journal.Ordinary, 0)
+		err = f.s.admit(f.ended, journal.UserData, 0)
 		if err == nil {
-			err = f.edit(journal.Ordinary, func(c filesys.Content) (err error) {
+			err = f.edit(journal.UserData, func(c filesys.Content) (err error) {
 				step, err = c.Copy(offset+copied, source.ino, from+copied, n-copied)
 				return err
 			})

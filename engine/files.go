@@ -174,7 +174,7 @@ func (s *Files) changeNames(priority journal.Priority, operate func(*filesys.Txn
 
 // Make adds a file, directory, symbolic link, device node, FIFO or socket.
 func (s *Files) Make(dir Ino, name string, spec Spec) (attr Attr, err error) {
-	err = s.changeNames(journal.Ordinary, func(t *filesys.Txn) error {
+	err = s.changeNames(journal.UserData, func(t *filesys.Txn) error {
 		attr, err = t.Make(dir, name, spec)
 		return err
 	})
@@ -183,7 +183,7 @@ func (s *Files) Make(dir Ino, name string, spec Spec) (attr Attr, err error) {
 
 // Link gives an inode another name.
 func (s *Files) Link(ino, dir Ino, name string) (attr Attr, err error) {
-	err = s.changeNames(journal.Ordinary, func(t *filesys.Txn) error {
+	err = s.changeNames(journal.UserData, func(t *filesys.Txn) error {
 		attr, err = t.Link(ino, dir, name)
 		return err
 	})
@@ -202,7 +202,7 @@ func (s *Files) Rmdir(dir Ino, name string) error {
 
 // Rename moves a name in one step.
 func (s *Files) Rename(fromDir Ino, from string, toDir Ino, to string, mode RenameMode) error {
-	return s.changeNames(journal.Adjusting, func(t *filesys.Txn) error { return t.Rename(fromDir, from, toDir, to, mode) })
+	return s.changeNames(journal.Metadata, func(t *filesys.Txn) error { return t.Rename(fromDir, from, toDir, to, mode) })
 }
 
 // SetAttr changes an inode's attributes.
@@ -219,7 +219,7 @@ func (s *Files) attrPriority(ino Ino, c AttrChange) journal.Priority {
 			return journal.Freeing
 		}
 	}
-	return journal.Adjusting
+	return journal.Metadata
 }
 
 func (s *Files) setAttr(ino Ino, c AttrChange, attr *Attr) func(*filesys.Txn) error {
@@ -237,10 +237,10 @@ func (s *Files) setAttr(ino Ino, c AttrChange, attr *Attr) func(*filesys.Txn) er
 
 // SetXattr sets an extended attribute. Its value is at most 64 KiB.
 func (s *Files) SetXattr(ino Ino, name string, value []byte, mode XattrMode) error {
-	return s.change(s.ended, journal.Ordinary, func(t *filesys.Txn) error { return t.SetXattr(ino, name, value, mode) })
+	return s.change(s.ended, journal.UserData, func(t *filesys.Txn) error { return t.SetXattr(ino, name, value, mode) })
 }
 
 // RemoveXattr removes an extended attribute.
 func (s *Files) RemoveXattr(ino Ino, name string) error {
-	return s.change(s.ended, journal.Adjusting, func(t *filesys.Txn) error { return t.RemoveXattr(ino, name) })
+	return s.change(s.ended, journal.Metadata, func(t *filesys.Txn) error { return t.RemoveXattr(ino, name) })
 }

@@ -171,7 +171,7 @@ func (e *Engine) checkpointDevice(ctx context.Context, l *lease) {
 
 // checkpointPeriodically also has the oldest expire, if there are then too many.
 func (e *Engine) checkpointPeriodically(ctx context.Context, d *entry) error {
-	return e.actingFor(d).changeCatalog(ctx, mayWrite, journal.Adjusting, nil, func(c *catalogChange) error {
+	return e.actingFor(d).changeCatalog(ctx, mayWrite, journal.Metadata, nil, func(c *catalogChange) error {
 		schedule := scheduleOf(d.info.Load())
 		if d.removed || schedule.Every == 0 {
 			return nil

@@ -65,7 +65,7 @@ func (a *Access) setImageFiles(ctx context.Context, checkpoint *entry, amend fun
 	// Without this commit, a later one might store the tree's nodes as those of the first tenant to branch it.
 	err = e.life.Run(e.store.Commit)
 	if err == nil {
-		err = a.changeCatalog(ctx, mayAdminister, journal.Adjusting, nil, func(c *catalogChange) error {
+		err = a.changeCatalog(ctx, mayAdminister, journal.Metadata, nil, func(c *catalogChange) error {
 			if checkpoint.removed || files.removed {
 				return errs.New(ErrNotFound, "the checkpoint was just removed or unshared")
 			}
@@ -107,7 +107,7 @@ func (e *Engine) findOrCopyFiles(ctx context.Context, checkpoint *entry) (*entry
 // copyFiles returns a new nameless entry with a checkpoint's files. Its cost grows only with what it leaves out.
 func (e *Engine) copyFiles(ctx context.Context, checkpoint *entry) (*entry, error) {
 	var files *entry
-	err := e.changeCatalog(withoutReceipt(ctx), mayAdminister, journal.Adjusting, nil, func(c *catalogChange) error {
+	err := e.changeCatalog(withoutReceipt(ctx), mayAdminister, journal.Metadata, nil, func(c *catalogChange) error {
 		if checkpoint.removed {
 			return errs.New(ErrNotFound, "the checkpoint was just removed")
 		}
@@ -128,13 +128,13 @@ func (e *Engine) dropSomeUnnamed(ctx context.Context, d *entry) (more bool, err 
 	if err := e.life.Check(ctx); err != nil {
 		return false, err
 	}
-	if err := e.store.Admit(journal.Adjusting); err != nil {
+	if err := e.store.Admit(journal.Metadata); err != nil {
 		return false, err
 	}
 	err = e.warming(func(wait bool) error {
 		d.mu.Lock()
 		defer d.mu.Unlock()
-		return e.editTree(e.newTxn(d, wait), d, nil, journal.Adjusting, func(t *filesys.Txn) (err error) {
+		return e.editTree(e.newTxn(d, wait), d, nil, journal.Metadata, func(t *filesys.Txn) (err error) {
 			more, err = objectfs.DropUnnamed(t, sweepBatch)
 			return err
 		})

@@ -51,7 +51,7 @@ func (c crowded) shareAsRelease1() {
 		change.put(info, 0)
 		return nil
 	}
-	require.NoError(c.t, c.changeCatalog(c.t.Context(), mayAdminister, journal.Adjusting, nil, mark))
+	require.NoError(c.t, c.changeCatalog(c.t.Context(), mayAdminister, journal.Metadata, nil, mark))
 }
 
 func (c crowded) branchImage(a *Access, name string) Disk {

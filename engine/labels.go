@@ -152,7 +152,7 @@ func (a *Access) Update(ctx context.Context, ref Ref, opts UpdateOptions) (err e
 	} else if ref.Checkpoint != "" && opts.Schedule != nil {
 		return errs.New(ErrInvalid, "only a disk has periodic checkpoints, and %s is a checkpoint", ref)
 	}
-	return a.changeCatalog(ctx, mayWrite, journal.Adjusting, nil, func(c *catalogChange) error {
+	return a.changeCatalog(ctx, mayWrite, journal.Metadata, nil, func(c *catalogChange) error {
 		d, err := a.find(ctx, ref, mayWrite)
 		if err == nil && opts.TTL != nil {
 			_, err = a.findToRemove(ctx, ref)

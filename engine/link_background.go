@@ -42,7 +42,7 @@ func (o *origin) KeepsHistory() bool { return o.deletedDisk.Load() != nil }
 func (o *origin) ReportFailure(err error) {
 	if !store.IsEnding(err) {
 		o.e.opts.Log.Error("a linked bucket is failing, and will be tried again",
-			"bucket", o.past.info.Load().GetName(), "error", err)
+			"bucket", o.history.info.Load().GetName(), "error", err)
 	}
 }
 
@@ -58,10 +58,10 @@ func (o *origin) Tidy(ctx context.Context) error {
 		return o.Prune(ctx)
 	}
 	defer e.mu.Unlock()
-	if err := e.life.Check(ctx); err != nil || o.past.removed {
+	if err := e.life.Check(ctx); err != nil || o.history.removed {
 		return err
 	}
-	op := &record.Op{Removes: []uint64{o.past.id()}}
+	op := &record.Op{Removes: []uint64{o.history.id()}}
 	if _, err := e.store.AppendOp(op, journal.Freeing); err != nil {
 		return err
 	}
@@ -88,7 +88,7 @@ func (e *Engine) lastWriteBack() error {
 	failures := make([]error, len(disks))
 	for i, d := range disks {
 		flushes.Go(func() {
-			v := d.visitor.Load()
+			v := d.loader.Load()
 			err := v.origin.Flush(ctx)
 			if err == nil {
 				return

@@ -65,7 +65,7 @@ func TestALateDeleteIsUndoneThoughNobodyLooksUntilLater(t *testing.T) {
 	f := newDoubting(t, func(*linkedFixture) {})
 	require.NoError(t, f.land())
 	f.now = f.now.Add(time.Hour)
-	background := f.s.d.visitor.Load().origin
+	background := f.s.d.loader.Load().origin
 	require.Eventually(t, func() bool { return !must(background.WriteBack()) }, time.Minute, time.Millisecond)
 	require.Equal(t, map[string]string{"file": "content"}, f.origin.contents())
 
@@ -85,7 +85,7 @@ func TestADiskIsNotRemovedWhileItHasTheOnlySafeCopy(t *testing.T) {
 
 func TestADeleteThatIsAnsweredNeitherEndsNorRenewsADoubt(t *testing.T) {
 	f := newDoubting(t, func(*linkedFixture) {})
-	background := f.s.d.visitor.Load().origin
+	background := f.s.d.loader.Load().origin
 	f.now = f.now.Add(10 * time.Minute)
 	require.NoError(t, f.s.Unlink(Root, "file"))
 	f.writeBack()
@@ -101,7 +101,7 @@ func TestADoubtOutlastsAWriteThatIsUnderWay(t *testing.T) {
 		if err = do(); verb == "put" {
 			f.origin.unset(key) // as a store does that ignores the delete's condition
 			f.now = f.now.Add(time.Hour)
-			_, err = f.s.d.visitor.Load().origin.WriteBack()
+			_, err = f.s.d.loader.Load().origin.WriteBack()
 		}
 		return err
 	})

@@ -265,7 +265,7 @@ func (f *linkedFixture) writeBack()    { require.NoError(f.t, f.WriteBack(f.t.Co
 func (f *linkedFixture) status() *Link { return must(f.Disk(f.t.Context(), "a")).Link }
 
 // expire is Refresh, without the wait for kernels.
-func (f *linkedFixture) expire() { f.s.d.visitor.Load().Expire() }
+func (f *linkedFixture) expire() { f.s.d.loader.Load().Expire() }
 
 func (f *linkedFixture) losePower() {
 	require.NoError(f.t, f.s.Sync())

@@ -409,7 +409,7 @@ func (h *linkedHistory) finish() {
 	}
 	require.Empty(h.t, h.damage())
 
-	past := h.s.d.visitor.Load().origin.past
+	past := h.s.d.loader.Load().origin.history
 	for _, d := range must(h.Disks(ctx)) {
 		if d.Name != "a" {
 			require.NoError(h.t, h.Remove(ctx, Ref{Disk: d.Name}, RemoveOptions{Purge: true}))

@@ -18,14 +18,14 @@ type origin struct {
 	worker    *linked.Worker
 
 	e           *Engine
-	past        *entry                // the link's own entry, whose tree is its history
+	history     *entry                // the link's own entry, whose tree is its history
 	disk        atomic.Pointer[entry] // the linked disk, or nil once that is removed
 	deletedDisk atomic.Pointer[entry] // the linked disk, while it is deleted but can be restored
 }
 
-// visitor imports into one entry's tree from its linked bucket.
-type visitor struct {
-	*linked.Visitor
+// loader imports into one entry's tree from its linked bucket.
+type loader struct {
+	*linked.Loader
 	origin *origin
 }
 
@@ -36,7 +36,7 @@ func (d *entry) isLinkedDisk() bool {
 
 // linkIsReadOnly reports whether the entry is a linked disk that may not write its bucket.
 func (d *entry) linkIsReadOnly() bool {
-	v := d.visitor.Load()
+	v := d.loader.Load()
 	return v != nil && d.isLinkedDisk() && v.origin.settings().GetReadOnly()
 }
 
@@ -45,7 +45,7 @@ func (d *entry) linkIsReadOnly() bool {
 func (c *catalog) inheritLink(info, source *record.Entry) {
 	info.LinkedTo, info.AsOf = source.GetLinkedTo(), source.GetAsOf()
 	if o := c.origins[info.GetLinkedTo()]; o != nil && info.GetAsOf() == 0 {
-		info.AsOf = linkfs.Clock(o.past.totals)
+		info.AsOf = linkfs.Clock(o.history.totals)
 	}
 }
 
@@ -53,7 +53,7 @@ func (c *catalog) inheritLink(info, source *record.Entry) {
 func (c *catalog) setLink(d *entry, was *record.Entry) error {
 	info := d.info.Load()
 	if info.GetKind() == record.Kind_KIND_LINK && c.origins[info.GetId()] == nil {
-		o := &origin{e: c.e, past: d}
+		o := &origin{e: c.e, history: d}
 		o.Link = linked.New(c.e.life, c.e.links, o, info)
 		o.worker = linked.NewWorker(o.Link, o)
 		c.origins[info.GetId()] = o
@@ -66,7 +66,7 @@ func (c *catalog) setLink(d *entry, was *record.Entry) error {
 	}
 	isLinked := info.GetLinkedTo() != 0
 	sameLink := was.GetLinkedTo() == info.GetLinkedTo() && was.GetAsOf() == info.GetAsOf()
-	if sameLink && isLinked == (d.visitor.Load() != nil) {
+	if sameLink && isLinked == (d.loader.Load() != nil) {
 		return nil
 	}
 
@@ -81,7 +81,7 @@ func (c *catalog) setLink(d *entry, was *record.Entry) error {
 	default:
 		o.snapshots.Add(d, info.GetAsOf())
 	}
-	d.visitor.Store(&visitor{o.Visitor(linkedTree{d}, info.GetAsOf()), o})
+	d.loader.Store(&loader{o.Loader(linkedTree{d}, info.GetAsOf()), o})
 	return nil
 }
 
@@ -102,22 +102,22 @@ func (c *catalog) dropLink(d *entry) {
 		delete(c.origins, d.id())
 		o.Close()
 	}
-	v := d.visitor.Load()
+	v := d.loader.Load()
 	if v == nil {
 		return
 	}
 	if !d.removed { // A late reader of a removed entry must not take it for a disk with no link.
-		d.visitor.Store(nil)
+		d.loader.Store(nil)
 	}
 	o := v.origin
 	o.disk.CompareAndSwap(d, nil)
 	o.deletedDisk.CompareAndSwap(d, nil)
 	o.snapshots.Remove(d)
-	o.Untidy()
+	o.RequestPrune()
 	o.wake()
 }
 
-func (o *origin) settings() *record.Link { return o.past.info.Load().GetLink() }
+func (o *origin) settings() *record.Link { return o.history.info.Load().GetLink() }
 
 // ReadAt is part of linked.Host, as are the rest.
 func (o *origin) ReadAt(p []byte, addr journal.Addr) error {
@@ -125,10 +125,10 @@ func (o *origin) ReadAt(p []byte, addr journal.Addr) error {
 }
 
 func (o *origin) Open() (backends.Origin, error) {
-	return o.past.account.openOrigin(o.settings(), false)
+	return o.history.account.openOrigin(o.settings(), false)
 }
 
-func (o *origin) Past() linked.Tree { return linkedTree{o.past} }
+func (o *origin) History() linked.Tree { return linkedTree{o.history} }
 
 func (o *origin) Disk() linked.Disk {
 	if d := o.disk.Load(); d != nil {
@@ -143,7 +143,7 @@ func (o *origin) Sync() error {
 	if err := o.e.store.SyncAll(); err != nil {
 		return err
 	}
-	if err := o.past.account.Bucket.TakenOver(); err != nil {
+	if err := o.history.account.Bucket.TakenOver(); err != nil {
 		return err
 	}
 	return o.e.confirm()

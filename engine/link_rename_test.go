@@ -140,7 +140,7 @@ func TestACheckpointKeepsADirectorysModeOnceALaterOneIsRemoved(t *testing.T) {
 
 func TestAFlushOfRenamedFoldersEndsWhileTheBackgroundDoesSomeOfIt(t *testing.T) {
 	f := newLinked(t, newMemoryOrigin(map[string]string{"a/x/p/file": "1", "a/file": "2", "a/b/c/d/file": "3", "b/file": "4"}))
-	link := f.s.d.visitor.Load().origin
+	link := f.s.d.loader.Load().origin
 	var background sync.WaitGroup
 	defer background.Wait()
 	ctx, stop := context.WithCancel(t.Context())
@@ -200,7 +200,7 @@ func TestAFlushGivesUpOnADirectoryThatKeepsMoving(t *testing.T) {
 		}
 		return move()
 	})
-	require.ErrorContains(t, f.s.d.visitor.Load().origin.Flush(t.Context()), "keeps being renamed")
+	require.ErrorContains(t, f.s.d.loader.Load().origin.Flush(t.Context()), "keeps being renamed")
 	require.Less(t, puts, 2*files)
 
 	f.origin.mend()
@@ -221,7 +221,7 @@ func TestAFlushOfADeepTreeOutlastsRenamesElsewhere(t *testing.T) {
 		_, err := f.s.Make(Root, "staging", Spec{Mode: syscall.S_IFDIR | 0o755})
 		return cmp.Or(err, rename(f.s, "staging", fmt.Sprint("package", made)))
 	})
-	require.NoError(t, f.s.d.visitor.Load().origin.Flush(t.Context()))
+	require.NoError(t, f.s.d.loader.Load().origin.Flush(t.Context()))
 	f.origin.mend()
 	contents := f.origin.contents()
 	for key := range objects {

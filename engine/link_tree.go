@@ -35,9 +35,9 @@ func (l linkedTree) Read(read func(filesys.View) error) error {
 // state as its first try did. An import is synced at once, since clients then know its inode numbers.
 func (l linkedTree) Edit(ctx context.Context, c linked.Change, operate func(*filesys.Txn) error) error {
 	d, e := l.d, l.d.account.e
-	priority := journal.Adjusting
+	priority := journal.Metadata
 	if c.Bytes > 0 {
-		priority = journal.Ordinary
+		priority = journal.UserData
 	}
 	if err := l.admit(ctx, c, priority); err != nil {
 		return err
@@ -49,7 +49,7 @@ func (l linkedTree) Edit(ctx context.Context, c linked.Change, operate func(*fil
 			return err
 		})
 	})
-	if err != nil || c.Effect != linked.Learnt || len(edit.GetBatch()) == 0 || l.unrecorded() {
+	if err != nil || c.Effect != linked.Import || len(edit.GetBatch()) == 0 || l.unrecorded() {
 		return err
 	}
 	return e.store.Sync(d.lastWrite.Load())
@@ -65,7 +65,7 @@ func (l linkedTree) admit(ctx context.Context, c linked.Change, priority journal
 	if err := e.life.Check(ctx); err != nil {
 		return err
 	}
-	if c.Effect != linked.Unseen {
+	if c.Effect != linked.Bookkeeping {
 		if err := l.d.awaitGrace(ctx); err != nil {
 			return err
 		}
@@ -86,7 +86,7 @@ func (l linkedTree) editOnce(
 	effect linked.Effect, priority journal.Priority, wait bool, operate func(*filesys.Txn) error,
 ) (*record.Edit, error) {
 	d, e := l.d, l.d.account.e
-	if effect != linked.Unseen {
+	if effect != linked.Bookkeeping {
 		if err := d.takeTurn(nil); err != nil {
 			return nil, err
 		}
@@ -98,7 +98,7 @@ func (l linkedTree) editOnce(
 		return nil, err
 	}
 	t, info := e.newTxn(d, wait), d.info.Load()
-	t.Queues, t.BeingWritten = effect == linked.Made, d.beingWritten
+	t.Queues, t.BeingWritten = effect == linked.LocalChange, d.beingWritten
 	if info.GetDisk() != 0 || info.GetName() == "" {
 		t.ImportingCheckpoint = d.id()
 	}
@@ -108,7 +108,7 @@ func (l linkedTree) editOnce(
 	if err := operate(t); err != nil {
 		return nil, err
 	}
-	edit := d.finishEdit(t, effect == linked.Unseen)
+	edit := d.finishEdit(t, effect == linked.Bookkeeping)
 	if len(edit.GetBatch()) == 0 {
 		return edit, nil
 	}
@@ -122,7 +122,7 @@ func (l linkedTree) editOnce(
 	err := e.storeEdit(t, d, edit, priority, !l.unrecorded())
 	if o := e.catalog.origins[d.id()]; o != nil {
 		o.snapshots.SetClock(linkfs.Clock(d.totals))
-	} else if err == nil && effect == linked.Made {
+	} else if err == nil && effect == linked.LocalChange {
 		d.invalidate(edit.GetBatch(), nil)
 	}
 	return edit, err
@@ -160,7 +160,7 @@ func (l linkedTree) LastInode() Ino {
 func (s *Files) visiting(
 	alive context.Context, replay bool, operate func(wait bool, guard filesys.ImportGuard) error,
 ) error {
-	v := s.d.visitor.Load()
+	v := s.d.loader.Load()
 	if v == nil {
 		return s.e.warming(func(wait bool) error { return operate(wait, nil) })
 	}

@@ -67,7 +67,7 @@ type (
 	// the key, and the disk's own, if it had one, is KeptAs another path.
 	Conflict = linkfs.Conflict
 	// SkippedKey is a Key that cannot be a path, and Why.
-	SkippedKey = linked.Problem
+	SkippedKey = linked.SkippedKey
 )
 
 func linkName(url string) string {
@@ -142,14 +142,14 @@ func (a *Access) Refresh(ctx context.Context, disk string) (err error) {
 	if err != nil {
 		return err
 	}
-	if d.visitor.Load() == nil {
+	if d.loader.Load() == nil {
 		return errs.New(ErrInvalid, "disk %q is not linked to a bucket", disk)
 	}
 	if !d.isLinkedDisk() {
 		return errs.New(ErrInvalid,
 			"%q is a branch, which keeps what it first saw of the bucket; branch the linked disk again", disk)
 	}
-	return d.visitor.Load().Refresh(ctx)
+	return d.loader.Load().Refresh(ctx)
 }
 
 // WriteBack returns once a linked disk's bucket has every change that returned before the call. That happens by
@@ -175,7 +175,7 @@ func (a *Access) WriteBack(ctx context.Context, disk string) (err error) {
 		if name := d.info.Load().GetName(); (disk == "" || name == disk) && !a.e.opts.ReadOnly {
 			failure := d.awaitGrace(ctx)
 			if failure == nil {
-				failure = d.visitor.Load().origin.Flush(ctx)
+				failure = d.loader.Load().origin.Flush(ctx)
 			}
 			if failure != nil && err == nil && !a.e.isRemoved(d) {
 				err = errs.New(ErrBucket, "disk %q keeps changes that its bucket has not taken: %w", name, failure)
@@ -213,11 +213,11 @@ func (a *Access) Materialize(ctx context.Context, ref Ref) (_ Checkpoint, err er
 		return Checkpoint{}, err
 	}
 	defer done()
-	if v := d.visitor.Load(); v != nil {
+	if v := d.loader.Load(); v != nil {
 		if err := v.Materialize(ctx); err != nil {
 			return Checkpoint{}, cmp.Or(a.e.life.Check(ctx), err)
 		}
-		err = a.changeCatalog(ctx, mayWrite, journal.Adjusting, d, func(c *catalogChange) error {
+		err = a.changeCatalog(ctx, mayWrite, journal.Metadata, d, func(c *catalogChange) error {
 			info, t := d.copyInfo(), a.e.newTxn(d, false)
 			info.LinkedTo, info.AsOf = 0, 0
 			c.put(info, 0)
@@ -232,7 +232,7 @@ func (a *Access) Materialize(ctx context.Context, ref Ref) (_ Checkpoint, err er
 
 // describeLink returns nil for an entry that shows no bucket. Only an administrator sees a URL's endpoint.
 func (a *Access) describeLink(d *entry) *Link {
-	v := d.visitor.Load()
+	v := d.loader.Load()
 	if v == nil {
 		return nil
 	}
@@ -248,7 +248,7 @@ func (a *Access) describeLink(d *entry) *Link {
 }
 
 func (l *Link) addStatus(d *entry) error {
-	v := d.visitor.Load()
+	v := d.loader.Load()
 	if l == nil || v == nil {
 		return nil
 	}

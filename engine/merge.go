@@ -222,7 +222,7 @@ func (m *merging) mergeFiles(s mergeStates, done *Merge) error {
 		edits, err = e.rehearse(d, plan)
 		return err
 	}
-	err = m.a.changeCatalogAfter(s.ctx, mayWrite, journal.Ordinary, d, prepare, func(c *catalogChange) error {
+	err = m.a.changeCatalogAfter(s.ctx, mayWrite, journal.UserData, d, prepare, func(c *catalogChange) error {
 		saved, _, err := m.begin(c, s, source)
 		if err != nil {
 			return err
@@ -275,7 +275,7 @@ func (m *merging) keepSource(s mergeStates) (*entry, error) {
 	if s.theirs.info.GetDisk() != 0 {
 		return d, nil
 	}
-	_, err := m.a.beginChange(withoutReceipt(s.ctx), mayWrite, journal.Ordinary, d, nil, func(c *catalogChange) error {
+	_, err := m.a.beginChange(withoutReceipt(s.ctx), mayWrite, journal.UserData, d, nil, func(c *catalogChange) error {
 		if err := d.admitMergeFrom(tryKeysOf(s.ctx)); err != nil {
 			return err
 		}
@@ -348,7 +348,7 @@ func (d *entry) afterMerge(edits *mergeEdits) {
 	}
 	d.account.e.catalog.markUnswept(d)
 	if d.isLinkedDisk() {
-		d.visitor.Load().origin.wake()
+		d.loader.Load().origin.wake()
 	}
 }
 

@@ -75,7 +75,7 @@ func (m *merging) stampForwarded(s mergeStates) error {
 	var stamps []compare.Stamp
 	store := func() error {
 		defer func() { stamps = stamps[:0] }()
-		return disk.change(disk.ended, journal.Adjusting, func(t *filesys.Txn) error {
+		return disk.change(disk.ended, journal.Metadata, func(t *filesys.Txn) error {
 			return compare.ApplyStamps(t, stamps, now)
 		})
 	}
@@ -119,7 +119,7 @@ func (m *merging) fastForward(s mergeStates, done *Merge) error {
 		return err
 	}
 	var swapped treeSwap
-	err = m.a.changeCatalog(s.ctx, mayWrite, journal.Ordinary, d, func(c *catalogChange) error {
+	err = m.a.changeCatalog(s.ctx, mayWrite, journal.UserData, d, func(c *catalogChange) error {
 		if writer := d.writer(); writer != nil && d.isBlock() {
 			return errs.New(ErrBusy, "%s is being written by %s", m.into, writer.holder)
 		}

@@ -73,7 +73,7 @@ func (o *objectDisk) Snapshot() (objects.Snapshot, error) {
 }
 
 func (o *objectDisk) CreateUnnamed(size int64) (objects.File, error) {
-	if err := o.s.d.account.requireQuota(journal.Ordinary, size); err != nil {
+	if err := o.s.d.account.requireQuota(journal.UserData, size); err != nil {
 		return nil, err
 	}
 	f, _, err := o.s.Create(Root, "", Spec{Mode: 0o600})

@@ -64,7 +64,7 @@ func (o *Objects) changeSettings(ctx context.Context, want right, change func(*r
 		return err
 	}
 	d := o.disk.s.d
-	return o.a.changeCatalog(ctx, want, journal.Adjusting, d, func(c *catalogChange) error {
+	return o.a.changeCatalog(ctx, want, journal.Metadata, d, func(c *catalogChange) error {
 		info := d.copyInfo()
 		c.put(info, 0)
 		return change(info)
@@ -121,7 +121,7 @@ func (d *entry) requireEmpty() error {
 	if err := d.ready(); err != nil {
 		return err
 	}
-	if d.visitor.Load() != nil {
+	if d.loader.Load() != nil {
 		return errs.New(ErrNotEmpty, "the disk shows a linked bucket")
 	}
 	empty, err := objectfs.NewView(filesys.View{Tree: &d.tree}, d.info.Load()).Empty()

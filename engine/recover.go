@@ -14,7 +14,7 @@ import (
 // load builds the catalog from the states of the last commit, and the ops that follow them.
 func (e *Engine) load(found *store.Recovered) error {
 	sizes := cmp.Or(e.opts.linkSizes, linked.DefaultSizes)
-	e.links = linked.NewCommons(e.store.Cache(), e.opts.Memory, e.opts.CacheSize, sizes, e.opts.now)
+	e.links = linked.NewShared(e.store.Cache(), e.opts.Memory, e.opts.CacheSize, sizes, e.opts.now)
 	e.account = e.catalog.start(e.trees)
 	if err := e.loadStates(found); err != nil {
 		return err

@@ -240,7 +240,7 @@ func (s *Files) noteOpen(ino Ino) {
 	case s.err() != nil, open && len(w.GetOpen()) == MaxOpenListed && w.GetMoreOpen():
 	case open && s.e.store.Unflushed() >= s.e.opts.JournalSize: // it could not be written either
 	default:
-		s.e.changeResume(s.d, journal.Adjusting, change)
+		s.e.changeResume(s.d, journal.Metadata, change)
 	}
 }
 

@@ -43,8 +43,8 @@ func (a *Access) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (d
 	defer a.pinCheckpoint(ctx, ref)()
 	a.e.collectMappedWrites(d)
 	var swapped treeSwap
-	// Not Ordinary, because returning to a good state must work on a full host disk.
-	err = a.changeCatalog(ctx, mayWrite, journal.Adjusting, d, func(c *catalogChange) error {
+	// Not UserData, because returning to a good state must work on a full host disk.
+	err = a.changeCatalog(ctx, mayWrite, journal.Metadata, d, func(c *catalogChange) error {
 		target, err := c.rollbackTarget(d, ref)
 		if err != nil {
 			return err

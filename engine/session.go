@@ -191,7 +191,7 @@ func (s *Files) CacheTime() time.Duration {
 	if !s.d.isLinkedDisk() {
 		return 0
 	}
-	return s.d.visitor.Load().origin.CacheTime()
+	return s.d.loader.Load().origin.CacheTime()
 }
 
 // Shared reports whether another session has been able to write the disk since this one began.

@@ -42,7 +42,7 @@ func (a *Access) admitSession(d *entry, ref Ref, opts *OpenOptions) error {
 		switch {
 		case opts.ReadOnly || other.readOnly || !opts.Exclusive && !other.exclusive:
 		case !opts.Force:
-			return errs.New(ErrBusy, "%s is in use by %s, and exclusive use allows one writer", ref, other.holder)
+			return errs.New(ErrBusy, "%s is in use by %s, and %w", ref, other.holder, errs.ErrExclusive)
 		case other.lease != nil:
 			if err := other.lease.retire(record.Standing_STANDING_EVICTED, errEvicted); err != nil {
 				return err

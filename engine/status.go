@@ -62,7 +62,7 @@ func (a *Access) Status(ctx context.Context) (s Status, err error) {
 	s.Quota, s.Used, s.Flushed, s.Fault = a.account.Settings().GetQuota(), a.account.Used(), a.flushedTime(), cmp.Or(s.Fault, a.tenantFault())
 
 	for _, d := range a.linkedDisks(a.Admin()) {
-		if err := d.visitor.Load().origin.Fault(); err != nil && s.Fault == nil {
+		if err := d.loader.Load().origin.Fault(); err != nil && s.Fault == nil {
 			s.Fault = fmt.Errorf("linked disk %q: %w", d.info.Load().GetName(), err)
 		}
 	}

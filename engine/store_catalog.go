@@ -60,7 +60,7 @@ func (c *storeCatalog) TenantOf(id uint64) (uint64, bool) {
 }
 
 func (c *storeCatalog) Rest() {
-	c.links.Rest()
+	c.links.ReleaseMemory()
 	if c.opts.OnIdle != nil {
 		c.opts.OnIdle()
 	}

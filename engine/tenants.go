@@ -86,7 +86,7 @@ func (a *Access) CreateTenant(ctx context.Context, name string, opts TenantOptio
 		return Tenant{}, err
 	}
 	var t *entry
-	err = a.changeCatalog(ctx, mayAdminister, journal.Ordinary, nil, func(c *catalogChange) error {
+	err = a.changeCatalog(ctx, mayAdminister, journal.UserData, nil, func(c *catalogChange) error {
 		if c.tenants[name] != nil {
 			return errs.New(ErrExists, "tenant %q already exists", name)
 		}
@@ -123,7 +123,7 @@ func (a *Access) SetTenant(ctx context.Context, name string, opts TenantOptions)
 	if err != nil {
 		return Tenant{}, err
 	}
-	err = a.changeCatalog(ctx, mayAdminister, journal.Adjusting, nil, func(c *catalogChange) error {
+	err = a.changeCatalog(ctx, mayAdminister, journal.Metadata, nil, func(c *catalogChange) error {
 		if t.removed || t.account.Settings() != before {
 			return errs.New(ErrBusy, "tenant %q was just changed by somebody else; try again", name)
 		}

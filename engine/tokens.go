@@ -81,8 +81,8 @@ func (a *Access) CreateToken(ctx context.Context, opts TokenOptions) (made Token
 	id := strings.ToLower(rand.Text()[:tokenIDLength])
 	defer a.audit(&err, "create token", id,
 		"ref", opts.Ref, "branches", opts.Branches, "read_only", opts.ReadOnly, "admin", opts.Admin, "ttl", opts.TTL)
-	// Not Ordinary, since a token may be what it takes to get data out of a full store.
-	err = a.changeCatalog(ctx, mayManage, journal.Adjusting, nil, func(c *catalogChange) error {
+	// Not UserData, since a token may be what it takes to get data out of a full store.
+	err = a.changeCatalog(ctx, mayManage, journal.Metadata, nil, func(c *catalogChange) error {
 		grant := &record.Token{Branches: opts.Branches, ReadOnly: opts.ReadOnly, Admin: opts.Admin}
 		secret = a.e.drawSecret(id, grant)
 		if err := opts.check(); err != nil {
@@ -137,7 +137,7 @@ func (e *Engine) drawSecret(id string, grant *record.Token) string {
 func (a *Access) ReissueToken(ctx context.Context, id string) (secret string, err error) {
 	defer a.confirmWithdrawal(ctx, &err, "the token's old secret is revoked")
 	defer a.audit(&err, "reissue token", id)
-	err = a.changeCatalog(ctx, mayManage, journal.Adjusting, nil, func(c *catalogChange) error {
+	err = a.changeCatalog(ctx, mayManage, journal.Metadata, nil, func(c *catalogChange) error {
 		t, err := a.findToken(id)
 		if err != nil {
 			return err

@@ -74,7 +74,7 @@ func (a *Access) BeginTry(ctx context.Context, disk string, opts TryOptions) (be
 	a.e.collectMappedWrites(d)
 	var run *tryRun
 	try := &record.Try{Command: validText(Redact(opts.Command), MaxMessageLength), Machine: validText(opts.Machine, MaxHolder)}
-	err = a.changeCatalog(ctx, mayWrite, journal.Adjusting, d, func(c *catalogChange) error {
+	err = a.changeCatalog(ctx, mayWrite, journal.Metadata, d, func(c *catalogChange) error {
 		if err := d.admitTry(try.GetMachine()); err != nil {
 			return err
 		}
@@ -167,7 +167,7 @@ func (a *Access) EndTry(ctx context.Context, disk string, id uint64, result TryR
 func (a *Access) endTry(ctx context.Context, d *entry, id uint64, result TryResult) (ended Try, err error) {
 	a.e.collectMappedWrites(d)
 	var swapped treeSwap
-	err = a.changeCatalog(ctx, mayWrite, journal.Adjusting, d, func(c *catalogChange) (err error) {
+	err = a.changeCatalog(ctx, mayWrite, journal.Metadata, d, func(c *catalogChange) (err error) {
 		if last := d.resume.GetLastTry(); last != nil && last.GetId() == id {
 			ended = *a.describeTry(last)
 			return nil

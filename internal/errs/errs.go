@@ -47,6 +47,9 @@ var (
 	ErrDeadlock     = errors.New("waiting for the lock would deadlock")
 )
 
+// ErrExclusive is the ErrBusy of a session that cannot open a disk, because it or another writer wants exclusive use.
+var ErrExclusive = New(ErrBusy, "exclusive use allows one writer")
+
 // New returns an error of the given kind whose text is only the formatted message. It never matches
 // io.EOF, which a dropped connection gives too, and which a reader would take for the end of its file.
 func New(kind error, format string, args ...any) error {

@@ -21,7 +21,7 @@ func BenchmarkAppend(b *testing.B) {
 	j, payload := openOnDisk(b), make([]byte, 4096)
 	b.SetBytes(4096)
 	for b.Loop() {
-		if _, _, err := j.Append(Data, Ordinary, payload); err != nil {
+		if _, _, err := j.Append(Data, UserData, payload); err != nil {
 			b.Fatal(err)
 		}
 	}
@@ -30,7 +30,7 @@ func BenchmarkAppend(b *testing.B) {
 func BenchmarkAppendAndSync(b *testing.B) {
 	j, payload := openOnDisk(b), make([]byte, 4096)
 	for b.Loop() {
-		_, end, err := j.Append(Data, Ordinary, payload)
+		_, end, err := j.Append(Data, UserData, payload)
 		require.NoError(b, err)
 		require.NoError(b, j.Sync(end))
 	}
@@ -40,7 +40,7 @@ func BenchmarkRandomRead(b *testing.B) {
 	j, p := openOnDisk(b), make([]byte, 4096)
 	addrs := make([]Addr, 8192)
 	for i := range addrs {
-		r, _, err := j.Append(Data, Ordinary, p)
+		r, _, err := j.Append(Data, UserData, p)
 		require.NoError(b, err)
 		addrs[i] = r.Addr
 	}

@@ -37,9 +37,9 @@ type Options struct {
 	Start int64
 	// LastEpoch is the highest epoch that any copy of the journal is known to have used. Open starts a higher one.
 	LastEpoch uint32
-	// Reserve is the host space held past the tail and closed to Ordinary appends.
+	// Reserve is the host space held past the tail and closed to UserData appends.
 	Reserve int64
-	// MayGrow is asked before an Ordinary append takes more host space.
+	// MayGrow is asked before an UserData append takes more host space.
 	MayGrow func() error
 	// OnSync is told how long each Sync took that had something to wait for.
 	OnSync func(time.Duration)
@@ -49,12 +49,12 @@ type Options struct {
 type Priority uint8
 
 const (
-	// Ordinary appends are users' writes, which leave the whole reserve.
-	Ordinary Priority = iota
-	// Adjusting appends change what is there, such as a name or a mode, and leave half.
-	Adjusting
-	// Upkeep appends are commits, which leave a quarter of it.
-	Upkeep
+	// UserData appends are users' writes, which leave the whole reserve.
+	UserData Priority = iota
+	// Metadata appends change what is there, such as a name or a mode, and leave half.
+	Metadata
+	// Maintenance appends are commits, which leave a quarter of it.
+	Maintenance
 	// Freeing appends are deletes, which leave only room for marks.
 	Freeing
 )
@@ -94,7 +94,7 @@ func (j *Journal) Append(kind Kind, priority Priority, payload []byte) (Range, P
 
 // AppendBulk adds ordinary data that should stay out of the host's page cache.
 func (j *Journal) AppendBulk(payload []byte) (Range, Position, error) {
-	return j.append(Data, Ordinary, payload, bypassCache)
+	return j.append(Data, UserData, payload, bypassCache)
 }
 
 func (j *Journal) append(kind Kind, priority Priority, payload []byte, how caching) (Range, Position, error) {
@@ -193,9 +193,9 @@ func (j *Journal) position() Position {
 
 // makeRoom allocates host space for n more bytes, and for the reserve that priority must leave.
 func (j *Journal) makeRoom(n int64, priority Priority) error {
-	fraction := [...]int64{Ordinary: 1, Adjusting: 2, Upkeep: 4, Freeing: 64}
+	fraction := [...]int64{UserData: 1, Metadata: 2, Maintenance: 4, Freeing: 64}
 	need := j.writeOffset() + n + j.opts.Reserve/fraction[priority]
-	if need > j.space.allocated && priority == Ordinary && j.opts.MayGrow != nil {
+	if need > j.space.allocated && priority == UserData && j.opts.MayGrow != nil {
 		if err := j.opts.MayGrow(); err != nil {
 			return err
 		}

@@ -40,7 +40,7 @@ func open(t *testing.T, fs vfs.FS) (*Journal, replayed) {
 }
 
 func add(t *testing.T, j *Journal, kind Kind, payload string) (Range, Position) {
-	r, end, err := j.Append(kind, Ordinary, []byte(payload))
+	r, end, err := j.Append(kind, UserData, []byte(payload))
 	require.NoError(t, err)
 	return r, end
 }

@@ -28,7 +28,7 @@ func dirOf(route filesys.Route) filesys.Ino {
 // renameForConflict leaves a key to the outsider's version, and gives the disk's own version another name beside it.
 // It returns errRestart once it has.
 func (j *job) renameForConflict(ino filesys.Ino, key string, known *record.Known) error {
-	defer j.diskVisitor().Expire()
+	defer j.diskLoader().Expire()
 	return j.editAndRestart(func(t *filesys.Txn) error {
 		s, err := linkfs.StateOf(t.View, ino)
 		if err != nil {
@@ -57,7 +57,7 @@ func (j *job) renameForConflict(ino filesys.Ino, key string, known *record.Known
 
 // editAndRestart makes a change that sessions can see, and returns errRestart once it has.
 func (j *job) editAndRestart(operate func(*filesys.Txn) error) error {
-	if err := j.editAs(Change{Effect: Made}, operate); err != nil {
+	if err := j.editAs(Change{Effect: LocalChange}, operate); err != nil {
 		return err
 	}
 	return errRestart
@@ -115,7 +115,7 @@ var errPartlyGone = errs.New(errs.ErrStale,
 // copyIn copies the inode's remote bytes into the tree. If an outsider has taken those away, a file with no bytes of
 // its own is removed, since it was only the outsider's object under another name or mode.
 func (j *job) copyIn() error {
-	err := j.diskVisitor().copyInAll(j.ctx, j.ino)
+	err := j.diskLoader().copyInAll(j.ctx, j.ino)
 	if errors.Is(err, ErrGone) {
 		err = j.copyInFromOtherObjects()
 	}
@@ -170,11 +170,11 @@ func (j *job) copyInFromOtherObjects() error {
 			return nil
 		})
 		if err == nil && spare != nil {
-			err = j.diskVisitor().copyInFrom(j.ctx, j.ino, spare, 0, spare.GetSize())
+			err = j.diskLoader().copyInFrom(j.ctx, j.ino, spare, 0, spare.GetSize())
 		}
 		if err != nil && !errors.Is(err, ErrGone) {
 			return err
 		}
 	}
-	return j.diskVisitor().copyInAll(j.ctx, j.ino)
+	return j.diskLoader().copyInAll(j.ctx, j.ino)
 }

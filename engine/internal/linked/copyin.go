@@ -12,13 +12,13 @@ import (
 
 // This file copies objects' bytes into a tree.
 
-// TakeIn copies a file's remote bytes in a span. Once none is left, the file has no source.
-func (v *Visitor) TakeIn(ctx context.Context, ino filesys.Ino, from, to int64) error {
+// CopyIn copies a file's remote bytes in a span. Once none is left, the file has no source.
+func (v *Loader) CopyIn(ctx context.Context, ino filesys.Ino, from, to int64) error {
 	return v.copyInFrom(ctx, ino, nil, from, to)
 }
 
-// copyInFrom is like TakeIn, but reads from spare, another object that the file starts with, unless that is nil.
-func (v *Visitor) copyInFrom(ctx context.Context, ino filesys.Ino, spare *record.Plain, from, to int64) error {
+// copyInFrom is like CopyIn, but reads from spare, another object that the file starts with, unless that is nil.
+func (v *Loader) copyInFrom(ctx context.Context, ino filesys.Ino, spare *record.Plain, from, to int64) error {
 	tree, stream := v.tree(), &Stream{}
 	var buffer []byte
 	for {
@@ -62,12 +62,12 @@ func (v *Visitor) copyInFrom(ctx context.Context, ino filesys.Ino, spare *record
 	}
 }
 
-func (v *Visitor) hasSource(ino filesys.Ino, object *record.Plain) bool {
+func (v *Loader) hasSource(ino filesys.Ino, object *record.Plain) bool {
 	source, err := get(v.tree(), func(view filesys.View) (*record.Source, error) { return linkfs.Source(view, ino) })
 	return err != nil || linkfs.IDOf(source.GetObject()) == linkfs.IDOf(object)
 }
 
-func (v *Visitor) dropUnusedSource(ctx context.Context, ino filesys.Ino) error {
+func (v *Loader) dropUnusedSource(ctx context.Context, ino filesys.Ino) error {
 	return v.tree().Edit(ctx, Change{}, func(t *filesys.Txn) error {
 		source, next, err := linkfs.NextRemote(t.View, ino, 0)
 		if err != nil || source == nil || next.Remote {
@@ -81,13 +81,13 @@ func (v *Visitor) dropUnusedSource(ctx context.Context, ino filesys.Ino) error {
 	})
 }
 
-func (v *Visitor) copyInAll(ctx context.Context, ino filesys.Ino) error {
-	return v.TakeIn(ctx, ino, 0, filesys.MaxFileSize)
+func (v *Loader) copyInAll(ctx context.Context, ino filesys.Ino) error {
+	return v.CopyIn(ctx, ino, 0, filesys.MaxFileSize)
 }
 
 // BeforeWrite copies a small object into the tree. It fails only if the object has gone, since writes go on while the
 // bucket is down.
-func (v *Visitor) BeforeWrite(ctx context.Context, ino filesys.Ino) error {
+func (v *Loader) BeforeWrite(ctx context.Context, ino filesys.Ino) error {
 	source, _ := get(v.tree(), func(view filesys.View) (*record.Source, error) { return linkfs.Source(view, ino) })
 	l, object := v.link, source.GetObject()
 	if source == nil || object.GetSize() > l.sizes.CopyUp {
@@ -104,7 +104,7 @@ func (v *Visitor) BeforeWrite(ctx context.Context, ino filesys.Ino) error {
 
 // Materialize gives the tree all that it shows of the bucket. Whatever it is given has a higher inode number
 // than what it had, so one pass does.
-func (v *Visitor) Materialize(ctx context.Context) error {
+func (v *Loader) Materialize(ctx context.Context) error {
 	const batch = 16
 	for after := filesys.Ino(0); ; {
 		inodes, err := get(v.tree(), func(view filesys.View) ([]filesys.Ino, error) {
@@ -125,7 +125,7 @@ func (v *Visitor) Materialize(ctx context.Context) error {
 	}
 }
 
-func (v *Visitor) materialize(ctx context.Context, ino filesys.Ino) error {
+func (v *Loader) materialize(ctx context.Context, ino filesys.Ino) error {
 	s, err := get(v.tree(), func(view filesys.View) (linkfs.InodeState, error) { return linkfs.StateOf(view, ino) })
 	switch {
 	case err != nil || s.Source == nil || s.Links == 0 || s.Source.GetListed():

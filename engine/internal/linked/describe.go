@@ -28,7 +28,7 @@ func inParallel(n int, do func(i int) error) error {
 
 // describe gives an inode its attributes, which S3 leaves out of listings. If a program seems to be going through many
 // files, it describes the inode's neighbours too.
-func (v *Visitor) describe(ctx context.Context, ino filesys.Ino) error {
+func (v *Loader) describe(ctx context.Context, ino filesys.Ino) error {
 	inodes := []filesys.Ino{ino}
 	if v.misses.traits.near(ino) {
 		for other := range around(ino) {
@@ -43,7 +43,7 @@ func (v *Visitor) describe(ctx context.Context, ino filesys.Ino) error {
 }
 
 // describeAll describes several inodes at once. It returns each inode's failure, or an error that applies to them all.
-func (v *Visitor) describeAll(ctx context.Context, inodes []filesys.Ino) (failures []error, err error) {
+func (v *Loader) describeAll(ctx context.Context, inodes []filesys.Ino) (failures []error, err error) {
 	objects, found := make([]*record.Plain, len(inodes)), make([]linkfs.Found, len(inodes))
 	failures = make([]error, len(inodes))
 	if err := v.tree().Read(func(view filesys.View) (err error) {
@@ -60,7 +60,7 @@ func (v *Visitor) describeAll(ctx context.Context, inodes []filesys.Ino) (failur
 		}
 		return nil
 	})
-	return failures, v.tree().Edit(ctx, Change{Effect: Learnt}, func(t *filesys.Txn) (err error) {
+	return failures, v.tree().Edit(ctx, Change{Effect: Import}, func(t *filesys.Txn) (err error) {
 		for i := 0; i < len(inodes) && err == nil; i++ {
 			if objects[i] != nil && failures[i] == nil {
 				err = linkfs.CompleteAttrs(t, inodes[i], found[i])
@@ -71,7 +71,7 @@ func (v *Visitor) describeAll(ctx context.Context, inodes []filesys.Ino) (failur
 }
 
 // readAttrs finds the attributes of one version of an object. An object that has gone keeps the defaults.
-func (v *Visitor) readAttrs(ctx context.Context, o *record.Plain) (f linkfs.Found, err error) {
+func (v *Loader) readAttrs(ctx context.Context, o *record.Plain) (f linkfs.Found, err error) {
 	l, isFolder := v.link, linkfs.IsFolder(o.GetKey())
 	if isFolder {
 		o = l.folder(o.GetKey())
@@ -88,7 +88,7 @@ func (v *Visitor) readAttrs(ctx context.Context, o *record.Plain) (f linkfs.Foun
 		v.Expire()
 	}
 	if !v.live() { // The past is read after the bucket, since it is written before the bucket is.
-		held, err := get(l.host.Past(), func(view filesys.View) (*record.Plain, error) {
+		held, err := get(l.host.History(), func(view filesys.View) (*record.Plain, error) {
 			held, _, err := before(view, o.GetKey(), v.asOf)
 			return held, err
 		})

@@ -58,8 +58,8 @@ func (j *job) claim(dir filesys.Ino, key string) error {
 			return err
 		}
 	}
-	began := j.diskVisitor().beginCheck()
-	defer j.diskVisitor().listed(dir, began, 1, true)
+	began := j.diskLoader().beginCheck()
+	defer j.diskLoader().listed(dir, began, 1, true)
 	return j.edit(func(t *filesys.Txn) error { return j.recordClaim(t, dir, key, source != nil) })
 }
 
@@ -102,12 +102,12 @@ func (j *job) importAll(dir filesys.Ino) error {
 		return err
 	}
 	if s.Provisional {
-		err = j.diskVisitor().describe(j.ctx, dir)
+		err = j.diskLoader().describe(j.ctx, dir)
 	}
-	if err != nil || s.Source.GetListed() && j.diskVisitor().isFresh(dir) {
+	if err != nil || s.Source.GetListed() && j.diskLoader().isFresh(dir) {
 		return err
 	}
-	return j.diskVisitor().await(j.ctx, importRequest{filesys.NeedListing, dirent{dir: dir}, 0}, requestTimeout)
+	return j.diskLoader().await(j.ctx, importRequest{filesys.NeedListing, dirent{dir: dir}, 0}, requestTimeout)
 }
 
 // putDirectory gives a directory the folder of its present path, with a marker if it needs one.
@@ -214,7 +214,7 @@ func (j *job) putMarker(key string) error {
 // listAndRestart is for a directory that may only seem empty, since it has never been listed. It returns errRestart
 // once the directory has an entry, or is known to have none.
 func (j *job) listAndRestart() error {
-	if err := j.diskVisitor().list(j.ctx, j.ino, 1); err != nil {
+	if err := j.diskLoader().list(j.ctx, j.ino, 1); err != nil {
 		return err
 	}
 	s, err := j.stateOf(j.ino)

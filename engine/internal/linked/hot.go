@@ -9,7 +9,7 @@ import (
 // Objects of at most one block stay in memory once they have been read whole from the cache. Finding and opening a
 // chunk's file costs more than all the rest of such a read.
 
-// hotKey names one version of an object in Commons.hot.
+// hotKey names one version of an object in Shared.hot.
 type hotKey struct {
 	link     *Link
 	key, tag string
@@ -38,5 +38,5 @@ func (l *Link) readSmall(o *record.Plain, p []byte, offset int64) bool {
 	return true
 }
 
-// Rest frees the memory that only saves time.
-func (c *Commons) Rest() { c.hot.Trim(0) }
+// ReleaseMemory frees the memory that only saves time.
+func (c *Shared) ReleaseMemory() { c.hot.Trim(0) }

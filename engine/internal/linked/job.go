@@ -39,7 +39,7 @@ func (j *job) run() error {
 	for range tries {
 		s, err := j.stateOf(j.ino)
 		if err == nil && s.Provisional {
-			err = j.diskVisitor().await(j.ctx, importRequest{need: filesys.NeedAttrs, dirent: dirent{dir: j.ino}},
+			err = j.diskLoader().await(j.ctx, importRequest{need: filesys.NeedAttrs, dirent: dirent{dir: j.ino}},
 				requestTimeout)
 			if err == nil {
 				continue

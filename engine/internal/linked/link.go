@@ -1,4 +1,4 @@
-// Package linked is what passes between an existing bucket and the trees that show it. A Visitor gives one
+// Package linked is what passes between an existing bucket and the trees that show it. A Loader gives one
 // tree the names and bytes that it lacks. The Link reads objects through the cache, writes the linked disk's
 // changes back, and keeps what they replace for checkpoints and branches.
 //
@@ -27,7 +27,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// Tree is a disk, a checkpoint or a link's past, which is the history of what write-back has replaced. A function that
+// Tree is a disk, a checkpoint or a link's history, which is the history of what write-back has replaced. A function that
 // a Tree is given may run more than once.
 type Tree interface {
 	Read(func(filesys.View) error) error
@@ -46,12 +46,12 @@ type Effect int
 
 // The effects.
 const (
-	// Unseen is bookkeeping.
-	Unseen Effect = iota
-	// Learnt brings in what the bucket holds. It is durable when the edit returns.
-	Learnt
-	// Made is like a session's own change, and caches are told of it.
-	Made
+	// Bookkeeping is bookkeeping.
+	Bookkeeping Effect = iota
+	// Import brings in what the bucket holds. It is durable when the edit returns.
+	Import
+	// LocalChange is like a session's own change, and caches are told of it.
+	LocalChange
 )
 
 // Disk is the linked disk.
@@ -68,7 +68,7 @@ type Host interface {
 	filesys.Reader
 	// Open returns a client for the bucket. It makes no request.
 	Open() (backends.Origin, error)
-	Past() Tree
+	History() Tree
 	// Disk is nil once the linked disk has been removed.
 	Disk() Disk
 	// Ticks returns, in order, the AsOf of every other state that shows the bucket, and the link's clock.
@@ -90,8 +90,8 @@ type Sizes struct {
 // DefaultSizes are replaced only by tests.
 var DefaultSizes = Sizes{CopyUp: 8 << 20, Release: 64 << 20}
 
-// Commons is what all of an engine's links share.
-type Commons struct {
+// Shared is what all of an engine's links share.
+type Shared struct {
 	cache  *cache.Cache
 	hot    *lru.Cache[hotKey, []byte]
 	sizes  Sizes
@@ -104,16 +104,16 @@ type Commons struct {
 	work   sync.WaitGroup
 }
 
-// NewCommons takes the engine's whole memory budget, and the size of its cache.
-func NewCommons(c *cache.Cache, memory, cacheSize int64, sizes Sizes, now func() time.Time) *Commons {
-	return &Commons{
+// NewShared takes the engine's whole memory budget, and the size of its cache.
+func NewShared(c *cache.Cache, memory, cacheSize int64, sizes Sizes, now func() time.Time) *Shared {
+	return &Shared{
 		cache: c, hot: lru.New[hotKey, []byte](memory/64, nil), sizes: sizes,
 		window: min(memory/16, cacheSize/4), ahead: semaphore.NewWeighted(memory / 12), now: now,
 	}
 }
 
 // Go runs work in the background, and reports whether it could. Work must end with its link's context.
-func (c *Commons) Go(work func()) bool {
+func (c *Shared) Go(work func()) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.closed {
@@ -123,7 +123,7 @@ func (c *Commons) Go(work func()) bool {
 }
 
 // Close waits for all work.
-func (c *Commons) Close() {
+func (c *Shared) Close() {
 	c.mu.Lock()
 	c.closed = true
 	c.mu.Unlock()
@@ -132,7 +132,7 @@ func (c *Commons) Close() {
 
 // Link is one linked bucket. It is safe for concurrent use.
 type Link struct {
-	*Commons
+	*Shared
 	host     Host
 	settings *record.Link
 	name     string
@@ -148,13 +148,13 @@ type Link struct {
 	watches watches
 	skipped skipped
 
-	diskVisitor func() *Visitor
+	diskLoader func() *Loader
 }
 
 // New returns a Link, and makes no request. The Link lasts until it is closed, or ctx ends.
-func New(ctx context.Context, commons *Commons, host Host, info *record.Entry) *Link {
+func New(ctx context.Context, shared *Shared, host Host, info *record.Entry) *Link {
 	l := &Link{
-		Commons: commons, host: host, settings: info.GetLink(), name: info.GetName(), tenant: info.GetTenant(),
+		Shared: shared, host: host, settings: info.GetLink(), name: info.GetName(), tenant: info.GetTenant(),
 		created: info.GetCreatedUnixNano(),
 	}
 	l.ended, l.end = context.WithCancel(ctx)
@@ -166,7 +166,7 @@ func New(ctx context.Context, commons *Commons, host Host, info *record.Entry) *
 		},
 	})
 	l.writer.init()
-	l.diskVisitor = sync.OnceValue(func() *Visitor { return &Visitor{link: l} })
+	l.diskLoader = sync.OnceValue(func() *Loader { return &Loader{link: l} })
 	return l
 }
 

@@ -21,7 +21,7 @@ const (
 
 // merge brings one directory up to date with answers about its folder.
 type merge struct {
-	*Visitor
+	*Loader
 	ctx    context.Context
 	dir    filesys.Ino
 	folder string
@@ -29,7 +29,7 @@ type merge struct {
 }
 
 // beginMerge returns nil if the directory has no folder. Otherwise the caller must stop the merge's watch.
-func (v *Visitor) beginMerge(ctx context.Context, dir filesys.Ino) (*merge, error) {
+func (v *Loader) beginMerge(ctx context.Context, dir filesys.Ino) (*merge, error) {
 	source, err := get(v.tree(), func(view filesys.View) (*record.Source, error) { return linkfs.Source(view, dir) })
 	if source == nil {
 		return nil, err
@@ -38,7 +38,7 @@ func (v *Visitor) beginMerge(ctx context.Context, dir filesys.Ino) (*merge, erro
 }
 
 // list goes through a directory's folder, or with a limit that many pages of it.
-func (v *Visitor) list(ctx context.Context, dir filesys.Ino, limit int) error {
+func (v *Loader) list(ctx context.Context, dir filesys.Ino, limit int) error {
 	began := v.beginCheck()
 	m, err := v.beginMerge(ctx, dir)
 	if m == nil {
@@ -79,7 +79,7 @@ func (v *Visitor) list(ctx context.Context, dir filesys.Ino, limit int) error {
 }
 
 // probe looks for one name.
-func (v *Visitor) probe(ctx context.Context, at dirent) error {
+func (v *Loader) probe(ctx context.Context, at dirent) error {
 	began := v.beginCheck()
 	m, err := v.beginMerge(ctx, at.dir)
 	if m == nil {
@@ -186,7 +186,7 @@ func (m *merge) undo(found []linkfs.Found, more []string) ([]linkfs.Found, error
 	if m.live() {
 		return found, nil
 	}
-	return get(m.link.host.Past(), func(v filesys.View) (undone []linkfs.Found, err error) {
+	return get(m.link.host.History(), func(v filesys.View) (undone []linkfs.Found, err error) {
 		now := map[string]linkfs.Found{}
 		keys := slices.Clone(more)
 		for _, f := range found {
@@ -214,7 +214,7 @@ func (m *merge) undo(found []linkfs.Found, more []string) ([]linkfs.Found, error
 // addChanged adds what the linked disk has deleted or moved since, and a listing therefore lacks.
 func (m *merge) addChanged() error {
 	for after := ""; ; {
-		keys, err := get(m.link.host.Past(), func(v filesys.View) ([]string, error) {
+		keys, err := get(m.link.host.History(), func(v filesys.View) ([]string, error) {
 			return linkfs.ChangedIn(v, m.folder, after, pageSize)
 		})
 		if err != nil || len(keys) == 0 {
@@ -229,7 +229,7 @@ func (m *merge) addChanged() error {
 
 // edit imports changes into the directory, unless the directory no longer has the folder.
 func (m *merge) edit(change func(*linkfs.Importer) error, listed bool) error {
-	return m.tree().Edit(m.ctx, Change{Effect: Learnt}, func(t *filesys.Txn) error {
+	return m.tree().Edit(m.ctx, Change{Effect: Import}, func(t *filesys.Txn) error {
 		im, err := linkfs.NewImporter(t, m.dir, m.folder)
 		if im == nil {
 			return err

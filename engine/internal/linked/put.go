@@ -295,7 +295,7 @@ func (j *job) prepare(known *record.Known, current *backends.Entry, st stamp) er
 func (j *job) preserve(known *record.Known, current *backends.Entry) error {
 	object, owner := j.found(*current).Plain, filesys.Ino(known.GetInode())
 	var err error
-	if visitor := j.diskVisitor(); visitor.hasSource(owner, object) {
+	if visitor := j.diskLoader(); visitor.hasSource(owner, object) {
 		_, err = visitor.describeAll(j.ctx, []filesys.Ino{owner})
 		if err == nil {
 			err = visitor.copyInAll(j.ctx, owner)

@@ -52,7 +52,7 @@ type readOnlyHost struct {
 }
 
 func (h readOnlyHost) Open() (backends.Origin, error) { return h.bucket, nil }
-func (h readOnlyHost) Past() Tree                     { return emptyTree{} }
+func (h readOnlyHost) History() Tree                  { return emptyTree{} }
 
 type emptyTree struct{ Tree }
 
@@ -62,9 +62,9 @@ func (emptyTree) Read(read func(filesys.View) error) error {
 
 // linkTo returns a tenant's link to a bucket, with its cache in the given folder.
 func linkTo(t testing.TB, bucket backends.Origin, tenant uint64, folder string, cacheSize int64) *Link {
-	commons := NewCommons(cache.Open(vfs.Default, folder, cacheSize), 1<<30, cacheSize, DefaultSizes, time.Now)
-	t.Cleanup(commons.Close)
-	return New(t.Context(), commons, readOnlyHost{bucket: bucket}, &record.Entry{Name: "link", Tenant: tenant})
+	shared := NewShared(cache.Open(vfs.Default, folder, cacheSize), 1<<30, cacheSize, DefaultSizes, time.Now)
+	t.Cleanup(shared.Close)
+	return New(t.Context(), shared, readOnlyHost{bucket: bucket}, &record.Entry{Name: "link", Tenant: tenant})
 }
 
 func requireReads(t testing.TB, l *Link, stream *Stream, b *oneObject, offset, n int64) {
@@ -90,7 +90,7 @@ func fillCache(t *testing.T, b *oneObject) string {
 	folder := t.TempDir()
 	l := linkTo(t, b, 1, folder, 1<<30)
 	requireReads(t, l, nil, b, 0, b.object.GetSize())
-	l.Commons.Close()
+	l.Shared.Close()
 	b.reads.Store(0)
 	return folder
 }
@@ -164,6 +164,6 @@ func BenchmarkColdRead(b *testing.B) {
 			require.NoError(b, l.readInOrder(b.Context(), stream, bucket.object, p, offset))
 		}
 		l.Close()
-		l.Commons.Close()
+		l.Shared.Close()
 	}
 }

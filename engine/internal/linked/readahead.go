@@ -77,7 +77,7 @@ func (l *Link) prefetch(o *chunkedObject, first, n int64) (taken int64, ok bool)
 }
 
 // ReadRemote fills in the parts of p that filesys.ReadExtents leaves, from a file's source.
-func (v *Visitor) ReadRemote(
+func (v *Loader) ReadRemote(
 	ctx context.Context, s *Stream, ino filesys.Ino, object *record.Plain,
 	p []byte, offset int64, extents []filesys.Extent,
 ) error {
@@ -96,7 +96,7 @@ func (v *Visitor) ReadRemote(
 }
 
 // fetchAround starts to fetch the small files beside one.
-func (v *Visitor) fetchAround(ino filesys.Ino) {
+func (v *Loader) fetchAround(ino filesys.Ino) {
 	l := v.link
 	var objects []*record.Plain
 	_ = v.tree().Read(func(view filesys.View) error { // the reads themselves will meet any error

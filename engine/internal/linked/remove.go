@@ -20,7 +20,7 @@ func (j *job) remove(key string) error {
 	case filesys.Ino(known.GetInode()) != j.ino:
 		return errRestart
 	case current != nil && tagOf(current) != known.GetObject().GetTag():
-		defer j.diskVisitor().Expire()
+		defer j.diskLoader().Expire()
 		return j.edit(func(t *filesys.Txn) error {
 			j.forget(t, known)
 			if known.GetObject().GetTag() == "" { // The disk never had anything there.

@@ -15,7 +15,7 @@ const maxRepeats = 8
 // Run runs an operation on the tree. Whenever that fails with filesys.NotImported, Run imports what it lacks and runs
 // it again. The operation must use the guard for its reads, and hold no lock when it returns. Replay is set for an
 // operation that a client is repeating after a restart.
-func (v *Visitor) Run(ctx context.Context, replay bool, operate func(filesys.ImportGuard) error) error {
+func (v *Loader) Run(ctx context.Context, replay bool, operate func(filesys.ImportGuard) error) error {
 	visit := v.Begin()
 	visit.Replay = replay
 	var guard filesys.ImportGuard = linkfs.Guard{Freshness: visit}

@@ -13,19 +13,19 @@ import (
 
 const maxReported = 20
 
-// Problem is a key or a path, and what is wrong with it.
-type Problem struct{ Key, Why string }
+// SkippedKey is a key or a path, and what is wrong with it.
+type SkippedKey struct{ Key, Why string }
 
 // skipped is the latest keys that listings have left out.
 type skipped struct {
 	mu     sync.Mutex
-	latest []Problem
+	latest []SkippedKey
 }
 
 func (s *skipped) add(key, why string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if p := (Problem{key, why}); !slices.Contains(s.latest, p) {
+	if p := (SkippedKey{key, why}); !slices.Contains(s.latest, p) {
 		s.latest = append(s.latest[max(0, len(s.latest)-maxReported+1):], p)
 	}
 }
@@ -35,12 +35,12 @@ type Status struct {
 	// Pending counts the files and directories that have changed, and have yet to be dealt with.
 	Pending   int64
 	Conflicts []linkfs.Conflict
-	Skipped   []Problem
+	Skipped   []SkippedKey
 	Fault     error
 }
 
 // Status describes the link. Only for the linked disk does it go into write-back.
-func (v *Visitor) Status() (s Status, err error) {
+func (v *Loader) Status() (s Status, err error) {
 	l := v.link
 	l.skipped.mu.Lock()
 	s.Skipped = slices.Clone(l.skipped.latest)

@@ -64,7 +64,7 @@ func (w *Worker) run() {
 			pruned = time.Now()
 			err = w.host.Tidy(ctx)
 		}
-		busy = pending || w.link.IsUntidy() && !w.host.KeepsHistory()
+		busy = pending || w.link.NeedsPrune() && !w.host.KeepsHistory()
 		err = errors.Join(err, w.link.Fault())
 		if err != nil && !failing && ctx.Err() == nil {
 			w.host.ReportFailure(err)

@@ -15,12 +15,12 @@ import (
 const (
 	// MaxExtents is the most extents that one operation copies. It bounds the size of the operation's record.
 	MaxExtents = 1 << 18
-	// bulkyExtents is the most that an operation copies unless its View is Bulky.
-	bulkyExtents = 1 << 12
+	// fewExtents is the most that an operation copies unless its View is Bulky.
+	fewExtents = 1 << 12
 )
 
-// ErrBulky asks for an operation to be run again in a Bulky view.
-var ErrBulky = errors.New("the object has many extents")
+// ErrManyExtents asks for an operation to be run again in a Bulky view.
+var ErrManyExtents = errors.New("the object has many extents")
 
 // Payload is content that is already in the journal. Its owner must keep it alive until a tree points to it.
 type Payload struct {
@@ -33,8 +33,8 @@ func (v View) Gather(p *Payload, ino vfs.Ino, from, n int64) error {
 	if n == 0 {
 		return nil
 	}
-	limit := bulkyExtents
-	if v.Bulky {
+	limit := fewExtents
+	if v.AllowManyExtents {
 		limit = MaxExtents
 	}
 	shift := p.Size - from
@@ -56,8 +56,8 @@ func (v View) Gather(p *Payload, ino vfs.Ino, from, n int64) error {
 		return err
 	case len(p.Extents) <= limit:
 		return notImported
-	case !v.Bulky:
-		return ErrBulky
+	case !v.AllowManyExtents:
+		return ErrManyExtents
 	}
 	return errs.New(errs.ErrTooLarge, "an object that is copied, joined or kept as a version is in at most %d pieces; "+
 		"rewrite or remove it through a mount", MaxExtents)

@@ -46,9 +46,9 @@ func MarkImplied(t *filesys.Txn, dir vfs.Ino) {
 	t.Batch.Put(tree.Item{Key: fieldKey(dir, fieldImplied)})
 }
 
-// MadeUpETag returns an ETag for content that nobody has hashed. It has the shape of a multipart upload's, so that
+// SyntheticETag returns an ETag for content that nobody has hashed. It has the shape of a multipart upload's, so that
 // no client takes it for an MD5.
-func MadeUpETag(identity ...any) string {
+func SyntheticETag(identity ...any) string {
 	sum := sha256.Sum256(fmt.Appendln(nil, identity...))
 	return hex.EncodeToString(sum[:16]) + "-1"
 }
@@ -59,7 +59,7 @@ func defaultLabel(n *filesys.Inode) *record.Label {
 	if n.Size == 0 {
 		return &record.Label{Sums: &record.Sums{Etag: emptyMD5}}
 	}
-	return &record.Label{Sums: &record.Sums{Etag: MadeUpETag(n.Ino, n.Written)}}
+	return &record.Label{Sums: &record.Sums{Etag: SyntheticETag(n.Ino, n.Written)}}
 }
 
 func (s Sums) encode() *record.Sums {

@@ -20,8 +20,8 @@ import (
 // View reads a file system as a bucket.
 type View struct {
 	filesys.View
-	// Bulky allows operations on objects of many extents, which otherwise fail with ErrBulky.
-	Bulky bool
+	// AllowManyExtents allows operations on objects of many extents, which otherwise fail with ErrManyExtents.
+	AllowManyExtents bool
 
 	disk        uint64 // the disk whose Object Locks are in force here
 	versionedAt int64  // when the disk first kept versions, in Unix nanoseconds, or zero

@@ -55,7 +55,7 @@ func (c *Content) stagedBytes() int64 {
 func (c *Content) findExtents(bulky bool) error {
 	return c.file.Locate(func(v filesys.View, ino vfs.Ino) error {
 		var payload objectfs.Payload
-		if err := (objectfs.View{View: v, Bulky: bulky}).Gather(&payload, ino, c.offset, c.Size()); err != nil {
+		if err := (objectfs.View{View: v, AllowManyExtents: bulky}).Gather(&payload, ino, c.offset, c.Size()); err != nil {
 			return err
 		}
 		c.payload = payload

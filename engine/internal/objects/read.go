@@ -62,7 +62,7 @@ func (b Bucket) read(from Tree, read func(objectfs.View) error) error {
 func describeImage(in Tree, o *objectfs.Object) {
 	if image := in.Image(); image != nil {
 		o.Size, o.Modified = image.Size, time.Unix(0, image.Written)
-		o.Sums = objectfs.Sums{ETag: objectfs.MadeUpETag(image.Written)}
+		o.Sums = objectfs.Sums{ETag: objectfs.SyntheticETag(image.Written)}
 	}
 }
 

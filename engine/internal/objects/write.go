@@ -16,7 +16,7 @@ import (
 
 // Put stores an object. It replaces any file at its path, and makes the directories on the way.
 func (b Bucket) Put(object objectfs.NewObject, c *Content) (objectfs.Object, error) {
-	return change(b, journal.Ordinary, c, func(t *objectfs.Txn) (objectfs.Object, error) {
+	return change(b, journal.UserData, c, func(t *objectfs.Txn) (objectfs.Object, error) {
 		return t.PutObject(object, c.payload, c.stagedBytes())
 	})
 }
@@ -25,7 +25,7 @@ func (b Bucket) Put(object objectfs.NewObject, c *Content) (objectfs.Object, err
 func (b Bucket) Delete(d objectfs.Deletion) (objectfs.Object, error) {
 	priority := journal.Freeing
 	if d.Version == "" && b.disk.Info().GetVersioning() != record.Versioning_VERSIONING_OFF {
-		priority = journal.Adjusting // A delete marker frees nothing.
+		priority = journal.Metadata // A delete marker frees nothing.
 	}
 	return change(b, priority, nil, func(t *objectfs.Txn) (objectfs.Object, error) { return t.DeleteObject(d) })
 }
@@ -37,33 +37,33 @@ func (b Bucket) Unlink(name string) error {
 
 // SetTags replaces a version's tags.
 func (b Bucket) SetTags(ref Ref, tags []objectfs.Pair) (objectfs.Object, error) {
-	return change(b, journal.Adjusting, nil, func(t *objectfs.Txn) (objectfs.Object, error) {
+	return change(b, journal.Metadata, nil, func(t *objectfs.Txn) (objectfs.Object, error) {
 		return t.SetTags(ref.Key, ref.Version, tags)
 	})
 }
 
 // SetLock changes a version's lock. Bypass overrides a retention in governance mode.
 func (b Bucket) SetLock(ref Ref, bypass bool, set func(*objectfs.ObjectLock)) (objectfs.Object, error) {
-	return change(b, journal.Adjusting, nil, func(t *objectfs.Txn) (objectfs.Object, error) {
+	return change(b, journal.Metadata, nil, func(t *objectfs.Txn) (objectfs.Object, error) {
 		return t.SetLock(ref.Key, ref.Version, set, bypass)
 	})
 }
 
 // StartUpload begins an object that arrives in parts, and returns the upload's id.
 func (b Bucket) StartUpload(object objectfs.NewObject) (string, error) {
-	return change(b, journal.Ordinary, nil, func(t *objectfs.Txn) (string, error) { return t.StartUpload(object) })
+	return change(b, journal.UserData, nil, func(t *objectfs.Txn) (string, error) { return t.StartUpload(object) })
 }
 
 // PutPart adds a part to an upload, or replaces the one with its number.
 func (b Bucket) PutPart(key, id string, number int, sums objectfs.Sums, c *Content) (objectfs.Part, error) {
-	return change(b, journal.Ordinary, c, func(t *objectfs.Txn) (objectfs.Part, error) {
+	return change(b, journal.UserData, c, func(t *objectfs.Txn) (objectfs.Part, error) {
 		return t.PutPart(key, id, number, sums, c.payload, c.stagedBytes())
 	})
 }
 
 // CompleteUpload stores an upload's object, and copies none of its bytes.
 func (b Bucket) CompleteUpload(c objectfs.Completion) (objectfs.Object, error) {
-	return change(b, journal.Adjusting, nil, func(t *objectfs.Txn) (objectfs.Object, error) {
+	return change(b, journal.Metadata, nil, func(t *objectfs.Txn) (objectfs.Object, error) {
 		return t.CompleteUpload(c)
 	})
 }
@@ -96,7 +96,7 @@ const (
 // runs it again if it proves to be.
 func (b Bucket) edit(priority journal.Priority, c *Content, operate func(*objectfs.Txn) error) error {
 	err := b.editOnce(priority, c, false, operate)
-	if !errors.Is(err, objectfs.ErrBulky) {
+	if !errors.Is(err, objectfs.ErrManyExtents) {
 		return err
 	}
 	ctx := b.disk.Context()
@@ -113,7 +113,7 @@ func (b Bucket) edit(priority journal.Priority, c *Content, operate func(*object
 func (b Bucket) editOnce(priority journal.Priority, c *Content, bulky bool, operate func(*objectfs.Txn) error) error {
 	edit := func(fs *filesys.Txn) error {
 		t := objectfs.NewTxn(fs, b.disk.Info())
-		t.Bulky = bulky
+		t.AllowManyExtents = bulky
 		return operate(t)
 	}
 	switch {
@@ -158,7 +158,7 @@ func (b Bucket) editWithFile(priority journal.Priority, c *Content, bulky bool, 
 	}
 	admitWhile, admitAs := b.disk.Context(), priority
 	if c.staged { // The bytes were admitted as they arrived, and refusing them now would free no room.
-		admitWhile, admitAs = c.file.Context(), journal.Adjusting
+		admitWhile, admitAs = c.file.Context(), journal.Metadata
 	}
 	if err := b.disk.Admit(admitWhile, admitAs, 0); err != nil {
 		return err

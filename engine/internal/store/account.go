@@ -52,7 +52,7 @@ func (a *Account) ReadAt(p []byte, addr journal.Addr) error {
 
 // Put appends data, and returns where it is. Nothing refers to it until an op does.
 func (a *Account) Put(p []byte) (journal.Range, error) {
-	stored, _, err := a.store.journal.Append(journal.Data, journal.Ordinary, p)
+	stored, _, err := a.store.journal.Append(journal.Data, journal.UserData, p)
 	return a.countData(stored, err)
 }
 
@@ -73,7 +73,7 @@ func (a *Account) countData(stored journal.Range, err error) (journal.Range, err
 }
 
 func (a *Account) putNode(node []byte) (journal.Range, error) {
-	stored, _, err := a.store.journal.Append(journal.Data, journal.Upkeep, node)
+	stored, _, err := a.store.journal.Append(journal.Data, journal.Maintenance, node)
 	stored.Account = a.ID
 	return stored, err
 }

@@ -121,7 +121,7 @@ func (s *Store) appendCommit(commit *record.Commit) (journal.Position, error) {
 	if err != nil {
 		return journal.Position{}, err
 	}
-	_, end, err := s.journal.Append(journal.Commit, journal.Upkeep, appendNonce(payload))
+	_, end, err := s.journal.Append(journal.Commit, journal.Maintenance, appendNonce(payload))
 	if err != nil {
 		return journal.Position{}, err
 	}

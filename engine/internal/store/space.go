@@ -45,7 +45,7 @@ func (s *Store) awaitRoom(priority journal.Priority) error {
 		}
 		stalled := flush.stallError(s.opts.Now())
 		switch {
-		case priority != journal.Ordinary && local < limit+limit/4*int64(priority):
+		case priority != journal.UserData && local < limit+limit/4*int64(priority):
 			return nil
 		case (local-flush.sent >= limit/2 || local >= limit) && stalled == nil && !s.opts.Manual:
 			if err := s.awaitFlusher(flush); err != nil {

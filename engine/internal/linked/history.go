@@ -15,7 +15,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// This file writes and reads the link's past, so that write-back changes nothing that another state shows.
+// This file writes and reads the link's history, so that write-back changes nothing that another state shows.
 
 const pruneBatch = 512
 
@@ -26,7 +26,7 @@ func (l *Link) remember(ctx context.Context, key string, holds *record.Plain) er
 	if len(ticks) == 0 {
 		return nil
 	}
-	return l.host.Past().Edit(ctx, Change{}, func(t *filesys.Txn) error {
+	return l.host.History().Edit(ctx, Change{}, func(t *filesys.Txn) error {
 		for key, holds := key, holds; key != ""; key, holds = folderOf(key), l.folder(folderOf(key)) {
 			held, changed, err := before(t.View, key, ticks[len(ticks)-1])
 			if err != nil {
@@ -66,7 +66,7 @@ func needed(ticks []uint64, since, until uint64) bool {
 func (l *Link) editFate(
 	ctx context.Context, o *record.Plain, since uint64, change func(*filesys.Txn, *record.Fate),
 ) (fate *record.Fate, err error) {
-	err = l.host.Past().Edit(ctx, Change{}, func(t *filesys.Txn) (err error) {
+	err = l.host.History().Edit(ctx, Change{}, func(t *filesys.Txn) (err error) {
 		fate, err = linkfs.Fate(t.View, linkfs.IDOf(o))
 		if fate == nil {
 			fate = &record.Fate{Since: since}
@@ -90,7 +90,7 @@ func (l *Link) forward(
 	return fate.GetSince(), err
 }
 
-// keep copies an object's bytes into the link's past, if a state from a tick on may need them. The linked disk itself
+// keep copies an object's bytes into the link's history, if a state from a tick on may need them. The linked disk itself
 // must no longer need them.
 func (l *Link) keep(ctx context.Context, o *record.Plain, since uint64) error {
 	if ticks, clock := l.host.Ticks(); o.GetSize() == 0 || !needed(ticks, since, clock) {
@@ -98,7 +98,7 @@ func (l *Link) keep(ctx context.Context, o *record.Plain, since uint64) error {
 	}
 	l.writer.keeping.RLock()
 	defer l.writer.keeping.RUnlock()
-	past := l.host.Past()
+	history := l.host.History()
 	fate, err := l.editFate(ctx, o, since, func(t *filesys.Txn, fate *record.Fate) {
 		fate.Until = linkfs.Tick(t)
 		if fate.GetKept() == 0 {
@@ -109,13 +109,13 @@ func (l *Link) keep(ctx context.Context, o *record.Plain, since uint64) error {
 		return err
 	}
 	kept := filesys.Ino(fate.GetKept())
-	attr, err := get(past, func(v filesys.View) (filesys.Attr, error) { return v.Stat(kept) })
+	attr, err := get(history, func(v filesys.View) (filesys.Attr, error) { return v.Stat(kept) })
 	buffer, stream := make([]byte, min(chunkSize, o.GetSize())), &Stream{}
 	for offset := attr.Size; offset < o.GetSize() && err == nil; offset += chunkSize {
 		p := buffer[:min(chunkSize, o.GetSize()-offset)]
 		err = l.readInOrder(ctx, stream, o, p, offset)
 		if err == nil {
-			err = past.Edit(ctx, Change{Bytes: int64(len(p))}, func(t *filesys.Txn) error {
+			err = history.Edit(ctx, Change{Bytes: int64(len(p))}, func(t *filesys.Txn) error {
 				return linkfs.Keep(t, kept, offset, p)
 			})
 		}
@@ -133,7 +133,7 @@ type successorChain struct {
 }
 
 func (l *Link) successorChain(o *record.Plain) (successorChain, error) {
-	return get(l.host.Past(), func(v filesys.View) (chain successorChain, err error) {
+	return get(l.host.History(), func(v filesys.View) (chain successorChain, err error) {
 		seen := map[linkfs.ObjectID]bool{}
 		for next := o; next.GetTag() != "" && !seen[linkfs.IDOf(next)]; next = chain.last.GetSuccessor() {
 			seen[linkfs.IDOf(next)] = true
@@ -155,7 +155,7 @@ func (l *Link) download(ctx context.Context, o *record.Plain, p []byte, offset i
 			return err
 		}
 		if len(t.objects) == len(tried.objects) && proto.Equal(t.last, tried.last) {
-			l.diskVisitor().Expire()
+			l.diskLoader().Expire()
 			return ErrGone
 		}
 		if err := l.follow(ctx, t, p, offset); !errors.Is(err, backends.ErrCondition) {
@@ -169,7 +169,7 @@ func (l *Link) download(ctx context.Context, o *record.Plain, p []byte, offset i
 // has. It returns backends.ErrCondition if there is none.
 func (l *Link) follow(ctx context.Context, t successorChain, p []byte, offset int64) error {
 	if t.last.GetWhole() {
-		_, err := file{ctx: ctx, link: l, tree: l.host.Past(), ino: filesys.Ino(t.last.GetKept())}.ReadAt(p, offset)
+		_, err := file{ctx: ctx, link: l, tree: l.host.History(), ino: filesys.Ino(t.last.GetKept())}.ReadAt(p, offset)
 		if now, _ := l.successorChain(t.objects[0]); now.last.GetKept() != t.last.GetKept() {
 			// The copy was pruned, and read as zeros.
 			return backends.ErrCondition
@@ -197,11 +197,11 @@ func (l *Link) follow(ctx context.Context, t successorChain, p []byte, offset in
 	return l.bucket.read(ctx, plainOf(*current), offset, p)
 }
 
-// Untidy asks for the next Prune to look at everything, since a state has gone.
-func (l *Link) Untidy() { l.writer.needsPrune.Store(true) }
+// RequestPrune asks for the next Prune to look at everything, since a state has gone.
+func (l *Link) RequestPrune() { l.writer.needsPrune.Store(true) }
 
-// IsUntidy reports whether Prune has anything to look at.
-func (l *Link) IsUntidy() bool { return l.writer.needsPrune.Load() }
+// NeedsPrune reports whether Prune has anything to look at.
+func (l *Link) NeedsPrune() bool { return l.writer.needsPrune.Load() }
 
 // Prune drops whatever of the past no state needs any more.
 func (l *Link) Prune(ctx context.Context) error {
@@ -217,7 +217,7 @@ func (l *Link) Prune(ctx context.Context) error {
 		err = l.pruneFates(ctx)
 	}
 	if err != nil {
-		l.Untidy()
+		l.RequestPrune()
 	}
 	return err
 }
@@ -225,7 +225,7 @@ func (l *Link) Prune(ctx context.Context) error {
 func (l *Link) pruneBefores(ctx context.Context) (err error) {
 	for last, more := (linkfs.Before{}), true; more && err == nil; {
 		var all []linkfs.Before
-		err = l.host.Past().Edit(ctx, Change{}, func(t *filesys.Txn) (err error) {
+		err = l.host.History().Edit(ctx, Change{}, func(t *filesys.Txn) (err error) {
 			all, err = linkfs.BeforesAfter(t.View, last, pruneBatch)
 			ticks, _ := l.host.Ticks()
 			previous := last
@@ -251,12 +251,12 @@ func (l *Link) pruneBefores(ctx context.Context) (err error) {
 }
 
 func (l *Link) pruneFates(ctx context.Context) error {
-	past := l.host.Past()
+	history := l.host.History()
 	var id linkfs.ObjectID
 	for skip := false; ; skip = true {
 		var fate *record.Fate
 		after := id
-		err := past.Read(func(v filesys.View) (err error) {
+		err := history.Read(func(v filesys.View) (err error) {
 			id, fate, err = linkfs.NextFate(v, after, skip)
 			return err
 		})
@@ -266,10 +266,10 @@ func (l *Link) pruneFates(ctx context.Context) error {
 		if relies, err := l.diskRelies(id, fate); err != nil {
 			return err
 		} else if relies {
-			l.Untidy()
+			l.RequestPrune()
 			continue
 		}
-		if err := past.Edit(ctx, Change{}, func(t *filesys.Txn) error { return l.pruneFate(t, id, fate) }); err != nil {
+		if err := history.Edit(ctx, Change{}, func(t *filesys.Txn) error { return l.pruneFate(t, id, fate) }); err != nil {
 			return err
 		}
 	}

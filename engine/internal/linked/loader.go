@@ -20,9 +20,9 @@ const (
 	burstTime = 2 * time.Second
 )
 
-// Visitor gives one tree what it lacks of the bucket. A checkpoint or a branch keeps what it first finds, less the
+// Loader gives one tree what it lacks of the bucket. A checkpoint or a branch keeps what it first finds, less the
 // linked disk's own changes. The linked disk asks again once its answers are older than the link allows.
-type Visitor struct {
+type Loader struct {
 	link *Link
 	own  Tree   // nil for the linked disk
 	asOf uint64 // zero for the linked disk
@@ -55,17 +55,17 @@ type dirCheck struct {
 	probes int // the requests for single names since the last listing
 }
 
-// Visitor returns the Visitor for a tree whose entry has the given AsOf. The linked disk always gets the same one.
-func (l *Link) Visitor(t Tree, asOf uint64) *Visitor {
+// Loader returns the Loader for a tree whose entry has the given AsOf. The linked disk always gets the same one.
+func (l *Link) Loader(t Tree, asOf uint64) *Loader {
 	if asOf == 0 {
-		return l.diskVisitor()
+		return l.diskLoader()
 	}
-	return &Visitor{link: l, own: t, asOf: asOf}
+	return &Loader{link: l, own: t, asOf: asOf}
 }
 
-func (v *Visitor) live() bool { return v.own == nil }
+func (v *Loader) live() bool { return v.own == nil }
 
-func (v *Visitor) tree() Tree {
+func (v *Loader) tree() Tree {
 	if !v.live() {
 		return v.own
 	}
@@ -82,8 +82,8 @@ var errRemoved = errs.New(errs.ErrStale, "the linked disk was removed")
 func (removed) Read(func(filesys.View) error) error                          { return errRemoved }
 func (removed) Edit(context.Context, Change, func(*filesys.Txn) error) error { return errRemoved }
 
-// lock takes mu. It makes the tables on first use, since many Visitors are never used.
-func (v *Visitor) lock() {
+// lock takes mu. It makes the tables on first use, since many Loaders are never used.
+func (v *Loader) lock() {
 	v.mu.Lock()
 	if v.dirs == nil {
 		v.dirs, _ = simplelru.NewLRU[filesys.Ino, *dirCheck](maxChecks, nil)
@@ -93,7 +93,7 @@ func (v *Visitor) lock() {
 }
 
 // dir returns what is known of a directory's last listing. The caller holds mu.
-func (v *Visitor) dir(ino filesys.Ino) *dirCheck {
+func (v *Loader) dir(ino filesys.Ino) *dirCheck {
 	d, ok := v.dirs.Get(ino)
 	if !ok {
 		d = &dirCheck{}
@@ -102,21 +102,21 @@ func (v *Visitor) dir(ino filesys.Ino) *dirCheck {
 	return d
 }
 
-func (v *Visitor) beginCheck() check {
+func (v *Loader) beginCheck() check {
 	v.lock()
 	defer v.mu.Unlock()
 	return check{v.link.now(), v.generation}
 }
 
 // Expire has the linked disk ask again before it gives any answer.
-func (v *Visitor) Expire() {
+func (v *Loader) Expire() {
 	v.lock()
 	defer v.mu.Unlock()
 	v.generation++
 }
 
 // Refresh is Expire, and returns once no kernel has an older answer either. It fails if the bucket does.
-func (v *Visitor) Refresh(ctx context.Context) error {
+func (v *Loader) Refresh(ctx context.Context) error {
 	v.Expire()
 	cached := time.After(v.link.CacheTime())
 	if err := v.list(ctx, filesys.Root, 1); err != nil {
@@ -132,36 +132,36 @@ func (v *Visitor) Refresh(ctx context.Context) error {
 
 // fresh reports whether a check is younger, at a given time, than so many quarters of the link's refresh time. The
 // caller holds mu.
-func (v *Visitor) fresh(c check, at time.Time, quarters time.Duration) bool {
+func (v *Loader) fresh(c check, at time.Time, quarters time.Duration) bool {
 	return c.generation == v.generation && at.Sub(c.at) < v.link.Refresh()/4*quarters
 }
 
 // isFresh reports whether a directory's listing is as recent as the link demands.
-func (v *Visitor) isFresh(dir filesys.Ino) bool {
+func (v *Loader) isFresh(dir filesys.Ino) bool {
 	v.lock()
 	defer v.mu.Unlock()
 	return v.fresh(v.dir(dir).check, v.link.now(), 4)
 }
 
-// Visit is one operation's use of a Visitor. What was fresh when it began stays so, or it might never end.
-type Visit struct {
-	*Visitor
+// Operation is one operation's use of a Loader. What was fresh when it began stays so, or it might never end.
+type Operation struct {
+	*Loader
 	began time.Time
 	// Replay is set for a change that has met this very state before.
 	Replay bool
 	asked  map[dirent]bool
-	stale  bool // the bucket has failed this Visit once
-	again  bool // this Visit has started over once
+	stale  bool // the bucket has failed this Operation once
+	again  bool // this Operation has started over once
 	// answered is what Due was last told.
 	answered bool
 }
 
-// Begin starts a Visit.
-func (v *Visitor) Begin() *Visit { return &Visit{Visitor: v, began: v.link.now()} }
+// Begin starts an Operation.
+func (v *Loader) Begin() *Operation { return &Operation{Loader: v, began: v.link.now()} }
 
 // Due is part of linkfs.Freshness. A kernel may keep an answer for a quarter of what the link allows. In the quarter
 // before the rest runs out, a directory that is in use is listed in the background, so that nobody waits.
-func (v *Visit) Due(dir filesys.Ino, name string, answered bool) bool {
+func (v *Operation) Due(dir filesys.Ino, name string, answered bool) bool {
 	v.answered = answered
 	if v.Replay || answered && (!v.live() || v.stale) {
 		return false
@@ -200,10 +200,10 @@ func (v *Visit) Due(dir filesys.Ino, name string, answered bool) bool {
 }
 
 // Provide gets what an operation has failed for lack of.
-func (v *Visit) Provide(ctx context.Context, need filesys.NotImported) error {
+func (v *Operation) Provide(ctx context.Context, need filesys.NotImported) error {
 	switch need.Need {
 	case filesys.NeedBytes:
-		return v.TakeIn(ctx, need.Ino, need.From, need.To)
+		return v.CopyIn(ctx, need.Ino, need.From, need.To)
 	case filesys.NeedAttrs:
 		generation := v.beginCheck().generation
 		err := v.await(ctx, importRequest{need: need.Need, dirent: dirent{dir: need.Ino}}, v.link.bucket.timeout())
@@ -243,7 +243,7 @@ type pendingImport struct {
 }
 
 // start runs a request in the background, unless it is already running. The caller holds mu.
-func (v *Visitor) start(e importRequest) *pendingImport {
+func (v *Loader) start(e importRequest) *pendingImport {
 	if o := v.pending[e]; o != nil {
 		return o
 	}
@@ -262,7 +262,7 @@ func (v *Visitor) start(e importRequest) *pendingImport {
 	return o
 }
 
-func (v *Visitor) run(e importRequest) error {
+func (v *Loader) run(e importRequest) error {
 	switch ctx := v.link.ended; e.need {
 	case filesys.NeedAttrs:
 		return v.describe(ctx, e.dir)
@@ -274,7 +274,7 @@ func (v *Visitor) run(e importRequest) error {
 }
 
 // await runs a request, or joins one that began since the last Expire.
-func (v *Visitor) await(ctx context.Context, e importRequest, silence time.Duration) error {
+func (v *Loader) await(ctx context.Context, e importRequest, silence time.Duration) error {
 	for generation := v.beginCheck().generation; ; {
 		v.lock()
 		o := v.start(e)
@@ -289,7 +289,7 @@ func (v *Visitor) await(ctx context.Context, e importRequest, silence time.Durat
 }
 
 // listInBackground starts to list a directory's first page. The caller holds mu.
-func (v *Visitor) listInBackground(dir filesys.Ino) {
+func (v *Loader) listInBackground(dir filesys.Ino) {
 	v.start(importRequest{filesys.NeedListing, dirent{dir: dir}, 1})
 }
 
@@ -300,7 +300,7 @@ const (
 	maxProbedPages = 64
 )
 
-func (v *Visitor) importDirent(ctx context.Context, at dirent, silence time.Duration) error {
+func (v *Loader) importDirent(ctx context.Context, at dirent, silence time.Duration) error {
 	if at.name == "" {
 		v.misses.traits.walk()
 		return v.await(ctx, importRequest{filesys.NeedListing, at, 0}, silence)
@@ -325,7 +325,7 @@ func (v *Visitor) importDirent(ctx context.Context, at dirent, silence time.Dura
 
 // listed notes how many pages a listing took, and whether they were all. A huge one that outlasted what the link
 // allows stays good for as long again, or every use of it would start another.
-func (v *Visitor) listed(dir filesys.Ino, began check, pages int, whole bool) {
+func (v *Loader) listed(dir filesys.Ino, began check, pages int, whole bool) {
 	if took := v.link.now().Sub(began.at); pages > maxProbedPages && took > v.link.Refresh()/2 {
 		began.at = began.at.Add(2 * took)
 	}
@@ -340,7 +340,7 @@ func (v *Visitor) listed(dir filesys.Ino, began check, pages int, whole bool) {
 
 // refreshNeighbours lists other old directories in the background, more as more are waited for, so that
 // walking a tree again does not take a round trip for each.
-func (v *Visitor) refreshNeighbours(dir filesys.Ino) {
+func (v *Loader) refreshNeighbours(dir filesys.Ino) {
 	const pathDepth, most = 4, 64
 	n := v.misses.listings.count() - pathDepth
 	if n <= 0 {
