@@ -1,6 +1,6 @@
 version: "2"
 run:
-  build-tags: [disable_grpc_modules, e2e, fuzz, outside, soak]
+  build-tags: [disable_grpc_modules, e2e, fuzz, lockorder, outside, soak]
 linters:
   default: standard
   enable: [errorlint, misspell, nilerr, unconvert, unparam]

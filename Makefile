@@ -43,11 +43,11 @@ cluster: build ## Run three nodes on this machine, with their data in ./cluster.
 	@scripts/local-cluster bin/coppice cluster
 
 test: ## Run the tests that need neither root nor outside programs.
-	CGO_ENABLED=0 go test -tags $(LEAN),fuzz $(ARGS) ./...
+	CGO_ENABLED=0 go test -tags $(LEAN),fuzz,lockorder $(ARGS) ./...
 	CGO_ENABLED=1 go test -race -short -timeout 20m -tags $(LEAN) $(ARGS) $(RACY)
 
 race: ## Run all of those, in full, with the race detector.
-	CGO_ENABLED=1 go test -race -timeout 0 -tags $(LEAN),fuzz $(ARGS) ./...
+	CGO_ENABLED=1 go test -race -timeout 0 -tags $(LEAN),fuzz,lockorder $(ARGS) ./...
 
 lint: $(TOOLS)/python/bin/mypy
 	CGO_ENABLED=0 $(GOLANGCI_LINT) run
@@ -86,16 +86,16 @@ e2e-deps: ## Install those programs, on Debian for amd64. Some need micromamba.
 	npm install --prefix "$(TOOLS)/azurite" --no-audit --no-fund azurite@3.35.0
 
 soak: ## Run the model test on many seeds.
-	go test -timeout 0 -run TestRandomHistories ./engine -seeds $(SEEDS)
+	go test -timeout 0 -tags $(LEAN),lockorder -run TestRandomHistories ./engine -seeds $(SEEDS)
 
 cluster-soak: ## Run the cluster's simulation on many seeds.
-	go test -timeout 0 -tags $(LEAN) -run TestClusterHistories ./engine -cluster-seeds $(CLUSTER_SEEDS)
+	go test -timeout 0 -tags $(LEAN),lockorder -run TestClusterHistories ./engine -cluster-seeds $(CLUSTER_SEEDS)
 
 link-soak: ## Run the linked disk's model test on many seeds.
-	go test -timeout 0 -tags $(LEAN) -run OfALinkedDisk ./engine -link-seeds $(LINK_SEEDS)
+	go test -timeout 0 -tags $(LEAN),lockorder -run OfALinkedDisk ./engine -link-seeds $(LINK_SEEDS)
 
 merge-soak: ## Run the model tests of diff and merge on many seeds.
-	go test -timeout 0 -tags $(LEAN) -run 'Random.*Merges' ./engine -merge-seeds $(MERGE_SEEDS)
+	go test -timeout 0 -tags $(LEAN),lockorder -run 'Random.*Merges' ./engine -merge-seeds $(MERGE_SEEDS)
 
 system-soak: MORE_TAGS := ,soak
 system-soak: ARGS = -run TestSoak -timeout 0 -soak $(SOAK_TIME)
