@@ -2,22 +2,13 @@ package backends
 
 import (
 	"context"
-	"crypto/rand"
 	"errors"
 	"fmt"
 	"io"
 	"strings"
+
+	"github.com/coppicefs/coppice/internal/probekey"
 )
-
-const probePrefix = "coppice-probe-"
-
-// IsProbe reports whether a key is one that Probe writes. A crash may leave one behind.
-func IsProbe(key string) bool {
-	return strings.HasPrefix(key, probePrefix) && !strings.Contains(key, "/")
-}
-
-// NewProbeKey returns a key that nothing has yet, and for which IsProbe is true.
-func NewProbeKey() string { return probePrefix + rand.Text() }
 
 // Text returns a body for Put.
 func Text(s string) *io.SectionReader {
@@ -27,10 +18,10 @@ func Text(s string) *io.SectionReader {
 // Probe proves that a bucket can be listed, written, read and deleted from, and that it honours
 // conditions. A store that ignores them would let two owners overwrite each other.
 func Probe(ctx context.Context, b Bucket) (err error) {
-	if _, err := b.List(ctx, probePrefix, "", 1); err != nil {
+	if _, err := b.List(ctx, probekey.Prefix, "", 1); err != nil {
 		return fmt.Errorf("the bucket cannot be listed: %w", err)
 	}
-	key := NewProbeKey()
+	key := probekey.New()
 	first, err := b.Put(ctx, key, Text("first"), Condition{Absent: true})
 	if err != nil {
 		return fmt.Errorf("the bucket cannot be written: %w", err)

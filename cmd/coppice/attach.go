@@ -15,6 +15,7 @@ import (
 	"github.com/coppicefs/coppice/attach"
 	"github.com/coppicefs/coppice/client"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/host/kernel"
 	"github.com/coppicefs/coppice/internal/host/mountd"
 )
@@ -73,7 +74,7 @@ func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, f
 			info = held.Info()
 		}
 	}
-	if errors.Is(err, engine.ErrBusy) && strings.Contains(err.Error(), "exclusive use") {
+	if errors.Is(err, errs.ErrExclusive) {
 		return fmt.Errorf("%w; unmount or detach that first, or pass --force", err)
 	} else if err != nil {
 		return err

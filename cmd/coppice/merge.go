@@ -1,8 +1,8 @@
 package main
 
 import (
+	"errors"
 	"fmt"
-	"strings"
 
 	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
@@ -39,8 +39,8 @@ status is 1. A block disk can only fast-forward. Merging into a linked disk publ
 				return usagef("--base: %w", err)
 			}
 			response, err := a.client.Merge(cmd.Context(), request)
-			if err != nil && !strings.Contains(err.Error(), "fast-forward") {
-				return advise(err, connect.CodeOutOfRange, "name one with --base")
+			if lacksBase(err) {
+				return fmt.Errorf("%w; name one with --base", err)
 			} else if err != nil {
 				return err
 			} else if err := a.print(result.MergeOf(response), func(p page) { printMerge(p, request, response) }); err != nil {
@@ -83,4 +83,10 @@ func printMerge(p page, request *coppicev1.MergeRequest, r *coppicev1.MergeRespo
 	case request.GetDryRun() && (len(r.GetConflicts()) == 0 || winner != ""):
 		p.linef("Would merge %s into %s: %s.", source, disk, what)
 	}
+}
+
+// lacksBase reports whether the server refused a merge because it could not find the base.
+func lacksBase(err error) bool {
+	coded, ok := errors.AsType[*connect.Error](err)
+	return ok && coded.Meta().Get(coppicev1.NoBaseHeader) != ""
 }

@@ -17,7 +17,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
-	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/host/mountd"
 )
 
@@ -44,7 +44,7 @@ func (a *app) mountRemotely(ctx context.Context, spec *coppicev1.Mount, flags re
 			return leaveParent(filepath.Join(folder, "log"))
 		},
 	})
-	if errors.Is(err, engine.ErrBusy) && spec.GetExclusive() && strings.Contains(err.Error(), "exclusive use") {
+	if errors.Is(err, errs.ErrExclusive) && spec.GetExclusive() {
 		return fmt.Errorf("%w; unmount or detach that first, or pass --force", err)
 	}
 	return err

@@ -12,6 +12,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/probekey"
 )
 
 const (
@@ -161,7 +162,7 @@ func (m *merge) usable(entries []backends.Entry) (found []linkfs.Found) {
 	for _, e := range entries {
 		name, inside := strings.CutPrefix(e.Key, m.folder)
 		switch err := objectfs.CheckKey(e.Key); {
-		case name == "" || !inside || backends.IsProbe(e.Key):
+		case name == "" || !inside || probekey.Matches(e.Key):
 		case err != nil:
 			l.skipped.add(e.Key, err.Error())
 		case strings.Contains(strings.TrimSuffix(name, "/"), "/"):

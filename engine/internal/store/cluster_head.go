@@ -12,6 +12,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/replica"
 	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/internal/probekey"
 )
 
 // This file is what a cluster and its bucket are to each other.
@@ -133,7 +134,7 @@ func (s *Store) confirmBucket(ctx context.Context) error {
 	if s.member.bucketConfirmed.Load() {
 		return nil
 	}
-	key := backends.NewProbeKey()
+	key := probekey.New()
 	defer func() {
 		tidy, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpTimeout)
 		defer cancel()

@@ -35,14 +35,14 @@ type Deleted struct {
 func DeletedOf(r *coppicev1.ListDeletedResponse) Deleted {
 	return Deleted{
 		Disks: List(r.GetDisks(), func(d *coppicev1.DeletedDisk) DeletedDisk {
-			return DeletedDisk{DiskOf(d.GetDisk()), deletionOf(d.GetDeletion())}
+			return DeletedDisk{Disk: DiskOf(d.GetDisk()), Deletion: deletionOf(d.GetDeletion())}
 		}),
 		Checkpoints: List(r.GetCheckpoints(), func(c *coppicev1.DeletedCheckpoint) DeletedCheckpoint {
-			return DeletedCheckpoint{CheckpointOf(c.GetCheckpoint()), deletionOf(c.GetDeletion())}
+			return DeletedCheckpoint{Checkpoint: CheckpointOf(c.GetCheckpoint()), Deletion: deletionOf(c.GetDeletion())}
 		}),
 	}
 }
 
 func deletionOf(d *coppicev1.Deletion) Deletion {
-	return Deletion{d.GetId(), d.GetDeleted().AsTime(), d.GetRestorableUntil().AsTime()}
+	return Deletion{ID: d.GetId(), Deleted: d.GetDeleted().AsTime(), RestorableUntil: d.GetRestorableUntil().AsTime()}
 }

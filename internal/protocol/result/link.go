@@ -40,7 +40,12 @@ func linkOf(l *coppicev1.Link) *Link {
 	if l == nil {
 		return nil
 	}
-	return &Link{l.GetUrl(), l.GetRefresh().AsDuration().Seconds(), l.GetReadOnly(), l.GetPrivate()}
+	return &Link{
+		URL:            l.GetUrl(),
+		RefreshSeconds: l.GetRefresh().AsDuration().Seconds(),
+		ReadOnly:       l.GetReadOnly(),
+		Private:        l.GetPrivate(),
+	}
 }
 
 func linkStatusOf(l *coppicev1.Link) *LinkStatus {
@@ -50,8 +55,10 @@ func linkStatusOf(l *coppicev1.Link) *LinkStatus {
 	return &LinkStatus{
 		Link: *linkOf(l), Pending: l.GetPending(), Fault: l.GetFault(),
 		Conflicts: List(l.GetConflicts(), func(c *coppicev1.Conflict) Conflict {
-			return Conflict{string(c.GetPath()), string(c.GetKeptAs()), c.GetTime().AsTime()}
+			return Conflict{Path: string(c.GetPath()), KeptAs: string(c.GetKeptAs()), Time: c.GetTime().AsTime()}
 		}),
-		Skipped: List(l.GetSkipped(), func(s *coppicev1.SkippedKey) Skipped { return Skipped{string(s.GetKey()), s.GetWhy()} }),
+		Skipped: List(l.GetSkipped(), func(s *coppicev1.SkippedKey) Skipped {
+			return Skipped{Key: string(s.GetKey()), Why: s.GetWhy()}
+		}),
 	}
 }

@@ -85,12 +85,29 @@ func DisksOf(disks []*coppicev1.Disk) Disks { return Disks{List(disks, DiskOf)} 
 // DiskOf converts one.
 func DiskOf(d *coppicev1.Disk) Disk {
 	disk := Disk{
-		d.GetName(), d.GetKind(), d.GetCreated().AsTime(), d.GetSize(), d.GetUsed(), d.GetInodes(),
-		d.GetOrigin(), d.GetParent(), d.GetEdited(), d.GetCheckpoints(), d.GetLastGood(), append([]string{}, d.GetHolders()...), d.GetInBucket(),
-		labelsOf(d.GetLabels()), OptionalTime(d.GetExpires()), nil, linkOf(d.GetLink()),
+		Name:        d.GetName(),
+		Kind:        d.GetKind(),
+		Created:     d.GetCreated().AsTime(),
+		Size:        d.GetSize(),
+		Used:        d.GetUsed(),
+		Inodes:      d.GetInodes(),
+		Origin:      d.GetOrigin(),
+		Parent:      d.GetParent(),
+		Edited:      d.GetEdited(),
+		Checkpoints: d.GetCheckpoints(),
+		LastGood:    d.GetLastGood(),
+		Holders:     append([]string{}, d.GetHolders()...),
+		InBucket:    d.GetInBucket(),
+		Labels:      labelsOf(d.GetLabels()),
+		Expires:     OptionalTime(d.GetExpires()),
+		Link:        linkOf(d.GetLink()),
 	}
 	if s := d.GetSchedule(); s != nil {
-		disk.Schedule = &Schedule{s.GetEvery().AsDuration().Seconds(), s.GetKeep(), s.GetKeepFor().AsDuration().Seconds()}
+		disk.Schedule = &Schedule{
+			EverySeconds:   s.GetEvery().AsDuration().Seconds(),
+			Keep:           s.GetKeep(),
+			KeepForSeconds: s.GetKeepFor().AsDuration().Seconds(),
+		}
 	}
 	return disk
 }
@@ -116,9 +133,20 @@ type Checkpoint struct {
 // CheckpointOf converts one.
 func CheckpointOf(c *coppicev1.Checkpoint) Checkpoint {
 	return Checkpoint{
-		c.GetDisk() + "@" + c.GetName(), c.GetDisk(), c.GetName(), c.GetCreated().AsTime(), c.GetMessage(),
-		c.GetGood(), c.GetAutomatic(), c.GetParent(), c.GetUsed(), c.GetInBucket(), c.GetImage(), c.GetLinked(),
-		labelsOf(c.GetLabels()), OptionalTime(c.GetExpires()),
+		Ref:       c.GetDisk() + "@" + c.GetName(),
+		Disk:      c.GetDisk(),
+		Name:      c.GetName(),
+		Created:   c.GetCreated().AsTime(),
+		Message:   c.GetMessage(),
+		Good:      c.GetGood(),
+		Automatic: c.GetAutomatic(),
+		Parent:    c.GetParent(),
+		Used:      c.GetUsed(),
+		InBucket:  c.GetInBucket(),
+		Image:     c.GetImage(),
+		Linked:    c.GetLinked(),
+		Labels:    labelsOf(c.GetLabels()),
+		Expires:   OptionalTime(c.GetExpires()),
 	}
 }
 
@@ -130,7 +158,7 @@ type Saved struct {
 
 // SavedOf converts one.
 func SavedOf(r *coppicev1.CreateCheckpointResponse) Saved {
-	return Saved{CheckpointOf(r.GetCheckpoint()), r.GetUnchanged()}
+	return Saved{Checkpoint: CheckpointOf(r.GetCheckpoint()), Unchanged: r.GetUnchanged()}
 }
 
 // Rollback is the checkpoint that a disk returned to, and the one that holds what it was.
@@ -141,5 +169,5 @@ type Rollback struct {
 
 // RollbackOf converts one.
 func RollbackOf(r *coppicev1.RollbackResponse) Rollback {
-	return Rollback{CheckpointOf(r.GetTo()), CheckpointOf(r.GetSaved())}
+	return Rollback{To: CheckpointOf(r.GetTo()), Saved: CheckpointOf(r.GetSaved())}
 }

@@ -26,10 +26,18 @@ type Sandbox struct {
 func SandboxOf(s *coppicev1.Sandbox) Sandbox {
 	settings := s.GetSettings()
 	return Sandbox{
-		Name: s.GetName(), State: s.GetState(), Runtime: settings.GetRuntime(), CPUs: settings.GetCpus(), Memory: settings.GetMemory(),
-		IdleSeconds: settings.GetIdle().AsDuration().Seconds(), SessionLimitSeconds: settings.GetSessionLimit().AsDuration().Seconds(),
-		Created: s.GetCreated().AsTime(), Node: s.GetNode(), MachineDisk: s.GetMachineDisk(), Checkpoint: s.GetCheckpoint(),
-		Report: SandboxReportOf(s.GetReport()),
+		Name:                s.GetName(),
+		State:               s.GetState(),
+		Runtime:             settings.GetRuntime(),
+		CPUs:                settings.GetCpus(),
+		Memory:              settings.GetMemory(),
+		IdleSeconds:         settings.GetIdle().AsDuration().Seconds(),
+		SessionLimitSeconds: settings.GetSessionLimit().AsDuration().Seconds(),
+		Created:             s.GetCreated().AsTime(),
+		Node:                s.GetNode(),
+		MachineDisk:         s.GetMachineDisk(),
+		Checkpoint:          s.GetCheckpoint(),
+		Report:              SandboxReportOf(s.GetReport()),
 	}
 }
 
@@ -49,9 +57,15 @@ type SandboxReport struct {
 // SandboxReportOf converts a message.
 func SandboxReportOf(r *coppicev1.SandboxReport) SandboxReport {
 	return SandboxReport{
-		Event: r.GetEvent(), Detail: r.GetDetail(), Source: r.GetSource(), Files: r.GetFiles(), Processes: r.GetProcesses(),
-		Connections: r.GetConnections(), LaterWritesMayBeLost: r.GetLaterWritesMayBeLost(),
-		AsOf: OptionalTime(r.GetAsOf()), StartedAt: OptionalTime(r.GetStartedAt()),
+		Event:                r.GetEvent(),
+		Detail:               r.GetDetail(),
+		Source:               r.GetSource(),
+		Files:                r.GetFiles(),
+		Processes:            r.GetProcesses(),
+		Connections:          r.GetConnections(),
+		LaterWritesMayBeLost: r.GetLaterWritesMayBeLost(),
+		AsOf:                 OptionalTime(r.GetAsOf()),
+		StartedAt:            OptionalTime(r.GetStartedAt()),
 	}
 }
 
@@ -81,10 +95,18 @@ type EgressDecision struct {
 // EgressOf converts a message.
 func EgressOf(e *coppicev1.Egress) Egress {
 	return Egress{
-		Allow:   append([]string{}, e.GetAllow()...),
-		Secrets: List(e.GetSecrets(), func(s *coppicev1.Secret) Secret { return Secret{s.GetHost(), s.GetHeader(), s.GetMissing()} }),
+		Allow: append([]string{}, e.GetAllow()...),
+		Secrets: List(e.GetSecrets(), func(s *coppicev1.Secret) Secret {
+			return Secret{Host: s.GetHost(), Header: s.GetHeader(), Missing: s.GetMissing()}
+		}),
 		Decisions: List(e.GetDecisions(), func(d *coppicev1.EgressDecision) EgressDecision {
-			return EgressDecision{d.GetTime().AsTime(), d.GetTarget(), d.GetAllowed(), d.GetBrokered(), d.GetReason()}
+			return EgressDecision{
+				Time:     d.GetTime().AsTime(),
+				Target:   d.GetTarget(),
+				Allowed:  d.GetAllowed(),
+				Brokered: d.GetBrokered(),
+				Reason:   d.GetReason(),
+			}
 		}),
 	}
 }

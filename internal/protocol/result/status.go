@@ -23,8 +23,15 @@ type DiskStatus struct {
 func DiskStatusOf(r *coppicev1.GetDiskResponse) DiskStatus {
 	d, report := r.GetDisk(), r.GetReport()
 	return DiskStatus{
-		DiskOf(d), lastSessionOf(report.GetLastSession()), tallyOf(report.GetSinceGood()), TryOf(report.GetRunningTry()), TryOf(report.GetLastTry()),
-		List(d.GetSessions(), sessionOf), linkStatusOf(d.GetLink()), r.GetNbd(), r.GetFault(),
+		Disk:        DiskOf(d),
+		LastSession: lastSessionOf(report.GetLastSession()),
+		SinceGood:   tallyOf(report.GetSinceGood()),
+		RunningTry:  TryOf(report.GetRunningTry()),
+		LastTry:     TryOf(report.GetLastTry()),
+		Sessions:    List(d.GetSessions(), sessionOf),
+		Link:        linkStatusOf(d.GetLink()),
+		NBD:         r.GetNbd(),
+		Fault:       r.GetFault(),
 	}
 }
 
@@ -43,9 +50,15 @@ type LastSession struct {
 
 func lastSessionOf(s *coppicev1.LastSession) LastSession {
 	return LastSession{
-		s.GetEnded(), s.GetHolder(), OptionalTime(s.GetBeganAt()), OptionalTime(s.GetEndedAt()), OptionalTime(s.GetSurvivedUntil()),
-		s.GetLaterWritesMayBeLost(), List(s.GetOpenForWrite(), func(path []byte) string { return string(path) }), s.GetMoreOpenForWrite(),
-		TryOf(s.GetInterruptedTry()),
+		Ended:                s.GetEnded(),
+		Holder:               s.GetHolder(),
+		BeganAt:              OptionalTime(s.GetBeganAt()),
+		EndedAt:              OptionalTime(s.GetEndedAt()),
+		SurvivedUntil:        OptionalTime(s.GetSurvivedUntil()),
+		LaterWritesMayBeLost: s.GetLaterWritesMayBeLost(),
+		OpenForWrite:         List(s.GetOpenForWrite(), func(path []byte) string { return string(path) }),
+		MoreOpenForWrite:     s.GetMoreOpenForWrite(),
+		InterruptedTry:       TryOf(s.GetInterruptedTry()),
 	}
 }
 
@@ -63,7 +76,14 @@ func tallyOf(t *coppicev1.Tally) *Tally {
 	if t == nil {
 		return nil
 	}
-	return &Tally{t.GetAdded(), t.GetRemoved(), t.GetModified(), t.GetRenamed(), t.GetBytes(), t.GetPartial()}
+	return &Tally{
+		Added:    t.GetAdded(),
+		Removed:  t.GetRemoved(),
+		Modified: t.GetModified(),
+		Renamed:  t.GetRenamed(),
+		Bytes:    t.GetBytes(),
+		Partial:  t.GetPartial(),
+	}
 }
 
 // Try is one that is running or has ended.
@@ -84,8 +104,14 @@ func TryOf(t *coppicev1.Try) *Try {
 		return nil
 	}
 	return &Try{
-		t.GetCommand(), t.GetBeganAt().AsTime(), t.GetBefore(), t.GetOutcome(), t.GetDetail(), OptionalTime(t.GetEndedAt()),
-		t.GetRolledBack(), t.GetAfter(),
+		Command:    t.GetCommand(),
+		BeganAt:    t.GetBeganAt().AsTime(),
+		Before:     t.GetBefore(),
+		Outcome:    t.GetOutcome(),
+		Detail:     t.GetDetail(),
+		EndedAt:    OptionalTime(t.GetEndedAt()),
+		RolledBack: t.GetRolledBack(),
+		After:      t.GetAfter(),
 	}
 }
 
@@ -115,9 +141,23 @@ type Lock struct {
 func sessionOf(s *coppicev1.Session) Session {
 	locks := List(s.GetLocks(), func(l *coppicev1.Lock) Lock {
 		kind := map[bool]string{true: "flock", false: "fcntl"}[l.GetFlock()]
-		return Lock{string(l.GetPath()), l.GetInode(), kind, l.GetExclusive(), l.GetStart(), l.GetLength(), l.GetPid()}
+		return Lock{
+			Path:      string(l.GetPath()),
+			Inode:     l.GetInode(),
+			Kind:      kind,
+			Exclusive: l.GetExclusive(),
+			Start:     l.GetStart(),
+			Length:    l.GetLength(),
+			PID:       l.GetPid(),
+		}
 	})
 	return Session{
-		s.GetHolder(), s.GetReadOnly(), s.GetExclusive(), s.GetSilent() != nil, s.GetSilent().AsDuration().Seconds(), locks, int(s.GetLockCount()),
+		Holder:        s.GetHolder(),
+		ReadOnly:      s.GetReadOnly(),
+		Exclusive:     s.GetExclusive(),
+		Remote:        s.GetSilent() != nil,
+		SilentSeconds: s.GetSilent().AsDuration().Seconds(),
+		Locks:         locks,
+		LockCount:     int(s.GetLockCount()),
 	}
 }

@@ -24,13 +24,20 @@ func NewError(err error) *Error {
 		return nil
 	}
 	kind := slices.IndexFunc(kinds, func(kind error) bool { return errors.Is(err, kind) })
-	return &Error{Kind: uint32(kind + 1), Message: strings.ToValidUTF8(errs.Redact(err.Error()), "?")}
+	return &Error{
+		Kind:      uint32(kind + 1),
+		Message:   strings.ToValidUTF8(errs.Redact(err.Error()), "?"),
+		Exclusive: errors.Is(err, errs.ErrExclusive),
+	}
 }
 
 // Err is the inverse of NewError.
 func (e *Error) Err() error {
 	if e == nil {
 		return nil
+	}
+	if e.GetExclusive() {
+		return kinded{e.GetMessage(), errs.ErrExclusive}
 	}
 	if e.GetKind() == 0 || e.GetKind() > uint32(len(kinds)) {
 		return errors.New(e.GetMessage())

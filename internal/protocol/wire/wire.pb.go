@@ -964,9 +964,11 @@ func (x *Handle) GetEra() int64 {
 
 type Error struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
-	// The place of its kind in the list in errors.go, from 1. Zero is any other.
-	Kind          uint32 `protobuf:"varint,1,opt,name=kind,proto3" json:"kind,omitempty"`
-	Message       string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	// The position of the error's kind in the list in errors.go, from 1. Zero is any other kind.
+	Kind    uint32 `protobuf:"varint,1,opt,name=kind,proto3" json:"kind,omitempty"`
+	Message string `protobuf:"bytes,2,opt,name=message,proto3" json:"message,omitempty"`
+	// Set if the disk is busy because exclusive use allows only one writer.
+	Exclusive     bool `protobuf:"varint,3,opt,name=exclusive,proto3" json:"exclusive,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1013,6 +1015,13 @@ func (x *Error) GetMessage() string {
 		return x.Message
 	}
 	return ""
+}
+
+func (x *Error) GetExclusive() bool {
+	if x != nil {
+		return x.Exclusive
+	}
+	return false
 }
 
 type Time struct {
@@ -1668,10 +1677,11 @@ const file_internal_protocol_wire_wire_proto_rawDesc = "" +
 	"\x03ino\x18\x02 \x01(\x04R\x03ino\x12\x1a\n" +
 	"\bwritable\x18\x03 \x01(\bR\bwritable\x12(\n" +
 	"\x04born\x18\x04 \x01(\v2\x14.coppice.remote.TimeR\x04born\x12\x10\n" +
-	"\x03era\x18\x05 \x01(\x03R\x03era\"5\n" +
+	"\x03era\x18\x05 \x01(\x03R\x03era\"S\n" +
 	"\x05Error\x12\x12\n" +
 	"\x04kind\x18\x01 \x01(\rR\x04kind\x12\x18\n" +
-	"\amessage\x18\x02 \x01(\tR\amessage\"6\n" +
+	"\amessage\x18\x02 \x01(\tR\amessage\x12\x1c\n" +
+	"\texclusive\x18\x03 \x01(\bR\texclusive\"6\n" +
 	"\x04Time\x12\x18\n" +
 	"\aseconds\x18\x01 \x01(\x12R\aseconds\x12\x14\n" +
 	"\x05nanos\x18\x02 \x01(\rR\x05nanos\"\xee\x02\n" +

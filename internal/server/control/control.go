@@ -102,6 +102,9 @@ func withCode(err error) error {
 	if errors.Is(err, engine.ErrBucket) || errors.Is(err, engine.ErrTryRunning) {
 		coded.Meta().Set(coppicev1.FinalHeader, "1")
 	}
+	if errors.Is(err, engine.ErrNoBase) {
+		coded.Meta().Set(coppicev1.NoBaseHeader, "1")
+	}
 	return coded
 }
 
