@@ -13,14 +13,14 @@ import (
 // Batch describes the records from one seal to the next.
 type Batch struct {
 	Index, Term uint64
-	// PrevTerm is the term of the batch before. So one batch vouches for all that led to it.
+	// PrevTerm is the term of the previous batch. As in Raft, two logs that agree on one batch agree on all before it.
 	PrevTerm   uint64
 	Start, End int64
-	Ops        uint64 // op records before End
+	Ops        uint64 // the number of op records in the journal before End
 	// Note is set on a batch that changes the cluster's members.
 	Note      []byte
 	HasCommit bool
-	// RunID is set on the batch that opens a term. It tells that term from another of the same number.
+	// RunID is set on the batch that opens a term. It distinguishes two terms that have the same number.
 	RunID uint64
 }
 
@@ -29,7 +29,7 @@ func (b Batch) Follows(prev Batch) bool {
 	return b.Index == prev.Index+1 && b.PrevTerm == prev.Term && b.Start == prev.End
 }
 
-// next describes a batch of the given term that has just begun.
+// next returns the empty batch that follows b in the given term.
 func (b Batch) next(term uint64) Batch {
 	return Batch{Index: b.Index + 1, Term: term, PrevTerm: b.Term, Start: b.End, Ops: b.Ops}
 }
@@ -45,8 +45,8 @@ func (b *Batch) appendSeal(buf []byte, fileOffset int64, id ID) []byte {
 	return sealed
 }
 
-// Opening returns the batch with which a term begins, and its bytes. The run's id follows a mark that vouches for
-// nothing, so a reader that does not know of runs passes it by.
+// Opening returns the batch with which a term begins, and its bytes. The run's id is appended to a mark whose synced
+// offset is zero, so a reader that does not know of runs ignores it.
 func (c *Copy) Opening(prev Batch, term, runID uint64) (Batch, []byte) {
 	b := prev.next(term)
 	b.RunID = runID
@@ -61,16 +61,17 @@ func (c *Copy) Opening(prev Batch, term, runID uint64) (Batch, []byte) {
 
 // batcher gathers scanned records into batches.
 type batcher struct {
-	// emit is told whether every byte of the batch verified. If not, its Start is the last sound file offset.
+	// emit receives each batch, and whether all of its bytes verified. If they did not, the batch's Start is the last
+	// file offset that is known to be sound.
 	emit func(b Batch, sound bool) error
 
-	next   Batch
-	broken bool
+	next    Batch
+	damaged bool
 }
 
-func (g *batcher) take(f found) error {
+func (g *batcher) add(f scanned) error {
 	term := uint64(f.epoch.Number())
-	g.broken = g.broken || f.kind == gap || g.next.Term != 0 && g.next.Term != term
+	g.damaged = g.damaged || f.kind == gap || g.next.Term != 0 && g.next.Term != term
 	g.next.Term, g.next.HasCommit = term, g.next.HasCommit || f.kind == Commit
 	if f.kind == mark {
 		_, rest := cutUvarint(f.payload)
@@ -80,7 +81,7 @@ func (g *batcher) take(f found) error {
 	if f.kind != seal {
 		return nil
 	}
-	b, sound, rest := g.next, !g.broken, f.payload
+	b, sound, rest := g.next, !g.damaged, f.payload
 	for _, n := range [...]*uint64{&b.Ops, &b.Index, &b.PrevTerm} {
 		*n, rest = cutUvarint(rest)
 	}
@@ -88,12 +89,12 @@ func (g *batcher) take(f found) error {
 	if len(rest) > 0 {
 		b.Note = rest
 	}
-	g.next, g.broken = Batch{Start: f.end}, false
+	g.next, g.damaged = Batch{Start: f.end}, false
 	return g.emit(b, sound)
 }
 
-// Verify describes bytes that must be whole batches, each following the one before, and lie at start. If
-// some are damaged, it also returns those before.
+// Verify checks and describes the batches in bytes, which lie at the file offset start. They must be whole and
+// consecutive. If one is damaged, Verify returns the batches before it along with the error.
 func (c *Copy) Verify(bytes []byte, start int64) (batches []Batch, err error) {
 	g := batcher{next: Batch{Start: start}, emit: func(b Batch, sound bool) error {
 		if !sound || len(batches) > 0 && !b.Follows(batches[len(batches)-1]) {
@@ -102,8 +103,8 @@ func (c *Copy) Verify(bytes []byte, start int64) (batches []Batch, err error) {
 		batches = append(batches, b)
 		return nil
 	}}
-	s := scanner{id: c.opts.ID, emit: g.take}
-	err = s.runOver(bytes, start)
+	s := scanner{id: c.opts.ID, emit: g.add}
+	err = s.scanBytes(bytes, start)
 	if err == nil && (len(batches) == 0 || g.next.Start != start+int64(len(bytes))) {
 		err = c.files.damageAt(g.next.Start)
 	}
@@ -112,9 +113,9 @@ func (c *Copy) Verify(bytes []byte, start int64) (batches []Batch, err error) {
 
 // Replay passes on the ops and commits that end after a file offset, from verified batches that lie at start.
 func (c *Copy) Replay(bytes []byte, start, after int64, replay Replayer) error {
-	var records []found
-	var ops uint64 // those of records
-	s := scanner{id: c.opts.ID, emit: func(f found) error {
+	var records []scanned
+	var ops uint64 // the number of ops in records
+	s := scanner{id: c.opts.ID, emit: func(f scanned) error {
 		if f.kind == Op {
 			ops++
 		}
@@ -129,10 +130,10 @@ func (c *Copy) Replay(bytes []byte, start, after int64, replay Replayer) error {
 		records, ops = records[:0], 0
 		return err
 	}}
-	return s.runOver(bytes, start)
+	return s.scanBytes(bytes, start)
 }
 
-func replayRecords(records []found, ops uint64, after int64, replay Replayer) (err error) {
+func replayRecords(records []scanned, ops uint64, after int64, replay Replayer) (err error) {
 	for i := 0; i < len(records) && err == nil; i++ {
 		switch f := records[i]; {
 		case f.kind == Op:

@@ -6,22 +6,23 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Copy is one replica's journal files, which outlive its terms as leader. It stores batches, and unlike a
-// Journal it can take some back.
+// Copy is one replica's journal files, which outlive its terms as leader. It stores batches, and unlike a Journal it
+// can erase the latest ones.
 //
-// Write, Erase and Sync are for one goroutine. It must not use the first two while a Journal
-// leads. The rest are safe for concurrent use.
+// Only one goroutine may call Write, Erase and Sync, and it must not call Write or Erase while a Journal leads. The
+// other methods are safe for concurrent use.
 type Copy struct {
-	opts  Options
-	files *segments
-	space space
-	reach int64 // nothing that verifies lies past this
+	opts     Options
+	files    *segments
+	space    space
+	validEnd int64 // no fragment that verifies lies past this file offset
 }
 
-// OpenCopy opens the files in opts.Dir, which hold nothing before opts.Start. Scan and Resume come next.
+// OpenCopy opens the files in opts.Dir, which hold nothing before opts.Start. The caller must then call Scan and
+// Resume.
 func OpenCopy(opts Options) (*Copy, error) {
 	c := &Copy{opts: opts, files: newSegments(opts.FS, opts.Dir, opts.SegmentSize)}
-	first, _, err := c.files.extent(opts.Start)
+	first, _, err := c.files.bounds(opts.Start)
 	if err != nil {
 		return nil, errs.New(errs.ErrFailed, "list the journal: %w", err)
 	}
@@ -32,19 +33,19 @@ func OpenCopy(opts Options) (*Copy, error) {
 
 // Scan visits every batch from a file offset on whose seal verifies, and says whether the rest of it does too.
 func (c *Copy) Scan(from int64, visit func(b Batch, sound bool) error) error {
-	_, end, err := c.files.extent(from)
+	_, end, err := c.files.bounds(from)
 	if err != nil {
 		return errs.New(errs.ErrFailed, "list the journal: %w", err)
 	}
 	g := batcher{next: Batch{Start: from}, emit: visit}
-	s := scanner{files: c.files, id: c.opts.ID, emit: g.take}
-	err = s.run(from, end)
-	c.reach = max(c.reach, s.reach)
+	s := scanner{files: c.files, id: c.opts.ID, emit: g.add}
+	err = s.scanFiles(from, end)
+	c.validEnd = max(c.validEnd, s.validEnd)
 	return err
 }
 
-// Resume makes the bytes up to tail durable, of which those before synced are known to be, and erases
-// what a crash left after them.
+// Resume makes the bytes before writeOffset durable, and erases whatever a crash left after them. The bytes before
+// synced are known to be durable already.
 func (c *Copy) Resume(synced, writeOffset int64) error {
 	if err := c.files.rewrite(synced, writeOffset); err != nil {
 		return err
@@ -52,17 +53,18 @@ func (c *Copy) Resume(synced, writeOffset int64) error {
 	return c.Erase(writeOffset)
 }
 
-// Erase durably takes back everything from a file offset on. Otherwise a crash could join new batches to old ones.
+// Erase durably overwrites everything from a file offset on with zeros. Otherwise a crash could join new batches to old
+// ones.
 func (c *Copy) Erase(from int64) error {
 	c.space = space{allocated: from}
-	for fileOffset := from; fileOffset < c.reach; fileOffset += int64(len(zeros)) {
-		if err := c.files.writeAt(zeros[:min(int64(len(zeros)), c.reach-fileOffset)], fileOffset,
+	for fileOffset := from; fileOffset < c.validEnd; fileOffset += int64(len(zeros)) {
+		if err := c.files.writeAt(zeros[:min(int64(len(zeros)), c.validEnd-fileOffset)], fileOffset,
 			keepCached); err != nil {
 			return errs.New(errs.ErrFailed, "erase the journal's tail: %w", err)
 		}
 	}
 	err := c.files.syncer(math.MaxInt64)()
-	c.reach = from
+	c.validEnd = from
 	if err != nil {
 		return errs.New(errs.ErrFailed, "sync the journal: %w", err)
 	}
@@ -75,7 +77,7 @@ func (c *Copy) Write(bytes []byte, fileOffset int64) error {
 	if err := c.space.grow(c.files, end); err != nil {
 		return err
 	}
-	c.reach = max(c.reach, end)
+	c.validEnd = max(c.validEnd, end)
 	store := c.writeSmall
 	if len(bytes) >= smallSync {
 		store = c.writeBulk
@@ -90,11 +92,11 @@ func (c *Copy) writeSmall(bytes []byte, fileOffset, end int64) error {
 	if err := c.files.writeAt(bytes, fileOffset, keepCached); err != nil {
 		return err
 	}
-	return c.space.prewrite(c.files, end)
+	return c.space.zeroFill(c.files, end)
 }
 
-// writeBulk passes the host's cache by, since a follower serves no reads. The last block stays, for the next batch to
-// finish.
+// writeBulk bypasses the host's page cache, since a follower serves no reads. The last partial block stays cached,
+// because the next batch will complete it.
 func (c *Copy) writeBulk(bytes []byte, fileOffset, end int64) error {
 	whole := end - end%blockSize
 	if err := c.files.writeAt(bytes[:whole-fileOffset], fileOffset, bypassCache); err != nil {
@@ -108,7 +110,7 @@ func (c *Copy) Sync(end int64) error {
 	if err := c.files.syncer(end)(); err != nil {
 		return errs.New(errs.ErrFailed, "sync the journal: %w", err)
 	}
-	c.files.retire(end)
+	c.files.closeBefore(end)
 	return nil
 }
 
@@ -120,7 +122,7 @@ func (c *Copy) Read(p []byte, fileOffset int64) error {
 	return nil
 }
 
-// Mend durably puts verified batches in the file offset of damaged ones.
+// Mend durably overwrites damaged batches with verified ones.
 func (c *Copy) Mend(bytes []byte, fileOffset int64) error {
 	if err := c.files.patch(bytes, fileOffset); err != nil {
 		return errs.New(errs.ErrFailed, "repair the journal: %w", err)
@@ -131,17 +133,17 @@ func (c *Copy) Mend(bytes []byte, fileOffset int64) error {
 // Floor is the first file offset that the files hold.
 func (c *Copy) Floor() int64 { return c.files.floor.Load() }
 
-// Trim gives the host back the segments that lie wholly before a file offset.
+// Trim deletes the segments that lie wholly before a file offset.
 func (c *Copy) Trim(before int64) error { return c.files.trim(before) }
 
-// Skip lets go of everything before a file offset, from which the journal goes on.
+// Skip discards everything before a file offset, from which the journal then continues.
 func (c *Copy) Skip(to int64) error {
-	c.files.retire(to)
+	c.files.closeBefore(to)
 	c.files.floor.Store(to)
 	return c.files.trim(to)
 }
 
-// Reader returns a Journal that only reads, until it is told to Lead.
+// Reader returns a Journal that can only read until its Lead method is called.
 func (c *Copy) Reader(replicas Replicas) *Journal {
 	j := &Journal{opts: c.opts, files: c.files, replicas: replicas}
 	j.syncDone.L, j.failure = &j.mu, errs.New(errs.ErrUnavailable, "this node does not lead the cluster")
@@ -149,11 +151,11 @@ func (c *Copy) Reader(replicas Replicas) *Journal {
 	return j
 }
 
-// Depose stops a Journal that leads, and returns once it can write no more. Erase comes next.
+// Depose stops a Journal that leads, and returns once it can write no more. The caller must then call Erase.
 func (c *Copy) Depose(j *Journal, reason error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.failure, c.reach = reason, max(c.reach, j.writeOffset())
+	j.failure, c.validEnd = reason, max(c.validEnd, j.writeOffset())
 }
 
 // Close closes the files.

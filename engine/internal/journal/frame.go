@@ -36,7 +36,7 @@ const (
 	Data Kind = iota + 1
 	// Op is an operation to replay. Ops are numbered, so a lost one is always noticed.
 	Op
-	// Commit sums up the ops before some position. Losing one costs only time.
+	// Commit records the result of the ops before some position. If one is lost, recovery only replays more ops.
 	Commit
 	// mark says how far the journal had been synced when it was written.
 	mark
@@ -54,7 +54,7 @@ func padding(fileOffset int64) int64 {
 	return 0
 }
 
-// framedSize bounds the bytes that a payload of n bytes takes in the files.
+// framedSize returns an upper bound on the space that a payload of n bytes takes in the files.
 func framedSize(n int) int64 {
 	return int64(n + (n/blockCapacity+3)*headerSize)
 }
@@ -91,7 +91,7 @@ func appendRecord(buf []byte, fileOffset int64, epoch Epoch, kind Kind, payload 
 // fragment is a header and its payload, not yet verified.
 type fragment []byte
 
-// cutFragment returns the fragment that opens rest, or nil if its length is impossible.
+// cutFragment returns the fragment at the start of rest, or nil if its length is impossible.
 func cutFragment(rest []byte) fragment {
 	if len(rest) <= headerSize {
 		return nil
@@ -114,8 +114,8 @@ func (f fragment) intact(id ID, fileOffset int64) bool {
 	return binary.LittleEndian.Uint32(f) == checksum(id, fileOffset, f[4:])
 }
 
-// nextIntact returns the first fragment that verifies in the rest of a block, which lies at fileOffset,
-// and how far in it starts. It tries every byte, since a damaged length leads nowhere.
+// nextIntact returns the first fragment that verifies in rest, and its offset in rest, which is the remainder of a
+// block and lies at fileOffset. It tries every offset, since a damaged length cannot be followed.
 func nextIntact(id ID, rest []byte, fileOffset int64) (fragment, int) {
 	for at := range rest {
 		if f := cutFragment(rest[at:]); f != nil && (at == 0 || f.version() == frameVersion) &&

@@ -2,11 +2,11 @@ package journal
 
 import "github.com/coppicefs/coppice/internal/errs"
 
-// This file looks at journal files without changing them, to judge them against a bucket.
+// This file reads journal files without changing them, so that they can be compared with a bucket.
 
 // End returns the file offset past the last byte that the files hold.
 func (c *Copy) End() (int64, error) {
-	_, end, err := c.files.extent(c.opts.Start)
+	_, end, err := c.files.bounds(c.opts.Start)
 	if err != nil {
 		return 0, errs.New(errs.ErrFailed, "list the journal: %w", err)
 	}
@@ -23,13 +23,13 @@ func (c *Copy) LastOp() (int64, error) {
 	for reach := int64(scanChunk); ; reach *= 2 {
 		from := max(c.Floor(), (end-reach)/blockSize*blockSize)
 		var last int64
-		s := scanner{files: c.files, id: c.opts.ID, emit: func(f found) error {
+		s := scanner{files: c.files, id: c.opts.ID, emit: func(f scanned) error {
 			if f.kind == Op {
 				last = f.end
 			}
 			return nil
 		}}
-		if err := s.run(from, end); err != nil {
+		if err := s.scanFiles(from, end); err != nil {
 			return 0, err
 		}
 		if last > 0 || from == c.Floor() {

@@ -37,11 +37,11 @@ type Options struct {
 	Start int64
 	// LastEpoch is the highest epoch that any copy of the journal is known to have used. Open starts a higher one.
 	LastEpoch uint32
-	// Reserve is the host space held past the tail and closed to UserData appends.
+	// Reserve is how much host space is kept allocated past the tail. UserData appends may not use it.
 	Reserve int64
-	// MayGrow is asked before an UserData append takes more host space.
+	// MayGrow, if set, is called before a UserData append allocates more host space. Its error refuses the append.
 	MayGrow func() error
-	// OnSync is told how long each Sync took that had something to wait for.
+	// OnSync, if set, receives the duration of each Sync that had to wait.
 	OnSync func(time.Duration)
 }
 
@@ -51,9 +51,9 @@ type Priority uint8
 const (
 	// UserData appends are users' writes, which leave the whole reserve.
 	UserData Priority = iota
-	// Metadata appends change what is there, such as a name or a mode, and leave half.
+	// Metadata appends change something that exists, such as a name or a mode. They leave half of the reserve.
 	Metadata
-	// Maintenance appends are commits, which leave a quarter of it.
+	// Maintenance appends, such as commits, leave a quarter of the reserve.
 	Maintenance
 	// Freeing appends are deletes, which leave only room for marks.
 	Freeing
@@ -66,23 +66,23 @@ type Journal struct {
 	epoch    Epoch
 	began    int64    // the file offset at which Open started the epoch
 	replicas Replicas // nil on a single node
-	quorum   Quorum   // nil unless it leads
+	quorum   Quorum   // nil unless this node leads a cluster
 
-	written atomic.Int64 // the files hold everything before this
-	synced  atomic.Int64 // and everything before this is durable
+	written atomic.Int64 // the files hold every byte before this file offset
+	synced  atomic.Int64 // every byte before this file offset is durable
 
 	mu       sync.Mutex
 	syncDone sync.Cond
 	buffer
-	scratch  []byte
-	ops      uint64 // op records so far
-	recorded int64  // the end of the last record that is not a mark
-	space    space
-	syncing  bool
-	failure  error
-	refusal  error // why ops are refused for now
+	scratch       []byte
+	ops           uint64 // op records so far
+	lastRecordEnd int64  // the end of the last record that is not a mark
+	space         space
+	syncing       bool
+	failure       error
+	refusal       error // why ops are refused for now
 
-	sealed     Batch // the last, in a cluster
+	sealed     Batch // the last batch that was sealed, in a cluster
 	lastCommit int64 // the end of the last commit record
 }
 
@@ -92,12 +92,12 @@ func (j *Journal) Append(kind Kind, priority Priority, payload []byte) (Range, P
 	return j.append(kind, priority, payload, keepCached)
 }
 
-// AppendBulk adds ordinary data that should stay out of the host's page cache.
+// AppendBulk adds user data that should stay out of the host's page cache.
 func (j *Journal) AppendBulk(payload []byte) (Range, Position, error) {
 	return j.append(Data, UserData, payload, bypassCache)
 }
 
-func (j *Journal) append(kind Kind, priority Priority, payload []byte, how caching) (Range, Position, error) {
+func (j *Journal) append(kind Kind, priority Priority, payload []byte, policy cachePolicy) (Range, Position, error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if j.failure != nil {
@@ -110,32 +110,32 @@ func (j *Journal) append(kind Kind, priority Priority, payload []byte, how cachi
 		j.scratch = append(binary.AppendUvarint(j.scratch[:0], j.ops), payload...)
 		payload = j.scratch
 	}
-	if err := j.makeRoom(framedSize(len(payload)), priority); err != nil {
+	if err := j.reserveSpace(framedSize(len(payload)), priority); err != nil {
 		return Range{}, Position{}, err
 	}
 
 	var stored Range
 	j.buf, stored = appendRecord(j.buf, j.writeOffset(), j.epoch, kind, payload)
-	j.recorded = j.writeOffset()
+	j.lastRecordEnd = j.writeOffset()
 	switch kind {
 	case Op:
 		j.ops++
 	case Commit:
-		j.lastCommit = j.recorded
+		j.lastCommit = j.lastRecordEnd
 	}
 	end := j.position()
 	switch {
-	case j.quorum != nil && j.recorded-j.sealed.End >= batchSize:
+	case j.quorum != nil && j.lastRecordEnd-j.sealed.End >= batchSize:
 		j.seal(nil, false)
 	case j.quorum != nil && len(j.buf) >= bufferSize:
-		j.writeOut() // and kept, since it is about to be read for the others
+		j.flushBuffer() // The bytes stay cached, since they are about to be read for the followers.
 	case len(j.buf) >= bufferSize:
-		j.writeBehind(how)
+		j.writeInBackground(policy)
 	}
 	return stored, end, j.failure
 }
 
-// Position returns the file offset where the next record will go.
+// Position returns the position at which the next record will go.
 func (j *Journal) Position() Position {
 	j.mu.Lock()
 	defer j.mu.Unlock()
@@ -149,7 +149,7 @@ func (j *Journal) Err() error {
 	return j.failure
 }
 
-// Written is about where the next record will go, and takes no lock.
+// Written returns the file offset up to which the files are written, which may trail Position. It takes no lock.
 func (j *Journal) Written() int64 { return j.written.Load() }
 
 // Began returns the position at which Open started this journal's epoch. Its Ops is not set.
@@ -166,8 +166,8 @@ func (j *Journal) RefuseOps(reason error) {
 func (j *Journal) Stop(reason error) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.syncTo(j.recorded)
-	j.writeOut()
+	j.syncTo(j.lastRecordEnd)
+	j.flushBuffer()
 	j.failure = cmp.Or(j.failure, reason)
 }
 
@@ -179,7 +179,7 @@ func (j *Journal) Close() error {
 	for j.syncing {
 		j.syncDone.Wait()
 	}
-	j.awaitBehind()
+	j.awaitBackgroundWrite()
 	j.failure = errs.ErrClosed
 	if j.replicas == nil {
 		j.files.close()
@@ -191,8 +191,8 @@ func (j *Journal) position() Position {
 	return Position{Epoch: j.epoch, Byte: j.writeOffset(), Ops: j.ops}
 }
 
-// makeRoom allocates host space for n more bytes, and for the reserve that priority must leave.
-func (j *Journal) makeRoom(n int64, priority Priority) error {
+// reserveSpace allocates host space for n more bytes, and for the reserve that priority must leave.
+func (j *Journal) reserveSpace(n int64, priority Priority) error {
 	fraction := [...]int64{UserData: 1, Metadata: 2, Maintenance: 4, Freeing: 64}
 	need := j.writeOffset() + n + j.opts.Reserve/fraction[priority]
 	if need > j.space.allocated && priority == UserData && j.opts.MayGrow != nil {
@@ -206,7 +206,8 @@ func (j *Journal) makeRoom(n int64, priority Priority) error {
 func (j *Journal) fail(cause error) {
 	if j.failure == nil {
 		j.failure = errs.New(errs.ErrFailed,
-			"the journal takes no more writes, because the host failed one (%w); fix the host disk and restart", cause)
+			"the journal takes no more writes, because a write to the host disk failed (%w); "+
+				"fix the host disk and restart", cause)
 	}
 	if j.replicas != nil {
 		j.replicas.Fail(j.failure)

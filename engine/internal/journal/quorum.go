@@ -6,21 +6,21 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/address"
 )
 
-// batchSize is the size at which a batch is sent on its way though nobody has synced.
+// batchSize is the size at which a batch is sealed and proposed without waiting for a sync.
 const batchSize = 512 << 10
 
-// Replicas is the cluster, as any of its journals sees it.
+// Replicas is what any replica's journal needs from the cluster.
 type Replicas interface {
 	// Repair replaces the batch that holds a file offset with another replica's copy.
 	Repair(fileOffset int64) error
-	// Fail is told that the host has failed a write. It must not wait.
+	// Fail reports that a write to the host disk has failed. It must not block.
 	Fail(error)
 }
 
-// Quorum is the cluster, as the journal of one term as leader sees it.
+// Quorum is what a leader's journal needs from the cluster during one term.
 type Quorum interface {
-	// Propose is given each batch, in order, once the files hold it. It must not wait. It may leave
-	// work for Await, if it is told that a call follows at once.
+	// Propose receives each batch, in order, once the files hold it. It must not block. If awaited is set, a call of
+	// Await follows at once, and Propose may leave work to that call.
 	Propose(b Batch, awaited bool) error
 	// Await returns once a batch is durable, here and on a majority.
 	Await(index uint64) error
@@ -28,12 +28,13 @@ type Quorum interface {
 	Confirm() error
 }
 
-// Lead lets a journal from Copy.Reader write, in the term that the given batch opened. Only reads may run beside it.
+// Lead lets a journal from Copy.Reader write, in the term that the given batch opened. Only reads may run concurrently
+// with Lead.
 func (j *Journal) Lead(q Quorum, opening Batch) {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	j.quorum, j.failure, j.epoch, j.ops = q, nil, address.MakeEpoch(j.opts.ID, uint32(opening.Term)), opening.Ops
-	j.sealed, j.recorded, j.space.allocated = opening, opening.End, opening.End
+	j.sealed, j.lastRecordEnd, j.space.allocated = opening, opening.End, opening.End
 	j.bufStart = opening.End
 	j.written.Store(opening.End)
 	j.synced.Store(opening.End)
@@ -42,7 +43,8 @@ func (j *Journal) Lead(q Quorum, opening Batch) {
 // Replicated reports whether a sync waits for a majority of replicas.
 func (j *Journal) Replicated() bool { return j.replicas != nil }
 
-// Confirm returns once a majority has agreed, since the call, that this journal is still the one to write.
+// Confirm returns once a majority has agreed, since the call, that this node still leads. On a single server it returns
+// at once.
 func (j *Journal) Confirm() error {
 	if j.quorum == nil {
 		return nil
@@ -55,13 +57,13 @@ func (j *Journal) SyncNote(note []byte) error {
 	j.mu.Lock()
 	defer j.mu.Unlock()
 	if j.failure == nil {
-		if err := j.makeRoom(framedSize(len(note)), Freeing); err != nil {
+		if err := j.reserveSpace(framedSize(len(note)), Freeing); err != nil {
 			return err
 		}
 		j.seal(note, false)
-		j.recorded = j.sealed.End
+		j.lastRecordEnd = j.sealed.End
 	}
-	j.syncTo(j.recorded)
+	j.syncTo(j.lastRecordEnd)
 	return j.failure
 }
 
@@ -70,22 +72,22 @@ func (j *Journal) seal(note []byte, awaited bool) {
 	b := j.sealed.next(j.sealed.Term)
 	b.Ops, b.Note, b.HasCommit = j.ops, note, j.lastCommit > b.Start
 	j.buf = b.appendSeal(j.buf, j.writeOffset(), j.opts.ID)
-	j.writeOut()
+	j.flushBuffer()
 	if j.failure == nil {
 		j.sealed, j.failure = b, j.quorum.Propose(b, awaited)
 	}
 }
 
-// awaitQuorum is leadSync in a cluster.
+// awaitQuorum seals any open batch and waits until a majority has stored it. It is a cluster's form of syncLocally.
 func (j *Journal) awaitQuorum() {
-	if j.recorded > j.sealed.End {
+	if j.lastRecordEnd > j.sealed.End {
 		j.seal(nil, true)
 	}
 	if j.failure != nil {
 		return
 	}
 	b := j.sealed
-	err := j.unlocked(func() error { return j.quorum.Await(b.Index) })
+	err := j.waitUnlocked(func() error { return j.quorum.Await(b.Index) })
 	j.failure = cmp.Or(j.failure, err)
 	if err == nil {
 		j.synced.Store(b.End)

@@ -17,8 +17,8 @@ const bulkRead = 128 << 10
 
 var readBuffers = sync.Pool{New: func() any { return new(readBuffer) }}
 
-// ReadAt fills p with the bytes at addr, verified. Whoever reads much at a time keeps its own copy, or
-// wants none.
+// ReadAt fills p with the verified bytes at addr. A large read bypasses the host's page cache, since its caller either
+// caches the bytes itself or will not read them again.
 func (j *Journal) ReadAt(p []byte, addr Addr) error {
 	if len(p) >= bulkRead {
 		return j.ReadOnce(p, addr)
@@ -26,8 +26,8 @@ func (j *Journal) ReadAt(p []byte, addr Addr) error {
 	return j.read(p, addr, keepCached)
 }
 
-// TryReadAt is ReadAt, but a small read fails with ErrCold rather than wait for the host's disk, so that many can wait
-// at once.
+// TryReadAt is like ReadAt, but a small read fails with ErrCold if it would wait for the host's disk. The caller can
+// then repeat it on another goroutine, so that many reads wait at once.
 func (j *Journal) TryReadAt(p []byte, addr Addr) error {
 	if len(p) >= bulkRead {
 		return j.ReadOnce(p, addr)
@@ -35,10 +35,10 @@ func (j *Journal) TryReadAt(p []byte, addr Addr) error {
 	return j.read(p, addr, onlyIfCached)
 }
 
-// ReadOnce is ReadAt, but adds nothing to the host's page cache.
+// ReadOnce is like ReadAt, but adds nothing to the host's page cache.
 func (j *Journal) ReadOnce(p []byte, addr Addr) error { return j.read(p, addr, bypassCache) }
 
-func (j *Journal) read(p []byte, addr Addr, how caching) error {
+func (j *Journal) read(p []byte, addr Addr, policy cachePolicy) error {
 	if len(p) == 0 {
 		return nil
 	}
@@ -59,7 +59,7 @@ func (j *Journal) read(p []byte, addr Addr, how caching) error {
 	for len(p) > 0 {
 		start := address.ToFileOffset(addr.Offset) / blockSize * blockSize
 		blocks := buf[:min(int64(len(buf)), (end-start+blockSize-1)/blockSize*blockSize)]
-		if err := j.files.readAt(blocks, start, how); errors.Is(err, uncached.ErrWouldWait) {
+		if err := j.files.readAt(blocks, start, policy); errors.Is(err, uncached.ErrWouldWait) {
 			return errs.ErrCold
 		} else if err != nil {
 			return errs.New(errs.ErrFailed, "read the journal: %w", err)
@@ -94,12 +94,12 @@ func (j *Journal) unreadable(addr Addr) error {
 // payloadAt returns the bytes from addr to the end of its fragment, if that fragment verifies.
 func (j *Journal) payloadAt(block []byte, start int64, addr Addr) ([]byte, bool) {
 	want := int(address.ToFileOffset(addr.Offset) - start)
-	// The first pass trusts the lengths of the fragments before it. The second does not, so that
-	// damage to a neighbour costs nothing here.
-	for _, careful := range [...]bool{false, true} {
+	// The first pass trusts the lengths of the earlier fragments in the block. The second does not, so that a damaged
+	// neighbour cannot make this fragment unreadable.
+	for _, resync := range [...]bool{false, true} {
 		for at := 0; at+headerSize <= want; {
 			f, skipped := cutFragment(block[at:]), 0
-			if careful {
+			if resync {
 				f, skipped = nextIntact(j.opts.ID, block[at:], start+int64(at))
 			}
 			at += skipped
@@ -122,7 +122,7 @@ func (j *Journal) awaitWritten(end int64) error {
 	}
 	j.mu.Lock()
 	defer j.mu.Unlock()
-	j.writeOut()
+	j.flushBuffer()
 	if end <= j.written.Load() {
 		return nil
 	}

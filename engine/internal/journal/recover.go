@@ -9,22 +9,22 @@ import (
 
 // Replayer receives the records that recovery finds.
 type Replayer interface {
-	// Op is given an op and the number of ops before it.
+	// Op receives an op and the number of ops before it.
 	Op(number uint64, payload []byte) error
-	// Commit is given a commit record and the position after it.
+	// Commit receives a commit record and the position after it.
 	Commit(payload []byte, end Position) error
 }
 
 // Open recovers the journal in opts.Dir, which must exist, and starts a new epoch. It passes every
 // op and commit after from to replay. The caller vouches that the journal was durable up to known.
 //
-// Bytes that do not verify are a torn tail, and are cut, unless a later mark says that they had
-// been synced. Then they are damage, and stay in place: damaged data fails when it is read, and a
-// damaged op shows as a number that replay never hears.
+// Bytes that do not verify are a torn tail, and are cut, unless a later mark says that they had been synced. Then they
+// are damage, and stay in place: damaged data fails when it is read, and a damaged op shows as a gap in the numbers
+// that replay receives.
 func Open(opts Options, from, known Position, replay Replayer) (*Journal, error) {
 	j := &Journal{opts: opts, files: newSegments(opts.FS, opts.Dir, opts.SegmentSize)}
 	j.syncDone.L = &j.mu
-	if from.Byte < opts.Start { // what the last owner wrote after its last flush stayed with it
+	if from.Byte < opts.Start { // The previous owner's writes since its last flush are not in this directory.
 		from = Position{Epoch: max(from.Epoch, known.Epoch), Byte: opts.Start, Ops: from.Ops}
 		known = from
 	}
@@ -45,47 +45,46 @@ type recovery struct {
 	j      *Journal
 	replay Replayer
 
-	durable     int64   // everything before this had been synced
-	waiting     []found // a gap that may yet prove to be damage, and what follows it
-	writeOffset int64   // the end of the last accepted record
+	durable     int64     // every byte before this file offset had been synced
+	undecided   []scanned // a gap that may yet prove to be damage, and what follows it
+	writeOffset int64     // the end of the last accepted record
 	ops         uint64
 }
 
-// scan returns the latest epoch that wrote anything.
+// scan replays the records from a position on, and returns the latest epoch that may have written anything.
 func (r *recovery) scan(from, known Position) (Epoch, error) {
 	files := r.j.files
-	floor, end, err := files.extent(r.j.opts.Start)
+	floor, end, err := files.bounds(r.j.opts.Start)
 	switch {
 	case err != nil:
 		return 0, errs.New(errs.ErrFailed, "list the journal: %w", err)
 	case end < known.Byte:
-		return 0, errs.New(errs.ErrDamaged, "the journal ends before %s, which had been synced; restore the "+
-			"missing files",
-			files.describe(known.Byte))
+		return 0, errs.New(errs.ErrDamaged,
+			"the journal ends before %s, which had been synced; restore the missing files", files.describe(known.Byte))
 	}
 	files.first = floor - floor%files.size
 	files.floor.Store(max(floor, r.j.opts.Start))
 	s := scanner{files: files, id: r.j.opts.ID, emit: r.consider, epoch: from.Epoch}
-	if err := s.run(from.Byte, end); err != nil {
+	if err := s.scanFiles(from.Byte, end); err != nil {
 		return 0, err
 	}
 	r.writeOffset, r.ops = max(r.writeOffset, known.Byte), max(r.ops, known.Ops)
 	return max(s.epoch, known.Epoch, address.MakeEpoch(r.j.opts.ID, r.j.opts.LastEpoch)), nil
 }
 
-func (r *recovery) consider(f found) error {
+func (r *recovery) consider(f scanned) error {
 	if f.kind == mark {
 		_, rest := cutUvarint(f.payload)
 		synced, _ := cutUvarint(rest)
 		r.durable = max(r.durable, int64(synced))
 	}
-	r.waiting = append(r.waiting, f)
-	for len(r.waiting) > 0 {
-		next := r.waiting[0]
+	r.undecided = append(r.undecided, f)
+	for len(r.undecided) > 0 {
+		next := r.undecided[0]
 		if next.kind == gap && next.end > r.durable {
 			break
 		}
-		r.waiting = r.waiting[1:]
+		r.undecided = r.undecided[1:]
 		if err := r.accept(next); err != nil {
 			return err
 		}
@@ -93,7 +92,7 @@ func (r *recovery) consider(f found) error {
 	return nil
 }
 
-func (r *recovery) accept(f found) error {
+func (r *recovery) accept(f scanned) error {
 	var err error
 	switch f.kind {
 	case Op:
@@ -133,12 +132,12 @@ func (j *Journal) startEpoch(epoch Epoch, durable, writeOffset int64, ops uint64
 	j.written.Store(writeOffset)
 	j.synced.Store(writeOffset)
 	j.appendMark()
-	j.leadSync()
+	j.syncLocally()
 	return j.failure
 }
 
-// rewrite is for bytes that may be in the host's cache alone. After a failed fdatasync they are even
-// marked clean there, so only writing them again makes the next one cover them.
+// rewrite reads and writes again the bytes that may be only in the host's page cache. A failed fdatasync leaves such
+// pages marked clean, so the next fdatasync covers them only if they are written again.
 func (s *segments) rewrite(from, to int64) error {
 	chunk := make([]byte, max(0, min(scanChunk, to-from)))
 	for fileOffset := from; fileOffset < to; fileOffset += scanChunk {

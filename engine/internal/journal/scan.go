@@ -4,11 +4,11 @@ import "github.com/coppicefs/coppice/internal/errs"
 
 const scanChunk = 256 * blockSize
 
-// gap is the kind of what does not verify. It is never stored.
+// gap is the Kind that a scanner gives to bytes that do not verify. It is never stored.
 const gap Kind = 0xff
 
-// found is a whole record, or a gap where bytes did not verify.
-type found struct {
+// scanned is a whole record, or a gap where bytes did not verify.
+type scanned struct {
 	kind    Kind
 	payload []byte
 	end     int64
@@ -19,15 +19,15 @@ type found struct {
 type scanner struct {
 	files *segments
 	id    ID
-	emit  func(found) error
+	emit  func(scanned) error
 
-	epoch   Epoch // the latest seen; fragments of earlier ones are left over from a cut tail
-	partial *found
-	reach   int64 // the end of the last fragment that verified, of any epoch
+	epoch    Epoch // the latest epoch so far; fragments of earlier ones are left over from a torn tail
+	partial  *scanned
+	validEnd int64 // the end of the last fragment that verified, of any epoch
 }
 
-// run scans from place, which is a boundary between records, to end.
-func (s *scanner) run(fileOffset, end int64) error {
+// scanFiles scans from fileOffset, which must be a boundary between records, to end.
+func (s *scanner) scanFiles(fileOffset, end int64) error {
 	chunk := make([]byte, scanChunk)
 	for fileOffset < end {
 		start := fileOffset - fileOffset%blockSize
@@ -35,7 +35,7 @@ func (s *scanner) run(fileOffset, end int64) error {
 			return errs.New(errs.ErrFailed, "read the journal: %w", err)
 		}
 		n := min(scanChunk, (end-start+blockSize-1)/blockSize*blockSize)
-		if err := s.runOver(chunk[fileOffset-start:n], fileOffset); err != nil {
+		if err := s.scanBytes(chunk[fileOffset-start:n], fileOffset); err != nil {
 			return err
 		}
 		fileOffset = start + n
@@ -43,8 +43,8 @@ func (s *scanner) run(fileOffset, end int64) error {
 	return nil
 }
 
-// runOver scans bytes that lie at a file offset.
-func (s *scanner) runOver(bytes []byte, fileOffset int64) error {
+// scanBytes scans bytes that lie at a file offset.
+func (s *scanner) scanBytes(bytes []byte, fileOffset int64) error {
 	for len(bytes) > 0 {
 		n := min(int64(len(bytes)), blockSize-fileOffset%blockSize)
 		if err := s.scanBlock(bytes[:n], fileOffset); err != nil {
@@ -64,7 +64,7 @@ func (s *scanner) scanBlock(rest []byte, fileOffset int64) error {
 			}
 		}
 		fileOffset += int64(skipped)
-		if err := s.take(f, fileOffset); err != nil {
+		if err := s.addFragment(f, fileOffset); err != nil {
 			return err
 		}
 		rest, fileOffset = rest[skipped+len(f):], fileOffset+int64(len(f))
@@ -74,20 +74,20 @@ func (s *scanner) scanBlock(rest []byte, fileOffset int64) error {
 
 func (s *scanner) gap(fileOffset int64) error {
 	s.partial = nil
-	return s.emit(found{kind: gap, end: fileOffset + 1})
+	return s.emit(scanned{kind: gap, end: fileOffset + 1})
 }
 
-func (s *scanner) take(f fragment, fileOffset int64) error {
+func (s *scanner) addFragment(f fragment, fileOffset int64) error {
 	if err := errs.Version("a journal record", f.version(), frameVersion); err != nil {
 		return err
 	}
-	s.reach = fileOffset + int64(len(f))
+	s.validEnd = fileOffset + int64(len(f))
 	if f.epoch(s.id) < s.epoch {
 		return s.gap(fileOffset)
 	}
 	s.epoch = f.epoch(s.id)
 	if f.first() {
-		s.partial = &found{kind: f.kind(), epoch: s.epoch}
+		s.partial = &scanned{kind: f.kind(), epoch: s.epoch}
 	}
 	record := s.partial
 	if record == nil || record.epoch != s.epoch {

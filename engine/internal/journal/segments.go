@@ -35,7 +35,7 @@ type segments struct {
 	first  int64 // the start of the first file
 
 	writingMu sync.Mutex
-	writing   map[int64]vfs.File // by first byte: from the synced point to the allocated end
+	writing   map[int64]vfs.File // keyed by first byte; covers the synced point to the allocated end
 	created   bool               // a file was opened since the directory was last synced
 
 	mu      sync.Mutex
@@ -45,12 +45,12 @@ type segments struct {
 // sharedFile stays open until the cache and every reader have let go of it.
 type sharedFile struct {
 	vfs.File
-	holders atomic.Int32
+	refs atomic.Int32
 }
 
 func (f *sharedFile) release() {
-	if f.holders.Add(-1) == 0 {
-		_ = f.Close() // read-only: nothing to lose
+	if f.refs.Add(-1) == 0 {
+		_ = f.Close() // The file is read-only, so closing it can lose nothing.
 	}
 }
 
@@ -78,7 +78,7 @@ func (s *segments) describe(fileOffset int64) string {
 	return fmt.Sprintf("byte %d of %s", fileOffset%s.size, s.path(fileOffset-fileOffset%s.size))
 }
 
-// damageAt explains bytes that do not verify.
+// damageAt returns the error for bytes that do not verify.
 func (s *segments) damageAt(fileOffset int64) error {
 	path := s.path(fileOffset - fileOffset%s.size)
 	if _, err := s.fs.Stat(path); errors.Is(err, fs.ErrNotExist) {
@@ -87,8 +87,8 @@ func (s *segments) damageAt(fileOffset int64) error {
 	return errs.New(errs.ErrDamaged, "bad checksum near %s", s.describe(fileOffset))
 }
 
-// each calls visit for every segment's part of the n bytes at fileOffset. The part starts at offset
-// within the segment, and is the bytes from lo to hi of the n.
+// each calls visit for every segment that holds some of the n bytes at fileOffset. The segment begins at the file
+// offset start, and holds bytes lo to hi of the n at offset within its file.
 func (s *segments) each(fileOffset, n int64, visit func(start, offset, lo, hi int64) error) error {
 	for lo := int64(0); lo < n; {
 		offset := (fileOffset + lo) % s.size
@@ -101,18 +101,18 @@ func (s *segments) each(fileOffset, n int64, visit func(start, offset, lo, hi in
 	return nil
 }
 
-// extent returns the first file offset that a segment holds, and the file offset past the last. Both are empty
-// if there is no segment.
-func (s *segments) extent(empty int64) (first, end int64, err error) {
+// bounds returns the first file offset that a segment holds, and the file offset past the last. If there is no segment,
+// both results are ifEmpty.
+func (s *segments) bounds(ifEmpty int64) (first, end int64, err error) {
 	names, err := s.fs.List(s.dir)
 	if err != nil {
 		return 0, 0, err
 	}
-	first, end = math.MaxInt64, empty
+	first, end = math.MaxInt64, ifEmpty
 	for _, name := range names {
 		start, err := startOf(name)
 		if err != nil {
-			continue // not ours
+			continue // The file is not a segment.
 		}
 		info, err := s.fs.Stat(s.path(start))
 		if err != nil {
@@ -125,11 +125,11 @@ func (s *segments) extent(empty int64) (first, end int64, err error) {
 	return min(first, end), end, nil
 }
 
-// caching says whether the host's page cache should hold on to some bytes.
-type caching int
+// cachePolicy says how a read or a write uses the host's page cache.
+type cachePolicy int
 
 const (
-	keepCached caching = iota
+	keepCached cachePolicy = iota
 	bypassCache
 	onlyIfCached // a read fails rather than wait for the disk
 )
@@ -137,10 +137,10 @@ const (
 type transfer func(uncached.File, []byte, int64) (int, error)
 
 // readAt fills p. Bytes that no file holds read as zeros, which never verify.
-func (s *segments) readAt(p []byte, fileOffset int64, how caching) error {
+func (s *segments) readAt(p []byte, fileOffset int64, policy cachePolicy) error {
 	read := [...]transfer{
 		keepCached: uncached.File.ReadAt, bypassCache: uncached.ReadAt, onlyIfCached: uncached.TryReadAt,
-	}[how]
+	}[policy]
 	return s.each(fileOffset, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.reader(start)
 		if errors.Is(err, fs.ErrNotExist) {
@@ -170,10 +170,10 @@ func (s *segments) reader(start int64) (*sharedFile, error) {
 			return nil, err
 		}
 		f = &sharedFile{File: file}
-		f.holders.Store(1)
+		f.refs.Store(1)
 		s.reading.Add(start, f)
 	}
-	f.holders.Add(1)
+	f.refs.Add(1)
 	return f, nil
 }
 
@@ -191,8 +191,8 @@ func (s *segments) writer(start int64) (vfs.File, error) {
 	return f, nil
 }
 
-func (s *segments) writeAt(p []byte, fileOffset int64, how caching) error {
-	write := [...]transfer{keepCached: uncached.File.WriteAt, bypassCache: uncached.WriteAt}[how]
+func (s *segments) writeAt(p []byte, fileOffset int64, policy cachePolicy) error {
+	write := [...]transfer{keepCached: uncached.File.WriteAt, bypassCache: uncached.WriteAt}[policy]
 	return s.each(fileOffset, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.writer(start)
 		if err == nil {
@@ -209,8 +209,13 @@ func (s *segments) patch(p []byte, fileOffset int64) error {
 		if err != nil {
 			return err
 		}
-		_, err = f.WriteAt(p[lo:hi], offset)
-		return errors.Join(err, f.SyncData(), f.Close(), SyncDir(s.fs, s.dir))
+		if _, err := f.WriteAt(p[lo:hi], offset); err != nil {
+			return errors.Join(err, f.Close())
+		}
+		if err := errors.Join(f.SyncData(), f.Close()); err != nil {
+			return err
+		}
+		return SyncDir(s.fs, s.dir)
 	})
 }
 
@@ -258,19 +263,19 @@ func (s *segments) syncer(end int64) func() error {
 	}
 }
 
-// retire closes the segments that lie wholly before synced.
-func (s *segments) retire(synced int64) {
+// closeBefore closes the segments that lie wholly before synced.
+func (s *segments) closeBefore(synced int64) {
 	s.writingMu.Lock()
 	defer s.writingMu.Unlock()
 	for start, f := range s.writing {
 		if start+s.size <= synced {
-			_ = f.Close() // already durable
+			_ = f.Close() // The file is already durable.
 			delete(s.writing, start)
 		}
 	}
 }
 
-// remove deletes a retired segment. Readers that have it open finish first.
+// remove deletes a segment that is no longer written. Readers that have it open can finish.
 func (s *segments) remove(start int64) error {
 	err := s.fs.Remove(s.path(start))
 	s.mu.Lock()
@@ -283,7 +288,7 @@ func (s *segments) remove(start int64) error {
 }
 
 func (s *segments) close() {
-	s.retire(math.MaxInt64) // what matters was synced, or its failure reported
+	s.closeBefore(math.MaxInt64) // The caller has already synced, or reported why it could not.
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.reading.Purge()

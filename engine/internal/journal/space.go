@@ -20,7 +20,7 @@ const (
 // zeros is short so that the host caches the space in small pages, which are cheap to write back.
 var zeros [16 << 10]byte
 
-// space is how far the files have been made ready past the tail.
+// space holds the file offsets up to which the files are allocated, and filled with zeros.
 type space struct{ allocated, zeroed int64 }
 
 // grow allocates host space up to a file offset. Steps end at the same places in every run, so after a restart
@@ -41,7 +41,8 @@ func (s *space) grow(files *segments, need int64) error {
 	return nil
 }
 
-func (s *space) prewrite(files *segments, writeOffset int64) error {
+// zeroFill writes zeros just ahead of the tail, unless enough are there already.
+func (s *space) zeroFill(files *segments, writeOffset int64) error {
 	if s.zeroed >= writeOffset+smallSync {
 		return nil
 	}

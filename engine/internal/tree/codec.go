@@ -74,7 +74,7 @@ func (n *node) encode(buf []byte) []byte {
 		if n.leaf() {
 			buf = ranges.append(wire.AppendBytes(buf, item.Value), item.Data)
 		} else {
-			buf = ranges.append(wire.AppendSize(buf, n.kids[i].mapped), n.kids[i].Stored())
+			buf = ranges.append(wire.AppendSize(buf, n.children[i].mapped), n.children[i].Stored())
 		}
 		previous = item.Key
 	}
@@ -95,11 +95,12 @@ func decodeNode(b []byte) (*node, error) {
 	n := &node{level: int(in.Size(maxLevel))}
 	n.slots = make([]slot, in.Size(2*maxSlots))
 	if !n.leaf() {
-		n.kids = make([]Ref, len(n.slots))
-		in.Require(len(n.kids) > 0)
+		n.children = make([]Ref, len(n.slots))
+		in.Require(len(n.children) > 0)
 	}
 
-	heap := make([]byte, 0, 2*maxBytes) // stays on the stack, and is copied at its exact size
+	// heap stays on the stack, and is copied at its exact size below.
+	heap := make([]byte, 0, 2*maxBytes)
 	var ranges rangeCoder
 	var previous []byte
 	for i := range n.slots {
@@ -107,14 +108,14 @@ func decodeNode(b []byte) (*node, error) {
 		shared := in.Size(int64(len(previous)))
 		heap = append(append(heap, previous[:shared]...), in.Bytes(MaxKey-shared)...)
 		key := heap[at:]
-		s.at, s.keyLen = uint32(at), uint16(len(key))
+		s.heapOffset, s.keyLen = uint32(at), uint16(len(key))
 		in.Require(i == 0 && (n.leaf() || len(key) == 0) || i > 0 && bytes.Compare(previous, key) < 0)
 		if n.leaf() {
 			value := in.Bytes(MaxValue)
 			heap, s.valueLen, s.data = append(heap, value...), uint16(len(value)), ranges.read(&in)
 		} else {
-			n.kids[i] = Ref{mapped: in.Size(math.MaxInt64), stored: ranges.read(&in)}
-			in.Require(n.kids[i].stored.Len > 0)
+			n.children[i] = Ref{mapped: in.Size(math.MaxInt64), stored: ranges.read(&in)}
+			in.Require(n.children[i].stored.Len > 0)
 		}
 		previous = key
 	}

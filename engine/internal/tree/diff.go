@@ -2,10 +2,10 @@ package tree
 
 import "bytes"
 
-// Diff visits, in order, each key whose item differs between two frozen trees, until visit fails. It skips the
-// subtrees that they share, so it costs what changed.
+// Diff visits, in order, each key whose item differs between two frozen trees, until visit fails. It skips the subtrees
+// that they share, so its cost is proportional to the changes.
 func (s *Store) Diff(a, b Ref, visit func(key []byte) error) (err error) {
-	left, right := frontierOf(a), frontierOf(b)
+	left, right := newCursor(a), newCursor(b)
 	for len(left)+len(right) > 0 && err == nil {
 		switch l, r := left.level(), right.level(); {
 		case l >= 0 && r >= 0 && left.subtree().Same(*right.subtree()):
@@ -22,8 +22,9 @@ func (s *Store) Diff(a, b Ref, visit func(key []byte) error) (err error) {
 	return err
 }
 
-// diffItems takes the lesser of two frontiers' next items, or both if they have one key.
-func diffItems(left, right *frontier, visit func(key []byte) error) error {
+// diffItems consumes the lesser of two cursors' next items, or both if their keys are equal, and visits the key if the
+// trees differ there.
+func diffItems(left, right *cursor, visit func(key []byte) error) error {
 	l, r := left.item(), right.item()
 	order := bytes.Compare(l.Key, r.Key)
 	switch {
@@ -42,49 +43,49 @@ func diffItems(left, right *frontier, visit func(key []byte) error) error {
 	return nil
 }
 
-// frontier is the unvisited part of a tree: the nodes on the way to its least key, each with its next slot.
-type frontier []unvisited
+// cursor is a position in a tree: the nodes on the path to the least unvisited key, each with its next slot.
+type cursor []cursorLevel
 
-type unvisited struct {
+type cursorLevel struct {
 	*node
 	next int
 }
 
-func frontierOf(root Ref) frontier {
-	return frontier{{node: &node{level: maxLevel + 2, slots: make([]slot, 1), kids: []Ref{root}}}}
+func newCursor(root Ref) cursor {
+	return cursor{{node: &node{level: maxLevel + 2, slots: make([]slot, 1), children: []Ref{root}}}}
 }
 
-func (f frontier) top() *unvisited { return &f[len(f)-1] }
+func (f cursor) top() *cursorLevel { return &f[len(f)-1] }
 
-// level is that of the next subtree. It is negative if an item comes next, or nothing.
-func (f frontier) level() int {
+// level returns the level of the next subtree. It is negative if an item comes next, or if the tree has ended.
+func (f cursor) level() int {
 	if len(f) == 0 {
 		return -1
 	}
 	return f.top().level - 1
 }
 
-func (f frontier) subtree() *Ref { return &f.top().kids[f.top().next] }
+func (f cursor) subtree() *Ref { return &f.top().children[f.top().next] }
 
-func (f frontier) item() Item {
+func (f cursor) item() Item {
 	if len(f) == 0 {
 		return Item{}
 	}
 	return f.top().item(f.top().next)
 }
 
-func (f *frontier) skip() {
+func (f *cursor) skip() {
 	f.top().next++
 	if f.top().next == len(f.top().slots) {
 		*f = (*f)[:len(*f)-1]
 	}
 }
 
-func (f *frontier) enter(s *Store) error {
+func (f *cursor) enter(s *Store) error {
 	n, err := s.load(*f.subtree(), true)
 	f.skip()
 	if err == nil && len(n.slots) > 0 {
-		*f = append(*f, unvisited{node: n})
+		*f = append(*f, cursorLevel{node: n})
 	}
 	return err
 }

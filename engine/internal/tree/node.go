@@ -14,7 +14,7 @@ import (
 // under 2 KiB, less than half of the 4 KiB write that changed it.
 const (
 	maxSlots = 128
-	maxBytes = 8 << 10 // of keys and values
+	maxBytes = 8 << 10 // the total size of a node's keys and values
 
 	// MaxKey is the longest key.
 	MaxKey = 1056
@@ -37,7 +37,7 @@ type Ref struct {
 }
 
 // draft is a node that may not be in the journal yet. Writing it sets stored and then clears node,
-// so every tree that shares the draft lets go of the memory without being visited or locked.
+// so every tree that shares the draft releases the memory without being visited or locked.
 type draft struct {
 	node   atomic.Pointer[node]
 	stored address.Range
@@ -49,7 +49,7 @@ func StoredRef(stored address.Range, mapped int64) Ref { return Ref{stored: stor
 // Mapped is the total length of the Data of the subtree's items.
 func (r Ref) Mapped() int64 { return r.mapped }
 
-// Stored is the place of a subtree that has been written.
+// Stored returns the address of a subtree that has been written.
 func (r Ref) Stored() address.Range {
 	_, stored := r.resolve()
 	return stored
@@ -64,7 +64,7 @@ func (r Ref) Same(o Ref) bool {
 
 func (r Ref) empty() bool { return r.draft == nil && r.stored.Len == 0 }
 
-// resolve returns the node if it is unwritten, and otherwise its place.
+// resolve returns the node if it is unwritten, and otherwise its address.
 func (r Ref) resolve() (*node, address.Range) {
 	if r.draft == nil {
 		return nil, r.stored
@@ -86,16 +86,16 @@ func draftRef(n *node) Ref {
 //
 // In an interior node, slot i's key is the least that child i may hold, and slot 0's key is empty.
 type node struct {
-	level int    // 0 for a leaf
-	owner uint64 // the one Tree.owner that may change the node in place
-	slots []slot
-	kids  []Ref
-	heap  []byte // keys and values, with gaps where they were replaced
-	used  int    // bytes of heap that slots refer to
+	level    int    // 0 for a leaf
+	owner    uint64 // the one Tree.owner that may change the node in place
+	slots    []slot
+	children []Ref
+	heap     []byte // keys and values, with gaps where they were replaced
+	used     int    // bytes of heap that slots refer to
 }
 
 type slot struct {
-	at               uint32
+	heapOffset       uint32
 	keyLen, valueLen uint16
 	data             address.Range
 }
@@ -106,12 +106,12 @@ func (n *node) leaf() bool { return n.level == 0 }
 
 func (n *node) key(i int) []byte {
 	s := &n.slots[i]
-	return n.heap[s.at : s.at+uint32(s.keyLen)]
+	return n.heap[s.heapOffset : s.heapOffset+uint32(s.keyLen)]
 }
 
 func (n *node) item(i int) Item {
 	s := n.slots[i]
-	b := n.heap[s.at:][:s.size():s.size()]
+	b := n.heap[s.heapOffset:][:s.size():s.size()]
 	return Item{Key: b[:s.keyLen:s.keyLen], Value: b[s.keyLen:], Data: s.data}
 }
 
@@ -120,8 +120,8 @@ func (n *node) search(key []byte) (int, bool) {
 	return sort.Find(len(n.slots), func(i int) int { return bytes.Compare(key, n.key(i)) })
 }
 
-// route returns the child that holds key.
-func (n *node) route(key []byte) int {
+// childIndex returns the child that holds key.
+func (n *node) childIndex(key []byte) int {
 	i, exact := n.search(key)
 	if exact {
 		return i
@@ -133,22 +133,22 @@ func (n *node) mapped() (total int64) {
 	for i := range n.slots {
 		total += n.slots[i].data.Len
 	}
-	for i := range n.kids {
-		total += n.kids[i].mapped
+	for i := range n.children {
+		total += n.children[i].mapped
 	}
 	return total
 }
 
 func (n *node) memory() int64 {
-	const overhead = 256 // the node itself, and its place in the cache
+	const overhead = 256 // the node's struct, and its entry in the cache
 	return int64(overhead + cap(n.heap) +
-		cap(n.slots)*int(unsafe.Sizeof(slot{})) + cap(n.kids)*int(unsafe.Sizeof(Ref{})))
+		cap(n.slots)*int(unsafe.Sizeof(slot{})) + cap(n.children)*int(unsafe.Sizeof(Ref{})))
 }
 
 func (n *node) overfull() bool  { return len(n.slots) > maxSlots || n.used > maxBytes }
 func (n *node) underfull() bool { return len(n.slots) < maxSlots/4 && n.used < maxBytes/4 }
 
-// fitsWith leaves slack, so that a merged node does not split again at once.
+// fitsWith reports whether two nodes can be merged. It leaves slack, so that the result does not split again at once.
 func (n *node) fitsWith(o *node) bool {
 	return len(n.slots)+len(o.slots) <= maxSlots*3/4 && n.used+o.used <= maxBytes*3/4
 }
@@ -173,9 +173,9 @@ func (n *node) replace(i int, item Item) {
 	n.insert(i, item)
 }
 
-func (n *node) insertChild(i int, least []byte, kid Ref) {
-	n.insert(i, Item{Key: least})
-	n.kids = slices.Insert(n.kids, i, kid)
+func (n *node) insertChild(i int, minKey []byte, childRef Ref) {
+	n.insert(i, Item{Key: minKey})
+	n.children = slices.Insert(n.children, i, childRef)
 }
 
 func (n *node) remove(from, to int) {
@@ -184,7 +184,7 @@ func (n *node) remove(from, to int) {
 	}
 	n.slots = slices.Delete(n.slots, from, to)
 	if !n.leaf() {
-		n.kids = slices.Delete(n.kids, from, to)
+		n.children = slices.Delete(n.children, from, to)
 		n.clearFirstKey()
 	}
 }
@@ -201,8 +201,8 @@ func (n *node) compact() {
 	for i := range n.slots {
 		s := &n.slots[i]
 		at := len(heap)
-		heap = append(heap, n.heap[s.at:][:s.size()]...)
-		s.at = uint32(at)
+		heap = append(heap, n.heap[s.heapOffset:][:s.size()]...)
+		s.heapOffset = uint32(at)
 	}
 	n.heap = heap
 }
@@ -215,15 +215,15 @@ func (n *node) copyFrom(from int, owner uint64) *node {
 		c.used += s.size()
 	}
 	if !n.leaf() {
-		c.kids = slices.Clone(n.kids[from:])
+		c.children = slices.Clone(n.children[from:])
 		c.clearFirstKey()
 	}
 	c.compact()
 	return c
 }
 
-// splitPoint halves the node, unless slot i was added at its end. Keys that arrive in order would
-// otherwise leave every node half empty.
+// splitPoint returns the slot at which to split the node. That is the middle, unless slot i was just added at the end:
+// keys that arrive in order would otherwise leave every node half empty.
 func (n *node) splitPoint(i int) int {
 	if i == len(n.slots)-1 {
 		return i
@@ -238,16 +238,16 @@ func (n *node) splitPoint(i int) int {
 	return at
 }
 
-// absorb appends the slots of next, the following sibling, whose least key is given.
-func (n *node) absorb(next *node, least []byte) {
+// appendSibling appends the slots of next, the following sibling, whose least key is given.
+func (n *node) appendSibling(next *node, minKey []byte) {
 	for i := range next.slots {
 		switch {
 		case n.leaf():
 			n.insert(len(n.slots), next.item(i))
 		case i == 0:
-			n.insertChild(len(n.slots), least, next.kids[0])
+			n.insertChild(len(n.slots), minKey, next.children[0])
 		default:
-			n.insertChild(len(n.slots), next.key(i), next.kids[i])
+			n.insertChild(len(n.slots), next.key(i), next.children[i])
 		}
 	}
 }

@@ -13,10 +13,10 @@ func (t *Tree) shrink(b Batch) {
 }
 
 func (t *Tree) shrinkRoot() {
-	n := t.owned(t.root)
-	for n != nil && len(n.kids) == 1 {
-		t.root = n.kids[0]
-		n = t.owned(t.root)
+	n := t.writableNode(t.root)
+	for n != nil && len(n.children) == 1 {
+		t.root = n.children[0]
+		n = t.writableNode(t.root)
 	}
 	if n != nil && len(n.slots) == 0 {
 		t.root = Ref{}
@@ -24,38 +24,38 @@ func (t *Tree) shrinkRoot() {
 }
 
 func (t *Tree) shrinkPath(ref Ref, key []byte) {
-	n := t.owned(ref)
-	if n == nil || len(n.kids) == 0 {
+	n := t.writableNode(ref)
+	if n == nil || len(n.children) == 0 {
 		return
 	}
-	i := n.route(key)
-	t.shrinkPath(n.kids[i], key)
-	switch kid := t.owned(n.kids[i]); {
-	case kid == nil || !kid.underfull():
-	case len(kid.slots) == 0:
+	i := n.childIndex(key)
+	t.shrinkPath(n.children[i], key)
+	switch childRef := t.writableNode(n.children[i]); {
+	case childRef == nil || !childRef.underfull():
+	case len(childRef.slots) == 0:
 		n.remove(i, i+1)
 	case i > 0 && t.merge(n, i-1):
-	case i+1 < len(n.kids):
+	case i+1 < len(n.children):
 		t.merge(n, i)
 	}
 }
 
 // merge joins children i and i+1 of n, if they fit in one node.
 func (t *Tree) merge(n *node, i int) bool {
-	left, err := t.load(n.kids[i])
+	left, err := t.load(n.children[i])
 	if err != nil {
 		return false
 	}
-	right, err := t.load(n.kids[i+1])
+	right, err := t.load(n.children[i+1])
 	if err != nil || !left.fitsWith(right) {
 		return false
 	}
-	left, err = t.own(&n.kids[i])
+	left, err = t.makeWritable(&n.children[i])
 	if err != nil {
 		return false
 	}
-	left.absorb(right, n.key(i+1))
-	n.kids[i].mapped += n.kids[i+1].mapped
+	left.appendSibling(right, n.key(i+1))
+	n.children[i].mapped += n.children[i+1].mapped
 	n.remove(i+1, i+2)
 	return true
 }

@@ -12,11 +12,11 @@ import (
 
 // Source holds stored nodes.
 type Source interface {
-	// ReadNode fails with errs.ErrCold if it would have to wait for the bucket, and may not.
+	// ReadNode reads a node's bytes. If they are only in the bucket and wait is false, it fails with errs.ErrCold.
 	ReadNode(p []byte, addr address.Addr, wait bool) error
 }
 
-// Cold is the error for a node that is only in the bucket. The caller lets go of its locks, passes
+// Cold is the error for a node that is only in the bucket. The caller releases its locks, passes
 // the node to Fetch, and tries again.
 type Cold struct{ Node address.Range }
 
@@ -36,7 +36,7 @@ func NewStore(source Source, cacheBytes int64) *Store {
 	return &Store{source: source, cache: lru.New[address.Addr, *node](cacheBytes, nil)}
 }
 
-// Dirtied is the memory that changes to trees have taken since the Store was made.
+// Dirtied returns the total memory that changes to trees have allocated since the Store was made.
 func (s *Store) Dirtied() int64 { return s.dirty.Load() }
 
 // Trim evicts nodes until the cache takes at most the given bytes.
@@ -100,8 +100,8 @@ func (s *Store) Write(root Ref, put func([]byte) (address.Range, error)) error {
 		if n == nil {
 			return nil
 		}
-		for _, kid := range n.kids {
-			if err := write(kid); err != nil {
+		for _, childRef := range n.children {
+			if err := write(childRef); err != nil {
 				return err
 			}
 		}
@@ -118,14 +118,14 @@ func (s *Store) Write(root Ref, put func([]byte) (address.Range, error)) error {
 	return write(root)
 }
 
-// Refs passes on what a stored node refers to: an interior node's children, or a leaf's data.
+// Refs visits the ranges that a stored node refers to: an interior node's children, or a leaf's data.
 func (s *Store) Refs(stored address.Range, wait bool, child, data func(address.Range)) error {
 	n, err := s.load(Ref{stored: stored}, wait)
 	if err != nil {
 		return err
 	}
-	for _, kid := range n.kids {
-		child(kid.Stored())
+	for _, childRef := range n.children {
+		child(childRef.Stored())
 	}
 	for i := range n.slots {
 		if r := n.slots[i].data; r.Len > 0 {

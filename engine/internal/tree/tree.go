@@ -7,7 +7,7 @@
 //   - Prepare may fail but changes nothing that a reader can see. Apply cannot fail. So a change
 //     is journalled between the two, and never half happens.
 //
-// A Tree's caller keeps changes apart from reads and from Freeze. A Store, and any frozen Ref, are
+// A Tree's caller must not let a change run concurrently with a read or with Freeze. A Store, and any frozen Ref, are
 // safe for concurrent use.
 package tree
 
@@ -16,7 +16,7 @@ import (
 	"slices"
 )
 
-// Tree is a root that can be changed.
+// Tree is a writable B+tree, which may share nodes with other trees.
 type Tree struct {
 	store *Store
 	root  Ref
@@ -24,7 +24,7 @@ type Tree struct {
 	waits bool
 }
 
-// Waiting returns a copy to read, which waits for the bucket where the tree would fail with Cold.
+// Waiting returns a read-only copy of the tree, whose reads wait for the bucket instead of failing with Cold.
 func (t *Tree) Waiting() *Tree { return &Tree{store: t.store, root: t.root, waits: true} }
 
 func (t *Tree) load(ref Ref) (*node, error) { return t.store.load(ref, t.waits) }
@@ -32,7 +32,7 @@ func (t *Tree) load(ref Ref) (*node, error) { return t.store.load(ref, t.waits) 
 // Open returns a tree that starts as the frozen root.
 func (s *Store) Open(root Ref) Tree { return Tree{store: s, root: root, owner: s.owners.Add(1)} }
 
-// Freeze returns the present state, which later changes leave alone. Reads may run meanwhile.
+// Freeze returns the present state, which later changes leave alone. Reads may run concurrently with it.
 func (t *Tree) Freeze() Ref {
 	t.owner = t.store.owners.Add(1)
 	return t.root
@@ -45,7 +45,7 @@ func (t *Tree) Mapped() int64 { return t.root.mapped }
 func (t *Tree) Get(key []byte) (Item, bool, error) {
 	n, err := t.load(t.root)
 	for err == nil && !n.leaf() {
-		n, err = t.load(n.kids[n.route(key)])
+		n, err = t.load(n.children[n.childIndex(key)])
 	}
 	if err != nil {
 		return Item{}, false, err
@@ -76,11 +76,11 @@ func (t *Tree) scan(ref Ref, from, to []byte, visit func(Item) bool) (more bool,
 		}
 		return true, nil
 	}
-	for i := n.route(from); i < len(n.kids); i++ {
+	for i := n.childIndex(from); i < len(n.children); i++ {
 		if bytes.Compare(n.key(i), to) >= 0 {
 			return false, nil
 		}
-		if more, err := t.scan(n.kids[i], from, to, visit); !more {
+		if more, err := t.scan(n.children[i], from, to, visit); !more {
 			return false, err
 		}
 	}
@@ -90,11 +90,11 @@ func (t *Tree) scan(ref Ref, from, to []byte, visit func(Item) bool) (more bool,
 // Prepare takes ownership of every node that the batch will touch.
 func (t *Tree) Prepare(b Batch) error {
 	for e := range b.Edits() {
-		if err := t.ownPath(e.Key); err != nil {
+		if err := t.makePathWritable(e.Key); err != nil {
 			return err
 		}
 		if e.Until != nil {
-			if err := t.ownPath(e.Until); err != nil {
+			if err := t.makePathWritable(e.Until); err != nil {
 				return err
 			}
 		}
@@ -110,10 +110,10 @@ func (t *Tree) Apply(b Batch) {
 		if e.Until != nil {
 			t.deleteRange(&t.root, e.Key, e.Until)
 			deleted = true
-		} else if least, right := t.put(&t.root, e.Item); !right.empty() {
-			root := &node{level: t.owned(t.root).level + 1, owner: t.owner}
+		} else if minKey, right := t.put(&t.root, e.Item); !right.empty() {
+			root := &node{level: t.writableNode(t.root).level + 1, owner: t.owner}
 			root.insertChild(0, nil, t.root)
-			root.insertChild(1, least, right)
+			root.insertChild(1, minKey, right)
 			t.root = draftRef(root)
 		}
 	}
@@ -123,16 +123,16 @@ func (t *Tree) Apply(b Batch) {
 	}
 }
 
-// owned returns the node if this tree may change it in place.
-func (t *Tree) owned(ref Ref) *node {
+// writableNode returns the node if this tree may change it in place.
+func (t *Tree) writableNode(ref Ref) *node {
 	if n, _ := ref.resolve(); n != nil && n.owner == t.owner {
 		return n
 	}
 	return nil
 }
 
-func (t *Tree) own(ref *Ref) (*node, error) {
-	if n := t.owned(*ref); n != nil {
+func (t *Tree) makeWritable(ref *Ref) (*node, error) {
+	if n := t.writableNode(*ref); n != nil {
 		return n, nil
 	}
 	shared, err := t.load(*ref)
@@ -145,29 +145,29 @@ func (t *Tree) own(ref *Ref) (*node, error) {
 	return n, nil
 }
 
-func (t *Tree) ownPath(key []byte) error {
-	n, err := t.own(&t.root)
+func (t *Tree) makePathWritable(key []byte) error {
+	n, err := t.makeWritable(&t.root)
 	for err == nil && !n.leaf() {
-		n, err = t.own(&n.kids[n.route(key)])
+		n, err = t.makeWritable(&n.children[n.childIndex(key)])
 	}
 	return err
 }
 
 // put adds an item below ref. If that splits the node, it returns the new right sibling.
-func (t *Tree) put(ref *Ref, item Item) (least []byte, right Ref) {
-	n := t.owned(*ref)
+func (t *Tree) put(ref *Ref, item Item) (minKey []byte, right Ref) {
+	n := t.writableNode(*ref)
 	i, exact := n.search(item.Key)
 	switch {
 	case !n.leaf():
 		if !exact {
 			i--
 		}
-		before := n.kids[i].mapped
-		least, right = t.put(&n.kids[i], item)
-		ref.mapped += n.kids[i].mapped + right.mapped - before
+		before := n.children[i].mapped
+		minKey, right = t.put(&n.children[i], item)
+		ref.mapped += n.children[i].mapped + right.mapped - before
 		i++
 		if !right.empty() {
-			n.insertChild(i, least, right)
+			n.insertChild(i, minKey, right)
 		}
 	case exact:
 		ref.mapped += item.Data.Len - n.slots[i].data.Len
@@ -182,17 +182,17 @@ func (t *Tree) put(ref *Ref, item Item) (least []byte, right Ref) {
 
 	at := n.splitPoint(i)
 	sibling := n.copyFrom(at, t.owner)
-	least, right = slices.Clone(n.key(at)), draftRef(sibling)
+	minKey, right = slices.Clone(n.key(at)), draftRef(sibling)
 	n.remove(at, len(n.slots))
 	ref.mapped -= right.mapped
 	t.store.dirty.Add(sibling.memory())
-	return least, right
+	return minKey, right
 }
 
 // deleteRange drops whole subtrees without loading them; the next commit releases what they hold.
 // A nil bound lies outside the subtree.
 func (t *Tree) deleteRange(ref *Ref, from, to []byte) {
-	n := t.owned(*ref)
+	n := t.writableNode(*ref)
 	first, end := 0, len(n.slots) // the slots to drop whole
 	switch {
 	case n.leaf():
@@ -200,17 +200,17 @@ func (t *Tree) deleteRange(ref *Ref, from, to []byte) {
 		if to != nil {
 			end, _ = n.search(to)
 		}
-	case from != nil && to != nil && n.route(from) == n.route(to):
-		t.deleteRange(&n.kids[n.route(from)], from, to)
+	case from != nil && to != nil && n.childIndex(from) == n.childIndex(to):
+		t.deleteRange(&n.children[n.childIndex(from)], from, to)
 		end = 0
 	default:
 		if from != nil {
-			first = n.route(from) + 1
-			t.deleteRange(&n.kids[first-1], from, nil)
+			first = n.childIndex(from) + 1
+			t.deleteRange(&n.children[first-1], from, nil)
 		}
 		if to != nil {
-			end = n.route(to)
-			t.deleteRange(&n.kids[end], nil, to)
+			end = n.childIndex(to)
+			t.deleteRange(&n.children[end], nil, to)
 		}
 	}
 	n.remove(first, end)

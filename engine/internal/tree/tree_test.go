@@ -23,7 +23,8 @@ type memory struct {
 }
 
 func (m *memory) ReadNode(p []byte, addr address.Addr, _ bool) error {
-	if m.reads++; m.broken {
+	m.reads++
+	if m.broken {
 		return errs.ErrFailed
 	}
 	copy(p, m.bytes[addr.Offset:])
@@ -191,7 +192,8 @@ func TestAFailedPrepareOrWriteChangesNothing(t *testing.T) {
 	apply(t, &tree, b)
 	root, full, puts := tree.Freeze(), errors.New("full"), 0
 	require.ErrorIs(t, store.Write(root, func(b []byte) (address.Range, error) {
-		if puts++; puts > 2 {
+		puts++
+		if puts > 2 {
 			return address.Range{}, full
 		}
 		return source.put(b)

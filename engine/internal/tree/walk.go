@@ -2,26 +2,26 @@ package tree
 
 import "github.com/coppicefs/coppice/engine/internal/address"
 
-// Walker is told of everything in a stored tree, in key order.
+// Walker receives everything in a stored tree, in key order.
 type Walker struct {
-	// Enter is asked before each node is read, and may skip it. The node holds keys from least on.
-	Enter func(stored address.Range, least []byte) bool
-	// Item is given each item.
+	// Enter is called before each node is read, and returns false to skip it. No key in the node is below minKey.
+	Enter func(stored address.Range, minKey []byte) bool
+	// Item is called for each item.
 	Item func(Item)
-	// Unreadable is told of a node that cannot be loaded. The walk goes on after it.
-	Unreadable func(least []byte, err error)
+	// Unreadable is called for a node that cannot be loaded. The walk continues after it.
+	Unreadable func(minKey []byte, err error)
 }
 
-// Walk shows a stored tree to w.
+// Walk passes a stored tree's nodes and items to w.
 func (s *Store) Walk(root Ref, w Walker) { s.walk(root, nil, w) }
 
-func (s *Store) walk(ref Ref, least []byte, w Walker) {
-	if ref.empty() || !w.Enter(ref.Stored(), least) {
+func (s *Store) walk(ref Ref, minKey []byte, w Walker) {
+	if ref.empty() || !w.Enter(ref.Stored(), minKey) {
 		return
 	}
 	n, err := s.load(ref, true)
 	if err != nil {
-		w.Unreadable(least, err)
+		w.Unreadable(minKey, err)
 		return
 	}
 	for i := range n.slots {
@@ -29,9 +29,9 @@ func (s *Store) walk(ref Ref, least []byte, w Walker) {
 		case n.leaf():
 			w.Item(n.item(i))
 		case i == 0:
-			s.walk(n.kids[0], least, w)
+			s.walk(n.children[0], minKey, w)
 		default:
-			s.walk(n.kids[i], n.key(i), w)
+			s.walk(n.children[i], n.key(i), w)
 		}
 	}
 }

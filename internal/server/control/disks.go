@@ -128,9 +128,11 @@ func (s diskService) CreateBranch(ctx context.Context, r *coppicev1.CreateBranch
 		return nil, err
 	}
 	names := []string{r.GetName()}
-	if count := r.GetCount(); count < 0 || count > engine.MaxBranches {
+	count := r.GetCount()
+	if count < 0 || count > engine.MaxBranches {
 		return nil, fmt.Errorf("%w: one call makes 1 to %d branches", engine.ErrInvalid, engine.MaxBranches)
-	} else if count > 0 {
+	}
+	if count > 0 {
 		names = make([]string, count)
 		for i := range names {
 			names[i] = fmt.Sprintf("%s-%d", r.GetName(), i+1)

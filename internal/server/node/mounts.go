@@ -180,9 +180,11 @@ func (t *mountTable) Unmount(dir string, force bool) (*coppicev1.Mount, error) {
 	if m != nil {
 		return m.spec, t.unmount(m, force)
 	}
-	if dead, err := mountpoint.ClearDead(dir); err != nil {
+	dead, err := mountpoint.ClearDead(dir)
+	if err != nil {
 		return nil, err
-	} else if dead { // as 'umount -f' leaves one that was busy
+	}
+	if dead { // as 'umount -f' leaves one that was busy
 		return nil, fmt.Errorf("%s is unmounted, but it had been cut off, so writes that were not synced may not be durable", dir)
 	}
 	return nil, fmt.Errorf("a mount of this server at %s was %w", dir, engine.ErrNotFound)

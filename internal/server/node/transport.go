@@ -57,9 +57,11 @@ func (t *leaderTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 			return response, nil
 		}
 		harmless := refused || !a.sent.Load() || t.idempotent(r)
-		if again := harmless && a.withdraw() && r.Context().Err() == nil; !again && !refused {
+		again := harmless && a.withdraw() && r.Context().Err() == nil
+		if !again && !refused {
 			return response, err
-		} else if response != nil && response.Body.Close() != nil || !again {
+		}
+		if response != nil && response.Body.Close() != nil || !again {
 			return nil, errNoLeader
 		}
 		failed = l.Current
