@@ -22,39 +22,39 @@ import (
 )
 
 const (
-	// A server has longPatience to take a connection, or shortPatience if there are others to try.
-	longPatience, shortPatience = 15 * time.Second, 2 * time.Second
-	// pingAfter is how long a lone server may be silent before it is asked whether it is there.
+	// A server has longTimeout to accept a connection, or shortTimeout if there are others to try.
+	longTimeout, shortTimeout = 15 * time.Second, 2 * time.Second
+	// pingAfter is how long a single server may be silent before the client pings it.
 	pingAfter = time.Minute
-	// failoverTime is how long a call goes round several servers.
-	failoverTime = 30 * time.Second
+	// failoverTimeout is how long a call keeps trying when there are several servers.
+	failoverTimeout = 30 * time.Second
 	// The delay after each round of the servers doubles from the first of these to the second.
 	firstDelay, longestDelay = 10 * time.Millisecond, 200 * time.Millisecond
 )
 
-// caller sends each request to a server that can answer it, and says who is calling. It follows no
-// redirect, so the token goes nowhere else.
+// caller sends each request to a server that can answer it, with the client's credentials. It follows no redirect, so
+// the token goes nowhere else.
 type caller struct {
 	opts      Options
 	servers   []*url.URL
 	tls       *tls.Config
 	transport *http.Transport
-	local     *http.Transport // HTTP/1.1
+	local     *http.Transport // uses HTTP/1.1, for small calls on the socket
 	preferred atomic.Int64    // the server to try first
 }
 
-func (c *caller) dialPatience() time.Duration {
+func (c *caller) dialTimeout() time.Duration {
 	if len(c.servers) > 1 {
-		return shortPatience
+		return shortTimeout
 	}
-	return longPatience
+	return longTimeout
 }
 
 func (c *caller) dial(ctx context.Context, network, address string) (conn net.Conn, err error) {
 	if c.opts.Server == "" {
 		conn, err = socket.Dial(ctx, c.opts.DataDir, socket.Control)
 	} else {
-		conn, err = (&net.Dialer{Timeout: c.dialPatience()}).DialContext(ctx, network, address)
+		conn, err = (&net.Dialer{Timeout: c.dialTimeout()}).DialContext(ctx, network, address)
 	}
 	if err != nil {
 		return nil, DialError{err}
@@ -89,34 +89,35 @@ func (c *caller) send(r *http.Request) (*http.Response, error) {
 		return c.transport.RoundTrip(c.addressTo(c.servers[0], r))
 	}
 	if r.GetBody != nil || r.Body == nil || r.Body == http.NoBody {
-		response, _, err := c.goRound(r)
+		response, _, err := c.tryServers(r)
 		return response, err
 	}
 	// A stream cannot be sent twice, so it goes to a server that has just answered something else.
-	probe, err := http.NewRequestWithContext(r.Context(), http.MethodPost, coppicev1.NodeServiceGetStatusProcedure, strings.NewReader("{}"))
+	probe, err := http.NewRequestWithContext(r.Context(), http.MethodPost, coppicev1.NodeServiceGetStatusProcedure,
+		strings.NewReader("{}"))
 	if err != nil {
 		return nil, err
 	}
 	probe.Header.Set("Content-Type", "application/json")
-	response, server, err := c.goRound(probe)
+	response, server, err := c.tryServers(probe)
 	if err != nil {
 		return nil, errors.Join(err, r.Body.Close())
 	}
-	_ = response.Body.Close() // the stream gets any refusal too
+	_ = response.Body.Close() // If the server refused the probe, it refuses the stream too.
 	return c.transport.RoundTrip(c.addressTo(server, r))
 }
 
-// goRound tries each server in turn until one answers, or it is time to give up.
-func (c *caller) goRound(r *http.Request) (*http.Response, *url.URL, error) {
+// tryServers tries each server in turn until one answers, or it is time to give up.
+func (c *caller) tryServers(r *http.Request) (*http.Response, *url.URL, error) {
 	first, began := int(c.preferred.Load()), time.Now()
 	delays := backoff.Backoff{First: firstDelay, Max: longestDelay}
-	var reached error       // the last failure of a try that may have taken effect
-	var firstSent time.Time // when the first of those began
+	var lastFailure error   // the error of the last attempt that may have taken effect
+	var firstSent time.Time // when the first such attempt began
 	for tries := 0; ; tries++ {
 		i, sent := (first+tries)%len(c.servers), time.Now()
 		response, err := c.try(c.servers[i], r, firstSent)
-		late := time.Since(began) > failoverTime
-		if err == nil && (late || !leaderless(response)) {
+		timedOut := time.Since(began) > failoverTimeout
+		if err == nil && (timedOut || !leaderless(response)) {
 			c.prefer(i, response)
 			return response, c.servers[i], nil
 		}
@@ -125,13 +126,14 @@ func (c *caller) goRound(r *http.Request) (*http.Response, *url.URL, error) {
 			err = fmt.Errorf("%s has no leader", c.servers[i])
 		}
 		if _, unreached := errors.AsType[DialError](err); !unreached {
-			reached, firstSent = err, cmp.Or(firstSent, sent)
+			lastFailure, firstSent = err, cmp.Or(firstSent, sent)
 		}
-		if untrusted(err) || r.Context().Err() != nil || late && reached == nil {
+		if untrusted(err) || r.Context().Err() != nil || timedOut && lastFailure == nil {
 			return nil, nil, err
 		}
-		if late {
-			return nil, nil, fmt.Errorf("no server could answer for %v, and the request may or may not have taken effect: %w", failoverTime, reached)
+		if timedOut {
+			return nil, nil, fmt.Errorf("no server could answer for %v, and the request may or may not have taken "+
+				"effect: %w", failoverTimeout, lastFailure)
 		}
 		if (tries+1)%len(c.servers) == 0 {
 			_ = delays.Wait(r.Context()) // The next attempt reports a context that has ended.
@@ -139,7 +141,8 @@ func (c *caller) goRound(r *http.Request) (*http.Response, *url.URL, error) {
 	}
 }
 
-// try reads the whole of an answer that is not a stream, so that one which is cut short is tried again.
+// try sends a request to one server. Unless the response is a stream, try reads all of it, so that a response which is
+// cut short counts as a failure and is retried.
 func (c *caller) try(server *url.URL, r *http.Request, firstSent time.Time) (_ *http.Response, err error) {
 	r = c.addressTo(server, r)
 	if !firstSent.IsZero() {
@@ -167,7 +170,8 @@ func readWhole(response *http.Response, err error) (*http.Response, error) {
 	return &whole, err
 }
 
-// prefer moves on from a server that forwards, so that within a few calls the client has found the leader.
+// prefer chooses the server to try first next time. It moves on from a server that forwards, so that the client finds
+// the leader within a few calls.
 func (c *caller) prefer(i int, response *http.Response) {
 	if forwarded(response) {
 		i++
@@ -182,7 +186,8 @@ func isStream(r *http.Request) bool {
 func forwarded(r *http.Response) bool { return r.Header.Get(coppicev1.ForwardedHeader) != "" }
 
 func leaderless(r *http.Response) bool {
-	return r.StatusCode == http.StatusBadGateway || r.StatusCode == http.StatusServiceUnavailable && r.Header.Get(coppicev1.FinalHeader) == ""
+	return r.StatusCode == http.StatusBadGateway ||
+		r.StatusCode == http.StatusServiceUnavailable && r.Header.Get(coppicev1.FinalHeader) == ""
 }
 
 func untrusted(err error) bool {

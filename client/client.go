@@ -21,16 +21,16 @@ import (
 
 // Options say which server to call, and as whom.
 type Options struct {
-	// DataDir is that of a server on this machine. It is used if there is no Server.
+	// DataDir is the data directory of a server on this machine. It is used if Server is empty.
 	DataDir string
-	// Server is a URL, such as https://host:7070. It needs a Token. Given several, with commas between them,
-	// a call goes round them for up to 30 seconds until one can answer, and takes effect at most once.
+	// Server is a URL, such as https://host:7070. It needs a Token. Given several, with commas between them, a call
+	// tries each in turn for up to 30 seconds until one can answer, and takes effect at most once.
 	Server string
 	// Token limits the client to what it covers. Through DataDir, a client with none may do anything.
 	Token string
-	// Tenant is the one that an administrator works in. The default is the token's own.
+	// Tenant is the tenant in which an administrator works. The default is the token's own.
 	Tenant string
-	// CA is PEM certificates to trust in place of the system's.
+	// CA holds PEM certificates to trust in place of the system's.
 	CA []byte
 	// Insecure allows a token to go to another machine without TLS.
 	Insecure bool
@@ -61,7 +61,8 @@ func New(opts Options) (_ *Client, err error) {
 	if !plainWord.MatchString(opts.Token + opts.Tenant) {
 		return nil, errors.New("a token, and a tenant's name, hold only letters, digits, '_' and '-'")
 	}
-	c := &caller{opts: opts, servers: []*url.URL{{Scheme: "http", Host: "localhost"}}} // only a name
+	// The socket needs no URL, so this one is a placeholder.
+	c := &caller{opts: opts, servers: []*url.URL{{Scheme: "http", Host: "localhost"}}}
 	if opts.Server != "" {
 		if c.servers, err = opts.serverURLs(); err != nil {
 			return nil, err
@@ -70,25 +71,29 @@ func New(opts Options) (_ *Client, err error) {
 			return nil, err
 		}
 	}
-	// HTTP/2, so that a server can refuse an import while the client is still sending.
+	// The transport uses HTTP/2, so that a server can refuse an import while the client is still sending.
 	c.transport = &http.Transport{
-		DialContext: c.dial, TLSClientConfig: c.tls.Clone(), TLSHandshakeTimeout: c.dialPatience(),
+		DialContext: c.dial, TLSClientConfig: c.tls.Clone(), TLSHandshakeTimeout: c.dialTimeout(),
 		Protocols: new(http.Protocols), DisableCompression: true,
 		HTTP2: &http.HTTP2Config{MaxReadFrameSize: 1 << 20, SendPingTimeout: pingAfter},
 	}
 	if len(c.servers) > 1 {
-		c.transport.HTTP2.SendPingTimeout, c.transport.HTTP2.PingTimeout = time.Second, shortPatience
+		c.transport.HTTP2.SendPingTimeout, c.transport.HTTP2.PingTimeout = time.Second, shortTimeout
 	}
 	c.transport.Protocols.SetHTTP2(true)
 	c.transport.Protocols.SetUnencryptedHTTP2(true)
 	c.local = &http.Transport{DialContext: c.dial, DisableCompression: true, IdleConnTimeout: time.Minute}
 
-	const base = "http://server" // which the caller replaces
+	const base = "http://server" // The caller replaces this with a real server's URL.
 	plain := connect.WithAcceptCompression("gzip", nil, nil)
 	return &Client{
-		coppicev1.NewDiskServiceClient(c, base, plain), coppicev1.NewFileServiceClient(c, base, plain), coppicev1.NewNodeServiceClient(c, base, plain),
-		coppicev1.NewAccessServiceClient(c, base, plain), coppicev1.NewClusterServiceClient(c, base, plain),
-		coppicev1.NewSandboxServiceClient(c, base, plain), c,
+		DiskServiceClient:    coppicev1.NewDiskServiceClient(c, base, plain),
+		FileServiceClient:    coppicev1.NewFileServiceClient(c, base, plain),
+		NodeServiceClient:    coppicev1.NewNodeServiceClient(c, base, plain),
+		AccessServiceClient:  coppicev1.NewAccessServiceClient(c, base, plain),
+		ClusterServiceClient: coppicev1.NewClusterServiceClient(c, base, plain),
+		SandboxServiceClient: coppicev1.NewSandboxServiceClient(c, base, plain),
+		caller:               c,
 	}, nil
 }
 
@@ -103,10 +108,12 @@ func (o Options) serverURLs() (servers []*url.URL, err error) {
 	for _, text := range strings.Fields(strings.ReplaceAll(o.Server, ",", " ")) {
 		u, err := url.Parse(strings.TrimRight(text, "/"))
 		switch {
-		case err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.User != nil || u.RawQuery != "":
+		case err != nil || u.Scheme != "http" && u.Scheme != "https" || u.Hostname() == "" || u.User != nil ||
+			u.RawQuery != "":
 			return nil, errMalformed
 		case u.Scheme == "http" && !o.Insecure && !socket.IsLoopback(u.Hostname()):
-			return nil, fmt.Errorf("the token would go to %s in the clear; use https://, or pass --insecure", u.Hostname())
+			return nil, fmt.Errorf("the token would go to %s in the clear; use https://, or pass --insecure",
+				u.Hostname())
 		}
 		servers = append(servers, u)
 	}

@@ -9,22 +9,22 @@ import (
 	"connectrpc.com/connect"
 )
 
-// Connect gives a reset connection the code canceled, which is right in a server. To a client it means that the server
-// has gone.
+// Connect gives a reset connection the code "canceled", which is right in a server. To a client a reset means that the
+// server has gone, so this file changes the code to "unavailable".
 
-// Do is connect.HTTPClient's.
+// Do implements connect.HTTPClient.
 func (c *caller) Do(r *http.Request) (*http.Response, error) {
 	response, err := c.send(r)
 	if err != nil {
 		return nil, unavailableIfReset(err)
 	}
-	response.Body = answer{response.Body}
+	response.Body = resetAwareBody{response.Body}
 	return response, nil
 }
 
-type answer struct{ io.ReadCloser }
+type resetAwareBody struct{ io.ReadCloser }
 
-func (a answer) Read(p []byte) (int, error) {
+func (a resetAwareBody) Read(p []byte) (int, error) {
 	n, err := a.ReadCloser.Read(p)
 	return n, unavailableIfReset(err)
 }

@@ -17,8 +17,10 @@ func TestAServerThatResetsItsConnectionIsUnavailable(t *testing.T) {
 	url, l := listen(t)
 	begun := make(chan struct{})
 	server := &http.Server{
-		Protocols:   new(http.Protocols),
-		ConnContext: func(ctx context.Context, c net.Conn) context.Context { return context.WithValue(ctx, connKey{}, c) },
+		Protocols: new(http.Protocols),
+		ConnContext: func(ctx context.Context, c net.Conn) context.Context {
+			return context.WithValue(ctx, connKey{}, c)
+		},
 		Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 			if r.URL.Path == coppicev1.DiskServiceExportProcedure {
 				w.Header().Set("Content-Type", r.Header.Get("Content-Type"))

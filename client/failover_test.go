@@ -59,9 +59,10 @@ func dial(t *testing.T, servers ...string) *client.Client {
 
 func TestAChangeWhoseAnswerIsLostTakesEffectOnceAndIsAnswered(t *testing.T) {
 	e, leader := newLeader(t)
-	var lose atomic.Bool
+	var markLost atomic.Bool
 	forgetful := func(w http.ResponseWriter, r *http.Request) {
-		if lose.Store(!lose.Load()); lose.Load() {
+		markLost.Store(!markLost.Load())
+		if markLost.Load() {
 			leader.ServeHTTP(httptest.NewRecorder(), r)
 			panic(http.ErrAbortHandler)
 		}
@@ -69,11 +70,16 @@ func TestAChangeWhoseAnswerIsLostTakesEffectOnceAndIsAnswered(t *testing.T) {
 	}
 	c, ctx := dial(t, serve(t, forgetful), serve(t, forgetful)), t.Context()
 
-	require.Equal(t, "block", must(c.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: "a", Kind: "block", Size: 1})).GetDisk().GetKind())
-	require.EqualValues(t, 2, must(c.ResizeDisk(ctx, &coppicev1.ResizeDiskRequest{Name: "a", Size: 2})).GetDisk().GetSize())
-	ref := "a@" + must(c.CreateCheckpoint(ctx, &coppicev1.CreateCheckpointRequest{Disk: "a", Wait: "bucket"})).GetCheckpoint().GetName()
+	require.Equal(t, "block",
+		must(c.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: "a", Kind: "block", Size: 1})).GetDisk().GetKind())
+	require.EqualValues(t, 2,
+		must(c.ResizeDisk(ctx, &coppicev1.ResizeDiskRequest{Name: "a", Size: 2})).GetDisk().GetSize())
+	ref := "a@" +
+		must(c.CreateCheckpoint(ctx,
+			&coppicev1.CreateCheckpointRequest{Disk: "a", Wait: "bucket"})).GetCheckpoint().GetName()
 	must(c.SetImage(ctx, &coppicev1.SetImageRequest{Ref: ref, Shared: true}))
-	require.Len(t, must(c.CreateBranch(ctx, &coppicev1.CreateBranchRequest{Source: "a", Name: "b", Count: 3})).GetDisks(), 3)
+	require.Len(t,
+		must(c.CreateBranch(ctx, &coppicev1.CreateBranchRequest{Source: "a", Name: "b", Count: 3})).GetDisks(), 3)
 	rollback := must(c.Rollback(ctx, &coppicev1.RollbackRequest{Ref: ref}))
 	require.Equal(t, ref, "a@"+rollback.GetTo().GetName())
 	require.Contains(t, rollback.GetSaved().GetName(), "before-rollback")
@@ -83,7 +89,8 @@ func TestAChangeWhoseAnswerIsLostTakesEffectOnceAndIsAnswered(t *testing.T) {
 
 	require.Equal(t, "t", must(c.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: "t"})).GetTenant().GetName())
 	settings := &coppicev1.TenantSettings{MaxDisks: new(uint32(4))}
-	require.EqualValues(t, 4, must(c.SetTenant(ctx, &coppicev1.SetTenantRequest{Name: "t", Settings: settings})).GetTenant().GetMaxDisks())
+	require.EqualValues(t, 4,
+		must(c.SetTenant(ctx, &coppicev1.SetTenantRequest{Name: "t", Settings: settings})).GetTenant().GetMaxDisks())
 	must(c.RemoveTenant(ctx, &coppicev1.RemoveTenantRequest{Name: "t"}))
 
 	token := must(c.CreateToken(ctx, &coppicev1.CreateTokenRequest{}))
@@ -97,14 +104,18 @@ func TestCallsStreamsAndMountsPassServersThatCannotAnswer(t *testing.T) {
 	e, leader := newLeader(t)
 	silent, _ := listen(t)
 	absent, l := listen(t)
-	leaderless := serve(t, func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(http.StatusServiceUnavailable) })
+	leaderless := serve(t, func(w http.ResponseWriter, _ *http.Request) {
+		w.WriteHeader(http.StatusServiceUnavailable)
+	})
 	working := serve(t, leader.ServeHTTP)
 	require.NoError(t, l.Close())
 
 	require.NoError(t, must(dial(t, absent, silent, leaderless, working).DialMount(t.Context())).Close())
 	must(dial(t, absent, silent, leaderless, working).CreateDisk(t.Context(), &coppicev1.CreateDiskRequest{Name: "a"}))
 	stream := must(dial(t, absent, leaderless, working).ImportDisk(t.Context()))
-	require.NoError(t, stream.Send(&coppicev1.ImportDiskRequest{Step: &coppicev1.ImportDiskRequest_Disk{Disk: &coppicev1.CreateDiskRequest{Name: "b"}}}))
+	require.NoError(t, stream.Send(&coppicev1.ImportDiskRequest{
+		Step: &coppicev1.ImportDiskRequest_Disk{Disk: &coppicev1.CreateDiskRequest{Name: "b"}},
+	}))
 	require.NoError(t, stream.Send(&coppicev1.ImportDiskRequest{Step: &coppicev1.ImportDiskRequest_End{End: true}}))
 	must(stream.CloseAndReceive())
 	require.Len(t, must(e.Disks(t.Context())), 2)
@@ -160,7 +171,8 @@ func TestARequestThatReachedNoServerIsNotARepeat(t *testing.T) {
 	require.NoError(t, l.Close())
 	var ages []string
 	c := dial(t, dead, serve(t, func(w http.ResponseWriter, r *http.Request) {
-		if ages = append(ages, r.Header.Get(coppicev1.RequestAgeHeader)); len(ages) == 1 {
+		ages = append(ages, r.Header.Get(coppicev1.RequestAgeHeader))
+		if len(ages) == 1 {
 			w.WriteHeader(http.StatusServiceUnavailable)
 		} else {
 			leader.ServeHTTP(w, r)

@@ -11,30 +11,32 @@ import (
 
 // Small calls on the socket use HTTP/1.1, whose fewer wake-ups save a quarter of a checkpoint's time.
 
-var errFrozen = errors.New("it has stopped answering, so the request may or may not take effect")
+var errUnresponsive = errors.New("the server has stopped answering, so the request may or may not take effect")
 
-// isSmall is for a request that has been sent whole before any refusal can close its connection.
+// isSmall reports whether a request is small enough to be sent whole before a refusal can close its connection.
 func isSmall(r *http.Request) bool { return !isStream(r) && r.ContentLength <= 16<<10 }
 
-// callLocally has no pings, so while a call goes on it asks now and then whether the server does.
+// callLocally sends a request over HTTP/1.1. That has no pings, so during a long call it probes the server's health
+// from time to time.
 func (c *caller) callLocally(r *http.Request) (*http.Response, error) {
 	ctx, cancel := context.WithCancelCause(r.Context())
 	defer cancel(nil)
 	defer time.AfterFunc(pingAfter, func() {
-		for ctx.Err() == nil && !c.isFrozen(ctx) {
+		for ctx.Err() == nil && !c.isUnresponsive(ctx) {
 			_ = backoff.Sleep(ctx, pingAfter) // The loop checks ctx.
 		}
-		cancel(errFrozen)
+		cancel(errUnresponsive)
 	}).Stop()
 	return readWhole(c.local.RoundTrip(c.addressTo(c.servers[0], r.WithContext(ctx))))
 }
 
-func (c *caller) isFrozen(ctx context.Context) bool {
-	ctx, cancel := context.WithTimeout(ctx, longPatience)
+func (c *caller) isUnresponsive(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, longTimeout)
 	defer cancel()
-	probe, _ := http.NewRequestWithContext(ctx, http.MethodGet, "http://localhost/healthz", nil) // which is well formed
+	// The URL is constant, so this cannot fail.
+	probe, _ := http.NewRequestWithContext(ctx, http.MethodGet, "http://localhost/healthz", nil)
 	if response, err := c.local.RoundTrip(probe); err == nil {
-		_ = response.Body.Close() // any answer will do
+		_ = response.Body.Close() // Any answer shows that the server is alive.
 	}
 	return ctx.Err() != nil
 }

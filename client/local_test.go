@@ -33,7 +33,7 @@ func TestALocalCallOutwaitsASlowServerButNotAFrozenOne(t *testing.T) {
 		}
 
 		_, err = c.Flush(t.Context(), &coppicev1.FlushRequest{})
-		require.ErrorIs(t, err, errFrozen)
-		require.WithinRange(t, time.Now(), freezes, freezes.Add(pingAfter+longPatience))
+		require.ErrorIs(t, err, errUnresponsive)
+		require.WithinRange(t, time.Now(), freezes, freezes.Add(pingAfter+longTimeout))
 	})
 }

@@ -21,11 +21,11 @@ import (
 	"github.com/coppicefs/coppice/internal/backoff"
 )
 
-// leaderTime is how long a connection that is forwarded waits to see if the leader takes one itself.
-const leaderTime = 20 * time.Millisecond
+// leaderWait is how long DialMount holds a forwarded connection while it waits for a direct one to the leader.
+const leaderWait = 20 * time.Millisecond
 
-// upgraded is the outcome of asking one server.
-type upgraded struct {
+// upgradeResult is the outcome of asking one server to upgrade a connection.
+type upgradeResult struct {
 	conn      net.Conn
 	forwarded bool
 	err       error
@@ -34,23 +34,23 @@ type upgraded struct {
 // DialMount returns a connection that speaks the protocol of remote mounts. Given several servers it asks
 // them all at once, so that one which is silent costs no time.
 func (c *Client) DialMount(ctx context.Context) (net.Conn, error) {
-	ctx, cancel := context.WithTimeout(ctx, failoverTime)
+	ctx, cancel := context.WithTimeout(ctx, failoverTimeout)
 	defer cancel()
-	outcomes := make(chan upgraded)
+	outcomes := make(chan upgradeResult)
 	for _, server := range c.caller.servers {
-		go func() { outcomes <- c.caller.keepAsking(ctx, server) }()
+		go func() { outcomes <- c.caller.upgradeWithRetries(ctx, server) }()
 	}
-	var best upgraded
+	var best upgradeResult
 	for range c.caller.servers {
 		next := <-outcomes
 		if next.rank() > best.rank() {
 			best, next = next, best
 		}
 		if next.conn != nil {
-			_ = next.conn.Close() // it was never used
+			_ = next.conn.Close() // The connection was never used.
 		}
 		if best.forwarded {
-			time.AfterFunc(leaderTime, cancel)
+			time.AfterFunc(leaderWait, cancel)
 		} else if best.conn != nil || refused(best.err) {
 			cancel()
 		}
@@ -58,8 +58,8 @@ func (c *Client) DialMount(ctx context.Context) (net.Conn, error) {
 	return best.conn, best.err
 }
 
-// rank prefers the leader, then a forwarder, then the failure that says most.
-func (u upgraded) rank() int {
+// rank orders outcomes. The leader is best, then a node that forwards, then the most informative failure.
+func (u upgradeResult) rank() int {
 	switch {
 	case u.conn != nil && !u.forwarded:
 		return 5
@@ -79,8 +79,8 @@ func refused(err error) bool {
 	return connect.IsWireError(err) && connect.CodeOf(err) != connect.CodeUnavailable
 }
 
-func (c *caller) keepAsking(ctx context.Context, server *url.URL) upgraded {
-	var last upgraded
+func (c *caller) upgradeWithRetries(ctx context.Context, server *url.URL) upgradeResult {
+	var last upgradeResult
 	delays := backoff.Backoff{First: firstDelay, Max: longestDelay / 2}
 	for {
 		u := c.upgrade(ctx, server)
@@ -96,11 +96,11 @@ func (c *caller) keepAsking(ctx context.Context, server *url.URL) upgraded {
 	}
 }
 
-func (c *caller) upgrade(ctx context.Context, server *url.URL) upgraded {
+func (c *caller) upgrade(ctx context.Context, server *url.URL) upgradeResult {
 	port := cmp.Or(server.Port(), map[string]string{"http": "80", "https": "443"}[server.Scheme])
 	raw, err := c.dial(ctx, "tcp", net.JoinHostPort(server.Hostname(), port))
 	if err != nil {
-		return upgraded{err: err}
+		return upgradeResult{err: err}
 	}
 	conn := raw
 	if server.Scheme == "https" {
@@ -116,9 +116,9 @@ func (c *caller) upgrade(ctx context.Context, server *url.URL) upgraded {
 	}
 	if err != nil {
 		_ = raw.Close()
-		return upgraded{err: err}
+		return upgradeResult{err: err}
 	}
-	return upgraded{conn: mountConn{conn, raw, in}, forwarded: forwarded(response)}
+	return upgradeResult{conn: mountConn{conn, raw, in}, forwarded: forwarded(response)}
 }
 
 func (c *caller) askToUpgrade(
@@ -140,18 +140,19 @@ func (c *caller) askToUpgrade(
 		return response, nil
 	}
 	const maxRefusal = 4 << 10
-	body, _ := io.ReadAll(io.LimitReader(response.Body, maxRefusal)) // the status is enough
-	var said struct {
+	body, _ := io.ReadAll(io.LimitReader(response.Body, maxRefusal)) // Without the body, the status is still reported.
+	var refusal struct {
 		Code    connect.Code
 		Message string
 	}
-	if json.Unmarshal(body, &said) != nil || said.Code == 0 {
-		return nil, connect.NewError(connect.CodeUnavailable, fmt.Errorf("%s: %.200s", response.Status, strings.TrimSpace(string(body))))
+	if json.Unmarshal(body, &refusal) != nil || refusal.Code == 0 {
+		return nil, connect.NewError(connect.CodeUnavailable,
+			fmt.Errorf("%s: %.200s", response.Status, strings.TrimSpace(string(body))))
 	}
-	return nil, connect.NewWireError(said.Code, errors.New(said.Message))
+	return nil, connect.NewWireError(refusal.Code, errors.New(refusal.Message))
 }
 
-// mountConn reads on from where the answer to the upgrade ended.
+// mountConn is an upgraded connection. It reads through the buffer that read the upgrade's response.
 type mountConn struct {
 	net.Conn
 	raw net.Conn
@@ -160,5 +161,5 @@ type mountConn struct {
 
 func (c mountConn) Read(p []byte) (int, error) { return c.in.Read(p) }
 
-// Close does without TLS's farewell, which would wait for a server that has fallen silent.
+// Close skips TLS's close_notify, which would wait for a server that has fallen silent.
 func (c mountConn) Close() error { return c.raw.Close() }

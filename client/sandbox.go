@@ -14,11 +14,15 @@ import (
 
 const partBytes = 256 << 10
 
-// sendParts returns only an error of the reader's. If a part cannot be sent, the stream's answer says why.
+// sendParts sends everything that r holds, in parts. It returns only r's errors: if a part cannot be sent, the stream's
+// response says why.
 func sendParts(r io.Reader, send func([]byte) error) error {
 	for buffer := make([]byte, partBytes); r != nil; {
 		n, err := r.Read(buffer)
-		if sent := n == 0 || send(buffer[:n]) == nil; !sent || errors.Is(err, io.EOF) {
+		if n > 0 && send(buffer[:n]) != nil {
+			break
+		}
+		if errors.Is(err, io.EOF) {
 			break
 		}
 		if err != nil {
@@ -28,8 +32,11 @@ func sendParts(r io.Reader, send func([]byte) error) error {
 	return nil
 }
 
-// BootSandbox is CreateSandbox, given a request that lacks only its files. The initrd may be nil.
-func (c *Client) BootSandbox(ctx context.Context, request *coppicev1.CreateSandboxRequest, kernel, initrd io.Reader) (*coppicev1.Sandbox, error) {
+// BootSandbox calls CreateSandbox with a request, and streams the kernel and the initrd after it. The initrd may be
+// nil.
+func (c *Client) BootSandbox(
+	ctx context.Context, request *coppicev1.CreateSandboxRequest, kernel, initrd io.Reader,
+) (*coppicev1.Sandbox, error) {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stream, err := c.CreateSandbox(ctx)
@@ -52,9 +59,11 @@ func (c *Client) BootSandbox(ctx context.Context, request *coppicev1.CreateSandb
 	return response.GetSandbox(), err
 }
 
-// RunInSandbox is Exec with a command's three streams, of which the input may be nil. A status other than 0 is no
-// error. If the command ends first, a read of the input may still be waiting when this returns.
-func (c *Client) RunInSandbox(ctx context.Context, request *coppicev1.ExecRequest, stdin io.Reader, stdout, stderr io.Writer) (*coppicev1.Exit, error) {
+// RunInSandbox calls Exec, and connects the command's standard streams. Stdin may be nil. An exit status other than 0
+// is not an error. If the command ends first, a read of stdin may still be waiting when RunInSandbox returns.
+func (c *Client) RunInSandbox(
+	ctx context.Context, request *coppicev1.ExecRequest, stdin io.Reader, stdout, stderr io.Writer,
+) (*coppicev1.Exit, error) {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	request = proto.CloneOf(request)
@@ -68,7 +77,7 @@ func (c *Client) RunInSandbox(ctx context.Context, request *coppicev1.ExecReques
 		switch step := stream.Msg().GetStep().(type) {
 		case *coppicev1.ExecResponse_Id:
 			if stdin != nil {
-				go c.feed(ctx, &coppicev1.SendInputRequest{Name: request.GetName(), Id: step.Id}, stdin, cancel)
+				go c.sendStdin(ctx, &coppicev1.SendInputRequest{Name: request.GetName(), Id: step.Id}, stdin, cancel)
 			}
 		case *coppicev1.ExecResponse_Stdout:
 			_, err = stdout.Write(step.Stdout)
@@ -81,10 +90,12 @@ func (c *Client) RunInSandbox(ctx context.Context, request *coppicev1.ExecReques
 	return nil, cmp.Or(err, context.Cause(ctx), stream.Err(), io.ErrUnexpectedEOF)
 }
 
-func (c *Client) feed(ctx context.Context, first *coppicev1.SendInputRequest, stdin io.Reader, fail context.CancelCauseFunc) {
+func (c *Client) sendStdin(
+	ctx context.Context, first *coppicev1.SendInputRequest, stdin io.Reader, fail context.CancelCauseFunc,
+) {
 	stream, err := c.SendInput(ctx)
 	if err == nil {
-		_ = stream.Send(first) // the answer says why
+		_ = stream.Send(first) // If this fails, the stream's response says why.
 		err = sendParts(stdin, func(part []byte) error { return stream.Send(&coppicev1.SendInputRequest{Data: part}) })
 	}
 	if err == nil {

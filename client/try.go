@@ -28,7 +28,8 @@ func tryKeys(ctx context.Context) string {
 	return strings.TrimSpace(os.Getenv(tryVariable))
 }
 
-// WithinTries returns a context whose calls and mounts are part of some tries. Keys lists theirs, as $COPPICE_TRY does.
+// WithinTries returns a context whose calls and mounts are part of some tries. Keys lists the tries' keys, as
+// $COPPICE_TRY does.
 func WithinTries(ctx context.Context, keys string) context.Context {
 	return context.WithValue(ctx, tryKeysKey{}, keys)
 }
@@ -37,7 +38,9 @@ func WithinTries(ctx context.Context, keys string) context.Context {
 // this process or the server dies. Work must stop writing once its context ends. The command names it in the disk's
 // report. Only calls that are made with work's context may change the disk's files meanwhile. Others fail as
 // unavailable.
-func (c *Client) Try(ctx context.Context, disk, command string, work func(context.Context) error) (ended *coppicev1.Try, err error) {
+func (c *Client) Try(
+	ctx context.Context, disk, command string, work func(context.Context) error,
+) (ended *coppicev1.Try, err error) {
 	attempt, err := c.Attempt(ctx, disk, command)
 	if err != nil {
 		return nil, err
@@ -62,11 +65,13 @@ type Attempt struct {
 	hangUp context.CancelFunc
 }
 
-// Attempt begins a try, for a caller that needs more than Try offers. It must be closed.
+// Attempt begins a try, for a caller that needs more control than Try offers. The caller must close the result.
 func (c *Client) Attempt(ctx context.Context, disk, command string) (*Attempt, error) {
 	held, hangUp := context.WithCancel(context.WithoutCancel(ctx))
 	defer context.AfterFunc(ctx, hangUp)()
-	request := &coppicev1.BeginTryRequest{Disk: disk, Command: strings.ToValidUTF8(command, "?"), Machine: machine.Kernel()}
+	request := &coppicev1.BeginTryRequest{
+		Disk: disk, Command: strings.ToValidUTF8(command, "?"), Machine: machine.Kernel(),
+	}
 	stream, err := c.BeginTry(held, request)
 	if err == nil && !stream.Receive() {
 		err = cmp.Or(stream.Err(), ErrTryLost)
@@ -76,24 +81,25 @@ func (c *Client) Attempt(ctx context.Context, disk, command string) (*Attempt, e
 		return nil, err
 	}
 	keys := strings.Trim(tryKeys(ctx)+","+stream.Msg().GetKey(), ",")
-	alive, lose := context.WithCancelCause(WithinTries(ctx, keys))
+	alive, markLost := context.WithCancelCause(WithinTries(ctx, keys))
 	a := &Attempt{Begun: stream.Msg().GetTry(), c: c, disk: disk, alive: alive, hangUp: hangUp}
 	go func() {
 		stream.Receive()
-		lose(ErrTryLost)
-		_ = stream.Close() // it has said all that it will
+		markLost(ErrTryLost)
+		_ = stream.Close() // The server sends nothing more.
 	}()
 	return a, nil
 }
 
-// Context ends with the caller's, or with ErrTryLost for its cause once the try is over. A call that is made with it
-// is part of the try.
+// Context returns a context whose calls are part of the try. It ends when the caller's context does, or with the cause
+// ErrTryLost once the try is over.
 func (a *Attempt) Context() context.Context { return a.alive }
 
 // Variable returns the NAME=VALUE to add to a child process's environment, so that its calls are part of the try.
 func (a *Attempt) Variable() string { return tryVariable + "=" + tryKeys(a.alive) }
 
-// End is given a request that lacks only its disk and its id. It fails with ErrTryLost if a success has not been kept.
+// End ends the try with a result, whose Disk and Id it fills in. It fails with ErrTryLost if the result was a success
+// but the server had already rolled the try back.
 func (a *Attempt) End(ctx context.Context, result *coppicev1.EndTryRequest) (*coppicev1.Try, error) {
 	result.Disk, result.Id = a.disk, a.Begun.GetId()
 	response, err := a.c.EndTry(ctx, result)
@@ -103,5 +109,5 @@ func (a *Attempt) End(ctx context.Context, result *coppicev1.EndTryRequest) (*co
 	return response.GetTry(), err
 }
 
-// Close has the server roll back a try that has not ended.
+// Close makes the server roll the try back, unless it has ended.
 func (a *Attempt) Close() { a.hangUp() }

@@ -47,10 +47,12 @@ func TestAReadThatWaitsForTheBucketHoldsUpNoOtherRequest(t *testing.T) {
 	c.read(1<<20, 1) // which fetches the map
 	bucket.Lock()
 	c.send(encode(nbdwire.Request{Command: nbdwire.CmdRead, Length: uint32(len(cold))}))
-	require.Zero(t, c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Flags: nbdwire.CmdFlagFUA, Offset: 1 << 20, Length: 4}, []byte("warm")))
+	require.Zero(t, c.do(nbdwire.Request{
+		Command: nbdwire.CmdWrite, Flags: nbdwire.CmdFlagFUA, Offset: 1 << 20, Length: 4,
+	}, []byte("warm")))
 	require.Equal(t, "warm", string(c.read(1<<20, 4)))
 	bucket.Unlock()
-	require.True(t, bytes.Equal(cold, c.receive(16 + len(cold))[16:]))
+	require.True(t, bytes.Equal(cold, c.serveWrite(16 + len(cold))[16:]))
 }
 
 func TestAReadOnlyServerSaysThatItsDisksAre(t *testing.T) {
@@ -63,5 +65,5 @@ func TestAReadOnlyServerSaysThatItsDisksAre(t *testing.T) {
 	require.NoError(t, err)
 	c := dial(t, listen(t, e))
 	c.send(appendOption(nbdwire.OptExportName, []byte("a")))
-	require.NotZero(t, be.Uint16(c.receive(10)[8:])&nbdwire.FlagReadOnly)
+	require.NotZero(t, be.Uint16(c.serveWrite(10)[8:])&nbdwire.FlagReadOnly)
 }

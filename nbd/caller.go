@@ -8,7 +8,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// resolve reads an export's name, which is [TENANT/]REF, and from a remote client starts with TOKEN/.
+// resolve parses an export's name, which is [TENANT/]REF. A remote client must put TOKEN/ before it.
 func (h *handshake) resolve(name string) (a *engine.Access, ref engine.Ref, err error) {
 	a = h.server.engine.Access
 	if h.server.remote {

@@ -23,8 +23,8 @@ func (c *connection) check(r nbdwire.Request, pastEnd error) error {
 	return nil
 }
 
-// change carries out any command that returns no data, but for its sync.
-func (c *connection) change(r nbdwire.Request, payload []byte) error {
+// execute carries out a command that returns no data. It leaves any sync to replyStatus.
+func (c *connection) execute(r nbdwire.Request, payload []byte) error {
 	pastEnd := engine.ErrInvalid
 	if r.Command == nbdwire.CmdWrite || r.Command == nbdwire.CmdWriteZeroes {
 		pastEnd = engine.ErrNoSpace
@@ -59,11 +59,11 @@ func (c *connection) read(ctx context.Context, r nbdwire.Request) error {
 		return nil
 	}
 
-	if err := c.readAtOnce(ctx, r); !errors.Is(err, engine.ErrCold) {
+	if err := c.readWithoutWaiting(ctx, r); !errors.Is(err, engine.ErrCold) {
 		return err
 	}
-	err = c.flush(nil) // since there may be a wait for a turn
-	c.waiting.Go(func() error {
+	err = c.flush(nil) // Starting another goroutine may block, so send the replies that are ready.
+	c.background.Go(func() error {
 		return c.server.coldBuffers.Borrow(ctx, int(r.Length), func(data []byte) error {
 			if _, err := c.disk.ReadAt(data, int64(r.Offset)); err != nil {
 				return c.send(c.appendStatus(nil, r, err))
@@ -74,9 +74,9 @@ func (c *connection) read(ctx context.Context, r nbdwire.Request) error {
 	return err
 }
 
-// readAtOnce answers a read, unless it fails with ErrCold. Then the bucket must not hold up the
-// requests that follow it.
-func (c *connection) readAtOnce(ctx context.Context, r nbdwire.Request) error {
+// readWithoutWaiting answers a read whose data is at hand. Otherwise it returns ErrCold, so that the caller can wait
+// for the data on another goroutine and not hold up later requests.
+func (c *connection) readWithoutWaiting(ctx context.Context, r nbdwire.Request) error {
 	refuse := func(err error) error {
 		if errors.Is(err, engine.ErrCold) {
 			return err
@@ -91,7 +91,7 @@ func (c *connection) readAtOnce(ctx context.Context, r nbdwire.Request) error {
 				return refuse(err)
 			}
 			c.out = c.appendReadHead(c.out, r)
-			return c.promptly(func() error { return c.flush(data) })
+			return c.withStallTimeout(func() error { return c.flush(data) })
 		})
 	}
 	if len(c.out)+maxReplyHead+n > bufferSize {
@@ -116,7 +116,7 @@ func (c *connection) blockStatus(r nbdwire.Request) {
 	offset, end := int64(r.Offset), int64(r.Offset)+int64(r.Length)
 	limit := maxSpans
 	if r.Flags&nbdwire.CmdFlagReqOne != 0 {
-		limit = 2 // so that the first is whole
+		limit = 2 // Asking for two spans ensures that the first is complete.
 	}
 	var spans []engine.Span
 	if err == nil {

@@ -18,28 +18,28 @@ import (
 const (
 	// bufferSize holds a queue of 32 requests of 4 KiB, or their replies.
 	bufferSize = 132 << 10
-	// maxWaiting is the most syncs, and reads from the bucket, that one connection may have waiting.
-	maxWaiting = 64
+	// maxBackground limits the syncs and cold reads that one connection runs on other goroutines.
+	maxBackground = 64
 )
 
 // connection is the transmission phase with one client.
 type connection struct {
-	agreement
-	server  *Server
-	socket  net.Conn
-	in      *bufio.Reader
-	out     []byte // replies not yet sent
-	waiting errgroup.Group
+	negotiated
+	server     *Server
+	socket     net.Conn
+	in         *bufio.Reader
+	out        []byte // replies not yet sent
+	background errgroup.Group
 	// confirmed is set once the disk is known to be current for every request that has come so far.
 	confirmed bool
 
-	sending sync.Mutex // keeps the replies of waiting requests from splitting others
+	sendMu sync.Mutex // keeps replies from different goroutines from interleaving
 }
 
-func newConnection(s *Server, socket net.Conn, a agreement) *connection {
-	c := &connection{agreement: a, server: s, socket: socket, out: make([]byte, 0, bufferSize)}
+func newConnection(s *Server, socket net.Conn, a negotiated) *connection {
+	c := &connection{negotiated: a, server: s, socket: socket, out: make([]byte, 0, bufferSize)}
 	c.in = bufio.NewReaderSize(c, bufferSize)
-	c.waiting.SetLimit(maxWaiting)
+	c.background.SetLimit(maxBackground)
 	return c
 }
 
@@ -57,8 +57,8 @@ func (c *connection) flush(payload []byte) error {
 	if len(c.out) == 0 {
 		return nil
 	}
-	c.sending.Lock()
-	defer c.sending.Unlock()
+	c.sendMu.Lock()
+	defer c.sendMu.Unlock()
 	_, err := c.socket.Write(c.out)
 	c.out = c.out[:0]
 	if err == nil && len(payload) > 0 {
@@ -74,16 +74,16 @@ func (c *connection) run(ctx context.Context) error {
 			err = c.flush(nil)
 		}
 		if err != nil {
-			_ = c.socket.Close() // so that no waiting request blocks on its reply
+			_ = c.socket.Close() // This unblocks background requests that are sending replies.
 		}
 		if err != nil || !more {
-			return errors.Join(err, c.waiting.Wait())
+			return errors.Join(err, c.background.Wait())
 		}
 	}
 }
 
 func (c *connection) serveNext(ctx context.Context) (more bool, err error) {
-	head, err := c.take(nbdwire.RequestSize)
+	head, err := c.consume(nbdwire.RequestSize)
 	if err != nil {
 		return false, err
 	}
@@ -102,17 +102,17 @@ func (c *connection) serveNext(ctx context.Context) (more bool, err error) {
 	case nbdwire.CmdRead:
 		return true, c.read(ctx, r)
 	case nbdwire.CmdWrite:
-		return true, c.receive(ctx, r)
+		return true, c.serveWrite(ctx, r)
 	case nbdwire.CmdBlockStatus:
 		c.blockStatus(r)
 	default:
-		c.finish(r, c.change(r, nil))
+		c.replyStatus(r, c.execute(r, nil))
 	}
 	return true, nil
 }
 
-// take consumes n bytes, which are valid until the next read.
-func (c *connection) take(n int) ([]byte, error) {
+// consume consumes n bytes, which are valid until the next read.
+func (c *connection) consume(n int) ([]byte, error) {
 	b, err := c.in.Peek(n)
 	if err == nil {
 		_, err = c.in.Discard(n)
@@ -120,61 +120,62 @@ func (c *connection) take(n int) ([]byte, error) {
 	return b, err
 }
 
-// receive reads all of a write's payload before it changes anything.
-func (c *connection) receive(ctx context.Context, r nbdwire.Request) error {
+// serveWrite reads all of a write's payload before it changes anything.
+func (c *connection) serveWrite(ctx context.Context, r nbdwire.Request) error {
 	switch n := int(r.Length); {
 	case n > maxRequest:
 		return fmt.Errorf("a write of %d bytes is larger than the limit of %d", n, maxRequest)
 	case n <= bufferSize:
-		payload, err := c.take(n)
+		payload, err := c.consume(n)
 		if err == nil {
-			c.finish(r, c.change(r, payload))
+			c.replyStatus(r, c.execute(r, payload))
 		}
 		return err
 	}
 	var outcome error
 	err := c.server.buffers.Borrow(ctx, int(r.Length), func(payload []byte) error {
-		err := c.promptly(func() error {
+		err := c.withStallTimeout(func() error {
 			_, err := io.ReadFull(c.in, payload)
 			return err
 		})
 		if err == nil {
-			outcome = c.change(r, payload)
+			outcome = c.execute(r, payload)
 		}
 		return err
 	})
 	if err == nil {
-		c.finish(r, outcome) // with the buffer returned, since this may wait for the client
+		c.replyStatus(r, outcome) // The buffer has been returned by now, since this may wait for the client.
 	}
 	return err
 }
 
-// promptly ends a transfer that stalls while it holds memory that others may be waiting for.
-func (c *connection) promptly(transfer func() error) error {
-	if err := c.socket.SetDeadline(time.Now().Add(patience)); err != nil {
+// withStallTimeout runs a transfer under a deadline, since it holds memory that other connections may be waiting for.
+func (c *connection) withStallTimeout(transfer func() error) error {
+	if err := c.socket.SetDeadline(time.Now().Add(stallTimeout)); err != nil {
 		return err
 	}
-	return errors.Join(transfer(), c.socket.SetDeadline(time.Time{}))
+	err := transfer()
+	return errors.Join(err, c.socket.SetDeadline(time.Time{}))
 }
 
-// finish replies to a request that returns no data, after a sync if it asked for one.
-func (c *connection) finish(r nbdwire.Request, err error) {
+// replyStatus replies to a request that returns no data, after a sync if it asked for one.
+func (c *connection) replyStatus(r nbdwire.Request, err error) {
 	switch {
 	case err != nil || !r.WantsSync():
 		c.out = c.appendStatus(c.out, r, err)
 	case c.in.Buffered() == 0 && len(c.out) == 0:
 		c.out = c.appendStatus(c.out, r, c.disk.Sync())
 	default:
-		c.waiting.Go(func() error { return c.send(c.appendStatus(nil, r, c.disk.Sync())) })
+		c.background.Go(func() error { return c.send(c.appendStatus(nil, r, c.disk.Sync())) })
 	}
 }
 
-// send sends the reply of a request that waited. If that fails or stalls, it ends the connection.
+// send sends the reply of a background request. If sending stalls, it closes the connection.
 func (c *connection) send(parts ...[]byte) error {
-	stalled := time.AfterFunc(patience, func() { _ = c.socket.Close() })
+	stalled := time.AfterFunc(stallTimeout, func() { _ = c.socket.Close() })
 	defer stalled.Stop()
-	c.sending.Lock()
-	defer c.sending.Unlock()
+	c.sendMu.Lock()
+	defer c.sendMu.Unlock()
 	_, err := (*net.Buffers)(&parts).WriteTo(c.socket)
 	return err
 }

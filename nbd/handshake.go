@@ -11,20 +11,20 @@ import (
 	"github.com/coppicefs/coppice/internal/protocol/nbdwire"
 )
 
-// agreement is what a handshake settles.
-type agreement struct {
-	disk       *engine.File // set once the client has chosen
+// negotiated holds what the client and the server agreed in the handshake.
+type negotiated struct {
+	disk       *engine.File // set once the client has chosen an export
 	size       int64
 	structured bool
-	allocation bool // block status may be asked for
+	allocation bool // whether the client may ask for block status
 }
 
 // handshake answers a client's options.
 type handshake struct {
 	*nbdwire.Negotiation
-	agreement
+	negotiated
 	server   *Server
-	access   *engine.Access // that opened the disk
+	access   *engine.Access // the Access that opened the disk
 	selected string         // the export that allocation was selected for
 }
 
@@ -134,7 +134,7 @@ func (h *handshake) open(ctx context.Context, name string, peek bool) ([]byte, e
 	return be.AppendUint16(be.AppendUint64(nil, uint64(attr.Size)), flags), err
 }
 
-// exportName is the old way to choose, which has no way to refuse but to disconnect.
+// exportName handles NBD_OPT_EXPORT_NAME, the old way to choose an export. The only way to refuse it is to disconnect.
 func (h *handshake) exportName(ctx context.Context, name string) error {
 	export, err := h.open(ctx, name, false)
 	if err != nil {
@@ -164,10 +164,13 @@ func (h *handshake) info(ctx context.Context, in cryptobyte.String) error {
 	const smallest, preferred = 1, 4096
 	sizes := be.AppendUint16(nil, infoBlockSize)
 	sizes = be.AppendUint32(be.AppendUint32(be.AppendUint32(sizes, smallest), preferred), maxRequest)
-	return errors.Join(
-		h.Reply(nbdwire.RepInfo, append(be.AppendUint16(nil, infoExport), export...)),
-		h.Reply(nbdwire.RepInfo, sizes),
-		h.Reply(nbdwire.RepAck, nil))
+	if err := h.Reply(nbdwire.RepInfo, append(be.AppendUint16(nil, infoExport), export...)); err != nil {
+		return err
+	}
+	if err := h.Reply(nbdwire.RepInfo, sizes); err != nil {
+		return err
+	}
+	return h.Reply(nbdwire.RepAck, nil)
 }
 
 func (h *handshake) metaContext(in cryptobyte.String) error {

@@ -2,8 +2,9 @@ package nbd
 
 import "encoding/binary"
 
-// The numbers of exports and of structured replies, named as in the specification. Package nbdwire has the rest.
 var be = binary.BigEndian
+
+// These constants for exports and structured replies are named as in the specification. Package nbdwire has the rest.
 
 const magicStructuredReply = 0x668e33ef
 

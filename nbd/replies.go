@@ -30,7 +30,7 @@ func (c *connection) appendStatus(b []byte, r nbdwire.Request, err error) []byte
 	}
 	code := nbdwire.ErrorCode(err)
 	if code == nbdwire.ErrIO {
-		c.server.logged.Do(func() { c.server.log.Error("an NBD request failed with EIO", "error", err) })
+		c.server.ioErrorLog.Do(func() { c.server.log.Error("an NBD request failed with EIO", "error", err) })
 	}
 	if !c.structured {
 		return nbdwire.AppendSimpleHead(b, r, code)

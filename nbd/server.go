@@ -30,27 +30,27 @@ import (
 )
 
 const (
-	// maxRequest is the most bytes that one read or write may carry.
+	// maxRequest is the largest size of one read or write, in bytes.
 	maxRequest = engine.MaxWrite
-	// MaxConnections is the most clients at once. Any more are disconnected.
+	// MaxConnections is the number of clients that can be connected at once. Further clients are disconnected.
 	MaxConnections = 1024
 
-	// largeBuffers bounds the memory that all requests too large for a connection's own buffers take.
+	// largeBuffers bounds the total memory of the requests that are too large for a connection's own buffers.
 	largeBuffers = 2 * maxRequest
-	// patience bounds a transfer that holds some of that memory.
-	patience = 30 * time.Second
+	// stallTimeout is how long a transfer may take while it holds some of that memory.
+	stallTimeout = 30 * time.Second
 )
 
 // Server serves an engine's block disks.
 type Server struct {
-	engine   *engine.Engine
-	remote   bool // clients need a token
-	tls      *tls.Config
-	log      *slog.Logger
-	logged   rate.Sometimes
-	warnings *rate.Limiter
-	slots    *semaphore.Weighted
-	// Reads that wait for the bucket have their own, so that they hold up no others.
+	engine     *engine.Engine
+	remote     bool // clients need a token
+	tls        *tls.Config
+	log        *slog.Logger
+	ioErrorLog rate.Sometimes
+	warnings   *rate.Limiter
+	slots      *semaphore.Weighted
+	// Reads that wait for the bucket have their own budget, so that they hold up no other requests.
 	buffers, coldBuffers *nbdwire.BufferBudget
 }
 
@@ -61,10 +61,10 @@ func NewRemoteServer(e *engine.Engine, log *slog.Logger, config *tls.Config) *Se
 	return s
 }
 
-// NewServer returns a server that takes every client for the operator. A nil log discards.
+// NewServer returns a server that treats every client as the operator. If log is nil, nothing is logged.
 func NewServer(e *engine.Engine, log *slog.Logger) *Server {
 	return &Server{
-		engine: e, log: cmp.Or(log, slog.New(slog.DiscardHandler)), logged: rate.Sometimes{Interval: time.Second},
+		engine: e, log: cmp.Or(log, slog.New(slog.DiscardHandler)), ioErrorLog: rate.Sometimes{Interval: time.Second},
 		slots: semaphore.NewWeighted(MaxConnections), buffers: nbdwire.NewBufferBudget(largeBuffers),
 		coldBuffers: nbdwire.NewBufferBudget(maxRequest), warnings: rate.NewLimiter(1, 100),
 	}
@@ -112,12 +112,12 @@ func (s *Server) serve(ctx context.Context, socket net.Conn) error {
 		err = socket.SetDeadline(time.Time{})
 	}
 	if err == nil {
-		err = newConnection(s, h.Socket, h.agreement).run(ctx)
+		err = newConnection(s, h.Socket, h.negotiated).run(ctx)
 	}
 	ending := engine.EndedClean
 	if err != nil && ctx.Err() != nil {
 		ending = engine.EndedInterrupted
-	} else if err != nil { // it never said that it was leaving
+	} else if err != nil { // The client left without NBD_CMD_DISC.
 		ending = engine.EndedCrash
 	}
 	if !stop() {

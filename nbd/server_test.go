@@ -59,7 +59,7 @@ func dial(t *testing.T, address string) client {
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = conn.Close() })
 	c := client{conn, t}
-	c.receive(18)
+	c.serveWrite(18)
 	c.send(be.AppendUint32(nil, nbdwire.FlagFixedNewstyle|nbdwire.FlagNoZeroes))
 	return c
 }
@@ -67,7 +67,7 @@ func dial(t *testing.T, address string) client {
 func connect(t *testing.T, address, export string) client {
 	c := dial(t, address)
 	c.send(appendOption(nbdwire.OptExportName, []byte(export)))
-	require.EqualValues(t, diskSize, be.Uint64(c.receive(10)))
+	require.EqualValues(t, diskSize, be.Uint64(c.serveWrite(10)))
 	return c
 }
 
@@ -76,7 +76,7 @@ func (c client) send(b []byte) {
 	require.NoError(c.t, err)
 }
 
-func (c client) receive(n int) []byte {
+func (c client) serveWrite(n int) []byte {
 	b := make([]byte, n)
 	_, err := io.ReadFull(c, b)
 	require.NoError(c.t, err)
@@ -89,8 +89,8 @@ func appendOption(option uint32, data []byte) []byte {
 
 func (c client) option(option uint32, data []byte) (kind uint32, text string) {
 	c.send(appendOption(option, data))
-	head := c.receive(20)
-	return be.Uint32(head[12:]), string(c.receive(int(be.Uint32(head[16:]))))
+	head := c.serveWrite(20)
+	return be.Uint32(head[12:]), string(c.serveWrite(int(be.Uint32(head[16:]))))
 }
 
 func encode(r nbdwire.Request) []byte {
@@ -100,12 +100,12 @@ func encode(r nbdwire.Request) []byte {
 
 func (c client) do(r nbdwire.Request, payload []byte) (code uint32) {
 	c.send(append(encode(r), payload...))
-	return be.Uint32(c.receive(16)[4:])
+	return be.Uint32(c.serveWrite(16)[4:])
 }
 
 func (c client) read(offset uint64, n int) []byte {
 	require.Zero(c.t, c.do(nbdwire.Request{Command: nbdwire.CmdRead, Offset: offset, Length: uint32(n)}, nil))
-	return c.receive(n)
+	return c.serveWrite(n)
 }
 
 func TestRefusedOptionsKeepTheHandshakeGoing(t *testing.T) {
@@ -135,18 +135,26 @@ func TestRefusedOptionsKeepTheHandshakeGoing(t *testing.T) {
 func TestBadRequestsGetErrorsAndTheConnectionGoesOn(t *testing.T) {
 	address := serve(t)
 	c, readOnly := connect(t, address, "a"), connect(t, address, "a@c")
-	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdRead, Offset: diskSize - 1, Length: 2}, nil))
-	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdRead, Offset: 1<<64 - 1, Length: 2}, nil))
-	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdRead, Length: maxRequest + 1}, nil))
-	require.EqualValues(t, nbdwire.ErrNoSpace, c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Offset: diskSize - 1, Length: 2}, []byte("no")))
-	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Flags: 1 << 15, Length: 2}, []byte("no")))
+	require.EqualValues(t, nbdwire.ErrInvalid,
+		c.do(nbdwire.Request{Command: nbdwire.CmdRead, Offset: diskSize - 1, Length: 2}, nil))
+	require.EqualValues(t, nbdwire.ErrInvalid,
+		c.do(nbdwire.Request{Command: nbdwire.CmdRead, Offset: 1<<64 - 1, Length: 2}, nil))
+	require.EqualValues(t, nbdwire.ErrInvalid,
+		c.do(nbdwire.Request{Command: nbdwire.CmdRead, Length: maxRequest + 1}, nil))
+	require.EqualValues(t, nbdwire.ErrNoSpace,
+		c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Offset: diskSize - 1, Length: 2}, []byte("no")))
+	require.EqualValues(t, nbdwire.ErrInvalid,
+		c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Flags: 1 << 15, Length: 2}, []byte("no")))
 	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: nbdwire.CmdBlockStatus, Length: 1}, nil))
 	require.EqualValues(t, nbdwire.ErrInvalid, c.do(nbdwire.Request{Command: 99}, nil))
-	require.EqualValues(t, nbdwire.ErrPerm, readOnly.do(nbdwire.Request{Command: nbdwire.CmdWrite, Length: 2}, []byte("no")))
+	require.EqualValues(t, nbdwire.ErrPerm,
+		readOnly.do(nbdwire.Request{Command: nbdwire.CmdWrite, Length: 2}, []byte("no")))
 	require.EqualValues(t, nbdwire.ErrPerm, readOnly.do(nbdwire.Request{Command: nbdwire.CmdTrim, Length: 2}, nil))
 
 	largest := bytes.Repeat([]byte("01234567"), maxRequest/8)
-	require.Zero(t, c.do(nbdwire.Request{Command: nbdwire.CmdWrite, Flags: nbdwire.CmdFlagFUA, Offset: 3, Length: maxRequest}, largest))
+	require.Zero(t, c.do(nbdwire.Request{
+		Command: nbdwire.CmdWrite, Flags: nbdwire.CmdFlagFUA, Offset: 3, Length: maxRequest,
+	}, largest))
 	require.True(t, bytes.Equal(largest, c.read(3, maxRequest)))
 	require.Equal(t, "\x00\x000", string(c.read(1, 3)))
 }
@@ -158,7 +166,8 @@ func TestMalformedTrafficEndsOnlyItsConnectionAndChangesNothing(t *testing.T) {
 		"wrong magic":     make([]byte, nbdwire.RequestSize),
 		"oversized write": encode(nbdwire.Request{Command: nbdwire.CmdWrite, Length: maxRequest + 1}),
 		"cut small write": append(encode(nbdwire.Request{Command: nbdwire.CmdWrite, Length: 100}), "part"...),
-		"cut large write": append(encode(nbdwire.Request{Command: nbdwire.CmdWrite, Length: 1 << 20}), bytes.Repeat([]byte("x"), 1<<19)...),
+		"cut large write": append(encode(nbdwire.Request{Command: nbdwire.CmdWrite, Length: 1 << 20}),
+			bytes.Repeat([]byte("x"), 1<<19)...),
 	} {
 		c := connect(t, address, "a")
 		c.send(traffic)
@@ -174,12 +183,14 @@ func TestEveryRequestOfAQueueIsAnsweredBeforeADisconnect(t *testing.T) {
 	c := connect(t, serve(t), "a")
 	var queue []byte
 	for i := range uint64(requests) {
-		queue = append(append(queue, encode(nbdwire.Request{Command: nbdwire.CmdWrite, Flags: uint16(i % 2), Cookie: i, Length: 1})...), 'x')
+		queue = append(
+			append(queue,
+				encode(nbdwire.Request{Command: nbdwire.CmdWrite, Flags: uint16(i % 2), Cookie: i, Length: 1})...), 'x')
 	}
 	c.send(append(queue, encode(nbdwire.Request{Command: nbdwire.CmdDisconnect})...))
 	answered := map[uint64]bool{}
 	for range requests {
-		reply := c.receive(16)
+		reply := c.serveWrite(16)
 		require.Zero(t, be.Uint32(reply[4:]))
 		answered[be.Uint64(reply[8:])] = true
 	}

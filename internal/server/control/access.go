@@ -17,36 +17,50 @@ func tenantOptions(s *coppicev1.TenantSettings) (opts engine.TenantOptions) {
 	if s.MaxDisks != nil {
 		opts.MaxDisks = new(int(s.GetMaxDisks()))
 	}
-	opts.Quota, opts.BucketURL, opts.CredentialsFile, opts.KeyFile, opts.OldKeyFile = s.Quota, s.Bucket, s.CredentialsFile, s.KeyFile, s.OldKeyFile
+	opts.Quota, opts.BucketURL, opts.CredentialsFile = s.Quota, s.Bucket, s.CredentialsFile
+	opts.KeyFile, opts.OldKeyFile = s.KeyFile, s.OldKeyFile
 	opts.LinkCredentialsFile = s.LinkCredentialsFile
 	return opts
 }
 
-func (accessService) CreateTenant(ctx context.Context, r *coppicev1.CreateTenantRequest) (*coppicev1.CreateTenantResponse, error) {
+func (accessService) CreateTenant(
+	ctx context.Context, r *coppicev1.CreateTenantRequest,
+) (*coppicev1.CreateTenantResponse, error) {
 	tenant, err := caller(ctx).CreateTenant(ctx, r.GetName(), tenantOptions(r.GetSettings()))
 	return &coppicev1.CreateTenantResponse{Tenant: tenantMessage(tenant)}, err
 }
 
-func (accessService) SetTenant(ctx context.Context, r *coppicev1.SetTenantRequest) (*coppicev1.SetTenantResponse, error) {
+func (accessService) SetTenant(
+	ctx context.Context, r *coppicev1.SetTenantRequest,
+) (*coppicev1.SetTenantResponse, error) {
 	tenant, err := caller(ctx).SetTenant(ctx, r.GetName(), tenantOptions(r.GetSettings()))
 	return &coppicev1.SetTenantResponse{Tenant: tenantMessage(tenant)}, err
 }
 
-func (accessService) ListTenants(ctx context.Context, _ *coppicev1.ListTenantsRequest) (*coppicev1.ListTenantsResponse, error) {
+func (accessService) ListTenants(
+	ctx context.Context, _ *coppicev1.ListTenantsRequest,
+) (*coppicev1.ListTenantsResponse, error) {
 	tenants, err := caller(ctx).Tenants(ctx)
 	return &coppicev1.ListTenantsResponse{Tenants: messages(tenants, tenantMessage)}, err
 }
 
-func (s accessService) RemoveTenant(ctx context.Context, r *coppicev1.RemoveTenantRequest) (*coppicev1.RemoveTenantResponse, error) {
+func (s accessService) RemoveTenant(
+	ctx context.Context, r *coppicev1.RemoveTenantRequest,
+) (*coppicev1.RemoveTenantResponse, error) {
 	return &coppicev1.RemoveTenantResponse{}, s.node.Removing(r.GetName(), engine.Ref{}, func() error {
 		return caller(ctx).RemoveTenant(ctx, r.GetName(), engine.RemoveOptions{Force: r.GetForce()})
 	})
 }
 
-func (accessService) CreateToken(ctx context.Context, r *coppicev1.CreateTokenRequest) (_ *coppicev1.CreateTokenResponse, err error) {
-	opts := engine.TokenOptions{Branches: r.GetBranches(), ReadOnly: r.GetReadOnly(), Admin: r.GetAdmin(), TTL: r.GetTtl().AsDuration()}
+func (accessService) CreateToken(
+	ctx context.Context, r *coppicev1.CreateTokenRequest,
+) (_ *coppicev1.CreateTokenResponse, err error) {
+	opts := engine.TokenOptions{
+		Branches: r.GetBranches(), ReadOnly: r.GetReadOnly(), Admin: r.GetAdmin(), TTL: r.GetTtl().AsDuration(),
+	}
 	if r.GetTtl() != nil && opts.TTL == 0 {
-		return nil, fmt.Errorf("%w: a token lasts for more than no time; leave the time out for one that never expires", engine.ErrInvalid)
+		return nil, fmt.Errorf("%w: a token's lifetime must be more than zero; "+
+			"leave it out for a token that never expires", engine.ErrInvalid)
 	}
 	if r.Ref != nil {
 		if opts.Ref, err = engine.ParseRef(r.GetRef()); err != nil {
@@ -59,15 +73,21 @@ func (accessService) CreateToken(ctx context.Context, r *coppicev1.CreateTokenRe
 
 func tokenResponse(token engine.Token, secret string) *coppicev1.CreateTokenResponse {
 	accessKey, secretKey := engine.KeyPair(secret)
-	return &coppicev1.CreateTokenResponse{Token: tokenMessage(token), Secret: secret, S3AccessKey: accessKey, S3SecretKey: secretKey}
+	return &coppicev1.CreateTokenResponse{
+		Token: tokenMessage(token), Secret: secret, S3AccessKey: accessKey, S3SecretKey: secretKey,
+	}
 }
 
-func (accessService) ListTokens(ctx context.Context, _ *coppicev1.ListTokensRequest) (*coppicev1.ListTokensResponse, error) {
+func (accessService) ListTokens(
+	ctx context.Context, _ *coppicev1.ListTokensRequest,
+) (*coppicev1.ListTokensResponse, error) {
 	tokens, err := caller(ctx).Tokens(ctx)
 	return &coppicev1.ListTokensResponse{Tokens: messages(tokens, tokenMessage)}, err
 }
 
-func (accessService) RevokeToken(ctx context.Context, r *coppicev1.RevokeTokenRequest) (*coppicev1.RevokeTokenResponse, error) {
+func (accessService) RevokeToken(
+	ctx context.Context, r *coppicev1.RevokeTokenRequest,
+) (*coppicev1.RevokeTokenResponse, error) {
 	return &coppicev1.RevokeTokenResponse{}, caller(ctx).RevokeToken(ctx, r.GetId())
 }
 
@@ -79,7 +99,9 @@ func (accessService) SetImage(ctx context.Context, r *coppicev1.SetImageRequest)
 	return &coppicev1.SetImageResponse{}, caller(ctx).Share(ctx, ref, r.GetShared())
 }
 
-func (accessService) ListImages(ctx context.Context, _ *coppicev1.ListImagesRequest) (*coppicev1.ListImagesResponse, error) {
+func (accessService) ListImages(
+	ctx context.Context, _ *coppicev1.ListImagesRequest,
+) (*coppicev1.ListImagesResponse, error) {
 	images, err := caller(ctx).Images(ctx)
 	return &coppicev1.ListImagesResponse{Images: messages(images, checkpointMessage)}, err
 }

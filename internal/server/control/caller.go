@@ -15,17 +15,18 @@ import (
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
-// closingGrace is how long a request may go on once its token has ended, which is enough to be told why.
-const closingGrace = time.Second
+// closingTimeout is how long a request may continue after its token has ended, which is enough to send it the error.
+const closingTimeout = time.Second
 
 type callerKey struct{}
 
-// caller is the only way that a handler has to the engine.
+// caller returns the Access of the request's sender. Handlers have no other way to reach the engine.
 func caller(ctx context.Context) *engine.Access { return ctx.Value(callerKey{}).(*engine.Access) }
 
 type machineKey struct{}
 
-// machineOf is where a caller's own mount would be. Through the socket, that is among the server's.
+// machineOf returns the prefix of the machine names of the caller's own mounts. A caller on the server's socket shares
+// the server's mounts, whatever machine it claims.
 func machineOf(ctx context.Context, claimed string) string {
 	if local, ok := ctx.Value(machineKey{}).(string); ok {
 		return local
@@ -33,14 +34,14 @@ func machineOf(ctx context.Context, claimed string) string {
 	return claimed + "/"
 }
 
-// identifying finds out who sent each request, before any of its body is read.
-type identifying struct {
+// authenticator authenticates each request before any of its body is read.
+type authenticator struct {
 	engine  *engine.Engine
 	trusted bool // a request with no token is the operator's
 	next    http.Handler
 }
 
-func (h identifying) identify(r *http.Request) (a *engine.Access, err error) {
+func (h authenticator) authenticate(r *http.Request) (a *engine.Access, err error) {
 	a, from := h.engine.Access, r.RemoteAddr
 	if h.trusted {
 		from = ""
@@ -53,12 +54,12 @@ func (h identifying) identify(r *http.Request) (a *engine.Access, err error) {
 	return a.In(r.Header.Get(coppicev1.TenantHeader))
 }
 
-func (h identifying) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	a, err := h.identify(r)
+func (h authenticator) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	a, err := h.authenticate(r)
 	if err != nil {
-		// Otherwise the server would wait for the rest of the body, for as long as a stranger liked.
-		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(closingGrace))
-		_ = connect.NewErrorWriter().Write(w, r, withCode(err)) // if that fails, the client has gone
+		// Without a deadline, the server would wait for the rest of the body for as long as the client liked.
+		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(closingTimeout))
+		_ = connect.NewErrorWriter().Write(w, r, withCode(err)) // A failure means that the client has gone.
 		return
 	}
 	ctx, cancel := context.WithCancelCause(context.WithValue(r.Context(), callerKey{}, a))
@@ -68,14 +69,14 @@ func (h identifying) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		ctx = context.WithValue(ctx, machineKey{}, cmp.Or(r.Header.Get(coppicev1.MachineHeader), machine.Server("")))
 	}
 
-	var ending sync.WaitGroup // w must not be touched once this returns
+	var ending sync.WaitGroup // The handler must wait for the callback, which uses w.
 	ending.Add(1)
 	stop := a.OnEnd(func() {
 		defer ending.Done()
 		cancel(a.Err())
-		control, deadline := http.NewResponseController(w), time.Now().Add(closingGrace)
+		control, deadline := http.NewResponseController(w), time.Now().Add(closingTimeout)
 		_ = control.SetReadDeadline(deadline)
-		// A token that revokes itself is owed the outcome.
+		// A token that revokes itself must still receive the response.
 		if r.URL.Path == coppicev1.AccessServiceRevokeTokenProcedure {
 			deadline = deadline.Add(engine.WithdrawalTimeout)
 		}

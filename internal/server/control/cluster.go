@@ -17,27 +17,42 @@ import (
 type clusterService struct{}
 
 func clusterMessage(c engine.Cluster) *coppicev1.GetClusterResponse {
-	return &coppicev1.GetClusterResponse{Leader: c.Leader, Term: c.Term, Nodes: messages(c.Nodes, func(n engine.Node) *coppicev1.ClusterNode {
-		return &coppicev1.ClusterNode{
-			Name: n.Name, Zone: n.Zone, Address: n.Address, Votes: n.Votes, Leaving: n.Leaving, Up: n.Up, BehindBytes: n.Behind,
-		}
-	})}
+	return &coppicev1.GetClusterResponse{Leader: c.Leader,
+		Term: c.Term,
+		Nodes: messages(c.Nodes, func(n engine.Node) *coppicev1.ClusterNode {
+			return &coppicev1.ClusterNode{
+				Name:        n.Name,
+				Zone:        n.Zone,
+				Address:     n.Address,
+				Votes:       n.Votes,
+				Leaving:     n.Leaving,
+				Up:          n.Up,
+				BehindBytes: n.Behind,
+			}
+		})}
 }
 
-func (clusterService) GetCluster(ctx context.Context, _ *coppicev1.GetClusterRequest) (*coppicev1.GetClusterResponse, error) {
+func (clusterService) GetCluster(
+	ctx context.Context, _ *coppicev1.GetClusterRequest,
+) (*coppicev1.GetClusterResponse, error) {
 	cluster, err := caller(ctx).Cluster(ctx)
 	return clusterMessage(cluster), err
 }
 
 func (clusterService) AddNode(ctx context.Context, r *coppicev1.AddNodeRequest) (*coppicev1.AddNodeResponse, error) {
-	return &coppicev1.AddNodeResponse{}, caller(ctx).AddNode(ctx, engine.Peer{Name: r.GetName(), Address: r.GetAddress()})
+	return &coppicev1.AddNodeResponse{}, caller(ctx).AddNode(ctx,
+		engine.Peer{Name: r.GetName(), Address: r.GetAddress()})
 }
 
-func (clusterService) RemoveNode(ctx context.Context, r *coppicev1.RemoveNodeRequest) (*coppicev1.RemoveNodeResponse, error) {
+func (clusterService) RemoveNode(
+	ctx context.Context, r *coppicev1.RemoveNodeRequest,
+) (*coppicev1.RemoveNodeResponse, error) {
 	return &coppicev1.RemoveNodeResponse{}, caller(ctx).RemoveNode(ctx, r.GetName())
 }
 
-func (clusterService) TransferLead(ctx context.Context, r *coppicev1.TransferLeadRequest) (*coppicev1.TransferLeadResponse, error) {
+func (clusterService) TransferLead(
+	ctx context.Context, r *coppicev1.TransferLeadRequest,
+) (*coppicev1.TransferLeadResponse, error) {
 	before, err := caller(ctx).Cluster(ctx)
 	if err != nil {
 		return nil, err
@@ -54,12 +69,15 @@ func OwnViewHandler(r *engine.Replica) http.Handler {
 		})
 }
 
-// OwnHandler serves OwnProcedures on a node of a cluster that may have no engine. Leader returns a client
-// that calls the leader as the sender of a request, and the leader says who that is.
-func OwnHandler(node Node, leader func(*http.Request) coppicev1.NodeServiceClient, operator func(*http.Request) bool) http.Handler {
+// OwnHandler serves OwnProcedures on a cluster's node, which may have no engine. The leader function returns a client
+// that calls the leader with a request's credentials, so the leader authenticates the sender.
+func OwnHandler(
+	node Node, leader func(*http.Request) coppicev1.NodeServiceClient, operator func(*http.Request) bool,
+) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		_, handler := coppicev1.NewNodeServiceHandler(ownService{node: node, leader: leader(r), operator: operator(r)},
-			connect.WithReadMaxBytes(64<<10), connect.WithInterceptors(errorCodes), connect.WithCompression("gzip", nil, nil),
+			connect.WithReadMaxBytes(64<<10), connect.WithInterceptors(errorCodes),
+			connect.WithCompression("gzip", nil, nil),
 			rpc.KnownFields())
 		handler.ServeHTTP(w, r)
 	})
@@ -77,29 +95,31 @@ type ownService struct {
 	operator bool
 }
 
-func (s ownService) GetStatus(ctx context.Context, r *coppicev1.GetStatusRequest) (*coppicev1.GetStatusResponse, error) {
+func (s ownService) GetStatus(
+	ctx context.Context, r *coppicev1.GetStatusRequest,
+) (*coppicev1.GetStatusResponse, error) {
 	status, err := s.leader.GetStatus(ctx, r)
 	if err != nil {
-		return nil, relayed(err)
+		return nil, withoutHeaders(err)
 	}
 	s.node.Describe(status)
 	return status, nil
 }
 
-// relayed keeps an answer's code and message, and none of its headers.
-func relayed(err error) error {
+// withoutHeaders returns the leader's error with its code and message, but without its headers.
+func withoutHeaders(err error) error {
 	if answer, ok := errors.AsType[*connect.Error](err); ok {
 		return connect.NewError(answer.Code(), errors.New(answer.Message()))
 	}
 	return err
 }
 
-func (s ownService) administrator(ctx context.Context) (tenant string, err error) {
+func (s ownService) requireAdmin(ctx context.Context) (tenant string, err error) {
 	status, err := s.leader.GetStatus(ctx, &coppicev1.GetStatusRequest{})
 	if err == nil && !status.GetAdmin() {
 		err = connect.NewError(connect.CodePermissionDenied, errors.New("only an administrator may do that"))
 	}
-	return status.GetTenant(), relayed(err)
+	return status.GetTenant(), withoutHeaders(err)
 }
 
 func (s ownService) Mount(ctx context.Context, r *coppicev1.MountRequest) (_ *coppicev1.MountResponse, err error) {
@@ -107,18 +127,20 @@ func (s ownService) Mount(ctx context.Context, r *coppicev1.MountRequest) (_ *co
 	if call, ok := connect.CallInfoForHandlerContext(ctx); ok { // The node passes these keys on to the leader.
 		ctx = client.WithinTries(ctx, call.RequestHeader().Get(coppicev1.TryHeader))
 	}
-	wanted.Tenant, err = s.administrator(ctx)
+	wanted.Tenant, err = s.requireAdmin(ctx)
 	if err == nil {
 		response.Mount, err = s.node.Mount(ctx, wanted)
 	}
-	return response, relayed(err)
+	return response, withoutHeaders(err)
 }
 
-// Unmount needs no leader for the operator, whose mounts may be stuck for want of one.
-func (s ownService) Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (_ *coppicev1.UnmountResponse, err error) {
+// Unmount does not ask the leader about the operator, whose mounts may be stuck because there is no leader.
+func (s ownService) Unmount(
+	ctx context.Context, r *coppicev1.UnmountRequest,
+) (_ *coppicev1.UnmountResponse, err error) {
 	response := &coppicev1.UnmountResponse{}
 	if !s.operator {
-		_, err = s.administrator(ctx)
+		_, err = s.requireAdmin(ctx)
 	}
 	if err == nil {
 		response.Mount, err = s.node.Unmount(r.GetDir(), r.GetForce())

@@ -15,33 +15,33 @@ import (
 	"github.com/coppicefs/coppice/internal/protocol/rpc"
 )
 
-// MaxMessage is the most bytes in one request message.
+// MaxMessage is the largest size of a request message, in bytes.
 const MaxMessage = 4 << 20
 
 // Node is the running server, as the API needs it.
 type Node interface {
-	// Describe fills in what the engine cannot say about the server, as far as status.Admin allows.
+	// Describe fills in the facts about the server that the engine lacks. Most are shown only if status.Admin is set.
 	Describe(status *coppicev1.GetStatusResponse)
-	// NBDSocket is its path.
+	// NBDSocket returns the path of the NBD socket.
 	NBDSocket() string
 	Mount(ctx context.Context, m *coppicev1.Mount) (*coppicev1.Mount, error)
 	Unmount(dir string, force bool) (*coppicev1.Mount, error)
-	// Removing runs remove, and if that succeeds drops the mounts of a tenant's disk or checkpoint, or
-	// for a zero ref all of the tenant's.
+	// Removing runs remove. If that succeeds, it unmounts the tenant's mounts of ref, or all of them if ref is zero.
 	Removing(tenant string, ref engine.Ref, remove func() error) error
 }
 
-// Handler serves every service over Connect, gRPC and gRPC-Web. It takes a request with no token for
-// the operator's, so it is only for a socket that nobody else can open.
-func Handler(e *engine.Engine, node Node) http.Handler { return identifying{e, true, services(node)} }
+// Handler serves every service over Connect, gRPC and gRPC-Web. It treats a request with no token as the operator's, so
+// it is only for a socket that nobody else can open.
+func Handler(e *engine.Engine, node Node) http.Handler { return authenticator{e, true, services(node)} }
 
-// RemoteHandler is Handler, but every request needs a token.
+// RemoteHandler is like Handler, but every request needs a token.
 func RemoteHandler(e *engine.Engine, node Node) http.Handler {
-	return identifying{e, false, services(node)}
+	return authenticator{e, false, services(node)}
 }
 
 func services(node Node) http.Handler {
-	options := connect.WithHandlerOptions(connect.WithReadMaxBytes(MaxMessage), connect.WithInterceptors(errorCodes, connect.UnaryInterceptorFunc(once)),
+	options := connect.WithHandlerOptions(connect.WithReadMaxBytes(MaxMessage),
+		connect.WithInterceptors(errorCodes, connect.UnaryInterceptorFunc(deduplicate)),
 		connect.WithCompression("gzip", nil, nil), rpc.KnownFields())
 	mux := http.NewServeMux()
 	mux.Handle(coppicev1.NewDiskServiceHandler(diskService{node}, options))
@@ -108,8 +108,9 @@ func withCode(err error) error {
 	return coded
 }
 
-// explained tells a request that the server cut short from one that its client gave up on.
-func explained(ctx context.Context, err error) error {
+// withCause replaces a cancellation with its cause, which distinguishes a request that the server cut short from one
+// that its client gave up on.
+func withCause(ctx context.Context, err error) error {
 	if errors.Is(err, context.Canceled) && ctx.Err() != nil {
 		return context.Cause(ctx)
 	}
@@ -117,4 +118,4 @@ func explained(ctx context.Context, err error) error {
 }
 
 // errorCodes gives every handler's error its Connect code.
-var errorCodes = rpc.MapErrors(func(ctx context.Context, err error) error { return withCode(explained(ctx, err)) })
+var errorCodes = rpc.MapErrors(func(ctx context.Context, err error) error { return withCode(withCause(ctx, err)) })

@@ -43,9 +43,13 @@ func TestPlainJSONWorksAsFromCurl(t *testing.T) {
 		{"CreateBranch", `{"source": "a", "name": "c", "count": 2000000000}`, http.StatusBadRequest, "1 to 10000"},
 		{"CreateCheckpoint", `{"disk": "absent"}`, http.StatusNotFound, "not_found"},
 		{"CreateDisk", `{"name": "c", "kind": "tape"}`, http.StatusBadRequest, "not a kind of disk"},
-		{"CreateDisk", `{"name": "` + strings.Repeat("x", control.MaxMessage) + `"}`, http.StatusTooManyRequests, "larger than"},
+		{
+			"CreateDisk", `{"name": "` + strings.Repeat("x", control.MaxMessage) + `"}`, http.StatusTooManyRequests,
+			"larger than",
+		},
 	} {
-		response, err := server.Client().Post(server.URL+"/coppice.v1.DiskService/"+call.method, "application/json", strings.NewReader(call.body))
+		response, err := server.Client().Post(server.URL+"/coppice.v1.DiskService/"+call.method,
+			"application/json", strings.NewReader(call.body))
 		require.NoError(t, err)
 		answer, err := io.ReadAll(response.Body)
 		require.NoError(t, err)

@@ -10,14 +10,15 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// This file is removal, and undoing it.
+// This file removes disks and checkpoints, and restores or purges them.
 
 func (s diskService) Remove(ctx context.Context, r *coppicev1.RemoveRequest) (*coppicev1.RemoveResponse, error) {
 	ref, err := engine.ParseRef(r.GetRef())
 	if err != nil {
 		return nil, err
 	}
-	response := removeResponse(ctx, r) // The format never falls, so what this promises holds for the removal.
+	// The store's format never goes down, so what the response promises still holds at the removal.
+	response := removeResponse(ctx, r)
 	opts := engine.RemoveOptions{Force: r.GetForce(), Purge: r.GetPurge(), NoWait: r.GetNoWait()}
 	return response, caller(ctx).RemoveWithin(ctx, ref, opts, func(remove func() error) error {
 		return whenFree(func() error { return s.node.Removing(caller(ctx).Tenant(), ref, remove) })

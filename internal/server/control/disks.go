@@ -19,19 +19,27 @@ const maxRefreshes = 32
 type diskService struct{ node Node }
 
 func createOptions(r *coppicev1.CreateDiskRequest) engine.CreateOptions {
-	opts := engine.CreateOptions{Kind: engine.Kind(r.GetKind()), Size: r.GetSize(), Labels: r.GetLabels(), TTL: r.GetTtl().AsDuration()}
+	opts := engine.CreateOptions{
+		Kind: engine.Kind(r.GetKind()), Size: r.GetSize(), Labels: r.GetLabels(), TTL: r.GetTtl().AsDuration(),
+	}
 	if link := r.GetLink(); link != nil {
-		opts.Link = &engine.LinkOptions{URL: link.GetUrl(), Refresh: link.GetRefresh().AsDuration(), ReadOnly: link.GetReadOnly()}
+		opts.Link = &engine.LinkOptions{
+			URL: link.GetUrl(), Refresh: link.GetRefresh().AsDuration(), ReadOnly: link.GetReadOnly(),
+		}
 	}
 	return opts
 }
 
-func (s diskService) CreateDisk(ctx context.Context, r *coppicev1.CreateDiskRequest) (*coppicev1.CreateDiskResponse, error) {
+func (s diskService) CreateDisk(
+	ctx context.Context, r *coppicev1.CreateDiskRequest,
+) (*coppicev1.CreateDiskResponse, error) {
 	disk, err := caller(ctx).Create(ctx, r.GetName(), createOptions(r))
 	return &coppicev1.CreateDiskResponse{Disk: diskMessage(disk)}, err
 }
 
-func (s diskService) ListDisks(ctx context.Context, r *coppicev1.ListDisksRequest) (*coppicev1.ListDisksResponse, error) {
+func (s diskService) ListDisks(
+	ctx context.Context, r *coppicev1.ListDisksRequest,
+) (*coppicev1.ListDisksResponse, error) {
 	disks, err := caller(ctx).Disks(ctx)
 	disks = slices.DeleteFunc(disks, func(d engine.Disk) bool { return !d.Labels.Match(r.GetLabels()...) })
 	return &coppicev1.ListDisksResponse{Disks: messages(disks, diskMessage)}, err
@@ -42,12 +50,16 @@ func (s diskService) Update(ctx context.Context, r *coppicev1.UpdateRequest) (*c
 	if err != nil {
 		return nil, err
 	}
-	opts := engine.UpdateOptions{Labels: r.GetLabels(), RemoveLabels: r.GetRemoveLabels(), Good: r.Good, Message: r.Message}
+	opts := engine.UpdateOptions{
+		Labels: r.GetLabels(), RemoveLabels: r.GetRemoveLabels(), Good: r.Good, Message: r.Message,
+	}
 	if r.GetTtl() != nil {
 		opts.TTL = new(r.GetTtl().AsDuration())
 	}
 	if s := r.GetSchedule(); s != nil {
-		opts.Schedule = &engine.Schedule{Every: s.GetEvery().AsDuration(), Keep: int(s.GetKeep()), KeepFor: s.GetKeepFor().AsDuration()}
+		opts.Schedule = &engine.Schedule{
+			Every: s.GetEvery().AsDuration(), Keep: int(s.GetKeep()), KeepFor: s.GetKeepFor().AsDuration(),
+		}
 	}
 	if err := caller(ctx).Update(ctx, ref, opts); err != nil {
 		return nil, err
@@ -61,10 +73,14 @@ func describeUpdated(ctx context.Context, ref engine.Ref) (*coppicev1.UpdateResp
 		return &coppicev1.UpdateResponse{Updated: &coppicev1.UpdateResponse_Disk{Disk: diskMessage(disk)}}, err
 	}
 	checkpoint, err := caller(ctx).DescribeCheckpoint(ctx, ref)
-	return &coppicev1.UpdateResponse{Updated: &coppicev1.UpdateResponse_Checkpoint{Checkpoint: checkpointMessage(checkpoint)}}, err
+	return &coppicev1.UpdateResponse{
+		Updated: &coppicev1.UpdateResponse_Checkpoint{Checkpoint: checkpointMessage(checkpoint)},
+	}, err
 }
 
-func (s diskService) ResizeDisk(ctx context.Context, r *coppicev1.ResizeDiskRequest) (*coppicev1.ResizeDiskResponse, error) {
+func (s diskService) ResizeDisk(
+	ctx context.Context, r *coppicev1.ResizeDiskRequest,
+) (*coppicev1.ResizeDiskResponse, error) {
 	var disk engine.Disk
 	err := whenFree(func() (err error) {
 		disk, err = caller(ctx).Resize(ctx, r.GetName(), r.GetSize(), engine.ResizeOptions{Shrink: r.GetShrink()})
@@ -73,8 +89,8 @@ func (s diskService) ResizeDisk(ctx context.Context, r *coppicev1.ResizeDiskRequ
 	return &coppicev1.ResizeDiskResponse{Disk: diskMessage(disk)}, err
 }
 
-// whenFree retries briefly while a disk is busy. A client that has just exited may be noticed only
-// after the command that follows it in a script.
+// whenFree retries briefly while a disk is busy. The server may notice that a client has exited only after the
+// script's next command has arrived.
 func whenFree(attempt func() error) error {
 	return backoff.Briefly(attempt, func(err error) bool { return errors.Is(err, engine.ErrBusy) })
 }
@@ -83,10 +99,15 @@ func (s diskService) CreateCheckpoint(
 	ctx context.Context, r *coppicev1.CreateCheckpointRequest,
 ) (*coppicev1.CreateCheckpointResponse, error) {
 	if wait := r.GetWait(); wait != "" && wait != "local" && wait != "bucket" {
-		return nil, fmt.Errorf(`%w: wait is "local" or "bucket"`, engine.ErrInvalid)
+		return nil, fmt.Errorf(`%w: wait must be "local" or "bucket"`, engine.ErrInvalid)
 	}
 	opts := engine.CheckpointOptions{
-		Name: r.GetName(), Message: r.GetMessage(), Good: r.GetGood(), Labels: r.GetLabels(), TTL: r.GetTtl().AsDuration(), IfChanged: r.GetIfChanged(),
+		Name:      r.GetName(),
+		Message:   r.GetMessage(),
+		Good:      r.GetGood(),
+		Labels:    r.GetLabels(),
+		TTL:       r.GetTtl().AsDuration(),
+		IfChanged: r.GetIfChanged(),
 	}
 	checkpoint, err := caller(ctx).Checkpoint(ctx, r.GetDisk(), opts)
 	if err != nil {
@@ -122,7 +143,9 @@ func (s diskService) ListCheckpoints(
 	return &coppicev1.ListCheckpointsResponse{Checkpoints: messages(checkpoints, checkpointMessage)}, err
 }
 
-func (s diskService) CreateBranch(ctx context.Context, r *coppicev1.CreateBranchRequest) (*coppicev1.CreateBranchResponse, error) {
+func (s diskService) CreateBranch(
+	ctx context.Context, r *coppicev1.CreateBranchRequest,
+) (*coppicev1.CreateBranchResponse, error) {
 	source, err := engine.ParseRef(r.GetSource())
 	if err != nil {
 		return nil, err

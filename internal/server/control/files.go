@@ -21,7 +21,7 @@ import (
 
 type fileService struct{}
 
-// cleanPath takes a leading slash, and any that is doubled, as a mount would.
+// cleanPath returns a path relative to the disk's root. It ignores leading and repeated slashes, and refuses "..".
 func cleanPath(raw []byte) (string, error) {
 	if slices.Contains(strings.Split(string(raw), "/"), "..") {
 		return "", fmt.Errorf("%w: the path %.200q has '..' in it", engine.ErrInvalid, raw)
@@ -29,21 +29,22 @@ func cleanPath(raw []byte) (string, error) {
 	return path.Clean("/" + string(raw))[1:], nil
 }
 
-func about(name string, err error) error {
+func pathError(name string, err error) error {
 	if err == nil {
 		return nil
 	}
 	return fmt.Errorf("%.200q: %w", cmp.Or(name, "/"), err)
 }
 
-// reading runs a read of what one frozen state has at a path.
-func reading(ctx context.Context, refText string, raw []byte, read func(*engine.Files, engine.Attr) error) error {
+// readFrozen freezes the state that refText names, and calls read with the file or directory at a path in it.
+func readFrozen(ctx context.Context, refText string, raw []byte, read func(*engine.Files, engine.Attr) error) error {
 	ref, errRef := engine.ParseRef(refText)
 	name, errName := cleanPath(raw)
 	if err := cmp.Or(errRef, errName); err != nil {
 		return err
 	}
-	if live, err := caller(ctx).OpenObjects(ctx, ref); err == nil { // a frozen copy of a linked disk would not refresh its way there
+	// A frozen copy of a linked disk never refreshes, so look the path up on the live disk first.
+	if live, err := caller(ctx).OpenObjects(ctx, ref); err == nil {
 		_, _ = live.Describe(engine.ObjectRef{Key: name})
 		_, _ = live.List(engine.ListOptions{Prefix: strings.TrimPrefix(name+"/", "/"), Delimiter: "/", Limit: 1})
 	}
@@ -54,16 +55,18 @@ func reading(ctx context.Context, refText string, raw []byte, read func(*engine.
 	defer files.Close()
 	attr, err := files.Resolve(name)
 	if err == nil && attr.Type() == syscall.S_IFLNK {
-		target, _ := files.Readlink(attr.Ino) // the refusal stands without it
+		target, _ := files.Readlink(attr.Ino) // The target only adds detail to the error.
 		err = fmt.Errorf("%w: it is a symbolic link, to %.200q", engine.ErrInvalid, target)
 	} else if err == nil {
 		err = read(files, attr)
 	}
-	return about(name, err)
+	return pathError(name, err)
 }
 
-func (fileService) ReadFile(ctx context.Context, r *coppicev1.ReadFileRequest, stream *connect.ServerStream[coppicev1.ReadFileResponse]) error {
-	return reading(ctx, r.GetRef(), r.GetPath(), func(files *engine.Files, attr engine.Attr) error {
+func (fileService) ReadFile(
+	ctx context.Context, r *coppicev1.ReadFileRequest, stream *connect.ServerStream[coppicev1.ReadFileResponse],
+) error {
+	return readFrozen(ctx, r.GetRef(), r.GetPath(), func(files *engine.Files, attr engine.Attr) error {
 		f, err := files.Open(attr.Ino, false)
 		if err != nil {
 			return err
@@ -80,9 +83,11 @@ func (fileService) ReadFile(ctx context.Context, r *coppicev1.ReadFileRequest, s
 	})
 }
 
-func (fileService) ListFiles(ctx context.Context, r *coppicev1.ListFilesRequest, stream *connect.ServerStream[coppicev1.ListFilesResponse]) error {
+func (fileService) ListFiles(
+	ctx context.Context, r *coppicev1.ListFilesRequest, stream *connect.ServerStream[coppicev1.ListFilesResponse],
+) error {
 	const perResponse = 512
-	return reading(ctx, r.GetRef(), r.GetPath(), func(files *engine.Files, dir engine.Attr) error {
+	return readFrozen(ctx, r.GetRef(), r.GetPath(), func(files *engine.Files, dir engine.Attr) error {
 		for after := engine.Cookie(0); ; {
 			entries, err := files.ReadDir(dir.Ino, after, perResponse)
 			if len(entries) == 0 {
@@ -106,26 +111,27 @@ func (fileService) ListFiles(ctx context.Context, r *coppicev1.ListFilesRequest,
 	})
 }
 
-var errWriteCutShort = fmt.Errorf("%w: a write names its file, and then has an end", engine.ErrInvalid)
+var errIncompleteWrite = fmt.Errorf("%w: a write's first message must name its file, and its last must set end",
+	engine.ErrInvalid)
 
 // writeBody is the data of a stream whose first message has been received.
 type writeBody struct {
 	stream *connect.ClientStream[coppicev1.WriteFileRequest]
-	left   []byte
+	unread []byte
 }
 
 func (b *writeBody) Read(p []byte) (int, error) {
-	for len(b.left) == 0 {
+	for len(b.unread) == 0 {
 		if b.stream.Msg().GetEnd() {
 			return 0, io.EOF
 		}
 		if !b.stream.Receive() {
-			return 0, cmp.Or(b.stream.Err(), errWriteCutShort)
+			return 0, cmp.Or(b.stream.Err(), errIncompleteWrite)
 		}
-		b.left = b.stream.Msg().GetData()
+		b.unread = b.stream.Msg().GetData()
 	}
-	n := copy(p, b.left)
-	b.left = b.left[n:]
+	n := copy(p, b.unread)
+	b.unread = b.unread[n:]
 	return n, nil
 }
 
@@ -136,18 +142,20 @@ func objectsAt(ctx context.Context, disk string, raw []byte) (*engine.Objects, s
 		return nil, "", err
 	}
 	if name == "" {
-		return nil, "", about(name, engine.ErrIsDir)
+		return nil, "", pathError(name, engine.ErrIsDir)
 	}
 	if first, _, _ := strings.Cut(name, "/"); first == engine.DotDir {
-		return nil, "", about(name, engine.ErrReadOnly)
+		return nil, "", pathError(name, engine.ErrReadOnly)
 	}
 	objects, err := caller(ctx).OpenObjects(ctx, ref)
 	return objects, name, err
 }
 
-func (fileService) WriteFile(ctx context.Context, stream *connect.ClientStream[coppicev1.WriteFileRequest]) (*coppicev1.WriteFileResponse, error) {
+func (fileService) WriteFile(
+	ctx context.Context, stream *connect.ClientStream[coppicev1.WriteFileRequest],
+) (*coppicev1.WriteFileResponse, error) {
 	if !stream.Receive() {
-		return nil, cmp.Or(stream.Err(), errWriteCutShort)
+		return nil, cmp.Or(stream.Err(), errIncompleteWrite)
 	}
 	first, size := stream.Msg(), int64(-1)
 	objects, name, err := objectsAt(ctx, first.GetDisk(), first.GetPath())
@@ -155,28 +163,32 @@ func (fileService) WriteFile(ctx context.Context, stream *connect.ClientStream[c
 		return nil, err
 	}
 	if strings.HasSuffix(string(first.GetPath()), "/") {
-		return nil, about(name+"/", engine.ErrIsDir)
+		return nil, pathError(name+"/", engine.ErrIsDir)
 	}
 	if err := objects.CheckPut(engine.NewObject{Key: name}); err != nil {
-		return nil, about(name, err)
+		return nil, pathError(name, err)
 	}
 	if first.GetEnd() {
 		size = int64(len(first.GetData()))
 	}
-	digest := md5.New() // an object's ETag
+	digest := md5.New() // The MD5 becomes the object's ETag.
 	content, err := objects.Stage(&writeBody{stream, first.GetData()}, size, digest)
 	if err != nil {
 		return nil, err
 	}
 	defer content.Close()
-	stored, err := objects.Put(engine.NewObject{Key: name, Sums: engine.Sums{ETag: hex.EncodeToString(digest.Sum(nil))}}, content)
-	return &coppicev1.WriteFileResponse{Size: stored.Size}, about(name, err)
+	stored, err := objects.Put(engine.NewObject{
+		Key: name, Sums: engine.Sums{ETag: hex.EncodeToString(digest.Sum(nil))},
+	}, content)
+	return &coppicev1.WriteFileResponse{Size: stored.Size}, pathError(name, err)
 }
 
-func (fileService) RemoveFile(ctx context.Context, r *coppicev1.RemoveFileRequest) (*coppicev1.RemoveFileResponse, error) {
+func (fileService) RemoveFile(
+	ctx context.Context, r *coppicev1.RemoveFileRequest,
+) (*coppicev1.RemoveFileResponse, error) {
 	objects, name, err := objectsAt(ctx, r.GetDisk(), r.GetPath())
 	if err != nil {
 		return nil, err
 	}
-	return &coppicev1.RemoveFileResponse{}, about(name, objects.Unlink(name))
+	return &coppicev1.RemoveFileResponse{}, pathError(name, objects.Unlink(name))
 }

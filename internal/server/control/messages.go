@@ -13,10 +13,24 @@ import (
 
 func diskMessage(d engine.Disk) *coppicev1.Disk {
 	return &coppicev1.Disk{
-		Name: d.Name, Kind: string(d.Kind), Created: timestamppb.New(d.Created), Size: d.Size, Used: d.Used, Inodes: d.Inodes,
-		Origin: d.Origin.String(), Checkpoints: int32(d.Checkpoints), LastGood: d.LastGood, Holders: d.Holders, InBucket: d.InBucket,
-		Sessions: messages(d.Sessions, sessionMessage), Link: linkMessage(d.Link),
-		Labels: d.Labels, Expires: optionalTime(d.Expires), Schedule: scheduleMessage(d.Schedule), Parent: d.Parent.String(), Edited: d.Edited,
+		Name:        d.Name,
+		Kind:        string(d.Kind),
+		Created:     timestamppb.New(d.Created),
+		Size:        d.Size,
+		Used:        d.Used,
+		Inodes:      d.Inodes,
+		Origin:      d.Origin.String(),
+		Checkpoints: int32(d.Checkpoints),
+		LastGood:    d.LastGood,
+		Holders:     d.Holders,
+		InBucket:    d.InBucket,
+		Sessions:    messages(d.Sessions, sessionMessage),
+		Link:        linkMessage(d.Link),
+		Labels:      d.Labels,
+		Expires:     optionalTime(d.Expires),
+		Schedule:    scheduleMessage(d.Schedule),
+		Parent:      d.Parent.String(),
+		Edited:      d.Edited,
 	}
 }
 
@@ -32,7 +46,12 @@ func linkMessage(l *engine.Link) *coppicev1.Link {
 		return nil
 	}
 	return &coppicev1.Link{
-		Url: l.URL, Refresh: durationpb.New(l.Refresh), ReadOnly: l.ReadOnly, Private: l.Private, Pending: l.Pending, Fault: faultText(l.Fault),
+		Url:      l.URL,
+		Refresh:  durationpb.New(l.Refresh),
+		ReadOnly: l.ReadOnly,
+		Private:  l.Private,
+		Pending:  l.Pending,
+		Fault:    faultText(l.Fault),
 		Conflicts: messages(l.Conflicts, func(c engine.Conflict) *coppicev1.Conflict {
 			return &coppicev1.Conflict{Path: []byte(c.Key), KeptAs: []byte(c.KeptAs), Time: timestamppb.New(c.Time)}
 		}),
@@ -55,7 +74,12 @@ func sessionMessage(s engine.Session) *coppicev1.Session {
 
 func lockMessage(l engine.HeldLock) *coppicev1.Lock {
 	m := &coppicev1.Lock{
-		Path: []byte(l.Path), Inode: uint64(l.Ino), Exclusive: l.Mode == engine.LockExclusive, Flock: l.Flock, Start: l.First, Pid: l.PID,
+		Path:      []byte(l.Path),
+		Inode:     uint64(l.Ino),
+		Exclusive: l.Mode == engine.LockExclusive,
+		Flock:     l.Flock,
+		Start:     l.First,
+		Pid:       l.PID,
 	}
 	if l.Last != engine.LockToEnd {
 		m.Length = l.Last - l.First + 1
@@ -65,23 +89,48 @@ func lockMessage(l engine.HeldLock) *coppicev1.Lock {
 
 func checkpointMessage(c engine.Checkpoint) *coppicev1.Checkpoint {
 	return &coppicev1.Checkpoint{
-		Disk: c.Ref.Disk, Name: c.Ref.Checkpoint, Created: timestamppb.New(c.Created), Message: c.Message,
-		Good: c.Good, Automatic: c.Automatic, Parent: c.Parent.String(), Used: c.Used, InBucket: c.InBucket, Image: c.Image,
-		Linked: c.Linked, Labels: c.Labels, Expires: optionalTime(c.Expires),
+		Disk:      c.Ref.Disk,
+		Name:      c.Ref.Checkpoint,
+		Created:   timestamppb.New(c.Created),
+		Message:   c.Message,
+		Good:      c.Good,
+		Automatic: c.Automatic,
+		Parent:    c.Parent.String(),
+		Used:      c.Used,
+		InBucket:  c.InBucket,
+		Image:     c.Image,
+		Linked:    c.Linked,
+		Labels:    c.Labels,
+		Expires:   optionalTime(c.Expires),
 	}
 }
 
 func statusMessage(s engine.Status) *coppicev1.GetStatusResponse {
 	if s.HostOnly {
-		s.Flushed = time.Time{} // There is no bucket to have anything.
+		s.Flushed = time.Time{} // Without a bucket, the time of the last flush means nothing.
 	}
 	return &coppicev1.GetStatusResponse{
-		Disks: int32(s.Disks), Checkpoints: int32(s.Checkpoints),
-		Bucket: strings.ToValidUTF8(s.Bucket, "?"), Encrypted: s.Encrypted, ReadOnly: s.ReadOnly, Flushed: optionalTime(s.Flushed),
-		LogicalBytes: s.LogicalBytes, LiveBytes: s.LiveBytes, Counting: s.Counting, DeadBytes: s.DeadBytes,
-		StoredBytes: s.StoredBytes, GarbageBytes: s.GarbageBytes, LocalBytes: s.LocalBytes, JournalLimit: s.JournalLimit,
-		CacheBytes: s.CacheBytes, CacheLimit: s.CacheLimit, HostFreeBytes: s.HostFreeBytes, Quota: s.Quota, Used: s.Used,
-		Fault: faultText(s.Fault), HostOnly: s.HostOnly,
+		Disks:         int32(s.Disks),
+		Checkpoints:   int32(s.Checkpoints),
+		Bucket:        strings.ToValidUTF8(s.Bucket, "?"),
+		Encrypted:     s.Encrypted,
+		ReadOnly:      s.ReadOnly,
+		Flushed:       optionalTime(s.Flushed),
+		LogicalBytes:  s.LogicalBytes,
+		LiveBytes:     s.LiveBytes,
+		Counting:      s.Counting,
+		DeadBytes:     s.DeadBytes,
+		StoredBytes:   s.StoredBytes,
+		GarbageBytes:  s.GarbageBytes,
+		LocalBytes:    s.LocalBytes,
+		JournalLimit:  s.JournalLimit,
+		CacheBytes:    s.CacheBytes,
+		CacheLimit:    s.CacheLimit,
+		HostFreeBytes: s.HostFreeBytes,
+		Quota:         s.Quota,
+		Used:          s.Used,
+		Fault:         faultText(s.Fault),
+		HostOnly:      s.HostOnly,
 	}
 }
 
@@ -94,22 +143,41 @@ func faultText(err error) string {
 
 func damageMessage(d engine.Damage) *coppicev1.Damage {
 	return &coppicev1.Damage{
-		Tenant: d.Tenant, Ref: d.Ref.String(), Path: []byte(d.Path), Offset: d.Offset, Length: d.Length, Problem: d.Problem,
+		Tenant:  d.Tenant,
+		Ref:     d.Ref.String(),
+		Path:    []byte(d.Path),
+		Offset:  d.Offset,
+		Length:  d.Length,
+		Problem: d.Problem,
 	}
 }
 
 func tenantMessage(t engine.Tenant) *coppicev1.Tenant {
 	return &coppicev1.Tenant{
-		Name: t.Name, Disks: int32(t.Disks), MaxDisks: uint32(t.MaxDisks), Quota: t.Quota, Used: t.Used,
-		Bucket: t.Bucket.URL, CredentialsFile: t.Bucket.CredentialsFile, KeyFile: t.Bucket.KeyFile, Fault: faultText(t.Fault),
+		Name:                t.Name,
+		Disks:               int32(t.Disks),
+		MaxDisks:            uint32(t.MaxDisks),
+		Quota:               t.Quota,
+		Used:                t.Used,
+		Bucket:              t.Bucket.URL,
+		CredentialsFile:     t.Bucket.CredentialsFile,
+		KeyFile:             t.Bucket.KeyFile,
+		Fault:               faultText(t.Fault),
 		LinkCredentialsFile: t.LinkCredentialsFile,
 	}
 }
 
 func tokenMessage(t engine.Token) *coppicev1.Token {
 	return &coppicev1.Token{
-		Id: t.ID, Tenant: t.Tenant, Limited: t.Limited, Ref: t.Ref.String(), Branches: t.Branches, ReadOnly: t.ReadOnly, Admin: t.Admin,
-		Created: timestamppb.New(t.Created), Expires: optionalTime(t.Expires),
+		Id:       t.ID,
+		Tenant:   t.Tenant,
+		Limited:  t.Limited,
+		Ref:      t.Ref.String(),
+		Branches: t.Branches,
+		ReadOnly: t.ReadOnly,
+		Admin:    t.Admin,
+		Created:  timestamppb.New(t.Created),
+		Expires:  optionalTime(t.Expires),
 	}
 }
 

@@ -16,7 +16,9 @@ import (
 
 type nodeService struct{ node Node }
 
-func (s nodeService) GetStatus(ctx context.Context, _ *coppicev1.GetStatusRequest) (*coppicev1.GetStatusResponse, error) {
+func (s nodeService) GetStatus(
+	ctx context.Context, _ *coppicev1.GetStatusRequest,
+) (*coppicev1.GetStatusResponse, error) {
 	store, err := caller(ctx).Status(ctx)
 	status := statusMessage(store)
 	status.Tenant, status.Admin, status.Limited = caller(ctx).Tenant(), caller(ctx).Admin(), caller(ctx).Limited()
@@ -46,19 +48,24 @@ func (s nodeService) Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (
 func (s nodeService) Flush(ctx context.Context, r *coppicev1.FlushRequest) (*coppicev1.FlushResponse, error) {
 	began := timestamppb.Now()
 	err := caller(ctx).WriteBack(ctx, r.GetDisk())
-	if err == nil || errors.Is(err, engine.ErrBucket) || errors.Is(err, engine.ErrBusy) { // the rest is at least safe in the store's bucket
+	// If a linked bucket failed, flush all the same, so that the changes are at least safe in the store's bucket.
+	if err == nil || errors.Is(err, engine.ErrBucket) || errors.Is(err, engine.ErrBusy) {
 		err = errors.Join(err, caller(ctx).Flush(ctx))
 	}
 	return &coppicev1.FlushResponse{Flushed: began}, err
 }
 
-func (s nodeService) CollectGarbage(ctx context.Context, r *coppicev1.CollectGarbageRequest) (*coppicev1.CollectGarbageResponse, error) {
+func (s nodeService) CollectGarbage(
+	ctx context.Context, r *coppicev1.CollectGarbageRequest,
+) (*coppicev1.CollectGarbageResponse, error) {
 	var opts engine.GCOptions
 	if r.GetGrace() != nil {
 		opts.Grace = new(r.GetGrace().AsDuration())
 	}
 	c, err := caller(ctx).GC(ctx, opts)
-	return &coppicev1.CollectGarbageResponse{RewrittenBytes: c.Rewritten, DeletedBytes: c.Deleted, WaitingBytes: c.Waiting}, err
+	return &coppicev1.CollectGarbageResponse{
+		RewrittenBytes: c.Rewritten, DeletedBytes: c.Deleted, WaitingBytes: c.Waiting,
+	}, err
 }
 
 func (s nodeService) Check(

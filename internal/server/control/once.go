@@ -15,15 +15,17 @@ import (
 
 const maxRequestID = 128
 
-// once keeps a request with an id from taking effect twice. The same id on a different request is another id.
-func once(next connect.UnaryFunc) connect.UnaryFunc {
+// deduplicate keeps a request with an id from taking effect twice. Two requests count as the same only if their ids,
+// procedures and bodies all match.
+func deduplicate(next connect.UnaryFunc) connect.UnaryFunc {
 	return func(ctx context.Context, request connect.AnyRequest) (response connect.AnyResponse, err error) {
 		id := request.Header().Get(coppicev1.RequestIDHeader)
 		if id == "" {
 			return next(ctx, request)
 		}
 		if len(id) > maxRequestID {
-			return nil, fmt.Errorf("%w: %s is at most %d bytes", engine.ErrInvalid, coppicev1.RequestIDHeader, maxRequestID)
+			return nil, fmt.Errorf("%w: %s is at most %d bytes",
+				engine.ErrInvalid, coppicev1.RequestIDHeader, maxRequestID)
 		}
 		body, err := proto.MarshalOptions{Deterministic: true}.Marshal(request.Any().(proto.Message))
 		if err != nil {
@@ -33,23 +35,25 @@ func once(next connect.UnaryFunc) connect.UnaryFunc {
 		if err != nil {
 			return nil, err
 		}
-		receipt, err := caller(ctx).Once(ctx, fmt.Sprintf("%q %s %s", id, request.Spec().Procedure, body), age, func(ctx context.Context) (err error) {
-			response, err = next(ctx, request)
-			return err
-		})
+		receipt, err := caller(ctx).Once(ctx, fmt.Sprintf("%q %s %s", id, request.Spec().Procedure, body), age,
+			func(ctx context.Context) (err error) {
+				response, err = next(ctx, request)
+				return err
+			})
 		if receipt == nil || err != nil {
 			return response, err
 		}
-		if mayWithdrawAccess(request.Any()) { // The first try may have ended before the bucket had it.
+		if mayWithdrawAccess(request.Any()) { // The first attempt may have ended before its change reached the bucket.
 			if err := caller(ctx).ConfirmWithdrawal(ctx); err != nil {
 				return nil, err
 			}
 		}
-		return answerAgain(ctx, request.Any(), receipt)
+		return responseFromReceipt(ctx, request.Any(), receipt)
 	}
 }
 
-// mayWithdrawAccess reports whether a request is of a kind that succeeds only once the bucket has it.
+// mayWithdrawAccess reports whether a request may take access away. Such a request succeeds only once its change is in
+// the bucket.
 func mayWithdrawAccess(request any) bool {
 	switch r := request.(type) {
 	case *coppicev1.RevokeTokenRequest, *coppicev1.RemoveTenantRequest, *coppicev1.PurgeRequest:
@@ -64,9 +68,11 @@ func mayWithdrawAccess(request any) bool {
 	return false
 }
 
-// answerAgain gives the answer to a request that has already taken effect.
-func answerAgain(ctx context.Context, request any, made *engine.Receipt) (connect.AnyResponse, error) {
-	disk := func(name string) *coppicev1.Disk { return diskMessage(append(made.Disks, engine.Disk{Name: name})[0]) }
+// responseFromReceipt rebuilds the response to a request that has already taken effect.
+func responseFromReceipt(ctx context.Context, request any, receipt *engine.Receipt) (connect.AnyResponse, error) {
+	disk := func(name string) *coppicev1.Disk {
+		return diskMessage(append(receipt.Disks, engine.Disk{Name: name})[0])
+	}
 	switch r := request.(type) {
 	case *coppicev1.CreateDiskRequest:
 		return connect.NewResponse(&coppicev1.CreateDiskResponse{Disk: disk(r.GetName())}), nil
@@ -80,38 +86,41 @@ func answerAgain(ctx context.Context, request any, made *engine.Receipt) (connec
 	case *coppicev1.PurgeRequest:
 		return connect.NewResponse(&coppicev1.PurgeResponse{}), nil
 	case *coppicev1.CreateCheckpointRequest:
-		made.Checkpoint.Ref = cmp.Or(made.Checkpoint.Ref, engine.Ref{Disk: r.GetDisk(), Checkpoint: r.GetName()})
-		response, err := finishCheckpoint(ctx, r, made.Checkpoint)
+		receipt.Checkpoint.Ref = cmp.Or(receipt.Checkpoint.Ref, engine.Ref{Disk: r.GetDisk(), Checkpoint: r.GetName()})
+		response, err := finishCheckpoint(ctx, r, receipt.Checkpoint)
 		return connect.NewResponse(response), err
 	case *coppicev1.CreateBranchRequest:
-		return connect.NewResponse(&coppicev1.CreateBranchResponse{Disks: messages(made.Disks, diskMessage)}), nil
+		return connect.NewResponse(&coppicev1.CreateBranchResponse{Disks: messages(receipt.Disks, diskMessage)}), nil
 	case *coppicev1.RollbackRequest:
-		return connect.NewResponse(&coppicev1.RollbackResponse{To: checkpointMessage(made.Target), Saved: checkpointMessage(made.Checkpoint)}), nil
+		return connect.NewResponse(&coppicev1.RollbackResponse{
+			To: checkpointMessage(receipt.Target), Saved: checkpointMessage(receipt.Checkpoint),
+		}), nil
 	case *coppicev1.UpdateRequest:
-		ref, _ := engine.ParseRef(r.GetRef()) // the first try has read it
+		ref, _ := engine.ParseRef(r.GetRef()) // The first attempt has already validated the ref.
 		response, err := describeUpdated(ctx, ref)
 		return connect.NewResponse(response), err
 	case *coppicev1.MergeRequest:
-		return connect.NewResponse(&coppicev1.MergeResponse{Merged: true, Saved: made.Checkpoint.Ref.String()}), nil
+		return connect.NewResponse(&coppicev1.MergeResponse{Merged: true, Saved: receipt.Checkpoint.Ref.String()}), nil
 	case *coppicev1.EndTryRequest:
 		response, err := diskService{}.EndTry(ctx, r)
 		return connect.NewResponse(response), err
 	case *coppicev1.CreateTenantRequest:
-		return connect.NewResponse(&coppicev1.CreateTenantResponse{Tenant: tenantMessage(made.Tenant)}), nil
+		return connect.NewResponse(&coppicev1.CreateTenantResponse{Tenant: tenantMessage(receipt.Tenant)}), nil
 	case *coppicev1.SetTenantRequest:
-		return connect.NewResponse(&coppicev1.SetTenantResponse{Tenant: tenantMessage(made.Tenant)}), nil
+		return connect.NewResponse(&coppicev1.SetTenantResponse{Tenant: tenantMessage(receipt.Tenant)}), nil
 	case *coppicev1.RemoveTenantRequest:
 		return connect.NewResponse(&coppicev1.RemoveTenantResponse{}), nil
 	case *coppicev1.CreateTokenRequest:
-		if made.Token.ID == "" {
-			return nil, fmt.Errorf("the token that this request made has been revoked, so it was %w", engine.ErrNotFound)
+		if receipt.Token.ID == "" {
+			return nil, fmt.Errorf("the token that this request made has been revoked, so it was %w",
+				engine.ErrNotFound)
 		}
-		// The first secret was never stored. Whoever asks again did not get it.
-		secret, err := caller(ctx).ReissueToken(ctx, made.Token.ID)
-		if secret != "" { // Nobody has the first secret, so this caller need not wait until the bucket has lost it.
+		// The first secret was never stored, and a caller that retries did not receive it, so issue a new one.
+		secret, err := caller(ctx).ReissueToken(ctx, receipt.Token.ID)
+		if secret != "" { // Nobody has the first secret, so there is no need to wait until the bucket forgets it.
 			err = nil
 		}
-		return connect.NewResponse(tokenResponse(made.Token, secret)), err
+		return connect.NewResponse(tokenResponse(receipt.Token, secret)), err
 	case *coppicev1.RevokeTokenRequest:
 		return connect.NewResponse(&coppicev1.RevokeTokenResponse{}), nil
 	case *coppicev1.SetImageRequest:

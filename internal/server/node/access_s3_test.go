@@ -24,7 +24,8 @@ func (s *site) askS3(token, tenant, line, body string, headers ...string) (answe
 	}
 	if id, secret := engine.KeyPair(token); token != "" {
 		keys := aws.Credentials{AccessKeyID: strings.TrimSuffix(id+"."+tenant, "."), SecretAccessKey: secret}
-		require.NoError(s.t, v4.NewSigner().SignHTTP(s.t.Context(), keys, r, "UNSIGNED-PAYLOAD", "s3", "anywhere", time.Now()))
+		require.NoError(s.t,
+			v4.NewSigner().SignHTTP(s.t.Context(), keys, r, "UNSIGNED-PAYLOAD", "s3", "anywhere", time.Now()))
 	}
 	response := must(http.DefaultClient.Do(r))
 	defer response.Body.Close()
@@ -47,54 +48,64 @@ func (s *site) fillBucket() {
 }
 
 func (s *site) bucketState() (state string) {
-	for _, path := range []string{"?versions", "?uploads", "?object-lock", "/hidden?tagging", "/hidden?legal-hold", "/hidden?uploadId=UPLOAD-ID"} {
+	for _, path := range []string{
+		"?versions", "?uploads", "?object-lock", "/hidden?tagging", "/hidden?legal-hold", "/hidden?uploadId=UPLOAD-ID",
+	} {
 		state += s.mustAskS3("GET /secret-files"+path, "")
 	}
 	return state
 }
 
 func s3Route(line, body string, headers ...string) route {
-	return route{reads: strings.HasPrefix(line, "GET") || strings.HasPrefix(line, "HEAD"), try: func(s *site, token, tenant string) (string, bool) {
-		answer, status := s.askS3(token, tenant, line, body, headers...)
-		require.NotEqual(s.t, http.StatusNotImplemented, status, line)
-		return answer, status == http.StatusForbidden || status == http.StatusNotFound && (answer == "" || strings.Contains(answer, "NoSuchBucket"))
-	}}
+	return route{reads: strings.HasPrefix(line, "GET") || strings.HasPrefix(line, "HEAD"),
+		try: func(s *site, token, tenant string) (string, bool) {
+			answer, status := s.askS3(token, tenant, line, body, headers...)
+			require.NotEqual(s.t, http.StatusNotImplemented, status, line)
+			return answer, status == http.StatusForbidden ||
+				status == http.StatusNotFound && (answer == "" || strings.Contains(answer, "NoSuchBucket"))
+		}}
 }
 
 var s3Routes = map[string]route{
-	"ListBuckets":                anyone(s3Route("GET /", "")),
-	"CreateBucket":               s3Route("PUT /new-bucket", ""),
-	"HeadBucket":                 s3Route("HEAD /secret-files", ""),
-	"DeleteBucket":               s3Route("DELETE /secret-files", ""),
-	"GetBucketLocation":          s3Route("GET /secret-files?location", ""),
-	"GetBucketVersioning":        s3Route("GET /secret-files?versioning", ""),
-	"PutBucketVersioning":        s3Route("PUT /secret-files?versioning", "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>"),
+	"ListBuckets":         anyone(s3Route("GET /", "")),
+	"CreateBucket":        s3Route("PUT /new-bucket", ""),
+	"HeadBucket":          s3Route("HEAD /secret-files", ""),
+	"DeleteBucket":        s3Route("DELETE /secret-files", ""),
+	"GetBucketLocation":   s3Route("GET /secret-files?location", ""),
+	"GetBucketVersioning": s3Route("GET /secret-files?versioning", ""),
+	"PutBucketVersioning": s3Route("PUT /secret-files?versioning",
+		"<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>"),
 	"GetObjectLockConfiguration": s3Route("GET /secret-files?object-lock", ""),
-	"PutObjectLockConfiguration": s3Route("PUT /secret-files?object-lock", "<ObjectLockConfiguration><ObjectLockEnabled>Enabled</ObjectLockEnabled></ObjectLockConfiguration>"),
-	"ListObjects":                s3Route("GET /secret-files", ""),
-	"ListObjectsV2":              s3Route("GET /secret-files?list-type=2", ""),
-	"ListObjectVersions":         s3Route("GET /secret-files?versions", ""),
-	"ListMultipartUploads":       s3Route("GET /secret-files?uploads", ""),
-	"DeleteObjects":              s3Route("POST /secret-files?delete", "<Delete><Object><Key>absent</Key></Object></Delete>"),
-	"GetObject":                  s3Route("GET /secret-files/hidden", ""),
-	"HeadObject":                 s3Route("HEAD /secret-files/hidden", ""),
-	"GetObjectAttributes":        s3Route("GET /secret-files/hidden?attributes", "", "x-amz-object-attributes", "ETag"),
-	"PutObject":                  s3Route("PUT /secret-files/hidden", "new"),
-	"CopyObject":                 s3Route("PUT /secret-files/copy", "", "x-amz-copy-source", "secret-files/hidden"),
-	"DeleteObject":               s3Route("DELETE /secret-files/absent", ""),
-	"GetObjectTagging":           s3Route("GET /secret-files/hidden?tagging", ""),
-	"PutObjectTagging":           s3Route("PUT /secret-files/hidden?tagging", "<Tagging><TagSet/></Tagging>"),
-	"DeleteObjectTagging":        s3Route("DELETE /secret-files/hidden?tagging", ""),
-	"GetObjectRetention":         s3Route("GET /secret-files/hidden?retention", ""),
-	"PutObjectRetention":         s3Route("PUT /secret-files/hidden?retention", "<Retention/>"),
-	"GetObjectLegalHold":         s3Route("GET /secret-files/hidden?legal-hold", ""),
-	"PutObjectLegalHold":         s3Route("PUT /secret-files/hidden?legal-hold", "<LegalHold><Status>OFF</Status></LegalHold>"),
-	"CreateMultipartUpload":      s3Route("POST /secret-files/hidden?uploads", ""),
-	"UploadPart":                 s3Route("PUT /secret-files/hidden?uploadId=UPLOAD-ID&partNumber=1", "new"),
-	"UploadPartCopy":             s3Route("PUT /secret-files/hidden?uploadId=UPLOAD-ID&partNumber=1", "", "x-amz-copy-source", "secret-files/hidden"),
-	"ListParts":                  s3Route("GET /secret-files/hidden?uploadId=UPLOAD-ID", ""),
-	"CompleteMultipartUpload":    s3Route("POST /secret-files/hidden?uploadId=UPLOAD-ID", "<C><Part><PartNumber>1</PartNumber></Part></C>"),
-	"AbortMultipartUpload":       s3Route("DELETE /secret-files/hidden?uploadId=UPLOAD-ID", ""),
+	"PutObjectLockConfiguration": s3Route("PUT /secret-files?object-lock",
+		"<ObjectLockConfiguration><ObjectLockEnabled>Enabled</ObjectLockEnabled></ObjectLockConfiguration>"),
+	"ListObjects":          s3Route("GET /secret-files", ""),
+	"ListObjectsV2":        s3Route("GET /secret-files?list-type=2", ""),
+	"ListObjectVersions":   s3Route("GET /secret-files?versions", ""),
+	"ListMultipartUploads": s3Route("GET /secret-files?uploads", ""),
+	"DeleteObjects": s3Route("POST /secret-files?delete",
+		"<Delete><Object><Key>absent</Key></Object></Delete>"),
+	"GetObject":           s3Route("GET /secret-files/hidden", ""),
+	"HeadObject":          s3Route("HEAD /secret-files/hidden", ""),
+	"GetObjectAttributes": s3Route("GET /secret-files/hidden?attributes", "", "x-amz-object-attributes", "ETag"),
+	"PutObject":           s3Route("PUT /secret-files/hidden", "new"),
+	"CopyObject":          s3Route("PUT /secret-files/copy", "", "x-amz-copy-source", "secret-files/hidden"),
+	"DeleteObject":        s3Route("DELETE /secret-files/absent", ""),
+	"GetObjectTagging":    s3Route("GET /secret-files/hidden?tagging", ""),
+	"PutObjectTagging":    s3Route("PUT /secret-files/hidden?tagging", "<Tagging><TagSet/></Tagging>"),
+	"DeleteObjectTagging": s3Route("DELETE /secret-files/hidden?tagging", ""),
+	"GetObjectRetention":  s3Route("GET /secret-files/hidden?retention", ""),
+	"PutObjectRetention":  s3Route("PUT /secret-files/hidden?retention", "<Retention/>"),
+	"GetObjectLegalHold":  s3Route("GET /secret-files/hidden?legal-hold", ""),
+	"PutObjectLegalHold": s3Route("PUT /secret-files/hidden?legal-hold",
+		"<LegalHold><Status>OFF</Status></LegalHold>"),
+	"CreateMultipartUpload": s3Route("POST /secret-files/hidden?uploads", ""),
+	"UploadPart":            s3Route("PUT /secret-files/hidden?uploadId=UPLOAD-ID&partNumber=1", "new"),
+	"UploadPartCopy": s3Route("PUT /secret-files/hidden?uploadId=UPLOAD-ID&partNumber=1",
+		"", "x-amz-copy-source", "secret-files/hidden"),
+	"ListParts": s3Route("GET /secret-files/hidden?uploadId=UPLOAD-ID", ""),
+	"CompleteMultipartUpload": s3Route("POST /secret-files/hidden?uploadId=UPLOAD-ID",
+		"<C><Part><PartNumber>1</PartNumber></Part></C>"),
+	"AbortMultipartUpload": s3Route("DELETE /secret-files/hidden?uploadId=UPLOAD-ID", ""),
 }
 
 func TestACopyNeedsTheRightToReadItsSource(t *testing.T) {
@@ -102,7 +113,9 @@ func TestACopyNeedsTheRightToReadItsSource(t *testing.T) {
 	s.mustAskS3("PUT /mine", "")
 	token := s.token("victim", &coppicev1.CreateTokenRequest{Ref: new("mine")}).GetSecret()
 	s.mustAskS3("PUT /mine/source", "")
-	for source, want := range map[string]bool{"mine/source": true, "secret-files/hidden": false, "secret.hidden/disk.img": false} {
+	for source, want := range map[string]bool{
+		"mine/source": true, "secret-files/hidden": false, "secret.hidden/disk.img": false,
+	} {
 		answer, status := s.askS3(token, "", "PUT /mine/copy", "", "x-amz-copy-source", source)
 		require.Equal(t, want, status == http.StatusOK, answer)
 	}

@@ -52,7 +52,9 @@ type site struct {
 }
 
 // openFolder opens only file: URLs, since the cloud SDKs take minutes to build for the race detector.
-func openFolder(_ context.Context, url string, _ backends.Credentials, p backends.Policy) (*backends.ReliableOrigin, error) {
+func openFolder(
+	_ context.Context, url string, _ backends.Credentials, p backends.Policy,
+) (*backends.ReliableOrigin, error) {
 	parsed, _, err := bucketspec.Parse(url)
 	if err != nil {
 		return nil, err
@@ -68,14 +70,20 @@ func openFolder(_ context.Context, url string, _ backends.Credentials, p backend
 }
 
 func newSite(t *testing.T) *site {
-	s, ready, done := &site{t: t, dir: t.TempDir(), logFile: t.TempDir() + "/log"}, make(chan struct{}), make(chan error, 1)
+	s, ready, done := &site{t: t, dir: t.TempDir(), logFile: t.TempDir() + "/log"}, make(chan struct{}),
+		make(chan error, 1)
 	log := must(os.Create(s.logFile))
 	ctx, stop := context.WithCancel(context.Background())
 	go func() {
 		done <- Run(ctx, Config{
-			DataDir: s.dir, Network: Network{Control: "127.0.0.1:0", NBD: "127.0.0.1:0", S3: "127.0.0.1:0", MetricsToken: []byte(metricsToken)},
+			DataDir: s.dir,
+			Network: Network{
+				Control: "127.0.0.1:0", NBD: "127.0.0.1:0", S3: "127.0.0.1:0", MetricsToken: []byte(metricsToken),
+			},
 			OpenBucket: openFolder,
-			Sandboxes:  &sandbox.Options{}, Log: slog.New(slog.NewTextHandler(log, nil)), Ready: func() { close(ready) },
+			Sandboxes:  &sandbox.Options{},
+			Log:        slog.New(slog.NewTextHandler(log, nil)),
+			Ready:      func() { close(ready) },
 		})
 	}()
 	t.Cleanup(func() {
@@ -84,9 +92,11 @@ func newSite(t *testing.T) *site {
 	})
 	<-ready
 
-	s.admin, s.victim = s.client(client.Options{DataDir: s.dir}), s.client(client.Options{DataDir: s.dir, Tenant: "victim"})
+	s.admin, s.victim = s.client(client.Options{DataDir: s.dir}),
+		s.client(client.Options{DataDir: s.dir, Tenant: "victim"})
 	status := must(s.admin.GetStatus(ctx, &coppicev1.GetStatusRequest{}))
-	s.control, s.nbd, s.s3 = "http://"+status.GetControlAddress(), status.GetNbdAddress(), "http://"+status.GetS3Address()
+	s.control, s.nbd, s.s3 = "http://"+status.GetControlAddress(), status.GetNbdAddress(), "http://"+
+		status.GetS3Address()
 	for _, name := range []string{"victim", "neighbour"} {
 		must(s.admin.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: name}))
 	}
@@ -108,13 +118,17 @@ func newSite(t *testing.T) *site {
 // recordSandbox gives the victim one that has never booted, which needs no root.
 func (s *site) recordSandbox(name string) {
 	ctx, own := s.t.Context(), s.client(client.Options{DataDir: s.dir, Tenant: "coppice-sandboxes"})
-	root := must(s.victim.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Kind: "block", Size: 1 << 20})).GetDisk()
+	root := must(
+		s.victim.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Kind: "block", Size: 1 << 20})).GetDisk()
 	must(s.admin.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: "coppice-sandboxes"}))
 	must(own.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: "records"}))
-	record := fmt.Appendf(nil, `{"version": 1, "id": "00", "sandbox": {"name": %q, "created": %q, "state": "stopped", "machineDisk": "gone"}}`,
+	record := fmt.Appendf(nil,
+		`{"version": 1, "id": "00", "sandbox": {"name": %q, "created": %q, "state": "stopped", "machineDisk": "gone"}}`,
 		name, root.GetCreated().AsTime().Format(time.RFC3339Nano))
 	stream := must(own.WriteFile(ctx))
-	require.NoError(s.t, stream.Send(&coppicev1.WriteFileRequest{Disk: "records", Path: []byte("victim/" + name + ".json"), Data: record, End: true}))
+	require.NoError(s.t, stream.Send(&coppicev1.WriteFileRequest{
+		Disk: "records", Path: []byte("victim/" + name + ".json"), Data: record, End: true,
+	}))
 	must(stream.CloseAndReceive())
 }
 
@@ -142,7 +156,8 @@ func (s *site) state() string {
 	}
 	deleted := len(must(s.victim.ListDeleted(ctx, &coppicev1.ListDeletedRequest{})).GetCheckpoints())
 	return fmt.Sprint(names, deleted, s.bucketState(), must(s.victim.ListTokens(ctx, &coppicev1.ListTokensRequest{})),
-		must(s.admin.ListTenants(ctx, &coppicev1.ListTenantsRequest{})), must(s.admin.ListImages(ctx, &coppicev1.ListImagesRequest{})))
+		must(s.admin.ListTenants(ctx, &coppicev1.ListTenantsRequest{})),
+		must(s.admin.ListImages(ctx, &coppicev1.ListImagesRequest{})))
 }
 
 // A route is one way to ask for something of the victim's. It returns whatever it was told, and
@@ -159,15 +174,23 @@ func rpcRoute(method, request string) route {
 	return route{try: func(s *site, token, tenant string) (string, bool) {
 		body, kind := []byte(strings.ReplaceAll(request, "TOKEN-ID", s.tokenID)), "application/json"
 		name := protoreflect.FullName("coppice.v1." + strings.Replace(method, "/", ".", 1))
-		if m := must(protoregistry.GlobalFiles.FindDescriptorByName(name)).(protoreflect.MethodDescriptor); m.IsStreamingClient() || m.IsStreamingServer() {
-			body, kind = append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(body))), body...), "application/connect+json"
+		if m := must(
+			protoregistry.GlobalFiles.FindDescriptorByName(
+				name)).(protoreflect.MethodDescriptor); m.IsStreamingClient() || m.IsStreamingServer() {
+			body, kind = append(binary.BigEndian.AppendUint32([]byte{0}, uint32(len(body))), body...),
+				"application/connect+json"
 		}
-		r := must(http.NewRequestWithContext(s.t.Context(), http.MethodPost, s.control+"/coppice.v1."+method, bytes.NewReader(body)))
-		r.Header = http.Header{"Content-Type": {kind}, "Authorization": {"Bearer " + token}, coppicev1.TenantHeader: {tenant}}
+		r := must(http.NewRequestWithContext(s.t.Context(), http.MethodPost, s.control+"/coppice.v1."+method,
+			bytes.NewReader(body)))
+		r.Header = http.Header{
+			"Content-Type": {kind}, "Authorization": {"Bearer " + token}, coppicev1.TenantHeader: {tenant},
+		}
 		response := must(http.DefaultClient.Do(r))
 		defer response.Body.Close()
 		answer := string(must(io.ReadAll(response.Body)))
-		return answer, slices.ContainsFunc([]connect.Code{connect.CodePermissionDenied, connect.CodeUnauthenticated, connect.CodeNotFound},
+		return answer, slices.ContainsFunc([]connect.Code{
+			connect.CodePermissionDenied, connect.CodeUnauthenticated, connect.CodeNotFound,
+		},
 			func(code connect.Code) bool { return strings.Contains(answer, `"`+code.String()+`"`) })
 	}}
 }
@@ -233,7 +256,8 @@ func nbdCommand(command uint16, first ...func(net.Conn, string)) route {
 		if len(reply) == 0 {
 			return "", true
 		}
-		request := be.AppendUint32(append(be.AppendUint16([]byte("\x25\x60\x95\x13\x00\x00"), command), make([]byte, 16)...), 1)
+		request := be.AppendUint32(
+			append(be.AppendUint16([]byte("\x25\x60\x95\x13\x00\x00"), command), make([]byte, 16)...), 1)
 		if command == cmdWrite {
 			request = append(request, 'x')
 		}
@@ -279,9 +303,15 @@ func anyone(r route) route { r.reads, r.anyone = true, true; return r }
 
 var routes = func() map[string]route {
 	routes := map[string]route{
-		"NBD EXPORT_NAME": reads(nbdOption(optExportName)), "NBD INFO": reads(nbdOption(optInfo)), "NBD GO": reads(nbdOption(optGo)),
-		"NBD LIST": nbdOption(optList), "NBD WRITE": nbdCommand(cmdWrite), "NBD TRIM": nbdCommand(cmdTrim),
-		"NBD WRITE_ZEROES": nbdCommand(cmdWriteZeroes), "NBD READ": reads(nbdCommand(cmdRead)), "NBD FLUSH": reads(nbdCommand(cmdFlush)),
+		"NBD EXPORT_NAME":  reads(nbdOption(optExportName)),
+		"NBD INFO":         reads(nbdOption(optInfo)),
+		"NBD GO":           reads(nbdOption(optGo)),
+		"NBD LIST":         nbdOption(optList),
+		"NBD WRITE":        nbdCommand(cmdWrite),
+		"NBD TRIM":         nbdCommand(cmdTrim),
+		"NBD WRITE_ZEROES": nbdCommand(cmdWriteZeroes),
+		"NBD READ":         reads(nbdCommand(cmdRead)),
+		"NBD FLUSH":        reads(nbdCommand(cmdFlush)),
 		"NBD BLOCK_STATUS": reads(nbdCommand(cmdBlockStatus, askForAllocation)),
 	}
 	routes["mount"], routes["mount and write"] = reads(remoteMount(false)), remoteMount(true)
@@ -336,7 +366,10 @@ var routes = func() map[string]route {
 		{same, "ClusterService/AddNode", `{"name": "d", "address": "127.0.0.1:1"}`},
 		{same, "ClusterService/RemoveNode", `{"name": "a"}`},
 		{same, "ClusterService/TransferLead", `{}`},
-		{same, "SandboxService/CreateSandbox", `{"name": "new-box", "source": "secret@hidden", "settings": {"runtime": "qemu"}, "end": true}`},
+		{
+			same, "SandboxService/CreateSandbox",
+			`{"name": "new-box", "source": "secret@hidden", "settings": {"runtime": "qemu"}, "end": true}`,
+		},
 		{anyone, "SandboxService/ListSandboxes", `{}`},
 		{reads, "SandboxService/GetSandbox", `{"name": "secret-box"}`},
 		{reads, "SandboxService/GetEgress", `{"name": "secret-box"}`},
@@ -366,9 +399,12 @@ func TestNoRouteIsMissingFromTheTable(t *testing.T) {
 	for _, name := range declared("s3gw/routes.go", `(?m)^\t\{"(\w+)", "[A-Z]+", `) {
 		require.Contains(t, routes, "S3 "+name)
 	}
-	opensNoDisk := []string{"ABORT", "START_TLS", "STRUCTURED_REPLY", "LIST_META_CONTEXT", "SET_META_CONTEXT", "DISCONNECT"}
+	opensNoDisk := []string{
+		"ABORT", "START_TLS", "STRUCTURED_REPLY", "LIST_META_CONTEXT", "SET_META_CONTEXT", "DISCONNECT",
+	}
 	const number = `(?m)^\t(?:[oO]pt|Cmd)([A-Z]\w+) += \d+$`
-	for _, constant := range append(declared("internal/protocol/nbdwire/negotiation.go", number), declared("internal/protocol/nbdwire/nbdwire.go", number)...) {
+	for _, constant := range append(declared("internal/protocol/nbdwire/negotiation.go", number),
+		declared("internal/protocol/nbdwire/nbdwire.go", number)...) {
 		name := strings.ToUpper(regexp.MustCompile(`([a-z])([A-Z])`).ReplaceAllString(constant, "${1}_$2"))
 		if !slices.Contains(opensNoDisk, name) {
 			require.Contains(t, routes, "NBD "+name)
@@ -387,15 +423,25 @@ func TestNoRouteIsMissingFromTheTable(t *testing.T) {
 func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) {
 	s := newSite(t)
 	secret := func(tenant string, r *coppicev1.CreateTokenRequest) string { return s.token(tenant, r).GetSecret() }
-	revoked, neighbour := secret("victim", &coppicev1.CreateTokenRequest{}), secret("neighbour", &coppicev1.CreateTokenRequest{})
+	revoked, neighbour := secret("victim", &coppicev1.CreateTokenRequest{}),
+		secret("neighbour", &coppicev1.CreateTokenRequest{})
 	s.revoke(revoked)
 	callers := []struct {
 		name, token, tenant string
 		valid, mayRead      bool
 	}{
 		{name: "another tenant's", token: neighbour, tenant: "victim"},
-		{name: "another disk's", token: secret("victim", &coppicev1.CreateTokenRequest{Ref: new("other"), Branches: true}), valid: true},
-		{name: "read-only", token: secret("victim", &coppicev1.CreateTokenRequest{ReadOnly: true}), valid: true, mayRead: true},
+		{
+			name:  "another disk's",
+			token: secret("victim", &coppicev1.CreateTokenRequest{Ref: new("other"), Branches: true}),
+			valid: true,
+		},
+		{
+			name:    "read-only",
+			token:   secret("victim", &coppicev1.CreateTokenRequest{ReadOnly: true}),
+			valid:   true,
+			mayRead: true,
+		},
 		{name: "expired", token: secret("victim", &coppicev1.CreateTokenRequest{Ttl: durationpb.New(time.Nanosecond)})},
 		{name: "revoked", token: revoked},
 		{name: "a right id with a wrong secret", token: "coppice_" + s.tokenID + "_wrong"},
@@ -417,10 +463,12 @@ func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) {
 	// In its own tenant, the neighbour finds none of those names.
 	for name, route := range routes {
 		answer, refused := route.try(s, neighbour, "")
-		require.True(t, refused || !strings.Contains(answer, "secret") && !strings.Contains(answer, s.tokenID), "%s: %s", name, answer)
+		require.True(t, refused || !strings.Contains(answer, "secret") && !strings.Contains(answer, s.tokenID),
+			"%s: %s", name, answer)
 	}
 	for _, made := range []string{"new", "new-bucket"} {
-		must(s.client(client.Options{Server: s.control, Token: neighbour}).Remove(t.Context(), &coppicev1.RemoveRequest{Ref: made, Purge: true}))
+		must(s.client(client.Options{Server: s.control, Token: neighbour}).Remove(t.Context(),
+			&coppicev1.RemoveRequest{Ref: made, Purge: true}))
 	}
 	require.Equal(t, before, s.state())
 
@@ -428,13 +476,16 @@ func TestNoRouteLetsTheWrongTokenAtADisk(t *testing.T) {
 		route  route
 		tenant string
 	}{
-		{rpcRoute("DiskService/GetDisk", `{"name": "`+neighbour+`"}`), ""}, {routes["NBD GO"], neighbour}, {routes["NodeService/GetStatus"], neighbour},
+		{rpcRoute("DiskService/GetDisk", `{"name": "`+neighbour+`"}`), ""}, {routes["NBD GO"], neighbour},
+		{routes["NodeService/GetStatus"], neighbour},
 	} {
 		answer, _ := misplaced.route.try(s, callers[1].token, misplaced.tenant)
 		require.NotContains(t, answer, neighbour)
 	}
 	log := string(must(os.ReadFile(s.logFile)))
-	require.Regexp(t, `msg=refused action=rollback target=secret@hidden tenant=victim by="token \w+" from=127.0.0.1:\d+ reason="the token is read-only"`, log)
+	require.Regexp(t,
+		`msg=refused action=rollback target=secret@hidden tenant=victim by="token \w+" `+
+			`from=127.0.0.1:\d+ reason="the token is read-only"`, log)
 	require.Regexp(t, `msg=changed action=remove target=new tenant=neighbour by="token \w+"`, log)
 	require.NotRegexp(t, `coppice_\w{17}\w`, log)
 }
@@ -464,7 +515,8 @@ func TestAMisspeltLimitGrantsNothingAndAStalledStrangerIsCutOff(t *testing.T) {
 
 	conn := must(net.Dial("tcp", strings.TrimPrefix(s.control, "http://")))
 	defer conn.Close()
-	must(io.WriteString(conn, "POST /coppice.v1.NodeService/GetStatus HTTP/1.1\r\nHost: h\r\nContent-Length: 10\r\n\r\n{"))
+	must(io.WriteString(conn,
+		"POST /coppice.v1.NodeService/GetStatus HTTP/1.1\r\nHost: h\r\nContent-Length: 10\r\n\r\n{"))
 	require.Contains(t, string(must(io.ReadAll(conn))), "401 Unauthorized")
 }
 

@@ -39,7 +39,7 @@ const (
 // leaderTimeout is how long a request waits for there to be a leader.
 const leaderTimeout = 10 * time.Second
 
-// member is a node of a cluster. It serves what it is asked while it leads, and otherwise forwards it.
+// member is a node of a cluster. It serves requests while it leads, and otherwise forwards them to the leader.
 type member struct {
 	*node
 	replica  *engine.Replica
@@ -47,42 +47,46 @@ type member struct {
 	life     context.Context // ends when the listeners stop
 	restored chan struct{}   // closed once the mounts are up
 	requests inFlight
-	remote   *forwarder // of the control API over TCP
+	remote   *forwarder // forwards the control API's requests that arrive over TCP
 
 	mu       sync.Mutex
-	engine   *engine.Engine // the last that it led with
-	surfaces *surfaces      // and that engine's
+	engine   *engine.Engine // the engine of the last term in which this node led
+	surfaces *surfaces      // the surfaces of that engine
 }
 
-// runMember is Run in a cluster. The listeners come first and go last, since the other nodes, and this
-// one's own mounts, come in through them.
+// runMember is Run for a node of a cluster. The listeners start first and stop last, since the other nodes, and this
+// node's own mounts, connect through them.
 func runMember(ctx context.Context, n *node, opts engine.Options) (err error) {
 	c, network := n.config.Cluster, n.config.Network
-	m := &member{node: n, restored: make(chan struct{}), dialer: peer.Dialer{Key: c.Key, TLS: network.TLS != nil, Insecure: network.Insecure}}
+	m := &member{
+		node:     n,
+		restored: make(chan struct{}),
+		dialer:   peer.Dialer{Key: c.Key, TLS: network.TLS != nil, Insecure: network.Insecure},
+	}
 	for _, p := range c.Peers {
 		if err := m.dialer.Check(p.Address); err != nil {
 			return err
 		}
 	}
-	eager := m.dialer
-	eager.Stall = 1500 * time.Millisecond
+	raftDialer := m.dialer
+	raftDialer.Stall = 1500 * time.Millisecond
 	m.replica, err = engine.OpenReplica(n.config.DataDir, opts, engine.ClusterOptions{
 		Node: c.Node, Zone: c.Zone, Peers: c.Peers, Drain: m.requests.drain,
 		Dial: func(ctx context.Context, address string) (net.Conn, error) {
-			return eager.Dial(ctx, address, raftService)
+			return raftDialer.Dial(ctx, address, raftService)
 		},
 	})
 	if err != nil {
 		return err
 	}
 	defer func() { err = errors.Join(err, m.replica.Close()) }()
-	n.mountTable = newMountTable(throughSocket{n.config}, n.config.DataDir, n.config.Log)
+	n.mountTable = newMountTable(clusterDisks{n.config}, n.config.DataDir, n.config.Log)
 
 	life, stopListening := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopListening()
 	listeners, life := errgroup.WithContext(life)
 	m.life, n.openControlPort = life, n.serveControlPort(life, listeners)
-	if err := n.serve(life, listeners, m.fronts(listeners), m); err != nil {
+	if err := n.serve(life, listeners, m.startForwarders(listeners), m); err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancel(ctx)
@@ -119,11 +123,12 @@ func (m *member) restoreMounts(ctx context.Context) error {
 	return ctx.Err()
 }
 
-var errNoLeader = errors.New("the cluster has no leader that this node can reach; most of its nodes must be up and connected, " +
-	"and a node leads only once it has reached the bucket")
+var errNoLeader = errors.New(
+	"the cluster has no leader that this node can reach; most of its nodes must be up and connected, " +
+		"and a node leads only once it has reached the bucket")
 
-// awaitLeader returns once this node has an engine, or knows of another that leads. Given a leader that
-// has just failed a request, it first allows a moment for that to change.
+// awaitLeader returns once this node has an engine, or knows of another node that leads. If a leader has just failed a
+// request, failed is its Current context, and awaitLeader pauses briefly before it returns that leader again.
 func (m *member) awaitLeader(ctx context.Context, deadline time.Time, failed context.Context) (engine.Leader, error) {
 	for {
 		l := m.replica.Leader()
@@ -150,8 +155,9 @@ func (m *member) awaitLeader(ctx context.Context, deadline time.Time, failed con
 	}
 }
 
-// awaitOwnEngine is for what another node has forwarded. It returns nil unless this node leads, or is about to.
-func (m *member) awaitOwnEngine(ctx context.Context) *surfaces {
+// awaitOwnSurfaces returns the surfaces with which to serve a request that another node has forwarded. It returns nil
+// unless this node leads, or is about to.
+func (m *member) awaitOwnSurfaces(ctx context.Context) *surfaces {
 	l, _ := m.awaitLeader(ctx, time.Now().Add(leaderTimeout), nil)
 	return m.surfacesOf(l.Engine)
 }
@@ -168,29 +174,31 @@ func (m *member) surfacesOf(e *engine.Engine) *surfaces {
 	return m.surfaces
 }
 
-// fronts are the node's listeners' services, and it starts those behind them for the other nodes.
-func (m *member) fronts(listeners *errgroup.Group) *surfaces {
+// startForwarders returns the surfaces behind the node's listeners, which forward to the leader when this node does not
+// lead. It also starts the services to which the other nodes forward.
+func (m *member) startForwarders(listeners *errgroup.Group) *surfaces {
 	peers := map[string]func(net.Conn){
 		raftService:     m.replica.Accept,
-		localNBDService: m.takeNBD(func(s *surfaces) connService { return s.localNBD }),
-		nbdService:      m.takeNBD(func(s *surfaces) connService { return s.relayedNBD }),
+		localNBDService: m.acceptRelayedNBD(func(s *surfaces) connService { return s.localNBD }),
+		nbdService:      m.acceptRelayedNBD(func(s *surfaces) connService { return s.relayedNBD }),
 	}
-	front := func(service string, pick func(*surfaces) http.Handler) *forwarder {
+	addForwarder := func(service string, pick func(*surfaces) http.Handler) *forwarder {
 		queue := socket.NewQueue()
-		peers[service] = func(conn net.Conn) { queue.Put(struct{ net.Conn }{conn}) } // a server would not look for HTTP/2 on a tls.Conn
+		// The wrapper hides a tls.Conn, on which http.Server would not look for unencrypted HTTP/2.
+		peers[service] = func(conn net.Conn) { queue.Put(struct{ net.Conn }{conn}) }
 		f := newForwarder(m, service, queue, pick)
 		server := m.controlServer(http.HandlerFunc(f.serveForwarded), nil)
 		server.MaxHeaderBytes *= 8
 		listeners.Go(func() error { return serveHTTP(m.life, queue, server) })
 		return f
 	}
-	operator := front(operatorService, func(s *surfaces) http.Handler { return s.operator })
-	m.remote = front(controlService, func(s *surfaces) http.Handler { return s.control })
-	s3 := front(s3Service, func(s *surfaces) http.Handler { return s.s3 })
+	operator := addForwarder(operatorService, func(s *surfaces) http.Handler { return s.operator })
+	m.remote = addForwarder(controlService, func(s *surfaces) http.Handler { return s.control })
+	s3 := addForwarder(s3Service, func(s *surfaces) http.Handler { return s.s3 })
 
 	warnings := rate.Sometimes{Interval: 10 * time.Second}
 	fromPeers := peer.Handler(m.dialer.Key, peers, func(address string) {
-		warnings.Do(func() { m.log.Warn("refused a node that has another cluster key", "from", address) })
+		warnings.Do(func() { m.log.Warn("refused a node that has a different cluster key", "from", address) })
 	})
 	ownControl := m.withOwnProcedures(m.remote)
 	return &surfaces{
@@ -207,14 +215,15 @@ func (m *member) fronts(listeners *errgroup.Group) *surfaces {
 	}
 }
 
-// withOwnProcedures keeps back the requests that are about this node.
+// withOwnProcedures serves the requests that are about this node itself, and forwards the rest.
 func (m *member) withOwnProcedures(f *forwarder) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("/", f)
 	own := control.OwnHandler(m.node, f.clientFor, f.fromOperator)
 	for _, procedure := range control.OwnProcedures {
 		mux.HandleFunc(procedure, func(w http.ResponseWriter, r *http.Request) {
-			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyPatience)) // nobody knows yet who sent it
+			// The sender is not authenticated yet.
+			_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(bodyTimeout))
 			select {
 			case <-m.restored:
 				own.ServeHTTP(w, r)
@@ -229,11 +238,11 @@ func (m *member) withOwnProcedures(f *forwarder) http.Handler {
 // inFlight counts the short requests that this node's engine is serving.
 type inFlight struct{ count atomic.Int64 }
 
-// drainPatience is all that writers can spare for them at a handover.
-const drainPatience = 50 * time.Millisecond
+// drainTimeout limits how long a hand-over waits for those requests, since writers are held up meanwhile.
+const drainTimeout = 50 * time.Millisecond
 
 func (f *inFlight) drain() {
-	for began := time.Now(); f.count.Load() > 0 && time.Since(began) < drainPatience; {
+	for began := time.Now(); f.count.Load() > 0 && time.Since(began) < drainTimeout; {
 		time.Sleep(time.Millisecond)
 	}
 }

@@ -21,10 +21,10 @@ type disks interface {
 	opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (vfs.Opener, error)
 }
 
-// inEngine is a single node's.
-type inEngine struct{ *engine.Engine }
+// localDisks is how a single server's mounts reach its engine.
+type localDisks struct{ *engine.Engine }
 
-func (e inEngine) createIfMissing(ctx context.Context, spec *coppicev1.Mount) error {
+func (e localDisks) createIfMissing(ctx context.Context, spec *coppicev1.Mount) error {
 	a, err := e.In(spec.GetTenant())
 	if err != nil || strings.Contains(spec.GetRef(), "@") {
 		return err
@@ -36,26 +36,30 @@ func (e inEngine) createIfMissing(ctx context.Context, spec *coppicev1.Mount) er
 	return err
 }
 
-func (e inEngine) opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (vfs.Opener, error) {
+func (e localDisks) opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (vfs.Opener, error) {
 	a, err := e.In(spec.GetTenant())
-	if err == nil {
-		d, _ := a.Disk(ctx, ref.Disk) // opening it meets any error too
-		err = checkOutsideLink(spec.GetDir(), d.Link)
+	if err != nil {
+		return nil, err
+	}
+	d, _ := a.Disk(ctx, ref.Disk) // Opening the disk reports the same error.
+	if err := checkOutsideLink(spec.GetDir(), d.Link); err != nil {
+		return nil, err
 	}
 	return a.Opener(ctx, ref, engine.OpenOptions{
-		ReadOnly: spec.GetReadOnly(), Exclusive: spec.GetExclusive(), Force: spec.GetForce(), Holder: "the mount at " + spec.GetDir(),
-		Machine: machine.Server(""),
-	}), err
+		ReadOnly: spec.GetReadOnly(), Exclusive: spec.GetExclusive(), Force: spec.GetForce(),
+		Holder: "the mount at " + spec.GetDir(), Machine: machine.Server(""),
+	}), nil
 }
 
-// throughSocket is that of a node in a cluster. Its mounts are remote ones, so they outlast any leader.
-type throughSocket struct{ Config }
+// clusterDisks is how the mounts of a cluster's node reach the store. They are remote mounts through the node's own
+// socket, so they outlast any leader.
+type clusterDisks struct{ Config }
 
-func (s throughSocket) client(spec *coppicev1.Mount) (*client.Client, error) {
+func (s clusterDisks) client(spec *coppicev1.Mount) (*client.Client, error) {
 	return client.New(client.Options{DataDir: s.DataDir, Tenant: spec.GetTenant()})
 }
 
-func (s throughSocket) createIfMissing(ctx context.Context, spec *coppicev1.Mount) error {
+func (s clusterDisks) createIfMissing(ctx context.Context, spec *coppicev1.Mount) error {
 	c, err := s.client(spec)
 	if err != nil || strings.Contains(spec.GetRef(), "@") {
 		return err
@@ -65,19 +69,24 @@ func (s throughSocket) createIfMissing(ctx context.Context, spec *coppicev1.Moun
 	if connect.CodeOf(err) == connect.CodeNotFound {
 		_, err = c.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: spec.GetRef()})
 		if connect.CodeOf(err) == connect.CodeAlreadyExists {
-			return nil // another node was quicker
+			return nil // Another node created the disk first.
 		}
 	}
 	return err
 }
 
-func (s throughSocket) opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (vfs.Opener, error) {
+func (s clusterDisks) opener(ctx context.Context, spec *coppicev1.Mount, ref engine.Ref) (vfs.Opener, error) {
 	c, err := s.client(spec)
 	if err != nil {
 		return nil, err
 	}
 	return remote.Opener(ctx, c.DialMount, remote.Options{
-		Ref: ref, ReadOnly: spec.GetReadOnly(), Exclusive: spec.GetExclusive(), Force: spec.GetForce(),
-		Holder: "the mount at " + spec.GetDir() + " on node " + s.Cluster.Node, Machine: machine.Server(s.Cluster.Node), Log: s.Log.With("dir", spec.GetDir()),
+		Ref:       ref,
+		ReadOnly:  spec.GetReadOnly(),
+		Exclusive: spec.GetExclusive(),
+		Force:     spec.GetForce(),
+		Holder:    "the mount at " + spec.GetDir() + " on node " + s.Cluster.Node,
+		Machine:   machine.Server(s.Cluster.Node),
+		Log:       s.Log.With("dir", spec.GetDir()),
 	}), nil
 }

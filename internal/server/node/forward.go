@@ -24,40 +24,41 @@ import (
 )
 
 const (
-	// maxKeptBody is the largest body that is kept, so that its request can be sent again.
-	maxKeptBody  = 64 << 10
-	bodyPatience = 30 * time.Second
-	retryPause   = 20 * time.Millisecond
+	// maxBufferedBody is the size of the largest body that is held in memory so that its request can be sent again.
+	maxBufferedBody = 64 << 10
+	bodyTimeout     = 30 * time.Second
+	retryPause      = 20 * time.Millisecond
 	// fromHeader tells the leader who called, for its log.
 	fromHeader = "Coppice-From"
 )
 
-// forwarder is one HTTP surface of a node in a cluster.
+// forwarder serves one HTTP surface of a cluster's node: locally if the node leads, and otherwise through the leader.
 type forwarder struct {
 	*member
-	service string
-	pick    func(*surfaces) http.Handler
-	way     *leaderTransport
-	proxy   *httputil.ReverseProxy
+	service   string
+	pick      func(*surfaces) http.Handler
+	transport *leaderTransport
+	proxy     *httputil.ReverseProxy
 }
 
 func newForwarder(m *member, service string, own *socket.Queue, pick func(*surfaces) http.Handler) *forwarder {
 	f := &forwarder{member: m, service: service, pick: pick}
-	f.way = newLeaderTransport(m, service != s3Service, func(ctx context.Context, name, address string) (net.Conn, error) {
-		if name != m.config.Cluster.Node {
-			return m.dialer.Dial(ctx, address, service)
-		}
-		near, far := net.Pipe()
-		own.Put(far)
-		return near, nil
-	})
+	f.transport = newLeaderTransport(m, service != s3Service,
+		func(ctx context.Context, name, address string) (net.Conn, error) {
+			if name != m.config.Cluster.Node {
+				return m.dialer.Dial(ctx, address, service)
+			}
+			near, far := net.Pipe()
+			own.Put(far)
+			return near, nil
+		})
 	f.proxy = &httputil.ReverseProxy{
-		Transport: f.way, ErrorLog: log.New(io.Discard, "", 0), BufferPool: &copyBuffers{},
+		Transport: f.transport, ErrorLog: log.New(io.Discard, "", 0), BufferPool: &copyBuffers{},
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, cause error) {
 			f.refuse(w, r, fmt.Errorf("no leader answered, so the request may or may not have taken effect: %w", cause))
 		},
 		Rewrite: func(r *httputil.ProxyRequest) {
-			r.Out.URL.RawQuery = r.In.URL.RawQuery // as it was signed
+			r.Out.URL.RawQuery = r.In.URL.RawQuery // An S3 signature covers the query exactly as it was sent.
 			r.Out.Header.Set(fromHeader, r.In.RemoteAddr)
 		},
 		ModifyResponse: func(r *http.Response) error {
@@ -86,14 +87,14 @@ func (f *forwarder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		f.refuse(w, r, err)
 		return
 	}
-	if f.way.identified && r.Header.Get(coppicev1.RequestIDHeader) == "" {
+	if f.transport.hasRequestIDs && r.Header.Get(coppicev1.RequestIDHeader) == "" {
 		r.Header.Set(coppicev1.RequestIDHeader, rand.Text())
 	}
-	if l.Engine != nil && !f.way.repeatable(r) {
-		f.serveHere(f.surfacesOf(l.Engine), w, r)
-	} else if err := keepBody(w, r); err != nil {
+	if l.Engine != nil && !f.transport.repeatable(r) {
+		f.serveLocally(f.surfacesOf(l.Engine), w, r)
+	} else if err := bufferBody(w, r); err != nil {
 		http.Error(w, "the request's body ended early", http.StatusBadRequest)
-	} else if l.Engine == nil || !f.tryHere(l, w, r) {
+	} else if l.Engine == nil || !f.tryLocally(l, w, r) {
 		f.forward(w, r)
 	}
 }
@@ -103,7 +104,7 @@ type firstSentKey struct{}
 // noteAge lets updateAge count the time for which a request waits at this node.
 func (f *forwarder) noteAge(r *http.Request) *http.Request {
 	age, err := rpc.RequestAge(r.Header)
-	if !f.way.identified || err != nil { // the leader refuses a malformed one
+	if !f.transport.hasRequestIDs || err != nil { // The leader refuses a malformed age.
 		return r
 	}
 	return r.WithContext(context.WithValue(r.Context(), firstSentKey{}, time.Now().Add(-age)))
@@ -115,17 +116,21 @@ func updateAge(r *http.Request) {
 	}
 }
 
-// tryHere reports whether it has answered. It leaves a request that the end of the term cut short for the next leader.
-func (f *forwarder) tryHere(l engine.Leader, w http.ResponseWriter, r *http.Request) bool {
-	first := &firstTry{ResponseWriter: w, term: l.Current}
-	f.serveHere(f.surfacesOf(l.Engine), first, r)
-	if conn := http.NewResponseController(w); first.withheld {
-		_, _ = conn.SetReadDeadline(time.Time{}), conn.SetWriteDeadline(time.Time{}) // they were the old engine's
+// tryLocally serves a request with this node's engine, and reports whether it has answered. It does not answer a
+// request that the end of the term cut short, which can then go to the next leader.
+func (f *forwarder) tryLocally(l engine.Leader, w http.ResponseWriter, r *http.Request) bool {
+	first := &localAttempt{ResponseWriter: w, term: l.Current}
+	f.serveLocally(f.surfacesOf(l.Engine), first, r)
+	if first.withheld {
+		// Clear the deadlines that the old engine's handler set.
+		conn := http.NewResponseController(w)
+		_ = conn.SetReadDeadline(time.Time{})
+		_ = conn.SetWriteDeadline(time.Time{})
 	}
 	return !first.withheld
 }
 
-func (f *forwarder) serveHere(s *surfaces, w http.ResponseWriter, r *http.Request) {
+func (f *forwarder) serveLocally(s *surfaces, w http.ResponseWriter, r *http.Request) {
 	if r.Header.Get("Upgrade") == "" {
 		f.requests.count.Add(1)
 		defer f.requests.count.Add(-1)
@@ -134,31 +139,33 @@ func (f *forwarder) serveHere(s *surfaces, w http.ResponseWriter, r *http.Reques
 	f.pick(s).ServeHTTP(w, r)
 }
 
-// serveForwarded never forwards again. It says instead that the request has had no effect.
+// serveForwarded serves a request from another node, and never forwards it again. If this node does not lead, it
+// answers 421, which tells the sender that the request has had no effect.
 func (f *forwarder) serveForwarded(w http.ResponseWriter, r *http.Request) {
 	r = f.noteAge(r)
 	r.RemoteAddr = r.Header.Get(fromHeader)
 	if f.dialer.TLS {
-		r.TLS = &tls.ConnectionState{} // as the client came, since all nodes or none have it
+		r.TLS = &tls.ConnectionState{} // The client used TLS too, since all nodes or none have it.
 	}
-	if s := f.awaitOwnEngine(r.Context()); s != nil {
-		f.serveHere(s, w, r)
+	if s := f.awaitOwnSurfaces(r.Context()); s != nil {
+		f.serveLocally(s, w, r)
 	} else {
 		w.Header().Set("Connection", "close")
 		w.WriteHeader(http.StatusMisdirectedRequest)
 	}
 }
 
-func keepBody(w http.ResponseWriter, r *http.Request) error {
-	if r.ContentLength <= 0 || r.ContentLength > maxKeptBody {
+// bufferBody reads a small body into memory, so that the request can be sent more than once.
+func bufferBody(w http.ResponseWriter, r *http.Request) error {
+	if r.ContentLength <= 0 || r.ContentLength > maxBufferedBody {
 		return nil
 	}
 	conn := http.NewResponseController(w)
-	_ = conn.SetReadDeadline(time.Now().Add(bodyPatience))
+	_ = conn.SetReadDeadline(time.Now().Add(bodyTimeout))
 	body := make([]byte, r.ContentLength)
 	_, err := io.ReadFull(r.Body, body)
 	if err == nil {
-		_, _ = io.Copy(io.Discard, r.Body) // which tells the server that it has all been read
+		_, _ = io.Copy(io.Discard, r.Body) // Reading to EOF tells net/http that the body is finished.
 		_ = conn.SetReadDeadline(time.Time{})
 	}
 	r.GetBody = func() (io.ReadCloser, error) { return io.NopCloser(bytes.NewReader(body)), nil }
@@ -168,34 +175,36 @@ func keepBody(w http.ResponseWriter, r *http.Request) error {
 
 func (f *forwarder) forward(w http.ResponseWriter, r *http.Request) {
 	if f.service == s3Service {
-		w = s3Spelling{w}
+		w = s3HeaderCase{w}
 	}
 	f.proxy.ServeHTTP(w, r)
 }
 
 func (f *forwarder) refuse(w http.ResponseWriter, r *http.Request, cause error) {
-	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second)) // for the rest of its body
+	// Limit the wait for the rest of the request's body.
+	_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second))
 	if f.service == s3Service {
 		refuseS3(w, cause)
 	} else {
-		_ = connect.NewErrorWriter().Write(w, r, connect.NewError(connect.CodeUnavailable, cause)) // if that fails, the client has gone
+		// A failure means that the client has gone.
+		_ = connect.NewErrorWriter().Write(w, r, connect.NewError(connect.CodeUnavailable, cause))
 	}
 }
 
-// clientFor calls the leader as the sender of a request.
+// clientFor returns a client that calls the leader with the credentials of a request's sender.
 func (f *forwarder) clientFor(sender *http.Request) coppicev1.NodeServiceClient {
-	return coppicev1.NewNodeServiceClient(onBehalf{f.way, sender}, "http://leader")
+	return coppicev1.NewNodeServiceClient(onBehalfClient{f.transport, sender}, "http://leader")
 }
 
-type onBehalf struct {
-	way    http.RoundTripper
-	sender *http.Request
+type onBehalfClient struct {
+	transport http.RoundTripper
+	sender    *http.Request
 }
 
-func (o onBehalf) Do(r *http.Request) (*http.Response, error) {
+func (o onBehalfClient) Do(r *http.Request) (*http.Response, error) {
 	for _, name := range []string{"Authorization", coppicev1.TenantHeader} {
 		r.Header[name] = o.sender.Header[name]
 	}
 	r.Header.Set(fromHeader, o.sender.RemoteAddr)
-	return o.way.RoundTrip(r)
+	return o.transport.RoundTrip(r)
 }

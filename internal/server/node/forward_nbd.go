@@ -14,8 +14,8 @@ import (
 	"github.com/coppicefs/coppice/nbd"
 )
 
-// An NBD connection is joined to one leader, and ends with its term. Taking it over to the next would let
-// a flush succeed over writes that the failover lost.
+// An NBD connection is tied to one leader, and ends with its term. Moving it to the next leader would let a flush
+// succeed although the failover had lost earlier writes.
 
 func (m *member) forwardNBD(service string, secure *tls.Config, pick func(*surfaces) connService) connService {
 	slots := semaphore.NewWeighted(nbd.MaxConnections)
@@ -43,8 +43,11 @@ func (m *member) forwardNBD(service string, secure *tls.Config, pick func(*surfa
 	}
 }
 
-// relayNBD reports whether the leader took the connection, which it says with one byte.
-func (m *member) relayNBD(ctx context.Context, client net.Conn, l engine.Leader, service string, secure *tls.Config) bool {
+// relayNBD relays a connection to the leader, and reports whether the leader accepted it, which the leader signals by
+// sending one byte.
+func (m *member) relayNBD(
+	ctx context.Context, client net.Conn, l engine.Leader, service string, secure *tls.Config,
+) bool {
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
 	go m.cancelIfReplaced(ctx, l, cancel)
@@ -56,14 +59,14 @@ func (m *member) relayNBD(ctx context.Context, client net.Conn, l engine.Leader,
 	if _, err := io.ReadFull(leader, make([]byte, 1)); err != nil {
 		return false
 	}
-	_ = nbdwire.Relay(ctx, client, leader, secure) // the leader logs what went wrong
+	_ = nbdwire.Relay(ctx, client, leader, secure) // The leader logs any failure.
 	return true
 }
 
-func (m *member) takeNBD(pick func(*surfaces) connService) func(net.Conn) {
+func (m *member) acceptRelayedNBD(pick func(*surfaces) connService) func(net.Conn) {
 	return func(conn net.Conn) {
 		defer conn.Close()
-		if s := m.awaitOwnEngine(m.life); s != nil {
+		if s := m.awaitOwnSurfaces(m.life); s != nil {
 			if _, err := conn.Write([]byte{1}); err == nil {
 				pick(s)(m.life, conn)
 			}

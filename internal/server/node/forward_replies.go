@@ -11,16 +11,16 @@ import (
 	"github.com/johannesboyne/gofakes3"
 )
 
-// firstTry withholds a reply which says only that the term has ended.
-type firstTry struct {
+// localAttempt is a ResponseWriter that withholds a reply which says only that the term has ended.
+type localAttempt struct {
 	http.ResponseWriter
 	term     context.Context
 	withheld bool
 }
 
-func (t *firstTry) Unwrap() http.ResponseWriter { return t.ResponseWriter }
+func (t *localAttempt) Unwrap() http.ResponseWriter { return t.ResponseWriter }
 
-func (t *firstTry) WriteHeader(status int) {
+func (t *localAttempt) WriteHeader(status int) {
 	t.withheld = status == http.StatusServiceUnavailable && endsSoon(t.term)
 	if t.withheld {
 		clear(t.Header())
@@ -29,25 +29,26 @@ func (t *firstTry) WriteHeader(status int) {
 	}
 }
 
-func (t *firstTry) Write(p []byte) (int, error) {
+func (t *localAttempt) Write(p []byte) (int, error) {
 	if t.withheld {
 		return len(p), nil
 	}
 	return t.ResponseWriter.Write(p)
 }
 
-func (t *firstTry) Flush() {
+func (t *localAttempt) Flush() {
 	if !t.withheld {
-		_ = http.NewResponseController(t.ResponseWriter).Flush() // if that fails, so does the next write
+		_ = http.NewResponseController(t.ResponseWriter).Flush() // If the flush fails, so does the next write.
 	}
 }
 
-// s3Spelling undoes what a proxy does to the case of headers. Clients take metadata's names from it.
-type s3Spelling struct{ http.ResponseWriter }
+// s3HeaderCase restores the case of the header names that the proxy has canonicalized. S3 clients take the names of
+// metadata from them.
+type s3HeaderCase struct{ http.ResponseWriter }
 
-func (s s3Spelling) Unwrap() http.ResponseWriter { return s.ResponseWriter }
+func (s s3HeaderCase) Unwrap() http.ResponseWriter { return s.ResponseWriter }
 
-func (s s3Spelling) WriteHeader(status int) {
+func (s s3HeaderCase) WriteHeader(status int) {
 	header := s.Header()
 	for _, name := range slices.Collect(maps.Keys(header)) {
 		values := header[name]
@@ -62,9 +63,10 @@ func (s s3Spelling) WriteHeader(status int) {
 	s.ResponseWriter.WriteHeader(status)
 }
 
-// refuseS3 answers a request that no leader could be found for, as one that clients try again.
+// refuseS3 answers an S3 request for which no leader was found, with an error that clients retry.
 func refuseS3(w http.ResponseWriter, cause error) {
 	w.Header().Set("Content-Type", "application/xml")
 	w.WriteHeader(http.StatusServiceUnavailable)
-	_ = xml.NewEncoder(w).Encode(gofakes3.ErrorResponse{Code: "ServiceUnavailable", Message: cause.Error()}) // if that fails, the client has gone
+	// A failure means that the client has gone.
+	_ = xml.NewEncoder(w).Encode(gofakes3.ErrorResponse{Code: "ServiceUnavailable", Message: cause.Error()})
 }

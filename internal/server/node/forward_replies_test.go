@@ -13,9 +13,13 @@ import (
 )
 
 func TestAnS3ClientLearnsWhyThereIsNoLeaderAndMayTryAgain(t *testing.T) {
-	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { refuseS3(w, errors.New("a <majority> is down")) }))
+	server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		refuseS3(w, errors.New("a <majority> is down"))
+	}))
 	defer server.Close()
-	client := s3.New(s3.Options{BaseEndpoint: &server.URL, Region: "any", Credentials: aws.AnonymousCredentials{}, Retryer: aws.NopRetryer{}})
+	client := s3.New(s3.Options{
+		BaseEndpoint: &server.URL, Region: "any", Credentials: aws.AnonymousCredentials{}, Retryer: aws.NopRetryer{},
+	})
 	_, err := client.ListBuckets(t.Context(), nil)
 	require.ErrorContains(t, err, "ServiceUnavailable: a <majority> is down")
 	require.True(t, retry.NewStandard().IsErrorRetryable(err))

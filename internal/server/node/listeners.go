@@ -22,21 +22,21 @@ import (
 	"github.com/coppicefs/coppice/s3gw"
 )
 
-// requestGrace is how long running control requests get to finish when the node stops.
-const requestGrace = 2 * time.Second
+// shutdownTimeout is how long running control requests get to finish when the node stops.
+const shutdownTimeout = 2 * time.Second
 
-// The most clients of the control API over TCP, and of S3. Any more wait for a turn.
+// These limit the connections to the control API over TCP, and to S3. Further clients wait to be accepted.
 const maxConnections, maxS3Connections = 4096, 2048
 
 // Network is what a node offers over TCP. Everything there needs a token.
 type Network struct {
-	// Control, NBD and S3 are addresses to listen on. Empty is none.
+	// Control, NBD and S3 are the addresses to listen on. An empty address turns that listener off.
 	Control, NBD, S3 string
-	// S3Region is where S3 clients are told that buckets are.
+	// S3Region is the region that S3 clients are told their buckets are in.
 	S3Region string
-	// S3Domains are host names that a bucket's may be put in front of, besides those of the certificate.
+	// S3Domains are the domains for virtual-hosted requests, as in BUCKET.DOMAIN, besides those of the certificate.
 	S3Domains []string
-	// MetricsToken, if set, reads /metrics and nothing else.
+	// MetricsToken, if set, is a token that may read /metrics and nothing else.
 	MetricsToken []byte
 	// TLS, if set, is required of every client.
 	TLS *tls.Config
@@ -47,7 +47,8 @@ type Network struct {
 // ports are a node's TCP listeners. Each may be nil.
 type ports struct{ control, nbd, s3 net.Listener }
 
-// listen comes before the engine opens, so that a wrong address takes nothing over.
+// listen opens the TCP listeners. It runs before the engine opens, so that a server with a wrong address fails before
+// it has claimed the store.
 func (n Network) listen(ctx context.Context) (p ports, err error) {
 	if n.Control != "" {
 		p.control, err = socket.ListenTCP(ctx, n.Control, n.TLS != nil || n.Insecure)
@@ -63,7 +64,7 @@ func (n Network) listen(ctx context.Context) (p ports, err error) {
 
 // domains are the names that S3 clients may know the server by.
 func (n Network) domains() (names []string) {
-	host, _, _ := net.SplitHostPort(n.S3) // it has been listened on
+	host, _, _ := net.SplitHostPort(n.S3) // The address is valid, since listen has used it.
 	names = append(names, n.S3Domains...)
 	if host != "" {
 		names = append(names, host)
@@ -80,7 +81,7 @@ func (n Network) domains() (names []string) {
 func (p ports) close() {
 	for _, l := range []net.Listener{p.control, p.nbd, p.s3} {
 		if l != nil {
-			_ = l.Close() // its server may have already
+			_ = l.Close() // Its server may have closed it already.
 		}
 	}
 }
@@ -95,7 +96,7 @@ func addressOf(l net.Listener) string {
 // connService serves one connection, and closes it.
 type connService func(context.Context, net.Conn)
 
-// surfaces are what a node's listeners lead to.
+// surfaces holds the handler behind each of a node's listeners.
 type surfaces struct {
 	operator, control, s3 http.Handler
 	localNBD, remoteNBD   connService
@@ -143,7 +144,9 @@ func (n *node) serve(ctx context.Context, listeners *errgroup.Group, s *surfaces
 	n.openControlPort(remote)
 	if l := n.ports.s3; l != nil {
 		n.log.Info("serving S3", "address", l.Addr(), "tls", secure != nil)
-		listeners.Go(func() error { return serveHTTP(ctx, netutil.LimitListener(l, maxS3Connections), n.s3Server(s.s3)) })
+		listeners.Go(func() error {
+			return serveHTTP(ctx, netutil.LimitListener(l, maxS3Connections), n.s3Server(s.s3))
+		})
 	}
 	return nil
 }
@@ -152,18 +155,19 @@ func (n *node) httpServer(handler http.Handler, secure *tls.Config) *http.Server
 	server := &http.Server{
 		Handler: handler, Protocols: new(http.Protocols), TLSConfig: secure.Clone(),
 		ReadHeaderTimeout: 30 * time.Second, IdleTimeout: 5 * time.Minute, MaxHeaderBytes: 16 << 10,
-		ErrorLog: slog.NewLogLogger(withoutHangUps{n.config.Log.Handler()}, slog.LevelWarn),
+		ErrorLog: slog.NewLogLogger(hangUpFilter{n.config.Log.Handler()}, slog.LevelWarn),
 	}
 	server.Protocols.SetHTTP1(true)
 	return server
 }
 
-// withoutHangUps leaves out callers that only connect, as health checks do, and mounts that try several nodes at once.
-type withoutHangUps struct{ slog.Handler }
+// hangUpFilter keeps TLS handshakes that the client abandoned out of the log. Health checks cause them, and so do
+// mounts that try several nodes at once.
+type hangUpFilter struct{ slog.Handler }
 
 var hangUp = regexp.MustCompile(`^http: TLS handshake error .*(EOF|reset by peer|broken pipe)$`)
 
-func (h withoutHangUps) Handle(ctx context.Context, r slog.Record) error {
+func (h hangUpFilter) Handle(ctx context.Context, r slog.Record) error {
 	if hangUp.MatchString(r.Message) {
 		return nil
 	}
@@ -179,7 +183,7 @@ func (n *node) controlServer(handler http.Handler, secure *tls.Config) *http.Ser
 
 func (n *node) s3Server(handler http.Handler) *http.Server {
 	server := n.httpServer(handler, n.config.Network.TLS)
-	server.MaxHeaderBytes *= 4 // so that the gateway can answer in S3's own terms
+	server.MaxHeaderBytes *= 4 // The gateway then refuses large headers itself, with S3's error.
 	server.IdleTimeout = time.Minute
 	return server
 }
@@ -198,10 +202,10 @@ func serveHTTP(ctx context.Context, l net.Listener, server *http.Server) error {
 		return err
 	case <-ctx.Done():
 	}
-	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), requestGrace)
+	grace, cancel := context.WithTimeout(context.WithoutCancel(ctx), shutdownTimeout)
 	defer cancel()
 	if server.Shutdown(grace) != nil {
-		_ = server.Close() // cuts off imports, exports and checks, none of which leaves anything half done
+		_ = server.Close() // This cuts off imports, exports and checks, which leave nothing half done.
 	}
 	if err := <-failed; !errors.Is(err, http.ErrServerClosed) {
 		return err

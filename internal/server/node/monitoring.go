@@ -13,23 +13,25 @@ import (
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
-// This file is how a single node, and a member of a cluster, answer package monitor.
+// This file implements monitor.Node for a single server and for a member of a cluster.
 
 func (n *node) withMonitoring(state monitor.Node, operator, remote http.Handler) (_, _ http.Handler) {
-	routes := monitor.Routes{Node: state, Metrics: n.metrics, MetricsToken: n.config.Network.MetricsToken, Serving: n.serving.Load}
+	routes := monitor.Routes{
+		Node: state, Metrics: n.metrics, MetricsToken: n.config.Network.MetricsToken, Serving: n.serving.Load,
+	}
 	return routes.Before(operator, true), routes.Before(remote, false)
 }
 
-type alone struct {
+type singleNode struct {
 	*mountTable
 	e *engine.Engine
 }
 
-func (a alone) Engine() *engine.Engine   { return a.e }
-func (a alone) Cluster() *engine.Cluster { return nil }
-func (a alone) Halted() error            { return a.e.Halted() }
+func (a singleNode) Engine() *engine.Engine   { return a.e }
+func (a singleNode) Cluster() *engine.Cluster { return nil }
+func (a singleNode) Halted() error            { return a.e.Halted() }
 
-func (a alone) IsAdmin(r *http.Request) (bool, error) {
+func (a singleNode) IsAdmin(r *http.Request) (bool, error) {
 	token, _ := socket.BearerToken(r)
 	caller, err := a.e.Authenticate(token, r.RemoteAddr)
 	if errors.Is(err, engine.ErrBadToken) {
@@ -41,7 +43,7 @@ func (a alone) IsAdmin(r *http.Request) (bool, error) {
 func (m *member) Engine() *engine.Engine   { return m.replica.Leader().Engine }
 func (m *member) Cluster() *engine.Cluster { return new(m.replica.Cluster()) }
 
-// Halted is nil, since a replica that fails ends its process.
+// Halted always returns nil, since a replica that fails ends its process.
 func (m *member) Halted() error { return nil }
 
 func (m *member) IsAdmin(r *http.Request) (bool, error) {

@@ -14,7 +14,8 @@ const metricsToken = "reads-only-the-metrics"
 
 func TestProbesAreOpenAndMetricsAndProfilesAreNot(t *testing.T) {
 	s := newSite(t)
-	admin, revoked := s.token("", &coppicev1.CreateTokenRequest{Admin: true}), s.token("", &coppicev1.CreateTokenRequest{Admin: true})
+	admin, revoked := s.token("", &coppicev1.CreateTokenRequest{Admin: true}),
+		s.token("", &coppicev1.CreateTokenRequest{Admin: true})
 	s.revoke(revoked.GetToken().GetId())
 	get := func(path, token string) (int, string) {
 		request := must(http.NewRequestWithContext(t.Context(), http.MethodGet, s.control+path, nil))

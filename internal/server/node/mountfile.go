@@ -34,7 +34,8 @@ type storedMount struct {
 	Privileged bool   `json:"privileged,omitempty"`
 }
 
-// loadMounts returns none for a copy of a data directory that is still there, since the mount points are the original's.
+// loadMounts reads the mounts that the last run recorded. It returns none if the data directory is a copy whose
+// original still exists, since the mount points belong to the original.
 func loadMounts(dataDir string, log *slog.Logger) (specs []*coppicev1.Mount, err error) {
 	path := filepath.Join(dataDir, mountFile)
 	b, err := os.ReadFile(path)
@@ -58,13 +59,18 @@ func loadMounts(dataDir string, log *slog.Logger) (specs []*coppicev1.Mount, err
 	}
 	for _, m := range stored.Mounts {
 		specs = append(specs, &coppicev1.Mount{
-			Tenant: m.Tenant, Ref: m.Ref, Dir: m.Dir, ReadOnly: m.ReadOnly, Exclusive: m.Exclusive, Privileged: m.Privileged,
+			Tenant:     m.Tenant,
+			Ref:        m.Ref,
+			Dir:        m.Dir,
+			ReadOnly:   m.ReadOnly,
+			Exclusive:  m.Exclusive,
+			Privileged: m.Privileged,
 		})
 	}
 	return specs, nil
 }
 
-// isAnotherDataDir reports whether a path still leads to a list of mounts, and that is not the data directory's own.
+// isAnotherDataDir reports whether path holds a list of mounts that is not the same file as dataDir's.
 func isAnotherDataDir(path, dataDir string) bool {
 	theirs, err := os.Stat(filepath.Join(path, mountFile))
 	if path == "" || err != nil {
@@ -82,7 +88,14 @@ func saveMounts(dataDir string, specs []*coppicev1.Mount) error {
 	stored := storedMounts{Version: mountFileVersion, Data: dataDir, Mounts: []storedMount{}}
 	for _, m := range specs {
 		stored.Mounts = append(stored.Mounts,
-			storedMount{m.GetTenant(), m.GetRef(), m.GetDir(), m.GetReadOnly(), m.GetExclusive(), m.GetPrivileged()})
+			storedMount{
+				Tenant:     m.GetTenant(),
+				Ref:        m.GetRef(),
+				Dir:        m.GetDir(),
+				ReadOnly:   m.GetReadOnly(),
+				Exclusive:  m.GetExclusive(),
+				Privileged: m.GetPrivileged(),
+			})
 	}
 	b, err := json.MarshalIndent(stored, "", "  ")
 	if err != nil {

@@ -27,7 +27,7 @@ type mountTable struct {
 	disks   disks
 	dataDir string
 	log     *slog.Logger
-	down    atomic.Int64 // how many could not be made again
+	down    atomic.Int64 // the number of mounts that could not be restored after a restart
 
 	mu     sync.Mutex
 	mounts map[string]*mount // by canonical directory
@@ -43,12 +43,12 @@ func newMountTable(d disks, dataDir string, log *slog.Logger) *mountTable {
 	return &mountTable{disks: d, dataDir: dataDir, log: log, mounts: map[string]*mount{}}
 }
 
-// restore clears the dead mounts of an earlier run and mounts them again, then makes the wanted
-// ones, which take the place of any at the same directory.
+// restore clears the dead mounts of an earlier run and mounts them again. It then makes the wanted mounts, each of
+// which replaces any earlier one at the same directory.
 func (t *mountTable) restore(ctx context.Context, wanted []*coppicev1.Mount) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	defer t.countDown()
+	defer t.updateDownCount()
 	remembered, err := loadMounts(t.dataDir, t.log)
 	if err != nil {
 		return err
@@ -70,7 +70,7 @@ func (t *mountTable) restore(ctx context.Context, wanted []*coppicev1.Mount) err
 		}
 		if err := t.add(ctx, spec); err != nil {
 			spec.Error = err.Error()
-			t.log.Error("cannot mount again", "ref", spec.GetRef(), "dir", spec.GetDir(), "error", err)
+			t.log.Error("cannot restore a mount", "ref", spec.GetRef(), "dir", spec.GetDir(), "error", err)
 		}
 	}
 	for _, spec := range wanted {
@@ -113,20 +113,22 @@ func (t *mountTable) add(ctx context.Context, spec *coppicev1.Mount) error {
 	if err := t.checkFree(dir); err != nil {
 		return err
 	}
-	spec.Tenant, spec.ReadOnly = cmp.Or(spec.GetTenant(), engine.DefaultTenant), spec.GetReadOnly() || ref.Checkpoint != ""
+	spec.Tenant = cmp.Or(spec.GetTenant(), engine.DefaultTenant)
+	spec.ReadOnly = spec.GetReadOnly() || ref.Checkpoint != ""
 	open, err := t.disks.opener(ctx, spec, ref)
 	if err != nil {
 		return err
 	}
 	live, err := fuse.New(dir, open, fuse.Options{
 		Source: ref.String(), Privileged: spec.GetPrivileged(), Log: t.log.With("dir", dir),
-		OverFiles: t.mounts[dir] != nil, // something may have written there while the server was down
+		OverFiles: t.mounts[dir] != nil, // Something may have written there while the server was down.
 	})
 	if err != nil {
 		return err
 	}
 	if err := mountd.Disown(dir); err != nil {
-		t.log.Warn("cannot clear an earlier mount's folder, whose process may answer this one's unmount", "dir", dir, "error", err)
+		t.log.Warn("cannot clear an earlier mount's folder, whose process may answer this one's unmount",
+			"dir", dir, "error", err)
 	}
 	m := &mount{spec, live}
 	t.mounts[dir] = m
@@ -150,7 +152,8 @@ func (t *mountTable) checkFree(dir string) error {
 		return engine.ErrClosed
 	case m != nil && m.live != nil:
 		return fmt.Errorf("%s is %w: %s is mounted there", dir, engine.ErrBusy, m.spec.GetRef())
-	case within(dataDir, dir) || slices.ContainsFunc(engineFolders, func(name string) bool { return within(dir, filepath.Join(dataDir, name)) }):
+	case within(dataDir, dir) ||
+		slices.ContainsFunc(engineFolders, func(name string) bool { return within(dir, filepath.Join(dataDir, name)) }):
 		return fmt.Errorf("%w: a mount at %s would hide the server's own data", engine.ErrInvalid, dir)
 	}
 	return nil
@@ -184,8 +187,9 @@ func (t *mountTable) Unmount(dir string, force bool) (*coppicev1.Mount, error) {
 	if err != nil {
 		return nil, err
 	}
-	if dead { // as 'umount -f' leaves one that was busy
-		return nil, fmt.Errorf("%s is unmounted, but it had been cut off, so writes that were not synced may not be durable", dir)
+	if dead { // 'umount -f' leaves a busy mount in this state.
+		return nil, fmt.Errorf(
+			"%s is unmounted, but it had been cut off, so writes that were not synced may not be durable", dir)
 	}
 	return nil, fmt.Errorf("a mount of this server at %s was %w", dir, engine.ErrNotFound)
 }
@@ -218,14 +222,15 @@ func (t *mountTable) Removing(tenant string, ref engine.Ref, remove func() error
 	}
 	for _, m := range slices.Backward(t.sorted()) {
 		name := m.spec.GetRef()
-		if m.spec.GetTenant() == tenant && (ref == engine.Ref{} || name == ref.String() || strings.HasPrefix(name, ref.String()+"@")) {
+		if m.spec.GetTenant() == tenant &&
+			(ref == engine.Ref{} || name == ref.String() || strings.HasPrefix(name, ref.String()+"@")) {
 			err = errors.Join(err, t.unmount(m, true))
 		}
 	}
 	return err
 }
 
-// sorted puts each mount before those inside it.
+// sorted returns the mounts, with each one before those inside it.
 func (t *mountTable) sorted() []*mount {
 	return slices.SortedFunc(maps.Values(t.mounts), func(a, b *mount) int {
 		return strings.Compare(a.spec.GetDir(), b.spec.GetDir())
@@ -245,16 +250,17 @@ func (t *mountTable) list() []*coppicev1.Mount {
 	return t.specs()
 }
 
-func (t *mountTable) countDown() {
+func (t *mountTable) updateDownCount() {
 	t.down.Store(int64(len(slices.DeleteFunc(t.specs(), func(m *coppicev1.Mount) bool { return m.GetError() == "" }))))
 }
 
 // MountsDown is part of monitor.Node. It does not wait for a mount that is being made.
 func (t *mountTable) MountsDown() int64 { return t.down.Load() }
 
-// save does not fail a mount, which must work on a full host disk so that files can be deleted.
+// save records the mounts for the next start. It only logs a failure, because mounting must work on a full host disk so
+// that files can be deleted.
 func (t *mountTable) save() {
-	t.countDown()
+	t.updateDownCount()
 	if err := saveMounts(t.dataDir, t.specs()); err != nil {
 		t.log.Warn("cannot record the mounts, so a restart may not restore them as they are", "error", err)
 	}

@@ -1,9 +1,9 @@
 // Package node is a running server: it joins the engine to its surfaces and its listeners, and
 // remembers its mounts.
 //
-// It starts the engine, then the mounts, then the sockets, so a server that answers more than a probe has its mounts
-// up. It pauses its sandboxes, and then stops those in the opposite order. In a cluster it forwards to the leader what
-// it cannot serve.
+// It starts the engine, then the mounts, then the sockets, so a server that answers anything but a health probe has its
+// mounts up. To stop, it pauses its sandboxes, and then stops the sockets, the mounts and the engine. In a cluster it
+// forwards to the leader what it cannot serve.
 package node
 
 import (
@@ -32,20 +32,20 @@ import (
 
 // Config describes a node.
 type Config struct {
-	DataDir string // absolute
-	// BucketURL is empty for the folder in the data directory.
+	DataDir string // an absolute path
+	// BucketURL names the store's bucket. If it is empty, the bucket is a folder in the data directory.
 	BucketURL string
 	// OpenBucket opens the bucket at a URL, as bucketurl.OpenOrigin does. The program supplies it, so that this
 	// package links no cloud SDK.
 	OpenBucket func(context.Context, string, backends.Credentials, backends.Policy) (*backends.ReliableOrigin, error)
-	// WaitForBucket has a single node go on trying while that is down.
+	// WaitForBucket makes a single server keep trying to start while its bucket is down.
 	WaitForBucket bool
-	// Engine lacks only its bucket and its log.
+	// Engine configures the engine. Run fills in the bucket, the log and the callbacks.
 	Engine  engine.Options
 	Network Network
 	// Cluster is nil for a single node.
 	Cluster *Cluster
-	// Sandboxes lacks its server, its folder, its node and its log. It is nil for none.
+	// Sandboxes configures the sandbox host, and is nil to run none. Run fills in Server, Dir, Node and Log.
 	Sandboxes *sandbox.Options
 	// Mounts are made at the start, along with any disk that they name and that does not exist.
 	Mounts  []*coppicev1.Mount
@@ -60,7 +60,7 @@ type node struct {
 	config    Config
 	ports     ports
 	metrics   *monitor.Metrics
-	serving   atomic.Bool   // from when its mounts are up until it is told to stop
+	serving   atomic.Bool   // set from when the mounts are up until the node is told to stop
 	sandboxes *sandbox.Host // nil if there are none
 
 	openControlPort func(http.Handler)
@@ -91,10 +91,10 @@ func Run(ctx context.Context, config Config) (err error) {
 	if config.Cluster != nil {
 		return runMember(ctx, n, opts)
 	}
-	return n.runAlone(ctx, opts)
+	return n.runSingle(ctx, opts)
 }
 
-func (n *node) runAlone(ctx context.Context, opts engine.Options) (err error) {
+func (n *node) runSingle(ctx context.Context, opts engine.Options) (err error) {
 	life, stopListening := context.WithCancel(context.WithoutCancel(ctx))
 	defer stopListening()
 	listeners, life := errgroup.WithContext(life)
@@ -105,7 +105,7 @@ func (n *node) runAlone(ctx context.Context, opts engine.Options) (err error) {
 		return err
 	}
 	defer func() { err = errors.Join(err, e.Close()) }()
-	n.mountTable = newMountTable(inEngine{e}, n.config.DataDir, n.config.Log)
+	n.mountTable = newMountTable(localDisks{e}, n.config.DataDir, n.config.Log)
 	defer n.close()
 	if ctx.Err() != nil {
 		return nil
@@ -113,7 +113,7 @@ func (n *node) runAlone(ctx context.Context, opts engine.Options) (err error) {
 	if err := n.restore(ctx, n.config.Mounts); err != nil {
 		return err
 	}
-	if err := n.serve(life, listeners, n.newSurfaces(e), alone{n.mountTable, e}); err != nil {
+	if err := n.serve(life, listeners, n.newSurfaces(e), singleNode{n.mountTable, e}); err != nil {
 		return err
 	}
 	ctx, stop := context.WithCancel(ctx)
@@ -135,13 +135,14 @@ func (n *node) serveUntil(ctx context.Context) {
 	<-ctx.Done()
 }
 
-// freeMemory collects twice, since pooled buffers outlast one collection.
+// freeMemory returns unused memory to the system. It collects garbage twice, since pooled buffers survive one
+// collection.
 func freeMemory() {
 	runtime.GC()
 	debug.FreeOSMemory()
 }
 
-// statusFile is what a mount shows of its disk: the same JSON as the command prints.
+// statusFile returns the status that a mount shows in .coppice, which is the JSON that 'coppice status DISK' prints.
 func (c Config) statusFile(ctx context.Context, a *engine.Access, disk string) ([]byte, error) {
 	status, err := control.DiskStatus(ctx, a, disk, c.nbdSocket())
 	if err != nil {
@@ -161,6 +162,8 @@ func (n *node) Describe(status *coppicev1.GetStatusResponse) {
 	if status.GetAdmin() {
 		status.Pid, status.Mounts = int32(os.Getpid()), n.list()
 		status.DataDir, status.NbdSocket = n.config.DataDir, n.NBDSocket()
-		status.ControlAddress, status.NbdAddress, status.S3Address = addressOf(n.ports.control), addressOf(n.ports.nbd), addressOf(n.ports.s3)
+		status.ControlAddress = addressOf(n.ports.control)
+		status.NbdAddress = addressOf(n.ports.nbd)
+		status.S3Address = addressOf(n.ports.s3)
 	}
 }

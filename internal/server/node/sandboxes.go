@@ -13,24 +13,28 @@ import (
 	"github.com/coppicefs/coppice/internal/server/sandbox"
 )
 
-// withSandboxes opens the node's host, and puts it in front of the control API. The node must hold its data directory.
+// withSandboxes opens the sandbox host, and routes its requests to it ahead of the control API. The node must already
+// hold the lock on its data directory.
 func (n *node) withSandboxes(s *surfaces) (operator, remote http.Handler, err error) {
 	if n.config.Sandboxes == nil {
 		off := http.HandlerFunc(refuseSandboxes)
-		return beside(off, s.operator), beside(off, s.control), nil
+		return routeSandboxes(off, s.operator), routeSandboxes(off, s.control), nil
 	}
 	opts := *n.config.Sandboxes
-	opts.Server, opts.Dir, opts.Log = client.Options{DataDir: n.config.DataDir}, filepath.Join(n.config.DataDir, "sandboxes"), n.config.Log
+	opts.Server = client.Options{DataDir: n.config.DataDir}
+	opts.Dir = filepath.Join(n.config.DataDir, "sandboxes")
+	opts.Log = n.config.Log
 	if n.config.Cluster != nil {
 		opts.Node = n.config.Cluster.Node
 	}
 	if n.sandboxes, err = sandbox.Open(opts); err != nil {
 		return nil, nil, err
 	}
-	return beside(n.sandboxes.Handler(), s.operator), beside(n.sandboxes.RemoteHandler(), s.control), nil
+	return routeSandboxes(n.sandboxes.Handler(), s.operator), routeSandboxes(n.sandboxes.RemoteHandler(),
+		s.control), nil
 }
 
-func beside(sandboxes, rest http.Handler) http.Handler {
+func routeSandboxes(sandboxes, rest http.Handler) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		if strings.HasPrefix(r.URL.Path, "/"+coppicev1.SandboxServiceName+"/") {
 			sandboxes.ServeHTTP(w, r)
@@ -41,9 +45,9 @@ func beside(sandboxes, rest http.Handler) http.Handler {
 }
 
 func refuseSandboxes(w http.ResponseWriter, r *http.Request) {
-	w.Header().Set("Connection", "close") // and not wait for the rest of the body
+	w.Header().Set("Connection", "close") // Do not wait for the rest of the body.
 	off := connect.NewError(connect.CodeUnimplemented, errors.New("this server runs no sandboxes"))
-	_ = connect.NewErrorWriter().Write(w, r, off) // if that fails, the client has gone
+	_ = connect.NewErrorWriter().Write(w, r, off) // A failure means that the client has gone.
 }
 
 func (n *node) pauseSandboxes() {

@@ -48,7 +48,8 @@ func ReadKey(path string) ([]byte, error) {
 		return nil, fmt.Errorf("read the key: %w", err)
 	}
 	if len(key) < engine.MinKey {
-		return nil, fmt.Errorf("the key in %s must be at least %d bytes; make one with: openssl rand -hex 32", path, engine.MinKey)
+		return nil, fmt.Errorf("the key in %s must be at least %d bytes; make one with: openssl rand -hex 32",
+			path, engine.MinKey)
 	}
 	return key, nil
 }
@@ -62,7 +63,7 @@ func readCredentials(path string) (backends.Credentials, error) {
 		return nil, fmt.Errorf("read the credentials: %w", err)
 	}
 	variables, err := godotenv.UnmarshalBytes(content)
-	if err != nil { // whose text may quote a secret
+	if err != nil { // The parser's error may quote a secret, so it is left out.
 		return nil, fmt.Errorf("%s must be lines of NAME=value, such as AWS_ACCESS_KEY_ID=AKIA123", path)
 	}
 	for _, use := range variableUse.FindAllSubmatch(content, -1) {
@@ -86,7 +87,8 @@ func readCredentials(path string) (backends.Credentials, error) {
 var variableUse = regexp.MustCompile(
 	`(?m)^[ \t]*(?:export[ \t]+)?(\w+)[ \t]*[=:][ \t]*"?(?:[^'\s\\$]|\\.)*\$\{?([A-Z0-9_]+)`)
 
-// tenantPolicy gives up sooner than the server's own, since cleaning waits its turn behind one tenant.
+// tenantPolicy gives up sooner than the policy for the server's bucket, since one tenant's bucket holds up the cleaning
+// of the others.
 var tenantPolicy = backends.Policy{Attempts: 4}
 
 func (n *node) openTenantBucket(b engine.TenantBucket) (opened engine.OpenedBucket, err error) {
@@ -98,7 +100,7 @@ func (n *node) openTenantBucket(b engine.TenantBucket) (opened engine.OpenedBuck
 		return opened, err
 	}
 	opened.OldKey, err = ReadKey(b.OldKeyFile)
-	if err != nil && !errors.Is(err, fs.ErrNotExist) { // it is needed only once
+	if err != nil && !errors.Is(err, fs.ErrNotExist) { // The old key is needed only once, so its file may be gone.
 		return opened, err
 	}
 	if opened.Key == nil && opened.OldKey != nil {
@@ -107,6 +109,7 @@ func (n *node) openTenantBucket(b engine.TenantBucket) (opened engine.OpenedBuck
 	if folder, inside := bucketspec.Inside(n.config.DataDir, b.URL); inside {
 		return opened, fmt.Errorf("%s is inside the data directory; put the tenant's bucket elsewhere", folder)
 	}
-	opened.Bucket, err = n.config.OpenBucket(context.Background(), b.URL, credentials, n.metrics.Observing("tenant", tenantPolicy))
+	opened.Bucket, err = n.config.OpenBucket(context.Background(), b.URL, credentials,
+		n.metrics.Observing("tenant", tenantPolicy))
 	return opened, err
 }

@@ -15,9 +15,10 @@ import (
 	"github.com/coppicefs/coppice/internal/server/monitor"
 )
 
-// This file keeps a node answering probes and signals while it starts, which a slow bucket can drag out.
+// This file keeps a node answering health probes and signals while it starts, which takes long if the bucket is slow.
 
-// serveControlPort holds every request but a probe until it is given the handler.
+// serveControlPort starts serving the control port. It answers health probes at once, and holds every other request
+// until open is called with the handler.
 func (n *node) serveControlPort(ctx context.Context, listeners *errgroup.Group) (open func(http.Handler)) {
 	var handler http.Handler
 	opened := make(chan struct{})
@@ -29,7 +30,7 @@ func (n *node) serveControlPort(ctx context.Context, listeners *errgroup.Group) 
 		case <-ctx.Done():
 		case <-r.Context().Done():
 		}
-		panic(http.ErrAbortHandler) // to its client, there never was a server
+		panic(http.ErrAbortHandler) // The client sees a dropped connection, as if no server had started.
 	})
 	starting := monitor.WhileStarting(held)
 	gate := http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
@@ -52,35 +53,37 @@ func (n *node) serveControlPort(ctx context.Context, listeners *errgroup.Group) 
 	}
 }
 
-var errStartGivenUp = errors.New("stopped before the store had opened; what the data directory holds is as a crash would leave it, so keep that")
+var errStartAbandoned = errors.New(
+	"stopped before the store had opened; keep the data directory, which is as a crash would leave it")
 
-// openUnlessStopped leaves a start that outlasts ctx to the end of the process, which is safe at any moment.
+// openUnlessStopped opens the engine, but abandons the attempt shortly after ctx ends. The process may then exit in the
+// middle of the start, which is safe at any moment.
 func (n *node) openUnlessStopped(ctx context.Context, opts engine.Options) (*engine.Engine, error) {
 	type outcome struct {
 		e   *engine.Engine
 		err error
 	}
-	opened, givenUp := make(chan outcome), make(chan struct{})
-	defer context.AfterFunc(ctx, func() { time.AfterFunc(requestGrace, func() { close(givenUp) }) })()
+	opened, abandoned := make(chan outcome), make(chan struct{})
+	defer context.AfterFunc(ctx, func() { time.AfterFunc(shutdownTimeout, func() { close(abandoned) }) })()
 	go func() {
 		e, err := n.open(ctx, opts)
 		select {
 		case opened <- outcome{e, err}:
-		case <-givenUp:
+		case <-abandoned:
 			if err == nil {
-				_ = e.Close() // the caller has been told to keep the directory
+				_ = e.Close() // The caller has already been told to keep the directory.
 			}
 		}
 	}()
 	select {
 	case o := <-opened:
 		return o.e, o.err
-	case <-givenUp:
-		return nil, errStartGivenUp
+	case <-abandoned:
+		return nil, errStartAbandoned
 	}
 }
 
-// open may wait for a bucket that is down, but not for one that refuses.
+// open opens the engine. With WaitForBucket it retries while the bucket is down, but not if the bucket refuses access.
 func (n *node) open(ctx context.Context, opts engine.Options) (*engine.Engine, error) {
 	for {
 		e, err := engine.Open(n.config.DataDir, opts)
@@ -91,7 +94,7 @@ func (n *node) open(ctx context.Context, opts engine.Options) (*engine.Engine, e
 		select {
 		case <-time.After(time.Second):
 		case <-ctx.Done():
-			return nil, fmt.Errorf("%w (%w)", errStartGivenUp, err)
+			return nil, fmt.Errorf("%w (%w)", errStartAbandoned, err)
 		}
 	}
 }

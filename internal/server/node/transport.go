@@ -14,28 +14,36 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// handOverGrace is how long a leader that has been replaced may take to finish its answers.
-const handOverGrace = 200 * time.Millisecond
+// handOverTimeout is how long a leader that has been replaced may take to finish its answers.
+const handOverTimeout = 200 * time.Millisecond
 
-// leaderTransport sends a request to whoever leads. It sends it again to the next leader if that is safe:
-// it had no effect, or it has none, or it carries an id that keeps it from being repeated.
+// leaderTransport sends a request to the current leader. It sends the request again to the next leader if that is safe:
+// the first attempt had no effect, the request only reads, or its id keeps it from taking effect twice.
 type leaderTransport struct {
 	*member
-	identified   bool // every request has such an id
-	http1, http2 *http.Transport
+	hasRequestIDs bool // every request carries a request id
+	http1, http2  *http.Transport
 }
 
 type leaderKey struct{}
 
-func newLeaderTransport(m *member, identified bool, dial func(ctx context.Context, name, address string) (net.Conn, error)) *leaderTransport {
-	t := &leaderTransport{member: m, identified: identified, http1: &http.Transport{
+func newLeaderTransport(
+	m *member, hasRequestIDs bool, dial func(ctx context.Context, name, address string) (net.Conn, error),
+) *leaderTransport {
+	t := &leaderTransport{member: m, hasRequestIDs: hasRequestIDs, http1: &http.Transport{
 		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
 			return dial(ctx, ctx.Value(leaderKey{}).(string), address)
 		},
-		DisableCompression: true, MaxIdleConnsPerHost: 64, IdleConnTimeout: 30 * time.Second, ExpectContinueTimeout: leaderTimeout,
+		DisableCompression:    true,
+		MaxIdleConnsPerHost:   64,
+		IdleConnTimeout:       30 * time.Second,
+		ExpectContinueTimeout: leaderTimeout,
 	}}
 	t.http2 = t.http1.Clone()
-	t.http2.Protocols, t.http2.HTTP2 = new(http.Protocols), &http.HTTP2Config{SendPingTimeout: 5 * time.Second, PingTimeout: 5 * time.Second}
+	t.http2.Protocols = new(http.Protocols)
+	t.http2.HTTP2 = &http.HTTP2Config{
+		SendPingTimeout: 5 * time.Second, PingTimeout: 5 * time.Second,
+	}
 	t.http2.Protocols.SetUnencryptedHTTP2(true)
 	context.AfterFunc(m.life, t.http1.CloseIdleConnections)
 	context.AfterFunc(m.life, t.http2.CloseIdleConnections)
@@ -72,47 +80,57 @@ func (t *leaderTransport) RoundTrip(r *http.Request) (*http.Response, error) {
 }
 
 func (t *leaderTransport) idempotent(r *http.Request) bool {
-	return t.identified || r.Method == http.MethodGet || r.Method == http.MethodHead
+	return t.hasRequestIDs || r.Method == http.MethodGet || r.Method == http.MethodHead
 }
 
 // repeatable reports whether a request can be sent again after it has been read.
 func (t *leaderTransport) repeatable(r *http.Request) bool {
-	return t.idempotent(r) && 0 <= r.ContentLength && r.ContentLength <= maxKeptBody && r.Header.Get("Upgrade") == ""
+	return t.idempotent(r) && 0 <= r.ContentLength && r.ContentLength <= maxBufferedBody &&
+		r.Header.Get("Upgrade") == ""
 }
 
+// endsSoon reports whether a leader's term ends within handOverTimeout.
 func endsSoon(ctx context.Context) bool {
 	select {
 	case <-ctx.Done():
 		return true
-	case <-time.After(handOverGrace):
+	case <-time.After(handOverTimeout):
 		return false
 	}
 }
 
-// attempt is one sending of a request. It lends the request's body, so that another may follow if none
-// of that was read.
+// attempt is one sending of a request. It wraps the request's body, so that another attempt can use the body if this
+// one has read none of it.
 type attempt struct {
-	body io.Reader
-	sent atomic.Bool
-	fate atomic.Int32
+	body      io.Reader
+	sent      atomic.Bool
+	bodyState atomic.Int32
 }
 
-const unread, read, withdrawn = 0, 1, 2
+// These are the states of an attempt's body.
+const (
+	bodyUnread = iota
+	bodyRead
+	bodyWithdrawn
+)
 
 func (a *attempt) Read(p []byte) (int, error) {
-	a.fate.CompareAndSwap(unread, read)
-	if a.fate.Load() == withdrawn {
+	a.bodyState.CompareAndSwap(bodyUnread, bodyRead)
+	if a.bodyState.Load() == bodyWithdrawn {
 		return 0, errNoLeader
 	}
 	return a.body.Read(p)
 }
 
-func (a *attempt) withdraw() bool { return a.fate.CompareAndSwap(unread, withdrawn) }
+// withdraw takes the body back from the attempt, and reports whether it was still unread.
+func (a *attempt) withdraw() bool { return a.bodyState.CompareAndSwap(bodyUnread, bodyWithdrawn) }
 
 func (t *leaderTransport) try(in *http.Request, l engine.Leader, a *attempt) (_ *http.Response, err error) {
 	ctx, cancel := context.WithCancelCause(context.WithValue(in.Context(), leaderKey{}, l.Name))
 	go t.cancelIfReplaced(ctx, l, cancel)
-	r := in.Clone(httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{GotConn: func(httptrace.GotConnInfo) { a.sent.Store(true) }}))
+	r := in.Clone(httptrace.WithClientTrace(ctx, &httptrace.ClientTrace{
+		GotConn: func(httptrace.GotConnInfo) { a.sent.Store(true) },
+	}))
 	r.URL.Scheme, r.URL.Host = "http", l.Address
 	updateAge(r)
 	if r.GetBody != nil {
@@ -122,13 +140,13 @@ func (t *leaderTransport) try(in *http.Request, l engine.Leader, a *attempt) (_ 
 		}
 	} else if r.Body != nil && r.Body != http.NoBody {
 		a.body, r.Body = r.Body, io.NopCloser(a)
-		r.Header.Set("Expect", "100-continue") // so that a node which does not lead says so first
+		r.Header.Set("Expect", "100-continue") // A node that does not lead then refuses before it reads the body.
 	}
-	way := t.http1
+	transport := t.http1
 	if r.ProtoMajor == 2 {
-		way = t.http2
+		transport = t.http2
 	}
-	response, err := way.RoundTrip(r)
+	response, err := transport.RoundTrip(r)
 	if err != nil {
 		cancel(err)
 	} else if conn, upgraded := response.Body.(io.ReadWriteCloser); upgraded {
@@ -137,9 +155,10 @@ func (t *leaderTransport) try(in *http.Request, l engine.Leader, a *attempt) (_ 
 	return response, err
 }
 
-var errReplaced = errors.New("it no longer leads")
+var errReplaced = errors.New("the node no longer leads the cluster")
 
-// cancelIfReplaced ends a wait for a leader that may be paused or cut off, and so never answer.
+// cancelIfReplaced calls cancel shortly after another node takes the lead. The old leader may be paused or cut off, and
+// so never answer.
 func (m *member) cancelIfReplaced(ctx context.Context, l engine.Leader, cancel context.CancelCauseFunc) {
 	for name := l.Name; l.Name == name; l, _ = m.awaitLeader(ctx, time.Now().Add(leaderTimeout/4), nil) {
 		select {
@@ -147,11 +166,11 @@ func (m *member) cancelIfReplaced(ctx context.Context, l engine.Leader, cancel c
 		case <-ctx.Done():
 			return
 		case <-m.life.Done():
-			time.AfterFunc(requestGrace, func() { cancel(errReplaced) })
+			time.AfterFunc(shutdownTimeout, func() { cancel(errReplaced) })
 			return
 		}
 	}
-	time.AfterFunc(handOverGrace, func() { cancel(errReplaced) })
+	time.AfterFunc(handOverTimeout, func() { cancel(errReplaced) })
 }
 
 type copyBuffers struct{ pool sync.Pool }
