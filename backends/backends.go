@@ -1,9 +1,9 @@
-// Package backends is the one interface to object stores, and what is built once on top of it:
-// retries, timeouts and metrics in Reliable, and the check at start in Probe. Origin adds what a linked
-// disk needs. Each provider has a package below this one, and bucketurl opens any of them from a URL.
+// Package backends defines the interface to object stores, and what all of them share: retries, timeouts and metrics in
+// Reliable, and the check at start-up in Probe. Origin adds what a linked disk needs. Each provider has a package below
+// this one, and bucketurl opens any of them from a URL.
 //
-// A provider makes one attempt at each request, with its SDK's own retries off, and sorts failures
-// into the errors below. Whatever matches none of them is taken to be passing.
+// A provider makes one attempt at each request, with its SDK's own retries off, and classifies failures as the errors
+// below. A failure that matches none of them is treated as transient.
 package backends
 
 import (
@@ -17,8 +17,8 @@ import (
 // Bucket is the objects under one prefix of an object store. Keys are relative to that prefix. It is
 // safe for concurrent use.
 type Bucket interface {
-	// Get reads from offset into p, as far as the object goes, and describes the whole object. With
-	// an empty p it only describes.
+	// Get reads from offset into p, as far as the object goes, and describes the whole object. If p is empty, Get only
+	// describes the object.
 	Get(ctx context.Context, key string, offset int64, p []byte) (Object, error)
 	// Put stores body, whole or not at all, if the condition holds. It reads body by offset only, and
 	// holds little of it in memory.
@@ -26,16 +26,16 @@ type Bucket interface {
 	// List returns a page of the objects whose keys start with prefix, in order of key. A page may be
 	// short or even empty before the last.
 	List(ctx context.Context, prefix string, from Token, limit int) (Page, error)
-	// Delete removes an object. One that is already gone is no error.
+	// Delete removes an object. It is not an error if the object is already gone.
 	Delete(ctx context.Context, key string) error
 	io.Closer
 }
 
-// Credentials are a provider's usual environment variables, such as AWS_ACCESS_KEY_ID, by name. Given
-// any, a provider uses no other source. With nil it looks wherever its SDK does.
+// Credentials are a provider's usual environment variables, such as AWS_ACCESS_KEY_ID, by name. If they are not nil, a
+// provider uses no other source. Otherwise it looks wherever its SDK does.
 type Credentials map[string]string
 
-// Version names one content of one object. Only its provider can read it.
+// Version identifies one content of one object, as an ETag does. It is opaque to all but its provider.
 type Version string
 
 // Object describes an object.
@@ -46,12 +46,12 @@ type Object struct {
 	Version  Version
 }
 
-// MarksFolder reports whether it is only what a cloud's console makes for an empty folder.
+// MarksFolder reports whether the object is the empty marker that a cloud's console makes for a folder.
 func (o Object) MarksFolder() bool {
 	return o.Size == 0 && (o.Key == "" || strings.HasSuffix(o.Key, "/"))
 }
 
-// Filled is how many bytes a Get of this object put in a buffer of n, from offset.
+// Filled returns how many bytes a Get of this object from offset puts in a buffer of n bytes.
 func (o Object) Filled(offset int64, n int) int { return int(max(0, min(int64(n), o.Size-offset))) }
 
 // Condition guards a Put. The zero Condition always holds.
@@ -62,7 +62,7 @@ type Condition struct {
 	Version Version
 }
 
-// Token continues a listing. The empty Token is its start, and its end.
+// Token continues a listing. An empty Token starts a listing, and as Page.Next it means that the listing has ended.
 type Token string
 
 // Page is part of a listing.
@@ -71,7 +71,7 @@ type Page struct {
 	Next    Token
 }
 
-// These failures would only happen again.
+// These failures are permanent, so they are not retried.
 var (
 	ErrNotFound  = errors.New("no such object")
 	ErrNoBucket  = errors.New("no such bucket")
@@ -80,7 +80,7 @@ var (
 	ErrRefused   = errors.New("the request was refused")
 )
 
-// ErrThrottled is a passing failure that asks for a longer pause.
+// ErrThrottled is a transient failure that calls for a longer pause before the next attempt.
 var ErrThrottled = errors.New("the store asks to slow down")
 
 // Permanent reports whether trying again cannot help.

@@ -31,7 +31,9 @@ func fakeS3(t *testing.T, front func(http.ResponseWriter, *http.Request, http.Ha
 func direct(w http.ResponseWriter, r *http.Request, next http.Handler) { next.ServeHTTP(w, r) }
 
 func fakeGCS(t *testing.T) string {
-	store, err := fakestorage.NewServerWithOptions(fakestorage.Options{Scheme: "http", Host: "127.0.0.1", PublicHost: "127.0.0.1"})
+	store, err := fakestorage.NewServerWithOptions(fakestorage.Options{
+		Scheme: "http", Host: "127.0.0.1", PublicHost: "127.0.0.1",
+	})
 	require.NoError(t, err)
 	t.Cleanup(store.Stop)
 	store.CreateBucketWithOpts(fakestorage.CreateBucketOpts{Name: "bucket"})
@@ -103,10 +105,13 @@ func TestS3RequestsKeepEveryProvidersRules(t *testing.T) {
 		if r.URL.Query().Has("partNumber") {
 			partSizes = append(partSizes, r.ContentLength)
 		} else if r.Method == http.MethodPut || r.URL.Query().Has("uploads") {
-			keys = append(keys, r.Header.Get("X-Amz-Server-Side-Encryption")+" "+r.Header.Get("X-Amz-Server-Side-Encryption-Aws-Kms-Key-Id"))
+			keys = append(keys,
+				r.Header.Get("X-Amz-Server-Side-Encryption")+" "+
+					r.Header.Get("X-Amz-Server-Side-Encryption-Aws-Kms-Key-Id"))
 		}
 		mu.Unlock()
-		if r.Header.Get("X-Amz-Checksum-Crc32") != "" || r.Method == http.MethodPut && r.Header.Get("Content-Md5") == "" {
+		if r.Header.Get("X-Amz-Checksum-Crc32") != "" ||
+			r.Method == http.MethodPut && r.Header.Get("Content-Md5") == "" {
 			t.Errorf("%s %s has the wrong checksum headers", r.Method, r.URL)
 		}
 		next.ServeHTTP(w, r)

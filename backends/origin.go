@@ -22,15 +22,15 @@ type Origin interface {
 	// Write stores an object, whole or not at all, and returns its Object and VersionID. After a lost
 	// reply, another try fails with ErrCondition.
 	Write(ctx context.Context, w Write) (Entry, error)
-	// Remove deletes an object if it has the version. One that is already gone is no error. Some stores
-	// ignore the version, so the caller should have just seen it. One that retries may return ErrUnanswered.
+	// Remove deletes an object if it has the version. It is not an error if the object is already gone. Some stores
+	// ignore the version, so the caller should have just checked it. An Origin that retries may return ErrUnanswered.
 	Remove(ctx context.Context, key string, version Version) error
 }
 
 // Query chooses a page of an Origin's entries.
 type Query struct {
 	Prefix string
-	// Deep lists every object. Otherwise all whose keys have a slash after the prefix are one Folder.
+	// Deep lists every object. Otherwise the keys that have a slash after the prefix are grouped into Folder entries.
 	Deep  bool
 	From  Token
 	Limit int
@@ -45,11 +45,11 @@ type Listing struct {
 // Entry is an object, with its Version, or a folder. An object whose key ends in a slash marks a folder.
 type Entry struct {
 	Object
-	// Folder is set if it stands for all keys that start with its own, which ends in a slash.
+	// Folder is set if the entry stands for all keys that start with its Key, which ends in a slash.
 	Folder bool
-	// VersionID finds this version in a bucket that keeps old ones, where Version does not.
+	// VersionID identifies this version in a bucket that keeps old versions, for a store where Version cannot.
 	VersionID string
-	// Properties is nil in the listings of a store that does not give them there.
+	// Properties is nil in a listing if the store does not include them there.
 	Properties *Properties
 }
 
@@ -57,12 +57,12 @@ type Entry struct {
 type Properties struct {
 	Headers  Headers
 	Metadata map[string]string
-	// Settings are such things as its encryption and its storage class. Only Describe gives them, and only
-	// their provider can read them.
+	// Settings are such things as the object's encryption and storage class. Only Describe is sure to return them, and
+	// they are opaque to all but their provider.
 	Settings map[string]string
 }
 
-// Headers are those that a store sends with an object.
+// Headers are the HTTP headers that a store sends with an object.
 type Headers struct {
 	CacheControl, ContentDisposition, ContentEncoding, ContentLanguage, ContentType string
 }
@@ -73,12 +73,12 @@ type Write struct {
 	Body *io.SectionReader
 	When Condition
 	Properties
-	// Start, if set, is an object whose bytes are the first of Body, or all of it. The store copies them
-	// itself where it can, and then fails with ErrCondition if that object has changed.
+	// Start, if set, is an existing object whose bytes are a prefix of Body, or all of it. Where it can, the store
+	// copies those bytes itself, and then fails with ErrCondition if that object has changed.
 	Start *Entry
 }
 
-// IsCopy reports whether Start has every byte.
+// IsCopy reports whether Start holds the whole of Body.
 func (w Write) IsCopy() bool { return w.Start != nil && w.Start.Size == w.Body.Size() }
 
 // Tail is the part of Body that follows Start.
@@ -131,9 +131,9 @@ func (r *ReliableOrigin) Write(ctx context.Context, w Write) (o Entry, err error
 	return o, err
 }
 
-// ErrUnanswered from Remove means that the version is gone, but that the store may yet carry out an earlier try too.
-// Any passing failure leaves that open, since it may be a gateway's.
-var ErrUnanswered = errors.New("the object has gone only after a try that failed")
+// ErrUnanswered from Remove means that the version is gone, but that the store may still carry out an earlier attempt
+// as well. Any transient failure leaves that possible, since it may have come from a gateway in front of the store.
+var ErrUnanswered = errors.New("the object is deleted, but an earlier attempt to delete it got no answer")
 
 // Remove is part of Origin.
 func (r *ReliableOrigin) Remove(ctx context.Context, key string, version Version) error {

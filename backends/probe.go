@@ -10,7 +10,7 @@ import (
 	"github.com/coppicefs/coppice/internal/probekey"
 )
 
-// Text returns a body for Put.
+// Text returns a string as a body for Put.
 func Text(s string) *io.SectionReader {
 	return io.NewSectionReader(strings.NewReader(s), 0, int64(len(s)))
 }

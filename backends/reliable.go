@@ -14,12 +14,12 @@ import (
 
 // Policy says how long Reliable tries. The zero value is ready to use.
 type Policy struct {
-	// Attempts is the most tries of one call. The default is 6.
+	// Attempts limits the attempts at one call. The default is 6.
 	Attempts int
-	// Timeout bounds the first try, beyond the time that its bytes take at 256 KiB/s. It doubles after
-	// each try that runs out, so a stall is cut short and a slow store still gets through. The default is 15 s.
+	// Timeout bounds the first attempt, on top of the time that its bytes take at 256 KiB/s. It doubles after each
+	// attempt that times out, so a stall is cut short and a slow store still gets through. The default is 15 s.
 	Timeout time.Duration
-	// Observe, if set, is told of every try. It must be safe for concurrent use.
+	// Observe, if set, is called after every attempt. It must be safe for concurrent use.
 	Observe func(Try)
 }
 
@@ -31,11 +31,11 @@ const (
 	longestDelay   = 10 * time.Second
 )
 
-// Try is one request to a store.
+// Try describes one attempt at a request to a store.
 type Try struct {
 	// Verb is get, put, list, delete or describe.
 	Verb string
-	// Bytes is what it moved, if it succeeded.
+	// Bytes is the number of bytes transferred, if the attempt succeeded.
 	Bytes int64
 	Time  time.Duration
 	// Failed is not set for ErrNotFound or ErrCondition, which are answers, nor if the caller gave up.
@@ -56,7 +56,7 @@ func NewReliable(b Bucket, p Policy) *Reliable {
 // Close closes the provider's bucket.
 func (r *Reliable) Close() error { return r.bucket.Close() }
 
-// call is one request that may be tried several times. A try returns the bytes that it moved.
+// call is one request that may be attempted several times. Its try function returns the bytes transferred.
 type call struct {
 	verb, key string
 	size      int64
@@ -67,7 +67,7 @@ func (r *Reliable) do(ctx context.Context, c call) error {
 	timeout := r.policy.Timeout + time.Duration(c.size/slowestRate)*time.Second
 	delays := backoff.Backoff{First: firstDelay, Max: longestDelay, Jitter: true}
 	for attempt := 1; ; attempt++ {
-		err := r.once(ctx, c, timeout)
+		err := r.attempt(ctx, c, timeout)
 		switch {
 		case err == nil:
 			return nil
@@ -90,7 +90,7 @@ func (r *Reliable) do(ctx context.Context, c call) error {
 
 var errTimedOut = errors.New("the store did not answer in time")
 
-func (r *Reliable) once(ctx context.Context, c call, timeout time.Duration) error {
+func (r *Reliable) attempt(ctx context.Context, c call, timeout time.Duration) error {
 	ctx, cancel := context.WithTimeoutCause(ctx, timeout, errTimedOut)
 	defer cancel()
 	began := time.Now()
@@ -99,13 +99,14 @@ func (r *Reliable) once(ctx context.Context, c call, timeout time.Duration) erro
 		err = context.Cause(ctx)
 	}
 	if r.policy.Observe != nil {
-		seen := Try{Verb: c.verb, Time: time.Since(began)}
+		observed := Try{Verb: c.verb, Time: time.Since(began)}
 		if err == nil {
-			seen.Bytes = moved
+			observed.Bytes = moved
 		} else {
-			seen.Failed = !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrCondition) && (ctx.Err() == nil || errors.Is(err, errTimedOut))
+			observed.Failed = !errors.Is(err, ErrNotFound) && !errors.Is(err, ErrCondition) &&
+				(ctx.Err() == nil || errors.Is(err, errTimedOut))
 		}
-		r.policy.Observe(seen)
+		r.policy.Observe(observed)
 	}
 	return err
 }
@@ -119,9 +120,8 @@ func (r *Reliable) Get(ctx context.Context, key string, offset int64, p []byte) 
 	return o, err
 }
 
-// Put is part of Bucket. A try whose reply was lost makes the next one's condition fail, so after a
-// retry, finding the same bytes there counts as success. Writers that race for a key must therefore
-// never write the same bytes.
+// Put is part of Bucket. An attempt whose reply was lost makes the next one's condition fail, so after a retry, finding
+// the same bytes at the key counts as success. Writers that race for a key must therefore never write the same bytes.
 func (r *Reliable) Put(ctx context.Context, key string, body *io.SectionReader, when Condition) (v Version, err error) {
 	tries := 0
 	err = r.do(ctx, call{"put", key, body.Size(), func(ctx context.Context) (_ int64, err error) {

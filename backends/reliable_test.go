@@ -21,7 +21,9 @@ type flaky struct {
 	getTime time.Duration
 }
 
-func (f *flaky) Put(ctx context.Context, key string, body *io.SectionReader, when backends.Condition) (v backends.Version, err error) {
+func (f *flaky) Put(
+	ctx context.Context, key string, body *io.SectionReader, when backends.Condition,
+) (v backends.Version, err error) {
 	put := func() (err error) {
 		v, err = f.Bucket.Put(ctx, key, body, when)
 		return err
@@ -65,7 +67,9 @@ func failWith(err error) func(context.Context, func() error) error {
 
 func TestAPutWhoseReplyWasLostSucceeds(t *testing.T) {
 	withFlaky(t, func(t *testing.T, f *flaky, b *backends.Reliable) {
-		f.script = append(f.script, func(_ context.Context, put func() error) error { return errors.Join(put(), errReset) })
+		f.script = append(f.script, func(_ context.Context, put func() error) error {
+			return errors.Join(put(), errReset)
+		})
 		version, err := b.Put(t.Context(), "key", backends.Text("ours"), create)
 		require.NoError(t, err)
 		_, err = b.Put(t.Context(), "key", backends.Text("next"), backends.Condition{Version: version})
@@ -93,11 +97,14 @@ func TestAStalledPutIsTriedAgainAndASlowGetStillEnds(t *testing.T) {
 
 		f.getTime = 45 * time.Second
 		var tries []backends.Try
-		b = backends.NewReliable(f, backends.Policy{Observe: func(seen backends.Try) { tries = append(tries, seen) }})
+		b = backends.NewReliable(f, backends.Policy{
+			Observe: func(observed backends.Try) { tries = append(tries, observed) },
+		})
 		_, err = b.Get(t.Context(), "key", 0, make([]byte, 100))
 		require.NoError(t, err)
 		require.Equal(t, []backends.Try{
-			{Verb: "get", Time: 15 * time.Second, Failed: true}, {Verb: "get", Time: 30 * time.Second, Failed: true}, {Verb: "get", Time: f.getTime, Bytes: 7},
+			{Verb: "get", Time: 15 * time.Second, Failed: true}, {Verb: "get", Time: 30 * time.Second, Failed: true},
+			{Verb: "get", Time: f.getTime, Bytes: 7},
 		}, tries)
 	})
 }

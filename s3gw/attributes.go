@@ -31,7 +31,9 @@ type partsAttribute struct {
 }
 
 func (r *request) getAttributes() error {
-	names := strings.FieldsFunc(strings.Join(r.Header["X-Amz-Object-Attributes"], ","), func(c rune) bool { return c == ',' || c == ' ' })
+	names := strings.FieldsFunc(strings.Join(r.Header["X-Amz-Object-Attributes"], ","), func(c rune) bool {
+		return c == ',' || c == ' '
+	})
 	d, err := r.describe(slices.Contains(names, "ObjectParts"))
 	if err != nil {
 		return err
@@ -57,7 +59,7 @@ func (r *request) getAttributes() error {
 			return failf(gofakes3.ErrInvalidArgument, "%.40q is not an object attribute", name)
 		}
 	}
-	r.set("Last-Modified", d.Modified.UTC().Format(http.TimeFormat))
+	r.setHeader("Last-Modified", d.Modified.UTC().Format(http.TimeFormat))
 	r.setVersion(d.Object)
 	return r.replyXML("GetObjectAttributesResponse", a)
 }
@@ -67,9 +69,10 @@ func (r *request) partsAttribute(d engine.Description) (a *partsAttribute, err e
 		return nil, nil
 	}
 	a = &partsAttribute{PartsCount: len(d.Parts)}
-	a.MaxParts, err = count("x-amz-max-parts", r.Header.Get("X-Amz-Max-Parts"), maxPage)
+	a.MaxParts, err = parseCount("x-amz-max-parts", r.Header.Get("X-Amz-Max-Parts"), maxPage)
 	if err == nil {
-		a.PartNumberMarker, err = count("x-amz-part-number-marker", cmp.Or(r.Header.Get("X-Amz-Part-Number-Marker"), "0"), engine.MaxParts)
+		a.PartNumberMarker, err = parseCount("x-amz-part-number-marker",
+			cmp.Or(r.Header.Get("X-Amz-Part-Number-Marker"), "0"), engine.MaxParts)
 	}
 	for _, p := range d.Parts {
 		if p.Number <= a.PartNumberMarker {

@@ -10,9 +10,9 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// credentials are what a request says of who sent it.
+// credentials are a request's claim of who sent it, with its signature.
 type credentials interface {
-	// accessKey is that of a token's key pair. An administrator adds a dot and a tenant's name.
+	// accessKey returns the access key of a token's key pair. An administrator may add a dot and a tenant's name.
 	accessKey() string
 	signedWith(secretKey string) bool
 }
@@ -43,7 +43,7 @@ func (r *request) credentials() (_ credentials, err error) {
 func (r *request) authenticate() error {
 	c, err := r.credentials()
 	if err != nil {
-		_, _ = r.g.engine.AuthenticateKey("", r.RemoteAddr, nil) // which logs the refusal
+		_, _ = r.g.engine.AuthenticateKey("", r.RemoteAddr, nil) // This call only logs the refusal.
 		return err
 	}
 	_, legacy := c.(legacySignature)
@@ -68,13 +68,13 @@ func (r *request) authenticate() error {
 	if errors.Is(err, engine.ErrNotFound) {
 		return failf(codeBadKey, "%v", err)
 	}
-	r.lowerHeaders()
+	r.moveQueryToHeaders()
 	return err
 }
 
-// lowerHeaders takes a presigned URL's own parameters out of the query, and turns the rest of those
-// that start with x-amz- back into the headers that they stand for.
-func (r *request) lowerHeaders() {
+// moveQueryToHeaders removes a presigned URL's signing parameters from the query, and turns the parameters that stand
+// for headers back into headers.
+func (r *request) moveQueryToHeaders() {
 	for name, values := range r.query {
 		switch header := http.CanonicalHeaderKey(name); header {
 		case "X-Amz-Algorithm", "X-Amz-Credential", "X-Amz-Expires", "X-Amz-Signedheaders", "X-Amz-Signature",

@@ -31,8 +31,10 @@ func TestASignatureCoversAllThatARequestAsks(t *testing.T) {
 			func(r *http.Request) { r.Header.Del("Authorization") },
 			func(r *http.Request) { r.Header.Del("X-Amz-Date") },
 		},
-		"RequestTimeTooSkewed": {func(r *http.Request) { *r = *s.signedAt(time.Now().Add(-time.Hour), "PUT /b/k", "new") }},
-		"InvalidRequest":       {func(r *http.Request) { r.Header.Set("Authorization", "Bearer "+s.token) }},
+		"RequestTimeTooSkewed": {
+			func(r *http.Request) { *r = *s.signedAt(time.Now().Add(-time.Hour), "PUT /b/k", "new") },
+		},
+		"InvalidRequest": {func(r *http.Request) { r.Header.Set("Authorization", "Bearer "+s.token) }},
 	} {
 		for i, change := range changes {
 			r := s.signed("PUT /b/k", "new", "x-amz-meta-a", "signed")
@@ -50,16 +52,23 @@ func TestAPresignedURLWorksForItsOneRequestUntilItExpires(t *testing.T) {
 		}
 		presigner, key := s3.NewPresignClient(s.Client), new("a b+c/é?%.txt")
 		put := must(presigner.PresignPutObject(t.Context(), &s3.PutObjectInput{Bucket: b, Key: key})).URL
-		get := must(presigner.PresignGetObject(t.Context(), &s3.GetObjectInput{Bucket: b, Key: key, ResponseContentType: new("a/b; c")})).URL
+		get := must(presigner.PresignGetObject(t.Context(), &s3.GetObjectInput{
+			Bucket: b, Key: key, ResponseContentType: new("a/b; c"),
+		})).URL
 		require.Equal(t, "200", follow("PUT", put, "new").outcome)
 		require.Equal(t, "SignatureDoesNotMatch", follow("DELETE", get, "").outcome)
-		require.Equal(t, "SignatureDoesNotMatch", follow("GET", strings.Replace(get, "Expires=900", "Expires=9000", 1), "").outcome)
+		require.Equal(t,
+			"SignatureDoesNotMatch", follow("GET", strings.Replace(get, "Expires=900", "Expires=9000", 1), "").outcome)
 		got := follow("GET", get, "")
 		require.Equal(t, []string{"new", "a/b; c"}, []string{got.body, got.Get("Content-Type")})
 
-		for age, want := range map[time.Duration]string{time.Minute: "200", time.Hour: "AccessDenied", -time.Hour: "AccessDenied"} {
-			r := must(http.NewRequestWithContext(t.Context(), http.MethodGet, s.server.URL+"/b/k?X-Amz-Expires=900", nil))
-			presigned, _, err := v4.NewSigner().PresignHTTP(t.Context(), s.keys, r, unsignedPayload, "s3", "anywhere", time.Now().Add(-age))
+		for age, want := range map[time.Duration]string{
+			time.Minute: "200", time.Hour: "AccessDenied", -time.Hour: "AccessDenied",
+		} {
+			r := must(http.NewRequestWithContext(t.Context(), http.MethodGet,
+				s.server.URL+"/b/k?X-Amz-Expires=900", nil))
+			presigned, _, err := v4.NewSigner().PresignHTTP(t.Context(), s.keys, r, unsignedPayload,
+				"s3", "anywhere", time.Now().Add(-age))
 			require.Equal(t, want, follow("GET", must(presigned, err), "").outcome, age)
 		}
 	})
@@ -86,7 +95,9 @@ func TestAURLOfVersion2CannotBeGivenAnotherMeaning(t *testing.T) {
 	s.put("private", "secret")
 	expires, h := fmt.Sprint(time.Now().Unix()+600), hmac.New(sha1.New, []byte(s.keys.SecretAccessKey))
 	must(io.WriteString(h, "PUT\n\n\n"+expires+"\nx-amz-copy-source:b/k\nx-amz-meta-a:1,2\nx-amz-tagging:t=1\n/b/out"))
-	signed := url.Values{"AWSAccessKeyId": {s.keys.AccessKeyID}, "Expires": {expires}, "Signature": {encodeSum(h.Sum(nil))}}.Encode()
+	signed := url.Values{
+		"AWSAccessKeyId": {s.keys.AccessKeyID}, "Expires": {expires}, "Signature": {encodeSum(h.Sum(nil))},
+	}.Encode()
 	const source, tags = "&x-amz-copy-source=b/k", "&x-amz-tagging=t%3D1"
 	for query, want := range map[string]string{
 		source + "&x-amz-meta-a=1,2" + tags:                                  "200",
@@ -106,5 +117,7 @@ func TestRevokingATokenEndsABodyThatKeepsTrickling(t *testing.T) {
 	conn := s.sendPart(s.signed("POST /b?delete", strings.Repeat(" ", 1<<20)), 1<<20)
 	s.awaitMessages()
 	require.NoError(t, s.engine.RevokeToken(t.Context(), s.token))
-	require.Eventually(t, func() bool { return second(conn.Write([]byte(" "))) != nil }, 20*time.Second, 20*time.Millisecond)
+	require.Eventually(t, func() bool {
+		return second(conn.Write([]byte(" "))) != nil
+	}, 20*time.Second, 20*time.Millisecond)
 }

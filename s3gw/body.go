@@ -19,8 +19,8 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// body is a request's content, with any aws-chunked encoding taken off. Whoever reads it writes the same
-// bytes to it, and then asks verify whether they are what the client meant to send.
+// body is a request's content, with any aws-chunked encoding removed. Its reader must write the same bytes back to it,
+// which hashes them, and then call verify to check them against the client's checksums.
 type body struct {
 	in          io.Reader
 	chunks      *dechunker
@@ -34,10 +34,14 @@ type body struct {
 	wantChecksum, trailer string
 }
 
-// openBody refuses whatever the headers show to be wrong. The body may have at most limit bytes.
+// openBody returns the request's body, which may have at most limit bytes. It fails at once if the headers are invalid.
 func (r *request) openBody(limit int64, tooLarge code) (b *body, err error) {
 	b = &body{
-		in: wire{r}, size: r.ContentLength, limit: limit, md5: md5.New(), trailer: strings.ToLower(r.Header.Get("X-Amz-Trailer")),
+		in:       clientConn{r},
+		size:     r.ContentLength,
+		limit:    limit,
+		md5:      md5.New(),
+		trailer:  strings.ToLower(r.Header.Get("X-Amz-Trailer")),
 		tooLarge: failf(tooLarge, "this request's body must be at most %d bytes", limit),
 	}
 	if err := b.chooseEncoding(r); err != nil {
@@ -52,7 +56,8 @@ func (r *request) openBody(limit int64, tooLarge code) (b *body, err error) {
 			return nil, failf(gofakes3.ErrInvalidDigest, "Content-MD5 must be 16 bytes in base64")
 		}
 	}
-	if r.route.name == "CompleteMultipartUpload" { // whose checksum is the object's
+	// The checksum in this request is of the object, and not of the body.
+	if r.route.name == "CompleteMultipartUpload" {
 		return b, nil
 	}
 	return b, b.chooseChecksum(r)
@@ -63,7 +68,11 @@ func (b *body) chooseEncoding(r *request) (err error) {
 	signed, chunked := chunkedForms[payload]
 	switch {
 	case chunked && (r.signature != nil || !signed):
-		b.chunks = newDechunker(b.in, map[bool]*signature{true: r.signature}[signed])
+		var signer *signature
+		if signed {
+			signer = r.signature
+		}
+		b.chunks = newDechunker(b.in, signer)
 		b.in, b.size = b.chunks, -1
 		if length := r.Header.Get("X-Amz-Decoded-Content-Length"); length != "" {
 			b.size, err = strconv.ParseInt(length, 10, 64)
@@ -90,7 +99,9 @@ func (b *body) chooseChecksum(r *request) (err error) {
 	if b.algorithm, b.wantChecksum, err = r.declaredChecksum(); err != nil {
 		return err
 	}
-	for _, name := range []string{strings.TrimPrefix(b.trailer, checksumPrefix), r.Header.Get("X-Amz-Sdk-Checksum-Algorithm")} {
+	for _, name := range []string{
+		strings.TrimPrefix(b.trailer, checksumPrefix), r.Header.Get("X-Amz-Sdk-Checksum-Algorithm"),
+	} {
 		if err := b.requireChecksum(name); err != nil {
 			return err
 		}
@@ -98,7 +109,7 @@ func (b *body) chooseChecksum(r *request) (err error) {
 	return nil
 }
 
-// requireChecksum has the named checksum computed. The request must not have another kind.
+// requireChecksum makes the body compute the named checksum. It fails if the request declares another algorithm.
 func (b *body) requireChecksum(name string) error {
 	a, err := algorithmNamed(name)
 	if a != nil && b.algorithm != nil && a != b.algorithm {
@@ -160,16 +171,20 @@ func (b *body) verify() (engine.Sums, error) {
 	return sums, nil
 }
 
-// The most bytes in a message that sets something, and in one that lists keys or parts.
+// These limit the size of an XML body that changes a setting, and of one that lists keys or parts.
 const maxSetting, maxList = 32 << 10, 4 << 20
 
-// readXML fills a message from the body. An empty body leaves it as it is, if that is allowed.
+// readXML decodes the body into message. If optional is set, an empty body is allowed and leaves message unchanged.
 func (r *request) readXML(message any, limit int64, optional bool) error {
 	b, err := r.openBody(limit, codeMessageTooLarge)
 	if err != nil {
 		return err
 	}
-	if !r.reserve(map[bool]int64{true: b.size, false: limit}[b.size >= 0], true) {
+	size := b.size
+	if size < 0 {
+		size = limit
+	}
+	if !r.reserve(size, true) {
 		return errTooManyMessages
 	}
 	text, err := io.ReadAll(io.TeeReader(b, b))
@@ -190,12 +205,15 @@ func (r *request) readXML(message any, limit int64, optional bool) error {
 	return nil
 }
 
-// noOthers refuses a message with an element that nothing else takes, since that may ask for something.
-type noOthers struct{}
+// unknownElement catches the XML elements that no other field matches, and refuses the message. Such an element may ask
+// for a feature that must not be ignored.
+type unknownElement struct{}
 
-func (noOthers) UnmarshalXML(_ *xml.Decoder, start xml.StartElement) error {
-	return failf(gofakes3.ErrNotImplemented, "this server does not implement %.80s, and has changed nothing", start.Name.Local)
+func (unknownElement) UnmarshalXML(_ *xml.Decoder, start xml.StartElement) error {
+	return failf(gofakes3.ErrNotImplemented, "this server does not implement %.80s, and has changed nothing",
+		start.Name.Local)
 }
 
-// maxTagsInMessage allows for every part of an upload, and bounds what tiny elements take once decoded.
+// maxTagsInMessage limits the XML tags in a body. It allows for every part of an upload, and bounds the memory that
+// many tiny elements would take once decoded.
 const maxTagsInMessage = 12 * engine.MaxParts

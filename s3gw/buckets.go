@@ -12,10 +12,11 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// maxBuckets is the most in a page of them.
+// maxBuckets is the largest number of buckets in one page of a listing.
 const maxBuckets = 10_000
 
-// minBucketName is S3's rule. A disk that was made in another way is served whatever its name.
+// minBucketName is the shortest name that S3 allows for a new bucket. A disk that was created in another way is served
+// whatever its name.
 const minBucketName = 3
 
 func (r *request) owner() *gofakes3.UserInfo {
@@ -23,10 +24,10 @@ func (r *request) owner() *gofakes3.UserInfo {
 }
 
 func (r *request) listBuckets() error {
-	limit, err := count("max-buckets", r.query.Get("max-buckets"), maxBuckets)
-	disks, noDisks := r.caller.Disks(r.Context())
-	checkpoints, noCheckpoints := r.caller.Checkpoints(r.Context(), "")
-	if err := cmp.Or(err, noDisks, noCheckpoints); err != nil {
+	limit, err := parseCount("max-buckets", r.query.Get("max-buckets"), maxBuckets)
+	disks, disksErr := r.caller.Disks(r.Context())
+	checkpoints, checkpointsErr := r.caller.Checkpoints(r.Context(), "")
+	if err := cmp.Or(err, disksErr, checkpointsErr); err != nil {
 		return err
 	}
 	var buckets gofakes3.Buckets
@@ -34,7 +35,9 @@ func (r *request) listBuckets() error {
 		buckets = append(buckets, gofakes3.BucketInfo{Name: d.Name, CreationDate: gofakes3.NewContentTime(d.Created)})
 	}
 	for _, c := range checkpoints {
-		buckets = append(buckets, gofakes3.BucketInfo{Name: bucketOf(c.Ref), CreationDate: gofakes3.NewContentTime(c.Created)})
+		buckets = append(buckets, gofakes3.BucketInfo{
+			Name: bucketOf(c.Ref), CreationDate: gofakes3.NewContentTime(c.Created),
+		})
 	}
 	buckets = slices.DeleteFunc(buckets, func(b gofakes3.BucketInfo) bool {
 		return b.Name <= r.query.Get("continuation-token") || !strings.HasPrefix(b.Name, r.query.Get("prefix"))
@@ -53,12 +56,13 @@ func (r *request) listBuckets() error {
 	return r.replyXML("ListAllMyBucketsResult", result)
 }
 
-// createBucket succeeds for one that the caller has already, since clients ask before they write.
+// createBucket creates a disk. It succeeds if the caller already has that disk, since many clients create a bucket
+// before every write.
 func (r *request) createBucket() error {
 	locks := strings.EqualFold(r.Header.Get("X-Amz-Bucket-Object-Lock-Enabled"), "true")
 	var anyRegion struct {
 		LocationConstraint string
-		Others             *noOthers `xml:",any"`
+		Unknown            *unknownElement `xml:",any"`
 	}
 	if err := r.readXML(&anyRegion, maxSetting, true); err != nil {
 		return err
@@ -85,12 +89,12 @@ func (r *request) createBucket() error {
 	if err != nil && !errors.Is(err, engine.ErrExists) {
 		return recode(err, engine.ErrTooLarge, gofakes3.ErrTooManyBuckets)
 	}
-	r.set("Location", "/"+r.bucket)
+	r.setHeader("Location", "/"+r.bucket)
 	return r.reply(http.StatusOK)
 }
 
 func (r *request) headBucket() error {
-	r.set("x-amz-bucket-region", r.g.Region)
+	r.setHeader("x-amz-bucket-region", r.g.Region)
 	return r.reply(http.StatusOK)
 }
 
@@ -99,7 +103,8 @@ func (r *request) deleteBucket() error {
 	if err := r.objects.Writable(); err != nil {
 		return err
 	}
-	if err := r.caller.Remove(r.Context(), engine.Ref{Disk: r.bucket}, engine.RemoveOptions{IfEmpty: true}); err != nil {
+	if err := r.caller.Remove(r.Context(), engine.Ref{Disk: r.bucket},
+		engine.RemoveOptions{IfEmpty: true}); err != nil {
 		return err
 	}
 	return r.reply(http.StatusNoContent)

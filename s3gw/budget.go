@@ -7,12 +7,12 @@ import (
 	"golang.org/x/sync/semaphore"
 )
 
-// budget bounds the bytes of large messages, in requests and in responses. A client can take its time over
-// one, so no tenant gets more than a share.
+// budget bounds the memory of large XML requests and responses. A slow client can hold that memory for long, so no
+// tenant gets more than a share.
 type budget struct {
 	all    *semaphore.Weighted
 	mu     sync.Mutex
-	shares map[string]*share // of the tenants that use or await theirs
+	shares map[string]*share // by tenant, for those that are using or waiting for their share
 }
 
 const messageBytes, shareBytes = 32 << 20, 8 << 20
@@ -26,8 +26,8 @@ func newBudget() *budget {
 	return &budget{all: semaphore.NewWeighted(messageBytes), shares: map[string]*share{}}
 }
 
-// join adds to a share's users, or takes one away.
-func (b *budget) join(tenant string, users int) *share {
+// addUsers returns a tenant's share, after adding users, which may be negative, to its count of users.
+func (b *budget) addUsers(tenant string, users int) *share {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	s := b.shares[tenant]
@@ -42,29 +42,33 @@ func (b *budget) join(tenant string, users int) *share {
 	return s
 }
 
-// reserve takes bytes for the rest of a request, and reports whether it could. It waits only if it is patient.
-func (r *request) reserve(size int64, patient bool) bool {
+// reserve takes memory from the budget for the rest of a request, and reports whether it could. It blocks only if wait
+// is set.
+func (r *request) reserve(size int64, wait bool) bool {
 	size = min(size, shareBytes)
 	if size <= smallBuffer {
 		return true
 	}
-	ctx, cancel := context.WithTimeout(r.Context(), r.g.stallTime)
+	ctx, cancel := context.WithTimeout(r.Context(), r.g.stallTimeout)
 	defer cancel()
 	take := func(s *semaphore.Weighted) bool {
-		return patient && s.Acquire(ctx, size) == nil || !patient && s.TryAcquire(size)
+		if wait {
+			return s.Acquire(ctx, size) == nil
+		}
+		return s.TryAcquire(size)
 	}
 	b, tenant := r.g.messages, r.caller.Tenant()
-	if s := b.join(tenant, 1); take(s.Weighted) {
+	if s := b.addUsers(tenant, 1); take(s.Weighted) {
 		if take(b.all) {
 			r.release = func() {
 				b.all.Release(size)
-				b.join(tenant, -1).Release(size)
+				b.addUsers(tenant, -1).Release(size)
 			}
 			return true
 		}
 		s.Release(size)
 	}
-	b.join(tenant, -1)
+	b.addUsers(tenant, -1)
 	return false
 }
 

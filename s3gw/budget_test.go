@@ -36,7 +36,8 @@ func (s *site) neighbour() *site {
 	return &other
 }
 
-var largeDeletion = "<Delete>" + strings.Repeat("<Object><Key>"+strings.Repeat("x", 900)+"</Key></Object>", 100) + "</Delete>"
+var largeDeletion = "<Delete>" + strings.Repeat("<Object><Key>"+strings.Repeat("x", 900)+"</Key></Object>", 100) +
+	"</Delete>"
 
 func TestATenantsStalledMessagesHoldUpNoOtherTenant(t *testing.T) {
 	s := newSite(t)
@@ -52,12 +53,13 @@ func TestATenantsStalledMessagesHoldUpNoOtherTenant(t *testing.T) {
 		return share != nil && share.users == stalled
 	}, 20*time.Second, time.Millisecond)
 	require.Equal(t, "200", s.neighbour().ask("POST /b?delete", largeDeletion).outcome)
-	require.False(t, s.gateway().messages.join(engine.DefaultTenant, 0).TryAcquire(1), "they still hold their share")
+	require.False(t, s.gateway().messages.addUsers(engine.DefaultTenant, 0).TryAcquire(1),
+		"they still hold their share")
 }
 
 func TestLargeMessagesWaitForMemoryAndGiveItBack(t *testing.T) {
 	s := startSite(t, func(server *httptest.Server) {
-		server.Config.Handler.(*gateway).stallTime = time.Second
+		server.Config.Handler.(*gateway).stallTimeout = time.Second
 		server.Start()
 	})
 	for i := range 60 {
@@ -78,6 +80,7 @@ func TestLargeMessagesWaitForMemoryAndGiveItBack(t *testing.T) {
 func TestACopyTooLargeToChecksumIsRefused(t *testing.T) {
 	s := newSite(t)
 	must(s.engine.Create(t.Context(), "vm", engine.CreateOptions{Kind: engine.KindBlock, Size: 1 << 50}))
-	require.Equal(t, "EntityTooLarge", s.ask("PUT /b/k", "", sourceHeader, "vm/disk.img", "x-amz-checksum-algorithm", "SHA256").outcome)
+	require.Equal(t, "EntityTooLarge",
+		s.ask("PUT /b/k", "", sourceHeader, "vm/disk.img", "x-amz-checksum-algorithm", "SHA256").outcome)
 	s.requireUntouched()
 }

@@ -25,7 +25,8 @@ import (
 type algorithm struct {
 	name string
 	new  func() hash.Hash
-	// polynomial is a CRC's, reversed. Only a CRC of a whole object follows from those of its parts.
+	// polynomial is the reversed polynomial of a CRC, and zero for other algorithms. Only for a CRC can a whole
+	// object's checksum be computed from those of its parts.
 	polynomial uint64
 }
 
@@ -39,7 +40,7 @@ var algorithms = []*algorithm{
 	{name: "MD5", new: md5.New},
 }
 
-// algorithmNamed returns nil for an empty name.
+// algorithmNamed looks an algorithm up. It returns nil for an empty name.
 func algorithmNamed(name string) (*algorithm, error) {
 	for _, a := range algorithms {
 		if strings.EqualFold(a.name, name) {
@@ -58,20 +59,22 @@ func checksumHeader(algorithm string) string { return checksumPrefix + strings.T
 
 var encodeSum = base64.StdEncoding.EncodeToString
 
-// declaredChecksum returns the one that the request has a header for, if any.
+// declaredChecksum returns the checksum in the request's headers, if there is one.
 func (r *request) declaredChecksum() (found *algorithm, value string, err error) {
 	for _, a := range algorithms {
-		if v := r.Header.Get(checksumHeader(a.name)); v != "" && found != nil {
+		v := r.Header.Get(checksumHeader(a.name))
+		if v != "" && found != nil {
 			return nil, "", failf(codeInvalidRequest, "a request may have at most one checksum")
-		} else if v != "" {
+		}
+		if v != "" {
 			found, value = a, v
 		}
 	}
 	return found, value, nil
 }
 
-// of reads content to find its checksum, for as long as the client waits.
-func (a *algorithm) of(ctx context.Context, content io.ReaderAt, offset, n int64) (string, error) {
+// sumRange computes the checksum of a range of content. It stops early if ctx ends.
+func (a *algorithm) sumRange(ctx context.Context, content io.ReaderAt, offset, n int64) (string, error) {
 	if n > engine.MaxPartSize {
 		return "", failf(codeTooLarge, "a copy that needs a new checksum must be at most 5 GiB; copy it in parts")
 	}
@@ -99,12 +102,12 @@ func checksumType(s engine.Sums) string {
 
 func (r *request) setChecksum(s engine.Sums) {
 	if s.Algorithm != "" {
-		r.set(checksumHeader(s.Algorithm), s.Checksum)
-		r.set(checksumPrefix+"type", checksumType(s))
+		r.setHeader(checksumHeader(s.Algorithm), s.Checksum)
+		r.setHeader(checksumPrefix+"type", checksumType(s))
 	}
 }
 
-// checksumElement is one such as <ChecksumCRC32>, whose name says the algorithm.
+// checksumElement is an XML element such as <ChecksumCRC32>, whose name gives the algorithm.
 type checksumElement struct {
 	XMLName xml.Name
 	Value   string `xml:",chardata"`
@@ -117,11 +120,12 @@ func elementOf(algorithm, checksum string) *checksumElement {
 	return &checksumElement{xml.Name{Local: "Checksum" + algorithm}, checksum}
 }
 
-// joinSums returns those of the object that the parts make, given the kind that its upload asked for.
-func joinSums(kind engine.Sums, parts []engine.Part) engine.Sums {
+// combineSums returns the ETag and checksum of the object that the parts make. Kind is the kind of checksum that the
+// upload asked for.
+func combineSums(kind engine.Sums, parts []engine.Part) engine.Sums {
 	etags, count := md5.New(), fmt.Sprint("-", len(parts))
 	for _, p := range parts {
-		sum, _ := hex.DecodeString(p.ETag) // the server made it
+		sum, _ := hex.DecodeString(p.ETag) // The server made the ETag, so it is valid hex.
 		etags.Write(sum)
 	}
 	kind.ETag = hex.EncodeToString(etags.Sum(nil)) + count
@@ -146,8 +150,8 @@ func joinSums(kind engine.Sums, parts []engine.Part) engine.Sums {
 	return kind
 }
 
-// extend returns what a CRC adds to that of the n bytes after it: itself times x to the power 8n,
-// modulo the polynomial. Bits are reversed, so the highest stands for 1.
+// extend returns the contribution of a CRC to the CRC of the same data with n more bytes after it. That is crc times x
+// to the power 8n, modulo the polynomial. Bits are reversed, so the highest bit stands for 1.
 func (a *algorithm) extend(crc uint64, n int64) uint64 {
 	one := uint64(1) << 31
 	if a.polynomial>>32 != 0 {

@@ -28,13 +28,13 @@ const maxTrailers = 1 << 10
 
 var errBadChunk = failf(gofakes3.ErrIncompleteBody, "the body's aws-chunked encoding is malformed, or cut short")
 
-// dechunker passes a chunk's bytes on before it has checked their signature, so nothing may be stored
-// until it has reached its end. That way a chunk of any size takes no memory.
+// dechunker decodes an aws-chunked body. It returns a chunk's bytes before it has checked their signature, so that a
+// chunk of any size needs no memory. Nothing may therefore be stored until it has returned io.EOF.
 type dechunker struct {
 	in     *bufio.Reader
 	signer *signature // nil if the chunks are not signed
 
-	left      int64 // of this chunk
+	left      int64 // the unread bytes of the current chunk
 	sum       hash.Hash
 	signature string
 	ended     bool
@@ -99,22 +99,24 @@ func (d *dechunker) startChunk() error {
 }
 
 func (d *dechunker) endChunk() error {
-	if line, err := d.line(); err != nil {
+	line, err := d.line()
+	if err != nil {
 		return err
-	} else if line != "" {
+	}
+	if line != "" {
 		return errBadChunk
 	}
 	return d.verifyChunk()
 }
 
-var hashOfNothing = hexSHA256("")
+var emptySHA256 = hexSHA256("")
 
 func (d *dechunker) verifyChunk() error {
 	if d.signer == nil {
 		return nil
 	}
 	defer d.sum.Reset()
-	return d.signer.follows(d.signature, "-PAYLOAD", hashOfNothing, hex.EncodeToString(d.sum.Sum(nil)))
+	return d.signer.verifyNext(d.signature, "-PAYLOAD", emptySHA256, hex.EncodeToString(d.sum.Sum(nil)))
 }
 
 func (d *dechunker) readTrailers() error {
@@ -142,5 +144,5 @@ func (d *dechunker) readTrailers() error {
 	if d.signer == nil || signed == "" {
 		return nil
 	}
-	return d.signer.follows(signature, "-TRAILER", hexSHA256(signed))
+	return d.signer.verifyNext(signature, "-TRAILER", hexSHA256(signed))
 }

@@ -18,7 +18,7 @@ var (
 	errNoSuchKey   = failf(gofakes3.ErrNoSuchKey, "there is no such object")
 )
 
-// matches reports whether a list of ETags, with or without their quotes, has an object's.
+// matches reports whether a list of ETags, with or without their quotes, includes an object's ETag.
 func matches(list string, o *engine.Object) bool {
 	for etag := range strings.SplitSeq(list, ",") {
 		etag = strings.Trim(strings.TrimPrefix(strings.TrimSpace(etag), "W/"), `"`)
@@ -29,7 +29,7 @@ func matches(list string, o *engine.Object) bool {
 	return false
 }
 
-// checkRead tests the conditions whose headers start with a prefix. An ETag outranks a date.
+// checkRead tests the conditions whose headers start with a prefix. A condition on the ETag overrides one on the date.
 func (r *request) checkRead(prefix string, o engine.Object) error {
 	match, noneMatch := r.Header.Get(prefix+"If-Match"), r.Header.Get(prefix+"If-None-Match")
 	modified := o.Modified.Truncate(time.Second)
@@ -44,7 +44,7 @@ func (r *request) checkRead(prefix string, o engine.Object) error {
 	return nil
 }
 
-// writeCondition is nil for a request that has none.
+// writeCondition returns the condition in a write's If-Match and If-None-Match headers, or nil if it has neither.
 func (r *request) writeCondition() engine.Condition {
 	match, noneMatch := r.Header.Get("If-Match"), r.Header.Get("If-None-Match")
 	if match == "" && noneMatch == "" {
@@ -61,10 +61,10 @@ func (r *request) writeCondition() engine.Condition {
 	}
 }
 
-// deleteCondition is what a version must be like to be deleted. Its parts may be empty.
+// deleteCondition describes the version that a conditional delete may remove. An empty field matches anything.
 type deleteCondition struct{ ETag, LastModifiedTime, Size string }
 
-// errNothingToDelete stops a conditional delete from leaving a marker. It is not reported.
+// errNothingToDelete stops a conditional delete from leaving a delete marker. The client is not told of it.
 var errNothingToDelete = errors.New("nothing to delete")
 
 func (c deleteCondition) check() engine.Condition {

@@ -20,7 +20,7 @@ const sourceHeader = "X-Amz-Copy-Source"
 // source is the object that a request copies.
 type source struct {
 	*engine.ObjectReader
-	isTarget bool // it is the very object that the request would replace
+	isTarget bool // set if it is the object that the request would replace
 }
 
 func (r *request) openSource(withParts bool) (source, error) {
@@ -39,8 +39,11 @@ func (r *request) openSource(withParts bool) (source, error) {
 		return source{}, err
 	}
 	reader, err := objects.OpenToShare(engine.ObjectRef{Key: key, Version: version, WithParts: withParts})
+	if err != nil && named {
+		return source{}, recode(err, engine.ErrNotFound, gofakes3.ErrNoSuchVersion)
+	}
 	if err != nil {
-		return source{}, recode(err, engine.ErrNotFound, map[bool]code{false: gofakes3.ErrNoSuchKey, true: gofakes3.ErrNoSuchVersion}[named])
+		return source{}, recode(err, engine.ErrNotFound, gofakes3.ErrNoSuchKey)
 	}
 	switch {
 	case reader.DeleteMarker && named:
@@ -53,7 +56,7 @@ func (r *request) openSource(withParts bool) (source, error) {
 	if err != nil {
 		return source{}, errors.Join(err, reader.Close())
 	}
-	r.set("x-amz-copy-source-version-id", versionOf(objects, reader.Object))
+	r.setHeader("x-amz-copy-source-version-id", versionOf(objects, reader.Object))
 	return source{reader, bucket == r.bucket && key == r.key && !named}, nil
 }
 
@@ -75,10 +78,10 @@ type copyResult struct {
 
 func (r *request) copyObject() error {
 	o, err := r.newObject()
-	newHeaders, badHeaders := r.replaces("x-amz-metadata-directive")
-	newTags, badTags := r.replaces("x-amz-tagging-directive")
-	algorithm, unknown := algorithmNamed(r.Header.Get("X-Amz-Checksum-Algorithm"))
-	if err := cmp.Or(err, badHeaders, badTags, unknown); err != nil {
+	newHeaders, headersErr := r.replaces("x-amz-metadata-directive")
+	newTags, tagsErr := r.replaces("x-amz-tagging-directive")
+	algorithm, algorithmErr := algorithmNamed(r.Header.Get("X-Amz-Checksum-Algorithm"))
+	if err := cmp.Or(err, headersErr, tagsErr, algorithmErr); err != nil {
 		return err
 	}
 	if r.Header.Get(sourceHeader+"-Range") != "" {
@@ -103,7 +106,7 @@ func (r *request) copyObject() error {
 	content, err := from.Content(0, from.Size)
 	if err == nil && algorithm != nil && (algorithm.name != from.Algorithm || from.Composite) {
 		o.Algorithm, o.Composite, o.Parts = algorithm.name, false, nil
-		o.Checksum, err = algorithm.of(r.Context(), from, 0, from.Size)
+		o.Checksum, err = algorithm.sumRange(r.Context(), from, 0, from.Size)
 	}
 	if err != nil {
 		return err
@@ -114,13 +117,15 @@ func (r *request) copyObject() error {
 	}
 	r.setStoredVersion(stored)
 	return r.replyXML("CopyObjectResult", copyResult{
-		quoted(stored.ETag), gofakes3.NewContentTime(stored.Modified), elementOf(stored.Algorithm, stored.Checksum), checksumType(stored.Sums),
+		quoted(stored.ETag), gofakes3.NewContentTime(stored.Modified), elementOf(stored.Algorithm, stored.Checksum),
+		checksumType(stored.Sums),
 	})
 }
 
-// copyPart reads the bytes only if the upload needs their checksum. Otherwise their ETag is made up.
+// copyPart reads the source's bytes only if the upload needs their checksum. A part of an object therefore gets a
+// synthetic ETag, and not an MD5.
 func (r *request) copyPart() error {
-	upload, number, err := r.uploadToAddTo()
+	upload, number, err := r.uploadAndPartNumber()
 	if err != nil {
 		return err
 	}
@@ -139,7 +144,7 @@ func (r *request) copyPart() error {
 	}
 	content, err := from.Content(offset, n)
 	if algorithm, _ := algorithmNamed(upload.Algorithm); err == nil && algorithm != nil {
-		sums.Checksum, err = algorithm.of(r.Context(), from, offset, n)
+		sums.Checksum, err = algorithm.sumRange(r.Context(), from, offset, n)
 	}
 	if err != nil {
 		return err
@@ -149,7 +154,9 @@ func (r *request) copyPart() error {
 		return err
 	}
 	return r.replyXML("CopyPartResult", copyResult{
-		ETag: quoted(part.ETag), LastModified: gofakes3.NewContentTime(part.Modified), Checksum: elementOf(part.Algorithm, part.Checksum),
+		ETag:         quoted(part.ETag),
+		LastModified: gofakes3.NewContentTime(part.Modified),
+		Checksum:     elementOf(part.Algorithm, part.Checksum),
 	})
 }
 
@@ -159,7 +166,7 @@ func (r *request) rangeToCopy(size int64) (offset, n int64, err error) {
 	text, last := r.Header.Get(sourceHeader+"-Range"), size-1
 	bounds := copyRangePattern.FindStringSubmatch(text)
 	if bounds != nil {
-		offset, _ = strconv.ParseInt(bounds[1], 10, 64) // the pattern has checked them
+		offset, _ = strconv.ParseInt(bounds[1], 10, 64) // The pattern has checked both numbers.
 		last, _ = strconv.ParseInt(bounds[2], 10, 64)
 	}
 	n = last + 1 - offset

@@ -10,7 +10,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-func (r *request) bypasses() bool {
+func (r *request) bypassesGovernance() bool {
 	return strings.EqualFold(r.Header.Get("X-Amz-Bypass-Governance-Retention"), "true")
 }
 
@@ -26,8 +26,13 @@ func (r *request) deleteObject() error {
 	if err != nil {
 		return err
 	}
-	condition := deleteCondition{r.Header.Get("If-Match"), r.Header.Get("X-Amz-If-Match-Last-Modified-Time"), r.Header.Get("X-Amz-If-Match-Size")}
-	outcomes, err := r.objects.Delete(engine.Deletion{Key: ref.Key, Version: ref.Version, Bypass: r.bypasses(), If: condition.check()})
+	condition := deleteCondition{
+		r.Header.Get("If-Match"), r.Header.Get("X-Amz-If-Match-Last-Modified-Time"),
+		r.Header.Get("X-Amz-If-Match-Size"),
+	}
+	outcomes, err := r.objects.Delete(engine.Deletion{
+		Key: ref.Key, Version: ref.Version, Bypass: r.bypassesGovernance(), If: condition.check(),
+	})
 	if err != nil {
 		return err
 	}
@@ -47,7 +52,7 @@ type deleteRequest struct {
 	} `xml:"Object"`
 }
 
-// deleteOutcome is one that worked, or one that has a code.
+// deleteOutcome is the result of one deletion. It has a Code only if the deletion failed.
 type deleteOutcome struct {
 	Key           string
 	Version       string `xml:"VersionId,omitempty"`
@@ -70,7 +75,7 @@ func (r *request) deleteObjects() error {
 	}
 	deletions := make([]engine.Deletion, len(message.Objects))
 	for i, o := range message.Objects {
-		deletions[i] = engine.Deletion{Key: o.Key, Bypass: r.bypasses(), If: o.check()}
+		deletions[i] = engine.Deletion{Key: o.Key, Bypass: r.bypassesGovernance(), If: o.check()}
 		if o.Key == "" || o.Version != nil && *o.Version == "" {
 			return failf(gofakes3.ErrMalformedXML, "neither a key nor a version's id can be empty")
 		}
@@ -87,7 +92,7 @@ func (r *request) deleteObjects() error {
 	for i, d := range outcomes {
 		outcome := deleteOutcome{Key: deletions[i].Key, Version: deletions[i].Version}
 		if err := failureOf(d); err != nil {
-			f := r.explain(err)
+			f := r.toFailure(err)
 			outcome.Code, outcome.Message = f.code, f.message
 			result.Error = append(result.Error, outcome)
 		} else if !message.Quiet {

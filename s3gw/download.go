@@ -6,26 +6,26 @@ import (
 	"sync"
 )
 
-// A download takes a few large buffers while the budget has them, and fills the others while it sends one.
-// Otherwise it takes a small one, so that stalled downloads hold up nobody.
+// If the budget allows, a download takes a few large buffers, and fills the others while it sends one. Otherwise it
+// takes one small buffer, so that stalled downloads hold up nobody.
 const (
 	smallBuffer = 64 << 10
 	largeBuffer = 1 << 20
 	readsAhead  = 8
 )
 
-// piece is a large buffer, and the read that fills it.
-type piece struct {
+// readBuffer is a large buffer, and the read that fills it.
+type readBuffer struct {
 	buf     [largeBuffer]byte
 	reading sync.WaitGroup
 	content []byte
 	err     error
 }
 
-var largePieces = sync.Pool{New: func() any { return new(piece) }}
+var readBuffers = sync.Pool{New: func() any { return new(readBuffer) }}
 
-// pieces yields all of some content in order. Each is valid until the next.
-func (g *gateway) pieces(content *io.SectionReader) iter.Seq2[[]byte, error] {
+// readAhead yields all of content in order. Each slice is valid until the next one is yielded.
+func (g *gateway) readAhead(content *io.SectionReader) iter.Seq2[[]byte, error] {
 	size := content.Size()
 	read := func(buf []byte, at int64) ([]byte, error) {
 		n, err := content.ReadAt(buf[:min(int64(len(buf)), size-at)], at)
@@ -41,15 +41,15 @@ func (g *gateway) pieces(content *io.SectionReader) iter.Seq2[[]byte, error] {
 		}
 		defer g.downloads.Release(count * largeBuffer)
 
-		start := func(p *piece, i int64) {
+		start := func(p *readBuffer, i int64) {
 			if i*largeBuffer < size {
 				p.reading.Go(func() { p.content, p.err = read(p.buf[:], i*largeBuffer) })
 			}
 		}
-		ring := make([]*piece, count)
+		ring := make([]*readBuffer, count)
 		for i := range count {
-			ring[i] = largePieces.Get().(*piece)
-			defer largePieces.Put(ring[i])
+			ring[i] = readBuffers.Get().(*readBuffer)
+			defer readBuffers.Put(ring[i])
 			defer ring[i].reading.Wait()
 			start(ring[i], i)
 		}

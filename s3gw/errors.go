@@ -15,7 +15,7 @@ import (
 
 type code = gofakes3.ErrorCode
 
-// The codes that gofakes3 lacks.
+// These are the error codes that gofakes3 lacks.
 const (
 	codeAccessDenied     code = "AccessDenied"
 	codeBadAuthorization code = "AuthorizationHeaderMalformed"
@@ -39,12 +39,13 @@ const (
 	codeNoSpace          code = "InsufficientStorage"
 	codeSlowDown         code = "SlowDown"
 	codeUnavailable      code = "ServiceUnavailable"
-	codePathConflict     code = "KeyConflictsWithPath" // S3 has no such limit, and so no code
+	codePathConflict     code = "KeyConflictsWithPath" // S3 itself has no such conflict, and so no code for it.
 )
 
 var statuses = map[int][]code{
 	http.StatusBadRequest: {
-		codeBadAuthorization, codeBadPresigning, codeBadPayloadHash, codeBadTrailer, codeBadRetention, codeInvalidRequest,
+		codeBadAuthorization, codeBadPresigning, codeBadPayloadHash, codeBadTrailer, codeBadRetention,
+		codeInvalidRequest,
 		codeHeadersTooLarge, codeMessageTooLarge, codeTooLarge, codeTooSmall, codeTimeout,
 	},
 	http.StatusForbidden:           {codeAccessDenied, codeBadSignature, codeBadKey, codeQuota},
@@ -54,7 +55,7 @@ var statuses = map[int][]code{
 	http.StatusInsufficientStorage: {codeNoSpace},
 }
 
-// failure is an error with its code.
+// failure is an error with an S3 error code.
 type failure struct {
 	code    code
 	message string
@@ -75,7 +76,7 @@ func failf(c code, format string, args ...any) error {
 	return &failure{c, fmt.Sprintf(format, args...)}
 }
 
-// recode gives one kind of the engine's errors a code that only the caller can know.
+// recode gives err the code c if it is of the given kind. It is for codes that depend on the operation.
 func recode(err, kind error, c code) error {
 	if errors.Is(err, kind) {
 		return &failure{c, err.Error()}
@@ -86,8 +87,8 @@ func recode(err, kind error, c code) error {
 var codes = []struct {
 	kind error
 	code code
-	// instead replaces a message that may tell of the server's paths and buckets.
-	instead string
+	// publicMessage, if set, replaces the engine's message, which may reveal the server's paths and buckets.
+	publicMessage string
 }{
 	{kind: engine.ErrBadToken, code: codeBadKey},
 	{kind: engine.ErrDenied, code: codeAccessDenied},
@@ -101,7 +102,10 @@ var codes = []struct {
 	{kind: engine.ErrUnavailable, code: codeUnavailable},
 	{kind: engine.ErrClosed, code: codeUnavailable},
 	{kind: context.Canceled, code: codeUnavailable},
-	{engine.ErrBusy, gofakes3.ErrOperationAborted, "the disk is in use by a mount or a connection that does not allow that"},
+	{
+		engine.ErrBusy, gofakes3.ErrOperationAborted,
+		"the disk is in use by a mount or a connection that does not allow that",
+	},
 	{kind: engine.ErrStale, code: gofakes3.ErrOperationAborted},
 	{kind: engine.ErrNotEmpty, code: gofakes3.ErrBucketNotEmpty},
 	{kind: engine.ErrNotDir, code: codePathConflict},
@@ -113,29 +117,30 @@ var codes = []struct {
 	{kind: engine.ErrInvalid, code: gofakes3.ErrInvalidArgument},
 }
 
-// explain maps an error, and logs one that the client is not told the cause of.
-func (r *request) explain(err error) *failure {
+// toFailure converts an error to what the client is told. It logs a server error, whose cause the client may not see.
+func (r *request) toFailure(err error) *failure {
 	if f, ok := errors.AsType[*failure](err); ok {
 		return &failure{f.code, engine.Redact(f.message)}
 	}
 	if errors.Is(err, engine.ErrNotFound) {
-		return &failure{r.missing(), engine.Redact(err.Error())}
+		return &failure{r.notFoundCode(), engine.Redact(err.Error())}
 	}
 	f := &failure{gofakes3.ErrInternal, "the server failed, and its log says why"}
 	for _, known := range codes {
 		if errors.Is(err, known.kind) {
-			f = &failure{known.code, cmp.Or(known.instead, engine.Redact(err.Error()))}
+			f = &failure{known.code, cmp.Or(known.publicMessage, engine.Redact(err.Error()))}
 			break
 		}
 	}
-	if f.status() >= http.StatusInternalServerError && !errors.Is(err, context.Canceled) && !errors.Is(err, engine.ErrTryRunning) {
+	if f.status() >= http.StatusInternalServerError && !errors.Is(err, context.Canceled) &&
+		!errors.Is(err, engine.ErrTryRunning) {
 		r.g.Log.Warn("an S3 request failed", "request", r.id, "bucket", r.bucket, "error", err)
 	}
 	return f
 }
 
-// missing is the code for what the request names in its bucket.
-func (r *request) missing() code {
+// notFoundCode returns the "not found" code for whatever the request names.
+func (r *request) notFoundCode() code {
 	switch {
 	case r.query.Has("uploadId"):
 		return gofakes3.ErrNoSuchUpload
@@ -148,6 +153,6 @@ func (r *request) missing() code {
 }
 
 func (r *request) fail(err error) {
-	f := r.explain(err)
+	f := r.toFailure(err)
 	_ = r.sendXML(f.status(), "Error", gofakes3.ErrorResult{Code: f.code, Message: f.message, RequestID: r.id})
 }

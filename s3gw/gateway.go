@@ -1,9 +1,9 @@
 // Package s3gw serves disks as S3 buckets. It translates requests into calls on engine.Objects, and
 // holds no storage logic and no state.
 //
-// A request is checked against an allow-list before anything else looks at it, so what is not
-// implemented changes nothing. Error codes and the messages that gofakes3 has right come from there.
-// Its handlers are not used, since they cannot authenticate, and take unknown requests for others.
+// A request is checked against an allow-list before it is handled, so a request that is not implemented changes
+// nothing. The error codes and some message types come from gofakes3. Its handlers are not used, since they cannot
+// authenticate, and mistake some unknown requests for others.
 package s3gw
 
 import (
@@ -27,10 +27,10 @@ import (
 )
 
 const (
-	// maxHeaders is the most bytes in a request's headers and URL.
+	// maxHeaders limits the total size of a request's headers and URL.
 	maxHeaders = 16 << 10
-	// closingGrace is how long a request may go on once it has been refused, or its token has ended.
-	closingGrace = time.Second
+	// closingTimeout is how long a request may go on once it has been refused, or its token has ended.
+	closingTimeout = time.Second
 	// downloadBytes bounds the large buffers of all downloads together.
 	downloadBytes = 32 << 20
 )
@@ -40,7 +40,8 @@ type Options struct {
 	// Domains are the server's host names. A request to BUCKET.DOMAIN is for that bucket, as is one to
 	// BUCKET.localhost. Any other names its bucket in its path.
 	Domains []string
-	// Region is where buckets are said to be. Clients take none for us-east-1, and may sign for any.
+	// Region is the region that buckets are reported to be in. Clients read an empty one as us-east-1. A request may be
+	// signed for any region.
 	Region string
 	Log    *slog.Logger
 }
@@ -50,8 +51,8 @@ type gateway struct {
 	engine    *engine.Engine
 	downloads *semaphore.Weighted
 	messages  *budget
-	// stallTime is how long a client may make no progress.
-	stallTime time.Duration
+	// stallTimeout is how long a client may make no progress.
+	stallTimeout time.Duration
 }
 
 // Handler serves the S3 API over HTTP/1.1. Every request must be signed with a token's key pair.
@@ -63,7 +64,7 @@ func Handler(e *engine.Engine, opts Options) http.Handler {
 	return &gateway{opts, e, semaphore.NewWeighted(downloadBytes), newBudget(), 30 * time.Second}
 }
 
-// request is one request on its way through.
+// request is the state of one S3 request.
 type request struct {
 	*http.Request
 	g       *gateway
@@ -76,20 +77,22 @@ type request struct {
 	hosted      bool // the bucket is in the host name
 	signature   *signature
 	caller      *engine.Access
-	objects     *engine.Objects // the bucket's
+	objects     *engine.Objects // the objects of the request's bucket
 	route       *route
 
-	release func()                    // gives back what it has reserved
-	cutOff  atomic.Pointer[time.Time] // set once its token has ended
+	release       func()                    // returns the memory that the request has reserved
+	closeDeadline atomic.Pointer[time.Time] // set once its token has ended
 }
 
 func (g *gateway) ServeHTTP(w http.ResponseWriter, in *http.Request) {
-	r := &request{Request: in, g: g, w: w, control: http.NewResponseController(w), id: rand.Text()[:16], release: func() {}}
+	r := &request{
+		Request: in, g: g, w: w, control: http.NewResponseController(w), id: rand.Text()[:16], release: func() {},
+	}
 	defer func() { r.release() }()
 	w.Header()["X-Amz-Request-Id"], w.Header()["X-Content-Type-Options"] = []string{r.id}, []string{"nosniff"}
-	_ = r.control.SetWriteDeadline(time.Time{}) // the last request's
-	if r.ContentLength != 0 {                   // the server reads the rest of a body that nobody wanted
-		defer func() { _ = r.control.SetReadDeadline(time.Now().Add(closingGrace)) }()
+	_ = r.control.SetWriteDeadline(time.Time{}) // Clear the deadline of the connection's previous request.
+	if r.ContentLength != 0 {                   // Limit how long net/http then spends draining an unread body.
+		defer func() { _ = r.control.SetReadDeadline(time.Now().Add(closingTimeout)) }()
 	}
 	if err := r.serve(); err != nil {
 		r.fail(err)
@@ -138,7 +141,7 @@ func (r *request) parse() (err error) {
 	return nil
 }
 
-// hostedBucket goes by the longest domain that a host name ends with.
+// hostedBucket returns the bucket that a virtual-hosted request names in its host. The longest matching domain wins.
 func (g *gateway) hostedBucket(host string) (bucket string, hosted bool) {
 	if name, _, err := net.SplitHostPort(host); err == nil {
 		host = name
@@ -160,7 +163,7 @@ func (g *gateway) hostedBucket(host string) (bucket string, hosted bool) {
 	return bucket, hosted
 }
 
-// refOf reads a bucket's name: DISK, or DISK.CHECKPOINT.
+// refOf parses a bucket's name, which is DISK or DISK.CHECKPOINT.
 func refOf(bucket string) (engine.Ref, error) {
 	if strings.Contains(bucket, "@") {
 		return engine.Ref{}, engine.CheckName(bucket)
@@ -179,20 +182,21 @@ func (r *request) open(bucket string) (*engine.Objects, error) {
 	return objects, recode(err, engine.ErrNotFound, gofakes3.ErrNoSuchBucket)
 }
 
-// set gives the response a header, spelt as S3 does, unless the value is empty.
-func (r *request) set(name, value string) {
+// setHeader sets a response header, unless the value is empty. It keeps the name's case, to match S3's.
+func (r *request) setHeader(name, value string) {
 	if value != "" {
 		r.w.Header()[name] = []string{value}
 	}
 }
 
 func (r *request) reply(status int) error {
-	r.renew(r.control.SetWriteDeadline)
+	r.extendDeadline(r.control.SetWriteDeadline)
 	r.w.WriteHeader(status)
 	return nil
 }
 
-// namespace is a plain attribute. As part of a name, Go would take it away from some elements within.
+// namespace is written as a plain attribute. If it were part of the root's name, encoding/xml would reset it on some
+// inner elements.
 var namespace = xml.Attr{Name: xml.Name{Local: "xmlns"}, Value: "http://s3.amazonaws.com/doc/2006-03-01/"}
 
 // replyXML sends a message as the element with the given name.
@@ -201,11 +205,12 @@ func (r *request) replyXML(name string, message any) error {
 }
 
 func (r *request) sendXML(status int, name string, message any, attributes ...xml.Attr) error {
-	r.set("Content-Type", "application/xml")
+	r.setHeader("Content-Type", "application/xml")
 	_ = r.reply(status)
-	if r.Method != http.MethodHead { // if a write fails, the client has gone
+	if r.Method != http.MethodHead { // A failed write means that the client has gone.
 		_, _ = io.WriteString(r.w, xml.Header)
-		_ = xml.NewEncoder(wire{r}).EncodeElement(message, xml.StartElement{Name: xml.Name{Local: name}, Attr: attributes})
+		_ = xml.NewEncoder(clientConn{r}).EncodeElement(message,
+			xml.StartElement{Name: xml.Name{Local: name}, Attr: attributes})
 	}
 	return nil
 }

@@ -16,16 +16,17 @@ import (
 
 func (r *request) ref() (engine.ObjectRef, error) {
 	ref := engine.ObjectRef{Key: r.key, Version: r.query.Get("versionId"), WithParts: r.query.Has("partNumber")}
-	if r.query.Has("versionId") && ref.Version == "" { // or a script's unset variable would mean the latest
+	// Otherwise a script's unset variable would select the latest version.
+	if r.query.Has("versionId") && ref.Version == "" {
 		return ref, failf(gofakes3.ErrInvalidArgument, "a version's id cannot be empty")
 	}
 	return ref, nil
 }
 
-// requireObject turns a delete marker into the error that stands for it.
+// requireObject returns err, or S3's error for a delete marker if o is one.
 func (r *request) requireObject(o engine.Object, err error) error {
 	if errors.Is(err, engine.ErrNotFound) && !r.query.Has("versionId") {
-		r.set("x-amz-delete-marker", "false")
+		r.setHeader("x-amz-delete-marker", "false")
 	}
 	if err != nil || !o.DeleteMarker {
 		return err
@@ -34,7 +35,7 @@ func (r *request) requireObject(o engine.Object, err error) error {
 	if !r.query.Has("versionId") {
 		return errNoSuchKey
 	}
-	r.set("Allow", http.MethodDelete)
+	r.setHeader("Allow", http.MethodDelete)
 	return failf(gofakes3.ErrMethodNotAllowed, "that version is a delete marker")
 }
 
@@ -76,14 +77,16 @@ func (r *request) getObject() error {
 type span struct {
 	offset, n int64
 	partial   bool
-	sums      engine.Sums // that cover exactly this
+	sums      engine.Sums // the checksums of exactly this span, if they are known
 }
 
 func (r *request) sendObject(d engine.Description, content io.ReaderAt) error {
-	if err := r.checkRead("", d.Object); errors.Is(err, errNotModified) {
+	err := r.checkRead("", d.Object)
+	if errors.Is(err, errNotModified) {
 		r.setValidators(d.Object)
 		return r.reply(http.StatusNotModified)
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	s, err := r.spanOf(d)
@@ -95,17 +98,19 @@ func (r *request) sendObject(d engine.Description, content io.ReaderAt) error {
 	}
 
 	started := false
-	for piece, err := range r.g.pieces(io.NewSectionReader(content, s.offset, s.n)) {
+	for piece, err := range r.g.readAhead(io.NewSectionReader(content, s.offset, s.n)) {
 		if err != nil && !started {
 			return err
 		}
 		if err != nil {
-			_ = r.explain(err)
-			panic(http.ErrAbortHandler) // so the client sees that its bytes were cut short
-		} else if !started {
-			_, started = r.startObject(d, s), true
+			_ = r.toFailure(err)        // This logs the cause.
+			panic(http.ErrAbortHandler) // The client then sees that the body was cut short.
 		}
-		if _, err := (wire{r}).Write(piece); err != nil {
+		if !started {
+			_ = r.startObject(d, s) // It only sets headers, and cannot fail.
+			started = true
+		}
+		if _, err := (clientConn{r}).Write(piece); err != nil {
 			panic(http.ErrAbortHandler)
 		}
 	}
@@ -115,24 +120,25 @@ func (r *request) sendObject(d engine.Description, content io.ReaderAt) error {
 func (r *request) startObject(d engine.Description, s span) error {
 	r.setValidators(d.Object)
 	r.setDetails(d)
-	r.set("Accept-Ranges", "bytes")
-	r.set("Content-Length", strconv.FormatInt(s.n, 10))
+	r.setHeader("Accept-Ranges", "bytes")
+	r.setHeader("Content-Length", strconv.FormatInt(s.n, 10))
 	if strings.EqualFold(r.Header.Get("X-Amz-Checksum-Mode"), "ENABLED") {
 		r.setChecksum(s.sums)
 	}
 	if len(d.Parts) > 0 {
-		r.set("x-amz-mp-parts-count", strconv.Itoa(len(d.Parts)))
+		r.setHeader("x-amz-mp-parts-count", strconv.Itoa(len(d.Parts)))
 	}
 	if !s.partial {
 		return r.reply(http.StatusOK)
 	}
-	r.set("Content-Range", fmt.Sprintf("bytes %d-%d/%d", s.offset, s.offset+s.n-1, d.Size))
+	r.setHeader("Content-Range", fmt.Sprintf("bytes %d-%d/%d", s.offset, s.offset+s.n-1, d.Size))
 	return r.reply(http.StatusPartialContent)
 }
 
 var rangePattern = regexp.MustCompile(`^bytes=(\d*)-(\d*)$`)
 
-// spanOf ignores a Range that is malformed or has several parts, as HTTP allows.
+// spanOf returns the part of an object that the request asks for. It ignores a Range that is malformed or has several
+// parts, as HTTP allows.
 func (r *request) spanOf(d engine.Description) (span, error) {
 	whole := span{n: d.Size, sums: d.Sums}
 	if r.query.Has("partNumber") && r.Header.Get("Range") != "" {
@@ -146,7 +152,8 @@ func (r *request) spanOf(d engine.Description) (span, error) {
 		unchanged != "" && unchanged != quoted(d.ETag) && unchanged != d.Modified.UTC().Format(http.TimeFormat) {
 		return whole, nil
 	}
-	first, _ := strconv.ParseInt(bounds[1], 10, 64) // too large a number is read as the largest
+	// ParseInt returns the largest int64 for a number that is too large.
+	first, _ := strconv.ParseInt(bounds[1], 10, 64)
 	last, _ := strconv.ParseInt(bounds[2], 10, 64)
 	switch {
 	case bounds[1] == "":
@@ -157,7 +164,7 @@ func (r *request) spanOf(d engine.Description) (span, error) {
 		return whole, nil
 	}
 	if first >= d.Size {
-		r.set("Content-Range", fmt.Sprint("bytes */", d.Size))
+		r.setHeader("Content-Range", fmt.Sprint("bytes */", d.Size))
 		return whole, failf(gofakes3.ErrInvalidRange, "the range is outside the object's %d bytes", d.Size)
 	}
 	return span{offset: first, n: min(last, d.Size-1) - first + 1, partial: true}, nil

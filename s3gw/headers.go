@@ -16,7 +16,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// This file is the headers that describe an object, in a request and in a response.
+// This file reads and writes the headers that describe an object.
 
 const (
 	metadataPrefix = "x-amz-meta-"
@@ -24,11 +24,13 @@ const (
 	defaultType    = "binary/octet-stream"
 )
 
-// keptHeaders are stored with an object, as is its metadata.
-var keptHeaders = []string{"Cache-Control", "Content-Disposition", "Content-Encoding", "Content-Language", "Content-Type", "Expires"}
+// storedHeaders are stored with an object, as is its metadata.
+var storedHeaders = []string{
+	"Cache-Control", "Content-Disposition", "Content-Encoding", "Content-Language", "Content-Type", "Expires",
+}
 
-func (r *request) headersToKeep() (kept []engine.Pair, err error) {
-	for _, name := range keptHeaders {
+func (r *request) headersToStore() (kept []engine.Pair, err error) {
+	for _, name := range storedHeaders {
 		value := strings.Join(r.Header[name], ",")
 		switch name {
 		case "Content-Type":
@@ -45,7 +47,8 @@ func (r *request) headersToKeep() (kept []engine.Pair, err error) {
 	for _, header := range slices.Sorted(maps.Keys(r.Header)) {
 		if name := strings.ToLower(header); strings.HasPrefix(name, metadataPrefix) {
 			value := strings.Join(r.Header[header], ",")
-			kept, size = append(kept, engine.Pair{Name: name, Value: value}), size+len(name)-len(metadataPrefix)+len(value)
+			kept = append(kept, engine.Pair{Name: name, Value: value})
+			size = size + len(name) - len(metadataPrefix) + len(value)
 		}
 	}
 	if size > maxMetadata {
@@ -54,10 +57,10 @@ func (r *request) headersToKeep() (kept []engine.Pair, err error) {
 	return kept, nil
 }
 
-// newObject is what a request says of the object that it stores.
+// newObject returns the description of the object that a request stores.
 func (r *request) newObject() (o engine.NewObject, err error) {
 	o.Key, o.If = r.key, r.writeCondition()
-	if o.Headers, err = r.headersToKeep(); err != nil {
+	if o.Headers, err = r.headersToStore(); err != nil {
 		return o, err
 	}
 	if o.Tags, err = parseTags(r.Header.Get("X-Amz-Tagging")); err != nil {
@@ -69,7 +72,7 @@ func (r *request) newObject() (o engine.NewObject, err error) {
 
 func quoted(etag string) string { return `"` + etag + `"` }
 
-// versionOf is empty for a bucket that has never had versions.
+// versionOf returns an object's version id, which is empty in a bucket that has never had versioning.
 func versionOf(objects *engine.Objects, o engine.Object) string {
 	if objects.Settings().Versioning == engine.VersioningOff {
 		return ""
@@ -78,13 +81,13 @@ func versionOf(objects *engine.Objects, o engine.Object) string {
 }
 
 func (r *request) setVersion(o engine.Object) {
-	r.set("x-amz-version-id", versionOf(r.objects, o))
+	r.setHeader("x-amz-version-id", versionOf(r.objects, o))
 	if o.DeleteMarker {
-		r.set("x-amz-delete-marker", "true")
+		r.setHeader("x-amz-delete-marker", "true")
 	}
 }
 
-// setStoredVersion leaves the null version unnamed, as S3 does when it stores one.
+// setStoredVersion is like setVersion, but leaves out the null version, as S3 does when it stores an object.
 func (r *request) setStoredVersion(o engine.Object) {
 	if o.Version != engine.NullVersion {
 		r.setVersion(o)
@@ -92,36 +95,37 @@ func (r *request) setStoredVersion(o engine.Object) {
 }
 
 func (r *request) setValidators(o engine.Object) {
-	r.set("ETag", quoted(o.ETag))
-	r.set("Last-Modified", o.Modified.UTC().Format(http.TimeFormat))
+	r.setHeader("ETag", quoted(o.ETag))
+	r.setHeader("Last-Modified", o.Modified.UTC().Format(http.TimeFormat))
 	r.setVersion(o)
 }
 
 func (r *request) setDetails(d engine.Description) {
-	r.set("Content-Type", cmp.Or(mime.TypeByExtension(path.Ext(d.Key)), defaultType)) // for a file that was not put
+	// This default is for a file that was not stored through S3.
+	r.setHeader("Content-Type", cmp.Or(mime.TypeByExtension(path.Ext(d.Key)), defaultType))
 	for _, header := range d.Headers {
 		r.w.Header()[header.Name] = []string{header.Value}
 	}
-	for _, name := range keptHeaders {
-		r.set(name, r.query.Get("response-"+strings.ToLower(name)))
+	for _, name := range storedHeaders {
+		r.setHeader(name, r.query.Get("response-"+strings.ToLower(name)))
 	}
 	if len(d.Tags) > 0 {
-		r.set("x-amz-tagging-count", strconv.Itoa(len(d.Tags)))
+		r.setHeader("x-amz-tagging-count", strconv.Itoa(len(d.Tags)))
 	}
 	if d.Lock.Mode != engine.NoRetention {
-		r.set("x-amz-object-lock-mode", retentionNames[d.Lock.Mode])
-		r.set("x-amz-object-lock-retain-until-date", d.Lock.Until.UTC().Format(time.RFC3339Nano))
+		r.setHeader("x-amz-object-lock-mode", retentionNames[d.Lock.Mode])
+		r.setHeader("x-amz-object-lock-retain-until-date", d.Lock.Until.UTC().Format(time.RFC3339Nano))
 	}
 	if d.Lock.Hold {
-		r.set("x-amz-object-lock-legal-hold", holdNames[true])
+		r.setHeader("x-amz-object-lock-legal-hold", holdNames[true])
 	}
 }
 
-// count reads a parameter that is a number, which is never taken to be more than most.
-func count(name, text string, most int) (int, error) {
-	n, err := strconv.ParseUint(cmp.Or(text, strconv.Itoa(most)), 10, 31)
+// parseCount parses a numeric parameter, and caps it at limit, which is also the default.
+func parseCount(name, text string, limit int) (int, error) {
+	n, err := strconv.ParseUint(cmp.Or(text, strconv.Itoa(limit)), 10, 31)
 	if err != nil {
 		return 0, failf(gofakes3.ErrInvalidArgument, "%s must be a number that is not negative", name)
 	}
-	return min(int(n), most), nil
+	return min(int(n), limit), nil
 }

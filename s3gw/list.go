@@ -12,16 +12,16 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// maxPage is the most entries in one page of any listing.
+// maxPage is the largest number of entries in one page of any listing.
 const maxPage = 1000
 
-// text is a key, or part of one. XML has no way to hold most control characters, and Go would put another
-// character in their place. Like S3, this writes a reference, which a client either reads or refuses.
+// text is a key, or part of one. XML cannot hold most control characters, and encoding/xml would replace them. Like S3,
+// text writes character references instead, which a client either reads or refuses.
 type text string
 
 func (t text) MarshalXML(e *xml.Encoder, start xml.StartElement) error {
-	unfit := func(c rune) bool { return c < ' ' || c == 0xfffe || c == 0xffff }
-	if !strings.ContainsFunc(string(t), unfit) {
+	invalidInXML := func(c rune) bool { return c < ' ' || c == 0xfffe || c == 0xffff }
+	if !strings.ContainsFunc(string(t), invalidInXML) {
 		return e.EncodeElement(string(t), start)
 	}
 	var escaped struct {
@@ -33,7 +33,7 @@ func (t text) MarshalXML(e *xml.Encoder, start xml.StartElement) error {
 	return e.EncodeElement(escaped, start)
 }
 
-// page is what every listing of keys says.
+// page holds the fields that every listing of keys has.
 type page struct {
 	Prefix         text
 	Delimiter      text   `xml:",omitempty"`
@@ -53,17 +53,25 @@ func (p *page) text(key string) text {
 	return text(key)
 }
 
-func (r *request) list(list func(engine.ListOptions) (engine.Listing, error), limitName, after, afterID string) (p page, err error) {
-	if p.limit, err = count(limitName, r.query.Get(limitName), maxPage); err != nil {
+func (r *request) list(
+	list func(engine.ListOptions) (engine.Listing, error), limitName, after, afterID string,
+) (p page, err error) {
+	if p.limit, err = parseCount(limitName, r.query.Get(limitName), maxPage); err != nil {
 		return p, err
 	}
 	p.EncodingType = r.query.Get("encoding-type")
 	if p.EncodingType != "" && p.EncodingType != "url" {
 		return p, failf(gofakes3.ErrInvalidArgument, "the only encoding-type is url")
 	}
-	opts := engine.ListOptions{Prefix: r.query.Get("prefix"), Delimiter: r.query.Get("delimiter"), After: after, AfterID: afterID, Limit: p.limit}
+	opts := engine.ListOptions{
+		Prefix:    r.query.Get("prefix"),
+		Delimiter: r.query.Get("delimiter"),
+		After:     after,
+		AfterID:   afterID,
+		Limit:     p.limit,
+	}
 	found, err := list(opts)
-	if size := memoryOf(found); !r.reserve(size, false) { // the page is not kept while the request waits
+	if size := memoryOf(found); !r.reserve(size, false) { // Drop the page while waiting for memory, and list again.
 		if !r.reserve(size, true) {
 			return p, errTooManyMessages
 		}
@@ -80,7 +88,7 @@ func (r *request) list(list func(engine.ListOptions) (engine.Listing, error), li
 	return p, err
 }
 
-// memoryOf is about what a page takes until it has been sent: each entry twice, and its key escaped too.
+// memoryOf estimates the memory that a page takes until it has been sent: each entry twice, and its escaped key.
 func memoryOf(found engine.Listing) (size int64) {
 	for _, o := range found.Objects {
 		size += 512 + 4*int64(len(o.Key))
@@ -110,7 +118,10 @@ func (p *page) entries(element string, owner *gofakes3.UserInfo) []listed {
 	entries := make([]listed, len(p.objects))
 	for i := range entries {
 		o, e := &p.objects[i], &entries[i]
-		e.XMLName.Local, e.Key, e.LastModified, e.Owner = "DeleteMarker", p.text(o.Key), gofakes3.NewContentTime(o.Modified), owner
+		e.XMLName.Local = "DeleteMarker"
+		e.Key = p.text(o.Key)
+		e.LastModified = gofakes3.NewContentTime(o.Modified)
+		e.Owner = owner
 		if element == "Version" {
 			e.Version, e.IsLatest = o.Version, &o.Latest
 		}
@@ -128,7 +139,7 @@ func (r *request) listObjects() error {
 	if err != nil {
 		return err
 	}
-	p.Prefix = text(r.query.Get("prefix")) // which clients do not decode in this version
+	p.Prefix = text(r.query.Get("prefix")) // Clients do not decode the prefix in version 1.
 	return r.replyXML("ListBucketResult", struct {
 		Name       string
 		MaxKeys    int
@@ -186,7 +197,10 @@ func (r *request) listVersions() error {
 		NextVersion   string `xml:"NextVersionIdMarker,omitempty"`
 		page
 		Entries []listed
-	}{r.bucket, p.limit, p.text(key), version, p.text(p.next.After), p.next.AfterID, p, p.entries("Version", r.owner())})
+	}{
+		r.bucket, p.limit, p.text(key), version, p.text(p.next.After), p.next.AfterID, p,
+		p.entries("Version", r.owner()),
+	})
 }
 
 type listedUpload struct {
@@ -205,7 +219,9 @@ func (r *request) listUploads() error {
 	}
 	var uploads []listedUpload
 	for _, o := range p.objects {
-		uploads = append(uploads, listedUpload{p.text(o.Key), o.Upload, gofakes3.NewContentTime(o.Modified), r.owner(), r.owner(), ""})
+		uploads = append(uploads, listedUpload{
+			p.text(o.Key), o.Upload, gofakes3.NewContentTime(o.Modified), r.owner(), r.owner(), "",
+		})
 	}
 	return r.replyXML("ListMultipartUploadsResult", struct {
 		Bucket        string

@@ -15,18 +15,21 @@ import (
 )
 
 var (
-	retentionNames = map[engine.Retention]string{engine.NoRetention: "", engine.Governance: "GOVERNANCE", engine.Compliance: "COMPLIANCE"}
-	holdNames      = map[bool]string{true: "ON", false: "OFF"}
+	retentionNames = map[engine.Retention]string{
+		engine.NoRetention: "", engine.Governance: "GOVERNANCE", engine.Compliance: "COMPLIANCE",
+	}
+	holdNames = map[bool]string{true: "ON", false: "OFF"}
 )
 
-// named looks a value up by its name. A wrong one is an error with the given code.
-func named[T comparable](names map[T]string, name string, wrong code) (value T, err error) {
+// lookupName returns the value that has a name. For an unknown name it returns an error with the given code.
+func lookupName[T comparable](names map[T]string, name string, errorCode code) (value T, err error) {
 	for value, known := range names {
 		if name == known {
 			return value, nil
 		}
 	}
-	return value, failf(wrong, "%.40q is not one of: %s", name, strings.TrimSpace(strings.Join(slices.Sorted(maps.Values(names)), " ")))
+	return value, failf(errorCode, "%.40q is not one of: %s",
+		name, strings.TrimSpace(strings.Join(slices.Sorted(maps.Values(names)), " ")))
 }
 
 func (r *request) requireLockSettings() error {
@@ -40,26 +43,30 @@ type retention struct {
 	XMLName         xml.Name `xml:"Retention"`
 	Mode            string
 	RetainUntilDate string
-	Others          *noOthers `xml:",any"`
+	Unknown         *unknownElement `xml:",any"`
 }
 
-func (m retention) parse(wrong code) (mode engine.Retention, until time.Time, err error) {
-	mode, err = named(retentionNames, m.Mode, wrong)
+func (m retention) parse(errorCode code) (mode engine.Retention, until time.Time, err error) {
+	mode, err = lookupName(retentionNames, m.Mode, errorCode)
 	if err != nil || m.RetainUntilDate == "" {
 		return mode, until, err
 	}
 	if until, err = time.Parse(time.RFC3339, m.RetainUntilDate); err != nil {
-		err = failf(wrong, "a retention's date must be like 2030-01-31T00:00:00Z")
+		err = failf(errorCode, "a retention's date must be like 2030-01-31T00:00:00Z")
 	}
 	return mode, until, err
 }
 
-// requestedLock is what the headers ask for a new object.
+// requestedLock returns the Object Lock that the headers ask for on a new object.
 func (r *request) requestedLock() (lock engine.ObjectLock, err error) {
-	asked := retention{Mode: r.Header.Get("X-Amz-Object-Lock-Mode"), RetainUntilDate: r.Header.Get("X-Amz-Object-Lock-Retain-Until-Date")}
+	asked := retention{
+		Mode:            r.Header.Get("X-Amz-Object-Lock-Mode"),
+		RetainUntilDate: r.Header.Get("X-Amz-Object-Lock-Retain-Until-Date"),
+	}
 	lock.Mode, lock.Until, err = asked.parse(gofakes3.ErrInvalidArgument)
 	if err == nil {
-		lock.Hold, err = named(holdNames, cmp.Or(r.Header.Get("X-Amz-Object-Lock-Legal-Hold"), "OFF"), gofakes3.ErrInvalidArgument)
+		lock.Hold, err = lookupName(holdNames, cmp.Or(r.Header.Get("X-Amz-Object-Lock-Legal-Hold"), "OFF"),
+			gofakes3.ErrInvalidArgument)
 	}
 	if err == nil && lock != (engine.ObjectLock{}) {
 		err = r.requireLockSettings()
@@ -76,7 +83,7 @@ type lockSettings struct {
 type defaultRetention struct {
 	Mode        string
 	Days, Years *int
-	Others      *noOthers `xml:",any"`
+	Unknown     *unknownElement `xml:",any"`
 }
 
 func (r *request) getLockSettings() error {
@@ -105,7 +112,7 @@ func (r *request) putLockSettings() (err error) {
 	} else if message.ObjectLockEnabled != "Enabled" {
 		return failf(gofakes3.ErrMalformedXML, "Object Lock can only be Enabled")
 	} else if rule := message.Default; rule != nil {
-		if d.Mode, err = named(retentionNames, rule.Mode, gofakes3.ErrMalformedXML); err != nil {
+		if d.Mode, err = lookupName(retentionNames, rule.Mode, gofakes3.ErrMalformedXML); err != nil {
 			return err
 		}
 		if d.Mode == engine.NoRetention || (rule.Days == nil) == (rule.Years == nil) {
@@ -135,7 +142,9 @@ func (r *request) getRetention() error {
 	if lock.Mode == engine.NoRetention {
 		return failf(codeNoLock, "the version has no retention")
 	}
-	return r.replyXML("Retention", retention{Mode: retentionNames[lock.Mode], RetainUntilDate: lock.Until.UTC().Format(time.RFC3339Nano)})
+	return r.replyXML("Retention", retention{
+		Mode: retentionNames[lock.Mode], RetainUntilDate: lock.Until.UTC().Format(time.RFC3339Nano),
+	})
 }
 
 func (r *request) putRetention() error {
@@ -154,7 +163,7 @@ func (r *request) putRetention() error {
 		return err
 	}
 	return r.changeVersion(http.StatusOK, func(ref engine.ObjectRef) (engine.Object, error) {
-		return r.objects.SetRetention(ref, mode, until, r.bypasses())
+		return r.objects.SetRetention(ref, mode, until, r.bypassesGovernance())
 	})
 }
 
@@ -182,9 +191,11 @@ func (r *request) putLegalHold() error {
 	if err := r.readXML(&message, maxSetting, false); err != nil {
 		return err
 	}
-	on, err := named(holdNames, message.Status, gofakes3.ErrMalformedXML)
+	on, err := lookupName(holdNames, message.Status, gofakes3.ErrMalformedXML)
 	if err != nil {
 		return err
 	}
-	return r.changeVersion(http.StatusOK, func(ref engine.ObjectRef) (engine.Object, error) { return r.objects.SetLegalHold(ref, on) })
+	return r.changeVersion(http.StatusOK, func(ref engine.ObjectRef) (engine.Object, error) {
+		return r.objects.SetLegalHold(ref, on)
+	})
 }

@@ -12,10 +12,10 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// minPart is the fewest bytes in any part but the last.
+// minPart is the smallest size of any part but the last.
 const minPart = 5 << 20
 
-// checksumOfUpload reads what kind a new upload asks for.
+// checksumOfUpload returns the kind of checksum that a new upload asks for.
 func (r *request) checksumOfUpload() (engine.Sums, error) {
 	a, err := algorithmNamed(r.Header.Get("X-Amz-Checksum-Algorithm"))
 	kind := strings.ToUpper(r.Header.Get("X-Amz-Checksum-Type"))
@@ -43,8 +43,8 @@ func (r *request) startUpload() error {
 	if err != nil {
 		return err
 	}
-	r.set(checksumPrefix+"algorithm", o.Algorithm)
-	r.set(checksumPrefix+"type", checksumType(o.Sums))
+	r.setHeader(checksumPrefix+"algorithm", o.Algorithm)
+	r.setHeader(checksumPrefix+"type", checksumType(o.Sums))
 	return r.replyXML("InitiateMultipartUploadResult", struct {
 		Bucket, Key string
 		ID          string `xml:"UploadId"`
@@ -59,7 +59,7 @@ func (r *request) partNumber() (int, error) {
 	return n, nil
 }
 
-func (r *request) uploadToAddTo() (upload engine.Object, number int, err error) {
+func (r *request) uploadAndPartNumber() (upload engine.Object, number int, err error) {
 	err = r.objects.Writable()
 	if err == nil {
 		number, err = r.partNumber()
@@ -71,7 +71,7 @@ func (r *request) uploadToAddTo() (upload engine.Object, number int, err error) 
 }
 
 func (r *request) putPart() error {
-	upload, number, err := r.uploadToAddTo()
+	upload, number, err := r.uploadAndPartNumber()
 	if err != nil {
 		return err
 	}
@@ -90,8 +90,8 @@ func (r *request) putPart() error {
 	if _, err := r.objects.PutPart(r.key, upload.Upload, number, sums, content); err != nil {
 		return err
 	}
-	r.set("ETag", quoted(sums.ETag))
-	r.set(checksumHeader(sums.Algorithm), sums.Checksum)
+	r.setHeader("ETag", quoted(sums.ETag))
+	r.setHeader(checksumHeader(sums.Algorithm), sums.Checksum)
 	return r.reply(http.StatusOK)
 }
 
@@ -104,9 +104,10 @@ type listedPart struct {
 }
 
 func (r *request) listParts() error {
-	limit, err := count("max-parts", r.query.Get("max-parts"), maxPage)
-	after, badMarker := count("part-number-marker", cmp.Or(r.query.Get("part-number-marker"), "0"), engine.MaxParts)
-	if err := cmp.Or(err, badMarker); err != nil {
+	limit, err := parseCount("max-parts", r.query.Get("max-parts"), maxPage)
+	after, markerErr := parseCount("part-number-marker", cmp.Or(r.query.Get("part-number-marker"), "0"),
+		engine.MaxParts)
+	if err := cmp.Or(err, markerErr); err != nil {
 		return err
 	}
 	upload, parts, err := r.objects.Upload(r.key, r.query.Get("uploadId"), after, limit+1)
@@ -117,7 +118,9 @@ func (r *request) listParts() error {
 	last := after
 	for _, p := range parts[:min(limit, len(parts))] {
 		last = p.Number
-		listed = append(listed, listedPart{p.Number, gofakes3.NewContentTime(p.Modified), quoted(p.ETag), p.Size, elementOf(p.Algorithm, p.Checksum)})
+		listed = append(listed, listedPart{
+			p.Number, gofakes3.NewContentTime(p.Modified), quoted(p.ETag), p.Size, elementOf(p.Algorithm, p.Checksum),
+		})
 	}
 	return r.replyXML("ListPartsResult", struct {
 		Bucket, Key                                      string
@@ -134,29 +137,36 @@ func (r *request) listParts() error {
 	})
 }
 
-// wantedPart is one that a request says to join.
+// wantedPart is a part that a CompleteMultipartUpload request lists.
 type wantedPart struct {
 	gofakes3.CompletedPart
 	Checksums []checksumElement `xml:",any"`
 }
 
-func (w wantedPart) is(p engine.Part) bool {
+func (w wantedPart) matches(p engine.Part) bool {
 	return strings.Trim(w.ETag, `" `) == p.ETag && !slices.ContainsFunc(w.Checksums, func(c checksumElement) bool {
-		return strings.HasPrefix(c.XMLName.Local, "Checksum") && c.Value != "" && (c.XMLName.Local != "Checksum"+p.Algorithm || c.Value != p.Checksum)
+		return strings.HasPrefix(c.XMLName.Local, "Checksum") && c.Value != "" &&
+			(c.XMLName.Local != "Checksum"+p.Algorithm || c.Value != p.Checksum)
 	})
 }
 
-// choose runs while the disk is locked, so a part that is being sent again is either the listed one or refused.
-func choose(wanted []wantedPart, stored []engine.Part) (chosen []engine.Part, err error) {
+// chooseParts returns the stored parts that a request lists. It runs while the disk is locked, so a part that is being
+// uploaded again either matches the list or makes the request fail.
+func chooseParts(wanted []wantedPart, stored []engine.Part) (chosen []engine.Part, err error) {
 	for i, w := range wanted {
-		if next := i + 1; next < len(wanted) && wanted[next].PartNumber == w.PartNumber {
-			continue // the client sent it again, and lists both answers
-		} else if next < len(wanted) && wanted[next].PartNumber < w.PartNumber {
+		next := i + 1
+		if next < len(wanted) && wanted[next].PartNumber == w.PartNumber {
+			continue // The client uploaded the part twice, and lists both results.
+		}
+		if next < len(wanted) && wanted[next].PartNumber < w.PartNumber {
 			return nil, failf(gofakes3.ErrInvalidPartOrder, "parts must be listed in ascending order")
 		}
-		at, found := slices.BinarySearchFunc(stored, w.PartNumber, func(p engine.Part, number int) int { return cmp.Compare(p.Number, number) })
-		if !found || !w.is(stored[at]) {
-			return nil, failf(gofakes3.ErrInvalidPart, "the upload has no part %d with that ETag and checksum", w.PartNumber)
+		at, found := slices.BinarySearchFunc(stored, w.PartNumber, func(p engine.Part, number int) int {
+			return cmp.Compare(p.Number, number)
+		})
+		if !found || !w.matches(stored[at]) {
+			return nil, failf(gofakes3.ErrInvalidPart, "the upload has no part %d with that ETag and checksum",
+				w.PartNumber)
 		}
 		chosen = append(chosen, stored[at])
 	}
@@ -169,13 +179,14 @@ func choose(wanted []wantedPart, stored []engine.Part) (chosen []engine.Part, er
 	return chosen, nil
 }
 
-// join returns the sums of the object that the parts make, if that is the one that the request describes.
-func (r *request) join(kind engine.Sums, parts []engine.Part) (engine.Sums, error) {
+// combinedSums returns the sums of the object that the parts make. It fails if they differ from what the request
+// declares.
+func (r *request) combinedSums(kind engine.Sums, parts []engine.Part) (engine.Sums, error) {
 	declared, want, err := r.declaredChecksum()
 	if err != nil {
 		return kind, err
 	}
-	if declared != nil && kind.Algorithm == "" { // which the upload did not ask for, but its parts may have
+	if declared != nil && kind.Algorithm == "" { // The upload asked for no checksum, but its parts may have them.
 		kind = engine.Sums{Algorithm: declared.name, Composite: declared.polynomial == 0 || strings.Contains(want, "-")}
 	}
 	var size int64
@@ -187,12 +198,13 @@ func (r *request) join(kind engine.Sums, parts []engine.Part) (engine.Sums, erro
 			return kind, failf(codeInvalidRequest, "part %d has no %s", parts[i].Number, kind.Algorithm)
 		}
 	}
-	sums := joinSums(kind, parts)
+	sums := combineSums(kind, parts)
 	if wanted := r.Header.Get("X-Amz-Mp-Object-Size"); wanted != "" && wanted != strconv.FormatInt(size, 10) {
 		return sums, failf(codeInvalidRequest,
 			"the parts have %d bytes, which does not match x-amz-mp-object-size", size)
 	}
-	if bare, _, _ := strings.Cut(sums.Checksum, "-"); declared != nil && (declared.name != sums.Algorithm || want != sums.Checksum && want != bare) {
+	if bare, _, _ := strings.Cut(sums.Checksum, "-"); declared != nil &&
+		(declared.name != sums.Algorithm || want != sums.Checksum && want != bare) {
 		return sums, failf(gofakes3.ErrBadDigest, "the object does not match its %s", declared.name)
 	}
 	return sums, nil
@@ -212,9 +224,9 @@ func (r *request) completeUpload() error {
 	stored, err := r.objects.CompleteUpload(engine.Completion{
 		Key: r.key, Upload: r.query.Get("uploadId"), If: r.writeCondition(),
 		Choose: func(upload engine.Object, parts []engine.Part) (_ []engine.Part, sums engine.Sums, err error) {
-			parts, err = choose(message.Part, parts)
+			parts, err = chooseParts(message.Part, parts)
 			if err == nil {
-				sums, err = r.join(upload.Sums, parts)
+				sums, err = r.combinedSums(upload.Sums, parts)
 			}
 			return parts, sums, err
 		},
@@ -223,12 +235,19 @@ func (r *request) completeUpload() error {
 		return err
 	}
 	r.setStoredVersion(stored)
-	location := map[bool]string{false: "http://", true: "https://"}[r.TLS != nil] + r.Host + escapePath(r.URL.Path)
+	scheme := "http://"
+	if r.TLS != nil {
+		scheme = "https://"
+	}
+	location := scheme + r.Host + escapePath(r.URL.Path)
 	return r.replyXML("CompleteMultipartUploadResult", struct {
 		Location, Bucket, Key, ETag string
 		Checksum                    *checksumElement
 		ChecksumType                string `xml:",omitempty"`
-	}{location, r.bucket, r.key, quoted(stored.ETag), elementOf(stored.Algorithm, stored.Checksum), checksumType(stored.Sums)})
+	}{
+		location, r.bucket, r.key, quoted(stored.ETag), elementOf(stored.Algorithm, stored.Checksum),
+		checksumType(stored.Sums),
+	})
 }
 
 func (r *request) abortUpload() error {

@@ -21,26 +21,35 @@ import (
 func TestWhatIsNotImplementedChangesNothing(t *testing.T) {
 	s := newSite(t)
 	for _, method := range []string{"PUT", "DELETE", "POST"} {
-		for _, query := range []string{"acl", "cors", "policy", "lifecycle", "website", "restore", "renameObject", "anything=new", "tagging&acl"} {
+		for _, query := range []string{
+			"acl", "cors", "policy", "lifecycle", "website", "restore", "renameObject", "anything=new", "tagging&acl",
+		} {
 			for _, path := range []string{"/b", "/b/k", "/new"} {
-				require.Equal(t, "NotImplemented", s.ask(method+" "+path+"?"+query, "<X/>").outcome, "%s %s?%s", method, path, query)
+				require.Equal(t, "NotImplemented", s.ask(method+" "+path+"?"+query, "<X/>").outcome, "%s %s?%s",
+					method, path, query)
 			}
 		}
 		require.Equal(t, "NotImplemented", s.ask(method+" /b?tagging", "<Tagging/>").outcome)
 	}
-	for _, header := range []string{"x-amz-acl", "x-amz-server-side-encryption", "x-amz-write-offset-bytes", "x-amz-storage-class", "Content-Range"} {
+	for _, header := range []string{
+		"x-amz-acl", "x-amz-server-side-encryption", "x-amz-write-offset-bytes", "x-amz-storage-class", "Content-Range",
+	} {
 		require.Equal(t, "NotImplemented", s.ask("PUT /b/k", "new", header, "1").outcome, header)
 	}
 	require.Equal(t, "NotImplemented", s.ask("PUT /b/k?partNumber=1", "new").outcome)
-	require.Equal(t, "NotImplemented", s.ask("PUT /new", "<CreateBucketConfiguration><Tags/></CreateBucketConfiguration>").outcome)
+	require.Equal(t,
+		"NotImplemented", s.ask("PUT /new", "<CreateBucketConfiguration><Tags/></CreateBucketConfiguration>").outcome)
 	require.Equal(t, "200", s.ask("PUT /locks", "", "x-amz-bucket-object-lock-enabled", "true").outcome)
-	require.Equal(t, "NotImplemented", s.ask("PUT /locks/k?retention", "<Retention><EventHold>ON</EventHold></Retention>").outcome)
+	require.Equal(t,
+		"NotImplemented", s.ask("PUT /locks/k?retention", "<Retention><EventHold>ON</EventHold></Retention>").outcome)
 	require.Equal(t, "InvalidArgument", s.ask("DELETE /b/k?versionId=", "").outcome)
 	require.Equal(t, "NoSuchUpload", s.ask("DELETE /b/k?uploadId=", "").outcome)
 	require.Equal(t, "BucketNotEmpty", s.ask("DELETE /b", "", "x-minio-force-delete", "true").outcome)
 
-	require.Equal(t, "200", s.ask("PUT /b/k?tagging", "<Tagging><TagSet><Tag><Key>a</Key><Value>&lt;b</Value></Tag></TagSet></Tagging>").outcome)
-	require.Equal(t, "<b", *must(s.GetObjectTagging(t.Context(), &s3.GetObjectTaggingInput{Bucket: b, Key: k})).TagSet[0].Value)
+	require.Equal(t, "200", s.ask("PUT /b/k?tagging",
+		"<Tagging><TagSet><Tag><Key>a</Key><Value>&lt;b</Value></Tag></TagSet></Tagging>").outcome)
+	require.Equal(t,
+		"<b", *must(s.GetObjectTagging(t.Context(), &s3.GetObjectTaggingInput{Bucket: b, Key: k})).TagSet[0].Value)
 	require.Equal(t, "204", s.ask("DELETE /b/k?tagging", "").outcome)
 	require.Empty(t, must(s.GetObjectTagging(t.Context(), &s3.GetObjectTaggingInput{Bucket: b, Key: k})).TagSet)
 	s.requireUntouched()
@@ -49,8 +58,14 @@ func TestWhatIsNotImplementedChangesNothing(t *testing.T) {
 func TestAKeyIsStoredExactlyOrRefused(t *testing.T) {
 	s := newSite(t)
 	for key, want := range map[string]string{
-		"a//b": "InvalidArgument", "/a": "InvalidArgument", "../other/k": "InvalidArgument", "x/../k": "InvalidArgument",
-		"%2e%2e%2fk": "InvalidArgument", "%00": "InvalidArgument", "%ff": "InvalidArgument", "k/below": "KeyConflictsWithPath",
+		"a//b":       "InvalidArgument",
+		"/a":         "InvalidArgument",
+		"../other/k": "InvalidArgument",
+		"x/../k":     "InvalidArgument",
+		"%2e%2e%2fk": "InvalidArgument",
+		"%00":        "InvalidArgument",
+		"%ff":        "InvalidArgument",
+		"k/below":    "KeyConflictsWithPath",
 	} {
 		require.Equal(t, want, s.ask("PUT /b/"+escapePath(must(url.PathUnescape(key))), "new").outcome, key)
 	}
@@ -59,11 +74,15 @@ func TestAKeyIsStoredExactlyOrRefused(t *testing.T) {
 	keys := []string{"\x01", " ", "%2F", "&<\">", "+", "?#", "\\", "a\r\nb", "e\u0301", "k", "\u00e9"}
 	for _, key := range keys {
 		s.put(key, key)
-		must(s.CopyObject(t.Context(), &s3.CopyObjectInput{Bucket: b, Key: new("z"), CopySource: new("b/" + url.PathEscape(key))}))
+		must(s.CopyObject(t.Context(), &s3.CopyObjectInput{
+			Bucket: b, Key: new("z"), CopySource: new("b/" + url.PathEscape(key)),
+		}))
 		require.Equal(t, key, s.get("z"))
 	}
 	var listed []string
-	for pages := s3.NewListObjectsV2Paginator(s, &s3.ListObjectsV2Input{Bucket: b, MaxKeys: new(int32(2)), EncodingType: "url"}); pages.HasMorePages(); {
+	for pages := s3.NewListObjectsV2Paginator(s, &s3.ListObjectsV2Input{
+		Bucket: b, MaxKeys: new(int32(2)), EncodingType: "url",
+	}); pages.HasMorePages(); {
 		for _, o := range must(pages.NextPage(t.Context())).Contents {
 			listed = append(listed, must(url.QueryUnescape(*o.Key)))
 		}
@@ -75,9 +94,13 @@ func TestAKeyIsStoredExactlyOrRefused(t *testing.T) {
 func TestARangeComesWithoutTheWholeObjectsChecksum(t *testing.T) {
 	s := newSite(t)
 	s.put("k", "0123456789")
-	for span, want := range map[string]string{"2-4": "234", "8-": "89", "-3": "789", "-99": "0123456789", "9-99999999999999999999": "9"} {
+	for span, want := range map[string]string{
+		"2-4": "234", "8-": "89", "-3": "789", "-99": "0123456789", "9-99999999999999999999": "9",
+	} {
 		got := s.ask("GET /b/k", "", "Range", "bytes="+span, "x-amz-checksum-mode", "ENABLED")
-		require.Equal(t, []string{"206", want, ""}, []string{got.outcome, got.body, got.Get("x-amz-checksum-crc32")}, span)
+		require.Equal(t, []string{"206", want, ""}, []string{
+			got.outcome, got.body, got.Get("x-amz-checksum-crc32"),
+		}, span)
 	}
 	for _, span := range []string{"10-", "10-20", "-0"} {
 		got := s.ask("GET /b/k", "", "Range", "bytes="+span)
@@ -131,14 +154,23 @@ func TestCheckpointsAreBucketsAndABucketCanBeInTheHostName(t *testing.T) {
 	require.Equal(t, "BucketNotEmpty", s.ask("DELETE /b", "").outcome, "that would lose the checkpoint")
 }
 
-func (s *site) putPart(upload *s3.CreateMultipartUploadOutput, number int32, content string) (types.CompletedPart, error) {
+func (s *site) putPart(
+	upload *s3.CreateMultipartUploadOutput, number int32, content string,
+) (types.CompletedPart, error) {
 	part, err := s.UploadPart(s.t.Context(), &s3.UploadPartInput{
-		Bucket: b, Key: k, UploadId: upload.UploadId, PartNumber: &number, Body: strings.NewReader(content), ChecksumAlgorithm: upload.ChecksumAlgorithm,
+		Bucket:            b,
+		Key:               k,
+		UploadId:          upload.UploadId,
+		PartNumber:        &number,
+		Body:              strings.NewReader(content),
+		ChecksumAlgorithm: upload.ChecksumAlgorithm,
 	})
 	if err != nil {
 		return types.CompletedPart{}, err
 	}
-	return types.CompletedPart{PartNumber: &number, ETag: part.ETag, ChecksumCRC32: part.ChecksumCRC32, ChecksumSHA256: part.ChecksumSHA256}, nil
+	return types.CompletedPart{
+		PartNumber: &number, ETag: part.ETag, ChecksumCRC32: part.ChecksumCRC32, ChecksumSHA256: part.ChecksumSHA256,
+	}, nil
 }
 
 func (s *site) complete(upload *s3.CreateMultipartUploadOutput, parts ...types.CompletedPart) error {
@@ -152,20 +184,27 @@ func TestPartsInAnyOrderMakeAnObjectWithTheChecksumOfItsBytes(t *testing.T) {
 	overHTTPAndTLS(t, func(t *testing.T, s *site) {
 		for _, a := range algorithms[:3] {
 			upload := must(s.CreateMultipartUpload(t.Context(), &s3.CreateMultipartUploadInput{
-				Bucket: b, Key: k, ChecksumAlgorithm: types.ChecksumAlgorithm(a.name), ChecksumType: types.ChecksumTypeFullObject,
+				Bucket:            b,
+				Key:               k,
+				ChecksumAlgorithm: types.ChecksumAlgorithm(a.name),
+				ChecksumType:      types.ChecksumTypeFullObject,
 			}))
-			seven, unlisted, one := must(s.putPart(upload, 7, last)), must(s.putPart(upload, 3, "short")), must(s.putPart(upload, 1, first))
+			seven := must(s.putPart(upload, 7, last))
+			unlisted := must(s.putPart(upload, 3, "short"))
+			one := must(s.putPart(upload, 1, first))
 			require.Equal(t, "InvalidPartOrder", codeOf(s.complete(upload, seven, one)))
 			require.Equal(t, "EntityTooSmall", codeOf(s.complete(upload, one, unlisted, seven)))
 			replaced := types.CompletedPart{PartNumber: one.PartNumber, ETag: unlisted.ETag}
 			require.Equal(t, "InvalidPart", codeOf(s.complete(upload, one, replaced, seven)))
 			require.NoError(t, s.complete(upload, replaced, one, seven), "a number's last listing counts")
 			require.True(t, first+last == s.get("k"))
-			require.Equal(t, must(a.of(t.Context(), strings.NewReader(first+last), 0, int64(len(first+last)))),
+			require.Equal(t, must(a.sumRange(t.Context(), strings.NewReader(first+last), 0, int64(len(first+last)))),
 				s.ask("HEAD /b/k", "", "x-amz-checksum-mode", "ENABLED").Get(checksumHeader(a.name)))
 			require.True(t, last == s.ask("GET /b/k?partNumber=2", "").body)
 		}
-		must(s.DeleteObjects(t.Context(), &s3.DeleteObjectsInput{Bucket: b, Delete: &types.Delete{Objects: []types.ObjectIdentifier{{Key: k}}}}))
+		must(s.DeleteObjects(t.Context(), &s3.DeleteObjectsInput{
+			Bucket: b, Delete: &types.Delete{Objects: []types.ObjectIdentifier{{Key: k}}},
+		}))
 		require.Less(t, s.liveBytes(), int64(4000))
 	})
 }

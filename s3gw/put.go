@@ -9,7 +9,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// maxPut is the most bytes that one request stores, as in S3.
+// maxPut is the largest body that one request may store, as in S3.
 const maxPut = engine.MaxPartSize
 
 func (r *request) putObject() error {
@@ -18,7 +18,8 @@ func (r *request) putObject() error {
 		return err
 	}
 	b, err := r.openContent()
-	if err == nil && (b.size < 0 || b.size > smallBuffer) { // which is not worth sending in vain
+	// Refuse early, before the client sends a large body in vain.
+	if err == nil && (b.size < 0 || b.size > smallBuffer) {
 		err = r.objects.CheckPut(o)
 	}
 	if err != nil {
@@ -34,7 +35,7 @@ func (r *request) putObject() error {
 	if err != nil {
 		return err
 	}
-	r.set("ETag", quoted(stored.ETag))
+	r.setHeader("ETag", quoted(stored.ETag))
 	r.setStoredVersion(stored)
 	r.setChecksum(stored.Sums)
 	return r.reply(http.StatusOK)
@@ -47,7 +48,7 @@ func (r *request) openContent() (*body, error) {
 	return r.openBody(maxPut, codeTooLarge)
 }
 
-// stage takes in a body, and returns it only if it verifies.
+// stage stores a body in a nameless file, and returns that only if the body's checksums verify.
 func (r *request) stage(b *body) (*engine.Content, engine.Sums, error) {
 	content, err := r.objects.Stage(b, b.size, b)
 	if err != nil {

@@ -20,9 +20,9 @@ const (
 type route struct {
 	name, method string
 	target       target
-	// needs is the query parameter that tells it from others, and takes lists any more that it may have.
-	needs, takes string
-	handle       func(*request) error
+	// requiredParam is the query parameter that selects this route, and takes lists any others that it accepts.
+	requiredParam, optionalParams string
+	handle                        func(*request) error
 }
 
 const (
@@ -31,7 +31,8 @@ const (
 		"response-cache-control response-content-disposition response-content-encoding"
 )
 
-// routes is the allow-list. Those that copy are taken by requests with a source, and by no others.
+// routes is the allow-list. A route with Copy in its name matches only requests that have a copy source, and no other
+// route matches those.
 var routes = []*route{
 	{"ListBuckets", "GET", service, "", "prefix max-buckets continuation-token bucket-region", (*request).listBuckets},
 
@@ -44,9 +45,18 @@ var routes = []*route{
 	{"GetObjectLockConfiguration", "GET", bucket, "object-lock", "", (*request).getLockSettings},
 	{"PutObjectLockConfiguration", "PUT", bucket, "object-lock", "", (*request).putLockSettings},
 	{"ListObjects", "GET", bucket, "", listing + "max-keys marker", (*request).listObjects},
-	{"ListObjectsV2", "GET", bucket, "list-type", listing + "max-keys start-after continuation-token fetch-owner", (*request).listObjectsV2},
-	{"ListObjectVersions", "GET", bucket, "versions", listing + "max-keys key-marker version-id-marker", (*request).listVersions},
-	{"ListMultipartUploads", "GET", bucket, "uploads", listing + "max-uploads key-marker upload-id-marker", (*request).listUploads},
+	{
+		"ListObjectsV2", "GET", bucket, "list-type", listing + "max-keys start-after continuation-token fetch-owner",
+		(*request).listObjectsV2,
+	},
+	{
+		"ListObjectVersions", "GET", bucket, "versions", listing + "max-keys key-marker version-id-marker",
+		(*request).listVersions,
+	},
+	{
+		"ListMultipartUploads", "GET", bucket, "uploads", listing + "max-uploads key-marker upload-id-marker",
+		(*request).listUploads,
+	},
 	{"DeleteObjects", "POST", bucket, "delete", "", (*request).deleteObjects},
 
 	{"GetObject", "GET", object, "", forReading, (*request).getObject},
@@ -82,34 +92,38 @@ func (r *request) findRoute() (*route, error) {
 	}
 	_, copies := r.Header[sourceHeader]
 	for _, route := range routes {
-		if route.method == r.Method && route.target == target && strings.Contains(route.name, "Copy") == copies && route.fits(r) {
+		if route.method == r.Method && route.target == target && strings.Contains(route.name, "Copy") == copies &&
+			route.matches(r) {
 			return route, nil
 		}
 	}
-	return nil, failf(gofakes3.ErrNotImplemented, "this server does not implement that request, and has changed nothing")
+	return nil, failf(gofakes3.ErrNotImplemented,
+		"this server does not implement that request, and has changed nothing")
 }
 
-func (route *route) fits(r *request) bool {
+func (route *route) matches(r *request) bool {
 	for name := range r.query {
-		if name != route.needs && name != "x-id" && !slices.Contains(strings.Fields(route.takes), name) {
+		if name != route.requiredParam && name != "x-id" &&
+			!slices.Contains(strings.Fields(route.optionalParams), name) {
 			return false
 		}
 	}
-	return route.needs == "" || r.query.Has(route.needs)
+	return route.requiredParam == "" || r.query.Has(route.requiredParam)
 }
 
-// knownHeaders is the allow-list for those that start with x-amz-. Any other might ask for something,
-// such as encryption or an append, that must not be skipped in silence. Some allow only what is so anyway.
+// knownHeaders is the allow-list of headers that start with x-amz-. Any other might ask for a feature, such as
+// encryption or an append, that must not be ignored silently. A header with a list accepts only those values, which
+// describe what the server does anyway.
 var knownHeaders = func() map[string][]string {
 	known := map[string][]string{
 		"acl":              {"private", "bucket-owner-full-control"},
 		"object-ownership": {"BucketOwnerEnforced"},
 		"storage-class":    {"STANDARD"},
 	}
-	for name := range strings.FieldsSeq(`date content-sha256 decoded-content-length trailer te user-agent api-version security-token
-		request-payer sdk-checksum-algorithm checksum-algorithm checksum-type checksum-mode mp-object-size
-		copy-source copy-source-range copy-source-if-match copy-source-if-none-match copy-source-if-modified-since
-		copy-source-if-unmodified-since metadata-directive tagging tagging-directive
+	for name := range strings.FieldsSeq(`date content-sha256 decoded-content-length trailer te user-agent api-version
+		security-token request-payer sdk-checksum-algorithm checksum-algorithm checksum-type checksum-mode
+		mp-object-size copy-source copy-source-range copy-source-if-match copy-source-if-none-match
+		copy-source-if-modified-since copy-source-if-unmodified-since metadata-directive tagging tagging-directive
 		object-annotation-directive if-match-size if-match-last-modified-time
 		object-attributes optional-object-attributes max-parts part-number-marker bucket-object-lock-enabled
 		object-lock-mode object-lock-retain-until-date object-lock-legal-hold bypass-governance-retention`) {
@@ -130,9 +144,12 @@ func (r *request) checkHeaders() error {
 		if !special || strings.HasPrefix(name, "meta-") {
 			continue
 		}
-		if allowed, known := knownHeaders[name]; !known {
-			return failf(gofakes3.ErrNotImplemented, "this server does not implement x-amz-%.80s, and has changed nothing", name)
-		} else if allowed != nil && values[0] != "" && !slices.Contains(allowed, values[0]) {
+		allowed, known := knownHeaders[name]
+		if !known {
+			return failf(gofakes3.ErrNotImplemented,
+				"this server does not implement x-amz-%.80s, and has changed nothing", name)
+		}
+		if allowed != nil && values[0] != "" && !slices.Contains(allowed, values[0]) {
 			return failf(gofakes3.ErrNotImplemented, "x-amz-%s can only be %s", name, strings.Join(allowed, " or "))
 		}
 	}

@@ -14,12 +14,11 @@ import (
 	"time"
 )
 
-// legacySignature is a presigned URL's, in version 2. That is what boto3 and version 1 of aws-cli make
-// unless they are told otherwise.
+// legacySignature is the SigV2 signature of a presigned URL. By default, boto3 and version 1 of aws-cli make these.
 type legacySignature struct{ id, text, value string }
 
-// legacySignature signs every parameter that means anything here. Clients sign only some, so a URL with any
-// other is refused, and nobody can add one to a URL that they were given.
+// legacySignature reads a URL's SigV2 signature. The signed text includes every parameter. Clients sign only some, so a
+// URL with any other fails to verify, and nobody can add a parameter to a URL that they were given.
 func (r *request) legacySignature() (credentials, error) {
 	expires, err := strconv.ParseInt(r.query.Get("Expires"), 10, 64)
 	if err != nil || expires < time.Now().Unix() {
@@ -57,17 +56,20 @@ func (r *request) legacySignature() (credentials, error) {
 	if len(parameters) > 0 {
 		resource += "?" + strings.Join(parameters, "&")
 	}
-	return legacySignature{r.query.Get("AWSAccessKeyId"), strings.Join(append(lines, resource), "\n"), r.query.Get("Signature")}, nil
+	return legacySignature{
+		r.query.Get("AWSAccessKeyId"), strings.Join(append(lines, resource), "\n"), r.query.Get("Signature"),
+	}, nil
 }
 
-var hidesAnother = regexp.MustCompile(`\n|&[\w-]+=`)
+var looksLikeSeparator = regexp.MustCompile(`\n|&[\w-]+=`)
 
-// requireUnambiguous refuses a query that has the same signed text as another, which means something else.
+// requireUnambiguous refuses a query whose signed text could also be that of a different query.
 func requireUnambiguous(query url.Values) error {
 	seen := map[string]bool{}
 	for name, values := range query {
 		lower := strings.ToLower(name)
-		if seen[lower] || len(values) > 1 || strings.ContainsAny(name, ":\n&=") || hidesAnother.MatchString(values[0]) {
+		if seen[lower] || len(values) > 1 || strings.ContainsAny(name, ":\n&=") ||
+			looksLikeSeparator.MatchString(values[0]) {
 			return failf(codeBadSignature, "SigV2 cannot sign the parameter %.80q in this form; use SigV4", name)
 		}
 		seen[lower] = true

@@ -25,13 +25,13 @@ const (
 	unsignedPayload = "UNSIGNED-PAYLOAD"
 )
 
-// signature is a request's, in version 4. The SDK's signer cannot check one, since it chooses the
-// headers to sign by itself, and keeps the key that chunks are signed with.
+// signature is a request's SigV4 signature. The AWS SDK's signer cannot verify one, since it chooses the headers to
+// sign by itself, and does not expose the key that chunks are signed with.
 type signature struct {
 	id, scope, time string
 	request         string // in canonical form
-	value           string // the last in the chain that chunks continue
-	key             []byte // once it has been verified
+	value           string // the latest signature in the chain, which each chunk continues
+	key             []byte // the signing key, which signedWith sets
 }
 
 func (r *request) signatureInHeader(header string) (*signature, error) {
@@ -46,7 +46,7 @@ func (r *request) signatureInHeader(header string) (*signature, error) {
 	}
 	at, err := time.Parse(timeFormat, r.Header.Get("X-Amz-Date"))
 	if r.Header.Get("X-Amz-Date") == "" {
-		at, err = mail.ParseDate(r.Header.Get("Date")) // which boto3 writes with -0000 for GMT
+		at, err = mail.ParseDate(r.Header.Get("Date")) // boto3 writes -0000 for GMT, which http.ParseTime refuses.
 	}
 	if err != nil {
 		return nil, failf(codeAccessDenied, "a signed request needs a valid x-amz-date")
@@ -58,15 +58,16 @@ func (r *request) signatureInHeader(header string) (*signature, error) {
 	if r.Header.Get(payloadHeader) == "" {
 		return nil, failf(codeInvalidRequest, "a signed request needs x-amz-content-sha256")
 	}
-	return r.newSignature(codeBadAuthorization, fields["Credential"], fields["SignedHeaders"], fields["Signature"], at, r.Header.Get(payloadHeader))
+	return r.newSignature(codeBadAuthorization, fields["Credential"], fields["SignedHeaders"], fields["Signature"], at,
+		r.Header.Get(payloadHeader))
 }
 
 func (r *request) signatureInURL() (*signature, error) {
 	get := r.query.Get
 	at, err := time.Parse(timeFormat, get("X-Amz-Date"))
-	seconds, unreadable := strconv.ParseInt(get("X-Amz-Expires"), 10, 32)
+	seconds, expiresErr := strconv.ParseInt(get("X-Amz-Expires"), 10, 32)
 	switch life := time.Duration(seconds) * time.Second; {
-	case get("X-Amz-Algorithm") != sigV4 || err != nil || unreadable != nil:
+	case get("X-Amz-Algorithm") != sigV4 || err != nil || expiresErr != nil:
 		return nil, failf(codeBadPresigning,
 			"a presigned URL must have X-Amz-Algorithm=%s, an X-Amz-Date and an X-Amz-Expires", sigV4)
 	case life > maxExpiry:
@@ -77,26 +78,33 @@ func (r *request) signatureInURL() (*signature, error) {
 		return nil, failf(codeAccessDenied, "the URL is not valid yet")
 	}
 	payload := cmp.Or(get(payloadHeader), r.Header.Get(payloadHeader), unsignedPayload)
-	return r.newSignature(codeBadPresigning, get("X-Amz-Credential"), get("X-Amz-SignedHeaders"), get("X-Amz-Signature"), at, payload)
+	return r.newSignature(codeBadPresigning, get("X-Amz-Credential"), get("X-Amz-SignedHeaders"),
+		get("X-Amz-Signature"), at, payload)
 }
 
-// newSignature takes any region.
-func (r *request) newSignature(malformed code, credential, headers, value string, at time.Time, payload string) (*signature, error) {
+// newSignature builds a signature from its fields. It accepts any region.
+func (r *request) newSignature(
+	malformed code, credential, headers, value string, at time.Time, payload string,
+) (*signature, error) {
 	s := &signature{time: at.UTC().Format(timeFormat), value: value}
 	s.id, s.scope, _ = strings.Cut(credential, "/")
 	signed := strings.Split(headers, ";")
-	if strings.Count(s.scope, "/") != 3 || !strings.HasPrefix(s.scope, s.time[:8]+"/") || !strings.HasSuffix(s.scope, "/s3/aws4_request") {
+	if strings.Count(s.scope, "/") != 3 || !strings.HasPrefix(s.scope, s.time[:8]+"/") ||
+		!strings.HasSuffix(s.scope, "/s3/aws4_request") {
 		return nil, failf(malformed, "a credential must be KEY/DATE/REGION/s3/aws4_request, with the request's date")
 	}
 	if !slices.Contains(signed, "host") || value == "" {
 		return nil, failf(malformed, "there must be a signature, and it must cover the host")
 	}
 	for header := range r.Header {
-		if name := strings.ToLower(header); strings.HasPrefix(name, "x-amz-") && header != payloadHeader && !slices.Contains(signed, name) {
+		if name := strings.ToLower(header); strings.HasPrefix(name, "x-amz-") && header != payloadHeader &&
+			!slices.Contains(signed, name) {
 			return nil, failf(codeAccessDenied, "the header %.80s is not signed", name)
 		}
 	}
-	s.request = strings.Join([]string{r.Method, escapePath(r.URL.Path), r.canonicalQuery(), r.canonicalHeaders(signed), headers, payload}, "\n")
+	s.request = strings.Join([]string{
+		r.Method, escapePath(r.URL.Path), r.canonicalQuery(), r.canonicalHeaders(signed), headers, payload,
+	}, "\n")
 	return s, nil
 }
 
@@ -105,7 +113,8 @@ func escapePath(path string) string { return httpbinding.EscapePath(path, false)
 func (r *request) canonicalQuery() string {
 	var pairs []string
 	for name, values := range r.query {
-		for i := 0; i < len(values) && name != "X-Amz-Signature"; i++ { // a zero byte sorts a name before any longer one
+		for i := 0; i < len(values) && name != "X-Amz-Signature"; i++ {
+			// The zero byte sorts a name before any longer name that starts with it.
 			pairs = append(pairs, httpbinding.EscapePath(name, true)+"\x00"+httpbinding.EscapePath(values[i], true))
 		}
 	}
@@ -117,7 +126,7 @@ func (r *request) canonicalHeaders(names []string) string {
 	var lines strings.Builder
 	for _, name := range names {
 		values := r.Header.Values(name)
-		switch name { // the server has taken these out
+		switch name { // net/http has removed these from the headers.
 		case "host":
 			values = []string{r.Host}
 		case "transfer-encoding":
@@ -139,8 +148,8 @@ func (s *signature) signedWith(secretKey string) bool {
 	return s.matches(s.value, sigV4, hexSHA256(s.request))
 }
 
-// follows verifies the signature of the next chunk, or of the trailer.
-func (s *signature) follows(value, kind string, hashes ...string) error {
+// verifyNext verifies the signature of the next chunk, or of the trailer.
+func (s *signature) verifyNext(value, kind string, hashes ...string) error {
 	if !s.matches(value, sigV4+kind, append([]string{s.value}, hashes...)...) {
 		return failf(codeBadSignature, "the signature of a chunk of the body is wrong")
 	}

@@ -55,7 +55,9 @@ type site struct {
 var b, k = new("b"), new("k")
 
 func overHTTPAndTLS(t *testing.T, test func(*testing.T, *site)) {
-	for name, start := range map[string]func(*httptest.Server){"HTTP": (*httptest.Server).Start, "TLS": (*httptest.Server).StartTLS} {
+	for name, start := range map[string]func(*httptest.Server){
+		"HTTP": (*httptest.Server).Start, "TLS": (*httptest.Server).StartTLS,
+	} {
 		t.Run(name, func(t *testing.T) { test(t, startSite(t, start)) })
 	}
 }
@@ -76,7 +78,11 @@ func startSite(t *testing.T, start func(*httptest.Server)) *site {
 	require.NoError(t, err)
 	s.keys.AccessKeyID, s.keys.SecretAccessKey = engine.KeyPair(s.token)
 	s.Client = s3.New(s3.Options{
-		BaseEndpoint: &s.server.URL, Region: "anywhere", HTTPClient: s.server.Client(), Retryer: aws.NopRetryer{}, UsePathStyle: true,
+		BaseEndpoint:               &s.server.URL,
+		Region:                     "anywhere",
+		HTTPClient:                 s.server.Client(),
+		Retryer:                    aws.NopRetryer{},
+		UsePathStyle:               true,
 		Credentials:                static.StaticCredentialsProvider{Value: s.keys},
 		RequestChecksumCalculation: aws.RequestChecksumCalculationWhenSupported,
 		ResponseChecksumValidation: aws.ResponseChecksumValidationWhenSupported,

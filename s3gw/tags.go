@@ -14,7 +14,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// The most tags on an object, and characters in a tag's name and its value.
+// These limit the number of tags on an object, and the characters in a tag's name and in its value.
 const maxTags, maxTagName, maxTagValue = 10, 128, 256
 
 // parseTags reads the header that gives a new object its tags.
@@ -31,7 +31,7 @@ func parseTags(header string) (tags []engine.Pair, err error) {
 	return tags, sortTags(tags)
 }
 
-// sortTags also checks them.
+// sortTags sorts tags by name, and checks that they are valid.
 func sortTags(tags []engine.Pair) error {
 	if len(tags) > maxTags {
 		return failf(gofakes3.ErrInvalidTag, "an object may have at most %d tags", maxTags)
@@ -39,7 +39,8 @@ func sortTags(tags []engine.Pair) error {
 	slices.SortFunc(tags, func(a, b engine.Pair) int { return cmp.Compare(a.Name, b.Name) })
 	for i, tag := range tags {
 		switch both := tag.Name + " " + tag.Value; {
-		case tag.Name == "" || utf8.RuneCountInString(tag.Name) > maxTagName || utf8.RuneCountInString(tag.Value) > maxTagValue:
+		case tag.Name == "" || utf8.RuneCountInString(tag.Name) > maxTagName ||
+			utf8.RuneCountInString(tag.Value) > maxTagValue:
 			return failf(gofakes3.ErrInvalidTag,
 				"a tag's name must be 1 to %d characters, and its value at most %d", maxTagName, maxTagValue)
 		case !utf8.ValidString(both) || strings.ContainsFunc(both, unicode.IsControl):
@@ -76,11 +77,15 @@ func (r *request) putTags() error {
 	if err := sortTags(tags); err != nil {
 		return err
 	}
-	return r.changeVersion(http.StatusOK, func(ref engine.ObjectRef) (engine.Object, error) { return r.objects.SetTags(ref, tags) })
+	return r.changeVersion(http.StatusOK, func(ref engine.ObjectRef) (engine.Object, error) {
+		return r.objects.SetTags(ref, tags)
+	})
 }
 
 func (r *request) deleteTags() error {
-	return r.changeVersion(http.StatusNoContent, func(ref engine.ObjectRef) (engine.Object, error) { return r.objects.SetTags(ref, nil) })
+	return r.changeVersion(http.StatusNoContent, func(ref engine.ObjectRef) (engine.Object, error) {
+		return r.objects.SetTags(ref, nil)
+	})
 }
 
 // changeVersion applies a change to the version that the request names.

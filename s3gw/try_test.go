@@ -23,16 +23,21 @@ func TestAClientRetriesItsWriteUntilATryHasFailed(t *testing.T) {
 	try, _, err := s.engine.BeginTry(ctx, *b, engine.TryOptions{})
 	require.NoError(t, err)
 	put := func(content string, options func(*s3.Options)) error {
-		return second(s.PutObject(ctx, &s3.PutObjectInput{Bucket: b, Key: k, Body: strings.NewReader(content)}, options))
+		return second(
+			s.PutObject(ctx, &s3.PutObjectInput{Bucket: b, Key: k, Body: strings.NewReader(content)}, options))
 	}
 	all := &types.Delete{Objects: []types.ObjectIdentifier{{Key: k}}}
-	part := &s3.UploadPartInput{Bucket: b, Key: k, UploadId: upload, PartNumber: new(int32(1)), Body: strings.NewReader("x")}
+	part := &s3.UploadPartInput{
+		Bucket: b, Key: k, UploadId: upload, PartNumber: new(int32(1)), Body: strings.NewReader("x"),
+	}
 	for name, err := range map[string]error{
 		"delete":      second(s.DeleteObject(ctx, &s3.DeleteObjectInput{Bucket: b, Key: k})),
 		"delete many": second(s.DeleteObjects(ctx, &s3.DeleteObjectsInput{Bucket: b, Delete: all})),
-		"copy":        second(s.CopyObject(ctx, &s3.CopyObjectInput{Bucket: b, Key: new("copy"), CopySource: new("b/k")})),
-		"part":        second(s.UploadPart(ctx, part)),
-		"abort":       second(s.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{Bucket: b, Key: k, UploadId: upload})),
+		"copy": second(
+			s.CopyObject(ctx, &s3.CopyObjectInput{Bucket: b, Key: new("copy"), CopySource: new("b/k")})),
+		"part": second(s.UploadPart(ctx, part)),
+		"abort": second(
+			s.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{Bucket: b, Key: k, UploadId: upload})),
 	} {
 		require.Equal(t, "SlowDown", codeOf(err), name)
 	}

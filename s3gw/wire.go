@@ -11,15 +11,15 @@ import (
 	"github.com/johannesboyne/gofakes3"
 )
 
-// wire is a request's connection. It lasts while the client makes progress, and its token holds.
-type wire struct{ *request }
+// clientConn reads a request's body and writes its response. It times out if the client stalls, or if its token ends.
+type clientConn struct{ *request }
 
-// leastProgress is what a client must take of a response within the stall time.
-const leastProgress = 256 << 10
+// minProgress is how many bytes of a response a client must accept within each stall timeout.
+const minProgress = 256 << 10
 
-// Read gives the body as it arrives.
-func (w wire) Read(p []byte) (int, error) {
-	w.renew(w.control.SetReadDeadline)
+// Read reads the body, and converts failures to S3 errors.
+func (w clientConn) Read(p []byte) (int, error) {
+	w.extendDeadline(w.control.SetReadDeadline)
 	n, err := w.Body.Read(p)
 	switch {
 	case err == nil:
@@ -32,9 +32,9 @@ func (w wire) Read(p []byte) (int, error) {
 	return n, failf(gofakes3.ErrIncompleteBody, "the body was cut short")
 }
 
-func (w wire) Write(p []byte) (total int, err error) {
-	for piece := range slices.Chunk(p, leastProgress) {
-		w.renew(w.control.SetWriteDeadline)
+func (w clientConn) Write(p []byte) (total int, err error) {
+	for piece := range slices.Chunk(p, minProgress) {
+		w.extendDeadline(w.control.SetWriteDeadline)
 		n, err := w.w.Write(piece)
 		total += n
 		if err != nil {
@@ -44,23 +44,25 @@ func (w wire) Write(p []byte) (total int, err error) {
 	return total, nil
 }
 
-// renew sets a deadline before it looks for a cut-off, so that one that comes meanwhile is not undone.
-func (r *request) renew(setDeadline func(time.Time) error) {
-	_ = setDeadline(time.Now().Add(r.g.stallTime))
-	if cutOff := r.cutOff.Load(); cutOff != nil {
-		_ = setDeadline(*cutOff)
+// extendDeadline extends a deadline, unless the token has ended. It checks that afterwards, so that it cannot undo a
+// deadline that endWithToken sets meanwhile.
+func (r *request) extendDeadline(setDeadline func(time.Time) error) {
+	_ = setDeadline(time.Now().Add(r.g.stallTimeout))
+	if closeDeadline := r.closeDeadline.Load(); closeDeadline != nil {
+		_ = setDeadline(*closeDeadline)
 	}
 }
 
 // endWithToken cuts the connection off if the token ends before the returned function is called.
 func (r *request) endWithToken() (done func()) {
-	var ending sync.WaitGroup // the response must not be touched once the handler returns
+	var ending sync.WaitGroup // The handler must wait for the callback, which uses the response.
 	ending.Add(1)
 	stop := r.caller.OnEnd(func() {
 		defer ending.Done()
-		deadline := time.Now().Add(closingGrace)
-		r.cutOff.Store(&deadline)
-		_, _ = r.control.SetReadDeadline(deadline), r.control.SetWriteDeadline(deadline)
+		deadline := time.Now().Add(closingTimeout)
+		r.closeDeadline.Store(&deadline)
+		_ = r.control.SetReadDeadline(deadline)
+		_ = r.control.SetWriteDeadline(deadline)
 	})
 	return func() {
 		if !stop() {

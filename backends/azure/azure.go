@@ -1,4 +1,4 @@
-// Package azure is a container in Azure Blob Storage.
+// Package azure stores objects in a container of Azure Blob Storage.
 package azure
 
 import (
@@ -39,7 +39,7 @@ type Bucket struct {
 	config Config
 }
 
-// Open makes no request. It uses AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT with
+// Open returns a Bucket, and makes no request. It uses AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT with
 // AZURE_STORAGE_KEY, or else the SDK's default credential.
 func Open(c Config) (*Bucket, error) {
 	client, err := connect(c)
@@ -51,9 +51,12 @@ func Open(c Config) (*Bucket, error) {
 
 func connect(c Config) (*container.Client, error) {
 	transport := http.DefaultTransport.(*http.Transport).Clone()
-	transport.MaxIdleConnsPerHost, transport.DisableCompression = 64, true // or a blob that is stored with gzip would be unpacked
+	transport.MaxIdleConnsPerHost = 64
+	transport.DisableCompression = true // Otherwise a blob that is stored with gzip would be unpacked.
 	options := &container.ClientOptions{ClientOptions: azcore.ClientOptions{
-		Retry: policy.RetryOptions{MaxRetries: -1}, Telemetry: policy.TelemetryOptions{Disabled: true}, Transport: &http.Client{Transport: transport},
+		Retry:     policy.RetryOptions{MaxRetries: -1},
+		Telemetry: policy.TelemetryOptions{Disabled: true},
+		Transport: &http.Client{Transport: transport},
 	}}
 	variable := os.Getenv
 	if c.Credentials != nil {
@@ -69,7 +72,8 @@ func connect(c Config) (*container.Client, error) {
 	if account == "" && (c.Endpoint == "" || key != "") {
 		return nil, errors.New("set AZURE_STORAGE_ACCOUNT, or AZURE_STORAGE_CONNECTION_STRING")
 	}
-	address := strings.TrimSuffix(cmp.Or(c.Endpoint, "https://"+account+".blob.core.windows.net"), "/") + "/" + c.Container
+	address := strings.TrimSuffix(cmp.Or(c.Endpoint, "https://"+account+".blob.core.windows.net"), "/") +
+		"/" + c.Container
 	if key != "" {
 		credential, err := container.NewSharedKeyCredential(account, key)
 		if err != nil {
@@ -100,25 +104,25 @@ func value[T any](p *T) (v T) {
 }
 
 func statusOf(err error) int {
-	if answer, ok := errors.AsType[*azcore.ResponseError](err); ok {
-		return answer.StatusCode
+	if response, ok := errors.AsType[*azcore.ResponseError](err); ok {
+		return response.StatusCode
 	}
 	return 0
 }
 
-func sorted(err error) error {
-	answer, ok := errors.AsType[*azcore.ResponseError](err)
+func classify(err error) error {
+	response, ok := errors.AsType[*azcore.ResponseError](err)
 	switch {
 	case !ok:
 		return rest.WithoutURL(err)
 	case bloberror.HasCode(err, bloberror.ContainerNotFound):
 		return backends.ErrNoBucket
-	case bloberror.HasCode(err, bloberror.BlobAlreadyExists): // a 409, where others say 412
+	case bloberror.HasCode(err, bloberror.BlobAlreadyExists): // Azure answers 409 where other stores answer 412.
 		return backends.ErrCondition
 	case bloberror.HasCode(err, bloberror.MD5Mismatch, bloberror.InvalidBlockList):
-		return fmt.Errorf("the store failed (%s)", answer.ErrorCode) // another try may work
+		return fmt.Errorf("the store failed (%s)", response.ErrorCode) // Another attempt may work.
 	}
-	return rest.StatusError(answer.StatusCode, answer.ErrorCode)
+	return rest.StatusError(response.StatusCode, response.ErrorCode)
 }
 
 // Get is part of backends.Bucket.
@@ -126,7 +130,9 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 	if len(p) == 0 {
 		return b.head(ctx, key)
 	}
-	out, err := b.blob(key).DownloadStream(ctx, &blob.DownloadStreamOptions{Range: blob.HTTPRange{Offset: offset, Count: int64(len(p))}})
+	out, err := b.blob(key).DownloadStream(ctx, &blob.DownloadStreamOptions{
+		Range: blob.HTTPRange{Offset: offset, Count: int64(len(p))},
+	})
 	if bloberror.HasCode(err, bloberror.InvalidRange) {
 		o, err := b.head(ctx, key)
 		if err != nil {
@@ -135,7 +141,7 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 		return o, rest.PastEnd(o, offset)
 	}
 	if err != nil {
-		return backends.Object{}, sorted(err)
+		return backends.Object{}, classify(err)
 	}
 	o := backends.Object{Key: key, Modified: value(out.LastModified), Version: backends.Version(value(out.ETag))}
 	if o.Size, err = rest.WholeSize(value(out.ContentRange), value(out.ContentLength), offset); err != nil {
@@ -147,8 +153,11 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 func (b *Bucket) head(ctx context.Context, key string) (backends.Object, error) {
 	out, err := b.blob(key).GetProperties(ctx, nil)
 	return backends.Object{
-		Key: key, Size: value(out.ContentLength), Modified: value(out.LastModified), Version: backends.Version(value(out.ETag)),
-	}, sorted(err)
+		Key:      key,
+		Size:     value(out.ContentLength),
+		Modified: value(out.LastModified),
+		Version:  backends.Version(value(out.ETag)),
+	}, classify(err)
 }
 
 // List is part of backends.Bucket.

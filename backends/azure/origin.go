@@ -14,7 +14,7 @@ import (
 )
 
 const (
-	// The names of a blob's Settings.
+	// These are the names of a blob's Settings.
 	settingScope = "scope"
 	settingTier  = "tier"
 
@@ -32,12 +32,18 @@ func (b *Bucket) Browse(ctx context.Context, q backends.Query) (page backends.Li
 		p := value(item.Properties)
 		e := backends.Entry{
 			Object: backends.Object{
-				Key: strings.TrimPrefix(value(item.Name), b.config.Prefix), Size: value(p.ContentLength), Modified: value(p.LastModified), Version: version(p.ETag),
+				Key:      strings.TrimPrefix(value(item.Name), b.config.Prefix),
+				Size:     value(p.ContentLength),
+				Modified: value(p.LastModified),
+				Version:  version(p.ETag),
 			},
 			VersionID: value(item.VersionID),
 			Properties: &backends.Properties{Metadata: metadataOf(item.Metadata), Headers: backends.Headers{
-				CacheControl: value(p.CacheControl), ContentDisposition: value(p.ContentDisposition), ContentEncoding: value(p.ContentEncoding),
-				ContentLanguage: value(p.ContentLanguage), ContentType: value(p.ContentType),
+				CacheControl:       value(p.CacheControl),
+				ContentDisposition: value(p.ContentDisposition),
+				ContentEncoding:    value(p.ContentEncoding),
+				ContentLanguage:    value(p.ContentLanguage),
+				ContentType:        value(p.ContentType),
 			}},
 		}
 		if marksFolder(e) && q.Deep {
@@ -49,10 +55,12 @@ func (b *Bucket) Browse(ctx context.Context, q backends.Query) (page backends.Li
 	}
 	rest.Sort(page.Entries)
 	page.Next = backends.Token(value(next))
-	return page, sorted(err)
+	return page, classify(err)
 }
 
-func (b *Bucket) browse(ctx context.Context, q backends.Query) ([]*container.BlobItem, []*container.BlobPrefix, *string, error) {
+func (b *Bucket) browse(
+	ctx context.Context, q backends.Query,
+) ([]*container.BlobItem, []*container.BlobPrefix, *string, error) {
 	prefix, limit, marker := new(b.config.Prefix+q.Prefix), new(int32(q.Limit)), optional(string(q.From))
 	include := container.ListBlobsInclude{Metadata: true}
 	if q.Deep {
@@ -73,12 +81,12 @@ func marksFolder(e backends.Entry) bool {
 	return strings.EqualFold(e.Properties.Metadata[folderFlag], "true") && !strings.HasSuffix(e.Key, "/")
 }
 
-// version adds the quotes that a listing leaves out.
+// version returns an ETag with its quotes, which a listing leaves out.
 func version(etag *azcore.ETag) backends.Version {
 	return backends.Version(`"` + strings.Trim(string(value(etag)), `"`) + `"`)
 }
 
-// metadataOf puts names in lower case, since they lose their own in headers, and Azure ignores it.
+// metadataOf returns metadata with lower-case names, since HTTP headers lose the original case and Azure ignores it.
 func metadataOf(m map[string]*string) map[string]string {
 	metadata := make(map[string]string, len(m))
 	for name, text := range m {
@@ -109,8 +117,8 @@ func (b *Bucket) find(ctx context.Context, key string) (backends.Entry, error) {
 	return e, err
 }
 
-// nameOf is the blob to change for a key that is known to have one.
-func (b *Bucket) nameOf(ctx context.Context, key string) (string, error) {
+// blobNameOf returns the name of the blob to change for a key. A folder's marker may lack the key's final slash.
+func (b *Bucket) blobNameOf(ctx context.Context, key string) (string, error) {
 	if !strings.HasSuffix(key, "/") {
 		return key, nil
 	}
@@ -126,15 +134,18 @@ var errStillCopying = errors.New("the store is still copying the blob")
 func (b *Bucket) describe(ctx context.Context, name string) (backends.Entry, error) {
 	out, err := b.blob(name).GetProperties(ctx, nil)
 	if err != nil {
-		return backends.Entry{}, sorted(err)
+		return backends.Entry{}, classify(err)
 	}
 	if value(out.CopyStatus) == blob.CopyStatusTypePending {
 		return backends.Entry{}, errStillCopying
 	}
 	p := &backends.Properties{
 		Headers: backends.Headers{
-			CacheControl: value(out.CacheControl), ContentDisposition: value(out.ContentDisposition), ContentEncoding: value(out.ContentEncoding),
-			ContentLanguage: value(out.ContentLanguage), ContentType: value(out.ContentType),
+			CacheControl:       value(out.CacheControl),
+			ContentDisposition: value(out.ContentDisposition),
+			ContentEncoding:    value(out.ContentEncoding),
+			ContentLanguage:    value(out.ContentLanguage),
+			ContentType:        value(out.ContentType),
 		},
 		Metadata: metadataOf(out.Metadata), Settings: map[string]string{settingScope: value(out.EncryptionScope)},
 	}
@@ -142,10 +153,12 @@ func (b *Bucket) describe(ctx context.Context, name string) (backends.Entry, err
 		p.Settings[settingTier] = value(out.AccessTier)
 	}
 	if status := value(out.CopyStatus); status == blob.CopyStatusTypeFailed || status == blob.CopyStatusTypeAborted {
-		clear(p.Metadata) // it is empty, and not what its metadata says
+		clear(p.Metadata) // The copy left an empty blob, which the metadata does not describe.
 	}
 	return backends.Entry{
-		Object:    backends.Object{Key: name, Size: value(out.ContentLength), Modified: value(out.LastModified), Version: version(out.ETag)},
+		Object: backends.Object{
+			Key: name, Size: value(out.ContentLength), Modified: value(out.LastModified), Version: version(out.ETag),
+		},
 		VersionID: value(out.VersionID), Properties: p,
 	}, nil
 }
@@ -156,9 +169,11 @@ func (b *Bucket) Read(ctx context.Context, o backends.Entry, offset int64, p []b
 	if !errors.Is(err, backends.ErrCondition) || o.VersionID == "" {
 		return err
 	}
-	if client, bad := b.blob(o.Key).WithVersionID(o.VersionID); bad != nil {
-		return bad
-	} else if old := read(ctx, client, o, offset, p); !backends.Permanent(old) {
+	client, versionErr := b.blob(o.Key).WithVersionID(o.VersionID)
+	if versionErr != nil {
+		return versionErr
+	}
+	if old := read(ctx, client, o, offset, p); !backends.Permanent(old) {
 		return old
 	}
 	return err
@@ -166,10 +181,11 @@ func (b *Bucket) Read(ctx context.Context, o backends.Entry, offset int64, p []b
 
 func read(ctx context.Context, client *blob.Client, o backends.Entry, offset int64, p []byte) error {
 	out, err := client.DownloadStream(ctx, &blob.DownloadStreamOptions{
-		Range: blob.HTTPRange{Offset: offset, Count: int64(len(p))}, AccessConditions: conditions(backends.Condition{Version: o.Version}),
+		Range:            blob.HTTPRange{Offset: offset, Count: int64(len(p))},
+		AccessConditions: conditions(backends.Condition{Version: o.Version}),
 	})
 	if err != nil {
-		return rest.Superseded(statusOf(err), sorted(err))
+		return rest.Superseded(statusOf(err), classify(err))
 	}
 	_, err = rest.WholeSize(value(out.ContentRange), value(out.ContentLength), offset)
 	if err == nil && version(out.ETag) != o.Version {
@@ -183,14 +199,16 @@ func read(ctx context.Context, client *blob.Client, o backends.Entry, offset int
 
 // Remove is part of backends.Origin.
 func (b *Bucket) Remove(ctx context.Context, key string, version backends.Version) error {
-	name, err := b.nameOf(ctx, key)
+	name, err := b.blobNameOf(ctx, key)
 	if err == nil {
-		_, err = b.blob(name).Delete(ctx, &blob.DeleteOptions{AccessConditions: conditions(backends.Condition{Version: version})})
+		_, err = b.blob(name).Delete(ctx, &blob.DeleteOptions{
+			AccessConditions: conditions(backends.Condition{Version: version}),
+		})
 	}
-	err = sorted(err)
-	if errors.Is(err, backends.ErrCondition) { // which is the answer for a missing blob too
-		if _, missing := b.describe(ctx, name); missing != nil {
-			err = missing
+	err = classify(err)
+	if errors.Is(err, backends.ErrCondition) { // Azure gives the same answer for a missing blob.
+		if _, describeErr := b.describe(ctx, name); describeErr != nil {
+			err = describeErr
 		}
 	}
 	if errors.Is(err, backends.ErrNotFound) {

@@ -20,11 +20,11 @@ import (
 )
 
 const (
-	// blockIDBytes is the length of our blocks' ids. All in one blob must have the same.
+	// blockIDBytes is the length of the block ids that Coppice makes. All ids in one blob must have the same length.
 	blockIDBytes = 32
-	// shortestBlockID is the shortest that can be drawn at random, and not meet a racing writer's.
-	shortestBlockID = 8
-	copyPollTime    = 200 * time.Millisecond
+	// shortestBlockID is the shortest id that can be drawn at random without colliding with a racing writer's.
+	shortestBlockID  = 8
+	copyPollInterval = 200 * time.Millisecond
 )
 
 // upload is one put or copy.
@@ -38,8 +38,8 @@ type upload struct {
 	metadata map[string]*string
 }
 
-// stored is what Azure says of a blob that it has written.
-type stored struct {
+// writeResult is what Azure says of a blob that it has written.
+type writeResult struct {
 	etag      *azcore.ETag
 	versionID *string
 }
@@ -62,7 +62,9 @@ func optional[T ~string](s T) *T {
 }
 
 // Put is part of backends.Bucket.
-func (b *Bucket) Put(ctx context.Context, key string, body *io.SectionReader, when backends.Condition) (backends.Version, error) {
+func (b *Bucket) Put(
+	ctx context.Context, key string, body *io.SectionReader, when backends.Condition,
+) (backends.Version, error) {
 	o, err := b.Write(ctx, backends.Write{Key: key, Body: body, When: when})
 	return o.Version, err
 }
@@ -71,12 +73,12 @@ func (b *Bucket) Put(ctx context.Context, key string, body *io.SectionReader, wh
 func (b *Bucket) Write(ctx context.Context, w backends.Write) (o backends.Entry, err error) {
 	name := w.Key
 	if w.When.Version != "" {
-		if name, err = b.nameOf(ctx, w.Key); err != nil {
+		if name, err = b.blobNameOf(ctx, w.Key); err != nil {
 			return o, err
 		}
 	}
 	done, err := b.newUpload(name, w).send(ctx)
-	err = sorted(err)
+	err = classify(err)
 	if errors.Is(err, backends.ErrNotFound) && (w.When.Version != "" || w.Start != nil) {
 		err = backends.ErrCondition
 	}
@@ -91,8 +93,11 @@ func (b *Bucket) newUpload(name string, w backends.Write) upload {
 		Write: w, bucket: b, client: b.client.NewBlockBlobClient(b.config.Prefix + name),
 		tier: optional(blob.AccessTier(w.Settings[settingTier])), metadata: map[string]*string{},
 		headers: &blob.HTTPHeaders{
-			BlobCacheControl: optional(h.CacheControl), BlobContentDisposition: optional(h.ContentDisposition),
-			BlobContentEncoding: optional(h.ContentEncoding), BlobContentLanguage: optional(h.ContentLanguage), BlobContentType: optional(h.ContentType),
+			BlobCacheControl:       optional(h.CacheControl),
+			BlobContentDisposition: optional(h.ContentDisposition),
+			BlobContentEncoding:    optional(h.ContentEncoding),
+			BlobContentLanguage:    optional(h.ContentLanguage),
+			BlobContentType:        optional(h.ContentType),
 		},
 	}
 	for name, text := range w.Metadata {
@@ -104,49 +109,55 @@ func (b *Bucket) newUpload(name string, w backends.Write) upload {
 	return u
 }
 
-func (u upload) send(ctx context.Context) (stored, error) {
+func (u upload) send(ctx context.Context) (writeResult, error) {
 	inPlace := u.Start != nil && u.Start.Key == u.Key && u.Start.Version == u.When.Version
 	switch {
 	case u.IsCopy() && inPlace:
-		out, err := u.client.SetMetadata(ctx, u.metadata, &blob.SetMetadataOptions{AccessConditions: conditions(u.When), CPKScopeInfo: u.scope})
-		return stored{out.ETag, out.VersionID}, err
-	case u.IsCopy() && u.scope == nil: // a copy cannot be given one
+		out, err := u.client.SetMetadata(ctx, u.metadata, &blob.SetMetadataOptions{
+			AccessConditions: conditions(u.When), CPKScopeInfo: u.scope,
+		})
+		return writeResult{out.ETag, out.VersionID}, err
+	case u.IsCopy() && u.scope == nil: // A copy cannot be given an encryption scope.
 		return u.copy(ctx)
 	case inPlace:
 		return u.extend(ctx)
 	case u.Body.Size() > rest.LargestWholePut:
-		return u.inBlocks(ctx, nil, u.Body)
+		return u.putBlocks(ctx, nil, u.Body)
 	}
-	return u.whole(ctx)
+	return u.putWhole(ctx)
 }
 
-func (u upload) whole(ctx context.Context) (stored, error) {
+func (u upload) putWhole(ctx context.Context) (writeResult, error) {
 	sum, err := rest.MD5(u.Body)
 	if err != nil {
-		return stored{}, err
+		return writeResult{}, err
 	}
-	out, err := u.client.Upload(ctx, streaming.NopCloser(io.NewSectionReader(u.Body, 0, u.Body.Size())), &blockblob.UploadOptions{
-		TransactionalValidation: blob.TransferValidationTypeMD5(sum), AccessConditions: conditions(u.When),
-		CPKScopeInfo: u.scope, Tier: u.tier, HTTPHeaders: u.headers, Metadata: u.metadata,
-	})
-	return stored{out.ETag, out.VersionID}, err
+	out, err := u.client.Upload(ctx, streaming.NopCloser(io.NewSectionReader(u.Body, 0, u.Body.Size())),
+		&blockblob.UploadOptions{
+			TransactionalValidation: blob.TransferValidationTypeMD5(sum), AccessConditions: conditions(u.When),
+			CPKScopeInfo: u.scope, Tier: u.tier, HTTPHeaders: u.headers, Metadata: u.metadata,
+		})
+	return writeResult{out.ETag, out.VersionID}, err
 }
 
-// copy keeps the headers of Start. Within one account it has nearly always ended when Azure answers.
-func (u upload) copy(ctx context.Context) (stored, error) {
+// copy copies Start, with its headers, and waits until the copy ends. Within one account it has nearly always ended by
+// the time Azure answers.
+func (u upload) copy(ctx context.Context) (writeResult, error) {
 	out, err := u.client.StartCopyFromURL(ctx, u.bucket.blob(u.Start.Key).URL(), &blob.StartCopyFromURLOptions{
-		SourceModifiedAccessConditions: &blob.SourceModifiedAccessConditions{SourceIfMatch: new(azcore.ETag(u.Start.Version))},
-		AccessConditions:               conditions(u.When), Tier: u.tier, Metadata: u.metadata,
+		SourceModifiedAccessConditions: &blob.SourceModifiedAccessConditions{
+			SourceIfMatch: new(azcore.ETag(u.Start.Version)),
+		},
+		AccessConditions: conditions(u.When), Tier: u.tier, Metadata: u.metadata,
 	})
-	done, status := stored{out.ETag, out.VersionID}, value(out.CopyStatus)
+	done, status := writeResult{out.ETag, out.VersionID}, value(out.CopyStatus)
 	for err == nil && status == blob.CopyStatusTypePending {
-		time.Sleep(copyPollTime)
+		time.Sleep(copyPollInterval)
 		var now blob.GetPropertiesResponse
 		now, err = u.client.GetProperties(ctx, nil)
 		if err == nil && value(now.CopyID) != value(out.CopyID) {
 			return done, backends.ErrCondition
 		}
-		done, status = stored{now.ETag, now.VersionID}, value(now.CopyStatus)
+		done, status = writeResult{now.ETag, now.VersionID}, value(now.CopyStatus)
 	}
 	if err == nil && status != blob.CopyStatusTypeSuccess {
 		err = fmt.Errorf("the copy ended as %q", status)
@@ -154,12 +165,12 @@ func (u upload) copy(ctx context.Context) (stored, error) {
 	return done, err
 }
 
-// extend adds blocks to those that the blob has. One that came in a single request has none, and is sent again in
-// blocks.
-func (u upload) extend(ctx context.Context) (stored, error) {
+// extend appends blocks to those that the blob has. A blob that was uploaded in a single request has no blocks, so all
+// of it is sent again.
+func (u upload) extend(ctx context.Context) (writeResult, error) {
 	out, err := u.client.GetBlockList(ctx, blockblob.BlockListTypeCommitted, nil)
 	if err != nil {
-		return stored{}, err
+		return writeResult{}, err
 	}
 	var ids []string
 	var size int64
@@ -167,9 +178,9 @@ func (u upload) extend(ctx context.Context) (stored, error) {
 		ids, size = append(ids, value(block.Name)), size+value(block.Size)
 	}
 	if size != u.Start.Size || len(ids) > blockblob.MaxBlocks/2 || idBytes(ids) < shortestBlockID {
-		return u.inBlocks(ctx, nil, u.Body)
+		return u.putBlocks(ctx, nil, u.Body)
 	}
-	return u.inBlocks(ctx, ids, u.Tail())
+	return u.putBlocks(ctx, ids, u.Tail())
 }
 
 func idBytes(ids []string) int {
@@ -180,26 +191,32 @@ func idBytes(ids []string) int {
 	return len(id)
 }
 
-// inBlocks commits the blocks that are kept, and then those of body.
-func (u upload) inBlocks(ctx context.Context, kept []string, body *io.SectionReader) (stored, error) {
+// putBlocks commits the blocks that are kept, and then those of body.
+func (u upload) putBlocks(ctx context.Context, kept []string, body *io.SectionReader) (writeResult, error) {
 	size := rest.PartSize(body, blockblob.MaxBlocks/2)
-	ids, err := rest.SendParts(ctx, body, size, func(ctx context.Context, _ int, part *io.SectionReader) (string, error) {
-		unique := make([]byte, idBytes(kept)) // staged blocks belong to the key, so racing writers must not share ids
-		_, _ = rand.Read(unique)
-		id := base64.StdEncoding.EncodeToString(unique)
-		sum, err := rest.MD5(part)
-		if err == nil {
-			_, err = u.client.StageBlock(ctx, id, streaming.NopCloser(part), &blockblob.StageBlockOptions{
-				TransactionalValidation: blob.TransferValidationTypeMD5(sum), CPKScopeInfo: u.scope,
-			})
-		}
-		return id, err
-	})
+	ids, err := rest.SendParts(ctx, body, size,
+		func(ctx context.Context, _ int, part *io.SectionReader) (string, error) {
+			// Staged blocks belong to the key, so racing writers must not share ids.
+			unique := make([]byte, idBytes(kept))
+			_, _ = rand.Read(unique)
+			id := base64.StdEncoding.EncodeToString(unique)
+			sum, err := rest.MD5(part)
+			if err == nil {
+				_, err = u.client.StageBlock(ctx, id, streaming.NopCloser(part), &blockblob.StageBlockOptions{
+					TransactionalValidation: blob.TransferValidationTypeMD5(sum), CPKScopeInfo: u.scope,
+				})
+			}
+			return id, err
+		})
 	if err != nil {
-		return stored{}, err
+		return writeResult{}, err
 	}
 	out, err := u.client.CommitBlockList(ctx, append(kept, ids...), &blockblob.CommitBlockListOptions{
-		AccessConditions: conditions(u.When), CPKScopeInfo: u.scope, Tier: u.tier, HTTPHeaders: u.headers, Metadata: u.metadata,
+		AccessConditions: conditions(u.When),
+		CPKScopeInfo:     u.scope,
+		Tier:             u.tier,
+		HTTPHeaders:      u.headers,
+		Metadata:         u.metadata,
 	})
-	return stored{out.ETag, out.VersionID}, err
+	return writeResult{out.ETag, out.VersionID}, err
 }

@@ -6,7 +6,7 @@
 //	gs://bucket/prefix?endpoint=&kms_key=
 //	azblob://container/prefix?endpoint=&kms_key=
 //
-// A URL holds no secret, and an error never repeats a part of one that might.
+// A URL must hold no secret, and an error never repeats a part of a URL that might hold one.
 package bucketurl
 
 import (
@@ -23,7 +23,7 @@ import (
 	"github.com/coppicefs/coppice/internal/bucketspec"
 )
 
-// Open returns the bucket, wrapped once for retries. It makes no request; backends.Probe does.
+// Open returns the bucket, wrapped for retries. It makes no request: use backends.Probe to test the bucket.
 func Open(ctx context.Context, text string, policy backends.Policy) (*backends.Reliable, error) {
 	o, err := OpenOrigin(ctx, text, nil, policy)
 	if err != nil {
@@ -32,8 +32,11 @@ func Open(ctx context.Context, text string, policy backends.Policy) (*backends.R
 	return o.Reliable, nil
 }
 
-// OpenOrigin is Open with what a linked disk needs too. Nil credentials are the process's own.
-func OpenOrigin(ctx context.Context, text string, credentials backends.Credentials, policy backends.Policy) (*backends.ReliableOrigin, error) {
+// OpenOrigin is like Open, but the result also has what a linked disk needs. If credentials is nil, it uses the
+// process's own.
+func OpenOrigin(
+	ctx context.Context, text string, credentials backends.Credentials, policy backends.Policy,
+) (*backends.ReliableOrigin, error) {
 	u, query, err := bucketspec.Parse(text)
 	if err != nil {
 		return nil, err
@@ -45,7 +48,9 @@ func OpenOrigin(ctx context.Context, text string, credentials backends.Credentia
 	return backends.NewReliableOrigin(b, policy), nil
 }
 
-func open(ctx context.Context, u *url.URL, query url.Values, as backends.Credentials) (backends.Origin, error) {
+func open(
+	ctx context.Context, u *url.URL, query url.Values, credentials backends.Credentials,
+) (backends.Origin, error) {
 	prefix, endpoint, key := strings.Trim(u.Path, "/"), query.Get("endpoint"), query.Get("kms_key")
 	if prefix != "" {
 		prefix += "/"
@@ -54,12 +59,25 @@ func open(ctx context.Context, u *url.URL, query url.Values, as backends.Credent
 	case "file":
 		return dir.Open(u.Path)
 	case "gs":
-		return gcs.Open(ctx, gcs.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, KMSKey: key, Credentials: as})
+		return gcs.Open(ctx, gcs.Config{
+			Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, KMSKey: key, Credentials: credentials,
+		})
 	case "azblob":
-		return azure.Open(azure.Config{Container: u.Host, Prefix: prefix, Endpoint: endpoint, EncryptionScope: key, Credentials: as})
+		return azure.Open(azure.Config{
+			Container: u.Host, Prefix: prefix, Endpoint: endpoint, EncryptionScope: key, Credentials: credentials,
+		})
 	case "s3":
-		return s3.Open(ctx, s3.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, Region: query.Get("region"), KMSKey: key, Credentials: as})
+		return s3.Open(ctx, s3.Config{
+			Bucket:      u.Host,
+			Prefix:      prefix,
+			Endpoint:    endpoint,
+			Region:      query.Get("region"),
+			KMSKey:      key,
+			Credentials: credentials,
+		})
 	}
 	endpoint = cmp.Or(endpoint, "https://"+query.Get("account")+".r2.cloudflarestorage.com")
-	return s3.Open(ctx, s3.Config{Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, Region: "auto", Credentials: as})
+	return s3.Open(ctx, s3.Config{
+		Bucket: u.Host, Prefix: prefix, Endpoint: endpoint, Region: "auto", Credentials: credentials,
+	})
 }

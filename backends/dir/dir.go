@@ -1,5 +1,5 @@
-// Package dir is a bucket in a local folder. A key is a file's path, so a key cannot also be
-// another's folder. Several processes may share one.
+// Package dir is a bucket in a local folder. A key is a file's path, so a key cannot also be the folder of another key.
+// Several processes may share one bucket.
 package dir
 
 import (
@@ -25,26 +25,26 @@ const (
 	// draftPrefix starts the name of a file that is still being written. Its writer holds a lock on
 	// it. It is never listed, and a listing removes one that a crash has left.
 	draftPrefix = ".coppice-draft-"
-	// lockWithin is how soon a writer locks the empty draft that it has made.
-	lockWithin = time.Minute
+	// draftLockTimeout is how long a writer may take to lock a new, empty draft before that counts as abandoned.
+	draftLockTimeout = time.Minute
 )
 
 // Bucket is a folder.
 type Bucket struct{ root *os.Root }
 
-// Open opens a folder, which must exist. One that does not may be a disk that is not mounted.
+// Open opens a folder, which must exist. Open does not create it, since it may be on a disk that is not mounted.
 func Open(folder string) (*Bucket, error) {
 	root, err := os.OpenRoot(folder)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("%w: the folder %s does not exist", backends.ErrNoBucket, folder)
 	}
-	return &Bucket{root}, sorted(err)
+	return &Bucket{root}, classify(err)
 }
 
 // Close is part of backends.Bucket.
 func (b *Bucket) Close() error { return b.root.Close() }
 
-func sorted(err error) error {
+func classify(err error) error {
 	switch {
 	case errors.Is(err, fs.ErrNotExist):
 		return backends.ErrNotFound
@@ -63,8 +63,8 @@ func checkKey(key string) error {
 	return nil
 }
 
-// describe takes a version from the inode and the time. Every put makes a new file, and gives it a
-// later time than the one that it replaces, since the host may use an inode number again.
+// describe makes an object's version from its inode number and its time. Every put makes a new file, and gives it a
+// later time than the one that it replaces, since the host may reuse an inode number.
 func describe(key string, info fs.FileInfo) backends.Object {
 	version := fmt.Sprintf("%x-%x", info.Sys().(*syscall.Stat_t).Ino, info.ModTime().UnixNano())
 	return backends.Object{Key: key, Size: info.Size(), Modified: info.ModTime(), Version: backends.Version(version)}
@@ -77,7 +77,7 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 	}
 	f, err := b.root.Open(key)
 	if err != nil {
-		return backends.Object{}, sorted(err)
+		return backends.Object{}, classify(err)
 	}
 	defer f.Close()
 	info, err := f.Stat()
@@ -98,24 +98,31 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 }
 
 // Put is part of backends.Bucket. The object is durable when it returns.
-func (b *Bucket) Put(_ context.Context, key string, body *io.SectionReader, when backends.Condition) (backends.Version, error) {
+func (b *Bucket) Put(
+	_ context.Context, key string, body *io.SectionReader, when backends.Condition,
+) (backends.Version, error) {
 	return b.put(key, body, when, 0o700, func(*os.File) error { return nil })
 }
 
-// put calls label on the finished file, just before that takes the key's place.
-func (b *Bucket) put(key string, body *io.SectionReader, when backends.Condition, folders fs.FileMode, label func(*os.File) error) (backends.Version, error) {
+// put writes a draft file and renames it to the key. It calls label on the finished file just before the rename.
+func (b *Bucket) put(
+	key string, body *io.SectionReader, when backends.Condition, folderMode fs.FileMode, label func(*os.File) error,
+) (backends.Version, error) {
 	if err := checkKey(key); err != nil {
 		return "", err
 	}
-	if err := b.makeFolder(path.Dir(key), folders); err != nil {
-		return "", sorted(err)
+	if err := b.makeFolder(path.Dir(key), folderMode); err != nil {
+		return "", classify(err)
 	}
 	draft := path.Join(path.Dir(key), draftPrefix+rand.Text())
 	f, err := b.root.OpenFile(draft, os.O_WRONLY|os.O_CREATE|os.O_EXCL, 0o600)
 	if err != nil {
-		return "", sorted(err)
+		return "", classify(err)
 	}
-	defer func() { _, _ = f.Close(), b.root.Remove(draft) }() // it has gone, unless the put failed
+	defer func() {
+		_ = f.Close()
+		_ = b.root.Remove(draft) // It has been renamed, unless the put failed.
+	}()
 	if err := syscall.Flock(int(f.Fd()), syscall.LOCK_EX); err != nil {
 		return "", err
 	}
@@ -123,7 +130,7 @@ func (b *Bucket) put(key string, body *io.SectionReader, when backends.Condition
 		return "", err
 	}
 	if err := b.publish(f, draft, key, when, label); err != nil {
-		return "", sorted(err)
+		return "", classify(err)
 	}
 	info, err := f.Stat()
 	if err != nil {
@@ -136,7 +143,8 @@ func (b *Bucket) publish(f *os.File, draft, key string, when backends.Condition,
 	if err := f.Sync(); err != nil {
 		return err
 	}
-	_ = unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED) // its writer has the bytes, so nobody reads them soon
+	// The writer still has the bytes, so nobody will read them soon.
+	_ = unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED)
 	return b.changeFolder(path.Dir(key), func() error {
 		var current backends.Object
 		if info, err := b.root.Stat(key); err == nil {
@@ -201,5 +209,5 @@ func (b *Bucket) Delete(_ context.Context, key string) error {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
-	return sorted(err)
+	return classify(err)
 }

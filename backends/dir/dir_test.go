@@ -43,7 +43,9 @@ func TestAnOriginNeitherFollowsNorReplacesASymbolicLink(t *testing.T) {
 	for _, key := range []string{"to-folder/", "to-folder/file", "to-folder/new", "to-file", "dangling"} {
 		_, err := b.Describe(t.Context(), key)
 		require.ErrorIs(t, err, backends.ErrNotFound, key)
-		_, err = b.Write(t.Context(), backends.Write{Key: key, Body: backends.Text(""), When: backends.Condition{Absent: true}})
+		_, err = b.Write(t.Context(), backends.Write{
+			Key: key, Body: backends.Text(""), When: backends.Condition{Absent: true},
+		})
 		require.ErrorIs(t, err, backends.ErrRefused, key)
 	}
 }

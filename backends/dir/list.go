@@ -18,7 +18,7 @@ import (
 func (b *Bucket) List(_ context.Context, prefix string, from backends.Token, limit int) (backends.Page, error) {
 	l := listing{root: b.root, prefix: prefix, after: string(from), limit: limit}
 	if err := l.walk(""); err != nil {
-		return backends.Page{}, sorted(err)
+		return backends.Page{}, classify(err)
 	}
 	return l.page, nil
 }
@@ -27,15 +27,15 @@ type listing struct {
 	root          *os.Root
 	prefix, after string
 	limit         int
-	plain         bool // it is an Origin's, and has folders
-	shallow       bool // it does not enter those that lie past the prefix
+	forOrigin     bool // set for an Origin's listing, which includes folders
+	shallow       bool // set to skip the contents of the folders that follow the prefix
 	page          backends.Page
 }
 
 // walk lists a folder, whose name is empty or ends in a slash.
 func (l *listing) walk(folder string) error {
 	entries, err := fs.ReadDir(l.root.FS(), path.Clean(folder))
-	if l.plain && folder != "" && errors.Is(err, fs.ErrNotExist) {
+	if l.forOrigin && folder != "" && errors.Is(err, fs.ErrNotExist) {
 		return nil
 	}
 	if err != nil {
@@ -50,12 +50,13 @@ func (l *listing) walk(folder string) error {
 	slices.SortFunc(entries, func(a, b fs.DirEntry) int { return strings.Compare(keyOf(a), keyOf(b)) })
 	for i := 0; i < len(entries) && l.page.Next == "" && err == nil; i++ {
 		key, isDir := keyOf(entries[i]), entries[i].IsDir()
-		within, due := strings.HasPrefix(key, l.prefix), key > l.after
+		within, afterToken := strings.HasPrefix(key, l.prefix), key > l.after
 		leadsTo := func(other string) bool { return isDir && strings.HasPrefix(other, key) }
-		if within && due && (!isDir && !l.plain || l.plain && (isDir || entries[i].Type().IsRegular())) {
+		if within && afterToken && (!isDir && !l.forOrigin || l.forOrigin && (isDir || entries[i].Type().IsRegular())) {
 			err = l.add(key)
 		}
-		if err == nil && l.page.Next == "" && (leadsTo(l.prefix) || isDir && within && !l.shallow) && (due || leadsTo(l.after)) {
+		if err == nil && l.page.Next == "" && (leadsTo(l.prefix) || isDir && within && !l.shallow) &&
+			(afterToken || leadsTo(l.after)) {
 			err = l.walk(key)
 		}
 	}
@@ -74,13 +75,13 @@ func (l *listing) add(key string) error {
 		if len(l.page.Objects) == l.limit {
 			l.page.Next = backends.Token(key)
 		}
-	case info.Size() > 0 || time.Since(info.ModTime()) > lockWithin:
+	case info.Size() > 0 || time.Since(info.ModTime()) > draftLockTimeout:
 		l.removeIfAbandoned(key)
 	}
 	return nil
 }
 
-// removeIfAbandoned removes a draft whose writer has died. A reader may not be allowed to.
+// removeIfAbandoned removes a draft whose writer has died. It ignores failure, since a reader may lack permission.
 func (l *listing) removeIfAbandoned(draft string) {
 	f, err := l.root.Open(draft)
 	if err != nil {

@@ -17,25 +17,29 @@ import (
 	"github.com/coppicefs/coppice/backends"
 )
 
-// As an Origin, a folder is its own marker, and anything but files and folders is passed over. Properties
-// are kept in an extended attribute, so writing needs a file system that has those. The metadata "mode",
-// a number as in stat(2), goes with the file's own permissions.
+// As an Origin, a folder is its own marker, and anything but files and folders is skipped. Properties are kept in an
+// extended attribute, so writing needs a file system that has those. The metadata "mode", a number as in stat(2), maps
+// to the file's own permissions.
 const (
 	propertiesName = "user.coppice.properties"
 	modeName       = "mode"
-	// markerVersion is that of every folder, since its time changes with what it holds.
+	// markerVersion is the version of every folder. A folder's time would not do, since it changes with the contents.
 	markerVersion = "folder"
 )
 
 // Browse is part of backends.Origin.
 func (b *Bucket) Browse(_ context.Context, q backends.Query) (page backends.Listing, err error) {
-	l := listing{root: b.root, prefix: q.Prefix, after: string(q.From), limit: q.Limit, plain: true, shallow: !q.Deep}
+	l := listing{
+		root: b.root, prefix: q.Prefix, after: string(q.From), limit: q.Limit, forOrigin: true, shallow: !q.Deep,
+	}
 	err = l.walk("")
 	for _, o := range l.page.Objects {
-		page.Entries = append(page.Entries, backends.Entry{Object: o, Folder: !q.Deep && strings.HasSuffix(o.Key, "/") && o.Key != q.Prefix})
+		page.Entries = append(page.Entries, backends.Entry{
+			Object: o, Folder: !q.Deep && strings.HasSuffix(o.Key, "/") && o.Key != q.Prefix,
+		})
 	}
 	page.Next = l.page.Next
-	return page, sorted(err)
+	return page, classify(err)
 }
 
 func describePlain(key string, info fs.FileInfo) backends.Object {
@@ -45,9 +49,9 @@ func describePlain(key string, info fs.FileInfo) backends.Object {
 	return describe(key, info)
 }
 
-// passedOver returns the part of a path that is neither a file nor a folder, if any. Listings leave that out, so
-// a symbolic link must not be followed or replaced.
-func (b *Bucket) passedOver(name string) string {
+// specialAncestor returns the path, or the ancestor of it, that is neither a file nor a folder, if there is one.
+// Listings leave such entries out, so a symbolic link must not be followed or replaced.
+func (b *Bucket) specialAncestor(name string) string {
 	for ; name != "."; name = path.Dir(name) {
 		if info, err := b.root.Lstat(name); err == nil && !info.IsDir() && !info.Mode().IsRegular() {
 			return name
@@ -61,7 +65,7 @@ func (b *Bucket) openPlain(key string) (*os.File, backends.Entry, error) {
 	if err := checkKey(name); err != nil {
 		return nil, backends.Entry{}, err
 	}
-	if b.passedOver(name) != "" {
+	if b.specialAncestor(name) != "" {
 		return nil, backends.Entry{}, backends.ErrNotFound
 	}
 	f, err := b.root.OpenFile(name, os.O_RDONLY|syscall.O_NONBLOCK, 0)
@@ -69,7 +73,7 @@ func (b *Bucket) openPlain(key string) (*os.File, backends.Entry, error) {
 		return nil, backends.Entry{}, backends.ErrNotFound
 	}
 	if err != nil {
-		return nil, backends.Entry{}, sorted(err)
+		return nil, backends.Entry{}, classify(err)
 	}
 	info, err := f.Stat()
 	if err == nil && (isFolder && !info.IsDir() || !isFolder && !info.Mode().IsRegular()) {
@@ -79,7 +83,9 @@ func (b *Bucket) openPlain(key string) (*os.File, backends.Entry, error) {
 		return nil, backends.Entry{}, errors.Join(err, f.Close())
 	}
 	mode := strconv.Itoa(int(info.Sys().(*syscall.Stat_t).Mode))
-	return f, backends.Entry{Object: describePlain(key, info), Properties: &backends.Properties{Metadata: map[string]string{modeName: mode}}}, nil
+	return f, backends.Entry{
+		Object: describePlain(key, info), Properties: &backends.Properties{Metadata: map[string]string{modeName: mode}},
+	}, nil
 }
 
 // Describe is part of backends.Origin.
@@ -89,15 +95,16 @@ func (b *Bucket) Describe(_ context.Context, key string) (backends.Entry, error)
 		return o, err
 	}
 	defer f.Close()
-	var kept keptProperties
-	if text, err := xattr.FGet(f, propertiesName); err == nil && json.Unmarshal(text, &kept) == nil && kept.Version == o.Version {
+	var kept storedProperties
+	if text, err := xattr.FGet(f, propertiesName); err == nil && json.Unmarshal(text, &kept) == nil &&
+		kept.Version == o.Version {
 		o.Properties = &kept.Properties
 	}
 	return o, nil
 }
 
-// keptProperties no longer apply once somebody else has written the file.
-type keptProperties struct {
+// storedProperties is the value of the extended attribute. It applies only while the file still has that version.
+type storedProperties struct {
 	backends.Properties
 	Version backends.Version
 }
@@ -113,9 +120,11 @@ func (b *Bucket) Read(_ context.Context, o backends.Entry, offset int64, p []byt
 	}
 	defer f.Close()
 	_, err = f.ReadAt(p, offset)
-	if info, failure := f.Stat(); failure != nil { // afterwards, since a file can change in place
-		return failure
-	} else if describe(o.Key, info).Version != o.Version {
+	info, statErr := f.Stat() // The check comes after the read, since a file can change in place.
+	if statErr != nil {
+		return statErr
+	}
+	if describe(o.Key, info).Version != o.Version {
 		return backends.ErrCondition
 	}
 	return err
@@ -129,18 +138,19 @@ func (b *Bucket) Write(_ context.Context, w backends.Write) (o backends.Entry, e
 			return err
 		}
 		o.Object = describePlain(w.Key, info)
-		return setProperties(f, keptProperties{w.Properties, o.Version})
+		return setProperties(f, storedProperties{w.Properties, o.Version})
 	}
 	name, isFolder := strings.CutSuffix(w.Key, "/")
 	if err := checkKey(name); err != nil {
 		return o, err
-	} else if other := b.passedOver(name); other != "" {
-		return o, fmt.Errorf("%w: the folder has a symbolic link or a special file at %q; use another name", backends.ErrRefused, other)
+	} else if other := b.specialAncestor(name); other != "" {
+		return o, fmt.Errorf("%w: the folder has a symbolic link or a special file at %q; use another name",
+			backends.ErrRefused, other)
 	} else if !isFolder {
 		_, err = b.put(w.Key, w.Body, w.When, 0o755, label)
 		return o, err
 	} else if err := b.makeFolder(name, 0o755); err != nil {
-		return o, sorted(err)
+		return o, classify(err)
 	}
 	f, _, err := b.openPlain(w.Key)
 	if err != nil {
@@ -148,12 +158,12 @@ func (b *Bucket) Write(_ context.Context, w backends.Write) (o backends.Entry, e
 	}
 	defer f.Close()
 	err = label(f)
-	return o, sorted(err)
+	return o, classify(err)
 }
 
-// setProperties leaves the owner able to read and replace what it wrote.
-func setProperties(f *os.File, kept keptProperties) error {
-	text, _ := json.Marshal(kept) // it is only strings
+// setProperties stores a file's properties and applies its mode, but always leaves the owner able to read it.
+func setProperties(f *os.File, kept storedProperties) error {
+	text, _ := json.Marshal(kept) // Marshalling strings cannot fail.
 	if err := xattr.FSet(f, propertiesName, text); err != nil {
 		return errors.Join(backends.ErrRefused, err)
 	}
@@ -185,5 +195,5 @@ func (b *Bucket) Remove(_ context.Context, key string, version backends.Version)
 	if errors.Is(err, fs.ErrNotExist) || errors.Is(err, syscall.ENOTEMPTY) {
 		return nil
 	}
-	return sorted(err)
+	return classify(err)
 }

@@ -23,7 +23,7 @@ import (
 type Config struct {
 	Bucket string
 	Prefix string // empty, or ending in a slash
-	// Endpoint replaces Google's. One without TLS is taken for an emulator, and gets no credentials.
+	// Endpoint replaces Google's. An endpoint without TLS is treated as an emulator, and gets no credentials.
 	Endpoint string
 	// KMSKey names the key to encrypt with. Without one, the bucket's own settings apply.
 	KMSKey      string
@@ -33,7 +33,7 @@ type Config struct {
 // Bucket is a prefix of a GCS bucket.
 type Bucket struct {
 	client *storage.Client
-	// xml is for objects that are stored with gzip, whose stored bytes the SDK cannot ask the JSON API for.
+	// xml reads objects that are stored with gzip. The SDK cannot get their stored bytes through the JSON API.
 	xml    *storage.Client
 	bucket *storage.BucketHandle
 	config Config
@@ -50,7 +50,8 @@ func Open(ctx context.Context, c Config) (*Bucket, error) {
 	} else if file := c.Credentials["GOOGLE_APPLICATION_CREDENTIALS"]; file != "" {
 		options = append(options, option.WithAuthCredentialsFile(option.ServiceAccount, file))
 	} else if c.Credentials != nil {
-		return nil, errors.New("the credentials must set GOOGLE_APPLICATION_CREDENTIALS to a service account's key file")
+		return nil, errors.New(
+			"the credentials must set GOOGLE_APPLICATION_CREDENTIALS to a service account's key file")
 	}
 	client, err := connect(ctx, append(options, storage.WithJSONReads()))
 	if err != nil {
@@ -83,15 +84,15 @@ func version(generation int64) backends.Version {
 	return backends.Version(strconv.FormatInt(generation, 10))
 }
 
-func sorted(err error) error {
-	answer, ok := errors.AsType[*googleapi.Error](err)
+func classify(err error) error {
+	response, ok := errors.AsType[*googleapi.Error](err)
 	switch {
 	case errors.Is(err, storage.ErrBucketNotExist):
 		return backends.ErrNoBucket
 	case errors.Is(err, storage.ErrObjectNotExist):
 		return backends.ErrNotFound
 	case ok:
-		return rest.StatusError(answer.Code, answer.Message)
+		return rest.StatusError(response.Code, response.Message)
 	}
 	return rest.WithoutURL(err)
 }
@@ -102,7 +103,8 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 		return b.head(ctx, key)
 	}
 	r, err := b.object(key).NewRangeReader(ctx, offset, int64(len(p)))
-	if answer, ok := errors.AsType[*googleapi.Error](err); ok && answer.Code == http.StatusRequestedRangeNotSatisfiable {
+	if response, ok := errors.AsType[*googleapi.Error](err); ok &&
+		response.Code == http.StatusRequestedRangeNotSatisfiable {
 		o, err := b.head(ctx, key)
 		if err != nil {
 			return o, err
@@ -110,22 +112,26 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 		return o, rest.PastEnd(o, offset)
 	}
 	if err != nil {
-		return backends.Object{}, sorted(err)
+		return backends.Object{}, classify(err)
 	}
-	o := backends.Object{Key: key, Size: r.Attrs.Size, Modified: r.Attrs.LastModified, Version: version(r.Attrs.Generation)}
+	o := backends.Object{
+		Key: key, Size: r.Attrs.Size, Modified: r.Attrs.LastModified, Version: version(r.Attrs.Generation),
+	}
 	return o, rest.Fill(p[:o.Filled(offset, len(p))], r)
 }
 
 func (b *Bucket) head(ctx context.Context, key string) (backends.Object, error) {
 	attrs, err := b.object(key).Attrs(ctx)
 	if err != nil {
-		return backends.Object{}, sorted(err)
+		return backends.Object{}, classify(err)
 	}
 	return backends.Object{Key: key, Size: attrs.Size, Modified: attrs.Updated, Version: version(attrs.Generation)}, nil
 }
 
 // Put is part of backends.Bucket.
-func (b *Bucket) Put(ctx context.Context, key string, body *io.SectionReader, when backends.Condition) (backends.Version, error) {
+func (b *Bucket) Put(
+	ctx context.Context, key string, body *io.SectionReader, when backends.Condition,
+) (backends.Version, error) {
 	o, err := b.Write(ctx, backends.Write{Key: key, Body: body, When: when})
 	return o.Version, err
 }

@@ -20,15 +20,15 @@ import (
 )
 
 const (
-	// The names of an object's Settings.
+	// These are the names of an object's Settings.
 	settingKey   = "key"
 	settingClass = "class"
 
-	// tailPrefix starts the name of an object that is about to be joined to the end of another. It is never
-	// browsed, and the next append to that object removes one that a crash has left.
+	// tailPrefix starts the name of a temporary object that is about to be appended to another. Browse hides it, and
+	// the next append to that object removes one that a crash has left.
 	tailPrefix = ".coppice-tail-"
-	// smallestJoin is the least that is worth those two more requests.
-	smallestJoin = 1 << 20
+	// minComposeSize is the smallest object for which appending by composition is worth its two extra requests.
+	minComposeSize = 1 << 20
 )
 
 // Browse is part of backends.Origin.
@@ -41,24 +41,34 @@ func (b *Bucket) Browse(ctx context.Context, q backends.Query) (page backends.Li
 	next, err := iterator.NewPager(b.bucket.Objects(ctx, query), q.Limit, string(q.From)).NextPage(&found)
 	for _, o := range found {
 		if o.Prefix != "" {
-			page.Entries = append(page.Entries, backends.Entry{Object: backends.Object{Key: strings.TrimPrefix(o.Prefix, b.config.Prefix)}, Folder: true})
+			page.Entries = append(page.Entries, backends.Entry{
+				Object: backends.Object{Key: strings.TrimPrefix(o.Prefix, b.config.Prefix)}, Folder: true,
+			})
 		} else if !strings.HasPrefix(path.Base(o.Name), tailPrefix) {
 			page.Entries = append(page.Entries, b.entry(o))
 		}
 	}
 	rest.Sort(page.Entries)
 	page.Next = backends.Token(next)
-	return page, sorted(err)
+	return page, classify(err)
 }
 
 func (b *Bucket) entry(o *storage.ObjectAttrs) backends.Entry {
-	key, _, _ := strings.Cut(o.KMSKeyName, "/cryptoKeyVersions/") // a write names the key, and not its version
+	key, _, _ := strings.Cut(o.KMSKeyName, "/cryptoKeyVersions/") // A write names the key, and not the key's version.
 	return backends.Entry{
-		Object: backends.Object{Key: strings.TrimPrefix(o.Name, b.config.Prefix), Size: o.Size, Modified: o.Updated, Version: version(o.Generation)},
+		Object: backends.Object{
+			Key:      strings.TrimPrefix(o.Name, b.config.Prefix),
+			Size:     o.Size,
+			Modified: o.Updated,
+			Version:  version(o.Generation),
+		},
 		Properties: &backends.Properties{
 			Headers: backends.Headers{
-				CacheControl: o.CacheControl, ContentDisposition: o.ContentDisposition, ContentEncoding: o.ContentEncoding,
-				ContentLanguage: o.ContentLanguage, ContentType: o.ContentType,
+				CacheControl:       o.CacheControl,
+				ContentDisposition: o.ContentDisposition,
+				ContentEncoding:    o.ContentEncoding,
+				ContentLanguage:    o.ContentLanguage,
+				ContentType:        o.ContentType,
 			},
 			Metadata: o.Metadata, Settings: map[string]string{settingKey: key, settingClass: o.StorageClass},
 		},
@@ -72,12 +82,12 @@ func (b *Bucket) Describe(ctx context.Context, key string) (backends.Entry, erro
 
 func (b *Bucket) result(attrs *storage.ObjectAttrs, err error) (backends.Entry, error) {
 	if err != nil {
-		return backends.Entry{}, sorted(err)
+		return backends.Entry{}, classify(err)
 	}
 	return b.entry(attrs), nil
 }
 
-// generation gives any other text one that no object has.
+// generation parses a version. Text that is not a generation becomes one that no object has.
 func generation(v backends.Version) int64 {
 	n, _ := strconv.ParseInt(string(v), 10, 64)
 	return max(n, 1)
@@ -97,28 +107,29 @@ func (b *Bucket) guarded(key string, when backends.Condition) *storage.ObjectHan
 func (b *Bucket) Read(ctx context.Context, o backends.Entry, offset int64, p []byte) error {
 	r, err := b.object(o.Key).Generation(generation(o.Version)).NewRangeReader(ctx, offset, int64(len(p)))
 	if err == nil && r.Attrs.Decompressed {
-		_ = r.Close() // it has given nothing
+		_ = r.Close() // Nothing has been read from it.
 		stored := b.xml.Bucket(b.config.Bucket).Object(b.config.Prefix + o.Key).ReadCompressed(true)
 		r, err = stored.Generation(generation(o.Version)).NewRangeReader(ctx, offset, int64(len(p)))
 	}
 	if err != nil {
-		return rest.Superseded(0, sorted(err))
+		return rest.Superseded(0, classify(err))
 	}
 	if version(r.Attrs.Generation) != o.Version {
 		return errors.Join(backends.ErrCondition, r.Close())
 	}
 	if r.Attrs.StartOffset != offset || r.Attrs.Decompressed {
-		return errors.Join(fmt.Errorf("%w: the store did not send the stored bytes from %d", backends.ErrRefused, offset), r.Close())
+		return errors.Join(
+			fmt.Errorf("%w: the store did not send the stored bytes from %d", backends.ErrRefused, offset), r.Close())
 	}
 	return rest.Fill(p, r)
 }
 
 // Write is part of backends.Origin.
 func (b *Bucket) Write(ctx context.Context, w backends.Write) (backends.Entry, error) {
-	send := b.join
+	send := b.compose
 	if w.IsCopy() {
 		send = b.copy
-	} else if w.Start == nil || w.Start.Size < smallestJoin {
+	} else if w.Start == nil || w.Start.Size < minComposeSize {
 		return b.result(b.upload(ctx, w))
 	}
 	o, err := b.result(send(ctx, w))
@@ -128,21 +139,27 @@ func (b *Bucket) Write(ctx context.Context, w backends.Write) (backends.Entry, e
 func (b *Bucket) attrs(w backends.Write) storage.ObjectAttrs {
 	h := w.Headers
 	return storage.ObjectAttrs{
-		Name: b.config.Prefix + w.Key, CacheControl: h.CacheControl, ContentDisposition: h.ContentDisposition, ContentEncoding: h.ContentEncoding,
-		ContentLanguage: h.ContentLanguage, ContentType: cmp.Or(h.ContentType, "application/octet-stream"), Metadata: w.Metadata,
-		KMSKeyName: cmp.Or(w.Settings[settingKey], b.config.KMSKey), StorageClass: w.Settings[settingClass],
+		Name:               b.config.Prefix + w.Key,
+		CacheControl:       h.CacheControl,
+		ContentDisposition: h.ContentDisposition,
+		ContentEncoding:    h.ContentEncoding,
+		ContentLanguage:    h.ContentLanguage,
+		ContentType:        cmp.Or(h.ContentType, "application/octet-stream"),
+		Metadata:           w.Metadata,
+		KMSKeyName:         cmp.Or(w.Settings[settingKey], b.config.KMSKey),
+		StorageClass:       w.Settings[settingClass],
 	}
 }
 
-// upload is one request at any size, which needs no buffer.
+// upload sends an object of any size in one request, which needs no buffer.
 func (b *Bucket) upload(ctx context.Context, w backends.Write) (*storage.ObjectAttrs, error) {
-	// Sent ahead, the checksum makes GCS refuse a damaged upload. The SDK's own is compared too late.
+	// Sending the checksum first makes GCS refuse a damaged upload. The SDK compares its own only after the upload.
 	sum := crc32.New(crc32.MakeTable(crc32.Castagnoli))
 	if _, err := io.Copy(sum, io.NewSectionReader(w.Body, 0, w.Body.Size())); err != nil {
 		return nil, err
 	}
-	ctx, abandon := context.WithCancel(ctx)
-	defer abandon()
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
 	out := b.guarded(w.Key, w.When).NewWriter(ctx)
 	out.ObjectAttrs = b.attrs(w)
 	out.ChunkSize, out.CRC32C, out.SendCRC32C = 0, sum.Sum32(), true
@@ -153,12 +170,12 @@ func (b *Bucket) upload(ctx context.Context, w backends.Write) (*storage.ObjectA
 	return out.Attrs(), err
 }
 
-func (b *Bucket) start(w backends.Write) *storage.ObjectHandle {
+func (b *Bucket) startObject(w backends.Write) *storage.ObjectHandle {
 	return b.object(w.Start.Key).Generation(generation(w.Start.Version))
 }
 
-// check tries the condition just before a copy or a join, on which an emulator may ignore it.
-func (b *Bucket) check(ctx context.Context, key string, when backends.Condition) error {
+// precheck tests a condition just before a copy or a composition, since an emulator may ignore conditions on those.
+func (b *Bucket) precheck(ctx context.Context, key string, when backends.Condition) error {
 	if when == (backends.Condition{}) || b.config.Endpoint == "" {
 		return nil
 	}
@@ -173,37 +190,40 @@ func (b *Bucket) check(ctx context.Context, key string, when backends.Condition)
 }
 
 func (b *Bucket) copy(ctx context.Context, w backends.Write) (*storage.ObjectAttrs, error) {
-	if err := b.check(ctx, w.Key, w.When); err != nil {
+	if err := b.precheck(ctx, w.Key, w.When); err != nil {
 		return nil, err
 	}
-	copier := b.guarded(w.Key, w.When).CopierFrom(b.start(w))
+	copier := b.guarded(w.Key, w.When).CopierFrom(b.startObject(w))
 	copier.ObjectAttrs = b.attrs(w)
 	copier.DestinationKMSKeyName, copier.KMSKeyName = copier.KMSKeyName, ""
 	return copier.Run(ctx)
 }
 
-func (b *Bucket) join(ctx context.Context, w backends.Write) (*storage.ObjectAttrs, error) {
+func (b *Bucket) compose(ctx context.Context, w backends.Write) (*storage.ObjectAttrs, error) {
 	folder, name := path.Split(w.Key)
 	key := fmt.Sprintf("%s%s%.8x", folder, tailPrefix, sha256.Sum256([]byte(name)))
-	tail, err := b.upload(ctx, backends.Write{Key: key, Body: w.Tail(), Properties: backends.Properties{Settings: w.Settings}})
+	tail, err := b.upload(ctx, backends.Write{
+		Key: key, Body: w.Tail(), Properties: backends.Properties{Settings: w.Settings},
+	})
 	if err != nil {
 		return nil, err
 	}
 	defer func() { _ = b.Delete(ctx, key) }()
-	if err := b.check(ctx, w.Start.Key, backends.Condition{Version: w.Start.Version}); err != nil {
+	if err := b.precheck(ctx, w.Start.Key, backends.Condition{Version: w.Start.Version}); err != nil {
 		return nil, err
 	}
-	if err := b.check(ctx, w.Key, w.When); err != nil {
+	if err := b.precheck(ctx, w.Key, w.When); err != nil {
 		return nil, err
 	}
-	composer := b.guarded(w.Key, w.When).ComposerFrom(b.start(w), b.object(key).Generation(tail.Generation))
+	composer := b.guarded(w.Key, w.When).ComposerFrom(b.startObject(w), b.object(key).Generation(tail.Generation))
 	composer.ObjectAttrs = b.attrs(w)
 	return composer.Run(ctx)
 }
 
 // Remove is part of backends.Origin.
 func (b *Bucket) Remove(ctx context.Context, key string, version backends.Version) error {
-	if err := sorted(b.guarded(key, backends.Condition{Version: version}).Delete(ctx)); !errors.Is(err, backends.ErrNotFound) {
+	if err := classify(b.guarded(key, backends.Condition{Version: version}).Delete(ctx)); !errors.Is(err,
+		backends.ErrNotFound) {
 		return err
 	}
 	return nil

@@ -15,7 +15,7 @@ import (
 	"github.com/coppicefs/coppice/backends/internal/rest"
 )
 
-// The names of an object's Settings.
+// These are the names of an object's Settings.
 const (
 	settingEncryption = "encryption"
 	settingKey        = "key"
@@ -29,15 +29,18 @@ const (
 // Browse is part of backends.Origin.
 func (b *Bucket) Browse(ctx context.Context, q backends.Query) (page backends.Listing, err error) {
 	in := &s3.ListObjectsV2Input{
-		Bucket: &b.config.Bucket, Prefix: b.key(q.Prefix), ContinuationToken: optional(q.From), MaxKeys: aws.Int32(int32(q.Limit)),
-		EncodingType: types.EncodingTypeUrl, // XML cannot hold every key
+		Bucket:            &b.config.Bucket,
+		Prefix:            b.key(q.Prefix),
+		ContinuationToken: optional(q.From),
+		MaxKeys:           aws.Int32(int32(q.Limit)),
+		EncodingType:      types.EncodingTypeUrl, // XML cannot hold every key.
 	}
 	if !q.Deep {
 		in.Delimiter = aws.String("/")
 	}
 	out, err := b.client.ListObjectsV2(ctx, in)
 	if err != nil {
-		return page, sorted(err)
+		return page, classify(err)
 	}
 	add := func(key *string, e backends.Entry) {
 		e.Key = aws.ToString(key)
@@ -48,7 +51,11 @@ func (b *Bucket) Browse(ctx context.Context, q backends.Query) (page backends.Li
 		page.Entries = append(page.Entries, e)
 	}
 	for _, o := range out.Contents {
-		add(o.Key, backends.Entry{Object: backends.Object{Size: aws.ToInt64(o.Size), Modified: aws.ToTime(o.LastModified), Version: version(o.ETag)}})
+		add(o.Key, backends.Entry{
+			Object: backends.Object{
+				Size: aws.ToInt64(o.Size), Modified: aws.ToTime(o.LastModified), Version: version(o.ETag),
+			},
+		})
 	}
 	for _, folder := range out.CommonPrefixes {
 		add(folder.Prefix, backends.Entry{Folder: true})
@@ -69,7 +76,7 @@ func version(etag *string) backends.Version { return backends.Version(aws.ToStri
 func (b *Bucket) Describe(ctx context.Context, key string) (backends.Entry, error) {
 	out, err := b.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: &b.config.Bucket, Key: b.key(key)})
 	if err != nil {
-		return backends.Entry{}, sorted(err)
+		return backends.Entry{}, classify(err)
 	}
 	p := &backends.Properties{
 		Headers: backends.Headers{
@@ -79,8 +86,11 @@ func (b *Bucket) Describe(ctx context.Context, key string) (backends.Entry, erro
 		},
 		Metadata: out.Metadata,
 		Settings: map[string]string{
-			settingEncryption: string(out.ServerSideEncryption), settingKey: aws.ToString(out.SSEKMSKeyId), settingClass: string(out.StorageClass),
-			settingExpires: aws.ToString(out.ExpiresString), settingRedirect: aws.ToString(out.WebsiteRedirectLocation),
+			settingEncryption: string(out.ServerSideEncryption),
+			settingKey:        aws.ToString(out.SSEKMSKeyId),
+			settingClass:      string(out.StorageClass),
+			settingExpires:    aws.ToString(out.ExpiresString),
+			settingRedirect:   aws.ToString(out.WebsiteRedirectLocation),
 		},
 	}
 	if aws.ToBool(out.BucketKeyEnabled) {
@@ -90,7 +100,12 @@ func (b *Bucket) Describe(ctx context.Context, key string) (backends.Entry, erro
 		p.Settings[settingTags], err = b.tags(ctx, key)
 	}
 	return backends.Entry{
-		Object:    backends.Object{Key: key, Size: aws.ToInt64(out.ContentLength), Modified: aws.ToTime(out.LastModified), Version: version(out.ETag)},
+		Object: backends.Object{
+			Key:      key,
+			Size:     aws.ToInt64(out.ContentLength),
+			Modified: aws.ToTime(out.LastModified),
+			Version:  version(out.ETag),
+		},
 		VersionID: aws.ToString(out.VersionId), Properties: p,
 	}, err
 }
@@ -98,7 +113,7 @@ func (b *Bucket) Describe(ctx context.Context, key string) (backends.Entry, erro
 func (b *Bucket) tags(ctx context.Context, key string) (string, error) {
 	out, err := b.client.GetObjectTagging(ctx, &s3.GetObjectTaggingInput{Bucket: &b.config.Bucket, Key: b.key(key)})
 	if err != nil {
-		return "", sorted(err)
+		return "", classify(err)
 	}
 	tags := url.Values{}
 	for _, tag := range out.TagSet {
@@ -125,7 +140,7 @@ func (b *Bucket) read(ctx context.Context, o backends.Entry, versionID string, o
 		Range: aws.String(fmt.Sprintf("bytes=%d-%d", offset, offset+int64(len(p))-1)),
 	})
 	if err != nil {
-		return rest.Superseded(statusOf(err), sorted(err))
+		return rest.Superseded(statusOf(err), classify(err))
 	}
 	size, err := rest.WholeSize(aws.ToString(out.ContentRange), aws.ToInt64(out.ContentLength), offset)
 	if err == nil && (version(out.ETag) != o.Version || size != o.Size) {
@@ -140,11 +155,11 @@ func (b *Bucket) read(ctx context.Context, o backends.Entry, versionID string, o
 // Remove is part of backends.Origin.
 func (b *Bucket) Remove(ctx context.Context, key string, version backends.Version) error {
 	in := &s3.DeleteObjectInput{Bucket: &b.config.Bucket, Key: b.key(key)}
-	if b.config.Endpoint == "" { // other stores ignore it, or refuse it
+	if b.config.Endpoint == "" { // Other stores ignore If-Match on a delete, or refuse it.
 		in.IfMatch = optional(version)
 	}
 	_, err := b.client.DeleteObject(ctx, in)
-	err = sorted(err)
+	err = classify(err)
 	if errors.Is(err, backends.ErrNotFound) {
 		return nil
 	}

@@ -22,10 +22,10 @@ import (
 const (
 	maxParts     = 10_000
 	smallestPart = 5 << 20
-	// A part that the store copies for itself is at most largestCopiedPart, and a whole object largestCopy.
+	// These limit the size of a part, and of a whole object, that the store copies by itself.
 	largestCopiedPart = 256 << 20
 	largestCopy       = 5 << 30
-	abortTime         = 10 * time.Second
+	abortTimeout      = 10 * time.Second
 )
 
 // upload is one put or copy.
@@ -35,19 +35,23 @@ type upload struct {
 }
 
 // Put is part of backends.Bucket. With a condition, the body is at most 5 GiB.
-func (b *Bucket) Put(ctx context.Context, key string, body *io.SectionReader, when backends.Condition) (backends.Version, error) {
+func (b *Bucket) Put(
+	ctx context.Context, key string, body *io.SectionReader, when backends.Condition,
+) (backends.Version, error) {
 	u := upload{b, backends.Write{Key: key, Body: body, When: when}}
-	if when.Version != "" && b.config.Endpoint != "" { // MinIO lets If-Match through when the key is missing
-		if _, err := b.head(ctx, key); errors.Is(err, backends.ErrNotFound) {
+	if when.Version != "" && b.config.Endpoint != "" { // MinIO ignores If-Match when the key is missing.
+		_, err := b.head(ctx, key)
+		if errors.Is(err, backends.ErrNotFound) {
 			return "", backends.ErrCondition
-		} else if err != nil {
+		}
+		if err != nil {
 			return "", err
 		}
 	}
-	send := u.whole
-	// Some stores ignore conditions on an upload in parts, and the probe tries only whole ones.
+	send := u.putWhole
+	// Some stores ignore conditions on a multipart upload, and the probe tests only whole puts.
 	if body.Size() > rest.LargestWholePut && when == (backends.Condition{}) {
-		send = u.inParts
+		send = u.putParts
 	}
 	o, err := u.result(send(ctx))
 	return o.Version, err
@@ -60,28 +64,29 @@ func (b *Bucket) Write(ctx context.Context, w backends.Write) (backends.Entry, e
 	case w.IsCopy() && w.Body.Size() <= largestCopy:
 		return u.result(u.copy(ctx))
 	case w.Start != nil && w.Start.Size >= smallestPart:
-		if o, err := u.result(u.inParts(ctx)); !errors.Is(err, backends.ErrRefused) { // not every store can copy a part
+		// Not every store can copy a part.
+		if o, err := u.result(u.putParts(ctx)); !errors.Is(err, backends.ErrRefused) {
 			return o, err
 		}
 	}
 	u.Start = nil
 	if w.Body.Size() > rest.LargestWholePut {
-		return u.result(u.inParts(ctx))
+		return u.result(u.putParts(ctx))
 	}
-	return u.result(u.whole(ctx))
+	return u.result(u.putWhole(ctx))
 }
 
 func (u upload) result(etag, versionID *string, err error) (backends.Entry, error) {
-	err = sorted(err)
+	err = classify(err)
 	if errors.Is(err, backends.ErrNotFound) && (u.When.Version != "" || u.Start != nil) {
-		err = backends.ErrCondition // S3 answers 404 to If-Match on a missing key
+		err = backends.ErrCondition // S3 answers 404 to If-Match on a missing key.
 	}
 	o := backends.Object{Key: u.Key, Size: u.Body.Size(), Modified: time.Now(), Version: version(etag)}
 	return backends.Entry{Object: o, VersionID: aws.ToString(versionID)}, err
 }
 
-// check tries the condition just before a request on which a store other than Amazon's may ignore it.
-func (u upload) check(ctx context.Context) error {
+// precheck tests the condition just before a request on which a store other than Amazon's may ignore it.
+func (u upload) precheck(ctx context.Context) error {
 	if u.When == (backends.Condition{}) || u.config.Endpoint == "" {
 		return nil
 	}
@@ -102,15 +107,24 @@ func (u upload) ifNoneMatch() *string {
 	return nil
 }
 
-// describe returns all of a PutObject but its bytes. An object's own encryption comes before the bucket's key.
-func (u upload) describe() *s3.PutObjectInput {
+// putInput returns a PutObject request that lacks only its body. An object's own encryption key overrides the bucket's.
+func (u upload) putInput() *s3.PutObjectInput {
 	h := u.Headers
 	in := &s3.PutObjectInput{
-		Bucket: &u.config.Bucket, Key: u.key(u.Key), IfNoneMatch: u.ifNoneMatch(), IfMatch: optional(u.When.Version),
-		CacheControl: optional(h.CacheControl), ContentDisposition: optional(h.ContentDisposition), ContentEncoding: optional(h.ContentEncoding),
-		ContentLanguage: optional(h.ContentLanguage), ContentType: optional(h.ContentType), Metadata: u.Metadata,
-		ServerSideEncryption: types.ServerSideEncryption(u.Settings[settingEncryption]), SSEKMSKeyId: optional(u.Settings[settingKey]),
-		StorageClass: types.StorageClass(u.Settings[settingClass]), Tagging: optional(u.Settings[settingTags]),
+		Bucket:                  &u.config.Bucket,
+		Key:                     u.key(u.Key),
+		IfNoneMatch:             u.ifNoneMatch(),
+		IfMatch:                 optional(u.When.Version),
+		CacheControl:            optional(h.CacheControl),
+		ContentDisposition:      optional(h.ContentDisposition),
+		ContentEncoding:         optional(h.ContentEncoding),
+		ContentLanguage:         optional(h.ContentLanguage),
+		ContentType:             optional(h.ContentType),
+		Metadata:                u.Metadata,
+		ServerSideEncryption:    types.ServerSideEncryption(u.Settings[settingEncryption]),
+		SSEKMSKeyId:             optional(u.Settings[settingKey]),
+		StorageClass:            types.StorageClass(u.Settings[settingClass]),
+		Tagging:                 optional(u.Settings[settingTags]),
 		WebsiteRedirectLocation: optional(u.Settings[settingRedirect]),
 	}
 	if expires, err := http.ParseTime(u.Settings[settingExpires]); err == nil { // The SDK can send only a date.
@@ -130,8 +144,8 @@ func contentMD5(part *io.SectionReader) (*string, error) {
 	return aws.String(base64.StdEncoding.EncodeToString(sum)), err
 }
 
-func (u upload) whole(ctx context.Context) (etag, versionID *string, err error) {
-	in := u.describe()
+func (u upload) putWhole(ctx context.Context) (etag, versionID *string, err error) {
+	in := u.putInput()
 	if in.ContentMD5, err = contentMD5(u.Body); err != nil {
 		return nil, nil, err
 	}
@@ -143,23 +157,39 @@ func (u upload) whole(ctx context.Context) (etag, versionID *string, err error) 
 	return out.ETag, out.VersionId, nil
 }
 
-// source names Start. Some stores would take a plus for a space, and others for itself.
-func (u upload) source() *string {
-	return aws.String(strings.NewReplacer("+", "%20", "%2F", "/").Replace(url.QueryEscape(u.config.Bucket + "/" + *u.key(u.Start.Key))))
+// copySource returns the escaped name of Start for a copy. It never holds a plus, which only some stores read as a
+// space.
+func (u upload) copySource() *string {
+	return aws.String(
+		strings.NewReplacer("+", "%20", "%2F",
+			"/").Replace(url.QueryEscape(u.config.Bucket + "/" + *u.key(u.Start.Key))))
 }
 
 func (u upload) copy(ctx context.Context) (etag, versionID *string, err error) {
-	if err := u.check(ctx); err != nil {
+	if err := u.precheck(ctx); err != nil {
 		return nil, nil, err
 	}
-	d := u.describe()
+	d := u.putInput()
 	out, err := u.client.CopyObject(ctx, &s3.CopyObjectInput{
-		Bucket: d.Bucket, Key: d.Key, IfNoneMatch: d.IfNoneMatch, IfMatch: d.IfMatch,
-		CopySource: u.source(), CopySourceIfMatch: optional(u.Start.Version), MetadataDirective: types.MetadataDirectiveReplace,
-		CacheControl: d.CacheControl, ContentDisposition: d.ContentDisposition, ContentEncoding: d.ContentEncoding,
-		ContentLanguage: d.ContentLanguage, ContentType: d.ContentType, Metadata: d.Metadata, StorageClass: d.StorageClass,
-		Expires: d.Expires, WebsiteRedirectLocation: d.WebsiteRedirectLocation,
-		ServerSideEncryption: d.ServerSideEncryption, SSEKMSKeyId: d.SSEKMSKeyId, BucketKeyEnabled: d.BucketKeyEnabled,
+		Bucket:                  d.Bucket,
+		Key:                     d.Key,
+		IfNoneMatch:             d.IfNoneMatch,
+		IfMatch:                 d.IfMatch,
+		CopySource:              u.copySource(),
+		CopySourceIfMatch:       optional(u.Start.Version),
+		MetadataDirective:       types.MetadataDirectiveReplace,
+		CacheControl:            d.CacheControl,
+		ContentDisposition:      d.ContentDisposition,
+		ContentEncoding:         d.ContentEncoding,
+		ContentLanguage:         d.ContentLanguage,
+		ContentType:             d.ContentType,
+		Metadata:                d.Metadata,
+		StorageClass:            d.StorageClass,
+		Expires:                 d.Expires,
+		WebsiteRedirectLocation: d.WebsiteRedirectLocation,
+		ServerSideEncryption:    d.ServerSideEncryption,
+		SSEKMSKeyId:             d.SSEKMSKeyId,
+		BucketKeyEnabled:        d.BucketKeyEnabled,
 	})
 	if err != nil {
 		return nil, nil, err
@@ -170,7 +200,8 @@ func (u upload) copy(ctx context.Context) (etag, versionID *string, err error) {
 	return aws.String(`"` + strings.Trim(aws.ToString(out.CopyObjectResult.ETag), `"`) + `"`), out.VersionId, nil
 }
 
-// partSize makes whole parts of Start, but for a few bytes.
+// partSize returns the size of the upload's parts. With a Start, the size divides that object into whole parts, but for
+// a few bytes.
 func (u upload) partSize() int64 {
 	if u.Start == nil {
 		return rest.PartSize(u.Body, maxParts)
@@ -179,35 +210,48 @@ func (u upload) partSize() int64 {
 	return max(u.Start.Size/parts, (u.Body.Size()+maxParts-1)/maxParts)
 }
 
-// inParts makes equal parts, which R2 demands. After any failure the upload starts over, which
-// S3 demands after a conflict.
-func (u upload) inParts(ctx context.Context) (etag, versionID *string, err error) {
-	d := u.describe()
+// putParts sends a multipart upload with equal parts, which R2 demands. After any failure the whole upload starts over,
+// which S3 demands after a conflict.
+func (u upload) putParts(ctx context.Context) (etag, versionID *string, err error) {
+	d := u.putInput()
 	started, err := u.client.CreateMultipartUpload(ctx, &s3.CreateMultipartUploadInput{
-		Bucket: d.Bucket, Key: d.Key, Tagging: d.Tagging,
-		CacheControl: d.CacheControl, ContentDisposition: d.ContentDisposition, ContentEncoding: d.ContentEncoding,
-		ContentLanguage: d.ContentLanguage, ContentType: d.ContentType, Metadata: d.Metadata, StorageClass: d.StorageClass,
-		Expires: d.Expires, WebsiteRedirectLocation: d.WebsiteRedirectLocation,
-		ServerSideEncryption: d.ServerSideEncryption, SSEKMSKeyId: d.SSEKMSKeyId, BucketKeyEnabled: d.BucketKeyEnabled,
+		Bucket:                  d.Bucket,
+		Key:                     d.Key,
+		Tagging:                 d.Tagging,
+		CacheControl:            d.CacheControl,
+		ContentDisposition:      d.ContentDisposition,
+		ContentEncoding:         d.ContentEncoding,
+		ContentLanguage:         d.ContentLanguage,
+		ContentType:             d.ContentType,
+		Metadata:                d.Metadata,
+		StorageClass:            d.StorageClass,
+		Expires:                 d.Expires,
+		WebsiteRedirectLocation: d.WebsiteRedirectLocation,
+		ServerSideEncryption:    d.ServerSideEncryption,
+		SSEKMSKeyId:             d.SSEKMSKeyId,
+		BucketKeyEnabled:        d.BucketKeyEnabled,
 	})
 	if err != nil {
 		return nil, nil, err
 	}
 	defer func() {
 		if err != nil {
-			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortTime)
+			ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), abortTimeout)
 			defer cancel()
-			_, _ = u.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{Bucket: d.Bucket, Key: d.Key, UploadId: started.UploadId})
+			_, _ = u.client.AbortMultipartUpload(ctx, &s3.AbortMultipartUploadInput{
+				Bucket: d.Bucket, Key: d.Key, UploadId: started.UploadId,
+			})
 		}
 	}()
 
-	parts, err := rest.SendParts(ctx, u.Body, u.partSize(), func(ctx context.Context, i int, part *io.SectionReader) (types.CompletedPart, error) {
-		number := aws.Int32(int32(i + 1))
-		etag, err := u.part(ctx, started.UploadId, number, part)
-		return types.CompletedPart{PartNumber: number, ETag: etag}, err
-	})
+	parts, err := rest.SendParts(ctx, u.Body, u.partSize(),
+		func(ctx context.Context, i int, part *io.SectionReader) (types.CompletedPart, error) {
+			number := aws.Int32(int32(i + 1))
+			etag, err := u.sendPart(ctx, started.UploadId, number, part)
+			return types.CompletedPart{PartNumber: number, ETag: etag}, err
+		})
 	if err == nil {
-		err = u.check(ctx)
+		err = u.precheck(ctx)
 	}
 	if err != nil {
 		return nil, nil, err
@@ -222,12 +266,19 @@ func (u upload) inParts(ctx context.Context) (etag, versionID *string, err error
 	return out.ETag, out.VersionId, nil
 }
 
-// part has the store copy one that lies within Start, and uploads any other.
-func (u upload) part(ctx context.Context, id *string, number *int32, part *io.SectionReader) (etag *string, err error) {
+// sendPart sends one part. The store copies a part that lies within Start, and any other is uploaded.
+func (u upload) sendPart(
+	ctx context.Context, id *string, number *int32, part *io.SectionReader,
+) (etag *string, err error) {
 	if _, from, n := part.Outer(); u.Start != nil && from+n <= u.Start.Size {
 		out, err := u.client.UploadPartCopy(ctx, &s3.UploadPartCopyInput{
-			Bucket: &u.config.Bucket, Key: u.key(u.Key), UploadId: id, PartNumber: number,
-			CopySource: u.source(), CopySourceIfMatch: optional(u.Start.Version), CopySourceRange: aws.String(fmt.Sprintf("bytes=%d-%d", from, from+n-1)),
+			Bucket:            &u.config.Bucket,
+			Key:               u.key(u.Key),
+			UploadId:          id,
+			PartNumber:        number,
+			CopySource:        u.copySource(),
+			CopySourceIfMatch: optional(u.Start.Version),
+			CopySourceRange:   aws.String(fmt.Sprintf("bytes=%d-%d", from, from+n-1)),
 		})
 		if err != nil {
 			return nil, err

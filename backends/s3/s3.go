@@ -38,9 +38,11 @@ type Bucket struct {
 	config Config
 }
 
-// Open makes no request.
+// Open returns a Bucket, and makes no request.
 func Open(ctx context.Context, c Config) (*Bucket, error) {
-	transport := awshttp.NewBuildableClient().WithTransportOptions(func(t *http.Transport) { t.MaxIdleConnsPerHost = 64 })
+	transport := awshttp.NewBuildableClient().WithTransportOptions(func(t *http.Transport) {
+		t.MaxIdleConnsPerHost = 64
+	})
 	shared, err := c.settings(ctx, transport)
 	if err != nil {
 		return nil, err
@@ -95,22 +97,22 @@ func statusOf(err error) int {
 	return 0
 }
 
-func sorted(err error) error {
-	answer, ok := errors.AsType[smithy.APIError](err)
+func classify(err error) error {
+	response, ok := errors.AsType[smithy.APIError](err)
 	if !ok || statusOf(err) == 0 {
 		return rest.WithoutURL(err)
 	}
-	switch code := answer.ErrorCode(); code {
+	switch code := response.ErrorCode(); code {
 	case "NoSuchBucket":
 		return backends.ErrNoBucket
 	case "ExpiredToken", "InvalidToken":
 		return fmt.Errorf("%w (%s)", backends.ErrDenied, code)
 	case "RequestTimeout", "BadDigest", "IncompleteBody", "InternalError", "NoSuchUpload":
-		return fmt.Errorf("the store failed (%s)", code) // whatever the status, another try may work
+		return fmt.Errorf("the store failed (%s)", code) // Whatever the status, another attempt may work.
 	case "PermanentRedirect", "MovedPermanently", "AuthorizationHeaderMalformed":
 		return fmt.Errorf("%w (%s): the bucket is in another region; give it with ?region=", backends.ErrRefused, code)
 	default:
-		return rest.StatusError(statusOf(err), code+": "+answer.ErrorMessage())
+		return rest.StatusError(statusOf(err), code+": "+response.ErrorMessage())
 	}
 }
 
@@ -120,7 +122,9 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 		return b.head(ctx, key)
 	}
 	out, err := b.client.GetObject(ctx, &s3.GetObjectInput{
-		Bucket: &b.config.Bucket, Key: b.key(key), Range: aws.String(fmt.Sprintf("bytes=%d-%d", offset, offset+int64(len(p))-1)),
+		Bucket: &b.config.Bucket,
+		Key:    b.key(key),
+		Range:  aws.String(fmt.Sprintf("bytes=%d-%d", offset, offset+int64(len(p))-1)),
 	})
 	if statusOf(err) == http.StatusRequestedRangeNotSatisfiable {
 		o, err := b.head(ctx, key)
@@ -130,10 +134,13 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 		return o, rest.PastEnd(o, offset)
 	}
 	if err != nil {
-		return backends.Object{}, sorted(err)
+		return backends.Object{}, classify(err)
 	}
-	o := backends.Object{Key: key, Modified: aws.ToTime(out.LastModified), Version: backends.Version(aws.ToString(out.ETag))}
-	if o.Size, err = rest.WholeSize(aws.ToString(out.ContentRange), aws.ToInt64(out.ContentLength), offset); err != nil {
+	o := backends.Object{
+		Key: key, Modified: aws.ToTime(out.LastModified), Version: backends.Version(aws.ToString(out.ETag)),
+	}
+	if o.Size, err = rest.WholeSize(aws.ToString(out.ContentRange), aws.ToInt64(out.ContentLength),
+		offset); err != nil {
 		return o, errors.Join(err, out.Body.Close())
 	}
 	return o, rest.Fill(p[:o.Filled(offset, len(p))], out.Body)
@@ -142,7 +149,7 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 func (b *Bucket) head(ctx context.Context, key string) (backends.Object, error) {
 	out, err := b.client.HeadObject(ctx, &s3.HeadObjectInput{Bucket: &b.config.Bucket, Key: b.key(key)})
 	if err != nil {
-		return backends.Object{}, sorted(err)
+		return backends.Object{}, classify(err)
 	}
 	return backends.Object{
 		Key: key, Size: aws.ToInt64(out.ContentLength), Modified: aws.ToTime(out.LastModified),

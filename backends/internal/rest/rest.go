@@ -1,4 +1,4 @@
-// Package rest holds what the providers that speak HTTP do alike.
+// Package rest holds the code that the providers which speak HTTP share.
 package rest
 
 import (
@@ -18,14 +18,14 @@ import (
 )
 
 const (
-	// LargestWholePut is the most that is sent in one request where a store takes parts.
+	// LargestWholePut is the largest object that is sent in one request to a store that also accepts parts.
 	LargestWholePut = 32 << 20
 
 	smallestPart  = 16 << 20
 	parallelParts = 4
 )
 
-// StatusError sorts a failure by its status. The detail is the store's own code or message.
+// StatusError classifies a failure by its HTTP status. The detail is the store's own code or message.
 func StatusError(status int, detail string) error {
 	var kind error
 	switch {
@@ -37,7 +37,8 @@ func StatusError(status int, detail string) error {
 		kind = backends.ErrDenied
 	case status == http.StatusTooManyRequests || status == http.StatusServiceUnavailable:
 		kind = backends.ErrThrottled
-	case status == http.StatusRequestTimeout || status == http.StatusConflict || status >= http.StatusInternalServerError:
+	case status == http.StatusRequestTimeout || status == http.StatusConflict ||
+		status >= http.StatusInternalServerError:
 		kind = errors.New("the store failed")
 	default:
 		kind = backends.ErrRefused
@@ -45,7 +46,7 @@ func StatusError(status int, detail string) error {
 	return fmt.Errorf("%w (HTTP %d %s)", kind, status, detail)
 }
 
-// WithoutURL drops the address from a transport's error, since it may be signed.
+// WithoutURL drops the URL from a transport's error, since the URL may hold a signature.
 func WithoutURL(err error) error {
 	if request, ok := errors.AsType[*url.Error](err); ok {
 		return request.Err
@@ -61,13 +62,14 @@ func WholeSize(contentRange string, contentLength, offset int64) (size int64, er
 	}
 	var first, last int64
 	if _, err := fmt.Sscanf(contentRange, "bytes %d-%d/%d", &first, &last, &size); err != nil || first != offset {
-		return 0, fmt.Errorf("%w: asked for the bytes from %d, the store sent the range %q", backends.ErrRefused, offset, contentRange)
+		return 0, fmt.Errorf("%w: asked for the bytes from %d, the store sent the range %q",
+			backends.ErrRefused, offset, contentRange)
 	}
 	return size, nil
 }
 
-// PastEnd checks the store's word that offset lies past an object's end. If it does not, the
-// object has just been replaced, and another try will read it.
+// PastEnd checks a store's answer that offset lies past an object's end. If it does not, the object has just been
+// replaced, and another attempt will read it.
 func PastEnd(o backends.Object, offset int64) error {
 	if offset < o.Size {
 		return errors.New("the object changed while it was being read")
@@ -75,7 +77,7 @@ func PastEnd(o backends.Object, offset int64) error {
 	return nil
 }
 
-// Superseded makes ErrCondition of every answer which says that the version asked for is not there.
+// Superseded returns ErrCondition if a failure means that the requested version is no longer there, and otherwise err.
 func Superseded(status int, err error) error {
 	if errors.Is(err, backends.ErrNotFound) || status == http.StatusRequestedRangeNotSatisfiable {
 		return backends.ErrCondition
@@ -83,12 +85,12 @@ func Superseded(status int, err error) error {
 	return err
 }
 
-// Sort merges a page's objects and folders, which stores send apart.
+// Sort merges a page's objects and folders, which stores send separately.
 func Sort(entries []backends.Entry) {
 	slices.SortStableFunc(entries, func(a, b backends.Entry) int { return strings.Compare(a.Key, b.Key) })
 }
 
-// Objects makes a Bucket's page of an Origin's.
+// Objects converts an Origin's listing to a Bucket's page.
 func Objects(listing backends.Listing, err error) (backends.Page, error) {
 	page := backends.Page{Next: listing.Next}
 	for _, e := range listing.Entries {
@@ -103,7 +105,7 @@ func Fill(p []byte, body io.ReadCloser) error {
 	if _, err := io.ReadFull(body, p); err != nil {
 		return fmt.Errorf("the response was cut short: %w", WithoutURL(err))
 	}
-	_, _ = io.CopyN(io.Discard, body, 1) // seeing the end lets the connection be used again
+	_, _ = io.CopyN(io.Discard, body, 1) // Reading to EOF lets the connection be reused.
 	return nil
 }
 
@@ -114,7 +116,7 @@ func MD5(body *io.SectionReader) ([]byte, error) {
 	return sum.Sum(nil), err
 }
 
-// PartSize is the size at which a body makes at most maxParts.
+// PartSize returns a size of part that cuts body into at most maxParts parts.
 func PartSize(body *io.SectionReader, maxParts int64) int64 {
 	return max(smallestPart, (body.Size()+maxParts-1)/maxParts)
 }
@@ -122,7 +124,8 @@ func PartSize(body *io.SectionReader, maxParts int64) int64 {
 // SendParts cuts body into parts, all equal but the last, and sends a few at a time. It returns their
 // receipts in order.
 func SendParts[R any](
-	ctx context.Context, body *io.SectionReader, size int64, send func(context.Context, int, *io.SectionReader) (R, error),
+	ctx context.Context, body *io.SectionReader, size int64, send func(context.Context, int,
+		*io.SectionReader) (R, error),
 ) ([]R, error) {
 	receipts := make([]R, (body.Size()+size-1)/size)
 	senders, ctx := errgroup.WithContext(ctx)
