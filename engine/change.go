@@ -80,7 +80,7 @@ func (a *Access) beginChange(
 		err = a.e.store.AdmitCatalogChange(priority)
 	}
 	if err == nil && priority == journal.UserData && want < mayAdminister {
-		err = cmp.Or(a.account.Bucket.TakenOver(), a.account.requireQuota(priority, 0))
+		err = cmp.Or(a.account.Bucket.AwaitClaim(), a.account.requireQuota(priority, 0))
 	}
 	if err == nil && disk != nil {
 		err = disk.awaitGrace(ctx)

@@ -17,6 +17,8 @@ const (
 	standbyBackoff = 2 * time.Second
 	// spaceInterval is how often a leader looks at its host's disk.
 	spaceInterval = 200 * time.Millisecond
+	// stopTimeout is how long a stopping node waits for the leader. It allows for an election before the last flush.
+	stopTimeout = store.FlushTimeout + 5*time.Second
 )
 
 // serve has one store after another stand by, and perhaps lead, until the group ends or the node should stop.
@@ -141,6 +143,14 @@ func (r *Replica[S]) awaitReasonToHandOver(s *store.Store, term *replica.Term, s
 		case next = <-r.transfers:
 		case <-term.Retiring():
 			next, _ = term.Successor(life, "") // If there is none yet, the signal comes again.
+		case <-term.StopRequests():
+			if term.KeepsMajority(life) { // The node that asked cannot reach all that this one can.
+				term.PermitStops()
+				continue
+			}
+			r.releaseStore(s)
+			term.PermitStops()
+			return nil
 		case <-r.retiring.Done():
 			r.flushBeforeRetiring(s, service)
 			next, _ = term.Successor(life, "")
@@ -148,6 +158,18 @@ func (r *Replica[S]) awaitReasonToHandOver(s *store.Store, term *replica.Term, s
 		}
 	}
 	return next
+}
+
+// releaseStore is the last act of a leader whose cluster is being stopped.
+func (r *Replica[S]) releaseStore(s *store.Store) {
+	ctx, cancel := context.WithTimeout(s.Lifetime(), store.FlushTimeout)
+	defer cancel()
+	if err := s.Release(ctx); err != nil {
+		r.log.Warn("the cluster stops without releasing its store, so keep the nodes' data directories",
+			"unflushed_bytes", s.LocalBytes(), "error", err)
+		return
+	}
+	r.log.Info("too few nodes will be left to go on, so the store has been flushed and released")
 }
 
 func (r *Replica[S]) flushBeforeRetiring(s *store.Store, service S) {

@@ -129,8 +129,13 @@ func (r *Replica[S]) noteLeader(m *replica.Member) {
 }
 
 // Retire keeps the node from leading, and returns once it does not. If it did lead, it first flushes and hands over.
-// It goes on following.
+// It goes on following. If too few voters would be left without it, it first waits for the leader to release the store.
 func (r *Replica[S]) Retire() {
+	if r.retiring.Err() == nil {
+		ctx, cancel := context.WithTimeout(r.retiring, stopTimeout)
+		defer cancel()
+		r.node.PrepareToStop(ctx) // The node may be elected meanwhile, and then releases the store itself.
+	}
 	r.retire()
 	for l := r.Leader(); l.Name == r.name; l = r.Leader() {
 		select {

@@ -58,6 +58,8 @@ type Home struct {
 	// Behind is set while the tenant's bytes after Since wait in the server's bucket.
 	Behind bool
 	Since  Mark
+	// Released is set if a clean stop may have marked the HEAD of the tenant's bucket as released.
+	Released bool
 }
 
 // Reach returns how far a tenant's own bucket has everything of the tenant's.
@@ -96,7 +98,9 @@ func (c Contents) dropRemovedHomes() {
 }
 
 func (h Home) encode(tenant journal.Home) *record.Home {
-	m := &record.Home{Tenant: uint64(tenant), Flushed: record.NewPosition(h.Flushed), Encrypted: h.Encrypted}
+	m := &record.Home{
+		Tenant: uint64(tenant), Flushed: record.NewPosition(h.Flushed), Encrypted: h.Encrypted, Released: h.Released,
+	}
 	if h.Behind {
 		m.Since, m.SinceEnd = record.NewPosition(h.Since.Position), record.NewPosition(h.Since.End)
 	}
@@ -105,7 +109,7 @@ func (h Home) encode(tenant journal.Home) *record.Home {
 
 func decodeHome(m *record.Home) Home {
 	return Home{
-		m.GetFlushed().Journal(), m.GetEncrypted(), m.GetSince() != nil,
-		Mark{m.GetSince().Journal(), m.GetSinceEnd().Journal()},
+		Flushed: m.GetFlushed().Journal(), Encrypted: m.GetEncrypted(), Released: m.GetReleased(),
+		Behind: m.GetSince() != nil, Since: Mark{m.GetSince().Journal(), m.GetSinceEnd().Journal()},
 	}
 }

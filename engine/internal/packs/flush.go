@@ -3,6 +3,7 @@ package packs
 import (
 	"context"
 	"errors"
+	"maps"
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/index"
@@ -76,6 +77,18 @@ func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 	return done, s.publish(ctx, func(e *bucketState) {
 		e.Contents = f.To
 		e.replace(f.outdated(e), u.packs)
+	})
+}
+
+// NoteReleased records that some tenants' own buckets are about to be released. It counts as a Flush.
+func (s *Store) NoteReleased(ctx context.Context, tenants []journal.Home) error {
+	return s.publish(ctx, func(e *bucketState) {
+		e.Homes = maps.Clone(e.Homes)
+		for _, tenant := range tenants {
+			home := e.Homes[tenant]
+			home.Released = true
+			e.Homes[tenant] = home
+		}
 	})
 }
 

@@ -99,7 +99,7 @@ type Head struct {
 	Manifests []*Object `protobuf:"bytes,5,rep,name=manifests,proto3" json:"manifests,omitempty"`
 	// In a tenant's own bucket, that tenant. A server that takes this bucket itself over clears it.
 	Tenant uint64 `protobuf:"varint,6,opt,name=tenant,proto3" json:"tenant,omitempty"`
-	// The id of the owner's data directory. Zero for a cluster, and in a tenant's own bucket.
+	// The id of the owner's data directory. For a cluster it is zero, or in a tenant's own bucket a hash of its id.
 	Directory uint64 `protobuf:"fixed64,7,opt,name=directory,proto3" json:"directory,omitempty"`
 	// The first rises at each claim, and the second at each manifest that an owner writes.
 	Generation uint64 `protobuf:"varint,8,opt,name=generation,proto3" json:"generation,omitempty"`
@@ -619,8 +619,10 @@ type Home struct {
 	Flushed   *Position `protobuf:"bytes,2,opt,name=flushed,proto3" json:"flushed,omitempty"`
 	Encrypted bool      `protobuf:"varint,3,opt,name=encrypted,proto3" json:"encrypted,omitempty"`
 	// Set while that bucket is behind: the last commit whose bytes it has. Later ones are in this bucket.
-	Since         *Position `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
-	SinceEnd      *Position `protobuf:"bytes,5,opt,name=since_end,json=sinceEnd,proto3" json:"since_end,omitempty"`
+	Since    *Position `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
+	SinceEnd *Position `protobuf:"bytes,5,opt,name=since_end,json=sinceEnd,proto3" json:"since_end,omitempty"`
+	// A clean stop may have marked that bucket's HEAD as released, and no claim is known to have cleared that.
+	Released      bool `protobuf:"varint,6,opt,name=released,proto3" json:"released,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -690,6 +692,13 @@ func (x *Home) GetSinceEnd() *Position {
 	return nil
 }
 
+func (x *Home) GetReleased() bool {
+	if x != nil {
+		return x.Released
+	}
+	return false
+}
+
 var File_engine_internal_record_bucket_proto protoreflect.FileDescriptor
 
 const file_engine_internal_record_bucket_proto_rawDesc = "" +
@@ -749,13 +758,14 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"\x05basis\x18\f \x01(\v2\x15.coppice.record.BasisR\x05basis\"5\n" +
 	"\x05Basis\x12\x16\n" +
 	"\x06bucket\x18\x01 \x01(\x06R\x06bucket\x12\x14\n" +
-	"\x05place\x18\x02 \x01(\x03R\x05place\"\xd7\x01\n" +
+	"\x05place\x18\x02 \x01(\x03R\x05place\"\xf3\x01\n" +
 	"\x04Home\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\x04R\x06tenant\x122\n" +
 	"\aflushed\x18\x02 \x01(\v2\x18.coppice.record.PositionR\aflushed\x12\x1c\n" +
 	"\tencrypted\x18\x03 \x01(\bR\tencrypted\x12.\n" +
 	"\x05since\x18\x04 \x01(\v2\x18.coppice.record.PositionR\x05since\x125\n" +
-	"\tsince_end\x18\x05 \x01(\v2\x18.coppice.record.PositionR\bsinceEndB5Z3github.com/coppicefs/coppice/engine/internal/recordb\x06proto3"
+	"\tsince_end\x18\x05 \x01(\v2\x18.coppice.record.PositionR\bsinceEnd\x12\x1a\n" +
+	"\breleased\x18\x06 \x01(\bR\breleasedB5Z3github.com/coppicefs/coppice/engine/internal/recordb\x06proto3"
 
 var (
 	file_engine_internal_record_bucket_proto_rawDescOnce sync.Once

@@ -42,25 +42,15 @@ func (g *Group) RequireSameBucket(ctx context.Context, put func(context.Context)
 // askForObject returns as soon as the answers decide it, so that a node which is down does not hold it up.
 func (g *Group) askForObject(ctx context.Context, key string) (same bool, err error) {
 	n := g.node
-	voters := g.latestMembers().where((*Member).GetVotes)
+	voters := g.voters()
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
-	answers := make(chan *Hello, len(voters))
-	for _, m := range voters {
-		go func() {
-			if m.GetId() == g.id {
-				answers <- n.introduce(&Hello{HasObject: new(true)})
-				return
-			}
-			answer, _ := n.greetWith(ctx, m.GetAddress(), &Hello{LookFor: key}) // The next round asks again.
-			answers <- answer
-		}()
-	}
+	answers := g.callEach(ctx, voters, &Hello{LookFor: key})
 	var found, lacking int
 	for range voters {
 		switch a := <-answers; {
 		case a.GetCluster().GetId() != g.cluster.GetId():
-		case a.GetHasObject() || a.newestFormat() == 1: // Release 1 cannot look.
+		case a.GetHasObject() || a.GetInstance() == n.instance || a.newestFormat() == 1: // Release 1 cannot look.
 			found++
 		case a.HasObject != nil:
 			lacking++

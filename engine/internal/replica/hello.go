@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"google.golang.org/protobuf/encoding/protodelim"
+	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -109,6 +110,25 @@ func (n *Node) greetAll(ctx context.Context, members memberList) []answer {
 	return answers
 }
 
+// callEach makes the same call to several members at once. The channel gets one answer for each as it arrives, which is
+// nil if the call failed. This node answers itself without the network, and does not look in its bucket.
+func (g *Group) callEach(ctx context.Context, members memberList, call *Hello) <-chan *Hello {
+	answers := make(chan *Hello, len(members))
+	for _, m := range members {
+		go func() {
+			var answer *Hello
+			if m.GetId() == g.id {
+				g.noteStopMessage(call)
+				answer, _ = g.node.describe()
+			} else {
+				answer, _ = g.node.greetWith(ctx, m.GetAddress(), proto.CloneOf(call))
+			}
+			answers <- answer
+		}()
+	}
+	return answers
+}
+
 // fetch fills p with what another replica's files have at an offset, unverified. The bytes are wanted from the given
 // run, so it fails if that replica has another run of the same term.
 func (n *Node) fetch(ctx context.Context, address string, p []byte, offset int64, run *lineage.Run) (err error) {
@@ -150,6 +170,9 @@ func (n *Node) Accept(conn net.Conn) {
 	if err != nil || errReply != nil || call.GetCluster().GetId() != reply.GetCluster().GetId() {
 		return
 	}
+	if g != nil {
+		g.noteStopMessage(call)
+	}
 	if g == nil || call.GetMessagesFor() != g.id {
 		n.serveRead(conn, call.GetReadPlace(), call.GetReadLength())
 		return
@@ -176,6 +199,7 @@ func (n *Node) serveRead(conn net.Conn, offset, length int64) {
 func (n *Node) describe() (*Hello, *Group) {
 	h, g := n.introduce(&Hello{HasStore: n.opts.HasStore, Base: n.storedBase()}), n.group.Load()
 	h.Members, h.Lineage = h.GetBase().GetMembers(), n.storedState().GetLineage()
+	h.Stopping = n.stopping.Load()
 	if g != nil {
 		h.Leads, h.BehindBucket = g.Elected() != nil, g.behindBucket.Load()
 		g.mu.Lock()

@@ -106,6 +106,10 @@ type Node struct {
 	restored atomic.Bool // its data directory is a copy, and it has not caught up since
 	kept     *Point      // the end of its log when it last kept a copy of itself
 
+	stopping      atomic.Bool     // PrepareToStop has been called
+	stopPermitted context.Context // ends once a leader has let the node stop
+	permitStop    context.CancelFunc
+
 	mu     sync.Mutex
 	stored *State  // what the replica file holds
 	caller *Member // while it has no group, the last node of a cluster that called it
@@ -125,6 +129,7 @@ func Open(opts Options, host Host) (*Node, error) {
 		opts: opts, host: host, address: memberList(opts.Peers).named(opts.Name).GetAddress(), instance: newID(),
 		stored: state,
 	}
+	n.stopPermitted, n.permitStop = context.WithCancel(context.Background())
 	n.restored.Store(state.GetBase() != nil && opts.Locate().IsCopyOf(state.GetLocation()))
 	if err := errs.Version(opts.Path, uint64(max(1, state.GetVersion())), uint64(opts.NewestFormat)); err != nil {
 		return nil, err

@@ -7,15 +7,13 @@
 package replica
 
 import (
+	lineage "github.com/coppicefs/coppice/engine/internal/lineage"
+	record "github.com/coppicefs/coppice/engine/internal/record"
+	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
+	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
 	reflect "reflect"
 	sync "sync"
 	unsafe "unsafe"
-
-	protoreflect "google.golang.org/protobuf/reflect/protoreflect"
-	protoimpl "google.golang.org/protobuf/runtime/protoimpl"
-
-	lineage "github.com/coppicefs/coppice/engine/internal/lineage"
-	record "github.com/coppicefs/coppice/engine/internal/record"
 )
 
 const (
@@ -626,6 +624,8 @@ type Hello struct {
 	// The name of its bucket, and whether that has the object that the call asked about.
 	Bucket    string `protobuf:"bytes,19,opt,name=bucket,proto3" json:"bucket,omitempty"`
 	HasObject *bool  `protobuf:"varint,20,opt,name=has_object,json=hasObject,proto3,oneof" json:"has_object,omitempty"`
+	// It is about to stop, so it must not be counted towards a majority.
+	Stopping bool `protobuf:"varint,22,opt,name=stopping,proto3" json:"stopping,omitempty"`
 	// In a call. With none of these, the connection ends after the answer.
 	// Raft's messages for this id follow.
 	MessagesFor uint64 `protobuf:"fixed64,12,opt,name=messages_for,json=messagesFor,proto3" json:"messages_for,omitempty"`
@@ -633,7 +633,11 @@ type Hello struct {
 	ReadPlace  int64 `protobuf:"varint,13,opt,name=read_place,json=readPlace,proto3" json:"read_place,omitempty"`
 	ReadLength int64 `protobuf:"varint,14,opt,name=read_length,json=readLength,proto3" json:"read_length,omitempty"`
 	// The answer is to say whether the node's bucket has this object.
-	LookFor       string `protobuf:"bytes,21,opt,name=look_for,json=lookFor,proto3" json:"look_for,omitempty"`
+	LookFor string `protobuf:"bytes,21,opt,name=look_for,json=lookFor,proto3" json:"look_for,omitempty"`
+	// The caller is about to stop, and waits for the leader's permission, since too few voters would be left.
+	AsksToStop bool `protobuf:"varint,23,opt,name=asks_to_stop,json=asksToStop,proto3" json:"asks_to_stop,omitempty"`
+	// The caller leads, and gives that permission.
+	PermitsStop   bool `protobuf:"varint,24,opt,name=permits_stop,json=permitsStop,proto3" json:"permits_stop,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -787,6 +791,13 @@ func (x *Hello) GetHasObject() bool {
 	return false
 }
 
+func (x *Hello) GetStopping() bool {
+	if x != nil {
+		return x.Stopping
+	}
+	return false
+}
+
 func (x *Hello) GetMessagesFor() uint64 {
 	if x != nil {
 		return x.MessagesFor
@@ -813,6 +824,20 @@ func (x *Hello) GetLookFor() string {
 		return x.LookFor
 	}
 	return ""
+}
+
+func (x *Hello) GetAsksToStop() bool {
+	if x != nil {
+		return x.AsksToStop
+	}
+	return false
+}
+
+func (x *Hello) GetPermitsStop() bool {
+	if x != nil {
+		return x.PermitsStop
+	}
+	return false
 }
 
 var File_engine_internal_replica_replica_proto protoreflect.FileDescriptor
@@ -864,7 +889,7 @@ const file_engine_internal_replica_replica_proto_rawDesc = "" +
 	"\x04left\x18\f \x01(\bR\x04left\x12.\n" +
 	"\alineage\x18\r \x03(\v2\x14.coppice.lineage.RunR\alineage\x124\n" +
 	"\blocation\x18\x0e \x01(\v2\x18.coppice.record.LocationR\blocation\x12:\n" +
-	"\flast_members\x18\x0f \x03(\v2\x17.coppice.replica.MemberR\vlastMembers\"\xc3\x05\n" +
+	"\flast_members\x18\x0f \x03(\v2\x17.coppice.replica.MemberR\vlastMembers\"\xa4\x06\n" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x06R\x02id\x12\x12\n" +
@@ -884,13 +909,17 @@ const file_engine_internal_replica_replica_proto_rawDesc = "" +
 	"\rbehind_bucket\x18\x12 \x01(\bR\fbehindBucket\x12\x16\n" +
 	"\x06bucket\x18\x13 \x01(\tR\x06bucket\x12\"\n" +
 	"\n" +
-	"has_object\x18\x14 \x01(\bH\x00R\thasObject\x88\x01\x01\x12!\n" +
+	"has_object\x18\x14 \x01(\bH\x00R\thasObject\x88\x01\x01\x12\x1a\n" +
+	"\bstopping\x18\x16 \x01(\bR\bstopping\x12!\n" +
 	"\fmessages_for\x18\f \x01(\x06R\vmessagesFor\x12\x1d\n" +
 	"\n" +
 	"read_place\x18\r \x01(\x03R\treadPlace\x12\x1f\n" +
 	"\vread_length\x18\x0e \x01(\x03R\n" +
 	"readLength\x12\x19\n" +
-	"\blook_for\x18\x15 \x01(\tR\alookForB\r\n" +
+	"\blook_for\x18\x15 \x01(\tR\alookFor\x12 \n" +
+	"\fasks_to_stop\x18\x17 \x01(\bR\n" +
+	"asksToStop\x12!\n" +
+	"\fpermits_stop\x18\x18 \x01(\bR\vpermitsStopB\r\n" +
 	"\v_has_objectB6Z4github.com/coppicefs/coppice/engine/internal/replicab\x06proto3"
 
 var (

@@ -30,6 +30,7 @@ type Term struct {
 	ended        context.Context
 	end          context.CancelFunc
 	retiring     chan struct{}
+	stopRequests chan struct{}
 	changing     chan struct{} // held to change the members
 
 	// Guarded by Group.mu.
@@ -45,7 +46,7 @@ type Term struct {
 func (g *Group) beginTerm(number uint64) {
 	t := &Term{
 		Group: g, number: number, progress: time.Now(), retiring: make(chan struct{}, 1),
-		changing: make(chan struct{}, 1),
+		stopRequests: make(chan struct{}, 1), changing: make(chan struct{}, 1),
 	}
 	t.opening, t.openingBytes = g.files.Opening(g.log.last, number, lineage.NewID())
 	t.ended, t.end = context.WithCancel(context.Background())

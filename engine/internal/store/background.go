@@ -28,6 +28,7 @@ func (s *Store) startBackground() {
 	s.life.Go(s.flushInBackground)
 	s.life.Go(s.cleanInBackground)
 	s.life.Go(s.catchUpInBackground)
+	s.life.Go(s.reclaimTenantBuckets)
 	if !s.InFolder() {
 		s.startAnswering()
 	}

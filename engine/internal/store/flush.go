@@ -249,6 +249,7 @@ func (s *Store) storeCommit(ctx context.Context, commit *index.Snapshot, asOf ti
 			return err
 		}
 	}
+	s.forgetReleases(next.Homes)
 	homes, err := s.flushTenants(ctx, commit, last, next)
 	if err != nil {
 		return err
@@ -325,23 +326,24 @@ func (s *Store) flushInBackground() {
 	}
 }
 
-// lastFlush is part of Close. The folder in the data directory would gain nothing from it.
+// lastFlush is part of Close.
 func (s *Store) lastFlush() error {
 	if s.opts.ReadOnly || s.opts.Manual || s.journal.Err() != nil {
 		return nil
 	}
-	if s.InFolder() {
-		s.releaseStore()
+	if s.InFolder() && len(s.tenantBuckets()) == 0 { // Nothing would leave the data directory.
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), FlushTimeout)
 	defer cancel()
 	err := s.flushEverything(ctx)
-	if local := s.LocalBytes(); err != nil && local > 0 {
-		return errs.New(errs.ErrBucket, "%d bytes of changes are only in the data directory, so keep that; the next start flushes them: %w", local, err)
-	}
 	if err == nil {
-		s.releaseStore()
+		s.releaseAfterLastFlush()
+		return nil
+	}
+	if local := s.LocalBytes(); local > 0 && !s.InFolder() {
+		return errs.New(errs.ErrBucket, "%d bytes of changes are only in the data directory, so keep that; the next "+
+			"start flushes them: %w", local, err)
 	}
 	return nil
 }

@@ -142,6 +142,17 @@ func (s *Store) startHandOver(question *record.Question) {
 
 // stopWritesAndRelease returns once the bucket has every acknowledged write, and HEAD says so.
 func (s *Store) stopWritesAndRelease(ctx context.Context, host string) error {
+	refusal := errs.New(errs.ErrFenced, "this server is handing its store over to one on %q", host)
+	if err := s.stopWrites(ctx, refusal); err != nil {
+		return err
+	}
+	s.handOver.released.Store(true)
+	return s.packs.SetReleased(ctx, true)
+}
+
+// stopWrites fails all further ops with the given error, and returns once the bucket has the earlier ones. In a cluster
+// it also makes any later leader claim the bucket before it serves.
+func (s *Store) stopWrites(ctx context.Context, refusal error) error {
 	if s.Format() < 2 {
 		return errors.New("its cluster has nodes of release 1, which would go on acknowledging writes; " +
 			"finish the upgrade, or flush and stop the cluster")
@@ -150,17 +161,13 @@ func (s *Store) stopWritesAndRelease(ctx context.Context, host string) error {
 	if err := s.flushEverything(ctx); err != nil {
 		return err
 	}
-	s.journal.RefuseOps(errs.New(errs.ErrFenced, "this server is handing its store over to one on %q", host))
+	s.journal.RefuseOps(refusal)
 	if s.term != nil {
 		if err := s.term.SetHandingOver(ctx, true); err != nil {
 			return err
 		}
 	}
-	if err := s.flushEverything(ctx); err != nil {
-		return err
-	}
-	s.handOver.released.Store(true)
-	return s.packs.SetReleased(ctx, true)
+	return s.flushEverything(ctx)
 }
 
 // awaitSuccessor returns once another server has claimed the store, or the asker has gone.
@@ -191,30 +198,12 @@ func (s *Store) takeWritesAgain(ctx context.Context) {
 	s.journal.RefuseOps(nil)
 }
 
-// releaseStore is the end of a clean stop. Once HEAD says that the bucket has everything, a take-over need not wait.
-// If that fails, a take-over waits as it does after a crash.
-func (s *Store) releaseStore() {
-	if s.opts.Founding || s.InFolder() && len(s.tenantBuckets()) == 0 { // No other server can want that folder.
-		return
-	}
-	var err error
-	if !s.InFolder() {
-		ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
-		defer cancel()
-		err = s.packs.SetReleased(ctx, true)
-	}
-	if err == nil {
-		err = s.dir.owner.update(func(next *record.Owner) { next.Released = true })
-	}
-	if err != nil {
-		s.opts.Log.Warn("the store was not released, so the next server to claim it asks first", "error", err)
-	}
-}
-
-// cancelHandOver is for a leader whose predecessor had begun a hand-over. The store may have its new owner by now, so
-// this leader serves nothing until it has claimed the bucket.
+// cancelHandOver is for a leader whose predecessor had begun to release the store. The store may have a new owner by
+// now, so this leader serves nothing until it has claimed the bucket. HEAD counts as well as the cluster's setting,
+// since nodes that were restored from snapshots may have forgotten the setting.
 func (s *Store) cancelHandOver() error {
-	if !s.group.Settings().GetHandingOver() {
+	head, _ := s.packs.Head()
+	if !head.Released && !s.group.Settings().GetHandingOver() {
 		return nil
 	}
 	if err := withStartTimeout(s.packs.Verify); err != nil {

@@ -39,6 +39,7 @@ type TenantBucket struct {
 	connection atomic.Pointer[connection]
 	flushed    atomic.Int64 // what the last flush covered of account.written
 	outdated   atomic.Bool  // its catalog must be stored again, though nothing has changed
+	claimTried atomic.Bool  // a claim has succeeded or failed since the start
 	takenOver  atomic.Pointer[error]
 
 	mu                  sync.Mutex
@@ -283,20 +284,60 @@ func (b *TenantBucket) claim(ctx context.Context, c *connection) error {
 	}
 	if err := b.store.packs.Verify(ctx); err != nil {
 		return errs.New(errs.ErrBucket, "it cannot be claimed while the server's own bucket fails")
-	} else if err := b.requireNoNewerHistory(c); err != nil {
+	}
+	if err := b.requireNoNewerHistory(c); err != nil {
 		return err
-	} else if err := c.Claim(ctx, packs.Claim{Journal: b.store.dir.id.Journal, Owner: newOwnerToken()}); err != nil {
+	}
+	if err := b.requireNoOtherServer(c); err != nil {
+		return err
+	}
+	claim := packs.Claim{Journal: b.store.dir.id.Journal, Owner: newOwnerToken(), Directory: b.store.ownerID()}
+	if err := c.Claim(ctx, claim); err != nil {
 		return err
 	}
 	c.claimed = true
 	b.takenOver.Store(nil)
+	b.claimTried.Store(true)
 	return nil
+}
+
+// ownerID identifies this server's data directory, or its cluster.
+func (s *Store) ownerID() uint64 {
+	if s.group != nil {
+		return hashName(s.group.Cluster().GetId())
+	}
+	return s.dir.owner.state().GetDirectory()
+}
+
+func hashName(name string) uint64 {
+	sum := sha256.Sum256([]byte(name))
+	return binary.BigEndian.Uint64(sum[:])
+}
+
+// wasLastUsedHere reports whether the tenant's bucket was last claimed by this server or cluster, or last written by a
+// server on the same bucket, which this one has fenced. Release 1 recorded neither.
+func (b *TenantBucket) wasLastUsedHere(c *connection) bool {
+	head, held := c.Latest()
+	return head.Directory == b.store.ownerID() || held.Basis.Bucket == b.basis().Bucket || held.Basis == packs.Basis{}
+}
+
+// requireNoOtherServer keeps a server that runs on a copy of its bucket from fencing the original, which may be running,
+// or may have writes of the tenant's that it has not flushed.
+func (b *TenantBucket) requireNoOtherServer(c *connection) error {
+	s := b.store
+	head, _ := c.Head()
+	// With no bucket, --take-over can only mean the tenants' buckets. With one, it means only that bucket.
+	if head.Released || b.wasLastUsedHere(c) || s.opts.Salvage || s.InFolder() && s.opts.TakeOver {
+		return nil
+	}
+	return errs.New(errs.ErrInvalid, "%s is in use by a server on %q, whose bucket is not %s but perhaps the original of "+
+		"it. Stop that server cleanly, or if it is gone for good, restart this one with --salvage",
+		nameOfBucket(c.settings), head.Host, s.opts.BucketName)
 }
 
 // basis says what the server's bucket knows of the tenant's.
 func (b *TenantBucket) basis() packs.Basis {
-	name := sha256.Sum256([]byte(b.store.opts.BucketName))
-	basis := packs.Basis{Bucket: binary.BigEndian.Uint64(name[:]), Place: b.store.Flushed().Homes[b.home].Flushed.Byte}
+	basis := packs.Basis{Bucket: hashName(b.store.opts.BucketName), Place: b.store.Flushed().Homes[b.home].Flushed.Byte}
 	if b.store.InFolder() { // Its name does not tell it from a copy on another machine.
 		basis.Bucket = b.store.dir.owner.state().GetDirectory()
 	}

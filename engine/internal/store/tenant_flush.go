@@ -278,7 +278,7 @@ func (b *TenantBucket) awaitRoom() error {
 			return err
 		}
 	}
-	return b.TakenOver()
+	return b.AwaitClaim()
 }
 
 // coveredByCommit returns how much of each home's writing the last commit covers.
