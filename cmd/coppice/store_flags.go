@@ -58,7 +58,7 @@ func (s *storeFlags) options(dataDir string) (opts engine.Options, err error) {
 		if _, _, err := bucketspec.Parse(s.bucket); err != nil {
 			return opts, usageError{err}
 		}
-		if err := bucketspec.CheckPlace(dataDir, s.bucket); err != nil {
+		if err := bucketspec.CheckLocation(dataDir, s.bucket); err != nil {
 			return opts, usageError{err}
 		}
 	}

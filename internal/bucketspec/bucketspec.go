@@ -22,7 +22,8 @@ var options = map[string][]string{
 }
 
 var (
-	errShape  = errors.New("a bucket's URL is file:///path, or s3://, r2://, gs:// or azblob:// and then bucket/prefix")
+	errMalformed = errors.New(
+		"a bucket's URL is file:///path, or s3://, r2://, gs:// or azblob:// and then bucket/prefix")
 	errSecret = errors.New("a bucket's URL must not hold credentials; put them in the provider's environment variables")
 	plainName = regexp.MustCompile(`^[A-Za-z0-9][A-Za-z0-9._-]*$`)
 )
@@ -50,7 +51,7 @@ func Check(text string) error {
 
 // Overlap reports whether two valid URLs have any key in common, as far as their text can tell.
 func Overlap(a, b string) bool {
-	place := func(text string) string {
+	location := func(text string) string {
 		u, query, err := Parse(text)
 		if err != nil {
 			return ""
@@ -58,7 +59,7 @@ func Overlap(a, b string) bool {
 		store := strings.TrimSuffix(query.Get("endpoint"), "/") + " " + query.Get("account")
 		return strings.TrimSuffix(fmt.Sprintf("%s %s %s%s", u.Scheme, store, u.Host, path.Clean("/"+u.Path)), "/") + "/"
 	}
-	a, b = place(a), place(b)
+	a, b = location(a), location(b)
 	return a != "" && b != "" && (strings.HasPrefix(a, b) || strings.HasPrefix(b, a))
 }
 
@@ -80,11 +81,11 @@ func IsPublic(text string) bool {
 	return err == nil && u.Scheme != "file" && !query.Has("endpoint")
 }
 
-// Parse returns a URL and its options.
+// Parse checks a bucket's URL, and returns it with its options.
 func Parse(text string) (*url.URL, url.Values, error) {
 	u, err := url.Parse(strings.TrimSpace(text))
 	if err != nil {
-		return nil, nil, errShape
+		return nil, nil, errMalformed
 	}
 	allowed, known := options[u.Scheme]
 	query, err := url.ParseQuery(u.RawQuery)
@@ -92,13 +93,14 @@ func Parse(text string) (*url.URL, url.Values, error) {
 	case u.User != nil:
 		return nil, nil, errSecret
 	case !known || err != nil || u.Fragment != "":
-		return nil, nil, errShape
+		return nil, nil, errMalformed
 	case u.Scheme == "file" && (u.Host != "" || u.Path == ""), u.Scheme != "file" && !plainName.MatchString(u.Host):
-		return nil, nil, errShape
+		return nil, nil, errMalformed
 	}
 	for name := range query {
 		if !slices.Contains(allowed, name) {
-			return nil, nil, fmt.Errorf("%s:// has no option %.40q; it takes %s", u.Scheme, name, cmp.Or(strings.Join(allowed, ", "), "none"))
+			return nil, nil, fmt.Errorf("%s:// has no option %.40q; it takes %s",
+				u.Scheme, name, cmp.Or(strings.Join(allowed, ", "), "none"))
 		}
 	}
 	if u.Scheme == "r2" && query.Get("endpoint") == "" && !plainName.MatchString(query.Get("account")) {

@@ -1,7 +1,7 @@
 // Package machine names the place from which a disk is written, so that a try can tell its own mount from others.
 // It guards against mistakes, and proves nothing.
 //
-// A name is the running kernel's, which containers on it share, and then that of one process's mounts.
+// A name has two parts: the running kernel's id, which containers on it share, and a name for one process's mounts.
 package machine
 
 import (
@@ -11,14 +11,14 @@ import (
 	"sync"
 )
 
-// Kernel is the start of every name on this machine.
+// Kernel returns the running kernel's id, which starts every name on this machine.
 var Kernel = sync.OnceValue(func() string {
-	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // without it, machines look alike
+	id, _ := os.ReadFile("/proc/sys/kernel/random/boot_id") // Without this file, all machines look alike.
 	return strings.TrimSpace(string(id))
 })
 
-// Server is the name of a server's own mounts. The node is empty outside a cluster.
+// Server returns the name of a server's own mounts. The node is empty outside a cluster.
 func Server(node string) string { return Kernel() + "/server " + strconv.Quote(node) }
 
-// Mount is the name of one that was made over the network.
+// Mount returns the name of a mount that was made over the network.
 func Mount(dir string) string { return Kernel() + "/mount " + strconv.Quote(dir) }

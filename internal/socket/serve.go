@@ -11,8 +11,8 @@ import (
 
 const acceptPause = 100 * time.Millisecond
 
-// Serve gives each connection to serve, until ctx ends or the listener is closed. It closes the listener,
-// and returns once every serve has.
+// Serve runs serve on a new goroutine for each connection, until ctx ends or the listener is closed. It closes the
+// listener, and returns once every call of serve has returned.
 func Serve(ctx context.Context, l net.Listener, log *slog.Logger, serve func(context.Context, net.Conn)) {
 	var connections sync.WaitGroup
 	defer connections.Wait()

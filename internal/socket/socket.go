@@ -12,15 +12,15 @@ import (
 	"syscall"
 )
 
-// The sockets' names.
+// These are the sockets' names.
 const (
 	Control = "control.sock"
 	NBD     = "nbd.sock"
 )
 
-// through calls use with a short name for a socket. An address holds only 107 bytes, and a data
+// withShortPath calls use with a short path to a socket. A socket's address holds only 107 bytes, and a data
 // directory's path may be longer.
-func through(dir, name string, use func(address string) error) error {
+func withShortPath(dir, name string, use func(address string) error) error {
 	d, err := os.Open(dir)
 	if err != nil {
 		return err
@@ -33,7 +33,7 @@ func through(dir, name string, use func(address string) error) error {
 	return err
 }
 
-// Listen replaces the socket, which only its owner may use. The caller must hold the data directory.
+// Listen creates or replaces a socket that only its owner may use. The caller must hold the data directory's lock.
 func Listen(ctx context.Context, dir, name string) (net.Listener, error) {
 	path := filepath.Join(dir, name)
 	if err := os.Remove(path); err != nil && !errors.Is(err, fs.ErrNotExist) {
@@ -45,7 +45,7 @@ func Listen(ctx context.Context, dir, name string) (net.Listener, error) {
 		return errors.Join(controlErr, err)
 	}}
 	var l net.Listener
-	err := through(dir, name, func(address string) (err error) {
+	err := withShortPath(dir, name, func(address string) (err error) {
 		l, err = config.Listen(ctx, "unix", address)
 		return err
 	})
@@ -56,7 +56,7 @@ func Listen(ctx context.Context, dir, name string) (net.Listener, error) {
 	return listener{l, path}, nil
 }
 
-// ListenForChild is Listen for a socket that another process will serve and remove.
+// ListenForChild is like Listen, for a socket that another process will serve and remove.
 func ListenForChild(ctx context.Context, dir, name string) (*os.File, error) {
 	l, err := Listen(ctx, dir, name)
 	if err != nil {
@@ -81,7 +81,7 @@ func (l listener) Close() error {
 
 // Dial connects to the socket.
 func Dial(ctx context.Context, dir, name string) (conn net.Conn, err error) {
-	err = through(dir, name, func(address string) (err error) {
+	err = withShortPath(dir, name, func(address string) (err error) {
 		conn, err = new(net.Dialer).DialContext(ctx, "unix", address)
 		return err
 	})

@@ -5,7 +5,7 @@ import (
 	"strings"
 )
 
-// BearerToken returns a request's, and whether it tried to give one.
+// BearerToken returns a request's bearer token, and whether the request has any Authorization header.
 func BearerToken(r *http.Request) (token string, given bool) {
 	header := r.Header.Get("Authorization")
 	_, token, _ = strings.Cut(header, " ")

@@ -12,26 +12,35 @@ import (
 	"github.com/coppicefs/coppice/internal/bucketspec"
 )
 
-// checkBucket is given what the data directory alone has shown.
+// checkBucket checks the bucket. Known is what the data directory alone has shown.
 func (s Server) checkBucket(ctx context.Context, known engine.Outlook) Finding {
 	const tryIt = "pass its whole URL as --bucket, to try it from here"
 	if s.BucketURL != "" {
 		return s.tryBucket(ctx)
 	}
 	if _, err := engine.Preflight(ctx, s.DataDir, engine.Options{Key: s.Key, OldKey: s.OldKey}); err != nil {
-		return refused(err)
+		return bucketFailure(err)
 	}
 	switch own := s.Status.GetBucket(); {
 	case s.Status == nil && known.Bucket+known.Node != "":
-		return Finding{State: Warning, Detail: "the data directory's store is in " + cmp.Or(known.Bucket, "its cluster's bucket") + ", which was not tried", Fix: tryIt}
+		return Finding{
+			State: Warning,
+			Detail: "the data directory's store is in " + cmp.Or(known.Bucket, "its cluster's bucket") +
+				", which was not tried",
+			Fix: tryIt,
+		}
 	case s.Status != nil && !s.Status.GetAdmin(), s.Failure != nil:
 		return Finding{State: Warning, Detail: "it was not tried", Fix: tryIt}
 	case s.Status == nil || s.Status.GetHostOnly():
-		return Finding{State: Warning, Detail: "there is none, so disks would be lost with this host", Fix: "give serve a --bucket, and pass it here to try it first"}
+		return Finding{
+			State:  Warning,
+			Detail: "there is none, so disks would be lost with this host",
+			Fix:    "give serve a --bucket, and pass it here to try it first",
+		}
 	case s.Status.GetFault() != "":
 		return Finding{State: Warning, Detail: "the server uses " + own + ", and has a fault", Fix: tryIt}
 	default:
-		return fine("the server uses %s; pass --bucket to try one from here", own)
+		return passed("the server uses %s; pass --bucket to try one from here", own)
 	}
 }
 
@@ -39,32 +48,42 @@ var bucketFixes = []struct {
 	cause error
 	fix   string
 }{
-	{backends.ErrDenied, "set credentials in the provider's usual variables, which may list, read, write and delete under that prefix"},
+	{
+		backends.ErrDenied, "set credentials in the provider's usual variables, which may list, read, " +
+			"write and delete under that prefix",
+	},
 	{backends.ErrNoBucket, "create it, or correct its name, its region or its endpoint"},
-	{engine.ErrExists, "give the server an empty prefix of its own; 'coppice create --link' is for working on data that is there"},
+	{
+		engine.ErrExists,
+		"give the server an empty prefix of its own; 'coppice create --link' is for working on data that is there",
+	},
 	{engine.ErrWrongKey, "pass the --key-file that serve gets"},
 }
 
-func refused(err error) Finding {
+func bucketFailure(err error) Finding {
 	if errors.Is(err, engine.ErrNotFound) || errors.Is(err, engine.ErrFenced) || errors.Is(err, engine.ErrDamaged) {
-		return lacking(Failed, "a server would refuse to start", err)
+		return findingFromError(Failed, "a server would refuse to start", err)
 	}
 	for _, known := range bucketFixes {
 		if errors.Is(err, known.cause) {
 			return Finding{State: Failed, Detail: err.Error(), Fix: known.fix}
 		}
 	}
-	return Finding{State: Failed, Detail: err.Error(), Fix: "check the URL and the credentials, and that this machine can reach the store"}
+	return Finding{
+		State:  Failed,
+		Detail: err.Error(),
+		Fix:    "check the URL and the credentials, and that this machine can reach the store",
+	}
 }
 
 func (s Server) tryBucket(ctx context.Context) Finding {
-	if err := bucketspec.CheckPlace(s.DataDir, s.BucketURL); err != nil {
-		return lacking(Failed, "a server would refuse it", err)
+	if err := bucketspec.CheckLocation(s.DataDir, s.BucketURL); err != nil {
+		return findingFromError(Failed, "a server would refuse it", err)
 	}
 	began := time.Now()
 	outlook, err := s.preflight(ctx)
 	if err != nil {
-		return refused(err)
+		return bucketFailure(err)
 	}
 	holds := "nothing"
 	if outlook.IsOurs {
@@ -72,7 +91,7 @@ func (s Server) tryBucket(ctx context.Context) Finding {
 	} else if outlook.HasStore {
 		holds = "a store, which any server but its owner needs --take-over or --read-only to use"
 	}
-	return fine("%s can be listed, written, read and deleted from, and honours conditions; that took %v. It holds %s",
+	return passed("%s can be listed, written, read and deleted from, and honours conditions; that took %v. It holds %s",
 		bucketspec.Name(s.BucketURL), time.Since(began).Round(time.Millisecond), holds)
 }
 
@@ -85,5 +104,7 @@ func (s Server) preflight(ctx context.Context) (_ engine.Outlook, err error) {
 	if err := backends.Probe(ctx, bucket); err != nil {
 		return engine.Outlook{}, err
 	}
-	return engine.Preflight(ctx, s.DataDir, engine.Options{Bucket: bucket, BucketName: bucketspec.Name(s.BucketURL), Key: s.Key, OldKey: s.OldKey})
+	return engine.Preflight(ctx, s.DataDir, engine.Options{
+		Bucket: bucket, BucketName: bucketspec.Name(s.BucketURL), Key: s.Key, OldKey: s.OldKey,
+	})
 }

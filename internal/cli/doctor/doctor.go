@@ -1,4 +1,4 @@
-// Package doctor tries what a server needs of its machine and its bucket, and says how to mend what is missing. It
+// Package doctor tests what a server needs of its machine and its bucket, and says how to fix what is missing. It
 // leaves nothing behind.
 package doctor
 
@@ -20,7 +20,7 @@ import (
 // State is how a check went.
 type State string
 
-// A Warning costs some feature or some safety. After a failure, the main job cannot be done.
+// A Warning means that some feature or some safety is lost. Failed means that the server cannot do its main job.
 const (
 	OK      State = "ok"
 	Warning State = "warning"
@@ -38,15 +38,15 @@ type Finding struct {
 // Examine runs every check.
 func Examine(ctx context.Context, s Server) []Finding {
 	findings := []Finding{checkFUSE().named("fuse"), checkNBD().named("nbd"), checkKVM().named("kvm")}
-	outlook, unreadable := engine.Preflight(ctx, s.DataDir, engine.Options{})
-	if outlook.Readable { // the rest is for the bucket's check to judge
-		unreadable = nil
+	outlook, storeErr := engine.Preflight(ctx, s.DataDir, engine.Options{})
+	if outlook.Readable { // The bucket's check judges any other error.
+		storeErr = nil
 	}
 	if s.DataDir != "" {
-		findings = append(findings, checkData(s.DataDir, unreadable).named("data"))
+		findings = append(findings, checkData(s.DataDir, storeErr).named("data"))
 	}
-	if unreadable != nil {
-		s.DataDir = "" // the bucket can still be tried by itself
+	if storeErr != nil {
+		s.DataDir = "" // The bucket can still be tested by itself.
 	}
 	return append(findings, s.checkBucket(ctx, outlook).named("bucket"), s.check().named("server"))
 }
@@ -56,33 +56,34 @@ func (f Finding) named(name string) Finding {
 	return f
 }
 
-// and adds a warning to a finding that is no worse.
-func (f Finding) and(more Finding) Finding {
+// withWarning returns the warning more, with f's own warning in front of it if f has one.
+func (f Finding) withWarning(more Finding) Finding {
 	if f.State != OK {
 		more.Detail, more.Fix = f.Detail+". Also, "+more.Detail, f.Fix+". Also, "+more.Fix
 	}
 	return more
 }
 
-func fine(format string, args ...any) Finding {
+func passed(format string, args ...any) Finding {
 	return Finding{State: OK, Detail: fmt.Sprintf(format, args...)}
 }
 
-// lacking is for an error that ends in its remedy.
-func lacking(state State, cost string, err error) Finding {
+// findingFromError returns the finding for an error whose text has the form "cause; remedy".
+func findingFromError(state State, consequence string, err error) Finding {
 	cause, fix, _ := strings.Cut(err.Error(), "; ")
-	return Finding{State: state, Detail: cost + ": " + cause, Fix: fix}
+	return Finding{State: state, Detail: consequence + ": " + cause, Fix: fix}
 }
 
 func checkFUSE() Finding {
 	if err := kernel.CheckFUSE(); err != nil {
-		return lacking(Failed, "nothing can be mounted", err)
+		return findingFromError(Failed, "nothing can be mounted", err)
 	}
 	if err := tryMount(); err != nil {
 		return Finding{State: Failed, Detail: "a trial mount failed: " + err.Error(),
-			Fix: "in a container, add --cap-add SYS_ADMIN and --security-opt apparmor=unconfined; elsewhere, " + kernel.FUSEHelper + " must be setuid root"}
+			Fix: "in a container, add --cap-add SYS_ADMIN and --security-opt apparmor=unconfined; elsewhere, " +
+				kernel.FUSEHelper + " must be setuid root"}
 	}
-	return fine("a trial mount worked")
+	return passed("a trial mount worked")
 }
 
 func tryMount() error {
@@ -90,10 +91,12 @@ func tryMount() error {
 	if err != nil {
 		return err
 	}
-	server, err := gofuse.NewServer(gofuse.NewDefaultRawFileSystem(), dir, &gofuse.MountOptions{DirectMountStrict: os.Geteuid() == 0})
+	server, err := gofuse.NewServer(gofuse.NewDefaultRawFileSystem(), dir,
+		&gofuse.MountOptions{DirectMountStrict: os.Geteuid() == 0})
 	if err == nil {
 		go server.Serve()
-		err = errors.Join(server.WaitMount(), server.Unmount())
+		err = server.WaitMount()
+		err = errors.Join(err, server.Unmount())
 	}
 	return errors.Join(err, os.Remove(dir))
 }
@@ -101,18 +104,20 @@ func tryMount() error {
 func checkNBD() Finding {
 	const cost = "attach, mount --fs and sandboxes will not work"
 	if err := kernel.CheckAttach(); err != nil {
-		return lacking(Warning, cost, err)
+		return findingFromError(Warning, cost, err)
 	}
 	if err := kernel.CheckLoop(); err != nil && !kernel.HasNBD() {
-		return lacking(Warning, cost, err)
+		return findingFromError(Warning, cost, err)
 	}
-	f := fine("the kernel's NBD driver will serve attached disks")
+	f := passed("the kernel's NBD driver will serve attached disks")
 	if !kernel.HasNBD() {
-		f = Finding{State: Warning, Detail: "the kernel offers no NBD here, so attached disks will be loop devices over FUSE",
-			Fix: "run 'modprobe nbd', on Linux 5.14 or later and in the host's network namespace"}
+		f = Finding{State: Warning,
+			Detail: "the kernel offers no NBD here, so attached disks will be loop devices over FUSE",
+			Fix:    "run 'modprobe nbd', on Linux 5.14 or later and in the host's network namespace"}
 	}
 	if err := kernel.CheckFlusher(); err != nil {
-		return f.and(lacking(Warning, "attached disks can stall, and then fail, if many are written at once", err))
+		return f.withWarning(
+			findingFromError(Warning, "attached disks can stall, and then fail, if many are written at once", err))
 	}
 	return f
 }
@@ -125,14 +130,16 @@ func checkKVM() Finding {
 		}
 	}
 	if runtime.GOARCH != "amd64" {
-		return Finding{State: Warning, Detail: "sandboxes will not work on " + runtime.GOARCH, Fix: "run them on x86-64"}
+		return Finding{
+			State: Warning, Detail: "sandboxes will not work on " + runtime.GOARCH, Fix: "run them on x86-64",
+		}
 	}
 	if err := kernel.CheckKVM(); err != nil {
-		return lacking(Warning, "sandboxes can only be emulated by QEMU, which is slow", err)
+		return findingFromError(Warning, "sandboxes can only be emulated by QEMU, which is slow", err)
 	}
 	if runtimes == nil {
 		return Finding{State: Warning, Detail: "KVM works, but no program for sandboxes is on PATH",
 			Fix: "install Firecracker or qemu-system-x86, or name one with serve --firecracker or --qemu"}
 	}
-	return fine("sandboxes will use KVM, with %s", strings.Join(runtimes, " or "))
+	return passed("sandboxes will use KVM, with %s", strings.Join(runtimes, " or "))
 }

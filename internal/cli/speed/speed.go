@@ -25,17 +25,17 @@ const Chunk = 1 << 20
 
 const (
 	block = 4 << 10
-	// A latency is sampled until one of these runs out.
-	mostSamples, sampleTime = 1000, 2 * time.Second
-	// scratchLife is for the disks of a run that is killed.
-	scratchLife  = 6 * time.Hour
-	tidyPatience = 5 * time.Second
-	hugeDisk     = 16 << 40
+	// A latency is sampled until either of these limits is reached.
+	maxSamples, sampleTime = 1000, 2 * time.Second
+	// scratchTTL is when the scratch disks expire, in case the run is killed.
+	scratchTTL     = 6 * time.Hour
+	cleanupTimeout = 5 * time.Second
+	hugeDisk       = 16 << 40
 )
 
-// Report is the command's JSON.
+// Report is the result of a run, and is the command's JSON.
 type Report struct {
-	// Sync is a 4 KiB write and its sync.
+	// Sync is the time of a 4 KiB write and its sync.
 	Sync Latency `json:"sync"`
 	// These are in bytes a second. The write includes its sync.
 	Write       float64      `json:"write_bytes_per_second"`
@@ -43,14 +43,14 @@ type Report struct {
 	Checkpoints []Checkpoint `json:"checkpoints"`
 }
 
-// Latency is in seconds.
+// Latency summarizes timings, in seconds.
 type Latency struct {
 	Median  float64 `json:"median_seconds"`
 	P99     float64 `json:"p99_seconds"`
 	Samples int     `json:"samples"`
 }
 
-// Checkpoint is the time of one, on a disk of a size that holds so much data.
+// Checkpoint is the time of a checkpoint, on a disk of a given size that holds a given amount of data.
 type Checkpoint struct {
 	Size int64 `json:"size"`
 	Data int64 `json:"data"`
@@ -63,21 +63,24 @@ type run struct {
 	disks  []string
 }
 
-// Measure writes about a given number of bytes, which is a multiple of Chunk, and then removes them. It tells doing of
-// each step.
-func Measure(ctx context.Context, c *client.Client, size int64, doing func(string)) (report Report, err error) {
+// Measure writes about size bytes, which must be a multiple of Chunk, and then removes them. It calls progress at the
+// start of each step.
+func Measure(ctx context.Context, c *client.Client, size int64, progress func(string)) (report Report, err error) {
 	r := &run{Client: c, prefix: "bench-" + strings.ToLower(rand.Text()[:8])}
 	defer func() {
-		if left := r.tidy(ctx); ctx.Err() != nil { // of which the user knows
-			err = cmp.Or(left, err)
+		removeErr := r.removeDisks(ctx)
+		if ctx.Err() != nil { // The user knows of the interruption, so a failed cleanup matters more.
+			err = cmp.Or(removeErr, err)
 		} else {
-			err = errors.Join(err, left)
+			err = errors.Join(err, removeErr)
 		}
 	}()
-	report.Checkpoints = []Checkpoint{{Size: Chunk}, {Size: size, Data: size}, {Size: hugeDisk, Data: min(size/8, 10_000*block)}}
+	report.Checkpoints = []Checkpoint{
+		{Size: Chunk}, {Size: size, Data: size}, {Size: hugeDisk, Data: min(size/8, 10_000*block)},
+	}
 	for i, fill := range []func(*attach.Image) error{
 		func(disk *attach.Image) (err error) {
-			doing("Timing syncs")
+			progress("Timing syncs")
 			report.Sync, err = timeSyncs(ctx, disk)
 			if err != nil {
 				return err
@@ -85,12 +88,12 @@ func Measure(ctx context.Context, c *client.Client, size int64, doing func(strin
 			return disk.Punch(0, Chunk)
 		},
 		func(disk *attach.Image) (err error) {
-			doing("Writing and reading")
+			progress("Writing and reading")
 			report.Write, report.Read, err = timeStreams(ctx, disk, size)
 			return err
 		},
 		func(disk *attach.Image) error {
-			doing("Timing checkpoints")
+			progress("Timing checkpoints")
 			return scatter(ctx, disk, report.Checkpoints[2])
 		},
 	} {
@@ -103,11 +106,13 @@ func Measure(ctx context.Context, c *client.Client, size int64, doing func(strin
 
 func (r *run) withNewDisk(ctx context.Context, size int64, use func(*attach.Image) error) error {
 	name := fmt.Sprint(r.prefix, "-", len(r.disks)+1)
-	request := &coppicev1.CreateDiskRequest{Name: name, Kind: string(engine.KindBlock), Size: size, Ttl: durationpb.New(scratchLife)}
-	patience, done := outlasting(ctx)
+	request := &coppicev1.CreateDiskRequest{
+		Name: name, Kind: string(engine.KindBlock), Size: size, Ttl: durationpb.New(scratchTTL),
+	}
+	cleanupCtx, done := withCleanupTime(ctx)
 	defer done()
-	_, err := r.CreateDisk(patience, request)
-	if err == nil || patience.Err() != nil { // it may yet be made
+	_, err := r.CreateDisk(cleanupCtx, request)
+	if err == nil || cleanupCtx.Err() != nil { // After a timeout, the disk may still be created.
 		r.disks = append(r.disks, name)
 	}
 	if err != nil {
@@ -118,28 +123,33 @@ func (r *run) withNewDisk(ctx context.Context, size int64, use func(*attach.Imag
 		return err
 	}
 	used := make(chan error, 1)
-	go func() { used <- cmp.Or(use(disk), disk.Close()) }()
+	go func() {
+		useErr := use(disk)
+		closeErr := disk.Close()
+		used <- cmp.Or(useErr, closeErr)
+	}()
 	select {
 	case err := <-used:
 		return err
-	case <-patience.Done(): // an image waits minutes for its server
+	case <-cleanupCtx.Done(): // An image would wait minutes for its server.
 		return ctx.Err()
 	}
 }
 
-// outlasting ends a while after ctx, which is for an interrupted run to tidy up in.
-func outlasting(ctx context.Context) (context.Context, context.CancelFunc) {
+// withCleanupTime returns a context that ends a while after ctx, so that an interrupted run can clean up.
+func withCleanupTime(ctx context.Context) (context.Context, context.CancelFunc) {
 	longer, cancel := context.WithCancel(context.WithoutCancel(ctx))
-	stop := context.AfterFunc(ctx, func() { time.AfterFunc(tidyPatience, cancel) })
+	stop := context.AfterFunc(ctx, func() { time.AfterFunc(cleanupTimeout, cancel) })
 	return longer, func() { stop(); cancel() }
 }
 
-func (r *run) tidy(ctx context.Context) (err error) {
-	ctx, done := outlasting(ctx)
+func (r *run) removeDisks(ctx context.Context) (err error) {
+	ctx, done := withCleanupTime(ctx)
 	defer done()
 	for _, name := range r.disks {
 		if _, failure := r.Remove(ctx, &coppicev1.RemoveRequest{Ref: name, Force: true, Purge: true}); failure != nil {
-			err = cmp.Or(err, fmt.Errorf("the scratch disks %s-* stay until they expire: %s", r.prefix, failure.Error()))
+			err = cmp.Or(err,
+				fmt.Errorf("the scratch disks %s-* stay until they expire: %s", r.prefix, failure.Error()))
 		}
 	}
 	return err
@@ -153,15 +163,15 @@ func (r *run) timeCheckpoints(ctx context.Context, disks []Checkpoint) error {
 			return err
 		})
 	}
-	took, err := inTurn(ctx, mostSamples/10, calls...)
+	took, err := timeInterleaved(ctx, maxSamples/10, calls...)
 	for i := range took {
 		disks[i].Latency = took[i]
 	}
 	return err
 }
 
-// inTurn times each call once a round, so that a change in the machine's load falls on all alike.
-func inTurn(ctx context.Context, rounds int, calls ...func() error) (took []Latency, err error) {
+// timeInterleaved times each call once a round, so that a change in the machine's load falls on all alike.
+func timeInterleaved(ctx context.Context, rounds int, calls ...func() error) (took []Latency, err error) {
 	samples := make([][]float64, len(calls))
 	for round, first := 0, time.Now(); round < rounds && (round < 5 || time.Since(first) < sampleTime); round++ {
 		for i := range calls {

@@ -13,22 +13,28 @@ import (
 	"github.com/coppicefs/coppice/backends"
 )
 
-// Metrics are those that last as long as the process, whatever engines come and go. No label holds a user's text.
+// Metrics holds the metrics that last as long as the process, even as engines come and go. No label holds a user's
+// text.
 type Metrics struct {
 	registry                         *prometheus.Registry
 	syncs                            prometheus.Histogram
 	requests, errors, bytes, seconds *prometheus.CounterVec
 }
 
-// NewMetrics is for the server of a data directory.
+// NewMetrics returns the metrics for the server of a data directory.
 func NewMetrics(version, dataDir string) *Metrics {
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(collectors.NewGoCollector(), collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
+	registry.MustRegister(collectors.NewGoCollector(),
+		collectors.NewProcessCollector(collectors.ProcessCollectorOpts{}))
 	add := promauto.With(registry)
-	add.NewGauge(prometheus.GaugeOpts{Name: "coppice_build_info", Help: "Always 1.", ConstLabels: prometheus.Labels{"version": version}}).Set(1)
-	add.NewGaugeFunc(prometheus.GaugeOpts{Name: "coppice_host_free_bytes", Help: "Free space on the data directory's file system."}, func() float64 {
+	add.NewGauge(prometheus.GaugeOpts{
+		Name: "coppice_build_info", Help: "Always 1.", ConstLabels: prometheus.Labels{"version": version},
+	}).Set(1)
+	add.NewGaugeFunc(prometheus.GaugeOpts{
+		Name: "coppice_host_free_bytes", Help: "Free space on the data directory's file system.",
+	}, func() float64 {
 		var space unix.Statfs_t
-		_ = unix.Statfs(dataDir, &space) // then none of it is of use
+		_ = unix.Statfs(dataDir, &space) // A failure reports no free space.
 		return float64(space.Bavail) * float64(space.Bsize)
 	})
 	perBucket := func(name, help string) *prometheus.CounterVec {
@@ -41,16 +47,16 @@ func NewMetrics(version, dataDir string) *Metrics {
 			Buckets: []float64{.0001, .00025, .0005, .001, .0025, .005, .01, .025, .05, .1, .25, .5, 1, 2.5, 10},
 		}),
 		requests: perBucket("coppice_bucket_requests_total", "Requests to object stores, with each try counted."),
-		errors:   perBucket("coppice_bucket_errors_total", "Those that failed or timed out."),
-		bytes:    perBucket("coppice_bucket_bytes_total", "Bytes that they moved."),
-		seconds:  perBucket("coppice_bucket_seconds_total", "Time that they took."),
+		errors:   perBucket("coppice_bucket_errors_total", "Requests to object stores that failed or timed out."),
+		bytes:    perBucket("coppice_bucket_bytes_total", "Bytes that requests to object stores moved."),
+		seconds:  perBucket("coppice_bucket_seconds_total", "Time that requests to object stores took."),
 	}
 }
 
-// ObserveSync is for engine.Options.OnSync.
+// ObserveSync records the duration of a sync. It is meant for engine.Options.OnSync.
 func (m *Metrics) ObserveSync(took time.Duration) { m.syncs.Observe(took.Seconds()) }
 
-// Observing returns a policy whose requests are counted, as those to one kind of bucket.
+// Observing returns a copy of a policy that counts its requests, labelled with a kind of bucket.
 func (m *Metrics) Observing(kind string, p backends.Policy) backends.Policy {
 	p.Observe = func(try backends.Try) {
 		m.requests.WithLabelValues(kind, try.Verb).Inc()
@@ -63,8 +69,9 @@ func (m *Metrics) Observing(kind string, p backends.Policy) backends.Policy {
 
 func (m *Metrics) handler(node Node) http.Handler {
 	present := prometheus.NewRegistry()
-	present.MustRegister(state{node})
-	return promhttp.HandlerFor(prometheus.Gatherers{m.registry, present}, promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
+	present.MustRegister(stateCollector{node})
+	return promhttp.HandlerFor(prometheus.Gatherers{m.registry, present},
+		promhttp.HandlerOpts{ErrorHandling: promhttp.ContinueOnError})
 }
 
 func oneIf(condition bool) float64 {

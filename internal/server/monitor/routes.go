@@ -1,5 +1,5 @@
-// Package monitor serves what watches one node: its health, its Prometheus metrics and its profiles. Nothing here is
-// forwarded, and only the check of an administrator's token needs a cluster's leader.
+// Package monitor serves one node's health probes, Prometheus metrics and profiles. Nothing here is forwarded, and only
+// the check of an administrator's token needs a cluster's leader.
 package monitor
 
 import (
@@ -14,20 +14,21 @@ import (
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
-// ErrStranger is for a token that is missing or unknown.
-var ErrStranger = errors.New("this needs a valid token")
+// ErrUnauthenticated is the error for a token that is missing or unknown.
+var ErrUnauthenticated = errors.New("this request needs a valid token")
 
 // Node is the server being watched.
 type Node interface {
-	// Engine is nil while it does not lead its cluster.
+	// Engine returns nil while the node does not lead its cluster.
 	Engine() *engine.Engine
-	// Cluster is nil for a single node.
+	// Cluster returns nil for a single server.
 	Cluster() *engine.Cluster
-	// Halted returns a fault that only a restart mends.
+	// Halted returns a fault that only a restart can clear, or nil.
 	Halted() error
 	// MountsDown counts the mounts that could not be made again after a restart.
 	MountsDown() int64
-	// IsAdmin reports whether a request has an administrator's token. It fails with ErrStranger for an invalid one.
+	// IsAdmin reports whether a request has an administrator's token. It fails with ErrUnauthenticated for an invalid
+	// one.
 	IsAdmin(*http.Request) (bool, error)
 }
 
@@ -40,21 +41,23 @@ type Routes struct {
 	Serving func() bool
 }
 
-// Before returns a handler that leaves all other requests to next. If it is trusted, a request with no token is the
-// operator's.
-func (s Routes) Before(next http.Handler, trusted bool) http.Handler {
+// Wrap returns a handler that serves these routes, and passes all other requests to next. If trusted is set, a request
+// with no token is the operator's.
+func (s Routes) Wrap(next http.Handler, trusted bool) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("/", next)
 	mux.Handle("/healthz", probe(s.unhealthy))
 	mux.Handle("/readyz", probe(s.unready))
 	mux.Handle("/metrics", s.guarded(s.Metrics.handler(s.Node), trusted, s.MetricsToken))
-	for name, profile := range map[string]http.HandlerFunc{"": pprof.Index, "profile": pprof.Profile, "trace": pprof.Trace} {
+	for name, profile := range map[string]http.HandlerFunc{
+		"": pprof.Index, "profile": pprof.Profile, "trace": pprof.Trace,
+	} {
 		mux.Handle("/debug/pprof/"+name, s.guarded(profile, trusted, nil))
 	}
 	return mux
 }
 
-// WhileStarting is Before for a node that has no engine yet.
+// WhileStarting is like Routes.Wrap, for a node that has no engine yet.
 func WhileStarting(next http.Handler) http.Handler {
 	mux := http.NewServeMux()
 	mux.Handle("/", next)
@@ -65,7 +68,8 @@ func WhileStarting(next http.Handler) http.Handler {
 
 const notServing = "the server is starting or stopping"
 
-// These answer anybody, so they name no path, bucket or node.
+// unhealthy says why the node is unhealthy, if it is. Anybody may ask it or unready, so they name no path, bucket or
+// node.
 func (s Routes) unhealthy() string {
 	if s.Node.Halted() != nil {
 		return "the server takes no more writes; 'coppice status' says why"
@@ -83,41 +87,44 @@ func (s Routes) unready() string {
 	return s.unhealthy()
 }
 
-// skipBody keeps the server from waiting for a body for as long as a stranger likes.
+// skipBody keeps the server from waiting for a body for as long as an unauthenticated client likes.
 func skipBody(w http.ResponseWriter, r *http.Request) {
 	if r.ContentLength != 0 {
 		_ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second))
 	}
 }
 
-func probe(trouble func() string) http.HandlerFunc {
+func probe(problem func() string) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		skipBody(w, r)
-		if why := trouble(); why != "" {
+		if why := problem(); why != "" {
 			http.Error(w, why, http.StatusServiceUnavailable)
 		} else {
-			_, _ = fmt.Fprintln(w, "ok") // if that fails, the client has gone
+			_, _ = fmt.Fprintln(w, "ok") // A failure means that the client has gone.
 		}
 	}
 }
 
-// guarded admits administrators, and whoever has the secret, if there is one.
+// guarded admits administrators, and callers whose token is the secret, if one is set.
 func (s Routes) guarded(next http.Handler, trusted bool, secret []byte) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		skipBody(w, r)
 		token, given := socket.BearerToken(r)
-		admitted, err := !given && trusted || secret != nil && subtle.ConstantTimeCompare([]byte(token), secret) == 1, error(nil)
+		hasSecret := secret != nil && subtle.ConstantTimeCompare([]byte(token), secret) == 1
+		admitted := !given && trusted || hasSecret
+		var err error
 		if !admitted && !given {
-			err = ErrStranger
+			err = ErrUnauthenticated
 		} else if !admitted {
 			admitted, err = s.Node.IsAdmin(r)
 		}
 		switch {
-		case errors.Is(err, ErrStranger):
+		case errors.Is(err, ErrUnauthenticated):
 			w.Header().Set("WWW-Authenticate", "Bearer")
 			http.Error(w, err.Error(), http.StatusUnauthorized)
 		case err != nil:
-			http.Error(w, "the token cannot be checked now, since that needs the cluster's leader", http.StatusServiceUnavailable)
+			http.Error(w, "the token cannot be checked now, since that needs the cluster's leader",
+				http.StatusServiceUnavailable)
 		case !admitted:
 			http.Error(w, "only an administrator may do that", http.StatusForbidden)
 		default:

@@ -8,14 +8,14 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// state collects the metrics that are read from a node at each scrape. Only a cluster's leader has those of the store
-// and the replicas.
-type state struct{ node Node }
+// stateCollector collects the metrics that are read from a node at each scrape. In a cluster, only the leader reports
+// those of the store and the replicas.
+type stateCollector struct{ node Node }
 
-// Describe names none, since which there are depends on who leads.
-func (state) Describe(chan<- *prometheus.Desc) {}
+// Describe describes no metrics, since the set depends on which node leads.
+func (stateCollector) Describe(chan<- *prometheus.Desc) {}
 
-func (s state) Collect(out chan<- prometheus.Metric) {
+func (s stateCollector) Collect(out chan<- prometheus.Metric) {
 	sink(out).gauge("mounts_down", "Mounts that could not be made again after a restart.", float64(s.node.MountsDown()))
 	e := s.node.Engine()
 	if c := s.node.Cluster(); c != nil {
@@ -24,7 +24,7 @@ func (s state) Collect(out chan<- prometheus.Metric) {
 	if e == nil {
 		return
 	}
-	if status, err := e.Status(context.Background()); err == nil { // or it has just lost the lead
+	if status, err := e.Status(context.Background()); err == nil { // It fails if the node has just lost the lead.
 		sink(out).store(status)
 	}
 }
@@ -45,16 +45,20 @@ func (out sink) store(s engine.Status) {
 	out.gauge("disks", "Disks of all tenants.", float64(s.Disks))
 	out.gauge("checkpoints", "Checkpoints of all tenants.", float64(s.Checkpoints))
 	out.gauge("unflushed_bytes", "The part of the journal that the bucket lacks.", float64(s.LocalBytes))
-	out.gauge("unflushed_limit_bytes", "The size of that at which writes are refused.", float64(s.JournalLimit))
-	out.gauge("flushed_timestamp_seconds", "A time before which the bucket has every write, or 0.", float64(max(0, s.Flushed.Unix())))
+	out.gauge("unflushed_limit_bytes", "The size of the unflushed journal at which writes are refused.",
+		float64(s.JournalLimit))
+	out.gauge("flushed_timestamp_seconds", "A time before which the bucket has every write, or 0.",
+		float64(max(0, s.Flushed.Unix())))
 	out.gauge("logical_bytes", "What disks hold, with shared data counted for each.", float64(s.LogicalBytes))
 	out.gauge("live_bytes", "What disks and checkpoints need, with shared data counted once.", float64(s.LiveBytes))
 	out.gauge("stored_bytes", "What the bucket holds.", float64(s.StoredBytes))
-	out.gauge("dead_bytes", "What its packs hold that is no longer needed, before compression.", float64(s.DeadBytes))
+	out.gauge("dead_bytes", "What the bucket's packs hold that is no longer needed, before compression.",
+		float64(s.DeadBytes))
 	out.gauge("cache_bytes", "Host space for data that the bucket holds too.", float64(s.CacheBytes))
-	out.gauge("cache_limit_bytes", "The limit of that.", float64(s.CacheLimit))
+	out.gauge("cache_limit_bytes", "The limit of the cache's host space.", float64(s.CacheLimit))
 	out.put(prometheus.CounterValue, "cache_hits_total", "Reads that the cache answered.", float64(s.CacheHits), nil)
-	out.put(prometheus.CounterValue, "cache_misses_total", "Reads that waited for a bucket.", float64(s.CacheMisses), nil)
+	out.put(prometheus.CounterValue, "cache_misses_total", "Reads that waited for a bucket.",
+		float64(s.CacheMisses), nil)
 }
 
 func (out sink) cluster(c engine.Cluster, leads bool) {
@@ -65,11 +69,12 @@ func (out sink) cluster(c engine.Cluster, leads bool) {
 		return
 	}
 	for _, n := range c.Nodes {
-		if n.Leaving && !n.Up { // its replacement may have its name
+		if n.Leaving && !n.Up { // Its replacement may have the same name.
 			continue
 		}
-		which := prometheus.Labels{"node": n.Name}
-		out.put(prometheus.GaugeValue, "replica_up", "1 while the leader hears from a node.", oneIf(n.Up), which)
-		out.put(prometheus.GaugeValue, "replica_lag_bytes", "The part of the journal that a node lacks.", float64(n.Behind), which)
+		labels := prometheus.Labels{"node": n.Name}
+		out.put(prometheus.GaugeValue, "replica_up", "1 while the leader hears from a node.", oneIf(n.Up), labels)
+		out.put(prometheus.GaugeValue, "replica_lag_bytes", "The part of the journal that a node lacks.",
+			float64(n.Behind), labels)
 	}
 }

@@ -19,7 +19,7 @@ func (n *node) withMonitoring(state monitor.Node, operator, remote http.Handler)
 	routes := monitor.Routes{
 		Node: state, Metrics: n.metrics, MetricsToken: n.config.Network.MetricsToken, Serving: n.serving.Load,
 	}
-	return routes.Before(operator, true), routes.Before(remote, false)
+	return routes.Wrap(operator, true), routes.Wrap(remote, false)
 }
 
 type singleNode struct {
@@ -35,7 +35,7 @@ func (a singleNode) IsAdmin(r *http.Request) (bool, error) {
 	token, _ := socket.BearerToken(r)
 	caller, err := a.e.Authenticate(token, r.RemoteAddr)
 	if errors.Is(err, engine.ErrBadToken) {
-		return false, monitor.ErrStranger
+		return false, monitor.ErrUnauthenticated
 	}
 	return err == nil && caller.Admin(), err
 }
@@ -51,7 +51,7 @@ func (m *member) IsAdmin(r *http.Request) (bool, error) {
 	defer cancel()
 	status, err := m.remote.clientFor(r).GetStatus(ctx, &coppicev1.GetStatusRequest{})
 	if connect.CodeOf(err) == connect.CodeUnauthenticated {
-		return false, monitor.ErrStranger
+		return false, monitor.ErrUnauthenticated
 	}
 	return status.GetAdmin(), err
 }

@@ -1,8 +1,8 @@
 // Package peer connects the nodes of a cluster, and has each end prove that it has the cluster's key.
 //
-// A connection starts as a request to the control listener, and is upgraded. Each end then sends an HMAC of
-// both ends' nonces and of the TLS session, the caller first. A proof is good for that session alone, so
-// nobody can stand in between, and the nodes need not trust each other's certificates.
+// A connection starts as a request to the control listener, and is upgraded. Each end then sends an HMAC of both ends'
+// nonces and of the TLS session, the caller first. A proof is valid for that session alone, so a man in the middle
+// cannot reuse it, and the nodes need not trust each other's certificates.
 package peer
 
 import (
@@ -28,25 +28,25 @@ import (
 )
 
 const (
-	// Path is followed by the name of a service.
-	Path        = "/peer/"
-	protocol    = "coppice-peer/1"
-	nonceHeader = "Coppice-Nonce"
-	patience    = 3 * time.Second // for a handshake
+	// Path is the start of a peer request's URL path. The name of a service follows it.
+	Path             = "/peer/"
+	protocol         = "coppice-peer/1"
+	nonceHeader      = "Coppice-Nonce"
+	handshakeTimeout = 3 * time.Second
 )
 
-// Dialer is safe for concurrent use.
+// Dialer connects to the other nodes. It is safe for concurrent use.
 type Dialer struct {
 	Key []byte
 	TLS bool
 	// Insecure allows addresses off loopback without TLS.
 	Insecure bool
-	// Stall, if set, ends a connection whose bytes go unacknowledged for so long. Otherwise TCP backs off
-	// during a partition, and is slow to notice its end.
+	// Stall, if set, ends a connection whose bytes go unacknowledged for that long. Otherwise TCP backs off during a
+	// partition, and is slow to notice that the partition has healed.
 	Stall time.Duration
 }
 
-// Check refuses an address that data may not go to.
+// Check refuses an address on another machine, unless TLS or Insecure is set.
 func (d Dialer) Check(address string) error {
 	if host, _, _ := net.SplitHostPort(address); !d.TLS && !d.Insecure && !socket.IsLoopback(host) {
 		return fmt.Errorf("%s is another machine, so the nodes need --tls-cert and --tls-key, or --insecure", address)
@@ -59,8 +59,8 @@ func (d Dialer) Dial(ctx context.Context, address, service string) (net.Conn, er
 	if err := d.Check(address); err != nil {
 		return nil, err
 	}
-	dialer := net.Dialer{Timeout: patience, Control: func(_, _ string, raw syscall.RawConn) error {
-		return raw.Control(func(fd uintptr) { // without it, a connection is only slower to fail
+	dialer := net.Dialer{Timeout: handshakeTimeout, Control: func(_, _ string, raw syscall.RawConn) error {
+		return raw.Control(func(fd uintptr) { // Without this option, a connection is only slower to fail.
 			_ = unix.SetsockoptInt(int(fd), unix.IPPROTO_TCP, unix.TCP_USER_TIMEOUT, int(d.Stall.Milliseconds()))
 		})
 	}}
@@ -69,30 +69,34 @@ func (d Dialer) Dial(ctx context.Context, address, service string) (net.Conn, er
 		return nil, err
 	}
 	if d.TLS {
-		conn = tls.Client(conn, &tls.Config{MinVersion: tls.VersionTLS13, InsecureSkipVerify: true}) // the proofs verify it
+		// The proofs authenticate the other end.
+		conn = tls.Client(conn, &tls.Config{MinVersion: tls.VersionTLS13, InsecureSkipVerify: true})
 	}
 	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })()
-	_ = conn.SetDeadline(time.Now().Add(patience))
-	if err := errors.Join(d.introduce(conn, address, service), conn.SetDeadline(time.Time{}), ctx.Err()); err != nil {
+	_ = conn.SetDeadline(time.Now().Add(handshakeTimeout))
+	if err := errors.Join(d.handshake(conn, address, service), conn.SetDeadline(time.Time{}), ctx.Err()); err != nil {
 		_ = conn.Close()
 		return nil, err
 	}
 	return conn, nil
 }
 
-func (d Dialer) introduce(conn net.Conn, address, service string) error {
+func (d Dialer) handshake(conn net.Conn, address, service string) error {
 	nonce := rand.Text()
-	_, err := fmt.Fprintf(conn, "GET %s%s HTTP/1.1\r\nHost: peer\r\nConnection: Upgrade\r\nUpgrade: %s\r\n%s: %s\r\n\r\n",
+	_, err := fmt.Fprintf(conn,
+		"GET %s%s HTTP/1.1\r\nHost: peer\r\nConnection: Upgrade\r\nUpgrade: %s\r\n%s: %s\r\n\r\n",
 		Path, service, protocol, nonceHeader, nonce)
 	var response *http.Response
 	if err == nil {
-		response, err = http.ReadResponse(bufio.NewReader(conn), nil) // nothing follows it until the proof
+		// The other end sends nothing more until it has our proof, so the buffer loses nothing.
+		response, err = http.ReadResponse(bufio.NewReader(conn), nil)
 	}
 	if err != nil {
 		return fmt.Errorf("no usable answer from %s (%w); all nodes or none must use TLS", address, err)
 	}
 	if response.StatusCode != http.StatusSwitchingProtocols {
-		return fmt.Errorf("%s is not a node of a cluster, or differs from this one in using TLS (%s)", address, response.Status)
+		return fmt.Errorf("%s is not a node of a cluster, or differs from this one in using TLS (%s)",
+			address, response.Status)
 	}
 	var state *tls.ConnectionState
 	if secure, ok := conn.(*tls.Conn); ok {
@@ -105,7 +109,7 @@ func (d Dialer) introduce(conn net.Conn, address, service string) error {
 	if _, err := conn.Write(ours); err != nil {
 		return err
 	}
-	if proved, err := expect(conn, theirs); err != nil || proved {
+	if proved, err := readProof(conn, theirs); err != nil || proved {
 		return err
 	}
 	return fmt.Errorf("%s has another cluster key: %w", address, wrongKey{})
@@ -116,7 +120,9 @@ type wrongKey struct{}
 func (wrongKey) Error() string { return "every node needs the same --cluster-key-file" }
 func (wrongKey) Unwrap() error { return engine.ErrWrongKey }
 
-func proofs(key []byte, state *tls.ConnectionState, service, callerNonce, calledNonce string) (caller, called []byte, err error) {
+func proofs(
+	key []byte, state *tls.ConnectionState, service, callerNonce, calledNonce string,
+) (caller, called []byte, err error) {
 	var session []byte
 	if state != nil {
 		session, err = state.ExportKeyingMaterial("EXPORTER-"+protocol, nil, sha256.Size)
@@ -129,14 +135,14 @@ func proofs(key []byte, state *tls.ConnectionState, service, callerNonce, called
 	return prove("caller"), prove("called"), err
 }
 
-func expect(conn net.Conn, proof []byte) (bool, error) {
+func readProof(conn net.Conn, proof []byte) (bool, error) {
 	got := make([]byte, len(proof))
 	_, err := io.ReadFull(conn, got)
 	return hmac.Equal(got, proof), err
 }
 
-// Handler gives each connection from a Dialer with the key to a service, which must close it. It tells
-// refused where any other came from.
+// Handler passes each connection from a Dialer that has the key to a service, which must close it. It calls refused
+// with the address of a caller that has a different key.
 func Handler(key []byte, services map[string]func(net.Conn), refused func(address string)) http.Handler {
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		name := strings.TrimPrefix(r.URL.Path, Path)
@@ -150,9 +156,10 @@ func Handler(key []byte, services map[string]func(net.Conn), refused func(addres
 		if err != nil {
 			return
 		}
-		_ = conn.SetDeadline(time.Now().Add(patience))
-		_, _ = fmt.Fprintf(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: %s\r\n%s: %s\r\n\r\n", protocol, nonceHeader, nonce)
-		proved, err := expect(conn, theirs)
+		_ = conn.SetDeadline(time.Now().Add(handshakeTimeout))
+		_, _ = fmt.Fprintf(conn, "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: %s\r\n%s: "+
+			"%s\r\n\r\n", protocol, nonceHeader, nonce)
+		proved, err := readProof(conn, theirs)
 		if err == nil && !proved {
 			clear(ours)
 			refused(r.RemoteAddr)

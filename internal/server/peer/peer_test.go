@@ -23,7 +23,8 @@ func startNode(t *testing.T, secure bool) (*httptest.Server, chan string) {
 		_, _ = conn.Write([]byte("hello"))
 		_ = conn.Close()
 	}}, func(string) { events <- "refused" }))
-	if t.Cleanup(server.Close); secure {
+	t.Cleanup(server.Close)
+	if secure {
 		server.StartTLS()
 	} else {
 		server.Start()
@@ -66,7 +67,8 @@ func TestAProxyThatEndsTLSCannotStandBetweenNodes(t *testing.T) {
 			return
 		}
 		defer near.Close()
-		if far, err := tls.Dial("tcp", server.Listener.Addr().String(), server.Client().Transport.(*http.Transport).TLSClientConfig); err == nil {
+		if far, err := tls.Dial("tcp", server.Listener.Addr().String(),
+			server.Client().Transport.(*http.Transport).TLSClientConfig); err == nil {
 			defer func() { _ = far.Close() }()
 			go func() { _, _ = io.Copy(far, near) }()
 			_, _ = io.Copy(near, far)

@@ -12,16 +12,17 @@ import (
 // This file calls the agent in a guest.
 
 const (
-	// answerTime is how long a running guest has for a request, which may include a sync.
-	answerTime = 30 * time.Second
-	// dialTime is shorter than the kernel's wait before it sends a lost SYN again.
-	dialTime = 250 * time.Millisecond
+	// agentTimeout is how long a running guest may take over a request, which may include a sync.
+	agentTimeout = 30 * time.Second
+	// dialTimeout is shorter than the kernel's wait before it sends a lost SYN again.
+	dialTimeout = 250 * time.Millisecond
 )
 
-// dial tries until the agent listens.
+// dial connects to the guest's agent, and retries until the agent listens.
 func (s *session) dial(ctx context.Context) (*guest.Conn, error) {
-	for patience := dialTime; ; patience += patience / 16 { // for a guest that takes longer than that to answer at all
-		try, cancel := context.WithTimeout(ctx, patience)
+	// The timeout grows, in case a slow guest needs longer to answer at all.
+	for timeout := dialTimeout; ; timeout += timeout / 16 {
+		try, cancel := context.WithTimeout(ctx, timeout)
 		conn, err := s.network.DialAgent(try)
 		cancel()
 		if err == nil {
@@ -37,28 +38,28 @@ func (s *session) dial(ctx context.Context) (*guest.Conn, error) {
 	}
 }
 
-func (s *session) withinAnswerTime() (context.Context, context.CancelFunc) {
-	return context.WithTimeoutCause(s.alive, answerTime, fmt.Errorf("the guest has not answered in %v", answerTime))
+func (s *session) withAgentTimeout() (context.Context, context.CancelFunc) {
+	return context.WithTimeoutCause(s.alive, agentTimeout, fmt.Errorf("the guest has not answered in %v", agentTimeout))
 }
 
-// ask makes a request that has only a result.
-func (s *session) ask(request guest.Request) error {
-	ctx, cancel := s.withinAnswerTime()
+// callAgent sends the agent a request that has no output, and waits for its result.
+func (s *session) callAgent(request guest.Request) error {
+	ctx, cancel := s.withAgentTimeout()
 	defer cancel()
 	conn, err := s.dial(ctx)
 	if err != nil {
 		return err
 	}
-	return converse(ctx, conn, request)
+	return exchange(ctx, conn, request)
 }
 
-func converse(ctx context.Context, conn *guest.Conn, request guest.Request) error {
+func exchange(ctx context.Context, conn *guest.Conn, request guest.Request) error {
 	defer conn.Close()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	if request.Wake != nil {
 		request.Wake.Time = time.Now()
 	}
-	_ = conn.SendJSON(guest.KindRequest, request) // if that fails, so does the answer
+	_ = conn.SendJSON(guest.KindRequest, request) // If this fails, so does the wait for the result.
 	outcome, err := conn.Await(func(guest.Kind, []byte) error { return nil })
 	return agentError(ctx, outcome, err)
 }

@@ -13,14 +13,14 @@ import (
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/egress"
 )
 
-// Guests trust the proxy's certificate authority for every site, so its key is a credential. Like secrets' values, it
-// is in a file of the host and in no disk, so it never reaches a bucket. A guest is given its host's certificate each
-// time that it is started or resumed.
+// Guests trust the proxy's certificate authority for every site, so its key is a credential. Like the values of
+// secrets, it is kept in a file on the host and in no disk, so it never reaches a bucket. A guest is given its host's
+// certificate each time that it is started or resumed.
 
 // authorityFile is in the host's folder. Release 1 had a file of this name among the records.
 const authorityFile = "authority.pem"
 
-// proxyAuthority returns the host's authority, which the first call on a machine makes.
+// proxyAuthority returns the host's certificate authority. The first call on a machine creates it.
 func (h *Host) proxyAuthority(ctx context.Context) (*egress.Authority, error) {
 	h.authorityMu.Lock()
 	defer h.authorityMu.Unlock()
@@ -52,7 +52,8 @@ func (h *Host) proxyAuthority(ctx context.Context) (*egress.Authority, error) {
 	return authority, nil
 }
 
-// writeAuthority stores the authority of release 1, which paused processes trust, or a new one if that is nil.
+// writeAuthority stores an authority's PEM text, or a new authority if text is nil. The text is release 1's authority,
+// which paused processes still trust.
 func writeAuthority(path string, text []byte) (_ []byte, err error) {
 	if text == nil {
 		text, err = egress.NewAuthority()
@@ -63,7 +64,7 @@ func writeAuthority(path string, text []byte) (_ []byte, err error) {
 	return text, writePrivate(path, text)
 }
 
-// writePrivate replaces a file that only root may read, in one step.
+// writePrivate atomically replaces a file that only its owner may read.
 func writePrivate(path string, text []byte) error {
 	if err := os.MkdirAll(filepath.Dir(path), 0o700); err != nil {
 		return err

@@ -14,21 +14,21 @@ import (
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 )
 
-// A sandbox's states.
+// These are a sandbox's states.
 const stateRunning, statePaused, stateStopped, stateDied = "running", "paused", "stopped", "died"
 
-// box is a sandbox as one request sees it. Changing it needs its lock.
+// box is a sandbox as one request sees it. A caller must hold the sandbox's lock to change it.
 type box struct {
 	key
 	h     *Host
-	store *client.Client // the operator's, in its tenant
+	store *client.Client // a client with the operator's rights, in the sandbox's tenant
 	log   *slog.Logger
-	rec   *record.Record // never changed, only replaced
+	rec   *record.Record // replaced at each change, and never modified
 }
 
 func (h *Host) newBox(k key, rec *record.Record) (*box, error) {
 	store, err := h.operator(k.tenant)
-	return &box{k, h, store, h.opts.Log.With("sandbox", k.name, "tenant", k.tenant), rec}, err
+	return &box{key: k, h: h, store: store, log: h.opts.Log.With("sandbox", k.name, "tenant", k.tenant), rec: rec}, err
 }
 
 func (b *box) state() string                        { return b.rec.GetSandbox().GetState() }
@@ -41,7 +41,7 @@ func (b *box) logFailure(err error) {
 	}
 }
 
-// update records a change. The host's own work is not bound by a caller's patience.
+// update saves a changed copy of the record. It takes no context, so that a caller who gives up cannot interrupt it.
 func (b *box) update(change func(*record.Record)) error {
 	next := proto.CloneOf(b.rec)
 	change(next)
@@ -49,11 +49,12 @@ func (b *box) update(change func(*record.Record)) error {
 		return err
 	}
 	if state := next.GetSandbox().GetState(); state != b.state() {
-		b.log.Info("sandbox "+state, "event", next.GetSandbox().GetReport().GetEvent(), "detail", next.GetSandbox().GetReport().GetDetail())
+		b.log.Info("sandbox "+state, "event", next.GetSandbox().GetReport().GetEvent(),
+			"detail", next.GetSandbox().GetReport().GetDetail())
 	}
 	b.rec = next
 	if s := b.h.session(b.key); s != nil {
-		s.known.Store(next)
+		s.currentRecord.Store(next)
 	}
 	return nil
 }
@@ -61,8 +62,9 @@ func (b *box) update(change func(*record.Record)) error {
 // find returns the sandbox of a root disk.
 func (h *Host) find(ctx context.Context, k key, root *coppicev1.GetDiskResponse) (b *box, err error) {
 	var rec *record.Record
-	if s := h.session(k); s != nil { // which a write that failed, and yet took effect, must not hide
-		rec = s.known.Load()
+	// A save that failed may yet have taken effect, and must not hide a running session.
+	if s := h.session(k); s != nil {
+		rec = s.currentRecord.Load()
 	} else if rec, err = h.records.load(ctx, k); err != nil {
 		return nil, err
 	}
@@ -71,7 +73,7 @@ func (h *Host) find(ctx context.Context, k key, root *coppicev1.GetDiskResponse)
 	}
 	if rec.GetSandbox().GetState() == stateRunning && h.hostIsDead(rec, root) {
 		rec = proto.CloneOf(rec)
-		end(rec, stateDied, hostDeath(rec, root))
+		markEnded(rec, stateDied, hostDiedReport(rec, root))
 	}
 	return h.newBox(k, rec)
 }
@@ -80,16 +82,17 @@ func belongsTo(rec *record.Record, root *coppicev1.GetDiskResponse) bool {
 	return rec != nil && proto.Equal(rec.GetSandbox().GetCreated(), root.GetDisk().GetCreated())
 }
 
-// hostIsDead goes by the root disk's lease, if the sandbox ran on another node.
+// hostIsDead reports whether the host that ran a sandbox has gone. For another node, it judges by the root disk's
+// lease.
 func (h *Host) hostIsDead(rec *record.Record, root *coppicev1.GetDiskResponse) bool {
 	if rec.GetSandbox().GetNode() == h.opts.Node {
-		return rec.GetRunBy() != h.run
+		return rec.GetRunBy() != h.runID
 	}
 	return !slices.ContainsFunc(root.GetDisk().GetSessions(), (*coppicev1.Session).GetExclusive)
 }
 
-// look returns a sandbox that the caller may read, without waiting for a change to end.
-func (h *Host) look(ctx context.Context, name string) (*box, error) {
+// findReadable returns a sandbox that the caller may read. It does not wait for a change that is in progress.
+func (h *Host) findReadable(ctx context.Context, name string) (*box, error) {
 	c := callerOf(ctx)
 	root, err := c.authorize(ctx, name, mayRead)
 	if err != nil {
@@ -98,15 +101,18 @@ func (h *Host) look(ctx context.Context, name string) (*box, error) {
 	return h.find(ctx, c.key(name), root)
 }
 
-// take returns a sandbox that the caller may change, locked. Its session is nil unless it is running.
-func (h *Host) take(ctx context.Context, name string, want right) (b *box, s *session, unlock func(), err error) {
+// lockSandbox locks and returns a sandbox over which the caller has a right. The session is nil unless the sandbox is
+// running.
+func (h *Host) lockSandbox(
+	ctx context.Context, name string, want right,
+) (b *box, s *session, unlock func(), err error) {
 	c := callerOf(ctx)
 	if unlock, err = h.lock(ctx, c.key(name)); err != nil {
 		return nil, nil, nil, err
 	}
 	root, err := c.authorize(ctx, name, want)
 	s = h.session(c.key(name))
-	if err == nil && s != nil && s.buryIfDead() {
+	if err == nil && s != nil && s.endIfDead() {
 		s = nil
 	}
 	if err == nil {
@@ -119,8 +125,8 @@ func (h *Host) take(ctx context.Context, name string, want right) (b *box, s *se
 	case b.state() != stateRunning:
 	case b.rec.GetSandbox().GetNode() != h.opts.Node:
 		err = refused("%s is running on node %s, so send the command to that node", name, b.rec.GetSandbox().GetNode())
-	default: // its end could not be recorded
-		err = b.update(func(rec *record.Record) { end(rec, stateDied, vmDeath("its end was not recorded")) })
+	default: // The VM has ended, but that could not be recorded at the time.
+		err = b.update(func(rec *record.Record) { markEnded(rec, stateDied, vmDiedReport("its end was not recorded")) })
 	}
 	if err != nil {
 		unlock()
@@ -128,20 +134,22 @@ func (h *Host) take(ctx context.Context, name string, want right) (b *box, s *se
 	return b, s, unlock, err
 }
 
-// discard removes all but the root disk, which has gone. The record goes last, since it leads to the rest.
+// discard removes everything of a sandbox whose root disk has gone. The record goes last, since it names the rest.
 func (b *box) discard(ctx context.Context) error {
 	if s := b.h.session(b.key); s != nil {
 		s.release(refused("%s was removed", b.name))
 	}
-	_, err := b.store.Remove(ctx, &coppicev1.RemoveRequest{Ref: b.machineDisk(), Force: true, Purge: true, NoWait: true})
-	if err = errors.Join(unless(connect.CodeNotFound, err), b.saveSecrets(nil)); err != nil {
+	_, err := b.store.Remove(ctx, &coppicev1.RemoveRequest{
+		Ref: b.machineDisk(), Force: true, Purge: true, NoWait: true,
+	})
+	if err = errors.Join(ignoreCode(connect.CodeNotFound, err), b.saveSecrets(nil)); err != nil {
 		return err
 	}
 	return b.h.records.remove(ctx, b.key)
 }
 
-// discardIfStale clears what is left of a sandbox whose root disk was removed directly, or with its tenant. It needs
-// the lock.
+// discardIfStale removes what is left of a sandbox whose root disk was removed directly, or with its tenant. The caller
+// must hold the sandbox's lock.
 func (h *Host) discardIfStale(ctx context.Context, k key) error {
 	rec, err := h.records.load(ctx, k)
 	if rec == nil {
@@ -152,7 +160,7 @@ func (h *Host) discardIfStale(ctx context.Context, k key) error {
 		return err
 	}
 	root, err := b.store.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: k.name})
-	if err := unless(connect.CodeNotFound, err); err != nil || belongsTo(rec, root) {
+	if err := ignoreCode(connect.CodeNotFound, err); err != nil || belongsTo(rec, root) {
 		return err
 	}
 	return b.discard(ctx)
@@ -167,13 +175,13 @@ func (h *Host) sweep(ctx context.Context, k key) error {
 	return h.discardIfStale(ctx, k)
 }
 
-// sweepTenants clears up after those that have been removed.
+// sweepTenants removes what is left of the sandboxes of tenants that have been removed.
 func (h *Host) sweepTenants(ctx context.Context) error {
 	tenants, err := h.records.names(ctx, "")
 	if len(tenants) == 0 {
 		return err
 	}
-	present, err := h.records.top.ListTenants(ctx, &coppicev1.ListTenantsRequest{})
+	present, err := h.records.defaultTenant.ListTenants(ctx, &coppicev1.ListTenantsRequest{})
 	if err != nil {
 		return err
 	}

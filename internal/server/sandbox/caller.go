@@ -15,14 +15,14 @@ import (
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
-// maxMessage is the most bytes in one request message.
+// maxMessage is the largest size of a request message, in bytes.
 const maxMessage = 4 << 20
 
-// Handler serves the SandboxService. It takes a request with no token for the operator's, so it is only for a socket
+// Handler serves the SandboxService. It treats a request with no token as the operator's, so it is only for a socket
 // that nobody else can open.
 func (h *Host) Handler() http.Handler { return h.handler(true) }
 
-// RemoteHandler is Handler, but every request needs a token.
+// RemoteHandler is like Handler, but every request needs a token.
 func (h *Host) RemoteHandler() http.Handler { return h.handler(false) }
 
 func (h *Host) handler(trusted bool) http.Handler {
@@ -30,18 +30,19 @@ func (h *Host) handler(trusted bool) http.Handler {
 		connect.WithInterceptors(errorCodes), connect.WithCompression("gzip", nil, nil), rpc.KnownFields())
 	return http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		stopReading := func() { _ = http.NewResponseController(w).SetReadDeadline(time.Now().Add(time.Second)) }
-		c, err := h.identify(r, trusted)
+		c, err := h.authenticate(r, trusted)
 		if err != nil {
 			stopReading()
-			_ = connect.NewErrorWriter().Write(w, r, withCode(err)) // if that fails, the client has gone
+			_ = connect.NewErrorWriter().Write(w, r, withCode(err)) // A failure means that the client has gone.
 			return
 		}
 		defer c.Close()
-		if r.URL.Path == coppicev1.SandboxServiceCreateSandboxProcedure { // it holds a lock while it reads
+		// It holds a lock while it reads, which must not delay Close.
+		if r.URL.Path == coppicev1.SandboxServiceCreateSandboxProcedure {
 			once := sync.OnceFunc(stopReading)
 			defer func(stop func() bool) {
 				if !stop() {
-					once() // w must not be touched once this returns
+					once() // This waits for the callback, which uses w.
 				}
 			}(context.AfterFunc(h.closing, once))
 		}
@@ -51,7 +52,7 @@ func (h *Host) handler(trusted bool) http.Handler {
 
 type callerKey struct{}
 
-// caller is a client with the token of a request, and what the server says of that.
+// caller is a client that carries a request's token, with the server's description of that token's rights.
 type caller struct {
 	*client.Client
 	status *coppicev1.GetStatusResponse
@@ -59,13 +60,13 @@ type caller struct {
 
 func callerOf(ctx context.Context) caller { return ctx.Value(callerKey{}).(caller) }
 
-func (h *Host) identify(r *http.Request, trusted bool) (c caller, err error) {
+func (h *Host) authenticate(r *http.Request, trusted bool) (c caller, err error) {
 	opts := h.opts.Server
 	opts.Tenant = r.Header.Get(coppicev1.TenantHeader)
 	if token, given := socket.BearerToken(r); given || !trusted {
 		opts.Token = token
 		if opts.Token == "" {
-			return c, failure(connect.CodeUnauthenticated, "this needs a token")
+			return c, failure(connect.CodeUnauthenticated, "this request needs a token")
 		}
 	}
 	if c.Client, err = client.New(opts); err != nil {
@@ -83,7 +84,7 @@ type right int
 const (
 	mayRead right = iota
 	mayWrite
-	mayManage // so the token of an agent's own disk cannot lift its restrictions
+	mayManage // Managing is separate, so that the token of an agent's own disk cannot lift its restrictions.
 	mayAdminister
 )
 
@@ -101,7 +102,7 @@ func (c caller) require(want right, what string) error {
 
 func (c caller) key(name string) key { return key{c.status.GetTenant(), name} }
 
-// authorize returns a sandbox's root disk, if the caller may do so much to it.
+// authorize returns a sandbox's root disk, if the caller has the wanted right over it.
 func (c caller) authorize(ctx context.Context, name string, want right) (*coppicev1.GetDiskResponse, error) {
 	if err := engine.CheckName(name); err != nil {
 		return nil, err

@@ -28,15 +28,15 @@ const (
 
 type createStream = connect.ClientStream[coppicev1.CreateSandboxRequest]
 
-var errCutShort = invalid("the stream must describe the sandbox, then send its files, and then set end")
+var errIncompleteStream = invalid("the stream must describe the sandbox, then send its files, and then set end")
 
 // CreateSandbox leaves nothing behind if it fails.
 func (h service) CreateSandbox(ctx context.Context, stream *createStream) (*coppicev1.CreateSandboxResponse, error) {
 	if !stream.Receive() {
-		return nil, cmp.Or(stream.Err(), errCutShort)
+		return nil, cmp.Or(stream.Err(), errIncompleteStream)
 	}
 	c, r := callerOf(ctx), stream.Msg()
-	settings, err := h.complete(c, r.GetSettings())
+	settings, err := h.completeSettings(c, r.GetSettings())
 	if err != nil {
 		return nil, err
 	}
@@ -47,32 +47,37 @@ func (h service) CreateSandbox(ctx context.Context, stream *createStream) (*copp
 	if err := changeRules(c, rec, &coppicev1.SetEgressRequest{Allow: r.GetAllow()}); err != nil {
 		return nil, err
 	}
-	branched, err := c.CreateBranch(ctx, &coppicev1.CreateBranchRequest{Source: r.GetSource(), Name: r.GetName(), Image: r.GetImage()})
+	branched, err := c.CreateBranch(ctx, &coppicev1.CreateBranchRequest{
+		Source: r.GetSource(), Name: r.GetName(), Image: r.GetImage(),
+	})
 	if err != nil {
 		return nil, err
 	}
-	made, err := h.adopt(ctx, branched.GetDisks(), rec, creation(r.GetSource()), func(boxes []*box) error {
-		if err := checkMachine(); err != nil {
-			return err
-		}
-		if branched.GetDisks()[0].GetKind() != string(engine.KindBlock) {
-			return invalid("%s is a files disk, but a sandbox needs a block disk that holds ext4", r.GetSource())
-		}
-		if err := boxes[0].receiveBootFiles(ctx, stream); err != nil {
-			return err
-		}
-		return boxes[0].launch(ctx)
-	})
+	made, err := h.registerSandboxes(ctx, branched.GetDisks(), rec, createdReport(r.GetSource()),
+		func(boxes []*box) error {
+			if err := checkMachine(); err != nil {
+				return err
+			}
+			if branched.GetDisks()[0].GetKind() != string(engine.KindBlock) {
+				return invalid("%s is a files disk, but a sandbox needs a block disk that holds ext4", r.GetSource())
+			}
+			if err := boxes[0].receiveBootFiles(ctx, stream); err != nil {
+				return err
+			}
+			return boxes[0].launch(ctx)
+		})
 	if err != nil {
 		return nil, err
 	}
 	return &coppicev1.CreateSandboxResponse{Sandbox: made[0]}, nil
 }
 
-// complete checks settings, and fills in their defaults.
-func (h *Host) complete(c caller, given *coppicev1.SandboxSettings) (*coppicev1.SandboxSettings, error) {
+// completeSettings checks settings, and fills in their defaults.
+func (h *Host) completeSettings(c caller, given *coppicev1.SandboxSettings) (*coppicev1.SandboxSettings, error) {
 	s := cmp.Or(proto.CloneOf(given), &coppicev1.SandboxSettings{})
-	s.Runtime, s.Cpus, s.Memory = strings.ToLower(strings.TrimSpace(s.GetRuntime())), cmp.Or(s.GetCpus(), 1), cmp.Or(s.GetMemory(), defaultMemory)
+	s.Runtime = strings.ToLower(strings.TrimSpace(s.GetRuntime()))
+	s.Cpus = cmp.Or(s.GetCpus(), 1)
+	s.Memory = cmp.Or(s.GetMemory(), defaultMemory)
 	badTime := func(d *durationpb.Duration) bool { return d.AsDuration() != 0 && d.AsDuration() < time.Second }
 	switch {
 	case h.runtimes[s.GetRuntime()] == nil:
@@ -97,23 +102,24 @@ func (h *Host) complete(c caller, given *coppicev1.SandboxSettings) (*coppicev1.
 
 func newID() string {
 	var id [16]byte
-	_, _ = rand.Read(id[:]) // it never fails
+	_, _ = rand.Read(id[:]) // rand.Read never fails.
 	return hex.EncodeToString(id[:])
 }
 
-// adopt records a stopped sandbox for each new root disk, and has finish make the rest. If that fails, they all go.
-func (h *Host) adopt(
-	ctx context.Context, roots []*coppicev1.Disk, like *record.Record, why *report, finish func([]*box) error,
+// registerSandboxes records a stopped sandbox for each new root disk, as a copy of template, and calls finish to do the
+// rest. If anything fails, it removes them all, with their root disks.
+func (h *Host) registerSandboxes(
+	ctx context.Context, roots []*coppicev1.Disk, template *record.Record, why *report, finish func([]*box) error,
 ) (made []*coppicev1.Sandbox, err error) {
-	c, tidying := callerOf(ctx), context.WithoutCancel(ctx)
+	c, cleanupCtx := callerOf(ctx), context.WithoutCancel(ctx)
 	var boxes []*box
 	for _, root := range roots {
-		unlock, lockErr := h.lock(tidying, c.key(root.GetName()))
+		unlock, lockErr := h.lock(cleanupCtx, c.key(root.GetName()))
 		err = cmp.Or(err, lockErr)
 		if lockErr == nil {
 			defer unlock()
 		}
-		b, boxErr := h.newBox(c.key(root.GetName()), recordFor(root, like, why))
+		b, boxErr := h.newBox(c.key(root.GetName()), recordFor(root, template, why))
 		if boxErr != nil {
 			return nil, boxErr
 		}
@@ -132,26 +138,31 @@ func (h *Host) adopt(
 		if err == nil {
 			made = append(made, b.describe())
 		} else {
-			_, removal := b.store.Remove(tidying, &coppicev1.RemoveRequest{Ref: b.name, Force: true, Purge: true, NoWait: true})
-			b.logFailure(errors.Join(removal, b.discard(tidying)))
+			_, removeErr := b.store.Remove(cleanupCtx,
+				&coppicev1.RemoveRequest{Ref: b.name, Force: true, Purge: true, NoWait: true})
+			b.logFailure(errors.Join(removeErr, b.discard(cleanupCtx)))
 		}
 	}
 	return made, err
 }
 
-func recordFor(root *coppicev1.Disk, like *record.Record, why *report) *record.Record {
-	rec, name := proto.CloneOf(like), root.GetName()
+func recordFor(root *coppicev1.Disk, template *record.Record, why *report) *record.Record {
+	rec, name := proto.CloneOf(template), root.GetName()
 	rec.Version, rec.Id = recordVersion, newID()
 	rec.Sandbox.Name, rec.Sandbox.Created = name, root.GetCreated()
 	rec.Sandbox.MachineDisk = name[:min(len(name), 44)] + "-vm-" + rec.GetId()[:12]
-	end(rec, stateStopped, why)
+	markEnded(rec, stateStopped, why)
 	return rec
 }
 
-// receiveBootFiles makes the machine disk. The first of the stream has been received.
+// receiveBootFiles creates the machine disk, and writes the stream's kernel and initrd to it. The stream's first
+// message must have been received.
 func (b *box) receiveBootFiles(ctx context.Context, stream *createStream) error {
 	if _, err := b.store.CreateDisk(ctx, &coppicev1.CreateDiskRequest{
-		Name: b.machineDisk(), Kind: string(engine.KindBlock), Size: memoryAt + b.settings().GetMemory(), Labels: map[string]string{ownLabel: b.name},
+		Name:   b.machineDisk(),
+		Kind:   string(engine.KindBlock),
+		Size:   memoryAt + b.settings().GetMemory(),
+		Labels: map[string]string{ownLabel: b.name},
 	}); err != nil {
 		return err
 	}
@@ -178,10 +189,11 @@ func (b *box) receiveBootFiles(ctx context.Context, stream *createStream) error 
 			break
 		}
 		if !stream.Receive() {
-			err = cmp.Or(stream.Err(), errCutShort)
+			err = cmp.Or(stream.Err(), errIncompleteStream)
 		}
 	}
-	if err = cmp.Or(err, image.Close()); err != nil {
+	closeErr := image.Close()
+	if err = cmp.Or(err, closeErr); err != nil {
 		return err
 	}
 	if kernel == 0 {

@@ -24,7 +24,7 @@ import (
 const maxRules, maxSecrets = 1000, 64
 
 func (h service) GetEgress(ctx context.Context, r *coppicev1.GetEgressRequest) (*coppicev1.GetEgressResponse, error) {
-	b, err := h.look(ctx, r.GetName())
+	b, err := h.findReadable(ctx, r.GetName())
 	if err != nil {
 		return nil, err
 	}
@@ -36,7 +36,7 @@ func (h service) GetEgress(ctx context.Context, r *coppicev1.GetEgressRequest) (
 func (h service) SetEgress(ctx context.Context, r *coppicev1.SetEgressRequest) (*coppicev1.SetEgressResponse, error) {
 	response, err := h.changeEgress(ctx, r)
 	revoked := err == nil && (r.GetRevokeAll() || len(r.GetRevoke()) > 0)
-	// A request for a rule that has gone may be repeating one that did not reach the bucket.
+	// A request to revoke a rule that has gone may be a retry of one that did not reach the bucket.
 	if !revoked && !errors.Is(err, errNoRule) {
 		return response, err
 	}
@@ -66,7 +66,7 @@ func errUnconfirmed(outcome string) error {
 func (h service) changeEgress(
 	ctx context.Context, r *coppicev1.SetEgressRequest,
 ) (*coppicev1.SetEgressResponse, error) {
-	b, s, unlock, err := h.take(ctx, r.GetName(), mayManage)
+	b, s, unlock, err := h.lockSandbox(ctx, r.GetName(), mayManage)
 	if err != nil {
 		return nil, err
 	}
@@ -86,13 +86,15 @@ func (h service) changeEgress(
 	if err := b.saveSecrets(secrets); err != nil {
 		return nil, err
 	}
-	if err := b.update(func(rec *record.Record) { rec.Allow, rec.Secrets = next.GetAllow(), withoutValues(secrets) }); err != nil {
+	if err := b.update(func(rec *record.Record) {
+		rec.Allow, rec.Secrets = next.GetAllow(), withoutValues(secrets)
+	}); err != nil {
 		return nil, err
 	}
 	b.log.Info("egress changed", "allow", b.rec.GetAllow(), "secrets", len(secrets))
 	policy, err = b.policy()
 	if s != nil {
-		s.proxy.SetPolicy(policy) // which on an error allows nothing
+		s.proxy.SetPolicy(policy) // After an error the policy is empty, and allows nothing.
 	}
 	now, describeErr := b.describeEgress()
 	return &coppicev1.SetEgressResponse{Egress: now}, cmp.Or(err, describeErr)
@@ -114,9 +116,12 @@ func changeRules(c caller, rec *record.Record, r *coppicev1.SetEgressRequest) er
 		}
 	}
 	gone := remove.Strings()
-	staying := slices.DeleteFunc(slices.Clone(rec.GetAllow()), func(rule string) bool { return r.GetRevokeAll() || slices.Contains(gone, rule) })
-	rest, _ := egress.ParseRules(staying...) // they were written from rules
-	for _, rule := range remove {            // or a caller could think that it had shut a host out
+	staying := slices.DeleteFunc(slices.Clone(rec.GetAllow()), func(rule string) bool {
+		return r.GetRevokeAll() || slices.Contains(gone, rule)
+	})
+	rest, _ := egress.ParseRules(staying...) // The record's rules were valid when they were stored.
+	// Refuse a revocation with no effect, or the caller could think that it had shut a host out.
+	for _, rule := range remove {
 		if wider, covered := rest.Covering(rule); covered {
 			return invalid("the rule %s would still allow %s; revoke that too", wider, rule)
 		}
@@ -149,7 +154,7 @@ func changeSecrets(secrets []egress.Secret, r *coppicev1.SetEgressRequest) ([]eg
 		if err != nil {
 			return nil, invalid("%w", err)
 		}
-		secrets = append(slices.DeleteFunc(secrets, secret.SamePlace), secret)
+		secrets = append(slices.DeleteFunc(secrets, secret.SameSlot), secret)
 		if len(secrets) > maxSecrets {
 			return nil, invalid("a sandbox may have at most %d secrets", maxSecrets)
 		}
@@ -164,7 +169,7 @@ func withoutValues(secrets []egress.Secret) (named []*record.Secret) {
 	return named
 }
 
-// policy has the secrets that the record names, with the values that this machine has for them.
+// policy returns the sandbox's rules and the secrets that its record names, with the values that this machine has.
 func (b *box) policy() (p egress.Policy, err error) {
 	held, err := b.loadSecrets()
 	if err != nil {
@@ -175,7 +180,7 @@ func (b *box) policy() (p egress.Policy, err error) {
 		if secret.Target, err = egress.ParseTarget(named.GetHost()); err != nil {
 			return p, err
 		}
-		if i := slices.IndexFunc(held, secret.SamePlace); i >= 0 && held[i].Version == secret.Version {
+		if i := slices.IndexFunc(held, secret.SameSlot); i >= 0 && held[i].Version == secret.Version {
 			secret = held[i]
 		}
 		p.Secrets = append(p.Secrets, secret)
@@ -188,12 +193,18 @@ func (b *box) describeEgress() (*coppicev1.Egress, error) {
 	policy, err := b.policy()
 	now := &coppicev1.Egress{Allow: b.rec.GetAllow()}
 	for _, s := range policy.Secrets {
-		now.Secrets = append(now.Secrets, &coppicev1.Secret{Host: s.Target.String(), Header: s.Header, Missing: s.Value == ""})
+		now.Secrets = append(now.Secrets, &coppicev1.Secret{
+			Host: s.Target.String(), Header: s.Header, Missing: s.Value == "",
+		})
 	}
 	if s := b.h.session(b.key); s != nil {
 		for _, d := range s.proxy.Decisions() {
 			now.Decisions = append(now.Decisions, &coppicev1.EgressDecision{
-				Time: timestamppb.New(d.Time), Target: d.Target.String(), Allowed: d.Allowed, Brokered: d.Brokered, Reason: d.Reason,
+				Time:     timestamppb.New(d.Time),
+				Target:   d.Target.String(),
+				Allowed:  d.Allowed,
+				Brokered: d.Brokered,
+				Reason:   d.Reason,
 			})
 		}
 	}
@@ -218,7 +229,8 @@ func (b *box) loadSecrets() ([]egress.Secret, error) {
 		return nil, err
 	}
 	if json.Unmarshal(text, &file) != nil || file.Version != recordVersion {
-		return nil, refused("%s is damaged, or from a later release; remove it, and set the sandbox's secrets again", b.secretsPath())
+		return nil, refused("%s is damaged, or from a later release; remove it, and set the sandbox's secrets again",
+			b.secretsPath())
 	}
 	return file.Secrets, nil
 }

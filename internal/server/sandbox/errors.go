@@ -21,14 +21,14 @@ func invalid(format string, args ...any) error {
 	return failure(connect.CodeInvalidArgument, format, args...)
 }
 
-// refused is for what the present state of a sandbox, or of its host, does not allow.
+// refused returns the error for a request that the present state of a sandbox, or of its host, does not allow.
 func refused(format string, args ...any) error {
 	return failure(connect.CodeFailedPrecondition, format, args...)
 }
 
 func isCode(err error, code connect.Code) bool { return err != nil && connect.CodeOf(err) == code }
 
-// attachCodes are for the errors of an attachment.
+// attachCodes maps the errors of an attachment to Connect codes.
 var attachCodes = map[error]connect.Code{
 	engine.ErrBusy: connect.CodeFailedPrecondition, engine.ErrNotPermitted: connect.CodeFailedPrecondition,
 	engine.ErrInvalid: connect.CodeInvalidArgument, engine.ErrNotFound: connect.CodeNotFound,
@@ -36,15 +36,16 @@ var attachCodes = map[error]connect.Code{
 	context.Canceled: connect.CodeCanceled,
 }
 
-// withCode keeps the whole of an error's text, where Connect would send only the part that has a code.
+// withCode gives an error its Connect code. It keeps all of the error's text, where Connect would send only that of a
+// wrapped connect.Error.
 func withCode(err error) error {
 	if err == nil {
 		return nil
 	}
 	code, text := connect.CodeInternal, err.Error()
-	for kind, its := range attachCodes {
+	for kind, kindCode := range attachCodes {
 		if errors.Is(err, kind) {
-			code = its
+			code = kindCode
 		}
 	}
 	coded, hasCode := errors.AsType[*connect.Error](err)

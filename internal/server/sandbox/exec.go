@@ -17,14 +17,16 @@ import (
 
 const (
 	maxCommands = 256
-	// tokenInterval is how soon a command ends after its caller's token has.
+	// tokenInterval is how often a running command's token is checked.
 	tokenInterval = time.Second
 )
 
 type execStream = connect.ServerStream[coppicev1.ExecResponse]
 
 func (h service) Exec(ctx context.Context, r *coppicev1.ExecRequest, stream *execStream) error {
-	command := guest.Command{ID: rand.Text(), Args: r.GetCommand(), Env: r.GetEnv(), Dir: r.GetDir(), Timeout: r.GetTimeout().AsDuration()}
+	command := guest.Command{
+		ID: rand.Text(), Args: r.GetCommand(), Env: r.GetEnv(), Dir: r.GetDir(), Timeout: r.GetTimeout().AsDuration(),
+	}
 	if len(command.Args) == 0 || command.Args[0] == "" {
 		return invalid("there is no command")
 	}
@@ -34,11 +36,11 @@ func (h service) Exec(ctx context.Context, r *coppicev1.ExecRequest, stream *exe
 	if command.Timeout < 0 {
 		return invalid("the timeout must not be negative")
 	}
-	s, err := h.admit(ctx, r.GetName(), command.ID)
+	s, err := h.registerCommand(ctx, r.GetName(), command.ID)
 	if err != nil {
 		return err
 	}
-	defer s.dismiss(command.ID)
+	defer s.unregisterCommand(command.ID)
 	conn, err := s.startCommand(command, r.GetInput())
 	if err != nil {
 		return err
@@ -49,13 +51,14 @@ func (h service) Exec(ctx context.Context, r *coppicev1.ExecRequest, stream *exe
 	defer cancel(nil)
 	defer context.AfterFunc(s.alive, func() { cancel(context.Cause(s.alive)) })()
 	go callerOf(ctx).keepAuthorizing(ctx, s.name, cancel)
-	if command.Timeout > 0 { // the guest keeps the time, unless it has hung
+	if command.Timeout > 0 { // The guest enforces the timeout. This timer is for a guest that has hung.
 		late := failure(connect.CodeDeadlineExceeded, "the command has timed out, and the guest is not responding")
-		defer time.AfterFunc(max(command.Timeout, command.Timeout+answerTime), func() { cancel(late) }).Stop()
+		defer time.AfterFunc(max(command.Timeout, command.Timeout+agentTimeout), func() { cancel(late) }).Stop()
 	}
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 
-	_ = stream.Send(&coppicev1.ExecResponse{Step: &coppicev1.ExecResponse_Id{Id: command.ID}}) // if that fails, ctx ends
+	// If this fails, ctx ends.
+	_ = stream.Send(&coppicev1.ExecResponse{Step: &coppicev1.ExecResponse_Id{Id: command.ID}})
 	outcome, err := conn.Await(func(kind guest.Kind, data []byte) error {
 		if kind == guest.KindStderr {
 			return stream.Send(&coppicev1.ExecResponse{Step: &coppicev1.ExecResponse_Stderr{Stderr: data}})
@@ -69,19 +72,24 @@ func (h service) Exec(ctx context.Context, r *coppicev1.ExecRequest, stream *exe
 	if err := agentError(ctx, outcome, err); err != nil {
 		return err
 	}
-	return stream.Send(&coppicev1.ExecResponse{Step: &coppicev1.ExecResponse_Exit{Exit: &coppicev1.Exit{Status: outcome.Status, TimedOut: outcome.TimedOut}}})
+	return stream.Send(&coppicev1.ExecResponse{
+		Step: &coppicev1.ExecResponse_Exit{Exit: &coppicev1.Exit{Status: outcome.Status, TimedOut: outcome.TimedOut}},
+	})
 }
 
-// admit waits for any change to end, and counts the command so that the sandbox is not idle.
-func (h *Host) admit(ctx context.Context, name, id string) (*session, error) {
-	b, s, unlock, err := h.take(ctx, name, mayWrite)
+// registerCommand waits for any change of the sandbox to end, and registers a command so that the sandbox does not
+// count as idle.
+func (h *Host) registerCommand(ctx context.Context, name, id string) (*session, error) {
+	b, s, unlock, err := h.lockSandbox(ctx, name, mayWrite)
 	if err != nil {
 		return nil, err
 	}
 	defer unlock()
-	if why := b.rec.GetSandbox().GetReport().GetDetail(); b.state() == statePaused {
+	why := b.rec.GetSandbox().GetReport().GetDetail()
+	if b.state() == statePaused {
 		return nil, refused("%s is paused (%s); resume it first", name, why)
-	} else if s == nil {
+	}
+	if s == nil {
 		return nil, refused("%s has %s (%s); start it first", name, b.state(), why)
 	}
 	s.mu.Lock()
@@ -93,16 +101,17 @@ func (h *Host) admit(ctx context.Context, name, id string) (*session, error) {
 	return s, nil
 }
 
-func (s *session) dismiss(id string) {
+func (s *session) unregisterCommand(id string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	delete(s.commands, id)
 	s.lastCommand = time.Now()
 }
 
-// startCommand is not bound by the caller, so that a kill never comes before its command.
+// startCommand sends a command to the agent, and waits until it has started. The caller cannot cancel that, so a kill
+// never arrives before its command.
 func (s *session) startCommand(command guest.Command, hasInput bool) (*guest.Conn, error) {
-	ctx, cancel := s.withinAnswerTime()
+	ctx, cancel := s.withAgentTimeout()
 	defer cancel()
 	conn, err := s.dial(ctx)
 	if err != nil {
@@ -111,8 +120,8 @@ func (s *session) startCommand(command guest.Command, hasInput bool) (*guest.Con
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
 	err = conn.SendJSON(guest.KindRequest, guest.Request{Run: &command})
 	if errors.Is(err, guest.ErrTooLong) {
-		return nil, cmp.Or(invalid(
-			"a command and its variables must total at most %d MiB", guest.MaxPayload>>20), conn.Close())
+		_ = conn.Close()
+		return nil, invalid("a command and its variables must total at most %d MiB", guest.MaxPayload>>20)
 	}
 	if err == nil && !hasInput {
 		err = conn.Send(guest.KindInput, nil)
@@ -121,7 +130,8 @@ func (s *session) startCommand(command guest.Command, hasInput bool) (*guest.Con
 		_, _, err = conn.Receive()
 	}
 	if err != nil {
-		return nil, cmp.Or(agentError(ctx, guest.Result{}, err), conn.Close())
+		_ = conn.Close()
+		return nil, agentError(ctx, guest.Result{}, err)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
@@ -129,10 +139,10 @@ func (s *session) startCommand(command guest.Command, hasInput bool) (*guest.Con
 	return conn, nil
 }
 
-// kill leaves alone a command whose sandbox has been paused.
+// kill ends a command, unless its sandbox has been paused or has ended.
 func (s *session) kill(id string) {
 	if s.alive.Err() == nil {
-		_ = s.ask(guest.Request{Kill: id}) // a guest that does not answer runs nothing
+		_ = s.callAgent(guest.Request{Kill: id}) // A guest that does not answer is not running the command either.
 	}
 }
 
@@ -149,12 +159,13 @@ func (c caller) keepAuthorizing(ctx context.Context, name string, cancel context
 	}
 }
 
-// SendInput succeeds at once if the command has ended, since that need not have read its input.
-func (h service) SendInput(ctx context.Context, stream *connect.ClientStream[coppicev1.SendInputRequest]) (*coppicev1.SendInputResponse, error) {
-	errCutShort, done := invalid(
-		"the input stream must name its command first, and set end last"), &coppicev1.SendInputResponse{}
+// SendInput succeeds at once if the command has ended, since a command need not read its input.
+func (h service) SendInput(
+	ctx context.Context, stream *connect.ClientStream[coppicev1.SendInputRequest],
+) (*coppicev1.SendInputResponse, error) {
+	errIncompleteStream := invalid("the input stream must name its command first, and set end last")
 	if !stream.Receive() {
-		return nil, cmp.Or(stream.Err(), errCutShort)
+		return nil, cmp.Or(stream.Err(), errIncompleteStream)
 	}
 	c, name, id := callerOf(ctx), stream.Msg().GetName(), stream.Msg().GetId()
 	if _, err := c.authorize(ctx, name, mayWrite); err != nil {
@@ -173,20 +184,20 @@ func (h service) SendInput(ctx context.Context, stream *connect.ClientStream[cop
 			break
 		}
 		if stream.Msg().GetEnd() {
-			_ = conn.Send(guest.KindInput, nil) // the command's own stream says if the guest has gone
+			_ = conn.Send(guest.KindInput, nil) // The command's own stream reports a guest that has gone.
 			break
 		}
 		if !stream.Receive() {
 			if s.command(id) != nil {
 				s.kill(id)
 			}
-			return nil, cmp.Or(stream.Err(), errCutShort)
+			return nil, cmp.Or(stream.Err(), errIncompleteStream)
 		}
 	}
-	return done, nil
+	return &coppicev1.SendInputResponse{}, nil
 }
 
-// command returns nil unless it is running. The session may be nil.
+// command returns the connection of a running command, or nil. The session may be nil.
 func (s *session) command(id string) *guest.Conn {
 	if s == nil {
 		return nil

@@ -15,20 +15,22 @@ import (
 const maxForks = 1000
 
 // ForkSandbox makes each child a paused sandbox whose disks are branches of the parent's snapshot, and then resumes it.
-func (h service) ForkSandbox(ctx context.Context, r *coppicev1.ForkSandboxRequest) (*coppicev1.ForkSandboxResponse, error) {
+func (h service) ForkSandbox(
+	ctx context.Context, r *coppicev1.ForkSandboxRequest,
+) (*coppicev1.ForkSandboxResponse, error) {
 	if err := engine.CheckName(r.GetName()); err != nil {
 		return nil, err
 	}
 	if r.GetCount() < 0 || r.GetCount() > maxForks {
 		return nil, invalid("the number of forks must be from 1 to %d", maxForks)
 	}
-	parent, s, unlock, err := h.take(ctx, r.GetSource(), mayWrite)
+	parent, s, unlock, err := h.lockSandbox(ctx, r.GetSource(), mayWrite)
 	if err != nil {
 		return nil, err
 	}
 	defer unlock()
 	needed := int64(max(1, r.GetCount())) * parent.settings().GetMemory()
-	if err := h.reserve(needed); err != nil { // only so as to refuse quickly
+	if err := h.reserve(needed); err != nil { // This only refuses early. Each child reserves its own memory later.
 		return nil, err
 	}
 	_ = h.reserve(-needed)
@@ -47,14 +49,17 @@ func (h service) ForkSandbox(ctx context.Context, r *coppicev1.ForkSandboxReques
 		return nil, err
 	}
 	machine := parent.machineDisk() + "@" + snapshot.GetCheckpoint()
-	made, err := h.adopt(ctx, branched.GetDisks(), parent.rec, forking(parent.name, snapshot), func(children []*box) error {
-		err := forEach(ctx, children, func(b *box, ctx context.Context) error { return b.inherit(ctx, machine, snapshot, secrets) })
-		unlock()
-		if err != nil {
-			return err
-		}
-		return forEach(ctx, children, (*box).launch)
-	})
+	made, err := h.registerSandboxes(ctx, branched.GetDisks(), parent.rec, forkedReport(parent.name, snapshot),
+		func(children []*box) error {
+			err := forEach(ctx, children, func(b *box, ctx context.Context) error {
+				return b.inherit(ctx, machine, snapshot, secrets)
+			})
+			unlock()
+			if err != nil {
+				return err
+			}
+			return forEach(ctx, children, (*box).launch)
+		})
 	return &coppicev1.ForkSandboxResponse{Sandboxes: made}, err
 }
 
@@ -63,17 +68,18 @@ func (b *box) snapshotToFork(ctx context.Context, s *session) (snapshot *record.
 		return b.rec.GetSnapshot(), b.verify(ctx)
 	}
 	if s == nil {
-		return nil, refused("%s has no memory to fork, since it has %s; start it, or create a sandbox from its disk", b.name, b.state())
+		return nil, refused("%s has no memory to fork, since it has %s; start it, or create a sandbox from its disk",
+			b.name, b.state())
 	}
 	if err := s.capture(func(made *record.Snapshot) error { snapshot = made; return nil }); err != nil {
 		return nil, err
 	}
-	s.goOn()
+	s.resumeAfterCapture()
 	s.dropCheckpoints(snapshot.GetCheckpoint())
 	return snapshot, nil
 }
 
-// inherit gives a child a snapshot of its own.
+// inherit gives a forked child its own branch of the parent's snapshot, and the parent's secrets.
 func (b *box) inherit(ctx context.Context, machine string, parents *record.Snapshot, secrets []egress.Secret) error {
 	if _, err := b.store.CreateBranch(ctx, &coppicev1.CreateBranchRequest{
 		Source: machine, Name: b.machineDisk(), Labels: map[string]string{ownLabel: b.name},
@@ -91,12 +97,12 @@ func (b *box) inherit(ctx context.Context, machine string, parents *record.Snaps
 	if err := b.saveSecrets(secrets); err != nil {
 		return err
 	}
-	return b.update(func(rec *record.Record) { endWithMemory(rec, own, rec.GetSandbox().GetReport()) })
+	return b.update(func(rec *record.Record) { markPaused(rec, own, rec.GetSandbox().GetReport()) })
 }
 
 func forEach(ctx context.Context, boxes []*box, work func(*box, context.Context) error) error {
 	all, ctx := errgroup.WithContext(ctx)
-	all.SetLimit(atOnce)
+	all.SetLimit(maxParallel)
 	for _, b := range boxes {
 		all.Go(func() error { return work(b, ctx) })
 	}

@@ -5,7 +5,8 @@
 // record, which only the operator can write. Writing the record is the one step that changes its state.
 //
 // What must hold:
-//   - A record names a snapshot only once both of its checkpoints are durable, and says "running" before the guest runs.
+//   - A record names a snapshot only once both of its checkpoints are durable, and says "running"
+//     before the guest runs.
 //   - Memory is restored only onto the very root disk that it was captured with.
 //   - The root disk's attachment is exclusive, so no two hosts run one sandbox.
 //   - What a caller may do is what the server lets its own token do to the root disk.
@@ -39,49 +40,50 @@ import (
 type Options struct {
 	// Server must give an administrator's access.
 	Server client.Options
-	// Dir is the host's alone, and is made when it is needed. It holds secrets, the proxy's key, and the folders of
-	// running VMs.
+	// Dir is a directory for the host alone, which is created when it is needed. It holds secrets, the proxy's key, and
+	// the folders of running VMs.
 	Dir string
-	// Node tells this host from others of the same server.
+	// Node is the name of this host's node in a cluster.
 	Node string
-	// These are programs. The defaults are qemu-system-x86_64 and firecracker, from PATH, and the jailer that is beside
-	// Firecracker or on PATH. The Jailer "none" runs Firecracker without one.
+	// These name programs. The defaults are qemu-system-x86_64 and firecracker, from PATH, and the jailer that is
+	// beside Firecracker or on PATH. The Jailer "none" runs Firecracker without one.
 	QEMU, Firecracker, Jailer string
 	// VMMAsRoot lets two kinds of VMM run as root: Firecracker with no jailer, and QEMU for a sandbox with devices.
 	// Without it, each VMM runs as a user of its own.
 	VMMAsRoot bool
-	// Memory is the most bytes that running sandboxes have together. The default is three quarters of the machine's.
+	// Memory limits the total memory of running sandboxes, in bytes. The default is three quarters of the machine's.
 	Memory int64
 	Log    *slog.Logger
 }
 
-// atOnce is how many sandboxes one request starts or pauses together.
-const atOnce = 4
+// maxParallel is how many sandboxes one request starts or pauses together.
+const maxParallel = 4
 
 // key names a sandbox.
 type key struct{ tenant, name string }
 
-// Host is safe for concurrent use.
+// Host runs the sandboxes of one server. It is safe for concurrent use.
 type Host struct {
-	opts     Options
-	run      string // tells this run from earlier ones
-	runtimes map[string]vmm.Runtime
-	records  *records
-	closing  context.Context
-	close    context.CancelCauseFunc
-	holders  sync.WaitGroup // of locks
+	opts        Options
+	runID       string // random, to tell this run of the host from earlier ones
+	runtimes    map[string]vmm.Runtime
+	records     *records
+	closing     context.Context
+	close       context.CancelCauseFunc
+	lockHolders sync.WaitGroup // counts the sandbox locks that are held
 
 	authorityMu sync.Mutex
 	authority   *egress.Authority // nil until a sandbox needs it
 
 	mu       sync.Mutex
-	locks    map[key]chan struct{} // each is closed when it is let go
+	locks    map[key]chan struct{} // each channel is closed when its lock is released
 	running  map[key]*session
 	reserved int64
-	clients  map[string]*client.Client // the operator's, by tenant
+	clients  map[string]*client.Client // clients with the operator's rights, by tenant
 }
 
-// Open clears up after an earlier host in the same folder, which must have ended. The server need not be up yet.
+// Open returns a host, after cleaning up after any earlier host in the same folder, which must have ended. The server
+// need not be up yet.
 func Open(opts Options) (*Host, error) {
 	var machine unix.Sysinfo_t
 	if err := unix.Sysinfo(&machine); err != nil {
@@ -90,7 +92,11 @@ func Open(opts Options) (*Host, error) {
 	opts.Memory = cmp.Or(opts.Memory, int64(machine.Totalram)*int64(machine.Unit)/4*3)
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
 	h := &Host{
-		opts: opts, run: rand.Text(), locks: map[key]chan struct{}{}, running: map[key]*session{}, clients: map[string]*client.Client{},
+		opts:    opts,
+		runID:   rand.Text(),
+		locks:   map[key]chan struct{}{},
+		running: map[key]*session{},
+		clients: map[string]*client.Client{},
 		runtimes: map[string]vmm.Runtime{
 			"qemu": vmm.QEMU{Program: cmp.Or(opts.QEMU, "qemu-system-x86_64"), DevicesAsRoot: opts.VMMAsRoot},
 			"firecracker": vmm.Firecracker{
@@ -104,9 +110,9 @@ func Open(opts Options) (*Host, error) {
 	if err := cmp.Or(ownErr, topErr); err != nil {
 		return nil, err
 	}
-	h.records = &records{Client: own, top: top}
-	left, _ := os.ReadDir(h.vmFolders()) // it is made with the first
-	for _, folder := range left {
+	h.records = &records{Client: own, defaultTenant: top}
+	leftovers, _ := os.ReadDir(h.vmFolders()) // The folder exists only once a VM has run.
+	for _, folder := range leftovers {
 		vmm.KillLeftover(filepath.Join(h.vmFolders(), folder.Name()))
 	}
 	return h, os.RemoveAll(h.vmFolders())
@@ -119,13 +125,13 @@ func (h *Host) Close() {
 	h.mu.Lock()
 	h.close(failure(connect.CodeUnavailable, "the server is stopping its sandboxes"))
 	h.mu.Unlock()
-	h.holders.Wait()
+	h.lockHolders.Wait()
 	var pauses errgroup.Group
-	pauses.SetLimit(atOnce)
+	pauses.SetLimit(maxParallel)
 	for _, s := range slices.Collect(maps.Values(h.running)) {
 		pauses.Go(func() error {
 			const why = "its host was stopped"
-			if s.buryIfDead() {
+			if s.endIfDead() {
 				return nil
 			}
 			if err := s.pause(why); err != nil {
@@ -136,7 +142,7 @@ func (h *Host) Close() {
 			return nil
 		})
 	}
-	_ = pauses.Wait() // each has logged its own
+	_ = pauses.Wait() // Each failure has been logged.
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	for _, c := range h.clients {
@@ -153,7 +159,7 @@ func (h *Host) lock(ctx context.Context, k key) (unlock func(), err error) {
 		if err == nil && !busy {
 			held = make(chan struct{})
 			h.locks[k] = held
-			h.holders.Add(1)
+			h.lockHolders.Add(1)
 		}
 		h.mu.Unlock()
 		if err != nil {
@@ -165,7 +171,7 @@ func (h *Host) lock(ctx context.Context, k key) (unlock func(), err error) {
 				defer h.mu.Unlock()
 				delete(h.locks, k)
 				close(held)
-				h.holders.Done()
+				h.lockHolders.Done()
 			}), nil
 		}
 		select {
@@ -187,7 +193,8 @@ func (h *Host) reserve(bytes int64) error {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	if free := h.opts.Memory - h.reserved; bytes > free {
-		return failure(connect.CodeResourceExhausted, "that needs %s of memory, and the host has %s left for sandboxes; pause or stop some",
+		return failure(connect.CodeResourceExhausted,
+			"that needs %s of memory, and the host has %s left for sandboxes; pause or stop some",
 			humanize.IBytes(uint64(bytes)), humanize.IBytes(uint64(free)))
 	}
 	h.reserved += bytes

@@ -23,8 +23,8 @@ import (
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/vmm"
 )
 
-// bootTime allows for a guest that is emulated, on a busy host.
-const bootTime = 3 * time.Minute
+// bootTimeout is long enough for an emulated guest on a busy host.
+const bootTimeout = 3 * time.Minute
 
 func checkMachine() error {
 	if runtime.GOARCH != "amd64" {
@@ -54,12 +54,12 @@ func (b *box) launch(ctx context.Context) (err error) {
 	}
 	if err != nil {
 		s.release(err)
-		if s.tried {
+		if s.recordTouched {
 			b.logFailure(b.update(func(*record.Record) {}))
 		}
 		return fmt.Errorf("start %s: %w", b.name, cmp.Or(context.Cause(b.h.closing), err))
 	}
-	s.known.Store(s.rec)
+	s.currentRecord.Store(s.rec)
 	b.h.mu.Lock()
 	defer b.h.mu.Unlock()
 	b.h.running[b.key] = s
@@ -67,7 +67,7 @@ func (b *box) launch(ctx context.Context) (err error) {
 	return nil
 }
 
-// prepare makes all that the guest needs, and changes nothing that lasts.
+// prepare sets up everything that the guest needs, and makes no lasting change.
 func (s *session) prepare(ctx context.Context) (err error) {
 	if err := s.attachRoot(ctx); err != nil {
 		return err
@@ -83,15 +83,21 @@ func (s *session) prepare(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	defer func() { _ = image.Close() }() // it is only read
+	defer func() { _ = image.Close() }() // The image is only read.
 	if err := s.connect(ctx); err != nil {
 		return err
 	}
 	settings := s.settings()
 	spec := vmm.Spec{
-		CPUs: int(settings.GetCpus()), MemoryBytes: settings.GetMemory(), BootArgs: settings.GetBootArgs(), Devices: settings.GetDevices(),
-		Disk: s.root.Info().Device, Network: s.network, Folder: s.folder(),
-		Kernel: bootFile(image, kernelAt, s.rec.GetKernelSize()), Initrd: bootFile(image, initrdAt, s.rec.GetInitrdSize()),
+		CPUs:        int(settings.GetCpus()),
+		MemoryBytes: settings.GetMemory(),
+		BootArgs:    settings.GetBootArgs(),
+		Devices:     settings.GetDevices(),
+		Disk:        s.root.Info().Device,
+		Network:     s.network,
+		Folder:      s.folder(),
+		Kernel:      bootFile(image, kernelAt, s.rec.GetKernelSize()),
+		Initrd:      bootFile(image, initrdAt, s.rec.GetInitrdSize()),
 	}
 	err = os.MkdirAll(spec.Folder, 0o700)
 	if err == nil && s.state() == statePaused {
@@ -105,7 +111,8 @@ func (s *session) prepare(ctx context.Context) (err error) {
 
 func (s *session) folder() string { return filepath.Join(s.h.vmFolders(), s.rec.GetId()) }
 
-// whenFree waits out the lease of a host that has died, perhaps in the middle of a pause or a resume.
+// whenFree retries open until the lease of a dead host has had time to expire. The host may have died in the middle of
+// a pause or a resume.
 func whenFree[T any](open func() (T, error)) (T, error) {
 	for deadline := time.Now().Add(engine.LeaseTime + 2*time.Second); ; time.Sleep(watchInterval) {
 		if opened, err := open(); !errors.Is(err, engine.ErrBusy) || time.Now().After(deadline) {
@@ -114,7 +121,7 @@ func whenFree[T any](open func() (T, error)) (T, error) {
 	}
 }
 
-// openMachine takes the machine disk, or a checkpoint of it.
+// openMachine opens the machine disk, or a checkpoint of it.
 func (b *box) openMachine(ctx context.Context, ref string) (*attach.Image, error) {
 	image, err := whenFree(func() (*attach.Image, error) { return attach.OpenImage(ctx, b.store, ref) })
 	if errors.Is(err, engine.ErrNotFound) {
@@ -125,7 +132,9 @@ func (b *box) openMachine(ctx context.Context, ref string) (*attach.Image, error
 }
 
 func (s *session) attachRoot(ctx context.Context) (err error) {
-	s.root, err = whenFree(func() (*attach.Attachment, error) { return attach.Attach(ctx, s.store, s.name, attach.Options{}) })
+	s.root, err = whenFree(func() (*attach.Attachment, error) {
+		return attach.Attach(ctx, s.store, s.name, attach.Options{})
+	})
 	if err != nil || s.state() == statePaused {
 		return err
 	}
@@ -157,9 +166,9 @@ func (s *session) connect(ctx context.Context) (err error) {
 
 // begin runs the guest, and returns once its agent has given it its identity.
 func (s *session) begin(ctx context.Context) error {
-	s.tried = true
+	s.recordTouched = true
 	if err := s.update(func(rec *record.Record) {
-		rec.RunBy, rec.Snapshot = s.h.run, nil
+		rec.RunBy, rec.Snapshot = s.h.runID, nil
 		rec.Sandbox.State, rec.Sandbox.Node, rec.Sandbox.Checkpoint = stateRunning, s.h.opts.Node, ""
 		rec.Sandbox.Report.StartedAt = timestamppb.Now()
 	}); err != nil {
@@ -169,14 +178,15 @@ func (s *session) begin(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, bootTime, fmt.Errorf("the guest's agent has not answered in %v", bootTime))
+	ctx, cancel := context.WithTimeoutCause(ctx, bootTimeout,
+		fmt.Errorf("the guest's agent has not answered in %v", bootTimeout))
 	defer cancel()
 	if err := s.vm.Run(ctx); err != nil {
 		return err
 	}
 	conn, err := s.dial(ctx)
 	if err == nil {
-		err = converse(ctx, conn, s.wakeRequest(identity))
+		err = exchange(ctx, conn, s.wakeRequest(identity))
 	}
 	s.began = time.Now()
 	return s.vm.Process().Explain(err)
@@ -184,12 +194,18 @@ func (s *session) begin(ctx context.Context) error {
 
 func (s *session) identity(sandbox *coppicev1.Sandbox) (*guest.Identity, error) {
 	entropy := make([]byte, 64)
-	_, _ = rand.Read(entropy) // it never fails
+	_, _ = rand.Read(entropy) // rand.Read never fails.
 	report, err := result.JSON(result.SandboxReportOf(sandbox.GetReport()))
-	return &guest.Identity{Hostname: s.name, MachineID: s.rec.GetId(), Entropy: entropy, Authority: s.authority.Certificate(), Report: string(report)}, err
+	return &guest.Identity{
+		Hostname:  s.name,
+		MachineID: s.rec.GetId(),
+		Entropy:   entropy,
+		Authority: s.authority.Certificate(),
+		Report:    string(report),
+	}, err
 }
 
 func (s *session) wakeRequest(identity *guest.Identity) guest.Request {
-	s.turn = rand.Text()
-	return guest.Request{Wake: &guest.Wake{Turn: s.turn, Identity: identity}}
+	s.wakeID = rand.Text()
+	return guest.Request{Wake: &guest.Wake{ID: s.wakeID, Identity: identity}}
 }

@@ -16,7 +16,7 @@ import (
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/vmm"
 )
 
-// A machine disk is a block disk, and is holes wherever its content is zeros:
+// A machine disk is a block disk, with holes wherever its content is zeros:
 //
 //	0        256 MiB   512 MiB       1 GiB
 //	| kernel | initrd  | VMM's state | memory, byte for byte
@@ -25,11 +25,11 @@ const (
 	kernelAt, initrdAt, stateAt, memoryAt = 0, maxBootFile, 2 * maxBootFile, 1 << 30
 
 	pageSize, chunkSize = 4 << 10, 1 << 20
-	// movers is how many chunks are in flight.
-	movers = 4
+	// parallelChunks is how many chunks are copied at once.
+	parallelChunks = 4
 )
 
-// blockDisk is an attach.Image.
+// blockDisk is the part of attach.Image that this file uses.
 type blockDisk interface {
 	io.ReaderAt
 	io.WriterAt
@@ -42,14 +42,15 @@ func bootFile(disk blockDisk, offset, size int64) vmm.Fill {
 		return nil
 	}
 	return func(f *os.File) error {
-		_, err := io.CopyBuffer(io.NewOffsetWriter(f, 0), io.NewSectionReader(disk, offset, size), make([]byte, chunkSize))
+		_, err := io.CopyBuffer(io.NewOffsetWriter(f, 0), io.NewSectionReader(disk, offset, size),
+			make([]byte, chunkSize))
 		return err
 	}
 }
 
-// pageSums has a hash of each page of a stored memory, or 0 for one of zeros. So the next capture writes only the pages
-// that have changed, and the rest stay shared with forks. The seed is this process's secret, so a change is missed once
-// in 2^64.
+// pageSums holds a hash of each page of stored memory, or 0 for a page of zeros. The next capture then writes only the
+// pages that have changed, and the rest stay shared with forks. The seed is this process's secret, so a change is
+// missed once in 2^64.
 type pageSums []uint64
 
 var (
@@ -66,7 +67,7 @@ func sumOf(page []byte) uint64 {
 
 func newPageSums(memoryBytes int64) pageSums { return make(pageSums, memoryBytes/pageSize) }
 
-// update brings the sums of one chunk up to date, and gives apply each run of pages that has changed.
+// update brings the sums of one chunk up to date, and calls apply for each run of pages that has changed.
 func (sums pageSums) update(chunk []byte, offset int64, apply func(run []byte, offset int64, zeros bool) error) error {
 	const same, nowZeros, nowData = 0, 1, 2
 	start, running := 0, same
@@ -96,9 +97,9 @@ func (sums pageSums) update(chunk []byte, offset int64, apply func(run []byte, o
 
 // eachChunk runs move on several chunks at once. Next returns the first offset from a given one on that needs moving.
 func (sums pageSums) eachChunk(next func(int64) (int64, error), move func(buffer []byte, offset int64) error) error {
-	size, offsets := int64(len(sums))*pageSize, make(chan int64, movers)
+	size, offsets := int64(len(sums))*pageSize, make(chan int64, parallelChunks)
 	moving, ctx := errgroup.WithContext(context.Background())
-	for range movers {
+	for range parallelChunks {
 		moving.Go(func() error {
 			buffer := make([]byte, chunkSize)
 			for offset := range offsets {
@@ -124,7 +125,7 @@ func (sums pageSums) eachChunk(next func(int64) (int64, error), move func(buffer
 
 const noMore = 1 << 62
 
-// load copies a stored memory into a file of holes. The sums must be zeros, and become that memory's.
+// load copies stored memory into a sparse, empty file, and records its sums. The sums must start as zeros.
 func (sums pageSums) load(disk blockDisk, memory *os.File) error {
 	return sums.eachChunk(func(offset int64) (int64, error) {
 		found, err := disk.SeekData(memoryAt + offset)
@@ -143,7 +144,7 @@ func (sums pageSums) load(disk blockDisk, memory *os.File) error {
 	})
 }
 
-// store makes the disk, whose sums these are, match a memory. If it fails, the sums are of no more use.
+// store makes the disk, which the sums describe, match a memory file. After a failure the sums are no longer valid.
 func (sums pageSums) store(disk blockDisk, memory *os.File) error {
 	var data int64 = -1
 	return sums.eachChunk(func(offset int64) (_ int64, err error) {
@@ -153,7 +154,8 @@ func (sums pageSums) store(disk blockDisk, memory *os.File) error {
 				data, err = noMore, nil
 			}
 		}
-		for offset < data && offset/pageSize < int64(len(sums)) && sums[offset/pageSize] == 0 { // a hole may once have been data
+		// A hole in the file needs punching if it held data before.
+		for offset < data && offset/pageSize < int64(len(sums)) && sums[offset/pageSize] == 0 {
 			offset += pageSize
 		}
 		return offset, err

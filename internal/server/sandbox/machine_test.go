@@ -37,7 +37,9 @@ func (d *pagedDisk) ReadAt(p []byte, offset int64) (int, error) {
 }
 
 func (d *pagedDisk) WriteAt(p []byte, offset int64) (int, error) {
-	d.each(offset, len(p), func(at int64, from int) { d.pages[at], d.changed = bytes.Clone(p[from:from+pageSize]), d.changed+1 })
+	d.each(offset, len(p), func(at int64, from int) {
+		d.pages[at], d.changed = bytes.Clone(p[from:from+pageSize]), d.changed+1
+	})
 	return len(p), nil
 }
 
@@ -74,7 +76,10 @@ func TestRandomMemoriesAreStoredWholeWithOnlyTheirChangesAndZerosAsHoles(t *test
 		return all
 	}
 	source := rand.NewChaCha8([32]byte{9})
-	random, disk, memory, sums := rand.New(source), &pagedDisk{pages: map[int64][]byte{}}, newMemory(), newPageSums(size)
+	random := rand.New(source)
+	disk := &pagedDisk{pages: map[int64][]byte{}}
+	memory := newMemory()
+	sums := newPageSums(size)
 	for range 25 {
 		before := content(memory)
 		for range random.IntN(4) {
@@ -82,7 +87,8 @@ func TestRandomMemoriesAreStoredWholeWithOnlyTheirChangesAndZerosAsHoles(t *test
 			data := make([]byte, 1+random.Int64N(min(size-offset, 1<<random.IntN(23))))
 			switch random.IntN(3) {
 			case 0:
-				require.NoError(t, unix.Fallocate(int(memory.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, int64(len(data))))
+				require.NoError(t, unix.Fallocate(int(memory.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE,
+					offset, int64(len(data))))
 				continue
 			case 1:
 				_, _ = source.Read(data)

@@ -23,12 +23,12 @@ const (
 
 type records struct {
 	*client.Client
-	top *client.Client // in a tenant that always exists
+	defaultTenant *client.Client // a client in the default tenant, which always exists
 }
 
 func (k key) path() string { return k.tenant + "/" + k.name + recordSuffix }
 
-// load returns nil if there is none.
+// load returns a sandbox's record, or nil if it has none.
 func (r *records) load(ctx context.Context, k key) (*record.Record, error) {
 	text, err := r.read(ctx, k.path())
 	if text == nil {
@@ -39,7 +39,8 @@ func (r *records) load(ctx context.Context, k key) (*record.Record, error) {
 		return nil, failure(connect.CodeDataLoss, "the record of sandbox %q is damaged: %w", k.name, err)
 	}
 	if rec.GetVersion() != recordVersion {
-		return nil, refused("the record of sandbox %q has format %d, and this release reads %d", k.name, rec.GetVersion(), recordVersion)
+		return nil, refused("the record of sandbox %q has format %d, and this release reads %d",
+			k.name, rec.GetVersion(), recordVersion)
 	}
 	return rec, nil
 }
@@ -59,10 +60,10 @@ func (r *records) remove(ctx context.Context, k key) error { return r.removeFile
 
 func (r *records) removeFile(ctx context.Context, path string) error {
 	_, err := r.RemoveFile(ctx, &coppicev1.RemoveFileRequest{Disk: recordsDisk, Path: []byte(path)})
-	return unless(connect.CodeNotFound, err)
+	return ignoreCode(connect.CodeNotFound, err)
 }
 
-// names lists a tenant's sandboxes, or with no tenant whatever is at the top.
+// names lists a tenant's sandboxes. If tenant is empty, it lists the tenants that have records.
 func (r *records) names(ctx context.Context, tenant string) (names []string, err error) {
 	stream, err := r.ListFiles(ctx, &coppicev1.ListFilesRequest{Ref: recordsDisk, Path: []byte(tenant)})
 	if err != nil {
@@ -76,7 +77,7 @@ func (r *records) names(ctx context.Context, tenant string) (names []string, err
 			}
 		}
 	}
-	return names, unless(connect.CodeNotFound, stream.Err())
+	return names, ignoreCode(connect.CodeNotFound, stream.Err())
 }
 
 // read returns nil if there is no such file.
@@ -91,7 +92,7 @@ func (r *records) read(ctx context.Context, path string) ([]byte, error) {
 		text = append(text, stream.Msg().GetData()...)
 	}
 	if stream.Err() != nil {
-		return nil, unless(connect.CodeNotFound, stream.Err())
+		return nil, ignoreCode(connect.CodeNotFound, stream.Err())
 	}
 	return text, nil
 }
@@ -101,12 +102,13 @@ func (r *records) write(ctx context.Context, path string, text []byte) error {
 	write := func() error {
 		stream, err := r.WriteFile(ctx)
 		if err == nil {
-			_ = stream.Send(&coppicev1.WriteFileRequest{Disk: recordsDisk, Path: []byte(path), Data: text, End: true}) // the answer says why
+			// If this fails, the response says why.
+			_ = stream.Send(&coppicev1.WriteFileRequest{Disk: recordsDisk, Path: []byte(path), Data: text, End: true})
 			_, err = stream.CloseAndReceive()
 		}
 		return err
 	}
-	if err := write(); isCode(err, connect.CodeUnavailable) { // a cluster was changing its leader
+	if err := write(); isCode(err, connect.CodeUnavailable) { // A cluster may have been changing its leader.
 		return write()
 	} else if !isCode(err, connect.CodeNotFound) {
 		return err
@@ -118,14 +120,14 @@ func (r *records) write(ctx context.Context, path string, text []byte) error {
 }
 
 func (r *records) makeDisk(ctx context.Context) error {
-	_, err := r.top.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: recordsTenant})
-	if unless(connect.CodeAlreadyExists, err) == nil {
+	_, err := r.defaultTenant.CreateTenant(ctx, &coppicev1.CreateTenantRequest{Name: recordsTenant})
+	if ignoreCode(connect.CodeAlreadyExists, err) == nil {
 		_, err = r.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: recordsDisk})
 	}
-	return unless(connect.CodeAlreadyExists, err)
+	return ignoreCode(connect.CodeAlreadyExists, err)
 }
 
-func unless(harmless connect.Code, err error) error {
+func ignoreCode(harmless connect.Code, err error) error {
 	if isCode(err, harmless) {
 		return nil
 	}

@@ -10,28 +10,32 @@ import (
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/record"
 )
 
-// service is the API's SandboxService. This file has its plainer calls.
+// service implements the API's SandboxService. This file has its simpler calls.
 type service struct{ *Host }
 
-const asked = "it was asked to"
+const reasonRequested = "it was asked to"
 
-// describe needs the lock.
+// describe returns the sandbox's present state. The caller must hold the sandbox's lock.
 func (b *box) describe() *coppicev1.Sandbox {
 	if s := b.h.session(b.key); s != nil {
-		return s.known.Load().GetSandbox()
+		return s.currentRecord.Load().GetSandbox()
 	}
 	return b.rec.GetSandbox()
 }
 
-func (h service) GetSandbox(ctx context.Context, r *coppicev1.GetSandboxRequest) (*coppicev1.GetSandboxResponse, error) {
-	b, err := h.look(ctx, r.GetName())
+func (h service) GetSandbox(
+	ctx context.Context, r *coppicev1.GetSandboxRequest,
+) (*coppicev1.GetSandboxResponse, error) {
+	b, err := h.findReadable(ctx, r.GetName())
 	if err != nil {
 		return nil, err
 	}
 	return &coppicev1.GetSandboxResponse{Sandbox: b.rec.GetSandbox()}, nil
 }
 
-func (h service) ListSandboxes(ctx context.Context, _ *coppicev1.ListSandboxesRequest) (*coppicev1.ListSandboxesResponse, error) {
+func (h service) ListSandboxes(
+	ctx context.Context, _ *coppicev1.ListSandboxesRequest,
+) (*coppicev1.ListSandboxesResponse, error) {
 	c, response := callerOf(ctx), &coppicev1.ListSandboxesResponse{}
 	names, err := h.records.names(ctx, c.status.GetTenant())
 	if err != nil {
@@ -48,7 +52,7 @@ func (h service) ListSandboxes(ctx context.Context, _ *coppicev1.ListSandboxesRe
 	}
 	slices.Sort(names)
 	for _, name := range names {
-		if b, err := h.look(ctx, name); err == nil {
+		if b, err := h.findReadable(ctx, name); err == nil {
 			response.Sandboxes = append(response.Sandboxes, b.rec.GetSandbox())
 		} else if !isCode(err, connect.CodeNotFound) {
 			return nil, err
@@ -66,7 +70,7 @@ func (h service) ListSandboxes(ctx context.Context, _ *coppicev1.ListSandboxesRe
 
 // change locks a sandbox for some work, and describes it afterwards.
 func (h service) change(ctx context.Context, name string, work func(*box, *session) error) (*coppicev1.Sandbox, error) {
-	b, s, unlock, err := h.take(ctx, name, mayWrite)
+	b, s, unlock, err := h.lockSandbox(ctx, name, mayWrite)
 	if err != nil {
 		return nil, err
 	}
@@ -75,18 +79,20 @@ func (h service) change(ctx context.Context, name string, work func(*box, *sessi
 	return b.describe(), err
 }
 
-func (h service) StartSandbox(ctx context.Context, r *coppicev1.StartSandboxRequest) (*coppicev1.StartSandboxResponse, error) {
+func (h service) StartSandbox(
+	ctx context.Context, r *coppicev1.StartSandboxRequest,
+) (*coppicev1.StartSandboxResponse, error) {
 	now, err := h.change(ctx, r.GetName(), func(b *box, s *session) error {
 		switch {
 		case s != nil:
 			return nil
 		case b.state() == statePaused:
-			return b.launch(context.WithoutCancel(ctx)) // to give up halfway could leave the root disk changed
+			return b.launch(context.WithoutCancel(ctx)) // Giving up halfway could leave the root disk changed.
 		case b.rec.GetKernelSize() == 0:
 			return refused("the creation of %s was interrupted; remove it", b.name)
 		}
 		err := b.launch(ctx)
-		if err == nil && b.state() == stateDied { // it may have been resumed or forked before that
+		if err == nil && b.state() == stateDied { // It may still have the stored memory of an earlier resume or fork.
 			b.logFailure(b.forgetMemory(ctx))
 		}
 		return err
@@ -94,7 +100,9 @@ func (h service) StartSandbox(ctx context.Context, r *coppicev1.StartSandboxRequ
 	return &coppicev1.StartSandboxResponse{Sandbox: now}, err
 }
 
-func (h service) ResumeSandbox(ctx context.Context, r *coppicev1.ResumeSandboxRequest) (*coppicev1.ResumeSandboxResponse, error) {
+func (h service) ResumeSandbox(
+	ctx context.Context, r *coppicev1.ResumeSandboxRequest,
+) (*coppicev1.ResumeSandboxResponse, error) {
 	now, err := h.change(ctx, r.GetName(), func(b *box, s *session) error {
 		if b.state() == statePaused {
 			return b.launch(context.WithoutCancel(ctx))
@@ -107,10 +115,12 @@ func (h service) ResumeSandbox(ctx context.Context, r *coppicev1.ResumeSandboxRe
 	return &coppicev1.ResumeSandboxResponse{Sandbox: now}, err
 }
 
-func (h service) PauseSandbox(ctx context.Context, r *coppicev1.PauseSandboxRequest) (*coppicev1.PauseSandboxResponse, error) {
+func (h service) PauseSandbox(
+	ctx context.Context, r *coppicev1.PauseSandboxRequest,
+) (*coppicev1.PauseSandboxResponse, error) {
 	now, err := h.change(ctx, r.GetName(), func(b *box, s *session) error {
 		if s != nil {
-			return s.pause(asked)
+			return s.pause(reasonRequested)
 		}
 		if b.state() != statePaused {
 			return refused("%s has %s, so it has no memory to keep", b.name, b.state())
@@ -120,15 +130,18 @@ func (h service) PauseSandbox(ctx context.Context, r *coppicev1.PauseSandboxRequ
 	return &coppicev1.PauseSandboxResponse{Sandbox: now}, err
 }
 
-func (h service) StopSandbox(ctx context.Context, r *coppicev1.StopSandboxRequest) (*coppicev1.StopSandboxResponse, error) {
+func (h service) StopSandbox(
+	ctx context.Context, r *coppicev1.StopSandboxRequest,
+) (*coppicev1.StopSandboxResponse, error) {
 	now, err := h.change(ctx, r.GetName(), func(b *box, s *session) (err error) {
 		if snapshot := b.rec.GetSnapshot(); s != nil {
-			err = s.stop(asked)
+			err = s.stop(reasonRequested)
 		} else if snapshot != nil {
 			err = b.update(func(rec *record.Record) {
-				end(rec, stateStopped, stopping("it was stopped while paused", snapshot.GetRootCreated(), snapshot.GetSynced()))
+				markEnded(rec, stateStopped,
+					stoppedReport("it was stopped while paused", snapshot.GetRootCreated(), snapshot.GetSynced()))
 			})
-		} else if b.state() == stateDied { // its report still stands
+		} else if b.state() == stateDied { // The report of its death still applies.
 			err = b.update(func(rec *record.Record) { rec.Sandbox.State = stateStopped })
 		}
 		if err == nil {
@@ -139,11 +152,14 @@ func (h service) StopSandbox(ctx context.Context, r *coppicev1.StopSandboxReques
 	return &coppicev1.StopSandboxResponse{Sandbox: now}, err
 }
 
-// RemoveSandbox has the caller remove the root disk, so the server decides whether it may.
-func (h service) RemoveSandbox(ctx context.Context, r *coppicev1.RemoveSandboxRequest) (*coppicev1.RemoveSandboxResponse, error) {
+// RemoveSandbox removes the root disk with the caller's token, so the server decides whether the caller may.
+func (h service) RemoveSandbox(
+	ctx context.Context, r *coppicev1.RemoveSandboxRequest,
+) (*coppicev1.RemoveSandboxResponse, error) {
 	_, err := h.change(ctx, r.GetName(), func(b *box, s *session) error {
 		ctx := context.WithoutCancel(ctx)
-		if _, err := callerOf(ctx).Remove(ctx, &coppicev1.RemoveRequest{Ref: b.name, Force: s != nil || b.state() == stateDied}); err != nil {
+		if _, err := callerOf(ctx).Remove(ctx,
+			&coppicev1.RemoveRequest{Ref: b.name, Force: s != nil || b.state() == stateDied}); err != nil {
 			return err
 		}
 		return b.discard(ctx)

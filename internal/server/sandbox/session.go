@@ -20,16 +20,17 @@ import (
 
 const (
 	watchInterval = 250 * time.Millisecond
-	// pauseRetry is how long a sandbox runs on after it could not be paused for its limits.
+	// pauseRetry is how long to wait after a failed pause for idleness or the session limit, before trying again.
 	pauseRetry = time.Minute
 )
 
-// session is one run of a sandbox's VM. Its methods need the sandbox's lock, but for those that call the agent.
+// session is one run of a sandbox's VM. A caller of its methods must hold the sandbox's lock, except for the methods
+// that only call the agent.
 type session struct {
 	*box
-	known atomic.Pointer[record.Record] // the box's, for those without the lock
-	alive context.Context               // ends, with the reason, when the VM does
-	end   context.CancelCauseFunc
+	currentRecord atomic.Pointer[record.Record] // box.rec, for readers that do not hold the lock
+	alive         context.Context               // ends, with the reason, when the VM does
+	end           context.CancelCauseFunc
 
 	root      *attach.Attachment
 	network   *vmm.Network
@@ -37,14 +38,14 @@ type session struct {
 	proxy     *egress.Proxy
 	vm        vmm.VM
 
-	tried   bool // the record may have been changed
-	began   time.Time
-	turn    string
-	pages   pageSums
-	pagesOf string // the checkpoint
+	recordTouched   bool // set once the stored record may have been changed
+	began           time.Time
+	wakeID          string // the ID of the last Wake
+	pages           pageSums
+	pagesCheckpoint string // the checkpoint whose memory pages describes
 
 	mu          sync.Mutex
-	commands    map[string]*guest.Conn // nil while one is being started
+	commands    map[string]*guest.Conn // by id; a value is nil while its command is being started
 	lastCommand time.Time
 }
 
@@ -55,7 +56,7 @@ func newSession(b *box) *session {
 	return s
 }
 
-// release ends the VM, and gives back as much as has been made.
+// release ends the VM, and frees whatever the session has set up so far.
 func (s *session) release(cause error) {
 	if s.alive.Err() != nil {
 		return
@@ -71,10 +72,10 @@ func (s *session) release(cause error) {
 		s.network.Close()
 	}
 	if s.root != nil {
-		_ = s.root.Detach(true) // a report promises only what a checkpoint or a sync has covered
+		_ = s.root.Detach(true) // A report promises only what a checkpoint or a sync has covered.
 	}
 	s.logFailure(os.RemoveAll(s.folder()))
-	_ = s.h.reserve(-s.settings().GetMemory()) // which cannot fail
+	_ = s.h.reserve(-s.settings().GetMemory()) // Giving memory back cannot fail.
 	s.h.mu.Lock()
 	defer s.h.mu.Unlock()
 	delete(s.h.running, s.key)
@@ -84,7 +85,7 @@ func (s *session) pause(why string) error {
 	var name string
 	if err := s.capture(func(snapshot *record.Snapshot) error {
 		name = snapshot.GetCheckpoint()
-		return s.update(func(rec *record.Record) { endWithMemory(rec, snapshot, pausing(why, snapshot)) })
+		return s.update(func(rec *record.Record) { markPaused(rec, snapshot, pausedReport(why, snapshot)) })
 	}); err != nil {
 		return err
 	}
@@ -96,16 +97,18 @@ func (s *session) pause(why string) error {
 }
 
 func (s *session) stop(why string) error {
-	halted := s.ask(guest.Request{Halt: true})
-	if halted != nil {
-		why += fmt.Sprintf(", and did not shut down cleanly: %v", halted)
+	haltErr := s.callAgent(guest.Request{Halt: true})
+	if haltErr != nil {
+		why += fmt.Sprintf(", and did not shut down cleanly: %v", haltErr)
 	}
 	defer s.release(failure(connect.CodeAborted, "%s was stopped", s.name))
 	s.vm.Process().Kill()
-	return s.update(func(rec *record.Record) { end(rec, stateStopped, stopping(why, timestamppb.Now(), halted == nil)) })
+	return s.update(func(rec *record.Record) {
+		markEnded(rec, stateStopped, stoppedReport(why, timestamppb.Now(), haltErr == nil))
+	})
 }
 
-// causeOfDeath is empty while the VM and its disk both work.
+// causeOfDeath says why the VM or its disk has failed. It is empty while both work.
 func (s *session) causeOfDeath() string {
 	if failed := s.root.Info().Error; failed != "" {
 		return "its root disk failed: " + failed
@@ -118,30 +121,31 @@ func (s *session) causeOfDeath() string {
 	}
 }
 
-// buryIfDead reports whether the session has ended.
-func (s *session) buryIfDead() bool {
+// endIfDead records a dead VM and releases its session. It reports whether the session has ended.
+func (s *session) endIfDead() bool {
 	if why := s.causeOfDeath(); why != "" && s.alive.Err() == nil {
 		s.vm.Process().Kill()
-		s.log.Warn("the VM has died", "cause", why, "console", s.vm.Process().LastWords())
+		s.log.Warn("the VM has died", "cause", why, "console", s.vm.Process().ConsoleTail())
 		// Once the lease is lost, the record may be another node's.
-		if now, err := s.h.records.load(context.Background(), s.key); err == nil && now.GetRunBy() == s.h.run {
-			s.logFailure(s.update(func(rec *record.Record) { end(rec, stateDied, vmDeath(why)) }))
+		if now, err := s.h.records.load(context.Background(), s.key); err == nil && now.GetRunBy() == s.h.runID {
+			s.logFailure(s.update(func(rec *record.Record) { markEnded(rec, stateDied, vmDiedReport(why)) }))
 		}
 		s.release(failure(connect.CodeAborted, "%s has died: %s", s.name, why))
 	}
 	return s.alive.Err() != nil
 }
 
-// overdue says why the sandbox should be paused, if it should.
-func (s *session) overdue() string {
+// reasonToPause says why the sandbox should be paused, if it should.
+func (s *session) reasonToPause() string {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	settings := s.known.Load().GetSandbox().GetSettings()
+	settings := s.currentRecord.Load().GetSandbox().GetSettings()
 	idle, limit := settings.GetIdle().AsDuration(), settings.GetSessionLimit().AsDuration()
 	if limit > 0 && time.Since(s.began) > limit {
 		return fmt.Sprintf("it reached its session limit of %v", limit)
 	}
-	if idle > 0 && len(s.commands) == 0 && min(time.Since(s.began), time.Since(s.lastCommand), time.Since(s.proxy.LastUsed())) > idle {
+	if idle > 0 && len(s.commands) == 0 &&
+		min(time.Since(s.began), time.Since(s.lastCommand), time.Since(s.proxy.LastUsed())) > idle {
 		return fmt.Sprintf("it was idle for %v", idle)
 	}
 	return ""
@@ -155,14 +159,14 @@ func (s *session) watch() {
 		case <-tick:
 		case <-s.vm.Process().Ended():
 		}
-		if s.causeOfDeath() == "" && (s.overdue() == "" || time.Since(failedAt) < pauseRetry) {
+		if s.causeOfDeath() == "" && (s.reasonToPause() == "" || time.Since(failedAt) < pauseRetry) {
 			continue
 		}
 		unlock, err := s.h.lock(s.alive, s.key)
 		if err != nil {
 			return
 		}
-		if why := s.overdue(); !s.buryIfDead() && why != "" {
+		if why := s.reasonToPause(); !s.endIfDead() && why != "" {
 			s.logFailure(s.pause(why))
 			failedAt = time.Now()
 		}

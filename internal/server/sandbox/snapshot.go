@@ -24,19 +24,19 @@ import (
 // ownLabel is on the checkpoints and the machine disks that a host makes. Its value is the sandbox's name.
 const ownLabel = "coppice.sandbox"
 
-const captureTime = 10 * time.Minute
+const captureTimeout = 10 * time.Minute
 
-// capture stores a running sandbox's memory and checkpoints its root disk. It leaves the guest stopped, unless it
-// fails.
+// capture stores a running sandbox's memory, checkpoints its disks, and passes the snapshot to commit. It leaves the
+// guest stopped if it succeeds, and running if it fails.
 func (s *session) capture(commit func(*record.Snapshot) error) error {
 	snapshot := &record.Snapshot{Checkpoint: "pause-" + newID()[:12]}
-	frozen := s.ask(guest.Request{Freeze: s.turn})
-	snapshot.Synced = frozen == nil
-	if frozen != nil {
+	freezeErr := s.callAgent(guest.Request{Freeze: s.wakeID})
+	snapshot.Synced = freezeErr == nil
+	if freezeErr != nil {
 		s.log.Warn("the guest did not write its page cache back, "+
-			"so those writes are only in its stored memory", "error", frozen)
+			"so those writes are only in its stored memory", "error", freezeErr)
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), captureTime)
+	ctx, cancel := context.WithTimeout(context.Background(), captureTimeout)
 	defer cancel()
 	err := s.vm.Capture(ctx, func(state []byte, memory *os.File) error {
 		digest := sha256.Sum256(state)
@@ -53,26 +53,26 @@ func (s *session) capture(commit func(*record.Snapshot) error) error {
 		if err = cmp.Or(both.Wait(), err); err != nil {
 			return err
 		}
-		s.pages, s.pagesOf = pages, snapshot.GetCheckpoint()
+		s.pages, s.pagesCheckpoint = pages, snapshot.GetCheckpoint()
 		return commit(snapshot)
 	})
 	if err != nil {
-		s.goOn()
-		s.dropCheckpoints(s.pagesOf)
+		s.resumeAfterCapture()
+		s.dropCheckpoints(s.pagesCheckpoint)
 		return fmt.Errorf("store the memory of %s: %w", s.name, err)
 	}
 	return nil
 }
 
-// goOn ends a capture that the VM outlives.
-func (s *session) goOn() {
-	ctx, cancel := context.WithTimeout(context.Background(), answerTime)
+// resumeAfterCapture lets the guest run again after a capture. It kills a VM that cannot be resumed.
+func (s *session) resumeAfterCapture() {
+	ctx, cancel := context.WithTimeout(context.Background(), agentTimeout)
 	defer cancel()
 	if err := s.vm.Run(ctx); err != nil {
 		s.logFailure(err)
 		s.vm.Process().Kill()
 	} else {
-		s.logFailure(s.ask(s.wakeRequest(nil)))
+		s.logFailure(s.callAgent(s.wakeRequest(nil)))
 	}
 }
 
@@ -94,7 +94,8 @@ func (s *session) storeMachine(ctx context.Context, state []byte, memory *os.Fil
 		return nil, err
 	}
 	pages, s.pages = s.pages, nil
-	if pages == nil || disk.GetDisk().GetEdited() || disk.GetDisk().GetParent() != s.machineDisk()+"@"+s.pagesOf {
+	if pages == nil || disk.GetDisk().GetEdited() ||
+		disk.GetDisk().GetParent() != s.machineDisk()+"@"+s.pagesCheckpoint {
 		pages, err = newPageSums(s.settings().GetMemory()), s.clearMemory(image)
 	}
 	if err == nil {
@@ -110,12 +111,12 @@ func (b *box) clearMemory(disk blockDisk) error {
 	return disk.Punch(stateAt, memoryAt+b.settings().GetMemory()-stateAt)
 }
 
-// dropCheckpoints removes those of earlier captures. One that is in use stays until the next time.
-func (b *box) dropCheckpoints(but string) {
+// dropCheckpoints removes the checkpoints of earlier captures. One that is in use stays until the next call.
+func (b *box) dropCheckpoints(keep string) {
 	for _, disk := range []string{b.name, b.machineDisk()} {
 		all, _ := b.store.ListCheckpoints(context.Background(), &coppicev1.ListCheckpointsRequest{Disk: disk})
 		for _, c := range all.GetCheckpoints() {
-			if c.GetLabels()[ownLabel] == b.name && c.GetName() != but && !c.GetGood() && !c.GetImage() {
+			if c.GetLabels()[ownLabel] == b.name && c.GetName() != keep && !c.GetGood() && !c.GetImage() {
 				request := &coppicev1.RemoveRequest{Ref: disk + "@" + c.GetName(), Purge: true, NoWait: true}
 				_, _ = b.store.Remove(context.Background(), request)
 			}
@@ -123,14 +124,15 @@ func (b *box) dropCheckpoints(but string) {
 	}
 }
 
-// forgetMemory gives back the space of a sandbox that has no snapshot.
+// forgetMemory frees the space of the stored memory of a sandbox that has no snapshot.
 func (b *box) forgetMemory(ctx context.Context) error {
 	b.dropCheckpoints("")
 	image, err := b.openMachine(ctx, b.machineDisk())
 	if err != nil {
 		return err
 	}
-	return errors.Join(b.clearMemory(image), image.Close())
+	err = b.clearMemory(image)
+	return errors.Join(err, image.Close())
 }
 
 func (b *box) mismatch(what, otherwise string) error {
@@ -138,11 +140,13 @@ func (b *box) mismatch(what, otherwise string) error {
 		"%sTo boot from its files and lose its processes, stop it and start it", b.name, what, otherwise)
 }
 
-// verify refuses a snapshot unless both of its checkpoints are those that were made, and the root disk is still as its
-// own.
+// verify refuses a snapshot unless both of its checkpoints are the ones that were made for it, and the root disk has
+// not changed since.
 func (b *box) verify(ctx context.Context) error {
 	snapshot := b.rec.GetSnapshot()
-	for disk, created := range map[string]*timestamppb.Timestamp{b.name: snapshot.GetRootCreated(), b.machineDisk(): snapshot.GetMachineCreated()} {
+	for disk, created := range map[string]*timestamppb.Timestamp{
+		b.name: snapshot.GetRootCreated(), b.machineDisk(): snapshot.GetMachineCreated(),
+	} {
 		all, err := b.store.ListCheckpoints(ctx, &coppicev1.ListCheckpointsRequest{Disk: disk})
 		if err != nil {
 			return err
@@ -161,13 +165,14 @@ func (b *box) verify(ctx context.Context) error {
 	defer func() { _ = diff.Close() }()
 	for diff.Receive() {
 		if part := diff.Msg(); len(part.GetRanges()) > 0 || part.GetSize() != part.GetOldSize() {
-			return b.mismatch("its root disk has changed since it was paused", fmt.Sprintf("To resume it, first run 'coppice rollback %s'. ", paired))
+			return b.mismatch("its root disk has changed since it was paused",
+				fmt.Sprintf("To resume it, first run 'coppice rollback %s'. ", paired))
 		}
 	}
 	return diff.Err()
 }
 
-// addSnapshot has a VM start from the sandbox's memory.
+// addSnapshot changes a spec so that the VM starts from the sandbox's stored memory.
 func (s *session) addSnapshot(spec *vmm.Spec, machine blockDisk) error {
 	snapshot := s.rec.GetSnapshot()
 	spec.State = make([]byte, snapshot.GetStateSize())
@@ -177,7 +182,7 @@ func (s *session) addSnapshot(spec *vmm.Spec, machine blockDisk) error {
 	if digest := sha256.Sum256(spec.State); !bytes.Equal(digest[:], snapshot.GetStateSha256()) {
 		return s.mismatch("the disk that holds its memory has been changed", "")
 	}
-	s.pages, s.pagesOf = newPageSums(spec.MemoryBytes), snapshot.GetCheckpoint()
+	s.pages, s.pagesCheckpoint = newPageSums(spec.MemoryBytes), snapshot.GetCheckpoint()
 	spec.Memory = func(f *os.File) error { return s.pages.load(machine, f) }
 	return nil
 }

@@ -16,15 +16,16 @@ import (
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/guest"
 )
 
-// localProxy is where commands find the proxy. The agent relays, so that it can end what a pause has cut off.
+// localProxy is the proxy's address for commands. The agent relays from there to the host, so that it can reset the
+// connections that a pause has cut off.
 const localProxy = "127.0.0.1:3128"
 
 type agent struct {
 	random *os.File // opened before any command could remove it
 
 	mu       sync.Mutex
-	turn     string
-	vm       context.Context // ends when the guest finds itself in another VM
+	wakeID   string
+	vm       context.Context // ends when the guest is resumed in another VM
 	leaveVM  context.CancelFunc
 	commands map[string]context.CancelFunc
 }
@@ -47,18 +48,19 @@ func serve() error {
 	if err != nil {
 		return err
 	}
-	if conn, err := net.Dial("udp", guest.ProxyAddress.String()); err == nil { // so that the host need not wait to ask where we are
+	// A first packet saves the host from waiting for ARP.
+	if conn, err := net.Dial("udp", guest.ProxyAddress.String()); err == nil {
 		_, _ = conn.Write(nil)
 	}
 	go accept(proxy, a.relay)
-	accept(requests, a.answer)
+	accept(requests, a.serveRequest)
 	return nil
 }
 
 func accept(l net.Listener, serve func(net.Conn)) {
 	for {
 		conn, err := l.Accept()
-		if err != nil { // for want of descriptors
+		if err != nil { // The guest may be out of descriptors.
 			time.Sleep(100 * time.Millisecond)
 			continue
 		}
@@ -75,8 +77,11 @@ func (a *agent) thisVM() context.Context {
 	return a.vm
 }
 
-// reset ends a connection so that its other end cannot take that for the end of the data.
-func reset(conn net.Conn) { _, _ = conn.(*net.TCPConn).SetLinger(0), conn.Close() }
+// reset aborts a connection, so that its other end cannot mistake that for the end of the data.
+func reset(conn net.Conn) {
+	_ = conn.(*net.TCPConn).SetLinger(0)
+	_ = conn.Close()
+}
 
 func (a *agent) relay(near net.Conn) {
 	vm := a.thisVM()
@@ -85,23 +90,23 @@ func (a *agent) relay(near net.Conn) {
 		return
 	}
 	defer far.Close()
-	cut := func() {
+	resetBoth := func() {
 		reset(near)
 		reset(far)
 	}
-	defer context.AfterFunc(vm, cut)()
+	defer context.AfterFunc(vm, resetBoth)()
 	pass := func(to, from net.Conn) {
 		if _, err := io.Copy(to, from); err != nil || to.(*net.TCPConn).CloseWrite() != nil {
-			cut()
+			resetBoth()
 		}
 	}
 	go pass(far, near)
 	pass(near, far)
 }
 
-func (a *agent) answer(raw net.Conn) {
+func (a *agent) serveRequest(raw net.Conn) {
 	if raw.RemoteAddr().(*net.TCPAddr).AddrPort().Addr().Unmap() != guest.ProxyAddress.Addr() {
-		return // a user of the guest is not to become root this way
+		return // Only the host may ask, or any user of the guest could become root.
 	}
 	conn := &guest.Conn{Conn: raw}
 	var r guest.Request
@@ -130,27 +135,27 @@ func (a *agent) answer(raw net.Conn) {
 		result.Error = err.Error()
 	}
 	if conn.SendJSON(guest.KindResult, result) == nil {
-		_, _ = io.Copy(io.Discard, raw) // to close with input unread would take the result back
+		_, _ = io.Copy(io.Discard, raw) // Closing with unread input would send a reset, which could discard the result.
 	}
 }
 
 func setFrozen(value string) error { return os.WriteFile(cgroup+"/cgroup.freeze", []byte(value), 0) }
 
-func (a *agent) freeze(turn string) (err error) {
+func (a *agent) freeze(wakeID string) (err error) {
 	a.mu.Lock()
-	if a.turn == turn || a.turn == "" {
+	if a.wakeID == wakeID || a.wakeID == "" {
 		err = setFrozen("1")
 	}
 	a.mu.Unlock()
 	if err != nil {
 		return err
 	}
-	awaitCgroup("frozen 1", 2*time.Second) // one that is late stops before it leaves the kernel
+	awaitCgroup("frozen 1", 2*time.Second) // A process that is late still stops before it leaves the kernel.
 	return syncRoot()
 }
 
-func awaitCgroup(event string, patience time.Duration) bool {
-	for deadline := time.Now().Add(patience); time.Now().Before(deadline); time.Sleep(2 * time.Millisecond) {
+func awaitCgroup(event string, timeout time.Duration) bool {
+	for deadline := time.Now().Add(timeout); time.Now().Before(deadline); time.Sleep(2 * time.Millisecond) {
 		if events, _ := os.ReadFile(cgroup + "/cgroup.events"); strings.Contains(string(events), event) {
 			return true
 		}
@@ -158,12 +163,12 @@ func awaitCgroup(event string, patience time.Duration) bool {
 	return false
 }
 
-// wake lets no command run before the guest has its own entropy. It only logs any other failure, which is the guest's
-// own doing and must not cost it its processes.
+// wake sets the clock and any new identity, and thaws the commands. No command runs before the guest has its own
+// entropy. Any other failure is only logged, since the guest caused it, and it must not cost the guest its processes.
 func (a *agent) wake(w guest.Wake) error {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.turn = w.Turn
+	a.wakeID = w.ID
 	err := setClock(w.Time)
 	if w.Identity != nil {
 		a.leaveVM()
@@ -171,7 +176,7 @@ func (a *agent) wake(w guest.Wake) error {
 		if err := reseed(a.random, w.Identity.Entropy); err != nil {
 			return fmt.Errorf("add entropy: %w", err)
 		}
-		err = errors.Join(err, become(*w.Identity))
+		err = errors.Join(err, applyIdentity(*w.Identity))
 	}
 	if err = errors.Join(err, setFrozen("0")); err != nil {
 		log.Print(err)

@@ -21,10 +21,11 @@ import (
 	"github.com/coppicefs/coppice/internal/server/sandbox/internal/guest"
 )
 
-// These are as a shell gives them.
+// These exit statuses are the ones that a shell gives.
 const statusCannotExecute, statusNotFound, statusSignalled = 126, 127, 128
 
-// run outlasts its connection, as a command must to survive a pause. Only a Kill or its timeout ends it.
+// run runs a command. The command outlasts its connection, as it must to survive a pause. Only a Kill request or its
+// timeout ends it early.
 func (a *agent) run(conn *guest.Conn, c guest.Command) (result guest.Result, err error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	defer cancel()
@@ -38,7 +39,7 @@ func (a *agent) run(conn *guest.Conn, c guest.Command) (result guest.Result, err
 		defer cancel()
 	}
 	_ = conn.Send(guest.KindStarted, nil)
-	if err := refreshBundle(); err != nil { // a command may be what makes room
+	if err := refreshBundle(); err != nil { // Run the command anyway, since it may be the one that frees space.
 		log.Print(err)
 	}
 
@@ -52,10 +53,12 @@ func (a *agent) run(conn *guest.Conn, c guest.Command) (result guest.Result, err
 	}
 	result.Status = int32(status.ExitStatus())
 	if status.Signaled() {
-		result.Status, result.TimedOut = statusSignalled+int32(status.Signal()), errors.Is(ctx.Err(), context.DeadlineExceeded)
+		result.Status = statusSignalled + int32(status.Signal())
+		result.TimedOut = errors.Is(ctx.Err(), context.DeadlineExceeded)
 	}
 	if err := syncRoot(); err != nil {
-		return result, fmt.Errorf("the command exited with %d, but what it wrote may not be durable: %w", result.Status, err)
+		return result, fmt.Errorf("the command exited with %d, but what it wrote may not be durable: %w",
+			result.Status, err)
 	}
 	return result, nil
 }
@@ -69,11 +72,11 @@ func (a *agent) kill(id string) {
 	}
 }
 
-// execute fails only if the command cannot start.
+// execute runs a command to its end. It returns an error only if the command cannot start.
 func execute(ctx context.Context, conn *guest.Conn, c guest.Command) (syscall.WaitStatus, error) {
 	env, dir := append(environment(), c.Env...), filepath.Join("/", c.Dir)
 	if _, err := os.Stat(dir); err != nil {
-		return 0, errors.New(err.Error()) // it is not the program that is missing
+		return 0, errors.New(err.Error()) // Hide ErrNotExist, which would mean that the program is missing.
 	}
 	group, err := os.Open(cgroup)
 	if err != nil {
@@ -103,12 +106,12 @@ func execute(ctx context.Context, conn *guest.Conn, c guest.Command) (syscall.Wa
 	if err != nil {
 		return 0, err
 	}
-	go feed(input, conn)
-	_ = cmd.Wait() // the state says how it ended
+	go copyInput(input, conn)
+	_ = cmd.Wait() // ProcessState says how it ended.
 	return cmd.ProcessState.Sys().(syscall.WaitStatus), nil
 }
 
-// When memory runs out, the kernel is to kill a command, and not the agent.
+// These OOM scores make the kernel kill a command, and not the agent, when memory runs out.
 const neverKilled, killable = "-1000", "0"
 
 func setOOMScore(score string) error {
@@ -117,16 +120,16 @@ func setOOMScore(score string) error {
 
 var starting sync.Mutex
 
-// start gives up the agent's score for a moment, since a command would inherit it.
+// start starts a command. It gives up the agent's OOM score for a moment, since the command would inherit it.
 func start(cmd *exec.Cmd) error {
 	starting.Lock()
 	defer starting.Unlock()
-	_ = setOOMScore(killable) // the guest may have unmounted /proc
+	_ = setOOMScore(killable) // The guest may have unmounted /proc.
 	defer func() { _ = setOOMScore(neverKilled) }()
 	return cmd.Start()
 }
 
-// lookPath goes by the command's own PATH.
+// lookPath finds a program in the command's own PATH.
 func lookPath(name string, env []string) (string, error) {
 	if strings.Contains(name, "/") {
 		return name, nil
@@ -144,8 +147,9 @@ func lookPath(name string, env []string) (string, error) {
 	return "", unix.ENOENT
 }
 
-// feed leaves the input open if the connection is cut, so that a part is never taken for the whole.
-func feed(input io.WriteCloser, conn *guest.Conn) {
+// copyInput copies input frames to a command. If the connection is cut it leaves the input open, so that the command
+// never mistakes part of its input for the whole.
+func copyInput(input io.WriteCloser, conn *guest.Conn) {
 	for {
 		_, data, err := conn.Receive()
 		if err != nil {
@@ -155,12 +159,13 @@ func feed(input io.WriteCloser, conn *guest.Conn) {
 			_ = input.Close()
 			return
 		}
-		_, _ = input.Write(data) // the command need not read it
+		_, _ = input.Write(data) // A command need not read its input.
 	}
 }
 
-// output sends what is written to a pipe. Finish returns once all that was written before it has been sent. The rest is
-// dropped, so whatever a command leaves in the background neither holds its caller up nor gets SIGPIPE.
+// output returns a pipe whose content is sent to the host. Finish returns once everything written before it has been
+// sent. The rest is dropped, so a process that the command leaves in the background neither holds the caller up nor
+// gets SIGPIPE.
 func output(conn *guest.Conn, kind guest.Kind) (pipe *os.File, finish func(), err error) {
 	r, w, err := os.Pipe()
 	if err != nil {
@@ -169,29 +174,30 @@ func output(conn *guest.Conn, kind guest.Kind) (pipe *os.File, finish func(), er
 	sent := make(chan struct{})
 	go func() {
 		defer r.Close()
-		_, _ = io.Copy(frames{conn, kind}, r) // until the deadline
+		_, _ = io.Copy(frameWriter{conn, kind}, r) // The deadline that finish sets ends this copy.
 		_ = r.SetReadDeadline(time.Time{})
 		var unread int
 		if raw, err := r.SyscallConn(); err == nil {
 			_ = raw.Control(func(fd uintptr) { unread, _ = unix.IoctlGetInt(int(fd), unix.TIOCINQ) })
 		}
-		_, _ = io.CopyN(frames{conn, kind}, r, int64(unread))
+		_, _ = io.CopyN(frameWriter{conn, kind}, r, int64(unread))
 		close(sent)
 		_, _ = io.Copy(io.Discard, r)
 	}()
 	return w, func() {
-		_, _ = r.SetReadDeadline(time.Now()), w.Close()
+		_ = r.SetReadDeadline(time.Now())
+		_ = w.Close()
 		<-sent
 	}, nil
 }
 
-// frames never fails, since a command goes on without its caller.
-type frames struct {
+// frameWriter sends each write as a frame. It never fails, since a command goes on without its caller.
+type frameWriter struct {
 	conn *guest.Conn
 	kind guest.Kind
 }
 
-func (f frames) Write(p []byte) (int, error) {
+func (f frameWriter) Write(p []byte) (int, error) {
 	_ = f.conn.Send(f.kind, p)
 	return len(p), nil
 }

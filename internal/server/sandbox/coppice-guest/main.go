@@ -24,9 +24,9 @@ import (
 const (
 	agentArg   = "--agent"
 	rootDevice = "/dev/vda"
-	// home has what the host tells the guest. Others see it read-only, and the agent writes it as its working
-	// directory.
-	home = "/run/coppice"
+	// agentDir holds what the host tells the guest. It is mounted read-only, and the agent writes it through its
+	// working directory.
+	agentDir = "/run/coppice"
 	// cgroup holds every command, and not the agent.
 	cgroup = "/sys/fs/cgroup/sandbox"
 )
@@ -41,13 +41,14 @@ func main() {
 	} else if err := boot(); err != nil {
 		log.Print(err)
 	} else {
-		go keepAgent()
-		asked := make(chan os.Signal, 1)
-		signal.Notify(asked, unix.SIGTERM, unix.SIGINT, unix.SIGUSR1, unix.SIGUSR2) // as reboot and poweroff send
-		<-asked
+		go superviseAgent()
+		signals := make(chan os.Signal, 1)
+		// The reboot and poweroff commands send these.
+		signal.Notify(signals, unix.SIGTERM, unix.SIGINT, unix.SIGUSR1, unix.SIGUSR2)
+		<-signals
 		log.Print("asked to shut down: ", cmp.Or(halt(), errors.New("done")))
 	}
-	log.Fatal(unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART)) // which ends the VM
+	log.Fatal(unix.Reboot(unix.LINUX_REBOOT_CMD_RESTART)) // A reboot ends the VM.
 }
 
 func boot() error {
@@ -56,15 +57,18 @@ func boot() error {
 			return err
 		}
 	}
-	const tame = unix.MS_NOSUID | unix.MS_NODEV
+	const restricted = unix.MS_NOSUID | unix.MS_NODEV
 	for _, m := range []struct {
 		kind, dir, options string
 		flags              uintptr
 	}{
-		{"proc", "/proc", "", tame}, {"sysfs", "/sys", "", tame}, {"cgroup2", "/sys/fs/cgroup", "", tame}, {"devtmpfs", "/dev", "", 0},
-		{"devpts", "/dev/pts", "gid=5,mode=620", 0}, {"tmpfs", "/dev/shm", "", tame}, {"tmpfs", "/run", "mode=755", tame},
+		{"proc", "/proc", "", restricted}, {"sysfs", "/sys", "", restricted},
+		{"cgroup2", "/sys/fs/cgroup", "", restricted}, {"devtmpfs", "/dev", "", 0},
+		{"devpts", "/dev/pts", "gid=5,mode=620", 0}, {"tmpfs", "/dev/shm", "", restricted},
+		{"tmpfs", "/run", "mode=755", restricted},
 	} {
-		if err := mount(m.kind, m.dir, m.kind, m.flags, m.options); err != nil && !errors.Is(err, unix.EBUSY) { // the kernel may have
+		// The kernel may have mounted it already.
+		if err := mount(m.kind, m.dir, m.kind, m.flags, m.options); err != nil && !errors.Is(err, unix.EBUSY) {
 			return err
 		}
 	}
@@ -73,10 +77,12 @@ func boot() error {
 			return err
 		}
 	}
-	if hosts, _ := os.ReadFile("/etc/hosts"); len(hosts) == 0 { // as in a container image, whose runtime would fill it
-		_ = os.WriteFile("/etc/hosts", []byte("127.0.0.1 localhost\n::1 localhost\n"), 0o644) // a full disk must still boot
+	// A container image leaves this file for its runtime to fill.
+	if hosts, _ := os.ReadFile("/etc/hosts"); len(hosts) == 0 {
+		// A full disk must still boot.
+		_ = os.WriteFile("/etc/hosts", []byte("127.0.0.1 localhost\n::1 localhost\n"), 0o644)
 	}
-	if err := makeHome(); err != nil {
+	if err := makeAgentDir(); err != nil {
 		return err
 	}
 	if err := os.Mkdir(cgroup, 0o755); err != nil {
@@ -88,18 +94,18 @@ func boot() error {
 	return guest.BringUp("eth0", guest.AgentAddress.Addr(), guest.LinkBits)
 }
 
-// makeHome gives the agent's folder a mount of its own, out of the way of whatever fills /run or empties it.
-func makeHome() error {
-	if err := mount("tmpfs", home, "tmpfs", 0, "mode=755"); err != nil {
+// makeAgentDir gives the agent's folder a mount of its own, so that filling or emptying /run does not affect it.
+func makeAgentDir() error {
+	if err := mount("tmpfs", agentDir, "tmpfs", 0, "mode=755"); err != nil {
 		return err
 	}
-	if err := os.Chdir(home); err != nil {
+	if err := os.Chdir(agentDir); err != nil {
 		return err
 	}
-	if err := mount(home, home, "", unix.MS_BIND, ""); err != nil {
+	if err := mount(agentDir, agentDir, "", unix.MS_BIND, ""); err != nil {
 		return err
 	}
-	return mount("", home, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, "")
+	return mount("", agentDir, "", unix.MS_BIND|unix.MS_REMOUNT|unix.MS_RDONLY, "")
 }
 
 func mount(source, dir, kind string, flags uintptr, options string) error {
@@ -116,7 +122,7 @@ func enterRoot() error {
 	if err := mount("devtmpfs", "/dev", "devtmpfs", 0, ""); err != nil {
 		return err
 	}
-	modules, _ := filepath.Glob("/modules/*") // the pattern is well formed
+	modules, _ := filepath.Glob("/modules/*") // The pattern is well formed.
 	for _, path := range modules {
 		image, err := os.ReadFile(path)
 		if err != nil {
@@ -149,21 +155,22 @@ func enterRoot() error {
 	return os.Chdir("/")
 }
 
-func keepAgent() {
+func superviseAgent() {
 	for ; ; time.Sleep(100 * time.Millisecond) {
-		agent, err := os.StartProcess("/proc/self/exe", []string{"coppice-guest", agentArg}, &os.ProcAttr{Files: []*os.File{nil, nil, os.Stderr}})
+		agent, err := os.StartProcess("/proc/self/exe", []string{"coppice-guest", agentArg},
+			&os.ProcAttr{Files: []*os.File{nil, nil, os.Stderr}})
 		if err != nil {
 			log.Print(err)
 			continue
 		}
 		for ended := 0; ended != agent.Pid; {
-			ended, _ = unix.Wait4(-1, nil, 0, nil) // only a signal interrupts it
+			ended, _ = unix.Wait4(-1, nil, 0, nil) // Only a signal can make it fail.
 		}
 		_ = agent.Release()
 	}
 }
 
-// halt leaves the root disk clean.
+// halt ends every command, and leaves the root disk clean.
 func halt() error {
 	signalAll(unix.SIGTERM)
 	if !awaitCgroup("populated 0", 2*time.Second) {
@@ -172,14 +179,15 @@ func halt() error {
 	}
 	unix.Sync()
 	err := syncRoot()
-	_ = unix.Mount("", "/", "", unix.MS_REMOUNT|unix.MS_RDONLY, "") // or the next boot replays the journal
+	// If this fails, the next boot replays ext4's journal.
+	_ = unix.Mount("", "/", "", unix.MS_REMOUNT|unix.MS_RDONLY, "")
 	return err
 }
 
-// signalAll reaches all but process 1 and the caller.
+// signalAll signals every process but process 1 and the caller.
 func signalAll(s unix.Signal) { _ = unix.Kill(-1, s) }
 
-// syncRoot is syncfs, which unlike sync reports a failed write.
+// syncRoot calls syncfs on the root disk. Unlike sync, that reports a failed write.
 func syncRoot() error {
 	root, err := os.Open("/")
 	if err != nil {

@@ -71,17 +71,17 @@ func parseHello(records []byte) (*tls.ClientHelloInfo, error) {
 		hello = info
 		return nil, errors.ErrUnsupported
 	}}
-	_ = tls.Server(recording{continued{in: bytes.NewReader(records)}}, config).Handshake() // It always fails.
+	_ = tls.Server(replayConn{readerConn{in: bytes.NewReader(records)}}, config).Handshake() // It always fails.
 	if hello == nil {
 		return nil, errBadHello
 	}
 	return hello, nil
 }
 
-// recording is a connection that yields bytes which were read earlier, and drops what is written to it.
-type recording struct{ continued }
+// replayConn is a connection that yields bytes which were read earlier, and drops what is written to it.
+type replayConn struct{ readerConn }
 
-func (recording) Write(b []byte) (int, error) { return len(b), nil }
+func (replayConn) Write(b []byte) (int, error) { return len(b), nil }
 
 // encryptsName reports whether a hello has Encrypted Client Hello, or its forerunner, Encrypted SNI.
 func encryptsName(hello *tls.ClientHelloInfo) bool {
@@ -90,10 +90,10 @@ func encryptsName(hello *tls.ClientHelloInfo) bool {
 		slices.Contains(hello.Extensions, encryptedServerName)
 }
 
-// retryWatch is given what a host sends, and tells whether that begins with a HelloRetryRequest.
+// retryWatch is written what a host sends, and detects whether that begins with a HelloRetryRequest.
 type retryWatch struct {
 	start []byte
-	// asked yields true if it does. Otherwise it yields false, or is closed when the host ends.
+	// asked yields the answer once enough bytes have arrived. It is closed when the host's data ends.
 	asked chan bool
 }
 

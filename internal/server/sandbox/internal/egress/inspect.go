@@ -66,34 +66,39 @@ func sniff(guest *bufio.Reader) (protocol, error) {
 
 // tunnel joins a guest's connection to a host's.
 type tunnel struct {
-	near, far *tracked
-	guest     *bufio.Reader // reads near
-	retry     retryWatch
-	// servingHTTP is set once the proxy answers the guest itself, and no longer needs far.
+	guestConn, hostConn *trackedConn
+	guest               *bufio.Reader // reads guestConn
+	retry               retryWatch
+	// servingHTTP is set once the proxy answers the guest itself, and no longer needs hostConn.
 	servingHTTP atomic.Bool
 }
 
 // relay returns when the tunnel has ended.
-func (p *Proxy) relay(near, far *tracked) {
-	t := &tunnel{near: near, far: far, guest: bufio.NewReader(near), retry: retryWatch{asked: make(chan bool, 1)}}
+func (p *Proxy) relay(guestConn, hostConn *trackedConn) {
+	t := &tunnel{
+		guestConn: guestConn,
+		hostConn:  hostConn,
+		guest:     bufio.NewReader(guestConn),
+		retry:     retryWatch{asked: make(chan bool, 1)},
+	}
 	hostEnded := make(chan struct{})
 	go func() { // This cannot wait for the guest's first bytes, since in some protocols the host speaks first.
 		defer close(hostEnded)
-		_, _ = io.Copy(near, io.TeeReader(far, &t.retry))
+		_, _ = io.Copy(guestConn, io.TeeReader(hostConn, &t.retry))
 		close(t.retry.asked)
 		if !t.servingHTTP.Load() {
-			_ = near.Close() // The guest sees the end, however it came.
+			_ = guestConn.Close() // The guest sees the end, however it came.
 		}
 	}()
 
 	err := t.sendToHost()
 	if refused, ok := errors.AsType[refusal](err); ok {
-		p.note(Decision{Target: near.target, Reason: string(refused)})
-		_, _ = near.Write(accessDeniedAlert)
+		p.recordDecision(Decision{Target: guestConn.target, Reason: string(refused)})
+		_, _ = guestConn.Write(accessDeniedAlert)
 	}
 	guestFinished := err == nil || errors.Is(err, io.EOF) // It may still be waiting for an answer.
-	if !guestFinished || far.Conn.(*net.TCPConn).CloseWrite() != nil {
-		_ = far.Close()
+	if !guestFinished || hostConn.Conn.(*net.TCPConn).CloseWrite() != nil {
+		_ = hostConn.Close()
 	}
 	<-hostEnded
 }
@@ -103,19 +108,19 @@ func (t *tunnel) sendToHost() error {
 	if err != nil || t.guest.Buffered() == 0 {
 		return err
 	}
-	port := t.near.target.Port
+	port := t.guestConn.target.Port
 	switch {
 	case carried == tlsProtocol:
 		err = t.sendHandshake()
 	case carried == httpProtocol || carried == unknownProtocol && port == httpPort:
 		return t.serveHTTP(nil)
 	case carried == unknownProtocol && port == httpsPort: // A TLS server may skip such bytes, and then take any name.
-		err = t.near.hideName(errUnknownProtocol)
+		err = t.guestConn.allowHiddenName(errUnknownProtocol)
 	}
 	if err != nil {
 		return err
 	}
-	_, err = io.Copy(t.far, t.guest)
+	_, err = io.Copy(t.hostConn, t.guest)
 	return err
 }
 
@@ -123,24 +128,24 @@ func (t *tunnel) sendToHost() error {
 // configuration is nil for plain HTTP. It always ends in an error, since nothing is left to relay.
 func (t *tunnel) serveHTTP(config *tls.Config) error {
 	t.servingHTTP.Store(true)
-	_ = t.far.Close()
-	t.near.proxy.serveRequests(continued{t.near, t.guest}, config, t.near.target)
+	_ = t.hostConn.Close()
+	t.guestConn.proxy.serveRequests(readerConn{t.guestConn, t.guest}, config, t.guestConn.target)
 	return net.ErrClosed
 }
 
-// continued is a connection whose bytes now come through a reader.
-type continued struct {
+// readerConn is a connection whose bytes now come through a reader.
+type readerConn struct {
 	net.Conn
 	in io.Reader
 }
 
-func (c continued) Read(b []byte) (int, error) { return c.in.Read(b) }
+func (c readerConn) Read(b []byte) (int, error) { return c.in.Read(b) }
 
 // sendHandshake sends the guest's ClientHello on, and the second one too if the host asks for that.
 func (t *tunnel) sendHandshake() error {
 	records, err := t.sendHello()
 	if errors.Is(err, errEncryptedName) {
-		return t.endTLS(records)
+		return t.terminateTLS(records)
 	}
 	if err != nil {
 		return err
@@ -164,7 +169,7 @@ func (t *tunnel) sendHandshake() error {
 		if err != nil {
 			return err
 		}
-		if _, err := t.far.Write(record); err != nil {
+		if _, err := t.hostConn.Write(record); err != nil {
 			return err
 		}
 	}
@@ -186,35 +191,37 @@ func (t *tunnel) sendHello() (records []byte, err error) {
 	if err != nil {
 		return records, err
 	}
-	if err := t.near.target.checkName(hello); err != nil {
+	if err := t.guestConn.target.checkName(hello); err != nil {
 		return records, err
 	}
 	switch {
 	case hello.ServerName == "":
-		err = t.near.hideName(errNoName)
+		err = t.guestConn.allowHiddenName(errNoName)
 	case encryptsName(hello):
-		err = t.near.hideName(errEncryptedName)
+		err = t.guestConn.allowHiddenName(errEncryptedName)
 	}
 	if err == nil {
-		_, err = t.far.Write(records)
+		_, err = t.hostConn.Write(records)
 	}
 	return records, err
 }
 
-// endTLS answers a hello here, in place of the host. Browsers send Encrypted Client Hello to every site, mostly with
-// nothing hidden in it, and some cannot be told not to. This way they work if they trust the proxy's authority.
-func (t *tunnel) endTLS(hello []byte) error {
-	p, target := t.near.proxy, t.near.target
+// terminateTLS answers a hello here, in place of the host. Browsers send Encrypted Client Hello to every site, mostly
+// with nothing hidden in it, and some cannot be told not to. This way they work if they trust the proxy's authority.
+func (t *tunnel) terminateTLS(hello []byte) error {
+	p, target := t.guestConn.proxy, t.guestConn.target
 	config, err := p.tlsConfigFor(target)
 	if err != nil {
 		return err
 	}
-	p.note(Decision{Target: target, Allowed: true, Reason: string(errEncryptedName) + ", so the proxy ends TLS itself"})
+	p.recordDecision(Decision{
+		Target: target, Allowed: true, Reason: string(errEncryptedName) + ", so the proxy ends TLS itself",
+	})
 	t.guest = bufio.NewReader(io.MultiReader(bytes.NewReader(hello), t.guest))
 	return t.serveHTTP(config)
 }
 
-// checkName refuses a hello that names another server than the target.
+// checkName refuses a hello that names a different server from the target.
 func (t Target) checkName(hello *tls.ClientHelloInfo) error {
 	// The target's host is ASCII. Comparing lengths keeps out the other letters that Unicode folds to ASCII ones.
 	if name := hello.ServerName; name == "" || len(name) == len(t.Host) && strings.EqualFold(name, t.Host) {
@@ -223,8 +230,9 @@ func (t Target) checkName(hello *tls.ClientHelloInfo) error {
 	return refusal(fmt.Sprintf("the tunnel is to %s, but its TLS hello names %.253q", t, hello.ServerName))
 }
 
-// hideName decides on a tunnel in which the proxy cannot see which site is asked for. The reason says why it cannot.
-func (c *tracked) hideName(reason refusal) error {
+// allowHiddenName decides whether to allow a tunnel in which the proxy cannot see which site is asked for. The reason
+// says why it cannot, and is the error if the tunnel is refused.
+func (c *trackedConn) allowHiddenName(reason refusal) error {
 	c.proxy.mu.Lock()
 	defer c.proxy.mu.Unlock()
 	if !c.proxy.policy.Rules.allowAnyName(c.target) {
@@ -237,8 +245,8 @@ func (c *tracked) hideName(reason refusal) error {
 // allowAnyName reports whether the rules allow every site that a target's address may serve. They do if they allow
 // every host, or the address itself.
 func (rules Rules) allowAnyName(t Target) bool {
-	_, notAddress := netip.ParseAddr(t.Host)
-	return notAddress == nil || slices.ContainsFunc(rules, func(r Rule) bool { return r.Host == "*" && r.matches(t) })
+	_, parseErr := netip.ParseAddr(t.Host)
+	return parseErr == nil || slices.ContainsFunc(rules, func(r Rule) bool { return r.Host == "*" && r.matches(t) })
 }
 
 // dropProtocolUpgrade keeps a request from switching to HTTP/2 or to TLS, after which the guest would name its own

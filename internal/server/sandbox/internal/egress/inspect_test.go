@@ -211,14 +211,15 @@ func TestOnlyKnownProtocolsPassOnThePortOfHTTPS(t *testing.T) {
 	s, target := newSite(t, nil), Target{"a.example", httpsPort}
 	s.SetPolicy(Policy{Rules: Rules{{Host: target.Host}}})
 	for sent, passes := range map[string]bool{"SSH-2.0-x\r\n": true, "\x16\x00\x00": false, "\x80\x2e\x01": false} {
-		far, host := net.Pipe()
+		hostConn, host := net.Pipe()
 		received := make(chan []byte)
 		go func() { received <- must(io.ReadAll(host)) }()
 		err := (&tunnel{
-			near: &tracked{proxy: s.Proxy, target: target}, far: &tracked{Conn: far, proxy: s.Proxy},
-			guest: bufio.NewReader(strings.NewReader(sent)),
+			guestConn: &trackedConn{proxy: s.Proxy, target: target},
+			hostConn:  &trackedConn{Conn: hostConn, proxy: s.Proxy},
+			guest:     bufio.NewReader(strings.NewReader(sent)),
 		}).sendToHost()
-		require.NoError(t, far.Close())
+		require.NoError(t, hostConn.Close())
 		require.Equal(t, passes, err == nil, "%q: %v", sent, err)
 		require.Equal(t, passes, len(<-received) > 0)
 	}

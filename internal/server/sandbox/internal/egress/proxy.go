@@ -30,9 +30,9 @@ import (
 const (
 	maxConnections = 256
 	maxDecisions   = 100
-	// A guest waits beyond this many requests a second, so that it cannot flood the log.
+	// Requests beyond this rate per second are delayed, so that a guest cannot flood the log.
 	requestRate, requestBurst = 200, 1000
-	patience                  = 30 * time.Second
+	timeout                   = 30 * time.Second
 )
 
 // Policy is what a proxy allows and adds.
@@ -54,23 +54,29 @@ type Proxy struct {
 	authority *Authority
 	log       *slog.Logger
 	upstream  *http.Transport
-	pace      *rate.Limiter
+	limiter   *rate.Limiter
 	closed    context.Context
 	close     context.CancelFunc
 	lastUsed  atomic.Pointer[time.Time]
 
 	mu        sync.Mutex
 	policy    Policy
-	open      map[*tracked]struct{}
+	open      map[*trackedConn]struct{}
 	decisions []Decision
 }
 
 // Serve runs a proxy in the background, until it is closed.
 func Serve(l net.Listener, policy Policy, authority *Authority, log *slog.Logger) *Proxy {
-	p := &Proxy{authority: authority, log: log, pace: rate.NewLimiter(requestRate, requestBurst), policy: policy, open: map[*tracked]struct{}{}}
+	p := &Proxy{
+		authority: authority,
+		log:       log,
+		limiter:   rate.NewLimiter(requestRate, requestBurst),
+		policy:    policy,
+		open:      map[*trackedConn]struct{}{},
+	}
 	p.closed, p.close = context.WithCancel(context.Background())
 	p.upstream = &http.Transport{
-		TLSHandshakeTimeout: patience, IdleConnTimeout: patience, MaxIdleConns: 16, MaxResponseHeaderBytes: 256 << 10,
+		TLSHandshakeTimeout: timeout, IdleConnTimeout: timeout, MaxIdleConns: 16, MaxResponseHeaderBytes: 256 << 10,
 		DialContext: func(ctx context.Context, _, address string) (net.Conn, error) {
 			t, err := ParseTarget(address)
 			if err != nil {
@@ -84,15 +90,16 @@ func Serve(l net.Listener, policy Policy, authority *Authority, log *slog.Logger
 	return p
 }
 
-var silent = log.New(io.Discard, "", 0) // what net/http would say is the guest's to choose
+// discardLog discards the log of net/http, whose text the guest could choose.
+var discardLog = log.New(io.Discard, "", 0)
 
 func (p *Proxy) serve(l net.Listener, handler http.Handler) {
 	server := &http.Server{
-		Handler: handler, ErrorLog: silent, BaseContext: func(net.Listener) context.Context { return p.closed },
-		ReadHeaderTimeout: patience, IdleTimeout: 4 * patience, MaxHeaderBytes: 64 << 10,
+		Handler: handler, ErrorLog: discardLog, BaseContext: func(net.Listener) context.Context { return p.closed },
+		ReadHeaderTimeout: timeout, IdleTimeout: 4 * timeout, MaxHeaderBytes: 64 << 10,
 	}
 	defer context.AfterFunc(p.closed, func() { _ = server.Close() })()
-	_ = server.Serve(l) // it ends with the listener
+	_ = server.Serve(l) // Serve returns when the listener is closed.
 	_ = server.Close()
 }
 
@@ -100,7 +107,7 @@ func (p *Proxy) serve(l net.Listener, handler http.Handler) {
 func (p *Proxy) SetPolicy(policy Policy) {
 	p.mu.Lock()
 	p.policy = policy
-	var refused []*tracked
+	var refused []*trackedConn
 	for c := range p.open {
 		if c.check(policy) != nil {
 			refused = append(refused, c)
@@ -110,7 +117,9 @@ func (p *Proxy) SetPolicy(policy Policy) {
 	for _, c := range refused {
 		_ = c.Close()
 		if c.address.IsValid() && p.closed.Err() == nil {
-			p.note(Decision{Target: c.target, Reason: "a connection was closed, since the rules have changed"})
+			p.recordDecision(Decision{
+				Target: c.target, Reason: "a connection was closed, since the rules have changed",
+			})
 		}
 	}
 }
@@ -121,12 +130,12 @@ func (p *Proxy) Close() {
 	p.SetPolicy(Policy{})
 }
 
-// LastUsed is when data last went to or came from a host.
+// LastUsed returns when data last went to or came from a host.
 func (p *Proxy) LastUsed() time.Time { return *p.lastUsed.Load() }
 
 func (p *Proxy) touch() { p.lastUsed.Store(new(time.Now())) }
 
-// Decisions are the latest, oldest first.
+// Decisions returns the latest decisions, oldest first.
 func (p *Proxy) Decisions() []Decision {
 	p.mu.Lock()
 	defer p.mu.Unlock()
@@ -139,7 +148,7 @@ func (p *Proxy) currentPolicy() Policy {
 	return p.policy
 }
 
-func (p *Proxy) note(d Decision) {
+func (p *Proxy) recordDecision(d Decision) {
 	d.Time = time.Now()
 	p.log.Info("egress", "target", d.Target.String(), "allowed", d.Allowed, "brokered", d.Brokered, "reason", d.Reason)
 	p.mu.Lock()
@@ -149,11 +158,12 @@ func (p *Proxy) note(d Decision) {
 
 // fail answers a request that was refused, or whose host could not be reached.
 func (p *Proxy) fail(w http.ResponseWriter, t Target, err error) {
-	d, status := Decision{Target: t, Allowed: true, Reason: strings.ToValidUTF8(fmt.Sprintf("%.300s", err), "?")}, http.StatusBadGateway
+	d := Decision{Target: t, Allowed: true, Reason: strings.ToValidUTF8(fmt.Sprintf("%.300s", err), "?")}
+	status := http.StatusBadGateway
 	if refused, ok := errors.AsType[refusal](err); ok {
 		d.Allowed, d.Reason, status = false, string(refused), http.StatusForbidden
 	}
-	p.note(d)
+	p.recordDecision(d)
 	http.Error(w, "the sandbox's proxy: "+d.Reason, status)
 }
 
@@ -167,14 +177,14 @@ func (p *Proxy) handle(w http.ResponseWriter, r *http.Request) {
 		http.Error(w, "the sandbox's proxy takes CONNECT, and requests for http and https URLs", http.StatusBadRequest)
 	case r.Method != http.MethodConnect:
 		p.forward(w, r, r.URL.Scheme, t)
-	case p.pace.Wait(r.Context()) == nil:
+	case p.limiter.Wait(r.Context()) == nil:
 		p.connect(w, r, t)
 	}
 }
 
 // forward sends one request on. It goes to the target and names it, whatever its own Host header says.
 func (p *Proxy) forward(w http.ResponseWriter, r *http.Request, scheme string, t Target) {
-	if p.pace.Wait(r.Context()) != nil {
+	if p.limiter.Wait(r.Context()) != nil {
 		return
 	}
 	policy := p.currentPolicy()
@@ -184,20 +194,23 @@ func (p *Proxy) forward(w http.ResponseWriter, r *http.Request, scheme string, t
 		return
 	}
 	(&httputil.ReverseProxy{
-		Transport: p.upstream, ErrorLog: silent, FlushInterval: -1,
+		Transport: p.upstream, ErrorLog: discardLog, FlushInterval: -1,
 		Rewrite: func(r *httputil.ProxyRequest) {
-			r.Out.URL.Scheme, r.Out.URL.Host, r.Out.URL.RawQuery, r.Out.Host = scheme, t.String(), r.In.URL.RawQuery, t.hostHeader(scheme)
+			r.Out.URL.Scheme = scheme
+			r.Out.URL.Host = t.String()
+			r.Out.URL.RawQuery = r.In.URL.RawQuery
+			r.Out.Host = t.hostHeader(scheme)
 			dropProtocolUpgrade(r.Out.Header)
 			secrets.addTo(r.Out)
 		},
 		ModifyResponse: func(response *http.Response) error {
-			if err := secrets.hideIn(response); err != nil {
+			if err := secrets.maskResponse(response); err != nil {
 				return err
 			}
-			p.note(Decision{Target: t, Allowed: true, Brokered: len(secrets) > 0})
+			p.recordDecision(Decision{Target: t, Allowed: true, Brokered: len(secrets) > 0})
 			return nil
 		},
-		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) { p.fail(w, t, secrets.hideInError(err)) },
+		ErrorHandler: func(w http.ResponseWriter, _ *http.Request, err error) { p.fail(w, t, secrets.maskError(err)) },
 	}).ServeHTTP(secrets.withoutInterim(w), r)
 }
 

@@ -35,8 +35,12 @@ type site struct {
 
 func newSite(t *testing.T, handler http.HandlerFunc) *site {
 	l, authority := must(net.Listen("tcp", "127.0.0.1:0")), must(ParseAuthority(must(NewAuthority())))
-	s := &site{Proxy: Serve(l, Policy{}, authority, slog.New(slog.DiscardHandler)), address: l.Addr().String(), host: httptest.NewUnstartedServer(handler)}
-	s.host.Config.ErrorLog = silent
+	s := &site{
+		Proxy:   Serve(l, Policy{}, authority, slog.New(slog.DiscardHandler)),
+		address: l.Addr().String(),
+		host:    httptest.NewUnstartedServer(handler),
+	}
+	s.host.Config.ErrorLog = discardLog
 	s.host.StartTLS()
 	t.Cleanup(s.host.Close)
 	t.Cleanup(s.Close)
@@ -45,12 +49,18 @@ func newSite(t *testing.T, handler http.HandlerFunc) *site {
 	roots := x509.NewCertPool()
 	roots.AddCert(s.host.Certificate())
 	roots.AppendCertsFromPEM([]byte(authority.Certificate()))
-	s.client = &http.Client{Transport: &http.Transport{Proxy: http.ProxyURL(&url.URL{Host: s.address}), TLSClientConfig: &tls.Config{RootCAs: roots}}}
+	s.client = &http.Client{
+		Transport: &http.Transport{
+			Proxy: http.ProxyURL(&url.URL{Host: s.address}), TLSClientConfig: &tls.Config{RootCAs: roots},
+		},
+	}
 	return s
 }
 
 func (s *site) broker(more ...Rule) {
-	s.SetPolicy(Policy{append(more, Rule(s.target)), []Secret{must(ParseSecret(s.host.URL, "authorization", "Bearer "+token))}})
+	s.SetPolicy(Policy{
+		append(more, Rule(s.target)), []Secret{must(ParseSecret(s.host.URL, "authorization", "Bearer "+token))},
+	})
 }
 
 // fetch returns all that the guest is given.
@@ -72,7 +82,10 @@ func (s *site) get(path string) string {
 }
 
 func TestANameThatResolvesToLoopbackNeedsARuleForTheAddress(t *testing.T) {
-	s, plain := newSite(t, nil), httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { _, _ = fmt.Fprint(w, "served") }))
+	s := newSite(t, nil)
+	plain := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		_, _ = fmt.Fprint(w, "served")
+	}))
 	defer plain.Close()
 	address := must(ParseTarget(plain.URL))
 	name := Target{"localhost", address.Port}
@@ -165,7 +178,9 @@ func TestASecretThatAHostRepeatsDoesNotReachTheGuest(t *testing.T) {
 		_, _ = fmt.Fprint(w, sent)
 	})
 	s.broker()
-	for path, status := range map[string]string{"/": "200", "/interim": "200", "/trailer": "200", "/compressed": "403", "/malformed": "502"} {
+	for path, status := range map[string]string{
+		"/": "200", "/interim": "200", "/trailer": "200", "/compressed": "403", "/malformed": "502",
+	} {
 		got := s.get(path)
 		require.Equal(t, status, got[:3], got)
 		require.NotContains(t, got+fmt.Sprint(s.Decisions()), token)
@@ -173,9 +188,12 @@ func TestASecretThatAHostRepeatsDoesNotReachTheGuest(t *testing.T) {
 }
 
 func TestEachPartOfASecretIsHidden(t *testing.T) {
-	for _, value := range []string{token, "session=" + token + "; theme=solarized", "session=" + token + "; a=b", `Token token="` + token + `", realm="r"`, "Basic " + token + "=="} {
+	for _, value := range []string{
+		token, "session=" + token + "; theme=solarized", "session=" + token + "; a=b",
+		`Token token="` + token + `", realm="r"`, "Basic " + token + "==",
+	} {
 		all := secrets{must(ParseSecret("a.org", "X-Key", value))}
-		require.NotContains(t, all.hideInText(value+" bad session "+token), token[:6])
+		require.NotContains(t, all.maskText(value+" bad session "+token), token[:6])
 	}
 }
 
@@ -195,10 +213,13 @@ func TestATokenIsCoveredWhereverReadsDivideIt(t *testing.T) {
 		for range 30 {
 			var text string
 			for range random.IntN(8) {
-				text += []string{token, token[:random.IntN(len(token))], strings.Repeat("-", random.IntN(5000))}[random.IntN(3)]
+				text += []string{
+					token, token[:random.IntN(len(token))], strings.Repeat("-", random.IntN(5000)),
+				}[random.IntN(3)]
 			}
-			source := []func(io.Reader) io.Reader{iotest.OneByteReader, iotest.HalfReader}[random.IntN(2)|min(1, len(token)/100)](strings.NewReader(text))
-			got := must(io.ReadAll(transform.NewReader(source, cover{token: []byte(token)})))
+			source := []func(io.Reader) io.Reader{iotest.OneByteReader, iotest.HalfReader}[random.IntN(2)|min(1,
+				len(token)/100)](strings.NewReader(text))
+			got := must(io.ReadAll(transform.NewReader(source, tokenMask{token: []byte(token)})))
 			require.Equal(t, strings.ReplaceAll(text, token, strings.Repeat("*", len(token))), string(got))
 		}
 	}
@@ -207,7 +228,8 @@ func TestATokenIsCoveredWhereverReadsDivideIt(t *testing.T) {
 func TestABadSecretIsRefusedWithoutBeingRepeated(t *testing.T) {
 	for _, c := range [][3]string{
 		{"*.a.org", "X-Key", token}, {"a.org", "Bearer " + token, "X-Api-Key"}, {"a.org", "Host", token},
-		{"a.org", "X-Key", token + "\nX-More: " + token}, {"a.org", "Authorization", "Bearer "}, {"http://a.org", "X-Key", token}, {"a.org", "ghp0123456789abcdef", "x-oauth-basic"},
+		{"a.org", "X-Key", token + "\nX-More: " + token}, {"a.org", "Authorization", "Bearer "},
+		{"http://a.org", "X-Key", token}, {"a.org", "ghp0123456789abcdef", "x-oauth-basic"},
 		{"a.org", "X-Key", strings.Repeat(token, 400)},
 	} {
 		_, err := ParseSecret(c[0], c[1], c[2])

@@ -39,7 +39,7 @@ var presetGroups = map[string]string{
 	"git":        "github gitlab bitbucket codeberg",
 }
 
-// Target is where a connection is asked for. Its host is an address or a name, each in its one spelling.
+// Target is the destination of a connection. Its host is an address or a name, in canonical form.
 type Target struct {
 	Host string `json:"host"`
 	Port uint16 `json:"port"`
@@ -76,8 +76,8 @@ func (r Rule) Private() bool {
 
 func (r Rule) matches(t Target) bool {
 	suffix, wild := strings.CutPrefix(r.Host, "*")
-	_, notAddress := netip.ParseAddr(t.Host)
-	host := r.Host == t.Host || r.Host == "*" || wild && notAddress != nil && strings.HasSuffix(t.Host, suffix)
+	_, parseErr := netip.ParseAddr(t.Host)
+	host := r.Host == t.Host || r.Host == "*" || wild && parseErr != nil && strings.HasSuffix(t.Host, suffix)
 	return host && (r.Port == t.Port || r.Port == 0 && (t.Port == httpPort || t.Port == httpsPort))
 }
 
@@ -117,7 +117,8 @@ func parseRule(text string) (r Rule, err error) {
 		return r, nil
 	}
 	r.Host, err = hostNames.ToASCII(r.Host)
-	if name := strings.TrimPrefix(r.Host, "*."); err != nil || strings.Trim(name, "abcdefghijklmnopqrstuvwxyz0123456789.-_") != "" {
+	if name := strings.TrimPrefix(r.Host, "*."); err != nil ||
+		strings.Trim(name, "abcdefghijklmnopqrstuvwxyz0123456789.-_") != "" {
 		return r, bad
 	}
 	return r, nil
@@ -126,9 +127,11 @@ func parseRule(text string) (r Rule, err error) {
 // Rules is an allowlist.
 type Rules []Rule
 
-// ParseRules takes rules and presets, with commas or spaces between several in one text.
+// ParseRules parses rules and presets. One text may hold several, with commas or spaces between them.
 func ParseRules(texts ...string) (rules Rules, err error) {
-	for _, word := range strings.FieldsFunc(strings.Join(texts, ","), func(c rune) bool { return c == ',' || c == '\uFEFF' || unicode.IsSpace(c) }) {
+	for _, word := range strings.FieldsFunc(strings.Join(texts, ","), func(c rune) bool {
+		return c == ',' || c == '\uFEFF' || unicode.IsSpace(c)
+	}) {
 		more, err := parseWord(word)
 		if err != nil {
 			return nil, err
@@ -147,16 +150,17 @@ func parseWord(word string) (Rules, error) {
 	}
 	if !strings.ContainsAny(word, ".:*") {
 		names := slices.Concat(slices.Sorted(maps.Keys(presetGroups)), slices.Sorted(maps.Keys(presets)))
-		return nil, fmt.Errorf("there is no preset %.300q; choose from %s, or give a host with a dot or a port", word, strings.Join(names, ", "))
+		return nil, fmt.Errorf("there is no preset %.300q; choose from %s, or give a host with a dot or a port",
+			word, strings.Join(names, ", "))
 	}
 	r, err := parseRule(word)
 	if err == nil && r.Port == 0 && !strings.ContainsAny(r.Host, ".:") && word != "*" {
-		return nil, fmt.Errorf("%.300q is not a host with a dot or a port", word) // it would be read back as a preset
+		return nil, fmt.Errorf("%.300q is not a host with a dot or a port", word) // It would be read back as a preset.
 	}
 	return Rules{r}, err
 }
 
-// Strings are sorted, with no repeats.
+// Strings returns the rules as text, sorted and without duplicates.
 func (rules Rules) Strings() (texts []string) {
 	for _, r := range rules {
 		texts = append(texts, r.String())
@@ -165,7 +169,7 @@ func (rules Rules) Strings() (texts []string) {
 	return slices.Compact(texts)
 }
 
-// Covering returns a wildcard that allows what a rule does.
+// Covering returns a wildcard rule that allows what r does, if there is one.
 func (rules Rules) Covering(r Rule) (Rule, bool) {
 	i := slices.IndexFunc(rules, func(wider Rule) bool {
 		return wider.matches(Target{r.Host, cmp.Or(r.Port, httpsPort)}) && wider.Host != r.Host
@@ -176,12 +180,12 @@ func (rules Rules) Covering(r Rule) (Rule, bool) {
 	return rules[i], true
 }
 
-// refusal is the error of a decision.
+// refusal is the error for a request that the policy does not allow.
 type refusal string
 
 func (r refusal) Error() string { return string(r) }
 
-// check decides on a target, before its name is resolved.
+// check refuses a target that no rule allows. It runs before the target's name is resolved.
 func (rules Rules) check(t Target) error {
 	if !slices.ContainsFunc(rules, func(r Rule) bool { return r.matches(t) }) {
 		return refusal("no rule allows " + t.String())
@@ -189,7 +193,7 @@ func (rules Rules) check(t Target) error {
 	return nil
 }
 
-// checkAddress decides on one of the addresses that a target has.
+// checkAddress refuses an address that a target resolved to, unless the address is public or a rule names it.
 func (rules Rules) checkAddress(t Target, address netip.Addr) error {
 	at := Target{address.Unmap().String(), t.Port}
 	named := slices.ContainsFunc(rules, func(r Rule) bool { return r.Host == at.Host && r.matches(at) })
@@ -199,12 +203,14 @@ func (rules Rules) checkAddress(t Target, address netip.Addr) error {
 	return refusal(fmt.Sprintf("%s is not a public address, and no rule names it", at))
 }
 
-// reserved are the ranges that net/netip takes for global, and that lead to a provider's own services or wrap another
+// reserved lists ranges that net/netip counts as global, but that lead to a provider's own services or wrap another
 // address.
 var reserved = []netip.Prefix{
-	netip.MustParsePrefix("0.0.0.0/8"), netip.MustParsePrefix("100.64.0.0/10"), netip.MustParsePrefix("168.63.129.16/32"),
+	netip.MustParsePrefix("0.0.0.0/8"), netip.MustParsePrefix("100.64.0.0/10"),
+	netip.MustParsePrefix("168.63.129.16/32"),
 	netip.MustParsePrefix("192.0.0.0/24"), netip.MustParsePrefix("198.18.0.0/15"), netip.MustParsePrefix("240.0.0.0/4"),
-	netip.MustParsePrefix("::/3"), netip.MustParsePrefix("2001::/32"), netip.MustParsePrefix("2002::/16"), netip.MustParsePrefix("fec0::/10"),
+	netip.MustParsePrefix("::/3"), netip.MustParsePrefix("2001::/32"), netip.MustParsePrefix("2002::/16"),
+	netip.MustParsePrefix("fec0::/10"),
 }
 
 func isPublic(address netip.Addr) bool {

@@ -16,8 +16,8 @@ import (
 	"golang.org/x/text/transform"
 )
 
-// A token is at least minToken bytes, so that hiding it spoils nothing else. It must fit in a transform.Reader's
-// buffer.
+// A token is at least minToken bytes, so that masking it does not also mask ordinary text. A secret must fit in a
+// transform.Reader's buffer.
 const minToken, maxSecret = 8, 4000
 
 // Secret is a header for one target. Its value is empty on a machine that has not been given it.
@@ -25,25 +25,28 @@ type Secret struct {
 	Target Target `json:"target"`
 	Header string `json:"header"`
 	Value  string `json:"value"`
-	// Version tells one value from another, and says nothing of either.
+	// Version is random. It tells one value from another, and reveals nothing about either.
 	Version string `json:"version"`
 }
 
-// SamePlace reports whether one would replace the other.
-func (s Secret) SamePlace(other Secret) bool {
+// SameSlot reports whether two secrets have the same target and header, so that one would replace the other.
+func (s Secret) SameSlot(other Secret) bool {
 	return s.Target == other.Target && s.Header == other.Header
 }
 
-// ParseSecret never puts the header or the value in its error, since they may have been swapped.
+// ParseSecret checks a secret. Its error never quotes the header or the value, since the user may have swapped them.
 func ParseSecret(host, header, value string) (s Secret, err error) {
-	s.Header, s.Value, s.Version = http.CanonicalHeaderKey(strings.TrimSpace(header)), strings.TrimSpace(value), rand.Text()
+	s.Header = http.CanonicalHeaderKey(strings.TrimSpace(header))
+	s.Value = strings.TrimSpace(value)
+	s.Version = rand.Text()
 	framing := []string{"Connection", "Content-Length", "Host", "Te", "Trailer", "Transfer-Encoding", "Upgrade"}
 	s.Target, err = ParseTarget(host)
 	switch {
 	case err != nil:
 	case strings.HasPrefix(strings.ToLower(strings.TrimSpace(host)), "http://") && !s.Target.isLoopback():
 		err = errors.New("a secret can be sent only over HTTPS")
-	case !httpguts.ValidHeaderFieldName(s.Header) || len(s.Header) > 100 || slices.Contains(framing, s.Header) || likeAToken(s.Header):
+	case !httpguts.ValidHeaderFieldName(s.Header) || len(s.Header) > 100 || slices.Contains(framing, s.Header) ||
+		looksLikeToken(s.Header):
 		err = errors.New("a secret's header must have a name like Authorization or X-Api-Key")
 	case !httpguts.ValidHeaderFieldValue(s.Value) || len(s.Value) > maxSecret:
 		err = fmt.Errorf("a secret's value must be one line of at most %d bytes", maxSecret)
@@ -53,16 +56,21 @@ func ParseSecret(host, header, value string) (s Secret, err error) {
 	return s, err
 }
 
-// likeAToken keeps one that was put where the name goes from being stored and shown.
-func likeAToken(name string) bool {
-	return slices.ContainsFunc(strings.Split(name, "-"), func(word string) bool { return len(word) >= 16 && strings.ContainsAny(word, "0123456789") })
+// looksLikeToken reports whether a header's name looks like a token. One that was given there by mistake must not be
+// stored and shown.
+func looksLikeToken(name string) bool {
+	return slices.ContainsFunc(strings.Split(name, "-"), func(word string) bool {
+		return len(word) >= 16 && strings.ContainsAny(word, "0123456789")
+	})
 }
 
 // tokens are the parts of the values that may be secret, longest first: each long word, and the value in each
 // NAME=VALUE.
 func (all secrets) tokens() (tokens []string) {
 	for _, s := range all {
-		for _, word := range strings.FieldsFunc(s.Value, func(c rune) bool { return strings.ContainsRune(" \t;,", c) }) {
+		for _, word := range strings.FieldsFunc(s.Value, func(c rune) bool {
+			return strings.ContainsRune(" \t;,", c)
+		}) {
 			_, value, _ := strings.Cut(word, "=")
 			tokens = append(tokens, word, strings.Trim(word, `"=`), strings.Trim(value, `"=`))
 		}
@@ -73,11 +81,11 @@ func (all secrets) tokens() (tokens []string) {
 }
 
 func (t Target) isLoopback() bool {
-	address, _ := netip.ParseAddr(t.Host) // a name is not known to be
+	address, _ := netip.ParseAddr(t.Host) // A name never counts as loopback.
 	return address.IsLoopback()
 }
 
-// secrets are those of one request.
+// secrets are the secrets to add to one request.
 type secrets []Secret
 
 func (p Policy) secretsFor(scheme string, t Target) (found secrets) {
@@ -104,12 +112,12 @@ func (all secrets) check(r *http.Request) error {
 func (all secrets) addTo(r *http.Request) {
 	for _, s := range all {
 		r.Header.Set(s.Header, s.Value)
-		r.Header.Set("Accept-Encoding", "identity") // so that the answer can be searched
+		r.Header.Set("Accept-Encoding", "identity") // The response must be searchable for the secret.
 	}
 }
 
-// hideIn covers each token that a host repeats in its answer, as one may in an error.
-func (all secrets) hideIn(response *http.Response) error {
+// maskResponse masks each token that a host repeats in its response, as it may in an error message.
+func (all secrets) maskResponse(response *http.Response) error {
 	if len(all) == 0 {
 		return nil
 	}
@@ -118,45 +126,45 @@ func (all secrets) hideIn(response *http.Response) error {
 	}
 	for _, values := range response.Header {
 		for i := range values {
-			values[i] = all.hideInText(values[i])
+			values[i] = all.maskText(values[i])
 		}
 	}
 	original, body := response.Body, io.Reader(response.Body)
 	for _, token := range all.tokens() {
-		body = transform.NewReader(body, cover{token: []byte(token)})
+		body = transform.NewReader(body, tokenMask{token: []byte(token)})
 	}
-	response.Body, response.Trailer = hidden{body, original, response}, nil
+	response.Body, response.Trailer = maskedBody{body, original, response}, nil
 	return nil
 }
 
-// hidden is a body that has no trailers.
-type hidden struct {
+// maskedBody is a masked response body. It drops the response's trailers, which are not masked.
+type maskedBody struct {
 	io.Reader
 	original io.Closer
 	response *http.Response
 }
 
-func (h hidden) Close() error {
+func (h maskedBody) Close() error {
 	err := h.original.Close()
 	h.response.Trailer = nil
 	return err
 }
 
-func (all secrets) hideInText(text string) string {
+func (all secrets) maskText(text string) string {
 	for _, token := range all.tokens() {
 		text = strings.ReplaceAll(text, token, strings.Repeat("*", len(token)))
 	}
 	return text
 }
 
-func (all secrets) hideInError(err error) error {
-	if text := all.hideInText(err.Error()); text != err.Error() {
+func (all secrets) maskError(err error) error {
+	if text := all.maskText(err.Error()); text != err.Error() {
 		return errors.New(text)
 	}
 	return err
 }
 
-// withoutInterim drops answers such as 103, whose headers a proxy passes on unseen.
+// withoutInterim drops interim responses such as 103, whose headers the proxy would pass on unmasked.
 func (all secrets) withoutInterim(w http.ResponseWriter) http.ResponseWriter {
 	if len(all) == 0 {
 		return w
@@ -174,13 +182,13 @@ func (w finalOnly) WriteHeader(status int) {
 	}
 }
 
-// cover replaces a token with as many asterisks. It holds back only what may be the start of one.
-type cover struct {
+// tokenMask replaces a token with as many asterisks. It holds back only what may be the start of one.
+type tokenMask struct {
 	transform.NopResetter
 	token []byte
 }
 
-func (c cover) Transform(dst, src []byte, atEOF bool) (nDst, nSrc int, err error) {
+func (c tokenMask) Transform(dst, src []byte, atEOF bool) (nDst, nSrc int, err error) {
 	if len(dst) < len(src) {
 		return 0, 0, transform.ErrShortDst
 	}

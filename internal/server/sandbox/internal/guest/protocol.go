@@ -1,11 +1,11 @@
-// Package guest is what a sandbox's host and the agent in its guest say to each other.
+// Package guest is the protocol between a sandbox's host and the agent in its guest.
 //
 // The host opens a TCP connection for each request. Both sides send frames:
 //
 //	kind (1 byte) | length (4 bytes, big-endian) | payload
 //
-// The first is a Request, and the agent's last is a Result. A paused guest keeps its agent, so the protocol may only be
-// added to. The host trusts nothing that it is sent.
+// The host's first frame is a Request, and the agent's last is a Result. A paused guest keeps its agent, so the
+// protocol may only be added to. The host trusts nothing that it is sent.
 package guest
 
 import (
@@ -20,45 +20,45 @@ import (
 	"time"
 )
 
-// Every sandbox has these, in a network of its own.
+// Every sandbox has these same addresses, in a network of its own.
 var (
 	AgentAddress = netip.MustParseAddrPort("198.18.0.2:1023")
 	ProxyAddress = netip.MustParseAddrPort("198.18.0.1:3128")
 )
 
-// Kind is that of a frame.
+// Kind says what a frame holds.
 type Kind byte
 
 // The kinds of frame.
 const (
 	KindRequest Kind = 'q'
 	KindStarted Kind = 's' // the command can now be killed
-	KindInput   Kind = '0' // an empty one is the end
+	KindInput   Kind = '0' // an empty one ends the input
 	KindStdout  Kind = '1'
 	KindStderr  Kind = '2'
 	KindResult  Kind = 'r'
 )
 
-// MaxPayload is the most bytes in a frame.
+// MaxPayload is the largest payload of a frame, in bytes.
 const MaxPayload = 1 << 20
 
-// ErrTooLong is for a frame of more.
+// ErrTooLong is the error for a frame with a larger payload.
 var ErrTooLong = errors.New("a frame is too long")
 
-// Request has one of its fields.
+// Request is a request to the agent. Exactly one of its fields is set.
 type Request struct {
 	Run *Command `json:"run,omitempty"`
-	// Kill is a command's id.
+	// Kill ends the command that has this id.
 	Kill string `json:"kill,omitempty"`
-	// Freeze stops every command and writes the cache back. It is the last Wake's turn, so that it does nothing if it
-	// comes late.
+	// Freeze stops every command and writes the page cache back. Its value is the ID of the last Wake, so that a Freeze
+	// which arrives after a later Wake stops nothing.
 	Freeze string `json:"freeze,omitempty"`
 	Wake   *Wake  `json:"wake,omitempty"`
 	// Halt kills every command, and leaves the root disk clean.
 	Halt bool `json:"halt,omitempty"`
 }
 
-// Command is one to run.
+// Command is a command to run.
 type Command struct {
 	ID      string        `json:"id"`
 	Args    []string      `json:"args"`
@@ -69,7 +69,7 @@ type Command struct {
 
 // Wake sets the clock, and then lets commands run.
 type Wake struct {
-	Turn string    `json:"turn"`
+	ID   string    `json:"turn"`
 	Time time.Time `json:"time"`
 	// Identity is set in a new VM, where every earlier connection is dead.
 	Identity *Identity `json:"identity,omitempty"`
@@ -92,10 +92,10 @@ type Result struct {
 	TimedOut bool   `json:"timed_out"`
 }
 
-// Conn carries frames. Several goroutines may send, and one receive.
+// Conn carries frames. Several goroutines may send, but only one may receive.
 type Conn struct {
 	net.Conn
-	sending sync.Mutex
+	sendMu sync.Mutex
 }
 
 // Send sends one frame.
@@ -103,8 +103,8 @@ func (c *Conn) Send(kind Kind, payload []byte) error {
 	if len(payload) > MaxPayload {
 		return ErrTooLong
 	}
-	c.sending.Lock()
-	defer c.sending.Unlock()
+	c.sendMu.Lock()
+	defer c.sendMu.Unlock()
 	_, err := c.Write(slices.Concat(binary.BigEndian.AppendUint32([]byte{byte(kind)}, uint32(len(payload))), payload))
 	return err
 }
@@ -133,7 +133,7 @@ func (c *Conn) Receive() (Kind, []byte, error) {
 	return Kind(head[0]), payload, err
 }
 
-// Await returns the agent's Result, and gives any frames before it to each.
+// Await returns the agent's Result, after calling each for every frame before it.
 func (c *Conn) Await(each func(Kind, []byte) error) (result Result, err error) {
 	for {
 		kind, payload, err := c.Receive()

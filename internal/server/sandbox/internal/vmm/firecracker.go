@@ -28,9 +28,9 @@ type Firecracker struct {
 
 type firecrackerVM struct {
 	process *Process
-	folder  *os.Root // the VMM can write it, so no link there is followed out
+	folder  *os.Root // The VMM can write here, so links must not be followed out of it.
 	user    int
-	api     net.Conn // it is made once, before the guest has run
+	api     net.Conn // connected once, before the guest has run
 	replies *bufio.Reader
 	booted  bool
 	jailed  bool
@@ -38,7 +38,7 @@ type firecrackerVM struct {
 
 const apiSocket, diskNode = "api.sock", "disk"
 
-// Launch is Runtime's.
+// Launch implements Runtime.
 func (f Firecracker) Launch(ctx context.Context, spec Spec) (VM, error) {
 	if err := kernel.CheckKVM(); err != nil {
 		return nil, fmt.Errorf("the runtime firecracker needs KVM, and qemu does not: %w", err)
@@ -48,7 +48,7 @@ func (f Firecracker) Launch(ctx context.Context, spec Spec) (VM, error) {
 		return nil, err
 	}
 	err := vm.process.Explain(vm.process.await(ctx, func() (bool, error) {
-		vm.api, _ = socket.Dial(ctx, vm.folder.Name(), apiSocket) // until it listens
+		vm.api, _ = socket.Dial(ctx, vm.folder.Name(), apiSocket) // This fails until the VMM listens.
 		return vm.api != nil, nil
 	}))
 	if err != nil && vm.jailed {
@@ -74,8 +74,9 @@ func (f Firecracker) Launch(ctx context.Context, spec Spec) (VM, error) {
 	return vm, nil
 }
 
-// lend gives the VMM files to use by name, until release is called. One that it has mapped stays whole.
-func (vm *firecrackerVM) lend(fills map[string]Fill) (files map[string]*os.File, release func(), err error) {
+// shareFiles creates files that the VMM can open by name, until release is called. A file that the VMM has mapped or
+// opened stays usable after that.
+func (vm *firecrackerVM) shareFiles(fills map[string]Fill) (files map[string]*os.File, release func(), err error) {
 	files = map[string]*os.File{}
 	for name, fill := range fills {
 		if err == nil {
@@ -90,40 +91,42 @@ func (vm *firecrackerVM) lend(fills map[string]Fill) (files map[string]*os.File,
 	}
 	return files, func() {
 		for name, f := range files {
-			_, _ = f.Close(), vm.folder.Remove(name) // or it goes with the folder
+			_ = f.Close()
+			_ = vm.folder.Remove(name) // If this fails, the file goes with the folder.
 		}
 	}, err
 }
 
 func (vm *firecrackerVM) configure(ctx context.Context, spec Spec) error {
-	fills, source := map[string]Fill{"kernel": spec.Kernel}, object{"kernel_image_path": "kernel", "boot_args": spec.commandLine()}
+	fills := map[string]Fill{"kernel": spec.Kernel}
+	source := object{"kernel_image_path": "kernel", "boot_args": spec.commandLine()}
 	if spec.Initrd != nil {
 		fills["initrd"], source["initrd_path"] = spec.Initrd, "initrd"
 	}
-	_, release, err := vm.lend(fills)
-	defer release() // it keeps them open
+	_, release, err := vm.shareFiles(fills)
+	defer release() // Firecracker keeps the files open.
 	if err != nil {
 		return err
 	}
 	machine := object{"vcpu_count": spec.CPUs, "mem_size_mib": spec.MemoryBytes >> 20}
 	network := object{"iface_id": "eth0", "host_dev_name": tapName, "guest_mac": guestMAC}
-	if err := vm.ask(ctx, http.MethodPut, "/machine-config", machine); err != nil {
+	if err := vm.call(ctx, http.MethodPut, "/machine-config", machine); err != nil {
 		return err
 	}
-	if err := vm.ask(ctx, http.MethodPut, "/boot-source", source); err != nil {
+	if err := vm.call(ctx, http.MethodPut, "/boot-source", source); err != nil {
 		return err
 	}
-	if err := vm.ask(ctx, http.MethodPut, "/network-interfaces/eth0", network); err != nil {
+	if err := vm.call(ctx, http.MethodPut, "/network-interfaces/eth0", network); err != nil {
 		return err
 	}
-	return vm.ask(ctx, http.MethodPut, "/drives/root", object{
+	return vm.call(ctx, http.MethodPut, "/drives/root", object{
 		"drive_id": "root", "path_on_host": diskNode, "is_root_device": true, "is_read_only": false,
 		"cache_type": "Writeback", // With the default, a guest's fsync does nothing.
 	})
 }
 
 func (vm *firecrackerVM) restore(ctx context.Context, spec Spec) error {
-	_, release, err := vm.lend(map[string]Fill{
+	_, release, err := vm.shareFiles(map[string]Fill{
 		"memory": func(f *os.File) error {
 			if err := f.Truncate(spec.MemoryBytes); err != nil {
 				return err
@@ -139,11 +142,13 @@ func (vm *firecrackerVM) restore(ctx context.Context, spec Spec) error {
 	if err != nil {
 		return err
 	}
-	return vm.ask(ctx, http.MethodPut, "/snapshot/load", object{"snapshot_path": "state", "mem_backend": object{"backend_type": "File", "backend_path": "memory"}})
+	return vm.call(ctx, http.MethodPut, "/snapshot/load", object{
+		"snapshot_path": "state", "mem_backend": object{"backend_type": "File", "backend_path": "memory"},
+	})
 }
 
-func (vm *firecrackerVM) ask(ctx context.Context, method, path string, body object) error {
-	defer bound(ctx, vm.api)()
+func (vm *firecrackerVM) call(ctx context.Context, method, path string, body object) error {
+	defer interruptOnCancel(ctx, vm.api)()
 	text, err := json.Marshal(body)
 	if err != nil {
 		return err
@@ -174,22 +179,23 @@ func (vm *firecrackerVM) Process() *Process { return vm.process }
 
 func (vm *firecrackerVM) Run(ctx context.Context) error {
 	if vm.booted {
-		return vm.ask(ctx, http.MethodPatch, "/vm", object{"state": "Resumed"})
+		return vm.call(ctx, http.MethodPatch, "/vm", object{"state": "Resumed"})
 	}
 	vm.booted = true
-	return vm.ask(ctx, http.MethodPut, "/actions", object{"action_type": "InstanceStart"})
+	return vm.call(ctx, http.MethodPut, "/actions", object{"action_type": "InstanceStart"})
 }
 
 func (vm *firecrackerVM) Capture(ctx context.Context, keep func([]byte, *os.File) error) error {
-	files, release, err := vm.lend(map[string]Fill{"state": nil, "memory": nil})
+	files, release, err := vm.shareFiles(map[string]Fill{"state": nil, "memory": nil})
 	defer release()
 	if err != nil {
 		return err
 	}
-	if err := vm.ask(ctx, http.MethodPatch, "/vm", object{"state": "Paused"}); err != nil {
+	if err := vm.call(ctx, http.MethodPatch, "/vm", object{"state": "Paused"}); err != nil {
 		return err
 	}
-	if err := vm.ask(ctx, http.MethodPut, "/snapshot/create", object{"snapshot_path": "state", "mem_file_path": "memory"}); err != nil {
+	if err := vm.call(ctx, http.MethodPut,
+		"/snapshot/create", object{"snapshot_path": "state", "mem_file_path": "memory"}); err != nil {
 		return err
 	}
 	state, err := io.ReadAll(io.LimitReader(files["state"], MaxState))

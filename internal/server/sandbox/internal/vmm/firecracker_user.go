@@ -22,7 +22,7 @@ const NoJailer = "none"
 // jailID names the VM to the jailer. Each VM has a folder of its own, so one name serves for all.
 const jailID = "vm"
 
-// hostDevices are those that Firecracker opens by their paths. The jailer makes its own nodes for them.
+// hostDevices are the devices that Firecracker opens by their paths. The jailer makes its own nodes for them.
 var hostDevices = []string{kernel.KVM, tunDevice}
 
 // locate returns the real path of Firecracker, and that of the jailer, which is empty if none is to be used.
@@ -68,8 +68,8 @@ func (vm *firecrackerVM) start(f Firecracker, spec Spec) error {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
 		return err
 	}
-	var given descriptors
-	defer given.close()
+	var inherited descriptors
+	defer inherited.close()
 	var user *syscall.Credential
 	cmd := exec.Command(program, "--api-sock", apiSocket, "--level", "Warning")
 	cmd.Dir = dir
@@ -84,7 +84,7 @@ func (vm *firecrackerVM) start(f Firecracker, spec Spec) error {
 	case f.AsRoot:
 		err = os.Symlink(spec.Disk, filepath.Join(dir, diskNode))
 	default:
-		user, err = vm.dropRoot(cmd, spec, &given)
+		user, err = vm.dropRoot(cmd, spec, &inherited)
 	}
 	if err != nil {
 		return err
@@ -99,7 +99,7 @@ func (vm *firecrackerVM) start(f Firecracker, spec Spec) error {
 
 // dropRoot prepares a command to run as the VM's own user with no jailer. That user may not be able to reach the
 // program or the folder by their paths, so the command reaches them through descriptors.
-func (vm *firecrackerVM) dropRoot(cmd *exec.Cmd, spec Spec, given *descriptors) (*syscall.Credential, error) {
+func (vm *firecrackerVM) dropRoot(cmd *exec.Cmd, spec Spec, inherited *descriptors) (*syscall.Credential, error) {
 	program, dir := cmd.Path, cmd.Dir
 	if err := vm.grant(spec, dir); err != nil {
 		return nil, err
@@ -108,18 +108,19 @@ func (vm *firecrackerVM) dropRoot(cmd *exec.Cmd, spec Spec, given *descriptors) 
 	if err != nil {
 		return nil, fmt.Errorf("%w; or install Firecracker's jailer", err)
 	}
-	programFD := given.add(os.Open(program))
-	given.add(os.Open(dir))
-	if given.err != nil {
-		return nil, given.err
+	programFD := inherited.add(os.Open(program))
+	inherited.add(os.Open(dir))
+	if inherited.err != nil {
+		return nil, inherited.err
 	}
 	// Running it through a link gives the process its usual name.
-	cmd.Path, cmd.ExtraFiles = "./firecracker", given.files[:1]
-	cmd.Dir = ownPath(int(given.files[1].Fd())) // The child changes its directory before it renumbers its descriptors.
+	cmd.Path, cmd.ExtraFiles = "./firecracker", inherited.files[:1]
+	// The child changes its directory before it renumbers its descriptors.
+	cmd.Dir = ownPath(int(inherited.files[1].Fd()))
 	return user, os.Symlink(ownPath(programFD), filepath.Join(dir, cmd.Path))
 }
 
-// grant gives the VM's own user its folder, its disk and its link.
+// grant gives the VM's own user its folder, its disk and its tap device.
 func (vm *firecrackerVM) grant(spec Spec, dir string) error {
 	var mount unix.Statfs_t
 	if err := unix.Statfs(dir, &mount); err != nil {
@@ -138,7 +139,10 @@ func (vm *firecrackerVM) grant(spec Spec, dir string) error {
 	if err := unix.Mknod(node, unix.S_IFBLK|0o600, int(device)); err != nil {
 		return &os.PathError{Op: "mknod", Path: node, Err: err}
 	}
-	if err := errors.Join(os.Chown(node, user, user), os.Chown(dir, user, user)); err != nil {
+	if err := os.Chown(node, user, user); err != nil {
+		return err
+	}
+	if err := os.Chown(dir, user, user); err != nil {
 		return err
 	}
 	return spec.Network.inside(func() error {

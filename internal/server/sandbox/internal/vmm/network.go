@@ -15,13 +15,14 @@ import (
 
 const tapName, tunDevice = "tap0", "/dev/net/tun"
 
-// Network is a namespace with one link, to a guest. It lasts until it is closed, and no process or socket is in it.
+// Network is a network namespace with one link, to a guest. It lasts until it is closed and no process or socket is
+// left in it.
 type Network struct{ namespace *os.File }
 
-// NewNetwork needs CAP_SYS_ADMIN and CAP_NET_ADMIN.
+// NewNetwork creates a Network. It needs CAP_SYS_ADMIN and CAP_NET_ADMIN.
 func NewNetwork() (*Network, error) {
 	n := &Network{}
-	err := visit(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() (err error) {
+	err := inNamespace(func() error { return unix.Unshare(unix.CLONE_NEWNET) }, func() (err error) {
 		if n.namespace, err = os.Open(ownNamespace); err != nil {
 			return err
 		}
@@ -44,8 +45,9 @@ func NewNetwork() (*Network, error) {
 
 const ownNamespace = "/proc/thread-self/ns/net"
 
-// visit runs work on a thread that is in another namespace meanwhile. That must use no other goroutine.
-func visit(enter, work func() error) error {
+// inNamespace moves the calling thread to another network namespace with enter, runs work, and moves the thread back.
+// Work must use no other goroutine.
+func inNamespace(enter, work func() error) error {
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	own, err := os.Open(ownNamespace)
@@ -57,37 +59,38 @@ func visit(enter, work func() error) error {
 		return err
 	}
 	defer func() {
-		if err := join(own); err != nil {
+		if err := enterNamespace(own); err != nil {
 			panic(fmt.Errorf("a thread cannot leave a sandbox's network: %w", err))
 		}
 	}()
 	return work()
 }
 
-func join(namespace *os.File) error {
+func enterNamespace(namespace *os.File) error {
 	raw, err := namespace.SyscallConn()
 	if err != nil {
 		return err
 	}
-	closed := raw.Control(func(fd uintptr) { err = unix.Setns(int(fd), unix.CLONE_NEWNET) })
-	return cmp.Or(closed, err)
+	controlErr := raw.Control(func(fd uintptr) { err = unix.Setns(int(fd), unix.CLONE_NEWNET) })
+	return cmp.Or(controlErr, err)
 }
 
 func (n *Network) inside(work func() error) error {
-	return visit(func() error { return join(n.namespace) }, work)
+	return inNamespace(func() error { return enterNamespace(n.namespace) }, work)
 }
 
-// openTap is called inside.
+// openTap opens the tap device. The calling thread must be in the VM's namespace.
 func openTap() (*os.File, error) {
 	fd, err := unix.Open(tunDevice, unix.O_RDWR|unix.O_CLOEXEC, 0)
 	if err != nil {
 		return nil, &os.PathError{Op: "open", Path: tunDevice, Err: err}
 	}
 	tap := os.NewFile(uintptr(fd), tapName)
-	request, _ := unix.NewIfreq(tapName) // the name is short
+	request, _ := unix.NewIfreq(tapName) // This fails only for a long name.
 	request.SetUint16(unix.IFF_TAP | unix.IFF_NO_PI | unix.IFF_VNET_HDR)
 	if err := unix.IoctlIfreq(fd, unix.TUNSETIFF, request); err != nil {
-		return nil, cmp.Or(err, tap.Close())
+		_ = tap.Close()
+		return nil, err
 	}
 	return tap, nil
 }
@@ -101,7 +104,7 @@ func (n *Network) ListenForProxy() (l net.Listener, err error) {
 	return l, err
 }
 
-// DialAgent makes one try.
+// DialAgent makes one attempt to connect to the guest's agent.
 func (n *Network) DialAgent(ctx context.Context) (conn net.Conn, err error) {
 	err = n.inside(func() error {
 		conn, err = (&net.Dialer{KeepAlive: -1}).DialContext(ctx, "tcp4", guest.AgentAddress.String())
@@ -110,5 +113,5 @@ func (n *Network) DialAgent(ctx context.Context) (conn net.Conn, err error) {
 	return conn, err
 }
 
-// Close lets go of the namespace.
+// Close releases the namespace.
 func (n *Network) Close() { _ = n.namespace.Close() }

@@ -24,7 +24,7 @@ const (
 	pidFile      = "pid"
 )
 
-// Process is a VMM's. It is safe for concurrent use.
+// Process is a running VMM. It is safe for concurrent use.
 type Process struct {
 	cmd   *exec.Cmd
 	ended chan struct{}
@@ -42,38 +42,39 @@ func start(cmd *exec.Cmd, spec Spec, user *syscall.Credential, release func()) (
 	go func() {
 		defer close(p.ended)
 		defer release()
-		runtime.LockOSThread() // the signal comes when this thread ends
+		runtime.LockOSThread() // Pdeathsig is sent when this thread ends.
 		defer runtime.UnlockOSThread()
 		err := spec.Network.inside(func() error { return kernel.Unmarked(cmd.Start) })
 		started <- err
 		if err == nil {
-			_ = cmd.Wait() // the state says how it ended
+			_ = cmd.Wait() // ProcessState says how it ended.
 		}
 	}()
 	if err := <-started; err != nil {
 		return nil, err
 	}
-	if err := os.WriteFile(filepath.Join(spec.Folder, pidFile), []byte(describe(cmd.Process.Pid)), 0o600); err != nil {
+	if err := os.WriteFile(filepath.Join(spec.Folder, pidFile), []byte(processIdentity(cmd.Process.Pid)),
+		0o600); err != nil {
 		p.Kill()
 		return nil, err
 	}
 	return p, nil
 }
 
-// describe tells a process from every other that has had its id.
-func describe(pid int) string {
-	process, _ := procfs.NewProc(pid) // one that has gone matches nothing
+// processIdentity returns text that distinguishes a process from every other that has had its id.
+func processIdentity(pid int) string {
+	process, _ := procfs.NewProc(pid) // A process that has gone gets text that matches nothing.
 	stat, _ := process.Stat()
 	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
 	return fmt.Sprintln(stat.PID, stat.Starttime, string(boot))
 }
 
-// KillLeftover is for the folder of a VM whose host has died. One that the jailer ran has outlived it.
+// KillLeftover kills the VM of a folder whose host has died. A VM that the jailer ran outlives its host.
 func KillLeftover(folder string) {
-	text, _ := os.ReadFile(filepath.Join(folder, pidFile)) // it may never have started
+	text, _ := os.ReadFile(filepath.Join(folder, pidFile)) // The VM may never have started.
 	var pid int
 	_, _ = fmt.Sscan(string(text), &pid)
-	if pid > 0 && describe(pid) == string(text) {
+	if pid > 0 && processIdentity(pid) == string(text) {
 		_ = unix.Kill(pid, unix.SIGKILL)
 	}
 }
@@ -81,13 +82,13 @@ func KillLeftover(folder string) {
 // Ended is closed once the VMM has gone.
 func (p *Process) Ended() <-chan struct{} { return p.ended }
 
-// Kill returns once it has.
+// Kill kills the VMM, and returns once it has gone.
 func (p *Process) Kill() {
-	_ = p.cmd.Process.Kill() // it may have already
+	_ = p.cmd.Process.Kill() // It may have ended already.
 	<-p.ended
 }
 
-// Outcome says how it ended, once it has.
+// Outcome says how the VMM ended. It may be called only after that.
 func (p *Process) Outcome() string {
 	if p.cmd.ProcessState.Success() {
 		return "the guest shut down, rebooted or panicked"
@@ -95,8 +96,8 @@ func (p *Process) Outcome() string {
 	return "the VM ended with " + p.cmd.ProcessState.String()
 }
 
-// LastWords are the last lines from the VMM and the guest's console, without a kernel's stack and registers.
-func (p *Process) LastWords() string {
+// ConsoleTail returns the last lines from the VMM and the guest's console, without a kernel's stack and registers.
+func (p *Process) ConsoleTail() string {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	text := string(p.console)
@@ -104,11 +105,13 @@ func (p *Process) LastWords() string {
 		reason, _, _ := strings.Cut(after, "\n")
 		text = before + "Kernel panic" + reason
 	}
-	lines := strings.FieldsFunc(strings.ToValidUTF8(text[max(0, len(text)-1000):], "?"), func(c rune) bool { return c == '\n' || c == '\r' })
+	lines := strings.FieldsFunc(strings.ToValidUTF8(text[max(0, len(text)-1000):], "?"), func(c rune) bool {
+		return c == '\n' || c == '\r'
+	})
 	return strings.Join(lines[max(0, len(lines)-4):], "\n")
 }
 
-// Explain adds to the failure of a request what the VMM had to say.
+// Explain adds the VMM's outcome and last output to the error of a request.
 func (p *Process) Explain(err error) error {
 	if err == nil {
 		return nil
@@ -118,13 +121,13 @@ func (p *Process) Explain(err error) error {
 		err = fmt.Errorf("%s", p.Outcome())
 	case <-time.After(200 * time.Millisecond):
 	}
-	if words := p.LastWords(); words != "" {
-		return fmt.Errorf("%w; its console ends:\n%s", err, words)
+	if tail := p.ConsoleTail(); tail != "" {
+		return fmt.Errorf("%w; its console ends:\n%s", err, tail)
 	}
 	return err
 }
 
-// await polls until done says so, or fails.
+// await polls done until it returns true or an error, or until the VMM or ctx ends.
 func (p *Process) await(ctx context.Context, done func() (bool, error)) error {
 	for {
 		if ok, err := done(); ok || err != nil {

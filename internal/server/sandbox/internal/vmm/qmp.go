@@ -19,7 +19,7 @@ type monitor struct {
 	in   *json.Decoder
 }
 
-// newMonitor also returns the end for QEMU.
+// newMonitor returns a monitor, and the end of its socket that QEMU inherits.
 func newMonitor() (*monitor, *os.File, error) {
 	pair, err := unix.Socketpair(unix.AF_UNIX, unix.SOCK_STREAM|unix.SOCK_CLOEXEC, 0)
 	if err != nil {
@@ -34,14 +34,14 @@ func newMonitor() (*monitor, *os.File, error) {
 	return &monitor{conn.(*net.UnixConn), json.NewDecoder(conn)}, far, nil
 }
 
-// bound ends any wait on a connection when ctx ends. The connection is then of no more use.
-func bound(ctx context.Context, conn interface{ SetDeadline(time.Time) error }) (stop func() bool) {
+// interruptOnCancel interrupts any wait on a connection when ctx ends. The connection cannot be used after that.
+func interruptOnCancel(ctx context.Context, conn interface{ SetDeadline(time.Time) error }) (stop func() bool) {
 	return context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })
 }
 
-// ask runs a command, and decodes what it returns into any result.
-func (m *monitor) ask(ctx context.Context, command string, arguments object, result any, files ...int) error {
-	defer bound(ctx, m.conn)()
+// call runs a command, and decodes what it returns into result, unless that is nil.
+func (m *monitor) call(ctx context.Context, command string, arguments object, result any, files ...int) error {
+	defer interruptOnCancel(ctx, m.conn)()
 	request := object{"execute": command}
 	if arguments != nil {
 		request["arguments"] = arguments
@@ -54,7 +54,8 @@ func (m *monitor) ask(ctx context.Context, command string, arguments object, res
 	if len(files) > 0 {
 		rights = unix.UnixRights(files...)
 	}
-	for _, _, err = m.conn.WriteMsgUnix(text, rights, nil); err == nil; { // past the greeting, and events
+	_, _, err = m.conn.WriteMsgUnix(text, rights, nil)
+	for err == nil { // Skip the greeting and any events.
 		var reply struct {
 			Return json.RawMessage
 			Error  *struct{ Desc string }
@@ -76,10 +77,10 @@ func (m *monitor) ask(ctx context.Context, command string, arguments object, res
 // migrate starts a migration through a pipe, and closes the end that it gives to QEMU.
 func (m *monitor) migrate(ctx context.Context, command string, theirs *os.File) error {
 	defer theirs.Close()
-	if err := m.ask(ctx, "getfd", object{"fdname": "state"}, nil, int(theirs.Fd())); err != nil {
+	if err := m.call(ctx, "getfd", object{"fdname": "state"}, nil, int(theirs.Fd())); err != nil {
 		return err
 	}
-	return m.ask(ctx, command, object{"uri": "fd:state"}, nil)
+	return m.call(ctx, command, object{"uri": "fd:state"}, nil)
 }
 
 func (m *monitor) migrated(ctx context.Context) (bool, error) {
@@ -87,7 +88,7 @@ func (m *monitor) migrated(ctx context.Context) (bool, error) {
 		Status string
 		Error  string `json:"error-desc"`
 	}
-	err := m.ask(ctx, "query-migrate", nil, &progress)
+	err := m.call(ctx, "query-migrate", nil, &progress)
 	if progress.Status == "failed" {
 		return false, fmt.Errorf("QEMU cannot move the VM's state: %s", progress.Error)
 	}

@@ -11,7 +11,7 @@ import (
 // firstUser starts a range of ids that distributions leave unused.
 const firstUser = 1_900_000_000
 
-// userFor gives a VMM an id that no other on the machine has, since no other has its disk.
+// userFor returns a user id for the VMM of a disk. No other VMM on the machine has that id, since none has its disk.
 func userFor(disk string) (id int, device uint64, err error) {
 	var node unix.Stat_t
 	err = unix.Stat(disk, &node)

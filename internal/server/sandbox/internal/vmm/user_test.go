@@ -25,7 +25,7 @@ func TestAVMMJoinsOnlyTheGroupsThatItsDevicesNeed(t *testing.T) {
 }
 
 func TestTheJailerIsUsedWhereverItIsInstalled(t *testing.T) {
-	for name, c := range map[string]struct{ installed, given, want string }{
+	for name, c := range map[string]struct{ installed, inherited, want string }{
 		"there is none":            {"opt/firecracker", "", ""},
 		"on PATH":                  {"opt/firecracker path/jailer", "", "path/jailer"},
 		"beside the link":          {"opt/firecracker path/jailer links/jailer", "", "links/jailer"},
@@ -47,7 +47,7 @@ func TestTheJailerIsUsedWhereverItIsInstalled(t *testing.T) {
 			}
 			require.NoError(t, os.Symlink(root+"/"+installed[0], root+"/links/firecracker"))
 
-			program, jailer, err := Firecracker{Program: root + "/links/firecracker", Jailer: c.given}.locate()
+			program, jailer, err := Firecracker{Program: root + "/links/firecracker", Jailer: c.inherited}.locate()
 			require.NoError(t, err)
 			require.Equal(t, root+"/"+installed[0], program)
 			require.Equal(t, c.want, strings.TrimPrefix(jailer, root+"/"))

@@ -17,11 +17,12 @@ type Runtime interface {
 	Launch(ctx context.Context, spec Spec) (VM, error)
 }
 
-// VM is not safe for concurrent use, but for the methods of its Process.
+// VM is a virtual machine. Only the methods of its Process are safe for concurrent use.
 type VM interface {
-	// Run starts the guest, or has it go on.
+	// Run starts the guest, or resumes it.
 	Run(ctx context.Context) error
-	// Capture stops the guest, with no write to its disk under way. What keep is given is only valid until it returns.
+	// Capture stops the guest, with no write to its disk in progress, and passes its state and memory to keep. They are
+	// valid only until keep returns.
 	Capture(ctx context.Context, keep func(state []byte, memory *os.File) error) error
 	Process() *Process
 }
@@ -34,26 +35,27 @@ type Spec struct {
 	CPUs        int
 	MemoryBytes int64
 	BootArgs    string
-	// Devices are for QEMU.
+	// Devices are extra -device arguments for QEMU.
 	Devices []string
 	// Disk is the path of a block device.
 	Disk    string
 	Network *Network
-	// Folder is the VM's own, and is empty.
+	// Folder is an empty directory for this VM alone.
 	Folder string
-	// Initrd is nil for none.
+	// Kernel and Initrd write the boot files. Initrd may be nil.
 	Kernel, Initrd Fill
 	// State and Memory are what Capture gave, or nil to boot.
 	State  []byte
 	Memory Fill
 }
 
-// MaxState is the most bytes of a VM's state, besides its memory.
+// MaxState is the largest size of a VM's state, not counting its memory.
 const MaxState = 64 << 20
 
 const guestMAC = "06:00:c6:12:00:02"
 
-// commandLine has a guest that panics or reboots end its VM.
+// commandLine returns the kernel's command line. It makes a guest that panics or reboots end its VM.
 func (s Spec) commandLine() string {
-	return strings.TrimSpace("console=ttyS0 quiet panic=-1 reboot=k root=/dev/vda rw init=/sbin/coppice-guest " + s.BootArgs)
+	return strings.TrimSpace(
+		"console=ttyS0 quiet panic=-1 reboot=k root=/dev/vda rw init=/sbin/coppice-guest " + s.BootArgs)
 }
