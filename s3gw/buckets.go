@@ -103,8 +103,8 @@ func (r *request) deleteBucket() error {
 	if err := r.objects.Writable(); err != nil {
 		return err
 	}
-	if err := r.caller.Remove(r.Context(), engine.Ref{Disk: r.bucket},
-		engine.RemoveOptions{IfEmpty: true}); err != nil {
+	err := r.caller.Remove(r.Context(), engine.Ref{Disk: r.bucket}, engine.RemoveOptions{IfEmpty: true})
+	if err != nil {
 		return err
 	}
 	return r.reply(http.StatusNoContent)

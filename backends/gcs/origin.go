@@ -222,8 +222,8 @@ func (b *Bucket) compose(ctx context.Context, w backends.Write) (*storage.Object
 
 // Remove is part of backends.Origin.
 func (b *Bucket) Remove(ctx context.Context, key string, version backends.Version) error {
-	if err := classify(b.guarded(key, backends.Condition{Version: version}).Delete(ctx)); !errors.Is(err,
-		backends.ErrNotFound) {
+	err := classify(b.guarded(key, backends.Condition{Version: version}).Delete(ctx))
+	if !errors.Is(err, backends.ErrNotFound) {
 		return err
 	}
 	return nil

@@ -139,8 +139,8 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 	o := backends.Object{
 		Key: key, Modified: aws.ToTime(out.LastModified), Version: backends.Version(aws.ToString(out.ETag)),
 	}
-	if o.Size, err = rest.WholeSize(aws.ToString(out.ContentRange), aws.ToInt64(out.ContentLength),
-		offset); err != nil {
+	o.Size, err = rest.WholeSize(aws.ToString(out.ContentRange), aws.ToInt64(out.ContentLength), offset)
+	if err != nil {
 		return o, errors.Join(err, out.Body.Close())
 	}
 	return o, rest.Fill(p[:o.Filled(offset, len(p))], out.Body)

@@ -28,7 +28,7 @@ var (
 	pathArg     = arg{check: checkPath, complete: completePath}
 )
 
-// takes gives a command its arguments, which cmd.Use names: "[NAME]" is optional, "REF..." repeats.
+// takes declares a command's positional arguments, which cmd.Use names: "[NAME]" is optional, and "REF..." repeats.
 func (a *app) takes(cmd *cobra.Command, kinds ...arg) *cobra.Command {
 	names := strings.Fields(cmd.Use)[1:]
 	whole := func() string { return cmd.Parent().CommandPath() + " " + cmd.Use }
@@ -40,7 +40,8 @@ func (a *app) takes(cmd *cobra.Command, kinds ...arg) *cobra.Command {
 	}
 	cmd.Args = func(_ *cobra.Command, args []string) error {
 		if len(args) < len(names) && !strings.HasPrefix(names[len(args)], "[") {
-			return fmt.Errorf("%s is missing: the command is '%s'", strings.TrimSuffix(names[len(args)], "..."), whole())
+			return fmt.Errorf("%s is missing: the command is '%s'",
+				strings.TrimSuffix(names[len(args)], "..."), whole())
 		}
 		for i, value := range args {
 			if kind, ok := kindAt(i); !ok {
@@ -85,7 +86,7 @@ func completePath(*app, *cobra.Command, string) ([]string, cobra.ShellCompDirect
 	return nil, cobra.ShellCompDirectiveDefault
 }
 
-// Completions are empty when no server answers.
+// completeDisk completes a disk's name. It offers nothing if no server answers.
 func completeDisk(a *app, cmd *cobra.Command, _ string) (names []string, _ cobra.ShellCompDirective) {
 	list, _ := a.client.ListDisks(cmd.Context(), &coppicev1.ListDisksRequest{})
 	for _, disk := range list.GetDisks() {

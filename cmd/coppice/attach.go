@@ -33,7 +33,8 @@ A background process serves the device. While the server restarts or a cluster c
 I/O pauses and then continues. A checkpoint includes writes that were still in this machine's cache.`,
 		Example: "  device=$(coppice attach vm-1)\n  coppice attach vm-1@before-upgrade",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if opts.Patience = flags.patience.Duration; opts.Patience <= 0 {
+			opts.Patience = flags.patience.Duration
+			if opts.Patience <= 0 {
 				return usagef("--patience must be more than zero")
 			}
 			return a.attachWith(cmd.Context(), args[0], opts, flags.foreground)
@@ -41,20 +42,24 @@ I/O pauses and then continues. A checkpoint includes writes that were still in t
 	}
 	cmd.Flags().BoolVar(&opts.ReadOnly, "read-only", false, "attach read-only, which leaves the disk free for a writer")
 	cmd.Flags().BoolVar(&opts.Force, "force", false, "disconnect any other writer of the disk")
-	cmd.Flags().BoolVar(&flags.foreground, "foreground", false, "serve the device from this process until it is detached")
+	cmd.Flags().BoolVar(&flags.foreground, "foreground", false,
+		"serve the device from this process until it is detached")
 	cmd.Flags().Var(&flags.patience, "patience",
 		"how long a request may wait for a server or its bucket before the device fails")
 	return a.takes(cmd, refArg)
 }
 
-// mountFS is mount with --fs.
+// mountFS runs 'coppice mount --fs'.
 func (a *app) mountFS(cmd *cobra.Command, fs string, spec *coppicev1.Mount, flags remoteFlags) error {
 	if !strings.EqualFold(strings.TrimSpace(fs), "ext4") {
 		return usagef("--fs supports only ext4; for another file system, use 'coppice attach' and mount the device")
-	} else if isURL(spec.GetRef()) || cmd.Flags().Changed("refresh") {
+	}
+	if isURL(spec.GetRef()) || cmd.Flags().Changed("refresh") {
 		return usagef("--fs is only for block disks; mount a bucket without it")
 	}
-	opts := attach.Options{Dir: spec.GetDir(), ReadOnly: spec.GetReadOnly(), Force: spec.GetForce(), Privileged: spec.GetPrivileged()}
+	opts := attach.Options{
+		Dir: spec.GetDir(), ReadOnly: spec.GetReadOnly(), Force: spec.GetForce(), Privileged: spec.GetPrivileged(),
+	}
 	if cmd.Flags().Changed("patience") {
 		opts.Patience = flags.patience.Duration
 	}
@@ -70,13 +75,15 @@ func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, f
 		debug.SetGCPercent(100)
 		kernel.MarkAsFlusher()
 		ctx, opts.Log = untilSignal(ctx), a.logger(slog.LevelInfo)
-		if held, err = attach.Attach(ctx, a.client, ref, opts); err == nil {
+		held, err = attach.Attach(ctx, a.client, ref, opts)
+		if err == nil {
 			info = held.Info()
 		}
 	}
 	if errors.Is(err, errs.ErrExclusive) {
 		return fmt.Errorf("%w; unmount or detach that first, or pass --force", err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	err = a.print(info, func(p page) {
@@ -88,7 +95,8 @@ func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, f
 	})
 	if held == nil {
 		return err
-	} else if err == nil {
+	}
+	if err == nil {
 		select {
 		case <-ctx.Done():
 		case <-held.Done():
@@ -97,26 +105,26 @@ func (a *app) attachWith(ctx context.Context, ref string, opts attach.Options, f
 	return errors.Join(err, held.Detach(true))
 }
 
-// keepDevices is the process that stays behind.
-func keepDevices(name string) {
-	debug.SetGCPercent(50) // nearly all of its memory is buffers, which are quick to collect
+// serveDevices is the main function of the background process that serves attached devices.
+func serveDevices(name string) {
+	debug.SetGCPercent(50) // Nearly all of its memory is buffers, which are quick to collect.
 	kernel.MarkAsFlusher()
 	k := mountd.Devices{Log: new(app).logger(slog.LevelInfo), Explain: func(target client.Options, err error) error {
-		return reworded{err, (&app{target: target}).explain(err)}
+		return rewordedError{err, (&app{target: target}).explain(err)}
 	}}
 	if err := k.Serve(untilSignal(context.Background()), name); err != nil {
 		k.Log.Error("cannot serve devices", "error", err)
 	}
 }
 
-// reworded keeps an error's kind.
-type reworded struct {
+// rewordedError is an error with new text, which still matches its cause in errors.Is.
+type rewordedError struct {
 	cause error
 	text  string
 }
 
-func (r reworded) Error() string { return r.text }
-func (r reworded) Unwrap() error { return r.cause }
+func (r rewordedError) Error() string { return r.text }
+func (r rewordedError) Unwrap() error { return r.cause }
 
 func (a *app) detach() *cobra.Command {
 	var force bool
@@ -149,7 +157,8 @@ func (a *app) detachAt(ctx context.Context, path string, force bool) error {
 	info, err := attach.Detach(ctx, a.client, path, force)
 	if errors.Is(err, engine.ErrBusy) && !force {
 		return fmt.Errorf("%w; try again later, or pass --force", err)
-	} else if err != nil {
+	}
+	if err != nil {
 		return err
 	}
 	return a.print(info, func(p page) {
@@ -163,9 +172,10 @@ func (a *app) detachAt(ctx context.Context, path string, force bool) error {
 
 func (a *app) attachments() *cobra.Command {
 	return a.takes(&cobra.Command{
-		Use:     "attachments",
-		Short:   "List this machine's devices",
-		Long:    "Lists the devices that attach and 'mount --fs' have made on this machine, and says why any has failed.",
+		Use:   "attachments",
+		Short: "List this machine's devices",
+		Long: "Lists the devices that attach and 'mount --fs' have made on this machine, " +
+			"and says why any has failed.",
 		Example: "  coppice attachments --json",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			all, err := attach.List(cmd.Context())
@@ -175,7 +185,7 @@ func (a *app) attachments() *cobra.Command {
 			return a.print(map[string]any{"attachments": append([]attach.Info{}, all...)}, func(p page) {
 				p.row("DEVICE", "REF", "MOUNT", "PID", "STATE")
 				for _, info := range all {
-					state := map[bool]string{true: "read-only", false: "writable"}[info.ReadOnly]
+					state := either(info.ReadOnly, "read-only", "writable")
 					if info.Error != "" {
 						state = "failed: " + info.Error
 					}

@@ -13,8 +13,9 @@ func (a *app) bench() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "bench",
 		Short: "Measure a server's syncs, throughput and checkpoints",
-		Long: `Measures a running server from this machine: a 4 KiB write with its sync; a sequential write with its sync,
-and a read of it, in 1 MiB requests at depth 8; and checkpoints of an empty disk, a full one and a huge one.
+		Long: `Measures a running server from this machine: a 4 KiB write with its sync; a sequential write
+with its sync, and a read of it, in 1 MiB requests at depth 8; and checkpoints of an empty disk, a
+full one and a huge one.
 
 It makes three scratch disks and then removes them, so a token must cover the whole tenant. Their data is
 replicated and flushed like any other, so the server's other users may notice the load.`,
@@ -24,11 +25,13 @@ replicated and flushed like any other, so the server's other users may notice th
 				return usagef("--size must be from 1 MiB to 1 TiB")
 			}
 			stop := func() {}
-			r, err := speed.Measure(untilSignal(cmd.Context()), a.client, int64(amount)/speed.Chunk*speed.Chunk, func(step string) {
-				stop()
-				stop = spin(step)
-			})
-			if stop(); err != nil {
+			r, err := speed.Measure(untilSignal(cmd.Context()), a.client, int64(amount)/speed.Chunk*speed.Chunk,
+				func(step string) {
+					stop()
+					stop = spin(step)
+				})
+			stop()
+			if err != nil {
 				return err
 			}
 			return a.print(r, func(p page) {
@@ -39,7 +42,8 @@ replicated and flushed like any other, so the server's other users may notice th
 				p.row("Sequential write", bytesText(int64(r.Write))+"/s")
 				p.row("Sequential read", bytesText(int64(r.Read))+"/s")
 				for _, c := range r.Checkpoints {
-					latency(fmt.Sprintf("Checkpoint of %s that holds %s", bytesText(c.Size), bytesText(c.Data)), c.Latency)
+					latency(fmt.Sprintf("Checkpoint of %s that holds %s", bytesText(c.Size), bytesText(c.Data)),
+						c.Latency)
 				}
 			})
 		},

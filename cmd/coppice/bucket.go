@@ -21,7 +21,8 @@ DISK, it waits for every linked disk.`,
 		RunE: func(cmd *cobra.Command, args []string) error {
 			stop := spin("flushing")
 			response, err := a.client.Flush(cmd.Context(), &coppicev1.FlushRequest{Disk: optionalArg(args, 0)})
-			if stop(); err != nil {
+			stop()
+			if err != nil {
 				return err
 			}
 			hostOnly, flushed := a.hostOnly(cmd.Context()), result.OptionalTime(response.GetFlushed())
@@ -57,12 +58,18 @@ An object is kept for a grace period after its last use, since a read-only serve
 			}
 			stop := spin("cleaning")
 			response, err := a.client.CollectGarbage(cmd.Context(), request)
-			if stop(); err != nil {
+			stop()
+			if err != nil {
 				return err
 			}
-			c := collected{response.GetRewrittenBytes(), response.GetDeletedBytes(), response.GetWaitingBytes()}
+			c := gcResult{
+				RewrittenBytes: response.GetRewrittenBytes(),
+				DeletedBytes:   response.GetDeletedBytes(),
+				WaitingBytes:   response.GetWaitingBytes(),
+			}
 			return a.print(c, func(p page) {
-				p.linef("Deleted %s, and wrote %s of denser packs.", bytesText(c.DeletedBytes), bytesText(c.RewrittenBytes))
+				p.linef("Deleted %s, and wrote %s of denser packs.",
+					bytesText(c.DeletedBytes), bytesText(c.RewrittenBytes))
 				if c.WaitingBytes > 0 {
 					p.linef("%s more will be deleted after its grace period. --grace 0s deletes it now, "+
 						"and purges deleted disks.",

@@ -14,7 +14,7 @@ import (
 )
 
 func (a *app) cluster() *cobra.Command {
-	return family(&cobra.Command{
+	return commandGroup(&cobra.Command{
 		Use:   "cluster",
 		Short: "Describe and change the nodes of a cluster",
 		Long: `Three or five nodes vote, and no zone has a majority of them. Any other node is a spare, which keeps a
@@ -41,9 +41,19 @@ type clusterNode struct {
 
 func (a *app) getCluster(ctx context.Context) (clusterStatus, error) {
 	response, err := a.client.GetCluster(ctx, &coppicev1.GetClusterRequest{})
-	return clusterStatus{response.GetLeader(), response.GetTerm(), result.List(response.GetNodes(), func(n *coppicev1.ClusterNode) clusterNode {
-		return clusterNode{n.GetName(), n.GetZone(), n.GetAddress(), n.GetVotes(), n.GetLeaving(), n.GetUp(), n.GetBehindBytes()}
-	})}, err
+	return clusterStatus{Leader: response.GetLeader(),
+		Term: response.GetTerm(),
+		Nodes: result.List(response.GetNodes(), func(n *coppicev1.ClusterNode) clusterNode {
+			return clusterNode{
+				Name:        n.GetName(),
+				Zone:        n.GetZone(),
+				Address:     n.GetAddress(),
+				Votes:       n.GetVotes(),
+				Leaving:     n.GetLeaving(),
+				Up:          n.GetUp(),
+				BehindBytes: n.GetBehindBytes(),
+			}
+		})}, err
 }
 
 func (c clusterStatus) print(p page) {
@@ -73,25 +83,32 @@ func (c clusterStatus) print(p page) {
 		p.row(n.Name, n.Zone, n.Address, role, state)
 	}
 	if c.Leader == "" {
-		p.linef("This node knows of no leader. Most of the voters must be up and connected, and a node leads only once it has reached the bucket.")
+		p.linef("This node knows of no leader. Most of the voters must be up and connected, " +
+			"and a node leads only once it has reached the bucket.")
 	}
 }
 
-// printCluster waits until the cluster is as wanted, or until patience says that it will not be.
-func (a *app) printCluster(ctx context.Context, doing string, wanted func(clusterStatus) bool, patience func(clusterStatus) bool) error {
-	stop := spin(doing)
+// printCluster waits until wanted accepts the cluster's status, and then prints it. It gives up after 20 seconds in
+// which progressing, which may be nil, reports no progress.
+func (a *app) printCluster(
+	ctx context.Context, activity string, wanted func(clusterStatus) bool, progressing func(clusterStatus) bool,
+) error {
+	stop := spin(activity)
 	defer stop()
 	for last := time.Now(); ; time.Sleep(20 * time.Millisecond) {
 		c, err := a.getCluster(ctx)
 		if err != nil {
 			return fmt.Errorf("the change has begun, but checking whether it has finished failed: %w", err)
-		} else if c.Leader != "" && wanted(c) {
+		}
+		if c.Leader != "" && wanted(c) {
 			stop()
 			return a.print(c, c.print)
-		} else if patience != nil && patience(c) {
+		}
+		if progressing != nil && progressing(c) {
 			last = time.Now()
 		} else if time.Since(last) > 20*time.Second {
-			return fmt.Errorf("%s is taking too long; 'coppice cluster status' shows what is down or behind", strings.ToLower(doing))
+			return fmt.Errorf("%s is taking too long; 'coppice cluster status' shows what is down or behind",
+				strings.ToLower(activity))
 		}
 	}
 }
@@ -124,13 +141,14 @@ If a node with the same name is down, the new node replaces it. A fourth node is
 is added or a voter is removed.`,
 		Example: "  coppice cluster add d=10.0.0.4:7070",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			peer, _ := parsePeer(args[0]) // it has been checked
-			if _, err := a.client.AddNode(cmd.Context(), &coppicev1.AddNodeRequest{Name: peer.Name, Address: peer.Address}); err != nil {
+			peer, _ := parsePeer(args[0]) // The argument has already been checked.
+			_, err := a.client.AddNode(cmd.Context(), &coppicev1.AddNodeRequest{Name: peer.Name, Address: peer.Address})
+			if err != nil {
 				return err
 			}
 			named := func(n clusterNode) bool { return n.Name == peer.Name }
 			behind := func(n clusterNode) bool { return named(n) && n.Up && n.BehindBytes >= 64<<20 }
-			settled := time.Now().Add(time.Second) // by when it votes, if it is going to
+			settled := time.Now().Add(time.Second) // By then the node votes, if it is going to.
 			return a.printCluster(cmd.Context(), "Catching up", func(c clusterStatus) bool {
 				if c.any(func(n clusterNode) bool { return named(n) && (n.Leaving || !n.Up) || behind(n) }) {
 					settled = time.Now().Add(time.Second)
@@ -162,7 +180,8 @@ func (a *app) clusterTransfer() *cobra.Command {
 	return a.takes(&cobra.Command{
 		Use: "transfer [NAME]", Short: "Make another node the leader", Example: "  coppice cluster transfer b",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			next, err := a.client.TransferLead(cmd.Context(), &coppicev1.TransferLeadRequest{Name: strings.Join(args, "")})
+			next, err := a.client.TransferLead(cmd.Context(),
+				&coppicev1.TransferLeadRequest{Name: strings.Join(args, "")})
 			if err != nil {
 				return err
 			}

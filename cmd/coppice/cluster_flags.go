@@ -29,15 +29,18 @@ func (c *clusterFlags) addTo(flags *pflag.FlagSet) {
 	flags.StringVar(&c.keyFile, "cluster-key-file", "", "the `file` with the secret that the nodes share")
 }
 
-// cluster returns nil for a single node.
+// cluster returns the cluster that the flags describe, or nil for a single server.
 func (c *clusterFlags) cluster(listen, bucket string) (_ *node.Cluster, err error) {
 	if c.node+c.zone+c.keyFile == "" && len(c.peers) == 0 {
 		return nil, nil
 	}
-	cluster := &node.Cluster{Node: strings.TrimSpace(c.node), Zone: strings.ToLower(strings.TrimSpace(c.zone)), Peers: c.peers}
+	cluster := &node.Cluster{
+		Node: strings.TrimSpace(c.node), Zone: strings.ToLower(strings.TrimSpace(c.zone)), Peers: c.peers,
+	}
 	var missing []string
 	for _, f := range [][2]string{
-		{"--node", cluster.Node}, {"--zone", cluster.Zone}, {"--peers", c.peers.String()}, {"--cluster-key-file", c.keyFile},
+		{"--node", cluster.Node}, {"--zone", cluster.Zone}, {"--peers", c.peers.String()},
+		{"--cluster-key-file", c.keyFile},
 		{"--listen", listen}, {"--bucket", bucket},
 	} {
 		if f[1] == "" {
@@ -46,7 +49,8 @@ func (c *clusterFlags) cluster(listen, bucket string) (_ *node.Cluster, err erro
 	}
 	if len(missing) > 0 {
 		return nil, usagef("a node of a cluster also needs %s", strings.Join(missing, ", "))
-	} else if err := engine.CheckName(cluster.Node); err != nil {
+	}
+	if err := engine.CheckName(cluster.Node); err != nil {
 		return nil, usagef("--node: %w", err)
 	}
 	if !slices.ContainsFunc(c.peers, func(p engine.Peer) bool { return p.Name == cluster.Node }) {
@@ -64,7 +68,7 @@ func (c *clusterFlags) cluster(listen, bucket string) (_ *node.Cluster, err erro
 	return cluster, err
 }
 
-// peersFlag collects NAME=HOST:PORT values, which commas or spaces part.
+// peersFlag collects NAME=HOST:PORT values, separated by commas or spaces.
 type peersFlag []engine.Peer
 
 func (p *peersFlag) Set(value string) error {
@@ -73,7 +77,8 @@ func (p *peersFlag) Set(value string) error {
 		peer, err := parsePeer(text)
 		if err != nil {
 			return err
-		} else if err := p.add(peer); err != nil {
+		}
+		if err := p.add(peer); err != nil {
 			return err
 		}
 	}
@@ -84,7 +89,8 @@ func (p *peersFlag) add(peer engine.Peer) error {
 	for _, other := range *p {
 		if other.Name == peer.Name {
 			return fmt.Errorf("two nodes are named %q", peer.Name)
-		} else if other.Address == peer.Address {
+		}
+		if other.Address == peer.Address {
 			return fmt.Errorf("two nodes have the address %s", peer.Address)
 		}
 	}
@@ -92,7 +98,7 @@ func (p *peersFlag) add(peer engine.Peer) error {
 	return nil
 }
 
-// parsePeer also takes an address as --server would.
+// parsePeer parses NAME=HOST:PORT. The address may also be a URL, as for --server.
 func parsePeer(text string) (engine.Peer, error) {
 	name, address, _ := strings.Cut(strings.TrimSpace(text), "=")
 	address = strings.TrimSuffix(strings.TrimPrefix(strings.TrimPrefix(address, "https://"), "http://"), "/")

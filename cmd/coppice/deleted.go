@@ -12,7 +12,7 @@ import (
 	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
-// This file is removal, and undoing it.
+// This file has the commands that delete disks and checkpoints, and restore them.
 
 type removeFlags struct {
 	force, purge bool
@@ -94,7 +94,8 @@ func (a *app) listDeleted(ctx context.Context, labels []string) error {
 	return a.print(list, func(p page) {
 		p.row("NAME", "ID", "KIND", "USED", "CHECKPOINTS", "DELETED", "PURGED", "LABELS")
 		row := func(ref, kind string, used int64, checkpoints any, labels map[string]string, d result.Deletion) {
-			p.row(ref, d.ID, kind, bytesText(used), checkpoints, humanize.Time(d.Deleted), expiryText(&d.RestorableUntil),
+			p.row(ref, d.ID, kind, bytesText(used), checkpoints, humanize.Time(d.Deleted),
+				expiryText(&d.RestorableUntil),
 				orDash(labelsText(labels)))
 		}
 		for _, d := range list.Disks {
@@ -132,10 +133,14 @@ run out is cleared. Deleted disks are purged early, oldest first, when their spa
 			}
 			if c := response.GetCheckpoint(); c != nil {
 				restored := result.CheckpointOf(c)
-				return a.print(restored, func(p page) { p.linef("Restored %s.%s", restored.Ref, expiryNote(restored.Expires)) })
+				return a.print(restored, func(p page) {
+					p.linef("Restored %s.%s", restored.Ref, expiryNote(restored.Expires))
+				})
 			}
 			d := result.DiskOf(response.GetDisk())
-			return a.print(d, func(p page) { p.linef("Restored %s, a %s.%s", d.Name, diskSummary(d), expiryNote(d.Expires)) })
+			return a.print(d, func(p page) {
+				p.linef("Restored %s, a %s.%s", d.Name, diskSummary(d), expiryNote(d.Expires))
+			})
 		},
 	}
 	cmd.Flags().StringVar(&request.Name, "as", "", "give the disk or the checkpoint this new `name`")

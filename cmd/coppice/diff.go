@@ -24,7 +24,8 @@ func (a *app) diff() *cobra.Command {
 		Long: `Lists the paths that were added, removed, modified or renamed from the first REF to the second, or for
 block disks the ranges that were written. The time that it takes depends on how much changed, not on
 how much the disks hold. A path with special characters is quoted, as in C.`,
-		Example: "  coppice diff work@tests-pass work\n  coppice diff work attempt-3 --stat\n  coppice diff work@c7 work --patch | git apply",
+		Example: "  coppice diff work@tests-pass work\n  coppice diff work attempt-3 --stat\n" +
+			"  coppice diff work@c7 work --patch | git apply",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request.From, request.To = args[0], args[1]
 			if !a.json {
@@ -38,8 +39,10 @@ how much the disks hold. A path with special characters is quoted, as in C.`,
 	return a.takes(cmd, refArg, refArg)
 }
 
-// streamDiff stops early if take says to.
-func (a *app) streamDiff(ctx context.Context, request *coppicev1.DiffRequest, take func(*coppicev1.DiffResponse) bool) error {
+// streamDiff passes each part of a diff to take, until take returns false.
+func (a *app) streamDiff(
+	ctx context.Context, request *coppicev1.DiffRequest, take func(*coppicev1.DiffResponse) bool,
+) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
 	stream, err := a.client.Diff(ctx, request)
@@ -64,7 +67,7 @@ func (a *app) printDiffJSON(ctx context.Context, request *coppicev1.DiffRequest)
 	return out.Finish()
 }
 
-// diffPrinter writes a diff as it comes.
+// diffPrinter prints a diff as its parts arrive.
 type diffPrinter struct {
 	*bufio.Writer
 	*coppicev1.DiffRequest
@@ -76,24 +79,30 @@ type diffPrinter struct {
 }
 
 func (a *app) printDiff(ctx context.Context, request *coppicev1.DiffRequest) error {
-	p := &diffPrinter{Writer: bufio.NewWriter(os.Stdout), DiffRequest: request, terminal: term.IsTerminal(int(os.Stdout.Fd()))}
+	p := &diffPrinter{
+		Writer: bufio.NewWriter(os.Stdout), DiffRequest: request, terminal: term.IsTerminal(int(os.Stdout.Fd())),
+	}
 	err := a.streamDiff(ctx, request, p.part)
 	if err == nil && p.GetStat() && p.blocks {
 		p.printf("%s changed, in %s\n", bytesText(p.rangeBytes), count(p.ranges, "range"))
 	} else if err == nil && p.GetStat() {
 		p.printf("%s; %s added, %d removed\n", tallyText(p.tally), count(p.added, "line"), p.removed)
 	}
-	return cmp.Or(err, p.Flush())
+	flushErr := p.Flush()
+	return cmp.Or(err, flushErr)
 }
 
-func (p *diffPrinter) printf(format string, args ...any) { _, _ = fmt.Fprintf(p, format, args...) } // Flush reports it
+// printf ignores errors, since Flush reports them.
+func (p *diffPrinter) printf(format string, args ...any) { _, _ = fmt.Fprintf(p, format, args...) }
 
 func (p *diffPrinter) part(part *coppicev1.DiffResponse) bool {
-	if p.blocks = p.blocks || part.GetKind() == string(engine.KindBlock); part.GetOldSize() != part.GetSize() {
+	p.blocks = p.blocks || part.GetKind() == string(engine.KindBlock)
+	if part.GetOldSize() != part.GetSize() {
 		p.printf("resized from %d to %d bytes\n", part.GetOldSize(), part.GetSize())
 	}
 	for _, r := range part.GetRanges() {
-		if p.ranges, p.rangeBytes = p.ranges+1, p.rangeBytes+r.GetLength(); !p.GetStat() {
+		p.ranges, p.rangeBytes = p.ranges+1, p.rangeBytes+r.GetLength()
+		if !p.GetStat() {
 			p.printf("offset %d, length %d\n", r.GetOffset(), r.GetLength())
 		}
 	}
@@ -126,21 +135,22 @@ func countChange(t *result.Tally, change string) {
 
 func tallyText(t result.Tally) string {
 	var parts []string
+	kinds := []engine.ChangeKind{engine.Added, engine.Removed, engine.Modified, engine.Renamed}
 	for i, n := range []int64{t.Added, t.Removed, t.Modified, t.Renamed} {
 		if n > 0 {
-			parts = append(parts, fmt.Sprint(n, " ", []engine.ChangeKind{engine.Added, engine.Removed, engine.Modified, engine.Renamed}[i]))
+			parts = append(parts, fmt.Sprint(n, " ", kinds[i]))
 		}
 	}
 	return cmp.Or(strings.Join(parts, ", "), "no changes")
 }
 
 func changeText(c *coppicev1.Change) string {
-	slash := map[bool]string{true: "/"}[c.GetType() == "directory"]
+	slash := either(c.GetType() == "directory", "/", "")
 	text := quotePath(string(c.GetPath()) + slash)
 	if c.GetChange() == string(engine.Renamed) {
 		text = quotePath(string(c.GetFrom())+slash) + " -> " + text
 	}
-	// A write changes the time too, which goes without saying.
+	// A change of content always changes the mtime too, so that is not shown.
 	differs := strings.Replace(strings.Join(c.GetDiffers(), ", "), "content, mtime", "content", 1)
 	if differs != "" && (differs != "content" || c.GetChange() != string(engine.Modified)) {
 		text += " (" + differs + ")"
@@ -151,7 +161,8 @@ func changeText(c *coppicev1.Change) string {
 func amountText(c *coppicev1.Change) string {
 	if c.GetBinary() {
 		return " | " + bytesText(c.GetOldSize()) + " -> " + bytesText(c.GetSize())
-	} else if c.GetLinesAdded()+c.GetLinesRemoved() > 0 {
+	}
+	if c.GetLinesAdded()+c.GetLinesRemoved() > 0 {
 		return fmt.Sprintf(" | +%d -%d", c.GetLinesAdded(), c.GetLinesRemoved())
 	}
 	return ""

@@ -64,7 +64,7 @@ var endingTexts = map[engine.Ending]string{
 }
 
 func printReport(p page, d result.DiskStatus) {
-	const mostListed = 20
+	const maxListed = 20
 	s, text := d.LastSession, endingTexts[engine.Ending(d.LastSession.Ended)]
 	if s.EndedAt != nil {
 		text += ", as of " + s.EndedAt.Local().Format(time.DateTime)
@@ -74,14 +74,15 @@ func printReport(p page, d result.DiskStatus) {
 	}
 	p.row("Last session", text)
 	if s.LaterWritesMayBeLost && s.SurvivedUntil != nil {
-		p.row("Survived", "every write up to "+s.SurvivedUntil.Local().Format(time.DateTime+".000")+"; later ones may be lost")
+		p.row("Survived",
+			"every write up to "+s.SurvivedUntil.Local().Format(time.DateTime+".000")+"; later ones may be lost")
 	} else if s.LaterWritesMayBeLost {
 		p.row("Survived", "writes may be lost")
 	}
-	for _, path := range s.OpenForWrite[:min(len(s.OpenForWrite), mostListed)] {
+	for _, path := range s.OpenForWrite[:min(len(s.OpenForWrite), maxListed)] {
 		p.row("Was writing", quotePath(path))
 	}
-	if more := len(s.OpenForWrite) - mostListed; more > 0 {
+	if more := len(s.OpenForWrite) - maxListed; more > 0 {
 		p.row("Was writing", fmt.Sprintf("and %d more, which --json lists", more))
 	}
 	if s.MoreOpenForWrite {
@@ -108,7 +109,8 @@ func sinceText(d result.DiskStatus) string {
 	}
 	if t.Partial && t == (result.Tally{Partial: true}) {
 		return "not counted in time; see 'coppice diff " + d.Name + "@" + d.LastGood + " " + d.Name + "'"
-	} else if t.Partial {
+	}
+	if t.Partial {
 		return "at least " + text
 	}
 	return text

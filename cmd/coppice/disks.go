@@ -34,17 +34,22 @@ needed, and changes are written back as plain objects.`,
   coppice create data --link s3://datasets/corpus`,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			request := &coppicev1.CreateDiskRequest{Name: args[0]}
-			if request.Labels, request.Ttl = m.encode(); cmd.Flags().Changed("block") {
-				if request.Kind, request.Size = string(engine.KindBlock), int64(blockSize); blockSize == 0 {
+			request.Labels, request.Ttl = m.encode()
+			if cmd.Flags().Changed("block") {
+				request.Kind, request.Size = string(engine.KindBlock), int64(blockSize)
+				if blockSize == 0 {
 					return usagef("a block disk's size must be more than zero")
 				}
 			}
-			if flags := cmd.Flags(); !flags.Changed("link") && (flags.Changed("refresh") || readOnly) {
+			flags := cmd.Flags()
+			if !flags.Changed("link") && (flags.Changed("refresh") || readOnly) {
 				return usagef("--refresh and --read-only need --link")
-			} else if flags.Changed("link") && (flags.Changed("block") || flags.Changed("from")) {
+			}
+			if flags.Changed("link") && (flags.Changed("block") || flags.Changed("from")) {
 				return usagef(
 					"a linked disk gets its files from its bucket, so --link cannot be used with --block or --from")
-			} else if flags.Changed("link") {
+			}
+			if flags.Changed("link") {
 				if request.Link, err = linkOptions(url, refresh, readOnly); err != nil {
 					return err
 				}
@@ -63,8 +68,9 @@ needed, and changes are written back as plain objects.`,
 	cmd.Flags().Var(&blockSize, "block", "make a block disk of this size, such as 20GiB")
 	cmd.Flags().StringVar(&from, "from", "", "import this folder, tar archive or raw image `path`")
 	cmd.Flags().StringVar(&url, "link", "", "show the existing bucket at this `URL`")
-	cmd.Flags().BoolVar(&readOnly, "read-only", false, "with --link, never write the bucket; branches can still be written")
-	refresh, m = refreshFlag(cmd, "--link"), markFlags(cmd, "it")
+	cmd.Flags().BoolVar(&readOnly, "read-only", false,
+		"with --link, never write the bucket; branches can still be written")
+	refresh, m = refreshFlag(cmd, "--link"), addLabelFlags(cmd, "it")
 	return a.takes(cmd, newNameArg)
 }
 
@@ -108,13 +114,15 @@ func (a *app) ls() *cobra.Command {
 					if d.Size > 0 {
 						limit = bytesText(d.Size)
 					}
-					p.row(d.Name, d.Kind, limit, bytesText(d.Used), d.Checkpoints, orDash(d.Origin), humanize.Time(d.Created),
+					p.row(d.Name, d.Kind, limit, bytesText(d.Used), d.Checkpoints, orDash(d.Origin),
+						humanize.Time(d.Created),
 						expiryText(d.Expires), orDash(labelsText(d.Labels)))
 				}
 			})
 		},
 	}
-	cmd.Flags().StringArrayVarP(&request.Labels, "label", "l", nil, "only disks with the label `KEY[=VALUE]`; repeat it to need several")
+	cmd.Flags().StringArrayVarP(&request.Labels, "label", "l", nil,
+		"only disks with the label `KEY[=VALUE]`; repeat it to need several")
 	cmd.Flags().BoolVar(&deleted, "deleted", false, "list the deleted disks and checkpoints that can still be restored")
 	return a.takes(cmd)
 }
@@ -141,6 +149,7 @@ For a files disk, it sets the most data that the disk may hold; 0 removes the li
 			return a.print(d, func(p page) { p.linef("%s is now a %s.", d.Name, diskSummary(d)) })
 		},
 	}
-	cmd.Flags().BoolVar(&shrink, "shrink", false, "allow a block disk to get smaller, discarding what lies past its new end")
+	cmd.Flags().BoolVar(&shrink, "shrink", false,
+		"allow a block disk to get smaller, discarding what lies past its new end")
 	return a.takes(cmd, diskArg, sizeArg)
 }

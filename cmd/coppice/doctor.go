@@ -19,9 +19,9 @@ func (a *app) doctor() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "doctor",
 		Short: "Check this machine, the data directory and the bucket",
-		Long: `Tries FUSE, NBD, KVM, the data directory and the bucket, asks the server for any fault, and says how to fix
-what it finds. It needs no server, so run it first, as the user and with the --data, --bucket and --key-file that
-the server will have.
+		Long: `Tries FUSE, NBD, KVM, the data directory and the bucket, asks the server for any fault, and
+says how to fix what it finds. It needs no server, so run it first, as the user and with the --data,
+--bucket and --key-file that the server will have.
 
 It exits 1 if a check fails. A warning means that a feature or a safeguard is missing, and is not a failure.`,
 		Example: "  coppice doctor\n  coppice doctor --data /var/lib/coppice --bucket s3://my-bucket/host-1",
@@ -40,13 +40,14 @@ It exits 1 if a check fails. A warning means that a feature or a safeguard is mi
 			failed := slices.ContainsFunc(findings, func(f doctor.Finding) bool { return f.State == doctor.Failed })
 			err = a.print(map[string]any{"ok": !failed, "checks": findings}, func(p page) {
 				for _, f := range findings {
-					if p.row(f.Name, f.State, f.Detail); f.Fix != "" {
+					p.row(f.Name, f.State, f.Detail)
+					if f.Fix != "" {
 						p.row("", "", "Fix: "+f.Fix)
 					}
 				}
 			})
 			if err == nil && failed {
-				return exitError{errSaid, exitFailure}
+				return exitError{errAlreadyReported, exitFailure}
 			}
 			return err
 		},
@@ -61,7 +62,7 @@ It exits 1 if a check fails. A warning means that a feature or a safeguard is mi
 }
 
 func (a *app) statusIfRunning(ctx context.Context) (*coppicev1.GetStatusResponse, error) {
-	ctx, cancel := context.WithTimeout(ctx, 15*time.Second) // longer than a node waits for a leader
+	ctx, cancel := context.WithTimeout(ctx, 15*time.Second) // This is longer than a node waits for a leader.
 	defer cancel()
 	status, err := a.client.GetStatus(ctx, &coppicev1.GetStatusRequest{})
 	if err != nil && !a.noServer(err) {

@@ -29,7 +29,8 @@ stdout; otherwise a folder. Nothing is overwritten: PATH must be new, or an empt
 				return usagef("'-' writes an archive to stdout; send it to a file or a pipe, without --json")
 			}
 			ctx := cmd.Context()
-			if path != "-" { // stdout leaves nothing to tidy, and may be stuck behind its reader
+			// Stdout leaves nothing to clean up, and a write to it may block, so a signal should just kill the process.
+			if path != "-" {
 				ctx = untilSignal(ctx)
 			}
 			stream, err := a.client.Export(ctx, &coppicev1.ExportRequest{Ref: ref})
@@ -54,10 +55,13 @@ stdout; otherwise a folder. Nothing is overwritten: PATH must be new, or an empt
 			})
 			if err != nil {
 				return fmt.Errorf("cannot export %s: %w", ref, err)
-			} else if path == "-" {
+			}
+			if path == "-" {
 				return nil
 			}
-			return a.print(map[string]any{"ref": ref, "path": path}, func(p page) { p.linef("Exported %s to %s.", ref, path) })
+			return a.print(map[string]any{"ref": ref, "path": path}, func(p page) {
+				p.linef("Exported %s to %s.", ref, path)
+			})
 		},
 	}, refArg, pathArg)
 }

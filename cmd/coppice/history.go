@@ -13,7 +13,7 @@ import (
 	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
-// optionalArg returns the i-th argument, or nothing.
+// optionalArg returns the i-th argument, or "" if there is none.
 func optionalArg(args []string, i int) string {
 	if i < len(args) {
 		return args[i]
@@ -45,7 +45,7 @@ has returned, and does not pause writers. With no NAME, a name is generated.`,
 				fmt.Fprintln(os.Stderr, "coppice:", noBucket)
 			}
 			c := result.SavedOf(response)
-			a.tellExpiry(c.Ref, c.Expires)
+			a.printExpiry(c.Ref, c.Expires)
 			return a.print(c, func(p page) { p.row(c.Ref) })
 		},
 	}
@@ -56,7 +56,7 @@ has returned, and does not pause writers. With no NAME, a name is generated.`,
 	cmd.Flags().StringVar(&request.Wait, "wait", "local", "return once it is durable in this `place`: local or bucket")
 	cmd.Flags().BoolVar(&request.IfChanged, "if-changed", false,
 		"if nothing has changed since the previous checkpoint, print its REF and make no new one")
-	m = markFlags(cmd, "it")
+	m = addLabelFlags(cmd, "it")
 	return a.takes(cmd, diskArg, newNameArg)
 }
 
@@ -68,7 +68,8 @@ func (a *app) branch() *cobra.Command {
 		Short: "Make a disk that starts as a checkpoint",
 		Long: `Makes a disk that starts as a checkpoint, and prints its name. If REF is a disk, it is
 checkpointed first. A branch is a full disk, and outlives whatever it came from.`,
-		Example: "  coppice branch work@tests-pass retry\n  coppice branch work attempt --count 8 --label task=42 --ttl 1h",
+		Example: "  coppice branch work@tests-pass retry\n" +
+			"  coppice branch work attempt --count 8 --label task=42 --ttl 1h",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if n := request.GetCount(); cmd.Flags().Changed("count") && (n < 1 || n > engine.MaxBranches) {
 				return usagef("--count must be from 1 to %d", engine.MaxBranches)
@@ -81,9 +82,9 @@ checkpointed first. A branch is a full disk, and outlives whatever it came from.
 			}
 			list := result.DisksOf(response.GetDisks())
 			if len(list.Disks) == 1 {
-				a.tellExpiry(list.Disks[0].Name, list.Disks[0].Expires)
+				a.printExpiry(list.Disks[0].Name, list.Disks[0].Expires)
 			} else if len(list.Disks) > 1 {
-				a.tellExpiry("each branch", list.Disks[0].Expires)
+				a.printExpiry("each branch", list.Disks[0].Expires)
 			}
 			return a.print(list, func(p page) {
 				for _, d := range list.Disks {
@@ -95,7 +96,7 @@ checkpointed first. A branch is a full disk, and outlives whatever it came from.
 	cmd.Flags().Int32Var(&request.Count, "count", 0, "make NEW-1 to NEW-`N`, all or none")
 	cmd.Flags().BoolVar(&request.Image, "image", false,
 		"REF names a shared image, rather than one of the tenant's own checkpoints")
-	m = markFlags(cmd, "each")
+	m = addLabelFlags(cmd, "each")
 	return a.takes(cmd, refArg, newNameArg)
 }
 

@@ -10,7 +10,7 @@ import (
 )
 
 func (a *app) image() *cobra.Command {
-	return family(&cobra.Command{
+	return commandGroup(&cobra.Command{
 		Use:   "image",
 		Short: "Share checkpoints for every tenant to branch",
 		Long: `An image is a checkpoint of the tenant "default" that every tenant may branch. A branch gets its files,
@@ -27,7 +27,8 @@ func (a *app) setImage(name, short string, shared bool, done string) *cobra.Comm
 	return a.takes(&cobra.Command{
 		Use: name + " DISK@CHECKPOINT", Short: short, Example: "  coppice image " + name + " debian@12",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if _, err := a.client.SetImage(cmd.Context(), &coppicev1.SetImageRequest{Ref: args[0], Shared: shared}); err != nil {
+			_, err := a.client.SetImage(cmd.Context(), &coppicev1.SetImageRequest{Ref: args[0], Shared: shared})
+			if err != nil {
 				return err
 			}
 			return a.print(map[string]any{"ref": args[0], "image": shared}, func(p page) { p.linef(done, args[0]) })

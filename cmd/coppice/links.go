@@ -30,10 +30,13 @@ func refreshFlag(cmd *cobra.Command, with string) *duration {
 func linkOptions(url string, refresh *duration, readOnly bool) (*coppicev1.LinkOptions, error) {
 	if refresh.Duration < engine.MinRefresh {
 		return nil, usagef("--refresh must be at least %v", engine.MinRefresh)
-	} else if !isURL(url) {
+	}
+	if !isURL(url) {
 		return nil, usagef("a link must be a bucket's URL, such as s3://bucket/prefix")
 	}
-	return &coppicev1.LinkOptions{Url: strings.TrimSpace(url), Refresh: durationpb.New(refresh.Duration), ReadOnly: readOnly}, nil
+	return &coppicev1.LinkOptions{
+		Url: strings.TrimSpace(url), Refresh: durationpb.New(refresh.Duration), ReadOnly: readOnly,
+	}, nil
 }
 
 var notInName = regexp.MustCompile(`[^a-z0-9]+`)
@@ -46,28 +49,32 @@ func (a *app) useLinkedDisk(ctx context.Context, spec *coppicev1.Mount, refresh 
 	}
 	d, err := a.linkedDisk(ctx, link)
 	if has := d.GetLink().GetRefresh().AsDuration(); err == nil && refresh.given && has != refresh.Duration {
-		return fmt.Errorf("the bucket's disk %q already exists, with --refresh %v; remove it first, or leave the flag out", d.GetName(), has)
+		return fmt.Errorf("the bucket's disk %q already exists, with --refresh %v; remove it first, "+
+			"or leave the flag out", d.GetName(), has)
 	}
 	spec.Ref = d.GetName()
 	return err
 }
 
-// linkedDisk returns a disk that is named after a bucket and linked to it, and makes that if need be.
+// linkedDisk returns a disk that is named after a bucket and linked to it. It creates the disk if need be.
 func (a *app) linkedDisk(ctx context.Context, link *coppicev1.LinkOptions) (*coppicev1.Disk, error) {
 	const longest = 50
 	_, path, _ := strings.Cut(bucketspec.Name(link.GetUrl()), "://")
 	name := notInName.ReplaceAllString(strings.ToLower(path), "-")
-	if name = cmp.Or(strings.Trim(name[max(0, len(name)-longest):], "-"), "bucket"); link.GetReadOnly() {
+	name = cmp.Or(strings.Trim(name[max(0, len(name)-longest):], "-"), "bucket")
+	if link.GetReadOnly() {
 		name += "-ro"
 	}
 	var err error
 	for _, name := range []string{name, fmt.Sprintf("%s-%.4x", name, sha256.Sum256([]byte(link.GetUrl())))} {
-		found, _ := a.client.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: name}) // creating it meets any error too
+		// CreateDisk below reports the same errors.
+		found, _ := a.client.GetDisk(ctx, &coppicev1.GetDiskRequest{Name: name})
 		if has := found.GetDisk().GetLink(); !has.GetPrivate() && bucketspec.Same(has.GetUrl(), link.GetUrl()) {
 			return found.GetDisk(), nil
 		}
 		var made *coppicev1.CreateDiskResponse
-		if made, err = a.client.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Link: link}); connect.CodeOf(err) != connect.CodeAlreadyExists {
+		made, err = a.client.CreateDisk(ctx, &coppicev1.CreateDiskRequest{Name: name, Link: link})
+		if connect.CodeOf(err) != connect.CodeAlreadyExists {
 			return made.GetDisk(), err
 		}
 	}
@@ -87,7 +94,8 @@ linked disk. This also happens automatically, within each disk's --refresh time.
 				return err
 			}
 			return a.print(map[string]any{"refreshed": append([]string{}, response.GetDisks()...)}, func(p page) {
-				p.linef("Refreshed %s.", cmp.Or(strings.Join(response.GetDisks(), ", "), "nothing, since no disk is linked to a bucket"))
+				p.linef("Refreshed %s.",
+					cmp.Or(strings.Join(response.GetDisks(), ", "), "nothing, since no disk is linked to a bucket"))
 			})
 		},
 	}, diskArg)
@@ -107,7 +115,7 @@ func linkSummary(l *result.Link) string {
 func printLink(p page, l *result.LinkStatus) {
 	if !l.Private {
 		p.row("Refresh", time.Duration(l.RefreshSeconds*float64(time.Second)))
-		p.row("Write-back", map[bool]string{true: "up to date", false: count(l.Pending, "change") + " pending"}[l.Pending == 0])
+		p.row("Write-back", either(l.Pending == 0, "up to date", count(l.Pending, "change")+" pending"))
 	}
 	for _, c := range l.Conflicts {
 		outcome := "their version was kept, since this disk had not written to the file"

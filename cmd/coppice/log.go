@@ -31,11 +31,12 @@ the server or its cluster has it.`,
 			return a.print(h, func(p page) { h.draw(p, a.hostOnly(cmd.Context())) })
 		},
 	}
-	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil, "only what has the label `KEY[=VALUE]`; repeat it to need several")
+	cmd.Flags().StringArrayVarP(&labels, "label", "l", nil,
+		"only what has the label `KEY[=VALUE]`; repeat it to need several")
 	return a.takes(cmd, diskArg)
 }
 
-// history is checkpoints, by disk and oldest first, and the disks that they lead to.
+// history holds checkpoints, by disk and oldest first, and the disks that they lead to.
 type history struct {
 	Checkpoints []result.Checkpoint `json:"checkpoints"`
 	Disks       []result.Disk       `json:"disks"`
@@ -52,7 +53,11 @@ func (a *app) history(ctx context.Context, disk string, labels []string) (h hist
 	if err != nil {
 		return h, err
 	}
-	h = history{result.List(own.GetCheckpoints(), result.CheckpointOf), result.DisksOf(disks.GetDisks()).Disks, []result.Checkpoint{}}
+	h = history{
+		Checkpoints: result.List(own.GetCheckpoints(), result.CheckpointOf),
+		Disks:       result.DisksOf(disks.GetDisks()).Disks,
+		Branches:    []result.Checkpoint{},
+	}
 	if disk != "" {
 		all, err := a.client.ListCheckpoints(ctx, &coppicev1.ListCheckpointsRequest{})
 		if err != nil {
@@ -60,9 +65,10 @@ func (a *app) history(ctx context.Context, disk string, labels []string) (h hist
 		}
 		family := familyOf(disk, h.Disks)
 		h.Disks = slices.DeleteFunc(h.Disks, func(d result.Disk) bool { return !family[d.Name] })
-		h.Branches = slices.DeleteFunc(result.List(all.GetCheckpoints(), result.CheckpointOf), func(c result.Checkpoint) bool {
-			return c.Disk == disk || !family[c.Disk]
-		})
+		h.Branches = slices.DeleteFunc(result.List(all.GetCheckpoints(), result.CheckpointOf),
+			func(c result.Checkpoint) bool {
+				return c.Disk == disk || !family[c.Disk]
+			})
 	}
 	lacks := func(c result.Checkpoint) bool { return !engine.Labels(c.Labels).Match(labels...) }
 	h.Checkpoints, h.Branches = slices.DeleteFunc(h.Checkpoints, lacks), slices.DeleteFunc(h.Branches, lacks)
@@ -70,10 +76,12 @@ func (a *app) history(ctx context.Context, disk string, labels []string) (h hist
 	return h, nil
 }
 
-// familyOf is a disk, its branches, and theirs.
+// familyOf returns the names of a disk and of all branches that descend from it.
 func familyOf(disk string, disks []result.Disk) map[string]bool {
 	family := map[string]bool{disk: true}
-	for _, d := range slices.SortedStableFunc(slices.Values(disks), func(a, b result.Disk) int { return a.Created.Compare(b.Created) }) {
+	for _, d := range slices.SortedStableFunc(slices.Values(disks), func(a, b result.Disk) int {
+		return a.Created.Compare(b.Created)
+	}) {
 		if from, _, _ := strings.Cut(d.Origin, "@"); family[from] {
 			family[d.Name] = true
 		}
@@ -81,33 +89,35 @@ func familyOf(disk string, disks []result.Disk) map[string]bool {
 	return family
 }
 
-// state is a line of the drawing.
-type state struct {
+// historyRow is one row of the drawing: a checkpoint, or a disk's present state.
+type historyRow struct {
 	ref, disk, parent string
 	created           time.Time
 	cells             []any
-	children          []*state
-	leadsToDisk       bool // its disk's present state grew from it
+	children          []*historyRow
+	leadsToDisk       bool // set if its disk's present state descends from it
 }
 
-func (h history) states(hostOnly bool) (all []*state) {
+func (h history) states(hostOnly bool) (all []*historyRow) {
 	for _, c := range slices.Concat(h.Checkpoints, h.Branches) {
-		good := map[bool]string{true: "good", false: "-"}[c.Good]
-		all = append(all, &state{ref: c.Ref, disk: c.Disk, parent: c.Parent, created: c.Created, cells: []any{
-			humanize.Time(c.Created), good, placeText(c.InBucket && !hostOnly), expiryText(c.Expires), orDash(strings.TrimSpace(c.Message + " " + labelsText(c.Labels))),
+		good := either(c.Good, "good", "-")
+		all = append(all, &historyRow{ref: c.Ref, disk: c.Disk, parent: c.Parent, created: c.Created, cells: []any{
+			humanize.Time(c.Created), good, durabilityText(c.InBucket && !hostOnly), expiryText(c.Expires),
+			orDash(strings.TrimSpace(c.Message + " " + labelsText(c.Labels))),
 		}})
 	}
 	for _, d := range h.Disks {
-		note := map[bool]string{true: "the disk, changed since", false: "the disk"}[d.Edited && d.Parent != ""]
-		all = append(all, &state{ref: d.Name, disk: d.Name, parent: d.Parent, created: d.Created, cells: []any{
-			"now", "-", placeText(d.InBucket && !hostOnly), expiryText(d.Expires), strings.TrimSpace(note + " " + labelsText(d.Labels)),
+		note := either(d.Edited && d.Parent != "", "the disk, changed since", "the disk")
+		all = append(all, &historyRow{ref: d.Name, disk: d.Name, parent: d.Parent, created: d.Created, cells: []any{
+			"now", "-", durabilityText(d.InBucket && !hostOnly), expiryText(d.Expires),
+			strings.TrimSpace(note + " " + labelsText(d.Labels)),
 		}})
 	}
 	return all
 }
 
 func (h history) draw(p page, hostOnly bool) {
-	all, byRef := h.states(hostOnly), map[string]*state{}
+	all, byRef := h.states(hostOnly), map[string]*historyRow{}
 	for _, s := range all {
 		byRef[s.ref] = s
 	}
@@ -116,8 +126,8 @@ func (h history) draw(p page, hostOnly bool) {
 			s.leadsToDisk = true
 		}
 	}
-	slices.SortStableFunc(all, func(a, b *state) int { return a.created.Compare(b.created) })
-	var roots []*state
+	slices.SortStableFunc(all, func(a, b *historyRow) int { return a.created.Compare(b.created) })
+	var roots []*historyRow
 	for _, s := range all {
 		if parent := byRef[s.parent]; parent != nil {
 			parent.children = append(parent.children, s)
@@ -131,13 +141,14 @@ func (h history) draw(p page, hostOnly bool) {
 	}
 }
 
-// draw keeps a disk's own line in one column, and hangs from it whatever parts from that.
-func (s *state) draw(p page, first, rest string) {
+// draw prints a row and its descendants. A disk's own history stays in one column, and what branches off it is
+// indented.
+func (s *historyRow) draw(p page, first, rest string) {
 	const deepest = 120 // bytes of indent, past which a long chain of branches stays in one column
 	for s != nil {
 		p.row(append([]any{first + "● " + s.ref}, s.cells...)...)
 		next := s.next()
-		sides := slices.DeleteFunc(s.children, func(c *state) bool { return c == next })
+		sides := slices.DeleteFunc(s.children, func(c *historyRow) bool { return c == next })
 		for i, side := range sides {
 			switch {
 			case len(rest) > deepest:
@@ -152,8 +163,8 @@ func (s *state) draw(p page, first, rest string) {
 	}
 }
 
-// next is the child that goes on with the same disk: toward its present state, or else the newest.
-func (s *state) next() (next *state) {
+// next returns the child that continues the same disk's history: toward its present state, or else the newest child.
+func (s *historyRow) next() (next *historyRow) {
 	for _, c := range s.children {
 		if c.disk == s.disk && (next == nil || !next.leadsToDisk) {
 			next = c

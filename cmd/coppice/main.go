@@ -26,7 +26,7 @@ const (
 	exitFailure = 1
 	exitUsage   = 2
 
-	// shortLivedGC lets most commands end before their first collection. Those that stay set their own.
+	// shortLivedGC lets most commands end before their first garbage collection. Long-running commands set their own.
 	shortLivedGC = 400
 )
 
@@ -34,8 +34,9 @@ func main() {
 	if len(os.Args) == 4 && os.Args[1] == supervise.GuardArg {
 		supervise.Guard(os.Args[2], os.Args[3])
 		return
-	} else if len(os.Args) == 3 && os.Args[1] == mountd.DevicesArg {
-		keepDevices(os.Args[2])
+	}
+	if len(os.Args) == 3 && os.Args[1] == mountd.DevicesArg {
+		serveDevices(os.Args[2])
 		return
 	}
 	debug.SetGCPercent(shortLivedGC)
@@ -45,7 +46,7 @@ func main() {
 		return
 	}
 	exit, own := errors.AsType[exitError](err)
-	if !errors.Is(exit.error, errSaid) {
+	if !errors.Is(exit.error, errAlreadyReported) {
 		fmt.Fprintln(os.Stderr, "coppice:", printable(engine.Redact(a.explain(err))))
 	}
 	if _, usage := errors.AsType[usageError](err); usage || !a.started {
@@ -63,17 +64,19 @@ type exitError struct {
 	status int
 }
 
-// errSaid is an exitError's cause if another program has had its say.
-var errSaid = errors.New("the command failed")
+// errAlreadyReported is the cause of an exitError whose reason has already been printed, perhaps by another program.
+var errAlreadyReported = errors.New("the command failed")
 
-// untilSignal is for the commands that have something to tidy. Repeats change nothing, since timeout(1) sends
-// each signal twice and some supervisors go on sending. Only a later Ctrl-C, which is a person's, ends the process at once.
+// untilSignal returns a context that ends at a signal, for commands that have to clean up. Repeated signals change
+// nothing, since timeout(1) sends each signal twice and some supervisors keep sending. Only a Ctrl-C at least a second
+// later, which comes from a person, ends the process at once.
 func untilSignal(ctx context.Context) context.Context {
 	signals := []os.Signal{syscall.SIGINT, syscall.SIGTERM}
 	if !signal.Ignored(syscall.SIGHUP) {
 		signals = append(signals, syscall.SIGHUP)
 	}
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // Ctrl-C ends a tee that reads the log too; children would inherit an Ignore
+	// Ctrl-C also ends a tee that reads the log, so SIGPIPE must not be fatal. Children would inherit signal.Ignore.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	ctx, _ = signal.NotifyContext(ctx, signals...)
 	context.AfterFunc(ctx, func() { time.AfterFunc(time.Second, func() { signal.Reset(syscall.SIGINT) }) })
 	return ctx
@@ -84,11 +87,13 @@ type usageError struct{ error }
 
 func usagef(format string, args ...any) error { return usageError{fmt.Errorf(format, args...)} }
 
-// explain words an error for a person.
+// explain returns the message to show a person for an error.
 func (a *app) explain(err error) string {
 	if a.noServer(err) {
-		return fmt.Sprintf("no server is running on %s, or it has yet to open its store; start one with 'coppice serve', or pass its --data", a.target.DataDir)
-	} else if dial, ok := errors.AsType[client.DialError](err); ok {
+		return fmt.Sprintf("no server is running on %s, or it has yet to open its store; "+
+			"start one with 'coppice serve', or pass its --data", a.target.DataDir)
+	}
+	if dial, ok := errors.AsType[client.DialError](err); ok {
 		return fmt.Sprintf("cannot reach the server: %v", dial)
 	}
 	if untrusted, ok := errors.AsType[*tls.CertificateVerificationError](err); ok {
@@ -100,16 +105,19 @@ func (a *app) explain(err error) string {
 	}
 	if remote, ok := errors.AsType[*connect.Error](err); ok {
 		if !connect.IsWireError(remote) && a.target.Server != "" {
-			return fmt.Sprintf("no usable answer from %s (%s); check its port, and whether it uses TLS", a.target.Server, remote.Message())
-		} else if !connect.IsWireError(remote) {
-			return fmt.Sprintf("lost the connection to the server (%s); 'coppice status' shows whether it is running", remote.Message())
+			return fmt.Sprintf("no usable answer from %s (%s); check its port, and whether it uses TLS",
+				a.target.Server, remote.Message())
+		}
+		if !connect.IsWireError(remote) {
+			return fmt.Sprintf("lost the connection to the server (%s); 'coppice status' shows whether it is running",
+				remote.Message())
 		}
 		return strings.Replace(err.Error(), remote.Error(), remote.Message(), 1)
 	}
 	return err.Error()
 }
 
-// noServer reports whether a call failed because none is running on the data directory.
+// noServer reports whether a call failed because no server is running on the data directory.
 func (a *app) noServer(err error) bool {
 	dial, ok := errors.AsType[client.DialError](err)
 	return ok && a.target.Server == "" && (errors.Is(dial, fs.ErrNotExist) || errors.Is(dial, syscall.ECONNREFUSED))

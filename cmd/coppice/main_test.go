@@ -33,7 +33,8 @@ func TestScripts(t *testing.T) {
 			// ready waits for the server.
 			"ready": func(ts *testscript.TestScript, _ bool, _ []string) {
 				for deadline := time.Now().Add(time.Minute); ts.Exec("coppice", "status") != nil; {
-					if time.Sleep(10 * time.Millisecond); time.Now().After(deadline) {
+					time.Sleep(10 * time.Millisecond)
+					if time.Now().After(deadline) {
 						ts.Fatalf("the server never answered")
 					}
 				}

@@ -31,7 +31,8 @@ func TestAnAgentWorksOverMCPWithinItsToken(t *testing.T) {
 	token := must(server.CreateToken(ctx, &coppicev1.CreateTokenRequest{Ref: new("work"), Branches: true})).GetSecret()
 	cmd := exec.Command("coppice", "mcp")
 	cmd.Env = append(os.Environ(), "COPPICE_DATA="+filepath.Join(dir, "data"), "COPPICE_TOKEN="+token)
-	agent := must(mcp.NewClient(&mcp.Implementation{Name: "test"}, nil).Connect(ctx, &mcp.CommandTransport{Command: cmd}, nil))
+	agent := must(
+		mcp.NewClient(&mcp.Implementation{Name: "test"}, nil).Connect(ctx, &mcp.CommandTransport{Command: cmd}, nil))
 	defer func() { require.NoError(t, agent.Close()) }()
 	call := func(tool, arguments string, fails bool) string {
 		result := must(agent.CallTool(ctx, &mcp.CallToolParams{Name: tool, Arguments: json.RawMessage(arguments)}))
@@ -40,10 +41,13 @@ func TestAnAgentWorksOverMCPWithinItsToken(t *testing.T) {
 		return text
 	}
 
-	require.Contains(t, call("checkpoint", `{"disk": "work", "name": "start", "good": true}`, false), `"ref":"work@start"`)
-	require.Contains(t, call("branch", `{"source": "work@start", "name": "b", "ttl": "1h", "labels": {"k": "v"}}`, false), `"labels":{"k":"v"}`)
+	require.Contains(t, call("checkpoint", `{"disk": "work", "name": "start", "good": true}`, false),
+		`"ref":"work@start"`)
+	require.Contains(t, call("branch", `{"source": "work@start", "name": "b", "ttl": "1h", "labels": {"k": "v"}}`,
+		false), `"labels":{"k":"v"}`)
 	write := must(server.WriteFile(ctx))
-	require.NoError(t, write.Send(&coppicev1.WriteFileRequest{Disk: "b", Path: []byte("f"), Data: []byte("line\n"), End: true}))
+	require.NoError(t,
+		write.Send(&coppicev1.WriteFileRequest{Disk: "b", Path: []byte("f"), Data: []byte("line\n"), End: true}))
 	must(write.CloseAndReceive())
 	require.Contains(t, call("diff", `{"from": "work", "to": "b", "patch": true}`, false), `+line\n`)
 	require.Contains(t, call("merge", `{"source": "b", "disk": "work"}`, false), `"merged":true`)
@@ -52,8 +56,12 @@ func TestAnAgentWorksOverMCPWithinItsToken(t *testing.T) {
 	require.NotContains(t, call("status", `{}`, false)+call("log", `{}`, false), "other")
 
 	for tool, arguments := range map[string]string{
-		"status": `{"disk": "other"}`, "checkpoint": `{"disk": "other"}`, "branch": `{"source": "other", "name": "c"}`,
-		"diff": `{"from": "work", "to": "other"}`, "rollback": `{"disk": "other"}`, "merge": `{"source": "other", "disk": "work"}`,
+		"status":     `{"disk": "other"}`,
+		"checkpoint": `{"disk": "other"}`,
+		"branch":     `{"source": "other", "name": "c"}`,
+		"diff":       `{"from": "work", "to": "other"}`,
+		"rollback":   `{"disk": "other"}`,
+		"merge":      `{"source": "other", "disk": "work"}`,
 	} {
 		require.Contains(t, call(tool, arguments, true), "the token does not cover other")
 	}

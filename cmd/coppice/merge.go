@@ -24,9 +24,11 @@ or was last merged at. Changed files get the merge's time, so that build tools s
 
 If both have changed a path in different ways, nothing is merged, the conflicts are listed, and the exit
 status is 1. A block disk can only fast-forward. Merging into a linked disk publishes to its bucket.`,
-		Example: "  coppice merge attempt-3 work\n  coppice merge attempt-3 work --dry-run\n  coppice merge attempt-3 work --theirs",
+		Example: "  coppice merge attempt-3 work\n  coppice merge attempt-3 work --dry-run\n" +
+			"  coppice merge attempt-3 work --theirs",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			switch request.Source, request.Disk = args[0], args[1]; {
+			request.Source, request.Disk = args[0], args[1]
+			switch {
 			case ours && theirs:
 				return usagef(
 					"--ours keeps DISK's version of each conflict, and --theirs takes REF's; pass only one of them")
@@ -41,11 +43,14 @@ status is 1. A block disk can only fast-forward. Merging into a linked disk publ
 			response, err := a.client.Merge(cmd.Context(), request)
 			if lacksBase(err) {
 				return fmt.Errorf("%w; name one with --base", err)
-			} else if err != nil {
+			}
+			if err != nil {
 				return err
-			} else if err := a.print(result.MergeOf(response), func(p page) { printMerge(p, request, response) }); err != nil {
+			}
+			if err := a.print(result.MergeOf(response), func(p page) { printMerge(p, request, response) }); err != nil {
 				return err
-			} else if n := len(response.GetConflicts()); n > 0 && request.GetPrefer() == "" {
+			}
+			if n := len(response.GetConflicts()); n > 0 && request.GetPrefer() == "" {
 				return fmt.Errorf("%s, so nothing was merged; make both sides agree, "+
 					"or pass --ours or --theirs", count(n, "conflict"))
 			}
@@ -61,13 +66,21 @@ status is 1. A block disk can only fast-forward. Merging into a linked disk publ
 
 func printMerge(p page, request *coppicev1.MergeRequest, r *coppicev1.MergeResponse) {
 	source, disk := request.GetSource(), request.GetDisk()
-	winner := map[string]string{string(engine.Ours): "; kept " + disk + "'s", string(engine.Theirs): "; took " + source + "'s"}[request.GetPrefer()]
+	var winner string
+	switch engine.Side(request.GetPrefer()) {
+	case engine.Ours:
+		winner = "; kept " + disk + "'s"
+	case engine.Theirs:
+		winner = "; took " + source + "'s"
+	}
 	for _, c := range r.GetConflicts() {
-		p.linef("conflict  %s (%s in %s, %s in %s%s)", quotePath(string(c.GetPath())), c.GetOurs(), disk, c.GetTheirs(), source, winner)
+		p.linef("conflict  %s (%s in %s, %s in %s%s)", quotePath(string(c.GetPath())), c.GetOurs(), disk, c.GetTheirs(),
+			source, winner)
 	}
 	var tally result.Tally
 	for _, c := range r.GetChanges() {
-		if countChange(&tally, c.GetChange()); request.GetDryRun() {
+		countChange(&tally, c.GetChange())
+		if request.GetDryRun() {
 			p.row(changeText(c))
 		}
 	}

@@ -13,7 +13,7 @@ import (
 )
 
 func (a *app) mount() *cobra.Command {
-	spec, remotely := &coppicev1.Mount{}, remoteFlags{patience: duration{Duration: remote.DefaultPatience}}
+	spec, remoteOpts := &coppicev1.Mount{}, remoteFlags{patience: duration{Duration: remote.DefaultPatience}}
 	var refresh *duration
 	var fs string
 	cmd := &cobra.Command{
@@ -31,17 +31,20 @@ as fast as the host's own. A disk is formatted only if it has never been written
 
 With --server, the mount is on this machine, and a background process serves it. It pauses
 while the server restarts or a cluster changes its leader, and open files stay valid.`,
-		Example: "  coppice mount work ./work\n  coppice mount work@c7 /tmp/before\n  coppice mount s3://datasets/corpus ./corpus\n" +
-			"  coppice mount build ./build --fs ext4\n  coppice --server https://a:7070,https://b:7070 mount work ./work --exclusive",
+		Example: "  coppice mount work ./work\n  coppice mount work@c7 /tmp/before\n" +
+			"  coppice mount s3://datasets/corpus ./corpus\n" +
+			"  coppice mount build ./build --fs ext4\n" +
+			"  coppice --server https://a:7070,https://b:7070 mount work ./work --exclusive",
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			spec.Ref = args[0]
-			switch spec.Dir, err = absolute(args[1]); {
+			spec.Dir, err = absolute(args[1])
+			switch {
 			case err != nil:
 				return err
-			case remotely.patience.Duration <= 0:
+			case remoteOpts.patience.Duration <= 0:
 				return usagef("--patience must be more than zero")
 			case cmd.Flags().Changed("fs"):
-				return a.mountFS(cmd, fs, spec, remotely)
+				return a.mountFS(cmd, fs, spec, remoteOpts)
 			case spec.GetForce() && !spec.GetExclusive():
 				return usagef("--force takes exclusive use from another mount, so it needs --exclusive")
 			case a.target.Server == "" && (cmd.Flags().Changed("foreground") || cmd.Flags().Changed("patience")):
@@ -56,7 +59,7 @@ while the server restarts or a cluster changes its leader, and open files stay v
 					"an existing linked disk keeps the --refresh that it was created with")
 			}
 			if a.target.Server != "" {
-				return a.mountRemotely(cmd.Context(), spec, remotely)
+				return a.mountRemotely(cmd.Context(), spec, remoteOpts)
 			}
 			response, err := a.client.Mount(cmd.Context(), &coppicev1.MountRequest{Mount: spec})
 			if err != nil {
@@ -69,10 +72,13 @@ while the server restarts or a cluster changes its leader, and open files stay v
 	cmd.Flags().BoolVar(&spec.Exclusive, "exclusive", false, "be the disk's only writer")
 	cmd.Flags().BoolVar(&spec.Force, "force", false,
 		"with --exclusive or --fs, disconnect any other writer of the disk")
-	cmd.Flags().BoolVar(&remotely.foreground, "foreground", false, "with --server or --fs, serve the mount from this process until it is unmounted")
-	cmd.Flags().Var(&remotely.patience, "patience", "with --server or --fs, how long calls wait for a server before they fail; with --fs the default is 5m")
+	cmd.Flags().BoolVar(&remoteOpts.foreground, "foreground", false,
+		"with --server or --fs, serve the mount from this process until it is unmounted")
+	cmd.Flags().Var(&remoteOpts.patience, "patience",
+		"with --server or --fs, how long calls wait for a server before they fail; with --fs the default is 5m")
 	cmd.Flags().StringVar(&fs, "fs", "", "mount the file system on a block disk; the only `type` is ext4")
-	cmd.Flags().BoolVar(&spec.Privileged, "privileged", false, "honour setuid bits and device nodes (needs root to serve the mount)")
+	cmd.Flags().BoolVar(&spec.Privileged, "privileged", false,
+		"honour setuid bits and device nodes (needs root to serve the mount)")
 	refresh = refreshFlag(cmd, "a URL")
 	return a.takes(cmd, refOrURLArg, pathArg)
 }
@@ -107,7 +113,8 @@ func (a *app) unmount() *cobra.Command {
 			if request.Dir, err = absolute(args[0]); err != nil {
 				return err
 			}
-			if err := a.detachAt(cmd.Context(), request.GetDir(), request.GetForce()); !errors.Is(err, attach.ErrNotAttached) {
+			err = a.detachAt(cmd.Context(), request.GetDir(), request.GetForce())
+			if !errors.Is(err, attach.ErrNotAttached) {
 				return err
 			}
 			response, err := mountd.Unmount(cmd.Context(), request)

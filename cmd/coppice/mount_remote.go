@@ -21,7 +21,7 @@ import (
 	"github.com/coppicefs/coppice/internal/host/mountd"
 )
 
-// detachedVariable tells a process that it is the one which stays behind.
+// detachedVariable is the environment variable that tells a process that it is a mount's background process.
 const detachedVariable = "COPPICE_DETACHED"
 
 type remoteFlags struct {
@@ -31,7 +31,7 @@ type remoteFlags struct {
 
 func (a *app) mountRemotely(ctx context.Context, spec *coppicev1.Mount, flags remoteFlags) error {
 	if !flags.foreground {
-		return a.leaveBehind(spec, flags)
+		return a.mountInBackground(spec, flags)
 	}
 	debug.SetGCPercent(100)
 	spec.Tenant = a.target.Tenant
@@ -41,7 +41,7 @@ func (a *app) mountRemotely(ctx context.Context, spec *coppicev1.Mount, flags re
 			if err := a.printMounted(made); err != nil || os.Getenv(detachedVariable) == "" {
 				return err
 			}
-			return leaveParent(filepath.Join(folder, "log"))
+			return redirectOutput(filepath.Join(folder, "log"))
 		},
 	})
 	if errors.Is(err, errs.ErrExclusive) && spec.GetExclusive() {
@@ -50,14 +50,16 @@ func (a *app) mountRemotely(ctx context.Context, spec *coppicev1.Mount, flags re
 	return err
 }
 
-// leaveBehind starts this command again in the foreground of a session of its own, and returns once that has
+// mountInBackground runs this command again, with --foreground, in a new session, and returns once that process has
 // printed its result. The token goes in the environment, which other users cannot read.
-func (a *app) leaveBehind(spec *coppicev1.Mount, flags remoteFlags) error {
+func (a *app) mountInBackground(spec *coppicev1.Mount, flags remoteFlags) error {
 	program, err := os.Executable()
 	if err != nil {
 		return err
 	}
-	args := []string{"mount", "--foreground", "--json", "--server", a.target.Server, "--patience", flags.patience.String()}
+	args := []string{
+		"mount", "--foreground", "--json", "--server", a.target.Server, "--patience", flags.patience.String(),
+	}
 	for name, set := range map[string]bool{
 		"insecure": a.target.Insecure, "read-only": spec.GetReadOnly(), "exclusive": spec.GetExclusive(),
 		"force": spec.GetForce(), "privileged": spec.GetPrivileged(),
@@ -67,11 +69,12 @@ func (a *app) leaveBehind(spec *coppicev1.Mount, flags remoteFlags) error {
 		}
 	}
 	cmd := exec.Command(program, append(args, "--", spec.GetRef(), spec.GetDir())...)
-	cmd.Env = append(os.Environ(), detachedVariable+"=1", "COPPICE_TOKEN="+a.target.Token, "COPPICE_TENANT="+a.target.Tenant, "COPPICE_CA=")
-	if a.target.CA != nil { // its file may have been a pipe, which is now empty
+	cmd.Env = append(os.Environ(), detachedVariable+"=1", "COPPICE_TOKEN="+a.target.Token,
+		"COPPICE_TENANT="+a.target.Tenant, "COPPICE_CA=")
+	if a.target.CA != nil { // The --ca file may have been a pipe, which is now empty.
 		cmd.Stdin, cmd.Env = bytes.NewReader(a.target.CA), append(cmd.Env, "COPPICE_CA=/dev/stdin")
 	}
-	said, result, err := start(mountd.Daemonize(cmd))
+	stderrText, result, err := startAndCollectOutput(mountd.Daemonize(cmd))
 	if err != nil {
 		return err
 	}
@@ -80,14 +83,14 @@ func (a *app) leaveBehind(spec *coppicev1.Mount, flags remoteFlags) error {
 		return a.print(m, func(p page) { p.linef("Mounted %s.", m.summary()) })
 	}
 	err = cmd.Wait()
-	if _, why, found := strings.Cut("\n"+string(said), "\ncoppice: "); found {
+	if _, why, found := strings.Cut("\n"+string(stderrText), "\ncoppice: "); found {
 		return errors.New(why)
 	}
-	return fmt.Errorf("the mount's background process exited (%w): %s", err, said)
+	return fmt.Errorf("the mount's background process exited (%w): %s", err, stderrText)
 }
 
-// start returns what a process writes until it ends, or lets go of its output.
-func start(cmd *exec.Cmd) (stderr, stdout []byte, err error) {
+// startAndCollectOutput starts a process, and returns what it writes until it ends or closes its output.
+func startAndCollectOutput(cmd *exec.Cmd) (stderr, stdout []byte, err error) {
 	errPipe, err := cmd.StderrPipe()
 	if err != nil {
 		return nil, nil, err
@@ -95,21 +98,26 @@ func start(cmd *exec.Cmd) (stderr, stdout []byte, err error) {
 	outPipe, err := cmd.StdoutPipe()
 	if err != nil {
 		return nil, nil, err
-	} else if err := cmd.Start(); err != nil {
+	}
+	if err := cmd.Start(); err != nil {
 		return nil, nil, err
 	}
-	if stderr, err = io.ReadAll(errPipe); err == nil { // its one result fits in the other pipe meanwhile
+	stderr, err = io.ReadAll(errPipe)
+	if err == nil { // Meanwhile the one result fits in stdout's pipe.
 		stdout, err = io.ReadAll(outPipe)
 	}
 	return stderr, stdout, err
 }
 
-// leaveParent sends all further output to a log.
-func leaveParent(path string) error {
+// redirectOutput sends all further output to a log file, which closes the pipes that the parent is reading.
+func redirectOutput(path string) error {
 	log, err := os.OpenFile(path, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return err
 	}
 	defer log.Close()
-	return errors.Join(unix.Dup2(int(log.Fd()), unix.Stdout), unix.Dup2(int(log.Fd()), unix.Stderr))
+	if err := unix.Dup2(int(log.Fd()), unix.Stdout); err != nil {
+		return err
+	}
+	return unix.Dup2(int(log.Fd()), unix.Stderr)
 }

@@ -23,19 +23,24 @@ func (n *networkFlags) addTo(flags *pflag.FlagSet) {
 	flags.StringSliceVar(&n.s3Domains, "s3-domain", nil, "accept S3 requests whose host name is BUCKET.`NAME`")
 	flags.StringVar(&n.s3Region, "s3-region", "",
 		"the region `name` to report to S3 clients, which may sign for any region")
-	flags.StringVar(&n.metricsTokenFile, "metrics-token-file", "", "let the secret in this `file` read /metrics, and nothing else")
+	flags.StringVar(&n.metricsTokenFile,
+		"metrics-token-file", "", "let the secret in this `file` read /metrics, and nothing else")
 	flags.StringVar(&n.certFile, "tls-cert", "",
 		"require TLS on --listen, --nbd and --s3, with the PEM certificates in this `file`")
 	flags.StringVar(&n.keyFile, "tls-key", "", "the PEM `file` with the certificate's key")
 }
 
 func (n *networkFlags) network(insecure bool) (network node.Network, err error) {
-	network = node.Network{Control: n.control, NBD: n.nbd, S3: n.s3, S3Region: n.s3Region, S3Domains: n.s3Domains, Insecure: insecure}
+	network = node.Network{
+		Control: n.control, NBD: n.nbd, S3: n.s3, S3Region: n.s3Region, S3Domains: n.s3Domains, Insecure: insecure,
+	}
 	if network.MetricsToken, err = readKey(n.metricsTokenFile); err != nil {
 		return network, fmt.Errorf("--metrics-token-file: %w", err)
-	} else if (n.certFile == "") != (n.keyFile == "") {
+	}
+	if (n.certFile == "") != (n.keyFile == "") {
 		return network, usagef("--tls-cert and --tls-key must be given together")
-	} else if n.certFile == "" {
+	}
+	if n.certFile == "" {
 		return network, nil
 	}
 	certificates, err := readFile(n.certFile)

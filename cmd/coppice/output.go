@@ -19,7 +19,7 @@ import (
 	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
-// page is a result for people. Cells line up in columns.
+// page writes a result for people to read, with its cells lined up in columns.
 type page struct{ w *tabwriter.Writer }
 
 func (p page) row(cells ...any) {
@@ -27,7 +27,7 @@ func (p page) row(cells ...any) {
 	for i, cell := range cells {
 		text[i] = oneLine(fmt.Sprint(cell))
 	}
-	_, _ = fmt.Fprintln(p.w, strings.TrimRight(strings.Join(text, "\t"), "\t")) // Flush reports it
+	_, _ = fmt.Fprintln(p.w, strings.TrimRight(strings.Join(text, "\t"), "\t")) // Flush reports any error.
 }
 
 func (p page) linef(format string, args ...any) { p.row(fmt.Sprintf(format, args...)) }
@@ -65,9 +65,10 @@ func oneLine(text string) string {
 	return b.String()
 }
 
-// quotePath quotes, as git does, a path that could be taken for another or that oneLine would change.
+// quotePath quotes a path, as git does, if it could be mistaken for another or if oneLine would change it.
 func quotePath(path string) string {
-	if oneLine(path) == path && !strings.ContainsAny(path, `"\`) && !strings.Contains(path, " -> ") && strings.TrimSpace(path) == path {
+	if oneLine(path) == path && !strings.ContainsAny(path, `"\`) && !strings.Contains(path, " -> ") &&
+		strings.TrimSpace(path) == path {
 		return path
 	}
 	quoted := []byte{'"'}
@@ -83,7 +84,7 @@ func quotePath(path string) string {
 	return string(quoted) + `"`
 }
 
-// printable is oneLine for a message that may have several lines.
+// printable is like oneLine, for a message that may have several lines.
 func printable(text string) string {
 	lines := strings.Split(strings.TrimSpace(text), "\n")
 	for i, line := range lines {
@@ -101,8 +102,8 @@ func count[N int | int32 | int64](n N, noun string) string {
 	return fmt.Sprint(n, " ", noun)
 }
 
-// placeText says how far a disk or a checkpoint has got.
-func placeText(inBucket bool) string {
+// durabilityText says where a disk or a checkpoint is durable.
+func durabilityText(inBucket bool) string {
 	if inBucket {
 		return "bucket"
 	}
@@ -117,6 +118,14 @@ func inTenant(tenant, ref string) string {
 	return tenant + "/" + ref
 }
 
+// either returns yes if a condition holds, and otherwise no.
+func either(condition bool, yes, no string) string {
+	if condition {
+		return yes
+	}
+	return no
+}
+
 func orDash(text string) string {
 	if text == "" {
 		return "-"
@@ -124,22 +133,22 @@ func orDash(text string) string {
 	return text
 }
 
-// progress returns a bar for bytes, which shows on a terminal. The total is -1 if it is not known.
-func progress(doing string, total int64) *progressbar.ProgressBar {
+// progress returns a progress bar for bytes, which shows only on a terminal. The total is -1 if it is not known.
+func progress(activity string, total int64) *progressbar.ProgressBar {
 	if total == 0 {
 		total = -1
 	}
 	return progressbar.NewOptions64(total,
-		progressbar.OptionSetDescription(doing), progressbar.OptionSetWriter(os.Stderr),
+		progressbar.OptionSetDescription(activity), progressbar.OptionSetWriter(os.Stderr),
 		progressbar.OptionSetVisibility(term.IsTerminal(int(os.Stderr.Fd()))),
 		progressbar.OptionShowBytes(true), progressbar.OptionUseIECUnits(true), progressbar.OptionShowCount(),
 		progressbar.OptionThrottle(100*time.Millisecond), progressbar.OptionClearOnFinish())
 }
 
 // spin shows on a terminal that work is going on, until stop is called.
-func spin(doing string) (stop func()) {
+func spin(activity string) (stop func()) {
 	spinner := progressbar.NewOptions(-1,
-		progressbar.OptionSetDescription(doing), progressbar.OptionSetWriter(os.Stderr),
+		progressbar.OptionSetDescription(activity), progressbar.OptionSetWriter(os.Stderr),
 		progressbar.OptionSetVisibility(term.IsTerminal(int(os.Stderr.Fd()))), progressbar.OptionClearOnFinish())
 	_ = spinner.RenderBlank()
 	return func() { _ = spinner.Finish() }

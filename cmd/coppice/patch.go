@@ -8,7 +8,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 )
 
-// gitMode is zero for what git does not track.
+// gitMode returns the mode that git would record, or zero for a kind of file that git does not track.
 func gitMode(mode uint32) uint32 {
 	switch {
 	case mode&syscall.S_IFMT == syscall.S_IFLNK:
@@ -21,7 +21,7 @@ func gitMode(mode uint32) uint32 {
 	return syscall.S_IFREG | 0o644
 }
 
-// patch writes a change as git would, and leaves out one that git could not tell.
+// patch writes a change as git would. It leaves out a change that git cannot represent.
 func (p *diffPrinter) patch(c *coppicev1.Change) {
 	path, from := string(c.GetPath()), cmp.Or(string(c.GetFrom()), string(c.GetPath()))
 	was, is := gitMode(c.GetOldMode()), gitMode(c.GetMode())
@@ -46,11 +46,11 @@ func (p *diffPrinter) patch(c *coppicev1.Change) {
 	if c.GetBinary() {
 		p.printf("Binary files %s and %s differ\n", before, after)
 	} else if c.GetPatch() != "" {
-		p.printf("--- %s\n+++ %s\n%s", withTab(before), withTab(after), p.safe(c.GetPatch()))
+		p.printf("--- %s\n+++ %s\n%s", withTab(before), withTab(after), p.escapeForTerminal(c.GetPatch()))
 	}
 }
 
-// withTab marks the end of a name that has a space, for patch(1).
+// withTab adds a tab after a name that has a space, so that patch(1) finds its end.
 func withTab(name string) string {
 	if strings.Contains(name, " ") {
 		return name + "\t"
@@ -58,8 +58,8 @@ func withTab(name string) string {
 	return name
 }
 
-// safe keeps a file's content from driving a terminal. Anywhere else a patch must stay exact.
-func (p *diffPrinter) safe(text string) string {
+// escapeForTerminal escapes control characters if the output is a terminal. Anywhere else a patch must stay exact.
+func (p *diffPrinter) escapeForTerminal(text string) string {
 	if !p.terminal {
 		return text
 	}

@@ -19,7 +19,8 @@ func spellings(cmd *cobra.Command) (all []string) {
 		all = append(all, cmd.Parent().CommandPath()+" "+alias)
 	}
 	cmd.LocalFlags().VisitAll(func(f *pflag.Flag) {
-		if all = append(all, cmd.CommandPath()+" --"+f.Name); f.Shorthand != "" {
+		all = append(all, cmd.CommandPath()+" --"+f.Name)
+		if f.Shorthand != "" {
 			all = append(all, cmd.CommandPath()+" -"+f.Shorthand)
 		}
 	})

@@ -7,7 +7,7 @@ import (
 	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
-// These are what --json prints, besides those of package result.
+// These types are what --json prints, besides those of package result.
 
 type mount struct {
 	Tenant     string `json:"tenant"`
@@ -20,7 +20,15 @@ type mount struct {
 }
 
 func mountOf(m *coppicev1.Mount) mount {
-	return mount{m.GetTenant(), m.GetRef(), m.GetDir(), m.GetReadOnly(), m.GetExclusive(), m.GetPrivileged(), m.GetError()}
+	return mount{
+		Tenant:     m.GetTenant(),
+		Ref:        m.GetRef(),
+		Dir:        m.GetDir(),
+		ReadOnly:   m.GetReadOnly(),
+		Exclusive:  m.GetExclusive(),
+		Privileged: m.GetPrivileged(),
+		Error:      m.GetError(),
+	}
 }
 
 type serverStatus struct {
@@ -62,15 +70,41 @@ type serverStatus struct {
 
 func statusOf(s *coppicev1.GetStatusResponse) serverStatus {
 	return serverStatus{
-		s.GetVersion(), s.GetPid(), s.GetDataDir(), s.GetNbdSocket(), s.GetDisks(), s.GetCheckpoints(),
-		result.List(s.GetMounts(), mountOf), s.GetFault(), s.GetBucket(), s.GetHostOnly(), s.GetEncrypted(), s.GetReadOnly(), result.OptionalTime(s.GetFlushed()),
-		s.GetLogicalBytes(), s.GetLiveBytes(), s.GetCounting(), s.GetDeadBytes(), s.GetStoredBytes(), s.GetGarbageBytes(),
-		s.GetLocalBytes(), s.GetJournalLimit(), s.GetCacheBytes(), s.GetCacheLimit(), s.GetHostFreeBytes(),
-		s.GetTenant(), s.GetAdmin(), s.GetControlAddress(), s.GetNbdAddress(), s.GetS3Address(), s.GetQuota(), s.GetUsed(),
+		Version:        s.GetVersion(),
+		PID:            s.GetPid(),
+		DataDir:        s.GetDataDir(),
+		NBDSocket:      s.GetNbdSocket(),
+		Disks:          s.GetDisks(),
+		Checkpoints:    s.GetCheckpoints(),
+		Mounts:         result.List(s.GetMounts(), mountOf),
+		Fault:          s.GetFault(),
+		Bucket:         s.GetBucket(),
+		HostOnly:       s.GetHostOnly(),
+		Encrypted:      s.GetEncrypted(),
+		ReadOnly:       s.GetReadOnly(),
+		Flushed:        result.OptionalTime(s.GetFlushed()),
+		LogicalBytes:   s.GetLogicalBytes(),
+		LiveBytes:      s.GetLiveBytes(),
+		Counting:       s.GetCounting(),
+		DeadBytes:      s.GetDeadBytes(),
+		StoredBytes:    s.GetStoredBytes(),
+		GarbageBytes:   s.GetGarbageBytes(),
+		LocalBytes:     s.GetLocalBytes(),
+		JournalLimit:   s.GetJournalLimit(),
+		CacheBytes:     s.GetCacheBytes(),
+		CacheLimit:     s.GetCacheLimit(),
+		HostFreeBytes:  s.GetHostFreeBytes(),
+		Tenant:         s.GetTenant(),
+		Admin:          s.GetAdmin(),
+		ControlAddress: s.GetControlAddress(),
+		NBDAddress:     s.GetNbdAddress(),
+		S3Address:      s.GetS3Address(),
+		Quota:          s.GetQuota(),
+		Used:           s.GetUsed(),
 	}
 }
 
-type collected struct {
+type gcResult struct {
 	RewrittenBytes int64 `json:"rewritten_bytes"`
 	DeletedBytes   int64 `json:"deleted_bytes"`
 	WaitingBytes   int64 `json:"waiting_bytes"`
@@ -95,9 +129,18 @@ type damage struct {
 
 func reportOf(r *coppicev1.CheckResponse_Report) report {
 	found := result.List(r.GetDamage(), func(d *coppicev1.Damage) damage {
-		return damage{d.GetTenant(), d.GetRef(), string(d.GetPath()), d.GetOffset(), d.GetLength(), d.GetProblem()}
+		return damage{
+			Tenant:  d.GetTenant(),
+			Ref:     d.GetRef(),
+			Path:    string(d.GetPath()),
+			Offset:  d.GetOffset(),
+			Length:  d.GetLength(),
+			Problem: d.GetProblem(),
+		}
 	})
-	return report{len(found) == 0, r.GetDisks(), r.GetCheckpoints(), r.GetBytes(), found}
+	return report{
+		OK: len(found) == 0, Disks: r.GetDisks(), Checkpoints: r.GetCheckpoints(), Bytes: r.GetBytes(), Damage: found,
+	}
 }
 
 type tenant struct {
@@ -116,8 +159,16 @@ type tenant struct {
 
 func tenantOf(t *coppicev1.Tenant) tenant {
 	return tenant{
-		t.GetName(), t.GetDisks(), t.GetMaxDisks(), t.GetQuota(), t.GetUsed(), t.GetBucket(), t.GetCredentialsFile(), t.GetKeyFile(), t.GetFault(),
-		t.GetLinkCredentialsFile(),
+		Name:                t.GetName(),
+		Disks:               t.GetDisks(),
+		MaxDisks:            t.GetMaxDisks(),
+		Quota:               t.GetQuota(),
+		Used:                t.GetUsed(),
+		Bucket:              t.GetBucket(),
+		CredentialsFile:     t.GetCredentialsFile(),
+		KeyFile:             t.GetKeyFile(),
+		Fault:               t.GetFault(),
+		LinkCredentialsFile: t.GetLinkCredentialsFile(),
 	}
 }
 
@@ -135,7 +186,14 @@ type token struct {
 
 func tokenOf(t *coppicev1.Token) token {
 	return token{
-		t.GetId(), t.GetTenant(), t.GetLimited(), t.GetRef(), t.GetBranches(), t.GetReadOnly(), t.GetAdmin(),
-		t.GetCreated().AsTime(), result.OptionalTime(t.GetExpires()),
+		ID:       t.GetId(),
+		Tenant:   t.GetTenant(),
+		Limited:  t.GetLimited(),
+		Ref:      t.GetRef(),
+		Branches: t.GetBranches(),
+		ReadOnly: t.GetReadOnly(),
+		Admin:    t.GetAdmin(),
+		Created:  t.GetCreated().AsTime(),
+		Expires:  result.OptionalTime(t.GetExpires()),
 	}
 }

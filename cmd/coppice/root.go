@@ -23,7 +23,7 @@ type app struct {
 	caFile  string
 	json    bool
 	client  *client.Client
-	started bool // the command line was accepted
+	started bool // set once the command line has been accepted
 }
 
 func (a *app) root() *cobra.Command {
@@ -69,7 +69,8 @@ A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'. Sizes a
 		}
 	}
 	group("Server", a.serve(), a.status(), a.flush(), a.gc(), a.check(), a.doctor(), a.bench(), a.cluster())
-	group("Disks", a.create(), a.ls(), a.mount(), a.unmount(), a.refresh(), a.resize(), a.set(), a.export(), a.rm(), a.restore())
+	group("Disks", a.create(), a.ls(), a.mount(), a.unmount(), a.refresh(), a.resize(), a.set(), a.export(),
+		a.rm(), a.restore())
 	group("Devices", a.attach(), a.detach(), a.attachments())
 	group("History", a.checkpoint(), a.branch(), a.rollback(), a.log(), a.diff(), a.merge(), a.try(), a.mcp())
 	group("Sandboxes", a.sandbox())
@@ -77,8 +78,8 @@ A REF is DISK or DISK@CHECKPOINT. Names are 1 to 63 of a-z, 0-9 and '-'. Sizes a
 	return root
 }
 
-// family makes a command that only holds others.
-func family(cmd *cobra.Command, members ...*cobra.Command) *cobra.Command {
+// commandGroup makes cmd a command that only holds subcommands.
+func commandGroup(cmd *cobra.Command, members ...*cobra.Command) *cobra.Command {
 	cmd.AddCommand(members...)
 	cmd.Args = cobra.NoArgs
 	cmd.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
@@ -103,40 +104,45 @@ func defaultDataDir() string {
 	return filepath.Join(base, "coppice")
 }
 
-const variableNote = "variable"
+const envAnnotation = "variable"
 
 // fromEnvironment gives each flag an environment variable: --data has COPPICE_DATA.
 func fromEnvironment(flags *pflag.FlagSet) {
 	flags.VisitAll(func(f *pflag.Flag) {
 		name := "COPPICE_" + strings.ToUpper(strings.ReplaceAll(f.Name, "-", "_"))
 		f.Usage += " [$" + name + "]"
-		f.Annotations = map[string][]string{variableNote: {name}}
+		f.Annotations = map[string][]string{envAnnotation: {name}}
 	})
 }
 
 // configure fills the flags that were not given from the environment.
 func (a *app) configure(cmd *cobra.Command) (err error) {
 	cmd.Flags().VisitAll(func(f *pflag.Flag) {
-		for _, name := range f.Annotations[variableNote] {
+		for _, name := range f.Annotations[envAnnotation] {
 			if value := os.Getenv(name); value != "" && !f.Changed {
-				if bad := f.Value.Set(value); bad != nil {
-					err = fmt.Errorf("%s=%q: %w", name, value, bad)
+				if setErr := f.Value.Set(value); setErr != nil {
+					err = fmt.Errorf("%s=%q: %w", name, value, setErr)
 				}
 			}
 		}
 	})
 	if err != nil {
 		return err
-	} else if a.target.DataDir == "" && a.target.Server == "" {
+	}
+	if a.target.DataDir == "" && a.target.Server == "" {
 		return errors.New("there is no data directory; pass --data")
 	}
 	// An unset variable in a script must not mean no key, no token, or another tenant or server.
-	for _, name := range []string{"server", "token", "tenant", "ca", "bucket", "key-file", "old-key-file", "tls-cert", "tls-key", "metrics-token-file", "jailer"} {
+	for _, name := range []string{
+		"server", "token", "tenant", "ca", "bucket", "key-file", "old-key-file", "tls-cert", "tls-key",
+		"metrics-token-file", "jailer",
+	} {
 		if f := cmd.Flags().Lookup(name); f != nil && f.Changed && strings.TrimSpace(f.Value.String()) == "" {
 			return fmt.Errorf("--%s is empty", name)
 		}
 	}
-	if a.target.DataDir, err = absolute(a.target.DataDir); err == nil && a.caFile != "" {
+	a.target.DataDir, err = absolute(a.target.DataDir)
+	if err == nil && a.caFile != "" {
 		a.target.CA, err = readFile(a.caFile)
 	}
 	if err == nil {
@@ -145,7 +151,7 @@ func (a *app) configure(cmd *cobra.Command) (err error) {
 	return err
 }
 
-// readFile returns a text file, less the byte order mark that an editor may put before it.
+// readFile returns a text file's content, without any byte order mark.
 func readFile(path string) ([]byte, error) {
 	f, err := openFile(path)
 	if err != nil {
@@ -164,7 +170,7 @@ func openFile(path string) (*os.File, error) {
 	return os.Open(path)
 }
 
-// absolute also expands a leading ~, which a shell leaves alone in --data=~/x and in DISK:~/x.
+// absolute returns an absolute path. It expands a leading ~, which a shell leaves alone in --data=~/x and in DISK:~/x.
 func absolute(path string) (string, error) {
 	if path == "~" || strings.HasPrefix(path, "~/") {
 		home, err := os.UserHomeDir()

@@ -24,12 +24,13 @@ func completeSandbox(a *app, cmd *cobra.Command, _ string) (names []string, _ co
 }
 
 func (a *app) sandbox() *cobra.Command {
-	return family(&cobra.Command{
+	return commandGroup(&cobra.Command{
 		Use:   "sandbox",
 		Short: "Run microVMs that pause, resume and fork with their memory",
 		Long: `A sandbox is a microVM on the server's machine, whose root disk is a branch of the same name. It can
 reach nothing until 'coppice sandbox egress' allows it. The server must run as root.`,
-		Example: `  coppice sandbox create box --from base --runtime qemu --kernel bin/guest/vmlinuz --initrd bin/guest/initrd
+		Example: `  coppice sandbox create box --from base --runtime qemu \
+    --kernel bin/guest/vmlinuz --initrd bin/guest/initrd
   coppice sandbox exec box -- uname -a
   coppice sandbox fork box attempt --count 4`,
 	},
@@ -38,20 +39,23 @@ reach nothing until 'coppice sandbox egress' allows it. The server must run as r
 			func(ctx context.Context, name string) (hasSandbox, error) {
 				return a.client.GetSandbox(ctx, &coppicev1.GetSandboxRequest{Name: name})
 			}),
-		a.sandboxCall("pause", "Store a sandbox's memory, and end its VM", func(ctx context.Context, name string) (hasSandbox, error) {
-			return a.client.PauseSandbox(ctx, &coppicev1.PauseSandboxRequest{Name: name})
-		}),
+		a.sandboxCall("pause", "Store a sandbox's memory, and end its VM",
+			func(ctx context.Context, name string) (hasSandbox, error) {
+				return a.client.PauseSandbox(ctx, &coppicev1.PauseSandboxRequest{Name: name})
+			}),
 		a.sandboxCall("resume",
 			"Resume a paused sandbox, with its processes", func(ctx context.Context, name string) (hasSandbox, error) {
 				return a.client.ResumeSandbox(ctx, &coppicev1.ResumeSandboxRequest{Name: name})
 			}),
 		a.sandboxFork(),
-		a.sandboxCall("stop", "End a sandbox's processes, even paused ones, and keep its files", func(ctx context.Context, name string) (hasSandbox, error) {
-			return a.client.StopSandbox(ctx, &coppicev1.StopSandboxRequest{Name: name})
-		}),
-		a.sandboxCall("start", "Boot a sandbox that has stopped or died, or resume a paused one", func(ctx context.Context, name string) (hasSandbox, error) {
-			return a.client.StartSandbox(ctx, &coppicev1.StartSandboxRequest{Name: name})
-		}),
+		a.sandboxCall("stop", "End a sandbox's processes, even paused ones, and keep its files",
+			func(ctx context.Context, name string) (hasSandbox, error) {
+				return a.client.StopSandbox(ctx, &coppicev1.StopSandboxRequest{Name: name})
+			}),
+		a.sandboxCall("start", "Boot a sandbox that has stopped or died, or resume a paused one",
+			func(ctx context.Context, name string) (hasSandbox, error) {
+				return a.client.StartSandbox(ctx, &coppicev1.StartSandboxRequest{Name: name})
+			}),
 		a.sandboxEgress(), a.sandboxRemove())
 }
 
@@ -97,7 +101,8 @@ func (a *app) printSandboxes(messages []*coppicev1.Sandbox) error {
 	return a.print(map[string]any{"sandboxes": list}, func(p page) {
 		p.row("NAME", "STATE", "RUNTIME", "CPUS", "MEMORY", "LAST EVENT", "FILES", "PROCESSES")
 		for _, s := range list {
-			p.row(s.Name, s.State, s.Runtime, s.CPUs, bytesText(s.Memory), s.Report.Event, s.Report.Files, s.Report.Processes)
+			p.row(s.Name, s.State, s.Runtime, s.CPUs, bytesText(s.Memory), s.Report.Event, s.Report.Files,
+				s.Report.Processes)
 		}
 	})
 }
@@ -113,18 +118,23 @@ func (a *app) sandboxCreate() *cobra.Command {
 		Long: `Makes a branch named NAME of a block disk that holds ext4, boots it, and returns once exec works.
 The kernel and the initrd are stored with the sandbox, so it needs neither file again. 'make guest'
 builds them.`,
-		Example: "  coppice sandbox create box --from base@v1 --runtime firecracker --kernel bin/guest/vmlinux --initrd bin/guest/initrd --allow pypi --idle 10m",
+		Example: "  coppice sandbox create box --from base@v1 --runtime firecracker --kernel bin/guest/vmlinux " +
+			"--initrd bin/guest/initrd --allow pypi --idle 10m",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			if _, err := engine.ParseRef(request.GetSource()); err != nil {
 				return usagef("--from: %w", err)
 			}
 			s := request.GetSettings()
-			request.Name, s.Memory, s.Idle, s.SessionLimit = args[0], int64(memory), durationpb.New(idle.Duration), durationpb.New(limit.Duration)
+			request.Name = args[0]
+			s.Memory = int64(memory)
+			s.Idle = durationpb.New(idle.Duration)
+			s.SessionLimit = durationpb.New(limit.Duration)
 			var files [2]io.Reader
 			for i, path := range []string{kernelPath, initrdPath} {
 				if path != "" {
 					f, err := openFile(path)
-					if files[i] = f; err != nil {
+					files[i] = f
+					if err != nil {
 						return err
 					}
 					defer f.Close()
@@ -132,7 +142,8 @@ builds them.`,
 			}
 			stop := spin("Booting")
 			made, err := a.client.BootSandbox(cmd.Context(), request, files[0], files[1])
-			if stop(); err != nil {
+			stop()
+			if err != nil {
 				return err
 			}
 			return a.printSandbox(made)
@@ -146,14 +157,17 @@ builds them.`,
 	flags.StringVar(&s.Runtime, "runtime", "",
 		"the `name` of the virtual machine monitor: firecracker, or qemu, which needs no KVM")
 	flags.StringVar(&kernelPath, "kernel", "", "the kernel's `file`; Firecracker takes only an ELF vmlinux")
-	flags.StringVar(&initrdPath, "initrd", "", "the initrd's `file`; without one, the root disk must have /sbin/coppice-guest")
+	flags.StringVar(&initrdPath, "initrd", "",
+		"the initrd's `file`; without one, the root disk must have /sbin/coppice-guest")
 	flags.Int32Var(&s.Cpus, "cpus", 0, "give it `N` CPUs (default 1)")
 	flags.Var(&memory, "memory", "its memory (default 256 MiB)")
-	flags.StringArrayVar(&request.Allow, "allow", nil, "let it reach a `host` or a preset, as with egress; may be repeated")
+	flags.StringArrayVar(&request.Allow, "allow", nil,
+		"let it reach a `host` or a preset, as with egress; may be repeated")
 	flags.Var(&idle, "idle", "pause it after this long with no command running and no egress")
 	flags.Var(&limit, "session-limit", "pause it this long after each start")
 	flags.StringVar(&s.BootArgs, "boot-args", "", "add these `words` to the kernel's command line")
-	flags.StringArrayVar(&s.Devices, "device", nil, "as an administrator, give QEMU a -device of this `value`; may be repeated")
+	flags.StringArrayVar(&s.Devices, "device", nil,
+		"as an administrator, give QEMU a -device of this `value`; may be repeated")
 	for _, name := range []string{"from", "runtime", "kernel"} {
 		cobra.CheckErr(cmd.MarkFlagRequired(name))
 	}
@@ -176,7 +190,8 @@ the original's files, processes, rules and secrets, but its own name, machine id
 original is paused, it stays paused.`,
 		Example: "  coppice sandbox fork box attempt --count 8",
 		RunE: func(cmd *cobra.Command, args []string) error {
-			if request.Source, request.Name = args[0], args[1]; cmd.Flags().Changed("count") && request.GetCount() < 1 {
+			request.Source, request.Name = args[0], args[1]
+			if cmd.Flags().Changed("count") && request.GetCount() < 1 {
 				return usagef("--count must be at least 1")
 			}
 			response, err := a.client.ForkSandbox(cmd.Context(), request)
@@ -205,13 +220,18 @@ func (a *app) sandboxList() *cobra.Command {
 
 func (a *app) sandboxRemove() *cobra.Command {
 	return a.takes(&cobra.Command{
-		Use: "rm NAME...", Short: "Delete sandboxes, even running ones, with their disks and secrets", Example: "  coppice sandbox rm attempt-1 attempt-2",
+		Use:     "rm NAME...",
+		Short:   "Delete sandboxes, even running ones, with their disks and secrets",
+		Example: "  coppice sandbox rm attempt-1 attempt-2",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			for _, name := range args {
-				if _, err := a.client.RemoveSandbox(cmd.Context(), &coppicev1.RemoveSandboxRequest{Name: name}); err != nil {
+				_, err := a.client.RemoveSandbox(cmd.Context(), &coppicev1.RemoveSandboxRequest{Name: name})
+				if err != nil {
 					return err
-				} else if !a.json {
-					_ = a.print(nil, func(p page) { p.linef("Removed %s.", name) }) // the rest are still to be removed
+				}
+				if !a.json {
+					// A failure to print must not stop the other removals.
+					_ = a.print(nil, func(p page) { p.linef("Removed %s.", name) })
 				}
 			}
 			return a.print(map[string]any{"removed": args}, func(page) {})

@@ -66,17 +66,20 @@ host, which a rule must allow, and the guest never sees them. To rotate a secret
 	return a.takes(cmd, sandboxArg)
 }
 
-// readSecrets takes none from the command line, where other users could see it.
+// readSecrets reads secret headers from stdin. They are never taken from the command line, which other users can see.
 func readSecrets(hosts []string) (secrets []*coppicev1.Secret, err error) {
 	const maxInput = 1 << 20
 	var text []byte
-	if fd := int(os.Stdin.Fd()); len(hosts) == 0 {
+	fd := int(os.Stdin.Fd())
+	if len(hosts) == 0 {
 		return nil, nil
-	} else if term.IsTerminal(fd) {
+	}
+	if term.IsTerminal(fd) {
 		_, _ = io.WriteString(os.Stderr, "Type the header, as in 'Authorization: Bearer TOKEN'. It is not shown.\n")
 		text, err = term.ReadPassword(fd)
 	} else {
-		text, err = io.ReadAll(transform.NewReader(io.LimitReader(os.Stdin, maxInput), unicode.BOMOverride(transform.Nop)))
+		text, err = io.ReadAll(
+			transform.NewReader(io.LimitReader(os.Stdin, maxInput), unicode.BOMOverride(transform.Nop)))
 	}
 	if err != nil {
 		return nil, err
@@ -86,7 +89,8 @@ func readSecrets(hosts []string) (secrets []*coppicev1.Secret, err error) {
 		header, value, found := strings.Cut(line, ":")
 		if strings.TrimSpace(line) == "" {
 			continue
-		} else if !found || !utf8.ValidString(line) {
+		}
+		if !found || !utf8.ValidString(line) {
 			return nil, errNoHeader
 		}
 		for _, host := range hosts {
@@ -108,14 +112,14 @@ func (a *app) printEgress(e result.Egress) error {
 			p.row("Allowed:", rule)
 		}
 		for _, s := range e.Secrets {
-			p.row("Secret:", s.Header+" for "+s.Host+map[bool]string{true: ", which this machine lacks; set it again"}[s.Missing])
+			p.row("Secret:", s.Header+" for "+s.Host+either(s.Missing, ", which this machine lacks; set it again", ""))
 		}
 		if len(e.Decisions) > 0 {
 			p.row()
 			p.row("TIME", "TARGET", "DECISION", "NOTE")
 		}
 		for _, d := range e.Decisions {
-			decision := map[bool]string{true: "allowed", false: "refused"}[d.Allowed] + map[bool]string{true: ", with its secret"}[d.Brokered]
+			decision := either(d.Allowed, "allowed", "refused") + either(d.Brokered, ", with its secret", "")
 			p.row(d.Time.Local().Format(time.DateTime), d.Target, decision, orDash(d.Reason))
 		}
 	})

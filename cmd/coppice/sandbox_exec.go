@@ -26,11 +26,14 @@ func (a *app) sandboxExec() *cobra.Command {
 		Long: `Runs a command as root, and passes on its input, its output and its exit status, which is 124 for a
 timeout. When it returns, what the command wrote to the root disk is durable. Its background processes
 keep running. If this process is killed, so is the command.`,
-		Example: "  coppice sandbox exec box -- sh -c 'cd /src && make test'\n  tar -c src | coppice sandbox exec box -- tar -x -C /",
+		Example: "  coppice sandbox exec box -- sh -c 'cd /src && make test'\n" +
+			"  tar -c src | coppice sandbox exec box -- tar -x -C /",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) < 2 || cmd.ArgsLenAtDash() != 1 {
-				return errors.New("the command is 'coppice sandbox exec NAME -- CMD...', with '--' between the sandbox and what to run")
-			} else if !utf8.ValidString(strings.Join(slices.Concat(args, request.GetEnv()), " ") + request.GetDir()) {
+				return errors.New("the command is 'coppice sandbox exec NAME -- CMD...', " +
+					"with '--' between the sandbox and what to run")
+			}
+			if !utf8.ValidString(strings.Join(slices.Concat(args, request.GetEnv()), " ") + request.GetDir()) {
 				return errors.New("a command and its variables must be UTF-8; send other bytes as its input")
 			}
 			return sandboxArg.check(args[0])
@@ -48,12 +51,16 @@ keep running. If this process is killed, so is the command.`,
 			exit, err := a.client.RunInSandbox(cmd.Context(), request, stdin, stdout, os.Stderr)
 			if err != nil {
 				return err
-			} else if err := a.print(map[string]any{"status": exit.GetStatus(), "timed_out": exit.GetTimedOut()}, func(page) {}); err != nil {
+			}
+			err = a.print(map[string]any{"status": exit.GetStatus(), "timed_out": exit.GetTimedOut()}, func(page) {})
+			if err != nil {
 				return err
-			} else if exit.GetTimedOut() {
+			}
+			if exit.GetTimedOut() {
 				return exitError{fmt.Errorf("timed out after %v", &timeout), exitTimeout}
-			} else if exit.GetStatus() != 0 {
-				return exitError{errSaid, int(exit.GetStatus())}
+			}
+			if exit.GetStatus() != 0 {
+				return exitError{errAlreadyReported, int(exit.GetStatus())}
 			}
 			return nil
 		},

@@ -20,16 +20,18 @@ func (s *sandboxFlags) addTo(flags *pflag.FlagSet) {
 	flags.Var(&s.memory, "sandbox-memory",
 		"the limit on the total memory of running sandboxes (default 3/4 of the machine's)")
 	flags.StringVar(&s.opts.QEMU, "qemu", "", "the `program` for sandboxes on QEMU (default qemu-system-x86_64)")
-	flags.StringVar(&s.opts.Firecracker, "firecracker", "", "the `program` for sandboxes on Firecracker (default firecracker)")
+	flags.StringVar(&s.opts.Firecracker,
+		"firecracker", "", "the `program` for sandboxes on Firecracker (default firecracker)")
 	flags.StringVar(&s.opts.Jailer, "jailer", "",
 		"run Firecracker through this jailer `program`, or none (default the one beside it or on PATH)")
 	flags.BoolVar(&s.opts.VMMAsRoot, "vmm-as-root", false,
 		"run Firecracker as root if it has no jailer, and QEMU if it is given a --device")
 }
 
-// options returns nil for no sandboxes.
+// options returns the sandbox host's options, or nil if sandboxes are turned off.
 func (s *sandboxFlags) options() (_ *sandbox.Options, err error) {
-	if s.opts.Memory = int64(s.memory); s.off {
+	s.opts.Memory = int64(s.memory)
+	if s.off {
 		return nil, nil
 	}
 	for _, program := range []*string{&s.opts.QEMU, &s.opts.Firecracker, &s.opts.Jailer} {

@@ -70,15 +70,25 @@ start one of the nodes on that server's data directory.`,
 				m.Tenant = a.target.Tenant
 			}
 			limitMemory(opts.Memory)
-			kernel.MarkAsFlusher() // the dirty pages of devices on this machine get clean only through it
+			// The dirty pages of this machine's devices can be written back only through this process.
+			kernel.MarkAsFlusher()
 			log := a.logger(level)
 			err = node.Run(untilSignal(cmd.Context()), node.Config{
-				DataDir: a.target.DataDir, BucketURL: store.bucket, Engine: opts, Network: network, Cluster: cluster, Mounts: mounts,
-				OpenBucket: bucketurl.OpenOrigin, WaitForBucket: store.waitForBucket, Sandboxes: sandboxes, Version: version(), Log: log,
+				DataDir:       a.target.DataDir,
+				BucketURL:     store.bucket,
+				Engine:        opts,
+				Network:       network,
+				Cluster:       cluster,
+				Mounts:        mounts,
+				OpenBucket:    bucketurl.OpenOrigin,
+				WaitForBucket: store.waitForBucket,
+				Sandboxes:     sandboxes,
+				Version:       version(),
+				Log:           log,
 				Ready: func() {
 					log.Info("ready", "data", a.target.DataDir, "pid", os.Getpid())
 					if _, err := daemon.SdNotify(true, daemon.SdNotifyReady); err != nil {
-						log.Warn("cannot tell systemd", "error", err)
+						log.Warn("cannot tell systemd that the server is ready", "error", err)
 					}
 					if !opts.ReadOnly && a.target.Tenant == "" {
 						a.suggest(mounts)
@@ -87,7 +97,8 @@ start one of the nodes on that server's data directory.`,
 			})
 			if errors.Is(err, socket.ErrAddress) {
 				return usageError{err}
-			} else if err == nil {
+			}
+			if err == nil {
 				log.Info("stopped")
 			}
 			return err

@@ -8,8 +8,8 @@ import (
 	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
-// quietAfter is the silence of a remote mount that is worth mentioning.
-const quietAfter = 2 * time.Second
+// silenceThreshold is how long a remote mount must have been silent for status to mention it.
+const silenceThreshold = 2 * time.Second
 
 func printSession(p page, s result.Session) {
 	text := s.Holder
@@ -18,7 +18,7 @@ func printSession(p page, s result.Session) {
 	} else if s.ReadOnly {
 		text += " (read-only)"
 	}
-	if s.SilentSeconds >= quietAfter.Seconds() {
+	if s.SilentSeconds >= silenceThreshold.Seconds() {
 		text += fmt.Sprintf(", silent for %.0fs", s.SilentSeconds)
 	}
 	p.row("In use by", text)
@@ -31,7 +31,7 @@ func printSession(p page, s result.Session) {
 }
 
 func lockSummary(l result.Lock) string {
-	mode := map[bool]string{true: "exclusive", false: "shared"}[l.Exclusive]
+	mode := either(l.Exclusive, "exclusive", "shared")
 	text := fmt.Sprintf("%s %s on %s", mode, l.Kind, cmp.Or(l.Path, fmt.Sprint("inode ", l.Inode)))
 	if l.Length > 0 {
 		text += fmt.Sprintf(", bytes %d to %d", l.Start, l.Start+l.Length-1)

@@ -19,7 +19,7 @@ import (
 	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
-// labelFlag gathers KEY=VALUE. A key alone has an empty value.
+// labelFlag collects KEY=VALUE labels. A key alone has an empty value.
 type labelFlag map[string]string
 
 func (l labelFlag) Set(text string) error {
@@ -44,10 +44,11 @@ func expiryText(at *time.Time) string {
 	case at.Before(time.Now()):
 		return "once unneeded"
 	}
-	return "in " + strings.TrimSpace(humanize.RelTime(time.Now(), at.Add(time.Until(*at)/100), "", "")) // so that 7d does not read as 6 days
+	// Add 1%, so that 7d does not read as 6 days.
+	return "in " + strings.TrimSpace(humanize.RelTime(time.Now(), at.Add(time.Until(*at)/100), "", ""))
 }
 
-// expiryNote is a sentence to follow another, or nothing for what never expires.
+// expiryNote returns a sentence to append to another, or "" for something that never expires.
 func expiryNote(at *time.Time) string {
 	if at == nil {
 		return ""
@@ -59,20 +60,20 @@ func expiryInFull(at time.Time) string {
 	return fmt.Sprintf("at %s (%s)", at.Local().Format("2006-01-02 15:04:05 MST"), expiryText(&at))
 }
 
-// tellExpiry is for a command whose output is names alone, which scripts read.
-func (a *app) tellExpiry(subject string, at *time.Time) {
+// printExpiry prints an expiry to stderr, for a command whose stdout holds only names for scripts to read.
+func (a *app) printExpiry(subject string, at *time.Time) {
 	if at != nil && !a.json {
 		fmt.Fprintf(os.Stderr, "coppice: %s expires %s\n", subject, expiryInFull(*at))
 	}
 }
 
-// marks are the flags of whatever is made with labels and a time to live.
+// marks holds the --label and --ttl flags.
 type marks struct {
 	labels labelFlag
 	ttl    duration
 }
 
-func markFlags(cmd *cobra.Command, what string) *marks {
+func addLabelFlags(cmd *cobra.Command, what string) *marks {
 	m := &marks{labels: labelFlag{}}
 	cmd.Flags().VarP(m.labels, "label", "l", "give "+what+" a label; repeat it for several")
 	cmd.Flags().Var(&m.ttl, "ttl", "remove "+what+" after this long, once nothing is using it; 0 is never")
@@ -106,13 +107,15 @@ checkpoints do. A disk's last good checkpoint never expires.`,
 		RunE: func(cmd *cobra.Command, args []string) (err error) {
 			flags := cmd.Flags()
 			request.Ref = args[0]
-			if request.Labels, request.Ttl = m.encode(); flags.Changed("good") {
+			request.Labels, request.Ttl = m.encode()
+			if flags.Changed("good") {
 				request.Good = &good
 			}
 			if flags.Changed("message") {
 				request.Message = new(strings.ToValidUTF8(message, "\uFFFD"))
 			}
-			if schedule.keepGiven = flags.Changed("keep"); schedule.every.given || schedule.keepGiven || schedule.keepFor.given {
+			schedule.keepGiven = flags.Changed("keep")
+			if schedule.every.given || schedule.keepGiven || schedule.keepFor.given {
 				if request.Schedule, err = a.amendSchedule(cmd.Context(), args[0], schedule); err != nil {
 					return err
 				}
@@ -135,7 +138,7 @@ checkpoints do. A disk's last good checkpoint never expires.`,
 			return a.print(updated, func(p page) { p.linef("Updated %s.%s", args[0], note) })
 		},
 	}
-	m = markFlags(cmd, "it")
+	m = addLabelFlags(cmd, "it")
 	cmd.Flags().StringArrayVar(&request.RemoveLabels, "unlabel", nil, "remove the label with this `key`")
 	cmd.Flags().BoolVar(&good, "good", false, "mark a checkpoint known good; --good=false removes the mark")
 	cmd.Flags().StringVarP(&message, "message", "m", "", "replace a checkpoint's note")
@@ -151,7 +154,7 @@ type scheduleFlags struct {
 	keepGiven      bool
 }
 
-// amendSchedule returns a disk's schedule, with those parts changed that have a flag.
+// amendSchedule returns a disk's schedule, changed as the given flags say.
 func (a *app) amendSchedule(ctx context.Context, ref string, flags scheduleFlags) (*coppicev1.Schedule, error) {
 	s := &coppicev1.Schedule{}
 	if stops := flags.every.given && flags.every.Duration == 0; !stops && !strings.Contains(ref, "@") {

@@ -35,7 +35,8 @@ since the last good checkpoint. A mount shows the same JSON as .coppice/status.j
 				p.row("Server", fmt.Sprintf("pid %d, version %s", server.PID, server.Version))
 				p.row("Data", server.DataDir)
 				if server.ControlAddress+server.NBDAddress+server.S3Address != "" {
-					p.row("Listens", "control "+orDash(server.ControlAddress)+", NBD "+orDash(server.NBDAddress)+", S3 "+orDash(server.S3Address))
+					p.row("Listens", "control "+orDash(server.ControlAddress)+", NBD "+orDash(server.NBDAddress)+
+						", S3 "+orDash(server.S3Address))
 				}
 				p.row("Holds", count(server.Disks, "disk")+", "+count(server.Checkpoints, "checkpoint"))
 				server.printStorage(p)
@@ -69,17 +70,19 @@ func (s serverStatus) printStorage(p page) {
 		live = "live bytes still being counted"
 	}
 	p.row("Bucket", bucket)
-	p.row("Flushed", flushSummary(s.HostOnly, s.LocalBytes == 0 && (s.Flushed != nil || s.Fault == ""), s.Flushed, s.Fault))
+	p.row("Flushed",
+		flushSummary(s.HostOnly, s.LocalBytes == 0 && (s.Flushed != nil || s.Fault == ""), s.Flushed, s.Fault))
 	p.row("Space", fmt.Sprintf("%s logical, %s, %s stored", bytesText(s.LogicalBytes), live, bytesText(s.StoredBytes)))
-	p.row("To clean", fmt.Sprintf("%s dead in packs, %s waiting to be deleted", bytesText(s.DeadBytes), bytesText(s.GarbageBytes)))
+	p.row("To clean",
+		fmt.Sprintf("%s dead in packs, %s waiting to be deleted", bytesText(s.DeadBytes), bytesText(s.GarbageBytes)))
 	p.row("Host", fmt.Sprintf("%s only local (limit %s), %s cached (limit %s), %s free", bytesText(s.LocalBytes),
 		bytesText(s.JournalLimit), bytesText(s.CacheBytes), bytesText(s.CacheLimit), bytesText(s.HostFreeBytes)))
 }
 
-// noBucket is said wherever "the bucket" would promise too much.
+// noBucket is shown wherever "in the bucket" would promise too much.
 const noBucket = "the server has no --bucket, so everything is on its host alone"
 
-// hostOnly is false if the server does not say.
+// hostOnly reports whether the server has no bucket off its host. It is false if the server does not answer.
 func (a *app) hostOnly(ctx context.Context) bool {
 	status, _ := a.client.GetStatus(ctx, &coppicev1.GetStatusRequest{})
 	return status.GetHostOnly()

@@ -31,12 +31,14 @@ func newStoreFlags() *storeFlags {
 
 func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 	flags.StringVar(&s.bucket, "bucket", "", "the `URL` of the bucket to flush to")
-	flags.BoolVar(&s.waitForBucket, "wait-for-bucket", false, "at the start, keep trying a bucket that is down instead of exiting")
+	flags.BoolVar(&s.waitForBucket, "wait-for-bucket", false,
+		"at the start, keep trying a bucket that is down instead of exiting")
 	flags.BoolVar(&s.takeOver, "take-over", false,
 		"take the bucket's store over from its previous server; for an empty or copied data directory")
 	flags.Var(&s.takeOverWait, "take-over-wait",
 		"how long to wait for the previous server to answer before taking the store from it; 0s does not ask")
-	flags.BoolVar(&s.readOnly, "read-only", false, "change nothing; on an empty data directory, serve the bucket's last flush")
+	flags.BoolVar(&s.readOnly, "read-only", false,
+		"change nothing; on an empty data directory, serve the bucket's last flush")
 	flags.BoolVar(&s.alone, "alone", false,
 		"permanently turn this node of a cluster that has lost its majority into a single server")
 	flags.StringVar(&s.keys.file, "key-file", "", "encrypt what goes to the bucket with the secret in this `file`")
@@ -73,9 +75,15 @@ func (s *storeFlags) options(dataDir string) (opts engine.Options, err error) {
 		return opts, usagef("--take-over replaces the bucket's owner and --read-only does not; pass one of them")
 	}
 	opts = engine.Options{
-		Memory: int64(s.memory), CacheSize: int64(s.cacheSize), JournalSize: int64(s.journalSize),
-		TakeOver: s.takeOver, ReadOnly: s.readOnly, Salvage: s.salvage, Alone: s.alone,
-		KeepAutomatic: cmp.Or(s.keepAutomatic.Duration, -time.Second), TakeOverWait: cmp.Or(s.takeOverWait.Duration, -time.Second),
+		Memory:        int64(s.memory),
+		CacheSize:     int64(s.cacheSize),
+		JournalSize:   int64(s.journalSize),
+		TakeOver:      s.takeOver,
+		ReadOnly:      s.readOnly,
+		Salvage:       s.salvage,
+		Alone:         s.alone,
+		KeepAutomatic: cmp.Or(s.keepAutomatic.Duration, -time.Second),
+		TakeOverWait:  cmp.Or(s.takeOverWait.Duration, -time.Second),
 	}
 	if s.grace.given {
 		opts.Grace = cmp.Or(s.grace.Duration, -time.Second)
@@ -90,7 +98,8 @@ func (k keyFlags) read() (key, old []byte, err error) {
 	if k.oldFile != "" && k.file == "" {
 		return nil, nil, usagef("--old-key-file needs the new --key-file too")
 	}
-	if key, err = readKey(k.file); err == nil {
+	key, err = readKey(k.file)
+	if err == nil {
 		old, err = readKey(k.oldFile)
 	}
 	return key, old, err

@@ -13,7 +13,7 @@ import (
 )
 
 func (a *app) tenant() *cobra.Command {
-	return family(&cobra.Command{
+	return commandGroup(&cobra.Command{
 		Use:   "tenant",
 		Short: "Manage tenants, which each have their own disks and tokens",
 		Long: `A tenant has its own disk names and tokens, and cannot reach another tenant's. The tenant
@@ -22,7 +22,8 @@ func (a *app) tenant() *cobra.Command {
 	}, a.tenantCreate(), a.tenantList(), a.tenantSet(), a.tenantRemove())
 }
 
-// settingsFlags adds a tenant's settings to a command, and returns those that were given.
+// settingsFlags adds the flags for a tenant's settings to a command. The function that it returns collects those that
+// were given.
 func (a *app) settingsFlags(cmd *cobra.Command) func() (*coppicev1.TenantSettings, error) {
 	var quota size
 	flags, s := cmd.Flags(), &coppicev1.TenantSettings{}
@@ -34,7 +35,8 @@ func (a *app) settingsFlags(cmd *cobra.Command) func() (*coppicev1.TenantSetting
 	flags.String("key-file", "", "encrypt what goes to that bucket with the secret in this `file` on the server")
 	flags.String("old-key-file", "",
 		"the `file` with the previous key, if it is no longer at the previous --key-file path")
-	flags.String("link-credentials-file", "", "the `file` on the server with the credentials for its linked disks, if not its bucket's")
+	flags.String("link-credentials-file", "",
+		"the `file` on the server with the credentials for its linked disks, if not its bucket's")
 	return func() (*coppicev1.TenantSettings, error) {
 		if flags.Changed("quota") {
 			s.Quota = new(int64(quota))
@@ -46,7 +48,10 @@ func (a *app) settingsFlags(cmd *cobra.Command) func() (*coppicev1.TenantSetting
 			s.Bucket = new(strings.TrimSpace(*bucket))
 		}
 		for name, field := range map[string]**string{
-			"credentials-file": &s.CredentialsFile, "key-file": &s.KeyFile, "old-key-file": &s.OldKeyFile, "link-credentials-file": &s.LinkCredentialsFile,
+			"credentials-file":      &s.CredentialsFile,
+			"key-file":              &s.KeyFile,
+			"old-key-file":          &s.OldKeyFile,
+			"link-credentials-file": &s.LinkCredentialsFile,
 		} {
 			path, err := flags.GetString(name)
 			if path != "" && a.target.Server == "" {
@@ -54,7 +59,8 @@ func (a *app) settingsFlags(cmd *cobra.Command) func() (*coppicev1.TenantSetting
 			}
 			if err != nil {
 				return nil, err
-			} else if flags.Changed(name) {
+			}
+			if flags.Changed(name) {
 				*field = &path
 			}
 		}
@@ -63,15 +69,19 @@ func (a *app) settingsFlags(cmd *cobra.Command) func() (*coppicev1.TenantSetting
 }
 
 func (a *app) tenantCreate() *cobra.Command {
-	cmd := &cobra.Command{Use: "create NAME", Short: "Make a tenant", Example: `  coppice tenant create acme --quota 100GiB
-  coppice tenant create eu --bucket 's3://eu-data/coppice?region=eu-west-1' --credentials-file eu.env --key-file eu.key`}
+	cmd := &cobra.Command{Use: "create NAME",
+		Short: "Make a tenant",
+		Example: `  coppice tenant create acme --quota 100GiB
+  coppice tenant create eu --bucket 's3://eu-data/coppice?region=eu-west-1' \
+    --credentials-file eu.env --key-file eu.key`}
 	given := a.settingsFlags(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		settings, err := given()
 		if err != nil {
 			return err
 		}
-		response, err := a.client.CreateTenant(cmd.Context(), &coppicev1.CreateTenantRequest{Name: args[0], Settings: settings})
+		response, err := a.client.CreateTenant(cmd.Context(),
+			&coppicev1.CreateTenantRequest{Name: args[0], Settings: settings})
 		if err != nil {
 			return err
 		}
@@ -90,10 +100,12 @@ func (a *app) tenantSet() *cobra.Command {
 		settings, err := given()
 		if err != nil {
 			return err
-		} else if proto.Size(settings) == 0 {
+		}
+		if proto.Size(settings) == 0 {
 			return usagef("there is nothing to set; pass a flag such as --quota")
 		}
-		response, err := a.client.SetTenant(cmd.Context(), &coppicev1.SetTenantRequest{Name: args[0], Settings: settings})
+		response, err := a.client.SetTenant(cmd.Context(),
+			&coppicev1.SetTenantRequest{Name: args[0], Settings: settings})
 		if err != nil {
 			return err
 		}
@@ -142,7 +154,8 @@ func (a *app) tenantRemove() *cobra.Command {
 	request := &coppicev1.RemoveTenantRequest{}
 	cmd := &cobra.Command{
 		Use: "rm NAME", Aliases: []string{"remove"}, Short: "Delete a tenant with its tokens and its data",
-		Long:    "Deletes a tenant with its tokens, and with --force its disks. Its data then leaves every bucket.\nThis cannot be undone.",
+		Long: "Deletes a tenant with its tokens, and with --force its disks. Its data then leaves every bucket.\n" +
+			"This cannot be undone.",
 		Example: "  coppice tenant rm acme --force",
 		RunE: func(cmd *cobra.Command, args []string) error {
 			request.Name = args[0]
@@ -152,6 +165,7 @@ func (a *app) tenantRemove() *cobra.Command {
 			return a.print(map[string]any{"removed": args}, func(p page) { p.linef("Deleted tenant %s.", args[0]) })
 		},
 	}
-	cmd.Flags().BoolVarP(&request.Force, "force", "f", false, "delete its disks too, even if they are mounted or connected")
+	cmd.Flags().BoolVarP(&request.Force, "force", "f", false,
+		"delete its disks too, even if they are mounted or connected")
 	return a.takes(cmd, newNameArg)
 }

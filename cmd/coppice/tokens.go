@@ -15,7 +15,7 @@ import (
 )
 
 func (a *app) token() *cobra.Command {
-	return family(&cobra.Command{
+	return commandGroup(&cobra.Command{
 		Use:     "token",
 		Short:   "Manage the tokens that clients need over the network",
 		Example: "  coppice token create --disk work --branches --ttl 1h\n  coppice token ls",
@@ -36,8 +36,9 @@ checkpoints, or one checkpoint. It does not cover a later disk that has the same
   coppice token create --tenant acme
   coppice token create --admin`,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if cmd.Flags().Changed("disk") { // an unset variable in a script must not mean every disk
-				if request.Ref = &ref; refArg.check(ref) != nil {
+			if cmd.Flags().Changed("disk") { // An unset variable in a script must not mean every disk.
+				request.Ref = &ref
+				if refArg.check(ref) != nil {
 					return usagef("--disk: %w", refArg.check(ref))
 				}
 			}
@@ -102,7 +103,10 @@ func (t token) expiry() string {
 
 func (a *app) tokenList() *cobra.Command {
 	return a.takes(&cobra.Command{
-		Use: "ls", Aliases: []string{"list"}, Short: "List a tenant's tokens", Example: "  coppice token ls --tenant acme",
+		Use:     "ls",
+		Aliases: []string{"list"},
+		Short:   "List a tenant's tokens",
+		Example: "  coppice token ls --tenant acme",
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			response, err := a.client.ListTokens(cmd.Context(), &coppicev1.ListTokensRequest{})
 			if err != nil {

@@ -24,7 +24,7 @@ import (
 	"github.com/coppicefs/coppice/internal/protocol/result"
 )
 
-// These are as for timeout(1), and a shell.
+// These exit statuses are those of timeout(1) and of a shell.
 const (
 	exitTimeout       = 124
 	exitCannotExecute = 126
@@ -52,10 +52,12 @@ The command has the terminal, and its exit status is passed on: 128 plus the num
 writable mount. A rollback undoes every write to the disk meanwhile, and nothing outside it. So until the
 try ends, other callers' writes through S3 and the API are refused, with an error that says to retry.
 The command itself can still use coppice and its client libraries, which send the key in $COPPICE_TRY.`,
-		Example: "  coppice try work -- pip install -r requirements.txt\n  coppice try work --verify 'pytest -q' --timeout 10m -- ./upgrade.sh",
+		Example: "  coppice try work -- pip install -r requirements.txt\n" +
+			"  coppice try work --verify 'pytest -q' --timeout 10m -- ./upgrade.sh",
 		Args: func(cmd *cobra.Command, args []string) error {
 			if len(args) < 2 || cmd.ArgsLenAtDash() != 1 {
-				return errors.New("the command is 'coppice try DISK -- CMD...', with '--' between the disk and what to run")
+				return errors.New(
+					"the command is 'coppice try DISK -- CMD...', with '--' between the disk and what to run")
 			}
 			return checkDisk(args[0])
 		},
@@ -103,24 +105,29 @@ func (a *app) runTry(ctx context.Context, disk string, command []string, flags t
 	alive := attempt.Context()
 	if flags.timeout.Duration > 0 {
 		var cancel context.CancelFunc
-		alive, cancel = context.WithTimeoutCause(alive, flags.timeout.Duration, fmt.Errorf("%w after %v", errTimedOut, &flags.timeout))
+		alive, cancel = context.WithTimeoutCause(alive, flags.timeout.Duration,
+			fmt.Errorf("%w after %v", errTimedOut, &flags.timeout))
 		defer cancel()
 	}
 
 	v := a.runStep(alive, processes, attempt, command)
 	if v.outcome == engine.TrySucceeded && flags.verify != "" {
-		if v = a.runStep(alive, processes, attempt, []string{"sh", "-c", flags.verify}); v.outcome == engine.TryFailed {
+		v = a.runStep(alive, processes, attempt, []string{"sh", "-c", flags.verify})
+		if v.outcome == engine.TryFailed {
 			v.outcome = engine.TryUnverified
 		}
 		v.detail = "--verify " + shellescape.Quote(flags.verify) + ": " + v.detail
 	}
-	signal.Ignore(unix.SIGPIPE) // a reader that has left must not change the exit status, and no command is left to inherit this
+	// A reader that has gone must not change the exit status. No command is left to inherit this.
+	signal.Ignore(unix.SIGPIPE)
 	if v.outcome != engine.TrySucceeded {
 		if err := processes.Kill(); err != nil {
 			fmt.Fprintln(os.Stderr, "coppice:", err)
 		}
 	}
-	request := &coppicev1.EndTryRequest{Outcome: string(v.outcome), Detail: strings.ToValidUTF8(v.detail, "?"), Good: flags.verify != ""}
+	request := &coppicev1.EndTryRequest{
+		Outcome: string(v.outcome), Detail: strings.ToValidUTF8(v.detail, "?"), Good: flags.verify != "",
+	}
 	ended, err := attempt.End(ctx, request)
 	if err != nil {
 		return errors.Join(a.explainLostTry(disk, v, err), processes.Kill())
@@ -128,8 +135,8 @@ func (a *app) runTry(ctx context.Context, disk string, command []string, flags t
 	return a.printTry(disk, result.TryOf(ended), v.status)
 }
 
-// verdict is what became of a command.
-type verdict struct {
+// stepResult is what became of a command.
+type stepResult struct {
 	outcome engine.Outcome
 	detail  string
 	status  int
@@ -137,44 +144,59 @@ type verdict struct {
 
 func (a *app) runStep(
 	ctx context.Context, processes *supervise.Supervisor, attempt *client.Attempt, command []string,
-) verdict {
+) stepResult {
 	cmd := exec.Command(command[0], command[1:]...)
 	cmd.Env = append(os.Environ(), attempt.Variable())
-	if cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr; a.json {
+	cmd.Stdin, cmd.Stdout, cmd.Stderr = os.Stdin, os.Stdout, os.Stderr
+	if a.json {
 		cmd.Stdout = os.Stderr
 	}
 	exit, err := processes.Run(ctx, cmd, func(cause error) bool { return errors.Is(cause, errTimedOut) })
 	switch status := exit.Status.ExitStatus(); {
 	case errors.Is(err, exec.ErrNotFound), errors.Is(err, fs.ErrNotExist):
-		return verdict{engine.TryFailed, err.Error(), exitNotFound}
+		return stepResult{outcome: engine.TryFailed, detail: err.Error(), status: exitNotFound}
 	case err != nil:
-		return verdict{engine.TryFailed, err.Error(), exitCannotExecute}
+		return stepResult{outcome: engine.TryFailed, detail: err.Error(), status: exitCannotExecute}
 	case errors.Is(exit.Stopped, errTimedOut):
-		return verdict{engine.TryTimedOut, exit.Stopped.Error(), exitTimeout}
+		return stepResult{outcome: engine.TryTimedOut, detail: exit.Stopped.Error(), status: exitTimeout}
 	case exit.Stopped != nil || errors.Is(context.Cause(ctx), client.ErrTryLost):
-		return verdict{engine.TryCrashed, "it lost touch with the server", exitFailure}
+		return stepResult{
+			outcome: engine.TryCrashed, detail: "it lost its connection to the server", status: exitFailure,
+		}
 	case exit.Signal != 0:
-		return verdict{engine.TrySignalled, "stopped by " + unix.SignalName(exit.Signal), exitSignalled + int(exit.Signal)}
+		return stepResult{
+			outcome: engine.TrySignalled,
+			detail:  "stopped by " + unix.SignalName(exit.Signal),
+			status:  exitSignalled + int(exit.Signal),
+		}
 	case exit.Status.Signaled():
-		return verdict{engine.TrySignalled, "killed by " + unix.SignalName(exit.Status.Signal()), exitSignalled + int(exit.Status.Signal())}
-	case exitSignalled < status && status <= exitSignalled+lastSignal: // as a shell says that its child was killed
-		return verdict{engine.TrySignalled, fmt.Sprint("exit status ", status), status}
+		return stepResult{
+			outcome: engine.TrySignalled,
+			detail:  "killed by " + unix.SignalName(exit.Status.Signal()),
+			status:  exitSignalled + int(exit.Status.Signal()),
+		}
+	case exitSignalled < status && status <= exitSignalled+lastSignal:
+		// This is how a shell reports that its child was killed.
+		return stepResult{outcome: engine.TrySignalled, detail: fmt.Sprint("exit status ", status), status: status}
 	case status != 0:
-		return verdict{engine.TryFailed, fmt.Sprint("exit status ", status), status}
+		return stepResult{outcome: engine.TryFailed, detail: fmt.Sprint("exit status ", status), status: status}
 	}
-	return verdict{engine.TrySucceeded, "exit status 0", 0}
+	return stepResult{outcome: engine.TrySucceeded, detail: "exit status 0", status: 0}
 }
 
-// explainLostTry is for a try whose end the server has not confirmed.
-func (a *app) explainLostTry(disk string, v verdict, err error) error {
+// explainLostTry returns the error for a try whose end the server has not confirmed.
+func (a *app) explainLostTry(disk string, v stepResult, err error) error {
 	if errors.Is(err, client.ErrTryLost) {
 		return err
 	}
-	fate := "the server will roll it back as soon as it can"
+	consequence := "the server will roll it back as soon as it can"
 	if _, unsent := errors.AsType[client.DialError](err); v.outcome == engine.TrySucceeded && !unsent {
-		fate = "it will be rolled back, unless the server had already recorded its success"
+		consequence = "it will be rolled back, unless the server had already recorded its success"
 	}
-	return exitError{fmt.Errorf("the try on %s could not be ended (%s); %s, and 'coppice status %s' will say", disk, a.explain(err), fate, disk), max(v.status, exitFailure)}
+	return exitError{
+		fmt.Errorf("the try on %s could not be ended (%s); %s, and 'coppice status %s' will say",
+			disk, a.explain(err), consequence, disk), max(v.status, exitFailure),
+	}
 }
 
 func (a *app) printTry(disk string, t *result.Try, status int) error {
@@ -184,23 +206,30 @@ func (a *app) printTry(disk string, t *result.Try, status int) error {
 		}
 	}
 	if t.RolledBack {
-		return exitError{fmt.Errorf("%s, so %s was rolled back to %s; what it left is in %s", t.Detail, disk, t.Before, t.After), max(status, exitFailure)}
-	} else if t.After != "" && !a.json {
+		return exitError{
+			fmt.Errorf("%s, so %s was rolled back to %s; what it left is in %s", t.Detail, disk, t.Before, t.After),
+			max(status, exitFailure),
+		}
+	}
+	if t.After != "" && !a.json {
 		fmt.Fprintf(os.Stderr, "coppice: verified, and marked good as %s\n", t.After)
 	}
 	return nil
 }
 
-// printTryRow is part of a disk's status.
+// printTryRow prints a try as part of a disk's status.
 func printTryRow(p page, title string, t *result.Try) {
 	if t == nil {
 		return
-	} else if t.Outcome == "" {
+	}
+	if t.Outcome == "" {
 		p.row(title, t.Command+", since "+t.BeganAt.Local().Format(time.DateTime))
 		return
 	}
-	text := fmt.Sprintf("%s: %s (%s), %s", t.Command, t.Outcome, orDash(t.Detail), t.EndedAt.Local().Format(time.DateTime))
-	if p.row(title, text); t.RolledBack {
+	text := fmt.Sprintf("%s: %s (%s), %s",
+		t.Command, t.Outcome, orDash(t.Detail), t.EndedAt.Local().Format(time.DateTime))
+	p.row(title, text)
+	if t.RolledBack {
 		p.row("", "rolled back to "+cmp.Or(t.Before,
 			"a checkpoint that has since been removed")+"; what it left is "+cmp.Or(t.After, "gone"))
 	}

@@ -18,7 +18,7 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// warnOfOtherDisk warns if the working directory is on another disk than the one that a try will roll back.
+// warnOfOtherDisk warns if the working directory is on a different disk from the one that a try will roll back.
 func (a *app) warnOfOtherDisk(ctx context.Context, disk string) {
 	dir, err := unix.Getwd() // Unlike $PWD, this has no symbolic links in it.
 	if err != nil {
@@ -33,15 +33,15 @@ func (a *app) warnOfOtherDisk(ctx context.Context, disk string) {
 		fmt.Fprintf(os.Stderr, "coppice: warning: the working directory is on %s, and not on %s; "+
 			"if the command fails, only %s is rolled back\n", ref, disk, disk)
 	}
-	if ref == disk && a.isNamesake(ctx, mount, disk) {
+	if ref == disk && a.isOtherDiskOfSameName(ctx, mount, disk) {
 		fmt.Fprintf(os.Stderr, "coppice: warning: the working directory is on another tenant's or server's %s; "+
 			"if the command fails, that disk is not rolled back\n", disk)
 	}
 }
 
-// isNamesake reports whether a mount is known to be of a different disk that has the same name. A mount does not name
-// its tenant, but it shows when its disk was created.
-func (a *app) isNamesake(ctx context.Context, mount *mountinfo.Info, disk string) bool {
+// isOtherDiskOfSameName reports whether a mount is known to be of a different disk that has the same name. A mount does
+// not name its tenant, but it shows when its disk was created.
+func (a *app) isOtherDiskOfSameName(ctx context.Context, mount *mountinfo.Info, disk string) bool {
 	var stat unix.Stat_t
 	err := unix.Lstat(filepath.Join(mount.Mountpoint, engine.DotDir, "checkpoints"), &stat)
 	if err != nil || stat.Ino < uint64(vfs.FirstVirtual) {
@@ -51,7 +51,7 @@ func (a *app) isNamesake(ctx context.Context, mount *mountinfo.Info, disk string
 	return err == nil && !response.GetDisk().GetCreated().AsTime().Equal(time.Unix(stat.Atim.Unix()))
 }
 
-// mountedRef returns the disk or the checkpoint that a mount shows, or nothing if it is neither or that is unknown.
+// mountedRef returns the disk or the checkpoint that a mount shows, or "" if it shows neither or that is unknown.
 func mountedRef(ctx context.Context, mount *mountinfo.Info) string {
 	switch {
 	case mount.FSType == "fuse."+mountpoint.Subtype:

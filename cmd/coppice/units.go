@@ -48,7 +48,7 @@ func (s *size) Set(text string) error {
 
 func (s size) String() string {
 	if s == 0 {
-		return "0" // which help leaves out as a default
+		return "0" // The help omits a default of "0".
 	}
 	return humanize.IBytes(uint64(s))
 }
@@ -118,7 +118,7 @@ func parseDuration(text string) (time.Duration, error) {
 	return time.Duration(whole.Int64()), nil
 }
 
-// timeUnit returns zero for an unknown spelling.
+// timeUnit returns the unit that a spelling names, or zero if it names none.
 func timeUnit(spelling string) time.Duration {
 	for unit, spellings := range timeUnits {
 		if slices.Contains(spellings, strings.ToLower(spelling)) {
@@ -136,7 +136,7 @@ func mayMeanMonths(spelling string, previous time.Duration) bool {
 
 func (d *duration) String() string {
 	if d.Duration == 0 {
-		return "0" // which help leaves out as a default
+		return "0" // The help omits a default of "0".
 	}
 	return str2duration.String(d.Duration)
 }

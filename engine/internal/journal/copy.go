@@ -58,8 +58,8 @@ func (c *Copy) Resume(synced, writeOffset int64) error {
 func (c *Copy) Erase(from int64) error {
 	c.space = space{allocated: from}
 	for fileOffset := from; fileOffset < c.validEnd; fileOffset += int64(len(zeros)) {
-		if err := c.files.writeAt(zeros[:min(int64(len(zeros)), c.validEnd-fileOffset)], fileOffset,
-			keepCached); err != nil {
+		err := c.files.writeAt(zeros[:min(int64(len(zeros)), c.validEnd-fileOffset)], fileOffset, keepCached)
+		if err != nil {
 			return errs.New(errs.ErrFailed, "erase the journal's tail: %w", err)
 		}
 	}

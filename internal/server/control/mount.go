@@ -36,8 +36,8 @@ func serveMount(w http.ResponseWriter, r *http.Request) {
 	defer conn.Close()
 	const agreed = "HTTP/1.1 101 Switching Protocols\r\nConnection: Upgrade\r\nUpgrade: " +
 		coppicev1.MountProtocol + "\r\n\r\n"
-	if _, err := io.WriteString(conn, agreed); err != nil || conn.SetDeadline(time.Time{}) != nil ||
-		buffered.Reader.Buffered() > 0 {
+	_, err = io.WriteString(conn, agreed)
+	if err != nil || conn.SetDeadline(time.Time{}) != nil || buffered.Reader.Buffered() > 0 {
 		return // The client has gone, or sent data before the upgrade was accepted.
 	}
 	// The client sees the session end too, and decides whether that matters.

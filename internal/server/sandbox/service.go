@@ -158,8 +158,10 @@ func (h service) RemoveSandbox(
 ) (*coppicev1.RemoveSandboxResponse, error) {
 	_, err := h.change(ctx, r.GetName(), func(b *box, s *session) error {
 		ctx := context.WithoutCancel(ctx)
-		if _, err := callerOf(ctx).Remove(ctx,
-			&coppicev1.RemoveRequest{Ref: b.name, Force: s != nil || b.state() == stateDied}); err != nil {
+		_, err := callerOf(ctx).Remove(ctx, &coppicev1.RemoveRequest{
+			Ref: b.name, Force: s != nil || b.state() == stateDied,
+		})
+		if err != nil {
 			return err
 		}
 		return b.discard(ctx)

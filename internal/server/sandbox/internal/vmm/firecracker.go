@@ -194,8 +194,8 @@ func (vm *firecrackerVM) Capture(ctx context.Context, keep func([]byte, *os.File
 	if err := vm.call(ctx, http.MethodPatch, "/vm", object{"state": "Paused"}); err != nil {
 		return err
 	}
-	if err := vm.call(ctx, http.MethodPut,
-		"/snapshot/create", object{"snapshot_path": "state", "mem_file_path": "memory"}); err != nil {
+	err = vm.call(ctx, http.MethodPut, "/snapshot/create", object{"snapshot_path": "state", "mem_file_path": "memory"})
+	if err != nil {
 		return err
 	}
 	state, err := io.ReadAll(io.LimitReader(files["state"], MaxState))

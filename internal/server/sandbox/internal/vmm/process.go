@@ -53,8 +53,8 @@ func start(cmd *exec.Cmd, spec Spec, user *syscall.Credential, release func()) (
 	if err := <-started; err != nil {
 		return nil, err
 	}
-	if err := os.WriteFile(filepath.Join(spec.Folder, pidFile), []byte(processIdentity(cmd.Process.Pid)),
-		0o600); err != nil {
+	err := os.WriteFile(filepath.Join(spec.Folder, pidFile), []byte(processIdentity(cmd.Process.Pid)), 0o600)
+	if err != nil {
 		p.Kill()
 		return nil, err
 	}
