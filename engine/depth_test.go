@@ -180,6 +180,34 @@ func TestWorkIsLinearInTheDepthOfATree(t *testing.T) {
 	})
 }
 
+func TestAMergeOfDeepFoldersWithLongNamesHoldsNoWholePaths(t *testing.T) {
+	name := strings.Repeat("n", 200)
+	f := newFixture(t, func(o *Options) { o.Memory = 128 << 20 })
+	f.create("a")
+	b := f.branch("a", "b")
+	dirs := nest(b, Root, name, MaxDepth)
+	merge := func(what string, kind ChangeKind) {
+		var done Merge
+		_, bytes := allocated(func() { done = f.merge("b", "a", MergeOptions{}) })
+		require.Less(t, bytes, float64(100<<20), "%s: the whole paths alone come to 420 MB", what)
+		require.Len(t, done.Changes, MaxDepth, what)
+		last := done.Changes[MaxDepth-1]
+		require.Equal(t, kind, last.Kind)
+		require.Equal(t, strings.Repeat(name+"/", MaxDepth), last.Path.String()+"/")
+	}
+	save(f.files("a"), "ours", "This rules out a fast-forward.")
+	merge("new folders", Added)
+	for _, dir := range dirs {
+		must(b.SetAttr(dir, AttrChange{Mode: new(uint32(0o700))}))
+	}
+	merge("changed folders", Modified)
+	for i := MaxDepth - 1; i > 0; i-- {
+		require.NoError(t, b.Rmdir(dirs[i-1], name))
+	}
+	require.NoError(t, b.Rmdir(Root, name))
+	merge("removed folders", Removed)
+}
+
 func TestATreeThatIsAlreadyTooDeepTakesBoundedMemoryAndCanBeRemoved(t *testing.T) {
 	const depth, name = 10_000, "some-folder"
 	f, ctx := newFixture(t, func(o *Options) { o.Memory = 128 << 20 }), t.Context()

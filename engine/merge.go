@@ -18,6 +18,11 @@ import (
 type (
 	// Side is one of the two in a merge.
 	Side = compare.Side
+	// MergePath is a path in the outcome of a merge. It points to its directory's path, and String builds its text.
+	MergePath = compare.Path
+	// MergeChange is what a merge does to a Path: its Kind, the path that it is renamed From, the Aspects that differ,
+	// and its Old and New attributes.
+	MergeChange = compare.PlannedChange
 	// MergeConflict is a Path that both sides have changed, and what Ours and Theirs each did to it.
 	MergeConflict = compare.Conflict
 )
@@ -50,7 +55,7 @@ type Merge struct {
 	// Saved is the checkpoint of the disk from just before, if it was changed.
 	Saved Ref
 	// Changes are what it does to the disk, or would do. Both are in order of path.
-	Changes   []PathChange
+	Changes   []MergeChange
 	Conflicts []MergeConflict
 	// FastForward is set, with no Changes, if the disk takes all of the source's state.
 	FastForward bool
@@ -196,10 +201,7 @@ func (m *merging) mergeFiles(s mergeStates, done *Merge) error {
 	if err != nil {
 		return m.explainFailedPlan(s, err)
 	}
-	for _, c := range plan.Changes {
-		done.Changes = append(done.Changes, describeChange(c))
-	}
-	done.Conflicts = plan.Conflicts
+	done.Changes, done.Conflicts = plan.Changes, plan.Conflicts
 	// What both sides did alike moves the base too. Otherwise a later undoing of it would look like no change.
 	nothing := len(plan.Changes)+len(plan.Conflicts) == 0 && !plan.Agreed
 	if nothing || m.opts.DryRun || len(plan.Conflicts) > 0 && m.opts.Prefer == "" {

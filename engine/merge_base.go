@@ -88,14 +88,13 @@ func (f *baseFinder) add(all combined, next pinnedState, bases []*entry) (_ comb
 	if err != nil {
 		return all, err
 	}
-	for _, c := range plan.Conflicts { // what the base has there matters only if the two sides differ
-		alike, err := s.AlikeAt(s.ours.State, s.theirs.State, c.Path)
-		if err != nil {
-			return all, err
-		}
-		if !alike {
-			return all, f.refusal(bases, "conflict at "+strconv.Quote(c.Path))
-		}
+	// What the base has at a conflict matters only if the two sides differ there.
+	conflict, err := s.FirstUnlike(s.ours.State, s.theirs.State, plan.Conflicts)
+	if err != nil {
+		return all, err
+	}
+	if conflict != nil {
+		return all, f.refusal(bases, "conflict at "+strconv.Quote(conflict.Path.String()))
 	}
 	var scratch tree.Tree
 	var edits compare.Edits

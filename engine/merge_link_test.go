@@ -52,7 +52,7 @@ func TestAMergeNeverUndoesWhatAnOutsiderWroteAfterTheBranchLooked(t *testing.T) 
 
 	var conflicts []string
 	for _, c := range f.merge("b", "a", MergeOptions{Prefer: Ours}).Conflicts {
-		conflicts = append(conflicts, c.Path)
+		conflicts = append(conflicts, c.Path.String())
 	}
 	require.Equal(t, []string{"dir/both", "dir/made", "file"}, conflicts)
 	f.writeBack()

@@ -261,7 +261,7 @@ func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
 				require.Equal(t, dry.Changes, done.Changes)
 				var conflicts []string
 				for _, c := range done.Conflicts {
-					conflicts = append(conflicts, c.Path)
+					conflicts = append(conflicts, c.Path.String())
 				}
 				require.ElementsMatch(t, model.conflicts, conflicts)
 				if r.IntN(3) == 0 && done.Saved != (Ref{}) {

@@ -26,9 +26,19 @@ func mkdir(s *Files, name string) {
 	must(s.Make(dir, base, Spec{Mode: syscall.S_IFDIR | 0o755}))
 }
 
-func summary(changes []PathChange) (lines []string) {
-	for _, c := range changes {
-		lines = append(lines, strings.Join(strings.Fields(fmt.Sprint(c.Kind, " ", c.From, " ", c.Path)), " "))
+func summary[C PathChange | MergeChange](changes []C) (lines []string) {
+	for _, change := range changes {
+		var words string
+		switch c := any(change).(type) {
+		case PathChange:
+			words = fmt.Sprint(c.Kind, " ", c.From, " ", c.Path)
+		case MergeChange:
+			words = fmt.Sprint(c.Kind, " ", c.Path)
+			if c.From != nil {
+				words = fmt.Sprint(c.Kind, " ", c.From, " ", c.Path)
+			}
+		}
+		lines = append(lines, strings.Join(strings.Fields(words), " "))
 	}
 	return lines
 }
@@ -121,7 +131,7 @@ func TestAMergeTakesAnObjectsHeadersAndTags(t *testing.T) {
 	f.branch("a", "b")
 	want := Details{Headers: []Pair{{Name: "Content-Type", Value: strings.Repeat("new", 300)}}}
 	store("b", want)
-	require.Equal(t, []string{"metadata", "mtime"}, f.merge("b", "a", MergeOptions{}).Changes[0].Differs)
+	require.Equal(t, []string{"metadata", "mtime"}, f.merge("b", "a", MergeOptions{}).Changes[0].Aspects.Names())
 	got := must(must(f.OpenObjects(t.Context(), Ref{Disk: "a"})).Describe(ObjectRef{Key: "k"}))
 	require.Equal(t, []any{want, "same"}, []any{got.Details, got.ETag})
 	require.Empty(t, f.damage())

@@ -1354,7 +1354,10 @@ type ImportDiskRequest struct {
 	//	*ImportDiskRequest_Disk
 	//	*ImportDiskRequest_Piece
 	//	*ImportDiskRequest_End
-	Step          isImportDiskRequest_Step `protobuf_oneof:"step"`
+	Step isImportDiskRequest_Step `protobuf_oneof:"step"`
+	// With disk, the bytes of data that the pieces will carry, or a lower bound. If so much could not fit the quota even
+	// after deleted disks were purged, the import is refused at once, and nothing is purged.
+	DataSize      int64 `protobuf:"varint,4,opt,name=data_size,json=dataSize,proto3" json:"data_size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1421,6 +1424,13 @@ func (x *ImportDiskRequest) GetEnd() bool {
 		}
 	}
 	return false
+}
+
+func (x *ImportDiskRequest) GetDataSize() int64 {
+	if x != nil {
+		return x.DataSize
+	}
+	return 0
 }
 
 type isImportDiskRequest_Step interface {
@@ -5822,11 +5832,12 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	" \x03(\v2\x11.coppice.v1.XattrR\x06xattrs\"1\n" +
 	"\x05Xattr\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\fR\x04name\x12\x14\n" +
-	"\x05value\x18\x02 \x01(\fR\x05value\"\x8f\x01\n" +
+	"\x05value\x18\x02 \x01(\fR\x05value\"\xac\x01\n" +
 	"\x11ImportDiskRequest\x123\n" +
 	"\x04disk\x18\x01 \x01(\v2\x1d.coppice.v1.CreateDiskRequestH\x00R\x04disk\x12)\n" +
 	"\x05piece\x18\x02 \x01(\v2\x11.coppice.v1.PieceH\x00R\x05piece\x12\x12\n" +
-	"\x03end\x18\x03 \x01(\bH\x00R\x03endB\x06\n" +
+	"\x03end\x18\x03 \x01(\bH\x00R\x03end\x12\x1b\n" +
+	"\tdata_size\x18\x04 \x01(\x03R\bdataSizeB\x06\n" +
 	"\x04step\"\xa1\x01\n" +
 	"\x12ImportDiskResponse\x12$\n" +
 	"\x04disk\x18\x01 \x01(\v2\x10.coppice.v1.DiskR\x04disk\x129\n" +

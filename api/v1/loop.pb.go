@@ -815,7 +815,10 @@ type Change struct {
 	LinesAdded   int32 `protobuf:"varint,11,opt,name=lines_added,json=linesAdded,proto3" json:"lines_added,omitempty"`
 	LinesRemoved int32 `protobuf:"varint,12,opt,name=lines_removed,json=linesRemoved,proto3" json:"lines_removed,omitempty"`
 	// The hunks of a unified diff.
-	Patch         string `protobuf:"bytes,13,opt,name=patch,proto3" json:"patch,omitempty"`
+	Patch string `protobuf:"bytes,13,opt,name=patch,proto3" json:"patch,omitempty"`
+	// With MergeRequest.folder_table, these are the numbers of the folders that hold path and from.
+	Folder        uint32 `protobuf:"varint,14,opt,name=folder,proto3" json:"folder,omitempty"`
+	FromFolder    uint32 `protobuf:"varint,15,opt,name=from_folder,json=fromFolder,proto3" json:"from_folder,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -941,6 +944,20 @@ func (x *Change) GetPatch() string {
 	return ""
 }
 
+func (x *Change) GetFolder() uint32 {
+	if x != nil {
+		return x.Folder
+	}
+	return 0
+}
+
+func (x *Change) GetFromFolder() uint32 {
+	if x != nil {
+		return x.FromFolder
+	}
+	return 0
+}
+
 type Range struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Offset        int64                  `protobuf:"varint,1,opt,name=offset,proto3" json:"offset,omitempty"`
@@ -1001,8 +1018,11 @@ type MergeRequest struct {
 	// The ref to use as the base. The default is the newest checkpoint that both descend from, by a branch or a merge.
 	Base string `protobuf:"bytes,3,opt,name=base,proto3" json:"base,omitempty"`
 	// In each conflict, "ours" keeps the disk's version, and "theirs" takes the source's.
-	Prefer        string `protobuf:"bytes,4,opt,name=prefer,proto3" json:"prefer,omitempty"`
-	DryRun        bool   `protobuf:"varint,5,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	Prefer string `protobuf:"bytes,4,opt,name=prefer,proto3" json:"prefer,omitempty"`
+	DryRun bool   `protobuf:"varint,5,opt,name=dry_run,json=dryRun,proto3" json:"dry_run,omitempty"`
+	// Gives each path as the number of a folder and a name in that folder. The response then grows only with the number
+	// of changes, however deep they are.
+	FolderTable   bool `protobuf:"varint,6,opt,name=folder_table,json=folderTable,proto3" json:"folder_table,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1072,6 +1092,13 @@ func (x *MergeRequest) GetDryRun() bool {
 	return false
 }
 
+func (x *MergeRequest) GetFolderTable() bool {
+	if x != nil {
+		return x.FolderTable
+	}
+	return false
+}
+
 type MergeResponse struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	// True if the merge was applied, or there was nothing to do. False for a dry run, or if conflicts stopped it.
@@ -1082,8 +1109,13 @@ type MergeResponse struct {
 	// The changes to the disk. The response to a retried request lists no changes and no conflicts.
 	Changes   []*Change        `protobuf:"bytes,4,rep,name=changes,proto3" json:"changes,omitempty"`
 	Conflicts []*MergeConflict `protobuf:"bytes,5,rep,name=conflicts,proto3" json:"conflicts,omitempty"`
-	// True if a block disk took the source's whole state.
-	FastForward   bool `protobuf:"varint,6,opt,name=fast_forward,json=fastForward,proto3" json:"fast_forward,omitempty"`
+	// True if the disk took the source's whole state. No changes are listed then.
+	FastForward bool `protobuf:"varint,6,opt,name=fast_forward,json=fastForward,proto3" json:"fast_forward,omitempty"`
+	// With folder_table, the folders that the paths are in. They are numbered from 1, and 0 is the root.
+	Folders []*MergeFolder `protobuf:"bytes,7,rep,name=folders,proto3" json:"folders,omitempty"`
+	// Without folder_table, the lists end early if their paths come to more than 16 MiB plus 256 bytes for each item.
+	// This is true if they did. The merge itself is never partial.
+	Truncated     bool `protobuf:"varint,8,opt,name=truncated,proto3" json:"truncated,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -1160,19 +1192,88 @@ func (x *MergeResponse) GetFastForward() bool {
 	return false
 }
 
+func (x *MergeResponse) GetFolders() []*MergeFolder {
+	if x != nil {
+		return x.Folders
+	}
+	return nil
+}
+
+func (x *MergeResponse) GetTruncated() bool {
+	if x != nil {
+		return x.Truncated
+	}
+	return false
+}
+
+type MergeFolder struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The number of the folder that holds this one, which comes earlier in the table.
+	Parent        uint32 `protobuf:"varint,1,opt,name=parent,proto3" json:"parent,omitempty"`
+	Name          []byte `protobuf:"bytes,2,opt,name=name,proto3" json:"name,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *MergeFolder) Reset() {
+	*x = MergeFolder{}
+	mi := &file_api_v1_loop_proto_msgTypes[14]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *MergeFolder) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*MergeFolder) ProtoMessage() {}
+
+func (x *MergeFolder) ProtoReflect() protoreflect.Message {
+	mi := &file_api_v1_loop_proto_msgTypes[14]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use MergeFolder.ProtoReflect.Descriptor instead.
+func (*MergeFolder) Descriptor() ([]byte, []int) {
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{14}
+}
+
+func (x *MergeFolder) GetParent() uint32 {
+	if x != nil {
+		return x.Parent
+	}
+	return 0
+}
+
+func (x *MergeFolder) GetName() []byte {
+	if x != nil {
+		return x.Name
+	}
+	return nil
+}
+
 type MergeConflict struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
 	Path  []byte                 `protobuf:"bytes,1,opt,name=path,proto3" json:"path,omitempty"`
 	// What each side did: "added", "removed" or "modified". Removing a directory removes whatever the other adds to it.
-	Ours          string `protobuf:"bytes,2,opt,name=ours,proto3" json:"ours,omitempty"`
-	Theirs        string `protobuf:"bytes,3,opt,name=theirs,proto3" json:"theirs,omitempty"`
+	Ours   string `protobuf:"bytes,2,opt,name=ours,proto3" json:"ours,omitempty"`
+	Theirs string `protobuf:"bytes,3,opt,name=theirs,proto3" json:"theirs,omitempty"`
+	// With MergeRequest.folder_table, the number of the folder that holds path.
+	Folder        uint32 `protobuf:"varint,4,opt,name=folder,proto3" json:"folder,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *MergeConflict) Reset() {
 	*x = MergeConflict{}
-	mi := &file_api_v1_loop_proto_msgTypes[14]
+	mi := &file_api_v1_loop_proto_msgTypes[15]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1184,7 +1285,7 @@ func (x *MergeConflict) String() string {
 func (*MergeConflict) ProtoMessage() {}
 
 func (x *MergeConflict) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[14]
+	mi := &file_api_v1_loop_proto_msgTypes[15]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1197,7 +1298,7 @@ func (x *MergeConflict) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use MergeConflict.ProtoReflect.Descriptor instead.
 func (*MergeConflict) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{14}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{15}
 }
 
 func (x *MergeConflict) GetPath() []byte {
@@ -1221,6 +1322,13 @@ func (x *MergeConflict) GetTheirs() string {
 	return ""
 }
 
+func (x *MergeConflict) GetFolder() uint32 {
+	if x != nil {
+		return x.Folder
+	}
+	return 0
+}
+
 type ReadFileRequest struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Ref           string                 `protobuf:"bytes,1,opt,name=ref,proto3" json:"ref,omitempty"`
@@ -1231,7 +1339,7 @@ type ReadFileRequest struct {
 
 func (x *ReadFileRequest) Reset() {
 	*x = ReadFileRequest{}
-	mi := &file_api_v1_loop_proto_msgTypes[15]
+	mi := &file_api_v1_loop_proto_msgTypes[16]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1243,7 +1351,7 @@ func (x *ReadFileRequest) String() string {
 func (*ReadFileRequest) ProtoMessage() {}
 
 func (x *ReadFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[15]
+	mi := &file_api_v1_loop_proto_msgTypes[16]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1256,7 +1364,7 @@ func (x *ReadFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadFileRequest.ProtoReflect.Descriptor instead.
 func (*ReadFileRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{15}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{16}
 }
 
 func (x *ReadFileRequest) GetRef() string {
@@ -1282,7 +1390,7 @@ type ReadFileResponse struct {
 
 func (x *ReadFileResponse) Reset() {
 	*x = ReadFileResponse{}
-	mi := &file_api_v1_loop_proto_msgTypes[16]
+	mi := &file_api_v1_loop_proto_msgTypes[17]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1294,7 +1402,7 @@ func (x *ReadFileResponse) String() string {
 func (*ReadFileResponse) ProtoMessage() {}
 
 func (x *ReadFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[16]
+	mi := &file_api_v1_loop_proto_msgTypes[17]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1307,7 +1415,7 @@ func (x *ReadFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ReadFileResponse.ProtoReflect.Descriptor instead.
 func (*ReadFileResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{16}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{17}
 }
 
 func (x *ReadFileResponse) GetData() []byte {
@@ -1319,18 +1427,20 @@ func (x *ReadFileResponse) GetData() []byte {
 
 // The first message of the stream names the file, any message may have data, and the last sets end.
 type WriteFileRequest struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Disk          string                 `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
-	Path          []byte                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
-	Data          []byte                 `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
-	End           bool                   `protobuf:"varint,4,opt,name=end,proto3" json:"end,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Disk  string                 `protobuf:"bytes,1,opt,name=disk,proto3" json:"disk,omitempty"`
+	Path  []byte                 `protobuf:"bytes,2,opt,name=path,proto3" json:"path,omitempty"`
+	Data  []byte                 `protobuf:"bytes,3,opt,name=data,proto3" json:"data,omitempty"`
+	End   bool                   `protobuf:"varint,4,opt,name=end,proto3" json:"end,omitempty"`
+	// The file's size, if the first message knows it. A file that cannot fit the quota is then refused at once.
+	Size          int64 `protobuf:"varint,5,opt,name=size,proto3" json:"size,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *WriteFileRequest) Reset() {
 	*x = WriteFileRequest{}
-	mi := &file_api_v1_loop_proto_msgTypes[17]
+	mi := &file_api_v1_loop_proto_msgTypes[18]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1342,7 +1452,7 @@ func (x *WriteFileRequest) String() string {
 func (*WriteFileRequest) ProtoMessage() {}
 
 func (x *WriteFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[17]
+	mi := &file_api_v1_loop_proto_msgTypes[18]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1355,7 +1465,7 @@ func (x *WriteFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteFileRequest.ProtoReflect.Descriptor instead.
 func (*WriteFileRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{17}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{18}
 }
 
 func (x *WriteFileRequest) GetDisk() string {
@@ -1386,6 +1496,13 @@ func (x *WriteFileRequest) GetEnd() bool {
 	return false
 }
 
+func (x *WriteFileRequest) GetSize() int64 {
+	if x != nil {
+		return x.Size
+	}
+	return 0
+}
+
 type WriteFileResponse struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
 	Size          int64                  `protobuf:"varint,1,opt,name=size,proto3" json:"size,omitempty"`
@@ -1395,7 +1512,7 @@ type WriteFileResponse struct {
 
 func (x *WriteFileResponse) Reset() {
 	*x = WriteFileResponse{}
-	mi := &file_api_v1_loop_proto_msgTypes[18]
+	mi := &file_api_v1_loop_proto_msgTypes[19]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1407,7 +1524,7 @@ func (x *WriteFileResponse) String() string {
 func (*WriteFileResponse) ProtoMessage() {}
 
 func (x *WriteFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[18]
+	mi := &file_api_v1_loop_proto_msgTypes[19]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1420,7 +1537,7 @@ func (x *WriteFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use WriteFileResponse.ProtoReflect.Descriptor instead.
 func (*WriteFileResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{18}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{19}
 }
 
 func (x *WriteFileResponse) GetSize() int64 {
@@ -1441,7 +1558,7 @@ type ListFilesRequest struct {
 
 func (x *ListFilesRequest) Reset() {
 	*x = ListFilesRequest{}
-	mi := &file_api_v1_loop_proto_msgTypes[19]
+	mi := &file_api_v1_loop_proto_msgTypes[20]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1453,7 +1570,7 @@ func (x *ListFilesRequest) String() string {
 func (*ListFilesRequest) ProtoMessage() {}
 
 func (x *ListFilesRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[19]
+	mi := &file_api_v1_loop_proto_msgTypes[20]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1466,7 +1583,7 @@ func (x *ListFilesRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListFilesRequest.ProtoReflect.Descriptor instead.
 func (*ListFilesRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{19}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{20}
 }
 
 func (x *ListFilesRequest) GetRef() string {
@@ -1492,7 +1609,7 @@ type ListFilesResponse struct {
 
 func (x *ListFilesResponse) Reset() {
 	*x = ListFilesResponse{}
-	mi := &file_api_v1_loop_proto_msgTypes[20]
+	mi := &file_api_v1_loop_proto_msgTypes[21]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1504,7 +1621,7 @@ func (x *ListFilesResponse) String() string {
 func (*ListFilesResponse) ProtoMessage() {}
 
 func (x *ListFilesResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[20]
+	mi := &file_api_v1_loop_proto_msgTypes[21]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1517,7 +1634,7 @@ func (x *ListFilesResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListFilesResponse.ProtoReflect.Descriptor instead.
 func (*ListFilesResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{20}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{21}
 }
 
 func (x *ListFilesResponse) GetFiles() []*ListFilesResponse_File {
@@ -1537,7 +1654,7 @@ type RemoveFileRequest struct {
 
 func (x *RemoveFileRequest) Reset() {
 	*x = RemoveFileRequest{}
-	mi := &file_api_v1_loop_proto_msgTypes[21]
+	mi := &file_api_v1_loop_proto_msgTypes[22]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1549,7 +1666,7 @@ func (x *RemoveFileRequest) String() string {
 func (*RemoveFileRequest) ProtoMessage() {}
 
 func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[21]
+	mi := &file_api_v1_loop_proto_msgTypes[22]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1562,7 +1679,7 @@ func (x *RemoveFileRequest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileRequest.ProtoReflect.Descriptor instead.
 func (*RemoveFileRequest) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{21}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{22}
 }
 
 func (x *RemoveFileRequest) GetDisk() string {
@@ -1587,7 +1704,7 @@ type RemoveFileResponse struct {
 
 func (x *RemoveFileResponse) Reset() {
 	*x = RemoveFileResponse{}
-	mi := &file_api_v1_loop_proto_msgTypes[22]
+	mi := &file_api_v1_loop_proto_msgTypes[23]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1599,7 +1716,7 @@ func (x *RemoveFileResponse) String() string {
 func (*RemoveFileResponse) ProtoMessage() {}
 
 func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[22]
+	mi := &file_api_v1_loop_proto_msgTypes[23]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1612,7 +1729,7 @@ func (x *RemoveFileResponse) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use RemoveFileResponse.ProtoReflect.Descriptor instead.
 func (*RemoveFileResponse) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{22}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{23}
 }
 
 type ListFilesResponse_File struct {
@@ -1627,7 +1744,7 @@ type ListFilesResponse_File struct {
 
 func (x *ListFilesResponse_File) Reset() {
 	*x = ListFilesResponse_File{}
-	mi := &file_api_v1_loop_proto_msgTypes[23]
+	mi := &file_api_v1_loop_proto_msgTypes[24]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -1639,7 +1756,7 @@ func (x *ListFilesResponse_File) String() string {
 func (*ListFilesResponse_File) ProtoMessage() {}
 
 func (x *ListFilesResponse_File) ProtoReflect() protoreflect.Message {
-	mi := &file_api_v1_loop_proto_msgTypes[23]
+	mi := &file_api_v1_loop_proto_msgTypes[24]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -1652,7 +1769,7 @@ func (x *ListFilesResponse_File) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ListFilesResponse_File.ProtoReflect.Descriptor instead.
 func (*ListFilesResponse_File) Descriptor() ([]byte, []int) {
-	return file_api_v1_loop_proto_rawDescGZIP(), []int{20, 0}
+	return file_api_v1_loop_proto_rawDescGZIP(), []int{21, 0}
 }
 
 func (x *ListFilesResponse_File) GetName() []byte {
@@ -1749,7 +1866,7 @@ const file_api_v1_loop_proto_rawDesc = "" +
 	"\x06ranges\x18\x02 \x03(\v2\x11.coppice.v1.RangeR\x06ranges\x12\x12\n" +
 	"\x04kind\x18\x03 \x01(\tR\x04kind\x12\x19\n" +
 	"\bold_size\x18\x04 \x01(\x03R\aoldSize\x12\x12\n" +
-	"\x04size\x18\x05 \x01(\x03R\x04size\"\xc8\x02\n" +
+	"\x04size\x18\x05 \x01(\x03R\x04size\"\x81\x03\n" +
 	"\x06Change\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x16\n" +
 	"\x06change\x18\x02 \x01(\tR\x06change\x12\x12\n" +
@@ -1765,37 +1882,48 @@ const file_api_v1_loop_proto_rawDesc = "" +
 	"\vlines_added\x18\v \x01(\x05R\n" +
 	"linesAdded\x12#\n" +
 	"\rlines_removed\x18\f \x01(\x05R\flinesRemoved\x12\x14\n" +
-	"\x05patch\x18\r \x01(\tR\x05patch\"7\n" +
+	"\x05patch\x18\r \x01(\tR\x05patch\x12\x16\n" +
+	"\x06folder\x18\x0e \x01(\rR\x06folder\x12\x1f\n" +
+	"\vfrom_folder\x18\x0f \x01(\rR\n" +
+	"fromFolder\"7\n" +
 	"\x05Range\x12\x16\n" +
 	"\x06offset\x18\x01 \x01(\x03R\x06offset\x12\x16\n" +
-	"\x06length\x18\x02 \x01(\x03R\x06length\"\x7f\n" +
+	"\x06length\x18\x02 \x01(\x03R\x06length\"\xa2\x01\n" +
 	"\fMergeRequest\x12\x16\n" +
 	"\x06source\x18\x01 \x01(\tR\x06source\x12\x12\n" +
 	"\x04disk\x18\x02 \x01(\tR\x04disk\x12\x12\n" +
 	"\x04base\x18\x03 \x01(\tR\x04base\x12\x16\n" +
 	"\x06prefer\x18\x04 \x01(\tR\x06prefer\x12\x17\n" +
-	"\adry_run\x18\x05 \x01(\bR\x06dryRun\"\xdb\x01\n" +
+	"\adry_run\x18\x05 \x01(\bR\x06dryRun\x12!\n" +
+	"\ffolder_table\x18\x06 \x01(\bR\vfolderTable\"\xac\x02\n" +
 	"\rMergeResponse\x12\x16\n" +
 	"\x06merged\x18\x01 \x01(\bR\x06merged\x12\x12\n" +
 	"\x04base\x18\x02 \x01(\tR\x04base\x12\x14\n" +
 	"\x05saved\x18\x03 \x01(\tR\x05saved\x12,\n" +
 	"\achanges\x18\x04 \x03(\v2\x12.coppice.v1.ChangeR\achanges\x127\n" +
 	"\tconflicts\x18\x05 \x03(\v2\x19.coppice.v1.MergeConflictR\tconflicts\x12!\n" +
-	"\ffast_forward\x18\x06 \x01(\bR\vfastForward\"O\n" +
+	"\ffast_forward\x18\x06 \x01(\bR\vfastForward\x121\n" +
+	"\afolders\x18\a \x03(\v2\x17.coppice.v1.MergeFolderR\afolders\x12\x1c\n" +
+	"\ttruncated\x18\b \x01(\bR\ttruncated\"9\n" +
+	"\vMergeFolder\x12\x16\n" +
+	"\x06parent\x18\x01 \x01(\rR\x06parent\x12\x12\n" +
+	"\x04name\x18\x02 \x01(\fR\x04name\"g\n" +
 	"\rMergeConflict\x12\x12\n" +
 	"\x04path\x18\x01 \x01(\fR\x04path\x12\x12\n" +
 	"\x04ours\x18\x02 \x01(\tR\x04ours\x12\x16\n" +
-	"\x06theirs\x18\x03 \x01(\tR\x06theirs\"7\n" +
+	"\x06theirs\x18\x03 \x01(\tR\x06theirs\x12\x16\n" +
+	"\x06folder\x18\x04 \x01(\rR\x06folder\"7\n" +
 	"\x0fReadFileRequest\x12\x10\n" +
 	"\x03ref\x18\x01 \x01(\tR\x03ref\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\"&\n" +
 	"\x10ReadFileResponse\x12\x12\n" +
-	"\x04data\x18\x01 \x01(\fR\x04data\"`\n" +
+	"\x04data\x18\x01 \x01(\fR\x04data\"t\n" +
 	"\x10WriteFileRequest\x12\x12\n" +
 	"\x04disk\x18\x01 \x01(\tR\x04disk\x12\x12\n" +
 	"\x04path\x18\x02 \x01(\fR\x04path\x12\x12\n" +
 	"\x04data\x18\x03 \x01(\fR\x04data\x12\x10\n" +
-	"\x03end\x18\x04 \x01(\bR\x03end\"'\n" +
+	"\x03end\x18\x04 \x01(\bR\x03end\x12\x12\n" +
+	"\x04size\x18\x05 \x01(\x03R\x04size\"'\n" +
 	"\x11WriteFileResponse\x12\x12\n" +
 	"\x04size\x18\x01 \x01(\x03R\x04size\"8\n" +
 	"\x10ListFilesRequest\x12\x10\n" +
@@ -1831,7 +1959,7 @@ func file_api_v1_loop_proto_rawDescGZIP() []byte {
 	return file_api_v1_loop_proto_rawDescData
 }
 
-var file_api_v1_loop_proto_msgTypes = make([]protoimpl.MessageInfo, 24)
+var file_api_v1_loop_proto_msgTypes = make([]protoimpl.MessageInfo, 25)
 var file_api_v1_loop_proto_goTypes = []any{
 	(*Report)(nil),                 // 0: coppice.v1.Report
 	(*LastSession)(nil),            // 1: coppice.v1.LastSession
@@ -1847,50 +1975,52 @@ var file_api_v1_loop_proto_goTypes = []any{
 	(*Range)(nil),                  // 11: coppice.v1.Range
 	(*MergeRequest)(nil),           // 12: coppice.v1.MergeRequest
 	(*MergeResponse)(nil),          // 13: coppice.v1.MergeResponse
-	(*MergeConflict)(nil),          // 14: coppice.v1.MergeConflict
-	(*ReadFileRequest)(nil),        // 15: coppice.v1.ReadFileRequest
-	(*ReadFileResponse)(nil),       // 16: coppice.v1.ReadFileResponse
-	(*WriteFileRequest)(nil),       // 17: coppice.v1.WriteFileRequest
-	(*WriteFileResponse)(nil),      // 18: coppice.v1.WriteFileResponse
-	(*ListFilesRequest)(nil),       // 19: coppice.v1.ListFilesRequest
-	(*ListFilesResponse)(nil),      // 20: coppice.v1.ListFilesResponse
-	(*RemoveFileRequest)(nil),      // 21: coppice.v1.RemoveFileRequest
-	(*RemoveFileResponse)(nil),     // 22: coppice.v1.RemoveFileResponse
-	(*ListFilesResponse_File)(nil), // 23: coppice.v1.ListFilesResponse.File
-	(*timestamppb.Timestamp)(nil),  // 24: google.protobuf.Timestamp
+	(*MergeFolder)(nil),            // 14: coppice.v1.MergeFolder
+	(*MergeConflict)(nil),          // 15: coppice.v1.MergeConflict
+	(*ReadFileRequest)(nil),        // 16: coppice.v1.ReadFileRequest
+	(*ReadFileResponse)(nil),       // 17: coppice.v1.ReadFileResponse
+	(*WriteFileRequest)(nil),       // 18: coppice.v1.WriteFileRequest
+	(*WriteFileResponse)(nil),      // 19: coppice.v1.WriteFileResponse
+	(*ListFilesRequest)(nil),       // 20: coppice.v1.ListFilesRequest
+	(*ListFilesResponse)(nil),      // 21: coppice.v1.ListFilesResponse
+	(*RemoveFileRequest)(nil),      // 22: coppice.v1.RemoveFileRequest
+	(*RemoveFileResponse)(nil),     // 23: coppice.v1.RemoveFileResponse
+	(*ListFilesResponse_File)(nil), // 24: coppice.v1.ListFilesResponse.File
+	(*timestamppb.Timestamp)(nil),  // 25: google.protobuf.Timestamp
 }
 var file_api_v1_loop_proto_depIdxs = []int32{
 	1,  // 0: coppice.v1.Report.last_session:type_name -> coppice.v1.LastSession
 	2,  // 1: coppice.v1.Report.since_good:type_name -> coppice.v1.Tally
 	3,  // 2: coppice.v1.Report.running_try:type_name -> coppice.v1.Try
 	3,  // 3: coppice.v1.Report.last_try:type_name -> coppice.v1.Try
-	24, // 4: coppice.v1.LastSession.began_at:type_name -> google.protobuf.Timestamp
-	24, // 5: coppice.v1.LastSession.ended_at:type_name -> google.protobuf.Timestamp
-	24, // 6: coppice.v1.LastSession.survived_until:type_name -> google.protobuf.Timestamp
+	25, // 4: coppice.v1.LastSession.began_at:type_name -> google.protobuf.Timestamp
+	25, // 5: coppice.v1.LastSession.ended_at:type_name -> google.protobuf.Timestamp
+	25, // 6: coppice.v1.LastSession.survived_until:type_name -> google.protobuf.Timestamp
 	3,  // 7: coppice.v1.LastSession.interrupted_try:type_name -> coppice.v1.Try
-	24, // 8: coppice.v1.Try.began_at:type_name -> google.protobuf.Timestamp
-	24, // 9: coppice.v1.Try.ended_at:type_name -> google.protobuf.Timestamp
+	25, // 8: coppice.v1.Try.began_at:type_name -> google.protobuf.Timestamp
+	25, // 9: coppice.v1.Try.ended_at:type_name -> google.protobuf.Timestamp
 	3,  // 10: coppice.v1.BeginTryResponse.try:type_name -> coppice.v1.Try
 	3,  // 11: coppice.v1.EndTryResponse.try:type_name -> coppice.v1.Try
 	10, // 12: coppice.v1.DiffResponse.changes:type_name -> coppice.v1.Change
 	11, // 13: coppice.v1.DiffResponse.ranges:type_name -> coppice.v1.Range
 	10, // 14: coppice.v1.MergeResponse.changes:type_name -> coppice.v1.Change
-	14, // 15: coppice.v1.MergeResponse.conflicts:type_name -> coppice.v1.MergeConflict
-	23, // 16: coppice.v1.ListFilesResponse.files:type_name -> coppice.v1.ListFilesResponse.File
-	24, // 17: coppice.v1.ListFilesResponse.File.modified:type_name -> google.protobuf.Timestamp
-	15, // 18: coppice.v1.FileService.ReadFile:input_type -> coppice.v1.ReadFileRequest
-	17, // 19: coppice.v1.FileService.WriteFile:input_type -> coppice.v1.WriteFileRequest
-	19, // 20: coppice.v1.FileService.ListFiles:input_type -> coppice.v1.ListFilesRequest
-	21, // 21: coppice.v1.FileService.RemoveFile:input_type -> coppice.v1.RemoveFileRequest
-	16, // 22: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
-	18, // 23: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
-	20, // 24: coppice.v1.FileService.ListFiles:output_type -> coppice.v1.ListFilesResponse
-	22, // 25: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
-	22, // [22:26] is the sub-list for method output_type
-	18, // [18:22] is the sub-list for method input_type
-	18, // [18:18] is the sub-list for extension type_name
-	18, // [18:18] is the sub-list for extension extendee
-	0,  // [0:18] is the sub-list for field type_name
+	15, // 15: coppice.v1.MergeResponse.conflicts:type_name -> coppice.v1.MergeConflict
+	14, // 16: coppice.v1.MergeResponse.folders:type_name -> coppice.v1.MergeFolder
+	24, // 17: coppice.v1.ListFilesResponse.files:type_name -> coppice.v1.ListFilesResponse.File
+	25, // 18: coppice.v1.ListFilesResponse.File.modified:type_name -> google.protobuf.Timestamp
+	16, // 19: coppice.v1.FileService.ReadFile:input_type -> coppice.v1.ReadFileRequest
+	18, // 20: coppice.v1.FileService.WriteFile:input_type -> coppice.v1.WriteFileRequest
+	20, // 21: coppice.v1.FileService.ListFiles:input_type -> coppice.v1.ListFilesRequest
+	22, // 22: coppice.v1.FileService.RemoveFile:input_type -> coppice.v1.RemoveFileRequest
+	17, // 23: coppice.v1.FileService.ReadFile:output_type -> coppice.v1.ReadFileResponse
+	19, // 24: coppice.v1.FileService.WriteFile:output_type -> coppice.v1.WriteFileResponse
+	21, // 25: coppice.v1.FileService.ListFiles:output_type -> coppice.v1.ListFilesResponse
+	23, // 26: coppice.v1.FileService.RemoveFile:output_type -> coppice.v1.RemoveFileResponse
+	23, // [23:27] is the sub-list for method output_type
+	19, // [19:23] is the sub-list for method input_type
+	19, // [19:19] is the sub-list for extension type_name
+	19, // [19:19] is the sub-list for extension extendee
+	0,  // [0:19] is the sub-list for field type_name
 }
 
 func init() { file_api_v1_loop_proto_init() }
@@ -1904,7 +2034,7 @@ func file_api_v1_loop_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_api_v1_loop_proto_rawDesc), len(file_api_v1_loop_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   24,
+			NumMessages:   25,
 			NumExtensions: 0,
 			NumServices:   1,
 		},

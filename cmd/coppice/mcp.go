@@ -205,11 +205,13 @@ type mergeInput struct {
 }
 
 func (a *app) mergeTool(ctx context.Context, in mergeInput) (any, error) {
-	response, err := a.client.Merge(ctx, &coppicev1.MergeRequest{Source: in.Source, Disk: in.Disk, Base: in.Base, Prefer: in.Prefer, DryRun: in.DryRun})
+	response, err := a.client.Merge(ctx, &coppicev1.MergeRequest{
+		Source: in.Source, Disk: in.Disk, Base: in.Base, Prefer: in.Prefer, DryRun: in.DryRun,
+	})
 	out := struct {
 		result.Merge
 		Truncated bool `json:"truncated"`
-	}{Merge: result.MergeOf(response)}
+	}{Merge: result.MergeOf(response), Truncated: response.GetTruncated()}
 	out.Changes, out.Conflicts = first(out.Changes, &out.Truncated), first(out.Conflicts, &out.Truncated)
 	return out, err
 }

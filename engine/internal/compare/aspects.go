@@ -187,15 +187,26 @@ func (p *pair) requireAlike(a, b node) error {
 	})
 }
 
-// AlikeAt reports whether two states are the same at a path and under it, apart from times.
-func (h Host) AlikeAt(a, b *State, at string) (bool, error) {
-	x, err := a.resolve(at)
-	if err != nil {
-		return false, err
+// FirstUnlike returns the first conflict at or under whose path two states differ in more than times, or nil.
+func (h Host) FirstUnlike(a, b *State, conflicts []Conflict) (*Conflict, error) {
+	p := &pair{Host: h, a: a, b: b}
+	inA, inB := map[*Path]node{}, map[*Path]node{}
+	for _, conflict := range conflicts {
+		x, err := a.resolve(conflict.Path, inA)
+		if err != nil {
+			return nil, err
+		}
+		y, err := b.resolve(conflict.Path, inB)
+		if err != nil {
+			return nil, err
+		}
+		alike, err := p.alike(x, y)
+		if err != nil {
+			return nil, err
+		}
+		if !alike {
+			return &conflict, nil
+		}
 	}
-	y, err := b.resolve(at)
-	if err != nil {
-		return false, err
-	}
-	return (&pair{Host: h, a: a, b: b}).alike(x, y)
+	return nil, nil
 }

@@ -55,12 +55,16 @@ func plan(base, ours, theirs *fstest.FS, prefer compare.Side) *compare.Plan {
 	}))
 }
 
-func merge(base, ours, theirs *fstest.FS, prefer compare.Side) []compare.Conflict {
+// merge carries out a merge, and describes its conflicts.
+func merge(base, ours, theirs *fstest.FS, prefer compare.Side) (conflicts []string) {
 	p := plan(base, ours, theirs, prefer)
 	like := filesys.Txn{Totals: ours.Totals, Now: ours.Now, InUse: neverOpen}
 	ours.Totals = fstest.Must(p.ApplyTo(&ours.Tree, like)).Totals
 	require.NoError(ours.T, ours.Audit())
-	return p.Conflicts
+	for _, c := range p.Conflicts {
+		conflicts = append(conflicts, fmt.Sprintf("%s: we %s, they %s", c.Path, c.Ours, c.Theirs))
+	}
+	return conflicts
 }
 
 func TestADiffNamesEachKindOfChangeInOrderOfPath(t *testing.T) {
@@ -148,6 +152,22 @@ func TestAMergeKeepsWhatEachSideChanged(t *testing.T) {
 	require.Equal(t, moved, ours.Stat("moved/c").Ino, "a renamed directory is moved, not copied")
 }
 
+func TestAMergesChangesAreInTheOrderOfTheirPathsAsText(t *testing.T) {
+	base := newBase(t)
+	theirs := base.Branch()
+	theirs.Mkdir("dir/sub", "dir-2")
+	for _, name := range []string{"-", "dir0", "dir.txt", "dir-2/x", "dir/sub/x", "dir/sub.txt"} {
+		theirs.WriteFile(name, "")
+	}
+	require.NoError(t, theirs.Remove("dir/c"))
+	theirs.SetAttr(filesys.Root, vfs.AttrChange{Mode: new(uint32(0o700))})
+	var paths []string
+	for _, c := range plan(base, base.Branch(), theirs, "").Changes {
+		paths = append(paths, c.Path.String())
+	}
+	require.Equal(t, strings.Fields("- . dir-2 dir-2/x dir.txt dir/c dir/sub dir/sub.txt dir/sub/x dir0"), paths)
+}
+
 func TestAConflictChangesNothingUnlessASideIsPreferred(t *testing.T) {
 	base := newBase(t)
 	theirs := base.Branch()
@@ -158,8 +178,7 @@ func TestAConflictChangesNothingUnlessASideIsPreferred(t *testing.T) {
 	} {
 		ours := base.Branch()
 		ours.WriteFile("a", "ours")
-		conflict := compare.Conflict{Path: "a", Ours: compare.Modified, Theirs: compare.Modified}
-		require.Equal(t, []compare.Conflict{conflict}, merge(base, ours, theirs, prefer))
+		require.Equal(t, []string{"a: we modified, they modified"}, merge(base, ours, theirs, prefer))
 		require.Equal(t, want, [2]string{ours.ReadFile("a"), ours.ReadFile("b")}, "preferring %q", prefer)
 	}
 }
@@ -171,8 +190,7 @@ func TestRemovingADirectoryConflictsWithAddingToIt(t *testing.T) {
 	require.NoError(t, theirs.Remove("dir/c"))
 	require.NoError(t, theirs.Remove("dir"))
 
-	conflict := compare.Conflict{Path: "dir/new", Ours: compare.Added, Theirs: compare.Removed}
-	require.Equal(t, []compare.Conflict{conflict}, merge(base, ours, theirs, compare.Ours))
+	require.Equal(t, []string{"dir/new: we added, they removed"}, merge(base, ours, theirs, compare.Ours))
 	require.Equal(t, []string{"removed dir/c", "added dir/new"}, diff(base, ours))
 }
 

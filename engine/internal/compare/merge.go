@@ -21,8 +21,19 @@ const (
 // Conflict is a path that both sides have changed, each in its own way. Removing a directory also conflicts with
 // whatever the other side adds to it.
 type Conflict struct {
-	Path         string
+	Path         *Path
 	Ours, Theirs Kind
+}
+
+// PlannedChange is what a merge does to one path. Unlike a Change it holds no path as text, since a plan keeps all of
+// its changes at once.
+type PlannedChange struct {
+	Kind Kind
+	// Path is the new path, or the old one if it is removed. From is nil unless the Kind is Renamed.
+	Path, From *Path
+	Aspects    Aspects
+	// Old and New are zero where the path does not exist.
+	Old, New filesys.Attr
 }
 
 // Merge describes a three-way merge.
@@ -40,7 +51,7 @@ type Merge struct {
 // position is what each state has at one path.
 type position struct {
 	base, ours, theirs node
-	path               *pathNode
+	path               *Path
 	in                 *resultDir
 	// contested is set if one side has removed the directory that it is in.
 	contested bool
@@ -70,12 +81,10 @@ type merger struct {
 	used      map[ino]bool
 	namesLost map[ino]uint32
 	kept      []filesys.Dentry // names that need not be detached after all
-	removed   map[filesys.Dentry]Change
-	resolved  map[*pathNode]node // what we have at the paths of the base and of theirs
+	removed   map[filesys.Dentry]PlannedChange
+	resolved  map[*Path]node // what we have at the paths of the base and of theirs
 
 	products productFinder
-	// textBytes is the excess length of the paths that the outcome has gained since memory was last counted.
-	textBytes int64
 }
 
 // Plan works out a merge. It costs what theirs has changed, and if they removed a directory, what ours has too.
@@ -88,7 +97,7 @@ func (h Host) Plan(merge Merge) (*Plan, error) {
 		},
 		toRemove: map[ino]bool{}, movedDirs: map[ino]bool{},
 		inodeFor: map[ino]*ino{}, used: map[ino]bool{}, namesLost: map[ino]uint32{},
-		removed: map[filesys.Dentry]Change{}, resolved: map[*pathNode]node{},
+		removed: map[filesys.Dentry]PlannedChange{}, resolved: map[*Path]node{},
 		products:     productFinder{state: merge.Theirs},
 		theirChanges: &pair{Host: h, a: merge.Base, b: merge.Theirs},
 		ourChanges:   &pair{Host: h, a: merge.Base, b: merge.Ours},
@@ -185,19 +194,7 @@ func (m *merger) ourChild(dir node, name string) (node, error) {
 	if n.exists() && !n.IsDir() {
 		m.inodesRead[n.Ino] = false
 	}
-	return n, m.spend(markBytes)
-}
-
-// text returns a path for the outcome, whose memory the next call of spend counts.
-func (m *merger) text(at *pathNode) string {
-	text := at.String()
-	m.textBytes += int64(max(0, len(text)-usualPath))
-	return text
-}
-
-func (m *merger) spend(bytes int64) error {
-	bytes, m.textBytes = bytes+pathCopies*m.textBytes, 0
-	return m.Spend(bytes)
+	return n, m.Spend(markBytes + int64(len(name)))
 }
 
 // decide plans the merge of one position. If theirs has nothing there, it reports whether ours will still have
@@ -288,7 +285,7 @@ func (m *merger) conflict(at position) bool {
 		}
 		return Modified
 	}
-	m.Conflicts = append(m.Conflicts, Conflict{m.text(at.path), did(at.ours), did(at.theirs)})
+	m.Conflicts = append(m.Conflicts, Conflict{at.path, did(at.ours), did(at.theirs)})
 	return m.Prefer == Theirs
 }
 
@@ -360,11 +357,11 @@ const mergeLevelBytes = 2 << 10
 
 // eachName is pair.eachName for a visit that may recurse, and so accounts for the stack.
 func (m *merger) eachName(p *pair, a, b node, visit func(name string) error) error {
-	err := m.spend(mergeLevelBytes)
+	err := m.Spend(mergeLevelBytes)
 	if err == nil {
 		err = p.eachName(a, b, visit)
 	}
-	refundErr := m.spend(-mergeLevelBytes) // The memory is given back even after a failure.
+	refundErr := m.Spend(-mergeLevelBytes) // The memory is given back even after a failure.
 	return cmp.Or(err, refundErr)
 }
 

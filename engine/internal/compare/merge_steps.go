@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"strings"
 	"syscall"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
@@ -33,13 +32,13 @@ func (m *merger) take(at position) (err error) {
 	if err := m.ensureDir(at.in); err != nil {
 		return err
 	}
-	return m.spend(stepBytes)
+	return m.Spend(stepBytes + int64(len(at.path.name)))
 }
 
 func (m *merger) remove(at position) error {
 	m.detach(at.ours)
-	m.removed[at.ours.Dentry] = Change{Kind: Removed, Path: m.text(at.path), Old: at.ours.Attr}
-	return m.spend(stepBytes / 2)
+	m.removed[at.ours.Dentry] = PlannedChange{Kind: Removed, Path: at.path, Old: at.ours.Attr}
+	return m.Spend(stepBytes / 2)
 }
 
 func (m *merger) detach(n node) {
@@ -80,11 +79,11 @@ func (m *merger) ensureDir(dir *resultDir) error {
 	if err := m.ensureDir(at.in); err != nil {
 		return err
 	}
-	m.Changes = append(m.Changes, Change{Kind: Added, Path: m.text(at.path), New: at.theirs.Attr})
+	m.Changes = append(m.Changes, PlannedChange{Kind: Added, Path: at.path, New: at.theirs.Attr})
 	m.steps = append(m.steps, step{
 		in: at.in, name: at.path.name, inode: &dir.ino, differs: Content, theirs: at.theirs.Ino,
 	})
-	return m.spend(0)
+	return nil
 }
 
 func (m *merger) copyDirAttrs(at position) error {
@@ -92,8 +91,8 @@ func (m *merger) copyDirAttrs(at position) error {
 	if _, held := m.inodesRead[at.ours.Ino]; !held {
 		m.inodesRead[at.ours.Ino] = false
 	}
-	m.Changes = append(m.Changes, Change{
-		Kind: Modified, Path: m.text(at.path), Aspects: differs, Old: at.ours.Attr, New: at.theirs.Attr,
+	m.Changes = append(m.Changes, PlannedChange{
+		Kind: Modified, Path: at.path, Aspects: differs, Old: at.ours.Attr, New: at.theirs.Attr,
 	})
 	m.steps = append(m.steps, step{
 		inode: new(at.ours.Ino), differs: differs, ours: at.ours.Attr, theirs: at.theirs.Ino,
@@ -112,8 +111,8 @@ func (m *merger) addDir(at position) error {
 		}
 		m.movedDirs[ours.Ino] = true
 		m.detach(ours)
-		m.Changes = append(m.Changes, Change{
-			Kind: Renamed, Path: m.text(at.path), From: m.text(ours.path), Old: ours.Attr, New: at.theirs.Attr,
+		m.Changes = append(m.Changes, PlannedChange{
+			Kind: Renamed, Path: at.path, From: ours.path, Old: ours.Attr, New: at.theirs.Attr,
 		})
 		m.steps = append(m.steps, step{in: at.in, name: at.path.name, inode: new(ours.Ino)})
 		return m.mergeDirs(position{base: base, ours: ours, theirs: at.theirs, path: at.path})
@@ -167,8 +166,8 @@ func (m *merger) movableDir(theirs node) (base, ours node, err error) {
 }
 
 // resolve returns what we have at a path of another state. It looks each directory up once.
-func (m *merger) resolve(at *pathNode) (n node, err error) {
-	var unknown []*pathNode
+func (m *merger) resolve(at *Path) (n node, err error) {
+	var unknown []*Path
 	for ; at != nil; at = at.parent {
 		if _, known := m.resolved[at]; known {
 			break
@@ -182,7 +181,7 @@ func (m *merger) resolve(at *pathNode) (n node, err error) {
 		}
 		if n.IsDir() || next != unknown[0] {
 			m.resolved[next] = n
-			if err := m.spend(nodeBytes); err != nil {
+			if err := m.Spend(nodeBytes); err != nil {
 				return n, err
 			}
 		}
@@ -191,7 +190,7 @@ func (m *merger) resolve(at *pathNode) (n node, err error) {
 }
 
 // willBeRemoved reports whether what we have at a resolved path is about to be removed, and has not been moved away.
-func (m *merger) willBeRemoved(at *pathNode) bool {
+func (m *merger) willBeRemoved(at *Path) bool {
 	for ; at != nil; at = at.parent {
 		if inode := m.resolved[at].Ino; m.movedDirs[inode] || m.toRemove[inode] {
 			return !m.movedDirs[inode]
@@ -230,7 +229,7 @@ func (m *merger) addFile(at position) (err error) {
 }
 
 func (m *merger) noteFile(at position, reused node, differs Aspects) (err error) {
-	c := Change{Kind: Added, Path: m.text(at.path), New: at.theirs.Attr}
+	c := PlannedChange{Kind: Added, Path: at.path, New: at.theirs.Attr}
 	if _, freed := m.removed[reused.Dentry]; at.ours.exists() && !at.ours.IsDir() {
 		delete(m.removed, at.ours.Dentry)
 		c.Kind, c.Old, c.Aspects = Modified, at.ours.Attr, differs
@@ -239,13 +238,10 @@ func (m *merger) noteFile(at position, reused node, differs Aspects) (err error)
 		}
 	} else if freed {
 		delete(m.removed, reused.Dentry)
-		c.Kind, c.From, c.Old, c.Aspects = Renamed, m.text(reused.path), reused.Attr, differs
+		c.Kind, c.From, c.Old, c.Aspects = Renamed, reused.path, reused.Attr, differs
 	}
 	m.Changes = append(m.Changes, c)
-	if err != nil {
-		return err
-	}
-	return m.spend(0)
+	return err
 }
 
 // reusableInode finds an inode of ours to stand for one of theirs, and says how it must change. That is one which has
@@ -278,7 +274,7 @@ func (m *merger) reusableInode(at position) (node, Aspects, error) {
 }
 
 type formerPath struct {
-	path    *pathNode
+	path    *Path
 	current bool // theirs has the inode under that name still
 }
 
@@ -314,8 +310,8 @@ func (m *merger) finish() (err error) {
 		delete(m.detached, at)
 	}
 	m.Changes = append(slices.Collect(maps.Values(m.removed)), m.Changes...)
-	slices.SortStableFunc(m.Changes, func(a, b Change) int { return strings.Compare(a.Path, b.Path) })
-	slices.SortFunc(m.Conflicts, func(a, b Conflict) int { return strings.Compare(a.Path, b.Path) })
+	m.Changes = sortByPath(m.Changes, func(c PlannedChange) *Path { return c.Path })
+	m.Conflicts = sortByPath(m.Conflicts, func(c Conflict) *Path { return c.Path })
 	if m.DryRun || len(m.Conflicts) > 0 && m.Prefer == "" {
 		m.steps, m.detached = nil, nil
 	}
@@ -376,7 +372,7 @@ func (m *merger) pattern(ours filesys.Attr, theirs ino, differs Aspects) (*files
 			p.Extents, from = append(p.Extents, e.Clip(p.From, p.To)), e.To
 		}
 		more = len(extents) == pageSize && from < p.To
-		err = m.spend(extentBytes * int64(len(extents)))
+		err = m.Spend(extentBytes * int64(len(extents)))
 	}
 	return &p, err
 }

@@ -109,7 +109,7 @@ func (m *merger) stampsOfOurChanges() (stamps []*Stamp, err error) {
 		}
 		stamp.ours = true
 		stamps = append(stamps, &stamp)
-		return m.spend(stepBytes / 2)
+		return m.Spend(stepBytes / 2)
 	})
 	return stamps, err
 }

@@ -7,23 +7,32 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// pathNode is a path that shares all but its last name with its parent, so that a walk holds memory in proportion to
-// its depth, and not to the square of that. The root's path is nil.
-type pathNode struct {
-	parent *pathNode
+// Path is a path that shares all but its last name with its parent. The paths of N nested directories so take memory
+// in proportion to N, and not to its square. The root's path is nil.
+type Path struct {
+	parent *Path
 	name   string
 	depth  int64
 	length int // the length of String
 }
 
-func (r *pathNode) join(name string) *pathNode {
+func (r *Path) join(name string) *Path {
 	if r == nil {
-		return &pathNode{name: name, depth: 1, length: len(name)}
+		return &Path{name: name, depth: 1, length: len(name)}
 	}
-	return &pathNode{parent: r, name: name, depth: r.depth + 1, length: r.length + 1 + len(name)}
+	return &Path{parent: r, name: name, depth: r.depth + 1, length: r.length + 1 + len(name)}
 }
 
-func (r *pathNode) String() string {
+// Split returns the path of the directory that holds a path, and its name there. The root's name is ".".
+func (r *Path) Split() (dir *Path, name string) {
+	if r == nil {
+		return nil, "."
+	}
+	return r.parent, r.name
+}
+
+// String builds the whole path. The root's is ".".
+func (r *Path) String() string {
 	if r == nil {
 		return "."
 	}
@@ -38,7 +47,7 @@ func (r *pathNode) String() string {
 	return string(text)
 }
 
-func (r *pathNode) equal(other *pathNode) bool {
+func (r *Path) equal(other *Path) bool {
 	for ; r != other; r, other = r.parent, other.parent {
 		if r == nil || other == nil || r.length != other.length || r.name != other.name {
 			return false
@@ -48,9 +57,9 @@ func (r *pathNode) equal(other *pathNode) bool {
 }
 
 // pathTo returns a directory's path. It remembers the paths of the directories above, so each is looked up once.
-func (s *State) pathTo(dir ino) (*pathNode, error) {
+func (s *State) pathTo(dir ino) (*Path, error) {
 	if s.paths == nil {
-		s.paths = map[ino]*pathNode{filesys.Root: nil}
+		s.paths = map[ino]*Path{filesys.Root: nil}
 	}
 	type step struct {
 		dir  ino

@@ -15,7 +15,7 @@ import (
 type Plan struct {
 	Host
 	// Changes and Conflicts are in order of path.
-	Changes   []Change
+	Changes   []PlannedChange
 	Conflicts []Conflict
 	// Agreed is set if both sides have made the same change somewhere, which needs no step.
 	Agreed bool

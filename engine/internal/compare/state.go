@@ -42,7 +42,7 @@ type State struct {
 	// History reads the link's history. It is nil if there is no link.
 	History func(func(filesys.View) error) error
 
-	paths map[ino]*pathNode // by directory
+	paths map[ino]*Path // by directory
 }
 
 // Host is what a comparison needs of the engine, besides its states.
@@ -58,12 +58,6 @@ const markBytes, nodeBytes, stepBytes, extentBytes = 128, 256, 1024, 128
 
 // For each directory that it is in, a diff holds levelBytes, and a recursive walk has stackBytes of stack.
 const levelBytes, stackBytes = 1 << 10, 3 << 10
-
-// pathCopies is how often a path in a merge's outcome is held at once, on its way to the caller.
-const pathCopies = 3
-
-// usualPath is the length of path that the cost of a step allows for.
-const usualPath = 64
 
 func (h Host) frozenView(root tree.Ref) filesys.View {
 	t := h.Trees.Open(root)
@@ -93,7 +87,7 @@ func get[T any](s *State, read func(filesys.View) (T, error)) (result T, err err
 type node struct {
 	filesys.Attr
 	filesys.Dentry
-	path *pathNode
+	path *Path
 }
 
 func (n node) exists() bool { return n.Ino != 0 }
@@ -108,7 +102,7 @@ func (s *State) child(dir node, name string) (node, error) {
 }
 
 // childAt is child for a caller that has built the child's path already.
-func (s *State) childAt(dir node, at *pathNode) (n node, err error) {
+func (s *State) childAt(dir node, at *Path) (n node, err error) {
 	n.path = at
 	if !dir.IsDir() {
 		return n, nil
@@ -121,14 +115,20 @@ func (s *State) childAt(dir node, at *pathNode) (n node, err error) {
 	return n, err
 }
 
-func (s *State) resolve(at string) (node, error) {
-	n, err := s.root()
-	for name := range strings.SplitSeq(at, "/") {
-		if err == nil && name != "." {
-			n, err = s.child(n, name)
-		}
+// resolve returns the node at a path. It keeps the nodes on the way in known, so that each is looked up once.
+func (s *State) resolve(at *Path, known map[*Path]node) (node, error) {
+	if n, found := known[at]; found {
+		return n, nil
 	}
-	return n, err
+	if at == nil {
+		return s.root()
+	}
+	dir, err := s.resolve(at.parent, known)
+	if err != nil {
+		return node{}, err
+	}
+	known[at.parent] = dir
+	return s.childAt(dir, at)
 }
 
 // at returns the node with a name in a directory.

@@ -62,29 +62,3 @@ func (d *Diff) Add(part *coppicev1.DiffResponse) {
 	d.Changes = append(d.Changes, List(part.GetChanges(), ChangeOf)...)
 	d.Ranges = append(d.Ranges, List(part.GetRanges(), func(r *coppicev1.Range) Range { return Range{r.GetOffset(), r.GetLength()} })...)
 }
-
-// Merge is the outcome of one.
-type Merge struct {
-	Merged      bool            `json:"merged"`
-	Base        string          `json:"base"`
-	Saved       string          `json:"saved"`
-	FastForward bool            `json:"fast_forward"`
-	Conflicts   []MergeConflict `json:"conflicts"`
-	Changes     []Change        `json:"changes"`
-}
-
-// MergeConflict is a path, and what each side did to it.
-type MergeConflict struct {
-	Path       string `json:"path"`
-	PathBase64 []byte `json:"path_base64,omitempty"`
-	Ours       string `json:"ours"`
-	Theirs     string `json:"theirs"`
-}
-
-// MergeOf converts one.
-func MergeOf(r *coppicev1.MergeResponse) Merge {
-	conflicts := List(r.GetConflicts(), func(c *coppicev1.MergeConflict) MergeConflict {
-		return MergeConflict{string(c.GetPath()), unlessText(c.GetPath()), c.GetOurs(), c.GetTheirs()}
-	})
-	return Merge{r.GetMerged(), r.GetBase(), r.GetSaved(), r.GetFastForward(), conflicts, List(r.GetChanges(), ChangeOf)}
-}

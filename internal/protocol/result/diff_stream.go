@@ -13,14 +13,15 @@ import (
 // DiffWriter writes the JSON of a Diff part by part, so that its memory does not grow with the diff. The JSON is
 // incomplete until Finish is called.
 type DiffWriter struct {
-	out   *bufio.Writer // It keeps its first error, which Flush returns.
-	first *coppicev1.DiffResponse
-	// inRanges is set once the list of changes has ended, and hasItems once the open list has an item.
-	inRanges, hasItems bool
+	listWriter
+	first    *coppicev1.DiffResponse
+	inRanges bool // It is set once the list of changes has ended.
 }
 
 // NewDiffWriter returns a DiffWriter that writes nothing until it is given a part.
-func NewDiffWriter(out io.Writer) *DiffWriter { return &DiffWriter{out: bufio.NewWriter(out)} }
+func NewDiffWriter(out io.Writer) *DiffWriter {
+	return &DiffWriter{listWriter: listWriter{out: bufio.NewWriter(out)}}
+}
 
 // Add writes the next part. No change may come after a range.
 func (w *DiffWriter) Add(part *coppicev1.DiffResponse) error {
@@ -46,11 +47,26 @@ func (w *DiffWriter) Add(part *coppicev1.DiffResponse) error {
 func (w *DiffWriter) Finish() error {
 	w.beginRanges()
 	w.endList()
-	w.printf("  \"old_size\": %d,\n  \"size\": %d\n}\n", w.first.GetOldSize(), w.first.GetSize())
+	w.printf(",\n  \"old_size\": %d,\n  \"size\": %d\n}\n", w.first.GetOldSize(), w.first.GetSize())
 	return w.out.Flush()
 }
 
-func (w *DiffWriter) writeItem(item any) error {
+func (w *DiffWriter) beginRanges() {
+	if w.inRanges {
+		return
+	}
+	w.endList()
+	w.printf(",\n  \"ranges\": [")
+	w.inRanges = true
+}
+
+// listWriter writes the lists of a top-level JSON object item by item, in the layout that JSON gives them.
+type listWriter struct {
+	out      *bufio.Writer // It keeps its first error, which Flush returns.
+	hasItems bool          // It is set once the open list has an item.
+}
+
+func (w *listWriter) writeItem(item any) error {
 	const indent = "    "
 	text, err := JSON(item)
 	if err != nil {
@@ -68,21 +84,12 @@ func (w *DiffWriter) writeItem(item any) error {
 	return nil
 }
 
-func (w *DiffWriter) beginRanges() {
-	if w.inRanges {
-		return
-	}
-	w.endList()
-	w.printf(`  "ranges": [`)
-	w.inRanges = true
-}
-
-func (w *DiffWriter) endList() {
+func (w *listWriter) endList() {
 	if w.hasItems {
 		w.printf("\n  ")
 	}
-	w.printf("],\n")
+	w.printf("]")
 	w.hasItems = false
 }
 
-func (w *DiffWriter) printf(format string, args ...any) { _, _ = fmt.Fprintf(w.out, format, args...) }
+func (w *listWriter) printf(format string, args ...any) { _, _ = fmt.Fprintf(w.out, format, args...) }

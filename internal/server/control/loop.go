@@ -11,7 +11,7 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// This file is try, diff and merge.
+// This file is try and diff.
 
 func (s diskService) BeginTry(ctx context.Context, r *coppicev1.BeginTryRequest, stream *connect.ServerStream[coppicev1.BeginTryResponse]) error {
 	opts := engine.TryOptions{Command: r.GetCommand(), Machine: machineOf(ctx, r.GetMachine())}
@@ -122,27 +122,3 @@ func typeName(a engine.Attr) string {
 	return "special"
 }
 
-func (s diskService) Merge(ctx context.Context, r *coppicev1.MergeRequest) (*coppicev1.MergeResponse, error) {
-	opts := engine.MergeOptions{Prefer: engine.Side(r.GetPrefer()), DryRun: r.GetDryRun()}
-	source, err := engine.ParseRef(r.GetSource())
-	if err == nil && r.GetBase() != "" {
-		opts.Base, err = engine.ParseRef(r.GetBase())
-	}
-	if err != nil {
-		return nil, err
-	}
-	done, err := caller(ctx).Merge(ctx, source, r.GetDisk(), opts)
-	if errors.Is(err, engine.ErrBusy) && done.FastForward {
-		err = whenFree(func() (err error) {
-			done, err = caller(ctx).Merge(ctx, source, r.GetDisk(), opts)
-			return err
-		})
-	}
-	return &coppicev1.MergeResponse{
-		Merged: done.Merged, Base: done.Base.String(), Saved: done.Saved.String(), FastForward: done.FastForward,
-		Changes: messages(done.Changes, changeMessage),
-		Conflicts: messages(done.Conflicts, func(c engine.MergeConflict) *coppicev1.MergeConflict {
-			return &coppicev1.MergeConflict{Path: []byte(c.Path), Ours: string(c.Ours), Theirs: string(c.Theirs)}
-		}),
-	}, err
-}

@@ -261,7 +261,7 @@ class Disk(State):
     ) -> Merge:
         """Applies the source's changes since their base. A dry run returns conflicts instead of raising them."""
         request = {"source": str(source), "disk": self.name, "base": str(base), "prefer": prefer, "dryRun": dry_run}
-        merge = Merge._read(self._call("DiskService/Merge", request))
+        merge = Merge._read(self._call("DiskService/Merge", request | {"folderTable": True}))
         if not merge.merged and not dry_run:
             raise MergeConflictError(merge.conflicts)
         return merge

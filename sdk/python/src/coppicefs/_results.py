@@ -5,7 +5,7 @@ from __future__ import annotations
 import base64
 import os
 import stat
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timedelta, timezone
 from typing import Any
 
@@ -264,12 +264,24 @@ class Merge:
 
     @classmethod
     def _read(cls, m: Message) -> Merge:
+        folders = [""]
+        for folder in m.get("folders", []):
+            folders.append(folders[folder.get("parent", 0)] + _path(folder["name"]) + "/")
+
+        def whole_path(item: Message) -> str:
+            folder: int = item.get("folder", 0)
+            return folders[folder] + _path(item["path"])
+
+        def change(item: Message) -> Change:
+            old_path = folders[item.get("fromFolder", 0)] + _path(item["from"]) if "from" in item else None
+            return replace(Change._read(item), path=whole_path(item), old_path=old_path)
+
         return cls(
             m.get("merged", False),
             m.get("base"),
             m.get("saved"),
-            [Change._read(change) for change in m.get("changes", [])],
-            [Conflict(_path(c["path"]), c["ours"], c["theirs"]) for c in m.get("conflicts", [])],
+            [change(item) for item in m.get("changes", [])],
+            [Conflict(whole_path(c), c["ours"], c["theirs"]) for c in m.get("conflicts", [])],
             m.get("fastForward", False),
         )
 
