@@ -182,7 +182,8 @@ func TestWorkIsLinearInTheDepthOfATree(t *testing.T) {
 
 func TestAMergeOfDeepFoldersWithLongNamesHoldsNoWholePaths(t *testing.T) {
 	name := strings.Repeat("n", 200)
-	f := newFixture(t, func(o *Options) { o.Memory = 128 << 20 })
+	f := newFixture(t)
+	f.opts.comparisonBytes = 32 << 20 // as with --memory 128MiB
 	f.create("a")
 	b := f.branch("a", "b")
 	dirs := nest(b, Root, name, MaxDepth)
