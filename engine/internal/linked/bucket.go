@@ -13,21 +13,21 @@ import (
 
 const (
 	// requestTimeout is how long a caller waits for a bucket that answers nothing. shortTimeout applies instead if the
-	// bucket is known to be failing, or if there is an old answer to go by.
+	// bucket is known to be failing, or if an old answer can be used.
 	requestTimeout = 20 * time.Second
 	shortTimeout   = 3 * time.Second
-	// reconnectTime is how often credentials are read again while the bucket refuses them.
-	reconnectTime = 2 * time.Second
+	// reconnectInterval is how often credentials are read again while the bucket refuses them.
+	reconnectInterval = 2 * time.Second
 )
 
-// bucket makes a link's requests, and knows how they are going.
+// bucket makes a link's requests, and tracks whether they are failing.
 type bucket struct {
 	link *Link
 
 	mu       sync.Mutex
 	current  *connection
 	answered time.Time
-	failure  error // of the last request to read, if that failed
+	failure  error // the error of the last read, if that failed
 }
 
 type connection struct {
@@ -72,7 +72,7 @@ func isAnswer(err error) bool {
 	return errors.Is(err, backends.ErrNotFound) || errors.Is(err, backends.ErrCondition)
 }
 
-// do makes one request. Its failure matches ErrBucket, and whatever the provider's does.
+// do makes one request. Its error matches ErrBucket, and also whatever the provider's error matches.
 func (b *bucket) do(ctx context.Context, reads bool, request func(context.Context, backends.Origin) error) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -81,7 +81,7 @@ func (b *bucket) do(ctx context.Context, reads bool, request func(context.Contex
 	if err == nil {
 		err = request(ctx, c)
 		c.users.Done()
-		if errors.Is(err, backends.ErrDenied) && time.Since(c.opened) > reconnectTime {
+		if errors.Is(err, backends.ErrDenied) && time.Since(c.opened) > reconnectInterval {
 			b.disconnect(c)
 		}
 	}
@@ -89,7 +89,7 @@ func (b *bucket) do(ctx context.Context, reads bool, request func(context.Contex
 		return errs.New(errs.ErrClosed, "the request to %s was cancelled: %w", b.link.name, err)
 	}
 	if errors.Is(err, context.DeadlineExceeded) {
-		err = errSilent
+		err = errNoAnswer
 	}
 	if err != nil {
 		err = errs.New(errs.ErrBucket, "%s: %w", b.link.name, err)
@@ -105,7 +105,7 @@ func (b *bucket) do(ctx context.Context, reads bool, request func(context.Contex
 	return err
 }
 
-var errSilent = errors.New("the bucket does not answer")
+var errNoAnswer = errors.New("the bucket does not answer")
 
 // readError returns why the last read of the bucket failed, or nil if it did not.
 func (b *bucket) readError() error {
@@ -123,8 +123,8 @@ func (b *bucket) timeout() time.Duration {
 
 // await waits for background requests to close done. It fails once the bucket has answered no request at all for the
 // given time.
-func (b *bucket) await(ctx context.Context, done <-chan struct{}, silence time.Duration) error {
-	for timer := time.NewTimer(silence); ; {
+func (b *bucket) await(ctx context.Context, done <-chan struct{}, timeout time.Duration) error {
+	for timer := time.NewTimer(timeout); ; {
 		select {
 		case <-done:
 			timer.Stop()
@@ -134,9 +134,9 @@ func (b *bucket) await(ctx context.Context, done <-chan struct{}, silence time.D
 		case <-timer.C:
 		}
 		b.mu.Lock()
-		left := silence - time.Since(b.answered)
+		left := timeout - time.Since(b.answered)
 		if left <= 0 && b.failure == nil {
-			b.failure = errs.New(errs.ErrBucket, "%s: %w", b.link.name, errSilent)
+			b.failure = errs.New(errs.ErrBucket, "%s: %w", b.link.name, errNoAnswer)
 		}
 		failure := b.failure
 		b.mu.Unlock()

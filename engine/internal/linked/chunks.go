@@ -37,13 +37,13 @@ type chunkBuffer [chunkSize / blockSize * (blockSize + sumSize)]byte
 type chunkedObject struct {
 	link   *Link
 	object *record.Plain
-	prefix string // of its chunks' names, which differ between tenants
+	prefix string // the prefix of its chunks' names, which differs between tenants
 }
 
 func (l *Link) chunked(o *record.Plain) *chunkedObject {
 	id := linkfs.IDOf(o)
 	sum := sha256.Sum256(fmt.Appendf(id[:], "%d %s", l.tenant, l.settings.GetUrl()))
-	return &chunkedObject{l, o, fmt.Sprintf("linked-%x-", sum[:16])}
+	return &chunkedObject{link: l, object: o, prefix: fmt.Sprintf("linked-%x-", sum[:16])}
 }
 
 func (o *chunkedObject) Size() int64 { return o.object.GetSize() }

@@ -67,18 +67,18 @@ func (j *job) editAndRestart(operate func(*filesys.Txn) error) error {
 // the name of our new folder. A write's condition cannot detect that, and one of the two would be hidden. The caller
 // holds the key's lock.
 func (j *job) avoidNameClash(ino filesys.Ino, key string, known *record.Known) error {
-	namesake, isFolder := strings.CutSuffix(key, "/")
+	clashing, isFolder := strings.CutSuffix(key, "/")
 	if !isFolder {
-		namesake += "/"
+		clashing += "/"
 	}
-	if ours, err := j.known(namesake); ours != nil || err != nil {
+	if ours, err := j.known(clashing); ours != nil || err != nil {
 		return err
 	}
-	there, err := j.exists(j.ctx, namesake)
-	if err != nil || !there {
+	exists, err := j.exists(j.ctx, clashing)
+	if err != nil || !exists {
 		return err
 	}
-	if ours, err := j.known(namesake); ours != nil || err != nil {
+	if ours, err := j.known(clashing); ours != nil || err != nil {
 		return cmp.Or(err, errRestart)
 	}
 	return j.renameForConflict(ino, key, known)
@@ -97,10 +97,10 @@ func freeName(t *filesys.Txn, dir filesys.Ino, key string) (string, error) {
 	for suffix, n := mark+extension, 2; ; suffix, n = fmt.Sprintf("%s-%d%s", mark, n, extension), n+1 {
 		stem := strings.TrimSuffix(name, extension)
 		maxStem := max(0, min(filesys.MaxName, objectfs.MaxKey-len(folder))-len(suffix))
-		aside := strings.ToValidUTF8(stem[:min(len(stem), maxStem)], "") + suffix
-		_, err := t.Lookup(dir, aside)
+		candidate := strings.ToValidUTF8(stem[:min(len(stem), maxStem)], "") + suffix
+		_, err := t.Lookup(dir, candidate)
 		if errors.Is(err, errs.ErrNotFound) {
-			return aside, nil
+			return candidate, nil
 		}
 		if err != nil {
 			return "", err

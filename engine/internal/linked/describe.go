@@ -28,14 +28,14 @@ func inParallel(n int, do func(i int) error) error {
 
 // describe gives an inode its attributes, which S3 leaves out of listings. If a program seems to be going through many
 // files, it describes the inode's neighbours too.
-func (v *Loader) describe(ctx context.Context, ino filesys.Ino) error {
+func (ld *Loader) describe(ctx context.Context, ino filesys.Ino) error {
 	inodes := []filesys.Ino{ino}
-	if v.misses.traits.near(ino) {
+	if ld.misses.traits.near(ino) {
 		for other := range around(ino) {
 			inodes = append(inodes, other)
 		}
 	}
-	failures, err := v.describeAll(ctx, inodes)
+	failures, err := ld.describeAll(ctx, inodes)
 	if err != nil {
 		return err
 	}
@@ -43,10 +43,10 @@ func (v *Loader) describe(ctx context.Context, ino filesys.Ino) error {
 }
 
 // describeAll describes several inodes at once. It returns each inode's failure, or an error that applies to them all.
-func (v *Loader) describeAll(ctx context.Context, inodes []filesys.Ino) (failures []error, err error) {
+func (ld *Loader) describeAll(ctx context.Context, inodes []filesys.Ino) (failures []error, err error) {
 	objects, found := make([]*record.Plain, len(inodes)), make([]linkfs.Found, len(inodes))
 	failures = make([]error, len(inodes))
-	if err := v.tree().Read(func(view filesys.View) (err error) {
+	if err := ld.tree().Read(func(view filesys.View) (err error) {
 		for i := 0; i < len(inodes) && err == nil; i++ {
 			objects[i], err = linkfs.ProvisionalObject(view, inodes[i])
 		}
@@ -56,11 +56,11 @@ func (v *Loader) describeAll(ctx context.Context, inodes []filesys.Ino) (failure
 	}
 	_ = inParallel(len(inodes), func(i int) error {
 		if objects[i] != nil {
-			found[i], failures[i] = v.readAttrs(ctx, objects[i])
+			found[i], failures[i] = ld.readAttrs(ctx, objects[i])
 		}
 		return nil
 	})
-	return failures, v.tree().Edit(ctx, Change{Effect: Import}, func(t *filesys.Txn) (err error) {
+	return failures, ld.tree().Edit(ctx, Change{Effect: Import}, func(t *filesys.Txn) (err error) {
 		for i := 0; i < len(inodes) && err == nil; i++ {
 			if objects[i] != nil && failures[i] == nil {
 				err = linkfs.CompleteAttrs(t, inodes[i], found[i])
@@ -71,8 +71,8 @@ func (v *Loader) describeAll(ctx context.Context, inodes []filesys.Ino) (failure
 }
 
 // readAttrs finds the attributes of one version of an object. An object that has gone keeps the defaults.
-func (v *Loader) readAttrs(ctx context.Context, o *record.Plain) (f linkfs.Found, err error) {
-	l, isFolder := v.link, linkfs.IsFolder(o.GetKey())
+func (ld *Loader) readAttrs(ctx context.Context, o *record.Plain) (f linkfs.Found, err error) {
+	l, isFolder := ld.link, linkfs.IsFolder(o.GetKey())
 	if isFolder {
 		o = l.folder(o.GetKey())
 	}
@@ -83,13 +83,13 @@ func (v *Loader) readAttrs(ctx context.Context, o *record.Plain) (f linkfs.Found
 	case err != nil && !errors.Is(err, backends.ErrRefused):
 		return f, err
 	case current != nil && (isFolder || tagOf(current) == o.GetTag()):
-		f = l.found(*current)
-	case err == nil && !isFolder && v.live():
-		v.Expire()
+		f = l.fromMetadata(*current)
+	case err == nil && !isFolder && ld.isLinkedDisk():
+		ld.Expire()
 	}
-	if !v.live() { // The past is read after the bucket, since it is written before the bucket is.
+	if !ld.isLinkedDisk() { // The past is read after the bucket, since it is written before the bucket is.
 		held, err := get(l.host.History(), func(view filesys.View) (*record.Plain, error) {
-			held, _, err := before(view, o.GetKey(), v.asOf)
+			held, _, err := heldAt(view, o.GetKey(), ld.asOf)
 			return held, err
 		})
 		if err != nil {

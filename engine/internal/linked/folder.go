@@ -10,13 +10,13 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// This file writes directories back. A folder needs no object, so most of it makes no request.
+// This file writes directories back. A folder needs no object, so most of this work makes no request.
 
-// claimFolders gives each directory on a route the folder of its path, from the top down.
-func (j *job) claimFolders(route filesys.Route) error {
+// assignFolders assigns to each directory on a route the folder of its path, from the top down.
+func (j *job) assignFolders(route filesys.Route) error {
 	for i, e := range route {
 		if err := j.withKey(linkfs.KeyOf(route[:i+1]), func(key string) error {
-			return j.claim(e.Ino, key)
+			return j.assignFolder(e.Ino, key)
 		}); err != nil {
 			return err
 		}
@@ -24,9 +24,10 @@ func (j *job) claimFolders(route filesys.Route) error {
 	return nil
 }
 
-// claim makes a folder belong to a directory. It first imports whatever that directory, or the folder's last one, has
-// yet to list, while the objects are still where those directories expect them. The caller holds the key's lock.
-func (j *job) claim(dir filesys.Ino, key string) error {
+// assignFolder makes a folder belong to a directory. It first imports whatever that directory, or the folder's previous
+// directory, has yet to list, while the objects are still where those directories expect them. The caller holds the
+// key's lock.
+func (j *job) assignFolder(dir filesys.Ino, key string) error {
 	known, err := j.known(key)
 	if err != nil {
 		return err
@@ -54,17 +55,18 @@ func (j *job) claim(dir filesys.Ino, key string) error {
 		if err := j.avoidNameClash(dir, key, nil); err != nil {
 			return err
 		}
-		if err := j.remember(j.ctx, key, nil); err != nil {
+		if err := j.recordPrevious(j.ctx, key, nil); err != nil {
 			return err
 		}
 	}
 	began := j.diskLoader().beginCheck()
 	defer j.diskLoader().listed(dir, began, 1, true)
-	return j.edit(func(t *filesys.Txn) error { return j.recordClaim(t, dir, key, source != nil) })
+	return j.edit(func(t *filesys.Txn) error { return j.recordAssignment(t, dir, key, source != nil) })
 }
 
-// recordClaim is the edit of claim. The directory is moving if it had another folder before.
-func (j *job) recordClaim(t *filesys.Txn, dir filesys.Ino, key string, moving bool) error {
+// recordAssignment makes the edit that assigns a folder to a directory. Moving is set if the directory had another
+// folder before.
+func (j *job) recordAssignment(t *filesys.Txn, dir filesys.Ino, key string, moving bool) error {
 	at, err := linkfs.InodeAt(t.View, key)
 	if err != nil {
 		return err
@@ -107,12 +109,13 @@ func (j *job) importAll(dir filesys.Ino) error {
 	if err != nil || s.Source.GetListed() && j.diskLoader().isFresh(dir) {
 		return err
 	}
-	return j.diskLoader().await(j.ctx, importRequest{filesys.NeedListing, dirent{dir: dir}, 0}, requestTimeout)
+	return j.diskLoader().await(j.ctx, importRequest{need: filesys.NeedListing, dirent: dirent{dir: dir}, pages: 0},
+		requestTimeout)
 }
 
 // putDirectory gives a directory the folder of its present path, with a marker if it needs one.
 func (j *job) putDirectory(route filesys.Route) error {
-	if err := j.claimFolders(route); err != nil {
+	if err := j.assignFolders(route); err != nil {
 		return err
 	}
 	if err := j.queueEntries(linkfs.KeyOf(route)); err != nil {
@@ -192,7 +195,7 @@ func (j *job) putMarker(key string) error {
 	}
 	traits := linkfs.TraitsOf(s.Attr)
 	if current == nil || current.Size == 0 { // A marker with content is somebody's data, and is left alone.
-		w := backends.Write{Key: key, Body: backends.Text(""), When: unchanged(current)}
+		w := backends.Write{Key: key, Body: backends.Text(""), When: conditionFor(current)}
 		w.Headers.ContentType = "application/x-directory"
 		if earlier := cmp.Or(current, former); earlier != nil {
 			w.Properties = *earlier.Properties
@@ -253,9 +256,9 @@ func (j *job) beforeMarkerChanges(known *record.Known, current *backends.Entry) 
 	}
 	held := j.provisional(j.folder(key)).Plain
 	if current != nil {
-		held = j.found(*current).Plain
+		held = j.fromMetadata(*current).Plain
 	}
-	if err := j.remember(j.ctx, key, held); err != nil {
+	if err := j.recordPrevious(j.ctx, key, held); err != nil {
 		return err
 	}
 	return j.host.Sync()
@@ -271,7 +274,7 @@ func (j *job) removeFolder(key string) error {
 		return v.Route(ino)
 	})
 	if err == nil {
-		err = j.claimFolders(nextOwner)
+		err = j.assignFolders(nextOwner)
 	}
 	if err != nil {
 		return err

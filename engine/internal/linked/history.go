@@ -15,20 +15,22 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// This file writes and reads the link's history, so that write-back changes nothing that another state shows.
+// This file writes and reads the link's history, so that write-back changes nothing that a checkpoint or a branch
+// shows. Comments call those "states".
 
 const pruneBatch = 512
 
-// remember notes what a key holds, which is nil for nothing, before it changes. The folders above it may go with
-// it, so they are noted too. A state that is made from now on has the name already, since the linked disk does.
-func (l *Link) remember(ctx context.Context, key string, holds *record.Plain) error {
+// recordPrevious records what a key holds, which is nil for nothing, before it changes. The folders above the key may
+// disappear with it, so they are recorded too. A state that is made later needs no record, since it inherits the name
+// from the linked disk.
+func (l *Link) recordPrevious(ctx context.Context, key string, holds *record.Plain) error {
 	ticks, _ := l.host.Ticks()
 	if len(ticks) == 0 {
 		return nil
 	}
 	return l.host.History().Edit(ctx, Change{}, func(t *filesys.Txn) error {
 		for key, holds := key, holds; key != ""; key, holds = folderOf(key), l.folder(folderOf(key)) {
-			held, changed, err := before(t.View, key, ticks[len(ticks)-1])
+			held, changed, err := heldAt(t.View, key, ticks[len(ticks)-1])
 			if err != nil {
 				return err
 			}
@@ -43,8 +45,9 @@ func (l *Link) remember(ctx context.Context, key string, holds *record.Plain) er
 // folderOf returns the folder that a key is directly in.
 func folderOf(key string) string { return key[:strings.LastIndex(strings.TrimSuffix(key, "/"), "/")+1] }
 
-// before returns what a key held at a tick, if the linked disk has changed it since. It has traits if any record does.
-func before(v filesys.View, key string, asOf uint64) (held *record.Plain, changed bool, err error) {
+// heldAt returns what a key held at a tick, if the linked disk has changed it since. The result has traits if any of
+// the key's later records does.
+func heldAt(v filesys.View, key string, asOf uint64) (held *record.Plain, changed bool, err error) {
 	err = linkfs.Befores(v, key, asOf, func(b linkfs.Before) bool {
 		if !changed || b.Object.GetTraits() != nil {
 			held = b.Object
@@ -55,8 +58,8 @@ func before(v filesys.View, key string, asOf uint64) (held *record.Plain, change
 	return held, changed, err
 }
 
-// needed reports whether any of the ticks lies in a span.
-func needed(ticks []uint64, since, until uint64) bool {
+// anyTickIn reports whether any of the sorted ticks lies between since and until, inclusive.
+func anyTickIn(ticks []uint64, since, until uint64) bool {
 	i, _ := slices.BinarySearch(ticks, since)
 	return i < len(ticks) && ticks[i] <= until
 }
@@ -80,8 +83,9 @@ func (l *Link) editFate(
 	return fate, err
 }
 
-// forward notes that an inode's object has a successor. It returns the first tick that may now need that one.
-func (l *Link) forward(
+// recordSuccessor records that an inode's object has a successor. It returns the first tick that may now need the
+// successor.
+func (l *Link) recordSuccessor(
 	ctx context.Context, ino filesys.Ino, o *record.Plain, since uint64, to *record.Plain, nonce string,
 ) (uint64, error) {
 	fate, err := l.editFate(ctx, o, since, func(_ *filesys.Txn, fate *record.Fate) {
@@ -90,10 +94,10 @@ func (l *Link) forward(
 	return fate.GetSince(), err
 }
 
-// keep copies an object's bytes into the link's history, if a state from a tick on may need them. The linked disk itself
-// must no longer need them.
-func (l *Link) keep(ctx context.Context, o *record.Plain, since uint64) error {
-	if ticks, clock := l.host.Ticks(); o.GetSize() == 0 || !needed(ticks, since, clock) {
+// keepBytes copies an object's bytes into the link's history, if a state from a tick on may need them. The linked disk
+// itself must no longer need them.
+func (l *Link) keepBytes(ctx context.Context, o *record.Plain, since uint64) error {
+	if ticks, clock := l.host.Ticks(); o.GetSize() == 0 || !anyTickIn(ticks, since, clock) {
 		return nil
 	}
 	l.writer.keeping.RLock()
@@ -126,7 +130,7 @@ func (l *Link) keep(ctx context.Context, o *record.Plain, since uint64) error {
 	return err
 }
 
-// successorChain is the objects in which one object's bytes may now be.
+// successorChain lists the objects that may now hold one object's bytes.
 type successorChain struct {
 	objects []*record.Plain // the object itself, and each successor
 	last    *record.Fate    // the fate of the last of them
@@ -150,27 +154,29 @@ func (l *Link) successorChain(o *record.Plain) (successorChain, error) {
 // download reads an object's bytes from wherever they are now. Write-back may move them meanwhile.
 func (l *Link) download(ctx context.Context, o *record.Plain, p []byte, offset int64) error {
 	for tried := (successorChain{}); ; {
-		t, err := l.successorChain(o)
+		chain, err := l.successorChain(o)
 		if err != nil {
 			return err
 		}
-		if len(t.objects) == len(tried.objects) && proto.Equal(t.last, tried.last) {
+		if len(chain.objects) == len(tried.objects) && proto.Equal(chain.last, tried.last) {
 			l.diskLoader().Expire()
 			return ErrGone
 		}
-		if err := l.follow(ctx, t, p, offset); !errors.Is(err, backends.ErrCondition) {
+		if err := l.readFromChain(ctx, chain, p, offset); !errors.Is(err, backends.ErrCondition) {
 			return err
 		}
-		tried = t
+		tried = chain
 	}
 }
 
-// follow reads from the kept copy at the end of a chain, or else from the newest of its objects that the bucket still
-// has. It returns backends.ErrCondition if there is none.
-func (l *Link) follow(ctx context.Context, t successorChain, p []byte, offset int64) error {
-	if t.last.GetWhole() {
-		_, err := file{ctx: ctx, link: l, tree: l.host.History(), ino: filesys.Ino(t.last.GetKept())}.ReadAt(p, offset)
-		if now, _ := l.successorChain(t.objects[0]); now.last.GetKept() != t.last.GetKept() {
+// readFromChain reads from the kept copy at the end of a chain, or else from the newest of its objects that the bucket
+// still has. It returns backends.ErrCondition if there is none.
+func (l *Link) readFromChain(ctx context.Context, chain successorChain, p []byte, offset int64) error {
+	if chain.last.GetWhole() {
+		_, err := file{
+			ctx: ctx, link: l, tree: l.host.History(), ino: filesys.Ino(chain.last.GetKept()),
+		}.ReadAt(p, offset)
+		if now, _ := l.successorChain(chain.objects[0]); now.last.GetKept() != chain.last.GetKept() {
 			// The copy was pruned, and read as zeros.
 			return backends.ErrCondition
 		}
@@ -178,32 +184,32 @@ func (l *Link) follow(ctx context.Context, t successorChain, p []byte, offset in
 	}
 	// Earlier objects remain only if a move has yet to delete its source.
 	const maxTries = 3
-	cyclic := t.last.GetSuccessor().GetTag() != "" // A move has come back to one of the objects, which may be any.
-	for i := len(t.objects) - 1; i >= 0; i-- {
-		if !cyclic && i > 0 && i < len(t.objects)-maxTries {
+	cyclic := chain.last.GetSuccessor().GetTag() != "" // A move has come back to one of the objects, which may be any.
+	for i := len(chain.objects) - 1; i >= 0; i-- {
+		if !cyclic && i > 0 && i < len(chain.objects)-maxTries {
 			continue
 		}
-		if err := l.bucket.read(ctx, t.objects[i], offset, p); !errors.Is(err, backends.ErrCondition) {
+		if err := l.bucket.read(ctx, chain.objects[i], offset, p); !errors.Is(err, backends.ErrCondition) {
 			return err
 		}
 	}
-	if t.last.GetNonce() == "" {
+	if chain.last.GetNonce() == "" {
 		return backends.ErrCondition
 	}
-	current, err := l.bucket.describe(ctx, t.last.GetSuccessor().GetKey())
-	if s, ours := stampOf(current, t.last.GetNonce()); !ours || !s.extends {
+	current, err := l.bucket.describe(ctx, chain.last.GetSuccessor().GetKey())
+	if s, ours := stampOf(current, chain.last.GetNonce()); !ours || !s.extends {
 		return cmp.Or(err, backends.ErrCondition)
 	}
 	return l.bucket.read(ctx, plainOf(*current), offset, p)
 }
 
-// RequestPrune asks for the next Prune to look at everything, since a state has gone.
+// RequestPrune makes the next Prune examine the history. Call it when a state has gone.
 func (l *Link) RequestPrune() { l.writer.needsPrune.Store(true) }
 
 // NeedsPrune reports whether Prune has anything to look at.
 func (l *Link) NeedsPrune() bool { return l.writer.needsPrune.Load() }
 
-// Prune drops whatever of the past no state needs any more.
+// Prune drops the parts of the history that no state needs any more.
 func (l *Link) Prune(ctx context.Context) error {
 	if !l.writer.keeping.TryLock() { // Keeping an object asks for another Prune when it is done.
 		return nil
@@ -236,7 +242,7 @@ func (l *Link) pruneBefores(ctx context.Context) (err error) {
 					since = 0
 				}
 				previous = b
-				if !needed(ticks, since, b.Tick) {
+				if !anyTickIn(ticks, since, b.Tick) {
 					linkfs.DropBefore(t, b)
 				}
 			}
@@ -263,13 +269,16 @@ func (l *Link) pruneFates(ctx context.Context) error {
 		if err != nil || fate == nil {
 			return err
 		}
-		if relies, err := l.diskRelies(id, fate); err != nil {
+		relies, err := l.diskRelies(id, fate)
+		if err != nil {
 			return err
-		} else if relies {
+		}
+		if relies {
 			l.RequestPrune()
 			continue
 		}
-		if err := history.Edit(ctx, Change{}, func(t *filesys.Txn) error { return l.pruneFate(t, id, fate) }); err != nil {
+		err = history.Edit(ctx, Change{}, func(t *filesys.Txn) error { return l.pruneFate(t, id, fate) })
+		if err != nil {
 			return err
 		}
 	}
@@ -296,7 +305,7 @@ func (l *Link) pruneFate(t *filesys.Txn, id linkfs.ObjectID, seen *record.Fate) 
 	if err != nil || !proto.Equal(fate, seen) {
 		return err
 	}
-	if ticks, clock := l.host.Ticks(); !needed(ticks, fate.GetSince(), cmp.Or(fate.GetUntil(), clock)) {
+	if ticks, clock := l.host.Ticks(); !anyTickIn(ticks, fate.GetSince(), cmp.Or(fate.GetUntil(), clock)) {
 		linkfs.DropFate(t, id, fate)
 	} else if fate.GetUntil() == 0 {
 		fate.Until = linkfs.Tick(t)

@@ -23,7 +23,7 @@ func (k hotKey) memory() int64 {
 
 // readSmall fills p from an object of one chunk, and reports whether it could do so with no request.
 func (l *Link) readSmall(o *record.Plain, p []byte, offset int64) bool {
-	key, fitsBlock := hotKey{l, o.GetKey(), o.GetTag(), o.GetSize()}, o.GetSize() <= blockSize
+	key, fitsBlock := hotKey{link: l, key: o.GetKey(), tag: o.GetTag(), size: o.GetSize()}, o.GetSize() <= blockSize
 	if fitsBlock {
 		if whole, found := l.hot.Get(key); found {
 			return copy(p, whole[offset:]) == len(p)
@@ -38,5 +38,5 @@ func (l *Link) readSmall(o *record.Plain, p []byte, offset int64) bool {
 	return true
 }
 
-// ReleaseMemory frees the memory that only saves time.
-func (c *Shared) ReleaseMemory() { c.hot.Trim(0) }
+// ReleaseMemory empties the in-memory cache of small objects.
+func (s *Shared) ReleaseMemory() { s.hot.Trim(0) }

@@ -26,7 +26,7 @@ type job struct {
 	ctx  context.Context
 	disk Disk
 	ino  filesys.Ino
-	// renames is nil in the background.
+	// renames counts the directory moves of a Flush. It is nil for a job in the background.
 	renames *renameCounter
 	// allowNameClash lets an object and a folder have the same name for a while, which some stores show badly.
 	allowNameClash bool
@@ -48,7 +48,7 @@ func (j *job) run() error {
 			err = j.reconcile(s)
 		}
 		if !errors.Is(err, errRestart) && !errors.Is(err, backends.ErrCondition) {
-			return named(s, err)
+			return withPath(s, err)
 		}
 	}
 	return errWaiting
@@ -90,7 +90,7 @@ func (j *job) putRoute(route filesys.Route) error {
 	if linkfs.IsFolder(key) {
 		return j.putDirectory(route)
 	}
-	if err := j.claimFolders(route[:len(route)-1]); err != nil {
+	if err := j.assignFolders(route[:len(route)-1]); err != nil {
 		return err
 	}
 	return j.withKey(key, j.put)

@@ -18,8 +18,8 @@ import (
 const (
 	// lateDeleteWindow is as long as S3 and Azure accept a signed request.
 	lateDeleteWindow = 15 * time.Minute
-	// recheckTime is how often the bucket is asked about those files meanwhile.
-	recheckTime = time.Minute
+	// recheckInterval is how often the bucket is asked about those files meanwhile.
+	recheckInterval = time.Minute
 )
 
 // delete makes every edit so far durable, and then deletes an object. The caller holds the key's lock.

@@ -1,6 +1,6 @@
-// Package linked is what passes between an existing bucket and the trees that show it. A Loader gives one
-// tree the names and bytes that it lacks. The Link reads objects through the cache, writes the linked disk's
-// changes back, and keeps what they replace for checkpoints and branches.
+// Package linked moves data between an existing bucket and the trees that show it. A Loader gives one tree the names
+// and bytes that it lacks. The Link reads objects through the cache, writes the linked disk's changes back, and keeps
+// what they replace for checkpoints and branches.
 //
 // What must hold:
 //   - Nothing here waits for the bucket inside a Tree's Read or Edit.
@@ -27,8 +27,8 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// Tree is a disk, a checkpoint or a link's history, which is the history of what write-back has replaced. A function that
-// a Tree is given may run more than once.
+// Tree is a disk, a checkpoint, or a link's history of what write-back has replaced. A Tree may call the function that
+// it is given more than once.
 type Tree interface {
 	Read(func(filesys.View) error) error
 	Edit(ctx context.Context, c Change, operate func(*filesys.Txn) error) error
@@ -37,27 +37,27 @@ type Tree interface {
 // Change describes an edit.
 type Change struct {
 	Effect Effect
-	// Bytes is how much data it adds.
+	// Bytes is how much data the edit adds.
 	Bytes int64
 }
 
-// Effect is what the readers of a tree can tell of an edit.
+// Effect says how an edit shows to the readers of a tree.
 type Effect int
 
-// The effects.
+// These are the effects.
 const (
-	// Bookkeeping is bookkeeping.
+	// Bookkeeping changes nothing that a reader can see.
 	Bookkeeping Effect = iota
 	// Import brings in what the bucket holds. It is durable when the edit returns.
 	Import
-	// LocalChange is like a session's own change, and caches are told of it.
+	// LocalChange is like a session's own change, and invalidates the sessions' caches.
 	LocalChange
 )
 
 // Disk is the linked disk.
 type Disk interface {
 	Tree
-	// Freeze returns its present state, which lasts until release is called.
+	// Freeze returns the disk's present state, which stays readable until release is called.
 	Freeze() (_ Tree, release func(), err error)
 	LastInode() filesys.Ino
 }
@@ -68,29 +68,31 @@ type Host interface {
 	filesys.Reader
 	// Open returns a client for the bucket. It makes no request.
 	Open() (backends.Origin, error)
+	// History returns the tree that records what write-back has replaced.
 	History() Tree
-	// Disk is nil once the linked disk has been removed.
+	// Disk returns the linked disk, or nil once that has been removed.
 	Disk() Disk
 	// Ticks returns, in order, the AsOf of every other state that shows the bucket, and the link's clock.
 	Ticks() (asOf []uint64, clock uint64)
-	// Sync makes every edit so far durable, and fails if this server no longer speaks for the disks.
+	// Sync makes every edit so far durable. It fails if this server no longer owns the store or leads the cluster.
 	Sync() error
 }
 
 // Sizes say where a file's bytes are kept.
 type Sizes struct {
-	// CopyUp is the largest object that is copied in before its file is first written. Then the file is whole
-	// whatever an outsider does. A larger one is left in the bucket, where it can be appended to.
+	// CopyUp is the size of the largest object that is copied in before its file is first written. The file then stays
+	// whole whatever another user of the bucket does. A larger object is left in the bucket, where it can be appended
+	// to.
 	CopyUp int64
-	// Release is the size from which a file that has reached the bucket stops taking space here too. Smaller
-	// ones stay, so that they read and change at full speed whatever the bucket does.
+	// Release is the size from which a file's local bytes are dropped once it has reached the bucket. Smaller files
+	// stay, so that they read and change at full speed whatever the bucket does.
 	Release int64
 }
 
 // DefaultSizes are replaced only by tests.
 var DefaultSizes = Sizes{CopyUp: 8 << 20, Release: 64 << 20}
 
-// Shared is what all of an engine's links share.
+// Shared holds the resources that all of an engine's links share.
 type Shared struct {
 	cache  *cache.Cache
 	hot    *lru.Cache[hotKey, []byte]
@@ -104,7 +106,7 @@ type Shared struct {
 	work   sync.WaitGroup
 }
 
-// NewShared takes the engine's whole memory budget, and the size of its cache.
+// NewShared sizes the shared resources from the engine's whole memory budget and the size of its cache.
 func NewShared(c *cache.Cache, memory, cacheSize int64, sizes Sizes, now func() time.Time) *Shared {
 	return &Shared{
 		cache: c, hot: lru.New[hotKey, []byte](memory/64, nil), sizes: sizes,
@@ -113,21 +115,21 @@ func NewShared(c *cache.Cache, memory, cacheSize int64, sizes Sizes, now func() 
 }
 
 // Go runs work in the background, and reports whether it could. Work must end with its link's context.
-func (c *Shared) Go(work func()) bool {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if !c.closed {
-		c.work.Go(work)
+func (s *Shared) Go(work func()) bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if !s.closed {
+		s.work.Go(work)
 	}
-	return !c.closed
+	return !s.closed
 }
 
-// Close waits for all work.
-func (c *Shared) Close() {
-	c.mu.Lock()
-	c.closed = true
-	c.mu.Unlock()
-	c.work.Wait()
+// Close refuses new background work, and waits for the work that is running.
+func (s *Shared) Close() {
+	s.mu.Lock()
+	s.closed = true
+	s.mu.Unlock()
+	s.work.Wait()
 }
 
 // Link is one linked bucket. It is safe for concurrent use.

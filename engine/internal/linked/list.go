@@ -20,8 +20,8 @@ const (
 	probePageSize = 100
 )
 
-// merge brings one directory up to date with answers about its folder.
-type merge struct {
+// dirImport brings one directory up to date with what the bucket says of its folder.
+type dirImport struct {
 	*Loader
 	ctx    context.Context
 	dir    filesys.Ino
@@ -29,28 +29,30 @@ type merge struct {
 	watch  *watch
 }
 
-// beginMerge returns nil if the directory has no folder. Otherwise the caller must stop the merge's watch.
-func (v *Loader) beginMerge(ctx context.Context, dir filesys.Ino) (*merge, error) {
-	source, err := get(v.tree(), func(view filesys.View) (*record.Source, error) { return linkfs.Source(view, dir) })
+// beginDirImport returns nil if the directory has no folder. Otherwise the caller must stop the result's watch.
+func (ld *Loader) beginDirImport(ctx context.Context, dir filesys.Ino) (*dirImport, error) {
+	source, err := get(ld.tree(), func(view filesys.View) (*record.Source, error) { return linkfs.Source(view, dir) })
 	if source == nil {
 		return nil, err
 	}
-	return &merge{v, ctx, dir, source.GetObject().GetKey(), v.link.watches.start()}, nil
+	return &dirImport{
+		Loader: ld, ctx: ctx, dir: dir, folder: source.GetObject().GetKey(), watch: ld.link.watches.start(),
+	}, nil
 }
 
-// list goes through a directory's folder, or with a limit that many pages of it.
-func (v *Loader) list(ctx context.Context, dir filesys.Ino, limit int) error {
-	began := v.beginCheck()
-	m, err := v.beginMerge(ctx, dir)
+// list imports the listing of a directory's folder. If limit is not zero, it stops after that many pages.
+func (ld *Loader) list(ctx context.Context, dir filesys.Ino, limit int) error {
+	began := ld.beginCheck()
+	m, err := ld.beginDirImport(ctx, dir)
 	if m == nil {
-		v.listed(dir, began, 0, err == nil)
+		ld.listed(dir, began, 0, err == nil)
 		return err
 	}
 	defer m.watch.stop()
 	q, reached := backends.Query{Prefix: m.folder, Limit: pageSize}, ""
 	for pages := 1; ; pages++ {
 		m.watch.reset()
-		page, err := v.link.bucket.browse(ctx, q)
+		page, err := ld.link.bucket.browse(ctx, q)
 		if err != nil {
 			return err
 		}
@@ -60,7 +62,7 @@ func (v *Loader) list(ctx context.Context, dir filesys.Ino, limit int) error {
 		} else if len(page.Entries) > 0 {
 			reached = max(reached, page.Entries[len(page.Entries)-1].Key)
 		}
-		if v.live() {
+		if ld.isLinkedDisk() {
 			err = m.removeMissing(page.Entries, after, reached, last && pages == 1)
 		} else if last {
 			err = m.addChanged()
@@ -73,24 +75,24 @@ func (v *Loader) list(ctx context.Context, dir filesys.Ino, limit int) error {
 		}
 		q.From = page.Next
 		if last || pages == limit {
-			v.listed(dir, began, pages, last)
+			ld.listed(dir, began, pages, last)
 			return nil
 		}
 	}
 }
 
-// probe looks for one name.
-func (v *Loader) probe(ctx context.Context, at dirent) error {
-	began := v.beginCheck()
-	m, err := v.beginMerge(ctx, at.dir)
+// probe looks one name up in the bucket, and imports what it finds.
+func (ld *Loader) probe(ctx context.Context, at dirent) error {
+	began := ld.beginCheck()
+	m, err := ld.beginDirImport(ctx, at.dir)
 	if m == nil {
 		return err
 	}
 	defer m.watch.stop()
 	path := m.folder + at.name
 	keys := []string{path, path + "/"}
-	entries, err := v.link.find(ctx, path)
-	if err == nil && v.live() {
+	entries, err := ld.link.find(ctx, path)
+	if err == nil && ld.isLinkedDisk() {
 		err = m.remove(slices.DeleteFunc(slices.Clone(keys), func(key string) bool {
 			return hasKey(entries, key)
 		}), true)
@@ -98,12 +100,12 @@ func (v *Loader) probe(ctx context.Context, at dirent) error {
 	if err == nil {
 		err = m.add(entries, keys, false)
 	}
-	// A rollback can take from a branch what it has been given, so only the absence of a name lasts there.
+	// A rollback can take from a branch what it has imported, so a branch remembers only that a name is absent.
 	if changed, failure := m.undo(nil, keys); err == nil && failure == nil &&
-		(v.live() || len(entries)+len(changed) == 0) {
-		v.lock()
-		defer v.mu.Unlock()
-		v.names.Add(at, began)
+		(ld.isLinkedDisk() || len(entries)+len(changed) == 0) {
+		ld.lock()
+		defer ld.mu.Unlock()
+		ld.names.Add(at, began)
 	}
 	return err
 }
@@ -157,7 +159,7 @@ func (l *Link) firstPage(ctx context.Context, q backends.Query) (backends.Listin
 }
 
 // usable turns entries into what a tree can hold, and reports the keys that cannot be names.
-func (m *merge) usable(entries []backends.Entry) (found []linkfs.Found) {
+func (m *dirImport) usable(entries []backends.Entry) (found []linkfs.Found) {
 	l := m.link
 	for _, e := range entries {
 		name, inside := strings.CutPrefix(e.Key, m.folder)
@@ -172,10 +174,10 @@ func (m *merge) usable(entries []backends.Entry) (found []linkfs.Found) {
 		case e.Version == "" || len(e.Version) > maxVersionBytes || !utf8.ValidString(string(e.Version)) ||
 			filesys.CheckSpan(0, e.Size) != nil:
 			l.skipped.add(e.Key, "the store gave it no usable version or size")
-		case e.Properties == nil || isSymlink(l.found(e).Plain):
+		case e.Properties == nil || isSymlink(l.fromMetadata(e).Plain):
 			found = append(found, l.provisional(plainOf(e)))
 		default:
-			found = append(found, l.found(e))
+			found = append(found, l.fromMetadata(e))
 		}
 	}
 	return found
@@ -183,8 +185,8 @@ func (m *merge) usable(entries []backends.Entry) (found []linkfs.Found) {
 
 // undo turns what a listing found into what a checkpoint or a branch should see, by reversing the linked disk's later
 // changes. It also looks at the keys in more.
-func (m *merge) undo(found []linkfs.Found, more []string) ([]linkfs.Found, error) {
-	if m.live() {
+func (m *dirImport) undo(found []linkfs.Found, more []string) ([]linkfs.Found, error) {
+	if m.isLinkedDisk() {
 		return found, nil
 	}
 	return get(m.link.host.History(), func(v filesys.View) (undone []linkfs.Found, err error) {
@@ -195,11 +197,11 @@ func (m *merge) undo(found []linkfs.Found, more []string) ([]linkfs.Found, error
 		}
 		slices.Sort(keys)
 		for _, key := range slices.Compact(keys) {
-			held, changed, err := before(v, key, m.asOf)
-			switch f, there := now[key]; {
+			held, changed, err := heldAt(v, key, m.asOf)
+			switch f, exists := now[key]; {
 			case err != nil:
 				return nil, err
-			case !changed && there:
+			case !changed && exists:
 				undone = append(undone, f)
 			case held == nil:
 			case held.GetTraits() == nil || isSymlink(held) || linkfs.IsFolder(key):
@@ -212,8 +214,8 @@ func (m *merge) undo(found []linkfs.Found, more []string) ([]linkfs.Found, error
 	})
 }
 
-// addChanged adds what the linked disk has deleted or moved since, and a listing therefore lacks.
-func (m *merge) addChanged() error {
+// addChanged adds the keys that the linked disk has deleted or moved since the tree's tick, which a listing lacks.
+func (m *dirImport) addChanged() error {
 	for after := ""; ; {
 		keys, err := get(m.link.host.History(), func(v filesys.View) ([]string, error) {
 			return linkfs.ChangedIn(v, m.folder, after, pageSize)
@@ -229,7 +231,7 @@ func (m *merge) addChanged() error {
 }
 
 // edit imports changes into the directory, unless the directory no longer has the folder.
-func (m *merge) edit(change func(*linkfs.Importer) error, listed bool) error {
+func (m *dirImport) edit(change func(*linkfs.Importer) error, listed bool) error {
 	return m.tree().Edit(m.ctx, Change{Effect: Import}, func(t *filesys.Txn) error {
 		im, err := linkfs.NewImporter(t, m.dir, m.folder)
 		if im == nil {
@@ -241,16 +243,16 @@ func (m *merge) edit(change func(*linkfs.Importer) error, listed bool) error {
 	})
 }
 
-func (m *merge) add(entries []backends.Entry, more []string, listed bool) error {
+func (m *dirImport) add(entries []backends.Entry, more []string, listed bool) error {
 	found, err := m.undo(m.usable(entries), more)
-	if err == nil && m.live() {
+	if err == nil && m.isLinkedDisk() {
 		found, err = m.withoutEmptyFolders(found)
 	}
 	if err != nil {
 		return err
 	}
 	byName := map[string]int{}
-	for i, f := range found { // a folder sorts after the object with its name
+	for i, f := range found { // A folder sorts after the object with the same name.
 		path := strings.TrimSuffix(f.GetKey(), "/")
 		if j, twice := byName[path]; twice && found[j].GetKey() == path && f.GetKey() != path {
 			m.link.skipped.add(path, hiddenByFolder)
@@ -259,12 +261,14 @@ func (m *merge) add(entries []backends.Entry, more []string, listed bool) error 
 	}
 	return m.edit(func(im *linkfs.Importer) error {
 		for i, f := range found {
-			if byName[strings.TrimSuffix(f.GetKey(), "/")] != i || m.live() && m.watch.saw(f.GetKey()) {
+			if byName[strings.TrimSuffix(f.GetKey(), "/")] != i || m.isLinkedDisk() && m.watch.saw(f.GetKey()) {
 				continue
 			}
-			if hidden, err := im.Add(f, m.live()); err != nil {
+			hidden, err := im.Add(f, m.isLinkedDisk())
+			if err != nil {
 				return err
-			} else if hidden != "" {
+			}
+			if hidden != "" {
 				m.link.skipped.add(hidden, hiddenByFolder)
 			}
 		}
@@ -275,7 +279,7 @@ func (m *merge) add(entries []backends.Entry, more []string, listed bool) error 
 // withoutEmptyFolders drops the folders that are new to a listed directory and hold no object. MinIO goes on listing
 // one whose objects have old versions, or in which a put was cut off, so a directory that was removed or renamed would
 // come back.
-func (m *merge) withoutEmptyFolders(found []linkfs.Found) ([]linkfs.Found, error) {
+func (m *dirImport) withoutEmptyFolders(found []linkfs.Found) ([]linkfs.Found, error) {
 	var newFolders []int
 	if err := m.tree().Read(func(v filesys.View) error {
 		source, err := linkfs.Source(v, m.dir)
@@ -294,8 +298,8 @@ func (m *merge) withoutEmptyFolders(found []linkfs.Found) ([]linkfs.Found, error
 		return nil, err
 	}
 	err := inParallel(len(newFolders), func(i int) error {
-		there, err := m.link.exists(m.ctx, found[newFolders[i]].GetKey())
-		if !there {
+		exists, err := m.link.exists(m.ctx, found[newFolders[i]].GetKey())
+		if !exists {
 			found[newFolders[i]].Plain = nil
 		}
 		return err
@@ -305,8 +309,8 @@ func (m *merge) withoutEmptyFolders(found []linkfs.Found) ([]linkfs.Found, error
 
 const hiddenByFolder = "a folder has the same name"
 
-// removeMissing takes from the linked disk the keys of a span that a page lacks.
-func (m *merge) removeMissing(page []backends.Entry, after, through string, certain bool) error {
+// removeMissing removes from the linked disk the known keys in a span that a page of the listing lacks.
+func (m *dirImport) removeMissing(page []backends.Entry, after, through string, certain bool) error {
 	for after < through {
 		keys, err := get(m.tree(), func(v filesys.View) ([]string, error) {
 			return linkfs.KnownIn(v, m.folder, after, pageSize)
@@ -326,7 +330,7 @@ func (m *merge) removeMissing(page []backends.Entry, after, through string, cert
 
 // remove takes away the unchanged entries of keys that seem to be gone. Not every store keeps its pages in order, so
 // it asks about each key unless it is certain. A directory is first emptied by its own listing.
-func (m *merge) remove(keys []string, certain bool) error {
+func (m *dirImport) remove(keys []string, certain bool) error {
 	if len(keys) == 0 {
 		return nil
 	}
@@ -367,7 +371,7 @@ func (m *merge) remove(keys []string, certain bool) error {
 	}, false)
 }
 
-// watches let a listing pass over the keys that write-back has dealt with since it was asked for.
+// watches let a listing skip the keys that write-back has changed since the listing was requested.
 type watches struct {
 	mu     sync.Mutex
 	active map[*watch]struct{}
@@ -389,7 +393,8 @@ func (ws *watches) start() *watch {
 	return w
 }
 
-// touch is called inside the edit that records a change to a key. The folders above may have come or gone with it.
+// touch tells every watch of a change to a key, and to the folders above it, which may have come or gone with it. It is
+// called inside the edit that records the change.
 func (ws *watches) touch(key string) {
 	ws.mu.Lock()
 	defer ws.mu.Unlock()

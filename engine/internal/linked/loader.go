@@ -16,23 +16,24 @@ import (
 const (
 	// maxChecks is how many directories, and how many names, a tree remembers having checked.
 	maxChecks = 8192
-	// burstTime is how close together misses must come to count as one program's walk through the files.
-	burstTime = 2 * time.Second
+	// burstWindow is how close together misses must come to count as one program's walk through the files.
+	burstWindow = 2 * time.Second
 )
 
-// Loader gives one tree what it lacks of the bucket. A checkpoint or a branch keeps what it first finds, less the
-// linked disk's own changes. The linked disk asks again once its answers are older than the link allows.
+// Loader imports into one tree, on demand, what it lacks of the bucket. A checkpoint or a branch keeps what it first
+// finds, with the linked disk's later changes undone. The linked disk asks again once its answers are older than the
+// link's refresh time.
 type Loader struct {
-	link *Link
-	own  Tree   // nil for the linked disk
-	asOf uint64 // zero for the linked disk
+	link    *Link
+	ownTree Tree   // nil for the linked disk
+	asOf    uint64 // zero for the linked disk
 
 	mu         sync.Mutex
 	generation uint64 // rises at each Expire; earlier checks no longer count
 	dirs       *simplelru.LRU[filesys.Ino, *dirCheck]
 	names      *simplelru.LRU[dirent, check]
 	pending    map[importRequest]*pendingImport
-	retried    time.Time // when it last asked a bucket that is failing
+	retried    time.Time // when the Loader last asked a bucket that was failing
 
 	misses struct{ reads, traits, listings accessPattern }
 }
@@ -43,7 +44,7 @@ type dirent struct {
 	name string
 }
 
-// check is a time at which the bucket was as the tree shows it.
+// check records a time at which the tree was known to match the bucket.
 type check struct {
 	at         time.Time
 	generation uint64
@@ -60,16 +61,16 @@ func (l *Link) Loader(t Tree, asOf uint64) *Loader {
 	if asOf == 0 {
 		return l.diskLoader()
 	}
-	return &Loader{link: l, own: t, asOf: asOf}
+	return &Loader{link: l, ownTree: t, asOf: asOf}
 }
 
-func (v *Loader) live() bool { return v.own == nil }
+func (ld *Loader) isLinkedDisk() bool { return ld.ownTree == nil }
 
-func (v *Loader) tree() Tree {
-	if !v.live() {
-		return v.own
+func (ld *Loader) tree() Tree {
+	if !ld.isLinkedDisk() {
+		return ld.ownTree
 	}
-	if disk := v.link.host.Disk(); disk != nil {
+	if disk := ld.link.host.Disk(); disk != nil {
 		return disk
 	}
 	return removed{}
@@ -83,43 +84,43 @@ func (removed) Read(func(filesys.View) error) error                          { r
 func (removed) Edit(context.Context, Change, func(*filesys.Txn) error) error { return errRemoved }
 
 // lock takes mu. It makes the tables on first use, since many Loaders are never used.
-func (v *Loader) lock() {
-	v.mu.Lock()
-	if v.dirs == nil {
-		v.dirs, _ = simplelru.NewLRU[filesys.Ino, *dirCheck](maxChecks, nil)
-		v.names, _ = simplelru.NewLRU[dirent, check](maxChecks, nil)
-		v.pending = map[importRequest]*pendingImport{}
+func (ld *Loader) lock() {
+	ld.mu.Lock()
+	if ld.dirs == nil {
+		ld.dirs, _ = simplelru.NewLRU[filesys.Ino, *dirCheck](maxChecks, nil)
+		ld.names, _ = simplelru.NewLRU[dirent, check](maxChecks, nil)
+		ld.pending = map[importRequest]*pendingImport{}
 	}
 }
 
 // dir returns what is known of a directory's last listing. The caller holds mu.
-func (v *Loader) dir(ino filesys.Ino) *dirCheck {
-	d, ok := v.dirs.Get(ino)
+func (ld *Loader) dir(ino filesys.Ino) *dirCheck {
+	d, ok := ld.dirs.Get(ino)
 	if !ok {
 		d = &dirCheck{}
-		v.dirs.Add(ino, d)
+		ld.dirs.Add(ino, d)
 	}
 	return d
 }
 
-func (v *Loader) beginCheck() check {
-	v.lock()
-	defer v.mu.Unlock()
-	return check{v.link.now(), v.generation}
+func (ld *Loader) beginCheck() check {
+	ld.lock()
+	defer ld.mu.Unlock()
+	return check{ld.link.now(), ld.generation}
 }
 
-// Expire has the linked disk ask again before it gives any answer.
-func (v *Loader) Expire() {
-	v.lock()
-	defer v.mu.Unlock()
-	v.generation++
+// Expire makes the linked disk ask the bucket again before it gives any answer.
+func (ld *Loader) Expire() {
+	ld.lock()
+	defer ld.mu.Unlock()
+	ld.generation++
 }
 
-// Refresh is Expire, and returns once no kernel has an older answer either. It fails if the bucket does.
-func (v *Loader) Refresh(ctx context.Context) error {
-	v.Expire()
-	cached := time.After(v.link.CacheTime())
-	if err := v.list(ctx, filesys.Root, 1); err != nil {
+// Refresh calls Expire, and returns once no kernel has an older answer cached either. It fails if the bucket does.
+func (ld *Loader) Refresh(ctx context.Context) error {
+	ld.Expire()
+	cached := time.After(ld.link.CacheTime())
+	if err := ld.list(ctx, filesys.Root, 1); err != nil {
 		return err
 	}
 	select {
@@ -130,99 +131,101 @@ func (v *Loader) Refresh(ctx context.Context) error {
 	}
 }
 
-// fresh reports whether a check is younger, at a given time, than so many quarters of the link's refresh time. The
-// caller holds mu.
-func (v *Loader) fresh(c check, at time.Time, quarters time.Duration) bool {
-	return c.generation == v.generation && at.Sub(c.at) < v.link.Refresh()/4*quarters
+// fresh reports whether, at a given time, a check is younger than some quarters of the link's refresh time. The caller
+// holds mu.
+func (ld *Loader) fresh(c check, at time.Time, quarters time.Duration) bool {
+	return c.generation == ld.generation && at.Sub(c.at) < ld.link.Refresh()/4*quarters
 }
 
 // isFresh reports whether a directory's listing is as recent as the link demands.
-func (v *Loader) isFresh(dir filesys.Ino) bool {
-	v.lock()
-	defer v.mu.Unlock()
-	return v.fresh(v.dir(dir).check, v.link.now(), 4)
+func (ld *Loader) isFresh(dir filesys.Ino) bool {
+	ld.lock()
+	defer ld.mu.Unlock()
+	return ld.fresh(ld.dir(dir).check, ld.link.now(), 4)
 }
 
-// Operation is one operation's use of a Loader. What was fresh when it began stays so, or it might never end.
+// Operation is one file system operation's use of a Loader. Whatever was fresh when the operation began stays fresh for
+// it, or it might never finish.
 type Operation struct {
 	*Loader
 	began time.Time
-	// Replay is set for a change that has met this very state before.
-	Replay bool
-	asked  map[dirent]bool
-	stale  bool // the bucket has failed this Operation once
-	again  bool // this Operation has started over once
-	// answered is what Due was last told.
+	// Replay is set for a change that is being replayed, and so has already met this same state.
+	Replay       bool
+	asked        map[dirent]bool
+	bucketFailed bool // set once a request to the bucket has failed
+	restarted    bool // set once the operation has started over
+	// answered is the argument of the last call of Due.
 	answered bool
 }
 
 // Begin starts an Operation.
-func (v *Loader) Begin() *Operation { return &Operation{Loader: v, began: v.link.now()} }
+func (ld *Loader) Begin() *Operation { return &Operation{Loader: ld, began: ld.link.now()} }
 
-// Due is part of linkfs.Freshness. A kernel may keep an answer for a quarter of what the link allows. In the quarter
-// before the rest runs out, a directory that is in use is listed in the background, so that nobody waits.
-func (v *Operation) Due(dir filesys.Ino, name string, answered bool) bool {
-	v.answered = answered
-	if v.Replay || answered && (!v.live() || v.stale) {
+// Due is part of linkfs.Freshness. A kernel may cache an answer for a quarter of the refresh time, so the Loader uses
+// one for only three quarters. During the third quarter, a directory that is in use is listed in the background, so
+// that nobody has to wait.
+func (op *Operation) Due(dir filesys.Ino, name string, answered bool) bool {
+	op.answered = answered
+	if op.Replay || answered && (!op.isLinkedDisk() || op.bucketFailed) {
 		return false
 	}
 	if name == "" && !answered {
 		return true
 	}
-	if v.asked[dirent{dir, name}] {
+	if op.asked[dirent{dir, name}] {
 		return false
 	}
-	v.lock()
-	defer v.mu.Unlock()
-	named, checked := v.names.Get(dirent{dir, name})
-	if !v.live() {
+	op.lock()
+	defer op.mu.Unlock()
+	named, checked := op.names.Get(dirent{dir, name})
+	if !op.isLinkedDisk() {
 		return !checked
 	}
-	if checked && v.fresh(named, v.began, 3) {
+	if checked && op.fresh(named, op.began, 3) {
 		return false
 	}
 	if !answered {
 		return true
 	}
-	d, failing := v.dir(dir), v.link.bucket.readError() != nil
+	d, failing := op.dir(dir), op.link.bucket.readError() != nil
 	switch {
-	case v.fresh(d.check, v.began, 2):
-	case failing && v.began.Sub(v.retried) >= time.Second:
-		v.retried = v.began
-		v.listInBackground(dir)
+	case op.fresh(d.check, op.began, 2):
+	case failing && op.began.Sub(op.retried) >= time.Second:
+		op.retried = op.began
+		op.listInBackground(dir)
 	case failing:
-	case !v.fresh(d.check, v.began, 3):
+	case !op.fresh(d.check, op.began, 3):
 		return true
 	case d.pages <= 1:
-		v.listInBackground(dir)
+		op.listInBackground(dir)
 	}
 	return false
 }
 
-// Provide gets what an operation has failed for lack of.
-func (v *Operation) Provide(ctx context.Context, need filesys.NotImported) error {
+// Import imports what the operation has failed for lack of.
+func (op *Operation) Import(ctx context.Context, need filesys.NotImported) error {
 	switch need.Need {
 	case filesys.NeedBytes:
-		return v.CopyIn(ctx, need.Ino, need.From, need.To)
+		return op.CopyIn(ctx, need.Ino, need.From, need.To)
 	case filesys.NeedAttrs:
-		generation := v.beginCheck().generation
-		err := v.await(ctx, importRequest{need: need.Need, dirent: dirent{dir: need.Ino}}, v.link.bucket.timeout())
-		if v.beginCheck().generation != generation && !v.again { // the object has changed since it was listed
-			v.asked, v.again = nil, true
+		generation := op.beginCheck().generation
+		err := op.await(ctx, importRequest{need: need.Need, dirent: dirent{dir: need.Ino}}, op.link.bucket.timeout())
+		if op.beginCheck().generation != generation && !op.restarted { // The object has changed since it was listed.
+			op.asked, op.restarted = nil, true
 		}
 		return err
 	}
-	if v.asked == nil {
-		v.asked = map[dirent]bool{}
+	if op.asked == nil {
+		op.asked = map[dirent]bool{}
 	}
 	at := dirent{need.Ino, need.Name}
-	if !v.answered {
-		v.asked[at] = true
-		return v.importDirent(ctx, at, v.link.bucket.timeout())
+	if !op.answered {
+		op.asked[at] = true
+		return op.importDirent(ctx, at, op.link.bucket.timeout())
 	}
-	v.refreshNeighbours(at.dir)
-	err := v.importDirent(ctx, at, shortTimeout)
-	v.asked[at], v.stale = true, err != nil
+	op.refreshNeighbours(at.dir)
+	err := op.importDirent(ctx, at, shortTimeout)
+	op.asked[at], op.bucketFailed = true, err != nil
 	if ctx.Err() != nil || errors.Is(err, errs.ErrUnavailable) {
 		return err
 	}
@@ -233,7 +236,7 @@ func (v *Operation) Provide(ctx context.Context, need filesys.NotImported) error
 type importRequest struct {
 	need filesys.Need
 	dirent
-	pages int // the most that a listing may take, or zero
+	pages int // the most pages that a listing may take, or zero for no limit
 }
 
 type pendingImport struct {
@@ -243,122 +246,125 @@ type pendingImport struct {
 }
 
 // start runs a request in the background, unless it is already running. The caller holds mu.
-func (v *Loader) start(e importRequest) *pendingImport {
-	if o := v.pending[e]; o != nil {
-		return o
+func (ld *Loader) start(request importRequest) *pendingImport {
+	if pending := ld.pending[request]; pending != nil {
+		return pending
 	}
-	o := &pendingImport{began: check{v.link.now(), v.generation}, done: make(chan struct{})}
-	v.pending[e] = o
-	if !v.link.Go(func() {
-		o.err = v.run(e)
-		v.lock()
-		defer v.mu.Unlock()
-		delete(v.pending, e)
-		close(o.done)
+	pending := &pendingImport{began: check{ld.link.now(), ld.generation}, done: make(chan struct{})}
+	ld.pending[request] = pending
+	if !ld.link.Go(func() {
+		pending.err = ld.run(request)
+		ld.lock()
+		defer ld.mu.Unlock()
+		delete(ld.pending, request)
+		close(pending.done)
 	}) {
-		o.err = errs.ErrClosed
-		close(o.done)
+		pending.err = errs.ErrClosed
+		close(pending.done)
 	}
-	return o
+	return pending
 }
 
-func (v *Loader) run(e importRequest) error {
-	switch ctx := v.link.ended; e.need {
+func (ld *Loader) run(request importRequest) error {
+	switch ctx := ld.link.ended; request.need {
 	case filesys.NeedAttrs:
-		return v.describe(ctx, e.dir)
+		return ld.describe(ctx, request.dir)
 	case filesys.NeedName:
-		return v.probe(ctx, e.dirent)
+		return ld.probe(ctx, request.dirent)
 	default:
-		return v.list(ctx, e.dir, e.pages)
+		return ld.list(ctx, request.dir, request.pages)
 	}
 }
 
 // await runs a request, or joins one that began since the last Expire.
-func (v *Loader) await(ctx context.Context, e importRequest, silence time.Duration) error {
-	for generation := v.beginCheck().generation; ; {
-		v.lock()
-		o := v.start(e)
-		v.mu.Unlock()
-		if err := v.link.bucket.await(ctx, o.done, silence); err != nil {
+func (ld *Loader) await(ctx context.Context, request importRequest, timeout time.Duration) error {
+	for generation := ld.beginCheck().generation; ; {
+		ld.lock()
+		pending := ld.start(request)
+		ld.mu.Unlock()
+		if err := ld.link.bucket.await(ctx, pending.done, timeout); err != nil {
 			return err
 		}
-		if o.err != nil || o.began.generation >= generation {
-			return o.err
+		if pending.err != nil || pending.began.generation >= generation {
+			return pending.err
 		}
 	}
 }
 
 // listInBackground starts to list a directory's first page. The caller holds mu.
-func (v *Loader) listInBackground(dir filesys.Ino) {
-	v.start(importRequest{filesys.NeedListing, dirent{dir: dir}, 1})
+func (ld *Loader) listInBackground(dir filesys.Ino) {
+	ld.start(importRequest{need: filesys.NeedListing, dirent: dirent{dir: dir}, pages: 1})
 }
 
-// A directory's first page costs no more than a request for one name. If it has more, names are asked for one
-// by one, until that has cost as much as a listing would. A huge one is listed only when somebody reads it.
+// Listing a directory's first page costs no more than a request for one name. If there are more pages, names are asked
+// for one by one, until that has cost as much as a listing would. A huge directory is listed only when somebody reads
+// it.
 const (
 	firstGuess     = 8
 	maxProbedPages = 64
 )
 
-func (v *Loader) importDirent(ctx context.Context, at dirent, silence time.Duration) error {
+func (ld *Loader) importDirent(ctx context.Context, at dirent, timeout time.Duration) error {
 	if at.name == "" {
-		v.misses.traits.walk()
-		return v.await(ctx, importRequest{filesys.NeedListing, at, 0}, silence)
+		ld.misses.traits.walk()
+		return ld.await(ctx, importRequest{need: filesys.NeedListing, dirent: at, pages: 0}, timeout)
 	}
-	v.lock()
-	d := v.dir(at.dir)
+	ld.lock()
+	d := ld.dir(at.dir)
 	d.probes++
 	pages := max(d.pages, 1)
 	worthListing := pages <= min(d.probes, maxProbedPages)
-	v.mu.Unlock()
+	ld.mu.Unlock()
 	if worthListing {
-		err := v.await(ctx, importRequest{filesys.NeedListing, dirent{dir: at.dir}, pages}, silence)
-		v.lock()
-		whole := v.dir(at.dir).pages <= pages
-		v.mu.Unlock()
+		err := ld.await(ctx, importRequest{
+			need: filesys.NeedListing, dirent: dirent{dir: at.dir}, pages: pages,
+		}, timeout)
+		ld.lock()
+		whole := ld.dir(at.dir).pages <= pages
+		ld.mu.Unlock()
 		if err != nil || whole {
 			return err
 		}
 	}
-	return v.await(ctx, importRequest{need: filesys.NeedName, dirent: at}, silence)
+	return ld.await(ctx, importRequest{need: filesys.NeedName, dirent: at}, timeout)
 }
 
-// listed notes how many pages a listing took, and whether they were all. A huge one that outlasted what the link
-// allows stays good for as long again, or every use of it would start another.
-func (v *Loader) listed(dir filesys.Ino, began check, pages int, whole bool) {
-	if took := v.link.now().Sub(began.at); pages > maxProbedPages && took > v.link.Refresh()/2 {
+// listed records how many pages a listing took, and whether it was complete. A huge listing that took much of the
+// refresh time stays fresh for as long again as it took, or every use of it would start another.
+func (ld *Loader) listed(dir filesys.Ino, began check, pages int, whole bool) {
+	if took := ld.link.now().Sub(began.at); pages > maxProbedPages && took > ld.link.Refresh()/2 {
 		began.at = began.at.Add(2 * took)
 	}
-	v.lock()
-	defer v.mu.Unlock()
-	if d := v.dir(dir); whole {
+	ld.lock()
+	defer ld.mu.Unlock()
+	if d := ld.dir(dir); whole {
 		*d = dirCheck{check: began, pages: pages}
 	} else {
 		d.pages, d.probes = max(d.pages, firstGuess, 2*pages), 0
 	}
 }
 
-// refreshNeighbours lists other old directories in the background, more as more are waited for, so that
-// walking a tree again does not take a round trip for each.
-func (v *Loader) refreshNeighbours(dir filesys.Ino) {
+// refreshNeighbours lists other stale directories in the background, so that walking a tree again does not take a round
+// trip for each. The more directories a program has just waited for, the more it lists.
+func (ld *Loader) refreshNeighbours(dir filesys.Ino) {
 	const pathDepth, most = 4, 64
-	n := v.misses.listings.count() - pathDepth
+	n := ld.misses.listings.count() - pathDepth
 	if n <= 0 {
 		return
 	}
-	v.lock()
-	defer v.mu.Unlock()
-	now, dirs := v.link.now(), v.dirs.Keys()
-	for i, left := len(dirs)-1, min(most, 4<<min(n, 8))-len(v.pending); i >= 0 && left > 0; i-- {
-		_, running := v.pending[importRequest{filesys.NeedListing, dirent{dir: dirs[i]}, 1}]
-		if d, _ := v.dirs.Peek(dirs[i]); dirs[i] != dir && !running && d.pages == 1 && !v.fresh(d.check, now, 2) {
-			v.listInBackground(dirs[i])
+	ld.lock()
+	defer ld.mu.Unlock()
+	now, dirs := ld.link.now(), ld.dirs.Keys()
+	for i, left := len(dirs)-1, min(most, 4<<min(n, 8))-len(ld.pending); i >= 0 && left > 0; i-- {
+		_, running := ld.pending[importRequest{need: filesys.NeedListing, dirent: dirent{dir: dirs[i]}, pages: 1}]
+		if d, _ := ld.dirs.Peek(dirs[i]); dirs[i] != dir && !running && d.pages == 1 && !ld.fresh(d.check, now, 2) {
+			ld.listInBackground(dirs[i])
 			left--
 		}
 	}
 }
 
-// accessPattern tells a program that goes through many files from one that wants only a few.
+// accessPattern distinguishes a program that goes through many files from one that wants only a few.
 type accessPattern struct {
 	mu      sync.Mutex
 	last    time.Time
@@ -368,35 +374,35 @@ type accessPattern struct {
 }
 
 // count notes a miss, and returns how many have come close together.
-func (b *accessPattern) count() int {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	if time.Since(b.last) > burstTime {
-		b.n = 0
+func (p *accessPattern) count() int {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if time.Since(p.last) > burstWindow {
+		p.n = 0
 	}
-	b.last, b.n = time.Now(), b.n+1
-	return b.n
+	p.last, p.n = time.Now(), p.n+1
+	return p.n
 }
 
 // walk notes that a directory has been read.
-func (b *accessPattern) walk() {
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	b.walking = time.Now()
+func (p *accessPattern) walk() {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	p.walking = time.Now()
 }
 
 // near notes a miss, and reports whether the inode's neighbours are likely to be wanted too.
-func (b *accessPattern) near(ino filesys.Ino) bool {
+func (p *accessPattern) near(ino filesys.Ino) bool {
 	const few = 8
-	n := b.count()
-	b.mu.Lock()
-	defer b.mu.Unlock()
-	last := b.ino
-	b.ino = ino
-	return time.Since(b.walking) < burstTime || n > few && max(ino, last)-min(ino, last) <= 4*neighbourhood
+	n := p.count()
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	last := p.ino
+	p.ino = ino
+	return time.Since(p.walking) < burstWindow || n > few && max(ino, last)-min(ino, last) <= 4*neighbourhood
 }
 
-// around yields the inode numbers beside one.
+// around yields the inode numbers on both sides of ino, nearest first.
 func around(ino filesys.Ino) iter.Seq[filesys.Ino] {
 	return func(yield func(filesys.Ino) bool) {
 		for i := filesys.Ino(1); i <= neighbourhood; i++ {

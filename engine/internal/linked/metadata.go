@@ -16,7 +16,8 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// This file is how a file looks as an object. The first four names, and their decimal values, are those of s3fs.
+// This file converts between a file's attributes and an object's metadata. The first four names, and their decimal
+// values, are those of s3fs.
 const (
 	modeName  = "mode"
 	uidName   = "uid"
@@ -45,8 +46,8 @@ func plainOf(e backends.Entry) *record.Plain {
 	return o
 }
 
-// unchanged returns the condition that a key still holds an object, or with nil that it still holds none.
-func unchanged(e *backends.Entry) backends.Condition {
+// conditionFor returns the condition that a key still holds an object, or with nil that it still holds none.
+func conditionFor(e *backends.Entry) backends.Condition {
 	return backends.Condition{Absent: e == nil, Version: backends.Version(tagOf(e))}
 }
 
@@ -78,8 +79,8 @@ func (l *Link) provisional(o *record.Plain) linkfs.Found {
 	return linkfs.Found{Plain: o, Provisional: true}
 }
 
-// found reads an object's metadata, and passes over any that makes no sense.
-func (l *Link) found(e backends.Entry) linkfs.Found {
+// fromMetadata describes an object from its metadata, and ignores any values that make no sense.
+func (l *Link) fromMetadata(e backends.Entry) linkfs.Found {
 	f, metadata := linkfs.Found{Plain: plainOf(e), Headers: pairsOf(e.Properties)}, e.Properties.Metadata
 	f.Traits = l.defaultTraits(f.Plain)
 	t := f.Traits
@@ -176,9 +177,9 @@ func propertiesOf(pairs []objectfs.Pair) backends.Properties {
 // stamp goes in the metadata of each object that the linked disk writes. If the reply is lost, it shows that the
 // object is ours and not an outsider's, and which state of which inode it holds.
 type stamp struct {
-	nonce         string
-	ino           filesys.Ino
-	changes, look uint64
+	nonce               string
+	ino                 filesys.Ino
+	changes, traitsHash uint64
 	// extends is set if the object starts with the bytes of the one that it replaced, and states rely on that.
 	extends bool
 }
@@ -186,7 +187,7 @@ type stamp struct {
 const stampFormat = "%s %x %x %x %t"
 
 func (s stamp) String() string {
-	return fmt.Sprintf(stampFormat, s.nonce, s.ino, s.changes, s.look, s.extends)
+	return fmt.Sprintf(stampFormat, s.nonce, s.ino, s.changes, s.traitsHash, s.extends)
 }
 
 // stampOf returns an object's stamp, and reports whether the stamp has the given nonce.
@@ -194,7 +195,7 @@ func stampOf(e *backends.Entry, nonce string) (s stamp, ok bool) {
 	if e == nil || nonce == "" {
 		return s, false
 	}
-	_, err := fmt.Sscanf(e.Properties.Metadata[stampName], stampFormat, &s.nonce, &s.ino, &s.changes, &s.look,
+	_, err := fmt.Sscanf(e.Properties.Metadata[stampName], stampFormat, &s.nonce, &s.ino, &s.changes, &s.traitsHash,
 		&s.extends)
 	return s, err == nil && s.nonce == nonce
 }

@@ -18,7 +18,7 @@ func entryWith(key string, p backends.Properties) backends.Entry {
 func TestAFilesAttributesSurviveAsAnObjectsMetadata(t *testing.T) {
 	for _, mode := range []uint32{syscall.S_IFREG | 0o4750, syscall.S_IFLNK | 0o777} {
 		want := &record.Traits{Mode: mode, Uid: 1000, Gid: 50, ModifiedSeconds: 1_700_000_000, ModifiedNanos: 42}
-		found := new(Link).found(entryWith("file", withTraits(backends.Properties{}, want, false)))
+		found := new(Link).fromMetadata(entryWith("file", withTraits(backends.Properties{}, want, false)))
 		require.True(t, proto.Equal(want, found.GetTraits()), "%v", found.GetTraits())
 		require.Empty(t, found.Headers, "the attributes do not show as the user's own metadata")
 	}
@@ -33,7 +33,7 @@ func TestOtherToolsModesAreReadButCannotChangeWhatAnObjectIs(t *testing.T) {
 		"rwx":    syscall.S_IFREG | 0o644,
 	} {
 		e := entryWith("file", backends.Properties{Metadata: map[string]string{modeName: text}})
-		require.Equal(t, want, new(Link).found(e).GetTraits().GetMode(), text)
+		require.Equal(t, want, new(Link).fromMetadata(e).GetTraits().GetMode(), text)
 	}
 }
 
@@ -46,7 +46,7 @@ func TestOtherToolsChecksumsGoWhenTheContentChanges(t *testing.T) {
 }
 
 func TestOnlyAWritesOwnNonceMarksAnObjectAsOurs(t *testing.T) {
-	want := stamp{nonce: "ours", ino: 17, changes: 3, look: 1 << 63, extends: true}
+	want := stamp{nonce: "ours", ino: 17, changes: 3, traitsHash: 1 << 63, extends: true}
 	e := entryWith("file", backends.Properties{Metadata: map[string]string{stampName: want.String()}})
 	got, ours := stampOf(&e, "ours")
 	require.True(t, ours)

@@ -51,7 +51,7 @@ func (j *job) put(key string) error {
 		return j.renameForConflict(j.ino, key, known)
 	case s.Matches(known) && current != nil && leftSource(s): // The file has come back to an object that it had.
 		return j.recordWrite(known, known.GetObject(), stamp{
-			ino: j.ino, changes: known.GetChanges(), look: known.GetLook(),
+			ino: j.ino, changes: known.GetChanges(), traitsHash: known.GetLook(),
 		})
 	case s.Matches(known) && current != nil: // A write or a delete never arrived, and is no longer needed.
 		known.Nonce = ""
@@ -102,7 +102,7 @@ func (j *job) requireKeyFree(key string, known *record.Known) error {
 	})
 }
 
-// send writes the inode to a key. The bucket has current there, and the disk has known.
+// send writes the inode to a key. Current is what the bucket has there, and known is what the disk last saw there.
 func (j *job) send(key string, known *record.Known, current *backends.Entry) error {
 	frozen, s, release, err := j.freeze()
 	if err != nil {
@@ -112,7 +112,7 @@ func (j *job) send(key string, known *record.Known, current *backends.Entry) err
 	if !s.Wants(key) {
 		return errRestart
 	}
-	w := backends.Write{Key: key, When: unchanged(current)}
+	w := backends.Write{Key: key, When: conditionFor(current)}
 	ours, err := j.chooseBase(&w, frozen, s, known, current)
 	if err != nil {
 		return err
@@ -123,7 +123,10 @@ func (j *job) send(key string, known *record.Known, current *backends.Entry) err
 	}
 	traits := linkfs.TraitsOf(s.Attr)
 	st := stamp{
-		nonce: cmp.Or(known.GetNonce(), rand.Text()), ino: j.ino, changes: s.Changes, look: linkfs.HashTraits(traits),
+		nonce:      cmp.Or(known.GetNonce(), rand.Text()),
+		ino:        j.ino,
+		changes:    s.Changes,
+		traitsHash: linkfs.HashTraits(traits),
 	}
 	st.extends = current != nil && s.Source != nil &&
 		linkfs.IDOf(s.Source.GetObject()) == linkfs.IDOf(plainOf(*current))
@@ -240,7 +243,9 @@ func (j *job) formerObject(
 
 func (j *job) body(frozen Tree, s linkfs.InodeState) (*io.SectionReader, error) {
 	if s.Type() != syscall.S_IFLNK {
-		content := file{j.ctx, j.Link, frozen, j.ino, s.Source.GetObject(), &Stream{}}
+		content := file{
+			ctx: j.ctx, link: j.Link, tree: frozen, ino: j.ino, source: s.Source.GetObject(), stream: &Stream{},
+		}
 		return io.NewSectionReader(uploadBody{content}, 0, s.Size), nil
 	}
 	blob, err := get(frozen, func(v filesys.View) (filesys.Blob, error) { return v.Readlink(j.ino) })
@@ -275,11 +280,12 @@ func (j *job) prepare(known *record.Known, current *backends.Entry, st stamp) er
 	case err != nil:
 		return err
 	case current == nil:
-		err = j.remember(j.ctx, key, nil)
+		err = j.recordPrevious(j.ctx, key, nil)
 	case st.extends:
-		err = j.remember(j.ctx, key, j.found(*current).Plain)
+		err = j.recordPrevious(j.ctx, key, j.fromMetadata(*current).Plain)
 		if err == nil {
-			_, err = j.forward(j.ctx, j.ino, known.GetObject(), known.GetSince(), &record.Plain{Key: key}, st.nonce)
+			_, err = j.recordSuccessor(j.ctx, j.ino, known.GetObject(), known.GetSince(),
+				&record.Plain{Key: key}, st.nonce)
 		}
 	default:
 		err = j.preserve(known, current)
@@ -293,19 +299,19 @@ func (j *job) prepare(known *record.Known, current *backends.Entry, st stamp) er
 // preserve gives every file that shows an object another way to the object's bytes: first the linked disk's own file,
 // and then those of other states.
 func (j *job) preserve(known *record.Known, current *backends.Entry) error {
-	object, owner := j.found(*current).Plain, filesys.Ino(known.GetInode())
+	object, owner := j.fromMetadata(*current).Plain, filesys.Ino(known.GetInode())
 	var err error
-	if visitor := j.diskLoader(); visitor.hasSource(owner, object) {
-		_, err = visitor.describeAll(j.ctx, []filesys.Ino{owner})
+	if loader := j.diskLoader(); loader.hasSource(owner, object) {
+		_, err = loader.describeAll(j.ctx, []filesys.Ino{owner})
 		if err == nil {
-			err = visitor.copyInAll(j.ctx, owner)
+			err = loader.copyInAll(j.ctx, owner)
 		}
 	}
 	if err == nil {
-		err = j.remember(j.ctx, object.GetKey(), object)
+		err = j.recordPrevious(j.ctx, object.GetKey(), object)
 	}
 	if err == nil {
-		err = j.keep(j.ctx, plainOf(*current), known.GetSince())
+		err = j.keepBytes(j.ctx, plainOf(*current), known.GetSince())
 	}
 	if errors.Is(err, ErrGone) {
 		return errRestart

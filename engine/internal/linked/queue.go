@@ -22,8 +22,8 @@ const (
 	SettleTime = 5 * time.Second
 	// maxWriteBackDelay is how long a file that keeps changing waits before it is written back anyway.
 	maxWriteBackDelay = time.Minute
-	// retryTime is the pause after a failure.
-	retryTime = 3 * time.Second
+	// retryDelay is the pause after a failure.
+	retryDelay = 3 * time.Second
 	// maxJobs is how many inodes are written back at a time. As many failures in a row end a pass.
 	maxJobs = 32
 	// maxLarge is how many jobs may be sending more than largeBytes at once, so that each request gets enough
@@ -44,9 +44,9 @@ type writer struct {
 	keeping    sync.RWMutex // held for reading while an object's bytes are being kept
 	needsPrune atomic.Bool
 
-	// These count for every job, since the background or another Flush may do part of a Flush's work.
+	// These count the progress of all jobs, since the background or another Flush may do part of a Flush's work.
 	queueEdits atomic.Uint64 // edits that have queued other inodes
-	advances   atomic.Uint64 // jobs that have got further
+	advances   atomic.Uint64 // jobs that have made progress
 
 	waited    map[filesys.Ino]time.Time // when WriteBack first saw each inode in the queue
 	rechecked time.Time
@@ -106,7 +106,7 @@ func (l *Link) start(ctx context.Context, j *job, done func(error)) {
 			w.advances.Add(1)
 		}
 		if ctx.Err() == nil {
-			w.note(j.ino, err, l.now())
+			w.recordOutcome(j.ino, err, l.now())
 		}
 		done(err)
 	})
@@ -116,7 +116,7 @@ func (l *Link) start(ctx context.Context, j *job, done func(error)) {
 	}
 }
 
-func (w *writer) note(ino filesys.Ino, err error, now time.Time) {
+func (w *writer) recordOutcome(ino filesys.Ino, err error, now time.Time) {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	if errors.Is(err, errs.ErrBucket) && !errors.Is(err, backends.ErrRefused) {
@@ -130,7 +130,8 @@ func (w *writer) note(ino filesys.Ino, err error, now time.Time) {
 	}
 }
 
-// failing reports whether the rest of a pass would only fail too. The next pass starts afresh.
+// failing reports whether so many jobs in a row have failed that the rest of a pass would too. If so, it resets the
+// count for the next pass.
 func (w *writer) failing() bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
@@ -145,7 +146,7 @@ func (w *writer) backingOff(ino filesys.Ino, now time.Time) bool {
 	w.mu.Lock()
 	defer w.mu.Unlock()
 	s, failed := w.failedJobs[ino]
-	return failed && now.Sub(s.at) < retryTime
+	return failed && now.Sub(s.at) < retryDelay
 }
 
 // WriteBack starts the jobs of the inodes that have settled, and reports whether anything is left to do.
@@ -155,7 +156,7 @@ func (l *Link) WriteBack() (pending bool, err error) {
 	if disk == nil {
 		return false, nil
 	}
-	if now := l.now(); now.Sub(w.rechecked).Abs() >= recheckTime {
+	if now := l.now(); now.Sub(w.rechecked).Abs() >= recheckInterval {
 		w.rechecked = now
 		if err := l.recheck(l.ended, disk); err != nil {
 			return true, err
@@ -197,34 +198,36 @@ func (l *Link) Flush(ctx context.Context) error {
 	renames := newRenameCounter()
 	for last, allowNameClash := (passResult{waiting: -1}), false; ; {
 		queueEdits, advances := w.queueEdits.Load(), w.advances.Load()
-		t := l.flushPass(ctx, disk, renames, allowNameClash)
+		pass := l.flushPass(ctx, disk, renames, allowNameClash)
 		more := w.queueEdits.Load() != queueEdits
-		stalled := !more && !t.advanced && t.waiting >= last.waiting && last.waiting >= 0
+		stalled := !more && !pass.advanced && pass.waiting >= last.waiting && last.waiting >= 0
 		if stalled && extraPasses > 0 && w.advances.Load() != advances {
 			stalled, extraPasses = false, extraPasses-1
 		}
 		switch {
 		case ctx.Err() != nil:
 			return context.Cause(ctx)
-		case t.abandoned || !more && t.waiting == 0:
-			return t.failure
+		case pass.abandoned || !more && pass.waiting == 0:
+			return pass.failure
 		case stalled && allowNameClash:
-			return cmp.Or(t.failure, errs.New(errs.ErrBusy, "%d files keep being renamed, or wait for each other; "+
-				"try again", t.waiting))
+			return cmp.Or(pass.failure, errs.New(errs.ErrBusy, "%d files keep being renamed, or wait for each other; "+
+				"try again", pass.waiting))
 		}
-		last, allowNameClash = t, stalled
+		last, allowNameClash = pass, stalled
 	}
 }
 
-// passResult is how a pass of Flush went.
+// passResult is the outcome of one pass of Flush over the queue.
 type passResult struct {
 	waiting   int
-	advanced  bool // a job that waits has got further
+	advanced  bool // set if a job that is still waiting has made progress
 	failure   error
 	abandoned bool
 }
 
-func (l *Link) flushPass(ctx context.Context, disk Disk, renames *renameCounter, allowNameClash bool) (t passResult) {
+func (l *Link) flushPass(
+	ctx context.Context, disk Disk, renames *renameCounter, allowNameClash bool,
+) (pass passResult) {
 	w := &l.writer
 	var mu sync.Mutex
 	var running sync.WaitGroup
@@ -245,9 +248,9 @@ func (l *Link) flushPass(ctx context.Context, disk Disk, renames *renameCounter,
 			mu.Lock()
 			defer mu.Unlock()
 			if errors.Is(err, errWaiting) {
-				t.waiting, t.advanced = t.waiting+1, t.advanced || j.advanced
+				pass.waiting, pass.advanced = pass.waiting+1, pass.advanced || j.advanced
 			} else {
-				t.failure = cmp.Or(t.failure, err)
+				pass.failure = cmp.Or(pass.failure, err)
 			}
 		})
 		if w.failing() {
@@ -256,18 +259,18 @@ func (l *Link) flushPass(ctx context.Context, disk Disk, renames *renameCounter,
 		}
 	}
 	running.Wait()
-	t.failure = cmp.Or(t.failure, stopped)
-	t.abandoned = stopped != nil || errors.Is(t.failure, errs.ErrBucket) && !backends.Permanent(t.failure)
-	return t
+	pass.failure = cmp.Or(pass.failure, stopped)
+	pass.abandoned = stopped != nil || errors.Is(pass.failure, errs.ErrBucket) && !backends.Permanent(pass.failure)
+	return pass
 }
 
-// locks is a lock for each of many things.
+// locks is a set of mutexes, one for each key.
 type locks[K comparable] struct {
 	mu   sync.Mutex
 	held map[K]chan struct{}
 }
 
-// take returns nil if it has taken the lock, and otherwise what to wait for.
+// take returns nil if it has taken the lock, and otherwise a channel that is closed when the lock is released.
 func (ls *locks[K]) take(k K) <-chan struct{} {
 	ls.mu.Lock()
 	defer ls.mu.Unlock()

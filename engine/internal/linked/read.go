@@ -8,7 +8,7 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// ErrGone is for an object that the bucket no longer has, and that was not kept.
+// ErrGone is the error for an object that the bucket no longer has, and whose bytes were not kept.
 var ErrGone = errs.New(errs.ErrStale, "somebody else has replaced or deleted the object in the linked bucket")
 
 // ReadAt fills p from one version of an object.

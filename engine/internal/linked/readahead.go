@@ -27,7 +27,7 @@ type Stream struct {
 	detector readahead.Detector
 }
 
-// readInOrder is ReadAt, but first starts to fetch what follows if the stream is being read in order.
+// readInOrder is like ReadAt, but first starts to fetch what follows if the stream is being read in order.
 func (l *Link) readInOrder(ctx context.Context, s *Stream, object *record.Plain, p []byte, offset int64) error {
 	if s != nil && object.GetSize() > chunkSize {
 		l.readAhead(s, object, offset, int64(len(p)))
@@ -77,29 +77,29 @@ func (l *Link) prefetch(o *chunkedObject, first, n int64) (taken int64, ok bool)
 }
 
 // ReadRemote fills in the parts of p that filesys.ReadExtents leaves, from a file's source.
-func (v *Loader) ReadRemote(
+func (ld *Loader) ReadRemote(
 	ctx context.Context, s *Stream, ino filesys.Ino, object *record.Plain,
 	p []byte, offset int64, extents []filesys.Extent,
 ) error {
-	l, end := v.link, offset+int64(len(p))
+	l, end := ld.link, offset+int64(len(p))
 	inOneExtent := len(extents) == 1 && extents[0].From <= offset && end <= min(extents[0].To, object.GetSize())
 	if object.GetSize() <= smallObject && inOneExtent {
 		if l.readSmall(object, p, offset) {
 			l.cache.Hits.Add(1)
 			return nil
 		}
-		if v.misses.reads.near(ino) {
-			v.fetchAround(ino)
+		if ld.misses.reads.near(ino) {
+			ld.fetchAround(ino)
 		}
 	}
 	return l.readRemote(ctx, s, object, p, offset, extents)
 }
 
-// fetchAround starts to fetch the small files beside one.
-func (v *Loader) fetchAround(ino filesys.Ino) {
-	l := v.link
+// fetchAround starts to fetch the small files whose inode numbers are near ino.
+func (ld *Loader) fetchAround(ino filesys.Ino) {
+	l := ld.link
 	var objects []*record.Plain
-	_ = v.tree().Read(func(view filesys.View) error { // the reads themselves will meet any error
+	_ = ld.tree().Read(func(view filesys.View) error { // The real reads will report any error.
 		objects = objects[:0]
 		for other := range around(ino) {
 			source, err := linkfs.Source(view, other)

@@ -15,10 +15,10 @@ const maxRepeats = 8
 // Run runs an operation on the tree. Whenever that fails with filesys.NotImported, Run imports what it lacks and runs
 // it again. The operation must use the guard for its reads, and hold no lock when it returns. Replay is set for an
 // operation that a client is repeating after a restart.
-func (v *Loader) Run(ctx context.Context, replay bool, operate func(filesys.ImportGuard) error) error {
-	visit := v.Begin()
-	visit.Replay = replay
-	var guard filesys.ImportGuard = linkfs.Guard{Freshness: visit}
+func (ld *Loader) Run(ctx context.Context, replay bool, operate func(filesys.ImportGuard) error) error {
+	op := ld.Begin()
+	op.Replay = replay
+	var guard filesys.ImportGuard = linkfs.Guard{Freshness: op}
 	var last filesys.NotImported
 	for repeats := 0; ; {
 		err := operate(guard)
@@ -34,7 +34,7 @@ func (v *Loader) Run(ctx context.Context, replay bool, operate func(filesys.Impo
 		if repeats > maxRepeats {
 			return errs.New(errs.ErrDamaged, "inode %d cannot be imported from its linked bucket", need.Ino)
 		}
-		if err := visit.Provide(ctx, need); err != nil {
+		if err := op.Import(ctx, need); err != nil {
 			return err
 		}
 	}

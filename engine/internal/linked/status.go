@@ -13,10 +13,10 @@ import (
 
 const maxReported = 20
 
-// SkippedKey is a key or a path, and what is wrong with it.
+// SkippedKey is a key that a linked disk does not show, and the reason.
 type SkippedKey struct{ Key, Why string }
 
-// skipped is the latest keys that listings have left out.
+// skipped holds the latest keys that listings have left out.
 type skipped struct {
 	mu     sync.Mutex
 	latest []SkippedKey
@@ -30,27 +30,27 @@ func (s *skipped) add(key, why string) {
 	}
 }
 
-// Status is how a link is doing.
+// Status describes a link.
 type Status struct {
-	// Pending counts the files and directories that have changed, and have yet to be dealt with.
+	// Pending counts the changed files and directories that have yet to be written back.
 	Pending   int64
 	Conflicts []linkfs.Conflict
 	Skipped   []SkippedKey
 	Fault     error
 }
 
-// Status describes the link. Only for the linked disk does it go into write-back.
-func (v *Loader) Status() (s Status, err error) {
-	l := v.link
+// Status describes the link. Only the linked disk's status covers write-back.
+func (ld *Loader) Status() (s Status, err error) {
+	l := ld.link
 	l.skipped.mu.Lock()
 	s.Skipped = slices.Clone(l.skipped.latest)
 	l.skipped.mu.Unlock()
 	s.Fault = l.bucket.readError()
-	if !v.live() {
+	if !ld.isLinkedDisk() {
 		return s, nil
 	}
 	s.Fault = l.Fault()
-	for _, failure := range l.queue(v.tree(), ^filesys.Ino(0)) {
+	for _, failure := range l.queue(ld.tree(), ^filesys.Ino(0)) {
 		err = failure
 		if err == nil {
 			s.Pending++
@@ -59,14 +59,14 @@ func (v *Loader) Status() (s Status, err error) {
 	if err != nil {
 		return s, err
 	}
-	err = v.tree().Read(func(view filesys.View) (err error) {
+	err = ld.tree().Read(func(view filesys.View) (err error) {
 		s.Conflicts, _, err = linkfs.Conflicts(view, l.now())
 		return err
 	})
 	return s, err
 }
 
-// Fault is why the bucket cannot be read, or why something is not reaching it.
+// Fault returns why a change is not reaching the bucket, or why the bucket cannot be read, or nil.
 func (l *Link) Fault() error { return cmp.Or(l.writer.fault(), l.bucket.readError()) }
 
 func (w *writer) fault() error {
@@ -82,8 +82,8 @@ func (w *writer) fault() error {
 	return fmt.Errorf("%d or more changes are not reaching the bucket, such as %w", len(w.failedJobs), first)
 }
 
-// named says which file an error is about.
-func named(s linkfs.InodeState, err error) error {
+// withPath adds a file's path to an error.
+func withPath(s linkfs.InodeState, err error) error {
 	switch {
 	case err == nil:
 		return nil

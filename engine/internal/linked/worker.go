@@ -21,7 +21,7 @@ type WorkerHost interface {
 	Tidy(ctx context.Context) error
 	// KeepsHistory reports whether Tidy must leave the history whole for now.
 	KeepsHistory() bool
-	// ReportFailure is told of the first of each run of failures.
+	// ReportFailure receives the first of each run of failures.
 	ReportFailure(err error)
 }
 
@@ -36,7 +36,7 @@ type Worker struct {
 // NewWorker returns a worker that is asleep.
 func NewWorker(link *Link, host WorkerHost) *Worker { return &Worker{link: link, host: host} }
 
-// Wake says that there may be work. It is cheap enough to follow every write.
+// Wake tells the worker that there may be work. It is cheap enough to call after every write.
 func (w *Worker) Wake() {
 	if !w.wanted.Load() { // A load spares writers the contention of a store.
 		w.wanted.Store(true)

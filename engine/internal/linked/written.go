@@ -47,7 +47,7 @@ func (j *job) recordWrite(was *record.Known, object *record.Plain, st stamp) err
 		return err
 	}
 	known := &record.Known{
-		Object: object, Inode: uint64(st.ino), Changes: st.changes, Look: st.look, Since: linkfs.Never,
+		Object: object, Inode: uint64(st.ino), Changes: st.changes, Look: st.traitsHash, Since: linkfs.Never,
 		Ours: was.GetOurs(),
 	}
 	source := s.Source.GetObject()
@@ -55,14 +55,14 @@ func (j *job) recordWrite(was *record.Known, object *record.Plain, st stamp) err
 	switch {
 	case st.extends:
 		source = was.GetObject()
-		known.Since, err = j.forward(j.ctx, st.ino, source, was.GetSince(), object, "")
+		known.Since, err = j.recordSuccessor(j.ctx, st.ino, source, was.GetSince(), object, "")
 	case leftSource(s) && source.GetKey() != key:
 		left, err = j.known(source.GetKey())
 		if linkfs.IDOf(left.GetObject()) != linkfs.IDOf(source) {
 			left = nil
 		}
 		if err == nil {
-			known.Since, err = j.forward(j.ctx, st.ino, source, left.GetSince(), object, "")
+			known.Since, err = j.recordSuccessor(j.ctx, st.ino, source, left.GetSince(), object, "")
 		}
 	default:
 		source = nil

@@ -33,7 +33,8 @@ type Importer struct {
 	dir    *filesys.Inode // nil until the directory changes
 }
 
-// NewImporter returns nil if the directory has gone, or no longer takes its names from that folder.
+// NewImporter returns an Importer for a directory. It returns nil if the directory has gone, or no longer takes its
+// names from that folder.
 func NewImporter(t *filesys.Txn, dir vfs.Ino, folder string) (*Importer, error) {
 	source, err := Source(t.View, dir)
 	if source == nil || source.GetObject().GetKey() != folder {

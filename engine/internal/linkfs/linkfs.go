@@ -95,7 +95,7 @@ func SetSource(t *filesys.Txn, ino vfs.Ino, source *record.Source) {
 	}
 }
 
-// putSource is SetSource for an inode that has no source under any other key.
+// putSource is like SetSource, for an inode that has no source under any other key.
 func putSource(t *filesys.Txn, ino vfs.Ino, source *record.Source) {
 	source.Version = record.Version
 	putWithoutKey(t, fskey.Named(ino, fskey.Source, source.GetObject().GetKey()), source, source.GetObject())
