@@ -14,7 +14,7 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 )
 
-// snapshotter mounts a btrfs on a loop device. Its snapshot is one ioctl, which returns once that is durable.
+// snapshotter mounts a btrfs on a loop device. A snapshot is one ioctl, which returns once the snapshot is durable.
 func (r *run) snapshotter() (dir string, snapshot func(name string), unmount func()) {
 	const snapCreate = 0x50009401 // BTRFS_IOC_SNAP_CREATE
 	image, top := r.path("btrfs.img"), r.path("btrfs")
@@ -33,21 +33,24 @@ func (r *run) snapshotter() (dir string, snapshot func(name string), unmount fun
 		}
 		args.source = int64(source.Fd())
 		copy(args.name[:], name)
-		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, parent.Fd(), snapCreate, uintptr(unsafe.Pointer(&args))); errno != 0 {
+		if _, _, errno := unix.Syscall(unix.SYS_IOCTL, parent.Fd(), snapCreate,
+			uintptr(unsafe.Pointer(&args))); errno != 0 {
 			check(fmt.Errorf("make a btrfs snapshot: %w", errno))
 		}
 	}, unmount
 }
 
-// besideBtrfs saves a disk's state after each small write, and then while it is being written flat out.
-func besideBtrfs(r *run) {
-	const checkpoint, branch, btrfs, floor = "Checkpoint after a small write", "Branch after a small write", "a btrfs snapshot", "one fdatasync"
+// compareWithBtrfs times checkpoints and branches after each small write, and then checkpoints under a heavy write
+// load.
+func compareWithBtrfs(r *run) {
+	const checkpoint, branch = "Checkpoint after a small write", "Branch after a small write"
+	const btrfs, floor = "a btrfs snapshot", "one fdatasync"
 	r.start()
 	dir, page := r.mountNew("files"), make([]byte, block)
-	// A turn is many calls, since one contestant's write-back would otherwise fall into every call of the next.
+	// A turn makes many calls, since one candidate's write-back would otherwise slow every call of the next.
 	turn := func(dir string, save func(f *os.File)) float64 {
-		settle()
-		return inTurn(scaled(100), func(int) float64 {
+		syncHost()
+		return interleave(scaled(100), func(int) float64 {
 			f := must(os.OpenFile(dir+"/file", os.O_WRONLY|os.O_CREATE, 0o644))
 			defer f.Close()
 			must(f.WriteAt(page, 0))
@@ -62,9 +65,11 @@ func besideBtrfs(r *run) {
 		}
 	}
 	newName := func() string { return strings.ToLower(rand.Text()) }
-	contestants := []contestant{
-		{us, "", func(_ int, record func(string, float64)) {
-			record(checkpoint, turn(dir, func(*os.File) { must(r.CreateCheckpoint(r.ctx, &coppicev1.CreateCheckpointRequest{Disk: "files"})) }))
+	candidates := []candidate{
+		{coppiceName, "", func(_ int, record func(string, float64)) {
+			record(checkpoint, turn(dir, func(*os.File) {
+				must(r.CreateCheckpoint(r.ctx, &coppicev1.CreateCheckpointRequest{Disk: "files"}))
+			}))
 			record(branch, turn(dir, func(*os.File) {
 				must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{Source: "files", Name: newName()}))
 			}))
@@ -74,9 +79,9 @@ func besideBtrfs(r *run) {
 	if installed("mkfs.btrfs") {
 		source, snapshot, unmount := r.snapshotter()
 		defer unmount()
-		contestants = append(contestants, contestant{btrfs, "", forBoth(source, func(*os.File) { snapshot(newName()) })})
+		candidates = append(candidates, candidate{btrfs, "", forBoth(source, func(*os.File) { snapshot(newName()) })})
 	}
-	all := contest(*rounds*3, contestants...)
+	all := compareAll(*rounds*3, candidates...)
 	for _, job := range []string{checkpoint, branch} {
 		all.figure(job, ms, btrfs).fasterBy(5)
 		all.figure(job, ms, floor).ratioAtMost(2)
@@ -85,12 +90,12 @@ func besideBtrfs(r *run) {
 	r.createBlock("busy", scaledDisk())
 	for _, load := range []struct{ name, job string }{{"synced", syncedWrite}, {"random", randomWrite}} {
 		stop := r.load(r.NBD("busy"), load.job)
-		took := inTurn(calls, func(int) float64 {
-			time.Sleep(20 * time.Millisecond) // so that they span commits and flushes
+		took := interleave(calls, func(int) float64 {
+			time.Sleep(20 * time.Millisecond) // The pause spreads the calls over commits and flushes.
 			return seconds(func() { must(r.CreateCheckpoint(r.ctx, &coppicev1.CreateCheckpointRequest{Disk: "busy"})) })
 		})[0]
 		stop()
-		figure{name: "Checkpoint under " + load.name + " NBD writes", unit: ms, ours: took}.aside()
+		figure{name: "Checkpoint under " + load.name + " NBD writes", unit: ms, ours: took}.withoutTarget()
 		figure{name: "Its 99th percentile", unit: ms, ours: once(took.quantile(0.99))}.atMost(0.005)
 	}
 }

@@ -21,8 +21,8 @@ const bucketLatency = 30 * time.Millisecond
 
 func coldRead() int64 { return min(scaled[int64](2<<30), *largeStore<<30) }
 
-// site is a run with MinIO, behind a proxy that adds the latency.
-type site struct {
+// bucketRun is a run that has a MinIO, behind a proxy that adds bucketLatency.
+type bucketRun struct {
 	*run
 	minio *launch.Emulator
 	proxy *launch.Proxy
@@ -35,10 +35,10 @@ func useMinIOCredentials() {
 	}
 }
 
-func withBucket(suite func(*site)) func(*run) {
+func withBucket(suite func(*bucketRun)) func(*run) {
 	return func(r *run) {
 		useMinIOCredentials()
-		s := &site{run: r, minio: must(launch.MinIO(r.dir))}
+		s := &bucketRun{run: r, minio: must(launch.MinIO(r.dir))}
 		defer s.minio.Stop()
 		s.proxy = launch.NewProxy(s.minio.Address)
 		defer s.proxy.Close()
@@ -52,7 +52,7 @@ func bucketURL(prefix, endpoint string) string {
 	return "s3://" + launch.Bucket + "/" + prefix + "?endpoint=" + endpoint
 }
 
-func (s *site) stop() {
+func (s *bucketRun) stop() {
 	if server := s.Server; server != nil {
 		s.Server = nil
 		check(server.Stop())
@@ -61,18 +61,18 @@ func (s *site) stop() {
 }
 
 // serve starts a server with an empty data directory.
-func (s *site) serve(prefix string, flags ...string) {
+func (s *bucketRun) serve(prefix string, flags ...string) {
 	s.stop()
 	s.hosts++
 	flags = append(flags, "--bucket", bucketURL(prefix, s.proxy.URL))
 	s.Server = must(launch.Start(*binary, s.path(fmt.Sprint("data", s.hosts)), s.path("server.log"), flags...))
 }
 
-func (s *site) open(prefix, endpoint string) *backends.Reliable {
+func (s *bucketRun) open(prefix, endpoint string) *backends.Reliable {
 	return must(bucketurl.Open(s.ctx, bucketURL(prefix, endpoint), backends.Policy{}))
 }
 
-func (s *site) objects(prefix string) (objects []backends.Object) {
+func (s *bucketRun) objects(prefix string) (objects []backends.Object) {
 	check(backends.Each(s.ctx, s.open(prefix, s.proxy.URL), "", func(o backends.Object) error {
 		objects = append(objects, o)
 		return nil
@@ -80,36 +80,37 @@ func (s *site) objects(prefix string) (objects []backends.Object) {
 	return objects
 }
 
-func (s *site) bucketBytes(prefix string) (total float64) {
+func (s *bucketRun) bucketBytes(prefix string) (total float64) {
 	for _, o := range s.objects(prefix) {
 		total += float64(o.Size)
 	}
 	return total
 }
 
-func (s *site) countRequests(work func()) float64 {
+func (s *bucketRun) countRequests(work func()) float64 {
 	before := s.proxy.Requests.Load()
 	work()
 	return float64(s.proxy.Requests.Load() - before)
 }
 
 // flushing measures what the bucket costs a writer, and how soon it has the writes.
-func flushing(s *site) {
+func flushing(s *bucketRun) {
 	s.serve("flushing")
 	s.createBlock("disk", scaledDisk())
 	syncedAt := func(latency time.Duration) func(int) float64 {
 		return func(int) float64 {
 			s.proxy.Delay.Store(int64(latency))
 			defer s.flush()
-			return 1 / s.fio(s.NBD("disk"), onAll(syncedWrite)+" --runtime=6").Write.IOPS // long enough to span a flush
+			// Six seconds is long enough to span a flush.
+			return 1 / s.fio(s.NBD("disk"), onWholeDisk(syncedWrite)+" --runtime=6").Write.IOPS
 		}
 	}
-	took := inTurn(*rounds, syncedAt(bucketLatency), syncedAt(0))
+	took := interleave(*rounds, syncedAt(bucketLatency), syncedAt(0))
 	figure{"4 KiB write and sync", ms, took[0], "with no latency added", took[1]}.ratioAtMost(1.1)
 
 	s.proxy.Delay.Store(int64(bucketLatency))
 	file, slowest := filepath.Join(s.mountNew("files"), "file"), 0.0
-	for range *rounds * 2 { // each write just misses the flush that ended the last
+	for range *rounds * 2 { // Each write just misses the flush that ended the previous round.
 		check(os.WriteFile(file, []byte(rand.Text()), 0o644))
 		slowest = max(slowest, seconds(func() {
 			for !must(s.GetDisk(s.ctx, &coppicev1.GetDiskRequest{Name: "files"})).GetDisk().GetInBucket() {
@@ -120,14 +121,14 @@ func flushing(s *site) {
 	figure{name: "From a write until the bucket has it, slowest", unit: secs, ours: once(slowest)}.atMost(10)
 }
 
-// fill stores a block disk of random bytes, through the library and past the proxy.
-func (s *site) fill(prefix string, size int64) {
+// fill stores a block disk of random bytes through the library, bypassing the proxy.
+func (s *bucketRun) fill(prefix string, size int64) {
 	e := must(engine.Open(s.path("fill"), engine.Options{
 		Bucket: s.open(prefix, "http://"+s.minio.Address), CacheSize: engine.MinCacheSize, JournalSize: 1 << 30,
 	}))
 	must(e.Create(s.ctx, "disk", engine.CreateOptions{Kind: engine.KindBlock, Size: size}))
 	disk, piece := must(e.OpenBlock(s.ctx, engine.Ref{Disk: "disk"}, engine.OpenOptions{})), make([]byte, 1<<20)
-	must(rand.Read(piece)) // far larger than what compression looks at
+	must(rand.Read(piece)) // The piece is far larger than compression's window.
 	for at := int64(0); at < size; at += int64(len(piece)) {
 		must(disk.WriteAt(piece, at))
 	}
@@ -137,7 +138,7 @@ func (s *site) fill(prefix string, size int64) {
 }
 
 // restoring times take-overs of a small and a large store, and a cold read of the large one.
-func restoring(s *site) {
+func restoring(s *bucketRun) {
 	s.fill("small", 100<<20)
 	s.fill("large", *largeStore<<30)
 	firstByte := func(prefix string) func(int) float64 {
@@ -151,8 +152,9 @@ func restoring(s *site) {
 			})
 		}
 	}
-	settle()
-	took, large := inTurn(*rounds*3, firstByte("large"), firstByte("small")), fmt.Sprintf("Take-over to first byte, %d GiB stored", *largeStore)
+	syncHost()
+	took := interleave(*rounds*3, firstByte("large"), firstByte("small"))
+	large := fmt.Sprintf("Take-over to first byte, %d GiB stored", *largeStore)
 	figure{name: large, unit: secs, ours: took[0]}.atMost(1)
 	figure{large, secs, took[0], "100 MiB stored", took[1]}.ratioAtMost(1.5)
 
@@ -161,17 +163,21 @@ func restoring(s *site) {
 	s.coldReads("from a store that sends 250 MiB/s")
 }
 
-// coldReads deletes no cache until the end, since some file systems are slow to make files just after that.
-func (s *site) coldReads(limit string) {
+// coldReads times reads with an empty cache. It deletes no cache until the end, since some file systems are slow to
+// create files just after a large delete.
+func (s *bucketRun) coldReads(limit string) {
 	defer func() { check(os.RemoveAll(s.path("cold"))) }()
 	overNBD := func(round int) float64 {
 		dir := s.path(fmt.Sprint("cold/nbd", round))
-		server := must(launch.Start(*binary, dir, s.path("server.log"), "--take-over", "--bucket", bucketURL("large", s.proxy.URL)))
+		server := must(
+			launch.Start(*binary, dir, s.path("server.log"),
+				"--take-over", "--bucket", bucketURL("large", s.proxy.URL)))
 		defer func() { check(server.Stop()) }()
 		return s.fio(server.NBD("disk"), fmt.Sprint(sequentialRead, " --size=", coldRead())).Read.Bandwidth
 	}
 	inProcess := func(round int) float64 {
-		e := must(engine.Open(s.path(fmt.Sprint("cold/library", round)), engine.Options{Bucket: s.open("large", s.proxy.URL), TakeOver: true}))
+		e := must(engine.Open(s.path(fmt.Sprint("cold/library", round)),
+			engine.Options{Bucket: s.open("large", s.proxy.URL), TakeOver: true}))
 		defer func() { check(e.Close()) }()
 		disk, piece := must(e.OpenBlock(s.ctx, engine.Ref{Disk: "disk"}, engine.OpenOptions{})), make([]byte, 1<<20)
 		return float64(coldRead()) / seconds(func() {
@@ -180,13 +186,17 @@ func (s *site) coldReads(limit string) {
 			}
 		})
 	}
-	speeds := inTurn(*rounds, inProcess, overNBD, func(int) float64 { return s.rangedGets("large") })
-	figure{"Cold sequential read in Go, " + limit, mibPerSec, speeds[0], "parallel ranged GETs", speeds[2]}.ratioAtLeast(0.7)
-	figure{"Cold sequential read over NBD, " + limit, mibPerSec, speeds[1], "parallel ranged GETs", speeds[2]}.ratioAtLeast(0.7)
+	speeds := interleave(*rounds, inProcess, overNBD, func(int) float64 { return s.rangedGets("large") })
+	figure{
+		"Cold sequential read in Go, " + limit, mibPerSec, speeds[0], "parallel ranged GETs", speeds[2],
+	}.ratioAtLeast(0.7)
+	figure{
+		"Cold sequential read over NBD, " + limit, mibPerSec, speeds[1], "parallel ranged GETs", speeds[2],
+	}.ratioAtLeast(0.7)
 }
 
-// rangedGets reads as much as fio does, 16 requests of 4 MiB at a time, and returns the speed.
-func (s *site) rangedGets(prefix string) float64 {
+// rangedGets reads as many bytes as coldReads does, with 16 requests of 4 MiB at a time, and returns the speed.
+func (s *bucketRun) rangedGets(prefix string) float64 {
 	const parallel, part = 16, 4 << 20
 	bucket, objects, buffers := s.open(prefix, s.proxy.URL), s.objects(prefix), make(chan []byte, parallel)
 	for range parallel {
@@ -212,7 +222,7 @@ func (s *site) rangedGets(prefix string) float64 {
 }
 
 // requests counts what a source tree costs to write, and to read cold.
-func requests(s *site) {
+func requests(s *bucketRun) {
 	archive := s.sourceArchive()
 	s.serve("tree")
 	dir := s.mountNew("disk")
@@ -220,20 +230,22 @@ func requests(s *site) {
 		s.exec("tar", "-C", dir, "-xf", archive)
 		s.flush()
 	})
-	figure{name: "Requests to write Go's source", unit: whole, ours: once(writing)}.atMost(scaled(30.0))
+	figure{name: "Requests to write Go's source", unit: plainCount, ours: once(writing)}.atMost(scaled(30.0))
 	s.serve("tree", "--take-over", "--mount", "disk:"+dir)
 	reading := s.countRequests(func() { s.exec("grep", "-rc", "func main", dir) })
-	figure{name: "Requests for a cold grep -r of it", unit: whole, ours: once(reading)}.atMost(scaled(300.0))
+	figure{name: "Requests for a cold grep -r of it", unit: plainCount, ours: once(reading)}.atMost(scaled(300.0))
 }
 
 // cleaning overwrites a disk at random many times over.
-func cleaning(s *site) {
+func cleaning(s *bucketRun) {
 	size := scaled[int64](256 << 20)
 	collect := func() { s.coppice("gc", "--grace", "0s") }
 	s.serve("cleaning")
 	s.createBlock("disk", size)
 	for range 8 {
-		s.fio(s.NBD("disk"), fmt.Sprintf("--rw=randwrite --bs=4k --iodepth=32 --norandommap --refill_buffers --randrepeat=0 --size=%d", size))
+		s.fio(s.NBD("disk"),
+			fmt.Sprintf("--rw=randwrite --bs=4k --iodepth=32 --norandommap --refill_buffers --randrepeat=0 --size=%d",
+				size))
 		s.flush()
 	}
 	collect()
@@ -243,5 +255,9 @@ func cleaning(s *site) {
 
 	s.branchMany("disk", "branch")
 	s.flush()
-	figure{name: "Added by " + many(branches) + " untouched branches", unit: kib, ours: once(s.bucketBytes("cleaning") - held)}.atMost(scaled[float64](1 << 20))
+	figure{
+		name: "Added by " + scaledText(branches) + " untouched branches",
+		unit: kib,
+		ours: once(s.bucketBytes("cleaning") - held),
+	}.atMost(scaled[float64](1 << 20))
 }

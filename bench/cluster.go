@@ -23,9 +23,14 @@ type cluster struct {
 	relays []func()
 }
 
-// startCluster puts a delay in each direction between the nodes, unless it is zero.
+// startCluster starts three nodes. Unless delay is zero, it delays the traffic between them in each direction.
 func (r *run) startCluster(name string, delay time.Duration) *cluster {
-	c := &cluster{run: &run{ctx: r.ctx, dir: r.path(name)}, name: name, nodes: make([]*launch.Server, 3), listen: must(launch.FreeAddresses(3))}
+	c := &cluster{
+		run:    &run{ctx: r.ctx, dir: r.path(name)},
+		name:   name,
+		nodes:  make([]*launch.Server, 3),
+		listen: must(launch.FreeAddresses(3)),
+	}
 	check(os.MkdirAll(c.path("bucket"), 0o700))
 	check(os.WriteFile(c.path("key"), []byte(rand.Text()), 0o600))
 	for i, address := range c.listen {
@@ -47,8 +52,10 @@ func (r *run) startCluster(name string, delay time.Duration) *cluster {
 
 func (c *cluster) spawn(i int) {
 	name := fmt.Sprint("n", i)
-	c.nodes[i] = must(launch.Spawn(nil, *binary, c.path(name), c.path(name+".log"), "--node", name, "--zone", name, "--peers", c.peers,
-		"--listen", c.listen[i], "--cluster-key-file", c.path("key"), "--bucket", "file://"+c.path("bucket")))
+	c.nodes[i] = must(
+		launch.Spawn(nil, *binary, c.path(name), c.path(name+".log"), "--node", name, "--zone", name,
+			"--peers", c.peers,
+			"--listen", c.listen[i], "--cluster-key-file", c.path("key"), "--bucket", "file://"+c.path("bucket")))
 }
 
 func (c *cluster) stop() {
@@ -64,8 +71,12 @@ func (c *cluster) stop() {
 func (c *cluster) leader() int {
 	for ; ; time.Sleep(100 * time.Millisecond) {
 		status := must(c.nodes[0].GetCluster(c.ctx, &coppicev1.GetClusterRequest{}))
-		if !slices.ContainsFunc(status.GetNodes(), func(n *coppicev1.ClusterNode) bool { return !n.GetUp() || n.GetBehindBytes() > 1<<20 }) {
-			leader := slices.IndexFunc(status.GetNodes(), func(n *coppicev1.ClusterNode) bool { return n.GetName() == status.GetLeader() })
+		if !slices.ContainsFunc(status.GetNodes(), func(n *coppicev1.ClusterNode) bool {
+			return !n.GetUp() || n.GetBehindBytes() > 1<<20
+		}) {
+			leader := slices.IndexFunc(status.GetNodes(), func(n *coppicev1.ClusterNode) bool {
+				return n.GetName() == status.GetLeader()
+			})
 			if leader >= 0 {
 				c.Server = c.nodes[leader]
 				return leader
@@ -74,18 +85,20 @@ func (c *cluster) leader() int {
 	}
 }
 
-// medianOf times many calls in a row.
+// medianOf returns a candidate that times many calls in a row, and reports their median.
 func medianOf(call func(n int)) func(int) float64 {
 	each := scaled(300)
 	return func(round int) float64 {
-		return inTurn(each, func(i int) float64 { return seconds(func() { call(round*each + i) }) })[0].median()
+		return interleave(each, func(i int) float64 { return seconds(func() { call(round*each + i) }) })[0].median()
 	}
 }
 
 func (c *cluster) syncedWrites() (twoRequests, oneRequest func(int) float64) {
 	c.createBlock("synced", scaledDisk())
 	disk, page := must(launch.DialNBD(c.ctx, c.DataDir, "synced")), make([]byte, block)
-	return medianOf(func(n int) { check(disk.WriteAndFlush(page, int64(n)*block)) }), medianOf(func(n int) { check(disk.WriteThrough(page, int64(n)*block)) })
+	return medianOf(func(n int) {
+		check(disk.WriteAndFlush(page, int64(n)*block))
+	}), medianOf(func(n int) { check(disk.WriteThrough(page, int64(n)*block)) })
 }
 
 func (c *cluster) historyCalls() (checkpoints, branches func(int) float64) {
@@ -104,8 +117,8 @@ func replicatedSyncs(r *run) {
 	defer stop()
 	checkpoints, branches := c.historyCalls()
 	flushed, forced := c.syncedWrites()
-	settle()
-	took := inTurn(*rounds*3, medianOf(floor), flushed, checkpoints, branches, forced)
+	syncHost()
+	took := interleave(*rounds*3, medianOf(floor), flushed, checkpoints, branches, forced)
 	figure{"Replicated 4 KiB write and sync", ms, took[1], "a round trip and an fdatasync", took[0]}.ratioAtMost(1.5)
 	figure{"The same in one request, with FUA", ms, took[4], "a round trip and an fdatasync", took[0]}.ratioAtMost(1.5)
 	figure{"Replicated checkpoint", ms, took[2], "a write and sync", took[1]}.excessAtMost(0.001)
@@ -114,13 +127,13 @@ func replicatedSyncs(r *run) {
 	far := r.startCluster("far", time.Millisecond)
 	defer far.stop()
 	checkpoints, branches = far.historyCalls()
-	took = inTurn(*rounds, checkpoints, branches)
+	took = interleave(*rounds, checkpoints, branches)
 	figure{name: "Checkpoint, with 1 ms each way between nodes", unit: ms, ours: took[0]}.atMost(0.005)
 	figure{name: "Branch, with 1 ms each way between nodes", unit: ms, ours: took[1]}.atMost(0.005)
 }
 
-// slowed runs a contestant while a follower is stopped for nine tenths of the time.
-func (c *cluster) slowed(contestant func(int) float64) func(int) float64 {
+// slowed runs a candidate while a follower is stopped for nine tenths of the time.
+func (c *cluster) slowed(candidate func(int) float64) func(int) float64 {
 	return func(round int) float64 {
 		slow, done := c.nodes[(c.leader()+1)%len(c.nodes)], make(chan bool)
 		go func() {
@@ -135,7 +148,7 @@ func (c *cluster) slowed(contestant func(int) float64) func(int) float64 {
 			}
 		}()
 		defer func() { done <- true }()
-		return contestant(round)
+		return candidate(round)
 	}
 }
 
@@ -148,23 +161,24 @@ func replicatedThroughput(r *run) {
 		return func(int) float64 {
 			on.createBlock("disk", scaledDisk())
 			defer on.discard("disk")
-			return on.fio(on.NBD("disk"), onAll(sequentialWrite)).Write.Bandwidth
+			return on.fio(on.NBD("disk"), onWholeDisk(sequentialWrite)).Write.Bandwidth
 		}
 	}
-	rested := func(contestant func(int) float64) func(int) float64 {
+	afterSettling := func(candidate func(int) float64) func(int) float64 {
 		return func(round int) float64 {
 			c.flush()
 			c.leader()
 			r.flush()
-			settle()
-			return contestant(round)
+			syncHost()
+			return candidate(round)
 		}
 	}
-	rates := inTurn(*rounds, rested(sequential(r)), rested(sequential(c.run)), rested(c.slowed(sequential(c.run))))
+	rates := interleave(*rounds, afterSettling(sequential(r)), afterSettling(sequential(c.run)),
+		afterSettling(c.slowed(sequential(c.run))))
 	figure{"Replicated sequential write", mibPerSec, rates[1], "one node", rates[0]}.ratioAtLeast(0.3)
 	figure{"The same with a slow follower", mibPerSec, rates[2], "none", rates[1]}.ratioAtLeast(0.9)
 	synced, _ := c.syncedWrites()
-	took := inTurn(*rounds*3, rested(synced), rested(c.slowed(synced)))
+	took := interleave(*rounds*3, afterSettling(synced), afterSettling(c.slowed(synced)))
 	figure{"4 KiB write and sync with a slow follower", ms, took[1], "none", took[0]}.ratioAtMost(1.1)
 }
 
@@ -174,8 +188,9 @@ func failover(r *run) {
 	defer c.stop()
 	token := must(c.CreateToken(r.ctx, &coppicev1.CreateTokenRequest{})).GetSecret()
 	must(c.CreateDisk(r.ctx, &coppicev1.CreateDiskRequest{Name: "a"}))
-	r.exec(*binary, "--server", "http://"+strings.Join(c.listen, ",http://"), "--token", token, "mount", "a", r.path("mount"))
-	defer r.regardless().exec(*binary, "unmount", "--force", r.path("mount"))
+	r.exec(*binary, "--server", "http://"+strings.Join(c.listen, ",http://"), "--token", token,
+		"mount", "a", r.path("mount"))
+	defer r.withoutCancel().exec(*binary, "unmount", "--force", r.path("mount"))
 	file := must(os.Create(r.path("mount/file")))
 	defer file.Close()
 

@@ -14,7 +14,7 @@ import (
 	"github.com/coppicefs/coppice/internal/host/kernel"
 )
 
-// ext4Workloads unpacks Go's source tree and commits it, beside the host's own file system.
+// ext4Workloads unpacks Go's source tree and commits it, on --fs ext4 and on the host's own file system.
 func ext4Workloads(r *run) {
 	r.start()
 	archive := r.sourceArchive()
@@ -23,18 +23,18 @@ func ext4Workloads(r *run) {
 		r.unpackAndCommit(archive, dir, record)
 		record(syncAll, seconds(func() { r.exec("sync", "-f", dir) }))
 	}
-	all := contest(*rounds,
-		contestant{us, "", func(_ int, record func(string, float64)) {
+	all := compareAll(*rounds,
+		candidate{coppiceName, "", func(_ int, record func(string, float64)) {
 			r.createBlock("disk", 20<<30)
 			defer r.discard("disk")
 			r.coppice("mount", "disk", r.path("disk"), "--fs", "ext4")
-			defer r.regardless().coppice("unmount", r.path("disk"))
+			defer r.withoutCancel().coppice("unmount", r.path("disk"))
 			work(r.path("disk"), record)
 		}},
-		contestant{hostFS(), "", func(round int, record func(string, float64)) { work(r.onHost(round), record) }})
-	figure{untar + " on --fs ext4", secs, all[us][untar], hostFS(), all[hostFS()][untar]}.ratioAtMost(1.3)
+		candidate{hostFS(), "", func(round int, record func(string, float64)) { work(r.onHost(round), record) }})
+	figure{untar + " on --fs ext4", secs, all[coppiceName][untar], hostFS(), all[hostFS()][untar]}.ratioAtMost(1.3)
 	all.figure(gitCommit, secs, hostFS()).ratioAtMost(1.3)
-	all.figure(syncAll, secs, hostFS()).aside()
+	all.figure(syncAll, secs, hostFS()).withoutTarget()
 }
 
 // attaching times a branch and an attach of it together.
@@ -61,15 +61,15 @@ func attaching(r *run) {
 	}
 	byCommands := func(int) float64 {
 		name, device := next(), ""
-		defer func() { r.regardless().coppice("detach", device) }()
+		defer func() { r.withoutCancel().coppice("detach", device) }()
 		return seconds(func() {
 			r.coppice("branch", "large", name)
 			device = r.coppice("attach", name)
 		})
 	}
-	times := inTurn(*rounds*7, inGo("small"), inGo("large"), byCommands)
-	first := inTurn(*rounds, func(round int) float64 {
-		time.Sleep(3 * time.Second) // for the process that served the last to leave
+	times := interleave(*rounds*7, inGo("small"), inGo("large"), byCommands)
+	first := interleave(*rounds, func(round int) float64 {
+		time.Sleep(3 * time.Second) // This lets the process that served the last device exit.
 		return byCommands(round)
 	})
 	figure{name: "Branch and attach in Go, an empty disk", unit: ms, ours: times[0]}.atMost(0.05)
@@ -81,12 +81,13 @@ func attaching(r *run) {
 // manyDevices attaches disks, and has them all write, flush and read at once.
 func manyDevices(r *run) {
 	const disks = 200
-	budget := max(1, scaled[int64](disks)/1000) * engine.DefaultMemory // which holds 1,024
+	// The default memory is enough for 1,024 sessions.
+	budget := max(1, scaled[int64](disks)/1000) * engine.DefaultMemory
 	r.start("--memory", fmt.Sprint(budget))
 	var devices []string
 	defer func() {
 		for _, device := range devices {
-			r.regardless().coppice("detach", "--force", device)
+			r.withoutCancel().coppice("detach", "--force", device)
 		}
 	}()
 	for i := range scaled(disks) {
@@ -96,7 +97,7 @@ func manyDevices(r *run) {
 	daemon := must(procfs.NewProc(must(attach.List(r.ctx))[0].PID))
 	idle := float64(must(r.Memory())) + float64(must(daemon.NewStatus()).VmRSS)
 	direct := ""
-	if kernel.CheckFlusher() != nil { // so many dirty pages would stall the server
+	if kernel.CheckFlusher() != nil { // Without the flusher mark, so many dirty pages would stall the server.
 		direct = "oflag=direct"
 	}
 	var users errgroup.Group
@@ -108,7 +109,13 @@ func manyDevices(r *run) {
 	}
 	check(users.Wait())
 	server, kept := float64(must(r.PeakMemory())), float64(must(daemon.NewStatus()).VmHWM)
-	figure{name: "Memory with " + many(disks) + " disks attached, the server's and theirs", unit: mib, ours: once(idle)}.atMost(scaled[float64](1 << 30))
-	figure{name: "The server's peak while each writes and reads 16 MiB at once", unit: mib, ours: once(server)}.atMost(float64(budget))
-	figure{name: "The peak of the process that serves them", unit: mib, ours: once(kept)}.aside()
+	figure{
+		name: "Memory with " + scaledText(disks) + " disks attached, the server's and theirs",
+		unit: mib,
+		ours: once(idle),
+	}.atMost(scaled[float64](1 << 30))
+	figure{
+		name: "The server's peak while each writes and reads 16 MiB at once", unit: mib, ours: once(server),
+	}.atMost(float64(budget))
+	figure{name: "The peak of the process that serves them", unit: mib, ours: once(kept)}.withoutTarget()
 }

@@ -25,7 +25,9 @@ func (r *run) sourceArchive() string {
 // commitSource makes a repository of the folder "src" in a directory.
 func (r *run) commitSource(dir string) {
 	for _, args := range [][]string{{"init", "-q"}, {"add", "src"}, {"commit", "-qm", "source"}} {
-		r.exec("git", append([]string{"-C", dir, "-c", "gc.auto=0", "-c", "user.name=bench", "-c", "user.email=bench@example.invalid"}, args...)...)
+		r.exec("git", append([]string{
+			"-C", dir, "-c", "gc.auto=0", "-c", "user.name=bench", "-c", "user.email=bench@example.invalid",
+		}, args...)...)
 	}
 }
 
@@ -34,37 +36,42 @@ const untar, gitCommit, nullFS = "Untar Go's source", "git add and commit of it"
 func hostFS() string { return "the host's " + report.FileSystem }
 
 func (r *run) unpackAndCommit(archive, dir string, record func(string, float64)) {
-	settle()
+	syncHost()
 	record(untar, seconds(func() { r.exec("tar", "-C", dir, "-xf", archive) }))
 	record(gitCommit, seconds(func() {
-		for n := range *scale { // one repository would store the copies once
+		for n := range *scale { // One repository would store the identical copies only once.
 			r.commitSource(filepath.Join(dir, fmt.Sprint(n)))
 		}
 	}))
 }
 
-// onHost deletes nothing, since ext4 is slow to make files just after that.
+// onHost returns a new directory on the host's file system. It deletes no earlier one, since ext4 is slow to create
+// files just after a large delete.
 func (r *run) onHost(round int) string {
 	dir := r.path(fmt.Sprint("host", round))
 	check(os.Mkdir(dir, 0o755))
 	return dir
 }
 
-// fileWorkloads unpacks Go's source tree and commits it. Nobody syncs.
+// fileWorkloads unpacks Go's source tree and commits it, with no sync.
 func fileWorkloads(r *run) {
 	const juiceFS = "JuiceFS"
 	r.start()
 	archive := r.sourceArchive()
-	all := contest(*rounds,
-		contestant{us, "", func(_ int, record func(string, float64)) {
+	all := compareAll(*rounds,
+		candidate{coppiceName, "", func(_ int, record func(string, float64)) {
 			r.unpackAndCommit(archive, r.mountNew("disk"), record)
 			r.discard("disk")
 		}},
-		contestant{nullFS, "", func(_ int, record func(string, float64)) {
+		candidate{nullFS, "", func(_ int, record func(string, float64)) {
 			check(nullfs.With(r.path("null"), func() { r.unpackAndCommit(archive, r.path("null"), record) }))
 		}},
-		contestant{hostFS(), "", func(round int, record func(string, float64)) { r.unpackAndCommit(archive, r.onHost(round), record) }},
-		contestant{juiceFS, "juicefs", func(_ int, record func(string, float64)) {
+		candidate{
+			hostFS(), "", func(round int, record func(string, float64)) {
+				r.unpackAndCommit(archive, r.onHost(round), record)
+			},
+		},
+		candidate{juiceFS, "juicefs", func(_ int, record func(string, float64)) {
 			defer r.mountJuiceFS(r.path("juicefs"))()
 			r.unpackAndCommit(archive, r.path("juicefs"), record)
 		}})
@@ -73,11 +80,12 @@ func fileWorkloads(r *run) {
 		all.figure(job, secs, juiceFS).fasterBy(4)
 	}
 	all.figure(untar, secs, hostFS()).ratioAtMost(5)
-	all.figure(gitCommit, secs, hostFS()).aside()
+	all.figure(gitCommit, secs, hostFS()).withoutTarget()
 	r.reportPeak("through those jobs")
 }
 
-// largeFiles writes a file 1 MiB at a time, and reads it with nothing in the mount's page cache. Only Coppice has anything to sync.
+// largeFiles writes a file 1 MiB at a time, and reads it with nothing in the mount's page cache. Only Coppice has
+// anything to sync.
 func largeFiles(r *run) {
 	const write, synced, read = "Write a large file", "The same with its fsync", "Read it"
 	size, piece := scaledDisk(), make([]byte, 1<<20)
@@ -85,8 +93,8 @@ func largeFiles(r *run) {
 	work := func(dir string, record func(string, float64)) {
 		f := must(os.Create(filepath.Join(dir, "large")))
 		defer f.Close()
-		check(f.Truncate(size)) // so that the reference never has to move it
-		settle()
+		check(f.Truncate(size)) // The do-nothing server then never has to grow its buffer.
+		syncHost()
 		took := seconds(func() {
 			for range size >> 20 {
 				must(f.Write(piece))
@@ -95,29 +103,29 @@ func largeFiles(r *run) {
 		record(write, float64(size)/took)
 		record(synced, float64(size)/(took+seconds(func() { check(f.Sync()) })))
 		r.flush()
-		settle()
+		syncHost()
 		check(unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED))
 		record(read, float64(size)/seconds(func() { readThrough(f.Name()) }))
 	}
 	r.start()
-	all := contest(*rounds,
-		contestant{us, "", func(_ int, record func(string, float64)) {
+	all := compareAll(*rounds,
+		candidate{coppiceName, "", func(_ int, record func(string, float64)) {
 			work(r.mountNew("disk"), record)
 			r.discard("disk")
 		}},
-		contestant{nullFS, "", func(_ int, record func(string, float64)) {
+		candidate{nullFS, "", func(_ int, record func(string, float64)) {
 			check(nullfs.With(r.path("null"), func() { work(r.path("null"), record) }))
 			debug.FreeOSMemory()
 		}},
-		contestant{hostFS(), "", func(round int, record func(string, float64)) {
+		candidate{hostFS(), "", func(round int, record func(string, float64)) {
 			dir := r.onHost(round)
 			work(dir, record)
 			check(os.RemoveAll(dir))
 		}})
 	all.figure(write, mibPerSec, nullFS).ratioAtLeast(0.7)
-	all.figure(synced, mibPerSec, hostFS()).aside()
+	all.figure(synced, mibPerSec, hostFS()).withoutTarget()
 	all.figure(read, mibPerSec, nullFS).ratioAtLeast(0.7)
-	all.figure(read, mibPerSec, hostFS()).aside()
+	all.figure(read, mibPerSec, hostFS()).withoutTarget()
 	r.reportPeak("through those jobs")
 }
 
@@ -140,11 +148,14 @@ func appends(r *run) {
 
 	read := func(name string) func(int) float64 {
 		return func(int) float64 {
-			r.unmount(dir) // so that the kernel has nothing cached
+			r.unmount(dir) // This empties the kernel's cache.
 			path := filepath.Join(r.mount("disk"), name)
 			return float64(size) / seconds(func() { readThrough(path) })
 		}
 	}
-	speeds := inTurn(*rounds*3, read("appended"), read("sequential"))
-	figure{"Read " + many(100) + " MB made of 100-byte appends", mibPerSec, speeds[0], "written sequentially", speeds[1]}.ratioAtLeast(0.5)
+	speeds := interleave(*rounds*3, read("appended"), read("sequential"))
+	figure{
+		"Read " + scaledText(100) + " MB made of 100-byte appends", mibPerSec, speeds[0], "written sequentially",
+		speeds[1],
+	}.ratioAtLeast(0.5)
 }

@@ -11,7 +11,7 @@ import (
 
 const diskSize = 1 << 30
 
-// fio's options for each job.
+// These are fio's options for each job.
 const (
 	sequentialWrite = "--rw=write --bs=1m --iodepth=8 --end_fsync=1"
 	sequentialRead  = "--rw=read --bs=1m --iodepth=8"
@@ -20,8 +20,8 @@ const (
 	syncedWrite     = "--rw=randwrite --bs=4k --iodepth=1 --fsync=1 --time_based --runtime=2"
 )
 
-// onAll has a job cover a scaled disk.
-func onAll(job string) string { return fmt.Sprint(job, " --size=", scaledDisk()) }
+// onWholeDisk makes a job cover the whole of a scaled disk.
+func onWholeDisk(job string) string { return fmt.Sprint(job, " --size=", scaledDisk()) }
 
 type fioResult struct {
 	Read, Write struct {
@@ -32,20 +32,30 @@ type fioResult struct {
 }
 
 func fioArgs(uri, job string, more ...string) []string {
-	return slices.Concat([]string{"--name=job", "--ioengine=nbd", "--uri=" + uri, fmt.Sprint("--size=", diskSize)}, strings.Fields(job), more)
+	return slices.Concat([]string{
+		"--name=job", "--ioengine=nbd", "--uri=" + uri, fmt.Sprint("--size=", diskSize),
+	}, strings.Fields(job), more)
 }
 
 // load runs a job until it is stopped.
 func (r *run) load(uri, job string) (stop func()) {
-	fio := exec.CommandContext(r.ctx, "fio", fioArgs(uri, job, "--thread", "--time_based", "--runtime=600", "--randrepeat=0")...)
+	fio := exec.CommandContext(r.ctx,
+		"fio", fioArgs(uri, job, "--thread", "--time_based", "--runtime=600", "--randrepeat=0")...)
 	check(fio.Start())
-	return func() { _, _ = fio.Process.Kill(), fio.Wait() }
+	return func() { kill(fio) }
+}
+
+// kill ends a process at once, and waits for it.
+func kill(cmd *exec.Cmd) {
+	_ = cmd.Process.Kill()
+	_ = cmd.Wait()
 }
 
 func (r *run) fio(uri, job string) fioResult {
 	r.exec("fio", fioArgs(uri, job, "--output-format=json", "--output="+r.path("fio.json"))...)
 	text := must(os.ReadFile(r.path("fio.json")))
 	var report struct{ Jobs []fioResult }
-	check(json.Unmarshal(text[max(0, strings.IndexByte(string(text), '{')):], &report)) // notes come first
+	// fio prints notes before the JSON.
+	check(json.Unmarshal(text[max(0, strings.IndexByte(string(text), '{')):], &report))
 	return report.Jobs[0]
 }

@@ -15,11 +15,12 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// The floor of a replicated sync is three processes that do nothing else. One takes a block from its client
-// and sends it to the other two. Each overwrites a block of a file and calls fdatasync. The first answers once
-// it has, and one of the others has.
+// The floor is the least time that a replicated sync could take. It is measured with three processes that do nothing
+// else. One takes a block from its client and sends it to the other two. Each overwrites a block of a file and calls
+// fdatasync. The first answers once it has synced, and one of the others has too.
 
-var floorFile = flag.String("floor", "", "run as one process of the floor, on this file; its followers' addresses come after")
+var floorFile = flag.String("floor", "",
+	"run as one process of the floor, on this file; its followers' addresses come after")
 
 const floorBlocks = 1024
 
@@ -33,7 +34,8 @@ func (r *run) startFloor() (replicate func(int), stop func()) {
 		}
 		out := must(cmd.StdoutPipe())
 		check(cmd.Start())
-		processes, addresses = append(processes, cmd), append(addresses, strings.TrimSpace(must(bufio.NewReader(out).ReadString('\n'))))
+		processes = append(processes, cmd)
+		addresses = append(addresses, strings.TrimSpace(must(bufio.NewReader(out).ReadString('\n'))))
 	}
 	leader, page := must(net.Dial("unix", addresses[2])), make([]byte, block)
 	return func(int) {
@@ -41,7 +43,7 @@ func (r *run) startFloor() (replicate func(int), stop func()) {
 			must(leader.Read(page[:1]))
 		}, func() {
 			for _, cmd := range processes {
-				_, _ = cmd.Process.Kill(), cmd.Wait()
+				kill(cmd)
 			}
 		}
 }
@@ -80,13 +82,13 @@ func serveFloor() {
 		must(file.WriteAt(page, n%floorBlocks*block))
 		check(syscall.Fdatasync(int(file.Fd())))
 		for len(followers) > 0 && <-stored < n {
-			continue // the slower follower's answer to an earlier block
+			continue // Skip the slower follower's answer to an earlier block.
 		}
 		must(client.Write(page[:1]))
 	}
 }
 
-// startRelay passes connections on to an address, and holds back what goes each way.
+// startRelay passes connections on to an address, and delays the bytes that go each way.
 func startRelay(address string, delay time.Duration) net.Listener {
 	l := must(net.Listen("tcp", "127.0.0.1:0"))
 	go func() {
@@ -94,18 +96,19 @@ func startRelay(address string, delay time.Duration) net.Listener {
 			near, err := l.Accept()
 			if err != nil {
 				return
-			} else if far, err := net.Dial("tcp", address); err != nil {
+			}
+			if far, err := net.Dial("tcp", address); err != nil {
 				_ = near.Close()
 			} else {
-				go copyLate(near, far, delay)
-				go copyLate(far, near, delay)
+				go copyDelayed(near, far, delay)
+				go copyDelayed(far, near, delay)
 			}
 		}
 	}()
 	return l
 }
 
-func copyLate(to, from net.Conn, delay time.Duration) {
+func copyDelayed(to, from net.Conn, delay time.Duration) {
 	type packet struct {
 		bytes []byte
 		due   time.Time
@@ -115,10 +118,10 @@ func copyLate(to, from net.Conn, delay time.Duration) {
 	go func() {
 		defer to.Close()
 		for p := range packets {
-			for time.Until(p.due) > 0 { // Go's own timers are too coarse
+			for time.Until(p.due) > 0 { // Go's own timers are too coarse.
 				_ = unix.Nanosleep(new(unix.NsecToTimespec(int64(time.Until(p.due)))), nil)
 			}
-			_, _ = to.Write(p.bytes) // if that fails, the other direction ends both
+			_, _ = to.Write(p.bytes) // If this fails, the other direction ends both.
 		}
 	}()
 	for buf := make([]byte, 64<<10); ; {

@@ -29,57 +29,61 @@ func history(r *run) {
 	disks := []struct{ name, what string }{
 		{"empty", "an empty disk"},
 		{"fragmented", fragmented()},
-		{"files", many(million) + " files"},
-		{generation(scaled(ancestors)), many(ancestors) + " ancestors"},
+		{"files", scaledText(million) + " files"},
+		{generation(scaled(ancestors)), scaledText(ancestors) + " ancestors"},
 	}
 	r.timeCalls("Checkpoint", disks, func(disk string, round int) {
 		must(r.CreateCheckpoint(r.ctx, &coppicev1.CreateCheckpointRequest{Disk: disk, Name: fmt.Sprint("r", round)}))
 	})
 	r.timeCalls("Branch", disks, func(disk string, round int) {
-		must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{Source: disk + "@r0", Name: fmt.Sprint(disk, "-", round)}))
+		must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{
+			Source: disk + "@r0", Name: fmt.Sprint(disk, "-", round),
+		}))
 	})
 
-	took := inTurn(*rounds*3, func(round int) float64 {
+	took := interleave(*rounds*3, func(round int) float64 {
 		return seconds(func() { r.branchMany("files@r0", fmt.Sprint("many", round)) })
 	})
-	figure{name: many(branches) + " branches at once", unit: ms, ours: took[0]}.atMost(scaled(0.1))
+	figure{name: scaledText(branches) + " branches at once", unit: ms, ours: took[0]}.atMost(scaled(0.1))
 }
 
 func (r *run) branchMany(source, name string) {
-	must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{Source: source, Name: name, Count: int32(scaled(branches))}))
+	must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{
+		Source: source, Name: name, Count: int32(scaled(branches)),
+	}))
 }
 
 func (r *run) timeCalls(verb string, disks []struct{ name, what string }, call func(disk string, round int)) {
 	floor := must(os.Create(r.path("floor")))
 	defer floor.Close()
 	page := make([]byte, block)
-	contestants := []func(int) float64{func(int) float64 {
+	candidates := []func(int) float64{func(int) float64 {
 		return seconds(func() {
 			must(floor.WriteAt(page, 0))
 			check(syscall.Fdatasync(int(floor.Fd())))
 		})
 	}}
 	for _, disk := range disks {
-		contestants = append(contestants, func(round int) float64 { return seconds(func() { call(disk.name, round) }) })
+		candidates = append(candidates, func(round int) float64 { return seconds(func() { call(disk.name, round) }) })
 	}
-	settle()
-	took := inTurn(calls, contestants...)
+	syncHost()
+	took := interleave(calls, candidates...)
 	figure{verb + " of " + disks[0].what, ms, took[1], "one fdatasync", took[0]}.excessAtMost(0.001)
 	for i, disk := range disks[1:] {
 		figure{verb + ", " + disk.what, ms, took[i+2], disks[0].what, took[1]}.ratioAtMost(1.3)
 	}
 }
 
-func fragmented() string { return "16 TiB in " + many(million) + " extents" }
+func fragmented() string { return "16 TiB in " + scaledText(million) + " extents" }
 
-// fragment makes such a block disk.
+// fragment makes a 16 TiB block disk with a million extents for each step of the scale.
 func (r *run) fragment(e *engine.Engine, name string) {
 	const size = 16 << 40
 	must(e.Create(r.ctx, name, engine.CreateOptions{Kind: engine.KindBlock, Size: size}))
 	disk := must(e.OpenBlock(r.ctx, engine.Ref{Disk: name}, engine.OpenOptions{}))
 	defer disk.Close()
 	sector, rng := make([]byte, 512), rand.New(rand.NewPCG(1, 0))
-	ordered := scaled[int64](million) - million // which is far quicker, once the disk's index outgrows memory
+	ordered := scaled[int64](million) - million // Writing in order is far quicker once the disk's tree outgrows memory.
 	for i := range ordered {
 		must(disk.WriteAt(sector, i*(size/block/ordered)*block))
 	}
@@ -116,6 +120,9 @@ func depth(r *run) {
 	at := func(n int) func(int) float64 {
 		return func(int) float64 { return r.fio(r.NBD(generation(n)), randomRead).Read.IOPS }
 	}
-	rates := inTurn(*rounds*3, at(scaled(ancestors)), at(1))
-	figure{"Time per random read, " + many(ancestors) + " branches deep", µs, rates[0].per(1), "1 deep", rates[1].per(1)}.ratioAtMost(1.1)
+	rates := interleave(*rounds*3, at(scaled(ancestors)), at(1))
+	figure{
+		"Time per random read, " + scaledText(ancestors) + " branches deep", µs, rates[0].per(1), "1 deep",
+		rates[1].per(1),
+	}.ratioAtMost(1.1)
 }

@@ -32,8 +32,8 @@ func smallFile(i int) (path, content string) {
 	return fmt.Sprintf("src/pkg%02d/file%03d.txt", i/20, i), strings.Repeat(fmt.Sprintln("line of file", i), 200)
 }
 
-// upload puts objects there past the proxy. s3fs needs a marker for each folder.
-func (s *site) upload(prefix string, objects map[string]string) {
+// upload puts objects under a prefix, bypassing the proxy. It adds a marker for each folder, which s3fs needs.
+func (s *bucketRun) upload(prefix string, objects map[string]string) {
 	all := map[string]string{prefix + "/": ""}
 	for key, content := range objects {
 		all[prefix+"/"+key] = content
@@ -62,7 +62,7 @@ func readThrough(path string) {
 func largeName(i int64) string { return fmt.Sprint("large", i) }
 
 // uploadLarge stores an object for each step of the scale, and returns what each holds.
-func (s *site) uploadLarge() []byte {
+func (s *bucketRun) uploadLarge() []byte {
 	large := make([]byte, largeObject)
 	must(rand.Read(large))
 	for i := range *scale {
@@ -71,7 +71,7 @@ func (s *site) uploadLarge() []byte {
 	return large
 }
 
-func (s *site) uploadSmall() {
+func (s *bucketRun) uploadSmall() {
 	objects := map[string]string{}
 	for i := range scaled(smallFiles) {
 		path, content := smallFile(i)
@@ -86,22 +86,24 @@ func readLarge(dir string) {
 	}
 }
 
-func (s *site) grepSmall(dir string) { s.exec("grep", "-r", "-c", "file 7", filepath.Join(dir, "src")) }
-
-func linkedSequential(s *site) {
-	s.uploadLarge()
-	job := "Cold sequential read of " + many(1) + " GiB"
-	s.besidePeers(func() string { return "reads" }, bucketJob{job, readLarge}).fasterThanBucketPeers(job, 1)
+func (s *bucketRun) grepSmall(dir string) {
+	s.exec("grep", "-r", "-c", "file 7", filepath.Join(dir, "src"))
 }
 
-func linkedGrep(s *site) {
+func linkedSequential(s *bucketRun) {
+	s.uploadLarge()
+	job := "Cold sequential read of " + scaledText(1) + " GiB"
+	s.compareWithPeers(func() string { return "reads" }, bucketJob{job, readLarge}).fasterThanBucketPeers(job, 1)
+}
+
+func linkedGrep(s *bucketRun) {
 	s.uploadSmall()
-	job := "Cold grep -r of " + many(smallFiles) + " small files"
-	s.besidePeers(func() string { return "reads" }, bucketJob{job, s.grepSmall}).fasterThanBucketPeers(job, 3)
+	job := "Cold grep -r of " + scaledText(smallFiles) + " small files"
+	s.compareWithPeers(func() string { return "reads" }, bucketJob{job, s.grepSmall}).fasterThanBucketPeers(job, 3)
 }
 
 // linkedWarm measures warm reads and syncs beside an ordinary files disk.
-func linkedWarm(s *site) {
+func linkedWarm(s *bucketRun) {
 	large := s.uploadLarge()
 	s.uploadSmall()
 	defer s.mountLinked("reads", s.path("linked"))()
@@ -114,17 +116,19 @@ func linkedWarm(s *site) {
 	s.flush()
 	const against = "an ordinary files disk"
 	onBoth := func(rounds int, work func(dir string) float64) []samples {
-		return inTurn(rounds, func(int) float64 { return work(s.path("linked")) }, func(int) float64 { return work(plain) })
+		return interleave(rounds, func(int) float64 {
+			return work(s.path("linked"))
+		}, func(int) float64 { return work(plain) })
 	}
 	remounted := func(work func(string)) func(string) float64 {
 		return func(dir string) float64 {
-			s.unmount(dir) // so that the kernel has nothing cached
+			s.unmount(dir) // This empties the kernel's cache.
 			s.mount(filepath.Base(dir))
 			return seconds(func() { work(dir) })
 		}
 	}
 	took := onBoth(*rounds*3, remounted(readLarge))
-	figure{"Warm read of " + many(1) + " GiB", secs, took[0], against, took[1]}.ratioAtMost(1.2)
+	figure{"Warm read of " + scaledText(1) + " GiB", secs, took[0], against, took[1]}.ratioAtMost(1.2)
 	took = onBoth(*rounds*5, remounted(s.grepSmall))
 	figure{"Warm grep -r of those small files", ms, took[0], against, took[1]}.ratioAtMost(1.2)
 	took = onBoth(*rounds*3, func(dir string) float64 {
@@ -142,7 +146,7 @@ func linkedWarm(s *site) {
 }
 
 // linkedWork unpacks small files and commits them, beside the peers.
-func linkedWork(s *site) {
+func linkedWork(s *bucketRun) {
 	for i := range scaled(smallFiles) {
 		path, content := smallFile(i)
 		check(os.MkdirAll(filepath.Dir(s.path(path)), 0o755))
@@ -154,14 +158,19 @@ func linkedWork(s *site) {
 		s.upload(prefix, nil)
 		return prefix
 	}
-	unpack := bucketJob{"Untar " + many(smallFiles) + " small files", func(dir string) { s.exec("tar", "-C", dir, "-xf", s.path("src.tar")) }}
+	unpack := bucketJob{
+		"Untar " + scaledText(smallFiles) + " small files", func(dir string) {
+			s.exec("tar", "-C", dir, "-xf", s.path("src.tar"))
+		},
+	}
 	commit := bucketJob{"git add and commit of them", s.commitSource}
-	all := s.besidePeers(newPrefix, unpack, commit)
+	all := s.compareWithPeers(newPrefix, unpack, commit)
 	all.fasterThanBucketPeers(unpack.name, 3)
 	all.fasterThanBucketPeers(commit.name, 3)
 }
 
-// millionObjects speaks enough S3 to be a bucket whose folder "all" has millions of objects, which MinIO would take hours to be given.
+// millionObjects is a minimal S3 server whose folder "all" has millions of objects. Loading those into MinIO would take
+// hours.
 type millionObjects struct{ requests atomic.Int64 }
 
 func millionKey(i int) string { return fmt.Sprintf("all/object-%08d", i) }
@@ -191,7 +200,9 @@ func (m *millionObjects) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	default:
 		limit, _ := strconv.Atoi(query.Get("max-keys"))
 		from, count := max(prefix, query.Get("continuation-token")), scaled(million)
-		for i := sort.Search(count, func(i int) bool { return millionKey(i) >= from }); i < count && strings.HasPrefix(millionKey(i), prefix); i++ {
+		for i := sort.Search(count, func(i int) bool {
+			return millionKey(i) >= from
+		}); i < count && strings.HasPrefix(millionKey(i), prefix); i++ {
 			if len(page.Contents) == limit {
 				page.IsTruncated, page.NextContinuationToken = true, millionKey(i)
 				break
@@ -199,7 +210,7 @@ func (m *millionObjects) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 			page.Contents = append(page.Contents, object{millionKey(i), `"1"`, modified.Format(time.RFC3339), "7"})
 		}
 	}
-	_ = xml.NewEncoder(w).Encode(page) // its client has gone
+	_ = xml.NewEncoder(w).Encode(page) // A failure means that the client has gone.
 }
 
 func linkedMillion(r *run) {
@@ -209,17 +220,27 @@ func linkedMillion(r *run) {
 	store := httptest.NewServer(bucket)
 	defer store.Close()
 	r.start("--memory", fmt.Sprint(memory))
-	must(r.CreateDisk(r.ctx, &coppicev1.CreateDiskRequest{Name: "all", Link: &coppicev1.LinkOptions{Url: bucketURL("", store.URL), ReadOnly: true}}))
+	must(r.CreateDisk(r.ctx, &coppicev1.CreateDiskRequest{
+		Name: "all", Link: &coppicev1.LinkOptions{Url: bucketURL("", store.URL), ReadOnly: true},
+	}))
 	dir := r.mount("all")
 	bucket.requests.Store(0)
 	must(os.ReadFile(filepath.Join(dir, millionKey(777_777))))
-	figure{name: "Requests to read one known path among " + many(million), unit: whole, ours: once(bucket.requests.Load())}.atMost(10)
+	figure{
+		name: "Requests to read one known path among " + scaledText(million),
+		unit: plainCount,
+		ours: once(bucket.requests.Load()),
+	}.atMost(10)
 
 	var names int
 	took := seconds(func() { names = strings.Count(string(r.exec("ls", "-f", filepath.Join(dir, "all"))), "object-") })
 	if names != scaled(million) {
 		check(fmt.Errorf("the listing has %d names", names))
 	}
-	figure{name: "Listing a directory of " + many(million) + " entries", unit: secs, ours: once(took)}.aside()
-	figure{name: "Peak memory meanwhile, with --memory 256MiB", unit: mib, ours: once(must(r.PeakMemory()))}.atMost(memory)
+	figure{
+		name: "Listing a directory of " + scaledText(million) + " entries", unit: secs, ours: once(took),
+	}.withoutTarget()
+	figure{
+		name: "Peak memory meanwhile, with --memory 256MiB", unit: mib, ours: once(must(r.PeakMemory())),
+	}.atMost(memory)
 }

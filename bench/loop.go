@@ -24,10 +24,13 @@ type populated struct {
 
 // loop times diff, merge and rollback through the API, on mounted disks of two sizes.
 func loop(r *run) {
-	small, large := populated{"small", changedFiles, 1000 / changedFiles}, populated{"large", scaled(million) / filesPerDir, filesPerDir}
+	small := populated{"small", changedFiles, 1000 / changedFiles}
+	large := populated{"large", scaled(million) / filesPerDir, filesPerDir}
 	r.prepare(func(e *engine.Engine) {
 		for _, d := range []populated{small, large} {
-			must(e.Create(r.ctx, d.name, engine.CreateOptions{Fill: func(files *engine.Files) error { return makeDirs(files, d.dirs, d.files) }}))
+			must(e.Create(r.ctx, d.name, engine.CreateOptions{
+				Fill: func(files *engine.Files) error { return makeDirs(files, d.dirs, d.files) },
+			}))
 			must(e.Branch(r.ctx, engine.Ref{Disk: d.name}, d.name+"-branch"))
 		}
 	})
@@ -36,19 +39,29 @@ func loop(r *run) {
 	}
 	compare := func(verb string, timed func(d populated, round int) float64) []samples {
 		r.flush()
-		settle()
-		took := inTurn(loopRounds, func(round int) float64 { return timed(small, round) }, func(round int) float64 { return timed(large, round) })
-		figure{verb + " of ten files among " + many(million), ms, took[1], "among a thousand", took[0]}.ratioAtMost(1.3)
+		syncHost()
+		took := interleave(loopRounds, func(round int) float64 {
+			return timed(small, round)
+		}, func(round int) float64 { return timed(large, round) })
+		figure{
+			verb + " of ten files among " + scaledText(million), ms, took[1], "among a thousand", took[0],
+		}.ratioAtMost(1.3)
 		return took
 	}
 	slowest := func(verb string, took []samples) {
-		figure{name: verb + " of ten files, the slower of those", unit: ms, ours: once(max(took[0].median(), took[1].median()))}.atMost(0.01)
+		figure{
+			name: verb + " of ten files, the slower of those",
+			unit: ms,
+			ours: once(max(took[0].median(), took[1].median())),
+		}.atMost(0.01)
 	}
 
 	slowest("Merge", compare("Merge", func(d populated, round int) float64 {
 		r.change(d.name+"-branch", d, round, changedFiles)
 		return seconds(func() {
-			expect(len(must(r.Merge(r.ctx, &coppicev1.MergeRequest{Source: d.name + "-branch", Disk: d.name})).GetChanges()), changedFiles)
+			expect(len(must(
+				r.Merge(r.ctx, &coppicev1.MergeRequest{Source: d.name + "-branch", Disk: d.name})).GetChanges()),
+				changedFiles)
 		})
 	}))
 	slowest("Diff", compare("Diff", func(d populated, round int) float64 {
@@ -68,8 +81,12 @@ func loop(r *run) {
 	}
 	compare("Mounted rollback", func(d populated, round int) float64 { return rollback(d, round, changedFiles) })
 	const bulk = 1000 * changedFiles
-	took := inTurn(*rounds, func(round int) float64 { return rollback(large, round, scaled(bulk)) })
-	figure{name: "Mounted rollback of " + many(bulk) + " files among " + many(million), unit: ms, ours: took[0]}.aside()
+	took := interleave(*rounds, func(round int) float64 { return rollback(large, round, scaled(bulk)) })
+	figure{
+		name: "Mounted rollback of " + scaledText(bulk) + " files among " + scaledText(million),
+		unit: ms,
+		ours: took[0],
+	}.withoutTarget()
 }
 
 func expect(got, want int) {
@@ -107,7 +124,7 @@ func (r *run) checkpointThenChange(d populated, round, files int) (ref string) {
 func tries(r *run) {
 	r.start()
 	file := filepath.Join(r.mountNew("work"), "file")
-	took := inTurn(3*loopRounds,
+	took := interleave(3*loopRounds,
 		func(int) float64 { return seconds(func() { r.exec("touch", file) }) },
 		func(int) float64 {
 			return seconds(func() { r.exec(*binary, "try", "--data", r.path("data"), "work", "--", "touch", file) })
@@ -119,6 +136,6 @@ func tries(r *run) {
 			})
 		})
 	figure{"A command under `coppice try`", ms, took[1], "by itself", took[0]}.excessAtMost(0.02)
-	figure{name: "Of that, starting the program", unit: ms, ours: took[2]}.aside()
+	figure{name: "Of that, starting the program", unit: ms, ours: took[2]}.withoutTarget()
 	figure{"The same under the Go client's `Try`", ms, took[3], "by itself", took[0]}.excessAtMost(0.02)
 }

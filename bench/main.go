@@ -1,5 +1,5 @@
-// Bench measures Coppice's figures. Each is taken beside its reference in one run, with the
-// contestants in turn, and is the median of several rounds. See docs/performance.md.
+// Bench measures Coppice's performance. Each figure is taken with its reference in one run, with the candidates
+// interleaved, and is the median of several rounds. See docs/performance.md.
 package main
 
 import (
@@ -37,7 +37,7 @@ type suite struct {
 
 var suites = []suite{
 	{"history-sizes", "", history},
-	{"history-btrfs", "fio", besideBtrfs},
+	{"history-btrfs", "fio", compareWithBtrfs},
 	{"history-depth", "fio", depth},
 	{"loop-changes", "", loop},
 	{"loop-try", "", tries},
@@ -95,11 +95,14 @@ func runSuites() error {
 	chosen := slices.DeleteFunc(suites, func(s suite) bool { return !wanted.MatchString(s.name) })
 	if flag.NArg() > 0 {
 		return fmt.Errorf("%q is not a flag; -only chooses suites", flag.Arg(0))
-	} else if len(chosen) == 0 {
+	}
+	if len(chosen) == 0 {
 		return fmt.Errorf("no suite matches %q", *only)
-	} else if *rounds < 1 || *scale < 1 || *scale > 10 {
-		return errors.New("-rounds is at least 1, and -scale from 1 to 10")
-	} else if err := report.begin(); err != nil {
+	}
+	if *rounds < 1 || *scale < 1 || *scale > 10 {
+		return errors.New("-rounds must be at least 1, and -scale must be from 1 to 10")
+	}
+	if err := report.begin(); err != nil {
 		return err
 	}
 	var failures error

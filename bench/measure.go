@@ -6,7 +6,7 @@ import (
 	"time"
 )
 
-// samples are one contestant's measurements of one job.
+// samples are one candidate's measurements of one job.
 type samples []float64
 
 func (s samples) quantile(q float64) float64 {
@@ -27,7 +27,7 @@ func (s samples) per(amount float64) samples {
 	return s.mapped(func(value float64) float64 { return amount / value })
 }
 
-// once is for what is measured a single time.
+// once returns the samples of something that is measured a single time.
 func once[N int | int64 | uint64 | float64](value N) samples { return samples{float64(value)} }
 
 func seconds(work func()) float64 {
@@ -36,34 +36,34 @@ func seconds(work func()) float64 {
 	return time.Since(began).Seconds()
 }
 
-// inTurn runs each contestant once a round.
-func inTurn(rounds int, contestants ...func(round int) float64) []samples {
-	all := make([]samples, len(contestants))
+// interleave runs each candidate once in each round, and returns each one's samples.
+func interleave(rounds int, candidates ...func(round int) float64) []samples {
+	all := make([]samples, len(candidates))
 	for round := range rounds {
-		for i := range contestants {
-			next := (i + round) % len(contestants) // nobody always goes first
-			all[next] = append(all[next], contestants[next](round))
+		for i := range candidates {
+			next := (i + round) % len(candidates) // No candidate always goes first.
+			all[next] = append(all[next], candidates[next](round))
 		}
 	}
 	return all
 }
 
-// A contestant does several jobs in a round, and records each under its name.
-type contestant struct {
+// A candidate is a system under test. It does several jobs in a round, and records each under the job's name.
+type candidate struct {
 	name string
-	// needs is a program, without which it is left out.
+	// needs names a program. The candidate is left out if that is not installed.
 	needs string
 	round func(round int, record func(job string, value float64))
 }
 
-// scores are by contestant, and then by job.
-type scores map[string]map[string]samples
+// samplesByName holds samples by candidate, and then by job.
+type samplesByName map[string]map[string]samples
 
-// contest is inTurn for such contestants. The first is Coppice.
-func contest(rounds int, contestants ...contestant) scores {
-	all := scores{}
+// compareAll interleaves candidates that each do several jobs. The first is Coppice.
+func compareAll(rounds int, candidates ...candidate) samplesByName {
+	all := samplesByName{}
 	var turns []func(int) float64
-	for _, c := range contestants {
+	for _, c := range candidates {
 		if c.needs != "" && !installed(c.needs) {
 			continue
 		}
@@ -74,15 +74,15 @@ func contest(rounds int, contestants ...contestant) scores {
 			return 0
 		})
 	}
-	inTurn(rounds, turns...)
+	interleave(rounds, turns...)
 	return all
 }
 
-const us = "Coppice"
+const coppiceName = "Coppice"
 
-func (s scores) figure(job string, u unit, peer string) figure {
-	return figure{job, u, s[us][job], peer, s[peer][job]}
+func (s samplesByName) figure(job string, u unit, peer string) figure {
+	return figure{job, u, s[coppiceName][job], peer, s[peer][job]}
 }
 
-// settle has the host write back what the last contestant left.
-func settle() { syscall.Sync() }
+// syncHost makes the host write back what the last candidate left in its page cache.
+func syncHost() { syscall.Sync() }

@@ -38,7 +38,7 @@ func memory(r *run) {
 	for i := range scaled(manyDisks) {
 		r.importFiles(r.Client, fmt.Sprint("disk", i), 10, inManyDirs)
 	}
-	r.reportPeak("adding " + many(manyDisks) + " disks")
+	r.reportPeak("adding " + scaledText(manyDisks) + " disks")
 	r.Kill()
 	r.start()
 	figure{name: "Ready after a crash with all of that", unit: secs, ours: once(r.Startup.Seconds())}.atMost(2)

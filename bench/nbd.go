@@ -15,8 +15,8 @@ const qcow2, nbdkit = "qemu-nbd on qcow2", "nbdkit on a raw file"
 
 // onDisk runs a job on all of a scaled disk, once the host is quiet.
 func (r *run) onDisk(uri, job string) fioResult {
-	settle()
-	return r.fio(uri, onAll(job))
+	syncHost()
+	return r.fio(uri, onWholeDisk(job))
 }
 
 // nbdJobs runs five fio jobs on a new disk each round. Every server caches writes, and honours flushes.
@@ -26,8 +26,10 @@ func nbdJobs(r *run) {
 		unit          unit
 		target        float64
 	}{
-		{"NBD sequential write", sequentialWrite, mibPerSec, 1.2}, {"NBD sequential read", sequentialRead, mibPerSec, 1.5},
-		{"NBD random read", randomRead, perSec, 1.5}, {"NBD random write", randomWrite, perSec, 1.5}, {"NBD synced write", syncedWrite, perSec, 1.2},
+		{"NBD sequential write", sequentialWrite, mibPerSec, 1.2},
+		{"NBD sequential read", sequentialRead, mibPerSec, 1.5},
+		{"NBD random read", randomRead, perSec, 1.5}, {"NBD random write", randomWrite, perSec, 1.5},
+		{"NBD synced write", syncedWrite, perSec, 1.2},
 	}
 	work := func(uri string, record func(string, float64)) {
 		for _, job := range jobs {
@@ -36,23 +38,25 @@ func nbdJobs(r *run) {
 			} else {
 				record(job.name, result.Read.Bandwidth+result.Write.Bandwidth)
 			}
-			r.flush() // like the host's own write-back, this must not fall into the next turn
+			r.flush() // Like the host's own write-back, this must not slow the next turn.
 		}
 	}
 	r.start()
-	all := contest(*rounds,
-		contestant{us, "", func(_ int, record func(string, float64)) {
+	all := compareAll(*rounds,
+		candidate{coppiceName, "", func(_ int, record func(string, float64)) {
 			r.createBlock("disk", scaledDisk())
 			work(r.NBD("disk"), record)
 			r.discard("disk")
 		}},
-		contestant{qcow2, "qemu-nbd", func(_ int, record func(string, float64)) {
+		candidate{qcow2, "qemu-nbd", func(_ int, record func(string, float64)) {
 			r.withQcow2("disk.qcow2", "", func(uri string) { work(uri, record) })
 			check(os.Remove(r.path("disk.qcow2")))
 		}},
-		contestant{nbdkit, "nbdkit", func(_ int, record func(string, float64)) {
+		candidate{nbdkit, "nbdkit", func(_ int, record func(string, float64)) {
 			r.exec("truncate", "-s", fmt.Sprint(scaledDisk()), r.path("disk.raw"))
-			r.withNBDServer(func(uri string) { work(uri, record) }, "nbdkit", "--foreground", "--unix", r.path(peerSocket), "file", r.path("disk.raw"))
+			r.withNBDServer(func(uri string) {
+				work(uri, record)
+			}, "nbdkit", "--foreground", "--unix", r.path(peerSocket), "file", r.path("disk.raw"))
 			check(os.Remove(r.path("disk.raw")))
 		}})
 	for _, job := range jobs {
@@ -75,19 +79,19 @@ func afterBranch(r *run) {
 		r.flush()
 		return r.onDisk(uri, randomWrite+" --randrepeat=0").Write.IOPS
 	}
-	all := contest(*rounds,
-		contestant{us, "", func(_ int, record func(string, float64)) {
+	all := compareAll(*rounds,
+		candidate{coppiceName, "", func(_ int, record func(string, float64)) {
 			record(before, writes(r.NBD("base")))
 			must(r.CreateBranch(r.ctx, &coppicev1.CreateBranchRequest{Source: "base", Name: "branch"}))
 			record(after, writes(r.NBD("branch")))
 			r.discard("branch")
 		}},
-		contestant{overlay, "qemu-nbd", func(_ int, record func(string, float64)) {
+		candidate{overlay, "qemu-nbd", func(_ int, record func(string, float64)) {
 			r.withQcow2("overlay.qcow2", "base.qcow2", func(uri string) { record(after, writes(uri)) })
 			check(os.Remove(r.path("overlay.qcow2")))
 		}})
 	all.figure(after, perSec, overlay).ratioAtLeast(5)
-	figure{after, perSec, all[us][after], "before the branch", all[us][before]}.ratioAtLeast(1)
+	figure{after, perSec, all[coppiceName][after], "before the branch", all[coppiceName][before]}.ratioAtLeast(1)
 }
 
 // manySyncers gives each writer a connection of its own.
@@ -97,10 +101,11 @@ func manySyncers(r *run) {
 	writers := func(n int) func(int) float64 {
 		return func(int) float64 {
 			r.flush()
-			return r.onDisk(r.NBD("disk"), fmt.Sprint(syncedWrite, " --thread --group_reporting --norandommap --numjobs=", n)).Write.IOPS
+			return r.onDisk(r.NBD("disk"),
+				fmt.Sprint(syncedWrite, " --thread --group_reporting --norandommap --numjobs=", n)).Write.IOPS
 		}
 	}
-	rates := inTurn(*rounds, writers(32), writers(1))
+	rates := interleave(*rounds, writers(32), writers(1))
 	figure{"32 writers syncing at once", perSec, rates[0], "one writer", rates[1]}.ratioAtLeast(8)
 }
 
@@ -113,13 +118,18 @@ func (r *run) withQcow2(name, base string, use func(uri string)) {
 		create = append(create, "-F", "qcow2", "-b", r.path(base))
 	}
 	r.exec("qemu-img", create...)
-	r.withNBDServer(use, "qemu-nbd", "--persistent", "--format=qcow2", "--cache=writeback", "--socket="+r.path(peerSocket), r.path(name))
+	r.withNBDServer(use, "qemu-nbd", "--persistent", "--format=qcow2", "--cache=writeback",
+		"--socket="+r.path(peerSocket), r.path(name))
 }
 
 func (r *run) withNBDServer(use func(uri string), program string, args ...string) {
 	server := exec.CommandContext(r.ctx, program, args...)
 	check(server.Start())
-	defer func() { _, _, _ = server.Process.Signal(syscall.SIGTERM), server.Wait(), os.Remove(r.path(peerSocket)) }()
+	defer func() {
+		_ = server.Process.Signal(syscall.SIGTERM)
+		_ = server.Wait()
+		_ = os.Remove(r.path(peerSocket))
+	}()
 	for range 1000 {
 		if _, err := os.Stat(r.path(peerSocket)); err == nil {
 			break
@@ -132,12 +142,13 @@ func (r *run) withNBDServer(use func(uri string), program string, args ...string
 // amplification scatters writes over a disk so large and fragmented that few share a leaf, then
 // crashes the server in the middle of more.
 func amplification(r *run) {
-	const scattered = "--rw=randwrite --bs=4k --iodepth=32 --size=16t --norandommap --random_generator=tausworthe64 --time_based "
+	const scattered = "--rw=randwrite --bs=4k --iodepth=32 --size=16t --norandommap --random_generator=tausworthe64 " +
+		"--time_based "
 	r.prepare(func(e *engine.Engine) { r.fragment(e, "disk") })
 	r.coppice("checkpoint", "disk")
 	before := must(r.BytesWritten())
 	user := r.fio(r.NBD("disk"), scattered+"--runtime=20 --end_fsync=1").Write.Bytes
-	r.coppice("gc") // which commits, flushes and cleans what is left
+	r.coppice("gc") // This commits, flushes and cleans what is left.
 	host := float64(must(r.BytesWritten()) - before)
 	figure{"Host bytes for random 4 KiB writes over 16 TiB", mib, once(host), "the user's", once(user)}.ratioAtMost(3)
 

@@ -33,26 +33,30 @@ func (r *run) startQEMU(state *os.File) *plainQEMU {
 	defer far.Close()
 	q := &plainQEMU{monitor: must(net.FileConn(near)).(*net.UnixConn), agent: must(launch.FreeAddress())}
 	q.replies = json.NewDecoder(q.monitor)
-	q.cmd = exec.CommandContext(r.ctx, "qemu-system-x86_64", "-nodefaults", "-display", "none", "-serial", "null", "-no-reboot",
-		"-machine", "q35,sata=off,smbus=off,smm=off,vmport=off", "-accel", accelerator(), "-cpu", "max", "-m", fmt.Sprint(scaled(guestMiB)),
+	q.cmd = exec.CommandContext(r.ctx, "qemu-system-x86_64", "-nodefaults", "-display", "none", "-serial", "null",
+		"-no-reboot",
+		"-machine", "q35,sata=off,smbus=off,smm=off,vmport=off", "-accel", accelerator(),
+		"-cpu", "max", "-m", fmt.Sprint(scaled(guestMiB)),
 		"-chardev", "socket,id=qmp,fd=3", "-mon", "chardev=qmp,mode=control",
-		"-netdev", "user,id=net,ipv6=off,restrict=on,net=198.18.0.0/24,host=198.18.0.1,hostfwd=tcp:"+q.agent+"-198.18.0.2:1023",
+		"-netdev", "user,id=net,ipv6=off,restrict=on,net=198.18.0.0/24,host=198.18.0.1,hostfwd=tcp:"+q.agent+
+			"-198.18.0.2:1023",
 		"-device", "virtio-net-pci,netdev=net,romfile=", "-drive", "format=raw,if=virtio,file="+r.path("root.img"),
 		"-kernel", guestFile("vmlinuz"), "-initrd", guestFile("initrd"), "-append", "console=ttyS0 quiet panic=-1")
-	if q.cmd.ExtraFiles = []*os.File{far}; state != nil {
+	q.cmd.ExtraFiles = []*os.File{far}
+	if state != nil {
 		q.cmd.Args, q.cmd.ExtraFiles = append(q.cmd.Args, "-incoming", "fd:4"), append(q.cmd.ExtraFiles, state)
 	}
 	q.cmd.Stderr, q.cmd.SysProcAttr = os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
 	check(q.cmd.Start())
-	q.ask("qmp_capabilities", "{}")
-	for q.ask("query-status", "{}") == "inmigrate" {
+	q.call("qmp_capabilities", "{}")
+	for q.call("query-status", "{}") == "inmigrate" {
 		time.Sleep(time.Millisecond)
 	}
-	q.ask("cont", "{}")
+	q.call("cont", "{}")
 	return q
 }
 
-// accelerator is the one that a sandbox gets.
+// accelerator returns the QEMU accelerator that a sandbox would get.
 func accelerator() string {
 	if kernel.CheckKVM() == nil {
 		return "kvm"
@@ -60,15 +64,18 @@ func accelerator() string {
 	return "tcg"
 }
 
-// ask returns the status in the reply, if it has one.
-func (q *plainQEMU) ask(command, arguments string, rights ...byte) string {
-	_, _, err := q.monitor.WriteMsgUnix(fmt.Appendf(nil, `{"execute": %q, "arguments": %s}`, command, arguments), rights, nil)
-	for check(err); ; {
+// call runs a QMP command, and returns the status in the reply, if it has one.
+func (q *plainQEMU) call(command, arguments string, rights ...byte) string {
+	_, _, err := q.monitor.WriteMsgUnix(fmt.Appendf(nil, `{"execute": %q, "arguments": %s}`, command, arguments),
+		rights, nil)
+	check(err)
+	for {
 		var reply struct {
 			Return *struct{ Status string }
 			Error  any
 		}
-		if check(q.replies.Decode(&reply)); reply.Error != nil || reply.Return != nil && reply.Return.Status == "failed" {
+		check(q.replies.Decode(&reply))
+		if reply.Error != nil || reply.Return != nil && reply.Return.Status == "failed" {
 			check(fmt.Errorf("%s failed: %v", command, reply.Error))
 		} else if reply.Return != nil {
 			return reply.Return.Status
@@ -76,29 +83,35 @@ func (q *plainQEMU) ask(command, arguments string, rights ...byte) string {
 	}
 }
 
-// save ends the VM, as a pause does.
+// save writes the VM's state to a file and ends the VM, as a pause does.
 func (q *plainQEMU) save(to *os.File) {
-	q.ask("migrate-set-parameters", `{"max-bandwidth": 1099511627776}`)
-	q.ask("getfd", `{"fdname": "state"}`, unix.UnixRights(int(to.Fd()))...)
-	q.ask("stop", "{}")
-	for q.ask("migrate", `{"uri": "fd:state"}`); q.ask("query-migrate", "{}") != "completed"; {
+	q.call("migrate-set-parameters", `{"max-bandwidth": 1099511627776}`)
+	q.call("getfd", `{"fdname": "state"}`, unix.UnixRights(int(to.Fd()))...)
+	q.call("stop", "{}")
+	q.call("migrate", `{"uri": "fd:state"}`)
+	for q.call("query-migrate", "{}") != "completed" {
 		time.Sleep(time.Millisecond)
 	}
 	q.kill()
 }
 
-func (q *plainQEMU) kill() { _, _, _ = q.cmd.Process.Kill(), q.cmd.Wait(), q.monitor.Close() }
+func (q *plainQEMU) kill() {
+	kill(q.cmd)
+	_ = q.monitor.Close()
+}
 
 // run has the guest's agent run a script, as soon as it listens.
 func (q *plainQEMU) run(script string) {
-	request := must(json.Marshal(map[string]any{"run": map[string]any{"id": "bench", "args": []string{"sh", "-c", script}}}))
+	request := must(
+		json.Marshal(map[string]any{"run": map[string]any{"id": "bench", "args": []string{"sh", "-c", script}}}))
 	frame := append(bin.BigEndian.AppendUint32([]byte{'q'}, uint32(len(request))), request...)
 	for deadline := time.Now().Add(3 * time.Minute); time.Now().Before(deadline); time.Sleep(10 * time.Millisecond) {
 		conn := must(net.Dial("tcp", q.agent))
 		_, _ = conn.Write(frame)
-		var heads [10]byte // of the frames that say that it has started, and ended
+		var heads [10]byte // These are the headers of the "started" and "result" frames.
 		_, err := io.ReadFull(conn, heads[:])
-		if check(conn.Close()); err == nil && heads[5] == 'r' {
+		check(conn.Close())
+		if err == nil && heads[5] == 'r' {
 			return
 		}
 	}

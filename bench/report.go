@@ -15,14 +15,14 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// report is the whole run. It is results.json.
+// report holds the results of the whole run, and is saved as results.json.
 var report results
 
 type results struct {
 	Version string `json:"version"`
 	Kernel  string `json:"kernel"`
 	CPUs    int    `json:"cpus"`
-	// FileSystem is the type of the one that has the data.
+	// FileSystem is the type of the file system that holds the data.
 	FileSystem string `json:"file_system"`
 	Rounds     int    `json:"rounds"`
 	Scale      int64  `json:"scale"`
@@ -46,7 +46,8 @@ type row struct {
 	unit unit
 }
 
-// summary has the quartiles, which of three samples are the least and the most. An absent peer's has no samples.
+// summary has the median and the quartiles. With three samples, those are the least and the greatest. A program that is
+// not installed has no samples.
 type summary struct {
 	Name    string  `json:"name"`
 	Median  float64 `json:"median"`
@@ -70,7 +71,8 @@ func (s *summary) median() float64 {
 func (s *summary) show(u unit) string {
 	if s.Samples == 0 {
 		return "absent"
-	} else if s.Samples == 1 || s.Median == 0 {
+	}
+	if s.Samples == 1 || s.Median == 0 {
 		return u.show(s.Median)
 	}
 	return fmt.Sprintf("%s ±%.0f%%", u.show(s.Median), 50*(s.High-s.Low)/s.Median)
@@ -84,9 +86,13 @@ func (r row) String() string {
 		reference = r.Reference.Name + ": " + r.Reference.show(r.unit)
 	}
 	if r.Met != nil {
-		met = map[bool]string{true: "yes", false: "no"}[*r.Met]
+		met = "no"
+		if *r.Met {
+			met = "yes"
+		}
 	}
-	return fmt.Sprintf("| %s | %s | %s | %s | %s | %s |\n", r.Name, r.Ours.show(r.unit), reference, r.Result, r.Target, met)
+	return fmt.Sprintf("| %s | %s | %s | %s | %s | %s |\n",
+		r.Name, r.Ours.show(r.unit), reference, r.Result, r.Target, met)
 }
 
 func (all *results) begin() error {
@@ -98,12 +104,18 @@ func (all *results) begin() error {
 	fileSystem, err := fileSystemOf(*parent)
 	if err != nil {
 		return err
-	} else if fileSystem == "tmpfs" {
+	}
+	if fileSystem == "tmpfs" {
 		return fmt.Errorf("%s is on tmpfs, where a sync costs nothing; give -dir a directory on a disk", *parent)
 	}
 	*all = results{
-		Version: strings.TrimSpace(string(version)), Kernel: unix.ByteSliceToString(kernel.Release[:]), CPUs: runtime.NumCPU(),
-		FileSystem: fileSystem, Rounds: *rounds, Scale: *scale, Absent: []string{},
+		Version:    strings.TrimSpace(string(version)),
+		Kernel:     unix.ByteSliceToString(kernel.Release[:]),
+		CPUs:       runtime.NumCPU(),
+		FileSystem: fileSystem,
+		Rounds:     *rounds,
+		Scale:      *scale,
+		Absent:     []string{},
 	}
 	fmt.Print(tableHead)
 	return os.MkdirAll(*outDir, 0o755)
@@ -120,7 +132,7 @@ func fileSystemOf(dir string) (string, error) {
 			return m.FSType, nil
 		}
 	}
-	return "file system", err // a btrfs subvolume has a device number of its own
+	return "file system", err // A btrfs subvolume has a device number of its own.
 }
 
 func (all *results) add(r row) {
@@ -129,7 +141,7 @@ func (all *results) add(r row) {
 	fmt.Print(r)
 }
 
-// installed names a missing program in the report.
+// installed reports whether a program is on PATH, and notes a missing one in the report.
 func installed(program string) bool {
 	_, err := exec.LookPath(program)
 	if err != nil {
@@ -149,7 +161,8 @@ func (all *results) write() error {
 	for _, r := range all.Figures {
 		table.WriteString(r.String())
 	}
-	fmt.Fprintf(&note, "\nThis is %s, on Linux %s with %d CPUs and %s, at scale %d.\n", all.Version, all.Kernel, all.CPUs, hostFS(), all.Scale)
+	fmt.Fprintf(&note, "\nThis is %s, on Linux %s with %d CPUs and %s, at scale %d.\n",
+		all.Version, all.Kernel, all.CPUs, hostFS(), all.Scale)
 	if len(all.Absent) > 0 {
 		fmt.Fprintf(&note, "Left out, since they were not found: %s.\n", strings.Join(all.Absent, ", "))
 	}
@@ -159,6 +172,13 @@ func (all *results) write() error {
 	save := func(name string, content []byte) error {
 		return os.WriteFile(filepath.Join(*outDir, name), content, 0o644)
 	}
-	return errors.Join(jsonErr, chartErr,
-		save("results.md", []byte(tableHead+table.String()+note.String())), save("results.json", text), save("results.svg", picture))
+	// Each file is saved even if another cannot be, since a run takes long to repeat.
+	tableErr := save("results.md", []byte(tableHead+table.String()+note.String()))
+	if jsonErr == nil {
+		jsonErr = save("results.json", text)
+	}
+	if chartErr == nil {
+		chartErr = save("results.svg", picture)
+	}
+	return errors.Join(tableErr, jsonErr, chartErr)
 }

@@ -102,10 +102,11 @@ func (r *run) coppice(args ...string) string {
 	return strings.TrimSpace(string(r.exec(*binary, append([]string{"--data", r.DataDir}, args...)...)))
 }
 
-// regardless is the run, but goes on when that is interrupted. It is for undoing what would outlive the server.
-func (r *run) regardless() *run { return &run{r.Server, context.WithoutCancel(r.ctx), r.dir} }
+// withoutCancel returns a copy of the run that an interruption does not cancel. It is for undoing what would outlive
+// the server.
+func (r *run) withoutCancel() *run { return &run{r.Server, context.WithoutCancel(r.ctx), r.dir} }
 
-// discard gives a disk's space back now, so that no later turn pays for that.
+// discard removes a disk and frees its space now, so that no later turn pays for that.
 func (r *run) discard(disk string) {
 	must(r.Remove(r.ctx, &coppicev1.RemoveRequest{Ref: disk, Force: true, Purge: true}))
 	r.coppice("gc", "--grace", "0s")

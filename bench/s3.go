@@ -48,7 +48,8 @@ func (s store) sign(method, path string) string {
 func (r *run) ownStore() store {
 	r.start("--s3", "127.0.0.1:0")
 	accessKey, secretKey := engine.KeyPair(must(r.CreateToken(r.ctx, &coppicev1.CreateTokenRequest{})).GetSecret())
-	return r.storeAt(must(r.GetStatus(r.ctx, &coppicev1.GetStatusRequest{})).GetS3Address(), accessKey, secretKey, r.flush)
+	return r.storeAt(must(r.GetStatus(r.ctx, &coppicev1.GetStatusRequest{})).GetS3Address(), accessKey,
+		secretKey, r.flush)
 }
 
 // send returns the size of the response.
@@ -73,15 +74,17 @@ func (s store) transfers(method, prefix string, count int, content []byte) float
 	if method == http.MethodGet {
 		body = nil
 	}
-	settle()
+	syncHost()
 	defer s.finish()
 	var next atomic.Int64
 	work := func() error {
 		buffer := make([]byte, 1<<20)
 		for i := next.Add(1); i <= int64(count); i = next.Add(1) {
-			if n, err := s.send(method, urls[i-1], body, buffer); err != nil {
+			n, err := s.send(method, urls[i-1], body, buffer)
+			if err != nil {
 				return err
-			} else if body == nil && n != int64(len(content)) {
+			}
+			if body == nil && n != int64(len(content)) {
 				return fmt.Errorf("an object of %d bytes came back with %d", len(content), n)
 			}
 		}
@@ -96,7 +99,7 @@ func (s store) transfers(method, prefix string, count int, content []byte) float
 	})
 }
 
-// objects moves small and large ones, beside MinIO. Each server syncs a PUT before it answers.
+// objects puts and gets small and large objects, on Coppice and on MinIO. Each server syncs a PUT before it answers.
 func objects(r *run) {
 	minio := must(launch.MinIO(r.dir))
 	defer minio.Stop()
@@ -110,7 +113,7 @@ func objects(r *run) {
 				return s.transfers(method, fmt.Sprint(size, "-", round), count, content[:size])
 			}
 		}
-		return inTurn(*rounds, on(ours), on(theirs))
+		return interleave(*rounds, on(ours), on(theirs))
 	}
 	for _, method := range []string{http.MethodPut, http.MethodGet} {
 		rate := speeds(method, scaled(smallObjects), 4<<10)
@@ -135,6 +138,8 @@ func listing(r *run) {
 			return seconds(func() { must(s.send(http.MethodGet, url, nil, buffer)) })
 		}
 	}
-	took := inTurn(101, page(scaled(million)), page(1000))
-	figure{"A list page among " + many(million) + " objects", ms, took[0], "among a thousand", took[1]}.ratioAtMost(1.3)
+	took := interleave(101, page(scaled(million)), page(1000))
+	figure{
+		"A list page among " + scaledText(million) + " objects", ms, took[0], "among a thousand", took[1],
+	}.ratioAtMost(1.3)
 }

@@ -32,17 +32,20 @@ func (r *run) bootSandbox(name string) {
 	defer kernel.Close()
 	defer initrd.Close()
 	settings := &coppicev1.SandboxSettings{Runtime: "qemu", Memory: scaled[int64](guestMiB << 20)}
-	must(r.BootSandbox(r.ctx, &coppicev1.CreateSandboxRequest{Name: name, Source: "base", Settings: settings}, kernel, initrd))
+	must(r.BootSandbox(r.ctx, &coppicev1.CreateSandboxRequest{Name: name, Source: "base", Settings: settings},
+		kernel, initrd))
 	r.inSandbox(name, guestWork())
 }
 
 // guestWork gives a guest memory of its own, and a process that keeps changing a little of it.
 func guestWork() string {
-	return fmt.Sprintf("head -c %dm /dev/urandom > /run/data; while :; do date > /run/time; sleep 1; done &", scaled(32))
+	return fmt.Sprintf("head -c %dm /dev/urandom > /run/data; while :; do date > /run/time; sleep 1; done &",
+		scaled(32))
 }
 
 func (r *run) inSandbox(name, script string) {
-	exit := must(r.RunInSandbox(r.ctx, &coppicev1.ExecRequest{Name: name, Command: []string{"sh", "-c", script}}, nil, io.Discard, os.Stderr))
+	exit := must(r.RunInSandbox(r.ctx, &coppicev1.ExecRequest{Name: name, Command: []string{"sh", "-c", script}}, nil,
+		io.Discard, os.Stderr))
 	if exit.GetStatus() != 0 {
 		check(fmt.Errorf("%s: status %d", script, exit.GetStatus()))
 	}
@@ -52,7 +55,7 @@ func (r *run) pauseSandbox(name string) {
 	must(r.PauseSandbox(r.ctx, &coppicev1.PauseSandboxRequest{Name: name}))
 }
 
-// pausing sets a sandbox on QEMU beside QEMU alone, with the same guest.
+// pausing compares the pause and resume of a sandbox on QEMU with QEMU's own, for the same guest.
 func pausing(r *run) {
 	r.start()
 	r.coppice("create", "base", "--from", guestFile("rootfs.img"))
@@ -62,7 +65,7 @@ func pausing(r *run) {
 	}
 	quiet := func() time.Time {
 		r.flush()
-		settle()
+		syncHost()
 		time.Sleep(time.Second)
 		return time.Now()
 	}
@@ -105,16 +108,16 @@ func pausing(r *run) {
 		}
 		return 0
 	}
-	inTurn(*rounds, ours, alone)
+	interleave(*rounds, ours, alone)
 	beside := func(name, ours, against, theirs string) figure {
 		return figure{name, ms, all[ours], against, all[theirs]}
 	}
 	beside("The first pause", "first", "QEMU's save", "saved").ratioAtMost(1.5)
-	beside("The first pause", "first", "QEMU's save and an fsync", "synced").aside()
+	beside("The first pause", "first", "QEMU's save and an fsync", "synced").withoutTarget()
 	beside("A later pause", "later", "QEMU's save", "saved").ratioAtMost(1.5)
 	beside("Resume, until the guest runs", "runs", "QEMU's restore", "restored").ratioAtMost(1.5)
 	beside("Resume, until a command has run", "works", "QEMU's restore and that command", "answers").ratioAtMost(1.5)
-	beside("Resume, until the call returns", "returns", "QEMU's restore", "restored").aside()
+	beside("Resume, until the call returns", "returns", "QEMU's restore", "restored").withoutTarget()
 }
 
 // forking measures what forks store, and what they cost once they are paused.
@@ -122,13 +125,13 @@ func forking(r *run) {
 	r.start()
 	r.coppice("create", "base", "--from", guestFile("rootfs.img"))
 	stored := func() samples {
-		r.coppice("check") // which brings the figure up to date
+		r.coppice("check") // This brings the count of live bytes up to date.
 		return once(must(r.GetStatus(r.ctx, &coppicev1.GetStatusRequest{})).GetLiveBytes())
 	}
 	pid := int(must(r.GetStatus(r.ctx, &coppicev1.GetStatusRequest{})).GetPid())
 	idle := func() (cpu, memory samples) {
 		r.flush()
-		time.Sleep(idleTime) // for the server to give memory back
+		time.Sleep(idleTime) // The server gives memory back meanwhile.
 		server := must(procfs.NewProc(pid))
 		before := must(server.Stat()).CPUTime()
 		time.Sleep(10 * time.Second)
@@ -137,7 +140,8 @@ func forking(r *run) {
 	r.bootSandbox("box")
 	r.pauseSandbox("box")
 	one := stored()
-	forks := must(r.ForkSandbox(r.ctx, &coppicev1.ForkSandboxRequest{Source: "box", Name: "fork", Count: 10})).GetSandboxes()
+	forks := must(
+		r.ForkSandbox(r.ctx, &coppicev1.ForkSandboxRequest{Source: "box", Name: "fork", Count: 10})).GetSandboxes()
 	for _, fork := range forks {
 		r.inSandbox(fork.GetName(), "hostname > /own")
 	}
@@ -145,7 +149,7 @@ func forking(r *run) {
 	for _, fork := range forks {
 		r.pauseSandbox(fork.GetName())
 	}
-	figure{"The same, once each has been paused", mib, stored(), "the sandbox alone", one}.aside()
+	figure{"The same, once each has been paused", mib, stored(), "the sandbox alone", one}.withoutTarget()
 
 	processes := 0
 	for _, p := range must(procfs.AllProcs()) {
@@ -153,12 +157,12 @@ func forking(r *run) {
 			processes++
 		}
 	}
-	figure{name: "Processes of 11 paused sandboxes", unit: whole, ours: once(processes)}.atMost(0)
+	figure{name: "Processes of 11 paused sandboxes", unit: plainCount, ours: once(processes)}.atMost(0)
 	cpu, memory := idle()
 	for _, s := range must(r.ListSandboxes(r.ctx, &coppicev1.ListSandboxesRequest{})).GetSandboxes() {
 		must(r.RemoveSandbox(r.ctx, &coppicev1.RemoveSandboxRequest{Name: s.GetName()}))
 	}
 	bareCPU, bareMemory := idle()
 	figure{"The server's CPU in 10 s with them", ms, cpu, "with none", bareCPU}.excessAtMost(0.02)
-	figure{"The server's memory with them", mib, memory, "with none", bareMemory}.aside()
+	figure{"The server's memory with them", mib, memory, "with none", bareMemory}.withoutTarget()
 }

@@ -12,7 +12,7 @@ import (
 	"github.com/coppicefs/coppice/client"
 )
 
-// newTenant makes one, and returns a client that works in it.
+// newTenant creates a tenant, and returns a client that works in it.
 func (r *run) newTenant(name string) *client.Client {
 	must(r.CreateTenant(r.ctx, &coppicev1.CreateTenantRequest{Name: name}))
 	return must(client.New(client.Options{DataDir: r.DataDir, Tenant: name}))
@@ -20,7 +20,7 @@ func (r *run) newTenant(name string) *client.Client {
 
 func manyTenants(r *run) {
 	r.start()
-	tenants := min(scaled(manyDisks), 80_000) // about the most that the default memory holds
+	tenants := min(scaled(manyDisks), 80_000) // That is about the most that the default memory holds.
 	for i := range tenants {
 		tenant := r.newTenant(fmt.Sprint("tenant", i))
 		must(tenant.CreateToken(r.ctx, &coppicev1.CreateTokenRequest{}))
@@ -42,17 +42,18 @@ func neighbour(r *run) {
 	defer file.Close()
 	syncs := func(int) float64 {
 		var took samples
-		for block, began := make([]byte, 4<<10), time.Now(); time.Since(began) < 8*time.Second; { // which spans a flush
+		// Eight seconds spans a flush.
+		for block, began := make([]byte, 4<<10), time.Now(); time.Since(began) < 8*time.Second; {
 			must(file.WriteAt(block, 0))
 			took = append(took, seconds(func() { check(file.Sync()) }))
 		}
 		return took.median()
 	}
 	var speeds samples
-	took := inTurn(*rounds, func(round int) (took float64) {
-		defer settle()
+	took := interleave(*rounds, func(round int) (took float64) {
+		defer syncHost()
 		defer r.flush()
-		defer r.load(r.NBD("bulk/disk"), onAll(sequentialWrite))()
+		defer r.load(r.NBD("bulk/disk"), onWholeDisk(sequentialWrite))()
 		time.Sleep(time.Second)
 		before := must(r.BytesWritten())
 		lasted := seconds(func() { took = syncs(round) })
@@ -60,5 +61,5 @@ func neighbour(r *run) {
 		return took
 	}, syncs)
 	figure{"Median fsync beside another tenant's bulk write", ms, took[0], "alone", took[1]}.ratioAtMost(3)
-	figure{name: "What the server writes meanwhile", unit: mibPerSec, ours: speeds}.aside()
+	figure{name: "What the server writes meanwhile", unit: mibPerSec, ours: speeds}.withoutTarget()
 }

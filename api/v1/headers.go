@@ -8,11 +8,11 @@ const TenantHeader = "Coppice-Tenant"
 // with the same id, a change that has been made is not repeated, and the answer is as it was.
 const RequestIDHeader = "Coppice-Request-Id"
 
-// RequestAgeHeader is on a request that is being sent again, and holds the milliseconds since it was first sent. With it,
-// a change whose id may have been forgotten is refused with the code "aborted", and not made a second time.
+// RequestAgeHeader is on a request that is being sent again, and holds the milliseconds since it was first sent. With
+// it, a change whose id may have been forgotten is refused with the code "aborted", and not made a second time.
 const RequestAgeHeader = "Coppice-Request-Age"
 
-// ForwardedHeader is on an answer that a node of a cluster had from the leader.
+// ForwardedHeader is on a response that a node of a cluster has forwarded from the leader.
 const ForwardedHeader = "Coppice-Forwarded"
 
 // MachineHeader is how a node of a cluster tells the leader that a request came through its own socket.

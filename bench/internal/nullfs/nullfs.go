@@ -169,7 +169,8 @@ func (fs *memFS) ReadDir(_ cancel, in *fuse.ReadIn, out *fuse.DirEntryList) fuse
 	dir := fs.nodes[in.NodeId]
 	for i := in.Offset; i < uint64(len(dir.names)); i++ {
 		n := dir.children[dir.names[i]]
-		if n != nil && !out.AddDirEntry(fuse.DirEntry{Name: dir.names[i], Ino: n.attr.Ino, Mode: n.attr.Mode, Off: i + 1}) {
+		if n != nil &&
+			!out.AddDirEntry(fuse.DirEntry{Name: dir.names[i], Ino: n.attr.Ino, Mode: n.attr.Mode, Off: i + 1}) {
 			break
 		}
 	}

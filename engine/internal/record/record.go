@@ -44,7 +44,9 @@ func NewRange(r address.Range) *Range {
 
 // Journal is the inverse of NewRange.
 func (r *Range) Journal() address.Range {
-	addr := address.Addr{Epoch: address.Epoch(r.GetEpoch()), Offset: r.GetOffset(), Account: address.Account(r.GetAccount())}
+	addr := address.Addr{
+		Epoch: address.Epoch(r.GetEpoch()), Offset: r.GetOffset(), Account: address.Account(r.GetAccount()),
+	}
 	return address.Range{Addr: addr, Len: r.GetLength()}
 }
 
@@ -56,13 +58,13 @@ func (a *Addr) Journal() address.Addr {
 	return address.Addr{Epoch: address.Epoch(a.GetEpoch()), Offset: a.GetOffset()}
 }
 
-// The lanes, for short.
+// These are short names for the lanes.
 const (
 	Data  = Lane_LANE_DATA
 	Nodes = Lane_LANE_NODES
 )
 
-// Lanes lists them.
+// Lanes lists all lanes.
 var Lanes = [...]Lane{Data, Nodes}
 
 // Shelf is the bytes of one lane that belong in one bucket. No pack holds two shelves.
@@ -71,10 +73,10 @@ type Shelf struct {
 	Lane Lane
 }
 
-// Shelf is the one that a pack holds part of.
+// Shelf returns the shelf that a pack holds part of.
 func (p *Pack) Shelf() Shelf { return Shelf{address.Home(p.GetHome()), p.GetLane()} }
 
-// TenantID is the tenant that an entry is, or belongs to.
+// TenantID returns the id of the tenant that an entry is, or belongs to.
 func (e *Entry) TenantID() uint64 {
 	if e.GetKind() == Kind_KIND_TENANT {
 		return e.GetId()

@@ -31,7 +31,7 @@ type Deleted struct {
 	Checkpoints []DeletedCheckpoint `json:"checkpoints"`
 }
 
-// DeletedOf converts a list.
+// DeletedOf converts the response to ListDeleted.
 func DeletedOf(r *coppicev1.ListDeletedResponse) Deleted {
 	return Deleted{
 		Disks: List(r.GetDisks(), func(d *coppicev1.DeletedDisk) DeletedDisk {

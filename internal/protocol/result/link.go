@@ -14,7 +14,7 @@ type Link struct {
 	Private        bool    `json:"private"`
 }
 
-// LinkStatus is what only the status of one disk says.
+// LinkStatus is a link with the details that only the status of one disk shows.
 type LinkStatus struct {
 	Link
 	Pending   int64      `json:"pending"`

@@ -23,7 +23,7 @@ func JSON(result any) ([]byte, error) {
 	return text.Bytes(), err
 }
 
-// List converts messages, and is never nil.
+// List converts each of some messages. The result is never nil, so that its JSON is [] and not null.
 func List[M, R any](messages []M, convert func(M) R) []R {
 	list := []R{}
 	for _, m := range messages {
@@ -32,7 +32,7 @@ func List[M, R any](messages []M, convert func(M) R) []R {
 	return list
 }
 
-// OptionalTime is nil for a time that is unset.
+// OptionalTime converts a timestamp, and returns nil for one that is unset.
 func OptionalTime(t *timestamppb.Timestamp) *time.Time {
 	if t == nil {
 		return nil
@@ -67,22 +67,22 @@ type Disk struct {
 	Link        *Link             `json:"link"`
 }
 
-// Schedule is that of a disk's periodic checkpoints.
+// Schedule describes a disk's periodic checkpoints.
 type Schedule struct {
 	EverySeconds   float64 `json:"every_seconds"`
 	Keep           int32   `json:"keep"`
 	KeepForSeconds float64 `json:"keep_for_seconds"`
 }
 
-// Disks is a list of them.
+// Disks is a list of disks.
 type Disks struct {
 	Disks []Disk `json:"disks"`
 }
 
-// DisksOf converts a list.
+// DisksOf converts the API's disks.
 func DisksOf(disks []*coppicev1.Disk) Disks { return Disks{List(disks, DiskOf)} }
 
-// DiskOf converts one.
+// DiskOf converts the API's disk.
 func DiskOf(d *coppicev1.Disk) Disk {
 	disk := Disk{
 		Name:        d.GetName(),
@@ -112,7 +112,7 @@ func DiskOf(d *coppicev1.Disk) Disk {
 	return disk
 }
 
-// Checkpoint is a checkpoint.
+// Checkpoint describes a checkpoint.
 type Checkpoint struct {
 	Ref       string            `json:"ref"`
 	Disk      string            `json:"disk"`
@@ -130,7 +130,7 @@ type Checkpoint struct {
 	Expires   *time.Time        `json:"expires"`
 }
 
-// CheckpointOf converts one.
+// CheckpointOf converts the API's checkpoint.
 func CheckpointOf(c *coppicev1.Checkpoint) Checkpoint {
 	return Checkpoint{
 		Ref:       c.GetDisk() + "@" + c.GetName(),
@@ -150,24 +150,25 @@ func CheckpointOf(c *coppicev1.Checkpoint) Checkpoint {
 	}
 }
 
-// Saved is a checkpoint that was asked for. Unchanged says that it is the previous one.
+// Saved is the result of asking for a checkpoint. Unchanged says that no new one was made, and this is the previous
+// one.
 type Saved struct {
 	Checkpoint
 	Unchanged bool `json:"unchanged"`
 }
 
-// SavedOf converts one.
+// SavedOf converts the response to CreateCheckpoint.
 func SavedOf(r *coppicev1.CreateCheckpointResponse) Saved {
 	return Saved{Checkpoint: CheckpointOf(r.GetCheckpoint()), Unchanged: r.GetUnchanged()}
 }
 
-// Rollback is the checkpoint that a disk returned to, and the one that holds what it was.
+// Rollback is the checkpoint that a disk returned to, and the checkpoint of its state before the rollback.
 type Rollback struct {
 	To    Checkpoint `json:"to"`
 	Saved Checkpoint `json:"saved"`
 }
 
-// RollbackOf converts one.
+// RollbackOf converts the response to Rollback.
 func RollbackOf(r *coppicev1.RollbackResponse) Rollback {
 	return Rollback{To: CheckpointOf(r.GetTo()), Saved: CheckpointOf(r.GetSaved())}
 }

@@ -22,7 +22,7 @@ type Sandbox struct {
 	Report              SandboxReport `json:"report"`
 }
 
-// SandboxOf converts a message.
+// SandboxOf converts the API's sandbox.
 func SandboxOf(s *coppicev1.Sandbox) Sandbox {
 	settings := s.GetSettings()
 	return Sandbox{
@@ -41,7 +41,7 @@ func SandboxOf(s *coppicev1.Sandbox) Sandbox {
 	}
 }
 
-// SandboxReport is also what a guest reads.
+// SandboxReport says what survived a sandbox's last event. The guest can read the same JSON.
 type SandboxReport struct {
 	Event                string     `json:"event"`
 	Detail               string     `json:"detail"`
@@ -54,7 +54,7 @@ type SandboxReport struct {
 	StartedAt            *time.Time `json:"started_at"`
 }
 
-// SandboxReportOf converts a message.
+// SandboxReportOf converts the API's report.
 func SandboxReportOf(r *coppicev1.SandboxReport) SandboxReport {
 	return SandboxReport{
 		Event:                r.GetEvent(),
@@ -69,21 +69,21 @@ func SandboxReportOf(r *coppicev1.SandboxReport) SandboxReport {
 	}
 }
 
-// Egress is what a sandbox may reach, and has tried to.
+// Egress is what a sandbox may reach, and what it has tried to reach.
 type Egress struct {
 	Allow     []string         `json:"allow"`
 	Secrets   []Secret         `json:"secrets"`
 	Decisions []EgressDecision `json:"decisions"`
 }
 
-// Secret has no value.
+// Secret names a secret, and never holds its value.
 type Secret struct {
 	Host    string `json:"host"`
 	Header  string `json:"header"`
 	Missing bool   `json:"missing"`
 }
 
-// EgressDecision is one of the proxy's.
+// EgressDecision is the proxy's decision on one request or tunnel.
 type EgressDecision struct {
 	Time     time.Time `json:"time"`
 	Target   string    `json:"target"`
@@ -92,7 +92,7 @@ type EgressDecision struct {
 	Reason   string    `json:"reason"`
 }
 
-// EgressOf converts a message.
+// EgressOf converts the API's egress.
 func EgressOf(e *coppicev1.Egress) Egress {
 	return Egress{
 		Allow: append([]string{}, e.GetAllow()...),

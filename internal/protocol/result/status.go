@@ -19,7 +19,7 @@ type DiskStatus struct {
 	Fault       string      `json:"fault"`
 }
 
-// DiskStatusOf converts one.
+// DiskStatusOf converts the response to GetDisk.
 func DiskStatusOf(r *coppicev1.GetDiskResponse) DiskStatus {
 	d, report := r.GetDisk(), r.GetReport()
 	return DiskStatus{
@@ -35,7 +35,7 @@ func DiskStatusOf(r *coppicev1.GetDiskResponse) DiskStatus {
 	}
 }
 
-// LastSession is how the last one that could write ended.
+// LastSession says how the last session that could write ended.
 type LastSession struct {
 	Ended                string     `json:"ended"`
 	Holder               string     `json:"holder"`
@@ -86,7 +86,7 @@ func tallyOf(t *coppicev1.Tally) *Tally {
 	}
 }
 
-// Try is one that is running or has ended.
+// Try describes a try that is running or has ended.
 type Try struct {
 	Command    string     `json:"command"`
 	BeganAt    time.Time  `json:"began_at"`
@@ -98,7 +98,7 @@ type Try struct {
 	After      string     `json:"after"`
 }
 
-// TryOf converts one, or none.
+// TryOf converts the API's try, which may be nil.
 func TryOf(t *coppicev1.Try) *Try {
 	if t == nil {
 		return nil
@@ -115,7 +115,7 @@ func TryOf(t *coppicev1.Try) *Try {
 	}
 }
 
-// Session is one that is open.
+// Session describes an open session.
 type Session struct {
 	Holder    string `json:"holder"`
 	ReadOnly  bool   `json:"read_only"`
@@ -127,7 +127,7 @@ type Session struct {
 	LockCount     int     `json:"lock_count"`
 }
 
-// Lock is one that a session holds.
+// Lock describes a file lock that a session holds.
 type Lock struct {
 	Path      string `json:"path"`
 	Inode     uint64 `json:"inode"`
@@ -140,7 +140,10 @@ type Lock struct {
 
 func sessionOf(s *coppicev1.Session) Session {
 	locks := List(s.GetLocks(), func(l *coppicev1.Lock) Lock {
-		kind := map[bool]string{true: "flock", false: "fcntl"}[l.GetFlock()]
+		kind := "fcntl"
+		if l.GetFlock() {
+			kind = "flock"
+		}
 		return Lock{
 			Path:      string(l.GetPath()),
 			Inode:     l.GetInode(),

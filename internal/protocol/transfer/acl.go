@@ -15,14 +15,14 @@ import (
 // textACLPrefix starts the names of the attributes that carry a tar archive's ACLs, which are text.
 const textACLPrefix = "system.tar_acl."
 
-// The kinds of ACL. A default ACL only decides the ACLs of files that are made later.
+// These are the kinds of ACL. A default ACL only decides the ACLs of files that are made later.
 const (
 	accessACL  = "access"
 	defaultACL = "default"
 	nfs4ACL    = "nfs4"
 )
 
-// aclForms has each extended attribute that holds an ACL.
+// aclForms maps each extended attribute that holds an ACL to its kind and its parser.
 var aclForms = map[string]struct {
 	kind  string
 	parse func([]byte) aclLimits
@@ -74,7 +74,7 @@ func narrowForACLs(e *coppicev1.Entry) *coppicev1.DroppedAcl {
 	}
 }
 
-// The tags of a POSIX ACL's entries, as Linux stores them.
+// These are the tags of a POSIX ACL's entries, as Linux stores them.
 const (
 	tagOwner       = 0x01
 	tagUser        = 0x02

@@ -99,7 +99,10 @@ func TestACLsOfOtherSystemsNarrowTheModeToo(t *testing.T) {
 	denying := nfs4(deny, read, "lisa@example", allow, read, "EVERYONE@")
 	for _, test := range []struct{ record, value, want string }{
 		{"SCHILY.acl.access", "user::rw-,user:lisa:rw-:502,group::---,mask::rw-,other::r--", "0604 [access]"},
-		{"SCHILY.acl.access", "user::rw-\nuser:al:rwx\t#effective:rw-\ngroup::r--\nmask::rw-\nother::r--\n", "0644 [access]"},
+		{
+			"SCHILY.acl.access", "user::rw-\nuser:al:rwx\t#effective:rw-\ngroup::r--\nmask::rw-\nother::r--\n",
+			"0644 [access]",
+		},
 		{"SCHILY.acl.access", "user::rw-,group::rw-,other::r--", ""},
 		{"SCHILY.acl.access", "nonsense", "0600 [access]"},
 		{"SCHILY.acl.ace", usual, ""},

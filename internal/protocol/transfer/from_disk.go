@@ -16,7 +16,7 @@ import (
 // pageSize is how many directory entries, or spans, are fetched at once.
 const pageSize = 4096
 
-// FromDisk reads a session, which must not change meanwhile.
+// FromDisk returns a Source that reads a session's disk, which must not change meanwhile.
 func FromDisk(files *engine.Files) Source {
 	return func(put Sink) error {
 		return send(put, func(s *sender) error {
@@ -40,7 +40,7 @@ type diskReader struct {
 // listing is a directory that is being read.
 type listing struct {
 	dir        engine.Ino
-	pathLength int // that of its path, with the slash after it
+	pathLength int // the length of its path, with the slash after it
 	after      engine.Cookie
 	unvisited  []engine.DirEntry
 }

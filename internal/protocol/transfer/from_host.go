@@ -21,10 +21,12 @@ import (
 func FromImage(image *os.File, size int64) Source {
 	return func(put Sink) error {
 		return send(put, func(s *sender) error {
-			s.waiting = &coppicev1.Entry{Path: []byte(engine.ImageName), Mode: syscall.S_IFREG, Size: size}
-			if info, err := image.Stat(); err != nil {
+			s.pendingEntry = &coppicev1.Entry{Path: []byte(engine.ImageName), Mode: syscall.S_IFREG, Size: size}
+			info, err := image.Stat()
+			if err != nil {
 				return err
-			} else if !info.Mode().IsRegular() { // a device cannot say where its holes are
+			}
+			if !info.Mode().IsRegular() { // A device cannot say where its holes are.
 				return s.data(io.NewSectionReader(image, 0, size), 0, size)
 			}
 			return s.sparseFile(image, size)

@@ -22,7 +22,7 @@ import (
 type Input struct {
 	Source Source
 	Kind   engine.Kind
-	Size   int64 // of a raw image
+	Size   int64 // the size of a raw image
 }
 
 const sniffSize, tarBlockSize = 3072, 512
@@ -30,14 +30,16 @@ const sniffSize, tarBlockSize = 3072, 512
 // archiveName matches a name that promises a tar archive. Such a file is never taken for a raw image.
 var archiveName = regexp.MustCompile(`(?i)\.(tar(\.(gz|zst|xz|bz2))?|tgz|tzst|txz|tbz2?)$`)
 
-// imageFormats are how images that are not raw begin.
+// imageFormats holds the magic bytes of the disk image formats that are not raw.
 var imageFormats = map[string]string{
 	"qcow2": "QFI\xfb", "VMDK": "KDMV", "VHD": "conectix", "VHDX": "vhdxfile", "VDI": "<<< ",
 }
 
 var decompressors = map[string]func(io.Reader) (io.Reader, error){
-	"application/gzip":    func(r io.Reader) (io.Reader, error) { return gzip.NewReader(r) },
-	"application/zstd":    func(r io.Reader) (io.Reader, error) { return zstd.NewReader(r, zstd.WithDecoderConcurrency(1)) },
+	"application/gzip": func(r io.Reader) (io.Reader, error) { return gzip.NewReader(r) },
+	"application/zstd": func(r io.Reader) (io.Reader, error) {
+		return zstd.NewReader(r, zstd.WithDecoderConcurrency(1))
+	},
 	"application/x-xz":    func(r io.Reader) (io.Reader, error) { return xz.NewReader(&xzInput{Reader: r}) },
 	"application/x-bzip2": func(r io.Reader) (io.Reader, error) { return bzip2.NewReader(r), nil },
 }
@@ -82,7 +84,8 @@ func Identify(f *os.File, raw bool) (Input, error) {
 	}
 	for format, magic := range imageFormats {
 		if bytes.HasPrefix(head, []byte(magic)) {
-			return Input{}, fmt.Errorf("%s is a %s image; make it raw first, with qemu-img convert -O raw", f.Name(), format)
+			return Input{}, fmt.Errorf("%s is a %s image; make it raw first, with qemu-img convert -O raw",
+				f.Name(), format)
 		}
 	}
 	switch kind := mimetype.Detect(head); {

@@ -24,7 +24,7 @@ func (nopCloser) Close() error { return nil }
 
 func gzipWriter(w io.Writer) (io.WriteCloser, error) { return gzip.NewWriter(w), nil }
 
-// compressors has each ending that names a tar archive.
+// compressors maps each file name ending that means a tar archive to its compressor.
 var compressors = map[string]func(io.Writer) (io.WriteCloser, error){
 	".tar":     func(w io.Writer) (io.WriteCloser, error) { return nopCloser{w}, nil },
 	".tar.gz":  gzipWriter,
@@ -51,11 +51,16 @@ func Save(path string, kind engine.Kind, source Source, skipped func(error)) err
 			if err := ToTar(w, source, skipped); err != nil {
 				return err
 			}
-			return errors.Join(w.Close(), buffered.Flush())
+			if err := w.Close(); err != nil {
+				return err
+			}
+			return buffered.Flush()
 		})
 	}
-	if ending := strings.ToLower(filepath.Ext(path)); slices.Contains([]string{".gz", ".xz", ".bz2", ".zst", ".zip", ".qcow2"}, ending) {
-		return fmt.Errorf("a name that ends in %s promises a form that cannot be written; see the help for those that can", ending)
+	unsupported := []string{".gz", ".xz", ".bz2", ".zst", ".zip", ".qcow2"}
+	if ending := strings.ToLower(filepath.Ext(path)); slices.Contains(unsupported, ending) {
+		return fmt.Errorf(
+			"a name that ends in %s promises a form that cannot be written; see the help for those that can", ending)
 	}
 	if kind == engine.KindBlock {
 		return saveFile(path, func(f *os.File) error { return ToImage(f, source) })

@@ -44,7 +44,7 @@ var (
 func FromTar(r io.Reader) Source {
 	return func(put Sink) error {
 		return explainArchive(send(put, func(s *sender) error {
-			archive := tar.NewReader(unfinished{r})
+			archive := tar.NewReader(noEOFReader{r})
 			for empty := true; ; empty = false {
 				header, err := archive.Next()
 				if errors.Is(err, io.EOF) {
@@ -75,11 +75,11 @@ func explainArchive(err error) error {
 	return err
 }
 
-// unfinished is a reader that must not end. Package tar takes the end of its input for the end of the
-// archive if that comes between entries or in padding, and stops reading at a real end marker.
-type unfinished struct{ io.Reader }
+// noEOFReader turns the end of its input into an error. Package tar mistakes the end of its input for the end of the
+// archive if that comes between entries or in padding, and it stops reading at a real end marker.
+type noEOFReader struct{ io.Reader }
 
-func (u unfinished) Read(p []byte) (int, error) {
+func (u noEOFReader) Read(p []byte) (int, error) {
 	n, err := u.Reader.Read(p)
 	switch {
 	case !errors.Is(err, io.EOF):
@@ -90,10 +90,12 @@ func (u unfinished) Read(p []byte) (int, error) {
 	return 0, io.ErrUnexpectedEOF
 }
 
-var errAfterEnd = errors.New("there is more data after the end of the tar archive, as when archives are concatenated; " +
-	"join them with 'tar --concatenate', or unpack them with 'tar --ignore-zeros' and import the directory")
+var errAfterEnd = errors.New(
+	"there is more data after the end of the tar archive, as when archives are concatenated; " +
+		"join them with 'tar --concatenate', or unpack them with 'tar --ignore-zeros' and import the directory")
 
-// requireZeros also has a decompressor check its checksum.
+// requireZeros reads the rest of r, which must be padding. Reading to the end also makes a decompressor verify its
+// checksum.
 func (s *sender) requireZeros(r io.Reader) error {
 	for {
 		n, err := r.Read(s.buf)
@@ -197,9 +199,17 @@ func (w *tarWriter) start(name string, e *coppicev1.Entry) error {
 		return nil
 	}
 	h := &tar.Header{
-		Format: tar.FormatPAX, Typeflag: kind, Name: name, Linkname: string(e.GetTarget()), Size: e.GetSize(),
-		Mode: int64(e.GetMode() &^ syscall.S_IFMT), Uid: int(e.GetUid()), Gid: int(e.GetGid()), ModTime: e.GetModified().AsTime(),
-		Devmajor: int64(unix.Major(uint64(e.GetDevice()))), Devminor: int64(unix.Minor(uint64(e.GetDevice()))),
+		Format:     tar.FormatPAX,
+		Typeflag:   kind,
+		Name:       name,
+		Linkname:   string(e.GetTarget()),
+		Size:       e.GetSize(),
+		Mode:       int64(e.GetMode() &^ syscall.S_IFMT),
+		Uid:        int(e.GetUid()),
+		Gid:        int(e.GetGid()),
+		ModTime:    e.GetModified().AsTime(),
+		Devmajor:   int64(unix.Major(uint64(e.GetDevice()))),
+		Devminor:   int64(unix.Minor(uint64(e.GetDevice()))),
 		PAXRecords: map[string]string{},
 	}
 	if kind == tar.TypeDir {

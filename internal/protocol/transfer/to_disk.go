@@ -32,7 +32,7 @@ func ToDisk(files *engine.Files, source Source) (Report, error) {
 	}
 	for dir, modified := range w.dirTimes {
 		_, err := files.SetAttr(dir, engine.AttrChange{Modified: &modified})
-		if err != nil && !errors.Is(err, engine.ErrStale) { // a later entry replaced it
+		if err != nil && !errors.Is(err, engine.ErrStale) { // ErrStale means that a later entry replaced the directory.
 			return Report{}, err
 		}
 	}
@@ -43,7 +43,7 @@ type diskWriter struct {
 	files    *engine.Files
 	dirTimes map[engine.Ino]time.Time // set last, since adding entries changes them
 
-	ino  engine.Ino // the last entry's
+	ino  engine.Ino // the inode of the last entry
 	file *engine.File
 
 	parents cursor[engine.Ino]
@@ -89,9 +89,10 @@ func (w *diskWriter) start(name string, e *coppicev1.Entry) (err error) {
 		return w.link(name, e.GetLinkTo())
 	default:
 		spec := engine.Spec{Mode: e.GetMode(), Device: e.GetDevice(), Target: string(e.GetTarget())}
-		attr, err = w.place(name, fileType(e) == syscall.S_IFDIR, func(dir engine.Ino, base string) (engine.Attr, error) {
-			return w.files.Make(dir, base, spec)
-		})
+		attr, err = w.addName(name, fileType(e) == syscall.S_IFDIR,
+			func(dir engine.Ino, base string) (engine.Attr, error) {
+				return w.files.Make(dir, base, spec)
+			})
 	}
 	w.ino = attr.Ino
 	if err == nil && hasData(e) {
@@ -122,16 +123,18 @@ func (w *diskWriter) link(name string, rawTarget []byte) error {
 		return fmt.Errorf("%w: it is a hard link to %q, which does not come before it", engine.ErrInvalid, target)
 	}
 	if target == name {
-		return nil // tar writes a file that is listed twice as a link to itself
+		return nil // Tar writes a file that is listed twice as a link to itself.
 	}
-	_, err = w.place(name, false, func(dir engine.Ino, base string) (engine.Attr, error) {
+	_, err = w.addName(name, false, func(dir engine.Ino, base string) (engine.Attr, error) {
 		return w.files.Link(attr.Ino, dir, base)
 	})
 	return err
 }
 
-// place adds a name, replacing what has it unless both are directories.
-func (w *diskWriter) place(name string, isDir bool, add func(engine.Ino, string) (engine.Attr, error)) (engine.Attr, error) {
+// addName adds a name, replacing any existing entry unless both are directories.
+func (w *diskWriter) addName(
+	name string, isDir bool, add func(engine.Ino, string) (engine.Attr, error),
+) (engine.Attr, error) {
 	dir, err := w.parents.seek(path.Dir(name))
 	if err != nil {
 		return engine.Attr{}, err
@@ -178,7 +181,7 @@ func (w *diskWriter) finish(_ string, e *coppicev1.Entry) error {
 		change.Mode, w.dirTimes[w.ino] = new(e.GetMode()), modified
 	}
 	_, err := w.files.SetAttr(w.ino, change)
-	for _, xattr := range e.GetXattrs() { // last, since a write or a new owner drops capabilities
+	for _, xattr := range e.GetXattrs() { // Xattrs come last, since a write or a new owner drops capabilities.
 		if name := string(xattr.GetName()); err == nil && keepsXattr(name) {
 			err = w.files.SetXattr(w.ino, name, xattr.GetValue(), engine.XattrAny)
 		}

@@ -71,11 +71,11 @@ type folderWriter struct {
 	parents     cursor[*os.Root]
 	skipped     func(error)
 	dirs        []*coppicev1.Entry // their modes and times are set last
-	missing     bool               // the last entry was skipped
+	skippedLast bool               // the last entry was skipped
 }
 
 func (w *folderWriter) start(name string, e *coppicev1.Entry) (err error) {
-	w.missing = false
+	w.skippedLast = false
 	if len(filepath.Join(w.root.Name(), name)) >= unix.PathMax {
 		return fmt.Errorf("a path in a folder must be under %d bytes; export to a tar archive instead", unix.PathMax)
 	}
@@ -108,8 +108,8 @@ func (w *folderWriter) makeNode(parent *os.Root, name string, e *coppicev1.Entry
 	}
 	defer dir.Close()
 	err = unix.Mknodat(int(dir.Fd()), path.Base(name), fileType(e)|0o600, int(e.GetDevice()))
-	w.missing = errors.Is(err, syscall.EPERM)
-	if w.missing {
+	w.skippedLast = errors.Is(err, syscall.EPERM)
+	if w.skippedLast {
 		w.skipped(&fs.PathError{Op: "mknod", Path: name, Err: err})
 		return nil
 	}
@@ -122,7 +122,7 @@ func (w *folderWriter) finish(name string, e *coppicev1.Entry) error {
 			return err
 		}
 	}
-	if w.missing || e.GetLinkTo() != nil || fileType(e) == syscall.S_IFDIR {
+	if w.skippedLast || e.GetLinkTo() != nil || fileType(e) == syscall.S_IFDIR {
 		return nil
 	}
 	return w.setAttrs(name, e)
@@ -144,7 +144,8 @@ func exportedMode(e *coppicev1.Entry, uid, gid int) uint32 {
 	return mode
 }
 
-// setAttrs can go by path, since the root has already made the name.
+// setAttrs sets an entry's owner, xattrs, mode and time. It can safely use a path, since the name was created through
+// w.root.
 func (w *folderWriter) setAttrs(name string, e *coppicev1.Entry) error {
 	path := filepath.Join(w.root.Name(), name)
 	if os.Geteuid() == 0 {
@@ -154,7 +155,8 @@ func (w *folderWriter) setAttrs(name string, e *coppicev1.Entry) error {
 	}
 	for _, x := range e.GetXattrs() {
 		err := xattr.LSet(path, string(x.GetName()), x.GetValue())
-		if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.ENOSPC) { // too large
+		// ENOSPC means that the value is too large.
+		if errors.Is(err, errors.ErrUnsupported) || errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.ENOSPC) {
 			w.skipped(err)
 		} else if err != nil {
 			return err

@@ -34,7 +34,8 @@ func fileType(e *coppicev1.Entry) uint32 { return e.GetMode() & syscall.S_IFMT }
 
 func hasData(e *coppicev1.Entry) bool { return fileType(e) == syscall.S_IFREG && e.GetLinkTo() == nil }
 
-// keepsXattr leaves out ACLs, which disks do not enforce. See narrowForACLs.
+// keepsXattr reports whether an import keeps an attribute. It drops ACLs, which disks do not enforce. See
+// narrowForACLs.
 func keepsXattr(name string) bool { return !strings.HasPrefix(name, "system.") }
 
 // cleanPath refuses a path that leads out of the root.
@@ -48,9 +49,9 @@ func cleanPath(raw []byte) (string, error) {
 
 // sender cuts files into pieces. A file's entry travels with its first data, if it has any.
 type sender struct {
-	put     Sink
-	buf     []byte
-	waiting *coppicev1.Entry
+	put          Sink
+	buf          []byte
+	pendingEntry *coppicev1.Entry
 }
 
 // send runs a source's work, and sends the last entry.
@@ -63,10 +64,10 @@ func send(put Sink, work func(*sender) error) error {
 }
 
 func (s *sender) entry(e *coppicev1.Entry) (err error) {
-	if s.waiting != nil {
-		err = s.put(&coppicev1.Piece{Entry: s.waiting})
+	if s.pendingEntry != nil {
+		err = s.put(&coppicev1.Piece{Entry: s.pendingEntry})
 	}
-	s.waiting = e
+	s.pendingEntry = e
 	return err
 }
 
@@ -74,18 +75,20 @@ func (s *sender) entry(e *coppicev1.Entry) (err error) {
 func (s *sender) data(r io.Reader, offset, n int64) error {
 	for end := offset + n; offset < end; {
 		buf := s.buf[:min(end-offset, pieceSize)]
-		if _, err := io.ReadFull(r, buf); errors.Is(err, io.EOF) {
+		_, err := io.ReadFull(r, buf)
+		if errors.Is(err, io.EOF) {
 			return io.ErrUnexpectedEOF
-		} else if err != nil {
+		}
+		if err != nil {
 			return err
 		}
 		for len(buf) > 0 {
 			run, isZero := leadingRun(buf)
 			if !isZero {
-				if err := s.put(&coppicev1.Piece{Entry: s.waiting, Offset: offset, Data: buf[:run]}); err != nil {
+				if err := s.put(&coppicev1.Piece{Entry: s.pendingEntry, Offset: offset, Data: buf[:run]}); err != nil {
 					return err
 				}
-				s.waiting = nil
+				s.pendingEntry = nil
 			}
 			buf, offset = buf[run:], offset+int64(run)
 		}
@@ -120,7 +123,7 @@ func receive(source Source, w writer) error {
 	var name string
 	var last *coppicev1.Entry
 	var written int64
-	about := func(err error) error {
+	withPath := func(err error) error {
 		if err != nil {
 			return fmt.Errorf("%.500q: %w", name, err)
 		}
@@ -130,7 +133,7 @@ func receive(source Source, w writer) error {
 		if last == nil {
 			return nil
 		}
-		return about(w.finish(name, last))
+		return withPath(w.finish(name, last))
 	}
 	err := source(func(p *coppicev1.Piece) (err error) {
 		if p.GetEntry() != nil {
@@ -142,7 +145,7 @@ func receive(source Source, w writer) error {
 			}
 			last, written = p.GetEntry(), 0
 			if err := w.start(name, last); err != nil {
-				return about(err)
+				return withPath(err)
 			}
 		}
 		n := int64(len(p.GetData()))
@@ -150,10 +153,10 @@ func receive(source Source, w writer) error {
 			return nil
 		}
 		if !hasData(last) || p.GetOffset() < written || last.GetSize() < n || p.GetOffset() > last.GetSize()-n {
-			return about(fmt.Errorf("%w: data is out of place", engine.ErrInvalid))
+			return withPath(fmt.Errorf("%w: its data is out of order, or past its size", engine.ErrInvalid))
 		}
 		written = p.GetOffset() + n
-		return about(w.write(p.GetOffset(), p.GetData()))
+		return withPath(w.write(p.GetOffset(), p.GetData()))
 	})
 	if err != nil {
 		return err

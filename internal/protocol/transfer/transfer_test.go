@@ -48,7 +48,8 @@ func describe(t *testing.T, source Source) (lines []string) {
 	require.NoError(t, source(func(p *coppicev1.Piece) error {
 		if e := p.GetEntry(); e != nil {
 			lines = append(lines, fmt.Sprintf("%q %o %d %v %q %q %v",
-				e.GetPath(), e.GetMode(), e.GetSize(), e.GetModified().AsTime(), e.GetTarget(), e.GetLinkTo(), e.GetXattrs()))
+				e.GetPath(), e.GetMode(), e.GetSize(), e.GetModified().AsTime(), e.GetTarget(), e.GetLinkTo(),
+				e.GetXattrs()))
 		}
 		if len(p.GetData()) > 0 {
 			lines = append(lines, fmt.Sprint(p.GetOffset(), len(p.GetData()), crc32.ChecksumIEEE(p.GetData())))
@@ -115,7 +116,8 @@ func TestBadArchivesAreRefusedByName(t *testing.T) {
 		`"../host" leads outside`:      archive(t, tar.Header{Name: "h", Typeflag: tar.TypeLink, Linkname: "../host"}),
 		`through the symbolic link "l"`: archive(t,
 			tar.Header{Name: "l", Typeflag: tar.TypeSymlink, Linkname: "/etc"}, tar.Header{Name: "l/evil"}),
-		"does not come before it":            archive(t, tar.Header{Name: "h", Typeflag: tar.TypeLink, Linkname: "later"}),
+		"does not come before it": archive(t,
+			tar.Header{Name: "h", Typeflag: tar.TypeLink, Linkname: "later"}),
 		"longer than the limit of 255":       archive(t, tar.Header{Name: strings.Repeat("n", 256)}),
 		"cut short":                          archive(t, tar.Header{Name: "f", Size: 5000})[:2000],
 		"a raw image must not be compressed": append(make([]byte, 1024), "a superblock"...),
@@ -129,7 +131,9 @@ func TestBadArchivesAreRefusedByName(t *testing.T) {
 
 func TestLaterEntriesReplaceEarlierOnesAndParentsAreImplied(t *testing.T) {
 	files, err := toDisk(t, FromTar(bytes.NewReader(archive(t,
-		tar.Header{Name: "./a/b/f", Size: 9}, tar.Header{Name: "a/b/f", Size: 2}, tar.Header{Name: "a/", Typeflag: tar.TypeDir, Mode: 0o700},
+		tar.Header{Name: "./a/b/f", Size: 9}, tar.Header{Name: "a/b/f", Size: 2}, tar.Header{
+			Name: "a/", Typeflag: tar.TypeDir, Mode: 0o700,
+		},
 		tar.Header{Name: "a/b/f", Typeflag: tar.TypeLink, Linkname: "./a/b/f"}))))
 	require.NoError(t, err)
 	file, err := files.Resolve("a/b/f")
@@ -155,7 +159,9 @@ func TestAnExportKeepsAPrivateFolderPrivateAndRefusesMisleadingNames(t *testing.
 }
 
 func TestImagesThatAreNotRawAreRefused(t *testing.T) {
-	for message, content := range map[string]string{"qcow2": "QFI\xfb\x00", "VMDK": "KDMV\x01", "compressed": "\x1f\x8b\x08\x00"} {
+	for message, content := range map[string]string{
+		"qcow2": "QFI\xfb\x00", "VMDK": "KDMV\x01", "compressed": "\x1f\x8b\x08\x00",
+	} {
 		path := filepath.Join(t.TempDir(), "image")
 		require.NoError(t, os.WriteFile(path, []byte(content), 0o600))
 		f, err := os.Open(path)

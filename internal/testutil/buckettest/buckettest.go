@@ -191,7 +191,8 @@ func (brokenReader) ReadAt(p []byte, offset int64) (int, error) {
 
 func (s suite) brokenBody() {
 	for _, size := range []int64{2 << 20, 40 << 20} {
-		_, err := s.bucket.Put(s.Context(), s.prefix+"key", io.NewSectionReader(brokenReader{}, 0, size), backends.Condition{})
+		_, err := s.bucket.Put(s.Context(), s.prefix+"key", io.NewSectionReader(brokenReader{}, 0, size),
+			backends.Condition{})
 		require.ErrorContains(s, err, "the source broke")
 		s.requireMissing("key")
 	}

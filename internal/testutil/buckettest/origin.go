@@ -90,14 +90,18 @@ func (s suite) encoded() {
 	w := gzip.NewWriter(&packed)
 	_, _ = w.Write(bytes.Repeat([]byte("text "), 1000))
 	require.NoError(s, w.Close())
-	o := s.write("key", packed.String(), backends.Write{Properties: backends.Properties{Headers: backends.Headers{ContentEncoding: "gzip"}}})
+	o := s.write("key", packed.String(), backends.Write{
+		Properties: backends.Properties{Headers: backends.Headers{ContentEncoding: "gzip"}},
+	})
 	require.Equal(s, packed.String()[5:15], s.read(o, 5, 10))
 }
 
 func (s suite) copies() {
 	content := make([]byte, 6<<20)
 	_, _ = rand.Read(content)
-	properties := backends.Properties{Headers: backends.Headers{ContentType: "text/csv"}, Metadata: map[string]string{"team": "red"}}
+	properties := backends.Properties{
+		Headers: backends.Headers{ContentType: "text/csv"}, Metadata: map[string]string{"team": "red"},
+	}
 	o := s.write("a b+%41#?", string(content), backends.Write{Properties: properties})
 	for i, key := range []string{"copy", "copy", "copy", "copy", "other"} {
 		if i >= 2 {

@@ -21,7 +21,7 @@ import (
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
-const patience = time.Minute
+const timeout = time.Minute
 
 // Server is a running `coppice serve`.
 type Server struct {
@@ -49,9 +49,9 @@ func Start(binary, dataDir, logFile string, flags ...string) (*Server, error) {
 	return s, nil
 }
 
-// Spawn is Start without the wait, for the nodes of a cluster. It runs the server under a command that
-// replaces itself with its arguments, if one is given.
-func Spawn(under []string, binary, dataDir, logFile string, flags ...string) (*Server, error) {
+// Spawn is like Start, but does not wait, which suits the nodes of a cluster. If a wrapper is given, it runs the server
+// through that command, which must exec its arguments.
+func Spawn(wrapper []string, binary, dataDir, logFile string, flags ...string) (*Server, error) {
 	log, err := os.OpenFile(logFile, os.O_WRONLY|os.O_CREATE|os.O_APPEND, 0o600)
 	if err != nil {
 		return nil, err
@@ -61,7 +61,7 @@ func Spawn(under []string, binary, dataDir, logFile string, flags ...string) (*S
 	if s.Client, err = client.New(client.Options{DataDir: dataDir}); err != nil {
 		return nil, err
 	}
-	args := slices.Concat(under, []string{binary, "serve", "--data", dataDir}, flags)
+	args := slices.Concat(wrapper, []string{binary, "serve", "--data", dataDir}, flags)
 	s.cmd = exec.Command(args[0], args[1:]...)
 	s.cmd.Stderr, s.cmd.SysProcAttr = log, &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM}
 	s.began = time.Now()
@@ -77,7 +77,7 @@ func Spawn(under []string, binary, dataDir, logFile string, flags ...string) (*S
 
 // Await returns once the server answers.
 func (s *Server) Await() error {
-	for s.Startup < patience {
+	for s.Startup < timeout {
 		_, err := s.GetStatus(context.Background(), &coppicev1.GetStatusRequest{})
 		s.Startup = time.Since(s.began)
 		if err == nil {
@@ -113,12 +113,12 @@ func (s *Server) Thaw() error { return s.Signal(syscall.SIGCONT) }
 
 // Stop sends SIGTERM, and fails unless the server then exits cleanly.
 func (s *Server) Stop() error {
-	s.Close()                                 // or the server would give this idle connection a second to hang up
-	_ = s.cmd.Process.Signal(syscall.SIGTERM) // if it has gone already, the result says how
+	s.Close()                                 // Otherwise the server would give this idle connection a second to close.
+	_ = s.cmd.Process.Signal(syscall.SIGTERM) // If it has already exited, the result says how.
 	select {
 	case <-s.exited:
 		return s.result
-	case <-time.After(patience):
+	case <-time.After(timeout):
 		s.Kill()
 		return errors.New("the server did not stop")
 	}
@@ -135,13 +135,13 @@ func (s *Server) NBD(ref string) string {
 	return "nbd+unix:///" + ref + "?socket=" + filepath.Join(s.DataDir, socket.NBD)
 }
 
-// PeakMemory is the most that the server has had resident.
+// PeakMemory returns the server's peak resident size.
 func (s *Server) PeakMemory() (int64, error) { return s.counter("status", "VmHWM:", 1<<10) }
 
-// Memory is what the server has resident.
+// Memory returns the server's resident size.
 func (s *Server) Memory() (int64, error) { return s.counter("status", "VmRSS:", 1<<10) }
 
-// BytesWritten is what the server has caused to be written to the host's disk.
+// BytesWritten returns how many bytes the server has caused to be written to the host's disk.
 func (s *Server) BytesWritten() (int64, error) { return s.counter("io", "write_bytes:", 1) }
 
 func (s *Server) counter(file, name string, unit int64) (int64, error) {

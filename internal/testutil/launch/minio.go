@@ -15,7 +15,7 @@ import (
 	"github.com/aws/aws-sdk-go-v2/service/s3"
 )
 
-// The credentials of a MinIO, and its one bucket.
+// These are the credentials of a MinIO, and the name of its one bucket.
 const (
 	MinIOUser     = "tester"
 	MinIOPassword = "a-test-password"
@@ -35,7 +35,7 @@ func Emulate(cmd *exec.Cmd, address string, createBucket func() error, env ...st
 		return nil, err
 	}
 	e := &Emulator{address, cmd}
-	for deadline := time.Now().Add(2 * patience); ; time.Sleep(100 * time.Millisecond) {
+	for deadline := time.Now().Add(2 * timeout); ; time.Sleep(100 * time.Millisecond) {
 		if err := createBucket(); err == nil {
 			return e, nil
 		} else if time.Now().After(deadline) {
@@ -46,9 +46,12 @@ func Emulate(cmd *exec.Cmd, address string, createBucket func() error, env ...st
 }
 
 // Stop ends the store at once.
-func (e *Emulator) Stop() { _, _ = e.cmd.Process.Kill(), e.cmd.Wait() }
+func (e *Emulator) Stop() {
+	_ = e.cmd.Process.Kill()
+	_ = e.cmd.Wait()
+}
 
-// S3Client makes one that reads nothing from the environment, and never retries.
+// S3Client returns a client that reads nothing from the environment, and never retries.
 func S3Client(endpoint, accessKey, secretKey string, through *http.Client) *s3.Client {
 	return s3.New(s3.Options{
 		BaseEndpoint: &endpoint, UsePathStyle: true, Region: "us-east-1", RetryMaxAttempts: 1, HTTPClient: through,
@@ -70,5 +73,6 @@ func MinIO(dir string) (*Emulator, error) {
 	return Emulate(cmd, address, func() error {
 		_, err := client.CreateBucket(context.Background(), &s3.CreateBucketInput{Bucket: new(Bucket)})
 		return err
-	}, "MINIO_ROOT_USER="+MinIOUser, "MINIO_ROOT_PASSWORD="+MinIOPassword, "MINIO_UPDATE=off", "MINIO_CALLHOME_ENABLE=off", "MINIO_BROWSER=off")
+	}, "MINIO_ROOT_USER="+MinIOUser, "MINIO_ROOT_PASSWORD="+MinIOPassword,
+		"MINIO_UPDATE=off", "MINIO_CALLHOME_ENABLE=off", "MINIO_BROWSER=off")
 }

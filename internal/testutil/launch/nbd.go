@@ -11,7 +11,7 @@ import (
 	"github.com/coppicefs/coppice/internal/socket"
 )
 
-// NBDClient is the least that makes one request at a time.
+// NBDClient is a minimal NBD client, which makes one request at a time.
 type NBDClient struct {
 	net.Conn
 	request []byte
@@ -38,12 +38,12 @@ func DialNBD(ctx context.Context, dataDir, export string) (*NBDClient, error) {
 	return &NBDClient{Conn: conn}, nil
 }
 
-// WriteThrough is a write with FUA.
+// WriteThrough sends a write with FUA.
 func (c *NBDClient) WriteThrough(p []byte, offset int64) error {
 	return c.call(cmdWrite|flagFUA, offset, p, nil)
 }
 
-// WriteAndFlush is two requests.
+// WriteAndFlush sends a write, and then a flush.
 func (c *NBDClient) WriteAndFlush(p []byte, offset int64) error {
 	if err := c.call(cmdWrite, offset, p, nil); err != nil {
 		return err

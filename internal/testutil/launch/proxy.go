@@ -15,7 +15,7 @@ import (
 	"golang.org/x/time/rate"
 )
 
-// Proxy stands before an object store on loopback. It counts requests, and can delay, slow or refuse them.
+// Proxy is a proxy for an object store on loopback. It counts requests, and can delay, slow or refuse them.
 type Proxy struct {
 	*httptest.Server
 	Requests atomic.Int64
@@ -28,7 +28,9 @@ type Proxy struct {
 func NewProxy(address string) *Proxy {
 	p := &Proxy{Rate: rate.NewLimiter(rate.Inf, 4<<20)}
 	next := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: address})
-	next.Transport, next.BufferPool, next.ErrorLog = &http.Transport{MaxIdleConnsPerHost: 128, DisableCompression: true}, &buffers{}, log.New(io.Discard, "", 0)
+	next.Transport = &http.Transport{MaxIdleConnsPerHost: 128, DisableCompression: true}
+	next.BufferPool = &buffers{}
+	next.ErrorLog = log.New(io.Discard, "", 0)
 	p.Server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		p.Requests.Add(1)
 		time.Sleep(time.Duration(p.Delay.Load()))
