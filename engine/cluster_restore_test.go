@@ -116,6 +116,49 @@ func TestANodeRestoredFromACopyElectsNoLeaderThatLacksAcknowledgedWrites(t *test
 	})
 }
 
+func TestSnapshotsDoNotOutvoteARunningNodeThatHasAcknowledgedWrites(t *testing.T) {
+	for range 5 { // Each node's election timeout is random.
+		synctest.Test(t, func(t *testing.T) {
+			c, old := forgetful(t, (*simNode).restoreSnapshot, 0)
+			require.NoError(t, old.start())
+			_, f := c.leader()
+			requireAll(f, []string{"acknowledged"})
+		})
+	}
+}
+
+func TestAClusterDoesNotGoOnInACopyOfItsBucketThatLacksTheLastFlush(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		c := holding(t, "old")
+		c.bucketDown.Store(false)
+		_, f := c.leader()
+		f.mustFlush()
+		old := c.bucket.clone()
+		synced(f, "later", "later")
+		f.mustFlush()
+		followers := c.followers() // They have yet to hear of that flush.
+		startOn := func(b *memoryBucket) {
+			for _, n := range c.nodes {
+				n.losePower()
+				n.adjust = func(o *Options) { o.Bucket, o.BucketName = &link{memoryBucket: b}, "s3://copy" }
+			}
+			for _, n := range followers {
+				require.NoError(t, n.start())
+			}
+		}
+
+		head := old.head()
+		startOn(old)
+		time.Sleep(30 * time.Second)
+		require.Equal(t, head, old.head())
+		require.Contains(t, c.log.String(), "its --bucket has changed")
+
+		startOn(c.bucket.clone())
+		_, f = c.leader()
+		requireAll(f, []string{"later"})
+	})
+}
+
 func TestAReplicaNeverDropsWhatItKnowsToBeCommitted(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c, old := forgetful(t, (*simNode).restoreSnapshot, 2*time.Second)

@@ -41,8 +41,8 @@ type Owner struct {
 	Location *Location `protobuf:"bytes,8,opt,name=location,proto3" json:"location,omitempty"`
 	// Its last server stopped with everything in the bucket, and said so in HEAD.
 	Released bool `protobuf:"varint,9,opt,name=released,proto3" json:"released,omitempty"`
-	// How often a server has started on it. The name of an empty file in the directory has the same number.
-	Starts uint64 `protobuf:"varint,10,opt,name=starts,proto3" json:"starts,omitempty"`
+	// It rises whenever the directory has changed. The name of an empty file in the directory has the same number.
+	Stamp uint64 `protobuf:"varint,10,opt,name=stamp,proto3" json:"stamp,omitempty"`
 	// The last flush that it has made or seen: the bucket's name, and the place of the commit in the journal.
 	FlushedTo     string `protobuf:"bytes,11,opt,name=flushed_to,json=flushedTo,proto3" json:"flushed_to,omitempty"`
 	FlushedPlace  int64  `protobuf:"varint,12,opt,name=flushed_place,json=flushedPlace,proto3" json:"flushed_place,omitempty"`
@@ -143,9 +143,9 @@ func (x *Owner) GetReleased() bool {
 	return false
 }
 
-func (x *Owner) GetStarts() uint64 {
+func (x *Owner) GetStamp() uint64 {
 	if x != nil {
-		return x.Starts
+		return x.Stamp
 	}
 	return 0
 }
@@ -410,7 +410,7 @@ var File_engine_internal_record_owner_proto protoreflect.FileDescriptor
 
 const file_engine_internal_record_owner_proto_rawDesc = "" +
 	"\n" +
-	"\"engine/internal/record/owner.proto\x12\x0ecoppice.record\x1a%engine/internal/lineage/lineage.proto\"\x8b\x03\n" +
+	"\"engine/internal/record/owner.proto\x12\x0ecoppice.record\x1a%engine/internal/lineage/lineage.proto\"\x89\x03\n" +
 	"\x05Owner\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x16\n" +
 	"\x06tokens\x18\x02 \x03(\tR\x06tokens\x12\x16\n" +
@@ -422,9 +422,9 @@ const file_engine_internal_record_owner_proto_rawDesc = "" +
 	"generation\x12.\n" +
 	"\alineage\x18\a \x03(\v2\x14.coppice.lineage.RunR\alineage\x124\n" +
 	"\blocation\x18\b \x01(\v2\x18.coppice.record.LocationR\blocation\x12\x1a\n" +
-	"\breleased\x18\t \x01(\bR\breleased\x12\x16\n" +
-	"\x06starts\x18\n" +
-	" \x01(\x04R\x06starts\x12\x1d\n" +
+	"\breleased\x18\t \x01(\bR\breleased\x12\x14\n" +
+	"\x05stamp\x18\n" +
+	" \x01(\x04R\x05stamp\x12\x1d\n" +
 	"\n" +
 	"flushed_to\x18\v \x01(\tR\tflushedTo\x12#\n" +
 	"\rflushed_place\x18\f \x01(\x03R\fflushedPlace\"r\n" +

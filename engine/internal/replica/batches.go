@@ -34,6 +34,14 @@ func (g *Group) reaches(offset int64) bool {
 	return max(offset, g.cluster.GetGenesis()) >= g.log.base.GetPoint().GetPlace()
 }
 
+// HasCommitAfter reports whether the log has a commit record after an offset, whether or not a majority has it too.
+func (g *Group) HasCommitAfter(offset int64) bool {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	commits := g.commitsBetween(g.log.baseIndex(), g.log.last.Index)
+	return len(commits) > 0 && g.log.at(commits[len(commits)-1]).Start >= offset
+}
+
 func (g *Group) commitsBetween(after, upTo uint64) []uint64 {
 	from, _ := slices.BinarySearch(g.log.commits, after+1)
 	to, _ := slices.BinarySearch(g.log.commits, upTo+1)

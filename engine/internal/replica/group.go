@@ -39,29 +39,34 @@ type Group struct {
 	tasks   sync.WaitGroup
 	writer  writer
 
+	leaderless context.Context // ends once the group has first had a leader
+	noteLeader context.CancelFunc
+
 	settings     atomic.Pointer[Settings] // as of applied
 	behindBucket atomic.Bool
 
-	mu       sync.Mutex
-	raft     *raft.RawNode
-	log      *log
-	hard     *pb.HardState
-	applied  uint64     // committed, and durable here
-	members  memberList // as of applied
-	peers    map[uint64]*peer
-	leader   uint64
-	term     *Term  // while it leads
-	lastLed  uint64 // the last term that it led
-	bestLog  *Point // what a restored node must match, once it knows
-	eligible bool
-	news     chan struct{}
-	inline   *inlineWork // belongs to the goroutine that holds mu; may be nil
+	mu        sync.Mutex
+	raft      *raft.RawNode
+	log       *log
+	hard      *pb.HardState
+	applied   uint64     // committed, and durable here
+	members   memberList // as of applied
+	peers     map[uint64]*peer
+	leader    uint64
+	term      *Term             // while it leads
+	lastLed   uint64            // the last term that it led
+	bestLog   *Point            // what a restored node must match, once it knows
+	otherLogs map[uint64]*Point // the ends of running voters' logs, by id, until there has been a leader
+	eligible  bool
+	news      chan struct{}
+	inline    *inlineWork // belongs to the goroutine that holds mu; may be nil
 }
 
 func newGroup(ctx context.Context, n *Node, state *State, files *journal.Copy, l *log) (*Group, error) {
 	g := &Group{
 		node: n, id: state.GetId(), cluster: state.GetCluster(), files: files, log: l,
 		applied: l.baseIndex(), members: l.base.GetMembers(), peers: map[uint64]*peer{}, news: make(chan struct{}, 1),
+		otherLogs: map[uint64]*Point{},
 	}
 	// The stored commit lags. But a leader changes the members only once its last change is committed.
 	commit := max(state.GetCommit(), g.applied, l.lastNote(max(1, l.lastNote(l.last.Index))-1))
@@ -86,6 +91,10 @@ func newGroup(ctx context.Context, n *Node, state *State, files *journal.Copy, l
 		return nil, err
 	}
 	g.life, g.fail = context.WithCancelCause(ctx)
+	g.leaderless, g.noteLeader = context.WithCancel(g.life)
+	for _, m := range g.otherVoters() {
+		g.tasks.Go(func() { g.watchLog(m) })
+	}
 	g.mu.Lock()
 	defer g.mu.Unlock()
 	g.connectToMembers()
@@ -119,7 +128,9 @@ func (g *Group) SetEligible(eligible bool) {
 }
 
 // mayCampaign reports whether the node may stand for election. The caller holds mu.
-func (g *Group) mayCampaign() bool { return g.eligible && !g.node.restored.Load() }
+func (g *Group) mayCampaign() bool {
+	return g.eligible && !g.node.restored.Load() && !g.knowsBetterLog(pointOf(g.log.last))
+}
 
 // latestMembers returns the members, with any change that is not yet known to be committed. With no leader, a node may
 // never learn that it is.
@@ -248,6 +259,9 @@ func (g *Group) setLeader(id uint64) {
 	leader := g.members.withID(id)
 	if p := g.peers[id]; p != nil {
 		leader = p.member
+	}
+	if id != raft.None {
+		g.noteLeader()
 	}
 	g.leader = id
 	g.node.opts.OnLeader(leader)

@@ -2,6 +2,7 @@ package replica
 
 import (
 	"cmp"
+	"time"
 
 	pb "go.etcd.io/raft/v3/raftpb"
 )
@@ -18,6 +19,9 @@ func compareLogs(a, b *Point) int {
 // mayVoteFor reports whether to pass on a request for this node's vote. The caller holds mu.
 func (g *Group) mayVoteFor(request *pb.Message) bool {
 	candidate := &Point{Term: request.GetLogTerm(), Index: request.GetIndex()}
+	if g.knowsBetterLog(candidate) {
+		return false
+	}
 	return !g.node.restored.Load() || g.bestLog != nil && compareLogs(candidate, g.bestLog) >= 0
 }
 
@@ -60,4 +64,47 @@ func (n *Node) reviewRestored(g *Group, state *State, members memberList, answer
 			"vote until it has heard from a leader or from every voter. If that node is lost for good, start it on "+
 			"an empty data directory", "waiting_for", missing.GetName())
 	}
+}
+
+// A node that was put back to a snapshot cannot know it, since that looks like a power cut. It must not wait for every
+// voter, or no cluster could start while one node is down. But it can ask the voters that are up, and let the one with
+// the best log lead. Two such nodes then cannot outvote a third that has what they have forgotten.
+
+// betterLogTimeout is how long a node holds out for another's log. That other node may be unable to lead.
+const betterLogTimeout = 5 * time.Second
+
+// watchLog keeps track of the end of another voter's log, from the group's start until it first has a leader.
+func (g *Group) watchLog(m *Member) {
+	defer g.noteLog(m, nil)
+	var firstAnswer time.Time
+	for firstAnswer.IsZero() || time.Since(firstAnswer) < betterLogTimeout {
+		answer, _ := g.node.greet(g.leaderless, m.GetAddress()) // A node that is down has no log to wait for.
+		var last *Point
+		if answer.GetId() == m.GetId() {
+			last = answer.GetLast()
+		}
+		if last != nil && firstAnswer.IsZero() {
+			firstAnswer = time.Now()
+		}
+		g.noteLog(m, last)
+		if !sleep(g.leaderless, joinInterval) {
+			return
+		}
+	}
+}
+
+func (g *Group) noteLog(m *Member, last *Point) {
+	g.mu.Lock()
+	defer g.mu.Unlock()
+	g.otherLogs[m.GetId()] = last
+}
+
+// knowsBetterLog reports whether a running voter has a better log than the given one. The caller holds mu.
+func (g *Group) knowsBetterLog(than *Point) bool {
+	for _, last := range g.otherLogs {
+		if last != nil && compareLogs(last, than) > 0 {
+			return true
+		}
+	}
+	return false
 }

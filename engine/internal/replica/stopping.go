@@ -57,6 +57,10 @@ func (n *Node) PrepareToStop(ctx context.Context) {
 
 func (g *Group) voters() memberList { return g.latestMembers().where((*Member).GetVotes) }
 
+func (g *Group) otherVoters() memberList {
+	return g.voters().where(func(m *Member) bool { return m.GetId() != g.id })
+}
+
 func (g *Group) isVoter() bool { return g.voters().withID(g.id) != nil }
 
 // countVoters returns as soon as it has found a majority that is staying, so that a node which is down does not hold it
@@ -108,7 +112,7 @@ func (t *Term) KeepsMajority(ctx context.Context) bool {
 
 // PermitStops ends the wait of every node that is in PrepareToStop.
 func (t *Term) PermitStops() {
-	others := t.voters().where(func(m *Member) bool { return m.GetId() != t.id })
+	others := t.otherVoters()
 	permission := &Hello{PermitsStop: true}
 	answers := t.callEach(t.life, others, permission)
 	for range others {

@@ -58,6 +58,7 @@ func (s *Store) commitInBackground() {
 		if err != nil && !failing && !IsEnding(err) {
 			s.opts.Log.Error("background work failed, and will be retried", "error", err)
 		}
+		s.stampIfChanged()
 		failing = err != nil
 		if failing {
 			s.life.Await(time.After(commitBackoff), nil)

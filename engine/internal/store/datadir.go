@@ -124,7 +124,7 @@ func openDataDir(root string, opts *Options) (*dataDir, error) {
 	if err := d.inspect(); err != nil {
 		return nil, errors.Join(err, d.lock.Close())
 	}
-	if err := d.requireUnmixed(opts); err != nil {
+	if err := d.requireNotOverwritten(opts); err != nil {
 		return nil, errors.Join(err, d.lock.Close())
 	}
 	_ = d.fs.RemoveAll(d.path(scratchDir)) // useScratch tries again if it matters

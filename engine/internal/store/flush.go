@@ -222,6 +222,7 @@ func (s *Store) upload(ctx context.Context) (*index.Snapshot, error) {
 		live := commit.Applied.GetLiveBytes() - s.bytesInTenantBuckets()
 		s.flusher.update(func() { s.flusher.sent, s.flusher.live = 0, live })
 		s.noteFlushed()
+		s.stampIfChanged()
 		s.fitHost(true)
 	} else if s.folderIsFull(err) && s.packs.FindLeftovers(ctx, false) == nil {
 		_, _ = s.packs.DeleteGarbage(ctx, 0) // what it did store has taken the last of the room

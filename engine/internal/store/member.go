@@ -31,7 +31,7 @@ func OpenMember(ctx context.Context, dir string, opts Options) (*Member, error) 
 	if err != nil {
 		return nil, err
 	}
-	data.countStart(&opts)
+	data.stamp(&opts)
 	go data.expireCopiesDaily(ctx, &opts)
 	m := &Member{opts: opts, dir: data}
 	m.opts.fitTo(data)
@@ -39,7 +39,12 @@ func OpenMember(ctx context.Context, dir string, opts Options) (*Member, error) 
 }
 
 // Close releases the data directory.
-func (m *Member) Close() error { return m.dir.lock.Close() }
+func (m *Member) Close() error {
+	if _, lent := m.dir.lock.(noLock); !lent { // A Found that has failed leaves the directory unlocked.
+		m.dir.stamp(&m.opts)
+	}
+	return m.dir.lock.Close()
+}
 
 // Describe fills in what a node needs to know of its data directory and its bucket.
 func (m *Member) Describe(node *replica.Options) {

@@ -29,3 +29,24 @@ func (s *Store) requireNoOldCopy() error {
 		"pass that one, or copy it again while no server runs. If it is lost, pass --salvage to go on in this copy",
 		s.opts.BucketName, last)
 }
+
+// mayBeOldCopy reports whether a node's bucket is not its last one, and lacks a commit that its log has. A follower
+// learns of flushes only every few seconds, so a leader may have flushed that commit to the last bucket.
+func (s *Store) mayBeOldCopy() bool {
+	last := s.dir.owner.state().GetFlushedTo()
+	return last != "" && last != s.bucketID() && !s.opts.Salvage && s.group.HasCommitAfter(s.Flushed().End.Byte)
+}
+
+// noteBucket records a follower's bucket as its last one, once the cluster is known to use that bucket.
+func (s *Store) noteBucket(node Standby) {
+	if !s.member.bucketConfirmed.Load() {
+		return
+	}
+	if node.HasLeader() || !s.mayBeOldCopy() {
+		s.noteFlushed()
+		return
+	}
+	s.opts.Log.Warn("this node does not stand for election, because its --bucket has changed, and lacks changes that the "+
+		"last one may have. Start the nodes on the last bucket, stop them cleanly, and copy it again. If it is lost, "+
+		"pass --salvage to go on in this one", "bucket", s.opts.BucketName, "last_bucket", s.dir.owner.state().GetFlushedTo())
+}

@@ -310,6 +310,9 @@ func (s *Store) resume() error {
 			return err
 		}
 	}
+	if s.isCopyOfRelease1(standing) && !s.opts.TakeOver {
+		return s.errIsCopy(s.opts.BucketName)
+	}
 	if standing == diverged {
 		if err := s.dir.keepCopy(&s.opts, 0, s.dir.replica.Committed); err != nil {
 			return err
@@ -374,6 +377,21 @@ func (s *Store) requireOwnership(head packs.Head) error {
 	}
 	return errs.New(errs.ErrFenced, "a server on %q has taken over %s; pass --read-only to copy out what this data directory "+
 		"had not flushed, or start an empty one with --take-over", head.Host, name)
+}
+
+// isCopyOfRelease1 tells a copy of a data directory from its original. Release 1 neither recorded where its directory
+// was, nor answers questions. But the original holds the bucket's commit, and was created before it made that commit.
+func (s *Store) isCopyOfRelease1(standing standing) bool {
+	d := s.dir
+	head, held := s.packs.Latest()
+	if head.Format > 1 || d.owner.state().GetLocation() != nil || d.cluster != nil || s.InFolder() {
+		return false
+	}
+	if standing != holdsBucket {
+		return !s.opts.Salvage
+	}
+	madeCommit := held.End.Byte > d.id.Start
+	return madeCommit && d.locate(d.path(storeFile)).GetBornUnixNano() > held.Time.UnixNano()
 }
 
 func (s *Store) errIsCopy(sharedBucket string) error {

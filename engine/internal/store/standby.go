@@ -81,6 +81,7 @@ func (s *Store) awaitElection(ctx context.Context, node Standby) (*replica.Term,
 		if err := s.confirmBucket(ctx); err != nil {
 			cancel(err)
 		}
+		s.noteBucket(node)
 		lifetime.Wake(bucketNews)
 	})
 	for {
@@ -89,12 +90,12 @@ func (s *Store) awaitElection(ctx context.Context, node Standby) (*replica.Term,
 		} else if _, err := s.followLog(s.group.ReplayCommits); err != nil {
 			return nil, err
 		}
-		holds, err := s.reviewEligibility(node)
+		suitsBucket, err := s.reviewEligibility(node)
 		if err != nil {
 			return nil, err
 		}
 		var again <-chan time.Time
-		if !holds {
+		if !suitsBucket {
 			again = time.After(behindBucketInterval)
 		}
 		select {
@@ -107,16 +108,18 @@ func (s *Store) awaitElection(ctx context.Context, node Standby) (*replica.Term,
 	}
 }
 
-// reviewEligibility lets the node stand for election only if its log holds all that it knows the bucket to hold, which
-// it also reports.
+// reviewEligibility lets the node stand for election only if its log holds all that it knows the bucket to hold, and
+// that bucket is no old copy. It reports whether both are so.
 func (s *Store) reviewEligibility(node Standby) (bool, error) {
 	holds, err := s.logHolds(s.packs.Latest())
 	if err != nil {
 		return false, err
 	}
 	s.group.SetBehindBucket(!holds)
-	s.group.SetEligible(holds && s.member.bucketConfirmed.Load() && node.MayLead())
-	return holds, nil
+	// A leader vouches for the bucket, since a majority has confirmed that it has the same one.
+	inDoubt := !node.HasLeader() && s.mayBeOldCopy()
+	s.group.SetEligible(holds && !inDoubt && s.member.bucketConfirmed.Load() && node.MayLead())
+	return holds && !inDoubt, nil
 }
 
 func (s *Store) openStandby(ctx context.Context) error {
@@ -181,9 +184,8 @@ func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct
 			}
 			lifetime.Wake(news)
 		}
-		if s.member.bucketConfirmed.Load() {
-			s.noteFlushed()
-		}
+		s.noteBucket(node)
+		s.stampIfChanged()
 		s.fitHost(true)
 		node.OnTick()
 		// Counting reads the bucket's nodes from the log first. What a follower cannot count waits until it leads.

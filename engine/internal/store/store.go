@@ -70,6 +70,7 @@ type Store struct {
 	flusher  flusher
 	cleaner  cleaner
 	handOver handOver
+	stamper  stamper
 	activity atomic.Uint64 // counts uses, so that the store can tell when it is idle
 
 	closeOnce func() error
@@ -116,7 +117,7 @@ func (s *Store) Start(catalog Catalog) error {
 		return err
 	}
 	if s.member == nil {
-		s.dir.countStart(&s.opts)
+		s.dir.stamp(&s.opts)
 	}
 	s.started = true
 	s.startBackground()
@@ -159,7 +160,9 @@ func (s *Store) close() error {
 	if err := s.Commit(); err != nil {
 		s.opts.Log.Warn("the last commit failed, so the next start replays the journal", "error", err)
 	}
-	return errors.Join(s.lastFlush(), s.closeFiles())
+	err := s.lastFlush()
+	s.dir.stamp(&s.opts)
+	return errors.Join(err, s.closeFiles())
 }
 
 // closeFiles closes whatever is open.
