@@ -35,6 +35,9 @@ type CreateOptions struct {
 	ObjectLock bool
 	// Fill, if set, writes the disk's first content. The disk appears only once it has succeeded.
 	Fill func(*Files) error
+	// FillSize is how much data Fill will write, or a lower bound. If that could never fit the tenant's quota, Create
+	// fails before any deleted disk is purged for it.
+	FillSize int64
 	// Link, if set, makes it a linked disk. The bucket is tried first, and nothing of it is copied.
 	Link   *LinkOptions
 	Labels Labels
@@ -54,6 +57,9 @@ func (a *Access) Create(ctx context.Context, name string, opts CreateOptions) (_
 		return Disk{}, errs.New(ErrInvalid, "%q is not a kind of disk", opts.Kind)
 	}
 	if err := checkSize(template); err != nil {
+		return Disk{}, err
+	}
+	if err := a.checkFillSize(ctx, opts); err != nil {
 		return Disk{}, err
 	}
 	var link *record.Link
@@ -99,6 +105,23 @@ func (a *Access) Create(ctx context.Context, name string, opts CreateOptions) (_
 		return Disk{}, err
 	}
 	return a.describe(d), nil
+}
+
+func (a *Access) checkFillSize(ctx context.Context, opts CreateOptions) error {
+	if opts.FillSize == 0 {
+		return nil
+	}
+	if err := a.require(ctx, mayManage); err != nil {
+		return err
+	}
+	if opts.FillSize < 0 {
+		return errs.New(ErrInvalid, "the size of the data must not be negative")
+	}
+	if opts.Size > 0 && opts.FillSize > opts.Size {
+		return errs.New(ErrNoSpace, "the data has at least %d bytes, which is more than the disk's size of %d",
+			opts.FillSize, opts.Size)
+	}
+	return a.account.requireCouldFit(opts.FillSize)
 }
 
 func checkSize(info *record.Entry) error {

@@ -73,6 +73,9 @@ func (o *objectDisk) Snapshot() (objects.Snapshot, error) {
 }
 
 func (o *objectDisk) CreateUnnamed(size int64) (objects.File, error) {
+	if err := o.s.d.account.requireCouldFit(size); err != nil {
+		return nil, err
+	}
 	if err := o.s.d.account.requireQuota(journal.UserData, size); err != nil {
 		return nil, err
 	}

@@ -69,6 +69,53 @@ func TestFailedTriesGiveWayOldestFirstBeforeAQuotaRefusesAWrite(t *testing.T) {
 	}
 }
 
+func TestDataOfAKnownSizeThatCouldNeverFitPurgesNothing(t *testing.T) {
+	for name, store := range map[string]func(f *fixture, a *Access, data string) error{
+		"import": func(f *fixture, a *Access, data string) error {
+			fill := func(s *Files) error { return second(put(s, "file", "").WriteAt([]byte(data), 0)) }
+			return second(a.Create(f.t.Context(), "new", CreateOptions{Fill: fill, FillSize: int64(len(data))}))
+		},
+		"object": func(f *fixture, a *Access, data string) error {
+			return second(putObject(f.objectsAs(a, "a"), "new", data))
+		},
+	} {
+		t.Run(name, func(t *testing.T) {
+			var log purgeLog
+			f, ctx := newFixture(t, log.keep), t.Context()
+			a, s := f.withQuota(mebibyte)
+			save(s, "checkpointed", noise(1, 200_000))
+			save(s, "shared", noise(2, 200_000))
+			f.checkpointAs(a, "a@kept")
+			require.NoError(t, s.Unlink(Root, "checkpointed"))
+			must(a.Branch(ctx, Ref{Disk: "a", Checkpoint: "kept"}, "twin", "old"))
+			save(f.filesAs(a, "old"), "own", noise(3, 300_000))
+			require.NoError(t, a.Remove(ctx, Ref{Disk: "old"}, RemoveOptions{Force: true}))
+			leaveFailedTry(f, a, s, 4, 200_000)
+
+			for size, why := range map[int]string{2 * mebibyte: "whole quota", 700_000: "hold 391 KiB of its quota"} {
+				err := store(f, a, noise(5, size))
+				require.ErrorIs(t, err, ErrQuota)
+				require.Empty(t, log.purged())
+				require.ErrorContains(t, err, why)
+			}
+			require.NoError(t, store(f, a, noise(5, 600_000)))
+			require.Equal(t, []string{"old", "a@before-try", "a@failed-try"}, log.purged())
+			require.Empty(t, f.damage())
+		})
+	}
+}
+
+func TestSizesThatStoreNoDataPurgeNothing(t *testing.T) {
+	var log purgeLog
+	f, ctx := newFixture(t, log.keep), t.Context()
+	a, s := f.withQuota(mebibyte)
+	leaveFailedTry(f, a, s, 1, 500_000)
+	must(a.Create(ctx, "block", CreateOptions{Kind: KindBlock, Size: 100 * mebibyte}))
+	must(a.Resize(ctx, "block", 200*mebibyte, ResizeOptions{}))
+	require.NoError(t, put(s, "file", "").Allocate(0, 100*mebibyte, AllocateOptions{}))
+	require.Empty(t, log.purged())
+}
+
 func TestAQuotasErrorSaysWhatWasPurgedInVain(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f, ctx := newFixture(t), t.Context()
