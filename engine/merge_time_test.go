@@ -3,6 +3,7 @@ package engine
 import (
 	"fmt"
 	"io"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -145,6 +146,54 @@ func TestMergedOutputIsOlderThanALinkedDisksUnwrittenEdits(t *testing.T) {
 	require.Equal(t, imported, modified(a, "dir/read.c"))
 	require.Equal(t, "new", o.contents()["edited.c"])
 	require.Empty(t, f.damage())
+}
+
+func TestMergedOutputIsOlderThanALinkedDisksEditsThatAreInItsBucket(t *testing.T) {
+	o := newMemoryOrigin(map[string]string{"edited.c": "old", "earlier.c": "old", ".gitignore": "*.txt"})
+	f := newLinked(t, o)
+	a := f.files("a")
+	save(a, "earlier.c", "new")
+	f.writeBack()
+	earlier := modified(a, "earlier.c")
+	b := f.branch("a", "b")
+	save(a, "edited.c", "new")
+	save(a, "added.c", "new")
+	f.writeBack()
+	save(b, "generated.txt", "from the old sources")
+	f.merge("b", "a", MergeOptions{})
+	f.writeBack()
+	for _, name := range []string{"edited.c", "added.c"} {
+		require.True(t, modified(a, "generated.txt").Before(modified(a, name)), name)
+		require.Equal(t, "new", o.contents()[name])
+	}
+	require.Equal(t, earlier, modified(a, "earlier.c"))
+	require.Empty(t, f.damage())
+}
+
+func TestWhatGitIgnoresIsOlderThanEveryMergedSource(t *testing.T) {
+	eitherWay(t, func(t *testing.T, f *fixture, merge func(source, disk string)) {
+		f.create("a")
+		b := f.branch("a", "b")
+		for _, dir := range strings.Fields(".git .git/info .git/out out sub sub/deep nested nested/.git") {
+			mkdir(b, dir)
+		}
+		save(b, ".gitignore", "out/\n*.gen\n")
+		save(b, ".git/info/exclude", "/private\n")
+		save(b, "sub/.gitignore", "!kept.gen\n/deep/*.txt\n")
+		sources := strings.Fields("main.c sub/kept.gen sub/private nested/a.gen .git/out/object")
+		outputs := strings.Fields("out/kept.gen a.gen sub/deep/a.gen sub/deep/a.txt private")
+		for i, name := range slices.Concat(sources, outputs) {
+			save(b, name, "x")
+			setModified(b, name, int64(100+i))
+		}
+		merge("b", "a")
+		a := f.files("a")
+		for _, output := range outputs {
+			for _, source := range sources {
+				require.True(t, modified(a, output).Before(modified(a, source)), "%s is not older than %s", output, source)
+			}
+		}
+	})
 }
 
 func TestAMergeWithoutOutputLeavesTheDisksOwnTimes(t *testing.T) {

@@ -6,32 +6,51 @@ import (
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // This file serves a fast-forward, which replaces a state with a descendant of it. That is for changes that are too
-// many to plan, so everything here streams through the keys that differ, and remembers none of them.
+// many to plan, so everything here streams through the keys that differ, and remembers a bounded number of them.
 
-// maxOrdered bounds the memory of ForwardStamps to 8 MiB. Further files are ordered among the first, but may tie.
-const maxOrdered = 1 << 20
+// These bound the memory of ForwardStamps to 8 MiB of times and 9 MiB of stamps. Files past maxOrdered are ordered
+// among the first, but may tie.
+const maxOrdered, maxHeldStamps = 1 << 20, 1 << 17
 
 // ForwardStamps visits the stamps of a fast-forward. A file may be visited twice.
 func (h Host) ForwardStamps(before, after *State, visit func(Stamp) error) error {
+	// The state of a fast-forward cannot read bytes that are in a linked bucket.
+	roles := &roleFinder{state: after, namesOnly: after.Link != 0}
 	var order timeOrder
-	err := h.eachForwarded(before, after, func(s Stamp) error {
-		if len(order) < maxOrdered {
-			order = append(order, s.Modified.UnixNano())
+	var held []Stamp
+	found := 0
+	err := h.eachChangedFile(before, roles, func(s Stamp) error {
+		found++
+		if found <= maxOrdered {
+			order.add(&s)
+		}
+		if found <= maxHeldStamps {
+			held = append(held, s)
 		}
 		return nil
 	})
 	if err != nil {
 		return err
 	}
-	order = order.sorted()
-	return h.eachForwarded(before, after, func(s Stamp) error {
-		s.Delay = order.delay(s.Modified)
+	order.sort()
+	visitInOrder := func(s Stamp) error {
+		s.Delay = order.delay(&s)
 		return visit(s)
-	})
+	}
+	if found > len(held) {
+		return h.eachChangedFile(before, roles, visitInOrder)
+	}
+	for _, s := range held {
+		if err := visitInOrder(s); err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 // ApplyStamps gives files the time of a fast-forward that has been made. It skips those that somebody has written or
@@ -49,12 +68,11 @@ func ApplyStamps(t *filesys.Txn, stamps []Stamp, now time.Time) error {
 	return nil
 }
 
-// eachForwarded visits the files that differ, and those in directories that have moved.
-func (h Host) eachForwarded(before, after *State, visit func(Stamp) error) error {
-	f := forwarder{
-		before: h.frozenView(before.Root), after: h.frozenView(after.Root),
-		products: productFinder{state: after}, visit: visit,
-	}
+// eachChangedFile visits the stamps of the files in a roleFinder's state that differ from an earlier state, and of those
+// in directories that have moved.
+func (h Host) eachChangedFile(before *State, roles *roleFinder, visit func(Stamp) error) error {
+	after := roles.state
+	f := forwarder{before: h.frozenView(before.Root), after: h.frozenView(after.Root), roles: roles, visit: visit}
 	var last ino
 	return h.Trees.Diff(before.Root, after.Root, func(key []byte) error {
 		owner := filesys.Owner(key)
@@ -71,30 +89,45 @@ func (h Host) eachForwarded(before, after *State, visit func(Stamp) error) error
 
 type forwarder struct {
 	before, after filesys.View
-	products      productFinder
+	roles         *roleFinder
 	visit         func(Stamp) error
 }
 
-// changed visits an inode if it is a file with a name. It skips a file that was only imported from a linked bucket.
+// changed visits an inode if it is a file with a name.
 func (f *forwarder) changed(inode ino) error {
-	state := f.products.state
+	state := f.roles.state
 	file, err := state.stat(inode)
 	if err != nil || file.Ino == 0 || file.IsDir() {
 		return err
 	}
-	origin, err := state.provenanceOf(node{Attr: file})
-	if err != nil || origin.known != nil && origin.unchanged() {
+	unchanged, err := f.isAsInBucket(file)
+	if err != nil || unchanged {
 		return err
 	}
 	dentries, err := f.after.Dentries(inode)
 	if err != nil || len(dentries) == 0 {
 		return err
 	}
-	stamp, err := f.products.stampFor(file, dentries[0])
+	stamp, err := f.roles.stampFor(file, dentries[0])
 	if err != nil || stamp == nil {
 		return err
 	}
 	return f.visit(*stamp)
+}
+
+// isAsInBucket reports whether a file stands for an object in a linked bucket that is no edit of this disk's: one that
+// it only imported, or had written back before the earlier state.
+func (f *forwarder) isAsInBucket(file filesys.Attr) (bool, error) {
+	origin, err := f.roles.state.provenanceOf(node{Attr: file})
+	if err != nil || origin.known == nil || !origin.unchanged() {
+		return false, err
+	}
+	writtenBack := origin.known.GetChanges() > 0 || origin.known.GetOurs()
+	if !writtenBack {
+		return true, nil
+	}
+	earlier, err := linkfs.Known(f.before, origin.known.GetObject().GetKey())
+	return sameObject(earlier, origin.known), err
 }
 
 // named handles a name that differs. If a directory has moved there, it visits the files in that directory.

@@ -84,7 +84,8 @@ type merger struct {
 	removed   map[filesys.Dentry]PlannedChange
 	resolved  map[*Path]node // what we have at the paths of the base and of theirs
 
-	products productFinder
+	theirRoles   roleFinder
+	bringsOutput bool // A step takes a file of theirs that is not a source.
 }
 
 // Plan works out a merge. It costs what theirs has changed, and if they removed a directory, what ours has too.
@@ -98,7 +99,7 @@ func (h Host) Plan(merge Merge) (*Plan, error) {
 		toRemove: map[ino]bool{}, movedDirs: map[ino]bool{},
 		inodeFor: map[ino]*ino{}, used: map[ino]bool{}, namesLost: map[ino]uint32{},
 		removed: map[filesys.Dentry]PlannedChange{}, resolved: map[*Path]node{},
-		products:     productFinder{state: merge.Theirs},
+		theirRoles:   roleFinder{state: merge.Theirs},
 		theirChanges: &pair{Host: h, a: merge.Base, b: merge.Theirs},
 		ourChanges:   &pair{Host: h, a: merge.Base, b: merge.Ours},
 		sides:        &pair{Host: h, a: merge.Ours, b: merge.Theirs},

@@ -1,0 +1,167 @@
+package compare
+
+import (
+	"bytes"
+	"errors"
+	"path"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// role is the part that a file seems to have in a build. It decides the time that a merge gives the file.
+type role uint8
+
+const (
+	sourceFile       role = iota // git tracks it, or nothing marks it as output
+	libraryFile                  // it may have been built here, or be a prebuilt input
+	programFile                  // it is any other compiled file
+	ignoredFile                  // git ignores it
+	intermediateFile             // it is an object file, or is in a cache directory
+)
+
+// cacheTag marks a directory of files that can be made again, such as cargo's target. See bford.info/cachedir.
+const cacheTag = "CACHEDIR.TAG"
+
+var (
+	libraryExtensions = []string{".a", ".dll", ".dylib", ".jar", ".rlib", ".so"}
+	programExtensions = []string{".class", ".exe", ".gch", ".lo", ".pch", ".pyc", ".wasm"}
+	// programHeaders begin ELF and 64-bit Mach-O programs.
+	programHeaders = [][]byte{[]byte("\x7fELF"), []byte("\xcf\xfa\xed\xfe")}
+)
+
+// maxKnownDirs bounds a roleFinder's memory.
+const maxKnownDirs = 1 << 16
+
+// roleFinder finds the roles of one state's files.
+type roleFinder struct {
+	state *State
+	// namesOnly keeps it from reading any file's bytes, even those of git's files.
+	namesOnly bool
+
+	dirs map[ino]*dirRoles
+	git  gitReader
+}
+
+// dirRoles is what a directory, with those above it, says about the files in it.
+type dirRoles struct {
+	path    *Path
+	inCache bool
+	git     gitScope
+}
+
+func (f *roleFinder) roleOf(file filesys.Attr, at filesys.Dentry) (role, error) {
+	if f.dirs == nil || len(f.dirs) > maxKnownDirs {
+		f.dirs, f.git = map[ino]*dirRoles{}, gitReader{state: f.state}
+	}
+	dir, err := f.dirRoles(at.Dir)
+	if err != nil {
+		return sourceFile, err
+	}
+	filePath := dir.path.join(at.Name)
+	untracked, err := f.roleIfUntracked(file, dir, filePath)
+	if err != nil || untracked == sourceFile {
+		return sourceFile, err
+	}
+	tracked, err := f.git.tracks(dir.git, filePath)
+	if err != nil || tracked {
+		return sourceFile, err
+	}
+	return untracked, nil
+}
+
+func (f *roleFinder) roleIfUntracked(file filesys.Attr, dir *dirRoles, at *Path) (role, error) {
+	extension := path.Ext(at.name)
+	switch {
+	case dir.inCache || extension == ".o":
+		return intermediateFile, nil
+	case dir.git.ignores(at, false):
+		return ignoredFile, nil
+	case slices.Contains(libraryExtensions, extension) || isVersionedLibrary(at.name):
+		return libraryFile, nil
+	case slices.Contains(programExtensions, extension):
+		return programFile, nil
+	case f.namesOnly:
+		return sourceFile, nil
+	}
+	isProgram, err := f.state.hasProgramHeader(file)
+	if err != nil || !isProgram {
+		return sourceFile, err
+	}
+	return programFile, nil
+}
+
+// isVersionedLibrary is true of a name such as libz.so.1.3.
+func isVersionedLibrary(name string) bool {
+	return strings.HasSuffix(strings.TrimRight(name, ".0123456789"), ".so")
+}
+
+func (s *State) hasProgramHeader(file filesys.Attr) (bool, error) {
+	header := make([]byte, 4)
+	if file.Type() != syscall.S_IFREG || file.Mode&0o111 == 0 || file.Size < int64(len(header)) {
+		return false, nil
+	}
+	if err := s.ReadFile(file.Ino, header, 0); err != nil {
+		return false, err
+	}
+	return slices.ContainsFunc(programHeaders, func(h []byte) bool { return bytes.Equal(h, header) }), nil
+}
+
+// dirRoles looks at each directory once.
+func (f *roleFinder) dirRoles(dir ino) (*dirRoles, error) {
+	if known := f.dirs[dir]; known != nil {
+		return known, nil
+	}
+	roles, err := f.inheritedRoles(dir)
+	if err != nil {
+		return nil, err
+	}
+	if !roles.inCache && dir != filesys.Root {
+		roles.inCache, err = f.state.hasCacheTag(dir)
+		if err != nil {
+			return nil, err
+		}
+	}
+	if !f.namesOnly {
+		roles.git, err = f.git.enter(roles.git, dir, roles.path)
+		if err != nil {
+			return nil, err
+		}
+	}
+	f.dirs[dir] = &roles
+	return &roles, nil
+}
+
+// inheritedRoles returns a directory's path, with what the directories above it say.
+func (f *roleFinder) inheritedRoles(dir ino) (dirRoles, error) {
+	if dir == filesys.Root {
+		return dirRoles{}, nil
+	}
+	dentries, err := f.state.dentries(dir)
+	if err != nil {
+		return dirRoles{}, err
+	}
+	if len(dentries) == 0 {
+		return dirRoles{}, errs.ErrNotFound
+	}
+	parent, err := f.dirRoles(dentries[0].Dir)
+	if err != nil {
+		return dirRoles{}, err
+	}
+	return dirRoles{path: parent.path.join(dentries[0].Name), inCache: parent.inCache, git: parent.git}, nil
+}
+
+func (s *State) hasCacheTag(dir ino) (bool, error) {
+	err := s.Read(func(v filesys.View) error {
+		v.Guard = nil // A linked bucket is not asked for the tag.
+		_, err := v.Lookup(dir, cacheTag)
+		return err
+	})
+	if errors.Is(err, errs.ErrNotFound) {
+		return false, nil
+	}
+	return err == nil, err
+}
