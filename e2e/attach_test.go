@@ -27,7 +27,8 @@ func attaching(t *testing.T, flags ...string) *site {
 	s.start()
 	t.Cleanup(func() {
 		for _, left := range s.attachments() {
-			t.Errorf("%s was left attached (detaching: %v)", left.Device, s.command("coppice detach --force "+left.Device).Run())
+			t.Errorf("%s was left attached (detaching: %v)",
+				left.Device, s.command("coppice detach --force "+left.Device).Run())
 		}
 	})
 	return s
@@ -60,7 +61,8 @@ func (s *site) partitionedDisk(name string) {
 
 // markedDisks each start with their own name.
 func (s *site) markedDisks(n int) {
-	s.sh("for i in $(seq %d); do printf 'marked-%%-505s' $i > mark; truncate -s 1M mark; coppice create marked-$i --from mark; done", n)
+	s.sh("for i in $(seq %d); do printf 'marked-%%-505s' $i > mark; truncate -s 1M mark; "+
+		"coppice create marked-$i --from mark; done", n)
 }
 
 func TestADeviceLosesNoWriteWhileItsServerIsKilled(t *testing.T) {
@@ -68,7 +70,8 @@ func TestADeviceLosesNoWriteWhileItsServerIsKilled(t *testing.T) {
 	need(t, "fio")
 	s := farSite{site: attaching(t).withBlockDisk("64M")}
 	device := s.sh("coppice attach a")
-	job := "fio --name=v --filename=" + device + " --direct=1 --ioengine=libaio --iodepth=16 --rw=randwrite --bsrange=512-256k --verify=crc32c --verify_fatal=1"
+	job := "fio --name=v --filename=" + device + " --direct=1 --ioengine=libaio --iodepth=16 --rw=randwrite " +
+		"--bsrange=512-256k --verify=crc32c --verify_fatal=1"
 	s.whileCrashing(job + " --fsync=100 --end_fsync=1 --rate=,12m")
 	s.crash()
 	s.sh("%s --verify_only; cp %s seen; coppice detach %[2]s; coppice export a stored; cmp seen stored", job, device)
@@ -79,8 +82,10 @@ func TestExt4OutlastsLeadersThatAreKilledAndIsolated(t *testing.T) {
 	c := startCluster(t)
 	c.sh("coppice --data a create blocks --block 1G; %s mount blocks m --fs ext4", c.client("m"))
 	defer c.sh("if mountpoint -q m; then coppice unmount --force m || true; fi")
-	rounds := c.meanwhile("head -c 300000 /dev/urandom > m/$round; md5sum m/$round >> sums; sync m/$round", c.upsetLeaders)
-	c.sh("coppice unmount m; %s mount blocks m --fs ext4 --read-only; md5sum --check sums; e2fsck -fn $(findmnt -no SOURCE m)", c.client("m"))
+	rounds := c.meanwhile("head -c 300000 /dev/urandom > m/$round; md5sum m/$round >> sums; sync m/$round",
+		c.upsetLeaders)
+	c.sh("coppice unmount m; %s mount blocks m --fs ext4 --read-only; md5sum --check sums; "+
+		"e2fsck -fn $(findmnt -no SOURCE m)", c.client("m"))
 	require.Equal(t, rounds, c.sh("wc -l < sums"))
 }
 
@@ -96,7 +101,8 @@ func TestExt4IsFormattedOnceAndItsCheckpointsAreWholeAndClean(t *testing.T) {
 			test "$(cat r/file r/round)" = "unsynced"$'\n'$i; e2fsck -fn $(findmnt -no SOURCE r); coppice unmount r
 		done; echo branched > m/round; coppice branch a b; touch enough`)
 	require.NoError(t, writer.Wait())
-	require.Equal(t, "branched", s.sh("coppice mount b r --fs ext4 > /dev/null; cat r/round; coppice unmount r > /dev/null"))
+	require.Equal(t,
+		"branched", s.sh("coppice mount b r --fs ext4 > /dev/null; cat r/round; coppice unmount r > /dev/null"))
 
 	t.Log("its user's own freeze is left alone")
 	s.sh("fsfreeze -f m; coppice checkpoint a; fsfreeze -u m")
@@ -110,13 +116,15 @@ func TestExt4IsFormattedOnceAndItsCheckpointsAreWholeAndClean(t *testing.T) {
 	require.Eventually(t, func() bool { return used() < full-60<<20 }, time.Minute, 50*time.Millisecond)
 
 	t.Log("a plain umount ends the attachment, and the disk is not formatted again")
-	s.sh("umount m; until coppice status a | grep 'ended clean'; do sleep 0.1; done; coppice mount a m --fs ext4; test -e m/file; coppice unmount m")
+	s.sh("umount m; until coppice status a | grep 'ended clean'; do sleep 0.1; done; coppice mount a m --fs ext4; " +
+		"test -e m/file; coppice unmount m")
 }
 
 func TestAFreezeEndsWhenTheServerOrTheAttachmentDies(t *testing.T) {
 	s := attaching(t).withBlockDisk("1G")
 	// This fsfreeze holds the checkpoint up once it has frozen the file system.
-	s.sh(`mkdir slow; printf '#!/bin/sh\n%%s "$@" || exit\ntest $1 = --unfreeze || { touch %s; sleep 1; }\n' $(type -P fsfreeze) > slow/fsfreeze
+	s.sh(`mkdir slow; printf '#!/bin/sh\n%%s "$@" || exit\ntest $1 = --unfreeze || { touch %s; sleep 1; }\n' \
+		$(type -P fsfreeze) > slow/fsfreeze
 		chmod +x slow/fsfreeze; PATH=$PWD/slow:$PATH coppice mount a m --fs ext4`, s.path("frozen"))
 	const freeze = "rm -f frozen; coppice checkpoint a >& outcome & until test -e frozen; do sleep 0.01; done"
 	s.sh(freeze)
@@ -126,7 +134,8 @@ func TestAFreezeEndsWhenTheServerOrTheAttachmentDies(t *testing.T) {
 	s.sh(freeze)
 	s.killDaemon()
 	s.sh("timeout 30 sh -c '! (echo lost > m/other && sync m/other)'")
-	s.sh("coppice mount a m --fs ext4; grep thawed m/file; coppice unmount m; timeout 30 sh -c 'until test -s outcome; do sleep 0.1; done'")
+	s.sh("coppice mount a m --fs ext4; grep thawed m/file; coppice unmount m; " +
+		"timeout 30 sh -c 'until test -s outcome; do sleep 0.1; done'")
 	require.Contains(t, s.sh("cat outcome"), "without writing its cache back")
 }
 
@@ -163,11 +172,13 @@ func TestNoDetachSucceedsOverALostWrite(t *testing.T) {
 	s.sh("head -c 24M /dev/urandom > sample")
 	t.Log("a user that writes and leaves while the detach waits for it")
 	s.sh(`d=$(coppice attach a); exec 3> $d; coppice detach $d 3>&- & detach=$!
-		sleep 0.1; cat sample >&3; exec 3>&-; wait $detach || coppice detach $d; coppice export a out; cmp -n 24M sample out`)
+		sleep 0.1; cat sample >&3; exec 3>&-; wait $detach || coppice detach $d; coppice export a out
+		cmp -n 24M sample out`)
 
 	t.Log("a write-back that the quota refused, whoever heard of that first")
 	s.sh(`coppice tenant create small --quota 8MiB; export COPPICE_TENANT=small
-		coppice create b --block 64M; coppice mount b m --fs ext4; cp sample m || true; coppice checkpoint b || true; coppice flush || true`)
+		coppice create b --block 64M; coppice mount b m --fs ext4; cp sample m || true; coppice checkpoint b || true
+		coppice flush || true`)
 	s.fails("coppice unmount m", "quota")
 }
 
@@ -175,12 +186,14 @@ func TestATryKeepsWhatItWroteToExt4(t *testing.T) {
 	t.Parallel()
 	s := attaching(t).withBlockDisk("64M")
 	s.sh("coppice try a --verify 'test -s m/file' -- sh -c 'coppice mount a m --fs ext4 && echo verified > m/file'")
-	s.sh("fsfreeze -f m; coppice unmount m; coppice rollback a; coppice mount a m --fs ext4; grep verified m/file; coppice unmount m")
+	s.sh("fsfreeze -f m; coppice unmount m; coppice rollback a; coppice mount a m --fs ext4; grep verified m/file; " +
+		"coppice unmount m")
 }
 
 func TestWhatADeadAttachmentLeftIsReclaimed(t *testing.T) {
 	s := attaching(t).withBlockDisk("8M")
-	s.sh("coppice create b --block 8M; coppice create c --block 64M; coppice mount c m --fs ext4; echo synced > m/file; sync m/file")
+	s.sh("coppice create b --block 8M; coppice create c --block 64M; coppice mount c m --fs ext4; " +
+		"echo synced > m/file; sync m/file")
 	devices := strings.Fields(s.sh("coppice attach a; coppice attach b"))
 	files := s.sh("losetup --noheadings --output BACK-FILE %s || true", devices[0])
 	held := must(os.Open(devices[1]))
@@ -211,19 +224,25 @@ func TestADeviceFollowsAResizeUnderLoadAndShowsPartitions(t *testing.T) {
 	t.Parallel()
 	need(t, "fio", "sfdisk")
 	s := attaching(t).withBlockDisk("16M")
-	s.sh(`d=$(coppice attach a); fio --name=load --filename=$d --direct=1 --ioengine=libaio --iodepth=8 --rw=randwrite --time_based --runtime=60 &
-		sleep 1; coppice resize a 32M; timeout 30 sh -c "until test \$(blockdev --getsize64 $d) = 33554432; do sleep 0.05; done"; kill $!; wait
+	s.sh(`d=$(coppice attach a)
+		fio --name=load --filename=$d --direct=1 --ioengine=libaio --iodepth=8 --rw=randwrite --time_based \
+			--runtime=60 &
+		sleep 1; coppice resize a 32M
+		timeout 30 sh -c "until test \$(blockdev --getsize64 $d) = 33554432; do sleep 0.05; done"; kill $!; wait
 		echo end | dd of=$d bs=1M seek=31; coppice detach $d; coppice export a out; cmp -n 3 -i 31M:0 out <(echo end)`)
 	s.partitionedDisk("mbr")
-	require.Equal(t, "inside", s.sh("coppice mount mbr m --fs ext4 > /dev/null; cat m/file; coppice unmount m > /dev/null"))
+	require.Equal(t,
+		"inside", s.sh("coppice mount mbr m --fs ext4 > /dev/null; cat m/file; coppice unmount m > /dev/null"))
 }
 
-func TestAttachAndDetachSayWhatIsWrong(t *testing.T) { // not in parallel, since its namespace would hold the mounts of others
+// This test does not run in parallel, since its namespaces would hold the mounts of other tests.
+func TestAttachAndDetachSayWhatIsWrong(t *testing.T) {
 	need(t, "setpriv", "unshare")
 	s := attaching(t).withBlockDisk("64M")
 	s.fails("setpriv --reuid 65534 coppice attach a", "only root can attach")
 	s.fails("setpriv --bounding-set -sys_admin coppice attach a", "needs CAP_SYS_ADMIN")
-	s.fails("unshare --mount --net sh -c 'mount -t tmpfs none /dev; mknod /dev/null c 1 3; coppice attach a --foreground'", "there is no free device")
+	s.fails("unshare --mount --net sh -c 'mount -t tmpfs none /dev; mknod /dev/null c 1 3; "+
+		"coppice attach a --foreground'", "there is no free device")
 	s.fails("coppice create files; coppice attach files", "files is a files disk")
 	s.fails("coppice attach missing", `"missing"`)
 	s.fails("coppice --data /nowhere attach a", "no server is running")
@@ -233,7 +252,8 @@ func TestAttachAndDetachSayWhatIsWrong(t *testing.T) { // not in parallel, since
 	s.fails("coppice mount a m --fs ext4 --read-only", "is blank")
 
 	t.Log("a disk that was written is never formatted, whatever has become of that")
-	s.sh("coppice checkpoint a blank; d=$(coppice attach a); echo x > $d; blkdiscard -f $d; coppice detach $d; coppice branch a b; coppice rollback a@blank")
+	s.sh("coppice checkpoint a blank; d=$(coppice attach a); echo x > $d; blkdiscard -f $d; coppice detach $d; " +
+		"coppice branch a b; coppice rollback a@blank")
 	s.crash()
 	s.fails("coppice mount a m --fs ext4", "never formatted")
 	s.fails("coppice mount b m --fs ext4", "never formatted")
@@ -263,7 +283,9 @@ func TestADeviceOutlastsAGetThatTakes45Seconds(t *testing.T) {
 	device := s.sh("coppice attach cold")
 	s.sh("dd if=%s of=/dev/null count=1 iflag=direct", device) // which fetches the map
 	proxy.Delay.Store(int64(45 * time.Second))
-	read, took, began := s.command("dd of=late bs=4k skip=3500 count=1 iflag=direct if="+device), make(chan time.Duration), time.Now()
+	read := s.command("dd of=late bs=4k skip=3500 count=1 iflag=direct if=" + device)
+	took := make(chan time.Duration)
+	began := time.Now()
 	go func() {
 		_ = read.Run()
 		took <- time.Since(began)

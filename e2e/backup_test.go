@@ -32,7 +32,8 @@ func TestTheManualsCommandsBackUpTestAndRestoreAStore(t *testing.T) {
 	s.flags = []string{"--bucket", "s3://bucket/store?endpoint=" + endpoint, "--key-file", s.path("key")}
 	s.start()
 	// The page leaves these to its reader.
-	setting := `export TMPDIR=$PWD/tmp COPPICE_KEY_FILE=$PWD/key RCLONE_CONFIG=/dev/null RCLONE_CONFIG_S3_TYPE=s3 RCLONE_CONFIG_S3_PROVIDER=Minio
+	setting := `export TMPDIR=$PWD/tmp COPPICE_KEY_FILE=$PWD/key RCLONE_CONFIG=/dev/null RCLONE_CONFIG_S3_TYPE=s3 \
+		RCLONE_CONFIG_S3_PROVIDER=Minio
 		export RCLONE_CONFIG_S3_ENDPOINT=` + endpoint + ` RCLONE_CONFIG_S3_ACCESS_KEY_ID=$AWS_ACCESS_KEY_ID
 		export RCLONE_CONFIG_S3_SECRET_ACCESS_KEY=$AWS_SECRET_ACCESS_KEY RCLONE_CONFIG_S3_REGION=us-east-1
 		store=s3:bucket/store backup=$PWD/backup
@@ -59,6 +60,7 @@ func TestTheManualsCommandsBackUpTestAndRestoreAStore(t *testing.T) {
 		require.NoError(t, restore.Process.Signal(os.Interrupt))
 		require.NoError(t, restore.Wait())
 	}()
-	require.Equal(t, "second", s.sh(`export COPPICE_DATA=$PWD/new; until coppice status > /dev/null 2>&1; do kill -0 %d; sleep 0.1; done
+	require.Equal(t, "second",
+		s.sh(`export COPPICE_DATA=$PWD/new; until coppice status > /dev/null 2>&1; do kill -0 %d; sleep 0.1; done
 		coppice export work back > /dev/null; cmp large back/large; cat back/file`, restore.Process.Pid))
 }

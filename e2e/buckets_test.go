@@ -32,7 +32,9 @@ func minIO(t *testing.T) string { return "s3://bucket/prefix?endpoint=http://" +
 
 // fakeGCS is minIO for GCS.
 func fakeGCS(t *testing.T) string {
-	store := must(fakestorage.NewServerWithOptions(fakestorage.Options{Scheme: "http", Host: "127.0.0.1", PublicHost: "127.0.0.1"}))
+	store := must(fakestorage.NewServerWithOptions(fakestorage.Options{
+		Scheme: "http", Host: "127.0.0.1", PublicHost: "127.0.0.1",
+	}))
 	t.Cleanup(store.Stop)
 	store.CreateBucketWithOpts(fakestorage.CreateBucketOpts{Name: "bucket"})
 	return "gs://bucket/prefix?endpoint=" + store.URL()
@@ -48,7 +50,8 @@ func azurite(t *testing.T) string {
 	t.Setenv("AZURE_STORAGE_CONNECTION_STRING", "")
 	t.Setenv("AZURE_STORAGE_ACCOUNT", account)
 	t.Setenv("AZURE_STORAGE_KEY", key)
-	client := must(container.NewClientWithSharedKeyCredential(endpoint+"/bucket", must(container.NewSharedKeyCredential(account, key)), nil))
+	client := must(container.NewClientWithSharedKeyCredential(endpoint+"/bucket",
+		must(container.NewSharedKeyCredential(account, key)), nil))
 	cmd := exec.Command("azurite-blob", "--blobHost", host, "--blobPort", port,
 		"--disableTelemetry", "--inMemoryPersistence", "--skipApiVersionCheck", "--silent")
 	cmd.Dir = t.TempDir()

@@ -43,19 +43,27 @@ func newClusterSite(t *testing.T) *clusterSite {
 		}
 		for _, host := range append([]string{"hub"}, hosts...) {
 			if log, err := os.ReadFile(c.path(host + ".log")); err == nil && t.Failed() {
-				lines := slices.DeleteFunc(strings.Split(string(log), "\n"), func(l string) bool { return strings.Contains(l, "msg=changed") })
+				lines := slices.DeleteFunc(strings.Split(string(log), "\n"), func(l string) bool {
+					return strings.Contains(l, "msg=changed")
+				})
 				t.Logf("node %s's log:\n%s", host, strings.Join(lines[max(0, len(lines)-25):], "\n"))
 			}
 			c.sh("ip netns delete %s || true", c.prefix+host)
 		}
 	})
-	c.sh(`ip netns add %[1]shub; ip -n %[1]shub link add bridge0 up type bridge; mkdir bucket pki; openssl rand -hex 32 > cluster.key; openssl rand -hex 32 > metrics.token
-		openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=authority -keyout ca.key -out pki/ca-cert.pem`, c.prefix)
+	c.sh(`ip netns add %[1]shub; ip -n %[1]shub link add bridge0 up type bridge; mkdir bucket pki
+		openssl rand -hex 32 > cluster.key; openssl rand -hex 32 > metrics.token
+		openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=authority \
+			-keyout ca.key -out pki/ca-cert.pem`, c.prefix)
 	for _, host := range hosts {
-		c.sh(`ip netns add %[1]s%[2]s; ip -n %[1]shub link add to-%[2]s up master bridge0 type veth peer name eth0 netns %[1]s%[2]s
-			ip -n %[1]s%[2]s address add %[3]s/24 dev eth0; ip -n %[1]s%[2]s link set eth0 up; ip -n %[1]s%[2]s link set lo up
-			openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=%[2]s -CA pki/ca-cert.pem -CAkey ca.key \
-				-addext subjectAltName=IP:%[3]s -addext basicConstraints=CA:false -keyout %[2]s.key -out %[2]s.pem`, c.prefix, host, ipOf(host))
+		c.sh(`ip netns add %[1]s%[2]s
+			ip -n %[1]shub link add to-%[2]s up master bridge0 type veth peer name eth0 netns %[1]s%[2]s
+			ip -n %[1]s%[2]s address add %[3]s/24 dev eth0; ip -n %[1]s%[2]s link set eth0 up
+			ip -n %[1]s%[2]s link set lo up
+			openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=%[2]s \
+				-CA pki/ca-cert.pem -CAkey ca.key \
+				-addext subjectAltName=IP:%[3]s -addext basicConstraints=CA:false -keyout %[2]s.key -out %[2]s.pem`,
+			c.prefix, host, ipOf(host))
 	}
 	return c
 }
@@ -71,13 +79,16 @@ func startCluster(t *testing.T) *clusterSite {
 func (c *clusterSite) serveFlags(name string) []string {
 	return []string{
 		"--node", name, "--zone", "zone-" + name, "--peers", "a=10.77.0.1:7070,b=10.77.0.2:7070,c=10.77.0.3:7070",
-		"--listen", ipOf(name) + ":7070", "--s3", ":9000", "--nbd", ":10809", "--tls-cert", c.path(name + ".pem"), "--tls-key", c.path(name + ".key"),
-		"--cluster-key-file", c.path("cluster.key"), "--bucket", "file://" + c.path("bucket"), "--metrics-token-file", c.path("metrics.token"),
+		"--listen", ipOf(name) + ":7070", "--s3", ":9000", "--nbd", ":10809", "--tls-cert", c.path(name + ".pem"),
+		"--tls-key", c.path(name + ".key"),
+		"--cluster-key-file", c.path("cluster.key"), "--bucket", "file://" + c.path("bucket"),
+		"--metrics-token-file", c.path("metrics.token"),
 	}
 }
 
 func (c *clusterSite) spawn(name string) {
-	c.nodes[name] = must(launch.Spawn(strings.Fields(c.on(name)), filepath.Join(binDir, "coppice"), c.path(name), c.path(name+".log"), c.serveFlags(name)...))
+	c.nodes[name] = must(launch.Spawn(strings.Fields(c.on(name)), filepath.Join(binDir, "coppice"), c.path(name),
+		c.path(name+".log"), c.serveFlags(name)...))
 }
 
 func (c *clusterSite) startNodes(names ...string) {
@@ -109,13 +120,16 @@ func (c *clusterSite) client(host string, nodes ...string) string {
 	for _, name := range nodes {
 		servers = append(servers, "https://"+ipOf(name)+":7070")
 	}
-	return fmt.Sprintf("%s coppice --data /nowhere --server %s --token %s --ca %s", c.on(host), strings.Join(servers, ","), c.token, c.path("pki/ca-cert.pem"))
+	return fmt.Sprintf("%s coppice --data /nowhere --server %s --token %s --ca %s",
+		c.on(host), strings.Join(servers, ","), c.token, c.path("pki/ca-cert.pem"))
 }
 
 // mount mounts "work" on a host, at the directory of the host's name.
 func (c *clusterSite) mount(host string, nodes ...string) {
 	c.sh("%s mount work %s", c.client(host, nodes...), host)
-	c.t.Cleanup(func() { c.sh("! mountpoint -q %[1]s || coppice unmount --force %[1]s || ! mountpoint -q %[1]s", host) })
+	c.t.Cleanup(func() {
+		c.sh("! mountpoint -q %[1]s || coppice unmount --force %[1]s || ! mountpoint -q %[1]s", host)
+	})
 }
 
 // cut drops what passes between a host and others, or with none all of them.
@@ -173,7 +187,8 @@ func without(name string) []string {
 // must succeed, and has its number in $round.
 func (c *clusterSite) meanwhile(script string, trouble func()) string {
 	c.t.Helper()
-	cmd := c.command(fmt.Sprintf("rm -f stop; round=0; until [ -e stop ]; do round=$((round + 1)); (%s\n); done; echo $round > rounds", script))
+	cmd := c.command(fmt.Sprintf("rm -f stop; round=0; until [ -e stop ]; do round=$((round + 1)); (%s\n"+
+		"); done; echo $round > rounds", script))
 	var output strings.Builder
 	cmd.Stderr = &output
 	require.NoError(c.t, cmd.Start())

@@ -24,7 +24,8 @@ func (c *clusterSite) upsetLeaders() {
 	c.startNodes(leader)
 	for _, fromPeersOnly := range []bool{false, true} {
 		time.Sleep(time.Second)
-		if leader = c.await(founders...); fromPeersOnly {
+		leader = c.await(founders...)
+		if fromPeersOnly {
 			c.cut(leader, without(leader)...)
 		} else {
 			c.cut(leader)
@@ -45,18 +46,23 @@ func TestGitAndSQLiteWorkOnARemoteMountWhileLeadersAreKilledAndIsolated(t *testi
 	must(held.WriteString("opened before, "))
 	require.NoError(t, os.Remove(c.path("m/held")))
 
-	rounds := c.meanwhile(`cd m/repo; head -c 50000 /dev/urandom > file-$round; git add .; git -c gc.auto=20 -c gc.autoDetach=false commit -qm $round
+	rounds := c.meanwhile(
+		`cd m/repo; head -c 50000 /dev/urandom > file-$round; git add .
+			git -c gc.auto=20 -c gc.autoDetach=false commit -qm $round
 		sqlite3 ../db "insert into t values($round, randomblob(20000))"`, c.upsetLeaders)
 	must(held.WriteString("and written after"))
 	require.NoError(t, held.Sync())
-	require.Equal(t, "opened before, and written after", string(must(os.ReadFile(fmt.Sprint("/proc/self/fd/", held.Fd())))))
+	require.Equal(t, "opened before, and written after",
+		string(must(os.ReadFile(fmt.Sprint("/proc/self/fd/", held.Fd())))))
 	require.NoError(t, held.Close())
 
 	c.sh("coppice unmount m")
 	c.mount("n")
-	require.Equal(t, rounds+"\nok\n"+rounds, c.sh(`cd n/repo; git fsck --strict --no-dangling; git diff --exit-code HEAD; git rev-list --count HEAD
+	require.Equal(t, rounds+"\nok\n"+rounds,
+		c.sh(`cd n/repo; git fsck --strict --no-dangling; git diff --exit-code HEAD; git rev-list --count HEAD
 		sqlite3 ../db 'pragma integrity_check; select count(distinct round) from t'`))
-	c.sh("coppice unmount n; for node in a b c; do coppice --data a cluster transfer $node; coppice --data a check --deep; done")
+	c.sh("coppice unmount n; for node in a b c; do coppice --data a cluster transfer $node; " +
+		"coppice --data a check --deep; done")
 }
 
 func TestTwoMountsCountToTwoThousandUnderFlockThroughFailovers(t *testing.T) {
@@ -87,7 +93,8 @@ for _ in range(1000):
 func (c *clusterSite) s3Environment() string {
 	var keys keyPair
 	require.NoError(c.t, json.Unmarshal([]byte(c.sh("coppice --data a token create --json")), &keys))
-	return fmt.Sprintf(`export HOME=$PWD AWS_EC2_METADATA_DISABLED=true AWS_DEFAULT_REGION=us-east-1 AWS_CA_BUNDLE=$PWD/pki/ca-cert.pem
+	return fmt.Sprintf(
+		`export HOME=$PWD AWS_EC2_METADATA_DISABLED=true AWS_DEFAULT_REGION=us-east-1 AWS_CA_BUNDLE=$PWD/pki/ca-cert.pem
 		export AWS_ACCESS_KEY_ID=%s AWS_SECRET_ACCESS_KEY=%s AWS_MAX_ATTEMPTS=1
 		`, keys.Access, keys.Secret)
 }
@@ -111,23 +118,26 @@ func TestAFollowerTakesEveryKindOfTraffic(t *testing.T) {
 	c.sh("coppice --data %s mount work own", follower)
 	defer c.sh("coppice --data %s unmount own", follower)
 	aws := fmt.Sprintf("%s aws --endpoint-url https://%s:9000", c.on("n"), ip)
-	require.Equal(t, "blue", c.sh(`%s%[2]s s3 cp --quiet image 's3://work/a dir/x+y%%41' --metadata colour=blue; cmp image 'm/a dir/x+y%%41'
+	require.Equal(t, "blue",
+		c.sh(`%s%[2]s s3 cp --quiet image 's3://work/a dir/x+y%%41' --metadata colour=blue; cmp image 'm/a dir/x+y%%41'
 		cp other own/new; sync own/new; %[2]s s3 cp s3://work/new - | cmp - other
-		%[2]s s3api head-object --bucket work --key 'a dir/x+y%%41' --query Metadata.colour --output text`, c.s3Environment(), aws))
+		%[2]s s3api head-object --bucket work --key 'a dir/x+y%%41' --query Metadata.colour --output text`,
+			c.s3Environment(), aws))
 }
 
 func TestRestartingNodesOneAtATimeFailsNoClient(t *testing.T) {
 	c := startCluster(t)
 	c.mount("m")
-	rounds := c.meanwhile(fmt.Sprintf("echo $round >> m/log; sync m/log; %s branch work b$round > /dev/null", c.client("n")), func() {
-		for range 2 {
-			for _, name := range founders {
-				require.NoError(t, c.nodes[name].Stop())
-				c.startNodes(name)
-				c.await(founders...)
+	rounds := c.meanwhile(
+		fmt.Sprintf("echo $round >> m/log; sync m/log; %s branch work b$round > /dev/null", c.client("n")), func() {
+			for range 2 {
+				for _, name := range founders {
+					require.NoError(t, c.nodes[name].Stop())
+					c.startNodes(name)
+					c.await(founders...)
+				}
 			}
-		}
-	})
+		})
 	require.Equal(t, c.sh("seq %s", rounds), c.sh("cat m/log"))
 	require.Equal(t, rounds, c.sh("coppice --data a log work --json | grep -o '\"automatic\": *true' | wc -l"))
 }
@@ -138,14 +148,18 @@ func TestAClientThatNeverRetriesOutlastsTransfers(t *testing.T) {
 	var keys keyPair
 	require.NoError(t, json.Unmarshal([]byte(c.sh("coppice --data a token create --json")), &keys))
 	curl := c.on("m") + " curl --fail-with-body -sS --cacert pki/ca-cert.pem"
-	s3 := fmt.Sprintf("%s --aws-sigv4 aws:amz:us-east-1:s3 -u %s:%s -H 'x-amz-content-sha256: UNSIGNED-PAYLOAD' https://10.77.0.1:9000/work/key",
+	s3 := fmt.Sprintf("%s --aws-sigv4 aws:amz:us-east-1:s3 -u %s:%s -H 'x-amz-content-sha256: "+
+		"UNSIGNED-PAYLOAD' https://10.77.0.1:9000/work/key",
 		curl, keys.Access, keys.Secret)
-	c.meanwhile(fmt.Sprintf(`%s -H 'Authorization: Bearer %s' --json '{"disk": "work"}' https://10.77.0.2:7070/coppice.v1.DiskService/CreateCheckpoint >&2
+	c.meanwhile(
+		fmt.Sprintf(
+			`%s -H 'Authorization: Bearer %s' \
+				--json '{"disk": "work"}' https://10.77.0.2:7070/coppice.v1.DiskService/CreateCheckpoint >&2
 		%[3]s -X PUT --data-binary $round >&2; [ "$(%[3]s)" = $round ]`, curl, c.token, s3), func() {
-		for _, name := range strings.Fields("a b c a c b a") {
-			c.sh("coppice --data c cluster transfer %s; sleep 0.3", name)
-		}
-	})
+			for _, name := range strings.Fields("a b c a c b a") {
+				c.sh("coppice --data c cluster transfer %s; sleep 0.3", name)
+			}
+		})
 }
 
 func TestARequestThatALeaderCannotFinishGoesToTheNext(t *testing.T) {
@@ -170,8 +184,11 @@ func TestAPausedLeaderServesNothingStaleAndALoneNodeSaysWhy(t *testing.T) {
 	c := startCluster(t)
 	c.sh("coppice --data a create vm --block 1M")
 	leader := c.await(founders...)
-	stale := c.command(fmt.Sprintf(`(echo 'read -P 0 0 512'; until [ -e go ]; do sleep 0.05; done; echo 'read -P 0 0 512') | qemu-io -f raw '%s' > reads 2>&1`,
-		c.nodes[leader].NBD("vm")))
+	stale := c.command(
+		fmt.Sprintf(
+			`(echo 'read -P 0 0 512'; until [ -e go ]; do sleep 0.05; done; echo 'read -P 0 0 512') |
+				qemu-io -f raw '%s' > reads 2>&1`,
+			c.nodes[leader].NBD("vm")))
 	require.NoError(t, stale.Start())
 	c.sh(`timeout 30 sh -c "until grep -qs 'read 512/512' reads; do sleep 0.05; done"`)
 	require.NoError(t, c.nodes[leader].Freeze())
@@ -212,7 +229,8 @@ func TestASingleNodeGrowsAndItsNodesAreReplaced(t *testing.T) {
 	c.sh("coppice --data d export work back; cmp tree/file back/file; coppice --data d check --deep")
 
 	serve := func(data string, flags ...string) string {
-		return fmt.Sprintf("timeout 20 %s coppice serve --data %s %s", c.on("c"), data, strings.Join(append(c.serveFlags("c"), flags...), " "))
+		return fmt.Sprintf("timeout 20 %s coppice serve --data %s %s",
+			c.on("c"), data, strings.Join(append(c.serveFlags("c"), flags...), " "))
 	}
 	c.sh("openssl rand -hex 32 > other.key")
 	c.fails(serve("c", "--cluster-key-file", "other.key"), "nodes a and d refuse the cluster key of node c")
@@ -224,7 +242,9 @@ func TestARequestAgesWhileItWaitsForALeader(t *testing.T) {
 	c := startCluster(t)
 	leader := c.await(founders...)
 	checkpoint := func(node string, age time.Duration) string {
-		return fmt.Sprintf(`curl -s --unix-socket %s/control.sock -H 'Content-Type: application/json' -H '%s: %d' -d '{"disk": "work"}' http://localhost%s`,
+		return fmt.Sprintf(
+			`curl -s --unix-socket %s/control.sock -H 'Content-Type: application/json' -H '%s: %d' \
+				-d '{"disk": "work"}' http://localhost%s`,
 			node, coppicev1.RequestAgeHeader, age.Milliseconds(), coppicev1.DiskServiceCreateCheckpointProcedure)
 	}
 	followers := without(leader)
@@ -233,7 +253,8 @@ func TestARequestAgesWhileItWaitsForALeader(t *testing.T) {
 	c.cut(followers[0])
 	c.kill(leader)
 	const almostForgotten = time.Hour - time.Second
-	answers := c.sh("%s & %s & sleep 2; %s nft flush ruleset; wait", // after which one of the two leads, and the other forwards
+	// Once the firewall's rules are flushed, one of the two followers leads, and the other forwards to it.
+	answers := c.sh("%s & %s & sleep 2; %s nft flush ruleset; wait",
 		checkpoint(followers[0], almostForgotten), checkpoint(followers[1], almostForgotten), c.on(followers[0]))
 	require.Equal(t, 2, strings.Count(answers, `"aborted"`), answers)
 }

@@ -18,11 +18,13 @@ func TestTheDocsNameOnlyTestsPagesAndHeadingsThatExist(t *testing.T) {
 	require.NoError(t, filepath.WalkDir("..", func(path string, d fs.DirEntry, err error) error {
 		if err == nil && d.IsDir() && (path == "../bin" || path == "../work" || path == "../cluster") {
 			return fs.SkipDir
-		} else if err != nil || !strings.HasSuffix(path, "_test.go") && !strings.HasSuffix(path, ".md") {
+		}
+		if err != nil || !strings.HasSuffix(path, "_test.go") && !strings.HasSuffix(path, ".md") {
 			return err
 		}
 		text, err := os.ReadFile(path)
-		if files[path] = string(text); strings.HasSuffix(path, ".go") {
+		files[path] = string(text)
+		if strings.HasSuffix(path, ".go") {
 			tests.Write(text)
 			delete(files, path)
 		}
@@ -40,7 +42,8 @@ func TestTheDocsNameOnlyTestsPagesAndHeadingsThatExist(t *testing.T) {
 			}
 			_, err := os.Stat(target)
 			heading := regexp.MustCompile(`(?mi)^#+ ` + strings.ReplaceAll(link[2], "-", "[ ,-]+") + "$")
-			assert.True(t, err == nil && (link[2] == "" || heading.MatchString(files[target])), "%s links to %s#%s", page, link[1], link[2])
+			assert.True(t, err == nil && (link[2] == "" || heading.MatchString(files[target])), "%s links to %s#%s",
+				page, link[1], link[2])
 		}
 	}
 }

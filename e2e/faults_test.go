@@ -57,7 +57,8 @@ func TestDeletingGivesSpaceBackAfterAnotherProgramFillsTheHostDisk(t *testing.T)
 	s := newSite(t)
 	s.data, s.flags = host.path("small/data"), []string{"--mount", "work:" + s.path("work"), "--cache-size", "4M"}
 	s.start()
-	s.sh("head -c 80M /dev/urandom > work/junk; head -c 30M /dev/urandom > kept; coppice flush; cp kept work/; sync work")
+	s.sh("head -c 80M /dev/urandom > work/junk; head -c 30M /dev/urandom > kept; coppice flush; " +
+		"cp kept work/; sync work")
 	host.fails("cat /dev/zero > small/rest", "No space left on device")
 	s.sh("rm work/junk; coppice gc; echo more > work/more; sync work/more")
 	s.stop()
@@ -89,7 +90,8 @@ func TestEverythingSyncedSurvivesAPowerCutUnderExt4(t *testing.T) {
 		for i := range linesPerCut {
 			line := fmt.Sprintf("%0*d\n", 1+i*i*7, i)
 			must(log.WriteString(line))
-			if history.WriteString(line); i%7 == 0 && i < 90 {
+			history.WriteString(line)
+			if i%7 == 0 && i < 90 {
 				require.NoError(t, log.Sync())
 				synced[cut] = history.Len()
 			}

@@ -16,18 +16,22 @@ import (
 )
 
 var (
-	recordFormat = flag.String("record-format", "", "first store what this program writes, as the fixture of a new format `version`")
-	formatsDir   = must(filepath.Abs("testdata/formats"))
+	recordFormat = flag.String("record-format", "",
+		"first store what this program writes, as the fixture of a new format `version`")
+	formatsDir = must(filepath.Abs("testdata/formats"))
 )
 
 // apart runs a script after setting.sh. Its processes and its mounts end with it.
 func (s *site) apart(script string) string {
 	s.t.Helper()
-	return s.sh("PATH=%s:$PATH FORMATS=%s GUEST=%s unshare --mount --net --pid --mount-proc --kill-child bash -euo pipefail -c %s",
-		filepath.Dir(must(exec.LookPath("pytest"))), formatsDir, guestDir, shellescape.Quote(". $FORMATS/setting.sh\n"+script))
+	return s.sh("PATH=%s:$PATH FORMATS=%s GUEST=%s unshare --mount --net --pid --mount-proc --kill-child bash -euo "+
+		"pipefail -c %s",
+		filepath.Dir(must(exec.LookPath("pytest"))), formatsDir, guestDir,
+		shellescape.Quote(". $FORMATS/setting.sh\n"+script))
 }
 
-func TestWhatEachFormatVersionStoredOpensWhole(t *testing.T) { // not beside other tests, whose mounts its namespaces would hold
+// This test does not run in parallel, since its namespaces would hold the mounts of other tests.
+func TestWhatEachFormatVersionStoredOpensWhole(t *testing.T) {
 	need(t, "pytest", "unshare", "xz")
 	if to := filepath.Join(formatsDir, *recordFormat); *recordFormat != "" {
 		require.NoFileExists(t, to+".tar.xz", "a fixture is never replaced")
@@ -38,17 +42,26 @@ func TestWhatEachFormatVersionStoredOpensWhole(t *testing.T) { // not beside oth
 	const (
 		survey  = "python $FORMATS/survey.py; coppice check --deep > /dev/null\n"
 		hasLate = "rm -rf copy; coppice export late copy > /dev/null; diff -r copy linked\n"
-		goesOn  = "coppice branch work@first new > /dev/null; coppice gc --grace 0s > /dev/null; down TERM; up; coppice check > /dev/null\n"
+		goesOn  = "coppice branch work@first new > /dev/null; coppice gc --grace 0s > /dev/null; down TERM; up; " +
+			"coppice check > /dev/null\n"
 	)
 	fixtures := must(filepath.Glob(formatsDir + "/*.tar.xz"))
 	require.NotEmpty(t, fixtures)
 	for _, fixture := range fixtures {
 		whole := strings.TrimSpace(string(must(os.ReadFile(strings.TrimSuffix(fixture, ".tar.xz") + ".txt"))))
 		for _, c := range []struct{ from, script, want string }{
-			{"a data directory", "up; mountpoint -q work; ! coppice sandbox egress box | grep lacks || exit\n" + survey + hasLate + goesOn, whole},
+			{
+				"a data directory",
+				"up; mountpoint -q work; ! coppice sandbox egress box | grep lacks || exit\n" + survey + hasLate +
+					goesOn, whole,
+			},
 			{"one with no index", "rm -r single/index; up\n" + survey + hasLate, whole},
 			{"a bucket", "rm -r single; up --take-over; ! coppice ls | grep late || exit\n" + survey + goesOn, whole},
-			{"a cluster", "cluster_up; export COPPICE_DATA=/mnt/b; coppice check --deep > /dev/null\n" + hasLate + "coppice ls | cut -d ' ' -f 1", "NAME\nflushed\nlate"},
+			{
+				"a cluster",
+				"cluster_up; export COPPICE_DATA=/mnt/b; coppice check --deep > /dev/null\n" + hasLate +
+					"coppice ls | cut -d ' ' -f 1", "NAME\nflushed\nlate",
+			},
 		} {
 			t.Run(fmt.Sprintf("%s from %s", filepath.Base(fixture), c.from), func(t *testing.T) {
 				t.Parallel()

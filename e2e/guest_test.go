@@ -32,11 +32,13 @@ busybox mount -t ext4 /dev/vda /root
 busybox mount --move /dev /root/dev
 exec busybox switch_root /root /bin/sh "$@"
 `
-	// guestShell runs the scripts that come from the console. Those of the guest's tools that are not busybox's come first.
+	// guestShell runs the scripts that come from the console. Those of the guest's tools that are not busybox's come
+	// first.
 	guestShell = `export PATH=/usr/bin:/bin
 mount -t proc none /proc; mount -t sysfs none /sys; mount -t tmpfs none /run; stty -echo; dmesg -n 1
 echo @@ 0
-while read -r script; do echo $script | base64 -d > /run/script; sh -eu /run/script < /dev/null; printf '\n@@ %s\n' $?; done
+while read -r script; do echo $script | base64 -d > /run/script; sh -eu /run/script < /dev/null
+	printf '\n@@ %s\n' $?; done
 `
 )
 
@@ -46,7 +48,8 @@ func (s *site) guestFiles() {
 	s.sh(`mkdir -p initial/{bin,dev,modules,root} root/{bin,dev,proc,run,sys,tmp,usr/bin}
 		for tree in initial root; do cp "$(command -v busybox)" $tree/bin; done
 		for applet in $(busybox --list | grep -vx busybox); do ln -s busybox root/bin/$applet; done
-		n=10; for module in virtio_ring virtio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci virtio_mmio virtio_blk; do
+		n=10; for module in virtio_ring virtio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci virtio_mmio \
+			virtio_blk; do
 			cp %s/modules/$module.ko initial/modules/$((n++)).ko
 		done`, kernelDir)
 	require.NoError(s.t, os.WriteFile(s.path("initial/init"), []byte(guestInit), 0o755))
@@ -67,8 +70,10 @@ type guest struct {
 // boot starts a guest from a file or an NBD URI.
 func (s *site) boot(root string, options ...string) *guest {
 	cmd := exec.Command("qemu-system-x86_64", append([]string{
-		"-accel", "tcg", "-cpu", "max", "-M", "q35", "-m", "256", "-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
-		"-kernel", kernelDir + "/vmlinux", "-initrd", s.path("initrd"), "-append", "console=ttyS0 quiet panic=-1 -- /shell",
+		"-accel", "tcg", "-cpu", "max", "-M", "q35", "-m", "256", "-nodefaults", "-display", "none", "-serial", "stdio",
+		"-no-reboot",
+		"-kernel", kernelDir + "/vmlinux", "-initrd", s.path("initrd"),
+		"-append", "console=ttyS0 quiet panic=-1 -- /shell",
 		"-drive", "format=raw,if=virtio,discard=unmap,file=" + root,
 	}, options...)...)
 	cmd.Stderr, cmd.SysProcAttr = os.Stderr, &syscall.SysProcAttr{Pdeathsig: syscall.SIGKILL}
@@ -91,7 +96,8 @@ func (s *site) boot(root string, options ...string) *guest {
 func (g *guest) sh(format string, args ...any) string {
 	g.t.Helper()
 	script := fmt.Sprintf(format, args...)
-	_, _ = fmt.Fprintln(g.input, base64.StdEncoding.EncodeToString([]byte(g.prelude+script))) // await says if it has stopped
+	// If the guest has stopped, await reports that.
+	_, _ = fmt.Fprintln(g.input, base64.StdEncoding.EncodeToString([]byte(g.prelude+script)))
 	return g.await(script)
 }
 
@@ -118,7 +124,8 @@ func (s *site) install(root string, programs ...string) {
 	need(s.t, programs...)
 	s.sh(`mkdir -p %[1]s/usr/bin; for program in %[2]s; do
 		path=$(type -P $program); cp $path %[1]s/usr/bin
-		for library in $(ldd $path 2> /dev/null | grep -o '/[^ ]*'); do test -e %[1]s$library || cp --parents $library %[1]s; done
+		for library in $(ldd $path 2> /dev/null | grep -o '/[^ ]*'); do
+			test -e %[1]s$library || cp --parents $library %[1]s; done
 	done`, root, strings.Join(programs, " "))
 }
 
@@ -126,20 +133,24 @@ func (s *site) install(root string, programs ...string) {
 const nestedClock = `export BOOT_ARGS=$(dmesg | sed -n 's/.*Detected \([0-9]*\)\.\([0-9]*\) MHz.*/tsc_early_khz=\1\2/p')
 `
 
-// bootHost starts a guest to attach disks in, which has the kernel's NBD and KVM. It calls the server at an address on this
-// machine's loopback. It has the given programs, and in its root the given files.
+// bootHost starts a guest to attach disks in, which has the kernel's NBD and KVM. It calls the server at an address on
+// this machine's loopback. It has the given programs, and in its root the given files.
 func (s *site) bootHost(address string, cpus int, programs []string, files ...string) *guest {
 	s.sh("cp -a root host")
-	s.install("host", append(programs, binDir+"/coppice", "blockdev", "dash", "fsfreeze", "mkfs.ext4", "mount", "resize2fs", "sync", "umount")...)
+	s.install("host", append(programs, binDir+"/coppice", "blockdev", "dash", "fsfreeze", "mkfs.ext4", "mount",
+		"resize2fs", "sync", "umount")...)
 	s.sh(`mkdir host/{etc,modules}; ln -s /proc/mounts host/etc/mtab; cp /etc/mke2fs.conf host/etc
 		ln -sf ../usr/bin/dash host/bin/sh; cp -t host initrd %s
 		cp %s/modules/{failover,net_failover,virtio_net,nbd,tun,irqbypass,kvm,kvm-amd}.ko host/modules
 		mkfs.ext4 -q -d host host.img 8G`, strings.Join(files, " "), kernelDir)
 	token := s.sh("coppice token create 2> /dev/null")
-	g := s.boot(s.path("host.img"), "-m", "3072", "-smp", fmt.Sprint(cpus), "-nic", "user,model=virtio-net-pci,ipv6=off")
-	g.sh(`for module in failover net_failover virtio_net nbd tun irqbypass kvm kvm-amd; do insmod /modules/$module.ko; done
+	g := s.boot(s.path("host.img"), "-m", "3072", "-smp", fmt.Sprint(cpus),
+		"-nic", "user,model=virtio-net-pci,ipv6=off")
+	g.sh(`for module in failover net_failover virtio_net nbd tun irqbypass kvm kvm-amd; do insmod /modules/$module.ko
+		done
 		ip link set eth0 up; ip address add 10.0.2.15/24 dev eth0`)
 	// QEMU passes 10.0.2.2 on to loopback.
-	g.prelude = fmt.Sprintf("export COPPICE_SERVER=http://%s COPPICE_TOKEN=%s COPPICE_INSECURE=true\n", strings.Replace(address, "127.0.0.1", "10.0.2.2", 1), token)
+	g.prelude = fmt.Sprintf("export COPPICE_SERVER=http://%s COPPICE_TOKEN=%s COPPICE_INSECURE=true\n",
+		strings.Replace(address, "127.0.0.1", "10.0.2.2", 1), token)
 	return g
 }

@@ -113,7 +113,8 @@ func TestAChangeToALinkedObjectKeepsItsExpiresHeader(t *testing.T) {
 	s.link("site", "")
 	for _, change := range []string{"chmod 600 site/page", "echo new > site/page"} {
 		s.sh("%s; coppice flush", change)
-		head := must(outsider.HeadObject(t.Context(), &s3.HeadObjectInput{Bucket: new("bucket"), Key: new("site/page")}))
+		head := must(
+			outsider.HeadObject(t.Context(), &s3.HeadObjectInput{Bucket: new("bucket"), Key: new("site/page")}))
 		require.Equal(t, "Sun, 01 Jan 2040 00:00:00 GMT", aws.ToString(head.ExpiresString), change)
 	}
 }

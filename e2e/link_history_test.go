@@ -40,7 +40,8 @@ func (s linkedSite) fingerprint(dir string, withTimes bool) map[string]string {
 		} else if !info.IsDir() {
 			content = must(os.Readlink(s.path(dir + "/" + name)))
 		}
-		if nodes[name] = nodeText(info.Sys().(*syscall.Stat_t).Mode, content); withTimes && !info.IsDir() {
+		nodes[name] = nodeText(info.Sys().(*syscall.Stat_t).Mode, content)
+		if withTimes && !info.IsDir() {
 			nodes[name] += info.ModTime().String()
 		}
 		return nil
@@ -83,11 +84,13 @@ func (s linkedSite) randomHistory() {
 		s.sh("coppice checkpoint m %s", name)
 		for range 8 {
 			step := randomStep(rng, s.fingerprint("model", false))
-			require.Equal(s.t, s.sh("cd model; (%s) 2>&1 || true", step), s.sh("cd m; (%s) 2>&1 || true; sync .", step), step)
+			require.Equal(s.t, s.sh("cd model; (%s) 2>&1 || true", step),
+				s.sh("cd m; (%s) 2>&1 || true; sync .", step), step)
 		}
 		flush, before := s.command("coppice flush"), s.store.proxy.Requests.Load()
 		require.NoError(s.t, flush.Start())
-		for deadline, after := time.Now().Add(time.Second), before+rng.Int64N(25); s.store.proxy.Requests.Load() <= after && time.Now().Before(deadline); {
+		for deadline, after := time.Now().Add(time.Second), before+
+			rng.Int64N(25); s.store.proxy.Requests.Load() <= after && time.Now().Before(deadline); {
 			time.Sleep(100 * time.Microsecond)
 		}
 		s.crash()
@@ -107,14 +110,18 @@ func (s linkedSite) randomHistory() {
 
 func randomStep(rng *rand.Rand, nodes map[string]string) string {
 	ofType := func(prefix, otherwise string) string {
-		names := slices.DeleteFunc(slices.Sorted(maps.Keys(nodes)), func(name string) bool { return !strings.HasPrefix(nodes[name], prefix) })
+		names := slices.DeleteFunc(slices.Sorted(maps.Keys(nodes)), func(name string) bool {
+			return !strings.HasPrefix(nodes[name], prefix)
+		})
 		return append(names, otherwise)[rng.IntN(len(names)+1)]
 	}
 	file, other, dir := ofType("100", "new"), ofType("100", "new"), ofType("40", "none")
 	fresh := fmt.Sprintf("%s/n%d", ofType("40", "."), rng.IntN(1000))
 	steps := []string{
-		"echo made > " + fresh, "echo more >> " + file, "mkdir " + fresh, "ln -s target " + fresh, "ln " + file + " " + fresh,
-		"mv -T " + file + " " + fresh, "mv -T " + file + " " + other, "mv -T " + dir + " " + fresh, "cp " + file + " " + fresh,
+		"echo made > " + fresh, "echo more >> " + file, "mkdir " + fresh, "ln -s target " + fresh,
+		"ln " + file + " " + fresh,
+		"mv -T " + file + " " + fresh, "mv -T " + file + " " + other, "mv -T " + dir + " " + fresh,
+		"cp " + file + " " + fresh,
 		"rm " + file, "chmod 750 " + file, "chmod 700 " + dir, "truncate -s 100 " + file,
 		fmt.Sprintf("printf xyz | dd of=%s bs=1 seek=%d conv=notrunc status=none", file, rng.IntN(6000)),
 	}

@@ -54,14 +54,20 @@ func startStore(t *testing.T, emulator func(*testing.T) string) store {
 	t.Cleanup(s.proxy.Close)
 	switch bucket.Scheme {
 	case "s3":
-		s.outsider = s3Outsider{t, launch.S3Client(endpoint.String(), launch.MinIOUser, launch.MinIOPassword, http.DefaultClient)}
+		s.outsider = s3Outsider{
+			t, launch.S3Client(endpoint.String(), launch.MinIOUser, launch.MinIOPassword, http.DefaultClient),
+		}
 	case "gs":
-		client := must(storage.NewClient(t.Context(), option.WithEndpoint(endpoint.String()+"/storage/v1/"), option.WithoutAuthentication(),
+		client := must(storage.NewClient(t.Context(), option.WithEndpoint(endpoint.String()+"/storage/v1/"),
+			option.WithoutAuthentication(),
 			storage.WithDisabledClientMetrics(), storage.WithJSONReads()))
 		s.outsider = gcsOutsider{t, client.Bucket("bucket")}
 	default:
-		key := must(container.NewSharedKeyCredential(os.Getenv("AZURE_STORAGE_ACCOUNT"), os.Getenv("AZURE_STORAGE_KEY")))
-		s.outsider = azureOutsider{t, must(container.NewClientWithSharedKeyCredential(endpoint.String()+"/bucket", key, nil))}
+		key := must(
+			container.NewSharedKeyCredential(os.Getenv("AZURE_STORAGE_ACCOUNT"), os.Getenv("AZURE_STORAGE_KEY")))
+		s.outsider = azureOutsider{
+			t, must(container.NewClientWithSharedKeyCredential(endpoint.String()+"/bucket", key, nil)),
+		}
 	}
 	return s
 }
@@ -85,7 +91,12 @@ type s3Outsider struct {
 
 func (s s3Outsider) put(key string, o plain) {
 	must(s.PutObject(s.t.Context(), &s3.PutObjectInput{
-		Bucket: new("bucket"), Key: &key, Body: strings.NewReader(o.content), ContentType: orNil(o.contentType), ContentEncoding: orNil(o.encoding), Metadata: o.metadata,
+		Bucket:          new("bucket"),
+		Key:             &key,
+		Body:            strings.NewReader(o.content),
+		ContentType:     orNil(o.contentType),
+		ContentEncoding: orNil(o.encoding),
+		Metadata:        o.metadata,
 	}))
 }
 
@@ -95,7 +106,9 @@ func (s s3Outsider) get(key string) plain {
 }
 
 func (s s3Outsider) keys(prefix string) (keys []string) {
-	for pages := s3.NewListObjectsV2Paginator(s, &s3.ListObjectsV2Input{Bucket: new("bucket"), Prefix: &prefix, EncodingType: "url"}); pages.HasMorePages(); {
+	for pages := s3.NewListObjectsV2Paginator(s, &s3.ListObjectsV2Input{
+		Bucket: new("bucket"), Prefix: &prefix, EncodingType: "url",
+	}); pages.HasMorePages(); {
 		for _, o := range must(pages.NextPage(s.t.Context())).Contents {
 			keys = append(keys, must(url.QueryUnescape(*o.Key)))
 		}
@@ -117,7 +130,10 @@ func (g gcsOutsider) put(key string, o plain) {
 
 func (g gcsOutsider) get(key string) plain {
 	attrs := must(g.Object(key).Attrs(g.t.Context()))
-	return plain{readAndClose(must(g.Object(key).NewReader(g.t.Context()))), attrs.ContentType, attrs.ContentEncoding, attrs.Metadata}
+	return plain{
+		readAndClose(must(g.Object(key).NewReader(g.t.Context()))), attrs.ContentType, attrs.ContentEncoding,
+		attrs.Metadata,
+	}
 }
 
 func (g gcsOutsider) keys(prefix string) (keys []string) {
@@ -140,14 +156,20 @@ func (a azureOutsider) put(key string, o plain) {
 	for name, value := range o.metadata {
 		metadata[name] = &value
 	}
-	must(a.NewBlockBlobClient(key).Upload(a.t.Context(), streaming.NopCloser(strings.NewReader(o.content)), &blockblob.UploadOptions{
-		Metadata: metadata, HTTPHeaders: &blob.HTTPHeaders{BlobContentType: orNil(o.contentType), BlobContentEncoding: orNil(o.encoding)},
-	}))
+	must(a.NewBlockBlobClient(key).Upload(a.t.Context(), streaming.NopCloser(strings.NewReader(o.content)),
+		&blockblob.UploadOptions{
+			Metadata: metadata,
+			HTTPHeaders: &blob.HTTPHeaders{
+				BlobContentType: orNil(o.contentType), BlobContentEncoding: orNil(o.encoding),
+			},
+		}))
 }
 
 func (a azureOutsider) get(key string) plain {
 	out := must(a.NewBlobClient(key).DownloadStream(a.t.Context(), nil))
-	o := plain{readAndClose(out.Body), aws.ToString(out.ContentType), aws.ToString(out.ContentEncoding), map[string]string{}}
+	o := plain{
+		readAndClose(out.Body), aws.ToString(out.ContentType), aws.ToString(out.ContentEncoding), map[string]string{},
+	}
 	for name, value := range out.Metadata {
 		o.metadata[strings.ToLower(name)] = *value
 	}

@@ -26,7 +26,9 @@ type linkedSite struct {
 }
 
 func TestLinkedDisks(t *testing.T) {
-	for name, emulator := range map[string]func(*testing.T) string{"MinIO": minIO, "fake-gcs-server": fakeGCS, "Azurite": azurite} {
+	for name, emulator := range map[string]func(*testing.T) string{
+		"MinIO": minIO, "fake-gcs-server": fakeGCS, "Azurite": azurite,
+	} {
 		t.Run(name, func(t *testing.T) {
 			store := startStore(t, emulator)
 			for name, test := range map[string]func(linkedSite){
@@ -119,7 +121,8 @@ func (s linkedSite) folders() {
 	} else {
 		s.put("c/", "")
 	}
-	s.sh("coppice mount '%[1]s' m; test -f m/a/deep/x -a -d m/b -a -d m/c; coppice unmount m; coppice mount '%[2]s' m", s.store.url(s.prefix), s.store.url(s.prefix+"/"))
+	s.sh("coppice mount '%[1]s' m; test -f m/a/deep/x -a -d m/b -a -d m/c; coppice unmount m; coppice mount '%[2]s' m",
+		s.store.url(s.prefix), s.store.url(s.prefix+"/"))
 	require.Equal(s.t, "1", s.sh("coppice ls --json | grep -c '\"name\"'"))
 	s.sh("rm m/a/deep/x; mv m/b m/e; chmod 700 m/c; coppice flush; rmdir m/c; coppice flush")
 	require.Equal(s.t, map[string]string{"a/deep/": "", "e/": ""}, s.contents())
@@ -148,7 +151,9 @@ func noise(n int) string {
 func (s linkedSite) properties() {
 	contents := map[string]string{"small": "rows", "large": noise(12 << 20)}
 	for key, content := range contents {
-		s.store.put(s.prefix+"/"+key, plain{content: content, contentType: "text/csv", metadata: map[string]string{"team": "red"}})
+		s.store.put(s.prefix+"/"+key, plain{
+			content: content, contentType: "text/csv", metadata: map[string]string{"team": "red"},
+		})
 	}
 	s.link("m", "")
 	s.sh("coppice checkpoint m before")
@@ -159,7 +164,8 @@ func (s linkedSite) properties() {
 	for key, content := range contents {
 		o := s.get(key + ".moved")
 		require.True(s.t, o.content == content+"12")
-		require.Equal(s.t, []string{"text/csv", "red", "33152"}, []string{o.contentType, o.metadata["team"], o.metadata["mode"]})
+		require.Equal(s.t, []string{"text/csv", "red", "33152"},
+			[]string{o.contentType, o.metadata["team"], o.metadata["mode"]})
 		require.True(s.t, content == string(must(os.ReadFile(s.path("before/"+key)))))
 	}
 	require.Less(s.t, s.liveBytes(), int64(1<<20), "the large object's bytes were copied in")
@@ -196,7 +202,9 @@ func (s linkedSite) interruptedRename() {
 	want["to/1/7"] += "+"
 	flush := s.command("coppice flush")
 	require.NoError(s.t, flush.Start())
-	require.Eventually(s.t, func() bool { return len(s.store.keys(s.prefix+"/to/")) > 0 }, time.Minute, 10*time.Millisecond)
+	require.Eventually(s.t, func() bool {
+		return len(s.store.keys(s.prefix+"/to/")) > 0
+	}, time.Minute, 10*time.Millisecond)
 	s.crash()
 	require.Error(s.t, flush.Wait())
 	s.store.proxy.Delay.Store(0)
@@ -209,7 +217,8 @@ func (s linkedSite) interruptedRename() {
 
 func (s linkedSite) refused() {
 	s.put("theirs", "theirs")
-	s.fails(fmt.Sprintf("coppice create m --link '%s'", strings.Replace(s.store.url(s.prefix), "bucket", "absent", 1)), "no such bucket")
+	s.fails(fmt.Sprintf("coppice create m --link '%s'", strings.Replace(s.store.url(s.prefix), "bucket", "absent", 1)),
+		"no such bucket")
 	s.link("m", "")
 	s.sh("ls m")
 	s.store.proxy.Refuse.Store(http.StatusForbidden)
@@ -232,14 +241,17 @@ func (s linkedSite) realWork() {
 	need(s.t, "git", "python3", "sqlite3")
 	s.link("m", "")
 	s.sh(`cd m; python3 -m venv --without-pip venv; echo 'print("imported")' > $(echo venv/lib/*/site-packages)/greet.py
-		git init -q repo; cp -r "$(go env GOROOT)/src/container" repo; chmod -R u+w repo; git -C repo add .; git -C repo commit -qm one
+		git init -q repo; cp -r "$(go env GOROOT)/src/container" repo; chmod -R u+w repo; git -C repo add .
+		git -C repo commit -qm one
 		sqlite3 db 'pragma journal_mode=wal; create table t(body); insert into t values(randomblob(50000))'
 		coppice flush; git -C repo mv container moved; git -C repo commit -qm two; git -C repo gc -q
-		sqlite3 db 'insert into t values(randomblob(50000))'; coppice flush; coppice branch m wreck; coppice mount wreck ../wreck`)
+		sqlite3 db 'insert into t values(randomblob(50000))'; coppice flush; coppice branch m wreck
+		coppice mount wreck ../wreck`)
 	s.sh("rm -rf wreck/*; coppice flush")
 	s.link("again", "")
 	require.Equal(s.t, s.fingerprint("m", true), s.fingerprint("again", true))
-	require.Equal(s.t, "imported\n2\nok\n2", s.sh(`cd again; venv/bin/python -m greet; git -C repo fsck --strict; git -C repo diff --exit-code HEAD
+	require.Equal(s.t, "imported\n2\nok\n2",
+		s.sh(`cd again; venv/bin/python -m greet; git -C repo fsck --strict; git -C repo diff --exit-code HEAD
 		git -C repo rev-list --count HEAD; sqlite3 db 'pragma integrity_check; select count(*) from t'`))
 	s.sh("coppice check")
 }

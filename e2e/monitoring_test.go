@@ -57,7 +57,8 @@ func positive(value float64) bool { return value > 0 }
 
 // requireAlertsHave holds the alerts about the cluster, or the rest, to the metrics that there are.
 func requireAlertsHave(t *testing.T, metrics map[string]float64, cluster bool) {
-	for _, name := range regexp.MustCompile(`coppice_\w+`).FindAllString(string(must(os.ReadFile("../deploy/alerts.yml"))), -1) {
+	for _, name := range regexp.MustCompile(`coppice_\w+`).FindAllString(
+		string(must(os.ReadFile("../deploy/alerts.yml"))), -1) {
 		if regexp.MustCompile("cluster|replica").MatchString(name) == cluster {
 			require.Regexp(t, `\b`+name+`[:{]`, fmt.Sprint(metrics))
 		}
@@ -69,7 +70,9 @@ func TestMetricsFollowSyncsTheCacheAndAnOutageOfTheBucket(t *testing.T) {
 	proxy := launch.NewProxy(startMinIO(t).Address)
 	t.Cleanup(proxy.Close)
 	s := newSite(t)
-	s.flags = []string{"--bucket", "s3://bucket/store?region=us-east-1&endpoint=" + proxy.URL, "--mount", "work:" + s.path("work")}
+	s.flags = []string{
+		"--bucket", "s3://bucket/store?region=us-east-1&endpoint=" + proxy.URL, "--mount", "work:" + s.path("work"),
+	}
 	s.start()
 
 	const syncs = "coppice_sync_duration_seconds_count"
@@ -86,7 +89,8 @@ func TestMetricsFollowSyncsTheCacheAndAnOutageOfTheBucket(t *testing.T) {
 	s.sh("dd if=/dev/urandom of=work/more bs=1M count=1 conv=fsync; ! coppice flush")
 	now = s.scrape("data")
 	require.Equal(t, []bool{true, true, true}, []bool{
-		now["coppice_fault"] == 1, now["coppice_unflushed_bytes"] >= 1<<20, now[`coppice_bucket_errors_total{bucket="store",verb="put"}`] > 0,
+		now["coppice_fault"] == 1, now["coppice_unflushed_bytes"] >= 1<<20,
+		now[`coppice_bucket_errors_total{bucket="store",verb="put"}`] > 0,
 	})
 	require.Equal(t, "ok", s.get("data", "/readyz"), "syncs go on")
 	s.fails("coppice doctor", "flushing has stopped")
@@ -108,7 +112,8 @@ func TestMetricsFollowSyncsTheCacheAndAnOutageOfTheBucket(t *testing.T) {
 	require.Greater(t, warm["coppice_cache_hits_total"], cold["coppice_cache_hits_total"])
 
 	t.Log("a server that has been taken over is not healthy")
-	successor := must(launch.Start(binDir+"/coppice", s.path("successor"), s.path("server.log"), s.flags[0], s.flags[1], "--take-over", "--take-over-wait", "0s"))
+	successor := must(launch.Start(binDir+"/coppice", s.path("successor"), s.path("server.log"), s.flags[0], s.flags[1],
+		"--take-over", "--take-over-wait", "0s"))
 	defer func() { require.NoError(t, successor.Stop()) }()
 	s.sh("echo lost > work/file; ! coppice flush")
 	require.Contains(t, s.get("data", "/healthz"), "takes no more writes")
@@ -125,10 +130,13 @@ func TestEachNodeOfAClusterSaysHowItIsWithOrWithoutALeader(t *testing.T) {
 	first, last := without(leader)[0], without(leader)[1]
 	requireAlertsHave(t, c.scrape(leader), true)
 	remotely := func(path, token string) string {
-		return c.sh("%s curl -s -o /dev/null -w '%%{http_code}' --cacert pki/ca-cert.pem -H 'Authorization: Bearer %s' https://%s:7070%s", c.on("m"), token, ipOf(last), path)
+		return c.sh("%s curl -s -o /dev/null -w '%%{http_code}' --cacert pki/ca-cert.pem -H 'Authorization: "+
+			"Bearer %s' https://%s:7070%s", c.on("m"), token, ipOf(last), path)
 	}
 	admin, watcher := c.sh("coppice --data a token create --admin 2> /dev/null"), c.sh("cat metrics.token")
-	require.Equal(t, []string{"200", "403", "401"}, []string{remotely("/metrics", admin), remotely("/metrics", c.token), remotely("/metrics", "wrong")})
+	require.Equal(t, []string{"200", "403", "401"}, []string{
+		remotely("/metrics", admin), remotely("/metrics", c.token), remotely("/metrics", "wrong"),
+	})
 
 	c.kill(first)
 	c.sh("coppice --data %s bench --size 2M", last)
@@ -136,7 +144,9 @@ func TestEachNodeOfAClusterSaysHowItIsWithOrWithoutALeader(t *testing.T) {
 	c.awaitMetric(leader, fmt.Sprintf("coppice_replica_lag_bytes{node=%q}", first), positive)
 	c.kill(leader)
 	c.awaitMetric(last, "coppice_cluster_has_leader", zero)
-	require.Equal(t, []string{"200", "503", "200"}, []string{remotely("/healthz", ""), remotely("/readyz", ""), remotely("/metrics", watcher)})
+	require.Equal(t, []string{"200", "503", "200"}, []string{
+		remotely("/healthz", ""), remotely("/readyz", ""), remotely("/metrics", watcher),
+	})
 }
 
 func TestDoctorKnowsTheNodesOfACluster(t *testing.T) {
@@ -154,7 +164,9 @@ func TestDoctorKnowsTheNodesOfACluster(t *testing.T) {
 		require.Contains(t, c.sh("coppice doctor --data %s", node), "which was not tried")
 		require.Contains(t, c.sh("! coppice doctor --bucket file://$PWD/empty --data %s", node), "holds no store")
 	}
-	require.NoError(t, must(launch.Start(binDir+"/coppice", c.path("heir"), c.path("heir.log"), "--bucket", "file://"+c.path("bucket"), "--take-over", "--take-over-wait", "0s")).Stop())
+	require.NoError(t,
+		must(launch.Start(binDir+"/coppice", c.path("heir"), c.path("heir.log"), "--bucket", "file://"+c.path("bucket"),
+			"--take-over", "--take-over-wait", "0s")).Stop())
 	for _, node := range founders {
 		require.Contains(t, c.sh("! %s", doctor+node), "from this cluster")
 	}
@@ -165,7 +177,8 @@ func TestTheServerTellsSystemdOnceItsMountsAreUp(t *testing.T) {
 	s := newSite(t)
 	systemd := must(net.ListenPacket("unixgram", s.path("notify")))
 	defer func() { _ = systemd.Close() }()
-	s.Server = must(launch.Spawn([]string{"env", "NOTIFY_SOCKET=" + s.path("notify")}, binDir+"/coppice", s.data, s.path("server.log"), "--mount", "work:"+s.path("work")))
+	s.Server = must(launch.Spawn([]string{"env", "NOTIFY_SOCKET=" + s.path("notify")}, binDir+"/coppice", s.data,
+		s.path("server.log"), "--mount", "work:"+s.path("work")))
 	require.NoError(t, systemd.SetDeadline(time.Now().Add(time.Minute)))
 	message := make([]byte, 100)
 	n, _, err := systemd.ReadFrom(message)
@@ -183,11 +196,14 @@ func TestAStartThatWaitsForItsBucketAnswersProbesAndCanBeStopped(t *testing.T) {
 	for name, value := range buckettest.StaticAWSCredentials(launch.MinIOUser, launch.MinIOPassword) {
 		keys = append(keys, name+"="+value)
 	}
-	server := must(launch.Spawn(keys, binDir+"/coppice", s.data, s.path("server.log"), "--listen", address, "--bucket", "s3://bucket/a?endpoint=http://"+silent.Addr().String()))
+	server := must(launch.Spawn(keys, binDir+"/coppice", s.data, s.path("server.log"), "--listen", address,
+		"--bucket", "s3://bucket/a?endpoint=http://"+silent.Addr().String()))
 	defer server.Kill()
 	request := must(silent.Accept())
 	defer func() { _ = request.Close() }()
-	require.Equal(t, "200 503", s.sh("echo $(for p in healthz readyz; do curl -s -m 30 -o /dev/null -w '%%{http_code} ' http://%s/$p; done)", address))
+	require.Equal(t, "200 503",
+		s.sh("echo $(for p in healthz readyz; do curl -s -m 30 -o /dev/null -w '%%{http_code} ' http://%s/$p; done)",
+			address))
 	require.ErrorContains(t, server.Stop(), "exit status 1")
 	require.Contains(t, s.log(), "stopped before the store had opened")
 }
@@ -197,17 +213,24 @@ func TestAStartMayWaitForABucketThatIsDownButNotForOneThatRefuses(t *testing.T) 
 	s := newSite(t)
 	var status atomic.Int64
 	status.Store(http.StatusServiceUnavailable)
-	bucket := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) { w.WriteHeader(int(status.Load())) }))
+	bucket := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+		w.WriteHeader(int(status.Load()))
+	}))
 	defer bucket.Close()
 	keys := []string{"env", "COPPICE_WAIT_FOR_BUCKET=true"}
 	for name, value := range buckettest.StaticAWSCredentials(launch.MinIOUser, launch.MinIOPassword) {
 		keys = append(keys, name+"="+value)
 	}
-	server := must(launch.Spawn(keys, binDir+"/coppice", s.data, s.path("server.log"), "--bucket", "s3://bucket/a?endpoint="+bucket.URL))
+	server := must(launch.Spawn(keys, binDir+"/coppice", s.data, s.path("server.log"),
+		"--bucket", "s3://bucket/a?endpoint="+bucket.URL))
 	defer server.Kill()
-	require.Eventually(t, func() bool { return strings.Contains(s.log(), "waiting for the bucket") }, time.Minute, 50*time.Millisecond)
+	require.Eventually(t, func() bool {
+		return strings.Contains(s.log(), "waiting for the bucket")
+	}, time.Minute, 50*time.Millisecond)
 	status.Store(http.StatusForbidden)
-	require.Eventually(t, func() bool { return strings.Contains(s.log(), "\ncoppice: ") }, time.Minute, 50*time.Millisecond)
+	require.Eventually(t, func() bool {
+		return strings.Contains(s.log(), "\ncoppice: ")
+	}, time.Minute, 50*time.Millisecond)
 	require.Contains(t, s.log(), "403")
 }
 
@@ -215,7 +238,8 @@ func TestServeExitsTwoForAValueThatNoRestartWouldMend(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)
 	for _, setting := range []string{
-		"BUCKET=my-bucket/host-1", "BUCKET='s3://b/a?bogus=1'", "BUCKET=file://" + s.data + "/index", "LISTEN=7070", "LISTEN=127.0.0.1:99999", "NBD=:10809", "MEMORY=lots",
+		"BUCKET=my-bucket/host-1", "BUCKET='s3://b/a?bogus=1'", "BUCKET=file://" + s.data + "/index",
+		"LISTEN=7070", "LISTEN=127.0.0.1:99999", "NBD=:10809", "MEMORY=lots",
 	} {
 		require.Equal(t, "2", s.sh("COPPICE_%s timeout 30 coppice serve 2> said || echo $?", setting), setting)
 	}
@@ -235,7 +259,8 @@ func TestAMountThatCannotBeMadeAgainShowsInDoctorAndTheMetrics(t *testing.T) {
 	s.awaitMetric("data", "coppice_mounts_down", zero)
 }
 
-func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since its namespaces would hold the mounts of others
+// This test does not run in parallel, since its namespaces would hold the mounts of other tests.
+func TestDoctorNamesEachFaultAndItsFix(t *testing.T) {
 	s := newSite(t)
 	examine := func(command string) map[string]doctor.Finding {
 		var report struct {
@@ -258,14 +283,21 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 		return fmt.Sprintf(`unshare --mount sh -c '%s; coppice doctor "$@"' sh`, setUp)
 	}
 	s.sh("mkdir bucket small used store damaged; touch file used/theirs damaged/HEAD; openssl rand -hex 32 > key")
-	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("stale"), s.path("server.log"), "--bucket", "file://"+s.path("store"), "--key-file", s.path("key"))).Stop())
+	require.NoError(t,
+		must(launch.Start(binDir+"/coppice", s.path("stale"), s.path("server.log"),
+			"--bucket", "file://"+s.path("store"), "--key-file", s.path("key"))).Stop())
 	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("other"), s.path("server.log"))).Stop())
-	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("sealed"), s.path("server.log"), "--key-file", s.path("key"))).Stop())
+	require.NoError(t,
+		must(launch.Start(binDir+"/coppice", s.path("sealed"), s.path("server.log"),
+			"--key-file", s.path("key"))).Stop())
 	s.sh("openssl rand -hex 32 > wrong")
-	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("owner"), s.path("server.log"), "--bucket", "file://"+s.path("store"), "--key-file", s.path("key"), "--take-over")).Stop())
+	require.NoError(t,
+		must(launch.Start(binDir+"/coppice", s.path("owner"), s.path("server.log"),
+			"--bucket", "file://"+s.path("store"), "--key-file", s.path("key"), "--take-over")).Stop())
 	require.NoError(t, must(launch.Start(binDir+"/coppice", s.path("gone"), s.path("server.log"))).Stop())
 	s.sh("mv gone/bucket moved; cp -a gone emptied; mkdir emptied/bucket")
-	s.sh("cp -a other junk; echo junk > junk/bucket/HEAD; cp -a sealed swapped; rm -r swapped/bucket; cp -a other/bucket swapped")
+	s.sh("cp -a other junk; echo junk > junk/bucket/HEAD; cp -a sealed swapped; rm -r swapped/bucket; " +
+		"cp -a other/bucket swapped")
 	s.sh(`cp -a other newer; sed -i 's/"version":1/"version":9/' newer/store.json`)
 	const store, everything = " --bucket file://$PWD/store", "find . -type f -exec md5sum {} + -o -print | sort"
 	before := s.sh(everything)
@@ -284,9 +316,15 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 		{"coppice doctor --data owner --key-file key" + store, "bucket", doctor.OK, "this data directory's store"},
 		{"coppice doctor --data owner" + store, "bucket", doctor.Failed, "it is encrypted"},
 		{"coppice doctor --data owner", "bucket", doctor.Warning, "/store, which was not tried"},
-		{"coppice doctor --data owner --bucket file://$PWD/bucket", "bucket", doctor.Failed, "holds no store, and this data directory's is in"},
+		{
+			"coppice doctor --data owner --bucket file://$PWD/bucket",
+			"bucket", doctor.Failed, "holds no store, and this data directory's is in",
+		},
 		{"coppice doctor --data other --key-file key" + store, "bucket", doctor.Failed, "another store"},
-		{"coppice doctor --data other --bucket file://$PWD/other/index", "bucket", doctor.Failed, "inside the data directory"},
+		{
+			"coppice doctor --data other --bucket file://$PWD/other/index",
+			"bucket", doctor.Failed, "inside the data directory",
+		},
 		{"coppice doctor --data stale --key-file key" + store, "bucket", doctor.Failed, "has taken over"},
 		{"coppice doctor --data sealed --key-file key", "bucket", doctor.Warning, "lost with this host"},
 		{"coppice doctor --data sealed --key-file wrong", "bucket", doctor.Failed, "pass the --key-file"},
@@ -306,7 +344,10 @@ func TestDoctorNamesEachFaultAndItsFix(t *testing.T) { // not in parallel, since
 		{"setpriv --bounding-set -sys_admin coppice doctor", "fuse", doctor.Failed, "SYS_ADMIN"},
 		{within("mount -t tmpfs none /dev"), "fuse", doctor.Failed, "--device /dev/fuse"},
 		{within("mount -t tmpfs none /dev"), "kvm", doctor.Warning, "emulated"},
-		{within("mount -t tmpfs -o size=1g none small") + " --data small/data", "data", doctor.Warning, "a reboot empties"},
+		{
+			within("mount -t tmpfs -o size=1g none small") + " --data small/data", "data", doctor.Warning,
+			"a reboot empties",
+		},
 		{within("mount -t tmpfs -o size=1m none small") + " --data small", "data", doctor.Failed, "1.0 MiB free"},
 	} {
 		f := examine(c.command)[c.check]
@@ -328,9 +369,12 @@ func TestBenchMeasuresAServerThroughATokenAndLeavesNothing(t *testing.T) {
 	var r speed.Report
 	require.NoError(t, json.Unmarshal([]byte(s.sh("%s --size '8 mb' --json", bench)), &r))
 	require.Positive(t, min(r.Sync.Median, r.Write, r.Read, r.Checkpoints[2].Median))
-	require.Equal(t, []int64{0, 8 << 20, 16 << 40}, []int64{r.Checkpoints[0].Data, r.Checkpoints[1].Data, r.Checkpoints[2].Size})
+	require.Equal(t, []int64{0, 8 << 20, 16 << 40}, []int64{
+		r.Checkpoints[0].Data, r.Checkpoints[1].Data, r.Checkpoints[2].Size,
+	})
 
-	s.fails(bench+" --size 1T & until coppice --tenant acme ls | grep -q -- '-2 '; do sleep 0.05; done; kill $!; wait $!", "interrupted")
+	s.fails(bench+" --size 1T & until coppice --tenant acme ls | grep -q -- '-2 '; do sleep 0.05; done; "+
+		"kill $!; wait $!", "interrupted")
 	s.fails("coppice tenant set acme --quota 16M; "+bench, "quota")
 	require.NotContains(t, s.sh("coppice --tenant acme ls"), "bench-")
 

@@ -47,7 +47,9 @@ func (s farSite) mount(dir, flags string) {
 
 // daemon returns the pid of the process that this test left serving a mount, which is what has its log open.
 func (s farSite) daemon(dir string) string {
-	return s.sh(`find /proc/[0-9]*/fd/2 -maxdepth 0 -lname "/run/coppice/$(mountpoint -d %s)/log" 2> /dev/null | cut -d/ -f3 || true`, dir)
+	return s.sh(
+		`find /proc/[0-9]*/fd/2 -maxdepth 0 -lname "/run/coppice/$(mountpoint -d %s)/log" 2> /dev/null |
+			cut -d/ -f3 || true`, dir)
 }
 
 // whileCrashing kills and restarts the server for as long as a script runs, and returns the script's output.
@@ -75,14 +77,16 @@ func TestGitAndSQLiteWorkOnARemoteMountWhileItsServerIsKilled(t *testing.T) {
 	s.whileCrashing(`tar -C "$(go env GOROOT)" -chf src.tar src/net src/go; cd work
 		sqlite3 db 'pragma journal_mode=wal; create table t(writer, body)'; sqlite3 plain 'create table t(writer, body)'
 		for db in db db plain plain; do
-			for i in $(seq 100); do echo "insert into t values($i, randomblob(3000));"; done | sqlite3 -bail -cmd '.timeout 60000' $db &
+			for i in $(seq 100); do echo "insert into t values($i, randomblob(3000));"
+			done | sqlite3 -bail -cmd '.timeout 60000' $db &
 			writers+=($!)
 		done
 		exec 3<> unlinked; rm unlinked; echo kept >&3
 		tar -xf ../src.tar; git init -q; git add src; git -c gc.auto=0 commit -qm source; git gc -q
 		for pid in ${writers[@]}; do wait $pid; done; grep -q kept /dev/fd/3`)
 	s.sh("coppice unmount work; coppice mount work local")
-	require.Equal(t, "ok\n200\nok\n200", s.sh(`cd local; tar --compare -f ../src.tar; git fsck --strict; git diff --exit-code HEAD
+	require.Equal(t,
+		"ok\n200\nok\n200", s.sh(`cd local; tar --compare -f ../src.tar; git fsck --strict; git diff --exit-code HEAD
 		for db in db plain; do sqlite3 $db 'pragma integrity_check; select count(*) from t'; done`))
 	s.sh("coppice check")
 }
@@ -107,15 +111,18 @@ for i in range(1000):
 print(won)
 `), 0o644))
 	s.sh("echo -n 0 > one/counter; touch one/log; mkdir one/claims; sync one")
-	require.Equal(t, "2000 2000 2000 1000", s.whileCrashing(`python3 count.py one > won1 & python3 count.py two > won2; wait $!
-		sync one two; cmp one/log two/log; echo $(cat one/counter) $(wc -l < two/log) $(sort -u two/log | wc -l) $(($(cat won1) + $(cat won2)))`))
+	require.Equal(t, "2000 2000 2000 1000",
+		s.whileCrashing(`python3 count.py one > won1 & python3 count.py two > won2; wait $!
+		sync one two; cmp one/log two/log
+		echo $(cat one/counter) $(wc -l < two/log) $(sort -u two/log | wc -l) $(($(cat won1) + $(cat won2)))`))
 }
 
 func TestRemoteAndLocalMountsSeeEachOthersSyncedChanges(t *testing.T) {
 	s := servingFar(t, "one", "two")
 	s.sh("coppice mount work local")
 	for i, pair := range [][2]string{{"one", "two"}, {"two", "local"}, {"local", "one"}, {"one", "two"}} {
-		s.sh("echo old > %[1]s/file; sync %[1]s; ls -l %[2]s; grep old %[2]s/file; test ! -e %[2]s/moved", pair[0], pair[1])
+		s.sh("echo old > %[1]s/file; sync %[1]s; ls -l %[2]s; grep old %[2]s/file; test ! -e %[2]s/moved",
+			pair[0], pair[1])
 		if i == 3 {
 			s.crash()
 		}
@@ -129,7 +136,8 @@ func TestAWorkingDirectoryAndAMountInsideOutlastAServerRestart(t *testing.T) {
 	s.sh("mkdir -p m/a/b m/inside; mount -t tmpfs none m/inside; touch m/inside/kept")
 	defer s.sh("umount m/inside")
 	// Only a path from the mount's root would make the kernel look the directory up again.
-	s.whileCrashing("cd m/a/b; for i in $(seq 40); do /bin/pwd -P > /dev/null; date > file; sync file; sleep 0.05; done")
+	s.whileCrashing("cd m/a/b; for i in $(seq 40); do /bin/pwd -P > /dev/null; date > file; sync file; " +
+		"sleep 0.05; done")
 	s.sh("test -e m/inside/kept")
 }
 
@@ -209,5 +217,6 @@ func TestUnmountPassesOverAnEndingMountThatHadTheSameDevice(t *testing.T) {
 	if !slices.Contains(strings.Fields(devices), device) {
 		t.Skip("something else on this machine took the device")
 	}
-	require.Empty(t, next.sh("for dir in {1..20}; do coppice unmount $dir > /dev/null; findmnt -M $PWD/$dir || true; done"))
+	require.Empty(t,
+		next.sh("for dir in {1..20}; do coppice unmount $dir > /dev/null; findmnt -M $PWD/$dir || true; done"))
 }

@@ -17,11 +17,13 @@ func TestImagesGoInAndOutThroughQemuAndNbdcopy(t *testing.T) {
 		qemu-io -f raw -c 'write -P 7 1001 70001' -c 'read -P 7 1001 70001' -c 'write -z 120M 1M' '%[1]s'
 		nbdcopy --connections=4 --flush '%[2]s' '%[3]s'`, s.NBD("a"), s.NBD("a@c"), s.NBD("b"))
 	s.crash()
-	s.sh("qemu-img compare -f raw -F raw image '%[1]s'; nbdcopy '%[1]s' - | cmp - image; coppice export b out; cmp out image", s.NBD("b"))
+	s.sh("qemu-img compare -f raw -F raw image '%[1]s'; nbdcopy '%[1]s' - | cmp - image; coppice export b out; "+
+		"cmp out image", s.NBD("b"))
 	require.Equal(t, "0 1001 3\n1001 70001 0\n71002 104786598 3\n104857600 20971520 0\n125829120 1048576 2",
 		s.sh("nbdinfo --map '%s' | awk 'NR <= 5 { print $1, $2, $3 }'", s.NBD("a")))
 	require.Equal(t, "a a@c b", s.sh(`echo $(nbdinfo --list '%s' | sed -n 's/^export="\(.*\)":/\1/p')`, s.NBD("")))
-	s.sh("nbdinfo --is read-only '%s'; for f in flush fua trim zero multi-conn structured-reply; do nbdinfo --can $f '%s'; done",
+	s.sh("nbdinfo --is read-only '%s'; for f in flush fua trim zero multi-conn structured-reply; "+
+		"do nbdinfo --can $f '%s'; done",
 		s.NBD("a@c"), s.NBD("a"))
 }
 
@@ -62,7 +64,8 @@ func TestExt4OverNBDTrimsAndPassesFsck(t *testing.T) {
 func TestABlockDiskIsOneFileThroughFUSE(t *testing.T) {
 	need(t, "qemu-io")
 	s := serving(t)
-	require.Equal(t, "disk.img 1048576\naaa\n2097152", s.sh(`coppice create a --block 1M >/dev/null; coppice mount a a >/dev/null
+	require.Equal(t, "disk.img 1048576\naaa\n2097152",
+		s.sh(`coppice create a --block 1M >/dev/null; coppice mount a a >/dev/null
 		cd a; stat -c '%%n %%s' *; cat disk.img >/dev/null
 		qemu-io -f raw -c 'write -P 97 0 3' -c flush '%s' >/dev/null; head -c 3 disk.img; echo
 		coppice resize a 2M >/dev/null; stat -c %%s disk.img`, s.NBD("a")))

@@ -12,7 +12,8 @@ import (
 // syncInALoop writes and syncs files in the mount "work" until one fails or the file "stop" appears. It lists
 // those that succeeded in "acknowledged".
 func (s *site) syncInALoop() (wait func()) {
-	writer := s.command(`n=0; while n=$((n + 1)); test ! -e stop && echo $n | dd of=work/file-$n conv=fsync status=none; do
+	writer := s.command(
+		`n=0; while n=$((n + 1)); test ! -e stop && echo $n | dd of=work/file-$n conv=fsync status=none; do
 		echo $n >> acknowledged; sleep 0.02; done`)
 	require.NoError(s.t, writer.Start())
 	s.sh("until test -s acknowledged; do sleep 0.02; done")
@@ -27,7 +28,8 @@ func TestALiveOwnerHandsOverWithEverySyncedFile(t *testing.T) {
 	heir.flags = []string{"--bucket", url, "--take-over", "--mount", "work:" + heir.path("work")}
 	heir.start()
 	wait()
-	heir.sh("while read -r n; do cat work/file-$n; done < %[1]s | cmp - %[1]s; coppice check --deep", old.path("acknowledged"))
+	heir.sh("while read -r n; do cat work/file-$n; done < %[1]s | cmp - %[1]s; coppice check --deep",
+		old.path("acknowledged"))
 	old.fails("coppice flush", "has taken over s3://bucket/prefix")
 	old.stop()
 }
@@ -90,7 +92,9 @@ func TestNodesThatAreRestoredFromCopiesLeaveTheirNewerBucketAlone(t *testing.T) 
 	}
 	c.sh("diff -r bucket bucket.before")
 
-	c.data, c.flags = c.path("a"), []string{"--alone", "--take-over-wait", "0s", "--bucket", "file://" + c.path("bucket")}
+	c.data, c.flags = c.path("a"), []string{
+		"--alone", "--take-over-wait", "0s", "--bucket", "file://" + c.path("bucket"),
+	}
 	c.start()
 	c.sh("coppice export newer back; cmp image back; coppice check --deep")
 }

@@ -41,7 +41,8 @@ func TestSparseFiles(t *testing.T) {
 	s := serving(t)
 	f := s.open("work/file", os.O_RDWR|os.O_CREATE)
 	must(f.WriteAt([]byte(strings.Repeat("x", 3<<12)), 1<<40))
-	require.NoError(t, unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 1<<40+1<<12, 1<<12))
+	require.NoError(t,
+		unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, 1<<40+1<<12, 1<<12))
 	require.EqualValues(t, 1<<40, must(f.Seek(0, unix.SEEK_DATA)))
 	require.EqualValues(t, 1<<40+1<<12, must(f.Seek(1<<40, unix.SEEK_HOLE)))
 	require.EqualValues(t, 1<<40+2<<12, must(f.Seek(1<<40+1<<12, unix.SEEK_DATA)))
@@ -90,7 +91,8 @@ func TestEveryKindOfInodeAndAttributeSurvivesARestart(t *testing.T) {
 func TestPermissionsAndSpecialBits(t *testing.T) {
 	s := serving(t)
 	s.sh(`cd work; echo secret > private; chmod 600 private; mkdir -m 1777 sticky; touch sticky/roots
-		mkdir group; chgrp 77 group; chmod 2777 group; for f in appended written emptied; do echo > $f; chmod 6777 $f; done`)
+		mkdir group; chgrp 77 group; chmod 2777 group
+		for f in appended written emptied; do echo > $f; chmod 6777 $f; done`)
 	s.fails(asNobody+" cat work/private", "Permission denied")
 	s.fails(asNobody+" rm -f work/sticky/roots", "Operation not permitted")
 	require.Equal(t, "65534 77 2755\n0 0 777\n0 0 777\n0 0 777", s.sh(`cd work
@@ -154,5 +156,6 @@ func TestWaitersForALockHoldUpNeitherTheirMountNorItsEnd(t *testing.T) {
 		var status struct{ Sessions []any }
 		return json.Unmarshal([]byte(s.sh("coppice status work --json")), &status) == nil && len(status.Sessions) == 1
 	}, 20*time.Second, 20*time.Millisecond, "its session ends, though the lock is still held")
-	s.sh(`coppice unmount other || true; coppice unmount other || true; ! grep "$PWD/other " /proc/mounts`) // the first may find it still in the table
+	// The first unmount may find the mount still in the mount table.
+	s.sh(`coppice unmount other || true; coppice unmount other || true; ! grep "$PWD/other " /proc/mounts`)
 }

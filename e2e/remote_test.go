@@ -17,7 +17,10 @@ func TestATenantWorksOverTLSWithTheCLICurlAndNBDClients(t *testing.T) {
 	s := newSite(t)
 	s.sh(`mkdir pki; openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 1 -subj /CN=test \
 		-addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out pki/ca-cert.pem; head -c 8M /dev/urandom > image`)
-	s.flags = []string{"--listen", "127.0.0.1:0", "--nbd", "127.0.0.1:0", "--tls-cert", s.path("pki/ca-cert.pem"), "--tls-key", s.path("key.pem")}
+	s.flags = []string{
+		"--listen", "127.0.0.1:0", "--nbd", "127.0.0.1:0", "--tls-cert", s.path("pki/ca-cert.pem"),
+		"--tls-key", s.path("key.pem"),
+	}
 	s.start()
 	status := must(s.GetStatus(t.Context(), &coppicev1.GetStatusRequest{}))
 	control, blocks := status.GetControlAddress(), status.GetNbdAddress()

@@ -14,11 +14,15 @@ import (
 
 func TestARepositoryAndAnExt4ImageSurviveTheLossOfTheDataDirectory(t *testing.T) {
 	need(t, "git", "mkfs.ext4", "e2fsck", "losetup", "nbdcopy")
-	for name, emulator := range map[string]func(*testing.T) string{"MinIO": minIO, "Azurite": azurite, "fake-gcs-server": fakeGCS} {
+	for name, emulator := range map[string]func(*testing.T) string{
+		"MinIO": minIO, "Azurite": azurite, "fake-gcs-server": fakeGCS,
+	} {
 		t.Run(name, func(t *testing.T) {
 			url, s := emulator(t), newSite(t)
 			s.sh("head -c 32 /dev/urandom > key")
-			s.flags = []string{"--bucket", url, "--key-file", s.path("key"), "--cache-size", "8M", "--journal-size", "32M"}
+			s.flags = []string{
+				"--bucket", url, "--key-file", s.path("key"), "--cache-size", "8M", "--journal-size", "32M",
+			}
 			s.start()
 			s.sh(`coppice create work; coppice mount work work; cp -rL "$(go env GOROOT)/src/net" work/; cd work
 				git init -q; git add .; git -c gc.auto=0 commit -qm source; cd ..; head -c 80M /dev/urandom > large
@@ -46,7 +50,9 @@ func TestAnOldOwnerThatIsNotAskedIsFenced(t *testing.T) {
 	url := minIO(t)
 	old, heir := serving(t, "--bucket", url), newSite(t)
 	old.sh("echo flushed > work/file; coppice flush")
-	heir.flags = []string{"--bucket", url, "--take-over", "--take-over-wait", "0s", "--mount", "work:" + heir.path("work")}
+	heir.flags = []string{
+		"--bucket", url, "--take-over", "--take-over-wait", "0s", "--mount", "work:" + heir.path("work"),
+	}
 	heir.start()
 
 	old.fails("echo stale > work/file || true; coppice flush", "has taken over s3://bucket/prefix")

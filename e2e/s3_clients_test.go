@@ -39,12 +39,14 @@ func TestS3ClientsWorkOverHTTPAndTLS(t *testing.T) {
 			s := servingS3(t, secure)
 			keys := s.keys("")
 			with := func(script string) { s.sh("%s%s", s.environment(keys), script) }
-			s.sh(`cp -rL "$(go env GOROOT)/src/archive" tree; head -c 30M /dev/urandom > 'tree/large é+%%.bin'; : > tree/empty`)
+			s.sh(`cp -rL "$(go env GOROOT)/src/archive" tree; head -c 30M /dev/urandom > 'tree/large é+%%.bin'
+				: > tree/empty`)
 
 			with(`aws s3 sync --only-show-errors tree s3://work/aws; diff -r tree work/aws
 				test -z "$(aws s3 sync --dryrun tree s3://work/aws)"
 				rm -r tree/zip; aws s3 sync --only-show-errors --delete tree s3://work/aws; diff -r tree work/aws
-				cp -r tree work/mounted; aws s3 cp --only-show-errors --recursive s3://work/mounted back; diff -r tree back
+				cp -r tree work/mounted; aws s3 cp --only-show-errors --recursive s3://work/mounted back
+				diff -r tree back
 				aws s3 mb s3://other; aws s3 cp --only-show-errors --recursive s3://work/aws s3://other
 				curl -fsS "$(aws s3 presign 's3://other/large é+%.bin')" | cmp - tree/large*
 				aws s3 rb --force s3://other`)
@@ -57,7 +59,9 @@ func TestS3ClientsWorkOverHTTPAndTLS(t *testing.T) {
 			with("python3 " + must(filepath.Abs("testdata/boto3_client.py")))
 
 			client, content := s.sdk(keys), strings.Repeat(rand.Text(), 10_000)
-			must(client.PutObject(t.Context(), &s3.PutObjectInput{Bucket: new("work"), Key: new("sdk"), Body: strings.NewReader(content)}))
+			must(client.PutObject(t.Context(), &s3.PutObjectInput{
+				Bucket: new("work"), Key: new("sdk"), Body: strings.NewReader(content),
+			}))
 			require.True(t, content == s.sh("cat work/sdk") && content == object(t, client, "sdk"))
 			s.sh("coppice check")
 		})
@@ -77,7 +81,9 @@ func TestS3AndAMountSeeEachOthersChangesAtOnce(t *testing.T) {
 		content := fmt.Sprintf("put %03d", i)
 		require.NoFileExists(t, path) // which the kernel remembers
 		for _, content := range []string{strings.ToUpper(content), content} {
-			must(client.PutObject(t.Context(), &s3.PutObjectInput{Bucket: new("work"), Key: new("dir/file"), Body: strings.NewReader(content)}))
+			must(client.PutObject(t.Context(), &s3.PutObjectInput{
+				Bucket: new("work"), Key: new("dir/file"), Body: strings.NewReader(content),
+			}))
 			require.Equal(t, content, string(must(os.ReadFile(path))))
 			require.Len(t, must(os.ReadDir(s.path("work/dir"))), 1)
 		}
@@ -96,10 +102,15 @@ func TestFourGiBInParallelPartsStayWithinTheMemoryBudgetAndOutlastACrash(t *test
 	s := servingS3(t, false, "--memory", fmt.Sprint(budget))
 	client, content, parts := s.sdk(s.keys("")), make([]byte, partSize+count), make([]types.CompletedPart, count)
 	must(rand.Read(content))
-	upload := must(client.CreateMultipartUpload(t.Context(), &s3.CreateMultipartUploadInput{Bucket: new("work"), Key: new("large")}))
+	upload := must(client.CreateMultipartUpload(t.Context(),
+		&s3.CreateMultipartUploadInput{Bucket: new("work"), Key: new("large")}))
 	send := func(i int) error {
 		part, err := client.UploadPart(t.Context(), &s3.UploadPartInput{
-			Bucket: upload.Bucket, Key: upload.Key, UploadId: upload.UploadId, PartNumber: new(int32(i + 1)), Body: bytes.NewReader(content[i:][:partSize]),
+			Bucket:     upload.Bucket,
+			Key:        upload.Key,
+			UploadId:   upload.UploadId,
+			PartNumber: new(int32(i + 1)),
+			Body:       bytes.NewReader(content[i:][:partSize]),
 		}, s3.WithAPIOptions(v4.SwapComputePayloadSHA256ForUnsignedPayloadMiddleware))
 		if err == nil {
 			parts[i] = types.CompletedPart{PartNumber: new(int32(i + 1)), ETag: part.ETag}
@@ -116,7 +127,10 @@ func TestFourGiBInParallelPartsStayWithinTheMemoryBudgetAndOutlastACrash(t *test
 	s.crash()
 	require.NoError(t, send(0))
 	must(client.CompleteMultipartUpload(t.Context(), &s3.CompleteMultipartUploadInput{
-		Bucket: upload.Bucket, Key: upload.Key, UploadId: upload.UploadId, MultipartUpload: &types.CompletedMultipartUpload{Parts: parts},
+		Bucket:          upload.Bucket,
+		Key:             upload.Key,
+		UploadId:        upload.UploadId,
+		MultipartUpload: &types.CompletedMultipartUpload{Parts: parts},
 	}))
 	file, got := s.open("work/large", os.O_RDONLY), make([]byte, partSize)
 	for i := range count {

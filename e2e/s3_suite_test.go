@@ -21,8 +21,8 @@ var (
 
 // The tests of what is not implemented are left out by these marks, and by these words in their names.
 const (
-	otherMarks = `auth_aws2 bucket_encryption bucket_logging bucket_policy cloud_restore cloud_transition encryption lifecycle
-		lifecycle_expiration lifecycle_transition sse_s3 storage_class s3website`
+	otherMarks = `auth_aws2 bucket_encryption bucket_logging bucket_policy cloud_restore cloud_transition encryption
+		lifecycle lifecycle_expiration lifecycle_transition sse_s3 storage_class s3website`
 	otherNames = `acl access_bucket bucket_tagging cors copy_enc copy_part_enc _usage head_extended lifecycle logging
 		bucket_owner ownership object_writer policy post_object public restore torrent unordered`
 )
@@ -40,18 +40,21 @@ func TestS3Tests(t *testing.T) {
 	}
 	s := servingS3(t, false, "--s3-region", "here")
 	host, port, _ := strings.Cut(s.address, ":")
-	config := fmt.Sprintf("[DEFAULT]\nhost = %s\nport = %s\nis_secure = False\nssl_verify = False\n[fixtures]\nbucket prefix = t-{random}-\n", host, port)
+	config := fmt.Sprintf("[DEFAULT]\nhost = %s\nport = %s\nis_secure = False\nssl_verify = False\n[fixtures]\n"+
+		"bucket prefix = t-{random}-\n", host, port)
 	for _, user := range []string{"s3 main", "s3 alt", "s3 tenant", "iam", "iam root", "iam alt root"} {
 		tenant := strings.ReplaceAll(user, " ", "-")
 		s.sh("coppice tenant create %s", tenant)
 		keys := s.keys("--tenant " + tenant)
 		config += fmt.Sprintf("[%s]\naccess_key = %s\nsecret_key = %s\n", user, keys.Access, keys.Secret)
-		config += strings.ReplaceAll("api_name = here\ndisplay_name = T\nuser_id = T\ntenant = T\nemail = T@example.invalid\n", "T", tenant)
+		config += strings.ReplaceAll("api_name = here\ndisplay_name = T\nuser_id = T\ntenant = T\n"+
+			"email = T@example.invalid\n", "T", tenant)
 	}
 	require.NoError(t, os.WriteFile(s.path("s3tests.conf"), []byte(config), 0o600))
 	none := func(words string) string { return "not " + strings.Join(strings.Fields(words), " and not ") }
 	s.sh(`export S3TEST_CONF=$PWD/s3tests.conf AWS_EC2_METADATA_DISABLED=true PYTHONDONTWRITEBYTECODE=1
-		'%s' -q -p no:cacheprovider --junitxml results.xml -m '%s' -k '%s' '%s'/s3tests/functional/test_{s3,headers}.py || true`,
+		'%s' -q -p no:cacheprovider --junitxml results.xml -m '%s' \
+			-k '%s' '%s'/s3tests/functional/test_{s3,headers}.py || true`,
 		*pytest, none(otherMarks), none(otherNames), *s3Tests)
 
 	var results struct {
@@ -76,7 +79,8 @@ func TestS3Tests(t *testing.T) {
 			t.Logf("%s: %.160q", c.Name, c.Problems[0].Message)
 		}
 	}
-	t.Logf("%d passed, %d failed or were skipped, %d more need ACLs, and %d cannot pass", passed, failed, withACLs, broken)
+	t.Logf("%d passed, %d failed or were skipped, %d more need ACLs, and %d cannot pass",
+		passed, failed, withACLs, broken)
 	s.sh("coppice check; : > server.log")
 	require.Greater(t, float64(passed), 0.95*float64(passed+failed))
 }

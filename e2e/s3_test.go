@@ -48,7 +48,10 @@ func (s *s3Site) keys(flags string) (keys keyPair) {
 func (s *s3Site) environment(keys keyPair) string {
 	return fmt.Sprintf(`export HOME=$PWD AWS_EC2_METADATA_DISABLED=true AWS_DEFAULT_REGION=us-east-1 AWS_MAX_ATTEMPTS=1
 		export AWS_ACCESS_KEY_ID=%[1]s AWS_SECRET_ACCESS_KEY=%[2]s AWS_ENDPOINT_URL=%[3]s
-		export RCLONE_S3_PROVIDER=Other RCLONE_S3_ACCESS_KEY_ID=%[1]s RCLONE_S3_SECRET_ACCESS_KEY=%[2]s RCLONE_S3_ENDPOINT=%[3]s
-		unset AWS_CA_BUNDLE; if [ -e cert.pem ]; then export SSL_CERT_FILE=$PWD/cert.pem CURL_CA_BUNDLE=$PWD/cert.pem REQUESTS_CA_BUNDLE=$PWD/cert.pem; fi
+		export RCLONE_S3_PROVIDER=Other RCLONE_S3_ACCESS_KEY_ID=%[1]s RCLONE_S3_SECRET_ACCESS_KEY=%[2]s \
+			RCLONE_S3_ENDPOINT=%[3]s
+		unset AWS_CA_BUNDLE
+		if [ -e cert.pem ]; then
+			export SSL_CERT_FILE=$PWD/cert.pem CURL_CA_BUNDLE=$PWD/cert.pem REQUESTS_CA_BUNDLE=$PWD/cert.pem; fi
 		`, keys.Access, keys.Secret, s.endpoint)
 }

@@ -13,8 +13,10 @@ import (
 
 func TestTwoMountsSeeEachOthersSyncedChanges(t *testing.T) {
 	s := serving(t)
-	s.sh("coppice mount work other; echo one > work/file; sync work/file; cat other/file; ls other; test ! -e other/new")
-	require.Equal(t, "longer\nfile new", s.sh("echo longer > work/file; touch work/new; sync work; cat other/file; echo $(ls other)"))
+	s.sh("coppice mount work other; echo one > work/file; sync work/file; cat other/file; ls other; " +
+		"test ! -e other/new")
+	require.Equal(t, "longer\nfile new",
+		s.sh("echo longer > work/file; touch work/new; sync work; cat other/file; echo $(ls other)"))
 
 	require.Equal(t, "400\n400", s.sh(`echo 0 > work/counter; touch work/log; sync work
 		for m in work other; do
@@ -54,10 +56,12 @@ func TestAnAppendFollowsWhatAFormerMountAppended(t *testing.T) {
 
 func TestRollbackShowsAtOnceInAMount(t *testing.T) {
 	s := serving(t)
-	s.sh(`cd work; mkdir dir; echo old > dir/changed; echo same > same; echo back > deleted; coppice checkpoint work --good
+	s.sh(`cd work; mkdir dir; echo old > dir/changed; echo same > same; echo back > deleted
+		coppice checkpoint work --good
 		echo newer > dir/changed; rm deleted; mv dir moved; touch added; ls -lR; cat moved/changed; test ! -e dir`)
 	same, changed := s.open("work/same", os.O_RDWR), s.open("work/moved/changed", os.O_RDWR)
-	require.Equal(t, "deleted dir same\nold\nback", s.sh("coppice rollback work >/dev/null; cd work; echo $(ls); cat dir/changed deleted"))
+	require.Equal(t, "deleted dir same\nold\nback",
+		s.sh("coppice rollback work >/dev/null; cd work; echo $(ls); cat dir/changed deleted"))
 	must(same.WriteString("SAME"))
 	_, err := changed.WriteString("late")
 	require.ErrorIs(t, err, syscall.ESTALE)
@@ -123,5 +127,6 @@ func TestAUserWhoIsNotRootCanMount(t *testing.T) {
 
 func TestAMissingFUSEDeviceIsExplained(t *testing.T) {
 	need(t, "unshare")
-	newSite(t).fails("unshare --mount sh -ec 'mount -t tmpfs none /dev; coppice serve --mount work:work'", "/dev/fuse is missing")
+	newSite(t).fails("unshare --mount sh -ec 'mount -t tmpfs none /dev; coppice serve --mount work:work'",
+		"/dev/fuse is missing")
 }

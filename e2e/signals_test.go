@@ -59,13 +59,16 @@ func TestAStopOutlastsTheReaderOfItsLog(t *testing.T) {
 func TestAnInterruptedRemoteMountLeavesNoDeadOne(t *testing.T) {
 	s := servingFar(t)
 	require.NoError(t, s.Freeze())
-	s.sh(`%s mount work work & until grep -qsa "foreground.*$PWD/work" /proc/[0-9]*/cmdline; do sleep 0.05; done; kill $!; ! wait $!`, s.far)
+	s.sh(`%s mount work work & until grep -qsa "foreground.*$PWD/work" /proc/[0-9]*/cmdline; do sleep 0.05; done
+		kill $!; ! wait $!`, s.far)
 	require.NoError(t, s.Thaw())
-	s.sh(`timeout 30 sh -c "until coppice status work | grep -q 'ended clean'; do sleep 0.05; done"; test -z "$(findmnt -M $PWD/work)"`)
+	s.sh(`timeout 30 sh -c "until coppice status work | grep -q 'ended clean'; do sleep 0.05; done"
+		test -z "$(findmnt -M $PWD/work)"`)
 }
 
 func TestASignalEndsAnExportWhoseReaderHasStalled(t *testing.T) {
 	s := serving(t)
-	require.Equal(t, "143", s.sh(`head -c 4M /dev/urandom > work/file; mkfifo pipe; timeout -s KILL 30 coppice export work - > pipe &
+	require.Equal(t,
+		"143", s.sh(`head -c 4M /dev/urandom > work/file; mkfifo pipe; timeout -s KILL 30 coppice export work - > pipe &
 		exec 3< pipe; head -c 1K <&3 > /dev/null; sleep 0.2; kill $!; wait $! || echo $?`))
 }

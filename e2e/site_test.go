@@ -30,7 +30,8 @@ func TestMain(m *testing.M) {
 	binDir = must(os.MkdirTemp("", "coppice-bin"))
 	defer os.RemoveAll(binDir)
 	must(0, os.Chmod(binDir, 0o755))
-	build := exec.Command("go", "build", "-buildvcs=false", "-tags", "disable_grpc_modules", "-o", binDir, "../cmd/coppice")
+	build := exec.Command("go", "build", "-buildvcs=false", "-tags", "disable_grpc_modules", "-o", binDir,
+		"../cmd/coppice")
 	build.Env, build.Stderr = append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
 	must(0, build.Run())
 	m.Run()

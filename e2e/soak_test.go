@@ -34,7 +34,8 @@ var (
 // survivor is never killed until the end, so that whatever it leaks adds up.
 const survivor = "a"
 
-// soak is three nodes on loopback, with MinIO behind a proxy for their bucket. Their caches are far smaller than their data.
+// soak is three nodes on loopback, with MinIO behind a proxy for their bucket. Their caches are far smaller than their
+// data.
 type soak struct {
 	*site
 	proxy          *launch.Proxy
@@ -45,7 +46,12 @@ type soak struct {
 }
 
 func startSoak(t *testing.T) *soak {
-	s := &soak{proxy: launch.NewProxy(startMinIO(t).Address), nodes: map[string]*launch.Server{}, control: map[string]string{}, s3: map[string]string{}}
+	s := &soak{
+		proxy:   launch.NewProxy(startMinIO(t).Address),
+		nodes:   map[string]*launch.Server{},
+		control: map[string]string{},
+		s3:      map[string]string{},
+	}
 	t.Cleanup(s.proxy.Close)
 	s.site = newSite(t)
 	s.data = s.path(survivor)
@@ -58,7 +64,9 @@ func startSoak(t *testing.T) *soak {
 	t.Cleanup(func() {
 		for name, node := range s.nodes {
 			node.Kill()
-			t.Logf("node %s's errors:\n%s", name, s.sh("grep -a 'level=ERROR\\|^panic\\|^fatal' %s.log | cut -d ' ' -f 2-12 | sort | uniq -c | sort -rn | head -20 || :", name))
+			t.Logf("node %s's errors:\n%s",
+				name, s.sh("grep -a 'level=ERROR\\|^panic\\|^fatal' %s.log | cut -d ' ' -f 2-12 | sort | uniq -c | "+
+					"sort -rn | head -20 || :", name))
 		}
 	})
 	s.restart(founders...)
@@ -73,10 +81,13 @@ func (s *soak) bucketFlags() []string {
 
 func (s *soak) restart(names ...string) {
 	for _, name := range names {
-		s.nodes[name] = must(launch.Spawn(nil, binDir+"/coppice", s.path(name), s.path(name+".log"), append(s.bucketFlags(),
-			"--node", name, "--zone", name, "--peers", fmt.Sprintf("a=%s,b=%s,c=%s", s.control["a"], s.control["b"], s.control["c"]),
-			"--listen", s.control[name], "--s3", s.s3[name], "--cluster-key-file", s.path("key"),
-			"--memory", "256M", "--cache-size", "64M", "--journal-size", "1G", "--gc-grace", "20s", "--keep-automatic", "1m")...))
+		s.nodes[name] = must(
+			launch.Spawn(nil, binDir+"/coppice", s.path(name), s.path(name+".log"), append(s.bucketFlags(),
+				"--node", name, "--zone", name, "--peers", fmt.Sprintf("a=%s,b=%s,c=%s", s.control["a"], s.control["b"],
+					s.control["c"]),
+				"--listen", s.control[name], "--s3", s.s3[name], "--cluster-key-file", s.path("key"),
+				"--memory", "256M", "--cache-size", "64M", "--journal-size", "1G", "--gc-grace", "20s",
+				"--keep-automatic", "1m")...))
 	}
 	for _, name := range names {
 		require.NoError(s.t, s.nodes[name].Await())
@@ -87,7 +98,8 @@ func (s *soak) restart(names ...string) {
 func (s *soak) lead(name string) {
 	require.NoError(s.t, persist(s.t.Context(), func() error {
 		status, err := s.nodes[survivor].GetCluster(s.t.Context(), &coppicev1.GetClusterRequest{})
-		if err != nil || status.GetLeader() == name && !slices.ContainsFunc(status.GetNodes(), func(n *coppicev1.ClusterNode) bool { return !n.GetUp() }) {
+		if err != nil || status.GetLeader() == name &&
+			!slices.ContainsFunc(status.GetNodes(), func(n *coppicev1.ClusterNode) bool { return !n.GetUp() }) {
 			return err
 		}
 		_, err = s.nodes[survivor].TransferLead(s.t.Context(), &coppicev1.TransferLeadRequest{Name: name})
@@ -149,8 +161,10 @@ func (s *soak) holdings() map[string]float64 {
 	s.sh("curl -s -o /dev/null --unix-socket %s/control.sock 'http://localhost/debug/pprof/heap?gc=1'", survivor)
 	metrics := s.scrape(survivor)
 	held := map[string]float64{
-		"goroutines": metrics["go_goroutines"], "descriptors": metrics["process_open_fds"],
-		"MiB of heap": mebibytes(metrics["go_memstats_heap_alloc_bytes"]), "MiB resident": mebibytes(metrics["process_resident_memory_bytes"]),
+		"goroutines":        metrics["go_goroutines"],
+		"descriptors":       metrics["process_open_fds"],
+		"MiB of heap":       mebibytes(metrics["go_memstats_heap_alloc_bytes"]),
+		"MiB resident":      mebibytes(metrics["process_resident_memory_bytes"]),
 		"MiB in the bucket": mebibytes(metrics["coppice_stored_bytes"]),
 	}
 	for _, a := range must(attach.List(s.t.Context())) {
@@ -165,7 +179,8 @@ func (s *soak) holdings() map[string]float64 {
 // space tells growth from a backlog of cleaning.
 func (s *soak) space() string {
 	status, _ := s.nodes[survivor].GetStatus(s.t.Context(), &coppicev1.GetStatusRequest{})
-	return fmt.Sprintf("%d MiB live, %d dead, %d waiting", status.GetLiveBytes()>>20, status.GetDeadBytes()>>20, status.GetGarbageBytes()>>20)
+	return fmt.Sprintf("%d MiB live, %d dead, %d waiting",
+		status.GetLiveBytes()>>20, status.GetDeadBytes()>>20, status.GetGarbageBytes()>>20)
 }
 
 // assertFlat compares the median of the last quarter with that of the second, by when the caches have filled.
@@ -174,7 +189,8 @@ func assertFlat(t *testing.T, history map[string][]float64) {
 		quarter := (len(samples) + 3) / 4
 		median := func(part []float64) float64 { return slices.Sorted(slices.Values(part[:quarter]))[quarter/2] }
 		early, late := median(samples[len(samples)/4:]), median(samples[len(samples)-quarter:])
-		t.Logf("%s: %.0f in the second quarter, %.0f in the last, and at most %.0f", what, early, late, slices.Max(samples))
+		t.Logf("%s: %.0f in the second quarter, %.0f in the last, and at most %.0f",
+			what, early, late, slices.Max(samples))
 		assert.LessOrEqual(t, late, early*1.2+10, "%s: %.0f", what, samples)
 	}
 }
@@ -237,7 +253,8 @@ func TestSoak(t *testing.T) {
 	assert.LessOrEqual(t, status.GetStoredBytes(), status.GetLiveBytes()*3/2)
 
 	t.Log("and the bucket alone has the same")
-	const digests = "for disk in files objects trunk; do coppice export $disk - | sha256sum; done; rm -f image; coppice export block image > /dev/null; sha256sum image"
+	const digests = "for disk in files objects trunk; do coppice export $disk - | sha256sum; done; rm -f image; " +
+		"coppice export block image > /dev/null; sha256sum image"
 	before := s.sh(digests)
 	for _, node := range s.nodes {
 		node.Kill()

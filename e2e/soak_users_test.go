@@ -30,7 +30,8 @@ import (
 
 const slotSize = 256 << 10
 
-// A user keeps numbered slots on one surface. It tries each write until that is acknowledged, so it knows what every slot must hold.
+// A user keeps numbered slots on one surface. It tries each write until that is acknowledged, so it knows what every
+// slot must hold.
 type user struct {
 	name     string
 	versions []int // by slot
@@ -48,7 +49,8 @@ type lostError struct{ error }
 // persist tries until the cluster has had ample time to recover.
 func persist(ctx context.Context, try func() error) error {
 	for began := time.Now(); ; time.Sleep(200 * time.Millisecond) {
-		if err := try(); err == nil || errors.As(err, &lostError{}) || time.Since(began) > 3*time.Minute || ctx.Err() != nil {
+		err := try()
+		if err == nil || errors.As(err, &lostError{}) || time.Since(began) > 3*time.Minute || ctx.Err() != nil {
 			return err
 		}
 	}
@@ -81,7 +83,8 @@ func (u *user) work(ctx context.Context) error {
 		u.versions[slot]++
 		if err := u.persist(func() error { return u.write(slot, u.content(slot)) }); err != nil {
 			return fmt.Errorf("write slot %d: %w", slot, err)
-		} else if err := u.verify(random.IntN(len(u.versions))); err != nil {
+		}
+		if err := u.verify(random.IntN(len(u.versions))); err != nil {
 			return err
 		}
 		u.writes++
@@ -97,7 +100,9 @@ func (u *user) verify(slot int) error {
 	return u.persist(func() error {
 		got, err := u.read(slot)
 		if err == nil && !bytes.Equal(got, u.content(slot)) {
-			return lostError{fmt.Errorf("slot %d has %d bytes that are not its version %d", slot, len(got), u.versions[slot])}
+			return lostError{
+				fmt.Errorf("slot %d has %d bytes that are not its version %d", slot, len(got), u.versions[slot]),
+			}
 		}
 		return err
 	})
@@ -124,7 +129,8 @@ func (s *soak) unmountAll() {
 }
 
 func (s *soak) users() []*user {
-	s.sh(`for disk in files objects trunk; do coppice create $disk; done; coppice create block --block 1G; coppice create device --block 1G
+	s.sh(`for disk in files objects trunk; do coppice create $disk; done; coppice create block --block 1G
+		coppice create device --block 1G
 		coppice create view --link 's3://bucket/linked?endpoint=%s'`, s.proxy.URL)
 	s.t.Cleanup(func() {
 		for _, dir := range soakMounts {
@@ -142,7 +148,8 @@ func (s *soak) users() []*user {
 	return users
 }
 
-// inFolder replaces files as a careful program does. A mount outlasts every fault here, so only a wait for the bucket may fail.
+// inFolder replaces files as a careful program does. A mount outlasts every fault here, so only a wait for the bucket
+// may fail.
 func inFolder(name, dir string) *user {
 	excuse := func(err error) error {
 		if err == nil || errors.Is(err, syscall.EIO) || errors.Is(err, syscall.ENOSPC) {
@@ -215,14 +222,18 @@ func (s *soak) overS3() *user {
 	}
 	return &user{name: "S3",
 		write: func(slot int, data []byte) error {
-			_, err := next().PutObject(s.t.Context(), &s3.PutObjectInput{Bucket: new("objects"), Key: new(fmt.Sprint(slot)), Body: bytes.NewReader(data)})
+			_, err := next().PutObject(s.t.Context(), &s3.PutObjectInput{
+				Bucket: new("objects"), Key: new(fmt.Sprint(slot)), Body: bytes.NewReader(data),
+			})
 			return err
 		},
 		read: func(slot int) ([]byte, error) {
-			object, err := next().GetObject(s.t.Context(), &s3.GetObjectInput{Bucket: new("objects"), Key: new(fmt.Sprint(slot))})
+			object, err := next().GetObject(s.t.Context(),
+				&s3.GetObjectInput{Bucket: new("objects"), Key: new(fmt.Sprint(slot))})
 			if errors.As(err, new(*types.NoSuchKey)) {
 				return nil, lostError{err}
-			} else if err != nil {
+			}
+			if err != nil {
 				return nil, err
 			}
 			defer object.Body.Close()
@@ -256,8 +267,10 @@ func (s *soak) onBranches() *user {
 			name := fmt.Sprint("attempt-", made)
 			life := durationpb.New(time.Minute)
 			for _, step := range []func() error{
-				calling(ctx, s.api.CreateCheckpoint, &coppicev1.CreateCheckpointRequest{Disk: "trunk", Name: name, Ttl: life}),
-				calling(ctx, s.api.CreateBranch, &coppicev1.CreateBranchRequest{Source: "trunk@" + name, Name: name, Ttl: life}),
+				calling(ctx, s.api.CreateCheckpoint,
+					&coppicev1.CreateCheckpointRequest{Disk: "trunk", Name: name, Ttl: life}),
+				calling(ctx, s.api.CreateBranch,
+					&coppicev1.CreateBranchRequest{Source: "trunk@" + name, Name: name, Ttl: life}),
 				calling(ctx, s.api.CreateCheckpoint, &coppicev1.CreateCheckpointRequest{Disk: name, Name: "start"}),
 				func() error { return put(name, slot+1, []byte("a mistake")) },
 				calling(ctx, s.api.Rollback, &coppicev1.RollbackRequest{Ref: name + "@start"}),

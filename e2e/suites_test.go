@@ -21,7 +21,9 @@ func TestPjdfstest(t *testing.T) {
 		t.Skip("no -pjdfstest was given")
 	}
 	need(t, "prove")
-	for name, site := range map[string]func(*testing.T) *site{"files disk": func(t *testing.T) *site { return serving(t) }, "linked disk": servingLinked} {
+	for name, site := range map[string]func(*testing.T) *site{
+		"files disk": func(t *testing.T) *site { return serving(t) }, "linked disk": servingLinked,
+	} {
 		t.Run(name, func(t *testing.T) {
 			output := site(t).sh("cd work; prove --recurse --QUIET '%s/tests'", *pjdfstest)
 			require.Contains(t, output, "Result: PASS")

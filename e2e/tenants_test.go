@@ -12,9 +12,11 @@ import (
 
 func TestATenantOverItsQuotaGetsEDQUOTAndCanStillDelete(t *testing.T) {
 	s := serving(t)
-	s.sh("coppice tenant create acme --quota 8M; coppice --tenant acme create work; coppice --tenant acme mount work theirs")
+	s.sh("coppice tenant create acme --quota 8M; coppice --tenant acme create work; " +
+		"coppice --tenant acme mount work theirs")
 	s.fails("head -c 20M /dev/urandom > theirs/file", "Disk quota exceeded")
-	s.sh("head -c 20M /dev/urandom > work/file; rm theirs/file; head -c 6M /dev/urandom > theirs/again; sync theirs/again")
+	s.sh("head -c 20M /dev/urandom > work/file; rm theirs/file; head -c 6M /dev/urandom > theirs/again; " +
+		"sync theirs/again")
 }
 
 func TestATenantsOwnBucketHasAllItsDataAndTheServersHasNone(t *testing.T) {

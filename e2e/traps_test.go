@@ -71,7 +71,8 @@ func TestCloningALargePackPassesFsck(t *testing.T) {
 	s.sh(`git init -q origin; cd origin; for i in $(seq 40); do head -c 2M /dev/urandom > $i; done
 		git -c core.compression=0 add .; git commit -qm large; cd ..
 		git -c core.compression=0 clone -q --no-local origin work/clone
-		coppice unmount work; coppice mount work work; git -C work/clone fsck --strict; diff -r -x .git origin work/clone`)
+		coppice unmount work; coppice mount work work; git -C work/clone fsck --strict
+		diff -r -x .git origin work/clone`)
 }
 
 func TestReadingManyLargeFilesStaysWithinTheMemoryBudget(t *testing.T) {
@@ -97,7 +98,8 @@ func TestReadingManyLargeFilesStaysWithinTheMemoryBudget(t *testing.T) {
 
 func TestAKilledServerClearsItsMountsAndMakesThemAgain(t *testing.T) {
 	s := serving(t)
-	s.sh("echo kept > work/file; coppice checkpoint work c; coppice mount work@c old; coppice mount work gone; umount gone")
+	s.sh("echo kept > work/file; coppice checkpoint work c; coppice mount work@c old; coppice mount work gone; " +
+		"umount gone")
 	s.sh("while coppice status | grep -q gone; do sleep 0.01; done")
 	held := s.open("work/file", os.O_RDWR)
 	s.crash()

@@ -20,14 +20,17 @@ func TestARelease1ClusterUpgradesOneNodeAtATime(t *testing.T) {
 	need(t, release1)
 	c := newClusterSite(t)
 	for _, name := range founders {
-		c.nodes[name] = must(launch.Spawn(strings.Fields(c.on(name)), release1, c.path(name), c.path(name+".log"), c.serveFlags(name)...))
+		c.nodes[name] = must(
+			launch.Spawn(strings.Fields(c.on(name)), release1, c.path(name), c.path(name+".log"),
+				c.serveFlags(name)...))
 	}
 	c.await(founders...)
 	c.token = c.sh("coppice --data a token create 2> /dev/null")
 	c.sh("coppice --data a create work")
 	c.mount("m")
 	startRelease1 := func(flags ...string) error {
-		reader, err := launch.Start(release1, t.TempDir(), c.path("reader.log"), append(flags, "--bucket", "file://"+c.path("bucket"))...)
+		reader, err := launch.Start(release1, t.TempDir(), c.path("reader.log"),
+			append(flags, "--bucket", "file://"+c.path("bucket"))...)
 		if err != nil {
 			return err
 		}
@@ -41,14 +44,16 @@ func TestARelease1ClusterUpgradesOneNodeAtATime(t *testing.T) {
 			c.startNodes(name)
 			c.await(founders...)
 			for _, leader := range founders { // Either release leads the other.
-				c.sh(`export COPPICE_DATA=%s; coppice cluster transfer %s; coppice branch work b-%[2]s-%d; coppice rm b-%[2]s-%[3]d
+				c.sh(`export COPPICE_DATA=%s; coppice cluster transfer %s; coppice branch work b-%[2]s-%d
+					coppice rm b-%[2]s-%[3]d
 					coppice flush; coppice check`, name, leader, upgraded)
 			}
 		}
 		c.sh("until grep -q 'now writes a newer format' ?.log; do sleep 0.1; done")
 	})
 	require.Equal(t, c.sh("seq %s", rounds), c.sh("cat m/log"))
-	c.sh("export COPPICE_DATA=a; coppice create last; coppice rm last; coppice restore last; coppice gc --grace 0s; coppice check --deep")
+	c.sh("export COPPICE_DATA=a; coppice create last; coppice rm last; coppice restore last; coppice gc --grace 0s; " +
+		"coppice check --deep")
 	require.ErrorContains(t, startRelease1("--read-only"), "has format version 2")
 }
 

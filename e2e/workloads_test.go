@@ -20,14 +20,16 @@ func TestRealWorkIsIntactInABranchAfterACrash(t *testing.T) {
 		printf 'Metadata-Version: 2.1\nName: greet\nVersion: 1\n' > greet-1.dist-info/METADATA
 		printf 'Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n' > greet-1.dist-info/WHEEL
 		touch greet-1.dist-info/RECORD; python3 -m zipfile -c ../greet-1-py3-none-any.whl *; cd ..
-		python3 -m venv work/venv; work/venv/bin/pip --disable-pip-version-check install --no-index greet-1-py3-none-any.whl`)
+		python3 -m venv work/venv
+		work/venv/bin/pip --disable-pip-version-check install --no-index greet-1-py3-none-any.whl`)
 	s.sh(`mkdir package work/app; echo '{"name": "greet", "version": "1.0.0", "bin": "index.js"}' > package/package.json
 		printf '#!/usr/bin/env node\nconsole.log("required")\n' > package/index.js; tar -czf greet.tgz package
 		cd work/app; echo '{}' > package.json
 		npm install --offline --no-audit --no-fund --no-update-notifier --cache ../npm-cache ../../greet.tgz`)
 	s.sh(`sqlite3 work/db 'pragma journal_mode=wal; create table t(writer, body)'
 		for writer in 1 2 3 4; do
-			for i in $(seq 50); do echo "insert into t values($writer, randomblob(3000));"; done | sqlite3 -bail -cmd '.timeout 60000' work/db &
+			for i in $(seq 50); do echo "insert into t values($writer, randomblob(3000));"
+			done | sqlite3 -bail -cmd '.timeout 60000' work/db &
 		done; wait`)
 
 	s.sh("coppice branch work copy; rm -rf work/hello work/src/net; coppice rm --force work")

@@ -64,13 +64,15 @@ func FuzzNBD(f *testing.F) {
 		return "IHAVEOPT\x00\x00\x00" + string([]byte{code, 0, 0, 0, byte(len(data))}) + data
 	}
 	request := func(command byte) string {
-		return "\x25\x60\x95\x13\x00\x01\x00" + string([]byte{command}) + "a cookie\x00\x00\x00\x00\x00\x00\x00\x09\x00\x00\x00\x04"
+		return "\x25\x60\x95\x13\x00\x01\x00" + string([]byte{command}) +
+			"a cookie\x00\x00\x00\x00\x00\x00\x00\x09\x00\x00\x00\x04"
 	}
 	const flags, export = "\x00\x00\x00\x03", "\x00\x00\x00\x01a"
 	commands := request(1) + "data" + request(0) + request(3) + request(4) + request(6) + request(7) + request(2)
 	f.Add([]byte(flags + option(1, "a") + commands))
-	f.Add([]byte(flags + option(3, "") + option(8, "") + option(10, export+"\x00\x00\x00\x01\x00\x00\x00\x0fbase:allocation") +
-		option(6, export+"\x00\x00") + option(7, export+"\x00\x01\x00\x03") + commands))
+	f.Add([]byte(
+		flags + option(3, "") + option(8, "") + option(10, export+"\x00\x00\x00\x01\x00\x00\x00\x0fbase:allocation") +
+			option(6, export+"\x00\x00") + option(7, export+"\x00\x01\x00\x03") + commands))
 
 	server := nbd.NewServer(e, nil)
 	f.Fuzz(func(t *testing.T, traffic []byte) {
@@ -89,7 +91,8 @@ func FuzzTar(f *testing.F) {
 	w := tar.NewWriter(&archive)
 	for _, h := range []*tar.Header{
 		{Name: "d/", Typeflag: tar.TypeDir}, {Name: "d/f"}, {Name: "l", Typeflag: tar.TypeSymlink, Linkname: "d"},
-		{Name: "h", Typeflag: tar.TypeLink, Linkname: "d/f"}, {Name: "x", PAXRecords: map[string]string{"SCHILY.xattr.user.a": "b"}},
+		{Name: "h", Typeflag: tar.TypeLink, Linkname: "d/f"},
+		{Name: "x", PAXRecords: map[string]string{"SCHILY.xattr.user.a": "b"}},
 	} {
 		require.NoError(f, w.WriteHeader(h))
 	}

@@ -40,7 +40,8 @@ func frames(requests ...*wire.Request) []byte {
 	out := wire.NewWriter(&b)
 	for i, r := range requests {
 		var payload []byte
-		if r.Id = uint64(i + 1); r.GetOp().IsChange() {
+		r.Id = uint64(i + 1)
+		if r.GetOp().IsChange() {
 			r.Step, payload = &wire.Step{Sequence: r.GetId()}, []byte("data")
 		}
 		_ = out.Send(r, payload) // a buffer takes anything
@@ -55,7 +56,14 @@ func FuzzMount(f *testing.F) {
 		for _, at := range []*wire.Place{name, file} {
 			f.Add(frames(
 				&wire.Request{Op: wire.Op_OP_OPEN, At: file, Writable: true},
-				&wire.Request{Op: wire.Op(op), At: at, From: at, Count: 9, Lock: &wire.Lock{Mode: 2, Last: 5}, Reopen: []*wire.Handle{{Number: 2, Ino: 2}}},
+				&wire.Request{
+					Op:     wire.Op(op),
+					At:     at,
+					From:   at,
+					Count:  9,
+					Lock:   &wire.Lock{Mode: 2, Last: 5},
+					Reopen: []*wire.Handle{{Number: 2, Ino: 2}},
+				},
 				&wire.Request{Op: wire.Op_OP_SYNC},
 			))
 		}
@@ -69,7 +77,9 @@ func FuzzMount(f *testing.F) {
 		require.NoError(t, err)
 		answered := make(chan struct{})
 		hello := frames(&wire.Request{Op: wire.Op_OP_HELLO, Hello: &wire.Hello{Ref: ref.Disk, Lease: 1}})
-		mount := scriptedMount{bytes.NewReader(hello), bytes.NewReader(traffic), answered, sync.OnceFunc(func() { close(answered) })}
+		mount := scriptedMount{
+			bytes.NewReader(hello), bytes.NewReader(traffic), answered, sync.OnceFunc(func() { close(answered) }),
+		}
 		require.Error(t, session.Serve(t.Context(), e.Access, mount))
 		report, err := e.Check(t.Context(), engine.CheckOptions{})
 		require.NoError(t, err)

@@ -28,11 +28,13 @@ func FuzzS3(f *testing.F) {
 	require.NoError(f, err)
 	var keys aws.Credentials
 	keys.AccessKeyID, keys.SecretAccessKey = engine.KeyPair(token)
-	gateway, signer := s3gw.Handler(e, s3gw.Options{}), v4.NewSigner(func(o *v4.SignerOptions) { o.DisableURIPathEscaping = true })
+	gateway := s3gw.Handler(e, s3gw.Options{})
+	signer := v4.NewSigner(func(o *v4.SignerOptions) { o.DisableURIPathEscaping = true })
 
 	send := func(t *testing.T, method, key, query, headers, body string) *httptest.ResponseRecorder {
 		r := httptest.NewRequestWithContext(t.Context(), http.MethodGet, "/", strings.NewReader(body))
-		r.Method, r.URL = method, &url.URL{Path: "/a/" + key, RawPath: httpbinding.EscapePath("/a/"+key, false), RawQuery: query}
+		r.Method = method
+		r.URL = &url.URL{Path: "/a/" + key, RawPath: httpbinding.EscapePath("/a/"+key, false), RawQuery: query}
 		r.Header.Set("X-Amz-Content-Sha256", "UNSIGNED-PAYLOAD")
 		for line := range strings.SplitSeq(headers, "\n") {
 			if name, value, found := strings.Cut(line, ": "); found {
@@ -40,22 +42,26 @@ func FuzzS3(f *testing.F) {
 			}
 		}
 		r.Header.Set("Content-Length", strconv.Itoa(len(body)))
-		require.NoError(t, signer.SignHTTP(t.Context(), keys, r, r.Header.Get("X-Amz-Content-Sha256"), "s3", "anywhere", time.Now()))
+		require.NoError(t,
+			signer.SignHTTP(t.Context(), keys, r, r.Header.Get("X-Amz-Content-Sha256"), "s3", "anywhere", time.Now()))
 		response := httptest.NewRecorder()
 		gateway.ServeHTTP(response, r)
 		require.NotEqual(t, http.StatusInternalServerError, response.Code)
 		return response
 	}
 	const upload = "uploadId=ID" // which stands for the one that the disk has
-	f.Add("PUT", "d/k", "", "x-amz-content-sha256: STREAMING-UNSIGNED-PAYLOAD-TRAILER\nx-amz-trailer: x-amz-checksum-crc32",
+	f.Add("PUT", "d/k", "", "x-amz-content-sha256: STREAMING-UNSIGNED-PAYLOAD-TRAILER\n"+
+		"x-amz-trailer: x-amz-checksum-crc32",
 		"1\r\na\r\n0\r\nx-amz-checksum-crc32:6Le+Qw==\r\n\r\n")
-	f.Add("PUT", "copy", "", "x-amz-copy-source: a/d/k?versionId=null\nx-amz-tagging: a=b\nx-amz-checksum-algorithm: SHA1", "")
+	f.Add("PUT", "copy", "", "x-amz-copy-source: a/d/k?versionId=null\nx-amz-tagging: a=b\n"+
+		"x-amz-checksum-algorithm: SHA1", "")
 	f.Add("GET", "d/k", "response-expires=1", "Range: bytes=1-2\nIf-None-Match: \"a\"", "")
 	f.Add("GET", "d/k", "attributes", "x-amz-object-attributes: ObjectParts,Checksum", "")
 	f.Add("GET", "", "versions&prefix=d&delimiter=/&key-marker=a&version-id-marker=null&max-keys=1", "", "")
 	f.Add("PUT", "d/k", "tagging", "", "<Tagging><TagSet><Tag><Key>a</Key><Value>b</Value></Tag></TagSet></Tagging>")
 	f.Add("PUT", "d/k", upload+"&partNumber=2", "x-amz-copy-source: a/d/k\nx-amz-copy-source-range: bytes=0-1", "")
-	f.Add("POST", "d/k", upload, "", "<C><Part><PartNumber>1</PartNumber><ETag>0cc175b9c0f1b6a831c399e269772661</ETag></Part></C>")
+	f.Add("POST", "d/k", upload,
+		"", "<C><Part><PartNumber>1</PartNumber><ETag>0cc175b9c0f1b6a831c399e269772661</ETag></Part></C>")
 	f.Add("POST", "", "delete", "", "<Delete><Object><Key>d/k</Key><VersionId>null</VersionId></Object></Delete>")
 	f.Fuzz(func(t *testing.T, method, key, query, headers, body string) {
 		_, err := e.Create(t.Context(), "a", engine.CreateOptions{})
@@ -65,7 +71,9 @@ func FuzzS3(f *testing.F) {
 		}
 		withID := func(query string) string { return strings.Replace(query, upload, "uploadId="+started.ID, 1) }
 		for _, step := range [][]string{
-			{"PUT", "d/k", "", "content"}, {"PUT", "", "versioning", "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>"},
+			{"PUT", "d/k", "", "content"}, {
+				"PUT", "", "versioning", "<VersioningConfiguration><Status>Enabled</Status></VersioningConfiguration>",
+			},
 			{"POST", "d/k", "uploads", ""}, {"PUT", "d/k", upload + "&partNumber=1", "a"},
 		} {
 			response := send(t, step[0], step[1], withID(step[2]), "", step[3])

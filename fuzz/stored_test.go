@@ -63,7 +63,8 @@ func FuzzHead(f *testing.F) {
 }
 
 func FuzzManifest(f *testing.F) {
-	decoder(f, "manifest", "\x08\x01\x32\x06\x08\x01\x12\x02\x08\x01\x3a\x01\x02\x42\x09\x0a\x05\x0a\x01p\x10\x09\x28\x01")
+	decoder(f, "manifest",
+		"\x08\x01\x32\x06\x08\x01\x12\x02\x08\x01\x3a\x01\x02\x42\x09\x0a\x05\x0a\x01p\x10\x09\x28\x01")
 }
 
 func FuzzPackFooter(f *testing.F) { decoder(f, "footer", "\x01\x01\x02\x07\x10\x05\x00\x0c\x05") }
@@ -136,7 +137,8 @@ func withChecksums(b []byte, spare uint) []byte {
 }
 
 func FuzzJournal(f *testing.F) {
-	f.Add([]byte(fragment(0xc1, "data")+fragment(0x82, "\x00o")+fragment(0x42, "p")+fragment(0xc4, "\x01\x2b")), uint(99))
+	f.Add([]byte(fragment(0xc1, "data")+fragment(0x82, "\x00o")+fragment(0x42, "p")+fragment(0xc4, "\x01\x2b")),
+		uint(99))
 	f.Fuzz(func(t *testing.T, b []byte, spare uint) {
 		requireKnown(t, engine.Decoders["journal"](withChecksums(b, spare)))
 	})
@@ -146,10 +148,12 @@ func FuzzJournal(f *testing.F) {
 func FuzzPeerPacket(f *testing.F) {
 	decode := func(message, batches []byte, spare uint) error {
 		batches = withChecksums(batches, spare)
-		header := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(nil, uint64(len(message))), uint64(len(batches)))
+		header := binary.LittleEndian.AppendUint64(binary.LittleEndian.AppendUint64(nil, uint64(len(message))),
+			uint64(len(batches)))
 		return engine.Decoders["packet"](slices.Concat(header, make([]byte, 8), message, batches))
 	}
-	appendAfterOne, batches := []byte("\x08\x03\x28\x01\x30\x01"), []byte(fragment(0xc1, "data")+fragment(0xc5, "\x00\x02\x01")+fragment(0xc5, "\x00\x03\x01note"))
+	appendAfterOne := []byte("\x08\x03\x28\x01\x30\x01")
+	batches := []byte(fragment(0xc1, "data") + fragment(0xc5, "\x00\x02\x01") + fragment(0xc5, "\x00\x03\x01note"))
 	if err := decode(appendAfterOne, batches, 99); err != nil {
 		f.Fatalf("the seed is refused: %v", err)
 	}
