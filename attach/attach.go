@@ -7,7 +7,7 @@
 // A process that serves a device must not wait on it: if it were killed meanwhile, the waiting thread would keep its
 // descriptors open, and so wait for ever. Whatever may wait is therefore left to the usual programs, such as mount(8).
 //
-// Lock order: Attachment.asking, Attachment.kernel, then any of the package's own.
+// Lock order: Attachment.sizeMu, Attachment.deviceMu, then any of the package's global locks.
 package attach
 
 import (
@@ -61,7 +61,7 @@ type Info struct {
 	Driver   string `json:"driver"`
 	Dir      string `json:"dir,omitempty"`
 	ReadOnly bool   `json:"read_only"`
-	// PID is that of the process which serves it.
+	// PID identifies the process that serves the device.
 	PID int `json:"pid"`
 	// Error is why the device has failed, if it has.
 	Error string `json:"error,omitempty"`
@@ -76,15 +76,15 @@ type Attachment struct {
 
 	image         atomic.Uint64             // the inode of the disk's image
 	fuseCache     atomic.Pointer[vfs.Cache] // set for a loop device
-	asking        sync.Mutex                // held from asking for the disk's size until the answer has been used
-	size, resized atomic.Int64              // what the device should have, and what it was last given
+	sizeMu        sync.Mutex                // held from asking for the disk's size until the answer has been used
+	size, resized atomic.Int64              // the size that the device should have, and the last that it was given
 
-	kernel  sync.Mutex // held while anything is being done to the device, and through a pause
-	driver  driver
-	device  device
-	ext4    device // the device or a partition, if Options.Dir was mounted
-	outcome error
-	done    chan struct{}
+	deviceMu sync.Mutex // held while anything is being done to the device, and through a pause
+	driver   driver
+	device   device
+	ext4     device // the device or a partition, if Options.Dir was mounted
+	outcome  error
+	done     chan struct{}
 
 	answered chan struct{} // closed after done, once other processes have had their answers
 }
@@ -121,8 +121,8 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 	if a.folder, err = makeFolder(a.info); err != nil {
 		return nil, err
 	}
-	a.kernel.Lock()
-	defer a.kernel.Unlock()
+	a.deviceMu.Lock()
+	defer a.deviceMu.Unlock()
 	if err := a.openSession(ctx, c, parsed); err != nil {
 		a.folder.remove()
 		return nil, err
@@ -131,7 +131,7 @@ func Attach(ctx context.Context, c *client.Client, ref string, opts Options) (_ 
 		if cause := a.session.Err(); cause != nil { // The program that failed saw only EIO.
 			err = fmt.Errorf("%w (%w)", err, cause)
 		}
-		_ = a.leave(false) // The first error is the one to report.
+		_ = a.tearDown(false) // The first error is the one to report.
 		return nil, err
 	}
 	if !a.info.ReadOnly {
@@ -156,7 +156,7 @@ func (o *Options) complete(ref vfs.Ref) (err error) {
 }
 
 func (a *Attachment) openSession(ctx context.Context, c *client.Client, ref vfs.Ref) (err error) {
-	host, _ := os.Hostname() // it only helps people to find the attachment
+	host, _ := os.Hostname() // The name only helps people to find the attachment.
 	holder := fmt.Sprintf("%s on %s", a.folder.label(), host)
 	if a.opts.Dir != "" {
 		holder = fmt.Sprintf("the ext4 mount at %s:%s", host, a.opts.Dir)
@@ -224,7 +224,7 @@ func (a *Attachment) makeDevice(ctx context.Context) error {
 	return a.serveControl()
 }
 
-// findPartitions makes up for a kernel that was built to read no partition tables.
+// findPartitions adds the device's partitions, in case the kernel was built to read no partition tables.
 func (a *Attachment) findPartitions() error {
 	var first [sectorSize]byte
 	if len(a.device.partitions()) > 0 {
@@ -233,8 +233,8 @@ func (a *Attachment) findPartitions() error {
 	if err := a.read(first[:], 0); err != nil {
 		return err
 	}
-	if string(first[sectorSize-2:]) == "\x55\xaa" { // a GPT starts with an MBR too
-		_, _ = run("partx", "--add", a.device.path()) // it may be a mere boot sector
+	if string(first[sectorSize-2:]) == "\x55\xaa" { // A GPT starts with an MBR too.
+		_, _ = run("partx", "--add", a.device.path()) // This fails for a boot sector with no table.
 	}
 	return nil
 }

@@ -24,12 +24,12 @@ func (a *Attachment) Detach(force bool) error {
 		return errs.New(vfs.ErrBusy, "no server answers, so the last writes to %s cannot be made durable",
 			a.info.Device)
 	}
-	a.kernel.Lock()
-	defer a.kernel.Unlock()
+	a.deviceMu.Lock()
+	defer a.deviceMu.Unlock()
 	if a.isDone() {
 		return a.outcome
 	}
-	return a.leave(!force)
+	return a.tearDown(!force)
 }
 
 func (a *Attachment) isDone() bool {
@@ -57,8 +57,8 @@ func (a *Attachment) failWithoutServer() {
 	}
 }
 
-// leave takes down as much of the attachment as has been made. The caller holds a.kernel.
-func (a *Attachment) leave(onlyIfIdle bool) error {
+// tearDown removes as much of the attachment as has been made. The caller holds deviceMu.
+func (a *Attachment) tearDown(onlyIfIdle bool) error {
 	var lost error
 	inUse := false
 	if a.folder.owns(a.device) {
@@ -101,6 +101,6 @@ func (a *Attachment) unmountExt4(force bool) error {
 			return err
 		}
 	}
-	a.ext4.thaw() // a frozen file system would outlast its mount
+	a.ext4.thaw() // A frozen file system would outlast its mount.
 	return a.ext4.unmount(force)
 }

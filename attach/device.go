@@ -23,7 +23,7 @@ type device string
 func (d device) path() string   { return "/dev/" + string(d) }
 func (d device) driver() string { return strings.TrimRight(string(d), "0123456789") }
 
-// attribute is empty if the device has none of that name.
+// attribute returns one of the device's attributes in sysfs, or "" if it has none of that name.
 func (d device) attribute(name string) string {
 	text, _ := os.ReadFile(filepath.Join("/sys/class/block", string(d), name))
 	return strings.TrimSpace(string(text))
@@ -34,16 +34,16 @@ func (d device) number(attribute string) int64 {
 	return n
 }
 
-// id is the device's major and minor numbers.
+// id returns the device's major and minor numbers, or zero if the device does not exist.
 func (d device) id() uint64 {
 	var major, minor uint32
-	_, _ = fmt.Sscanf(d.attribute("dev"), "%d:%d", &major, &minor) // no device has zeros
+	_, _ = fmt.Sscanf(d.attribute("dev"), "%d:%d", &major, &minor)
 	return unix.Mkdev(major, minor)
 }
 
-// devicesLike takes a pattern for what is in /sys/block.
+// devicesLike returns the devices whose paths under /sys/block match a pattern.
 func devicesLike(pattern string) (found []device) {
-	paths, _ := filepath.Glob("/sys/block/" + pattern) // the patterns are well formed
+	paths, _ := filepath.Glob("/sys/block/" + pattern) // The patterns are well formed.
 	for _, path := range paths {
 		found = append(found, device(filepath.Base(path)))
 	}
@@ -54,18 +54,18 @@ func (d device) partitions() []device { return devicesLike(fmt.Sprintf("%s/%[1]s
 
 func (d device) withPartitions() []device { return append(d.partitions(), d) }
 
-// mounts are those in this process's namespace.
+// mounts returns the device's mounts in this process's mount namespace.
 func (d device) mounts() []*mountinfo.Info {
 	id := d.id()
-	// A failure finds none, and nothing is harmed by that.
+	// If the mount table cannot be read, it is safe to report no mounts.
 	mounts, _ := mountinfo.GetMounts(func(m *mountinfo.Info) (skip, stop bool) {
 		return id == 0 || unix.Mkdev(uint32(m.Major), uint32(m.Minor)) != id, false
 	})
 	return mounts
 }
 
-// prepare opens a new device once. That reads its partitions, and takes any error that its last user left for the next
-// fsync.
+// prepare opens a new device once. That makes the kernel read its partitions, and clears any error that the device's
+// last user left for the next fsync.
 func (d device) prepare() error {
 	var node unix.Stat_t
 	if unix.Stat(d.path(), &node) != nil || node.Rdev != d.id() {
@@ -94,7 +94,7 @@ func (d device) writeBack() error {
 	if len(nodes) == 0 {
 		return nil
 	}
-	// This reaches mounts in other namespaces too, but only the next two report a failed write.
+	// Only blockdev reaches mounts in other namespaces, but only the two calls of sync report a failed write.
 	_, err := run("blockdev", append([]string{"--flushbufs"}, nodes...)...)
 	if err == nil && len(mounts) > 0 {
 		_, err = run("sync", append([]string{"-f"}, mounts...)...)
@@ -136,17 +136,17 @@ func (d device) requireIdle() error {
 			d.path())
 	}
 	if err == nil {
-		_ = claim.Close() // nothing was written
+		_ = claim.Close() // Nothing was written.
 	}
 	return nil
 }
 
-// findUser names a process that has one of the devices open. The kernel does not say, and a VMM takes no claim on its
-// drives.
+// findUser names a process that has one of the devices open, or returns "". It searches /proc, since a VMM does not
+// open its drives exclusively, and the kernel reports no other kind of use.
 func findUser(ids []uint64) string {
-	processes, _ := filepath.Glob("/proc/[0-9]*") // the pattern is well formed
+	processes, _ := filepath.Glob("/proc/[0-9]*") // The pattern is well formed.
 	for _, process := range processes {
-		open, _ := os.ReadDir(process + "/fd") // it may have ended
+		open, _ := os.ReadDir(process + "/fd") // The process may have ended.
 		for _, fd := range open {
 			var file unix.Statx_t
 			err := unix.Statx(unix.AT_FDCWD, process+"/fd/"+fd.Name(), unix.AT_STATX_DONT_SYNC, unix.STATX_TYPE, &file)

@@ -55,7 +55,7 @@ func (a *Attachment) mountExt4() (err error) {
 	return nil
 }
 
-// superblock is the start of ext4's.
+// superblock is the superblock of an ext4 file system.
 type superblock [1024]byte
 
 const superblockOffset = 1024
@@ -99,14 +99,14 @@ func (a *Attachment) findExt4() (device, error) {
 	return found[0], nil
 }
 
-// hasExt4Mounted is true for as long as any namespace or open file keeps the file system.
+// hasExt4Mounted reports whether the device's ext4 is still mounted in any namespace, or kept by an open file.
 func (d device) hasExt4Mounted() bool {
 	_, err := os.Stat("/sys/fs/ext4/" + string(d))
 	return err == nil
 }
 
-// unmount removes the mount that an attachment made, wherever it has been moved to. It refuses if there is another,
-// unless it is lazy.
+// unmount removes the mount that an attachment made, wherever it has been moved to. Unless lazy is set, it fails if the
+// device has another mount.
 func (d device) unmount(lazy bool) error {
 	mounts := d.mounts()
 	if len(mounts) > 1 && !lazy {

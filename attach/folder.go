@@ -30,9 +30,9 @@ const (
 	release1Socket = "control.sock"
 )
 
-// folder is how other processes find an attachment. It is named for the session's lease, and locked for as long as the
-// attachment's process lives. The device carries the name too, so nobody takes another's for it once its number is
-// reused.
+// folder is the directory through which other processes find an attachment. It is named for the session's lease, and is
+// locked for as long as the attachment's process lives. The device carries the same name, so that a later device with
+// the same number is not mistaken for it.
 type folder struct {
 	path     string
 	lease    uint64
@@ -71,7 +71,7 @@ func (f *folder) create(info Info, path string) error {
 }
 
 func folders() (all []*folder) {
-	entries, _ := os.ReadDir(stateDir) // it is made with the first
+	entries, _ := os.ReadDir(stateDir) // The first attachment makes the directory.
 	for _, entry := range entries {
 		if lease, err := strconv.ParseUint(entry.Name(), 16, 64); err == nil {
 			all = append(all, &folder{path: filepath.Join(stateDir, entry.Name()), lease: lease})
@@ -104,7 +104,7 @@ func (f *folder) write(info Info) error {
 	if err := os.WriteFile(path+"~", text, 0o600); err != nil {
 		return err
 	}
-	return os.Rename(path+"~", path) // with no sync, since it need not outlast the kernel
+	return os.Rename(path+"~", path) // The file need not survive a reboot, so it is not synced.
 }
 
 func (f *folder) read() (info Info, err error) {
@@ -115,13 +115,14 @@ func (f *folder) read() (info Info, err error) {
 	return info, err
 }
 
-// sinceFoundDead returns how long ago any process first called it for this folder.
+// sinceFoundDead returns how long ago the attachment was first found dead, which is when any process first called this
+// method for the folder.
 func (f *folder) sinceFoundDead() time.Duration {
 	path := filepath.Join(f.path, deadFile)
 	if info, err := os.Stat(path); err == nil {
 		return time.Since(info.ModTime())
 	}
-	_ = os.WriteFile(path, nil, 0o600) // or the next call tries
+	_ = os.WriteFile(path, nil, 0o600) // If this fails, the next call tries again.
 	return 0
 }
 
@@ -131,16 +132,16 @@ func (f *folder) remove() {
 		_ = f.listener.Close() // The socket is removed below in any case.
 	}
 	for _, name := range []string{imageDir, controlSocket, release1Socket, deadFile, infoFile + "~", infoFile, ""} {
-		_ = os.Remove(filepath.Join(f.path, name)) // a later attachment clears what is left
+		_ = os.Remove(filepath.Join(f.path, name)) // A later attachment removes whatever is left.
 	}
 	f.unlock()
 }
 
-// image is a loop device's file, and backend is an NBD device's name for its server.
+// image returns the path of a loop device's file, and backend returns an NBD device's name for its server.
 func (f *folder) image() string   { return filepath.Join(f.path, imageDir, vfs.ImageName) }
 func (f *folder) backend() string { return "coppice:" + filepath.Base(f.path) }
 
-// label is the server's name for the attachment.
+// label returns the name by which the server knows the attachment.
 func (f *folder) label() string { return fmt.Sprintf("attachment %.8s", filepath.Base(f.path)) }
 
 func (f *folder) owns(d device) bool {

@@ -26,7 +26,7 @@ func OpenImage(ctx context.Context, c *client.Client, ref string) (*Image, error
 	if err != nil {
 		return nil, err
 	}
-	host, _ := os.Hostname() // it only helps people to find the holder
+	host, _ := os.Hostname() // The name only helps people to find the holder.
 	opts := remote.Options{
 		Ref:      parsed,
 		Holder:   fmt.Sprintf("process %d on %s", os.Getpid(), host),

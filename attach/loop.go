@@ -12,7 +12,7 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// findingLoop spares this process's attachments a race that losetup would have to retry.
+// findingLoop keeps this process's attachments from racing for a free loop device, which losetup would have to retry.
 var findingLoop sync.Mutex
 
 type loopDriver struct {
@@ -59,7 +59,8 @@ func (a *Attachment) connectLoop() error {
 	return nil
 }
 
-// resize has the kernel ask for the file's size first. It ignores the answer if a write ends meanwhile.
+// resize first makes the kernel ask for the file's size. The kernel ignores the answer if a write ends meanwhile, and
+// the device then keeps its old size.
 func (l *loopDriver) resize(int64) error {
 	if _, err := run("stat", l.folder.image()); err != nil {
 		return err

@@ -19,7 +19,7 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// The kernel's netlink family for NBD, named as in linux/nbd-netlink.h.
+// These describe the kernel's netlink family for NBD. They are named as in linux/nbd-netlink.h.
 const (
 	cmdConnect     = 1
 	cmdDisconnect  = 2
@@ -56,7 +56,7 @@ func askNBD(command uint8, encode func(*netlink.AttributeEncoder)) (index uint32
 		return 0, err
 	}
 	flags := netlink.Request
-	if command != cmdConnect { // which alone has a reply
+	if command != cmdConnect { // Only that command has a reply.
 		flags |= netlink.Acknowledge
 	}
 	replies, err := conn.Execute(
@@ -87,14 +87,15 @@ func (a *Attachment) connectNBD(image vfs.Attr) error {
 	}
 	driver := &nbdDriver{folder: a.folder, image: file}
 	a.driver = driver
-	for _, connections := range []int{nbdConnections, nbdConnections, nbdConnections, 1} { // one needs no luck
+	// The kernel may fail to listen on several connections, so the last attempt uses only one, which always works.
+	for _, connections := range []int{nbdConnections, nbdConnections, nbdConnections, 1} {
 		ours, theirs, err := socketPairs(connections)
 		kernel := serveKernel(file, ours...)
 		if err == nil {
 			driver.device, err = a.configureNBD(image.Size, theirs)
 		}
 		for _, f := range theirs {
-			_ = f.Close() // the kernel has its own
+			_ = f.Close() // The kernel has its own reference.
 		}
 		if err != nil {
 			return err
@@ -115,7 +116,8 @@ func (a *Attachment) connectNBD(image vfs.Attr) error {
 	return nil
 }
 
-// configureNBD names no device, so the kernel picks a free one under its own lock, or makes one.
+// configureNBD connects a device to the sockets. It names no device, so the kernel picks a free one under its own lock,
+// or makes one.
 func (a *Attachment) configureNBD(size int64, sockets []*os.File) (device, error) {
 	index, err := askNBD(cmdConnect, func(e *netlink.AttributeEncoder) {
 		e.Uint64(attrSize, uint64(size))
@@ -139,9 +141,10 @@ func (a *Attachment) configureNBD(size int64, sockets []*os.File) (device, error
 	return device(fmt.Sprint("nbd", index)), nil
 }
 
-// kernelTimeout leaves a request time to wait its turn before ours begins, so the device always fails by our rule.
+// kernelTimeout returns the kernel's timeout for a request. It leaves the request time to wait in the kernel's queue
+// before the patience starts to run, so that the patience always runs out first.
 func kernelTimeout(patience time.Duration) time.Duration {
-	const longest = 7 * 24 * time.Hour // the kernel counts in 32 bits of ticks
+	const longest = 7 * 24 * time.Hour // The kernel counts its ticks in 32 bits.
 	return 2*min(patience, longest) + 30*time.Second
 }
 
@@ -163,7 +166,7 @@ func socketPairs(n int) (ours []*net.UnixConn, theirs []*os.File, err error) {
 }
 
 func (d device) nbdIndex() uint32 {
-	index, _ := strconv.Atoi(strings.TrimPrefix(string(d), "nbd")) // the kernel named it
+	index, _ := strconv.Atoi(strings.TrimPrefix(string(d), "nbd")) // The kernel's names always have a number.
 	return uint32(index)
 }
 
@@ -178,7 +181,7 @@ func (n *nbdDriver) resize(size int64) error {
 
 func (n *nbdDriver) release(inUse bool) error {
 	err := n.folder.disconnect(n.device)
-	if !inUse { // otherwise the resume report says that it was interrupted
+	if !inUse { // An image that is left open is listed as interrupted in the resume report.
 		err = cmp.Or(err, n.image.Close())
 	}
 	return err

@@ -25,7 +25,7 @@ const (
 	kernelBuffers = 2 << 20
 )
 
-// kernelFlags are the transmission flags to give a kernel whose connections are given to serveKernel.
+// kernelFlags returns the transmission flags for a device whose connections serveKernel serves.
 func kernelFlags(readOnly bool) uint64 {
 	if readOnly {
 		return nbdwire.FlagHasFlags | nbdwire.FlagCanMultiConn | nbdwire.FlagReadOnly
@@ -63,9 +63,9 @@ func serveKernel(disk vfs.File, conns ...*net.UnixConn) *kernelServer {
 	return k
 }
 
-// listens reports whether the kernel begins to read replies on every connection, within a time. A kernel that is slow
-// to start threads hands all of them to its one rescuer, which never gets past the first. Requests on the rest would
-// wait for ever.
+// listens reports whether the kernel begins to read replies on every connection within the given time. A kernel that is
+// slow to start threads hands all the connections to its one rescuer thread, which never gets past the first. Requests
+// on the others would wait for ever.
 func (k *kernelServer) listens(within time.Duration) bool {
 	deadline := time.Now().Add(within)
 	for _, c := range k.conns {
@@ -80,7 +80,7 @@ func (k *kernelServer) listens(within time.Duration) bool {
 	return true
 }
 
-// wait returns once the connections have ended: nil if the kernel disconnected.
+// wait returns once the connections have ended. It returns nil if the kernel disconnected in an orderly way.
 func (k *kernelServer) wait() error {
 	<-k.ended.Done()
 	if errors.Is(context.Cause(k.ended), errDisconnected) {
@@ -97,8 +97,8 @@ type kernelConnection struct {
 	running errgroup.Group
 
 	sending sync.Mutex
-	// sentAhead is how much of the next reply has been sent. Every reply starts alike, and that byte shows whether
-	// anyone reads.
+	// sentAhead is how many bytes of the next reply have been sent already. Every reply starts with the same byte,
+	// which is sent early to learn whether the kernel is reading.
 	sentAhead int
 }
 
@@ -125,7 +125,7 @@ func (k *kernelConnection) run(ctx context.Context) error {
 			return fmt.Errorf("the kernel sent a malformed request: %+v", r)
 		}
 		if r.Command == nbdwire.CmdDisconnect {
-			_, _ = io.Copy(io.Discard, k.in) // it says so on each connection, and then shuts them down
+			_, _ = io.Copy(io.Discard, k.in) // The kernel sends this on each connection, and then closes them.
 			return errDisconnected
 		}
 		data, giveBack, err := k.buffers.Lend(ctx, carried)
@@ -137,18 +137,18 @@ func (k *kernelConnection) run(ctx context.Context) error {
 		}
 		k.running.Go(func() error {
 			defer giveBack()
-			k.reply(r, data, k.carryOut(r, data))
+			k.reply(r, data, k.execute(r, data))
 			return nil
 		})
 	}
 }
 
-func (k *kernelConnection) carryOut(r nbdwire.Request, data []byte) (err error) {
+func (k *kernelConnection) execute(r nbdwire.Request, data []byte) (err error) {
 	switch offset := int64(r.Offset); r.Command {
 	case nbdwire.CmdRead:
 		_, err = k.disk.ReadAt(data, offset)
 	case nbdwire.CmdWrite:
-		const piece = 1 << 20 // the most that a remote session takes at once
+		const piece = 1 << 20 // A remote session takes no more than this in one write.
 		for done := 0; done < len(data) && err == nil; done += piece {
 			err = k.disk.Write(data[done:min(done+piece, len(data))], offset+int64(done), vfs.WriteOptions{})
 		}
@@ -175,6 +175,6 @@ func (k *kernelConnection) reply(r nbdwire.Request, data []byte, err error) {
 	defer k.sending.Unlock()
 	parts[0], k.sentAhead = parts[0][k.sentAhead:], 0
 	if _, err := parts.WriteTo(k.conn); err != nil {
-		_ = k.conn.Close() // which ends run
+		_ = k.conn.Close() // Closing the connection makes run return.
 	}
 }

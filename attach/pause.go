@@ -24,7 +24,7 @@ fsfreeze --unfreeze $root`
 
 // pause gives the disk all that has been written to the device, and keeps a mount of ours clean until resume is called.
 func (a *Attachment) pause() (resume func(), err error) {
-	a.kernel.Lock()
+	a.deviceMu.Lock()
 	thaw := func() {}
 	if a.isDone() || !a.folder.owns(a.device) {
 		err = errors.New("its device has gone")
@@ -34,17 +34,17 @@ func (a *Attachment) pause() (resume func(), err error) {
 		err = a.device.writeBack()
 	}
 	if err != nil {
-		a.kernel.Unlock()
+		a.deviceMu.Unlock()
 		return nil, err
 	}
 	return func() {
-		defer a.kernel.Unlock()
+		defer a.deviceMu.Unlock()
 		thaw()
 	}, nil
 }
 
-// openRoot returns nil unless the device is mounted within reach. A path could come to lead to the host's own file
-// system, which must never be frozen.
+// openRoot opens the root directory of the device's file system. It returns nil unless one of the device's mount points
+// leads there. A path could come to lead to the host's own file system, which must never be frozen.
 func (d device) openRoot() *os.File {
 	for _, m := range d.mounts() {
 		root, err := os.OpenFile(m.Mountpoint, os.O_RDONLY|syscall.O_DIRECTORY, 0)
@@ -75,7 +75,7 @@ func (a *Attachment) freeze(root *os.File) (thaw func(), err error) {
 	}
 	if _, err := bufio.NewReader(output).ReadString('\n'); err != nil {
 		_ = cmd.Wait()
-		if strings.Contains(said.String(), "busy") { // its user has frozen it, and will thaw it
+		if strings.Contains(said.String(), "busy") { // The user has frozen it, and will thaw it.
 			return func() {}, nil
 		}
 		return nil, fmt.Errorf("its ext4 cannot be frozen: %s", strings.TrimSpace(said.String()))
@@ -90,7 +90,7 @@ func (a *Attachment) freeze(root *os.File) (thaw func(), err error) {
 	}, nil
 }
 
-// thaw is for a freeze that nobody else will end. It reports whether there was one.
+// thaw ends a freeze that nobody else will end. It reports whether there was one.
 func (d device) thaw() bool {
 	root := d.openRoot()
 	if root == nil {

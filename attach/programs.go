@@ -19,14 +19,16 @@ func script(text string, args ...string) *exec.Cmd {
 	return cmd
 }
 
-// run returns a program's output. Its error has what the program said.
+// run runs a program, and returns its output. If the program fails, the error includes its standard error.
 func run(program string, args ...string) (string, error) {
 	const notFound = 127
 	output, err := script(`exec "$@"`, append([]string{program}, args...)...).Output()
-	if exit, ok := errors.AsType[*exec.ExitError](err); ok && exit.ExitCode() == notFound {
+	exit, ok := errors.AsType[*exec.ExitError](err)
+	if ok && exit.ExitCode() == notFound {
 		return "", fmt.Errorf("%s is missing; attaching needs the programs of util-linux and coreutils, and ext4 "+
 			"those of e2fsprogs", program)
-	} else if ok {
+	}
+	if ok {
 		return "", fmt.Errorf("%s failed: %s", program, strings.Join(strings.Fields(string(exit.Stderr)), " "))
 	}
 	return string(bytes.TrimSpace(output)), err

@@ -13,9 +13,10 @@ const watchInterval, watchGap = 250 * time.Millisecond, 2 * time.Millisecond
 
 var watched atomic.Int64
 
-// watch polls for what others do. It ends an attachment whose ext4 or device has been removed, and finishes a resize.
+// watch polls for changes from outside. It ends an attachment whose ext4 or device has been removed, and finishes a
+// resize.
 func (a *Attachment) watch() {
-	(*sizeWatcher)(a).InvalidateInode(vfs.Ino(a.image.Load())) // it may have missed the first resize
+	(*sizeWatcher)(a).InvalidateInode(vfs.Ino(a.image.Load())) // The disk may have been resized meanwhile.
 	watched.Add(1)
 	defer watched.Add(-1)
 	for ; !a.isDone(); time.Sleep(max(watchInterval, watchGap*time.Duration(watched.Load()))) {
@@ -32,8 +33,8 @@ func (a *Attachment) resize() {
 	if a.size.Load() == a.resized.Load() {
 		return
 	}
-	a.kernel.Lock()
-	defer a.kernel.Unlock()
+	a.deviceMu.Lock()
+	defer a.deviceMu.Unlock()
 	size := a.size.Load()
 	if a.isDone() || !a.folder.owns(a.device) || size == a.resized.Load() {
 		return
@@ -51,10 +52,11 @@ func (a *Attachment) resize() {
 	}
 }
 
-// sizeWatcher is the session's vfs.Cache. A resize waits for it, so the device has grown by the time that returns.
+// sizeWatcher is the session's vfs.Cache. The server waits for it, so the device has grown by the time that a resize of
+// the disk returns.
 type sizeWatcher Attachment
 
-func (w *sizeWatcher) InvalidateName(vfs.Ino, string) {} // a block disk's never change
+func (w *sizeWatcher) InvalidateName(vfs.Ino, string) {} // The names on a block disk never change.
 
 func (w *sizeWatcher) InvalidateInode(ino vfs.Ino) {
 	if cache := w.fuseCache.Load(); cache != nil {
@@ -63,9 +65,9 @@ func (w *sizeWatcher) InvalidateInode(ino vfs.Ino) {
 	if uint64(ino) != w.image.Load() {
 		return
 	}
-	w.asking.Lock()
-	defer w.asking.Unlock()
-	if image, err := w.session.Stat(ino); err == nil { // otherwise the device has failed
+	w.sizeMu.Lock()
+	defer w.sizeMu.Unlock()
+	if image, err := w.session.Stat(ino); err == nil { // If Stat fails, so has the device.
 		w.size.Store(image.Size / sectorSize * sectorSize)
 		(*Attachment)(w).resize()
 	}

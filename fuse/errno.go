@@ -37,7 +37,8 @@ var errnos = []struct {
 	{context.Canceled, syscall.EINTR},
 }
 
-// status maps an engine error. Anything else is EIO, and is logged, since an errno cannot say why.
+// status returns the errno for one of the engine's errors. Any other error becomes EIO, and is logged, since the errno
+// cannot say what went wrong.
 func (h *handler) status(err error) gofuse.Status {
 	if err == nil {
 		return gofuse.OK

@@ -25,8 +25,9 @@ func (h *handler) Open(_ <-chan struct{}, in *gofuse.OpenIn, out *gofuse.OpenOut
 	return gofuse.OK
 }
 
-// caching has appends bypass the page cache, which would cut one at a page's edge and let another
-// mount's land in between. A file that is also read keeps the cache unless the disk is shared.
+// caching returns the cache flags for a file that is being opened. Appends bypass the page cache, which would split an
+// append at a page's edge and let another mount's append land in between. A file that is also open for reading keeps
+// the cache, unless the disk is shared.
 func (h *handler) caching(openFlags uint32) uint32 {
 	if openFlags&syscall.O_APPEND != 0 && (openFlags&syscall.O_ACCMODE == syscall.O_WRONLY || h.fs.Shared()) {
 		return gofuse.FOPEN_KEEP_CACHE | gofuse.FOPEN_DIRECT_IO
@@ -37,7 +38,8 @@ func (h *handler) caching(openFlags uint32) uint32 {
 func (h *handler) Create(_ <-chan struct{}, in *gofuse.CreateIn, name string, out *gofuse.CreateOut) gofuse.Status {
 	f, attr, err := h.fs.Create(node(&in.InHeader), name, vfs.Spec{Mode: in.Mode, UID: in.Uid, GID: in.Gid})
 	if errors.Is(err, vfs.ErrExists) && in.Flags&syscall.O_EXCL == 0 {
-		// Another mount has just made it. ESTALE has the kernel look again, check permission, and open it.
+		// Another mount has just made the file. ESTALE makes the kernel look it up again, check permission, and open
+		// it.
 		return gofuse.Status(syscall.ESTALE)
 	}
 	if err != nil {
@@ -50,7 +52,7 @@ func (h *handler) Create(_ <-chan struct{}, in *gofuse.CreateIn, name string, ou
 
 func (h *handler) Tmpfile(cancel <-chan struct{}, in *gofuse.CreateIn, out *gofuse.CreateOut) gofuse.Status {
 	status := h.Create(cancel, in, "", out)
-	out.Nlink = 1 // the kernel takes one away
+	out.Nlink = 1 // The kernel subtracts one link.
 	return status
 }
 
@@ -77,21 +79,22 @@ func (h *handler) Read(_ <-chan struct{}, in *gofuse.ReadIn, buf []byte) (gofuse
 		return err
 	})
 	if !status.Ok() {
-		return nil, status // given a result, the library would report success
+		return nil, status // Given a result, go-fuse would report success.
 	}
 	return gofuse.ReadResultData(buf[:n]), gofuse.OK
 }
 
 func (h *handler) Write(_ <-chan struct{}, in *gofuse.WriteIn, data []byte) (uint32, gofuse.Status) {
 	opts := vfs.WriteOptions{
-		// The kernel knows where the end is unless another session has moved it. It also sets O_APPEND on
-		// writes that asked not to append, so its offset is preferred.
+		// The kernel knows where the file ends, unless another session has changed its size. It also sets O_APPEND on
+		// writes that asked not to append, so its offset is used whenever the disk is not shared.
 		Append:    in.Flags&syscall.O_APPEND != 0 && h.fs.Shared(),
 		DropSetID: in.WriteFlags&gofuse.WRITE_KILL_SUIDGID != 0,
 	}
 	return uint32(len(data)), h.with(in.Fh, func(f *openFile) error {
 		err := f.Write(data, int64(in.Offset), opts)
-		if err == nil && in.Flags&syscall.O_DSYNC != 0 { // asynchronous direct writes get no fsync after them
+		// The kernel sends no fsync after an asynchronous direct write.
+		if err == nil && in.Flags&syscall.O_DSYNC != 0 {
 			err = f.Sync()
 		}
 		return err
@@ -133,7 +136,7 @@ func (h *handler) CopyFileRange(_ <-chan struct{}, in *gofuse.CopyFileRangeIn) (
 	if source == nil {
 		return 0, gofuse.EBADF
 	}
-	if vfs.IsVirtual(source.ino) { // the kernel then copies the bytes itself
+	if vfs.IsVirtual(source.ino) { // After EXDEV, the kernel copies the bytes itself.
 		return 0, gofuse.EXDEV
 	}
 	var copied int64
@@ -141,7 +144,7 @@ func (h *handler) CopyFileRange(_ <-chan struct{}, in *gofuse.CopyFileRangeIn) (
 		n := int64(min(in.Len, math.MaxInt32&^(blockSize-1)))
 		copied, err = h.fs.Copy(f.File, int64(in.OffOut), source.File, int64(in.OffIn), n)
 		if copied > 0 {
-			return nil // the next call meets the error again
+			return nil // The next call meets the error again.
 		}
 		return err
 	})

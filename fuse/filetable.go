@@ -18,7 +18,7 @@ type fileTable struct {
 	mu   sync.RWMutex
 	last uint64
 	open map[uint64]*openFile
-	// closing holds the files that may have locks, and whose release may be on its way.
+	// closing holds the files that may have locks, and for which the kernel may be about to send a release.
 	closing map[*openFile]struct{}
 }
 

@@ -14,7 +14,8 @@ import (
 )
 
 const (
-	// longestCacheTime is only a safety net, since changes are pushed.
+	// longestCacheTime is how long the kernel may cache an answer. It is only a safety net, since the engine announces
+	// changes.
 	longestCacheTime = time.Minute
 	blockSize        = 4096
 	// ioSize is what stat tells programs to read and write at a time. Each write is a round trip.
@@ -23,14 +24,14 @@ const (
 
 // handler answers the kernel's requests.
 type handler struct {
-	gofuse.RawFileSystem // ENOSYS for the rest, which the kernel then stops sending
+	gofuse.RawFileSystem // It answers ENOSYS to the other requests, which the kernel then stops sending.
 	fs                   vfs.FileSystem
 	cacheTime            time.Duration
 	files                fileTable
 	reports              reportTable
 	log                  *slog.Logger
 	logged               rate.Sometimes
-	// mounted ends when the kernel lets go, and with it every wait for a lock.
+	// mounted ends when the kernel closes the connection, and ends every wait for a lock.
 	mounted   context.Context
 	unmounted context.CancelFunc
 }
@@ -70,7 +71,8 @@ func fillAttr(out *gofuse.Attr, a vfs.Attr) {
 }
 
 func (h *handler) fillEntry(out *gofuse.EntryOut, a vfs.Attr) {
-	// A crash may lose a file, and its number go to another, while a remote mount's kernel still knows it.
+	// A crash may lose a file, whose number then goes to another, while a remote mount's kernel still knows the first.
+	// The generation tells the two apart.
 	out.NodeId, out.Generation = uint64(a.Ino), uint64(a.Born.UnixNano())
 	out.SetEntryTimeout(h.cacheTimeOf(a.Ino))
 	out.SetAttrTimeout(h.cacheTimeOf(a.Ino))
@@ -116,7 +118,7 @@ func (h *handler) SetAttr(_ <-chan struct{}, in *gofuse.SetAttrIn, out *gofuse.A
 		change.Size = new(int64(size))
 	}
 	if in.Valid&gofuse.FATTR_MTIME_NOW != 0 && change.Size != nil {
-		change.Modified = nil // truncating sets it, to the same instant as the change time
+		change.Modified = nil // Truncating sets it, to the same instant as the change time.
 	}
 	if fh, ok := in.GetFh(); ok {
 		if f := h.files.get(fh); f != nil {
@@ -141,7 +143,7 @@ func (h *handler) Readlink(_ <-chan struct{}, in *gofuse.InHeader) ([]byte, gofu
 }
 
 func (h *handler) StatFs(_ <-chan struct{}, _ *gofuse.InHeader, out *gofuse.StatfsOut) gofuse.Status {
-	const freeInodes = math.MaxInt32 // there is no limit, and 32-bit programs must be able to read it
+	const freeInodes = math.MaxInt32 // There is no limit, and 32-bit programs must be able to read the number.
 	u, err := h.fs.Usage()
 	used, free := uint64(u.Used+blockSize-1)/blockSize, uint64(u.Free)/blockSize
 	*out = gofuse.StatfsOut{

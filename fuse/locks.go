@@ -11,8 +11,8 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// releaseGrace is how long a lock that must not wait does wait, if the holder may have been closed.
-// The kernel reports a file's last close only after close(2) has returned.
+// releaseGrace is how long a non-blocking lock request waits after all, if the file that holds the lock may have been
+// closed. The kernel reports a file's last close only after close(2) has returned.
 const releaseGrace = 20 * time.Millisecond
 
 var (
@@ -42,7 +42,7 @@ func (h *handler) GetLk(_ <-chan struct{}, in *gofuse.LkIn, out *gofuse.LkOut) g
 func (h *handler) SetLk(_ <-chan struct{}, in *gofuse.LkIn) gofuse.Status {
 	return h.with(in.Fh, func(f *openFile) error {
 		f.locked.Store(true)
-		closing := h.files.isClosing(f.ino) || h.fs.Shared() // another mount does not say
+		closing := h.files.isClosing(f.ino) || h.fs.Shared() // Another mount does not announce its closes.
 		err := f.TryLock(lockOf(in))
 		if !errors.Is(err, vfs.ErrLocked) || !closing {
 			return err
@@ -66,7 +66,7 @@ func (h *handler) SetLkw(cancel <-chan struct{}, in *gofuse.LkIn) gofuse.Status 
 	})
 }
 
-// Flush comes with every close(2), which drops all of the process's fcntl locks on the file.
+// Flush drops all of the process's fcntl locks on the file. The kernel sends it with every close(2).
 func (h *handler) Flush(_ <-chan struct{}, in *gofuse.FlushIn) gofuse.Status {
 	return h.with(in.Fh, func(f *openFile) error {
 		if f.locked.Load() {

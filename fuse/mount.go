@@ -34,7 +34,7 @@ type Options struct {
 	Privileged bool
 	// OverFiles allows a mount point that is not empty.
 	OverFiles bool
-	// Lean takes an eighth of the memory, in smaller requests, for a process that has many mounts.
+	// Lean uses smaller requests, which take an eighth of the memory. It suits a process that has many mounts.
 	Lean bool
 	Log  *slog.Logger
 }
@@ -54,7 +54,7 @@ type Mount struct {
 // Root's mounts are open to all users, under the usual permissions; anyone else's only to them.
 func New(dir string, open vfs.Opener, opts Options) (*Mount, error) {
 	opts.Log = cmp.Or(opts.Log, slog.New(slog.DiscardHandler))
-	if err := opts.check(dir); err != nil { // first, since a session may push others out
+	if err := opts.check(dir); err != nil { // This comes first, since opening a session may cut other sessions off.
 		return nil, err
 	}
 	m := &Mount{released: make(chan struct{}), done: make(chan struct{})}
@@ -167,7 +167,8 @@ func (m *Mount) Unmount(force bool) error {
 	case above != nil && !force:
 		return errs.New(vfs.ErrBusy, "%s is busy: a %s file system is mounted at %s",
 			own.Mountpoint, above.FSType, above.Mountpoint)
-	case own == nil, above != nil && above.Mountpoint == own.Mountpoint: // unmounting by name would hit that one
+	case own == nil, above != nil && above.Mountpoint == own.Mountpoint:
+		// Unmounting by name would remove the other mount.
 		return m.finish()
 	}
 	err = mountpoint.Unmount(own.Mountpoint, false)
@@ -183,7 +184,7 @@ func (m *Mount) Unmount(force bool) error {
 	}
 	select {
 	case <-m.released:
-	case <-time.After(drainTime): // a copy lives on in another mount namespace
+	case <-time.After(drainTime): // A copy of the mount still exists in another mount namespace.
 	}
 	return m.finish()
 }

@@ -77,8 +77,9 @@ func (h *handler) Rename(_ <-chan struct{}, in *gofuse.RenameIn, from, to string
 	return h.status(h.fs.Rename(node(&in.InHeader), from, vfs.Ino(in.Newdir), to, mode))
 }
 
-// OpenDir's refusal has the kernel open directories by itself, and cache their listings. Cookies
-// need no state here. It would keep a listing until told otherwise, which a linked disk cannot do.
+// OpenDir answers ENOSYS if it can, which makes the kernel open directories by itself and cache their listings. That
+// works because cookies need no state here. The kernel would keep a listing until it is invalidated, which a linked
+// disk cannot do, so such a disk answers OK.
 func (h *handler) OpenDir(<-chan struct{}, *gofuse.OpenIn, *gofuse.OpenOut) gofuse.Status {
 	if h.fs.CacheTime() > 0 {
 		return gofuse.OK
@@ -109,7 +110,7 @@ func (h *handler) ReadDirPlus(_ <-chan struct{}, in *gofuse.ReadIn, out *gofuse.
 		if entry == nil {
 			break
 		}
-		*entry = gofuse.EntryOut{} // with no node, the kernel looks the name up when it needs to
+		*entry = gofuse.EntryOut{} // Given no node, the kernel looks the name up when it needs to.
 		if attr := page.Attrs[i]; attr.Ino != 0 {
 			h.fillEntry(entry, attr)
 		}

@@ -9,10 +9,10 @@ const (
 	// stallTime is how often the watchdog checks a mount's only reader. One slow request holds up others for at most
 	// twice that.
 	stallTime = time.Millisecond
-	// calmAfter is how many requests must each come alone before a mount is down to one reader again.
-	calmAfter = 64
-	// crowdReaders is how many may wait for the kernel until then.
-	crowdReaders = 3
+	// soloRequests is how many requests in a row must come alone before a mount goes back to one reader.
+	soloRequests = 64
+	// maxIdleReaders is how many readers may be waiting for a request until then.
+	maxIdleReaders = 3
 )
 
 // readers decides how many goroutines read a mount's requests. Each answers the request that it has read.
@@ -24,11 +24,11 @@ type readers struct {
 	budget  int    // no reader is added while unanswered requests hold this many bytes
 	running sync.WaitGroup
 
-	mu      sync.Mutex
-	free    int // readers that are waiting for a request
-	held    int // bytes that unanswered requests hold
-	crowded int // counts down from calmAfter
-	taken   uint64
+	mu        sync.Mutex
+	free      int // readers that are waiting for a request
+	held      int // bytes that unanswered requests hold
+	untilSolo int // counts down from soloRequests
+	taken     uint64
 
 	watch    *time.Timer
 	watching bool
@@ -38,7 +38,7 @@ type readers struct {
 // run returns once every reader has left.
 func (r *readers) run() {
 	r.mu.Lock()
-	r.watch = time.AfterFunc(stallTime, r.look)
+	r.watch = time.AfterFunc(stallTime, r.watchdog)
 	r.add()
 	r.mu.Unlock()
 	r.running.Wait()
@@ -56,18 +56,18 @@ func (r *readers) add() {
 func (r *readers) took(q request, weight int, overlaps bool) (alone bool) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
-	r.free, r.taken, r.crowded = r.free-1, r.taken+1, max(0, r.crowded-1)
+	r.free, r.taken, r.untilSolo = r.free-1, r.taken+1, max(0, r.untilSolo-1)
 	r.held += weight
 	if overlaps {
-		r.crowded = calmAfter
+		r.untilSolo = soloRequests
 	}
-	if r.crowded > 0 && !q.isForget() { // The kernel sends forgets in floods, which must not add readers.
+	if r.untilSolo > 0 && !q.isForget() { // The kernel sends forgets in floods, which must not add readers.
 		r.add()
 	} else if r.free == 0 && !r.watching {
 		r.watching = true
 		r.watch.Reset(stallTime)
 	}
-	return r.crowded == 0
+	return r.untilSolo == 0
 }
 
 // done notes that a request has been answered, and reports whether its reader should take another.
@@ -76,18 +76,18 @@ func (r *readers) done(weight int, keptOthersWaiting bool) (stay bool) {
 	defer r.mu.Unlock()
 	r.held -= weight
 	if keptOthersWaiting {
-		r.crowded = calmAfter
+		r.untilSolo = soloRequests
 	}
-	stay = r.held < r.budget && (r.free == 0 || r.crowded > 0 && r.free < crowdReaders)
+	stay = r.held < r.budget && (r.free == 0 || r.untilSolo > 0 && r.free < maxIdleReaders)
 	if stay {
 		r.free++
 	}
 	return stay
 }
 
-// look is the watchdog: it adds a reader if no request has been taken since its last check. It stops when requests do,
-// so an idle mount costs nothing.
-func (r *readers) look() {
+// watchdog adds a reader if no request has been taken since its last check. It stops when requests do, so an idle mount
+// costs nothing.
+func (r *readers) watchdog() {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	r.watching = r.taken != r.seen

@@ -36,7 +36,8 @@ func withKernel(t *testing.T, test func(*testing.T, *fakeKernel)) {
 			for j := range k.queue {
 				k.took(j.request, len(j.request), k.inHand.Add(1) > 1)
 				<-j.over
-				if k.inHand.Add(-1); !k.done(len(j.request), false) {
+				k.inHand.Add(-1)
+				if !k.done(len(j.request), false) {
 					return
 				}
 			}
@@ -80,8 +81,8 @@ func TestAnyNumberOfRequestsCanWaitAndTheirReadersLeaveAfterwards(t *testing.T) 
 		synctest.Wait()
 		require.EqualValues(t, 500, k.inHand.Load())
 		end()
-		require.LessOrEqual(t, int(k.alive.Load()), crowdReaders)
-		for range calmAfter + crowdReaders {
+		require.LessOrEqual(t, int(k.alive.Load()), maxIdleReaders)
+		for range soloRequests + maxIdleReaders {
 			k.send(1, 100)()
 		}
 		require.EqualValues(t, 1, k.alive.Load())

@@ -6,7 +6,7 @@ import (
 	"github.com/coppicefs/coppice/internal/bufpool"
 )
 
-// The few opcodes that matter before a request is parsed, as in linux/fuse.h.
+// These are the few opcodes that matter before a request is parsed. Their numbers are from linux/fuse.h.
 const (
 	opForget      = 2
 	opRead        = 15
@@ -21,9 +21,9 @@ const (
 )
 
 const (
-	// headroom is more than any request or reply has beside its data.
+	// headroom is more bytes than any request or reply has besides its data.
 	headroom = 4096
-	// largestXattr is also more than any ioctl's result.
+	// largestXattr is the size of the largest extended attribute, which is also larger than any ioctl's result.
 	largestXattr = 64 << 10
 	longestPath  = 4096
 )

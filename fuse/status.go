@@ -42,7 +42,8 @@ type reportTable struct {
 	made   uint64
 }
 
-// add counts a lookup of a report, which is a new node unless it is the same as the last.
+// add counts a lookup of a report, and returns the report's node. That is a new one unless the report is the same as
+// the last.
 func (t *reportTable) add(attr vfs.Attr, content []byte) *report {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -60,7 +61,7 @@ func (t *reportTable) add(attr vfs.Attr, content []byte) *report {
 	return t.latest
 }
 
-// get returns nil for any other node.
+// get returns the report with a node id, or nil if the node is not a report.
 func (t *reportTable) get(id uint64) *report {
 	if !isReport(id) {
 		return nil

@@ -9,11 +9,11 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// supported refuses ACLs and the like. Storing one without enforcing it would be a lie, and would
-// have cp and tar skip the chmod that they otherwise fall back on.
+// supported reports whether an extended attribute may be stored. ACLs and the other "system." attributes may not, since
+// they would not be enforced, and cp and tar would then skip the chmod that they otherwise fall back on.
 func supported(name string) bool { return !strings.HasPrefix(name, "system.") }
 
-// replyBytes gives the size alone when the caller's buffer is too small.
+// replyBytes copies a value into the reply. It returns only the size if the caller's buffer is too small.
 func replyBytes(dest, value []byte) (uint32, gofuse.Status) {
 	if copy(dest, value) < len(value) {
 		return uint32(len(value)), gofuse.ERANGE

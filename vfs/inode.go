@@ -22,7 +22,7 @@ const (
 // IsVirtual reports whether an inode is .coppice or is under it. A Cache is not told when such an inode changes.
 func IsVirtual(ino Ino) bool { return ino >= FirstVirtual }
 
-// MaxFileName is the most bytes in a file's name.
+// MaxFileName is the length in bytes of the longest file name.
 const MaxFileName = 255
 
 // ImageName is the name of the one file that a session on a block disk shows.
@@ -92,7 +92,7 @@ type DirPage struct {
 // RenameMode says what a rename does when the new name is taken.
 type RenameMode int
 
-// The modes of renameat2(2).
+// These are the modes of renameat2(2).
 const (
 	RenameReplace RenameMode = iota
 	RenameNoReplace
@@ -102,7 +102,7 @@ const (
 // XattrMode says whether an extended attribute may or must exist already.
 type XattrMode int
 
-// The modes of setxattr(2).
+// These are the modes of setxattr(2).
 const (
 	XattrAny XattrMode = iota
 	XattrCreate

@@ -5,7 +5,7 @@ import "math"
 // LockMode is what a Lock asks for.
 type LockMode int
 
-// The modes of a Lock. Asking for LockNone releases a lock.
+// These are the modes of a Lock. Asking for LockNone releases a lock.
 const (
 	LockNone LockMode = iota
 	LockShared

@@ -19,17 +19,17 @@ type Epoch uint64
 // MakeEpoch returns the epoch with a number in one journal.
 func MakeEpoch(id ID, number uint32) Epoch { return Epoch(id)<<32 | Epoch(number) }
 
-// ID is that of the epoch's journal.
+// ID returns the ID of the epoch's journal.
 func (e Epoch) ID() ID { return ID(e >> 32) }
 
-// Number counts the starts of the journal.
+// Number returns the low half of the epoch, which rises at every start of the journal.
 func (e Epoch) Number() uint32 { return uint32(e) }
 
-// Addr names a byte for life. The offsets of a torn tail are written again, but under a later epoch.
+// Addr is the permanent name of a byte. The offsets of a torn tail are written again, but under a later epoch.
 type Addr struct {
 	Epoch  Epoch
 	Offset int64
-	// Account travels with the address wherever a tree points to it. It has no part in the order.
+	// Account is stored with the address wherever a tree points to it. Compare ignores it.
 	Account Account
 }
 
@@ -47,10 +47,10 @@ func NewAccount(tenant uint64, ownBucket bool) Account {
 	return Account(tenant << 1)
 }
 
-// Tenant is the tenant's id.
+// Tenant returns the tenant's id.
 func (a Account) Tenant() uint64 { return uint64(a >> 1) }
 
-// Home is where the account's bytes belong.
+// Home returns the bucket in which the account's bytes belong.
 func (a Account) Home() Home { return Home(a >> 1 * (a & 1)) }
 
 // Last is past every address.
@@ -71,10 +71,10 @@ type Range struct {
 	Len int64
 }
 
-// End is the offset just past the range.
+// End returns the offset just past the range.
 func (r Range) End() int64 { return r.Offset + r.Len }
 
-// Next is the address just past the range.
+// Next returns the address just past the range.
 func (r Range) Next() Addr { return Addr{r.Epoch, r.End(), r.Account} }
 
 // Clip returns the part of r from one address up to another. Its Len is zero if there is none.
@@ -109,7 +109,7 @@ type Position struct {
 	Ops   uint64 // operation records before it
 }
 
-// Addr is past every record before the position, and not past any after it.
+// Addr returns an address that is past every record before the position, and not past any record after it.
 func (p Position) Addr() Addr {
 	return Addr{Epoch: p.Epoch, Offset: FromFileOffset(max(p.Byte, p.Byte-p.Byte%BlockSize+HeaderSize))}
 }

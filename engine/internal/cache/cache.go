@@ -20,7 +20,7 @@ import (
 	"github.com/coppicefs/coppice/internal/uncached"
 )
 
-// Cache is safe for concurrent use.
+// Cache is a folder of pieces, each of which is a file. It is safe for concurrent use.
 type Cache struct {
 	// The cache's users count the reads that did not wait for a bucket, and those that did.
 	Hits, Misses atomic.Int64
@@ -91,7 +91,7 @@ func (c *Cache) SetLimit(limit int64) {
 	c.evict()
 }
 
-// Has reports whether a piece seems to be there.
+// Has reports whether the cache lists a piece. Its file may have been deleted all the same.
 func (c *Cache) Has(name string) bool {
 	_, err := c.fs.Stat(c.path(name))
 	return err == nil
@@ -128,7 +128,7 @@ func (c *Cache) read(path string, p []byte, offset int64) (n int, found bool) {
 // Put stores a piece, making room for it first.
 func (c *Cache) Put(name string, piece []byte) { c.put(name, piece, uncached.File.WriteAt) }
 
-// PutBulk is Put for a piece that should stay out of the host's page cache.
+// PutBulk is like Put, for a piece that should stay out of the host's page cache.
 func (c *Cache) PutBulk(name string, piece []byte) { c.put(name, piece, uncached.WriteAt) }
 
 type writeAt func(uncached.File, []byte, int64) (int, error)

@@ -41,14 +41,14 @@ type Options struct {
 	Cache *cache.Cache
 	// Go runs work in the background, and reports whether it could.
 	Go func(work func()) bool
-	// Await, if set, waits until done is closed, or fails to give the read up. The read's request then runs in the
-	// background, so that it can outlive the read. Otherwise a read makes its request itself.
+	// Await, if set, waits until done is closed, or returns an error to abandon the read. The read's request then runs
+	// in the background, so that it can outlive the read. Without Await, a read makes its request itself.
 	Await func(ctx context.Context, done <-chan struct{}) error
 	// Reads, if set, limits the requests that reads make. Read-ahead does not count against it.
 	Reads *semaphore.Weighted
 }
 
-// Fetcher is safe for concurrent use.
+// Fetcher reads objects through the cache. It is safe for concurrent use.
 type Fetcher struct {
 	opts Options
 	life context.Context

@@ -37,7 +37,7 @@ func (t *Txn) SetAttr(ino Ino, c AttrChange) (Attr, error) {
 	return n.Attr, nil
 }
 
-// SetPermissions sets all of the inode's mode but its type.
+// SetPermissions sets the permission bits of the inode's mode, and leaves its type as it is.
 func (n *Inode) SetPermissions(mode uint32) { n.Mode = n.Type() | mode&permissionBits }
 
 func set[T any](field, value *T) {
@@ -48,7 +48,7 @@ func set[T any](field, value *T) {
 
 func (n *Inode) dropSetID() {
 	n.Mode &^= syscall.S_ISUID
-	if n.Mode&syscall.S_IXGRP != 0 { // Without it, setgid grants nothing.
+	if n.Mode&syscall.S_IXGRP != 0 { // Without group execute permission, setgid grants nothing.
 		n.Mode &^= syscall.S_ISGID
 	}
 }
@@ -74,13 +74,13 @@ func (t *Txn) truncate(n *Inode, size int64) error {
 	return nil
 }
 
-// CheckSpan refuses n bytes at offset unless a file can hold them.
+// CheckSpan returns an error unless a file can hold n bytes at offset.
 func CheckSpan(offset, n int64) error {
 	switch {
 	case offset < 0 || n < 0:
 		return errs.New(errs.ErrInvalid, "an offset or a length must not be negative")
 	case offset > MaxFileSize-n:
-		return errs.New(errs.ErrTooLarge, "a file holds at most 1 EiB")
+		return errs.New(errs.ErrTooLarge, "a file cannot be larger than 1 EiB")
 	}
 	return nil
 }

@@ -9,9 +9,9 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Audit checks that a tree's items, shown to it in order, make a sound file system. It takes
-// constant memory: facts that two inodes must agree on are hashed, added by one and taken away by
-// the other.
+// Audit checks that a tree's items, which it is given in order, make a consistent file system. It takes constant
+// memory: each fact on which two inodes must agree is hashed, and one inode adds the hash to a sum while the other
+// subtracts it.
 type Audit struct {
 	// Fixed is set for a block disk, whose image's inode does not count its extents.
 	Fixed bool
@@ -29,7 +29,7 @@ type Audit struct {
 	remote, source                 bool
 }
 
-// fact is something that must be stated on two sides.
+// fact is a statement that two inodes must both make, such as that one is the parent of the other.
 type fact struct {
 	kind  fskey.Kind
 	dir   Ino

@@ -13,8 +13,8 @@ const maxExtentsAtOnce = 1024
 type Content struct {
 	t *Txn
 	n *Inode
-	// fixed is set for a block disk's image, whose size is a limit and whose inode is not kept up,
-	// so that a write dirties only the leaf of its extent.
+	// fixed is set for a block disk's image, whose size is a limit and whose inode is not updated, so that a write
+	// dirties only the leaf of its extent.
 	fixed bool
 	// DroppedSetID is set if the change cleared a setuid or setgid bit.
 	DroppedSetID bool
@@ -89,8 +89,8 @@ func (c Content) Punch(from, to int64) error {
 	return c.t.Splice(c.n, from, to, nil)
 }
 
-// Allocate turns a span's holes, or all of it, into allocated zeros, which take no space. It
-// returns the offset that it got to.
+// Allocate turns the holes in a span, or the whole span if all is set, into allocated zeros, which take no space. It
+// may stop early, and returns the offset that it has reached.
 func (c Content) Allocate(from, to int64, all bool) (int64, error) {
 	if all {
 		c.n.noteSpan(from)
@@ -116,7 +116,7 @@ func (c Content) Allocate(from, to int64, all bool) (int64, error) {
 	return to, err
 }
 
-// Copy makes up to n bytes at offset share the extents of another span, and returns how many it did.
+// Copy makes up to n bytes at offset share the extents of a span of source, and returns how many bytes it has shared.
 func (c Content) Copy(offset int64, source Ino, from, n int64) (int64, error) {
 	var extents []Extent
 	var notImported error
@@ -153,14 +153,15 @@ const (
 	maxChunkPieces = chunkSize/smallWrite + 1
 )
 
-// FinishedChunk returns the end of the chunk that a write of n bytes finished, if it was small.
+// FinishedChunk reports whether a write of n bytes at offset is small and finishes a chunk, and returns where that
+// chunk ends.
 func FinishedChunk(offset, n int64) (int64, bool) {
 	end := (offset + n) / chunkSize * chunkSize
 	return end, n < smallWrite && end > offset
 }
 
-// Coalesce joins the chunk that ends at end, if it is in many pieces and has no holes. No reader
-// can tell.
+// Coalesce rewrites the chunk that ends at end as one extent, if it is in many pieces and has no holes. The file's
+// content does not change.
 func (t *Txn) Coalesce(ino Ino, end int64) error {
 	from := end - chunkSize
 	var pieces []Extent

@@ -42,7 +42,7 @@ func (t *Txn) NewHidden() *Inode {
 	return n
 }
 
-// EditDir is Edit for a directory that is to gain or lose entries.
+// EditDir is like Edit, for a directory that is to gain or lose entries.
 func (t *Txn) EditDir(ino Ino) (*Inode, error) {
 	dir, err := t.Edit(ino)
 	switch {
@@ -56,7 +56,7 @@ func (t *Txn) EditDir(ino Ino) (*Inode, error) {
 	return dir, nil
 }
 
-// editDirWithout is EditDir for a directory that must not have the name yet.
+// editDirWithout is like EditDir, but fails if the directory already has the name.
 func (t *Txn) editDirWithout(ino Ino, name string) (*Inode, error) {
 	e, err := t.Find(ino, name)
 	if err != nil {

@@ -30,13 +30,13 @@ const (
 	smallTree = 256
 )
 
-// depthNote spares mkdir a walk up a deep tree, and rename a walk through a large one. It is an item under the
-// root, which most trees never get. It never causes a refusal by itself, since an earlier release may have
-// changed the tree without updating it.
+// depthNote caches depths, so that mkdir need not walk up a deep tree, nor rename through a large one. It is stored as
+// an item under the root, and most trees never get one. No change is refused on the note's evidence alone, since an
+// earlier release may have changed the tree without updating it.
 type depthNote struct {
 	// No directory is deeper than the greater of deepest and UncheckedDepth.
 	deepest int64
-	// dir is the directory in which a deep one was last made, or zero, and dirDepth is its depth.
+	// dir is the parent of the last deep directory that was made, or zero. dirDepth is the depth of dir.
 	dir      Ino
 	dirDepth int64
 }
@@ -51,7 +51,7 @@ func (v View) depthNote() (depthNote, error) {
 	return note, in.Finish("a note of depth")
 }
 
-// replaceDepthNote stores a note if it says anything new.
+// replaceDepthNote stores a note, unless it is the same as the old one.
 func (t *Txn) replaceDepthNote(old, note depthNote) {
 	if note.deepest <= UncheckedDepth {
 		note.deepest = 0
@@ -65,7 +65,8 @@ func (t *Txn) replaceDepthNote(old, note depthNote) {
 	t.Batch.Put(tree.Item{Key: fskey.New(Root, fskey.Depth), Value: value})
 }
 
-// depth counts the directories above one, as far as the note's. It stops counting past MaxDepth.
+// depth returns the depth of dir. It counts ancestors until it reaches the root or the directory whose depth the note
+// has, and stops counting past MaxDepth.
 func (v View) depth(dir Ino, note depthNote) (depth int64, err error) {
 	for ; dir != Root && dir != 0 && depth <= MaxDepth; depth++ {
 		if dir == note.dir {
@@ -78,7 +79,7 @@ func (v View) depth(dir Ino, note depthNote) (depth int64, err error) {
 	return depth, nil
 }
 
-// checkNewDir refuses a directory in parent if that would be too deep.
+// checkNewDir returns ErrTooDeep if a new directory in parent would be too deep.
 func (t *Txn) checkNewDir(parent Ino) error {
 	note, err := t.depthNote()
 	if err != nil {
@@ -99,14 +100,14 @@ func (t *Txn) checkNewDir(parent Ino) error {
 	return nil
 }
 
-// DepthChecker refuses the inodes of one tree that are directories past MaxDepth. It is quickest when it is given
-// them in order of number.
+// DepthChecker finds the directories of one tree that are deeper than MaxDepth. It is quickest when it is given inodes
+// in order of number.
 type DepthChecker struct {
 	View
 	last depthNote
 }
 
-// Check passes anything but such a directory.
+// Check returns ErrTooDeep if an inode is a directory that is deeper than MaxDepth.
 func (c *DepthChecker) Check(ino Ino) error {
 	if has, err := c.Has(ino); !has {
 		return err
@@ -149,7 +150,8 @@ func (t *Txn) checkMoves(moves ...move) error {
 	return t.NoteDepth(deepest)
 }
 
-// deepestAfter returns a bound on the depth of what a move takes down, or zero if it does not go down.
+// deepestAfter returns an upper bound on the depth of the moved directories after a move. It is zero if the move takes
+// nothing deeper.
 func (v View) deepestAfter(m move) (int64, error) {
 	fromDepth, err := v.depthOutside(m.from, m.entry.Ino)
 	if err != nil {
@@ -172,7 +174,7 @@ func (v View) deepestAfter(m move) (int64, error) {
 	return deepest, err
 }
 
-// depthOutside returns a directory's depth, unless it is the one that moves or is below that.
+// depthOutside returns the depth of dir. It fails if dir is the directory that is moving, or is below that one.
 func (v View) depthOutside(dir, moving Ino) (depth int64, err error) {
 	for ; dir != Root && dir != 0; depth++ {
 		if dir == moving {
@@ -185,8 +187,8 @@ func (v View) depthOutside(dir, moving Ino) (depth int64, err error) {
 	return depth, nil
 }
 
-// measure returns the depth of the deepest directory in one that is at a depth, and refuses any past MaxDepth.
-// It gives up after a number of entries, and then reports that it has not seen the whole.
+// measure returns the depth of the deepest directory below dir, given the depth of dir itself. It returns ErrTooDeep if
+// that passes MaxDepth. It gives up after the given number of entries, and whole is then false.
 func (v View) measure(dir Ino, depth int64, entries int) (deepest int64, whole bool, err error) {
 	deepest = depth
 	err = v.Walk(dir, func(e DirEntry, below int64) bool {
@@ -202,8 +204,8 @@ func (v View) measure(dir Ino, depth int64, entries int) (deepest int64, whole b
 	return deepest, entries > 0, err
 }
 
-// Walk visits each entry below a directory, with its depth below that, until visit returns false. It fetches
-// nothing from a linked bucket.
+// Walk visits each entry below dir, with its depth relative to dir, until visit returns false. It fetches nothing from
+// a linked bucket.
 func (v View) Walk(dir Ino, visit func(e DirEntry, depth int64) bool) error {
 	type level struct {
 		dir   Ino
@@ -233,8 +235,8 @@ func (v View) DepthBound() (int64, error) {
 	return max(note.deepest, UncheckedDepth), err
 }
 
-// NoteDepth must follow any change that moves directories, or that adds them other than by Make. None of those
-// is deeper than the given depth.
+// NoteDepth must follow any change that moves directories, or that adds them other than by Make. The argument is an
+// upper bound on the depth of those directories.
 func (t *Txn) NoteDepth(deepest int64) error {
 	note, err := t.depthNote()
 	if err == nil {

@@ -77,7 +77,7 @@ func (v View) Extents(ino Ino, from, to int64, visit func(Extent) bool) error {
 	return decodeErr
 }
 
-// Remap is Splice for extents that read the same as those which they replace, so that the inode need not change.
+// Remap is like Splice, for extents that hold the same bytes as those which they replace. The inode does not change.
 func (t *Txn) Remap(ino Ino, from, to int64, extents []Extent) error {
 	return t.Splice(&Inode{Attr: Attr{Ino: ino}}, from, to, extents)
 }

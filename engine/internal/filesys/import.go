@@ -24,7 +24,7 @@ type ImportGuard interface {
 // Need is what an operation lacks.
 type Need int
 
-// The needs, with the fields of NotImported that describe them.
+// These are the values of Need. Each comment names the fields of NotImported that say what is needed.
 const (
 	NeedName    Need = iota // the Name in the directory Ino
 	NeedListing             // all the names in the directory Ino

@@ -6,7 +6,7 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Remove takes a name away: a directory's if isDir is set, and otherwise anything else's.
+// Remove removes a name from a directory. The name must lead to a directory if isDir is set, and must not otherwise.
 func (t *Txn) Remove(dirIno Ino, name string, isDir bool) error {
 	dir, e, err := t.editEntry(dirIno, name)
 	if err != nil {
@@ -28,7 +28,7 @@ func (t *Txn) editEntry(dirIno Ino, name string) (*Inode, DirEntry, error) {
 	return dir, e, err
 }
 
-// UnlinkEntry is Remove for a caller that has the directory and the entry already.
+// UnlinkEntry is like Remove, for a caller that already has the directory and the entry.
 func (t *Txn) UnlinkEntry(dir *Inode, e DirEntry, isDir bool) error {
 	n, err := t.Edit(e.Ino)
 	if err == nil && isDir && n.IsDir() && n.Size == 0 {
@@ -74,8 +74,8 @@ func (t *Txn) Reap(ino Ino) error {
 	return err
 }
 
-// ReapSome reaps up to limit inodes, such as those that were open in a crash. It reports whether
-// there may be more.
+// ReapSome calls Reap for up to limit orphans, such as the files that were open at a crash. It reports whether there
+// may be more.
 func (t *Txn) ReapSome(limit int) (more bool, err error) {
 	err = t.scanKind(0, fskey.Orphan, func(item tree.Item) bool {
 		if ino := Ino(fskey.Number(item.Key, 0)); !t.InUse(ino) {

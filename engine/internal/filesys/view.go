@@ -21,7 +21,8 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// Limits.
+// These limit the lengths in bytes of a name, a link's target, an attribute's value, a file and the list of a file's
+// attributes, and the number of links to one inode.
 const (
 	MaxName     = vfs.MaxFileName
 	MaxTarget   = 4095
@@ -105,7 +106,7 @@ func (v View) Inodes(after Ino, limit int) (inodes []Ino, err error) {
 	return inodes, nil
 }
 
-// Scan is the tree's Scan for a visit that can fail. It stops at the first error, and returns that.
+// Scan is like the tree's Scan, but visit can fail. Scan stops at the first error, and returns it.
 func (v View) Scan(from, to []byte, visit func(tree.Item) (more bool, err error)) error {
 	var visitErr error
 	err := v.Tree.Scan(from, to, func(item tree.Item) (more bool) {

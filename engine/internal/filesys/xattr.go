@@ -12,7 +12,7 @@ import (
 
 func xattrKey(ino Ino, name string) ([]byte, error) {
 	if name == "" || len(name) > MaxName || strings.Contains(name, "\x00") {
-		return nil, errs.New(errs.ErrInvalid, "an attribute's name is 1 to %d bytes, none of them zero", MaxName)
+		return nil, errs.New(errs.ErrInvalid, "an attribute's name must have 1 to %d bytes, none of them zero", MaxName)
 	}
 	return fskey.Named(ino, fskey.Xattr, name), nil
 }
@@ -60,7 +60,7 @@ func (t *Txn) SetXattr(ino Ino, name string, value []byte, mode vfs.XattrMode) e
 	case err != nil:
 		return err
 	case len(value) > MaxXattr:
-		return errs.New(errs.ErrTooLarge, "an attribute's value is at most 64 KiB")
+		return errs.New(errs.ErrTooLarge, "an attribute's value cannot be larger than 64 KiB")
 	case exists && mode == vfs.XattrCreate:
 		return errs.ErrExists
 	case !exists && mode == vfs.XattrReplace:
@@ -68,7 +68,7 @@ func (t *Txn) SetXattr(ino Ino, name string, value []byte, mode vfs.XattrMode) e
 	case !exists:
 		n.xattrBytes += int64(len(name) + 1)
 		if n.xattrBytes > maxXattrList {
-			return errs.New(errs.ErrNoSpace, "the names of a file's attributes take at most 64 KiB")
+			return errs.New(errs.ErrNoSpace, "the names of a file's attributes cannot total more than 64 KiB")
 		}
 	}
 	return t.putBlob(k, value)

@@ -31,9 +31,9 @@ const (
 	codecNone = 0
 	codecZstd = 1
 
-	// MaxContent is the most that one frame holds.
+	// MaxContent is the most bytes of content that one frame holds.
 	MaxContent = 1 << 30
-	// Overhead is the most that a frame is larger than its content.
+	// Overhead is the most bytes by which a frame is larger than its content.
 	Overhead = trailerSize + 16
 )
 
@@ -49,7 +49,7 @@ var (
 	})
 )
 
-// must is for calls that fail only on wrong constants.
+// must panics on an error. It is for calls that can fail only if a constant is wrong.
 func must[T any](v T, err error) T {
 	if err != nil {
 		panic(err)
@@ -82,7 +82,7 @@ func (c Codec) checksum(offset int64, b []byte) uint32 {
 	return crc32.Update(c.seed^uint32(offset), castagnoli, b)
 }
 
-// nonce can be the offset, since each object has a key of its own.
+// nonce returns the nonce of the frame at an offset. The offset is enough, since each object has a key of its own.
 func nonce(offset int64) []byte {
 	return binary.BigEndian.AppendUint64(make([]byte, 4, 12), uint64(offset))
 }
@@ -98,7 +98,7 @@ func (c Codec) Append(object, content []byte) []byte {
 	return c.seal(object, start, codecZstd)
 }
 
-// AppendPlain is Append without trying to compress.
+// AppendPlain is like Append, but does not try to compress.
 func (c Codec) AppendPlain(object, content []byte) []byte {
 	return c.seal(append(object, content...), len(object), codecNone)
 }

@@ -10,7 +10,7 @@ import (
 
 const (
 	keySize = 32
-	// MinSecret is the fewest bytes in a user's key.
+	// MinSecret is the length in bytes of the shortest key that a user may give.
 	MinSecret = 16
 )
 
@@ -18,13 +18,13 @@ const (
 // changing it rewrites no pack. It is empty for a store that is not encrypted.
 type Keyring []byte
 
-// Newest is the number of the key that seals new objects. Zero is none.
+// Newest returns the number of the key that seals new objects. It is zero for an empty keyring.
 func (k Keyring) Newest() uint32 { return uint32(len(k) / keySize) }
 
 // Extended returns the keyring with a new random key.
 func (k Keyring) Extended() Keyring {
 	key := make([]byte, keySize)
-	_, _ = rand.Read(key) // it never fails
+	_, _ = rand.Read(key) // It never fails.
 	return slices.Concat(k, key)
 }
 

@@ -10,15 +10,15 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Whatever filled the host disk may also take what the ballast frees. So it goes a piece at a time,
-// and a running index must leave some pieces for later starts.
+// Whatever filled the host disk may also take the space that the ballast frees. So the ballast is freed one piece at a
+// time, and a running index leaves startPieces of the pieces for later starts.
 const (
 	pieces      = 16
 	startPieces = 8
 )
 
-// Ballast is files that hold host space for the index. They are deleted when the index finds the
-// host disk full, so that commits and restarts still work there.
+// Ballast is a set of files that reserve space on the host disk for the index. They are deleted when the index finds
+// that disk full, so that commits and restarts still work there.
 type Ballast struct {
 	FS   vfs.FS
 	Dir  string
@@ -30,14 +30,15 @@ type Ballast struct {
 
 func (b *Ballast) piece(i int) string { return b.FS.PathJoin(b.Dir, strconv.Itoa(i)) }
 
-// Hold takes the space if it is not held. Users' writes must not grow the journal until this succeeds.
+// Hold reserves the space, unless it is reserved already. Users' writes must not grow the journal until this succeeds.
 func (b *Ballast) Hold() error {
 	b.mu.Lock()
 	defer b.mu.Unlock()
 	if b.whole || b.Size == 0 {
 		return nil
 	}
-	// Failing to allocate would, for a moment, take what the index was just given.
+	// The free space is checked first, since an allocation that fails would briefly take the space that was just freed
+	// for the index.
 	held, _ := b.FS.List(b.Dir)
 	missing := int64(pieces - len(held))
 	usage, err := b.FS.GetDiskUsage(b.FS.PathDir(b.Dir))
@@ -50,7 +51,7 @@ func (b *Ballast) Hold() error {
 	}
 	b.whole = err == nil
 	if !b.whole {
-		return errs.New(errs.ErrNoSpace, "set aside host space: %w", err)
+		return errs.New(errs.ErrNoSpace, "reserve space on the host disk: %w", err)
 	}
 	return nil
 }
@@ -69,7 +70,8 @@ func (b *Ballast) allocate(i int) error {
 // Spare frees one piece for some other use, and leaves what later starts need.
 func (b *Ballast) Spare() { b.release(startPieces) }
 
-// release frees one piece, if that leaves at least keep. Otherwise the write that needed room fails.
+// release frees one piece, if that leaves at least keep pieces. Otherwise it frees nothing, and the write that needed
+// the space fails.
 func (b *Ballast) release(keep int) {
 	b.mu.Lock()
 	defer b.mu.Unlock()

@@ -16,8 +16,8 @@ import (
 // retryPause slows Pebble, which retries a failed flush or compaction in a tight loop.
 const retryPause = 100 * time.Millisecond
 
-// database is a Pebble whose faults come back as errors. Left alone, Pebble ends the process on
-// some and waits for ever on others, and disks must stay readable through both.
+// database wraps a Pebble database so that its faults come back as errors. By itself, Pebble ends the process on some
+// faults and waits for ever on others, and disks must stay readable through both.
 type database struct {
 	db       *pebble.DB
 	log      *slog.Logger
@@ -47,13 +47,13 @@ func openDatabase(opts Options) (*database, error) {
 		CacheSize:          opts.CacheBytes,
 		MemTableSize:       4 << 20,
 		LBaseMaxBytes:      8 << 20, // small, since every commit makes a table to merge into it
-		// Apply waits for each flush and reports its failure; a stall inside Pebble would hide that.
+		// Apply waits for each flush and reports its failure. A write stall inside Pebble would hide that failure.
 		MemTableStopWritesThreshold: 1 << 10,
 		L0StopWritesThreshold:       1 << 20,
 		Logger:                      d,
 		EventListener: &pebble.EventListener{
 			BackgroundError: d.backgroundError,
-			DataCorruption:  func(pebble.DataCorruptionInfo) {}, // the read that met it fails
+			DataCorruption:  func(pebble.DataCorruptionInfo) {}, // The read that found the damage fails.
 		},
 	}
 	config.Experimental.CompactionScheduler = compactions

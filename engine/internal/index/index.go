@@ -100,7 +100,7 @@ func Open(opts Options) (*Index, error) {
 // Applied describes the last commit that the index holds. It is empty for a new index.
 func (x *Index) Applied() *record.Applied { return x.applied.Load() }
 
-// Uncounted is the address before which nodes have yet to be counted. It is zero when none has.
+// Uncounted returns the address before which nodes have yet to be counted. It is zero once all have been counted.
 func (x *Index) Uncounted() journal.Addr { return x.Applied().GetUncounted().Journal() }
 
 // States visits the catalog in order of id.
@@ -118,7 +118,7 @@ func states(db pebble.Reader, visit func(*record.State) error) error {
 	})
 }
 
-// get passes the key's value, if it has one, to use.
+// get calls use with a key's value, if the key has one.
 func get(db pebble.Reader, key []byte, use func([]byte) error) error {
 	value, closer, err := db.Get(key)
 	if errors.Is(err, pebble.ErrNotFound) {
@@ -130,9 +130,10 @@ func get(db pebble.Reader, key []byte, use func([]byte) error) error {
 	return errors.Join(use(value), closer.Close())
 }
 
-var errEnough = errors.New("enough") // ends an each early
+// errStop is what a visit function returns to end a call of each early, without an error.
+var errStop = errors.New("stop the scan")
 
-// span is the keys from one up to another, in either direction.
+// span is a range of keys, which includes from and excludes to, with the direction in which to visit them.
 type span struct {
 	from, to  []byte
 	backwards bool
@@ -157,7 +158,7 @@ func each(db pebble.Reader, keys span, visit func(key, value []byte) error) erro
 	for first(); it.Valid() && err == nil; next() {
 		err = visit(it.Key(), it.Value())
 	}
-	if errors.Is(err, errEnough) {
+	if errors.Is(err, errStop) {
 		err = nil
 	}
 	return errors.Join(err, explain(it.Close()))

@@ -14,14 +14,14 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// ledger nets changes to counts in memory, where most cancel, before they go into a batch.
+// ledger adds up changes to reference counts in memory, where most of them cancel out, before they go into a batch.
 type ledger struct {
 	db    *pebble.DB
 	nodes Nodes
 	log   *slog.Logger
 
-	uncounted journal.Addr              // what nodes before this refer to has not been counted
-	unseen    journal.Addr              // nothing from here on has a stored count
+	uncounted journal.Addr              // The references from nodes before this have not been counted.
+	unseen    journal.Addr              // No address from this one on has a stored count.
 	grown     map[journal.Account]int64 // bytes that gained a count, less those that lost theirs
 
 	data     map[journal.Range]int64
@@ -47,7 +47,7 @@ func (l *ledger) count(node journal.Range) (c *nodeCount, err error) {
 	return c, err
 }
 
-// refs counts a node's data by the given amount, and returns its children.
+// refs adds by to the counts of the data that a node refers to, and returns the node's children.
 func (l *ledger) refs(node journal.Range, by int64) (children []journal.Range, err error) {
 	err = l.nodes.Refs(node, false,
 		func(child journal.Range) { children = append(children, child) },
@@ -73,7 +73,8 @@ func deferredData(state *record.State, visit func(journal.Range)) {
 	}
 }
 
-// countedRefs is refs for a commit or a release. A damaged node must not stop those for good.
+// countedRefs is like refs, for a commit or a release. It skips an uncounted node. It logs and skips a damaged one,
+// which would otherwise make every later commit fail.
 func (l *ledger) countedRefs(node journal.Range, by int64) ([]journal.Range, error) {
 	if node.Compare(l.uncounted) < 0 {
 		return nil, nil
@@ -101,8 +102,8 @@ func (l *ledger) retain(node journal.Range) error {
 	return err
 }
 
-// release drops pending references until it has freed budget nodes. Going depth first keeps what
-// is left over small.
+// release drops pending references until it has freed budget nodes. It goes depth first, so that few references are
+// left pending.
 func (l *ledger) release(budget int) error {
 	for len(l.pending) > 0 && budget > 0 {
 		node := l.pending[len(l.pending)-1]
@@ -129,17 +130,17 @@ func (l *ledger) release(budget int) error {
 	return nil
 }
 
-// countDown counts what up to budget of the last uncounted nodes refer to. A node is written after
-// its children, so by the time the pass reaches it, everything that refers to it has been counted, and it
-// has a count if it is live. Commits meanwhile need only leave uncounted nodes unread.
+// countDown counts the references from up to budget of the uncounted nodes, newest first. A node is written after its
+// children. So by the time that the pass reaches a node, everything that refers to it has been counted, and it has a
+// count if it is live. Commits that run meanwhile need only skip the uncounted nodes.
 func (l *ledger) countDown(downTo journal.Addr, budget int) error {
-	var due []journal.Range // every live node from least up, in order
+	var due []journal.Range // This holds every live, uncounted node from least up, in order.
 	least := downTo
 	err := eachNode(l.db, nodesBetween(downTo, l.uncounted).reversed(), func(node journal.Range, _ int64) error {
 		due = append(due, node)
 		if len(due) == budget {
 			least = node.Addr
-			return errEnough
+			return errStop
 		}
 		return nil
 	})

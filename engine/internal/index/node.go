@@ -11,9 +11,9 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/wire"
 )
 
-// A node is only ever referred to whole, so each has a key of its own while it has references. Its
-// value is three varints: its length, how many, and its account. All homes share one order, since
-// counting a restored store depends on it.
+// A reference is always to a whole node, so each node has a key of its own while it has references. The value is three
+// varints: the node's length, its count of references, and its account. The nodes of all homes are in one order, since
+// the counting of a restored store depends on that.
 
 func nodeKey(a journal.Addr) []byte { return newKey(nodePrefix, uint64(a.Epoch), uint64(a.Offset)) }
 

@@ -12,8 +12,8 @@ func queueKey(node journal.Range) []byte {
 	return newKey(queuePrefix, uint64(node.Epoch), uint64(node.Offset), uint64(node.Len), uint64(node.Account))
 }
 
-// queue visits the stored releases, each with the number of references that it holds. The newest
-// come first, since they are the least likely to be cold.
+// queue visits the stored releases, each with the number of references that it holds. The newest come first, since they
+// are the least likely to be only in the bucket.
 func queue(db pebble.Reader, visit func(node journal.Range, references uint64) error) error {
 	return each(db, all(queuePrefix).reversed(), func(key, value []byte) error {
 		references, _ := binary.Uvarint(value)
@@ -29,7 +29,7 @@ func (l *ledger) takeQueue(batch *pebble.Batch, limit int, skip func(journal.Hom
 		if full := len(l.pending) >= limit; full || skip(node.Account.Home()) {
 			more = true
 			if full {
-				return errEnough
+				return errStop
 			}
 			return nil
 		}

@@ -13,14 +13,14 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Snapshot is the index as of one commit. Later commits go on beside it.
+// Snapshot is the index as of one commit. Later commits do not change it.
 type Snapshot struct {
 	x       *Index
 	db      *pebble.Snapshot
 	Applied *record.Applied
 }
 
-// Snapshot returns the index as it is now. It must not run beside an update.
+// Snapshot returns the index as it is now. It must not be called while an update is running.
 func (x *Index) Snapshot() (*Snapshot, error) {
 	s := &Snapshot{x: x, Applied: x.Applied()}
 	return s, x.guard(func() error {
@@ -35,7 +35,7 @@ func (s *Snapshot) Close() error { return s.x.guard(s.db.Close) }
 // States visits the catalog in order of id.
 func (s *Snapshot) States(visit func(*record.State) error) error { return states(s.db, visit) }
 
-// EncodedStates is States without the decoding. The bytes are valid until visit returns.
+// EncodedStates is like States, but does not decode the states. The bytes are valid until visit returns.
 func (s *Snapshot) EncodedStates(visit func(id uint64, state []byte)) error {
 	return each(s.db, all(statePrefix), func(key, value []byte) error {
 		visit(number(key, 0), value)

@@ -8,11 +8,11 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// nodeBudget is the nodes that one update frees beyond those that it replaces, or that it counts.
-// The rest of a large delete waits in the queue.
+// nodeBudget is how many nodes one update may count, or may free beyond those that it replaces. The rest of a large
+// delete waits in the queue.
 const nodeBudget = 1024
 
-// Update is a change to the index that has been worked out but not made.
+// Update is a change to the index that has been planned but not yet applied.
 type Update struct {
 	x       *Index
 	batch   *pebble.Batch
@@ -39,8 +39,8 @@ func (x *Index) Seed(commit *record.Commit, end journal.Position) error {
 	return u.Apply(end)
 }
 
-// Reset drops every count and queued release, and leaves the counting to Count. It is the way to let
-// go of deleted nodes that can never be read again.
+// Reset drops every count and queued release, and leaves the counting to Count. It is the only way to release deleted
+// nodes that can never be read again.
 func (x *Index) Reset() error {
 	u := x.newUpdate(nil)
 	u.reset, u.queued, u.applied.LiveBytes = true, false, 0
@@ -90,15 +90,15 @@ func (u *Update) Apply(end journal.Position) error {
 	return u.x.guard(u.apply)
 }
 
-// Progress is the outcome of one share of background work.
+// Progress is the outcome of one batch of background work.
 type Progress struct {
 	// Moved is set if anything was done.
 	Moved bool
-	// Cold lists nodes that work waits for, and that must be fetched from the bucket.
+	// Cold lists the nodes that must be fetched from the bucket before the work can go on.
 	Cold []journal.Range
 }
 
-// Drain does a bounded share of the queued releases, but for those in the homes to skip.
+// Drain carries out a bounded batch of the queued releases. It leaves those in the homes for which skip returns true.
 func (x *Index) Drain(nodes Nodes, skip func(journal.Home) bool) (Progress, error) {
 	if !x.queued.Load() {
 		return Progress{}, nil
@@ -113,8 +113,8 @@ func (x *Index) Drain(nodes Nodes, skip func(journal.Home) bool) (Progress, erro
 	})
 }
 
-// Count counts a bounded share of the uncounted nodes, down to an address. It fails on a damaged one,
-// since what that refers to would be taken for dead.
+// Count counts the references from a bounded batch of the uncounted nodes, down to an address. It fails on a damaged
+// node, since the data that this refers to would otherwise be taken for garbage.
 func (x *Index) Count(nodes Nodes, downTo journal.Addr) (Progress, error) {
 	if x.Uncounted().Compare(downTo) <= 0 {
 		return Progress{}, nil

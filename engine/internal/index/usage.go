@@ -11,13 +11,13 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/wire"
 )
 
-// usage is the live bytes of each account that has any. Writers ask, so it is kept in memory too.
+// usage holds the live bytes of each account that has any. It is kept in memory too, since writers check it.
 type usage struct {
 	mu    sync.Mutex
 	bytes map[journal.Account]int64
 }
 
-// Usage is an account's live bytes: its data and its nodes, each counted once however it is shared.
+// Usage returns an account's live bytes. Its data and its nodes each count once, however many trees share them.
 func (x *Index) Usage(a journal.Account) int64 {
 	x.usage.mu.Lock()
 	defer x.usage.mu.Unlock()
@@ -36,7 +36,7 @@ func readUsage(db pebble.Reader) (map[journal.Account]int64, error) {
 	})
 }
 
-// commitWithUsage adds to the batch what its counts have done to each account, and commits it.
+// commitWithUsage adds the change in each account's usage to the batch, and commits the batch.
 func (u *Update) commitWithUsage() (err error) {
 	totals := map[journal.Account]int64{}
 	for a, by := range u.ledger.grown {

@@ -20,8 +20,8 @@ import (
 //	runs = ( gap length count account )+      gap is from the end of the run before
 const windowSize = 64 << 10
 
-// window is one home's part of a window. Those of one home are together, so that flushing or cleaning
-// a tenant's own bucket reads no other tenant's counts.
+// window identifies one home's part of a window. The keys of one home sort together, so that flushing or cleaning a
+// tenant's own bucket reads no other tenant's counts.
 type window struct {
 	home  journal.Home
 	start journal.Addr
@@ -35,7 +35,7 @@ func (w window) key() []byte {
 	return newKey(windowPrefix, uint64(w.home), uint64(w.start.Epoch), uint64(w.start.Offset))
 }
 
-// run is bytes of a window that share a count, or a change to it.
+// run is a range of bytes in a window that all have the same count, or the same change to their count.
 type run struct {
 	from, to int64
 	count    int64
@@ -98,7 +98,7 @@ func sum(parts runs) (runs, bool) {
 
 	var total runs
 	var count, from int64
-	var account journal.Account // runs that overlap have the same
+	var account journal.Account // Runs that overlap have the same account.
 	for _, s := range steps {
 		switch last := len(total) - 1; {
 		case s.at == from || count == 0:

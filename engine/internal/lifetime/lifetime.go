@@ -30,7 +30,7 @@ func (l *Lifetime) End(reason error) {
 	l.cancel(reason)
 }
 
-// Wait returns once every goroutine and call has. It must follow End.
+// Wait returns once every goroutine and every call has returned. It must follow End.
 func (l *Lifetime) Wait() { l.running.Wait() }
 
 // Go runs background work, which must return soon after the lifetime ends.

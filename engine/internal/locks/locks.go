@@ -13,10 +13,10 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// maxPerFile bounds the table, and the scan that each request makes.
+// maxPerFile is the most locks on one file. It bounds the table, and the scan that each request makes.
 const maxPerFile = 16_384
 
-// Claim is a Lock and where it came from.
+// Claim is a Lock, with the session and the open file that asked for it.
 type Claim struct {
 	vfs.Lock
 	File    uint64
@@ -42,7 +42,7 @@ type Table struct {
 	waiting map[*Claim]chan struct{} // closed when the file's locks change
 }
 
-// Test returns a lock that stands in the claim's way, if there is one.
+// Test returns a lock that conflicts with the claim, if there is one.
 func (t *Table) Test(c Claim) (vfs.Lock, bool) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -73,7 +73,7 @@ func (t *Table) Try(c Claim) error {
 	return nil
 }
 
-// Wait grants a claim once nothing stands in its way.
+// Wait grants a claim once no lock conflicts with it.
 func (t *Table) Wait(ctx context.Context, c Claim) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -83,7 +83,7 @@ func (t *Table) Wait(ctx context.Context, c Claim) error {
 	return t.waitUntil(ctx, &c, t.grant)
 }
 
-// AwaitFree is Wait, but grants nothing, so another claim may get in first.
+// AwaitFree is like Wait, but grants nothing, so another claim may be granted first.
 func (t *Table) AwaitFree(ctx context.Context, c Claim) error {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -130,7 +130,7 @@ func (t *Table) Of(file uint64, session any) []Claim {
 	return slices.DeleteFunc(slices.Clone(t.held[file]), func(c Claim) bool { return c.Session != session })
 }
 
-// Set replaces a session's locks on a file, whatever stands in their way.
+// Set replaces a session's locks on a file, even if other locks conflict with them.
 func (t *Table) Set(file uint64, session any, claims []Claim) {
 	t.mu.Lock()
 	defer t.mu.Unlock()

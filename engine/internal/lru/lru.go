@@ -13,7 +13,7 @@ import (
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 )
 
-// Cache is safe for concurrent use.
+// Cache maps keys to values. It is safe for concurrent use.
 type Cache[K comparable, V any] struct {
 	used atomic.Int64
 

@@ -35,7 +35,7 @@ type NewObject struct {
 	// Parts, if set, are what the object's bytes are made of.
 	Parts []Part
 	Lock  ObjectLock
-	// If is asked about the latest version.
+	// If, when it is set, is called with the key's latest version, and may refuse the change.
 	If Condition
 }
 
@@ -60,7 +60,7 @@ func (v View) historyToPut(objectKey string, c Condition) (history, error) {
 	if err := v.checkCondition(c, h, h.latest); err != nil {
 		return h, err
 	}
-	// A condition cannot see what is not an object, and its caller must not destroy something unseen.
+	// A condition is shown only objects, so a conditional write must not replace anything else.
 	if c != nil && h.location.entry.Ino != 0 && h.file.Ino == 0 {
 		return h, errs.New(errs.ErrExists,
 			"a symbolic link or a special file has that path; a write with no condition replaces it")

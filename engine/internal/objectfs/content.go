@@ -15,11 +15,11 @@ import (
 const (
 	// MaxExtents is the most extents that one operation copies. It bounds the size of the operation's record.
 	MaxExtents = 1 << 18
-	// fewExtents is the most that an operation copies unless its View is Bulky.
+	// fewExtents is the most extents that an operation copies unless its View has AllowManyExtents set.
 	fewExtents = 1 << 12
 )
 
-// ErrManyExtents asks for an operation to be run again in a Bulky view.
+// ErrManyExtents tells the caller to run the operation again with AllowManyExtents set.
 var ErrManyExtents = errors.New("the object has many extents")
 
 // Payload is content that is already in the journal. Its owner must keep it alive until a tree points to it.
@@ -59,8 +59,9 @@ func (v View) Gather(p *Payload, ino vfs.Ino, from, n int64) error {
 	case !v.AllowManyExtents:
 		return ErrManyExtents
 	}
-	return errs.New(errs.ErrTooLarge, "an object that is copied, joined or kept as a version is in at most %d pieces; "+
-		"rewrite or remove it through a mount", MaxExtents)
+	return errs.New(errs.ErrTooLarge,
+		"an object in more than %d pieces cannot be copied, joined or kept as a version; "+
+			"rewrite or remove it through a mount", MaxExtents)
 }
 
 // content is all that a file has in common with the kept version that it matches.

@@ -46,7 +46,7 @@ func (ver version) id() string {
 
 func formatID(n uint64) string { return fmt.Sprintf("%016x", n) }
 
-// parseID returns zero for anything that formatID does not make.
+// parseID returns the sequence in a version's id, or zero if formatID could not have made the id.
 func parseID(id string) uint64 {
 	n, err := strconv.ParseUint(id, 16, 63)
 	if err != nil || formatID(n) != id {

@@ -14,11 +14,11 @@ import (
 // Retention says who may shorten a lock.
 type Retention int
 
-// The modes of retention, in the order of record.Retention.
+// These are the modes of retention, in the order of record.Retention.
 const (
 	NoRetention Retention = iota
-	Governance            // whoever may bypass it
-	Compliance            // nobody
+	Governance            // A caller with the right to bypass the lock may shorten it.
+	Compliance            // Nobody may shorten the lock.
 )
 
 // ObjectLock keeps a version from being deleted: until a time, or while a legal hold is on.
@@ -70,7 +70,7 @@ func (l ObjectLock) checkChange(next ObjectLock, now time.Time, bypass bool) err
 
 var errNoObjectLock = errs.New(errs.ErrInvalid, "the disk does not have Object Lock turned on")
 
-// validateLock refuses a lock that makes no sense in place of the one before it.
+// validateLock returns an error unless l is a valid lock with which to replace the lock before.
 func (t *Txn) validateLock(l, before ObjectLock) error {
 	switch {
 	case t.objectLock == nil:

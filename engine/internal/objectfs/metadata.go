@@ -211,7 +211,8 @@ func (t *Txn) storePairs(pairs []Pair) (filesys.Blob, error) {
 	}
 	encoded := encodePairs(pairs)
 	if len(encoded) > filesys.MaxXattr {
-		return filesys.Blob{}, errs.New(errs.ErrTooLarge, "an object's headers, and its tags, take at most 64 KiB")
+		return filesys.Blob{}, errs.New(errs.ErrTooLarge,
+			"neither an object's headers nor its tags can be larger than 64 KiB")
 	}
 	return t.fs.NewBlob(encoded)
 }

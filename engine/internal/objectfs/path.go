@@ -12,7 +12,7 @@ import (
 
 // This file maps object keys to paths. It follows no symbolic link.
 
-// MaxKey is the most bytes in an object's key.
+// MaxKey is the length in bytes of the longest object key.
 const MaxKey = 1024
 
 // The directories that a key implies are made without a check of their depth. This line fails to compile if a key

@@ -18,7 +18,7 @@ import (
 const (
 	// MaxParts is the highest number of a part.
 	MaxParts = 10_000
-	// MaxPartSize is the most bytes in a part.
+	// MaxPartSize is the size in bytes of the largest part.
 	MaxPartSize = 5 << 30
 
 	partSlot = 8 << 30
@@ -49,7 +49,7 @@ func (t *Txn) storeParts(parts []Part) (filesys.Blob, error) {
 		return filesys.Blob{}, nil
 	}
 	if len(parts) > MaxParts {
-		return filesys.Blob{}, errs.New(errs.ErrTooLarge, "an object has at most %d parts", MaxParts)
+		return filesys.Blob{}, errs.New(errs.ErrTooLarge, "an object cannot have more than %d parts", MaxParts)
 	}
 	m := &record.Parts{Version: record.Version}
 	for _, p := range parts {
@@ -125,7 +125,8 @@ func (t *Txn) PutPart(objectKey, id string, number int, sums Sums, p Payload, st
 		return Part{}, err
 	}
 	if number < 1 || number > MaxParts || p.Size > MaxPartSize {
-		return Part{}, errs.New(errs.ErrInvalid, "a part has a number from 1 to %d, and at most 5 GiB", MaxParts)
+		return Part{}, errs.New(errs.ErrInvalid, "a part must have a number from 1 to %d, and a size of at most 5 GiB",
+			MaxParts)
 	}
 	n, err := t.fs.EditAny(upload.ino)
 	if err != nil {
@@ -147,7 +148,7 @@ type Completion struct {
 	Key, Upload string
 	// Choose is given the upload and all its parts. It returns the parts to join, and the object's sums.
 	Choose func(upload Object, parts []Part) ([]Part, Sums, error)
-	// If is asked about the key's latest version.
+	// If, when it is set, is called with the key's latest version, and may refuse the change.
 	If Condition
 }
 

@@ -25,7 +25,7 @@ const afterSlash = "0"
 // nextFile returns the file with the least key from a given one on. The result is zero if there is none.
 func (v View) nextFile(from string) (keyedFile, error) { return v.nextFileIn(vfs.Root, "", from) }
 
-// nextFileIn is nextFile within the directory whose key is base. From is relative to base.
+// nextFileIn is like nextFile, within the directory whose key is base. From is relative to base.
 func (v View) nextFileIn(dir vfs.Ino, base, from string) (keyedFile, error) {
 	if from == "" && dir != vfs.Root {
 		isObject, err := v.dirIsObject(dir)
@@ -56,8 +56,8 @@ func (v View) nextFileIn(dir vfs.Ino, base, from string) (keyedFile, error) {
 	}
 }
 
-// nextFileBelow is nextFileIn for the subdirectory with a name, if there is one. The name comes from a client's
-// prefix, so it may be any string.
+// nextFileBelow calls nextFileIn for the subdirectory of dir with the given name, if there is one. The name comes from
+// a client's prefix, so it may be any string.
 func (v View) nextFileBelow(dir vfs.Ino, base, name, from string) (keyedFile, error) {
 	canExist := filesys.CheckName(name) == nil
 	if !canExist {

@@ -52,10 +52,11 @@ func (c *Content) stagedBytes() int64 {
 
 // findExtents completes the payload of content that is in a file. The extents can be many, so this is left until a
 // change needs them.
-func (c *Content) findExtents(bulky bool) error {
+func (c *Content) findExtents(manyExtents bool) error {
 	return c.file.Locate(func(v filesys.View, ino vfs.Ino) error {
 		var payload objectfs.Payload
-		if err := (objectfs.View{View: v, AllowManyExtents: bulky}).Gather(&payload, ino, c.offset, c.Size()); err != nil {
+		err := (objectfs.View{View: v, AllowManyExtents: manyExtents}).Gather(&payload, ino, c.offset, c.Size())
+		if err != nil {
 			return err
 		}
 		c.payload = payload

@@ -20,13 +20,13 @@ import (
 
 // Service holds the resources that all of a server's buckets share.
 type Service struct {
-	staging *semaphore.Weighted // bytes of the large buffers that uploads use
-	bulky   *semaphore.Weighted // admits one bulky change at a time
+	staging     *semaphore.Weighted // bytes of the large buffers that uploads use
+	largeChange *semaphore.Weighted // admits one change with many extents at a time
 }
 
 // NewService returns a Service whose large upload buffers take at most stagingBytes of memory.
 func NewService(stagingBytes int64) *Service {
-	return &Service{staging: semaphore.NewWeighted(stagingBytes), bulky: semaphore.NewWeighted(1)}
+	return &Service{staging: semaphore.NewWeighted(stagingBytes), largeChange: semaphore.NewWeighted(1)}
 }
 
 // Tree is a file system to read: a disk, or a snapshot of one.

@@ -194,7 +194,7 @@ func TestDefaultRetentionNeedsAModeAndOnePeriod(t *testing.T) {
 	}
 }
 
-func TestBulkyChangesWaitForEachOtherButSmallOnesDoNot(t *testing.T) {
+func TestLargeChangesWaitForEachOtherButSmallOnesDoNot(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		const extents = 1 << 13
 		disk, service := newDisk(t), NewService(0)
@@ -210,7 +210,7 @@ func TestBulkyChangesWaitForEachOtherButSmallOnesDoNot(t *testing.T) {
 			return fstest.Must(b.List(objectfs.ListOptions{Limit: 10}, objectfs.View.ListVersions)).Objects
 		}
 
-		require.True(t, service.bulky.TryAcquire(1))
+		require.True(t, service.largeChange.TryAcquire(1))
 		var waiting sync.WaitGroup
 		waiting.Go(func() { put("copy", fstest.Must(source.Content(0, extents))) })
 		waiting.Go(func() { put("scattered", stage(b, "keeps the file as a version")) })
@@ -218,7 +218,7 @@ func TestBulkyChangesWaitForEachOtherButSmallOnesDoNot(t *testing.T) {
 		put("small", fstest.Must(source.Content(0, 10)))
 		require.Len(t, versions(), 2)
 
-		service.bulky.Release(1)
+		service.largeChange.Release(1)
 		waiting.Wait()
 		require.Len(t, versions(), 4)
 		require.Equal(t, strings.Repeat("x", extents), disk.ReadFile("copy"))

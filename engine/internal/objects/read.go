@@ -19,7 +19,7 @@ const (
 	MaxCached = 16 << 20
 )
 
-// Ref names a version of an object, or with no Version the latest.
+// Ref names a version of an object. With no Version, it names the latest.
 type Ref struct {
 	Key, Version string
 	// WithParts asks for the parts that the object was made of.
@@ -66,7 +66,7 @@ func describeImage(in Tree, o *objectfs.Object) {
 	}
 }
 
-// List returns a page of what one of the listing methods of objectfs.View lists.
+// List returns one page from one of the listing methods of objectfs.View.
 func (b Bucket) List(
 	opts objectfs.ListOptions, list func(objectfs.View, objectfs.ListOptions) (objectfs.Listing, error),
 ) (page objectfs.Listing, err error) {
@@ -102,13 +102,13 @@ func (b Bucket) CheckPut(object objectfs.NewObject) error {
 	return b.read(b.disk, func(v objectfs.View) error { return v.CheckPut(object) })
 }
 
-// Describe fails with ErrNotFound if there is no such version.
+// Describe describes a version of an object. It fails with ErrNotFound if there is no such version.
 func (b Bucket) Describe(ref Ref) (Description, error) {
 	d, _, err := b.load(b.disk, ref, 0)
 	return d, err
 }
 
-// Open is Describe, with the object's bytes.
+// Open is like Describe, but also gives access to the object's bytes.
 func (b Bucket) Open(ref Ref) (*Reader, error) {
 	d, content, err := b.load(b.disk, ref, maxReadAtOnce)
 	if err != nil {
@@ -120,7 +120,7 @@ func (b Bucket) Open(ref Ref) (*Reader, error) {
 	return &Reader{Description: d, ReaderAt: bytes.NewReader(content)}, nil
 }
 
-// OpenToShare is Open for a reader whose Content will be stored again.
+// OpenToShare is like Open, for a reader whose Content will be stored again.
 func (b Bucket) OpenToShare(ref Ref) (*Reader, error) {
 	// A snapshot of a linked disk does not refresh what it knows of the bucket, so the disk must look first.
 	if info := b.disk.Info(); info.GetLinkedTo() != 0 && info.GetAsOf() == 0 {

@@ -11,7 +11,7 @@ import (
 // Versioning says whether a disk keeps the objects that are replaced or deleted.
 type Versioning int
 
-// The states of versioning, in the order of record.Versioning. A disk never returns to the first.
+// These are the states of versioning, in the order of record.Versioning. A disk never returns to the first.
 const (
 	VersioningOff Versioning = iota
 	VersioningEnabled
@@ -37,7 +37,7 @@ func (d DefaultRetention) valid() bool {
 	return hasMode && (inDays || inYears)
 }
 
-// Settings are those of a disk as a bucket.
+// Settings are the settings that a disk has as a bucket.
 type Settings struct {
 	Versioning Versioning
 	// ObjectLock is set if versions can be locked.

@@ -21,7 +21,7 @@ func (b Bucket) Put(object objectfs.NewObject, c *Content) (objectfs.Object, err
 	})
 }
 
-// Delete returns the version that it removed, or the delete marker that it added.
+// Delete deletes an object. It returns the version that it removed, or the delete marker that it added.
 func (b Bucket) Delete(d objectfs.Deletion) (objectfs.Object, error) {
 	priority := journal.Freeing
 	if d.Version == "" && b.disk.Info().GetVersioning() != record.Versioning_VERSIONING_OFF {
@@ -73,7 +73,7 @@ func (b Bucket) AbortUpload(key, id string) error {
 	return b.edit(journal.Freeing, nil, func(t *objectfs.Txn) error { return t.AbortUpload(key, id) })
 }
 
-// change is edit for an operation that has a result.
+// change is like edit, for an operation that has a result.
 func change[T any](
 	b Bucket, priority journal.Priority, c *Content, operate func(*objectfs.Txn) (T, error),
 ) (result T, err error) {
@@ -84,41 +84,45 @@ func change[T any](
 	return result, err
 }
 
-// A change to an object of very many extents is called bulky. It is one large record, which takes much memory and
-// holds up commits, and so everyone. Such changes run one at a time, each followed by a pause of a multiple of the
-// time that it took.
+// A change to an object of very many extents is one large record, which takes much memory and holds up commits, and so
+// every other writer. Such changes run one at a time. Each is followed by a pause, which is a multiple of the time that
+// it took.
 const (
-	bulkyPauseFactor = 4
-	maxBulkyPause    = 5 * time.Second
+	largeChangePauseFactor = 4
+	maxLargeChangePause    = 5 * time.Second
 )
 
-// edit applies one operation, which stores content unless c is nil. It assumes that the operation is not bulky, and
-// runs it again if it proves to be.
+// edit applies one operation, which stores content unless c is nil. It assumes that the operation has few extents, and
+// runs it again as a large change if it proves to have many.
 func (b Bucket) edit(priority journal.Priority, c *Content, operate func(*objectfs.Txn) error) error {
 	err := b.editOnce(priority, c, false, operate)
 	if !errors.Is(err, objectfs.ErrManyExtents) {
 		return err
 	}
 	ctx := b.disk.Context()
-	if b.service.bulky.Acquire(ctx, 1) != nil {
+	if b.service.largeChange.Acquire(ctx, 1) != nil {
 		return context.Cause(ctx)
 	}
 	began := time.Now()
 	defer func() {
-		time.AfterFunc(min(bulkyPauseFactor*time.Since(began), maxBulkyPause), func() { b.service.bulky.Release(1) })
+		time.AfterFunc(min(largeChangePauseFactor*time.Since(began), maxLargeChangePause), func() {
+			b.service.largeChange.Release(1)
+		})
 	}()
 	return b.editOnce(priority, c, true, operate)
 }
 
-func (b Bucket) editOnce(priority journal.Priority, c *Content, bulky bool, operate func(*objectfs.Txn) error) error {
+func (b Bucket) editOnce(
+	priority journal.Priority, c *Content, manyExtents bool, operate func(*objectfs.Txn) error,
+) error {
 	edit := func(fs *filesys.Txn) error {
 		t := objectfs.NewTxn(fs, b.disk.Info())
-		t.AllowManyExtents = bulky
+		t.AllowManyExtents = manyExtents
 		return operate(t)
 	}
 	switch {
 	case c != nil && c.file != nil:
-		return b.editWithFile(priority, c, bulky, edit)
+		return b.editWithFile(priority, c, manyExtents, edit)
 	case c != nil && c.Size() > 0:
 		return b.editWithBytes(priority, c, edit)
 	}
@@ -145,7 +149,9 @@ func (b Bucket) editWithBytes(priority journal.Priority, c *Content, edit func(*
 
 // editWithFile applies an edit that shares the extents of a file. Only the open file keeps those alive, so the edit
 // fails if that has been closed.
-func (b Bucket) editWithFile(priority journal.Priority, c *Content, bulky bool, edit func(*filesys.Txn) error) error {
+func (b Bucket) editWithFile(
+	priority journal.Priority, c *Content, manyExtents bool, edit func(*filesys.Txn) error,
+) error {
 	sameTenant, sameDisk := b.disk.Owns(c.file)
 	if !sameTenant {
 		return errs.New(errs.ErrDenied, "content cannot be shared between tenants")
@@ -153,7 +159,7 @@ func (b Bucket) editWithFile(priority journal.Priority, c *Content, bulky bool, 
 	if c.staged && !sameDisk {
 		return errs.New(errs.ErrInvalid, "content must be stored on the disk that it was staged on")
 	}
-	if err := c.findExtents(bulky); err != nil {
+	if err := c.findExtents(manyExtents); err != nil {
 		return err
 	}
 	admitWhile, admitAs := b.disk.Context(), priority

@@ -9,10 +9,11 @@ import (
 // MarkAsFlusher tells the kernel that write-back depends on this process, which must therefore never be made to wait
 // for it. It needs CAP_SYS_RESOURCE, Linux 5.6 and a build without cgo.
 func MarkAsFlusher() {
-	_, _, _ = syscall.AllThreadsSyscall(unix.SYS_PRCTL, unix.PR_SET_IO_FLUSHER, 1, 0) // doctor says if it cannot
+	_, _, _ = syscall.AllThreadsSyscall(unix.SYS_PRCTL, unix.PR_SET_IO_FLUSHER, 1, 0) // CheckFlusher reports a failure.
 }
 
-// Unmarked runs work without that mark, which a child would inherit. The caller has locked its thread.
+// Unmarked runs work without the mark that MarkAsFlusher sets, which a child would inherit. The caller has locked its
+// thread.
 func Unmarked(work func() error) error {
 	marked, _ := unix.PrctlRetInt(unix.PR_GET_IO_FLUSHER, 0, 0, 0, 0) // A thread that may not ask is not marked.
 	if marked != 1 {

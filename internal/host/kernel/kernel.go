@@ -39,7 +39,7 @@ func CheckFUSE() error {
 	if err != nil {
 		return refusal("this user cannot use FUSE (%w); the usual mode of that device is 666", err)
 	}
-	_ = f.Close() // nothing was written
+	_ = f.Close() // Nothing was written.
 	if _, err := exec.LookPath(FUSEHelper); err != nil && os.Geteuid() != 0 {
 		return refusal("mounting without root needs %s; install the fuse3 package", FUSEHelper)
 	}
@@ -62,7 +62,7 @@ func CheckAttach() error {
 	return nil
 }
 
-// DialNBD loads the kernel's module if need be.
+// DialNBD connects to the kernel's netlink family for NBD. The kernel loads its module if need be.
 func DialNBD() (*genetlink.Conn, genetlink.Family, error) {
 	conn, err := genetlink.Dial(nil)
 	if err != nil {
@@ -75,11 +75,12 @@ func DialNBD() (*genetlink.Conn, genetlink.Family, error) {
 	return conn, family, nil
 }
 
-// HasNBD is false in any network namespace but the first, and for a kernel whose devices cannot say whose they are.
+// HasNBD reports whether this process can use the kernel's NBD client. It cannot in any network namespace but the
+// first, nor with a kernel whose devices cannot record which server they belong to.
 var HasNBD = sync.OnceValue(func() bool {
 	var kernel unix.Utsname
 	var major, minor int
-	_ = unix.Uname(&kernel) // it cannot fail
+	_ = unix.Uname(&kernel) // It cannot fail.
 	_, _ = fmt.Sscanf(unix.ByteSliceToString(kernel.Release[:]), "%d.%d", &major, &minor)
 	conn, _, err := DialNBD()
 	return err == nil && conn.Close() == nil && (major > 5 || major == 5 && minor >= 14)
@@ -94,17 +95,19 @@ func CheckLoop() error {
 	return nil
 }
 
-// CheckKVM returns an error unless KVM can run an ordinary guest. Some hosts have the device without the CPU's help,
-// and it cannot.
+// CheckKVM returns an error unless KVM can run an ordinary guest. Some hosts have the device although their CPU has no
+// virtualization, and KVM cannot run one there.
 func CheckKVM() error {
-	cpus, _ := os.ReadFile("/proc/cpuinfo") // without it, there is no telling
+	cpus, _ := os.ReadFile("/proc/cpuinfo") // If the file cannot be read, the check fails.
 	if !regexp.MustCompile(`(?m)^flags.*\b(vmx|svm)\b`).Match(cpus) {
 		return refusal("the CPU offers neither VMX nor SVM; " +
 			"turn virtualization on in the firmware, or choose a machine with nested virtualization")
 	}
-	if err := unix.Access(KVM, unix.R_OK|unix.W_OK); errors.Is(err, fs.ErrNotExist) {
+	err := unix.Access(KVM, unix.R_OK|unix.W_OK)
+	if errors.Is(err, fs.ErrNotExist) {
 		return refusal("%s is missing; load the kvm_intel or kvm_amd module, or give the container the device", KVM)
-	} else if err != nil {
+	}
+	if err != nil {
 		return refusal("this user cannot use %s (%w); run the server as root", KVM, err)
 	}
 	return nil

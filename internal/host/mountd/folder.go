@@ -72,7 +72,7 @@ func (f folder) remove() {
 	}
 }
 
-// findFolder fails with fs.ErrNotExist unless a daemon has made one for the mount at dir.
+// findFolder returns the folder of the daemon for the mount at dir. It fails with fs.ErrNotExist if there is none.
 func findFolder(dir string) (string, error) {
 	id, found, err := mountpoint.Identify(dir)
 	if !found {

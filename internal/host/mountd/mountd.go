@@ -104,14 +104,17 @@ func (d *daemon) mount(ctx context.Context, config Config) error {
 
 // Unmount is the one method of NodeService that a daemon has.
 func (d *daemon) Unmount(_ context.Context, r *coppicev1.UnmountRequest) (*coppicev1.UnmountResponse, error) {
-	if err := d.live.Unmount(r.GetForce()); errors.Is(err, vfs.ErrBusy) {
+	err := d.live.Unmount(r.GetForce())
+	if errors.Is(err, vfs.ErrBusy) {
 		return nil, connect.NewError(connect.CodeFailedPrecondition, err)
-	} else if err != nil && d.live.Dir() == "" {
+	}
+	if err != nil && d.live.Dir() == "" {
 		return nil, connect.NewError(
 			connect.CodeDataLoss,
 			fmt.Errorf("%s is unmounted, but its last writes may not be durable: %w", r.GetDir(), err),
 		)
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, err
 	}
 	return &coppicev1.UnmountResponse{Mount: d.spec}, nil
@@ -144,9 +147,11 @@ func Unmount(ctx context.Context, r *coppicev1.UnmountRequest) (*coppicev1.Unmou
 		return response, err
 	}
 	_ = os.RemoveAll(folder) // If this fails, a later daemon removes it.
-	if dead, err := mountpoint.ClearDead(dir); err != nil {
+	dead, err := mountpoint.ClearDead(dir)
+	if err != nil {
 		return nil, err
-	} else if !dead {
+	}
+	if !dead {
 		return nil, noDaemon // The folder was that of an earlier mount with the same device number.
 	}
 	return nil, fmt.Errorf("%s is unmounted, but its process had died, so writes that were not synced may not be "+

@@ -33,7 +33,7 @@ func Canonical(dir string) (string, error) {
 	if err != nil || dir == "/" {
 		return dir, err
 	}
-	if _, found, _ := Identify(dir); found { // looking at it would wait for a server that may be away
+	if _, found, _ := Identify(dir); found { // A stat would wait for a server that may be away.
 		return dir, nil
 	}
 	if resolved, err := filepath.EvalSymlinks(dir); err == nil {
@@ -44,7 +44,7 @@ func Canonical(dir string) (string, error) {
 		return "", err
 	}
 	dir = filepath.Join(parent, filepath.Base(dir))
-	if target, err := os.Readlink(dir); err == nil { // it leads to a dead mount, or to nothing yet
+	if target, err := os.Readlink(dir); err == nil { // The link leads to a dead mount, or to nothing yet.
 		if !filepath.IsAbs(target) {
 			target = filepath.Join(parent, target)
 		}
@@ -75,7 +75,8 @@ func Holding(dir string) (holder *mountinfo.Info, err error) {
 	return holder, err
 }
 
-// Locate finds a mount in the tree as it is now, and one that covers it or else lies inside it.
+// Locate finds a mount in the mount table as it is now. It also returns a mount that covers it, or else one that lies
+// inside it.
 func Locate(was *mountinfo.Info) (own, above *mountinfo.Info, err error) {
 	mounts, err := mountinfo.GetMounts(nil)
 	for _, m := range mounts {
@@ -141,9 +142,11 @@ func Check(dir string) error {
 	if _, err := ClearDead(dir); err != nil {
 		return err
 	}
-	if top, err := Top(dir); err != nil {
+	top, err := Top(dir)
+	if err != nil {
 		return err
-	} else if top != nil {
+	}
+	if top != nil {
 		return errs.New(errs.ErrBusy, "%s is busy: a file system (%s) is already mounted there", dir, top.FSType)
 	}
 	d, err := os.OpenFile(dir, os.O_RDONLY|unix.O_DIRECTORY, 0)
@@ -161,7 +164,7 @@ func Check(dir string) error {
 		dir, ErrHasFiles)
 }
 
-// WriteBack has the kernel hand over what was written through mmap, as far as it can.
+// WriteBack makes the kernel pass on what was written through mmap, as far as it can.
 func WriteBack(dir string) {
 	if fd, err := unix.Open(dir, unix.O_DIRECTORY|unix.O_CLOEXEC, 0); err == nil {
 		_, _ = unix.Syncfs(fd), unix.Close(fd)

@@ -52,7 +52,7 @@ func (s *session) begin(ctx context.Context) (conn *connection, err error) {
 	return conn, err
 }
 
-// stayConnected reslots each connection that is lost, until the session ends.
+// stayConnected replaces each connection that is lost, until the session ends.
 func (s *session) stayConnected(conn *connection) {
 	for conn != nil {
 		<-conn.drained
@@ -75,7 +75,7 @@ func (s *session) report(level slog.Level, message string, attributes ...any) {
 
 func (s *session) reconnect() *connection {
 	lost, back := time.Now(), false
-	var noRoom error // The last attempt's refusal, if it is temporary. mu guards it, and back.
+	var noRoom error // This is the last attempt's refusal, if that is temporary. mu guards it and back.
 	giveUp := time.AfterFunc(s.opts.Patience, func() {
 		s.mu.Lock()
 		defer s.mu.Unlock()
@@ -106,7 +106,7 @@ func (s *session) reconnect() *connection {
 		s.mu.Lock()
 		noRoom = nil
 		if errors.Is(err, vfs.ErrTooLarge) {
-			// Unwrapped, so programs get EIO.
+			// The error is not wrapped, so that programs get EIO.
 			noRoom = errors.New("the server has not taken the session back: " + err.Error())
 		}
 		s.mu.Unlock()
@@ -230,11 +230,14 @@ func (s *session) replay(conn *connection) error {
 			calls = append(calls, conn.start(&call{request: made.request, payload: made.payload}))
 		}
 		for i, c := range calls {
-			if err := c.wait(); errors.Is(err, errDisconnected) {
+			err := c.wait()
+			if errors.Is(err, errDisconnected) {
 				return err
-			} else if err != nil {
+			}
+			if err != nil {
 				return asFinal(fmt.Errorf("a change that the server lost cannot be made again: %w", err))
-			} else if c.reply.GetAttr().GetIno() != batch[i].ino || c.reply.GetCount() != batch[i].count {
+			}
+			if c.reply.GetAttr().GetIno() != batch[i].ino || c.reply.GetCount() != batch[i].count {
 				return final{errors.New("a change that the server lost had a different outcome when it was made again")}
 			}
 		}

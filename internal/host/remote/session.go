@@ -127,7 +127,7 @@ func newSession(dial Dial, opts Options, kernel vfs.Cache) *session {
 	return s
 }
 
-// setConnection reslots the session's connection, and wakes the calls that wait for one. The caller holds mu.
+// setConnection replaces the session's connection, and wakes the calls that wait for one. The caller holds mu.
 func (s *session) setConnection(conn *connection, unreachable error) {
 	s.conn, s.unreachable = conn, unreachable
 	close(s.connChanged)

@@ -11,25 +11,25 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// family is a process, those that carry a mark in their environment, and all that descend from any of them.
+// family is a set of processes: the root, those that have the mark in their environment, and all their descendants.
 type family struct {
 	mark string
 	root int
-	// spared are left out, with what descends from them.
+	// spared lists processes that are left out, with their descendants.
 	spared []int
 }
 
-// inherited returns the children that this process had before it ran anything. A shell leaves it some when it
-// replaces itself with it: its jobs, and the reader in "> >(tee log)".
+// inherited returns the descendants that this process had before it ran anything. A shell that execs this program
+// leaves it the shell's own children, such as background jobs and the reader in "> >(tee log)".
 func inherited() []int {
 	if unix.Waitid(unix.P_ALL, 0, &unix.Siginfo{}, unix.WEXITED|unix.WNOHANG|unix.WNOWAIT, nil) != nil {
-		return nil // it has none, as is usual
+		return nil // The process has no children, as is usual.
 	}
-	pids, _ := family{root: os.Getpid()}.members() // Kill says so
+	pids, _ := family{root: os.Getpid()}.members() // Kill reports the error.
 	return pids
 }
 
-// members leaves out this process, and any that has exited.
+// members returns the family's processes, except for this process and any that has exited.
 func (f family) members() (pids []int, err error) {
 	all, err := procfs.AllProcs()
 	children, found := map[int][]int{}, map[int]bool{}
@@ -40,7 +40,7 @@ func (f family) members() (pids []int, err error) {
 			continue
 		}
 		children[stat.PPID] = append(children[stat.PPID], p.PID)
-		// Another user's cannot be read.
+		// The environment of another user's process cannot be read.
 		if env, _ := p.Environ(); p.PID == f.root || f.mark != "" && slices.Contains(env, f.mark) {
 			next = append(next, p.PID)
 		}
@@ -57,30 +57,31 @@ func (f family) members() (pids []int, err error) {
 }
 
 func (f family) signal(sig syscall.Signal) {
-	pids, _ := f.members() // kill says so
+	pids, _ := f.members() // A later call of kill reports the error.
 	for _, pid := range pids {
-		_ = syscall.Kill(pid, sig) // it may have exited
+		_ = syscall.Kill(pid, sig) // The process may have exited.
 	}
 }
 
-// kill first stops them all, so that none can leave a child behind that is no longer known for one.
+// kill kills the whole family. It first stops every member, so that none can start a child which the next search would
+// miss.
 func (f family) kill() error {
-	const patience = 10 * time.Second
+	const timeout = 10 * time.Second
 	for began, stopped := time.Now(), []int(nil); ; {
 		pids, err := f.members()
 		if len(pids) == 0 || err != nil {
 			return err
 		}
-		if time.Since(began) > patience {
+		if time.Since(began) > timeout {
 			return fmt.Errorf("processes %v could not be killed, and may go on writing", pids)
 		}
 		sig := syscall.SIGKILL
 		if slices.ContainsFunc(pids, func(pid int) bool { return !slices.Contains(stopped, pid) }) &&
-			time.Since(began) < patience/10 {
+			time.Since(began) < timeout/10 {
 			sig, stopped = syscall.SIGSTOP, pids
 		}
 		for _, pid := range pids {
-			_ = syscall.Kill(pid, sig) // the next round finds it again
+			_ = syscall.Kill(pid, sig) // If this fails, the next round finds the process again.
 		}
 		if sig == syscall.SIGKILL {
 			time.Sleep(time.Millisecond)

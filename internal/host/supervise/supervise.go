@@ -34,18 +34,18 @@ const guardScript = `while read -r pid; do last=$pid; done; exec "$0" ` + GuardA
 // exitGrace is how long a command has to exit by itself, once it has been asked to.
 const exitGrace = 2 * time.Second
 
-// Supervisor is for one goroutine, in a process that starts no other children.
+// Supervisor runs commands. It is for one goroutine, in a process that starts no other children.
 type Supervisor struct {
-	mark    string
-	others  []int // are no command's doing
-	guard   *os.Process
-	toGuard io.WriteCloser
-	signals chan os.Signal
+	mark      string
+	inherited []int // processes that no command started
+	guard     *os.Process
+	toGuard   io.WriteCloser
+	signals   chan os.Signal
 }
 
-// Start starts the guard.
+// Start returns a Supervisor, whose guard process it has started.
 func Start() (s *Supervisor, err error) {
-	s = &Supervisor{mark: MarkPrefix + rand.Text() + "=1", others: inherited(), signals: make(chan os.Signal, 1)}
+	s = &Supervisor{mark: MarkPrefix + rand.Text() + "=1", inherited: inherited(), signals: make(chan os.Signal, 1)}
 	program, err := os.Executable()
 	if err != nil {
 		return nil, err
@@ -63,23 +63,25 @@ func Start() (s *Supervisor, err error) {
 	return s, nil
 }
 
-// Guard kills what a supervisor that has died was running.
+// Guard kills the processes of a supervisor that has died.
 func Guard(mark, pid string) {
-	root, _ := strconv.Atoi(pid)              // it may have died before it ran anything
-	_ = family{mark: mark, root: root}.kill() // nobody is left to tell
+	root, _ := strconv.Atoi(pid)              // The supervisor may have died before it ran anything.
+	_ = family{mark: mark, root: root}.kill() // There is nobody to report an error to.
 }
 
 // Exit is how a command ended.
 type Exit struct {
 	Status syscall.WaitStatus
-	// Signal is one that this process got meanwhile. Stopped is the cause of the context's end, if that came first.
+	// Signal is the signal that this process got while the command ran, if any. Stopped is the cause of the context's
+	// end, if that came before the command's end.
 	Signal  syscall.Signal
 	Stopped error
 }
 
-// Run runs a command to its end. If ctx ends or a signal comes, it asks all of the command's processes to stop, and
-// then makes them.
-func (s *Supervisor) Run(ctx context.Context, cmd *exec.Cmd, patient func(cause error) bool) (exit Exit, err error) {
+// Run runs a command to its end. If a signal comes, or ctx ends for a cause that graceful accepts, it asks all of the
+// command's processes to stop, and waits up to exitGrace for the command. For any other cause it returns at once. The
+// caller must use Kill to end what is still running.
+func (s *Supervisor) Run(ctx context.Context, cmd *exec.Cmd, graceful func(cause error) bool) (exit Exit, err error) {
 	for _, sig := range []os.Signal{unix.SIGINT, unix.SIGTERM, unix.SIGHUP, unix.SIGQUIT} {
 		if !signal.Ignored(sig) {
 			signal.Notify(s.signals, sig)
@@ -89,7 +91,7 @@ func (s *Supervisor) Run(ctx context.Context, cmd *exec.Cmd, patient func(cause 
 	if err := cmd.Start(); err != nil {
 		return exit, err
 	}
-	_, _ = fmt.Fprintln(s.toGuard, cmd.Process.Pid) // a guard that is gone leaves the rest as it was
+	_, _ = fmt.Fprintln(s.toGuard, cmd.Process.Pid) // The command runs even if the guard has gone.
 	exited := make(chan syscall.WaitStatus, 1)
 	go reap(cmd.Process.Pid, exited)
 
@@ -109,7 +111,7 @@ func (s *Supervisor) Run(ctx context.Context, cmd *exec.Cmd, patient func(cause 
 		}
 	case <-ctx.Done():
 		exit.Stopped = context.Cause(ctx)
-		if patient(exit.Stopped) {
+		if graceful(exit.Stopped) {
 			s.family().signal(unix.SIGTERM)
 		} else {
 			grace = 0
@@ -122,20 +124,22 @@ func (s *Supervisor) Run(ctx context.Context, cmd *exec.Cmd, patient func(cause 
 	return exit, nil
 }
 
-// reap collects adopted orphans too, until the command has ended.
+// reap waits until the command has ended, and meanwhile reaps the orphans that this process has adopted.
 func reap(command int, exited chan<- syscall.WaitStatus) {
 	for {
 		var status syscall.WaitStatus
-		if pid, err := syscall.Wait4(-1, &status, 0, nil); pid == command {
+		pid, err := syscall.Wait4(-1, &status, 0, nil)
+		if pid == command {
 			exited <- status
 			return
-		} else if err != nil && !errors.Is(err, unix.EINTR) {
+		}
+		if err != nil && !errors.Is(err, unix.EINTR) {
 			return
 		}
 	}
 }
 
-// fromTerminal is true of a signal that a key has probably sent to the command as well.
+// fromTerminal reports whether a signal probably came from the keyboard, and so has reached the command as well.
 func fromTerminal(sig syscall.Signal) bool {
 	tty, err := os.Open("/dev/tty")
 	if err != nil {
@@ -147,14 +151,14 @@ func fromTerminal(sig syscall.Signal) bool {
 }
 
 func (s *Supervisor) family() family {
-	return family{mark: s.mark, root: os.Getpid(), spared: append([]int{s.guard.Pid}, s.others...)}
+	return family{mark: s.mark, root: os.Getpid(), spared: append([]int{s.guard.Pid}, s.inherited...)}
 }
 
-// Kill returns once all that the commands started is dead, or says what would not die.
+// Kill returns once every process that the commands started is dead. Its error lists any that would not die.
 func (s *Supervisor) Kill() error { return s.family().kill() }
 
-// Close dismisses the guard, and leaves running whatever still is.
+// Close ends the guard process. It leaves the commands' processes running.
 func (s *Supervisor) Close() {
-	_ = s.guard.Kill() // it may be gone already
+	_ = s.guard.Kill() // The guard may have gone already.
 	_ = s.toGuard.Close()
 }

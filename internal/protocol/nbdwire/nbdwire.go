@@ -1,5 +1,6 @@
-// Package nbdwire is what the NBD server shares with a kernel's device, which has no handshake, and with a node that
-// relays to the leader. The numbers are named as in the protocol's specification. Everything is big-endian.
+// Package nbdwire holds the parts of the NBD protocol that three users share: the NBD server, the server of a kernel's
+// device, which has no handshake, and a node that relays to the leader. The numbers are named as in the protocol's
+// specification. Everything is big-endian.
 package nbdwire
 
 import (
@@ -11,13 +12,13 @@ import (
 
 var be = binary.BigEndian
 
-// These open a request, and a reply that is not structured.
+// These magic numbers start a request and a simple reply.
 const (
 	MagicRequest     = 0x25609513
 	magicSimpleReply = 0x67446698
 )
 
-// Transmission flags.
+// These are the transmission flags.
 const (
 	FlagHasFlags        = 1 << 0
 	FlagReadOnly        = 1 << 1
@@ -30,7 +31,7 @@ const (
 	FlagSendFastZero    = 1 << 11
 )
 
-// Commands.
+// These are the commands.
 const (
 	CmdRead        = 0
 	CmdWrite       = 1
@@ -41,7 +42,7 @@ const (
 	CmdBlockStatus = 7
 )
 
-// A command's flags.
+// These are the flags of a command.
 const (
 	CmdFlagFUA      = 1 << 0
 	CmdFlagNoHole   = 1 << 1
@@ -51,7 +52,7 @@ const (
 	CmdFlagsKnown   = CmdFlagFUA | CmdFlagNoHole | cmdFlagDF | CmdFlagReqOne | cmdFlagFastZero
 )
 
-// Error codes.
+// These are the error codes.
 const (
 	ErrPerm     = 1
 	ErrIO       = 5
@@ -69,10 +70,10 @@ type Request struct {
 	Length         uint32
 }
 
-// RequestSize is how many bytes that takes.
+// RequestSize is the size in bytes of an encoded Request.
 const RequestSize = 28
 
-// ParseRequest also reports whether the magic number is right.
+// ParseRequest decodes a Request, and reports whether its magic number is right.
 func ParseRequest(b []byte) (Request, bool) {
 	r := Request{be.Uint16(b[4:]), be.Uint16(b[6:]), be.Uint64(b[8:]), be.Uint64(b[16:]), be.Uint32(b[24:])}
 	return r, be.Uint32(b) == MagicRequest
@@ -88,7 +89,7 @@ func AppendSimpleHead(b []byte, r Request, code uint32) []byte {
 	return be.AppendUint64(be.AppendUint32(be.AppendUint32(b, magicSimpleReply), code), r.Cookie)
 }
 
-// ErrorCode maps one of the engine's errors.
+// ErrorCode returns the error code for one of the engine's errors.
 func ErrorCode(err error) uint32 {
 	switch {
 	case errors.Is(err, vfs.ErrReadOnly) || errors.Is(err, vfs.ErrBadToken):

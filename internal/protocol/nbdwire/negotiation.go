@@ -23,13 +23,13 @@ const (
 	maxOption    = 64 << 10
 )
 
-// Handshake flags.
+// These are the handshake flags.
 const (
 	FlagFixedNewstyle = 1 << 0
 	FlagNoZeroes      = 1 << 1
 )
 
-// Options.
+// These are the options.
 const (
 	OptExportName      = 1
 	optAbort           = 2
@@ -42,7 +42,7 @@ const (
 	OptSetMetaContext  = 10
 )
 
-// Replies to options.
+// These are the types of reply to an option.
 const (
 	RepAck            = 1
 	RepServer         = 2
@@ -58,8 +58,8 @@ const (
 // Negotiation is the server's end of a fixed newstyle handshake.
 type Negotiation struct {
 	Socket net.Conn
-	Flags  uint32 // the client's
-	Option uint32 // the one being answered
+	Flags  uint32 // the flags that the client sent
+	Option uint32 // the option that is being answered
 }
 
 // Greet begins a handshake. With a config, it refuses each option until the client has begun TLS.
@@ -125,7 +125,7 @@ func (n *Negotiation) Next() ([]byte, error) {
 	if _, err := io.ReadFull(n.Socket, data); err != nil || n.Option != optAbort {
 		return data, err
 	}
-	_ = n.Reply(RepAck, nil) // the client need not wait for it
+	_ = n.Reply(RepAck, nil) // The client need not wait for this reply.
 	return nil, io.EOF
 }
 

@@ -36,7 +36,7 @@ func Relay(ctx context.Context, client, server net.Conn, config *tls.Config) err
 	}
 	go func() {
 		_, _ = io.Copy(server, secured)
-		time.AfterFunc(time.Second, hangUp) // a server that got a disconnect has answered the rest by then
+		time.AfterFunc(time.Second, hangUp) // By then, a server that got a disconnect has answered everything else.
 	}()
 	_, err := io.Copy(secured, server)
 	return err

@@ -20,7 +20,7 @@ func SetRequestAge(h http.Header, firstSent time.Time) {
 func RequestAge(h http.Header) (time.Duration, error) {
 	ms, err := strconv.ParseUint(cmp.Or(h.Get(coppicev1.RequestAgeHeader), "0"), 10, 40)
 	if err != nil {
-		return 0, errs.New(errs.ErrInvalid, "%s is a whole number of milliseconds", coppicev1.RequestAgeHeader)
+		return 0, errs.New(errs.ErrInvalid, "%s must be a whole number of milliseconds", coppicev1.RequestAgeHeader)
 	}
 	return time.Duration(ms) * time.Millisecond, nil
 }

@@ -70,7 +70,8 @@ func (strictBinary) Unmarshal(data []byte, m any) error {
 	return refuseUnknown(message.ProtoReflect())
 }
 
-// refuseUnknown searches a message and those in it. The binary form carries only a field's number.
+// refuseUnknown returns an error if a message, or one nested in it, has an unknown field. The error can give only the
+// field's number, since the binary form has no names.
 func refuseUnknown(message protoreflect.Message) (err error) {
 	if unknown := message.GetUnknown(); len(unknown) > 0 {
 		number, _, _ := protowire.ConsumeTag(unknown)

@@ -21,30 +21,30 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-// What each side may ask of the other. A server ends a connection that asks for more.
+// These limit what each side may ask of the other. A server ends a connection that asks for more.
 const (
 	MaxPayload = 1 << 20
 	MaxRequest = 64 << 10
 	MaxReply   = 4 << 20
-	// MaxEntries is the most that one request lists, or reopens.
+	// MaxEntries is the most directory entries that one request lists, and the most files that one reopens.
 	MaxEntries = 512
 	// MaxCalls is the most requests without a reply, other than changes, waiting locks and one renewal.
 	MaxCalls = 64
 	// MaxLockWaits is the most locks that may be waiting.
 	MaxLockWaits = 1024
-	// MaxFiles is the most that may be open.
+	// MaxFiles is the most files that may be open.
 	MaxFiles = 1 << 17
 )
 
-// Pulse is how often a server that is well sends something.
+// Pulse is the longest time for which a healthy server sends nothing.
 const Pulse = 300 * time.Millisecond
 
 const (
 	headerSize = 8
-	bufferSize = 32 << 10 // a larger payload passes the buffer by
+	bufferSize = 32 << 10 // A larger payload bypasses the buffer.
 )
 
-// IsChange reports whether the op has a step.
+// IsChange reports whether the op changes the disk, so that its request carries a Step.
 func (op Op) IsChange() bool { return op >= Op_OP_MAKE }
 
 // Reader reads frames.
@@ -54,7 +54,7 @@ type Reader struct {
 	message []byte
 }
 
-// NewReader refuses messages of more than limit bytes.
+// NewReader returns a Reader that refuses messages of more than limit bytes.
 func NewReader(in io.Reader, limit uint32) *Reader {
 	return &Reader{in: bufio.NewReaderSize(in, bufferSize), limit: limit}
 }
@@ -67,7 +67,7 @@ func (r *Reader) Next(m proto.Message) (payload int, err error) {
 	}
 	size, extra := binary.BigEndian.Uint32(header[:]), binary.BigEndian.Uint32(header[4:])
 	if size > r.limit || extra > MaxPayload {
-		return 0, fmt.Errorf("a frame of %d and %d bytes is too large", size, extra)
+		return 0, fmt.Errorf("a frame with a message of %d bytes and a payload of %d is too large", size, extra)
 	}
 	if cap(r.message) < int(size) {
 		r.message = make([]byte, size)
@@ -78,7 +78,7 @@ func (r *Reader) Next(m proto.Message) (payload int, err error) {
 	return int(extra), proto.Unmarshal(r.message[:size], m)
 }
 
-// Payload fills p.
+// Payload fills p with the payload of the message that was read last.
 func (r *Reader) Payload(p []byte) error {
 	_, err := io.ReadFull(r.in, p)
 	return err
@@ -105,7 +105,7 @@ func (w *Writer) Send(m proto.Message, payload []byte) (err error) {
 	}
 	binary.BigEndian.PutUint32(w.frame, uint32(len(w.frame)-headerSize))
 	binary.BigEndian.PutUint32(w.frame[4:], uint32(len(payload)))
-	_, _ = w.out.Write(w.frame) // Flush reports these
+	_, _ = w.out.Write(w.frame) // Flush reports the errors of these writes.
 	_, _ = w.out.Write(payload)
 	return w.out.Flush()
 }

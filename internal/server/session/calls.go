@@ -14,7 +14,8 @@ func invalid(format string, args ...any) error {
 	return fmt.Errorf("%w: %s", engine.ErrInvalid, fmt.Sprintf(format, args...))
 }
 
-// call runs a request that changes no file. Its place is free again before the client can know that it is.
+// call runs a request that changes no file. It frees the request's slot before it replies, so a client that keeps to
+// wire.MaxCalls is never refused.
 func (c *connection) call(r request) {
 	lease, reply := c.lease.Load(), &wire.Reply{}
 	var payload []byte
@@ -26,7 +27,7 @@ func (c *connection) call(r request) {
 	case r.GetOp() != wire.Op_OP_READ:
 		payload, err = c.callSession(lease, r, reply)
 	case n < 0 || n > wire.MaxPayload:
-		err = invalid("a read of %d bytes", n)
+		err = invalid("cannot read %d bytes in one request", n)
 	case c.reads.Acquire(c.ctx, n) == nil:
 		defer c.reads.Release(n)
 		var giveBack func()
@@ -84,7 +85,7 @@ func (c *connection) callSession(lease *engine.Lease, r request, reply *wire.Rep
 		if hold, ended := lease.AwaitPause(c.ctx); ended == nil {
 			c.hold.Store(&hold)
 		} else {
-			<-c.ctx.Done() // an answer would end the connection, perhaps ahead of that to a goodbye
+			<-c.ctx.Done() // A reply would end the connection, perhaps before the reply to a goodbye.
 		}
 	case wire.Op_OP_PAUSED:
 		if hold := c.hold.Swap(nil); hold != nil {
@@ -158,7 +159,7 @@ func (c *connection) callFile(r request, reply *wire.Reply) error {
 	case wire.Op_OP_TEST_LOCK:
 		var blocker engine.Lock
 		blocker, _, err = f.TestLock(r.GetLock().VFS())
-		blocker.Owner = 0 // it means nothing to another kernel
+		blocker.Owner = 0 // An owner means nothing to another kernel.
 		reply.Lock = wire.NewLock(blocker)
 	default:
 		err = invalid("%v is not a request about an open file", r.GetOp())
@@ -166,7 +167,8 @@ func (c *connection) callFile(r request, reply *wire.Reply) error {
 	return err
 }
 
-// startLock notes the request before the next is read, which may be its interruption.
+// startLock waits for a lock in the background. It records the wait before the next request is read, since that may be
+// the one that interrupts it. It returns false if too many locks are waiting.
 func (c *connection) startLock(r request) bool {
 	if !c.waits.TryAcquire(1) {
 		return false

@@ -10,7 +10,7 @@ import (
 )
 
 // makeChanges runs the client's changes in the order in which they came. Once a replay has failed it makes no more,
-// since those behind it would meet a state that they were not made for.
+// since the later changes would meet a state that they were not made for.
 func (c *connection) makeChanges() {
 	var broken error
 	for r := range c.changes {
@@ -91,7 +91,8 @@ func (c *connection) changeSession(lease *engine.Lease, r request, reply *wire.R
 	return invalid("%v is not a change to names or attributes", r.GetOp())
 }
 
-// fileFor opens the file afresh for a replay, since the client may have closed it long ago.
+// fileFor returns the open file that a change is about. For a replay it opens the file again, since the client may have
+// closed it long ago.
 func (c *connection) fileFor(lease *engine.Lease, r request, at *wire.Place) (_ *engine.File, done func(), err error) {
 	if !r.GetStep().GetReplay() {
 		f, err := c.file(at)
@@ -101,7 +102,7 @@ func (c *connection) fileFor(lease *engine.Lease, r request, at *wire.Place) (_ 
 	if err != nil {
 		return nil, nil, fmt.Errorf("open inode %d: %w", at.Inode(), err)
 	}
-	return f, func() { _ = f.Close() }, nil // it has no locks to drop
+	return f, func() { _ = f.Close() }, nil // The file has no locks to drop.
 }
 
 func (c *connection) changeFile(lease *engine.Lease, r request, reply *wire.Reply) error {

@@ -19,13 +19,13 @@ func (c *connection) file(at *wire.Place) (*engine.File, error) {
 	return nil, fmt.Errorf("%w: file %d is not open", engine.ErrStale, at.GetHandle())
 }
 
-// keep gives a file the client's number for it.
+// keep records an open file under the number that the client gave it.
 func (c *connection) keep(lease *engine.Lease, number uint64, f *engine.File) error {
 	lease.Number(f, number)
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if number == 0 || c.files[number] != nil || len(c.files) >= wire.MaxFiles {
-		c.end(fmt.Errorf("file %d is open already, or is one too many", number))
+		c.end(fmt.Errorf("file %d is open already, or too many files are open", number))
 		return engine.ErrClosed
 	}
 	c.files[number] = f
@@ -63,7 +63,7 @@ func (c *connection) reopen(lease *engine.Lease, handles []*wire.Handle, reply *
 	return nil
 }
 
-// closeFile is content with one that was not reopened.
+// closeFile closes a file. It is no error if the file was not reopened on this connection.
 func (c *connection) closeFile(number uint64) error {
 	c.mu.Lock()
 	f := c.files[number]

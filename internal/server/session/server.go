@@ -32,7 +32,7 @@ type connection struct {
 	tasks  sync.WaitGroup
 	lease  atomic.Pointer[engine.Lease]
 	idle   *time.Timer
-	hold   atomic.Pointer[func(error)] // that of the pause which the client was last asked for
+	hold   atomic.Pointer[func(error)] // ends the pause that the client was last asked for
 
 	changes  chan request
 	renewals chan request
@@ -45,7 +45,7 @@ type connection struct {
 
 	mu      sync.Mutex
 	files   map[uint64]*engine.File
-	waiting map[uint64]context.CancelFunc // locks, by request
+	waiting map[uint64]context.CancelFunc // cancels each waiting lock, by the id of its request
 }
 
 type request struct {
@@ -54,7 +54,8 @@ type request struct {
 	giveBack func() // releases the payload's buffer
 }
 
-// Serve answers one connection until it ends or ctx does, then closes it and says why. The session lives on.
+// Serve answers one connection until it ends or ctx does. It then closes the connection, and returns the reason. The
+// session outlives the connection.
 func Serve(ctx context.Context, access *engine.Access, conn io.ReadWriteCloser) error {
 	c := &connection{
 		access: access, out: wire.NewWriter(conn),
@@ -66,11 +67,11 @@ func Serve(ctx context.Context, access *engine.Access, conn io.ReadWriteCloser) 
 		waiting: map[uint64]context.CancelFunc{},
 	}
 	c.ctx, c.end = context.WithCancelCause(ctx)
-	c.idle = time.AfterFunc(engine.LeaseTime, func() { c.end(errors.New("the client fell silent")) })
+	c.idle = time.AfterFunc(engine.LeaseTime, func() { c.end(errors.New("the client has stopped sending")) })
 	defer c.idle.Stop()
 	c.tasks.Go(func() {
 		<-c.ctx.Done()
-		_ = conn.Close() // whatever is unsent, the client will ask for again
+		_ = conn.Close() // The client asks again for any reply that was not sent.
 	})
 	c.tasks.Go(c.renew)
 	c.tasks.Go(c.makeChanges)
@@ -153,8 +154,8 @@ func (c *connection) start(r request) bool {
 	return true
 }
 
-// answer ends the connection instead if the engine can no longer speak for the disk. The client then
-// finds the one that can, and learns there whether the request took effect.
+// answer sends the reply to a request. If the engine can no longer serve the disk, it ends the connection instead. The
+// client then finds the server that can, and learns there whether the request took effect.
 func (c *connection) answer(r request, reply *wire.Reply, payload []byte, err error) {
 	if errors.Is(err, engine.ErrUnavailable) || errors.Is(err, engine.ErrClosed) {
 		c.end(err)
@@ -201,7 +202,8 @@ func (c *connection) hello(r request) {
 	c.notify(lease)
 }
 
-// renew also sends the pulses, so they stop while the engine cannot confirm that it leads.
+// renew answers the client's renewals. It also sends the pulses, so that they stop while the engine cannot confirm that
+// it leads.
 func (c *connection) renew() {
 	for {
 		select {
@@ -219,7 +221,7 @@ func (c *connection) renew() {
 func (c *connection) notify(lease *engine.Lease) {
 	for {
 		notices, delivered, err := lease.Notices(c.ctx)
-		if err != nil { // the client learns why from its next renewal
+		if err != nil { // The client learns the reason from its next renewal.
 			return
 		}
 		reply := &wire.Reply{}
