@@ -184,19 +184,19 @@ func (r *Replica[S]) flushBeforeRetiring(s *store.Store, service S) {
 // again, so that the lead comes to rest when every disk is full.
 func (r *Replica[S]) successorWithSpace(s *store.Store, term *replica.Term) *replica.Member {
 	r.noteSpace(s)
-	if r.gaveWay.Load() || !s.HostIsFull() {
+	if r.yieldedForSpace.Load() || !s.HostIsFull() {
 		return nil
 	}
 	next, _ := term.Successor(s.Lifetime(), "") // If there is none, the next tick asks again.
 	if next != nil {
 		r.log.Warn("the host disk is full, so this node gives up the lead")
-		r.gaveWay.Store(true)
+		r.yieldedForSpace.Store(true)
 	}
 	return next
 }
 
 func (r *Replica[S]) noteSpace(s *store.Store) {
-	if r.gaveWay.Load() && s.HostHasSpace() {
-		r.gaveWay.Store(false)
+	if r.yieldedForSpace.Load() && s.HostHasSpace() {
+		r.yieldedForSpace.Store(false)
 	}
 }

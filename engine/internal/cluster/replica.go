@@ -62,8 +62,8 @@ type Replica[S Service] struct {
 	done     chan struct{}
 	err      error // why it stopped; set before done is closed
 
-	transfers chan *replica.Member // successors that an administrator has asked for
-	gaveWay   atomic.Bool          // it has handed over for lack of room, and still has none
+	transfers       chan *replica.Member // successors that an administrator has asked for
+	yieldedForSpace atomic.Bool          // it has handed over for lack of room, and still has none
 
 	mu         sync.Mutex
 	leader     Leader[S]

@@ -21,8 +21,8 @@ type Auditor interface {
 	Flawed(cause error)
 }
 
-// Duty is the addresses of one home that a bucket must hold: those after one commit, up to another.
-type Duty struct {
+// AuditScope is the addresses of one home that a bucket must hold: those after one commit, up to another.
+type AuditScope struct {
 	Home     journal.Home
 	From, To Mark
 }
@@ -30,17 +30,17 @@ type Duty struct {
 // Audit proves that the bucket has what a commit needs of it. It reads the manifests and every
 // pack's footer, and with deep every frame. No Clean may run meanwhile. The next one rewrites what
 // it found damaged, if there is another copy.
-func (s *Store) Audit(ctx context.Context, commit *index.Snapshot, duties []Duty, deep bool, a Auditor) error {
+func (s *Store) Audit(ctx context.Context, commit *index.Snapshot, scopes []AuditScope, deep bool, a Auditor) error {
 	if err := s.auditManifests(ctx); errors.Is(err, errs.ErrDamaged) {
 		a.Flawed(err)
 		s.markDamaged(headName)
 	} else if err != nil {
 		return err
 	}
-	for _, duty := range duties {
+	for _, scope := range scopes {
 		for _, lane := range record.Lanes {
-			key := record.Shelf{Home: duty.Home, Lane: lane}
-			if err := s.auditTable(ctx, commit, key, duty.From.Limit(lane), duty.To.Limit(lane), deep, a); err != nil {
+			key := record.Shelf{Home: scope.Home, Lane: lane}
+			if err := s.auditTable(ctx, commit, key, scope.From.Limit(lane), scope.To.Limit(lane), deep, a); err != nil {
 				return err
 			}
 		}

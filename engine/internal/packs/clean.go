@@ -19,8 +19,8 @@ type Effort float64
 const (
 	// Routine copies at most one byte for every two that it frees.
 	Routine Effort = 1.0 / 3
-	// Pressed is for a bucket that is running out of room.
-	Pressed Effort = 0.7
+	// OutOfSpace is for a bucket that is running out of room.
+	OutOfSpace Effort = 0.7
 	// Thorough also rewrites what an older key seals, and tries damaged packs again.
 	Thorough Effort = 0.9
 )

@@ -42,7 +42,7 @@ func (s *Store) addGarbage(name string, size int64) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	if _, known := s.garbage[name]; !known {
-		s.garbage[name] = garbage{size, s.opts.Sightings.first(s.opts.Tenant, name, s.opts.Now())}
+		s.garbage[name] = garbage{size, s.opts.GarbageAges.first(s.opts.Tenant, name, s.opts.Now())}
 		delete(s.cleaner.damaged, name)
 	}
 }
@@ -74,7 +74,7 @@ func (s *Store) FindLeftovers(ctx context.Context, force bool) error {
 		s.cleaner.listed = false
 		return err
 	}
-	s.opts.Sightings.keepOnly(s.opts.Tenant, s.garbage) // another leader has deleted the rest
+	s.opts.GarbageAges.keepOnly(s.opts.Tenant, s.garbage) // another leader has deleted the rest
 	return nil
 }
 
@@ -137,7 +137,7 @@ func (s *Store) DeleteGarbage(ctx context.Context, grace time.Duration) (deleted
 			defer s.mu.Unlock()
 			deleted += s.garbage[name].size
 			delete(s.garbage, name)
-			s.opts.Sightings.forget(s.opts.Tenant, name)
+			s.opts.GarbageAges.forget(s.opts.Tenant, name)
 			return nil
 		})
 	}

@@ -45,8 +45,8 @@ type Options struct {
 	Fetches int64
 	// Tenant is set for a tenant's own bucket.
 	Tenant journal.Home
-	// Sightings is shared by all the Stores of a server.
-	Sightings *Sightings
+	// GarbageAges is shared by all the Stores of a server.
+	GarbageAges *GarbageAges
 	// Local reads what the engine holds without this bucket.
 	Local func(lane record.Lane, p []byte, addr journal.Addr) error
 	// Format returns the format to write. It never falls.

@@ -75,7 +75,8 @@ func (s *Store) leaveCluster() error {
 func (s *Store) resumeAlone() error {
 	if err := s.resume(); err != nil {
 		return err
-	} else if err := s.opts.FS.Remove(s.dir.path(replicaFile)); err != nil {
+	}
+	if err := s.opts.FS.Remove(s.dir.path(replicaFile)); err != nil {
 		return errs.New(errs.ErrFailed, "leave the cluster: %w", err)
 	}
 	s.opts.Log.Warn("this node has left its cluster, and fenced it; the other nodes' data directories are of no more use")

@@ -54,10 +54,10 @@ func (s *Store) Audit(ctx context.Context, opts AuditOptions, inspect func(*Audi
 	if s.deposed {
 		return errDeposed
 	}
-	if err := s.cleaner.running.Acquire(ctx, 1); err != nil {
+	if err := s.cleaner.running.Lock(ctx); err != nil {
 		return err
 	}
-	defer s.cleaner.running.Release(1)
+	defer s.cleaner.running.Unlock()
 	if !s.opts.ReadOnly {
 		if err := s.packs.Verify(ctx); err != nil {
 			return err
@@ -91,8 +91,8 @@ func (a *Audit) run(inspect func(*Audit) error) error {
 	if err == nil {
 		held.Mark = packs.MarkOf(commit)
 	} else { // What the bucket lacks is read from the journal, which must not be trimmed meanwhile.
-		s.space.holds.Add(1)
-		defer s.space.holds.Add(-1)
+		s.space.pins.Add(1)
+		defer s.space.pins.Add(-1)
 		held = s.Flushed()
 		if commit, _, err = s.snapshot(); err != nil {
 			return err
@@ -129,10 +129,10 @@ func (a *Audit) verifyBytes(snapshot *index.Snapshot, held packs.Contents) error
 	for account := range usage {
 		homes[account.Home()] = true
 	}
-	var duties []packs.Duty
+	var scopes []packs.AuditScope
 	for id := range homes {
 		if b := a.store.tenantBucket(id); b == nil {
-			duties = append(duties, packs.Duty{Home: id, To: held.Mark})
+			scopes = append(scopes, packs.AuditScope{Home: id, To: held.Mark})
 		} else if err == nil && !b.account.Settings().GetLeaving() {
 			err = a.auditTenantBucket(snapshot, b, held.Mark)
 		}
@@ -141,7 +141,7 @@ func (a *Audit) verifyBytes(snapshot *index.Snapshot, held packs.Contents) error
 		}
 	}
 	if err == nil {
-		err = a.store.packs.Audit(a.ctx, snapshot, duties, a.opts.Deep || a.store.InFolder(), a)
+		err = a.store.packs.Audit(a.ctx, snapshot, scopes, a.opts.Deep || a.store.InFolder(), a)
 	}
 	slices.SortFunc(a.Damaged, func(x, y DamagedSpan) int { return x.Compare(y.Addr) })
 	return err
@@ -170,14 +170,14 @@ func (a *Audit) auditTenantBucket(snapshot *index.Snapshot, b *TenantBucket, hel
 	reach := a.store.Flushed().Reach(id)
 	if reach.Position.Byte >= held.Position.Byte {
 		reach = held
-	} else if err := a.store.packs.Audit(a.ctx, snapshot, []packs.Duty{{Home: id, From: reach, To: held}}, a.opts.Deep, waitingAudit{a, id, reach}); err != nil {
+	} else if err := a.store.packs.Audit(a.ctx, snapshot, []packs.AuditScope{{Home: id, From: reach, To: held}}, a.opts.Deep, waitingAudit{a, id, reach}); err != nil {
 		return err
 	}
 	own, err := b.connect(a.ctx, false)
 	if err != nil {
-		return b.note(err)
+		return b.noteOutcome(err)
 	}
-	return own.Audit(a.ctx, snapshot, []packs.Duty{{Home: id, To: reach}}, a.opts.Deep, a)
+	return own.Audit(a.ctx, snapshot, []packs.AuditScope{{Home: id, To: reach}}, a.opts.Deep, a)
 }
 
 // waitingAudit does not miss bytes that have gone to their tenant's bucket during the check.
@@ -208,7 +208,8 @@ func (a *Audit) Unreadable(r journal.Range, inBucket error) {
 		if cause == nil {
 			a.Flawed(inBucket)
 			continue
-		} else if errors.Is(cause, journal.ErrTrimmed) && inBucket != nil {
+		}
+		if errors.Is(cause, journal.ErrTrimmed) && inBucket != nil {
 			cause = inBucket
 		}
 		if last := len(a.Damaged) - 1; last >= 0 && a.Damaged[last].Next() == part.Addr {

@@ -93,7 +93,8 @@ func (s *Store) admitBelow(waitAt int64, priority journal.Priority) error {
 	s.activity.Add(1)
 	if s.opts.ReadOnly {
 		return ErrReadOnlyServer
-	} else if err := s.awaitRoom(priority); err != nil {
+	}
+	if err := s.awaitRoom(priority); err != nil {
 		return err
 	}
 	if unsynced := s.journal.Unsynced(); unsynced > maxUnsynced {

@@ -54,8 +54,8 @@ func (s *Store) isLateRequest() bool {
 	if !isOfCluster(s.dir.cluster, head) && !s.dir.owner.knows(head.Owner) {
 		return false
 	}
-	standing, err := s.standing()
-	return err == nil && standing == holdsBucket && s.journalMeetsBucket() &&
+	relation, err := s.relationToBucket()
+	return err == nil && relation == holdsBucket && s.journalMeetsBucket() &&
 		s.packs.Contents().End.Byte <= s.index.Applied().GetEnd().GetByte()
 }
 

@@ -7,24 +7,23 @@ import (
 	"sync/atomic"
 	"time"
 
-	"golang.org/x/sync/semaphore"
-
 	"github.com/coppicefs/coppice/engine/internal/index"
+	"github.com/coppicefs/coppice/engine/internal/lockorder"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 )
 
-// cleanRetryPause is long, since cleaning is never urgent and may read a lot before it fails.
-const cleanRetryPause = 30 * time.Second
+// cleanBackoff is long, since cleaning is never urgent and may read a lot before it fails.
+const cleanBackoff = 30 * time.Second
 
 // cleaner lets one cleaning or check run at a time.
 type cleaner struct {
-	running *semaphore.Weighted
+	running jobLock[lockorder.Clean]
 	wanted  chan struct{}
 	failure atomic.Pointer[error] // the last one's in the background
 }
 
 func (c *cleaner) init() {
-	c.running, c.wanted = semaphore.NewWeighted(1), make(chan struct{}, 1)
+	c.running, c.wanted = newJobLock[lockorder.Clean](), make(chan struct{}, 1)
 	c.failure.Store(new(error))
 }
 
@@ -40,13 +39,13 @@ type Collected struct {
 // Collect flushes, and then gives back all the space that it can, in the buckets and in the journal. It deletes the objects
 // that have been unused for the given time, or with nil for Options.Grace.
 func (s *Store) Collect(ctx context.Context, grace *time.Duration) (Collected, error) {
-	if err := s.cleaner.running.Acquire(ctx, 1); err != nil {
+	if err := s.cleaner.running.Lock(ctx); err != nil {
 		return Collected{}, err
 	}
-	defer s.cleaner.running.Release(1)
+	defer s.cleaner.running.Unlock()
 	collected, err := s.clean(ctx, packs.Thorough, *cmp.Or(grace, &s.opts.Grace))
 	if err == nil {
-		s.fitHost(false)
+		s.sizeCaches(false)
 		s.noteCleaning(nil)
 	}
 	return collected, err
@@ -54,13 +53,13 @@ func (s *Store) Collect(ctx context.Context, grace *time.Duration) (Collected, e
 
 // Clean runs the light cleaning that otherwise happens in the background.
 func (s *Store) Clean(ctx context.Context) error {
-	if err := s.cleaner.running.Acquire(ctx, 1); err != nil {
+	if err := s.cleaner.running.Lock(ctx); err != nil {
 		return err
 	}
-	defer s.cleaner.running.Release(1)
+	defer s.cleaner.running.Unlock()
 	effort := packs.Routine
 	if s.folderIsFull(s.flusher.state().failure) {
-		effort = packs.Pressed
+		effort = packs.OutOfSpace
 	}
 	_, err := s.clean(ctx, effort, s.opts.Grace)
 	return err
@@ -77,7 +76,8 @@ func (s *Store) clean(ctx context.Context, effort packs.Effort, grace time.Durat
 	}
 	if err := s.finishCounting(ctx); err != nil {
 		return c, err
-	} else if err := s.packs.FindLeftovers(ctx, effort == packs.Thorough); err != nil {
+	}
+	if err := s.packs.FindLeftovers(ctx, effort == packs.Thorough); err != nil {
 		return c, err
 	}
 	deleteGarbage := func() error {
@@ -90,7 +90,7 @@ func (s *Store) clean(ctx context.Context, effort packs.Effort, grace time.Durat
 			return c, err
 		}
 	}
-	if err = deleteGarbage(); err == nil && effort != packs.Pressed {
+	if err = deleteGarbage(); err == nil && effort != packs.OutOfSpace {
 		err = s.cleanTenants(ctx, effort, grace, &c)
 	}
 	return c, err
@@ -148,7 +148,7 @@ func (s *Store) cleanInBackground() {
 		err := s.Clean(s.life)
 		s.noteCleaning(err)
 		if err != nil && !s.folderIsFull(err) {
-			s.life.Await(time.After(cleanRetryPause), nil)
+			s.life.Await(time.After(cleanBackoff), nil)
 		}
 	}
 }

@@ -34,8 +34,8 @@ func (s *Store) drainLocal() error {
 // in tenants' buckets that are down.
 func (s *Store) finishCounting(ctx context.Context) error {
 	// A node that is being deleted, and cannot be read, only leaves its children counted for ever.
-	nodes := excusing{s.trees, map[journal.Range]bool{}}
-	err := s.untilDone(ctx, func() (index.Progress, error) { return s.index.Drain(nodes, s.tenantBucketIsDown) }, func(node journal.Range) error {
+	nodes := treesWithLostNodes{s.trees, map[journal.Range]bool{}}
+	err := s.repeatUntilDone(ctx, func() (index.Progress, error) { return s.index.Drain(nodes, s.tenantBucketIsDown) }, func(node journal.Range) error {
 		if s.tenantBucketIsDown(node.Account.Home()) {
 			return nil
 		}
@@ -43,7 +43,8 @@ func (s *Store) finishCounting(ctx context.Context) error {
 		if errors.Is(err, errs.ErrDamaged) && s.group != nil { // a leader that was ahead of this index has cleaned it away
 			_, err = s.updateIndex(func() (index.Progress, error) { return index.Progress{}, s.index.Reset() })
 			return cmp.Or(err, errRecount)
-		} else if errors.Is(err, errs.ErrDamaged) {
+		}
+		if errors.Is(err, errs.ErrDamaged) {
 			nodes.lost[node] = true
 			s.opts.Log.Error("references held by a damaged tree node are not released", "error", err)
 		} else if !s.tenantBucketIsDown(node.Account.Home()) {
@@ -63,11 +64,11 @@ func (s *Store) finishCounting(ctx context.Context) error {
 var errRecount = errors.New("the index must be counted again")
 
 func (s *Store) countDownTo(ctx context.Context, addr journal.Addr) error {
-	return s.untilDone(ctx, func() (index.Progress, error) { return s.index.Count(s.trees, addr) }, s.trees.Fetch)
+	return s.repeatUntilDone(ctx, func() (index.Progress, error) { return s.index.Count(s.trees, addr) }, s.trees.Fetch)
 }
 
-// untilDone repeats a share of work, and between shares fetches the nodes that it waits for.
-func (s *Store) untilDone(ctx context.Context, share func() (index.Progress, error), fetch func(journal.Range) error) error {
+// repeatUntilDone repeats a share of work, and between shares fetches the nodes that it waits for.
+func (s *Store) repeatUntilDone(ctx context.Context, share func() (index.Progress, error), fetch func(journal.Range) error) error {
 	for ctx.Err() == nil {
 		progress, err := s.updateIndex(share)
 		if err != nil || !progress.Moved && len(progress.Cold) == 0 {
@@ -83,13 +84,13 @@ func (s *Store) untilDone(ctx context.Context, share func() (index.Progress, err
 	return context.Cause(ctx)
 }
 
-// excusing is the trees, but takes the lost nodes to refer to nothing.
-type excusing struct {
+// treesWithLostNodes is the trees, but takes the lost nodes to refer to nothing.
+type treesWithLostNodes struct {
 	*tree.Store
 	lost map[journal.Range]bool
 }
 
-func (x excusing) Refs(node journal.Range, wait bool, child, data func(journal.Range)) error {
+func (x treesWithLostNodes) Refs(node journal.Range, wait bool, child, data func(journal.Range)) error {
 	if x.lost[node] {
 		return nil
 	}
@@ -112,10 +113,10 @@ func (a *Account) ReleaseDeleted() error {
 	if progress.Moved || len(progress.Cold) > 0 || s.index.Uncounted() != (journal.Addr{}) {
 		ctx, cancel := context.WithTimeout(ctx, FlushTimeout)
 		defer cancel()
-		if err := s.cleaner.running.Acquire(ctx, 1); err != nil {
+		if err := s.cleaner.running.Lock(ctx); err != nil {
 			return err
 		}
-		defer s.cleaner.running.Release(1)
+		defer s.cleaner.running.Unlock()
 		if err := s.finishCounting(ctx); err != nil {
 			return err
 		}

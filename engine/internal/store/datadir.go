@@ -112,7 +112,8 @@ func openDataDir(root string, opts *Options) (*dataDir, error) {
 	err := d.takeLock()
 	if lockIsHeld(err) {
 		return nil, errs.New(errs.ErrBusy, "another Coppice server is using %s; stop it, or choose another data directory", root)
-	} else if err != nil {
+	}
+	if err != nil {
 		return nil, errs.New(errs.ErrFailed, "lock the data directory: %w", err)
 	}
 	if usage, err := d.fs.GetDiskUsage(root); err == nil && usage.TotalBytes > 0 {

@@ -31,7 +31,8 @@ func decodeSegment(b []byte) error {
 	f, err := fs.Create("0000000000000000.seg", vfs.WriteCategoryUnspecified)
 	if err != nil {
 		return err
-	} else if _, err := f.Write(b); err != nil {
+	}
+	if _, err := f.Write(b); err != nil {
 		return err
 	}
 	opts := journal.Options{FS: fs, SegmentSize: 1 << 20}

@@ -10,12 +10,11 @@ import (
 	"syscall"
 	"time"
 
-	"golang.org/x/sync/semaphore"
-
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/lifetime"
+	"github.com/coppicefs/coppice/engine/internal/lockorder"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -31,7 +30,7 @@ const (
 
 // flusher is what writers, the cleaner and Status know of flushes.
 type flusher struct {
-	running *semaphore.Weighted
+	running jobLock[lockorder.Flush]
 	wanted  chan struct{}
 
 	mu sync.Mutex
@@ -39,16 +38,16 @@ type flusher struct {
 }
 
 type flushState struct {
-	sent    int64     // how much of the journal the running flush has stored
-	moved   time.Time // when it began or last stored a pack; zero if none is running
-	failure error     // the last one's, until one makes progress
-	damage  error     // met by any flush since the start
-	live    int64     // bytes in the server's bucket, at the last commit flushed
-	changed chan struct{}
+	sent       int64     // how much of the journal the running flush has stored
+	progressAt time.Time // when it began or last stored a pack; zero if none is running
+	failure    error     // the last one's, until one makes progress
+	damage     error     // met by any flush since the start
+	live       int64     // bytes in the server's bucket, at the last commit flushed
+	changed    chan struct{}
 }
 
 func (f *flusher) init() {
-	f.running, f.wanted, f.changed = semaphore.NewWeighted(1), make(chan struct{}, 1), make(chan struct{})
+	f.running, f.wanted, f.changed = newJobLock[lockorder.Flush](), make(chan struct{}, 1), make(chan struct{})
 }
 
 func (f *flusher) state() flushState {
@@ -67,8 +66,8 @@ func (f *flusher) update(change func()) {
 
 // stallError returns why nothing is reaching the bucket, if that is so.
 func (s flushState) stallError(now time.Time) error {
-	if s.failure == nil && !s.moved.IsZero() && now.Sub(s.moved) >= FlushTimeout {
-		return errs.New(errs.ErrBucket, "the bucket has taken nothing for %v", now.Sub(s.moved).Round(time.Second))
+	if s.failure == nil && !s.progressAt.IsZero() && now.Sub(s.progressAt) >= FlushTimeout {
+		return errs.New(errs.ErrBucket, "the bucket has taken nothing for %v", now.Sub(s.progressAt).Round(time.Second))
 	}
 	return s.failure
 }
@@ -142,7 +141,8 @@ func (s *Store) flushTenant(ctx context.Context, b *TenantBucket) error {
 	behind := func() bool { return s.Flushed().Homes[b.home].Behind }
 	if !behind() {
 		return nil
-	} else if b.catchUp(ctx) == nil && s.withFlushLock(ctx, func() error { return s.flushAndVerify(ctx) }) == nil && !behind() {
+	}
+	if b.catchUp(ctx) == nil && s.withFlushLock(ctx, func() error { return s.flushAndVerify(ctx) }) == nil && !behind() {
 		return nil
 	}
 	return cmp.Or(b.Fault(), errs.New(errs.ErrBucket, "the tenant's bucket has not caught up yet"))
@@ -151,14 +151,15 @@ func (s *Store) flushTenant(ctx context.Context, b *TenantBucket) error {
 func (s *Store) withFlushLock(ctx context.Context, work func() error) error {
 	if s.opts.ReadOnly {
 		return ErrReadOnlyServer
-	} else if err := s.flusher.running.Acquire(ctx, 1); err != nil {
+	}
+	if err := s.flusher.running.Lock(ctx); err != nil {
 		return err
 	}
-	defer s.flusher.running.Release(1)
-	s.flusher.update(func() { s.flusher.moved = s.opts.Now() })
+	defer s.flusher.running.Unlock()
+	s.flusher.update(func() { s.flusher.progressAt = s.opts.Now() })
 	err := work()
 	s.flusher.update(func() {
-		s.flusher.sent, s.flusher.moved = 0, time.Time{}
+		s.flusher.sent, s.flusher.progressAt = 0, time.Time{}
 		if ctx.Err() == nil {
 			s.flusher.failure = err
 		}
@@ -175,7 +176,8 @@ func (s *Store) flushAndVerify(ctx context.Context) error {
 	}
 	if unreachable := errors.Is(err, errs.ErrBucket) && !backends.Permanent(err); unreachable || s.Flushed().Position != before {
 		return err
-	} else if lost := s.packs.Verify(ctx); err == nil || errors.Is(lost, errs.ErrFenced) {
+	}
+	if lost := s.packs.Verify(ctx); err == nil || errors.Is(lost, errs.ErrFenced) {
 		return lost
 	}
 	return err
@@ -223,7 +225,7 @@ func (s *Store) upload(ctx context.Context) (*index.Snapshot, error) {
 		s.flusher.update(func() { s.flusher.sent, s.flusher.live = 0, live })
 		s.noteFlushed()
 		s.stampIfChanged()
-		s.fitHost(true)
+		s.sizeCaches(true)
 	} else if s.folderIsFull(err) && s.packs.FindLeftovers(ctx, false) == nil {
 		_, _ = s.packs.DeleteGarbage(ctx, 0) // what it did store has taken the last of the room
 	}
@@ -238,7 +240,8 @@ func (s *Store) storeCommit(ctx context.Context, commit *index.Snapshot, asOf ti
 	last, err := s.packs.Settled(ctx)
 	if err != nil {
 		return err
-	} else if mark := packs.MarkOf(commit); mark.Position != last.Position && mark.Position.Byte <= last.Position.Byte {
+	}
+	if mark := packs.MarkOf(commit); mark.Position != last.Position && mark.Position.Byte <= last.Position.Byte {
 		return errs.New(errs.ErrDamaged, "%s is ahead of this data directory", s.opts.BucketName)
 	}
 	next, err := last.Next(commit, asOf)
@@ -260,7 +263,9 @@ func (s *Store) storeCommit(ctx context.Context, commit *index.Snapshot, asOf ti
 	}
 	done, err := s.packs.Flush(ctx, packs.Flush{Commit: commit, From: last.Mark, To: next, Homes: homes, Progress: func(sent int64) {
 		s.activity.Add(1) // so that its buffers are let go of afterwards
-		s.flusher.update(func() { s.flusher.sent, s.flusher.moved, s.flusher.failure = s.flusher.sent+sent, s.opts.Now(), nil })
+		s.flusher.update(func() {
+			s.flusher.sent, s.flusher.progressAt, s.flusher.failure = s.flusher.sent+sent, s.opts.Now(), nil
+		})
 	}})
 	if err == nil {
 		s.noteDamage(done.Damage)

@@ -22,7 +22,7 @@ type Member struct {
 	lastBucket      *packs.Store // the last Store's, so that the next needs no answer from the bucket
 	bucketMoved     atomic.Bool  // HEAD is not as that Store knew it, so the next must read it
 	bucketConfirmed atomic.Bool  // the other nodes have the same bucket
-	sightings       packs.Sightings
+	garbageAges     packs.GarbageAges
 }
 
 // OpenMember locks a data directory. Until ctx ends, it also deletes the node's old copies of itself.
@@ -60,7 +60,7 @@ func (m *Member) NewStore(g *replica.Group) *Store {
 	dir := *m.dir
 	dir.lock = noLock{}
 	s := newStore(m.opts, &dir)
-	s.member, s.group, s.journal, s.sightings = m, g, g.Reader(), &m.sightings
+	s.member, s.group, s.journal, s.garbageAges = m, g, g.Reader(), &m.garbageAges
 	return s
 }
 

@@ -22,24 +22,27 @@ func (s *Store) moveToBucket() error {
 	}
 	if err != nil {
 		return err
-	} else if _, found := folder.Head(); !found {
+	}
+	if _, found := folder.Head(); !found {
 		return errs.New(errs.ErrDamaged, "%s has lost its HEAD, so it cannot be moved to a bucket yet; start once with --salvage "+
 			"and no --bucket", s.dir.path(bucketDir))
 	} else if s.opts.Key != nil && !folder.Encrypted() {
 		return ErrEncryptFirst
 	}
-	if standing, err := s.compareWithBucket(folder.Latest()); err != nil {
+	if relation, err := s.compareWithBucket(folder.Latest()); err != nil {
 		return err
-	} else if standing != holdsBucket {
+	} else if relation != holdsBucket {
 		return errs.New(errs.ErrDamaged, "the journal of %s does not go with its folder; start once with no --bucket", s.dir.root)
 	}
 
 	s.opts.Log.Info("moving the store to the bucket", "from", s.dir.path(bucketDir))
 	if err := s.packs.CopyFrom(s.life, folder); err != nil {
 		return err
-	} else if err := s.recover(); err != nil {
+	}
+	if err := s.recover(); err != nil {
 		return err
-	} else if err := withStartTimeout(s.claim); err != nil {
+	}
+	if err := withStartTimeout(s.claim); err != nil {
 		return err
 	}
 	folder.Keep(packs.Claim{})

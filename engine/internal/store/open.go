@@ -25,9 +25,11 @@ const StartTimeout = 45 * time.Second
 func (s *Store) attach() error {
 	if err := s.inspectReplica(); err != nil {
 		return err
-	} else if err := s.openBucket(); err != nil {
+	}
+	if err := s.openBucket(); err != nil {
 		return err
-	} else if err := s.loadHead(); err != nil {
+	}
+	if err := s.loadHead(); err != nil {
 		return err
 	}
 	head, found := s.packs.Head()
@@ -77,8 +79,8 @@ func (s *Store) maySalvageFrom(head packs.Head, held packs.Contents) bool {
 	if !s.dir.used || head.Journal != s.dir.id.Journal || head.Generation >= s.dir.owner.state().GetGeneration() {
 		return true
 	}
-	standing, err := s.compareWithBucket(head, held)
-	return err != nil || standing == holdsBucket // An error comes up again when the chosen one is judged.
+	relation, err := s.compareWithBucket(head, held)
+	return err != nil || relation == holdsBucket // An error comes up again when the chosen one is judged.
 }
 
 func (s *Store) isMovingToBucket() bool {
@@ -228,7 +230,8 @@ func (s *Store) openFolder() (*packs.Store, error) {
 	if s.folder = s.opts.Folder; s.folder == nil {
 		if _, err := s.opts.FS.Stat(path); s.dir.wasInFolder() && errors.Is(err, fs.ErrNotExist) {
 			return nil, s.errFolderGone() // an empty one would be in the way of putting it back
-		} else if err := s.dir.makeDirs(path); err != nil {
+		}
+		if err := s.dir.makeDirs(path); err != nil {
 			return nil, errs.New(errs.ErrFailed, "create the bucket's folder: %w", err)
 		}
 		folder, err := dir.Open(path)
@@ -243,7 +246,7 @@ func (s *Store) openFolder() (*packs.Store, error) {
 func (s *Store) newPacks(b backends.Bucket, name string, c *cache.Cache) *packs.Store {
 	return packs.New(s.life, s.packMemory, packs.Options{
 		Bucket: b, Name: name, Cache: c, Keys: keyList(s.opts.Key, s.opts.OldKey), PackBytes: s.opts.PackBytes,
-		Fetches: min(s.opts.Memory>>25, 128), Local: s.readLocal, Fenced: s.fence, Now: s.opts.Now, Sightings: s.sightings,
+		Fetches: min(s.opts.Memory>>25, 128), Local: s.readLocal, Fenced: s.fence, Now: s.opts.Now, GarbageAges: s.garbageAges,
 		Format: s.Format,
 	})
 }
@@ -255,7 +258,8 @@ func keyList(keys ...[]byte) [][]byte {
 func (s *Store) probe(ctx context.Context) error {
 	if s.InFolder() {
 		return nil
-	} else if err := backends.Probe(ctx, s.opts.Bucket); err != nil {
+	}
+	if err := backends.Probe(ctx, s.opts.Bucket); err != nil {
 		return errs.New(errs.ErrBucket, "%s: %w", s.opts.BucketName, err)
 	}
 	return nil
@@ -301,19 +305,19 @@ func (s *Store) resume() error {
 	if err := s.awaitLastOwner(); err != nil {
 		return err
 	}
-	standing, err := s.requireResumable() // The owner may have flushed meanwhile.
+	relation, err := s.requireResumable() // The owner may have flushed meanwhile.
 	if err != nil {
 		return err
 	}
-	if standing == behindBucket {
+	if relation == behindBucket {
 		if err := s.requireNoLostFiles(); err != nil {
 			return err
 		}
 	}
-	if s.isCopyOfRelease1(standing) && !s.opts.TakeOver {
+	if s.isCopyOfRelease1(relation) && !s.opts.TakeOver {
 		return s.errIsCopy(s.opts.BucketName)
 	}
-	if standing == diverged {
+	if relation == diverged {
 		if err := s.dir.keepCopy(&s.opts, 0, s.dir.replica.Committed); err != nil {
 			return err
 		}
@@ -321,7 +325,7 @@ func (s *Store) resume() error {
 	if err := s.leaveCluster(); err != nil {
 		return err
 	}
-	if standing != holdsBucket {
+	if relation != holdsBucket {
 		s.opts.Log.Warn("the data directory is older than the bucket, so the server goes on from the bucket")
 		if err := s.continueFromBucket(); err != nil {
 			return err
@@ -340,7 +344,7 @@ func (s *Store) resume() error {
 }
 
 // requireResumable refuses a data directory that must not write to the bucket, whether or not its owner is running.
-func (s *Store) requireResumable() (standing, error) {
+func (s *Store) requireResumable() (relation, error) {
 	head, _ := s.packs.Head()
 	if err := s.requireOwnership(head); err != nil {
 		return diverged, err
@@ -348,11 +352,11 @@ func (s *Store) requireResumable() (standing, error) {
 	if err := s.requireNoOldCopy(); err != nil {
 		return diverged, err
 	}
-	standing, err := s.standing()
-	if err == nil && standing == diverged && !s.mayDropTail() {
+	relation, err := s.relationToBucket()
+	if err == nil && relation == diverged && !s.mayDropTail() {
 		err = s.errDiverged()
 	}
-	return standing, err
+	return relation, err
 }
 
 func (s *Store) requireOwnership(head packs.Head) error {
@@ -381,13 +385,13 @@ func (s *Store) requireOwnership(head packs.Head) error {
 
 // isCopyOfRelease1 tells a copy of a data directory from its original. Release 1 neither recorded where its directory
 // was, nor answers questions. But the original holds the bucket's commit, and was created before it made that commit.
-func (s *Store) isCopyOfRelease1(standing standing) bool {
+func (s *Store) isCopyOfRelease1(relation relation) bool {
 	d := s.dir
 	head, held := s.packs.Latest()
 	if head.Format > 1 || d.owner.state().GetLocation() != nil || d.cluster != nil || s.InFolder() {
 		return false
 	}
-	if standing != holdsBucket {
+	if relation != holdsBucket {
 		return !s.opts.Salvage
 	}
 	madeCommit := held.End.Byte > d.id.Start
@@ -460,15 +464,15 @@ func (s *Store) follow(head packs.Head) error {
 // readOwnJournal serves what a used data directory holds, read-only. A replica that holds nothing which the bucket
 // lacks serves the bucket's last flush instead.
 func (s *Store) readOwnJournal(head packs.Head) error {
-	standing, err := s.standing()
+	relation, err := s.relationToBucket()
 	if err != nil {
 		return err
 	}
-	if s.dir.cluster != nil && s.owns(head) && standing == behindBucket {
+	if s.dir.cluster != nil && s.owns(head) && relation == behindBucket {
 		s.dir.synced = journal.Position{}
 		return s.follow(head)
 	}
-	s.deposed = !s.owns(head) || standing != holdsBucket
+	s.deposed = !s.owns(head) || relation != holdsBucket
 	if err := s.leaveCluster(); err != nil {
 		return err
 	}

@@ -34,7 +34,8 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 		state, err := replica.ReadState(d.fs, d.path(replicaFile))
 		if err != nil {
 			return outlook, err
-		} else if d.cluster = state.GetCluster(); d.cluster != nil {
+		}
+		if d.cluster = state.GetCluster(); d.cluster != nil {
 			outlook.Node = state.GetName()
 		}
 	}
@@ -46,7 +47,7 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 	defer s.packMemory.Close()
 	defer s.life.End(errs.ErrClosed)
 	if opts.Bucket == nil {
-		return outlook, s.tryFolder(ctx)
+		return outlook, s.checkFolder(ctx)
 	}
 	s.packs = s.newPacks(opts.Bucket, opts.BucketName, nil)
 	if err := s.packs.Load(ctx); err != nil {
@@ -66,7 +67,7 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 		err = errs.New(errs.ErrNotFound, "%s holds no store; every node needs the cluster's --bucket", opts.BucketName)
 	case !found:
 		unused := s.packs.RequireUnused(ctx, d.id.Journal)
-		return outlook, cmp.Or(s.tryFolder(ctx), unused)
+		return outlook, cmp.Or(s.checkFolder(ctx), unused)
 	case d.cluster != nil && !outlook.IsOurs:
 		err = s.errNotTheClusters()
 	case d.cluster != nil && !s.owns(head):
@@ -86,8 +87,8 @@ func (s *Store) hasJournalOf(head packs.Head) bool {
 	return s.dir.used && head.Journal == s.dir.id.Journal
 }
 
-// tryFolder judges the store that is in the data directory's own folder, if there is one. That takes the bucket's place.
-func (s *Store) tryFolder(ctx context.Context) error {
+// checkFolder judges the store that is in the data directory's own folder, if there is one. That takes the bucket's place.
+func (s *Store) checkFolder(ctx context.Context) error {
 	if !s.dir.wasInFolder() {
 		return nil
 	}

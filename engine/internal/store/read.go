@@ -33,7 +33,8 @@ func (s *Store) readAt(lane record.Lane, p []byte, addr journal.Addr, wait bool)
 	err := s.journal.ReadAt(p, addr)
 	if errors.Is(err, journal.ErrTrimmed) {
 		return s.readPacked(lane, p, addr, wait)
-	} else if err == nil || addr.Compare(s.Flushed().Limit(lane)) >= 0 {
+	}
+	if err == nil || addr.Compare(s.Flushed().Limit(lane)) >= 0 {
 		return err
 	}
 	second := s.readPacked(lane, p, addr, wait)
@@ -52,7 +53,8 @@ func (s *Store) readPacked(lane record.Lane, p []byte, addr journal.Addr, wait b
 	}
 	if b := s.tenantBucket(addr.Account.Home()); b != nil {
 		return b.readAt(lane, p, addr, wait)
-	} else if !wait { // recovery has yet to load the tenant
+	}
+	if !wait { // recovery has yet to load the tenant
 		return errs.ErrCold
 	}
 	return packs.ErrAbsent

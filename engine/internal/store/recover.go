@@ -43,7 +43,7 @@ func (s *Store) loadCatalog(found *replayed, states []*record.State) error {
 		JournalDir: s.dir.path(journalDir), JournalStart: s.dir.id.Start, LeftCluster: s.dir.cluster != nil,
 	})
 	if err == nil {
-		s.fitHost(true)
+		s.sizeCaches(true)
 	}
 	return err
 }
@@ -68,7 +68,7 @@ func (s *Store) catchUp() (found *replayed, states []*record.State, err error) {
 		return nil, nil, errs.New(errs.ErrDamaged, "%s starts later than %s ends; restore the missing journal files, or the bucket's latest objects",
 			s.dir.path(journalDir), s.opts.BucketName)
 	}
-	if err := s.absorb(found); err != nil {
+	if err := s.applyCommits(found); err != nil {
 		return nil, nil, err
 	}
 	states, err = s.indexedStates()
@@ -108,8 +108,8 @@ func (s *Store) startOfReplay() (*replayed, journal.Position, error) {
 	return t, t.end, nil
 }
 
-// absorb gives the index a tail's commits.
-func (s *Store) absorb(found *replayed) (err error) {
+// applyCommits gives the index a tail's commits.
+func (s *Store) applyCommits(found *replayed) (err error) {
 	var indexed []*record.State
 	if found.whole {
 		indexed, err = s.indexedStates()

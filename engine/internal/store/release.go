@@ -156,7 +156,7 @@ func (b *TenantBucket) noteClaimFailure(err error) error {
 		return nil
 	}
 	defer b.claimTried.Store(true)
-	return b.note(err)
+	return b.noteOutcome(err)
 }
 
 // AwaitClaim is called before a change of the tenant's is accepted. It waits only if the last clean stop released the

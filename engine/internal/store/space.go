@@ -2,7 +2,6 @@ package store
 
 import (
 	"context"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -10,23 +9,24 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/lifetime"
+	"github.com/coppicefs/coppice/engine/internal/lockorder"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // This file keeps the journal within its limit, and the journal and the cache within the host's disk.
 
-// slowestPause is how long writers wait for each step of the journal's last eighth.
-const slowestPause = 20 * time.Millisecond
+// throttlePause is how long writers wait for each step of the journal's last eighth.
+const throttlePause = 20 * time.Millisecond
 
 // space is what writers know of the journal's limit and the host's disk.
 type space struct {
 	until atomic.Int64 // the journal may grow to here before anyone looks again
-	holds atomic.Int32 // checks that are reading flushed segments
+	pins  atomic.Int32 // checks that are reading flushed segments
 
-	mu        sync.Mutex // lets one writer reclaim host space at a time
-	reclaimed uint64     // the ops so far, when one last did
-	cleaned   bool       // it then left nothing more to clean
+	mu        lockorder.Mutex[lockorder.HostSpace] // lets one writer reclaim host space at a time
+	reclaimed uint64                               // the ops so far, when one last did
+	cleaned   bool                                 // it then left nothing more to clean
 }
 
 func (s *Store) roomStep() int64 { return min(1<<20, s.dir.reserve/8) }
@@ -56,7 +56,7 @@ func (s *Store) awaitRoom(priority journal.Priority) error {
 			return errs.New(errs.ErrNoSpace, "the journal has reached its limit of %s, because flushing has stopped: %v",
 				humanize.IBytes(uint64(limit)), stalled)
 		case local >= limit-limit/8:
-			time.Sleep(slowestPause)
+			time.Sleep(throttlePause)
 		}
 		if err := s.RequireHostSpace(); err != nil {
 			return err
@@ -113,14 +113,14 @@ func (s *Store) RequireHostSpace() error {
 	}
 	s.space.mu.Lock()
 	defer s.space.mu.Unlock()
-	s.fitHost(true)
+	s.sizeCaches(true)
 	if ops := s.journal.Position().Ops; !enough() && ops != s.space.reclaimed {
 		s.space.reclaimed = ops
 		if s.InFolder() {
 			s.space.cleaned = s.reclaimFolder(enough) == nil
 		} else {
 			s.awaitBucket(ops)
-			s.fitHost(true)
+			s.sizeCaches(true)
 		}
 	}
 	if !enough() && s.InFolder() && s.space.cleaned { // With a bucket, purging would free nothing here.
@@ -150,11 +150,11 @@ func (s *Store) reclaimFolder(enough func() bool) error {
 	if enough() {
 		return nil
 	}
-	if err := s.cleaner.running.Acquire(wait, 1); err != nil {
+	if err := s.cleaner.running.Lock(wait); err != nil {
 		return err
 	}
-	defer s.cleaner.running.Release(1)
-	_, err = s.clean(ctx, packs.Pressed, 0)
+	defer s.cleaner.running.Unlock()
+	_, err = s.clean(ctx, packs.OutOfSpace, 0)
 	s.noteCleaning(err)
 	if s.folderIsFull(err) { // Dead packs are dropped unread, so a purge helps even then.
 		return nil
@@ -173,27 +173,27 @@ func (s *Store) awaitBucket(ops uint64) {
 	}
 }
 
-// hotBytes is the segments that are wholly flushed, and still there.
-func (s *Store) hotBytes() int64 {
+// flushedJournalBytes is the segments that are wholly flushed, and still there.
+func (s *Store) flushedJournalBytes() int64 {
 	return max(0, s.wholeSegments(s.Flushed().Position.Byte)-s.journal.Floor())
 }
 
 func (s *Store) wholeSegments(bytes int64) int64 { return bytes - bytes%s.dir.id.SegmentSize }
 
-func (s *Store) cachedBytes() int64 { return s.hotBytes() + s.cache.Used() }
+func (s *Store) cachedBytes() int64 { return s.flushedJournalBytes() + s.cache.Used() }
 
-// fitHost trims the journal and sizes the cache. What stays of the flushed journal counts as cache,
+// sizeCaches trims the journal and sizes the cache. What stays of the flushed journal counts as cache,
 // and together they take at most half of what the host could spare.
-func (s *Store) fitHost(keepHot bool) {
+func (s *Store) sizeCaches(keepFlushed bool) {
 	budget := s.opts.CacheSize
 	if free, known := s.HostFreeBytes(); known {
 		budget = max(0, min(budget, (free+s.cachedBytes()-s.hostNeeds()-s.dir.reserve)/2))
 	}
 	before := s.Flushed().Position.Byte
-	if keepHot {
+	if keepFlushed {
 		before -= s.wholeSegments(budget / 2) // where a small read costs a block, and in a pack a frame
 	}
-	if s.space.holds.Load() == 0 && !s.opts.ReadOnly {
+	if s.space.pins.Load() == 0 && !s.opts.ReadOnly {
 		trim := s.journal.Trim
 		if s.group != nil {
 			trim = s.releaseLog
@@ -202,13 +202,13 @@ func (s *Store) fitHost(keepHot bool) {
 			s.opts.Log.Warn("the journal could not give back its space", "error", err)
 		}
 	}
-	s.cache.SetLimit(max(0, budget-s.hotBytes()))
+	s.cache.SetLimit(max(0, budget-s.flushedJournalBytes()))
 }
 
 // DropCaches leaves as much as it can only in the bucket, as if the store had just been taken over.
 func (s *Store) DropCaches() {
 	s.cache.SetLimit(0)
-	s.fitHost(false)
+	s.sizeCaches(false)
 	s.trees.Trim(0)
 	s.packMemory.Rest()
 }

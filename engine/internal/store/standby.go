@@ -87,7 +87,8 @@ func (s *Store) awaitElection(ctx context.Context, node Standby) (*replica.Term,
 	for {
 		if term := s.group.Elected(); term != nil {
 			return term, nil
-		} else if _, err := s.followLog(s.group.ReplayCommits); err != nil {
+		}
+		if _, err := s.followLog(s.group.ReplayCommits); err != nil {
 			return nil, err
 		}
 		suitsBucket, err := s.reviewEligibility(node)
@@ -125,7 +126,8 @@ func (s *Store) reviewEligibility(node Standby) (bool, error) {
 func (s *Store) openStandby(ctx context.Context) error {
 	if err := s.openBucket(); err != nil {
 		return err
-	} else if last := s.member.lastBucket; last != nil {
+	}
+	if last := s.member.lastBucket; last != nil {
 		s.packs.Inherit(last)
 	}
 	if _, loaded := s.packs.Head(); !loaded || s.member.bucketMoved.Load() || !s.group.Reaches(s.Flushed().Position.Byte) {
@@ -138,7 +140,8 @@ func (s *Store) openStandby(ctx context.Context) error {
 	}
 	if s.opts.Key != nil && !s.packs.HasKey() {
 		return errs.New(errs.ErrWrongKey, "%s is not encrypted, and a cluster's store keeps the kind of key that it was founded with", s.opts.BucketName)
-	} else if !s.group.Reaches(s.Flushed().Position.Byte) {
+	}
+	if !s.group.Reaches(s.Flushed().Position.Byte) {
 		return errs.New(errs.ErrDamaged, "%s is older than the cluster's journal; if it is an old copy, give this node the --bucket "+
 			"of the others, and otherwise restore the bucket's latest objects", s.opts.BucketName)
 	}
@@ -149,7 +152,8 @@ func (s *Store) openStandby(ctx context.Context) error {
 
 	if err := s.openIndex(); err != nil {
 		return err
-	} else if at := s.index.Applied().GetPosition(); at != nil && !s.group.Reaches(at.GetByte()) {
+	}
+	if at := s.index.Applied().GetPosition(); at != nil && !s.group.Reaches(at.GetByte()) {
 		return fmt.Errorf("%w: it is older than the log", index.ErrCorrupt)
 	}
 	return nil
@@ -162,10 +166,11 @@ func (s *Store) followLog(replay func(after int64, to journal.Replayer) error) (
 	found, _, err := s.startOfReplay()
 	if err != nil {
 		return nil, err
-	} else if err := replay(found.position.Byte, found); err != nil {
+	}
+	if err := replay(found.position.Byte, found); err != nil {
 		return nil, err
 	}
-	return found, s.absorb(found)
+	return found, s.applyCommits(found)
 }
 
 // followBucket returns only what ends the standby.
@@ -186,7 +191,7 @@ func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct
 		}
 		s.noteBucket(node)
 		s.stampIfChanged()
-		s.fitHost(true)
+		s.sizeCaches(true)
 		node.OnTick()
 		// Counting reads the bucket's nodes from the log first. What a follower cannot count waits until it leads.
 		if !s.divergesBefore(s.Flushed().End.Byte) {

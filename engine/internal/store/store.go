@@ -11,8 +11,9 @@
 //   - Nothing waits for a bucket while it holds the commit lock, or any lock of the Catalog that all disks share.
 //   - What a commit finds dead stays dead.
 //
-// Lock order: space.mu, cleaner.running, a TenantBucket's flushLock, flusher.running, Store.commitMu, and then whatever
-// the Catalog locks. A flush also tries a TenantBucket's flushLock while it holds flusher.running, but never waits for it.
+// Package lockorder has the order of the store's locks: space.mu, cleaner.running, a TenantBucket's flushLock,
+// flusher.running, Store.commitMu, and then whatever the Catalog locks. A flush also tries a TenantBucket's flushLock, on
+// another goroutine, but never waits for it.
 package store
 
 import (
@@ -26,6 +27,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/lifetime"
+	"github.com/coppicefs/coppice/engine/internal/lockorder"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/replica"
 	"github.com/coppicefs/coppice/engine/internal/tree"
@@ -46,11 +48,11 @@ type Store struct {
 	started bool // Start has succeeded
 	deposed bool // the bucket has moved on without this data directory, which is open read-only
 
-	packs      *packs.Store
-	packMemory *packs.Memory
-	sightings  *packs.Sightings
-	cache      *cache.Cache
-	folder     backends.Bucket // the one in the data directory, if it was opened
+	packs       *packs.Store
+	packMemory  *packs.Memory
+	garbageAges *packs.GarbageAges
+	cache       *cache.Cache
+	folder      backends.Bucket // the one in the data directory, if it was opened
 
 	accounts           sync.Map // each tenant's *Account, by its journal.Account
 	tenantBucketFailed chan struct{}
@@ -60,7 +62,7 @@ type Store struct {
 	group  *replica.Group
 	term   *replica.Term
 
-	commitMu       lifetime.LongMutex
+	commitMu       lockorder.LongMutex[lockorder.Commit]
 	partialCommits int       // commits since one held the whole catalog; guarded by commitMu
 	committedAt    time.Time // the last commit has every write before this; guarded by commitMu
 
@@ -91,8 +93,8 @@ func Open(dir string, opts Options) (*Store, error) {
 
 func newStore(opts Options, data *dataDir) *Store {
 	s := &Store{
-		opts: opts, dir: data, life: lifetime.New(), commitMu: lifetime.NewLongMutex(),
-		packMemory: packs.NewMemory(opts.Memory), sightings: &packs.Sightings{}, tenantBucketFailed: make(chan struct{}, 1),
+		opts: opts, dir: data, life: lifetime.New(), commitMu: lockorder.NewLongMutex[lockorder.Commit](),
+		packMemory: packs.NewMemory(opts.Memory), garbageAges: &packs.GarbageAges{}, tenantBucketFailed: make(chan struct{}, 1),
 	}
 	s.trees = tree.NewStore(nodeReader{s}, opts.nodeCacheBytes())
 	for mode := range s.readers {

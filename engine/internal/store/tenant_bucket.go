@@ -16,8 +16,10 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/lifetime"
+	"github.com/coppicefs/coppice/engine/internal/lockorder"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/backoff"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -34,7 +36,7 @@ type TenantBucket struct {
 	account    *Account
 	store      *Store
 	home       journal.Home
-	flushLock  *semaphore.Weighted // lets one flush run at a time
+	flushLock  jobLock[lockorder.TenantFlush] // lets one flush run at a time
 	connecting *semaphore.Weighted
 	connection atomic.Pointer[connection]
 	flushed    atomic.Int64 // what the last flush covered of account.written
@@ -43,30 +45,35 @@ type TenantBucket struct {
 	takenOver  atomic.Pointer[error]
 
 	mu                  sync.Mutex
-	flushing, cleaning  backoff
+	flushing, cleaning  retryState
 	lastConnectionError atomic.Pointer[error]
 }
 
-// backoff is a failure, and when to try again.
-type backoff struct {
-	cause error
-	pause time.Duration
-	retry time.Time
+// retryState says why some work on the bucket last failed, and when to try it again. It is zero after a success.
+type retryState struct {
+	cause   error
+	retryAt time.Time
+	delays  backoff.Backoff
 }
 
-func (s backoff) after(err error) backoff {
+// record takes the outcome of an attempt.
+func (r *retryState) record(err error) {
 	if err == nil {
-		return backoff{}
+		*r = retryState{}
+		return
 	}
-	pause := min(max(2*s.pause, firstBackoff), LongestBackoff)
-	return backoff{err, pause, time.Now().Add(pause)}
+	if r.cause == nil {
+		r.delays = backoff.Backoff{First: firstBackoff, Max: LongestBackoff}
+	}
+	r.cause, r.retryAt = err, time.Now().Add(r.delays.Next())
 }
 
-func (s backoff) due() bool { return !time.Now().Before(s.retry) }
+func (r *retryState) isDue() bool { return !time.Now().Before(r.retryAt) }
 
 func newTenantBucket(a *Account) *TenantBucket {
 	return &TenantBucket{
-		account: a, store: a.store, home: a.ID.Home(), flushLock: semaphore.NewWeighted(1), connecting: semaphore.NewWeighted(1),
+		account: a, store: a.store, home: a.ID.Home(),
+		flushLock: newJobLock[lockorder.TenantFlush](), connecting: semaphore.NewWeighted(1),
 	}
 }
 
@@ -93,7 +100,7 @@ func (s *Store) tenantBuckets() (buckets []*TenantBucket) {
 
 func (s *Store) tenantBucketIsDown(id journal.Home) bool { return s.tenantBucket(id).Failure() != nil }
 
-func (b *TenantBucket) backoffs() (flushing, cleaning backoff) {
+func (b *TenantBucket) retryStates() (flushing, cleaning retryState) {
 	if b == nil {
 		return flushing, cleaning
 	}
@@ -104,7 +111,7 @@ func (b *TenantBucket) backoffs() (flushing, cleaning backoff) {
 
 // Failure returns why the bucket is being left alone, until it has caught up.
 func (b *TenantBucket) Failure() error {
-	flushing, _ := b.backoffs()
+	flushing, _ := b.retryStates()
 	return flushing.cause
 }
 
@@ -112,21 +119,22 @@ func (b *TenantBucket) Failure() error {
 func (b *TenantBucket) TakenOver() error {
 	if b == nil {
 		return nil
-	} else if reason := b.takenOver.Load(); reason != nil {
+	}
+	if reason := b.takenOver.Load(); reason != nil {
 		return *reason
 	}
 	return nil
 }
 
-// note records how a use of the bucket ended. It returns a failure as one of a bucket and nothing
+// noteOutcome records how a use of the bucket ended. It returns a failure as one of a bucket and nothing
 // else, since no other cause would mean to the caller what it means here.
-func (b *TenantBucket) note(cause error) (err error) {
+func (b *TenantBucket) noteOutcome(cause error) (err error) {
 	if cause != nil {
 		err = errs.New(errs.ErrBucket, "the bucket of tenant %q: %s", b.tenantName(), cause.Error())
 	}
 	b.mu.Lock()
 	was := b.flushing.cause
-	b.flushing = b.flushing.after(err)
+	b.flushing.record(err)
 	b.mu.Unlock()
 
 	if c := b.connection.Load(); c != nil && (errors.Is(cause, errs.ErrFenced) || backends.Permanent(cause)) {
@@ -173,7 +181,7 @@ func (s *Store) dial(ctx context.Context, id journal.Home, settings *record.Buck
 	c.Store = packs.New(s.life, s.packMemory, packs.Options{
 		Bucket: opened.Bucket, Name: nameOfBucket(settings), Cache: s.cache, Keys: keyList(opened.Key, opened.OldKey),
 		PackBytes: s.opts.tenantPackBytes(), Fetches: tenantFetches, Tenant: id, Local: s.readForTenantFlush, Fenced: func(error) {}, Now: s.opts.Now,
-		Sightings: s.sightings, Format: s.Format,
+		GarbageAges: s.garbageAges, Format: s.Format,
 	})
 	if err := s.loadTenantHead(ctx, c, id); err != nil {
 		return nil, errors.Join(err, c.bucket.Close())
@@ -193,15 +201,15 @@ func (s *Store) loadTenantHead(ctx context.Context, c *connection, id journal.Ho
 	return c.LoadSpare(ctx, func(packs.Head, packs.Contents) bool { return true })
 }
 
-// current reports whether a connection knows of the last flush, which may have gone through the one before it.
-func (b *TenantBucket) current(c *connection) bool {
+// isCurrent reports whether a connection knows of the last flush, which may have gone through the one before it.
+func (b *TenantBucket) isCurrent(c *connection) bool {
 	return c != nil && c.Contents().Position.Byte >= b.store.Flushed().Homes[b.home].Flushed.Byte
 }
 
 // connect returns a connection to read from, or if it is claimed to change.
 func (b *TenantBucket) connect(ctx context.Context, claimed bool) (*connection, error) {
 	usable := func(c *connection) bool {
-		return b.current(c) && (c.claimed || !claimed) && !c.stale.Load() && proto.Equal(c.settings, b.account.Settings().GetBucket())
+		return b.isCurrent(c) && (c.claimed || !claimed) && !c.stale.Load() && proto.Equal(c.settings, b.account.Settings().GetBucket())
 	}
 	if c := b.connection.Load(); usable(c) {
 		return c, nil
@@ -213,7 +221,8 @@ func (b *TenantBucket) connect(ctx context.Context, claimed bool) (*connection, 
 	defer b.connecting.Release(1)
 	if c := b.connection.Load(); usable(c) {
 		return c, nil
-	} else if failure := b.lastConnectionError.Load(); failure != before && !claimed {
+	}
+	if failure := b.lastConnectionError.Load(); failure != before && !claimed {
 		return nil, *failure // of the try that this call waited for
 	}
 
@@ -277,7 +286,8 @@ func (b *TenantBucket) claim(ctx context.Context, c *connection) error {
 			head.Host, nameOfBucket(c.settings))
 		b.takenOver.Store(&err)
 		return err
-	} else if !found {
+	}
+	if !found {
 		if err := c.RequireUnused(ctx, b.store.dir.id.Journal); err != nil {
 			return err
 		}
@@ -367,19 +377,19 @@ func (b *TenantBucket) requireNoNewerHistory(c *connection) error {
 // readAt reads from the tenant's bucket.
 func (b *TenantBucket) readAt(lane record.Lane, p []byte, addr journal.Addr, wait bool) error {
 	err := errs.ErrCold
-	if c := b.connection.Load(); b.current(c) {
+	if c := b.connection.Load(); b.isCurrent(c) {
 		err = c.ReadAt(lane, p, addr, false)
 	}
 	for again := wait && errors.Is(err, errs.ErrCold); again; {
 		c, failure := b.connect(b.store.life, false)
 		if failure != nil {
-			return b.note(failure)
+			return b.noteOutcome(failure)
 		}
 		err = c.ReadAt(lane, p, addr, true)
 		again = err != nil && c != b.connection.Load()
 	}
 	if errors.Is(err, errs.ErrBucket) {
-		return b.note(err)
+		return b.noteOutcome(err)
 	}
 	return err
 }

@@ -21,10 +21,10 @@ const tenantCleanTimeout = time.Minute
 // alone those that have not been written since the start. It needs cleaner.running.
 func (s *Store) cleanTenants(ctx context.Context, effort packs.Effort, grace time.Duration, c *Collected) (failures error) {
 	for _, b := range s.tenantBuckets() {
-		flushing, cleaning := b.backoffs()
+		flushing, cleaning := b.retryStates()
 		leaving := b.account.Settings().GetLeaving()
 		if known := b.connection.Load(); flushing.cause != nil && !leaving ||
-			effort != packs.Thorough && (!cleaning.due() || !leaving && (known == nil || !known.claimed)) {
+			effort != packs.Thorough && (!cleaning.isDue() || !leaving && (known == nil || !known.claimed)) {
 			continue
 		}
 		limited, cancel := ctx, func() {}
@@ -41,7 +41,7 @@ func (s *Store) cleanTenants(ctx context.Context, effort packs.Effort, grace tim
 			err = fmt.Errorf("the bucket of tenant %q: %w", b.tenantName(), err)
 		}
 		b.mu.Lock()
-		b.cleaning = b.cleaning.after(err)
+		b.cleaning.record(err)
 		b.mu.Unlock()
 		if effort == packs.Thorough { // otherwise the tenant's status has it
 			failures = errors.Join(failures, err)
@@ -54,7 +54,8 @@ func (b *TenantBucket) clean(ctx context.Context, effort packs.Effort, grace tim
 	c, err := b.connect(ctx, true)
 	if err != nil {
 		return err
-	} else if err := c.FindLeftovers(ctx, effort == packs.Thorough); err != nil {
+	}
+	if err := c.FindLeftovers(ctx, effort == packs.Thorough); err != nil {
 		return err
 	}
 	if effort == packs.Thorough || c.WorthCleaning(b.store.index.Usage(b.account.ID)) {
@@ -94,10 +95,12 @@ func (b *TenantBucket) leave(ctx context.Context) error {
 	}
 	if s.index.Usage(b.account.ID) > 0 && b.Failure() == nil {
 		return nil // its trees are still being released
-	} else if s.index.Usage(b.account.ID) > 0 { // and now they cannot be read
+	}
+	if s.index.Usage(b.account.ID) > 0 { // and now they cannot be read
 		if _, err := s.updateIndex(func() (index.Progress, error) { return index.Progress{}, s.index.Reset() }); err != nil {
 			return err
-		} else if err := s.finishCounting(ctx); err != nil {
+		}
+		if err := s.finishCounting(ctx); err != nil {
 			return err
 		}
 	}
@@ -111,10 +114,10 @@ func (b *TenantBucket) leave(ctx context.Context) error {
 }
 
 func (b *TenantBucket) erase(ctx context.Context) error {
-	if err := b.flushLock.Acquire(ctx, 1); err != nil {
+	if err := b.flushLock.Lock(ctx); err != nil {
 		return err
 	}
-	defer b.flushLock.Release(1)
+	defer b.flushLock.Unlock()
 	c, err := b.reconnect(ctx, false)
 	if err != nil {
 		return err
@@ -122,7 +125,8 @@ func (b *TenantBucket) erase(ctx context.Context) error {
 	defer c.bucket.Close()
 	if _, found := c.Head(); !found {
 		return nil
-	} else if err := b.claim(ctx, c); err != nil {
+	}
+	if err := b.claim(ctx, c); err != nil {
 		return err
 	}
 	return c.Erase(ctx)

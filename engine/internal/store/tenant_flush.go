@@ -46,10 +46,10 @@ func (s *Store) flushTenants(ctx context.Context, commit *index.Snapshot, last, 
 	var flushes sync.WaitGroup
 	for i, b := range due {
 		flushes.Go(func() {
-			if b.Failure() != nil || b.account.Settings().GetLeaving() || !b.flushLock.TryAcquire(1) {
+			if b.Failure() != nil || b.account.Settings().GetLeaving() || !b.flushLock.TryLock() {
 				return
 			}
-			defer b.flushLock.Release(1)
+			defer b.flushLock.Unlock()
 			if need := b.bufferBytes(last); buffers.Acquire(ctx, need) == nil {
 				defer buffers.Release(need)
 				outcomes[i], _ = b.flush(ctx, TenantStallTimeout, commit, last.Reach(b.home), next, states[uint64(b.home)])
@@ -82,7 +82,7 @@ func (s *Store) tenantsDue(commit *index.Snapshot, last, next packs.Contents) ([
 	for _, pair := range [][2]packs.Contents{{last, next}, {next, last}} {
 		for id, encoded := range pair[0].States {
 			if encoded != pair[1].States[id] {
-				if info := decodeState(encoded).GetEntry(); travels(info) {
+				if info := decodeState(encoded).GetEntry(); goesToTenantBucket(info) {
 					changed[journal.Home(info.TenantID())] = true
 				}
 			}
@@ -94,8 +94,8 @@ func (s *Store) tenantsDue(commit *index.Snapshot, last, next packs.Contents) ([
 	}), err
 }
 
-// travels reports whether an entry goes to its tenant's bucket. Tokens do not, since they are for this server.
-func travels(info *record.Entry) bool {
+// goesToTenantBucket reports whether an entry goes to its tenant's bucket. Tokens do not, since they are for this server.
+func goesToTenantBucket(info *record.Entry) bool {
 	return info.GetName() != "" && info.GetKind() != record.Kind_KIND_TOKEN
 }
 
@@ -113,7 +113,7 @@ func (s *Store) statesOf(buckets []*TenantBucket, all packs.Contents) map[uint64
 		states[uint64(b.home)] = map[uint64]string{}
 	}
 	add := func(info *record.Entry, encoded string) {
-		if own := states[info.TenantID()]; own != nil && travels(info) {
+		if own := states[info.TenantID()]; own != nil && goesToTenantBucket(info) {
 			own[info.GetId()] = encoded
 		}
 	}
@@ -160,22 +160,23 @@ func (b *TenantBucket) flush(
 	f := packs.Flush{Commit: commit, From: reach, To: to, Homes: []journal.Home{b.home}, Progress: func(int64) {
 		timer.Reset(stall)
 		b.store.flusher.update(func() {
-			if !b.store.flusher.moved.IsZero() && stall == TenantStallTimeout { // the flush that waits for this one is not stuck
-				b.store.flusher.moved = b.store.opts.Now()
+			if !b.store.flusher.progressAt.IsZero() && stall == TenantStallTimeout { // the flush that waits for this one is not stuck
+				b.store.flusher.progressAt = b.store.opts.Now()
 			}
 		})
 		b.store.activity.Add(1)
 	}}
 	if outcome, err = b.tryFlush(limited, f); errors.Is(err, errs.ErrFenced) { // connecting again shows by whom
-		_ = b.note(err)
+		_ = b.noteOutcome(err)
 		outcome, err = b.tryFlush(limited, f)
 	}
 	if err != nil && errors.Is(context.Cause(ctx), context.Canceled) {
 		return nil, err // which says nothing about the bucket
-	} else if err != nil {
+	}
+	if err != nil {
 		err = cmp.Or(context.Cause(limited), err)
 	}
-	return outcome, b.note(err)
+	return outcome, b.noteOutcome(err)
 }
 
 func (b *TenantBucket) tryFlush(ctx context.Context, f packs.Flush) (*packs.Home, error) {
@@ -186,7 +187,8 @@ func (b *TenantBucket) tryFlush(ctx context.Context, f packs.Flush) (*packs.Home
 	held, err := c.Settled(ctx)
 	if err != nil {
 		return nil, err
-	} else if held.Position != c.found && held.Position.Byte > f.From.Position.Byte {
+	}
+	if held.Position != c.found && held.Position.Byte > f.From.Position.Byte {
 		f.From = held.Mark
 	}
 	if f.Commit.Applied.GetUncounted().Journal().Compare(f.From.Limit(record.Nodes)) > 0 {
@@ -203,19 +205,20 @@ func (b *TenantBucket) tryFlush(ctx context.Context, f packs.Flush) (*packs.Home
 
 // catchUp brings a bucket that has failed up to the last flush, so that the next can use it again.
 func (b *TenantBucket) catchUp(ctx context.Context) error {
-	if err := b.flushLock.Acquire(ctx, 1); err != nil {
+	if err := b.flushLock.Lock(ctx); err != nil {
 		return err
 	}
-	defer b.flushLock.Release(1)
+	defer b.flushLock.Unlock()
 	if b.Failure() == nil {
 		return nil
-	} else if err := b.probe(ctx); err != nil {
-		return b.note(err)
+	}
+	if err := b.probe(ctx); err != nil {
+		return b.noteOutcome(err)
 	}
 	s, id := b.store, b.home
 	defer s.packs.Hold(id)() // a cleaning by a later commit would drop what this one needs
 	if err := s.countDownTo(ctx, s.Flushed().Reach(id).Limit(record.Nodes)); err != nil {
-		return b.note(err)
+		return b.noteOutcome(err)
 	}
 	commit, err := s.flush(ctx)
 	if err != nil {
@@ -246,11 +249,11 @@ func (s *Store) catchUpInBackground() {
 	for again := (<-chan time.Time)(nil); s.life.Await(again, s.tenantBucketFailed); {
 		again = nil
 		for _, b := range s.tenantBuckets() {
-			failed, _ := b.backoffs()
+			failed, _ := b.retryStates()
 			if failed.cause == nil || b.account.Settings().GetLeaving() {
 				continue
 			}
-			if _, already := busy.Load(b); !already && failed.due() && running.TryAcquire(1) {
+			if _, already := busy.Load(b); !already && failed.isDue() && running.TryAcquire(1) {
 				busy.Store(b, true)
 				s.life.Go(func() {
 					defer running.Release(1)
@@ -274,7 +277,8 @@ func (b *TenantBucket) awaitRoom() error {
 		flush := s.flusher.state()
 		if b.account.written.Load()-b.flushed.Load() < limit || s.opts.Manual || b.Failure() != nil || flush.stallError(s.opts.Now()) != nil {
 			break
-		} else if err := s.awaitFlusher(flush); err != nil {
+		}
+		if err := s.awaitFlusher(flush); err != nil {
 			return err
 		}
 	}

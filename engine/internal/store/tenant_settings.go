@@ -15,7 +15,8 @@ import (
 func (s *Store) TryBucket(ctx context.Context, b *TenantBucket, settings *record.Bucket) error {
 	if s.opts.ReadOnly {
 		return ErrReadOnlyServer
-	} else if settings.GetKeyFile() != "" && !s.InFolder() && !s.packs.HasKey() {
+	}
+	if settings.GetKeyFile() != "" && !s.InFolder() && !s.packs.HasKey() {
 		return errs.New(errs.ErrInvalid, "a tenant's key needs the server to have one too, for what waits in its bucket while the tenant's is down")
 	}
 	ctx, cancel := context.WithTimeout(ctx, StartTimeout)
@@ -42,7 +43,8 @@ func (s *Store) TryBucket(ctx context.Context, b *TenantBucket, settings *record
 	}
 	if err != nil {
 		return err
-	} else if err := backends.Probe(ctx, c.bucket); err != nil {
+	}
+	if err := backends.Probe(ctx, c.bucket); err != nil {
 		return errs.New(errs.ErrBucket, "%s: %w", nameOfBucket(settings), err)
 	}
 	return nil
@@ -55,13 +57,13 @@ func (b *TenantBucket) Reconnect(ctx context.Context) {
 		c.stale.Store(true)
 	}
 	if err := b.probe(ctx); err != nil {
-		_ = b.note(err)
+		_ = b.noteOutcome(err)
 	}
 }
 
 // Fault returns what the tenant and the operator should be told of the bucket, or nil.
 func (b *TenantBucket) Fault() error {
-	flushing, cleaning := b.backoffs()
+	flushing, cleaning := b.retryStates()
 	switch {
 	case b.TakenOver() != nil:
 		return b.TakenOver()

@@ -7,12 +7,12 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// standing is how a data directory's journal relates to the commit that the bucket holds.
-type standing int
+// relation is how a data directory's journal relates to the commit that the bucket holds.
+type relation int
 
 const (
 	// holdsBucket means that the journal has that commit, and perhaps more. Only such a journal may be flushed.
-	holdsBucket standing = iota
+	holdsBucket relation = iota
 	// behindBucket means that the bucket has every change that the journal has, and more.
 	behindBucket
 	// diverged means that each has changes which the other lacks, or that this cannot be ruled out.
@@ -20,7 +20,7 @@ const (
 )
 
 // compareWithBucket judges the journal against a HEAD and its contents. It changes nothing.
-func (s *Store) compareWithBucket(head packs.Head, held packs.Contents) (standing, error) {
+func (s *Store) compareWithBucket(head packs.Head, held packs.Contents) (relation, error) {
 	d := s.dir
 	verdictAt := func(place int64) lineage.Verdict {
 		verdict := lineage.Compare(d.lineage(), head.Lineage, place)
@@ -65,8 +65,8 @@ func (s *Store) compareWithBucket(head packs.Head, held packs.Contents) (standin
 	return diverged, nil
 }
 
-// standing is compareWithBucket for the HEAD that was last loaded.
-func (s *Store) standing() (standing, error) {
+// relationToBucket is compareWithBucket for the HEAD that was last loaded.
+func (s *Store) relationToBucket() (relation, error) {
 	return s.compareWithBucket(s.packs.Latest())
 }
 
