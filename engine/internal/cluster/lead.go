@@ -21,7 +21,8 @@ const (
 	stopTimeout = store.FlushTimeout + 5*time.Second
 )
 
-// serve has one store after another stand by, and perhaps lead, until the group ends or the node should stop.
+// serve runs one store after another, each of which follows the log and perhaps leads for a term, until the group ends
+// or the node should stop.
 func (r *Replica[S]) serve(ctx context.Context, g *replica.Group) error {
 	ctx, cancel := context.WithCancel(ctx)
 	defer cancel()
@@ -31,7 +32,7 @@ func (r *Replica[S]) serve(ctx context.Context, g *replica.Group) error {
 		err := r.serveOneTerm(ctx, g)
 		g.SetEligible(false)
 		switch {
-		case err == nil || ctx.Err() != nil || errors.Is(err, replica.ErrCompacted) || errors.Is(err, errs.ErrUnavailable):
+		case err == nil, ctx.Err() != nil, errors.Is(err, replica.ErrCompacted), errors.Is(err, errs.ErrUnavailable):
 			continue
 		case !isTemporary(err):
 			return err
@@ -64,8 +65,10 @@ func (r *Replica[S]) serveOneTerm(ctx context.Context, g *replica.Group) error {
 	if err != nil {
 		return r.abandon(s, g, err)
 	}
-	service, err := r.opts.Serve(s, &Leadership{name: r.name, node: r.node, term: term, store: s, transfers: r.transfers})
-	if errors.Is(err, errs.ErrFenced) { // The next standby reads HEAD, and finds out whether the cluster has lost the bucket.
+	leadership := &Leadership{name: r.name, node: r.node, term: term, store: s, transfers: r.transfers}
+	service, err := r.opts.Serve(s, leadership)
+	// The next store reads HEAD, and finds out whether the cluster has lost the bucket.
+	if errors.Is(err, errs.ErrFenced) {
 		err = errs.New(errs.ErrUnavailable, "%v", err)
 	}
 	if err != nil {
@@ -88,7 +91,7 @@ func (r *Replica[S]) abandon(s *store.Store, g *replica.Group, cause error) erro
 	return cause
 }
 
-// lead returns once the term has ended.
+// lead publishes the service, and returns once the term has ended or been handed over.
 func (r *Replica[S]) lead(s *store.Store, term *replica.Term, service S) {
 	r.log.Info("this node leads the cluster", "term", term.Number())
 	r.changeLeader(func(l *Leader[S]) {
@@ -129,7 +132,7 @@ func (r *Replica[S]) awaitSuccessor(s *store.Store, term *replica.Term, service 
 	}
 }
 
-// awaitReasonToHandOver returns nil if the term must end without a successor.
+// awaitReasonToHandOver returns the node that should lead next, or nil if the term must end without a successor.
 func (r *Replica[S]) awaitReasonToHandOver(s *store.Store, term *replica.Term, service S) (next *replica.Member) {
 	life := s.Lifetime()
 	tick := time.NewTicker(spaceInterval)

@@ -10,7 +10,7 @@ import (
 
 // Leadership is what an administrator can do with a cluster through its leader, for one term.
 type Leadership struct {
-	name      string // the leader's
+	name      string // this node's name
 	node      *replica.Node
 	term      *replica.Term
 	store     *store.Store

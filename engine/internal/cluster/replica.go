@@ -70,7 +70,7 @@ type Replica[S Service] struct {
 	endCurrent context.CancelFunc
 }
 
-// Open returns at once, since the node needs Accept to be served before it can find its cluster.
+// Open starts a node. It returns at once, since the node needs Accept to be served before it can find its cluster.
 func Open[S Service](dir string, opts Options[S]) (_ *Replica[S], err error) {
 	r := &Replica[S]{
 		opts: opts, name: opts.Node.Name, log: opts.Store.Log,
@@ -106,10 +106,10 @@ func (r *Replica[S]) run() {
 // Accept serves a connection from another node, and returns when it has ended.
 func (r *Replica[S]) Accept(conn net.Conn) { r.node.Accept(conn) }
 
-// Status needs no leader. It is empty until the node has found its cluster.
+// Status describes the cluster, and needs no leader. It is empty until the node has found its cluster.
 func (r *Replica[S]) Status() replica.Status { return r.node.Status() }
 
-// Leader does not wait.
+// Leader returns who leads now, without waiting for an election.
 func (r *Replica[S]) Leader() Leader[S] {
 	r.mu.Lock()
 	defer r.mu.Unlock()
@@ -146,7 +146,7 @@ func (r *Replica[S]) Retire() {
 	}
 }
 
-// Done is closed once the node has stopped. Close says why, if that was not Close itself.
+// Done is closed once the node has stopped. If it stopped by itself, Close returns the reason.
 func (r *Replica[S]) Done() <-chan struct{} { return r.done }
 
 // Close retires the node, stops it, and releases the data directory.

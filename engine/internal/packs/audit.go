@@ -40,7 +40,8 @@ func (s *Store) Audit(ctx context.Context, commit *index.Snapshot, scopes []Audi
 	for _, scope := range scopes {
 		for _, lane := range record.Lanes {
 			key := record.Shelf{Home: scope.Home, Lane: lane}
-			if err := s.auditTable(ctx, commit, key, scope.From.Limit(lane), scope.To.Limit(lane), deep, a); err != nil {
+			from, to := scope.From.Limit(lane), scope.To.Limit(lane)
+			if err := s.auditTable(ctx, commit, key, from, to, deep, a); err != nil {
 				return err
 			}
 		}

@@ -50,7 +50,7 @@ func (g *Group) askForObject(ctx context.Context, key string) (same bool, err er
 	for range voters {
 		switch a := <-answers; {
 		case a.GetCluster().GetId() != g.cluster.GetId():
-		case a.GetHasObject() || a.GetInstance() == n.instance || a.newestFormat() == 1: // Release 1 cannot look.
+		case a.GetHasObject(), a.GetInstance() == n.instance, a.newestFormat() == 1: // Release 1 cannot look.
 			found++
 		case a.HasObject != nil:
 			lacking++

@@ -23,7 +23,7 @@ type Account struct {
 	changes            atomic.Uint64
 }
 
-// NewAccount is given a function that returns the tenant's present description.
+// NewAccount opens a tenant's account. The function returns the tenant's current catalog entry.
 func (s *Store) NewAccount(tenant func() *record.Entry) *Account {
 	a := &Account{store: s, tenant: tenant}
 	a.ID = journal.NewAccount(tenant().GetId(), a.Settings().GetBucket() != nil)
@@ -34,7 +34,7 @@ func (s *Store) NewAccount(tenant func() *record.Entry) *Account {
 	return a
 }
 
-// Close is for a tenant that has been removed.
+// Close forgets the account of a tenant that has been removed.
 func (a *Account) Close() {
 	a.store.accounts.Delete(a.ID)
 	if a.Bucket != nil {
@@ -85,7 +85,7 @@ func (a *Account) NoteChange(n int) {
 	a.changes.Add(1)
 }
 
-// Changes counts the calls of NoteChange. While it stands still, another commit would not lower Used.
+// Changes counts the calls of NoteChange. While the count is unchanged, another commit would not lower Used.
 func (a *Account) Changes() uint64 { return a.changes.Load() }
 
 // Admit returns once the store and the tenant's bucket have room for a change. The caller holds no lock.

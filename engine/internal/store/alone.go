@@ -17,16 +17,18 @@ func (s *Store) inspectReplica() error {
 	case err != nil || state.GetCluster() == nil:
 		return err
 	case !s.opts.Alone:
-		return errs.New(errs.ErrInvalid, "%s is that of node %s of a cluster; start it with --node, --zone and --peers, "+
-			"or if most of the cluster is lost for good, with --alone", d.root, state.GetName())
+		return errs.New(errs.ErrInvalid, "%s is that of node %s of a cluster; start it with --node, --zone and "+
+			"--peers, or if most of the cluster is lost for good, with --alone", d.root, state.GetName())
 	case state.GetBase() == nil:
-		return errs.New(errs.ErrNotFound, "node %s has no copy of its cluster's journal; use another replica, or --take-over", state.GetName())
+		return errs.New(errs.ErrNotFound, "node %s has no copy of its cluster's journal; use another replica, or "+
+			"--take-over", state.GetName())
 	case s.InFolder():
 		return errs.New(errs.ErrInvalid, "node %s needs its cluster's --bucket", state.GetName())
 	}
 	synced := state.GetSynced()
 	d.cluster, d.used, d.id.Start = state.GetCluster(), true, max(d.id.Start, state.GetStart())
-	d.synced = journal.Position{Epoch: journal.Epoch(d.id.Journal)<<32 | journal.Epoch(synced.GetTerm()), Byte: synced.GetPlace(), Ops: synced.GetOps()}
+	epoch := journal.Epoch(d.id.Journal)<<32 | journal.Epoch(synced.GetTerm())
+	d.synced = journal.Position{Epoch: epoch, Byte: synced.GetPlace(), Ops: synced.GetOps()}
 	d.replica, err = replica.Inspect(state, d.journalOptions())
 	if err == nil && state.GetLeft() && len(d.owner.lineage()) > 0 { // An earlier start with --alone was cut short.
 		d.replica.Lineage = laterOf(d.replica.Lineage, d.owner.lineage())
@@ -50,7 +52,7 @@ func (s *Store) mayDropTail() bool {
 		lineage.Compare(log.Lineage, head.Lineage, log.Committed) != lineage.Different
 }
 
-// leaveCluster comes before anything touches a replica's journal, which the cluster could not take back afterwards.
+// leaveCluster records that a replica may never rejoin its cluster. It must be called before the journal is written.
 // A read-only Store works on a copy instead.
 func (s *Store) leaveCluster() error {
 	d := s.dir
@@ -79,6 +81,7 @@ func (s *Store) resumeAlone() error {
 	if err := s.opts.FS.Remove(s.dir.path(replicaFile)); err != nil {
 		return errs.New(errs.ErrFailed, "leave the cluster: %w", err)
 	}
-	s.opts.Log.Warn("this node has left its cluster, and fenced it; the other nodes' data directories are of no more use")
+	s.opts.Log.Warn("this node has left its cluster, and fenced it; the other nodes' data directories are of no more " +
+		"use")
 	return nil
 }

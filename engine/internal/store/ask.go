@@ -23,11 +23,11 @@ const (
 
 // inquiry is the state of one start's questions.
 type inquiry struct {
-	store    *Store
-	question *record.Question
-	lastSeen uint64    // the id of the answer that was last read, which may be from before this start
-	lastLife time.Time // when the owner last showed that it runs
-	flushes  int       // changes of HEAD meanwhile
+	store          *Store
+	question       *record.Question
+	lastSeen       uint64    // the id of the answer that was last read, which may be from before this start
+	lastSignOfLife time.Time // when the owner last showed that it runs
+	flushes        int       // how often HEAD has changed since the first question
 }
 
 // requireOwnerStopped returns once the owner has released the store, or has been silent for Options.TakeOverWait. It
@@ -37,7 +37,8 @@ func (s *Store) requireOwnerStopped() error { return s.askOwner(false) }
 // requestHandOver returns once the owner has released the store, or has been silent for Options.TakeOverWait.
 func (s *Store) requestHandOver() error { return s.askOwner(true) }
 
-// askOwner leaves the latest HEAD loaded.
+// askOwner questions the owner until it has released the store or has been silent for long enough. It leaves the latest
+// HEAD loaded.
 func (s *Store) askOwner(handOver bool) error {
 	head, _ := s.packs.Head()
 	if head.Released {
@@ -57,8 +58,8 @@ func (s *Store) askOwner(handOver bool) error {
 	}
 	for began, asked := time.Now(), time.Now(); ; {
 		time.Sleep(min(answerPollInterval, s.opts.TakeOverWait))
-		silence := time.Since(q.lastLife) // Time that a slow request takes below does not count.
-		lastLife := q.lastLife
+		silence := time.Since(q.lastSignOfLife) // Time that a slow request takes below does not count.
+		lastSignOfLife := q.lastSignOfLife
 		if err := withStartTimeout(q.listen); err != nil {
 			return err
 		}
@@ -67,14 +68,14 @@ func (s *Store) askOwner(handOver bool) error {
 		case head.Released:
 			s.opts.Log.Info("the store's owner has released it", "host", head.Host)
 			return nil
-		case q.lastLife.Equal(lastLife) && silence >= s.opts.TakeOverWait:
+		case q.lastSignOfLife.Equal(lastSignOfLife) && silence >= s.opts.TakeOverWait:
 			s.opts.Log.Warn("the store's last owner does not answer; whatever it had not flushed stays in its data "+
 				"directory", "host", head.Host)
 			return nil
 		case q.question.GetHeard() == 0 && q.flushes > 1 && time.Since(began) >= s.opts.TakeOverWait:
-			return errs.New(errs.ErrFenced, "a server on %q is writing to %s, and cannot hand it over, because it runs release 1 "+
-				"or has this bucket for one of its tenants; stop it first, so that none of its writes is lost",
-				head.Host, s.opts.BucketName)
+			return errs.New(errs.ErrFenced, "a server on %q is writing to %s, and cannot hand it over, because it "+
+				"runs release 1 or has this bucket for one of its tenants; stop it first, so that none of its writes "+
+				"is lost", head.Host, s.opts.BucketName)
 		case time.Since(asked) >= min(questionInterval, s.opts.TakeOverWait/2):
 			asked = time.Now()
 			if err := withStartTimeout(q.ask); err != nil {
@@ -90,7 +91,7 @@ func (q *inquiry) begin(ctx context.Context) error {
 		return err
 	}
 	err = q.ask(ctx)
-	q.lastSeen, q.lastLife = stale.GetId(), time.Now()
+	q.lastSeen, q.lastSignOfLife = stale.GetId(), time.Now()
 	return err
 }
 
@@ -107,7 +108,7 @@ func (q *inquiry) listen(ctx context.Context) error {
 		return err
 	}
 	if answer.GetId() != 0 && answer.GetId() != q.lastSeen {
-		q.lastSeen, q.question.Heard, q.lastLife = answer.GetId(), answer.GetId(), time.Now()
+		q.lastSeen, q.question.Heard, q.lastSignOfLife = answer.GetId(), answer.GetId(), time.Now()
 	}
 	if answer.GetAsker() == q.question.GetAsker() {
 		if err := q.judge(answer); err != nil {
@@ -119,32 +120,35 @@ func (q *inquiry) listen(ctx context.Context) error {
 	if err != nil || !moved {
 		return err
 	}
-	q.flushes, q.lastLife = q.flushes+1, time.Now()
+	q.flushes, q.lastSignOfLife = q.flushes+1, time.Now()
 	before, _ := s.packs.Head()
 	if err := s.packs.Load(ctx); err != nil {
 		return err
 	}
 	if head, found := s.packs.Head(); !found || head.Journal != before.Journal {
-		return errs.New(errs.ErrBucket, "the HEAD of %s was removed or replaced during this start; try again", s.opts.BucketName)
+		return errs.New(errs.ErrBucket, "the HEAD of %s was removed or replaced during this start; try again",
+			s.opts.BucketName)
 	}
 	return nil
 }
 
+// judge returns the error, if any, that the owner's answer means for this start.
 func (q *inquiry) judge(answer *record.Answer) error {
 	name := q.store.opts.BucketName
 	switch {
 	case !q.question.GetHandOver():
-		return errs.New(errs.ErrFenced, "a server on %q is running on %s, and this one would fence it; stop that server "+
-			"first, pass --read-only to read beside it, or start an empty data directory with --take-over to have it hand "+
-			"the store over", answer.GetHost(), name)
+		return errs.New(errs.ErrFenced, "a server on %q is running on %s, and this one would fence it; stop that "+
+			"server first, pass --read-only to read beside it, or start an empty data directory with --take-over to "+
+			"have it hand the store over", answer.GetHost(), name)
 	case answer.GetRefusal() != "":
-		return errs.New(errs.ErrFenced, "the server on %q cannot hand %s over: %s. Put that right and try again, or pass "+
-			"--take-over-wait 0s to go on without what it has not flushed", answer.GetHost(), name, answer.GetRefusal())
+		return errs.New(errs.ErrFenced, "the server on %q cannot hand %s over: %s. Put that right and try again, or "+
+			"pass --take-over-wait 0s to go on without what it has not flushed", answer.GetHost(), name,
+			answer.GetRefusal())
 	}
 	return nil
 }
 
-// cleanUp may fail, since messages that are left over do no harm.
+// cleanUp deletes the question and the answer. It ignores failures, since messages that are left over do no harm.
 func (q *inquiry) cleanUp() {
 	ctx, cancel := context.WithTimeout(context.Background(), cleanUpTimeout)
 	defer cancel()

@@ -48,8 +48,8 @@ type DamagedSpan struct {
 	Cause error
 }
 
-// Audit brings the index and the bucket up to date as far as it can, and verifies every live byte of the last commit. It
-// then calls inspect, during which nothing is cleaned. Writers go on meanwhile.
+// Audit brings the index and the bucket up to date as far as it can, and verifies every live byte of the last commit.
+// It then calls inspect, during which nothing is cleaned. Writers go on meanwhile.
 func (s *Store) Audit(ctx context.Context, opts AuditOptions, inspect func(*Audit) error) error {
 	if s.deposed {
 		return errDeposed
@@ -66,7 +66,8 @@ func (s *Store) Audit(ctx context.Context, opts AuditOptions, inspect func(*Audi
 	a := &Audit{store: s, ctx: ctx, opts: opts, flaws: map[string]bool{}}
 	err := a.run(inspect)
 	if errors.Is(err, index.ErrCorrupt) {
-		opts.Problem(fmt.Sprintf("%v. Stop the server and move %s aside, and the next start rebuilds it", err, s.dir.path(indexDir)))
+		opts.Problem(fmt.Sprintf("%v. Stop the server and move %s aside, and the next start rebuilds it", err,
+			s.dir.path(indexDir)))
 		return nil
 	}
 	return err
@@ -75,14 +76,18 @@ func (s *Store) Audit(ctx context.Context, opts AuditOptions, inspect func(*Audi
 func (a *Audit) run(inspect func(*Audit) error) error {
 	s := a.store
 	sweepErr := s.catalog.Sweep(true) // The commit does not depend on it.
-	if err := errors.Join(sweepErr, s.Commit()); errors.Is(err, errs.ErrBucket) {
+	err := errors.Join(sweepErr, s.Commit())
+	if errors.Is(err, errs.ErrBucket) {
 		return err
-	} else if err != nil {
+	}
+	if err != nil {
 		a.opts.Problem(fmt.Sprintf("recent changes were not checked: %v", err))
 	}
-	if err := s.finishCounting(a.ctx); errors.Is(err, errs.ErrDamaged) && !errors.Is(err, index.ErrCorrupt) {
+	err = s.finishCounting(a.ctx)
+	switch {
+	case errors.Is(err, errs.ErrDamaged) && !errors.Is(err, index.ErrCorrupt):
 		defer a.opts.Problem(err.Error())
-	} else if err != nil {
+	case err != nil:
 		return err
 	}
 
@@ -112,8 +117,8 @@ func (a *Audit) Interrupted() error {
 	return a.store.life.Check(a.ctx)
 }
 
-// BucketMovedOn reports whether the store's owner has changed the bucket since this read-only store was opened. What the
-// owner has cleaned away would then look like damage.
+// BucketMovedOn reports whether the store's owner has changed the bucket since this read-only store was opened. What
+// the owner has cleaned away would then look like damage.
 func (s *Store) BucketMovedOn(ctx context.Context) (bool, error) {
 	if !s.opts.ReadOnly {
 		return false, nil
@@ -170,8 +175,11 @@ func (a *Audit) auditTenantBucket(snapshot *index.Snapshot, b *TenantBucket, hel
 	reach := a.store.Flushed().Reach(id)
 	if reach.Position.Byte >= held.Position.Byte {
 		reach = held
-	} else if err := a.store.packs.Audit(a.ctx, snapshot, []packs.AuditScope{{Home: id, From: reach, To: held}}, a.opts.Deep, waitingAudit{a, id, reach}); err != nil {
-		return err
+	} else {
+		waiting := []packs.AuditScope{{Home: id, From: reach, To: held}}
+		if err := a.store.packs.Audit(a.ctx, snapshot, waiting, a.opts.Deep, waitingAudit{a, id, reach}); err != nil {
+			return err
+		}
 	}
 	own, err := b.connect(a.ctx, false)
 	if err != nil {
@@ -180,7 +188,8 @@ func (a *Audit) auditTenantBucket(snapshot *index.Snapshot, b *TenantBucket, hel
 	return own.Audit(a.ctx, snapshot, []packs.AuditScope{{Home: id, To: reach}}, a.opts.Deep, a)
 }
 
-// waitingAudit does not miss bytes that have gone to their tenant's bucket during the check.
+// waitingAudit audits a tenant's bytes that wait in the server's bucket. It does not report them as lost if they have
+// moved to the tenant's own bucket during the check.
 type waitingAudit struct {
 	*Audit
 	home  journal.Home

@@ -70,14 +70,14 @@ func (s *Store) commitInBackground() {
 		activity := s.activity.Load()
 		idle := activity == lastActivity
 		if idle && !wasIdle {
-			s.rest()
+			s.releaseIdleMemory()
 		}
 		lastActivity, wasIdle = activity, idle
 	}
 }
 
-// awaitCommit returns when a commit is due, or false once the store is closing. It ignores wake-ups that the last commit
-// has already answered.
+// awaitCommit returns when a commit is due, or false once the store is closing. It ignores wake-ups that the last
+// commit has already answered.
 func (s *Store) awaitCommit(tick <-chan time.Time) bool {
 	for {
 		select {
@@ -105,10 +105,11 @@ func (s *Store) Maintain() error {
 // NoteActivity keeps the store from taking itself for idle.
 func (s *Store) NoteActivity() { s.activity.Add(1) }
 
-// WakeCleaner has the catalog swept soon, with leave to fetch from buckets.
+// WakeCleaner makes the cleaner run soon. Unlike Maintain, its sweep of the catalog may fetch from buckets.
 func (s *Store) WakeCleaner() { lifetime.Wake(s.cleaner.wanted) }
 
-func (s *Store) rest() {
+// releaseIdleMemory shrinks the caches of a store that has become idle.
+func (s *Store) releaseIdleMemory() {
 	s.trees.Trim(idleCacheBytes)
 	s.packMemory.Rest()
 	s.catalog.Rest()

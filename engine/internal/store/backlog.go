@@ -13,11 +13,12 @@ import (
 const (
 	commitOps   = 50_000
 	commitBytes = 256 << 20
-	// stallAt is the multiple of them at which writers wait for the commit, or fail if it did.
+	// stallAt is the multiple of those limits at which writers wait for the commit, or fail if it did.
 	stallAt = 2
-	// stallCatalogAt is for checkpoints and the like, which add little, and so need not queue behind writers.
+	// stallCatalogAt is that multiple for checkpoints and the like, which add little, and so need not queue behind
+	// writers.
 	stallCatalogAt = 3
-	// refuseDeletesAt is further out, since deletes may be what lets commits work again.
+	// refuseDeletesAt is the highest multiple, since deletes may be what lets commits work again.
 	refuseDeletesAt = 4
 	// editBytesPerOp weighs an op by its edits, since replaying it takes that much longer.
 	editBytesPerOp = 256
@@ -41,7 +42,7 @@ type backlog struct {
 
 	mu        sync.Mutex
 	attempted chan struct{} // closed, and replaced, when a commit ends
-	failure   error         // the last commit's
+	failure   error         // why the last commit failed, or nil
 }
 
 func (b *backlog) init() {
@@ -78,7 +79,11 @@ func (s *Store) workSoFar() work {
 // commitsDue is how many commits' worth of work has built up.
 func (s *Store) commitsDue() int64 {
 	base, now := s.backlog.committed.Load(), s.workSoFar()
-	return max((now.ops-base.ops)/commitOps, (now.bytes-base.bytes)/commitBytes, (now.dirty-base.dirty)/s.opts.dirtyBytes())
+	return max(
+		(now.ops-base.ops)/commitOps,
+		(now.bytes-base.bytes)/commitBytes,
+		(now.dirty-base.dirty)/s.opts.dirtyBytes(),
+	)
 }
 
 // Admit holds a writer back while syncs, commits or flushes are behind. The caller holds no lock.

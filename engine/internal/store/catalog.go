@@ -10,8 +10,8 @@ import (
 
 // Catalog is all that a Store needs of the layer above it, which holds the entries and their trees in memory.
 type Catalog interface {
-	// Load builds the entries from the last commit and the ops after it. It is called once, during Start, and may append
-	// ops and commit.
+	// Load builds the entries from the last commit and the ops after it. It is called once, during Start, and may
+	// append ops and commit.
 	Load(*Recovered) error
 	// Freeze returns what has changed since it was last called. It must call mark once, at a moment when no op is half
 	// applied, and return the trees as they were at that moment. From then on it must refuse any edit that points to
@@ -21,8 +21,8 @@ type Catalog interface {
 	MarkChanged(ids []uint64)
 	// Sweep finishes deletes and edits that were put off. Unless it may fetch, it must not wait for a bucket.
 	Sweep(fetch bool) error
-	// Purge removes for good what can be spared, when the host is full. After each step it calls collect, and it stops once
-	// that fails or enough reports true.
+	// Purge removes for good what can be spared, when the host is full. After each step it calls collect, and it stops
+	// once that fails or enough reports true.
 	Purge(enough func() bool, collect func() error) error
 	// RemoveTenant removes the entry of a tenant that is leaving, once its bucket has been erased.
 	RemoveTenant(ctx context.Context, id uint64) error
@@ -44,8 +44,8 @@ type Recovered struct {
 	// JournalDir is for messages.
 	JournalDir string
 
-	// JournalStart is the place at which this data directory's journal began. It changes whenever the directory goes on from
-	// the bucket, and so may have lost what only the last owner had. In a cluster it has no such meaning.
+	// JournalStart is the place at which this data directory's journal began. It changes whenever the directory goes on
+	// from the bucket, and so may have lost what only the last owner had. In a cluster it has no such meaning.
 	JournalStart int64
 	// LeftCluster is set if the directory was a replica until this start.
 	LeftCluster bool

@@ -13,7 +13,7 @@ import (
 
 // This file is how a single server becomes the owner of a bucket, and how any owner learns that it no longer is.
 
-// claimTries allows for an owner that flushes while it is being taken over.
+// claimTries bounds the attempts at a claim. One fails whenever the old owner flushes while it is being taken over.
 const claimTries = 10
 
 // claim swaps HEAD to a new token, once the journal is open. That fences any other server, and any request that an
@@ -33,12 +33,12 @@ func (s *Store) claim(ctx context.Context) error {
 	}
 }
 
-// claimFolder is claim for the folder in the data directory. A copy of the directory has a folder of its own, and shares
-// only tenants' buckets with its original.
+// claimFolder is claim for the folder in the data directory. A copy of the directory has a folder of its own, and
+// shares only tenants' buckets with its original.
 func (s *Store) claimFolder() error {
 	known, isCopy := s.dir.owner.state(), s.dir.owner.isCopy()
-	if homes := s.tenantBuckets(); isCopy && len(homes) > 0 && !known.GetReleased() && !s.opts.TakeOver {
-		return s.errIsCopy(fmt.Sprintf("the bucket of tenant %q", homes[0].tenantName()))
+	if buckets := s.tenantBuckets(); isCopy && len(buckets) > 0 && !known.GetReleased() && !s.opts.TakeOver {
+		return s.errIsCopy(fmt.Sprintf("the bucket of tenant %q", buckets[0].tenantName()))
 	}
 	if isCopy || known.GetBucket() != bucketDir || !s.packs.MayKeep() {
 		return withStartTimeout(s.claim)

@@ -19,7 +19,7 @@ const cleanBackoff = 30 * time.Second
 type cleaner struct {
 	running jobLock[lockorder.Clean]
 	wanted  chan struct{}
-	failure atomic.Pointer[error] // the last one's in the background
+	failure atomic.Pointer[error] // why the last background cleaning failed, or nil
 }
 
 func (c *cleaner) init() {
@@ -36,8 +36,8 @@ type Collected struct {
 	Waiting int64
 }
 
-// Collect flushes, and then gives back all the space that it can, in the buckets and in the journal. It deletes the objects
-// that have been unused for the given time, or with nil for Options.Grace.
+// Collect flushes, and then gives back all the space that it can, in the buckets and in the journal. It deletes the
+// objects that have been unused for the given time, or with nil for Options.Grace.
 func (s *Store) Collect(ctx context.Context, grace *time.Duration) (Collected, error) {
 	if err := s.cleaner.running.Lock(ctx); err != nil {
 		return Collected{}, err
@@ -65,11 +65,12 @@ func (s *Store) Clean(ctx context.Context) error {
 	return err
 }
 
-// clean needs cleaner.running. It stops at the first failure, before it has deleted anything more.
+// clean runs one cleaning, and stops at the first failure. The caller holds cleaner.running.
 func (s *Store) clean(ctx context.Context, effort packs.Effort, grace time.Duration) (c Collected, err error) {
 	if err := s.catalog.Sweep(true); err != nil {
 		return c, err
-	} else if effort != packs.Routine {
+	}
+	if effort != packs.Routine {
 		if err := s.Commit(); err != nil {
 			return c, err
 		}
@@ -96,11 +97,13 @@ func (s *Store) clean(ctx context.Context, effort packs.Effort, grace time.Durat
 	return c, err
 }
 
-func (s *Store) repack(ctx context.Context, effort packs.Effort, deleteGarbage func() error) (written int64, err error) {
+// repack flushes, and rewrites the packs that are mostly dead. It returns the size of the new ones.
+func (s *Store) repack(ctx context.Context, effort packs.Effort, deleteGarbage func() error) (int64, error) {
+	var written int64
 	cleanBy := func(commit *index.Snapshot) error {
 		n, err := s.packs.Clean(ctx, commit, effort, func() error {
 			s.activity.Add(1)
-			if s.InFolder() { // the next step may need the room
+			if s.InFolder() { // The next step may need the space.
 				return deleteGarbage()
 			}
 			return nil
@@ -123,10 +126,11 @@ func (s *Store) repack(ctx context.Context, effort packs.Effort, deleteGarbage f
 	return written, err
 }
 
-// cleanAheadOfFlush is for a folder with no room for the flush that would free some. It goes by the last
-// commit, which is safe only there: the journal beside it has that commit, and shares its fate.
+// cleanAheadOfFlush frees space in a folder that has no room for a flush. It drops what is dead as of the last commit,
+// though that has not been flushed. That is safe only in the folder, which is never used without the journal beside it.
 func (s *Store) cleanAheadOfFlush(cleanBy func(*index.Snapshot) error) error {
-	if free, _ := s.HostFreeBytes(); free < s.dir.ballast.Size/32 { // not even for a manifest
+	// The ballast is given up only if there is no room even for a manifest.
+	if free, _ := s.HostFreeBytes(); free < s.dir.ballast.Size/32 {
 		s.dir.ballast.Spare()
 	}
 	commit, _, err := s.snapshot()

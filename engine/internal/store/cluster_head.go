@@ -15,7 +15,7 @@ import (
 	"github.com/coppicefs/coppice/internal/probekey"
 )
 
-// This file is what a cluster and its bucket are to each other.
+// This file decides whether a node of a cluster may follow its bucket, and whether it may claim it.
 //
 // A cluster's HEAD is owned by its id, and after the first election by that and a term. A leader takes it from any
 // earlier leader whose commit its own log holds, and from nobody else. A take-over fences them all.
@@ -33,19 +33,20 @@ func termIn(head packs.Head) uint64 {
 	return term
 }
 
-// isOfCluster reports whether a HEAD is the given cluster's. That may be nil.
+// isOfCluster reports whether a HEAD belongs to the given cluster. It is false for a nil cluster.
 func isOfCluster(c *replica.Cluster, head packs.Head) bool {
 	id, _, _ := strings.Cut(head.Owner, "/")
 	return c != nil && id == c.GetId() && uint32(head.Journal) == c.GetJournal()
 }
 
 func (s *Store) errNotTheClusters() error {
-	return errs.New(errs.ErrFenced, "%s holds another store than this cluster's; check --bucket and --data", s.opts.BucketName)
+	return errs.New(errs.ErrFenced, "%s holds another store than this cluster's; check --bucket and --data",
+		s.opts.BucketName)
 }
 
 func (s *Store) errTakenFromCluster(head packs.Head) error {
-	return errs.New(errs.ErrFenced, "a server on %q has taken over %s from this cluster; to copy out what the cluster had "+
-		"not flushed, start a replica with --alone --read-only. To join that server's cluster, use an empty data "+
+	return errs.New(errs.ErrFenced, "a server on %q has taken over %s from this cluster; to copy out what the cluster "+
+		"had not flushed, start a replica with --alone --read-only. To join that server's cluster, use an empty data "+
 		"directory", head.Host, s.opts.BucketName)
 }
 
@@ -60,14 +61,15 @@ func (s *Store) admitToFollow(head packs.Head, _ packs.Contents) error {
 	return nil
 }
 
-// admitToClaim also refuses a HEAD that leads to anything which the log lacks.
+// admitToClaim refuses a HEAD that is not the cluster's, or whose bucket holds anything that this node's log lacks.
 func (s *Store) admitToClaim(head packs.Head, held packs.Contents) error {
 	if err := s.admitToFollow(head, held); err != nil {
 		return err
 	}
 	holds, err := s.logHolds(head, held)
 	if err == nil && !holds {
-		return errs.New(errs.ErrFenced, "%s has been claimed by a leader whose writes this node lacks", s.opts.BucketName)
+		return errs.New(errs.ErrFenced, "%s has been claimed by a leader whose writes this node lacks",
+			s.opts.BucketName)
 	}
 	return err
 }
@@ -93,7 +95,7 @@ func (s *Store) logHolds(head packs.Head, held packs.Contents) (bool, error) {
 	return !otherRecord, err
 }
 
-// giveUpLead is fence in a cluster.
+// giveUpLead ends the term of a leader that has found HEAD claimed by somebody else.
 func (s *Store) giveUpLead(reason error) {
 	if deposed := s.Confirm(); deposed != nil { // It was a mere failover, and clients go on elsewhere.
 		s.life.End(deposed)
@@ -122,7 +124,8 @@ func (s *Store) followHead(ctx context.Context) error {
 	if err := s.admitToFollow(head, spare.Contents()); err != nil {
 		return err
 	}
-	if err := spare.RestoreHead(ctx); err != nil && !errors.Is(err, errs.ErrFenced) { // Another node may have been quicker.
+	// ErrFenced means that another node has restored HEAD first.
+	if err := spare.RestoreHead(ctx); err != nil && !errors.Is(err, errs.ErrFenced) {
 		return err
 	}
 	s.opts.Log.Warn("the bucket had lost its HEAD, which has been written again from the spare one in a manifest")

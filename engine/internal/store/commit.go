@@ -11,7 +11,8 @@ import (
 )
 
 // EntriesPerCommit decides how often a commit repeats the whole catalog, so that rebuilding the index does not depend
-// on every commit ever made. It is what that may cost each commit on average. The last commit before a stop does so too.
+// on every commit ever made. It is what that may cost each commit on average. The last commit before a stop does so
+// too.
 const EntriesPerCommit = 16
 
 // frozen is everything that has changed since the last commit, as it was at one position in the journal.

@@ -12,18 +12,31 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// This file does, a share at a time between commits, the counting that commits put off.
+// Commits put off two kinds of reference counting: releasing the nodes of large deleted trees, and counting the nodes
+// of a store that was restored from its bucket. This file does that work in small steps, between commits.
 
-func (s *Store) updateIndex(share func() (index.Progress, error)) (index.Progress, error) {
+func (s *Store) updateIndex(step func() (index.Progress, error)) (index.Progress, error) {
 	s.commitMu.Lock()
 	defer s.commitMu.Unlock()
-	return share()
+	return step()
+}
+
+// drainStep releases some of the deleted nodes. The caller holds commitMu.
+func (s *Store) drainStep() (index.Progress, error) {
+	return s.index.Drain(s.trees, s.tenantBucketIsDown)
+}
+
+// resetCounts makes the index count every reference again.
+func (s *Store) resetCounts() error {
+	s.commitMu.Lock()
+	defer s.commitMu.Unlock()
+	return s.index.Reset()
 }
 
 // drainLocal releases what was deleted, as far as it can without the bucket, until a commit is due.
 func (s *Store) drainLocal() error {
 	for {
-		progress, err := s.updateIndex(func() (index.Progress, error) { return s.index.Drain(s.trees, s.tenantBucketIsDown) })
+		progress, err := s.updateIndex(s.drainStep)
 		if err != nil || !progress.Moved || s.commitsDue() > 0 || s.life.Err() != nil {
 			return err
 		}
@@ -33,16 +46,17 @@ func (s *Store) drainLocal() error {
 // finishCounting counts what a take-over or a rebuild left, and releases all that was deleted, except
 // in tenants' buckets that are down.
 func (s *Store) finishCounting(ctx context.Context) error {
-	// A node that is being deleted, and cannot be read, only leaves its children counted for ever.
+	// A deleted node that cannot be read is skipped. Its children then stay counted, which only wastes space.
 	nodes := treesWithLostNodes{s.trees, map[journal.Range]bool{}}
-	err := s.repeatUntilDone(ctx, func() (index.Progress, error) { return s.index.Drain(nodes, s.tenantBucketIsDown) }, func(node journal.Range) error {
+	drain := func() (index.Progress, error) { return s.index.Drain(nodes, s.tenantBucketIsDown) }
+	err := s.repeatUntilDone(ctx, drain, func(node journal.Range) error {
 		if s.tenantBucketIsDown(node.Account.Home()) {
 			return nil
 		}
 		err := s.trees.Fetch(node)
-		if errors.Is(err, errs.ErrDamaged) && s.group != nil { // a leader that was ahead of this index has cleaned it away
-			_, err = s.updateIndex(func() (index.Progress, error) { return index.Progress{}, s.index.Reset() })
-			return cmp.Or(err, errRecount)
+		// In a cluster, a leader that was ahead of this index may have cleaned the node away.
+		if errors.Is(err, errs.ErrDamaged) && s.group != nil {
+			return cmp.Or(s.resetCounts(), errRecount)
 		}
 		if errors.Is(err, errs.ErrDamaged) {
 			nodes.lost[node] = true
@@ -56,7 +70,8 @@ func (s *Store) finishCounting(ctx context.Context) error {
 		return err
 	}
 	if err = s.countDownTo(ctx, journal.Addr{}); errors.Is(err, errs.ErrDamaged) {
-		return fmt.Errorf("nothing is cleaned until a disk's damaged map is restored or deleted, and check names it: %w", err)
+		return fmt.Errorf("nothing is cleaned until a disk's damaged map is restored or deleted, and check names it: "+
+			"%w", err)
 	}
 	return err
 }
@@ -64,17 +79,20 @@ func (s *Store) finishCounting(ctx context.Context) error {
 var errRecount = errors.New("the index must be counted again")
 
 func (s *Store) countDownTo(ctx context.Context, addr journal.Addr) error {
-	return s.repeatUntilDone(ctx, func() (index.Progress, error) { return s.index.Count(s.trees, addr) }, s.trees.Fetch)
+	count := func() (index.Progress, error) { return s.index.Count(s.trees, addr) }
+	return s.repeatUntilDone(ctx, count, s.trees.Fetch)
 }
 
-// repeatUntilDone repeats a share of work, and between shares fetches the nodes that it waits for.
-func (s *Store) repeatUntilDone(ctx context.Context, share func() (index.Progress, error), fetch func(journal.Range) error) error {
+// repeatUntilDone repeats a step of work, and between steps fetches the nodes that it waits for.
+func (s *Store) repeatUntilDone(
+	ctx context.Context, step func() (index.Progress, error), fetch func(journal.Range) error,
+) error {
 	for ctx.Err() == nil {
-		progress, err := s.updateIndex(share)
+		progress, err := s.updateIndex(step)
 		if err != nil || !progress.Moved && len(progress.Cold) == 0 {
 			return err
 		}
-		s.activity.Add(1) // so that the caches it fills are let go of afterwards
+		s.activity.Add(1) // The caches that this fills are then released once the store is idle.
 		for _, node := range progress.Cold {
 			if err := fetch(node); err != nil {
 				return err
@@ -84,7 +102,7 @@ func (s *Store) repeatUntilDone(ctx context.Context, share func() (index.Progres
 	return context.Cause(ctx)
 }
 
-// treesWithLostNodes is the trees, but takes the lost nodes to refer to nothing.
+// treesWithLostNodes is a view of the trees in which a node that cannot be read has no children.
 type treesWithLostNodes struct {
 	*tree.Store
 	lost map[journal.Range]bool
@@ -106,7 +124,7 @@ func (a *Account) ReleaseDeleted() error {
 		return err
 	}
 	defer done()
-	progress, err := s.updateIndex(func() (index.Progress, error) { return s.index.Drain(s.trees, s.tenantBucketIsDown) })
+	progress, err := s.updateIndex(s.drainStep)
 	if err != nil {
 		return err
 	}

@@ -62,14 +62,14 @@ type dataDir struct {
 	working string // the folder of the journal and the index: root, or its scratch folder
 	lock    io.Closer
 	id      identity
-	used    bool // its journal has begun
+	used    bool // the journal has at least one segment
 	owner   *owner
 	reserve int64 // host space that users' writes must leave
 	ballast *index.Ballast
 	onSync  func(time.Duration)
 	locate  func(path string) *record.Location
 
-	lastEpoch uint32 // the journal opens with a higher one
+	lastEpoch uint32 // the journal opens with a higher epoch than this
 	runBegun  bool   // the owner file already has the run that the journal is about to start
 
 	// These are set while a replica leaves its cluster.
@@ -111,7 +111,8 @@ func openDataDir(root string, opts *Options) (*dataDir, error) {
 	}
 	err := d.takeLock()
 	if lockIsHeld(err) {
-		return nil, errs.New(errs.ErrBusy, "another Coppice server is using %s; stop it, or choose another data directory", root)
+		return nil, errs.New(errs.ErrBusy, "another Coppice server is using %s; stop it, or choose another data "+
+			"directory", root)
 	}
 	if err != nil {
 		return nil, errs.New(errs.ErrFailed, "lock the data directory: %w", err)
@@ -128,15 +129,17 @@ func openDataDir(root string, opts *Options) (*dataDir, error) {
 	if err := d.requireNotOverwritten(opts); err != nil {
 		return nil, errors.Join(err, d.lock.Close())
 	}
-	_ = d.fs.RemoveAll(d.path(scratchDir)) // useScratch tries again if it matters
+	_ = d.fs.RemoveAll(d.path(scratchDir)) // useScratch tries again if the folder is needed.
 	d.expireCopies(opts)
 	return d, nil
 }
 
-// takeLock waits a little for another process, since one that was just killed keeps its locks until its last thread has gone.
+// takeLock waits a little for another process, since one that was just killed keeps its locks until its last thread has
+// gone.
 func (d *dataDir) takeLock() (err error) {
 	for began := time.Now(); ; time.Sleep(lockTimeout / 100) {
-		if d.lock, err = d.fs.Lock(d.path(lockFile)); !errors.Is(err, syscall.EAGAIN) || time.Since(began) > lockTimeout {
+		d.lock, err = d.fs.Lock(d.path(lockFile))
+		if !errors.Is(err, syscall.EAGAIN) || time.Since(began) > lockTimeout {
 			return err
 		}
 	}
@@ -162,7 +165,7 @@ func (d *dataDir) makeDirs(path string) error {
 	return journal.SyncDir(d.fs, parent)
 }
 
-// inspect reads what says whose directory it is.
+// inspect reads the store file and the owner file.
 func (d *dataDir) inspect() (err error) {
 	if err = d.identify(); err == nil {
 		d.owner, err = readOwner(d)
@@ -179,8 +182,8 @@ func (d *dataDir) identify() error {
 	f, err := d.fs.Open(d.path(storeFile))
 	switch {
 	case errors.Is(err, fs.ErrNotExist) && d.used:
-		return errs.New(errs.ErrDamaged, "%s is missing, but %s is not empty; restore it, or choose another data directory",
-			d.path(storeFile), d.path(journalDir))
+		return errs.New(errs.ErrDamaged, "%s is missing, but %s is not empty; restore it, or choose another data "+
+			"directory", d.path(storeFile), d.path(journalDir))
 	case errors.Is(err, fs.ErrNotExist):
 		return nil
 	case err != nil:
@@ -217,8 +220,8 @@ func (d *dataDir) create(random io.Reader) error {
 	return d.save()
 }
 
-// follow makes an unused directory's journal go on from the end of another's.
-func (d *dataDir) follow(id journal.ID, end journal.Position) {
+// continueAfter makes the directory's journal begin at the first segment after the end of another journal.
+func (d *dataDir) continueAfter(id journal.ID, end journal.Position) {
 	size := d.id.SegmentSize
 	d.id.Journal, d.id.Start = id, (end.Byte+size-1)/size*size
 }
@@ -262,7 +265,7 @@ func (d *dataDir) useCopy(settled int64) error {
 	return nil
 }
 
-// save writes the store file. An index that an earlier use left would not suit it.
+// save writes the store file, and deletes any index, which would belong to an earlier journal.
 func (d *dataDir) save() error {
 	d.id.Checksum = d.id.checksum()
 	err := d.fs.RemoveAll(d.path(indexDir))

@@ -22,7 +22,7 @@ type fairness struct {
 	bursting sync.Mutex
 
 	mu     sync.Mutex
-	recent [2]smallSync // the last, and the last by any other tenant
+	recent [2]smallSync // the last small sync, and the last one by a different tenant
 }
 
 type smallSync struct {
@@ -60,9 +60,9 @@ func (a *Account) GiveWay() {
 	}
 	f.bursting.Lock()
 	defer f.bursting.Unlock()
-	if a.unsynced.Load() >= BurstBytes { // otherwise another of its writers just has
+	if a.unsynced.Load() >= BurstBytes { // Another of the tenant's writers may have just synced.
 		began := time.Now()
-		_ = a.store.journal.SyncAll() // a failure is final, so the write meets it next
+		_ = a.store.journal.SyncAll() // A failure is permanent, so the write itself will report it.
 		time.Sleep(min(burstPause*time.Since(began), YieldPeriod))
 		a.unsynced.Store(0)
 	}

@@ -39,9 +39,9 @@ type flusher struct {
 
 type flushState struct {
 	sent       int64     // how much of the journal the running flush has stored
-	progressAt time.Time // when it began or last stored a pack; zero if none is running
-	failure    error     // the last one's, until one makes progress
-	damage     error     // met by any flush since the start
+	progressAt time.Time // when the running flush began or last stored a pack; zero if none is running
+	failure    error     // why the last flush failed, until a later one makes progress
+	damage     error     // the last damaged data that any flush has met
 	live       int64     // bytes in the server's bucket, at the last commit flushed
 	changed    chan struct{}
 }
@@ -101,8 +101,8 @@ type TenantBucketError struct{ error }
 
 func (e TenantBucketError) Unwrap() error { return e.error }
 
-// flushOps flushes, unless another flush covers so many ops while this one waits for the lock. The bucket was at the given
-// position when the caller began. The first context bounds the wait for the lock, and the second the flush.
+// flushOps flushes, unless another flush covers so many ops while this one waits for the lock. The bucket was at the
+// given position when the caller began. The first context bounds the wait for the lock, and the second the flush.
 func (s *Store) flushOps(waiting, flushing context.Context, ops uint64, before journal.Position) error {
 	return s.withFlushLock(waiting, func() error {
 		if now := s.Flushed().Position; now != before && now.Ops >= ops {
@@ -112,8 +112,8 @@ func (s *Store) flushOps(waiting, flushing context.Context, ops uint64, before j
 	})
 }
 
-// AwaitFlush returns once the server's bucket has every op so far, or when ctx ends. A flush that has begun outlasts ctx,
-// since cancelling it would throw away what it had uploaded.
+// AwaitFlush returns once the server's bucket has every op so far, or when ctx ends. A flush that has begun outlasts
+// ctx, since cancelling it would throw away what it had uploaded.
 func (s *Store) AwaitFlush(ctx context.Context) error {
 	ops, before := s.journal.Position().Ops, s.Flushed().Position
 	flushing, done, err := s.life.BeginCall(context.WithoutCancel(ctx))
@@ -142,7 +142,11 @@ func (s *Store) flushTenant(ctx context.Context, b *TenantBucket) error {
 	if !behind() {
 		return nil
 	}
-	if b.catchUp(ctx) == nil && s.withFlushLock(ctx, func() error { return s.flushAndVerify(ctx) }) == nil && !behind() {
+	err := b.catchUp(ctx)
+	if err == nil {
+		err = s.withFlushLock(ctx, func() error { return s.flushAndVerify(ctx) })
+	}
+	if err == nil && !behind() {
 		return nil
 	}
 	return cmp.Or(b.Fault(), errs.New(errs.ErrBucket, "the tenant's bucket has not caught up yet"))
@@ -167,14 +171,16 @@ func (s *Store) withFlushLock(ctx context.Context, work func() error) error {
 	return err
 }
 
-// flushAndVerify notices a take-over even when the flush does not get as far as its swap.
+// flushAndVerify flushes. If that did not swap HEAD, it reads HEAD instead, so that a take-over is noticed either way.
+// The caller holds flusher.running.
 func (s *Store) flushAndVerify(ctx context.Context) error {
 	before := s.Flushed().Position
 	commit, err := s.upload(ctx)
 	if err == nil {
 		err = commit.Close()
 	}
-	if unreachable := errors.Is(err, errs.ErrBucket) && !backends.Permanent(err); unreachable || s.Flushed().Position != before {
+	unreachable := errors.Is(err, errs.ErrBucket) && !backends.Permanent(err)
+	if unreachable || s.Flushed().Position != before {
 		return err
 	}
 	if lost := s.packs.Verify(ctx); err == nil || errors.Is(lost, errs.ErrFenced) {
@@ -227,7 +233,7 @@ func (s *Store) upload(ctx context.Context) (*index.Snapshot, error) {
 		s.stampIfChanged()
 		s.sizeCaches(true)
 	} else if s.folderIsFull(err) && s.packs.FindLeftovers(ctx, false) == nil {
-		_, _ = s.packs.DeleteGarbage(ctx, 0) // what it did store has taken the last of the room
+		_, _ = s.packs.DeleteGarbage(ctx, 0) // The failed flush's packs have taken the last of the space.
 	}
 	if err = cmp.Or(explainDamagedMap(err), commitErr); err != nil {
 		return nil, errors.Join(err, commit.Close())
@@ -261,16 +267,21 @@ func (s *Store) storeCommit(ctx context.Context, commit *index.Snapshot, asOf ti
 	if next.Position == last.Position && maps.Equal(next.Homes, last.Homes) {
 		return s.packs.RenewSpareHead(ctx)
 	}
-	done, err := s.packs.Flush(ctx, packs.Flush{Commit: commit, From: last.Mark, To: next, Homes: homes, Progress: func(sent int64) {
-		s.activity.Add(1) // so that its buffers are let go of afterwards
-		s.flusher.update(func() {
-			s.flusher.sent, s.flusher.progressAt, s.flusher.failure = s.flusher.sent+sent, s.opts.Now(), nil
-		})
-	}})
+	done, err := s.packs.Flush(ctx, packs.Flush{
+		Commit: commit, From: last.Mark, To: next, Homes: homes, Progress: s.noteFlushProgress,
+	})
 	if err == nil {
 		s.noteDamage(done.Damage)
 	}
 	return err
+}
+
+func (s *Store) noteFlushProgress(sent int64) {
+	s.activity.Add(1) // The flush's buffers are then released once the store is idle.
+	s.flusher.update(func() {
+		s.flusher.sent += sent
+		s.flusher.progressAt, s.flusher.failure = s.opts.Now(), nil
+	})
 }
 
 func (s *Store) noteDamage(damage error) {
@@ -283,8 +294,9 @@ func (s *Store) noteDamage(damage error) {
 
 // countUnflushed finishes counting the nodes that the bucket lacks, which only a rebuilt index has left.
 func (s *Store) countUnflushed() error {
+	count := func() (index.Progress, error) { return s.index.Count(s.trees, s.Flushed().Limit(record.Nodes)) }
 	for {
-		progress, err := s.updateIndex(func() (index.Progress, error) { return s.index.Count(s.trees, s.Flushed().Limit(record.Nodes)) })
+		progress, err := s.updateIndex(count)
 		if err != nil || !progress.Moved {
 			return explainDamagedMap(err)
 		}
@@ -298,7 +310,7 @@ func explainDamagedMap(err error) error {
 	return err
 }
 
-// folderIsFull reports whether an error says so.
+// folderIsFull reports whether an error means that the folder in the data directory has run out of space.
 func (s *Store) folderIsFull(err error) bool { return s.InFolder() && errors.Is(err, syscall.ENOSPC) }
 
 // snapshot returns the last commit, and a time before which it has every write.
@@ -332,7 +344,7 @@ func (s *Store) flushInBackground() {
 	}
 }
 
-// lastFlush is part of Close.
+// lastFlush flushes and releases a single server's store as it closes.
 func (s *Store) lastFlush() error {
 	if s.opts.ReadOnly || s.opts.Manual || s.journal.Err() != nil {
 		return nil

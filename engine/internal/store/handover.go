@@ -46,7 +46,8 @@ func (h *handOver) askerIsWaiting() bool {
 	return time.Since(h.answered) < AskerTimeout
 }
 
-// startAnswering outlasts the other background work, so that an owner is not taken for dead during its last flush.
+// startAnswering polls the bucket for questions. That outlasts the other background work, so that an owner is not
+// taken for dead during its last flush.
 func (s *Store) startAnswering() {
 	ctx, cancel := context.WithCancel(context.Background())
 	var answering sync.WaitGroup
@@ -119,7 +120,8 @@ func (h *handOver) refuse(asker uint64, reason error) {
 	h.refused, h.refusal = asker, strings.ToValidUTF8(fmt.Sprintf("%.*s", maxRefusal, reason), "?")
 }
 
-// startHandOver does nothing once the Store is closing, since Close releases the store too.
+// startHandOver runs a hand-over in the background. It does nothing once the Store is closing, since Close releases the
+// store too.
 func (s *Store) startHandOver(question *record.Question) {
 	ctx, done, err := s.life.BeginCall(context.Background())
 	if err != nil {

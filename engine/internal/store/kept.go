@@ -15,8 +15,8 @@ import (
 )
 
 // A replica learns that a write was committed only after the leader has acknowledged it. If other members have been put
-// back to snapshots, such a write may be one that a later leader lacks. So before a replica drops a tail of its log that
-// it cannot vouch for, it keeps a copy of itself, which opens like any replica's data directory.
+// back to snapshots, such a write may be one that a later leader lacks. So before a replica drops a tail of its log
+// that it cannot vouch for, it keeps a copy of itself, which opens like any replica's data directory.
 
 const (
 	keptDir = "kept"
@@ -46,8 +46,8 @@ func (d *dataDir) keepCopy(opts *Options, from, settled int64) error {
 			errors.Join(err, d.fs.RemoveAll(draft)))
 	}
 	opts.Log.Warn("this replica drops the end of its journal, which the rest of the cluster went on without. That is "+
-		"usual after a crash, and loses no synced write unless other nodes were put back to snapshots. A copy is kept for "+
-		"a week, and opens with --alone --read-only", "copy", path)
+		"usual after a crash, and loses no synced write unless other nodes were put back to snapshots. A copy is kept "+
+		"for a week, and opens with --alone --read-only", "copy", path)
 	d.expireCopies(opts)
 	return nil
 }

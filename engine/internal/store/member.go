@@ -13,14 +13,15 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Member is the data directory of one node of a cluster. It outlives the node's Stores, each of which stands by and then
-// perhaps leads for one term. A deposed leader's memory may hold what the log has lost, so a Store is never used again.
+// Member is the data directory of one node of a cluster. It outlives the node's Stores, each of which stands by and
+// then perhaps leads for one term. A deposed leader's memory may hold what the log has lost, so a Store is never used
+// again.
 type Member struct {
 	opts Options
 	dir  *dataDir
 
-	lastBucket      *packs.Store // the last Store's, so that the next needs no answer from the bucket
-	bucketMoved     atomic.Bool  // HEAD is not as that Store knew it, so the next must read it
+	lastBucket      *packs.Store // the last Store's view of the bucket, so that a failover need not read it
+	bucketMoved     atomic.Bool  // that view is out of date, so the next Store must read HEAD
 	bucketConfirmed atomic.Bool  // the other nodes have the same bucket
 	garbageAges     packs.GarbageAges
 }
@@ -65,8 +66,11 @@ func (m *Member) NewStore(g *replica.Group) *Store {
 }
 
 // Found makes the data directory's store that of a new cluster. It is given a function that opens the store as a single
-// server would, which also makes it, takes it over or moves it. That function must flush the store, and return it closed.
-func (m *Member) Found(runAlone func(dir string, opts Options) (*Store, error)) (*replica.Cluster, *replica.Base, error) {
+// server would, which also makes it, takes it over or moves it. That function must flush the store, and return it
+// closed.
+func (m *Member) Found(
+	runAlone func(dir string, opts Options) (*Store, error),
+) (*replica.Cluster, *replica.Base, error) {
 	_ = m.dir.lock.Close() // The single server takes it.
 	m.dir.lock = noLock{}
 	opts := m.opts
@@ -78,8 +82,8 @@ func (m *Member) Found(runAlone func(dir string, opts Options) (*Store, error)) 
 	head, held := s.packs.Latest()
 	end := s.journal.Position()
 	if held.Position.Ops != end.Ops || held.Position != s.index.Applied().GetPosition().Journal() {
-		return nil, nil, errs.New(errs.ErrBucket, "a cluster starts from the bucket, and %s did not take all of the store",
-			m.opts.BucketName)
+		return nil, nil, errs.New(errs.ErrBucket, "a cluster starts from the bucket, and %s did not take all of the "+
+			"store", m.opts.BucketName)
 	}
 	dir, err := openDataDir(m.dir.root, &m.opts)
 	if err != nil {
@@ -91,7 +95,7 @@ func (m *Member) Found(runAlone func(dir string, opts Options) (*Store, error)) 
 	return cluster, &replica.Base{Point: genesis, Lineage: head.Lineage}, nil
 }
 
-// Journal is part of replica.Host, as are the next three.
+// Journal says where the journal's files are. It is part of replica.Host, as are the next three methods.
 func (m *Member) Journal() journal.Options { return m.dir.journalOptions() }
 
 // Adopt empties the journal, and makes it a cluster's.
@@ -114,7 +118,7 @@ func (m *Member) KeepCopy(from, settled, shared int64) error {
 	return m.DropIndex()
 }
 
-// HasObject asks the node's bucket.
+// HasObject reports whether the node's bucket has an object.
 func (m *Member) HasObject(ctx context.Context, key string) (bool, error) {
 	_, err := m.opts.Bucket.Get(ctx, key, 0, nil)
 	if errors.Is(err, backends.ErrNotFound) {

@@ -7,8 +7,8 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// ErrEncryptFirst is how Start refuses to move a folder that is not encrypted to a bucket that is to be. The caller must
-// open the store with its key and no bucket, collect its garbage, and try again.
+// ErrEncryptFirst is how Start refuses to move a folder that is not encrypted to a bucket that is to be. The caller
+// must open the store with its key and no bucket, collect its garbage, and try again.
 var ErrEncryptFirst = errors.New("the folder must be encrypted before it moves")
 
 // moveToBucket gives a real bucket to a store that has been using the folder.
@@ -24,15 +24,19 @@ func (s *Store) moveToBucket() error {
 		return err
 	}
 	if _, found := folder.Head(); !found {
-		return errs.New(errs.ErrDamaged, "%s has lost its HEAD, so it cannot be moved to a bucket yet; start once with --salvage "+
-			"and no --bucket", s.dir.path(bucketDir))
-	} else if s.opts.Key != nil && !folder.Encrypted() {
+		return errs.New(errs.ErrDamaged, "%s has lost its HEAD, so it cannot be moved to a bucket yet; start once "+
+			"with --salvage and no --bucket", s.dir.path(bucketDir))
+	}
+	if s.opts.Key != nil && !folder.Encrypted() {
 		return ErrEncryptFirst
 	}
-	if relation, err := s.compareWithBucket(folder.Latest()); err != nil {
+	relation, err := s.compareWithBucket(folder.Latest())
+	if err != nil {
 		return err
-	} else if relation != holdsBucket {
-		return errs.New(errs.ErrDamaged, "the journal of %s does not go with its folder; start once with no --bucket", s.dir.root)
+	}
+	if relation != holdsBucket {
+		return errs.New(errs.ErrDamaged, "the journal of %s does not go with its folder; start once with no --bucket",
+			s.dir.root)
 	}
 
 	s.opts.Log.Info("moving the store to the bucket", "from", s.dir.path(bucketDir))

@@ -21,7 +21,7 @@ const (
 // appendNonce ends an encoded commit record. The encoder itself promises no order of fields.
 func appendNonce(commit []byte) []byte {
 	nonce := make([]byte, nonceSize)
-	_, _ = rand.Read(nonce) // it never fails
+	_, _ = rand.Read(nonce) // Read never fails.
 	return protowire.AppendBytes(protowire.AppendTag(commit, nonceField, protowire.BytesType), nonce)
 }
 

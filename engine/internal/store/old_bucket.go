@@ -25,9 +25,9 @@ func (s *Store) requireNoOldCopy() error {
 	if last == bucketDir {
 		last = s.dir.path(bucketDir)
 	}
-	return errs.New(errs.ErrFenced, "%s is an old copy of this data directory's bucket, %s, which has had flushes since; "+
-		"pass that one, or copy it again while no server runs. If it is lost, pass --salvage to go on in this copy",
-		s.opts.BucketName, last)
+	return errs.New(errs.ErrFenced, "%s is an old copy of this data directory's bucket, %s, which has had flushes "+
+		"since; pass that one, or copy it again while no server runs. If it is lost, pass --salvage to go on in this "+
+		"copy", s.opts.BucketName, last)
 }
 
 // mayBeOldCopy reports whether a node's bucket is not its last one, and lacks a commit that its log has. A follower
@@ -46,7 +46,8 @@ func (s *Store) noteBucket(node Standby) {
 		s.noteFlushed()
 		return
 	}
-	s.opts.Log.Warn("this node does not stand for election, because its --bucket has changed, and lacks changes that the "+
-		"last one may have. Start the nodes on the last bucket, stop them cleanly, and copy it again. If it is lost, "+
-		"pass --salvage to go on in this one", "bucket", s.opts.BucketName, "last_bucket", s.dir.owner.state().GetFlushedTo())
+	s.opts.Log.Warn("this node does not stand for election, because its --bucket has changed, and lacks changes that "+
+		"the last one may have. Start the nodes on the last bucket, stop them cleanly, and copy it again. If it is "+
+		"lost, pass --salvage to go on in this one", "bucket", s.opts.BucketName, "last_bucket",
+		s.dir.owner.state().GetFlushedTo())
 }

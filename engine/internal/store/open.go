@@ -16,7 +16,8 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// This file decides, at a start, what a data directory and a bucket are to each other.
+// This file chooses how a single server starts: by creating a store, resuming its own, taking another's over, or
+// reading one. It refuses any start that could harm what the bucket holds.
 
 // StartTimeout bounds each step of a start that waits for the bucket.
 const StartTimeout = 45 * time.Second
@@ -40,12 +41,12 @@ func (s *Store) attach() error {
 	case !found:
 		return s.attachWithoutHead()
 	case !s.dir.used && s.opts.ReadOnly:
-		return s.follow(head)
+		return s.openBucketReadOnly(head)
 	case !s.dir.used && (s.opts.TakeOver || s.packs.HeadIsLost()):
 		return s.takeOver()
 	case !s.dir.used && !s.owns(head):
-		return errs.New(errs.ErrFenced, "%s holds a store that a server on %q owns; pass --take-over to replace that server, "+
-			"or --read-only to read beside it", s.opts.BucketName, head.Host)
+		return errs.New(errs.ErrFenced, "%s holds a store that a server on %q owns; pass --take-over to replace that "+
+			"server, or --read-only to read beside it", s.opts.BucketName, head.Host)
 	case head.Journal != s.dir.id.Journal:
 		return s.errAnotherStore()
 	case s.opts.ReadOnly:
@@ -115,8 +116,8 @@ func (s *Store) requireNoLostHead(ctx context.Context) error {
 	if err != nil || !lost {
 		return err
 	}
-	return errs.New(errs.ErrDamaged, "%s holds a store that has no HEAD. If it is still being copied there, wait for that. If "+
-		"HEAD has been deleted, start with --salvage, which writes it anew", s.opts.BucketName)
+	return errs.New(errs.ErrDamaged, "%s holds a store that has no HEAD. If it is still being copied there, wait for "+
+		"that. If HEAD has been deleted, start with --salvage, which writes it anew", s.opts.BucketName)
 }
 
 // refillBucket starts afresh in a bucket that has lost even its manifests, if the journal still has the whole store.
@@ -127,8 +128,8 @@ func (s *Store) refillBucket() error {
 	}
 	defer files.Close()
 	if files.Floor() > 0 {
-		return errs.New(errs.ErrDamaged, "%s has lost its HEAD and its manifests, and this data directory has only the recent "+
-			"part of the store; put the bucket's objects back from a copy", s.opts.BucketName)
+		return errs.New(errs.ErrDamaged, "%s has lost its HEAD and its manifests, and this data directory has only "+
+			"the recent part of the store; put the bucket's objects back from a copy", s.opts.BucketName)
 	}
 	if s.dir.owner.state().GetEncrypted() && s.opts.Key == nil {
 		return errs.New(errs.ErrWrongKey, "this data directory's store is encrypted; pass its key with --key-file")
@@ -149,9 +150,9 @@ func (s *Store) errFolderGone() error {
 
 func (s *Store) errStoreElsewhere() error {
 	if s.dir.owner.bucket() == s.bucketID() {
-		return errs.New(errs.ErrNotFound, "%s holds no store, though this data directory's was there; check the URL's endpoint, "+
-			"and that any folder is mounted. If its objects have been deleted, put them back, or pass --salvage to write "+
-			"them again from this directory", s.opts.BucketName)
+		return errs.New(errs.ErrNotFound, "%s holds no store, though this data directory's was there; check the URL's "+
+			"endpoint, and that any folder is mounted. If its objects have been deleted, put them back, or pass "+
+			"--salvage to write them again from this directory", s.opts.BucketName)
 	}
 	return errs.New(errs.ErrNotFound, "%s holds no store, and this data directory's is in %s; pass that as --bucket, "+
 		"or copy all of it there first", s.opts.BucketName, s.dir.owner.where())
@@ -188,7 +189,8 @@ func (s *Store) refuseDowngrade(found bool) error {
 	case s.dir.used && s.dir.owner.state().GetEncrypted():
 		return errs.New(errs.ErrWrongKey, "%s is not encrypted, and this data directory's store is", s.opts.BucketName)
 	case !s.dir.used && s.opts.Key != nil && (s.opts.TakeOver || s.opts.ReadOnly):
-		return errs.New(errs.ErrWrongKey, "%s is not encrypted; start with no key, which its owner can add later", s.opts.BucketName)
+		return errs.New(errs.ErrWrongKey, "%s is not encrypted; start with no key, which its owner can add later",
+			s.opts.BucketName)
 	}
 	return nil
 }
@@ -206,7 +208,7 @@ func withStartTimeout(step func(context.Context) error) error {
 // InFolder reports whether the bucket is the folder in the data directory.
 func (s *Store) InFolder() bool { return s.opts.Bucket == nil }
 
-// bucketID is the bucket as the owner file has it.
+// bucketID returns the name under which the owner file records the bucket.
 func (s *Store) bucketID() string {
 	if s.InFolder() {
 		return bucketDir
@@ -229,7 +231,7 @@ func (s *Store) openFolder() (*packs.Store, error) {
 	path := s.dir.path(bucketDir)
 	if s.folder = s.opts.Folder; s.folder == nil {
 		if _, err := s.opts.FS.Stat(path); s.dir.wasInFolder() && errors.Is(err, fs.ErrNotExist) {
-			return nil, s.errFolderGone() // an empty one would be in the way of putting it back
+			return nil, s.errFolderGone() // A new, empty folder would get in the way of putting it back.
 		}
 		if err := s.dir.makeDirs(path); err != nil {
 			return nil, errs.New(errs.ErrFailed, "create the bucket's folder: %w", err)
@@ -246,8 +248,8 @@ func (s *Store) openFolder() (*packs.Store, error) {
 func (s *Store) newPacks(b backends.Bucket, name string, c *cache.Cache) *packs.Store {
 	return packs.New(s.life, s.packMemory, packs.Options{
 		Bucket: b, Name: name, Cache: c, Keys: keyList(s.opts.Key, s.opts.OldKey), PackBytes: s.opts.PackBytes,
-		Fetches: min(s.opts.Memory>>25, 128), Local: s.readLocal, Fenced: s.fence, Now: s.opts.Now, GarbageAges: s.garbageAges,
-		Format: s.Format,
+		Fetches: min(s.opts.Memory>>25, 128), Local: s.readLocal, Fenced: s.fence, Now: s.opts.Now,
+		GarbageAges: s.garbageAges, Format: s.Format,
 	})
 }
 
@@ -373,14 +375,15 @@ func (s *Store) requireOwnership(head packs.Head) error {
 	case d.cluster != nil:
 		return s.errTakenFromCluster(head)
 	case d.owner.bucket() != s.bucketID():
-		return errs.New(errs.ErrFenced, "%s is an old copy of this data directory's bucket, or another server has taken it over; "+
-			"pass the bucket that it last used, %s", name, d.owner.where())
+		return errs.New(errs.ErrFenced, "%s is an old copy of this data directory's bucket, or another server has "+
+			"taken it over; pass the bucket that it last used, %s", name, d.owner.where())
 	case isOlder:
-		return errs.New(errs.ErrFenced, "%s has been put back to an old copy; restore its latest objects, pass --read-only to copy "+
-			"out what this data directory holds, or take the old copy over from an empty one", name)
+		return errs.New(errs.ErrFenced, "%s has been put back to an old copy; restore its latest objects, pass "+
+			"--read-only to copy out what this data directory holds, or take the old copy over from an empty one",
+			name)
 	}
-	return errs.New(errs.ErrFenced, "a server on %q has taken over %s; pass --read-only to copy out what this data directory "+
-		"had not flushed, or start an empty one with --take-over", head.Host, name)
+	return errs.New(errs.ErrFenced, "a server on %q has taken over %s; pass --read-only to copy out what this data "+
+		"directory had not flushed, or start an empty one with --take-over", head.Host, name)
 }
 
 // isCopyOfRelease1 tells a copy of a data directory from its original. Release 1 neither recorded where its directory
@@ -399,8 +402,9 @@ func (s *Store) isCopyOfRelease1(relation relation) bool {
 }
 
 func (s *Store) errIsCopy(sharedBucket string) error {
-	return errs.New(errs.ErrFenced, "%s is a copy of a data directory, whose server may be running or may have writes that %s "+
-		"lacks; pass --read-only to look at this copy, or --take-over to make it the store's owner", s.dir.root, sharedBucket)
+	return errs.New(errs.ErrFenced, "%s is a copy of a data directory, whose server may be running or may have writes "+
+		"that %s lacks; pass --read-only to look at this copy, or --take-over to make it the store's owner", s.dir.root,
+		sharedBucket)
 }
 
 // awaitLastOwner returns once no other server can be acknowledging writes, as far as that can be known.
@@ -445,19 +449,20 @@ func (s *Store) takeOver() error {
 			return lost
 		}
 	}
-	s.dir.follow(head.Journal, s.packs.Contents().End)
+	s.dir.continueAfter(head.Journal, s.packs.Contents().End)
 	if err := s.dir.save(); err != nil {
 		return err
 	}
 	return s.recover()
 }
 
-// follow serves another's store from a scratch journal and index, and leaves the data directory unused.
-func (s *Store) follow(head packs.Head) error {
+// openBucketReadOnly serves another server's store from a scratch journal and index, and leaves the data directory
+// unused.
+func (s *Store) openBucketReadOnly(head packs.Head) error {
 	if err := s.dir.useScratch(); err != nil {
 		return err
 	}
-	s.dir.follow(head.Journal, s.packs.Contents().End)
+	s.dir.continueAfter(head.Journal, s.packs.Contents().End)
 	return s.recover()
 }
 
@@ -470,7 +475,7 @@ func (s *Store) readOwnJournal(head packs.Head) error {
 	}
 	if s.dir.cluster != nil && s.owns(head) && relation == behindBucket {
 		s.dir.synced = journal.Position{}
-		return s.follow(head)
+		return s.openBucketReadOnly(head)
 	}
 	s.deposed = !s.owns(head) || relation != holdsBucket
 	if err := s.leaveCluster(); err != nil {

@@ -33,7 +33,7 @@ type Options struct {
 	Log    *slog.Logger
 	OnSync func(time.Duration)
 
-	// These stand for the host.
+	// These are how the store uses its host, and tests replace them.
 	FS     vfs.FS
 	Now    func() time.Time
 	Random io.Reader
@@ -54,7 +54,7 @@ type OpenedBucket struct {
 	Key, OldKey []byte
 }
 
-// fitTo sizes packs. A full one goes up in a single request, and a small host has room to clean two.
+// fitTo chooses the size of packs. A full pack must fit in one request, and a small host must have room to clean two.
 func (o *Options) fitTo(d *dataDir) {
 	if o.PackBytes != 0 {
 		return
@@ -65,7 +65,8 @@ func (o *Options) fitTo(d *dataDir) {
 	}
 }
 
-// These are shares of the memory budget. With that of the packs they are about half, and the garbage collector has the rest.
+// These are shares of the memory budget. With that of the packs they are about half, and the garbage collector has the
+// rest.
 func (o *Options) nodeCacheBytes() int64  { return o.Memory / 6 }
 func (o *Options) indexCacheBytes() int64 { return min(o.Memory/64, 12<<20) }
 func (o *Options) dirtyBytes() int64      { return min(o.Memory/20, 64<<20) }

@@ -58,8 +58,9 @@ func decodeOwnerOfFormat1(text string) *record.Owner {
 	if lines[0] != "version 1" || len(lines) <= 2+ownerTokens {
 		return &record.Owner{}
 	}
+	tokens := slices.Clone(lines[1 : 1+ownerTokens])
 	return &record.Owner{
-		Tokens:    slices.DeleteFunc(slices.Clone(lines[1:1+ownerTokens]), func(token string) bool { return token == "" }),
+		Tokens:    slices.DeleteFunc(tokens, func(token string) bool { return token == "" }),
 		Encrypted: lines[1+ownerTokens] == "encrypted",
 		Bucket:    strings.ToValidUTF8(lines[2+ownerTokens], "?"),
 	}
@@ -99,7 +100,7 @@ func (o *owner) update(change func(*record.Owner)) error {
 
 func (o *owner) knows(token string) bool { return slices.Contains(o.state().GetTokens(), token) }
 
-// bucket returns the last one claimed: its name, or bucketDir.
+// bucket returns the name of the bucket that was last claimed, or bucketDir for the folder in the data directory.
 func (o *owner) bucket() string { return o.state().GetBucket() }
 
 func (o *owner) lineage() lineage.Lineage { return o.state().GetLineage() }
@@ -128,7 +129,8 @@ func (o *owner) location() *record.Location { return o.dir.locate(o.dir.ownerPat
 
 func newOwnerToken() string { return rand.Text() }
 
-// draw returns a new token once it is durable. It keeps the one that HEAD has.
+// draw returns a new token once the owner file has it. To make room it drops an old token, but never the current one,
+// which HEAD has.
 func (o *owner) draw(current string) (string, error) {
 	token := newOwnerToken()
 	return token, o.update(func(next *record.Owner) {

@@ -22,9 +22,9 @@ type Outlook struct {
 	HasStore, IsOurs bool
 }
 
-// Preflight fails as a start would for a data directory that it cannot read, or a bucket or a key that does not go with it.
-// It changes nothing and takes no lock, so a server may be running. It does not replay the journal.
-// With no directory, it judges the bucket alone. With neither a bucket nor a key, it does not ask for a key.
+// Preflight fails as a start would for a data directory that it cannot read, or a bucket or a key that does not go with
+// it. It changes nothing and takes no lock, so a server may be running. It does not replay the journal. With no
+// directory, it judges the bucket alone. With neither a bucket nor a key, it does not ask for a key.
 func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, err error) {
 	d := newDataDir(dir, &opts)
 	if dir != "" {
@@ -81,13 +81,14 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 }
 
 func (s *Store) hasJournalOf(head packs.Head) bool {
-	if c := s.dir.cluster; c != nil { // a new node has no journal yet
+	if c := s.dir.cluster; c != nil { // A new node has no journal yet.
 		return uint32(head.Journal) == c.GetJournal()
 	}
 	return s.dir.used && head.Journal == s.dir.id.Journal
 }
 
-// checkFolder judges the store that is in the data directory's own folder, if there is one. That takes the bucket's place.
+// checkFolder judges the store that is in the data directory's own folder, if there is one. That takes the bucket's
+// place.
 func (s *Store) checkFolder(ctx context.Context) error {
 	if !s.dir.wasInFolder() {
 		return nil

@@ -9,7 +9,8 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// This file is how addresses become bytes: from the journal while it holds them, and otherwise from the cache or a bucket.
+// This file is how addresses become bytes: from the journal while it holds them, and otherwise from the cache or a
+// bucket.
 
 // readLocal is what a flush reads. A node that is damaged in the journal may still be in memory.
 func (s *Store) readLocal(lane record.Lane, p []byte, addr journal.Addr) error {
@@ -47,14 +48,15 @@ func (s *Store) readAt(lane record.Lane, p []byte, addr journal.Addr, wait bool)
 func (s *Store) readPacked(lane record.Lane, p []byte, addr journal.Addr, wait bool) error {
 	if !s.isInTenantBucket(lane, addr) {
 		err := s.packs.ReadAt(lane, p, addr, wait)
-		if !errors.Is(err, packs.ErrAbsent) || !s.isInTenantBucket(lane, addr) { // otherwise it has just gone there
+		// Bytes that are absent may have just moved to their tenant's bucket.
+		if !errors.Is(err, packs.ErrAbsent) || !s.isInTenantBucket(lane, addr) {
 			return err
 		}
 	}
 	if b := s.tenantBucket(addr.Account.Home()); b != nil {
 		return b.readAt(lane, p, addr, wait)
 	}
-	if !wait { // recovery has yet to load the tenant
+	if !wait { // Recovery has yet to load the tenant.
 		return errs.ErrCold
 	}
 	return packs.ErrAbsent
@@ -72,7 +74,8 @@ type nodeReader struct{ store *Store }
 
 func (r nodeReader) ReadNode(p []byte, addr journal.Addr, wait bool) error {
 	err := r.store.readAt(record.Nodes, p, addr, wait)
-	if r.store.InCluster() && !wait && errors.Is(err, packs.ErrAbsent) { // The node's release must be queued, and not skipped.
+	// A follower may not know of the node's pack yet. ErrCold has the node's release queued, and not skipped.
+	if r.store.InCluster() && !wait && errors.Is(err, packs.ErrAbsent) {
 		return errs.ErrCold
 	}
 	return err
@@ -82,7 +85,8 @@ func (r nodeReader) ReadNode(p []byte, addr journal.Addr, wait bool) error {
 type ReadMode int
 
 const (
-	// WaitForNothing is for a caller with other requests to answer. It waits neither for a bucket nor for the host's disk.
+	// WaitForNothing is for a caller with other requests to answer. It waits neither for a bucket nor for the host's
+	// disk.
 	WaitForNothing ReadMode = iota
 	// WaitForHost is for a caller that holds a lock.
 	WaitForHost
@@ -98,7 +102,7 @@ type Reader struct {
 	Mode  ReadMode
 }
 
-// Reader does not allocate.
+// Reader returns the reader for a mode, without allocating.
 func (s *Store) Reader(mode ReadMode) *Reader { return &s.readers[mode] }
 
 // ReadAt fills p with the bytes at an address, verified.

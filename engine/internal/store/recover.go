@@ -16,7 +16,7 @@ func (s *Store) recover() error {
 	if !s.dir.runBegun {
 		s.dir.lastEpoch = s.lastEpoch()
 	}
-	_ = s.dir.ballast.Hold() // a full host disk must not stop a start; writes will ask again
+	_ = s.dir.ballast.Hold() // A full host disk must not stop a start, and writes will try again.
 
 	found, states, err := s.catchUp()
 	if errors.Is(err, index.ErrCorrupt) {
@@ -65,8 +65,8 @@ func (s *Store) catchUp() (found *replayed, states []*record.State, err error) {
 		return nil, nil, err
 	}
 	if !s.deposed && !s.journalMeetsBucket() {
-		return nil, nil, errs.New(errs.ErrDamaged, "%s starts later than %s ends; restore the missing journal files, or the bucket's latest objects",
-			s.dir.path(journalDir), s.opts.BucketName)
+		return nil, nil, errs.New(errs.ErrDamaged, "%s starts later than %s ends; restore the missing journal files, "+
+			"or the bucket's latest objects", s.dir.path(journalDir), s.opts.BucketName)
 	}
 	if err := s.applyCommits(found); err != nil {
 		return nil, nil, err
@@ -77,7 +77,8 @@ func (s *Store) catchUp() (found *replayed, states []*record.State, err error) {
 
 func (s *Store) openIndex() (err error) {
 	s.index, err = index.Open(index.Options{
-		FS: s.opts.FS, Dir: s.dir.path(indexDir), CacheBytes: s.opts.indexCacheBytes(), Ballast: s.dir.ballast, Log: s.opts.Log,
+		FS: s.opts.FS, Dir: s.dir.path(indexDir), CacheBytes: s.opts.indexCacheBytes(), Ballast: s.dir.ballast,
+		Log: s.opts.Log,
 	})
 	return err
 }
@@ -93,7 +94,8 @@ func (s *Store) startOfReplay() (*replayed, journal.Position, error) {
 	applied, flushed := s.index.Applied(), s.Flushed()
 	t := &replayed{position: applied.GetPosition().Journal(), states: map[uint64]*record.State{}}
 	if applied.GetPosition() != nil {
-		if t.position.Byte < flushed.Position.Byte && s.group == nil { // it lost a write, and the journal may no longer reach back to it
+		// Such an index has lost a write, and the journal may no longer reach back to its position.
+		if t.position.Byte < flushed.Position.Byte && s.group == nil {
 			return nil, t.end, fmt.Errorf("%w: it is older than the bucket", index.ErrCorrupt)
 		}
 		return t, applied.GetEnd().Journal(), nil
@@ -108,7 +110,7 @@ func (s *Store) startOfReplay() (*replayed, journal.Position, error) {
 	return t, t.end, nil
 }
 
-// applyCommits gives the index a tail's commits.
+// applyCommits gives the index the commits that a replay has found.
 func (s *Store) applyCommits(found *replayed) (err error) {
 	var indexed []*record.State
 	if found.whole {
@@ -141,7 +143,7 @@ func (s *Store) indexedStates() ([]*record.State, error) {
 
 func (s *Store) discardIndex() error {
 	if s.journal != nil {
-		_ = s.journal.Close() // it holds nothing new, and opening it again shows any fault
+		_ = s.journal.Close() // It holds nothing new, and opening it again shows any fault.
 	}
 	if s.index != nil {
 		_ = s.index.Close()

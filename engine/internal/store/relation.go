@@ -75,9 +75,9 @@ func (s *Store) errDiverged() error {
 	if s.dir.cluster != nil {
 		readOnly = "--alone --read-only"
 	}
-	return errs.New(errs.ErrFenced, "%s has diverged from %s: the bucket has changes that this data directory lacks, and the "+
-		"directory may have some that the bucket lacks. Neither has been changed. To export what the directory holds, "+
-		"start it with %s. To go on from the bucket, start an empty data directory with --take-over",
+	return errs.New(errs.ErrFenced, "%s has diverged from %s: the bucket has changes that this data directory lacks, "+
+		"and the directory may have some that the bucket lacks. Neither has been changed. To export what the "+
+		"directory holds, start it with %s. To go on from the bucket, start an empty data directory with --take-over",
 		s.dir.root, s.opts.BucketName, readOnly)
 }
 
@@ -98,8 +98,8 @@ func (s *Store) requireNoLostFiles() error {
 	if s.dir.used && committedOps <= s.packs.Contents().Position.Ops {
 		return nil
 	}
-	return errs.New(errs.ErrDamaged, "%s has lost files, which may hold changes that %s lacks; put them back, or start with "+
-		"--salvage to go on from the bucket", s.dir.path(journalDir), s.opts.BucketName)
+	return errs.New(errs.ErrDamaged, "%s has lost files, which may hold changes that %s lacks; put them back, or "+
+		"start with --salvage to go on from the bucket", s.dir.path(journalDir), s.opts.BucketName)
 }
 
 // continueFromBucket makes the journal go on from the bucket's commit, past whatever its files hold. The index is
@@ -116,7 +116,7 @@ func (s *Store) continueFromBucket() error {
 	if err != nil {
 		return err
 	}
-	d.follow(head.Journal, journal.Position{Byte: max(end, held.End.Byte, d.id.Start)})
+	d.continueAfter(head.Journal, journal.Position{Byte: max(end, held.End.Byte, d.id.Start)})
 	return d.save()
 }
 

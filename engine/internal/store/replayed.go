@@ -13,7 +13,7 @@ type replayed struct {
 	position journal.Position // of the last commit
 	end      journal.Position // of that commit's record, if the index lacks it
 	lastID   uint64
-	states   map[uint64]*record.State // all those commits in one; nil for a removed entry
+	states   map[uint64]*record.State // what the replayed commits have changed; nil for a removed entry
 	whole    bool                     // states is the whole catalog, whatever the index holds
 	ops      []Op                     // after position
 }
@@ -32,7 +32,7 @@ func (r *replayed) Commit(payload []byte, end journal.Position) error {
 	}
 	if commit.GetBase().Journal() != r.position {
 		if !commit.GetWhole() || commit.GetPosition().GetByte() <= r.position.Byte {
-			return nil // the index has it, or it follows a damaged one, whose ops are replayed instead
+			return nil // The index has this commit, or it follows a damaged one, whose ops are replayed instead.
 		}
 		r.whole = true
 		clear(r.states)

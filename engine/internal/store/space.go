@@ -21,12 +21,12 @@ const throttlePause = 20 * time.Millisecond
 
 // space is what writers know of the journal's limit and the host's disk.
 type space struct {
-	until atomic.Int64 // the journal may grow to here before anyone looks again
+	until atomic.Int64 // writers need not check for room until the journal reaches this place
 	pins  atomic.Int32 // checks that are reading flushed segments
 
 	mu        lockorder.Mutex[lockorder.HostSpace] // lets one writer reclaim host space at a time
-	reclaimed uint64                               // the ops so far, when one last did
-	cleaned   bool                                 // it then left nothing more to clean
+	reclaimed uint64                               // the number of ops at the last such attempt
+	cleaned   bool                                 // that attempt left nothing more to clean
 }
 
 func (s *Store) roomStep() int64 { return min(1<<20, s.dir.reserve/8) }
@@ -53,8 +53,8 @@ func (s *Store) awaitRoom(priority journal.Priority) error {
 			}
 			continue
 		case local >= limit:
-			return errs.New(errs.ErrNoSpace, "the journal has reached its limit of %s, because flushing has stopped: %v",
-				humanize.IBytes(uint64(limit)), stalled)
+			return errs.New(errs.ErrNoSpace, "the journal has reached its limit of %s, because flushing has stopped: "+
+				"%v", humanize.IBytes(uint64(limit)), stalled)
 		case local >= limit-limit/8:
 			time.Sleep(throttlePause)
 		}
@@ -66,7 +66,8 @@ func (s *Store) awaitRoom(priority journal.Priority) error {
 	}
 }
 
-// Unflushed returns how much of the journal the bucket lacks. It also counts the data of writes that failed, which no op holds.
+// Unflushed returns how much of the journal the bucket lacks. It also counts the data of writes that failed, which no
+// op holds.
 func (s *Store) Unflushed() int64 {
 	return max(s.LocalBytes(), s.journal.Written()-max(s.Flushed().End.Byte, s.journal.Floor()))
 }
@@ -74,7 +75,7 @@ func (s *Store) Unflushed() int64 {
 func (s *Store) awaitFlusher(flush flushState) error {
 	select {
 	case <-flush.changed:
-	case <-time.After(time.Second): // it may have stalled
+	case <-time.After(time.Second): // The flush may have stalled.
 	case <-s.life.Done():
 		return context.Cause(s.life)
 	}
@@ -128,7 +129,7 @@ func (s *Store) RequireHostSpace() error {
 		err := s.catalog.Purge(enough, collect)
 		s.space.cleaned = err == nil
 	}
-	if !enough() && s.InFolder() { // otherwise the journal goes on for as long as it can allocate
+	if !enough() && s.InFolder() { // With a bucket, the journal goes on for as long as it can allocate.
 		return errs.New(errs.ErrNoSpace, "the host disk that holds %s is full", s.dir.root)
 	}
 	return nil
@@ -145,7 +146,7 @@ func (s *Store) reclaimFolder(enough func() bool) error {
 	if commit, err := s.flush(ctx); err == nil {
 		_ = commit.Close()
 	}
-	wait, cancel := context.WithTimeout(ctx, FlushTimeout) // a check may have the lock
+	wait, cancel := context.WithTimeout(ctx, FlushTimeout) // An audit may hold the lock for a long time.
 	defer cancel()
 	if enough() {
 		return nil
@@ -173,7 +174,7 @@ func (s *Store) awaitBucket(ops uint64) {
 	}
 }
 
-// flushedJournalBytes is the segments that are wholly flushed, and still there.
+// flushedJournalBytes returns the size of the segments that are wholly flushed, and have not been deleted.
 func (s *Store) flushedJournalBytes() int64 {
 	return max(0, s.wholeSegments(s.Flushed().Position.Byte)-s.journal.Floor())
 }
@@ -191,7 +192,8 @@ func (s *Store) sizeCaches(keepFlushed bool) {
 	}
 	before := s.Flushed().Position.Byte
 	if keepFlushed {
-		before -= s.wholeSegments(budget / 2) // where a small read costs a block, and in a pack a frame
+		// A small read costs one block from the journal, but a whole frame from a pack.
+		before -= s.wholeSegments(budget / 2)
 	}
 	if s.space.pins.Load() == 0 && !s.opts.ReadOnly {
 		trim := s.journal.Trim

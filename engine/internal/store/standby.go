@@ -34,7 +34,8 @@ type Standby struct {
 	OnTick func()
 }
 
-// StandBy follows the cluster's log, and returns when the node is elected. The store's lifetime then ends with the term.
+// StandBy follows the cluster's log, and returns when the node is elected. The store's lifetime then ends with the
+// term.
 func (s *Store) StandBy(ctx context.Context, node Standby) (*replica.Term, error) {
 	term, err := s.awaitElection(ctx, node)
 	s.member.lastBucket = s.packs
@@ -49,7 +50,7 @@ func (s *Store) StandBy(ctx context.Context, node Standby) (*replica.Term, error
 	return term, nil
 }
 
-// lead is recover for a follower that has been elected, whose index lacks only the last few seconds.
+// lead loads the catalog of a follower that has been elected. Its index lacks only the last few seconds.
 func (s *Store) lead() error {
 	found, err := s.followLog(s.group.Replay)
 	if err != nil {
@@ -130,25 +131,27 @@ func (s *Store) openStandby(ctx context.Context) error {
 	if last := s.member.lastBucket; last != nil {
 		s.packs.Inherit(last)
 	}
-	if _, loaded := s.packs.Head(); !loaded || s.member.bucketMoved.Load() || !s.group.Reaches(s.Flushed().Position.Byte) {
-		patient, cancel := context.WithTimeout(ctx, StartTimeout)
+	_, loaded := s.packs.Head()
+	if !loaded || s.member.bucketMoved.Load() || !s.group.Reaches(s.Flushed().Position.Byte) {
+		limited, cancel := context.WithTimeout(ctx, StartTimeout)
 		defer cancel()
-		if err := s.followHead(patient); err != nil {
+		if err := s.followHead(limited); err != nil {
 			return err
 		}
 		s.member.bucketMoved.Store(false)
 	}
 	if s.opts.Key != nil && !s.packs.HasKey() {
-		return errs.New(errs.ErrWrongKey, "%s is not encrypted, and a cluster's store keeps the kind of key that it was founded with", s.opts.BucketName)
+		return errs.New(errs.ErrWrongKey, "%s is not encrypted, and a cluster's store keeps the kind of key that it "+
+			"was founded with", s.opts.BucketName)
 	}
 	if !s.group.Reaches(s.Flushed().Position.Byte) {
-		return errs.New(errs.ErrDamaged, "%s is older than the cluster's journal; if it is an old copy, give this node the --bucket "+
-			"of the others, and otherwise restore the bucket's latest objects", s.opts.BucketName)
+		return errs.New(errs.ErrDamaged, "%s is older than the cluster's journal; if it is an old copy, give this "+
+			"node the --bucket of the others, and otherwise restore the bucket's latest objects", s.opts.BucketName)
 	}
 	if err := s.requireNoOldCopy(); err != nil {
 		return err
 	}
-	_ = s.dir.ballast.Hold() // a full host disk must not stop a start
+	_ = s.dir.ballast.Hold() // A full host disk must not stop a start.
 
 	if err := s.openIndex(); err != nil {
 		return err
@@ -173,7 +176,7 @@ func (s *Store) followLog(replay func(after int64, to journal.Replayer) error) (
 	return found, s.applyCommits(found)
 }
 
-// followBucket returns only what ends the standby.
+// followBucket does a follower's periodic work, which includes reading HEAD. It fails only if the node must stop.
 func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct{}) error {
 	tick := time.NewTicker(FlushInterval)
 	defer tick.Stop()
@@ -184,7 +187,8 @@ func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct
 			return nil
 		}
 		if s.index.Applied().GetPosition().GetByte() > s.Flushed().Position.Byte || !node.HasLeader() {
-			if err := s.packs.Follow(ctx, s.admitToFollow); errors.Is(err, errs.ErrFenced) || errors.Is(err, errs.ErrWrongKey) {
+			err := s.packs.Follow(ctx, s.admitToFollow)
+			if errors.Is(err, errs.ErrFenced) || errors.Is(err, errs.ErrWrongKey) {
 				return err
 			}
 			lifetime.Wake(news)
@@ -201,7 +205,7 @@ func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct
 	}
 }
 
-// releaseLog is Trim in a cluster. The index of a follower may be behind the bucket.
+// releaseLog trims a cluster's journal. It keeps what the index lacks, since a follower's may be behind the bucket.
 func (s *Store) releaseLog(before int64) error {
 	held := min(s.Flushed().Position.Byte, s.index.Applied().GetPosition().GetByte())
 	if s.divergesBefore(held) {

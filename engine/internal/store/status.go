@@ -39,7 +39,8 @@ func (s *Store) Status() Status {
 	return status
 }
 
-var errDeposed = errs.New(errs.ErrFenced, "another server has taken the store over, and this one shows what it held then")
+var errDeposed = errs.New(errs.ErrFenced,
+	"another server has taken the store over, and this one shows what it held then")
 
 // Deposed reports whether the bucket has gone on without this data directory, which is then open read-only.
 func (s *Store) Deposed() bool { return s.deposed }

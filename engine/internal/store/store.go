@@ -2,9 +2,9 @@
 // index, the server's bucket and tenants' own buckets. It knows nothing of disks or files: the layer above appends data
 // and ops, and is asked for its changed trees through the Catalog interface.
 //
-// A change is durable once the journal has been synced. A commit, in the background, writes the changed trees and updates
-// the index, so that recovery replays only the ops after it. A flush copies what a commit needs to the bucket, and then
-// the journal can let go of it. Cleaning deletes from the bucket what no commit needs any more.
+// A change is durable once the journal has been synced. A commit, in the background, writes the changed trees and
+// updates the index, so that recovery replays only the ops after it. A flush copies what a commit needs to the bucket,
+// and then the journal can let go of it. Cleaning deletes from the bucket what no commit needs any more.
 //
 // What must hold:
 //   - A Store writes to its bucket only if its journal holds the commit that the bucket has, and it has claimed HEAD.
@@ -12,8 +12,8 @@
 //   - What a commit finds dead stays dead.
 //
 // Package lockorder has the order of the store's locks: space.mu, cleaner.running, a TenantBucket's flushLock,
-// flusher.running, Store.commitMu, and then whatever the Catalog locks. A flush also tries a TenantBucket's flushLock, on
-// another goroutine, but never waits for it.
+// flusher.running, Store.commitMu, and then whatever the Catalog locks. A flush also tries a TenantBucket's flushLock,
+// on another goroutine, but never waits for it.
 package store
 
 import (
@@ -52,7 +52,7 @@ type Store struct {
 	packMemory  *packs.Memory
 	garbageAges *packs.GarbageAges
 	cache       *cache.Cache
-	folder      backends.Bucket // the one in the data directory, if it was opened
+	folder      backends.Bucket // the bucket in the data directory, if it was opened
 
 	accounts           sync.Map // each tenant's *Account, by its journal.Account
 	tenantBucketFailed chan struct{}
@@ -94,7 +94,8 @@ func Open(dir string, opts Options) (*Store, error) {
 func newStore(opts Options, data *dataDir) *Store {
 	s := &Store{
 		opts: opts, dir: data, life: lifetime.New(), commitMu: lockorder.NewLongMutex[lockorder.Commit](),
-		packMemory: packs.NewMemory(opts.Memory), garbageAges: &packs.GarbageAges{}, tenantBucketFailed: make(chan struct{}, 1),
+		packMemory: packs.NewMemory(opts.Memory), garbageAges: &packs.GarbageAges{},
+		tenantBucketFailed: make(chan struct{}, 1),
 	}
 	s.trees = tree.NewStore(nodeReader{s}, opts.nodeCacheBytes())
 	for mode := range s.readers {
@@ -195,7 +196,8 @@ func (s *Store) closeFiles() (err error) {
 	return errors.Join(err, s.dir.lock.Close())
 }
 
-// IsEnding reports whether an error only says that the store's time is over. That is logged where it is first found.
+// IsEnding reports whether an error only says that the store has been closed or fenced, or has lost the lead. That is
+// logged where it is first found, so other code need not log it.
 func IsEnding(err error) bool {
 	return errors.Is(err, errs.ErrClosed) || errors.Is(err, errs.ErrFenced) || errors.Is(err, errs.ErrUnavailable)
 }

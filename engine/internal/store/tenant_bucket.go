@@ -29,9 +29,9 @@ const (
 	firstBackoff, LongestBackoff = time.Second, time.Minute
 )
 
-// TenantBucket is a tenant's own bucket. That holds a whole store of the tenant's disks, which another server can open by
-// itself. This server reaches it only when it has to, and no failure of it goes further than the tenant. The exported
-// methods allow for a nil TenantBucket, which stands for a tenant that has none.
+// TenantBucket is a tenant's own bucket. That holds a whole store of the tenant's disks, which another server can open
+// by itself. This server reaches it only when it has to, and no failure of it goes further than the tenant. The
+// exported methods allow for a nil TenantBucket, which stands for a tenant that has none.
 type TenantBucket struct {
 	account    *Account
 	store      *Store
@@ -39,7 +39,7 @@ type TenantBucket struct {
 	flushLock  jobLock[lockorder.TenantFlush] // lets one flush run at a time
 	connecting *semaphore.Weighted
 	connection atomic.Pointer[connection]
-	flushed    atomic.Int64 // what the last flush covered of account.written
+	flushed    atomic.Int64 // the value of account.written that the last flush covered
 	outdated   atomic.Bool  // its catalog must be stored again, though nothing has changed
 	claimTried atomic.Bool  // a claim has succeeded or failed since the start
 	takenOver  atomic.Pointer[error]
@@ -109,7 +109,7 @@ func (b *TenantBucket) retryStates() (flushing, cleaning retryState) {
 	return b.flushing, b.cleaning
 }
 
-// Failure returns why the bucket is being left alone, until it has caught up.
+// Failure returns why flushes skip the bucket, or nil. It lasts until the bucket has caught up.
 func (b *TenantBucket) Failure() error {
 	flushing, _ := b.retryStates()
 	return flushing.cause
@@ -126,8 +126,8 @@ func (b *TenantBucket) TakenOver() error {
 	return nil
 }
 
-// noteOutcome records how a use of the bucket ended. It returns a failure as one of a bucket and nothing
-// else, since no other cause would mean to the caller what it means here.
+// noteOutcome records how a use of the bucket ended. It returns any failure as a plain ErrBucket, since the caller
+// would take another kind, such as ErrFenced, to be about the whole store.
 func (b *TenantBucket) noteOutcome(cause error) (err error) {
 	if cause != nil {
 		err = errs.New(errs.ErrBucket, "the bucket of tenant %q: %s", b.tenantName(), cause.Error())
@@ -158,9 +158,9 @@ type connection struct {
 	bucket   backends.Bucket
 	settings *record.Bucket
 	claimed  bool
-	// found is the commit that the bucket held then. It may be one that a take-over has since dropped.
+	// found is the commit that the bucket held when it was opened. A take-over may since have dropped that commit.
 	found journal.Position
-	stale atomic.Bool // the next use must connect again, with the files as they are by then
+	stale atomic.Bool // the next use must connect again, which also rereads the credentials and keys
 }
 
 func nameOfBucket(settings *record.Bucket) string {
@@ -180,8 +180,8 @@ func (s *Store) dial(ctx context.Context, id journal.Home, settings *record.Buck
 	c := &connection{bucket: opened.Bucket, settings: settings}
 	c.Store = packs.New(s.life, s.packMemory, packs.Options{
 		Bucket: opened.Bucket, Name: nameOfBucket(settings), Cache: s.cache, Keys: keyList(opened.Key, opened.OldKey),
-		PackBytes: s.opts.tenantPackBytes(), Fetches: tenantFetches, Tenant: id, Local: s.readForTenantFlush, Fenced: func(error) {}, Now: s.opts.Now,
-		GarbageAges: s.garbageAges, Format: s.Format,
+		PackBytes: s.opts.tenantPackBytes(), Fetches: tenantFetches, Tenant: id, Local: s.readForTenantFlush,
+		Fenced: func(error) {}, Now: s.opts.Now, GarbageAges: s.garbageAges, Format: s.Format,
 	})
 	if err := s.loadTenantHead(ctx, c, id); err != nil {
 		return nil, errors.Join(err, c.bucket.Close())
@@ -206,10 +206,11 @@ func (b *TenantBucket) isCurrent(c *connection) bool {
 	return c != nil && c.Contents().Position.Byte >= b.store.Flushed().Homes[b.home].Flushed.Byte
 }
 
-// connect returns a connection to read from, or if it is claimed to change.
+// connect returns a connection to the bucket. If claimed is set, it also claims the bucket, so that it can be written.
 func (b *TenantBucket) connect(ctx context.Context, claimed bool) (*connection, error) {
 	usable := func(c *connection) bool {
-		return b.isCurrent(c) && (c.claimed || !claimed) && !c.stale.Load() && proto.Equal(c.settings, b.account.Settings().GetBucket())
+		return b.isCurrent(c) && (c.claimed || !claimed) && !c.stale.Load() &&
+			proto.Equal(c.settings, b.account.Settings().GetBucket())
 	}
 	if c := b.connection.Load(); usable(c) {
 		return c, nil
@@ -223,11 +224,12 @@ func (b *TenantBucket) connect(ctx context.Context, claimed bool) (*connection, 
 		return c, nil
 	}
 	if failure := b.lastConnectionError.Load(); failure != before && !claimed {
-		return nil, *failure // of the try that this call waited for
+		return nil, *failure // The attempt that this call waited for has failed.
 	}
 
 	c, err := b.reconnect(ctx, claimed)
-	for try := 1; errors.Is(err, errs.ErrFenced) && b.TakenOver() == nil && try < claimTries; try++ { // an earlier owner's request got in first
+	// A claim is fenced if a late request from an earlier owner gets in first.
+	for try := 1; errors.Is(err, errs.ErrFenced) && b.TakenOver() == nil && try < claimTries; try++ {
 		c, err = b.reconnect(ctx, claimed)
 	}
 	if err != nil {
@@ -240,7 +242,7 @@ func (b *TenantBucket) connect(ctx context.Context, claimed bool) (*connection, 
 
 func (b *TenantBucket) replaceConnection(c *connection) {
 	if old := b.connection.Swap(c); old != nil {
-		_ = old.bucket.Close() // a read that this cuts off is tried again
+		_ = old.bucket.Close() // A read that this cuts off is tried again.
 	}
 }
 
@@ -267,8 +269,8 @@ func (b *TenantBucket) recognize(c *connection) error {
 		return errs.New(errs.ErrExists, "%s holds another store than the tenant's", name)
 	case b.account.Settings().GetLeaving():
 	case !found && known.Flushed.Byte > 0:
-		return errs.New(errs.ErrNotFound, "%s holds no store; check its URL, or copy all of the tenant's objects there first. If "+
-			"it has only lost its HEAD, restart the server with --salvage", name)
+		return errs.New(errs.ErrNotFound, "%s holds no store; check its URL, or copy all of the tenant's objects "+
+			"there first. If it has only lost its HEAD, restart the server with --salvage", name)
 	case c.found.Byte < known.Flushed.Byte:
 		return errs.New(errs.ErrInvalid, "%s holds an old copy of the tenant's store", name)
 	case known.Encrypted && !c.HasKey():
@@ -282,8 +284,8 @@ func (b *TenantBucket) recognize(c *connection) error {
 func (b *TenantBucket) claim(ctx context.Context, c *connection) error {
 	head, found := c.Head()
 	if found && head.Tenant == 0 {
-		err := errs.New(errs.ErrFenced, "a server on %q has taken over %s, so this one takes no more of the tenant's writes",
-			head.Host, nameOfBucket(c.settings))
+		err := errs.New(errs.ErrFenced, "a server on %q has taken over %s, so this one takes no more of the tenant's "+
+			"writes", head.Host, nameOfBucket(c.settings))
 		b.takenOver.Store(&err)
 		return err
 	}
@@ -331,8 +333,8 @@ func (b *TenantBucket) wasLastUsedHere(c *connection) bool {
 	return head.Directory == b.store.ownerID() || held.Basis.Bucket == b.basis().Bucket || held.Basis == packs.Basis{}
 }
 
-// requireNoOtherServer keeps a server that runs on a copy of its bucket from fencing the original, which may be running,
-// or may have writes of the tenant's that it has not flushed.
+// requireNoOtherServer keeps a server that runs on a copy of its bucket from fencing the original, which may be
+// running, or may have writes of the tenant's that it has not flushed.
 func (b *TenantBucket) requireNoOtherServer(c *connection) error {
 	s := b.store
 	head, _ := c.Head()
@@ -340,8 +342,8 @@ func (b *TenantBucket) requireNoOtherServer(c *connection) error {
 	if head.Released || b.wasLastUsedHere(c) || s.opts.Salvage || s.InFolder() && s.opts.TakeOver {
 		return nil
 	}
-	return errs.New(errs.ErrInvalid, "%s is in use by a server on %q, whose bucket is not %s but perhaps the original of "+
-		"it. Stop that server cleanly, or if it is gone for good, restart this one with --salvage",
+	return errs.New(errs.ErrInvalid, "%s is in use by a server on %q, whose bucket is not %s but perhaps the original "+
+		"of it. Stop that server cleanly, or if it is gone for good, restart this one with --salvage",
 		nameOfBucket(c.settings), head.Host, s.opts.BucketName)
 }
 
@@ -369,9 +371,9 @@ func (b *TenantBucket) requireNoNewerHistory(c *connection) error {
 	if err != nil || inJournal {
 		return err
 	}
-	return errs.New(errs.ErrInvalid, "%s has later changes than %s knows of, so the server's bucket must be an old copy. To "+
-		"read those changes, serve the tenant's bucket with --read-only; to drop them, restart this server with --salvage",
-		nameOfBucket(c.settings), s.opts.BucketName)
+	return errs.New(errs.ErrInvalid, "%s has later changes than %s knows of, so the server's bucket must be an old "+
+		"copy. To read those changes, serve the tenant's bucket with --read-only; to drop them, restart this server "+
+		"with --salvage", nameOfBucket(c.settings), s.opts.BucketName)
 }
 
 // readAt reads from the tenant's bucket.

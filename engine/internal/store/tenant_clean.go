@@ -7,7 +7,6 @@ import (
 	"time"
 
 	"github.com/coppicefs/coppice/backends"
-	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -18,8 +17,10 @@ import (
 const tenantCleanTimeout = time.Minute
 
 // cleanTenants cleans tenants' own buckets, and erases those of removed tenants. A routine cleaning leaves
-// alone those that have not been written since the start. It needs cleaner.running.
-func (s *Store) cleanTenants(ctx context.Context, effort packs.Effort, grace time.Duration, c *Collected) (failures error) {
+// alone those that have not been written since the start. The caller holds cleaner.running.
+func (s *Store) cleanTenants(
+	ctx context.Context, effort packs.Effort, grace time.Duration, c *Collected,
+) (failures error) {
 	for _, b := range s.tenantBuckets() {
 		flushing, cleaning := b.retryStates()
 		leaving := b.account.Settings().GetLeaving()
@@ -37,13 +38,14 @@ func (s *Store) cleanTenants(ctx context.Context, effort packs.Effort, grace tim
 		} else {
 			err = b.clean(limited, effort, grace, c)
 		}
-		if cancel(); err != nil {
+		cancel()
+		if err != nil {
 			err = fmt.Errorf("the bucket of tenant %q: %w", b.tenantName(), err)
 		}
 		b.mu.Lock()
 		b.cleaning.record(err)
 		b.mu.Unlock()
-		if effort == packs.Thorough { // otherwise the tenant's status has it
+		if effort == packs.Thorough { // A routine cleaning's failure shows only in the tenant's status.
 			failures = errors.Join(failures, err)
 		}
 	}
@@ -60,7 +62,8 @@ func (b *TenantBucket) clean(ctx context.Context, effort packs.Effort, grace tim
 	}
 	if effort == packs.Thorough || c.WorthCleaning(b.store.index.Usage(b.account.ID)) {
 		written, err := b.repack(ctx, c, effort)
-		if total.Rewritten += written; err != nil {
+		total.Rewritten += written
+		if err != nil {
 			return err
 		}
 	}
@@ -69,10 +72,11 @@ func (b *TenantBucket) clean(ctx context.Context, effort packs.Effort, grace tim
 	return err
 }
 
-// repack goes by a commit that both the server's bucket and the tenant's have reached.
+// repack rewrites mostly dead packs, as of a commit that both the server's bucket and the tenant's have reached.
 func (b *TenantBucket) repack(ctx context.Context, c *connection, effort packs.Effort) (int64, error) {
 	s, id := b.store, b.home
-	if c.Contents().Position != s.Flushed().Homes[id].Flushed { // a take-over may have dropped what it holds
+	// The tenant's bucket may hold a commit that a take-over has dropped.
+	if c.Contents().Position != s.Flushed().Homes[id].Flushed {
 		b.outdated.Store(true)
 	}
 	commit, err := s.flush(ctx)
@@ -90,14 +94,15 @@ func (b *TenantBucket) repack(ctx context.Context, c *connection, effort packs.E
 // the tenant. A bucket that is no longer ours to erase is left as it is.
 func (b *TenantBucket) leave(ctx context.Context) error {
 	s := b.store
-	if !decodeState(s.Flushed().States[uint64(b.home)]).GetEntry().GetSettings().GetLeaving() || s.index.Uncounted() != (journal.Addr{}) {
+	flushedSettings := decodeState(s.Flushed().States[uint64(b.home)]).GetEntry().GetSettings()
+	if !flushedSettings.GetLeaving() || s.index.Uncounted() != (journal.Addr{}) {
 		return nil
 	}
 	if s.index.Usage(b.account.ID) > 0 && b.Failure() == nil {
-		return nil // its trees are still being released
+		return nil // The tenant's trees are still being released.
 	}
-	if s.index.Usage(b.account.ID) > 0 { // and now they cannot be read
-		if _, err := s.updateIndex(func() (index.Progress, error) { return index.Progress{}, s.index.Reset() }); err != nil {
+	if s.index.Usage(b.account.ID) > 0 { // Its trees cannot be read, so everything else is counted again instead.
+		if err := s.resetCounts(); err != nil {
 			return err
 		}
 		if err := s.finishCounting(ctx); err != nil {
@@ -105,9 +110,11 @@ func (b *TenantBucket) leave(ctx context.Context) error {
 		}
 	}
 
-	if err := b.erase(ctx); err != nil && (ctx.Err() != nil || errors.Is(err, errs.ErrBucket) && !backends.Permanent(err)) {
+	err := b.erase(ctx)
+	if err != nil && (ctx.Err() != nil || errors.Is(err, errs.ErrBucket) && !backends.Permanent(err)) {
 		return err
-	} else if err != nil {
+	}
+	if err != nil {
 		s.opts.Log.Warn("a removed tenant's bucket was not erased", "tenant", b.tenantName(), "error", err)
 	}
 	return s.catalog.RemoveTenant(ctx, uint64(b.home))

@@ -34,12 +34,15 @@ const (
 
 // flushTenants takes the tenants' buckets to the next commit, and notes in it how far each got. It
 // returns the buckets whose new bytes the server's bucket must take.
-func (s *Store) flushTenants(ctx context.Context, commit *index.Snapshot, last, next packs.Contents) ([]journal.Home, error) {
+func (s *Store) flushTenants(
+	ctx context.Context, commit *index.Snapshot, last, next packs.Contents,
+) ([]journal.Home, error) {
 	due, err := s.tenantsDue(commit, last, next)
 	if err != nil || len(due) == 0 {
 		return []journal.Home{0}, err
 	}
-	ctx, cancel := context.WithTimeoutCause(ctx, tenantFlushTimeout, errs.New(errs.ErrBucket, "it is too slow to keep up"))
+	tooSlow := errs.New(errs.ErrBucket, "it is too slow to keep up")
+	ctx, cancel := context.WithTimeoutCause(ctx, tenantFlushTimeout, tooSlow)
 	defer cancel()
 	states, outcomes := s.statesOf(due, next), make([]*packs.Home, len(due))
 	buffers := semaphore.NewWeighted(s.opts.Memory / 8)
@@ -52,7 +55,8 @@ func (s *Store) flushTenants(ctx context.Context, commit *index.Snapshot, last, 
 			defer b.flushLock.Unlock()
 			if need := b.bufferBytes(last); buffers.Acquire(ctx, need) == nil {
 				defer buffers.Release(need)
-				outcomes[i], _ = b.flush(ctx, TenantStallTimeout, commit, last.Reach(b.home), next, states[uint64(b.home)])
+				own := states[uint64(b.home)]
+				outcomes[i], _ = b.flush(ctx, TenantStallTimeout, commit, last.Reach(b.home), next, own)
 			}
 		})
 	}
@@ -72,7 +76,7 @@ func (s *Store) flushTenants(ctx context.Context, commit *index.Snapshot, last, 
 	return kept, nil
 }
 
-// tenantsDue returns those whose bucket lacks something of the next commit.
+// tenantsDue returns the tenants' buckets that lack something of the next commit.
 func (s *Store) tenantsDue(commit *index.Snapshot, last, next packs.Contents) ([]*TenantBucket, error) {
 	buckets := s.tenantBuckets()
 	if len(buckets) == 0 {
@@ -94,12 +98,13 @@ func (s *Store) tenantsDue(commit *index.Snapshot, last, next packs.Contents) ([
 	}), err
 }
 
-// goesToTenantBucket reports whether an entry goes to its tenant's bucket. Tokens do not, since they are for this server.
+// goesToTenantBucket reports whether an entry goes to its tenant's bucket. Tokens do not, since they are for this
+// server.
 func goesToTenantBucket(info *record.Entry) bool {
 	return info.GetName() != "" && info.GetKind() != record.Kind_KIND_TOKEN
 }
 
-// decodeState is for those of a commit, which were checked when they were read.
+// decodeState decodes one of a commit's states. It cannot fail, since those were checked when they were read.
 func decodeState(encoded string) *record.State {
 	state := &record.State{}
 	_ = record.Decode([]byte(encoded), state)
@@ -127,10 +132,10 @@ func (s *Store) statesOf(buckets []*TenantBucket, all packs.Contents) map[uint64
 		state := decodeState(encoded)
 		if settings := state.GetEntry().GetSettings(); settings != nil || state.GetLeases() != nil {
 			if settings != nil {
-				settings.Bucket = nil // a server on that bucket has it for its own
+				settings.Bucket = nil // To a server that opens the tenant's bucket, it is the server's bucket.
 			}
-			state.Leases, state.Receipts = nil, nil // they are for this server, as tokens are
-			stripped, _ := proto.Marshal(state)     // it was just decoded
+			state.Leases, state.Receipts = nil, nil // Like tokens, these matter only to this server.
+			stripped, _ := proto.Marshal(state)     // It has just been decoded, so it is valid.
 			encoded = string(stripped)
 		}
 		add(state.GetEntry(), encoded)
@@ -147,10 +152,11 @@ func (b *TenantBucket) bufferBytes(last packs.Contents) int64 {
 	return min(most, 1<<20+b.account.written.Load()-b.flushed.Load())
 }
 
-// flush makes the tenant's bucket hold its part of a commit, given how far it is known to reach. It needs
-// the bucket's flushLock, and gives up if nothing is stored for the given time.
+// flush makes the tenant's bucket hold its part of a commit, given how far it is known to reach. The caller
+// holds the bucket's flushLock. It gives up if nothing is stored for the given time.
 func (b *TenantBucket) flush(
-	ctx context.Context, stall time.Duration, commit *index.Snapshot, reach packs.Mark, to packs.Contents, states map[uint64]string,
+	ctx context.Context, stall time.Duration, commit *index.Snapshot, reach packs.Mark, to packs.Contents,
+	states map[uint64]string,
 ) (outcome *packs.Home, err error) {
 	limited, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
@@ -160,18 +166,20 @@ func (b *TenantBucket) flush(
 	f := packs.Flush{Commit: commit, From: reach, To: to, Homes: []journal.Home{b.home}, Progress: func(int64) {
 		timer.Reset(stall)
 		b.store.flusher.update(func() {
-			if !b.store.flusher.progressAt.IsZero() && stall == TenantStallTimeout { // the flush that waits for this one is not stuck
+			// The server's flush, which waits for this one, must not count as stalled.
+			if !b.store.flusher.progressAt.IsZero() && stall == TenantStallTimeout {
 				b.store.flusher.progressAt = b.store.opts.Now()
 			}
 		})
 		b.store.activity.Add(1)
 	}}
-	if outcome, err = b.tryFlush(limited, f); errors.Is(err, errs.ErrFenced) { // connecting again shows by whom
+	outcome, err = b.tryFlush(limited, f)
+	if errors.Is(err, errs.ErrFenced) { // Connecting again shows who has claimed the bucket.
 		_ = b.noteOutcome(err)
 		outcome, err = b.tryFlush(limited, f)
 	}
 	if err != nil && errors.Is(context.Cause(ctx), context.Canceled) {
-		return nil, err // which says nothing about the bucket
+		return nil, err // A cancellation says nothing about the bucket.
 	}
 	if err != nil {
 		err = cmp.Or(context.Cause(limited), err)
@@ -216,7 +224,7 @@ func (b *TenantBucket) catchUp(ctx context.Context) error {
 		return b.noteOutcome(err)
 	}
 	s, id := b.store, b.home
-	defer s.packs.Hold(id)() // a cleaning by a later commit would drop what this one needs
+	defer s.packs.Hold(id)() // A cleaning as of a later commit would drop what this flush needs.
 	if err := s.countDownTo(ctx, s.Flushed().Reach(id).Limit(record.Nodes)); err != nil {
 		return b.noteOutcome(err)
 	}
@@ -227,7 +235,8 @@ func (b *TenantBucket) catchUp(ctx context.Context) error {
 	held := s.Flushed()
 	to, err := held.Next(commit, held.Time)
 	if err == nil {
-		_, err = b.flush(ctx, catchUpStallTimeout, commit, held.Reach(id), to, s.statesOf([]*TenantBucket{b}, to)[uint64(b.home)])
+		own := s.statesOf([]*TenantBucket{b}, to)[uint64(id)]
+		_, err = b.flush(ctx, catchUpStallTimeout, commit, held.Reach(id), to, own)
 	}
 	lifetime.Wake(s.flusher.wanted)
 	return errors.Join(err, commit.Close())
@@ -258,7 +267,7 @@ func (s *Store) catchUpInBackground() {
 				s.life.Go(func() {
 					defer running.Release(1)
 					defer busy.Delete(b)
-					_ = b.catchUp(s.life) // Status shows it
+					_ = b.catchUp(s.life) // Status shows any failure.
 				})
 			}
 			again = time.After(firstBackoff)
@@ -275,7 +284,8 @@ func (b *TenantBucket) awaitRoom() error {
 	for limit := s.opts.JournalSize / 16; b.account.written.Load()-b.flushed.Load() > limit/4; {
 		lifetime.Wake(s.flusher.wanted)
 		flush := s.flusher.state()
-		if b.account.written.Load()-b.flushed.Load() < limit || s.opts.Manual || b.Failure() != nil || flush.stallError(s.opts.Now()) != nil {
+		if b.account.written.Load()-b.flushed.Load() < limit || s.opts.Manual || b.Failure() != nil ||
+			flush.stallError(s.opts.Now()) != nil {
 			break
 		}
 		if err := s.awaitFlusher(flush); err != nil {

@@ -11,13 +11,15 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// TryBucket proves that settings suit a tenant's bucket, or with a nil one a new tenant. It changes nothing.
+// TryBucket checks that settings lead to a bucket which the tenant can use. For a new tenant, b is nil. It changes
+// nothing.
 func (s *Store) TryBucket(ctx context.Context, b *TenantBucket, settings *record.Bucket) error {
 	if s.opts.ReadOnly {
 		return ErrReadOnlyServer
 	}
 	if settings.GetKeyFile() != "" && !s.InFolder() && !s.packs.HasKey() {
-		return errs.New(errs.ErrInvalid, "a tenant's key needs the server to have one too, for what waits in its bucket while the tenant's is down")
+		return errs.New(errs.ErrInvalid, "a tenant's key needs the server to have one too, for what waits in its "+
+			"bucket while the tenant's is down")
 	}
 	ctx, cancel := context.WithTimeout(ctx, StartTimeout)
 	defer cancel()
@@ -33,7 +35,8 @@ func (s *Store) TryBucket(ctx context.Context, b *TenantBucket, settings *record
 
 	switch head, found := c.Head(); {
 	case found && (b == nil || head.Tenant != id):
-		return errs.New(errs.ErrExists, "%s already holds a store; a tenant needs an empty prefix of its own", nameOfBucket(settings))
+		return errs.New(errs.ErrExists, "%s already holds a store; a tenant needs an empty prefix of its own",
+			nameOfBucket(settings))
 	case found:
 		err = cmp.Or(b.recognize(c), c.RequireWhole(ctx))
 	case b != nil:
@@ -50,8 +53,8 @@ func (s *Store) TryBucket(ctx context.Context, b *TenantBucket, settings *record
 	return nil
 }
 
-// Reconnect claims the bucket with the tenant's present settings, so that no other tenant is given it, and so that a new
-// key is in force. A failure shows in Fault.
+// Reconnect claims the bucket with the tenant's present settings, so that no other tenant is given it, and so that a
+// new key is in force. A failure shows in Fault.
 func (b *TenantBucket) Reconnect(ctx context.Context) {
 	if c := b.connection.Load(); c != nil {
 		c.stale.Store(true)

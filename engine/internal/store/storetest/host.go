@@ -74,7 +74,8 @@ func NewHost(t testing.TB, bucketFolder string) *Host {
 	bucket, err := dir.Open(bucketFolder)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, bucket.Close()) })
-	h := &Host{Disk: vfs.NewCrashableMem(), Link: &Bucket{Bucket: bucket}, Location: &record.Location{Boot: rand.Text()}}
+	h := &Host{Disk: vfs.NewCrashableMem(), Link: &Bucket{Bucket: bucket}}
+	h.Location = &record.Location{Boot: rand.Text()}
 	h.Options = store.Options{
 		Memory: 128 << 20, CacheSize: 4 << 20, JournalSize: 16 << 20, SegmentSize: 128 << 10, PackBytes: 256 << 10,
 		Bucket: h.Link, BucketName: bucketFolder, TakeOverWait: 10 * time.Second, NewestFormat: record.NewestFormat,
