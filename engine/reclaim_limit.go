@@ -19,8 +19,9 @@ func (a *account) requireCouldFit(n int64) error {
 		return nil
 	}
 	if n > quota {
-		return errs.New(ErrQuota, "this needs at least %s, which is more than the tenant's whole quota of %s; "+
-			"have the quota raised", humanize.IBytes(uint64(n)), humanize.IBytes(uint64(quota)))
+		return errs.New(ErrQuota, "the tenant has used %s of its quota of %s, and this needs at least %s, "+
+			"which is more than the whole quota; have it raised",
+			humanize.IBytes(uint64(a.Used())), humanize.IBytes(uint64(quota)), humanize.IBytes(uint64(n)))
 	}
 	a.mu.Lock()
 	defer a.mu.Unlock()

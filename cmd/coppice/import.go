@@ -45,6 +45,16 @@ func warnOfDroppedACLs(imported result.Imported) {
 	}
 }
 
+// dataSizeForQuota measures an import, so that the server purges nothing for one that could never fit the tenant's
+// quota. That reads the input an extra time, so it returns zero if there is no quota.
+func (a *app) dataSizeForQuota(ctx context.Context, f *os.File, raw bool) (int64, error) {
+	status, err := a.client.GetStatus(ctx, &coppicev1.GetStatusRequest{})
+	if err != nil || status.GetQuota() == 0 {
+		return 0, err
+	}
+	return transfer.DataSize(f, raw, status.GetQuota())
+}
+
 func (a *app) importDisk(
 	ctx context.Context, request *coppicev1.CreateDiskRequest, path string,
 ) (response *coppicev1.ImportDiskResponse, err error) {
@@ -54,6 +64,10 @@ func (a *app) importDisk(
 			return nil, err
 		}
 		defer f.Close()
+	}
+	dataSize, err := a.dataSizeForQuota(ctx, f, request.GetKind() != "")
+	if err != nil {
+		return nil, fmt.Errorf("cannot import %s: %w", path, err)
 	}
 	input, err := transfer.Identify(f, request.GetKind() != "")
 	if err != nil {
@@ -77,7 +91,8 @@ func (a *app) importDisk(
 	bar := progress("importing", -1)
 	defer bar.Close()
 
-	if send(&coppicev1.ImportDiskRequest{Step: &coppicev1.ImportDiskRequest_Disk{Disk: request}}) == nil {
+	first := &coppicev1.ImportDiskRequest{Step: &coppicev1.ImportDiskRequest_Disk{Disk: request}, DataSize: dataSize}
+	if send(first) == nil {
 		err = input.Source(func(piece *coppicev1.Piece) error {
 			_ = bar.Add(len(piece.GetData()))
 			return send(&coppicev1.ImportDiskRequest{Step: &coppicev1.ImportDiskRequest_Piece{Piece: piece}})

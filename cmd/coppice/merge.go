@@ -3,6 +3,7 @@ package main
 import (
 	"errors"
 	"fmt"
+	"os"
 
 	"connectrpc.com/connect"
 	"github.com/spf13/cobra"
@@ -13,7 +14,7 @@ import (
 )
 
 func (a *app) merge() *cobra.Command {
-	request := &coppicev1.MergeRequest{}
+	request := &coppicev1.MergeRequest{FolderTable: true}
 	var ours, theirs bool
 	cmd := &cobra.Command{
 		Use:   "merge REF DISK",
@@ -47,7 +48,12 @@ status is 1. A block disk can only fast-forward. Merging into a linked disk publ
 			if err != nil {
 				return err
 			}
-			if err := a.print(result.MergeOf(response), func(p page) { printMerge(p, request, response) }); err != nil {
+			if a.json {
+				err = result.WriteMerge(os.Stdout, response)
+			} else {
+				err = a.print(nil, func(p page) { printMerge(p, request, response) })
+			}
+			if err != nil {
 				return err
 			}
 			if n := len(response.GetConflicts()); n > 0 && request.GetPrefer() == "" {
@@ -74,14 +80,14 @@ func printMerge(p page, request *coppicev1.MergeRequest, r *coppicev1.MergeRespo
 		winner = "; took " + source + "'s"
 	}
 	for _, c := range r.GetConflicts() {
-		p.linef("conflict  %s (%s in %s, %s in %s%s)", quotePath(string(c.GetPath())), c.GetOurs(), disk, c.GetTheirs(),
-			source, winner)
+		path := quotePath(string(result.WholePath(r, c.GetFolder(), c.GetPath())))
+		p.linef("conflict  %s (%s in %s, %s in %s%s)", path, c.GetOurs(), disk, c.GetTheirs(), source, winner)
 	}
 	var tally result.Tally
 	for _, c := range r.GetChanges() {
 		countChange(&tally, c.GetChange())
 		if request.GetDryRun() {
-			p.row(changeText(c))
+			p.row(changeText(result.WithWholePaths(r, c)))
 		}
 	}
 	what := tallyText(tally)

@@ -170,6 +170,8 @@ func (fileService) WriteFile(
 	}
 	if first.GetEnd() {
 		size = int64(len(first.GetData()))
+	} else if first.GetSize() > 0 {
+		size = first.GetSize()
 	}
 	digest := md5.New() // The MD5 becomes the object's ETag.
 	content, err := objects.Stage(&writeBody{stream, first.GetData()}, size, digest)

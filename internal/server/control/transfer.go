@@ -22,6 +22,7 @@ func (s diskService) ImportDisk(
 	}
 	request := stream.Msg().GetDisk()
 	opts := createOptions(request)
+	opts.FillSize = stream.Msg().GetDataSize()
 	var report transfer.Report
 	opts.Fill = func(files *engine.Files) (err error) {
 		report, err = transfer.ToDisk(files, func(put transfer.Sink) error {

@@ -30,6 +30,19 @@ def _encoded(data: bytes) -> str:
     return base64.b64encode(data).decode()
 
 
+def _remaining_bytes(source: BinaryIO) -> int:
+    """Returns how much is left to read of bytes or a plain file, and zero if only reading could tell."""
+    is_file = isinstance(source, io.BufferedReader) and isinstance(source.raw, io.FileIO)
+    if is_file and source.seekable():
+        return max(0, os.fstat(source.fileno()).st_size - source.tell())
+    if not isinstance(source, io.BytesIO):
+        return 0
+    start = source.tell()
+    end = source.seek(0, io.SEEK_END)
+    source.seek(start)
+    return max(0, end - start)
+
+
 def _text(text: str) -> str:
     return text.encode(errors="replace").decode()
 
@@ -193,6 +206,7 @@ class Disk(State):
 
         def requests() -> Iterator[Message]:
             request: Message = {"disk": self.name, "path": _encoded(os.fsencode(path))}
+            request["size"] = _remaining_bytes(source)
             chunk = source.read(_CHUNK_BYTES)
             while following := source.read(_CHUNK_BYTES):
                 yield request | {"data": _encoded(chunk)}
