@@ -52,10 +52,10 @@ func TestWhatEachFormatVersionStoredOpensWhole(t *testing.T) {
 		for _, c := range []struct{ from, script, want string }{
 			{
 				"a data directory",
-				"up; mountpoint -q work; ! coppice sandbox egress box | grep lacks || exit\n" + survey + hasLate +
+				"up --take-over; mountpoint -q work; ! coppice sandbox egress box | grep lacks || exit\n" + survey + hasLate +
 					goesOn, whole,
 			},
-			{"one with no index", "rm -r single/index; up\n" + survey + hasLate, whole},
+			{"one with no index", "rm -r single/index; up --take-over\n" + survey + hasLate, whole},
 			{"a bucket", "rm -r single; up --take-over; ! coppice ls | grep late || exit\n" + survey + goesOn, whole},
 			{
 				"a cluster",

@@ -153,6 +153,11 @@ func TestAClusterDoesNotGoOnInACopyOfItsBucketThatLacksTheLastFlush(t *testing.T
 		require.Equal(t, head, old.head())
 		require.Contains(t, c.log.String(), "its --bucket has changed")
 
+		followers[0].losePower()
+		alone := followers[0].options()
+		alone.Alone = true
+		require.ErrorContains(t, second(Open("data", alone)), "s3://copy is an old copy")
+
 		startOn(c.bucket.clone())
 		_, f = c.leader()
 		requireAll(f, []string{"later"})

@@ -138,7 +138,10 @@ func (f *faultyHost) link(n *network) *link {
 			n.deliver()
 		}
 		if meanwhile != nil {
-			meanwhile()
+			// Another server needs a goroutine of its own, since this one holds the first server's ranked locks.
+			var otherServer sync.WaitGroup
+			otherServer.Go(meanwhile)
+			otherServer.Wait()
 		}
 		switch {
 		case dead:

@@ -30,7 +30,7 @@ func fill(s *indextest.Store, t *tree.Tree, n int) {
 func liveData(t *testing.T, s *indextest.Store) (live int64) {
 	snapshot := s.Snapshot()
 	require.NoError(t, snapshot.Recount(s.Trees, func() error { return nil }))
-	require.NoError(t, snapshot.Live(record.Shelf{Lane: record.Data}, journal.Addr{}, s.End().Addr(),
+	require.NoError(t, snapshot.Live(record.Partition{Lane: record.Data}, journal.Addr{}, s.End().Addr(),
 		func(r journal.Range) error {
 			live += r.Len
 			return nil

@@ -45,17 +45,17 @@ func (s *Snapshot) EncodedStates(visit func(id uint64, state []byte)) error {
 
 // Live visits, in order, the referenced ranges of one bucket and lane, from one address up to another. Neither address
 // may lie inside a node.
-func (s *Snapshot) Live(shelf record.Shelf, from, to journal.Addr, visit func(journal.Range) error) error {
-	if shelf.Lane == record.Nodes {
+func (s *Snapshot) Live(partition record.Partition, from, to journal.Addr, visit func(journal.Range) error) error {
+	if partition.Lane == record.Nodes {
 		return eachNode(s.db, nodesBetween(from, to), func(node journal.Range, _ int64) error {
-			if node.Account.Home() != shelf.Home {
+			if node.Account.Home() != partition.Home {
 				return nil
 			}
 			return visit(node)
 		})
 	}
 	return eachRun(s.db, span{
-		from: windowOf(shelf.Home, from).key(), to: window{shelf.Home, to}.key(),
+		from: windowOf(partition.Home, from).key(), to: window{partition.Home, to}.key(),
 	}, func(r journal.Range, _ int64) error {
 		r = r.Clip(from, to)
 		if r.Len == 0 {

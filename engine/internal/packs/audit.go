@@ -39,7 +39,7 @@ func (s *Store) Audit(ctx context.Context, commit *index.Snapshot, scopes []Audi
 	}
 	for _, scope := range scopes {
 		for _, lane := range record.Lanes {
-			key := record.Shelf{Home: scope.Home, Lane: lane}
+			key := record.Partition{Home: scope.Home, Lane: lane}
 			from, to := scope.From.Limit(lane), scope.To.Limit(lane)
 			if err := s.auditTable(ctx, commit, key, from, to, deep, a); err != nil {
 				return err
@@ -70,7 +70,7 @@ func (s *Store) auditManifests(ctx context.Context) error {
 }
 
 func (s *Store) auditTable(
-	ctx context.Context, commit *index.Snapshot, key record.Shelf, done, limit journal.Addr, deep bool, a Auditor,
+	ctx context.Context, commit *index.Snapshot, key record.Partition, done, limit journal.Addr, deep bool, a Auditor,
 ) error {
 	unpacked := func(to journal.Addr) error {
 		return commit.Live(key, done, to, func(r journal.Range) error {
@@ -101,7 +101,7 @@ func (s *Store) auditPack(commit *index.Snapshot, pack *record.Pack, m fetchedPa
 		}
 	}
 	var hit bool
-	err := commit.Live(pack.Shelf(), pack.GetFrom().Journal(), pack.GetTo().Journal(), func(r journal.Range) error {
+	err := commit.Live(pack.Partition(), pack.GetFrom().Journal(), pack.GetTo().Journal(), func(r journal.Range) error {
 		for r.Len > 0 {
 			n, cause := r.Len, m.err
 			if m.err == nil {

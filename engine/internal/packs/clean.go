@@ -241,7 +241,7 @@ func (s *Store) rewrite(ctx context.Context, commit *index.Snapshot, j job) (wri
 	if j.live > 0 {
 		for p, fetched := range s.rawPacks(ctx, j.packs, true) {
 			read := s.salvagingReader(p, fetched)
-			err = commit.Live(p.Shelf(), p.GetFrom().Journal(), p.GetTo().Journal(), func(r journal.Range) error {
+			err = commit.Live(p.Partition(), p.GetFrom().Journal(), p.GetTo().Journal(), func(r journal.Range) error {
 				return u.add(p.GetLane(), r, read)
 			})
 			if errors.Is(err, errs.ErrDamaged) {

@@ -48,7 +48,7 @@ func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 	u := s.newUpload(ctx)
 	defer func() { u.close(err == nil) }()
 	u.stored = func(p *record.Pack) {
-		if p.Shelf() == (record.Shelf{Lane: record.Data}) {
+		if p.Partition() == (record.Partition{Lane: record.Data}) {
 			f.Progress(p.GetTo().GetOffset() - p.GetFrom().GetOffset())
 		} else {
 			f.Progress(0)
@@ -64,7 +64,7 @@ func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 		}
 		add := func(r journal.Range) error { return u.add(lane, r, read) }
 		for _, home := range f.Homes {
-			if err := f.Commit.Live(record.Shelf{Home: home, Lane: lane}, f.From.Limit(lane), f.To.Limit(lane),
+			if err := f.Commit.Live(record.Partition{Home: home, Lane: lane}, f.From.Limit(lane), f.To.Limit(lane),
 				add); err != nil {
 				return done, err
 			}

@@ -27,7 +27,7 @@ func (s *Store) Prefetch(ranges []journal.Range) {
 // prefetcher gathers consecutive chunks into requests.
 type prefetcher struct {
 	*Store
-	tables map[record.Shelf]table
+	tables map[record.Partition]table
 
 	// The last chunk that was wanted is the one before end in pack. The last few of those may not have been sent for.
 	pack        chunkedPack
@@ -35,7 +35,7 @@ type prefetcher struct {
 }
 
 func (p *prefetcher) tableOf(r journal.Range) table {
-	return p.tables[record.Shelf{Home: r.Account.Home(), Lane: record.Data}]
+	return p.tables[record.Partition{Home: r.Account.Home(), Lane: record.Data}]
 }
 
 // wantFooters asks for the footers of a range's packs. For a large range it also asks for the next pack's, since

@@ -18,7 +18,7 @@ type frameKey struct {
 // may not, it fails with ErrCold.
 func (s *Store) ReadAt(lane record.Lane, p []byte, addr journal.Addr, wait bool) error {
 	for len(p) > 0 {
-		pack := s.current.Load().tables[record.Shelf{Home: addr.Account.Home(), Lane: lane}].find(addr)
+		pack := s.current.Load().tables[record.Partition{Home: addr.Account.Home(), Lane: lane}].find(addr)
 		if pack == nil {
 			return absent(addr)
 		}
@@ -37,7 +37,7 @@ func (s *Store) ReadAt(lane record.Lane, p []byte, addr journal.Addr, wait bool)
 // moved reports whether a missing pack was cleaned away. If the store is another server's, that
 // takes a look at its latest manifests.
 func (s *Store) moved(pack *record.Pack, addr journal.Addr) bool {
-	gone := func() bool { return nameOf(s.current.Load().tables[pack.Shelf()].find(addr)) != nameOf(pack) }
+	gone := func() bool { return nameOf(s.current.Load().tables[pack.Partition()].find(addr)) != nameOf(pack) }
 	if !gone() && (!s.owned.Load() || s.fenced() != nil) {
 		_, _, _ = s.reloads.Do(headName, func() (any, error) {
 			last := s.current.Load()

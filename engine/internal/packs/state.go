@@ -15,7 +15,7 @@ import (
 // bucketState is one version of HEAD, and all that it leads to. It never changes.
 type bucketState struct {
 	Contents
-	tables map[record.Shelf]table
+	tables map[record.Partition]table
 
 	head    *record.Head // nil if the bucket has none
 	keys    frame.Keyring
@@ -63,10 +63,10 @@ func (e *bucketState) replace(dropped []string, added []*record.Pack) {
 	for _, name := range dropped {
 		drop[name] = true
 	}
-	tables := map[record.Shelf]table{}
+	tables := map[record.Partition]table{}
 	for _, p := range append(slices.Collect(e.packs()), added...) {
 		if !drop[nameOf(p)] {
-			tables[p.Shelf()] = append(tables[p.Shelf()], p)
+			tables[p.Partition()] = append(tables[p.Partition()], p)
 		}
 	}
 	for _, t := range tables {

@@ -119,7 +119,7 @@ func (s *Store) PackedBytes() (total int64) {
 // PackedBytesOf is PackedBytes for one home.
 func (s *Store) PackedBytesOf(home journal.Home) (total int64) {
 	for _, lane := range record.Lanes {
-		for _, p := range s.current.Load().tables[record.Shelf{Home: home, Lane: lane}] {
+		for _, p := range s.current.Load().tables[record.Partition{Home: home, Lane: lane}] {
 			total += p.GetBytes()
 		}
 	}

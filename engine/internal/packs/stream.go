@@ -27,7 +27,7 @@ func (s *Store) Stream(p []byte, addr journal.Addr) (filled int) {
 // readRun reads as far as the bytes lie together in one pack, and verify.
 func (s *Store) readRun(p []byte, addr journal.Addr) (n int) {
 	now := s.current.Load()
-	pack := now.tables[record.Shelf{Home: addr.Account.Home(), Lane: record.Data}].find(addr)
+	pack := now.tables[record.Partition{Home: addr.Account.Home(), Lane: record.Data}].find(addr)
 	if pack == nil {
 		return 0
 	}

@@ -67,14 +67,14 @@ const (
 // Lanes lists all lanes.
 var Lanes = [...]Lane{Data, Nodes}
 
-// Shelf is the bytes of one lane that belong in one bucket. No pack holds two shelves.
-type Shelf struct {
+// Partition is the bytes of one lane that belong in one bucket. No pack holds two partitions.
+type Partition struct {
 	Home address.Home
 	Lane Lane
 }
 
-// Shelf returns the shelf that a pack holds part of.
-func (p *Pack) Shelf() Shelf { return Shelf{address.Home(p.GetHome()), p.GetLane()} }
+// Partition returns the partition that a pack holds part of.
+func (p *Pack) Partition() Partition { return Partition{address.Home(p.GetHome()), p.GetLane()} }
 
 // TenantID returns the id of the tenant that an entry is, or belongs to.
 func (e *Entry) TenantID() uint64 {

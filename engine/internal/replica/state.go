@@ -60,6 +60,8 @@ type Summary struct {
 	Lineage lineage.Lineage
 	// Committed is the offset up to which it knows its log to be committed.
 	Committed int64
+	// LastCommitRecord is the offset of the last batch that holds a commit record, or zero if none does.
+	LastCommitRecord int64
 }
 
 // Inspect reads a replica's log, and changes nothing.
@@ -77,6 +79,9 @@ func Inspect(state *State, opts journal.Options) (*Summary, error) {
 	err = files.Scan(s.Committed, func(b journal.Batch, _ bool) error {
 		if uint32(b.Term) > s.Lineage.Last().GetEpoch() {
 			s.Lineage = s.Lineage.With(runOf(b))
+		}
+		if b.HasCommit {
+			s.LastCommitRecord = b.Start
 		}
 		if b.Index <= state.GetCommit() {
 			s.Committed = b.End

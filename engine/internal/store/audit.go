@@ -155,8 +155,8 @@ func (a *Audit) verifyBytes(snapshot *index.Snapshot, held packs.Contents) error
 func (a *Audit) verifyLocal(snapshot *index.Snapshot, home journal.Home, held packs.Mark) (err error) {
 	var buf []byte
 	for i := 0; i < len(record.Lanes) && err == nil; i++ {
-		shelf := record.Shelf{Home: home, Lane: record.Lanes[i]}
-		err = snapshot.Live(shelf, held.Limit(shelf.Lane), journal.Last, func(r journal.Range) error {
+		partition := record.Partition{Home: home, Lane: record.Lanes[i]}
+		err = snapshot.Live(partition, held.Limit(partition.Lane), journal.Last, func(r journal.Range) error {
 			buf = slices.Grow(buf[:0], int(r.Len))[:r.Len]
 			if a.store.journal.ReadAt(buf, r.Addr) == nil {
 				a.Sound(r.Len)

@@ -14,11 +14,20 @@ func (s *Store) noteFlushed() {
 	_ = s.dir.owner.update(func(next *record.Owner) { next.FlushedTo, next.FlushedPlace = s.bucketID(), place })
 }
 
+// hasChangedBucket reports whether the bucket is not the last one. Options.Salvage accepts any change.
+func (s *Store) hasChangedBucket() bool {
+	last := s.dir.owner.state().GetFlushedTo()
+	return last != "" && last != s.bucketID() && !s.opts.Salvage
+}
+
 // requireNoOldCopy refuses a bucket that is not the last one, and lacks a flush which that one has.
 func (s *Store) requireNoOldCopy() error {
 	known := s.dir.owner.state()
 	isOlder := s.Flushed().Position.Byte < known.GetFlushedPlace()
-	if !isOlder || known.GetFlushedTo() == s.bucketID() || s.opts.Salvage {
+	if log := s.dir.replica; log != nil && log.LastCommitRecord >= s.Flushed().End.Byte {
+		isOlder = true // A replica that is opened alone may not have heard that its leader flushed that commit.
+	}
+	if !isOlder || !s.hasChangedBucket() {
 		return nil
 	}
 	last := known.GetFlushedTo()
@@ -33,8 +42,7 @@ func (s *Store) requireNoOldCopy() error {
 // mayBeOldCopy reports whether a node's bucket is not its last one, and lacks a commit that its log has. A follower
 // learns of flushes only every few seconds, so a leader may have flushed that commit to the last bucket.
 func (s *Store) mayBeOldCopy() bool {
-	last := s.dir.owner.state().GetFlushedTo()
-	return last != "" && last != s.bucketID() && !s.opts.Salvage && s.group.HasCommitAfter(s.Flushed().End.Byte)
+	return s.hasChangedBucket() && s.group.HasCommitAfter(s.Flushed().End.Byte)
 }
 
 // noteBucket records a follower's bucket as its last one, once the cluster is known to use that bucket.
