@@ -68,8 +68,8 @@ func ApplyStamps(t *filesys.Txn, stamps []Stamp, now time.Time) error {
 	return nil
 }
 
-// eachChangedFile visits the stamps of the files in a roleFinder's state that differ from an earlier state, and of those
-// in directories that have moved.
+// eachChangedFile visits the stamps of the files in a roleFinder's state that differ from an earlier state, and of
+// those in directories that have moved.
 func (h Host) eachChangedFile(before *State, roles *roleFinder, visit func(Stamp) error) error {
 	after := roles.state
 	f := forwarder{before: h.frozenView(before.Root), after: h.frozenView(after.Root), roles: roles, visit: visit}

@@ -46,7 +46,8 @@ func ignores(patterns gitfiles.Patterns, name string, isDir bool) bool {
 
 func TestPatternsIgnoreWhatGitIgnores(t *testing.T) {
 	files := []string{
-		"a.c", "a.o", "b.o", "#x", "!x", "x ", "{a,b}", "out", "été.o", "src/a.c", "src/a.o", "src/out/x", "src/src/b.o",
+		"a.c", "a.o", "b.o", "#x", "!x", "x ",
+		"{a,b}", "out", "été.o", "src/a.c", "src/a.o", "src/out/x", "src/src/b.o",
 		"lib/src/a.c", "lib/src/out/deep/a.c", "lib/.hidden",
 	}
 	lines := []string{

@@ -1,8 +1,8 @@
 // Package lockorder states the order in which the engine's large locks are taken, and checks it in test builds.
 //
-// Each such lock has a rank. A goroutine may wait for a lock only while all the locks that it holds have lower ranks, so
-// it never holds two of one rank. With the build tag "lockorder" a goroutine that breaks this rule panics, whether or
-// not it would have deadlocked this time. Without the tag, the mutexes are those of package sync.
+// Each such lock has a rank. A goroutine may wait for a lock only while all the locks that it holds have lower ranks,
+// so it never holds two of one rank. With the build tag "lockorder" a goroutine that breaks this rule panics, whether
+// or not it would have deadlocked this time. Without the tag, the mutexes are those of package sync.
 //
 // A lock with no rank is a leaf: its holder waits for no ranked lock.
 package lockorder
@@ -51,8 +51,8 @@ func (Barrier) position() int     { return 10 }
 func (Catalog) position() int     { return 11 }
 func (Registry) position() int    { return 12 }
 
-// LongMutex is a mutex that may be held across waits for other nodes. A sync.Mutex may not, because a simulation's clock
-// stands still while any goroutine waits for one.
+// LongMutex is a mutex that may be held across waits for other nodes. A sync.Mutex may not, because a simulation's
+// clock stands still while any goroutine waits for one.
 type LongMutex[R Rank] chan struct{}
 
 // NewLongMutex returns an unlocked mutex. The zero value is not usable.

@@ -6,7 +6,8 @@ import (
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 )
 
-// Change is one path of a diff or a merge. JSON holds only UTF-8, so a path that is not comes in base64 as well.
+// Change is one path of a diff or a merge. JSON holds only UTF-8, so a path that is not valid UTF-8 is given in base64
+// as well.
 type Change struct {
 	Path       string   `json:"path"`
 	PathBase64 []byte   `json:"path_base64,omitempty"`
@@ -17,35 +18,48 @@ type Change struct {
 	Differs    []string `json:"differs"`
 	OldSize    int64    `json:"old_size"`
 	Size       int64    `json:"size"`
-	// These are filled in on request.
+	// These are set only if line counts or patches were asked for.
 	Binary       bool   `json:"binary"`
 	LinesAdded   int32  `json:"lines_added"`
 	LinesRemoved int32  `json:"lines_removed"`
 	Patch        string `json:"patch"`
 }
 
-func unlessText(path []byte) []byte {
+// bytesUnlessUTF8 returns the path, or nil if it is valid UTF-8.
+func bytesUnlessUTF8(path []byte) []byte {
 	if utf8.Valid(path) {
 		return nil
 	}
 	return path
 }
 
-// ChangeOf converts one.
+// ChangeOf converts a change from the API's message.
 func ChangeOf(c *coppicev1.Change) Change {
 	return Change{
-		string(c.GetPath()), unlessText(c.GetPath()), c.GetChange(), string(c.GetFrom()), unlessText(c.GetFrom()), c.GetType(),
-		append([]string{}, c.GetDiffers()...), c.GetOldSize(), c.GetSize(), c.GetBinary(), c.GetLinesAdded(), c.GetLinesRemoved(), c.GetPatch(),
+		Path:         string(c.GetPath()),
+		PathBase64:   bytesUnlessUTF8(c.GetPath()),
+		Change:       c.GetChange(),
+		From:         string(c.GetFrom()),
+		FromBase64:   bytesUnlessUTF8(c.GetFrom()),
+		Type:         c.GetType(),
+		Differs:      append([]string{}, c.GetDiffers()...),
+		OldSize:      c.GetOldSize(),
+		Size:         c.GetSize(),
+		Binary:       c.GetBinary(),
+		LinesAdded:   c.GetLinesAdded(),
+		LinesRemoved: c.GetLinesRemoved(),
+		Patch:        c.GetPatch(),
 	}
 }
 
-// Range is part of a block disk.
+// Range is a range of bytes in a block disk.
 type Range struct {
 	Offset int64 `json:"offset"`
 	Length int64 `json:"length"`
 }
 
-// Diff has changes for files disks. For block disks it has ranges, and their sizes.
+// Diff is the difference between two states. It has Changes for files disks. For block disks it has Ranges, and the two
+// sizes.
 type Diff struct {
 	Kind    string   `json:"kind"`
 	Changes []Change `json:"changes"`
@@ -54,11 +68,18 @@ type Diff struct {
 	Size    int64    `json:"size"`
 }
 
-// Add takes in the next part.
+// Add appends the next part of a streamed diff.
 func (d *Diff) Add(part *coppicev1.DiffResponse) {
 	if part.GetKind() != "" {
-		*d = Diff{part.GetKind(), []Change{}, []Range{}, part.GetOldSize(), part.GetSize()}
+		*d = Diff{
+			Kind:    part.GetKind(),
+			Changes: []Change{},
+			Ranges:  []Range{},
+			OldSize: part.GetOldSize(),
+			Size:    part.GetSize(),
+		}
 	}
 	d.Changes = append(d.Changes, List(part.GetChanges(), ChangeOf)...)
-	d.Ranges = append(d.Ranges, List(part.GetRanges(), func(r *coppicev1.Range) Range { return Range{r.GetOffset(), r.GetLength()} })...)
+	d.Ranges = append(d.Ranges,
+		List(part.GetRanges(), func(r *coppicev1.Range) Range { return Range{r.GetOffset(), r.GetLength()} })...)
 }

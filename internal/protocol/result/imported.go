@@ -27,7 +27,7 @@ type DroppedACL struct {
 func ImportedOf(r *coppicev1.ImportDiskResponse) Imported {
 	dropped := List(r.GetDroppedAcls(), func(d *coppicev1.DroppedAcl) DroppedACL {
 		return DroppedACL{
-			Path: string(d.GetPath()), PathBase64: unlessText(d.GetPath()), Kinds: d.GetKinds(),
+			Path: string(d.GetPath()), PathBase64: bytesUnlessUTF8(d.GetPath()), Kinds: d.GetKinds(),
 			OldMode: fmt.Sprintf("%04o", d.GetOldMode()), Mode: fmt.Sprintf("%04o", d.GetMode()),
 		}
 	})

@@ -62,7 +62,9 @@ func WriteMerge(out io.Writer, r *coppicev1.MergeResponse) error {
 
 func conflictOf(r *coppicev1.MergeResponse, c *coppicev1.MergeConflict) MergeConflict {
 	path := WholePath(r, c.GetFolder(), c.GetPath())
-	return MergeConflict{Path: string(path), PathBase64: unlessText(path), Ours: c.GetOurs(), Theirs: c.GetTheirs()}
+	return MergeConflict{
+		Path: string(path), PathBase64: bytesUnlessUTF8(path), Ours: c.GetOurs(), Theirs: c.GetTheirs(),
+	}
 }
 
 // WithWholePaths returns a copy of one of a response's changes, whose paths start at the root.

@@ -11,16 +11,19 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// This file is try and diff.
+// This file holds the methods for tries and diffs.
 
-func (s diskService) BeginTry(ctx context.Context, r *coppicev1.BeginTryRequest, stream *connect.ServerStream[coppicev1.BeginTryResponse]) error {
+func (s diskService) BeginTry(
+	ctx context.Context, r *coppicev1.BeginTryRequest, stream *connect.ServerStream[coppicev1.BeginTryResponse],
+) error {
 	opts := engine.TryOptions{Command: r.GetCommand(), Machine: machineOf(ctx, r.GetMachine())}
 	var try engine.Try
 	var ended <-chan engine.Try
-	if err := whenFree(func() (err error) {
+	err := whenFree(func() (err error) {
 		try, ended, err = caller(ctx).BeginTry(ctx, r.GetDisk(), opts)
 		return err
-	}); err != nil {
+	})
+	if err != nil {
 		return err
 	}
 	if err := stream.Send(&coppicev1.BeginTryResponse{Try: tryMessage(&try), Key: try.Key}); err != nil {
@@ -48,15 +51,24 @@ func tryMessage(t *engine.Try) *coppicev1.Try {
 		return nil
 	}
 	return &coppicev1.Try{
-		Id: t.ID, Command: t.Command, BeganAt: optionalTime(t.BeganAt), Before: t.Before.String(),
-		Outcome: string(t.Outcome), Detail: t.Detail, EndedAt: optionalTime(t.EndedAt), RolledBack: t.RolledBack, After: t.After.String(),
+		Id:         t.ID,
+		Command:    t.Command,
+		BeganAt:    optionalTime(t.BeganAt),
+		Before:     t.Before.String(),
+		Outcome:    string(t.Outcome),
+		Detail:     t.Detail,
+		EndedAt:    optionalTime(t.EndedAt),
+		RolledBack: t.RolledBack,
+		After:      t.After.String(),
 	}
 }
 
-// A response is sent once it has about batchBytes, counting itemBytes for each item besides its text.
+// A part of a diff is sent once it has about batchBytes. Each item counts for itemBytes besides its text.
 const batchBytes, itemBytes = 256 << 10, 64
 
-func (s diskService) Diff(ctx context.Context, r *coppicev1.DiffRequest, stream *connect.ServerStream[coppicev1.DiffResponse]) error {
+func (s diskService) Diff(
+	ctx context.Context, r *coppicev1.DiffRequest, stream *connect.ServerStream[coppicev1.DiffResponse],
+) error {
 	from, errFrom := engine.ParseRef(r.GetFrom())
 	to, errTo := engine.ParseRef(r.GetTo())
 	if err := errors.Join(errFrom, errTo); err != nil {
@@ -71,20 +83,21 @@ func (s diskService) Diff(ctx context.Context, r *coppicev1.DiffRequest, stream 
 		}
 		return err
 	}
-	err := caller(ctx).Diff(ctx, from, to, engine.DiffOptions{Lines: r.GetStat(), Patch: r.GetPatch()}, engine.DiffVisitor{
-		Start: func(kind engine.Kind, oldSize, size int64) error {
-			next.Kind, next.OldSize, next.Size = string(kind), oldSize, size
-			return nil
-		},
-		Change: func(c engine.PathChange) error {
-			next.Changes = append(next.Changes, changeMessage(c))
-			return added(len(c.Path) + len(c.From) + len(c.Patch))
-		},
-		Range: func(offset, length int64) error {
-			next.Ranges = append(next.Ranges, &coppicev1.Range{Offset: offset, Length: length})
-			return added(0)
-		},
-	})
+	err := caller(ctx).Diff(ctx, from, to, engine.DiffOptions{Lines: r.GetStat(), Patch: r.GetPatch()},
+		engine.DiffVisitor{
+			Start: func(kind engine.Kind, oldSize, size int64) error {
+				next.Kind, next.OldSize, next.Size = string(kind), oldSize, size
+				return nil
+			},
+			Change: func(c engine.PathChange) error {
+				next.Changes = append(next.Changes, changeMessage(c))
+				return added(len(c.Path) + len(c.From) + len(c.Patch))
+			},
+			Range: func(offset, length int64) error {
+				next.Ranges = append(next.Ranges, &coppicev1.Range{Offset: offset, Length: length})
+				return added(0)
+			},
+		})
 	if err != nil {
 		return err
 	}
@@ -121,4 +134,3 @@ func typeName(a engine.Attr) string {
 	}
 	return "special"
 }
-
