@@ -63,7 +63,7 @@ func List(ctx context.Context) (all []Info, err error) {
 	return all, ctx.Err()
 }
 
-// Detach is Attachment.Detach for any attachment on the machine, given the path of its device or of its mount.
+// Detach is like Attachment.Detach, for any attachment on the machine, given the path of its device or of its mount.
 //
 // If the attachment's process has died, Detach removes what it left, and then fails, since writes may have been lost.
 // The client is used only in that case, to end the attachment's lease on the server.

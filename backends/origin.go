@@ -86,7 +86,7 @@ func (w Write) Tail() *io.SectionReader {
 	return io.NewSectionReader(w.Body, w.Start.Size, w.Body.Size()-w.Start.Size)
 }
 
-// ReliableOrigin is Reliable for an Origin.
+// ReliableOrigin is like Reliable, for an Origin.
 type ReliableOrigin struct {
 	*Reliable
 	origin Origin

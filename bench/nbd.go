@@ -33,7 +33,8 @@ func nbdJobs(r *run) {
 	}
 	work := func(uri string, record func(string, float64)) {
 		for _, job := range jobs {
-			if result := r.onDisk(uri, job.options); job.unit == perSec {
+			result := r.onDisk(uri, job.options)
+			if job.unit == perSec {
 				record(job.name, result.Read.IOPS+result.Write.IOPS)
 			} else {
 				record(job.name, result.Read.Bandwidth+result.Write.Bandwidth)

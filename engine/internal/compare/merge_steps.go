@@ -230,7 +230,8 @@ func (m *merger) addFile(at position) (err error) {
 
 func (m *merger) noteFile(at position, reused node, differs Aspects) (err error) {
 	c := PlannedChange{Kind: Added, Path: at.path, New: at.theirs.Attr}
-	if _, freed := m.removed[reused.Dentry]; at.ours.exists() && !at.ours.IsDir() {
+	_, freed := m.removed[reused.Dentry]
+	if at.ours.exists() && !at.ours.IsDir() {
 		delete(m.removed, at.ours.Dentry)
 		c.Kind, c.Old, c.Aspects = Modified, at.ours.Attr, differs
 		if reused.Ino != at.ours.Ino {

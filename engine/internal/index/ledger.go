@@ -226,7 +226,8 @@ func (l *ledger) writeWindows(batch *pebble.Batch) error {
 		for _, r := range after {
 			l.grown[r.account] += r.to - r.from
 		}
-		if key := w.key(); len(after) > 0 {
+		key := w.key()
+		if len(after) > 0 {
 			err = batch.Set(key, after.encode(), nil)
 		} else {
 			err = batch.Delete(key, nil)

@@ -44,7 +44,8 @@ func (u *Update) commitWithUsage() (err error) {
 		if !u.reset {
 			totals[a] += u.x.Usage(a)
 		}
-		if key := newKey(usagePrefix, uint64(a)); totals[a] == 0 {
+		key := newKey(usagePrefix, uint64(a))
+		if totals[a] == 0 {
 			err = u.batch.Delete(key, nil)
 		} else {
 			err = u.batch.Set(key, wire.AppendSize(nil, totals[a]), nil)

@@ -337,7 +337,8 @@ func (ld *Loader) listed(dir filesys.Ino, began check, pages int, whole bool) {
 	}
 	ld.lock()
 	defer ld.mu.Unlock()
-	if d := ld.dir(dir); whole {
+	d := ld.dir(dir)
+	if whole {
 		*d = dirCheck{check: began, pages: pages}
 	} else {
 		d.pages, d.probes = max(d.pages, firstGuess, 2*pages), 0

@@ -103,9 +103,11 @@ func (ld *Loader) fetchAround(ino filesys.Ino) {
 		objects = objects[:0]
 		for other := range around(ino) {
 			source, err := linkfs.Source(view, other)
-			if o := source.GetObject(); err != nil {
+			if err != nil {
 				return err
-			} else if 0 < o.GetSize() && o.GetSize() <= smallObject && !linkfs.IsFolder(o.GetKey()) {
+			}
+			o := source.GetObject()
+			if 0 < o.GetSize() && o.GetSize() <= smallObject && !linkfs.IsFolder(o.GetKey()) {
 				objects = append(objects, o)
 			}
 		}

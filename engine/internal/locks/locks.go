@@ -207,11 +207,13 @@ func (t *Table) replace(c Claim) {
 			c.First, c.Last = min(c.First, h.First), max(c.Last, h.Last)
 		case own && h.overlaps(&span):
 			changed = true
-			if before := h; h.First < span.First {
+			if h.First < span.First {
+				before := h
 				before.Last = span.First - 1
 				kept = append(kept, before)
 			}
-			if after := h; h.Last > span.Last {
+			if h.Last > span.Last {
+				after := h
 				after.First = span.Last + 1
 				kept = append(kept, after)
 			}

@@ -54,7 +54,10 @@ func Start() (s *Supervisor, err error) {
 	guard.Dir, guard.SysProcAttr = "/", &syscall.SysProcAttr{Setsid: true}
 	s.toGuard, err = guard.StdinPipe()
 	if err == nil {
-		err = errors.Join(guard.Start(), unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0))
+		err = guard.Start()
+	}
+	if err == nil {
+		err = unix.Prctl(unix.PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 	}
 	s.guard = guard.Process
 	if err != nil {

@@ -115,7 +115,8 @@ func (r folderReader) describe(path string) (*coppicev1.Entry, error) {
 		Path: []byte(name), Mode: stat.Mode, Uid: stat.Uid, Gid: stat.Gid, Device: uint32(stat.Rdev),
 		Modified: timestamppb.New(info.ModTime()),
 	}
-	if id := [2]uint64{stat.Dev, stat.Ino}; stat.Nlink > 1 && !info.IsDir() {
+	if stat.Nlink > 1 && !info.IsDir() {
+		id := [2]uint64{stat.Dev, stat.Ino}
 		e.LinkTo = r.linked[id]
 		if e.LinkTo != nil {
 			return e, nil

@@ -54,8 +54,8 @@ type member struct {
 	surfaces *surfaces      // the surfaces of that engine
 }
 
-// runMember is Run for a node of a cluster. The listeners start first and stop last, since the other nodes, and this
-// node's own mounts, connect through them.
+// runMember is like Run, for a node of a cluster. The listeners start first and stop last, since the other nodes, and
+// this node's own mounts, connect through them.
 func runMember(ctx context.Context, n *node, opts engine.Options) (err error) {
 	c, network := n.config.Cluster, n.config.Network
 	m := &member{

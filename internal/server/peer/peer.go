@@ -74,7 +74,12 @@ func (d Dialer) Dial(ctx context.Context, address, service string) (net.Conn, er
 	}
 	defer context.AfterFunc(ctx, func() { _ = conn.SetDeadline(time.Now()) })()
 	_ = conn.SetDeadline(time.Now().Add(handshakeTimeout))
-	if err := errors.Join(d.handshake(conn, address, service), conn.SetDeadline(time.Time{}), ctx.Err()); err != nil {
+	err = d.handshake(conn, address, service)
+	if err == nil {
+		err = conn.SetDeadline(time.Time{})
+	}
+	// The end of ctx may have caused the failure, or may be about to set the deadline again.
+	if err := errors.Join(err, ctx.Err()); err != nil {
 		_ = conn.Close()
 		return nil, err
 	}

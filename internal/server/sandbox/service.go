@@ -134,7 +134,8 @@ func (h service) StopSandbox(
 	ctx context.Context, r *coppicev1.StopSandboxRequest,
 ) (*coppicev1.StopSandboxResponse, error) {
 	now, err := h.change(ctx, r.GetName(), func(b *box, s *session) (err error) {
-		if snapshot := b.rec.GetSnapshot(); s != nil {
+		snapshot := b.rec.GetSnapshot()
+		if s != nil {
 			err = s.stop(reasonRequested)
 		} else if snapshot != nil {
 			err = b.update(func(rec *record.Record) {

@@ -102,7 +102,7 @@ func (fs *FS) Edit(operate func(*filesys.Txn) error) error {
 	return nil
 }
 
-// MustEdit is Edit for an operation that must succeed.
+// MustEdit is like Edit, for an operation that must succeed.
 func (fs *FS) MustEdit(operate func(*filesys.Txn) error) {
 	if err := fs.Edit(operate); err != nil {
 		fs.T.Helper()
@@ -135,7 +135,7 @@ func (fs *FS) Lookup(name string) (vfs.Attr, error) {
 	return fs.View().Lookup(dir.Ino, path.Base(name))
 }
 
-// Stat is Lookup for a path that must exist.
+// Stat is like Lookup, for a path that must exist.
 func (fs *FS) Stat(name string) vfs.Attr {
 	fs.T.Helper()
 	attr, err := fs.Lookup(name)

@@ -215,8 +215,8 @@ func (p *Proxy) forward(w http.ResponseWriter, r *http.Request, scheme string, t
 }
 
 func (t Target) hostHeader(scheme string) string {
-	if whole := t.String(); scheme == "http" && t.Port == httpPort || scheme == "https" && t.Port == httpsPort {
-		return whole[:len(whole)-len(fmt.Sprint(":", t.Port))]
+	if scheme == "http" && t.Port == httpPort || scheme == "https" && t.Port == httpsPort {
+		return strings.TrimSuffix(t.String(), fmt.Sprint(":", t.Port))
 	}
 	return t.String()
 }
