@@ -56,7 +56,7 @@ func (k kernelEnd) receive(n int) (cookie uint64, data []byte) {
 }
 
 func TestQueuedRequestsOnTwoConnectionsAreEachAnsweredOnce(t *testing.T) {
-	const requests, size = 32, 128 << 10 // Together they pass the budget for buffers.
+	const requests, size = 32, 128 << 10 // Together they exceed the budget for buffers.
 	s := newTestServer(t)
 	server, ends := serveKernelEnds(t, s)
 	var want []byte

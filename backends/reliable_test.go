@@ -14,7 +14,7 @@ import (
 	"github.com/coppicefs/coppice/backends/dir"
 )
 
-// flaky is a folder whose puts go through a script, one step each, and whose gets take a while.
+// flaky is a bucket in a folder. Each put follows the next step of a script, and each get takes a while.
 type flaky struct {
 	backends.Bucket
 	script  []func(ctx context.Context, put func() error) error
@@ -109,7 +109,7 @@ func TestAStalledPutIsTriedAgainAndASlowGetStillEnds(t *testing.T) {
 	})
 }
 
-// scripted gives each delete the next answer.
+// scripted is an Origin that answers each delete with the next of its answers.
 type scripted struct {
 	backends.Origin
 	answers []error

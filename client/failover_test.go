@@ -44,7 +44,7 @@ func serve(t *testing.T, handler http.HandlerFunc) string {
 	return server.URL
 }
 
-// listen returns a server that takes connections and says nothing.
+// listen returns a server that accepts connections and never answers.
 func listen(t *testing.T) (url string, l net.Listener) {
 	l = must(net.Listen("tcp", "127.0.0.1:0"))
 	t.Cleanup(func() { _ = l.Close() })

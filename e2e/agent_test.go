@@ -35,7 +35,7 @@ func (s *site) awaitFile(name string) {
 	}, time.Minute, time.Millisecond, name)
 }
 
-// background starts a script, and returns a wait for its exit status.
+// background starts a script, and returns a function that waits for its exit status.
 func (s *site) background(script string) (process *os.Process, wait func() int) {
 	cmd := s.command(script)
 	cmd.Stdout = must(os.Create(s.path("background.log")))
@@ -49,7 +49,7 @@ func (s *site) background(script string) (process *os.Process, wait func() int) 
 	}
 }
 
-// makeWheel writes one of many modules, so that installing it takes a while.
+// makeWheel writes a Python wheel of many modules, so that installing it takes a while.
 func (s *site) makeWheel(version, modules int) string {
 	name := fmt.Sprintf("bulky-%d-py3-none-any.whl", version)
 	file := must(os.Create(s.path(name)))
@@ -76,7 +76,7 @@ func TestAPipInstallThatIsKilledHalfwayLeavesTheVenvAsItWas(t *testing.T) {
 
 	for _, victim := range []string{"pip", "server"} {
 		_, wait := s.background("exec coppice try work -- sh -c 'echo $$ > pid; exec " + upgrade + "'")
-		s.awaitFile(packages + "/bulky/m1000.py") // the old version is gone, and the new one is partly there
+		s.awaitFile(packages + "/bulky/m1000.py") // The old version is gone, and the new one is partly there.
 		s.sh("sync work")
 		if victim == "pip" {
 			s.sh("kill -9 $(cat pid)")

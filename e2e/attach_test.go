@@ -19,7 +19,7 @@ import (
 	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
-// attaching is a site that must leave no device.
+// attaching starts a site, and fails the test if that leaves a device behind.
 func attaching(t *testing.T, flags ...string) *site {
 	need(t, "losetup", "blockdev", "fsfreeze", "mkfs.ext4", "e2fsck")
 	s := newSite(t)
@@ -53,13 +53,13 @@ func (s *site) killDaemon() {
 	s.sh("while ls /proc/%d/task/*/fd/0 >& /dev/null; do sleep 0.02; done; sleep 0.1", pid)
 }
 
-// partitionedDisk has an MBR, and a partition that starts at an odd sector with an ext4 of 1 KiB blocks.
+// partitionedDisk makes a disk with an MBR. Its partition starts at an odd sector, and has an ext4 of 1 KiB blocks.
 func (s *site) partitionedDisk(name string) {
 	s.sh(`mkdir tree; echo inside > tree/file; truncate -s 16M mbr.img; echo start=63 | sfdisk -q mbr.img
 		mkfs.ext4 -q -b 1024 -d tree -E offset=$((63 * 512)) mbr.img 15M; coppice create %s --from mbr.img`, name)
 }
 
-// markedDisks each start with their own name.
+// markedDisks makes disks that each start with their own name.
 func (s *site) markedDisks(n int) {
 	s.sh("for i in $(seq %d); do printf 'marked-%%-505s' $i > mark; truncate -s 1M mark; "+
 		"coppice create marked-$i --from mark; done", n)
@@ -281,7 +281,7 @@ func TestADeviceOutlastsAGetThatTakes45Seconds(t *testing.T) {
 
 	s := attaching(t, "--bucket", url+proxy.URL, "--take-over")
 	device := s.sh("coppice attach cold")
-	s.sh("dd if=%s of=/dev/null count=1 iflag=direct", device) // which fetches the map
+	s.sh("dd if=%s of=/dev/null count=1 iflag=direct", device) // This read fetches the disk's map.
 	proxy.Delay.Store(int64(45 * time.Second))
 	read := s.command("dd of=late bs=4k skip=3500 count=1 iflag=direct if=" + device)
 	took := make(chan time.Duration)
@@ -290,7 +290,7 @@ func TestADeviceOutlastsAGetThatTakes45Seconds(t *testing.T) {
 		_ = read.Run()
 		took <- time.Since(began)
 	}()
-	t.Parallel() // only now, so that the wait passes while the other tests run
+	t.Parallel() // The test turns parallel only now, so that its wait passes while the other tests run.
 	require.Greater(t, <-took, 45*time.Second, "it was not cold")
 	s.sh("cmp -n 4k -i 0:14000k late %s", first.path("image"))
 	proxy.Delay.Store(0)

@@ -30,7 +30,7 @@ func startMinIO(t *testing.T) *launch.Emulator {
 // minIO returns the URL of an empty bucket.
 func minIO(t *testing.T) string { return "s3://bucket/prefix?endpoint=http://" + startMinIO(t).Address }
 
-// fakeGCS is minIO for GCS.
+// fakeGCS is like minIO, for GCS.
 func fakeGCS(t *testing.T) string {
 	store := must(fakestorage.NewServerWithOptions(fakestorage.Options{
 		Scheme: "http", Host: "127.0.0.1", PublicHost: "127.0.0.1",
@@ -40,7 +40,7 @@ func fakeGCS(t *testing.T) string {
 	return "gs://bucket/prefix?endpoint=" + store.URL()
 }
 
-// azurite is minIO for Azure.
+// azurite is like minIO, for Azure.
 func azurite(t *testing.T) string {
 	need(t, "azurite-blob")
 	account, key := "tester", base64.StdEncoding.EncodeToString([]byte("a test key"))

@@ -17,8 +17,8 @@ import (
 	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
-// clusterSite is hosts in network namespaces of their own, on one bridge. Nodes a, b, c and d have a host each,
-// and so have the clients m and n. They use TLS, and each node's certificate is for its own address alone.
+// clusterSite is a set of hosts on one bridge, each in a network namespace of its own. The nodes a, b, c and d and the
+// clients m and n have a host each. They use TLS, and each node's certificate is for its own address alone.
 type clusterSite struct {
 	*site
 	prefix string
@@ -108,10 +108,10 @@ func (c *clusterSite) kill(name string) {
 	delete(c.nodes, name)
 }
 
-// on goes before a command that is to run on a host.
+// on returns the prefix that makes a command run on a host.
 func (c *clusterSite) on(host string) string { return "nsenter --net=/run/netns/" + c.prefix + host }
 
-// client is the command line on a host that holds no data, for the given nodes or else the founders.
+// client returns the command line for a host that holds no data. It calls the given nodes, or else the founders.
 func (c *clusterSite) client(host string, nodes ...string) string {
 	if len(nodes) == 0 {
 		nodes = founders
@@ -132,7 +132,7 @@ func (c *clusterSite) mount(host string, nodes ...string) {
 	})
 }
 
-// cut drops what passes between a host and others, or with none all of them.
+// cut drops the packets between a host and the given others, or all other hosts if none is given.
 func (c *clusterSite) cut(host string, others ...string) {
 	addresses := "10.77.0.0/24"
 	if len(others) > 0 {
@@ -183,8 +183,8 @@ func without(name string) []string {
 	return slices.DeleteFunc(slices.Clone(founders), func(other string) bool { return other == name })
 }
 
-// meanwhile runs a script round after round while trouble does, and returns how many rounds it made. Each
-// must succeed, and has its number in $round.
+// meanwhile repeats a script for as long as trouble runs, and returns how many rounds it made. Each round must succeed,
+// and has its number in $round.
 func (c *clusterSite) meanwhile(script string, trouble func()) string {
 	c.t.Helper()
 	cmd := c.command(fmt.Sprintf("rm -f stop; round=0; until [ -e stop ]; do round=$((round + 1)); (%s\n"+

@@ -209,7 +209,7 @@ func TestAPausedLeaderServesNothingStaleAndALoneNodeSaysWhy(t *testing.T) {
 func TestASingleNodeGrowsAndItsNodesAreReplaced(t *testing.T) {
 	c := newClusterSite(t)
 	c.data = c.path("b")
-	c.start() // with no bucket at all
+	c.start() // This cluster has no bucket.
 	c.sh("mkdir tree; head -c 30M /dev/urandom > tree/file; coppice create work --from tree; coppice mount work own")
 	c.stop()
 	c.startNodes(founders...)

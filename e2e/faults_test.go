@@ -38,7 +38,7 @@ func TestAFullHostDiskRefusesWritesButDeletesAndRestartsWork(t *testing.T) {
 			host.fails("cat /dev/zero > small/rest", "No space left on device")
 
 			s.sh("rm -r work/junk work/many; coppice rm spare; sync work; coppice check")
-			for range 3 { // something else takes whatever the server frees
+			for range 3 { // Another program takes whatever the server frees.
 				s.Kill()
 				host.fails("cat /dev/zero >> small/rest", "No space left on device")
 				s.start()
@@ -116,7 +116,7 @@ func TestEverythingSyncedSurvivesAPowerCutUnderExt4(t *testing.T) {
 func TestOnceTheHostFailsASyncNoLaterOneSucceeds(t *testing.T) {
 	inner, outer := onADiskOfItsOwn(t)
 	inner.sh("echo before > work/file; sync work/file")
-	outer.sh("coppice checkpoint host c; coppice rollback --force host@c") // the loop device's writes now fail
+	outer.sh("coppice checkpoint host c; coppice rollback --force host@c") // The loop device's writes fail from now on.
 	for range 3 {
 		require.Error(t, inner.command("echo after >> work/file; sync work/file").Run())
 		inner.fails("sync work", "Input/output error")
@@ -148,7 +148,7 @@ func TestAFlippedBitGivesEIOAndCheckNamesIt(t *testing.T) {
 	require.Equal(t, "fine", s.sh("cat work/spared"))
 }
 
-// The old one is stopped first, so that it is sure to have the lock when the new one asks.
+// The old server is stopped first, so that it is sure to hold the lock when the new one asks for it.
 func TestAServerStartsWhileAKilledOneIsStillEnding(t *testing.T) {
 	t.Parallel()
 	s := newSite(t)

@@ -23,7 +23,7 @@ import (
 var kernelDir = must(filepath.Abs("../bin/tools/kernel"))
 
 const (
-	// guestInit takes the place of a kernel with the drivers built in, which is told init=/bin/sh.
+	// guestInit loads the drivers, and so stands in for a kernel that has them built in and is told init=/bin/sh.
 	guestInit = `#!/bin/busybox sh
 busybox mount -t devtmpfs none /dev
 for module in /modules/*; do busybox insmod $module || exit; done
@@ -92,7 +92,7 @@ func (s *site) boot(root string, options ...string) *guest {
 	return g
 }
 
-// sh is the site's, in the guest.
+// sh is like site.sh, but runs the script in the guest.
 func (g *guest) sh(format string, args ...any) string {
 	g.t.Helper()
 	script := fmt.Sprintf(format, args...)
@@ -129,7 +129,7 @@ func (s *site) install(root string, programs ...string) {
 	done`, root, strings.Join(programs, " "))
 }
 
-// nestedClock sets BOOT_ARGS, in a guest, for one inside it, which cannot time its own clock.
+// nestedClock is a script for a guest. It sets BOOT_ARGS for a nested guest, which cannot calibrate its own clock.
 const nestedClock = `export BOOT_ARGS=$(dmesg | sed -n 's/.*Detected \([0-9]*\)\.\([0-9]*\) MHz.*/tsc_early_khz=\1\2/p')
 `
 

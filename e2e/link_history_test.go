@@ -49,7 +49,7 @@ func (s linkedSite) fingerprint(dir string, withTimes bool) map[string]string {
 	return nodes
 }
 
-// bucketFingerprint is the same for the objects, by the rules of the manual.
+// bucketFingerprint is like fingerprint, for the bucket's objects as the manual's rules map them to paths.
 func (s linkedSite) bucketFingerprint() map[string]string {
 	nodes := map[string]string{}
 	for _, key := range s.store.keys(s.prefix + "/") {
@@ -63,14 +63,14 @@ func (s linkedSite) bucketFingerprint() map[string]string {
 	return nodes
 }
 
-// randomHistory does the same to a linked disk and to a folder on the host. It kills the server in the
+// randomHistory makes the same random changes to a linked disk and to a folder on the host. It kills the server in the
 // middle of write-back, and reads no checkpoint until the end.
 func (s linkedSite) randomHistory() {
 	rng := rand.New(rand.NewPCG(*linkSeed, 0))
 	for i := range 40 {
 		name, content := fmt.Sprintf("d%d/e%d/f%d", i%3, i%2, i), strings.Repeat(fmt.Sprint(i), rng.IntN(5000))
 		if i%20 == 0 {
-			content = noise(9 << 20) // too large to be copied in
+			content = noise(9 << 20) // This is too large to be copied in.
 		}
 		s.put(name, content)
 		require.NoError(s.t, os.MkdirAll(path.Dir(s.path("model/"+name)), 0o755))
@@ -94,7 +94,7 @@ func (s linkedSite) randomHistory() {
 			time.Sleep(100 * time.Microsecond)
 		}
 		s.crash()
-		_ = flush.Wait() // it may have finished first
+		_ = flush.Wait() // The flush may have finished first.
 	}
 	s.sh("coppice flush; coppice gc --grace 0s")
 	want := s.fingerprint("model", false)

@@ -36,7 +36,7 @@ type plain struct {
 	metadata                       map[string]string
 }
 
-// store is an emulator. Coppice reaches it through the proxy.
+// store is an emulator of a provider's object store. Coppice reaches it through the proxy.
 type store struct {
 	outsider
 	scheme, path string

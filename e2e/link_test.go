@@ -83,11 +83,11 @@ func (s linkedSite) status() *coppicev1.Link {
 
 func (s linkedSite) names() {
 	names := []string{"a b", "a+b", "%41", "#?", "é &<'"}
-	if s.store.scheme != "azblob" { // Azurite puts it in its XML as it is
+	if s.store.scheme != "azblob" { // Azurite does not escape a control character in its XML.
 		names = append(names, "\x01")
 	}
 	want := map[string]string{"d/ok": "ok"}
-	if s.store.scheme != "s3" { // MinIO refuses these
+	if s.store.scheme != "s3" { // MinIO refuses these keys.
 		want["d//x"], want["d/"+strings.Repeat("x", 300)] = "empty name", "long name"
 	}
 	for key, content := range want {
@@ -236,7 +236,7 @@ func (s linkedSite) refused() {
 	require.Equal(s.t, map[string]string{"ours": "ours", "theirs": "theirs"}, s.contents())
 }
 
-// realWork ends on a second disk, which has only the bucket to go by.
+// realWork runs real tools on a linked disk, and then checks their work on a second disk, which sees only the bucket.
 func (s linkedSite) realWork() {
 	need(s.t, "git", "python3", "sqlite3")
 	s.link("m", "")

@@ -25,7 +25,7 @@ import (
 	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
-// get asks a node through its socket.
+// get makes a GET request to a node, through its socket.
 func (s *site) get(data, path string) string {
 	return s.sh("curl -s --unix-socket %s/control.sock http://localhost%s", data, path)
 }
@@ -55,7 +55,8 @@ func (s *site) awaitMetric(data, name string, want func(float64) bool) {
 func zero(value float64) bool     { return value == 0 }
 func positive(value float64) bool { return value > 0 }
 
-// requireAlertsHave holds the alerts about the cluster, or the rest, to the metrics that there are.
+// requireAlertsHave requires that the metrics which the alerts name exist. It checks either the cluster's metrics or
+// all the others.
 func requireAlertsHave(t *testing.T, metrics map[string]float64, cluster bool) {
 	for _, name := range regexp.MustCompile(`coppice_\w+`).FindAllString(
 		string(must(os.ReadFile("../deploy/alerts.yml"))), -1) {

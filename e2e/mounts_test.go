@@ -165,7 +165,7 @@ func TestWritesThatWaitForTheServerDoNotKeepASignalFromALockWaiter(t *testing.T)
 	var files []*os.File
 	for n := range 40 {
 		files = append(files, s.open(fmt.Sprint("work/", n), os.O_WRONLY|os.O_CREATE))
-		must(files[n].WriteString("first")) // the kernel asks about a file before its first write
+		must(files[n].WriteString("first")) // The kernel asks about a file before its first write.
 	}
 	time.Sleep(300 * time.Millisecond)
 

@@ -39,7 +39,7 @@ func TestACopyOfARunningServersDirectoryStartsOnlyByTakingOver(t *testing.T) {
 	url := "file://" + t.TempDir()
 	original, twin := serving(t, "--bucket", url), newSite(t)
 	original.sh("coppice flush")
-	require.NoError(t, original.Freeze()) // so that no file goes from under cp
+	require.NoError(t, original.Freeze()) // Otherwise a file could vanish while cp runs.
 	original.sh("cp -a data %s", twin.data)
 	require.NoError(t, original.Thaw())
 	wait := original.syncInALoop()

@@ -148,7 +148,8 @@ func TestWaitersForALockHoldUpNeitherTheirMountNorItsEnd(t *testing.T) {
 	require.Empty(t, outcomes)
 
 	s.open("other/file", os.O_RDONLY)
-	require.ErrorIs(t, unix.Unmount(s.path("other"), unix.MNT_FORCE), syscall.EBUSY) // but it cuts the connection
+	// It fails, but it cuts the connection.
+	require.ErrorIs(t, unix.Unmount(s.path("other"), unix.MNT_FORCE), syscall.EBUSY)
 	for range waiters {
 		require.Error(t, <-outcomes)
 	}

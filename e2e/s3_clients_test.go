@@ -79,7 +79,7 @@ func TestS3AndAMountSeeEachOthersChangesAtOnce(t *testing.T) {
 	client, path := s.sdk(s.keys("")), s.path("work/dir/file")
 	for i := range 200 {
 		content := fmt.Sprintf("put %03d", i)
-		require.NoFileExists(t, path) // which the kernel remembers
+		require.NoFileExists(t, path) // The kernel caches this missing name.
 		for _, content := range []string{strings.ToUpper(content), content} {
 			must(client.PutObject(t.Context(), &s3.PutObjectInput{
 				Bucket: new("work"), Key: new("dir/file"), Body: strings.NewReader(content),

@@ -22,7 +22,7 @@ import (
 // guestDir is where make guest writes.
 var guestDir = must(filepath.Abs("../bin/guest"))
 
-// sandboxShell is for any script about sandboxes. GUEST is the flags that boot one.
+// sandboxShell is the prelude of any script about sandboxes. GUEST holds the flags that boot one.
 const sandboxShell = `mk() { coppice sandbox create "$@" $GUEST > /dev/null; }
 sb() { coppice sandbox "$@" > /dev/null; }
 x() { box=$1; shift; coppice sandbox exec $box -- sh -ec "$*" < /dev/null; }
@@ -54,7 +54,7 @@ func (m machine) status(name string) (s result.Sandbox) {
 	return s
 }
 
-// survived is a report's event and its three layers, which must read the same inside the guest.
+// survived returns the event and the three layers of a sandbox's report, which must read the same inside the guest.
 func (m machine) survived(name string) string {
 	var inside result.SandboxReport
 	require.NoError(m.t, json.Unmarshal([]byte(m.sh("x %s 'cat $COPPICE_REPORT'", name)), &inside))
@@ -66,7 +66,7 @@ func layers(r result.SandboxReport) string {
 	return fmt.Sprintf("%s: files %s, processes %s, connections %s", r.Event, r.Files, r.Processes, r.Connections)
 }
 
-// onQEMU is the site's machine.
+// onQEMU returns a machine that runs sandboxes under QEMU on the site itself.
 func (s *site) onQEMU() machine {
 	need(s.t, "qemu-system-x86_64", guestDir+"/vmlinux")
 	return machine{
@@ -101,7 +101,7 @@ func TestTheLifecycleOfASandboxOnFirecracker(t *testing.T) {
 		s.sh("mv own root")
 		m.run = s.bootHost(s.flags[1], 1, nil).sh
 		prelude = prelude + "; unset COPPICE_SERVER COPPICE_TOKEN; cd /own; ip link set lo up\n" + nestedClock
-		m.sh("chgrp 36 /dev/kvm; chmod 660 /dev/kvm; chmod 666 /dev/net/tun") // as udev would
+		m.sh("chgrp 36 /dev/kvm; chmod 660 /dev/kvm; chmod 666 /dev/net/tun") // On a real host, udev does this.
 	}
 	m.prelude = sandboxShell + prelude +
 		`GUEST="--runtime firecracker --kernel vmlinux --initrd initrd --boot-args=$BOOT_ARGS"` + "\n"
@@ -123,7 +123,8 @@ up() { coppice serve "$@" >> server.log 2>&1 & echo $! > pid
 down() { kill -$1 $(cat pid); while grep -qs 'State:.[^Z]' /proc/$(cat pid)/task/*/status; do sleep 0.1; done; rm pid; }
 `
 
-// lifecycle runs its own servers, so that it can run anywhere. It needs rootfs.img.
+// lifecycle takes sandboxes through their whole life. It runs its own servers, so that it can run on any machine, and
+// needs rootfs.img.
 func lifecycle(m machine) {
 	t := m.t
 	m.prelude += serverShell + `

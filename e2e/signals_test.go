@@ -14,7 +14,7 @@ import (
 	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
-// insist signals a server again and again, for a while or until it has gone.
+// insist sends a server a signal again and again, for a while or until the server has exited.
 func insist(server *launch.Server, signal syscall.Signal, while time.Duration) (gone bool) {
 	for began := time.Now(); time.Since(began) < while; time.Sleep(time.Millisecond) {
 		if server.Signal(signal) != nil {

@@ -64,7 +64,7 @@ type site struct {
 	flags []string
 }
 
-// newSite starts no server. Its directory is open to other users.
+// newSite returns a site with no server running. Its directory is open to other users.
 func newSite(t *testing.T) *site {
 	s := &site{t: t, dir: must(os.MkdirTemp("", "coppice-e2e"))}
 	s.data = s.path("data")
@@ -123,7 +123,7 @@ func (s *site) crash() {
 	s.start()
 }
 
-// mark keeps the site's attachments out of any other's process, as a try's are.
+// mark returns a variable that gives the site's attachments a daemon of their own, as a try's mark does.
 func (s *site) mark() string { return supervise.MarkPrefix + "SITE=" + s.dir + "/" }
 
 func (s *site) command(script string) *exec.Cmd {
@@ -153,7 +153,7 @@ func (s *site) fails(script, message string) {
 	require.Equal(s.t, 1, cmd.ProcessState.ExitCode(), "%s", output)
 }
 
-// liveBytes checks the store first, which brings the figure up to date.
+// liveBytes returns the store's live bytes. It checks the store first, which brings that figure up to date.
 func (s *site) liveBytes() int64 {
 	s.sh("coppice check")
 	return must(s.GetStatus(s.t.Context(), &coppicev1.GetStatusRequest{})).GetLiveBytes()

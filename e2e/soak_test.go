@@ -31,7 +31,7 @@ var (
 	soakSeed = flag.Uint64("soak-seed", 1, "chooses its work and its faults")
 )
 
-// survivor is never killed until the end, so that whatever it leaks adds up.
+// survivor is the node that is not killed until the end, so that whatever it leaks adds up.
 const survivor = "a"
 
 // soak is three nodes on loopback, with MinIO behind a proxy for their bucket. Their caches are far smaller than their
@@ -107,7 +107,7 @@ func (s *soak) lead(name string) {
 	}))
 }
 
-// trouble makes one fault, and mends it.
+// trouble causes one fault, and repairs it.
 func (s *soak) trouble(random *rand.Rand) (what string) {
 	victim, lasting := founders[1+random.IntN(2)], time.Duration(1+random.IntN(10))*time.Second
 	kill := func(names ...string) {
@@ -154,7 +154,7 @@ func (s *soak) trouble(random *rand.Rand) (what string) {
 
 func mebibytes(bytes float64) float64 { return math.Round(bytes / (1 << 20)) }
 
-// holdings are what the survivor, as leader, and the process that serves the device each have.
+// holdings measures the resources that are held by the survivor, as leader, and by the process that serves the device.
 func (s *soak) holdings() map[string]float64 {
 	s.lead(survivor)
 	time.Sleep(5 * time.Second)
@@ -176,14 +176,15 @@ func (s *soak) holdings() map[string]float64 {
 	return held
 }
 
-// space tells growth from a backlog of cleaning.
+// space describes the store's bytes, so that real growth can be told from a backlog of cleaning.
 func (s *soak) space() string {
 	status, _ := s.nodes[survivor].GetStatus(s.t.Context(), &coppicev1.GetStatusRequest{})
 	return fmt.Sprintf("%d MiB live, %d dead, %d waiting",
 		status.GetLiveBytes()>>20, status.GetDeadBytes()>>20, status.GetGarbageBytes()>>20)
 }
 
-// assertFlat compares the median of the last quarter with that of the second, by when the caches have filled.
+// assertFlat compares the median of the last quarter with that of the second quarter, in which the caches are already
+// full.
 func assertFlat(t *testing.T, history map[string][]float64) {
 	for what, samples := range history {
 		quarter := (len(samples) + 3) / 4
@@ -213,7 +214,7 @@ func TestSoak(t *testing.T) {
 	}
 	working.Go(func() {
 		for ; ctx.Err() == nil; time.Sleep(15 * time.Second) {
-			_, _ = s.api.CollectGarbage(ctx, &coppicev1.CollectGarbageRequest{}) // it may be cut short
+			_, _ = s.api.CollectGarbage(ctx, &coppicev1.CollectGarbageRequest{}) // A fault may cut it short.
 		}
 	})
 

@@ -43,10 +43,10 @@ type user struct {
 	writes, reads, failures int
 }
 
-// lostError is a failure that no second try excuses.
+// lostError is a failure that must not be retried.
 type lostError struct{ error }
 
-// persist tries until the cluster has had ample time to recover.
+// persist repeats try until it succeeds, or the cluster has had ample time to recover.
 func persist(ctx context.Context, try func() error) error {
 	for began := time.Now(); ; time.Sleep(200 * time.Millisecond) {
 		err := try()
@@ -148,8 +148,8 @@ func (s *soak) users() []*user {
 	return users
 }
 
-// inFolder replaces files as a careful program does. A mount outlasts every fault here, so only a wait for the bucket
-// may fail.
+// inFolder returns a user that replaces files as a careful program does. A mount outlasts every fault here, so only a
+// wait for the bucket may fail.
 func inFolder(name, dir string) *user {
 	excuse := func(err error) error {
 		if err == nil || errors.Is(err, syscall.EIO) || errors.Is(err, syscall.ENOSPC) {
@@ -186,7 +186,7 @@ func inFolder(name, dir string) *user {
 	}
 }
 
-// overNBD goes on to the next node whenever its connection fails.
+// overNBD returns a user that writes over NBD, and goes on to the next node whenever its connection fails.
 func (s *soak) overNBD() *user {
 	var conn *launch.NBDClient
 	var dialled int
@@ -249,7 +249,8 @@ func calling[Q, A any](ctx context.Context, call func(context.Context, Q) (A, er
 	}
 }
 
-// onBranches makes each write on a new branch, after one that it rolls back, and merges that. What it leaves expires.
+// onBranches returns a user that makes each write on a new branch, after another write that it rolls back, and then
+// merges the branch. The branches and checkpoints that it leaves expire.
 func (s *soak) onBranches() *user {
 	var made int
 	ctx := s.t.Context()

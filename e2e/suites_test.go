@@ -9,7 +9,7 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// Outside suites, which run when they are given. See docs/development.md.
+// These tests run outside suites, when they are given. See docs/development.md.
 var (
 	pjdfstest = flag.String("pjdfstest", "", "the absolute path of a built pjdfstest checkout")
 	fsx       = flag.String("fsx", "", "the absolute path of xfstests' fsx")
@@ -32,7 +32,7 @@ func TestPjdfstest(t *testing.T) {
 	}
 }
 
-// servingLinked is serving, with the disk linked to an empty bucket.
+// servingLinked is like serving, with the disk linked to an empty bucket.
 func servingLinked(t *testing.T) *site {
 	url := minIO(t)
 	s := newSite(t)

@@ -28,7 +28,7 @@ func (m scriptedMount) Read(p []byte) (int, error) {
 		return n, nil
 	}
 	<-m.answered
-	runtime.Gosched() // so that what it has sent gets to run
+	runtime.Gosched() // This lets the requests that it has sent run.
 	return m.script.Read(p[:min(len(p), 8)])
 }
 
@@ -44,7 +44,7 @@ func frames(requests ...*wire.Request) []byte {
 		if r.GetOp().IsChange() {
 			r.Step, payload = &wire.Step{Sequence: r.GetId()}, []byte("data")
 		}
-		_ = out.Send(r, payload) // a buffer takes anything
+		_ = out.Send(r, payload) // A write to a buffer never fails.
 	}
 	return b.Bytes()
 }

@@ -49,7 +49,7 @@ func FuzzS3(f *testing.F) {
 		require.NotEqual(t, http.StatusInternalServerError, response.Code)
 		return response
 	}
-	const upload = "uploadId=ID" // which stands for the one that the disk has
+	const upload = "uploadId=ID" // ID stands for the id of the disk's upload.
 	f.Add("PUT", "d/k", "", "x-amz-content-sha256: STREAMING-UNSIGNED-PAYLOAD-TRAILER\n"+
 		"x-amz-trailer: x-amz-checksum-crc32",
 		"1\r\na\r\n0\r\nx-amz-checksum-crc32:6Le+Qw==\r\n\r\n")

@@ -118,7 +118,7 @@ func fragment(flags byte, payload string) string {
 	return "\x00\x00\x00\x00\x01\x00\x00\x00" + string([]byte{byte(len(payload)), 0, flags, 1}) + payload
 }
 
-// withChecksums corrects those of all fragments but one, or nothing would get past them.
+// withChecksums corrects the checksums of all fragments but one, or no input would get past them.
 func withChecksums(b []byte, spare uint) []byte {
 	b = bytes.Clone(b[:min(len(b), 1<<16)])
 	place, index := 0, uint(0)

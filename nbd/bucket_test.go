@@ -44,7 +44,7 @@ func TestAReadThatWaitsForTheBucketHoldsUpNoOtherRequest(t *testing.T) {
 	restored, err := engine.Open(t.TempDir(), engine.Options{Bucket: bucket, TakeOver: true})
 	require.NoError(t, err)
 	c := connect(t, listen(t, restored), "a")
-	c.read(1<<20, 1) // which fetches the map
+	c.read(1<<20, 1) // This read fetches the disk's map.
 	bucket.Lock()
 	c.send(encode(nbdwire.Request{Command: nbdwire.CmdRead, Length: uint32(len(cold))}))
 	require.Zero(t, c.do(nbdwire.Request{

@@ -33,7 +33,7 @@ func serve(t *testing.T) (address string) {
 }
 
 func listen(t *testing.T, e *engine.Engine) (address string) {
-	dir, err := os.MkdirTemp("", "nbd") // a test's own may be too long for a socket
+	dir, err := os.MkdirTemp("", "nbd") // The path of t.TempDir may be too long for a socket.
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = os.RemoveAll(dir) })
 	l, err := net.Listen("unix", filepath.Join(dir, "s"))

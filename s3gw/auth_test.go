@@ -76,7 +76,7 @@ func TestAPresignedURLWorksForItsOneRequestUntilItExpires(t *testing.T) {
 
 func TestRevokingATokenEndsItsTransfers(t *testing.T) {
 	s := newSite(t)
-	s.put("large", noise(1, 32<<20)) // more than the sockets hold
+	s.put("large", noise(1, 32<<20)) // This is more than the sockets' buffers hold.
 	download := must(s.GetObject(t.Context(), &s3.GetObjectInput{Bucket: b, Key: new("large")})).Body
 	defer download.Close()
 	upload := s.sendPart(s.signed("PUT /b/k", noise(2, 1<<20)), 1)

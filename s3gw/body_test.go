@@ -20,7 +20,7 @@ import (
 )
 
 func TestTheSDKsChecksumsAreVerifiedAndGivenBack(t *testing.T) {
-	overHTTPAndTLS(t, func(t *testing.T, s *site) { // the SDK sends a header over HTTP, and a trailer over TLS
+	overHTTPAndTLS(t, func(t *testing.T, s *site) { // The SDK sends a header over HTTP, and a trailer over TLS.
 		for i, name := range []types.ChecksumAlgorithm{"CRC32", "CRC32C", "CRC64NVME", "SHA1", "SHA256"} {
 			content := noise(1, []int{0, 1, 64 << 10, 64<<10 + 1, 3 << 20}[i])
 			must(s.PutObject(t.Context(), &s3.PutObjectInput{
@@ -81,7 +81,7 @@ func (s *site) chunked(form, content string, spoil func(string) string) *http.Re
 	if trailing {
 		body += trailer + "\r\n"
 	}
-	if day := at.UTC().Format("20060102"); trailing && signed { // which the SDK cannot do
+	if day := at.UTC().Format("20060102"); trailing && signed { // The SDK cannot sign a trailer.
 		key := mac(mac(mac(mac([]byte("AWS4"+s.keys.SecretAccessKey), day), "anywhere"), "s3"), "aws4_request")
 		body += fmt.Sprintf("x-amz-trailer-signature:%x\r\n",
 			mac(key, fmt.Sprintf("AWS4-HMAC-SHA256-TRAILER\n%s\n%s/anywhere/s3/aws4_request\n%x\n%s",

@@ -96,7 +96,7 @@ func (s *site) put(key, content string) {
 	must(s.PutObject(s.t.Context(), &s3.PutObjectInput{Bucket: b, Key: &key, Body: strings.NewReader(content)}))
 }
 
-// get has the SDK verify any checksum.
+// get returns an object's content. The SDK verifies any checksum.
 func (s *site) get(key string) string {
 	got := must(s.GetObject(s.t.Context(), &s3.GetObjectInput{Bucket: b, Key: &key}))
 	defer got.Body.Close()
@@ -122,7 +122,7 @@ func (s *site) signedAt(at time.Time, line, body string, headers ...string) *htt
 	for i := 0; i < len(headers); i += 2 {
 		r.Header.Set(headers[i], headers[i+1])
 	}
-	r.Host, r.ContentLength = cmp.Or(r.Header.Get("Host"), r.Host), -1 // which leaves the length unsigned
+	r.Host, r.ContentLength = cmp.Or(r.Header.Get("Host"), r.Host), -1 // A length of -1 is not signed.
 	signer := v4.NewSigner(func(o *v4.SignerOptions) { o.DisableURIPathEscaping = true })
 	require.NoError(s.t, signer.SignHTTP(s.t.Context(), s.keys, r, r.Header.Get(payloadHeader), "s3", "anywhere", at))
 	r.ContentLength = int64(len(body))

@@ -26,13 +26,13 @@ func newLinked(t *testing.T) *fstest.FS {
 	return fs
 }
 
-// found is an object of ten bytes, or a folder.
+// found describes an object of ten bytes, or a folder.
 func found(key, tag string) linkfs.Found {
 	return linkfs.Found{Plain: &record.Plain{Key: key, Tag: tag, Size: 10, Traits: &record.Traits{Mode: 0o644}}}
 }
 
-// upkeep runs an edit that is not a user's change, and so queues nothing for write-back.
-func upkeep(fs *fstest.FS, operate func(*filesys.Txn) error) {
+// maintain runs an edit that is not a user's change, and so queues nothing for write-back.
+func maintain(fs *fstest.FS, operate func(*filesys.Txn) error) {
 	fs.MustEdit(func(txn *filesys.Txn) error {
 		txn.Queues = false
 		return operate(txn)
@@ -40,7 +40,7 @@ func upkeep(fs *fstest.FS, operate func(*filesys.Txn) error) {
 }
 
 func inRoot(fs *fstest.FS, change func(*linkfs.Importer) error) {
-	upkeep(fs, func(txn *filesys.Txn) error { return change(fstest.Must(linkfs.NewImporter(txn, vfs.Root, ""))) })
+	maintain(fs, func(txn *filesys.Txn) error { return change(fstest.Must(linkfs.NewImporter(txn, vfs.Root, ""))) })
 }
 
 func add(fs *fstest.FS, f linkfs.Found) (hidden string) {
@@ -144,7 +144,7 @@ func TestAProvisionalFileIsNotShownUntilItsMetadataIsRead(t *testing.T) {
 	require.Equal(t, filesys.NotImported{Need: filesys.NeedAttrs, Ino: ino}, err)
 
 	object.Provisional, object.Target = false, "elsewhere"
-	upkeep(fs, func(txn *filesys.Txn) error { return linkfs.CompleteAttrs(txn, ino, object) })
+	maintain(fs, func(txn *filesys.Txn) error { return linkfs.CompleteAttrs(txn, ino, object) })
 	target := fstest.Must(guarded(fs).Readlink(ino))
 	require.Equal(t, "elsewhere", string(fstest.Must(target.Read(fs.Data))))
 	require.EqualValues(t, syscall.S_IFLNK, fstest.Must(fs.View().Entry(vfs.Root, "k")).Type)
@@ -160,7 +160,7 @@ func TestCopyInKeepsTheBytesThatWereWrittenMeanwhile(t *testing.T) {
 	missing := filesys.NotImported{Need: filesys.NeedBytes, Ino: ino, From: 6, To: 10}
 	require.Equal(t, missing, linkfs.RequireLocal(fs.View(), ino, 4, 10))
 
-	upkeep(fs, func(txn *filesys.Txn) error { return linkfs.CopyIn(txn, ino, 0, []byte("0123456789")) })
+	maintain(fs, func(txn *filesys.Txn) error { return linkfs.CopyIn(txn, ino, 0, []byte("0123456789")) })
 	require.NoError(t, linkfs.RequireLocal(fs.View(), ino, 0, 10))
 	require.Equal(t, "0123XY6789", fs.Text(ino))
 	require.NoError(t, fs.Audit())
@@ -169,7 +169,7 @@ func TestCopyInKeepsTheBytesThatWereWrittenMeanwhile(t *testing.T) {
 func TestAConflictIsOpenUntilItsFileIsRenamed(t *testing.T) {
 	fs := newLinked(t)
 	ours := fs.WriteFile("k.conflict", "ours")
-	upkeep(fs, func(txn *filesys.Txn) error { return linkfs.AddConflict(txn, "k", ours, "k.conflict") })
+	maintain(fs, func(txn *filesys.Txn) error { return linkfs.AddConflict(txn, "k", ours, "k.conflict") })
 	open, _, err := linkfs.Conflicts(fs.View(), fs.Now.AddDate(1, 0, 0))
 	require.NoError(t, err)
 	require.Equal(t, []linkfs.Conflict{{Key: "k", KeptAs: "k.conflict", Time: fs.Now}}, open)

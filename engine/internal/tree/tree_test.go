@@ -99,7 +99,7 @@ func TestTreesAndTheirFrozenStatesMatchAMap(t *testing.T) {
 			b := randomBatch(rng, model, 10<<seed)
 			require.NoError(t, b.Check())
 			require.NoError(t, tree.Prepare(b))
-			source.broken = rng.IntN(4) == 0 // Apply must need no read
+			source.broken = rng.IntN(4) == 0 // Apply must not need to read a node.
 			tree.Apply(b)
 			source.broken = false
 			if rng.IntN(8) == 0 {

@@ -43,7 +43,7 @@ func toDisk(t *testing.T, source Source) (*engine.Files, error) {
 	return files, err
 }
 
-// describe gives a line for each entry and each piece of data.
+// describe returns a line for each entry and each piece of data.
 func describe(t *testing.T, source Source) (lines []string) {
 	require.NoError(t, source(func(p *coppicev1.Piece) error {
 		if e := p.GetEntry(); e != nil {

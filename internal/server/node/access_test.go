@@ -115,7 +115,7 @@ func newSite(t *testing.T) *site {
 	return s
 }
 
-// recordSandbox gives the victim one that has never booted, which needs no root.
+// recordSandbox gives the victim a sandbox that has never booted, which needs no root.
 func (s *site) recordSandbox(name string) {
 	ctx, own := s.t.Context(), s.client(client.Options{DataDir: s.dir, Tenant: "coppice-sandboxes"})
 	root := must(
@@ -146,7 +146,7 @@ func (s *site) revoke(token string) {
 	must(s.admin.RevokeToken(s.t.Context(), &coppicev1.RevokeTokenRequest{Id: token}))
 }
 
-// state is all that a route might change.
+// state describes everything that a route might change.
 func (s *site) state() string {
 	ctx := s.t.Context()
 	must(s.admin.Flush(ctx, &coppicev1.FlushRequest{})) // A tenant's use is exact only after a commit.
@@ -210,7 +210,7 @@ func writeOption(conn net.Conn, option uint32, data []byte) {
 	must(conn.Write(append(be.AppendUint32([]byte("IHAVEOPT"), option), counted(string(data))...)))
 }
 
-// askForAllocation is what must come before BLOCK_STATUS. It opens no disk.
+// askForAllocation sends the options that must come before BLOCK_STATUS. It opens no disk.
 func askForAllocation(conn net.Conn, export string) {
 	const allocation = "base:allocation"
 	writeOption(conn, optStructuredReply, nil)
@@ -267,7 +267,7 @@ func nbdCommand(command uint16, first ...func(net.Conn, string)) route {
 		must(conn.Write(request))
 		reply = make([]byte, 16)
 		must(io.ReadFull(conn, reply))
-		if command == cmdBlockStatus { // whose reply is structured
+		if command == cmdBlockStatus { // This command has a structured reply.
 			return "", reply[6]&0x80 != 0
 		}
 		return "", be.Uint32(reply[4:]) != 0
@@ -341,7 +341,7 @@ var routes = func() map[string]route {
 		{same, "DiskService/Update", `{"ref": "secret", "labels": {"k": "v"}}`},
 		{reads, "DiskService/Diff", `{"from": "secret@hidden", "to": "secret"}`},
 		{same, "DiskService/Merge", `{"source": "secret@hidden", "disk": "other", "base": "other"}`},
-		{same, "DiskService/BeginTry", `{"disk": "secret-files"}`}, // whose Object Lock ends it at once,
+		{same, "DiskService/BeginTry", `{"disk": "secret-files"}`}, // The disk's Object Lock ends the try at once.
 		{same, "DiskService/EndTry", `{"disk": "secret", "id": 1}`},
 		{reads, "FileService/ReadFile", `{"ref": "secret"}`},
 		{reads, "FileService/ListFiles", `{"ref": "secret"}`},

@@ -112,7 +112,7 @@ func TestRandomMemoriesAreStoredWholeWithOnlyTheirChangesAndZerosAsHoles(t *test
 		loaded, its := newMemory(), newPageSums(size)
 		require.NoError(t, its.load(disk, loaded))
 		require.True(t, bytes.Equal(after, content(loaded)))
-		if random.IntN(2) == 0 { // a resume, and not a fork
+		if random.IntN(2) == 0 { // This is a resume, and not a fork.
 			memory, sums = loaded, its
 		}
 	}

@@ -160,7 +160,7 @@ func TestAHelloInFragmentsArrivesAsItWasSent(t *testing.T) {
 func TestTheHelloThatFollowsARetryIsCheckedToo(t *testing.T) {
 	s := newSite(t, nil)
 	picky := httptest.NewUnstartedServer(nil)
-	picky.TLS = &tls.Config{CurvePreferences: []tls.CurveID{tls.CurveP384}} // which no client offers at first
+	picky.TLS = &tls.Config{CurvePreferences: []tls.CurveID{tls.CurveP384}} // No client offers this curve at first.
 	picky.StartTLS()
 	defer picky.Close()
 	conn := tls.Client(s.connectTo(t, s.allowByName(picky.Listener)), naming("localhost"))

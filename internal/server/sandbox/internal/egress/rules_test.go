@@ -62,7 +62,7 @@ func TestRulesReadAsPeopleTypeThem(t *testing.T) {
 	}
 }
 
-// This sends nothing anywhere.
+// This test only evaluates rules, and opens no connection.
 func TestTheDecisionOnATargetAndOneOfItsAddresses(t *testing.T) {
 	const public = "93.184.215.14"
 	allows := func(rules, target, address string) bool {
