@@ -52,7 +52,8 @@ func TestWhatEachFormatVersionStoredOpensWhole(t *testing.T) {
 		for _, c := range []struct{ from, script, want string }{
 			{
 				"a data directory",
-				"up --take-over; mountpoint -q work; ! coppice sandbox egress box | grep lacks || exit\n" + survey + hasLate +
+				"up --take-over; mountpoint -q work; ! coppice sandbox egress box | grep lacks || exit\n" +
+					survey + hasLate +
 					goesOn, whole,
 			},
 			{"one with no index", "rm -r single/index; up --take-over\n" + survey + hasLate, whole},
