@@ -20,9 +20,9 @@ const pageSize = 4096
 func FromDisk(files *engine.Files) Source {
 	return func(put Sink) error {
 		return send(put, func(s *sender) error {
-			r := diskReader{sender: s, files: files, linked: map[engine.Ino]string{}}
+			r := diskReader{sender: s, files: files, linked: map[engine.Ino]*location{}}
 			if files.Kind() != engine.KindBlock {
-				if _, err := r.visit(".", engine.Root); err != nil {
+				if _, err := r.visit(".", nil, engine.Root); err != nil {
 					return err
 				}
 			}
@@ -34,12 +34,29 @@ func FromDisk(files *engine.Files) Source {
 type diskReader struct {
 	*sender
 	files  *engine.Files
-	linked map[engine.Ino]string // the first path of each file that has several
+	linked map[engine.Ino]*location // the first path of each file that has several
+}
+
+// location is a path that shares all but its last name with its parent, so that many deep ones take little memory. The
+// root's is nil.
+type location struct {
+	parent *location
+	name   string
+}
+
+func (l *location) path() string {
+	var names []string
+	for ; l != nil; l = l.parent {
+		names = append(names, l.name)
+	}
+	slices.Reverse(names)
+	return strings.Join(names, "/")
 }
 
 // listing is a directory that is being read.
 type listing struct {
 	dir        engine.Ino
+	at         *location
 	pathLength int // the length of its path, with the slash after it
 	after      engine.Cookie
 	unvisited  []engine.DirEntry
@@ -60,13 +77,14 @@ func (r diskReader) walk() error {
 			continue
 		}
 		path = append(path[:top.pathLength], child.Name...)
-		isDir, err := r.visit(string(path), child.Ino)
+		at := &location{parent: top.at, name: child.Name}
+		isDir, err := r.visit(string(path), at, child.Ino)
 		if err != nil {
 			return err
 		}
 		if isDir {
 			path = append(path, '/')
-			stack = append(stack, &listing{dir: child.Ino, pathLength: len(path)})
+			stack = append(stack, &listing{dir: child.Ino, at: at, pathLength: len(path)})
 		}
 	}
 	return nil
@@ -88,8 +106,8 @@ func (r diskReader) next(l *listing) (engine.DirEntry, error) {
 }
 
 // visit sends one entry, with its data.
-func (r diskReader) visit(name string, ino engine.Ino) (isDir bool, err error) {
-	e, err := r.describe(name, ino)
+func (r diskReader) visit(name string, at *location, ino engine.Ino) (isDir bool, err error) {
+	e, err := r.describe(name, at, ino)
 	if err == nil {
 		err = r.entry(e)
 	}
@@ -102,7 +120,7 @@ func (r diskReader) visit(name string, ino engine.Ino) (isDir bool, err error) {
 	return fileType(e) == syscall.S_IFDIR, nil
 }
 
-func (r diskReader) describe(name string, ino engine.Ino) (*coppicev1.Entry, error) {
+func (r diskReader) describe(name string, at *location, ino engine.Ino) (*coppicev1.Entry, error) {
 	attr, err := r.files.Stat(ino)
 	if err != nil {
 		return nil, err
@@ -112,11 +130,11 @@ func (r diskReader) describe(name string, ino engine.Ino) (*coppicev1.Entry, err
 		Modified: timestamppb.New(attr.Modified),
 	}
 	if first, ok := r.linked[ino]; ok {
-		e.LinkTo = []byte(first)
+		e.LinkTo = []byte(first.path())
 		return e, nil
 	}
 	if attr.Links > 1 && !attr.IsDir() {
-		r.linked[ino] = name
+		r.linked[ino] = at
 	}
 	switch attr.Type() {
 	case syscall.S_IFREG:

@@ -12,8 +12,8 @@ import (
 	"github.com/coppicefs/coppice/engine"
 )
 
-// maxListedACLs is how many of the entries that lost an ACL a Report lists.
-const maxListedACLs = 1000
+// A Report lists up to maxListedACLs of the entries that lost an ACL, or fewer once their paths pass maxListedBytes.
+const maxListedACLs, maxListedBytes = 1000, 1 << 20
 
 // Report says what an import could not keep.
 type Report struct {
@@ -46,8 +46,9 @@ type diskWriter struct {
 	ino  engine.Ino // the inode of the last entry
 	file *engine.File
 
-	parents cursor[engine.Ino]
-	report  Report
+	parents     cursor[engine.Ino]
+	report      Report
+	listedBytes int // the length of the report's paths
 }
 
 func owner(uid, gid uint32) (uint32, uint32) {
@@ -107,7 +108,8 @@ func (w *diskWriter) dropACLs(name string, e *coppicev1.Entry) {
 		return
 	}
 	w.report.DroppedACLCount++
-	if len(w.report.DroppedACLs) < maxListedACLs {
+	if len(w.report.DroppedACLs) < maxListedACLs && w.listedBytes <= maxListedBytes {
+		w.listedBytes += len(name)
 		dropped.Path = []byte(name)
 		w.report.DroppedACLs = append(w.report.DroppedACLs, dropped)
 	}
