@@ -145,6 +145,17 @@ def test_a_merge_raises_its_conflicts_and_can_be_undone(server, disk):
     assert disk.checkpoint(if_changed=True) == disk.at(merge.saved)
 
 
+def test_a_merge_names_whole_paths(disk):
+    disk.write("top/in/both", "base")
+    (other,) = disk.branches("other", 1)
+    other.write("top/in/both", "theirs")
+    other.write("top/new/file", "theirs")
+    disk.write("top/in/both", "ours")
+    merge = disk.merge(other, prefer="ours")
+    assert [conflict.path for conflict in merge.conflicts] == ["top/in/both"]
+    assert [change.path for change in merge.changes] == ["top/new", "top/new/file"]
+
+
 def test_an_attempt_keeps_all_or_nothing(disk):
     with disk.attempt() as attempt:
         disk.write("kept", "x")
