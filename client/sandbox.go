@@ -29,7 +29,7 @@ func sendParts(r io.Reader, send func([]byte) error) error {
 			return err
 		}
 	}
-	return nil
+	return nil //nolint:nilerr // The stream's response says why a part could not be sent.
 }
 
 // BootSandbox calls CreateSandbox with a request, and streams the kernel and the initrd after it. The initrd may be

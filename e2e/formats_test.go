@@ -21,7 +21,7 @@ var (
 	formatsDir = must(filepath.Abs("testdata/formats"))
 )
 
-// apart runs a script after setting.sh. Its processes and its mounts end with it.
+// apart runs a script after setting.sh, in namespaces of its own, so that its processes and its mounts end with it.
 func (s *site) apart(script string) string {
 	s.t.Helper()
 	return s.sh("PATH=%s:$PATH FORMATS=%s GUEST=%s unshare --mount --net --pid --mount-proc --kill-child bash -euo "+

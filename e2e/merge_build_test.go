@@ -20,7 +20,8 @@ program: main.c libvendor.a
 // are prebuilt, and ignored.
 const newProject = `
 export GIT_CONFIG_GLOBAL=/dev/null GIT_{AUTHOR,COMMITTER}_NAME=test GIT_{AUTHOR,COMMITTER}_EMAIL=test@example.com
-prebuilt_library() { echo "int v(void) { return $1; }" | cc -xc -c -o ../v.o -; rm -f libvendor.a; ar rc libvendor.a ../v.o; }
+prebuilt_library() { echo "int v(void) { return $1; }" | cc -xc -c -o ../v.o -
+	rm -f libvendor.a; ar rc libvendor.a ../v.o; }
 prebuilt_tool() { echo "int puts(); int main(void) { puts(\"tool$1\"); }" | cc -w -std=gnu17 -xc -o tool -; }
 new_project() {
 	git init -q

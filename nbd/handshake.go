@@ -91,7 +91,7 @@ func (h *handshake) list(ctx context.Context) error {
 			continue
 		}
 		names := []string{disk.Name}
-		checkpoints, _ := h.server.engine.Checkpoints(ctx, disk.Name) // none, if it was just removed
+		checkpoints, _ := h.server.engine.Checkpoints(ctx, disk.Name) // A disk that was just removed has none.
 		for _, c := range checkpoints {
 			names = append(names, c.Ref.String())
 		}

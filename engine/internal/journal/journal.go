@@ -49,13 +49,14 @@ type Options struct {
 type Priority uint8
 
 const (
-	// UserData appends are users' writes, which leave the whole reserve.
+	// UserData is the priority of users' writes, which leave the whole reserve.
 	UserData Priority = iota
-	// Metadata appends change something that exists, such as a name or a mode. They leave half of the reserve.
+	// Metadata is the priority of a change to something that exists, such as a name or a mode. It leaves half of the
+	// reserve.
 	Metadata
-	// Maintenance appends, such as commits, leave a quarter of the reserve.
+	// Maintenance is the priority of the store's own work, such as commits. It leaves a quarter of the reserve.
 	Maintenance
-	// Freeing appends are deletes, which leave only room for marks.
+	// Freeing is the priority of deletes, which leave only room for marks.
 	Freeing
 )
 

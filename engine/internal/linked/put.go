@@ -256,7 +256,8 @@ func (j *job) body(frozen Tree, s linkfs.InodeState) (*io.SectionReader, error) 
 	return io.NewSectionReader(strings.NewReader(string(target)), 0, s.Size), err
 }
 
-// uploadBody is a file that a provider reads for an upload. If its source has gone, the provider must not retry.
+// uploadBody is a file that a provider reads for an upload. If the file's source object has gone, a read fails with
+// ErrCondition, so that the provider does not retry.
 type uploadBody struct{ file }
 
 func (s uploadBody) ReadAt(p []byte, offset int64) (int, error) {

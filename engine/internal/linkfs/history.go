@@ -132,7 +132,7 @@ func Fate(v filesys.View, id ObjectID) (*record.Fate, error) {
 	return fate, nil
 }
 
-// SetFate adds or replaces an object's Fate record.
+// SetFate records where the bytes of an object are, now that the linked disk has replaced or deleted it.
 func SetFate(t *filesys.Txn, id ObjectID, fate *record.Fate) {
 	fate.Version = record.Version
 	t.Batch.DeleteRange(fateKey(id, ""), fateKey(id, fskey.PastPrefix))

@@ -49,7 +49,7 @@ func (s suite) folders() {
 			page, err := s.bucket.Browse(s.Context(), q)
 			require.NoError(s, err)
 			for _, e := range page.Entries {
-				if key := e.Key[len(s.prefix):]; key != "" { // a local folder is its own marker
+				if key := e.Key[len(s.prefix):]; key != "" { // A local folder is its own marker.
 					got = append(got, key)
 					require.Equal(s, strings.HasSuffix(key, "/"), e.Folder)
 					require.True(s, e.Folder || e.Version == s.describe(key).Version, key)
@@ -71,7 +71,7 @@ func (s suite) versions() {
 	second := s.write("key", "other", backends.Write{When: backends.Condition{Version: first.Version}})
 	for _, offset := range []int64{0, 8} {
 		p := make([]byte, 2)
-		if err := s.bucket.Read(s.Context(), first, offset, p); err == nil { // the bucket keeps old versions
+		if err := s.bucket.Read(s.Context(), first, offset, p); err == nil { // This bucket keeps old versions.
 			require.Equal(s, "0123456789"[offset:offset+2], string(p))
 		} else {
 			require.ErrorIs(s, err, backends.ErrCondition)

@@ -41,7 +41,8 @@ var signatures = func() map[string]protocol {
 	return all
 }()
 
-// sniff waits for no more bytes than it takes to tell the protocol, and consumes none.
+// sniff returns the protocol that the guest has begun to speak. It waits for no more bytes than that takes, and
+// consumes none.
 func sniff(guest *bufio.Reader) (protocol, error) {
 	for n := 1; ; n++ {
 		start, err := guest.Peek(n)
