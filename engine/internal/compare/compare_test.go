@@ -168,6 +168,23 @@ func TestAMergesChangesAreInTheOrderOfTheirPathsAsText(t *testing.T) {
 	require.Equal(t, strings.Fields("- . dir-2 dir-2/x dir.txt dir/c dir/sub dir/sub.txt dir/sub/x dir0"), paths)
 }
 
+func TestAMergeGoesOnWithoutGitFilesThatALinkedBucketHasLost(t *testing.T) {
+	base := newBase(t)
+	base.Mkdir(".git")
+	base.WriteFile(".git/index", "DIRC")
+	base.WriteFile(".gitignore", "*.txt")
+	theirs := base.Branch()
+	theirs.WriteFile("main.o", "x")
+	for readErr, want := range map[error]error{errs.ErrStale: nil, errs.ErrFailed: errs.ErrFailed} {
+		unreadable := stateOf(theirs)
+		unreadable.ReadFile = func(vfs.Ino, []byte, int64) error { return readErr }
+		_, err := hostOf(base).Plan(compare.Merge{
+			Base: stateOf(base), Ours: stateOf(base), Theirs: unreadable, IsOpen: neverOpen,
+		})
+		require.ErrorIs(t, err, want)
+	}
+}
+
 func TestAConflictChangesNothingUnlessASideIsPreferred(t *testing.T) {
 	base := newBase(t)
 	theirs := base.Branch()

@@ -132,11 +132,8 @@ func (f *forwarder) isAsInBucket(file filesys.Attr) (bool, error) {
 
 // named handles a name that differs. If a directory has moved there, it visits the files in that directory.
 func (f *forwarder) named(at filesys.Dentry) error {
-	dir, err := f.after.Lookup(at.Dir, at.Name)
-	if errors.Is(err, errs.ErrNotFound) || errors.Is(err, errs.ErrStale) || err == nil && !dir.IsDir() {
-		return nil
-	}
-	if err != nil {
+	dir, err := f.after.Entry(at.Dir, at.Name)
+	if err != nil || !dir.IsDir() {
 		return err
 	}
 	existed, err := f.before.Has(dir.Ino)

@@ -180,7 +180,11 @@ func (r *fileReader) Read(p []byte) (int, error) {
 		return 0, io.EOF
 	}
 	p = p[:min(int64(len(p)), r.file.Size-r.offset)]
-	if err := r.state.ReadFile(r.file.Ino, p, r.offset); err != nil {
+	err := r.state.ReadFile(r.file.Ino, p, r.offset)
+	if errors.Is(err, errs.ErrStale) { // Somebody has replaced the object in a linked bucket, which need not stop a merge.
+		return 0, io.EOF
+	}
+	if err != nil {
 		r.err = err
 		return 0, err
 	}
