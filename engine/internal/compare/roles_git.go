@@ -181,7 +181,7 @@ func (r *fileReader) Read(p []byte) (int, error) {
 	}
 	p = p[:min(int64(len(p)), r.file.Size-r.offset)]
 	err := r.state.ReadFile(r.file.Ino, p, r.offset)
-	if errors.Is(err, errs.ErrStale) { // Somebody has replaced the object in a linked bucket, which need not stop a merge.
+	if errors.Is(err, errs.ErrStale) { // A linked bucket no longer has the object, which need not stop a merge.
 		return 0, io.EOF
 	}
 	if err != nil {
