@@ -38,7 +38,7 @@ func TestAFailoverKeepsWhatWasSyncedAndEndsTheOldService(t *testing.T) {
 		require.ErrorIs(t, old.PutAndSync("key", "never acknowledged"), errs.ErrUnavailable)
 
 		_, s := c.leader()
-		requireValue(t, s.Table, "key", "synced")
+		requireValue(t, s.Table, "synced")
 		<-view.Current.Done()
 		require.Empty(t, c.drained, "only a planned transfer drains")
 	})
@@ -59,7 +59,7 @@ func TestATransferDrainsTheLeaderAndGoesToTheNamedNode(t *testing.T) {
 		successor, s := c.leader()
 		require.Equal(t, wanted, successor)
 		require.Equal(t, []string{name}, c.drained)
-		requireValue(t, s.Table, "key", "not even synced")
+		requireValue(t, s.Table, "not even synced")
 	})
 }
 
@@ -72,7 +72,7 @@ func TestALeaderThatStopsFlushesAndHandsTheLeadOver(t *testing.T) {
 		require.Zero(t, old.LocalBytes())
 		require.Equal(t, []string{name}, c.drained)
 		_, s := c.leader()
-		requireValue(t, s.Table, "key", "value")
+		requireValue(t, s.Table, "value")
 	})
 }
 
@@ -85,12 +85,12 @@ func TestAClusterThatWasStoppedStartsAgainAndClearsItsRelease(t *testing.T) {
 			c.start(name)
 		}
 		_, s = c.leader()
-		requireValue(t, s.Table, "key", "before")
+		requireValue(t, s.Table, "before")
 		require.NoError(t, s.PutAndSync("key", "after"))
 
 		successor, asked := c.takeOver()
 		require.True(t, asked)
-		requireValue(t, successor, "key", "after")
+		requireValue(t, successor, "after")
 		for _, name := range nodeNames {
 			<-c.node(name).Done()
 			require.ErrorIs(t, c.close(name), errs.ErrFenced)
@@ -118,7 +118,7 @@ func TestANodeThatWasTakenOverWhileStoppedDoesNotStart(t *testing.T) {
 		c.stop(nodeNames...)
 		successor, asked := c.takeOver()
 		require.False(t, asked)
-		requireValue(t, successor, "key", "value")
+		requireValue(t, successor, "value")
 
 		c.start("a")
 		<-c.node("a").Done()

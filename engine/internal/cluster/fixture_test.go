@@ -153,9 +153,10 @@ func (c *testCluster) leader() (string, *service) {
 	return "", nil
 }
 
-func requireValue(t *testing.T, table *storetest.Table, key, want string) {
+// requireValue checks the value of "key", the one key that the tests write.
+func requireValue(t *testing.T, table *storetest.Table, want string) {
 	t.Helper()
-	got, err := table.Get(key)
+	got, err := table.Get("key")
 	require.NoError(t, err)
 	require.Equal(t, want, got)
 }

@@ -94,18 +94,19 @@ func (d *dataDir) writeStamp() error {
 
 // stamper keeps a Store from stamping a directory that has not changed.
 type stamper struct {
-	mu sync.Mutex
+	mu      sync.Mutex
+	stamped bool
 	// committed and flushed are where the index and the bucket were at the last stamp.
 	committed, flushed int64
 }
 
-// stampIfChanged stamps the data directory if there has been a commit or a flush since the last call.
+// stampIfChanged stamps the data directory the first time, and then if there has been a commit or a flush since.
 func (s *Store) stampIfChanged() {
 	committed, flushed := s.index.Applied().GetPosition().GetByte(), s.Flushed().Position.Byte
 	s.stamper.mu.Lock()
 	defer s.stamper.mu.Unlock()
-	if committed != s.stamper.committed || flushed != s.stamper.flushed {
-		s.stamper.committed, s.stamper.flushed = committed, flushed
+	if !s.stamper.stamped || committed != s.stamper.committed || flushed != s.stamper.flushed {
+		s.stamper.stamped, s.stamper.committed, s.stamper.flushed = true, committed, flushed
 		s.dir.stamp(&s.opts)
 	}
 }

@@ -120,7 +120,7 @@ func (s *Store) Start(catalog Catalog) error {
 		return err
 	}
 	if s.member == nil {
-		s.dir.stamp(&s.opts)
+		s.stampIfChanged()
 	}
 	s.started = true
 	s.startBackground()
