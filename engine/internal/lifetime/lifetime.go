@@ -82,6 +82,14 @@ func (l *Lifetime) Await(tick <-chan time.Time, signal <-chan struct{}) bool {
 	return true
 }
 
+// Cause is context.Cause for a context that is rarely done. It takes no lock while the context goes on.
+func Cause(ctx context.Context) error {
+	if ctx.Err() == nil {
+		return nil
+	}
+	return context.Cause(ctx)
+}
+
 // Wake sends on a signal's channel, which must have room for one value, unless a signal is already waiting there.
 func Wake(signal chan struct{}) {
 	select {

@@ -1,0 +1,153 @@
+package volume
+
+import (
+	"errors"
+	"fmt"
+
+	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/errs"
+	"github.com/coppicefs/coppice/vfs"
+)
+
+// This file tells a volume's sessions of changes that they did not make.
+
+// ErrRolledBack ends an open file that a rollback has changed.
+var ErrRolledBack = errs.New(errs.ErrStale, "the disk was rolled back")
+
+// Invalidate tells the caches of all sessions but one of some edits. Except may be nil. It needs the barrier.
+func (v *Volume) Invalidate(batch tree.Batch, except *Session) {
+	for _, s := range v.sessions {
+		if s.cache != nil && s != except {
+			for edit := range batch.Edits() {
+				s.cache.addKey(edit.Key)
+			}
+		}
+	}
+}
+
+// feeds returns the cache feeds of all sessions but one.
+func (v *Volume) feeds(except *Session) (feeds []*CacheFeed) {
+	v.group.Barrier.RLock()
+	defer v.group.Barrier.RUnlock()
+	for _, s := range v.sessions {
+		if s.cache != nil && s != except {
+			feeds = append(feeds, s.cache)
+		}
+	}
+	return feeds
+}
+
+// AwaitCaches returns once the caches of all sessions but one have dropped everything that is out of date. Except may be
+// nil. The caller holds no lock.
+func (v *Volume) AwaitCaches(except *Session) {
+	for _, f := range v.feeds(except) {
+		f.await(0)
+	}
+}
+
+// paceCaches holds a writer back while another session's cache is far behind.
+func (v *Volume) paceCaches(writer *Session) {
+	for _, f := range v.feeds(writer) {
+		f.await(noticesBeforeSlowing)
+	}
+}
+
+// CollectMappedWrites has kernels hand over what was written through mmap, which they do before they drop a file's pages.
+// Those writes would otherwise arrive after a rollback, and outlast it. The caller holds no lock.
+func (v *Volume) CollectMappedWrites() {
+	if v.IsBlock() {
+		return
+	}
+	v.RLock()
+	for ino, files := range v.open {
+		for _, f := range files {
+			if f.writable && f.session.cache != nil {
+				f.session.cache.add(vfs.Notice{Ino: ino})
+			}
+		}
+	}
+	v.RUnlock()
+	v.AwaitCaches(nil)
+}
+
+// EndWriters makes the handles that are writing an inode fail for a reason. It needs the volume's lock.
+func (v *Volume) EndWriters(ino vfs.Ino, reason error) {
+	for _, f := range v.open[ino] {
+		if f.writable {
+			f.end(reason)
+		}
+	}
+}
+
+// Swap is a disk's change from one tree to another, as in a rollback. The zero Swap changes nothing.
+type Swap struct {
+	volume        *Volume
+	before, after tree.Ref
+	stale         []*File
+}
+
+// PlanSwap finds the open files that would be stale if the disk took another volume's tree. It needs the disk locked for
+// writing, and the exclusive barrier.
+func (v *Volume) PlanSwap(target *Volume) (Swap, error) {
+	s := Swap{volume: v, before: v.tree.Freeze(), after: target.tree.Freeze()}
+	for ino, files := range v.open {
+		if v.IsBlock() {
+			for _, f := range files {
+				if f.writable || !s.before.Same(s.after) {
+					s.stale = append(s.stale, f)
+				}
+			}
+			continue
+		}
+		same, err := s.leavesAlone(ino)
+		if errors.Is(err, errs.ErrCold) {
+			return Swap{}, err
+		}
+		if !same { // A file that cannot be compared, because of damage, counts as changed.
+			s.stale = append(s.stale, files...)
+		}
+	}
+	return s, nil
+}
+
+func (s Swap) leavesAlone(ino vfs.Ino) (bool, error) {
+	before, after := s.volume.group.trees.Open(s.before), s.volume.group.trees.Open(s.after)
+	return filesys.View{Tree: &before}.Same(filesys.View{Tree: &after}, ino)
+}
+
+// EndStaleFiles is called as the swap is applied, under the same locks as PlanSwap.
+func (s Swap) EndStaleFiles() {
+	for _, f := range s.stale {
+		f.end(ErrRolledBack)
+	}
+}
+
+// TellCaches is called once the swap has been applied, with no lock held.
+func (s Swap) TellCaches() error {
+	if s.volume == nil {
+		return nil
+	}
+	return s.volume.InvalidateDiff(s.before, s.after)
+}
+
+// InvalidateDiff tells every cache what differs between two trees that the volume has had, and waits for the caches. The
+// caller holds no lock.
+func (v *Volume) InvalidateDiff(before, after tree.Ref) error {
+	feeds := v.feeds(nil)
+	if len(feeds) == 0 || before.Same(after) {
+		return nil
+	}
+	defer v.AwaitCaches(nil)
+	err := v.group.trees.Diff(before, after, func(key []byte) error {
+		for _, f := range feeds {
+			f.addKey(key)
+			f.await(noticesBeforeSlowing)
+		}
+		return nil
+	})
+	if err != nil {
+		return fmt.Errorf("the disk has been changed, but mounts may show old files until they are mounted again: %w", err)
+	}
+	return nil
+}
