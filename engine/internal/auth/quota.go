@@ -17,6 +17,8 @@ type Reclaimer interface {
 	// Reclaim purges the tenant's deleted disks and unneeded checkpoints, oldest first, until enough reports true. It
 	// calls collect to make the purged bytes stop counting, and tells purged the names of what has gone.
 	Reclaim(tenant uint64, enough func() bool, collect func() error, purged func([]vfs.Ref)) error
+	// KeptBytes returns a lower bound on what the tenant would use after every purge.
+	KeptBytes(*Tenant) int64
 }
 
 // quotaState is what a tenant remembers from the times when it was over its quota.
@@ -61,6 +63,32 @@ func (t *Tenant) RequireQuota(priority journal.Priority, n int64) error {
 	return errs.New(errs.ErrQuota,
 		"the tenant has used %s of its quota of %s%s; delete files or checkpoints, or have it raised%s",
 		humanize.IBytes(uint64(t.Used())), humanize.IBytes(uint64(quota)), wanted, t.purgeNotice())
+}
+
+// RequireCouldFit refuses n more bytes if they would exceed the quota even after every purge. It purges nothing, so it
+// comes before a request whose size is known. The caller holds no lock.
+func (t *Tenant) RequireCouldFit(n int64) error {
+	quota := t.Settings().GetQuota()
+	if quota == 0 || n <= 0 || n <= quota-t.Used() {
+		return nil
+	}
+	if n > quota {
+		return errs.New(errs.ErrQuota, "this needs at least %s, which is more than the tenant's whole quota of %s; "+
+			"have the quota raised", humanize.IBytes(uint64(n)), humanize.IBytes(uint64(quota)))
+	}
+	t.quota.mu.Lock()
+	defer t.quota.mu.Unlock()
+	if err := t.recount(); err != nil || n <= quota-t.Used() {
+		return err
+	}
+	kept := t.registry.Reclaimer.KeptBytes(t)
+	if n <= quota-kept {
+		return nil
+	}
+	return errs.New(errs.ErrQuota,
+		"this needs at least %s, but the tenant's disks and checkpoints hold %s of its quota of %s; "+
+			"delete files or checkpoints, or have the quota raised",
+		humanize.IBytes(uint64(n)), humanize.IBytes(uint64(kept)), humanize.IBytes(uint64(quota)))
 }
 
 // releaseDeleted is recount, but does not return until all that was purged has stopped counting, even if that takes

@@ -50,22 +50,3 @@ func (Volume) position() int      { return 9 }
 func (Barrier) position() int     { return 10 }
 func (Catalog) position() int     { return 11 }
 func (Registry) position() int    { return 12 }
-
-// LongMutex is a mutex that may be held across waits for other nodes. A sync.Mutex may not, because a simulation's
-// clock stands still while any goroutine waits for one.
-type LongMutex[R Rank] chan struct{}
-
-// NewLongMutex returns an unlocked mutex. The zero value is not usable.
-func NewLongMutex[R Rank]() LongMutex[R] { return make(LongMutex[R], 1) }
-
-// Lock waits until the mutex is free, and takes it.
-func (m LongMutex[R]) Lock() {
-	Acquire[R]()
-	m <- struct{}{}
-}
-
-// Unlock frees the mutex. It must be called by the goroutine that locked it.
-func (m LongMutex[R]) Unlock() {
-	<-m
-	Release[R]()
-}

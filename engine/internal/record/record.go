@@ -5,6 +5,8 @@
 package record
 
 import (
+	"time"
+
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/address"
@@ -82,6 +84,27 @@ func (e *Entry) TenantID() uint64 {
 		return e.GetId()
 	}
 	return e.GetTenant()
+}
+
+// IsDeleted reports whether a disk or a checkpoint has been deleted, and can still be restored.
+func (e *Entry) IsDeleted() bool { return e.GetDeletedUnixNano() != 0 }
+
+// HoldsFiles reports whether an entry is a disk or a checkpoint.
+func (e *Entry) HoldsFiles() bool {
+	return e.GetKind() == Kind_KIND_FILES || e.GetKind() == Kind_KIND_BLOCK
+}
+
+// IsExpired reports whether an entry's time to live has run out.
+func (e *Entry) IsExpired(nowUnixNano int64) bool {
+	return e.GetExpiresUnixNano() != 0 && e.GetExpiresUnixNano() <= nowUnixNano
+}
+
+// Time converts a stored time, in which zero stands for none.
+func Time(unixNano int64) time.Time {
+	if unixNano == 0 {
+		return time.Time{}
+	}
+	return time.Unix(0, unixNano)
 }
 
 // NewPosition converts a journal position.

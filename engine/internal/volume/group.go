@@ -68,7 +68,7 @@ type Group struct {
 	frozenAt  journal.Addr  // where a commit last froze the trees; the barrier guards it
 	lastBreak *record.Break // the last start that may have lost synced changes; the barrier guards it
 	// freezeMu is shared by writers who must not be overtaken by another commit.
-	freezeMu lockorder.RWMutex[lockorder.Freeze]
+	freezeMu lockorder.LongRWMutex[lockorder.Freeze]
 
 	readAheads *semaphore.Weighted // limits how many files read ahead at once
 
@@ -81,6 +81,7 @@ type Group struct {
 func NewGroup(config Config) *Group {
 	return &Group{
 		Config: config, trees: config.Store.Trees(), life: config.Store.Lifetime(),
+		freezeMu:   lockorder.NewLongRWMutex[lockorder.Freeze](),
 		readAheads: semaphore.NewWeighted(maxReadAheads),
 		changed:    map[uint64]struct{}{}, unswept: map[*Volume]struct{}{},
 	}

@@ -66,7 +66,11 @@ func (o *objectDisk) Snapshot() (objects.Snapshot, error) {
 }
 
 func (o *objectDisk) CreateUnnamed(size int64) (objects.File, error) {
-	if err := o.session.volume.tenant.RequireQuota(journal.UserData, size); err != nil {
+	tenant := o.session.volume.tenant
+	if err := tenant.RequireCouldFit(size); err != nil {
+		return nil, err
+	}
+	if err := tenant.RequireQuota(journal.UserData, size); err != nil {
 		return nil, err
 	}
 	f, _, err := o.session.Create(vfs.Root, "", vfs.Spec{Mode: 0o600})
