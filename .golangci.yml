@@ -3,8 +3,9 @@ run:
   build-tags: [disable_grpc_modules, e2e, fuzz, lockorder, outside, soak]
 linters:
   default: standard
-  enable: [errorlint, misspell, nilerr, unconvert, unparam]
+  enable: [errorlint, lll, misspell, nilerr, unconvert, unparam]
   settings:
+    lll: {line-length: 120, tab-width: 4}
     errcheck:
       # Deferred closes of what was only read, or whose outcome a sync has already reported.
       exclude-functions:

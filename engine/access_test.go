@@ -6,6 +6,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/auth"
 )
 
 func (f *fixture) tenant(name string) *Access {
@@ -62,10 +64,15 @@ func TestADiskTokenCoversThatVeryDiskAndItsOwnBranches(t *testing.T) {
 	must(agent.Checkpoint(ctx, "b", CheckpointOptions{Name: "c"}))
 	must(agent.Branch(ctx, Ref{Disk: "b", Checkpoint: "c"}, "d"))
 	require.NoError(t, agent.Remove(ctx, Ref{Disk: "d"}, RemoveOptions{}))
-	require.ErrorIs(t, second(agent.Rollback(ctx, Ref{Disk: "a", Checkpoint: "absent"}, RollbackOptions{})), ErrNotFound)
+	require.ErrorIs(
+		t,
+		second(agent.Rollback(ctx, Ref{Disk: "a", Checkpoint: "absent"}, RollbackOptions{})),
+		ErrNotFound,
+	)
 	for _, err := range []error{
 		second(rival.Disk(ctx, "b")), second(rival.Disk(ctx, "absent")), second(plain.Branch(ctx, Ref{Disk: "a"}, "e")),
-		agent.Remove(ctx, Ref{Disk: "a"}, RemoveOptions{Force: true}), second(agent.Resize(ctx, "b", 1<<40, ResizeOptions{})),
+		agent.Remove(ctx, Ref{Disk: "a"}, RemoveOptions{Force: true}),
+		second(agent.Resize(ctx, "b", 1<<40, ResizeOptions{})),
 	} {
 		require.ErrorIs(t, err, ErrDenied)
 	}
@@ -131,7 +138,7 @@ func TestExpiredTokensGoAmongManyThatLast(t *testing.T) {
 
 func TestOneTenantCannotFillTheCatalogForTheRest(t *testing.T) {
 	f, ctx := newFixture(t), t.Context()
-	f.opts.Memory = 1024 * 4 << 10
+	f.catalog.MaxEntries = 1024
 	greedy, _ := f.grant(f.tenant("greedy"), TokenOptions{})
 	modest, _ := f.grant(f.tenant("modest"), TokenOptions{})
 	must(greedy.Create(ctx, "a", CreateOptions{}))
@@ -141,7 +148,11 @@ func TestOneTenantCannotFillTheCatalogForTheRest(t *testing.T) {
 	}
 	require.ErrorIs(t, err, ErrTooLarge)
 	require.NoError(t, greedy.Update(ctx, Ref{Disk: "a"}, UpdateOptions{Schedule: &Schedule{Every: time.Second}}))
-	require.ErrorIs(t, f.checkpointPeriodically(ctx, must(greedy.lookUp(ctx, Ref{Disk: "a"}, mayRead))), ErrTooLarge)
+	require.ErrorIs(
+		t,
+		f.history.CheckpointPeriodically(ctx, must(greedy.lookUp(ctx, Ref{Disk: "a"}, auth.MayRead))),
+		ErrTooLarge,
+	)
 	must(modest.Create(ctx, "a", CreateOptions{}))
 	must(must(f.In("greedy")).Checkpoint(ctx, "a", CheckpointOptions{}))
 }

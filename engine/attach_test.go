@@ -76,7 +76,7 @@ func TestAReadOnlyServerWritesNothingAndOutlastsACleaning(t *testing.T) {
 	require.ErrorIs(t, reader.Flush(t.Context()), ErrReadOnly)
 	require.NoError(t, must(reader.OpenFiles(t.Context(), Ref{Disk: "a"}, OpenOptions{Frozen: true})).Close())
 	require.NoError(t, reader.store.Maintain())
-	require.Empty(t, reader.catalog.changed)
+	require.Empty(t, reader.catalog.Volumes.TakeChanged())
 
 	put(f.files("a"), "later", "content")
 	f.mustFlush()
@@ -86,7 +86,9 @@ func TestAReadOnlyServerWritesNothingAndOutlastsACleaning(t *testing.T) {
 }
 
 func TestAWrongBucketIsRefusedAndLeftAsItWas(t *testing.T) {
-	for key, message := range map[string]string{"photos/cat.jpg": `holds other data, such as "photos/cat.jpg"`, "HEAD": "somebody else's"} {
+	for key, message := range map[string]string{
+		"photos/cat.jpg": `holds other data, such as "photos/cat.jpg"`, "HEAD": "somebody else's",
+	} {
 		f := newHost(t, newMemoryBucket(), remote)
 		must(f.link.put(key, []byte("ref: refs/heads/main"), backends.Condition{}))
 		require.ErrorContains(t, second(Open("data", f.options())), message)
@@ -97,12 +99,18 @@ func TestAWrongBucketIsRefusedAndLeftAsItWas(t *testing.T) {
 
 	f, other := newFixture(t, remote, func(o *Options) { o.BucketName = "s3://right" }), newFixture(t, remote)
 	require.NoError(t, f.Close())
-	for message, bucket := range map[string]*memoryBucket{"holds no store": newMemoryBucket(), "holds another store": other.link.memoryBucket} {
+	for message, bucket := range map[string]*memoryBucket{
+		"holds no store": newMemoryBucket(), "holds another store": other.link.memoryBucket,
+	} {
 		_, err := Open("data", Options{fs: f.mem, Bucket: &link{memoryBucket: bucket}})
 		require.ErrorContains(t, err, message)
 		require.ErrorContains(t, err, "s3://right")
 	}
-	require.ErrorContains(t, second(Open("data", simulated(f.mem, &link{memoryBucket: newMemoryBucket()}))), "is in s3://right")
+	require.ErrorContains(
+		t,
+		second(Open("data", simulated(f.mem, &link{memoryBucket: newMemoryBucket()}))),
+		"is in s3://right",
+	)
 }
 
 func TestABucketThatWasPutBackToAnOlderCopyIsRefused(t *testing.T) {
@@ -129,7 +137,8 @@ func TestAKeyHidesEverythingAndCanBeAddedAndChanged(t *testing.T) {
 	secret := noise(1, 5000)
 	exposed := func() bool {
 		for _, o := range f.link.list("") {
-			if strings.Contains(string(o.content), secret[:32]) || strings.Contains(string(o.content), "q7-secret-name") {
+			if strings.Contains(string(o.content), secret[:32]) ||
+				strings.Contains(string(o.content), "q7-secret-name") {
 				return true
 			}
 		}

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine/internal/store"
+	"github.com/coppicefs/coppice/engine/internal/volume"
 )
 
 func TestWritesThatNobodySyncsAreDurableWithinASecond(t *testing.T) {
@@ -62,12 +63,12 @@ func TestAStuckCacheDelaysOthersOnce(t *testing.T) {
 		f.checkpoint("a@empty")
 		must(f.OpenFiles(t.Context(), Ref{Disk: "a"}, OpenOptions{Cache: cache}))
 		began := time.Now()
-		for i := range maxNotices {
+		for i := range volume.NoticesBeforeSlowing {
 			must(s.Make(Root, fmt.Sprint(i), Spec{}))
 		}
 		require.NoError(t, s.Sync())
 		must(f.Rollback(t.Context(), Ref{Disk: "a", Checkpoint: "empty"}, RollbackOptions{}))
-		require.Equal(t, cachePatience, time.Since(began))
+		require.Equal(t, CacheLease, time.Since(began))
 	})
 }
 
@@ -75,7 +76,9 @@ func TestTheEngineRestsAfterEachSpellOfWork(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var rests atomic.Int32
 		f := newFixture(t, inBackground, func(o *Options) { o.OnIdle = func() { rests.Add(1) } })
-		for i, work := range []func(){func() { f.create("a") }, func() { f.damage() }, func() { must(f.files("a").Stat(Root)) }} {
+		for i, work := range []func(){
+			func() { f.create("a") }, func() { f.damage() }, func() { must(f.files("a").Stat(Root)) },
+		} {
 			work()
 			time.Sleep(time.Minute)
 			require.EqualValues(t, i+1, rests.Load())

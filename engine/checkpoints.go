@@ -1,161 +1,113 @@
 package engine
 
 import (
-	"cmp"
 	"context"
-	"strconv"
 	"strings"
-	"time"
-	"unicode/utf8"
 
-	"google.golang.org/protobuf/proto"
-
-	"github.com/coppicefs/coppice/engine/internal/journal"
-	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/auth"
+	"github.com/coppicefs/coppice/engine/internal/catalog"
+	"github.com/coppicefs/coppice/engine/internal/history"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// MaxMessageLength is the most bytes in a checkpoint's message.
-const MaxMessageLength = 1024
+type (
+	// Checkpoint describes a checkpoint: its Ref, Parent, Message and Labels, whether it is Good, Automatic or an
+	// Image, and when it was Created and Expires.
+	Checkpoint = catalog.Checkpoint
+	// CheckpointOptions give a new checkpoint its Name, Message, Good mark, Labels and TTL. With IfChanged, the
+	// previous checkpoint is returned if nothing has changed since.
+	CheckpointOptions = history.CheckpointOptions
+	// BranchOptions give new branches their Labels and TTL, and say whether the source is an Image.
+	BranchOptions = history.BranchOptions
+	// RollbackOptions can Force a block disk back under its writers, whose handles then fail with ErrStale.
+	RollbackOptions = history.RollbackOptions
+	// Rollback is the checkpoint that a disk was returned To, and the one in which its state was Saved first.
+	Rollback = history.Rollback
+)
 
-// CheckpointOptions describe a new checkpoint.
-type CheckpointOptions struct {
-	// Name defaults to one that the store has never used.
-	Name    string
-	Message string
-	// Good marks the state as one to roll back to.
-	Good   bool
-	Labels Labels
-	// TTL is how long it is kept, unless it is in use or its disk's last good one. Zero is for ever.
-	TTL time.Duration
-	// IfChanged returns the previous checkpoint if nothing has changed since. That keeps its name and its message,
-	// takes the labels and any good mark, and lasts at least as long as it or a new one would.
-	IfChanged bool
-}
+// MaxBranches is the most branches that one call makes.
+const MaxBranches = history.MaxBranches
 
-// Checkpoint saves a disk's present state. It holds every write that returned before the call.
-func (a *Access) Checkpoint(ctx context.Context, disk string, opts CheckpointOptions) (made Checkpoint, err error) {
-	defer func() {
-		if made.Reused {
-			a.auditRead(&err, "checkpoint", made.Ref)
-		} else {
-			a.audit(&err, "checkpoint", Ref{Disk: disk, Checkpoint: made.Ref.Checkpoint})
-		}
-	}()
-	if opts.Name != "" {
-		if err := CheckName(opts.Name); err != nil {
-			return made, err
-		}
+// Checkpoint saves a disk's present state. The checkpoint holds every write that returned before the call.
+func (a *Access) Checkpoint(ctx context.Context, disk string, opts CheckpointOptions) (Checkpoint, error) {
+	made, err := a.engine.history.Checkpoint(ctx, a.caller, disk, opts)
+	if made.Reused {
+		a.auditRefusal(&err, "checkpoint", made.Ref)
+	} else {
+		a.audit(&err, "checkpoint", Ref{Disk: disk, Checkpoint: made.Ref.Checkpoint})
 	}
-	if err := checkMessage(opts.Message); err != nil {
-		return made, err
-	}
-	resume, err := a.gatherWrites(ctx, Ref{Disk: disk}, mayWrite)
-	if err != nil {
-		return made, err
-	}
-	defer resume()
-	err = a.changeCatalog(ctx, mayWrite, journal.UserData, nil, func(c *catalogChange) error {
-		d, err := a.find(ctx, Ref{Disk: disk}, mayWrite)
-		if err != nil {
-			return err
-		}
-		var info *record.Entry
-		same := c.sameAs(d)
-		if opts.IfChanged && same != nil && d.mayReuse(same, opts) {
-			info, err = c.reuse(ctx, same, opts)
-		} else if d.checkpoints[opts.Name] != nil {
-			return errs.New(ErrExists, "checkpoint %s already exists", Ref{Disk: disk, Checkpoint: opts.Name})
-		} else {
-			info = c.checkpoint(d, "c")
-			info.Name, info.Message, info.Good = cmp.Or(opts.Name, info.GetName()), opts.Message, opts.Good
-			err = c.mark(info, opts.Labels, opts.TTL)
-		}
-		c.after = func() {
-			made = a.describeCheckpoint(c.byID[info.GetId()])
-			made.Reused = c.byID[info.GetId()] == same
-		}
-		return err
-	})
 	return made, err
 }
 
-func checkMessage(message string) error {
-	if len(message) > MaxMessageLength || !utf8.ValidString(message) {
-		return errs.New(ErrInvalid, "a message is at most %d bytes of UTF-8", MaxMessageLength)
-	}
-	return nil
+// Checkpoints lists a disk's checkpoints, oldest first. With no name it lists all that the caller may see, disk by
+// disk.
+func (a *Access) Checkpoints(ctx context.Context, disk string) (_ []Checkpoint, err error) {
+	defer a.auditAnswer(&err, "list checkpoints", disk)
+	return a.engine.catalog.Checkpoints(ctx, a.caller, disk)
 }
 
-// validText cuts text to a length, and drops whatever is not UTF-8.
-func validText(text string, most int) string {
-	return strings.ToValidUTF8(text[:min(len(text), most)], "")
+// DescribeCheckpoint describes one checkpoint.
+func (a *Access) DescribeCheckpoint(ctx context.Context, ref Ref) (_ Checkpoint, err error) {
+	defer a.auditAnswer(&err, "describe", ref)
+	c := a.engine.catalog
+	c.RLock()
+	defer c.RUnlock()
+	checkpoint, err := c.Find(ctx, a.caller, ref, auth.MayRead)
+	if err != nil {
+		return Checkpoint{}, err
+	}
+	if !checkpoint.IsCheckpoint() {
+		return Checkpoint{}, errs.New(ErrInvalid, "%s is a disk, and not a checkpoint", ref)
+	}
+	return c.DescribeCheckpoint(a.caller, checkpoint), nil
 }
 
-// sameAs returns the disk's own checkpoint that it has not changed since, if there is one.
-func (c *catalog) sameAs(d *entry) *entry {
-	parent := c.byID[d.info.Load().GetParent()]
-	if parent == nil || d.edited.Load() || parent.info.Load().GetDisk() != d.id() || !sameAncestors(parent.info.Load(), d.info.Load()) {
-		return nil
-	}
-	return parent
+// Branch makes a disk for each name, all or none, that starts as the source. If the source is a disk, it is
+// checkpointed first.
+func (a *Access) Branch(ctx context.Context, source Ref, names ...string) ([]Disk, error) {
+	return a.BranchWith(ctx, source, BranchOptions{}, names...)
 }
 
-// mayReuse is false if a good mark would not make the checkpoint the last good one, or if it would have to
-// last both by a schedule's rule and by a time.
-func (d *entry) mayReuse(checkpoint *entry, opts CheckpointOptions) bool {
-	if opts.Good && d.lastGood() != nil && d.lastGood().id() > checkpoint.id() {
-		return false
+// BranchWith is Branch with options.
+func (a *Access) BranchWith(
+	ctx context.Context, source Ref, opts BranchOptions, names ...string,
+) (_ []Disk, err error) {
+	action, first := "branch", strings.Join(names[:min(1, len(names))], "")
+	if opts.Image {
+		action = "branch image"
 	}
-	return opts.TTL == 0 || !checkpoint.info.Load().GetPeriodic()
+	defer a.audit(&err, action, source, "first", first, "count", len(names))
+	return a.engine.history.Branch(ctx, a.caller, source, opts, names)
 }
 
-// reuse has a checkpoint stand for one that was asked for.
-func (c *catalogChange) reuse(ctx context.Context, checkpoint *entry, opts CheckpointOptions) (*record.Entry, error) {
-	info := checkpoint.copyInfo()
-	expires, err := c.expiry(opts.TTL)
-	if was := info.GetExpiresUnixNano(); expires == 0 || was != 0 && was < expires {
-		info.ExpiresUnixNano = expires
-	}
-	if opts.Good {
-		c.markGood(ctx, info)
-	}
-	if expires == 0 { // otherwise it must still outlast its time as a merge's base
-		info.Automatic, info.Periodic = false, false
-	}
-	if err = cmp.Or(err, relabel(info, nil, opts.Labels)); !proto.Equal(info, checkpoint.info.Load()) {
-		c.put(info, 0)
-	}
-	return info, err
+// Rollback returns a disk to one of its checkpoints, or to its last good one if ref names none. Sessions go on, and
+// open files that changed fail with ErrStale. A block disk that is being written is refused, since its writer's cache
+// would corrupt the older image.
+func (a *Access) Rollback(ctx context.Context, ref Ref, opts RollbackOptions) (_ Rollback, err error) {
+	defer a.audit(&err, "rollback", ref)
+	return a.engine.history.Rollback(ctx, a.caller, ref, opts)
 }
 
-// automatic adds a checkpoint that nobody asked for.
-func (c *catalogChange) automatic(d *entry, prefix, message string) *record.Entry {
-	info := c.checkpoint(d, prefix)
-	info.Automatic, info.Message = true, validText(message, MaxMessageLength)
-	info.ExpiresUnixNano, _ = c.expiry(max(0, c.e.opts.KeepAutomatic)) // the options are within its limits
-	return info
+// Share makes a checkpoint of the default tenant an image, which every tenant may branch, or stops it being one. A
+// branch gets the checkpoint's files, without its old versions, delete markers or uploads. Branches that were made stay
+// whole. Nothing else crosses tenants.
+//
+// Ending an image waits for the bucket as RevokeToken does.
+func (a *Access) Share(ctx context.Context, ref Ref, shared bool) (err error) {
+	if shared {
+		defer a.audit(&err, "share", ref)
+		return a.engine.history.Share(ctx, a.caller, ref)
+	}
+	defer a.confirmWithdrawal(ctx, &err, ref.String()+" is no longer an image")
+	defer a.audit(&err, "unshare", ref)
+	return a.engine.history.Unshare(ctx, a.caller, ref)
 }
 
-// automaticUnlessSame is automatic, but makes do with the previous checkpoint, unless somebody has asked for that to expire.
-func (c *catalogChange) automaticUnlessSame(d *entry, prefix, message string) *record.Entry {
-	same := c.sameAs(d)
-	if same == nil || !same.info.Load().GetAutomatic() && same.info.Load().GetExpiresUnixNano() != 0 {
-		return c.automatic(d, prefix, message)
+// Images lists the images, in order of name.
+func (a *Access) Images(ctx context.Context) (_ []Checkpoint, err error) {
+	defer a.auditAnswer(&err, "list images", "")
+	if err := a.caller.RequireWholeTenant(ctx); err != nil {
+		return nil, err
 	}
-	return same.info.Load()
-}
-
-// checkpoint adds a checkpoint of a disk, named by the prefix and its id.
-func (c *catalogChange) checkpoint(d *entry, prefix string) *record.Entry {
-	name := func() string { return prefix + strconv.FormatUint(c.newestID+1, 10) }
-	for d.checkpoints[name()] != nil {
-		c.newestID++
-	}
-	disk := d.copyInfo()
-	info := c.add(name(), disk)
-	info.Disk, info.Parent, disk.Parent = disk.GetId(), disk.GetParent(), info.GetId()
-	info.ObjectLock, info.Ancestors = disk.GetObjectLock(), disk.GetAncestors()
-	c.put(disk, 0)
-	return info
+	return a.engine.catalog.Images(a.caller), nil
 }

@@ -48,7 +48,11 @@ func TestGCGivesBackDeadSpaceAndKeepsWhatCheckpointsHold(t *testing.T) {
 	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true}))
 	f.gc()
 	require.Less(t, f.link.size(""), int64(1000))
-	require.Less(t, f.store.Probe().Journal().Written()-f.store.Probe().Journal().Floor(), 2*f.store.Probe().SegmentSize())
+	require.Less(
+		t,
+		f.store.Probe().Journal().Written()-f.store.Probe().Journal().Floor(),
+		2*f.store.Probe().SegmentSize(),
+	)
 }
 
 func TestSpaceComesBackAndSmallPacksMergeByThemselves(t *testing.T) {
@@ -134,7 +138,10 @@ func TestGCRemovesWhatACrashedUploadLeftAndNothingOfAnybodyElses(t *testing.T) {
 	})
 	require.ErrorIs(t, f.Flush(t.Context()), ErrBucket)
 	f.crash()
-	others := []string{"notes.txt", "packs/mine", "packs/00000000-" + strings.Repeat("0", 32), "nested/" + f.link.list("packs/")[0].Key}
+	others := []string{
+		"notes.txt", "packs/mine", "packs/00000000-" + strings.Repeat("0", 32),
+		"nested/" + f.link.list("packs/")[0].Key,
+	}
 	for _, key := range others {
 		must(f.link.put(key, []byte("x"), backends.Condition{}))
 	}

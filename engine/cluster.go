@@ -1,9 +1,9 @@
 package engine
 
 import (
-	"cmp"
 	"context"
 
+	"github.com/coppicefs/coppice/engine/internal/auth"
 	"github.com/coppicefs/coppice/engine/internal/replica"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -30,31 +30,36 @@ type Node struct {
 	Behind int64
 }
 
-// Cluster needs no leader. It is empty until the replica has found its cluster.
+// Cluster describes the cluster as this replica sees it, and needs no leader. It is empty until the replica has found
+// its cluster.
 func (r *Replica) Cluster() Cluster { return describeCluster(r.node.Status()) }
 
 func describeCluster(status replica.Status) Cluster {
 	c := Cluster{Leader: status.Leader, Term: status.Term}
 	for _, m := range status.Members {
-		c.Nodes = append(c.Nodes, Node{Peer{m.GetName(), m.GetAddress()}, m.GetZone(), m.GetVotes(), m.GetLeaving(), m.Up, m.Behind})
+		c.Nodes = append(c.Nodes, Node{
+			Peer: Peer{Name: m.GetName(), Address: m.GetAddress()}, Zone: m.GetZone(),
+			Votes: m.GetVotes(), Leaving: m.GetLeaving(), Up: m.Up, Behind: m.Behind,
+		})
 	}
 	return c
 }
 
 func (a *Access) requireCluster(ctx context.Context) error {
-	if err := a.require(ctx, mayAdminister); err != nil || a.e.leadership != nil {
+	if err := a.caller.Require(ctx, auth.MayAdminister); err != nil || a.engine.leadership != nil {
 		return err
 	}
-	return errs.New(ErrInvalid, "this server is not in a cluster; to grow it into one, start it again with --node, --zone and --peers")
+	return errs.New(ErrInvalid,
+		"this server is not in a cluster; to grow it into one, start it again with --node, --zone and --peers")
 }
 
 // Cluster describes the cluster as its leader sees it.
 func (a *Access) Cluster(ctx context.Context) (_ Cluster, err error) {
-	defer a.auditRead(&err, "describe cluster", "")
+	defer a.auditRefusal(&err, "describe cluster", "")
 	if err := a.requireCluster(ctx); err != nil {
 		return Cluster{}, err
 	}
-	status, err := a.e.leadership.Status()
+	status, err := a.engine.leadership.Status()
 	return describeCluster(status), err
 }
 
@@ -62,10 +67,13 @@ func (a *Access) Cluster(ctx context.Context) (_ Cluster, err error) {
 // majority in one zone, and otherwise it is a spare. It replaces any node of its name that is down.
 func (a *Access) AddNode(ctx context.Context, node Peer) (err error) {
 	defer a.audit(&err, "add node", node.Name, "address", node.Address)
-	if err := cmp.Or(a.requireCluster(ctx), node.check()); err != nil {
+	if err := a.requireCluster(ctx); err != nil {
 		return err
 	}
-	return a.e.leadership.Add(ctx, node.Name, node.Address)
+	if err := node.check(); err != nil {
+		return err
+	}
+	return a.engine.leadership.Add(ctx, node.Name, node.Address)
 }
 
 // RemoveNode has a node leave, which takes a moment more. The rest must make a cluster.
@@ -74,7 +82,7 @@ func (a *Access) RemoveNode(ctx context.Context, name string) (err error) {
 	if err := a.requireCluster(ctx); err != nil {
 		return err
 	}
-	return a.e.leadership.Remove(ctx, name)
+	return a.engine.leadership.Remove(ctx, name)
 }
 
 // TransferLead begins to hand the lead to a node, or with no name to the best one, and returns its name.
@@ -84,5 +92,5 @@ func (a *Access) TransferLead(ctx context.Context, name string) (_ string, err e
 	if err := a.requireCluster(ctx); err != nil {
 		return "", err
 	}
-	return a.e.leadership.Transfer(ctx, name)
+	return a.engine.leadership.Transfer(ctx, name)
 }

@@ -263,7 +263,7 @@ func (c *simCluster) leader() (n *simNode, f *fixture) {
 	f = &fixture{t: c.t}
 	c.await("leader", func() bool {
 		n, f.Engine = c.leading()
-		return n != nil && f.confirm() == nil
+		return n != nil && f.Confirm() == nil
 	})
 	return n, f
 }

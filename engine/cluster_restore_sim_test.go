@@ -17,9 +17,9 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
-// A writer syncs one new file after another. Meanwhile nodes lose power and are cut off, and an operator restores any of
-// them from earlier copies, starts a copy beside its original, or deletes HEAD. Such a cluster may stop, and may go on
-// without some writes. But the bucket must keep every flush, and every acknowledged file that the bucket or any node
+// A writer syncs one new file after another. Meanwhile nodes lose power and are cut off, and an operator restores any
+// of them from earlier copies, starts a copy beside its original, or deletes HEAD. Such a cluster may stop, and may go
+// on without some writes. But the bucket must keep every flush, and every acknowledged file that the bucket or any node
 // still held after the last restore must be there at the end, for the operator to export.
 func TestClusterHistoriesOverwriteNothingAfterAnOperatorsMistakes(t *testing.T) {
 	for seed := *firstSeed; seed < *firstSeed+*clusterSeeds; seed++ {
@@ -53,7 +53,9 @@ func newMistakes(t *testing.T, seed uint64) *mistakes {
 		simCluster: newSimCluster(t, seed, zones...), rng: rand.New(rand.NewPCG(seed, 4)),
 		backups: map[*simNode][]*faultyHost{}, owed: fileSet{}, flushed: fileSet{},
 	}
-	m.kinds = [][]func(){{m.restore}, {m.restore}, {m.startCopy}, {m.loseHead}, {m.restore, m.startCopy, m.loseHead}}[seed%5]
+	m.kinds = [][]func(){
+		{m.restore}, {m.restore}, {m.startCopy}, {m.loseHead}, {m.restore, m.startCopy, m.loseHead},
+	}[seed%5]
 	for _, n := range m.nodes {
 		// A diverged node builds on what the bucket held, and so can be exported only during the grace period.
 		n.adjust = func(o *Options) { o.Grace, o.Salvage = time.Hour, m.bucket.head() == "" && m.written > 0 }
@@ -228,7 +230,7 @@ func (m *mistakes) loseHead() {
 
 // filesOf returns the files that an engine has whole.
 func filesOf(e *Engine) (fileSet, error) {
-	s, err := e.OpenFiles(e.life, Ref{Disk: "a"}, OpenOptions{ReadOnly: true})
+	s, err := e.OpenFiles(e.store.Lifetime(), Ref{Disk: "a"}, OpenOptions{ReadOnly: true})
 	if err != nil {
 		return nil, err
 	}

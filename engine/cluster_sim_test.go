@@ -288,7 +288,7 @@ func (s *Simulation) Run(clients ...func(context.Context)) error {
 
 // awaitRecovery waits for a leader, or says which replicas have stopped and why.
 func (s *Simulation) awaitRecovery() error {
-	if eventually(func() bool { _, e := s.leading(); return e != nil && e.confirm() == nil }) {
+	if eventually(func() bool { _, e := s.leading(); return e != nil && e.Confirm() == nil }) {
 		return nil
 	}
 	err := errors.New("no leader within a minute")

@@ -326,7 +326,9 @@ func TestAMisplacedNodeIsRefusedByName(t *testing.T) {
 			other := startCluster(c.t)
 			other.nodes[2].losePower()
 			c.nodes[2].losePower()
-			c.nodes[2].host, c.nodes[2].adjust = other.nodes[2].host, func(o *Options) { o.Bucket = &link{memoryBucket: other.bucket} }
+			c.nodes[2].host, c.nodes[2].adjust = other.nodes[2].host, func(o *Options) {
+				o.Bucket = &link{memoryBucket: other.bucket}
+			}
 			return c.nodes[2]
 		},
 		"holds a store of its own": func(c *simCluster) *simNode {
@@ -421,7 +423,8 @@ func TestTheLastReplicaServesAloneWithWhatTheBucketLacks(t *testing.T) {
 
 func TestASurvivorThatTheBucketHasLeftBehindServesTheBucket(t *testing.T) {
 	for name, sizes := range map[string]struct{ own, missed int }{
-		"a little behind": {0, 1000}, "far behind": {0, 900_000}, "with a short tail of its own": {1000, 900_000}, "with a long one": {900_000, 1000},
+		"a little behind": {0, 1000}, "far behind": {0, 900_000},
+		"with a short tail of its own": {1000, 900_000}, "with a long one": {900_000, 1000},
 	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
@@ -450,7 +453,8 @@ func TestASurvivorThatTheBucketHasLeftBehindServesTheBucket(t *testing.T) {
 					require.NoError(t, err)
 					f := &fixture{t: t, Engine: e}
 					require.Equal(t, "kept", contentOf(f, "a", "file"))
-					if opts.ReadOnly && sizes.own > 0 { // The tail is its own to show, since it cannot know who was told of it.
+					// The tail is its own to show, since it cannot know who was told of it.
+					if opts.ReadOnly && sizes.own > 0 {
 						require.ErrorIs(t, second(f.files("a").Resolve("missed")), ErrNotFound)
 						require.NoError(t, f.Close())
 						continue
@@ -578,7 +582,7 @@ func TestSpaceComesBackWhileTheLeadKeepsMoving(t *testing.T) {
 		require.Greater(t, w.link("acme").size(""), int64(mebibyte), "the grace period is not over")
 		rotate(3 * term)
 		require.Empty(t, f.checkpointNames())
-		require.NoError(t, f.purgeDeletedBefore(time.Now().UnixNano(), "the test does not wait for a day"))
+		require.NoError(t, f.catalog.PurgeDeletedBefore(time.Now().UnixNano(), "the test does not wait for a day"))
 		require.Greater(t, c.bucket.size(""), int64(mebibyte), "the grace period is not over")
 		rotate(grace + 3*term)
 		require.Less(t, c.bucket.size(""), int64(mebibyte/4))

@@ -13,6 +13,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine/internal/objects"
+	"github.com/coppicefs/coppice/engine/internal/volume"
 )
 
 func (f *fixture) delayGets(d time.Duration) {
@@ -28,8 +29,10 @@ func TestCacheFilesSurviveARestartAndAreFetchedAgainIfTamperedWith(t *testing.T)
 	for name, tamper := range map[string]func(*fixture, string){
 		"untouched": nil,
 		"deleted":   func(f *fixture, path string) { require.NoError(t, f.mem.Remove(path)) },
-		"truncated": func(f *fixture, path string) { _ = must(f.mem.Create(path, vfs.WriteCategoryUnspecified)).Close() },
-		"zeroed":    func(f *fixture, _ string) { f.rewrite("data/cache", func(_ string, b []byte) { clear(b) }) },
+		"truncated": func(f *fixture, path string) {
+			_ = must(f.mem.Create(path, vfs.WriteCategoryUnspecified)).Close()
+		},
+		"zeroed": func(f *fixture, _ string) { f.rewrite("data/cache", func(_ string, b []byte) { clear(b) }) },
 		"scribbled": func(f *fixture, _ string) {
 			f.rewrite("data/cache", func(_ string, b []byte) { copy(b[len(b)/2:], "scribble") })
 		},
@@ -98,7 +101,7 @@ func TestASequentialReadFetchesAheadInParallel(t *testing.T) {
 func TestAnOperationOnMoreNodesThanTheCachesHoldFinishes(t *testing.T) {
 	f := newFixture(t, remote, func(o *Options) { o.packBytes = 1 << 10 })
 	disk := f.createBlock("a", 1<<30)
-	const extents = 128 * 4 * maxFetches
+	const extents = 128 * 4 * volume.MaxFetches
 	for i := range int64(extents) {
 		must(disk.WriteAt([]byte("x"), 2*i))
 	}
@@ -166,11 +169,22 @@ func TestATakeOverReadsOnlyWhatItIsAskedFor(t *testing.T) {
 }
 
 func TestALargeObjectIsReadRightOrNotAtAll(t *testing.T) {
-	for name, where := range map[string]func(*Options){"from a folder": func(*Options) {}, "through the cache": remote} {
+	for name, where := range map[string]func(*Options){
+		"from a folder": func(*Options) {}, "through the cache": remote,
+	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t, where)
 			f.create("a")
-			content := noise(1, 2*mebibyte) + strings.Repeat("compressible", objects.MaxCached/12) + noise(2, 2*mebibyte)
+			content := noise(
+				1,
+				2*mebibyte,
+			) + strings.Repeat(
+				"compressible",
+				objects.MaxCached/12,
+			) + noise(
+				2,
+				2*mebibyte,
+			)
 			must(putObject(f.objects("a"), "k", content))
 			f.makeCold()
 			restore := f.flipInBucket(content[len(content)-mebibyte-1000:][:20])

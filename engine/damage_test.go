@@ -56,7 +56,10 @@ func TestAFlippedBitFailsItsReadAndCheckNamesTheFile(t *testing.T) {
 	for i, ref := range []Ref{{Disk: "a"}, {Disk: "a", Checkpoint: "c"}} {
 		require.Equal(t, ref, damage[i].Ref)
 		require.Equal(t, "dir/hit", damage[i].Path)
-		require.True(t, damage[i].Offset <= 20_000 && 20_000 < damage[i].Offset+damage[i].Length && damage[i].Length <= 4096)
+		require.True(
+			t,
+			damage[i].Offset <= 20_000 && 20_000 < damage[i].Offset+damage[i].Length && damage[i].Length <= 4096,
+		)
 	}
 
 	require.NoError(t, s.Unlink(must(s.Resolve("dir")).Ino, "hit"))
@@ -142,7 +145,10 @@ func TestANewerOrMissingStoreIsRefusedByName(t *testing.T) {
 	require.NoError(t, f.Close())
 	setVersion := func(from, to int) {
 		f.rewrite("data", func(_ string, content []byte) {
-			copy(content, bytes.Replace(content, fmt.Appendf(nil, `"version":%d`, from), fmt.Appendf(nil, `"version":%d`, to), 1))
+			copy(
+				content,
+				bytes.Replace(content, fmt.Appendf(nil, `"version":%d`, from), fmt.Appendf(nil, `"version":%d`, to), 1),
+			)
 		})
 	}
 	setVersion(1, 2)
@@ -184,7 +190,10 @@ func TestARestartDoesNotTrustWhatAFailedSyncLeftInTheCache(t *testing.T) {
 	platter := make([]byte, segmentSize)
 	f := &fixture{t: t, mem: smallHost(vfs.NewMem()), link: &link{memoryBucket: newMemoryBucket()}}
 	start := func() {
-		opts := simulated(hookFS{f.mem, func(file vfs.File) vfs.File { return forgetfulFile{file, &platter, &dirty, &failing} }}, f.link)
+		opts := simulated(
+			hookFS{f.mem, func(file vfs.File) vfs.File { return forgetfulFile{file, &platter, &dirty, &failing} }},
+			f.link,
+		)
 		opts.segmentSize = segmentSize
 		f.Engine = must(Open("data", opts))
 	}
@@ -234,7 +243,15 @@ func TestNoFlippedBitInTheJournalGoesUnnoticed(t *testing.T) {
 		files := must(e.OpenFiles(t.Context(), Ref{Disk: "a", Checkpoint: "c"}, OpenOptions{}))
 		for name, want := range map[string]string{"committed": "first", "synced": "second"} {
 			got, err := readWhole(files, must(files.Resolve(name)))
-			require.True(t, errors.Is(err, ErrDamaged) || err == nil && got == want, "byte %d: %s is %q, %v", at, name, got, err)
+			require.True(
+				t,
+				errors.Is(err, ErrDamaged) || err == nil && got == want,
+				"byte %d: %s is %q, %v",
+				at,
+				name,
+				got,
+				err,
+			)
 		}
 		require.NoError(t, e.Close())
 	}

@@ -50,12 +50,7 @@ func decodeOp(b []byte) error {
 		return err
 	}
 	defer func() { _ = s.Close() }()
-	c := &newEngine(s, opts, nil).catalog
-	c.start(tree.NewStore(nil, 0))
-	if _, err := c.set(&record.Entry{Id: 2, Tenant: defaultTenantID, Name: "a"}); err != nil {
-		return err
-	}
-	return c.apply(op)
+	return newEngine(s, opts, nil).catalog.ApplyToSample(op)
 }
 
 // decodeItems applies a list of edits, and audits the result as a file system.

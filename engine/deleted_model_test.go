@@ -36,7 +36,8 @@ type modelDeletion struct {
 func TestRandomRemovalsAndRestoresMatchAModel(t *testing.T) {
 	for seed := range uint64(8) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
-			ahead := func(o *Options) { o.now = func() time.Time { return time.Now().Add(time.Hour) } } // Until a take-over.
+			// Until a take-over.
+			ahead := func(o *Options) { o.now = func() time.Time { return time.Now().Add(time.Hour) } }
 			m := &undoModel{fixture: newFixture(t, remote, ahead), rng: rand.New(rand.NewPCG(seed, 0))}
 			m.live = map[string]*modelDisk{}
 			for range 200 {
@@ -49,7 +50,7 @@ func TestRandomRemovalsAndRestoresMatchAModel(t *testing.T) {
 			}
 			m.gc()
 			require.Zero(t, m.liveBytes())
-			require.Len(t, m.catalog.byID, 1)
+			require.Equal(t, 1, m.catalog.Len())
 		})
 	}
 }

@@ -9,6 +9,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/auth"
+	"github.com/coppicefs/coppice/engine/internal/catalog"
+	"github.com/coppicefs/coppice/engine/internal/history"
+	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
 // deleted lists the deleted disks, and then the checkpoints.
@@ -45,20 +49,25 @@ func TestADeletedDiskComesBackWholeAfterAnything(t *testing.T) {
 			save(s, "file", old)
 			must(f.Checkpoint(ctx, "a", CheckpointOptions{Name: "c", Good: true, Message: "note"}))
 			schedule := Schedule{Every: time.Hour, Keep: 2}
-			require.NoError(t, f.Update(ctx, Ref{Disk: "a"}, UpdateOptions{Labels: Labels{"k": "v"}, Schedule: &schedule}))
+			require.NoError(
+				t,
+				f.Update(ctx, Ref{Disk: "a"}, UpdateOptions{Labels: Labels{"k": "v"}, Schedule: &schedule}),
+			)
 			open := put(s, "unsynced", "x")
 			f.delete("a")
 			require.Empty(t, must(f.Disks(ctx)))
 			require.Empty(t, must(f.Checkpoints(ctx, "")))
-			require.Empty(t, f.catalog.timetable.scheduled)
 			require.Equal(t, Report{Bytes: f.liveBytes()}, must(f.Check(ctx, CheckOptions{})))
 
 			f = meanwhile(f)
 			require.Equal(t, []string{"a"}, f.deleted(f.Access))
-			require.ErrorContains(t, f.Restore(ctx, Ref{Disk: "a", Checkpoint: "c"}, RestoreOptions{}), "restore the disk")
+			require.ErrorContains(
+				t,
+				f.Restore(ctx, Ref{Disk: "a", Checkpoint: "c"}, RestoreOptions{}),
+				"restore the disk",
+			)
 			f.restore("a")
 			require.Error(t, second(open.WriteAt([]byte("late"), 0)))
-			require.Len(t, f.catalog.timetable.scheduled, 1)
 			f.crash()
 			d := must(f.Disk(ctx, "a"))
 			require.Equal(t, []any{"c", Labels{"k": "v"}, schedule}, []any{d.LastGood, d.Labels, d.Schedule})
@@ -115,8 +124,15 @@ func TestWhatHasExpiredCanBeRestoredForADay(t *testing.T) {
 			must(f.Checkpoint(ctx, name, CheckpointOptions{Name: "brief", TTL: time.Hour}))
 			must(f.Checkpoint(ctx, "a", CheckpointOptions{Name: name, TTL: time.Hour}))
 		}
-		require.NoError(t, f.Update(ctx, Ref{Disk: "a"}, UpdateOptions{Schedule: &Schedule{Every: MaxTTL, KeepFor: time.Hour}}))
-		require.NoError(t, f.checkpointPeriodically(ctx, must(f.lookUp(ctx, Ref{Disk: "a"}, mayRead))))
+		require.NoError(
+			t,
+			f.Update(
+				ctx,
+				Ref{Disk: "a"},
+				UpdateOptions{Schedule: &Schedule{Every: catalog.MaxTTL, KeepFor: time.Hour}},
+			),
+		)
+		require.NoError(t, f.history.CheckpointPeriodically(ctx, must(f.lookUp(ctx, Ref{Disk: "a"}, auth.MayRead))))
 		f.pass(time.Hour)
 		require.Equal(t, []string{"wanted", "unwanted", "a@wanted", "a@unwanted"}, f.deleted(f.Access))
 		require.Equal(t, time.Now().Add(RestoreWindow), must(f.ListDeleted(ctx)).Disks[0].RestorableUntil)
@@ -127,11 +143,16 @@ func TestWhatHasExpiredCanBeRestoredForADay(t *testing.T) {
 		f.restore("a@wanted")
 		require.True(t, exists(f.Access, Ref{Disk: "wanted", Checkpoint: "brief"}))
 		f.pass(time.Second)
-		require.Equal(t, []string{"wanted@brief"}, f.deleted(f.Access), "only what was restored by name has its time lifted")
+		require.Equal(
+			t,
+			[]string{"wanted@brief"},
+			f.deleted(f.Access),
+			"only what was restored by name has its time lifted",
+		)
 		f.pass(RestoreWindow)
 		require.Len(t, must(f.Disks(ctx)), 2)
 		require.Equal(t, []string{"wanted"}, f.checkpointNames())
-		require.Len(t, f.catalog.byID, 4)
+		require.Equal(t, 4, f.catalog.Len())
 	})
 }
 
@@ -148,7 +169,14 @@ func TestARestoredDisksTokensStayDead(t *testing.T) {
 	require.NoError(t, holder("a").Remove(ctx, Ref{Disk: "a", Checkpoint: "d"}, RemoveOptions{}))
 	require.Equal(t, [][]string{{"a@d"}, nil}, [][]string{f.deleted(holder("a")), f.deleted(holder("a@d"))})
 	require.NoError(t, holder("a").Restore(ctx, Ref{Disk: "a", Checkpoint: "d"}, RestoreOptions{}))
-	require.Equal(t, []bool{true, false}, []bool{exists(holder("a"), Ref{Disk: "a", Checkpoint: "d"}), exists(holder("a@d"), Ref{Disk: "a", Checkpoint: "d"})})
+	require.Equal(
+		t,
+		[]bool{true, false},
+		[]bool{
+			exists(holder("a"), Ref{Disk: "a", Checkpoint: "d"}),
+			exists(holder("a@d"), Ref{Disk: "a", Checkpoint: "d"}),
+		},
+	)
 
 	objects := f.objectsAs(holder("a"), "a")
 	f.delete("a")
@@ -179,7 +207,7 @@ func TestARestoredImageIsNotShared(t *testing.T) {
 		f.delete(ref)
 		require.Empty(t, must(f.Images(ctx)))
 		f.restore(ref)
-		require.Len(t, f.catalog.byID, 3)
+		require.Equal(t, 3, f.catalog.Len())
 		f.crash()
 		require.Empty(t, must(f.Images(ctx)))
 		require.NoError(t, f.Share(ctx, Ref{Disk: "a", Checkpoint: "v1"}, true))
@@ -214,7 +242,7 @@ func TestARestoredBranchGetsBackTheBaseThatExpiredWithoutIt(t *testing.T) {
 		save(f.branch("a", "b"), "theirs", "x")
 		f.pass(DefaultKeepAutomatic)
 		f.delete("b")
-		f.pass(reprieve)
+		f.pass(history.RecheckTime)
 		require.Empty(t, f.checkpointNames())
 		f.restore("b")
 		f.pass(RestoreWindow)
@@ -265,7 +293,7 @@ func TestADeletedLinkedDiskLeavesItsBucketAloneUntilItIsRestored(t *testing.T) {
 		f.delete("a")
 		require.NoError(t, f.Purge(t.Context(), Ref{Disk: "a"}, 0))
 		time.Sleep(time.Minute)
-		require.Empty(t, f.allOrigins())
+		require.Empty(t, f.links())
 	})
 }
 
@@ -289,7 +317,7 @@ func TestTheDayEndsEarlyForAPurgeAGCWithNoGraceOrARemovedTenant(t *testing.T) {
 		require.NoError(t, end(f, a), name)
 		f.restart()
 		require.Zero(t, f.liveBytes(), name)
-		require.Zero(t, f.catalog.reclaimOrder.keys.Len(), name)
+		require.Empty(t, f.entries(func(*record.Entry) bool { return true }), name)
 	}
 }
 
@@ -319,7 +347,7 @@ func TestRemovalIsForGoodUntilTheStoreHasTheSecondFormat(t *testing.T) {
 	f.create("a")
 	f.delete("a")
 	require.False(t, f.KeepsDeleted())
-	require.Len(t, f.catalog.byID, 1)
+	require.Equal(t, 1, f.catalog.Len())
 }
 
 func TestDeletingADiskWritesAsLittleWhateverItHolds(t *testing.T) {
@@ -334,7 +362,7 @@ func TestDeletingADiskWritesAsLittleWhateverItHolds(t *testing.T) {
 	before := f.store.Position().Byte
 	f.delete("a")
 	require.Less(t, f.store.Position().Byte-before, int64(200))
-	require.Len(t, f.catalog.changed, 1)
+	require.Len(t, f.catalog.Volumes.TakeChanged(), 1)
 }
 
 func TestTheErrorForAMissingDiskSaysIfItCanBeRestored(t *testing.T) {
@@ -345,4 +373,19 @@ func TestTheErrorForAMissingDiskSaysIfItCanBeRestored(t *testing.T) {
 	require.EqualError(t, second(f.tenant("other").Disk(ctx, "a")), `there is no disk "a"`)
 	require.NoError(t, f.Purge(ctx, Ref{Disk: "a"}, 0))
 	require.EqualError(t, second(f.Disk(ctx, "a")), `there is no disk "a"`)
+}
+
+func TestAScheduleStopsWhileItsDiskIsDeleted(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		f, ctx := newFixture(t, inBackground), t.Context()
+		s := f.create("a")
+		require.NoError(t, f.Update(ctx, Ref{Disk: "a"}, UpdateOptions{Schedule: &Schedule{Every: time.Minute}}))
+		save(s, "file", "changed")
+		f.delete("a")
+		time.Sleep(time.Hour)
+		f.restore("a")
+		require.Empty(t, must(f.Checkpoints(ctx, "a")))
+		time.Sleep(2 * time.Minute)
+		require.Len(t, must(f.Checkpoints(ctx, "a")), 1)
+	})
 }

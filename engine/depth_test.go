@@ -28,8 +28,11 @@ func nest(s *Files, dir Ino, name string, depth int) (dirs []Ino) {
 func NestPastLimit(s *Files, name string, depth int) (dirs []Ino) {
 	dir := Root
 	for range depth {
-		must(0, s.change(s.ended, journal.UserData, func(t *filesys.Txn) (err error) {
-			dir, err = t.MakeFromPattern(filesys.Dentry{Dir: dir, Name: name}, filesys.Pattern{Attr: Attr{Mode: dirSpec.Mode}})
+		must(0, s.session.Change(journal.UserData, func(t *filesys.Txn) (err error) {
+			dir, err = t.MakeFromPattern(
+				filesys.Dentry{Dir: dir, Name: name},
+				filesys.Pattern{Attr: Attr{Mode: dirSpec.Mode}},
+			)
 			return err
 		}))
 		dirs = append(dirs, dir)
@@ -131,9 +134,9 @@ func TestMakingADeepFolderDoesNotVisitItsAncestors(t *testing.T) {
 	a := newFixture(t).create("a")
 	dirs := nest(a, Root, "d", 1000)
 	cut := func(t *filesys.Txn) error { return t.Detach(filesys.Dentry{Dir: dirs[989], Name: "d"}) }
-	require.NoError(t, a.change(a.ended, journal.UserData, cut))
+	require.NoError(t, a.session.Change(journal.UserData, cut))
 	nest(a, dirs[999], "d", 5)
-	require.EqualValues(t, 1005, must(read(a.ended, a, filesys.View.DepthBound)))
+	require.EqualValues(t, 1005, readTree(a, filesys.View.DepthBound))
 }
 
 func TestWorkIsLinearInTheDepthOfATree(t *testing.T) {
@@ -174,7 +177,9 @@ func TestWorkIsLinearInTheDepthOfATree(t *testing.T) {
 		}
 		f.checkpoint("a@full")
 		diffAndMerge("removed folders")
-		work["rollback"] = Allocations(func() { must(f.Rollback(ctx, Ref{Disk: "a", Checkpoint: "full"}, RollbackOptions{})) })
+		work["rollback"] = Allocations(func() {
+			must(f.Rollback(ctx, Ref{Disk: "a", Checkpoint: "full"}, RollbackOptions{}))
+		})
 		must(a.Resolve(strings.Repeat("d/", depth)))
 		return work
 	})
@@ -183,7 +188,7 @@ func TestWorkIsLinearInTheDepthOfATree(t *testing.T) {
 func TestAMergeOfDeepFoldersWithLongNamesHoldsNoWholePaths(t *testing.T) {
 	name := strings.Repeat("n", 200)
 	f := newFixture(t)
-	f.opts.comparisonBytes = 32 << 20 // as with --memory 128MiB
+	f.history.ComparisonBytes = 32 << 20 // as with --memory 128MiB
 	f.create("a")
 	b := f.branch("a", "b")
 	dirs := nest(b, Root, name, MaxDepth)
@@ -253,6 +258,7 @@ func TestListingCheckpointsIsLinearInTheirNumber(t *testing.T) {
 			f.checkpoint(fmt.Sprint("a@c", i))
 		}
 		mount := must(f.OpenFiles(t.Context(), Ref{Disk: "a"}, OpenOptions{Cache: idleCache{}}))
+		checkpointsIno := must(mount.Lookup(must(mount.Lookup(Root, DotDir)).Ino, "checkpoints")).Ino
 		var names []string
 		_, work := allocated(func() {
 			for page := must(mount.ReadDir(checkpointsIno, 0, 2)); len(page) > 0; {

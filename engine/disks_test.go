@@ -56,11 +56,11 @@ func TestManyBranchesAreMadeAllOrNone(t *testing.T) {
 func TestTheCatalogIsBoundedByMemory(t *testing.T) {
 	f := newFixture(t)
 	f.create("a")
-	f.opts.Memory = 8 << 10
+	f.catalog.MaxEntries = 2
 	f.checkpoint("a@fits")
 	require.ErrorIs(t, second(f.Checkpoint(t.Context(), "a", CheckpointOptions{})), ErrTooLarge)
 	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a", Checkpoint: "fits"}, RemoveOptions{}))
-	f.opts.Memory = DefaultMemory
+	f.catalog.MaxEntries = DefaultMemory / memoryPerEntry
 }
 
 func TestACheckpointHoldsAPrefixOfConcurrentWrites(t *testing.T) {
@@ -90,7 +90,11 @@ func TestRollbackSavesThePresentAndExpiresWhatChanged(t *testing.T) {
 	f := newFixture(t)
 	s := f.create("a")
 	kept, changed := put(s, "kept", "same"), put(s, "changed", "old")
-	require.ErrorContains(t, second(f.Rollback(t.Context(), Ref{Disk: "a"}, RollbackOptions{})), "no checkpoint marked good")
+	require.ErrorContains(
+		t,
+		second(f.Rollback(t.Context(), Ref{Disk: "a"}, RollbackOptions{})),
+		"no checkpoint marked good",
+	)
 	must(f.Checkpoint(t.Context(), "a", CheckpointOptions{Name: "good", Good: true}))
 	must(changed.WriteAt([]byte("new"), 0))
 	added := must(put(s, "added", "").Stat())

@@ -1,34 +1,29 @@
 // Package engine stores disks that checkpoint and branch in constant time.
 //
-// An Engine owns one data directory. Its methods manage disks and checkpoints, and each change
-// that they make is durable when they return. OpenFiles and OpenBlock reach what is on a disk;
-// those writes are durable after a Sync, or within about a second. OpenObjects shows the same disk as
-// a bucket. Everything is safe for concurrent use.
+// An Engine owns one data directory. Its methods manage disks and checkpoints, and each change that they make is
+// durable when they return. OpenFiles and OpenBlock reach what is on a disk; those writes are durable after a Sync, or
+// within about a second. OpenObjects shows the same disk as a bucket. Everything is safe for concurrent use.
 //
-// Every change is one op in the journal, applied to trees in memory. Package store makes ops durable, commits the trees,
-// and flushes them to the bucket. In a cluster, each data directory is a Replica, and the one that leads has the Engine.
+// In a cluster, each data directory is a Replica, and the one that leads has the Engine.
 //
-// Lock order: account.mu, any lock of the store, Engine.freezeMu, one entry.turn, that entry's mu, Engine.mu, and then
-// any mutex of a smaller part.
+// This package is the public face of those under engine/internal, which docs/architecture.md describes. It connects
+// them, and writes the audit log.
 package engine
 
 import (
 	"context"
 	"errors"
 	"sync"
-	"sync/atomic"
 
-	"golang.org/x/sync/semaphore"
-	"golang.org/x/time/rate"
-
+	"github.com/coppicefs/coppice/engine/internal/auth"
+	"github.com/coppicefs/coppice/engine/internal/catalog"
 	"github.com/coppicefs/coppice/engine/internal/cluster"
-	"github.com/coppicefs/coppice/engine/internal/journal"
-	"github.com/coppicefs/coppice/engine/internal/lifetime"
-	"github.com/coppicefs/coppice/engine/internal/linked"
+	"github.com/coppicefs/coppice/engine/internal/history"
+	"github.com/coppicefs/coppice/engine/internal/lease"
+	"github.com/coppicefs/coppice/engine/internal/links"
 	"github.com/coppicefs/coppice/engine/internal/objects"
-	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/store"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/engine/internal/volume"
 )
 
 // Engine is an open data directory. It is also the operator's Access to the default tenant.
@@ -37,36 +32,16 @@ type Engine struct {
 
 	opts       Options
 	store      *store.Store
-	trees      *tree.Store
-	life       *lifetime.Lifetime  // ends when the engine closes, or stops leading its cluster
+	catalog    *catalog.Catalog
+	history    *history.History
+	objects    *objects.Service
 	leadership *cluster.Leadership // nil on a single server
-
-	links              *linked.Shared
-	linkWorkersEnabled atomic.Bool
-
-	// mu is held for reading while a disk's change is journalled and applied, and for writing while
-	// the catalog changes or a commit freezes the trees. So both see whole changes only.
-	mu        sync.RWMutex
-	catalog   catalog
-	lastBreak *record.Break // the last start that may have lost synced changes; set during recovery
-	frozenAt  journal.Addr  // where a commit last froze the trees
-	freezeMu  sync.RWMutex  // held for reading to put off the next freeze
-
-	catalogWritten atomic.Int64 // the end of the last op that changed the catalog
-
-	readAheads       *semaphore.Weighted // limits how many files read ahead at once
-	objects          *objects.Service
-	largeComparisons *semaphore.Weighted // admits one large diff, large merge or copy of an image's files at a time
-	leaseOpenings    *semaphore.Weighted // limits how many leases are being opened at once
-	heldLeases       atomic.Int64        // counts the leases that clients hold, in all tenants
-	refusalLog       *rate.Limiter       // limits logging of failed authentication
-	unloggedRefusals atomic.Int64        // counts the refusals left out of the log since the last one in it
-
-	closeOnce func() error
+	refusals   *refusalLimiter
+	closeOnce  func() error
 }
 
-// Open opens the data directory, creating it if need be, and recovers from any crash. It fails
-// with ErrBusy while another Engine has it open, and with ErrFenced if another owns the bucket.
+// Open opens the data directory, creating it if need be, and recovers from any crash. It fails with ErrBusy while
+// another Engine has the directory open, and with ErrFenced if another owns the bucket.
 func Open(dir string, opts Options) (*Engine, error) {
 	if err := opts.fillDefaults(); err != nil {
 		return nil, err
@@ -111,58 +86,87 @@ func encryptFolder(dir string, opts Options, storeOpts store.Options) error {
 // start builds an engine on a store that has not started. If that fails, the caller closes the store.
 func start(s *store.Store, opts Options, leadership *cluster.Leadership) (*Engine, error) {
 	e := newEngine(s, opts, leadership)
-	if err := s.Start((*storeCatalog)(e)); err != nil {
-		e.endWork()
+	if err := s.Start(e.catalog.ForStore()); err != nil {
+		e.stopWork()
 		return nil, err
 	}
-	e.startBackground()
+	e.Access = &Access{engine: e, caller: e.catalog.Operator()}
+	switch {
+	case opts.manual:
+	case opts.ReadOnly:
+		s.Lifetime().Go(e.catalog.FollowWithdrawals)
+	default:
+		e.history.StartHousekeeping()
+		e.catalog.Links.Start()
+	}
+	e.history.UndoTriesOfLastRun()
 	return e, nil
 }
 
-func newEngine(s *store.Store, opts Options, leadership *cluster.Leadership) *Engine {
-	e := &Engine{opts: opts, store: s, trees: s.Trees(), life: s.Lifetime(), leadership: leadership}
-	e.readAheads = semaphore.NewWeighted(maxReadAheads)
-	e.objects = objects.NewService(opts.Memory / 16)
-	e.largeComparisons, e.refusalLog = semaphore.NewWeighted(1), rate.NewLimiter(refusalLogRate, refusalLogBurst)
-	e.leaseOpenings = semaphore.NewWeighted(maxLeaseOpenings)
-	e.Access = &Access{e: e, tenant: defaultTenantID, tenantName: DefaultTenant, ended: e.life}
-	e.catalog.init(e)
+// newEngine makes the engine's parts, and connects them.
+func newEngine(s *store.Store, o Options, leadership *cluster.Leadership) *Engine {
+	e := &Engine{
+		opts: o, store: s, leadership: leadership,
+		objects: objects.NewService(o.Memory / 16), refusals: newRefusalLimiter(),
+	}
 	e.closeOnce = sync.OnceValue(e.close)
+	c := catalog.New(catalog.Config{
+		Store: s, Now: o.now, Log: o.Log, MaxEntries: int(o.Memory / memoryPerEntry),
+		Salvage: o.Salvage, OnIdle: o.OnIdle,
+	})
+	e.catalog = c
+	e.history = history.New(history.Config{
+		Store: s, Catalog: c, Now: o.now, Log: o.Log, ReadOnly: o.ReadOnly,
+		KeepAutomatic: o.KeepAutomatic, ComparisonBytes: o.Memory / 4,
+	})
+	c.Watcher = e.history.Watcher()
+	c.Registry = auth.NewRegistry(auth.Config{Store: s, Reclaimer: c, Now: o.now, Log: o.Log})
+	c.Volumes = volume.NewGroup(volume.Config{
+		Store: s, Catalog: c, Now: o.now, Log: o.Log, ReadOnly: o.ReadOnly,
+		CacheSize: o.CacheSize, JournalSize: o.JournalSize, StatusFile: e.statusFile(),
+	})
+	c.Leases = lease.NewManager(lease.Config{
+		Store: s, Volumes: c.Volumes, Catalog: c, Now: o.now, Log: o.Log, ReadOnly: o.ReadOnly,
+		MaxHeld: o.Memory / memoryPerLease,
+	})
+	c.Links = links.NewTable(links.Config{
+		Store: s, Volumes: c.Volumes, Catalog: c, Now: o.now, Log: o.Log, ReadOnly: o.ReadOnly,
+		OpenOrigin: o.OpenOrigin, Memory: o.Memory, CacheSize: o.CacheSize, Sizes: o.linkSizes,
+	})
 	return e
 }
 
-func (e *Engine) startBackground() {
-	switch {
-	case e.opts.manual:
-	case e.opts.ReadOnly:
-		e.life.Go(e.followWithdrawals)
-	default:
-		e.startHousekeeping()
-		e.startLinks()
+// statusFile adapts Options.StatusFile, which may be nil.
+func (e *Engine) statusFile() func(context.Context, *auth.Caller, string) ([]byte, error) {
+	if e.opts.StatusFile == nil {
+		return nil
 	}
-	e.undoTriesOfLastRun()
+	return func(ctx context.Context, caller *auth.Caller, disk string) ([]byte, error) {
+		return e.opts.StatusFile(ctx, &Access{engine: e, caller: caller}, disk)
+	}
 }
 
 // Close makes every write durable, spends up to 10 seconds on write-back and 20 on a last flush, and releases the data
-// directory. If that leaves a change which is only there, it fails with ErrBucket. Open handles fail with ErrClosed from
-// then on.
+// directory. If that leaves a change which is only in the data directory, it fails with ErrBucket. Open handles fail
+// with ErrClosed from then on.
 func (e *Engine) Close() error { return e.closeOnce() }
 
 func (e *Engine) close() error {
-	writeBackErr := e.lastWriteBack()
-	e.endWork()
-	if !e.store.InCluster() { // In a cluster, the next leader records how they ended.
-		e.endOpenSessions()
+	writeBackErr := e.catalog.Links.LastWriteBack()
+	e.stopWork()
+	if !e.store.InCluster() { // In a cluster, the next leader records how the sessions ended.
+		e.catalog.EndLocalSessions()
 	}
 	return errors.Join(writeBackErr, e.store.Close())
 }
 
-// endWork returns once nothing can change the catalog or a tree any more.
-func (e *Engine) endWork() {
-	e.mu.Lock() // An edit that has found the engine open finishes first.
-	e.life.End(ErrClosed)
-	e.mu.Unlock()
-	e.life.Wait()
-	e.closeLinks()
-	_ = e.readAheads.Acquire(context.Background(), maxReadAheads) // It cannot fail.
+// stopWork returns once nothing can change the catalog or a tree any more.
+func (e *Engine) stopWork() {
+	e.catalog.Volumes.Stop(ErrClosed)
+	e.catalog.Links.Close()
+	e.catalog.Volumes.AwaitReadAheads()
 }
+
+// Halted returns why the engine takes no more writes until it is opened again, or nil. A full disk or a failing bucket
+// does not halt it.
+func (e *Engine) Halted() error { return e.store.Halted() }

@@ -14,7 +14,7 @@ func NewSimulated(t *testing.T) Simulated { return Simulated{newFixture(t)} }
 func (s Simulated) LosePower(unsyncedPercent int) { s.halt(unsyncedPercent) }
 func (s Simulated) Start()                        { s.start() }
 func (s Simulated) Maintain() error               { return s.store.Maintain() }
-func (s Simulated) KeepHouse() error              { return s.keepHouse(s.t.Context()) }
+func (s Simulated) KeepHouse() error              { return s.history.KeepHouse(s.t.Context()) }
 func (s Simulated) SyncJournal() error            { return s.store.SyncAll() }
 func (s Simulated) JournalEnd() int64             { return s.store.Position().Byte }
 func (s Simulated) Damage() []Damage              { return s.damage() }
@@ -29,12 +29,13 @@ func (s Simulated) BackUp() (restore func()) {
 func (s Simulated) Link(name string, objects map[string]string) (contents func() map[string]string) {
 	o := newMemoryOrigin(objects)
 	o.reachable(&s.opts)
+	s.catalog.Links.OpenOrigin = s.opts.OpenOrigin
 	s.adjust = append(s.adjust, o.reachable)
 	must(s.Create(s.t.Context(), name, CreateOptions{Link: &LinkOptions{URL: "s3://bucket"}}))
 	return o.contents
 }
 
-func (s Simulated) SetMemory(n int64) { s.opts.Memory = n }
+func (s Simulated) LimitLeases(n int64) { s.catalog.Leases.MaxHeld = n }
 
 // StallWriters has them wait for the next commit.
 func (s Simulated) StallWriters() { s.store.Probe().StallWriters() }

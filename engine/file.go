@@ -1,205 +1,124 @@
 package engine
 
 import (
-	"cmp"
 	"context"
-	"errors"
-	"slices"
-	"sync/atomic"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
-	"github.com/coppicefs/coppice/engine/internal/journal"
-	"github.com/coppicefs/coppice/engine/internal/linked"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/volume"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
 // File is an open regular file, or an open block disk.
-type File struct {
-	s           *Files
-	ino         Ino
-	born        time.Time
-	writable    bool
-	ownsSession bool
-	ahead       readAhead
-	handle      uint64 // under a lease, the client's number for it
-	virtual     *virtualFile
+type File struct{ file *volume.File }
 
-	// These are for bytes that are in a linked bucket.
-	stream  linked.Stream
-	written atomic.Bool
+// Span is an allocated part of a file: Length bytes at an Offset, which are Zero if they hold no data.
+type Span = volume.Span
 
-	ended context.Context // cancelled, with the reason, when the file can no longer be used
-	end   context.CancelCauseFunc
+func newFile(file *volume.File, err error) (*File, error) {
+	if err != nil {
+		return nil, err
+	}
+	return &File{file}, nil
 }
 
-// Open opens a regular file.
-func (s *Files) Open(ino Ino, writable bool) (f *File, err error) {
-	if writable && s.readOnly {
-		return nil, ErrReadOnly
-	} else if IsVirtual(ino) {
-		return s.openVirtual(ino, writable)
+// OpenBlock starts a session on a block disk or one of its checkpoints. Closing the File ends the session.
+func (a *Access) OpenBlock(ctx context.Context, ref Ref, opts OpenOptions) (*File, error) {
+	s, err := a.OpenFiles(ctx, ref, opts)
+	if err != nil {
+		return nil, err
 	}
-	err = s.visiting(s.ended, false, func(wait bool, guard filesys.ImportGuard) error {
-		s.d.mu.Lock()
-		defer s.d.mu.Unlock()
-		if err := s.err(); err != nil {
-			return err
-		}
-		v := s.e.view(&s.d.tree, wait)
-		v.Guard = guard
-		attr, err := v.Stat(ino)
-		if err != nil {
-			return err
-		} else if err := filesys.RequireFile(attr); err != nil {
-			return err
-		}
-		f = s.openFile(attr, writable)
-		return nil
-	})
-	if err = cmp.Or(s.Confirm(), err); err != nil && f != nil {
-		return nil, errors.Join(err, f.Close())
+	if s.Kind() != KindBlock {
+		s.session.Close()
+		return nil, errs.New(ErrInvalid, "%s is a files disk, not a block disk", ref)
+	}
+	f, err := newFile(s.session.OpenImage())
+	if err != nil {
+		s.session.Close()
 	}
 	return f, err
 }
 
-// Create makes a regular file and opens it for writing. With an empty name the file has none, and
-// goes when it is closed unless it was linked first.
-func (s *Files) Create(dir Ino, name string, spec Spec) (f *File, attr Attr, err error) {
-	err = s.changeNames(journal.UserData, func(t *filesys.Txn) error {
-		if f != nil { // an earlier try got this far
-			s.d.closeFile(f.ino, f)
-			s.noteOpen(f.ino)
-			f = nil
-		}
-		if name == "" {
-			attr, err = t.MakeUnnamed(dir, spec)
-		} else {
-			attr, err = t.Make(dir, name, spec)
-		}
-		if err == nil {
-			err = filesys.RequireFile(attr)
-		}
-		if err == nil {
-			f = s.openFile(attr, true) // under the same lock, so that nobody removes it first
-		}
-		return err
-	})
-	if err != nil && f != nil {
-		_ = f.Close() // it never existed
-		f = nil
-	}
-	return f, attr, err
-}
-
-// openFile and closeFile need entry.mu held for writing.
-func (s *Files) openFile(attr Attr, writable bool) *File {
-	f := &File{s: s, ino: attr.Ino, born: attr.Born, writable: writable}
-	f.ended, f.end = context.WithCancelCause(s.ended)
-	if s.d.open == nil {
-		s.d.open = map[Ino][]*File{}
-	}
-	if s.d.open[f.ino] = append(s.d.open[f.ino], f); writable {
-		s.noteOpen(f.ino)
-	}
-	return f
-}
-
-var errFileClosed = errs.New(ErrClosed, "the file is closed")
-
-func (d *entry) closeFile(ino Ino, f *File) {
-	f.end(errFileClosed)
-	d.locks.Release(uint64(ino), f)
-	if rest := slices.DeleteFunc(d.open[ino], func(o *File) bool { return o == f }); len(rest) > 0 {
-		d.open[ino] = rest
-	} else {
-		delete(d.open, ino)
-	}
-}
-
-// writer returns a session that has a block disk's image open for writing. It needs entry.mu.
-func (d *entry) writer() *Files {
-	for _, f := range d.open[imageIno] {
-		if f.writable && f.ended.Err() == nil {
-			return f.s
-		}
-	}
-	for l := range d.leases.away {
-		if !l.files.readOnly {
-			return l.files
-		}
-	}
-	return nil
-}
+// Close closes the file and drops the locks that were taken through it. It does not sync.
+func (f *File) Close() error { return f.file.Close() }
 
 // CloseAs is Close for a file from OpenBlock, whose session ends with it. The resume report then gives that ending,
 // which is EndedClean, EndedInterrupted or EndedCrash, unless the session had been fenced.
 func (f *File) CloseAs(ending Ending) error {
-	switch {
-	case !f.ownsSession:
-		return f.Close()
-	case errors.Is(causeOf(f.ended), errRolledBack):
-		return f.s.closeAs(record.How_HOW_FENCED)
-	case ending == EndedClean:
-		return f.s.closeAs(record.How_HOW_CLEAN)
-	case ending == EndedInterrupted:
-		return f.s.closeAs(record.How_HOW_INTERRUPTED)
+	switch ending {
+	case EndedClean:
+		return f.file.CloseAs(record.How_HOW_CLEAN)
+	case EndedInterrupted:
+		return f.file.CloseAs(record.How_HOW_INTERRUPTED)
 	}
-	return f.s.closeAs(record.How_HOW_CRASH)
-}
-
-// Close closes the file and drops the locks that were taken through it. It does not sync.
-func (f *File) Close() error {
-	s := f.s
-	if f.ownsSession {
-		return f.CloseAs(EndedClean)
-	} else if f.virtual != nil {
-		f.end(errFileClosed)
-		return nil
-	}
-	if s.d.locks.Holds(uint64(f.ino)) {
-		s.e.awaitCaches(s.d, s)
-	}
-	s.d.mu.Lock()
-	defer s.d.mu.Unlock()
-	if s.d.closeFile(f.ino, f); f.writable {
-		s.noteOpen(f.ino)
-	}
-	s.reap(f.ino)
-	if s.lease != nil && s.err() == nil {
-		return s.lease.releaseLocks(f.ino, f.handle)
-	}
-	return nil
+	return f.file.CloseAs(record.How_HOW_CRASH)
 }
 
 // Born is the Born of the file's Attr.
-func (f *File) Born() time.Time { return f.born }
+func (f *File) Born() time.Time { return f.file.Born() }
 
 // Writable reports whether the file was opened for writing.
-func (f *File) Writable() bool { return f.writable }
-
-// Sync is the session's Sync, but fails if a rollback has taken this file's writes away.
-func (f *File) Sync() error {
-	if err := causeOf(f.ended); err != nil {
-		return err
-	}
-	return f.s.Sync()
-}
+func (f *File) Writable() bool { return f.file.Writable() }
 
 // Stat returns the file's attributes.
-func (f *File) Stat() (Attr, error) {
-	if f.virtual != nil {
-		return f.virtual.attr, causeOf(f.ended)
-	}
-	return read(f.ended, f.s, func(v filesys.View) (Attr, error) { return f.s.complete(v.Stat(f.ino)) })
+func (f *File) Stat() (Attr, error) { return f.file.Stat() }
+
+// SetAttr is the session's SetAttr, but fails if a rollback has changed this file.
+func (f *File) SetAttr(c AttrChange) (Attr, error) { return f.file.SetAttr(c) }
+
+// Sync is the session's Sync, but fails if a rollback has taken this file's writes away.
+func (f *File) Sync() error { return f.file.Sync() }
+
+// ReadAt is io.ReaderAt's. Holes read as zeros.
+func (f *File) ReadAt(p []byte, offset int64) (int, error) { return f.file.ReadAt(p, offset) }
+
+// TryReadAt is ReadAt, but fails with ErrCold rather than wait for the bucket, or for a small read of the host's disk.
+// Nor does it ask a cluster whether this node still leads: one Confirm does that for all the reads that came before it.
+func (f *File) TryReadAt(p []byte, offset int64) (int, error) { return f.file.TryReadAt(p, offset) }
+
+// Confirm is the session's Confirm.
+func (f *File) Confirm() error { return f.file.Confirm() }
+
+// Spans returns, in order, up to limit allocated parts of n bytes at offset. What lies between them is holes, and so is
+// what follows if there are fewer than limit.
+func (f *File) Spans(offset, n int64, limit int) ([]Span, error) {
+	return f.file.Spans(offset, n, limit)
 }
 
-// size needs entry.mu.
-func (f *File) size(v filesys.View) (int64, error) {
-	if f.s.d.isBlock() {
-		return f.s.d.info.Load().GetSize(), nil
-	}
-	attr, err := v.Stat(f.ino)
-	return attr.Size, err
+// SeekData returns the first offset from the given one on that holds data, or ErrNoData.
+func (f *File) SeekData(offset int64) (int64, error) { return f.file.SeekData(offset) }
+
+// SeekHole returns the first offset from the given one on that holds none. The file's end counts.
+func (f *File) SeekHole(offset int64) (int64, error) { return f.file.SeekHole(offset) }
+
+// WriteAt is io.WriterAt's. A block disk does not grow: past its end, it returns ErrNoSpace.
+func (f *File) WriteAt(p []byte, offset int64) (int, error) { return f.file.WriteAt(p, offset) }
+
+// Write writes up to MaxWrite bytes, all or none.
+func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
+	return f.file.Write(p, offset, opts)
 }
+
+// Punch turns n bytes at offset into a hole. The file's size stays.
+func (f *File) Punch(offset, n int64) error { return f.file.Punch(offset, n) }
+
+// Allocate turns the holes in n bytes at offset into zeros that count as allocated. It sets no host space aside, since
+// every write goes to a new address.
+func (f *File) Allocate(offset, n int64, opts AllocateOptions) error {
+	return f.file.Allocate(offset, n, opts)
+}
+
+// CopyFrom makes up to n bytes at offset share the data of another file in the same session, and returns how many it
+// did. Without an error, that is fewer only at the end of the source.
+func (f *File) CopyFrom(source *File, from, offset, n int64) (int64, error) {
+	return f.file.CopyFrom(source.file, from, offset, n)
+}
+
+// TestLock returns a lock that stands in the way of the given one, if there is any.
+func (f *File) TestLock(l Lock) (Lock, bool, error) { return f.file.TestLock(l) }
+
+// TryLock takes, changes or drops a lock at once, or returns ErrLocked.
+func (f *File) TryLock(l Lock) error { return f.file.TryLock(l) }
+
+// Lock is TryLock, but waits until it can. It returns ErrDeadlock if it never could.
+func (f *File) Lock(ctx context.Context, l Lock) error { return f.file.Lock(ctx, l) }

@@ -45,7 +45,9 @@ func (b *memoryBucket) put(key string, content []byte, when backends.Condition) 
 		return "", backends.ErrCondition
 	}
 	b.puts++
-	o := backends.Object{Key: key, Size: int64(len(content)), Modified: time.Now(), Version: backends.Version(fmt.Sprint(b.puts))}
+	o := backends.Object{
+		Key: key, Size: int64(len(content)), Modified: time.Now(), Version: backends.Version(fmt.Sprint(b.puts)),
+	}
 	b.objects[key] = memoryObject{o, content}
 	return o.Version, nil
 }
@@ -114,7 +116,9 @@ func (l *link) Get(ctx context.Context, key string, offset int64, p []byte) (bac
 	return o.Object, nil
 }
 
-func (l *link) Put(ctx context.Context, key string, body *io.SectionReader, when backends.Condition) (backends.Version, error) {
+func (l *link) Put(
+	ctx context.Context, key string, body *io.SectionReader, when backends.Condition,
+) (backends.Version, error) {
 	l.writes.Add(1)
 	content, stored := make([]byte, body.Size()), make(chan backends.Version, 1)
 	must(io.ReadFull(io.NewSectionReader(body, 0, body.Size()), content))

@@ -12,7 +12,10 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/catalog"
+	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/frame"
+	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
 func TestMain(m *testing.M) {
@@ -21,7 +24,9 @@ func TestMain(m *testing.M) {
 	must(codec.Open(codec.Append(nil, make([]byte, 1000)), 0))
 
 	if flag.Parse(); testing.Short() { // as under the race detector, which makes a history twenty times slower
-		for name, few := range map[string]string{"seeds": "8", "cluster-seeds": "2", "link-seeds": "3", "merge-seeds": "6", "replay-seeds": "5"} {
+		for name, few := range map[string]string{
+			"seeds": "8", "cluster-seeds": "2", "link-seeds": "3", "merge-seeds": "6", "replay-seeds": "5",
+		} {
 			must(0, flag.Set(name, few))
 		}
 	}
@@ -170,3 +175,23 @@ func readAll(f *File) (string, error) {
 }
 
 func testRand() *rand.Rand { return rand.New(rand.NewPCG(1, 0)) }
+
+// entries returns the catalog's entries that match, oldest first.
+func (e *Engine) entries(match func(*record.Entry) bool) []*catalog.Entry {
+	e.catalog.RLock()
+	defer e.catalog.RUnlock()
+	return e.catalog.Select(func(entry *catalog.Entry) bool { return match(entry.Info()) })
+}
+
+func (f *fixture) links() []*catalog.Entry {
+	return f.entries(func(info *record.Entry) bool { return info.GetKind() == record.Kind_KIND_LINK })
+}
+
+// readTree returns what a read of a session's tree finds.
+func readTree[T any](s *Files, get func(filesys.View) (T, error)) (result T) {
+	must(0, s.session.ReadTree(func(v filesys.View) (err error) {
+		result, err = get(v)
+		return err
+	}))
+	return result
+}

@@ -34,7 +34,7 @@ func (f *fixture) gc() Collected {
 // makeCold leaves everything only in the bucket. The filler ends the segment that is being written.
 func (f *fixture) makeCold() {
 	f.mustFlush()
-	name := fmt.Sprint("filler-", f.catalog.lastID)
+	name := fmt.Sprint("filler-", f.catalog.LastID())
 	put(f.create(name), "file", noise(0, int(f.store.Probe().SegmentSize())))
 	require.NoError(f.t, f.Remove(f.t.Context(), Ref{Disk: name}, RemoveOptions{Force: true, Purge: true}))
 	f.mustFlush()
@@ -119,13 +119,15 @@ func TestAWriteThatACommitOvertakesIsNotLost(t *testing.T) {
 	f := newFixture(t, remote)
 	s := f.create("a")
 	file := put(s, "file", "")
-	s.d.mu.RLock() // which stops the write between its data and its op
+	s.session.Volume().RLock() // This stops the write between its data and its op
 	before := f.store.Position()
 	var writer sync.WaitGroup
 	writer.Go(func() { must(file.WriteAt([]byte("content"), 0)) })
 	require.Eventually(t, func() bool { return f.store.Position() != before }, time.Minute, time.Millisecond)
-	f.mustFlush()
-	s.d.mu.RUnlock()
+	flushed := make(chan error)
+	go func() { flushed <- f.Flush(t.Context()) }() // A goroutine that holds a disk's lock may not flush.
+	require.NoError(t, <-flushed)
+	s.session.Volume().RUnlock()
 	writer.Wait()
 	f.mustFlush()
 	require.Equal(t, "content", get(f.beside(takeOver).files("a"), "file"))
@@ -155,7 +157,11 @@ func TestWithTheBucketDownWorkGoesOnUntilTheJournalIsFullAndThenDrains(t *testin
 		}
 		require.InDelta(t, MinJournalSize, written, mebibyte)
 		require.ErrorIs(t, second(file.WriteAt(piece, 0)), ErrNoSpace)
-		require.ErrorContains(t, f.status().Fault, "the journal is full and flushing has stopped: the bucket: access denied")
+		require.ErrorContains(
+			t,
+			f.status().Fault,
+			"the journal is full and flushing has stopped: the bucket: access denied",
+		)
 		require.NoError(t, s.Unlink(Root, "junk"))
 
 		f.link.mend()
@@ -168,14 +174,20 @@ func TestWithTheBucketDownWorkGoesOnUntilTheJournalIsFullAndThenDrains(t *testin
 
 func TestADiskManyTimesTheJournalAndTheCacheIsWrittenAtTheBucketsPace(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := newFixture(t, remote, inBackground, func(o *Options) { o.JournalSize, o.CacheSize = MinJournalSize, MinCacheSize })
+		f := newFixture(t, remote, inBackground, func(o *Options) {
+			o.JournalSize, o.CacheSize = MinJournalSize, MinCacheSize
+		})
 		f.link.intercept(func(_, _ string, do func() error) error { time.Sleep(time.Second); return do() })
 		disk, piece := f.createBlock("a", 1<<30), []byte(noise(0, mebibyte))
 		const pieces = 24
 		for i := range int64(pieces) {
 			piece[0] = byte(i)
 			must(disk.WriteAt(piece, i*mebibyte))
-			require.LessOrEqual(t, f.store.Probe().Journal().Written()-f.store.Probe().Journal().Floor(), int64(MinJournalSize+MinCacheSize))
+			require.LessOrEqual(
+				t,
+				f.store.Probe().Journal().Written()-f.store.Probe().Journal().Floor(),
+				int64(MinJournalSize+MinCacheSize),
+			)
 		}
 		f.mustFlush()
 		got := make([]byte, mebibyte)
@@ -310,7 +322,9 @@ func TestWritersFlushesAndCleaningsRunTogether(t *testing.T) {
 		})
 	}
 	var done atomic.Bool
-	for _, work := range []func(){f.mustFlush, func() { f.gc(); f.store.DropCaches(); cleanings.Add(1) }, func() { require.Empty(t, f.damage()) }} {
+	for _, work := range []func(){
+		f.mustFlush, func() { f.gc(); f.store.DropCaches(); cleanings.Add(1) }, func() { require.Empty(t, f.damage()) },
+	} {
 		upkeep.Go(func() {
 			for !done.Load() {
 				work()

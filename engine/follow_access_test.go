@@ -6,10 +6,12 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/catalog"
 )
 
 // followTime is long enough for a read-only server to have looked at its bucket.
-const followTime = followInterval + time.Second
+const followTime = catalog.FollowInterval + time.Second
 
 func TestAReadOnlyServerFollowsWithdrawals(t *testing.T) {
 	for name, w := range withdrawals {

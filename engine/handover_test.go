@@ -17,7 +17,7 @@ import (
 
 // trySync writes and syncs a file on the disk "a", and reports whether that was acknowledged.
 func trySync(e *Engine, name, content string) error {
-	s, err := e.OpenFiles(e.life, Ref{Disk: "a"}, OpenOptions{})
+	s, err := e.OpenFiles(e.store.Lifetime(), Ref{Disk: "a"}, OpenOptions{})
 	if err != nil {
 		return err
 	}
@@ -68,7 +68,9 @@ func requireAll(f *fixture, names []string) {
 }
 
 func TestATakeOverOfALiveOwnerLosesNoAcknowledgedSync(t *testing.T) {
-	for name, latency := range map[string]time.Duration{"a near bucket": 0, "flushes that outlast the wait": 8 * time.Second} {
+	for name, latency := range map[string]time.Duration{
+		"a near bucket": 0, "flushes that outlast the wait": 8 * time.Second,
+	} {
 		t.Run(name, func(t *testing.T) {
 			synctest.Test(t, func(t *testing.T) {
 				old := newFixture(t, remote, inBackground)
@@ -112,7 +114,10 @@ func TestAnOwnerGoesOnWhenTheAskerHasGone(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		old := newFixture(t, remote, inBackground)
 		require.NoError(t, old.create("a").Close())
-		require.NoError(t, old.store.Probe().Packs().Ask(t.Context(), &record.Question{Asker: 1, Number: 1, HandOver: true}))
+		require.NoError(
+			t,
+			old.store.Probe().Packs().Ask(t.Context(), &record.Question{Asker: 1, Number: 1, HandOver: true}),
+		)
 		for range 100 {
 			time.Sleep(100 * time.Millisecond)
 			require.False(t, old.store.Probe().HandingOver(), "a question that was left behind starts nothing")

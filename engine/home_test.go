@@ -108,7 +108,13 @@ func TestABranchOfAnImageIsRestoredFromBothBuckets(t *testing.T) {
 func TestAStalledTenantsBucketHoldsUpNobodyAndCatchesUp(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var w world
-		f, ctx := newFixture(t, remote, inBackground, w.reachable, func(o *Options) { o.JournalSize = MinJournalSize }), t.Context()
+		f, ctx := newFixture(
+			t,
+			remote,
+			inBackground,
+			w.reachable,
+			func(o *Options) { o.JournalSize = MinJournalSize },
+		), t.Context()
 		a, healthy := f.housed("acme", "first"), f.housed("healthy", "first")
 		w.link("acme").intercept(func(string, string, func() error) error {
 			time.Sleep(store.TenantStallTimeout + time.Second)
@@ -122,7 +128,11 @@ func TestAStalledTenantsBucketHoldsUpNobodyAndCatchesUp(t *testing.T) {
 		put(f.filesAs(healthy, "a"), "file", "later")
 		require.NoError(t, healthy.Flush(ctx))
 		require.Equal(t, began, time.Now())
-		require.ErrorContains(t, a.Flush(ctx), `writes wait in the server's bucket, because of the bucket of tenant "acme"`)
+		require.ErrorContains(
+			t,
+			a.Flush(ctx),
+			`writes wait in the server's bucket, because of the bucket of tenant "acme"`,
+		)
 		require.False(t, must(a.Disk(ctx, "a")).InBucket)
 		healthy, _ = f.grant(healthy, TokenOptions{})
 		require.NoError(t, must(healthy.Status(ctx)).Fault)

@@ -8,7 +8,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/auth"
+	"github.com/coppicefs/coppice/engine/internal/catalog"
+	"github.com/coppicefs/coppice/engine/internal/history"
+	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
 // crowded is a checkpoint with one file, and with each kind of thing that no path leads to.
@@ -45,13 +48,11 @@ func newCrowded(t *testing.T, adjust ...func(*Options)) crowded {
 
 // shareAsRelease1 only marks the checkpoint.
 func (c crowded) shareAsRelease1() {
-	mark := func(change *catalogChange) error {
-		info := must(change.find(defaultTenantID, c.ref)).copyInfo()
-		info.Image = true
-		change.put(info, 0)
+	checkpoint := must(c.lookUp(c.t.Context(), c.ref, auth.MayRead))
+	require.NoError(c.t, c.change(c.t.Context(), catalog.Request{}, func(ch *catalog.Change) error {
+		ch.Edit(checkpoint).Image = true
 		return nil
-	}
-	require.NoError(c.t, c.changeCatalog(c.t.Context(), mayAdminister, journal.Metadata, nil, mark))
+	}))
 }
 
 func (c crowded) branchImage(a *Access, name string) Disk {
@@ -88,9 +89,7 @@ func (c crowded) requireOnlyFiles(a *Access, name string) {
 }
 
 func (c crowded) namelessEntries() int {
-	c.mu.RLock()
-	defer c.mu.RUnlock()
-	return len(c.catalog.those(func(d *entry) bool { return d.info.Load().GetName() == "" }))
+	return len(c.entries(func(info *record.Entry) bool { return info.GetName() == "" }))
 }
 
 func TestAnImageGivesOnlyItsFiles(t *testing.T) {
@@ -144,7 +143,7 @@ func TestBranchingAnImageIsOneOpHoweverManyVersionsItLeavesOut(t *testing.T) {
 	c := newCrowded(t)
 	c.ref.Checkpoint = "v2"
 	o := c.objects("base")
-	for i := range sweepBatch + 1 {
+	for i := range history.InodesDroppedPerOp + 1 {
 		must(putObject(o, "file", fmt.Sprint(i)))
 	}
 	must(putObject(o, "file", "public"))

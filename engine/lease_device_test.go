@@ -33,7 +33,9 @@ func (h *host) attach(prepare func(*device)) *device {
 		must(h.Create(h.t.Context(), "b", engine.CreateOptions{Kind: engine.KindBlock, Size: 1 << 20}))
 	}
 	d := &device{mount: &mount{h: h, dropped: map[engine.Notice]bool{}}}
-	d.Device = must(remote.OpenDevice(h.t.Context(), d.dial, remote.Options{Ref: diskB, Patience: time.Minute}, d.mount))
+	d.Device = must(
+		remote.OpenDevice(h.t.Context(), d.dial, remote.Options{Ref: diskB, Patience: time.Minute}, d.mount),
+	)
 	d.FileSystem, h.mounts = d.Device, append(h.mounts, d.mount)
 	d.image = must(d.Open(must(d.Device.Lookup(engine.Root, engine.ImageName)).Ino, true))
 	if prepare != nil {
@@ -116,7 +118,9 @@ func TestWhateverSavesAnAttachedDiskHasWhatItsKernelHeldBack(t *testing.T) {
 		"checkpoint": func(h *host) engine.Ref {
 			return must(h.Checkpoint(h.t.Context(), "b", engine.CheckpointOptions{})).Ref
 		},
-		"branch": func(h *host) engine.Ref { return engine.Ref{Disk: must(h.Branch(h.t.Context(), diskB, "c"))[0].Name} },
+		"branch": func(h *host) engine.Ref {
+			return engine.Ref{Disk: must(h.Branch(h.t.Context(), diskB, "c"))[0].Name}
+		},
 		"export": func(h *host) engine.Ref {
 			return must(diskB, must(h.OpenFiles(h.t.Context(), diskB, engine.OpenOptions{Frozen: true})).Close())
 		},
@@ -126,7 +130,8 @@ func TestWhateverSavesAnAttachedDiskHasWhatItsKernelHeldBack(t *testing.T) {
 			return must(h.Checkpoint(h.t.Context(), "b", engine.CheckpointOptions{})).Ref
 		},
 		"schedule": func(h *host) engine.Ref {
-			must(0, h.Update(h.t.Context(), diskB, engine.UpdateOptions{Schedule: &engine.Schedule{Every: time.Second}}))
+			schedule := &engine.Schedule{Every: time.Second}
+			must(0, h.Update(h.t.Context(), diskB, engine.UpdateOptions{Schedule: schedule}))
 			for range 3 {
 				must(0, h.KeepHouse())
 				time.Sleep(time.Second)

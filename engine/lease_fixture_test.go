@@ -122,7 +122,11 @@ func (m *mount) dial(context.Context) (_ net.Conn, err error) {
 	near, far := net.Pipe()
 	h.conns = append(h.conns, near, far)
 	h.serving.Go(func() {
-		_ = session.Serve(context.Background(), access, &lossy{Conn: far, loses: func() bool { return m.apart.Load() || m.deaf.Load() }})
+		_ = session.Serve(
+			context.Background(),
+			access,
+			&lossy{Conn: far, loses: func() bool { return m.apart.Load() || m.deaf.Load() }},
+		)
 	})
 	return &lossy{Conn: near, loses: func() bool {
 		m.sent.Add(1)

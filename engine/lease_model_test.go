@@ -123,7 +123,11 @@ func (w *worker) check(log []string) {
 
 func TestEveryChangeIsMadeExactlyOnceThroughPowerLossAndLostReplies(t *testing.T) {
 	for seed := range uint64(*replaySeeds) {
-		t.Run(fmt.Sprint(seed), func(t *testing.T) { simulate(t, func(t *testing.T, h *host) { replayHistory(t, h, seed) }) })
+		t.Run(fmt.Sprint(seed), func(t *testing.T) {
+			simulate(t, func(t *testing.T, h *host) {
+				replayHistory(t, h, seed)
+			})
+		})
 	}
 }
 
@@ -134,7 +138,10 @@ func replayHistory(t *testing.T, h *host, seed uint64) {
 	for i := range 1 + seed%3 {
 		m := h.mount()
 		for j := range 1 + seed%4 { // several changes of one session are on their way at once
-			w := &worker{mount: m, name: fmt.Sprint("w", i, "x", j), rng: rand.New(rand.NewPCG(seed, 1+i*8+j)), files: map[string]*modelFile{}}
+			w := &worker{
+				mount: m, name: fmt.Sprint("w", i, "x", j),
+				rng: rand.New(rand.NewPCG(seed, 1+i*8+j)), files: map[string]*modelFile{},
+			}
 			w.dir, w.log = must(m.Make(engine.Root, w.name, engine.Spec{Mode: syscall.S_IFDIR})).Ino, m.open("log")
 			workers = append(workers, w)
 		}

@@ -22,7 +22,15 @@ func TestWritesThatWaitShareOneBudgetAndKeepTheirLeases(t *testing.T) {
 		h.StallWriters()
 		for range clients {
 			conn := must((&mount{h: h}).dial(t.Context()))
-			in, out, at := wire.NewReader(conn, wire.MaxReply), wire.NewWriter(conn), &wire.Place{Ino: uint64(ino), Handle: 1}
+			in, out, at := wire.NewReader(
+				conn,
+				wire.MaxReply,
+			), wire.NewWriter(
+				conn,
+			), &wire.Place{
+				Ino:    uint64(ino),
+				Handle: 1,
+			}
 			go func() {
 				for reply := (&wire.Reply{}); ; {
 					if _, err := in.Next(reply); err != nil {
@@ -41,7 +49,10 @@ func TestWritesThatWaitShareOneBudgetAndKeepTheirLeases(t *testing.T) {
 			}
 			go func() {
 				for n := range uint64(engine.MaxAwaited) {
-					if out.Send(&wire.Request{Op: wire.Op_OP_WRITE, At: at, Step: &wire.Step{Sequence: n + 1}}, make([]byte, wire.MaxPayload)) == nil {
+					if out.Send(
+						&wire.Request{Op: wire.Op_OP_WRITE, At: at, Step: &wire.Step{Sequence: n + 1}},
+						make([]byte, wire.MaxPayload),
+					) == nil {
 						taken.Add(1)
 					}
 				}
@@ -65,7 +76,7 @@ func TestWritesThatWaitShareOneBudgetAndKeepTheirLeases(t *testing.T) {
 
 func TestTheMemoryBudgetLimitsRemoteSessions(t *testing.T) {
 	simulate(t, func(t *testing.T, h *host) {
-		h.SetMemory(engine.MinMemory)
+		h.LimitLeases(128)
 		for range engine.MinMemory >> 20 {
 			h.mount()
 		}
@@ -79,7 +90,7 @@ func TestTheMemoryBudgetLimitsRemoteSessions(t *testing.T) {
 
 func TestATenantWithManySessionsLeavesRoomForOthers(t *testing.T) {
 	simulate(t, func(t *testing.T, h *host) {
-		h.SetMemory(engine.MinMemory)
+		h.LimitLeases(128)
 		tokenOf := func(tenant string) string {
 			must(h.CreateTenant(t.Context(), tenant, engine.TenantOptions{}))
 			inside := must(h.In(tenant))

@@ -165,7 +165,8 @@ func TestASyncWaitsUntilOtherMountsHaveDroppedWhatChanged(t *testing.T) {
 		f := writer.create("f", "")
 		file, missing := engine.Notice{Ino: must(f.Stat()).Ino}, engine.Notice{Ino: engine.Root, Name: "g"}
 		for name, hinder := range map[string]func(){
-			"in contact": func() {}, "apart": func() { reader.apart.Store(true) }, "after a crash": func() { h.crash(0) },
+			"in contact": func() {}, "apart": func() { reader.apart.Store(true) },
+			"after a crash":       func() { h.crash(0) },
 			"apart after a crash": func() { reader.apart.Store(true); h.crash(0) },
 		} {
 			reader.apart.Store(false)
@@ -199,7 +200,11 @@ func TestALockAndItsWaiterSurviveACrash(t *testing.T) {
 			time.Sleep(5 * time.Second)
 			sessions := h.disk().Sessions
 			require.Equal(t, 1, sessions[0].LockCount+sessions[1].LockCount)
-			require.ErrorIs(t, second.open("f").TryLock(engine.Lock{Mode: engine.LockShared, Owner: 2, Flock: true}), engine.ErrLocked)
+			require.ErrorIs(
+				t,
+				second.open("f").TryLock(engine.Lock{Mode: engine.LockShared, Owner: 2, Flock: true}),
+				engine.ErrLocked,
+			)
 			first.apart.Store(false)
 			require.NoError(t, held.TryLock(unlock))
 			require.NoError(t, granted())
@@ -270,7 +275,13 @@ func TestALeaseExpiresAndFencesOnlyAHolderThatHadSomethingToLose(t *testing.T) {
 
 func TestExclusiveUseOutlastsARestartAndGoesByExpiryOrForce(t *testing.T) {
 	simulate(t, func(t *testing.T, h *host) {
-		exclusive, force := remote.Options{Exclusive: true, Holder: "the first"}, remote.Options{Exclusive: true, Force: true}
+		exclusive, force := remote.Options{
+			Exclusive: true,
+			Holder:    "the first",
+		}, remote.Options{
+			Exclusive: true,
+			Force:     true,
+		}
 		first := must(h.tryMount("", exclusive))
 		first.apart.Store(true)
 		time.Sleep(engine.LeaseTime * 3 / 4)
@@ -315,14 +326,26 @@ func TestALeaseIsOnlyItsOwnTokensAndGivesNoMoreThanTheTokenHas(t *testing.T) {
 			require.NoError(t, err)
 			return must(h.Authenticate(secret, ""))
 		}
-		ref, owner, reader := engine.Ref{Disk: "a"}, access(engine.TokenOptions{}), access(engine.TokenOptions{ReadOnly: true})
+		ref, owner, reader := engine.Ref{
+			Disk: "a",
+		}, access(
+			engine.TokenOptions{},
+		), access(
+			engine.TokenOptions{ReadOnly: true},
+		)
 		held := must(owner.OpenLease(t.Context(), ref, engine.LeaseOptions{ID: 1}))
 		_, err := reader.OpenLease(t.Context(), ref, engine.LeaseOptions{ID: 1, Resume: true})
 		require.ErrorIs(t, err, engine.ErrDenied)
-		_, err = reader.OpenLease(t.Context(), ref, engine.LeaseOptions{ID: 2, OpenOptions: engine.OpenOptions{Exclusive: true, Force: true}})
+		_, err = reader.OpenLease(
+			t.Context(),
+			ref,
+			engine.LeaseOptions{ID: 2, OpenOptions: engine.OpenOptions{Exclusive: true, Force: true}},
+		)
 		require.ErrorIs(t, err, engine.ErrInvalid)
 		require.NoError(t, held.Renew())
-		_, err = must(reader.OpenLease(t.Context(), ref, engine.LeaseOptions{ID: 2})).Make(engine.Root, "f", engine.Spec{})
+		_, err = must(
+			reader.OpenLease(t.Context(), ref, engine.LeaseOptions{ID: 2}),
+		).Make(engine.Root, "f", engine.Spec{})
 		require.ErrorIs(t, err, engine.ErrReadOnly)
 	})
 }
@@ -404,7 +427,11 @@ func TestARemoteSessionOutlastsItsServerAndIsReportedOnceItsClientIsGone(t *test
 
 		m.apart.Store(true)
 		time.Sleep(pastLease)
-		require.Equal(t, []any{engine.EndedCrash, "a mount", []string{"open"}}, []any{last().Ended, last().Holder, last().OpenForWrite})
+		require.Equal(
+			t,
+			[]any{engine.EndedCrash, "a mount", []string{"open"}},
+			[]any{last().Ended, last().Holder, last().OpenForWrite},
+		)
 		m.apart.Store(false)
 		require.NoError(t, f.Close())
 		require.NoError(t, m.Close())

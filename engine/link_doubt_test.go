@@ -40,9 +40,13 @@ func newDoubting(t *testing.T, between func(*linkedFixture)) *doubting {
 
 func TestAFileOutlivesADeleteThatLandsAfterItHasComeBack(t *testing.T) {
 	for name, between := range map[string]func(*linkedFixture){
-		"at once":                      func(*linkedFixture) {},
-		"after another try":            (*linkedFixture).writeBack,
-		"after a restart and that try": func(f *linkedFixture) { f.losePower(); f.store.Cache().SetLimit(0); f.writeBack() },
+		"at once":           func(*linkedFixture) {},
+		"after another try": (*linkedFixture).writeBack,
+		"after a restart and that try": func(f *linkedFixture) {
+			f.losePower()
+			f.store.Cache().SetLimit(0)
+			f.writeBack()
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newDoubting(t, between)
@@ -65,7 +69,7 @@ func TestALateDeleteIsUndoneThoughNobodyLooksUntilLater(t *testing.T) {
 	f := newDoubting(t, func(*linkedFixture) {})
 	require.NoError(t, f.land())
 	f.now = f.now.Add(time.Hour)
-	background := f.s.d.loader.Load().origin
+	background := f.view().Link()
 	require.Eventually(t, func() bool { return !must(background.WriteBack()) }, time.Minute, time.Millisecond)
 	require.Equal(t, map[string]string{"file": "content"}, f.origin.contents())
 
@@ -85,7 +89,7 @@ func TestADiskIsNotRemovedWhileItHasTheOnlySafeCopy(t *testing.T) {
 
 func TestADeleteThatIsAnsweredNeitherEndsNorRenewsADoubt(t *testing.T) {
 	f := newDoubting(t, func(*linkedFixture) {})
-	background := f.s.d.loader.Load().origin
+	background := f.view().Link()
 	f.now = f.now.Add(10 * time.Minute)
 	require.NoError(t, f.s.Unlink(Root, "file"))
 	f.writeBack()
@@ -101,7 +105,7 @@ func TestADoubtOutlastsAWriteThatIsUnderWay(t *testing.T) {
 		if err = do(); verb == "put" {
 			f.origin.unset(key) // as a store does that ignores the delete's condition
 			f.now = f.now.Add(time.Hour)
-			_, err = f.s.d.loader.Load().origin.WriteBack()
+			_, err = f.view().Link().WriteBack()
 		}
 		return err
 	})

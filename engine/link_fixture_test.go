@@ -18,6 +18,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/links"
 )
 
 // memoryOrigin is a linked bucket. By default it is like S3: versions go by content, and listings are bare.
@@ -89,7 +90,15 @@ func (o *memoryOrigin) store(key, content string, p backends.Properties) backend
 		version = fmt.Sprint(o.serial)
 	}
 	p.Metadata = maps.Clone(p.Metadata)
-	e := backends.Entry{Object: backends.Object{Key: key, Size: int64(len(content)), Modified: time.Now(), Version: backends.Version(version)}, Properties: &p}
+	e := backends.Entry{
+		Object: backends.Object{
+			Key:      key,
+			Size:     int64(len(content)),
+			Modified: time.Now(),
+			Version:  backends.Version(version),
+		},
+		Properties: &p,
+	}
 	o.objects[key] = plainObject{e, content}
 	return e
 }
@@ -153,9 +162,15 @@ func (o *memoryOrigin) Browse(ctx context.Context, q backends.Query) (page backe
 			} else if !o.likeGCS {
 				e.Properties = nil
 			}
-			if n := len(page.Entries); !inside || q.From != "" && e.Key <= string(q.From) || n > 0 && page.Entries[n-1].Key == e.Key {
+			if n := len(
+				page.Entries,
+			); !inside || q.From != "" && e.Key <= string(q.From) ||
+				n > 0 && page.Entries[n-1].Key == e.Key {
 				continue
-			} else if n == min(q.Limit, o.pageSize) {
+			} else if n == min(
+				q.Limit,
+				o.pageSize,
+			) {
 				page.Next = backends.Token(page.Entries[n-1].Key)
 				break
 			}
@@ -203,7 +218,8 @@ func (o *memoryOrigin) Write(ctx context.Context, w backends.Write) (e backends.
 			start = o.objects[w.Start.Key]
 		}
 		has := o.objects[w.Key].Version
-		if w.When.Absent && has != "" || w.When.Version != "" && w.When.Version != has || w.Start != nil && start.Version != w.Start.Version {
+		if w.When.Absent && has != "" || w.When.Version != "" && w.When.Version != has ||
+			w.Start != nil && start.Version != w.Start.Version {
 			return backends.ErrCondition
 		}
 		o.sent += len(sent)
@@ -231,7 +247,9 @@ func (o *memoryOrigin) Get(_ context.Context, key string, offset int64, p []byte
 	return object.Object, nil
 }
 
-func (o *memoryOrigin) Put(ctx context.Context, key string, body *io.SectionReader, when backends.Condition) (backends.Version, error) {
+func (o *memoryOrigin) Put(
+	ctx context.Context, key string, body *io.SectionReader, when backends.Condition,
+) (backends.Version, error) {
 	e, err := o.Write(ctx, backends.Write{Key: key, Body: body, When: when})
 	return e.Version, err
 }
@@ -265,7 +283,9 @@ func (f *linkedFixture) writeBack()    { require.NoError(f.t, f.WriteBack(f.t.Co
 func (f *linkedFixture) status() *Link { return must(f.Disk(f.t.Context(), "a")).Link }
 
 // expire is Refresh, without the wait for kernels.
-func (f *linkedFixture) expire() { f.s.d.loader.Load().Expire() }
+func (f *linkedFixture) view() *links.View { return links.ViewOf(f.s.session.Volume()) }
+
+func (f *linkedFixture) expire() { f.view().Expire() }
 
 func (f *linkedFixture) losePower() {
 	require.NoError(f.t, f.s.Sync())

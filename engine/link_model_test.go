@@ -101,7 +101,9 @@ func (h *linkedHistory) text() string {
 func pickOf[T any](rng *rand.Rand, all []T) T { return all[rng.IntN(len(all))] }
 
 func (h *linkedHistory) pathOf(m *modelFS, wanted func(modelNode) bool) (string, bool) {
-	paths := slices.DeleteFunc(slices.Sorted(maps.Keys(m.paths)), func(p string) bool { return p == "" || !wanted(m.node(p)) })
+	paths := slices.DeleteFunc(slices.Sorted(maps.Keys(m.paths)), func(p string) bool {
+		return p == "" || !wanted(m.node(p))
+	})
 	if len(paths) == 0 {
 		return "", false
 	}
@@ -376,7 +378,12 @@ func (h *linkedHistory) requireBucketMatches() {
 			n.mode = uint32(mode)
 		}
 		name := path.Clean("/" + key)
-		require.False(h.t, nodes[name].mode != 0 && nodes[name].isDir() != n.isDir(), "%s is both an object and a folder", name)
+		require.False(
+			h.t,
+			nodes[name].mode != 0 && nodes[name].isDir() != n.isDir(),
+			"%s is both an object and a folder",
+			name,
+		)
 		nodes[name] = n
 		for dir := path.Dir(name); dir != "/"; dir = path.Dir(dir) {
 			nodes[dir] = cmp.Or(nodes[dir], modelNode{mode: syscall.S_IFDIR | 0o755})
@@ -409,7 +416,7 @@ func (h *linkedHistory) finish() {
 	}
 	require.Empty(h.t, h.damage())
 
-	past := h.s.d.loader.Load().origin.history
+	view := h.view()
 	for _, d := range must(h.Disks(ctx)) {
 		if d.Name != "a" {
 			require.NoError(h.t, h.Remove(ctx, Ref{Disk: d.Name}, RemoveOptions{Purge: true}))
@@ -419,9 +426,9 @@ func (h *linkedHistory) finish() {
 		require.NoError(h.t, h.Remove(ctx, c.Ref, RemoveOptions{Purge: true}))
 	}
 	must(h.GC(ctx, GCOptions{}))
-	require.NoError(h.t, linkedTree{past}.Read(func(v filesys.View) error {
+	require.NoError(h.t, view.ReadHistory(func(v filesys.View) error {
 		return v.Tree.Scan(nil, []byte{0xff}, func(item tree.Item) bool {
-			h.t.Errorf("the link's past still holds %q", item.Key)
+			h.t.Errorf("the link's history still holds %q", item.Key)
 			return false
 		})
 	}))

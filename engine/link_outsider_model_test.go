@@ -19,14 +19,20 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/linked"
 )
 
-// Each write is a word of its own. It must end up in the bucket, unless somebody replaces or removes a file that holds it.
+// Each write is a word of its own. It must end up in the bucket, unless somebody replaces or removes a file that holds
+// it.
 func TestRandomOutsidersOfALinkedDiskLoseNothing(t *testing.T) {
 	for seed := range uint64(*linkSeeds) {
 		t.Run(fmt.Sprint("seed ", seed), func(t *testing.T) {
 			o := newMemoryOrigin(nil)
 			o.likeGCS, o.noCopies, o.pageSize = seed%2 == 1, seed%5 == 4, []int{1, 3, 1000}[seed%3]
-			h := &sharedHistory{rng: rand.New(rand.NewPCG(seed, 7)), owed: map[string]bool{}, names: []string{"a", "b", "c"}[:2+seed/2%2]}
-			h.linkedFixture = newLinked(t, o, func(o *Options) { o.linkSizes = linked.Sizes{CopyUp: 1 << 10, Release: 1 << 20} })
+			h := &sharedHistory{
+				rng: rand.New(rand.NewPCG(seed, 7)), owed: map[string]bool{},
+				names: []string{"a", "b", "c"}[:2+seed/2%2],
+			}
+			h.linkedFixture = newLinked(t, o, func(o *Options) {
+				o.linkSizes = linked.Sizes{CopyUp: 1 << 10, Release: 1 << 20}
+			})
 			h.store.Cache().SetLimit(0)
 			defer func() {
 				if t.Failed() {
@@ -155,13 +161,16 @@ func (h *sharedHistory) user() {
 	case n < 14:
 		h.note("rmdir %s: %v", name, s.Rmdir(dir.Ino, path.Base(name)))
 	case n < 45:
-		replaced += h.foundBy(other, func() { err = s.Rename(dir.Ino, path.Base(name), otherDir.Ino, path.Base(other), RenameReplace) })
+		replaced += h.foundBy(other, func() {
+			err = s.Rename(dir.Ino, path.Base(name), otherDir.Ino, path.Base(other), RenameReplace)
+		})
 		if err == nil && name != other {
 			h.owe(replaced, false)
 		}
 		h.note("rename %s %s: %v", name, other, err)
 	case attr.Ino == 0:
-		if _, err = s.Make(dir.Ino, path.Base(name), Spec{Mode: 0o644}); !errors.Is(err, ErrExists) { // a refresh may have just found one
+		// a refresh may have just found one
+		if _, err = s.Make(dir.Ino, path.Base(name), Spec{Mode: 0o644}); !errors.Is(err, ErrExists) {
 			save(s, name, word)
 			h.owe(word, true)
 		}
@@ -184,8 +193,9 @@ func (h *sharedHistory) user() {
 	}
 }
 
-// foundBy returns what the bucket has at a name, if an operation asks for that name or its folder. The operation then acts on
-// what it finds. It may ask just after a read did not, since a read-ahead that meets a change has the disk look again.
+// foundBy returns what the bucket has at a name, if an operation asks for that name or its folder. The operation then
+// acts on what it finds. It may ask just after a read did not, since a read-ahead that meets a change has the disk look
+// again.
 func (h *sharedHistory) foundBy(name string, operation func()) string {
 	var asked atomic.Bool
 	h.origin.intercept(func(verb, key string, do func() error) error {

@@ -51,7 +51,9 @@ func TestAFileAndAFolderThatAreGivenOneNameConflict(t *testing.T) {
 	conflicts := f.status().Conflicts
 	require.Len(t, conflicts, 2)
 	keptAs := map[string]string{conflicts[0].Key: conflicts[0].KeptAs, conflicts[1].Key: conflicts[1].KeptAs}
-	want := map[string]string{"file/inside": "theirs", "dir": "theirs", keptAs["file"]: "ours", keptAs["dir"] + "/inside": "ours"}
+	want := map[string]string{
+		"file/inside": "theirs", "dir": "theirs", keptAs["file"]: "ours", keptAs["dir"] + "/inside": "ours",
+	}
 	require.Equal(t, want, f.origin.contents())
 	for name, content := range want {
 		require.Equal(t, content, get(f.s, name))

@@ -96,7 +96,9 @@ func TestAFileWhoseSecondObjectIsReplacedMakesDoWithItsFirst(t *testing.T) {
 		"appended to": {func(s *Files) error { return appendTo(s, "file", "!") }, "file", "ours, and more!"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			f := newLinked(t, newMemoryOrigin(map[string]string{"file": "ours"}), func(o *Options) { o.linkSizes = linked.Sizes{CopyUp: 1, Release: 100} })
+			f := newLinked(t, newMemoryOrigin(map[string]string{"file": "ours"}), func(o *Options) {
+				o.linkSizes = linked.Sizes{CopyUp: 1, Release: 100}
+			})
 			f.origin.noCopies = true
 			f.store.Cache().SetLimit(0)
 			must(f.s.Resolve("file"))
@@ -139,8 +141,11 @@ func TestACheckpointKeepsADirectorysModeOnceALaterOneIsRemoved(t *testing.T) {
 }
 
 func TestAFlushOfRenamedFoldersEndsWhileTheBackgroundDoesSomeOfIt(t *testing.T) {
-	f := newLinked(t, newMemoryOrigin(map[string]string{"a/x/p/file": "1", "a/file": "2", "a/b/c/d/file": "3", "b/file": "4"}))
-	link := f.s.d.loader.Load().origin
+	f := newLinked(
+		t,
+		newMemoryOrigin(map[string]string{"a/x/p/file": "1", "a/file": "2", "a/b/c/d/file": "3", "b/file": "4"}),
+	)
+	link := f.view().Link()
 	var background sync.WaitGroup
 	defer background.Wait()
 	ctx, stop := context.WithCancel(t.Context())
@@ -160,7 +165,16 @@ func TestAFlushOfRenamedFoldersEndsWhileTheBackgroundDoesSomeOfIt(t *testing.T) 
 			deep, flat = flat, deep
 		}
 		f.writeBack()
-		require.Equal(t, map[string]string{deep + "/x/p/file": "1", deep + "/file": "2", deep + "/b/c/d/file": "3", flat + "/file": "4"}, f.origin.contents())
+		require.Equal(
+			t,
+			map[string]string{
+				deep + "/x/p/file":   "1",
+				deep + "/file":       "2",
+				deep + "/b/c/d/file": "3",
+				flat + "/file":       "4",
+			},
+			f.origin.contents(),
+		)
 	}
 }
 
@@ -200,7 +214,7 @@ func TestAFlushGivesUpOnADirectoryThatKeepsMoving(t *testing.T) {
 		}
 		return move()
 	})
-	require.ErrorContains(t, f.s.d.loader.Load().origin.Flush(t.Context()), "keeps being renamed")
+	require.ErrorContains(t, f.view().Link().Flush(t.Context()), "keeps being renamed")
 	require.Less(t, puts, 2*files)
 
 	f.origin.mend()
@@ -221,7 +235,7 @@ func TestAFlushOfADeepTreeOutlastsRenamesElsewhere(t *testing.T) {
 		_, err := f.s.Make(Root, "staging", Spec{Mode: syscall.S_IFDIR | 0o755})
 		return cmp.Or(err, rename(f.s, "staging", fmt.Sprint("package", made)))
 	})
-	require.NoError(t, f.s.d.loader.Load().origin.Flush(t.Context()))
+	require.NoError(t, f.view().Link().Flush(t.Context()))
 	f.origin.mend()
 	contents := f.origin.contents()
 	for key := range objects {

@@ -74,7 +74,9 @@ func TestAFolderHidesTheObjectWithItsName(t *testing.T) {
 
 func TestStrangeKeysAreSkippedAndReported(t *testing.T) {
 	long := "d/" + strings.Repeat("x", 300)
-	contents := map[string]string{"d/ok": "fine", "d//x": "", "/lead": "", "d/./y": "", "d/../z": "", long: "", "d/nul\x00": "", "d/\xff": ""}
+	contents := map[string]string{
+		"d/ok": "fine", "d//x": "", "/lead": "", "d/./y": "", "d/../z": "", long: "", "d/nul\x00": "", "d/\xff": "",
+	}
 	f := newLinked(t, newMemoryOrigin(contents))
 	require.Equal(t, []string{"d"}, namesIn(f.s, "."))
 	require.Equal(t, []string{"ok"}, namesIn(f.s, "d"))
@@ -90,13 +92,17 @@ func TestStrangeKeysAreSkippedAndReported(t *testing.T) {
 func TestOtherToolsMetadataGivesModesAndTimes(t *testing.T) {
 	o := newMemoryOrigin(nil)
 	for key, metadata := range map[string]map[string]string{
-		"s3fs": {"mode": "33261", "uid": "7", "gid": "8", "mtime": "1700000000"}, "rclone": {"mode": "100600", "mtime": "1700000000.25"},
-		"nonsense": {"mode": "fast", "uid": "-1", "mtime": "noon"}, "link": {"mode": "41471"}, "device": {"mode": "8630"},
+		"s3fs":     {"mode": "33261", "uid": "7", "gid": "8", "mtime": "1700000000"},
+		"rclone":   {"mode": "100600", "mtime": "1700000000.25"},
+		"nonsense": {"mode": "fast", "uid": "-1", "mtime": "noon"},
+		"link":     {"mode": "41471"}, "device": {"mode": "8630"},
 	} {
 		o.set(key, "target", backends.Properties{Metadata: metadata})
 	}
 	s := newLinked(t, o).s
-	for name, mode := range map[string]uint32{"s3fs": 0o100755, "rclone": 0o100600, "nonsense": 0o100644, "link": 0o120777, "device": 0o100644} {
+	for name, mode := range map[string]uint32{
+		"s3fs": 0o100755, "rclone": 0o100600, "nonsense": 0o100644, "link": 0o120777, "device": 0o100644,
+	} {
 		require.Equal(t, mode, must(s.Resolve(name)).Mode, name)
 	}
 	require.EqualValues(t, 7, must(s.Resolve("s3fs")).UID)
@@ -106,7 +112,12 @@ func TestOtherToolsMetadataGivesModesAndTimes(t *testing.T) {
 
 func TestOutsideChangesShowWithinTheRefreshTime(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		f := newLinked(t, newMemoryOrigin(map[string]string{"d/changed": "old", "d/deleted": "old", "gone/deep/x": "old", "turns/x": ""}))
+		f := newLinked(
+			t,
+			newMemoryOrigin(
+				map[string]string{"d/changed": "old", "d/deleted": "old", "gone/deep/x": "old", "turns/x": ""},
+			),
+		)
 		must(describeFiles(f.s, "", Root))
 		must(f.Branch(t.Context(), Ref{Disk: "a"}, "b"))
 		for _, key := range []string{"d/deleted", "gone/deep/x", "turns/x"} {
@@ -190,7 +201,11 @@ func TestWhileTheBucketIsDownWhatIsKnownGoesOn(t *testing.T) {
 
 			f.origin.mend()
 			f.writeBack()
-			require.Equal(t, map[string]string{"warm": "warm", "cold": "cold and more", "new": "new", "d/x": ""}, f.origin.contents())
+			require.Equal(
+				t,
+				map[string]string{"warm": "warm", "cold": "cold and more", "new": "new", "d/x": ""},
+				f.origin.contents(),
+			)
 			require.NoError(t, f.status().Fault)
 		})
 	}
@@ -221,7 +236,10 @@ func TestALinkIsTriedFirstAndMayTurnOutReadOnly(t *testing.T) {
 func TestATenantLinksOnlyWithItsOwnCredentials(t *testing.T) {
 	var asked atomic.Pointer[LinkedBucket]
 	f := newFixture(t, func(o *Options) {
-		o.OpenOrigin = func(b LinkedBucket) (backends.Origin, error) { asked.Store(&b); return newMemoryOrigin(nil), nil }
+		o.OpenOrigin = func(b LinkedBucket) (backends.Origin, error) {
+			asked.Store(&b)
+			return newMemoryOrigin(nil), nil
+		}
 	})
 	ctx, link := t.Context(), CreateOptions{Link: &LinkOptions{URL: "s3://bucket"}}
 	must(f.CreateTenant(ctx, "acme", TenantOptions{}))
@@ -237,7 +255,7 @@ func TestATenantLinksOnlyWithItsOwnCredentials(t *testing.T) {
 	require.Equal(t, LinkedBucket{URL: "s3://bucket", CredentialsFile: "/acme.env", Public: true}, *asked.Load())
 	require.NoError(t, f.RemoveTenant(ctx, "acme", RemoveOptions{Force: true}))
 	f.crash()
-	require.Empty(t, f.allOrigins())
+	require.Empty(t, f.links())
 }
 
 func TestOnlyAMaterializedCheckpointOutlivesTheBucketOrBecomesAnImage(t *testing.T) {
@@ -256,7 +274,7 @@ func TestOnlyAMaterializedCheckpointOutlivesTheBucketOrBecomesAnImage(t *testing
 	must(f.GC(ctx, GCOptions{}))
 	require.NoError(t, f.store.SyncAll())
 	f.crash()
-	require.Empty(t, f.allOrigins())
+	require.Empty(t, f.links())
 	require.Len(t, must(describeFiles(f.files("b"), "", Root)), 102)
 	require.Empty(t, f.damage())
 }
@@ -269,7 +287,9 @@ func TestLinksComeBackFromTheStoresBucketAlone(t *testing.T) {
 	save(f.s, "pending", "pending")
 	require.NoError(t, f.Flush(t.Context()))
 
-	for _, mode := range []func(*Options){func(o *Options) { o.ReadOnly = true }, func(o *Options) { o.TakeOver = true }} {
+	for _, mode := range []func(*Options){
+		func(o *Options) { o.ReadOnly = true }, func(o *Options) { o.TakeOver = true },
+	} {
 		other := newHost(t, f.link.memoryBucket, remote, f.origin.reachable, mode)
 		other.start()
 		require.Equal(t, "old", get(other.files("a@first"), "d/old"))
@@ -297,8 +317,15 @@ func TestALinkedDiskIsABucketToo(t *testing.T) {
 	big := must(objects.OpenToShare(ObjectRef{Key: "d/e/big"}))
 	must(objects.Put(NewObject{Key: "copy"}, must(big.Content(5, 7))))
 	require.NoError(t, big.Close())
-	headers := Details{Headers: []Pair{{Name: "Content-Type", Value: "text/csv"}, {Name: "x-amz-meta-team", Value: "red"}}}
-	must(objects.Put(NewObject{Key: "top", Details: headers}, must(objects.Stage(bytes.NewReader([]byte("a,b")), 3, io.Discard))))
+	headers := Details{
+		Headers: []Pair{{Name: "Content-Type", Value: "text/csv"}, {Name: "x-amz-meta-team", Value: "red"}},
+	}
+	must(
+		objects.Put(
+			NewObject{Key: "top", Details: headers},
+			must(objects.Stage(bytes.NewReader([]byte("a,b")), 3, io.Discard)),
+		),
+	)
 	require.NoError(t, errors.Join(must(objects.Delete(Deletion{Key: "d/e/big"}))[0].Err))
 	require.ErrorIs(t, objects.SetVersioning(t.Context(), true), ErrNotPermitted)
 	f.writeBack()

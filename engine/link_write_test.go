@@ -42,7 +42,8 @@ func TestOnlyFilesThatLastReachTheBucket(t *testing.T) {
 
 func TestRenameChmodAndAppendMoveNoOldBytesAndKeepProperties(t *testing.T) {
 	properties := backends.Properties{
-		Headers: backends.Headers{ContentType: "text/csv"}, Metadata: map[string]string{"team": "red"}, Settings: map[string]string{"key": "kms"},
+		Headers:  backends.Headers{ContentType: "text/csv"},
+		Metadata: map[string]string{"team": "red"}, Settings: map[string]string{"key": "kms"},
 	}
 	o := newMemoryOrigin(nil)
 	o.likeGCS = true
@@ -100,7 +101,11 @@ func TestASourceIsNeverDeletedBeforeItsDestinationExists(t *testing.T) {
 	f.writeBack()
 	_, sent, fetched := f.origin.cost()
 	require.Zero(t, sent+fetched)
-	require.Equal(t, map[string]string{"logs/0": "0", "logs/1": "1", "logs/3": "2", "logs/4": "3", "logs/5": "4", "logs/6": "5"}, f.origin.contents())
+	require.Equal(
+		t,
+		map[string]string{"logs/0": "0", "logs/1": "1", "logs/3": "2", "logs/4": "3", "logs/5": "4", "logs/6": "5"},
+		f.origin.contents(),
+	)
 }
 
 func TestADeleteWhoseReplyWasLostIsUndoneIfTheNameComesBack(t *testing.T) {
@@ -172,7 +177,10 @@ func TestAnOpenFileOutlivesItsObject(t *testing.T) {
 }
 
 func TestAConflictLosesNeitherVersion(t *testing.T) {
-	f := newLinked(t, newMemoryOrigin(map[string]string{"edited.txt": "old", "deleted": "old", "moved": "old", "vanishes": "old"}))
+	f := newLinked(
+		t,
+		newMemoryOrigin(map[string]string{"edited.txt": "old", "deleted": "old", "moved": "old", "vanishes": "old"}),
+	)
 	require.NoError(t, appendTo(f.s, "edited.txt", " and ours"))
 	require.NoError(t, appendTo(f.s, "vanishes", " and ours"))
 	require.NoError(t, f.s.Unlink(Root, "deleted"))
@@ -252,7 +260,7 @@ func TestChangesThatTheBucketRefusesAreReportedKeptAndSentLater(t *testing.T) {
 		require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Purge: true}))
 		time.Sleep(time.Minute)
 		require.Len(t, f.origin.contents(), 101)
-		require.Empty(t, f.allOrigins())
+		require.Empty(t, f.links())
 	})
 }
 
@@ -271,7 +279,9 @@ func TestWhatCannotBeAnObjectStaysOnTheDisk(t *testing.T) {
 }
 
 func TestALargeFileStopsTakingSpaceOnceItIsInTheBucket(t *testing.T) {
-	f := newLinked(t, newMemoryOrigin(nil), func(o *Options) { o.linkSizes = linked.Sizes{CopyUp: 1, Release: 1 << 20} })
+	f := newLinked(t, newMemoryOrigin(nil), func(o *Options) {
+		o.linkSizes = linked.Sizes{CopyUp: 1, Release: 1 << 20}
+	})
 	content := strings.Repeat("large", 1<<20)
 	f.checkpoint("a@empty")
 	save(f.s, "large", content)
@@ -285,7 +295,15 @@ func TestALargeFileStopsTakingSpaceOnceItIsInTheBucket(t *testing.T) {
 
 func TestTheNextLeaderFinishesWriteBackAndKnowsTheLastOnesObjects(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		c, o := newSimCluster(t, 1, "x", "y", "z"), newMemoryOrigin(map[string]string{"d/log": "old", "d/other": "other"})
+		c, o := newSimCluster(
+			t,
+			1,
+			"x",
+			"y",
+			"z",
+		), newMemoryOrigin(
+			map[string]string{"d/log": "old", "d/other": "other"},
+		)
 		for _, n := range c.nodes {
 			n.adjust = func(opts *Options) { o.reachable(opts); neverCopyUp(opts) }
 		}

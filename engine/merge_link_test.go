@@ -12,7 +12,9 @@ import (
 )
 
 func TestAMergeIntoALinkedDiskPublishesAndFetchesOnlyWhatItMust(t *testing.T) {
-	o := newMemoryOrigin(map[string]string{"edit": "old", "gone/x": "x", "dir/sub/large": noise(1, 9<<20), "far/away": "x", "keep": "x"})
+	o := newMemoryOrigin(
+		map[string]string{"edit": "old", "gone/x": "x", "dir/sub/large": noise(1, 9<<20), "far/away": "x", "keep": "x"},
+	)
 	f := newLinked(t, o)
 	b := f.branch("a", "b")
 	save(b, "edit", "new")
@@ -27,13 +29,25 @@ func TestAMergeIntoALinkedDiskPublishesAndFetchesOnlyWhatItMust(t *testing.T) {
 	f.writeBack()
 	_, _, fetched := o.cost()
 	require.Less(t, fetched, 1<<20)
-	require.Equal(t, map[string]string{"edit": "new", "added": "new", "moved/sub/large": noise(1, 9<<20), "far/away": "x", "keep": "x"}, o.contents())
+	require.Equal(
+		t,
+		map[string]string{
+			"edit":            "new",
+			"added":           "new",
+			"moved/sub/large": noise(1, 9<<20),
+			"far/away":        "x",
+			"keep":            "x",
+		},
+		o.contents(),
+	)
 	require.Empty(t, f.merge("b", "a", MergeOptions{}).Changes)
 	require.Empty(t, f.damage())
 }
 
 func TestAMergeNeverUndoesWhatAnOutsiderWroteAfterTheBranchLooked(t *testing.T) {
-	o := newMemoryOrigin(map[string]string{"dir/seen": "x", "dir/both": "old", "dir/theirs": "old", "gone/seen": "x", "file/seen": "x"})
+	o := newMemoryOrigin(
+		map[string]string{"dir/seen": "x", "dir/both": "old", "dir/theirs": "old", "gone/seen": "x", "file/seen": "x"},
+	)
 	f := newLinked(t, o)
 	b := f.branch("a", "b")
 	save(b, "dir/both", "branch")
@@ -43,7 +57,9 @@ func TestAMergeNeverUndoesWhatAnOutsiderWroteAfterTheBranchLooked(t *testing.T) 
 		require.NoError(t, b.Rmdir(Root, dir))
 	}
 	save(b, "file", "branch")
-	for _, key := range []string{"dir/both", "dir/made", "dir/theirs", "dir/new", "dir/folder/new", "gone/new", "file/new"} {
+	for _, key := range []string{
+		"dir/both", "dir/made", "dir/theirs", "dir/new", "dir/folder/new", "gone/new", "file/new",
+	} {
 		o.set(key, "outsider", backends.Properties{})
 	}
 	o.unset("dir/seen")
@@ -80,7 +96,10 @@ func TestRandomMergesIntoALinkedDiskMatchTheModel(t *testing.T) {
 				ours, theirs := frozen(Ref{Disk: "a"}), frozen(Ref{Disk: "b"})
 				requireDiff(t, frozen(origin), theirs, f.diff(origin.String(), "b", DiffOptions{}))
 				requireDiff(t, frozen(origin), ours, f.diff(origin.String(), "a", DiffOptions{}))
-				model := &modelMerge{base: base, ours: ours, theirs: theirs, prefer: []Side{Ours, Theirs}[r.IntN(2)], result: map[string]modelNode{}}
+				model := &modelMerge{
+					base: base, ours: ours, theirs: theirs,
+					prefer: []Side{Ours, Theirs}[r.IntN(2)], result: map[string]modelNode{},
+				}
 				model.merge(".", false)
 				done := f.merge("b", "a", MergeOptions{Prefer: model.prefer})
 				require.Len(t, done.Conflicts, len(model.conflicts))

@@ -35,7 +35,7 @@ func pictureOf(s *Files) picture {
 	add = func(name string, ino Ino) {
 		attr := must(s.Stat(ino))
 		xattr, _ := s.Xattr(ino, modelXattr)
-		original := must(read(s.ended, s, func(v filesys.View) (time.Time, error) { return v.OriginalTime(attr) }))
+		original := readTree(s, func(v filesys.View) (time.Time, error) { return v.OriginalTime(attr) })
 		n := pictured{modelNode{mode: attr.Mode, xattr: string(xattr)}, original, attr.Modified, ino}
 		switch {
 		case n.isDir():
@@ -85,7 +85,13 @@ func scramble(r *rand.Rand, s *Files, steps int) {
 		case 6, 7:
 			_, _ = s.Link(n.ino, dir, name)
 		case 8, 9:
-			_ = s.Rename(p[path.Dir(some)].ino, path.Base(some), dir, name, []RenameMode{RenameReplace, RenameExchange}[r.IntN(4)/3])
+			_ = s.Rename(
+				p[path.Dir(some)].ino,
+				path.Base(some),
+				dir,
+				name,
+				[]RenameMode{RenameReplace, RenameExchange}[r.IntN(4)/3],
+			)
 		case 10:
 			for _, gone := range slices.Backward(slices.Sorted(maps.Keys(p.under(some)))) {
 				if some != "." && s.Unlink(dirAndName(s, gone)) != nil {
@@ -138,8 +144,20 @@ func requireDiff(t *testing.T, before, after picture, changes []PathChange) {
 		}
 		require.Equal(t, c.Kind == Added, was.mode == 0, "%+v", c)
 		if c.Kind != Added {
-			require.Equal(t, was.data != is.data || was.isFile() != is.isFile(), slices.Contains(c.Differs, "content"), "%+v", c)
-			require.Equal(t, was.modelNode != is.modelNode || !was.modified.Equal(is.modified), len(c.Differs) > 0, "%+v", c)
+			require.Equal(
+				t,
+				was.data != is.data || was.isFile() != is.isFile(),
+				slices.Contains(c.Differs, "content"),
+				"%+v",
+				c,
+			)
+			require.Equal(
+				t,
+				was.modelNode != is.modelNode || !was.modified.Equal(is.modified),
+				len(c.Differs) > 0,
+				"%+v",
+				c,
+			)
 		}
 		got[c.Path] = is
 	}
@@ -167,7 +185,8 @@ func (m *modelMerge) choose(name string, same func(a, b picture) bool, contested
 
 func (m *modelMerge) merge(name string, inRemoved bool) {
 	b, o, t := m.base[name], m.ours[name], m.theirs[name]
-	if entered := o.isDir() && t.isDir() || b.isDir() && (o.isDir() && t.mode == 0 || t.isDir() && o.mode == 0); !entered {
+	if entered := o.isDir() && t.isDir() ||
+		b.isDir() && (o.isDir() && t.mode == 0 || t.isDir() && o.mode == 0); !entered {
 		same := func(x, y picture) bool { return maps.Equal(x.under(name), y.under(name)) }
 		maps.Copy(m.result, m.choose(name, same, inRemoved && b.mode == 0).under(name))
 		return
@@ -200,7 +219,8 @@ func requireLinks(t *testing.T, ours, theirs, merged picture) {
 			case merged[a].isDir() || merged[b].isDir():
 			case taken(a) && taken(b):
 				require.Equal(t, oneOfTheirs, linked, "%s and %s", a, b)
-			case !taken(a) && !taken(b) && ours[a].ino == ours[b].ino && !merged[a].modified.Equal(theirs[a].modified) && !merged[b].modified.Equal(theirs[b].modified):
+			case !taken(a) && !taken(b) && ours[a].ino == ours[b].ino &&
+				!merged[a].modified.Equal(theirs[a].modified) && !merged[b].modified.Equal(theirs[b].modified):
 				require.True(t, linked, "%s and %s", a, b)
 			case taken(a) && oneOfTheirs && merged[a].modelNode == merged[b].modelNode:
 				sharesWithKept, linkedToKept = true, linkedToKept || linked
@@ -226,10 +246,19 @@ func requireMergeTimes(t *testing.T, began time.Time, ours, merged picture) {
 }
 
 func (f *fixture) diff(from, to string, opts DiffOptions) (changes []PathChange) {
-	require.NoError(f.t, f.Diff(f.t.Context(), must(ParseRef(from)), must(ParseRef(to)), opts, DiffVisitor{Change: func(c PathChange) error {
-		changes = append(changes, c)
-		return nil
-	}}))
+	require.NoError(
+		f.t,
+		f.Diff(
+			f.t.Context(),
+			must(ParseRef(from)),
+			must(ParseRef(to)),
+			opts,
+			DiffVisitor{Change: func(c PathChange) error {
+				changes = append(changes, c)
+				return nil
+			}},
+		),
+	)
 	return changes
 }
 
@@ -252,9 +281,14 @@ func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
 				requireDiff(t, first, theirs, f.diff("a@base", from, DiffOptions{Patch: r.IntN(2) == 0}))
 				requireDiff(t, ours, theirs, f.diff(into, from, DiffOptions{}))
 
-				model := &modelMerge{base: base, ours: ours, theirs: theirs, prefer: []Side{"", Ours, Theirs}[r.IntN(3)], result: map[string]modelNode{}}
+				model := &modelMerge{
+					base: base, ours: ours, theirs: theirs,
+					prefer: []Side{"", Ours, Theirs}[r.IntN(3)], result: map[string]modelNode{},
+				}
 				model.merge(".", false)
-				dry := must(f.Merge(t.Context(), Ref{Disk: from}, into, MergeOptions{Prefer: model.prefer, DryRun: true}))
+				dry := must(
+					f.Merge(t.Context(), Ref{Disk: from}, into, MergeOptions{Prefer: model.prefer, DryRun: true}),
+				)
 				require.Equal(t, ours, pictureOf(f.files(into)))
 				began := time.Now()
 				done := must(f.Merge(t.Context(), Ref{Disk: from}, into, MergeOptions{Prefer: model.prefer}))
@@ -285,7 +319,8 @@ func TestRandomDiffsAndMergesMatchTheModel(t *testing.T) {
 	}
 }
 
-// Each disk changes only a file of its own, so whatever the order of merges, each must give the later of two versions, with no conflict.
+// Each disk changes only a file of its own, so whatever the order of merges, each must give the later of two versions,
+// with no conflict.
 func TestRandomMergesAmongSeveralDisksKeepEachOnesLatestWork(t *testing.T) {
 	type version struct {
 		number int
@@ -316,14 +351,23 @@ func TestRandomMergesAmongSeveralDisksKeepEachOnesLatestWork(t *testing.T) {
 					done := f.merge(from, into, MergeOptions{})
 					require.Empty(t, done.Conflicts, "step %d", step)
 					for owner, theirs := range has[from] {
-						if ours := has[into][owner]; theirs.number > ours.number && (done.Saved != Ref{} || theirs.text != ours.text) {
+						if ours := has[into][owner]; theirs.number > ours.number &&
+							(done.Saved != Ref{} || theirs.text != ours.text) {
 							has[into][owner] = theirs
 						}
 					}
 				}
 				got := pictureOf(f.files(into))
 				for _, owner := range disks {
-					require.Equal(t, has[into][owner].text, got["dir/"+owner].data, "%s in %s at step %d", owner, into, step)
+					require.Equal(
+						t,
+						has[into][owner].text,
+						got["dir/"+owner].data,
+						"%s in %s at step %d",
+						owner,
+						into,
+						step,
+					)
 				}
 			}
 			require.Empty(t, f.damage())

@@ -79,10 +79,19 @@ func TestTheBaseFollowsMergesAndRollbacksAndIsMissedWhenGone(t *testing.T) {
 	c := f.branch("b", "c")
 	save(c, "second", "x")
 	done := f.merge("c", "a", MergeOptions{})
-	require.Equal(t, []any{Ref{Disk: "a", Checkpoint: "start"}, []string{"first", "second"}}, []any{done.Base, namesIn(a, ".")})
+	require.Equal(
+		t,
+		[]any{Ref{Disk: "a", Checkpoint: "start"}, []string{"first", "second"}},
+		[]any{done.Base, namesIn(a, ".")},
+	)
 
 	require.NoError(t, a.Unlink(Root, "first"))
-	require.Equal(t, Merge{Merged: true, Base: must(f.Disk(ctx, "c")).Origin}, f.merge("b", "a", MergeOptions{}), "what was deleted stays so")
+	require.Equal(
+		t,
+		Merge{Merged: true, Base: must(f.Disk(ctx, "c")).Origin},
+		f.merge("b", "a", MergeOptions{}),
+		"what was deleted stays so",
+	)
 	must(f.Rollback(ctx, done.Saved, RollbackOptions{}))
 	require.Len(t, f.merge("b", "a", MergeOptions{DryRun: true}).Changes, 1)
 
@@ -124,10 +133,18 @@ func TestAMergeTakesAnObjectsHeadersAndTags(t *testing.T) {
 	f := newFixture(t)
 	store := func(disk string, d Details) {
 		objects := must(f.OpenObjects(t.Context(), Ref{Disk: disk}))
-		must(objects.Put(NewObject{Key: "k", Sums: Sums{ETag: "same"}, Details: d}, must(objects.Stage(strings.NewReader("x"), 1, io.Discard))))
+		must(
+			objects.Put(
+				NewObject{Key: "k", Sums: Sums{ETag: "same"}, Details: d},
+				must(objects.Stage(strings.NewReader("x"), 1, io.Discard)),
+			),
+		)
 	}
 	f.create("a")
-	store("a", Details{Headers: []Pair{{Name: "Content-Type", Value: "old"}}, Tags: []Pair{{Name: "old", Value: "tag"}}})
+	store(
+		"a",
+		Details{Headers: []Pair{{Name: "Content-Type", Value: "old"}}, Tags: []Pair{{Name: "old", Value: "tag"}}},
+	)
 	f.branch("a", "b")
 	want := Details{Headers: []Pair{{Name: "Content-Type", Value: strings.Repeat("new", 300)}}}
 	store("b", want)
@@ -160,11 +177,11 @@ func TestAReaderThatComesWhileAMergeIsPlannedKeepsItsFile(t *testing.T) {
 	save(f.branch("a", "b"), "f", "new")
 	f.checkpoint("b@done")
 	var merge sync.WaitGroup
-	a.d.turn.Lock()
+	require.NoError(t, a.session.Volume().LockWriter(nil))
 	merge.Go(func() { f.merge("b@done", "a", MergeOptions{}) })
 	time.Sleep(50 * time.Millisecond)
 	reader := must(a.Open(must(a.Resolve("f")).Ino, false))
-	a.d.turn.Unlock()
+	a.session.Volume().UnlockWriter()
 	merge.Wait()
 	require.Equal(t, []string{"old", "new"}, []string{must(readAll(reader)), get(a, "f")})
 }
@@ -214,7 +231,7 @@ func TestAMergeKeepsWithinLimits(t *testing.T) {
 	require.ErrorIs(t, second(f.Merge(ctx, Ref{Disk: "b"}, "a", MergeOptions{})), ErrNoSpace)
 	must(f.Resize(ctx, "a", 0, ResizeOptions{}))
 
-	f.opts.comparisonBytes = 100 << 10
+	f.history.ComparisonBytes = 100 << 10
 	f.branch("a@empty", "unchanged")
 	require.True(t, f.merge("b", "unchanged", MergeOptions{}).FastForward)
 	require.Len(t, namesIn(f.files("unchanged"), "."), 200)
@@ -234,10 +251,13 @@ func TestBlockDisksDiffByRangeAndOnlyFastForward(t *testing.T) {
 	}
 	require.NoError(t, b.Punch(8192, 100))
 	var ranges []int64
-	require.NoError(t, f.Diff(ctx, Ref{Disk: "a"}, Ref{Disk: "b"}, DiffOptions{}, DiffVisitor{Range: func(offset, length int64) error {
-		ranges = append(ranges, offset, length)
-		return nil
-	}}))
+	require.NoError(
+		t,
+		f.Diff(ctx, Ref{Disk: "a"}, Ref{Disk: "b"}, DiffOptions{}, DiffVisitor{Range: func(offset, length int64) error {
+			ranges = append(ranges, offset, length)
+			return nil
+		}}),
+	)
 	require.Equal(t, []int64{4096, 8, 8192, 100, 1 << 29, 4}, ranges)
 
 	require.ErrorIs(t, second(f.Merge(ctx, Ref{Disk: "b"}, "a", MergeOptions{})), ErrBusy)

@@ -9,6 +9,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/history"
 )
 
 func modified(s *Files, name string) time.Time { return must(s.Resolve(name)).Modified }
@@ -23,12 +25,12 @@ func eitherWay(t *testing.T, test func(t *testing.T, f *fixture, merge func(sour
 		t.Run(fmt.Sprint("fast-forward=", forward), func(t *testing.T) {
 			f := newFixture(t)
 			test(t, f, func(source, disk string) {
-				budget := f.opts.comparisonBytes
+				budget := f.history.ComparisonBytes
 				if forward {
-					f.opts.comparisonBytes = 1
+					f.history.ComparisonBytes = 1
 				}
 				done := f.merge(source, disk, MergeOptions{})
-				f.opts.comparisonBytes = budget
+				f.history.ComparisonBytes = budget
 				require.Equal(t, []bool{true, forward}, []bool{done.Merged, done.FastForward})
 			})
 			require.Empty(t, f.damage())
@@ -54,7 +56,7 @@ func TestMergedFilesHaveTheMergesTimeAndKeepTheirOrder(t *testing.T) {
 		require.NoError(t, rename(b, "moved", "renamed"))
 		require.NoError(t, rename(b, "src", "old"))
 		require.NoError(t, rename(b, "next", "src"))
-		for i := range stampsPerOp {
+		for i := range history.StampsPerOp {
 			save(b, fmt.Sprint("many-", i), "x")
 		}
 
@@ -121,7 +123,13 @@ func TestOutputOfEitherSideIsOlderThanTheOthersEdits(t *testing.T) {
 			for _, pair := range [][2]string{
 				{output, "b.c"}, {"our-stale-text", "b.c"}, {"our-text", "a.c"}, {"our-program", "a.c"},
 			} {
-				require.True(t, modified(a, pair[0]).Before(modified(a, pair[1])), "%s is not older than %s", pair[0], pair[1])
+				require.True(
+					t,
+					modified(a, pair[0]).Before(modified(a, pair[1])),
+					"%s is not older than %s",
+					pair[0],
+					pair[1],
+				)
 			}
 			if output == "lib.a" {
 				require.True(t, modified(a, "our-program").Before(modified(a, output)), "a library may be an input")
@@ -190,7 +198,13 @@ func TestWhatGitIgnoresIsOlderThanEveryMergedSource(t *testing.T) {
 		a := f.files("a")
 		for _, output := range outputs {
 			for _, source := range sources {
-				require.True(t, modified(a, output).Before(modified(a, source)), "%s is not older than %s", output, source)
+				require.True(
+					t,
+					modified(a, output).Before(modified(a, source)),
+					"%s is not older than %s",
+					output,
+					source,
+				)
 			}
 		}
 	})
@@ -223,7 +237,7 @@ func TestAMergesTimeIsNoChangeToDiffsOrLaterMerges(t *testing.T) {
 		setModified(a, "file", 200)
 		require.Equal(t, []string{"mtime"}, f.diff("a", "b", DiffOptions{})[0].Differs)
 		save(b, "file", "two")
-		f.opts.comparisonBytes = 1
+		f.history.ComparisonBytes = 1
 		_, err := f.Merge(t.Context(), Ref{Disk: "b"}, "a", MergeOptions{})
 		require.ErrorIs(t, err, ErrTooLarge, "the disk has changed, so it cannot fast-forward")
 		require.ErrorContains(t, err, "--memory")
@@ -250,7 +264,7 @@ func TestAFastForwardWithinATrySetsTimesToo(t *testing.T) {
 	a := f.create("a")
 	save(f.branch("a", "b"), "file", "x")
 	try, _ := f.try(t.Context())
-	f.opts.comparisonBytes = 1
+	f.history.ComparisonBytes = 1
 	began := time.Now()
 	require.True(t, must(f.Merge(WithinTries(t.Context(), try.Key), Ref{Disk: "b"}, "a", MergeOptions{})).FastForward)
 	require.False(t, modified(a, "file").Before(began))

@@ -9,7 +9,7 @@ import (
 )
 
 // bucketStep flushes, cleans or empties the caches, sometimes with trouble on the way.
-func (h *history) bucketStep() (err error) {
+func (h *modelRun) bucketStep() (err error) {
 	if h.rng.IntN(3) == 0 {
 		h.host.planBucketTrouble(h.rng.IntN(12), h.rng.IntN(3) == 0, nil)
 	}
@@ -38,12 +38,12 @@ func (h *history) bucketStep() (err error) {
 	return err
 }
 
-func (h *history) emptyHost() *faultyHost {
+func (h *modelRun) emptyHost() *faultyHost {
 	return newFaultyHost(vfs.NewCrashableMem(), h.rng.Uint64(), h.host.ignoreSyncs)
 }
 
 // takeOver starts a new owner in the middle of the old one's cleaning, and lets the old one go on.
-func (h *history) takeOver() error {
+func (h *modelRun) takeOver() error {
 	h.trail = append(h.trail, "take over")
 	ctx, old, oldHost := context.Background(), h.e, h.host
 	defer old.Close()
@@ -76,7 +76,7 @@ func (h *history) takeOver() error {
 }
 
 // requireNoLeftovers has every late request arrive, and then one GC must leave only what is in use.
-func (h *history) requireNoLeftovers() error {
+func (h *modelRun) requireNoLeftovers() error {
 	for _, n := range []*network{h.net, h.home} {
 		for n != nil && len(n.delayed) > 0 {
 			n.deliver()
@@ -84,7 +84,9 @@ func (h *history) requireNoLeftovers() error {
 	}
 	if _, err := h.e.GC(context.Background(), GCOptions{}); err != nil {
 		return err
-	} else if held, needed := h.net.bucket.size("packs/")+h.net.bucket.size("manifests/"), h.e.store.Probe().Packs().StoredBytes(); held != needed {
+	}
+	held := h.net.bucket.size("packs/") + h.net.bucket.size("manifests/")
+	if needed := h.e.store.Probe().Packs().StoredBytes(); held != needed {
 		return fmt.Errorf("the bucket holds %d bytes, and needs %d", held, needed)
 	}
 	h.e.store.DropCaches()
@@ -93,7 +95,7 @@ func (h *history) requireNoLeftovers() error {
 
 var tenantsKey = []byte("a key that only the tenant has")
 
-func (h *history) createTenant() error {
+func (h *modelRun) createTenant() error {
 	e := must(h.open(h.host))
 	h.home = &network{bucket: newMemoryBucket(), slow: true}
 	must(e.CreateTenant(context.Background(), "tenant", TenantOptions{BucketURL: new("its own")}))
@@ -101,7 +103,7 @@ func (h *history) createTenant() error {
 }
 
 // requireTenantsBucketSuffices follows a GC. By then the server's bucket has none of the tenant's packs.
-func (h *history) requireTenantsBucketSuffices() error {
+func (h *modelRun) requireTenantsBucketSuffices() error {
 	if h.home == nil {
 		return nil
 	} else if left := h.net.bucket.size("packs/"); left > 0 {

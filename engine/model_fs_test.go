@@ -127,7 +127,15 @@ func describeNode(path string, n modelNode, links int) string {
 		links = 0
 	}
 	sum := func(s string) uint32 { return crc32.ChecksumIEEE([]byte(s)) }
-	return fmt.Sprintf("%s mode %o links %d data %d:%08x xattr %08x", path, n.mode, links, len(n.data), sum(n.data), sum(n.xattr))
+	return fmt.Sprintf(
+		"%s mode %o links %d data %d:%08x xattr %08x",
+		path,
+		n.mode,
+		links,
+		len(n.data),
+		sum(n.data),
+		sum(n.xattr),
+	)
 }
 
 // describe gives a line for each path.

@@ -62,7 +62,9 @@ func (f *faultyHost) inject(op errorfs.Op) error {
 
 func (f *faultyHost) cut() {
 	if f.survivor == nil {
-		f.survivor = f.mem.CrashClone(vfs.CrashCloneCfg{UnsyncedDataPercent: []int{0, 50, 95, 100}[f.rng.IntN(4)], RNG: f.rng})
+		f.survivor = f.mem.CrashClone(
+			vfs.CrashCloneCfg{UnsyncedDataPercent: []int{0, 50, 95, 100}[f.rng.IntN(4)], RNG: f.rng},
+		)
 	}
 }
 

@@ -46,7 +46,7 @@ type backup struct {
 	inBucket bool
 }
 
-func (h *history) noteFlush() {
+func (h *modelRun) noteFlush() {
 	h.floor, h.flushFloor, h.flushable = len(h.states)-1, len(h.states)-1, nil
 	h.ancestry.flushed = h.states[h.floor]
 	for i, b := range h.backups {
@@ -54,16 +54,16 @@ func (h *history) noteFlush() {
 	}
 }
 
-func (h *history) backUp() {
+func (h *modelRun) backUp() {
 	h.trail = append(h.trail, "back up")
 	h.backups = append(h.backups, backup{host: h.host.cloneTo(h.host.place), synced: h.states[h.floor], of: h.e})
 }
 
-// restore stops the server, and starts a backup in its place: a snapshot, or a copy that is told to take over. Unless it
-// is such a copy and merely behind, that may be refused, and must then change nothing. Otherwise it must have all that it
-// had acknowledged and all that the bucket had, and use no address again. The directory that it replaces becomes a backup
-// itself, which is likely to diverge.
-func (h *history) restore() error {
+// restore stops the server, and starts a backup in its place: a snapshot, or a copy that is told to take over. Unless
+// it is such a copy and merely behind, that may be refused, and must then change nothing. Otherwise it must have all
+// that it had acknowledged and all that the bucket had, and use no address again. The directory that it replaces
+// becomes a backup itself, which is likely to diverge.
+func (h *modelRun) restore() error {
 	chosen := pick(h, h.backups)
 	h.host.cutPower()
 	_ = h.e.Close()
@@ -99,7 +99,7 @@ func (h *history) restore() error {
 }
 
 // startCopy starts a copy of the data directory, or a clone of the machine, beside the running server.
-func (h *history) startCopy() error {
+func (h *modelRun) startCopy() error {
 	if h.host.cancelTrouble(); h.host.lostPower() {
 		return nil
 	}
@@ -116,7 +116,7 @@ func (h *history) startCopy() error {
 }
 
 // handOver has an empty data directory, or a copy, take over from a server that is running. It must get every write.
-func (h *history) handOver() error {
+func (h *modelRun) handOver() error {
 	if h.host.cancelTrouble(); h.host.lostPower() || h.e.store.Halted() != nil || h.host.injected() {
 		return h.takeOver()
 	}
@@ -136,7 +136,7 @@ func (h *history) handOver() error {
 }
 
 // loseHead has the next start salvage the store, with the data directory or from the bucket alone.
-func (h *history) loseHead() error {
+func (h *modelRun) loseHead() error {
 	h.trail = append(h.trail, "lose HEAD")
 	h.net.bucket.remove("HEAD")
 	if h.rng.IntN(2) == 0 {

@@ -19,9 +19,9 @@ type step struct {
 	run  func() error
 }
 
-func pick[T any](h *history, from []T) T { return from[h.rng.IntN(len(from))] }
+func pick[T any](h *modelRun, from []T) T { return from[h.rng.IntN(len(from))] }
 
-func (h *history) text(n int) string {
+func (h *modelRun) text(n int) string {
 	b := make([]byte, n)
 	for i, salt := 0, h.rng.Uint32(); i < n; i++ {
 		b[i] = byte(salt>>(i%24)) + byte(i>>8) | 1
@@ -29,22 +29,22 @@ func (h *history) text(n int) string {
 	return string(b)
 }
 
-func (h *history) size(limit int) int { return 1 + h.rng.IntN(max(1, limit>>h.rng.IntN(10))) }
+func (h *modelRun) size(limit int) int { return 1 + h.rng.IntN(max(1, limit>>h.rng.IntN(10))) }
 
-func (h *history) refs(keep func(Ref) bool) []Ref {
+func (h *modelRun) refs(keep func(Ref) bool) []Ref {
 	refs := slices.SortedFunc(maps.Keys(h.model), func(a, b Ref) int { return strings.Compare(a.String(), b.String()) })
 	return slices.DeleteFunc(refs, func(r Ref) bool { return !keep(r) })
 }
 
 func isDisk(r Ref) bool { return r.Checkpoint == "" }
 
-func (h *history) freshName() string {
+func (h *modelRun) freshName() string {
 	h.names++
 	return fmt.Sprint("n", h.names)
 }
 
 // catalogStep is a create, checkpoint, branch, rollback, resize or remove.
-func (h *history) catalogStep() step {
+func (h *modelRun) catalogStep() step {
 	ctx, e, name := context.Background(), h.e, h.freshName()
 	disks := h.refs(isDisk)
 	if len(disks) == 0 || len(disks) < 3 && h.rng.IntN(4) == 0 {
@@ -55,7 +55,7 @@ func (h *history) catalogStep() step {
 	disk, ref := pick(h, disks), pick(h, h.refs(func(Ref) bool { return true }))
 	// An automatic checkpoint is named for its id, which is the next one.
 	automatic := func(prefix string) Ref {
-		return Ref{Disk: ref.Disk, Checkpoint: fmt.Sprint(prefix, e.catalog.lastID+1)}
+		return Ref{Disk: ref.Disk, Checkpoint: fmt.Sprint(prefix, e.catalog.LastID()+1)}
 	}
 	var s step
 	switch choice := h.rng.IntN(8); {
@@ -74,10 +74,14 @@ func (h *history) catalogStep() step {
 	case choice == 6 && h.model[disk].block:
 		size := h.size(150_000)
 		h.edit(disk).truncate("/"+ImageName, size)
-		s.name, s.run = "resize", func() error { return second(e.Resize(ctx, disk.Disk, int64(size), ResizeOptions{Shrink: true})) }
+		s.name, s.run = "resize", func() error {
+			return second(e.Resize(ctx, disk.Disk, int64(size), ResizeOptions{Shrink: true}))
+		}
 	default:
 		h.model[Ref{Disk: disk.Disk, Checkpoint: name}] = h.model[disk]
-		s.name, s.run = "checkpoint", func() error { return second(e.Checkpoint(ctx, disk.Disk, CheckpointOptions{Name: name})) }
+		s.name, s.run = "checkpoint", func() error {
+			return second(e.Checkpoint(ctx, disk.Disk, CheckpointOptions{Name: name}))
+		}
 	}
 	return s
 }
@@ -85,17 +89,17 @@ func (h *history) catalogStep() step {
 func second[T any](_ T, err error) error { return err }
 
 // edit gives a disk a model of its own to change.
-func (h *history) edit(disk Ref) *modelFS {
+func (h *modelRun) edit(disk Ref) *modelFS {
 	h.model[disk] = h.model[disk].clone()
 	return h.model[disk]
 }
 
-func (h *history) paths(m *modelFS, keep func(modelNode) bool) []string {
+func (h *modelRun) paths(m *modelFS, keep func(modelNode) bool) []string {
 	return slices.DeleteFunc(slices.Sorted(maps.Keys(m.paths)), func(p string) bool { return !keep(m.node(p)) })
 }
 
 // onPaths returns a function that looks paths up in a new session and passes on their inodes.
-func (h *history) onPaths(disk Ref, use func(*Files, []Ino) error, paths ...string) func() error {
+func (h *modelRun) onPaths(disk Ref, use func(*Files, []Ino) error, paths ...string) func() error {
 	return func() error {
 		s, err := h.e.OpenFiles(context.Background(), disk, OpenOptions{})
 		if err != nil {
@@ -115,9 +119,15 @@ func (h *history) onPaths(disk Ref, use func(*Files, []Ino) error, paths ...stri
 }
 
 // nameStep changes a directory or an inode's attributes.
-func (h *history) nameStep(disk Ref) step {
+func (h *modelRun) nameStep(disk Ref) step {
 	m := h.edit(disk)
-	dir, name := pick(h, h.paths(m, modelNode.isDir)), pick(h, []string{"a", "b", "c", "\xff\n", strings.Repeat("d", 255)})
+	dir, name := pick(
+		h,
+		h.paths(m, modelNode.isDir),
+	), pick(
+		h,
+		[]string{"a", "b", "c", "\xff\n", strings.Repeat("d", 255)},
+	)
 	fresh, old := dir+"/"+name, pick(h, h.paths(m, func(modelNode) bool { return true }))
 	oldDir, oldName := path.Split(old)
 	s := step{disk: disk.Disk}
@@ -154,12 +164,18 @@ func (h *history) nameStep(disk Ref) step {
 			return s.Unlink(oldDir, oldName)
 		}
 	}
-	s.run = h.onPaths(disk, func(s *Files, inos []Ino) error { return use(s, inos[0], inos[1], inos[2]) }, dir, oldDir, old)
+	s.run = h.onPaths(
+		disk,
+		func(s *Files, inos []Ino) error { return use(s, inos[0], inos[1], inos[2]) },
+		dir,
+		oldDir,
+		old,
+	)
 	return s
 }
 
 // contentStep changes a file's bytes. A small step is a short write near the last one.
-func (h *history) contentStep(disk Ref, small bool) step {
+func (h *modelRun) contentStep(disk Ref, small bool) step {
 	m := h.edit(disk)
 	files := h.paths(m, modelNode.isFile)
 	if len(files) == 0 {

@@ -13,6 +13,8 @@ import (
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
 var (
@@ -56,7 +58,7 @@ func (m modelStore) describe() (lines []string) {
 	return lines
 }
 
-type history struct {
+type modelRun struct {
 	rng         *rand.Rand
 	host        *faultyHost
 	e           *Engine
@@ -81,7 +83,7 @@ type history struct {
 }
 
 func runHistory(seed uint64, ignoreSyncs bool) error {
-	h := &history{rng: rand.New(rand.NewPCG(seed, 0)), states: []modelStore{{}}, folder: seed%5 == 4}
+	h := &modelRun{rng: rand.New(rand.NewPCG(seed, 0)), states: []modelStore{{}}, folder: seed%5 == 4}
 	h.ancestry.add(h.states[0], nil)
 	h.net = &network{bucket: newMemoryBucket(), slow: !h.folder}
 	h.host = newFaultyHost(vfs.NewCrashableMem(), seed, ignoreSyncs)
@@ -110,8 +112,8 @@ func runHistory(seed uint64, ignoreSyncs bool) error {
 
 // start opens the engine, sometimes through a failed or interrupted recovery first, and finds which
 // state survived.
-func (h *history) start() (err error) {
-	if h.e != nil && h.e.life.Err() == nil { // it has just taken over
+func (h *modelRun) start() (err error) {
+	if h.e != nil && h.e.store.Lifetime().Err() == nil { // it has just taken over
 		return h.findState()
 	} else if h.rng.IntN(6) == 0 && !h.moved && h.oldKey == nil {
 		h.key, h.oldKey = []byte(h.text(MinKey+9)), h.key
@@ -131,7 +133,7 @@ func (h *history) start() (err error) {
 	return h.findState()
 }
 
-func (h *history) open(host *faultyHost, adjust ...func(*Options)) (*Engine, error) {
+func (h *modelRun) open(host *faultyHost, adjust ...func(*Options)) (*Engine, error) {
 	opts := simulated(host.fs(), host.link(h.net))
 	if !h.folder {
 		remote(&opts)
@@ -153,7 +155,7 @@ func (h *history) open(host *faultyHost, adjust ...func(*Options)) (*Engine, err
 	return e, err
 }
 
-func (h *history) findState() error {
+func (h *modelRun) findState() error {
 	h.flushable, h.flushFloor = append(h.flushable, h.states[h.flushFloor:]...), 0
 	if h.moved {
 		h.states, h.floor = h.flushable, 0
@@ -175,7 +177,7 @@ func (h *history) findState() error {
 	return fmt.Errorf("the store is in no state since the last sync: %q", difference(got, h.states[h.floor].describe()))
 }
 
-func (h *history) stop() error {
+func (h *modelRun) stop() error {
 	switch choice := h.rng.IntN(9); {
 	case choice == 8 && !h.folder:
 		return h.handOver()
@@ -209,7 +211,7 @@ func (h *history) stop() error {
 }
 
 // work takes steps until the power fails or the journal does.
-func (h *history) work() error {
+func (h *modelRun) work() error {
 	for range 10 + h.rng.IntN(50) {
 		if h.rng.IntN(30) == 0 {
 			h.host.planTrouble(h.rng.IntN(25), h.rng.IntN(2) == 0)
@@ -231,7 +233,7 @@ func (h *history) work() error {
 	return err
 }
 
-func (h *history) act() (err error) {
+func (h *modelRun) act() (err error) {
 	disks := h.refs(isDisk)
 	choice := h.rng.IntN(49)
 	if len(disks) == 0 || choice < 5 {
@@ -247,7 +249,7 @@ func (h *history) act() (err error) {
 		}
 	case choice < 12:
 		h.trail = append(h.trail, "commit")
-		h.e.trees.Trim(0)
+		h.e.store.Trees().Trim(0)
 		err = h.e.store.Maintain()
 	case choice == 12: // enough extents to split leaves and to be coalesced
 		for i := 0; i < 250 && err == nil && h.e.store.Halted() == nil; i++ {
@@ -271,7 +273,7 @@ func (h *history) act() (err error) {
 	return err
 }
 
-func (h *history) take(next func() step) error {
+func (h *modelRun) take(next func() step) error {
 	before := h.model
 	h.model = maps.Clone(before)
 	h.ancestry.add(h.model, before)
@@ -281,7 +283,8 @@ func (h *history) take(next func() step) error {
 	if errors.Is(err, ErrBucket) && h.host.lostPower() {
 		return nil
 	}
-	switch hostFault := h.host.injected() && (errors.Is(err, ErrFailed) || errors.Is(err, ErrNoSpace) || errors.Is(err, ErrBucket)); {
+	ioError := errors.Is(err, ErrFailed) || errors.Is(err, ErrNoSpace) || errors.Is(err, ErrBucket)
+	switch hostFault := h.host.injected() && ioError; {
 	case hostFault && h.e.store.Halted() != nil: // it may or may not have reached the journal
 		h.states = append(h.states, h.model)
 	case hostFault || s.want != nil && errors.Is(err, s.want):
@@ -299,7 +302,7 @@ func (h *history) take(next func() step) error {
 	return nil
 }
 
-func (h *history) requireLoud() error {
+func (h *modelRun) requireLoud() error {
 	for _, disk := range h.refs(isDisk) {
 		if h.onPaths(disk, func(s *Files, _ []Ino) error { return s.Sync() })() == nil {
 			return errors.New("a sync succeeded after the journal had failed")
@@ -308,7 +311,7 @@ func (h *history) requireLoud() error {
 	return nil
 }
 
-func (h *history) check() error {
+func (h *modelRun) check() error {
 	report, err := h.e.Check(context.Background(), CheckOptions{Deep: h.rng.IntN(2) == 0})
 	if err == nil && len(report.Damage) > 0 {
 		err = fmt.Errorf("check found %v", report.Damage)
@@ -316,12 +319,12 @@ func (h *history) check() error {
 	return err
 }
 
-func (h *history) describeEngine() (lines []string, err error) {
-	for id, d := range maps.Clone(h.e.catalog.byID) {
-		if !holdsFiles(d.info.Load()) || h.e.catalog.isHidden(d) {
+func (h *modelRun) describeEngine() (lines []string, err error) {
+	for _, entry := range h.e.entries((*record.Entry).HoldsFiles) {
+		if h.e.catalog.IsHidden(entry) {
 			continue
 		}
-		ref := h.e.catalog.refOf(id)
+		ref := h.e.catalog.RefOf(entry.ID())
 		s, err := h.e.OpenFiles(context.Background(), ref, OpenOptions{ReadOnly: true})
 		if err != nil {
 			return nil, err

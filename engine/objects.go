@@ -3,8 +3,11 @@ package engine
 import (
 	"context"
 
+	"github.com/coppicefs/coppice/engine/internal/auth"
+	"github.com/coppicefs/coppice/engine/internal/catalog"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/objects"
+	"github.com/coppicefs/coppice/engine/internal/volume"
 )
 
 // This file, objects_write.go and objects_lock.go are the public face of package objects. They check rights,
@@ -55,36 +58,39 @@ const (
 // Each change is atomic, and when it returns it is durable and shows in every session. A key that cannot
 // be a path fails with ErrInvalid, or with ErrNotDir or ErrIsDir if another file is in its way.
 type Objects struct {
-	a       *Access
+	access  *Access
 	ref     Ref
-	tryKeys tryKeys
-	disk    *objectDisk
+	entry   *catalog.Entry
+	session *volume.Session
 	bucket  objects.Bucket
 }
 
 // OpenObjects is cheap enough to call for each request. The result is not a session, so it needs no closing, and
 // keeps nobody from removing the disk.
 func (a *Access) OpenObjects(ctx context.Context, ref Ref) (_ *Objects, err error) {
-	defer a.auditRead(&err, "open", ref)
-	var d *entry
-	err = a.e.warming(func(bool) (err error) {
-		a.e.mu.RLock()
-		defer a.e.mu.RUnlock()
-		d, err = a.find(ctx, ref, mayRead)
+	defer a.auditRefusal(&err, "open", ref)
+	c := a.engine.catalog
+	var entry *catalog.Entry
+	err = c.Volumes.RetryCold(func(bool) (err error) {
+		c.RLock()
+		defer c.RUnlock()
+		entry, err = c.Find(ctx, a.caller, ref, auth.MayRead)
 		if err != nil {
 			return err
 		}
-		return d.ready()
+		return entry.Ready()
 	})
 	if err != nil {
 		return nil, err
 	}
-	keys := tryKeysOf(ctx)
-	s := a.e.transientSession(a.ended, d, keys)
-	s.readOnly = ref.Checkpoint != "" || a.ReadOnly()
-	disk := &objectDisk{objectTree{s}, a}
-	return &Objects{a: a, ref: ref, tryKeys: keys, disk: disk, bucket: a.e.objects.Bucket(disk)}, nil
+	o := &Objects{access: a, ref: ref, entry: entry}
+	disk, session := entry.AsObjects(a.caller, volume.TryKeysOf(ctx), o.settle)
+	o.session, o.bucket = session, a.engine.objects.Bucket(disk)
+	return o, nil
 }
+
+// settle returns once the disk as it is now would survive a failover.
+func (o *Objects) settle() error { return o.access.engine.catalog.Settle(o.entry.LastWrite()) }
 
 // List returns a page of the objects, in order of key. It costs the same however many there are.
 func (o *Objects) List(opts ListOptions) (Listing, error) {

@@ -4,12 +4,12 @@ import (
 	"context"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/engine/internal/auth"
+	"github.com/coppicefs/coppice/engine/internal/catalog"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/objects"
 	"github.com/coppicefs/coppice/engine/internal/record"
-	"github.com/coppicefs/coppice/internal/errs"
 )
 
 type (
@@ -42,39 +42,37 @@ const (
 )
 
 // Settings returns the disk's settings as a bucket.
-func (o *Objects) Settings() ObjectSettings { return objects.SettingsOf(o.disk.Info()) }
+func (o *Objects) Settings() ObjectSettings { return objects.SettingsOf(o.entry.Info()) }
 
 // SetVersioning enables or suspends versioning. With Object Lock, suspending fails with ErrNotPermitted.
 func (o *Objects) SetVersioning(ctx context.Context, enabled bool) (err error) {
-	defer o.a.audit(&err, "set versioning", o.ref, "enabled", enabled)
-	return o.changeSettings(ctx, mayWrite, func(info *record.Entry) error {
-		return objects.SetVersioning(info, enabled, o.a.e.opts.now())
+	defer o.access.audit(&err, "set versioning", o.ref, "enabled", enabled)
+	return o.changeSettings(ctx, auth.MayWrite, func(info *record.Entry) error {
+		return objects.SetVersioning(info, enabled, o.access.engine.opts.now())
 	})
 }
 
 // SetObjectLock turns Object Lock on for good, which needs a token for the whole tenant. Unless
 // versioning is enabled, it fails with ErrNotPermitted.
 func (o *Objects) SetObjectLock(ctx context.Context, d DefaultRetention) (err error) {
-	defer o.a.audit(&err, "set object lock", o.ref, "mode", d.Mode, "days", d.Days, "years", d.Years)
-	return o.changeSettings(ctx, mayManage, func(info *record.Entry) error { return objects.SetObjectLock(info, d) })
+	defer o.access.audit(&err, "set object lock", o.ref, "mode", d.Mode, "days", d.Days, "years", d.Years)
+	return o.changeSettings(ctx, auth.MayManage, func(info *record.Entry) error {
+		return objects.SetObjectLock(info, d)
+	})
 }
 
-func (o *Objects) changeSettings(ctx context.Context, want right, change func(*record.Entry) error) error {
+func (o *Objects) changeSettings(ctx context.Context, want auth.Right, change func(*record.Entry) error) error {
 	if err := o.require(want); err != nil {
 		return err
 	}
-	d := o.disk.s.d
-	return o.a.changeCatalog(ctx, want, journal.Metadata, d, func(c *catalogChange) error {
-		info := d.copyInfo()
-		c.put(info, 0)
-		return change(info)
-	})
+	request := catalog.Request{Right: want, Priority: journal.Metadata, Disk: o.entry}
+	return o.access.change(ctx, request, func(ch *catalog.Change) error { return change(ch.Edit(o.entry)) })
 }
 
 // SetRetention changes a version's retention. One that is in force can only be made longer, unless it is bypassed
 // as by a Deletion. It leaves a delete marker as it is.
 func (o *Objects) SetRetention(ref ObjectRef, mode Retention, until time.Time, bypass bool) (Object, error) {
-	bypass = bypass && o.a.rights() >= mayManage
+	bypass = bypass && o.access.caller.Has(auth.MayManage)
 	return o.setLock("set retention", ref, bypass, func(l *ObjectLock) { l.Mode, l.Until = mode, until })
 }
 
@@ -83,8 +81,8 @@ func (o *Objects) SetLegalHold(ref ObjectRef, on bool) (Object, error) {
 	action := "set legal hold"
 	if !on {
 		action = "lift legal hold"
-		if err := o.require(mayManage); err != nil {
-			o.a.auditRead(&err, action, o.ref)
+		if err := o.require(auth.MayManage); err != nil {
+			o.access.auditRefusal(&err, action, o.ref)
 			return Object{}, err
 		}
 	}
@@ -97,41 +95,4 @@ func (o *Objects) setLock(action string, ref ObjectRef, bypass bool, set func(*O
 		return err
 	})
 	return result, err
-}
-
-// requireUnlocked guards whatever drops a disk's whole tree. It needs Engine.mu held for writing.
-func (c *catalogChange) requireUnlocked(d *entry) error {
-	info := d.info.Load()
-	if info.GetObjectLock() == nil || info.GetDisk() != 0 {
-		return nil
-	}
-	if err := d.ready(); err != nil {
-		return err
-	}
-	locked, err := objectfs.NewView(filesys.View{Tree: &d.tree}, info).Locked(time.Unix(0, c.now))
-	if locked {
-		return errs.New(ErrRetained, "disk %q has versions under Object Lock, so it cannot be removed or rolled back "+
-			"until their retentions and holds end; branch a checkpoint to return to it", info.GetName())
-	}
-	return err
-}
-
-// requireEmpty refuses a disk that S3's DeleteBucket must not remove. It needs Engine.mu held for writing.
-func (d *entry) requireEmpty() error {
-	if err := d.ready(); err != nil {
-		return err
-	}
-	if d.loader.Load() != nil {
-		return errs.New(ErrNotEmpty, "the disk shows a linked bucket")
-	}
-	empty, err := objectfs.NewView(filesys.View{Tree: &d.tree}, d.info.Load()).Empty()
-	switch {
-	case err != nil:
-		return err
-	case !empty:
-		return errs.New(ErrNotEmpty, "the disk still has files or versions")
-	case len(d.checkpoints) > 0:
-		return errs.New(ErrNotEmpty, "the disk still has checkpoints")
-	}
-	return nil
 }

@@ -21,7 +21,9 @@ func growTree(rng *rand.Rand, s *Files, dir Ino, base string) (keys []string) {
 	for _, i := range made {
 		switch kind := rng.IntN(7); {
 		case kind < 3 && strings.Count(base, "/") < 3:
-			keys = append(keys, growTree(rng, s, must(s.Make(dir, names[i], Spec{Mode: syscall.S_IFDIR})).Ino, base+names[i]+"/")...)
+			keys = append(
+				keys,
+				growTree(rng, s, must(s.Make(dir, names[i], Spec{Mode: syscall.S_IFDIR})).Ino, base+names[i]+"/")...)
 		case kind == 3:
 			must(s.Make(dir, names[i], Spec{Mode: syscall.S_IFLNK, Target: "a"}))
 		default:
@@ -60,7 +62,10 @@ func TestPagedListingsOfRandomTreesAreInOrderOfKey(t *testing.T) {
 			return oneOf(rng, "", key, key[:rng.IntN(len(key)+1)])
 		}
 		for range 40 {
-			opts := ListOptions{Prefix: partOfAKey(), After: partOfAKey(), Delimiter: oneOf(rng, "", "/", "/", ".", "a", "b/"), Limit: 1 + rng.IntN(6)}
+			opts := ListOptions{
+				Prefix: partOfAKey(), After: partOfAKey(),
+				Delimiter: oneOf(rng, "", "/", "/", ".", "a", "b/"), Limit: 1 + rng.IntN(6),
+			}
 			var got []string
 			list := oneOf(rng, o.List, o.ListVersions)
 			for next := &opts; next != nil; {

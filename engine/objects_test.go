@@ -64,7 +64,9 @@ func keysOf(o *Objects) (keys []string) {
 func TestAnObjectIsAFileAndAFileIsAnObject(t *testing.T) {
 	f := newFixture(t)
 	s, o := f.create("a"), f.objects("a")
-	details := Details{Headers: []Pair{{Name: "Content-Type", Value: "text/x"}}, Tags: []Pair{{Name: "k", Value: noise(1, 3000)}}}
+	details := Details{
+		Headers: []Pair{{Name: "Content-Type", Value: "text/x"}}, Tags: []Pair{{Name: "k", Value: noise(1, 3000)}},
+	}
 	stored := must(storeObject(o, NewObject{Key: "d/e/f", Details: details}, "one"))
 	require.Equal(t, "one", get(s, "d/e/f"))
 	must(s.SetAttr(must(s.Resolve("d/e/f")).Ino, AttrChange{Mode: new(uint32(0o700))}))
@@ -78,7 +80,12 @@ func TestAnObjectIsAFileAndAFileIsAnObject(t *testing.T) {
 		must(file.SetAttr(AttrChange{Modified: &stored.Modified}))
 		d := must(o.Describe(ObjectRef{Key: "moved/e/f"}))
 		require.Equal(t, content, getObject(o, d.Key, ""))
-		require.Equal(t, Details{Tags: details.Tags}, d.Details, "clients keep a time and a digest in the headers, and trust them")
+		require.Equal(
+			t,
+			Details{Tags: details.Tags},
+			d.Details,
+			"clients keep a time and a digest in the headers, and trust them",
+		)
 		require.False(t, etags[d.ETag], "other bytes need another ETag, whatever the size and time")
 		etags[d.ETag] = true
 	}
@@ -110,9 +117,11 @@ func TestAKeyThatCannotBeAPathIsRefusedAndNoLinkIsFollowed(t *testing.T) {
 	must(s.Make(Root, "to-dir", Spec{Mode: syscall.S_IFLNK, Target: "dir"}))
 	must(s.Make(Root, "to-host", Spec{Mode: syscall.S_IFLNK, Target: "/etc/hostname"}))
 	for key, want := range map[string]error{
-		"": ErrInvalid, "/": ErrInvalid, "/a": ErrInvalid, "a//b": ErrInvalid, ".": ErrInvalid, "../a": ErrInvalid, "dir/../dir/file": ErrInvalid,
+		"": ErrInvalid, "/": ErrInvalid, "/a": ErrInvalid, "a//b": ErrInvalid,
+		".": ErrInvalid, "../a": ErrInvalid, "dir/../dir/file": ErrInvalid,
 		"a\x00": ErrInvalid, "\xff": ErrInvalid, "new/": ErrInvalid, strings.Repeat("n", 256): ErrInvalid,
-		strings.Repeat("n/", 512) + "n": ErrNameTooLong, "dir": ErrIsDir, "dir/file/below": ErrNotDir, "to-dir/file": ErrNotDir,
+		strings.Repeat("n/", 512) + "n": ErrNameTooLong, "dir": ErrIsDir,
+		"dir/file/below": ErrNotDir, "to-dir/file": ErrNotDir,
 	} {
 		require.ErrorIs(t, second(putObject(o, key, "new")), want, "%q", key)
 		require.ErrorIs(t, second(o.Open(ObjectRef{Key: key})), ErrNotFound, "%q", key)
@@ -238,7 +247,12 @@ func TestNoRouteDestroysALockedVersion(t *testing.T) {
 	must(a.Create(ctx, "a", CreateOptions{ObjectLock: true}))
 	must(a.Checkpoint(ctx, "a", CheckpointOptions{Name: "before"}))
 	o, s, until := f.objectsAs(a, "a"), f.filesAs(a, "a"), now.Add(time.Hour)
-	locked := ObjectRef{Key: "k", Version: must(storeObject(o, NewObject{Key: "k", Lock: ObjectLock{Mode: Compliance, Until: until}}, content)).Version}
+	locked := ObjectRef{
+		Key: "k",
+		Version: must(
+			storeObject(o, NewObject{Key: "k", Lock: ObjectLock{Mode: Compliance, Until: until}}, content),
+		).Version,
+	}
 
 	must(put(s, "k", "scribble").SetAttr(AttrChange{Size: new(int64(3))}))
 	require.NoError(t, s.Unlink(Root, "k"))
@@ -309,7 +323,12 @@ func TestUndoingADeleteBringsBackTheOwnerAndPermissions(t *testing.T) {
 	put(s, "written", "secret")
 	must(putObject(o, "put", "secret"))
 	for _, key := range []string{"written", "put"} {
-		must(s.SetAttr(must(s.Resolve(key)).Ino, AttrChange{Mode: new(uint32(0o600)), UID: new(uint32(7)), GID: new(uint32(8))}))
+		must(
+			s.SetAttr(
+				must(s.Resolve(key)).Ino,
+				AttrChange{Mode: new(uint32(0o600)), UID: new(uint32(7)), GID: new(uint32(8))},
+			),
+		)
 		marker := must(o.Delete(Deletion{Key: key}))[0]
 		require.NoError(t, deleteObject(o, Deletion{Key: key, Version: marker.Version}))
 		back := must(s.Resolve(key))

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 
+	"github.com/coppicefs/coppice/engine/internal/auth"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/objects"
 	"github.com/coppicefs/coppice/engine/internal/store"
@@ -33,33 +34,32 @@ var errImageIsReadOnly = errs.New(ErrReadOnly,
 
 // Writable returns why the caller cannot change objects here, or nil if it can.
 func (o *Objects) Writable() (err error) {
-	defer o.a.auditRead(&err, "write objects", o.ref)
-	return o.require(mayWrite)
+	defer o.access.auditRefusal(&err, "write objects", o.ref)
+	return o.require(auth.MayWrite)
 }
 
 // require refuses a change unless the caller has a right, and the disk can be changed now.
-func (o *Objects) require(want right) error {
-	if err := o.a.require(context.Background(), want); err != nil {
+func (o *Objects) require(want auth.Right) error {
+	if err := o.access.caller.Require(context.Background(), want); err != nil {
 		return err
 	}
-	s := o.disk.s
 	switch {
 	case o.ref.Checkpoint != "":
 		return errs.New(ErrReadOnly, "a checkpoint cannot be changed")
-	case s.d.isBlock():
+	case o.entry.IsBlock():
 		return errImageIsReadOnly
-	case s.d.linkIsReadOnly():
+	case o.entry.LinkIsReadOnly():
 		return errs.New(ErrReadOnly, "the disk may not write its linked bucket; write a branch of it")
-	case s.readOnly:
+	case o.session.ReadOnly():
 		return store.ErrReadOnlyServer
 	}
-	return s.d.awaitAdmission(s.ended, o.tryKeys)
+	return o.session.AwaitAdmission()
 }
 
 // authorized runs a change to a key if the caller may make it, and logs the outcome.
 func (o *Objects) authorized(action, key string, change func() error) (err error) {
-	defer o.a.audit(&err, action, o.ref, "key", Redact(key))
-	if err := o.require(mayWrite); err != nil {
+	defer o.access.audit(&err, action, o.ref, "key", Redact(key))
+	if err := o.require(auth.MayWrite); err != nil {
 		return err
 	}
 	return change()
@@ -69,9 +69,9 @@ func (o *Objects) authorized(action, key string, change func() error) (err error
 func (o *Objects) change(action, key string, change func() error) error {
 	err := o.authorized(action, key, change)
 	if err == nil {
-		return o.disk.s.Sync()
+		return o.session.Sync()
 	}
-	if err := o.disk.Confirm(); err != nil {
+	if err := o.settle(); err != nil {
 		return err
 	}
 	return err
@@ -117,13 +117,13 @@ func (o *Objects) Delete(deletions ...Deletion) ([]Deleted, error) {
 	}
 	outcomes := make([]Deleted, len(deletions))
 	for i, d := range deletions {
-		d.Bypass = d.Bypass && o.a.rights() >= mayManage
+		d.Bypass = d.Bypass && o.access.caller.Has(auth.MayManage)
 		outcomes[i].Err = o.authorized("delete object", d.Key, func() (err error) {
 			outcomes[i].Object, err = o.bucket.Delete(d)
 			return err
 		})
 	}
-	return outcomes, o.disk.s.Sync()
+	return outcomes, o.session.Sync()
 }
 
 // Unlink removes a path as a mount would, whatever it leads to. A directory must be empty.

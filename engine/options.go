@@ -11,6 +11,7 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 
 	"github.com/coppicefs/coppice/backends"
+	"github.com/coppicefs/coppice/engine/internal/catalog"
 	"github.com/coppicefs/coppice/engine/internal/frame"
 	"github.com/coppicefs/coppice/engine/internal/linked"
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -29,7 +30,8 @@ type Options struct {
 	Salvage bool
 	// OnIdle is called when the engine has been idle for a while and has let go of its caches.
 	OnIdle func()
-	// OnSync is told how long each caller waited for its writes to be durable. It must be quick, and safe for concurrent use.
+	// OnSync is told how long each caller waited for its writes to be durable. It must be quick, and safe for
+	// concurrent use.
 	OnSync func(time.Duration)
 
 	// Bucket is where the store is flushed to. It should retry by itself, as those from bucketurl do,
@@ -38,11 +40,11 @@ type Options struct {
 	Bucket backends.Bucket
 	// BucketName stands for it in messages.
 	BucketName string
-	// TakeOver lets an unused data directory, or a copy of one, take the bucket's store. An owner that is running hands it
-	// over with every write that it has acknowledged.
+	// TakeOver lets an unused data directory, or a copy of one, take the bucket's store. An owner that is running hands
+	// it over with every write that it has acknowledged.
 	TakeOver bool
-	// TakeOverWait is how long the store's last owner must be silent before it is taken for dead, and fenced. The default
-	// is DefaultTakeOverWait. If it is negative, the owner is not asked.
+	// TakeOverWait is how long the store's last owner must be silent before it is taken for dead, and fenced. The
+	// default is DefaultTakeOverWait. If it is negative, the owner is not asked.
 	TakeOverWait time.Duration
 	// ReadOnly refuses every change and never writes the bucket. An unused data directory then
 	// serves the bucket's last flush, and any other serves what it holds itself.
@@ -67,23 +69,23 @@ type Options struct {
 	// OpenOrigin opens a linked disk's bucket, and makes no request. What it returns should retry by itself,
 	// and the engine closes it. Without it, no disk can be linked.
 	OpenOrigin func(LinkedBucket) (backends.Origin, error)
-	// KeepAutomatic is how long a checkpoint that nobody asked for is kept. The default is DefaultKeepAutomatic. Negative is for ever.
+	// KeepAutomatic is how long a checkpoint that nobody asked for is kept. The default is DefaultKeepAutomatic.
+	// Negative is for ever.
 	KeepAutomatic time.Duration
 	// StatusFile returns what a mount shows as status.json in its DotDir. Without it, there is no such file.
 	StatusFile func(ctx context.Context, a *Access, disk string) ([]byte, error)
 
 	// Tests replace these.
-	locate          func(path string) *record.Location
-	fs              vfs.FS
-	folder          backends.Bucket
-	now             func() time.Time
-	random          io.Reader
-	segmentSize     int64
-	packBytes       int64
-	comparisonBytes int64
-	linkSizes       linked.Sizes
-	manual          bool   // no background work
-	newestFormat    uint32 // the latest format that this server knows
+	locate       func(path string) *record.Location
+	fs           vfs.FS
+	folder       backends.Bucket
+	now          func() time.Time
+	random       io.Reader
+	segmentSize  int64
+	packBytes    int64
+	linkSizes    linked.Sizes
+	manual       bool   // no background work
+	newestFormat uint32 // the latest format that this server knows
 }
 
 // Defaults and bounds of Options.
@@ -101,9 +103,14 @@ const (
 	DefaultKeepAutomatic = 7 * 24 * time.Hour
 )
 
+// The memory budget allows one catalog entry, and one lease, for each of these.
+const memoryPerEntry, memoryPerLease = 4 << 10, 1 << 20
+
 func (o *Options) fillDefaults() error {
-	o.Memory, o.CacheSize = cmp.Or(o.Memory, DefaultMemory), cmp.Or(o.CacheSize, DefaultCacheSize)
-	o.JournalSize, o.KeepAutomatic = cmp.Or(o.JournalSize, DefaultJournalSize), min(cmp.Or(o.KeepAutomatic, DefaultKeepAutomatic), MaxTTL)
+	o.Memory = cmp.Or(o.Memory, DefaultMemory)
+	o.CacheSize = cmp.Or(o.CacheSize, DefaultCacheSize)
+	o.JournalSize = cmp.Or(o.JournalSize, DefaultJournalSize)
+	o.KeepAutomatic = min(cmp.Or(o.KeepAutomatic, DefaultKeepAutomatic), catalog.MaxTTL)
 	switch {
 	case o.Memory < MinMemory:
 		return errs.New(ErrInvalid, "the memory budget must be at least %d MiB", MinMemory>>20)
@@ -122,7 +129,7 @@ func (o *Options) fillDefaults() error {
 		o.BucketName, o.Grace = cmp.Or(o.BucketName, "the bucket"), cmp.Or(o.Grace, DefaultGrace)
 	}
 	o.Log = cmp.Or(o.Log, slog.New(slog.DiscardHandler))
-	o.fs, o.comparisonBytes = cmp.Or(o.fs, vfs.Default), cmp.Or(o.comparisonBytes, o.Memory/4)
+	o.fs, o.linkSizes = cmp.Or(o.fs, vfs.Default), cmp.Or(o.linkSizes, linked.DefaultSizes)
 	o.random, o.newestFormat = cmp.Or(o.random, rand.Reader), cmp.Or(o.newestFormat, record.NewestFormat)
 	o.TakeOverWait = cmp.Or(o.TakeOverWait, DefaultTakeOverWait)
 	if o.locate == nil {
@@ -145,10 +152,7 @@ func (o *Options) forStore() store.Options {
 		SegmentSize: o.segmentSize, PackBytes: o.packBytes, Manual: o.manual,
 	}
 	if open := o.OpenBucket; open != nil {
-		opts.OpenBucket = func(settings *record.Bucket) (OpenedBucket, error) { return open(tenantBucketOf(settings)) }
+		opts.OpenBucket = func(b *record.Bucket) (OpenedBucket, error) { return open(catalog.TenantBucketOf(b)) }
 	}
 	return opts
 }
-
-func (o *Options) maxHeldLeases() int64 { return o.Memory >> 20 }
-func (o *Options) maxEntries() int      { return int(o.Memory / (4 << 10)) }

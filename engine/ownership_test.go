@@ -43,7 +43,12 @@ func TestACopyOfARunningServersDirectoryIsRefused(t *testing.T) {
 
 		clone := f.cloneTo(f.place.rebooted(), asking)
 		require.ErrorContains(t, clone.startFailure(), "is running on the bucket, and this one would fence it")
-		require.ErrorContains(t, clone.startFailure(takeOver), "is running on", "--take-over may stay on a command line")
+		require.ErrorContains(
+			t,
+			clone.startFailure(takeOver),
+			"is running on",
+			"--take-over may stay on a command line",
+		)
 		synced(f, "after", "x")
 		f.mustFlush()
 		require.Empty(t, f.link.list("QUESTION"))
@@ -89,7 +94,13 @@ func TestOnlyARebootOrASilentOwnerMakesAStartWait(t *testing.T) {
 		require.Zero(t, heir.timeToStart(), "to take over a store that was stopped")
 		heir.halt(0)
 		next := newHost(t, f.link.memoryBucket, remote, asking, takeOver)
-		require.InDelta(t, DefaultTakeOverWait, next.timeToStart(), float64(time.Second), "to take over from a dead server")
+		require.InDelta(
+			t,
+			DefaultTakeOverWait,
+			next.timeToStart(),
+			float64(time.Second),
+			"to take over from a dead server",
+		)
 		require.Equal(t, "content", contentOf(next, "a", "file"))
 	})
 }
@@ -174,7 +185,9 @@ func TestACloneOfARunningProcessIsFencedAndKeepsItsWrites(t *testing.T) {
 }
 
 func TestAServerOnAnOldCopyOfItsBucketLeavesATenantsNewerBucketAlone(t *testing.T) {
-	for name, bucketName := range map[string]string{"put back in its place": "the bucket", "somewhere else": "the copy"} {
+	for name, bucketName := range map[string]string{
+		"put back in its place": "the bucket", "somewhere else": "the copy",
+	} {
 		t.Run(name, func(t *testing.T) {
 			var w world
 			f := newFixture(t, remote, w.reachable)
@@ -272,7 +285,11 @@ func TestAnOldCopyOfTheBucketIsRefusedUnderAnotherName(t *testing.T) {
 		return func(o *Options) { o.Bucket, o.BucketName = &link{memoryBucket: b}, "the copy" }
 	}
 	before := old.head()
-	require.ErrorContains(t, f.startFailure(in(old)), "the copy is an old copy of this data directory's bucket, the bucket")
+	require.ErrorContains(
+		t,
+		f.startFailure(in(old)),
+		"the copy is an old copy of this data directory's bucket, the bucket",
+	)
 	require.Equal(t, before, old.head())
 	require.NoError(t, f.cloneTo(f.place, in(f.link.clone())).startFailure(), "a whole copy is a move")
 	require.NoError(t, f.startFailure(in(old), salvage))

@@ -13,9 +13,9 @@ import (
 //   - HasStore is set if the bucket of the Options holds one, and IsOurs if that is the data directory's.
 type Outlook = store.Outlook
 
-// Preflight fails as a start would for a data directory that it cannot read, or a bucket or a key that does not go with it.
-// It changes nothing and takes no lock, so a server may be running. It does not replay the journal.
-// With no directory, it judges the bucket alone. With neither a bucket nor a key, it does not ask for a key.
+// Preflight fails as a start would for a data directory that it cannot read, or a bucket or a key that does not go with
+// it. It changes nothing and takes no lock, so a server may be running. It does not replay the journal. With no
+// directory, it judges the bucket alone. With neither a bucket nor a key, it does not ask for a key.
 func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, err error) {
 	if err := opts.fillDefaults(); err != nil {
 		return outlook, err

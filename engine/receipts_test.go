@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/catalog"
 )
 
 func checkpointOnce(t *testing.T, a *Access, id string) (made Checkpoint, repeated bool) {
@@ -39,7 +41,7 @@ func TestARequestsIDOutlastsACrashAndACommitAndIsOnlyItsCallers(t *testing.T) {
 func TestOnlyTheLatestRequestsAreRemembered(t *testing.T) {
 	f := newFixture(t)
 	f.create("a")
-	for i := range maxReceipts + 1 {
+	for i := range catalog.MaxReceipts + 1 {
 		checkpointOnce(t, f.Access, fmt.Sprint(i))
 	}
 	_, repeated := checkpointOnce(t, f.Access, "1")
@@ -58,13 +60,18 @@ func TestARepeatWhoseIDMayHaveBeenDroppedChangesNothing(t *testing.T) {
 		})
 		return err
 	}
-	require.ErrorIs(t, again(receiptTime), ErrStale)
+	require.ErrorIs(t, again(catalog.ReceiptTime), ErrStale)
 	began := f.opts.now()
 	require.NoError(t, again(time.Minute), "nothing has been dropped yet")
-	for i := range maxReceipts {
+	for i := range catalog.MaxReceipts {
 		checkpointOnce(t, f.Access, fmt.Sprint(i))
 	}
 	require.ErrorIs(t, again(f.opts.now().Sub(began)+time.Second), ErrStale)
-	require.ErrorIs(t, again(receiptTime-transitTime), ErrStale, "it may have been on its way for that long")
-	require.Len(t, must(f.Checkpoints(t.Context(), "a")), maxReceipts+1)
+	require.ErrorIs(
+		t,
+		again(catalog.ReceiptTime-catalog.TransitTime),
+		ErrStale,
+		"it may have been on its way for that long",
+	)
+	require.Len(t, must(f.Checkpoints(t.Context(), "a")), catalog.MaxReceipts+1)
 }

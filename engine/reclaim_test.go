@@ -2,6 +2,7 @@ package engine
 
 import (
 	"bytes"
+	"context"
 	"fmt"
 	"log/slog"
 	"regexp"
@@ -12,6 +13,8 @@ import (
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/auth"
 )
 
 // purgeLog is an engine's log, for a test in which nothing logs from the background.
@@ -36,7 +39,9 @@ func leaveFailedTry(f *fixture, a *Access, s *Files, seed byte, size int) Ref {
 	return must(a.EndTry(f.t.Context(), "a", try.ID, TryResult{Outcome: TryFailed})).After
 }
 
-func exists(a *Access, ref Ref) bool { return second(a.lookUp(a.ended, ref, mayRead)) == nil }
+func exists(a *Access, ref Ref) bool {
+	return second(a.lookUp(context.Background(), ref, auth.MayRead)) == nil
+}
 
 func TestFailedTriesGiveWayOldestFirstBeforeAQuotaRefusesAWrite(t *testing.T) {
 	for _, cold := range []bool{false, true} {
@@ -60,11 +65,19 @@ func TestFailedTriesGiveWayOldestFirstBeforeAQuotaRefusesAWrite(t *testing.T) {
 		require.Empty(t, log.purged(), "nothing is given up in vain")
 
 		save(s, "work", noise(9, 300_000))
-		require.Contains(t, log.String(), "target="+failed[0].String()+` tenant=acme reason="the tenant's quota is used up"`)
+		require.Contains(
+			t,
+			log.String(),
+			"target="+failed[0].String()+` tenant=acme reason="the tenant's quota is used up"`,
+		)
 		require.Equal(t, []string{"a@failed-try"}, log.purged())
 		f.crash()
 		a = must(f.In("acme"))
-		require.Equal(t, []bool{false, true, true}, []bool{exists(a, failed[0]), exists(a, failed[1]), exists(a, failed[2])})
+		require.Equal(
+			t,
+			[]bool{false, true, true},
+			[]bool{exists(a, failed[0]), exists(a, failed[1]), exists(a, failed[2])},
+		)
 		require.Empty(t, f.damage())
 	}
 }
@@ -130,7 +143,7 @@ func TestAQuotasErrorSaysWhatWasPurgedInVain(t *testing.T) {
 
 		f.grant(a, TokenOptions{Ref: Ref{Disk: "a"}})
 		require.ErrorContains(t, write(), "unneeded checkpoints, which its log names")
-		time.Sleep(purgeNoticeTime + time.Second)
+		time.Sleep(auth.PurgeNoticeTime + time.Second)
 		require.NotContains(t, write().Error(), "purged")
 	})
 }
@@ -154,7 +167,7 @@ func TestOnlyCheckpointsThatNothingNeedsGiveWay(t *testing.T) {
 	require.NoError(t, a.Update(ctx, needed["kept"], UpdateOptions{TTL: new(time.Hour)}))
 	must(a.Branch(ctx, needed["base"], "b"))
 	require.NoError(t, a.Update(ctx, Ref{Disk: "a"}, UpdateOptions{Schedule: &Schedule{Every: time.Hour, Keep: 3}}))
-	require.NoError(t, f.checkpointPeriodically(ctx, s.d))
+	require.NoError(t, f.history.CheckpointPeriodically(ctx, must(a.lookUp(ctx, Ref{Disk: "a"}, auth.MayRead))))
 	needed["periodic"] = must(a.Disk(ctx, "a")).Parent
 	save(s, "edit", "x")
 	try, _, err := a.BeginTry(ctx, "a", TryOptions{})
@@ -171,10 +184,12 @@ func TestOnlyCheckpointsThatNothingNeedsGiveWay(t *testing.T) {
 
 func TestACallDoesNotPurgeTheCheckpointThatItUses(t *testing.T) {
 	for name, use := range map[string]func(*Access, Ref) error{
-		"branch": func(a *Access, ref Ref) error { return second(a.Branch(a.ended, ref, "c")) },
-		"merge":  func(a *Access, ref Ref) error { return second(a.Merge(a.ended, ref, "b", MergeOptions{})) },
+		"branch": func(a *Access, ref Ref) error { return second(a.Branch(context.Background(), ref, "c")) },
+		"merge": func(a *Access, ref Ref) error {
+			return second(a.Merge(context.Background(), ref, "b", MergeOptions{}))
+		},
 		"copy through the mount": func(a *Access, ref Ref) error {
-			s := must(a.OpenFiles(a.ended, Ref{Disk: "a"}, OpenOptions{Cache: noCache{}}))
+			s := must(a.OpenFiles(context.Background(), Ref{Disk: "a"}, OpenOptions{Cache: noCache{}}))
 			ino := Root
 			for _, name := range []string{DotDir, "checkpoints", ref.Checkpoint, "junk"} {
 				ino = must(s.Lookup(ino, name)).Ino
@@ -233,7 +248,11 @@ func TestDeletedDisksGiveWayAtTheLimitOnDisks(t *testing.T) {
 	}
 	f.restart()
 	require.ErrorIs(t, second(f.Branch(ctx, Ref{Disk: "a"}, "x", "y", "z")), ErrTooLarge)
-	require.ErrorIs(t, second(f.Create(ctx, "x", CreateOptions{Fill: func(*Files) error { return ErrInvalid }})), ErrInvalid)
+	require.ErrorIs(
+		t,
+		second(f.Create(ctx, "x", CreateOptions{Fill: func(*Files) error { return ErrInvalid }})),
+		ErrInvalid,
+	)
 	require.Empty(t, log.purged(), "what fails purges nothing")
 	must(f.Create(ctx, "x", CreateOptions{Fill: func(*Files) error { return nil }}))
 	require.Equal(t, []string{"b"}, log.purged())
@@ -247,7 +266,7 @@ func TestDeletedDisksGiveWayAtTheLimitOnDisks(t *testing.T) {
 
 // fillCatalog makes checkpoints of the disk "a" until the catalog has as many entries as a caller may give it.
 func fillCatalog(f *fixture, a *Access, entries int) {
-	for len(f.catalog.byID)-1 < entries {
+	for f.catalog.Len()-1 < entries {
 		must(a.Checkpoint(f.t.Context(), "a", CheckpointOptions{}))
 	}
 }
@@ -257,7 +276,7 @@ func TestAtTheLimitOnEntriesWhatIsUnneededGivesWayAndRollbackWorks(t *testing.T)
 	for _, admin := range []bool{true, false} {
 		var log purgeLog
 		f, ctx := newFixture(t, log.keep), t.Context()
-		f.opts.Memory = limit * 4 << 10
+		f.catalog.MaxEntries = limit
 		a, full := f.Access, limit
 		if !admin {
 			a, _ = f.grant(f.Access, TokenOptions{})
@@ -285,11 +304,12 @@ func TestAtTheLimitOnEntriesWhatIsUnneededGivesWayAndRollbackWorks(t *testing.T)
 		for range 10 { // Each saves the state in place of the last.
 			save(s, "file", "unsaved")
 			done := must(a.Rollback(ctx, Ref{Disk: "a", Checkpoint: "start"}, RollbackOptions{}))
-			require.Equal(t, "unsaved", get(f.files(done.Saved.Ref.String()), "file"))
-			require.NoError(t, f.catalog.byID[f.catalog.lastID].sessions[0].Close())
+			saved := f.files(done.Saved.Ref.String())
+			require.Equal(t, "unsaved", get(saved, "file"))
+			require.NoError(t, saved.Close())
 			leaveFailedTry(f, a, s, 3, 10)
 		}
-		require.Len(t, f.catalog.byID, 1+full+1)
+		require.Equal(t, 1+full+1, f.catalog.Len())
 
 		var err error
 		for i := 0; i < limit && err == nil; i++ { // Keeping each one must not be a way past the limit.
@@ -299,14 +319,14 @@ func TestAtTheLimitOnEntriesWhatIsUnneededGivesWayAndRollbackWorks(t *testing.T)
 			}
 		}
 		require.ErrorIs(t, err, ErrTooLarge)
-		require.LessOrEqual(t, len(f.catalog.byID), 1+full+limit/256)
+		require.LessOrEqual(t, f.catalog.Len(), 1+full+limit/256)
 		require.Empty(t, f.damage())
 	}
 }
 
 func TestATenantThatFillsTheCatalogLeavesASmallOnesDeletedDisksAlone(t *testing.T) {
 	f, ctx := newFixture(t), t.Context()
-	f.opts.Memory = 1024 * 4 << 10
+	f.catalog.MaxEntries = 1024
 	greedy, _ := f.grant(f.tenant("greedy"), TokenOptions{})
 	small, large := f.tenant("small"), f.tenant("large")
 	for _, a := range []*Access{greedy, small, large} {

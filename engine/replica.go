@@ -89,9 +89,11 @@ func (c ClusterOptions) check(opts Options) error {
 	for _, p := range c.Peers {
 		if err := p.check(); err != nil {
 			return err
-		} else if names[p.Name] {
+		}
+		if names[p.Name] {
 			return errs.New(ErrInvalid, "two nodes are named %q", p.Name)
-		} else if addresses[p.Address] {
+		}
+		if addresses[p.Address] {
 			return errs.New(ErrInvalid, "two nodes have the address %s", p.Address)
 		}
 		names[p.Name], addresses[p.Address] = true, true
@@ -105,7 +107,8 @@ func (c ClusterOptions) check(opts Options) error {
 const maxZone, maxAddress = 63, 260
 
 func (p Peer) check() error {
-	if host, port, err := net.SplitHostPort(p.Address); err != nil || host == "" || port == "" || len(p.Address) > maxAddress {
+	host, port, err := net.SplitHostPort(p.Address)
+	if err != nil || host == "" || port == "" || len(p.Address) > maxAddress {
 		return errs.New(ErrInvalid, "%.80q is not a node's address: write it like 10.0.0.1:7070", p.Address)
 	}
 	return CheckName(p.Name)
@@ -114,7 +117,7 @@ func (p Peer) check() error {
 // Accept serves a connection from another replica's Dial, and returns when it has ended.
 func (r *Replica) Accept(conn net.Conn) { r.node.Accept(conn) }
 
-// Leader does not wait.
+// Leader returns who leads now, and does not wait for an election.
 func (r *Replica) Leader() Leader {
 	l := r.node.Leader()
 	return Leader{Peer: Peer{l.Name, l.Address}, Engine: l.Service, Current: l.Current}

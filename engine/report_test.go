@@ -6,6 +6,9 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/history"
+	"github.com/coppicefs/coppice/engine/internal/volume"
 )
 
 func (f *fixture) report(disk string) ResumeReport { return must(f.ResumeReport(f.t.Context(), disk)) }
@@ -29,7 +32,11 @@ func TestTheReportOfACrashStaysUntilALaterSessionEnds(t *testing.T) {
 	for range 2 {
 		f.crash()
 		last := f.report("a").LastSession
-		require.Equal(t, []any{EndedCrash, true, []string{"new\nline"}}, []any{last.Ended, last.LaterWritesMayBeLost, last.OpenForWrite})
+		require.Equal(
+			t,
+			[]any{EndedCrash, true, []string{"new\nline"}},
+			[]any{last.Ended, last.LaterWritesMayBeLost, last.OpenForWrite},
+		)
 		require.WithinRange(t, last.SurvivedUntil, before, after)
 		require.NoError(t, f.store.Commit())
 	}
@@ -40,7 +47,11 @@ func TestTheReportOfACrashStaysUntilALaterSessionEnds(t *testing.T) {
 	require.NoError(t, s.Close())
 	f.crash()
 	last := f.report("a").LastSession
-	require.Equal(t, []any{EndedClean, false, []string(nil)}, []any{last.Ended, last.LaterWritesMayBeLost, last.OpenForWrite})
+	require.Equal(
+		t,
+		[]any{EndedClean, false, []string(nil)},
+		[]any{last.Ended, last.LaterWritesMayBeLost, last.OpenForWrite},
+	)
 	require.Equal(t, "x", get(f.files("a"), "unsynced"))
 
 	f.crash() // with a session that has written nothing that anyone could know of
@@ -60,7 +71,9 @@ func TestTheReportSaysWhoWasFencedOrInterrupted(t *testing.T) {
 	f := newFixture(t)
 	s := f.create("a")
 	put(s, "f", "x")
-	taker := must(f.OpenFiles(t.Context(), Ref{Disk: "a"}, OpenOptions{Exclusive: true, Force: true, Holder: "the taker"}))
+	taker := must(
+		f.OpenFiles(t.Context(), Ref{Disk: "a"}, OpenOptions{Exclusive: true, Force: true, Holder: "the taker"}),
+	)
 	require.NoError(t, s.Close())
 	last := f.report("a").LastSession
 	require.Equal(t, []any{EndedFenced, []string{"f"}}, []any{last.Ended, last.OpenForWrite})
@@ -68,7 +81,11 @@ func TestTheReportSaysWhoWasFencedOrInterrupted(t *testing.T) {
 	put(taker, "g", "x")
 	f.restart()
 	last = f.report("a").LastSession
-	require.Equal(t, []any{EndedInterrupted, "the taker", []string{"g"}}, []any{last.Ended, last.Holder, last.OpenForWrite})
+	require.Equal(
+		t,
+		[]any{EndedInterrupted, "the taker", []string{"g"}},
+		[]any{last.Ended, last.Holder, last.OpenForWrite},
+	)
 
 	a, secret := f.grant(f.Access, TokenOptions{})
 	s = f.filesAs(a, "a")
@@ -89,7 +106,11 @@ func TestARestoredDiskIsNeverCalledClean(t *testing.T) {
 	f := old.beside(takeOver)
 	for range 2 {
 		idle, busy := f.report("idle").LastSession, f.report("busy").LastSession
-		require.Equal(t, []any{EndedRestored, true, EndedRestored, []string{"open"}}, []any{idle.Ended, idle.LaterWritesMayBeLost, busy.Ended, busy.OpenForWrite})
+		require.Equal(
+			t,
+			[]any{EndedRestored, true, EndedRestored, []string{"open"}},
+			[]any{idle.Ended, idle.LaterWritesMayBeLost, busy.Ended, busy.OpenForWrite},
+		)
 		require.True(t, flushed.Equal(idle.SurvivedUntil))
 		f.crash()
 	}
@@ -99,7 +120,11 @@ func TestARestoredDiskIsNeverCalledClean(t *testing.T) {
 	must(f.Create(t.Context(), "new", CreateOptions{}))
 	require.NoError(t, f.files("idle").Close())
 	f.restart()
-	require.Equal(t, []Ending{EndedNever, EndedClean}, []Ending{f.report("new").LastSession.Ended, f.report("idle").LastSession.Ended})
+	require.Equal(
+		t,
+		[]Ending{EndedNever, EndedClean},
+		[]Ending{f.report("new").LastSession.Ended, f.report("idle").LastSession.Ended},
+	)
 	require.Equal(t, EndedRestored, f.beside(takeOver).report("idle").LastSession.Ended)
 }
 
@@ -114,13 +139,23 @@ func TestTheReportListsAThousandOpenFilesAndCountsChanges(t *testing.T) {
 	require.NoError(t, s.Unlink(Root, "removed"))
 	require.NoError(t, rename(s, "renamed", "to"))
 	save(s, "modified", "123")
-	for i := range MaxOpenListed + 1 {
+	for i := range volume.MaxOpenListed + 1 {
 		put(s, fmt.Sprint(i), "x")
 	}
 	require.NoError(t, s.Sync())
 	f.crash()
 	r := f.report("a")
-	require.Equal(t, &Tally{Added: MaxOpenListed + 1, Removed: 1, Modified: 1, Renamed: 1, Bytes: MaxOpenListed + 4}, r.SinceGood)
-	require.Len(t, r.LastSession.OpenForWrite, MaxOpenListed)
+	require.Equal(
+		t,
+		&history.Tally{
+			Added:    volume.MaxOpenListed + 1,
+			Removed:  1,
+			Modified: 1,
+			Renamed:  1,
+			Bytes:    volume.MaxOpenListed + 4,
+		},
+		r.SinceGood,
+	)
+	require.Len(t, r.LastSession.OpenForWrite, volume.MaxOpenListed)
 	require.True(t, r.LastSession.MoreOpenForWrite)
 }

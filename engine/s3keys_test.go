@@ -8,6 +8,8 @@ import (
 	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/auth"
 )
 
 func (f *fixture) signIn(accessKey, secret string) error {
@@ -27,7 +29,7 @@ func TestNoS3KeyFollowsFromWhatIsStored(t *testing.T) {
 		heir := f.beside(takeOver)
 		heir.requireKeyPairWorks(token)
 
-		id := tokenID(token)
+		id := auth.TokenID(token)
 		accessKey, secret := KeyPair(token)
 		private := strings.TrimPrefix(accessKey, id+"_")
 		require.Len(t, private, 32)
@@ -42,19 +44,24 @@ func TestNoS3KeyFollowsFromWhatIsStored(t *testing.T) {
 		for _, partial := range []string{id, id + "_", wrong, accessKey[:len(accessKey)-1]} {
 			require.ErrorIs(t, second(heir.AuthenticateKey(partial, "", anySignature)), ErrBadToken)
 		}
-		require.ErrorIs(t, heir.signIn(accessKey, secretKey(hashToken(token), "")), ErrBadToken)
+		require.ErrorIs(t, heir.signIn(accessKey, format1SecretKey(token)), ErrBadToken)
 		require.ErrorIs(t, second(heir.Authenticate(accessKey, "")), ErrBadToken)
 	})
+}
+
+// format1SecretKey can be computed from what is stored of a token.
+func format1SecretKey(token string) string {
+	hash := sha256.Sum256([]byte(token))
+	sum := sha256.Sum256(append([]byte("coppice s3 "), hash[:]...))
+	return hex.EncodeToString(sum[:20])
 }
 
 func TestAKeyPairOfFormat1KeepsWorking(t *testing.T) {
 	f := newFixture(t, func(o *Options) { o.newestFormat = 1 })
 	_, token := f.grant(f.Access, TokenOptions{})
-	require.Nil(t, f.catalog.tokens[tokenID(token)].info.Load().GetToken().GetAccessKeyHash())
-	hash := sha256.Sum256([]byte(token))
-	sum := sha256.Sum256(append([]byte("coppice s3 "), hash[:]...))
+	require.Nil(t, f.catalog.Registry.TokenNamed(auth.TokenID(token)).GetToken().GetAccessKeyHash())
 	accessKey, secret := KeyPair(token)
-	require.Equal(t, []string{tokenID(token), hex.EncodeToString(sum[:20])}, []string{accessKey, secret})
+	require.Equal(t, []string{auth.TokenID(token), format1SecretKey(token)}, []string{accessKey, secret})
 
 	f.adjust = nil
 	f.restart()
@@ -66,7 +73,7 @@ func TestAKeyPairOfFormat1KeepsWorking(t *testing.T) {
 func TestAnAccessKeyIsRedactedAndRevokesItsToken(t *testing.T) {
 	f := newFixture(t)
 	_, token := f.grant(f.Access, TokenOptions{})
-	id := tokenID(token)
+	id := auth.TokenID(token)
 	accessKey, secret := KeyPair(token)
 	require.Equal(t, "key="+id+"_....acme coppice_"+id+"_...", Redact("key="+accessKey+".acme "+token))
 	require.NoError(t, f.RevokeToken(t.Context(), accessKey))

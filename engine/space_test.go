@@ -64,8 +64,10 @@ func TestSmallAppendsAreCoalesced(t *testing.T) {
 	for range 3277 { // just past ten chunks
 		require.NoError(t, log.Write([]byte(line), 0, WriteOptions{Append: true}))
 	}
-	extents := 0
-	require.NoError(t, f.view(&s.d.tree, true).Extents(log.ino, 0, MaxDiskSize, func(filesys.Extent) bool { extents++; return true }))
+	ino, extents := must(log.Stat()).Ino, 0
+	require.NoError(t, s.session.ReadTree(func(v filesys.View) error {
+		return v.Extents(ino, 0, MaxDiskSize, func(filesys.Extent) bool { extents++; return true })
+	}))
 	require.Equal(t, 11, extents)
 	require.Equal(t, strings.Repeat(line, 3277), get(s, "log"))
 }

@@ -5,9 +5,11 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"slices"
 	"time"
+
+	"github.com/coppicefs/coppice/engine/internal/auth"
+	"github.com/coppicefs/coppice/engine/internal/links"
+	"github.com/coppicefs/coppice/engine/internal/volume"
 )
 
 // Status describes the whole store.
@@ -49,58 +51,46 @@ type Status struct {
 // Status describes the whole store to an administrator. Anyone else learns of their own disks, Quota,
 // Used, Flushed, HostOnly, ReadOnly, any Fault of their own bucket, and whether the server has one.
 func (a *Access) Status(ctx context.Context) (s Status, err error) {
-	defer a.auditRead(&err, "status", "")
-	defer a.e.settleCatalog(&err)
-	if err := a.require(ctx, mayRead); err != nil {
+	defer a.auditAnswer(&err, "status", "")
+	if err := a.caller.Require(ctx, auth.MayRead); err != nil {
 		return Status{}, err
-	} else if a.Admin() {
-		s = a.e.storeStatus()
-	} else {
-		s.ReadOnly = a.ReadOnly()
 	}
-	s.HostOnly = a.e.store.InFolder() && a.account.Bucket == nil
-	s.Quota, s.Used, s.Flushed, s.Fault = a.account.Settings().GetQuota(), a.account.Used(), a.flushedTime(), cmp.Or(s.Fault, a.tenantFault())
-
-	for _, d := range a.linkedDisks(a.Admin()) {
-		if err := d.loader.Load().origin.Fault(); err != nil && s.Fault == nil {
-			s.Fault = fmt.Errorf("linked disk %q: %w", d.info.Load().GetName(), err)
-		}
+	e, tenant := a.engine, a.caller.Tenant()
+	linkedDisks := a.linkedDisks
+	if a.Admin() {
+		s, linkedDisks = e.storeStatus(), e.catalog.Links.Disks
 	}
-
-	var disks []*entry
-	a.e.mu.RLock()
-	for tenant, named := range a.e.catalog.disks {
-		if tenant == a.tenant || a.Admin() {
-			disks = slices.AppendSeq(disks, maps.Values(named))
-		}
-	}
-	disks = slices.DeleteFunc(disks, func(d *entry) bool { return !a.Admin() && !a.covers(d) })
-	for _, d := range disks {
-		s.Disks, s.Checkpoints = s.Disks+1, s.Checkpoints+len(d.checkpoints)
-	}
-	a.e.mu.RUnlock()
-	for _, d := range disks {
-		d.mu.RLock()
-		s.LogicalBytes += d.tree.Mapped()
-		d.mu.RUnlock()
-	}
+	s.Disks, s.Checkpoints, s.LogicalBytes = e.catalog.Tally(a.caller)
+	s.Quota, s.Used = tenant.Settings().GetQuota(), tenant.Used()
+	s.ReadOnly, s.HostOnly, s.Flushed = a.ReadOnly(), e.store.InFolder() && tenant.Bucket == nil, a.flushedTime()
+	s.Fault = cmp.Or(s.Fault, a.tenantFault(), firstLinkFault(linkedDisks()))
 	return s, nil
 }
 
+func firstLinkFault(disks []*volume.Volume) error {
+	for _, disk := range disks {
+		if err := links.ViewOf(disk).Link().Fault(); err != nil {
+			return fmt.Errorf("linked disk %q: %w", disk.Name(), err)
+		}
+	}
+	return nil
+}
+
+// flushedTime returns Status.Flushed for the caller's tenant.
 func (a *Access) flushedTime() time.Time {
-	if !a.account.BucketIsBehind() {
-		return a.e.store.Flushed().Time
+	if !a.caller.Tenant().BucketIsBehind() {
+		return a.engine.store.Flushed().Time
 	}
 	return time.Time{}
 }
 
-// tenantFault is the server's, or else that of the tenant's own bucket.
+// tenantFault returns the server's fault, or else that of the tenant's own bucket.
 func (a *Access) tenantFault() error {
-	err := a.e.store.Fault()
+	err := a.engine.store.Fault()
 	if err != nil && !a.Admin() {
 		return errors.New("the server has a fault, and its operator can see what")
 	}
-	return cmp.Or(err, a.account.Bucket.Fault())
+	return cmp.Or(err, a.caller.Tenant().Bucket.Fault())
 }
 
 func (e *Engine) storeStatus() Status {
@@ -109,10 +99,6 @@ func (e *Engine) storeStatus() Status {
 		LiveBytes: s.LiveBytes, Counting: s.Counting, StoredBytes: s.StoredBytes, GarbageBytes: s.GarbageBytes,
 		DeadBytes: s.DeadBytes, LocalBytes: s.LocalBytes, JournalLimit: e.opts.JournalSize,
 		CacheBytes: s.CacheBytes, CacheLimit: e.opts.CacheSize, CacheHits: s.CacheHits, CacheMisses: s.CacheMisses,
-		HostFreeBytes: s.HostFreeBytes, Bucket: s.Bucket, Encrypted: s.Encrypted, ReadOnly: e.opts.ReadOnly, Fault: s.Fault,
+		HostFreeBytes: s.HostFreeBytes, Bucket: s.Bucket, Encrypted: s.Encrypted, Fault: s.Fault,
 	}
 }
-
-// Halted returns why the engine takes no more writes until it is opened again, or nil. A full disk or a failing bucket
-// does not halt it.
-func (e *Engine) Halted() error { return e.store.Halted() }

@@ -8,6 +8,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/history"
 )
 
 func (f *fixture) try(ctx context.Context) (Try, <-chan Try) {
@@ -58,7 +60,11 @@ func TestAStartRollsBackATryThatWasRunning(t *testing.T) {
 		s = f.files("a")
 		require.Equal(t, []string{"before"}, namesIn(s, "."))
 		last := f.report("a").LastSession
-		require.Equal(t, []any{"install", TryCrashed, true}, []any{last.InterruptedTry.Command, last.InterruptedTry.Outcome, last.InterruptedTry.RolledBack})
+		require.Equal(
+			t,
+			[]any{"install", TryCrashed, true},
+			[]any{last.InterruptedTry.Command, last.InterruptedTry.Outcome, last.InterruptedTry.RolledBack},
+		)
 		require.Equal(t, []string{"half"}, last.OpenForWrite)
 		require.NoError(t, s.Close())
 		require.Nil(t, f.report("a").LastSession.InterruptedTry)
@@ -74,7 +80,7 @@ func TestATryThatLosesItsCallerIsRolledBackOnceItsWritesStop(t *testing.T) {
 		_, ended := f.try(ctx)
 		die()
 		for i := range 5 {
-			time.Sleep(quietTime / 2)
+			time.Sleep(history.QuietTime / 2)
 			save(s, fmt.Sprint("dying-", i), "x")
 		}
 		require.Equal(t, TryCrashed, f.report("a").LastSession.InterruptedTry.Outcome)
@@ -90,7 +96,11 @@ func TestATryAndAnotherMachinesWriterExcludeEachOther(t *testing.T) {
 	ctx := t.Context()
 	must(f.Create(ctx, "a", CreateOptions{}))
 	open := func(machine string, readOnly bool) (*Files, error) {
-		return f.OpenFiles(ctx, Ref{Disk: "a"}, OpenOptions{Machine: machine, Holder: "a mount on " + machine, ReadOnly: readOnly})
+		return f.OpenFiles(
+			ctx,
+			Ref{Disk: "a"},
+			OpenOptions{Machine: machine, Holder: "a mount on " + machine, ReadOnly: readOnly},
+		)
 	}
 	must(open("here/1", false))
 	must(open("there/1", true))

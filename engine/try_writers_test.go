@@ -8,6 +8,8 @@ import (
 	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/history"
 )
 
 func (f *fixture) failTry(try Try) {
@@ -18,19 +20,25 @@ func (f *fixture) failTry(try Try) {
 func changesOfA(f *fixture, upload string) map[string]func(context.Context) error {
 	objects := func(ctx context.Context) *Objects { return must(f.OpenObjects(ctx, Ref{Disk: "a"})) }
 	return map[string]func(context.Context) error{
-		"put":       func(ctx context.Context) error { return second(putObject(objects(ctx), "small", "x")) },
-		"large put": func(ctx context.Context) error { return second(putObject(objects(ctx), "large", noise(1, 100_000))) },
-		"delete":    func(ctx context.Context) error { return deleteObject(objects(ctx), Deletion{Key: "one"}) },
-		"unlink":    func(ctx context.Context) error { return objects(ctx).Unlink("two") },
+		"put": func(ctx context.Context) error { return second(putObject(objects(ctx), "small", "x")) },
+		"large put": func(ctx context.Context) error {
+			return second(putObject(objects(ctx), "large", noise(1, 100_000)))
+		},
+		"delete": func(ctx context.Context) error { return deleteObject(objects(ctx), Deletion{Key: "one"}) },
+		"unlink": func(ctx context.Context) error { return objects(ctx).Unlink("two") },
 		"tag": func(ctx context.Context) error {
 			return second(objects(ctx).SetTags(ObjectRef{Key: "three"}, []Pair{{Name: "k"}}))
 		},
-		"start upload": func(ctx context.Context) error { return second(objects(ctx).StartUpload(NewObject{Key: "u"})) },
+		"start upload": func(ctx context.Context) error {
+			return second(objects(ctx).StartUpload(NewObject{Key: "u"}))
+		},
 		"complete upload": func(ctx context.Context) error {
 			return second(objects(ctx).CompleteUpload(Completion{Key: "k", Upload: upload, Choose: allParts}))
 		},
 		"abort upload": func(ctx context.Context) error { return objects(ctx).AbortUpload("k", upload) },
-		"merge":        func(ctx context.Context) error { return second(f.Merge(ctx, Ref{Disk: "b"}, "a", MergeOptions{})) },
+		"merge": func(ctx context.Context) error {
+			return second(f.Merge(ctx, Ref{Disk: "b"}, "a", MergeOptions{}))
+		},
 		"rollback": func(ctx context.Context) error {
 			return second(f.Rollback(ctx, Ref{Disk: "a", Checkpoint: "old"}, RollbackOptions{}))
 		},
@@ -52,10 +60,10 @@ func TestATryRefusesOtherCallersChangesAndUndoesItsOwn(t *testing.T) {
 			change := changesOfA(f, upload)[name]
 
 			try, _ := f.try(ctx)
-			own, written := WithinTries(ctx, "of-another-disk, "+try.Key), s.d.lastWrite.Load()
+			own, written := WithinTries(ctx, "of-another-disk, "+try.Key), s.session.Volume().LastWrite()
 			require.ErrorIs(t, change(ctx), ErrTryRunning)
 			require.ErrorIs(t, change(WithinTries(ctx, "of-another-disk")), ErrTryRunning)
-			require.Equal(t, written, s.d.lastWrite.Load())
+			require.Equal(t, written, s.session.Volume().LastWrite())
 			require.NoError(t, change(own))
 			f.failTry(try)
 			require.Equal(t, []string{"one", "three", "two"}, namesIn(s, "."))
@@ -208,7 +216,8 @@ func (f *fixture) goodCheckpoints() string {
 
 func TestGoodMarksGoWithATryThatIsRolledBack(t *testing.T) {
 	for ending, want := range map[string]string{
-		"failure": "sound by-another", "crash": "sound by-another", "success": "sound by-another by-command start inside watched",
+		"failure": "sound by-another", "crash": "sound by-another",
+		"success": "sound by-another by-command start inside watched",
 	} {
 		f, ctx := newFixture(t), t.Context()
 		s, good := f.create("a"), UpdateOptions{Good: new(true)}
@@ -245,18 +254,19 @@ func TestTheGoodCheckpointThatAFailedTryLeavesLastDoesNotExpireMeanwhile(t *test
 	synctest.Test(t, func(t *testing.T) {
 		f, ctx := newFixture(t), t.Context()
 		s := f.create("a")
-		must(f.Checkpoint(ctx, "a", CheckpointOptions{Name: "sound", Good: true, TTL: reprieve}))
+		must(f.Checkpoint(ctx, "a", CheckpointOptions{Name: "sound", Good: true, TTL: history.RecheckTime}))
 		save(s, "later", "x")
 		try, _ := f.try(ctx)
 		must(f.Checkpoint(ctx, "a", CheckpointOptions{Name: "inside", Good: true}))
-		f.pass(reprieve)
+		f.pass(history.RecheckTime)
 		f.failTry(try)
 		require.Equal(t, "sound", f.goodCheckpoints())
 	})
 }
 
 func TestATrysOwnMergeMayFastForward(t *testing.T) {
-	f, ctx := newFixture(t, func(o *Options) { o.comparisonBytes = 1000 }), t.Context()
+	f, ctx := newFixture(t), t.Context()
+	f.history.ComparisonBytes = 1000
 	f.create("a")
 	b := f.branch("a", "b")
 	for i := range 100 {

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"time"
 
+	"github.com/coppicefs/coppice/engine/internal/lifetime"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -37,8 +38,9 @@ func (a *Access) confirmWithdrawal(ctx context.Context, err *error, outcome stri
 	// The caller's context ends with its token, which may be the one that was just revoked.
 	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), WithdrawalTimeout)
 	defer cancel()
-	failure := a.e.flushWithdrawals(ctx)
-	if failure == nil || a.e.store.InFolder() { // Without a bucket, the data directory is the store and has the change.
+	failure := a.engine.flushWithdrawals(ctx)
+	// Without a bucket, the data directory is the store and has the change.
+	if failure == nil || a.engine.store.InFolder() {
 		return
 	}
 	*err = a.explainUnconfirmed(outcome, failure)
@@ -46,13 +48,14 @@ func (a *Access) confirmWithdrawal(ctx context.Context, err *error, outcome stri
 
 // confirmPurge is confirmWithdrawal for a purge. Without a bucket, the journal is enough.
 func (a *Access) confirmPurge(ctx context.Context, err *error, ref Ref) {
-	if !a.e.store.InFolder() {
+	if !a.engine.store.InFolder() {
 		a.confirmWithdrawal(ctx, err, ref.String()+" is purged")
 	}
 }
 
 func (a *Access) explainUnconfirmed(outcome string, failure error) error {
-	if ending := causeOf(a.e.life); ending != nil { // In a cluster, the client asks the next leader.
+	// In a cluster, the client asks the next leader.
+	if ending := lifetime.Cause(a.engine.store.Lifetime()); ending != nil {
 		return errs.New(ending,
 			"%s on this server, which stopped before the bucket had that; run the command again", outcome)
 	}
@@ -60,7 +63,7 @@ func (a *Access) explainUnconfirmed(outcome string, failure error) error {
 		return errs.New(ErrBucket,
 			"%s on this server, but another server has taken the store over; run the command there", outcome)
 	}
-	a.e.opts.Log.Warn("access was withdrawn, and the bucket does not have that yet", "error", failure)
+	a.engine.opts.Log.Warn("access was withdrawn, and the bucket does not have that yet", "error", failure)
 	cause := "The server's operator can see why"
 	if a.Admin() {
 		cause = "The cause: " + failure.Error()

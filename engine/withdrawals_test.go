@@ -6,6 +6,8 @@ import (
 	"testing/synctest"
 
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/auth"
 )
 
 // granted is a store whose bucket holds an image, a tenant, and a token of that tenant.
@@ -44,7 +46,7 @@ var withdrawals = map[string]struct {
 		granted.tokenWorks,
 	},
 	"reissue": {
-		func(ctx context.Context, g granted) error { return second(g.ReissueToken(ctx, tokenID(g.token))) },
+		func(ctx context.Context, g granted) error { return second(g.ReissueToken(ctx, auth.TokenID(g.token))) },
 		granted.tokenWorks,
 	},
 	"remove tenant": {
@@ -228,7 +230,7 @@ func TestReissuingATokenEndsTheSessionsOfItsOldSecret(t *testing.T) {
 	f.create("a")
 	old, secret := f.grant(f.Access, TokenOptions{})
 	file := put(f.filesAs(old, "a"), "file", "content")
-	renewed := must(f.Authenticate(must(f.ReissueToken(t.Context(), tokenID(secret))), ""))
+	renewed := must(f.Authenticate(must(f.ReissueToken(t.Context(), auth.TokenID(secret))), ""))
 	require.ErrorIs(t, second(file.WriteAt([]byte("late"), 0)), ErrBadToken)
 	require.Equal(t, "content", get(f.filesAs(renewed, "a"), "file"))
 }

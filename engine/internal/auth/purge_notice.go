@@ -14,13 +14,13 @@ import (
 // many writes, so the write that is refused is seldom the one that purged.
 
 const (
-	// purgeNoticeTime is how long after a purge the quota's errors mention it.
-	purgeNoticeTime = 10 * time.Minute
+	// PurgeNoticeTime is how long after a purge the quota's errors mention it.
+	PurgeNoticeTime = 10 * time.Minute
 	// maxPurgesNamed bounds the length of such an error.
 	maxPurgesNamed = 10
 )
 
-// recentPurges are the purges for a tenant's quota since the last pause of purgeNoticeTime.
+// recentPurges are the purges for a tenant's quota since the last pause of PurgeNoticeTime.
 type recentPurges struct {
 	names []string // the first maxPurgesNamed
 	count int
@@ -28,7 +28,7 @@ type recentPurges struct {
 }
 
 func (p *recentPurges) add(purged []vfs.Ref) {
-	if time.Since(p.last) > purgeNoticeTime {
+	if time.Since(p.last) > PurgeNoticeTime {
 		*p = recentPurges{}
 	}
 	for _, ref := range purged[:min(len(purged), maxPurgesNamed-len(p.names))] {
@@ -41,7 +41,7 @@ func (p *recentPurges) add(purged []vfs.Ref) {
 // purgeNotice returns the end of a quota's error, which is empty if nothing has been purged lately.
 func (t *Tenant) purgeNotice() string {
 	recent := t.quota.purges
-	if time.Since(recent.last) > purgeNoticeTime {
+	if time.Since(recent.last) > PurgeNoticeTime {
 		return ""
 	}
 	notice := ". To make room, the server has already purged " +

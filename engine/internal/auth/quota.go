@@ -73,8 +73,9 @@ func (t *Tenant) RequireCouldFit(n int64) error {
 		return nil
 	}
 	if n > quota {
-		return errs.New(errs.ErrQuota, "this needs at least %s, which is more than the tenant's whole quota of %s; "+
-			"have the quota raised", humanize.IBytes(uint64(n)), humanize.IBytes(uint64(quota)))
+		return errs.New(errs.ErrQuota, "the tenant has used %s of its quota of %s, and this needs at least %s, "+
+			"which is more than the whole quota; have it raised",
+			humanize.IBytes(uint64(t.Used())), humanize.IBytes(uint64(quota)), humanize.IBytes(uint64(n)))
 	}
 	t.quota.mu.Lock()
 	defer t.quota.mu.Unlock()

@@ -133,7 +133,8 @@ func (r *Registry) Len() int {
 	return len(r.tenants) + len(r.tokens)
 }
 
-// Find returns the record of a tenant or a token, and the tenant that it is or belongs to. Both are nil for any other id.
+// Find returns the record of a tenant or a token, and the tenant that it is or belongs to. Both are nil for any other
+// id.
 func (r *Registry) Find(id uint64) (*record.Entry, *Tenant) {
 	r.mu.RLock()
 	defer r.mu.RUnlock()

@@ -36,7 +36,8 @@ func (t *Tenant) Name() string { return t.Info().GetName() }
 // Removed reports whether the tenant has been removed, or is only waiting for its bucket to be erased.
 func (t *Tenant) Removed() bool { return t.registry.TenantNamed(t.Name()) != t }
 
-// LinkCredentialsFile returns the file with the credentials for the tenant's linked disks. It is empty if there is none.
+// LinkCredentialsFile returns the file with the credentials for the tenant's linked disks. It is empty if there is
+// none.
 func (t *Tenant) LinkCredentialsFile() string {
 	return cmp.Or(t.Settings().GetLinkCredentialsFile(), t.Settings().GetBucket().GetCredentialsFile())
 }
@@ -50,8 +51,8 @@ func (t *Tenant) AdmitWrite(priority journal.Priority, n int64) error {
 	return t.RequireQuota(priority, n)
 }
 
-// SyncWrites makes the journal durable up to a place. It fails if the tenant's own bucket has been taken over, since the
-// writes would then never reach that bucket.
+// SyncWrites makes the journal durable up to a place. It fails if the tenant's own bucket has been taken over, since
+// the writes would then never reach that bucket.
 func (t *Tenant) SyncWrites(place int64) error {
 	if err := t.Sync(place); err != nil {
 		return err

@@ -10,8 +10,8 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// apply makes the change that an op describes, in normal running and in replay alike. It fails only on an op that was not
-// checked and prepared first, which is to say a damaged one.
+// apply makes the change that an op describes, in normal running and in replay alike. It fails only on an op that was
+// not checked and prepared first, which is to say a damaged one.
 func (c *Catalog) apply(op *record.Op) error {
 	lockorder.AssertHeld[lockorder.Barrier]()
 	for _, put := range op.GetPuts() {
@@ -213,8 +213,8 @@ func (c *Catalog) retire(e *Entry) {
 	c.Links.Retire(e.Volume)
 }
 
-// reparentChildren runs before entries are removed. Each state of a disk whose parent checkpoint is among them gets that
-// checkpoint's parent instead, so that the disk's history stays in one piece.
+// reparentChildren runs before entries are removed. Each state of a disk whose parent checkpoint is among them gets
+// that checkpoint's parent instead, so that the disk's history stays in one piece.
 func (c *Catalog) reparentChildren(removed []uint64) {
 	if len(removed) == 0 {
 		return
@@ -225,7 +225,8 @@ func (c *Catalog) reparentChildren(removed []uint64) {
 			newParents[id], disks[c.DiskOf(e)] = e.Info().GetParent(), true
 		}
 	}
-	for _, id := range slices.Sorted(maps.Keys(newParents)) { // A parent is older than its child, so it is resolved first.
+	// A parent is older than its child, so it is resolved first.
+	for _, id := range slices.Sorted(maps.Keys(newParents)) {
 		if grandparent, parentGoesToo := newParents[newParents[id]]; parentGoesToo {
 			newParents[id] = grandparent
 		}

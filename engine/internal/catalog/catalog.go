@@ -68,8 +68,8 @@ type Catalog struct {
 	Config
 	Parts
 
-	// The fields below are guarded by the volumes' barrier, held exclusively, or by the shared barrier together with mu.
-	// So a checkpoint can add itself under mu, and need not stop other disks' users while it appends its op.
+	// The fields below are guarded by the volumes' barrier, held exclusively, or by the shared barrier together with
+	// mu. So a checkpoint can add itself under mu, and need not stop other disks' users while it appends its op.
 	mu         lockorder.RWMutex[lockorder.Catalog]
 	entries    map[uint64]*Entry
 	namespaces map[uint64]*namespace // by tenant
@@ -190,8 +190,8 @@ func (c *Catalog) lastRefOf(v *volume.Volume) vfs.Ref {
 	return vfs.Ref{Disk: v.Name()}
 }
 
-// In a cluster, this node may have lost the lead without knowing it, and it holds changes in memory that a majority does
-// not have yet. Settling keeps both from callers. It waits for the network, so its caller holds no lock.
+// In a cluster, this node may have lost the lead without knowing it, and it holds changes in memory that a majority
+// does not have yet. Settling keeps both from callers. It waits for the network, so its caller holds no lock.
 
 // Settle returns once the catalog as it is, and the journal up to a place, would survive a failover. On a single server
 // it returns at once.

@@ -36,8 +36,8 @@ func (ch *Change) NewestID() uint64 { return ch.newestID }
 // SkipID leaves an id unused.
 func (ch *Change) SkipID() { ch.newestID++ }
 
-// Add has the op add an entry to the caller's tenant, and returns its record to fill in. The entry is of the same kind as
-// the source, and gets a copy of its tree. A source with no id only gives the kind and the size.
+// Add has the op add an entry to the caller's tenant, and returns its record to fill in. The entry is of the same kind
+// as the source, and gets a copy of its tree. A source with no id only gives the kind and the size.
 func (ch *Change) Add(name string, source *record.Entry) *record.Entry {
 	ch.newestID++
 	info := &record.Entry{

@@ -101,7 +101,8 @@ func (o NewDisk) template() (*record.Entry, error) {
 		return nil, err
 	}
 	if o.Link != nil && (o.Kind == KindBlock || o.ObjectLock || o.Fill != nil) {
-		return nil, errs.New(errs.ErrInvalid, "a linked disk is a files disk with no versions, and starts as its bucket")
+		return nil, errs.New(errs.ErrInvalid,
+			"a linked disk is a files disk with no versions, and starts as its bucket")
 	}
 	return template, nil
 }
@@ -158,7 +159,8 @@ func (ch *Change) format(info *record.Entry) error {
 		linkfs.SetSource(t, vfs.Root, &record.Source{Object: &record.Plain{}})
 	}
 	if KindOf(info) == KindBlock {
-		if _, err := t.Make(vfs.Root, vfs.ImageName, vfs.Spec{Mode: syscall.S_IFREG | 0o600, UID: uid, GID: gid}); err != nil {
+		image := vfs.Spec{Mode: syscall.S_IFREG | 0o600, UID: uid, GID: gid}
+		if _, err := t.Make(vfs.Root, vfs.ImageName, image); err != nil {
 			return err
 		}
 		if err := t.ResizeImage(volume.ImageIno, info.GetSize()); err != nil {

@@ -6,9 +6,9 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// This file is how the catalog holds deleted entries. Removal and expiry delete an entry: it gives up its name, and keeps
-// its id and its tree, so commits, flushes and recovery treat it like any other. It is later restored, or else purged,
-// which removes it for good. Everything here needs the catalog locked.
+// This file is how the catalog holds deleted entries. Removal and expiry delete an entry: it gives up its name, and
+// keeps its id and its tree, so commits, flushes and recovery treat it like any other. It is later restored, or else
+// purged, which removes it for good. Everything here needs the catalog locked.
 
 // delete has the op delete a disk or a checkpoint.
 func (ch *Change) delete(e *Entry) {
@@ -22,7 +22,8 @@ func (ch *Change) delete(e *Entry) {
 			ch.Unshare(image)
 		}
 	}
-	// An op has room for one such change. That is enough, since only a forced removal finds writers, and it is of one disk.
+	// An op has room for one such change. That is enough, since only a forced removal finds writers, and it is of one
+	// disk.
 	if fenced := e.FenceWriters(ch.Now); fenced != nil {
 		ch.Op.Resume = fenced
 	}
@@ -55,8 +56,9 @@ func (c *Catalog) keepsDeletedDisk(tenant uint64, name string) bool {
 	return false
 }
 
-// SkipDeleted returns the id of a checkpoint, or if that is a deleted one of the given disk, the id of its nearest ancestor
-// that is not. A deleted checkpoint keeps its position in its disk's history, so that it can be restored to it.
+// SkipDeleted returns the id of a checkpoint, or if that is a deleted one of the given disk, the id of its nearest
+// ancestor that is not. A deleted checkpoint keeps its position in its disk's history, so that it can be restored to
+// it.
 func (c *Catalog) SkipDeleted(disk, id uint64) uint64 {
 	for c.entries[id] != nil {
 		info := c.entries[id].Info()
@@ -107,8 +109,9 @@ func (c *Catalog) forgetDeleted(e *Entry) {
 	}
 }
 
-// replaceForDeletion is for an entry that is about to be deleted. The entry and its checkpoints are replaced in memory by
-// copies with no sessions, leases or running try. Whoever still holds an original finds it removed, even after a restore.
+// replaceForDeletion is for an entry that is about to be deleted. The entry and its checkpoints are replaced in memory
+// by copies with no sessions, leases or running try. Whoever still holds an original finds it removed, even after a
+// restore.
 func (c *Catalog) replaceForDeletion(old *Entry) {
 	e := c.newEntry(old.Info(), old.Tenant(), old.namespace)
 	e.Succeed(old.Volume)

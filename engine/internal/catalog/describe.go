@@ -57,8 +57,8 @@ type Disk struct {
 	InBucket bool
 	// Link is set for a linked disk, and for a branch that still shows its bucket.
 	Link *links.Info
-	// Parent is the checkpoint that the disk's present state grew from, while that exists. Edited is set if the disk may
-	// differ from it.
+	// Parent is the checkpoint that the disk's present state grew from, while that exists. Edited is set if the disk
+	// may differ from it.
 	Parent vfs.Ref
 	Edited bool
 	Labels Labels
@@ -119,7 +119,8 @@ func (c *Catalog) DescribeCheckpoint(caller *auth.Caller, e *Entry) Checkpoint {
 	return Checkpoint{
 		Ref: c.RefOf(e.ID()), Created: time.Unix(0, info.GetCreatedUnixNano()), Message: info.GetMessage(),
 		Good: info.GetGood(), Automatic: info.GetAutomatic(), Image: info.GetImage(),
-		Parent: c.RefFor(caller, c.parentOf(e)), Used: e.Used(), InBucket: e.InBucket(), Linked: info.GetLinkedTo() != 0,
+		Parent: c.RefFor(caller, c.parentOf(e)), Used: e.Used(),
+		InBucket: e.InBucket(), Linked: info.GetLinkedTo() != 0,
 		Labels: labelsOf(info), Expires: record.Time(info.GetExpiresUnixNano()),
 	}
 }
@@ -146,9 +147,11 @@ func (c *Catalog) Disks(caller *auth.Caller) []Disk {
 	return disks
 }
 
-// Checkpoints describes a disk's checkpoints, oldest first. With no name it describes all that the caller may see, disk by
-// disk.
-func (c *Catalog) Checkpoints(ctx context.Context, caller *auth.Caller, name string) (checkpoints []Checkpoint, err error) {
+// Checkpoints describes a disk's checkpoints, oldest first. With no name it describes all that the caller may see, disk
+// by disk.
+func (c *Catalog) Checkpoints(
+	ctx context.Context, caller *auth.Caller, name string,
+) (checkpoints []Checkpoint, err error) {
 	c.RLock()
 	defer c.RUnlock()
 	disks, err := c.disksToList(ctx, caller, name)
@@ -178,8 +181,8 @@ func (c *Catalog) disksToList(ctx context.Context, caller *auth.Caller, name str
 	return slices.SortedFunc(maps.Values(c.disks(caller.Tenant().ID())), byName), nil
 }
 
-// Tally counts the disks that a caller may see, their checkpoints, and the bytes that the disks hold. For an administrator
-// it counts those of every tenant.
+// Tally counts the disks that a caller may see, their checkpoints, and the bytes that the disks hold. For an
+// administrator it counts those of every tenant.
 func (c *Catalog) Tally(caller *auth.Caller) (disks, checkpoints int, bytes int64) {
 	var counted []*Entry
 	c.RLock()

@@ -59,5 +59,7 @@ func (e *Entry) AllCheckpoints(yield func(*Entry) bool) {
 // SameAncestors reports whether two states have merged the same checkpoints. It is false across a merge, even one that
 // changed no file.
 func SameAncestors(a, b *record.Entry) bool {
-	return slices.EqualFunc(a.GetAncestors(), b.GetAncestors(), func(x, y *record.Ancestor) bool { return proto.Equal(x, y) })
+	return slices.EqualFunc(a.GetAncestors(), b.GetAncestors(), func(x, y *record.Ancestor) bool {
+		return proto.Equal(x, y)
+	})
 }

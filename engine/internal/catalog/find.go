@@ -11,8 +11,8 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// This file decides which disks and checkpoints a caller's token covers. It goes by ids, since a name may be used again.
-// All of it needs the catalog locked, but for LookUp and Hold.
+// This file decides which disks and checkpoints a caller's token covers. It goes by ids, since a name may be used
+// again. All of it needs the catalog locked, but for LookUp and Hold.
 
 // Covers reports whether a caller may see a disk or a checkpoint.
 func (c *Catalog) Covers(caller *auth.Caller, v *volume.Volume) bool {
@@ -44,8 +44,8 @@ func (c *Catalog) targetOf(token *record.Entry) uint64 {
 	return target
 }
 
-// Find returns a disk or a checkpoint to a caller that has a right to it. A token for less than the tenant learns nothing
-// about which other names exist.
+// Find returns a disk or a checkpoint to a caller that has a right to it. A token for less than the tenant learns
+// nothing about which other names exist.
 func (c *Catalog) Find(ctx context.Context, caller *auth.Caller, ref vfs.Ref, want auth.Right) (*Entry, error) {
 	if err := caller.Require(ctx, want); err != nil {
 		return nil, err
@@ -58,7 +58,8 @@ func (c *Catalog) Find(ctx context.Context, caller *auth.Caller, ref vfs.Ref, wa
 	}
 	if nearest == nil && c.keepsDeletedDisk(tenant, ref.Disk) {
 		return nil, errs.New(errs.ErrNotFound,
-			"there is no disk %q; it was removed or has expired, and \"coppice restore %s\" brings it back", ref.Disk, ref.Disk)
+			"there is no disk %q; it was removed or has expired, and \"coppice restore %s\" brings it back",
+			ref.Disk, ref.Disk)
 	}
 	return e, err
 }
@@ -92,7 +93,8 @@ func (c *Catalog) findToRemove(ctx context.Context, caller *auth.Caller, ref vfs
 		return nil, errs.New(errs.ErrDenied, "that needs a token for the whole tenant")
 	}
 	if images := c.imagesIn(e); len(images) > 0 {
-		return nil, errs.New(errs.ErrDenied, "%s is an image, which only an administrator may remove", c.RefOf(images[0].ID()))
+		return nil, errs.New(errs.ErrDenied,
+			"%s is an image, which only an administrator may remove", c.RefOf(images[0].ID()))
 	}
 	return e, nil
 }

@@ -14,9 +14,9 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// A read-only server shows the disks as they were when it started, but it must not go on granting access that the store's
-// owner has withdrawn since. So it keeps reading the bucket's catalog, and drops each token and image that is no longer
-// there. It never gains any.
+// A read-only server shows the disks as they were when it started, but it must not go on granting access that the
+// store's owner has withdrawn since. So it keeps reading the bucket's catalog, and drops each token and image that is
+// no longer there. It never gains any.
 
 // FollowInterval is how often a read-only server reads the bucket's HEAD.
 const FollowInterval = 2 * time.Second
@@ -38,8 +38,8 @@ func (c *Catalog) FollowWithdrawals() {
 		case life.Err() != nil:
 			return
 		case errors.Is(err, errs.ErrWrongKey) || errors.Is(err, errs.ErrNewerFormat):
-			c.Log.Error("this server can no longer learn of revocations, so it refuses every token until it is restarted",
-				"error", err)
+			c.Log.Error("this server can no longer learn of revocations, "+
+				"so it refuses every token until it is restarted", "error", err)
 			c.dropAccessMissingFrom(packs.Contents{})
 			return
 		case err != nil && !failing:

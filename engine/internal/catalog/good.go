@@ -14,8 +14,8 @@ import (
 // LastGood returns the disk's newest checkpoint that is marked good, or nil.
 func (e *Entry) LastGood() *Entry { return e.lastGoodWithout(nil) }
 
-// lastGoodAfterRollback returns the checkpoint that will be the disk's last good one if its running try is rolled back. It
-// is nil if no try is running.
+// lastGoodAfterRollback returns the checkpoint that will be the disk's last good one if its running try is rolled back.
+// It is nil if no try is running.
 func (e *Entry) lastGoodAfterRollback() *Entry {
 	if try := e.Try(); try != nil {
 		return e.lastGoodWithout(try.Begun)
@@ -34,7 +34,8 @@ func (e *Entry) lastGoodWithout(try *record.Try) (last *Entry) {
 	return last
 }
 
-// markGoesWith reports whether a checkpoint's good mark is lost if a try on its disk is rolled back. The try may be nil.
+// markGoesWith reports whether a checkpoint's good mark is lost if a try on its disk is rolled back. The try may be
+// nil.
 func markGoesWith(try *record.Try, checkpoint *record.Entry) bool {
 	if try == nil || !checkpoint.GetGood() {
 		return false

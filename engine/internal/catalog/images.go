@@ -9,7 +9,8 @@ import (
 )
 
 // An image is a checkpoint that every tenant may branch. Its record's image_files names the entry that those branches
-// start from. That is the checkpoint itself, or a nameless copy that holds only its files. Package history makes the copy.
+// start from. That is the checkpoint itself, or a nameless copy that holds only its files. Package history makes the
+// copy.
 
 // ImageFiles returns the entry that an image's branches start from, or nil if that has yet to be chosen. It needs the
 // catalog locked, as do the next three.

@@ -15,8 +15,8 @@ import (
 // MaxLabels is how many labels one disk or checkpoint has, and MaxLabelBytes the length of all their keys and values.
 const MaxLabels, MaxLabelBytes = 32, 1024
 
-// Labels are a caller's own notes on a disk or a checkpoint. A key is 1 to 63 letters, digits and "._/-", and a value is
-// any text.
+// Labels are a caller's own notes on a disk or a checkpoint. A key is 1 to 63 letters, digits and "._/-", and a value
+// is any text.
 type Labels map[string]string
 
 // Match reports whether there is a label for each selector, which is KEY or KEY=VALUE.
@@ -39,7 +39,8 @@ func (l Labels) Check() error {
 	for key, value := range l {
 		if len(key) > vfs.MaxNameLength || !labelPattern.MatchString(key) {
 			return errs.New(errs.ErrInvalid,
-				"%.80q is not a label's key: use 1 to 63 letters, digits and '._/-', starting with a letter or a digit", key)
+				"%.80q is not a label's key: use 1 to 63 letters, digits and '._/-', starting with a letter or a digit",
+				key)
 		}
 		if !utf8.ValidString(value) {
 			return errs.New(errs.ErrInvalid, "the value of label %q is not UTF-8", key)

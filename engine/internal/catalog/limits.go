@@ -6,8 +6,9 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// This file holds an op to two limits: a tenant's number of disks, and the catalog's number of entries. The last eighth of
-// the second is for administrators and for small tenants, so that no tenant can stop the rest by filling the catalog.
+// This file holds an op to two limits: a tenant's number of disks, and the catalog's number of entries. The last eighth
+// of the second is for administrators and for small tenants, so that no tenant can stop the rest by filling the
+// catalog.
 
 // CheckRoomForDisks refuses more disks than the tenant's limit allows. Deleted disks count towards that limit too, but
 // they are purged to make room.
@@ -83,7 +84,8 @@ func (ch *Change) checkCount(count entryCount) error {
 	switch limit := ch.catalog.MaxEntries; {
 	case count.total > limit:
 		return errs.New(errs.ErrTooLarge,
-			"this memory budget holds at most %d disks, checkpoints, tenants and tokens; remove some, or raise it", limit)
+			"this memory budget holds at most %d disks, checkpoints, tenants and tokens; remove some, or raise it",
+			limit)
 	case count.total > limit-limit/8 && count.own > ch.catalog.smallTenant() && !ch.Privileged:
 		return errs.New(errs.ErrTooLarge,
 			"the server is nearly full of disks, checkpoints and tokens, and this tenant has %d; remove some",
@@ -92,8 +94,9 @@ func (ch *Change) checkCount(count entryCount) error {
 	return nil
 }
 
-// fitEntries has the op purge what nothing needs, if the entries that it adds would not fit otherwise. If they still would
-// not fit, it refuses the op, which then purges nothing. An op that saves a state may go a little past the limit instead.
+// fitEntries has the op purge what nothing needs, if the entries that it adds would not fit otherwise. If they still
+// would not fit, it refuses the op, which then purges nothing. An op that saves a state may go a little past the limit
+// instead.
 func (ch *Change) fitEntries() error {
 	c, ns, added := ch.catalog, ch.namespace(), ch.added()
 	if added == 0 {
@@ -120,11 +123,13 @@ func (ch *Change) fitEntries() error {
 }
 
 // chooseEntries returns as few entries to purge as make a count fit, or else all that could be purged, and the count
-// without them. One tenant's op never purges another's automatic checkpoints. It purges a small tenant's deleted entries
-// only when the catalog is quite full.
+// without them. One tenant's op never purges another's automatic checkpoints. It purges a small tenant's deleted
+// entries only when the catalog is quite full.
 func (ch *Change) chooseEntries(count entryCount) (chosen []*Entry, _ entryCount) {
 	c, tenant, skip := ch.catalog, ch.caller.Tenant(), ch.entriesUsed()
-	queues := []iter.Seq[*Entry]{c.deletedEntries(tenant.ID()), c.deletedEntries(everyTenant), c.unneededCheckpoints(tenant.ID())}
+	queues := []iter.Seq[*Entry]{
+		c.deletedEntries(tenant.ID()), c.deletedEntries(everyTenant), c.unneededCheckpoints(tenant.ID()),
+	}
 	for _, queue := range queues {
 		for e := range queue {
 			spared := e.Tenant() != tenant && e.namespace.entries <= c.smallTenant() && count.total <= c.MaxEntries

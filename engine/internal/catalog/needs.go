@@ -21,8 +21,9 @@ type lastGood struct{ now, afterRollback *Entry }
 // Needs returns a new Needs.
 func (c *Catalog) Needs() *Needs { return &Needs{catalog: c, lastGood: map[*Entry]lastGood{}} }
 
-// Has reports whether an entry is in use or is an image, or is a disk with such a checkpoint. It is also true of a disk's
-// last good checkpoint, of the one that its try began from, and of an automatic one that a merge may want as its base.
+// Has reports whether an entry is in use or is an image, or is a disk with such a checkpoint. It is also true of a
+// disk's last good checkpoint, of the one that its try began from, and of an automatic one that a merge may want as its
+// base.
 func (n *Needs) Has(e *Entry) bool {
 	if e.isInUseOrShared() {
 		return true
@@ -41,7 +42,8 @@ func (n *Needs) Has(e *Entry) bool {
 		good = lastGood{disk.LastGood(), disk.lastGoodAfterRollback()}
 		n.lastGood[disk] = good
 	}
-	return e == good.now || e == good.afterRollback || disk.TriesFrom(e.Volume) || e.Info().GetAutomatic() && n.isBase(e)
+	isRollbackTarget := e == good.now || e == good.afterRollback || disk.TriesFrom(e.Volume)
+	return isRollbackTarget || e.Info().GetAutomatic() && n.isBase(e)
 }
 
 func (e *Entry) isInUseOrShared() bool {
@@ -83,15 +85,15 @@ func (c *Catalog) isKeptBySchedule(checkpoint *Entry) bool {
 	return info.GetPeriodic() && (schedule.Keep > 0 || schedule.KeepFor > 0 || info.GetExpiresUnixNano() == 0)
 }
 
-// returnTime is how long a mount or a connection has to come back, after a start or after it has fallen silent. Until then,
-// what it was using does not expire.
-const returnTime = time.Minute
+// ReturnTime is how long a mount or a connection has to come back, after a start or after it has fallen silent. Until
+// then, what it was using does not expire.
+const ReturnTime = time.Minute
 
 // returns says which entries the clients of the last run may yet come back to.
 type returns struct {
 	lastID uint64 // the newest entry that the last run made
 	until  int64
-	// visitsKnownFrom is returnTime after the last break, which may have lost the record that a checkpoint was opened.
+	// visitsKnownFrom is ReturnTime after the last break, which may have lost the record that a checkpoint was opened.
 	visitsKnownFrom int64
 }
 
@@ -100,8 +102,8 @@ func (c *Catalog) ExpectReturns() {
 	c.Lock()
 	defer c.Unlock()
 	c.returns = returns{
-		lastID: c.lastID, until: c.Now().Add(returnTime).UnixNano(),
-		visitsKnownFrom: c.Volumes.LastBreak().GetEnding().GetEndedUnixNano() + int64(returnTime),
+		lastID: c.lastID, until: c.Now().Add(ReturnTime).UnixNano(),
+		visitsKnownFrom: c.Volumes.LastBreak().GetEnding().GetEndedUnixNano() + int64(ReturnTime),
 	}
 }
 
@@ -111,8 +113,9 @@ func (c *Catalog) AwaitsClient(e *Entry, now int64) bool {
 	return visitMayBeLost || c.awaitsKnownClient(e, now)
 }
 
-// awaitsKnownClient is AwaitsClient for a caller that needs room now, and so goes only by the visits that are on record.
+// awaitsKnownClient is AwaitsClient for a caller that needs room now, and so goes only by the visits that are on
+// record.
 func (c *Catalog) awaitsKnownClient(e *Entry, now int64) bool {
 	usedInLastRun := e.ID() <= c.returns.lastID && !e.IsUnvisitedCheckpoint()
-	return usedInLastRun && now < c.returns.until || e.Leases.LapsedSince(now-int64(returnTime))
+	return usedInLastRun && now < c.returns.until || e.Leases.LapsedSince(now-int64(ReturnTime))
 }

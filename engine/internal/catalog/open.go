@@ -80,8 +80,8 @@ func (c *Catalog) OpenLease(
 	return conn, conn.Opened()
 }
 
-// awaitOpening lets a try's rollback that is on its way happen before a new session that may write. It lets clients replay
-// before a session takes the disk from them by force. A bad ref is left for the caller to report.
+// awaitOpening lets a try's rollback that is on its way happen before a new session that may write. It lets clients
+// replay before a session takes the disk from them by force. A bad ref is left for the caller to report.
 func (c *Catalog) awaitOpening(ctx context.Context, caller *auth.Caller, ref vfs.Ref, opts volume.OpenOptions) error {
 	if opts.ReadOnly || opts.Frozen {
 		return nil
@@ -99,7 +99,9 @@ func (c *Catalog) awaitOpening(ctx context.Context, caller *auth.Caller, ref vfs
 }
 
 // withEntryLocked calls open with an entry whose tree is ready, with the entry locked and the barrier held exclusively.
-func (c *Catalog) withEntryLocked(ctx context.Context, caller *auth.Caller, ref vfs.Ref, open func(*Entry) error) error {
+func (c *Catalog) withEntryLocked(
+	ctx context.Context, caller *auth.Caller, ref vfs.Ref, open func(*Entry) error,
+) error {
 	openIfPresent := func(e *Entry) (present bool, err error) {
 		e.Lock()
 		defer e.Unlock()
@@ -145,8 +147,8 @@ func (e *Entry) GatherWrites(ctx context.Context) (resume func(), err error) {
 // maxPausesAtOnce is how many attachments DrainDevices pauses at one time.
 const maxPausesAtOnce = 16
 
-// DrainDevices has an attached disk write back what its host's kernel holds. With no name, it does so for each disk that
-// the caller may see.
+// DrainDevices has an attached disk write back what its host's kernel holds. With no name, it does so for each disk
+// that the caller may see.
 func (c *Catalog) DrainDevices(ctx context.Context, caller *auth.Caller, name string) error {
 	var attached []*Entry
 	c.RLock()

@@ -8,8 +8,8 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// This file purges what nothing needs, before a change would be refused for lack of room. Deleted disks and checkpoints go
-// first, in the order of their deletion. Automatic checkpoints follow, oldest first.
+// This file purges what nothing needs, before a change would be refused for lack of room. Deleted disks and checkpoints
+// go first, in the order of their deletion. Automatic checkpoints follow, oldest first.
 
 // MaxRemovesPerOp bounds the size of an op that removes what has expired.
 const MaxRemovesPerOp = 1024
@@ -35,8 +35,8 @@ func (c *Catalog) Reclaim(tenant uint64, enough func() bool, collect func() erro
 	})
 }
 
-// relieve purges entries until a shortage is over, or nothing more can go. Only collecting tells what a purge has freed,
-// so the entries go one at a time at first, and later in batches of a quarter of those so far.
+// relieve purges entries until a shortage is over, or nothing more can go. Only collecting tells what a purge has
+// freed, so the entries go one at a time at first, and later in batches of a quarter of those so far.
 func (c *Catalog) relieve(s shortage) error {
 	c.RLock()
 	nothingToPurge := len(c.nextToPurge(s.tenant, 1)) == 0
@@ -117,7 +117,9 @@ func (c *Catalog) purgeLocked(reason string, choose func() []*Entry) (purged []v
 	}
 	var ids []uint64
 	for _, e := range choose() {
-		ids, purged, logs = append(ids, e.ID()), append(purged, c.lastRefOf(e.Volume)), append(logs, c.logOfPurge(e, reason))
+		ids = append(ids, e.ID())
+		purged = append(purged, c.lastRefOf(e.Volume))
+		logs = append(logs, c.logOfPurge(e, reason))
 		e.Tenant().NoteChange(0)
 	}
 	if err := c.dropUnsynced(ids); err != nil {

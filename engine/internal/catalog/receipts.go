@@ -12,14 +12,15 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// A receipt says that a request has taken effect, so that a repeat of the request does not. It is part of the request's own
-// op, so no crash keeps one without the other. Each tenant keeps its own receipts, and so cannot push out another's.
+// A receipt says that a request has taken effect, so that a repeat of the request does not. It is part of the request's
+// own op, so no crash keeps one without the other. Each tenant keeps its own receipts, and so cannot push out
+// another's.
 const (
-	maxReceipts     = 1024
-	receiptTime     = time.Hour
+	MaxReceipts     = 1024
+	ReceiptTime     = time.Hour
 	receiptKeyBytes = 16
-	// transitTime allows for a repeat's last journey, which the age that its sender states cannot include.
-	transitTime = 250 * time.Millisecond
+	// TransitTime allows for a repeat's last journey, which the age that its sender states cannot include.
+	TransitTime = 250 * time.Millisecond
 )
 
 // Receipt is what a request made or changed, as that is now. It lacks whatever has been removed since.
@@ -43,12 +44,12 @@ type pendingReceipt struct {
 var errTooLate = errs.New(errs.ErrStale, "the request may or may not have taken effect: "+
 	"it was first sent too many changes ago to tell, so look before you make it again")
 
-// Once runs a request that makes at most one change, unless the caller has made that change under the same id already. It
-// then returns a Receipt instead. Age is how long ago the request was first sent.
+// Once runs a request that makes at most one change, unless the caller has made that change under the same id already.
+// It then returns a Receipt instead. Age is how long ago the request was first sent.
 func (c *Catalog) Once(
 	ctx context.Context, caller *auth.Caller, id string, age time.Duration, request func(context.Context) error,
 ) (*Receipt, error) {
-	age += min(age, transitTime)
+	age += min(age, TransitTime)
 	firstSent := c.Now().Add(-age).UnixNano()
 	sum := sha256.Sum256(fmt.Appendf(nil, "%d %d %s", caller.Token().GetId(), caller.Tenant().ID(), id))
 	release, err := c.lockRequest(ctx, sum)
@@ -60,7 +61,7 @@ func (c *Catalog) Once(
 	key := sum[:receiptKeyBytes]
 	found, droppedSince := c.findReceipt(caller, key, firstSent)
 	if found == nil {
-		tooLate := age >= receiptTime || age > 0 && droppedSince
+		tooLate := age >= ReceiptTime || age > 0 && droppedSince
 		return nil, request(context.WithValue(ctx, receiptKey{}, pendingReceipt{key, tooLate}))
 	}
 	if err := caller.Check(ctx); err != nil {
@@ -103,7 +104,7 @@ func (c *Catalog) findReceipt(caller *auth.Caller, key []byte, since int64) (_ *
 			return r, false
 		}
 	}
-	return nil, len(ns.receipts) == maxReceipts && ns.receipts[0].GetUnixNano() >= since
+	return nil, len(ns.receipts) == MaxReceipts && ns.receipts[0].GetUnixNano() >= since
 }
 
 // WithoutReceipt returns the context for a change that only prepares the request's own, and is harmless to repeat.
@@ -118,8 +119,8 @@ func requireNoLostReceipt(ctx context.Context) error {
 	return nil
 }
 
-// receiptKeeper returns the tenant that keeps a caller's receipts. For an administrator that is the default tenant, since
-// an administrator's request may remove any other.
+// receiptKeeper returns the tenant that keeps a caller's receipts. For an administrator that is the default tenant,
+// since an administrator's request may remove any other.
 func receiptKeeper(caller *auth.Caller) uint64 {
 	if caller.Admin() {
 		return record.DefaultTenant
@@ -127,8 +128,8 @@ func receiptKeeper(caller *auth.Caller) uint64 {
 	return caller.Tenant().ID()
 }
 
-// addReceipt gives the op a receipt, if Once is running its request. The receipt has the ids of the first and the last entry
-// that the op puts, or for a rollback the ids of the saved checkpoint and of the target.
+// addReceipt gives the op a receipt, if Once is running its request. The receipt has the ids of the first and the last
+// entry that the op puts, or for a rollback the ids of the saved checkpoint and of the target.
 func (ch *Change) addReceipt(ctx context.Context) {
 	pending, once := ctx.Value(receiptKey{}).(pendingReceipt)
 	if !once {
@@ -150,8 +151,8 @@ func (c *Catalog) keepReceipt(r *record.Receipt) {
 	if ns == nil {
 		return
 	}
-	isOld := func(kept *record.Receipt) bool { return r.GetUnixNano()-kept.GetUnixNano() > int64(receiptTime) }
-	for len(ns.receipts) >= maxReceipts || len(ns.receipts) > 0 && isOld(ns.receipts[0]) {
+	isOld := func(kept *record.Receipt) bool { return r.GetUnixNano()-kept.GetUnixNano() > int64(ReceiptTime) }
+	for len(ns.receipts) >= MaxReceipts || len(ns.receipts) > 0 && isOld(ns.receipts[0]) {
 		ns.receipts = ns.receipts[1:]
 	}
 	ns.receipts = append(ns.receipts, r)

@@ -75,7 +75,8 @@ func (c *Catalog) loadStates(found *store.Recovered) error {
 	return nil
 }
 
-// sameContent compares an encoded state with another. It ignores their resume records, since opening a session is no write.
+// sameContent compares an encoded state with another. It ignores their resume records, since opening a session is no
+// write.
 func sameContent(encoded string, state *record.State) bool {
 	decoded := &record.State{}
 	err := record.Decode([]byte(encoded), decoded)
@@ -137,7 +138,8 @@ func (c *Catalog) noteBreak(found *store.Recovered, salvaged bool, survived int6
 		return record.How_HOW_CRASH, false
 	}
 	ending := &record.Ending{
-		How: how, EndedUnixNano: c.Now().UnixNano(), SurvivedUnixNano: survived, Breaks: last.GetEnding().GetBreaks() + 1,
+		How: how, EndedUnixNano: c.Now().UnixNano(),
+		SurvivedUnixNano: survived, Breaks: last.GetEnding().GetBreaks() + 1,
 	}
 	change := &record.ResumeChange{
 		Entry: record.DefaultTenant, Break: &record.Break{LastId: c.lastID, Start: found.JournalStart, Ending: ending},

@@ -17,8 +17,8 @@ import (
 
 // RemoveOptions adjust Remove.
 type RemoveOptions struct {
-	// Force removes a disk even if it is open, or has changes that its linked bucket lacks. Its handles fail with ErrStale
-	// from then on.
+	// Force removes a disk even if it is open, or has changes that its linked bucket lacks. Its handles fail with
+	// ErrStale from then on.
 	Force bool
 	// IfEmpty fails with ErrNotEmpty if a disk has any file, version or checkpoint.
 	IfEmpty bool
@@ -29,7 +29,8 @@ type RemoveOptions struct {
 	NoWait bool
 }
 
-// Remove deletes or purges a checkpoint, or a disk with its checkpoints. It reports whether that ends a token or an image.
+// Remove deletes or purges a checkpoint, or a disk with its checkpoints. It reports whether that ends a token or an
+// image.
 func (c *Catalog) Remove(
 	ctx context.Context, caller *auth.Caller, ref vfs.Ref, opts RemoveOptions,
 ) (endedAccess bool, err error) {
@@ -80,7 +81,8 @@ func (ch *Change) Remove(e *Entry, opts RemoveOptions) error {
 		sessions = append(sessions, part.Sessions()...)
 	}
 	if disk := c.DiskOf(e); disk != nil && disk.TriesFrom(e.Volume) {
-		return errs.New(errs.ErrRetained, "a running try may yet return to %s; remove it once that has ended", c.RefOf(e.ID()))
+		return errs.New(errs.ErrRetained,
+			"a running try may yet return to %s; remove it once that has ended", c.RefOf(e.ID()))
 	}
 	if !opts.Force {
 		if e.Try() != nil {
@@ -109,8 +111,9 @@ func (ch *Change) RequireUnlocked(e *Entry) error {
 	}
 	locked, err := objectfs.NewView(e.View(false), e.Info()).Locked(time.Unix(0, ch.Now))
 	if locked {
-		return errs.New(errs.ErrRetained, "disk %q has versions under Object Lock, so it cannot be removed or rolled back "+
-			"until their retentions and holds end; branch a checkpoint to return to it", e.Name())
+		return errs.New(errs.ErrRetained,
+			"disk %q has versions under Object Lock, so it cannot be removed or rolled back "+
+				"until their retentions and holds end; branch a checkpoint to return to it", e.Name())
 	}
 	return err
 }

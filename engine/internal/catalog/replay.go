@@ -31,7 +31,8 @@ func (c *Catalog) replay(found *store.Recovered) (salvaged bool, err error) {
 	// An op that cannot be read might have changed any disk, so none after it can be applied.
 	if total := c.Store.Position().Ops; next < total {
 		r.losses = append(r.losses, fmt.Sprintf(
-			"the last %d changes to the store, since the first of them does not verify in %s", total-next, found.JournalDir))
+			"the last %d changes to the store, since the first of them does not verify in %s",
+			total-next, found.JournalDir))
 	}
 	if len(r.losses) == 0 {
 		return false, nil

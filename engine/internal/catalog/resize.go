@@ -31,7 +31,8 @@ func (c *Catalog) Resize(ctx context.Context, caller *auth.Caller, disk *Entry, 
 			return ch.resizeImage(disk, size, opts)
 		}
 		if size > 0 && size < disk.Used() {
-			return errs.New(errs.ErrInvalid, "disk %q already holds %d bytes, which is more than that", disk.Name(), disk.Used())
+			return errs.New(errs.ErrInvalid,
+				"disk %q already holds %d bytes, which is more than that", disk.Name(), disk.Used())
 		}
 		return nil
 	})
@@ -48,7 +49,8 @@ func (ch *Change) resizeImage(disk *Entry, size int64, opts ResizeOptions) error
 				"shrinking %q from %d bytes would discard what lies past its new end", disk.Name(), was)
 		}
 		if writer := disk.ImageWriter(); writer != nil {
-			return errs.New(errs.ErrBusy, "%s is being written by %s, so it cannot shrink", disk.Name(), writer.Holder())
+			return errs.New(errs.ErrBusy,
+				"%s is being written by %s, so it cannot shrink", disk.Name(), writer.Holder())
 		}
 	}
 	t := disk.NewTxn(false)

@@ -68,9 +68,11 @@ func (c *Catalog) ListDeleted(caller *auth.Caller) (list Restorable) {
 	return list
 }
 
-// findDeleted returns the deleted entry that had a name: the one with the given id, or with no id the one that was deleted
-// last. It needs the catalog locked.
-func (c *Catalog) findDeleted(ctx context.Context, caller *auth.Caller, ref vfs.Ref, id uint64) (found *Entry, err error) {
+// findDeleted returns the deleted entry that had a name: the one with the given id, or with no id the one that was
+// deleted last. It needs the catalog locked.
+func (c *Catalog) findDeleted(
+	ctx context.Context, caller *auth.Caller, ref vfs.Ref, id uint64,
+) (found *Entry, err error) {
 	if err := caller.Require(ctx, auth.MayWrite); err != nil {
 		return nil, err
 	}
@@ -89,9 +91,11 @@ func (c *Catalog) findDeleted(ctx context.Context, caller *auth.Caller, ref vfs.
 	case found != nil:
 		return found, nil
 	case id != 0:
-		return nil, errs.New(errs.ErrNotFound, "nothing that was deleted has both the name %.130s and the id %d", ref, id)
+		return nil, errs.New(errs.ErrNotFound,
+			"nothing that was deleted has both the name %.130s and the id %d", ref, id)
 	case diskIsDeleted && c.disks(tenant)[ref.Disk] == nil:
-		return nil, errs.New(errs.ErrNotFound, "disk %q was deleted; restore the disk, which brings its checkpoints", ref.Disk)
+		return nil, errs.New(errs.ErrNotFound,
+			"disk %q was deleted; restore the disk, which brings its checkpoints", ref.Disk)
 	}
 	return nil, errs.New(errs.ErrNotFound, "%.130s is not among what was deleted and can still be restored", ref)
 }
@@ -104,12 +108,13 @@ type RestoreOptions struct {
 	Name string
 }
 
-// Restore brings back a deleted disk with its checkpoints, or a deleted checkpoint. If a try was running on the disk when
-// it was deleted, Restore returns that try, even with an error, and the caller must roll it back.
+// Restore brings back a deleted disk with its checkpoints, or a deleted checkpoint. If a try was running on the disk
+// when it was deleted, Restore returns that try, even with an error, and the caller must roll it back.
 func (c *Catalog) Restore(
 	ctx context.Context, caller *auth.Caller, ref vfs.Ref, opts RestoreOptions,
 ) (e *Entry, orphan *volume.Try, err error) {
-	err = c.Change(ctx, caller, Request{Right: auth.MayWrite, Priority: journal.Metadata}, func(ch *Change) (err error) {
+	request := Request{Right: auth.MayWrite, Priority: journal.Metadata}
+	err = c.Change(ctx, caller, request, func(ch *Change) (err error) {
 		e, err = c.findDeleted(ctx, caller, ref, opts.ID)
 		if err != nil {
 			return err
@@ -126,7 +131,8 @@ func (ch *Change) restore(e *Entry, name string) error {
 		return err
 	}
 	if c.namesFor(e)[name] != nil {
-		return errs.New(errs.ErrExists, "the name %q is in use; restore %s under another name", name, c.lastRefOf(e.Volume))
+		return errs.New(errs.ErrExists,
+			"the name %q is in use; restore %s under another name", name, c.lastRefOf(e.Volume))
 	}
 	info := ch.Edit(e)
 	info.Name, info.DeletedUnixNano = name, 0

@@ -39,8 +39,9 @@ func (c *Catalog) ChangeUnsynced(ctx context.Context, caller *auth.Caller, r Req
 	return c.admitAndSubmit(ctx, caller, r, func() error { return c.submit(ctx, caller, r, build) })
 }
 
-// ChangeCheckpoints is Change for an op that only adds checkpoints of one disk, or changes the records of that disk and of
-// its checkpoints. Such an op is appended with only that disk locked, so other disks' users do not wait for the journal.
+// ChangeCheckpoints is Change for an op that only adds checkpoints of one disk, or changes the records of that disk and
+// of its checkpoints. Such an op is appended with only that disk locked, so other disks' users do not wait for the
+// journal.
 //
 // There are two exceptions, which hold the barrier exclusively as other changes do. One is an op that must purge other
 // entries to make room. The other is that of a linked disk, whose checkpoint also depends on its link's history.
@@ -160,8 +161,8 @@ func (c *Catalog) submit(ctx context.Context, caller *auth.Caller, r Request, bu
 var errNeedsRoom = errors.New("the catalog is nearly full")
 
 // submitShared makes a change to one disk's checkpoints. The disk's lock keeps its tree and its records still, and the
-// shared barrier keeps out commits and all other kinds of change. Other disks' checkpoints may be under way, so the op's
-// ids and its room are reserved while it is appended.
+// shared barrier keeps out commits and all other kinds of change. Other disks' checkpoints may be under way, so the
+// op's ids and its room are reserved while it is appended.
 func (c *Catalog) submitShared(
 	ctx context.Context, caller *auth.Caller, priority journal.Priority, disk *Entry, build func(*Change) error,
 ) error {
@@ -214,7 +215,9 @@ func (c *Catalog) begin(ctx context.Context, caller *auth.Caller) (*Change, erro
 	if caller.Tenant().Removed() {
 		return nil, errs.New(errs.ErrNotFound, "tenant %q was just removed", caller.Tenant().Name())
 	}
-	return &Change{catalog: c, caller: caller, Now: c.Now().UnixNano(), Privileged: caller.Admin(), newestID: c.lastID}, nil
+	return &Change{
+		catalog: c, caller: caller, Now: c.Now().UnixNano(), Privileged: caller.Admin(), newestID: c.lastID,
+	}, nil
 }
 
 // appendOp journals the op, unless it is empty, and returns its end. It uses none of the catalog's tables.
@@ -261,8 +264,8 @@ func (c *Catalog) applyAppended(op *record.Op, end int64) error {
 	return nil
 }
 
-// dropUnsynced journals and applies the removal of entries that nobody has asked to remove, so it needs no sync. It needs
-// the exclusive barrier.
+// dropUnsynced journals and applies the removal of entries that nobody has asked to remove, so it needs no sync. It
+// needs the exclusive barrier.
 func (c *Catalog) dropUnsynced(ids []uint64) error {
 	op := &record.Op{Removes: ids}
 	end, err := c.Store.AppendOp(op, journal.Freeing)

@@ -42,7 +42,8 @@ type TenantBucket struct {
 // TenantBucketOf converts a tenant's settings.
 func TenantBucketOf(b *record.Bucket) TenantBucket {
 	return TenantBucket{
-		URL: b.GetUrl(), CredentialsFile: b.GetCredentialsFile(), KeyFile: b.GetKeyFile(), OldKeyFile: b.GetOldKeyFile(),
+		URL: b.GetUrl(), CredentialsFile: b.GetCredentialsFile(),
+		KeyFile: b.GetKeyFile(), OldKeyFile: b.GetOldKeyFile(),
 	}
 }
 
@@ -50,7 +51,8 @@ func TenantBucketOf(b *record.Bucket) TenantBucket {
 func (c *Catalog) DescribeTenant(t *auth.Tenant) Tenant {
 	s := t.Settings()
 	return Tenant{
-		Name: t.Name(), Disks: len(c.disks(t.ID())), MaxDisks: int(s.GetMaxDisks()), Quota: s.GetQuota(), Used: t.Used(),
+		Name: t.Name(), Disks: len(c.disks(t.ID())),
+		MaxDisks: int(s.GetMaxDisks()), Quota: s.GetQuota(), Used: t.Used(),
 		Bucket: TenantBucketOf(s.GetBucket()), LinkCredentialsFile: s.GetLinkCredentialsFile(), Fault: t.Bucket.Fault(),
 	}
 }

@@ -68,7 +68,8 @@ func (s Schedule) encode() (*record.Schedule, error) {
 		return nil, errs.New(errs.ErrInvalid, "periodic checkpoints need an interval of at least %v", MinInterval)
 	case s.Keep < 0 || s.KeepFor < 0 || s.KeepFor > MaxTTL:
 		return nil, errs.New(errs.ErrInvalid,
-			"the number of periodic checkpoints to keep must not be negative, and the time must be from zero to 100 years")
+			"the number of periodic checkpoints to keep must not be negative, "+
+				"and the time must be from zero to 100 years")
 	}
 	return &record.Schedule{EveryNanos: int64(s.Every), Keep: int64(s.Keep), KeepForNanos: int64(s.KeepFor)}, nil
 }
@@ -76,7 +77,9 @@ func (s Schedule) encode() (*record.Schedule, error) {
 // ScheduleOf returns a disk's schedule.
 func ScheduleOf(info *record.Entry) Schedule {
 	s := info.GetSchedule()
-	return Schedule{Every: time.Duration(s.GetEveryNanos()), Keep: int(s.GetKeep()), KeepFor: time.Duration(s.GetKeepForNanos())}
+	return Schedule{
+		Every: time.Duration(s.GetEveryNanos()), Keep: int(s.GetKeep()), KeepFor: time.Duration(s.GetKeepForNanos()),
+	}
 }
 
 // UpdateOptions say what to change. A nil field is left alone.

@@ -75,7 +75,8 @@ func Run(ctx context.Context, s *store.Store, opts Options) (Report, error) {
 	// On a read-only server, what looks like damage may be data that the store's owner has cleaned away.
 	moved, err := s.BucketMovedOn(ctx)
 	if err == nil && moved {
-		err = errs.New(errs.ErrStale, "the store's owner has changed it since this server started; restart this one, or check there")
+		err = errs.New(errs.ErrStale,
+			"the store's owner has changed it since this server started; restart this one, or check there")
 	}
 	return c.report, err
 }
@@ -87,8 +88,9 @@ type checker struct {
 	report        Report
 	bucketFailure error // It says nothing about damage, so it ends the check.
 
-	names     map[uint64]string      // those of the tenants and the disks so far, by id
-	deletedAs map[uint64]uint64      // for each deleted entry so far, its own id; its checkpoints are hidden under that id
+	names map[uint64]string // those of the tenants and the disks so far, by id
+	// for each deleted entry so far, its own id; its checkpoints are hidden under that id
+	deletedAs map[uint64]uint64
 	walked    map[journal.Range]bool // the roots of the disks that have been walked
 }
 
@@ -108,7 +110,8 @@ func (c *checker) add(d Damage) {
 func (c *checker) run(audit *store.Audit) error {
 	c.audit, c.report.Bytes = audit, audit.SoundBytes
 	foundBefore := len(c.report.Damage)
-	// Walking every checkpoint costs their number times their size, so it is kept for a store that may have damage to name.
+	// Walking every checkpoint costs their number times their size, so it is kept for a store that may have damage to
+	// name.
 	walkAll := len(audit.Damaged) > 0 || audit.Commit.Applied.GetUncounted().Journal() != journal.Addr{}
 	err := audit.Commit.States(func(state *record.State) error {
 		c.checkEntry(state, walkAll)
@@ -118,9 +121,8 @@ func (c *checker) run(audit *store.Audit) error {
 		return err
 	}
 	if len(audit.Damaged) > 0 && len(c.report.Damage) == foundBefore {
-		c.add(Damage{
-			Problem: fmt.Sprintf("%v; only an import, an export or a pending delete holds that data", audit.Damaged[0].Cause),
-		})
+		cause := audit.Damaged[0].Cause
+		c.add(Damage{Problem: fmt.Sprintf("%v; only an import, an export or a pending delete holds that data", cause)})
 	}
 	err = audit.Commit.Recount(c.trees, c.stopped)
 	if errors.Is(err, index.ErrCorrupt) && len(audit.Damaged) > 0 { // An unreadable node explains the wrong counts.
@@ -129,7 +131,8 @@ func (c *checker) run(audit *store.Audit) error {
 	return err
 }
 
-// checkEntry is given the entries in order of id, so a tenant comes before its disks, and a disk before its checkpoints.
+// checkEntry is given the entries in order of id, so a tenant comes before its disks, and a disk before its
+// checkpoints.
 func (c *checker) checkEntry(state *record.State, walkAll bool) {
 	info, root := state.GetEntry(), state.GetRoot().Journal()
 	isCheckpoint := info.GetDisk() != 0

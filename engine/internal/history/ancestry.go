@@ -11,12 +11,13 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// Each state lists its ancestors: for each other disk, the newest checkpoint that the state has taken in by a branch or a
-// merge. The list travels with the tree through checkpoints and rollbacks, so finding a merge's base needs none of the
-// checkpoints in between. The methods here need the catalog locked.
+// Each state lists its ancestors: for each other disk, the newest checkpoint that the state has taken in by a branch or
+// a merge. The list travels with the tree through checkpoints and rollbacks, so finding a merge's base needs none of
+// the checkpoints in between. The methods here need the catalog locked.
 
 const (
-	// nearAncestors is how many of the newest ancestors a branch inherits, so that a deep chain of branches costs nothing.
+	// nearAncestors is how many of the newest ancestors a branch inherits, so that a deep chain of branches costs
+	// nothing.
 	nearAncestors = 8
 	// maxAncestors is how many disks that still exist a state remembers having merged.
 	maxAncestors = 256
@@ -48,7 +49,8 @@ func (h *History) mergedAncestors(disk, source *record.Entry) (kept []*record.An
 	return kept
 }
 
-// frontier maps each disk to its newest checkpoint that some state contains. A disk contains all of its own checkpoints.
+// frontier maps each disk to its newest checkpoint that some state contains. A disk contains all of its own
+// checkpoints.
 type frontier map[uint64]uint64
 
 func frontierOf(info *record.Entry) frontier {
@@ -97,7 +99,8 @@ func (h *History) mergeBases(source, disk *catalog.Entry) ([]*catalog.Entry, err
 	from, into := h.Catalog.RefOf(source.ID()), h.Catalog.RefOf(disk.ID())
 	if source.Info().GetDisk() == disk.ID() {
 		return nil, errs.New(errs.ErrInvalid,
-			"%s is one of %s's own checkpoints; roll back to it, or name the base whose changes to it are wanted", from, into)
+			"%s is one of %s's own checkpoints; roll back to it, or name the base whose changes to it are wanted",
+			from, into)
 	}
 	theirs, ours := frontierOf(source.Info()), frontierOf(disk.Info())
 	for _, a := range source.Info().GetAncestors() {
@@ -107,8 +110,9 @@ func (h *History) mergeBases(source, disk *catalog.Entry) ([]*catalog.Entry, err
 	}
 	bases, found := h.newestCommon(theirs, ours)
 	if !found {
-		return nil, errs.New(errs.ErrNoBase, "the base is gone: the checkpoint at which %s and %s parted, or were last "+
-			"merged, has been removed, and can be restored only if it is still listed as deleted", from, into)
+		return nil, errs.New(errs.ErrNoBase,
+			"the base is gone: the checkpoint at which %s and %s parted, or were last "+
+				"merged, has been removed, and can be restored only if it is still listed as deleted", from, into)
 	}
 	if len(bases) == 0 {
 		return nil, errs.New(errs.ErrNoBase, "%s and %s are not known to have grown from one checkpoint", from, into)
@@ -116,9 +120,9 @@ func (h *History) mergeBases(source, disk *catalog.Entry) ([]*catalog.Entry, err
 	return bases, nil
 }
 
-// lastSharedState is given a disk's checkpoint that another disk has merged, and the disk's present parent. It returns the
-// merged checkpoint if the parent grew from it, or if it is gone. Otherwise a rollback has left the merged checkpoint
-// behind, and the result is the newest checkpoint that both grew from.
+// lastSharedState is given a disk's checkpoint that another disk has merged, and the disk's present parent. It returns
+// the merged checkpoint if the parent grew from it, or if it is gone. Otherwise a rollback has left the merged
+// checkpoint behind, and the result is the newest checkpoint that both grew from.
 func (h *History) lastSharedState(merged, parent uint64) uint64 {
 	c, a, b := h.Catalog, merged, parent
 	for a != b && c.Entry(a) != nil && c.Entry(b) != nil {

@@ -77,7 +77,8 @@ func (h *History) Checkpoint(
 // addRequested has the op add a checkpoint that somebody has asked for.
 func addRequested(ch *catalog.Change, disk *catalog.Entry, opts CheckpointOptions) (*record.Entry, error) {
 	if disk.Checkpoint(opts.Name) != nil {
-		return nil, errs.New(errs.ErrExists, "checkpoint %s already exists", vfs.Ref{Disk: disk.Name(), Checkpoint: opts.Name})
+		return nil, errs.New(errs.ErrExists,
+			"checkpoint %s already exists", vfs.Ref{Disk: disk.Name(), Checkpoint: opts.Name})
 	}
 	info := addCheckpoint(ch, disk, "c")
 	info.Name, info.Message, info.Good = cmp.Or(opts.Name, info.GetName()), opts.Message, opts.Good
@@ -109,8 +110,8 @@ func (h *History) addAutomatic(ch *catalog.Change, disk *catalog.Entry, prefix, 
 	return info
 }
 
-// addAutomaticIfChanged is addAutomatic, but returns the previous checkpoint if that has the same state. It does not rely on
-// a checkpoint that somebody has given a time to live.
+// addAutomaticIfChanged is addAutomatic, but returns the previous checkpoint if that has the same state. It does not
+// rely on a checkpoint that somebody has given a time to live.
 func (h *History) addAutomaticIfChanged(ch *catalog.Change, disk *catalog.Entry, prefix, message string) *record.Entry {
 	same := h.unchangedSince(disk)
 	if same == nil || !same.Info().GetAutomatic() && same.Info().GetExpiresUnixNano() != 0 {
@@ -131,8 +132,8 @@ func (h *History) unchangedSince(disk *catalog.Entry) *catalog.Entry {
 	return parent
 }
 
-// mayReuse reports whether a checkpoint can stand for a new one. It cannot if a good mark would not make it the last good
-// one, or if it would have to last both by a schedule's rule and by a time to live.
+// mayReuse reports whether a checkpoint can stand for a new one. It cannot if a good mark would not make it the last
+// good one, or if it would have to last both by a schedule's rule and by a time to live.
 func mayReuse(disk, checkpoint *catalog.Entry, opts CheckpointOptions) bool {
 	if opts.Good {
 		if good := disk.LastGood(); good != nil && good.ID() > checkpoint.ID() {
@@ -143,7 +144,9 @@ func mayReuse(disk, checkpoint *catalog.Entry, opts CheckpointOptions) bool {
 }
 
 // reuse has a checkpoint stand for one that was asked for.
-func reuse(ctx context.Context, ch *catalog.Change, checkpoint *catalog.Entry, opts CheckpointOptions) (*record.Entry, error) {
+func reuse(
+	ctx context.Context, ch *catalog.Change, checkpoint *catalog.Entry, opts CheckpointOptions,
+) (*record.Entry, error) {
 	info := checkpoint.CopyInfo()
 	expires, err := ch.Expiry(opts.TTL)
 	if err != nil {

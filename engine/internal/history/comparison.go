@@ -89,7 +89,8 @@ func (c *comparison) stateOf(v *volume.Volume, root tree.Ref) *compare.State {
 	return state
 }
 
-// inMemory returns the state of a tree that is in no entry. Its nodes and its data must be new, or those of pinned trees.
+// inMemory returns the state of a tree that is in no entry. Its nodes and its data must be new, or those of pinned
+// trees.
 func (c *comparison) inMemory(root tree.Ref) *compare.State {
 	return c.Frozen(root, c.history.Store.Reader(store.WaitForBucket))
 }

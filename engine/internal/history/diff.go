@@ -33,8 +33,8 @@ type PathChange struct {
 type DiffOptions struct {
 	// Lines counts the lines that each text file gained and lost.
 	Lines bool
-	// Patch gives the hunks of a unified diff too. As in any patch, each file in a renamed directory is then a change of
-	// its own, and a change of type is a removal and an addition.
+	// Patch gives the hunks of a unified diff too. As in any patch, each file in a renamed directory is then a change
+	// of its own, and a change of type is a removal and an addition.
 	Patch bool
 }
 
@@ -49,7 +49,9 @@ type DiffVisitor struct {
 }
 
 // Diff visits what differs between two states of one kind.
-func (h *History) Diff(ctx context.Context, caller *auth.Caller, from, to vfs.Ref, opts DiffOptions, visit DiffVisitor) error {
+func (h *History) Diff(
+	ctx context.Context, caller *auth.Caller, from, to vfs.Ref, opts DiffOptions, visit DiffVisitor,
+) error {
 	older, err := h.Catalog.LookUp(ctx, caller, from, auth.MayRead)
 	if err != nil {
 		return err
@@ -123,7 +125,8 @@ func (c *comparison) diffFiles(older, newer *compare.State, opts DiffOptions, vi
 	}
 	report := func(found compare.Change) error {
 		change := PathChange{
-			Kind: found.Kind, Path: found.Path, From: found.From, Differs: found.Aspects.Names(), Old: found.Old, New: found.New,
+			Kind: found.Kind, Path: found.Path, From: found.From,
+			Differs: found.Aspects.Names(), Old: found.Old, New: found.New,
 		}
 		if opts.Lines || opts.Patch {
 			lines, err := compare.DiffLines(older, newer, found)

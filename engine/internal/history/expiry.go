@@ -16,8 +16,8 @@ import (
 
 // This file removes the disks and checkpoints whose time to live has run out.
 
-// recheckTime is how soon an entry that has expired, but was still needed, is looked at again.
-const recheckTime = 5 * time.Second
+// RecheckTime is how soon an entry that has expired, but was still needed, is looked at again.
+const RecheckTime = 5 * time.Second
 
 func (h *History) expire(ctx context.Context, now int64) (err error) {
 	if !h.timetable.takeDueExpiry(now) {
@@ -51,7 +51,7 @@ func (h *History) findExpired(now int64) (expired []*catalog.Entry, next int64) 
 		case expires > now || e.Name() == "":
 			next = min(next, expires)
 		default:
-			next = min(next, now+int64(recheckTime))
+			next = min(next, now+int64(RecheckTime))
 			if !c.AwaitsClient(e, now) && !needs.Has(e) {
 				expired = append(expired, e)
 			}
@@ -61,8 +61,8 @@ func (h *History) findExpired(now int64) (expired []*catalog.Entry, next int64) 
 	return expired, next
 }
 
-// removeExpired is given entries of one tenant, and leaves any that Remove would refuse. A periodic checkpoint is purged at
-// once, since its schedule says how many of those are kept.
+// removeExpired is given entries of one tenant, and leaves any that Remove would refuse. A periodic checkpoint is
+// purged at once, since its schedule says how many of those are kept.
 func (h *History) removeExpired(ctx context.Context, expired []*catalog.Entry) error {
 	c, operator := h.Catalog, h.operatorFor(expired[0])
 	var gone []vfs.Ref

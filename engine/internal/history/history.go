@@ -1,8 +1,8 @@
 // Package history saves a disk's states, returns to them, and compares and combines them. It has checkpoints, branches,
 // rollbacks, tries, diffs and merges, the resume report, and the background work of periodic checkpoints and expiry.
 //
-// Each of those is one or more changes to the catalog. The package's own state is the timetable of the background work, and
-// the limit on large comparisons. The callers of its methods hold no lock. engine.Access documents them for users.
+// Each of those is one or more changes to the catalog. The package's own state is the timetable of the background work,
+// and the limit on large comparisons. The callers of its methods hold no lock. engine.Access documents them for users.
 package history
 
 import (
@@ -42,7 +42,8 @@ type History struct {
 // New returns a History that does nothing in the background yet.
 func New(config Config) *History {
 	return &History{
-		Config: config, life: config.Store.Lifetime(), timetable: newTimetable(), largeComparisons: semaphore.NewWeighted(1),
+		Config: config, life: config.Store.Lifetime(),
+		timetable: newTimetable(), largeComparisons: semaphore.NewWeighted(1),
 	}
 }
 

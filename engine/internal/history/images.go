@@ -13,14 +13,15 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// An image gives other tenants a checkpoint's files, and nothing else that its tree holds: no old versions, delete markers,
-// uploads, or files that were deleted while open. The checkpoint must keep those for its own tenant. So where it has any,
-// the image gets a nameless copy of the tree without them, and branches start from that copy.
+// An image gives other tenants a checkpoint's files, and nothing else that its tree holds: no old versions, delete
+// markers, uploads, or files that were deleted while open. The checkpoint must keep those for its own tenant. So where
+// it has any, the image gets a nameless copy of the tree without them, and branches start from that copy.
 //
-// The copy is made once, when the image is shared. An image that release 1 shared gets its copy when it is first branched.
+// The copy is made once, when the image is shared. An image that release 1 shared gets its copy when it is first
+// branched.
 
-// inodesDroppedPerOp bounds one op of such a copy.
-const inodesDroppedPerOp = 1024
+// InodesDroppedPerOp bounds one op of such a copy.
+const InodesDroppedPerOp = 1024
 
 var administer = catalog.Request{Right: auth.MayAdminister, Priority: journal.Metadata}
 
@@ -99,8 +100,8 @@ func (h *History) prepareImage(ctx context.Context, caller *auth.Caller, ref vfs
 	})
 }
 
-// setImageFiles gives a checkpoint the entry that its branches start from, unless it has one. The same op applies amend to
-// the checkpoint's record, and amend may refuse the op.
+// setImageFiles gives a checkpoint the entry that its branches start from, unless it has one. The same op applies amend
+// to the checkpoint's record, and amend may refuse the op.
 func (h *History) setImageFiles(
 	ctx context.Context, caller *auth.Caller, checkpoint *catalog.Entry, amend func(*record.Entry) error,
 ) error {
@@ -181,7 +182,7 @@ func (h *History) dropSomeUnnamed(ctx context.Context, files *catalog.Entry) (mo
 		files.Lock()
 		defer files.Unlock()
 		return files.Maintain(journal.Metadata, wait, func(t *filesys.Txn) (err error) {
-			more, err = objectfs.DropUnnamed(t, inodesDroppedPerOp)
+			more, err = objectfs.DropUnnamed(t, InodesDroppedPerOp)
 			return err
 		})
 	})

@@ -14,8 +14,8 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// A merge is planned with no lock held, since planning may read data and wait for buckets. Then one op checkpoints the disk
-// and makes every edit, if nothing that the plan depends on has changed. Otherwise the merge is planned again.
+// A merge is planned with no lock held, since planning may read data and wait for buckets. Then one op checkpoints the
+// disk and makes every edit, if nothing that the plan depends on has changed. Otherwise the merge is planned again.
 
 // mergeAttempts bounds how often writers may overtake one merge.
 const mergeAttempts = 5
@@ -119,8 +119,8 @@ func (m *merger) find(ctx context.Context) (err error) {
 	return requireOneKind(m.opts.Base, m.into, m.base, m.disk)
 }
 
-// awaitSource refuses a source that holds the unfinished work of another caller's try. It lets a rollback that is on its way
-// happen first. A try that begins later is caught by checkpointSource.
+// awaitSource refuses a source that holds the unfinished work of another caller's try. It lets a rollback that is on
+// its way happen first. A try that begins later is caught by checkpointSource.
 func (m *merger) awaitSource(ctx context.Context) error {
 	if m.opts.DryRun {
 		return nil
@@ -172,8 +172,9 @@ func (m *merger) attempt(ctx context.Context) (done Merge, err error) {
 	return done, err
 }
 
-// checkpointSource returns a checkpoint of the state that is being merged, which will be the next merge's base. If the source
-// has changed since it was pinned, the next attempt merges that checkpoint. The merge's own sync makes it durable.
+// checkpointSource returns a checkpoint of the state that is being merged, which will be the next merge's base. If the
+// source has changed since it was pinned, the next attempt merges that checkpoint. The merge's own sync makes it
+// durable.
 func (m *merger) checkpointSource(s mergeStates) (*catalog.Entry, error) {
 	source := m.source
 	if source.IsCheckpoint() {
@@ -196,8 +197,11 @@ func (m *merger) checkpointSource(s mergeStates) (*catalog.Entry, error) {
 	return m.source, err
 }
 
-// beginOp adds what the op of every merge has: a checkpoint of the disk, and the disk's next record, with its new ancestors.
-func (m *merger) beginOp(ch *catalog.Change, s mergeStates, source *catalog.Entry) (saved, next *record.Entry, err error) {
+// beginOp adds what the op of every merge has: a checkpoint of the disk, and the disk's next record, with its new
+// ancestors.
+func (m *merger) beginOp(
+	ch *catalog.Change, s mergeStates, source *catalog.Entry,
+) (saved, next *record.Entry, err error) {
 	if !catalog.SameAncestors(s.ours.info, m.disk.Info()) { // Another merge, or a rollback, has come first.
 		return nil, nil, compare.ErrOvertaken
 	}

@@ -12,9 +12,9 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// Two states may have several checkpoints in common, none of which contains another, as when both have merged a third disk.
-// With any one of those as the base, the undoing of another's change would look like no change. So the base is then the
-// merge of those checkpoints, made in memory.
+// Two states may have several checkpoints in common, none of which contains another, as when both have merged a third
+// disk. With any one of those as the base, the undoing of another's change would look like no change. So the base is
+// then the merge of those checkpoints, made in memory.
 
 // maxBaseMerges bounds how many such merges one merge may take, since they may have several bases too.
 const maxBaseMerges = 32

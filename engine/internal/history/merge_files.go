@@ -29,7 +29,8 @@ func (m *merger) mergeFiles(s mergeStates, done *Merge) error {
 		return m.explainFailedPlan(s, err)
 	}
 	done.Changes, done.Conflicts = plan.Changes, plan.Conflicts
-	// A change that both sides made alike must move the base too. Otherwise a later undoing of it would look like no change.
+	// A change that both sides made alike must move the base too. Otherwise a later undoing of it would look like no
+	// change.
 	nothingToDo := len(plan.Changes)+len(plan.Conflicts) == 0 && !plan.Agreed
 	undecided := len(plan.Conflicts) > 0 && m.opts.Prefer == ""
 	if !nothingToDo && !undecided && !m.opts.DryRun {
@@ -75,10 +76,11 @@ func (m *merger) applyPlan(s mergeStates, plan *compare.Plan, done *Merge) error
 	}
 	var edits compare.Edits
 	var before, after tree.Ref
-	request := catalog.Request{Right: auth.MayWrite, Priority: journal.UserData, Disk: disk, Prepare: func() (err error) {
+	request := catalog.Request{Right: auth.MayWrite, Priority: journal.UserData, Disk: disk}
+	request.Prepare = func() (err error) {
 		edits, before, err = m.rehearse(plan)
 		return err
-	}}
+	}
 	err = m.Catalog.Change(s.ctx, m.caller, request, func(ch *catalog.Change) error {
 		saved, _, err := m.beginOp(ch, s, source)
 		if err != nil {
@@ -108,8 +110,8 @@ func (m *merger) applyPlan(s mergeStates, plan *compare.Plan, done *Merge) error
 	return disk.InvalidateDiff(before, after)
 }
 
-// rehearse carries a plan out on a copy of the disk's tree, and returns the edits and the tree that they apply to. It needs
-// the disk locked for writing, and holds up no other disk.
+// rehearse carries a plan out on a copy of the disk's tree, and returns the edits and the tree that they apply to. It
+// needs the disk locked for writing, and holds up no other disk.
 func (m *merger) rehearse(plan *compare.Plan) (edits compare.Edits, before tree.Ref, err error) {
 	disk := m.disk
 	if plan.RewritesAny(disk.InUse) {

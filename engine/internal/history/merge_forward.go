@@ -37,9 +37,10 @@ func (m *merger) mergeBlocks(s mergeStates, done *Merge) error {
 		return err
 	}
 	if oursChanged {
-		return errs.New(errs.ErrWouldLose, "%s has changed since the base too, and a block disk can only fast-forward, "+
-			"since mixing two sides' blocks would corrupt what they hold; roll it back to the base first, or keep "+
-			"the branch", m.into)
+		return errs.New(errs.ErrWouldLose,
+			"%s has changed since the base too, and a block disk can only fast-forward, "+
+				"since mixing two sides' blocks would corrupt what they hold; roll it back to the base first, or keep "+
+				"the branch", m.into)
 	}
 	return m.fastForward(s, done)
 }
@@ -67,8 +68,8 @@ func (m *merger) forwardFiles(s mergeStates, base *catalog.Entry, done *Merge, t
 	return nil
 }
 
-// mayFastForward reports whether the source's tree can stand for a files disk, given the disk's settings. The disk must also
-// have used no inode number since the base, because the source may have used the same number for another file.
+// mayFastForward reports whether the source's tree can stand for a files disk, given the disk's settings. The disk must
+// also have used no inode number since the base, because the source may have used the same number for another file.
 func (m *merger) mayFastForward(s mergeStates, base *catalog.Entry) bool {
 	m.Catalog.Lock()
 	defer m.Catalog.Unlock()
@@ -116,16 +117,18 @@ func (m *merger) fastForward(s mergeStates, done *Merge) error {
 	return swap.TellCaches()
 }
 
-// stampsPerOp is how many files one op of stampForwarded stamps.
-const stampsPerOp = 256
+// StampsPerOp is how many files one op of stampForwarded stamps.
+const StampsPerOp = 256
 
-// stampForwarded gives the merge's time to the files that a fast-forward changed. They are too many for one op. It goes on if
-// the caller leaves, since the merge itself has been made.
+// stampForwarded gives the merge's time to the files that a fast-forward changed. They are too many for one op. It goes
+// on if the caller leaves, since the merge itself has been made.
 func (m *merger) stampForwarded(s mergeStates) error {
 	now, session := m.Now(), m.disk.Transient(m.life, volume.TryKeysOf(s.ctx))
 	var stamps []compare.Stamp
 	applyStamps := func() error {
-		err := session.Change(journal.Metadata, func(t *filesys.Txn) error { return compare.ApplyStamps(t, stamps, now) })
+		err := session.Change(journal.Metadata, func(t *filesys.Txn) error {
+			return compare.ApplyStamps(t, stamps, now)
+		})
 		stamps = stamps[:0]
 		return err
 	}
@@ -133,7 +136,7 @@ func (m *merger) stampForwarded(s mergeStates) error {
 	theirs.Link = s.theirs.Link
 	err := s.ForwardStamps(s.ours.State, theirs, func(stamp compare.Stamp) error {
 		stamps = append(stamps, stamp)
-		if len(stamps) < stampsPerOp {
+		if len(stamps) < StampsPerOp {
 			return nil
 		}
 		return applyStamps()

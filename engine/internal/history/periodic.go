@@ -28,8 +28,8 @@ func (h *History) checkpointDueDisks(ctx context.Context, now int64) (err error)
 	return err
 }
 
-// wantsPeriodic reports whether a disk has changed since its last checkpoint. A checkpoint that will expire does not count,
-// unless it is periodic.
+// wantsPeriodic reports whether a disk has changed since its last checkpoint. A checkpoint that will expire does not
+// count, unless it is periodic.
 func (h *History) wantsPeriodic(disk *catalog.Entry) bool {
 	h.Catalog.Lock()
 	defer h.Catalog.Unlock()
@@ -70,7 +70,8 @@ func (h *History) checkpointDevice(ctx context.Context, disk *catalog.Entry) {
 
 // CheckpointPeriodically makes one periodic checkpoint, and has the oldest expire if there are then too many.
 func (h *History) CheckpointPeriodically(ctx context.Context, disk *catalog.Entry) error {
-	err := h.Catalog.ChangeCheckpoints(ctx, h.operatorFor(disk), journal.Metadata, disk, func(ch *catalog.Change) error {
+	operator := h.operatorFor(disk)
+	err := h.Catalog.ChangeCheckpoints(ctx, operator, journal.Metadata, disk, func(ch *catalog.Change) error {
 		schedule := catalog.ScheduleOf(disk.Info())
 		if schedule.Every == 0 {
 			return nil

@@ -29,8 +29,9 @@ const (
 )
 
 var endings = map[record.How]Ending{
-	record.How_HOW_UNSPECIFIED: EndedNever, record.How_HOW_CLEAN: EndedClean, record.How_HOW_INTERRUPTED: EndedInterrupted,
-	record.How_HOW_CRASH: EndedCrash, record.How_HOW_FENCED: EndedFenced, record.How_HOW_RESTORED: EndedRestored,
+	record.How_HOW_UNSPECIFIED: EndedNever, record.How_HOW_CLEAN: EndedClean,
+	record.How_HOW_INTERRUPTED: EndedInterrupted,
+	record.How_HOW_CRASH:       EndedCrash, record.How_HOW_FENCED: EndedFenced, record.How_HOW_RESTORED: EndedRestored,
 }
 
 // ResumeReport is what an agent needs to know before it goes on with a disk.
@@ -107,8 +108,8 @@ func describeEnding(ending *record.Ending) LastSession {
 	}
 }
 
-// findPath returns the path that was recorded for an open file, or else its path in the first of some states that has it.
-// A state may be nil. The path is empty if none can be found.
+// findPath returns the path that was recorded for an open file, or else its path in the first of some states that has
+// it. A state may be nil. The path is empty if none can be found.
 func findPath(file *record.OpenFile, states ...*catalog.Entry) string {
 	path := string(file.GetPath())
 	for _, state := range states {

@@ -61,7 +61,9 @@ func (h *History) Rollback(
 		saved := h.addAutomatic(ch, disk, "before-rollback-", "before the rollback to "+target.Name())
 		swap, err = rollBack(ch, disk, target, saved)
 		ch.After = func() {
-			done = Rollback{To: c.DescribeCheckpoint(caller, target), Saved: c.DescribeCheckpoint(caller, c.Entry(saved.GetId()))}
+			done = Rollback{
+				To: c.DescribeCheckpoint(caller, target), Saved: c.DescribeCheckpoint(caller, c.Entry(saved.GetId())),
+			}
 			swap.EndStaleFiles()
 		}
 		return err
@@ -79,7 +81,8 @@ func (h *History) rollbackTarget(disk *catalog.Entry, ref vfs.Ref) (*catalog.Ent
 	if good := disk.LastGood(); good != nil {
 		return good, nil
 	}
-	return nil, errs.New(errs.ErrNotFound, "disk %q has no checkpoint marked good; name one, as in %s@NAME", ref.Disk, ref.Disk)
+	return nil, errs.New(errs.ErrNotFound,
+		"disk %q has no checkpoint marked good; name one, as in %s@NAME", ref.Disk, ref.Disk)
 }
 
 // rollBack has the op return a disk to a checkpoint. Saved is the checkpoint in which the op saves the disk first.

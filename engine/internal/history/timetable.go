@@ -54,7 +54,8 @@ func (t *timetable) takeDueDisks(now int64) (due []*catalog.Entry) {
 	defer t.mu.Unlock()
 	for disk, at := range t.scheduled {
 		every := disk.Info().GetSchedule().GetEveryNanos()
-		if at == 0 { // It counts from the last periodic checkpoint, so that restarts cannot keep putting the next one off.
+		// It counts from the last periodic checkpoint, so that restarts cannot keep putting the next one off.
+		if at == 0 {
 			at = every + cmp.Or(lastPeriodic(disk), now)
 		}
 		if at <= now {

@@ -15,8 +15,8 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// A try begins in the op of the checkpoint that it starts from, and ends in the op that keeps or undoes its changes. So a
-// try that a start finds still running is rolled back. Package volume decides who may write meanwhile.
+// A try begins in the op of the checkpoint that it starts from, and ends in the op that keeps or undoes its changes. So
+// a try that a start finds still running is rolled back. Package volume decides who may write meanwhile.
 
 // Try describes a try.
 type Try struct {
@@ -44,7 +44,8 @@ func (h *History) describeTry(caller *auth.Caller, t *record.Try) *Try {
 	}
 	return &Try{
 		ID: t.GetId(), Command: t.GetCommand(), Outcome: volume.Outcome(t.GetOutcome()), Detail: t.GetDetail(),
-		BeganAt: record.Time(t.GetBeganUnixNano()), EndedAt: record.Time(t.GetEndedUnixNano()), RolledBack: t.GetRolledBack(),
+		BeganAt: record.Time(t.GetBeganUnixNano()),
+		EndedAt: record.Time(t.GetEndedUnixNano()), RolledBack: t.GetRolledBack(),
 		Before: h.Catalog.RefFor(caller, t.GetBefore()), After: h.Catalog.RefFor(caller, t.GetAfter()),
 	}
 }
@@ -73,7 +74,8 @@ func (h *History) BeginTry(
 	}
 	if disk.IsLinkedDisk() {
 		return begun, nil, errs.New(errs.ErrInvalid,
-			"%q cannot be rolled back, since that would rewrite its linked bucket; try on a branch, and merge that", name)
+			"%q cannot be rolled back, since that would rewrite its linked bucket; try on a branch, and merge that",
+			name)
 	}
 	if err := disk.AwaitOrphanedTry(ctx); err != nil {
 		return begun, nil, err
@@ -88,7 +90,8 @@ func (h *History) BeginTry(
 			return err
 		}
 		before := h.addAutomaticIfChanged(ch, disk, "before-try-", "before "+try.GetCommand())
-		try.Id, try.Before, try.BeganUnixNano, try.LastId = disk.Resume().GetEvents()+1, before.GetId(), ch.Now, ch.NewestID()
+		try.Id, try.BeganUnixNano = disk.Resume().GetEvents()+1, ch.Now
+		try.Before, try.LastId = before.GetId(), ch.NewestID()
 		ch.Op.Resume = &record.ResumeChange{Entry: disk.ID(), Try: try}
 		ch.After = func() {
 			running, begun = disk.StartTry(caller.Identity()), *h.describeTry(caller, try)
@@ -99,7 +102,8 @@ func (h *History) BeginTry(
 	if running == nil {
 		return begun, nil, err
 	}
-	// If only the op's sync has failed, the try has begun but its caller will not run it. It is then rolled back at once.
+	// If only the op's sync has failed, the try has begun but its caller will not run it. It is then rolled back at
+	// once.
 	callerWillRun, result := err == nil, make(chan Try, 1)
 	go func() {
 		defer close(result)
@@ -142,7 +146,9 @@ type TryResult struct {
 }
 
 // EndTry keeps a try's changes, or rolls them back and keeps them in a checkpoint.
-func (h *History) EndTry(ctx context.Context, caller *auth.Caller, name string, id uint64, result TryResult) (Try, error) {
+func (h *History) EndTry(
+	ctx context.Context, caller *auth.Caller, name string, id uint64, result TryResult,
+) (Try, error) {
 	disk, err := h.Catalog.LookUp(ctx, caller, vfs.Ref{Disk: name}, auth.MayWrite)
 	if err != nil {
 		return Try{}, err

@@ -13,18 +13,21 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// This file rolls back orphaned tries, which are those that have nobody left to end them. Each reason is for the report.
+// This file rolls back orphaned tries, which are those that have nobody left to end them. Each reason is for the
+// report.
 
-// quietTime is how long a disk must go unwritten before an orphaned try is rolled back. The try's command may take a moment
-// to die, and what it wrote after the rollback would stay.
-const quietTime = 200 * time.Millisecond
+// QuietTime is how long a disk must go unwritten before an orphaned try is rolled back. The try's command may take a
+// moment to die, and what it wrote after the rollback would stay.
+const QuietTime = 200 * time.Millisecond
 
-// UndoTriesOfLastRun is the last step of a start. It leaves a disk for the background if the disk's clients may still be
-// replaying, or if the rollback might have to wait for its tenant's own bucket.
+// UndoTriesOfLastRun is the last step of a start. It leaves a disk for the background if the disk's clients may still
+// be replaying, or if the rollback might have to wait for its tenant's own bucket.
 func (h *History) UndoTriesOfLastRun() {
 	const reason = "the server stopped"
 	h.Catalog.Lock()
-	disks := h.Catalog.Select(func(e *catalog.Entry) bool { return e.Resume().GetRunning() != nil && !e.Info().IsDeleted() })
+	disks := h.Catalog.Select(func(e *catalog.Entry) bool {
+		return e.Resume().GetRunning() != nil && !e.Info().IsDeleted()
+	})
 	tries := make([]*volume.Try, len(disks))
 	for i, disk := range disks {
 		tries[i] = disk.StartOrphanedTry()
@@ -77,12 +80,12 @@ func (h *History) undoWhenQuiet(disk *catalog.Entry, try *volume.Try, reason str
 	}
 }
 
-// awaitQuiet waits until the disk has gone unwritten for quietTime, or for volume.LongestOrphanWait. It reports false if the
-// engine closes first.
+// awaitQuiet waits until the disk has gone unwritten for QuietTime, or for volume.LongestOrphanWait. It reports false
+// if the engine closes first.
 func (h *History) awaitQuiet(disk *catalog.Entry, try *volume.Try) bool {
 	for began := time.Now(); time.Since(began) < volume.LongestOrphanWait; {
 		last := disk.LastWrite()
-		if !h.life.Await(time.After(quietTime), try.Over()) {
+		if !h.life.Await(time.After(QuietTime), try.Over()) {
 			return false
 		}
 		if disk.LastWrite() == last {

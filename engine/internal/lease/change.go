@@ -65,7 +65,8 @@ func (c *Conn) Apply(change *Change, run func() (uint64, error)) (err error) {
 	return nil
 }
 
-// finishPiecemeal records that a change is whole. It can be replayed if it was one edit, which nobody else's has followed.
+// finishPiecemeal records that a change is whole. It can be replayed if it was one edit, which nobody else's has
+// followed.
 func (c *Conn) finishPiecemeal(change *Change, result uint64) (replayable bool, err error) {
 	l, v := c.lease, c.Session.Volume()
 	if err := v.LockWriter(l); err != nil {

@@ -106,7 +106,8 @@ func (l *lease) connect(caller *auth.Caller) {
 	l.disconnect(errReplaced)
 	terms := l.stored.GetTerms()
 	opts := volume.OpenOptions{
-		ReadOnly: terms.GetReadOnly(), Exclusive: terms.GetExclusive(), Holder: terms.GetHolder(), Machine: terms.GetMachine(),
+		ReadOnly: terms.GetReadOnly(), Exclusive: terms.GetExclusive(),
+		Holder: terms.GetHolder(), Machine: terms.GetMachine(),
 	}
 	l.session = l.table.volume.Connect(caller, opts, l, l.feed)
 	l.hear()
@@ -119,8 +120,8 @@ func (l *lease) disconnect(reason error) {
 	}
 }
 
-// watch ends the lease when its client falls silent, or its token ends. It counts ticks instead of reading the clock, so
-// that time for which this process stood still is not held against the client.
+// watch ends the lease when its client falls silent, or its token ends. It counts ticks instead of reading the clock,
+// so that time for which this process stood still is not held against the client.
 func (l *lease) watch(ended context.Context) {
 	const ticksPerLease = 10
 	tick := time.NewTicker(vfs.LeaseTime / ticksPerLease)

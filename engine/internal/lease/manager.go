@@ -23,8 +23,8 @@ import (
 	"github.com/coppicefs/coppice/vfs"
 )
 
-// maxOpenings is how many leases may be waiting for the barrier in order to open. The rest wait in Manager.BeginOpening,
-// where a client that gives up and calls again leaves nothing behind.
+// maxOpenings is how many leases may be waiting for the barrier in order to open. The rest wait in
+// Manager.BeginOpening, where a client that gives up and calls again leaves nothing behind.
 const maxOpenings = 16
 
 // Catalog is what leases need of the table that holds the volumes. Its callers hold the barrier.
@@ -60,7 +60,9 @@ type Manager struct {
 
 // NewManager returns one with no leases.
 func NewManager(config Config) *Manager {
-	return &Manager{Config: config, openings: semaphore.NewWeighted(maxOpenings), heldByTenant: map[*auth.Tenant]int64{}}
+	return &Manager{
+		Config: config, openings: semaphore.NewWeighted(maxOpenings), heldByTenant: map[*auth.Tenant]int64{},
+	}
 }
 
 // BeginOpening waits until the caller may take the locks for Table.Open. It must call done afterwards.

@@ -27,15 +27,17 @@ func (o Options) Check() error {
 	case o.ID == 0:
 		return errs.New(errs.ErrInvalid, "a lease needs an id")
 	case o.Frozen || o.Cache != nil:
-		return errs.New(errs.ErrInvalid, "a session with a lease cannot be frozen, and has its cache in its own process")
+		return errs.New(errs.ErrInvalid,
+			"a session with a lease cannot be frozen, and has its cache in its own process")
 	case len(o.Holder) > vfs.MaxHolder || len(o.Machine) > vfs.MaxHolder:
-		return errs.New(errs.ErrInvalid, "the names of a lease's holder and machine are at most %d bytes", vfs.MaxHolder)
+		return errs.New(errs.ErrInvalid,
+			"the names of a lease's holder and machine are at most %d bytes", vfs.MaxHolder)
 	}
 	return nil
 }
 
-// Open starts or resumes a lease, and ends any other connection's use of it. It needs the volume locked for writing, and
-// the exclusive barrier. The caller must release those and call Conn.Opened before it answers the client.
+// Open starts or resumes a lease, and ends any other connection's use of it. It needs the volume locked for writing,
+// and the exclusive barrier. The caller must release those and call Conn.Opened before it answers the client.
 func (t *Table) Open(a volume.Applicant, opts Options) (*Conn, error) {
 	v, l := t.volume, t.byID[opts.ID]
 	switch {
@@ -59,7 +61,8 @@ func (t *Table) Open(a volume.Applicant, opts Options) (*Conn, error) {
 	}
 
 	c := &Conn{
-		lease: l, Applied: l.stored.GetSequence(), Results: map[uint64]uint64{}, Blank: v.IsBlock() && !v.Totals().Written,
+		lease: l, Applied: l.stored.GetSequence(), Results: map[uint64]uint64{},
+		Blank: v.IsBlock() && !v.Totals().Written,
 	}
 	for _, step := range l.stored.GetRecent() {
 		c.Results[step.GetSequence()] = step.GetResult()

@@ -10,10 +10,10 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// A write to an attached disk may return while it is only in the kernel of the attachment's host. So whatever saves such
-// a disk's state first asks for a pause: the client writes back what its kernel holds, freezes any file system of its
-// own, and stays so until the state is saved. The client goes on by itself if its connection ends, so no failure here
-// leaves it frozen.
+// A write to an attached disk may return while it is only in the kernel of the attachment's host. So whatever saves
+// such a disk's state first asks for a pause: the client writes back what its kernel holds, freezes any file system of
+// its own, and stays so until the state is saved. The client goes on by itself if its connection ends, so no failure
+// here leaves it frozen.
 
 // pauseTimeout is how long a client has to begin a pause.
 const pauseTimeout = 2 * time.Minute
@@ -25,8 +25,8 @@ type pause struct {
 	over         chan struct{}
 }
 
-// AwaitPause returns when the volume's state is about to be saved. The client must then write back all that it holds, and
-// call hold with the outcome. Hold returns once the client may go on.
+// AwaitPause returns when the volume's state is about to be saved. The client must then write back all that it holds,
+// and call hold with the outcome. Hold returns once the client may go on.
 func (c *Conn) AwaitPause(ctx context.Context) (hold func(error), err error) {
 	v := c.Session.Volume()
 	v.RLock()
@@ -103,7 +103,8 @@ func (t *Table) PauseDevice(ctx context.Context) (resume func(), err error) {
 		"%s is in use by %s, which has not written its cache back: %v", t.volume.Name(), d.holder, err)
 }
 
-// takePause takes a client's offer and waits for its write-back. If the connection ends first, it asks again on the next.
+// takePause takes a client's offer and waits for its write-back. If the connection ends first, it asks again on the
+// next.
 func takePause(ctx context.Context, offers <-chan *pause) (resume func(), err error) {
 	for {
 		var p *pause

@@ -78,12 +78,14 @@ func (l *link) Sync() error {
 
 func (l *link) MayWork() bool { return l.table.workersEnabled.Load() }
 
-// KeepsHistory is true while the linked disk is deleted, since the disk may need any of the history once it is restored.
+// KeepsHistory is true while the linked disk is deleted, since the disk may need any of the history once it is
+// restored.
 func (l *link) KeepsHistory() bool { return l.deletedDisk.Load() != nil }
 
 func (l *link) ReportFailure(err error) {
 	if !store.IsEnding(err) {
-		l.table.Log.Error("a linked bucket is failing, and will be tried again", "bucket", l.history.Name(), "error", err)
+		l.table.Log.Error("a linked bucket is failing, and will be tried again",
+			"bucket", l.history.Name(), "error", err)
 	}
 }
 

@@ -57,7 +57,8 @@ func (t *Table) openBucket(tenant *auth.Tenant, settings *record.Link, public bo
 	}
 	b.CredentialsFile = tenant.LinkCredentialsFile()
 	if b.CredentialsFile == "" {
-		return nil, errs.New(errs.ErrDenied, "the tenant has no credentials for linked buckets; an administrator can give it some")
+		return nil, errs.New(errs.ErrDenied,
+			"the tenant has no credentials for linked buckets; an administrator can give it some")
 	}
 	return t.OpenOrigin(b)
 }

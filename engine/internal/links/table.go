@@ -1,4 +1,5 @@
-// Package links ties linked buckets to the volumes that show them. Package linked makes the requests and the write-back.
+// Package links ties linked buckets to the volumes that show them. Package linked makes the requests and the
+// write-back.
 //
 // A link is a catalog entry whose tree is the history of what write-back has changed in the bucket. One linked disk
 // follows the bucket. That disk's checkpoints and branches see the bucket as of a tick of the history's clock. A link
@@ -117,8 +118,8 @@ func (t *Table) Tidy(ctx context.Context) (err error) {
 
 // The rest of these are called by the catalog as it builds and applies an op.
 
-// Inherit makes a new entry show its source's linked bucket, as that is now. If the source is a linked disk, it needs the
-// exclusive barrier until the entry has been added, so that the history's clock stands still.
+// Inherit makes a new entry show its source's linked bucket, as that is now. If the source is a linked disk, it needs
+// the exclusive barrier until the entry has been added, so that the history's clock stands still.
 func (t *Table) Inherit(info, source *record.Entry) {
 	info.LinkedTo, info.AsOf = source.GetLinkedTo(), source.GetAsOf()
 	if l := t.find(info.GetLinkedTo()); l != nil && info.GetAsOf() == 0 {
@@ -171,8 +172,8 @@ func (t *Table) add(history *volume.Volume) {
 	t.links[history.ID()] = l
 }
 
-// Retire unties a volume that has left the catalog, and closes the link if the volume is one's history. The volume keeps
-// its View, so that a late reader does not take it for a disk with no link.
+// Retire unties a volume that has left the catalog, and closes the link if the volume is one's history. The volume
+// keeps its View, so that a late reader does not take it for a disk with no link.
 func (t *Table) Retire(v *volume.Volume) {
 	if l := t.find(v.ID()); l != nil {
 		t.mu.Lock()

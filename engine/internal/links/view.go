@@ -85,8 +85,8 @@ func AddStatus(info *Info, v *volume.Volume) error {
 	return err
 }
 
-// RequireWrittenBack refuses to drop a linked disk that has data which is not safe in its bucket. It needs the exclusive
-// barrier.
+// RequireWrittenBack refuses to drop a linked disk that has data which is not safe in its bucket. It needs the
+// exclusive barrier.
 func RequireWrittenBack(v *volume.Volume) error {
 	if !v.IsLinkedDisk() {
 		return nil
@@ -104,8 +104,9 @@ func RequireWrittenBack(v *volume.Volume) error {
 	}
 	atRisk, err := linkfs.FirstAtRisk(v.View(false))
 	if err == nil && atRisk.Key != "" {
-		return errs.New(errs.ErrWouldLose, "disk %q has the only safe copy of %.200q, since its bucket may yet carry out "+
-			"a delete that failed; flush it after %s", v.Name(), atRisk.Key, atRisk.Until.Format(time.RFC3339))
+		return errs.New(errs.ErrWouldLose,
+			"disk %q has the only safe copy of %.200q, since its bucket may yet carry out "+
+				"a delete that failed; flush it after %s", v.Name(), atRisk.Key, atRisk.Until.Format(time.RFC3339))
 	}
 	return err
 }
@@ -113,8 +114,8 @@ func RequireWrittenBack(v *volume.Volume) error {
 // lastWriteBackTimeout is how long a shutdown waits for the changes that are pending for linked buckets.
 const lastWriteBackTimeout = 10 * time.Second
 
-// LastWriteBack sends the pending changes of every linked disk, as the first step of a shutdown. In a cluster that is left
-// to the next leader.
+// LastWriteBack sends the pending changes of every linked disk, as the first step of a shutdown. In a cluster that is
+// left to the next leader.
 func (t *Table) LastWriteBack() error {
 	if !t.workersEnabled.Load() || t.Store.InCluster() {
 		return nil

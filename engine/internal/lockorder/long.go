@@ -7,8 +7,8 @@ import (
 	"golang.org/x/sync/semaphore"
 )
 
-// LongMutex is a mutex that may be held across waits for other nodes. A sync.Mutex may not, because a simulation's clock
-// stands still while any goroutine waits for one.
+// LongMutex is a mutex that may be held across waits for other nodes. A sync.Mutex may not, because a simulation's
+// clock stands still while any goroutine waits for one.
 type LongMutex[R Rank] chan struct{}
 
 // NewLongMutex returns an unlocked mutex. The zero value is not usable.

@@ -14,8 +14,8 @@ import (
 )
 
 const (
-	// noticesBeforeSlowing is how many invalidations may wait for a cache before writers slow down.
-	noticesBeforeSlowing = 4096
+	// NoticesBeforeSlowing is how many invalidations may wait for a cache before writers slow down.
+	NoticesBeforeSlowing = 4096
 	// maxNotices is how many may wait for a cache that is stuck, before its session is ended.
 	maxNotices = 1 << 18
 	// cacheTimeout bounds a wait for a cache. A kernel may need a lock that the waiter's own request holds, or that a
@@ -82,7 +82,7 @@ func (f *CacheFeed) add(n vfs.Notice) {
 	_, dropsEverything := f.queued[dropEverything]
 	switch {
 	case dropsEverything:
-	case f.remote != nil && (n == dropEverything || len(f.queued) >= 2*noticesBeforeSlowing):
+	case f.remote != nil && (n == dropEverything || len(f.queued) >= 2*NoticesBeforeSlowing):
 		f.queued = map[vfs.Notice]struct{}{dropEverything: {}}
 	case len(f.queued) < maxNotices:
 		f.queued[n] = struct{}{}

@@ -42,7 +42,8 @@ const lowHalf vfs.Ino = 1<<32 - 1
 // number returns the virtual number of a checkpoint's inode.
 func (t *slotTable) number(checkpoint *Volume, ino vfs.Ino) vfs.Ino {
 	wanted, hash := slot{checkpoint, ino &^ lowHalf}, fnv.New32a()
-	_, _ = hash.Write(binary.BigEndian.AppendUint64(binary.BigEndian.AppendUint64(nil, checkpoint.ID()), uint64(wanted.high)))
+	_, _ = hash.Write(binary.BigEndian.AppendUint64(nil, checkpoint.ID()))
+	_, _ = hash.Write(binary.BigEndian.AppendUint64(nil, uint64(wanted.high)))
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if t.slots == nil {
@@ -93,15 +94,18 @@ func (v *Volume) listCheckpoints(after vfs.Cookie, limit int) (entries []vfs.Dir
 		}
 		checkpoint := v.group.Catalog.CheckpointOf(v, listed.name)
 		if checkpoint != nil && checkpointCookie(checkpoint) == listed.cookie {
-			ino := v.slots.number(checkpoint, vfs.Root)
-			entries = append(entries, vfs.DirEntry{Name: listed.name, Ino: ino, Type: syscall.S_IFDIR, Cookie: listed.cookie})
+			entries = append(entries, vfs.DirEntry{
+				Name: listed.name, Ino: v.slots.number(checkpoint, vfs.Root),
+				Type: syscall.S_IFDIR, Cookie: listed.cookie,
+			})
 		}
 	}
 	return entries
 }
 
-// checkpointsAfter returns the checkpoints that follow a cookie, some of which may have been removed. Only the first page
-// of a listing sorts them. Later pages need not, since a checkpoint that is made meanwhile comes before their cookies.
+// checkpointsAfter returns the checkpoints that follow a cookie, some of which may have been removed. Only the first
+// page of a listing sorts them. Later pages need not, since a checkpoint that is made meanwhile comes before their
+// cookies.
 func (v *Volume) checkpointsAfter(after vfs.Cookie) []listedCheckpoint {
 	newestFirst := func(c listedCheckpoint, cookie vfs.Cookie) int { return cmp.Compare(cookie, c.cookie) }
 	v.slots.listMu.Lock()

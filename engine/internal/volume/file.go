@@ -140,8 +140,8 @@ func (f *File) unregister() {
 	}
 }
 
-// ImageWriter returns a session that has a block disk's image open for writing, or that may have once it has reconnected.
-// It returns nil if there is none, or if the volume is not a block disk. It needs the volume's lock.
+// ImageWriter returns a session that has a block disk's image open for writing, or that may have once it has
+// reconnected. It returns nil if there is none, or if the volume is not a block disk. It needs the volume's lock.
 func (v *Volume) ImageWriter() *Session {
 	if !v.IsBlock() {
 		return nil

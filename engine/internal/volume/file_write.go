@@ -212,7 +212,8 @@ func (f *File) Allocate(offset, n int64, opts vfs.AllocateOptions) error {
 	}
 }
 
-// CopyFrom makes up to n bytes at offset share the data of another file in the same session, and returns how many it did.
+// CopyFrom makes up to n bytes at offset share the data of another file in the same session, and returns how many it
+// did.
 func (f *File) CopyFrom(source *File, from, offset, n int64) (copied int64, err error) {
 	if source.session != f.session || source.virtual != nil {
 		return 0, errs.New(errs.ErrInvalid, "the files belong to different sessions")

@@ -33,8 +33,8 @@ import (
 
 // Catalog is what volumes need of the table that holds them.
 type Catalog interface {
-	// Pin adds a nameless copy of a volume, which keeps the present state's data alive until Unpin. Unless the copy keeps
-	// the volume's link, write-back preserves nothing for it. The caller holds the barrier exclusively.
+	// Pin adds a nameless copy of a volume, which keeps the present state's data alive until Unpin. Unless the copy
+	// keeps the volume's link, write-back preserves nothing for it. The caller holds the barrier exclusively.
 	Pin(v *Volume, keepLink bool) (*Volume, error)
 	// Unpin removes a nameless volume. The caller does not hold the barrier, and nor do the callers of the rest.
 	Unpin(v *Volume)

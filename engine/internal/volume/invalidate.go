@@ -38,8 +38,8 @@ func (v *Volume) feeds(except *Session) (feeds []*CacheFeed) {
 	return feeds
 }
 
-// AwaitCaches returns once the caches of all sessions but one have dropped everything that is out of date. Except may be
-// nil. The caller holds no lock.
+// AwaitCaches returns once the caches of all sessions but one have dropped everything that is out of date. Except may
+// be nil. The caller holds no lock.
 func (v *Volume) AwaitCaches(except *Session) {
 	for _, f := range v.feeds(except) {
 		f.await(0)
@@ -49,12 +49,12 @@ func (v *Volume) AwaitCaches(except *Session) {
 // paceCaches holds a writer back while another session's cache is far behind.
 func (v *Volume) paceCaches(writer *Session) {
 	for _, f := range v.feeds(writer) {
-		f.await(noticesBeforeSlowing)
+		f.await(NoticesBeforeSlowing)
 	}
 }
 
-// CollectMappedWrites has kernels hand over what was written through mmap, which they do before they drop a file's pages.
-// Those writes would otherwise arrive after a rollback, and outlast it. The caller holds no lock.
+// CollectMappedWrites has kernels hand over what was written through mmap, which they do before they drop a file's
+// pages. Those writes would otherwise arrive after a rollback, and outlast it. The caller holds no lock.
 func (v *Volume) CollectMappedWrites() {
 	if v.IsBlock() {
 		return
@@ -87,8 +87,8 @@ type Swap struct {
 	stale         []*File
 }
 
-// PlanSwap finds the open files that would be stale if the disk took another volume's tree. It needs the disk locked for
-// writing, and the exclusive barrier.
+// PlanSwap finds the open files that would be stale if the disk took another volume's tree. It needs the disk locked
+// for writing, and the exclusive barrier.
 func (v *Volume) PlanSwap(target *Volume) (Swap, error) {
 	s := Swap{volume: v, before: v.tree.Freeze(), after: target.tree.Freeze()}
 	for ino, files := range v.open {
@@ -131,8 +131,8 @@ func (s Swap) TellCaches() error {
 	return s.volume.InvalidateDiff(s.before, s.after)
 }
 
-// InvalidateDiff tells every cache what differs between two trees that the volume has had, and waits for the caches. The
-// caller holds no lock.
+// InvalidateDiff tells every cache what differs between two trees that the volume has had, and waits for the caches.
+// The caller holds no lock.
 func (v *Volume) InvalidateDiff(before, after tree.Ref) error {
 	feeds := v.feeds(nil)
 	if len(feeds) == 0 || before.Same(after) {
@@ -142,12 +142,13 @@ func (v *Volume) InvalidateDiff(before, after tree.Ref) error {
 	err := v.group.trees.Diff(before, after, func(key []byte) error {
 		for _, f := range feeds {
 			f.addKey(key)
-			f.await(noticesBeforeSlowing)
+			f.await(NoticesBeforeSlowing)
 		}
 		return nil
 	})
 	if err != nil {
-		return fmt.Errorf("the disk has been changed, but mounts may show old files until they are mounted again: %w", err)
+		return fmt.Errorf("the disk has been changed, "+
+			"but mounts may show old files until they are mounted again: %w", err)
 	}
 	return nil
 }

@@ -55,8 +55,8 @@ func (v *Volume) LinkIsReadOnly() bool {
 	return link != nil && v.IsLinkedDisk() && link.ReadOnly()
 }
 
-// Read runs a read of the tree outside any session. It fetches the nodes that the read needs, but imports nothing from a
-// linked bucket. The caller holds no lock.
+// Read runs a read of the tree outside any session. It fetches the nodes that the read needs, but imports nothing from
+// a linked bucket. The caller holds no lock.
 func (v *Volume) Read(read func(filesys.View) error) error {
 	return v.group.RetryCold(func(wait bool) error {
 		v.RLock()
@@ -81,8 +81,8 @@ type LinkEdit struct {
 
 // EditForLink runs one of a link's operations, which may be run more than once. The caller holds no lock.
 //
-// Every edit that a client could notice counts as another writer's, so that a client's replay meets the same state as its
-// first attempt did. An import is synced at once, since clients then know its inode numbers.
+// Every edit that a client could notice counts as another writer's, so that a client's replay meets the same state as
+// its first attempt did. An import is synced at once, since clients then know its inode numbers.
 func (v *Volume) EditForLink(how LinkEdit, operate func(*filesys.Txn) error) error {
 	var edited bool
 	err := v.group.RetryCold(func(wait bool) error {
@@ -150,8 +150,8 @@ type unwritable struct{ filesys.Reader }
 
 func (unwritable) Put([]byte) (journal.Range, error) { return journal.Range{}, store.ErrReadOnlyServer }
 
-// beingWritten reports whether an inode is open for writing. Until every reconnecting client has reopened its files, all
-// inodes count as such. It needs the volume's lock.
+// beingWritten reports whether an inode is open for writing. Until every reconnecting client has reopened its files,
+// all inodes count as such. It needs the volume's lock.
 func (v *Volume) beingWritten(ino vfs.Ino) bool {
 	return slices.ContainsFunc(v.open[ino], (*File).Writable) || len(v.reconnecting) > 0
 }

@@ -107,8 +107,8 @@ func (s *Session) ReadDirPage(dir vfs.Ino, after vfs.Cookie, limit int, withAttr
 	})
 }
 
-// statEntries fills in a page's Attrs, if it has them. It also clears the type of each small file of a linked bucket whose
-// metadata has not been fetched, since the file may turn out to be a symbolic link.
+// statEntries fills in a page's Attrs, if it has them. It also clears the type of each small file of a linked bucket
+// whose metadata has not been fetched, since the file may turn out to be a symbolic link.
 func (s *Session) statEntries(view filesys.View, page vfs.DirPage) error {
 	for i, entry := range page.Entries {
 		attr, err := s.volume.withImageSize(view.Stat(entry.Ino))
@@ -176,7 +176,8 @@ func (s *Session) Xattrs(ino vfs.Ino) ([]string, error) {
 	return read(s.ended, s, func(view filesys.View) ([]string, error) { return view.Xattrs(ino) })
 }
 
-var errFixedImage = errs.New(errs.ErrNotPermitted, "a block disk holds only "+vfs.ImageName+", whose size is the disk's")
+var errFixedImage = errs.New(errs.ErrNotPermitted,
+	"a block disk holds only "+vfs.ImageName+", whose size is the disk's")
 
 // changeNames runs an operation that adds, removes or moves a name.
 func (s *Session) changeNames(priority journal.Priority, operate func(*filesys.Txn) error) error {
@@ -216,7 +217,9 @@ func (s *Session) Rmdir(dir vfs.Ino, name string) error {
 
 // Rename moves a name in one step.
 func (s *Session) Rename(fromDir vfs.Ino, from string, toDir vfs.Ino, to string, mode vfs.RenameMode) error {
-	return s.changeNames(journal.Metadata, func(t *filesys.Txn) error { return t.Rename(fromDir, from, toDir, to, mode) })
+	return s.changeNames(journal.Metadata, func(t *filesys.Txn) error {
+		return t.Rename(fromDir, from, toDir, to, mode)
+	})
 }
 
 // SetAttr changes an inode's attributes.

@@ -8,8 +8,8 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// This file applies ops to a volume's resume record, from which the resume report is made. The record lists the sessions
-// that may be writing, called writers, and says how the last one ended and which tries have run.
+// This file applies ops to a volume's resume record, from which the resume report is made. The record lists the
+// sessions that may be writing, called writers, and says how the last one ended and which tries have run.
 
 // MaxOpenListed is the most files that a report names as having been open for writing.
 const MaxOpenListed = 1000
@@ -60,7 +60,8 @@ func (v *Volume) noteWriteTime(edit *record.Edit) {
 // ApplyResume applies the part of an op that changes the resume record.
 func (v *Volume) ApplyResume(change *record.ResumeChange) {
 	r, try := v.editResume(), change.GetTry()
-	r.Events = max(r.GetEvents(), change.GetBegins().GetId(), change.GetEnding().GetEvent(), try.GetId(), try.GetEvent())
+	r.Events = max(r.GetEvents(), change.GetBegins().GetId(), change.GetEnding().GetEvent())
+	r.Events = max(r.GetEvents(), try.GetId(), try.GetEvent())
 	r.Visited = r.GetVisited() || change.GetVisited()
 	if w := change.GetBegins(); w != nil {
 		r.Writers = append(r.Writers, w)

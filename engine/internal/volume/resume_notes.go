@@ -12,8 +12,8 @@ import (
 )
 
 // This file journals what sessions do to the resume record. A session that may write is in the journal before its first
-// write, and its ending follows its last write. So a session that a start finds with no ending has crashed, and an ending
-// that survives has all of its session's writes before it.
+// write, and its ending follows its last write. So a session that a start finds with no ending has crashed, and an
+// ending that survives has all of its session's writes before it.
 //
 // Unless it says otherwise, each function here needs the volume's lock and the barrier, or the exclusive barrier.
 
@@ -23,8 +23,8 @@ const maxListedPath = 256
 // Truncate cuts text to at most n bytes, and drops whatever is not UTF-8, so that a record can hold it.
 func Truncate(text string, n int) string { return strings.ToValidUTF8(text[:min(len(text), n)], "") }
 
-// note journals and applies a change to the resume record. If the journal refuses the change, it is kept only in memory:
-// such a journal refuses writes too, and must not stop reads.
+// note journals and applies a change to the resume record. If the journal refuses the change, it is kept only in
+// memory: such a journal refuses writes too, and must not stop reads.
 func (v *Volume) note(priority journal.Priority, change *record.ResumeChange) {
 	if v.Removed() {
 		return
@@ -104,7 +104,9 @@ func (v *Volume) EndLocalWriters() {
 	defer v.Unlock()
 	v.group.Barrier.RLock()
 	defer v.group.Barrier.RUnlock()
-	local := slices.DeleteFunc(slices.Clone(v.resume.GetWriters()), func(w *record.Writer) bool { return w.GetLease() != 0 })
+	local := slices.DeleteFunc(slices.Clone(v.resume.GetWriters()), func(w *record.Writer) bool {
+		return w.GetLease() != 0
+	})
 	if len(local) > 0 {
 		v.endWriters(local, record.How_HOW_INTERRUPTED, v.group.Now().UnixNano())
 	}
@@ -188,8 +190,8 @@ func (s *Session) noteOpenFile(ino vfs.Ino) {
 	}
 }
 
-// A break is a start that may have lost synced changes, such as a take-over. It is recorded once for the whole store, so
-// that it takes no time for each disk, and each disk's report takes it from there.
+// A break is a start that may have lost synced changes, such as a take-over. It is recorded once for the whole store,
+// so that it takes no time for each disk, and each disk's report takes it from there.
 
 // LastBreak returns the store's last break, or nil. It needs the barrier.
 func (g *Group) LastBreak() *record.Break { return g.lastBreak }

@@ -13,9 +13,9 @@ import (
 // This file runs an operation again when a bucket or a commit got in its way. Nothing waits for a bucket while it holds
 // the barrier, and hardly anything while it holds a volume's lock, so a slow bucket holds up only those who need it.
 
-// maxFetches is how often an operation starts again before it waits for the bucket with its volume locked. An operation
+// MaxFetches is how often an operation starts again before it waits for the bucket with its volume locked. An operation
 // that reads more nodes than the caches hold could otherwise never finish.
-const maxFetches = 32
+const MaxFetches = 32
 
 // RetryCold runs an operation that takes locks. Whenever the operation fails on a node that is only in the bucket, the
 // node is fetched with no lock held, and the operation starts again. Wait is to be passed to Volume.View.
@@ -23,7 +23,7 @@ func (g *Group) RetryCold(operate func(wait bool) error) error {
 	var lastCold tree.Cold
 	var fetchErr error
 	for fetches := 0; ; fetches++ {
-		err := operate(fetches >= maxFetches)
+		err := operate(fetches >= MaxFetches)
 		if behind, ok := errors.AsType[deferredError](err); ok {
 			if err := behind.volume.applyDeferred(); err != nil {
 				return err
@@ -42,9 +42,9 @@ func (g *Group) RetryCold(operate func(wait bool) error) error {
 	}
 }
 
-// A start never waits for a tenant's own bucket, which may be down. Where replay would need a node from there, the volume
-// keeps the edits beside its tree instead, and commits store them there. They are applied in the background, or when
-// somebody first needs the tree.
+// A start never waits for a tenant's own bucket, which may be down. Where replay would need a node from there, the
+// volume keeps the edits beside its tree instead, and commits store them there. They are applied in the background, or
+// when somebody first needs the tree.
 
 // deferredError says that a volume's tree lacks such edits. RetryCold applies them.
 type deferredError struct{ volume *Volume }
@@ -86,8 +86,8 @@ func (v *Volume) applyDeferred() error {
 	return nil
 }
 
-// retryIfMoved runs a read that finds addresses under a lock, and reads them with none. It starts again if the bytes were
-// overwritten and cleaned away in between, or if their object in a linked bucket was replaced by write-back.
+// retryIfMoved runs a read that finds addresses under a lock, and reads them with none. It starts again if the bytes
+// were overwritten and cleaned away in between, or if their object in a linked bucket was replaced by write-back.
 func retryIfMoved(read func() error) error {
 	const attempts = 3
 	for attempt := 1; ; attempt++ {

@@ -216,7 +216,9 @@ func (s *Session) closeFiles() {
 
 // unregister needs the exclusive barrier.
 func (s *Session) unregister() {
-	s.volume.sessions = slices.DeleteFunc(slices.Clone(s.volume.sessions), func(other *Session) bool { return other == s })
+	s.volume.sessions = slices.DeleteFunc(slices.Clone(s.volume.sessions), func(other *Session) bool {
+		return other == s
+	})
 }
 
 // keepUnlinked keeps an inode that has just lost its last name until the session's cache forgets it. Zero is no inode.

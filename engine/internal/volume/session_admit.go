@@ -31,7 +31,8 @@ func NewApplicant(ctx context.Context, caller *auth.Caller, ref vfs.Ref, opts Op
 	return Applicant{OpenOptions: opts, Caller: caller, Ref: ref, TryKeys: TryKeysOf(ctx)}
 }
 
-// Open admits and registers a session in this process. It needs the volume locked for writing, and the exclusive barrier.
+// Open admits and registers a session in this process. It needs the volume locked for writing, and the exclusive
+// barrier.
 func (v *Volume) Open(a Applicant) (*Session, error) {
 	opts, err := v.Admit(a)
 	if err != nil {

@@ -30,7 +30,9 @@ func (s *Session) Confirm() error {
 }
 
 // readUnconfirmed runs a read of the tree, and fetches whatever the read lacks.
-func readUnconfirmed[T any](alive context.Context, s *Session, get func(filesys.View) (T, error)) (result T, err error) {
+func readUnconfirmed[T any](
+	alive context.Context, s *Session, get func(filesys.View) (T, error),
+) (result T, err error) {
 	err = s.retryMissing(alive, false, func(wait bool, guard filesys.ImportGuard) (err error) {
 		result, err = readOnce(alive, s, wait, guard, get)
 		return err

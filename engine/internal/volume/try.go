@@ -27,7 +27,8 @@ type Try struct {
 // Try returns the try that is running on the disk, or nil.
 func (v *Volume) Try() *Try { return v.try.Load() }
 
-// StartTry is called once the op that begins a try has been applied. It needs the exclusive barrier, as do the next two.
+// StartTry is called once the op that begins a try has been applied. It needs the exclusive barrier, as do the next
+// two.
 func (v *Volume) StartTry(caller auth.Identity) *Try {
 	try := &Try{Begun: v.resume.GetRunning(), caller: caller, over: make(chan struct{})}
 	v.try.Store(try)

@@ -45,8 +45,8 @@ func (v *Volume) TryKey(try *record.Try) string {
 	return fmt.Sprintf("%d-%d-%x", v.ID(), try.GetId(), try.GetBeganUnixNano())
 }
 
-// AdmitRequest refuses a change from outside any session if a try could undo it, or if it is the late work of a try that
-// has been undone. It needs the volume's lock, or the exclusive barrier.
+// AdmitRequest refuses a change from outside any session if a try could undo it, or if it is the late work of a try
+// that has been undone. It needs the volume's lock, or the exclusive barrier.
 func (v *Volume) AdmitRequest(keys TryKeys) error {
 	running, last := v.resume.GetRunning(), v.resume.GetLastTry()
 	if last.GetRolledBack() && keys.Include(v, last) {
@@ -60,8 +60,8 @@ func (v *Volume) AdmitRequest(keys TryKeys) error {
 	return nil
 }
 
-// AwaitAdmission is AdmitRequest for a transient session whose user holds no lock. It lets a rollback that is on its way
-// happen first.
+// AwaitAdmission is AdmitRequest for a transient session whose user holds no lock. It lets a rollback that is on its
+// way happen first.
 func (s *Session) AwaitAdmission() error {
 	v := s.volume
 	if err := v.AwaitOrphanedTry(s.ended); err != nil {
@@ -108,8 +108,9 @@ func (v *Volume) AdmitTry(machine string) error {
 		}
 	}
 	if len(mounts) > 1 {
-		return errs.New(errs.ErrBusy, "%s can be written through both %s and %s, and a rollback would take the writes of "+
-			"both; unmount one, mount it with --read-only, or run the try on a branch",
+		return errs.New(errs.ErrBusy,
+			"%s can be written through both %s and %s, and a rollback would take the writes of "+
+				"both; unmount one, mount it with --read-only, or run the try on a branch",
 			v.Name(), mounts[0].holder, mounts[1].holder)
 	}
 	return nil

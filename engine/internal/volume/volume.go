@@ -27,8 +27,8 @@ var ErrRemoved = errs.New(errs.ErrStale, "the disk or checkpoint was removed")
 type Leases interface {
 	// NoteEdit is told of each edit that is applied, under the volume's lock and the barrier.
 	NoteEdit(*record.Edit)
-	// AwaitReplays returns once the clients that were writing before a restart have replayed their changes, or are late.
-	// The caller holds no lock.
+	// AwaitReplays returns once the clients that were writing before a restart have replayed their changes, or are
+	// late. The caller holds no lock.
 	AwaitReplays(ctx context.Context) error
 }
 
@@ -159,7 +159,8 @@ func (v *Volume) InBucket() bool {
 // AwaitReplays is for a call that must not overtake a client's replay after a restart. The caller holds no lock.
 func (v *Volume) AwaitReplays(ctx context.Context) error { return v.leases.AwaitReplays(ctx) }
 
-// touchContent moves the time that stands for a block disk's content. A checkpoint's content is as old as the checkpoint.
+// touchContent moves the time that stands for a block disk's content. A checkpoint's content is as old as the
+// checkpoint.
 func (v *Volume) touchContent() {
 	switch {
 	case !v.IsBlock():
@@ -189,7 +190,8 @@ func (v *Volume) View(wait bool) filesys.View {
 // FreezeTree returns the tree as it is now. Later edits copy the nodes that they change. It counts as a change.
 func (v *Volume) FreezeTree() tree.Ref { return v.tree.Freeze() }
 
-// CopyFrom gives the volume another's tree, as a checkpoint, a branch or a rollback does. It counts as a change of both.
+// CopyFrom gives the volume another's tree, as a checkpoint, a branch or a rollback does. It counts as a change of
+// both.
 func (v *Volume) CopyFrom(source *Volume) {
 	was := v.totals
 	v.tree, v.totals, v.deferred = v.group.trees.Open(source.tree.Freeze()), source.totals, slices.Clip(source.deferred)
