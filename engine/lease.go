@@ -48,7 +48,7 @@ func (a *Access) OpenLease(ctx context.Context, ref Ref, opts LeaseOptions) (*Le
 		return nil, err
 	}
 	l := &Lease{Applied: conn.Applied, Results: conn.Results, Refusal: conn.Refusal, Blank: conn.Blank, conn: conn}
-	if conn.Refusal != nil {
+	if conn.Session == nil { // The lease has been refused.
 		return l, nil
 	}
 	l.Files = &Files{conn.Session}
