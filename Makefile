@@ -105,7 +105,7 @@ fuzz: ## Fuzz each decoder in turn.
 	set -e; for target in $$(go test -tags fuzz -list '^Fuzz' ./fuzz | grep '^Fuzz'); do \
 		go test -tags fuzz -run '^$$' -fuzz "^$$target$$" -fuzztime $(FUZZTIME) ./fuzz; done
 
-bench: build $(if $(shell command -v apt-get),guest) ## Measure the figures of docs/performance.md.
+bench: build bin/release-1/coppice $(if $(shell command -v apt-get),guest) ## Measure the figures of docs/performance.md.
 	go run -tags $(LEAN) ./bench $(ARGS)
 
 dist: ## Write static archives for amd64 and arm64, with their checksums, to bin/dist.

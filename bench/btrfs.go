@@ -89,13 +89,18 @@ func compareWithBtrfs(r *run) {
 
 	r.createBlock("busy", scaledDisk())
 	for _, load := range []struct{ name, job string }{{"synced", syncedWrite}, {"random", randomWrite}} {
-		stop := r.load(r.NBD("busy"), load.job)
-		took := interleave(calls, func(int) float64 {
-			time.Sleep(20 * time.Millisecond) // The pause spreads the calls over commits and flushes.
-			return seconds(func() { must(r.CreateCheckpoint(r.ctx, &coppicev1.CreateCheckpointRequest{Disk: "busy"})) })
-		})[0]
-		stop()
+		took := r.checkpointUnder("busy", load.job)
 		figure{name: "Checkpoint under " + load.name + " NBD writes", unit: ms, ours: took}.withoutTarget()
 		figure{name: "Its 99th percentile", unit: ms, ours: once(took.quantile(0.99))}.atMost(0.005)
 	}
+}
+
+// checkpointUnder times checkpoints of a block disk while a fio job writes it.
+func (r *run) checkpointUnder(disk, job string) samples {
+	stop := r.load(r.NBD(disk), job)
+	defer stop()
+	return interleave(calls, func(int) float64 {
+		time.Sleep(20 * time.Millisecond) // The pause spreads the calls over commits and flushes.
+		return seconds(func() { must(r.CreateCheckpoint(r.ctx, &coppicev1.CreateCheckpointRequest{Disk: disk})) })
+	})[0]
 }

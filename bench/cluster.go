@@ -26,7 +26,7 @@ type cluster struct {
 // startCluster starts three nodes. Unless delay is zero, it delays the traffic between them in each direction.
 func (r *run) startCluster(name string, delay time.Duration) *cluster {
 	c := &cluster{
-		run:    &run{ctx: r.ctx, dir: r.path(name)},
+		run:    &run{ctx: r.ctx, dir: r.path(name), program: r.program},
 		name:   name,
 		nodes:  make([]*launch.Server, 3),
 		listen: must(launch.FreeAddresses(3)),

@@ -84,48 +84,50 @@ func fileWorkloads(r *run) {
 	r.reportPeak("through those jobs")
 }
 
-// largeFiles writes a file 1 MiB at a time, and reads it with nothing in the mount's page cache. Only Coppice has
-// anything to sync.
-func largeFiles(r *run) {
-	const write, synced, read = "Write a large file", "The same with its fsync", "Read it"
+const largeWrite, largeSynced, largeRead = "Write a large file", "The same with its fsync", "Read it"
+
+// writeAndReadLarge writes a file 1 MiB at a time, and reads it with nothing in the mount's page cache.
+func (r *run) writeAndReadLarge(dir string, record func(string, float64)) {
 	size, piece := scaledDisk(), make([]byte, 1<<20)
 	must(rand.Read(piece))
-	work := func(dir string, record func(string, float64)) {
-		f := must(os.Create(filepath.Join(dir, "large")))
-		defer f.Close()
-		check(f.Truncate(size)) // The do-nothing server then never has to grow its buffer.
-		syncHost()
-		took := seconds(func() {
-			for range size >> 20 {
-				must(f.Write(piece))
-			}
-		})
-		record(write, float64(size)/took)
-		record(synced, float64(size)/(took+seconds(func() { check(f.Sync()) })))
-		r.flush()
-		syncHost()
-		check(unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED))
-		record(read, float64(size)/seconds(func() { readThrough(f.Name()) }))
-	}
+	f := must(os.Create(filepath.Join(dir, "large")))
+	defer f.Close()
+	check(f.Truncate(size)) // The do-nothing server then never has to grow its buffer.
+	syncHost()
+	took := seconds(func() {
+		for range size >> 20 {
+			must(f.Write(piece))
+		}
+	})
+	record(largeWrite, float64(size)/took)
+	record(largeSynced, float64(size)/(took+seconds(func() { check(f.Sync()) })))
+	r.flush()
+	syncHost()
+	check(unix.Fadvise(int(f.Fd()), 0, 0, unix.FADV_DONTNEED))
+	record(largeRead, float64(size)/seconds(func() { readThrough(f.Name()) }))
+}
+
+// largeFiles compares that with two references. Of the FUSE servers, only Coppice has anything to sync.
+func largeFiles(r *run) {
 	r.start()
 	all := compareAll(*rounds,
 		candidate{coppiceName, "", func(_ int, record func(string, float64)) {
-			work(r.mountNew("disk"), record)
+			r.writeAndReadLarge(r.mountNew("disk"), record)
 			r.discard("disk")
 		}},
 		candidate{nullFS, "", func(_ int, record func(string, float64)) {
-			check(nullfs.With(r.path("null"), func() { work(r.path("null"), record) }))
+			check(nullfs.With(r.path("null"), func() { r.writeAndReadLarge(r.path("null"), record) }))
 			debug.FreeOSMemory()
 		}},
 		candidate{hostFS(), "", func(round int, record func(string, float64)) {
 			dir := r.onHost(round)
-			work(dir, record)
+			r.writeAndReadLarge(dir, record)
 			check(os.RemoveAll(dir))
 		}})
-	all.figure(write, mibPerSec, nullFS).ratioAtLeast(0.7)
-	all.figure(synced, mibPerSec, hostFS()).withoutTarget()
-	all.figure(read, mibPerSec, nullFS).ratioAtLeast(0.7)
-	all.figure(read, mibPerSec, hostFS()).withoutTarget()
+	all.figure(largeWrite, mibPerSec, nullFS).ratioAtLeast(0.7)
+	all.figure(largeSynced, mibPerSec, hostFS()).withoutTarget()
+	all.figure(largeRead, mibPerSec, nullFS).ratioAtLeast(0.7)
+	all.figure(largeRead, mibPerSec, hostFS()).withoutTarget()
 	r.reportPeak("through those jobs")
 }
 

@@ -19,6 +19,7 @@ import (
 
 var (
 	binary     = flag.String("coppice", "bin/coppice", "the program to measure")
+	baseline   = flag.String("baseline", "bin/release-1/coppice", "the earlier build for the baseline suites")
 	guestDir   = flag.String("guest", "bin/guest", "the guest for sandboxes")
 	parent     = flag.String("dir", os.TempDir(), "where to put data; it needs about 30 GiB, or 70 at -scale 10")
 	outDir     = flag.String("out", "bin/bench", "where to write the table, its JSON and its chart")
@@ -53,6 +54,9 @@ var suites = []suite{
 	{"files-source", "git", fileWorkloads},
 	{"files-large", "", largeFiles},
 	{"files-appends", "", appends},
+	{"baseline-nbd", "fio", besideBaseline(baselineNBD)},
+	{"baseline-files", "git", besideBaseline(baselineFiles)},
+	{"baseline-history", "fio", besideBaseline(baselineHistory)},
 	{"memory", "", memory},
 	{"cluster-syncs", "", replicatedSyncs},
 	{"cluster-throughput", "fio", replicatedThroughput},

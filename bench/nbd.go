@@ -19,48 +19,54 @@ func (r *run) onDisk(uri, job string) fioResult {
 	return r.fio(uri, onWholeDisk(job))
 }
 
+// fiveJobs are run in this order on a new disk. Each target is a ratio to qcow2.
+var fiveJobs = []struct {
+	name, options string
+	unit          unit
+	target        float64
+}{
+	{"NBD sequential write", sequentialWrite, mibPerSec, 1.2},
+	{"NBD sequential read", sequentialRead, mibPerSec, 1.5},
+	{"NBD random read", randomRead, perSec, 1.5},
+	{"NBD random write", randomWrite, perSec, 1.5},
+	{"NBD synced write", syncedWrite, perSec, 1.2},
+}
+
+func (r *run) runFiveJobs(uri string, record func(string, float64)) {
+	for _, job := range fiveJobs {
+		result := r.onDisk(uri, job.options)
+		if job.unit == perSec {
+			record(job.name, result.Read.IOPS+result.Write.IOPS)
+		} else {
+			record(job.name, result.Read.Bandwidth+result.Write.Bandwidth)
+		}
+		r.flush() // Like the host's own write-back, this must not slow the next job.
+	}
+}
+
+func (r *run) runFiveJobsOnNewDisk(record func(string, float64)) {
+	r.createBlock("disk", scaledDisk())
+	r.runFiveJobs(r.NBD("disk"), record)
+	r.discard("disk")
+}
+
 // nbdJobs runs five fio jobs on a new disk each round. Every server caches writes, and honours flushes.
 func nbdJobs(r *run) {
-	jobs := []struct {
-		name, options string
-		unit          unit
-		target        float64
-	}{
-		{"NBD sequential write", sequentialWrite, mibPerSec, 1.2},
-		{"NBD sequential read", sequentialRead, mibPerSec, 1.5},
-		{"NBD random read", randomRead, perSec, 1.5}, {"NBD random write", randomWrite, perSec, 1.5},
-		{"NBD synced write", syncedWrite, perSec, 1.2},
-	}
-	work := func(uri string, record func(string, float64)) {
-		for _, job := range jobs {
-			result := r.onDisk(uri, job.options)
-			if job.unit == perSec {
-				record(job.name, result.Read.IOPS+result.Write.IOPS)
-			} else {
-				record(job.name, result.Read.Bandwidth+result.Write.Bandwidth)
-			}
-			r.flush() // Like the host's own write-back, this must not slow the next turn.
-		}
-	}
 	r.start()
 	all := compareAll(*rounds,
-		candidate{coppiceName, "", func(_ int, record func(string, float64)) {
-			r.createBlock("disk", scaledDisk())
-			work(r.NBD("disk"), record)
-			r.discard("disk")
-		}},
+		candidate{coppiceName, "", func(_ int, record func(string, float64)) { r.runFiveJobsOnNewDisk(record) }},
 		candidate{qcow2, "qemu-nbd", func(_ int, record func(string, float64)) {
-			r.withQcow2("disk.qcow2", "", func(uri string) { work(uri, record) })
+			r.withQcow2("disk.qcow2", "", func(uri string) { r.runFiveJobs(uri, record) })
 			check(os.Remove(r.path("disk.qcow2")))
 		}},
 		candidate{nbdkit, "nbdkit", func(_ int, record func(string, float64)) {
 			r.exec("truncate", "-s", fmt.Sprint(scaledDisk()), r.path("disk.raw"))
 			r.withNBDServer(func(uri string) {
-				work(uri, record)
+				r.runFiveJobs(uri, record)
 			}, "nbdkit", "--foreground", "--unix", r.path(peerSocket), "file", r.path("disk.raw"))
 			check(os.Remove(r.path("disk.raw")))
 		}})
-	for _, job := range jobs {
+	for _, job := range fiveJobs {
 		all.figure(job.name, job.unit, qcow2).ratioAtLeast(job.target)
 		all.figure(job.name, job.unit, nbdkit).ratioAtLeast(1)
 	}

@@ -17,8 +17,9 @@ import (
 // run is one suite's scratch directory and server. Any error ends the suite, through check.
 type run struct {
 	*launch.Server
-	ctx context.Context
-	dir string
+	ctx     context.Context
+	dir     string
+	program string // the build of Coppice that it runs
 }
 
 type failure struct{ error }
@@ -35,7 +36,7 @@ func must[T any](value T, err error) T {
 }
 
 func inScratch(ctx context.Context, suite func(*run)) (err error) {
-	r := &run{ctx: ctx}
+	r := &run{ctx: ctx, program: *binary}
 	if r.dir, err = os.MkdirTemp(*parent, "coppice-bench"); err != nil {
 		return err
 	}
@@ -58,7 +59,7 @@ func inScratch(ctx context.Context, suite func(*run)) (err error) {
 func (r *run) path(name string) string { return filepath.Join(r.dir, name) }
 
 func (r *run) start(flags ...string) {
-	r.Server = must(launch.Start(*binary, r.path("data"), r.path("server.log"), flags...))
+	r.Server = must(launch.Start(r.program, r.path("data"), r.path("server.log"), flags...))
 }
 
 // prepare fills the store through the library, which is the quickest way, then starts the server.
@@ -99,12 +100,14 @@ func (r *run) exec(program string, args ...string) []byte {
 }
 
 func (r *run) coppice(args ...string) string {
-	return strings.TrimSpace(string(r.exec(*binary, append([]string{"--data", r.DataDir}, args...)...)))
+	return strings.TrimSpace(string(r.exec(r.program, append([]string{"--data", r.DataDir}, args...)...)))
 }
 
 // withoutCancel returns a copy of the run that an interruption does not cancel. It is for undoing what would outlive
 // the server.
-func (r *run) withoutCancel() *run { return &run{r.Server, context.WithoutCancel(r.ctx), r.dir} }
+func (r *run) withoutCancel() *run {
+	return &run{r.Server, context.WithoutCancel(r.ctx), r.dir, r.program}
+}
 
 // discard removes a disk and frees its space now, so that no later turn pays for that.
 func (r *run) discard(disk string) {
