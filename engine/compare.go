@@ -15,7 +15,8 @@ type (
 	PathChange = history.PathChange
 	// DiffOptions ask for the Lines that each text file gained and lost, or for a Patch.
 	DiffOptions = history.DiffOptions
-	// DiffVisitor receives a diff: its Start, and then each Change of a files disk or each Range of a block disk.
+	// DiffVisitor is a struct of functions that receive a diff. Start is called first. Then Change is called with each
+	// PathChange of a files disk, or Range with each offset and length of a block disk.
 	DiffVisitor = history.DiffVisitor
 
 	// MergeOptions name the Base and the side to Prefer, and can make the merge a DryRun.

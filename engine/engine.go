@@ -7,7 +7,9 @@
 // In a cluster, each data directory is a Replica, and the one that leads has the Engine.
 //
 // This package is the public face of those under engine/internal, which docs/architecture.md describes. It connects
-// them, and writes the audit log.
+// them, and writes the audit log. Many of its types are aliases, whose fields are documented where they are defined:
+//
+//	go doc github.com/coppicefs/coppice/engine/internal/catalog Disk
 package engine
 
 import (

@@ -67,7 +67,10 @@ func WithinTries(ctx context.Context, keys string) context.Context {
 //
 // A disk has one try at a time, and refuses it while another machine or a second mount can write. Until the try ends,
 // any request without its key that would change the disk's files fails with ErrTryRunning, and a new writable mount
-// without its key fails with ErrBusy.
+// without its key fails with ErrBusy. WithinTries adds the key to a context.
+//
+// A session counts as a mount only if its OpenOptions name a Machine. One that names none needs no key if the try's own
+// caller opens it, and its writes are rolled back with the try.
 func (a *Access) BeginTry(ctx context.Context, disk string, opts TryOptions) (begun Try, ended <-chan Try, err error) {
 	defer a.audit(&err, "begin try", disk)
 	return a.engine.history.BeginTry(ctx, a.caller, disk, opts)

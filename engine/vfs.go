@@ -4,7 +4,7 @@ import "github.com/coppicefs/coppice/vfs"
 
 // These types are defined and documented in package vfs.
 type (
-	// Ref names a disk, or one of its checkpoints.
+	// Ref names a Disk, or one Checkpoint of it. ParseRef makes one from text such as "work@first".
 	Ref = vfs.Ref
 	// Ino is an inode number.
 	Ino = vfs.Ino
@@ -12,7 +12,8 @@ type (
 	Attr = vfs.Attr
 	// AttrChange lists attributes to set.
 	AttrChange = vfs.AttrChange
-	// Spec describes an inode to make.
+	// Spec describes an inode to make. Its Mode has the bits of stat(2), such as syscall.S_IFDIR, and is not an
+	// fs.FileMode.
 	Spec = vfs.Spec
 	// DirEntry is one name in a directory.
 	DirEntry = vfs.DirEntry

@@ -59,7 +59,7 @@ type AttrChange struct {
 
 // Spec describes an inode to make.
 type Spec struct {
-	Mode     uint32 // type and permission bits; no type means a regular file
+	Mode     uint32 // type and permission bits as in stat(2), not fs.FileMode; no type means a regular file
 	UID, GID uint32
 	Device   uint32 // for a device node
 	Target   string // for a symbolic link
