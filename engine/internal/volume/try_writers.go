@@ -1,6 +1,7 @@
 package volume
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"slices"
@@ -88,7 +89,7 @@ func (v *Volume) AdmitMergeFrom(keys TryKeys) error {
 func (v *Volume) AdmitTry(machine string) error {
 	if running := v.resume.GetRunning(); running != nil {
 		return errs.New(errs.ErrBusy, "another try is running on %s, since %s: %.200s; wait for it, or use a branch",
-			v.Name(), time.Unix(0, running.GetBeganUnixNano()).Format(time.DateTime), running.GetCommand())
+			v.Name(), time.Unix(0, running.GetBeganUnixNano()).Format(time.DateTime), commandOf(running))
 	}
 	if v.Info().GetObjectLock() != nil {
 		return errs.New(errs.ErrInvalid,
@@ -140,8 +141,11 @@ func (v *Volume) admitDuringTry(a Applicant) error {
 		return v.admitMountDuringTry(a)
 	}
 	return errs.New(errs.ErrBusy, "a try from another machine or caller is running on %s, and could roll this one's "+
-		"writes back; connect again once it has ended: %.200s", v.Name(), try.Begun.GetCommand())
+		"writes back; connect again once it has ended: %.200s", v.Name(), commandOf(try.Begun))
 }
+
+// commandOf returns a try's command, for a message.
+func commandOf(try *record.Try) string { return cmp.Or(try.GetCommand(), "its command is not known") }
 
 // admitMountDuringTry decides on a writable mount from the machine of the running try.
 func (v *Volume) admitMountDuringTry(a Applicant) error {
