@@ -13,7 +13,7 @@ import (
 
 const qcow2, nbdkit = "qemu-nbd on qcow2", "nbdkit on a raw file"
 
-// onDisk runs a job on all of a scaled disk, once the host is quiet.
+// onDisk syncs the host, and then runs a fio job over the whole of a disk whose size is scaledDisk.
 func (r *run) onDisk(uri, job string) fioResult {
 	syncHost()
 	return r.fio(uri, onWholeDisk(job))

@@ -4,8 +4,9 @@
 // commit and the ops after it. The same code applies an op while the engine runs and while it recovers. An entry with a
 // tree is an Entry, which wraps a volume.Volume. Tenants and tokens are kept in an auth.Registry.
 //
-// Every change goes through Catalog.Change, or ChangeCheckpoints, and is one op. Every lookup for a caller goes through
-// Catalog.Find, which checks that the caller's token covers the entry.
+// Every change that a caller asks for goes through Catalog.Change, or ChangeCheckpoints, and is one op. The nameless
+// copies that Pin adds take an id, but are in no op. Every lookup for a caller goes through Catalog.Find, which checks
+// that the caller's token covers the entry.
 //
 // A method that "needs the catalog locked" may be called between RLock and RUnlock, between Lock and Unlock, or while a
 // Change is being built. The other methods take their own locks.

@@ -14,8 +14,9 @@ import (
 // Kind says what an item of the tree holds.
 type Kind byte
 
-// The kinds. Their numbers are stored, so new ones go at the end. Each comment gives the owner, the key's suffix
-// and the value. A star marks the kinds that are stored under inode 0.
+// The kinds. Their numbers are stored, so new ones go at the end. Each comment gives the package that owns the
+// kind, the key's suffix and the value. A star marks the kinds that are stored under inode 0. A caret marks a number
+// whose bits are inverted, so that the highest sorts first.
 const (
 	Inode       Kind = 1 + iota // filesys                           -> attributes
 	Parent                      // filesys    directory, cookie      -> nothing; one for each name of the inode

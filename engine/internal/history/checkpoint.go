@@ -28,7 +28,8 @@ type CheckpointOptions struct {
 	// TTL is how long the checkpoint is kept, unless it is in use or is its disk's last good one. Zero is for ever.
 	TTL time.Duration
 	// IfChanged returns the previous checkpoint if nothing has changed since. That checkpoint keeps its name and its
-	// message, takes the labels and any good mark, and lasts at least as long as it or a new one would.
+	// message, and takes the labels and any good mark. It expires when it was due to or when a new one would, whichever
+	// is later.
 	IfChanged bool
 }
 

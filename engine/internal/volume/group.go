@@ -5,7 +5,8 @@
 // when it needs something from a bucket (see Group.RetryCold) or when a commit overtakes it.
 //
 // Two locks matter here. Each Volume has its own. The Group's Barrier is shared by whoever appends and applies an op of
-// one volume, and is held exclusively by a commit that freezes the trees and by a change to the catalog. So:
+// one volume, which includes most checkpoints. It is held exclusively by a commit that freezes the trees, and by any
+// other change to the catalog. So:
 //
 //   - Changing a volume's tree, totals or resume record takes its lock and the barrier.
 //   - Reading them takes either its lock, or the barrier held exclusively.

@@ -42,7 +42,7 @@ type session struct {
 	began           time.Time
 	wakeID          string // the ID of the last Wake
 	pages           pageSums
-	pagesCheckpoint string // the checkpoint whose memory pages describes
+	pagesCheckpoint string // the checkpoint that holds the memory whose sums are in pages
 
 	mu          sync.Mutex
 	commands    map[string]*guest.Conn // by id; a value is nil while its command is being started
