@@ -156,6 +156,19 @@ func TestWhatHasExpiredCanBeRestoredForADay(t *testing.T) {
 	})
 }
 
+func TestANewTokenCoversADiskThatWasRestoredAfterACrash(t *testing.T) {
+	f := newFixture(t)
+	f.create("a")
+	for range 3 { // Each frozen session takes an id that the journal does not record.
+		require.NoError(t, must(f.OpenFiles(t.Context(), Ref{Disk: "a"}, OpenOptions{Frozen: true})).Close())
+	}
+	f.delete("a")
+	f.crash()
+	f.restore("a")
+	_, secret := f.grant(f.Access, TokenOptions{Ref: Ref{Disk: "a"}})
+	require.True(t, exists(must(f.Authenticate(secret, "")), Ref{Disk: "a"}))
+}
+
 func TestARestoredDisksTokensStayDead(t *testing.T) {
 	f, ctx := newFixture(t), t.Context()
 	f.create("a")

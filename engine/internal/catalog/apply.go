@@ -99,6 +99,9 @@ func (c *Catalog) set(info *record.Entry) error {
 		return c.Registry.Set(info)
 	}
 
+	// Pinned copies take ids that are in no op. After a replay, a new token's id must still be above the ended ones.
+	c.lastID = max(c.lastID, info.GetTokensEndedThrough())
+
 	e := c.entries[info.GetId()]
 	e.SetInfo(info)
 	c.Watcher.Changed(e, was)
