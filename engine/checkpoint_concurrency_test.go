@@ -10,6 +10,9 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/engine/internal/tree"
 )
 
 // gatedFile is a segment of the journal whose writes wait while a gate is shut.
@@ -74,6 +77,31 @@ func TestACheckpointThatWaitsForTheJournalHoldsUpNoOtherDisk(t *testing.T) {
 	gate.Unlock()
 	waiting.Wait()
 	require.Equal(t, "saved", get(f.files("slow@c"), "file"))
+}
+
+func TestACheckpointDoesNotWaitBehindAnOperationThatWaitsForTheBucket(t *testing.T) {
+	f := newFixture(t)
+	save(f.create("a"), "file", "saved")
+	disk := f.entries(func(info *record.Entry) bool { return info.GetName() == "a" })[0]
+	locked, bucketAnswers := make(chan struct{}), make(chan struct{})
+	var operation sync.WaitGroup
+	operation.Go(func() {
+		assert.NoError(t, f.catalog.Volumes.RetryCold(func(wait bool) error {
+			if !wait {
+				return tree.Cold{}
+			}
+			disk.Lock()
+			defer disk.Unlock()
+			close(locked)
+			<-bucketAnswers
+			return nil
+		}))
+	})
+	<-locked
+	f.checkpoint("a@c")
+	close(bucketAnswers)
+	operation.Wait()
+	require.Equal(t, "saved", get(f.files("a@c"), "file"))
 }
 
 func TestCheckpointsOfManyDisksAtOnceAllSurviveACrash(t *testing.T) {

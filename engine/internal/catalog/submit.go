@@ -43,8 +43,9 @@ func (c *Catalog) ChangeUnsynced(ctx context.Context, caller *auth.Caller, r Req
 // of its checkpoints. Such an op is appended with only that disk locked, so other disks' users do not wait for the
 // journal.
 //
-// There are two exceptions, which hold the barrier exclusively as other changes do. One is an op that must purge other
-// entries to make room. The other is that of a linked disk, whose checkpoint also depends on its link's history.
+// In three cases it holds the barrier exclusively instead, as other changes do: if it must purge other entries to make
+// room, if the disk is linked, since its checkpoint also depends on the link's history, and if the disk's lock may be
+// held by an operation that is waiting for a bucket.
 func (c *Catalog) ChangeCheckpoints(
 	ctx context.Context, caller *auth.Caller, priority journal.Priority, disk *Entry, build func(*Change) error,
 ) error {
@@ -56,7 +57,7 @@ func (c *Catalog) ChangeCheckpoints(
 		return build(ch)
 	}
 	err := c.admitAndSubmit(ctx, caller, r, func() error {
-		if !disk.IsLinkedDisk() {
+		if !disk.IsLinkedDisk() && !c.Volumes.WaitsWithVolumeLocked() {
 			if err := c.submitShared(ctx, caller, priority, disk, buildIfPresent); !errors.Is(err, errNeedsRoom) {
 				return err
 			}

@@ -19,6 +19,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -71,7 +72,8 @@ type Group struct {
 	// freezeMu is shared by writers who must not be overtaken by another commit.
 	freezeMu lockorder.LongRWMutex[lockorder.Freeze]
 
-	readAheads *semaphore.Weighted // limits how many files read ahead at once
+	readAheads    *semaphore.Weighted // limits how many files read ahead at once
+	waitingLocked atomic.Int32        // operations that are past MaxFetches
 
 	mu      sync.Mutex
 	changed map[uint64]struct{}  // the catalog entries that the next commit must write

@@ -23,7 +23,7 @@ func (g *Group) RetryCold(operate func(wait bool) error) error {
 	var lastCold tree.Cold
 	var fetchErr error
 	for fetches := 0; ; fetches++ {
-		err := operate(fetches >= MaxFetches)
+		err := g.attempt(operate, fetches >= MaxFetches)
 		if behind, ok := errors.AsType[deferredError](err); ok {
 			if err := behind.volume.applyDeferred(); err != nil {
 				return err
@@ -41,6 +41,18 @@ func (g *Group) RetryCold(operate func(wait bool) error) error {
 		lastCold, fetchErr = cold, g.trees.Fetch(cold.Node)
 	}
 }
+
+func (g *Group) attempt(operate func(wait bool) error, wait bool) error {
+	if wait {
+		g.waitingLocked.Add(1)
+		defer g.waitingLocked.Add(-1)
+	}
+	return operate(wait)
+}
+
+// WaitsWithVolumeLocked reports whether some operation is past MaxFetches, and so may keep its volume locked for as
+// long as a bucket takes.
+func (g *Group) WaitsWithVolumeLocked() bool { return g.waitingLocked.Load() > 0 }
 
 // A start never waits for a tenant's own bucket, which may be down. Where replay would need a node from there, the
 // volume keeps the edits beside its tree instead, and commits store them there. They are applied in the background, or
