@@ -105,7 +105,10 @@ func (s *Store) checkFolder(ctx context.Context) error {
 		err = nil
 	case err != nil:
 	case !found:
-		err = cmp.Or(s.requireNoLostHead(ctx), s.errFolderGone())
+		err = s.requireNoLostHead(ctx)
+		if err == nil {
+			err = s.errFolderGone()
+		}
 	case !s.hasJournalOf(head):
 		err = s.errAnotherStore()
 	default:

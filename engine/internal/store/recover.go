@@ -1,7 +1,6 @@
 package store
 
 import (
-	"cmp"
 	"errors"
 	"fmt"
 
@@ -150,7 +149,10 @@ func (s *Store) discardIndex() error {
 	}
 	s.journal, s.index = nil, nil
 	aside := s.dir.path(indexDir + ".damaged")
-	if err := cmp.Or(s.opts.FS.RemoveAll(aside), s.opts.FS.Rename(s.dir.path(indexDir), aside)); err != nil {
+	if err := s.opts.FS.RemoveAll(aside); err != nil {
+		return errs.New(errs.ErrFailed, "delete the index that was found damaged earlier: %w", err)
+	}
+	if err := s.opts.FS.Rename(s.dir.path(indexDir), aside); err != nil {
 		return errs.New(errs.ErrFailed, "move the damaged index aside: %w", err)
 	}
 	return nil

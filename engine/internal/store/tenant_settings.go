@@ -1,7 +1,6 @@
 package store
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 
@@ -38,7 +37,10 @@ func (s *Store) TryBucket(ctx context.Context, b *TenantBucket, settings *record
 		return errs.New(errs.ErrExists, "%s already holds a store; a tenant needs an empty prefix of its own",
 			nameOfBucket(settings))
 	case found:
-		err = cmp.Or(b.recognize(c), c.RequireWhole(ctx))
+		if err := b.recognize(c); err != nil {
+			return err
+		}
+		err = c.RequireWhole(ctx)
 	case b != nil:
 		err = b.recognize(c)
 	default:
