@@ -91,8 +91,9 @@ func TestAGuestReachesOnlyWhatIsAllowedAndNeverHasTheSecret(t *testing.T) {
 	} {
 		require.False(t, bytes.Contains(content, []byte(first)) || bytes.Contains(content, []byte(second)))
 	}
+	// A flush may rename a file while grep looks for it.
 	require.Regexp(t, `^600 data/sandboxes/secrets/\w+$`,
-		m.sh("stat -c '%%a %%n' $(grep -rl -e %s -e %s data)", first, second))
+		m.sh("stat -c '%%a %%n' $(grep -rls -e %s -e %s data)", first, second))
 
 	t.Log("so is the proxy's key, even where release 1 had put it among the records")
 	const recordsHaveNoKey = `coppice --tenant coppice-sandboxes export records - | grep -c 'PRIVATE KEY' || :`
