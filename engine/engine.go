@@ -93,16 +93,19 @@ func start(s *store.Store, opts Options, leadership *cluster.Leadership) (*Engin
 		return nil, err
 	}
 	e.Access = &Access{engine: e, caller: e.catalog.Operator()}
-	switch {
-	case opts.manual:
-	case opts.ReadOnly:
-		s.Lifetime().Go(e.catalog.FollowWithdrawals)
-	default:
-		e.history.StartHousekeeping()
-		e.catalog.Links.Start()
-	}
+	opts.background(e)
 	e.history.UndoTriesOfLastRun()
 	return e, nil
+}
+
+func (e *Engine) startBackground() {
+	e.store.StartBackground()
+	if e.opts.ReadOnly {
+		e.store.Lifetime().Go(e.catalog.FollowWithdrawals)
+		return
+	}
+	e.history.StartHousekeeping()
+	e.catalog.Links.Start()
 }
 
 // newEngine makes the engine's parts, and connects them.

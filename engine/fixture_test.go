@@ -35,7 +35,7 @@ func TestMain(m *testing.M) {
 
 // simulated returns options for an engine on fs that does nothing in the background.
 func simulated(fs vfs.FS, folder backends.Bucket) Options {
-	return Options{fs: fs, folder: folder, segmentSize: 128 << 10, manual: true, TakeOverWait: -1}
+	return Options{fs: fs, folder: folder, segmentSize: 128 << 10, background: noBackground, TakeOverWait: -1}
 }
 
 // smallHost makes the engine keep a small reserve, which memory can afford.
@@ -92,7 +92,10 @@ func newHost(t *testing.T, b *memoryBucket, adjust ...func(*Options)) *fixture {
 // remote puts the bucket outside the data directory.
 func remote(o *Options) { o.Bucket, o.folder, o.packBytes = o.folder, nil, 256<<10 }
 
-func inBackground(o *Options) { o.manual = false }
+func inBackground(o *Options) { o.background = nil }
+
+// noBackground leaves it to a test to commit, flush and clean.
+func noBackground(*Engine) {}
 
 func (f *fixture) options() Options {
 	opts := simulated(hookFS{f.mem, f.wrap}, f.link)

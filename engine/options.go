@@ -84,7 +84,7 @@ type Options struct {
 	segmentSize  int64
 	packBytes    int64
 	linkSizes    linked.Sizes
-	manual       bool   // no background work
+	background   func(*Engine)
 	newestFormat uint32 // the latest format that this server knows
 }
 
@@ -135,6 +135,9 @@ func (o *Options) fillDefaults() error {
 	if o.locate == nil {
 		o.locate = store.LocateOnHost
 	}
+	if o.background == nil {
+		o.background = (*Engine).startBackground
+	}
 	if o.now == nil {
 		o.now = time.Now
 	}
@@ -149,7 +152,7 @@ func (o *Options) forStore() store.Options {
 		TakeOver: o.TakeOver, ReadOnly: o.ReadOnly, Alone: o.Alone, Salvage: o.Salvage, TakeOverWait: o.TakeOverWait,
 		NewestFormat: o.newestFormat, Log: o.Log, OnSync: o.OnSync,
 		FS: o.fs, Now: o.now, Random: o.random, Locate: o.locate, Folder: o.folder,
-		SegmentSize: o.segmentSize, PackBytes: o.packBytes, Manual: o.manual,
+		SegmentSize: o.segmentSize, PackBytes: o.packBytes,
 	}
 	if open := o.OpenBucket; open != nil {
 		opts.OpenBucket = func(b *record.Bucket) (OpenedBucket, error) { return open(catalog.TenantBucketOf(b)) }

@@ -58,7 +58,7 @@ func TestACopyOfARunningServersDirectoryIsRefused(t *testing.T) {
 func TestACopyIsToldFromItsOriginalOnARealFileSystem(t *testing.T) {
 	home := t.TempDir()
 	data, copied := filepath.Join(home, "data"), filepath.Join(home, "copy")
-	opts := Options{Bucket: must(dir.Open(t.TempDir())), manual: true, TakeOverWait: time.Hour}
+	opts := Options{Bucket: must(dir.Open(t.TempDir())), background: noBackground, TakeOverWait: time.Hour}
 	require.NoError(t, must(Open(data, opts)).Close()) // With no background work, it does not release the store.
 	require.NoError(t, exec.Command("cp", "-a", data, copied).Run())
 	require.ErrorContains(t, second(Open(copied, opts)), "is a copy of a data directory")

@@ -78,6 +78,9 @@ func (c *testCluster) start(name string) {
 
 func serve(s *store.Store, leadership *Leadership) (*service, error) {
 	table, err := storetest.Start(s)
+	if err == nil {
+		s.StartBackground()
+	}
 	return &service{table, leadership}, err
 }
 
@@ -86,6 +89,7 @@ func runAlone(ctx context.Context, dir string, opts store.Options) (*store.Store
 	if err != nil {
 		return nil, err
 	}
+	table.StartBackground()
 	return table.Store, errors.Join(table.Flush(ctx), table.Close())
 }
 
@@ -167,6 +171,7 @@ func (c *testCluster) takeOver() (_ *storetest.Table, asked bool) {
 	host.TakeOver = true
 	table, err := storetest.Open("data", host.Options)
 	require.NoError(c.t, err)
+	table.StartBackground()
 	c.t.Cleanup(func() { require.NoError(c.t, table.Close()) })
 	return table, host.Link.Asked.Load()
 }

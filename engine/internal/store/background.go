@@ -14,15 +14,15 @@ const (
 	idleCacheBytes = 4 << 20
 )
 
-func (s *Store) startBackground() {
-	if s.opts.Manual {
-		return
-	}
+// StartBackground begins to sync, commit, flush and clean, which until then happen only when they are called for. It
+// follows Start.
+func (s *Store) StartBackground() {
 	s.life.Go(s.syncInBackground)
 	s.life.Go(s.commitInBackground)
 	if s.opts.ReadOnly {
 		return
 	}
+	s.flusher.update(func() { s.flusher.inBackground = true })
 	// The first flush stores a spare HEAD for the new owner, and in a cluster it claims the bucket.
 	lifetime.Wake(s.flusher.wanted)
 	s.life.Go(s.flushInBackground)

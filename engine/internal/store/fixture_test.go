@@ -19,10 +19,12 @@ type server struct {
 	t      *testing.T
 	folder string // the bucket
 	table  *storetest.Table
+
+	background bool
 }
 
 // withServer runs a test on a fake clock, with a server that has started on a new bucket. Unless the test restarts it
-// with Manual cleared, the server commits, flushes and cleans only when it is told to.
+// in the background, the server commits, flushes and cleans only when it is told to.
 func withServer(t *testing.T, test func(*testing.T, *server)) {
 	synctest.Test(t, func(t *testing.T) {
 		s := newServer(t, t.TempDir())
@@ -33,7 +35,6 @@ func withServer(t *testing.T, test func(*testing.T, *server)) {
 
 func newServer(t *testing.T, folder string) *server {
 	s := &server{Host: storetest.NewHost(t, folder), t: t, folder: folder}
-	s.Manual = true
 	t.Cleanup(s.kill)
 	return s
 }
@@ -54,6 +55,9 @@ func (s *server) clone() *server {
 
 func (s *server) tryStart() (err error) {
 	s.table, err = storetest.Open("data", s.Options)
+	if err == nil && s.background {
+		s.table.StartBackground()
+	}
 	return err
 }
 
@@ -82,7 +86,7 @@ func (s *server) kill() {
 
 func (s *server) restartInBackground() {
 	s.stop()
-	s.Manual = false
+	s.background = true
 	s.start()
 }
 

@@ -44,6 +44,8 @@ type flushState struct {
 	damage     error     // the last damaged data that any flush has met
 	live       int64     // bytes in the server's bucket, at the last commit flushed
 	changed    chan struct{}
+
+	inBackground bool // flushes come by themselves
 }
 
 func (f *flusher) init() {
@@ -70,6 +72,11 @@ func (s flushState) stallError(now time.Time) error {
 		return errs.New(errs.ErrBucket, "the bucket has taken nothing for %v", now.Sub(s.progressAt).Round(time.Second))
 	}
 	return s.failure
+}
+
+// isWorthAwaiting reports whether the journal will drain with no help from the caller.
+func (s flushState) isWorthAwaiting(now time.Time) bool {
+	return s.inBackground && s.stallError(now) == nil
 }
 
 // Flush returns once the server's bucket has every write that returned before the call, and so does the tenant's own if
@@ -346,7 +353,7 @@ func (s *Store) flushInBackground() {
 
 // lastFlush flushes and releases a single server's store as it closes.
 func (s *Store) lastFlush() error {
-	if s.opts.ReadOnly || s.opts.Manual || s.journal.Err() != nil {
+	if !s.flusher.state().inBackground || s.journal.Err() != nil {
 		return nil
 	}
 	if s.InFolder() && len(s.tenantBuckets()) == 0 { // Nothing would leave the data directory.

@@ -43,8 +43,6 @@ type Options struct {
 
 	// SegmentSize and PackBytes are chosen to suit the host if they are zero.
 	SegmentSize, PackBytes int64
-	// Manual starts no background work, so that the caller decides when to commit, flush and clean.
-	Manual bool
 }
 
 // OpenedBucket is a tenant's own bucket, ready to use. The store closes it.

@@ -43,18 +43,17 @@ func (s *Store) awaitRoom(priority journal.Priority) error {
 		if local > limit/4 {
 			lifetime.Wake(s.flusher.wanted)
 		}
-		stalled := flush.stallError(s.opts.Now())
 		switch {
 		case priority != journal.UserData && local < limit+limit/4*int64(priority):
 			return nil
-		case (local-flush.sent >= limit/2 || local >= limit) && stalled == nil && !s.opts.Manual:
+		case (local-flush.sent >= limit/2 || local >= limit) && flush.isWorthAwaiting(s.opts.Now()):
 			if err := s.awaitFlusher(flush); err != nil {
 				return err
 			}
 			continue
 		case local >= limit:
 			return errs.New(errs.ErrNoSpace, "the journal has reached its limit of %s, because flushing has stopped: "+
-				"%v", humanize.IBytes(uint64(limit)), stalled)
+				"%v", humanize.IBytes(uint64(limit)), flush.stallError(s.opts.Now()))
 		case local >= limit-limit/8:
 			time.Sleep(throttlePause)
 		}
@@ -166,9 +165,12 @@ func (s *Store) reclaimFolder(enough func() bool) error {
 // awaitBucket waits for the background to flush so many ops, for as long as that is getting anywhere.
 func (s *Store) awaitBucket(ops uint64) {
 	lifetime.Wake(s.flusher.wanted)
-	for !s.opts.Manual {
+	for {
 		flush := s.flusher.state()
-		if s.Flushed().Position.Ops >= ops || flush.stallError(s.opts.Now()) != nil || s.awaitFlusher(flush) != nil {
+		if s.Flushed().Position.Ops >= ops || !flush.isWorthAwaiting(s.opts.Now()) {
+			return
+		}
+		if err := s.awaitFlusher(flush); err != nil {
 			return
 		}
 	}

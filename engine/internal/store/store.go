@@ -108,8 +108,8 @@ func newStore(opts Options, data *dataDir) *Store {
 	return s
 }
 
-// Start recovers the store, has the catalog load it, and begins the background work. On a single server it first makes
-// sure of the bucket, and fails with ErrFenced if another server owns that. In a cluster it follows StandBy.
+// Start recovers the store, and has the catalog load it. On a single server it first makes sure of the bucket, and
+// fails with ErrFenced if another server owns that. In a cluster it follows StandBy.
 func (s *Store) Start(catalog Catalog) error {
 	s.catalog = catalog
 	start := s.attach
@@ -123,7 +123,6 @@ func (s *Store) Start(catalog Catalog) error {
 		s.stampIfChanged()
 	}
 	s.started = true
-	s.startBackground()
 	return nil
 }
 

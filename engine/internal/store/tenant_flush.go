@@ -284,8 +284,8 @@ func (b *TenantBucket) awaitRoom() error {
 	for limit := s.opts.JournalSize / 16; b.account.written.Load()-b.flushed.Load() > limit/4; {
 		lifetime.Wake(s.flusher.wanted)
 		flush := s.flusher.state()
-		if b.account.written.Load()-b.flushed.Load() < limit || s.opts.Manual || b.Failure() != nil ||
-			flush.stallError(s.opts.Now()) != nil {
+		if b.account.written.Load()-b.flushed.Load() < limit || b.Failure() != nil ||
+			!flush.isWorthAwaiting(s.opts.Now()) {
 			break
 		}
 		if err := s.awaitFlusher(flush); err != nil {
