@@ -7,7 +7,7 @@ import (
 	"io"
 	"strings"
 
-	"github.com/coppicefs/coppice/internal/probekey"
+	"github.com/coppicefs/coppice/internal/bucketspec"
 )
 
 // Text returns a string as a body for Put.
@@ -18,10 +18,10 @@ func Text(s string) *io.SectionReader {
 // Probe proves that a bucket can be listed, written, read and deleted from, and that it honours
 // conditions. A store that ignores them would let two owners overwrite each other.
 func Probe(ctx context.Context, b Bucket) (err error) {
-	if _, err := b.List(ctx, probekey.Prefix, "", 1); err != nil {
+	if _, err := b.List(ctx, bucketspec.ProbePrefix, "", 1); err != nil {
 		return fmt.Errorf("the bucket cannot be listed: %w", err)
 	}
-	key := probekey.New()
+	key := bucketspec.NewProbeKey()
 	first, err := b.Put(ctx, key, Text("first"), Condition{Absent: true})
 	if err != nil {
 		return fmt.Errorf("the bucket cannot be written: %w", err)

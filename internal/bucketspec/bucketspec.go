@@ -1,4 +1,5 @@
-// Package bucketspec reads and compares the URLs that package bucketurl opens.
+// Package bucketspec reads and compares the URLs that package bucketurl opens, and names the objects that test a
+// bucket.
 package bucketspec
 
 import (

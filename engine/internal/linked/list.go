@@ -12,7 +12,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
-	"github.com/coppicefs/coppice/internal/probekey"
+	"github.com/coppicefs/coppice/internal/bucketspec"
 )
 
 const (
@@ -164,7 +164,7 @@ func (m *dirImport) usable(entries []backends.Entry) (found []linkfs.Found) {
 	for _, e := range entries {
 		name, inside := strings.CutPrefix(e.Key, m.folder)
 		switch err := objectfs.CheckKey(e.Key); {
-		case name == "" || !inside || probekey.Matches(e.Key):
+		case name == "" || !inside || bucketspec.IsProbeKey(e.Key):
 		case err != nil:
 			l.skipped.add(e.Key, err.Error())
 		case strings.Contains(strings.TrimSuffix(name, "/"), "/"):

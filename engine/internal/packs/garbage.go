@@ -9,7 +9,7 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
-	"github.com/coppicefs/coppice/internal/probekey"
+	"github.com/coppicefs/coppice/internal/bucketspec"
 )
 
 const (
@@ -84,7 +84,7 @@ func (s *Store) findLeftovers(ctx context.Context) error {
 	var found []backends.Object
 	if err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
 		if belongsTo(id, o.Key) && !inUse[o.Key] ||
-			probekey.Matches(o.Key) && s.opts.Now().Sub(o.Modified) > probeLife {
+			bucketspec.IsProbeKey(o.Key) && s.opts.Now().Sub(o.Modified) > probeLife {
 			found = append(found, o)
 		}
 		return nil

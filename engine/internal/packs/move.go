@@ -6,8 +6,8 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/errs"
-	"github.com/coppicefs/coppice/internal/probekey"
 )
 
 // This file is for a store that begins in a bucket, moves to one, or leaves it.
@@ -17,7 +17,7 @@ import (
 func (s *Store) RequireUnused(ctx context.Context, id journal.ID) error {
 	var foreign error
 	err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
-		if !o.MarksFolder() && o.Key != headName && !isMessage(o.Key) && !probekey.Matches(o.Key) &&
+		if !o.MarksFolder() && o.Key != headName && !isMessage(o.Key) && !bucketspec.IsProbeKey(o.Key) &&
 			!belongsTo(id, o.Key) {
 			foreign = errs.New(errs.ErrExists, "%s already holds other data, such as %q; Coppice needs an empty "+
 				"prefix of its own", s.opts.Name, o.Key)

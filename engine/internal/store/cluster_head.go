@@ -11,8 +11,8 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/replica"
+	"github.com/coppicefs/coppice/internal/bucketspec"
 	"github.com/coppicefs/coppice/internal/errs"
-	"github.com/coppicefs/coppice/internal/probekey"
 )
 
 // This file decides whether a node of a cluster may follow its bucket, and whether it may claim it.
@@ -137,7 +137,7 @@ func (s *Store) confirmBucket(ctx context.Context) error {
 	if s.member.bucketConfirmed.Load() {
 		return nil
 	}
-	key := probekey.New()
+	key := bucketspec.NewProbeKey()
 	defer func() {
 		tidy, cancel := context.WithTimeout(context.WithoutCancel(ctx), cleanUpTimeout)
 		defer cancel()
