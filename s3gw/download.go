@@ -4,6 +4,8 @@ import (
 	"io"
 	"iter"
 	"sync"
+
+	"github.com/coppicefs/coppice/internal/bufpool"
 )
 
 // If the budget allows, a download takes a few large buffers, and fills the others while it sends one. Otherwise it
@@ -16,13 +18,11 @@ const (
 
 // readBuffer is a large buffer, and the read that fills it.
 type readBuffer struct {
-	buf     [largeBuffer]byte
+	buf     []byte
 	reading sync.WaitGroup
 	content []byte
 	err     error
 }
-
-var readBuffers = sync.Pool{New: func() any { return new(readBuffer) }}
 
 // readAhead yields all of content in order. Each slice is valid until the next one is yielded.
 func (g *gateway) readAhead(content *io.SectionReader) iter.Seq2[[]byte, error] {
@@ -43,13 +43,13 @@ func (g *gateway) readAhead(content *io.SectionReader) iter.Seq2[[]byte, error] 
 
 		start := func(p *readBuffer, i int64) {
 			if i*largeBuffer < size {
-				p.reading.Go(func() { p.content, p.err = read(p.buf[:], i*largeBuffer) })
+				p.reading.Go(func() { p.content, p.err = read(p.buf, i*largeBuffer) })
 			}
 		}
 		ring := make([]*readBuffer, count)
 		for i := range count {
-			ring[i] = readBuffers.Get().(*readBuffer)
-			defer readBuffers.Put(ring[i])
+			ring[i] = &readBuffer{buf: bufpool.Get(largeBuffer)}
+			defer bufpool.Put(ring[i].buf)
 			defer ring[i].reading.Wait()
 			start(ring[i], i)
 		}

@@ -52,3 +52,22 @@ func Get(n int) []byte { return shared.Get(n) }
 
 // Put takes back a buffer that Get returned.
 func Put(b []byte) { shared.Put(b) }
+
+// Grow returns a buffer with the content of b, and with room to append n bytes. If that is not b, it takes b back.
+func Grow(b []byte, n int) []byte {
+	if cap(b)-len(b) >= n {
+		return b
+	}
+	larger := append(Get(len(b) + n)[:0], b...)
+	Put(b)
+	return larger
+}
+
+// OfSize lends shared buffers of one size. It is an httputil.BufferPool.
+type OfSize int
+
+// Get returns a buffer.
+func (size OfSize) Get() []byte { return Get(int(size)) }
+
+// Put takes back a buffer.
+func (OfSize) Put(b []byte) { Put(b) }

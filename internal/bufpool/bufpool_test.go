@@ -1,6 +1,7 @@
 package bufpool
 
 import (
+	"bytes"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -35,4 +36,15 @@ func BenchmarkGetAndPut(b *testing.B) {
 	for b.Loop() {
 		Put(Get(4096))
 	}
+}
+
+func TestGrowKeepsTheContent(t *testing.T) {
+	var b, want []byte
+	for n := range 200 {
+		b = Grow(b, n)
+		require.GreaterOrEqual(t, cap(b)-len(b), n)
+		more := bytes.Repeat([]byte{byte(n)}, n)
+		b, want = append(b, more...), append(want, more...)
+	}
+	require.Equal(t, want, b)
 }

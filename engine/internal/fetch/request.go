@@ -6,6 +6,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/coppicefs/coppice/internal/bufpool"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -14,8 +15,6 @@ const retention = 500 * time.Millisecond
 
 // errUnneeded ends a request that was never sent. Anyone who has joined it tries again.
 var errUnneeded = errors.New("the chunk is already in the cache")
-
-var bufferPools [MaxChunks + 1]sync.Pool // by number of chunks
 
 // request is one download of consecutive chunks.
 type request struct {
@@ -34,7 +33,7 @@ type request struct {
 
 	// refs counts the readers that have joined, and one for Fetcher.active. The last to go recycles the buffer.
 	refs   atomic.Int32
-	buffer *[]byte // nil unless it is from a pool
+	buffer []byte // nil unless it is from a pool
 }
 
 // join returns the request for a chunk, or nil. The caller must release it.
@@ -123,23 +122,16 @@ func (f *Fetcher) end(r *request) {
 	r.release()
 }
 
-// allocate returns space for the request's chunks. A small object does not take a whole chunk's worth.
+// allocate returns space for the request's chunks.
 func (r *request) allocate() []byte {
-	n := len(r.names)
-	size := min(int64(n)*ChunkSize, r.object.Size()-r.first*ChunkSize)
-	if size < ChunkSize/2 {
-		return make([]byte, size)
-	}
-	r.buffer, _ = bufferPools[n].Get().(*[]byte)
-	if r.buffer == nil {
-		r.buffer = new(make([]byte, n*ChunkSize))
-	}
-	return (*r.buffer)[:size]
+	size := min(int64(len(r.names))*ChunkSize, r.object.Size()-r.first*ChunkSize)
+	r.buffer = bufpool.Get(int(size))
+	return r.buffer
 }
 
 func (r *request) release() {
-	if r.refs.Add(-1) == 0 && r.buffer != nil {
-		bufferPools[len(r.names)].Put(r.buffer)
+	if r.refs.Add(-1) == 0 {
+		bufpool.Put(r.buffer)
 	}
 }
 

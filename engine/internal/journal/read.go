@@ -2,20 +2,18 @@ package journal
 
 import (
 	"errors"
-	"sync"
 
 	"github.com/coppicefs/coppice/engine/internal/address"
+	"github.com/coppicefs/coppice/internal/bufpool"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/uncached"
 )
 
-// readBuffer is small enough to stay in the CPU's cache between the checksum and the copy. It holds the
+// maxReadBuffer is small enough to stay in the CPU's cache between the checksum and the copy. It holds the
 // blocks of 512 KiB, since a block that two calls share may come from the disk twice.
-type readBuffer [130 * blockSize]byte
+const maxReadBuffer = 130 * blockSize
 
 const bulkRead = 128 << 10
-
-var readBuffers = sync.Pool{New: func() any { return new(readBuffer) }}
 
 // ReadAt fills p with the verified bytes at addr. A large read bypasses the host's page cache, since its caller either
 // caches the bytes itself or will not read them again.
@@ -53,8 +51,8 @@ func (j *Journal) read(p []byte, addr Addr, policy cachePolicy) error {
 		return err
 	}
 
-	buf := readBuffers.Get().(*readBuffer)
-	defer readBuffers.Put(buf)
+	buf := bufpool.Get(min(maxReadBuffer, (len(p)/blockCapacity+2)*blockSize))
+	defer bufpool.Put(buf)
 	repaired := int64(-1)
 	for len(p) > 0 {
 		start := address.ToFileOffset(addr.Offset) / blockSize * blockSize

@@ -8,11 +8,11 @@ import (
 	"hash/crc32"
 	"slices"
 	"strconv"
-	"sync"
 
 	"github.com/coppicefs/coppice/engine/internal/fetch"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/bufpool"
 )
 
 // The cache holds objects in chunks, each a file of blocks:
@@ -26,12 +26,13 @@ const (
 	sumSize   = 4
 )
 
-var (
-	castagnoli   = crc32.MakeTable(crc32.Castagnoli)
-	chunkBuffers = sync.Pool{New: func() any { return new(chunkBuffer) }}
-)
+// pieceSize is the size of a whole chunk with its checksums.
+const pieceSize = chunkSize / blockSize * (blockSize + sumSize)
 
-type chunkBuffer [chunkSize / blockSize * (blockSize + sumSize)]byte
+var castagnoli = crc32.MakeTable(crc32.Castagnoli)
+
+// pieces has room for the checksums beside a power of two of data.
+var pieces = bufpool.Pool{Headroom: pieceSize - chunkSize}
 
 // chunkedObject is one version of an object, as a fetch.Object.
 type chunkedObject struct {
@@ -65,8 +66,8 @@ func blockSum(name string, number int64, block []byte) uint32 {
 
 // WriteCached adds a checksum to each block.
 func (o *chunkedObject) WriteCached(index int64, chunk []byte, put func(name string, piece []byte)) {
-	buffer := chunkBuffers.Get().(*chunkBuffer)
-	defer chunkBuffers.Put(buffer)
+	buffer := pieces.Get(chunkSize)
+	defer pieces.Put(buffer)
 	name, piece := o.ChunkName(index), buffer[:0]
 	for block := range slices.Chunk(chunk, blockSize) {
 		number := int64(len(piece) / (blockSize + sumSize))
@@ -77,8 +78,8 @@ func (o *chunkedObject) WriteCached(index int64, chunk []byte, put func(name str
 
 // ReadCached verifies the blocks that it reads, and drops a chunk that is damaged.
 func (o *chunkedObject) ReadCached(index int64, p []byte, skip int64) bool {
-	buffer := chunkBuffers.Get().(*chunkBuffer)
-	defer chunkBuffers.Put(buffer)
+	buffer := pieces.Get(chunkSize)
+	defer pieces.Put(buffer)
 	name := o.ChunkName(index)
 	first, end := skip/blockSize, (skip+int64(len(p))+blockSize-1)/blockSize
 	dataBytes := min(end*blockSize, o.chunkBytes(index, 1)) - first*blockSize

@@ -3,12 +3,12 @@ package objects
 import (
 	"errors"
 	"io"
-	"sync"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
+	"github.com/coppicefs/coppice/internal/bufpool"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )
@@ -81,8 +81,6 @@ const (
 	largeBuffers = 4
 )
 
-var largeBufferPool = sync.Pool{New: func() any { return new([largeBuffers][largeBuffer]byte) }}
-
 // Stage reads a body to its end, and writes it to digest as it goes. Size is how long the body should be, or
 // negative if that is not known. Until the content is stored it has no name, and a crash leaves nothing of it.
 func (b Bucket) Stage(body io.Reader, size int64, digest io.Writer) (*Content, error) {
@@ -154,8 +152,8 @@ func (s *Service) copyBody(to File, body io.Reader, digest io.Writer) (offset in
 
 // copyWithLargeBuffers copies the rest of a body to a file from an offset on, and returns where it ends.
 func copyWithLargeBuffers(to File, offset int64, body io.Reader, digest io.Writer) (end int64, err error) {
-	buffers := largeBufferPool.Get().(*[largeBuffers][largeBuffer]byte)
-	defer largeBufferPool.Put(buffers)
+	buffers := bufpool.Get(largeBuffers * largeBuffer)
+	defer bufpool.Put(buffers)
 
 	// Besides those in the channel, one buffer is being hashed and one is being filled. So none is reused too early.
 	filled := make(chan []byte, largeBuffers-2)
@@ -169,7 +167,7 @@ func copyWithLargeBuffers(to File, offset int64, body io.Reader, digest io.Write
 		return err
 	})
 	for i, n := 0, largeBuffer; n == largeBuffer && err == nil; i++ {
-		buf := buffers[i%largeBuffers][:]
+		buf := buffers[i%largeBuffers*largeBuffer:][:largeBuffer]
 		n, err = readFull(body, buf)
 		if err != nil {
 			break

@@ -2,10 +2,10 @@ package packs
 
 import (
 	"errors"
-	"sync"
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/bufpool"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -52,9 +52,6 @@ func (s *Store) moved(pack *record.Pack, addr journal.Addr) bool {
 	return gone()
 }
 
-// storedFrames are buffers for frames as they are stored.
-var storedFrames = sync.Pool{New: func() any { return new([]byte) }}
-
 // readPart reads as much as one frame holds.
 func (s *Store) readPart(pack *record.Pack, p []byte, addr journal.Addr, wait bool) (int, error) {
 	f, err := s.footer(pack, wait)
@@ -71,10 +68,8 @@ func (s *Store) readPart(pack *record.Pack, p []byte, addr journal.Addr, wait bo
 		offset, size := f.frameAt(at.frame)
 		var stored []byte
 		if at.len == frameSize { // Nobody is likely to want a whole frame again, so its buffer can be reused.
-			buf := storedFrames.Get().(*[]byte)
-			defer storedFrames.Put(buf)
-			*buf = append((*buf)[:0], make([]byte, size)...)
-			stored = *buf
+			stored = bufpool.Get(int(size))
+			defer bufpool.Put(stored)
 		} else {
 			stored = make([]byte, size)
 		}

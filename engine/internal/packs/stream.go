@@ -1,18 +1,14 @@
 package packs
 
 import (
-	"slices"
-	"sync"
-
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/bufpool"
 	"github.com/coppicefs/coppice/internal/uncached"
 )
 
 // maxRun is the most content that Stream asks for at a time.
 const maxRun = 1 << 20
-
-var storedRuns = sync.Pool{New: func() any { return new([]byte) }}
 
 // Stream is a shortcut for data that is read once, from a bucket that has no cache before it. It asks for many
 // frames at a time, and keeps none. It returns how much of p it filled: ReadAt reads the rest, or says why not.
@@ -48,15 +44,14 @@ func (s *Store) readRun(p []byte, addr journal.Addr) (n int) {
 	start, _ := f.frameAt(at.frame)
 	end := f.frameEnds[at.frame+int(at.skip+at.run-1)/frameSize]
 	start, end = start&-uncached.Alignment, min((end+uncached.Alignment-1)&-uncached.Alignment, object.GetSize())
-	buf := storedRuns.Get().(*[]byte)
-	defer storedRuns.Put(buf)
-	*buf = slices.Grow((*buf)[:0], int(end-start))[:end-start]
-	if s.get(uncached.Once(s.life), object, start, *buf) != nil {
+	buf := bufpool.Get(int(end - start))
+	defer bufpool.Put(buf)
+	if s.get(uncached.Once(s.life), object, start, buf) != nil {
 		return 0
 	}
 	for p = p[:at.run]; n < len(p); at = (part{frame: at.frame + 1, len: int64(min(len(p)-n, frameSize))}) {
 		offset, size := f.frameAt(at.frame)
-		content, err := codec.Open((*buf)[offset-start:][:size], offset)
+		content, err := codec.Open(buf[offset-start:][:size], offset)
 		if err == nil {
 			content, err = at.of(content)
 		}

@@ -4,13 +4,13 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"sync"
 
 	"golang.org/x/sync/errgroup"
 
 	"github.com/coppicefs/coppice/engine/internal/frame"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/bufpool"
 )
 
 const (
@@ -19,8 +19,6 @@ const (
 	contentPerPack = 4
 	maxPlainFrames = 15
 )
-
-var packBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // upload turns ranges into packs, and stores them while it makes the next. Its packs are safe from
 // cleaning until it is closed, which must follow the swap that adds them.
@@ -41,7 +39,7 @@ type upload struct {
 	pack    *record.Pack
 	codec   frame.Codec
 	footer  footer
-	frames  *[]byte
+	frames  []byte
 	content []byte // not yet in a frame
 
 	plainFrames, backoff int // frames to leave uncompressed, now and after the next failure
@@ -79,7 +77,7 @@ func (u *upload) add(lane record.Lane, r journal.Range, read func([]byte, journa
 	}
 	u.footer.add(r)
 	u.writeFrames(frameSize)
-	if full := u.s.opts.PackBytes; int64(len(*u.frames)+len(u.content)) >= full-full/16 ||
+	if full := u.s.opts.PackBytes; int64(len(u.frames)+len(u.content)) >= full-full/16 ||
 		u.footer.bytes >= contentPerPack*full || len(u.footer.ranges) >= maxRanges {
 		u.finishPack()
 	}
@@ -101,8 +99,7 @@ func (u *upload) begin(lane record.Lane, from journal.Addr) {
 	u.pack, u.footer = &record.Pack{Home: uint64(from.Account.Home()), Lane: lane, From: record.NewAddr(from)}, footer{}
 	u.pack.Object, u.codec = u.state.newObject(packFolder)
 	u.plainFrames, u.backoff = 0, 0
-	u.frames = packBuffers.Get().(*[]byte)
-	*u.frames = (*u.frames)[:0]
+	u.frames = bufpool.Get(len(u.frames))[:0] // The pack is likely to be as large as the last one.
 	u.packs = append(u.packs, u.pack)
 
 	u.s.mu.Lock()
@@ -125,19 +122,20 @@ func (u *upload) writeFrames(least int) {
 
 // writeFrame adds one frame. While compression does not pay, it is tried ever more rarely, since failing is slow.
 func (u *upload) writeFrame(content []byte) {
-	start := len(*u.frames)
+	start := len(u.frames)
+	u.frames = bufpool.Grow(u.frames, 2*len(content))
 	if u.plainFrames > 0 {
 		u.plainFrames--
-		*u.frames = u.codec.AppendPlain(*u.frames, content)
+		u.frames = u.codec.AppendPlain(u.frames, content)
 	} else {
-		*u.frames = u.codec.Append(*u.frames, content)
-		if shrank := len(*u.frames)-start <= len(content); shrank {
+		u.frames = u.codec.Append(u.frames, content)
+		if shrank := len(u.frames)-start <= len(content); shrank {
 			u.backoff = 0
 		} else {
 			u.plainFrames, u.backoff = u.backoff, min(2*u.backoff+1, maxPlainFrames)
 		}
 	}
-	u.footer.frameEnds = append(u.footer.frameEnds, int64(len(*u.frames)))
+	u.footer.frameEnds = append(u.footer.frameEnds, int64(len(u.frames)))
 }
 
 // finishPack ends the pack being made, if there is one, and starts to store it.
@@ -148,17 +146,17 @@ func (u *upload) finishPack() {
 	u.writeFrames(1)
 	pack, buf, f := u.pack, u.frames, u.footer
 	pack.To = record.NewAddr(f.ranges[len(f.ranges)-1].Next())
-	pack.Footer, pack.Ranges, pack.Bytes = int64(len(*buf)), int64(len(f.ranges)), f.bytes
-	*buf, u.pack = u.codec.Append(*buf, f.encode()), nil
+	pack.Footer, pack.Ranges, pack.Bytes = int64(len(buf)), int64(len(f.ranges)), f.bytes
+	buf, u.pack = u.codec.Append(buf, f.encode()), nil
 
 	keep := u.s.opts.Cache != nil && (pack.GetLane() == record.Nodes || u.keepData)
 	u.puts.Go(func() error {
-		defer packBuffers.Put(buf)
-		if err := u.s.put(u.ctx, pack.GetObject(), *buf); err != nil {
+		defer bufpool.Put(buf)
+		if err := u.s.put(u.ctx, pack.GetObject(), buf); err != nil {
 			return err
 		}
 		if keep {
-			u.s.addToCache(pack.GetObject(), *buf)
+			u.s.addToCache(pack.GetObject(), buf)
 		}
 		if u.stored != nil {
 			u.stored(pack)

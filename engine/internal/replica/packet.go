@@ -4,13 +4,13 @@ import (
 	"encoding/binary"
 	"io"
 	"slices"
-	"sync"
 
 	pb "go.etcd.io/raft/v3/raftpb"
 	"google.golang.org/protobuf/proto"
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/lineage"
+	"github.com/coppicefs/coppice/internal/bufpool"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -84,10 +84,8 @@ type incoming struct {
 	message *pb.Message
 	batches []journal.Batch
 	bytes   []byte
-	buf     *[]byte // nil once the writer has it
+	buf     []byte // nil once the writer has it
 }
-
-var incomingBuffers = sync.Pool{New: func() any { return new([]byte) }}
 
 // from returns the batch with an index, and the bytes from there on.
 func (a *incoming) from(index uint64) (journal.Batch, []byte) {
@@ -105,7 +103,7 @@ func (a *incoming) keep() (done func()) {
 	}
 	buf := a.buf
 	a.buf = nil
-	return func() { incomingBuffers.Put(buf) }
+	return func() { bufpool.Put(buf) }
 }
 
 var errBadPacket = errs.New(errs.ErrDamaged, "a peer's message is malformed")
@@ -119,16 +117,15 @@ func (g *Group) readPacket(in io.Reader) (*incoming, error) {
 	if length > maxMessage || batchesLength > maxPacket {
 		return nil, errBadPacket
 	}
-	a := &incoming{message: &pb.Message{}, buf: incomingBuffers.Get().(*[]byte)}
-	*a.buf = slices.Grow((*a.buf)[:0], int(length+batchesLength))[:length+batchesLength]
-	if _, err := io.ReadFull(in, *a.buf); err != nil {
+	a := &incoming{message: &pb.Message{}, buf: bufpool.Get(int(length + batchesLength))}
+	if _, err := io.ReadFull(in, a.buf); err != nil {
 		return nil, err
 	}
 	m := a.message
-	if proto.Unmarshal((*a.buf)[:length], m) != nil || len(m.GetEntries()) > 0 || m.GetTo() != g.id {
+	if proto.Unmarshal(a.buf[:length], m) != nil || len(m.GetEntries()) > 0 || m.GetTo() != g.id {
 		return nil, errBadPacket
 	}
-	a.bytes = (*a.buf)[length:]
+	a.bytes = a.buf[length:]
 	if batchesLength == 0 {
 		return a, nil
 	}

@@ -17,6 +17,7 @@ import (
 
 	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/bufpool"
 	"github.com/coppicefs/coppice/internal/machine"
 	"github.com/coppicefs/coppice/internal/protocol/rpc"
 	"github.com/coppicefs/coppice/internal/server/control"
@@ -53,7 +54,7 @@ func newForwarder(m *member, service string, own *socket.Queue, pick func(*surfa
 			return near, nil
 		})
 	f.proxy = &httputil.ReverseProxy{
-		Transport: f.transport, ErrorLog: log.New(io.Discard, "", 0), BufferPool: &copyBuffers{},
+		Transport: f.transport, ErrorLog: log.New(io.Discard, "", 0), BufferPool: bufpool.OfSize(64 << 10),
 		ErrorHandler: func(w http.ResponseWriter, r *http.Request, cause error) {
 			f.refuse(w, r, fmt.Errorf("no leader answered, so the request may or may not have taken effect: %w", cause))
 		},

@@ -7,7 +7,6 @@ import (
 	"net"
 	"net/http"
 	"net/http/httptrace"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -171,15 +170,4 @@ func (m *member) cancelIfReplaced(ctx context.Context, l engine.Leader, cancel c
 		}
 	}
 	time.AfterFunc(handOverTimeout, func() { cancel(errReplaced) })
-}
-
-type copyBuffers struct{ pool sync.Pool }
-
-func (b *copyBuffers) Put(buf []byte) { b.pool.Put(&buf) }
-
-func (b *copyBuffers) Get() []byte {
-	if buf, ok := b.pool.Get().(*[]byte); ok {
-		return *buf
-	}
-	return make([]byte, 64<<10)
 }

@@ -8,11 +8,12 @@ import (
 	"net/http/httptest"
 	"net/http/httputil"
 	"net/url"
-	"sync"
 	"sync/atomic"
 	"time"
 
 	"golang.org/x/time/rate"
+
+	"github.com/coppicefs/coppice/internal/bufpool"
 )
 
 // Proxy is a proxy for an object store on loopback. It counts requests, and can delay, slow or refuse them.
@@ -29,7 +30,7 @@ func NewProxy(address string) *Proxy {
 	p := &Proxy{Rate: rate.NewLimiter(rate.Inf, 4<<20)}
 	next := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: address})
 	next.Transport = &http.Transport{MaxIdleConnsPerHost: 128, DisableCompression: true}
-	next.BufferPool = &buffers{}
+	next.BufferPool = bufpool.OfSize(256 << 10) // Large buffers take little of the CPU that is being measured.
 	next.ErrorLog = log.New(io.Discard, "", 0)
 	p.Server = httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		p.Requests.Add(1)
@@ -54,16 +55,4 @@ func (p paced) Write(b []byte) (int, error) {
 		return 0, err
 	}
 	return p.ResponseWriter.Write(b)
-}
-
-// buffers are large, so that the proxy takes little of the CPU that is being measured.
-type buffers struct{ pool sync.Pool }
-
-func (b *buffers) Put(buf []byte) { b.pool.Put(&buf) }
-
-func (b *buffers) Get() []byte {
-	if buf, ok := b.pool.Get().(*[]byte); ok {
-		return *buf
-	}
-	return make([]byte, 256<<10)
 }
