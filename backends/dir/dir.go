@@ -11,6 +11,7 @@ import (
 	"io/fs"
 	"os"
 	"path"
+	"path/filepath"
 	"strings"
 	"syscall"
 	"time"
@@ -30,15 +31,22 @@ const (
 )
 
 // Bucket is a folder.
-type Bucket struct{ root *os.Root }
+type Bucket struct {
+	root *os.Root
+	path string // absolute
+}
 
 // Open opens a folder, which must exist. Open does not create it, since it may be on a disk that is not mounted.
 func Open(folder string) (*Bucket, error) {
-	root, err := os.OpenRoot(folder)
+	absolute, err := filepath.Abs(folder)
+	if err != nil {
+		return nil, err
+	}
+	root, err := os.OpenRoot(absolute)
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("%w: the folder %s does not exist", backends.ErrNoBucket, folder)
 	}
-	return &Bucket{root}, classify(err)
+	return &Bucket{root, absolute}, classify(err)
 }
 
 // Close is part of backends.Bucket.
@@ -179,10 +187,31 @@ func (b *Bucket) changeFolder(name string, change func() error) error {
 	if err := syscall.Flock(int(folder.Fd()), syscall.LOCK_EX); err != nil {
 		return err
 	}
+	if err := b.requireInPlace(); err != nil {
+		return err
+	}
 	if err := change(); err != nil {
 		return err
 	}
 	return folder.Sync()
+}
+
+// requireInPlace fails if the bucket's path no longer leads to the folder that was opened. Whoever opens that path next
+// would not find what is stored now.
+func (b *Bucket) requireInPlace() error {
+	opened, err := b.root.Stat(".")
+	if err != nil {
+		return err
+	}
+	current, err := os.Stat(b.path)
+	if err != nil && !errors.Is(err, fs.ErrNotExist) {
+		return err
+	}
+	if err != nil || !os.SameFile(opened, current) {
+		return fmt.Errorf("%w: the folder %s has been moved or replaced since it was opened; put it back, or restart",
+			backends.ErrNoBucket, b.path)
+	}
+	return nil
 }
 
 func (b *Bucket) makeFolder(name string, mode fs.FileMode) error {

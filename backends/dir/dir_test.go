@@ -4,6 +4,7 @@ import (
 	"io"
 	"os"
 	"path/filepath"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -48,4 +49,24 @@ func TestAnOriginNeitherFollowsNorReplacesASymbolicLink(t *testing.T) {
 		})
 		require.ErrorIs(t, err, backends.ErrRefused, key)
 	}
+}
+
+func TestNothingIsStoredWhileTheFolderIsElsewhere(t *testing.T) {
+	folder := filepath.Join(t.TempDir(), "bucket")
+	require.NoError(t, os.Mkdir(folder, 0o700))
+	b, err := Open(folder)
+	require.NoError(t, err)
+	put := func() error {
+		_, err := b.Put(t.Context(), "key", io.NewSectionReader(strings.NewReader("x"), 0, 1), backends.Condition{})
+		return err
+	}
+	require.NoError(t, os.Rename(folder, folder+".old"))
+	require.ErrorIs(t, put(), backends.ErrNoBucket)
+	require.NoError(t, os.Mkdir(folder, 0o700))
+	require.ErrorContains(t, put(), "moved or replaced")
+	require.NoFileExists(t, folder+".old/key")
+
+	require.NoError(t, os.Remove(folder))
+	require.NoError(t, os.Rename(folder+".old", folder))
+	require.NoError(t, put())
 }
