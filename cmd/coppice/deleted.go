@@ -27,7 +27,8 @@ func (a *app) rm() *cobra.Command {
 		Short:   "Delete disks or checkpoints",
 		Long: `Deletes a checkpoint, or a disk with all its checkpoints. The name is free at once, and
 'coppice restore' undoes it for a day. Branches made from them are not affected, nor is a
-linked disk's bucket. It stops at the first REF that it cannot delete.
+linked disk's bucket. It stops at the first REF that it cannot delete. While any node of a
+cluster still runs release 1, nothing can be restored.
 
 --purge removes REF permanently. If nothing has that name now, it purges the last one deleted under it.
 With --id it purges the deleted one that 'coppice ls --deleted' shows with that id, and no other.`,

@@ -104,6 +104,9 @@ func (a *app) explain(err error) string {
 		return "interrupted"
 	}
 	if remote, ok := errors.AsType[*connect.Error](err); ok {
+		if !connect.IsWireError(remote) && remote.Code() == connect.CodeUnimplemented && a.target.Server == "" {
+			return "the server runs an earlier release, which lacks this command; in a cluster, upgrade every node"
+		}
 		if !connect.IsWireError(remote) && a.target.Server != "" {
 			return fmt.Sprintf("no usable answer from %s (%s); check its port, and whether it uses TLS",
 				a.target.Server, remote.Message())
