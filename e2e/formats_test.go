@@ -57,7 +57,11 @@ func TestWhatEachFormatVersionStoredOpensWhole(t *testing.T) {
 					goesOn, whole,
 			},
 			{"one with no index", "rm -r single/index; up --take-over\n" + survey + hasLate, whole},
-			{"a bucket", "rm -r single; up --take-over; ! coppice ls | grep late || exit\n" + survey + goesOn, whole},
+			{
+				"a bucket", // Only --salvage lets a store that may be a copy write to its tenant's bucket.
+				"rm -r single; up --take-over; ! coppice ls | grep late || exit\n" + survey +
+					"down TERM; up --salvage\n" + goesOn, whole,
+			},
 			{
 				"a cluster",
 				"cluster_up; export COPPICE_DATA=/mnt/b; coppice check --deep > /dev/null\n" + hasLate +

@@ -57,6 +57,40 @@ func TestARelease1ClusterUpgradesOneNodeAtATime(t *testing.T) {
 	require.ErrorContains(t, startRelease1("--read-only"), "has format version 2")
 }
 
+func TestOnlyTheUpgradedOriginalWritesToATenantsBucketOfRelease1(t *testing.T) {
+	t.Parallel()
+	need(t, release1)
+	s := newSite(t)
+	s.sh("mkdir bucket tenants")
+	s.flags = []string{"--bucket", "file://" + s.path("bucket"), "--take-over-wait", "0s"}
+	old := must(launch.Start(release1, s.data, s.path("old.log"), s.flags[:2]...))
+	s.sh("coppice tenant create eu --bucket file://$PWD/tenants; export COPPICE_TENANT=eu; coppice create a; " +
+		"coppice flush")
+	require.NoError(t, old.Stop())
+	head := s.sh("cksum tenants/HEAD")
+	rehearse := func() {
+		copied := newSite(t)
+		copied.sh("cp -a %s bucket", s.path("bucket"))
+		copied.flags = []string{"--bucket", "file://" + copied.path("bucket"), "--take-over-wait", "0s", "--take-over"}
+		copied.start()
+		copied.sh("coppice create own; coppice check --deep; coppice flush")
+		copied.flags = copied.flags[:2]
+		copied.restart()
+		copied.fails("export COPPICE_TENANT=eu; coppice rm --purge a; coppice flush", "restart this one with --salvage")
+		copied.stop()
+		require.Equal(t, head, s.sh("cksum tenants/HEAD"))
+	}
+	rehearse()
+
+	s.start()
+	s.sh("coppice create upgraded; coppice flush")
+	s.Kill()
+	s.Server = nil
+	rehearse()
+	heir := serving(t, append(s.flags, "--take-over")...)
+	heir.sh("export COPPICE_TENANT=eu; coppice branch a b; coppice flush")
+}
+
 func TestADeviceThatRelease1AttachedWorksOnAndSaysHowToDetachIt(t *testing.T) {
 	need(t, release1)
 	s := attaching(t).withBlockDisk("8M")

@@ -218,10 +218,15 @@ func TestAServerOnACopyOfItsBucketLeavesATenantsBucketToTheOriginal(t *testing.T
 		time.Sleep(2 * store.FlushInterval)
 		head = w.link("acme").head()
 		copied := startCopy()
-		require.ErrorContains(t, write(copied), "acme is in use by a server on")
+		require.ErrorContains(t, write(copied), "acme belongs to a server on")
 		require.Equal(t, head, w.link("acme").head())
 
 		require.NoError(t, f.Close())
-		require.NoError(t, write(copied), "the original has released it")
+		head = w.link("acme").head()
+		require.ErrorContains(t, write(copied), "restart this one with --salvage", "the original may start again")
+		_, _ = copied.GC(t.Context(), GCOptions{Grace: new(time.Duration)})
+		require.NoError(t, copied.Close())
+		require.Equal(t, head, w.link("acme").head())
+		require.NoError(t, write(startCopy(salvage)))
 	})
 }

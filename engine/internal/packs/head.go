@@ -52,6 +52,8 @@ type Head struct {
 	LastEpoch uint32
 	// Released is set if the owner has stopped, and the bucket has all that it acknowledged.
 	Released bool
+	// Origin is what Options.Origin returned for this HEAD.
+	Origin uint64
 }
 
 // Head returns what the bucket's HEAD said when it was last read or written, if there was one.
@@ -74,7 +76,7 @@ func (e *bucketState) describe() Head {
 			Generation: h.GetGeneration(), Lineage: h.GetLineage(),
 		},
 		Format: h.GetVersion(), Host: h.GetHost(), Tenant: journal.Home(h.GetTenant()), Released: h.GetReleased(),
-		LastEpoch: max(h.GetLastEpoch(), uint32(e.End.Epoch)),
+		LastEpoch: max(h.GetLastEpoch(), uint32(e.End.Epoch)), Origin: h.GetOrigin(),
 	}
 }
 
@@ -191,6 +193,9 @@ func (s *Store) nextHead(last *bucketState) *record.Head {
 	head := cmp.Or(proto.CloneOf(last.head), &record.Head{})
 	s.sequence = max(s.sequence, head.GetSequence()) + 1
 	head.Version, head.Sequence = max(head.GetVersion(), s.opts.Format()), s.sequence
+	if s.opts.Origin != nil && head.GetVersion() > 1 {
+		head.Origin = s.opts.Origin(last.describe())
+	}
 	if s.kept != nil {
 		setLineage(head, s.kept.Lineage)
 	}

@@ -51,6 +51,8 @@ type Options struct {
 	Local func(lane record.Lane, p []byte, addr journal.Addr) error
 	// Format returns the format to write. It never falls.
 	Format func() uint32
+	// Origin, if set, returns the origin of the HEAD that is to replace another.
+	Origin func(last Head) uint64
 	// Fenced is called once, when another server turns out to have taken the store over.
 	Fenced func(error)
 	Now    func() time.Time

@@ -109,7 +109,10 @@ type Head struct {
 	// The highest epoch of any run that has claimed the store, in this lineage or another.
 	LastEpoch uint32 `protobuf:"varint,11,opt,name=last_epoch,json=lastEpoch,proto3" json:"last_epoch,omitempty"`
 	// The owner acknowledges no more writes, and the bucket has all that it did acknowledge.
-	Released      bool `protobuf:"varint,12,opt,name=released,proto3" json:"released,omitempty"`
+	Released bool `protobuf:"varint,12,opt,name=released,proto3" json:"released,omitempty"`
+	// For a store that was upgraded from format 1, the first 8 bytes of the SHA-256 of its bucket's name, big-endian. It
+	// is zero once the bucket may be a copy. Tenants' buckets of format 1 do not say whose they are, so they go by this.
+	Origin        uint64 `protobuf:"fixed64,13,opt,name=origin,proto3" json:"origin,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -226,6 +229,13 @@ func (x *Head) GetReleased() bool {
 		return x.Released
 	}
 	return false
+}
+
+func (x *Head) GetOrigin() uint64 {
+	if x != nil {
+		return x.Origin
+	}
+	return 0
 }
 
 // Object is a pack or a manifest.
@@ -708,7 +718,7 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"SealedHead\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x12\n" +
 	"\x04head\x18\x02 \x01(\fR\x04head\x12\x12\n" +
-	"\x04keys\x18\x03 \x01(\fR\x04keys\"\xf7\x02\n" +
+	"\x04keys\x18\x03 \x01(\fR\x04keys\"\x8f\x03\n" +
 	"\x04Head\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x18\n" +
 	"\ajournal\x18\x02 \x01(\aR\ajournal\x12\x14\n" +
@@ -725,7 +735,8 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	" \x03(\v2\x14.coppice.lineage.RunR\alineage\x12\x1d\n" +
 	"\n" +
 	"last_epoch\x18\v \x01(\rR\tlastEpoch\x12\x1a\n" +
-	"\breleased\x18\f \x01(\bR\breleased\"a\n" +
+	"\breleased\x18\f \x01(\bR\breleased\x12\x16\n" +
+	"\x06origin\x18\r \x01(\x06R\x06origin\"a\n" +
 	"\x06Object\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x12\n" +
 	"\x04size\x18\x02 \x01(\x03R\x04size\x12\x10\n" +

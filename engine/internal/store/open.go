@@ -249,7 +249,7 @@ func (s *Store) newPacks(b backends.Bucket, name string, c *cache.Cache) *packs.
 	return packs.New(s.life, s.packMemory, packs.Options{
 		Bucket: b, Name: name, Cache: c, Keys: keyList(s.opts.Key, s.opts.OldKey), PackBytes: s.opts.PackBytes,
 		Fetches: min(s.opts.Memory>>25, 128), Local: s.readLocal, Fenced: s.fence, Now: s.opts.Now,
-		GarbageAges: s.garbageAges, Format: s.Format,
+		GarbageAges: s.garbageAges, Format: s.Format, Origin: s.originAfter,
 	})
 }
 
@@ -316,9 +316,11 @@ func (s *Store) resume() error {
 			return err
 		}
 	}
-	if s.isCopyOfRelease1(relation) && !s.opts.TakeOver {
+	isCopyOfRelease1 := s.isCopyOfRelease1(relation)
+	if isCopyOfRelease1 && !s.opts.TakeOver {
 		return s.errIsCopy(s.opts.BucketName)
 	}
+	s.mayBeCopy = (isCopyOfRelease1 || s.dir.owner.isCopy()) && (s.InFolder() || s.dir.owner.bucket() != s.bucketID())
 	if relation == diverged {
 		if err := s.dir.keepCopy(&s.opts, 0, s.dir.replica.Committed); err != nil {
 			return err
@@ -391,7 +393,10 @@ func (s *Store) requireOwnership(head packs.Head) error {
 func (s *Store) isCopyOfRelease1(relation relation) bool {
 	d := s.dir
 	head, held := s.packs.Latest()
-	if head.Format > 1 || d.owner.state().GetLocation() != nil || d.cluster != nil || s.InFolder() {
+	if head.Format > 1 || d.owner.state().GetLocation() != nil || d.cluster != nil {
+		return false
+	}
+	if s.InFolder() && len(held.Homes) == 0 { // A copy would share no bucket with its original.
 		return false
 	}
 	if relation != holdsBucket {
@@ -427,7 +432,7 @@ func (s *Store) takeOver() error {
 		return err
 	}
 	head, _ := s.packs.Head()
-	s.dir.id.Journal = head.Journal
+	s.dir.id.Journal, s.mayBeCopy = head.Journal, true
 	for try := 1; ; try++ {
 		if err := s.askOwner(s.opts.TakeOver); err != nil {
 			return err

@@ -48,7 +48,8 @@ func (d *dataDir) requireNotOverwritten(opts *Options) error {
 	for _, number := range stamps {
 		if number > recorded {
 			return errs.New(errs.ErrDamaged, "a backup has been copied over %s, which now mixes old files with newer "+
-				"ones; restore the backup into an empty directory instead, or pass --salvage if it is gone", d.root)
+				"ones; restore the backup into an empty directory instead, or if it is gone, pass --salvage and then "+
+				"run check, which names what the copy has destroyed", d.root)
 		}
 	}
 	return nil

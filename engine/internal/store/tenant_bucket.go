@@ -2,8 +2,6 @@ package store
 
 import (
 	"context"
-	"crypto/sha256"
-	"encoding/binary"
 	"errors"
 	"strings"
 	"sync"
@@ -311,69 +309,6 @@ func (b *TenantBucket) claim(ctx context.Context, c *connection) error {
 	b.takenOver.Store(nil)
 	b.claimTried.Store(true)
 	return nil
-}
-
-// ownerID identifies this server's data directory, or its cluster.
-func (s *Store) ownerID() uint64 {
-	if s.group != nil {
-		return hashName(s.group.Cluster().GetId())
-	}
-	return s.dir.owner.state().GetDirectory()
-}
-
-func hashName(name string) uint64 {
-	sum := sha256.Sum256([]byte(name))
-	return binary.BigEndian.Uint64(sum[:])
-}
-
-// wasLastUsedHere reports whether the tenant's bucket was last claimed by this server or cluster, or last written by a
-// server on the same bucket, which this one has fenced. Release 1 recorded neither.
-func (b *TenantBucket) wasLastUsedHere(c *connection) bool {
-	head, held := c.Latest()
-	return head.Directory == b.store.ownerID() || held.Basis.Bucket == b.basis().Bucket || held.Basis == packs.Basis{}
-}
-
-// requireNoOtherServer keeps a server that runs on a copy of its bucket from fencing the original, which may be
-// running, or may have writes of the tenant's that it has not flushed.
-func (b *TenantBucket) requireNoOtherServer(c *connection) error {
-	s := b.store
-	head, _ := c.Head()
-	// With no bucket, --take-over can only mean the tenants' buckets. With one, it means only that bucket.
-	if head.Released || b.wasLastUsedHere(c) || s.opts.Salvage || s.InFolder() && s.opts.TakeOver {
-		return nil
-	}
-	return errs.New(errs.ErrInvalid, "%s is in use by a server on %q, whose bucket is not %s but perhaps the original "+
-		"of it. Stop that server cleanly, or if it is gone for good, restart this one with --salvage",
-		nameOfBucket(c.settings), head.Host, s.opts.BucketName)
-}
-
-// basis says what the server's bucket knows of the tenant's.
-func (b *TenantBucket) basis() packs.Basis {
-	basis := packs.Basis{Bucket: hashName(b.store.opts.BucketName), Place: b.store.Flushed().Homes[b.home].Flushed.Byte}
-	if b.store.InFolder() { // Its name does not tell it from a copy on another machine.
-		basis.Bucket = b.store.dir.owner.state().GetDirectory()
-	}
-	return basis
-}
-
-// requireNoNewerHistory keeps a server that runs on a copy of its bucket from overwriting what the original has flushed
-// to the tenant's. That bucket is written first, so it may also be ahead by a flush that its server never finished.
-func (b *TenantBucket) requireNoNewerHistory(c *connection) error {
-	s, held := b.store, c.Contents()
-	ours, known := b.basis(), s.Flushed().Homes[b.home].Flushed
-	switch {
-	case held.Position == known, held.Basis == packs.Basis{}, s.opts.Salvage:
-		return nil
-	case held.Basis.Bucket == ours.Bucket && held.Basis.Place <= ours.Place:
-		return nil
-	}
-	inJournal, _, err := compareNonce(s.journal, held)
-	if err != nil || inJournal {
-		return err
-	}
-	return errs.New(errs.ErrInvalid, "%s has later changes than %s knows of, so the server's bucket must be an old "+
-		"copy. To read those changes, serve the tenant's bucket with --read-only; to drop them, restart this server "+
-		"with --salvage", nameOfBucket(c.settings), s.opts.BucketName)
 }
 
 // readAt reads from the tenant's bucket.
