@@ -170,21 +170,13 @@ func TestATakeOverReadsOnlyWhatItIsAskedFor(t *testing.T) {
 
 func TestALargeObjectIsReadRightOrNotAtAll(t *testing.T) {
 	for name, where := range map[string]func(*Options){
-		"from a folder": func(*Options) {}, "through the cache": remote,
+		"from a folder's packs": func(o *Options) { o.newestFormat = 1 }, "through the cache": remote,
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t, where)
 			f.create("a")
-			content := noise(
-				1,
-				2*mebibyte,
-			) + strings.Repeat(
-				"compressible",
-				objects.MaxCached/12,
-			) + noise(
-				2,
-				2*mebibyte,
-			)
+			content := noise(1, 2*mebibyte) + strings.Repeat("compressible", objects.MaxCached/12)
+			content += noise(2, 2*mebibyte)
 			must(putObject(f.objects("a"), "k", content))
 			f.makeCold()
 			restore := f.flipInBucket(content[len(content)-mebibyte-1000:][:20])

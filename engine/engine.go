@@ -15,6 +15,7 @@ package engine
 import (
 	"context"
 	"errors"
+	"fmt"
 	"sync"
 
 	"github.com/coppicefs/coppice/engine/internal/auth"
@@ -53,11 +54,11 @@ func Open(dir string, opts Options) (*Engine, error) {
 
 func open(dir string, opts Options, storeOpts store.Options) (*Engine, error) {
 	e, err := openOnce(dir, opts, storeOpts)
-	if !errors.Is(err, store.ErrEncryptFirst) {
+	if !errors.Is(err, store.ErrPackFirst) {
 		return e, err
 	}
-	if err := encryptFolder(dir, opts, storeOpts); err != nil {
-		return nil, err
+	if err := packFolder(dir, opts, storeOpts); err != nil {
+		return nil, fmt.Errorf("pack the store's data, before it moves to the bucket: %w", err)
 	}
 	return openOnce(dir, opts, storeOpts)
 }
@@ -74,9 +75,10 @@ func openOnce(dir string, opts Options, storeOpts store.Options) (*Engine, error
 	return e, nil
 }
 
-// encryptFolder rewrites the folder in the data directory under the key, before its content moves to a bucket.
-func encryptFolder(dir string, opts Options, storeOpts store.Options) error {
-	storeOpts.Bucket, storeOpts.Grace, storeOpts.TakeOver = nil, 0, false
+// packFolder puts all the data in the data directory's folder, under any key, before that moves to a bucket.
+func packFolder(dir string, opts Options, storeOpts store.Options) error {
+	storeOpts.Bucket, storeOpts.Grace, storeOpts.TakeOver, storeOpts.PackEverything = nil, 0, false, true
+	opts.Log.Info("packing the store's data, before it moves to the bucket")
 	e, err := openOnce(dir, opts, storeOpts)
 	if err != nil {
 		return err

@@ -86,7 +86,8 @@ func (h *modelRun) requireNoLeftovers() error {
 		return err
 	}
 	held := h.net.bucket.size("packs/") + h.net.bucket.size("manifests/")
-	if needed := h.e.store.Probe().Packs().StoredBytes(); held != needed {
+	packs := h.e.store.Probe().Packs()
+	if needed := packs.StoredBytes() - packs.ResidentBytes(); held != needed {
 		return fmt.Errorf("the bucket holds %d bytes, and needs %d", held, needed)
 	}
 	h.e.store.DropCaches()

@@ -20,6 +20,7 @@ import (
 var (
 	seeds     = flag.Uint64("seeds", 40, "how many histories the model test runs")
 	firstSeed = flag.Uint64("first-seed", 0, "the model test's first seed")
+	noBucket  = flag.Bool("no-bucket", false, "give no history a bucket; otherwise a fifth have none")
 )
 
 // A history is random work on an engine and on a plain model, with power cuts, host errors,
@@ -83,7 +84,7 @@ type modelRun struct {
 }
 
 func runHistory(seed uint64, ignoreSyncs bool) error {
-	h := &modelRun{rng: rand.New(rand.NewPCG(seed, 0)), states: []modelStore{{}}, folder: seed%5 == 4}
+	h := &modelRun{rng: rand.New(rand.NewPCG(seed, 0)), states: []modelStore{{}}, folder: *noBucket || seed%5 == 4}
 	h.ancestry.add(h.states[0], nil)
 	h.net = &network{bucket: newMemoryBucket(), slow: !h.folder}
 	h.host = newFaultyHost(vfs.NewCrashableMem(), seed, ignoreSyncs)

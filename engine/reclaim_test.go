@@ -343,7 +343,7 @@ func TestATenantThatFillsTheCatalogLeavesASmallOnesDeletedDisksAlone(t *testing.
 	require.Equal(t, []int{1, 0}, []int{len(f.deleted(small)), len(f.deleted(large))})
 }
 
-// cramped is a host whose free space is what the store's folder leaves of a fixed size.
+// cramped is a host whose free space is what the store's folder and its journal leave of a fixed size.
 type cramped struct {
 	vfs.FS
 	folder *link
@@ -351,7 +351,14 @@ type cramped struct {
 }
 
 func (c cramped) GetDiskUsage(string) (vfs.DiskUsage, error) {
-	return vfs.DiskUsage{TotalBytes: 2 << 20, AvailBytes: uint64(max(0, c.size-c.folder.size("")))}, nil
+	free := c.size - c.folder.size("")
+	names, err := c.List("data/journal")
+	for _, name := range names {
+		if info, err := c.Stat("data/journal/" + name); err == nil {
+			free -= info.Size()
+		}
+	}
+	return vfs.DiskUsage{TotalBytes: 2 << 20, AvailBytes: uint64(max(0, free))}, err
 }
 
 func TestWhatIsUnneededGivesWayBeforeAFullHostRefusesAWrite(t *testing.T) {

@@ -22,20 +22,17 @@ type Copy struct {
 // Resume.
 func OpenCopy(opts Options) (*Copy, error) {
 	c := &Copy{opts: opts, files: newSegments(opts.FS, opts.Dir, opts.SegmentSize)}
-	first, _, err := c.files.bounds(opts.Start)
-	if err != nil {
-		return nil, errs.New(errs.ErrFailed, "list the journal: %w", err)
+	if _, err := c.files.findFloor(opts); err != nil {
+		return nil, err
 	}
-	c.files.first = first - first%opts.SegmentSize
-	c.files.floor.Store(max(first, opts.Start))
 	return c, nil
 }
 
 // Scan visits every batch from a file offset on whose seal verifies, and says whether the rest of it does too.
 func (c *Copy) Scan(from int64, visit func(b Batch, sound bool) error) error {
-	_, end, err := c.files.bounds(from)
+	_, end, err := c.files.list(from)
 	if err != nil {
-		return errs.New(errs.ErrFailed, "list the journal: %w", err)
+		return err
 	}
 	g := batcher{next: Batch{Start: from}, emit: visit}
 	s := scanner{files: c.files, id: c.opts.ID, emit: g.add}
@@ -134,13 +131,13 @@ func (c *Copy) Mend(bytes []byte, fileOffset int64) error {
 func (c *Copy) Floor() int64 { return c.files.floor.Load() }
 
 // Trim deletes the segments that lie wholly before a file offset.
-func (c *Copy) Trim(before int64) error { return c.files.trim(before) }
+func (c *Copy) Trim(before int64) error { return c.files.trim(before, nil) }
 
 // Skip discards everything before a file offset, from which the journal then continues.
 func (c *Copy) Skip(to int64) error {
 	c.files.closeBefore(to)
 	c.files.floor.Store(to)
-	return c.files.trim(to)
+	return c.files.trim(to, nil)
 }
 
 // Reader returns a Journal that can only read until its Lead method is called.

@@ -1,16 +1,11 @@
 package journal
 
-import "github.com/coppicefs/coppice/internal/errs"
-
 // This file reads journal files without changing them, so that they can be compared with a bucket.
 
 // End returns the file offset past the last byte that the files hold.
 func (c *Copy) End() (int64, error) {
-	_, end, err := c.files.bounds(c.opts.Start)
-	if err != nil {
-		return 0, errs.New(errs.ErrFailed, "list the journal: %w", err)
-	}
-	return end, nil
+	_, end, err := c.files.list(c.opts.Start)
+	return end, err
 }
 
 // LastOp returns the file offset at which the last sound op record ends, or zero if the files hold none.

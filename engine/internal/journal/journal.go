@@ -35,6 +35,9 @@ type Options struct {
 	// Start is the file offset at which this directory's part of the journal begins. It is zero unless
 	// the store was taken over, or the directory joined a cluster.
 	Start int64
+	// GapsBefore is set if trims may have kept some segments. Those that lie before a missing one, which in turn lies
+	// before this file offset, are then taken for kept. Otherwise a missing segment is damage.
+	GapsBefore int64
 	// LastEpoch is the highest epoch that any copy of the journal is known to have used. Open starts a higher one.
 	LastEpoch uint32
 	// Reserve is how much host space is kept allocated past the tail. UserData appends may not use it.
@@ -69,8 +72,9 @@ type Journal struct {
 	replicas Replicas // nil on a single node
 	quorum   Quorum   // nil unless this node leads a cluster
 
-	written atomic.Int64 // the files hold every byte before this file offset
-	synced  atomic.Int64 // every byte before this file offset is durable
+	appended atomic.Int64 // every record of this epoch, except for marks, ends by this file offset
+	written  atomic.Int64 // the files hold every byte before this file offset
+	synced   atomic.Int64 // every byte before this file offset is durable
 
 	mu       sync.Mutex
 	syncDone sync.Cond
@@ -118,6 +122,7 @@ func (j *Journal) append(kind Kind, priority Priority, payload []byte, policy ca
 	var stored Range
 	j.buf, stored = appendRecord(j.buf, j.writeOffset(), j.epoch, kind, payload)
 	j.lastRecordEnd = j.writeOffset()
+	j.appended.Store(j.lastRecordEnd)
 	switch kind {
 	case Op:
 		j.ops++
@@ -152,6 +157,9 @@ func (j *Journal) Err() error {
 
 // Written returns the file offset up to which the files are written, which may trail Position. It takes no lock.
 func (j *Journal) Written() int64 { return j.written.Load() }
+
+// Appended returns the file offset at which the last record that Append added ends. It takes no lock.
+func (j *Journal) Appended() int64 { return j.appended.Load() }
 
 // Began returns the position at which Open started this journal's epoch. Its Ops is not set.
 func (j *Journal) Began() Position { return Position{Epoch: j.epoch, Byte: j.began} }

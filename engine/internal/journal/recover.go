@@ -54,16 +54,14 @@ type recovery struct {
 // scan replays the records from a position on, and returns the latest epoch that may have written anything.
 func (r *recovery) scan(from, known Position) (Epoch, error) {
 	files := r.j.files
-	floor, end, err := files.bounds(r.j.opts.Start)
+	end, err := files.findFloor(r.j.opts)
 	switch {
 	case err != nil:
-		return 0, errs.New(errs.ErrFailed, "list the journal: %w", err)
+		return 0, err
 	case end < known.Byte:
 		return 0, errs.New(errs.ErrDamaged,
 			"the journal ends before %s, which had been synced; restore the missing files", files.describe(known.Byte))
 	}
-	files.first = floor - floor%files.size
-	files.floor.Store(max(floor, r.j.opts.Start))
 	s := scanner{files: files, id: r.j.opts.ID, emit: r.consider, epoch: from.Epoch}
 	if err := s.scanFiles(from.Byte, end); err != nil {
 		return 0, err

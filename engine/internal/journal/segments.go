@@ -6,6 +6,7 @@ import (
 	"io"
 	"io/fs"
 	"math"
+	"slices"
 	"strconv"
 	"strings"
 	"sync"
@@ -21,7 +22,7 @@ import (
 
 const (
 	segmentSuffix = ".seg"
-	maxOpenReads  = 256 // segment files kept open for reading
+	maxOpenReads  = 2048 // segment files kept open for reading
 )
 
 // segments presents files of one size, each named for its first byte, as one stream.
@@ -30,9 +31,11 @@ type segments struct {
 	dir  string
 	size int64
 
-	floor  atomic.Int64 // the bytes before this are gone
-	trimMu sync.Mutex
-	first  int64 // the start of the first file
+	floor     atomic.Int64            // the bytes before this are gone, except for the kept segments
+	kept      atomic.Pointer[[]int64] // the starts of the segments that stay below the floor, in order
+	trimMu    sync.Mutex
+	first     int64   // the start of the first file that no trim has passed
+	undeleted []int64 // the starts of trimmed segments whose files could not be deleted
 
 	writingMu sync.Mutex
 	writing   map[int64]vfs.File // keyed by first byte; covers the synced point to the allocated end
@@ -56,7 +59,9 @@ func (f *sharedFile) release() {
 
 func newSegments(fsys vfs.FS, dir string, size int64) *segments {
 	reading, _ := simplelru.NewLRU(maxOpenReads, func(_ int64, f *sharedFile) { f.release() })
-	return &segments{fs: fsys, dir: dir, size: size, writing: map[int64]vfs.File{}, reading: reading}
+	s := &segments{fs: fsys, dir: dir, size: size, writing: map[int64]vfs.File{}, reading: reading}
+	s.kept.Store(new([]int64))
+	return s
 }
 
 func (s *segments) path(start int64) string {
@@ -101,14 +106,14 @@ func (s *segments) each(fileOffset, n int64, visit func(start, offset, lo, hi in
 	return nil
 }
 
-// bounds returns the first file offset that a segment holds, and the file offset past the last. If there is no segment,
-// both results are ifEmpty.
-func (s *segments) bounds(ifEmpty int64) (first, end int64, err error) {
+// list returns the starts of the segments that hold anything, in order, and the file offset past the last. That offset
+// is never less than least.
+func (s *segments) list(least int64) (starts []int64, end int64, err error) {
 	names, err := s.fs.List(s.dir)
 	if err != nil {
-		return 0, 0, err
+		return nil, 0, errs.New(errs.ErrFailed, "list the journal: %w", err)
 	}
-	first, end = math.MaxInt64, ifEmpty
+	end = least
 	for _, name := range names {
 		start, err := startOf(name)
 		if err != nil {
@@ -116,13 +121,14 @@ func (s *segments) bounds(ifEmpty int64) (first, end int64, err error) {
 		}
 		info, err := s.fs.Stat(s.path(start))
 		if err != nil {
-			return 0, 0, err
+			return nil, 0, errs.New(errs.ErrFailed, "list the journal: %w", err)
 		}
 		if info.Size() > 0 {
-			first, end = min(first, start), max(end, start+info.Size())
+			starts, end = append(starts, start), max(end, start+info.Size())
 		}
 	}
-	return min(first, end), end, nil
+	slices.Sort(starts)
+	return starts, end, nil
 }
 
 // cachePolicy says how a read or a write uses the host's page cache.

@@ -3,6 +3,7 @@ package packs
 import (
 	"context"
 	"errors"
+	"slices"
 
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/index"
@@ -78,17 +79,28 @@ func (s *Store) auditTable(
 			return nil
 		})
 	}
-	for pack, fetched := range s.rawPacks(ctx, s.current.Load().tables[key].upTo(limit), deep) {
+	t := s.current.Load().tables[key]
+	packs := t.upTo(limit)
+	if isResident(t.find(limit)) { // A later flush has extended the open pack.
+		packs = t[:len(packs)+1]
+	}
+	for pack, fetched := range s.rawPacks(ctx, packs, deep) {
 		if fetched.err != nil && !errors.Is(fetched.err, errs.ErrDamaged) {
 			return fetched.err
 		}
 		if err := unpacked(pack.GetFrom().Journal()); err != nil {
 			return err
 		}
-		if err := s.auditPack(commit, pack, fetched, deep, a); err != nil {
+		done = slices.MinFunc([]journal.Addr{pack.GetTo().Journal(), limit}, journal.Addr.Compare)
+		var err error
+		if isResident(pack) {
+			err = s.auditResident(commit, pack, done, a)
+		} else {
+			err = s.auditPack(commit, pack, fetched, deep, a)
+		}
+		if err != nil {
 			return err
 		}
-		done = pack.GetTo().Journal()
 	}
 	return unpacked(limit)
 }

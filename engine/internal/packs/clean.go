@@ -83,28 +83,38 @@ func (s *Store) isHeld(home journal.Home) bool {
 	return s.held[home] > 0
 }
 
+// Cleaned is the outcome of Clean, in bytes.
+type Cleaned struct {
+	// Written is the new packs.
+	Written int64
+	// Released is the resident packs that were dropped or rewritten. Unlike others, they leave no garbage in the bucket.
+	Released int64
+}
+
 // Clean drops dead packs and merges sparse or small ones, going by a commit that the bucket holds or
 // once held. What is dead there is dead for good. Going by a later one breaks the bucket's own catalog
-// until the next flush. It returns the bytes that it wrote, and calls
-// published after each swap.
+// until the next flush. It calls published after each swap.
 func (s *Store) Clean(
 	ctx context.Context, commit *index.Snapshot, effort Effort, published func() error,
-) (written int64, err error) {
+) (done Cleaned, err error) {
 	if commit.Applied.GetUncounted().Journal() != (journal.Addr{}) {
-		return 0, errs.New(errs.ErrBusy, "nothing is cleaned until the store's references have been counted")
+		return done, errs.New(errs.ErrBusy, "nothing is cleaned until the store's references have been counted")
 	}
 	if err := s.Verify(ctx); err != nil {
-		return 0, err
+		return done, err
 	}
 	jobs, dead, err := s.planJobs(commit, effort)
 	var damage error
 	for i := 0; i < len(jobs) && err == nil; i++ {
-		var n int64
-		n, err = s.rewrite(ctx, commit, jobs[i])
-		if err == nil {
-			written, dead, err = written+n, dead-jobs[i].dead, published()
-		} else if errors.Is(err, errs.ErrDamaged) {
+		err = s.rewrite(ctx, commit, jobs[i], &done)
+		switch {
+		case err == nil:
+			dead -= jobs[i].dead
+			err = published()
+		case errors.Is(err, errs.ErrDamaged):
 			damage, err = err, nil
+		case errors.Is(err, errExtended):
+			err = nil
 		}
 	}
 	if err == nil && effort == Thorough {
@@ -115,7 +125,7 @@ func (s *Store) Clean(
 		s.cleaner.dead = dead
 		s.mu.Unlock()
 	}
-	return written, cmp.Or(err, damage)
+	return done, cmp.Or(err, damage)
 }
 
 // job replaces neighbouring packs of one table with packs of what is live in them, or drops dead packs.
@@ -127,7 +137,8 @@ type job struct {
 // planJobs returns the work to do, and the dead bytes in the packs.
 func (s *Store) planJobs(commit *index.Snapshot, effort Effort) (jobs []job, dead int64, err error) {
 	var drop job
-	for key, t := range s.current.Load().tables {
+	e := s.current.Load()
+	for key, t := range e.tables {
 		if s.isHeld(key.Home) {
 			continue
 		}
@@ -140,7 +151,7 @@ func (s *Store) planJobs(commit *index.Snapshot, effort Effort) (jobs []job, dea
 				return nil, 0, err
 			}
 			dead += p.GetBytes() - live[p]
-			if live[p] > 0 {
+			if live[p] > 0 || s.isOpen(e, p) {
 				kept = append(kept, p)
 			} else {
 				drop.packs, drop.dead = append(drop.packs, p), drop.dead+p.GetBytes()
@@ -162,6 +173,7 @@ func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (job
 		key := p.GetObject().GetKey()
 		return float64(live(p)) < float64(effort)*float64(p.GetBytes()) ||
 			key != newestKey && (key == 0 || effort == Thorough) ||
+			isResident(p) && !s.wantsResident() ||
 			slices.ContainsFunc(p.GetTenants(), e.lacksTenant)
 	}
 	var run table
@@ -177,6 +189,11 @@ func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (job
 	}
 	for _, p := range t {
 		switch {
+		case s.isOpen(e, p): // This frees nothing yet, and has a job to itself, since a flush may overtake that job.
+			endRun()
+			if effort == Thorough && due(p) {
+				jobs = append(jobs, s.split(table{p}, live)...)
+			}
 		case s.isDamaged(nameOf(p)): // A damaged pack has a job to itself, since that job may fail.
 			endRun()
 			if effort == Thorough {
@@ -208,7 +225,8 @@ func sizeOf(t table) (total int64) {
 // fewer.
 func (s *Store) isSmall(p *record.Pack) bool {
 	full := s.opts.PackBytes
-	return p.GetObject().GetSize() < full/4 && p.GetBytes() < contentPerPack*full/4 && p.GetRanges() < maxRanges/4
+	return !isResident(p) &&
+		p.GetObject().GetSize() < full/4 && p.GetBytes() < contentPerPack*full/4 && p.GetRanges() < maxRanges/4
 }
 
 // split cuts a run into jobs, to bound what a job writes before it frees anything. That matters most on the host's own
@@ -231,7 +249,11 @@ func (s *Store) split(run table, live func(*record.Pack) int64) (jobs []job) {
 	return jobs
 }
 
-func (s *Store) rewrite(ctx context.Context, commit *index.Snapshot, j job) (written int64, err error) {
+// errExtended ends a job whose open pack a flush has replaced meanwhile.
+var errExtended = errors.New("a flush has extended the pack")
+
+// rewrite runs a job, and adds its outcome to done.
+func (s *Store) rewrite(ctx context.Context, commit *index.Snapshot, j job, done *Cleaned) (err error) {
 	u := s.newUpload(ctx)
 	defer func() { u.close(err == nil) }()
 	var dropped []string
@@ -248,20 +270,40 @@ func (s *Store) rewrite(ctx context.Context, commit *index.Snapshot, j job) (wri
 				s.markDamaged(nameOf(p))
 			}
 			if err != nil {
-				return 0, err
+				return err
 			}
 		}
 	}
 	if err := u.finish(); err != nil {
-		return 0, err
+		return err
 	}
-	return sizeOf(u.packs), s.publish(ctx, func(e *bucketState) { e.replace(dropped, u.packs) })
+	err = s.withHeadLocked(ctx, func(last *bucketState) error {
+		listed := last.names()
+		if slices.ContainsFunc(dropped, func(name string) bool { return !listed[name] }) {
+			return errExtended
+		}
+		return s.publishAfter(ctx, last, func(e *bucketState) { e.replace(dropped, u.packs) })
+	})
+	if err != nil {
+		return err
+	}
+	done.Written += sizeOf(u.packs)
+	for _, p := range j.packs {
+		if isResident(p) {
+			done.Released += p.GetBytes()
+		}
+	}
+	return nil
 }
 
 // salvagingReader reads from a pack, or where that is damaged, from the journal or the cache. With no sound
 // copy it fails, and the pack stays for its owner to restore. What the pack never held is left out again.
 func (s *Store) salvagingReader(pack *record.Pack, m fetchedPack) func([]byte, journal.Addr) error {
 	return func(p []byte, addr journal.Addr) error {
+		if isResident(pack) { // There is no other copy.
+			_, err := s.readResident(pack, p, addr)
+			return err
+		}
 		err := m.err
 		if err == nil {
 			err = m.readAt(p, addr)

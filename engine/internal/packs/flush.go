@@ -54,6 +54,8 @@ func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 			f.Progress(0)
 		}
 	}
+	resident := s.wantsResident()
+	var spans []residentSpan
 	for _, lane := range slices.Backward(record.Lanes[:]) { // Nodes go first, since a damaged one fails the flush.
 		read := func(p []byte, addr journal.Addr) error {
 			err := s.opts.Local(lane, p, addr)
@@ -64,8 +66,13 @@ func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 		}
 		add := func(r journal.Range) error { return u.add(lane, r, read) }
 		for _, home := range f.Homes {
-			if err := f.Commit.Live(record.Partition{Home: home, Lane: lane}, f.From.Limit(lane), f.To.Limit(lane),
-				add); err != nil {
+			partition := record.Partition{Home: home, Lane: lane}
+			if resident && partition == residentPartition {
+				spans, err = s.findResident(f)
+			} else {
+				err = f.Commit.Live(partition, f.From.Limit(lane), f.To.Limit(lane), add)
+			}
+			if err != nil {
 				return done, err
 			}
 			u.finishPack()
@@ -75,8 +82,11 @@ func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 		return done, err
 	}
 	return done, s.publish(ctx, func(e *bucketState) {
-		e.Contents = f.To
 		e.replace(f.outdated(e), u.packs)
+		if resident {
+			s.addResident(e, spans, f.To.Position.Byte)
+		}
+		e.Contents = f.To
 	})
 }
 

@@ -126,6 +126,9 @@ func (e *bucketState) apply(encoded []byte) error {
 		if size := p.GetObject().GetSize(); p.GetFooter() < 0 || size <= p.GetFooter() || size > maxPackBytes {
 			return errs.New(errs.ErrDamaged, "a manifest gives %s an impossible size", nameOf(p))
 		}
+		if isResident(p) && (p.Partition() != residentPartition || p.GetResidence().GetStart() < 0) {
+			return errs.New(errs.ErrDamaged, "a manifest gives %s an impossible place", nameOf(p))
+		}
 	}
 	homes := map[journal.Home]Home{}
 	maps.Copy(homes, e.Homes)
@@ -184,41 +187,44 @@ func (e *bucketState) since(base *bucketState) *record.Manifest {
 
 // publish stores a manifest for a changed copy of the current state, and swaps HEAD to it.
 func (s *Store) publish(ctx context.Context, change func(*bucketState)) error {
-	return s.withHeadLocked(ctx, func(last *bucketState) error {
-		next := *last
-		change(&next)
-		next.head = s.nextHead(last)
-		base, listed := next.base, last.head.GetManifests()
-		whole := base == nil || last.deltaBytes >= listed[0].GetSize() || listed[0].GetKey() != last.keys.Newest() ||
-			len(next.States) < len(base.States)/2
-		next.head.Manifests = nil
-		if whole {
-			base = &bucketState{}
-		} else {
-			next.head.Manifests = listed[:1:1]
-		}
+	return s.withHeadLocked(ctx, func(last *bucketState) error { return s.publishAfter(ctx, last, change) })
+}
 
-		content, err := proto.Marshal(next.since(base))
-		if err != nil {
-			return err
-		}
-		object, codec := last.newObject(manifestFolder)
-		next.head.Manifests = append(next.head.Manifests, object)
-		stored, err := next.appendSpareHead(codec.Append(nil, content), s.opts.Keys)
-		if err != nil {
-			return err
-		}
-		if err := s.put(ctx, object, stored); err != nil {
-			return err
-		}
-		next.deltaBytes += object.GetSize()
-		if whole {
-			next.rebase()
-		}
-		if err := s.swap(ctx, &next); err != nil {
-			return err
-		}
-		s.spareFormat.Store(next.head.GetVersion())
-		return nil
-	})
+// publishAfter is publish for a caller that has HEAD locked.
+func (s *Store) publishAfter(ctx context.Context, last *bucketState, change func(*bucketState)) error {
+	next := *last
+	change(&next)
+	next.head = s.nextHead(last)
+	base, listed := next.base, last.head.GetManifests()
+	whole := base == nil || last.deltaBytes >= listed[0].GetSize() || listed[0].GetKey() != last.keys.Newest() ||
+		len(next.States) < len(base.States)/2
+	next.head.Manifests = nil
+	if whole {
+		base = &bucketState{}
+	} else {
+		next.head.Manifests = listed[:1:1]
+	}
+
+	content, err := proto.Marshal(next.since(base))
+	if err != nil {
+		return err
+	}
+	object, codec := last.newObject(manifestFolder)
+	next.head.Manifests = append(next.head.Manifests, object)
+	stored, err := next.appendSpareHead(codec.Append(nil, content), s.opts.Keys)
+	if err != nil {
+		return err
+	}
+	if err := s.put(ctx, object, stored); err != nil {
+		return err
+	}
+	next.deltaBytes += object.GetSize()
+	if whole {
+		next.rebase()
+	}
+	if err := s.swap(ctx, &next); err != nil {
+		return err
+	}
+	s.spareFormat.Store(next.head.GetVersion())
+	return nil
 }

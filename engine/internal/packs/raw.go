@@ -20,8 +20,11 @@ type rawPack struct {
 	content []byte
 }
 
-// fetchRaw fetches a whole pack, or only its footer.
+// fetchRaw fetches a whole pack, or only its footer. A resident pack has nothing to fetch.
 func (s *Store) fetchRaw(ctx context.Context, pack *record.Pack, whole bool) (m *rawPack, err error) {
+	if isResident(pack) {
+		return &rawPack{}, nil
+	}
 	object, from := pack.GetObject(), pack.GetFooter()
 	if whole {
 		from = 0

@@ -52,8 +52,11 @@ func (s *Store) moved(pack *record.Pack, addr journal.Addr) bool {
 	return gone()
 }
 
-// readPart reads as much as one frame holds.
+// readPart reads as much as one frame, or one resident pack, holds.
 func (s *Store) readPart(pack *record.Pack, p []byte, addr journal.Addr, wait bool) (int, error) {
+	if isResident(pack) {
+		return s.readResident(pack, p, addr)
+	}
 	f, err := s.footer(pack, wait)
 	if err != nil {
 		return 0, err

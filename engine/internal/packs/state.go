@@ -38,7 +38,7 @@ func (e *bucketState) objects() iter.Seq[*record.Object] {
 			}
 		}
 		for p := range e.packs() {
-			if !yield(p.GetObject()) {
+			if !isResident(p) && !yield(p.GetObject()) {
 				return
 			}
 		}
@@ -49,10 +49,14 @@ func (e *bucketState) packs() iter.Seq[*record.Pack] {
 	return slices.Values(slices.Concat(slices.Collect(maps.Values(e.tables))...))
 }
 
+// names returns those of the manifests and the packs.
 func (e *bucketState) names() map[string]bool {
 	names := map[string]bool{}
-	for object := range e.objects() {
-		names[object.GetName()] = true
+	for _, manifest := range e.head.GetManifests() {
+		names[manifest.GetName()] = true
+	}
+	for p := range e.packs() {
+		names[nameOf(p)] = true
 	}
 	return names
 }

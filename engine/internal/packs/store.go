@@ -4,7 +4,8 @@
 // What must hold:
 //   - Packs are stored first, then the manifest that lists them, then HEAD. Of these only HEAD is ever
 //     replaced, and only on condition that it is still the one that this server wrote.
-//   - The packs that HEAD leads to hold every byte that its catalog reaches.
+//   - The packs that HEAD leads to hold every byte that its catalog reaches. A resident pack holds its bytes in a
+//     segment of the journal, which stays until HEAD no longer leads to the pack.
 //   - An object is deleted only if HEAD does not lead to it, no upload is about to, a grace period
 //     has passed, and HEAD was still ours after the object was seen.
 //   - While it is not known whether a swap of HEAD happened, nothing else is swapped or deleted.
@@ -49,6 +50,8 @@ type Options struct {
 	GarbageAges *GarbageAges
 	// Local reads what the engine holds without this bucket.
 	Local func(lane record.Lane, p []byte, addr journal.Addr) error
+	// Segments is the journal beside the bucket. It is nil for a tenant's own bucket.
+	Segments Segments
 	// Format returns the format to write. It never falls.
 	Format func() uint32
 	// Origin, if set, returns the origin of the HEAD that is to replace another.
@@ -104,8 +107,12 @@ func (s *Store) Contents() Contents { return s.current.Load().Contents }
 
 // StoredBytes is the size of the packs and manifests in use.
 func (s *Store) StoredBytes() (total int64) {
-	for object := range s.current.Load().objects() {
-		total += object.GetSize()
+	e := s.current.Load()
+	for _, manifest := range e.head.GetManifests() {
+		total += manifest.GetSize()
+	}
+	for _, t := range e.tables {
+		total += sizeOf(t)
 	}
 	return total
 }
@@ -138,7 +145,7 @@ func (s *Store) Encrypted() bool {
 			return false
 		}
 	}
-	return s.HasKey()
+	return s.HasKey() && !s.HasResidentPacks()
 }
 
 // failed explains an error from the bucket.

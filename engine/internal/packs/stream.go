@@ -24,7 +24,7 @@ func (s *Store) Stream(p []byte, addr journal.Addr) (filled int) {
 func (s *Store) readRun(p []byte, addr journal.Addr) (n int) {
 	now := s.current.Load()
 	pack := now.tables[record.Partition{Home: addr.Account.Home(), Lane: record.Data}].find(addr)
-	if pack == nil {
+	if pack == nil || isResident(pack) {
 		return 0
 	}
 	object := pack.GetObject()

@@ -326,7 +326,9 @@ type Pack struct {
 	// The tenant whose own bucket its bytes belong in. Zero is the server's.
 	Home uint64 `protobuf:"varint,8,opt,name=home,proto3" json:"home,omitempty"`
 	// The tenants that wrote its bytes.
-	Tenants       []uint64 `protobuf:"varint,9,rep,packed,name=tenants,proto3" json:"tenants,omitempty"`
+	Tenants []uint64 `protobuf:"varint,9,rep,packed,name=tenants,proto3" json:"tenants,omitempty"`
+	// Set for a resident pack, whose bytes are still in the journal beside the bucket. Its object does not exist.
+	Residence     *Residence `protobuf:"bytes,10,opt,name=residence,proto3" json:"residence,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -424,6 +426,66 @@ func (x *Pack) GetTenants() []uint64 {
 	return nil
 }
 
+func (x *Pack) GetResidence() *Residence {
+	if x != nil {
+		return x.Residence
+	}
+	return nil
+}
+
+// Residence is the part of one segment of the journal that a resident pack accounts for, from one place up to another.
+type Residence struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Start         int64                  `protobuf:"varint,1,opt,name=start,proto3" json:"start,omitempty"`
+	End           int64                  `protobuf:"varint,2,opt,name=end,proto3" json:"end,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Residence) Reset() {
+	*x = Residence{}
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Residence) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Residence) ProtoMessage() {}
+
+func (x *Residence) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Residence.ProtoReflect.Descriptor instead.
+func (*Residence) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *Residence) GetStart() int64 {
+	if x != nil {
+		return x.Start
+	}
+	return 0
+}
+
+func (x *Residence) GetEnd() int64 {
+	if x != nil {
+		return x.End
+	}
+	return 0
+}
+
 // Manifest is the catalog and the packs as of one commit, or how they differ from another manifest's.
 type Manifest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -453,7 +515,7 @@ type Manifest struct {
 
 func (x *Manifest) Reset() {
 	*x = Manifest{}
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[4]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -465,7 +527,7 @@ func (x *Manifest) String() string {
 func (*Manifest) ProtoMessage() {}
 
 func (x *Manifest) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[4]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -478,7 +540,7 @@ func (x *Manifest) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Manifest.ProtoReflect.Descriptor instead.
 func (*Manifest) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{4}
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Manifest) GetVersion() uint32 {
@@ -579,7 +641,7 @@ type Basis struct {
 
 func (x *Basis) Reset() {
 	*x = Basis{}
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[5]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -591,7 +653,7 @@ func (x *Basis) String() string {
 func (*Basis) ProtoMessage() {}
 
 func (x *Basis) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[5]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -604,7 +666,7 @@ func (x *Basis) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Basis.ProtoReflect.Descriptor instead.
 func (*Basis) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{5}
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Basis) GetBucket() uint64 {
@@ -639,7 +701,7 @@ type Home struct {
 
 func (x *Home) Reset() {
 	*x = Home{}
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -651,7 +713,7 @@ func (x *Home) String() string {
 func (*Home) ProtoMessage() {}
 
 func (x *Home) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -664,7 +726,7 @@ func (x *Home) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Home.ProtoReflect.Descriptor instead.
 func (*Home) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{6}
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Home) GetTenant() uint64 {
@@ -742,7 +804,7 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"\x04size\x18\x02 \x01(\x03R\x04size\x12\x10\n" +
 	"\x03key\x18\x03 \x01(\rR\x03key\x12\x1d\n" +
 	"\n" +
-	"spare_head\x18\x04 \x01(\x03R\tspareHead\"\xa4\x02\n" +
+	"spare_head\x18\x04 \x01(\x03R\tspareHead\"\xdd\x02\n" +
 	"\x04Pack\x12.\n" +
 	"\x06object\x18\x01 \x01(\v2\x16.coppice.record.ObjectR\x06object\x12(\n" +
 	"\x04lane\x18\x02 \x01(\x0e2\x14.coppice.record.LaneR\x04lane\x12(\n" +
@@ -752,7 +814,12 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"\x06ranges\x18\x06 \x01(\x03R\x06ranges\x12\x14\n" +
 	"\x05bytes\x18\a \x01(\x03R\x05bytes\x12\x12\n" +
 	"\x04home\x18\b \x01(\x04R\x04home\x12\x18\n" +
-	"\atenants\x18\t \x03(\x04R\atenants\"\xac\x03\n" +
+	"\atenants\x18\t \x03(\x04R\atenants\x127\n" +
+	"\tresidence\x18\n" +
+	" \x01(\v2\x19.coppice.record.ResidenceR\tresidence\"3\n" +
+	"\tResidence\x12\x14\n" +
+	"\x05start\x18\x01 \x01(\x03R\x05start\x12\x10\n" +
+	"\x03end\x18\x02 \x01(\x03R\x03end\"\xac\x03\n" +
 	"\bManifest\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x124\n" +
 	"\bposition\x18\x02 \x01(\v2\x18.coppice.record.PositionR\bposition\x12*\n" +
@@ -790,40 +857,42 @@ func file_engine_internal_record_bucket_proto_rawDescGZIP() []byte {
 	return file_engine_internal_record_bucket_proto_rawDescData
 }
 
-var file_engine_internal_record_bucket_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_engine_internal_record_bucket_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_engine_internal_record_bucket_proto_goTypes = []any{
 	(*SealedHead)(nil),  // 0: coppice.record.SealedHead
 	(*Head)(nil),        // 1: coppice.record.Head
 	(*Object)(nil),      // 2: coppice.record.Object
 	(*Pack)(nil),        // 3: coppice.record.Pack
-	(*Manifest)(nil),    // 4: coppice.record.Manifest
-	(*Basis)(nil),       // 5: coppice.record.Basis
-	(*Home)(nil),        // 6: coppice.record.Home
-	(*lineage.Run)(nil), // 7: coppice.lineage.Run
-	(Lane)(0),           // 8: coppice.record.Lane
-	(*Addr)(nil),        // 9: coppice.record.Addr
-	(*Position)(nil),    // 10: coppice.record.Position
+	(*Residence)(nil),   // 4: coppice.record.Residence
+	(*Manifest)(nil),    // 5: coppice.record.Manifest
+	(*Basis)(nil),       // 6: coppice.record.Basis
+	(*Home)(nil),        // 7: coppice.record.Home
+	(*lineage.Run)(nil), // 8: coppice.lineage.Run
+	(Lane)(0),           // 9: coppice.record.Lane
+	(*Addr)(nil),        // 10: coppice.record.Addr
+	(*Position)(nil),    // 11: coppice.record.Position
 }
 var file_engine_internal_record_bucket_proto_depIdxs = []int32{
 	2,  // 0: coppice.record.Head.manifests:type_name -> coppice.record.Object
-	7,  // 1: coppice.record.Head.lineage:type_name -> coppice.lineage.Run
+	8,  // 1: coppice.record.Head.lineage:type_name -> coppice.lineage.Run
 	2,  // 2: coppice.record.Pack.object:type_name -> coppice.record.Object
-	8,  // 3: coppice.record.Pack.lane:type_name -> coppice.record.Lane
-	9,  // 4: coppice.record.Pack.from:type_name -> coppice.record.Addr
-	9,  // 5: coppice.record.Pack.to:type_name -> coppice.record.Addr
-	10, // 6: coppice.record.Manifest.position:type_name -> coppice.record.Position
-	10, // 7: coppice.record.Manifest.end:type_name -> coppice.record.Position
-	3,  // 8: coppice.record.Manifest.packs:type_name -> coppice.record.Pack
-	6,  // 9: coppice.record.Manifest.homes:type_name -> coppice.record.Home
-	5,  // 10: coppice.record.Manifest.basis:type_name -> coppice.record.Basis
-	10, // 11: coppice.record.Home.flushed:type_name -> coppice.record.Position
-	10, // 12: coppice.record.Home.since:type_name -> coppice.record.Position
-	10, // 13: coppice.record.Home.since_end:type_name -> coppice.record.Position
-	14, // [14:14] is the sub-list for method output_type
-	14, // [14:14] is the sub-list for method input_type
-	14, // [14:14] is the sub-list for extension type_name
-	14, // [14:14] is the sub-list for extension extendee
-	0,  // [0:14] is the sub-list for field type_name
+	9,  // 3: coppice.record.Pack.lane:type_name -> coppice.record.Lane
+	10, // 4: coppice.record.Pack.from:type_name -> coppice.record.Addr
+	10, // 5: coppice.record.Pack.to:type_name -> coppice.record.Addr
+	4,  // 6: coppice.record.Pack.residence:type_name -> coppice.record.Residence
+	11, // 7: coppice.record.Manifest.position:type_name -> coppice.record.Position
+	11, // 8: coppice.record.Manifest.end:type_name -> coppice.record.Position
+	3,  // 9: coppice.record.Manifest.packs:type_name -> coppice.record.Pack
+	7,  // 10: coppice.record.Manifest.homes:type_name -> coppice.record.Home
+	6,  // 11: coppice.record.Manifest.basis:type_name -> coppice.record.Basis
+	11, // 12: coppice.record.Home.flushed:type_name -> coppice.record.Position
+	11, // 13: coppice.record.Home.since:type_name -> coppice.record.Position
+	11, // 14: coppice.record.Home.since_end:type_name -> coppice.record.Position
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_bucket_proto_init() }
@@ -838,7 +907,7 @@ func file_engine_internal_record_bucket_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_bucket_proto_rawDesc), len(file_engine_internal_record_bucket_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   7,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

@@ -21,6 +21,8 @@ type Account struct {
 	written, committed atomic.Int64
 	unsynced           atomic.Int64
 	changes            atomic.Uint64
+
+	notedUntil atomic.Int64 // the store knows the tenant as a writer of the segment that ends here
 }
 
 // NewAccount opens a tenant's account. The function returns the tenant's current catalog entry.
@@ -74,6 +76,7 @@ func (a *Account) countData(stored journal.Range, err error) (journal.Range, err
 
 func (a *Account) putNode(node []byte) (journal.Range, error) {
 	stored, _, err := a.store.journal.Append(journal.Data, journal.Maintenance, node)
+	a.noteWriter()
 	stored.Account = a.ID
 	return stored, err
 }
@@ -83,6 +86,7 @@ func (a *Account) NoteChange(n int) {
 	a.written.Add(int64(n))
 	a.unsynced.Add(int64(n))
 	a.changes.Add(1)
+	a.noteWriter()
 }
 
 // Changes counts the calls of NoteChange. While the count is unchanged, another commit would not lower Used.

@@ -87,7 +87,7 @@ func (s *Store) clean(ctx context.Context, effort packs.Effort, grace time.Durat
 		return err
 	}
 	if effort != packs.Routine || s.packs.WorthCleaning(s.flusher.state().live) {
-		if c.Rewritten, err = s.repack(ctx, effort, deleteGarbage); err != nil {
+		if err := s.repack(ctx, effort, &c, deleteGarbage); err != nil {
 			return c, err
 		}
 	}
@@ -97,18 +97,18 @@ func (s *Store) clean(ctx context.Context, effort packs.Effort, grace time.Durat
 	return c, err
 }
 
-// repack flushes, and rewrites the packs that are mostly dead. It returns the size of the new ones.
-func (s *Store) repack(ctx context.Context, effort packs.Effort, deleteGarbage func() error) (int64, error) {
-	var written int64
+// repack flushes, and rewrites the packs that are mostly dead. It adds what it did to c.
+func (s *Store) repack(ctx context.Context, effort packs.Effort, c *Collected, deleteGarbage func() error) error {
 	cleanBy := func(commit *index.Snapshot) error {
-		n, err := s.packs.Clean(ctx, commit, effort, func() error {
+		done, err := s.packs.Clean(ctx, commit, effort, func() error {
 			s.activity.Add(1)
 			if s.InFolder() { // The next step may need the space.
+				s.sizeCaches(true)
 				return deleteGarbage()
 			}
 			return nil
 		})
-		written += n
+		c.Rewritten, c.Deleted = c.Rewritten+done.Written, c.Deleted+done.Released
 		return errors.Join(err, commit.Close())
 	}
 	commit, err := s.flush(ctx)
@@ -123,7 +123,7 @@ func (s *Store) repack(ctx context.Context, effort packs.Effort, deleteGarbage f
 	if err == nil {
 		err = cleanBy(commit)
 	}
-	return written, err
+	return err
 }
 
 // cleanAheadOfFlush frees space in a folder that has no room for a flush. It drops what is dead as of the last commit,

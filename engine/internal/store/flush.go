@@ -356,12 +356,16 @@ func (s *Store) lastFlush() error {
 	if !s.flusher.state().inBackground || s.journal.Err() != nil {
 		return nil
 	}
-	if s.InFolder() && len(s.tenantBuckets()) == 0 { // Nothing would leave the data directory.
+	hostOnly := s.InFolder() && len(s.tenantBuckets()) == 0
+	if hostOnly && !s.wantsResident() { // The flush would copy data, and none of it would leave the data directory.
 		return nil
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), FlushTimeout)
 	defer cancel()
 	err := s.flushEverything(ctx)
+	if hostOnly { // The flush only saves the next run from packing what this one wrote.
+		return nil
+	}
 	if err == nil {
 		s.releaseAfterLastFlush()
 		return nil

@@ -7,9 +7,10 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// ErrEncryptFirst is how Start refuses to move a folder that is not encrypted to a bucket that is to be. The caller
-// must open the store with its key and no bucket, collect its garbage, and try again.
-var ErrEncryptFirst = errors.New("the folder must be encrypted before it moves")
+// ErrPackFirst is how Start refuses to move a folder that leaves data in the journal, or that is not encrypted although
+// the bucket is to be. The caller must open the store with its key, no bucket and Options.PackEverything, collect its
+// garbage, and try again.
+var ErrPackFirst = errors.New("the folder must be packed before it moves")
 
 // moveToBucket gives a real bucket to a store that has been using the folder.
 func (s *Store) moveToBucket() error {
@@ -27,8 +28,8 @@ func (s *Store) moveToBucket() error {
 		return errs.New(errs.ErrDamaged, "%s has lost its HEAD, so it cannot be moved to a bucket yet; start once "+
 			"with --salvage and no --bucket", s.dir.path(bucketDir))
 	}
-	if s.opts.Key != nil && !folder.Encrypted() {
-		return ErrEncryptFirst
+	if folder.HasResidentPacks() || s.opts.Key != nil && !folder.Encrypted() {
+		return ErrPackFirst
 	}
 	relation, err := s.compareWithBucket(folder.Latest())
 	if err != nil {

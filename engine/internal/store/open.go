@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"math"
 	"slices"
 	"time"
 
@@ -35,6 +36,9 @@ func (s *Store) attach() error {
 	}
 	head, found := s.packs.Head()
 	if err := s.refuseDowngrade(found); err != nil {
+		return err
+	}
+	if err := s.refuseFolderAsBucket(); err != nil {
 		return err
 	}
 	switch {
@@ -122,7 +126,9 @@ func (s *Store) requireNoLostHead(ctx context.Context) error {
 
 // refillBucket starts afresh in a bucket that has lost even its manifests, if the journal still has the whole store.
 func (s *Store) refillBucket() error {
-	files, err := journal.OpenCopy(s.dir.journalOptions())
+	opts := s.dir.journalOptions()
+	opts.GapsBefore = math.MaxInt64
+	files, err := journal.OpenCopy(opts)
 	if err != nil {
 		return err
 	}
@@ -249,7 +255,7 @@ func (s *Store) newPacks(b backends.Bucket, name string, c *cache.Cache) *packs.
 	return packs.New(s.life, s.packMemory, packs.Options{
 		Bucket: b, Name: name, Cache: c, Keys: keyList(s.opts.Key, s.opts.OldKey), PackBytes: s.opts.PackBytes,
 		Fetches: min(s.opts.Memory>>25, 128), Local: s.readLocal, Fenced: s.fence, Now: s.opts.Now,
-		GarbageAges: s.garbageAges, Format: s.Format, Origin: s.originAfter,
+		GarbageAges: s.garbageAges, Format: s.Format, Origin: s.originAfter, Segments: segments{s},
 	})
 }
 

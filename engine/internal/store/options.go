@@ -27,6 +27,8 @@ type Options struct {
 	TakeOverWait                       time.Duration
 	// Founding is set while the store is prepared for a new cluster. Its Close then does not release the bucket.
 	Founding bool
+	// PackEverything has the folder take all the data from the journal, so that it can be moved to a bucket.
+	PackEverything bool
 	// NewestFormat is the latest storage format that this server knows.
 	NewestFormat uint32
 

@@ -53,6 +53,9 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 	if err := s.packs.Load(ctx); err != nil {
 		return outlook, err
 	}
+	if err := s.refuseFolderAsBucket(); err != nil {
+		return outlook, err
+	}
 	head, found := s.packs.Head()
 	outlook.HasStore, outlook.IsOurs = found, found && s.hasJournalOf(head)
 	if !found && !s.isMovingToBucket() {

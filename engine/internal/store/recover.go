@@ -59,7 +59,14 @@ func (s *Store) catchUp() (found *replayed, states []*record.State, err error) {
 	if known.Byte < s.dir.synced.Byte {
 		known = s.dir.synced
 	}
-	s.journal, err = journal.Open(s.dir.journalOptions(), found.position, known, found)
+	opts := s.dir.journalOptions()
+	if s.InFolder() {
+		opts.GapsBefore = known.Byte // A gap after the last flush then shows as a journal that starts too late.
+		if s.opts.Salvage {
+			opts.GapsBefore = s.Flushed().Position.Byte
+		}
+	}
+	s.journal, err = journal.Open(opts, found.position, known, found)
 	if err != nil {
 		return nil, nil, err
 	}

@@ -87,6 +87,10 @@ func (s *Store) requireNoLostFiles() error {
 	if s.opts.Salvage {
 		return nil
 	}
+	if s.packs.HasResidentPacks() {
+		return errs.New(errs.ErrDamaged, "%s has lost files, which held the only copy of some data; put them back, or "+
+			"start with --salvage to go on without them, and check will name what is lost", s.dir.path(journalDir))
+	}
 	var committedOps uint64
 	if err := s.openIndex(); err == nil { // An index that does not open is about to be dropped.
 		committedOps = s.index.Applied().GetPosition().GetOps()

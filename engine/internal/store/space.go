@@ -176,9 +176,21 @@ func (s *Store) awaitBucket(ops uint64) {
 	}
 }
 
-// flushedJournalBytes returns the size of the segments that are wholly flushed, and have not been deleted.
+// flushedJournalBytes returns the size of the segments that the bucket does not need, and that have not been deleted.
 func (s *Store) flushedJournalBytes() int64 {
-	return max(0, s.wholeSegments(s.Flushed().Position.Byte)-s.journal.Floor())
+	flushed, needed := s.neededSegments()
+	flushed = s.wholeSegments(flushed)
+	delete(needed, flushed)
+	held := max(0, flushed-s.journal.Floor()) + s.journal.KeptBytes()
+	return max(0, held-int64(len(needed))*s.dir.id.SegmentSize)
+}
+
+// neededSegments returns the place from which the journal is needed, and the starts of the segments with resident data.
+func (s *Store) neededSegments() (from int64, resident map[int64]bool) {
+	if s.deposed {
+		return 0, nil
+	}
+	return s.packs.NeededSegments()
 }
 
 func (s *Store) wholeSegments(bytes int64) int64 { return bytes - bytes%s.dir.id.SegmentSize }
@@ -192,17 +204,20 @@ func (s *Store) sizeCaches(keepFlushed bool) {
 	if free, known := s.HostFreeBytes(); known {
 		budget = max(0, min(budget, (free+s.cachedBytes()-s.hostNeeds()-s.dir.reserve)/2))
 	}
-	before := s.Flushed().Position.Byte
+	before, resident := s.neededSegments()
+	s.writers.forgetBefore(s.wholeSegments(before))
 	if keepFlushed {
 		// A small read costs one block from the journal, but a whole frame from a pack.
 		before -= s.wholeSegments(budget / 2)
 	}
 	if s.space.pins.Load() == 0 && !s.opts.ReadOnly {
-		trim := s.journal.Trim
+		var err error
 		if s.group != nil {
-			trim = s.releaseLog
+			err = s.releaseLog(before)
+		} else {
+			err = s.journal.Trim(before, resident)
 		}
-		if err := trim(before); err != nil && s.life.Err() == nil {
+		if err != nil && s.life.Err() == nil {
 			s.opts.Log.Warn("the journal could not give back its space", "error", err)
 		}
 	}

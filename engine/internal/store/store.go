@@ -71,6 +71,7 @@ type Store struct {
 	backlog  backlog
 	fairness fairness
 	space    space
+	writers  writers
 	flusher  flusher
 	cleaner  cleaner
 	handOver handOver

@@ -83,11 +83,11 @@ func (b *TenantBucket) repack(ctx context.Context, c *connection, effort packs.E
 	if err != nil {
 		return 0, err
 	}
-	var written int64
+	var done packs.Cleaned
 	if known := s.Flushed().Homes[id]; !known.Behind && !b.outdated.Load() {
-		written, err = c.Clean(ctx, commit, effort, func() error { return nil })
+		done, err = c.Clean(ctx, commit, effort, func() error { return nil })
 	}
-	return written, errors.Join(err, commit.Close())
+	return done.Written, errors.Join(err, commit.Close())
 }
 
 // leave erases a removed tenant's bucket once nothing needs it, not even a take-over, and then forgets

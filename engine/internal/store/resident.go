@@ -1,0 +1,83 @@
+package store
+
+import (
+	"maps"
+	"slices"
+	"sync"
+
+	"github.com/coppicefs/coppice/engine/internal/packs"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// With no bucket, data stays in the journal's segments, which the folder's manifests list as resident packs.
+
+// residentFormat is the first format that has resident packs.
+const residentFormat = 2
+
+// segments is the store as packs.Segments.
+type segments struct{ store *Store }
+
+func (j segments) SegmentSize() int64             { return j.store.dir.id.SegmentSize }
+func (j segments) SegmentPath(place int64) string { return j.store.journal.SegmentPath(place) }
+func (j segments) WantsResident() bool            { return j.store.wantsResident() }
+
+func (j segments) WritersSince(place int64) []uint64 {
+	tenants := j.store.writers.since(place)
+	if place < j.store.journal.Began().Byte { // An earlier run wrote there.
+		tenants = append(tenants, packs.UnknownTenant)
+	}
+	return tenants
+}
+
+// wantsResident is false with a key, since segments are not encrypted.
+func (s *Store) wantsResident() bool {
+	return s.InFolder() && s.opts.Key == nil && !s.opts.PackEverything && s.Format() >= residentFormat
+}
+
+// refuseFolderAsBucket refuses a data directory's folder that has been parted from its journal.
+func (s *Store) refuseFolderAsBucket() error {
+	if !s.packs.HasResidentPacks() || s.InFolder() {
+		return nil
+	}
+	return errs.New(errs.ErrInvalid, "%s is the folder of a server that had no --bucket, and the store's data is in "+
+		"that server's journal. Put the folder back in its data directory, as %q, and start that directory. With an "+
+		"empty --bucket, it moves the whole store there", s.opts.BucketName, bucketDir)
+}
+
+// writers remembers which tenants have written to which segments. A segment that is kept for one tenant's data may hold
+// another's dead bytes, which must go when that tenant does.
+type writers struct {
+	mu   sync.Mutex
+	last map[uint64]int64 // by tenant, the start of the last segment that it has written to
+}
+
+func (w *writers) note(tenant uint64, segment int64) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	if w.last == nil {
+		w.last = map[uint64]int64{}
+	}
+	w.last[tenant] = max(w.last[tenant], segment)
+}
+
+func (w *writers) since(segment int64) []uint64 {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return slices.DeleteFunc(slices.Collect(maps.Keys(w.last)), func(id uint64) bool { return w.last[id] < segment })
+}
+
+func (w *writers) forgetBefore(segment int64) {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	maps.DeleteFunc(w.last, func(_ uint64, last int64) bool { return last < segment })
+}
+
+// noteWriter follows an append of the tenant's.
+func (a *Account) noteWriter() {
+	s := a.store
+	if end := s.journal.Appended(); end >= a.notedUntil.Load() {
+		segment := s.wholeSegments(end)
+		s.writers.note(a.ID.Tenant(), segment)
+		a.notedUntil.Store(segment + s.dir.id.SegmentSize)
+	}
+}
