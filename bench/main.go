@@ -43,6 +43,7 @@ var suites = []suite{
 	{"loop-changes", "", loop},
 	{"loop-try", "", tries},
 	{"nbd-jobs", "fio", nbdJobs},
+	{"nbd-large", "fio", largeNBDJobs},
 	{"nbd-branch", "fio", afterBranch},
 	{"nbd-syncers", "fio", manySyncers},
 	{"nbd-amplification", "fio", amplification},

@@ -13,10 +13,17 @@ import (
 
 const qcow2, nbdkit = "qemu-nbd on qcow2", "nbdkit on a raw file"
 
-// onDisk syncs the host, and then runs a fio job over the whole of a disk whose size is scaledDisk.
+func (r *run) diskSize() int64 {
+	if r.largeDisks {
+		return 3 * scaledDisk()
+	}
+	return scaledDisk()
+}
+
+// onDisk syncs the host, and then runs a fio job over the whole of a disk whose size is diskSize.
 func (r *run) onDisk(uri, job string) fioResult {
 	syncHost()
-	return r.fio(uri, onWholeDisk(job))
+	return r.fio(uri, fmt.Sprint(job, " --size=", r.diskSize()))
 }
 
 // fiveJobs are run in this order on a new disk. Each target is a ratio to qcow2.
@@ -25,10 +32,10 @@ var fiveJobs = []struct {
 	unit          unit
 	target        float64
 }{
-	{"NBD sequential write", sequentialWrite, mibPerSec, 1.2},
+	{"NBD sequential write", sequentialWrite, mibPerSec, 1.5},
 	{"NBD sequential read", sequentialRead, mibPerSec, 1.5},
-	{"NBD random read", randomRead, perSec, 1.5},
-	{"NBD random write", randomWrite, perSec, 1.5},
+	{"NBD random read", randomRead, perSec, 2},
+	{"NBD random write", randomWrite, perSec, 2},
 	{"NBD synced write", syncedWrite, perSec, 1.2},
 }
 
@@ -45,14 +52,26 @@ func (r *run) runFiveJobs(uri string, record func(string, float64)) {
 }
 
 func (r *run) runFiveJobsOnNewDisk(record func(string, float64)) {
-	r.createBlock("disk", scaledDisk())
+	r.createBlock("disk", r.diskSize())
 	r.runFiveJobs(r.NBD("disk"), record)
 	r.discard("disk")
 }
 
-// nbdJobs runs five fio jobs on a new disk each round. Every server caches writes, and honours flushes.
 func nbdJobs(r *run) {
 	r.start()
+	r.compareFiveJobs("")
+}
+
+// largeNBDJobs uses disks that are six times as large as the server's cache.
+func largeNBDJobs(r *run) {
+	r.largeDisks = true
+	r.start("--cache-size", fmt.Sprint(r.diskSize()/6))
+	r.compareFiveJobs(", large disk")
+}
+
+// compareFiveJobs runs the jobs on a new disk each round, and adds a suffix to each figure's name. Every server caches
+// writes, and honours flushes.
+func (r *run) compareFiveJobs(suffix string) {
 	all := compareAll(*rounds,
 		candidate{coppiceName, "", func(_ int, record func(string, float64)) { r.runFiveJobsOnNewDisk(record) }},
 		candidate{qcow2, "qemu-nbd", func(_ int, record func(string, float64)) {
@@ -60,17 +79,30 @@ func nbdJobs(r *run) {
 			check(os.Remove(r.path("disk.qcow2")))
 		}},
 		candidate{nbdkit, "nbdkit", func(_ int, record func(string, float64)) {
-			r.exec("truncate", "-s", fmt.Sprint(scaledDisk()), r.path("disk.raw"))
+			r.exec("truncate", "-s", fmt.Sprint(r.diskSize()), r.path("disk.raw"))
 			r.withNBDServer(func(uri string) {
 				r.runFiveJobs(uri, record)
 			}, "nbdkit", "--foreground", "--unix", r.path(peerSocket), "file", r.path("disk.raw"))
 			check(os.Remove(r.path("disk.raw")))
 		}})
 	for _, job := range fiveJobs {
-		all.figure(job.name, job.unit, qcow2).ratioAtLeast(job.target)
-		all.figure(job.name, job.unit, nbdkit).ratioAtLeast(1)
+		for _, peer := range []struct {
+			name   string
+			target float64
+		}{{qcow2, job.target}, {nbdkit, 1}} {
+			result := all.figure(job.name, job.unit, peer.name)
+			result.name += suffix
+			result.ratioAtLeast(peer.target)
+		}
 	}
 	r.reportPeak("through those jobs")
+
+	r.createBlock("disk", r.diskSize())
+	before := must(r.BytesWritten())
+	user := r.onDisk(r.NBD("disk"), sequentialWrite).Write.Bytes
+	r.flush()
+	host := float64(must(r.BytesWritten()) - before)
+	figure{"Host bytes for a sequential write" + suffix, mib, once(host), "the user's", once(user)}.ratioAtMost(1.1)
 }
 
 // afterBranch writes at random to a full disk, and then to a new branch of it.
@@ -120,7 +152,7 @@ const peerSocket = "peer.sock"
 
 // withQcow2 makes an image, over a base if one is named, and serves it.
 func (r *run) withQcow2(name, base string, use func(uri string)) {
-	create := []string{"create", "-q", "-f", "qcow2", r.path(name), fmt.Sprint(scaledDisk())}
+	create := []string{"create", "-q", "-f", "qcow2", r.path(name), fmt.Sprint(r.diskSize())}
 	if base != "" {
 		create = append(create, "-F", "qcow2", "-b", r.path(base))
 	}

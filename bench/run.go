@@ -20,6 +20,8 @@ type run struct {
 	ctx     context.Context
 	dir     string
 	program string // the build of Coppice that it runs
+
+	largeDisks bool // block disks are three times their usual size
 }
 
 type failure struct{ error }
@@ -106,7 +108,7 @@ func (r *run) coppice(args ...string) string {
 // withoutCancel returns a copy of the run that an interruption does not cancel. It is for undoing what would outlive
 // the server.
 func (r *run) withoutCancel() *run {
-	return &run{r.Server, context.WithoutCancel(r.ctx), r.dir, r.program}
+	return &run{Server: r.Server, ctx: context.WithoutCancel(r.ctx), dir: r.dir, program: r.program}
 }
 
 // discard removes a disk and frees its space now, so that no later turn pays for that.
