@@ -83,7 +83,11 @@ func packFolder(dir string, opts Options, storeOpts store.Options) error {
 	if err != nil {
 		return err
 	}
-	_, err = e.GC(context.Background(), GCOptions{})
+	if opts.Key == nil {
+		err = e.store.Clean(context.Background())
+	} else { // Only a thorough cleaning is sure to leave no manifest unencrypted.
+		_, err = e.GC(context.Background(), GCOptions{})
+	}
 	return errors.Join(err, e.Close())
 }
 

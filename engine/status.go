@@ -21,7 +21,8 @@ type Status struct {
 	// data counted once. While Counting is set, after a take-over or a rebuild, it is too low.
 	LiveBytes int64
 	Counting  bool
-	// StoredBytes is what the bucket holds. GarbageBytes of it only waits out its grace period.
+	// StoredBytes is what the bucket holds, and with no bucket also the part of the journal that is kept for its data.
+	// GarbageBytes of it only waits out its grace period.
 	StoredBytes, GarbageBytes int64
 	// DeadBytes is what packs hold, before compression, that is no longer needed.
 	DeadBytes int64

@@ -8,8 +8,8 @@ import (
 )
 
 // ErrPackFirst is how Start refuses to move a folder that leaves data in the journal, or that is not encrypted although
-// the bucket is to be. The caller must open the store with its key, no bucket and Options.PackEverything, collect its
-// garbage, and try again.
+// the bucket is to be. The caller must open the store with its key, no bucket and Options.PackEverything, clean it,
+// and try again.
 var ErrPackFirst = errors.New("the folder must be packed before it moves")
 
 // moveToBucket gives a real bucket to a store that has been using the folder.

@@ -151,7 +151,7 @@ func (s *Store) refillBucket() error {
 
 func (s *Store) errFolderGone() error {
 	return errs.New(errs.ErrNotFound, "this data directory's store was in %s, which is missing or holds none; "+
-		"put that folder back, or pass where it is now as --bucket", s.dir.path(bucketDir))
+		"put that folder back", s.dir.path(bucketDir))
 }
 
 func (s *Store) errStoreElsewhere() error {
