@@ -53,6 +53,26 @@ func TestCacheFilesSurviveARestartAndAreFetchedAgainIfTamperedWith(t *testing.T)
 	}
 }
 
+func TestDataThatIsReadRepeatedlyStaysThroughScansAndBulkWrites(t *testing.T) {
+	const cacheSize = 16 * mebibyte
+	f := newFixture(t, remote, func(o *Options) { o.CacheSize = cacheSize })
+	s, hot := f.create("a"), noise(1, cacheSize/4)
+	save(s, "hot", hot)
+	f.mustFlush()
+	save(s, "scanned", noise(2, 2*cacheSize))
+	f.makeCold()
+	for range 3 {
+		get(s, "hot")
+	}
+	save(s, "bulk", noise(3, 2*cacheSize))
+	f.mustFlush()
+	get(s, "scanned")
+
+	f.link.fail(errUnplugged)
+	defer f.link.mend()
+	require.True(t, get(s, "hot") == hot)
+}
+
 func TestConcurrentReadersShareOneFetchAndHoldUpNobody(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFixture(t, remote)

@@ -27,7 +27,8 @@ type Cache struct {
 
 	fs       vfs.FS
 	dir      string
-	files    *lru.Cache[string, struct{}] // by name; removing an entry deletes its file
+	files    *lru.Cache[string, *usage]   // by name; removing an entry deletes its file
+	hot      *lru.Cache[string, struct{}] // those of files that have been read more than once
 	reserved atomic.Int64                 // the space for files that are being written
 
 	mu     sync.Mutex // held for any change to files or reserved
@@ -35,12 +36,26 @@ type Cache struct {
 	closed bool
 }
 
+// A scan reads each piece once, and would push everything else out of a plain LRU. So a piece that is read again is
+// hot, and is passed over when its turn to be evicted comes. Hot pieces take at most three quarters of the cache. They
+// are passed over only so many times after their last read, so that a new working set can take their place.
+const maxReprieves = 16
+
+// usage is what the cache knows of one piece. Cache.mu guards it.
+type usage struct {
+	size, bytesRead int64
+	reprieves       int
+}
+
 // Open returns the cache in a folder. It answers reads at once, while it scans the folder in the background.
 func Open(fsys vfs.FS, dir string, limit int64) *Cache {
 	c := &Cache{fs: fsys, dir: dir, limit: limit}
-	c.files = lru.New[string, struct{}](limit, func(name string) {
+	c.hot = lru.New[string, struct{}](limit/4*3, nil)
+	c.files = lru.New[string, *usage](limit, func(name string) {
+		c.hot.Remove(name)
 		_ = c.fs.Remove(c.path(name)) // A file that stays is found at the next start.
 	})
+	c.files.Spare = c.reprieve
 	c.mu.Lock()
 	go func() {
 		defer c.mu.Unlock()
@@ -60,7 +75,7 @@ func (c *Cache) scan() {
 	}
 	slices.SortFunc(found, func(a, b fs.FileInfo) int { return a.ModTime().Compare(b.ModTime()) })
 	for _, info := range found {
-		c.files.Add(info.Name(), struct{}{}, spaceFor(info.Size()))
+		c.files.Add(info.Name(), &usage{size: info.Size()}, spaceFor(info.Size()))
 	}
 	c.evict()
 }
@@ -88,6 +103,7 @@ func (c *Cache) SetLimit(limit int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.limit = limit
+	c.hot.SetLimit(limit / 4 * 3)
 	c.evict()
 }
 
@@ -101,10 +117,35 @@ func (c *Cache) Has(name string) bool {
 func (c *Cache) ReadAt(name string, p []byte, offset int64) bool {
 	n, found := c.read(c.path(name), p, offset)
 	if found && c.mu.TryLock() { // Recording the use is not worth a wait.
-		c.files.Get(name)
+		c.noteRead(name, n)
 		c.mu.Unlock()
 	}
 	return found && n == len(p)
+}
+
+// noteRead counts bytes, since one pass over a piece may take many reads, which overlap a little. The caller holds mu.
+func (c *Cache) noteRead(name string, n int) {
+	u, found := c.files.Get(name)
+	if !found {
+		return
+	}
+	u.bytesRead += int64(n)
+	if u.bytesRead < u.size+u.size/2 {
+		return
+	}
+	u.reprieves = maxReprieves
+	if _, isHot := c.hot.Get(name); !isHot {
+		c.hot.Add(name, struct{}{}, spaceFor(u.size))
+	}
+}
+
+// reprieve reports whether a piece is to stay, although it is the least recently used. The caller holds mu.
+func (c *Cache) reprieve(name string, u *usage) bool {
+	if _, isHot := c.hot.Peek(name); !isHot || u.reprieves == 0 {
+		return false
+	}
+	u.reprieves--
+	return true
 }
 
 // read goes straight to the host if it can. Making an os.File costs more than reading a small piece does.
@@ -144,7 +185,7 @@ func (c *Cache) put(name string, piece []byte, write writeAt) {
 	defer c.mu.Unlock()
 	c.reserved.Add(-space)
 	c.evict()
-	c.files.Add(name, struct{}{}, space)
+	c.files.Add(name, &usage{size: int64(len(piece))}, space)
 	if err != nil {
 		c.files.Remove(name)
 	}

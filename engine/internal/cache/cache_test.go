@@ -1,6 +1,7 @@
 package cache
 
 import (
+	"fmt"
 	"slices"
 	"strings"
 	"testing"
@@ -55,5 +56,41 @@ func TestAReadThatAFileCannotFillMisses(t *testing.T) {
 	require.False(t, c.ReadAt("a", make([]byte, 5000), 1))
 	c.Drop("a")
 	require.False(t, c.ReadAt("a", make([]byte, 1), 0))
+	require.Zero(t, c.Used())
+}
+
+// readAll reads numbered pieces, and puts each that is missing. It returns how many were.
+func readAll(c *Cache, prefix string, count int) (misses int) {
+	buf := make([]byte, len(piece))
+	for i := range count {
+		if name := fmt.Sprint(prefix, i); !c.ReadAt(name, buf, 0) {
+			misses++
+			c.Put(name, piece)
+			c.ReadAt(name, buf, 0)
+		}
+	}
+	return misses
+}
+
+func TestAScanLeavesWhatIsReadRepeatedly(t *testing.T) {
+	c := Open(vfs.NewMem(), "cache", 100*spaceFor(5000))
+	require.Equal(t, 50, readAll(c, "hot", 50)+readAll(c, "hot", 50))
+	for range 5 {
+		require.Equal(t, 400, readAll(c, "scan", 400))
+		require.Zero(t, readAll(c, "hot", 50))
+	}
+	require.Equal(t, 100*spaceFor(5000), c.Used())
+}
+
+func TestANewWorkingSetReplacesOneThatIsNoLongerRead(t *testing.T) {
+	c := Open(vfs.NewMem(), "cache", 100*spaceFor(5000))
+	require.Equal(t, 100, readAll(c, "old", 100)+readAll(c, "old", 100))
+	require.Zero(t, readAll(c, "old", 100), "a working set may fill the whole cache")
+	for range maxReprieves / 2 {
+		readAll(c, "new", 90)
+	}
+	require.Zero(t, readAll(c, "new", 90))
+
+	c.SetLimit(0)
 	require.Zero(t, c.Used())
 }

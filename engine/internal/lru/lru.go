@@ -15,6 +15,10 @@ import (
 
 // Cache maps keys to values. It is safe for concurrent use.
 type Cache[K comparable, V any] struct {
+	// Spare, if set, is asked before an entry is evicted. An entry that it spares counts as just used. It must not
+	// spare one for ever, nor call the cache's methods.
+	Spare func(K, V) bool
+
 	used atomic.Int64
 
 	mu      sync.Mutex
@@ -96,6 +100,11 @@ func (c *Cache[K, V]) Trim(bytes int64) {
 
 func (c *Cache[K, V]) trim(bytes int64) {
 	for c.used.Load() > bytes && c.entries.Len() > 0 {
-		c.entries.RemoveOldest()
+		key, oldest, _ := c.entries.GetOldest()
+		if c.Spare != nil && c.Spare(key, oldest.value) {
+			c.entries.Get(key)
+		} else {
+			c.entries.RemoveOldest()
+		}
 	}
 }
