@@ -54,23 +54,27 @@ func TestCacheFilesSurviveARestartAndAreFetchedAgainIfTamperedWith(t *testing.T)
 }
 
 func TestDataThatIsReadRepeatedlyStaysThroughScansAndBulkWrites(t *testing.T) {
-	const cacheSize = 16 * mebibyte
-	f := newFixture(t, remote, func(o *Options) { o.CacheSize = cacheSize })
-	s, hot := f.create("a"), noise(1, cacheSize/4)
-	save(s, "hot", hot)
-	f.mustFlush()
-	save(s, "scanned", noise(2, 2*cacheSize))
-	f.makeCold()
-	for range 3 {
-		get(s, "hot")
-	}
-	save(s, "bulk", noise(3, 2*cacheSize))
-	f.mustFlush()
-	get(s, "scanned")
+	synctest.Test(t, func(t *testing.T) {
+		const cacheSize = 16 * mebibyte
+		f := newFixture(t, remote, func(o *Options) { o.CacheSize = cacheSize })
+		s, hot := f.create("a"), noise(1, cacheSize/4)
+		save(s, "hot", hot)
+		f.mustFlush()
+		save(s, "scanned", noise(2, 2*cacheSize))
+		f.makeCold()
+		for range 5 {
+			get(s, "hot")
+			time.Sleep(time.Minute) // Until then, read-ahead serves the file from memory.
+		}
+		save(s, "bulk", noise(3, 2*cacheSize))
+		f.mustFlush()
+		get(s, "scanned")
 
-	f.link.fail(errUnplugged)
-	defer f.link.mend()
-	require.True(t, get(s, "hot") == hot)
+		time.Sleep(time.Minute)
+		before := f.link.gets.Load()
+		require.True(t, get(s, "hot") == hot)
+		require.Equal(t, before, f.link.gets.Load())
+	})
 }
 
 func TestConcurrentReadersShareOneFetchAndHoldUpNobody(t *testing.T) {

@@ -28,7 +28,7 @@ type Cache struct {
 	fs       vfs.FS
 	dir      string
 	files    *lru.Cache[string, *usage]   // by name; removing an entry deletes its file
-	hot      *lru.Cache[string, struct{}] // those of files that have been read more than once
+	hot      *lru.Cache[string, struct{}] // those of files that have been read repeatedly
 	reserved atomic.Int64                 // the space for files that are being written
 
 	mu     sync.Mutex // held for any change to files or reserved
@@ -36,9 +36,9 @@ type Cache struct {
 	closed bool
 }
 
-// A scan reads each piece once, and would push everything else out of a plain LRU. So a piece that is read again is
-// hot, and is passed over when its turn to be evicted comes. Hot pieces take at most three quarters of the cache. They
-// are passed over only so many times after their last read, so that a new working set can take their place.
+// A scan reads each piece once, and would push everything else out of a plain LRU. So a piece that is read again and
+// again is hot, and is passed over when its turn to be evicted comes. Hot pieces take at most three quarters of the
+// cache. They are passed over only so many times after their last read, so that a new working set can take their place.
 const maxReprieves = 16
 
 // usage is what the cache knows of one piece. Cache.mu guards it.
@@ -116,21 +116,27 @@ func (c *Cache) Has(name string) bool {
 // ReadAt fills p from a piece, and reports whether it could.
 func (c *Cache) ReadAt(name string, p []byte, offset int64) bool {
 	n, found := c.read(c.path(name), p, offset)
-	if found && c.mu.TryLock() { // Recording the use is not worth a wait.
-		c.noteRead(name, n)
-		c.mu.Unlock()
+	if found {
+		c.NoteRead(name, n)
 	}
 	return found && n == len(p)
 }
 
-// noteRead counts bytes, since one pass over a piece may take many reads, which overlap a little. The caller holds mu.
-func (c *Cache) noteRead(name string, n int) {
+// NoteRead records that n bytes of a piece were read, perhaps from a copy in memory.
+//
+// It counts bytes, since one pass over a piece may take many reads. That pass may even read them twice, because a read
+// that must wait for the next piece starts again.
+func (c *Cache) NoteRead(name string, n int) {
+	if !c.mu.TryLock() { // Recording the use is not worth a wait.
+		return
+	}
+	defer c.mu.Unlock()
 	u, found := c.files.Get(name)
 	if !found {
 		return
 	}
 	u.bytesRead += int64(n)
-	if u.bytesRead < u.size+u.size/2 {
+	if u.bytesRead < u.size*5/2 {
 		return
 	}
 	u.reprieves = maxReprieves

@@ -74,7 +74,7 @@ func readAll(c *Cache, prefix string, count int) (misses int) {
 
 func TestAScanLeavesWhatIsReadRepeatedly(t *testing.T) {
 	c := Open(vfs.NewMem(), "cache", 100*spaceFor(5000))
-	require.Equal(t, 50, readAll(c, "hot", 50)+readAll(c, "hot", 50))
+	require.Equal(t, 50, readAll(c, "hot", 50)+readAll(c, "hot", 50)+readAll(c, "hot", 50))
 	for range 5 {
 		require.Equal(t, 400, readAll(c, "scan", 400))
 		require.Zero(t, readAll(c, "hot", 50))

@@ -42,6 +42,13 @@ func (s *Store) readStored(object *record.Object, p []byte, offset int64, wait b
 	return s.fetcher.Read(s.life, chunkedPack{s, object}, p, offset, wait)
 }
 
+// noteRead tells the cache of a read that memory has answered, so that it keeps the chunk for when memory does not.
+func (s *Store) noteRead(object *record.Object, offset, n int64) {
+	if s.opts.Cache != nil {
+		s.opts.Cache.NoteRead(chunkedPack{s, object}.ChunkName(offset/fetch.ChunkSize), int(n))
+	}
+}
+
 // evict drops from the cache the chunks that hold n bytes of a pack.
 func (s *Store) evict(object *record.Object, offset, n int64) {
 	s.fetcher.Evict(chunkedPack{s, object}, offset, n)

@@ -66,9 +66,11 @@ func (s *Store) readPart(pack *record.Pack, p []byte, addr journal.Addr, wait bo
 		return 0, absent(addr)
 	}
 	key := frameKey{nameOf(pack), at.frame}
+	offset, size := f.frameAt(at.frame)
 	content, ok := s.memory.frames.Get(key)
-	if !ok {
-		offset, size := f.frameAt(at.frame)
+	if ok {
+		s.noteRead(pack.GetObject(), offset, at.len)
+	} else {
 		var stored []byte
 		if at.len == frameSize { // Nobody is likely to want a whole frame again, so its buffer can be reused.
 			stored = bufpool.Get(int(size))
