@@ -58,7 +58,8 @@ func open(dir string, opts Options, storeOpts store.Options) (*Engine, error) {
 		return e, err
 	}
 	if err := packFolder(dir, opts, storeOpts); err != nil {
-		return nil, fmt.Errorf("pack the store's data, before it moves to the bucket: %w", err)
+		return nil, fmt.Errorf("pack the store's data before it moves to the bucket, which needs about 100 MiB free "+
+			"on the host: %w", err)
 	}
 	return openOnce(dir, opts, storeOpts)
 }

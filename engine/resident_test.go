@@ -5,9 +5,13 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
 
+	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/backends"
 )
 
 // segmentsWith returns the paths of the journal's files that hold some text.
@@ -130,7 +134,7 @@ func TestDamageInAResidentSegmentCostsOneBlockAndIsLeftToBeRestored(t *testing.T
 	sound := cloneFS(f.mem)
 	path := f.segmentsWith("needle")[0]
 	f.flipNeedle()
-	require.ErrorIs(t, second(readAll(must(f.files("a").Open(must(f.files("a").Resolve("file")).Ino, false)))), ErrDamaged)
+	require.ErrorIs(t, second(readWhole(f.files("a"), must(f.files("a").Resolve("file")))), ErrDamaged)
 	damage := f.damage()
 	require.Len(t, damage, 1)
 	require.Equal(t, "file", damage[0].Path)
@@ -158,6 +162,7 @@ func TestAMissingResidentSegmentIsNamedAndCanBePutBack(t *testing.T) {
 	_, err := readWhole(f.files("a"), must(f.files("a").Resolve("file")))
 	require.ErrorIs(t, err, ErrDamaged)
 	require.ErrorContains(t, err, path+" is missing")
+	require.ErrorContains(t, f.store.Fault(), path+" is missing")
 	require.Equal(t, "file", f.damage()[0].Path)
 	require.ErrorIs(t, second(f.GC(t.Context(), GCOptions{})), ErrDamaged)
 
@@ -165,6 +170,36 @@ func TestAMissingResidentSegmentIsNamedAndCanBePutBack(t *testing.T) {
 	require.NoError(t, f.mem.Rename("aside", path))
 	f.start()
 	require.Equal(t, content, get(f.files("a"), "file"))
+	require.Empty(t, f.damage())
+}
+
+func TestAnOldFolderThatIsCopiedOverTheNewOneCostsNothing(t *testing.T) {
+	f := newFixture(t)
+	s := f.create("a")
+	for i := range 64 {
+		save(s, fmt.Sprint(i), noise(byte(i), 16<<10))
+	}
+	f.makeCold()
+	old := f.link.clone()
+	for i := 1; i < 64; i += 2 {
+		require.NoError(t, s.Unlink(Root, fmt.Sprint(i)))
+	}
+	f.restart()
+	f.gc()
+	require.NoError(t, f.Close())
+	for _, o := range old.list("") {
+		must(f.link.put(o.Key, o.content, backends.Condition{}))
+	}
+	require.ErrorContains(t, f.startFailure(), "delete HEAD and start with --salvage")
+	require.ErrorContains(t, f.startFailure(salvage), "delete HEAD and start with --salvage")
+
+	f.link.remove("HEAD")
+	f.adjust = append(f.adjust, salvage)
+	f.start()
+	f.gc()
+	for i := 0; i < 64; i += 2 {
+		require.True(t, get(f.files("a"), fmt.Sprint(i)) == noise(byte(i), 16<<10))
+	}
 	require.Empty(t, f.damage())
 }
 
@@ -234,4 +269,47 @@ func TestAFlushThatOvertakesTheCleaningOfTheLastSegmentLosesNothing(t *testing.T
 	f.crash()
 	require.Equal(t, noise(2, 8000)+noise(3, 8000), get(f.files("a"), "old")+get(f.files("a"), "new"))
 	require.Empty(t, f.damage())
+}
+
+func TestAMoveToABucketSurvivesAPowerCutAtEachRequest(t *testing.T) {
+	f, content := newFixture(t), noise(1, 300_000)
+	save(f.create("a"), "file", content)
+	f.makeCold()
+	save(f.files("a"), "unflushed", "content")
+	require.NoError(t, f.Close())
+	bucket := &link{memoryBucket: newMemoryBucket()}
+	type cut struct {
+		disk           *vfs.MemFS
+		folder, bucket *memoryBucket
+	}
+	var mu sync.Mutex
+	var cuts []cut
+	noteCut := func(verb, _ string, do func() error) error {
+		mu.Lock()
+		defer mu.Unlock()
+		err := do()
+		if verb == "put" || verb == "delete" {
+			cuts = append(cuts, cut{f.mem.CrashClone(vfs.CrashCloneCfg{}), f.link.clone(), bucket.clone()})
+		}
+		return err
+	}
+	f.link.intercept(noteCut)
+	bucket.intercept(noteCut)
+	f.adjust = append(f.adjust, func(o *Options) { o.Bucket = bucket })
+	f.start()
+	require.NoError(t, f.Close())
+
+	require.Greater(t, len(cuts), 10)
+	for _, c := range cuts {
+		again := newHost(t, c.folder, func(o *Options) { o.Bucket = &link{memoryBucket: c.bucket} })
+		again.mem, again.place = smallHost(c.disk), f.place
+		again.start()
+		again.mustFlush()
+		require.NoError(t, again.Close())
+		heir := newHost(t, c.bucket, remote, takeOver)
+		heir.start()
+		require.True(t, get(heir.files("a"), "file") == content)
+		require.Equal(t, "content", get(heir.files("a"), "unflushed"))
+		require.NoError(t, heir.Close())
+	}
 }

@@ -37,8 +37,9 @@ no --bucket, it always reads everything.`,
 			})
 			if err == nil && !r.OK {
 				return errors.New(
-					"the store is damaged. Put back any missing object, and run gc to repair what has a good copy;\n" +
-						"then replace or delete whatever check still lists, or roll back to an undamaged checkpoint")
+					"the store is damaged. Put back any missing object, and run gc to repair what has a good copy.\n" +
+						"A file of the journal is put back with the server stopped.\n" +
+						"Then replace or delete whatever check still lists, or roll back to an undamaged checkpoint")
 			}
 			return err
 		},

@@ -19,8 +19,10 @@ func (j *Journal) Floor() int64 { return j.files.floor.Load() }
 func (j *Journal) KeptBytes() int64 { return int64(len(*j.files.kept.Load())) * j.files.size }
 
 // Holds reports whether an address has not been trimmed.
-func (j *Journal) Holds(addr Addr) bool {
-	fileOffset := address.ToFileOffset(addr.Offset)
+func (j *Journal) Holds(addr Addr) bool { return j.HoldsOffset(address.ToFileOffset(addr.Offset)) }
+
+// HoldsOffset is Holds for a file offset.
+func (j *Journal) HoldsOffset(fileOffset int64) bool {
 	if fileOffset >= j.Floor() {
 		return true
 	}

@@ -87,7 +87,7 @@ func (s *Store) isHeld(home journal.Home) bool {
 type Cleaned struct {
 	// Written is the new packs.
 	Written int64
-	// Released is the resident packs that were dropped or rewritten. Unlike others, they leave no garbage in the bucket.
+	// Released is the whole segments that are no longer resident packs. They leave no garbage in the bucket.
 	Released int64
 }
 
@@ -289,7 +289,7 @@ func (s *Store) rewrite(ctx context.Context, commit *index.Snapshot, j job, done
 	}
 	done.Written += sizeOf(u.packs)
 	for _, p := range j.packs {
-		if isResident(p) {
+		if end := p.GetResidence().GetEnd(); isResident(p) && end == s.segmentOf(end) {
 			done.Released += p.GetBytes()
 		}
 	}

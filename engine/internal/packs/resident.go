@@ -136,8 +136,9 @@ func (s *Store) newResidentPack(span residentSpan, flushedTo int64) *record.Pack
 	size := residence.GetEnd() - residence.GetStart()
 	tenants := slices.Concat(span.tenants, s.opts.Segments.WritersSince(segment))
 	slices.Sort(tenants)
+	name := fmt.Sprintf("journal/%x-%x", residence.GetStart(), residence.GetEnd())
 	return &record.Pack{
-		Object: &record.Object{Name: fmt.Sprintf("journal/%x-%x", residence.GetStart(), residence.GetEnd()), Size: size},
+		Object: &record.Object{Name: name, Size: size},
 		Lane:   record.Data, From: record.NewAddr(span.from), To: record.NewAddr(span.to),
 		Bytes: size, Tenants: slices.Compact(tenants), Residence: residence,
 	}

@@ -122,6 +122,20 @@ func (s *Store) LoadSpare(ctx context.Context, usable func(Head, Contents) bool)
 	return nil
 }
 
+// HasLaterSpare reports whether some manifest was written after HEAD, and still has all of its objects. Either a swap
+// was cut short, or HEAD has been put back to an old copy.
+func (s *Store) HasLaterSpare(ctx context.Context) (bool, error) {
+	newest := New(s.life, s.memory, s.opts)
+	err := newest.LoadSpare(ctx, func(Head, Contents) bool { return true })
+	if err == nil {
+		err = newest.RequireWhole(ctx)
+	}
+	if errors.Is(err, errs.ErrDamaged) || errors.Is(err, errs.ErrWrongKey) {
+		return false, nil
+	}
+	return err == nil && compareHeads(newest.current.Load().head, s.current.Load().head) > 0, err
+}
+
 // readSpares returns the spare HEADs of some manifests, newest first.
 func (s *Store) readSpares(ctx context.Context, manifests []backends.Object) (spares []spare, err error) {
 	for _, manifest := range manifests {

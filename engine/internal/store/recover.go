@@ -70,6 +70,9 @@ func (s *Store) catchUp() (found *replayed, states []*record.State, err error) {
 	if err != nil {
 		return nil, nil, err
 	}
+	if err := s.findLostSegments(); err != nil {
+		return nil, nil, err
+	}
 	if !s.deposed && !s.journalMeetsBucket() {
 		return nil, nil, errs.New(errs.ErrDamaged, "%s starts later than %s ends; restore the missing journal files, "+
 			"or the bucket's latest objects", s.dir.path(journalDir), s.opts.BucketName)

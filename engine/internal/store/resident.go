@@ -44,6 +44,49 @@ func (s *Store) refuseFolderAsBucket() error {
 		"empty --bucket, it moves the whole store there", s.opts.BucketName, bucketDir)
 }
 
+// findLostSegments follows the opening of the journal, and notes the resident packs whose segments are missing.
+//
+// That is also how an old copy of the folder looks, whose segments have been packed since. If such a copy was written
+// over the folder, the newer packs are still there, and the cleaner would delete them as leftovers.
+func (s *Store) findLostSegments() error {
+	if !s.InFolder() || s.deposed {
+		return nil
+	}
+	_, resident := s.packs.NeededSegments()
+	s.lostSegments = slices.DeleteFunc(slices.Sorted(maps.Keys(resident)), s.journal.HoldsOffset)
+	if len(s.lostSegments) == 0 && s.journalMeetsBucket() && !s.opts.Salvage || s.opts.ReadOnly {
+		return nil
+	}
+	outdated, err := s.packs.HasLaterSpare(s.life)
+	if err != nil {
+		return err
+	}
+	if outdated {
+		return errs.New(errs.ErrDamaged, "the HEAD in %s is older than a manifest there, as if an old copy had been "+
+			"written over that folder; delete HEAD and start with --salvage, which goes by the newest manifest",
+			s.opts.BucketName)
+	}
+	if err := s.lostSegmentError(); err != nil {
+		s.opts.Log.Error("some files cannot be read", "error", err)
+	}
+	return nil
+}
+
+// lostSegmentError names a segment that was missing at the start, and is still needed.
+func (s *Store) lostSegmentError() error {
+	if len(s.lostSegments) == 0 {
+		return nil
+	}
+	_, resident := s.packs.NeededSegments()
+	for _, start := range s.lostSegments {
+		if resident[start] {
+			return errs.New(errs.ErrDamaged, "%s is missing, and held the only copy of some data; put it back and "+
+				"restart, or delete what check names and run gc", s.journal.SegmentPath(start))
+		}
+	}
+	return nil
+}
+
 // writers remembers which tenants have written to which segments. A segment that is kept for one tenant's data may hold
 // another's dead bytes, which must go when that tenant does.
 type writers struct {

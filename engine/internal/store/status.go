@@ -64,6 +64,9 @@ func (s *Store) Fault() error {
 	if stalled != nil {
 		return fmt.Errorf("flushing has stopped: %w", stalled)
 	}
+	if err := s.lostSegmentError(); err != nil {
+		return err
+	}
 	if err := *s.cleaner.failure.Load(); err != nil {
 		return fmt.Errorf("cleaning has stopped: %w", err)
 	}

@@ -47,6 +47,8 @@ type Store struct {
 	readers [Streaming + 1]Reader
 	started bool // Start has succeeded
 	deposed bool // the bucket has moved on without this data directory, which is open read-only
+	// lostSegments are the starts of the resident packs' segments that this start did not find.
+	lostSegments []int64
 	// mayBeCopy is set if this start cannot tell the bucket from a copy whose original is still in use.
 	mayBeCopy bool
 
