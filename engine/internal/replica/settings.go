@@ -7,7 +7,7 @@ import (
 	"google.golang.org/protobuf/proto"
 )
 
-// A cluster's settings travel in the same notes as its members, so each leader has those of the leaders before it.
+// A cluster's settings are committed together with its members, so each leader has those of the leaders before it.
 
 // Settings returns the latest that are committed.
 func (g *Group) Settings() *Settings { return g.settings.Load() }
@@ -17,7 +17,8 @@ func (t *Term) SetHandingOver(ctx context.Context, handingOver bool) error {
 	return t.changeSettings(ctx, func(s *Settings) { s.HandingOver = handingOver })
 }
 
-// changeSettings waits for the voters to finish changing, since any note would end their joint consensus.
+// changeSettings first waits for any change of voters to finish. Settings are committed as a change of Raft's
+// configuration, and one made meanwhile would end the joint consensus early.
 func (t *Term) changeSettings(ctx context.Context, edit func(*Settings)) error {
 	return t.request(ctx, func(members memberList, settings *Settings) (memberList, error) {
 		before := proto.CloneOf(settings)
