@@ -206,7 +206,11 @@ func (c *Cache) reserve(name string, space int64) bool {
 		return false
 	}
 	c.files.Remove(name)
-	if c.reserved.Load()+space > c.limit {
+	room := c.limit
+	if c.reserved.Load() > 0 { // Otherwise a burst of read-ahead would make room for itself by evicting the hot pieces.
+		room -= c.hot.Used()
+	}
+	if c.reserved.Load()+space > room {
 		return false
 	}
 	c.files.SetLimit(c.limit - c.reserved.Load() - space)

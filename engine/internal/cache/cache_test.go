@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"slices"
 	"strings"
+	"sync"
 	"testing"
+	"testing/synctest"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/stretchr/testify/require"
@@ -93,4 +95,35 @@ func TestANewWorkingSetReplacesOneThatIsNoLongerRead(t *testing.T) {
 
 	c.SetLimit(0)
 	require.Zero(t, c.Used())
+}
+
+// slowFS makes each new file wait until a channel is closed.
+type slowFS struct {
+	vfs.FS
+	ready chan struct{}
+}
+
+func (s *slowFS) Create(name string, category vfs.DiskWriteCategory) (vfs.File, error) {
+	<-s.ready
+	return s.FS.Create(name, category)
+}
+
+func TestManyPutsAtOnceLeaveWhatIsReadRepeatedly(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		fsys := &slowFS{vfs.NewMem(), make(chan struct{})}
+		close(fsys.ready)
+		c := Open(fsys, "cache", 100*spaceFor(5000))
+		for range 3 {
+			readAll(c, "hot", 50)
+		}
+		fsys.ready = make(chan struct{})
+		var puts sync.WaitGroup
+		for i := range 100 {
+			puts.Go(func() { c.Put(fmt.Sprint("scan", i), piece) })
+		}
+		synctest.Wait()
+		close(fsys.ready)
+		puts.Wait()
+		require.Zero(t, readAll(c, "hot", 50))
+	})
 }
