@@ -33,18 +33,20 @@ type Cache struct {
 
 	mu     sync.Mutex // held for any change to files or reserved
 	limit  int64
+	added  int64 // the space of all the pieces that have been put
 	closed bool
 }
 
 // A scan reads each piece once, and would push everything else out of a plain LRU. So a piece that is read again and
 // again is hot, and is passed over when its turn to be evicted comes. Hot pieces take at most three quarters of the
-// cache. They are passed over only so many times after their last read, so that a new working set can take their place.
-const maxReprieves = 16
+// cache. So that a new working set can take their place, a piece cools once the cache has been filled hotFills times
+// since it was last read.
+const hotFills = 8
 
 // usage is what the cache knows of one piece. Cache.mu guards it.
 type usage struct {
 	size, bytesRead int64
-	reprieves       int
+	lastRead        int64 // Cache.added, when it was last read
 }
 
 // Open returns the cache in a folder. It answers reads at once, while it scans the folder in the background.
@@ -55,7 +57,7 @@ func Open(fsys vfs.FS, dir string, limit int64) *Cache {
 		c.hot.Remove(name)
 		_ = c.fs.Remove(c.path(name)) // A file that stays is found at the next start.
 	})
-	c.files.Spare = c.reprieve
+	c.files.Spare = c.isHot
 	c.mu.Lock()
 	go func() {
 		defer c.mu.Unlock()
@@ -139,19 +141,16 @@ func (c *Cache) NoteRead(name string, n int) {
 	if u.bytesRead < u.size*5/2 {
 		return
 	}
-	u.reprieves = maxReprieves
+	u.lastRead = c.added
 	if _, isHot := c.hot.Get(name); !isHot {
 		c.hot.Add(name, struct{}{}, spaceFor(u.size))
 	}
 }
 
-// reprieve reports whether a piece is to stay, although it is the least recently used. The caller holds mu.
-func (c *Cache) reprieve(name string, u *usage) bool {
-	if _, isHot := c.hot.Peek(name); !isHot || u.reprieves == 0 {
-		return false
-	}
-	u.reprieves--
-	return true
+// isHot reports whether a piece is to stay, although it is the least recently used. The caller holds mu.
+func (c *Cache) isHot(name string, u *usage) bool {
+	_, listed := c.hot.Peek(name)
+	return listed && (c.added-u.lastRead)/hotFills < c.limit
 }
 
 // read goes straight to the host if it can. Making an os.File costs more than reading a small piece does.
@@ -190,6 +189,7 @@ func (c *Cache) put(name string, piece []byte, write writeAt) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.reserved.Add(-space)
+	c.added += space
 	c.evict()
 	c.files.Add(name, &usage{size: int64(len(piece))}, space)
 	if err != nil {

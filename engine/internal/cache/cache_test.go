@@ -88,7 +88,7 @@ func TestANewWorkingSetReplacesOneThatIsNoLongerRead(t *testing.T) {
 	c := Open(vfs.NewMem(), "cache", 100*spaceFor(5000))
 	require.Equal(t, 100, readAll(c, "old", 100)+readAll(c, "old", 100))
 	require.Zero(t, readAll(c, "old", 100), "a working set may fill the whole cache")
-	for range maxReprieves / 2 {
+	for range hotFills + 4 {
 		readAll(c, "new", 90)
 	}
 	require.Zero(t, readAll(c, "new", 90))
@@ -118,12 +118,26 @@ func TestManyPutsAtOnceLeaveWhatIsReadRepeatedly(t *testing.T) {
 		}
 		fsys.ready = make(chan struct{})
 		var puts sync.WaitGroup
-		for i := range 100 {
+		for i := range 400 { // As each put ends, the next begins.
 			puts.Go(func() { c.Put(fmt.Sprint("scan", i), piece) })
+			synctest.Wait()
+			if i >= 100 {
+				fsys.ready <- struct{}{}
+				synctest.Wait()
+			}
 		}
-		synctest.Wait()
 		close(fsys.ready)
 		puts.Wait()
 		require.Zero(t, readAll(c, "hot", 50))
 	})
+}
+
+func TestAPieceThatNeedsTheWholeCacheEvictsHotOnesToo(t *testing.T) {
+	c := Open(vfs.NewMem(), "cache", 10*spaceFor(5000))
+	for range 3 {
+		readAll(c, "hot", 5)
+	}
+	c.Put("large", make([]byte, 80_000))
+	require.True(t, c.Has("large"))
+	require.Equal(t, spaceFor(80_000), c.Used())
 }

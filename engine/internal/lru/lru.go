@@ -15,8 +15,8 @@ import (
 
 // Cache maps keys to values. It is safe for concurrent use.
 type Cache[K comparable, V any] struct {
-	// Spare, if set, is asked before an entry is evicted. An entry that it spares counts as just used. It must not
-	// spare one for ever, nor call the cache's methods.
+	// Spare, if set, is asked before an entry is evicted. An entry that it spares counts as just used, and goes only if
+	// evicting the others is not enough. It must not call the cache's methods.
 	Spare func(K, V) bool
 
 	used atomic.Int64
@@ -99,10 +99,12 @@ func (c *Cache[K, V]) Trim(bytes int64) {
 }
 
 func (c *Cache[K, V]) trim(bytes int64) {
+	spared := 0
 	for c.used.Load() > bytes && c.entries.Len() > 0 {
 		key, oldest, _ := c.entries.GetOldest()
-		if c.Spare != nil && c.Spare(key, oldest.value) {
+		if c.Spare != nil && spared < c.entries.Len() && c.Spare(key, oldest.value) {
 			c.entries.Get(key)
+			spared++
 		} else {
 			c.entries.RemoveOldest()
 		}
