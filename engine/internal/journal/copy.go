@@ -127,11 +127,11 @@ func (c *Copy) Mend(bytes []byte, fileOffset int64) error {
 	return nil
 }
 
-// Floor is the first file offset that the files hold.
+// Floor is the file offset from which the files hold everything.
 func (c *Copy) Floor() int64 { return c.files.floor.Load() }
 
-// Trim deletes the segments that lie wholly before a file offset.
-func (c *Copy) Trim(before int64) error { return c.files.trim(before, nil) }
+// Trim deletes the segments that lie wholly before a file offset, except for those whose starts are in keep.
+func (c *Copy) Trim(before int64, keep map[int64]bool) error { return c.files.trim(before, keep) }
 
 // Skip discards everything before a file offset, from which the journal then continues.
 func (c *Copy) Skip(to int64) error {

@@ -128,8 +128,8 @@ type compaction struct {
 }
 
 // Release says that the bucket and the index hold everything before logFrom, so the log may drop it. The files may
-// also drop what lies before filesFrom.
-func (g *Group) Release(logFrom, filesFrom int64) error {
+// also drop what lies before filesFrom, except for the segments whose starts are in keep.
+func (g *Group) Release(logFrom, filesFrom int64, keep map[int64]bool) error {
 	g.mu.Lock()
 	before := g.log.baseIndex()
 	b := g.log.at(max(before, min(g.log.endingBy(logFrom), g.applied)))
@@ -142,7 +142,7 @@ func (g *Group) Release(logFrom, filesFrom int64) error {
 	if err != nil {
 		return err
 	}
-	return g.files.Trim(min(filesFrom, g.node.storedBase().GetPoint().GetPlace()))
+	return g.files.Trim(min(filesFrom, g.node.storedBase().GetPoint().GetPlace()), keep)
 }
 
 // compact makes a batch the log's base. It is given all of that base but its point.

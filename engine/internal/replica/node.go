@@ -217,7 +217,7 @@ func (n *Node) runOnce(ctx context.Context) error {
 		}
 	}
 	opts := n.host.Journal()
-	opts.Start = max(opts.Start, state.GetStart())
+	opts.Start, opts.GapsBefore = max(opts.Start, state.GetStart()), state.GetBase().GetPoint().GetPlace()
 	if uint32(opts.ID) != state.GetCluster().GetJournal() {
 		return errs.New(errs.ErrDamaged, "%s belongs to another store than the journal beside it; empty the data "+
 			"directory, and the node rejoins", n.opts.Path)

@@ -60,11 +60,9 @@ func (s *Store) catchUp() (found *replayed, states []*record.State, err error) {
 		known = s.dir.synced
 	}
 	opts := s.dir.journalOptions()
-	if s.InFolder() {
+	opts.GapsBefore = s.Flushed().Position.Byte
+	if s.deposed || s.InFolder() && !s.opts.Salvage {
 		opts.GapsBefore = known.Byte // A gap after the last flush then shows as a journal that starts too late.
-		if s.opts.Salvage {
-			opts.GapsBefore = s.Flushed().Position.Byte
-		}
 	}
 	s.journal, err = journal.Open(opts, found.position, known, found)
 	if err != nil {

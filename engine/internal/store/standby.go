@@ -206,12 +206,12 @@ func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct
 }
 
 // releaseLog trims a cluster's journal. It keeps what the index lacks, since a follower's may be behind the bucket.
-func (s *Store) releaseLog(before int64) error {
+func (s *Store) releaseLog(before int64, keep map[int64]bool) error {
 	held := min(s.Flushed().Position.Byte, s.index.Applied().GetPosition().GetByte())
 	if s.divergesBefore(held) {
 		return nil // The bucket holds another history, so this log may be the only copy of its own.
 	}
-	return s.group.Release(min(held, max(before, held-logSlack)), before)
+	return s.group.Release(min(held, max(before, held-logSlack)), before, keep)
 }
 
 // divergesBefore reports whether the log and the bucket hold different histories before a place.
