@@ -53,7 +53,7 @@ func Open(dir string, opts Options) (*Engine, error) {
 }
 
 func open(dir string, opts Options, storeOpts store.Options) (*Engine, error) {
-	e, err := openOnce(dir, opts, storeOpts)
+	e, err := openEncrypted(dir, opts, storeOpts)
 	if !errors.Is(err, store.ErrPackFirst) {
 		return e, err
 	}
@@ -61,6 +61,16 @@ func open(dir string, opts Options, storeOpts store.Options) (*Engine, error) {
 		return nil, fmt.Errorf("pack the store's data before it moves to the bucket, which needs about 100 MiB free "+
 			"on the host: %w", err)
 	}
+	return openEncrypted(dir, opts, storeOpts)
+}
+
+// openEncrypted opens the store, and encrypts its data directory if that has yet to be done.
+func openEncrypted(dir string, opts Options, storeOpts store.Options) (*Engine, error) {
+	e, err := openOnce(dir, opts, storeOpts)
+	if !errors.Is(err, store.ErrEncryptFirst) {
+		return e, err
+	}
+	storeOpts.Encrypt = true
 	return openOnce(dir, opts, storeOpts)
 }
 
@@ -80,7 +90,7 @@ func openOnce(dir string, opts Options, storeOpts store.Options) (*Engine, error
 func packFolder(dir string, opts Options, storeOpts store.Options) error {
 	storeOpts.Bucket, storeOpts.Grace, storeOpts.TakeOver, storeOpts.PackEverything = nil, 0, false, true
 	opts.Log.Info("packing the store's data, before it moves to the bucket")
-	e, err := openOnce(dir, opts, storeOpts)
+	e, err := openEncrypted(dir, opts, storeOpts)
 	if err != nil {
 		return err
 	}

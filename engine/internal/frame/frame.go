@@ -11,10 +11,7 @@
 package frame
 
 import (
-	"crypto/aes"
 	"crypto/cipher"
-	"crypto/hkdf"
-	"crypto/sha256"
 	"encoding/binary"
 	"hash/crc32"
 	"sync"
@@ -72,10 +69,6 @@ func NewCodec(name string, key []byte) Codec {
 		c.aead = must(cipher.NewGCM(derive(key, name)))
 	}
 	return c
-}
-
-func derive(secret []byte, purpose string) cipher.Block {
-	return must(aes.NewCipher(must(hkdf.Key(sha256.New, secret, nil, purpose, keySize))))
 }
 
 func (c Codec) checksum(offset int64, b []byte) uint32 {

@@ -13,6 +13,7 @@ package index
 
 import (
 	"bytes"
+	"crypto/cipher"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -62,6 +63,8 @@ type Options struct {
 	CacheBytes int64
 	Ballast    *Ballast
 	Log        *slog.Logger
+	// Cipher, if set, encrypts the catalog's states. The rest of the index is addresses and counts.
+	Cipher cipher.AEAD
 }
 
 // Nodes reads the trees whose references are counted.
@@ -73,6 +76,7 @@ type Nodes interface {
 // Index is an open index.
 type Index struct {
 	*database
+	cipher  cipher.AEAD // may be nil
 	applied atomic.Pointer[record.Applied]
 	usage   usage
 	queued  atomic.Bool // releases may be waiting; an update that Pebble died under may still set it
@@ -84,7 +88,7 @@ func Open(opts Options) (*Index, error) {
 	if err != nil {
 		return nil, err
 	}
-	x := &Index{database: db}
+	x := &Index{database: db, cipher: opts.Cipher}
 	x.queued.Store(true)
 	x.applied.Store(&record.Applied{})
 	err = get(x.db, appliedKey, func(b []byte) error { return record.Decode(b, x.Applied()) })
@@ -102,21 +106,6 @@ func (x *Index) Applied() *record.Applied { return x.applied.Load() }
 
 // Uncounted returns the address before which nodes have yet to be counted. It is zero once all have been counted.
 func (x *Index) Uncounted() journal.Addr { return x.Applied().GetUncounted().Journal() }
-
-// States visits the catalog in order of id.
-func (x *Index) States(visit func(*record.State) error) error {
-	return x.guard(func() error { return states(x.db, visit) })
-}
-
-func states(db pebble.Reader, visit func(*record.State) error) error {
-	return each(db, all(statePrefix), func(_, value []byte) error {
-		state := &record.State{}
-		if err := record.Decode(value, state); err != nil {
-			return err
-		}
-		return visit(state)
-	})
-}
 
 // get calls use with a key's value, if the key has one.
 func get(db pebble.Reader, key []byte, use func([]byte) error) error {

@@ -33,13 +33,16 @@ func (x *Index) Snapshot() (*Snapshot, error) {
 func (s *Snapshot) Close() error { return s.x.guard(s.db.Close) }
 
 // States visits the catalog in order of id.
-func (s *Snapshot) States(visit func(*record.State) error) error { return states(s.db, visit) }
+func (s *Snapshot) States(visit func(*record.State) error) error { return s.x.states(s.db, visit) }
 
 // EncodedStates is like States, but does not decode the states. The bytes are valid until visit returns.
 func (s *Snapshot) EncodedStates(visit func(id uint64, state []byte)) error {
 	return each(s.db, all(statePrefix), func(key, value []byte) error {
-		visit(number(key, 0), value)
-		return nil
+		encoded, err := s.x.decryptState(key, value)
+		if err == nil {
+			visit(number(key, 0), encoded)
+		}
+		return err
 	})
 }
 

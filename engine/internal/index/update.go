@@ -54,7 +54,7 @@ func (x *Index) Reset() error {
 				return err
 			}
 		}
-		if err := states(x.db, u.retain); err != nil {
+		if err := x.states(x.db, u.retain); err != nil {
 			return err
 		}
 		if err := u.finish(); err != nil {
@@ -158,7 +158,7 @@ func (x *Index) newUpdate(nodes Nodes) *Update {
 // replace sets or, given nil, removes a catalog entry, and moves its reference to the new root.
 func (u *Update) replace(id uint64, state *record.State) error {
 	key, before := newKey(statePrefix, id), &record.State{}
-	if err := get(u.x.db, key, func(b []byte) error { return record.Decode(b, before) }); err != nil {
+	if err := get(u.x.db, key, func(b []byte) error { return u.x.decodeState(key, b, before) }); err != nil {
 		return err
 	}
 	if root := before.GetRoot().Journal(); root.Len > 0 {
@@ -171,7 +171,11 @@ func (u *Update) replace(id uint64, state *record.State) error {
 	if err := u.retain(state); err != nil {
 		return err
 	}
-	return u.set(key, state)
+	value, err := u.x.encodeState(key, state)
+	if err != nil {
+		return err
+	}
+	return u.batch.Set(key, value, nil)
 }
 
 func (u *Update) retain(state *record.State) error {

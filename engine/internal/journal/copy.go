@@ -21,7 +21,7 @@ type Copy struct {
 // OpenCopy opens the files in opts.Dir, which hold nothing before opts.Start. The caller must then call Scan and
 // Resume.
 func OpenCopy(opts Options) (*Copy, error) {
-	c := &Copy{opts: opts, files: newSegments(opts.FS, opts.Dir, opts.SegmentSize)}
+	c := &Copy{opts: opts, files: newSegments(opts)}
 	if _, err := c.files.findFloor(opts); err != nil {
 		return nil, err
 	}
@@ -55,7 +55,7 @@ func (c *Copy) Resume(synced, writeOffset int64) error {
 func (c *Copy) Erase(from int64) error {
 	c.space = space{allocated: from}
 	for fileOffset := from; fileOffset < c.validEnd; fileOffset += int64(len(zeros)) {
-		err := c.files.writeAt(zeros[:min(int64(len(zeros)), c.validEnd-fileOffset)], fileOffset, keepCached)
+		err := c.files.writeZeros(fileOffset, min(int64(len(zeros)), c.validEnd-fileOffset))
 		if err != nil {
 			return errs.New(errs.ErrFailed, "erase the journal's tail: %w", err)
 		}
@@ -65,7 +65,7 @@ func (c *Copy) Erase(from int64) error {
 	if err != nil {
 		return errs.New(errs.ErrFailed, "sync the journal: %w", err)
 	}
-	return nil
+	return c.files.renewKey(from, c.opts)
 }
 
 // Write stores verified batches at the tail. After ErrNoSpace it may be tried again.

@@ -38,6 +38,11 @@ type Options struct {
 	// GapsBefore is set if trims may have kept some segments. Those that lie before a missing one, which in turn lies
 	// before this file offset, are then taken for kept. Otherwise a missing segment is damage.
 	GapsBefore int64
+	// Keys encrypt the files, unless it is nil.
+	Keys *Keys
+	// OnlyCopy is set if no bucket has what the segments hold. One that is missing may then be put back from a backup,
+	// so its keys are not forgotten.
+	OnlyCopy bool
 	// LastEpoch is the highest epoch that any copy of the journal is known to have used. Open starts a higher one.
 	LastEpoch uint32
 	// Reserve is how much host space is kept allocated past the tail. UserData appends may not use it.

@@ -22,7 +22,7 @@ type Replayer interface {
 // are damage, and stay in place: damaged data fails when it is read, and a damaged op shows as a gap in the numbers
 // that replay receives.
 func Open(opts Options, from, known Position, replay Replayer) (*Journal, error) {
-	j := &Journal{opts: opts, files: newSegments(opts.FS, opts.Dir, opts.SegmentSize)}
+	j := &Journal{opts: opts, files: newSegments(opts)}
 	j.syncDone.L = &j.mu
 	if from.Byte < opts.Start { // The previous owner's writes since its last flush are not in this directory.
 		from = Position{Epoch: max(from.Epoch, known.Epoch), Byte: opts.Start, Ops: from.Ops}
@@ -121,6 +121,9 @@ func (j *Journal) startEpoch(epoch Epoch, durable, writeOffset int64, ops uint64
 	}
 	if err := j.files.syncer(writeOffset)(); err != nil {
 		return errs.New(errs.ErrFailed, "sync the journal: %w", err)
+	}
+	if err := j.files.renewKey(writeOffset, j.opts); err != nil {
+		return err
 	}
 
 	j.mu.Lock()

@@ -16,13 +16,15 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"github.com/hashicorp/golang-lru/v2/simplelru"
 
+	"github.com/coppicefs/coppice/internal/bufpool"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/uncached"
 )
 
 const (
-	segmentSuffix = ".seg"
-	maxOpenReads  = 2048 // segment files kept open for reading
+	plainSuffix     = ".seg"
+	encryptedSuffix = ".enc.seg"
+	maxOpenReads    = 2048 // segment files kept open for reading
 )
 
 // segments presents files of one size, each named for its first byte, as one stream.
@@ -30,6 +32,7 @@ type segments struct {
 	fs   vfs.FS
 	dir  string
 	size int64
+	keys *Keys // nil if the files are not encrypted
 
 	floor     atomic.Int64            // the bytes before this are gone, except for the kept segments
 	kept      atomic.Pointer[[]int64] // the starts of the segments that stay below the floor, in order
@@ -57,24 +60,36 @@ func (f *sharedFile) release() {
 	}
 }
 
-func newSegments(fsys vfs.FS, dir string, size int64) *segments {
+func newSegments(opts Options) *segments {
 	reading, _ := simplelru.NewLRU(maxOpenReads, func(_ int64, f *sharedFile) { f.release() })
-	s := &segments{fs: fsys, dir: dir, size: size, writing: map[int64]vfs.File{}, reading: reading}
+	s := &segments{
+		fs: opts.FS, dir: opts.Dir, size: opts.SegmentSize, keys: opts.Keys,
+		writing: map[int64]vfs.File{}, reading: reading,
+	}
 	s.kept.Store(new([]int64))
 	return s
 }
 
-func (s *segments) path(start int64) string {
-	return s.fs.PathJoin(s.dir, fmt.Sprintf("%016x%s", start, segmentSuffix))
+func (s *segments) suffix() string {
+	if s.keys != nil {
+		return encryptedSuffix
+	}
+	return plainSuffix
 }
 
-func startOf(name string) (int64, error) {
-	return strconv.ParseInt(strings.TrimSuffix(name, segmentSuffix), 16, 64)
+func (s *segments) path(start int64) string {
+	return s.fs.PathJoin(s.dir, segmentName(start, s.suffix()))
+}
+
+func segmentName(start int64, suffix string) string { return fmt.Sprintf("%016x%s", start, suffix) }
+
+func startOf(name, suffix string) (int64, error) {
+	return strconv.ParseInt(strings.TrimSuffix(name, suffix), 16, 64)
 }
 
 // EndsBy reports whether a file's name is that of a segment which lies wholly before a file offset.
 func EndsBy(name string, segmentSize, fileOffset int64) bool {
-	start, err := startOf(name)
+	start, err := startOf(strings.TrimSuffix(name, encryptedSuffix), plainSuffix)
 	return err == nil && start+segmentSize <= fileOffset
 }
 
@@ -115,7 +130,7 @@ func (s *segments) list(least int64) (starts []int64, end int64, err error) {
 	}
 	end = least
 	for _, name := range names {
-		start, err := startOf(name)
+		start, err := startOf(name, s.suffix())
 		if err != nil {
 			continue // The file is not a segment.
 		}
@@ -158,6 +173,9 @@ func (s *segments) readAt(p []byte, fileOffset int64, policy cachePolicy) error 
 		}
 		defer f.release()
 		n, err := read(f.File, p[lo:hi], offset)
+		if s.keys != nil {
+			s.keys.crypt(p[lo:], p[lo:lo+int64(n)], start+offset)
+		}
 		if errors.Is(err, io.EOF) {
 			clear(p[lo+int64(n) : hi])
 			return nil
@@ -197,7 +215,27 @@ func (s *segments) writer(start int64) (vfs.File, error) {
 	return f, nil
 }
 
+// withStored passes on bytes as the files store them at an offset.
+func (s *segments) withStored(p []byte, fileOffset int64, use func(stored []byte) error) error {
+	if s.keys == nil {
+		return use(p)
+	}
+	stored := bufpool.Get(len(p))
+	defer bufpool.Put(stored)
+	s.keys.crypt(stored, p, fileOffset)
+	return use(stored)
+}
+
 func (s *segments) writeAt(p []byte, fileOffset int64, policy cachePolicy) error {
+	return s.withStored(p, fileOffset, func(stored []byte) error { return s.writeStored(stored, fileOffset, policy) })
+}
+
+// writeZeros writes at most len(zeros) bytes. They are not encrypted, since that would show the key stream.
+func (s *segments) writeZeros(fileOffset, n int64) error {
+	return s.writeStored(zeros[:n], fileOffset, keepCached)
+}
+
+func (s *segments) writeStored(p []byte, fileOffset int64, policy cachePolicy) error {
 	write := [...]transfer{keepCached: uncached.File.WriteAt, bypassCache: uncached.WriteAt}[policy]
 	return s.each(fileOffset, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.writer(start)
@@ -210,6 +248,10 @@ func (s *segments) writeAt(p []byte, fileOffset int64, policy cachePolicy) error
 
 // patch durably replaces bytes that were synced long ago.
 func (s *segments) patch(p []byte, fileOffset int64) error {
+	return s.withStored(p, fileOffset, func(stored []byte) error { return s.patchStored(stored, fileOffset) })
+}
+
+func (s *segments) patchStored(p []byte, fileOffset int64) error {
 	return s.each(fileOffset, int64(len(p)), func(start, offset, lo, hi int64) error {
 		f, err := s.fs.OpenReadWrite(s.path(start), vfs.WriteCategoryUnspecified)
 		if err != nil {

@@ -49,7 +49,7 @@ func (s *space) zeroFill(files *segments, writeOffset int64) error {
 	s.zeroed = max(s.zeroed, writeOffset)
 	for end := min(writeOffset+zeroAhead, s.allocated); s.zeroed < end; {
 		n := min(int64(len(zeros))-s.zeroed%int64(len(zeros)), s.allocated-s.zeroed)
-		if err := files.writeAt(zeros[:n], s.zeroed, keepCached); err != nil {
+		if err := files.writeZeros(s.zeroed, n); err != nil {
 			return err
 		}
 		s.zeroed += n

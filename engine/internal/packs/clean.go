@@ -172,7 +172,7 @@ func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (job
 	due := func(p *record.Pack) bool {
 		key := p.GetObject().GetKey()
 		return float64(live(p)) < float64(effort)*float64(p.GetBytes()) ||
-			key != newestKey && (key == 0 || effort == Thorough) ||
+			!isResident(p) && key != newestKey && (key == 0 || effort == Thorough) ||
 			isResident(p) && !s.wantsResident() ||
 			slices.ContainsFunc(p.GetTenants(), e.lacksTenant)
 	}

@@ -156,8 +156,8 @@ func (e *bucketState) unwrapKeys(sealed *record.SealedHead, secrets [][]byte) er
 		"--old-key-file")
 }
 
-// needsNewKey reports whether the user's key is not yet the one in use, which a Claim puts right.
-func (s *Store) needsNewKey() bool {
+// NeedsNewKey reports whether the user's key is not yet the one in use, which a Claim puts right.
+func (s *Store) NeedsNewKey() bool {
 	e := s.current.Load()
 	return len(s.opts.Keys) > 0 && (e.keys.Newest() == 0 || e.keyUsed > 0)
 }
@@ -171,7 +171,7 @@ func (s *Store) Claim(ctx context.Context, claim Claim) error {
 	next.head.Host, next.head.Tenant, next.head.Released = hostName(), uint64(s.opts.Tenant), false
 	next.head.Generation = max(next.nextGeneration(), claim.Generation+1)
 	setLineage(next.head, claim.Lineage)
-	if s.needsNewKey() { // Add a data key that the old key has never wrapped.
+	if s.NeedsNewKey() { // Add a data key that the old key has never wrapped.
 		next.keys = next.keys.Extended()
 		if next.keys.Newest() > maxKeys {
 			return errs.New(errs.ErrTooLarge, "a store's key can be changed at most %d times", maxKeys)
@@ -205,7 +205,7 @@ func (s *Store) nextHead(last *bucketState) *record.Head {
 // MayKeep reports whether HEAD is in the bucket, with the key and the format that a Claim would give it.
 func (s *Store) MayKeep() bool {
 	e := s.current.Load()
-	return e.version != "" && e.head.GetVersion() >= s.opts.Format() && !s.needsNewKey() && !s.SpareHeadHasOldKey()
+	return e.version != "" && e.head.GetVersion() >= s.opts.Format() && !s.NeedsNewKey() && !s.SpareHeadHasOldKey()
 }
 
 // Keep makes this server the owner with no swap, for a bucket that no other server can reach. The next swap records the

@@ -138,14 +138,14 @@ func (s *Store) PackedBytesOf(home journal.Home) (total int64) {
 // HasKey reports whether new objects are encrypted.
 func (s *Store) HasKey() bool { return s.current.Load().keys.Newest() > 0 }
 
-// Encrypted reports whether every object in use is.
+// Encrypted reports whether every object in use is encrypted.
 func (s *Store) Encrypted() bool {
 	for object := range s.current.Load().objects() {
 		if object.GetKey() == 0 {
 			return false
 		}
 	}
-	return s.HasKey() && !s.HasResidentPacks()
+	return s.HasKey()
 }
 
 // failed explains an error from the bucket.

@@ -406,6 +406,175 @@ func (x *Answer) GetRefusal() string {
 	return ""
 }
 
+// KeysFile is the content of each of an encrypted data directory's two files of keys.
+type KeysFile struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Version uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	// An encoded DirectoryKeys, encrypted under the user's key. While that key changes, a second is under the old one.
+	Wrapped       [][]byte `protobuf:"bytes,2,rep,name=wrapped,proto3" json:"wrapped,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *KeysFile) Reset() {
+	*x = KeysFile{}
+	mi := &file_engine_internal_record_owner_proto_msgTypes[4]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *KeysFile) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*KeysFile) ProtoMessage() {}
+
+func (x *KeysFile) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_owner_proto_msgTypes[4]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use KeysFile.ProtoReflect.Descriptor instead.
+func (*KeysFile) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_owner_proto_rawDescGZIP(), []int{4}
+}
+
+func (x *KeysFile) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *KeysFile) GetWrapped() [][]byte {
+	if x != nil {
+		return x.Wrapped
+	}
+	return nil
+}
+
+// DirectoryKeys are the random keys that encrypt one data directory.
+type DirectoryKeys struct {
+	state   protoimpl.MessageState `protogen:"open.v1"`
+	Version uint32                 `protobuf:"varint,1,opt,name=version,proto3" json:"version,omitempty"`
+	Index   []byte                 `protobuf:"bytes,2,opt,name=index,proto3" json:"index,omitempty"`
+	// In order. The first starts at zero, and each lasts until the next one starts.
+	Journal       []*Stretch `protobuf:"bytes,3,rep,name=journal,proto3" json:"journal,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *DirectoryKeys) Reset() {
+	*x = DirectoryKeys{}
+	mi := &file_engine_internal_record_owner_proto_msgTypes[5]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *DirectoryKeys) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*DirectoryKeys) ProtoMessage() {}
+
+func (x *DirectoryKeys) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_owner_proto_msgTypes[5]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use DirectoryKeys.ProtoReflect.Descriptor instead.
+func (*DirectoryKeys) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_owner_proto_rawDescGZIP(), []int{5}
+}
+
+func (x *DirectoryKeys) GetVersion() uint32 {
+	if x != nil {
+		return x.Version
+	}
+	return 0
+}
+
+func (x *DirectoryKeys) GetIndex() []byte {
+	if x != nil {
+		return x.Index
+	}
+	return nil
+}
+
+func (x *DirectoryKeys) GetJournal() []*Stretch {
+	if x != nil {
+		return x.Journal
+	}
+	return nil
+}
+
+// Stretch is a part of the journal, from a place on, and the key that encrypts it.
+type Stretch struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	Start         int64                  `protobuf:"varint,1,opt,name=start,proto3" json:"start,omitempty"`
+	Key           []byte                 `protobuf:"bytes,2,opt,name=key,proto3" json:"key,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Stretch) Reset() {
+	*x = Stretch{}
+	mi := &file_engine_internal_record_owner_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Stretch) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Stretch) ProtoMessage() {}
+
+func (x *Stretch) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_owner_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Stretch.ProtoReflect.Descriptor instead.
+func (*Stretch) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_owner_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Stretch) GetStart() int64 {
+	if x != nil {
+		return x.Start
+	}
+	return 0
+}
+
+func (x *Stretch) GetKey() []byte {
+	if x != nil {
+		return x.Key
+	}
+	return nil
+}
+
 var File_engine_internal_record_owner_proto protoreflect.FileDescriptor
 
 const file_engine_internal_record_owner_proto_rawDesc = "" +
@@ -445,7 +614,17 @@ const file_engine_internal_record_owner_proto_rawDesc = "" +
 	"\x02id\x18\x02 \x01(\x06R\x02id\x12\x14\n" +
 	"\x05asker\x18\x03 \x01(\x06R\x05asker\x12\x12\n" +
 	"\x04host\x18\x04 \x01(\tR\x04host\x12\x18\n" +
-	"\arefusal\x18\x05 \x01(\tR\arefusalB5Z3github.com/coppicefs/coppice/engine/internal/recordb\x06proto3"
+	"\arefusal\x18\x05 \x01(\tR\arefusal\">\n" +
+	"\bKeysFile\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x12\x18\n" +
+	"\awrapped\x18\x02 \x03(\fR\awrapped\"r\n" +
+	"\rDirectoryKeys\x12\x18\n" +
+	"\aversion\x18\x01 \x01(\rR\aversion\x12\x14\n" +
+	"\x05index\x18\x02 \x01(\fR\x05index\x121\n" +
+	"\ajournal\x18\x03 \x03(\v2\x17.coppice.record.StretchR\ajournal\"1\n" +
+	"\aStretch\x12\x14\n" +
+	"\x05start\x18\x01 \x01(\x03R\x05start\x12\x10\n" +
+	"\x03key\x18\x02 \x01(\fR\x03keyB5Z3github.com/coppicefs/coppice/engine/internal/recordb\x06proto3"
 
 var (
 	file_engine_internal_record_owner_proto_rawDescOnce sync.Once
@@ -459,22 +638,26 @@ func file_engine_internal_record_owner_proto_rawDescGZIP() []byte {
 	return file_engine_internal_record_owner_proto_rawDescData
 }
 
-var file_engine_internal_record_owner_proto_msgTypes = make([]protoimpl.MessageInfo, 4)
+var file_engine_internal_record_owner_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
 var file_engine_internal_record_owner_proto_goTypes = []any{
-	(*Owner)(nil),       // 0: coppice.record.Owner
-	(*Location)(nil),    // 1: coppice.record.Location
-	(*Question)(nil),    // 2: coppice.record.Question
-	(*Answer)(nil),      // 3: coppice.record.Answer
-	(*lineage.Run)(nil), // 4: coppice.lineage.Run
+	(*Owner)(nil),         // 0: coppice.record.Owner
+	(*Location)(nil),      // 1: coppice.record.Location
+	(*Question)(nil),      // 2: coppice.record.Question
+	(*Answer)(nil),        // 3: coppice.record.Answer
+	(*KeysFile)(nil),      // 4: coppice.record.KeysFile
+	(*DirectoryKeys)(nil), // 5: coppice.record.DirectoryKeys
+	(*Stretch)(nil),       // 6: coppice.record.Stretch
+	(*lineage.Run)(nil),   // 7: coppice.lineage.Run
 }
 var file_engine_internal_record_owner_proto_depIdxs = []int32{
-	4, // 0: coppice.record.Owner.lineage:type_name -> coppice.lineage.Run
+	7, // 0: coppice.record.Owner.lineage:type_name -> coppice.lineage.Run
 	1, // 1: coppice.record.Owner.location:type_name -> coppice.record.Location
-	2, // [2:2] is the sub-list for method output_type
-	2, // [2:2] is the sub-list for method input_type
-	2, // [2:2] is the sub-list for extension type_name
-	2, // [2:2] is the sub-list for extension extendee
-	0, // [0:2] is the sub-list for field type_name
+	6, // 2: coppice.record.DirectoryKeys.journal:type_name -> coppice.record.Stretch
+	3, // [3:3] is the sub-list for method output_type
+	3, // [3:3] is the sub-list for method input_type
+	3, // [3:3] is the sub-list for extension type_name
+	3, // [3:3] is the sub-list for extension extendee
+	0, // [0:3] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_owner_proto_init() }
@@ -488,7 +671,7 @@ func file_engine_internal_record_owner_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_owner_proto_rawDesc), len(file_engine_internal_record_owner_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   4,
+			NumMessages:   7,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

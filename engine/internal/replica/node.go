@@ -83,6 +83,8 @@ type Host interface {
 	Found() (*Cluster, *Base, error)
 	// Adopt empties the data directory, and makes it a cluster's.
 	Adopt(*Cluster) error
+	// Encrypt is called before the files are opened, and encrypts them if they should be and are not.
+	Encrypt(context.Context, *Cluster) error
 	// Journal says where the files are.
 	Journal() journal.Options
 	// KeepCopy copies the data directory, with the journal from one offset on. The journal never changes again before
@@ -222,6 +224,10 @@ func (n *Node) runOnce(ctx context.Context) error {
 		return errs.New(errs.ErrDamaged, "%s belongs to another store than the journal beside it; empty the data "+
 			"directory, and the node rejoins", n.opts.Path)
 	}
+	if err := n.host.Encrypt(ctx, state.GetCluster()); err != nil {
+		return err
+	}
+	opts.Keys = n.host.Journal().Keys
 	files, err := journal.OpenCopy(opts)
 	if err != nil {
 		return err

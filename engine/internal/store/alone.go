@@ -63,7 +63,7 @@ func (s *Store) leaveCluster() error {
 		return d.useCopy(d.replica.Committed)
 	}
 	state := d.replica.State
-	state.Left, d.id.Checksum = true, d.id.checksum()
+	state.Left = true
 	if err := replica.WriteState(d.fs, d.path(replicaFile), state); err != nil {
 		return err
 	}

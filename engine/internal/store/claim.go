@@ -43,6 +43,9 @@ func (s *Store) claimFolder() error {
 	if isCopy || known.GetBucket() != bucketDir || !s.packs.MayKeep() {
 		return withStartTimeout(s.claim)
 	}
+	if err := s.finishKeyChange(); err != nil {
+		return err
+	}
 	s.packs.Keep(s.newClaim("")) // The directory's lock keeps others out, and this works on a full host disk.
 	return s.dir.owner.update(func(next *record.Owner) { next.Released = false })
 }
@@ -79,6 +82,9 @@ func (s *Store) claimOnce(ctx context.Context) error {
 		if err := s.packs.RenewSpareHead(ctx); err != nil {
 			return err
 		}
+	}
+	if err := s.finishKeyChange(); err != nil {
+		return err
 	}
 	return s.dir.owner.update(func(next *record.Owner) {
 		next.Tokens, next.Directory, next.Generation = []string{token}, claim.Directory, head.Generation

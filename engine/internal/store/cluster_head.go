@@ -55,7 +55,7 @@ func (s *Store) admitToFollow(head packs.Head, _ packs.Contents) error {
 	switch {
 	case head.Journal != s.dir.id.Journal:
 		return s.errNotTheClusters()
-	case !isOfCluster(s.group.Cluster(), head):
+	case !isOfCluster(s.cluster, head):
 		return s.errTakenFromCluster(head)
 	}
 	return nil

@@ -10,6 +10,7 @@ import (
 	"io"
 	"io/fs"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -26,20 +27,24 @@ import (
 
 // These name what a Store keeps in its data directory.
 const (
-	lockFile    = "lock"
-	storeFile   = "store.json"
-	ownerFile   = "owner"
-	replicaFile = "replica"
-	ballastDir  = "ballast"
-	journalDir  = "journal"
-	indexDir    = "index"
-	bucketDir   = "bucket"
-	cacheDir    = "cache"
-	scratchDir  = "scratch"
+	lockFile        = "lock"
+	storeFile       = "store.json"
+	ownerFile       = "owner"
+	replicaFile     = "replica"
+	ballastDir      = "ballast"
+	journalDir      = "journal"
+	indexDir        = "index"
+	damagedIndexDir = "index.damaged"
+	bucketDir       = "bucket"
+	cacheDir        = "cache"
+	scratchDir      = "scratch"
 
 	storeVersion = 1
-	maxReserve   = 64 << 20
-	lockTimeout  = 2 * time.Second
+	// encryptedStoreVersion is that of an encrypted data directory, which release 1 must refuse.
+	encryptedStoreVersion = 2
+
+	maxReserve  = 64 << 20
+	lockTimeout = 2 * time.Second
 )
 
 // identity is the content of the store file. It is written once.
@@ -69,6 +74,9 @@ type dataDir struct {
 	onSync  func(time.Duration)
 	locate  func(path string) *record.Location
 
+	secrets [][]byte       // the user's key, and then any that it replaces
+	keys    *directoryKeys // nil unless the directory is encrypted
+
 	lastEpoch uint32 // the journal opens with a higher epoch than this
 	runBegun  bool   // the owner file already has the run that the journal is about to start
 
@@ -94,13 +102,14 @@ func (d *dataDir) journalOptions() journal.Options {
 	return journal.Options{
 		FS: d.fs, Dir: d.path(journalDir), ID: d.id.Journal, SegmentSize: d.id.SegmentSize, Start: d.id.Start,
 		LastEpoch: d.lastEpoch, Reserve: d.reserve, MayGrow: d.ballast.Hold, OnSync: d.onSync,
+		Keys: d.journalKeys(), OnlyCopy: d.wasInFolder(),
 	}
 }
 
 // newDataDir describes a data directory that has not been looked at yet.
 func newDataDir(root string, opts *Options) *dataDir {
 	d := &dataDir{fs: opts.FS, root: root, working: root, reserve: maxReserve, onSync: opts.OnSync, locate: opts.Locate}
-	d.owner = &owner{dir: d}
+	d.owner, d.secrets = &owner{dir: d}, keyList(opts.Key, opts.OldKey)
 	return d
 }
 
@@ -123,15 +132,29 @@ func openDataDir(root string, opts *Options) (*dataDir, error) {
 	d.ballast = &index.Ballast{FS: d.fs, Dir: d.path(ballastDir), Size: d.reserve / 2}
 	// Space goes back a segment at a time, so they are small on a small host.
 	d.id = identity{Version: storeVersion, SegmentSize: cmp.Or(opts.SegmentSize, max(1, d.reserve/4>>20)<<20)}
-	if err := d.inspect(); err != nil {
+	if err := d.prepare(opts); err != nil {
 		return nil, errors.Join(err, d.lock.Close())
 	}
+	return d, nil
+}
+
+// prepare reads the small files of a directory that has just been locked, and finishes what the last run left undone.
+func (d *dataDir) prepare(opts *Options) error {
+	if err := d.inspect(); err != nil {
+		return err
+	}
 	if err := d.requireNotOverwritten(opts); err != nil {
-		return nil, errors.Join(err, d.lock.Close())
+		return err
+	}
+	if err := d.unlock(); err != nil {
+		return err
 	}
 	_ = d.fs.RemoveAll(d.path(scratchDir)) // useScratch tries again if the folder is needed.
 	d.expireCopies(opts)
-	return d, nil
+	if opts.Encrypt && d.needsEncryption() {
+		return d.encrypt(opts)
+	}
+	return d.encryptSegments(opts)
 }
 
 // takeLock waits a little for another process, since one that was just killed keeps its locks until its last thread has
@@ -201,7 +224,7 @@ func decodeIdentity(path string, b []byte) (id identity, err error) {
 	if err := json.Unmarshal(b, &id); err != nil {
 		return id, errs.New(errs.ErrDamaged, "%s is damaged: %w", path, err)
 	}
-	if err := errs.Version(path, id.Version, storeVersion); err != nil {
+	if err := errs.Version(path, id.Version, encryptedStoreVersion); err != nil {
 		return id, err
 	}
 	if id.Checksum != id.checksum() || id.SegmentSize <= 0 || id.Start < 0 {
@@ -267,7 +290,6 @@ func (d *dataDir) useCopy(settled int64) error {
 
 // save writes the store file, and deletes any index, which would belong to an earlier journal.
 func (d *dataDir) save() error {
-	d.id.Checksum = d.id.checksum()
 	err := d.fs.RemoveAll(d.path(indexDir))
 	if err == nil {
 		err = d.writeIdentity(d.id)
@@ -279,16 +301,39 @@ func (d *dataDir) save() error {
 }
 
 func (d *dataDir) writeIdentity(id identity) error {
-	draft := d.path(storeFile + ".new")
+	id.Checksum = id.checksum()
+	content, err := json.Marshal(id)
+	if err != nil {
+		return err
+	}
+	return d.replaceFile(d.path(storeFile), append(content, '\n'))
+}
+
+// replaceFile durably gives a file new content, whole or not at all.
+func (d *dataDir) replaceFile(path string, content []byte) error {
+	draft := path + ".new"
 	f, err := d.fs.Create(draft, vfs.WriteCategoryUnspecified)
 	if err != nil {
 		return err
 	}
-	if err := errors.Join(json.NewEncoder(f).Encode(id), f.Sync(), f.Close()); err != nil {
+	if _, err := f.Write(slices.Clone(content)); err != nil { // A vfs.File may change what it is given.
+		return errors.Join(err, f.Close())
+	}
+	if err := errors.Join(f.Sync(), f.Close()); err != nil {
 		return err
 	}
-	if err := d.fs.Rename(draft, d.path(storeFile)); err != nil {
+	if err := d.fs.Rename(draft, path); err != nil {
 		return err
 	}
-	return journal.SyncDir(d.fs, d.root)
+	return journal.SyncDir(d.fs, d.fs.PathDir(path))
+}
+
+// withSpareRoom makes a write that a start needs. If the host disk is full, it frees some ballast and tries again.
+func (d *dataDir) withSpareRoom(write func() error) error {
+	err := write()
+	if errors.Is(err, syscall.ENOSPC) {
+		d.ballast.Spare()
+		err = write()
+	}
+	return err
 }

@@ -59,7 +59,11 @@ func (d *dataDir) copyReplica(to string, from, settled int64) error {
 	if err := d.copyJournalAndIndex(to, from, settled); err != nil {
 		return err
 	}
-	for _, name := range []string{storeFile, replicaFile} {
+	names := []string{storeFile, replicaFile}
+	if d.keys != nil {
+		names = append(names, keyFiles[:]...)
+	}
+	for _, name := range names {
 		if err := vfs.Copy(d.fs, d.fs.PathJoin(d.root, name), d.fs.PathJoin(to, name)); err != nil {
 			return err
 		}

@@ -62,6 +62,7 @@ func (m *Member) NewStore(g *replica.Group) *Store {
 	dir.lock = noLock{}
 	s := newStore(m.opts, &dir)
 	s.member, s.group, s.journal, s.garbageAges = m, g, g.Reader(), &m.garbageAges
+	s.cluster = g.Cluster()
 	return s
 }
 

@@ -12,6 +12,7 @@ import (
 func (s *Store) noteFlushed() {
 	place := s.Flushed().Position.Byte
 	_ = s.dir.owner.update(func(next *record.Owner) { next.FlushedTo, next.FlushedPlace = s.bucketID(), place })
+	_ = s.finishKeyChange() // It is tried again after the next flush.
 }
 
 // hasChangedBucket reports whether the bucket is not the last one. Options.Salvage accepts any change.

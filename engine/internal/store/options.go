@@ -29,6 +29,8 @@ type Options struct {
 	Founding bool
 	// PackEverything has the folder take all the data from the journal, so that it can be moved to a bucket.
 	PackEverything bool
+	// Encrypt has Open encrypt the data directory. The bucket must be known to have the Key.
+	Encrypt bool
 	// NewestFormat is the latest storage format that this server knows.
 	NewestFormat uint32
 

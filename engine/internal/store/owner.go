@@ -9,7 +9,6 @@ import (
 	"slices"
 	"strings"
 	"sync"
-	"syscall"
 
 	"google.golang.org/protobuf/proto"
 
@@ -86,11 +85,8 @@ func (o *owner) update(change func(*record.Owner)) error {
 	if err != nil {
 		return fmt.Errorf("record the claim to the bucket: %w", err)
 	}
-	err = slotfile.Write(o.dir.fs, o.dir.ownerPath(), encoded)
-	if errors.Is(err, syscall.ENOSPC) { // Only the first write after an upgrade needs new space.
-		o.dir.ballast.Spare()
-		err = slotfile.Write(o.dir.fs, o.dir.ownerPath(), encoded)
-	}
+	// Only the first write after an upgrade needs new space.
+	err = o.dir.withSpareRoom(func() error { return slotfile.Write(o.dir.fs, o.dir.ownerPath(), encoded) })
 	if err != nil {
 		return errs.New(errs.ErrFailed, "record the claim to the bucket: %w", err)
 	}

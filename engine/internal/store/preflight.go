@@ -27,9 +27,13 @@ type Outlook struct {
 // directory, it judges the bucket alone. With neither a bucket nor a key, it does not ask for a key.
 func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, err error) {
 	d := newDataDir(dir, &opts)
+	var locked error
 	if dir != "" {
 		if err := d.inspect(); err != nil {
 			return outlook, err
+		}
+		if opts.Key != nil || opts.Bucket != nil {
+			locked = d.unlock()
 		}
 		state, err := replica.ReadState(d.fs, d.path(replicaFile))
 		if err != nil {
@@ -42,6 +46,9 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 	outlook.Readable = true
 	if d.used && !d.owner.inFolder() {
 		outlook.Bucket = d.owner.bucket()
+	}
+	if locked != nil {
+		return outlook, locked
 	}
 	s := newStore(opts, d)
 	defer s.packMemory.Close()

@@ -12,6 +12,11 @@ import (
 
 // recover loads the last commit and replays the ops after it.
 func (s *Store) recover() error {
+	if !s.dir.used && s.dir.needsEncryption() {
+		if err := s.dir.encrypt(&s.opts); err != nil {
+			return err
+		}
+	}
 	if !s.dir.runBegun {
 		s.dir.lastEpoch = s.lastEpoch()
 	}
@@ -85,7 +90,7 @@ func (s *Store) catchUp() (found *replayed, states []*record.State, err error) {
 func (s *Store) openIndex() (err error) {
 	s.index, err = index.Open(index.Options{
 		FS: s.opts.FS, Dir: s.dir.path(indexDir), CacheBytes: s.opts.indexCacheBytes(), Ballast: s.dir.ballast,
-		Log: s.opts.Log,
+		Log: s.opts.Log, Cipher: s.dir.indexCipher(),
 	})
 	return err
 }
@@ -156,7 +161,7 @@ func (s *Store) discardIndex() error {
 		_ = s.index.Close()
 	}
 	s.journal, s.index = nil, nil
-	aside := s.dir.path(indexDir + ".damaged")
+	aside := s.dir.path(damagedIndexDir)
 	if err := s.opts.FS.RemoveAll(aside); err != nil {
 		return errs.New(errs.ErrFailed, "delete the index that was found damaged earlier: %w", err)
 	}

@@ -29,9 +29,8 @@ func (j segments) WritersSince(place int64) []uint64 {
 	return tenants
 }
 
-// wantsResident is false with a key, since segments are not encrypted.
 func (s *Store) wantsResident() bool {
-	return s.InFolder() && s.opts.Key == nil && !s.opts.PackEverything && s.Format() >= residentFormat
+	return s.InFolder() && !s.opts.PackEverything && s.Format() >= residentFormat
 }
 
 // refuseFolderAsBucket refuses a data directory's folder that has been parted from its journal.

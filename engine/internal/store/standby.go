@@ -140,9 +140,8 @@ func (s *Store) openStandby(ctx context.Context) error {
 		}
 		s.member.bucketMoved.Store(false)
 	}
-	if s.opts.Key != nil && !s.packs.HasKey() {
-		return errs.New(errs.ErrWrongKey, "%s is not encrypted, and a cluster's store keeps the kind of key that it "+
-			"was founded with", s.opts.BucketName)
+	if err := s.requireClustersKey(); err != nil {
+		return err
 	}
 	if !s.group.Reaches(s.Flushed().Position.Byte) {
 		return errs.New(errs.ErrDamaged, "%s is older than the cluster's journal; if it is an old copy, give this "+

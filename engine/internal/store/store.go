@@ -62,9 +62,10 @@ type Store struct {
 	tenantBucketFailed chan struct{}
 
 	// These are set in a cluster, and term once this node has been elected.
-	member *Member
-	group  *replica.Group
-	term   *replica.Term
+	member  *Member
+	cluster *replica.Cluster
+	group   *replica.Group
+	term    *replica.Term
 
 	commitMu       lockorder.LongMutex[lockorder.Commit]
 	partialCommits int       // commits since one held the whole catalog; guarded by commitMu
@@ -125,6 +126,9 @@ func (s *Store) Start(catalog Catalog) error {
 		return err
 	}
 	if s.member == nil {
+		if s.dir.needsEncryption() && !s.opts.ReadOnly {
+			return ErrEncryptFirst
+		}
 		s.stampIfChanged()
 	}
 	s.started = true
