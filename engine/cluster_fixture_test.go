@@ -31,6 +31,7 @@ type simCluster struct {
 	peers      []Peer
 	seed       uint64
 	quorum     func(*replica.Term) journal.Quorum // if set, what leaders commit through
+	adjust     func(*Options)                     // if set, applies to every node
 	closing    sync.WaitGroup
 	log        lockedBuffer
 }
@@ -173,6 +174,9 @@ func (n *simNode) options() Options {
 		Log: slog.New(slog.NewTextHandler(&c.log, nil)).With("at", n.Name),
 	}
 	host.place.locate(&opts)
+	if c.adjust != nil {
+		c.adjust(&opts)
+	}
 	n.adjust(&opts)
 	return opts
 }
@@ -313,6 +317,9 @@ func (c *simCluster) transferTo(want *simNode) *fixture {
 // scribble damages one byte of a node's journal, where it is not padding.
 func (n *simNode) scribble(place int64) {
 	name := fmt.Sprintf("data/journal/%016x.seg", place-place%(128<<10))
+	if n.options().Key != nil {
+		name = strings.Replace(name, ".seg", ".enc.seg", 1)
+	}
 	f := must(n.host.mem.OpenReadWrite(name, vfs.WriteCategoryUnspecified))
 	b := make([]byte, 1)
 	must(f.ReadAt(b, place%(128<<10)))

@@ -177,6 +177,9 @@ func StartSimulation(t *testing.T, seed uint64, leader quorumOf) *Simulation {
 		checkpoints: map[string][simClients]uint64{}, rollbacks: map[string]string{},
 	}
 	s.quorum = leader
+	if seed%3 == 1 {
+		s.adjust = withKeys("key", "")
+	}
 	began := time.Now()
 	s.startAll()
 	s.leader()

@@ -151,9 +151,9 @@ func TestANewerOrMissingStoreIsRefusedByName(t *testing.T) {
 			)
 		})
 	}
-	setVersion(1, 2)
-	require.ErrorContains(t, second(Open("data", f.options())), "data/store.json has format version 2")
-	setVersion(2, 1)
+	setVersion(1, 3)
+	require.ErrorContains(t, second(Open("data", f.options())), "data/store.json has format version 3")
+	setVersion(3, 1)
 	require.NoError(t, f.mem.Rename("data/journal", "elsewhere"))
 	require.ErrorContains(t, second(Open("data", f.options())), "the journal ends before")
 }

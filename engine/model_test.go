@@ -128,10 +128,26 @@ func (h *modelRun) start() (err error) {
 		}
 		h.host = h.host.reboot(h.rng.IntN(2) == 0)
 	}
-	if h.e, err = h.open(h.host); err != nil {
+	if err := h.openPerhapsInOutage(); err != nil {
 		return fmt.Errorf("open: %w", err)
 	}
 	return h.findState()
+}
+
+// openPerhapsInOutage sometimes has the bucket down until the start is over, so that the claim comes with a later flush.
+func (h *modelRun) openPerhapsInOutage() (err error) {
+	if !h.folder && h.rng.IntN(3) == 0 {
+		h.trail = append(h.trail, "start in an outage")
+		h.host.toggleOutage(h.net)
+		h.e, err = h.open(h.host, func(o *Options) { o.MustWrite = true })
+		h.host.locked(func() { h.host.outage, h.host.failed = nil, false })
+		if !errors.Is(err, ErrBucket) {
+			return err
+		}
+		h.trail = append(h.trail, "refused")
+	}
+	h.e, err = h.open(h.host)
+	return err
 }
 
 func (h *modelRun) open(host *faultyHost, adjust ...func(*Options)) (*Engine, error) {

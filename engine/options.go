@@ -49,10 +49,13 @@ type Options struct {
 	// ReadOnly refuses every change and never writes the bucket. An unused data directory then
 	// serves the bucket's last flush, and any other serves what it holds itself.
 	ReadOnly bool
+	// MustWrite has Open fail with ErrBucket where it would otherwise be read-only until the bucket is back. That is
+	// after a clean stop, since another server may have taken the store by now.
+	MustWrite bool
 	// Alone opens a replica's data directory as a single node, for good, and fences the rest of its
 	// cluster. Writes that only the other replicas had are lost. With ReadOnly, it stays a replica.
 	Alone bool
-	// Key encrypts what goes to the bucket. It is at least MinKey random bytes.
+	// Key encrypts the bucket and the data directory. It is at least MinKey random bytes.
 	Key []byte
 	// OldKey is the key that Key replaces. It is needed for one start.
 	OldKey []byte
@@ -150,7 +153,7 @@ func (o *Options) forStore() store.Options {
 		Memory: o.Memory, CacheSize: o.CacheSize, JournalSize: o.JournalSize,
 		Bucket: o.Bucket, BucketName: o.BucketName, Key: o.Key, OldKey: o.OldKey, Grace: o.Grace,
 		TakeOver: o.TakeOver, ReadOnly: o.ReadOnly, Alone: o.Alone, Salvage: o.Salvage, TakeOverWait: o.TakeOverWait,
-		NewestFormat: o.newestFormat, Log: o.Log, OnSync: o.OnSync,
+		MustWrite: o.MustWrite, NewestFormat: o.newestFormat, Log: o.Log, OnSync: o.OnSync,
 		FS: o.fs, Now: o.now, Random: o.random, Locate: o.locate, Folder: o.folder,
 		SegmentSize: o.segmentSize, PackBytes: o.packBytes,
 	}

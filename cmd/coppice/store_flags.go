@@ -32,7 +32,7 @@ func newStoreFlags() *storeFlags {
 func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 	flags.StringVar(&s.bucket, "bucket", "", "the `URL` of the bucket to flush to")
 	flags.BoolVar(&s.waitForBucket, "wait-for-bucket", false,
-		"at the start, keep trying a bucket that is down instead of exiting")
+		"at the start, keep trying a bucket that is down, instead of exiting or starting read-only")
 	flags.BoolVar(&s.takeOver, "take-over", false,
 		"take the bucket's store over from its previous server; for an empty or copied data directory")
 	flags.Var(&s.takeOverWait, "take-over-wait",

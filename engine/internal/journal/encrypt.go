@@ -9,6 +9,7 @@ import (
 
 	"github.com/cockroachdb/pebble/v2/vfs"
 
+	"github.com/coppicefs/coppice/internal/bufpool"
 	"github.com/coppicefs/coppice/internal/uncached"
 )
 
@@ -58,7 +59,8 @@ func writeEncrypted(opts Options, target, source string, start int64) error {
 		return err
 	}
 	defer in.Close()
-	content := make([]byte, opts.SegmentSize)
+	content := bufpool.Get(int(opts.SegmentSize))
+	defer bufpool.Put(content)
 	n, err := uncached.ReadAt(in, content, 0)
 	if err != nil && !errors.Is(err, io.EOF) {
 		return err

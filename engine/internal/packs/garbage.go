@@ -79,6 +79,9 @@ func (s *Store) FindLeftovers(ctx context.Context, force bool) error {
 }
 
 func (s *Store) findLeftovers(ctx context.Context) error {
+	if _, err := s.Settled(ctx); err != nil { // A pending claim may find that HEAD has dropped more.
+		return err
+	}
 	before := s.current.Load()
 	id, inUse := journal.ID(before.head.GetJournal()), before.names()
 	var found []backends.Object

@@ -284,7 +284,7 @@ func (s *Store) resolveSwap(ctx context.Context) error {
 	} else if err != nil {
 		return s.failed(err)
 	}
-	s.current.Store(next.withVersion(version))
+	s.adopt(next.withVersion(version))
 	s.unresolved = nil
 	s.discard(last, next)
 	return nil

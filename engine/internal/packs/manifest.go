@@ -56,6 +56,15 @@ func (s *Store) loadFromHead(ctx context.Context, e *bucketState) error {
 }
 
 func (s *Store) loadManifests(ctx context.Context, e *bucketState, sealed *record.SealedHead, head *record.Head) error {
+	return s.loadManifestsWith(ctx, e, sealed, head, s.download)
+}
+
+// manifestSource returns a manifest's frame.
+type manifestSource func(context.Context, *record.Object) ([]byte, error)
+
+func (s *Store) loadManifestsWith(
+	ctx context.Context, e *bucketState, sealed *record.SealedHead, head *record.Head, read manifestSource,
+) error {
 	if err := e.unwrapKeys(sealed, s.opts.Keys); err != nil {
 		return err
 	}
@@ -69,7 +78,7 @@ func (s *Store) loadManifests(ctx context.Context, e *bucketState, sealed *recor
 			e.Contents, e.tables, e.base = last.base.Contents, last.base.tables, last.base
 			continue
 		}
-		content, err := s.getManifest(ctx, e.keys, object)
+		content, err := s.openManifest(ctx, e.keys, object, read)
 		if err != nil {
 			return err
 		}
@@ -85,19 +94,31 @@ func (s *Store) loadManifests(ctx context.Context, e *bucketState, sealed *recor
 	return nil
 }
 
-func (s *Store) getManifest(ctx context.Context, keys frame.Keyring, object *record.Object) ([]byte, error) {
+func (s *Store) openManifest(
+	ctx context.Context, keys frame.Keyring, object *record.Object, read manifestSource,
+) ([]byte, error) {
 	codec, err := keys.Codec(object.GetName(), object.GetKey())
 	if err != nil {
 		return nil, err
 	}
-	if object.GetSpareHead() < 0 || object.GetSize() < object.GetSpareHead() || object.GetSize() > frame.MaxContent {
-		return nil, errs.New(errs.ErrDamaged, "HEAD gives %s an impossible size", object.GetName())
-	}
-	stored := make([]byte, object.GetSize()-object.GetSpareHead())
-	if err := s.get(ctx, object, 0, stored); err != nil {
+	stored, err := read(ctx, object)
+	if err != nil {
 		return nil, err
 	}
-	return codec.Open(stored, 0)
+	content, err := codec.Open(stored, 0)
+	if err == nil {
+		s.mirrorManifest(object, stored)
+	}
+	return content, err
+}
+
+func (s *Store) download(ctx context.Context, manifest *record.Object) ([]byte, error) {
+	size, spare := manifest.GetSize(), manifest.GetSpareHead()
+	if spare < 0 || size < spare || size > frame.MaxContent {
+		return nil, errs.New(errs.ErrDamaged, "HEAD gives %s an impossible size", manifest.GetName())
+	}
+	stored := make([]byte, size-spare)
+	return stored, s.get(ctx, manifest, 0, stored)
 }
 
 func (e *bucketState) rebase() {
@@ -218,6 +239,7 @@ func (s *Store) publishAfter(ctx context.Context, last *bucketState, change func
 	if err := s.put(ctx, object, stored); err != nil {
 		return err
 	}
+	s.mirrorManifest(object, stored[:object.GetSize()-object.GetSpareHead()])
 	next.deltaBytes += object.GetSize()
 	if whole {
 		next.rebase()

@@ -38,6 +38,10 @@ type Options struct {
 	Name string
 	// Cache is nil for a bucket on the host's own disk, which is read directly.
 	Cache *cache.Cache
+	// Mirror is nil for a bucket that a start does not wait for, or that cannot be down.
+	Mirror Mirror
+	// ReadOnly leaves the Mirror as it is.
+	ReadOnly bool
 	// Keys are the user's key, then any that it replaces.
 	Keys [][]byte
 	// PackBytes is the size at which a pack is full.
@@ -72,7 +76,8 @@ type Store struct {
 	sequence     uint64       // the highest that this Store has given to a HEAD, whether or not its swap happened
 	kept         *Claim       // a claim that the next swap is to record
 	owned        atomic.Bool
-	pendingClaim atomic.Pointer[pendingClaim]
+	pendingClaim atomic.Pointer[func(context.Context) error]
+	claimMade    bool // the pending claim has succeeded
 
 	spareFormat atomic.Uint32 // the format of this owner's last spare HEAD; zero if it has stored none
 

@@ -8,16 +8,11 @@ import (
 )
 
 // In a cluster, a store first follows what its leader flushes. If its node is elected, it claims HEAD when
-// it first needs to, so a failover does not wait for the bucket.
+// it first needs to, so a failover does not wait for the bucket. So does a single server that starts while its bucket is
+// down.
 
 // claimTries allows for a predecessor that is still flushing.
 const claimTries = 10
-
-// pendingClaim is a claim that is to be made before the store is first changed.
-type pendingClaim struct {
-	claim Claim
-	admit Admit
-}
 
 // Admit fails for a HEAD that a node of a cluster must not go by.
 type Admit func(Head, Contents) error
@@ -28,7 +23,7 @@ var ErrNoHead = errs.New(errs.ErrNotFound, "the bucket has no HEAD")
 // Inherit starts from what an earlier Store knew of the same bucket.
 func (s *Store) Inherit(from *Store) { s.current.Store(from.current.Load()) }
 
-// Follow is Load, but keeps what it had if admit refuses the HEAD. It does nothing after Succeed.
+// Follow is Load, but keeps what it had if admit refuses the HEAD. It does nothing after ClaimLater.
 func (s *Store) Follow(ctx context.Context, admit Admit) error {
 	if err := s.swapping.Acquire(ctx, 1); err != nil {
 		return err
@@ -50,33 +45,40 @@ func (s *Store) follow(ctx context.Context, admit Admit) error {
 			"lost its HEAD, start one node with --salvage", s.opts.Name)
 	}
 	if err := admit(e.describe(), e.Contents); err != nil {
-		return err
+		return errors.Join(err, s.ForgetMirror())
 	}
-	s.current.Store(e)
+	s.adopt(e)
 	return nil
 }
 
-// Succeed has the store claimed before it is first changed, if admit allows the HEAD then.
-func (s *Store) Succeed(claim Claim, admit Admit) { s.pendingClaim.Store(&pendingClaim{claim, admit}) }
+// ClaimLater has a function called before the store is first changed, and again until it succeeds. No swap runs
+// meanwhile. The function must Claim the store, or Succeed. If it fails with ErrFenced, the store is fenced.
+func (s *Store) ClaimLater(claim func(context.Context) error) { s.pendingClaim.Store(&claim) }
 
-// requireOwned makes the pending claim, unless this server already owns the store. The caller holds swapping.
+// requireOwned makes any pending claim. The caller holds swapping.
 func (s *Store) requireOwned(ctx context.Context) error {
-	h := s.pendingClaim.Load()
-	if s.owned.Load() {
+	claim := s.pendingClaim.Load()
+	switch {
+	case claim == nil && !s.owned.Load():
+		return errs.New(errs.ErrReadOnly, "this server is read-only")
+	case claim == nil || s.claimMade:
 		return nil
 	}
-	if h == nil {
-		return errs.New(errs.ErrReadOnly, "this server is read-only")
+	err := (*claim)(ctx)
+	if errors.Is(err, errs.ErrFenced) && s.fenced() == nil {
+		s.setFence(err)
 	}
+	s.claimMade = err == nil
+	return err
+}
+
+// Succeed claims the store from an earlier leader, if admit allows its HEAD. It is for ClaimLater's function.
+func (s *Store) Succeed(ctx context.Context, claim Claim, admit Admit) error {
 	for range claimTries {
-		err := s.follow(ctx, h.admit)
-		if errors.Is(err, errs.ErrFenced) {
-			s.setFence(err)
-		}
-		if err != nil {
+		if err := s.follow(ctx, admit); err != nil {
 			return err
 		}
-		if err := s.Claim(ctx, h.claim); !errors.Is(err, errs.ErrFenced) {
+		if err := s.Claim(ctx, claim); !errors.Is(err, errs.ErrFenced) {
 			return err
 		}
 	}

@@ -4,7 +4,6 @@ import (
 	"context"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -51,13 +50,16 @@ func (s *Store) askOwner(handOver bool) error {
 	}
 	s.opts.Log.Info("asking the store's last owner before claiming the bucket", "host", head.Host,
 		"silence_allowed", s.opts.TakeOverWait)
-	q := &inquiry{store: s, question: &record.Question{Asker: lineage.NewID(), HandOver: handOver}}
+	q := &inquiry{store: s, question: &record.Question{Asker: s.askerID, HandOver: handOver}}
 	defer q.cleanUp()
 	if err := withStartTimeout(q.begin); err != nil {
 		return err
 	}
 	for began, asked := time.Now(), time.Now(); ; {
-		time.Sleep(min(answerPollInterval, s.opts.TakeOverWait))
+		if !s.life.Await(time.After(min(answerPollInterval, s.opts.TakeOverWait)), nil) {
+			return errs.New(errs.ErrBucket, "the server stopped while it was asking the last owner of %s",
+				s.opts.BucketName)
+		}
 		silence := time.Since(q.lastSignOfLife) // Time that a slow request takes below does not count.
 		lastSignOfLife := q.lastSignOfLife
 		if err := withStartTimeout(q.listen); err != nil {

@@ -96,8 +96,8 @@ func (s *Store) AdmitCatalogChange(priority journal.Priority) error {
 
 func (s *Store) admitBelow(waitAt int64, priority journal.Priority) error {
 	s.activity.Add(1)
-	if s.opts.ReadOnly {
-		return ErrReadOnlyServer
+	if err := s.requireWritable(); err != nil {
+		return err
 	}
 	if err := s.awaitRoom(priority); err != nil {
 		return err

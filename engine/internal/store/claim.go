@@ -113,6 +113,9 @@ func (s *Store) fence(reason error) {
 		s.opts.Log.Error("writes have stopped; what had not been flushed stays in this data directory", "error", reason)
 	}
 	s.journal.Stop(reason)
+	if err := s.packs.ForgetMirror(); err != nil {
+		s.opts.Log.Warn("the data directory could still start while the bucket is down", "error", err)
+	}
 	if errors.Is(reason, packs.ErrSuperseded) {
 		if err := s.dir.owner.disown(); err != nil {
 			s.opts.Log.Warn("the data directory does not record that it was taken over", "error", err)

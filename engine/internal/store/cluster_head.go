@@ -144,6 +144,8 @@ func (s *Store) confirmBucket(ctx context.Context) error {
 		_ = s.opts.Bucket.Delete(tidy, key) // A cleaning removes one that is left.
 	}()
 	err := s.group.RequireSameBucket(ctx, func(ctx context.Context) (string, error) {
+		ctx, cancel := context.WithTimeout(ctx, StartTimeout)
+		defer cancel()
 		if _, err := s.opts.Bucket.Put(ctx, key, backends.Text(key), backends.Condition{}); err != nil {
 			return "", errs.New(errs.ErrBucket, "%s: %w", s.opts.BucketName, err)
 		}

@@ -81,7 +81,7 @@ func (s *Store) answerQuestion(ctx context.Context) error {
 		return nil
 	}
 	question, err := s.packs.Question(ctx)
-	if err != nil {
+	if err != nil || question.GetAsker() == s.askerID {
 		return err
 	}
 	answer, confirmed := s.handOver.answerTo(question)
@@ -198,18 +198,4 @@ func (s *Store) takeWritesAgain(ctx context.Context) {
 		return
 	}
 	s.journal.RefuseOps(nil)
-}
-
-// cancelHandOver is for a leader whose predecessor had begun to release the store. The store may have a new owner by
-// now, so this leader serves nothing until it has claimed the bucket. HEAD counts as well as the cluster's setting,
-// since nodes that were restored from snapshots may have forgotten the setting.
-func (s *Store) cancelHandOver() error {
-	head, _ := s.packs.Head()
-	if !head.Released && !s.group.Settings().GetHandingOver() {
-		return nil
-	}
-	if err := withStartTimeout(s.packs.Verify); err != nil {
-		return err
-	}
-	return s.term.SetHandingOver(s.life, false)
 }

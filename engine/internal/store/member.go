@@ -23,6 +23,7 @@ type Member struct {
 	lastBucket      *packs.Store // the last Store's view of the bucket, so that a failover need not read it
 	bucketMoved     atomic.Bool  // that view is out of date, so the next Store must read HEAD
 	bucketConfirmed atomic.Bool  // the other nodes have the same bucket
+	bucketPresumed  atomic.Bool  // they had when it was last up, and it cannot be asked now
 	garbageAges     packs.GarbageAges
 }
 

@@ -4,14 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"math"
-	"slices"
 	"time"
 
-	"github.com/coppicefs/coppice/backends"
-	"github.com/coppicefs/coppice/backends/dir"
-	"github.com/coppicefs/coppice/engine/internal/cache"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -31,6 +26,19 @@ func (s *Store) attach() error {
 	if err := s.openBucket(); err != nil {
 		return err
 	}
+	err := s.attachToBucket()
+	if errors.Is(err, errs.ErrFenced) && s.hasLostStore() {
+		return errors.Join(err, s.packs.ForgetMirror())
+	}
+	return s.startInOutage(err)
+}
+
+// hasLostStore reports whether the data directory's own bucket has a HEAD that it may not go on from.
+func (s *Store) hasLostStore() bool {
+	return s.dir.used && s.dir.owner.bucket() == s.bucketID() && !s.dir.owner.isCopy()
+}
+
+func (s *Store) attachToBucket() error {
 	if err := s.loadHead(); err != nil {
 		return err
 	}
@@ -63,7 +71,7 @@ func (s *Store) attach() error {
 
 // loadHead falls back on a spare HEAD under Options.Salvage.
 func (s *Store) loadHead() error {
-	if err := withStartTimeout(s.packs.Load); err != nil {
+	if err := s.withBucket(s.packs.Load); err != nil {
 		return err
 	}
 	if _, found := s.packs.Head(); found || !s.opts.Salvage || s.isMovingToBucket() {
@@ -201,84 +209,16 @@ func (s *Store) refuseDowngrade(found bool) error {
 	return nil
 }
 
-func withStartTimeout(step func(context.Context) error) error {
-	ctx, cancel := context.WithTimeout(context.Background(), StartTimeout)
+func withStartTimeout(step func(context.Context) error) error { return withTimeout(StartTimeout, step) }
+
+func withTimeout(timeout time.Duration, step func(context.Context) error) error {
+	ctx, cancel := context.WithTimeout(context.Background(), timeout)
 	defer cancel()
 	err := step(ctx)
 	if err != nil && ctx.Err() != nil {
-		return fmt.Errorf("no answer within %v: %w", StartTimeout, err)
+		return fmt.Errorf("no answer within %v: %w", timeout, err)
 	}
 	return err
-}
-
-// InFolder reports whether the bucket is the folder in the data directory.
-func (s *Store) InFolder() bool { return s.opts.Bucket == nil }
-
-// bucketID returns the name under which the owner file records the bucket.
-func (s *Store) bucketID() string {
-	if s.InFolder() {
-		return bucketDir
-	}
-	return s.opts.BucketName
-}
-
-func (s *Store) openBucket() (err error) {
-	s.cache = cache.Open(s.opts.FS, s.opts.FS.PathJoin(s.dir.root, cacheDir), s.opts.CacheSize)
-	if !s.InFolder() {
-		s.packs = s.newPacks(s.opts.Bucket, s.opts.BucketName, s.cache)
-		return nil
-	}
-	s.opts.BucketName = s.dir.path(bucketDir)
-	s.packs, err = s.openFolder()
-	return err
-}
-
-func (s *Store) openFolder() (*packs.Store, error) {
-	path := s.dir.path(bucketDir)
-	if s.folder = s.opts.Folder; s.folder == nil {
-		if _, err := s.opts.FS.Stat(path); s.dir.wasInFolder() && errors.Is(err, fs.ErrNotExist) {
-			return nil, s.errFolderGone() // A new, empty folder would get in the way of putting it back.
-		}
-		if err := s.dir.makeDirs(path); err != nil {
-			return nil, errs.New(errs.ErrFailed, "create the bucket's folder: %w", err)
-		}
-		folder, err := dir.Open(path)
-		if err != nil {
-			return nil, errs.New(errs.ErrFailed, "open the bucket's folder: %w", err)
-		}
-		s.folder = folder
-	}
-	return s.newPacks(s.folder, path, nil), nil
-}
-
-func (s *Store) newPacks(b backends.Bucket, name string, c *cache.Cache) *packs.Store {
-	return packs.New(s.life, s.packMemory, packs.Options{
-		Bucket: b, Name: name, Cache: c, Keys: keyList(s.opts.Key, s.opts.OldKey), PackBytes: s.opts.PackBytes,
-		Fetches: min(s.opts.Memory>>25, 128), Local: s.readLocal, Fenced: s.fence, Now: s.opts.Now,
-		GarbageAges: s.garbageAges, Format: s.Format, Origin: s.originAfter, Segments: segments{s},
-	})
-}
-
-func keyList(keys ...[]byte) [][]byte {
-	return slices.DeleteFunc(keys, func(key []byte) bool { return key == nil })
-}
-
-func (s *Store) probe(ctx context.Context) error {
-	if s.InFolder() {
-		return nil
-	}
-	if err := backends.Probe(ctx, s.opts.Bucket); err != nil {
-		return errs.New(errs.ErrBucket, "%s: %w", s.opts.BucketName, err)
-	}
-	return nil
-}
-
-// prepareUnused proves that a bucket with no HEAD can be given this store.
-func (s *Store) prepareUnused(ctx context.Context) error {
-	if err := s.packs.RequireUnused(ctx, s.dir.id.Journal); err != nil {
-		return err
-	}
-	return s.probe(ctx)
 }
 
 func (s *Store) createStore() error {
@@ -302,7 +242,7 @@ func (s *Store) resume() error {
 	if _, err := s.requireResumable(); err != nil {
 		return err
 	}
-	if err := withStartTimeout(s.probe); err != nil {
+	if err := s.withBucket(s.probe); err != nil {
 		return err
 	}
 	if last := s.dir.owner.bucket(); last != "" && last != s.bucketID() {
@@ -350,7 +290,7 @@ func (s *Store) resume() error {
 	if s.InFolder() {
 		return s.claimFolder()
 	}
-	return withStartTimeout(s.claim)
+	return s.withBucket(s.claim)
 }
 
 // requireResumable refuses a data directory that must not write to the bucket, whether or not its owner is running.
@@ -493,18 +433,4 @@ func (s *Store) readOwnJournal(head packs.Head) error {
 		return err
 	}
 	return s.recover()
-}
-
-// Flushed returns what the bucket holds of this data directory's history.
-func (s *Store) Flushed() packs.Contents {
-	if s.deposed {
-		return packs.Contents{}
-	}
-	return s.packs.Contents()
-}
-
-// NewBucketView returns a second view of the server's bucket, which has not read it yet. It is for following what the
-// bucket's owner flushes while this store is read-only.
-func (s *Store) NewBucketView() *packs.Store {
-	return s.newPacks(s.opts.Bucket, s.opts.BucketName, nil)
 }

@@ -25,6 +25,8 @@ type Options struct {
 
 	TakeOver, ReadOnly, Alone, Salvage bool
 	TakeOverWait                       time.Duration
+	// MustWrite fails a start that would otherwise be read-only until the bucket is back.
+	MustWrite bool
 	// Founding is set while the store is prepared for a new cluster. Its Close then does not release the bucket.
 	Founding bool
 	// PackEverything has the folder take all the data from the journal, so that it can be moved to a bucket.

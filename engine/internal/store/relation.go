@@ -120,6 +120,9 @@ func (s *Store) continueFromBucket() error {
 	if err != nil {
 		return err
 	}
+	if err := s.packs.ForgetMirror(); err != nil { // The journal will no longer go on from the commit that it has.
+		return err
+	}
 	d.continueAfter(head.Journal, journal.Position{Byte: max(end, held.End.Byte, d.id.Start)})
 	return d.save()
 }

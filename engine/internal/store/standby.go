@@ -63,7 +63,7 @@ func (s *Store) lead() error {
 	if err := s.term.Lead(s.journal); err != nil {
 		return err
 	}
-	s.packs.Succeed(s.termClaim(s.term), s.admitToClaim)
+	s.packs.ClaimLater(s.claimAsLeader)
 	if err := s.cancelHandOver(); err != nil {
 		return err
 	}
@@ -79,7 +79,7 @@ func (s *Store) awaitElection(ctx context.Context, node Standby) (*replica.Term,
 	bucketNews := make(chan struct{}, 1)
 	s.life.Go(func() { cancel(s.followBucket(ctx, node, bucketNews)) })
 	s.life.Go(func() {
-		if err := s.confirmBucket(ctx); err != nil {
+		if err := s.awaitSameBucket(ctx, func() { lifetime.Wake(bucketNews) }); err != nil {
 			cancel(err)
 		}
 		s.noteBucket(node)
@@ -120,7 +120,8 @@ func (s *Store) reviewEligibility(node Standby) (bool, error) {
 	s.group.SetBehindBucket(!holds)
 	// A leader vouches for the bucket, since a majority has confirmed that it has the same one.
 	inDoubt := !node.HasLeader() && s.mayBeOldCopy()
-	s.group.SetEligible(holds && !inDoubt && s.member.bucketConfirmed.Load() && node.MayLead())
+	isClustersBucket := s.member.bucketConfirmed.Load() || s.member.bucketPresumed.Load()
+	s.group.SetEligible(holds && !inDoubt && isClustersBucket && node.MayLead())
 	return holds && !inDoubt, nil
 }
 
@@ -133,9 +134,7 @@ func (s *Store) openStandby(ctx context.Context) error {
 	}
 	_, loaded := s.packs.Head()
 	if !loaded || s.member.bucketMoved.Load() || !s.group.Reaches(s.Flushed().Position.Byte) {
-		limited, cancel := context.WithTimeout(ctx, StartTimeout)
-		defer cancel()
-		if err := s.followHead(limited); err != nil {
+		if err := s.followHeadOrMirror(ctx); err != nil {
 			return err
 		}
 		s.member.bucketMoved.Store(false)
@@ -185,7 +184,8 @@ func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct
 		case <-ctx.Done():
 			return nil
 		}
-		if s.index.Applied().GetPosition().GetByte() > s.Flushed().Position.Byte || !node.HasLeader() {
+		head, held := s.packs.Latest()
+		if s.index.Applied().GetPosition().GetByte() > held.Position.Byte || head.Released || !node.HasLeader() {
 			err := s.packs.Follow(ctx, s.admitToFollow)
 			if errors.Is(err, errs.ErrFenced) || errors.Is(err, errs.ErrWrongKey) {
 				return err

@@ -56,6 +56,9 @@ func (s *Store) Fault() error {
 	if s.deposed {
 		return errDeposed
 	}
+	if refusal := s.unclaimed.Load(); refusal != nil {
+		return *refusal
+	}
 	flush := s.flusher.state()
 	stalled := flush.stallError(s.opts.Now())
 	if stalled != nil && s.Unflushed() >= s.opts.JournalSize {

@@ -27,6 +27,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/lifetime"
+	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/engine/internal/lockorder"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/replica"
@@ -51,6 +52,9 @@ type Store struct {
 	lostSegments []int64
 	// mayBeCopy is set if this start cannot tell the bucket from a copy whose original is still in use.
 	mayBeCopy bool
+	// unclaimed is why writes are refused until the bucket has been claimed, if they are.
+	unclaimed atomic.Pointer[error]
+	askerID   uint64 // in the questions that this Store puts to the bucket's last owner
 
 	packs       *packs.Store
 	packMemory  *packs.Memory
@@ -101,7 +105,7 @@ func newStore(opts Options, data *dataDir) *Store {
 	s := &Store{
 		opts: opts, dir: data, life: lifetime.New(), commitMu: lockorder.NewLongMutex[lockorder.Commit](),
 		packMemory: packs.NewMemory(opts.Memory), garbageAges: &packs.GarbageAges{},
-		tenantBucketFailed: make(chan struct{}, 1),
+		tenantBucketFailed: make(chan struct{}, 1), askerID: lineage.NewID(),
 	}
 	s.trees = tree.NewStore(nodeReader{s}, opts.nodeCacheBytes())
 	for mode := range s.readers {

@@ -38,7 +38,7 @@ type Config struct {
 	// OpenBucket opens the bucket at a URL, as bucketurl.OpenOrigin does. The program supplies it, so that this
 	// package links no cloud SDK.
 	OpenBucket func(context.Context, string, backends.Credentials, backends.Policy) (*backends.ReliableOrigin, error)
-	// WaitForBucket makes a single server keep trying to start while its bucket is down.
+	// WaitForBucket makes a single server keep trying, if it cannot start and take writes without its bucket.
 	WaitForBucket bool
 	// Engine configures the engine. Run fills in the bucket, the log and the callbacks.
 	Engine  engine.Options

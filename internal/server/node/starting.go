@@ -85,6 +85,7 @@ func (n *node) openUnlessStopped(ctx context.Context, opts engine.Options) (*eng
 
 // open opens the engine. With WaitForBucket it retries while the bucket is down, but not if the bucket refuses access.
 func (n *node) open(ctx context.Context, opts engine.Options) (*engine.Engine, error) {
+	opts.MustWrite = n.config.WaitForBucket
 	for {
 		e, err := engine.Open(n.config.DataDir, opts)
 		if !n.config.WaitForBucket || !errors.Is(err, engine.ErrBucket) || backends.Permanent(err) {
