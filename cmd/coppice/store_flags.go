@@ -41,7 +41,8 @@ func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 		"change nothing; on an empty data directory, serve the bucket's last flush")
 	flags.BoolVar(&s.alone, "alone", false,
 		"permanently turn this node of a cluster that has lost its majority into a single server")
-	flags.StringVar(&s.keys.file, "key-file", "", "encrypt what goes to the bucket with the secret in this `file`")
+	flags.StringVar(&s.keys.file, "key-file", "",
+		"encrypt the bucket and the data directory with the secret in this `file`")
 	flags.StringVar(&s.keys.oldFile, "old-key-file", "", "the `file` that --key-file replaces; needed for one start")
 	flags.Var(&s.cacheSize, "cache-size", "the limit on local copies of data that is in the bucket")
 	flags.Var(&s.journalSize, "journal-size",
