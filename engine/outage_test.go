@@ -264,3 +264,18 @@ func TestAClusterThatWasReleasedIsReadOnlyUntilItsBucketIsBack(t *testing.T) {
 		require.NoError(t, trySync(c.transferTo(c.followers()[0]).Engine, "later", "later"))
 	})
 }
+
+func TestALinkedDiskIsReadButNotWrittenBackWhileTheStoreIsReadOnly(t *testing.T) {
+	origin := newMemoryOrigin(map[string]string{"object": "content"})
+	f := newLinked(t, origin, remote)
+	require.NoError(t, put(f.s, "pending", "pending").Close())
+	f.mustFlush()
+	f.halt(0)
+	f.place = f.place.copied()
+	f.adjust = append(f.adjust, takeOver)
+	f.link.fail(errUnplugged)
+	f.start()
+	require.Equal(t, "content", contentOf(f.fixture, "a", "object"))
+	require.Error(t, f.WriteBack(t.Context(), "a"))
+	require.NotContains(t, origin.contents(), "pending")
+}

@@ -76,7 +76,7 @@ func TestAClusterThatIsStoppedReleasesItsStoreWithEveryWrite(t *testing.T) {
 	}
 }
 
-func TestAReleasedClusterServesAgainOnlyOnceItHasClaimedTheBucket(t *testing.T) {
+func TestAReleasedClusterTakesWritesAgainOnlyOnceItHasClaimedTheBucket(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		c := holding(t, "kept")
 		c.bucketDown.Store(false)
@@ -87,11 +87,13 @@ func TestAReleasedClusterServesAgainOnlyOnceItHasClaimedTheBucket(t *testing.T) 
 		require.NoError(t, followers[0].start())
 		for range 100 {
 			time.Sleep(100 * time.Millisecond)
-			_, e := c.leading()
-			require.Nil(t, e)
+			if _, e := c.leading(); e != nil {
+				require.ErrorIs(t, trySync(e, "early", "early"), ErrReadOnly)
+			}
 		}
 		c.bucketDown.Store(false)
 		_, f := c.leader()
+		f.mustFlush()
 		require.NoError(t, trySync(f.Engine, "later", "later"))
 		heir, asked := takeOverAsks(t, c.bucket)
 		require.True(t, asked)

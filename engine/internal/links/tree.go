@@ -44,6 +44,8 @@ func (l linkedTree) admit(ctx context.Context, c linked.Change, priority journal
 		}
 	}
 	switch {
+	case c.Effect == linked.Import && t.Store.IsReadOnlyUntilClaimed(): // It is part of a read.
+		return nil
 	case !t.ReadOnly:
 		return l.volume.Tenant().AdmitWrite(priority, c.Bytes)
 	case c.Bytes > 0:

@@ -127,6 +127,10 @@ func (s *Store) allowWrites() {
 	}
 }
 
+// IsReadOnlyUntilClaimed reports whether users' changes are refused until the bucket is back. The journal still takes
+// what the store must record about reads and sessions.
+func (s *Store) IsReadOnlyUntilClaimed() bool { return s.unclaimed.Load() != nil }
+
 // requireWritable fails for a store that was opened read-only, or that is read-only until it has claimed the bucket.
 func (s *Store) requireWritable() error {
 	if s.opts.ReadOnly {
