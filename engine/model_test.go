@@ -134,7 +134,7 @@ func (h *modelRun) start() (err error) {
 	return h.findState()
 }
 
-// openPerhapsInOutage sometimes has the bucket down until the start is over, so that the claim comes with a later flush.
+// openPerhapsInOutage sometimes has the bucket down until the start is over, so that a flush makes the claim.
 func (h *modelRun) openPerhapsInOutage() (err error) {
 	if !h.folder && h.rng.IntN(3) == 0 {
 		h.trail = append(h.trail, "start in an outage")

@@ -52,11 +52,12 @@ func (s *Store) openFolder() (*packs.Store, error) {
 		}
 		s.folder = folder
 	}
-	return s.newPacks(s.folder, path, nil), nil
+	return s.newPacks(s.folder, path), nil
 }
 
-func (s *Store) newPacks(b backends.Bucket, name string, c *cache.Cache) *packs.Store {
-	return packs.New(s.life, s.packMemory, s.packOptions(b, name, c))
+// newPacks returns a view of a bucket that has neither a cache nor a mirror.
+func (s *Store) newPacks(b backends.Bucket, name string) *packs.Store {
+	return packs.New(s.life, s.packMemory, s.packOptions(b, name, nil))
 }
 
 // newMirroredPacks returns a view of the server's bucket that keeps the data directory's mirror up to date.
@@ -107,5 +108,5 @@ func (s *Store) Flushed() packs.Contents {
 // NewBucketView returns a second view of the server's bucket, which has not read it yet. It is for following what the
 // bucket's owner flushes while this store is read-only.
 func (s *Store) NewBucketView() *packs.Store {
-	return s.newPacks(s.opts.Bucket, s.opts.BucketName, nil)
+	return s.newPacks(s.opts.Bucket, s.opts.BucketName)
 }

@@ -113,7 +113,7 @@ func (s *Store) followHead(ctx context.Context) error {
 	if !errors.Is(err, packs.ErrNoHead) || !s.opts.Salvage {
 		return err
 	}
-	spare := s.newPacks(s.opts.Bucket, s.opts.BucketName, nil)
+	spare := s.newPacks(s.opts.Bucket, s.opts.BucketName)
 	if err := spare.LoadSpare(ctx, func(packs.Head, packs.Contents) bool { return true }); err != nil {
 		return err
 	}

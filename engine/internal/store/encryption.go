@@ -14,8 +14,8 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// With a key, the data directory is encrypted too. A directory that holds anything is encrypted only once the bucket has
-// that key, so a start with a wrong or a mistaken key changes nothing.
+// With a key, the data directory is encrypted too. A directory that holds anything is encrypted only once the bucket
+// has that key, so a start with a wrong or a mistaken key changes nothing.
 
 // ErrEncryptFirst is how Start ends once the bucket has the key, if the data directory is not encrypted yet. The caller
 // must close the store, and open it again with Options.Encrypt.

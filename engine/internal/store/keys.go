@@ -16,8 +16,8 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// keyFiles each hold all of a data directory's keys, since its journal cannot be read without them. They are replaced in
-// this order, and nothing is encrypted with a new key until both have it.
+// keyFiles each hold all of a data directory's keys, since its journal cannot be read without them. They are replaced
+// in this order, and nothing is encrypted with a new key until both have it.
 var keyFiles = [...]string{"keys", "keys.spare"}
 
 // directoryKeys are the random keys that encrypt a data directory. The user's key only wraps them.
@@ -137,7 +137,8 @@ func (k *directoryKeys) write() error {
 		return err
 	}
 	for _, name := range keyFiles {
-		if err := k.dir.withSpareRoom(func() error { return k.dir.replaceFile(k.dir.path(name), content) }); err != nil {
+		err := k.dir.withSpareRoom(func() error { return k.dir.replaceFile(k.dir.path(name), content) })
+		if err != nil {
 			return errs.New(errs.ErrFailed, "store the data directory's keys: %w", err)
 		}
 	}

@@ -56,7 +56,7 @@ func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, 
 	if opts.Bucket == nil {
 		return outlook, s.checkFolder(ctx)
 	}
-	s.packs = s.newPacks(opts.Bucket, opts.BucketName, nil)
+	s.packs = s.newPacks(opts.Bucket, opts.BucketName)
 	if err := s.packs.Load(ctx); err != nil {
 		return outlook, err
 	}
