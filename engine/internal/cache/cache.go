@@ -1,5 +1,5 @@
 // Package cache keeps pieces of the bucket's objects as files in one folder, within a limit, and
-// across restarts.
+// across restarts. With a key, none of those files holds plain text.
 //
 // It promises nothing about what it returns. Its files are never synced, anybody may delete or
 // change them, and a failed write is not reported. The caller verifies what it reads, and drops
@@ -7,14 +7,10 @@
 package cache
 
 import (
-	"errors"
-	"io/fs"
-	"slices"
 	"sync"
 	"sync/atomic"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
-	"golang.org/x/sys/unix"
 
 	"github.com/coppicefs/coppice/engine/internal/lru"
 	"github.com/coppicefs/coppice/internal/uncached"
@@ -25,8 +21,7 @@ type Cache struct {
 	// The cache's users count the reads that did not wait for a bucket, and those that did.
 	Hits, Misses atomic.Int64
 
-	fs       vfs.FS
-	dir      string
+	folder   *folder
 	files    *lru.Cache[string, *usage]   // by name; removing an entry deletes its file
 	hot      *lru.Cache[string, struct{}] // those of files that have been read repeatedly
 	reserved atomic.Int64                 // the space for files that are being written
@@ -49,13 +44,14 @@ type usage struct {
 	lastRead        int64 // Cache.added, when it was last read
 }
 
-// Open returns the cache in a folder. It answers reads at once, while it scans the folder in the background.
-func Open(fsys vfs.FS, dir string, limit int64) *Cache {
-	c := &Cache{fs: fsys, dir: dir, limit: limit}
+// Open returns the cache in a folder. It answers reads at once, while it scans the folder in the background. The key
+// may be nil.
+func Open(fsys vfs.FS, dir string, limit int64, key *Key) *Cache {
+	c := &Cache{folder: newFolder(fsys, dir, key), limit: limit}
 	c.hot = lru.New[string, struct{}](limit/4*3, nil)
 	c.files = lru.New[string, *usage](limit, func(name string) {
 		c.hot.Remove(name)
-		_ = c.fs.Remove(c.path(name)) // A file that stays is found at the next start.
+		c.folder.remove(name)
 	})
 	c.files.Spare = c.isHot
 	c.mu.Lock()
@@ -68,21 +64,11 @@ func Open(fsys vfs.FS, dir string, limit int64) *Cache {
 
 // scan adopts the files that an earlier run left, oldest first.
 func (c *Cache) scan() {
-	names, _ := c.fs.List(c.dir)
-	var found []fs.FileInfo
-	for _, name := range names {
-		if info, err := c.fs.Stat(c.path(name)); err == nil {
-			found = append(found, info)
-		}
-	}
-	slices.SortFunc(found, func(a, b fs.FileInfo) int { return a.ModTime().Compare(b.ModTime()) })
-	for _, info := range found {
+	for _, info := range c.folder.list(func(string) bool { return true }) {
 		c.files.Add(info.Name(), &usage{size: info.Size()}, spaceFor(info.Size()))
 	}
 	c.evict()
 }
-
-func (c *Cache) path(name string) string { return c.fs.PathJoin(c.dir, name) }
 
 // spaceFor returns the host space that a file takes, with whole blocks and its name.
 func spaceFor(size int64) int64 { return (size+4095)&^4095 + 256 }
@@ -95,6 +81,7 @@ func (c *Cache) Close() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.closed = true
+	c.folder.open.Close()
 }
 
 // Used is the host space that the cache takes.
@@ -111,17 +98,17 @@ func (c *Cache) SetLimit(limit int64) {
 
 // Has reports whether the cache lists a piece. Its file may have been deleted all the same.
 func (c *Cache) Has(name string) bool {
-	_, err := c.fs.Stat(c.path(name))
+	_, err := c.folder.fs.Stat(c.folder.path(name))
 	return err == nil
 }
 
 // ReadAt fills p from a piece, and reports whether it could.
-func (c *Cache) ReadAt(name string, p []byte, offset int64) bool {
-	n, found := c.read(c.path(name), p, offset)
-	if found {
-		c.NoteRead(name, n)
+func (c *Cache) ReadAt(name string, p []byte, offset int64, form Form) bool {
+	if err := c.folder.read(name, p, offset, form, uncached.File.ReadAt); err != nil {
+		return false
 	}
-	return found && n == len(p)
+	c.NoteRead(name, len(p))
+	return true
 }
 
 // NoteRead records that n bytes of a piece were read, perhaps from a copy in memory.
@@ -153,38 +140,22 @@ func (c *Cache) isHot(name string, u *usage) bool {
 	return listed && (c.added-u.lastRead)/hotFills < c.limit
 }
 
-// read goes straight to the host if it can. Making an os.File costs more than reading a small piece does.
-func (c *Cache) read(path string, p []byte, offset int64) (n int, found bool) {
-	if c.fs != vfs.Default {
-		f, err := c.fs.Open(path)
-		if err != nil {
-			return 0, false
-		}
-		n, _ = f.ReadAt(p, offset)
-		return n, f.Close() == nil
-	}
-	fd, err := unix.Open(path, unix.O_RDONLY|unix.O_CLOEXEC, 0)
-	if err != nil {
-		return 0, false
-	}
-	n, _ = unix.Pread(fd, p, offset)
-	return n, unix.Close(fd) == nil
+// Put stores a piece, making room for it first.
+func (c *Cache) Put(name string, piece []byte, form Form) {
+	c.put(name, piece, form, uncached.File.WriteAt)
 }
 
-// Put stores a piece, making room for it first.
-func (c *Cache) Put(name string, piece []byte) { c.put(name, piece, uncached.File.WriteAt) }
-
 // PutBulk is like Put, for a piece that should stay out of the host's page cache.
-func (c *Cache) PutBulk(name string, piece []byte) { c.put(name, piece, uncached.WriteAt) }
+func (c *Cache) PutBulk(name string, piece []byte, form Form) {
+	c.put(name, piece, form, uncached.WriteAt)
+}
 
-type writeAt func(uncached.File, []byte, int64) (int, error)
-
-func (c *Cache) put(name string, piece []byte, write writeAt) {
-	space := spaceFor(int64(len(piece)))
+func (c *Cache) put(name string, piece []byte, form Form, write transfer) {
+	space := spaceFor(c.folder.fileSize(piece, form))
 	if !c.reserve(name, space) {
 		return
 	}
-	err := c.store(name, piece, write)
+	err := c.folder.write(name, piece, form, write)
 
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -218,23 +189,11 @@ func (c *Cache) reserve(name string, space int64) bool {
 	return true
 }
 
-func (c *Cache) store(name string, piece []byte, write writeAt) error {
-	if err := c.fs.MkdirAll(c.dir, 0o700); err != nil {
-		return err
-	}
-	f, err := c.fs.Create(c.path(name), vfs.WriteCategoryUnspecified)
-	if err != nil {
-		return err
-	}
-	_, err = write(f, piece, 0)
-	return errors.Join(err, f.Close())
-}
-
 // Drop forgets a piece.
 func (c *Cache) Drop(name string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if !c.files.Remove(name) {
-		_ = c.fs.Remove(c.path(name)) // Somebody else may have put the file there.
+		c.folder.remove(name) // Somebody else may have put the file there.
 	}
 }

@@ -23,41 +23,41 @@ func filesOf(t *testing.T, fsys vfs.FS) string {
 
 func TestThePieceThatWasReadLongestAgoIsDeletedFirst(t *testing.T) {
 	fsys := vfs.NewMem()
-	c := Open(fsys, "cache", 2*spaceFor(5000))
-	c.Put("a", piece)
-	c.Put("b", piece)
-	require.True(t, c.ReadAt("a", make([]byte, 10), 4990))
-	c.Put("c", piece)
+	c := Open(fsys, "cache", 2*spaceFor(5000), nil)
+	c.Put("a", piece, Plaintext)
+	c.Put("b", piece, Plaintext)
+	require.True(t, c.ReadAt("a", make([]byte, 10), 4990, Plaintext))
+	c.Put("c", piece, Plaintext)
 	require.Equal(t, "ac", filesOf(t, fsys))
 	require.Equal(t, 2*spaceFor(5000), c.Used())
 
-	c.Put("huge", make([]byte, 100_000))
+	c.Put("huge", make([]byte, 100_000), Plaintext)
 	require.Equal(t, "ac", filesOf(t, fsys), "a piece that cannot fit evicts nothing")
 }
 
 func TestARestartCountsTheFilesThatItFindsAgainstItsLimit(t *testing.T) {
 	fsys := vfs.NewMem()
-	c := Open(fsys, "cache", 1<<20)
+	c := Open(fsys, "cache", 1<<20, nil)
 	for _, name := range []string{"a", "b", "c"} {
-		c.Put(name, piece)
+		c.Put(name, piece, Plaintext)
 	}
 	c.Close()
-	c.Put("d", piece)
+	c.Put("d", piece, Plaintext)
 	require.Equal(t, "abc", filesOf(t, fsys), "a closed cache neither stores nor evicts")
 
-	c = Open(fsys, "cache", 2*spaceFor(5000))
+	c = Open(fsys, "cache", 2*spaceFor(5000), nil)
 	c.Close()
 	require.Len(t, filesOf(t, fsys), 2)
 	require.Equal(t, 2*spaceFor(5000), c.Used())
 }
 
 func TestAReadThatAFileCannotFillMisses(t *testing.T) {
-	c := Open(vfs.Default, t.TempDir(), 1<<20)
-	c.Put("a", piece)
-	require.True(t, c.ReadAt("a", make([]byte, 5000), 0))
-	require.False(t, c.ReadAt("a", make([]byte, 5000), 1))
+	c := Open(vfs.Default, t.TempDir(), 1<<20, nil)
+	c.Put("a", piece, Plaintext)
+	require.True(t, c.ReadAt("a", make([]byte, 5000), 0, Plaintext))
+	require.False(t, c.ReadAt("a", make([]byte, 5000), 1, Plaintext))
 	c.Drop("a")
-	require.False(t, c.ReadAt("a", make([]byte, 1), 0))
+	require.False(t, c.ReadAt("a", make([]byte, 1), 0, Plaintext))
 	require.Zero(t, c.Used())
 }
 
@@ -65,17 +65,17 @@ func TestAReadThatAFileCannotFillMisses(t *testing.T) {
 func readAll(c *Cache, prefix string, count int) (misses int) {
 	buf := make([]byte, len(piece))
 	for i := range count {
-		if name := fmt.Sprint(prefix, i); !c.ReadAt(name, buf, 0) {
+		if name := fmt.Sprint(prefix, i); !c.ReadAt(name, buf, 0, Plaintext) {
 			misses++
-			c.Put(name, piece)
-			c.ReadAt(name, buf, 0)
+			c.Put(name, piece, Plaintext)
+			c.ReadAt(name, buf, 0, Plaintext)
 		}
 	}
 	return misses
 }
 
 func TestAScanLeavesWhatIsReadRepeatedly(t *testing.T) {
-	c := Open(vfs.NewMem(), "cache", 100*spaceFor(5000))
+	c := Open(vfs.NewMem(), "cache", 100*spaceFor(5000), nil)
 	require.Equal(t, 50, readAll(c, "hot", 50)+readAll(c, "hot", 50)+readAll(c, "hot", 50))
 	for range 5 {
 		require.Equal(t, 400, readAll(c, "scan", 400))
@@ -85,7 +85,7 @@ func TestAScanLeavesWhatIsReadRepeatedly(t *testing.T) {
 }
 
 func TestANewWorkingSetReplacesOneThatIsNoLongerRead(t *testing.T) {
-	c := Open(vfs.NewMem(), "cache", 100*spaceFor(5000))
+	c := Open(vfs.NewMem(), "cache", 100*spaceFor(5000), nil)
 	require.Equal(t, 100, readAll(c, "old", 100)+readAll(c, "old", 100))
 	require.Zero(t, readAll(c, "old", 100), "a working set may fill the whole cache")
 	for range hotFills + 4 {
@@ -112,14 +112,14 @@ func TestManyPutsAtOnceLeaveWhatIsReadRepeatedly(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		fsys := &slowFS{vfs.NewMem(), make(chan struct{})}
 		close(fsys.ready)
-		c := Open(fsys, "cache", 100*spaceFor(5000))
+		c := Open(fsys, "cache", 100*spaceFor(5000), nil)
 		for range 3 {
 			readAll(c, "hot", 50)
 		}
 		fsys.ready = make(chan struct{})
 		var puts sync.WaitGroup
 		for i := range 400 { // As each put ends, the next begins.
-			puts.Go(func() { c.Put(fmt.Sprint("scan", i), piece) })
+			puts.Go(func() { c.Put(fmt.Sprint("scan", i), piece, Plaintext) })
 			synctest.Wait()
 			if i >= 100 {
 				fsys.ready <- struct{}{}
@@ -133,11 +133,11 @@ func TestManyPutsAtOnceLeaveWhatIsReadRepeatedly(t *testing.T) {
 }
 
 func TestAPieceThatNeedsTheWholeCacheEvictsHotOnesToo(t *testing.T) {
-	c := Open(vfs.NewMem(), "cache", 10*spaceFor(5000))
+	c := Open(vfs.NewMem(), "cache", 10*spaceFor(5000), nil)
 	for range 3 {
 		readAll(c, "hot", 5)
 	}
-	c.Put("large", make([]byte, 80_000))
+	c.Put("large", make([]byte, 80_000), Plaintext)
 	require.True(t, c.Has("large"))
 	require.Equal(t, spaceFor(80_000), c.Used())
 }

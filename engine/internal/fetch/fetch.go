@@ -31,10 +31,13 @@ type Object interface {
 	// Download fills p from the bucket.
 	Download(ctx context.Context, p []byte, offset int64) error
 	// WriteCached passes a chunk to put, in the form that ReadCached expects.
-	WriteCached(index int64, chunk []byte, put func(name string, piece []byte))
+	WriteCached(index int64, chunk []byte, put Put)
 	// ReadCached fills p from a chunk in the cache, from skip bytes into it, and reports whether it could.
 	ReadCached(index int64, p []byte, skip int64) bool
 }
+
+// Put stores a piece in the cache.
+type Put func(name string, piece []byte, form cache.Form)
 
 // Options configure a Fetcher.
 type Options struct {

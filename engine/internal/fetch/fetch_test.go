@@ -38,12 +38,12 @@ func (o *slowObject) Download(_ context.Context, p []byte, offset int64) error {
 	return o.failure
 }
 
-func (o *slowObject) WriteCached(index int64, chunk []byte, put func(string, []byte)) {
-	put(o.ChunkName(index), chunk)
+func (o *slowObject) WriteCached(index int64, chunk []byte, put Put) {
+	put(o.ChunkName(index), chunk, cache.Plaintext)
 }
 
 func (o *slowObject) ReadCached(index int64, p []byte, skip int64) bool {
-	return o.opts.Cache.ReadAt(o.ChunkName(index), p, skip)
+	return o.opts.Cache.ReadAt(o.ChunkName(index), p, skip, cache.Plaintext)
 }
 
 // read checks the bytes of any read that succeeds.
@@ -73,7 +73,7 @@ func run(t *testing.T, cacheSize int64, opts Options, test func(*testing.T, *slo
 	synctest.Test(t, func(t *testing.T) {
 		var work sync.WaitGroup
 		defer work.Wait()
-		opts.Cache = cache.Open(vfs.NewMem(), "cache", cacheSize)
+		opts.Cache = cache.Open(vfs.NewMem(), "cache", cacheSize, nil)
 		opts.Go = func(f func()) bool {
 			work.Go(f)
 			return true

@@ -9,6 +9,7 @@ import (
 	"slices"
 	"strconv"
 
+	"github.com/coppicefs/coppice/engine/internal/cache"
 	"github.com/coppicefs/coppice/engine/internal/fetch"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
@@ -65,7 +66,7 @@ func blockSum(name string, number int64, block []byte) uint32 {
 }
 
 // WriteCached adds a checksum to each block.
-func (o *chunkedObject) WriteCached(index int64, chunk []byte, put func(name string, piece []byte)) {
+func (o *chunkedObject) WriteCached(index int64, chunk []byte, put fetch.Put) {
 	buffer := pieces.Get(chunkSize)
 	defer pieces.Put(buffer)
 	name, piece := o.ChunkName(index), buffer[:0]
@@ -73,7 +74,7 @@ func (o *chunkedObject) WriteCached(index int64, chunk []byte, put func(name str
 		number := int64(len(piece) / (blockSize + sumSize))
 		piece = binary.LittleEndian.AppendUint32(append(piece, block...), blockSum(name, number, block))
 	}
-	put(name, piece)
+	put(name, piece, cache.Plaintext)
 }
 
 // ReadCached verifies the blocks that it reads, and drops a chunk that is damaged.
@@ -84,7 +85,7 @@ func (o *chunkedObject) ReadCached(index int64, p []byte, skip int64) bool {
 	first, end := skip/blockSize, (skip+int64(len(p))+blockSize-1)/blockSize
 	dataBytes := min(end*blockSize, o.chunkBytes(index, 1)) - first*blockSize
 	piece := buffer[:dataBytes+(end-first)*sumSize]
-	if !o.link.cache.ReadAt(name, piece, first*(blockSize+sumSize)) {
+	if !o.link.cache.ReadAt(name, piece, first*(blockSize+sumSize), cache.Plaintext) {
 		return false
 	}
 	number := first

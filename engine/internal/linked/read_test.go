@@ -62,7 +62,7 @@ func (emptyTree) Read(read func(filesys.View) error) error {
 
 // linkTo returns a tenant's link to a bucket, with its cache in the given folder.
 func linkTo(t testing.TB, bucket backends.Origin, tenant uint64, folder string, cacheSize int64) *Link {
-	shared := NewShared(cache.Open(vfs.Default, folder, cacheSize), 1<<30, cacheSize, DefaultSizes, time.Now)
+	shared := NewShared(cache.Open(vfs.Default, folder, cacheSize, nil), 1<<30, cacheSize, DefaultSizes, time.Now)
 	t.Cleanup(shared.Close)
 	return New(t.Context(), shared, readOnlyHost{bucket: bucket}, &record.Entry{Name: "link", Tenant: tenant})
 }

@@ -5,6 +5,7 @@ import (
 	"path"
 	"strconv"
 
+	"github.com/coppicefs/coppice/engine/internal/cache"
 	"github.com/coppicefs/coppice/engine/internal/fetch"
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
@@ -26,12 +27,19 @@ func (c chunkedPack) Download(ctx context.Context, p []byte, offset int64) error
 	return c.store.get(ctx, c.object, offset, p)
 }
 
-func (c chunkedPack) WriteCached(index int64, chunk []byte, put func(name string, piece []byte)) {
-	put(c.ChunkName(index), chunk)
+func (c chunkedPack) WriteCached(index int64, chunk []byte, put fetch.Put) {
+	put(c.ChunkName(index), chunk, c.form())
 }
 
 func (c chunkedPack) ReadCached(index int64, p []byte, skip int64) bool {
-	return c.store.opts.Cache.ReadAt(c.ChunkName(index), p, skip)
+	return c.store.opts.Cache.ReadAt(c.ChunkName(index), p, skip, c.form())
+}
+
+func (c chunkedPack) form() cache.Form {
+	if c.object.GetKey() != 0 {
+		return cache.Ciphertext
+	}
+	return cache.Plaintext
 }
 
 // readStored fills p from a pack, and does not verify it.

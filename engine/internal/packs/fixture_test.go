@@ -87,7 +87,7 @@ func (f *fixture) load(options ...func(*Options)) *Store {
 }
 
 func withCache(folder string) func(*Options) {
-	return func(o *Options) { o.Cache = cache.Open(vfs.Default, folder, 1<<30) }
+	return func(o *Options) { o.Cache = cache.Open(vfs.Default, folder, 1<<30, nil) }
 }
 
 func withKeys(keys ...string) func(*Options) {

@@ -1,6 +1,27 @@
 package store
 
+import (
+	"crypto/hkdf"
+	"crypto/sha256"
+
+	"github.com/coppicefs/coppice/engine/internal/cache"
+)
+
 // This file decides what the host keeps of the data that a bucket holds too.
+
+// openCache encrypts the cache whenever the store has a key, even in a data directory that is not encrypted yet.
+func (s *Store) openCache() {
+	secret := s.dir.cacheKey()
+	if secret == nil && s.opts.Key != nil {
+		// It fails only for a length that is too great.
+		secret, _ = hkdf.Key(sha256.New, s.opts.Key, nil, "coppice cache", len(cache.Key{}))
+	}
+	var key *cache.Key
+	if secret != nil {
+		key = (*cache.Key)(secret)
+	}
+	s.cache = cache.Open(s.opts.FS, s.opts.FS.PathJoin(s.dir.root, cacheDir), s.opts.CacheSize, key)
+}
 
 // flushedJournalBytes returns the size of the segments that the bucket does not need, and that have not been deleted.
 func (s *Store) flushedJournalBytes() int64 {

@@ -223,7 +223,7 @@ func (s *Store) bucketID() string {
 }
 
 func (s *Store) openBucket() (err error) {
-	s.cache = cache.Open(s.opts.FS, s.opts.FS.PathJoin(s.dir.root, cacheDir), s.opts.CacheSize)
+	s.openCache()
 	if !s.InFolder() {
 		s.packs = s.newPacks(s.opts.Bucket, s.opts.BucketName, s.cache)
 		return nil
