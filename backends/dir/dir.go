@@ -105,6 +105,15 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 	return o, err
 }
 
+// OpenFile opens an object's file, for a caller that makes many small reads of an object which never changes.
+func (b *Bucket) OpenFile(key string) (*os.File, error) {
+	if err := checkKey(key); err != nil {
+		return nil, err
+	}
+	f, err := b.root.Open(key)
+	return f, classify(err)
+}
+
 // Put is part of backends.Bucket. The object is durable when it returns.
 func (b *Bucket) Put(
 	_ context.Context, key string, body *io.SectionReader, when backends.Condition,

@@ -90,12 +90,21 @@ func nonce(offset int64) []byte {
 // Append adds a frame to an object. Content that compression shrinks by less than a sixth is left as
 // it is, which is quicker to read.
 func (c Codec) Append(object, content []byte) []byte {
+	object, shrank := c.TryAppend(object, content)
+	if !shrank {
+		return c.AppendPlain(object, content)
+	}
+	return object
+}
+
+// TryAppend is like Append, but adds nothing unless it compresses the content. It reports whether it did.
+func (c Codec) TryAppend(object, content []byte) ([]byte, bool) {
 	start := len(object)
 	object = encoder().EncodeAll(content, object)
 	if len(object)-start >= len(content)-len(content)/6 {
-		return c.AppendPlain(object[:start], content)
+		return object[:start], false
 	}
-	return c.seal(object, start, codecZstd)
+	return c.seal(object, start, codecZstd), true
 }
 
 // AppendPlain is like Append, but does not try to compress.
@@ -115,6 +124,11 @@ func (c Codec) seal(object []byte, start int, codec byte) []byte {
 // Open verifies the frame that was stored at offset and returns its content, which may be part of
 // stored. It leaves stored as it is.
 func (c Codec) Open(stored []byte, offset int64) (content []byte, err error) {
+	return c.OpenTo(nil, stored, offset)
+}
+
+// OpenTo is like Open, but decrypts into a buffer if that has room, and so may return part of it.
+func (c Codec) OpenTo(buffer, stored []byte, offset int64) (content []byte, err error) {
 	n := len(stored) - trailerSize
 	if n < 0 || binary.LittleEndian.Uint32(stored[n+2:]) != c.checksum(offset, stored[:n+2]) {
 		return nil, errs.New(errs.ErrDamaged, "bad checksum near byte %d of %s in the bucket", offset, c.name)
@@ -124,7 +138,7 @@ func (c Codec) Open(stored []byte, offset int64) (content []byte, err error) {
 		return nil, err
 	}
 	if c.aead != nil {
-		content, err = c.aead.Open(nil, nonce(offset), content, trailer)
+		content, err = c.aead.Open(buffer[:0], nonce(offset), content, trailer)
 	}
 	if err == nil && trailer[0] != codecNone {
 		content, err = decoder().DecodeAll(content, nil)

@@ -7,6 +7,7 @@ package lru
 
 import (
 	"math"
+	"slices"
 	"sync"
 	"sync/atomic"
 
@@ -61,6 +62,15 @@ func (c *Cache[K, V]) Peek(key K) (V, bool) {
 	e, found := c.entries.Peek(key)
 	c.mu.Unlock()
 	return e.value, found
+}
+
+// Keys returns the keys, starting with the most recently used.
+func (c *Cache[K, V]) Keys() []K {
+	c.mu.Lock()
+	keys := c.entries.Keys()
+	c.mu.Unlock()
+	slices.Reverse(keys)
+	return keys
 }
 
 // Add evicts entries to make room for a value, and stores it. A key that is already there keeps its value. A value
