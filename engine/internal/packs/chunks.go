@@ -43,11 +43,11 @@ func (c chunkedPack) form() cache.Form {
 }
 
 // readStored fills p from a pack, and does not verify it.
-func (s *Store) readStored(object *record.Object, p []byte, offset int64, wait bool) error {
+func (s *Store) readStored(object *record.Object, p []byte, offset int64, mode readMode) error {
 	if s.opts.Cache == nil {
-		return s.get(s.life, object, offset, p)
+		return s.readUncached(object, p, offset, mode)
 	}
-	return s.fetcher.Read(s.life, chunkedPack{s, object}, p, offset, wait)
+	return s.fetcher.Read(s.life, chunkedPack{s, object}, p, offset, mode == waitForBucket)
 }
 
 // noteRead tells the cache of a read that memory has answered, so that it keeps the chunk for when memory does not.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"io"
 	"math/rand/v2"
+	"os"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -31,6 +32,8 @@ func (b *testBucket) Get(ctx context.Context, key string, offset int64, p []byte
 	b.gets.Add(1)
 	return b.Bucket.Get(ctx, key, offset, p)
 }
+
+func (b *testBucket) OpenFile(key string) (*os.File, error) { return b.Bucket.(folder).OpenFile(key) }
 
 func (b *testBucket) Put(
 	ctx context.Context, key string, body *io.SectionReader, when backends.Condition,

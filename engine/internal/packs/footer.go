@@ -7,6 +7,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/frame"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/wire"
+	"github.com/coppicefs/coppice/internal/bufpool"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -17,9 +18,17 @@ import (
 //
 // A size is a frame's as stored. An epoch is the rise since the range before. A gap is from the end
 // of the range before, or from zero if the epoch rose.
+//
+// From format 2 on, a whole frame of data that is not compressed is split: it is stored as sixteen frames of one block
+// each, so that a small read verifies little. The footer counts those as one frame, which it knows by its size.
 const (
-	// frameSize is what a 4 KiB read must verify and decompress, and what compression has to work with.
+	// frameSize is what compression has to work with, and so what a read of compressed data must decompress.
 	frameSize = 64 << 10
+	// blockSize is the content of each part of a split frame.
+	blockSize      = 4 << 10
+	blocksPerFrame = frameSize / blockSize
+	// splitFormat is the first format that has split frames.
+	splitFormat = 2
 
 	maxRanges    = 1 << 16
 	maxPackBytes = 1 << 30
@@ -37,7 +46,8 @@ func absent(addr journal.Addr) error {
 type footer struct {
 	frameEnds []int64
 	ranges    []packedRange
-	bytes     int64 // of content
+	bytes     int64       // of content
+	codec     frame.Codec // set in Memory.footers, since deriving a key costs more than a small read
 }
 
 // packedRange is a range, and where it starts in the content.
@@ -87,7 +97,9 @@ func decodeFooter(b []byte, offset int64) (*footer, error) {
 	f := &footer{frameEnds: make([]int64, in.Size(int64(len(b))))}
 	var end int64
 	for i := range f.frameEnds {
-		end += in.Size(frameSize + frame.Overhead)
+		size := in.Size(frameSize + blocksPerFrame*frame.Overhead)
+		in.Require(!isSplit(size) || size%blocksPerFrame == 0)
+		end += size
 		f.frameEnds[i] = end
 	}
 	f.ranges = make([]packedRange, in.Size(int64(len(b))))
@@ -124,12 +136,49 @@ func (f *footer) locate(r journal.Range) (part, bool) {
 	return part{int(at / frameSize), at % frameSize, min(run, frameSize-at%frameSize), run}, true
 }
 
-// of returns the part of its frame's content.
-func (p part) of(content []byte) ([]byte, error) {
-	if p.skip+p.len > int64(len(content)) {
-		return nil, errs.New(errs.ErrDamaged, "a frame is shorter than its pack's footer says")
-	}
-	return content[p.skip:][:p.len], nil
+// isSplit tells a split frame by its stored size.
+func isSplit(size int64) bool { return size > frameSize+frame.Overhead }
+
+// span is the stored frames that hold a part: one frame, or some blocks of a split one.
+type span struct {
+	offset, size int64 // in the pack
+	stride       int64 // the size of each stored frame
+	skip         int64 // the content before the part
 }
 
-func (f *footer) memory() int64 { return int64(256 + 8*len(f.frameEnds) + 40*len(f.ranges)) }
+// spanOf returns the least that must be read for a part.
+func (f *footer) spanOf(at part) span {
+	offset, size := f.frameAt(at.frame)
+	if !isSplit(size) {
+		return span{offset, size, size, at.skip}
+	}
+	stride, first, end := size/blocksPerFrame, at.skip/blockSize, (at.skip+at.len+blockSize-1)/blockSize
+	return span{offset + first*stride, (end - first) * stride, stride, at.skip % blockSize}
+}
+
+// open fills p with a part's content, given the stored bytes of its span.
+func (s span) open(codec frame.Codec, p, stored []byte) error {
+	scratch := bufpool.Get(int(s.stride))
+	defer bufpool.Put(scratch)
+	for at, skip := int64(0), s.skip; at < s.size; at, skip = at+s.stride, 0 {
+		content, err := codec.OpenTo(scratch, stored[at:][:s.stride], s.offset+at)
+		if err != nil {
+			return err
+		}
+		p = p[copy(p, content[min(skip, int64(len(content))):]):]
+	}
+	if len(p) > 0 {
+		return errShortFrame
+	}
+	return nil
+}
+
+var errShortFrame = errs.New(errs.ErrDamaged, "a frame is shorter than its pack's footer says")
+
+// contentBytes returns how much content a frame holds.
+func (f *footer) contentBytes(i int) int64 { return min(frameSize, f.bytes-int64(i)*frameSize) }
+
+// whole returns the part that is all of a frame.
+func (f *footer) whole(i int) part { return part{frame: i, len: f.contentBytes(i)} }
+
+func (f *footer) memory() int64 { return int64(1280 + 8*len(f.frameEnds) + 40*len(f.ranges)) }

@@ -133,6 +133,7 @@ func (s *Store) DeleteGarbage(ctx context.Context, grace time.Duration) (deleted
 			if err := s.opts.Bucket.Delete(ctx, name); err != nil {
 				return s.failed(err)
 			}
+			s.memory.files.Forget(name)
 			s.mu.Lock()
 			defer s.mu.Unlock()
 			deleted += s.garbage[name].size

@@ -1,10 +1,12 @@
 package packs
 
 import (
+	"os"
 	"sync"
 
 	"golang.org/x/sync/semaphore"
 
+	"github.com/coppicefs/coppice/engine/internal/fdcache"
 	"github.com/coppicefs/coppice/engine/internal/fetch"
 	"github.com/coppicefs/coppice/engine/internal/lru"
 )
@@ -13,6 +15,7 @@ import (
 type Memory struct {
 	frames     *lru.Cache[frameKey, []byte]
 	footers    *lru.Cache[string, *footer] // by the pack's name
+	files      *fdcache.Cache[*os.File]    // of packs in a folder, by name
 	prefetches *semaphore.Weighted         // in chunks
 	work       sync.WaitGroup
 }
@@ -22,6 +25,7 @@ func NewMemory(budget int64) *Memory {
 	return &Memory{
 		frames:     lru.New[frameKey, []byte](budget/64, nil),
 		footers:    lru.New[string, *footer](budget/32, nil),
+		files:      fdcache.New[*os.File](maxOpenPacks),
 		prefetches: semaphore.NewWeighted(min(budget/16/fetch.ChunkSize, 256)),
 	}
 }
@@ -32,8 +36,11 @@ func (m *Memory) start(work func()) bool {
 	return true
 }
 
-// Close waits for read-ahead, which ends with the stores' contexts.
-func (m *Memory) Close() { m.work.Wait() }
+// Close waits for read-ahead, which ends with the stores' contexts, and closes the packs that are open.
+func (m *Memory) Close() {
+	m.work.Wait()
+	m.files.Close()
+}
 
 // Rest empties the caches.
 func (m *Memory) Rest() {

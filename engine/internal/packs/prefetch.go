@@ -63,7 +63,7 @@ func (p *prefetcher) wantData(r journal.Range) error {
 		if _, known := p.memory.footers.Peek(nameOf(pack)); !known {
 			p.send() // What has been gathered should not wait for the footer.
 		}
-		f, err := p.footer(pack, true)
+		f, err := p.footer(pack, waitForBucket)
 		if err != nil {
 			return err
 		}
@@ -71,8 +71,8 @@ func (p *prefetcher) wantData(r journal.Range) error {
 		if !ok {
 			return nil
 		}
-		offset, size := f.frameAt(at.frame)
-		p.want(pack.GetObject(), offset, size)
+		from := f.spanOf(at)
+		p.want(pack.GetObject(), from.offset, from.size)
 		r = r.Slice(at.len, r.Len-at.len)
 	}
 	return nil

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"iter"
+	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/frame"
 	"github.com/coppicefs/coppice/engine/internal/journal"
@@ -44,12 +45,12 @@ func (s *Store) fetchRaw(ctx context.Context, pack *record.Pack, whole bool) (m 
 	return m, err
 }
 
-func (m *rawPack) frame(i int) (_ []byte, err error) {
+func (m *rawPack) frame(i int) ([]byte, error) {
 	if m.opened != i+1 {
-		offset, size := m.footer.frameAt(i)
-		m.opened = 0
-		m.content, err = m.codec.Open(m.stored[offset:][:size], offset)
-		if err != nil {
+		at := m.footer.whole(i)
+		from := m.footer.spanOf(at)
+		m.opened, m.content = 0, slices.Grow(m.content[:0], frameSize)[:at.len]
+		if err := from.open(m.codec, m.content, m.stored[from.offset:]); err != nil {
 			return nil, err
 		}
 		m.opened = i + 1
@@ -64,13 +65,10 @@ func (m *rawPack) readAt(p []byte, addr journal.Addr) error {
 			return absent(addr)
 		}
 		content, err := m.frame(at.frame)
-		if err == nil {
-			content, err = at.of(content)
-		}
 		if err != nil {
 			return err
 		}
-		p, addr.Offset = p[copy(p, content):], addr.Offset+at.len
+		p, addr.Offset = p[copy(p, content[at.skip:][:at.len]):], addr.Offset+at.len
 	}
 	return nil
 }

@@ -22,17 +22,12 @@ func (s *Store) Stream(p []byte, addr journal.Addr) (filled int) {
 
 // readRun reads as far as the bytes lie together in one pack, and verify.
 func (s *Store) readRun(p []byte, addr journal.Addr) (n int) {
-	now := s.current.Load()
-	pack := now.tables[record.Partition{Home: addr.Account.Home(), Lane: record.Data}].find(addr)
+	pack := s.current.Load().tables[record.Partition{Home: addr.Account.Home(), Lane: record.Data}].find(addr)
 	if pack == nil || isResident(pack) {
 		return 0
 	}
 	object := pack.GetObject()
-	codec, err := now.keys.Codec(object.GetName(), object.GetKey())
-	if err != nil {
-		return 0
-	}
-	f, err := s.footer(pack, true)
+	f, err := s.footer(pack, waitForBucket)
 	if err != nil {
 		return 0
 	}
@@ -50,15 +45,11 @@ func (s *Store) readRun(p []byte, addr journal.Addr) (n int) {
 		return 0
 	}
 	for p = p[:at.run]; n < len(p); at = (part{frame: at.frame + 1, len: int64(min(len(p)-n, frameSize))}) {
-		offset, size := f.frameAt(at.frame)
-		content, err := codec.Open(buf[offset-start:][:size], offset)
-		if err == nil {
-			content, err = at.of(content)
-		}
-		if err != nil {
+		from := f.spanOf(at)
+		if err := from.open(f.codec, p[n:][:at.len], buf[from.offset-start:]); err != nil {
 			break
 		}
-		n += copy(p[n:], content)
+		n += int(at.len)
 	}
 	return n
 }

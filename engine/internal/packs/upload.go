@@ -42,7 +42,8 @@ type upload struct {
 	frames  []byte
 	content []byte // not yet in a frame
 
-	plainFrames, backoff int // frames to leave uncompressed, now and after the next failure
+	plainFrames, backoff int  // frames to leave uncompressed, now and after the next failure
+	staysPlain           bool // the range being added is not to be compressed
 }
 
 func (s *Store) newUpload(ctx context.Context) *upload {
@@ -76,6 +77,7 @@ func (u *upload) add(lane record.Lane, r journal.Range, read func([]byte, journa
 		u.pack.Tenants = slices.Insert(u.pack.Tenants, at, r.Account.Tenant())
 	}
 	u.footer.add(r)
+	u.staysPlain = u.isPlainOnHost(lane, r.Addr)
 	u.writeFrames(frameSize)
 	if full := u.s.opts.PackBytes; int64(len(u.frames)+len(u.content)) >= full-full/16 ||
 		u.footer.bytes >= contentPerPack*full || len(u.footer.ranges) >= maxRanges {
@@ -122,20 +124,51 @@ func (u *upload) writeFrames(least int) {
 
 // writeFrame adds one frame. While compression does not pay, it is tried ever more rarely, since failing is slow.
 func (u *upload) writeFrame(content []byte) {
-	start := len(u.frames)
 	u.frames = bufpool.Grow(u.frames, 2*len(content))
-	if u.plainFrames > 0 {
+	switch {
+	case u.staysPlain:
+		u.appendPlain(content)
+	case u.plainFrames > 0:
 		u.plainFrames--
-		u.frames = u.codec.AppendPlain(u.frames, content)
-	} else {
-		u.frames = u.codec.Append(u.frames, content)
-		if shrank := len(u.frames)-start <= len(content); shrank {
-			u.backoff = 0
-		} else {
-			u.plainFrames, u.backoff = u.backoff, min(2*u.backoff+1, maxPlainFrames)
-		}
+		u.appendPlain(content)
+	default:
+		u.appendCompressed(content)
 	}
 	u.footer.frameEnds = append(u.footer.frameEnds, int64(len(u.frames)))
+}
+
+// appendCompressed adds a plain frame instead if compression does not pay.
+func (u *upload) appendCompressed(content []byte) {
+	var shrank bool
+	u.frames, shrank = u.codec.TryAppend(u.frames, content)
+	if shrank {
+		u.backoff = 0
+		return
+	}
+	u.appendPlain(content)
+	u.plainFrames, u.backoff = u.backoff, min(2*u.backoff+1, maxPlainFrames)
+}
+
+// appendPlain adds a frame that is not compressed, and splits it if it may.
+func (u *upload) appendPlain(content []byte) {
+	size := frameSize
+	if len(content) == frameSize && u.pack.GetLane() == record.Data && u.s.opts.Format() >= splitFormat {
+		size = blockSize
+	}
+	for block := range slices.Chunk(content, size) {
+		u.frames = u.codec.AppendPlain(u.frames, block)
+	}
+}
+
+// isPlainOnHost reports whether an address is in a folder that keeps its data in segments, and is not compressed there.
+// Cleaning leaves such data so, and a small read of it stays as cheap as it was. Compressed data must not grow, since
+// the host may be full.
+func (u *upload) isPlainOnHost(lane record.Lane, addr journal.Addr) bool {
+	if lane != record.Data || !u.s.wantsResident() {
+		return false
+	}
+	pack := u.state.tables[record.Partition{Home: addr.Account.Home(), Lane: lane}].find(addr)
+	return pack != nil && pack.GetObject().GetSize() >= pack.GetBytes()
 }
 
 // finishPack ends the pack being made, if there is one, and starts to store it.
