@@ -25,6 +25,7 @@ type Cache struct {
 	files    *lru.Cache[string, *usage]   // by name; removing an entry deletes its file
 	hot      *lru.Cache[string, struct{}] // those of files that have been read repeatedly
 	reserved atomic.Int64                 // the space for files that are being written
+	pinned   atomic.Int64                 // the space of pinned pieces, which are not among files
 
 	mu     sync.Mutex // held for any change to files or reserved
 	limit  int64
@@ -64,7 +65,7 @@ func Open(fsys vfs.FS, dir string, limit int64, key *Key) *Cache {
 
 // scan adopts the files that an earlier run left, oldest first.
 func (c *Cache) scan() {
-	for _, info := range c.folder.list(func(string) bool { return true }) {
+	for _, info := range c.folder.list(notPinned) {
 		c.files.Add(info.Name(), &usage{size: info.Size()}, spaceFor(info.Size()))
 	}
 	c.evict()
@@ -74,7 +75,16 @@ func (c *Cache) scan() {
 func spaceFor(size int64) int64 { return (size+4095)&^4095 + 256 }
 
 // evict deletes files until they fit beside those that are being written. The caller holds mu.
-func (c *Cache) evict() { c.files.SetLimit(c.limit - c.reserved.Load()) }
+func (c *Cache) evict() { c.files.SetLimit(c.room() - c.reserved.Load()) }
+
+// room returns what pinned pieces leave of the limit. The caller holds mu.
+func (c *Cache) room() int64 { return max(0, c.limit-c.pinned.Load()) }
+
+// resize follows a change of room. The caller holds mu.
+func (c *Cache) resize() {
+	c.hot.SetLimit(c.room() / 4 * 3)
+	c.evict()
+}
 
 // Close waits for the scan, which may delete files. Later puts store nothing.
 func (c *Cache) Close() {
@@ -85,15 +95,14 @@ func (c *Cache) Close() {
 }
 
 // Used is the host space that the cache takes.
-func (c *Cache) Used() int64 { return c.files.Used() + c.reserved.Load() }
+func (c *Cache) Used() int64 { return c.files.Used() + c.reserved.Load() + c.pinned.Load() }
 
 // SetLimit changes the limit, and evicts what is past it.
 func (c *Cache) SetLimit(limit int64) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.limit = limit
-	c.hot.SetLimit(limit / 4 * 3)
-	c.evict()
+	c.resize()
 }
 
 // Has reports whether the cache lists a piece. Its file may have been deleted all the same.
@@ -177,14 +186,14 @@ func (c *Cache) reserve(name string, space int64) bool {
 		return false
 	}
 	c.files.Remove(name)
-	room := c.limit
+	room := c.room()
 	if c.reserved.Load() > 0 { // Otherwise a burst of read-ahead would make room for itself by evicting the hot pieces.
 		room -= c.hot.Used()
 	}
 	if c.reserved.Load()+space > room {
 		return false
 	}
-	c.files.SetLimit(c.limit - c.reserved.Load() - space)
+	c.files.SetLimit(c.room() - c.reserved.Load() - space)
 	c.reserved.Add(space)
 	return true
 }

@@ -49,7 +49,7 @@ func (a *Account) Settings() *record.Settings { return a.tenant().GetSettings() 
 
 // ReadAt reads data, and fails with ErrCold rather than wait for a bucket.
 func (a *Account) ReadAt(p []byte, addr journal.Addr) error {
-	return a.store.readAt(record.Data, p, addr, false)
+	return a.store.readAt(record.Data, p, addr, WaitForHost)
 }
 
 // Put appends data, and returns where it is. Nothing refers to it until an op does.

@@ -5,9 +5,17 @@ import (
 	"crypto/sha256"
 
 	"github.com/coppicefs/coppice/engine/internal/cache"
+	"github.com/coppicefs/coppice/engine/internal/hot"
 )
 
-// This file decides what the host keeps of the data that a bucket holds too.
+// This file decides what the host keeps of the data that a bucket holds too. One budget covers three things:
+//   - Copies of what is read repeatedly come first, and take up to half of it.
+//   - The newest of the flushed segments take half of the rest, since what was just written is often read soon.
+//   - Chunks that were fetched have what is left.
+//
+// So a bulk write replaces only segments, and a scan only chunks.
+
+func hotShare(budget int64) int64 { return budget / 2 }
 
 // openCache encrypts the cache whenever the store has a key, even in a data directory that is not encrypted yet.
 func (s *Store) openCache() {
@@ -44,37 +52,62 @@ func (s *Store) wholeSegments(bytes int64) int64 { return bytes - bytes%s.dir.id
 
 func (s *Store) cachedBytes() int64 { return s.flushedJournalBytes() + s.cache.Used() }
 
-// sizeCaches trims the journal and sizes the cache. What stays of the flushed journal counts as cache,
-// and together they take at most half of what the host could spare.
+// cacheBudget is Options.CacheSize, or half of what the host could spare if that is less.
+func (s *Store) cacheBudget() int64 {
+	free, known := s.HostFreeBytes()
+	if !known {
+		return s.opts.CacheSize
+	}
+	return max(0, min(s.opts.CacheSize, (free+s.cachedBytes()-s.hostNeeds()-s.dir.reserve)/2))
+}
+
+// sizeCaches trims the journal and sizes the cache. Without keepFlushed, it also deletes every flushed segment that is
+// not needed, and every copy of data that has died.
 func (s *Store) sizeCaches(keepFlushed bool) {
-	budget := s.opts.CacheSize
-	if free, known := s.HostFreeBytes(); known {
-		budget = max(0, min(budget, (free+s.cachedBytes()-s.hostNeeds()-s.dir.reserve)/2))
+	set := s.hotSet()
+	budget := s.cacheBudget()
+	if set != nil {
+		set.SetLimit(hotShare(budget))
+		s.storeHotCopiesIfDue(set)
+	}
+	if set != nil && !keepFlushed {
+		s.withLiveness(set.Prune)
 	}
 	before, resident := s.neededSegments()
 	s.writers.forgetBefore(s.wholeSegments(before))
 	if keepFlushed {
-		// A small read costs one block from the journal, but a whole frame from a pack.
-		before -= s.wholeSegments(budget / 2)
+		before -= s.wholeSegments(max(0, budget-s.cache.PinnedSpace()) / 2)
 	}
-	if s.space.pins.Load() == 0 && !s.opts.ReadOnly {
-		var err error
-		if s.group != nil {
-			err = s.releaseLog(before, resident)
-		} else {
-			err = s.journal.Trim(before, resident)
-		}
-		if err != nil && s.life.Err() == nil {
-			s.opts.Log.Warn("the journal could not give back its space", "error", err)
-		}
-	}
+	s.trimJournal(set, before, resident)
 	s.cache.SetLimit(max(0, budget-s.flushedJournalBytes()))
+}
+
+// trimJournal deletes the segments before a place, except for those to keep. The set may be nil.
+func (s *Store) trimJournal(set *hot.Set, before int64, keep map[int64]bool) {
+	if set != nil && !s.opts.ReadOnly {
+		s.copyHotRanges(set, before, keep)
+	}
+	if s.space.pins.Load() > 0 || s.opts.ReadOnly {
+		return
+	}
+	var err error
+	if s.group != nil {
+		err = s.releaseLog(before, keep)
+	} else {
+		err = s.journal.Trim(before, keep)
+	}
+	if err != nil && s.life.Err() == nil {
+		s.opts.Log.Warn("the journal could not give back its space", "error", err)
+	}
 }
 
 // DropCaches leaves as much as it can only in the bucket, as if the store had just been taken over.
 func (s *Store) DropCaches() {
 	s.cache.SetLimit(0)
-	s.sizeCaches(false)
 	s.trees.Trim(0)
+	if set := s.hotSet(); set != nil {
+		set.Clear()
+	}
+	s.sizeCaches(false)
 	s.packMemory.Rest()
 }

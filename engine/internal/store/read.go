@@ -2,22 +2,27 @@ package store
 
 import (
 	"errors"
+	"slices"
 
+	"github.com/coppicefs/coppice/engine/internal/hot"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// This file is how addresses become bytes: from the journal while it holds them, and otherwise from the cache or a
-// bucket.
+// This file is how addresses become bytes: from the journal while it holds them, and otherwise from a hot copy,
+// the cache or a bucket.
 
-// readLocal is what a flush reads. A node that is damaged in the journal may still be in memory.
+// readLocal is what a flush reads. What is damaged in the journal may still be in memory, if it is a node. The cleaner
+// also repairs packs with it, for which a hot copy will do.
 func (s *Store) readLocal(lane record.Lane, p []byte, addr journal.Addr) error {
-	if err := s.journal.ReadOnce(p, addr); err != nil && (lane != record.Nodes || !s.trees.Cached(p, addr)) {
-		return err
+	err := s.journal.ReadOnce(p, addr)
+	if err == nil || lane == record.Nodes && s.trees.Cached(p, addr) {
+		return nil
 	}
-	return nil
+	fail := func([]byte, hot.Range) error { return err }
+	return s.readCopies(p, hotRange(lane, p, addr), true, fail)
 }
 
 // readForTenantFlush is what a flush to a tenant's bucket reads: the journal, or what waits in the server's.
@@ -29,25 +34,75 @@ func (s *Store) readForTenantFlush(lane record.Lane, p []byte, addr journal.Addr
 	return err
 }
 
-// readAt reads from the journal while it holds the bytes, and they verify. Otherwise it reads from packs.
-func (s *Store) readAt(lane record.Lane, p []byte, addr journal.Addr, wait bool) error {
-	err := s.journal.ReadAt(p, addr)
-	if errors.Is(err, journal.ErrTrimmed) {
-		return s.readPacked(lane, p, addr, wait)
+// readAt reads from the journal while it holds the bytes, and they verify. Otherwise it reads what has been flushed.
+func (s *Store) readAt(lane record.Lane, p []byte, addr journal.Addr, mode ReadMode) error {
+	var err error
+	if mode == WaitForNothing {
+		err = s.journal.TryReadAt(p, addr)
+	} else {
+		err = s.journal.ReadAt(p, addr)
 	}
-	if err == nil || addr.Compare(s.Flushed().Limit(lane)) >= 0 {
+	switch {
+	case err == nil:
+		if set := s.hotSet(); set != nil {
+			set.NoteRead(hotRange(lane, p, addr))
+		}
+		return nil
+	case errors.Is(err, journal.ErrTrimmed):
+		return s.readFlushed(lane, p, addr, mode)
+	case errors.Is(err, errs.ErrCold), addr.Compare(s.Flushed().Limit(lane)) >= 0:
 		return err
 	}
-	second := s.readPacked(lane, p, addr, wait)
+	second := s.readFlushed(lane, p, addr, mode)
 	if errors.Is(second, errs.ErrDamaged) {
 		return err
 	}
 	return second
 }
 
-func (s *Store) readPacked(lane record.Lane, p []byte, addr journal.Addr, wait bool) error {
+// readFlushed reads from hot copies and from packs. It copies what this read makes hot.
+func (s *Store) readFlushed(lane record.Lane, p []byte, addr journal.Addr, mode ReadMode) error {
+	return s.readCopies(p, hotRange(lane, p, addr), mode > WaitForNothing, func(p []byte, r hot.Range) error {
+		if err := s.readPacked(lane, p, r.Addr, mode); err != nil {
+			return err
+		}
+		if set := s.hotSet(); set != nil && s.isFlushed(r) && set.NoteRead(r) {
+			set.Copy(r, p)
+		}
+		return nil
+	})
+}
+
+// readCopies fills p from hot copies, and has readRest fill the parts that have none.
+func (s *Store) readCopies(p []byte, r hot.Range, waitForHost bool, readRest func([]byte, hot.Range) error) error {
+	set := s.hotSet()
+	if set == nil {
+		return readRest(p, r)
+	}
+	for r.Len > 0 {
+		n, err := set.ReadAt(p, r, waitForHost)
+		if err == nil {
+			s.cache.Hits.Add(1)
+		} else if errors.Is(err, hot.ErrNoCopy) {
+			err = readRest(p[:n], r.Slice(0, n))
+		}
+		if err != nil {
+			return err
+		}
+		p, r = p[n:], r.Slice(n, r.Len-n)
+	}
+	return nil
+}
+
+func (s *Store) readPacked(lane record.Lane, p []byte, addr journal.Addr, mode ReadMode) error {
+	wait := mode >= WaitForBucket
 	if !s.isInTenantBucket(lane, addr) {
-		err := s.packs.ReadAt(lane, p, addr, wait)
+		var err error
+		if mode == WaitForNothing {
+			err = s.packs.TryReadAt(lane, p, addr)
+		} else {
+			err = s.packs.ReadAt(lane, p, addr, wait)
+		}
 		// Bytes that are absent may have just moved to their tenant's bucket.
 		if !errors.Is(err, packs.ErrAbsent) || !s.isInTenantBucket(lane, addr) {
 			return err
@@ -73,7 +128,11 @@ func (s *Store) isInTenantBucket(lane record.Lane, addr journal.Addr) bool {
 type nodeReader struct{ store *Store }
 
 func (r nodeReader) ReadNode(p []byte, addr journal.Addr, wait bool) error {
-	err := r.store.readAt(record.Nodes, p, addr, wait)
+	mode := WaitForHost
+	if wait {
+		mode = WaitForBucket
+	}
+	err := r.store.readAt(record.Nodes, p, addr, mode)
 	// A follower may not know of the node's pack yet. ErrCold has the node's release queued, and not skipped.
 	if r.store.InCluster() && !wait && errors.Is(err, packs.ErrAbsent) {
 		return errs.ErrCold
@@ -108,16 +167,11 @@ func (s *Store) Reader(mode ReadMode) *Reader { return &s.readers[mode] }
 // ReadAt fills p with the bytes at an address, verified.
 func (r *Reader) ReadAt(p []byte, addr journal.Addr) error {
 	s := r.store
-	if r.Mode == WaitForNothing {
-		if err := s.journal.TryReadAt(p, addr); err == nil || errors.Is(err, errs.ErrCold) {
-			return err
-		}
-	}
 	if r.Mode == Streaming && !s.journal.Holds(addr) && !s.isInTenantBucket(record.Data, addr) {
 		n := s.packs.Stream(p, addr)
 		p, addr.Offset = p[n:], addr.Offset+int64(n)
 	}
-	return s.readAt(record.Data, p, addr, r.Mode >= WaitForBucket)
+	return s.readAt(record.Data, p, addr, r.Mode)
 }
 
 // InJournal reports whether the journal still holds an address, so that reading it needs no bucket.
@@ -126,8 +180,12 @@ func (s *Store) InJournal(addr journal.Addr) bool { return s.journal.Holds(addr)
 // MayBeCold reports whether any of the tenant's data may be in a bucket alone.
 func (a *Account) MayBeCold() bool { return a.HasBucket() && a.store.journal.Floor() > 0 }
 
-// Prefetch starts to fetch ranges of data into the cache, and does not wait.
+// Prefetch starts to fetch ranges of data into the cache, and does not wait. It may change the slice.
 func (a *Account) Prefetch(ranges []journal.Range) {
+	if set := a.store.hotSet(); set != nil {
+		hasCopy := func(r journal.Range) bool { return set.HasCopy(hot.Range{Range: r, Lane: record.Data}) }
+		ranges = slices.DeleteFunc(ranges, hasCopy)
+	}
 	a.store.packs.Prefetch(ranges) // Each bucket passes over what it does not hold.
 	if a.Bucket == nil {
 		return

@@ -56,6 +56,7 @@ type Store struct {
 	packMemory  *packs.Memory
 	garbageAges *packs.GarbageAges
 	cache       *cache.Cache
+	hot         hotRanges
 	folder      backends.Bucket // the bucket in the data directory, if it was opened
 
 	accounts           sync.Map // each tenant's *Account, by its journal.Account
@@ -195,7 +196,7 @@ func (s *Store) closeFiles() (err error) {
 		b.replaceConnection(nil)
 	}
 	if s.cache != nil {
-		s.cache.Close()
+		s.closeCache()
 	}
 	return errors.Join(err, s.dir.lock.Close())
 }
