@@ -44,6 +44,7 @@ type Group struct {
 
 	settings     atomic.Pointer[Settings] // as of applied
 	behindBucket atomic.Bool
+	hotPages     atomic.Pointer[HotPages]
 
 	mu        sync.Mutex
 	raft      *raft.RawNode

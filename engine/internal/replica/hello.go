@@ -173,6 +173,9 @@ func (n *Node) Accept(conn net.Conn) {
 	if g != nil {
 		g.noteStopMessage(call)
 	}
+	if g != nil && call.GetAsksForHotPage() {
+		g.serveHotPage(conn, call.GetHotCursor())
+	}
 	if g == nil || call.GetMessagesFor() != g.id {
 		n.serveRead(conn, call.GetReadPlace(), call.GetReadLength())
 		return

@@ -637,9 +637,12 @@ type Hello struct {
 	// The caller is about to stop, and waits for the leader's permission, since too few voters would be left.
 	AsksToStop bool `protobuf:"varint,23,opt,name=asks_to_stop,json=asksToStop,proto3" json:"asks_to_stop,omitempty"`
 	// The caller leads, and gives that permission.
-	PermitsStop   bool `protobuf:"varint,24,opt,name=permits_stop,json=permitsStop,proto3" json:"permits_stop,omitempty"`
-	unknownFields protoimpl.UnknownFields
-	sizeCache     protoimpl.SizeCache
+	PermitsStop bool `protobuf:"varint,24,opt,name=permits_stop,json=permitsStop,proto3" json:"permits_stop,omitempty"`
+	// A leader's answer is to be followed by the page of its hot ranges after this cursor.
+	AsksForHotPage bool   `protobuf:"varint,40,opt,name=asks_for_hot_page,json=asksForHotPage,proto3" json:"asks_for_hot_page,omitempty"`
+	HotCursor      []byte `protobuf:"bytes,41,opt,name=hot_cursor,json=hotCursor,proto3" json:"hot_cursor,omitempty"`
+	unknownFields  protoimpl.UnknownFields
+	sizeCache      protoimpl.SizeCache
 }
 
 func (x *Hello) Reset() {
@@ -840,6 +843,20 @@ func (x *Hello) GetPermitsStop() bool {
 	return false
 }
 
+func (x *Hello) GetAsksForHotPage() bool {
+	if x != nil {
+		return x.AsksForHotPage
+	}
+	return false
+}
+
+func (x *Hello) GetHotCursor() []byte {
+	if x != nil {
+		return x.HotCursor
+	}
+	return nil
+}
+
 var File_engine_internal_replica_replica_proto protoreflect.FileDescriptor
 
 const file_engine_internal_replica_replica_proto_rawDesc = "" +
@@ -889,7 +906,7 @@ const file_engine_internal_replica_replica_proto_rawDesc = "" +
 	"\x04left\x18\f \x01(\bR\x04left\x12.\n" +
 	"\alineage\x18\r \x03(\v2\x14.coppice.lineage.RunR\alineage\x124\n" +
 	"\blocation\x18\x0e \x01(\v2\x18.coppice.record.LocationR\blocation\x12:\n" +
-	"\flast_members\x18\x0f \x03(\v2\x17.coppice.replica.MemberR\vlastMembers\"\xa4\x06\n" +
+	"\flast_members\x18\x0f \x03(\v2\x17.coppice.replica.MemberR\vlastMembers\"\xee\x06\n" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x06R\x02id\x12\x12\n" +
@@ -919,7 +936,10 @@ const file_engine_internal_replica_replica_proto_rawDesc = "" +
 	"\blook_for\x18\x15 \x01(\tR\alookFor\x12 \n" +
 	"\fasks_to_stop\x18\x17 \x01(\bR\n" +
 	"asksToStop\x12!\n" +
-	"\fpermits_stop\x18\x18 \x01(\bR\vpermitsStopB\r\n" +
+	"\fpermits_stop\x18\x18 \x01(\bR\vpermitsStop\x12)\n" +
+	"\x11asks_for_hot_page\x18( \x01(\bR\x0easksForHotPage\x12\x1d\n" +
+	"\n" +
+	"hot_cursor\x18) \x01(\fR\thotCursorB\r\n" +
 	"\v_has_objectB6Z4github.com/coppicefs/coppice/engine/internal/replicab\x06proto3"
 
 var (

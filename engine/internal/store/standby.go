@@ -78,6 +78,7 @@ func (s *Store) awaitElection(ctx context.Context, node Standby) (*replica.Term,
 	defer cancel(nil)
 	bucketNews := make(chan struct{}, 1)
 	s.life.Go(func() { cancel(s.followBucket(ctx, node, bucketNews)) })
+	s.life.Go(func() { s.followHotRanges(ctx) })
 	s.life.Go(func() {
 		if err := s.confirmBucket(ctx); err != nil {
 			cancel(err)
