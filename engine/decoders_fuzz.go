@@ -42,7 +42,7 @@ func decodeOp(b []byte) error {
 		return err
 	}
 	opts := Options{fs: vfs.NewMem()}
-	if err := opts.fillDefaults(); err != nil {
+	if err := opts.fillDefaults("data"); err != nil {
 		return err
 	}
 	s, err := store.Open("data", opts.forStore())

@@ -46,7 +46,7 @@ type Engine struct {
 // Open opens the data directory, creating it if need be, and recovers from any crash. It fails with ErrBusy while
 // another Engine has the directory open, and with ErrFenced if another owns the bucket.
 func Open(dir string, opts Options) (*Engine, error) {
-	if err := opts.fillDefaults(); err != nil {
+	if err := opts.fillDefaults(dir); err != nil {
 		return nil, err
 	}
 	return open(dir, opts, opts.forStore())

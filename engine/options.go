@@ -4,8 +4,11 @@ import (
 	"cmp"
 	"context"
 	"crypto/rand"
+	"errors"
 	"io"
+	"io/fs"
 	"log/slog"
+	"path/filepath"
 	"time"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
@@ -56,7 +59,8 @@ type Options struct {
 	Key []byte
 	// OldKey is the key that Key replaces. It is needed for one start.
 	OldKey []byte
-	// CacheSize is the most host space for data that the bucket holds too. The default is DefaultCacheSize.
+	// CacheSize is the most host space for data that the bucket holds too. The default is a quarter of the file
+	// system that holds the data directory, but at least 1 GiB and at most 128 times Memory.
 	CacheSize int64
 	// JournalSize is the most that may wait for the bucket before writers get ErrNoSpace. The default
 	// is DefaultJournalSize.
@@ -92,7 +96,7 @@ type Options struct {
 const (
 	DefaultMemory      = 1 << 30
 	MinMemory          = 128 << 20
-	DefaultCacheSize   = 10 << 30
+	DefaultCacheSize   = 10 << 30 // for a file system that does not report its size
 	MinCacheSize       = 4 << 20
 	DefaultJournalSize = 4 << 30
 	MinJournalSize     = 16 << 20
@@ -106,9 +110,28 @@ const (
 // The memory budget allows one catalog entry, and one lease, for each of these.
 const memoryPerEntry, memoryPerLease = 4 << 10, 1 << 20
 
-func (o *Options) fillDefaults() error {
+// defaultCacheSize suits the file system that holds a data directory, or will hold it. The store shrinks the cache
+// further as that fills. Memory bounds it too, since each file of the cache takes a little.
+func (o *Options) defaultCacheSize(dir string) int64 {
+	const least, perByteOfMemory = 1 << 30, 128
+	usage, err := o.fs.GetDiskUsage(dir)
+	for errors.Is(err, fs.ErrNotExist) && filepath.Dir(dir) != dir {
+		dir = filepath.Dir(dir)
+		usage, err = o.fs.GetDiskUsage(dir)
+	}
+	if err != nil || usage.TotalBytes == 0 {
+		return DefaultCacheSize
+	}
+	size := min(int64(usage.TotalBytes/4)/perByteOfMemory, o.Memory) * perByteOfMemory
+	return max(least, size&^(1<<20-1))
+}
+
+func (o *Options) fillDefaults(dir string) error {
+	o.fs = cmp.Or(o.fs, vfs.Default)
 	o.Memory = cmp.Or(o.Memory, DefaultMemory)
-	o.CacheSize = cmp.Or(o.CacheSize, DefaultCacheSize)
+	if o.CacheSize == 0 {
+		o.CacheSize = o.defaultCacheSize(dir)
+	}
 	o.JournalSize = cmp.Or(o.JournalSize, DefaultJournalSize)
 	o.KeepAutomatic = min(cmp.Or(o.KeepAutomatic, DefaultKeepAutomatic), catalog.MaxTTL)
 	switch {
@@ -129,7 +152,7 @@ func (o *Options) fillDefaults() error {
 		o.BucketName, o.Grace = cmp.Or(o.BucketName, "the bucket"), cmp.Or(o.Grace, DefaultGrace)
 	}
 	o.Log = cmp.Or(o.Log, slog.New(slog.DiscardHandler))
-	o.fs, o.linkSizes = cmp.Or(o.fs, vfs.Default), cmp.Or(o.linkSizes, linked.DefaultSizes)
+	o.linkSizes = cmp.Or(o.linkSizes, linked.DefaultSizes)
 	o.random, o.newestFormat = cmp.Or(o.random, rand.Reader), cmp.Or(o.newestFormat, record.NewestFormat)
 	o.TakeOverWait = cmp.Or(o.TakeOverWait, DefaultTakeOverWait)
 	if o.locate == nil {

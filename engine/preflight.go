@@ -17,7 +17,7 @@ type Outlook = store.Outlook
 // it. It changes nothing and takes no lock, so a server may be running. It does not replay the journal. With no
 // directory, it judges the bucket alone. With neither a bucket nor a key, it does not ask for a key.
 func Preflight(ctx context.Context, dir string, opts Options) (outlook Outlook, err error) {
-	if err := opts.fillDefaults(); err != nil {
+	if err := opts.fillDefaults(dir); err != nil {
 		return outlook, err
 	}
 	return store.Preflight(ctx, dir, opts.forStore())

@@ -47,7 +47,7 @@ type Replica struct{ node *cluster.Replica[*Engine] }
 
 // OpenReplica returns at once, since the replica needs Accept to be served before it can find its cluster.
 func OpenReplica(dir string, opts Options, member ClusterOptions) (*Replica, error) {
-	if err := opts.fillDefaults(); err != nil {
+	if err := opts.fillDefaults(dir); err != nil {
 		return nil, err
 	}
 	if err := member.check(opts); err != nil {

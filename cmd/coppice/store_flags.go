@@ -17,13 +17,14 @@ type storeFlags struct {
 	keys                               keyFlags
 	takeOver, readOnly, salvage, alone bool
 	waitForBucket                      bool
-	memory, cacheSize, journalSize     size
+	memory, journalSize                size
+	cacheSize                          optionalSize
 	grace, keepAutomatic, takeOverWait duration
 }
 
 func newStoreFlags() *storeFlags {
 	return &storeFlags{
-		memory: engine.DefaultMemory, cacheSize: engine.DefaultCacheSize, journalSize: engine.DefaultJournalSize,
+		memory: engine.DefaultMemory, journalSize: engine.DefaultJournalSize,
 		grace: duration{Duration: engine.DefaultGrace}, keepAutomatic: duration{Duration: engine.DefaultKeepAutomatic},
 		takeOverWait: duration{Duration: engine.DefaultTakeOverWait},
 	}
@@ -43,7 +44,8 @@ func (s *storeFlags) addTo(flags *pflag.FlagSet) {
 		"permanently turn this node of a cluster that has lost its majority into a single server")
 	flags.StringVar(&s.keys.file, "key-file", "", "encrypt what goes to the bucket with the secret in this `file`")
 	flags.StringVar(&s.keys.oldFile, "old-key-file", "", "the `file` that --key-file replaces; needed for one start")
-	flags.Var(&s.cacheSize, "cache-size", "the limit on local copies of data that is in the bucket")
+	flags.Var(&s.cacheSize, "cache-size",
+		"the limit on local copies of data that is in the bucket (default a quarter of the host's disk)")
 	flags.Var(&s.journalSize, "journal-size",
 		"the limit on data that is not yet in the bucket; past it, writes are refused")
 	flags.Var(&s.grace, "gc-grace", "how long a bucket keeps an object after its last use")
@@ -67,7 +69,7 @@ func (s *storeFlags) options(dataDir string) (opts engine.Options, err error) {
 	switch {
 	case s.memory < engine.MinMemory:
 		return opts, usagef("--memory must be at least %v", size(engine.MinMemory))
-	case s.cacheSize < engine.MinCacheSize:
+	case s.cacheSize.given && s.cacheSize.size < engine.MinCacheSize:
 		return opts, usagef("--cache-size must be at least %v", size(engine.MinCacheSize))
 	case s.journalSize < engine.MinJournalSize:
 		return opts, usagef("--journal-size must be at least %v", size(engine.MinJournalSize))
@@ -76,7 +78,7 @@ func (s *storeFlags) options(dataDir string) (opts engine.Options, err error) {
 	}
 	opts = engine.Options{
 		Memory:        int64(s.memory),
-		CacheSize:     int64(s.cacheSize),
+		CacheSize:     int64(s.cacheSize.size),
 		JournalSize:   int64(s.journalSize),
 		TakeOver:      s.takeOver,
 		ReadOnly:      s.readOnly,

@@ -55,6 +55,17 @@ func (s size) String() string {
 
 func (*size) Type() string { return "size" }
 
+// optionalSize is a size whose default is not a constant, so that zero must not be taken for it.
+type optionalSize struct {
+	size
+	given bool
+}
+
+func (s *optionalSize) Set(text string) error {
+	s.given = true
+	return s.size.Set(text)
+}
+
 // duration is a length of time as people type it, such as 90s, 1h30m, 30 days or 1mo. The Python package
 // reads the same forms, and both are tested against sdk/python/tests/durations.json.
 type duration struct {
