@@ -90,6 +90,21 @@ func (s *Set) Prune(isLive func(Range) bool) {
 	}
 }
 
+// PruneSome is like Prune, but looks at so few slabs that it takes about the given number of calls to see them all.
+func (s *Set) PruneSome(isLive func(Range) bool, calls int) {
+	s.writeMu.Lock()
+	if s.pruned >= len(s.slabs) {
+		s.pruned = 0
+	}
+	end := min(len(s.slabs), s.pruned+len(s.slabs)/calls+1)
+	slabs := slices.Clone(s.slabs[s.pruned:end])
+	s.pruned = end
+	s.writeMu.Unlock()
+	for _, b := range slabs {
+		s.prune(b, isLive)
+	}
+}
+
 // prune takes writeMu only once it has asked about the slab's ranges, since reads may be waiting to make copies.
 func (s *Set) prune(b *slab, isLive func(Range) bool) {
 	dead := map[Range]bool{}
@@ -140,9 +155,13 @@ func (s *Set) evict(b *slab, keep func(slabCopy) bool) {
 		s.mu.Unlock()
 	}
 	s.mu.Lock()
-	s.slabs = slices.DeleteFunc(s.slabs, func(other *slab) bool { return other == b })
-	if s.filling == b {
+	if i := slices.Index(s.slabs, b); i < 0 {
 		s.filling = nil
+	} else {
+		s.slabs = slices.Delete(s.slabs, i, i+1)
+		if i < s.pruned {
+			s.pruned--
+		}
 	}
 	s.mu.Unlock()
 	s.cost -= b.cost

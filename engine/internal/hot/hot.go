@@ -70,6 +70,7 @@ type Set struct {
 	limit  int64
 	cost   int64  // of all slabs
 	fullIn period // the last period in which no slab was worth evicting
+	pruned int    // the index of the slab at which PruneSome goes on
 	closed bool
 
 	mu       sync.Mutex

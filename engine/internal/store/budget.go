@@ -68,7 +68,7 @@ func (s *Store) sizeCaches(keepFlushed bool) {
 	budget := s.cacheBudget()
 	if set != nil {
 		set.SetLimit(hotShare(budget))
-		s.storeHotCopiesIfDue(set)
+		s.keepUpHotSetIfDue(set)
 	}
 	if set != nil && !keepFlushed {
 		s.withLiveness(set.Prune)

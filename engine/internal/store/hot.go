@@ -20,14 +20,18 @@ import (
 
 // This file keeps what is read repeatedly on the host, when the segment or the chunk that holds it goes.
 
-// hotStoreInterval is how often the copies that are still in memory are stored, so that a crash loses few.
-const hotStoreInterval = time.Minute
+// In each hotUpkeepInterval, the copies that are still in memory are stored, so that a crash loses few. Some slabs are
+// also searched for data that has died, so that each is about once in hotPruneInterval.
+const (
+	hotUpkeepInterval = time.Minute
+	hotPruneInterval  = time.Hour
+)
 
 // hotRanges opens a store's hot.Set at its first use. By then the store knows which history it continues.
 type hotRanges struct {
 	once     sync.Once
 	set      *hot.Set
-	storedAt atomic.Int64 // in Unix nanoseconds
+	keptUpAt atomic.Int64 // in Unix nanoseconds
 }
 
 // hotSet returns nil if the bucket is the folder, which is on the host already, and may do so once the store is closed.
@@ -38,7 +42,7 @@ func (s *Store) hotSet() *hot.Set {
 				Cache: s.cache, Limit: hotShare(s.opts.CacheSize), Memory: s.opts.Memory / 16,
 				History: s.flushedHistory, Continues: s.continuesHistory,
 			})
-			s.hot.storedAt.Store(s.opts.Now().UnixNano())
+			s.hot.keptUpAt.Store(s.opts.Now().UnixNano())
 		}
 	})
 	return s.hot.set
@@ -86,8 +90,8 @@ func (s *Store) isFlushed(r hot.Range) bool { return r.Next().Compare(s.Flushed(
 
 // copyHotRanges copies the hot ranges that a trim of the journal is about to leave only in the bucket.
 func (s *Store) copyHotRanges(set *hot.Set, before int64, keep map[int64]bool) {
-	before = s.wholeSegments(before)
-	if before <= 0 || s.group != nil && s.divergesBefore(s.Flushed().End.Byte) {
+	before = max(s.wholeSegments(before), s.wholeSegments(s.journal.Floor()))
+	if before == 0 || s.group != nil && s.divergesBefore(s.Flushed().End.Byte) {
 		return
 	}
 	end := address.FromFileOffset(before + address.HeaderSize)
@@ -179,10 +183,14 @@ func refersTo(commit *index.Snapshot, r hot.Range) bool {
 	}) != nil
 }
 
-// storeHotCopiesIfDue stores the copies that are still in memory, once in each hotStoreInterval.
-func (s *Store) storeHotCopiesIfDue(set *hot.Set) {
-	if now := s.opts.Now().UnixNano(); now-s.hot.storedAt.Load() >= int64(hotStoreInterval) {
-		s.hot.storedAt.Store(now)
-		set.Store()
+func (s *Store) keepUpHotSetIfDue(set *hot.Set) {
+	now := s.opts.Now().UnixNano()
+	if now-s.hot.keptUpAt.Load() < int64(hotUpkeepInterval) {
+		return
 	}
+	s.hot.keptUpAt.Store(now)
+	s.withLiveness(func(isLive func(hot.Range) bool) {
+		set.PruneSome(isLive, int(hotPruneInterval/hotUpkeepInterval))
+	})
+	set.Store()
 }
