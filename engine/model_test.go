@@ -261,6 +261,8 @@ func (h *modelRun) act() (err error) {
 		return h.startCopy()
 	case choice == 47 && !h.folder:
 		h.backUp()
+	case choice >= 36 && choice < 40 && !h.folder:
+		err = h.evictionStep(disk)
 	case choice >= 40:
 		err = h.bucketStep()
 	case choice < 26 && !h.model[disk].block:
