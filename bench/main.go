@@ -70,6 +70,7 @@ var suites = []suite{
 	{"bucket-restoring", "minio fio", withBucket(restoring)},
 	{"bucket-requests", "minio", withBucket(requests)},
 	{"bucket-cleaning", "minio fio", withBucket(cleaning)},
+	{"bucket-hot", "minio", withBucket(hotSets)},
 	{"linked-sequential", "minio", withBucket(linkedSequential)},
 	{"linked-grep", "minio", withBucket(linkedGrep)},
 	{"linked-warm", "minio", withBucket(linkedWarm)},
