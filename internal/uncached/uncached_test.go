@@ -31,6 +31,23 @@ func TestUncachedAndOrdinaryCallsSeeTheSameBytes(t *testing.T) {
 	}
 }
 
+func TestADirectWriteTakesAnyLength(t *testing.T) {
+	content := bytes.Repeat([]byte("0123456789"), 200_001)
+	for dir, fs := range map[string]vfs.FS{t.TempDir(): vfs.Default, "": vfs.NewMem()} {
+		for _, part := range [][]byte{content[:5], content[:1<<20], content, content[1:]} {
+			f, err := fs.Create(fs.PathJoin(dir, "file"), vfs.WriteCategoryUnspecified)
+			require.NoError(t, err)
+			n, err := WriteDirect(f, part, 0)
+			require.NoError(t, err)
+			require.Equal(t, len(part), n)
+			got := make([]byte, len(part)+1)
+			n, _ = f.ReadAt(got, 0)
+			require.True(t, bytes.Equal(part, got[:n]))
+			require.NoError(t, f.Close())
+		}
+	}
+}
+
 func TestADirectReadTakesAnyRange(t *testing.T) {
 	name, content := filepath.Join(t.TempDir(), "file"), bytes.Repeat([]byte("0123456789"), 300_001)
 	require.NoError(t, os.WriteFile(name, content, 0o600))

@@ -11,6 +11,7 @@ import (
 	"sync/atomic"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
+	"golang.org/x/sync/semaphore"
 
 	"github.com/coppicefs/coppice/engine/internal/lru"
 	"github.com/coppicefs/coppice/internal/uncached"
@@ -27,6 +28,8 @@ type Cache struct {
 	reserved atomic.Int64                 // the space for files that are being written
 	pinned   atomic.Int64                 // the space of pinned pieces, which are not among files
 
+	directWrites *semaphore.Weighted
+
 	mu     sync.Mutex // held for any change to files or reserved
 	limit  int64
 	added  int64 // the space of all the pieces that have been put
@@ -39,6 +42,10 @@ type Cache struct {
 // since it was last read.
 const hotFills = 8
 
+// A direct write takes about half the CPU, but waits for the disk. With maxDirectWrites waiting, the disk is not keeping
+// up, and further pieces are buffered so that read-ahead can go on.
+const maxDirectWrites = 8
+
 // usage is what the cache knows of one piece. Cache.mu guards it.
 type usage struct {
 	size, bytesRead int64
@@ -48,7 +55,7 @@ type usage struct {
 // Open returns the cache in a folder. It answers reads at once, while it scans the folder in the background. The key
 // may be nil.
 func Open(fsys vfs.FS, dir string, limit int64, key *Key) *Cache {
-	c := &Cache{folder: newFolder(fsys, dir, key), limit: limit}
+	c := &Cache{folder: newFolder(fsys, dir, key), limit: limit, directWrites: semaphore.NewWeighted(maxDirectWrites)}
 	c.hot = lru.New[string, struct{}](limit/4*3, nil)
 	c.files = lru.New[string, *usage](limit, func(name string) {
 		c.hot.Remove(name)
@@ -156,7 +163,12 @@ func (c *Cache) Put(name string, piece []byte, form Form) {
 
 // PutBulk is like Put, for a piece that should stay out of the host's page cache.
 func (c *Cache) PutBulk(name string, piece []byte, form Form) {
-	c.put(name, piece, form, uncached.WriteAt)
+	if !c.directWrites.TryAcquire(1) {
+		c.put(name, piece, form, uncached.WriteAt)
+		return
+	}
+	defer c.directWrites.Release(1)
+	c.put(name, piece, form, uncached.WriteDirect)
 }
 
 func (c *Cache) put(name string, piece []byte, form Form, write transfer) {

@@ -90,6 +90,24 @@ func (f *Fetcher) Read(ctx context.Context, o Object, p []byte, offset int64, wa
 	return nil
 }
 
+// View passes n bytes of an object to use, with no copy, if a request has them in memory. It reports whether it did.
+// The bytes must be neither changed nor kept.
+func (f *Fetcher) View(o Object, offset, n int64, use func([]byte)) bool {
+	r := f.join(o, offset/ChunkSize)
+	if r == nil {
+		return false
+	}
+	defer r.release()
+	skip := offset - r.first*ChunkSize
+	if !r.succeeded() || skip+n > int64(len(r.data)) {
+		return false
+	}
+	f.opts.Cache.Hits.Add(1)
+	use(r.data[skip:][:n])
+	r.noteServed(n)
+	return true
+}
+
 // readLocal fills p from a request's buffer or from the cache, and reports whether it could.
 func (f *Fetcher) readLocal(o Object, index int64, p []byte, skip int64) bool {
 	if r := f.join(o, index); r != nil {

@@ -147,8 +147,11 @@ func (r *request) succeeded() bool {
 
 // copyTo fills p from one of the chunks of a request that has succeeded.
 func (r *request) copyTo(p []byte, index, skip int64) {
-	n := copy(p, r.data[(index-r.first)*ChunkSize+skip:])
-	if r.served.Add(int64(n)) >= int64(len(r.data)) {
+	r.noteServed(int64(copy(p, r.data[(index-r.first)*ChunkSize+skip:])))
+}
+
+func (r *request) noteServed(n int64) {
+	if r.served.Add(n) >= int64(len(r.data)) {
 		r.stopRetaining()
 	}
 }

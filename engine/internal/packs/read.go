@@ -153,6 +153,12 @@ func (s *Store) footer(pack *record.Pack, mode readMode) (*footer, error) {
 func (s *Store) readVerified(
 	object *record.Object, offset, size int64, mode readMode, verify func(stored []byte) error,
 ) (err error) {
+	if s.opts.Cache != nil {
+		viewed := s.fetcher.View(chunkedPack{s, object}, offset, size, func(stored []byte) { err = verify(stored) })
+		if viewed && err == nil {
+			return nil
+		}
+	}
 	stored := bufpool.Get(int(size))
 	defer bufpool.Put(stored)
 	for range 2 {

@@ -1,6 +1,7 @@
 package packs
 
 import (
+	"context"
 	"math/rand/v2"
 	"os"
 	"path/filepath"
@@ -8,6 +9,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -88,6 +90,61 @@ func TestDamageInTheBucketFailsTheRead(t *testing.T) {
 	for _, s := range []*Store{f.load(), f.load(withCache(t.TempDir()))} {
 		require.ErrorIs(t, s.ReadAt(record.Data, make([]byte, w.Len), w.Addr, true), errs.ErrDamaged)
 	}
+}
+
+// readsOf returns the sizes of the requests that a read of a folder's pack makes, once its footer is known.
+func (f *fixture) readsOf(w written, options ...func(*Options)) []int {
+	bucket := &measuredBucket{Bucket: f.bucket}
+	s := f.load(append(options, func(o *Options) { o.Bucket = bucket })...)
+	f.requireReads(s, w)
+	s.memory.frames.Trim(0)
+	bucket.sizes = nil
+	f.requireReads(s, w)
+	return bucket.sizes
+}
+
+type measuredBucket struct {
+	backends.Bucket
+	sizes []int
+}
+
+func (b *measuredBucket) Get(ctx context.Context, key string, offset int64, p []byte) (backends.Object, error) {
+	b.sizes = append(b.sizes, len(p))
+	return b.Bucket.Get(ctx, key, offset, p)
+}
+
+func TestASmallReadVerifiesOnlyItsBlocksUnlessTheFormatIsOld(t *testing.T) {
+	for name, c := range map[string]struct {
+		option func(*Options)
+		want   int
+	}{
+		"plain":     {func(*Options) {}, 2 * (blockSize + 6)},
+		"encrypted": {withKeys("a key of at least sixteen bytes"), 2 * (blockSize + 22)},
+		"format 1":  {func(o *Options) { o.Format = func() uint32 { return 1 } }, frameSize + 6},
+	} {
+		f := newFixture(t, c.option)
+		w := f.write("a", 1<<20)
+		require.NoError(t, f.flush())
+		require.Equal(t, []int{c.want}, f.readsOf(written{w.Slice(70_000, 4096), w.data[70_000:][:4096]}, c.option), name)
+		f.requireReads(f.load(c.option), w)
+	}
+}
+
+func TestAFoldersPackIsOpenedOnceAndAgainIfItIsReplaced(t *testing.T) {
+	f := newFixture(t)
+	w := f.write("a", 1<<20)
+	require.NoError(t, f.flush())
+	packs, saved := filepath.Join(f.folder, packFolder), filepath.Join(t.TempDir(), "saved")
+	require.NoError(t, os.CopyFS(saved, os.DirFS(packs)))
+	s := f.load()
+	before := f.bucket.gets.Load()
+	f.requireReads(s, w)
+	require.Equal(t, before, f.bucket.gets.Load())
+
+	damageFiles(t, packs)
+	require.NoError(t, os.RemoveAll(packs))
+	require.NoError(t, os.Rename(saved, packs))
+	f.requireReads(s, w)
 }
 
 // BenchmarkRandomRead reads 4 KiB at a time from more data than the frame cache holds.
