@@ -131,7 +131,7 @@ func TestAHotSetCausesNoBucketReadsThroughBulkWritesScansAndARestart(t *testing.
 	}
 }
 
-func TestAPageCostsOneSmallReadOfTheHostAtAnyAge(t *testing.T) {
+func TestAHotPageCostsOneReadOfTheHost(t *testing.T) {
 	var reads atomic.Int64
 	f := newFixture(t, remote, withHotCache, func(o *Options) {
 		o.fs = errorfs.Wrap(o.fs, errorfs.InjectorFunc(func(op errorfs.Op) error {
@@ -235,10 +235,8 @@ func TestAKeyLeavesNoPlainTextInTheCache(t *testing.T) {
 		content := f.heatNeedle()
 		require.True(t, f.cacheHolds("needle"))
 
-		require.NoError(t, f.Close())
-		require.NoError(t, f.mem.RemoveAll("data/cache"))
 		f.adjust = append(f.adjust, key)
-		f.start()
+		f.restart()
 		for range 4 { // The pack is from before the key. Its chunk is cached, and then the file gets a hot copy.
 			require.True(t, content == get(f.files("a"), "file"))
 		}

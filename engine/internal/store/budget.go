@@ -1,9 +1,6 @@
 package store
 
 import (
-	"crypto/hkdf"
-	"crypto/sha256"
-
 	"github.com/coppicefs/coppice/engine/internal/cache"
 	"github.com/coppicefs/coppice/engine/internal/hot"
 )
@@ -17,15 +14,9 @@ import (
 
 func hotShare(budget int64) int64 { return budget / 2 }
 
-// openCache encrypts the cache whenever the store has a key, even in a data directory that is not encrypted yet.
 func (s *Store) openCache() {
-	secret := s.dir.cacheKey()
-	if secret == nil && s.opts.Key != nil {
-		// It fails only for a length that is too great.
-		secret, _ = hkdf.Key(sha256.New, s.opts.Key, nil, "coppice cache", len(cache.Key{}))
-	}
 	var key *cache.Key
-	if secret != nil {
+	if secret := s.dir.cacheKey(); secret != nil {
 		key = (*cache.Key)(secret)
 	}
 	s.cache = cache.Open(s.opts.FS, s.opts.FS.PathJoin(s.dir.root, cacheDir), s.opts.CacheSize, key)

@@ -43,6 +43,9 @@ func (s *Store) claimFolder() error {
 	if isCopy || known.GetBucket() != bucketDir || !s.packs.MayKeep() {
 		return withStartTimeout(s.claim)
 	}
+	if err := s.finishKeyChange(); err != nil {
+		return err
+	}
 	s.packs.Keep(s.newClaim("")) // The directory's lock keeps others out, and this works on a full host disk.
 	return s.dir.owner.update(func(next *record.Owner) { next.Released = false })
 }
@@ -80,6 +83,9 @@ func (s *Store) claimOnce(ctx context.Context) error {
 			return err
 		}
 	}
+	if err := s.finishKeyChange(); err != nil {
+		return err
+	}
 	return s.dir.owner.update(func(next *record.Owner) {
 		next.Tokens, next.Directory, next.Generation = []string{token}, claim.Directory, head.Generation
 		next.Bucket, next.Encrypted, next.Released = s.bucketID(), s.packs.HasKey(), false
@@ -107,6 +113,9 @@ func (s *Store) fence(reason error) {
 		s.opts.Log.Error("writes have stopped; what had not been flushed stays in this data directory", "error", reason)
 	}
 	s.journal.Stop(reason)
+	if err := s.packs.ForgetMirror(); err != nil {
+		s.opts.Log.Warn("the data directory could still start while the bucket is down", "error", err)
+	}
 	if errors.Is(reason, packs.ErrSuperseded) {
 		if err := s.dir.owner.disown(); err != nil {
 			s.opts.Log.Warn("the data directory does not record that it was taken over", "error", err)
