@@ -31,10 +31,13 @@ type Object interface {
 	// Download fills p from the bucket.
 	Download(ctx context.Context, p []byte, offset int64) error
 	// WriteCached passes a chunk to put, in the form that ReadCached expects.
-	WriteCached(index int64, chunk []byte, put func(name string, piece []byte))
+	WriteCached(index int64, chunk []byte, put Put)
 	// ReadCached fills p from a chunk in the cache, from skip bytes into it, and reports whether it could.
 	ReadCached(index int64, p []byte, skip int64) bool
 }
+
+// Put stores a piece in the cache.
+type Put func(name string, piece []byte, form cache.Form)
 
 // Options configure a Fetcher.
 type Options struct {
@@ -85,6 +88,24 @@ func (f *Fetcher) Read(ctx context.Context, o Object, p []byte, offset int64, wa
 		p, offset = p[len(part):], offset+int64(len(part))
 	}
 	return nil
+}
+
+// View passes n bytes of an object to use, with no copy, if a request has them in memory. It reports whether it did.
+// The bytes must be neither changed nor kept.
+func (f *Fetcher) View(o Object, offset, n int64, use func([]byte)) bool {
+	r := f.join(o, offset/ChunkSize)
+	if r == nil {
+		return false
+	}
+	defer r.release()
+	skip := offset - r.first*ChunkSize
+	if !r.succeeded() || skip+n > int64(len(r.data)) {
+		return false
+	}
+	f.opts.Cache.Hits.Add(1)
+	use(r.data[skip:][:n])
+	r.noteServed(n)
+	return true
 }
 
 // readLocal fills p from a request's buffer or from the cache, and reports whether it could.

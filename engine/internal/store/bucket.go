@@ -27,7 +27,7 @@ func (s *Store) bucketID() string {
 }
 
 func (s *Store) openBucket() (err error) {
-	s.cache = cache.Open(s.opts.FS, s.opts.FS.PathJoin(s.dir.root, cacheDir), s.opts.CacheSize)
+	s.openCache()
 	if !s.InFolder() {
 		s.packs = s.newMirroredPacks(s.cache)
 		return nil
