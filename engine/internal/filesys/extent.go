@@ -112,6 +112,7 @@ func (t *Txn) Splice(n *Inode, from, to int64, extents []Extent) error {
 		t.PutExtent(n.Ino, e)
 		n.Allocated += e.To - e.From
 		growth += e.Data.Len
+		t.SharesData = t.SharesData || e.Data.Len > 0 && !t.isFresh(e.Data)
 	}
 	if last.To > to {
 		t.PutExtent(n.Ino, last.Clip(to, last.To))

@@ -46,6 +46,8 @@ type Txn struct {
 	Orphaned Ino
 	// Fresh is the first range that the operation added to the journal, and that no tree holds yet.
 	Fresh address.Range
+	// SharesData is set if the operation gave a file data that was stored before.
+	SharesData bool
 	// Batch holds the edits so far, except for those to inodes, which Finish adds.
 	Batch tree.Batch
 
@@ -117,6 +119,9 @@ func (t *Txn) Destroy(ino Ino) {
 	t.Batch.DeleteRange(fskey.New(ino, 0), fskey.New(ino+1, 0))
 	t.Totals.Inodes--
 }
+
+// isFresh reports whether the operation itself added a range to the journal.
+func (t *Txn) isFresh(r address.Range) bool { return t.Fresh.Len > 0 && r.Compare(t.Fresh.Addr) >= 0 }
 
 // PutData adds bytes to the journal, for an item of this transaction to point to.
 func (t *Txn) PutData(p []byte) (address.Range, error) {

@@ -74,9 +74,17 @@ func (s *Store) load(ref Ref, wait bool) (*node, error) {
 	if n, ok := s.cache.Get(stored.Addr); ok {
 		return n, nil
 	}
+	n, err := s.read(stored, wait)
+	if err == nil {
+		s.cache.Add(stored.Addr, n, n.memory())
+	}
+	return n, err
+}
 
+// read gets a node from the source.
+func (s *Store) read(stored address.Range, wait bool) (n *node, err error) {
 	b := make([]byte, stored.Len)
-	err := s.source.ReadNode(b, stored.Addr, wait)
+	err = s.source.ReadNode(b, stored.Addr, wait)
 	if errors.Is(err, errs.ErrCold) {
 		return nil, Cold{stored}
 	}
@@ -86,7 +94,6 @@ func (s *Store) load(ref Ref, wait bool) (*node, error) {
 	if err != nil {
 		return nil, fmt.Errorf("load a tree node: %w", err)
 	}
-	s.cache.Add(stored.Addr, n, n.memory())
 	return n, nil
 }
 

@@ -104,7 +104,13 @@ func (t *Tree) Prepare(b Batch) error {
 
 // Apply makes the edits of a batch that was just prepared. Nodes are removed and merged only at
 // the end, so until then every key leads down a prepared path.
-func (t *Tree) Apply(b Batch) {
+func (t *Tree) Apply(b Batch) { t.apply(b, true) }
+
+// ApplyWithoutCopying is Apply, but merges a small node only with a sibling that the tree already owns. So the tree
+// keeps sharing every node that Prepare did not copy.
+func (t *Tree) ApplyWithoutCopying(b Batch) { t.apply(b, false) }
+
+func (t *Tree) apply(b Batch, mayCopy bool) {
 	deleted := false
 	for e := range b.Edits() {
 		if e.Until != nil {
@@ -119,7 +125,7 @@ func (t *Tree) Apply(b Batch) {
 	}
 	t.store.dirty.Add(2 * int64(len(b)))
 	if deleted {
-		t.shrink(b)
+		t.shrink(b, mayCopy)
 	}
 }
 

@@ -1,9 +1,18 @@
 package tree
 
-import "github.com/coppicefs/coppice/engine/internal/address"
+import (
+	"bytes"
+
+	"github.com/coppicefs/coppice/engine/internal/address"
+)
 
 // Walker receives everything in a stored tree, in key order.
 type Walker struct {
+	// From is the least key to visit.
+	From []byte
+	// Background keeps the walk from adding nodes to the cache, and makes those that are only in a bucket unreadable.
+	Background bool
+
 	// Enter is called before each node is read, and returns false to skip it. No key in the node is below minKey.
 	Enter func(stored address.Range, minKey []byte) bool
 	// Item is called for each item.
@@ -19,7 +28,7 @@ func (s *Store) walk(ref Ref, minKey []byte, w Walker) {
 	if ref.empty() || !w.Enter(ref.Stored(), minKey) {
 		return
 	}
-	n, err := s.load(ref, true)
+	n, err := s.loadForWalk(ref, w.Background)
 	if err != nil {
 		w.Unreadable(minKey, err)
 		return
@@ -27,11 +36,24 @@ func (s *Store) walk(ref Ref, minKey []byte, w Walker) {
 	for i := range n.slots {
 		switch {
 		case n.leaf():
-			w.Item(n.item(i))
+			if bytes.Compare(n.key(i), w.From) >= 0 {
+				w.Item(n.item(i))
+			}
+		case i+1 < len(n.slots) && bytes.Compare(n.key(i+1), w.From) <= 0:
 		case i == 0:
 			s.walk(n.children[0], minKey, w)
 		default:
 			s.walk(n.children[i], n.key(i), w)
 		}
 	}
+}
+
+func (s *Store) loadForWalk(ref Ref, background bool) (*node, error) {
+	if !background {
+		return s.load(ref, true)
+	}
+	if n, ok := s.cache.Peek(ref.Stored().Addr); ok {
+		return n, nil
+	}
+	return s.read(ref.Stored(), false)
 }

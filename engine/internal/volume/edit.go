@@ -56,6 +56,7 @@ func (s *Session) edit(t *filesys.Txn, priority journal.Priority, operate func(*
 		return err
 	}
 	s.request.EndEdit(t)
+	v.defrag.noteEdit(t)
 	s.keepUnlinked(t.Orphaned)
 	v.Invalidate(edit.GetBatch(), s)
 	if t.Queues {
@@ -94,22 +95,11 @@ func (v *Volume) finishEdit(t *filesys.Txn, upkeep bool) *record.Edit {
 
 // storeEdit appends an edit to the journal, if it is to be journaled, and applies it.
 func (v *Volume) storeEdit(t *filesys.Txn, edit *record.Edit, priority journal.Priority, journaled bool) error {
-	lockorder.AssertHeld[lockorder.Volume]()
-	g := v.group
-	if err := g.life.Check(context.Background()); err != nil {
-		return err
-	}
-	if v.Removed() {
-		return ErrRemoved
-	}
-	if t.Fresh.Len > 0 && t.Fresh.Compare(g.frozenAt) < 0 {
-		return errCommitCameFirst
-	}
-	if err := v.PrepareBatch(edit.GetBatch()); err != nil {
+	if err := v.prepareToStore(t, edit); err != nil {
 		return err
 	}
 	if journaled {
-		end, err := g.Store.AppendOp(&record.Op{Edit: edit}, priority)
+		end, err := v.group.Store.AppendOp(&record.Op{Edit: edit}, priority)
 		if err != nil {
 			return err
 		}
@@ -118,6 +108,21 @@ func (v *Volume) storeEdit(t *filesys.Txn, edit *record.Edit, priority journal.P
 	v.applyPrepared(edit)
 	v.tenant.NoteChange(len(edit.GetBatch()))
 	return nil
+}
+
+// prepareToStore does everything that can fail before an edit is appended to the journal.
+func (v *Volume) prepareToStore(t *filesys.Txn, edit *record.Edit) error {
+	lockorder.AssertHeld[lockorder.Volume]()
+	if err := v.group.life.Check(context.Background()); err != nil {
+		return err
+	}
+	if v.Removed() {
+		return ErrRemoved
+	}
+	if t.Fresh.Len > 0 && t.Fresh.Compare(v.group.frozenAt) < 0 {
+		return errCommitCameFirst
+	}
+	return v.PrepareBatch(edit.GetBatch())
 }
 
 // PrepareBatch loads and copies the nodes that some edits will change, so that applying the edits cannot fail.

@@ -65,8 +65,9 @@ type Volume struct {
 	// reconnecting holds the sessions whose clients have yet to say which files they have open.
 	reconnecting map[*Session]struct{}
 
-	locks locks.Table
-	slots slotTable
+	locks  locks.Table
+	slots  slotTable
+	defrag defragState
 }
 
 // New returns a volume with an empty tree. NewLeases returns the volume's table of leases.
@@ -200,6 +201,8 @@ func (v *Volume) CopyFrom(source *Volume) {
 	v.totals.Written = was.Written || v.totals.Written
 	v.touchContent()
 	v.MarkUnswept()
+	v.defrag.inherit(v.Used())
+	source.defrag.shares.Add(1)
 	if v.Info().GetDisk() == source.ID() {
 		source.edited.Store(false)
 	} else {
@@ -218,6 +221,7 @@ func (v *Volume) Succeed(old *Volume) {
 	v.lastWrite.Store(old.lastWrite.Load())
 	v.lastNote.Store(old.lastNote.Load())
 	v.edited.Store(old.edited.Load())
+	v.defrag.inherit(v.Used())
 	v.MarkUnswept()
 }
 
@@ -235,6 +239,7 @@ func (v *Volume) Load(state *record.State) {
 	v.tree, v.deferred = v.group.trees.Open(StoredRoot(state)), state.GetDeferred()
 	v.totals, v.resume = DecodeTotals(state.GetTotals()), state.GetResume()
 	v.edited.Store(state.GetEdited())
+	v.defrag.inherit(v.Used())
 }
 
 // StoredRoot returns the tree of a state that a commit saved.
