@@ -33,14 +33,15 @@ import (
 type Engine struct {
 	*Access
 
-	opts       Options
-	store      *store.Store
-	catalog    *catalog.Catalog
-	history    *history.History
-	objects    *objects.Service
-	leadership *cluster.Leadership // nil on a single server
-	refusals   *refusalLimiter
-	closeOnce  func() error
+	opts         Options
+	store        *store.Store
+	catalog      *catalog.Catalog
+	history      *history.History
+	objects      *objects.Service
+	defragmenter *volume.Defragmenter
+	leadership   *cluster.Leadership // nil on a single server
+	refusals     *refusalLimiter
+	closeOnce    func() error
 }
 
 // Open opens the data directory, creating it if need be, and recovers from any crash. It fails with ErrBusy while
@@ -113,6 +114,7 @@ func (e *Engine) startBackground() {
 	}
 	e.history.StartHousekeeping()
 	e.catalog.Links.Start()
+	e.store.Lifetime().Go(e.defragmenter.Run)
 }
 
 // newEngine makes the engine's parts, and connects them.
@@ -137,6 +139,7 @@ func newEngine(s *store.Store, o Options, leadership *cluster.Leadership) *Engin
 		Store: s, Catalog: c, Now: o.now, Log: o.Log, ReadOnly: o.ReadOnly,
 		CacheSize: o.CacheSize, JournalSize: o.JournalSize, StatusFile: e.statusFile(),
 	})
+	e.defragmenter = c.Volumes.NewDefragmenter(e.disksToDefragment)
 	c.Leases = lease.NewManager(lease.Config{
 		Store: s, Volumes: c.Volumes, Catalog: c, Now: o.now, Log: o.Log, ReadOnly: o.ReadOnly,
 		MaxHeld: o.Memory / memoryPerLease,
