@@ -163,6 +163,7 @@ type Simulation struct {
 	renamed     [simClients]uint64            // each client's last synced rename
 	checkpoints map[string][simClients]uint64 // what had been synced before each
 	rollbacks   map[string]string             // the checkpoint that each disk's rollback saved
+	pages       simPages
 	broken      error
 }
 
@@ -254,6 +255,7 @@ func simulate(t *testing.T, seed uint64, leader quorumOf) error {
 	for id := range simClients {
 		clients = append(clients, (&simClient{Simulation: s, id: id}).work)
 	}
+	clients = append(clients, s.startDefragmenting())
 	if err := s.Run(clients...); err != nil {
 		return errors.Join(s.broken, err)
 	}
@@ -269,6 +271,9 @@ func simulate(t *testing.T, seed uint64, leader quorumOf) error {
 	}
 	s.CheckVoters()
 	s.readEverything()
+	if s.pages.rewritten == 0 {
+		return errors.Join(s.broken, errors.New("no leader defragmented anything"))
+	}
 	return s.broken
 }
 
@@ -349,6 +354,7 @@ func (s *Simulation) readEverything() {
 			check("checkpoint "+name, c.readNumber(Ref{Disk: "block", Checkpoint: name}, id, synced[id]))
 		}
 	}
+	check("the scattered pages", c.readPages())
 	check("the renamed files", c.readNames())
 	for disk, saved := range s.rollbacks {
 		check("the rollback of "+disk, c.readRollback(disk, saved))

@@ -81,10 +81,13 @@ type modelRun struct {
 	names      int
 	cursor     int
 	trail      []string
+	defrags    defragCounts
 }
 
-func runHistory(seed uint64, ignoreSyncs bool) error {
-	h := &modelRun{rng: rand.New(rand.NewPCG(seed, 0)), states: []modelStore{{}}, folder: *noBucket || seed%5 == 4}
+func runHistory(seed uint64, ignoreSyncs bool) error { return new(modelRun).run(seed, ignoreSyncs) }
+
+func (h *modelRun) run(seed uint64, ignoreSyncs bool) error {
+	*h = modelRun{rng: rand.New(rand.NewPCG(seed, 0)), states: []modelStore{{}}, folder: *noBucket || seed%5 == 4}
 	h.ancestry.add(h.states[0], nil)
 	h.net = &network{bucket: newMemoryBucket(), slow: !h.folder}
 	h.host = newFaultyHost(vfs.NewCrashableMem(), seed, ignoreSyncs)
@@ -236,7 +239,7 @@ func (h *modelRun) work() error {
 
 func (h *modelRun) act() (err error) {
 	disks := h.refs(isDisk)
-	choice := h.rng.IntN(49)
+	choice := h.rng.IntN(52)
 	if len(disks) == 0 || choice < 5 {
 		return h.take(h.catalogStep)
 	}
@@ -257,6 +260,10 @@ func (h *modelRun) act() (err error) {
 			err = h.take(func() step { return h.contentStep(disk, true) })
 		}
 		return err
+	case choice == 51:
+		return h.scatter(disk)
+	case choice >= 49:
+		return h.defragment()
 	case choice == 48 && !h.folder:
 		return h.startCopy()
 	case choice == 47 && !h.folder:
