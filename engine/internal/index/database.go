@@ -16,6 +16,9 @@ import (
 // retryPause slows Pebble, which retries a failed flush or compaction in a tight loop.
 const retryPause = 100 * time.Millisecond
 
+// Pebble takes two memtables out of its block cache, so the cache must be larger than those to hold any block.
+const memTableBytes = 2 << 20
+
 // database wraps a Pebble database so that its faults come back as errors. By itself, Pebble ends the process on some
 // faults and waits for ever on others, and disks must stay readable through both.
 type database struct {
@@ -44,8 +47,8 @@ func openDatabase(opts Options) (*database, error) {
 		FS:                 vfs.OnDiskFull(opts.FS, makeRoom),
 		FormatMajorVersion: pebble.FormatTableFormatV6,
 		DisableWAL:         true,
-		CacheSize:          opts.CacheBytes,
-		MemTableSize:       4 << 20,
+		CacheSize:          max(opts.CacheBytes, 4*memTableBytes),
+		MemTableSize:       memTableBytes,
 		LBaseMaxBytes:      8 << 20, // small, since every commit makes a table to merge into it
 		// Apply waits for each flush and reports its failure. A write stall inside Pebble would hide that failure.
 		MemTableStopWritesThreshold: 1 << 10,

@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
+	"maps"
 	"slices"
 
 	"github.com/cockroachdb/pebble/v2"
@@ -24,7 +25,11 @@ type ledger struct {
 	unseen    journal.Addr              // No address from this one on has a stored count.
 	grown     map[journal.Account]int64 // bytes that gained a count, less those that lost theirs
 
-	data     map[journal.Range]int64
+	data dataChanges
+	leaf []journal.Range // a buffer for the ranges of one leaf
+	// kept holds new references to old nodes. Most are cancelled by the release of the node's previous parent, and then
+	// the node's count need not be read.
+	kept     map[journal.Range]int64
 	counts   map[journal.Range]*nodeCount
 	newNodes int             // nodes whose count rose from zero
 	pending  []journal.Range // references still to release
@@ -49,17 +54,12 @@ func (l *ledger) count(node journal.Range) (c *nodeCount, err error) {
 
 // refs adds by to the counts of the data that a node refers to, and returns the node's children.
 func (l *ledger) refs(node journal.Range, by int64) (children []journal.Range, err error) {
+	l.leaf = l.leaf[:0]
 	err = l.nodes.Refs(node, false,
 		func(child journal.Range) { children = append(children, child) },
-		func(data journal.Range) { l.countData(data, by) })
+		func(data journal.Range) { l.leaf = append(l.leaf, data) })
+	l.data.addLeaf(l.leaf, by)
 	return children, err
-}
-
-func (l *ledger) countData(data journal.Range, by int64) {
-	l.data[data] += by
-	if l.data[data] == 0 {
-		delete(l.data, data)
-	}
 }
 
 // deferredData visits what a state's deferred edits point to.
@@ -87,11 +87,58 @@ func (l *ledger) countedRefs(node journal.Range, by int64) ([]journal.Range, err
 	return children, err
 }
 
-// retain adds a reference to a node. Its first reference counts its children too.
+// retain adds a reference to a node. One to an old node takes effect only at retainKept.
 func (l *ledger) retain(node journal.Range) error {
+	if l.kept != nil && node.Compare(l.unseen) < 0 {
+		l.kept[node]++
+		return nil
+	}
+	return l.addReferences(node, 1)
+}
+
+// retainKept follows release, and adds the references that it has not cancelled.
+func (l *ledger) retainKept() error {
+	kept := l.kept
+	l.kept = nil
+	maps.DeleteFunc(kept, func(_ journal.Range, references int64) bool { return references == 0 })
+	nodes := slices.SortedFunc(maps.Keys(kept), func(a, b journal.Range) int { return a.Compare(b.Addr) })
+	if err := l.readCounts(nodes); err != nil {
+		return err
+	}
+	for _, node := range nodes {
+		if err := l.addReferences(node, kept[node]); err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// readCounts does for many old nodes, which are in order, what count does for one.
+func (l *ledger) readCounts(nodes []journal.Range) (err error) {
+	stored := cursor{db: l.db}
+	defer func() { err = errors.Join(err, stored.close()) }()
+	for _, node := range nodes {
+		if l.counts[node] != nil {
+			continue
+		}
+		c := &nodeCount{}
+		err := stored.get(nodeKey(node.Addr), func(b []byte) (err error) {
+			_, c.stored, err = decodeNode(node.Addr, b)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+		c.now, l.counts[node] = c.stored, c
+	}
+	return nil
+}
+
+// addReferences raises a node's count. Its first reference counts its children too.
+func (l *ledger) addReferences(node journal.Range, references int64) error {
 	c, err := l.count(node)
-	c.now++
-	if err != nil || c.now > 1 {
+	c.now += references
+	if err != nil || c.now > references {
 		return err
 	}
 	l.newNodes++
@@ -108,6 +155,10 @@ func (l *ledger) release(budget int) error {
 	for len(l.pending) > 0 && budget > 0 {
 		node := l.pending[len(l.pending)-1]
 		l.pending = l.pending[:len(l.pending)-1]
+		if l.kept[node] > 0 {
+			l.kept[node]--
+			continue
+		}
 		c, err := l.count(node)
 		if err != nil {
 			return err
@@ -199,44 +250,50 @@ func (l *ledger) writeCounts(batch *pebble.Batch) error {
 	return l.writeWindows(batch)
 }
 
-func (l *ledger) writeWindows(batch *pebble.Batch) error {
+func (l *ledger) writeWindows(batch *pebble.Batch) (err error) {
 	byWindow := map[window]runs{}
-	for r, by := range l.data {
-		for w := windowOf(r.Account.Home(), r.Addr); w.start.Offset < r.End(); w.start.Offset += windowSize {
-			from, to := max(r.Offset-w.start.Offset, 0), min(r.End()-w.start.Offset, windowSize)
-			byWindow[w] = append(byWindow[w], run{from, to, by, r.Account})
+	for _, c := range l.data.take() {
+		for w := windowOf(c.Account.Home(), c.Addr); w.start.Offset < c.End(); w.start.Offset += windowSize {
+			from, to := max(c.Offset-w.start.Offset, 0), min(c.End()-w.start.Offset, windowSize)
+			byWindow[w] = append(byWindow[w], run{from, to, c.by, c.Account})
 		}
 	}
-	for w, changes := range byWindow {
-		var before runs
-		var err error
-		if w.start.Compare(l.unseen) < 0 {
-			before, err = readWindow(l.db, w)
-			if err != nil {
-				return err
-			}
-		}
-		after, ok := sum(append(changes, before...))
-		if !ok {
-			return belowZero(w.start)
-		}
-		for _, r := range before {
-			l.grown[r.account] -= r.to - r.from
-		}
-		for _, r := range after {
-			l.grown[r.account] += r.to - r.from
-		}
-		key := w.key()
-		if len(after) > 0 {
-			err = batch.Set(key, after.encode(), nil)
-		} else {
-			err = batch.Delete(key, nil)
-		}
-		if err != nil {
+	stored := cursor{db: l.db}
+	defer func() { err = errors.Join(err, stored.close()) }()
+	for _, w := range slices.SortedFunc(maps.Keys(byWindow), window.compare) {
+		if err := l.writeWindow(batch, &stored, w, byWindow[w]); err != nil {
 			return err
 		}
 	}
 	return nil
+}
+
+func (l *ledger) writeWindow(batch *pebble.Batch, stored *cursor, w window, changes runs) error {
+	key := w.key()
+	var before runs
+	if w.start.Compare(l.unseen) < 0 {
+		err := stored.get(key, func(b []byte) (err error) {
+			before, err = decodeRuns(b)
+			return err
+		})
+		if err != nil {
+			return err
+		}
+	}
+	after, ok := sum(append(changes, before...))
+	if !ok {
+		return belowZero(w.start)
+	}
+	for _, r := range before {
+		l.grown[r.account] -= r.to - r.from
+	}
+	for _, r := range after {
+		l.grown[r.account] += r.to - r.from
+	}
+	if len(after) == 0 {
+		return batch.Delete(key, nil)
+	}
+	return batch.Set(key, after.encode(), nil)
 }
 
 func belowZero(near journal.Addr) error {

@@ -150,7 +150,7 @@ func (x *Index) newUpdate(nodes Nodes) *Update {
 		ledger: ledger{
 			db: x.db, nodes: nodes, log: x.log, grown: map[journal.Account]int64{},
 			uncounted: x.Uncounted(), unseen: x.Applied().GetEnd().Journal().Addr(),
-			data: map[journal.Range]int64{}, counts: map[journal.Range]*nodeCount{},
+			kept: map[journal.Range]int64{}, counts: map[journal.Range]*nodeCount{},
 		},
 	}
 }
@@ -164,7 +164,7 @@ func (u *Update) replace(id uint64, state *record.State) error {
 	if root := before.GetRoot().Journal(); root.Len > 0 {
 		u.ledger.pending = append(u.ledger.pending, root)
 	}
-	deferredData(before, func(data journal.Range) { u.ledger.countData(data, -1) })
+	deferredData(before, func(data journal.Range) { u.ledger.data.add(data, -1) })
 	if state == nil {
 		return u.batch.Delete(key, nil)
 	}
@@ -175,7 +175,7 @@ func (u *Update) replace(id uint64, state *record.State) error {
 }
 
 func (u *Update) retain(state *record.State) error {
-	deferredData(state, func(data journal.Range) { u.ledger.countData(data, 1) })
+	deferredData(state, func(data journal.Range) { u.ledger.data.add(data, 1) })
 	if root := state.GetRoot().Journal(); root.Len > 0 {
 		return u.ledger.retain(root)
 	}
@@ -184,6 +184,9 @@ func (u *Update) retain(state *record.State) error {
 
 func (u *Update) finish() error {
 	if err := u.ledger.release(nodeBudget + 2*u.ledger.newNodes); err != nil {
+		return err
+	}
+	if err := u.ledger.retainKept(); err != nil {
 		return err
 	}
 	u.ledger.pending = append(u.ledger.pending, u.ledger.cold...)

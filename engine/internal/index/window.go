@@ -31,6 +31,11 @@ func windowOf(home journal.Home, a journal.Addr) window {
 	return window{home, journal.Addr{Epoch: a.Epoch, Offset: a.Offset - a.Offset%windowSize}}
 }
 
+// compare orders windows as their keys are.
+func (w window) compare(o window) int {
+	return cmp.Or(cmp.Compare(w.home, o.home), w.start.Compare(o.start))
+}
+
 func (w window) key() []byte {
 	return newKey(windowPrefix, uint64(w.home), uint64(w.start.Epoch), uint64(w.start.Offset))
 }
