@@ -99,6 +99,13 @@ func (f *File) Write(p []byte, offset int64, opts WriteOptions) error {
 	return f.file.Write(p, offset, opts)
 }
 
+// BatchedWrite is some Data to write at an Offset.
+type BatchedWrite = volume.BatchedWrite
+
+// WriteBatch makes writes in order until one fails, and returns how many it has made. For pages of a block disk, that
+// is faster than a Write for each.
+func (f *File) WriteBatch(writes []BatchedWrite) (int, error) { return f.file.WriteBatch(writes) }
+
 // Punch turns n bytes at offset into a hole. The file's size stays.
 func (f *File) Punch(offset, n int64) error { return f.file.Punch(offset, n) }
 

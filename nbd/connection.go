@@ -29,6 +29,7 @@ type connection struct {
 	socket     net.Conn
 	in         *bufio.Reader
 	out        []byte // replies not yet sent
+	batch      writeBatch
 	background errgroup.Group
 	// confirmed is set once the disk is known to be current for every request that has come so far.
 	confirmed bool
@@ -127,10 +128,14 @@ func (c *connection) serveWrite(ctx context.Context, r nbdwire.Request) error {
 		return fmt.Errorf("a write of %d bytes is larger than the limit of %d", n, maxRequest)
 	case n <= bufferSize:
 		payload, err := c.consume(n)
-		if err == nil {
-			c.replyStatus(r, c.execute(r, payload))
+		if err != nil {
+			return err
 		}
-		return err
+		if c.isPlainWrite(r) {
+			return c.serveQueuedWrites(r, payload)
+		}
+		c.replyStatus(r, c.execute(r, payload))
+		return nil
 	}
 	var outcome error
 	err := c.server.buffers.Borrow(ctx, int(r.Length), func(payload []byte) error {

@@ -4,8 +4,8 @@
 //
 // Each connection is one goroutine, which answers requests in order from a buffered socket and
 // holds its replies until no request is waiting, or they fill a buffer. That costs one read and one
-// write for a whole queue of small requests. Only a sync with requests behind it, or a read that must
-// wait, is handed to another goroutine.
+// write for a whole queue of small requests, and the writes among them share one op. Only a sync with
+// requests behind it, or a read that must wait, is handed to another goroutine.
 //
 // A flush covers every connection to the disk. A connection that breaks the protocol is closed,
 // and nothing else is affected.

@@ -148,16 +148,17 @@ func (c Content) Copy(offset int64, source Ino, from, n int64) (int64, error) {
 // A log that is written one line at a time would keep one extent for each line. So when a small write
 // finishes a chunk that is in many pieces, the chunk is written again as one extent.
 const (
-	smallWrite     = 4 << 10
+	// SmallWrite is the size below which a write counts as small.
+	SmallWrite     = 4 << 10
 	chunkSize      = 32 << 10
-	maxChunkPieces = chunkSize/smallWrite + 1
+	maxChunkPieces = chunkSize/SmallWrite + 1
 )
 
 // FinishedChunk reports whether a write of n bytes at offset is small and finishes a chunk, and returns where that
 // chunk ends.
 func FinishedChunk(offset, n int64) (int64, bool) {
 	end := (offset + n) / chunkSize * chunkSize
-	return end, n < smallWrite && end > offset
+	return end, n < SmallWrite && end > offset
 }
 
 // Coalesce rewrites the chunk that ends at end as one extent, if it is in many pieces and has no holes. The file's

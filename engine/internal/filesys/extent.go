@@ -84,10 +84,19 @@ func (t *Txn) Remap(ino Ino, from, to int64, extents []Extent) error {
 
 // Splice replaces a span of a file with the given extents, which lie in order inside it.
 func (t *Txn) Splice(n *Inode, from, to int64, extents []Extent) error {
+	_, err := t.splice(n, from, to, extents)
+	return err
+}
+
+// span is the offsets from one up to another.
+type span struct{ from, to int64 }
+
+// splice also returns its reach, which is the span together with the old extents that it has cut.
+func (t *Txn) splice(n *Inode, from, to int64, extents []Extent) (reach span, err error) {
 	var first, last Extent
 	var stale bool // whether the span has a key that no new extent will overwrite
 	var growth int64
-	err := t.Extents(n.Ino, from, to, func(e Extent) bool {
+	err = t.Extents(n.Ino, from, to, func(e Extent) bool {
 		if first.To == 0 {
 			first = e
 		}
@@ -99,28 +108,30 @@ func (t *Txn) Splice(n *Inode, from, to int64, extents []Extent) error {
 		return true
 	})
 	if err != nil {
-		return err
+		return reach, err
 	}
 
+	reach = span{from, max(to, last.To)}
 	if stale {
 		t.Batch.DeleteRange(extentKey(n.Ino, from+1), extentKey(n.Ino, to+1))
 	}
 	if first.To != 0 && first.From < from {
 		t.PutExtent(n.Ino, first.Clip(0, from))
+		reach.from = first.From
 	}
 	for _, e := range extents {
 		t.PutExtent(n.Ino, e)
 		n.Allocated += e.To - e.From
 		growth += e.Data.Len
-		t.SharesData = t.SharesData || e.Data.Len > 0 && !t.isFresh(e.Data)
+		t.noteData(e.Data)
 	}
 	if last.To > to {
 		t.PutExtent(n.Ino, last.Clip(to, last.To))
 	}
 	if t.Limit > 0 && growth > 0 && t.Tree.Mapped()+growth > t.Limit {
-		return errs.New(errs.ErrNoSpace, "the disk is full; resize it or delete files")
+		return reach, errs.New(errs.ErrNoSpace, "the disk is full; resize it or delete files")
 	}
-	return nil
+	return reach, nil
 }
 
 // ReadExtents fills p, which starts at offset, from the extents that overlap it. It leaves the bytes of remote

@@ -46,6 +46,8 @@ type Txn struct {
 	Orphaned Ino
 	// Fresh is the first range that the operation added to the journal, and that no tree holds yet.
 	Fresh address.Range
+	// FreshBytes counts the new data that the operation gave to files.
+	FreshBytes int64
 	// SharesData is set if the operation gave a file data that was stored before.
 	SharesData bool
 	// Batch holds the edits so far, except for those to inodes, which Finish adds.
@@ -120,8 +122,14 @@ func (t *Txn) Destroy(ino Ino) {
 	t.Totals.Inodes--
 }
 
-// isFresh reports whether the operation itself added a range to the journal.
-func (t *Txn) isFresh(r address.Range) bool { return t.Fresh.Len > 0 && r.Compare(t.Fresh.Addr) >= 0 }
+// noteData is told of each range that the operation gives to a file.
+func (t *Txn) noteData(r address.Range) {
+	if t.Fresh.Len > 0 && r.Compare(t.Fresh.Addr) >= 0 {
+		t.FreshBytes += r.Len
+	} else if r.Len > 0 {
+		t.SharesData = true
+	}
+}
 
 // PutData adds bytes to the journal, for an item of this transaction to point to.
 func (t *Txn) PutData(p []byte) (address.Range, error) {

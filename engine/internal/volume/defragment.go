@@ -59,7 +59,7 @@ func (d *defragState) inherit(bytes int64) {
 
 // noteEdit is told of each operation that a session has applied.
 func (d *defragState) noteEdit(t *filesys.Txn) {
-	d.allowance.Add(t.Fresh.Len)
+	d.allowance.Add(t.FreshBytes)
 	if t.SharesData {
 		d.shares.Add(1)
 	}
