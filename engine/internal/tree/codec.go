@@ -67,8 +67,8 @@ func (n *node) encode(buf []byte) []byte {
 	for i := range n.slots {
 		item := n.item(i)
 		shared := 0
-		for shared < min(len(previous), len(item.Key)) && previous[shared] == item.Key[shared] {
-			shared++
+		if i > n.firstKeyed() {
+			shared = n.prefixLen + sharedLen(previous[n.prefixLen:], item.Key[n.prefixLen:])
 		}
 		buf = wire.AppendBytes(wire.AppendSize(buf, shared), item.Key[shared:])
 		if n.leaf() {
@@ -121,5 +121,9 @@ func decodeNode(b []byte) (*node, error) {
 	}
 	n.heap, n.used = make([]byte, len(heap)), len(heap)
 	copy(n.heap, heap)
-	return n, in.Finish("a tree node")
+	if err := in.Finish("a tree node"); err != nil {
+		return nil, err
+	}
+	n.buildHints()
+	return n, nil
 }

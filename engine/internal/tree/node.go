@@ -1,9 +1,7 @@
 package tree
 
 import (
-	"bytes"
 	"slices"
-	"sort"
 	"sync/atomic"
 	"unsafe"
 
@@ -15,6 +13,8 @@ import (
 const (
 	maxSlots = 128
 	maxBytes = 8 << 10 // the total size of a node's keys and values
+	// heapSlack is the room that a copy of a node has for new keys and values.
+	heapSlack = 64
 
 	// MaxKey is the longest key.
 	MaxKey = 1056
@@ -81,7 +81,7 @@ func draftRef(n *node) Ref {
 	return r
 }
 
-// node is a leaf of items or an interior node of children. A leaf holds no pointers but its two
+// node is a leaf of items or an interior node of children. A leaf holds no pointers but its
 // slices, so a large cache costs the garbage collector little.
 //
 // In an interior node, slot i's key is the least that child i may hold, and slot 0's key is empty.
@@ -92,6 +92,9 @@ type node struct {
 	children []Ref
 	heap     []byte // keys and values, with gaps where they were replaced
 	used     int    // bytes of heap that slots refer to
+
+	prefixLen int      // how many bytes all keys are known to share
+	hints     []uint32 // one for each slot; see search.go
 }
 
 type slot struct {
@@ -115,20 +118,6 @@ func (n *node) item(i int) Item {
 	return Item{Key: b[:s.keyLen:s.keyLen], Value: b[s.keyLen:], Data: s.data}
 }
 
-// search returns the first slot whose key is not less than key, and whether it is equal.
-func (n *node) search(key []byte) (int, bool) {
-	return sort.Find(len(n.slots), func(i int) int { return bytes.Compare(key, n.key(i)) })
-}
-
-// childIndex returns the child that holds key.
-func (n *node) childIndex(key []byte) int {
-	i, exact := n.search(key)
-	if exact {
-		return i
-	}
-	return i - 1
-}
-
 func (n *node) mapped() (total int64) {
 	for i := range n.slots {
 		total += n.slots[i].data.Len
@@ -141,7 +130,7 @@ func (n *node) mapped() (total int64) {
 
 func (n *node) memory() int64 {
 	const overhead = 256 // the node's struct, and its entry in the cache
-	return int64(overhead + cap(n.heap) +
+	return int64(overhead + cap(n.heap) + 4*cap(n.hints) +
 		cap(n.slots)*int(unsafe.Sizeof(slot{})) + cap(n.children)*int(unsafe.Sizeof(Ref{})))
 }
 
@@ -161,6 +150,7 @@ func (n *node) insert(i int, item Item) {
 	n.heap = append(append(n.heap, item.Key...), item.Value...)
 	n.slots = slices.Insert(n.slots, i, s)
 	n.used += s.size()
+	n.insertHint(i)
 }
 
 func (n *node) replace(i int, item Item) {
@@ -182,7 +172,7 @@ func (n *node) remove(from, to int) {
 	for _, s := range n.slots[from:to] {
 		n.used -= s.size()
 	}
-	n.slots = slices.Delete(n.slots, from, to)
+	n.slots, n.hints = slices.Delete(n.slots, from, to), slices.Delete(n.hints, from, to)
 	if !n.leaf() {
 		n.children = slices.Delete(n.children, from, to)
 		n.clearFirstKey()
@@ -197,7 +187,7 @@ func (n *node) clearFirstKey() {
 }
 
 func (n *node) compact() {
-	heap := make([]byte, 0, n.used+n.used/8+32)
+	heap := make([]byte, 0, n.used+n.used/8+heapSlack)
 	for i := range n.slots {
 		s := &n.slots[i]
 		at := len(heap)
@@ -211,14 +201,22 @@ func (n *node) compact() {
 func (n *node) copyFrom(from int, owner uint64) *node {
 	c := &node{level: n.level, owner: owner, heap: n.heap}
 	c.slots = append(make([]slot, 0, len(n.slots)-from+2), n.slots[from:]...)
+	if !n.leaf() {
+		c.children = slices.Clone(n.children[from:])
+	}
+	if from == 0 && len(n.heap) == n.used { // This is the usual case, and needs no pass over the slots.
+		c.heap, c.used = append(make([]byte, 0, n.used+heapSlack), n.heap...), n.used
+		c.hints, c.prefixLen = append(make([]uint32, 0, cap(c.slots)), n.hints...), n.prefixLen
+		return c
+	}
 	for _, s := range c.slots {
 		c.used += s.size()
 	}
 	if !n.leaf() {
-		c.children = slices.Clone(n.children[from:])
 		c.clearFirstKey()
 	}
 	c.compact()
+	c.buildHints()
 	return c
 }
 

@@ -190,6 +190,7 @@ func (t *Tree) put(ref *Ref, item Item) (minKey []byte, right Ref) {
 	sibling := n.copyFrom(at, t.owner)
 	minKey, right = slices.Clone(n.key(at)), draftRef(sibling)
 	n.remove(at, len(n.slots))
+	n.buildHints() // The keys that stay may share more.
 	ref.mapped -= right.mapped
 	t.store.dirty.Add(sibling.memory())
 	return minKey, right
