@@ -1,6 +1,8 @@
 package index
 
 import (
+	"cmp"
+	"iter"
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
@@ -77,6 +79,15 @@ func (d *dataChanges) addLeaf(ranges []journal.Range, by int64) {
 
 // take returns all the changes, in no order. They may overlap.
 func (d *dataChanges) take() []dataChange {
+	n := 0
+	for _, leaf := range d.held {
+		for _, c := range leaf {
+			if c.by != 0 {
+				n++
+			}
+		}
+	}
+	d.settled = slices.Grow(d.settled, n+n/4) // Some will be cut where windows meet.
 	for _, leaf := range d.held {
 		d.settle(leaf...)
 	}
@@ -84,3 +95,40 @@ func (d *dataChanges) take() []dataChange {
 	*d = dataChanges{}
 	return all
 }
+
+// byWindow yields each window that the changes touch, in the order of the windows' keys, with its part of them. The
+// runs are valid until the next window. It reuses the slice that it is given.
+func byWindow(changes []dataChange) iter.Seq2[window, runs] {
+	for i := 0; i < len(changes); i++ { // The rest of a range that crosses windows gets its own turn.
+		c := changes[i]
+		if fits := windowSize - c.Offset%windowSize; fits < c.Len {
+			changes[i].Len = fits
+			changes = append(changes, dataChange{c.Slice(fits, c.Len-fits), c.by})
+		}
+	}
+	slices.SortFunc(changes, func(a, b dataChange) int {
+		if a.Account != b.Account && a.Account.Home() != b.Account.Home() {
+			return cmp.Compare(a.Account.Home(), b.Account.Home())
+		}
+		if a.Epoch != b.Epoch {
+			return cmp.Compare(a.Epoch, b.Epoch)
+		}
+		return cmp.Compare(a.Offset/windowSize, b.Offset/windowSize)
+	})
+	return func(yield func(window, runs) bool) {
+		var parts runs
+		for i, c := range changes {
+			w := c.window()
+			parts = append(parts, run{c.Offset - w.start.Offset, c.End() - w.start.Offset, c.by, c.Account})
+			if i+1 < len(changes) && changes[i+1].window() == w {
+				continue
+			}
+			if !yield(w, parts) {
+				return
+			}
+			parts = parts[:0]
+		}
+	}
+}
+
+func (c dataChange) window() window { return windowOf(c.Account.Home(), c.Addr) }

@@ -251,17 +251,10 @@ func (l *ledger) writeCounts(batch *pebble.Batch) error {
 }
 
 func (l *ledger) writeWindows(batch *pebble.Batch) (err error) {
-	byWindow := map[window]runs{}
-	for _, c := range l.data.take() {
-		for w := windowOf(c.Account.Home(), c.Addr); w.start.Offset < c.End(); w.start.Offset += windowSize {
-			from, to := max(c.Offset-w.start.Offset, 0), min(c.End()-w.start.Offset, windowSize)
-			byWindow[w] = append(byWindow[w], run{from, to, c.by, c.Account})
-		}
-	}
 	stored := cursor{db: l.db}
 	defer func() { err = errors.Join(err, stored.close()) }()
-	for _, w := range slices.SortedFunc(maps.Keys(byWindow), window.compare) {
-		if err := l.writeWindow(batch, &stored, w, byWindow[w]); err != nil {
+	for w, changes := range byWindow(l.data.take()) {
+		if err := l.writeWindow(batch, &stored, w, changes); err != nil {
 			return err
 		}
 	}

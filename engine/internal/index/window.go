@@ -31,11 +31,6 @@ func windowOf(home journal.Home, a journal.Addr) window {
 	return window{home, journal.Addr{Epoch: a.Epoch, Offset: a.Offset - a.Offset%windowSize}}
 }
 
-// compare orders windows as their keys are.
-func (w window) compare(o window) int {
-	return cmp.Or(cmp.Compare(w.home, o.home), w.start.Compare(o.start))
-}
-
 func (w window) key() []byte {
 	return newKey(windowPrefix, uint64(w.home), uint64(w.start.Epoch), uint64(w.start.Offset))
 }
@@ -49,7 +44,8 @@ type run struct {
 
 type runs []run
 
-func (rs runs) encode() (buf []byte) {
+func (rs runs) encode() []byte {
+	buf := make([]byte, 0, 8*len(rs))
 	var end int64
 	for _, r := range rs {
 		buf = wire.AppendSize(wire.AppendSize(wire.AppendSize(buf, r.from-end), r.to-r.from), r.count)
@@ -65,7 +61,7 @@ func CheckRuns(b []byte) error {
 }
 
 func decodeRuns(b []byte) (runs, error) {
-	var rs runs
+	rs := make(runs, 0, len(b)/4)
 	var end int64
 	in := wire.NewReader(b)
 	for in.More() {
@@ -101,7 +97,7 @@ func sum(parts runs) (runs, bool) {
 	}
 	slices.SortFunc(steps, func(a, b step) int { return cmp.Compare(a.at, b.at) })
 
-	var total runs
+	total := make(runs, 0, len(parts))
 	var count, from int64
 	var account journal.Account // Runs that overlap have the same account.
 	for _, s := range steps {
