@@ -46,6 +46,10 @@ type Txn struct {
 	Orphaned Ino
 	// Fresh is the first range that the operation added to the journal, and that no tree holds yet.
 	Fresh address.Range
+	// FreshBytes counts the new data that the operation gave to files.
+	FreshBytes int64
+	// SharesData is set if the operation gave a file data that was stored before.
+	SharesData bool
 	// Batch holds the edits so far, except for those to inodes, which Finish adds.
 	Batch tree.Batch
 
@@ -116,6 +120,15 @@ func (t *Txn) Destroy(ino Ino) {
 	t.edited = slices.DeleteFunc(t.edited, func(n *Inode) bool { return n.Ino == ino })
 	t.Batch.DeleteRange(fskey.New(ino, 0), fskey.New(ino+1, 0))
 	t.Totals.Inodes--
+}
+
+// noteData is told of each range that the operation gives to a file.
+func (t *Txn) noteData(r address.Range) {
+	if t.Fresh.Len > 0 && r.Compare(t.Fresh.Addr) >= 0 {
+		t.FreshBytes += r.Len
+	} else if r.Len > 0 {
+		t.SharesData = true
+	}
 }
 
 // PutData adds bytes to the journal, for an item of this transaction to point to.

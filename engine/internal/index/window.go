@@ -44,7 +44,8 @@ type run struct {
 
 type runs []run
 
-func (rs runs) encode() (buf []byte) {
+func (rs runs) encode() []byte {
+	buf := make([]byte, 0, 8*len(rs))
 	var end int64
 	for _, r := range rs {
 		buf = wire.AppendSize(wire.AppendSize(wire.AppendSize(buf, r.from-end), r.to-r.from), r.count)
@@ -60,7 +61,7 @@ func CheckRuns(b []byte) error {
 }
 
 func decodeRuns(b []byte) (runs, error) {
-	var rs runs
+	rs := make(runs, 0, len(b)/4)
 	var end int64
 	in := wire.NewReader(b)
 	for in.More() {
@@ -96,7 +97,7 @@ func sum(parts runs) (runs, bool) {
 	}
 	slices.SortFunc(steps, func(a, b step) int { return cmp.Compare(a.at, b.at) })
 
-	var total runs
+	total := make(runs, 0, len(parts))
 	var count, from int64
 	var account journal.Account // Runs that overlap have the same account.
 	for _, s := range steps {
