@@ -135,7 +135,8 @@ func TestAHotPageCostsOneReadOfTheHost(t *testing.T) {
 	var reads atomic.Int64
 	f := newFixture(t, remote, withHotCache, func(o *Options) {
 		o.fs = errorfs.Wrap(o.fs, errorfs.InjectorFunc(func(op errorfs.Op) error {
-			if strings.HasPrefix(op.Path, "data/cache/") && (op.Kind == errorfs.OpFileReadAt || op.Kind == errorfs.OpOpen) {
+			opensOrReads := op.Kind == errorfs.OpOpen || op.Kind == errorfs.OpFileReadAt
+			if opensOrReads && strings.HasPrefix(op.Path, "data/cache/") {
 				reads.Add(1)
 			}
 			return nil
@@ -163,8 +164,8 @@ func (f *fixture) heatNeedle() (content string) {
 	return content
 }
 
-func (f *fixture) cacheHolds(text string) (found bool) {
-	f.rewrite("data/cache", func(_ string, b []byte) { found = found || strings.Contains(string(b), text) })
+func (f *fixture) cacheHoldsNeedle() (found bool) {
+	f.rewrite("data/cache", func(_ string, b []byte) { found = found || strings.Contains(string(b), "needle") })
 	return found
 }
 
@@ -220,10 +221,10 @@ func TestHotCopiesOfDeletedDataLeaveTheHost(t *testing.T) {
 			f := newFixture(t, remote, withHotCache)
 			f.heatNeedle()
 			wait(f)
-			require.True(t, f.cacheHolds("needle"), name)
+			require.True(t, f.cacheHoldsNeedle(), name)
 			require.NoError(t, f.Remove(t.Context(), Ref{Disk: "a"}, RemoveOptions{Force: true, Purge: true}))
 			wait(f)
-			require.False(t, f.cacheHolds("needle"), name)
+			require.False(t, f.cacheHoldsNeedle(), name)
 		})
 	}
 }
@@ -233,7 +234,7 @@ func TestAKeyLeavesNoPlainTextInTheCache(t *testing.T) {
 		key := func(o *Options) { o.Key = []byte(strings.Repeat("k", MinKey)) }
 		f := newFixture(t, remote, withHotCache)
 		content := f.heatNeedle()
-		require.True(t, f.cacheHolds("needle"))
+		require.True(t, f.cacheHoldsNeedle())
 
 		f.adjust = append(f.adjust, key)
 		f.restart()
@@ -242,13 +243,13 @@ func TestAKeyLeavesNoPlainTextInTheCache(t *testing.T) {
 		}
 		f.restart()
 		require.Zero(t, f.link.packReads(func() { require.True(t, content == get(f.files("a"), "file")) }))
-		require.False(t, f.cacheHolds("needle"))
+		require.False(t, f.cacheHoldsNeedle())
 
 		linked := newLinked(t, newMemoryOrigin(map[string]string{"object": content}), key)
 		require.True(t, content == get(linked.s, "object"))
 		synctest.Wait()
 		require.Positive(t, linked.store.Cache().Used())
-		require.False(t, linked.cacheHolds("needle"))
+		require.False(t, linked.cacheHoldsNeedle())
 	})
 }
 

@@ -42,8 +42,8 @@ type Cache struct {
 // since it was last read.
 const hotFills = 8
 
-// A direct write takes about half the CPU, but waits for the disk. With maxDirectWrites waiting, the disk is not keeping
-// up, and further pieces are buffered so that read-ahead can go on.
+// A direct write takes less CPU, but waits for the disk. With maxDirectWrites waiting, the disk is not keeping up,
+// and further pieces are buffered so that read-ahead can go on.
 const maxDirectWrites = 8
 
 // usage is what the cache knows of one piece. Cache.mu guards it.

@@ -125,7 +125,8 @@ func TestASmallReadVerifiesOnlyItsBlocksUnlessTheFormatIsOld(t *testing.T) {
 		f := newFixture(t, c.option)
 		w := f.write("a", 1<<20)
 		require.NoError(t, f.flush())
-		require.Equal(t, []int{c.want}, f.readsOf(written{w.Slice(70_000, 4096), w.data[70_000:][:4096]}, c.option), name)
+		page := written{w.Slice(70_000, 4096), w.data[70_000:][:4096]}
+		require.Equal(t, []int{c.want}, f.readsOf(page, c.option), name)
 		f.requireReads(f.load(c.option), w)
 	}
 }

@@ -162,7 +162,7 @@ func (s *Store) withLiveness(work func(isLive func(hot.Range) bool)) {
 	if err != nil {
 		return
 	}
-	defer commit.Close()
+	defer func() { _ = commit.Close() }() // The index reports its own failure at its next use.
 	counting := commit.Applied.GetUncounted().Journal() != journal.Addr{}
 	work(func(r hot.Range) bool { return counting || refersTo(commit, r) })
 }
