@@ -15,6 +15,8 @@ const (
 	maxBytes = 8 << 10 // the total size of a node's keys and values
 	// heapSlack is the room that a copy of a node has for new keys and values.
 	heapSlack = 64
+	// slotGrowth is how many slots a node gains when it has no more.
+	slotGrowth = 16
 
 	// MaxKey is the longest key.
 	MaxKey = 1056
@@ -148,6 +150,9 @@ func (n *node) insert(i int, item Item) {
 	}
 	s := slot{uint32(len(n.heap)), uint16(len(item.Key)), uint16(len(item.Value)), item.Data}
 	n.heap = append(append(n.heap, item.Key...), item.Value...)
+	if len(n.slots) == cap(n.slots) { // Doubling would waste nearly half of a large node's memory.
+		n.slots = append(make([]slot, 0, len(n.slots)+slotGrowth), n.slots...)
+	}
 	n.slots = slices.Insert(n.slots, i, s)
 	n.used += s.size()
 	n.insertHint(i)
