@@ -60,11 +60,13 @@ func (c *connection) flush(payload []byte) error {
 	}
 	c.sendMu.Lock()
 	defer c.sendMu.Unlock()
-	_, err := c.socket.Write(c.out)
+	replies := c.out
 	c.out = c.out[:0]
-	if err == nil && len(payload) > 0 {
-		_, err = c.socket.Write(payload)
+	if len(payload) == 0 {
+		_, err := c.socket.Write(replies)
+		return err
 	}
+	_, err := (&net.Buffers{replies, payload}).WriteTo(c.socket) // One vectored write wakes the client once.
 	return err
 }
 
