@@ -40,7 +40,7 @@ type defragState struct {
 	// that a user writes adds one. That bounds the write amplification.
 	allowance atomic.Int64
 
-	// Defragmenter.mu guards the rest. A scan goes through the tree once, and may take many rounds.
+	// Defragmenter.running guards the rest. A scan goes through the tree once, and may take many rounds.
 	cursor    []byte           // the key at which the present scan goes on, or nil between scans
 	since     journal.Position // Older nodes are skipped, since an earlier scan has dealt with them.
 	nextSince journal.Position // the value of since after the present scan
@@ -83,9 +83,9 @@ func (d *defragState) planScan(lastWrite int64, settled journal.Position, now ti
 
 // Defragmenter defragments the disks of one group.
 type Defragmenter struct {
-	group *Group
-	disks func() []*Volume
-	mu    sync.Mutex // lets one round run at a time
+	group   *Group
+	disks   func() []*Volume
+	running sync.Mutex // lets one round run at a time
 }
 
 // NewDefragmenter takes a function that lists the disks to work on. None of them may show a linked bucket.
@@ -112,12 +112,15 @@ func (d *Defragmenter) Run() {
 }
 
 // Round joins the fragments that were written before a position, until there are no more or ctx ends. The disks take
-// turns, and pace is given each step to run. It returns how many bytes it has written again.
+// turns, and pace is given each step to run. It returns how many bytes it has written again. It does nothing if
+// another round is running.
 func (d *Defragmenter) Round(
 	ctx context.Context, settled journal.Position, pace func(context.Context, func()),
 ) (rewritten int64, err error) {
-	d.mu.Lock()
-	defer d.mu.Unlock()
+	if !d.running.TryLock() {
+		return 0, nil
+	}
+	defer d.running.Unlock()
 	var jobs []*defragJob
 	for _, v := range d.disks() {
 		if v.defrag.planScan(v.LastWrite(), settled, d.group.Now()) && v.tenant.HasRoomToRewrite() {
