@@ -44,6 +44,7 @@ var suites = []suite{
 	{"loop-try", "", tries},
 	{"nbd-jobs", "fio", nbdJobs},
 	{"nbd-large", "fio", largeNBDJobs},
+	{"nbd-sustained", "fio", sustainedWrites},
 	{"nbd-branch", "fio", afterBranch},
 	{"nbd-syncers", "fio", manySyncers},
 	{"nbd-amplification", "fio", amplification},
