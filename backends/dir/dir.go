@@ -32,8 +32,9 @@ const (
 
 // Bucket is a folder.
 type Bucket struct {
-	root *os.Root
-	path string // absolute
+	root  *os.Root
+	path  string // absolute
+	pacer Pacer  // may be nil
 }
 
 // Open opens a folder, which must exist. Open does not create it, since it may be on a disk that is not mounted.
@@ -46,7 +47,7 @@ func Open(folder string) (*Bucket, error) {
 	if errors.Is(err, fs.ErrNotExist) {
 		return nil, fmt.Errorf("%w: the folder %s does not exist", backends.ErrNoBucket, folder)
 	}
-	return &Bucket{root, absolute}, classify(err)
+	return &Bucket{root: root, path: absolute}, classify(err)
 }
 
 // Close is part of backends.Bucket.
@@ -107,14 +108,15 @@ func (b *Bucket) Get(ctx context.Context, key string, offset int64, p []byte) (b
 
 // Put is part of backends.Bucket. The object is durable when it returns.
 func (b *Bucket) Put(
-	_ context.Context, key string, body *io.SectionReader, when backends.Condition,
+	ctx context.Context, key string, body *io.SectionReader, when backends.Condition,
 ) (backends.Version, error) {
-	return b.put(key, body, when, 0o700, func(*os.File) error { return nil })
+	return b.put(ctx, key, body, when, 0o700, func(*os.File) error { return nil })
 }
 
 // put writes a draft file and renames it to the key. It calls label on the finished file just before the rename.
 func (b *Bucket) put(
-	key string, body *io.SectionReader, when backends.Condition, folderMode fs.FileMode, label func(*os.File) error,
+	ctx context.Context, key string, body *io.SectionReader, when backends.Condition, folderMode fs.FileMode,
+	label func(*os.File) error,
 ) (backends.Version, error) {
 	if err := checkKey(key); err != nil {
 		return "", err
@@ -134,7 +136,7 @@ func (b *Bucket) put(
 	if err := syscall.Flock(int(f.Fd()), syscall.LOCK_EX); err != nil {
 		return "", err
 	}
-	if _, err := io.Copy(f, io.NewSectionReader(body, 0, body.Size())); err != nil {
+	if err := b.fill(ctx, f, body); err != nil {
 		return "", err
 	}
 	if err := b.publish(f, draft, key, when, label); err != nil {

@@ -131,7 +131,7 @@ func (b *Bucket) Read(_ context.Context, o backends.Entry, offset int64, p []byt
 }
 
 // Write is part of backends.Origin.
-func (b *Bucket) Write(_ context.Context, w backends.Write) (o backends.Entry, err error) {
+func (b *Bucket) Write(ctx context.Context, w backends.Write) (o backends.Entry, err error) {
 	label := func(f *os.File) error {
 		info, err := f.Stat()
 		if err != nil {
@@ -147,7 +147,7 @@ func (b *Bucket) Write(_ context.Context, w backends.Write) (o backends.Entry, e
 		return o, fmt.Errorf("%w: the folder has a symbolic link or a special file at %q; use another name",
 			backends.ErrRefused, other)
 	} else if !isFolder {
-		_, err = b.put(w.Key, w.Body, w.When, 0o755, label)
+		_, err = b.put(ctx, w.Key, w.Body, w.When, 0o755, label)
 		return o, err
 	} else if err := b.makeFolder(name, 0o755); err != nil {
 		return o, classify(err)

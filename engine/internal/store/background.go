@@ -38,8 +38,8 @@ func (s *Store) StartBackground() {
 func (s *Store) syncInBackground() {
 	tick := time.NewTicker(syncInterval)
 	defer tick.Stop()
-	for s.life.Await(tick.C, s.backlog.wantSync) {
-		if err := s.journal.SyncAll(); err != nil {
+	for s.awaitSync(tick.C) {
+		if err := s.measureSync(s.journal.SyncAll); err != nil {
 			if !IsEnding(err) {
 				s.opts.Log.Error("writes have stopped", "error", err)
 			}

@@ -24,12 +24,6 @@ const (
 	editBytesPerOp = 256
 )
 
-// These bound what one sync may have to write.
-const (
-	eagerSyncBytes = 8 << 20
-	maxUnsynced    = 64 << 20
-)
-
 // work is a running total of what commits must cover.
 type work struct{ ops, bytes, dirty int64 }
 
@@ -76,15 +70,18 @@ func (s *Store) workSoFar() work {
 	return work{s.backlog.ops.Load(), s.backlog.bytes.Load(), s.trees.Dirtied()}
 }
 
-// commitsDue is how many commits' worth of work has built up.
-func (s *Store) commitsDue() int64 {
+// commitBacklog is how many commits' worth of work has built up.
+func (s *Store) commitBacklog() float64 {
 	base, now := s.backlog.committed.Load(), s.workSoFar()
 	return max(
-		(now.ops-base.ops)/commitOps,
-		(now.bytes-base.bytes)/commitBytes,
-		(now.dirty-base.dirty)/s.opts.dirtyBytes(),
+		float64(now.ops-base.ops)/commitOps,
+		float64(now.bytes-base.bytes)/commitBytes,
+		float64(now.dirty-base.dirty)/float64(s.opts.dirtyBytes()),
 	)
 }
+
+// commitsDue is commitBacklog in whole commits.
+func (s *Store) commitsDue() int64 { return int64(s.commitBacklog()) }
 
 // Admit holds a writer back while syncs, commits or flushes are behind. The caller holds no lock.
 func (s *Store) Admit(priority journal.Priority) error { return s.admitBelow(stallAt, priority) }
@@ -102,12 +99,8 @@ func (s *Store) admitBelow(waitAt int64, priority journal.Priority) error {
 	if err := s.awaitRoom(priority); err != nil {
 		return err
 	}
-	if unsynced := s.journal.Unsynced(); unsynced > maxUnsynced {
-		if err := s.journal.SyncAll(); err != nil {
-			return err
-		}
-	} else if unsynced > eagerSyncBytes {
-		lifetime.Wake(s.backlog.wantSync)
+	if err := s.limitUnsynced(); err != nil {
+		return err
 	}
 	if s.commitsDue() == 0 {
 		return nil

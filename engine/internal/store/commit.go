@@ -79,10 +79,10 @@ func (s *Store) writeCommit(f *frozen) error {
 	if unchanged && (!isLast || s.partialCommits == 0) {
 		return nil
 	}
+	if err := s.writeNodes(f.Changed); err != nil {
+		return err
+	}
 	for _, change := range f.Changed {
-		if err := s.trees.Write(change.Root, change.Account.putNode); err != nil {
-			return err
-		}
 		change.State.Root, change.State.Mapped = record.NewRange(change.Root.Stored()), change.Root.Mapped()
 		commit.States = append(commit.States, change.State)
 	}
@@ -104,6 +104,27 @@ func (s *Store) writeCommit(f *frozen) error {
 		s.partialCommits = 0
 	}
 	return update.Apply(end)
+}
+
+// writeNodes appends the new nodes of the changed trees, in paced pieces.
+func (s *Store) writeNodes(changed []Change) error {
+	piece := 0
+	for _, change := range changed {
+		err := s.trees.Write(change.Root, func(node []byte) (journal.Range, error) {
+			piece += len(node)
+			if piece > pacedBytes {
+				piece = len(node)
+				if err := s.paceCommit(); err != nil {
+					return journal.Range{}, err
+				}
+			}
+			return change.Account.putNode(node)
+		})
+		if err != nil {
+			return err
+		}
+	}
+	return nil
 }
 
 func (s *Store) addUnchanged(commit *record.Commit, changed []uint64) error {

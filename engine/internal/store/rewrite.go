@@ -43,8 +43,7 @@ func (a *Account) HasRoomToRewrite() bool {
 	if quota := a.Settings().GetQuota(); quota > 0 && a.Used() > quota-quota/rewriteQuotaMargin {
 		return false
 	}
-	free, known := s.HostFreeBytes()
-	return !known || free >= 2*(s.hostNeeds()+s.dir.reserve)
+	return s.hostHasSpareSpace()
 }
 
 // ReadToRewrite reads data from the data directory, and otherwise fails with ErrCold. It leaves the cache alone, which

@@ -26,7 +26,14 @@ func (s *Store) AppendOp(op *record.Op, priority journal.Priority) (journal.Posi
 
 // Sync returns once the journal is durable up to a place, which is a Position's Byte. Durable means on this host's
 // disk, or in a cluster on the disks of a majority. In a cluster it also does what Confirm does.
-func (s *Store) Sync(place int64) error { return s.journal.Sync(journal.Position{Byte: place}) }
+func (s *Store) Sync(place int64) error {
+	sync := func() error { return s.journal.Sync(journal.Position{Byte: place}) }
+	if place <= s.synced() {
+		return sync()
+	}
+	s.syncs.noteCallersSync()
+	return s.measureSync(sync)
+}
 
 // SyncAll makes every record so far durable.
 func (s *Store) SyncAll() error { return s.journal.SyncAll() }
