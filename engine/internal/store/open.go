@@ -246,7 +246,7 @@ func (s *Store) openFolder() (*packs.Store, error) {
 		if err != nil {
 			return nil, errs.New(errs.ErrFailed, "open the bucket's folder: %w", err)
 		}
-		s.folder = folder
+		s.folder = folder.Paced(s.pacer)
 	}
 	return s.newPacks(s.folder, path, nil), nil
 }

@@ -71,6 +71,8 @@ type Store struct {
 	committedAt    time.Time // the last commit has every write before this; guarded by commitMu
 
 	backlog  backlog
+	syncs    syncMeter
+	pacer    *pacer
 	fairness fairness
 	space    space
 	writers  writers
@@ -107,6 +109,8 @@ func newStore(opts Options, data *dataDir) *Store {
 		s.readers[mode] = Reader{s, ReadMode(mode)}
 	}
 	s.backlog.init()
+	s.syncs.init()
+	s.pacer = newPacer(s.wantsPacing)
 	s.flusher.init()
 	s.cleaner.init()
 	s.closeOnce = sync.OnceValue(s.close)
