@@ -75,13 +75,19 @@ func TestACheckpointFindsLittleToSyncUnderWritesThatTheDiskKeepsUpWith(t *testin
 	})
 }
 
-func TestWritersThatOutrunTheDiskAreHeldCloseToItsSpeed(t *testing.T) {
-	for _, latency := range []time.Duration{200 * time.Microsecond, 5 * time.Millisecond} {
-		synctest.Test(t, func(t *testing.T) {
-			disk := &timedDisk{latency: latency, bytesPerSecond: 200 << 20}
-			longest, speed := checkpointUnderWrites(t, disk, 2<<30)
-			require.Less(t, longest, 50*time.Millisecond+80*latency)
-			require.Greater(t, speed, 0.8*(200<<20))
-		})
-	}
+func TestWritersThatOutrunTheDiskLeaveACheckpointLittleToSync(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		disk := &timedDisk{latency: 200 * time.Microsecond, bytesPerSecond: 200 << 20}
+		longest, speed := checkpointUnderWrites(t, disk, 2<<30)
+		require.Less(t, longest, 60*time.Millisecond) // All of the writes would take 320 ms.
+		require.Greater(t, speed, 0.85*(200<<20))
+	})
+}
+
+func TestTheBoundOnUnsyncedDataLeavesADistantDiskItsSpeed(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		disk := &timedDisk{latency: 5 * time.Millisecond, bytesPerSecond: 200 << 20}
+		_, speed := checkpointUnderWrites(t, disk, 2<<30)
+		require.Greater(t, speed, 0.8*(200<<20))
+	})
 }
