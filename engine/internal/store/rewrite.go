@@ -37,7 +37,7 @@ func (a *Account) HasRoomToRewrite() bool {
 	if s.Fault() != nil || s.commitsDue() > 0 || s.Unflushed() >= s.opts.JournalSize/rewriteShare {
 		return false
 	}
-	if a.Bucket != nil && (a.Bucket.Fault() != nil || a.BucketIsBehind()) {
+	if a.Bucket != nil && (a.Bucket.Fault() != nil || a.Bucket.mayBeReleased() || a.BucketIsBehind()) {
 		return false
 	}
 	if quota := a.Settings().GetQuota(); quota > 0 && a.Used() > quota-quota/rewriteQuotaMargin {
