@@ -9,7 +9,8 @@ import (
 
 func pageWrites(content string, pages ...int) (writes []BatchedWrite) {
 	for _, page := range pages {
-		writes = append(writes, BatchedWrite{Data: []byte(content[page*dbPage:][:dbPage]), Offset: int64(page) * dbPage})
+		offset := page * dbPage
+		writes = append(writes, BatchedWrite{Data: []byte(content[offset:][:dbPage]), Offset: int64(offset)})
 	}
 	return writes
 }

@@ -9,8 +9,8 @@ import (
 
 // Root returns the root node of a catalog entry's tree. It is empty if there is no such entry.
 func (s *Snapshot) Root(id uint64) (journal.Range, error) {
-	state := &record.State{}
-	err := get(s.db, newKey(statePrefix, id), func(b []byte) error { return record.Decode(b, state) })
+	key, state := newKey(statePrefix, id), &record.State{}
+	err := get(s.db, key, func(b []byte) error { return s.x.decodeState(key, b, state) })
 	return state.GetRoot().Journal(), err
 }
 
