@@ -1,17 +1,22 @@
 package engine
 
-import "github.com/coppicefs/coppice/engine/internal/volume"
+import (
+	"github.com/coppicefs/coppice/engine/internal/catalog"
+	"github.com/coppicefs/coppice/engine/internal/volume"
+)
 
-// disksToDefragment leaves out linked disks, whose data moves to their bucket anyway.
+// disksToDefragment returns them oldest first.
 func (e *Engine) disksToDefragment() (disks []*volume.Volume) {
 	e.catalog.RLock()
 	defer e.catalog.RUnlock()
-	for entry := range e.catalog.All() {
-		info := entry.Info()
-		isDisk := info.HoldsFiles() && !entry.IsCheckpoint() && entry.Name() != "" && !info.IsDeleted()
-		if isDisk && entry.Link() == nil {
-			disks = append(disks, entry.Volume)
-		}
+	for _, entry := range e.catalog.Select(mayDefragment) {
+		disks = append(disks, entry.Volume)
 	}
 	return disks
+}
+
+// mayDefragment leaves out linked disks, whose data moves to their bucket anyway.
+func mayDefragment(e *catalog.Entry) bool {
+	isDisk := e.Info().HoldsFiles() && !e.IsCheckpoint() && e.Name() != "" && !e.Info().IsDeleted()
+	return isDisk && e.Link() == nil
 }
