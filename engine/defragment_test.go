@@ -25,9 +25,9 @@ func scatterPages(file *File, content string) {
 	}
 }
 
-// scatteredDisk makes a block disk in which each page is an extent, and returns its content.
-func (f *fixture) scatteredDisk(name string, pages int) (*File, string) {
-	disk, content := f.createBlock(name, int64(pages)*dbPage), noise(1, pages*dbPage)
+// scatteredDisk makes the block disk "db", in which each page is an extent, and returns its content.
+func (f *fixture) scatteredDisk(pages int) (*File, string) {
+	disk, content := f.createBlock("db", int64(pages)*dbPage), noise(1, pages*dbPage)
 	scatterPages(disk, content)
 	return disk, content
 }
@@ -47,8 +47,9 @@ func (f *fixture) defragmentAfter(meanwhile func()) int64 {
 // Defragment is for the tests of remote sessions.
 func (s Simulated) Defragment() int64 { return s.defragment() }
 
-func (f *fixture) imageExtents(disk string) []filesys.Extent {
-	s := must(f.OpenFiles(f.t.Context(), Ref{Disk: disk}, OpenOptions{ReadOnly: true}))
+// imageExtents returns the extents of the block disk "db".
+func (f *fixture) imageExtents() []filesys.Extent {
+	s := must(f.OpenFiles(f.t.Context(), Ref{Disk: "db"}, OpenOptions{ReadOnly: true}))
 	defer s.Close()
 	return readTree(s, func(v filesys.View) (all []filesys.Extent, err error) {
 		err = v.Extents(volume.ImageIno, 0, MaxDiskSize, func(e filesys.Extent) bool {
@@ -67,12 +68,12 @@ func (f *fixture) image(ref string) string {
 
 func TestScatteredPagesAreJoinedInFileOrder(t *testing.T) {
 	f := newFixture(t)
-	_, content := f.scatteredDisk("db", 1024)
+	_, content := f.scatteredDisk(1024)
 	before := f.liveBytes()
 	require.EqualValues(t, len(content), f.defragment())
 
 	f.crash() // The ops are replayed.
-	extents := f.imageExtents("db")
+	extents := f.imageExtents()
 	require.Len(t, extents, 8)
 	for i := 1; i < len(extents); i++ {
 		require.Positive(t, extents[i].Data.Compare(extents[i-1].Data.Addr))
@@ -85,16 +86,16 @@ func TestScatteredPagesAreJoinedInFileOrder(t *testing.T) {
 func TestDefragmentationRunsByItselfOnceWritesHaveSettled(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		f := newFixture(t, inBackground)
-		disk, content := f.scatteredDisk("db", 128)
+		disk, content := f.scatteredDisk(128)
 		for range 10 { // Every other page stays hot.
 			time.Sleep(20 * time.Second)
 			for page := 0; page < 128; page += 2 {
 				must(disk.WriteAt([]byte(content[page*dbPage:][:dbPage]), int64(page)*dbPage))
 			}
 		}
-		require.Len(t, f.imageExtents("db"), 128)
+		require.Len(t, f.imageExtents(), 128)
 		time.Sleep(2 * time.Minute)
-		require.Len(t, f.imageExtents("db"), 1)
+		require.Len(t, f.imageExtents(), 1)
 		require.Equal(t, content, f.image("db"))
 
 		end := f.store.Position()
@@ -105,7 +106,7 @@ func TestDefragmentationRunsByItselfOnceWritesHaveSettled(t *testing.T) {
 
 func TestDefragmentationIsNotAWrite(t *testing.T) {
 	f, ctx := newFixture(t, remote), t.Context()
-	f.scatteredDisk("db", 64)
+	f.scatteredDisk(64)
 	s := f.create("files")
 	scatterPages(put(s, "table", ""), noise(2, 64*dbPage))
 	require.NoError(t, s.Close())
@@ -130,7 +131,7 @@ func TestDefragmentationIsNotAWrite(t *testing.T) {
 func TestDefragmentationLeavesSharedBytesUntilTheyAreNoLongerShared(t *testing.T) {
 	now := time.Now()
 	f := newFixture(t, func(o *Options) { o.now = func() time.Time { return now } })
-	_, content := f.scatteredDisk("db", 128)
+	_, content := f.scatteredDisk(128)
 	f.checkpoint("db@saved")
 	require.Zero(t, f.defragment())
 	require.True(t, must(f.Checkpoint(t.Context(), "db", CheckpointOptions{IfChanged: true})).Reused)
@@ -215,7 +216,7 @@ func TestDefragmentationChangesNoDiffAndAddsNoUsage(t *testing.T) {
 func TestDefragmentationWritesNoMoreThanUsersHave(t *testing.T) {
 	const pages = 128
 	f := newFixture(t)
-	disk, _ := f.scatteredDisk("db", pages)
+	disk, _ := f.scatteredDisk(pages)
 	written, rewritten := int64(pages*dbPage), f.defragment()
 	for range 32 { // Each round of writes leaves all of the disk in fragments.
 		for page := int64(0); page < pages; page += 8 {
@@ -230,7 +231,7 @@ func TestDefragmentationWritesNoMoreThanUsersHave(t *testing.T) {
 
 func TestDefragmentationFetchesNothing(t *testing.T) {
 	f := newFixture(t, remote)
-	_, content := f.scatteredDisk("db", 512)
+	_, content := f.scatteredDisk(512)
 	require.NoError(t, f.Flush(t.Context()))
 	var requests atomic.Int32
 	for _, nodesAreLocal := range []bool{false, true} {
@@ -238,7 +239,7 @@ func TestDefragmentationFetchesNothing(t *testing.T) {
 		f.restart()
 		f.store.DropCaches()
 		if nodesAreLocal {
-			f.imageExtents("db")
+			f.imageExtents()
 		}
 		f.link.intercept(func(_, _ string, do func() error) error {
 			requests.Add(1)
@@ -256,7 +257,7 @@ func TestDefragmentationWaitsForSpareRoom(t *testing.T) {
 		must(f.CreateTenant(t.Context(), "acme", TenantOptions{Quota: new(int64(bytes + bytes/32))}))
 		operator := f.Access
 		f.Access = must(f.In("acme"))
-		f.scatteredDisk("db", pages)
+		f.scatteredDisk(pages)
 		require.Zero(t, f.defragment())
 
 		// The quota has no room for two copies, and needs none.
@@ -268,7 +269,7 @@ func TestDefragmentationWaitsForSpareRoom(t *testing.T) {
 	})
 	t.Run("on the host", func(t *testing.T) {
 		f := newFixture(t)
-		f.scatteredDisk("db", pages)
+		f.scatteredDisk(pages)
 		f.mem.TestingSetDiskUsage(vfs.DiskUsage{TotalBytes: 2 << 20, AvailBytes: 2 * bytes})
 		require.Zero(t, f.defragment())
 		smallHost(f.mem)
@@ -276,7 +277,7 @@ func TestDefragmentationWaitsForSpareRoom(t *testing.T) {
 	})
 	t.Run("in the bucket", func(t *testing.T) {
 		f := newFixture(t, remote)
-		f.scatteredDisk("db", pages)
+		f.scatteredDisk(pages)
 		f.link.fail(errUnplugged)
 		require.Error(t, f.Flush(t.Context()))
 		require.Zero(t, f.defragment())

@@ -28,7 +28,7 @@ func TestAPacedPutIsWholeOrAbsent(t *testing.T) {
 	require.NoError(t, err)
 	pacer := &countingPacer{}
 	b := plain.Paced(pacer)
-	defer b.Close()
+	defer func() { require.NoError(t, b.Close()) }()
 	content, got := make([]byte, 3*pieceBytes+1), make([]byte, 3*pieceBytes+1)
 	_, _ = rand.NewChaCha8([32]byte{}).Read(content)
 	body := io.NewSectionReader(bytes.NewReader(content), 0, int64(len(content)))
