@@ -37,14 +37,13 @@ func (a *Account) HasRoomToRewrite() bool {
 	if s.Fault() != nil || s.commitsDue() > 0 || s.Unflushed() >= s.opts.JournalSize/rewriteShare {
 		return false
 	}
-	if a.Bucket != nil && (a.Bucket.Fault() != nil || a.BucketIsBehind()) {
+	if a.Bucket != nil && (a.Bucket.Fault() != nil || a.Bucket.mayBeReleased() || a.BucketIsBehind()) {
 		return false
 	}
 	if quota := a.Settings().GetQuota(); quota > 0 && a.Used() > quota-quota/rewriteQuotaMargin {
 		return false
 	}
-	free, known := s.HostFreeBytes()
-	return !known || free >= 2*(s.hostNeeds()+s.dir.reserve)
+	return s.hostHasSpareSpace()
 }
 
 // ReadToRewrite reads data from the data directory, and otherwise fails with ErrCold. It leaves the cache alone, which
@@ -56,7 +55,7 @@ func (a *Account) ReadToRewrite(p []byte, addr journal.Addr) error {
 	case a.HasBucket():
 		return errs.ErrCold
 	default:
-		return s.readAt(record.Data, p, addr, false)
+		return s.readAt(record.Data, p, addr, WaitForHost)
 	}
 }
 
