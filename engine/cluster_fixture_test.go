@@ -11,6 +11,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"syscall"
 	"testing"
 	"time"
 
@@ -59,6 +60,8 @@ type simNode struct {
 	zone, key string
 	host      *faultyHost
 	adjust    func(*Options)
+	// refuseWritesBefore fails writes to the segments that start before a place.
+	refuseWritesBefore atomic.Int64
 }
 
 // run is a machine from a start until it stops or loses power.
@@ -157,6 +160,20 @@ func (f slowFile) SyncData() error {
 	return f.File.SyncData()
 }
 
+// refusingFS does not open the segments that start before a place for writing.
+type refusingFS struct {
+	vfs.FS
+	before *atomic.Int64
+}
+
+func (r refusingFS) OpenReadWrite(name string, c vfs.DiskWriteCategory, opts ...vfs.OpenOption) (vfs.File, error) {
+	var start int64
+	if _, err := fmt.Sscanf(name, "data/journal/%x.", &start); err == nil && start < r.before.Load() {
+		return nil, syscall.EIO
+	}
+	return r.FS.OpenReadWrite(name, c, opts...)
+}
+
 func (n *simNode) options() Options {
 	c, host, name := n.c, n.host, n.Name
 	l := &link{memoryBucket: c.bucket}
@@ -167,7 +184,7 @@ func (n *simNode) options() Options {
 		return do()
 	})
 	opts := Options{
-		fs:          hookFS{host.fs(), func(f vfs.File) vfs.File { return slowFile{f, c.seed, name} }},
+		fs:          hookFS{refusingFS{host.fs(), &n.refuseWritesBefore}, func(f vfs.File) vfs.File { return slowFile{f, c.seed, name} }},
 		segmentSize: 128 << 10, packBytes: 256 << 10,
 		Bucket: l, CacheSize: MinCacheSize, Grace: -1,
 		Log: slog.New(slog.NewTextHandler(&c.log, nil)).With("at", n.Name),

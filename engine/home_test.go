@@ -116,6 +116,7 @@ func TestAStalledTenantsBucketHoldsUpNobodyAndCatchesUp(t *testing.T) {
 			func(o *Options) { o.JournalSize = MinJournalSize },
 		), t.Context()
 		a, healthy := f.housed("acme", "first"), f.housed("healthy", "first")
+		must(f.SetTenant(ctx, "acme", TenantOptions{ServerBucketFallback: new(true)}))
 		w.link("acme").intercept(func(string, string, func() error) error {
 			time.Sleep(store.TenantStallTimeout + time.Second)
 			return errUnplugged
@@ -169,6 +170,7 @@ func TestAStartDoesNotNeedATenantsBucketAndLosesNoneOfItsWrites(t *testing.T) {
 	require.ErrorIs(t, second(must(f.In("acme")).OpenFiles(ctx, Ref{Disk: "a"}, OpenOptions{})), ErrBucket)
 	put(f.create("mine"), "file", "content")
 	f.makeCold()
+	must(f.SetTenant(ctx, "acme", TenantOptions{ServerBucketFallback: new(true)}))
 	must(f.GC(ctx, GCOptions{}))
 
 	next := f.beside(takeOver, w.reachable)
@@ -265,6 +267,7 @@ func TestATenantIsRefusedABucketThatWouldLoseData(t *testing.T) {
 		{create(TenantOptions{BucketURL: new("down")}), errUnplugged.Error()},
 		{create(TenantOptions{KeyFile: new("key")}), "go with the URL"},
 		{create(TenantOptions{BucketURL: new("empty"), KeyFile: new("key")}), "needs the server to have one too"},
+		{create(TenantOptions{ServerBucketFallback: new(true)}), "only a tenant with a bucket of its own"},
 		{move("shared", "empty"), "only a new tenant"},
 		{move("acme", "empty"), "holds no store"},
 		{move("acme", "old"), "an old copy"},

@@ -32,10 +32,44 @@ func (h *modelRun) bucketStep() (err error) {
 		h.e.store.DropCaches()
 		return nil
 	}
-	if err == nil && !h.host.lostPower() {
+	// A tenant's flush fails while its data waits in the journal, but a GC does not.
+	waits := len(h.e.store.Flushed().Waiting) > 0
+	if err == nil && waits && h.trail[len(h.trail)-1] == "flush" {
+		return errors.New("the tenant's flush succeeded with its data in no bucket")
+	}
+	if err == nil && !h.host.lostPower() && !waits {
 		h.noteFlush()
 	}
 	return err
+}
+
+// endInOutage ends half of a tenant's runs with some of its work waiting for its bucket, and nothing else left in the
+// journal.
+func (h *modelRun) endInOutage() error {
+	if h.home == nil || h.rng.IntN(2) == 0 {
+		return nil
+	}
+	h.trail = append(h.trail, "last outage")
+	h.host.cancelTrouble()
+	h.host.toggleOutage(h.home)
+	for range 1 + h.rng.IntN(3) {
+		for range h.rng.IntN(8) {
+			if err := h.act(); err != nil || h.host.lostPower() || h.e.store.Halted() != nil {
+				return err
+			}
+		}
+		_, _ = h.e.GC(context.Background(), GCOptions{}) // Whatever it achieves, the next start must find a sound state.
+		h.e.store.DropCaches()
+	}
+	return nil
+}
+
+// requireNoLeak relies on the tenant being the only one with any data.
+func (h *modelRun) requireNoLeak() error {
+	if sent := h.net.packsSent.Load(); h.home != nil && !h.fallback && !h.folder && sent > 0 {
+		return fmt.Errorf("%d of the tenant's packs were sent to the server's bucket", sent)
+	}
+	return nil
 }
 
 func (h *modelRun) emptyHost() *faultyHost {
@@ -99,7 +133,9 @@ var tenantsKey = []byte("a key that only the tenant has")
 func (h *modelRun) createTenant() error {
 	e := must(h.open(h.host))
 	h.home = &network{bucket: newMemoryBucket(), slow: true}
-	must(e.CreateTenant(context.Background(), "tenant", TenantOptions{BucketURL: new("its own")}))
+	must(e.CreateTenant(context.Background(), "tenant", TenantOptions{
+		BucketURL: new("its own"), ServerBucketFallback: &h.fallback,
+	}))
 	return errors.Join(e.Flush(context.Background()), e.Close())
 }
 

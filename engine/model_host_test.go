@@ -2,7 +2,9 @@ package engine
 
 import (
 	"math/rand/v2"
+	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
@@ -107,6 +109,8 @@ type network struct {
 	// slow lets a request that failed arrive later after all. Otherwise it is a folder, and may be full.
 	slow bool
 
+	packsSent atomic.Int64 // whether or not they arrived
+
 	mu      sync.Mutex
 	delayed []func() error
 }
@@ -124,7 +128,10 @@ func (n *network) deliver() {
 // a reply that is lost, or whatever the test wants to happen just then.
 func (f *faultyHost) link(n *network) *link {
 	l := &link{memoryBucket: n.bucket}
-	l.intercept(func(_, _ string, do func() error) error {
+	l.intercept(func(verb, key string, do func() error) error {
+		if verb == "put" && strings.HasPrefix(key, "packs/") {
+			n.packsSent.Add(1)
+		}
 		var trouble, late, dead, cuts bool
 		var fate int
 		var meanwhile func()

@@ -21,6 +21,7 @@ var (
 	seeds     = flag.Uint64("seeds", 40, "how many histories the model test runs")
 	firstSeed = flag.Uint64("first-seed", 0, "the model test's first seed")
 	noBucket  = flag.Bool("no-bucket", false, "give no history a bucket; otherwise a fifth have none")
+	ownBucket = flag.Bool("own-bucket", false, "give every history a tenant with its own bucket; otherwise a third have one")
 )
 
 // A history is random work on an engine and on a plain model, with power cuts, host errors,
@@ -67,6 +68,7 @@ type modelRun struct {
 	folder      bool // the bucket is in the data directory
 	key, oldKey []byte
 	home        *network // the work is a tenant's, whose own bucket this is
+	fallback    bool     // that tenant's data may wait in the server's bucket
 	moved       bool     // the data directory is new
 	salvage     bool     // the bucket may have lost its HEAD
 	ancestry    ancestry
@@ -88,7 +90,8 @@ func runHistory(seed uint64, ignoreSyncs bool) error {
 	h.ancestry.add(h.states[0], nil)
 	h.net = &network{bucket: newMemoryBucket(), slow: !h.folder}
 	h.host = newFaultyHost(vfs.NewCrashableMem(), seed, ignoreSyncs)
-	if seed%3 == 2 {
+	if seed%3 == 2 || *ownBucket {
+		h.fallback = seed%4 == 1
 		if err := h.createTenant(); err != nil {
 			return err
 		}
@@ -101,6 +104,9 @@ func runHistory(seed uint64, ignoreSyncs bool) error {
 		if err == nil {
 			err = h.stop()
 		}
+		if err == nil {
+			err = h.requireNoLeak()
+		}
 		if err != nil {
 			return fmt.Errorf("%w\nafter: %s", err, strings.Join(h.trail[max(0, len(h.trail)-30):], ", "))
 		}
@@ -108,7 +114,7 @@ func runHistory(seed uint64, ignoreSyncs bool) error {
 	if err := h.start(); err != nil {
 		return err
 	}
-	return errors.Join(h.requireNoLeftovers(), h.e.Close(), h.requireTenantsBucketSuffices())
+	return errors.Join(h.requireNoLeftovers(), h.e.Close(), h.requireNoLeak(), h.requireTenantsBucketSuffices())
 }
 
 // start opens the engine, sometimes through a failed or interrupted recovery first, and finds which
@@ -223,6 +229,9 @@ func (h *modelRun) work() error {
 		if h.e.store.Halted() != nil {
 			return h.requireLoud()
 		}
+	}
+	if err := h.endInOutage(); err != nil {
+		return err
 	}
 	if h.host.cancelTrouble(); h.host.lostPower() {
 		return nil

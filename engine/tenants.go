@@ -19,7 +19,7 @@ const DefaultTenant = auth.DefaultTenant
 
 type (
 	// Tenant describes a tenant, which has disk names and tokens of its own: its Name, its Disks and MaxDisks, its
-	// Quota and what it has Used, its Bucket, and any Fault of that.
+	// Quota and what it has Used, its Bucket, what is Waiting for that, and any Fault of it.
 	Tenant = catalog.Tenant
 	// TenantBucket is the URL of a tenant's own bucket, with the paths on the server of its CredentialsFile, KeyFile
 	// and OldKeyFile. The engine never stores those secrets.
@@ -37,6 +37,9 @@ type TenantOptions struct {
 	// These are the parts of its TenantBucket. Only a new tenant can be given one. A later BucketURL is for a copy of
 	// the same objects, and a later KeyFile makes the previous one the OldKeyFile.
 	BucketURL, CredentialsFile, KeyFile, OldKeyFile *string
+	// ServerBucketFallback lets its data wait in the server's bucket while its own is down or slow. Otherwise that data
+	// waits in the journal, up to the tenant's share.
+	ServerBucketFallback *bool
 }
 
 // applyTo returns a changed copy of a tenant's settings, which may be nil.
@@ -47,6 +50,10 @@ func (o TenantOptions) applyTo(before *record.Settings) (*record.Settings, error
 	}
 	setIfGiven(&s.Quota, o.Quota)
 	setIfGiven(&s.LinkCredentialsFile, o.LinkCredentialsFile)
+	setIfGiven(&s.ServerBucketFallback, o.ServerBucketFallback)
+	if s.GetServerBucketFallback() && s.GetBucket() == nil && o.BucketURL == nil {
+		return nil, errs.New(ErrInvalid, "only a tenant with a bucket of its own can fall back on the server's")
+	}
 	if s.GetMaxDisks() < 0 || s.GetQuota() < 0 {
 		return nil, errs.New(ErrInvalid, "a limit is more than zero, or zero for none")
 	}
@@ -95,6 +102,7 @@ func (a *Access) CreateTenant(ctx context.Context, name string, opts TenantOptio
 		if err := a.engine.store.TryBucket(ctx, nil, settings.GetBucket()); err != nil {
 			return Tenant{}, err
 		}
+		settings.SelfContained = a.engine.store.Format() >= store.WaitingFormat // Release 1 would never clear it.
 	}
 	var tenant *auth.Tenant
 	registry := a.engine.catalog.Registry

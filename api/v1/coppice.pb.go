@@ -4387,8 +4387,12 @@ type Tenant struct {
 	Fault string `protobuf:"bytes,9,opt,name=fault,proto3" json:"fault,omitempty"`
 	// The credentials for its linked disks, if not those of its bucket.
 	LinkCredentialsFile string `protobuf:"bytes,10,opt,name=link_credentials_file,json=linkCredentialsFile,proto3" json:"link_credentials_file,omitempty"`
-	unknownFields       protoimpl.UnknownFields
-	sizeCache           protoimpl.SizeCache
+	// While its own bucket is down or slow, its data may wait in the server's.
+	ServerBucketFallback bool `protobuf:"varint,30,opt,name=server_bucket_fallback,json=serverBucketFallback,proto3" json:"server_bucket_fallback,omitempty"`
+	// How much of its data waits on the server's own disk for its bucket.
+	Waiting       int64 `protobuf:"varint,31,opt,name=waiting,proto3" json:"waiting,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Tenant) Reset() {
@@ -4491,6 +4495,20 @@ func (x *Tenant) GetLinkCredentialsFile() string {
 	return ""
 }
 
+func (x *Tenant) GetServerBucketFallback() bool {
+	if x != nil {
+		return x.ServerBucketFallback
+	}
+	return false
+}
+
+func (x *Tenant) GetWaiting() int64 {
+	if x != nil {
+		return x.Waiting
+	}
+	return 0
+}
+
 // TenantSettings changes only the fields that are set.
 type TenantSettings struct {
 	state    protoimpl.MessageState `protogen:"open.v1"`
@@ -4504,8 +4522,10 @@ type TenantSettings struct {
 	// Defaults to the file that key_file replaces.
 	OldKeyFile          *string `protobuf:"bytes,6,opt,name=old_key_file,json=oldKeyFile,proto3,oneof" json:"old_key_file,omitempty"`
 	LinkCredentialsFile *string `protobuf:"bytes,7,opt,name=link_credentials_file,json=linkCredentialsFile,proto3,oneof" json:"link_credentials_file,omitempty"`
-	unknownFields       protoimpl.UnknownFields
-	sizeCache           protoimpl.SizeCache
+	// Lets its data wait in the server's bucket while its own is down or slow. Otherwise it waits on the server's disk.
+	ServerBucketFallback *bool `protobuf:"varint,30,opt,name=server_bucket_fallback,json=serverBucketFallback,proto3,oneof" json:"server_bucket_fallback,omitempty"`
+	unknownFields        protoimpl.UnknownFields
+	sizeCache            protoimpl.SizeCache
 }
 
 func (x *TenantSettings) Reset() {
@@ -4585,6 +4605,13 @@ func (x *TenantSettings) GetLinkCredentialsFile() string {
 		return *x.LinkCredentialsFile
 	}
 	return ""
+}
+
+func (x *TenantSettings) GetServerBucketFallback() bool {
+	if x != nil && x.ServerBucketFallback != nil {
+		return *x.ServerBucketFallback
+	}
+	return false
 }
 
 type CreateTenantRequest struct {
@@ -6071,7 +6098,7 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x06offset\x18\x03 \x01(\x03R\x06offset\x12\x16\n" +
 	"\x06length\x18\x04 \x01(\x03R\x06length\x12\x18\n" +
 	"\aproblem\x18\x05 \x01(\tR\aproblem\x12\x16\n" +
-	"\x06tenant\x18\x06 \x01(\tR\x06tenant\"\xa1\x02\n" +
+	"\x06tenant\x18\x06 \x01(\tR\x06tenant\"\xf1\x02\n" +
 	"\x06Tenant\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x12\x14\n" +
 	"\x05disks\x18\x02 \x01(\x05R\x05disks\x12\x1b\n" +
@@ -6083,7 +6110,9 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\bkey_file\x18\b \x01(\tR\akeyFile\x12\x14\n" +
 	"\x05fault\x18\t \x01(\tR\x05fault\x122\n" +
 	"\x15link_credentials_file\x18\n" +
-	" \x01(\tR\x13linkCredentialsFile\"\x8a\x03\n" +
+	" \x01(\tR\x13linkCredentialsFile\x124\n" +
+	"\x16server_bucket_fallback\x18\x1e \x01(\bR\x14serverBucketFallback\x12\x18\n" +
+	"\awaiting\x18\x1f \x01(\x03R\awaiting\"\xe0\x03\n" +
 	"\x0eTenantSettings\x12 \n" +
 	"\tmax_disks\x18\x01 \x01(\rH\x00R\bmaxDisks\x88\x01\x01\x12\x19\n" +
 	"\x05quota\x18\x02 \x01(\x03H\x01R\x05quota\x88\x01\x01\x12\x1b\n" +
@@ -6092,7 +6121,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\bkey_file\x18\x05 \x01(\tH\x04R\akeyFile\x88\x01\x01\x12%\n" +
 	"\fold_key_file\x18\x06 \x01(\tH\x05R\n" +
 	"oldKeyFile\x88\x01\x01\x127\n" +
-	"\x15link_credentials_file\x18\a \x01(\tH\x06R\x13linkCredentialsFile\x88\x01\x01B\f\n" +
+	"\x15link_credentials_file\x18\a \x01(\tH\x06R\x13linkCredentialsFile\x88\x01\x01\x129\n" +
+	"\x16server_bucket_fallback\x18\x1e \x01(\bH\aR\x14serverBucketFallback\x88\x01\x01B\f\n" +
 	"\n" +
 	"_max_disksB\b\n" +
 	"\x06_quotaB\t\n" +
@@ -6100,7 +6130,8 @@ const file_api_v1_coppice_proto_rawDesc = "" +
 	"\x11_credentials_fileB\v\n" +
 	"\t_key_fileB\x0f\n" +
 	"\r_old_key_fileB\x18\n" +
-	"\x16_link_credentials_file\"a\n" +
+	"\x16_link_credentials_fileB\x19\n" +
+	"\x17_server_bucket_fallback\"a\n" +
 	"\x13CreateTenantRequest\x12\x12\n" +
 	"\x04name\x18\x01 \x01(\tR\x04name\x126\n" +
 	"\bsettings\x18\x02 \x01(\v2\x1a.coppice.v1.TenantSettingsR\bsettings\"B\n" +

@@ -3,6 +3,7 @@ package main
 import (
 	"context"
 	"fmt"
+	"math"
 	"slices"
 	"strings"
 	"time"
@@ -171,9 +172,26 @@ func (a *app) clusterRemove() *cobra.Command {
 			}
 			return a.printCluster(cmd.Context(), "Removing", func(c clusterStatus) bool {
 				return !c.any(func(n clusterNode) bool { return n.Name == args[0] })
-			}, nil)
+			}, catchingUp())
 		},
 	}, newNameArg)
+}
+
+// catchingUp returns a function that reports whether the nodes that are up are less behind than it has yet seen them.
+// A node leaves only once the rest have all that it has.
+func catchingUp() func(clusterStatus) bool {
+	least := int64(math.MaxInt64)
+	return func(c clusterStatus) bool {
+		var behind int64
+		for _, n := range c.Nodes {
+			if n.Up {
+				behind += n.BehindBytes
+			}
+		}
+		nearer := behind < least
+		least = min(least, behind)
+		return nearer
+	}
 }
 
 func (a *app) clusterTransfer() *cobra.Command {

@@ -154,21 +154,25 @@ type tenant struct {
 	KeyFile         string `json:"key_file"`
 	Fault           string `json:"fault"`
 
-	LinkCredentialsFile string `json:"link_credentials_file"`
+	LinkCredentialsFile  string `json:"link_credentials_file"`
+	ServerBucketFallback bool   `json:"server_bucket_fallback"`
+	Waiting              int64  `json:"waiting"`
 }
 
 func tenantOf(t *coppicev1.Tenant) tenant {
 	return tenant{
-		Name:                t.GetName(),
-		Disks:               t.GetDisks(),
-		MaxDisks:            t.GetMaxDisks(),
-		Quota:               t.GetQuota(),
-		Used:                t.GetUsed(),
-		Bucket:              t.GetBucket(),
-		CredentialsFile:     t.GetCredentialsFile(),
-		KeyFile:             t.GetKeyFile(),
-		Fault:               t.GetFault(),
-		LinkCredentialsFile: t.GetLinkCredentialsFile(),
+		Name:                 t.GetName(),
+		Disks:                t.GetDisks(),
+		MaxDisks:             t.GetMaxDisks(),
+		Quota:                t.GetQuota(),
+		Used:                 t.GetUsed(),
+		Bucket:               t.GetBucket(),
+		CredentialsFile:      t.GetCredentialsFile(),
+		KeyFile:              t.GetKeyFile(),
+		Fault:                t.GetFault(),
+		LinkCredentialsFile:  t.GetLinkCredentialsFile(),
+		ServerBucketFallback: t.GetServerBucketFallback(),
+		Waiting:              t.GetWaiting(),
 	}
 }
 

@@ -35,6 +35,8 @@ func (a *app) settingsFlags(cmd *cobra.Command) func() (*coppicev1.TenantSetting
 	flags.String("key-file", "", "encrypt what goes to that bucket with the secret in this `file` on the server")
 	flags.String("old-key-file", "",
 		"the `file` with the previous key, if it is no longer at the previous --key-file path")
+	fallback := flags.Bool("server-bucket-fallback", false,
+		"while that bucket is down, let its data wait in the server's bucket, and not on the server's disk")
 	flags.String("link-credentials-file", "",
 		"the `file` on the server with the credentials for its linked disks, if not its bucket's")
 	return func() (*coppicev1.TenantSettings, error) {
@@ -46,6 +48,9 @@ func (a *app) settingsFlags(cmd *cobra.Command) func() (*coppicev1.TenantSetting
 		}
 		if flags.Changed("bucket") {
 			s.Bucket = new(strings.TrimSpace(*bucket))
+		}
+		if flags.Changed("server-bucket-fallback") {
+			s.ServerBucketFallback = fallback
 		}
 		for name, field := range map[string]**string{
 			"credentials-file":      &s.CredentialsFile,
@@ -131,16 +136,19 @@ func (a *app) tenantList() *cobra.Command {
 			}
 			list := result.List(response.GetTenants(), tenantOf)
 			return a.print(map[string]any{"tenants": list}, func(p page) {
-				p.row("NAME", "DISKS", "MAX DISKS", "USED", "QUOTA", "BUCKET")
+				p.row("NAME", "DISKS", "MAX DISKS", "USED", "QUOTA", "BUCKET", "FALLBACK", "WAITING")
 				for _, t := range list {
-					limit, quota := "-", "-"
+					limit, quota, waiting := "-", "-", "-"
 					if t.MaxDisks > 0 {
 						limit = strconv.Itoa(int(t.MaxDisks))
 					}
 					if t.Quota > 0 {
 						quota = bytesText(t.Quota)
 					}
-					p.row(t.Name, t.Disks, limit, bytesText(t.Used), quota, orDash(t.Bucket))
+					if t.Waiting > 0 {
+						waiting = bytesText(t.Waiting)
+					}
+					p.row(t.Name, t.Disks, limit, bytesText(t.Used), quota, orDash(t.Bucket), fallbackText(t), waiting)
 				}
 				for _, t := range list {
 					printFault(p, t.Fault)
@@ -148,6 +156,17 @@ func (a *app) tenantList() *cobra.Command {
 			})
 		},
 	})
+}
+
+// fallbackText says whether a tenant's data may wait in the server's bucket for its own.
+func fallbackText(t tenant) string {
+	switch {
+	case t.Bucket == "":
+		return "-"
+	case t.ServerBucketFallback:
+		return "yes"
+	}
+	return "no"
 }
 
 func (a *app) tenantRemove() *cobra.Command {

@@ -72,10 +72,15 @@ func (c *Catalog) put(put *record.Put) error {
 	if err := c.set(info); err != nil {
 		return err
 	}
-	if e := c.entries[info.GetId()]; e != nil && source != nil {
-		e.CopyFrom(source.Volume)
-	}
 	c.Volumes.MarkChanged(info.GetId())
+	e := c.entries[info.GetId()]
+	if e == nil || source == nil {
+		return nil
+	}
+	e.CopyFrom(source.Volume)
+	if e.Tenant() != source.Tenant() {
+		return c.noteSharing(e.Tenant())
+	}
 	return nil
 }
 

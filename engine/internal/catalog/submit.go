@@ -102,7 +102,7 @@ func (c *Catalog) admit(ctx context.Context, caller *auth.Caller, r Request) err
 		return err
 	}
 	if r.Priority == journal.UserData && r.Right < auth.MayAdminister {
-		if err := caller.Tenant().Bucket.AwaitClaim(); err != nil {
+		if err := caller.Tenant().AdmitNewEntry(); err != nil {
 			return err
 		}
 		if err := caller.Tenant().RequireQuota(r.Priority, 0); err != nil {

@@ -26,6 +26,10 @@ type Tenant struct {
 	Used int64
 	// Bucket is zero if the tenant shares the server's.
 	Bucket TenantBucket
+	// ServerBucketFallback is set if its data may wait in the server's bucket while its own is behind.
+	ServerBucketFallback bool
+	// Waiting is how much of its data waits on the server's own disk instead.
+	Waiting int64
 	// LinkCredentialsFile has the credentials for its linked disks, if those are not its bucket's.
 	LinkCredentialsFile string
 	// Fault is why its own bucket is not taking writes, or is not being cleaned.
@@ -54,7 +58,19 @@ func (c *Catalog) DescribeTenant(t *auth.Tenant) Tenant {
 		Name: t.Name(), Disks: len(c.disks(t.ID())),
 		MaxDisks: int(s.GetMaxDisks()), Quota: s.GetQuota(), Used: t.Used(),
 		Bucket: TenantBucketOf(s.GetBucket()), LinkCredentialsFile: s.GetLinkCredentialsFile(), Fault: t.Bucket.Fault(),
+		ServerBucketFallback: s.GetServerBucketFallback(), Waiting: t.WaitingBytes(),
 	}
+}
+
+// noteSharing records that a tenant has been given another's tree, which only a branch of an image does.
+func (c *Catalog) noteSharing(t *auth.Tenant) error {
+	if !t.Settings().GetSelfContained() {
+		return nil
+	}
+	info := proto.CloneOf(t.Info())
+	info.Settings.SelfContained = false
+	c.Volumes.MarkChanged(t.ID())
+	return c.Registry.Set(info)
 }
 
 // RemoveTenant has the op purge a tenant with all of its entries. Without force, it refuses a tenant that has disks. A

@@ -38,6 +38,10 @@ type Contents struct {
 	// States are the catalog's entries, encoded.
 	States map[uint64]string
 	Homes  map[journal.Home]Home
+	// Waiting has the homes that are behind, and some of whose bytes only the journal holds.
+	Waiting map[journal.Home]*Waiting
+	// Rewinds are the times that waiting data was given up, oldest first.
+	Rewinds []Rewind
 	// Basis is set in a tenant's own bucket.
 	Basis Basis
 }
@@ -55,7 +59,7 @@ type Home struct {
 	// Flushed is the position of the last manifest that was stored there.
 	Flushed   journal.Position
 	Encrypted bool
-	// Behind is set while the tenant's bytes after Since wait in the server's bucket.
+	// Behind is set while the tenant's bytes after Since wait in the server's bucket, or in the journal.
 	Behind bool
 	Since  Mark
 	// Released is set if a clean stop may have marked the HEAD of the tenant's bucket as released.
@@ -71,13 +75,14 @@ func (c Contents) Reach(home journal.Home) Mark {
 }
 
 // Next returns the contents of a later commit, which includes every write before the given time. It
-// has a map of homes of its own. The caller sets the Nonce of a new commit.
+// has its own Homes and Waiting. The caller sets the Nonce of a new commit.
 func (c Contents) Next(commit *index.Snapshot, asOf time.Time) (Contents, error) {
 	next := Contents{
 		Mark: MarkOf(commit), LastID: commit.Applied.GetLastId(), Time: asOf, States: c.States,
-		Homes: map[journal.Home]Home{},
+		Homes: map[journal.Home]Home{}, Waiting: map[journal.Home]*Waiting{}, Rewinds: c.Rewinds,
 	}
 	maps.Copy(next.Homes, c.Homes)
+	maps.Copy(next.Waiting, c.Waiting)
 	if next.Position == c.Position {
 		next.Nonce = c.Nonce
 		return next, nil
@@ -95,11 +100,13 @@ func (c Contents) Next(commit *index.Snapshot, asOf time.Time) (Contents, error)
 
 func (c Contents) dropRemovedHomes() {
 	maps.DeleteFunc(c.Homes, func(tenant journal.Home, _ Home) bool { return c.States[uint64(tenant)] == "" })
+	maps.DeleteFunc(c.Waiting, func(tenant journal.Home, _ *Waiting) bool { return c.States[uint64(tenant)] == "" })
 }
 
-func (h Home) encode(tenant journal.Home) *record.Home {
+func (h Home) encode(tenant journal.Home, waiting *Waiting) *record.Home {
 	m := &record.Home{
 		Tenant: uint64(tenant), Flushed: record.NewPosition(h.Flushed), Encrypted: h.Encrypted, Released: h.Released,
+		Waiting: waiting.encode(),
 	}
 	if h.Behind {
 		m.Since, m.SinceEnd = record.NewPosition(h.Since.Position), record.NewPosition(h.Since.End)

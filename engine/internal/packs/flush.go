@@ -28,7 +28,7 @@ type Flush struct {
 	From Mark
 	// To is what it then holds. Packs are dropped too if they waited for a home that is no longer behind.
 	To Contents
-	// Homes are those whose bytes to copy.
+	// Homes are those whose bytes to copy, with any that have been waiting in the journal.
 	Homes []journal.Home
 	// Progress is told of each pack that is stored, and how much of the journal it stands for.
 	Progress func(int64)
@@ -54,7 +54,7 @@ func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 			f.Progress(0)
 		}
 	}
-	resident := s.wantsResident()
+	resident, waited := s.wantsResident(), s.Contents().Waiting
 	var spans []residentSpan
 	for _, lane := range slices.Backward(record.Lanes[:]) { // Nodes go first, since a damaged one fails the flush.
 		read := func(p []byte, addr journal.Addr) error {
@@ -66,11 +66,14 @@ func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 		}
 		add := func(r journal.Range) error { return u.add(lane, r, read) }
 		for _, home := range f.Homes {
-			partition := record.Partition{Home: home, Lane: lane}
+			partition, from := record.Partition{Home: home, Lane: lane}, f.From
+			if w := waited[home]; w != nil {
+				from = w.Since
+			}
 			if resident && partition == residentPartition {
 				spans, err = s.findResident(f)
 			} else {
-				err = f.Commit.Live(partition, f.From.Limit(lane), f.To.Limit(lane), add)
+				err = f.Commit.Live(partition, from.Limit(lane), f.To.Limit(lane), add)
 			}
 			if err != nil {
 				return done, err
@@ -80,6 +83,11 @@ func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 	}
 	if err := u.finish(); err != nil {
 		return done, err
+	}
+	if len(f.To.Waiting) < len(waited) { // The next cleaning must look again at the packs that were kept for a rewind.
+		s.mu.Lock()
+		s.cleaner.dead = 0
+		s.mu.Unlock()
 	}
 	return done, s.publish(ctx, func(e *bucketState) {
 		e.replace(f.outdated(e), u.packs)

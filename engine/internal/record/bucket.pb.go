@@ -508,7 +508,9 @@ type Manifest struct {
 	// The last bytes of the commit's record, which are random.
 	Nonce []byte `protobuf:"bytes,11,opt,name=nonce,proto3" json:"nonce,omitempty"`
 	// In a tenant's own bucket, what the server's bucket knew of it when this was written.
-	Basis         *Basis `protobuf:"bytes,12,opt,name=basis,proto3" json:"basis,omitempty"`
+	Basis *Basis `protobuf:"bytes,12,opt,name=basis,proto3" json:"basis,omitempty"`
+	// The parts of the journal in which some tenant's changes were given up, oldest first. Each manifest has all of them.
+	Rewinds       []*Rewind `protobuf:"bytes,30,rep,name=rewinds,proto3" json:"rewinds,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -627,6 +629,66 @@ func (x *Manifest) GetBasis() *Basis {
 	return nil
 }
 
+func (x *Manifest) GetRewinds() []*Rewind {
+	if x != nil {
+		return x.Rewinds
+	}
+	return nil
+}
+
+// Rewind records that a start lacked a tenant's waiting data. The store lacks changes from between two places.
+type Rewind struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	From          int64                  `protobuf:"varint,1,opt,name=from,proto3" json:"from,omitempty"`
+	To            int64                  `protobuf:"varint,2,opt,name=to,proto3" json:"to,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Rewind) Reset() {
+	*x = Rewind{}
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Rewind) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Rewind) ProtoMessage() {}
+
+func (x *Rewind) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Rewind.ProtoReflect.Descriptor instead.
+func (*Rewind) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Rewind) GetFrom() int64 {
+	if x != nil {
+		return x.From
+	}
+	return 0
+}
+
+func (x *Rewind) GetTo() int64 {
+	if x != nil {
+		return x.To
+	}
+	return 0
+}
+
 // Basis is what a server's bucket knows of a tenant's own.
 type Basis struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -641,7 +703,7 @@ type Basis struct {
 
 func (x *Basis) Reset() {
 	*x = Basis{}
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -653,7 +715,7 @@ func (x *Basis) String() string {
 func (*Basis) ProtoMessage() {}
 
 func (x *Basis) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -666,7 +728,7 @@ func (x *Basis) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Basis.ProtoReflect.Descriptor instead.
 func (*Basis) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{6}
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *Basis) GetBucket() uint64 {
@@ -690,18 +752,21 @@ type Home struct {
 	// The position of the last manifest stored there, and whether it was encrypted.
 	Flushed   *Position `protobuf:"bytes,2,opt,name=flushed,proto3" json:"flushed,omitempty"`
 	Encrypted bool      `protobuf:"varint,3,opt,name=encrypted,proto3" json:"encrypted,omitempty"`
-	// Set while that bucket is behind: the last commit whose bytes it has. Later ones are in this bucket.
+	// Set while that bucket is behind: the last commit whose bytes it has. Later ones are in this bucket, up to any that
+	// are waiting.
 	Since    *Position `protobuf:"bytes,4,opt,name=since,proto3" json:"since,omitempty"`
 	SinceEnd *Position `protobuf:"bytes,5,opt,name=since_end,json=sinceEnd,proto3" json:"since_end,omitempty"`
 	// A clean stop may have marked that bucket's HEAD as released, and no claim is known to have cleared that.
-	Released      bool `protobuf:"varint,6,opt,name=released,proto3" json:"released,omitempty"`
+	Released bool `protobuf:"varint,6,opt,name=released,proto3" json:"released,omitempty"`
+	// Set while some of the tenant's live bytes are in neither bucket. Format 2.
+	Waiting       *Waiting `protobuf:"bytes,30,opt,name=waiting,proto3" json:"waiting,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Home) Reset() {
 	*x = Home{}
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -713,7 +778,7 @@ func (x *Home) String() string {
 func (*Home) ProtoMessage() {}
 
 func (x *Home) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -726,7 +791,7 @@ func (x *Home) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Home.ProtoReflect.Descriptor instead.
 func (*Home) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{7}
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Home) GetTenant() uint64 {
@@ -767,6 +832,119 @@ func (x *Home) GetSinceEnd() *Position {
 func (x *Home) GetReleased() bool {
 	if x != nil {
 		return x.Released
+	}
+	return false
+}
+
+func (x *Home) GetWaiting() *Waiting {
+	if x != nil {
+		return x.Waiting
+	}
+	return nil
+}
+
+// Waiting is what only the journal holds of a tenant, and what a start without that journal gives the tenant instead.
+type Waiting struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The last commit for which the buckets have all of the tenant's bytes, and a time before which it has every write.
+	Since        *Position `protobuf:"bytes,1,opt,name=since,proto3" json:"since,omitempty"`
+	SinceEnd     *Position `protobuf:"bytes,2,opt,name=since_end,json=sinceEnd,proto3" json:"since_end,omitempty"`
+	TimeUnixNano int64     `protobuf:"varint,3,opt,name=time_unix_nano,json=timeUnixNano,proto3" json:"time_unix_nano,omitempty"`
+	// Spans of the journal that cover the tenant's live bytes after that commit, in order. They may cover other bytes too.
+	Data  []*Range `protobuf:"bytes,4,rep,name=data,proto3" json:"data,omitempty"`
+	Nodes []*Range `protobuf:"bytes,5,rep,name=nodes,proto3" json:"nodes,omitempty"`
+	// The encoded States, as of that commit, of the tenant's entries that have changed or gone since. Tokens are left out.
+	States [][]byte `protobuf:"bytes,6,rep,name=states,proto3" json:"states,omitempty"`
+	// The ids of its entries that have been made since.
+	Added []uint64 `protobuf:"varint,7,rep,packed,name=added,proto3" json:"added,omitempty"`
+	// Its trees, as of that commit, may refer to bytes of the default tenant.
+	SharesImages  bool `protobuf:"varint,8,opt,name=shares_images,json=sharesImages,proto3" json:"shares_images,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Waiting) Reset() {
+	*x = Waiting{}
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[9]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Waiting) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Waiting) ProtoMessage() {}
+
+func (x *Waiting) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[9]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Waiting.ProtoReflect.Descriptor instead.
+func (*Waiting) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{9}
+}
+
+func (x *Waiting) GetSince() *Position {
+	if x != nil {
+		return x.Since
+	}
+	return nil
+}
+
+func (x *Waiting) GetSinceEnd() *Position {
+	if x != nil {
+		return x.SinceEnd
+	}
+	return nil
+}
+
+func (x *Waiting) GetTimeUnixNano() int64 {
+	if x != nil {
+		return x.TimeUnixNano
+	}
+	return 0
+}
+
+func (x *Waiting) GetData() []*Range {
+	if x != nil {
+		return x.Data
+	}
+	return nil
+}
+
+func (x *Waiting) GetNodes() []*Range {
+	if x != nil {
+		return x.Nodes
+	}
+	return nil
+}
+
+func (x *Waiting) GetStates() [][]byte {
+	if x != nil {
+		return x.States
+	}
+	return nil
+}
+
+func (x *Waiting) GetAdded() []uint64 {
+	if x != nil {
+		return x.Added
+	}
+	return nil
+}
+
+func (x *Waiting) GetSharesImages() bool {
+	if x != nil {
+		return x.SharesImages
 	}
 	return false
 }
@@ -819,7 +997,7 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	" \x01(\v2\x19.coppice.record.ResidenceR\tresidence\"3\n" +
 	"\tResidence\x12\x14\n" +
 	"\x05start\x18\x01 \x01(\x03R\x05start\x12\x10\n" +
-	"\x03end\x18\x02 \x01(\x03R\x03end\"\xac\x03\n" +
+	"\x03end\x18\x02 \x01(\x03R\x03end\"\xde\x03\n" +
 	"\bManifest\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x124\n" +
 	"\bposition\x18\x02 \x01(\v2\x18.coppice.record.PositionR\bposition\x12*\n" +
@@ -833,17 +1011,31 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"\x05homes\x18\n" +
 	" \x03(\v2\x14.coppice.record.HomeR\x05homes\x12\x14\n" +
 	"\x05nonce\x18\v \x01(\fR\x05nonce\x12+\n" +
-	"\x05basis\x18\f \x01(\v2\x15.coppice.record.BasisR\x05basis\"5\n" +
+	"\x05basis\x18\f \x01(\v2\x15.coppice.record.BasisR\x05basis\x120\n" +
+	"\arewinds\x18\x1e \x03(\v2\x16.coppice.record.RewindR\arewinds\",\n" +
+	"\x06Rewind\x12\x12\n" +
+	"\x04from\x18\x01 \x01(\x03R\x04from\x12\x0e\n" +
+	"\x02to\x18\x02 \x01(\x03R\x02to\"5\n" +
 	"\x05Basis\x12\x16\n" +
 	"\x06bucket\x18\x01 \x01(\x06R\x06bucket\x12\x14\n" +
-	"\x05place\x18\x02 \x01(\x03R\x05place\"\xf3\x01\n" +
+	"\x05place\x18\x02 \x01(\x03R\x05place\"\xa6\x02\n" +
 	"\x04Home\x12\x16\n" +
 	"\x06tenant\x18\x01 \x01(\x04R\x06tenant\x122\n" +
 	"\aflushed\x18\x02 \x01(\v2\x18.coppice.record.PositionR\aflushed\x12\x1c\n" +
 	"\tencrypted\x18\x03 \x01(\bR\tencrypted\x12.\n" +
 	"\x05since\x18\x04 \x01(\v2\x18.coppice.record.PositionR\x05since\x125\n" +
 	"\tsince_end\x18\x05 \x01(\v2\x18.coppice.record.PositionR\bsinceEnd\x12\x1a\n" +
-	"\breleased\x18\x06 \x01(\bR\breleasedB5Z3github.com/coppicefs/coppice/engine/internal/recordb\x06proto3"
+	"\breleased\x18\x06 \x01(\bR\breleased\x121\n" +
+	"\awaiting\x18\x1e \x01(\v2\x17.coppice.record.WaitingR\awaiting\"\xc1\x02\n" +
+	"\aWaiting\x12.\n" +
+	"\x05since\x18\x01 \x01(\v2\x18.coppice.record.PositionR\x05since\x125\n" +
+	"\tsince_end\x18\x02 \x01(\v2\x18.coppice.record.PositionR\bsinceEnd\x12$\n" +
+	"\x0etime_unix_nano\x18\x03 \x01(\x03R\ftimeUnixNano\x12)\n" +
+	"\x04data\x18\x04 \x03(\v2\x15.coppice.record.RangeR\x04data\x12+\n" +
+	"\x05nodes\x18\x05 \x03(\v2\x15.coppice.record.RangeR\x05nodes\x12\x16\n" +
+	"\x06states\x18\x06 \x03(\fR\x06states\x12\x14\n" +
+	"\x05added\x18\a \x03(\x04R\x05added\x12#\n" +
+	"\rshares_images\x18\b \x01(\bR\fsharesImagesB5Z3github.com/coppicefs/coppice/engine/internal/recordb\x06proto3"
 
 var (
 	file_engine_internal_record_bucket_proto_rawDescOnce sync.Once
@@ -857,7 +1049,7 @@ func file_engine_internal_record_bucket_proto_rawDescGZIP() []byte {
 	return file_engine_internal_record_bucket_proto_rawDescData
 }
 
-var file_engine_internal_record_bucket_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_engine_internal_record_bucket_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_engine_internal_record_bucket_proto_goTypes = []any{
 	(*SealedHead)(nil),  // 0: coppice.record.SealedHead
 	(*Head)(nil),        // 1: coppice.record.Head
@@ -865,34 +1057,43 @@ var file_engine_internal_record_bucket_proto_goTypes = []any{
 	(*Pack)(nil),        // 3: coppice.record.Pack
 	(*Residence)(nil),   // 4: coppice.record.Residence
 	(*Manifest)(nil),    // 5: coppice.record.Manifest
-	(*Basis)(nil),       // 6: coppice.record.Basis
-	(*Home)(nil),        // 7: coppice.record.Home
-	(*lineage.Run)(nil), // 8: coppice.lineage.Run
-	(Lane)(0),           // 9: coppice.record.Lane
-	(*Addr)(nil),        // 10: coppice.record.Addr
-	(*Position)(nil),    // 11: coppice.record.Position
+	(*Rewind)(nil),      // 6: coppice.record.Rewind
+	(*Basis)(nil),       // 7: coppice.record.Basis
+	(*Home)(nil),        // 8: coppice.record.Home
+	(*Waiting)(nil),     // 9: coppice.record.Waiting
+	(*lineage.Run)(nil), // 10: coppice.lineage.Run
+	(Lane)(0),           // 11: coppice.record.Lane
+	(*Addr)(nil),        // 12: coppice.record.Addr
+	(*Position)(nil),    // 13: coppice.record.Position
+	(*Range)(nil),       // 14: coppice.record.Range
 }
 var file_engine_internal_record_bucket_proto_depIdxs = []int32{
 	2,  // 0: coppice.record.Head.manifests:type_name -> coppice.record.Object
-	8,  // 1: coppice.record.Head.lineage:type_name -> coppice.lineage.Run
+	10, // 1: coppice.record.Head.lineage:type_name -> coppice.lineage.Run
 	2,  // 2: coppice.record.Pack.object:type_name -> coppice.record.Object
-	9,  // 3: coppice.record.Pack.lane:type_name -> coppice.record.Lane
-	10, // 4: coppice.record.Pack.from:type_name -> coppice.record.Addr
-	10, // 5: coppice.record.Pack.to:type_name -> coppice.record.Addr
+	11, // 3: coppice.record.Pack.lane:type_name -> coppice.record.Lane
+	12, // 4: coppice.record.Pack.from:type_name -> coppice.record.Addr
+	12, // 5: coppice.record.Pack.to:type_name -> coppice.record.Addr
 	4,  // 6: coppice.record.Pack.residence:type_name -> coppice.record.Residence
-	11, // 7: coppice.record.Manifest.position:type_name -> coppice.record.Position
-	11, // 8: coppice.record.Manifest.end:type_name -> coppice.record.Position
+	13, // 7: coppice.record.Manifest.position:type_name -> coppice.record.Position
+	13, // 8: coppice.record.Manifest.end:type_name -> coppice.record.Position
 	3,  // 9: coppice.record.Manifest.packs:type_name -> coppice.record.Pack
-	7,  // 10: coppice.record.Manifest.homes:type_name -> coppice.record.Home
-	6,  // 11: coppice.record.Manifest.basis:type_name -> coppice.record.Basis
-	11, // 12: coppice.record.Home.flushed:type_name -> coppice.record.Position
-	11, // 13: coppice.record.Home.since:type_name -> coppice.record.Position
-	11, // 14: coppice.record.Home.since_end:type_name -> coppice.record.Position
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	8,  // 10: coppice.record.Manifest.homes:type_name -> coppice.record.Home
+	7,  // 11: coppice.record.Manifest.basis:type_name -> coppice.record.Basis
+	6,  // 12: coppice.record.Manifest.rewinds:type_name -> coppice.record.Rewind
+	13, // 13: coppice.record.Home.flushed:type_name -> coppice.record.Position
+	13, // 14: coppice.record.Home.since:type_name -> coppice.record.Position
+	13, // 15: coppice.record.Home.since_end:type_name -> coppice.record.Position
+	9,  // 16: coppice.record.Home.waiting:type_name -> coppice.record.Waiting
+	13, // 17: coppice.record.Waiting.since:type_name -> coppice.record.Position
+	13, // 18: coppice.record.Waiting.since_end:type_name -> coppice.record.Position
+	14, // 19: coppice.record.Waiting.data:type_name -> coppice.record.Range
+	14, // 20: coppice.record.Waiting.nodes:type_name -> coppice.record.Range
+	21, // [21:21] is the sub-list for method output_type
+	21, // [21:21] is the sub-list for method input_type
+	21, // [21:21] is the sub-list for extension type_name
+	21, // [21:21] is the sub-list for extension extendee
+	0,  // [0:21] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_bucket_proto_init() }
@@ -907,7 +1108,7 @@ func file_engine_internal_record_bucket_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_bucket_proto_rawDesc), len(file_engine_internal_record_bucket_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

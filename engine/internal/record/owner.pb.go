@@ -44,8 +44,10 @@ type Owner struct {
 	// It rises whenever the directory has changed. The name of an empty file in the directory has the same number.
 	Stamp uint64 `protobuf:"varint,10,opt,name=stamp,proto3" json:"stamp,omitempty"`
 	// The last flush that it has made or seen: the bucket's name, and the place of the commit in the journal.
-	FlushedTo     string `protobuf:"bytes,11,opt,name=flushed_to,json=flushedTo,proto3" json:"flushed_to,omitempty"`
-	FlushedPlace  int64  `protobuf:"varint,12,opt,name=flushed_place,json=flushedPlace,proto3" json:"flushed_place,omitempty"`
+	FlushedTo    string `protobuf:"bytes,11,opt,name=flushed_to,json=flushedTo,proto3" json:"flushed_to,omitempty"`
+	FlushedPlace int64  `protobuf:"varint,12,opt,name=flushed_place,json=flushedPlace,proto3" json:"flushed_place,omitempty"`
+	// Segments before this place may have holes, where nothing but a tenant's waiting data was still needed.
+	SparseBefore  int64 `protobuf:"varint,30,opt,name=sparse_before,json=sparseBefore,proto3" json:"sparse_before,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -160,6 +162,13 @@ func (x *Owner) GetFlushedTo() string {
 func (x *Owner) GetFlushedPlace() int64 {
 	if x != nil {
 		return x.FlushedPlace
+	}
+	return 0
+}
+
+func (x *Owner) GetSparseBefore() int64 {
+	if x != nil {
+		return x.SparseBefore
 	}
 	return 0
 }
@@ -410,7 +419,7 @@ var File_engine_internal_record_owner_proto protoreflect.FileDescriptor
 
 const file_engine_internal_record_owner_proto_rawDesc = "" +
 	"\n" +
-	"\"engine/internal/record/owner.proto\x12\x0ecoppice.record\x1a%engine/internal/lineage/lineage.proto\"\x89\x03\n" +
+	"\"engine/internal/record/owner.proto\x12\x0ecoppice.record\x1a%engine/internal/lineage/lineage.proto\"\xae\x03\n" +
 	"\x05Owner\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x16\n" +
 	"\x06tokens\x18\x02 \x03(\tR\x06tokens\x12\x16\n" +
@@ -427,7 +436,8 @@ const file_engine_internal_record_owner_proto_rawDesc = "" +
 	" \x01(\x04R\x05stamp\x12\x1d\n" +
 	"\n" +
 	"flushed_to\x18\v \x01(\tR\tflushedTo\x12#\n" +
-	"\rflushed_place\x18\f \x01(\x03R\fflushedPlace\"r\n" +
+	"\rflushed_place\x18\f \x01(\x03R\fflushedPlace\x12#\n" +
+	"\rsparse_before\x18\x1e \x01(\x03R\fsparseBefore\"r\n" +
 	"\bLocation\x12\x12\n" +
 	"\x04boot\x18\x01 \x01(\tR\x04boot\x12\x16\n" +
 	"\x06device\x18\x02 \x01(\x04R\x06device\x12\x14\n" +

@@ -1847,8 +1847,12 @@ type Settings struct {
 	Leaving bool `protobuf:"varint,4,opt,name=leaving,proto3" json:"leaving,omitempty"`
 	// The credentials for its linked disks, if not those of its bucket.
 	LinkCredentialsFile string `protobuf:"bytes,5,opt,name=link_credentials_file,json=linkCredentialsFile,proto3" json:"link_credentials_file,omitempty"`
-	unknownFields       protoimpl.UnknownFields
-	sizeCache           protoimpl.SizeCache
+	// While its own bucket is behind, its bytes may wait in the server's. Release 1 put them there regardless.
+	ServerBucketFallback bool `protobuf:"varint,30,opt,name=server_bucket_fallback,json=serverBucketFallback,proto3" json:"server_bucket_fallback,omitempty"`
+	// It has a bucket of its own, and none of its trees has ever come from an image. Format 2.
+	SelfContained bool `protobuf:"varint,31,opt,name=self_contained,json=selfContained,proto3" json:"self_contained,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
 }
 
 func (x *Settings) Reset() {
@@ -1914,6 +1918,20 @@ func (x *Settings) GetLinkCredentialsFile() string {
 		return x.LinkCredentialsFile
 	}
 	return ""
+}
+
+func (x *Settings) GetServerBucketFallback() bool {
+	if x != nil {
+		return x.ServerBucketFallback
+	}
+	return false
+}
+
+func (x *Settings) GetSelfContained() bool {
+	if x != nil {
+		return x.SelfContained
+	}
+	return false
 }
 
 // Bucket is a tenant's own. Its secrets are in files on the server's host.
@@ -2860,13 +2878,15 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"ObjectLock\x12-\n" +
 	"\x04mode\x18\x01 \x01(\x0e2\x19.coppice.record.RetentionR\x04mode\x12\x12\n" +
 	"\x04days\x18\x02 \x01(\x05R\x04days\x12\x14\n" +
-	"\x05years\x18\x03 \x01(\x05R\x05years\"\xbb\x01\n" +
+	"\x05years\x18\x03 \x01(\x05R\x05years\"\x98\x02\n" +
 	"\bSettings\x12\x1b\n" +
 	"\tmax_disks\x18\x01 \x01(\x03R\bmaxDisks\x12\x14\n" +
 	"\x05quota\x18\x02 \x01(\x03R\x05quota\x12.\n" +
 	"\x06bucket\x18\x03 \x01(\v2\x16.coppice.record.BucketR\x06bucket\x12\x18\n" +
 	"\aleaving\x18\x04 \x01(\bR\aleaving\x122\n" +
-	"\x15link_credentials_file\x18\x05 \x01(\tR\x13linkCredentialsFile\"\x82\x01\n" +
+	"\x15link_credentials_file\x18\x05 \x01(\tR\x13linkCredentialsFile\x124\n" +
+	"\x16server_bucket_fallback\x18\x1e \x01(\bR\x14serverBucketFallback\x12%\n" +
+	"\x0eself_contained\x18\x1f \x01(\bR\rselfContained\"\x82\x01\n" +
 	"\x06Bucket\x12\x10\n" +
 	"\x03url\x18\x01 \x01(\tR\x03url\x12)\n" +
 	"\x10credentials_file\x18\x02 \x01(\tR\x0fcredentialsFile\x12\x19\n" +

@@ -58,6 +58,7 @@ type Group struct {
 	bestLog   *Point            // what a restored node must match, once it knows
 	otherLogs map[uint64]*Point // the ends of running voters' logs, by id, until there has been a leader
 	eligible  bool
+	waiting   waiting
 	news      chan struct{}
 	inline    *inlineWork // belongs to the goroutine that holds mu; may be nil
 }
@@ -129,7 +130,7 @@ func (g *Group) SetEligible(eligible bool) {
 
 // mayCampaign reports whether the node may stand for election. The caller holds mu.
 func (g *Group) mayCampaign() bool {
-	return g.eligible && !g.node.restored.Load() && !g.knowsBetterLog(pointOf(g.log.last))
+	return g.eligible && g.waiting.isHeld() && !g.node.restored.Load() && !g.knowsBetterLog(pointOf(g.log.last))
 }
 
 // latestMembers returns the members, with any change that is not yet known to be committed. With no leader, a node may
@@ -280,6 +281,8 @@ func (g *Group) store(m *pb.Message, newVote bool, in *incoming) {
 			return
 		}
 		*g.log = *newLog(w.base)
+		g.waiting.lacking = nil
+		g.waiting.snapshots++
 		g.setMembers(w.base.members())
 	}
 	for i, entry := range m.GetEntries() {

@@ -205,6 +205,7 @@ func (n *Node) describe() (*Hello, *Group) {
 		g.mu.Lock()
 		defer g.mu.Unlock()
 		h.Members, h.Lineage, h.Last = g.members, g.log.lineage, pointOf(g.log.last)
+		h.LacksWaiting = g.waiting.lacking
 	}
 	return h, g
 }

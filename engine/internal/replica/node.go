@@ -7,7 +7,8 @@
 //   - A replica that lacks what it once synced never votes under that id again.
 //   - A replica never drops a batch that it knows to be committed, and keeps a copy of any that may have been.
 //   - The voters are 3 or 5, and no zone has a majority of them.
-//   - The bucket holds everything before a log's base.
+//   - The bucket holds everything before a log's base, except for tenants' waiting data. A replica that lacks any of
+//     that does not lead, and does not count as caught up.
 //
 // Lock order: a leading Journal's lock, Group.mu, then Node.mu. The last two are never held across I/O.
 package replica

@@ -27,6 +27,7 @@ type peer struct {
 	// When it last took part, and last answered a heartbeat. Guarded by Group.mu.
 	heard, answered time.Time
 	stored          int64 // the end of what it has said that it has, in this term
+	waiting         *memberWaiting
 }
 
 func (p *peer) noteMessage(m *pb.Message, l *log) {
@@ -95,7 +96,7 @@ func (g *Group) connectTo(m *Member) {
 		old.stop()
 	}
 	ctx, stop := context.WithCancel(g.life)
-	p := &peer{member: m, batches: newOutbox(), rest: newOutbox(), stop: stop}
+	p := &peer{member: m, batches: newOutbox(), rest: newOutbox(), stop: stop, waiting: &memberWaiting{}}
 	g.peers[m.GetId()] = p
 	g.tasks.Go(func() { g.keepConnected(ctx, m, p.batches) })
 	g.tasks.Go(func() { g.keepConnected(ctx, m, p.rest) })
@@ -112,7 +113,7 @@ func (g *Group) send(m *pb.Message) {
 		l = p.batches
 	} else if m.GetType() == pb.MsgSnap {
 		g.raft.ReportSnapshot(m.GetTo(), raft.SnapshotFinish) // A snapshot is small, and is sent again if it is lost.
-		m.Snapshot = g.snapshotFor(p.member, m.GetSnapshot())
+		m.Snapshot, p.waiting = g.snapshotFor(p.member, m.GetSnapshot()), &memberWaiting{}
 	}
 	select {
 	case l.queue <- m:

@@ -44,7 +44,7 @@ func (g *Group) status() Status {
 	for _, m := range g.members {
 		status := MemberStatus{Member: m, Up: g.isUp(m)}
 		if g.term != nil {
-			status.Behind = g.log.last.End - g.log.at(max(g.match(m), g.log.baseIndex())).End
+			status.Behind = g.log.last.End - g.log.at(max(g.match(m), g.log.baseIndex())).End + g.lacksWaiting(m)
 		}
 		s.Members = append(s.Members, status)
 	}
@@ -213,7 +213,10 @@ func (t *Term) nextStep(members memberList, target uint64) memberList {
 	}
 	var able memberList
 	for _, m := range members.staying() {
-		if m.GetVotes() || t.isUp(m) && t.match(m) >= target {
+		if t.isUp(m) && t.lacksWaiting(m) > 0 {
+			return nil // The voters that would go may have the only other copies of what this member is fetching.
+		}
+		if m.GetVotes() || t.isUp(m) && t.match(m) >= target && t.hasAskedAboutWaiting(m) {
 			able = append(able, m)
 		} else if t.isUp(m) {
 			return nil // This member is catching up, and is worth waiting for.

@@ -14,12 +14,16 @@ import (
 // maxRepair bounds the memory of one repair. A replica with a longer hole rejoins instead.
 const maxRepair = 256 << 20
 
-// Repair is part of journal.Replicas. It mends only committed batches, which nothing can be erasing.
+// Repair is part of journal.Replicas. It mends only committed batches and waiting data, which nothing can be erasing.
 func (g *Group) Repair(offset int64) error {
 	g.mu.Lock()
 	before := g.log.endingBy(offset)
 	prev, members, runs := g.log.at(before), g.members, g.log.lineage
-	if offset < prev.End || before >= g.applied {
+	if offset < prev.End {
+		g.mu.Unlock()
+		return g.repairWaiting(offset)
+	}
+	if before >= g.applied {
 		g.mu.Unlock()
 		return ErrCompacted
 	}

@@ -626,6 +626,9 @@ type Hello struct {
 	HasObject *bool  `protobuf:"varint,20,opt,name=has_object,json=hasObject,proto3,oneof" json:"has_object,omitempty"`
 	// It is about to stop, so it must not be counted towards a majority.
 	Stopping bool `protobuf:"varint,22,opt,name=stopping,proto3" json:"stopping,omitempty"`
+	// How many bytes it has yet to verify or copy, of the data before its log that waits for tenants' own buckets. It is
+	// unset if the node does not know.
+	LacksWaiting *int64 `protobuf:"varint,30,opt,name=lacks_waiting,json=lacksWaiting,proto3,oneof" json:"lacks_waiting,omitempty"`
 	// In a call. With none of these, the connection ends after the answer.
 	// Raft's messages for this id follow.
 	MessagesFor uint64 `protobuf:"fixed64,12,opt,name=messages_for,json=messagesFor,proto3" json:"messages_for,omitempty"`
@@ -798,6 +801,13 @@ func (x *Hello) GetStopping() bool {
 	return false
 }
 
+func (x *Hello) GetLacksWaiting() int64 {
+	if x != nil && x.LacksWaiting != nil {
+		return *x.LacksWaiting
+	}
+	return 0
+}
+
 func (x *Hello) GetMessagesFor() uint64 {
 	if x != nil {
 		return x.MessagesFor
@@ -889,7 +899,7 @@ const file_engine_internal_replica_replica_proto_rawDesc = "" +
 	"\x04left\x18\f \x01(\bR\x04left\x12.\n" +
 	"\alineage\x18\r \x03(\v2\x14.coppice.lineage.RunR\alineage\x124\n" +
 	"\blocation\x18\x0e \x01(\v2\x18.coppice.record.LocationR\blocation\x12:\n" +
-	"\flast_members\x18\x0f \x03(\v2\x17.coppice.replica.MemberR\vlastMembers\"\xa4\x06\n" +
+	"\flast_members\x18\x0f \x03(\v2\x17.coppice.replica.MemberR\vlastMembers\"\xe0\x06\n" +
 	"\x05Hello\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x12\x0e\n" +
 	"\x02id\x18\x02 \x01(\x06R\x02id\x12\x12\n" +
@@ -910,7 +920,8 @@ const file_engine_internal_replica_replica_proto_rawDesc = "" +
 	"\x06bucket\x18\x13 \x01(\tR\x06bucket\x12\"\n" +
 	"\n" +
 	"has_object\x18\x14 \x01(\bH\x00R\thasObject\x88\x01\x01\x12\x1a\n" +
-	"\bstopping\x18\x16 \x01(\bR\bstopping\x12!\n" +
+	"\bstopping\x18\x16 \x01(\bR\bstopping\x12(\n" +
+	"\rlacks_waiting\x18\x1e \x01(\x03H\x01R\flacksWaiting\x88\x01\x01\x12!\n" +
 	"\fmessages_for\x18\f \x01(\x06R\vmessagesFor\x12\x1d\n" +
 	"\n" +
 	"read_place\x18\r \x01(\x03R\treadPlace\x12\x1f\n" +
@@ -920,7 +931,8 @@ const file_engine_internal_replica_replica_proto_rawDesc = "" +
 	"\fasks_to_stop\x18\x17 \x01(\bR\n" +
 	"asksToStop\x12!\n" +
 	"\fpermits_stop\x18\x18 \x01(\bR\vpermitsStopB\r\n" +
-	"\v_has_objectB6Z4github.com/coppicefs/coppice/engine/internal/replicab\x06proto3"
+	"\v_has_objectB\x10\n" +
+	"\x0e_lacks_waitingB6Z4github.com/coppicefs/coppice/engine/internal/replicab\x06proto3"
 
 var (
 	file_engine_internal_replica_replica_proto_rawDescOnce sync.Once

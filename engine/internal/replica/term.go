@@ -1,6 +1,7 @@
 package replica
 
 import (
+	"cmp"
 	"context"
 	"encoding/binary"
 	"sync"
@@ -89,6 +90,7 @@ func (t *Term) Lead(j *journal.Journal) error {
 	}
 	t.journal = j
 	t.tasks.Go(t.reconcileMembers)
+	t.tasks.Go(t.watchWaiting)
 	return nil
 }
 
@@ -209,7 +211,7 @@ func (t *Term) Successor(ctx context.Context, name string) (*Member, error) {
 	t.mu.Lock()
 	target, next := t.applied, t.members.named(name)
 	for _, m := range t.members.staying() {
-		if name == "" && m.GetVotes() && m.GetId() != t.id && t.isUp(m) && (next == nil || t.match(m) > t.match(next)) {
+		if name == "" && m.GetVotes() && m.GetId() != t.id && t.isUp(m) && (next == nil || t.isAhead(m, next)) {
 			next = m
 		}
 	}
@@ -225,7 +227,8 @@ func (t *Term) Successor(ctx context.Context, name string) (*Member, error) {
 	for began := time.Now(); time.Since(began) < transferTimeout; {
 		t.mu.Lock()
 		p := t.peers[next.GetId()]
-		ready := p != nil && began.Sub(p.answered) < 2*heartbeatTicks*tick && t.match(next) >= target
+		ready := p != nil && began.Sub(p.answered) < 2*heartbeatTicks*tick && t.match(next) >= target &&
+			t.lacksWaiting(next) == 0
 		t.mu.Unlock()
 		if ready {
 			return next, nil
@@ -235,6 +238,11 @@ func (t *Term) Successor(ctx context.Context, name string) (*Member, error) {
 		}
 	}
 	return nil, errs.New(errs.ErrBusy, "node %s is down or behind, so it cannot take the lead", next.GetName())
+}
+
+// isAhead reports whether one member is nearer than another to being able to lead. The caller holds mu.
+func (t *Term) isAhead(m, other *Member) bool {
+	return cmp.Or(cmp.Compare(t.lacksWaiting(other), t.lacksWaiting(m)), cmp.Compare(t.match(m), t.match(other))) > 0
 }
 
 // Transfer ends the term in favour of a successor. The term's journal must be closed.

@@ -21,6 +21,7 @@ type Account struct {
 	written, committed atomic.Int64
 	unsynced           atomic.Int64
 	changes            atomic.Uint64
+	share              share
 
 	notedUntil atomic.Int64 // the store knows the tenant as a writer of the segment that ends here
 }
@@ -33,12 +34,14 @@ func (s *Store) NewAccount(tenant func() *record.Entry) *Account {
 		a.Bucket = newTenantBucket(a)
 	}
 	s.accounts.Store(a.ID, a)
+	s.shares.tenants.Add(1)
 	return a
 }
 
 // Close forgets the account of a tenant that has been removed.
 func (a *Account) Close() {
 	a.store.accounts.Delete(a.ID)
+	a.store.shares.tenants.Add(-1)
 	if a.Bucket != nil {
 		a.Bucket.replaceConnection(nil)
 	}
@@ -76,6 +79,7 @@ func (a *Account) countData(stored journal.Range, err error) (journal.Range, err
 
 func (a *Account) putNode(node []byte) (journal.Range, error) {
 	stored, _, err := a.store.journal.Append(journal.Data, journal.Maintenance, node)
+	a.share.add(int(stored.Len))
 	a.noteWriter()
 	stored.Account = a.ID
 	return stored, err
@@ -86,15 +90,19 @@ func (a *Account) NoteChange(n int) {
 	a.written.Add(int64(n))
 	a.unsynced.Add(int64(n))
 	a.changes.Add(1)
+	a.share.add(n)
 	a.noteWriter()
 }
 
 // Changes counts the calls of NoteChange. While the count is unchanged, another commit would not lower Used.
 func (a *Account) Changes() uint64 { return a.changes.Load() }
 
-// Admit returns once the store and the tenant's bucket have room for a change. The caller holds no lock.
+// Admit returns once the store, the tenant's share and its bucket have room for a change. The caller holds no lock.
 func (a *Account) Admit(priority journal.Priority) error {
 	if err := a.store.Admit(priority); err != nil {
+		return err
+	}
+	if err := a.awaitShare(priority); err != nil {
 		return err
 	}
 	if err := a.Bucket.awaitRoom(); err != nil {
@@ -102,6 +110,15 @@ func (a *Account) Admit(priority journal.Priority) error {
 	}
 	a.GiveWay()
 	return nil
+}
+
+// AdmitNewEntry is for a checkpoint or the like, which adds little, and so need not queue behind the tenant's writers.
+// It follows Store.AdmitCatalogChange.
+func (a *Account) AdmitNewEntry() error {
+	if err := a.awaitShare(journal.Metadata); err != nil {
+		return err
+	}
+	return a.Bucket.AwaitClaim()
 }
 
 // Sync is Store.Sync for one of the tenant's callers. Other tenants' bulk writes give way to small ones.
@@ -123,5 +140,5 @@ func (a *Account) HasBucket() bool { return !a.store.InFolder() || a.Bucket != n
 // FlushedTo returns the place up to which the tenant's bucket, or else the server's, has all of the tenant's changes.
 func (a *Account) FlushedTo() int64 { return a.store.Flushed().Reach(a.ID.Home()).Position.Byte }
 
-// BucketIsBehind reports whether some of the tenant's data waits in the server's bucket for its own.
+// BucketIsBehind reports whether some of the tenant's data waits for its own bucket.
 func (a *Account) BucketIsBehind() bool { return a.store.Flushed().Homes[a.ID.Home()].Behind }

@@ -214,6 +214,7 @@ func (s *Store) flushEverything(ctx context.Context) error {
 }
 
 func (s *Store) upload(ctx context.Context) (*index.Snapshot, error) {
+	coverShares := s.markShares()
 	// If this commit fails, flushing the one before may be what frees the space for it.
 	commitErr := s.journal.Err()
 	if commitErr == nil {
@@ -233,6 +234,9 @@ func (s *Store) upload(ctx context.Context) (*index.Snapshot, error) {
 	if err = s.storeCommit(ctx, commit, asOf); err == nil {
 		for b, written := range covered {
 			b.flushed.Store(written)
+		}
+		if commitErr == nil {
+			coverShares()
 		}
 		live := commit.Applied.GetLiveBytes() - s.bytesInTenantBuckets()
 		s.flusher.update(func() { s.flusher.sent, s.flusher.live = 0, live })
@@ -271,7 +275,7 @@ func (s *Store) storeCommit(ctx context.Context, commit *index.Snapshot, asOf ti
 	if err != nil {
 		return err
 	}
-	if next.Position == last.Position && maps.Equal(next.Homes, last.Homes) {
+	if next.Position == last.Position && maps.Equal(next.Homes, last.Homes) && maps.Equal(next.Waiting, last.Waiting) {
 		return s.packs.RenewSpareHead(ctx)
 	}
 	done, err := s.packs.Flush(ctx, packs.Flush{
@@ -367,8 +371,7 @@ func (s *Store) lastFlush() error {
 		return nil
 	}
 	if err == nil {
-		s.releaseAfterLastFlush()
-		return nil
+		return s.releaseAfterLastFlush(ctx)
 	}
 	if local := s.LocalBytes(); local > 0 && !s.InFolder() {
 		return errs.New(errs.ErrBucket, "%d bytes of changes are only in the data directory, so keep that; the next "+

@@ -32,7 +32,8 @@ type space struct {
 func (s *Store) roomStep() int64 { return min(1<<20, s.dir.reserve/8) }
 
 // awaitRoom holds a writer to the bucket's pace once half of the journal's limit is waiting. The other
-// half is for what is written during a flush, and for when the bucket fails. The caller holds no lock.
+// half is for what is written during a flush, and for when the bucket fails. Where tenants have shares, each is
+// paced by its own instead. The caller holds no lock.
 func (s *Store) awaitRoom(priority journal.Priority) error {
 	for limit := s.opts.JournalSize; ; {
 		tail := s.journal.Written()
@@ -46,7 +47,7 @@ func (s *Store) awaitRoom(priority journal.Priority) error {
 		switch {
 		case priority != journal.UserData && local < limit+limit/4*int64(priority):
 			return nil
-		case (local-flush.sent >= limit/2 || local >= limit) && flush.isWorthAwaiting(s.opts.Now()):
+		case (local-flush.sent >= limit/2 && !s.hasShares() || local >= limit) && flush.isWorthAwaiting(s.opts.Now()):
 			if err := s.awaitFlusher(flush); err != nil {
 				return err
 			}

@@ -140,7 +140,7 @@ func (b *TenantBucket) noteOutcome(cause error) (err error) {
 	}
 	switch {
 	case err != nil && was == nil && b.store.life.Err() == nil:
-		b.store.opts.Log.Error("a tenant's writes wait in the server's bucket until its own works", "error", err)
+		b.store.opts.Log.Error("a tenant's writes wait "+b.whereWritesWait()+" until its bucket works", "error", err)
 		lifetime.Wake(b.store.tenantBucketFailed)
 	case err == nil && was != nil:
 		b.store.opts.Log.Info("a tenant's bucket works again", "tenant", b.tenantName())

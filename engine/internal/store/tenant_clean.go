@@ -94,7 +94,7 @@ func (b *TenantBucket) repack(ctx context.Context, c *connection, effort packs.E
 // the tenant. A bucket that is no longer ours to erase is left as it is.
 func (b *TenantBucket) leave(ctx context.Context) error {
 	s := b.store
-	flushedSettings := decodeState(s.Flushed().States[uint64(b.home)]).GetEntry().GetSettings()
+	flushedSettings := packs.DecodeState(s.Flushed().States[uint64(b.home)]).GetEntry().GetSettings()
 	if !flushedSettings.GetLeaving() || s.index.Uncounted() != (journal.Addr{}) {
 		return nil
 	}

@@ -4,7 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
+	"iter"
 	"sync"
 	"time"
 
@@ -19,9 +19,9 @@ import (
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
-// A flush goes to tenants' own buckets first. Whatever one of them does not take in time goes to the
-// server's bucket with the rest, so that the journal drains. That bucket is then behind, and no flush
-// waits for it again until it has caught up in the background.
+// A flush goes to tenants' own buckets first. One that does not take its part in time is then behind, and no flush
+// waits for it again until it has caught up in the background. Its tenant's bytes wait in the journal meanwhile, or in
+// the server's bucket if the tenant has opted in to that; see tenant_waiting.go.
 const (
 	// TenantStallTimeout is how long a flush waits for a tenant's bucket that stores nothing.
 	TenantStallTimeout = 10 * time.Second
@@ -33,18 +33,51 @@ const (
 )
 
 // flushTenants takes the tenants' buckets to the next commit, and notes in it how far each got. It
-// returns the buckets whose new bytes the server's bucket must take.
+// returns the homes whose bytes the server's bucket must take.
 func (s *Store) flushTenants(
 	ctx context.Context, commit *index.Snapshot, last, next packs.Contents,
 ) ([]journal.Home, error) {
 	due, err := s.tenantsDue(commit, last, next)
-	if err != nil || len(due) == 0 {
-		return []journal.Home{0}, err
+	if err != nil {
+		return nil, err
+	}
+	outcomes := s.flushEach(ctx, due, commit, last, next)
+	copied := []journal.Home{0}
+	for i, b := range due {
+		id := b.home
+		if outcomes[i] != nil {
+			next.Homes[id] = *outcomes[i]
+			delete(next.Waiting, id)
+			continue
+		}
+		known := last.Homes[id]
+		known.Behind, known.Since = true, last.Reach(id)
+		next.Homes[id] = known
+		if b.mayUseServerBucket() && packs.IsCounted(commit, last.Stored(id)) {
+			copied = append(copied, id)
+			delete(next.Waiting, id)
+		} else if err := b.leaveInJournal(commit, last, next, b.changed); err != nil {
+			return nil, err
+		}
+	}
+	return copied, nil
+}
+
+// flushEach flushes tenants' buckets at the same time. The outcome is nil for each that has not taken its part.
+func (s *Store) flushEach(
+	ctx context.Context, due []dueBucket, commit *index.Snapshot, last, next packs.Contents,
+) []*packs.Home {
+	if len(due) == 0 {
+		return nil
 	}
 	tooSlow := errs.New(errs.ErrBucket, "it is too slow to keep up")
 	ctx, cancel := context.WithTimeoutCause(ctx, tenantFlushTimeout, tooSlow)
 	defer cancel()
-	states, outcomes := s.statesOf(due, next), make([]*packs.Home, len(due))
+	var homes []journal.Home
+	for _, b := range due {
+		homes = append(homes, b.home)
+	}
+	states, outcomes := s.statesOf(homes, next), make([]*packs.Home, len(due))
 	buffers := semaphore.NewWeighted(s.opts.Memory / 8)
 	var flushes sync.WaitGroup
 	for i, b := range due {
@@ -61,41 +94,50 @@ func (s *Store) flushTenants(
 		})
 	}
 	flushes.Wait()
-
-	kept := []journal.Home{0}
-	for i, b := range due {
-		id := b.home
-		if outcomes[i] != nil {
-			next.Homes[id] = *outcomes[i]
-			continue
-		}
-		known := last.Homes[id]
-		known.Behind, known.Since = true, last.Reach(id)
-		next.Homes[id], kept = known, append(kept, id)
-	}
-	return kept, nil
+	return outcomes
 }
 
-// tenantsDue returns the tenants' buckets that lack something of the next commit.
-func (s *Store) tenantsDue(commit *index.Snapshot, last, next packs.Contents) ([]*TenantBucket, error) {
+// dueBucket is a tenant's bucket that lacks something of the next commit.
+type dueBucket struct {
+	*TenantBucket
+	// changed lists the tenant's entries, other than tokens, that differ from the last flush.
+	changed []uint64
+}
+
+func (s *Store) tenantsDue(commit *index.Snapshot, last, next packs.Contents) (due []dueBucket, err error) {
 	buckets := s.tenantBuckets()
 	if len(buckets) == 0 {
 		return nil, nil
 	}
-	changed, err := commit.Homes(last.Limit(record.Nodes))
-	for _, pair := range [][2]packs.Contents{{last, next}, {next, last}} {
-		for id, encoded := range pair[0].States {
-			if encoded != pair[1].States[id] {
-				if info := decodeState(encoded).GetEntry(); goesToTenantBucket(info) {
-					changed[journal.Home(info.TenantID())] = true
+	hasNews, err := commit.Homes(last.Limit(record.Nodes))
+	changed := map[journal.Home][]uint64{}
+	for info := range changedEntries(last.States, next.States) {
+		home := journal.Home(info.TenantID())
+		hasNews[home] = hasNews[home] || goesToTenantBucket(info)
+		if info.GetKind() != record.Kind_KIND_TOKEN {
+			changed[home] = append(changed[home], info.GetId())
+		}
+	}
+	for _, b := range buckets {
+		id := b.home
+		if next.States[uint64(id)] != "" && (hasNews[id] || last.Homes[id].Behind || b.outdated.Load()) {
+			due = append(due, dueBucket{b, changed[id]})
+		}
+	}
+	return due, err
+}
+
+// changedEntries yields both versions of each entry that differs between two catalogs, or its only one.
+func changedEntries(last, next map[uint64]string) iter.Seq[*record.Entry] {
+	return func(yield func(*record.Entry) bool) {
+		for _, pair := range [][2]map[uint64]string{{last, next}, {next, last}} {
+			for id, encoded := range pair[0] {
+				if encoded != pair[1][id] && !yield(packs.DecodeState(encoded).GetEntry()) {
+					return
 				}
 			}
 		}
 	}
-	return slices.DeleteFunc(buckets, func(b *TenantBucket) bool {
-		id := b.home
-		return next.States[uint64(id)] == "" || !changed[id] && !last.Homes[id].Behind && !b.outdated.Load()
-	}), err
 }
 
 // goesToTenantBucket reports whether an entry goes to its tenant's bucket. Tokens do not, since they are for this
@@ -104,18 +146,11 @@ func goesToTenantBucket(info *record.Entry) bool {
 	return info.GetName() != "" && info.GetKind() != record.Kind_KIND_TOKEN
 }
 
-// decodeState decodes one of a commit's states. It cannot fail, since those were checked when they were read.
-func decodeState(encoded string) *record.State {
-	state := &record.State{}
-	_ = record.Decode([]byte(encoded), state)
-	return state
-}
-
 // statesOf returns the catalog that each tenant's bucket holds.
-func (s *Store) statesOf(buckets []*TenantBucket, all packs.Contents) map[uint64]map[uint64]string {
+func (s *Store) statesOf(homes []journal.Home, all packs.Contents) map[uint64]map[uint64]string {
 	states, unknown := map[uint64]map[uint64]string{}, map[uint64]string{}
-	for _, b := range buckets {
-		states[uint64(b.home)] = map[uint64]string{}
+	for _, home := range homes {
+		states[uint64(home)] = map[uint64]string{}
 	}
 	add := func(info *record.Entry, encoded string) {
 		if own := states[info.TenantID()]; own != nil && goesToTenantBucket(info) {
@@ -129,10 +164,11 @@ func (s *Store) statesOf(buckets []*TenantBucket, all packs.Contents) map[uint64
 	}
 
 	for _, encoded := range unknown {
-		state := decodeState(encoded)
+		state := packs.DecodeState(encoded)
 		if settings := state.GetEntry().GetSettings(); settings != nil || state.GetLeases() != nil {
 			if settings != nil {
-				settings.Bucket = nil // To a server that opens the tenant's bucket, it is the server's bucket.
+				// To a server that opens the tenant's bucket, it is the server's bucket.
+				settings.Bucket, settings.ServerBucketFallback = nil, false
 			}
 			state.Leases, state.Receipts = nil, nil // Like tokens, these matter only to this server.
 			stripped, _ := proto.Marshal(state)     // It has just been decoded, so it is valid.
@@ -162,9 +198,10 @@ func (b *TenantBucket) flush(
 	defer cancel(nil)
 	timer := time.AfterFunc(stall, func() { cancel(errs.New(errs.ErrBucket, "it has taken nothing for %v", stall)) })
 	defer timer.Stop()
-	to.States, to.Homes, to.Basis = states, nil, b.basis()
+	to = packs.Contents{Mark: to.Mark, Nonce: to.Nonce, LastID: to.LastID, Time: to.Time, States: states, Basis: b.basis()}
 	f := packs.Flush{Commit: commit, From: reach, To: to, Homes: []journal.Home{b.home}, Progress: func(int64) {
 		timer.Reset(stall)
+		b.account.share.stuckSince.Store(nil)
 		b.store.flusher.update(func() {
 			// The server's flush, which waits for this one, must not count as stalled.
 			if !b.store.flusher.progressAt.IsZero() && stall == TenantStallTimeout {
@@ -199,7 +236,7 @@ func (b *TenantBucket) tryFlush(ctx context.Context, f packs.Flush) (*packs.Home
 	if held.Position != c.found && held.Position.Byte > f.From.Position.Byte {
 		f.From = held.Mark
 	}
-	if f.Commit.Applied.GetUncounted().Journal().Compare(f.From.Limit(record.Nodes)) > 0 {
+	if !packs.IsCounted(f.Commit, f.From) {
 		return nil, errs.New(errs.ErrBusy, "what waits for it is still being counted")
 	}
 	done, err := c.Flush(ctx, f)
@@ -207,6 +244,7 @@ func (b *TenantBucket) tryFlush(ctx context.Context, f packs.Flush) (*packs.Home
 		return nil, err
 	}
 	b.outdated.Store(false)
+	b.account.share.stuckSince.Store(nil)
 	b.store.noteDamage(done.Damage)
 	return &packs.Home{Flushed: f.To.Position, Encrypted: c.HasKey()}, nil
 }
@@ -228,14 +266,14 @@ func (b *TenantBucket) catchUp(ctx context.Context) error {
 	if err := s.countDownTo(ctx, s.Flushed().Reach(id).Limit(record.Nodes)); err != nil {
 		return b.noteOutcome(err)
 	}
-	commit, err := s.flush(ctx)
+	commit, held, unpin, err := s.flushAndPin(ctx)
 	if err != nil {
 		return err
 	}
-	held := s.Flushed()
+	defer unpin()
 	to, err := held.Next(commit, held.Time)
 	if err == nil {
-		own := s.statesOf([]*TenantBucket{b}, to)[uint64(id)]
+		own := s.statesOf([]journal.Home{id}, to)[uint64(id)]
 		_, err = b.flush(ctx, catchUpStallTimeout, commit, held.Reach(id), to, own)
 	}
 	lifetime.Wake(s.flusher.wanted)

@@ -17,8 +17,8 @@ func (s *Store) TryBucket(ctx context.Context, b *TenantBucket, settings *record
 		return ErrReadOnlyServer
 	}
 	if settings.GetKeyFile() != "" && !s.InFolder() && !s.packs.HasKey() {
-		return errs.New(errs.ErrInvalid, "a tenant's key needs the server to have one too, for what waits in its "+
-			"bucket while the tenant's is down")
+		return errs.New(errs.ErrInvalid, "a tenant's key needs the server to have one too, since the server's bucket "+
+			"holds the names of the tenant's disks, and its disk holds the tenant's recent writes")
 	}
 	ctx, cancel := context.WithTimeout(ctx, StartTimeout)
 	defer cancel()
@@ -73,7 +73,7 @@ func (b *TenantBucket) Fault() error {
 	case b.TakenOver() != nil:
 		return b.TakenOver()
 	case flushing.cause != nil && !b.account.Settings().GetLeaving():
-		return fmt.Errorf("writes wait in the server's bucket, because of %w", flushing.cause)
+		return fmt.Errorf("writes wait %s, because of %w", b.whereWritesWait(), flushing.cause)
 	case cleaning.cause != nil:
 		return fmt.Errorf("cleaning has stopped in %w", cleaning.cause)
 	}

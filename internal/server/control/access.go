@@ -19,7 +19,7 @@ func tenantOptions(s *coppicev1.TenantSettings) (opts engine.TenantOptions) {
 	}
 	opts.Quota, opts.BucketURL, opts.CredentialsFile = s.Quota, s.Bucket, s.CredentialsFile
 	opts.KeyFile, opts.OldKeyFile = s.KeyFile, s.OldKeyFile
-	opts.LinkCredentialsFile = s.LinkCredentialsFile
+	opts.LinkCredentialsFile, opts.ServerBucketFallback = s.LinkCredentialsFile, s.ServerBucketFallback
 	return opts
 }
 

@@ -154,16 +154,18 @@ func damageMessage(d engine.Damage) *coppicev1.Damage {
 
 func tenantMessage(t engine.Tenant) *coppicev1.Tenant {
 	return &coppicev1.Tenant{
-		Name:                t.Name,
-		Disks:               int32(t.Disks),
-		MaxDisks:            uint32(t.MaxDisks),
-		Quota:               t.Quota,
-		Used:                t.Used,
-		Bucket:              t.Bucket.URL,
-		CredentialsFile:     t.Bucket.CredentialsFile,
-		KeyFile:             t.Bucket.KeyFile,
-		Fault:               faultText(t.Fault),
-		LinkCredentialsFile: t.LinkCredentialsFile,
+		Name:                 t.Name,
+		Disks:                int32(t.Disks),
+		MaxDisks:             uint32(t.MaxDisks),
+		Quota:                t.Quota,
+		Used:                 t.Used,
+		Bucket:               t.Bucket.URL,
+		CredentialsFile:      t.Bucket.CredentialsFile,
+		KeyFile:              t.Bucket.KeyFile,
+		Fault:                faultText(t.Fault),
+		LinkCredentialsFile:  t.LinkCredentialsFile,
+		ServerBucketFallback: t.ServerBucketFallback,
+		Waiting:              t.Waiting,
 	}
 }
 
