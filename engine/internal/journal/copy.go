@@ -133,11 +133,21 @@ func (c *Copy) Floor() int64 { return c.files.floor.Load() }
 // Trim deletes the segments that lie wholly before a file offset, except for those whose starts are in keep.
 func (c *Copy) Trim(before int64, keep map[int64]bool) error { return c.files.trim(before, keep) }
 
-// Skip discards everything before a file offset, from which the journal then continues.
+// Skip has the journal continue from a file offset. The segments before that stay until a Trim lets go of them, since
+// they may hold one of the few copies of what no bucket has.
 func (c *Copy) Skip(to int64) error {
+	starts, _, err := c.files.list(to)
+	if err != nil {
+		return err
+	}
+	keep := map[int64]bool{}
+	for _, start := range starts {
+		keep[start] = true
+	}
 	c.files.closeBefore(to)
+	c.files.sparseBefore.Store(to)
 	c.files.floor.Store(to)
-	return c.files.trim(to, nil)
+	return c.files.trim(to, keep)
 }
 
 // Reader returns a Journal that can only read until its Lead method is called.

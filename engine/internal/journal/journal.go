@@ -38,6 +38,8 @@ type Options struct {
 	// GapsBefore is set if trims may have kept some segments. Those that lie before a missing one, which in turn lies
 	// before this file offset, are then taken for kept. Otherwise a missing segment is damage.
 	GapsBefore int64
+	// SparseBefore is the file offset before which Thin may have punched holes. Segments before Start may have holes too.
+	SparseBefore int64
 	// LastEpoch is the highest epoch that any copy of the journal is known to have used. Open starts a higher one.
 	LastEpoch uint32
 	// Reserve is how much host space is kept allocated past the tail. UserData appends may not use it.

@@ -83,7 +83,7 @@ func (j *Journal) repair(addr Addr) bool {
 }
 
 func (j *Journal) unreadable(addr Addr) error {
-	if !j.Holds(addr) {
+	if !j.Holds(addr) || address.ToFileOffset(addr.Offset) < j.files.sparseBefore.Load() {
 		return ErrTrimmed
 	}
 	return j.files.damageAt(address.ToFileOffset(addr.Offset))

@@ -37,6 +37,8 @@ type segments struct {
 	first     int64   // the start of the first file that no trim has passed
 	undeleted []int64 // the starts of trimmed segments whose files could not be deleted
 
+	sparseBefore atomic.Int64 // the kept segments may have holes before this file offset
+
 	writingMu sync.Mutex
 	writing   map[int64]vfs.File // keyed by first byte; covers the synced point to the allocated end
 	created   bool               // a file was opened since the directory was last synced

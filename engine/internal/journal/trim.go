@@ -49,7 +49,7 @@ func (s *segments) trim(before int64, keep map[int64]bool) error {
 		passed = append(passed, s.first)
 	}
 	var kept []int64
-	for _, start := range passed {
+	for _, start := range slices.Compact(passed) { // The segment that the floor lies in may have been kept already.
 		if keep[start] || start+s.size > before {
 			kept = append(kept, start)
 		} else {
@@ -73,6 +73,8 @@ func (s *segments) findFloor(opts Options) (end int64, err error) {
 	if err != nil {
 		return 0, err
 	}
+	opts.Start = max(opts.Start, min(opts.SparseBefore, end))
+	s.sparseBefore.Store(opts.Start)
 	first := end
 	if len(starts) > 0 {
 		first = starts[0]
@@ -84,6 +86,9 @@ func (s *segments) findFloor(opts Options) (end int64, err error) {
 		n, _ := slices.BinarySearch(starts, s.first)
 		for ; n > 0 && starts[n-1] == s.first-s.size && s.first > opts.Start; n-- {
 			s.first -= s.size
+		}
+		if s.first < opts.Start && slices.Contains(starts, s.first) { // Spans may have been copied to its first part.
+			n++
 		}
 		s.kept.Store(new(starts[:n]))
 	}

@@ -151,7 +151,7 @@ func (s *Store) planJobs(commit *index.Snapshot, effort Effort) (jobs []job, dea
 				return nil, 0, err
 			}
 			dead += p.GetBytes() - live[p]
-			if live[p] > 0 || s.isOpen(e, p) {
+			if live[p] > 0 || s.isOpen(e, p) || e.isNeededToRewind(p) {
 				kept = append(kept, p)
 			} else {
 				drop.packs, drop.dead = append(drop.packs, p), drop.dead+p.GetBytes()
@@ -189,6 +189,8 @@ func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (job
 	}
 	for _, p := range t {
 		switch {
+		case e.isNeededToRewind(p):
+			endRun()
 		case s.isOpen(e, p): // This frees nothing yet, and has a job to itself, since a flush may overtake that job.
 			endRun()
 			if effort == Thorough && due(p) {

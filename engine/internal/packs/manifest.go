@@ -38,6 +38,7 @@ func (s *Store) load(ctx context.Context) (*bucketState, error) {
 		}
 		err = s.loadFromHead(ctx, e)
 		if err == nil || errors.Is(err, errs.ErrBucket) {
+			s.rewindIfLacking(e)
 			return e, err
 		}
 		if !errors.Is(err, errMissing) || e.encoded == last { // otherwise its owner has just moved on
@@ -135,9 +136,14 @@ func (e *bucketState) apply(encoded []byte) error {
 	for _, home := range m.GetHomes() {
 		homes[journal.Home(home.GetTenant())] = decodeHome(home)
 	}
+	waiting, err := decodeWaiting(e.Waiting, m)
+	if err != nil {
+		return err
+	}
 	e.Contents = Contents{
 		Mark: Mark{m.GetPosition().Journal(), m.GetEnd().Journal()}, Nonce: string(m.GetNonce()), LastID: m.GetLastId(),
 		States: states, Homes: homes, Basis: Basis{m.GetBasis().GetBucket(), m.GetBasis().GetPlace()},
+		Waiting: waiting, Rewinds: decodeRewinds(m.GetRewinds()),
 	}
 	if m.GetTimeUnixNano() != 0 {
 		e.Time = time.Unix(0, m.GetTimeUnixNano())
@@ -151,7 +157,7 @@ func (e *bucketState) apply(encoded []byte) error {
 func (e *bucketState) since(base *bucketState) *record.Manifest {
 	m := &record.Manifest{
 		Version: record.Version, Position: record.NewPosition(e.Position), End: record.NewPosition(e.End),
-		LastId: e.LastID, Nonce: []byte(e.Nonce),
+		LastId: e.LastID, Nonce: []byte(e.Nonce), Rewinds: encodeRewinds(e.Rewinds),
 	}
 	if !e.Time.IsZero() {
 		m.TimeUnixNano = e.Time.UnixNano()
@@ -170,8 +176,8 @@ func (e *bucketState) since(base *bucketState) *record.Manifest {
 		}
 	}
 	for tenant, home := range e.Homes {
-		if home != base.Homes[tenant] {
-			m.Homes = append(m.Homes, home.encode(tenant))
+		if home != base.Homes[tenant] || e.Waiting[tenant] != base.Waiting[tenant] {
+			m.Homes = append(m.Homes, home.encode(tenant, e.Waiting[tenant]))
 		}
 	}
 	unmatched := base.names()

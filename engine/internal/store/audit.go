@@ -91,10 +91,9 @@ func (a *Audit) run(inspect func(*Audit) error) error {
 		return err
 	}
 
-	var held packs.Contents
-	commit, err := s.flush(a.ctx)
+	commit, held, unpin, err := s.flushAndPin(a.ctx)
 	if err == nil {
-		held.Mark = packs.MarkOf(commit)
+		defer unpin()
 	} else { // What the bucket lacks is read from the journal, which must not be trimmed meanwhile.
 		s.space.pins.Add(1)
 		defer s.space.pins.Add(-1)
@@ -139,10 +138,10 @@ func (a *Audit) verifyBytes(snapshot *index.Snapshot, held packs.Contents) error
 		if b := a.store.tenantBucket(id); b == nil {
 			scopes = append(scopes, packs.AuditScope{Home: id, To: held.Mark})
 		} else if err == nil && !b.account.Settings().GetLeaving() {
-			err = a.auditTenantBucket(snapshot, b, held.Mark)
+			err = a.auditTenantBucket(snapshot, b, held.Stored(id))
 		}
 		if err == nil {
-			err = a.verifyLocal(snapshot, id, held.Mark)
+			err = a.verifyLocal(snapshot, id, held.Stored(id))
 		}
 	}
 	if err == nil {

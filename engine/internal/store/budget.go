@@ -11,12 +11,15 @@ func (s *Store) flushedJournalBytes() int64 {
 	return max(0, held-int64(len(needed))*s.dir.id.SegmentSize)
 }
 
-// neededSegments returns the place from which the journal is needed, and the starts of the segments with resident data.
+// neededSegments returns the place from which the journal is needed, and the starts of the earlier segments that hold
+// resident or waiting data.
 func (s *Store) neededSegments() (from int64, resident map[int64]bool) {
 	if s.deposed {
 		return 0, nil
 	}
-	return s.packs.NeededSegments()
+	from, resident = s.packs.NeededSegments()
+	s.addWaitingSegments(resident)
+	return from, resident
 }
 
 func (s *Store) wholeSegments(bytes int64) int64 { return bytes - bytes%s.dir.id.SegmentSize }
@@ -47,6 +50,7 @@ func (s *Store) sizeCaches(keepFlushed bool) {
 			s.opts.Log.Warn("the journal could not give back its space", "error", err)
 		}
 	}
+	s.thinWaitingSegments()
 	s.cache.SetLimit(max(0, budget-s.flushedJournalBytes()))
 }
 

@@ -49,6 +49,8 @@ type identity struct {
 	SegmentSize int64      `json:"segment_size"`
 	Start       int64      `json:"start"`
 	Checksum    uint32     `json:"checksum"`
+	// FromBucket is set if the journal went on from the bucket at Start, and so has nothing of the one before it.
+	FromBucket bool `json:"from_bucket,omitempty"`
 }
 
 func (id identity) checksum() uint32 {
@@ -94,6 +96,7 @@ func (d *dataDir) journalOptions() journal.Options {
 	return journal.Options{
 		FS: d.fs, Dir: d.path(journalDir), ID: d.id.Journal, SegmentSize: d.id.SegmentSize, Start: d.id.Start,
 		LastEpoch: d.lastEpoch, Reserve: d.reserve, MayGrow: d.ballast.Hold, OnSync: d.onSync,
+		SparseBefore: d.owner.state().GetSparseBefore(),
 	}
 }
 
@@ -223,7 +226,7 @@ func (d *dataDir) create(random io.Reader) error {
 // continueAfter makes the directory's journal begin at the first segment after the end of another journal.
 func (d *dataDir) continueAfter(id journal.ID, end journal.Position) {
 	size := d.id.SegmentSize
-	d.id.Journal, d.id.Start = id, (end.Byte+size-1)/size*size
+	d.id.Journal, d.id.Start, d.id.FromBucket = id, (end.Byte+size-1)/size*size, true
 }
 
 // adopt empties the journal, and makes it a cluster's.
@@ -231,7 +234,7 @@ func (d *dataDir) adopt(id journal.ID) error {
 	if err := d.emptyJournalIn(d.path(journalDir)); err != nil {
 		return errs.New(errs.ErrFailed, "empty the journal: %w", err)
 	}
-	d.id.Journal, d.id.Start = id, 0
+	d.id.Journal, d.id.Start, d.id.FromBucket = id, 0, false
 	return d.save()
 }
 
@@ -271,6 +274,9 @@ func (d *dataDir) save() error {
 	err := d.fs.RemoveAll(d.path(indexDir))
 	if err == nil {
 		err = d.writeIdentity(d.id)
+	}
+	if err == nil && d.owner.state().GetSparseBefore() != 0 { // Any holes now lie before the journal's start.
+		err = d.owner.update(func(next *record.Owner) { next.SparseBefore = 0 })
 	}
 	if err != nil {
 		return errs.New(errs.ErrFailed, "create the store: %w", err)

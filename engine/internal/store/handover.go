@@ -145,7 +145,13 @@ func (s *Store) startHandOver(question *record.Question) {
 // stopWritesAndRelease returns once the bucket has every acknowledged write, and HEAD says so.
 func (s *Store) stopWritesAndRelease(ctx context.Context, host string) error {
 	refusal := errs.New(errs.ErrFenced, "this server is handing its store over to one on %q", host)
+	if err := s.flushWaiting(ctx); err != nil { // If it is known to fail, no write need be refused.
+		return err
+	}
 	if err := s.stopWrites(ctx, refusal); err != nil {
+		return err
+	}
+	if err := s.flushWaiting(ctx); err != nil {
 		return err
 	}
 	s.handOver.released.Store(true)

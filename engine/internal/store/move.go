@@ -31,6 +31,9 @@ func (s *Store) moveToBucket() error {
 	if folder.HasResidentPacks() || s.opts.Key != nil && !folder.Encrypted() {
 		return ErrPackFirst
 	}
+	if err := requireNothingWaitingIn(folder); err != nil {
+		return err
+	}
 	relation, err := s.compareWithBucket(folder.Latest())
 	if err != nil {
 		return err

@@ -23,6 +23,9 @@ func (s *Store) readLocal(lane record.Lane, p []byte, addr journal.Addr) error {
 // readForTenantFlush is what a flush to a tenant's bucket reads: the journal, or what waits in the server's.
 func (s *Store) readForTenantFlush(lane record.Lane, p []byte, addr journal.Addr) error {
 	err := s.readLocal(lane, p, addr)
+	if errors.Is(err, journal.ErrTrimmed) && s.isWaiting(lane, addr) {
+		return s.errWaitingDataMissing(journal.Range{Addr: addr, Len: int64(len(p))})
+	}
 	if err != nil && addr.Compare(s.Flushed().Limit(lane)) < 0 && !s.isInTenantBucket(lane, addr) {
 		return s.packs.ReadAt(lane, p, addr, true)
 	}

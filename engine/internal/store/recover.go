@@ -12,6 +12,7 @@ import (
 
 // recover loads the last commit and replays the ops after it.
 func (s *Store) recover() error {
+	s.rewindWaitingTenants()
 	if !s.dir.runBegun {
 		s.dir.lastEpoch = s.lastEpoch()
 	}

@@ -40,9 +40,12 @@ func (s *Store) compareWithBucket(head packs.Head, held packs.Contents) (relatio
 	}
 	defer files.Close()
 	sameRecord, otherRecord, err := compareNonce(files, held)
+	givenUp := held.FirstGivenUp(d.id.Start) // This journal may have a tenant's writes that the bucket went on without.
 	switch {
 	case err != nil:
 		return diverged, err
+	case sameRecord && givenUp < held.End.Byte:
+		return diverged, nil
 	case sameRecord && atBucket != lineage.Different:
 		return holdsBucket, nil
 	case otherRecord && atBucket == lineage.Same: // A running process was cloned, and both went on.
@@ -57,7 +60,9 @@ func (s *Store) compareWithBucket(head packs.Head, held packs.Contents) (relatio
 		lastChange = max(lastChange, files.Floor())
 	}
 	switch {
-	case lastChange == 0, lastChange <= held.Position.Byte && verdictAt(lastChange) == lineage.Same:
+	case lastChange > givenUp:
+		return diverged, nil
+	case lastChange == 0, lastChange <= held.StoredForAll() && verdictAt(lastChange) == lineage.Same:
 		return behindBucket, nil
 	case lastChange > held.Position.Byte && atBucket == lineage.Same:
 		return holdsBucket, nil // The commit's record is damaged or trimmed, and recovery says whether that matters.

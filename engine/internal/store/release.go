@@ -36,16 +36,24 @@ func (s *Store) Release(ctx context.Context) error {
 	if err := s.stopWrites(ctx, errs.New(errs.ErrUnavailable, "the cluster is being stopped")); err != nil {
 		return err
 	}
+	waiting := s.flushWaiting(ctx)
 	s.releaseTenantBuckets()
+	if waiting != nil {
+		return waiting
+	}
 	return s.packs.SetReleased(ctx, true)
 }
 
-// releaseAfterLastFlush is the end of a single server's clean stop.
-func (s *Store) releaseAfterLastFlush() {
+// releaseAfterLastFlush is the end of a single server's clean stop. It fails if a tenant's writes are in no bucket.
+func (s *Store) releaseAfterLastFlush(ctx context.Context) error {
 	if s.opts.Founding {
-		return
+		return nil
 	}
+	waiting := s.flushWaiting(ctx)
 	s.releaseTenantBuckets()
+	if waiting != nil {
+		return errs.New(errs.ErrBucket, "keep the data directory, from which the next start flushes the rest: %w", waiting)
+	}
 	var err error
 	if !s.InFolder() {
 		ctx, cancel := context.WithTimeout(context.Background(), releaseTimeout)
@@ -58,6 +66,7 @@ func (s *Store) releaseAfterLastFlush() {
 	if err != nil {
 		s.opts.Log.Warn("the store was not released, so the next server to claim it asks first", "error", err)
 	}
+	return nil
 }
 
 // releaseTenantBuckets releases those that have all of their tenants' writes. It follows the last flush.

@@ -78,6 +78,8 @@ func (s *Store) awaitElection(ctx context.Context, node Standby) (*replica.Term,
 	defer cancel(nil)
 	bucketNews := make(chan struct{}, 1)
 	s.life.Go(func() { cancel(s.followBucket(ctx, node, bucketNews)) })
+	lacksWaiting := make(chan struct{}, 1)
+	s.life.Go(func() { s.copyWaitingData(ctx, lacksWaiting, bucketNews) })
 	s.life.Go(func() {
 		if err := s.confirmBucket(ctx); err != nil {
 			cancel(err)
@@ -91,6 +93,9 @@ func (s *Store) awaitElection(ctx context.Context, node Standby) (*replica.Term,
 		}
 		if _, err := s.followLog(s.group.ReplayCommits); err != nil {
 			return nil, err
+		}
+		if !s.noteWaiting() {
+			lifetime.Wake(lacksWaiting)
 		}
 		suitsBucket, err := s.reviewEligibility(node)
 		if err != nil {
@@ -207,6 +212,7 @@ func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct
 
 // releaseLog trims a cluster's journal. It keeps what the index lacks, since a follower's may be behind the bucket.
 func (s *Store) releaseLog(before int64, keep map[int64]bool) error {
+	s.noteWaiting()
 	held := min(s.Flushed().Position.Byte, s.index.Applied().GetPosition().GetByte())
 	if s.divergesBefore(held) {
 		return nil // The bucket holds another history, so this log may be the only copy of its own.

@@ -74,6 +74,9 @@ type Store struct {
 	fairness fairness
 	space    space
 	writers  writers
+	waiting  waitingPins
+	thinner  thinner
+	shares   shares
 	flusher  flusher
 	cleaner  cleaner
 	handOver handOver
@@ -127,7 +130,7 @@ func (s *Store) Start(catalog Catalog) error {
 	if s.member == nil {
 		s.stampIfChanged()
 	}
-	s.started = true
+	s.started, s.shares.began = true, s.journal.Position()
 	return nil
 }
 
