@@ -40,6 +40,11 @@ type Options struct {
 	GapsBefore int64
 	// SparseBefore is the file offset before which Thin may have punched holes. Segments before Start may have holes too.
 	SparseBefore int64
+	// Keys encrypt the files, unless it is nil.
+	Keys *Keys
+	// OnlyCopy is set if no bucket has what the segments hold. One that is missing may then be put back from a backup,
+	// so its keys are not forgotten.
+	OnlyCopy bool
 	// LastEpoch is the highest epoch that any copy of the journal is known to have used. Open starts a higher one.
 	LastEpoch uint32
 	// Reserve is how much host space is kept allocated past the tail. UserData appends may not use it.

@@ -39,6 +39,10 @@ type Options struct {
 	Name string
 	// Cache is nil for a bucket on the host's own disk, which is read directly.
 	Cache *cache.Cache
+	// Mirror is nil for a bucket that a start does not wait for, or that cannot be down.
+	Mirror Mirror
+	// ReadOnly leaves the Mirror as it is.
+	ReadOnly bool
 	// Keys are the user's key, then any that it replaces.
 	Keys [][]byte
 	// PackBytes is the size at which a pack is full.
@@ -73,7 +77,8 @@ type Store struct {
 	sequence     uint64       // the highest that this Store has given to a HEAD, whether or not its swap happened
 	kept         *Claim       // a claim that the next swap is to record
 	owned        atomic.Bool
-	pendingClaim atomic.Pointer[pendingClaim]
+	pendingClaim atomic.Pointer[func(context.Context) error]
+	claimMade    bool // the pending claim has succeeded
 
 	spareFormat  atomic.Uint32 // the format of this owner's last spare HEAD; zero if it has stored none
 	journalStart atomic.Int64  // see RewindBefore
@@ -140,14 +145,14 @@ func (s *Store) PackedBytesOf(home journal.Home) (total int64) {
 // HasKey reports whether new objects are encrypted.
 func (s *Store) HasKey() bool { return s.current.Load().keys.Newest() > 0 }
 
-// Encrypted reports whether every object in use is.
+// Encrypted reports whether every object in use is encrypted.
 func (s *Store) Encrypted() bool {
 	for object := range s.current.Load().objects() {
 		if object.GetKey() == 0 {
 			return false
 		}
 	}
-	return s.HasKey() && !s.HasResidentPacks()
+	return s.HasKey()
 }
 
 // failed explains an error from the bucket.

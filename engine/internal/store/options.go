@@ -25,10 +25,14 @@ type Options struct {
 
 	TakeOver, ReadOnly, Alone, Salvage bool
 	TakeOverWait                       time.Duration
+	// MustWrite fails a start that would otherwise be read-only until the bucket is back.
+	MustWrite bool
 	// Founding is set while the store is prepared for a new cluster. Its Close then does not release the bucket.
 	Founding bool
 	// PackEverything has the folder take all the data from the journal, so that it can be moved to a bucket.
 	PackEverything bool
+	// Encrypt has Open encrypt the data directory. The bucket must be known to have the Key.
+	Encrypt bool
 	// NewestFormat is the latest storage format that this server knows.
 	NewestFormat uint32
 
