@@ -162,7 +162,9 @@ func TestATakeOverRewindsAWaitingTenantAndRevivesNothing(t *testing.T) {
 	next := f.beside(takeOver, w.reachable)
 	next.halt(0) // The bucket does not record the rewind yet.
 	require.NoError(t, next.mem.RemoveAll("data/index"))
-	next.start()
+	next.link.fail(errUnplugged)
+	next.start() // It goes by its copy of the manifest, and reads the bucket's later.
+	next.link.mend()
 	requireRewound(next)
 	require.NoError(t, must(next.In("acme")).Flush(ctx))
 	requireRewound(next.beside(readOnly, w.reachable))

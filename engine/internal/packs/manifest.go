@@ -38,7 +38,6 @@ func (s *Store) load(ctx context.Context) (*bucketState, error) {
 		}
 		err = s.loadFromHead(ctx, e)
 		if err == nil || errors.Is(err, errs.ErrBucket) {
-			s.rewindIfLacking(e)
 			return e, err
 		}
 		if !errors.Is(err, errMissing) || e.encoded == last { // otherwise its owner has just moved on
@@ -92,6 +91,7 @@ func (s *Store) loadManifestsWith(
 			e.deltaBytes += object.GetSize()
 		}
 	}
+	s.rewindIfLacking(e)
 	return nil
 }
 

@@ -31,17 +31,16 @@ func (c Contents) FirstGivenUp(start int64) int64 {
 	return math.MaxInt64
 }
 
-// RewindBefore says that the journal beside the bucket begins at a place, and has nothing of what came before. From
-// then on, any commit that ends by that place is seen with its waiting tenants rewound. The next flush stores that.
-func (s *Store) RewindBefore(place int64) {
-	s.journalStart.Store(place)
+// Rewind is called once Options.LacksJournalBefore has changed, and applies that to the commit that was last loaded.
+// The next manifest stores the result.
+func (s *Store) Rewind() {
 	e := *s.current.Load()
 	s.rewindIfLacking(&e)
 	s.current.Store(&e)
 }
 
 func (s *Store) rewindIfLacking(e *bucketState) {
-	if len(e.Waiting) == 0 || e.End.Byte > s.journalStart.Load() {
+	if len(e.Waiting) == 0 || s.opts.LacksJournalBefore == nil || e.End.Byte > s.opts.LacksJournalBefore() {
 		return
 	}
 	e.Rewinds = append(slices.Clone(e.Rewinds), Rewind{From: e.StoredForAll(), To: e.End.Byte})

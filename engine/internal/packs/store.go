@@ -57,6 +57,9 @@ type Options struct {
 	Local func(lane record.Lane, p []byte, addr journal.Addr) error
 	// Segments is the journal beside the bucket. It is nil for a tenant's own bucket.
 	Segments Segments
+	// LacksJournalBefore, if set, returns the place before which the journal beside the bucket has nothing. A commit
+	// that ends by then is loaded with its waiting tenants rewound.
+	LacksJournalBefore func() int64
 	// Format returns the format to write. It never falls.
 	Format func() uint32
 	// Origin, if set, returns the origin of the HEAD that is to replace another.
@@ -80,8 +83,7 @@ type Store struct {
 	pendingClaim atomic.Pointer[func(context.Context) error]
 	claimMade    bool // the pending claim has succeeded
 
-	spareFormat  atomic.Uint32 // the format of this owner's last spare HEAD; zero if it has stored none
-	journalStart atomic.Int64  // see RewindBefore
+	spareFormat atomic.Uint32 // the format of this owner's last spare HEAD; zero if it has stored none
 
 	mu        sync.Mutex
 	fence     error

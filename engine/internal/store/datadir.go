@@ -105,7 +105,7 @@ func (d *dataDir) journalOptions() journal.Options {
 		FS: d.fs, Dir: d.path(journalDir), ID: d.id.Journal, SegmentSize: d.id.SegmentSize, Start: d.id.Start,
 		LastEpoch: d.lastEpoch, Reserve: d.reserve, MayGrow: d.ballast.Hold, OnSync: d.onSync,
 		SparseBefore: d.owner.state().GetSparseBefore(),
-		Keys: d.journalKeys(), OnlyCopy: d.wasInFolder(),
+		Keys:         d.journalKeys(), OnlyCopy: d.wasInFolder(),
 	}
 }
 

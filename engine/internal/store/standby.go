@@ -190,7 +190,8 @@ func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct
 			return nil
 		}
 		head, held := s.packs.Latest()
-		if s.index.Applied().GetPosition().GetByte() > held.Position.Byte || head.Released || !node.HasLeader() {
+		mayHaveMoved := s.index.Applied().GetPosition().GetByte() > held.Position.Byte || len(held.Waiting) > 0
+		if mayHaveMoved || head.Released || !node.HasLeader() {
 			err := s.packs.Follow(ctx, s.admitToFollow)
 			if errors.Is(err, errs.ErrFenced) || errors.Is(err, errs.ErrWrongKey) {
 				return err

@@ -164,14 +164,19 @@ func (s *Store) flushWaiting(ctx context.Context) error {
 	})
 }
 
-// rewindWaitingTenants is the first step of a recovery. A journal that goes on from the bucket lacks what waited in the
-// one before it.
-func (s *Store) rewindWaitingTenants() {
-	if !s.dir.id.FromBucket {
-		return
+// lacksJournalBefore returns the place from which the journal went on from the bucket, or zero if it never did. A
+// replica's journal may begin late too, but it has copied the waiting data before that.
+func (d *dataDir) lacksJournalBefore() int64 {
+	if d.id.FromBucket {
+		return d.id.Start
 	}
+	return 0
+}
+
+// rewindWaitingTenants is the first step of a recovery, by which time it is known where the journal begins.
+func (s *Store) rewindWaitingTenants() {
 	before := s.packs.Contents()
-	s.packs.RewindBefore(s.dir.id.Start)
+	s.packs.Rewind()
 	for _, home := range slices.Sorted(maps.Keys(before.Waiting)) {
 		if s.packs.Contents().Waiting[home] == nil {
 			s.opts.Log.Warn("a tenant's latest writes waited for its bucket in another data directory, so its disks "+
