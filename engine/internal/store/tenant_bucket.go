@@ -42,6 +42,8 @@ type TenantBucket struct {
 	claimTried atomic.Bool  // a claim has succeeded or failed since the start
 	takenOver  atomic.Pointer[error]
 
+	measuredWindow atomic.Int64 // see window
+
 	mu                  sync.Mutex
 	flushing, cleaning  retryState
 	lastConnectionError atomic.Pointer[error]

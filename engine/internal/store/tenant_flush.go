@@ -88,8 +88,11 @@ func (s *Store) flushEach(
 			defer b.flushLock.Unlock()
 			if need := b.bufferBytes(last); buffers.Acquire(ctx, need) == nil {
 				defer buffers.Release(need)
-				own := states[uint64(b.home)]
+				own, bytes, began := states[uint64(b.home)], b.account.committed.Load()-b.flushed.Load(), time.Now()
 				outcomes[i], _ = b.flush(ctx, TenantStallTimeout, commit, last.Reach(b.home), next, own)
+				if outcomes[i] != nil {
+					b.noteSpeed(bytes, time.Since(began))
+				}
 			}
 		})
 	}
@@ -311,26 +314,6 @@ func (s *Store) catchUpInBackground() {
 			again = time.After(firstBackoff)
 		}
 	}
-}
-
-// awaitRoom holds a tenant to its bucket's pace, so that a flush need never wait long for that.
-func (b *TenantBucket) awaitRoom() error {
-	if b == nil {
-		return nil
-	}
-	s := b.store
-	for limit := s.opts.JournalSize / 16; b.account.written.Load()-b.flushed.Load() > limit/4; {
-		lifetime.Wake(s.flusher.wanted)
-		flush := s.flusher.state()
-		if b.account.written.Load()-b.flushed.Load() < limit || b.Failure() != nil ||
-			!flush.isWorthAwaiting(s.opts.Now()) {
-			break
-		}
-		if err := s.awaitFlusher(flush); err != nil {
-			return err
-		}
-	}
-	return b.AwaitClaim()
 }
 
 // coveredByCommit returns how much of each home's writing the last commit covers.
