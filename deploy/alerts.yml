@@ -18,7 +18,7 @@ groups:
         labels: {severity: page}
         annotations: {summary: "The bucket lacks minutes of writes, which would be lost with the host."}
       - alert: CoppiceJournalIsFilling
-        expr: coppice_unflushed_bytes / coppice_unflushed_limit_bytes > 0.75
+        expr: coppice_unflushed_bytes / coppice_unflushed_limit_bytes > 0.75 or coppice_fullest_share_ratio > 0.75
         for: 5m
         labels: {severity: page}
         annotations: {summary: "Writers are about to slow down, and then get ENOSPC. Check the bucket, or raise --journal-size."}

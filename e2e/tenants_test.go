@@ -38,3 +38,33 @@ func TestATenantsOwnBucketHasAllItsDataAndTheServersHasNone(t *testing.T) {
 	heir.start()
 	heir.sh("coppice --tenant acme mount work work; cmp work/large %s; coppice check --deep", s.path("large"))
 }
+
+// inServersBucket lists the objects that hold the marker in the file "secret".
+const inServersBucket = "grep -rlF $(head -n 1 secret) bucket || true"
+
+// secretFile makes a file that does not compress, and so is stored as it is.
+const secretFile = "(head -c 30 /dev/urandom | base32; head -c 3M /dev/urandom) > secret"
+
+func TestATenantsDataWaitsOnTheServersDiskWhileItsBucketIsDown(t *testing.T) {
+	t.Parallel()
+	s := newSite(t)
+	s.sh("mkdir bucket eu source; " + secretFile + "; cp secret source")
+	s.flags = []string{"--bucket", "file://" + s.path("bucket"), "--take-over-wait", "0s", "--cache-size", "4M"}
+	s.start()
+	s.sh(`coppice tenant create eu --bucket file://$PWD/eu; coppice --tenant eu create early; coppice --tenant eu flush
+		mv eu away; coppice --tenant eu create late --from source`)
+	s.fails("coppice --tenant eu flush", "writes wait on the server's disk")
+	s.sh("mkdir bulk; head -c 50M /dev/urandom > bulk/file; coppice create other --from bulk; coppice flush; coppice gc")
+	require.Regexp(t, `(?m)^eu .* no +3\.\d MiB$`, s.sh("coppice tenant ls"))
+	require.Empty(t, s.sh(inServersBucket))
+	s.Kill()
+	s.Server = nil
+
+	s.sh("rm -rf eu; mv away eu")
+	reader := serving(t, "--bucket", "file://"+s.path("bucket"), "--read-only")
+	require.Equal(t, "NAME\nearly", reader.sh("coppice check --deep > /dev/null; coppice --tenant eu ls | cut -d ' ' -f 1"))
+
+	s.start()
+	s.sh("export COPPICE_TENANT=eu; coppice flush; coppice export late copy; diff -r source copy; coppice check --deep")
+	require.Empty(t, s.sh(inServersBucket))
+}

@@ -91,6 +91,27 @@ func TestOnlyTheUpgradedOriginalWritesToATenantsBucketOfRelease1(t *testing.T) {
 	heir.sh("export COPPICE_TENANT=eu; coppice branch a b; coppice flush")
 }
 
+func TestWhatRelease1LeftInTheServersBucketMovesToTheTenants(t *testing.T) {
+	t.Parallel()
+	need(t, release1)
+	s := newSite(t)
+	s.sh("mkdir bucket eu source; " + secretFile + "; cp secret source")
+	s.flags = []string{"--bucket", "file://" + s.path("bucket"), "--take-over-wait", "0s"}
+	old := must(launch.Start(release1, s.data, s.path("old.log"), s.flags[:2]...))
+	s.sh(`coppice tenant create eu --bucket file://$PWD/eu; touch eu/packs
+		coppice --tenant eu create a --from source; coppice flush`)
+	require.NoError(t, old.Stop())
+	require.NotEmpty(t, s.sh(inServersBucket))
+
+	s.start()
+	s.sh("mv secret earlier; " + secretFile + "; cp secret source/later; coppice --tenant eu create b --from source")
+	s.sh("coppice flush; coppice gc --grace 0s")
+	require.Empty(t, s.sh(inServersBucket))
+	s.sh(`mv earlier secret; rm eu/packs; export COPPICE_TENANT=eu; coppice flush; coppice gc --grace 0s
+		coppice export a a; cmp a/secret secret; coppice export b b; diff -r b source; coppice check --deep`)
+	require.Empty(t, s.sh(inServersBucket))
+}
+
 func TestADeviceThatRelease1AttachedWorksOnAndSaysHowToDetachIt(t *testing.T) {
 	need(t, release1)
 	s := attaching(t).withBlockDisk("8M")

@@ -2,6 +2,8 @@ package engine
 
 import (
 	"fmt"
+	"slices"
+	"strings"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -14,17 +16,22 @@ import (
 // These tests are of a cluster in which a tenant's data waits in the journal for the tenant's own bucket.
 
 // newClusterIn returns three nodes that can reach tenants' buckets, and have not started.
-func newClusterIn(t *testing.T, w *world) *simCluster {
+func newClusterIn(t *testing.T, w *world, adjust ...func(*Options)) *simCluster {
 	c := newSimCluster(t, 0, "x", "y", "z")
 	for _, n := range c.nodes {
-		n.adjust = w.reachable
+		n.adjust = func(o *Options) {
+			w.reachable(o)
+			for _, adjust := range adjust {
+				adjust(o)
+			}
+		}
 	}
 	return c
 }
 
 // startClusterOutage returns a cluster whose logs all begin after the waiting data.
-func startClusterOutage(t *testing.T, w *world) *simCluster {
-	c := newClusterIn(t, w)
+func startClusterOutage(t *testing.T, w *world, adjust ...func(*Options)) *simCluster {
+	c := newClusterIn(t, w, adjust...)
 	c.startAll()
 	_, f := c.leader()
 	f.startOutage(w)
@@ -61,6 +68,13 @@ func (c *simCluster) requireWaitingOn(n *simNode, w *world) *fixture {
 	return f
 }
 
+// hasWaitingSegment reports whether the node has the journal's second segment, which the waiting data fills.
+func (n *simNode) hasWaitingSegment() bool {
+	return slices.ContainsFunc(must(n.host.mem.List("data/journal")), func(name string) bool {
+		return strings.HasPrefix(name, fmt.Sprintf("%016x.", 128<<10))
+	})
+}
+
 func (c *simCluster) requireCatchUp(w *world) {
 	c.t.Helper()
 	w.link("acme").mend()
@@ -71,38 +85,37 @@ func (c *simCluster) requireCatchUp(w *world) {
 }
 
 func TestATenantsWaitingDataOutlivesEveryNodeThatFirstHadIt(t *testing.T) {
-	synctest.Test(t, func(t *testing.T) {
-		var w world
-		c := startClusterOutage(t, &w)
-		for range c.nodes {
-			n, _ := c.leader()
-			for _, other := range c.nodes { // The lead goes to a node that has not been wiped yet.
-				if other.storedState().GetStart() < mebibyte {
-					n = other
+	for name, key := range map[string][]byte{"with no key": nil, "with a key": keyIn("server")} {
+		t.Run(name, func(t *testing.T) {
+			synctest.Test(t, func(t *testing.T) {
+				var w world
+				c := startClusterOutage(t, &w, func(o *Options) { o.Key = key })
+				for _, n := range c.nodes {
+					c.requireWaitingOn(n, &w)
+					n.losePower()
+					n.wipe()
+					require.NoError(t, n.start())
+					c.leader()
+					c.awaitMembers("A B C")
+					require.Greater(t, n.storedState().GetStart(), int64(mebibyte), "its log reaches back to the data")
 				}
-			}
-			c.requireWaitingOn(n, &w)
-			n.losePower()
-			n.wipe()
-			require.NoError(t, n.start())
-			c.leader()
-			c.awaitMembers("A B C")
-			require.Greater(t, n.storedState().GetStart(), int64(mebibyte), "its log reaches back to the data")
-		}
-		for _, n := range c.nodes {
-			n.losePower()
-		}
-		c.startAll()
-		for _, n := range c.nodes {
-			c.requireWaitingOn(n, &w)
-		}
-		c.requireCatchUp(&w)
+				for _, n := range c.nodes {
+					n.losePower()
+				}
+				c.startAll()
+				for _, n := range c.nodes {
+					c.requireWaitingOn(n, &w)
+					require.True(t, n.hasWaitingSegment())
+				}
+				c.requireCatchUp(&w)
 
-		time.Sleep(3 * store.FlushInterval)
-		for _, n := range c.nodes {
-			require.NotContains(t, n.filesIn("data/journal"), fmt.Sprintf("data/journal/%016x.seg", 128<<10))
-		}
-	})
+				time.Sleep(3 * store.FlushInterval)
+				for _, n := range c.nodes {
+					require.False(t, n.hasWaitingSegment())
+				}
+			})
+		})
+	}
 }
 
 func TestANodeIsRemovedOnlyOnceItsSuccessorHasTheWaitingData(t *testing.T) {
@@ -133,14 +146,15 @@ func TestANodeThatASnapshotResetKeepsItsWaitingDataAndLeadsOnlyWithTheRest(t *te
 		var w world
 		c, ctx, later := startClusterOutage(t, &w), t.Context(), noise(7, 200_000)
 		f, away := c.transferTo(c.nodes[0]), c.nodes[2]
-		away.losePower()
+		require.NoError(t, away.stop())
 		c.moveLogsOn()
 		f.writeAs("acme", "a", "later", later)
 		away.refuseWritesBefore.Store(f.store.Position().Byte)
 		c.moveLogsOn()
 		require.NoError(t, away.start())
 		time.Sleep(time.Minute)
-		require.Contains(t, away.filesIn("data/journal"), fmt.Sprintf("data/journal/%016x.seg", 128<<10))
+		require.Equal(t, "A B C", c.members())
+		require.True(t, away.hasWaitingSegment())
 		require.ErrorContains(t, second(f.TransferLead(ctx, away.Name)), "down or behind")
 
 		c.nodes[1].losePower()
@@ -225,13 +239,7 @@ func TestAClusterThatIsStoppedWithWaitingDataDoesNotReleaseItsStore(t *testing.T
 func TestAClusterOfFormat1StopsFlushingRatherThanLeakATenantsData(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var w world
-		c := newClusterIn(t, &w)
-		for _, n := range c.nodes {
-			n.adjust = func(o *Options) {
-				w.reachable(o)
-				o.newestFormat = 1
-			}
-		}
+		c := newClusterIn(t, &w, func(o *Options) { o.newestFormat = 1 })
 		c.startAll()
 		_, f := c.leader()
 		f.startOutage(&w)

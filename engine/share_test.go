@@ -44,6 +44,8 @@ func TestATenantThatFillsItsShareWaitsAndIsThenRefusedAlone(t *testing.T) {
 				require.ErrorContains(t, err, errUnplugged.Error())
 				require.InDelta(t, MinJournalSize/2, written, mebibyte)
 				require.GreaterOrEqual(t, time.Since(began), store.ShareTimeout)
+				require.InDelta(t, 1, f.status().FullestShare, 0.1)
+				require.Greater(t, f.status().LocalBytes, written)
 
 				began = time.Now()
 				other := f.create("other")

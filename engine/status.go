@@ -26,8 +26,10 @@ type Status struct {
 	StoredBytes, GarbageBytes int64
 	// DeadBytes is what packs hold, before compression, that is no longer needed.
 	DeadBytes int64
-	// LocalBytes is the part of the journal that the bucket lacks, and JournalLimit is its limit.
+	// LocalBytes is the part of the journal that the buckets lack, and JournalLimit is its limit.
 	LocalBytes, JournalLimit int64
+	// FullestShare is how much of its share of that limit the tenant with the most has used. At 1 its writes fail.
+	FullestShare float64
 	// CacheBytes is the host space for data that the bucket holds too, and CacheLimit is its limit.
 	CacheBytes, CacheLimit int64
 	// CacheMisses counts the reads of such data that waited for a bucket, and CacheHits those that the cache answered.
@@ -101,5 +103,6 @@ func (e *Engine) storeStatus() Status {
 		DeadBytes: s.DeadBytes, LocalBytes: s.LocalBytes, JournalLimit: e.opts.JournalSize,
 		CacheBytes: s.CacheBytes, CacheLimit: e.opts.CacheSize, CacheHits: s.CacheHits, CacheMisses: s.CacheMisses,
 		HostFreeBytes: s.HostFreeBytes, Bucket: s.Bucket, Encrypted: s.Encrypted, Fault: s.Fault,
+		FullestShare: s.FullestShare,
 	}
 }

@@ -35,10 +35,10 @@ func (c *Copy) Fill(span Range, blocks []byte) (lacking []Range, err error) {
 	from, _ := BlocksOf(span)
 	sound, lacking := c.verifySpan(span, blocks)
 	for _, e := range sound {
+		c.files.keep(e) // This comes first, since the key of a segment that is not kept may be forgotten.
 		if err := c.Mend(blocks[e.from-from:e.to-from], e.from); err != nil {
 			return nil, err
 		}
-		c.files.keep(e)
 	}
 	return lacking, nil
 }

@@ -14,6 +14,7 @@ type Status struct {
 	LocalBytes, CacheBytes, HostFreeBytes           int64
 	CacheHits, CacheMisses                          int64
 	Bucket                                          string
+	FullestShare                                    float64
 	Counting, Encrypted                             bool
 	// Fault is the store's own, or else that of any tenant's bucket.
 	Fault error
@@ -29,8 +30,10 @@ func (s *Store) Status() Status {
 	}
 	status.StoredBytes = s.packs.StoredBytes() + status.GarbageBytes
 	status.HostFreeBytes, _ = s.HostFreeBytes()
+	status.FullestShare = s.fullestShare()
 	for _, b := range s.tenantBuckets() {
 		status.Fault = cmp.Or(status.Fault, b.Fault())
+		status.LocalBytes += b.account.WaitingBytes()
 	}
 	if !status.Counting {
 		live := cmp.Or(s.flusher.state().live, status.LiveBytes-s.bytesInTenantBuckets())

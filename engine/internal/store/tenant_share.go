@@ -1,6 +1,8 @@
 package store
 
 import (
+	"cmp"
+	"slices"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -71,6 +73,17 @@ func (s *Store) markShares() (covered func()) {
 	}
 }
 
+func (a *Account) backlog() int64 { return a.share.unflushed() + a.WaitingBytes() }
+
+// fullestShare returns how full the share of the tenant with the largest backlog is, where one is full.
+func (s *Store) fullestShare() float64 {
+	if !s.hasShares() {
+		return float64(s.LocalBytes()) / float64(s.opts.JournalSize)
+	}
+	fullest := slices.MaxFunc(s.allAccounts(), func(a, b *Account) int { return cmp.Compare(a.backlog(), b.backlog()) })
+	return float64(fullest.backlog()) / float64(max(1, fullest.shareLimit()))
+}
+
 // shareLimit returns how large the tenant's backlog may now be.
 func (a *Account) shareLimit() int64 {
 	s := a.store
@@ -82,7 +95,7 @@ func (a *Account) shareLimit() int64 {
 	reserve, lendable := half/int64(max(1, len(accounts))), half
 	for _, other := range accounts {
 		if other != a {
-			lendable -= max(0, other.share.unflushed()+other.WaitingBytes()-reserve)
+			lendable -= max(0, other.backlog()-reserve)
 		}
 	}
 	return reserve + max(0, lendable)/2
