@@ -61,8 +61,11 @@ func TestATenantsDataWaitsOnTheServersDiskWhileItsBucketIsDown(t *testing.T) {
 	s.Server = nil
 
 	s.sh("rm -rf eu; mv away eu")
-	reader := serving(t, "--bucket", "file://"+s.path("bucket"), "--read-only")
-	require.Equal(t, "NAME\nearly", reader.sh("coppice check --deep > /dev/null; coppice --tenant eu ls | cut -d ' ' -f 1"))
+	reader := newSite(t)
+	reader.flags = []string{"--bucket", "file://" + s.path("bucket"), "--read-only"}
+	reader.start()
+	reader.sh("coppice check --deep")
+	require.Equal(t, "NAME\nearly", reader.sh("coppice --tenant eu ls | cut -d ' ' -f 1"))
 
 	s.start()
 	s.sh("export COPPICE_TENANT=eu; coppice flush; coppice export late copy; diff -r source copy; coppice check --deep")

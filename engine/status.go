@@ -28,7 +28,7 @@ type Status struct {
 	DeadBytes int64
 	// LocalBytes is the part of the journal that the buckets lack, and JournalLimit is its limit.
 	LocalBytes, JournalLimit int64
-	// FullestShare is how much of its share of that limit the tenant with the most has used. At 1 its writes fail.
+	// FullestShare is the most that any tenant has there, as a fraction of its share. At 1 that tenant's writes fail.
 	FullestShare float64
 	// CacheBytes is the host space for data that the bucket holds too, and CacheLimit is its limit.
 	CacheBytes, CacheLimit int64

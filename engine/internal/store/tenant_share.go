@@ -75,7 +75,7 @@ func (s *Store) markShares() (covered func()) {
 
 func (a *Account) backlog() int64 { return a.share.unflushed() + a.WaitingBytes() }
 
-// fullestShare returns how full the share of the tenant with the largest backlog is, where one is full.
+// fullestShare returns the largest backlog, as a fraction of its tenant's share.
 func (s *Store) fullestShare() float64 {
 	if !s.hasShares() {
 		return float64(s.LocalBytes()) / float64(s.opts.JournalSize)
