@@ -54,7 +54,8 @@ func TestATenantsDataWaitsOnTheServersDiskWhileItsBucketIsDown(t *testing.T) {
 	s.sh(`coppice tenant create eu --bucket file://$PWD/eu; coppice --tenant eu create early; coppice --tenant eu flush
 		mv eu away; coppice --tenant eu create late --from source`)
 	s.fails("coppice --tenant eu flush", "writes wait on the server's disk")
-	s.sh("mkdir bulk; head -c 50M /dev/urandom > bulk/file; coppice create other --from bulk; coppice flush; coppice gc")
+	s.sh("mkdir bulk; head -c 50M /dev/urandom > bulk/file; coppice create other --from bulk")
+	s.sh("coppice flush; coppice gc")
 	require.Regexp(t, `(?m)^eu .* no +3\.\d MiB$`, s.sh("coppice tenant ls"))
 	require.Empty(t, s.sh(inServersBucket))
 	s.Kill()

@@ -184,8 +184,9 @@ func (n *simNode) options() Options {
 		}
 		return do()
 	})
+	disk := refusingFS{host.fs(), &n.refuseWritesBefore}
 	opts := Options{
-		fs:          hookFS{refusingFS{host.fs(), &n.refuseWritesBefore}, func(f vfs.File) vfs.File { return slowFile{f, c.seed, name} }},
+		fs:          hookFS{disk, func(f vfs.File) vfs.File { return slowFile{f, c.seed, name} }},
 		segmentSize: 128 << 10, packBytes: 256 << 10,
 		Bucket: l, CacheSize: MinCacheSize, Grace: -1,
 		Log: slog.New(slog.NewTextHandler(&c.log, nil)).With("at", n.Name),

@@ -243,7 +243,7 @@ func TestAClusterOfFormat1StopsFlushingRatherThanLeakATenantsData(t *testing.T) 
 		c.startAll()
 		_, f := c.leader()
 		f.startOutage(&w)
-		require.ErrorContains(t, f.Flush(t.Context()), "finish the upgrade, or give the tenant --server-bucket-fallback")
+		require.ErrorContains(t, f.Flush(t.Context()), "finish the upgrade, or give the tenant")
 		require.Empty(t, f.store.Flushed().Waiting)
 
 		for _, n := range c.nodes {

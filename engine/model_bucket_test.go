@@ -58,7 +58,7 @@ func (h *modelRun) endInOutage() error {
 				return err
 			}
 		}
-		_, _ = h.e.GC(context.Background(), GCOptions{}) // Whatever it achieves, the next start must find a sound state.
+		_, _ = h.e.GC(context.Background(), GCOptions{}) // It may fail, and the store must still be sound.
 		h.e.store.DropCaches()
 	}
 	return nil

@@ -21,7 +21,7 @@ var (
 	seeds     = flag.Uint64("seeds", 40, "how many histories the model test runs")
 	firstSeed = flag.Uint64("first-seed", 0, "the model test's first seed")
 	noBucket  = flag.Bool("no-bucket", false, "give no history a bucket; otherwise a fifth have none")
-	ownBucket = flag.Bool("own-bucket", false, "give every history a tenant with its own bucket; otherwise a third have one")
+	ownBucket = flag.Bool("own-bucket", false, "give every history a tenant with its own bucket, and not a third")
 )
 
 // A history is random work on an engine and on a plain model, with power cuts, host errors,

@@ -142,8 +142,9 @@ func TestATakeOverRewindsAWaitingTenantAndRevivesNothing(t *testing.T) {
 
 	requireRewound := func(next *fixture) {
 		var refs []string
-		for _, e := range next.entries(func(info *record.Entry) bool { return info.GetTenant() == a.caller.Tenant().ID() }) {
-			refs = append(refs, next.catalog.RefOf(e.ID()).String()+"<"+next.catalog.RefOf(e.Info().GetParent()).String())
+		isTenants := func(info *record.Entry) bool { return info.GetTenant() == a.caller.Tenant().ID() }
+		for _, e := range next.entries(isTenants) {
+			refs = append(refs, fmt.Sprint(next.catalog.RefOf(e.ID()), "<", next.catalog.RefOf(e.Info().GetParent())))
 		}
 		require.Equal(t, []string{"a<a@first", "a@first<", "deleted<a@first"}, refs)
 		require.Equal(t, "flushed", next.readAs("acme", "a", "file"))
@@ -213,7 +214,7 @@ func TestAStoreIsNotHandedOverOrReleasedWhileATenantsDataWaits(t *testing.T) {
 		f := newFixture(t, remote, inBackground, w.reachable)
 		f.startOutage(&w)
 		heir := newHost(t, f.link.memoryBucket, remote, takeOver, asking, w.reachable)
-		require.ErrorContains(t, second(Open("data", heir.options())), `no bucket has the latest writes of tenant "acme"`)
+		require.ErrorContains(t, second(Open("data", heir.options())), `the latest writes of tenant "acme"`)
 		time.Sleep(time.Minute)
 		f.writeAs("acme", "a", "more", "after the refusal")
 
@@ -250,7 +251,7 @@ func TestABackupThatIsBehindIsRefusedOnlyIfItHasWritesThatNoBucketHas(t *testing
 
 	before.halt(0)
 	for _, old := range []*fixture{during, f.cloneTo(f.place.copied(), takeOver, w.reachable)} {
-		require.ErrorContains(t, second(Open("data", old.options())), "has diverged", "the bucket has given its writes up")
+		require.ErrorContains(t, second(Open("data", old.options())), "has diverged", "its writes were given up")
 	}
 }
 

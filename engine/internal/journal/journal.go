@@ -38,7 +38,7 @@ type Options struct {
 	// GapsBefore is set if trims may have kept some segments. Those that lie before a missing one, which in turn lies
 	// before this file offset, are then taken for kept. Otherwise a missing segment is damage.
 	GapsBefore int64
-	// SparseBefore is the file offset before which Thin may have punched holes. Segments before Start may have holes too.
+	// SparseBefore is the file offset before which Thin may have punched holes. There may be holes before Start too.
 	SparseBefore int64
 	// Keys encrypt the files, unless it is nil.
 	Keys *Keys

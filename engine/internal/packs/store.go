@@ -5,7 +5,7 @@
 //   - Packs are stored first, then the manifest that lists them, then HEAD. Of these only HEAD is ever
 //     replaced, and only on condition that it is still the one that this server wrote.
 //   - The packs that HEAD leads to hold every byte that its catalog reaches. A resident pack holds its bytes in a
-//     segment of the journal, which stays until HEAD no longer leads to the pack. The only exception is a tenant's bytes
+//     segment of the journal, which stays until HEAD no longer leads to the pack. The exception is a tenant's bytes
 //     that are Waiting, and then the buckets hold every byte of that tenant's earlier states.
 //   - An object is deleted only if HEAD does not lead to it, no upload is about to, a grace period
 //     has passed, and HEAD was still ours after the object was seen.

@@ -24,8 +24,8 @@ type Waiting struct {
 	// Time.
 	Since Mark
 	Time  time.Time
-	// Spans cover the tenant's live bytes after Since, by lane and in order. Those of a later manifest lie within these,
-	// or after this manifest's position.
+	// Spans cover the tenant's live bytes after Since, by lane and in order. Those of a later manifest lie within
+	// these, or after this manifest's position.
 	Spans [len(record.Lanes)][]journal.Range
 	// Bytes is about the space that the spans take. None counts for less than spanGap, so a limit on Bytes also limits
 	// their number.

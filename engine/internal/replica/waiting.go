@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/journal"
@@ -99,7 +98,7 @@ func (g *Group) CopyWaiting(ctx context.Context, onLoss OnLoss) error {
 	for _, piece := range pieces {
 		err := cmp.Or(ctx.Err(), c.copy(ctx, piece))
 		if err != nil && (onLoss != SkipLost || !errors.Is(err, ErrNoSoundCopy)) {
-			g.node.warn("this node cannot lead until it has copied the data that waits for tenants' buckets", "error", err)
+			g.node.warn("this node cannot lead until it has copied tenants' waiting data", "error", err)
 			return err
 		}
 		left -= piece.Len
@@ -182,7 +181,8 @@ func (c *copier) copyFrom(ctx context.Context, source *Member, parts []journal.R
 			lacking, err = c.g.files.Fill(part, blocks)
 		}
 		if err != nil {
-			return slices.Concat(rest, parts[i:]), errs.New(errs.ErrBusy, "copy from node %s: %w", source.GetName(), err)
+			rest = append(rest, parts[i:]...)
+			return rest, errs.New(errs.ErrBusy, "copy from node %s: %w", source.GetName(), err)
 		}
 		rest = append(rest, lacking...)
 	}

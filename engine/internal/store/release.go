@@ -52,7 +52,7 @@ func (s *Store) releaseAfterLastFlush(ctx context.Context) error {
 	waiting := s.flushWaiting(ctx)
 	s.releaseTenantBuckets()
 	if waiting != nil {
-		return errs.New(errs.ErrBucket, "keep the data directory, from which the next start flushes the rest: %w", waiting)
+		return errs.New(errs.ErrBucket, "keep the data directory, so that the next start can flush: %w", waiting)
 	}
 	var err error
 	if !s.InFolder() {

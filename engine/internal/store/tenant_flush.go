@@ -201,7 +201,9 @@ func (b *TenantBucket) flush(
 	defer cancel(nil)
 	timer := time.AfterFunc(stall, func() { cancel(errs.New(errs.ErrBucket, "it has taken nothing for %v", stall)) })
 	defer timer.Stop()
-	to = packs.Contents{Mark: to.Mark, Nonce: to.Nonce, LastID: to.LastID, Time: to.Time, States: states, Basis: b.basis()}
+	to = packs.Contents{
+		Mark: to.Mark, Nonce: to.Nonce, LastID: to.LastID, Time: to.Time, States: states, Basis: b.basis(),
+	}
 	f := packs.Flush{Commit: commit, From: reach, To: to, Homes: []journal.Home{b.home}, Progress: func(int64) {
 		timer.Reset(stall)
 		b.account.share.stuckSince.Store(nil)

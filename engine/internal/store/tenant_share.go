@@ -148,8 +148,8 @@ func (a *Account) errShareIsFull(limit int64) error {
 	const full = "tenant %q has filled its share of the journal, which is now %s, "
 	name, size := a.tenant().GetName(), humanize.IBytes(uint64(limit))
 	if failure := a.Bucket.Failure(); failure != nil && a.WaitingBytes() > 0 {
-		return errs.New(errs.ErrNoSpace, full+"with data that waits for its bucket; repair that, or delete some of the "+
-			"new data: %v", name, size, failure)
+		return errs.New(errs.ErrNoSpace, full+"with data that waits for its bucket; repair that, or delete some "+
+			"of the new data: %v", name, size, failure)
 	}
 	return errs.New(errs.ErrNoSpace, full+"because flushing has stopped; the server's operator can see why", name, size)
 }

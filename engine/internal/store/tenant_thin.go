@@ -10,8 +10,8 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/record"
 )
 
-// All tenants write to the same segments. If those were kept whole for one tenant's waiting data, other tenants' traffic
-// would use up its share. So the rest of each is given back to the host.
+// All tenants write to the same segments. If those were kept whole for one tenant's waiting data, other tenants'
+// traffic would use up its share. So the rest of each is given back to the host.
 
 // thinner remembers which segments have been thinned.
 type thinner struct {

@@ -17,8 +17,8 @@ import (
 )
 
 // While a tenant's own bucket is behind, its bytes go to the server's only if the tenant has opted in. Otherwise the
-// server's manifest records where in the journal they wait, and every node keeps those parts. The rest of the flush goes
-// ahead, so other tenants are not held up.
+// server's manifest records where in the journal they wait, and every node keeps those parts. The rest of the flush
+// goes ahead, so other tenants are not held up.
 
 // WaitingFormat is the first format whose manifests can leave a tenant's bytes in the journal.
 const WaitingFormat = 2
@@ -49,8 +49,9 @@ func (b *TenantBucket) leaveInJournal(commit *index.Snapshot, last, next packs.C
 		next.Waiting[b.home] = waiting
 	case b.account.Settings().GetLeaving() && b.Failure() != nil: // No entry refers to those bytes any more.
 	default: // A node of release 1 keeps only the journal after the last flush, so there must be no flush.
-		return errs.New(errs.ErrBucket, "the bucket of tenant %q is behind, and while the cluster has nodes of release "+
-			"1, that stops every flush; finish the upgrade, or give the tenant --server-bucket-fallback", b.tenantName())
+		return errs.New(errs.ErrBucket, "the bucket of tenant %q is behind, and while the cluster has nodes of "+
+			"release 1, that stops every flush; finish the upgrade, or give the tenant --server-bucket-fallback",
+			b.tenantName())
 	}
 	return nil
 }
@@ -180,7 +181,8 @@ func (s *Store) rewindWaitingTenants() {
 	for _, home := range slices.Sorted(maps.Keys(before.Waiting)) {
 		if s.packs.Contents().Waiting[home] == nil {
 			s.opts.Log.Warn("a tenant's latest writes waited for its bucket in another data directory, so its disks "+
-				"are as they were before those", "tenant", nameOfTenant(before, home), "as_of", before.Waiting[home].Time)
+				"are as they were before those",
+				"tenant", nameOfTenant(before, home), "as_of", before.Waiting[home].Time)
 		}
 	}
 }
@@ -196,9 +198,9 @@ func requireNothingWaitingIn(folder *packs.Store) error {
 	for home := range held.Homes {
 		settings := packs.DecodeState(held.States[uint64(home)]).GetEntry().GetSettings()
 		if folder.PackedBytesOf(home) > 0 && !settings.GetServerBucketFallback() {
-			return errs.New(errors.Join(ErrPackFirst, errs.ErrBucket), "data of tenant %q waits for its own bucket, and "+
-				"may not move to the server's. Start with no --bucket until that has caught up, or until the tenant has "+
-				"been given --server-bucket-fallback", nameOfTenant(held, home))
+			return errs.New(errors.Join(ErrPackFirst, errs.ErrBucket), "data of tenant %q waits for its own "+
+				"bucket, and may not move to the server's. Start with no --bucket until that has caught up, or until "+
+				"the tenant has been given --server-bucket-fallback", nameOfTenant(held, home))
 		}
 	}
 	return nil

@@ -45,7 +45,7 @@ func (out sink) store(s engine.Status) {
 	out.gauge("disks", "Disks of all tenants.", float64(s.Disks))
 	out.gauge("checkpoints", "Checkpoints of all tenants.", float64(s.Checkpoints))
 	out.gauge("unflushed_bytes", "The part of the journal that the bucket lacks.", float64(s.LocalBytes))
-	out.gauge("fullest_share_ratio", "The largest backlog of any tenant, as a fraction of its share of the journal.", s.FullestShare)
+	out.gauge("fullest_share_ratio", "The largest backlog, as a fraction of its tenant's share.", s.FullestShare)
 	out.gauge("unflushed_limit_bytes", "The size of the unflushed journal at which writes are refused.",
 		float64(s.JournalLimit))
 	out.gauge("flushed_timestamp_seconds", "A time before which the bucket has every write, or 0.",
