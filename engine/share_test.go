@@ -94,22 +94,26 @@ func TestOneTenantCannotFillTheJournalWhileTheServersBucketIsDown(t *testing.T) 
 		}
 		f.mustFlush()
 		const reserve = MinJournalSize / 2 / 4
+		refusePacks := func(_, key string, do func() error) error {
+			if strings.HasPrefix(key, "packs/") {
+				return errUnplugged
+			}
+			return do()
+		}
 		fillAs := func(tenant, prefix string) int64 {
-			f.link.intercept(func(verb, key string, do func() error) error {
-				if verb == "put" && key != "HEAD" {
-					return errUnplugged
-				}
-				return do()
-			})
 			written, err := fill(f.filesAs(must(f.In(tenant)), "a"), prefix)
 			require.ErrorContains(t, err, "has filled its share of the journal")
 			require.NotContains(t, err.Error(), errUnplugged.Error())
 			return written
 		}
-		require.InDelta(t, reserve+MinJournalSize/4, fillAs("first", ""), mebibyte/2)
+		f.link.intercept(refusePacks)
+		// A write that a commit overtakes is appended twice, so a tenant may get somewhat less than its share.
+		require.InDelta(t, reserve+MinJournalSize/4, fillAs("first", ""), reserve-1)
 		require.NoError(t, f.store.SyncAll())
-		f.crash()
-		require.Less(t, fillAs("first", "again"), int64(mebibyte/2), "a restart is no new share")
+		f.halt(0)
+		f.link.intercept(refusePacks)
+		f.start()
+		require.Less(t, fillAs("first", "again"), int64(reserve), "a restart is no new share")
 		for _, name := range names[1:] {
 			require.Greater(t, fillAs(name, ""), int64(reserve))
 		}

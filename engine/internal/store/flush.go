@@ -145,15 +145,19 @@ func (s *Store) AwaitFlush(ctx context.Context) error {
 
 // flushTenant follows a flush, and gets whatever that left waiting into a tenant's own bucket.
 func (s *Store) flushTenant(ctx context.Context, b *TenantBucket) error {
+	// A flush passes over a bucket whose lock a background catch-up has just taken, so one attempt may not be enough.
+	const attempts = 3
 	behind := func() bool { return s.Flushed().Homes[b.home].Behind }
+	for attempt := 0; attempt < attempts && behind(); attempt++ {
+		err := b.catchUp(ctx)
+		if err == nil {
+			err = s.withFlushLock(ctx, func() error { return s.flushAndVerify(ctx) })
+		}
+		if err != nil || b.Failure() != nil {
+			break
+		}
+	}
 	if !behind() {
-		return nil
-	}
-	err := b.catchUp(ctx)
-	if err == nil {
-		err = s.withFlushLock(ctx, func() error { return s.flushAndVerify(ctx) })
-	}
-	if err == nil && !behind() {
 		return nil
 	}
 	return cmp.Or(b.Fault(), errs.New(errs.ErrBucket, "the tenant's bucket has not caught up yet"))
