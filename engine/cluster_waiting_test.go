@@ -63,7 +63,7 @@ func (c *simCluster) requireWaitingOn(n *simNode, w *world) *fixture {
 	})
 	f := c.transferTo(n)
 	require.True(c.t, f.readAs("acme", "a", "waiting") == waitingContent)
-	require.Positive(c.t, f.waitingBytes("acme"))
+	require.Positive(c.t, f.waitingBytes())
 	require.False(c.t, c.bucket.holds(waitingContent[:100]))
 	return f
 }

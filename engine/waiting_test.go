@@ -46,8 +46,8 @@ func (f *fixture) churn() {
 	f.store.DropCaches()
 }
 
-func (f *fixture) waitingBytes(tenant string) int64 {
-	return must(f.In(tenant)).caller.Tenant().WaitingBytes()
+func (f *fixture) waitingBytes() int64 {
+	return must(f.In("acme")).caller.Tenant().WaitingBytes()
 }
 
 func (f *fixture) hasFile(tenant, ref, name string) bool {
@@ -82,7 +82,7 @@ func TestATenantsDataWaitsInTheJournalAndNeverInTheServersBucket(t *testing.T) {
 	require.Empty(t, f.damage())
 	require.NoError(t, must(f.In("acme")).Flush(ctx))
 	f.churn()
-	require.Zero(t, f.waitingBytes("acme")+f.store.Probe().Journal().KeptBytes())
+	require.Zero(t, f.waitingBytes()+f.store.Probe().Journal().KeptBytes())
 	require.True(t, w.alone(t, "acme", readOnly).readAs("acme", "a", "waiting") == waitingContent)
 }
 
@@ -94,7 +94,7 @@ func TestTheFallbackCanBeChosenAndWithdrawnDuringAnOutage(t *testing.T) {
 	must(f.SetTenant(ctx, "acme", TenantOptions{ServerBucketFallback: new(true)}))
 	f.churn()
 	require.True(t, f.link.holds(waitingContent[:100]))
-	require.Zero(t, f.waitingBytes("acme"))
+	require.Zero(t, f.waitingBytes())
 
 	must(f.SetTenant(ctx, "acme", TenantOptions{ServerBucketFallback: new(false)}))
 	f.writeAs("acme", "a", "later", later)
@@ -280,7 +280,7 @@ func TestAStoreDoesNotMoveToABucketWithATenantsWaitingData(t *testing.T) {
 	var w world
 	f, ctx, bucket := newFixture(t, w.reachable), t.Context(), newMemoryBucket()
 	require.Error(t, f.startOutage(&w).Flush(ctx))
-	require.Positive(t, f.waitingBytes("acme"))
+	require.Positive(t, f.waitingBytes())
 	require.NoError(t, f.Close())
 
 	f.adjust = append(f.adjust, inBackground, func(o *Options) { o.Bucket = &link{memoryBucket: bucket} })
@@ -323,7 +323,7 @@ func TestOtherTenantsWritesTakeNoneOfAWaitingTenantsSpace(t *testing.T) {
 	}
 	f.churn()
 
-	require.Less(t, f.waitingBytes("acme"), int64(mebibyte))
+	require.Less(t, f.waitingBytes(), int64(mebibyte))
 	var allocated int64
 	for _, path := range must(filepath.Glob(dir + "/journal/*.seg"))[:rounds] {
 		allocated += must(os.Stat(path)).Sys().(*syscall.Stat_t).Blocks * 512

@@ -2,6 +2,7 @@ package store
 
 import (
 	"cmp"
+	"errors"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -167,17 +168,11 @@ func (s *Store) inheritBacklog() {
 		if err != nil {
 			return err
 		}
-		defer commit.Close()
-		homes := []journal.Home{0}
+		err = commit.Live(record.Partition{}, from.Addr(), to.Addr(), s.chargeWriter)
 		for _, b := range s.tenantBuckets() {
-			homes = append(homes, b.home)
+			err = errors.Join(err, commit.Live(record.Partition{Home: b.home}, from.Addr(), to.Addr(), s.chargeWriter))
 		}
-		for _, home := range homes {
-			if err := commit.Live(record.Partition{Home: home}, from.Addr(), to.Addr(), s.chargeWriter); err != nil {
-				return err
-			}
-		}
-		return nil
+		return errors.Join(err, commit.Close())
 	})
 }
 

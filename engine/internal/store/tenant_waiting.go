@@ -47,7 +47,7 @@ func (b *TenantBucket) leaveInJournal(commit *index.Snapshot, last, next packs.C
 		delete(next.Waiting, b.home)
 	case b.store.Format() >= WaitingFormat:
 		next.Waiting[b.home] = waiting
-	case b.account.Settings().GetLeaving() && b.Failure() != nil: // No entry refers to those bytes any more.
+	case b.account.Settings().GetLeaving() && b.store.tenantBucketIsDown(b.home): // No entry needs those bytes.
 	default: // A node of release 1 keeps only the journal after the last flush, so there must be no flush.
 		return errs.New(errs.ErrBucket, "the bucket of tenant %q is behind, and while the cluster has nodes of "+
 			"release 1, that stops every flush; finish the upgrade, or give the tenant --server-bucket-fallback",
