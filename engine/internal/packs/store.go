@@ -5,7 +5,8 @@
 //   - Packs are stored first, then the manifest that lists them, then HEAD. Of these only HEAD is ever
 //     replaced, and only on condition that it is still the one that this server wrote.
 //   - The packs that HEAD leads to hold every byte that its catalog reaches. A resident pack holds its bytes in a
-//     segment of the journal, which stays until HEAD no longer leads to the pack.
+//     segment of the journal, which stays until HEAD no longer leads to the pack. The exception is a tenant's bytes
+//     that are Waiting, and then the buckets hold every byte of that tenant's earlier states.
 //   - An object is deleted only if HEAD does not lead to it, no upload is about to, a grace period
 //     has passed, and HEAD was still ours after the object was seen.
 //   - While it is not known whether a swap of HEAD happened, nothing else is swapped or deleted.
@@ -56,6 +57,9 @@ type Options struct {
 	Local func(lane record.Lane, p []byte, addr journal.Addr) error
 	// Segments is the journal beside the bucket. It is nil for a tenant's own bucket.
 	Segments Segments
+	// LacksJournalBefore, if set, returns the place before which the journal beside the bucket has nothing. A commit
+	// that ends by then is loaded with its waiting tenants rewound.
+	LacksJournalBefore func() int64
 	// Format returns the format to write. It never falls.
 	Format func() uint32
 	// Origin, if set, returns the origin of the HEAD that is to replace another.

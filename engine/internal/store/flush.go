@@ -145,15 +145,19 @@ func (s *Store) AwaitFlush(ctx context.Context) error {
 
 // flushTenant follows a flush, and gets whatever that left waiting into a tenant's own bucket.
 func (s *Store) flushTenant(ctx context.Context, b *TenantBucket) error {
+	// A flush passes over a bucket whose lock a background catch-up has just taken, so one attempt may not be enough.
+	const attempts = 3
 	behind := func() bool { return s.Flushed().Homes[b.home].Behind }
+	for attempt := 0; attempt < attempts && behind(); attempt++ {
+		err := b.catchUp(ctx)
+		if err == nil {
+			err = s.withFlushLock(ctx, func() error { return s.flushAndVerify(ctx) })
+		}
+		if err != nil || b.Failure() != nil {
+			break
+		}
+	}
 	if !behind() {
-		return nil
-	}
-	err := b.catchUp(ctx)
-	if err == nil {
-		err = s.withFlushLock(ctx, func() error { return s.flushAndVerify(ctx) })
-	}
-	if err == nil && !behind() {
 		return nil
 	}
 	return cmp.Or(b.Fault(), errs.New(errs.ErrBucket, "the tenant's bucket has not caught up yet"))
@@ -214,6 +218,7 @@ func (s *Store) flushEverything(ctx context.Context) error {
 }
 
 func (s *Store) upload(ctx context.Context) (*index.Snapshot, error) {
+	coverShares := s.markShares()
 	// If this commit fails, flushing the one before may be what frees the space for it.
 	commitErr := s.journal.Err()
 	if commitErr == nil {
@@ -233,6 +238,9 @@ func (s *Store) upload(ctx context.Context) (*index.Snapshot, error) {
 	if err = s.storeCommit(ctx, commit, asOf); err == nil {
 		for b, written := range covered {
 			b.flushed.Store(written)
+		}
+		if commitErr == nil {
+			coverShares()
 		}
 		live := commit.Applied.GetLiveBytes() - s.bytesInTenantBuckets()
 		s.flusher.update(func() { s.flusher.sent, s.flusher.live = 0, live })
@@ -271,7 +279,7 @@ func (s *Store) storeCommit(ctx context.Context, commit *index.Snapshot, asOf ti
 	if err != nil {
 		return err
 	}
-	if next.Position == last.Position && maps.Equal(next.Homes, last.Homes) {
+	if next.Position == last.Position && maps.Equal(next.Homes, last.Homes) && maps.Equal(next.Waiting, last.Waiting) {
 		return s.packs.RenewSpareHead(ctx)
 	}
 	done, err := s.packs.Flush(ctx, packs.Flush{
@@ -367,8 +375,7 @@ func (s *Store) lastFlush() error {
 		return nil
 	}
 	if err == nil {
-		s.releaseAfterLastFlush()
-		return nil
+		return s.releaseAfterLastFlush(ctx)
 	}
 	if local := s.LocalBytes(); local > 0 && !s.InFolder() {
 		return errs.New(errs.ErrBucket, "%d bytes of changes are only in the data directory, so keep that; the next "+

@@ -12,6 +12,7 @@ import (
 
 // recover loads the last commit and replays the ops after it.
 func (s *Store) recover() error {
+	s.rewindWaitingTenants()
 	if !s.dir.used && s.dir.needsEncryption() {
 		if err := s.dir.encrypt(&s.opts); err != nil {
 			return err

@@ -79,6 +79,8 @@ func (s *Store) awaitElection(ctx context.Context, node Standby) (*replica.Term,
 	bucketNews := make(chan struct{}, 1)
 	s.life.Go(func() { cancel(s.followBucket(ctx, node, bucketNews)) })
 	s.life.Go(func() { s.followHotRanges(ctx) })
+	lacksWaiting := make(chan struct{}, 1)
+	s.life.Go(func() { s.copyWaitingData(ctx, lacksWaiting, bucketNews) })
 	s.life.Go(func() {
 		if err := s.awaitSameBucket(ctx, func() { lifetime.Wake(bucketNews) }); err != nil {
 			cancel(err)
@@ -92,6 +94,9 @@ func (s *Store) awaitElection(ctx context.Context, node Standby) (*replica.Term,
 		}
 		if _, err := s.followLog(s.group.ReplayCommits); err != nil {
 			return nil, err
+		}
+		if !s.noteWaiting() {
+			lifetime.Wake(lacksWaiting)
 		}
 		suitsBucket, err := s.reviewEligibility(node)
 		if err != nil {
@@ -186,7 +191,8 @@ func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct
 			return nil
 		}
 		head, held := s.packs.Latest()
-		if s.index.Applied().GetPosition().GetByte() > held.Position.Byte || head.Released || !node.HasLeader() {
+		mayHaveMoved := s.index.Applied().GetPosition().GetByte() > held.Position.Byte || len(held.Waiting) > 0
+		if mayHaveMoved || head.Released || !node.HasLeader() {
 			err := s.packs.Follow(ctx, s.admitToFollow)
 			if errors.Is(err, errs.ErrFenced) || errors.Is(err, errs.ErrWrongKey) {
 				return err
@@ -207,6 +213,7 @@ func (s *Store) followBucket(ctx context.Context, node Standby, news chan struct
 
 // releaseLog trims a cluster's journal. It keeps what the index lacks, since a follower's may be behind the bucket.
 func (s *Store) releaseLog(before int64, keep map[int64]bool) error {
+	s.noteWaiting()
 	held := min(s.Flushed().Position.Byte, s.index.Applied().GetPosition().GetByte())
 	if s.divergesBefore(held) {
 		return nil // The bucket holds another history, so this log may be the only copy of its own.

@@ -82,6 +82,9 @@ type Store struct {
 	fairness fairness
 	space    space
 	writers  writers
+	waiting  waitingPins
+	thinner  thinner
+	shares   shares
 	flusher  flusher
 	cleaner  cleaner
 	handOver handOver
@@ -140,7 +143,7 @@ func (s *Store) Start(catalog Catalog) error {
 		}
 		s.stampIfChanged()
 	}
-	s.started = true
+	s.started, s.shares.began = true, s.journal.Position()
 	return nil
 }
 

@@ -42,6 +42,8 @@ type TenantBucket struct {
 	claimTried atomic.Bool  // a claim has succeeded or failed since the start
 	takenOver  atomic.Pointer[error]
 
+	measuredWindow atomic.Int64 // see window
+
 	mu                  sync.Mutex
 	flushing, cleaning  retryState
 	lastConnectionError atomic.Pointer[error]
@@ -140,7 +142,7 @@ func (b *TenantBucket) noteOutcome(cause error) (err error) {
 	}
 	switch {
 	case err != nil && was == nil && b.store.life.Err() == nil:
-		b.store.opts.Log.Error("a tenant's writes wait in the server's bucket until its own works", "error", err)
+		b.store.opts.Log.Error("a tenant's writes wait "+b.whereWritesWait()+" until its bucket works", "error", err)
 		lifetime.Wake(b.store.tenantBucketFailed)
 	case err == nil && was != nil:
 		b.store.opts.Log.Info("a tenant's bucket works again", "tenant", b.tenantName())
