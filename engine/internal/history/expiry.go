@@ -23,8 +23,11 @@ func (h *History) expire(ctx context.Context, now int64) (err error) {
 	if !h.timetable.takeDueExpiry(now) {
 		return nil
 	}
-	expired, next := h.findExpired(now)
+	expired, waiting, next := h.findExpired(now)
 	h.timetable.expectExpiry(next)
+	for some := range slices.Chunk(waiting, catalog.MaxRemovesPerOp) {
+		err = errors.Join(err, h.Catalog.BeginAbsences(some))
+	}
 	byTenant := map[*auth.Tenant][]*catalog.Entry{}
 	for _, e := range expired {
 		byTenant[e.Tenant()] = append(byTenant[e.Tenant()], e)
@@ -37,8 +40,9 @@ func (h *History) expire(ctx context.Context, now int64) (err error) {
 	return err
 }
 
-// findExpired returns the entries that can go now, oldest first, and when to look again.
-func (h *History) findExpired(now int64) (expired []*catalog.Entry, next int64) {
+// findExpired returns the entries that can go now, oldest first, those that have just begun to wait for clients, and
+// when to look again.
+func (h *History) findExpired(now int64) (expired, waiting []*catalog.Entry, next int64) {
 	c := h.Catalog
 	c.RLock()
 	defer c.RUnlock()
@@ -52,13 +56,17 @@ func (h *History) findExpired(now int64) (expired []*catalog.Entry, next int64) 
 			next = min(next, expires)
 		default:
 			next = min(next, now+int64(RecheckTime))
-			if !c.AwaitsClient(e, now) && !needs.Has(e) {
+			switch {
+			case needs.Has(e):
+			case !c.AwaitsClient(e, now):
 				expired = append(expired, e)
+			case c.LacksAbsence(e, now):
+				waiting = append(waiting, e)
 			}
 		}
 	}
 	slices.SortFunc(expired, catalog.ByID)
-	return expired, next
+	return expired, waiting, next
 }
 
 // removeExpired is given entries of one tenant, and leaves any that Remove would refuse. A periodic checkpoint is

@@ -39,7 +39,7 @@ func (h *History) logFailure(message string, err error) {
 func (h *History) KeepHouse(ctx context.Context) error {
 	now := h.Now().UnixNano()
 	periodicErr := h.checkpointDueDisks(ctx, now)
-	expiryErr := h.expire(ctx, now)
+	expiryErr := errors.Join(h.Catalog.TickAbsenceClock(now), h.expire(ctx, now))
 	purgeErr := h.Catalog.PurgeDeletedBefore(now-int64(catalog.RestoreWindow), "the day for restoring it is over")
 	return errors.Join(periodicErr, expiryErr, purgeErr)
 }

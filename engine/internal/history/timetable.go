@@ -13,11 +13,18 @@ import (
 type timetable struct {
 	mu         sync.Mutex
 	nextExpiry int64 // No entry expires sooner.
-	// scheduled holds each disk that has a schedule, and when its next checkpoint is due. Zero is not yet worked out.
+	// scheduled holds each disk that has a schedule, and when its next checkpoint is due.
 	scheduled map[*catalog.Entry]int64
 	// pausing holds the attached disks whose periodic checkpoint is waiting for a pause.
 	pausing map[*catalog.Entry]bool
 }
+
+// These stand for a due time that has not been worked out, and say what it counts from if the disk has no periodic
+// checkpoint yet. A start does not know when the schedule was set, so it goes by the disk's creation.
+const (
+	countFromNow      = 0
+	countFromCreation = -1
+)
 
 func newTimetable() *timetable {
 	return &timetable{scheduled: map[*catalog.Entry]int64{}, pausing: map[*catalog.Entry]bool{}}
@@ -37,7 +44,10 @@ func (t *timetable) Changed(e *catalog.Entry, was *record.Entry) {
 	case every == 0 || info.IsDeleted():
 		delete(t.scheduled, e)
 	case every != was.GetSchedule().GetEveryNanos() || was.IsDeleted():
-		t.scheduled[e] = 0
+		t.scheduled[e] = countFromNow
+		if was == nil {
+			t.scheduled[e] = countFromCreation
+		}
 	}
 }
 
@@ -55,8 +65,11 @@ func (t *timetable) takeDueDisks(now int64) (due []*catalog.Entry) {
 	for disk, at := range t.scheduled {
 		every := disk.Info().GetSchedule().GetEveryNanos()
 		// It counts from the last periodic checkpoint, so that restarts cannot keep putting the next one off.
-		if at == 0 {
+		switch at {
+		case countFromNow:
 			at = every + cmp.Or(lastPeriodic(disk), now)
+		case countFromCreation:
+			at = every + cmp.Or(lastPeriodic(disk), disk.Info().GetCreatedUnixNano())
 		}
 		if at <= now {
 			due = append(due, disk)

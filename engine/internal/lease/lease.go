@@ -35,6 +35,7 @@ type lease struct {
 	ended   context.Context
 	end     context.CancelCauseFunc
 	pauses  chan *pause // where the client of a device offers its next pause
+	awaited bool        // its client has not connected since the start
 
 	heard     atomic.Pointer[time.Time]
 	lastWrite atomic.Int64 // the end in the journal of its last record that is not an edit
@@ -78,6 +79,7 @@ func (t *Table) AwaitClients(operator *auth.Caller) {
 		if !l.held() {
 			continue
 		}
+		l.awaited = true
 		l.start()
 		l.connect(operator)
 		l.restoreLocks()
@@ -140,7 +142,7 @@ func (l *lease) watch(ended context.Context) {
 			lastHeard, silentTicks = heard, 0
 		}
 		v.RLock()
-		due := ended.Err() == nil && (l.session.Err() != nil || silent())
+		due := ended.Err() == nil && (l.session.Err() != nil || silent() || l.awaited)
 		v.RUnlock()
 		if due { // If this fails, the next tick tries again.
 			_ = l.table.manager.Store.Lifetime().Run(func() error { return l.expire(ended, silent) })
@@ -148,7 +150,7 @@ func (l *lease) watch(ended context.Context) {
 	}
 }
 
-// expire ends the lease if its session has ended, or if its client is still silent.
+// expire ends the lease if its session has ended, or if its client is still silent or is overdue.
 func (l *lease) expire(ended context.Context, silent func() bool) error {
 	m, v := l.table.manager, l.table.volume
 	v.Lock()
@@ -163,8 +165,10 @@ func (l *lease) expire(ended context.Context, silent func() bool) error {
 		return nil
 	case l.session.Err() != nil:
 		return l.remove(l.session.Err())
-	case !silent():
+	case !silent() && !l.awaited:
 		return nil
+	case !silent() && !l.isOverdue():
+		return l.beginAbsence()
 	}
 	m.Log.Warn("a remote mount or an attachment fell silent, and its lease expired",
 		"ref", m.Catalog.NameOf(v), "holder", l.session.Holder())

@@ -17,6 +17,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/coppicefs/coppice/engine/internal/auth"
+	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/store"
 	"github.com/coppicefs/coppice/engine/internal/volume"
 	"github.com/coppicefs/coppice/internal/errs"
@@ -33,6 +34,11 @@ type Catalog interface {
 	Volume(id uint64) *volume.Volume
 	// NameOf returns a volume's full name.
 	NameOf(*volume.Volume) vfs.Ref
+	// NewAbsence returns an absence that begins now. It returns nil if the current one, which may be nil, still counts,
+	// or if none can be recorded.
+	NewAbsence(current *record.Absence) *record.Absence
+	// IsOverdue reports whether an absence, which may be nil, has lasted for too long.
+	IsOverdue(*record.Absence) bool
 }
 
 // Config is what a Manager needs.

@@ -69,6 +69,9 @@ func (t *Table) Open(a volume.Applicant, opts Options) (*Conn, error) {
 	}
 	switch l.standing() {
 	case record.Standing_STANDING_HELD:
+		if err := l.endAbsence(); err != nil {
+			return nil, err
+		}
 		l.connect(a.Caller)
 		l.session.NoteBeginning()
 		t.window.Load().noteReturn(l)

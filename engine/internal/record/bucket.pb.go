@@ -435,9 +435,11 @@ func (x *Pack) GetResidence() *Residence {
 
 // Residence is the part of one segment of the journal that a resident pack accounts for, from one place up to another.
 type Residence struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Start         int64                  `protobuf:"varint,1,opt,name=start,proto3" json:"start,omitempty"`
-	End           int64                  `protobuf:"varint,2,opt,name=end,proto3" json:"end,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Start int64                  `protobuf:"varint,1,opt,name=start,proto3" json:"start,omitempty"`
+	End   int64                  `protobuf:"varint,2,opt,name=end,proto3" json:"end,omitempty"`
+	// How many of its bytes were dead, and have been punched out of the segment's file.
+	Punched       int64 `protobuf:"varint,60,opt,name=punched,proto3" json:"punched,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -486,6 +488,13 @@ func (x *Residence) GetEnd() int64 {
 	return 0
 }
 
+func (x *Residence) GetPunched() int64 {
+	if x != nil {
+		return x.Punched
+	}
+	return 0
+}
+
 // Manifest is the catalog and the packs as of one commit, or how they differ from another manifest's.
 type Manifest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -508,7 +517,14 @@ type Manifest struct {
 	// The last bytes of the commit's record, which are random.
 	Nonce []byte `protobuf:"bytes,11,opt,name=nonce,proto3" json:"nonce,omitempty"`
 	// In a tenant's own bucket, what the server's bucket knew of it when this was written.
-	Basis         *Basis `protobuf:"bytes,12,opt,name=basis,proto3" json:"basis,omitempty"`
+	Basis *Basis `protobuf:"bytes,12,opt,name=basis,proto3" json:"basis,omitempty"`
+	// These three replace those of any earlier manifest.
+	Garbage []*Garbage `protobuf:"bytes,60,rep,name=garbage,proto3" json:"garbage,omitempty"`
+	// The homes whose own buckets may have something left to clean.
+	UncleanedHomes []uint64 `protobuf:"varint,61,rep,packed,name=uncleaned_homes,json=uncleanedHomes,proto3" json:"uncleaned_homes,omitempty"`
+	// Set if the bucket was cleaned by a commit that it had no room for. The catalog then lacks entries that were purged
+	// before that commit, and only a journal that holds the commit may go on.
+	CleanedBy     *CommitId `protobuf:"bytes,62,opt,name=cleaned_by,json=cleanedBy,proto3" json:"cleaned_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -627,6 +643,135 @@ func (x *Manifest) GetBasis() *Basis {
 	return nil
 }
 
+func (x *Manifest) GetGarbage() []*Garbage {
+	if x != nil {
+		return x.Garbage
+	}
+	return nil
+}
+
+func (x *Manifest) GetUncleanedHomes() []uint64 {
+	if x != nil {
+		return x.UncleanedHomes
+	}
+	return nil
+}
+
+func (x *Manifest) GetCleanedBy() *CommitId {
+	if x != nil {
+		return x.CleanedBy
+	}
+	return nil
+}
+
+// Garbage is objects that are no longer in use, and wait to be deleted.
+type Garbage struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// They have been unused since this time, at least.
+	SinceUnix int64 `protobuf:"varint,1,opt,name=since_unix,json=sinceUnix,proto3" json:"since_unix,omitempty"`
+	// For each, the first 8 bytes of the SHA-256 of its name, big-endian.
+	Objects       []uint64 `protobuf:"fixed64,2,rep,packed,name=objects,proto3" json:"objects,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Garbage) Reset() {
+	*x = Garbage{}
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Garbage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Garbage) ProtoMessage() {}
+
+func (x *Garbage) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Garbage.ProtoReflect.Descriptor instead.
+func (*Garbage) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Garbage) GetSinceUnix() int64 {
+	if x != nil {
+		return x.SinceUnix
+	}
+	return 0
+}
+
+func (x *Garbage) GetObjects() []uint64 {
+	if x != nil {
+		return x.Objects
+	}
+	return nil
+}
+
+// CommitId is the end of a commit's record, and its last bytes.
+type CommitId struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	End           *Position              `protobuf:"bytes,1,opt,name=end,proto3" json:"end,omitempty"`
+	Nonce         []byte                 `protobuf:"bytes,2,opt,name=nonce,proto3" json:"nonce,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CommitId) Reset() {
+	*x = CommitId{}
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CommitId) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CommitId) ProtoMessage() {}
+
+func (x *CommitId) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CommitId.ProtoReflect.Descriptor instead.
+func (*CommitId) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *CommitId) GetEnd() *Position {
+	if x != nil {
+		return x.End
+	}
+	return nil
+}
+
+func (x *CommitId) GetNonce() []byte {
+	if x != nil {
+		return x.Nonce
+	}
+	return nil
+}
+
 // Basis is what a server's bucket knows of a tenant's own.
 type Basis struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -641,7 +786,7 @@ type Basis struct {
 
 func (x *Basis) Reset() {
 	*x = Basis{}
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -653,7 +798,7 @@ func (x *Basis) String() string {
 func (*Basis) ProtoMessage() {}
 
 func (x *Basis) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -666,7 +811,7 @@ func (x *Basis) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Basis.ProtoReflect.Descriptor instead.
 func (*Basis) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{6}
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Basis) GetBucket() uint64 {
@@ -701,7 +846,7 @@ type Home struct {
 
 func (x *Home) Reset() {
 	*x = Home{}
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -713,7 +858,7 @@ func (x *Home) String() string {
 func (*Home) ProtoMessage() {}
 
 func (x *Home) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -726,7 +871,7 @@ func (x *Home) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Home.ProtoReflect.Descriptor instead.
 func (*Home) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{7}
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Home) GetTenant() uint64 {
@@ -816,10 +961,11 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"\x04home\x18\b \x01(\x04R\x04home\x12\x18\n" +
 	"\atenants\x18\t \x03(\x04R\atenants\x127\n" +
 	"\tresidence\x18\n" +
-	" \x01(\v2\x19.coppice.record.ResidenceR\tresidence\"3\n" +
+	" \x01(\v2\x19.coppice.record.ResidenceR\tresidence\"M\n" +
 	"\tResidence\x12\x14\n" +
 	"\x05start\x18\x01 \x01(\x03R\x05start\x12\x10\n" +
-	"\x03end\x18\x02 \x01(\x03R\x03end\"\xac\x03\n" +
+	"\x03end\x18\x02 \x01(\x03R\x03end\x12\x18\n" +
+	"\apunched\x18< \x01(\x03R\apunched\"\xc1\x04\n" +
 	"\bManifest\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x124\n" +
 	"\bposition\x18\x02 \x01(\v2\x18.coppice.record.PositionR\bposition\x12*\n" +
@@ -833,7 +979,18 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"\x05homes\x18\n" +
 	" \x03(\v2\x14.coppice.record.HomeR\x05homes\x12\x14\n" +
 	"\x05nonce\x18\v \x01(\fR\x05nonce\x12+\n" +
-	"\x05basis\x18\f \x01(\v2\x15.coppice.record.BasisR\x05basis\"5\n" +
+	"\x05basis\x18\f \x01(\v2\x15.coppice.record.BasisR\x05basis\x121\n" +
+	"\agarbage\x18< \x03(\v2\x17.coppice.record.GarbageR\agarbage\x12'\n" +
+	"\x0funcleaned_homes\x18= \x03(\x04R\x0euncleanedHomes\x127\n" +
+	"\n" +
+	"cleaned_by\x18> \x01(\v2\x18.coppice.record.CommitIdR\tcleanedBy\"B\n" +
+	"\aGarbage\x12\x1d\n" +
+	"\n" +
+	"since_unix\x18\x01 \x01(\x03R\tsinceUnix\x12\x18\n" +
+	"\aobjects\x18\x02 \x03(\x06R\aobjects\"L\n" +
+	"\bCommitId\x12*\n" +
+	"\x03end\x18\x01 \x01(\v2\x18.coppice.record.PositionR\x03end\x12\x14\n" +
+	"\x05nonce\x18\x02 \x01(\fR\x05nonce\"5\n" +
 	"\x05Basis\x12\x16\n" +
 	"\x06bucket\x18\x01 \x01(\x06R\x06bucket\x12\x14\n" +
 	"\x05place\x18\x02 \x01(\x03R\x05place\"\xf3\x01\n" +
@@ -857,7 +1014,7 @@ func file_engine_internal_record_bucket_proto_rawDescGZIP() []byte {
 	return file_engine_internal_record_bucket_proto_rawDescData
 }
 
-var file_engine_internal_record_bucket_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
+var file_engine_internal_record_bucket_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
 var file_engine_internal_record_bucket_proto_goTypes = []any{
 	(*SealedHead)(nil),  // 0: coppice.record.SealedHead
 	(*Head)(nil),        // 1: coppice.record.Head
@@ -865,34 +1022,39 @@ var file_engine_internal_record_bucket_proto_goTypes = []any{
 	(*Pack)(nil),        // 3: coppice.record.Pack
 	(*Residence)(nil),   // 4: coppice.record.Residence
 	(*Manifest)(nil),    // 5: coppice.record.Manifest
-	(*Basis)(nil),       // 6: coppice.record.Basis
-	(*Home)(nil),        // 7: coppice.record.Home
-	(*lineage.Run)(nil), // 8: coppice.lineage.Run
-	(Lane)(0),           // 9: coppice.record.Lane
-	(*Addr)(nil),        // 10: coppice.record.Addr
-	(*Position)(nil),    // 11: coppice.record.Position
+	(*Garbage)(nil),     // 6: coppice.record.Garbage
+	(*CommitId)(nil),    // 7: coppice.record.CommitId
+	(*Basis)(nil),       // 8: coppice.record.Basis
+	(*Home)(nil),        // 9: coppice.record.Home
+	(*lineage.Run)(nil), // 10: coppice.lineage.Run
+	(Lane)(0),           // 11: coppice.record.Lane
+	(*Addr)(nil),        // 12: coppice.record.Addr
+	(*Position)(nil),    // 13: coppice.record.Position
 }
 var file_engine_internal_record_bucket_proto_depIdxs = []int32{
 	2,  // 0: coppice.record.Head.manifests:type_name -> coppice.record.Object
-	8,  // 1: coppice.record.Head.lineage:type_name -> coppice.lineage.Run
+	10, // 1: coppice.record.Head.lineage:type_name -> coppice.lineage.Run
 	2,  // 2: coppice.record.Pack.object:type_name -> coppice.record.Object
-	9,  // 3: coppice.record.Pack.lane:type_name -> coppice.record.Lane
-	10, // 4: coppice.record.Pack.from:type_name -> coppice.record.Addr
-	10, // 5: coppice.record.Pack.to:type_name -> coppice.record.Addr
+	11, // 3: coppice.record.Pack.lane:type_name -> coppice.record.Lane
+	12, // 4: coppice.record.Pack.from:type_name -> coppice.record.Addr
+	12, // 5: coppice.record.Pack.to:type_name -> coppice.record.Addr
 	4,  // 6: coppice.record.Pack.residence:type_name -> coppice.record.Residence
-	11, // 7: coppice.record.Manifest.position:type_name -> coppice.record.Position
-	11, // 8: coppice.record.Manifest.end:type_name -> coppice.record.Position
+	13, // 7: coppice.record.Manifest.position:type_name -> coppice.record.Position
+	13, // 8: coppice.record.Manifest.end:type_name -> coppice.record.Position
 	3,  // 9: coppice.record.Manifest.packs:type_name -> coppice.record.Pack
-	7,  // 10: coppice.record.Manifest.homes:type_name -> coppice.record.Home
-	6,  // 11: coppice.record.Manifest.basis:type_name -> coppice.record.Basis
-	11, // 12: coppice.record.Home.flushed:type_name -> coppice.record.Position
-	11, // 13: coppice.record.Home.since:type_name -> coppice.record.Position
-	11, // 14: coppice.record.Home.since_end:type_name -> coppice.record.Position
-	15, // [15:15] is the sub-list for method output_type
-	15, // [15:15] is the sub-list for method input_type
-	15, // [15:15] is the sub-list for extension type_name
-	15, // [15:15] is the sub-list for extension extendee
-	0,  // [0:15] is the sub-list for field type_name
+	9,  // 10: coppice.record.Manifest.homes:type_name -> coppice.record.Home
+	8,  // 11: coppice.record.Manifest.basis:type_name -> coppice.record.Basis
+	6,  // 12: coppice.record.Manifest.garbage:type_name -> coppice.record.Garbage
+	7,  // 13: coppice.record.Manifest.cleaned_by:type_name -> coppice.record.CommitId
+	13, // 14: coppice.record.CommitId.end:type_name -> coppice.record.Position
+	13, // 15: coppice.record.Home.flushed:type_name -> coppice.record.Position
+	13, // 16: coppice.record.Home.since:type_name -> coppice.record.Position
+	13, // 17: coppice.record.Home.since_end:type_name -> coppice.record.Position
+	18, // [18:18] is the sub-list for method output_type
+	18, // [18:18] is the sub-list for method input_type
+	18, // [18:18] is the sub-list for extension type_name
+	18, // [18:18] is the sub-list for extension extendee
+	0,  // [0:18] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_bucket_proto_init() }
@@ -907,7 +1069,7 @@ func file_engine_internal_record_bucket_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_bucket_proto_rawDesc), len(file_engine_internal_record_bucket_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   8,
+			NumMessages:   10,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

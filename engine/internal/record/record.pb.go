@@ -707,7 +707,9 @@ type Terms struct {
 	EndedUnixNano int64  `protobuf:"varint,5,opt,name=ended_unix_nano,json=endedUnixNano,proto3" json:"ended_unix_nano,omitempty"`
 	Machine       string `protobuf:"bytes,6,opt,name=machine,proto3" json:"machine,omitempty"`
 	// Its client's kernel holds writes back, and must be asked for them before the disk's state is saved.
-	Buffered      bool `protobuf:"varint,7,opt,name=buffered,proto3" json:"buffered,omitempty"`
+	Buffered bool `protobuf:"varint,7,opt,name=buffered,proto3" json:"buffered,omitempty"`
+	// Set while its client has not come back since a start. Format 2.
+	Absence       *Absence `protobuf:"bytes,60,opt,name=absence,proto3" json:"absence,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -789,6 +791,13 @@ func (x *Terms) GetBuffered() bool {
 		return x.Buffered
 	}
 	return false
+}
+
+func (x *Terms) GetAbsence() *Absence {
+	if x != nil {
+		return x.Absence
+	}
+	return nil
 }
 
 // HeldLock is an advisory lock.
@@ -2755,7 +2764,7 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\x05edits\x18\x04 \x01(\x04R\x05edits\x12\x1a\n" +
 	"\bsequence\x18\x05 \x01(\x04R\bsequence\x12,\n" +
 	"\x06recent\x18\x06 \x03(\v2\x14.coppice.record.StepR\x06recent\x12.\n" +
-	"\x05locks\x18\a \x03(\v2\x18.coppice.record.HeldLockR\x05locks\"\xee\x01\n" +
+	"\x05locks\x18\a \x03(\v2\x18.coppice.record.HeldLockR\x05locks\"\xa1\x02\n" +
 	"\x05Terms\x12\x16\n" +
 	"\x06holder\x18\x01 \x01(\tR\x06holder\x12\x1b\n" +
 	"\tread_only\x18\x02 \x01(\bR\breadOnly\x12\x1c\n" +
@@ -2763,7 +2772,8 @@ const file_engine_internal_record_record_proto_rawDesc = "" +
 	"\bstanding\x18\x04 \x01(\x0e2\x18.coppice.record.StandingR\bstanding\x12&\n" +
 	"\x0fended_unix_nano\x18\x05 \x01(\x03R\rendedUnixNano\x12\x18\n" +
 	"\amachine\x18\x06 \x01(\tR\amachine\x12\x1a\n" +
-	"\bbuffered\x18\a \x01(\bR\bbuffered\"\xbe\x01\n" +
+	"\bbuffered\x18\a \x01(\bR\bbuffered\x121\n" +
+	"\aabsence\x18< \x01(\v2\x17.coppice.record.AbsenceR\aabsence\"\xbe\x01\n" +
 	"\bHeldLock\x12\x14\n" +
 	"\x05inode\x18\x01 \x01(\x04R\x05inode\x12\x16\n" +
 	"\x06handle\x18\x02 \x01(\x04R\x06handle\x12\x14\n" +
@@ -3008,7 +3018,8 @@ var file_engine_internal_record_record_proto_goTypes = []any{
 	(*Applied)(nil),      // 31: coppice.record.Applied
 	(*Entry_Label)(nil),  // 32: coppice.record.Entry.Label
 	(*ResumeChange)(nil), // 33: coppice.record.ResumeChange
-	(*Resume)(nil),       // 34: coppice.record.Resume
+	(*Absence)(nil),      // 34: coppice.record.Absence
+	(*Resume)(nil),       // 35: coppice.record.Resume
 }
 var file_engine_internal_record_record_proto_depIdxs = []int32{
 	6,  // 0: coppice.record.Op.puts:type_name -> coppice.record.Put
@@ -3024,41 +3035,42 @@ var file_engine_internal_record_record_proto_depIdxs = []int32{
 	8,  // 10: coppice.record.Lease.recent:type_name -> coppice.record.Step
 	11, // 11: coppice.record.Lease.locks:type_name -> coppice.record.HeldLock
 	0,  // 12: coppice.record.Terms.standing:type_name -> coppice.record.Standing
-	9,  // 13: coppice.record.LeaseChange.puts:type_name -> coppice.record.Lease
-	8,  // 14: coppice.record.LeaseChange.step:type_name -> coppice.record.Step
-	13, // 15: coppice.record.LeaseChange.locks:type_name -> coppice.record.FileLocks
-	11, // 16: coppice.record.FileLocks.locks:type_name -> coppice.record.HeldLock
-	9,  // 17: coppice.record.Leases.leases:type_name -> coppice.record.Lease
-	14, // 18: coppice.record.Leases.rollbacks:type_name -> coppice.record.Rollback
-	1,  // 19: coppice.record.Entry.kind:type_name -> coppice.record.Kind
-	22, // 20: coppice.record.Entry.settings:type_name -> coppice.record.Settings
-	24, // 21: coppice.record.Entry.token:type_name -> coppice.record.Token
-	2,  // 22: coppice.record.Entry.versioning:type_name -> coppice.record.Versioning
-	21, // 23: coppice.record.Entry.object_lock:type_name -> coppice.record.ObjectLock
-	20, // 24: coppice.record.Entry.link:type_name -> coppice.record.Link
-	32, // 25: coppice.record.Entry.labels:type_name -> coppice.record.Entry.Label
-	18, // 26: coppice.record.Entry.schedule:type_name -> coppice.record.Schedule
-	19, // 27: coppice.record.Entry.ancestors:type_name -> coppice.record.Ancestor
-	3,  // 28: coppice.record.ObjectLock.mode:type_name -> coppice.record.Retention
-	23, // 29: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
-	17, // 30: coppice.record.State.entry:type_name -> coppice.record.Entry
-	25, // 31: coppice.record.State.totals:type_name -> coppice.record.Totals
-	26, // 32: coppice.record.State.root:type_name -> coppice.record.Range
-	15, // 33: coppice.record.State.leases:type_name -> coppice.record.Leases
-	16, // 34: coppice.record.State.receipts:type_name -> coppice.record.Receipt
-	34, // 35: coppice.record.State.resume:type_name -> coppice.record.Resume
-	28, // 36: coppice.record.Commit.base:type_name -> coppice.record.Position
-	28, // 37: coppice.record.Commit.position:type_name -> coppice.record.Position
-	29, // 38: coppice.record.Commit.states:type_name -> coppice.record.State
-	29, // 39: coppice.record.Commit.unchanged:type_name -> coppice.record.State
-	28, // 40: coppice.record.Applied.position:type_name -> coppice.record.Position
-	28, // 41: coppice.record.Applied.end:type_name -> coppice.record.Position
-	27, // 42: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
-	43, // [43:43] is the sub-list for method output_type
-	43, // [43:43] is the sub-list for method input_type
-	43, // [43:43] is the sub-list for extension type_name
-	43, // [43:43] is the sub-list for extension extendee
-	0,  // [0:43] is the sub-list for field type_name
+	34, // 13: coppice.record.Terms.absence:type_name -> coppice.record.Absence
+	9,  // 14: coppice.record.LeaseChange.puts:type_name -> coppice.record.Lease
+	8,  // 15: coppice.record.LeaseChange.step:type_name -> coppice.record.Step
+	13, // 16: coppice.record.LeaseChange.locks:type_name -> coppice.record.FileLocks
+	11, // 17: coppice.record.FileLocks.locks:type_name -> coppice.record.HeldLock
+	9,  // 18: coppice.record.Leases.leases:type_name -> coppice.record.Lease
+	14, // 19: coppice.record.Leases.rollbacks:type_name -> coppice.record.Rollback
+	1,  // 20: coppice.record.Entry.kind:type_name -> coppice.record.Kind
+	22, // 21: coppice.record.Entry.settings:type_name -> coppice.record.Settings
+	24, // 22: coppice.record.Entry.token:type_name -> coppice.record.Token
+	2,  // 23: coppice.record.Entry.versioning:type_name -> coppice.record.Versioning
+	21, // 24: coppice.record.Entry.object_lock:type_name -> coppice.record.ObjectLock
+	20, // 25: coppice.record.Entry.link:type_name -> coppice.record.Link
+	32, // 26: coppice.record.Entry.labels:type_name -> coppice.record.Entry.Label
+	18, // 27: coppice.record.Entry.schedule:type_name -> coppice.record.Schedule
+	19, // 28: coppice.record.Entry.ancestors:type_name -> coppice.record.Ancestor
+	3,  // 29: coppice.record.ObjectLock.mode:type_name -> coppice.record.Retention
+	23, // 30: coppice.record.Settings.bucket:type_name -> coppice.record.Bucket
+	17, // 31: coppice.record.State.entry:type_name -> coppice.record.Entry
+	25, // 32: coppice.record.State.totals:type_name -> coppice.record.Totals
+	26, // 33: coppice.record.State.root:type_name -> coppice.record.Range
+	15, // 34: coppice.record.State.leases:type_name -> coppice.record.Leases
+	16, // 35: coppice.record.State.receipts:type_name -> coppice.record.Receipt
+	35, // 36: coppice.record.State.resume:type_name -> coppice.record.Resume
+	28, // 37: coppice.record.Commit.base:type_name -> coppice.record.Position
+	28, // 38: coppice.record.Commit.position:type_name -> coppice.record.Position
+	29, // 39: coppice.record.Commit.states:type_name -> coppice.record.State
+	29, // 40: coppice.record.Commit.unchanged:type_name -> coppice.record.State
+	28, // 41: coppice.record.Applied.position:type_name -> coppice.record.Position
+	28, // 42: coppice.record.Applied.end:type_name -> coppice.record.Position
+	27, // 43: coppice.record.Applied.uncounted:type_name -> coppice.record.Addr
+	44, // [44:44] is the sub-list for method output_type
+	44, // [44:44] is the sub-list for method input_type
+	44, // [44:44] is the sub-list for extension type_name
+	44, // [44:44] is the sub-list for extension extendee
+	0,  // [0:44] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_record_proto_init() }

@@ -96,7 +96,11 @@ type Resume struct {
 	// Only the default tenant has this.
 	LastBreak *Break `protobuf:"bytes,8,opt,name=last_break,json=lastBreak,proto3" json:"last_break,omitempty"`
 	// For a checkpoint, a session has had it open, and so may come back to it.
-	Visited       bool `protobuf:"varint,9,opt,name=visited,proto3" json:"visited,omitempty"`
+	Visited bool `protobuf:"varint,9,opt,name=visited,proto3" json:"visited,omitempty"`
+	// Set while an entry that has expired waits for the clients of an earlier run. Format 2.
+	Absence *Absence `protobuf:"bytes,60,opt,name=absence,proto3" json:"absence,omitempty"`
+	// Only the default tenant has this: the seconds for which the store has served while it awaited a client. Format 2.
+	AbsenceClock  uint64 `protobuf:"varint,61,opt,name=absence_clock,json=absenceClock,proto3" json:"absence_clock,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -194,6 +198,75 @@ func (x *Resume) GetVisited() bool {
 	return false
 }
 
+func (x *Resume) GetAbsence() *Absence {
+	if x != nil {
+		return x.Absence
+	}
+	return nil
+}
+
+func (x *Resume) GetAbsenceClock() uint64 {
+	if x != nil {
+		return x.AbsenceClock
+	}
+	return 0
+}
+
+// Absence is a wait for a client to come back, which goes on from one start to the next.
+type Absence struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// The store's `absence_clock` when it began.
+	Since uint64 `protobuf:"varint,1,opt,name=since,proto3" json:"since,omitempty"`
+	// The number of the store's last Break then. A later Break makes the absence void.
+	Breaks        uint64 `protobuf:"varint,2,opt,name=breaks,proto3" json:"breaks,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Absence) Reset() {
+	*x = Absence{}
+	mi := &file_engine_internal_record_resume_proto_msgTypes[1]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Absence) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Absence) ProtoMessage() {}
+
+func (x *Absence) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_resume_proto_msgTypes[1]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Absence.ProtoReflect.Descriptor instead.
+func (*Absence) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{1}
+}
+
+func (x *Absence) GetSince() uint64 {
+	if x != nil {
+		return x.Since
+	}
+	return 0
+}
+
+func (x *Absence) GetBreaks() uint64 {
+	if x != nil {
+		return x.Breaks
+	}
+	return 0
+}
+
 // Writer is a session that may write.
 type Writer struct {
 	state protoimpl.MessageState `protogen:"open.v1"`
@@ -214,7 +287,7 @@ type Writer struct {
 
 func (x *Writer) Reset() {
 	*x = Writer{}
-	mi := &file_engine_internal_record_resume_proto_msgTypes[1]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[2]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -226,7 +299,7 @@ func (x *Writer) String() string {
 func (*Writer) ProtoMessage() {}
 
 func (x *Writer) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_resume_proto_msgTypes[1]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[2]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -239,7 +312,7 @@ func (x *Writer) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Writer.ProtoReflect.Descriptor instead.
 func (*Writer) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{1}
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{2}
 }
 
 func (x *Writer) GetId() uint64 {
@@ -311,7 +384,7 @@ type Ending struct {
 
 func (x *Ending) Reset() {
 	*x = Ending{}
-	mi := &file_engine_internal_record_resume_proto_msgTypes[2]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[3]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -323,7 +396,7 @@ func (x *Ending) String() string {
 func (*Ending) ProtoMessage() {}
 
 func (x *Ending) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_resume_proto_msgTypes[2]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[3]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -336,7 +409,7 @@ func (x *Ending) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Ending.ProtoReflect.Descriptor instead.
 func (*Ending) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{2}
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{3}
 }
 
 func (x *Ending) GetEvent() uint64 {
@@ -413,7 +486,7 @@ type OpenFile struct {
 
 func (x *OpenFile) Reset() {
 	*x = OpenFile{}
-	mi := &file_engine_internal_record_resume_proto_msgTypes[3]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[4]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -425,7 +498,7 @@ func (x *OpenFile) String() string {
 func (*OpenFile) ProtoMessage() {}
 
 func (x *OpenFile) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_resume_proto_msgTypes[3]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[4]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -438,7 +511,7 @@ func (x *OpenFile) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use OpenFile.ProtoReflect.Descriptor instead.
 func (*OpenFile) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{3}
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{4}
 }
 
 func (x *OpenFile) GetInode() uint64 {
@@ -470,7 +543,7 @@ type Break struct {
 
 func (x *Break) Reset() {
 	*x = Break{}
-	mi := &file_engine_internal_record_resume_proto_msgTypes[4]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[5]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -482,7 +555,7 @@ func (x *Break) String() string {
 func (*Break) ProtoMessage() {}
 
 func (x *Break) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_resume_proto_msgTypes[4]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[5]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -495,7 +568,7 @@ func (x *Break) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Break.ProtoReflect.Descriptor instead.
 func (*Break) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{4}
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{5}
 }
 
 func (x *Break) GetEnding() *Ending {
@@ -545,7 +618,7 @@ type Try struct {
 
 func (x *Try) Reset() {
 	*x = Try{}
-	mi := &file_engine_internal_record_resume_proto_msgTypes[5]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[6]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -557,7 +630,7 @@ func (x *Try) String() string {
 func (*Try) ProtoMessage() {}
 
 func (x *Try) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_resume_proto_msgTypes[5]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[6]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -570,7 +643,7 @@ func (x *Try) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Try.ProtoReflect.Descriptor instead.
 func (*Try) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{5}
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{6}
 }
 
 func (x *Try) GetId() uint64 {
@@ -670,16 +743,20 @@ type ResumeChange struct {
 	Ends   []uint64 `protobuf:"varint,6,rep,packed,name=ends,proto3" json:"ends,omitempty"`
 	Ending *Ending  `protobuf:"bytes,7,opt,name=ending,proto3" json:"ending,omitempty"`
 	// One that begins or ends.
-	Try           *Try   `protobuf:"bytes,8,opt,name=try,proto3" json:"try,omitempty"`
-	Break         *Break `protobuf:"bytes,9,opt,name=break,proto3" json:"break,omitempty"`
-	Visited       bool   `protobuf:"varint,10,opt,name=visited,proto3" json:"visited,omitempty"`
+	Try     *Try   `protobuf:"bytes,8,opt,name=try,proto3" json:"try,omitempty"`
+	Break   *Break `protobuf:"bytes,9,opt,name=break,proto3" json:"break,omitempty"`
+	Visited bool   `protobuf:"varint,10,opt,name=visited,proto3" json:"visited,omitempty"`
+	// An absence begins, or ends.
+	Absence       *Absence `protobuf:"bytes,60,opt,name=absence,proto3" json:"absence,omitempty"`
+	Returned      bool     `protobuf:"varint,61,opt,name=returned,proto3" json:"returned,omitempty"`
+	AbsenceClock  uint64   `protobuf:"varint,62,opt,name=absence_clock,json=absenceClock,proto3" json:"absence_clock,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
 
 func (x *ResumeChange) Reset() {
 	*x = ResumeChange{}
-	mi := &file_engine_internal_record_resume_proto_msgTypes[6]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[7]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -691,7 +768,7 @@ func (x *ResumeChange) String() string {
 func (*ResumeChange) ProtoMessage() {}
 
 func (x *ResumeChange) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_resume_proto_msgTypes[6]
+	mi := &file_engine_internal_record_resume_proto_msgTypes[7]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -704,7 +781,7 @@ func (x *ResumeChange) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use ResumeChange.ProtoReflect.Descriptor instead.
 func (*ResumeChange) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{6}
+	return file_engine_internal_record_resume_proto_rawDescGZIP(), []int{7}
 }
 
 func (x *ResumeChange) GetEntry() uint64 {
@@ -777,11 +854,32 @@ func (x *ResumeChange) GetVisited() bool {
 	return false
 }
 
+func (x *ResumeChange) GetAbsence() *Absence {
+	if x != nil {
+		return x.Absence
+	}
+	return nil
+}
+
+func (x *ResumeChange) GetReturned() bool {
+	if x != nil {
+		return x.Returned
+	}
+	return false
+}
+
+func (x *ResumeChange) GetAbsenceClock() uint64 {
+	if x != nil {
+		return x.AbsenceClock
+	}
+	return 0
+}
+
 var File_engine_internal_record_resume_proto protoreflect.FileDescriptor
 
 const file_engine_internal_record_resume_proto_rawDesc = "" +
 	"\n" +
-	"#engine/internal/record/resume.proto\x12\x0ecoppice.record\"\x97\x03\n" +
+	"#engine/internal/record/resume.proto\x12\x0ecoppice.record\"\xef\x03\n" +
 	"\x06Resume\x12\x16\n" +
 	"\x06events\x18\x01 \x01(\x04R\x06events\x12*\n" +
 	"\x11written_unix_nano\x18\x02 \x01(\x03R\x0fwrittenUnixNano\x120\n" +
@@ -792,7 +890,12 @@ const file_engine_internal_record_resume_proto_rawDesc = "" +
 	"\x0finterrupted_try\x18\a \x01(\v2\x13.coppice.record.TryR\x0einterruptedTry\x124\n" +
 	"\n" +
 	"last_break\x18\b \x01(\v2\x15.coppice.record.BreakR\tlastBreak\x12\x18\n" +
-	"\avisited\x18\t \x01(\bR\avisited\"\xcb\x01\n" +
+	"\avisited\x18\t \x01(\bR\avisited\x121\n" +
+	"\aabsence\x18< \x01(\v2\x17.coppice.record.AbsenceR\aabsence\x12#\n" +
+	"\rabsence_clock\x18= \x01(\x04R\fabsenceClock\"7\n" +
+	"\aAbsence\x12\x14\n" +
+	"\x05since\x18\x01 \x01(\x04R\x05since\x12\x16\n" +
+	"\x06breaks\x18\x02 \x01(\x04R\x06breaks\"\xcb\x01\n" +
 	"\x06Writer\x12\x0e\n" +
 	"\x02id\x18\x01 \x01(\x04R\x02id\x12\x14\n" +
 	"\x05lease\x18\x02 \x01(\x06R\x05lease\x12\x16\n" +
@@ -832,7 +935,7 @@ const file_engine_internal_record_resume_proto_rawDesc = "" +
 	"\vrolled_back\x18\n" +
 	" \x01(\bR\n" +
 	"rolledBack\x12\x14\n" +
-	"\x05after\x18\v \x01(\x04R\x05after\"\xce\x02\n" +
+	"\x05after\x18\v \x01(\x04R\x05after\"\xc2\x03\n" +
 	"\fResumeChange\x12\x14\n" +
 	"\x05entry\x18\x01 \x01(\x04R\x05entry\x12.\n" +
 	"\x06begins\x18\x02 \x01(\v2\x16.coppice.record.WriterR\x06begins\x12\x16\n" +
@@ -844,7 +947,10 @@ const file_engine_internal_record_resume_proto_rawDesc = "" +
 	"\x03try\x18\b \x01(\v2\x13.coppice.record.TryR\x03try\x12+\n" +
 	"\x05break\x18\t \x01(\v2\x15.coppice.record.BreakR\x05break\x12\x18\n" +
 	"\avisited\x18\n" +
-	" \x01(\bR\avisited*o\n" +
+	" \x01(\bR\avisited\x121\n" +
+	"\aabsence\x18< \x01(\v2\x17.coppice.record.AbsenceR\aabsence\x12\x1a\n" +
+	"\breturned\x18= \x01(\bR\breturned\x12#\n" +
+	"\rabsence_clock\x18> \x01(\x04R\fabsenceClock*o\n" +
 	"\x03How\x12\x13\n" +
 	"\x0fHOW_UNSPECIFIED\x10\x00\x12\r\n" +
 	"\tHOW_CLEAN\x10\x01\x12\x13\n" +
@@ -867,36 +973,39 @@ func file_engine_internal_record_resume_proto_rawDescGZIP() []byte {
 }
 
 var file_engine_internal_record_resume_proto_enumTypes = make([]protoimpl.EnumInfo, 1)
-var file_engine_internal_record_resume_proto_msgTypes = make([]protoimpl.MessageInfo, 7)
+var file_engine_internal_record_resume_proto_msgTypes = make([]protoimpl.MessageInfo, 8)
 var file_engine_internal_record_resume_proto_goTypes = []any{
 	(How)(0),             // 0: coppice.record.How
 	(*Resume)(nil),       // 1: coppice.record.Resume
-	(*Writer)(nil),       // 2: coppice.record.Writer
-	(*Ending)(nil),       // 3: coppice.record.Ending
-	(*OpenFile)(nil),     // 4: coppice.record.OpenFile
-	(*Break)(nil),        // 5: coppice.record.Break
-	(*Try)(nil),          // 6: coppice.record.Try
-	(*ResumeChange)(nil), // 7: coppice.record.ResumeChange
+	(*Absence)(nil),      // 2: coppice.record.Absence
+	(*Writer)(nil),       // 3: coppice.record.Writer
+	(*Ending)(nil),       // 4: coppice.record.Ending
+	(*OpenFile)(nil),     // 5: coppice.record.OpenFile
+	(*Break)(nil),        // 6: coppice.record.Break
+	(*Try)(nil),          // 7: coppice.record.Try
+	(*ResumeChange)(nil), // 8: coppice.record.ResumeChange
 }
 var file_engine_internal_record_resume_proto_depIdxs = []int32{
-	2,  // 0: coppice.record.Resume.writers:type_name -> coppice.record.Writer
-	3,  // 1: coppice.record.Resume.last:type_name -> coppice.record.Ending
-	6,  // 2: coppice.record.Resume.running:type_name -> coppice.record.Try
-	6,  // 3: coppice.record.Resume.last_try:type_name -> coppice.record.Try
-	6,  // 4: coppice.record.Resume.interrupted_try:type_name -> coppice.record.Try
-	5,  // 5: coppice.record.Resume.last_break:type_name -> coppice.record.Break
-	0,  // 6: coppice.record.Ending.how:type_name -> coppice.record.How
-	4,  // 7: coppice.record.Ending.open:type_name -> coppice.record.OpenFile
-	3,  // 8: coppice.record.Break.ending:type_name -> coppice.record.Ending
-	2,  // 9: coppice.record.ResumeChange.begins:type_name -> coppice.record.Writer
-	3,  // 10: coppice.record.ResumeChange.ending:type_name -> coppice.record.Ending
-	6,  // 11: coppice.record.ResumeChange.try:type_name -> coppice.record.Try
-	5,  // 12: coppice.record.ResumeChange.break:type_name -> coppice.record.Break
-	13, // [13:13] is the sub-list for method output_type
-	13, // [13:13] is the sub-list for method input_type
-	13, // [13:13] is the sub-list for extension type_name
-	13, // [13:13] is the sub-list for extension extendee
-	0,  // [0:13] is the sub-list for field type_name
+	3,  // 0: coppice.record.Resume.writers:type_name -> coppice.record.Writer
+	4,  // 1: coppice.record.Resume.last:type_name -> coppice.record.Ending
+	7,  // 2: coppice.record.Resume.running:type_name -> coppice.record.Try
+	7,  // 3: coppice.record.Resume.last_try:type_name -> coppice.record.Try
+	7,  // 4: coppice.record.Resume.interrupted_try:type_name -> coppice.record.Try
+	6,  // 5: coppice.record.Resume.last_break:type_name -> coppice.record.Break
+	2,  // 6: coppice.record.Resume.absence:type_name -> coppice.record.Absence
+	0,  // 7: coppice.record.Ending.how:type_name -> coppice.record.How
+	5,  // 8: coppice.record.Ending.open:type_name -> coppice.record.OpenFile
+	4,  // 9: coppice.record.Break.ending:type_name -> coppice.record.Ending
+	3,  // 10: coppice.record.ResumeChange.begins:type_name -> coppice.record.Writer
+	4,  // 11: coppice.record.ResumeChange.ending:type_name -> coppice.record.Ending
+	7,  // 12: coppice.record.ResumeChange.try:type_name -> coppice.record.Try
+	6,  // 13: coppice.record.ResumeChange.break:type_name -> coppice.record.Break
+	2,  // 14: coppice.record.ResumeChange.absence:type_name -> coppice.record.Absence
+	15, // [15:15] is the sub-list for method output_type
+	15, // [15:15] is the sub-list for method input_type
+	15, // [15:15] is the sub-list for extension type_name
+	15, // [15:15] is the sub-list for extension extendee
+	0,  // [0:15] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_resume_proto_init() }
@@ -910,7 +1019,7 @@ func file_engine_internal_record_resume_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_resume_proto_rawDesc), len(file_engine_internal_record_resume_proto_rawDesc)),
 			NumEnums:      1,
-			NumMessages:   7,
+			NumMessages:   8,
 			NumExtensions: 0,
 			NumServices:   0,
 		},
