@@ -58,6 +58,7 @@ func (c *Catalog) applyResume(change *record.ResumeChange) {
 		c.Volumes.SetLastBreak(change.GetBreak())
 		c.Volumes.MarkChanged(record.DefaultTenant)
 	}
+	c.applyAbsence(change)
 }
 
 // put adds an entry or replaces its record, and gives it a copy of another's tree if the op says so.

@@ -77,6 +77,9 @@ func (c *Catalog) save(id uint64) (_ store.Change, exists bool) {
 	if e := c.entries[id]; e != nil {
 		state, root := e.Save()
 		state.Leases = e.Leases.Save()
+		if state.GetResume() != nil { // Any change to an absence has made one.
+			state.Resume.Absence = e.absence
+		}
 		return store.Change{State: state, Root: root, Account: e.Tenant().Account}, true
 	}
 	info, tenant := c.Registry.Find(id)
@@ -87,8 +90,8 @@ func (c *Catalog) save(id uint64) (_ store.Change, exists bool) {
 	if ns := c.namespaces[id]; ns != nil {
 		state.Receipts = slices.Clone(ns.receipts)
 	}
-	if lastBreak := c.Volumes.LastBreak(); id == record.DefaultTenant && lastBreak != nil {
-		state.Resume = &record.Resume{LastBreak: lastBreak}
+	if lastBreak := c.Volumes.LastBreak(); id == record.DefaultTenant && (lastBreak != nil || c.returns.clock > 0) {
+		state.Resume = &record.Resume{LastBreak: lastBreak, AbsenceClock: c.returns.clock}
 	}
 	return store.Change{State: state, Account: tenant.Account}, true
 }

@@ -18,6 +18,8 @@ import (
 type Entry struct {
 	*volume.Volume
 	Leases *lease.Table
+	// absence is set while it waits for the clients of an earlier run. It is stored in the resume record.
+	absence *record.Absence
 
 	namespace          *namespace
 	checkpoints        map[string]*Entry // a disk's, by name

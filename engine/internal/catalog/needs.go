@@ -1,12 +1,9 @@
 package catalog
 
-import (
-	"iter"
-	"time"
-)
+import "iter"
 
 // This file decides which entries must be kept, though they have expired or their room is wanted. All of it needs the
-// catalog locked, but for ExpectReturns.
+// catalog locked.
 
 // Needs answers that for many entries, and remembers what it works out. It is good only while the catalog stays locked.
 type Needs struct {
@@ -83,39 +80,4 @@ func (c *Catalog) unneededCheckpoints(tenant uint64) iter.Seq[*Entry] {
 func (c *Catalog) isKeptBySchedule(checkpoint *Entry) bool {
 	info, schedule := checkpoint.Info(), ScheduleOf(c.DiskOf(checkpoint).Info())
 	return info.GetPeriodic() && (schedule.Keep > 0 || schedule.KeepFor > 0 || info.GetExpiresUnixNano() == 0)
-}
-
-// ReturnTime is how long a mount or a connection has to come back, after a start or after it has fallen silent. Until
-// then, what it was using does not expire.
-const ReturnTime = time.Minute
-
-// returns says which entries the clients of the last run may yet come back to.
-type returns struct {
-	lastID uint64 // the newest entry that the last run made
-	until  int64
-	// visitsKnownFrom is ReturnTime after the last break, which may have lost the record that a checkpoint was opened.
-	visitsKnownFrom int64
-}
-
-// ExpectReturns starts the time in which the clients of the last run may come back.
-func (c *Catalog) ExpectReturns() {
-	c.Lock()
-	defer c.Unlock()
-	c.returns = returns{
-		lastID: c.lastID, until: c.Now().Add(ReturnTime).UnixNano(),
-		visitsKnownFrom: c.Volumes.LastBreak().GetEnding().GetEndedUnixNano() + int64(ReturnTime),
-	}
-}
-
-// AwaitsClient reports whether an entry must not expire yet, since a client that was using it may come back.
-func (c *Catalog) AwaitsClient(e *Entry, now int64) bool {
-	visitMayBeLost := e.ID() <= c.returns.lastID && now < min(c.returns.until, c.returns.visitsKnownFrom)
-	return visitMayBeLost || c.awaitsKnownClient(e, now)
-}
-
-// awaitsKnownClient is AwaitsClient for a caller that needs room now, and so goes only by the visits that are on
-// record.
-func (c *Catalog) awaitsKnownClient(e *Entry, now int64) bool {
-	usedInLastRun := e.ID() <= c.returns.lastID && !e.IsUnvisitedCheckpoint()
-	return usedInLastRun && now < c.returns.until || e.Leases.LapsedSince(now-int64(ReturnTime))
 }

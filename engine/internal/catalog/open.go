@@ -113,8 +113,10 @@ func (c *Catalog) withEntryLocked(
 		if err := e.Ready(); err != nil {
 			return true, err
 		}
+		c.endAbsences(e)
 		return true, open(e)
 	}
+	defer c.syncReturns()
 	for {
 		e, err := c.LookUp(ctx, caller, ref, auth.MayRead)
 		if err != nil {

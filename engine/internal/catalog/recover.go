@@ -57,6 +57,7 @@ func (c *Catalog) loadStates(found *store.Recovered) error {
 		id := state.GetEntry().GetId()
 		if id == record.DefaultTenant {
 			c.Volumes.SetLastBreak(state.GetResume().GetLastBreak())
+			c.returns.clock = state.GetResume().GetAbsenceClock()
 		}
 		if ns := c.namespaces[id]; ns != nil {
 			ns.receipts = state.GetReceipts()
@@ -67,6 +68,7 @@ func (c *Catalog) loadStates(found *store.Recovered) error {
 		}
 		e.Load(state)
 		e.Leases.Load(state.GetLeases())
+		e.absence = state.GetResume().GetAbsence()
 		changedSinceFlush := committed > flushed.Position.Byte && !sameContent(flushed.States[id], state)
 		if changedSinceFlush || e.Tenant().BucketIsBehind() {
 			e.NoteWrite(committed)
