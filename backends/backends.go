@@ -78,6 +78,8 @@ var (
 	ErrCondition = errors.New("the object has changed")
 	ErrDenied    = errors.New("access denied")
 	ErrRefused   = errors.New("the request was refused")
+	// ErrFull means that a write would pass a quota, or that the store has no space left.
+	ErrFull = errors.New("the bucket is full")
 )
 
 // ErrThrottled is a transient failure that calls for a longer pause before the next attempt.
@@ -85,7 +87,7 @@ var ErrThrottled = errors.New("the store asks to slow down")
 
 // Permanent reports whether trying again cannot help.
 func Permanent(err error) bool {
-	for _, kind := range []error{ErrNotFound, ErrNoBucket, ErrCondition, ErrDenied, ErrRefused} {
+	for _, kind := range []error{ErrNotFound, ErrNoBucket, ErrCondition, ErrDenied, ErrRefused, ErrFull} {
 		if errors.Is(err, kind) {
 			return true
 		}

@@ -58,6 +58,8 @@ func classify(err error) error {
 		return backends.ErrNotFound
 	case errors.Is(err, fs.ErrPermission) || errors.Is(err, syscall.EROFS):
 		return fmt.Errorf("%w: %w", backends.ErrDenied, err)
+	case errors.Is(err, syscall.ENOSPC) || errors.Is(err, syscall.EDQUOT):
+		return fmt.Errorf("%w: %w", backends.ErrFull, err)
 	case errors.Is(err, syscall.ENOTDIR) || errors.Is(err, syscall.EISDIR) || errors.Is(err, syscall.ENAMETOOLONG):
 		return fmt.Errorf("%w: %w", backends.ErrRefused, err)
 	}
@@ -135,7 +137,7 @@ func (b *Bucket) put(
 		return "", err
 	}
 	if _, err := io.Copy(f, io.NewSectionReader(body, 0, body.Size())); err != nil {
-		return "", err
+		return "", classify(err)
 	}
 	if err := b.publish(f, draft, key, when, label); err != nil {
 		return "", classify(err)

@@ -109,6 +109,8 @@ func classify(err error) error {
 		return fmt.Errorf("%w (%s)", backends.ErrDenied, code)
 	case "RequestTimeout", "BadDigest", "IncompleteBody", "InternalError", "NoSuchUpload":
 		return fmt.Errorf("the store failed (%s)", code) // Whatever the status, another attempt may work.
+	case "QuotaExceeded", "ObjectQuotaExceeded", "XMinioAdminBucketQuotaExceeded", "XMinioStorageFull":
+		return fmt.Errorf("%w (%s)", backends.ErrFull, code)
 	case "PermanentRedirect", "MovedPermanently", "AuthorizationHeaderMalformed":
 		return fmt.Errorf("%w (%s): the bucket is in another region; give it with ?region=", backends.ErrRefused, code)
 	default:

@@ -33,6 +33,8 @@ func StatusError(status int, detail string) error {
 		kind = backends.ErrNotFound
 	case status == http.StatusPreconditionFailed:
 		kind = backends.ErrCondition
+	case status == http.StatusInsufficientStorage:
+		kind = backends.ErrFull
 	case status == http.StatusUnauthorized || status == http.StatusForbidden:
 		kind = backends.ErrDenied
 	case status == http.StatusTooManyRequests || status == http.StatusServiceUnavailable:
