@@ -22,6 +22,7 @@ type memoryBucket struct {
 	mu      sync.Mutex
 	objects map[string]memoryObject
 	puts    int
+	quota   quota
 }
 
 type memoryObject struct {
@@ -41,6 +42,9 @@ func (b *memoryBucket) get(key string) (memoryObject, bool) {
 func (b *memoryBucket) put(key string, content []byte, when backends.Condition) (backends.Version, error) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if b.quota.bytes > 0 && b.usage()+int64(len(content)) > b.quota.bytes {
+		return "", backends.ErrFull
+	}
 	if old, ok := b.objects[key]; when.Absent && ok || when.Version != "" && when.Version != old.Version {
 		return "", backends.ErrCondition
 	}
@@ -55,6 +59,9 @@ func (b *memoryBucket) put(key string, content []byte, when backends.Condition) 
 func (b *memoryBucket) remove(key string) {
 	b.mu.Lock()
 	defer b.mu.Unlock()
+	if b.quota.lag > 0 {
+		b.quota.deleted = append(b.quota.deleted, backends.Object{Size: b.objects[key].Size, Modified: time.Now()})
+	}
 	delete(b.objects, key)
 }
 

@@ -9,6 +9,7 @@ import (
 	"math/rand/v2"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"testing"
 
 	"github.com/cockroachdb/pebble/v2/vfs"
@@ -49,6 +50,17 @@ func TestTheModelNoticesAMissingFdatasync(t *testing.T) {
 	t.Fatal("every history passed on a disk that ignores the journal's syncs")
 }
 
+// holesPunched counts the holes of all histories.
+var holesPunched atomic.Int64
+
+func TestTheModelPunchesHoles(t *testing.T) {
+	before := holesPunched.Load()
+	for seed := uint64(4); holesPunched.Load() == before; seed += 5 {
+		require.Less(t, seed, uint64(100))
+		require.NoError(t, runHistory(seed, false), "seed %d", seed)
+	}
+}
+
 type modelStore map[Ref]*modelFS
 
 func (m modelStore) describe() (lines []string) {
@@ -64,7 +76,8 @@ type modelRun struct {
 	host        *faultyHost
 	e           *Engine
 	net         *network
-	folder      bool // the bucket is in the data directory
+	folder      bool          // the bucket is in the data directory
+	holes       *atomic.Int64 // counts the holes punched; nil if the host cannot punch
 	key, oldKey []byte
 	home        *network // the work is a tenant's, whose own bucket this is
 	moved       bool     // the data directory is new
@@ -85,6 +98,9 @@ type modelRun struct {
 
 func runHistory(seed uint64, ignoreSyncs bool) error {
 	h := &modelRun{rng: rand.New(rand.NewPCG(seed, 0)), states: []modelStore{{}}, folder: *noBucket || seed%5 == 4}
+	if seed%7 != 6 {
+		h.holes = &holesPunched
+	}
 	h.ancestry.add(h.states[0], nil)
 	h.net = &network{bucket: newMemoryBucket(), slow: !h.folder}
 	h.host = newFaultyHost(vfs.NewCrashableMem(), seed, ignoreSyncs)
@@ -142,6 +158,9 @@ func (h *modelRun) open(host *faultyHost, adjust ...func(*Options)) (*Engine, er
 	opts.segmentSize, opts.packBytes, opts.CacheSize, opts.Grace = 32<<10, 96<<10, MinCacheSize, -1
 	opts.Key, opts.OldKey, opts.TakeOver = h.key, h.oldKey, h.moved
 	opts.Salvage = h.salvage
+	if h.holes != nil {
+		opts.fs = punchingFS{opts.fs, func() { h.holes.Add(1) }}
+	}
 	host.place.locate(&opts)
 	for _, adjust := range adjust {
 		adjust(&opts)

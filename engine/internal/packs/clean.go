@@ -33,6 +33,12 @@ type cleaner struct {
 	dead    int64           // the dead bytes that the last cleaning left
 	listed  bool            // every object that no manifest lists is known as garbage
 	damaged map[string]bool // packs, and HEAD for the manifests
+	copied  int64           // the live bytes that jobs have rewritten
+
+	everListed bool // what earlier owners recorded of garbage has been matched with a listing
+	unrecorded bool // there is garbage that is worth a manifest to record
+	// cleanedHomes has the tenants' own buckets that had nothing to clean, and the position of their last flush then.
+	cleanedHomes map[journal.Home]journal.Position
 }
 
 func (s *Store) markDamaged(name string) {
@@ -59,7 +65,7 @@ func (s *Store) WorthCleaning(live int64) bool {
 		return true
 	}
 	return slices.ContainsFunc(slices.Collect(maps.Values(e.tables)), func(t table) bool {
-		return len(s.plan(t, (*record.Pack).GetBytes, Routine)) > 0
+		return len(s.plan(t, (*record.Pack).GetBytes, guide{effort: Routine})) > 0
 	})
 }
 
@@ -87,7 +93,7 @@ func (s *Store) isHeld(home journal.Home) bool {
 type Cleaned struct {
 	// Written is the new packs.
 	Written int64
-	// Released is the whole segments that are no longer resident packs. They leave no garbage in the bucket.
+	// Released is the holes punched, and the whole segments that are no longer resident packs. Neither leaves garbage.
 	Released int64
 }
 
@@ -96,17 +102,39 @@ type Cleaned struct {
 // until the next flush. It calls published after each swap.
 func (s *Store) Clean(
 	ctx context.Context, commit *index.Snapshot, effort Effort, published func() error,
-) (done Cleaned, err error) {
-	if commit.Applied.GetUncounted().Journal() != (journal.Addr{}) {
-		return done, errs.New(errs.ErrBusy, "nothing is cleaned until the store's references have been counted")
+) (Cleaned, error) {
+	if err := requireCounted(commit); err != nil {
+		return Cleaned{}, err
 	}
+	return s.clean(ctx, guide{commit: commit, effort: effort}, published)
+}
+
+func requireCounted(commit *index.Snapshot) error {
+	if commit.Applied.GetUncounted().Journal() != (journal.Addr{}) {
+		return errs.New(errs.ErrBusy, "nothing is cleaned until the store's references have been counted")
+	}
+	return nil
+}
+
+// guide is what a cleaning goes by.
+type guide struct {
+	commit *index.Snapshot
+	effort Effort
+	pinned map[string]bool // the packs to leave alone
+}
+
+func (s *Store) clean(ctx context.Context, g guide, published func() error) (done Cleaned, err error) {
 	if err := s.Verify(ctx); err != nil {
 		return done, err
 	}
-	jobs, dead, err := s.planJobs(commit, effort)
+	done.Released, err = s.punchDeadRuns(ctx, g)
+	if err != nil {
+		return Cleaned{}, err
+	}
+	jobs, dead, err := s.planJobs(g)
 	var damage error
 	for i := 0; i < len(jobs) && err == nil; i++ {
-		err = s.rewrite(ctx, commit, jobs[i], &done)
+		err = s.rewrite(ctx, g.commit, jobs[i], &done)
 		switch {
 		case err == nil:
 			dead -= jobs[i].dead
@@ -117,7 +145,7 @@ func (s *Store) Clean(
 			err = nil
 		}
 	}
-	if err == nil && effort == Thorough {
+	if err == nil && g.effort == Thorough {
 		err = s.renewManifests(ctx)
 	}
 	if err == nil {
@@ -135,7 +163,7 @@ type job struct {
 }
 
 // planJobs returns the work to do, and the dead bytes in the packs.
-func (s *Store) planJobs(commit *index.Snapshot, effort Effort) (jobs []job, dead int64, err error) {
+func (s *Store) planJobs(g guide) (jobs []job, dead int64, err error) {
 	var drop job
 	e := s.current.Load()
 	for key, t := range e.tables {
@@ -143,21 +171,22 @@ func (s *Store) planJobs(commit *index.Snapshot, effort Effort) (jobs []job, dea
 			continue
 		}
 		live, kept := map[*record.Pack]int64{}, table{}
-		for _, p := range t.upTo(MarkOf(commit).Limit(key.Lane)) {
-			if err := commit.Live(key, p.GetFrom().Journal(), p.GetTo().Journal(), func(r journal.Range) error {
-				live[p] += r.Len
-				return nil
-			}); err != nil {
+		for _, p := range t.upTo(MarkOf(g.commit).Limit(key.Lane)) {
+			live[p], err = liveBytes(g.commit, key, p.GetFrom().Journal(), p.GetTo().Journal())
+			if err != nil {
 				return nil, 0, err
 			}
 			dead += p.GetBytes() - live[p]
-			if live[p] > 0 || s.isOpen(e, p) {
+			if live[p] > 0 || s.isOpen(e, p) || g.pinned[nameOf(p)] {
 				kept = append(kept, p)
 			} else {
 				drop.packs, drop.dead = append(drop.packs, p), drop.dead+p.GetBytes()
 			}
 		}
-		jobs = append(jobs, s.plan(kept, func(p *record.Pack) int64 { return live[p] }, effort)...)
+		jobs = append(jobs, s.plan(kept, func(p *record.Pack) int64 { return live[p] }, g)...)
+	}
+	if g.effort == OutOfSpace { // Each job makes room for a larger one.
+		slices.SortStableFunc(jobs, func(a, b job) int { return cmp.Compare(a.live, b.live) })
 	}
 	if len(drop.packs) > 0 { // Dead packs go first, since a merged pack may cover their addresses.
 		jobs = slices.Insert(jobs, 0, drop)
@@ -165,15 +194,23 @@ func (s *Store) planJobs(commit *index.Snapshot, effort Effort) (jobs []job, dea
 	return jobs, dead, nil
 }
 
+func liveBytes(commit *index.Snapshot, partition record.Partition, from, to journal.Addr) (total int64, err error) {
+	err = commit.Live(partition, from, to, func(r journal.Range) error {
+		total += r.Len
+		return nil
+	})
+	return total, err
+}
+
 // plan finds the runs of neighbours that are worth rewriting.
-func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (jobs []job) {
-	e := s.current.Load()
-	newestKey := e.keys.Newest()
+func (s *Store) plan(t table, live func(*record.Pack) int64, g guide) (jobs []job) {
+	e, effort, most := s.current.Load(), g.effort, s.jobLimit(g.effort)
+	newestKey, wantsResident := e.keys.Newest(), s.wantsResident()
 	due := func(p *record.Pack) bool {
 		key := p.GetObject().GetKey()
 		return float64(live(p)) < float64(effort)*float64(p.GetBytes()) ||
 			key != newestKey && (key == 0 || effort == Thorough) ||
-			isResident(p) && !s.wantsResident() ||
+			isResident(p) && (!wantsResident || isRemnant(p, live(p))) ||
 			slices.ContainsFunc(p.GetTenants(), e.lacksTenant)
 	}
 	var run table
@@ -183,21 +220,23 @@ func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (job
 			rest -= sizeOf(run[:1])
 		}
 		if len(run) >= smallRun || slices.ContainsFunc(run, due) {
-			jobs = append(jobs, s.split(run, live)...)
+			jobs = append(jobs, split(run, live, most)...)
 		}
 		run = nil
 	}
 	for _, p := range t {
 		switch {
+		case g.pinned[nameOf(p)]:
+			endRun()
 		case s.isOpen(e, p): // This frees nothing yet, and has a job to itself, since a flush may overtake that job.
 			endRun()
 			if effort == Thorough && due(p) {
-				jobs = append(jobs, s.split(table{p}, live)...)
+				jobs = append(jobs, split(table{p}, live, most)...)
 			}
 		case s.isDamaged(nameOf(p)): // A damaged pack has a job to itself, since that job may fail.
 			endRun()
 			if effort == Thorough {
-				jobs = append(jobs, s.split(table{p}, live)...)
+				jobs = append(jobs, split(table{p}, live, most)...)
 			}
 		case due(p) || s.isSmall(p):
 			run = append(run, p)
@@ -212,6 +251,10 @@ func (s *Store) plan(t table, live func(*record.Pack) int64, effort Effort) (job
 // lacksTenant reports whether a tenant has been removed, whose bytes must then go whatever it costs.
 func (e *bucketState) lacksTenant(id uint64) bool {
 	return id != record.DefaultTenant && e.States[id] == ""
+}
+
+func (e *bucketState) lacks(p *record.Pack) bool {
+	return nameOf(e.tables[p.Partition()].find(p.GetFrom().Journal())) != nameOf(p)
 }
 
 func sizeOf(t table) (total int64) {
@@ -229,13 +272,24 @@ func (s *Store) isSmall(p *record.Pack) bool {
 		p.GetObject().GetSize() < full/4 && p.GetBytes() < contentPerPack*full/4 && p.GetRanges() < maxRanges/4
 }
 
-// split cuts a run into jobs, to bound what a job writes before it frees anything. That matters most on the host's own
-// disk.
-func (s *Store) split(run table, live func(*record.Pack) int64) (jobs []job) {
-	most := 8 * s.opts.PackBytes
-	if s.opts.Cache == nil {
-		most = 2 * s.opts.PackBytes
+// jobLimit bounds what a job writes before it frees anything. That matters most where there is little room. A job is
+// also lost when its server stops or loses the lead, so routine ones grow only as earlier ones succeed.
+func (s *Store) jobLimit(effort Effort) int64 {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	switch {
+	case s.opts.Cache == nil:
+		return 2 * s.opts.PackBytes
+	case effort == OutOfSpace:
+		return s.opts.PackBytes / 2
+	case effort == Routine:
+		return min(s.opts.PackBytes+s.cleaner.copied, 8*s.opts.PackBytes)
 	}
+	return 8 * s.opts.PackBytes
+}
+
+// split cuts a run into jobs that each write at most so much, unless they are for one pack.
+func split(run table, live func(*record.Pack) int64, most int64) (jobs []job) {
 	size := most
 	for _, p := range run {
 		kept := int64(float64(p.GetObject().GetSize()) * float64(live(p)) / float64(p.GetBytes()))
@@ -277,9 +331,11 @@ func (s *Store) rewrite(ctx context.Context, commit *index.Snapshot, j job, done
 	if err := u.finish(); err != nil {
 		return err
 	}
+	if err := s.holdReserve(ctx, u.packs); err != nil {
+		return err
+	}
 	err = s.withHeadLocked(ctx, func(last *bucketState) error {
-		listed := last.names()
-		if slices.ContainsFunc(dropped, func(name string) bool { return !listed[name] }) {
+		if slices.ContainsFunc(j.packs, last.lacks) {
 			return errExtended
 		}
 		return s.publishAfter(ctx, last, func(e *bucketState) { e.replace(dropped, u.packs) })
@@ -287,6 +343,9 @@ func (s *Store) rewrite(ctx context.Context, commit *index.Snapshot, j job, done
 	if err != nil {
 		return err
 	}
+	s.mu.Lock()
+	s.cleaner.copied += j.live
+	s.mu.Unlock()
 	done.Written += sizeOf(u.packs)
 	for _, p := range j.packs {
 		if end := p.GetResidence().GetEnd(); isResident(p) && end == s.segmentOf(end) {

@@ -68,7 +68,7 @@ func newFixture(t testing.TB, options ...func(*Options)) *fixture {
 // newStore returns another server's Store, which has not looked at the bucket.
 func (f *fixture) newStore(options ...func(*Options)) *Store {
 	opts := Options{
-		Bucket: f.bucket, Name: "the bucket", PackBytes: 16 << 20, Fetches: 4, GarbageAges: &GarbageAges{},
+		Bucket: f.bucket, Name: "the bucket", PackBytes: 16 << 20, Fetches: 4,
 		Local: f.local.Read, Format: func() uint32 { return 2 }, Fenced: func(error) {}, Now: time.Now,
 	}
 	for _, option := range options {

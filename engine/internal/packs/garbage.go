@@ -2,6 +2,7 @@ package packs
 
 import (
 	"context"
+	"slices"
 	"time"
 
 	"golang.org/x/sync/errgroup"
@@ -18,33 +19,61 @@ const (
 	probeLife = time.Hour
 )
 
-// garbage is an object that HEAD does not lead to, and never will again. Its grace runs from when
-// this process noticed, so it does not depend on the bucket's clock, and a restart only lengthens it.
+// garbage is an object that HEAD does not lead to, and never will again. Its grace runs from when some owner noticed,
+// so it does not depend on the bucket's clock.
 type garbage struct {
 	size  int64
 	since time.Time
+	hash  uint64 // of its name
 }
 
 // discard notes what a swap has dropped.
 func (s *Store) discard(last, next *bucketState) {
-	kept := next.names()
-	for object := range last.objects() {
-		if !kept[object.GetName()] {
-			s.addGarbage(object.GetName(), object.GetSize())
+	now := s.opts.Now()
+	for _, manifest := range last.head.GetManifests() {
+		isIt := func(o *record.Object) bool { return o.GetName() == manifest.GetName() }
+		if !slices.ContainsFunc(next.head.GetManifests(), isIt) {
+			s.addGarbage(manifest.GetName(), manifest.GetSize(), now)
+		}
+	}
+	dropped, _ := next.changedPacks(last)
+	for _, p := range dropped {
+		if !isResident(p) {
+			s.addGarbage(nameOf(p), p.GetObject().GetSize(), now)
+			s.noteUnrecorded()
 		}
 	}
 }
 
-func (s *Store) addGarbage(name string, size int64) {
+// addGarbage reports whether the object was not known to be garbage.
+func (s *Store) addGarbage(name string, size int64, since time.Time) bool {
 	if s.opts.Cache != nil {
 		s.evict(&record.Object{Name: name}, 0, size)
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if _, known := s.garbage[name]; !known {
-		s.garbage[name] = garbage{size, s.opts.GarbageAges.first(s.opts.Tenant, name, s.opts.Now())}
+	_, known := s.garbage[name]
+	if !known {
+		s.garbage[name] = garbage{size, since, hashName(name)}
 		delete(s.cleaner.damaged, name)
 	}
+	return !known
+}
+
+// addLeftover notes garbage that a listing has found. It is given the times that earlier owners have recorded.
+func (s *Store) addLeftover(o backends.Object, recorded map[uint64]int64) {
+	now := s.opts.Now()
+	if since, ok := recorded[hashName(o.Key)]; ok && since <= now.Unix() {
+		s.addGarbage(o.Key, o.Size, time.Unix(since, 0))
+	} else if s.addGarbage(o.Key, o.Size, now) {
+		s.noteUnrecorded()
+	}
+}
+
+func (s *Store) noteUnrecorded() {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.cleaner.unrecorded = true
 }
 
 // GarbageBytes is the size of the objects that wait to be deleted.
@@ -74,7 +103,7 @@ func (s *Store) FindLeftovers(ctx context.Context, force bool) error {
 		s.cleaner.listed = false
 		return err
 	}
-	s.opts.GarbageAges.keepOnly(s.opts.Tenant, s.garbage) // another leader has deleted the rest
+	s.cleaner.everListed = true
 	return nil
 }
 
@@ -83,6 +112,9 @@ func (s *Store) findLeftovers(ctx context.Context) error {
 	id, inUse := journal.ID(before.head.GetJournal()), before.names()
 	var found []backends.Object
 	if err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
+		if isReserve(o.Key) && s.reserve != nil {
+			s.reserve.note(o.Key, o.Size)
+		}
 		if belongsTo(id, o.Key) && !inUse[o.Key] ||
 			bucketspec.IsProbeKey(o.Key) && s.opts.Now().Sub(o.Modified) > probeLife {
 			found = append(found, o)
@@ -96,13 +128,13 @@ func (s *Store) findLeftovers(ctx context.Context) error {
 		if err := s.verify(ctx, e); err != nil {
 			return err
 		}
-		inUse = e.names()
+		inUse, recorded := e.names(), e.garbageTimes()
 		for _, o := range found {
 			s.mu.Lock()
 			uploading := s.uploading[o.Key]
 			s.mu.Unlock()
 			if !uploading && !inUse[o.Key] {
-				s.addGarbage(o.Key, o.Size)
+				s.addLeftover(o, recorded)
 			}
 		}
 		return nil
@@ -137,7 +169,6 @@ func (s *Store) DeleteGarbage(ctx context.Context, grace time.Duration) (deleted
 			defer s.mu.Unlock()
 			deleted += s.garbage[name].size
 			delete(s.garbage, name)
-			s.opts.GarbageAges.forget(s.opts.Tenant, name)
 			return nil
 		})
 	}

@@ -18,7 +18,7 @@ func (s *Store) RequireUnused(ctx context.Context, id journal.ID) error {
 	var foreign error
 	err := backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
 		if !o.MarksFolder() && o.Key != headName && !isMessage(o.Key) && !bucketspec.IsProbeKey(o.Key) &&
-			!belongsTo(id, o.Key) {
+			!isReserve(o.Key) && !belongsTo(id, o.Key) {
 			foreign = errs.New(errs.ErrExists, "%s already holds other data, such as %q; Coppice needs an empty "+
 				"prefix of its own", s.opts.Name, o.Key)
 		}
@@ -84,7 +84,7 @@ func (s *Store) Erase(ctx context.Context) error {
 		return err
 	}
 	err = backends.Each(ctx, s.opts.Bucket, "", func(o backends.Object) error {
-		if belongsTo(head.Journal, o.Key) || isMessage(o.Key) {
+		if belongsTo(head.Journal, o.Key) || isMessage(o.Key) || isReserve(o.Key) {
 			return s.opts.Bucket.Delete(ctx, o.Key)
 		}
 		return nil

@@ -14,7 +14,8 @@ import (
 
 // A bucket that is a folder beside the journal gains nothing from a second copy of the data. There a flush lists each
 // segment that has live data as a resident pack, and the journal keeps the segment for as long as it is listed. The
-// cleaner treats it like any pack: it drops a dead one, and rewrites a sparse one as an ordinary pack.
+// cleaner treats it like any pack: it drops a dead one, and rewrites a sparse one as an ordinary pack. But first it
+// punches out what it can.
 //
 // A resident pack counts all of its segment's bytes, so ops and nodes count as dead. Only the last one can be open,
 // which means that the journal's flushed part ends inside its segment, and that the next flush replaces it.
@@ -29,6 +30,8 @@ type Segments interface {
 	WantsResident() bool
 	// WritersSince returns at least the tenants that have written anything from a place on. It may add UnknownTenant.
 	WritersSince(place int64) []uint64
+	// Punch is journal.Journal's.
+	Punch(start int64, holes []journal.Hole) error
 }
 
 // UnknownTenant stands for writers of which there is no record. Since they may have been removed, a pack that lists it
@@ -54,25 +57,6 @@ func (s *Store) isOpen(e *bucketState, p *record.Pack) bool {
 
 // HasResidentPacks reports whether some of the store's data is only in the journal beside the bucket.
 func (s *Store) HasResidentPacks() bool { return s.ResidentBytes() > 0 }
-
-// ResidentBytes is the part of StoredBytes that is in the journal.
-func (s *Store) ResidentBytes() int64 {
-	packs := slices.Clone(s.current.Load().tables[residentPartition])
-	return sizeOf(slices.DeleteFunc(packs, func(p *record.Pack) bool { return !isResident(p) }))
-}
-
-// NeededSegments says what the bucket needs of the journal beside it: everything from a place on, and the segments that
-// start at the given places.
-func (s *Store) NeededSegments() (from int64, starts map[int64]bool) {
-	e := s.current.Load()
-	starts = map[int64]bool{}
-	for _, p := range e.tables[residentPartition] {
-		if isResident(p) {
-			starts[s.segmentOf(p.GetResidence().GetStart())] = true
-		}
-	}
-	return e.Position.Byte, starts
-}
 
 // residentSpan is the addresses between which one segment has live data.
 type residentSpan struct {
@@ -126,21 +110,27 @@ func (s *Store) addResident(e *bucketState, spans []residentSpan, place int64) {
 	e.replace(dropped, added)
 }
 
-// newResidentPack names the pack for its residence, since a manifest tells packs apart by name.
 func (s *Store) newResidentPack(span residentSpan, flushedTo int64) *record.Pack {
 	segment := s.segmentOf(span.start)
 	residence := &record.Residence{Start: span.start, End: flushedTo}
 	if end := segment + s.opts.Segments.SegmentSize(); end <= flushedTo {
 		residence.Start, residence.End = segment, end
 	}
-	size := residence.GetEnd() - residence.GetStart()
 	tenants := slices.Concat(span.tenants, s.opts.Segments.WritersSince(segment))
 	slices.Sort(tenants)
-	name := fmt.Sprintf("journal/%x-%x", residence.GetStart(), residence.GetEnd())
+	return residentPack(residence, span.from, span.to, slices.Compact(tenants))
+}
+
+// residentPack names a pack for its residence, since a manifest tells packs apart by name.
+func residentPack(r *record.Residence, from, to journal.Addr, tenants []uint64) *record.Pack {
+	name, size := fmt.Sprintf("journal/%x-%x", r.GetStart(), r.GetEnd()), r.GetEnd()-r.GetStart()-r.GetPunched()
+	if r.GetPunched() > 0 {
+		name += fmt.Sprintf("-%x", r.GetPunched())
+	}
 	return &record.Pack{
 		Object: &record.Object{Name: name, Size: size},
-		Lane:   record.Data, From: record.NewAddr(span.from), To: record.NewAddr(span.to),
-		Bytes: size, Tenants: slices.Compact(tenants), Residence: residence,
+		Lane:   record.Data, From: record.NewAddr(from), To: record.NewAddr(to),
+		Bytes: size, Tenants: tenants, Residence: r,
 	}
 }
 

@@ -46,7 +46,15 @@ func (e *bucketState) objects() iter.Seq[*record.Object] {
 }
 
 func (e *bucketState) packs() iter.Seq[*record.Pack] {
-	return slices.Values(slices.Concat(slices.Collect(maps.Values(e.tables))...))
+	return func(yield func(*record.Pack) bool) {
+		for _, t := range e.tables {
+			for _, p := range t {
+				if !yield(p) {
+					return
+				}
+			}
+		}
+	}
 }
 
 // names returns those of the manifests and the packs.
@@ -61,22 +69,74 @@ func (e *bucketState) names() map[string]bool {
 	return names
 }
 
-// replace drops packs by name, and adds others.
+// replace drops packs by name, and adds others. A table that does not change stays shared with earlier states.
 func (e *bucketState) replace(dropped []string, added []*record.Pack) {
 	drop := map[string]bool{}
 	for _, name := range dropped {
 		drop[name] = true
 	}
+	isDropped := func(p *record.Pack) bool { return drop[nameOf(p)] }
+	additions := map[record.Partition]table{}
+	for _, p := range added {
+		additions[p.Partition()] = append(additions[p.Partition()], p)
+	}
 	tables := map[record.Partition]table{}
-	for _, p := range append(slices.Collect(e.packs()), added...) {
-		if !drop[nameOf(p)] {
-			tables[p.Partition()] = append(tables[p.Partition()], p)
+	maps.Copy(tables, additions)
+	maps.Copy(tables, e.tables)
+	for key := range tables {
+		old, more := e.tables[key], additions[key]
+		if len(more) == 0 && (len(drop) == 0 || !slices.ContainsFunc(old, isDropped)) {
+			continue
+		}
+		kept := slices.DeleteFunc(append(make(table, 0, len(old)+len(more)), old...), isDropped)
+		tables[key] = kept.merge(slices.DeleteFunc(more, isDropped))
+	}
+	maps.DeleteFunc(tables, func(_ record.Partition, t table) bool { return len(t) == 0 })
+	e.tables = tables
+}
+
+func byAddress(a, b *record.Pack) int { return a.GetFrom().Journal().Compare(b.GetFrom().Journal()) }
+
+// merge adds packs to a table in place. It sorts only the part from the first of them on, which is usually the end.
+func (t table) merge(added table) table {
+	if len(added) == 0 {
+		return t
+	}
+	first, _ := slices.BinarySearchFunc(t, slices.MinFunc(added, byAddress), byAddress)
+	t = append(t, added...)
+	slices.SortFunc(t[first:], byAddress)
+	return t
+}
+
+// changedPacks returns the packs that an earlier state has and this one lacks, and the other way round.
+func (e *bucketState) changedPacks(earlier *bucketState) (dropped, added table) {
+	for key, old := range earlier.tables {
+		now := e.tables[key]
+		for len(old) > 0 && len(now) > 0 {
+			switch {
+			case old[0] == now[0] || nameOf(old[0]) == nameOf(now[0]):
+				old, now = old[1:], now[1:]
+			case byAddress(old[0], now[0]) <= 0:
+				dropped, old = append(dropped, old[0]), old[1:]
+			default:
+				added, now = append(added, now[0]), now[1:]
+			}
+		}
+		dropped, added = append(dropped, old...), append(added, now...)
+	}
+	for key, t := range e.tables {
+		if earlier.tables[key] == nil {
+			added = append(added, t...)
 		}
 	}
-	for _, t := range tables {
-		slices.SortFunc(t, func(a, b *record.Pack) int { return a.GetFrom().Journal().Compare(b.GetFrom().Journal()) })
+	return dropped, added
+}
+
+func (e *bucketState) manifestBytes() (total int64) {
+	for _, manifest := range e.head.GetManifests() {
+		total += manifest.GetSize()
 	}
-	e.tables = tables
+	return total
 }
 
 func nameOf(p *record.Pack) string { return p.GetObject().GetName() }

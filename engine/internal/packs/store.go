@@ -7,7 +7,7 @@
 //   - The packs that HEAD leads to hold every byte that its catalog reaches. A resident pack holds its bytes in a
 //     segment of the journal, which stays until HEAD no longer leads to the pack.
 //   - An object is deleted only if HEAD does not lead to it, no upload is about to, a grace period
-//     has passed, and HEAD was still ours after the object was seen.
+//     has passed or the bucket is full, and HEAD was still ours after the object was seen.
 //   - While it is not known whether a swap of HEAD happened, nothing else is swapped or deleted.
 //
 // The caller runs one Flush and one Clean at a time. Lock order: Store.swapping, then Store.mu.
@@ -46,8 +46,6 @@ type Options struct {
 	Fetches int64
 	// Tenant is set for a tenant's own bucket.
 	Tenant journal.Home
-	// GarbageAges is shared by all the Stores of a server.
-	GarbageAges *GarbageAges
 	// Local reads what the engine holds without this bucket.
 	Local func(lane record.Lane, p []byte, addr journal.Addr) error
 	// Segments is the journal beside the bucket. It is nil for a tenant's own bucket.
@@ -64,8 +62,10 @@ type Options struct {
 // Store is safe for concurrent use.
 type Store struct {
 	opts    Options
+	reserve *reserve        // nil unless the bucket is from WithReserve
 	life    context.Context // reads fail once it has ended
 	current atomic.Pointer[bucketState]
+	sums    atomic.Pointer[sums]
 
 	swapping     *semaphore.Weighted
 	unresolved   *bucketState // the result of a swap whose outcome is unknown
@@ -93,8 +93,9 @@ func New(life context.Context, memory *Memory, opts Options) *Store {
 	s := &Store{
 		opts: opts, life: life, memory: memory, swapping: semaphore.NewWeighted(1),
 		uploading: map[string]bool{}, garbage: map[string]garbage{}, held: map[journal.Home]int{},
-		cleaner: cleaner{damaged: map[string]bool{}},
+		cleaner: cleaner{damaged: map[string]bool{}, cleanedHomes: map[journal.Home]journal.Position{}},
 	}
+	s.reserve, _ = opts.Bucket.(*reserve)
 	s.fetcher = fetch.New(life, fetch.Options{
 		Cache: opts.Cache, Go: memory.start, Reads: semaphore.NewWeighted(opts.Fetches),
 	})
@@ -104,26 +105,6 @@ func New(life context.Context, memory *Memory, opts Options) *Store {
 
 // Contents returns what the bucket holds, as far as this server knows.
 func (s *Store) Contents() Contents { return s.current.Load().Contents }
-
-// StoredBytes is the size of the packs and manifests in use.
-func (s *Store) StoredBytes() (total int64) {
-	e := s.current.Load()
-	for _, manifest := range e.head.GetManifests() {
-		total += manifest.GetSize()
-	}
-	for _, t := range e.tables {
-		total += sizeOf(t)
-	}
-	return total
-}
-
-// PackedBytes is what the packs in use hold, before compression.
-func (s *Store) PackedBytes() (total int64) {
-	for p := range s.current.Load().packs() {
-		total += p.GetBytes()
-	}
-	return total
-}
 
 // PackedBytesOf is PackedBytes for one home.
 func (s *Store) PackedBytesOf(home journal.Home) (total int64) {
@@ -137,16 +118,6 @@ func (s *Store) PackedBytesOf(home journal.Home) (total int64) {
 
 // HasKey reports whether new objects are encrypted.
 func (s *Store) HasKey() bool { return s.current.Load().keys.Newest() > 0 }
-
-// Encrypted reports whether every object in use is.
-func (s *Store) Encrypted() bool {
-	for object := range s.current.Load().objects() {
-		if object.GetKey() == 0 {
-			return false
-		}
-	}
-	return s.HasKey() && !s.HasResidentPacks()
-}
 
 // failed explains an error from the bucket.
 func (s *Store) failed(err error) error {

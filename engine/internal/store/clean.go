@@ -20,6 +20,7 @@ type cleaner struct {
 	running jobLock[lockorder.Clean]
 	wanted  chan struct{}
 	failure atomic.Pointer[error] // why the last background cleaning failed, or nil
+	full    fullBucket
 }
 
 func (c *cleaner) init() {
@@ -34,6 +35,10 @@ type Collected struct {
 	Deleted   int64
 	// Waiting is no longer used, and is deleted once its grace period is over.
 	Waiting int64
+}
+
+func (c *Collected) add(done packs.Cleaned) {
+	c.Rewritten, c.Deleted = c.Rewritten+done.Written, c.Deleted+done.Released
 }
 
 // Collect flushes, and then gives back all the space that it can, in the buckets and in the journal. It deletes the
@@ -65,8 +70,24 @@ func (s *Store) Clean(ctx context.Context) error {
 	return err
 }
 
-// clean runs one cleaning, and stops at the first failure. The caller holds cleaner.running.
+// clean runs one cleaning, and makes room for it if the bucket is full. The caller holds cleaner.running.
 func (s *Store) clean(ctx context.Context, effort packs.Effort, grace time.Duration) (c Collected, err error) {
+	if !s.bucketIsFull(s.flusher.state().failure) {
+		s.cleaner.full = fullBucket{}
+		c, err = s.cleanOnce(ctx, effort, grace)
+		if !s.bucketIsFull(err) {
+			return c, err
+		}
+	}
+	if err := s.makeRoomInBucket(ctx, &c); err != nil {
+		return c, err
+	}
+	err = s.cleanTenants(ctx, effort, grace, &c)
+	return c, err
+}
+
+// cleanOnce stops at the first failure.
+func (s *Store) cleanOnce(ctx context.Context, effort packs.Effort, grace time.Duration) (c Collected, err error) {
 	if err := s.catalog.Sweep(true); err != nil {
 		return c, err
 	}
@@ -91,9 +112,17 @@ func (s *Store) clean(ctx context.Context, effort packs.Effort, grace time.Durat
 			return c, err
 		}
 	}
-	if err = deleteGarbage(); err == nil && effort != packs.OutOfSpace {
-		err = s.cleanTenants(ctx, effort, grace, &c)
+	if err := deleteGarbage(); err != nil || effort == packs.OutOfSpace {
+		return c, err
 	}
+	if err := s.packs.ShrinkReserve(ctx); err != nil {
+		return c, err
+	}
+	if err := s.packs.RecordUpkeep(ctx); err != nil {
+		return c, err
+	}
+	c.Waiting = s.packs.GarbageBytes()
+	err = s.cleanTenants(ctx, effort, grace, &c)
 	return c, err
 }
 
@@ -108,7 +137,7 @@ func (s *Store) repack(ctx context.Context, effort packs.Effort, c *Collected, d
 			}
 			return nil
 		})
-		c.Rewritten, c.Deleted = c.Rewritten+done.Written, c.Deleted+done.Released
+		c.add(done)
 		return errors.Join(err, commit.Close())
 	}
 	commit, err := s.flush(ctx)
@@ -151,7 +180,7 @@ func (s *Store) cleanInBackground() {
 	for s.life.Await(nil, s.cleaner.wanted) {
 		err := s.Clean(s.life)
 		s.noteCleaning(err)
-		if err != nil && !s.folderIsFull(err) {
+		if err != nil && !s.needsRoom(s.flusher.state().failure) && !s.folderIsFull(err) {
 			s.life.Await(time.After(cleanBackoff), nil)
 		}
 	}

@@ -5,6 +5,7 @@ import (
 	"slices"
 	"sync"
 
+	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -20,6 +21,10 @@ type segments struct{ store *Store }
 func (j segments) SegmentSize() int64             { return j.store.dir.id.SegmentSize }
 func (j segments) SegmentPath(place int64) string { return j.store.journal.SegmentPath(place) }
 func (j segments) WantsResident() bool            { return j.store.wantsResident() }
+
+func (j segments) Punch(start int64, holes []journal.Hole) error {
+	return j.store.journal.Punch(start, holes)
+}
 
 func (j segments) WritersSince(place int64) []uint64 {
 	tenants := j.store.writers.since(place)

@@ -1,0 +1,56 @@
+package packs
+
+import (
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine/internal/address"
+	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/engine/internal/record"
+)
+
+const testSegment = 16 << 20
+
+// fakeSegments is a journal with no files.
+type fakeSegments struct{ Segments }
+
+func (fakeSegments) SegmentSize() int64          { return testSegment }
+func (fakeSegments) WantsResident() bool         { return true }
+func (fakeSegments) WritersSince(int64) []uint64 { return []uint64{record.DefaultTenant} }
+
+// BenchmarkUpkeepOfATebibyte has 65,536 resident packs.
+func BenchmarkUpkeepOfATebibyte(b *testing.B) {
+	s := newFixture(b, func(o *Options) { o.Segments = fakeSegments{} }).owner
+	grow := func(bytes int64) {
+		require.NoError(b, s.publish(b.Context(), func(e *bucketState) {
+			addr := func(place int64) journal.Addr {
+				return journal.Addr{Epoch: 1, Offset: address.FromFileOffset(place + address.HeaderSize)}
+			}
+			var spans []residentSpan
+			end := e.Position.Byte + bytes
+			for at := e.Position.Byte; at < end; at = s.segmentOf(at) + testSegment {
+				spans = append(spans, residentSpan{start: at, from: addr(at), to: addr(min(end, s.segmentOf(at)+testSegment))})
+			}
+			s.addResident(e, spans, end)
+			e.Position.Byte = end
+		}))
+	}
+	grow(1 << 40)
+	b.Run("flush", func(b *testing.B) {
+		for b.Loop() {
+			grow(1 << 20)
+			s.NeededSegments()
+			s.NeededSegments()
+			s.WorthCleaning(s.PackedBytes())
+		}
+	})
+	b.Run("status", func(b *testing.B) {
+		for b.Loop() {
+			s.NeededSegments()
+			s.Encrypted()
+			s.StoredBytes()
+			s.PackedBytes()
+		}
+	})
+}
