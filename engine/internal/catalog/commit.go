@@ -31,7 +31,11 @@ func (s storeCatalog) MarkChanged(ids []uint64) {
 }
 
 func (s storeCatalog) Purge(enough func() bool, collect func() error) error {
-	return s.c.relieve(shortage{reason: "the host disk is full", tenant: everyTenant, over: enough, collect: collect})
+	reason := "the bucket is full"
+	if s.c.Store.InFolder() {
+		reason = "the host disk is full"
+	}
+	return s.c.relieve(shortage{reason: reason, tenant: everyTenant, over: enough, collect: collect})
 }
 
 func (s storeCatalog) RemoveTenant(ctx context.Context, id uint64) error {

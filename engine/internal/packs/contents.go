@@ -40,6 +40,7 @@ type Contents struct {
 	Homes  map[journal.Home]Home
 	// Basis is set in a tenant's own bucket.
 	Basis Basis
+	Upkeep
 }
 
 // Basis is what the server's bucket knew of a tenant's own when that was written.

@@ -45,6 +45,9 @@ func (s *Store) Settled(ctx context.Context) (held Contents, err error) {
 
 // Flush makes the bucket hold a commit.
 func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
+	if err := s.admitFlush(ctx); err != nil {
+		return done, err
+	}
 	u := s.newUpload(ctx)
 	defer func() { u.close(err == nil) }()
 	u.stored = func(p *record.Pack) {
@@ -79,6 +82,9 @@ func (s *Store) Flush(ctx context.Context, f Flush) (done Flushed, err error) {
 		}
 	}
 	if err := u.finish(); err != nil {
+		return done, err
+	}
+	if err := s.holdReserve(ctx, u.packs); err != nil {
 		return done, err
 	}
 	return done, s.publish(ctx, func(e *bucketState) {

@@ -138,6 +138,7 @@ func (e *bucketState) apply(encoded []byte) error {
 	e.Contents = Contents{
 		Mark: Mark{m.GetPosition().Journal(), m.GetEnd().Journal()}, Nonce: string(m.GetNonce()), LastID: m.GetLastId(),
 		States: states, Homes: homes, Basis: Basis{m.GetBasis().GetBucket(), m.GetBasis().GetPlace()},
+		Upkeep: decodeUpkeep(m),
 	}
 	if m.GetTimeUnixNano() != 0 {
 		e.Time = time.Unix(0, m.GetTimeUnixNano())
@@ -153,6 +154,7 @@ func (e *bucketState) since(base *bucketState) *record.Manifest {
 		Version: record.Version, Position: record.NewPosition(e.Position), End: record.NewPosition(e.End),
 		LastId: e.LastID, Nonce: []byte(e.Nonce),
 	}
+	e.addTo(m)
 	if !e.Time.IsZero() {
 		m.TimeUnixNano = e.Time.UnixNano()
 	}
@@ -174,14 +176,11 @@ func (e *bucketState) since(base *bucketState) *record.Manifest {
 			m.Homes = append(m.Homes, home.encode(tenant))
 		}
 	}
-	unmatched := base.names()
-	for p := range e.packs() {
-		if !unmatched[nameOf(p)] {
-			m.Packs = append(m.Packs, p)
-		}
-		delete(unmatched, nameOf(p))
+	dropped, added := e.changedPacks(base)
+	m.Packs = added
+	for _, p := range dropped {
+		m.Dropped = append(m.Dropped, nameOf(p))
 	}
-	m.Dropped = slices.Sorted(maps.Keys(unmatched))
 	return m
 }
 
@@ -194,6 +193,7 @@ func (s *Store) publish(ctx context.Context, change func(*bucketState)) error {
 func (s *Store) publishAfter(ctx context.Context, last *bucketState, change func(*bucketState)) error {
 	next := *last
 	change(&next)
+	s.updateUpkeep(last, &next)
 	next.head = s.nextHead(last)
 	base, listed := next.base, last.head.GetManifests()
 	whole := base == nil || last.deltaBytes >= listed[0].GetSize() || listed[0].GetKey() != last.keys.Newest() ||

@@ -21,8 +21,8 @@ type Catalog interface {
 	MarkChanged(ids []uint64)
 	// Sweep finishes deletes and edits that were put off. Unless it may fetch, it must not wait for a bucket.
 	Sweep(fetch bool) error
-	// Purge removes for good what can be spared, when the host is full. After each step it calls collect, and it stops
-	// once that fails or enough reports true.
+	// Purge removes for good what can be spared, when the host or the bucket is full. After each step it calls collect,
+	// and it stops once that fails or enough reports true.
 	Purge(enough func() bool, collect func() error) error
 	// RemoveTenant removes the entry of a tenant that is leaving, once its bucket has been erased.
 	RemoveTenant(ctx context.Context, id uint64) error

@@ -82,6 +82,11 @@ func (s *Store) logHolds(head packs.Head, held packs.Contents) (bool, error) {
 	if termIn(head) > 0 && len(head.Lineage) > 0 {
 		place = max(place, head.Lineage.Last().GetStart()+1)
 	}
+	if by := held.CleanedBy; by.Binds(runs.Last().GetEpoch()) {
+		if end < by.End.Byte || runs.Last().GetEpoch() < by.End.Epoch.Number() {
+			return false, nil
+		}
+	}
 	if end < place || uint64(runs.Last().GetEpoch()) < termIn(head) ||
 		lineage.Compare(runs, head.Lineage, place) == lineage.Different {
 		return false, nil

@@ -342,7 +342,7 @@ func (s *Store) flushInBackground() {
 			s.opts.Log.Info("the bucket has caught up")
 		}
 		failing = err != nil
-		if !failing || s.folderIsFull(err) {
+		if !failing || s.needsRoom(err) {
 			lifetime.Wake(s.cleaner.wanted)
 		}
 		if failing {

@@ -23,7 +23,6 @@ type Member struct {
 	lastBucket      *packs.Store // the last Store's view of the bucket, so that a failover need not read it
 	bucketMoved     atomic.Bool  // that view is out of date, so the next Store must read HEAD
 	bucketConfirmed atomic.Bool  // the other nodes have the same bucket
-	garbageAges     packs.GarbageAges
 }
 
 // OpenMember locks a data directory. Until ctx ends, it also deletes the node's old copies of itself.
@@ -61,7 +60,7 @@ func (m *Member) NewStore(g *replica.Group) *Store {
 	dir := *m.dir
 	dir.lock = noLock{}
 	s := newStore(m.opts, &dir)
-	s.member, s.group, s.journal, s.garbageAges = m, g, g.Reader(), &m.garbageAges
+	s.member, s.group, s.journal = m, g, g.Reader()
 	return s
 }
 

@@ -255,7 +255,7 @@ func (s *Store) newPacks(b backends.Bucket, name string, c *cache.Cache) *packs.
 	return packs.New(s.life, s.packMemory, packs.Options{
 		Bucket: b, Name: name, Cache: c, Keys: keyList(s.opts.Key, s.opts.OldKey), PackBytes: s.opts.PackBytes,
 		Fetches: min(s.opts.Memory>>25, 128), Local: s.readLocal, Fenced: s.fence, Now: s.opts.Now,
-		GarbageAges: s.garbageAges, Format: s.Format, Origin: s.originAfter, Segments: segments{s},
+		Format: s.Format, Origin: s.originAfter, Segments: segments{s},
 	})
 }
 

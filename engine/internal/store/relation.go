@@ -30,6 +30,10 @@ func (s *Store) compareWithBucket(head packs.Head, held packs.Contents) (relatio
 		return verdict
 	}
 	atBucket := verdictAt(held.Position.Byte)
+	needed := held.Position.Byte
+	if by := held.CleanedBy; by.Binds(d.lineage().Last().GetEpoch()) { // An older journal would miss what has gone.
+		held.End, held.Nonce, needed = by.End, by.Nonce, by.End.Byte
+	}
 	if held.End.Byte <= d.id.Start && atBucket != lineage.Different {
 		return holdsBucket, nil // This journal began after that commit, as it does in a take-over.
 	}
@@ -59,7 +63,7 @@ func (s *Store) compareWithBucket(head packs.Head, held packs.Contents) (relatio
 	switch {
 	case lastChange == 0, lastChange <= held.Position.Byte && verdictAt(lastChange) == lineage.Same:
 		return behindBucket, nil
-	case lastChange > held.Position.Byte && atBucket == lineage.Same:
+	case lastChange > needed && atBucket == lineage.Same:
 		return holdsBucket, nil // The commit's record is damaged or trimmed, and recovery says whether that matters.
 	}
 	return diverged, nil

@@ -52,11 +52,10 @@ type Store struct {
 	// mayBeCopy is set if this start cannot tell the bucket from a copy whose original is still in use.
 	mayBeCopy bool
 
-	packs       *packs.Store
-	packMemory  *packs.Memory
-	garbageAges *packs.GarbageAges
-	cache       *cache.Cache
-	folder      backends.Bucket // the bucket in the data directory, if it was opened
+	packs      *packs.Store
+	packMemory *packs.Memory
+	cache      *cache.Cache
+	folder     backends.Bucket // the bucket in the data directory, if it was opened
 
 	accounts           sync.Map // each tenant's *Account, by its journal.Account
 	tenantBucketFailed chan struct{}
@@ -97,9 +96,12 @@ func Open(dir string, opts Options) (*Store, error) {
 }
 
 func newStore(opts Options, data *dataDir) *Store {
+	if opts.Bucket != nil {
+		opts.Bucket = packs.WithReserve(opts.Bucket)
+	}
 	s := &Store{
 		opts: opts, dir: data, life: lifetime.New(), commitMu: lockorder.NewLongMutex[lockorder.Commit](),
-		packMemory: packs.NewMemory(opts.Memory), garbageAges: &packs.GarbageAges{},
+		packMemory:         packs.NewMemory(opts.Memory),
 		tenantBucketFailed: make(chan struct{}, 1),
 	}
 	s.trees = tree.NewStore(nodeReader{s}, opts.nodeCacheBytes())

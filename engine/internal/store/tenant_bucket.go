@@ -179,7 +179,7 @@ func (s *Store) dial(ctx context.Context, id journal.Home, settings *record.Buck
 	c.Store = packs.New(s.life, s.packMemory, packs.Options{
 		Bucket: opened.Bucket, Name: nameOfBucket(settings), Cache: s.cache, Keys: keyList(opened.Key, opened.OldKey),
 		PackBytes: s.opts.tenantPackBytes(), Fetches: tenantFetches, Tenant: id, Local: s.readForTenantFlush,
-		Fenced: func(error) {}, Now: s.opts.Now, GarbageAges: s.garbageAges, Format: s.Format,
+		Fenced: func(error) {}, Now: s.opts.Now, Format: s.Format,
 	})
 	if err := s.loadTenantHead(ctx, c, id); err != nil {
 		return nil, errors.Join(err, c.bucket.Close())

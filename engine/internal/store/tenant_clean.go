@@ -17,15 +17,16 @@ import (
 const tenantCleanTimeout = time.Minute
 
 // cleanTenants cleans tenants' own buckets, and erases those of removed tenants. A routine cleaning leaves
-// alone those that have not been written since the start. The caller holds cleaner.running.
+// alone those that have not been written since they last had nothing to clean. The caller holds cleaner.running.
 func (s *Store) cleanTenants(
 	ctx context.Context, effort packs.Effort, grace time.Duration, c *Collected,
 ) (failures error) {
 	for _, b := range s.tenantBuckets() {
 		flushing, cleaning := b.retryStates()
 		leaving := b.account.Settings().GetLeaving()
-		if known := b.connection.Load(); flushing.cause != nil && !leaving ||
-			effort != packs.Thorough && (!cleaning.isDue() || !leaving && (known == nil || !known.claimed)) {
+		known := b.connection.Load()
+		hasWork := leaving || known != nil && known.claimed || s.packs.IsUncleaned(b.home)
+		if flushing.cause != nil && !leaving || effort != packs.Thorough && (!cleaning.isDue() || !hasWork) {
 			continue
 		}
 		limited, cancel := ctx, func() {}
@@ -57,6 +58,7 @@ func (b *TenantBucket) clean(ctx context.Context, effort packs.Effort, grace tim
 	if err != nil {
 		return err
 	}
+	flushed := c.Contents().Position
 	if err := c.FindLeftovers(ctx, effort == packs.Thorough); err != nil {
 		return err
 	}
@@ -69,7 +71,13 @@ func (b *TenantBucket) clean(ctx context.Context, effort packs.Effort, grace tim
 	}
 	deleted, err := c.DeleteGarbage(ctx, grace)
 	total.Deleted, total.Waiting = total.Deleted+deleted, total.Waiting+c.GarbageBytes()
-	return err
+	if err != nil {
+		return err
+	}
+	if c.GarbageBytes() == 0 {
+		b.store.packs.NoteCleaned(b.home, flushed)
+	}
+	return c.RecordUpkeep(ctx)
 }
 
 // repack rewrites mostly dead packs, as of a commit that both the server's bucket and the tenant's have reached.

@@ -5,7 +5,6 @@ import (
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/linked"
-	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
@@ -104,7 +103,7 @@ func retryIfMoved(read func() error) error {
 	const attempts = 3
 	for attempt := 1; ; attempt++ {
 		err := read()
-		moved := errors.Is(err, packs.ErrAbsent) || errors.Is(err, linked.ErrGone)
+		moved := errors.Is(err, errs.ErrDamaged) || errors.Is(err, linked.ErrGone) // A hole looks like damage.
 		if !moved || attempt == attempts {
 			return err
 		}
