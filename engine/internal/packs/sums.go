@@ -50,7 +50,7 @@ func (s *Store) PackedBytes() int64 { return s.sum().packed }
 func (s *Store) ResidentBytes() int64 { return s.sum().resident }
 
 // Encrypted reports whether every object in use is.
-func (s *Store) Encrypted() bool { return s.HasKey() && !s.sum().unencrypted && !s.HasResidentPacks() }
+func (s *Store) Encrypted() bool { return s.HasKey() && !s.sum().unencrypted }
 
 // NeededSegments says what the bucket needs of the journal beside it: everything from a place on, and the segments that
 // start at the given places.

@@ -55,7 +55,7 @@ func (s *Store) admitToFollow(head packs.Head, _ packs.Contents) error {
 	switch {
 	case head.Journal != s.dir.id.Journal:
 		return s.errNotTheClusters()
-	case !isOfCluster(s.group.Cluster(), head):
+	case !isOfCluster(s.cluster, head):
 		return s.errTakenFromCluster(head)
 	}
 	return nil
@@ -149,6 +149,8 @@ func (s *Store) confirmBucket(ctx context.Context) error {
 		_ = s.opts.Bucket.Delete(tidy, key) // A cleaning removes one that is left.
 	}()
 	err := s.group.RequireSameBucket(ctx, func(ctx context.Context) (string, error) {
+		ctx, cancel := context.WithTimeout(ctx, StartTimeout)
+		defer cancel()
 		if _, err := s.opts.Bucket.Put(ctx, key, backends.Text(key), backends.Condition{}); err != nil {
 			return "", errs.New(errs.ErrBucket, "%s: %w", s.opts.BucketName, err)
 		}
