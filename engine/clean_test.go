@@ -41,7 +41,7 @@ func TestGCGivesBackDeadSpaceAndKeepsWhatCheckpointsHold(t *testing.T) {
 	put(f.files("a"), "file", noise(7, mebibyte))
 	collected := must(f.GC(t.Context(), GCOptions{}))
 	require.Zero(t, collected.Deleted, "the grace period is not over")
-	require.Equal(t, collected.Waiting, f.gc().Deleted)
+	require.InDelta(t, collected.Waiting, f.gc().Deleted, 2000, "this one also replaces a manifest")
 	require.InDelta(t, 2*mebibyte, f.link.size(""), 20_000)
 	require.True(t, content == get(f.beside(readOnly).files("a@kept"), "file"))
 

@@ -45,20 +45,28 @@ type roomMaker struct {
 // makeRoomInBucket flushes and cleans a full bucket. The caller holds cleaner.running.
 func (s *Store) makeRoomInBucket(ctx context.Context, c *Collected) error {
 	m := &roomMaker{Store: s, ctx: ctx, collected: c, flushRefused: s.bucketIsFull(s.flusher.state().failure)}
+	err := m.run()
+	if !s.bucketIsFull(err) { // Flushes must not wait for a cleaning that fails for some other reason.
+		s.packs.EndLoan()
+	}
+	return err
+}
+
+func (m *roomMaker) run() error {
 	for {
 		if err := m.releaseDeleted(); err != nil {
 			return err
 		}
 		var commit *index.Snapshot
-		err := s.withFlushLock(ctx, func() (err error) {
+		err := m.withFlushLock(m.ctx, func() (err error) {
 			commit, err = m.cleanAndFlush()
 			return err
 		})
 		if err == nil {
-			s.cleaner.full = fullBucket{}
+			m.cleaner.full = fullBucket{}
 			return m.cleanAfterFlush(commit)
 		}
-		if !s.bucketIsFull(err) || m.shortfall <= 0 {
+		if !m.bucketIsFull(err) || m.shortfall <= 0 {
 			return err
 		}
 		purged, purgeErr := m.purge()
