@@ -17,9 +17,12 @@ import (
 	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
-const bucketLatency = 30 * time.Millisecond
+const (
+	bucketLatency = 30 * time.Millisecond
+	rangedGets    = "parallel ranged GETs"
+)
 
-func coldRead() int64 { return min(scaled[int64](2<<30), *largeStore<<30) }
+func coldRead() int64 { return min(scaled[int64](2<<30), *largeStore<<30) / *shrink }
 
 // bucketRun is a run that has a MinIO, behind a proxy that adds bucketLatency.
 type bucketRun struct {
@@ -167,14 +170,7 @@ func restoring(s *bucketRun) {
 // create files just after a large delete.
 func (s *bucketRun) coldReads(limit string) {
 	defer func() { check(os.RemoveAll(s.path("cold"))) }()
-	overNBD := func(round int) float64 {
-		dir := s.path(fmt.Sprint("cold/nbd", round))
-		server := must(
-			launch.Start(*binary, dir, s.path("server.log"),
-				"--take-over", "--bucket", bucketURL("large", s.proxy.URL)))
-		defer func() { check(server.Stop()) }()
-		return s.fio(server.NBD("disk"), fmt.Sprint(sequentialRead, " --size=", coldRead())).Read.Bandwidth
-	}
+	overNBD := func(round int) float64 { return s.coldReadOverNBD("large", round) }
 	inProcess := func(round int) float64 {
 		e := must(engine.Open(s.path(fmt.Sprint("cold/library", round)),
 			engine.Options{Bucket: s.open("large", s.proxy.URL), TakeOver: true}))
@@ -188,11 +184,19 @@ func (s *bucketRun) coldReads(limit string) {
 	}
 	speeds := interleave(*rounds, inProcess, overNBD, func(int) float64 { return s.rangedGets("large") })
 	figure{
-		"Cold sequential read in Go, " + limit, mibPerSec, speeds[0], "parallel ranged GETs", speeds[2],
+		"Cold sequential read in Go, " + limit, mibPerSec, speeds[0], rangedGets, speeds[2],
 	}.ratioAtLeast(0.7)
 	figure{
-		"Cold sequential read over NBD, " + limit, mibPerSec, speeds[1], "parallel ranged GETs", speeds[2],
+		"Cold sequential read over NBD, " + limit, mibPerSec, speeds[1], rangedGets, speeds[2],
 	}.ratioAtLeast(0.7)
+}
+
+// coldReadOverNBD takes a store over, and returns the speed of a read. It leaves the data directory in the folder "cold".
+func (s *bucketRun) coldReadOverNBD(prefix string, round int, flags ...string) float64 {
+	flags = append([]string{"--take-over", "--bucket", bucketURL(prefix, s.proxy.URL)}, flags...)
+	server := must(launch.Start(*binary, s.path(fmt.Sprint("cold/", prefix, round)), s.path("server.log"), flags...))
+	defer func() { check(server.Stop()) }()
+	return s.fio(server.NBD("disk"), fmt.Sprint(sequentialRead, " --size=", coldRead())).Read.Bandwidth
 }
 
 // rangedGets reads as many bytes as coldReads does, with 16 requests of 4 MiB at a time, and returns the speed.

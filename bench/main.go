@@ -24,6 +24,7 @@ var (
 	parent     = flag.String("dir", os.TempDir(), "where to put data; it needs about 30 GiB, or 70 at -scale 10")
 	outDir     = flag.String("out", "bin/bench", "where to write the table, its JSON and its chart")
 	scale      = flag.Int64("scale", 1, "multiply the sizes of the jobs, except for those of -files and -store")
+	shrink     = flag.Int64("shrink", 1, "divide the sizes of disks, large objects and cold reads, to try a suite out")
 	only       = flag.String("only", "", "run only the suites that match this pattern")
 	rounds     = flag.Int("rounds", 3, "rounds of each long measurement")
 	manyFiles  = flag.Int("files", 10_000_000, "files in the memory suite")
@@ -58,11 +59,17 @@ var suites = []suite{
 	{"baseline-nbd", "fio", besideBaseline(baselineNBD)},
 	{"baseline-files", "git", besideBaseline(baselineFiles)},
 	{"baseline-history", "fio", besideBaseline(baselineHistory)},
+	{"variants-nbd-jobs", "fio", variantsOfNBD},
+	{"variants-nbd-large", "fio", variantsOfLargeNBD},
+	{"variants-s3", "", variantsOfLargeObjects},
+	{"variants-checkpoint", "fio", variantsOfCheckpoints},
+	{"variants-cold", "minio fio", withBucket(variantsOfColdRead)},
 	{"memory", "", memory},
 	{"cluster-syncs", "", replicatedSyncs},
 	{"cluster-throughput", "fio", replicatedThroughput},
 	{"cluster-failover", "", failover},
 	{"s3-objects", "minio", objects},
+	{"s3-large", "minio", largeObjects},
 	{"s3-listing", "", listing},
 	{"tenants-memory", "", manyTenants},
 	{"tenants-neighbour", "fio", neighbour},
@@ -106,6 +113,9 @@ func runSuites() error {
 	}
 	if *rounds < 1 || *scale < 1 || *scale > 10 {
 		return errors.New("-rounds must be at least 1, and -scale must be from 1 to 10")
+	}
+	if !slices.Contains([]int64{1, 2, 4, 8}, *shrink) {
+		return errors.New("-shrink must be 1, 2, 4 or 8")
 	}
 	if err := report.begin(); err != nil {
 		return err

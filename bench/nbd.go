@@ -13,6 +13,8 @@ import (
 
 const qcow2, nbdkit = "qemu-nbd on qcow2", "nbdkit on a raw file"
 
+const largeSuffix, hostBytes = ", large disk", "Host bytes for a sequential write"
+
 func (r *run) diskSize() int64 {
 	if r.largeDisks {
 		return 3 * scaledDisk()
@@ -62,11 +64,15 @@ func nbdJobs(r *run) {
 	r.compareFiveJobs("")
 }
 
-// largeNBDJobs uses disks that are six times as large as the server's cache.
 func largeNBDJobs(r *run) {
+	r.start(r.useLargeDisks()...)
+	r.compareFiveJobs(largeSuffix)
+}
+
+// useLargeDisks returns the flags for a server whose cache is a sixth of each disk from now on.
+func (r *run) useLargeDisks() (flags []string) {
 	r.largeDisks = true
-	r.start("--cache-size", fmt.Sprint(r.diskSize()/6))
-	r.compareFiveJobs(", large disk")
+	return []string{"--cache-size", fmt.Sprint(r.diskSize() / 6)}
 }
 
 // compareFiveJobs runs the jobs on a new disk each round, and adds a suffix to each figure's name. Every server caches
@@ -102,7 +108,7 @@ func (r *run) compareFiveJobs(suffix string) {
 	user := r.onDisk(r.NBD("disk"), sequentialWrite).Write.Bytes
 	r.flush()
 	host := float64(must(r.BytesWritten()) - before)
-	figure{"Host bytes for a sequential write" + suffix, mib, once(host), "the user's", once(user)}.ratioAtMost(1.1)
+	figure{hostBytes + suffix, mib, once(host), "the user's", once(user)}.ratioAtMost(1.1)
 }
 
 // afterBranch writes at random to a full disk, and then to a new branch of it.

@@ -45,11 +45,22 @@ func (s store) sign(method, path string) string {
 	return must(url, err)
 }
 
-func (r *run) ownStore() store {
-	r.start("--s3", "127.0.0.1:0")
+func (r *run) ownStore(flags ...string) store {
+	r.start(append([]string{"--s3", "127.0.0.1:0"}, flags...)...)
 	accessKey, secretKey := engine.KeyPair(must(r.CreateToken(r.ctx, &coppicev1.CreateTokenRequest{})).GetSecret())
 	return r.storeAt(must(r.GetStatus(r.ctx, &coppicev1.GetStatusRequest{})).GetS3Address(), accessKey,
 		secretKey, r.flush)
+}
+
+// storeWithBucket is ownStore with a disk that is named like MinIO's bucket.
+func (r *run) storeWithBucket(flags ...string) store {
+	s := r.ownStore(flags...)
+	must(r.CreateDisk(r.ctx, &coppicev1.CreateDiskRequest{Name: launch.Bucket}))
+	return s
+}
+
+func (r *run) minioAt(address string) store {
+	return r.storeAt(address, launch.MinIOUser, launch.MinIOPassword, func() {})
 }
 
 // send returns the size of the response.
@@ -103,8 +114,7 @@ func (s store) transfers(method, prefix string, count int, content []byte) float
 func objects(r *run) {
 	minio := must(launch.MinIO(r.dir))
 	defer minio.Stop()
-	ours, theirs := r.ownStore(), r.storeAt(minio.Address, launch.MinIOUser, launch.MinIOPassword, func() {})
-	must(r.CreateDisk(r.ctx, &coppicev1.CreateDiskRequest{Name: launch.Bucket}))
+	ours, theirs := r.storeWithBucket(), r.minioAt(minio.Address)
 	content := make([]byte, 1<<30)
 	must(rand.Read(content))
 	speeds := func(method string, count, size int) []samples {
@@ -123,6 +133,36 @@ func objects(r *run) {
 		rate, inBytes := speeds(method, scaled(1), 1<<30), func(objects float64) float64 { return objects * (1 << 30) }
 		figure{"1 GiB " + method, mibPerSec, rate[0].mapped(inBytes), "MinIO", rate[1].mapped(inBytes)}.ratioAtLeast(1)
 	}
+}
+
+const largeObjectCount = 10
+
+func largeContent() []byte {
+	content := make([]byte, 1<<30 / *shrink)
+	must(rand.Read(content))
+	return content
+}
+
+func largeObjectsJob(method string) string { return "Ten 1 GiB " + method + "s at once" }
+
+func (s store) moveLargeObjects(content []byte, record func(string, float64)) {
+	for _, method := range []string{http.MethodPut, http.MethodGet} {
+		record(largeObjectsJob(method), s.transfers(method, "large", largeObjectCount, content)*float64(len(content)))
+	}
+}
+
+// largeObjects puts ten objects at once, and then gets them. Each turn has an empty server.
+func largeObjects(r *run) {
+	content := largeContent()
+	all := compareAll(*rounds,
+		candidate{coppiceName, "", func(_ int, record func(string, float64)) {
+			r.inTurn(func() { r.storeWithBucket().moveLargeObjects(content, record) })
+		}},
+		candidate{"MinIO", "", func(_ int, record func(string, float64)) {
+			r.withNewMinIO(func(address string) { r.minioAt(address).moveLargeObjects(content, record) })
+		}})
+	all.figure(largeObjectsJob(http.MethodPut), mibPerSec, "MinIO").ratioAtLeast(1.5)
+	all.figure(largeObjectsJob(http.MethodGet), mibPerSec, "MinIO").ratioAtLeast(1.2)
 }
 
 // listing asks for a page of a thousand keys, from a new place in the directory each time if it has more.
