@@ -24,6 +24,24 @@ type readBuffer struct {
 	err     error
 }
 
+// takeLargeBuffers returns how many a download of a size gets. It takes several only while they are at most a quarter of
+// those that are free, since one large buffer gains a later download more than an eighth gains this one.
+func (g *gateway) takeLargeBuffers(size int64) int64 {
+	if size <= smallBuffer {
+		return 0
+	}
+	for count := min(readsAhead, (size+largeBuffer-1)/largeBuffer); count > 1; count-- {
+		if g.downloads.TryAcquire(4 * count * largeBuffer) {
+			g.downloads.Release(3 * count * largeBuffer)
+			return count
+		}
+	}
+	if g.downloads.TryAcquire(largeBuffer) {
+		return 1
+	}
+	return 0
+}
+
 // readAhead yields all of content in order. Each slice is valid until the next one is yielded.
 func (g *gateway) readAhead(content *io.SectionReader) iter.Seq2[[]byte, error] {
 	size := content.Size()
@@ -32,8 +50,8 @@ func (g *gateway) readAhead(content *io.SectionReader) iter.Seq2[[]byte, error] 
 		return buf[:n], err
 	}
 	return func(yield func([]byte, error) bool) {
-		count := min(readsAhead, (size+largeBuffer-1)/largeBuffer)
-		if size <= smallBuffer || !g.downloads.TryAcquire(count*largeBuffer) {
+		count := g.takeLargeBuffers(size)
+		if count == 0 {
 			buf := make([]byte, min(size, smallBuffer))
 			for at := int64(0); at < size && yield(read(buf, at)); at += smallBuffer {
 			}
