@@ -40,6 +40,7 @@ type TenantBucket struct {
 	flushed    atomic.Int64 // the value of account.written that the last flush covered
 	outdated   atomic.Bool  // its catalog must be stored again, though nothing has changed
 	claimTried atomic.Bool  // a claim has succeeded or failed since the start
+	full       atomic.Bool  // its last use was refused for lack of room
 	takenOver  atomic.Pointer[error]
 
 	mu                  sync.Mutex
@@ -135,7 +136,9 @@ func (b *TenantBucket) noteOutcome(cause error) (err error) {
 	b.flushing.record(err)
 	b.mu.Unlock()
 
-	if c := b.connection.Load(); c != nil && (errors.Is(cause, errs.ErrFenced) || backends.Permanent(cause)) {
+	b.full.Store(packs.IsFull(cause))
+	refused := backends.Permanent(cause) && !packs.IsFull(cause)
+	if c := b.connection.Load(); c != nil && (errors.Is(cause, errs.ErrFenced) || refused) {
 		c.stale.Store(true)
 	}
 	switch {

@@ -22,6 +22,7 @@ func (s *Store) cleanTenants(
 	ctx context.Context, effort packs.Effort, grace time.Duration, c *Collected,
 ) (failures error) {
 	for _, b := range s.tenantBuckets() {
+		b.deleteGarbageIfFull(ctx, c)
 		flushing, cleaning := b.retryStates()
 		leaving := b.account.Settings().GetLeaving()
 		known := b.connection.Load()
