@@ -311,3 +311,25 @@ func TestAFullBucketRecoversWhileTheLeaderKeepsChanging(t *testing.T) {
 		require.True(t, get(restoreFrom(t, c.bucket).files("new"), "file") == noise(2, 2*mebibyte))
 	})
 }
+
+func TestATenantsFullBucketGivesUpItsGarbageAtOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		own := &link{memoryBucket: newMemoryBucket()}
+		f := newFixture(t, remote, inBackground, func(o *Options) {
+			o.OpenBucket = func(TenantBucket) (OpenedBucket, error) { return OpenedBucket{Bucket: own}, nil }
+		})
+		must(f.CreateTenant(t.Context(), "acme", TenantOptions{BucketURL: new("its own")}))
+		a := must(f.In("acme"))
+		must(a.Create(t.Context(), "a", CreateOptions{}))
+		s := f.filesAs(a, "a")
+		for seed := range byte(2) {
+			save(s, "file", noise(seed, mebibyte))
+			time.Sleep(3 * store.FlushInterval)
+		}
+		own.limit(0, 0)
+		save(s, "more", noise(2, mebibyte/2))
+		require.Error(t, a.Flush(t.Context()))
+		time.Sleep(time.Minute)
+		require.NoError(t, a.Flush(t.Context()))
+	})
+}

@@ -67,7 +67,7 @@ func decodeStates(encoded map[uint64]string) (map[uint64]*record.State, error) {
 
 // dropPurged removes from the bucket's catalog, and from its decoded states, the entries that the commit lacks.
 func (s *Store) dropPurged(ctx context.Context, a Ahead, states map[uint64]*record.State) error {
-	purged, err := findPurged(a.Commit, states)
+	purged, err := s.findPurged(a.Commit, states)
 	if err != nil || len(purged) == 0 || s.opts.Format() < firstFormatWithSpares {
 		return err
 	}
@@ -86,10 +86,11 @@ func (s *Store) dropPurged(ctx context.Context, a Ahead, states map[uint64]*reco
 }
 
 // findPurged returns the disks and checkpoints that a commit lacks, and that the rest of the states can do without.
-func findPurged(commit *index.Snapshot, states map[uint64]*record.State) (map[uint64]*record.Entry, error) {
-	purged := map[uint64]*record.Entry{}
+func (s *Store) findPurged(commit *index.Snapshot, states map[uint64]*record.State) (map[uint64]*record.Entry, error) {
+	purged, homes := map[uint64]*record.Entry{}, s.Contents().Homes
 	for id, state := range states {
-		if entry := state.GetEntry(); entry.HoldsFiles() && entry.GetLinkedTo() == 0 {
+		entry := state.GetEntry()
+		if entry.HoldsFiles() && entry.GetLinkedTo() == 0 && !homes[journal.Home(entry.GetTenant())].Behind {
 			purged[id] = entry
 		}
 	}

@@ -3,6 +3,8 @@ package packs
 import (
 	"context"
 	"errors"
+	"maps"
+	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/index"
@@ -15,6 +17,7 @@ import (
 //   - Only whole blocks are punched, and each block verifies by itself.
 //   - Only a segment that the flushes have passed is punched. So recovery never reads it, and it lacks the commit record
 //     that holds the manifest's nonce.
+//   - Nothing is punched while a tenant's own bucket is behind, since what that tenant needs may be in any segment.
 //   - Live nodes stay, though they are in packs too, so that the journal can still refill a folder that has been lost.
 //   - A manifest counts a hole only once it is durable. If a crash comes between, the next cleaning punches it again.
 
@@ -27,17 +30,17 @@ const (
 
 // punchDeadRuns punches all resident packs that have new dead runs, and publishes their new sizes.
 func (s *Store) punchDeadRuns(ctx context.Context, g guide) (punched int64, err error) {
-	if !s.wantsResident() || s.isHeld(0) {
+	e := s.current.Load()
+	if !s.wantsResident() || e.anyHomeIsBehind() {
 		return 0, nil
 	}
-	e := s.current.Load()
 	var dropped []string
 	var added table
 	for i, p := range e.tables[residentPartition] {
 		if err := context.Cause(ctx); err != nil {
 			return 0, err
 		}
-		if !s.mayPunch(e, g.commit, p) {
+		if !s.mayPunch(g.commit, p) {
 			continue
 		}
 		total, err := s.punch(g, e.tables[residentPartition], i)
@@ -57,19 +60,15 @@ func (s *Store) punchDeadRuns(ctx context.Context, g guide) (punched int64, err 
 	return punched, s.publish(ctx, func(e *bucketState) { e.replace(dropped, added) })
 }
 
+func (e *bucketState) anyHomeIsBehind() bool {
+	return slices.ContainsFunc(slices.Collect(maps.Values(e.Homes)), func(h Home) bool { return h.Behind })
+}
+
 // mayPunch leaves a damaged segment as it is, for its owner to restore.
-func (s *Store) mayPunch(e *bucketState, commit *index.Snapshot, p *record.Pack) bool {
+func (s *Store) mayPunch(commit *index.Snapshot, p *record.Pack) bool {
 	r := p.GetResidence()
 	isWholeSegment := r.GetEnd()-r.GetStart() == s.opts.Segments.SegmentSize()
-	if !isWholeSegment || r.GetEnd() > MarkOf(commit).Position.Byte || s.isDamaged(nameOf(p)) {
-		return false
-	}
-	for home := range e.Homes { // The segment may hold bytes that a tenant's own bucket has yet to take.
-		if e.Reach(home).Position.Byte < r.GetEnd() {
-			return false
-		}
-	}
-	return true
+	return isWholeSegment && r.GetEnd() <= MarkOf(commit).Position.Byte && !s.isDamaged(nameOf(p))
 }
 
 // punch punches the table's pack with an index, and returns the size of all its holes. That is zero if it did nothing.

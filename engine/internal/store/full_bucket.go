@@ -197,3 +197,17 @@ func (m *roomMaker) purge() (bool, error) {
 	err := m.catalog.Purge(func() bool { return live() <= before-m.shortfall }, m.releaseDeleted)
 	return live() < before, err
 }
+
+// deleteGarbageIfFull is step 1 for a tenant's own bucket. A failure shows as that of the tenant's next flush.
+func (b *TenantBucket) deleteGarbageIfFull(ctx context.Context, total *Collected) {
+	c := b.connection.Load()
+	if !b.full.Load() || c == nil || !c.claimed {
+		return
+	}
+	ctx, cancel := context.WithTimeout(ctx, tenantCleanTimeout)
+	defer cancel()
+	if c.FindLeftovers(ctx, false) == nil {
+		deleted, _ := c.DeleteGarbage(ctx, 0)
+		total.Deleted += deleted
+	}
+}
