@@ -33,7 +33,7 @@ type fioResult struct {
 
 func fioArgs(uri, job string, more ...string) []string {
 	return slices.Concat([]string{
-		"--name=job", "--ioengine=nbd", "--uri=" + uri, fmt.Sprint("--size=", diskSize),
+		"--name=job", "--ioengine=nbd", "--uri=" + uri, fmt.Sprint("--size=", diskSize / *shrink),
 	}, strings.Fields(job), more)
 }
 
