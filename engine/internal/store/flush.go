@@ -130,7 +130,7 @@ func (s *Store) AwaitFlush(ctx context.Context) error {
 	result := make(chan error, 1)
 	go func() {
 		defer done()
-		result <- s.flushOps(ctx, flushing, ops, before)
+		result <- s.makeRoomIfRefused(flushing, s.flushOps(ctx, flushing, ops, before))
 	}()
 	select {
 	case err = <-result:
