@@ -191,7 +191,8 @@ func (s *bucketRun) coldReads(limit string) {
 	}.ratioAtLeast(0.7)
 }
 
-// coldReadOverNBD takes a store over, and returns the speed of a read. It leaves the data directory in the folder "cold".
+// coldReadOverNBD takes a store over, and returns the speed of a read. It leaves the data directory in the folder
+// "cold".
 func (s *bucketRun) coldReadOverNBD(prefix string, round int, flags ...string) float64 {
 	flags = append([]string{"--take-over", "--bucket", bucketURL(prefix, s.proxy.URL)}, flags...)
 	server := must(launch.Start(*binary, s.path(fmt.Sprint("cold/", prefix, round)), s.path("server.log"), flags...))

@@ -57,7 +57,9 @@ func (r *run) compareVariants(rounds int, work jobs) samplesByName {
 	}
 	return compareAll(rounds, candidate{plainServer, "", with()}, candidate{withKey, "", with(r.keyFlags()...)},
 		candidate{withMinIO, "minio", func(round int, record func(string, float64)) {
-			r.withNewMinIO(func(address string) { with("--bucket", bucketURL("store", "http://"+address))(round, record) })
+			r.withNewMinIO(func(address string) {
+				with("--bucket", bucketURL("store", "http://"+address))(round, record)
+			})
 		}})
 }
 

@@ -196,6 +196,13 @@ func TestDeletingFilesMakesRoomInAFullBucket(t *testing.T) {
 	require.True(t, restoreFrom(t, f.link.memoryBucket).requireKept())
 }
 
+func TestAPurgeThatWaitsForAFullBucketMakesRoomForItself(t *testing.T) {
+	f := withFullBucket(t, 0)
+	f.fallBehind()
+	require.NoError(t, f.Remove(t.Context(), Ref{Disk: "big"}, RemoveOptions{Purge: true}))
+	require.True(t, restoreFrom(t, f.link.memoryBucket).requireKept())
+}
+
 func TestNewDataNeverTakesTheRoomThatCleaningNeeds(t *testing.T) {
 	f := withFullBucket(t, 200_000)
 	big := f.files("big")

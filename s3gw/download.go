@@ -24,8 +24,8 @@ type readBuffer struct {
 	err     error
 }
 
-// takeLargeBuffers returns how many a download of a size gets. It takes several only while they are at most a quarter of
-// those that are free, since one large buffer gains a later download more than an eighth gains this one.
+// takeLargeBuffers returns how many a download of a size gets. It takes several only while they are at most a quarter
+// of those that are free, since one large buffer gains a later download more than an eighth gains this one.
 func (g *gateway) takeLargeBuffers(size int64) int64 {
 	if size <= smallBuffer {
 		return 0

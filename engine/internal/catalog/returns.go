@@ -10,8 +10,8 @@ import (
 
 // After a start, clients have ReturnTime to come back to what they were using. Starts may follow each other faster than
 // that, so the time is also added up in the journal. The store has an absence clock, which counts the seconds in which
-// it served while some client was awaited. A record.Absence holds that clock's reading from when the wait began, and the
-// client's return deletes it.
+// it served while some client was awaited. A record.Absence holds that clock's reading from when the wait began, and
+// the client's return deletes it.
 
 // ReturnTime is how long a mount or a connection has to come back, after a start or after it has fallen silent. Until
 // then, what it was using does not expire.
@@ -118,8 +118,8 @@ func (c *Catalog) BeginAbsences(entries []*Entry) error {
 	return nil
 }
 
-// TickAbsenceClock advances the clock by one second at most, so that time for which this process stood still is not held
-// against any client. The caller holds no lock.
+// TickAbsenceClock advances the clock by one second at most, so that time for which this process stood still is not
+// held against any client. The caller holds no lock.
 func (c *Catalog) TickAbsenceClock(now int64) error {
 	r := &c.returns
 	if !r.clockWanted.Load() || now < r.nextTick.Load() {

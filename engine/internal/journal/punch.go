@@ -23,8 +23,8 @@ type Puncher interface {
 // ErrNotPunched means that one segment cannot be punched now, though others may.
 var ErrNotPunched = errors.New("the segment cannot be punched")
 
-// Punch durably frees parts of the segment that starts at a file offset. Nothing may need them again, and a read of them
-// fails with ErrDamaged. It fails with errors.ErrUnsupported on a file system that has no holes.
+// Punch durably frees parts of the segment that starts at a file offset. Nothing may need them again, and a read of
+// them fails with ErrDamaged. It fails with errors.ErrUnsupported on a file system that has no holes.
 func (j *Journal) Punch(start int64, holes []Hole) error {
 	if start+j.files.size > j.synced.Load() {
 		return ErrNotPunched
@@ -46,8 +46,8 @@ func (s *segments) punch(start int64, holes []Hole) (err error) {
 	if err != nil {
 		return err
 	}
-	if stat, ok := info.Sys().(*syscall.Stat_t); ok && stat.Nlink > 1 { // The other name is a copy, and needs the bytes.
-		return ErrNotPunched
+	if stat, ok := info.Sys().(*syscall.Stat_t); ok && stat.Nlink > 1 {
+		return ErrNotPunched // The other name is a copy, which needs the bytes.
 	}
 	f, err := s.fs.OpenReadWrite(s.path(start), vfs.WriteCategoryUnspecified)
 	if err != nil {

@@ -9,8 +9,8 @@ import (
 // Each start gives a lease a whole vfs.LeaseTime. If starts came faster than that, a dead client would keep its locks,
 // its disk and the disk's deleted files for ever. So a lease also ends once its client's absences add up.
 
-// isOverdue reports whether the client has stayed away for too long, over several starts. It needs the volume's lock and
-// the barrier.
+// isOverdue reports whether the client has stayed away for too long, over several starts. It needs the volume's lock
+// and the barrier.
 func (l *lease) isOverdue() bool {
 	return l.table.manager.Catalog.IsOverdue(l.stored.GetTerms().GetAbsence())
 }

@@ -12,8 +12,9 @@ import (
 )
 
 // A bucket that has no room for the next commit can still give up what has been purged since its own. Those entries are
-// first taken out of its catalog, and every other entry stays as it was flushed. Cleaning then goes by the later commit,
-// since only that one has counts, and leaves alone each pack with bytes that only the bucket's catalog still needs.
+// first taken out of its catalog, and every other entry stays as it was flushed. Cleaning then goes by the later
+// commit, since only that one has counts, and leaves alone each pack with bytes that only the bucket's catalog still
+// needs.
 
 // maxRememberedNodes bounds the memory of the search for such packs. Past it, a shared node may be read again.
 const maxRememberedNodes = 1 << 18
@@ -110,7 +111,8 @@ func (s *Store) findPurged(commit *index.Snapshot, states map[uint64]*record.Sta
 	return purged, nil
 }
 
-// reparent keeps a disk's history in one piece, as the purge did in the catalog. It reports whether it changed the state.
+// reparent keeps a disk's history in one piece, as the purge did in the catalog. It reports whether it changed the
+// state.
 func reparent(state *record.State, purged map[uint64]*record.Entry) (changed bool) {
 	entry := state.GetEntry()
 	for {

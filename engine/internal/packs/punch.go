@@ -15,8 +15,8 @@ import (
 // The cleaner gives back the long dead runs of a resident pack by punching them out of its segment, which copies
 // nothing. What must hold:
 //   - Only whole blocks are punched, and each block verifies by itself.
-//   - Only a segment that the flushes have passed is punched. So recovery never reads it, and it lacks the commit record
-//     that holds the manifest's nonce.
+//   - Only a segment that the flushes have passed is punched. So recovery never reads it, and it lacks the commit
+//     record that holds the manifest's nonce.
 //   - Nothing is punched while a tenant's own bucket is behind, since what that tenant needs may be in any segment.
 //   - Live nodes stay, though they are in packs too, so that the journal can still refill a folder that has been lost.
 //   - A manifest counts a hole only once it is durable. If a crash comes between, the next cleaning punches it again.
@@ -24,7 +24,8 @@ import (
 const (
 	// holesPerSegment decides the shortest run that is punched, and so bounds how far a file is fragmented.
 	holesPerSegment = 64
-	// A punched segment is packed once less than this share of it is live, since each segment costs a file and an entry.
+	// A punched segment is packed once less than this share of it is live, since each segment costs a file and an
+	// entry.
 	leastLiveShare = 1.0 / 16
 )
 

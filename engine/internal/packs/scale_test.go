@@ -30,7 +30,8 @@ func BenchmarkUpkeepOfATebibyte(b *testing.B) {
 			var spans []residentSpan
 			end := e.Position.Byte + bytes
 			for at := e.Position.Byte; at < end; at = s.segmentOf(at) + testSegment {
-				spans = append(spans, residentSpan{start: at, from: addr(at), to: addr(min(end, s.segmentOf(at)+testSegment))})
+				to := min(end, s.segmentOf(at)+testSegment)
+				spans = append(spans, residentSpan{start: at, from: addr(at), to: addr(to)})
 			}
 			s.addResident(e, spans, end)
 			e.Position.Byte = end

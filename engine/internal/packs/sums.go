@@ -2,8 +2,8 @@ package packs
 
 import "maps"
 
-// sums is what a pass over all of a state's packs finds. A large store has tens of thousands, and writers that are short
-// of space ask often, so each state is summed once.
+// sums is what a pass over all of a state's packs finds. A large store has tens of thousands, and writers that are
+// short of space ask often, so each state is summed once.
 type sums struct {
 	of                       *bucketState
 	stored, packed, resident int64

@@ -136,8 +136,8 @@ func (s *Store) IsUncleaned(home journal.Home) bool {
 	return e.listsAsUncleaned(home) && s.cleaner.cleanedHomes[home] != e.Homes[home].Flushed
 }
 
-// NoteCleaned says that a tenant's own bucket had nothing left to clean after its flush at a position. The next manifest
-// records that.
+// NoteCleaned says that a tenant's own bucket had nothing left to clean after its flush at a position. The next
+// manifest records that.
 func (s *Store) NoteCleaned(home journal.Home, flushed journal.Position) {
 	s.mu.Lock()
 	defer s.mu.Unlock()

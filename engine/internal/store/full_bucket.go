@@ -31,6 +31,15 @@ func (s *Store) bucketIsFull(err error) bool { return !s.InFolder() && packs.IsF
 // needsRoom reports whether an error of a flush is one that cleaning may cure.
 func (s *Store) needsRoom(err error) bool { return s.folderIsFull(err) || s.bucketIsFull(err) }
 
+// makeRoomIfRefused follows a flush that a caller waits for. If the bucket was full, it flushes by way of a cleaning,
+// since the caller may have just purged something for that very reason.
+func (s *Store) makeRoomIfRefused(ctx context.Context, flushErr error) error {
+	if !s.bucketIsFull(flushErr) {
+		return flushErr
+	}
+	return s.Clean(ctx)
+}
+
 // roomMaker is one attempt to make room.
 type roomMaker struct {
 	*Store
