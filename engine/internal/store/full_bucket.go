@@ -37,7 +37,11 @@ func (s *Store) makeRoomIfRefused(ctx context.Context, flushErr error) error {
 	if !s.bucketIsFull(flushErr) {
 		return flushErr
 	}
-	return s.Clean(ctx)
+	if err := s.cleaner.running.Lock(ctx); err != nil {
+		return err
+	}
+	defer s.cleaner.running.Unlock()
+	return s.makeRoomInBucket(ctx, &Collected{})
 }
 
 // roomMaker is one attempt to make room.
