@@ -7,7 +7,6 @@ import (
 	"os"
 	"slices"
 
-	coppicev1 "github.com/coppicefs/coppice/api/v1"
 	"github.com/coppicefs/coppice/internal/testutil/launch"
 )
 
@@ -123,7 +122,7 @@ func variantsOfCheckpoints(r *run) {
 		took := r.checkpointUnder("busy", randomWrite)
 		record(median, took.median())
 		record(tail, took.quantile(0.99))
-		must(r.Remove(r.ctx, &coppicev1.RemoveRequest{Ref: "busy", Force: true, Purge: true}))
+		r.flush() // A stop would not wait for so large a backlog.
 	})
 	all.besidePlain(median, ms)
 	all.besidePlain(tail, ms)
