@@ -333,10 +333,11 @@ func TestATenantsFullBucketGivesUpItsGarbageAtOnce(t *testing.T) {
 			save(s, "file", noise(seed, mebibyte))
 			time.Sleep(3 * store.FlushInterval)
 		}
+		require.Greater(t, own.size("packs/"), int64(2*mebibyte), "the first version waits out its grace")
 		own.limit(0, 0)
 		save(s, "more", noise(2, mebibyte/2))
-		require.Error(t, a.Flush(t.Context()))
 		time.Sleep(time.Minute)
 		require.NoError(t, a.Flush(t.Context()))
+		require.Less(t, own.size("packs/"), int64(2*mebibyte))
 	})
 }
