@@ -120,7 +120,7 @@ func (m *roomMaker) cleanAndFlush() (*index.Snapshot, error) {
 	if err != nil {
 		return nil, err
 	}
-	defer commit.Close()
+	defer func() { _ = commit.Close() }() // An index that has failed says so at the next commit.
 	cleanErr := m.cleanAhead(commit)
 	if cleanErr != nil && !packs.IsFull(cleanErr) { // Damage, for one, must not keep a flush from what room there is.
 		m.noteCleaning(cleanErr)
