@@ -8,8 +8,8 @@ import (
 )
 
 // In a cluster, a store first follows what its leader flushes. If its node is elected, it claims HEAD when
-// it first needs to, so a failover does not wait for the bucket. So does a single server that starts while its bucket is
-// down.
+// it first needs to, so a failover does not wait for the bucket. So does a single server that starts while its
+// bucket is down.
 
 // claimTries allows for a predecessor that is still flushing.
 const claimTries = 10

@@ -435,9 +435,11 @@ func (x *Pack) GetResidence() *Residence {
 
 // Residence is the part of one segment of the journal that a resident pack accounts for, from one place up to another.
 type Residence struct {
-	state         protoimpl.MessageState `protogen:"open.v1"`
-	Start         int64                  `protobuf:"varint,1,opt,name=start,proto3" json:"start,omitempty"`
-	End           int64                  `protobuf:"varint,2,opt,name=end,proto3" json:"end,omitempty"`
+	state protoimpl.MessageState `protogen:"open.v1"`
+	Start int64                  `protobuf:"varint,1,opt,name=start,proto3" json:"start,omitempty"`
+	End   int64                  `protobuf:"varint,2,opt,name=end,proto3" json:"end,omitempty"`
+	// How many of its bytes were dead, and have been punched out of the segment's file.
+	Punched       int64 `protobuf:"varint,60,opt,name=punched,proto3" json:"punched,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -486,6 +488,13 @@ func (x *Residence) GetEnd() int64 {
 	return 0
 }
 
+func (x *Residence) GetPunched() int64 {
+	if x != nil {
+		return x.Punched
+	}
+	return 0
+}
+
 // Manifest is the catalog and the packs as of one commit, or how they differ from another manifest's.
 type Manifest struct {
 	state   protoimpl.MessageState `protogen:"open.v1"`
@@ -510,7 +519,14 @@ type Manifest struct {
 	// In a tenant's own bucket, what the server's bucket knew of it when this was written.
 	Basis *Basis `protobuf:"bytes,12,opt,name=basis,proto3" json:"basis,omitempty"`
 	// The parts of the journal in which some tenant's changes were given up, oldest first. Each manifest has all of them.
-	Rewinds       []*Rewind `protobuf:"bytes,30,rep,name=rewinds,proto3" json:"rewinds,omitempty"`
+	Rewinds []*Rewind `protobuf:"bytes,30,rep,name=rewinds,proto3" json:"rewinds,omitempty"`
+	// These three replace those of any earlier manifest.
+	Garbage []*Garbage `protobuf:"bytes,60,rep,name=garbage,proto3" json:"garbage,omitempty"`
+	// The homes whose own buckets may have something left to clean.
+	UncleanedHomes []uint64 `protobuf:"varint,61,rep,packed,name=uncleaned_homes,json=uncleanedHomes,proto3" json:"uncleaned_homes,omitempty"`
+	// Set if the bucket was cleaned by a commit that it had no room for. The catalog then lacks entries that were purged
+	// before that commit, and only a journal that holds the commit may go on.
+	CleanedBy     *CommitId `protobuf:"bytes,62,opt,name=cleaned_by,json=cleanedBy,proto3" json:"cleaned_by,omitempty"`
 	unknownFields protoimpl.UnknownFields
 	sizeCache     protoimpl.SizeCache
 }
@@ -636,6 +652,135 @@ func (x *Manifest) GetRewinds() []*Rewind {
 	return nil
 }
 
+func (x *Manifest) GetGarbage() []*Garbage {
+	if x != nil {
+		return x.Garbage
+	}
+	return nil
+}
+
+func (x *Manifest) GetUncleanedHomes() []uint64 {
+	if x != nil {
+		return x.UncleanedHomes
+	}
+	return nil
+}
+
+func (x *Manifest) GetCleanedBy() *CommitId {
+	if x != nil {
+		return x.CleanedBy
+	}
+	return nil
+}
+
+// Garbage is objects that are no longer in use, and wait to be deleted.
+type Garbage struct {
+	state protoimpl.MessageState `protogen:"open.v1"`
+	// They have been unused since this time, at least.
+	SinceUnix int64 `protobuf:"varint,1,opt,name=since_unix,json=sinceUnix,proto3" json:"since_unix,omitempty"`
+	// For each, the first 8 bytes of the SHA-256 of its name, big-endian.
+	Objects       []uint64 `protobuf:"fixed64,2,rep,packed,name=objects,proto3" json:"objects,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *Garbage) Reset() {
+	*x = Garbage{}
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *Garbage) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*Garbage) ProtoMessage() {}
+
+func (x *Garbage) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use Garbage.ProtoReflect.Descriptor instead.
+func (*Garbage) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{6}
+}
+
+func (x *Garbage) GetSinceUnix() int64 {
+	if x != nil {
+		return x.SinceUnix
+	}
+	return 0
+}
+
+func (x *Garbage) GetObjects() []uint64 {
+	if x != nil {
+		return x.Objects
+	}
+	return nil
+}
+
+// CommitId is the end of a commit's record, and its last bytes.
+type CommitId struct {
+	state         protoimpl.MessageState `protogen:"open.v1"`
+	End           *Position              `protobuf:"bytes,1,opt,name=end,proto3" json:"end,omitempty"`
+	Nonce         []byte                 `protobuf:"bytes,2,opt,name=nonce,proto3" json:"nonce,omitempty"`
+	unknownFields protoimpl.UnknownFields
+	sizeCache     protoimpl.SizeCache
+}
+
+func (x *CommitId) Reset() {
+	*x = CommitId{}
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
+	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+	ms.StoreMessageInfo(mi)
+}
+
+func (x *CommitId) String() string {
+	return protoimpl.X.MessageStringOf(x)
+}
+
+func (*CommitId) ProtoMessage() {}
+
+func (x *CommitId) ProtoReflect() protoreflect.Message {
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
+	if x != nil {
+		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
+		if ms.LoadMessageInfo() == nil {
+			ms.StoreMessageInfo(mi)
+		}
+		return ms
+	}
+	return mi.MessageOf(x)
+}
+
+// Deprecated: Use CommitId.ProtoReflect.Descriptor instead.
+func (*CommitId) Descriptor() ([]byte, []int) {
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{7}
+}
+
+func (x *CommitId) GetEnd() *Position {
+	if x != nil {
+		return x.End
+	}
+	return nil
+}
+
+func (x *CommitId) GetNonce() []byte {
+	if x != nil {
+		return x.Nonce
+	}
+	return nil
+}
+
 // Rewind records that a start lacked a tenant's waiting data. The store lacks changes from between two places.
 type Rewind struct {
 	state         protoimpl.MessageState `protogen:"open.v1"`
@@ -647,7 +792,7 @@ type Rewind struct {
 
 func (x *Rewind) Reset() {
 	*x = Rewind{}
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[8]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -659,7 +804,7 @@ func (x *Rewind) String() string {
 func (*Rewind) ProtoMessage() {}
 
 func (x *Rewind) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[6]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[8]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -672,7 +817,7 @@ func (x *Rewind) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Rewind.ProtoReflect.Descriptor instead.
 func (*Rewind) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{6}
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{8}
 }
 
 func (x *Rewind) GetFrom() int64 {
@@ -703,7 +848,7 @@ type Basis struct {
 
 func (x *Basis) Reset() {
 	*x = Basis{}
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[9]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -715,7 +860,7 @@ func (x *Basis) String() string {
 func (*Basis) ProtoMessage() {}
 
 func (x *Basis) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[7]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[9]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -728,7 +873,7 @@ func (x *Basis) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Basis.ProtoReflect.Descriptor instead.
 func (*Basis) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{7}
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{9}
 }
 
 func (x *Basis) GetBucket() uint64 {
@@ -766,7 +911,7 @@ type Home struct {
 
 func (x *Home) Reset() {
 	*x = Home{}
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[8]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[10]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -778,7 +923,7 @@ func (x *Home) String() string {
 func (*Home) ProtoMessage() {}
 
 func (x *Home) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[8]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[10]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -791,7 +936,7 @@ func (x *Home) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Home.ProtoReflect.Descriptor instead.
 func (*Home) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{8}
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{10}
 }
 
 func (x *Home) GetTenant() uint64 {
@@ -865,7 +1010,7 @@ type Waiting struct {
 
 func (x *Waiting) Reset() {
 	*x = Waiting{}
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[9]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[11]
 	ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 	ms.StoreMessageInfo(mi)
 }
@@ -877,7 +1022,7 @@ func (x *Waiting) String() string {
 func (*Waiting) ProtoMessage() {}
 
 func (x *Waiting) ProtoReflect() protoreflect.Message {
-	mi := &file_engine_internal_record_bucket_proto_msgTypes[9]
+	mi := &file_engine_internal_record_bucket_proto_msgTypes[11]
 	if x != nil {
 		ms := protoimpl.X.MessageStateOf(protoimpl.Pointer(x))
 		if ms.LoadMessageInfo() == nil {
@@ -890,7 +1035,7 @@ func (x *Waiting) ProtoReflect() protoreflect.Message {
 
 // Deprecated: Use Waiting.ProtoReflect.Descriptor instead.
 func (*Waiting) Descriptor() ([]byte, []int) {
-	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{9}
+	return file_engine_internal_record_bucket_proto_rawDescGZIP(), []int{11}
 }
 
 func (x *Waiting) GetSince() *Position {
@@ -994,10 +1139,11 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	"\x04home\x18\b \x01(\x04R\x04home\x12\x18\n" +
 	"\atenants\x18\t \x03(\x04R\atenants\x127\n" +
 	"\tresidence\x18\n" +
-	" \x01(\v2\x19.coppice.record.ResidenceR\tresidence\"3\n" +
+	" \x01(\v2\x19.coppice.record.ResidenceR\tresidence\"M\n" +
 	"\tResidence\x12\x14\n" +
 	"\x05start\x18\x01 \x01(\x03R\x05start\x12\x10\n" +
-	"\x03end\x18\x02 \x01(\x03R\x03end\"\xde\x03\n" +
+	"\x03end\x18\x02 \x01(\x03R\x03end\x12\x18\n" +
+	"\apunched\x18< \x01(\x03R\apunched\"\xf3\x04\n" +
 	"\bManifest\x12\x18\n" +
 	"\aversion\x18\x01 \x01(\rR\aversion\x124\n" +
 	"\bposition\x18\x02 \x01(\v2\x18.coppice.record.PositionR\bposition\x12*\n" +
@@ -1012,7 +1158,18 @@ const file_engine_internal_record_bucket_proto_rawDesc = "" +
 	" \x03(\v2\x14.coppice.record.HomeR\x05homes\x12\x14\n" +
 	"\x05nonce\x18\v \x01(\fR\x05nonce\x12+\n" +
 	"\x05basis\x18\f \x01(\v2\x15.coppice.record.BasisR\x05basis\x120\n" +
-	"\arewinds\x18\x1e \x03(\v2\x16.coppice.record.RewindR\arewinds\",\n" +
+	"\arewinds\x18\x1e \x03(\v2\x16.coppice.record.RewindR\arewinds\x121\n" +
+	"\agarbage\x18< \x03(\v2\x17.coppice.record.GarbageR\agarbage\x12'\n" +
+	"\x0funcleaned_homes\x18= \x03(\x04R\x0euncleanedHomes\x127\n" +
+	"\n" +
+	"cleaned_by\x18> \x01(\v2\x18.coppice.record.CommitIdR\tcleanedBy\"B\n" +
+	"\aGarbage\x12\x1d\n" +
+	"\n" +
+	"since_unix\x18\x01 \x01(\x03R\tsinceUnix\x12\x18\n" +
+	"\aobjects\x18\x02 \x03(\x06R\aobjects\"L\n" +
+	"\bCommitId\x12*\n" +
+	"\x03end\x18\x01 \x01(\v2\x18.coppice.record.PositionR\x03end\x12\x14\n" +
+	"\x05nonce\x18\x02 \x01(\fR\x05nonce\",\n" +
 	"\x06Rewind\x12\x12\n" +
 	"\x04from\x18\x01 \x01(\x03R\x04from\x12\x0e\n" +
 	"\x02to\x18\x02 \x01(\x03R\x02to\"5\n" +
@@ -1049,7 +1206,7 @@ func file_engine_internal_record_bucket_proto_rawDescGZIP() []byte {
 	return file_engine_internal_record_bucket_proto_rawDescData
 }
 
-var file_engine_internal_record_bucket_proto_msgTypes = make([]protoimpl.MessageInfo, 10)
+var file_engine_internal_record_bucket_proto_msgTypes = make([]protoimpl.MessageInfo, 12)
 var file_engine_internal_record_bucket_proto_goTypes = []any{
 	(*SealedHead)(nil),  // 0: coppice.record.SealedHead
 	(*Head)(nil),        // 1: coppice.record.Head
@@ -1057,43 +1214,48 @@ var file_engine_internal_record_bucket_proto_goTypes = []any{
 	(*Pack)(nil),        // 3: coppice.record.Pack
 	(*Residence)(nil),   // 4: coppice.record.Residence
 	(*Manifest)(nil),    // 5: coppice.record.Manifest
-	(*Rewind)(nil),      // 6: coppice.record.Rewind
-	(*Basis)(nil),       // 7: coppice.record.Basis
-	(*Home)(nil),        // 8: coppice.record.Home
-	(*Waiting)(nil),     // 9: coppice.record.Waiting
-	(*lineage.Run)(nil), // 10: coppice.lineage.Run
-	(Lane)(0),           // 11: coppice.record.Lane
-	(*Addr)(nil),        // 12: coppice.record.Addr
-	(*Position)(nil),    // 13: coppice.record.Position
-	(*Range)(nil),       // 14: coppice.record.Range
+	(*Garbage)(nil),     // 6: coppice.record.Garbage
+	(*CommitId)(nil),    // 7: coppice.record.CommitId
+	(*Rewind)(nil),      // 8: coppice.record.Rewind
+	(*Basis)(nil),       // 9: coppice.record.Basis
+	(*Home)(nil),        // 10: coppice.record.Home
+	(*Waiting)(nil),     // 11: coppice.record.Waiting
+	(*lineage.Run)(nil), // 12: coppice.lineage.Run
+	(Lane)(0),           // 13: coppice.record.Lane
+	(*Addr)(nil),        // 14: coppice.record.Addr
+	(*Position)(nil),    // 15: coppice.record.Position
+	(*Range)(nil),       // 16: coppice.record.Range
 }
 var file_engine_internal_record_bucket_proto_depIdxs = []int32{
 	2,  // 0: coppice.record.Head.manifests:type_name -> coppice.record.Object
-	10, // 1: coppice.record.Head.lineage:type_name -> coppice.lineage.Run
+	12, // 1: coppice.record.Head.lineage:type_name -> coppice.lineage.Run
 	2,  // 2: coppice.record.Pack.object:type_name -> coppice.record.Object
-	11, // 3: coppice.record.Pack.lane:type_name -> coppice.record.Lane
-	12, // 4: coppice.record.Pack.from:type_name -> coppice.record.Addr
-	12, // 5: coppice.record.Pack.to:type_name -> coppice.record.Addr
+	13, // 3: coppice.record.Pack.lane:type_name -> coppice.record.Lane
+	14, // 4: coppice.record.Pack.from:type_name -> coppice.record.Addr
+	14, // 5: coppice.record.Pack.to:type_name -> coppice.record.Addr
 	4,  // 6: coppice.record.Pack.residence:type_name -> coppice.record.Residence
-	13, // 7: coppice.record.Manifest.position:type_name -> coppice.record.Position
-	13, // 8: coppice.record.Manifest.end:type_name -> coppice.record.Position
+	15, // 7: coppice.record.Manifest.position:type_name -> coppice.record.Position
+	15, // 8: coppice.record.Manifest.end:type_name -> coppice.record.Position
 	3,  // 9: coppice.record.Manifest.packs:type_name -> coppice.record.Pack
-	8,  // 10: coppice.record.Manifest.homes:type_name -> coppice.record.Home
-	7,  // 11: coppice.record.Manifest.basis:type_name -> coppice.record.Basis
-	6,  // 12: coppice.record.Manifest.rewinds:type_name -> coppice.record.Rewind
-	13, // 13: coppice.record.Home.flushed:type_name -> coppice.record.Position
-	13, // 14: coppice.record.Home.since:type_name -> coppice.record.Position
-	13, // 15: coppice.record.Home.since_end:type_name -> coppice.record.Position
-	9,  // 16: coppice.record.Home.waiting:type_name -> coppice.record.Waiting
-	13, // 17: coppice.record.Waiting.since:type_name -> coppice.record.Position
-	13, // 18: coppice.record.Waiting.since_end:type_name -> coppice.record.Position
-	14, // 19: coppice.record.Waiting.data:type_name -> coppice.record.Range
-	14, // 20: coppice.record.Waiting.nodes:type_name -> coppice.record.Range
-	21, // [21:21] is the sub-list for method output_type
-	21, // [21:21] is the sub-list for method input_type
-	21, // [21:21] is the sub-list for extension type_name
-	21, // [21:21] is the sub-list for extension extendee
-	0,  // [0:21] is the sub-list for field type_name
+	10, // 10: coppice.record.Manifest.homes:type_name -> coppice.record.Home
+	9,  // 11: coppice.record.Manifest.basis:type_name -> coppice.record.Basis
+	8,  // 12: coppice.record.Manifest.rewinds:type_name -> coppice.record.Rewind
+	6,  // 13: coppice.record.Manifest.garbage:type_name -> coppice.record.Garbage
+	7,  // 14: coppice.record.Manifest.cleaned_by:type_name -> coppice.record.CommitId
+	15, // 15: coppice.record.CommitId.end:type_name -> coppice.record.Position
+	15, // 16: coppice.record.Home.flushed:type_name -> coppice.record.Position
+	15, // 17: coppice.record.Home.since:type_name -> coppice.record.Position
+	15, // 18: coppice.record.Home.since_end:type_name -> coppice.record.Position
+	11, // 19: coppice.record.Home.waiting:type_name -> coppice.record.Waiting
+	15, // 20: coppice.record.Waiting.since:type_name -> coppice.record.Position
+	15, // 21: coppice.record.Waiting.since_end:type_name -> coppice.record.Position
+	16, // 22: coppice.record.Waiting.data:type_name -> coppice.record.Range
+	16, // 23: coppice.record.Waiting.nodes:type_name -> coppice.record.Range
+	24, // [24:24] is the sub-list for method output_type
+	24, // [24:24] is the sub-list for method input_type
+	24, // [24:24] is the sub-list for extension type_name
+	24, // [24:24] is the sub-list for extension extendee
+	0,  // [0:24] is the sub-list for field type_name
 }
 
 func init() { file_engine_internal_record_bucket_proto_init() }
@@ -1108,7 +1270,7 @@ func file_engine_internal_record_bucket_proto_init() {
 			GoPackagePath: reflect.TypeOf(x{}).PkgPath(),
 			RawDescriptor: unsafe.Slice(unsafe.StringData(file_engine_internal_record_bucket_proto_rawDesc), len(file_engine_internal_record_bucket_proto_rawDesc)),
 			NumEnums:      0,
-			NumMessages:   10,
+			NumMessages:   12,
 			NumExtensions: 0,
 			NumServices:   0,
 		},

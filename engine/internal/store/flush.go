@@ -130,7 +130,7 @@ func (s *Store) AwaitFlush(ctx context.Context) error {
 	result := make(chan error, 1)
 	go func() {
 		defer done()
-		result <- s.flushOps(ctx, flushing, ops, before)
+		result <- s.makeRoomIfRefused(flushing, s.flushOps(ctx, flushing, ops, before))
 	}()
 	select {
 	case err = <-result:
@@ -350,7 +350,7 @@ func (s *Store) flushInBackground() {
 			s.opts.Log.Info("the bucket has caught up")
 		}
 		failing = err != nil
-		if !failing || s.folderIsFull(err) {
+		if !failing || s.needsRoom(err) {
 			lifetime.Wake(s.cleaner.wanted)
 		}
 		if failing {

@@ -24,7 +24,6 @@ type Member struct {
 	bucketMoved     atomic.Bool  // that view is out of date, so the next Store must read HEAD
 	bucketConfirmed atomic.Bool  // the other nodes have the same bucket
 	bucketPresumed  atomic.Bool  // they had when it was last up, and it cannot be asked now
-	garbageAges     packs.GarbageAges
 }
 
 // OpenMember locks a data directory. Until ctx ends, it also deletes the node's old copies of itself.
@@ -62,7 +61,7 @@ func (m *Member) NewStore(g *replica.Group) *Store {
 	dir := *m.dir
 	dir.lock = noLock{}
 	s := newStore(m.opts, &dir)
-	s.member, s.group, s.journal, s.garbageAges = m, g, g.Reader(), &m.garbageAges
+	s.member, s.group, s.journal = m, g, g.Reader()
 	s.cluster = g.Cluster()
 	return s
 }

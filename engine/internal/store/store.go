@@ -56,12 +56,11 @@ type Store struct {
 	unclaimed atomic.Pointer[error]
 	askerID   uint64 // in the questions that this Store puts to the bucket's last owner
 
-	packs       *packs.Store
-	packMemory  *packs.Memory
-	garbageAges *packs.GarbageAges
-	cache       *cache.Cache
-	hot         hotRanges
-	folder      backends.Bucket // the bucket in the data directory, if it was opened
+	packs      *packs.Store
+	packMemory *packs.Memory
+	cache      *cache.Cache
+	hot        hotRanges
+	folder     backends.Bucket // the bucket in the data directory, if it was opened
 
 	accounts           sync.Map // each tenant's *Account, by its journal.Account
 	tenantBucketFailed chan struct{}
@@ -108,9 +107,12 @@ func Open(dir string, opts Options) (*Store, error) {
 }
 
 func newStore(opts Options, data *dataDir) *Store {
+	if opts.Bucket != nil {
+		opts.Bucket = packs.WithReserve(opts.Bucket)
+	}
 	s := &Store{
 		opts: opts, dir: data, life: lifetime.New(), commitMu: lockorder.NewLongMutex[lockorder.Commit](),
-		packMemory: packs.NewMemory(opts.Memory), garbageAges: &packs.GarbageAges{},
+		packMemory:         packs.NewMemory(opts.Memory),
 		tenantBucketFailed: make(chan struct{}, 1), askerID: lineage.NewID(),
 	}
 	s.trees = tree.NewStore(nodeReader{s}, opts.nodeCacheBytes())

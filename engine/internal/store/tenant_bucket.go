@@ -40,6 +40,7 @@ type TenantBucket struct {
 	flushed    atomic.Int64 // the value of account.written that the last flush covered
 	outdated   atomic.Bool  // its catalog must be stored again, though nothing has changed
 	claimTried atomic.Bool  // a claim has succeeded or failed since the start
+	full       atomic.Bool  // its last use was refused for lack of room
 	takenOver  atomic.Pointer[error]
 
 	measuredWindow atomic.Int64 // see window
@@ -137,7 +138,9 @@ func (b *TenantBucket) noteOutcome(cause error) (err error) {
 	b.flushing.record(err)
 	b.mu.Unlock()
 
-	if c := b.connection.Load(); c != nil && (errors.Is(cause, errs.ErrFenced) || backends.Permanent(cause)) {
+	b.full.Store(packs.IsFull(cause))
+	refused := backends.Permanent(cause) && !packs.IsFull(cause)
+	if c := b.connection.Load(); c != nil && (errors.Is(cause, errs.ErrFenced) || refused) {
 		c.stale.Store(true)
 	}
 	switch {
@@ -181,7 +184,7 @@ func (s *Store) dial(ctx context.Context, id journal.Home, settings *record.Buck
 	c.Store = packs.New(s.life, s.packMemory, packs.Options{
 		Bucket: opened.Bucket, Name: nameOfBucket(settings), Cache: s.cache, Keys: keyList(opened.Key, opened.OldKey),
 		PackBytes: s.opts.tenantPackBytes(), Fetches: tenantFetches, Tenant: id, Local: s.readForTenantFlush,
-		Fenced: func(error) {}, Now: s.opts.Now, GarbageAges: s.garbageAges, Format: s.Format,
+		Fenced: func(error) {}, Now: s.opts.Now, Format: s.Format,
 	})
 	if err := s.loadTenantHead(ctx, c, id); err != nil {
 		return nil, errors.Join(err, c.bucket.Close())
