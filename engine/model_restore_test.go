@@ -42,6 +42,7 @@ type backup struct {
 	host   *faultyHost
 	synced modelStore
 	of     *Engine
+	key    []byte // the store's, at that time
 	// inBucket is set once that engine has flushed all that the backup holds.
 	inBucket bool
 }
@@ -56,7 +57,9 @@ func (h *modelRun) noteFlush() {
 
 func (h *modelRun) backUp() {
 	h.trail = append(h.trail, "back up")
-	h.backups = append(h.backups, backup{host: h.host.cloneTo(h.host.place), synced: h.states[h.floor], of: h.e})
+	h.backups = append(h.backups, backup{
+		host: h.host.cloneTo(h.host.place), synced: h.states[h.floor], of: h.e, key: h.key,
+	})
 }
 
 // restore stops the server, and starts a backup in its place: a snapshot, or a copy that is told to take over. Unless
@@ -79,14 +82,15 @@ func (h *modelRun) restore() error {
 		where = where.copied()
 	}
 	restored, before := chosen.host.cloneTo(where), h.net.bucket.head()
-	e, err := h.open(restored, func(o *Options) { o.TakeOver = isCopy })
+	e, err := h.open(restored, func(o *Options) { o.TakeOver, o.OldKey = isCopy, chosen.key })
 	if errors.Is(err, ErrFenced) && h.net.bucket.head() == before && (!isCopy || !chosen.inBucket) {
 		h.trail = append(h.trail, "refused")
 		return nil
 	} else if err != nil {
 		return fmt.Errorf("restore: %w", err)
 	}
-	if e.store.Position().Epoch <= h.e.store.Position().Epoch {
+	// A run that began in an outage, and has not claimed the bucket since, has left no address in any bucket.
+	if h.e.store.Probe().Packs().HasClaimed() && e.store.Position().Epoch <= h.e.store.Position().Epoch {
 		return errors.Join(errors.New("a restored backup uses addresses again"), e.Close())
 	}
 	h.e, h.host, h.floor = e, restored, 0

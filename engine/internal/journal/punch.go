@@ -29,6 +29,8 @@ func (j *Journal) Punch(start int64, holes []Hole) error {
 	if start+j.files.size > j.synced.Load() {
 		return ErrNotPunched
 	}
+	j.files.trimMu.Lock()
+	defer j.files.trimMu.Unlock()
 	err := j.files.punch(start, holes)
 	switch {
 	case err == nil, errors.Is(err, ErrNotPunched), errors.Is(err, errors.ErrUnsupported):
@@ -39,9 +41,8 @@ func (j *Journal) Punch(start int64, holes []Hole) error {
 	return errs.New(errs.ErrFailed, "punch %s: %w", j.files.path(start), err)
 }
 
+// punch needs trimMu, since opening the file would bring it back if it had just been deleted.
 func (s *segments) punch(start int64, holes []Hole) (err error) {
-	s.trimMu.Lock() // Opening the file would bring it back if it had just been deleted.
-	defer s.trimMu.Unlock()
 	info, err := s.fs.Stat(s.path(start))
 	if err != nil {
 		return err

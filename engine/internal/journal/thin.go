@@ -5,9 +5,6 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/cockroachdb/pebble/v2/vfs"
-	"golang.org/x/sys/unix"
-
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -25,11 +22,11 @@ func (j *Journal) Thin(start int64, spans []Range) error {
 		return nil
 	}
 	s.sparseBefore.Store(max(s.sparseBefore.Load(), start+s.size))
-	f, err := s.fs.OpenReadWrite(s.path(start), vfs.WriteCategoryUnspecified)
-	if err == nil {
-		err = errors.Join(punchHoles(f, holesAround(spans, extent{start, start + s.size}), start), f.Close())
+	var holes []Hole
+	for _, hole := range holesAround(spans, extent{start, start + s.size}) {
+		holes = append(holes, Hole{Offset: hole.from - start, Len: hole.to - hole.from})
 	}
-	if err != nil {
+	if err := s.punch(start, holes); err != nil && !errors.Is(err, ErrNotPunched) {
 		return errs.New(errs.ErrFailed, "punch holes in %s: %w", s.path(start), err)
 	}
 	return nil
@@ -49,31 +46,4 @@ func holesAround(spans []Range, segment extent) (holes []extent) {
 		holes = append(holes, segment)
 	}
 	return holes
-}
-
-// punchHoles is given the file of the segment that starts at a file offset.
-func punchHoles(f vfs.File, holes []extent, start int64) error {
-	punch := func(offset, n int64) error {
-		return unix.Fallocate(int(f.Fd()), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset, n)
-	}
-	if f.Fd() == vfs.InvalidFd { // The file is not the host's, as in a simulation.
-		punch = func(offset, n int64) error {
-			_, err := f.WriteAt(make([]byte, n), offset)
-			return err
-		}
-	} else if linked, err := hasOtherLinks(f); linked || err != nil {
-		return err // A copy of the data directory shares the file, and may need all of it.
-	}
-	for _, hole := range holes {
-		if err := punch(hole.from-start, hole.to-hole.from); err != nil {
-			return err
-		}
-	}
-	return nil
-}
-
-func hasOtherLinks(f vfs.File) (bool, error) {
-	var stat unix.Stat_t
-	err := unix.Fstat(int(f.Fd()), &stat)
-	return stat.Nlink > 1, err
 }

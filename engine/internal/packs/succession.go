@@ -55,6 +55,9 @@ func (s *Store) follow(ctx context.Context, admit Admit) error {
 // meanwhile. The function must Claim the store, or Succeed. If it fails with ErrFenced, the store is fenced.
 func (s *Store) ClaimLater(claim func(context.Context) error) { s.pendingClaim.Store(&claim) }
 
+// HasClaimed reports whether this server has become the owner.
+func (s *Store) HasClaimed() bool { return s.owned.Load() }
+
 // requireOwned makes any pending claim. The caller holds swapping.
 func (s *Store) requireOwned(ctx context.Context) error {
 	claim := s.pendingClaim.Load()
