@@ -40,9 +40,10 @@ func TestWhatEachFormatVersionStoredOpensWhole(t *testing.T) {
 		s.sh("cp store.tar.xz %[1]s.tar.xz; cp survey.txt %[1]s.txt", to)
 	}
 	const (
-		survey  = "python $FORMATS/survey.py; coppice check --deep > /dev/null\n"
-		hasLate = "rm -rf copy; coppice export late copy > /dev/null; diff -r copy linked\n"
-		goesOn  = "coppice branch work@first new > /dev/null; coppice gc --grace 0s > /dev/null; down TERM; up; " +
+		noBucket = "a data directory with no bucket"
+		survey   = "python $FORMATS/survey.py; coppice check --deep > /dev/null\n"
+		hasLate  = "rm -rf copy; coppice export late copy > /dev/null; diff -r copy linked\n"
+		goesOn   = "coppice branch work@first new > /dev/null; coppice gc --grace 0s > /dev/null; down TERM; up; " +
 			"coppice check > /dev/null\n"
 	)
 	fixtures := must(filepath.Glob(formatsDir + "/*.tar.xz"))
@@ -67,7 +68,16 @@ func TestWhatEachFormatVersionStoredOpensWhole(t *testing.T) {
 				"cluster_up; export COPPICE_DATA=/mnt/b; coppice check --deep > /dev/null\n" + hasLate +
 					"coppice ls | cut -d ' ' -f 1", "NAME\nflushed\nlate",
 			},
+			{
+				noBucket,
+				"export COPPICE_DATA=/mnt/no-bucket; coppice serve 2>> server.log & await\n" + hasLate +
+					"coppice export flushed early > /dev/null; diff -r early linked; coppice check --deep > /dev/null",
+				"",
+			},
 		} {
+			if c.from == noBucket && filepath.Base(fixture) == "1.tar.xz" { // That fixture has no such directory.
+				continue
+			}
 			t.Run(fmt.Sprintf("%s from %s", filepath.Base(fixture), c.from), func(t *testing.T) {
 				t.Parallel()
 				require.Equal(t, c.want, newSite(t).apart(fmt.Sprintf("tar -xf %s\n%s", fixture, c.script)))

@@ -69,4 +69,11 @@ coppice --data a create flushed --from linked && coppice --data a flush
 coppice --data a create late --from linked
 down KILL
 
+# With no bucket, the data of the first disk stays in a segment that a manifest lists.
+coppice serve --data no-bucket 2>> server.log &
+await --data no-bucket
+coppice --data no-bucket create flushed --from linked && coppice --data no-bucket flush
+coppice --data no-bucket create late --from linked
+down KILL
+
 tar -c --sparse --sort=name --exclude='*.sock' --exclude=ballast a b c single ./*bucket linked key keys.json reader.token | xz -9 > store.tar.xz
