@@ -11,8 +11,8 @@ GOLANGCI_LINT = $(or $(wildcard $(TOOLS)/lint/bin/golangci-lint),go run github.c
 export GOLANGCI_LINT_CACHE := $(CURDIR)/bin/lint-cache
 PROMTOOL := $(TOOLS)/prometheus/usr/bin/promtool
 # These need no cloud SDK, which would take minutes to build again for the race detector.
-RACY := ./attach ./client ./engine/... ./fuse ./internal/backoff ./internal/bufpool ./internal/host/... \
-	./internal/protocol/... ./internal/server/... ./nbd ./s3gw
+RACY := ./attach ./client ./engine/... ./fuse ./internal/backoff ./internal/bufpool ./internal/disk/... \
+	./internal/host/... ./internal/lru ./internal/protocol/... ./internal/server/... ./nbd ./s3gw
 # Left to itself, the race detector maps new pages for each large allocation, which doubles its time in a virtual machine.
 export GORACE ?= clear_shadow_mmap_threshold=1073741824
 SEEDS ?= 10000

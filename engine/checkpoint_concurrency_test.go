@@ -12,7 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/coppicefs/coppice/engine/internal/record"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 )
 
 // gatedFile is a segment of the journal whose writes wait while a gate is shut.

@@ -9,8 +9,8 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 var dirSpec = Spec{Mode: syscall.S_IFDIR | 0o755}

@@ -6,9 +6,9 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/auth"
 	"github.com/coppicefs/coppice/engine/internal/catalog"
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/links"
 	"github.com/coppicefs/coppice/engine/internal/volume"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 type (

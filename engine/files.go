@@ -4,8 +4,8 @@ import (
 	"context"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/volume"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 const (

@@ -14,7 +14,7 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 var mergeSeeds = flag.Int("merge-seeds", 150, "how many random histories of diffs and merges to try")

@@ -13,7 +13,7 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs"
 	"golang.org/x/sync/semaphore"
 
-	"github.com/coppicefs/coppice/engine/internal/lru"
+	"github.com/coppicefs/coppice/internal/lru"
 	"github.com/coppicefs/coppice/internal/uncached"
 )
 

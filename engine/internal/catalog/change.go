@@ -4,10 +4,10 @@ import (
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/auth"
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/record"
-	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/engine/internal/volume"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 )
 
 // Change builds one op, with the catalog locked. Nothing changes until the op has been appended and applied.

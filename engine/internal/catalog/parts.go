@@ -2,8 +2,8 @@ package catalog
 
 import (
 	"github.com/coppicefs/coppice/engine/internal/record"
-	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/engine/internal/volume"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 	"github.com/coppicefs/coppice/vfs"
 )
 

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // Aspects is a set of ways in which two inodes differ. A directory's entries and time are none of them, and

@@ -4,8 +4,8 @@ import (
 	"errors"
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/address"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/disk/address"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 )
 
 // A Footprint looks at no more than maxFootprintKeys keys, and keeps no more than maxFootprintRanges ranges, which

@@ -9,7 +9,7 @@ import (
 
 	textdiff "github.com/rogpeppe/go-internal/diff"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // MaxTextSize is the largest file whose lines are compared.

@@ -3,7 +3,7 @@ package compare
 import (
 	"cmp"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // This file decides a merge, path by path. A side that has changed a path wins over one that has not. A change of

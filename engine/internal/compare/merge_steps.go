@@ -6,9 +6,9 @@ import (
 	"slices"
 	"syscall"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // This file turns what a merge has decided into steps. It uses our own inodes wherever it can, so that hard links

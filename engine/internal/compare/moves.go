@@ -1,7 +1,7 @@
 package compare
 
 import (
-	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // This file follows an inode from one state to another.

@@ -5,8 +5,8 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // pair is two states, and what is known of where they differ.

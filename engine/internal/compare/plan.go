@@ -6,9 +6,9 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 )
 
 // Plan is a merge that has been worked out, with no lock held.

@@ -4,7 +4,7 @@ import (
 	"slices"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // This file decides the times of merged files. Build tools go by modification times, and a merge must never

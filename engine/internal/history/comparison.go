@@ -9,8 +9,8 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/links"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/store"
-	"github.com/coppicefs/coppice/engine/internal/tree"
 	"github.com/coppicefs/coppice/engine/internal/volume"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 

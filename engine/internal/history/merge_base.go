@@ -6,8 +6,8 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/catalog"
 	"github.com/coppicefs/coppice/engine/internal/compare"
-	"github.com/coppicefs/coppice/engine/internal/filesys"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )

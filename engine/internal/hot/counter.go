@@ -1,6 +1,6 @@
 package hot
 
-import "github.com/coppicefs/coppice/engine/internal/address"
+import "github.com/coppicefs/coppice/internal/disk/address"
 
 const (
 	// hotReads is the read at which bytes become hot. A scan may read them twice, since a read that finds part of its

@@ -6,9 +6,9 @@ import (
 	"math"
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/record"
-	"github.com/coppicefs/coppice/engine/internal/wire"
+	"github.com/coppicefs/coppice/internal/disk/address"
+	"github.com/coppicefs/coppice/internal/disk/wire"
 )
 
 // A slab is copies, end to end, and then an index that lists their ranges in the same order:

@@ -6,8 +6,8 @@ import (
 	"slices"
 	"sort"
 
-	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/disk/address"
 )
 
 // This file is the table of hot ranges, which never overlap. All of it needs Set.mu.

@@ -3,7 +3,7 @@ package hot
 import (
 	"encoding/binary"
 
-	"github.com/coppicefs/coppice/engine/internal/wire"
+	"github.com/coppicefs/coppice/internal/disk/wire"
 )
 
 // This file tells one Set what is hot in another, a page at a time:

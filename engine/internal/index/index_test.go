@@ -10,7 +10,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/index/indextest"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 )
 
 type trees = map[uint64]*tree.Tree

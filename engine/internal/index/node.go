@@ -8,7 +8,7 @@ import (
 	"github.com/cockroachdb/pebble/v2"
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
-	"github.com/coppicefs/coppice/engine/internal/wire"
+	"github.com/coppicefs/coppice/internal/disk/wire"
 )
 
 // A reference is always to a whole node, so each node has a key of its own while it has references. The value is three

@@ -10,7 +10,7 @@ import (
 	"github.com/cockroachdb/pebble/v2"
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
-	"github.com/coppicefs/coppice/engine/internal/wire"
+	"github.com/coppicefs/coppice/internal/disk/wire"
 )
 
 // Counts of data are kept for ranges, since a branch may overwrite 4 KiB of a shared megabyte. The address

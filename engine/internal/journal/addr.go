@@ -1,6 +1,6 @@
 package journal
 
-import "github.com/coppicefs/coppice/engine/internal/address"
+import "github.com/coppicefs/coppice/internal/disk/address"
 
 // These are the types of package address, under the names by which the journal's users know them.
 type (

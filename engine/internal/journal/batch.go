@@ -3,7 +3,7 @@ package journal
 import (
 	"encoding/binary"
 
-	"github.com/coppicefs/coppice/engine/internal/address"
+	"github.com/coppicefs/coppice/internal/disk/address"
 )
 
 // In a cluster the journal is also Raft's log. It is cut into batches, each of which is one entry, and

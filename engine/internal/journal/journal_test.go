@@ -13,7 +13,7 @@ import (
 	"github.com/cockroachdb/pebble/v2/vfs/errorfs"
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/engine/internal/address"
+	"github.com/coppicefs/coppice/internal/disk/address"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 

@@ -3,7 +3,7 @@ package journal
 import (
 	"cmp"
 
-	"github.com/coppicefs/coppice/engine/internal/address"
+	"github.com/coppicefs/coppice/internal/disk/address"
 )
 
 // batchSize is the size at which a batch is sealed and proposed without waiting for a sync.

@@ -3,8 +3,8 @@ package journal
 import (
 	"errors"
 
-	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/internal/bufpool"
+	"github.com/coppicefs/coppice/internal/disk/address"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/internal/uncached"
 )

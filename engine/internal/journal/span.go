@@ -3,7 +3,7 @@ package journal
 import (
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/address"
+	"github.com/coppicefs/coppice/internal/disk/address"
 )
 
 // A span is a range of addresses that may cover several records, and the headers between them. This file lets a replica

@@ -3,7 +3,7 @@ package journal
 import (
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/address"
+	"github.com/coppicefs/coppice/internal/disk/address"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 

@@ -8,10 +8,10 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )

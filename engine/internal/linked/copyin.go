@@ -5,9 +5,9 @@ import (
 	"context"
 	"errors"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // This file copies objects' bytes into a tree.

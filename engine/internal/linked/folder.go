@@ -5,9 +5,9 @@ import (
 	"strings"
 
 	"github.com/coppicefs/coppice/backends"
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // This file writes directories back. A folder needs no object, so most of this work makes no request.

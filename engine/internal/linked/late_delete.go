@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"github.com/coppicefs/coppice/backends"
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // A store may carry out a delete long after the request has timed out, and no condition stops that once the key holds

@@ -22,9 +22,9 @@ import (
 	"github.com/coppicefs/coppice/backends"
 	"github.com/coppicefs/coppice/engine/internal/cache"
 	"github.com/coppicefs/coppice/engine/internal/fetch"
-	"github.com/coppicefs/coppice/engine/internal/filesys"
-	"github.com/coppicefs/coppice/engine/internal/lru"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
+	"github.com/coppicefs/coppice/internal/lru"
 )
 
 // Tree is a disk, a checkpoint, or a link's history of what write-back has replaced. A Tree may call the function that

@@ -8,11 +8,11 @@ import (
 	"unicode/utf8"
 
 	"github.com/coppicefs/coppice/backends"
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/bucketspec"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 const (

@@ -10,10 +10,10 @@ import (
 	"syscall"
 
 	"github.com/coppicefs/coppice/backends"
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // This file converts between a file's attributes and an object's metadata. The first four names, and their decimal

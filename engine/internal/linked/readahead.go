@@ -5,10 +5,10 @@ import (
 	"sync"
 
 	"github.com/coppicefs/coppice/engine/internal/fetch"
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
 	"github.com/coppicefs/coppice/engine/internal/readahead"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 const (

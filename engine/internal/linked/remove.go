@@ -4,8 +4,8 @@ import (
 	"cmp"
 	"crypto/rand"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 // remove deletes the object at a key that the inode has left. The caller holds the key's lock.

@@ -7,8 +7,8 @@ import (
 	"slices"
 	"sync"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 const maxReported = 20

@@ -1,8 +1,8 @@
 package linkfs
 
 import (
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/vfs"
 )
 

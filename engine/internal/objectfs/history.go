@@ -6,9 +6,9 @@ import (
 	"strconv"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/fskey"
-	"github.com/coppicefs/coppice/engine/internal/tree"
-	"github.com/coppicefs/coppice/engine/internal/wire"
+	"github.com/coppicefs/coppice/internal/disk/fskey"
+	"github.com/coppicefs/coppice/internal/disk/tree"
+	"github.com/coppicefs/coppice/internal/disk/wire"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )

@@ -4,8 +4,8 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/coppicefs/coppice/engine/internal/fskey"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/disk/fskey"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 )
 
 // ListOptions choose a page of a listing.

@@ -8,10 +8,10 @@ import (
 
 	"github.com/stretchr/testify/require"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
-	"github.com/coppicefs/coppice/engine/internal/filesys/fstest"
 	"github.com/coppicefs/coppice/engine/internal/objectfs"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
+	"github.com/coppicefs/coppice/internal/disk/filesys/fstest"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 
@@ -21,7 +21,11 @@ type bucket struct {
 	info *record.Entry
 }
 
-func newBucket(t testing.TB) bucket { return bucket{fstest.New(t), &record.Entry{Id: 7}} }
+func newBucket(t testing.TB) bucket {
+	fs := fstest.New(t)
+	fs.NewAudit = objectfs.NewAudit(false)
+	return bucket{fs, &record.Entry{Id: 7}}
+}
 
 func newVersionedBucket(t *testing.T) bucket {
 	b := newBucket(t)

@@ -5,7 +5,7 @@ import (
 	"syscall"
 	"unicode/utf8"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )

@@ -5,8 +5,8 @@ import (
 	"syscall"
 	"unicode/utf8"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
-	"github.com/coppicefs/coppice/engine/internal/fskey"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
+	"github.com/coppicefs/coppice/internal/disk/fskey"
 	"github.com/coppicefs/coppice/vfs"
 )
 

@@ -18,7 +18,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/index/indextest"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 )
 
 // testBucket is a folder that counts its reads, and can lose the reply to a write of HEAD.

@@ -6,8 +6,8 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/frame"
 	"github.com/coppicefs/coppice/engine/internal/journal"
-	"github.com/coppicefs/coppice/engine/internal/wire"
 	"github.com/coppicefs/coppice/internal/bufpool"
+	"github.com/coppicefs/coppice/internal/disk/wire"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 

@@ -8,7 +8,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/fdcache"
 	"github.com/coppicefs/coppice/engine/internal/fetch"
-	"github.com/coppicefs/coppice/engine/internal/lru"
+	"github.com/coppicefs/coppice/internal/lru"
 )
 
 // Memory is the caches and the read-ahead budget that all of an engine's stores share.

@@ -6,10 +6,10 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/disk/address"
 )
 
 // The cleaner gives back the long dead runs of a resident pack by punching them out of its segment, which copies

@@ -9,7 +9,7 @@ import (
 
 	"google.golang.org/protobuf/proto"
 
-	"github.com/coppicefs/coppice/engine/internal/address"
+	"github.com/coppicefs/coppice/internal/disk/address"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 

@@ -5,7 +5,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/record"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 )
 
 // Catalog is all that a Store needs of the layer above it, which holds the entries and their trees in memory.

@@ -8,7 +8,7 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 

@@ -8,14 +8,14 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/coppicefs/coppice/engine/internal/address"
 	"github.com/coppicefs/coppice/engine/internal/hot"
 	"github.com/coppicefs/coppice/engine/internal/index"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/lineage"
 	"github.com/coppicefs/coppice/engine/internal/record"
-	"github.com/coppicefs/coppice/engine/internal/wire"
 	"github.com/coppicefs/coppice/internal/bufpool"
+	"github.com/coppicefs/coppice/internal/disk/address"
+	"github.com/coppicefs/coppice/internal/disk/wire"
 )
 
 // This file keeps what is read repeatedly on the host, when the segment or the chunk that holds it goes.

@@ -31,7 +31,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/lockorder"
 	"github.com/coppicefs/coppice/engine/internal/packs"
 	"github.com/coppicefs/coppice/engine/internal/replica"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 

@@ -3,8 +3,8 @@ package volume
 import (
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )

@@ -30,7 +30,7 @@ import (
 	"github.com/coppicefs/coppice/engine/internal/lockorder"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/store"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 )
 
 // Catalog is what volumes need of the table that holds them.

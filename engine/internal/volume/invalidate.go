@@ -4,8 +4,8 @@ import (
 	"errors"
 	"fmt"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )

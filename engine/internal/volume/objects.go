@@ -5,11 +5,11 @@ import (
 	"io"
 
 	"github.com/coppicefs/coppice/engine/internal/auth"
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/objects"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/store"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/vfs"
 )
 

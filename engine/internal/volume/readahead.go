@@ -3,9 +3,9 @@ package volume
 import (
 	"sync"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/readahead"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 )
 
 const (

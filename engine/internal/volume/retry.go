@@ -5,7 +5,7 @@ import (
 	"slices"
 
 	"github.com/coppicefs/coppice/engine/internal/linked"
-	"github.com/coppicefs/coppice/engine/internal/tree"
+	"github.com/coppicefs/coppice/internal/disk/tree"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 

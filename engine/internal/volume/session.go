@@ -9,11 +9,11 @@ import (
 	"time"
 
 	"github.com/coppicefs/coppice/engine/internal/auth"
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
 	"github.com/coppicefs/coppice/engine/internal/lifetime"
 	"github.com/coppicefs/coppice/engine/internal/lockorder"
 	"github.com/coppicefs/coppice/engine/internal/record"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/errs"
 	"github.com/coppicefs/coppice/vfs"
 )

@@ -5,8 +5,8 @@ import (
 	"maps"
 	"slices"
 
-	"github.com/coppicefs/coppice/engine/internal/filesys"
 	"github.com/coppicefs/coppice/engine/internal/journal"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/errs"
 )
 

@@ -1,0 +1,187 @@
+package filesys
+
+import (
+	"github.com/coppicefs/coppice/internal/disk/address"
+	"github.com/coppicefs/coppice/internal/disk/fskey"
+	"github.com/coppicefs/coppice/internal/errs"
+)
+
+// maxExtentsAtOnce bounds the record of one copy or allocation. The caller goes on from where it stops.
+const maxExtentsAtOnce = 1024
+
+// Content changes the bytes of one file.
+type Content struct {
+	t *Txn
+	n *Inode
+	// fixed is set for a block disk's image, whose size is a limit and whose inode is not updated, so that a write
+	// dirties only the leaf of its extent.
+	fixed bool
+	// DroppedSetID is set if the change cleared a setuid or setgid bit.
+	DroppedSetID bool
+}
+
+// EditFile starts a change to a regular file, which sets its times and drops its privileges.
+func (t *Txn) EditFile(ino Ino, dropSetID bool) (Content, error) {
+	n, err := t.Edit(ino)
+	if err != nil {
+		return Content{}, err
+	}
+	if err := RequireFile(n.Attr); err != nil {
+		return Content{}, err
+	}
+	n.noteWrite(t.Now)
+	mode := n.Mode
+	if dropSetID {
+		n.dropSetID()
+	}
+	return Content{t: t, n: n, DroppedSetID: n.Mode != mode}, t.dropCapabilities(n)
+}
+
+// EditImage starts a change to a block disk's image.
+func (t *Txn) EditImage(ino Ino, size int64) Content {
+	return Content{t: t, n: &Inode{Attr: Attr{Ino: ino, Size: size}}, fixed: true}
+}
+
+// ResizeImage sets the size of a block disk's image.
+func (t *Txn) ResizeImage(ino Ino, size int64) error {
+	n, err := t.Edit(ino)
+	if err != nil {
+		return err
+	}
+	n.Size = size
+	// Punching one byte splits the extent at the new end, so that the extents after it can be dropped unread.
+	err = t.EditImage(ino, size).Punch(size, size+1)
+	t.Batch.DeleteRange(extentKey(ino, size+1), fskey.End(ino, fskey.Extent))
+	return err
+}
+
+// Size returns the file's size, with the changes so far.
+func (c Content) Size() int64 { return c.n.Size }
+
+// Extend makes the file at least size bytes long.
+func (c Content) Extend(size int64) error {
+	if c.fixed && size > c.n.Size {
+		return errs.New(errs.ErrNoSpace, "the write goes past the end of the block disk")
+	}
+	c.n.Size = max(c.n.Size, size)
+	return CheckSpan(size, 0)
+}
+
+// Write places data that was just added to the journal at offset.
+func (c Content) Write(offset int64, data []address.Range) error {
+	c.t.Fresh = data[0]
+	extents := make([]Extent, len(data))
+	end := offset
+	for i, r := range data {
+		extents[i] = Extent{From: end, To: end + r.Len, Data: r}
+		end += r.Len
+	}
+	c.n.noteSpan(offset)
+	if err := c.Extend(end); err != nil {
+		return err
+	}
+	return c.t.Splice(c.n, offset, end, extents)
+}
+
+// Punch makes a span a hole.
+func (c Content) Punch(from, to int64) error {
+	c.n.noteSpan(from)
+	return c.t.Splice(c.n, from, to, nil)
+}
+
+// Allocate turns the holes in a span, or the whole span if all is set, into allocated zeros, which take no space. It
+// may stop early, and returns the offset that it has reached.
+func (c Content) Allocate(from, to int64, all bool) (int64, error) {
+	if all {
+		c.n.noteSpan(from)
+		return to, c.t.Splice(c.n, from, to, []Extent{{From: from, To: to}})
+	}
+	holes := 0
+	fill := func(until int64) {
+		if from < until {
+			c.t.PutExtent(c.n.Ino, Extent{From: from, To: until})
+			c.n.Allocated += until - from
+			holes++
+		}
+	}
+	err := c.t.Extents(c.n.Ino, from, to, func(e Extent) bool {
+		fill(e.From)
+		from = e.To
+		return holes < maxExtentsAtOnce
+	})
+	if holes >= maxExtentsAtOnce {
+		return min(from, to), err
+	}
+	fill(to)
+	return to, err
+}
+
+// Copy makes up to n bytes at offset share the extents of a span of source, and returns how many bytes it has shared.
+func (c Content) Copy(offset int64, source Ino, from, n int64) (int64, error) {
+	var extents []Extent
+	var notImported error
+	err := c.t.Extents(source, from, from+n, func(e Extent) bool {
+		e = e.Clip(from, from+n)
+		if e.Remote && e.From == from {
+			notImported = e.NotImported(source)
+		}
+		if len(extents) == maxExtentsAtOnce || e.Remote {
+			n = e.From - from
+			return false
+		}
+		extents = append(extents, e.Shifted(offset-from))
+		return true
+	})
+	if err != nil {
+		return 0, err
+	}
+	if notImported != nil {
+		return 0, notImported
+	}
+	c.n.noteSpan(offset)
+	if err := c.Extend(offset + n); err != nil {
+		return 0, err
+	}
+	return n, c.t.Splice(c.n, offset, offset+n, extents)
+}
+
+// A log that is written one line at a time would keep one extent for each line. So when a small write
+// finishes a chunk that is in many pieces, the chunk is written again as one extent.
+const (
+	// SmallWrite is the size below which a write counts as small.
+	SmallWrite     = 4 << 10
+	chunkSize      = 32 << 10
+	maxChunkPieces = chunkSize/SmallWrite + 1
+)
+
+// FinishedChunk reports whether a write of n bytes at offset is small and finishes a chunk, and returns where that
+// chunk ends.
+func FinishedChunk(offset, n int64) (int64, bool) {
+	end := (offset + n) / chunkSize * chunkSize
+	return end, n < SmallWrite && end > offset
+}
+
+// Coalesce rewrites the chunk that ends at end as one extent, if it is in many pieces and has no holes. The file's
+// content does not change.
+func (t *Txn) Coalesce(ino Ino, end int64) error {
+	from := end - chunkSize
+	var pieces []Extent
+	var held int64
+	err := t.Extents(ino, from, end, func(e Extent) bool {
+		pieces = append(pieces, e)
+		held += e.Clip(from, end).Data.Len
+		return true
+	})
+	if err != nil || len(pieces) <= maxChunkPieces || held < chunkSize {
+		return err
+	}
+	chunk := make([]byte, chunkSize)
+	if err := ReadExtents(t.Data, chunk, from, pieces); err != nil {
+		return err
+	}
+	stored, err := t.PutData(chunk)
+	if err != nil {
+		return err
+	}
+	return t.Remap(ino, from, end, []Extent{{From: from, To: end, Data: stored}})
+}
