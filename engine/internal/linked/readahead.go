@@ -6,9 +6,9 @@ import (
 
 	"github.com/coppicefs/coppice/engine/internal/fetch"
 	"github.com/coppicefs/coppice/engine/internal/linkfs"
-	"github.com/coppicefs/coppice/engine/internal/readahead"
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
+	"github.com/coppicefs/coppice/internal/readahead"
 )
 
 const (

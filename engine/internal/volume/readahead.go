@@ -4,8 +4,8 @@ import (
 	"sync"
 
 	"github.com/coppicefs/coppice/engine/internal/journal"
-	"github.com/coppicefs/coppice/engine/internal/readahead"
 	"github.com/coppicefs/coppice/internal/disk/filesys"
+	"github.com/coppicefs/coppice/internal/readahead"
 )
 
 const (
