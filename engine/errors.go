@@ -10,6 +10,7 @@ var (
 	ErrInvalid      = vfs.ErrInvalid
 	ErrBusy         = vfs.ErrBusy
 	ErrTryRunning   = vfs.ErrTryRunning
+	ErrNotDrained   = vfs.ErrNotDrained
 	ErrReadOnly     = vfs.ErrReadOnly
 	ErrDenied       = vfs.ErrDenied
 	ErrBadToken     = vfs.ErrBadToken

@@ -4,6 +4,7 @@ import (
 	"context"
 
 	"github.com/coppicefs/coppice/engine/internal/lease"
+	"github.com/coppicefs/coppice/engine/internal/store"
 )
 
 type (
@@ -33,7 +34,8 @@ type Lease struct {
 	// Blank is set for a block disk that has never been written, nor has any disk that it came from.
 	Blank bool
 
-	conn *lease.Conn
+	conn  *lease.Conn
+	store *store.Store
 }
 
 // OpenLease starts or resumes a session, and ends any other connection's use of it.
@@ -47,7 +49,10 @@ func (a *Access) OpenLease(ctx context.Context, ref Ref, opts LeaseOptions) (*Le
 		a.auditRefusal(&err, action, ref)
 		return nil, err
 	}
-	l := &Lease{Applied: conn.Applied, Results: conn.Results, Refusal: conn.Refusal, Blank: conn.Blank, conn: conn}
+	l := &Lease{
+		Applied: conn.Applied, Results: conn.Results, Refusal: conn.Refusal, Blank: conn.Blank,
+		conn: conn, store: a.engine.store,
+	}
 	if conn.Session == nil { // The lease has been refused.
 		return l, nil
 	}

@@ -1,6 +1,7 @@
 package engine_test
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
@@ -90,14 +91,16 @@ type mount struct {
 	token string
 	// While it is apart, nothing gets through either way. While it is deaf, only its requests do.
 	apart, deaf atomic.Bool
-	sent        atomic.Int64
+	sent        atomic.Int64 // packets
+	received    atomic.Int64 // bytes
 
 	mu      sync.Mutex
 	dropped map[engine.Notice]bool
 }
 
 func (h *host) tryMount(token string, opts remote.Options) (m *mount, err error) {
-	m, opts.Ref = &mount{h: h, token: token, dropped: map[engine.Notice]bool{}}, engine.Ref{Disk: "a"}
+	m = &mount{h: h, token: token, dropped: map[engine.Notice]bool{}}
+	opts.Ref = cmp.Or(opts.Ref, engine.Ref{Disk: "a"})
 	if m.FileSystem, err = remote.Opener(h.t.Context(), m.dial, opts)(m); err == nil {
 		h.mounts = append(h.mounts, m)
 	}
@@ -125,13 +128,24 @@ func (m *mount) dial(context.Context) (_ net.Conn, err error) {
 		_ = session.Serve(
 			context.Background(),
 			access,
-			&lossy{Conn: far, loses: func() bool { return m.apart.Load() || m.deaf.Load() }},
+			&lossy{Conn: counted{far, &m.received}, loses: func() bool { return m.apart.Load() || m.deaf.Load() }},
 		)
 	})
 	return &lossy{Conn: near, loses: func() bool {
 		m.sent.Add(1)
 		return m.apart.Load()
 	}}, nil
+}
+
+// counted counts the bytes that are written to it.
+type counted struct {
+	net.Conn
+	bytes *atomic.Int64
+}
+
+func (c counted) Write(p []byte) (int, error) {
+	c.bytes.Add(int64(len(p)))
+	return c.Conn.Write(p)
 }
 
 // lossy is silent from its first loss on, as a stream must be.

@@ -56,7 +56,7 @@ func (a *Access) Refresh(ctx context.Context, disk string) (err error) {
 }
 
 // WriteBack returns once a linked disk's bucket has every change that returned before the call. That happens by itself
-// within seconds. A disk that is attached first gets what its host's kernel holds back. With no name, WriteBack is for
+// within seconds. A disk first gets what its attachment or its delegation holds back. With no name, WriteBack is for
 // every disk that the caller may see. Other disks have nothing to do.
 func (a *Access) WriteBack(ctx context.Context, disk string) (err error) {
 	defer a.auditRefusal(&err, "write back", disk)
@@ -69,7 +69,7 @@ func (a *Access) WriteBack(ctx context.Context, disk string) (err error) {
 		return err
 	}
 	return a.engine.call(ctx, func(ctx context.Context) error {
-		firstErr := a.engine.catalog.DrainDevices(ctx, a.caller, disk)
+		firstErr := a.engine.catalog.DrainClients(ctx, a.caller, disk)
 		for _, v := range a.linkedDisks() {
 			if (disk == "" || v.Name() == disk) && !a.engine.opts.ReadOnly {
 				err := writeBack(ctx, v) // One disk's failure does not keep the others from being written back.

@@ -65,7 +65,7 @@ func (o *Objects) changeSettings(ctx context.Context, want auth.Right, change fu
 	if err := o.require(want); err != nil {
 		return err
 	}
-	request := catalog.Request{Right: want, Priority: journal.Metadata, Disk: o.entry}
+	request := catalog.Request{Right: want, Priority: journal.Metadata, Disk: o.entry, KeepsTree: true}
 	return o.access.change(ctx, request, func(ch *catalog.Change) error { return change(ch.Edit(o.entry)) })
 }
 

@@ -99,6 +99,7 @@ var codes = []struct {
 	{engine.ErrFenced, codeUnavailable, "another server has taken the disk over"},
 	{engine.ErrBucket, codeUnavailable, "the storage behind the disk is not responding"},
 	{kind: engine.ErrTryRunning, code: codeSlowDown},
+	{kind: engine.ErrNotDrained, code: codeSlowDown},
 	{kind: engine.ErrUnavailable, code: codeUnavailable},
 	{kind: engine.ErrClosed, code: codeUnavailable},
 	{kind: context.Canceled, code: codeUnavailable},

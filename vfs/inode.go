@@ -22,6 +22,9 @@ const (
 // IsVirtual reports whether an inode is .coppice or is under it. A Cache is not told when such an inode changes.
 func IsVirtual(ino Ino) bool { return ino >= FirstVirtual }
 
+// DotDir is the name of the read-only directory that a mount has in its root.
+const DotDir = ".coppice"
+
 // MaxFileName is the length in bytes of the longest file name.
 const MaxFileName = 255
 

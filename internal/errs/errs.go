@@ -15,6 +15,7 @@ var (
 	ErrInvalid     = errors.New("invalid argument")
 	ErrBusy        = errors.New("in use")
 	ErrTryRunning  = errors.New("a try is running")
+	ErrNotDrained  = errors.New("a client has not sent its writes")
 	ErrReadOnly    = errors.New("read-only")
 	ErrDenied      = errors.New("not allowed")
 	ErrBadToken    = errors.New("the token is not valid")

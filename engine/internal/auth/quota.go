@@ -65,6 +65,15 @@ func (t *Tenant) RequireQuota(priority journal.Priority, n int64) error {
 		humanize.IBytes(uint64(t.Used())), humanize.IBytes(uint64(quota)), wanted, t.purgeNotice())
 }
 
+// Room is the account's Room, within the quota.
+func (t *Tenant) Room() int64 {
+	room := t.Account.Room()
+	if quota := t.Settings().GetQuota(); quota > 0 {
+		return max(0, min(room, quota-t.Used()))
+	}
+	return room
+}
+
 // RequireCouldFit refuses n more bytes if they would exceed the quota even after every purge. It purges nothing, so it
 // comes before a request whose size is known. The caller holds no lock.
 func (t *Tenant) RequireCouldFit(n int64) error {

@@ -20,6 +20,11 @@ func (c *Catalog) OpenSession(
 	if err := c.awaitOpening(ctx, caller, ref, opts); err != nil {
 		return nil, err
 	}
+	release, err := c.recallForOpening(ctx, caller, ref, opts, 0)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
 	if opts.Frozen {
 		resume, err := c.GatherWrites(ctx, caller, ref)
 		if err != nil {
@@ -61,6 +66,11 @@ func (c *Catalog) OpenLease(
 	} else if err := c.awaitOpening(ctx, caller, ref, opts.OpenOptions); err != nil {
 		return nil, err
 	}
+	release, err := c.recallForOpening(ctx, caller, ref, opts.OpenOptions, opts.ID)
+	if err != nil {
+		return nil, err
+	}
+	defer release()
 	applicant := volume.NewApplicant(ctx, caller, ref, opts.OpenOptions)
 	applicant.Resuming = opts.Resume
 	err = c.Volumes.RetryCold(func(bool) error {
@@ -96,6 +106,25 @@ func (c *Catalog) awaitOpening(ctx context.Context, caller *auth.Caller, ref vfs
 		}
 	}
 	return e.AwaitOrphanedTry(ctx)
+}
+
+// recallForOpening ends the delegation that a new session which may write would break, unless that is the session's own
+// lease's. None begins until release is called, and by then the session is there to prevent it. A bad ref is left for
+// the caller to report.
+func (c *Catalog) recallForOpening(
+	ctx context.Context, caller *auth.Caller, ref vfs.Ref, opts volume.OpenOptions, leaseID uint64,
+) (release func(), err error) {
+	if opts.ReadOnly || opts.Frozen {
+		return func() {}, nil
+	}
+	e, _ := c.LookUp(ctx, caller, ref, auth.MayWrite)
+	switch {
+	case e == nil || e.Leases.IsDelegatedTo(leaseID):
+		return func() {}, nil
+	case opts.Force:
+		return e.Leases.RecallBriefly(ctx), nil
+	}
+	return e.Leases.RecallForSession(ctx)
 }
 
 // withEntryLocked calls open with an entry whose tree is ready, with the entry locked and the barrier held exclusively.
@@ -143,28 +172,28 @@ func (e *Entry) GatherWrites(ctx context.Context) (resume func(), err error) {
 	if err := e.AwaitReplays(ctx); err != nil {
 		return nil, err
 	}
-	return e.Leases.PauseDevice(ctx)
+	return e.Leases.Gather(ctx)
 }
 
-// maxPausesAtOnce is how many attachments DrainDevices pauses at one time.
+// maxPausesAtOnce is how many clients DrainClients waits for at one time.
 const maxPausesAtOnce = 16
 
-// DrainDevices has an attached disk write back what its host's kernel holds. With no name, it does so for each disk
-// that the caller may see.
-func (c *Catalog) DrainDevices(ctx context.Context, caller *auth.Caller, name string) error {
-	var attached []*Entry
+// DrainClients gathers the writes that a disk's attachment or delegation holds back. With no name, it does so for each
+// disk that the caller may see.
+func (c *Catalog) DrainClients(ctx context.Context, caller *auth.Caller, name string) error {
+	var inUse []*Entry
 	c.RLock()
 	for _, disk := range c.coveredDisks(caller) {
-		if (name == "" || disk.Name() == name) && disk.IsBlock() && len(disk.Sessions()) > 0 {
-			attached = append(attached, disk)
+		if (name == "" || disk.Name() == name) && len(disk.Sessions()) > 0 {
+			inUse = append(inUse, disk)
 		}
 	}
 	c.RUnlock()
 	var pauses errgroup.Group
 	pauses.SetLimit(maxPausesAtOnce)
-	for _, disk := range attached {
+	for _, disk := range inUse {
 		pauses.Go(func() error {
-			resume, err := disk.Leases.PauseDevice(ctx)
+			resume, err := disk.Leases.Gather(ctx)
 			if err == nil {
 				resume()
 			}

@@ -34,6 +34,9 @@ type RemoveOptions struct {
 func (c *Catalog) Remove(
 	ctx context.Context, caller *auth.Caller, ref vfs.Ref, opts RemoveOptions,
 ) (endedAccess bool, err error) {
+	if e, _ := c.LookUp(ctx, caller, ref, auth.MayWrite); e != nil && opts.Force {
+		defer e.Leases.RecallBriefly(ctx)() // A deleted disk can be restored, so it gets its client's last writes.
+	}
 	err = c.Change(ctx, caller, Request{Right: auth.MayWrite, Priority: journal.Freeing}, func(ch *Change) error {
 		if named, _ := c.Named(caller.Tenant().ID(), ref); named == nil && opts.Purge {
 			if deleted, _ := c.findDeleted(ctx, caller, ref, 0); deleted != nil {

@@ -21,6 +21,8 @@ type Request struct {
 	Priority journal.Priority
 	// Disk must be set if the op replaces or edits the tree of an existing disk. That disk is then locked too.
 	Disk *Entry
+	// KeepsTree says that the op changes neither the tree nor the size of Disk, so a delegation of it is only drained.
+	KeepsTree bool
 	// Prepare, if it is set, runs before the catalog is locked, with only Disk locked.
 	Prepare func() error
 }
@@ -78,8 +80,13 @@ func (c *Catalog) admitAndSubmit(ctx context.Context, caller *auth.Caller, r Req
 	if err := c.admit(ctx, caller, r); err != nil {
 		return err
 	}
+	release, err := r.awaitDelegation(ctx)
+	if err != nil {
+		return err
+	}
+	defer release()
 	attempt := func(bool) error { return submit() }
-	err := c.Volumes.RetryCold(attempt)
+	err = c.Volumes.RetryCold(attempt)
 	// A change of metadata is admitted without a look at the host's disk, which may have room again by now.
 	if errors.Is(err, errs.ErrNoSpace) && r.Priority == journal.Metadata && c.Store.RequireHostSpace() == nil {
 		err = c.Volumes.RetryCold(attempt)
@@ -88,6 +95,17 @@ func (c *Catalog) admitAndSubmit(ctx context.Context, caller *auth.Caller, r Req
 		caller.Tenant().NoteChange(0)
 	}
 	return err
+}
+
+// awaitDelegation drains or recalls the client that Disk is delegated to.
+func (r Request) awaitDelegation(ctx context.Context) (release func(), err error) {
+	switch {
+	case r.Disk == nil:
+		return func() {}, nil
+	case r.KeepsTree:
+		return func() {}, r.Disk.Leases.Drain(ctx)
+	}
+	return r.Disk.Leases.Recall(ctx)
 }
 
 // admit returns once the caller may make a change, and there is room for it.

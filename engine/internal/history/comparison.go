@@ -61,6 +61,9 @@ func (c *comparison) pinState(e *catalog.Entry, live bool) (pinnedState, error) 
 	if err := e.AwaitReplays(c.ctx); err != nil {
 		return pinnedState{}, err
 	}
+	if err := e.Leases.Drain(c.ctx); err != nil {
+		return pinnedState{}, err
+	}
 	var pinned catalog.PinnedTree
 	err := c.history.Catalog.Volumes.RetryCold(func(bool) (err error) {
 		pinned, err = c.history.Catalog.PinTree(e, !live)

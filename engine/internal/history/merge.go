@@ -59,11 +59,18 @@ func (h *History) Merge(
 	if err := m.awaitSource(ctx); err != nil {
 		return Merge{}, err
 	}
-	resume, err := m.source.Leases.PauseDevice(ctx)
+	resume, err := m.source.Leases.Gather(ctx)
 	if err != nil {
 		return Merge{}, err
 	}
 	defer resume()
+	if !opts.DryRun {
+		release, err := m.disk.Leases.Recall(ctx)
+		if err != nil {
+			return Merge{}, err
+		}
+		defer release()
+	}
 	for range mergeAttempts {
 		if done, err := m.attempt(ctx); !errors.Is(err, compare.ErrOvertaken) {
 			return done, err
@@ -181,7 +188,7 @@ func (m *merger) checkpointSource(s mergeStates) (*catalog.Entry, error) {
 		return source, nil
 	}
 	var unchanged bool
-	request := catalog.Request{Right: auth.MayWrite, Priority: journal.UserData, Disk: source}
+	request := catalog.Request{Right: auth.MayWrite, Priority: journal.UserData, Disk: source, KeepsTree: true}
 	err := m.Catalog.ChangeUnsynced(catalog.WithoutReceipt(s.ctx), m.caller, request, func(ch *catalog.Change) error {
 		if err := source.AdmitMergeFrom(volume.TryKeysOf(s.ctx)); err != nil {
 			return err

@@ -19,8 +19,8 @@ func (h *History) checkpointDueDisks(ctx context.Context, now int64) (err error)
 	for _, disk := range due {
 		switch {
 		case !h.wantsPeriodic(disk):
-		case disk.Leases.HasDevice():
-			h.checkpointDevice(ctx, disk)
+		case disk.Leases.HoldsWritesBack():
+			h.checkpointInBackground(ctx, disk)
 		default:
 			err = errors.Join(err, h.CheckpointPeriodically(ctx, disk))
 		}
@@ -52,14 +52,15 @@ func lastPeriodic(disk *catalog.Entry) int64 {
 	return 0
 }
 
-// checkpointDevice checkpoints an attached disk in the background, so that one slow kernel holds up no other disk.
-func (h *History) checkpointDevice(ctx context.Context, disk *catalog.Entry) {
+// checkpointInBackground checkpoints a disk whose client must be asked first, so that one slow client holds up no
+// other disk.
+func (h *History) checkpointInBackground(ctx context.Context, disk *catalog.Entry) {
 	if !h.timetable.beginPause(disk) {
 		return
 	}
 	h.life.Go(func() {
 		defer h.timetable.endPause(disk)
-		resume, err := disk.Leases.PauseDevice(ctx)
+		resume, err := disk.Leases.Gather(ctx)
 		if err == nil {
 			err = h.CheckpointPeriodically(ctx, disk)
 			resume()

@@ -15,7 +15,7 @@ type timetable struct {
 	nextExpiry int64 // No entry expires sooner.
 	// scheduled holds each disk that has a schedule, and when its next checkpoint is due.
 	scheduled map[*catalog.Entry]int64
-	// pausing holds the attached disks whose periodic checkpoint is waiting for a pause.
+	// pausing holds the disks whose periodic checkpoint is waiting for a client.
 	pausing map[*catalog.Entry]bool
 }
 

@@ -84,7 +84,7 @@ func (h *History) BeginTry(
 
 	var running *volume.Try
 	try := &record.Try{Command: forReport(opts.Command), Machine: volume.Truncate(opts.Machine, vfs.MaxHolder)}
-	request := catalog.Request{Right: auth.MayWrite, Priority: journal.Metadata, Disk: disk}
+	request := catalog.Request{Right: auth.MayWrite, Priority: journal.Metadata, Disk: disk, KeepsTree: true}
 	err = c.Change(ctx, caller, request, func(ch *catalog.Change) error {
 		if err := disk.AdmitTry(try.GetMachine()); err != nil {
 			return err
@@ -155,7 +155,7 @@ func (h *History) EndTry(
 	}
 	switch outcome := result.Outcome; {
 	case outcome == volume.TrySucceeded:
-		resume, err := disk.Leases.PauseDevice(ctx)
+		resume, err := disk.Leases.Gather(ctx)
 		if err != nil {
 			return Try{}, err
 		}
@@ -171,7 +171,9 @@ func (h *History) endTry(
 ) (ended Try, err error) {
 	disk.CollectMappedWrites()
 	var swap volume.Swap
-	request := catalog.Request{Right: auth.MayWrite, Priority: journal.Metadata, Disk: disk}
+	request := catalog.Request{
+		Right: auth.MayWrite, Priority: journal.Metadata, Disk: disk, KeepsTree: result.Outcome == volume.TrySucceeded,
+	}
 	err = h.Catalog.Change(ctx, caller, request, func(ch *catalog.Change) (err error) {
 		resume := disk.Resume()
 		if last := resume.GetLastTry(); last != nil && last.GetId() == id {

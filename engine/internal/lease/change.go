@@ -18,7 +18,7 @@ import (
 //   - A change knows how many edits others had made before it. If they have made more, its replay is refused.
 
 var errOvertakenReplay = errs.New(errs.ErrStale,
-	"others have changed the disk since the server lost this session's last writes")
+	"others have changed the disk before the server had this session's last writes")
 
 // Change is one of the numbered changes of a session with a lease.
 type Change struct {
@@ -30,9 +30,11 @@ type Change struct {
 	Piecemeal bool
 	// Replay is set if the change was made before, and lost.
 	Replay bool
+	// Delegated is set if the client has answered the change already.
+	Delegated bool
 
 	// Time is when the change was first made, and Others is how many edits other writers had made by then. Making the
-	// change sets them, and a replay must bring them.
+	// change sets them, but a replay or a delegated change must bring them.
 	Time   time.Time
 	Others uint64
 	// Edits is how many edits the change took. With none, there is nothing to replay.
@@ -52,12 +54,17 @@ func (c *Conn) Apply(change *Change, run func() (uint64, error)) (err error) {
 	}
 	var result uint64
 	c.Session.Serve(&request{change, c.lease}, func() { result, err = run() })
-	if !change.Piecemeal || change.Edits == 0 {
+	// A client keeps whatever it has answered until the lease's sequence has passed it, even if it changes nothing.
+	isKept := change.Delegated || change.Replay
+	if isKept && err == nil && (change.Piecemeal || change.Edits == 0) {
+		_, err = c.recordWhole(change, result)
+	}
+	if isKept || !change.Piecemeal || change.Edits == 0 {
 		return err
 	}
 	var replayable bool
 	if err == nil {
-		replayable, err = c.finishPiecemeal(change, result)
+		replayable, err = c.recordWhole(change, result)
 	}
 	if err != nil || !replayable { // What cannot be replayed must not be lost.
 		return cmp.Or(c.lease.Sync(), err)
@@ -65,9 +72,9 @@ func (c *Conn) Apply(change *Change, run func() (uint64, error)) (err error) {
 	return nil
 }
 
-// finishPiecemeal records that a change is whole. It can be replayed if it was one edit, which nobody else's has
+// recordWhole records that a change is whole. It can be replayed if it was one edit, which nobody else's has
 // followed.
-func (c *Conn) finishPiecemeal(change *Change, result uint64) (replayable bool, err error) {
+func (c *Conn) recordWhole(change *Change, result uint64) (replayable bool, err error) {
 	l, v := c.lease, c.Session.Volume()
 	if err := v.LockWriter(l); err != nil {
 		return false, err
@@ -97,7 +104,7 @@ func (r *request) IsReplay() bool { return r.Replay }
 
 func (r *request) BeginEdit(t *filesys.Txn) error {
 	others := r.lease.othersEdits()
-	if !r.Replay {
+	if !r.Replay && !r.Delegated {
 		r.Time, r.Others = t.Now, others
 		return nil
 	}

@@ -2,6 +2,7 @@ package lease
 
 import (
 	"slices"
+	"sync/atomic"
 
 	"github.com/coppicefs/coppice/engine/internal/record"
 	"github.com/coppicefs/coppice/engine/internal/volume"
@@ -11,7 +12,12 @@ import (
 // Conn is one connection's use of a lease. engine.Lease documents its fields and the methods that users call. Their
 // callers hold no lock.
 type Conn struct {
-	lease *lease
+	lease    *lease
+	device   bool
+	hasGrant atomic.Bool
+	// told is the last that AwaitDemand returned about the delegation toldOf. recalls.mu guards both.
+	told   Demand
+	toldOf *delegation
 
 	Session *volume.Session // nil if there is a Refusal
 	Applied uint64
@@ -41,7 +47,11 @@ func (c *Conn) Settle() error {
 }
 
 // Replayed says that the client has nothing more to replay, and returns once the volume's other clients have nothing.
+// It ends the delegation that an earlier connection had.
 func (c *Conn) Replayed() error {
+	if err := c.Return(); err != nil {
+		return err
+	}
 	t := c.lease.table
 	t.window.Load().excuse(c.lease)
 	return t.AwaitReplays(c.Session.Context())

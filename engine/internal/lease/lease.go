@@ -39,6 +39,7 @@ type lease struct {
 
 	heard     atomic.Pointer[time.Time]
 	lastWrite atomic.Int64 // the end in the journal of its last record that is not an edit
+	overdraft atomic.Int64 // how much of the reserves its client's changes may still take
 }
 
 func (l *lease) standing() record.Standing { return l.stored.GetTerms().GetStanding() }
@@ -83,6 +84,9 @@ func (t *Table) AwaitClients(operator *auth.Caller) {
 		l.start()
 		l.connect(operator)
 		l.restoreLocks()
+		if l.stored.GetTerms().GetDelegated() && t.recalls.begin(l) {
+			l.overdraft.Store(maxCredit)
+		}
 		if !l.session.ReadOnly() {
 			writers = append(writers, l)
 		}
@@ -207,6 +211,12 @@ func (l *lease) stop(reason error, locks []*record.HeldLock) {
 	l.disconnect(reason)
 	l.end(reason)
 	l.table.window.Load().excuse(l)
+	l.overdraft.Store(0)
+	if errors.Is(reason, errReleased) {
+		l.table.recalls.end(l, nil)
+	} else {
+		l.table.recalls.end(l, reason)
+	}
 	for _, lock := range locks {
 		l.table.volume.Locks().Set(lock.GetInode(), l, nil)
 	}

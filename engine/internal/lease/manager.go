@@ -90,6 +90,13 @@ func (m *Manager) count(tenant *auth.Tenant, n int64) {
 	}
 }
 
+// heldBy returns how many leases a tenant's clients hold.
+func (m *Manager) heldBy(tenant *auth.Tenant) int64 {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	return m.heldByTenant[tenant]
+}
+
 // checkRoom refuses another lease if there are too many. The last eighth of the limit is for administrators, and for
 // tenants that hold few.
 func (m *Manager) checkRoom(caller *auth.Caller, tenant *auth.Tenant) error {

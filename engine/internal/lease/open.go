@@ -61,7 +61,7 @@ func (t *Table) Open(a volume.Applicant, opts Options) (*Conn, error) {
 	}
 
 	c := &Conn{
-		lease: l, Applied: l.stored.GetSequence(), Results: map[uint64]uint64{},
+		lease: l, device: opts.Device, Applied: l.stored.GetSequence(), Results: map[uint64]uint64{},
 		Blank: v.IsBlock() && !v.Totals().Written,
 	}
 	for _, step := range l.stored.GetRecent() {

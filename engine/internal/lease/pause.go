@@ -71,16 +71,17 @@ func (t *Table) findDevice() *device {
 	return nil
 }
 
-// HasDevice reports whether an attachment writes the volume. The caller holds no lock.
-func (t *Table) HasDevice() bool { return t.findDevice() != nil }
+// HoldsWritesBack reports whether Gather would have to wait for a client. The caller holds no lock.
+func (t *Table) HoldsWritesBack() bool { return t.recalls.holder() != nil || t.findDevice() != nil }
 
-// PauseDevice returns once the volume has all that was written to its attachment, if it has one. The attachment writes
-// nothing more until resume is called. The caller holds no lock.
-func (t *Table) PauseDevice(ctx context.Context) (resume func(), err error) {
+// Gather returns once the volume has every write that has returned to the users of its attachment, or of a client with
+// its delegation. An attachment writes nothing more until resume is called. The caller holds no lock.
+func (t *Table) Gather(ctx context.Context) (resume func(), err error) {
 	d := t.findDevice()
 	if d == nil {
-		return func() {}, nil
+		return func() {}, t.Drain(ctx)
 	}
+	// A device says that it has paused behind the writes that it has answered, so it needs no drain.
 	ctx, cancel := context.WithTimeoutCause(ctx, pauseTimeout, errors.New("it took longer than "+pauseTimeout.String()))
 	defer cancel()
 	stop := context.AfterFunc(d.ended, cancel)

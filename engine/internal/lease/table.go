@@ -35,7 +35,8 @@ type Table struct {
 	edits     uint64 // counts users' edits and rollbacks, since the table was last empty
 	rollbacks []*record.Rollback
 
-	window atomic.Pointer[replayWindow] // set after a start, while clients may still replay
+	window  atomic.Pointer[replayWindow] // set after a start, while clients may still replay
+	recalls recalls
 }
 
 // NewTable returns a volume's table, with no leases.

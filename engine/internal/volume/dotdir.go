@@ -23,7 +23,7 @@ import (
 // slotTable numbers apart from the disk's own.
 
 // DotDir is that directory's name. A real file of that name in the root takes its place.
-const DotDir = ".coppice"
+const DotDir = vfs.DotDir
 
 // The fixed inodes are these two directories, and vfs.StatusIno between them.
 const (

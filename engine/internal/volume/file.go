@@ -90,15 +90,8 @@ func (s *Session) Create(dir vfs.Ino, name string, spec vfs.Spec) (f *File, attr
 			s.noteOpenFile(f.ino)
 			f = nil
 		}
-		if name == "" {
-			attr, err = t.MakeUnnamed(dir, spec)
-		} else {
-			attr, err = t.Make(dir, name, spec)
-		}
+		attr, err = t.Create(dir, name, spec)
 		if err != nil {
-			return err
-		}
-		if err := filesys.RequireFile(attr); err != nil {
 			return err
 		}
 		f = s.openFile(attr, true) // It is opened under the same lock, so that nobody can remove it first.

@@ -144,14 +144,12 @@ func appendSpan(spans []Span, next Span) []Span {
 }
 
 // SeekData returns the first offset from the given one on that holds data, or ErrNoData.
-func (f *File) SeekData(offset int64) (int64, error) { return f.seek(offset, filesys.View.SeekData) }
+func (f *File) SeekData(offset int64) (int64, error) { return f.seek(offset, false) }
 
 // SeekHole returns the first offset from the given one on that holds none.
-func (f *File) SeekHole(offset int64) (int64, error) { return f.seek(offset, filesys.View.SeekHole) }
+func (f *File) SeekHole(offset int64) (int64, error) { return f.seek(offset, true) }
 
-func (f *File) seek(
-	offset int64, find func(view filesys.View, ino vfs.Ino, offset, size int64) (int64, error),
-) (int64, error) {
+func (f *File) seek(offset int64, hole bool) (int64, error) {
 	if f.virtual != nil && f.virtual.status != nil {
 		return 0, errs.New(errs.ErrInvalid, "the status file has no size to seek in")
 	}
@@ -160,9 +158,6 @@ func (f *File) seek(
 		if err != nil {
 			return 0, err
 		}
-		if offset < 0 || offset >= size {
-			return 0, errs.ErrNoData
-		}
-		return find(view, f.ino, offset, size)
+		return view.Seek(f.ino, offset, size, hole)
 	})
 }

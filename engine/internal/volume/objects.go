@@ -47,11 +47,23 @@ func (o *objectDisk) Info() *record.Entry      { return o.session.volume.Info() 
 func (o *objectDisk) Context() context.Context { return o.session.ended }
 func (o *objectDisk) Confirm() error           { return o.confirm() }
 
+func (o *objectDisk) drain() error { return o.session.volume.leases.Drain(o.session.ended) }
+
+func (o *objectDisk) Read(get func(filesys.View) error) error {
+	if err := o.drain(); err != nil {
+		return err
+	}
+	return o.objectTree.Read(get)
+}
+
 func (o *objectDisk) ReadData(read func(filesys.Reader) error) error {
 	return retryIfMoved(func() error { return read(o.session.volume.group.Store.Reader(store.WaitForBucket)) })
 }
 
 func (o *objectDisk) Snapshot() (objects.Snapshot, error) {
+	if err := o.drain(); err != nil {
+		return nil, err
+	}
 	v := o.session.volume
 	v.group.Barrier.Lock()
 	defer v.group.Barrier.Unlock()

@@ -92,10 +92,7 @@ func (s *Session) ReadDirPage(dir vfs.Ino, after vfs.Cookie, limit int, withAttr
 		return s.readVirtualDir(dir, after, limit, withAttrs)
 	}
 	return read(s.ended, s, func(view filesys.View) (page vfs.DirPage, err error) {
-		page.Entries, err = view.ReadDir(dir, after, limit)
-		if err == nil && after < firstCookie {
-			page.Parent, err = view.Parent(dir)
-		}
+		page, err = view.ReadDirPage(dir, after, limit)
 		showsBucket := view.Guard != nil
 		if err != nil || !withAttrs && !showsBucket {
 			return page, err

@@ -36,6 +36,9 @@ type Remote interface {
 type Request interface {
 	// IsReplay reports whether the change was made before, and lost.
 	IsReplay() bool
+	// Overdraw reports whether a change that adds n bytes may use the reserves, because the client was promised room for
+	// it and has answered it already.
+	Overdraw(n int64) bool
 	// BeginEdit is called before each operation runs, and may refuse it.
 	BeginEdit(*filesys.Txn) error
 	// Step returns what the op of an operation's edits says about the change.
@@ -48,6 +51,7 @@ type Request interface {
 type localRequest struct{}
 
 func (localRequest) IsReplay() bool                 { return false }
+func (localRequest) Overdraw(int64) bool            { return false }
 func (localRequest) BeginEdit(*filesys.Txn) error   { return nil }
 func (localRequest) Step(*filesys.Txn) *record.Step { return nil }
 func (localRequest) EndEdit(*filesys.Txn)           {}
@@ -81,6 +85,17 @@ func (s *Session) Reconnected() {
 	delete(v.reconnecting, s)
 	v.MarkUnswept()
 }
+
+// IsOnlyWriter reports whether the session may write its volume and no other may, and its client has reopened its
+// files. It needs the volume's lock and the barrier.
+func (s *Session) IsOnlyWriter() bool {
+	_, reconnecting := s.volume.reconnecting[s]
+	isOtherWriter := func(other *Session) bool { return other != s && !other.readOnly }
+	return !s.readOnly && !reconnecting && !slices.ContainsFunc(s.volume.sessions, isOtherWriter)
+}
+
+// SetDelegated says whether the session's client has a delegation, so that its reads need no quorum.
+func (s *Session) SetDelegated(delegated bool) { s.delegated.Store(delegated) }
 
 // HasRemoteWriter reports whether a client in another process may write the volume. It needs the barrier.
 func (v *Volume) HasRemoteWriter() bool {

@@ -53,6 +53,8 @@ type Session struct {
 
 	remote  Remote  // set if the client is another process
 	request Request // the change that a remote client is making, or else localRequest
+	// delegated is set while nobody else can change the volume without asking the session's client.
+	delegated atomic.Bool
 
 	// A transient session serves one request, such as one of S3. It is not among its volume's sessions and needs no
 	// closing, so each of its edits must be admitted by itself, with the request's try keys.

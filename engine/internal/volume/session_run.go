@@ -26,6 +26,9 @@ func (s *Session) Confirm() error {
 	if s.frozen || s.volume.IsCheckpoint() { // What never changes cannot be stale.
 		return nil
 	}
+	if s.delegated.Load() { // The client checks its lease, and no later leader changes the volume before that ends.
+		return nil
+	}
 	return s.volume.group.Store.Confirm()
 }
 
@@ -88,8 +91,19 @@ func (s *Session) admit(alive context.Context, priority journal.Priority, n int6
 			return err
 		}
 	}
+	if s.transient { // This is the wait. The edit recalls too, but by then the request may hold what others need.
+		release, err := s.volume.leases.RecallForWriter(alive)
+		if err != nil {
+			return err
+		}
+		defer release()
+	}
 	s.volume.paceCaches(s)
-	return s.volume.tenant.AdmitWrite(priority, n)
+	err := s.volume.tenant.AdmitWrite(priority, n)
+	if (errors.Is(err, errs.ErrQuota) || errors.Is(err, errs.ErrNoSpace)) && s.request.Overdraw(n) {
+		return s.volume.tenant.AdmitWrite(max(priority, journal.Metadata), n)
+	}
+	return err
 }
 
 // Change runs one operation that edits the tree. The operation may be run more than once.
@@ -109,6 +123,13 @@ func (s *Session) changeAdmitted(
 	alive context.Context, priority journal.Priority, putAgain func() error, operate func(*filesys.Txn) error,
 ) error {
 	v := s.volume
+	if s.transient {
+		release, err := v.leases.RecallForWriter(alive)
+		if err != nil {
+			return err
+		}
+		defer release()
+	}
 	err := s.retryMissing(alive, s.request.IsReplay(), func(wait bool, guard filesys.ImportGuard) error {
 		return v.group.retryIfCommitCameFirst(putAgain, func() error {
 			if err := v.LockWriter(s.remote); err != nil {

@@ -30,6 +30,12 @@ type Leases interface {
 	// AwaitReplays returns once the clients that were writing before a restart have replayed their changes, or are
 	// late. The caller holds no lock.
 	AwaitReplays(ctx context.Context) error
+	// Drain returns once the volume has every change that a client with a delegation has answered. The caller holds no
+	// lock.
+	Drain(ctx context.Context) error
+	// RecallForWriter ends any delegation, and lets none begin until a while after release is called. The caller holds
+	// no lock.
+	RecallForWriter(ctx context.Context) (release func(), err error)
 }
 
 // Volume is a tree and its users. It is a disk, a checkpoint, a link's history, or a nameless copy of one of those.

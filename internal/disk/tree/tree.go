@@ -22,6 +22,7 @@ type Tree struct {
 	root  Ref
 	owner uint64
 	waits bool
+	known *keyRanges // set if the tree is partial
 }
 
 // Waiting returns a read-only copy of the tree, whose reads wait for the bucket instead of failing with Cold.
@@ -43,6 +44,9 @@ func (t *Tree) Mapped() int64 { return t.root.mapped }
 
 // Get returns the item with the given key. Its bytes are valid until the tree next changes.
 func (t *Tree) Get(key []byte) (Item, bool, error) {
+	if t.known != nil && t.known.end(key) == nil {
+		return Item{}, false, Unknown{slices.Clone(key)}
+	}
 	n, err := t.load(t.root)
 	for err == nil && !n.leaf() {
 		n, err = t.load(n.children[n.childIndex(key)])
@@ -59,6 +63,9 @@ func (t *Tree) Get(key []byte) (Item, bool, error) {
 // Scan visits, in order, the items whose key is at least from and less than to, until visit
 // returns false.
 func (t *Tree) Scan(from, to []byte, visit func(Item) bool) error {
+	if t.known != nil {
+		return t.scanKnown(from, to, visit)
+	}
 	_, err := t.scan(t.root, from, to, visit)
 	return err
 }

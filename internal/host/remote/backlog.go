@@ -67,6 +67,7 @@ type pastChange struct {
 // change is a change whose caller is still waiting.
 type change struct {
 	call
+	source *file // what a copy reads
 	// survived is set if its reply was lost, and the next server had it all the same.
 	survived bool
 	result   uint64
@@ -125,12 +126,25 @@ func (s *session) change(c *change) error {
 		if err != nil {
 			return err
 		}
-		if s.send(conn, c) {
-			if err := c.wait(); !errors.Is(err, errDisconnected) {
-				return err
-			}
+		if err := s.changeOn(conn, c); !errors.Is(err, errDisconnected) {
+			return err
 		}
 	}
+}
+
+// changeOn makes a change on one connection. A change that its delegation cannot answer ends that delegation, since the
+// view would not know what the server had done.
+func (s *session) changeOn(conn *connection, c *change) error {
+	if d := conn.delegation.Load(); d != nil {
+		if err := d.change(c); !errors.Is(err, errNotLocal) {
+			return err
+		}
+		d.giveBack()
+	}
+	if !s.send(conn, c) {
+		return errDisconnected
+	}
+	return c.wait()
 }
 
 // hasSurvived reports whether the server has a change whose reply was lost. If the caller is giving up, the change is
@@ -192,10 +206,7 @@ func (s *session) noteReply(c *change, reply *wire.Reply) {
 	b.unsynced = append(b.unsynced, kept)
 	b.count(changeCost + cap(kept.payload))
 	if len(b.unsynced) == 1 || b.bytes >= maxBacklog/2 {
-		select {
-		case s.wantSync <- struct{}{}:
-		default:
-		}
+		signal(s.wantSync)
 	}
 }
 

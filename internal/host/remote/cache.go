@@ -45,6 +45,8 @@ func newCache(kernel vfs.Cache) *cache {
 
 func (c *cache) renewed(asked time.Time) { c.trusted.Store(new(asked.Add(cacheTime))) }
 
+func (c *cache) isTrusted() bool { return time.Until(*c.trusted.Load()) > 0 }
+
 // note is called with each answer, before the kernel has it.
 func (c *cache) note(told ...vfs.Notice) {
 	now := time.Now()
@@ -56,10 +58,7 @@ func (c *cache) note(told ...vfs.Notice) {
 		}
 	}
 	if len(c.known) >= maxKnown {
-		select {
-		case c.full <- struct{}{}:
-		default:
-		}
+		signal(c.full)
 	}
 }
 

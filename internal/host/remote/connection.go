@@ -6,8 +6,10 @@ import (
 	"fmt"
 	"net"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	"github.com/coppicefs/coppice/internal/disk/address"
 	"github.com/coppicefs/coppice/internal/protocol/wire"
 )
 
@@ -26,15 +28,28 @@ type connection struct {
 	disconnect context.CancelCauseFunc
 	drained    chan struct{} // closed once every call has had its outcome
 
+	// These are set by the greeting.
+	rules    uint32
+	cacheKey []byte
+
+	stream      *stream
+	delegation  atomic.Pointer[delegation]
+	hasStreamed atomic.Bool // set once it has had a delegation
+	offers      chan struct{}
+	demands     demands
+
 	mu     sync.Mutex
 	lastID uint64
 	calls  map[uint64]*call // nil once drained
+	spaces map[address.Epoch]*scopedSpace
 }
 
 // call is one attempt at a request.
 type call struct {
 	request *wire.Request
 	payload []byte
+	// file is the open file that the request is about or that it opens, if any.
+	file *file
 	// into, if set, is where the reply's payload goes.
 	into []byte
 	// answered runs before any later reply is read, and before the connection is drained. It must not wait.
@@ -48,8 +63,10 @@ type call struct {
 func newConnection(socket net.Conn) *connection {
 	conn := &connection{
 		socket: socket, out: wire.NewWriter(socket), notices: make(chan []*wire.Place, 1),
-		drained: make(chan struct{}), calls: map[uint64]*call{},
+		drained: make(chan struct{}), calls: map[uint64]*call{}, spaces: map[address.Epoch]*scopedSpace{},
+		offers: make(chan struct{}, 1), demands: demands{arrived: make(chan struct{}, 1)},
 	}
+	conn.stream = newStream(conn)
 	conn.ended, conn.disconnect = context.WithCancelCause(context.Background())
 	context.AfterFunc(conn.ended, func() { _ = socket.Close() })
 	go func() {
@@ -82,14 +99,39 @@ func (conn *connection) receive(in *wire.Reader) error {
 		}
 		if reply.GetId() != 0 {
 			err = conn.finish(in, reply, n)
-		} else if n > 0 || len(conn.notices) > 0 && len(reply.GetNotices()) > 0 {
-			err = errors.New("the server sent an invalidation that the protocol does not allow here")
-		} else if len(reply.GetNotices()) > 0 {
-			conn.notices <- reply.GetNotices()
+		} else {
+			err = conn.takePush(reply, n)
 		}
 		if err != nil {
 			return err
 		}
+	}
+}
+
+// takePush takes a frame that answers no request.
+func (conn *connection) takePush(push *wire.Reply, payload int) error {
+	switch {
+	case payload > 0 || len(conn.notices) > 0 && len(push.GetNotices()) > 0:
+		return errors.New("the server sent an invalidation that the protocol does not allow here")
+	case len(push.GetNotices()) > 0:
+		conn.notices <- push.GetNotices()
+	case push.GetOffer():
+		signal(conn.offers)
+	case push.GetProgress() != nil:
+		conn.stream.acknowledge(push.GetProgress())
+	case push.GetDemand() != nil:
+		conn.demands.add(push.GetDemand())
+	}
+	return nil
+}
+
+// acquire takes a slot of one of the session's semaphores, or reports false if the connection is lost first.
+func (conn *connection) acquire(slots chan struct{}) bool {
+	select {
+	case slots <- struct{}{}:
+		return true
+	case <-conn.ended.Done():
+		return false
 	}
 }
 

@@ -7,6 +7,9 @@ import (
 	"math"
 	"time"
 
+	"golang.org/x/time/rate"
+
+	"github.com/coppicefs/coppice/internal/backoff"
 	"github.com/coppicefs/coppice/internal/protocol/wire"
 	"github.com/coppicefs/coppice/vfs"
 )
@@ -15,16 +18,18 @@ import (
 //
 // A kernel forgets a write that has failed, and a file system goes on from there. So where a mount's call would give up
 // and leave the next to try again, a Device fails for good: at a call that takes longer than Options.Patience, and at
-// a change or a sync that fails, even for want of space. The disk is then as a power cut would have left it.
+// a change or a sync that fails. The disk is then as a power cut would have left it. A change for which the quota or the
+// journal has no room waits, within the same patience.
 type Device struct {
 	*session
 	patience time.Duration
+	waitLog  rate.Sometimes
 }
 
 // OpenDevice starts a session, which is exclusive if it can write. Only that start is bound by ctx. The cache is
 // told when the disk may have another size.
 func OpenDevice(ctx context.Context, dial Dial, opts Options, cache vfs.Cache) (*Device, error) {
-	d := &Device{patience: opts.Patience}
+	d := &Device{patience: opts.Patience, waitLog: rate.Sometimes{Interval: 10 * time.Second}}
 	opts.Patience, opts.Exclusive = math.MaxInt64, !opts.ReadOnly && opts.Ref.Checkpoint == ""
 	d.session = newSession(dial, opts, cache)
 	d.device = true
@@ -107,11 +112,28 @@ func (d *Device) bounded(call func() error) error {
 
 // vital is like bounded, but also fails the device if the call fails.
 func (d *Device) vital(call func() error) error {
-	err := d.bounded(call)
+	err := d.bounded(func() error { return d.awaitRoom(call) })
 	if err != nil {
 		d.Fail(err)
 	}
 	return err
+}
+
+func lacksRoom(err error) bool { return errors.Is(err, vfs.ErrNoSpace) || errors.Is(err, vfs.ErrQuota) }
+
+// awaitRoom repeats a call for as long as the server has no room for it, or until the device fails.
+func (d *Device) awaitRoom(call func() error) error {
+	delays := backoff.Backoff{First: firstDelay, Max: time.Second}
+	for {
+		err := call()
+		if !lacksRoom(err) {
+			return err
+		}
+		d.waitLog.Do(func() { d.opts.Log.Warn("the device is waiting for room", "cause", err) })
+		if delays.Wait(d.ended) != nil {
+			return err
+		}
+	}
 }
 
 // Close makes the writes durable and ends the session.

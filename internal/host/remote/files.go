@@ -20,6 +20,10 @@ type file struct {
 	era      atomic.Int64 // the disk's era at the file's last successful request
 	stale    atomic.Bool  // it could not be opened again, so no server knows its number
 
+	checkedBy atomic.Pointer[delegation] // the last one under which the file was known not to be stale
+	hasLocked atomic.Bool
+	reads     sequence
+
 	owners map[uint64]struct{} // the owners that may have taken fcntl locks through it; session.mu guards it
 }
 
@@ -52,6 +56,7 @@ func (s *session) Open(ino vfs.Ino, writable bool) (vfs.File, error) {
 			At:       &wire.Place{Ino: uint64(ino), Handle: f.number},
 			Writable: writable,
 		},
+		file: f,
 	}
 	c.answered = func(reply *wire.Reply) {
 		if reply.GetError() == nil {
@@ -73,7 +78,7 @@ func (s *session) Create(dir vfs.Ino, name string, spec vfs.Spec) (vfs.File, vfs
 		return nil, vfs.Attr{}, err
 	}
 	c := newChange(&wire.Request{Op: wire.Op_OP_CREATE, At: target(dir, name), Spec: wire.NewSpec(spec)})
-	c.request.At.Handle = f.number
+	c.file, c.request.At.Handle = f, f.number
 	c.succeeded = func(reply *wire.Reply) {
 		f.era.Store(reply.GetEra())
 		f.opened(reply.GetAttr())
@@ -90,7 +95,8 @@ func (s *session) Create(dir vfs.Ino, name string, spec vfs.Spec) (vfs.File, vfs
 
 func (s *session) Copy(to vfs.File, offset int64, source vfs.File, from, n int64) (int64, error) {
 	c := to.(*file).newChange(wire.Op_OP_COPY, offset)
-	c.request.From, c.request.Count = source.(*file).at(from), n
+	c.source = source.(*file)
+	c.request.From, c.request.Count = c.source.at(from), n
 	err := s.change(c)
 	return c.reply.GetCount(), err
 }
@@ -100,11 +106,12 @@ func (f *file) at(offset int64) *wire.Place {
 }
 
 func (f *file) newCall(op wire.Op, offset int64) *call {
-	return &call{request: &wire.Request{Op: op, At: f.at(offset)}}
+	return &call{request: &wire.Request{Op: op, At: f.at(offset)}, file: f}
 }
 
 func (f *file) newChange(op wire.Op, offset int64) *change {
 	c := newChange(&wire.Request{Op: op, At: f.at(offset)})
+	c.file = f
 	c.succeeded = func(reply *wire.Reply) {
 		if !c.survived {
 			f.era.Store(reply.GetEra())

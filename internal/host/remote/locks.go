@@ -67,6 +67,7 @@ func (f *file) lock(ctx context.Context, op wire.Op, l vfs.Lock, slots chan stru
 	if l.Mode == vfs.LockNone && !mayHold {
 		return nil
 	}
+	f.hasLocked.Store(true)
 	if l.Mode == vfs.LockNone && !l.Flock && l.First == 0 && l.Last == vfs.LockToEnd {
 		f.forgetOwner(l.Owner) // This comes first, since another of the owner's threads may take a lock meanwhile.
 	}

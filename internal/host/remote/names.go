@@ -92,18 +92,6 @@ func (s *session) Readlink(ino vfs.Ino) (string, error) {
 	return string(c.data), err
 }
 
-// Forget sends a request only for an unlinked inode that the server is keeping. It keeps none for a new connection.
-func (s *session) Forget(ino vfs.Ino) {
-	s.mu.Lock()
-	_, kept := s.orphans[ino]
-	delete(s.orphans, ino)
-	conn := s.conn
-	s.mu.Unlock()
-	if kept && conn != nil {
-		conn.send(&wire.Request{Op: wire.Op_OP_FORGET, At: target(ino, "")}, nil)
-	}
-}
-
 func (s *session) Lookup(dir vfs.Ino, name string) (vfs.Attr, error) {
 	return attrOf(s.read(wire.Op_OP_LOOKUP, target(dir, name)))
 }

@@ -55,6 +55,7 @@ func (s *session) begin(ctx context.Context) (conn *connection, err error) {
 // stayConnected replaces each connection that is lost, until the session ends.
 func (s *session) stayConnected(conn *connection) {
 	for conn != nil {
+		s.manageDelegation(conn)
 		<-conn.drained
 		if s.ended.Err() != nil {
 			return
@@ -105,7 +106,7 @@ func (s *session) reconnect() *connection {
 		}
 		s.mu.Lock()
 		noRoom = nil
-		if errors.Is(err, vfs.ErrTooLarge) {
+		if errors.Is(err, vfs.ErrTooLarge) || lacksRoom(err) {
 			// The error is not wrapped, so that programs get EIO.
 			noRoom = errors.New("the server has not taken the session back: " + err.Error())
 		}
@@ -155,6 +156,7 @@ func (s *session) hello(conn *connection, resume bool) error {
 	if welcome == nil {
 		return asFinal(cmp.Or(err, errors.New("the server's greeting lacks the session's state")))
 	}
+	conn.rules, conn.cacheKey = welcome.GetRules(), welcome.GetCacheKey()
 	if !resume {
 		s.readOnly, s.blank = welcome.GetReadOnly(), welcome.GetBlank()
 		s.cacheTime = time.Duration(welcome.GetCacheNanos())
@@ -172,11 +174,13 @@ func (s *session) hello(conn *connection, resume bool) error {
 func (s *session) renew(conn *connection) {
 	for {
 		asked := time.Now()
-		if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_RENEW}); err != nil {
+		reply, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_RENEW})
+		if err != nil {
 			conn.disconnect(err)
 			return
 		}
 		s.cache.renewed(asked)
+		s.noteClock(reply.GetUnixNano(), asked)
 		select {
 		case <-time.After(renewal - time.Since(asked)):
 		case <-conn.ended.Done():
@@ -196,8 +200,12 @@ func (s *session) resume(conn *connection) error {
 	if err := s.reopen(conn); err != nil {
 		return err
 	}
-	if _, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_RESUMED}); err != nil {
+	resumed, err := conn.roundTrip(&wire.Request{Op: wire.Op_OP_RESUMED})
+	if err != nil {
 		return err
+	}
+	if resumed.GetOffer() && conn.hasSameRules() {
+		s.delegate(conn)
 	}
 	for {
 		s.mu.Lock()

@@ -7,9 +7,10 @@
 //   - A connection carries no new request until the backlog has been replayed on it, in order.
 //   - If that cannot be done, the session fails, and every call fails from then on.
 //   - The kernel's cache is dropped within vfs.CacheLease of asking for the last renewal that was granted.
+//   - A request is answered from a delegation's view only within that time too.
 //
-// Lock order: session.ordering, session.mu, then any mutex of a smaller part. Nothing waits for the network
-// under session.mu.
+// Lock order: session.ordering or a stream's lock, session.mu, then any mutex of a smaller part. Nothing waits for the
+// network under session.mu.
 package remote
 
 import (
@@ -26,12 +27,16 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/coppicefs/coppice/internal/host/hostcache"
 	"github.com/coppicefs/coppice/internal/protocol/wire"
 	"github.com/coppicefs/coppice/vfs"
 )
 
 // DefaultPatience is how long calls wait for a server, unless Options say otherwise.
 const DefaultPatience = time.Minute
+
+// ownCacheBytes is the size of the cache of a session that is given none.
+const ownCacheBytes = 32 << 20
 
 // Options describe a session.
 type Options struct {
@@ -43,7 +48,11 @@ type Options struct {
 	Lease uint64
 	// Patience is how long calls wait while there is no server. They then fail, until there is one.
 	Patience time.Duration
-	Log      *slog.Logger
+	// Cache holds the data that the session reads. By default the session has a small one of its own, in memory.
+	Cache *hostcache.Cache
+	// Server names whatever the Dial authenticates, such as by its URLs. Only sessions with one name share cached data.
+	Server string
+	Log    *slog.Logger
 }
 
 // Dial connects to whichever server has the disk now, as client.Client.DialMount does. An error with the
@@ -69,6 +78,9 @@ func NewLease() uint64 {
 }
 
 func (s *session) start(ctx context.Context) error {
+	if s.opts.Cache == nil {
+		s.opts.Cache, _ = hostcache.Open(hostcache.Options{Memory: ownCacheBytes}) // With no folder, it cannot fail.
+	}
 	conn, err := s.begin(ctx)
 	if err != nil {
 		s.fail(err)
@@ -92,12 +104,13 @@ type session struct {
 	ended     context.Context // cancelled, with the reason, when the session fails or is closed
 	end       context.CancelCauseFunc
 	tasks     sync.WaitGroup
-	leaving   atomic.Bool // set once Close says goodbye, after which a lost connection is not logged
+	leaving   atomic.Bool  // set once Close says goodbye, after which a lost connection is not logged
+	skew      atomic.Int64 // what must be added to this machine's clock, in nanoseconds
 
 	// These are semaphores. Each has a slot taken for every request of its kind that awaits a reply.
-	calls, changes, lockWaits chan struct{}
-	ordering                  sync.Mutex // held from when a change is numbered until it has been sent
-	wantSync                  chan struct{}
+	calls, changes, lockWaits, readAheads chan struct{}
+	ordering                              sync.Mutex // held from when a change is numbered until it has been sent
+	wantSync                              chan struct{}
 
 	mu          sync.Mutex
 	conn        *connection   // nil until a connection has replayed the backlog
@@ -120,6 +133,7 @@ func newSession(dial Dial, opts Options, kernel vfs.Cache) *session {
 		dial: dial, opts: opts, lease: cmp.Or(opts.Lease, NewLease()), cache: newCache(kernel),
 		calls: make(chan struct{}, wire.MaxCalls), changes: make(chan struct{}, vfs.MaxAwaited),
 		lockWaits: make(chan struct{}, wire.MaxLockWaits), wantSync: make(chan struct{}, 1),
+		readAheads:  make(chan struct{}, maxReadAheads),
 		connChanged: make(chan struct{}), files: map[vfs.Ino][]*file{}, orphans: map[vfs.Ino]struct{}{},
 	}
 	s.backlog.awaited = map[uint64]*change{}
@@ -167,7 +181,11 @@ func (s *session) do(c *call) error {
 		if err != nil {
 			return err
 		}
-		if err := conn.start(c).wait(); !errors.Is(err, errDisconnected) {
+		err = s.answerLocally(conn, c)
+		if errors.Is(err, errNotLocal) {
+			err = conn.start(c).wait()
+		}
+		if !errors.Is(err, errDisconnected) {
 			return err
 		}
 	}

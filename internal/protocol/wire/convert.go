@@ -103,6 +103,33 @@ func (l *Lock) VFS() vfs.Lock {
 	}
 }
 
+// HasValidMode reports whether a request's mode is that of a rename or of an extended attribute.
+func (r *Request) HasValidMode() bool {
+	return r.GetMode() <= max(uint32(vfs.RenameExchange), uint32(vfs.XattrReplace))
+}
+
+// Entries returns how many entries of a directory a request may be given.
+func (r *Request) Entries() int { return int(min(max(r.GetCount(), 1), MaxEntries)) }
+
+// SetDirPage makes a reply carry a page of a listing.
+func (reply *Reply) SetDirPage(page vfs.DirPage) {
+	reply.Count, reply.Entries = int64(page.Parent), make([]*Entry, len(page.Entries))
+	for i, e := range page.Entries {
+		reply.Entries[i] = &Entry{Name: []byte(e.Name), Ino: uint64(e.Ino), Type: e.Type, Cookie: uint64(e.Cookie)}
+		if page.Attrs != nil {
+			reply.Entries[i].Attr = NewAttr(page.Attrs[i])
+		}
+	}
+}
+
+// NewNames converts the names of extended attributes.
+func NewNames(names []string) (converted [][]byte) {
+	for _, name := range names {
+		converted = append(converted, []byte(name))
+	}
+	return converted
+}
+
 // Inode returns the inode number that a request is about.
 func (p *Place) Inode() vfs.Ino { return vfs.Ino(p.GetIno()) }
 

@@ -34,6 +34,11 @@ const (
 	MaxLockWaits = 1024
 	// MaxFiles is the most files that may be open.
 	MaxFiles = 1 << 17
+	// MaxStreamed is the most streamed requests that have not been acknowledged, and MaxStreamedBytes is the most that
+	// their Sizes may total.
+	MaxStreamed, MaxStreamedBytes = 1024, 16 << 20
+	// MaxExtents is the most extents that one request reads or locates.
+	MaxExtents = 1024
 )
 
 // Pulse is the longest time for which a healthy server sends nothing.
@@ -46,6 +51,9 @@ const (
 
 // IsChange reports whether the op changes the disk, so that its request carries a Step.
 func (op Op) IsChange() bool { return op >= Op_OP_MAKE }
+
+// Size returns the bytes that a request and its payload take in a frame.
+func Size(r *Request, payload []byte) int { return proto.Size(r) + len(payload) }
 
 // Reader reads frames.
 type Reader struct {
@@ -91,13 +99,34 @@ type Writer struct {
 	frame []byte
 }
 
-// NewWriter returns a Writer that has sent each frame when Send returns.
+// NewWriter returns a Writer with a buffer.
 func NewWriter(out io.Writer) *Writer { return &Writer{out: bufio.NewWriterSize(out, bufferSize)} }
 
-// Send writes one frame.
-func (w *Writer) Send(m proto.Message, payload []byte) (err error) {
+// Send writes one frame, and returns once that and all queued frames have been sent.
+func (w *Writer) Send(m proto.Message, payload []byte) error {
 	w.mu.Lock()
 	defer w.mu.Unlock()
+	if err := w.write(m, payload); err != nil {
+		return err
+	}
+	return w.out.Flush()
+}
+
+// Queue writes one frame, which may stay in the buffer until the next Send or Flush.
+func (w *Writer) Queue(m proto.Message, payload []byte) error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.write(m, payload)
+}
+
+// Flush sends the queued frames.
+func (w *Writer) Flush() error {
+	w.mu.Lock()
+	defer w.mu.Unlock()
+	return w.out.Flush()
+}
+
+func (w *Writer) write(m proto.Message, payload []byte) (err error) {
 	w.frame = append(w.frame[:0], make([]byte, headerSize)...)
 	w.frame, err = proto.MarshalOptions{}.MarshalAppend(w.frame, m)
 	if err != nil {
@@ -105,7 +134,7 @@ func (w *Writer) Send(m proto.Message, payload []byte) (err error) {
 	}
 	binary.BigEndian.PutUint32(w.frame, uint32(len(w.frame)-headerSize))
 	binary.BigEndian.PutUint32(w.frame[4:], uint32(len(payload)))
-	_, _ = w.out.Write(w.frame) // Flush reports the errors of these writes.
-	_, _ = w.out.Write(payload)
-	return w.out.Flush()
+	_, _ = w.out.Write(w.frame) // The next write reports its error.
+	_, err = w.out.Write(payload)
+	return err
 }

@@ -66,6 +66,7 @@ var codes = []struct {
 	{engine.ErrWrongKey, connect.CodeInvalidArgument},
 	{engine.ErrUnavailable, connect.CodeUnavailable},
 	{engine.ErrTryRunning, connect.CodeUnavailable},
+	{engine.ErrNotDrained, connect.CodeUnavailable},
 	{engine.ErrFenced, connect.CodeUnavailable},
 	{engine.ErrBucket, connect.CodeUnavailable},
 	{engine.ErrTooLarge, connect.CodeResourceExhausted},
@@ -99,7 +100,8 @@ func withCode(err error) error {
 		}
 	}
 	coded := connect.NewError(code, errors.New(strings.ToValidUTF8(engine.Redact(err.Error()), "?")))
-	if errors.Is(err, engine.ErrBucket) || errors.Is(err, engine.ErrTryRunning) {
+	if errors.Is(err, engine.ErrBucket) || errors.Is(err, engine.ErrTryRunning) ||
+		errors.Is(err, engine.ErrNotDrained) {
 		coded.Meta().Set(coppicev1.FinalHeader, "1")
 	}
 	if errors.Is(err, engine.ErrNoBase) {

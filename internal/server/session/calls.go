@@ -17,14 +17,21 @@ func invalid(format string, args ...any) error {
 // call runs a request that changes no file. It frees the request's slot before it replies, so a client that keeps to
 // wire.MaxCalls is never refused.
 func (c *connection) call(r request) {
+	if c.stream.await(c.ctx, r.behind) != nil {
+		return
+	}
 	lease, reply := c.lease.Load(), &wire.Reply{}
 	var payload []byte
 	var err error
 	if r.GetAt().GetHandle() != 0 {
 		reply.Era = lease.Era()
 	}
-	switch n := r.GetCount(); {
-	case r.GetOp() != wire.Op_OP_READ:
+	n := r.GetCount()
+	if r.GetOp() == wire.Op_OP_READ_EXTENTS {
+		n = extentBytes(r)
+	}
+	switch {
+	case r.GetOp() != wire.Op_OP_READ && r.GetOp() != wire.Op_OP_READ_EXTENTS:
 		payload, err = c.callSession(lease, r, reply)
 	case n < 0 || n > wire.MaxPayload:
 		err = invalid("cannot read %d bytes in one request", n)
@@ -34,11 +41,22 @@ func (c *connection) call(r request) {
 		payload, giveBack, err = c.borrow(c.forRead, int(n), func() {})
 		if err == nil {
 			defer giveBack()
-			payload, err = c.readFile(r.GetAt(), payload)
+			payload, err = c.readData(lease, r, reply, payload)
 		}
 	}
 	c.calls.Release(1)
 	c.answer(r, reply, payload, err)
+}
+
+// readData returns the part of p that a read has filled.
+func (c *connection) readData(lease *engine.Lease, r request, reply *wire.Reply, p []byte) ([]byte, error) {
+	if r.GetOp() == wire.Op_OP_READ {
+		return c.readFile(r.GetAt(), p)
+	}
+	if err := c.readExtents(lease, r, reply, p); err != nil {
+		return nil, err
+	}
+	return p, nil
 }
 
 func (c *connection) readFile(at *wire.Place, p []byte) ([]byte, error) {
@@ -68,7 +86,7 @@ func (c *connection) callSession(lease *engine.Lease, r request, reply *wire.Rep
 	case op == wire.Op_OP_CLOSE:
 		return nil, c.closeFile(at.GetHandle())
 	case at.GetHandle() != 0:
-		return nil, c.callFile(r, reply)
+		return nil, c.callFile(lease, r, reply)
 	}
 	switch r.GetOp() {
 	case wire.Op_OP_REPLAYED:
@@ -77,6 +95,11 @@ func (c *connection) callSession(lease *engine.Lease, r request, reply *wire.Rep
 		err = c.reopen(lease, r.GetReopen(), reply)
 	case wire.Op_OP_RESUMED:
 		err = lease.Resumed()
+		reply.Offer = err == nil && lease.MayDelegate()
+	case wire.Op_OP_DELEGATE:
+		err = delegate(lease, reply)
+	case wire.Op_OP_READ_KEYS:
+		payload, err = readKeys(lease, r, reply)
 	case wire.Op_OP_GOODBYE:
 		err = lease.Close()
 	case wire.Op_OP_ABANDON:
@@ -114,9 +137,7 @@ func (c *connection) callSession(lease *engine.Lease, r request, reply *wire.Rep
 	case wire.Op_OP_XATTRS:
 		var names []string
 		names, err = lease.Xattrs(at.Inode())
-		for _, name := range names {
-			reply.Names = append(reply.Names, []byte(name))
-		}
+		reply.Names = wire.NewNames(names)
 	default:
 		err = invalid("%v is not a request about a session", r.GetOp())
 	}
@@ -124,23 +145,16 @@ func (c *connection) callSession(lease *engine.Lease, r request, reply *wire.Rep
 }
 
 func readDir(lease *engine.Lease, r request, reply *wire.Reply) error {
-	limit := int(min(max(r.GetCount(), 1), wire.MaxEntries))
-	page, err := lease.ReadDirPage(r.GetAt().Inode(), engine.Cookie(r.GetAt().GetOffset()), limit, r.GetWithAttrs())
+	at := r.GetAt()
+	page, err := lease.ReadDirPage(at.Inode(), engine.Cookie(at.GetOffset()), r.Entries(), r.GetWithAttrs())
 	if err != nil {
 		return err
 	}
-	reply.Count = int64(page.Parent)
-	for i, e := range page.Entries {
-		entry := &wire.Entry{Name: []byte(e.Name), Ino: uint64(e.Ino), Type: e.Type, Cookie: uint64(e.Cookie)}
-		if r.GetWithAttrs() {
-			entry.Attr = wire.NewAttr(page.Attrs[i])
-		}
-		reply.Entries = append(reply.Entries, entry)
-	}
+	reply.SetDirPage(page)
 	return nil
 }
 
-func (c *connection) callFile(r request, reply *wire.Reply) error {
+func (c *connection) callFile(lease *engine.Lease, r request, reply *wire.Reply) error {
 	f, err := c.file(r.GetAt())
 	if err != nil {
 		return err
@@ -150,6 +164,8 @@ func (c *connection) callFile(r request, reply *wire.Reply) error {
 		err = withAttr(reply)(f.Stat())
 	case wire.Op_OP_SYNC:
 		err = f.Sync()
+	case wire.Op_OP_LOCATE:
+		err = locate(lease, f, r, reply)
 	case wire.Op_OP_SEEK_DATA:
 		reply.Count, err = f.SeekData(r.GetAt().GetOffset())
 	case wire.Op_OP_SEEK_HOLE:
@@ -179,6 +195,9 @@ func (c *connection) startLock(r request) bool {
 	c.mu.Unlock()
 	c.tasks.Go(func() {
 		defer cancel()
+		if c.stream.await(c.ctx, r.behind) != nil {
+			return
+		}
 		f, err := c.file(r.GetAt())
 		if err == nil {
 			err = f.Lock(ctx, r.GetLock().VFS())

@@ -14,6 +14,11 @@ import (
 func (c *connection) makeChanges() {
 	var broken error
 	for r := range c.changes {
+		if r.GetStreamed() {
+			c.runStreamed(r)
+			c.reportProgress()
+			continue
+		}
 		reply, err := &wire.Reply{}, cmp.Or(c.ctx.Err(), broken)
 		if err == nil {
 			err = c.makeChange(c.lease.Load(), r, reply)
@@ -22,7 +27,9 @@ func (c *connection) makeChanges() {
 			broken = err
 		}
 		r.giveBack()
+		c.awaited.Release(1)
 		c.answer(r, reply, nil, err)
+		c.reportProgress()
 	}
 }
 
@@ -31,7 +38,8 @@ func (c *connection) makeChange(lease *engine.Lease, r request, reply *wire.Repl
 	change := &engine.Change{
 		Sequence: step.GetSequence(), Awaited: step.GetAwaited(),
 		Piecemeal: r.GetOp() == wire.Op_OP_ALLOCATE || r.GetOp() == wire.Op_OP_COPY,
-		Replay:    step.GetReplay(), Time: time.Unix(0, step.GetUnixNano()), Others: step.GetOthers(),
+		Replay:    step.GetReplay(), Delegated: r.GetStreamed(),
+		Time: time.Unix(0, step.GetUnixNano()), Others: step.GetOthers(),
 	}
 	reply.Era = lease.Era()
 	err := lease.Apply(change, func() (uint64, error) {
@@ -57,7 +65,7 @@ func (c *connection) makeChange(lease *engine.Lease, r request, reply *wire.Repl
 
 func (c *connection) changeSession(lease *engine.Lease, r request, reply *wire.Reply) error {
 	at, from := r.GetAt(), r.GetFrom()
-	if r.GetMode() > max(uint32(engine.RenameExchange), uint32(engine.XattrReplace)) {
+	if !r.HasValidMode() {
 		return invalid("%d is not a mode", r.GetMode())
 	}
 	switch r.GetOp() {

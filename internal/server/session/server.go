@@ -18,6 +18,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/disk/filesys"
 	"github.com/coppicefs/coppice/internal/protocol/wire"
 )
 
@@ -34,9 +35,12 @@ type connection struct {
 	idle   *time.Timer
 	hold   atomic.Pointer[func(error)] // ends the pause that the client was last asked for
 
-	changes  chan request
+	stream   stream
+	changes  chan request // with the streamed requests
 	renewals chan request
+	renewed  chan struct{}
 	dropped  chan struct{}
+	awaited  *semaphore.Weighted // the changes that are not streamed
 	calls    *semaphore.Weighted
 	waits    *semaphore.Weighted
 	reads    *semaphore.Weighted
@@ -52,6 +56,8 @@ type request struct {
 	*wire.Request
 	payload  []byte
 	giveBack func() // releases the payload's buffer
+	size     int    // its wire.Size, if it is streamed
+	behind   uint64 // how many streamed requests came before it
 }
 
 // Serve answers one connection until it ends or ctx does. It then closes the connection, and returns the reason. The
@@ -59,8 +65,9 @@ type request struct {
 func Serve(ctx context.Context, access *engine.Access, conn io.ReadWriteCloser) error {
 	c := &connection{
 		access: access, out: wire.NewWriter(conn),
-		changes: make(chan request, engine.MaxAwaited), renewals: make(chan request, 1),
-		dropped: make(chan struct{}, 1),
+		changes: make(chan request, engine.MaxAwaited+wire.MaxStreamed), renewals: make(chan request, 1),
+		renewed: make(chan struct{}, 1), dropped: make(chan struct{}, 1),
+		awaited: semaphore.NewWeighted(engine.MaxAwaited),
 		calls:   semaphore.NewWeighted(wire.MaxCalls), waits: semaphore.NewWeighted(wire.MaxLockWaits),
 		reads:     semaphore.NewWeighted(readBytes),
 		forChange: make(spare, 1), forRead: make(spare, 1), files: map[uint64]*engine.File{},
@@ -133,9 +140,13 @@ func offer[T any](queue chan T, value T) bool {
 
 // start runs a request in the background. It returns false if the client has too many such requests unanswered.
 func (c *connection) start(r request) bool {
+	r.behind = c.stream.received
 	switch op := r.GetOp(); {
+	case r.GetStreamed():
+		r.size = wire.Size(r.Request, r.payload)
+		return c.stream.receive(r.size) && offer(c.changes, r)
 	case op.IsChange():
-		return offer(c.changes, r)
+		return c.awaited.TryAcquire(1) && offer(c.changes, r)
 	case op == wire.Op_OP_RENEW:
 		return offer(c.renewals, r)
 	case op == wire.Op_OP_DROPPED:
@@ -197,8 +208,11 @@ func (c *connection) hello(r request) {
 	}
 	reply.Welcome.ReadOnly, reply.Welcome.Era = lease.ReadOnly(), lease.Era()
 	reply.Welcome.CacheNanos = int64(lease.CacheTime())
+	reply.Welcome.Rules, reply.Welcome.CacheKey = filesys.RulesVersion, lease.CacheKey()
 	c.lease.Store(lease)
 	c.answer(r, reply, nil, nil)
+	c.tasks.Go(func() { c.pushOffers(lease) })
+	c.tasks.Go(func() { c.pushDemands(lease) })
 	c.notify(lease)
 }
 
@@ -208,7 +222,9 @@ func (c *connection) renew() {
 	for {
 		select {
 		case r := <-c.renewals:
-			c.answer(r, &wire.Reply{}, nil, c.lease.Load().Renew())
+			err := c.lease.Load().Renew()
+			c.answer(r, &wire.Reply{UnixNano: time.Now().UnixNano()}, nil, err)
+			offer(c.renewed, struct{}{})
 		case <-time.After(wire.Pulse):
 			c.send(&wire.Reply{}, nil)
 		case <-c.ctx.Done():

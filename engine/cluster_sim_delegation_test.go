@@ -1,0 +1,230 @@
+package engine_test
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/host/remote"
+	"github.com/coppicefs/coppice/internal/server/session"
+	"github.com/coppicefs/coppice/vfs"
+)
+
+// A disk's only writer works against the model of a file system, while the cluster suffers the simulation's faults.
+// Between its calls come checkpoints, rollbacks and other writers, and it freezes and dies. Each call must have the
+// model's outcome, and each checkpoint must hold every change that had returned. Only a client whose lease has expired
+// may lose changes, and only the last ones that it has not synced.
+func TestClusterHistoriesOfADelegatedDiskMatchTheModel(t *testing.T) {
+	engine.ForEachClusterSeed(t, func(t *testing.T, seed uint64) {
+		h := &delegatedHistory{t: t, cluster: engine.StartSimulation(t, seed, nil), rng: rand.New(rand.NewPCG(seed, 0))}
+		must(h.cluster.Leader().Create(t.Context(), "a", engine.CreateOptions{}))
+		defer h.background.Wait()
+		h.settleOn(engine.NewModelTree())
+		h.mount()
+		defer func() { assert.NoError(t, h.client.Close()) }()
+
+		require.NoError(t, h.cluster.Run(h.work))
+		require.NoError(t, h.client.Sync())
+		h.cluster.CheckVoters()
+		require.Equal(t, h.model.Describe(), h.describe(""))
+		for _, saved := range h.checkpoints {
+			require.Equal(t, saved.model.Describe(), h.describe(saved.name), "checkpoint %s", saved.name)
+		}
+	})
+}
+
+type delegatedHistory struct {
+	t          *testing.T
+	cluster    *engine.Simulation
+	rng        *rand.Rand
+	background sync.WaitGroup
+	serial     int
+
+	client      *simulatedClient
+	model       engine.ModelTree
+	unsynced    []engine.ModelTree // the states since the last sync, which is the first of them
+	checkpoints []modelCheckpoint
+}
+
+type modelCheckpoint struct {
+	name  string
+	model engine.ModelTree
+}
+
+// simulatedClient is a remote mount with no kernel above it. While it is frozen, it sends nothing.
+type simulatedClient struct {
+	vfs.FileSystem
+	h      *delegatedHistory
+	frozen atomic.Bool
+}
+
+func (*simulatedClient) InvalidateInode(vfs.Ino)        {}
+func (*simulatedClient) InvalidateName(vfs.Ino, string) {}
+
+func (c *simulatedClient) dial(context.Context) (net.Conn, error) {
+	e, client, server := c.h.cluster.Connect()
+	if e == nil || c.frozen.Load() {
+		return nil, errors.New("there is no leader")
+	}
+	c.h.background.Go(func() { _ = session.Serve(context.Background(), e.Access, server) })
+	return &lossy{Conn: client, loses: c.frozen.Load}, nil
+}
+
+// persist repeats a call that is harmless to repeat, until a leader has answered it.
+func (h *delegatedHistory) persist(call func(*engine.Engine) error) {
+	err := errors.New("there is no leader")
+	for began := time.Now(); time.Since(began) < 2*time.Minute; time.Sleep(100 * time.Millisecond) {
+		if e, _, _ := h.cluster.Connect(); e != nil {
+			if err = call(e); err == nil {
+				return
+			}
+		}
+	}
+	require.NoError(h.t, err)
+}
+
+func (h *delegatedHistory) mount() {
+	h.client = &simulatedClient{h: h}
+	opts := remote.Options{Ref: vfs.Ref{Disk: "a"}, Patience: time.Minute, Log: h.cluster.Log("the client")}
+	h.persist(func(*engine.Engine) (err error) {
+		h.client.FileSystem, err = remote.Opener(h.t.Context(), h.client.dial, opts)(h.client)
+		return err
+	})
+}
+
+// settleOn says that the disk has a state, and that this is durable.
+func (h *delegatedHistory) settleOn(state engine.ModelTree) {
+	h.model, h.unsynced = state.Clone(), []engine.ModelTree{state.Clone()}
+}
+
+func (h *delegatedHistory) describe(checkpoint string) (lines []string) {
+	h.persist(func(e *engine.Engine) error {
+		ref := engine.Ref{Disk: "a", Checkpoint: checkpoint}
+		files, err := e.OpenFiles(h.t.Context(), ref, engine.OpenOptions{Frozen: true})
+		if err != nil {
+			return err
+		}
+		defer files.Close()
+		lines, err = engine.DescribeFiles(files)
+		return err
+	})
+	return lines
+}
+
+func (h *delegatedHistory) work(ctx context.Context) {
+	for ctx.Err() == nil {
+		for range 1 + h.rng.IntN(12) {
+			require.NoError(h.t, h.model.Step(h.client, h.rng))
+			h.unsynced = append(h.unsynced, h.model.Clone())
+		}
+		h.interrupt()
+		time.Sleep(time.Duration(h.rng.IntN(3)) * 150 * time.Millisecond)
+	}
+}
+
+// interrupt comes straight after a change, while the client may not have sent that.
+func (h *delegatedHistory) interrupt() {
+	switch choice := h.rng.IntN(100); {
+	case choice < 15:
+		h.checkpoints = append(h.checkpoints, modelCheckpoint{h.checkpoint(), h.model.Clone()})
+		h.settleOn(h.model)
+	case choice < 25:
+		require.NoError(h.t, h.client.Sync())
+		h.settleOn(h.model)
+	case choice < 30:
+		h.writeFromOutside()
+	case choice < 34 && len(h.checkpoints) > 0:
+		h.rollBack(h.checkpoints[h.rng.IntN(len(h.checkpoints))])
+	case choice == 40:
+		h.freeze()
+	case choice == 41:
+		h.die()
+	}
+}
+
+func (h *delegatedHistory) checkpoint() (name string) {
+	h.persist(func(e *engine.Engine) error {
+		h.serial++
+		name = fmt.Sprint("c", h.serial)
+		_, err := e.Checkpoint(h.t.Context(), "a", engine.CheckpointOptions{Name: name})
+		return err
+	})
+	return name
+}
+
+func (h *delegatedHistory) rollBack(to modelCheckpoint) {
+	h.persist(func(e *engine.Engine) error {
+		_, err := e.Rollback(h.t.Context(), engine.Ref{Disk: "a", Checkpoint: to.name}, engine.RollbackOptions{})
+		return err
+	})
+	h.settleOn(to.model)
+}
+
+func (h *delegatedHistory) writeFromOutside() {
+	content := fmt.Sprintf("%020d", h.rng.Uint64())
+	h.persist(func(e *engine.Engine) error {
+		files, err := e.OpenFiles(h.t.Context(), engine.Ref{Disk: "a"}, engine.OpenOptions{})
+		if err != nil {
+			return err
+		}
+		defer files.Close()
+		attr, err := files.Make(engine.Root, "outside", engine.Spec{Mode: 0o644})
+		if errors.Is(err, engine.ErrExists) {
+			attr, err = files.Lookup(engine.Root, "outside")
+		}
+		if err != nil {
+			return err
+		}
+		f, err := files.Open(attr.Ino, true)
+		if err != nil {
+			return err
+		}
+		return errors.Join(f.Write([]byte(content), 0, engine.WriteOptions{}), f.Sync())
+	})
+	h.model.Put("outside", content)
+	h.settleOn(h.model)
+}
+
+// survivor returns the state that a checkpoint has, which must be no earlier than the last sync.
+func (h *delegatedHistory) survivor(checkpoint string) engine.ModelTree {
+	got := h.describe(checkpoint)
+	i := slices.IndexFunc(h.unsynced, func(state engine.ModelTree) bool { return slices.Equal(state.Describe(), got) })
+	require.GreaterOrEqual(h.t, i, 0, "checkpoint %s has a state that the disk never had, or lacks a sync", checkpoint)
+	return h.unsynced[i]
+}
+
+// freeze stops the client during a checkpoint. Nobody changes the disk meanwhile, so the client loses nothing.
+func (h *delegatedHistory) freeze() {
+	client, lasts := h.client, []time.Duration{time.Second, 3 * time.Second, 2 * engine.LeaseTime}[h.rng.IntN(3)]
+	client.frozen.Store(true)
+	thawed := time.Now().Add(lasts)
+	time.AfterFunc(lasts, func() { client.frozen.Store(false) })
+	name := h.checkpoint()
+	if lasts < engine.LeaseTime {
+		h.checkpoints = append(h.checkpoints, modelCheckpoint{name, h.model.Clone()})
+	} else {
+		h.checkpoints = append(h.checkpoints, modelCheckpoint{name, h.survivor(name)})
+	}
+	time.Sleep(time.Until(thawed))
+	require.NoError(h.t, client.Sync())
+	h.settleOn(h.model)
+}
+
+func (h *delegatedHistory) die() {
+	dead := h.client
+	dead.frozen.Store(true)
+	h.background.Go(func() { _ = dead.Close() }) // It fails if it had changes to send.
+	h.mount()
+	h.settleOn(h.survivor(h.checkpoint()))
+}

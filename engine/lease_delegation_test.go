@@ -1,0 +1,280 @@
+package engine_test
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/coppicefs/coppice/engine"
+	"github.com/coppicefs/coppice/internal/host/hostcache"
+	"github.com/coppicefs/coppice/internal/host/remote"
+	"github.com/coppicefs/coppice/vfs"
+)
+
+// delegated returns a mount that has the disk to itself, and knows its root.
+func (h *host) delegated() *mount {
+	m := h.mount()
+	require.NoError(h.t, m.create("first", "").Close())
+	require.NoError(h.t, m.Sync())
+	return m
+}
+
+// isDelegated reports whether the mount makes a change without sending anything.
+func (m *mount) isDelegated() bool {
+	must(m.SetAttr(engine.Root, engine.AttrChange{}))
+	before := m.sent.Load()
+	must(m.SetAttr(engine.Root, engine.AttrChange{}))
+	return m.sent.Load() == before
+}
+
+func (h *host) readIn(ref engine.Ref, name string) string {
+	s := must(h.OpenFiles(h.t.Context(), ref, engine.OpenOptions{ReadOnly: true}))
+	defer s.Close()
+	return content(must(s.Open(must(s.Resolve(name)).Ino, false)))
+}
+
+func (h *host) save(name string) error {
+	_, err := h.Checkpoint(h.t.Context(), "a", engine.CheckpointOptions{Name: name})
+	return err
+}
+
+func checkpointOfA(name string) engine.Ref { return engine.Ref{Disk: "a", Checkpoint: name} }
+
+func TestADisksOnlyWriterWaitsForTheServerOnlyToSync(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.delegated()
+		before := m.sent.Load()
+		for i := range 20 {
+			name := fmt.Sprint("file", i)
+			require.NoError(t, m.create(name+".new", name).Close())
+			require.NoError(t, m.Rename(engine.Root, name+".new", engine.Root, name, engine.RenameReplace))
+			require.Equal(t, name, content(m.open(name)))
+		}
+		require.Equal(t, before, m.sent.Load())
+		require.NoError(t, m.Sync())
+		require.Equal(t, before+1, m.sent.Load(), "the sync travels with the changes")
+		h.crash(0)
+		require.Equal(t, "file19", h.readIn(engine.Ref{Disk: "a"}, "file19"))
+	})
+}
+
+func TestWhateverReadsADelegatedDiskHasEveryChangeThatReturned(t *testing.T) {
+	readers := map[string]func(h *host) string{
+		"a checkpoint": func(h *host) string {
+			require.NoError(h.t, h.save("c"))
+			return h.readIn(checkpointOfA("c"), "file")
+		},
+		"a branch": func(h *host) string {
+			must(h.Branch(h.t.Context(), engine.Ref{Disk: "a"}, []string{"b"}, engine.BranchOptions{}))
+			return h.readIn(diskB, "file")
+		},
+		"an export": func(h *host) string {
+			s := must(h.OpenFiles(h.t.Context(), engine.Ref{Disk: "a"}, engine.OpenOptions{Frozen: true}))
+			defer s.Close()
+			return content(must(s.Open(must(s.Resolve("file")).Ino, false)))
+		},
+		"S3": func(h *host) string {
+			object := must(must(h.OpenObjects(h.t.Context(), engine.Ref{Disk: "a"})).Open(engine.ObjectRef{Key: "file"}))
+			defer object.Close()
+			return content(object)
+		},
+		"a flush": func(h *host) string {
+			require.NoError(h.t, h.WriteBack(h.t.Context(), ""))
+			return h.readIn(engine.Ref{Disk: "a"}, "file")
+		},
+	}
+	for name, read := range readers {
+		t.Run(name, func(t *testing.T) {
+			simulate(t, func(t *testing.T, h *host) {
+				m := h.delegated()
+				m.create("file", "unsent")
+				require.Equal(t, "unsent", read(h))
+				require.True(t, m.isDelegated(), "a reader only drains")
+			})
+		})
+	}
+}
+
+func TestAnotherWriterRecallsTheDelegationUntilItLeaves(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.delegated()
+		m.create("file", "unsent")
+		other := h.local()
+		_, err := other.Make(engine.Root, "file", engine.Spec{})
+		require.ErrorIs(t, err, engine.ErrExists)
+		must(other.Make(engine.Root, "other", engine.Spec{}))
+		time.Sleep(time.Minute)
+		require.False(t, m.isDelegated())
+
+		other.Close()
+		time.Sleep(time.Second)
+		require.True(t, m.isDelegated())
+		must(m.Lookup(engine.Root, "other"))
+	})
+}
+
+func TestARollbackKeepsADelegationsLastChangesInItsCheckpointAndMakesTheirFilesStale(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.delegated()
+		kept, changed := m.create("kept", "same"), m.create("changed", "old")
+		require.NoError(t, h.save("c"))
+		require.NoError(t, changed.Write([]byte("new"), 0, engine.WriteOptions{}))
+		done := must(h.Rollback(t.Context(), checkpointOfA("c"), engine.RollbackOptions{}))
+		require.Equal(t, "new", h.readIn(done.Saved.Ref, "changed"))
+
+		time.Sleep(time.Second)
+		require.True(t, m.isDelegated())
+		require.ErrorIs(t, changed.Write([]byte("late"), 0, engine.WriteOptions{}), engine.ErrStale)
+		require.Equal(t, "same", content(kept))
+		require.Equal(t, "old", content(m.open("changed")))
+	})
+}
+
+func TestACheckpointFailsRatherThanMissADeadClientsChangesAndThenGoesOn(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.delegated()
+		m.create("lost", "unsent")
+		m.apart.Store(true)
+		began := time.Now()
+		require.ErrorIs(t, h.save("c"), engine.ErrNotDrained)
+		require.GreaterOrEqual(t, time.Since(began), engine.LeaseTime-time.Second)
+		require.NoError(t, h.save("c"))
+		require.True(t, must(h.ResumeReport(t.Context(), "a")).LastSession.LaterWritesMayBeLost)
+
+		must(h.local().Make(engine.Root, "later", engine.Spec{}))
+		m.apart.Store(false)
+		require.ErrorContains(t, m.Sync(), "may have lost its last changes")
+	})
+}
+
+func TestARestartedServerWaitsForADelegationThatIsLateToReconnect(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.delegated()
+		m.create("file", "unsent")
+		m.apart.Store(true)
+		h.crash(0)
+		time.AfterFunc(engine.LeaseTime/2, func() { m.apart.Store(false) })
+		require.Equal(t, "unsent", h.read("file"))
+		require.NoError(t, m.Sync())
+	})
+}
+
+func TestAClientThatHasNotRenewedItsLeaseAnswersNothing(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		m := h.delegated()
+		m.apart.Store(true)
+		time.Sleep(vfs.CacheLease)
+		began := time.Now()
+		time.AfterFunc(time.Second, func() { m.apart.Store(false) })
+		must(m.Lookup(engine.Root, "first"))
+		require.GreaterOrEqual(t, time.Since(began), time.Second)
+	})
+}
+
+func TestForceTakesALiveClientsLastChangesWithTheDisk(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		h.delegated().create("file", "unsent")
+		next := must(h.tryMount("", remote.Options{Exclusive: true, Force: true}))
+		require.Equal(t, "unsent", content(next.open("file")))
+	})
+}
+
+func TestADelegatedDiskRefusesExactlyTheWriteThatDoesNotFit(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		const size, part = 2 << 20, 64 << 10
+		must(h.Resize(t.Context(), "a", size, engine.ResizeOptions{}))
+		m := h.delegated()
+		require.True(t, m.isDelegated())
+		f := m.create("file", "")
+		for offset := int64(0); offset < size; offset += part {
+			require.NoError(t, f.Write(make([]byte, part), offset, engine.WriteOptions{}))
+		}
+		require.ErrorIs(t, f.Write([]byte("x"), size, engine.WriteOptions{}), engine.ErrNoSpace)
+		require.NoError(t, f.Sync())
+		require.Len(t, h.read("file"), size)
+	})
+}
+
+// fill gives the disk "a" some small files and a large one, and saves them as the checkpoint "c".
+func (h *host) fill() (files map[string]string) {
+	files = map[string]string{"large": strings.Repeat("0123456789", 300_000)}
+	for i := range 300 {
+		files[fmt.Sprint("small", i)] = strings.Repeat(fmt.Sprint(i, " "), 500)
+	}
+	s := h.local()
+	defer s.Close()
+	for name, text := range files {
+		f, _, err := s.Create(engine.Root, name, engine.Spec{Mode: 0o644})
+		require.NoError(h.t, err)
+		must(f.WriteAt([]byte(text), 0))
+	}
+	require.NoError(h.t, h.save("c"))
+	return files
+}
+
+func (m *mount) requireFiles(files map[string]string) {
+	for name, text := range files {
+		f := must(m.Open(must(m.Lookup(engine.Root, name)).Ino, false))
+		var got bytes.Buffer
+		must(io.CopyBuffer(struct{ io.Writer }{&got}, io.NewSectionReader(f, 0, 1<<30), make([]byte, 128<<10)))
+		require.True(m.h.t, text == got.String(), name)
+		require.NoError(m.h.t, f.Close())
+	}
+}
+
+func TestAColdTreeTakesFewRequests(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		files := h.fill()
+		m := h.mount()
+		m.requireFiles(files)
+		require.Less(t, m.sent.Load(), int64(len(files)/4))
+	})
+}
+
+func TestBranchesAndReadOnlyMountsOnOneHostFetchSharedDataOnce(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		files := h.fill()
+		must(h.Branch(t.Context(), checkpointOfA("c"), []string{"b"}, engine.BranchOptions{}))
+		cache := must(hostcache.Open(hostcache.Options{}))
+		defer func() { require.NoError(t, cache.Close()) }()
+		received := func(opts remote.Options) int64 {
+			opts.Cache = cache
+			m := must(h.tryMount("", opts))
+			m.requireFiles(files)
+			return m.received.Load()
+		}
+		first := received(remote.Options{})
+		require.Greater(t, first, int64(len(files["large"])))
+		require.Less(t, received(remote.Options{Ref: diskB}), first/10)
+		require.Less(t, received(remote.Options{Ref: checkpointOfA("c")}), first/10)
+		require.Less(t, received(remote.Options{ReadOnly: true}), first/10)
+		require.Greater(t, received(remote.Options{Ref: checkpointOfA("c"), Server: "another"}), first*9/10)
+	})
+}
+
+func TestADeviceWritesBehindAndReadsItsOwnWritesOverCachedData(t *testing.T) {
+	simulate(t, func(t *testing.T, h *host) {
+		first := h.attach(nil)
+		require.NoError(t, first.write("old old"))
+		require.NoError(t, first.Device.Close())
+
+		d := h.attach(nil)
+		read := func() string { return string(must(io.ReadAll(io.NewSectionReader(d.image, 0, 7)))) }
+		require.Equal(t, "old old", read())
+		before := d.sent.Load()
+		require.Equal(t, "old old", read())
+		require.NoError(t, d.write("new"))
+		require.NoError(t, d.image.Punch(1<<19, 4096)) // The server has nothing to do for this one.
+		require.Equal(t, before, d.sent.Load())
+		require.Equal(t, "new old", read())
+
+		require.NoError(t, d.image.Sync())
+		h.crash(0)
+		require.Equal(t, "new old", read())
+	})
+}
