@@ -6,6 +6,7 @@
 package lineage
 
 import (
+	"cmp"
 	"math/rand/v2"
 	"slices"
 )
@@ -49,6 +50,25 @@ func (l Lineage) OfEpoch(epoch uint32) *Run {
 		}
 	}
 	return nil
+}
+
+// Witness returns a run whose id identifies the bytes of an epoch, or nil if there is none. Any two journals that list
+// that run agree on those bytes.
+//
+// It is the run that wrote the epoch, if that is listed and has an id. Otherwise any later run will do, since all that
+// came before a run was settled when its id was drawn. The choice among those changes as seldom as it can.
+func (l Lineage) Witness(epoch uint32) *Run {
+	isUnfit := func(r *Run) bool { return r.GetId() == 0 || r.GetEpoch() < epoch }
+	candidates := slices.DeleteFunc(slices.Clone(l), isUnfit)
+	switch {
+	case len(candidates) == 0:
+		return nil
+	case len(l) == maxRuns && epoch < l[0].GetEpoch():
+		// Each new run now pushes the oldest out, whereas the lowest id lasts for about maxRuns/2 of them.
+		return slices.MinFunc(candidates, func(a, b *Run) int { return cmp.Compare(a.GetId(), b.GetId()) })
+	default:
+		return candidates[0]
+	}
 }
 
 // Is reports whether two runs are the same one. A run with no id is known only by its epoch.

@@ -1,6 +1,7 @@
 package lineage
 
 import (
+	"math/rand/v2"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -33,4 +34,26 @@ func TestPlacesBeforeTheOldestKeptRunAreUnknown(t *testing.T) {
 func TestARunWithNoIDIsKnownByItsEpoch(t *testing.T) {
 	require.True(t, (&Run{Epoch: 1}).Is(&Run{Id: 5, Epoch: 1}))
 	require.False(t, (&Run{Epoch: 1}).Is(&Run{Id: 5, Epoch: 2}))
+}
+
+func TestAnEpochsWitnessIsItsOwnRunOrElseALaterOne(t *testing.T) {
+	l := Lineage{{Epoch: 2}, {Id: 9, Epoch: 3}, {Epoch: 4}, {Id: 7, Epoch: 6}, {Epoch: 7}}
+	for epoch, id := range map[uint32]uint64{1: 9, 2: 9, 3: 9, 4: 7, 5: 7, 6: 7} {
+		require.Equal(t, id, l.Witness(epoch).GetId(), "epoch %d", epoch)
+	}
+	require.Nil(t, l.Witness(7))
+	require.Nil(t, l.Witness(8))
+}
+
+func TestAForgottenEpochSeldomChangesItsWitness(t *testing.T) {
+	const runs = 2000
+	rng := rand.New(rand.NewPCG(1, 0))
+	var l Lineage
+	witnesses := map[*Run]bool{}
+	for i := range runs {
+		l = l.With(&Run{Id: rng.Uint64(), Epoch: uint32(1 + i), Start: int64(100 * i)})
+		require.Contains(t, l, l.Witness(1))
+		witnesses[l.Witness(1)] = true
+	}
+	require.Less(t, len(witnesses), runs/20)
 }

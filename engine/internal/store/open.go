@@ -414,7 +414,11 @@ func (s *Store) openBucketReadOnly(head packs.Head) error {
 		return err
 	}
 	s.dir.continueAfter(head.Journal, s.packs.Contents().End)
-	return s.recover()
+	if err := s.recover(); err != nil {
+		return err
+	}
+	s.runs = head.Lineage // The directory's own runs wrote none of this.
+	return nil
 }
 
 // readOwnJournal serves what a used data directory holds, read-only. A replica that holds nothing which the bucket

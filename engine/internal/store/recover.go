@@ -36,6 +36,7 @@ func (s *Store) recover() error {
 	if err := s.beginRun(); err != nil {
 		return err
 	}
+	s.runs = s.dir.lineage()
 	return s.loadCatalog(found, states)
 }
 

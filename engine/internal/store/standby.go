@@ -60,6 +60,7 @@ func (s *Store) lead() error {
 	if err != nil {
 		return err
 	}
+	s.runs, _ = s.group.Lineage() // Lead fails if the term has ended, so these end with this term.
 	if err := s.term.Lead(s.journal); err != nil {
 		return err
 	}

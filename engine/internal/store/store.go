@@ -55,6 +55,10 @@ type Store struct {
 	// unclaimed is why writes are refused until the bucket has been claimed, if they are.
 	unclaimed atomic.Pointer[error]
 	askerID   uint64 // in the questions that this Store puts to the bucket's last owner
+	// runs wrote the data that this Store serves. They do not change once it has started.
+	runs lineage.Lineage
+	// privateID stands for a run in the scopes of epochs that none of runs identifies.
+	privateID uint64
 
 	packs      *packs.Store
 	packMemory *packs.Memory
@@ -113,7 +117,7 @@ func newStore(opts Options, data *dataDir) *Store {
 	s := &Store{
 		opts: opts, dir: data, life: lifetime.New(), commitMu: lockorder.NewLongMutex[lockorder.Commit](),
 		packMemory:         packs.NewMemory(opts.Memory),
-		tenantBucketFailed: make(chan struct{}, 1), askerID: lineage.NewID(),
+		tenantBucketFailed: make(chan struct{}, 1), askerID: lineage.NewID(), privateID: lineage.NewID(),
 	}
 	s.trees = tree.NewStore(nodeReader{s}, opts.nodeCacheBytes())
 	for mode := range s.readers {
